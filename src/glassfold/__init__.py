@@ -1,0 +1,20 @@
+"""Neural networks as typed terms of folds, unfolds and maps, for models that must be justified."""
+
+import importlib as _importlib
+import typing as _typing
+
+if _typing.TYPE_CHECKING:
+    from glassfold._public import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> object:
+        if name.startswith("_") and name != "__all__":
+            raise AttributeError(f"module 'glassfold' has no attribute {name!r}")
+        public = _importlib.import_module("glassfold._public")
+        globals().update({key: getattr(public, key) for key in [*public.__all__, "__all__"]})
+        if name not in globals():
+            raise AttributeError(f"module 'glassfold' has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return list(__getattr__("__all__"))

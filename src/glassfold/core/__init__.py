@@ -1,0 +1,1 @@
+"""Types, terms, wiring, the walk and losses: all that an interpretation stands on."""

@@ -1,0 +1,98 @@
+"""From a store to padded rows of a few shapes, so that few programs are compiled; and back."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from glassfold.core.packing import Ragged, Store, size
+from glassfold.core.types import atoms, map_atoms
+from glassfold.core.values import Padded, TreeValue, Value, is_traced, select
+
+SHORTEST_BUCKET = 8
+
+
+def power_of_two(least: int) -> int:
+    return 1 << max(0, int(least) - 1).bit_length()
+
+
+def bucket(length: int) -> int:
+    return max(SHORTEST_BUCKET, power_of_two(length))
+
+
+def spans(store: Store) -> NDArray[Any]:
+    """For each example, the length of its longest sequence or tree among those that vary."""
+    varying = [part.lengths for part in atoms(store) if isinstance(part, Ragged) and not part.even]
+    spans: NDArray[Any] = np.max([np.zeros(size(store), np.int32), *varying], axis=0)
+    return spans
+
+
+def loosened(store: Store) -> Store:
+    """The store with its capacities rounded up to buckets, whatever lengths it happens to hold."""
+
+    def loosen(part: Store) -> Store:
+        if not isinstance(part, Ragged):
+            return part
+        return replace(part, values=loosened(part.values), longest=bucket(part.longest), even=False)
+
+    return map_atoms(loosen, store)
+
+
+def take(store: Store, rows: Any, reach: int | None = None) -> Value:
+    """These examples as the walk takes them. None of their sequences is longer than `reach`."""
+    xp: Any = jnp if is_traced((store, rows)) else np
+
+    def pick(array: Any, where: Any) -> Any:
+        if not len(array):
+            return xp.zeros((*where.shape, *array.shape[1:]), array.dtype)
+        return xp.take(array, where, axis=0, mode="clip")
+
+    def gather(part: Store, where: Any, reach: int | None) -> Value:
+        if isinstance(part, tuple):
+            return tuple(gather(inner, where, reach) for inner in part)
+        if not isinstance(part, Ragged):
+            return pick(part, where)
+        capacity = max(1, part.longest if part.even or not reach else min(reach, part.longest))
+        time = xp.arange(capacity, dtype=np.int32).reshape((1,) * where.ndim + (-1,))
+        places = pick(part.starts, where)[..., None] + time
+        lengths = None if part.even else pick(part.lengths, where)
+        real = None if lengths is None else time < lengths[..., None]
+        values = select(real, gather(part.values, places, None))
+        if part.children is None:
+            return Padded(values, lengths)
+        return TreeValue(values, select(real, pick(part.children, places)), lengths)
+
+    return gather(store, rows, reach)
+
+
+def example(batch: Value, row: int) -> Value:
+    """One row as the user would write it: without padding, where its lengths are known."""
+    if isinstance(batch, tuple):
+        return tuple(example(part, row) for part in batch)
+    if not isinstance(batch, Padded | TreeValue):
+        return batch[row]
+    one = jax.tree.map(lambda leaf: leaf[row], batch)
+    if is_traced(one.lengths):
+        return one
+    length = len(jax.tree.leaves(one.values)[0]) if one.lengths is None else int(one.lengths)
+    one = jax.tree.map(lambda leaf: leaf[:length], replace(one, lengths=None))
+    values = one.values
+    if any(isinstance(part, Padded | TreeValue) for part in atoms(values)):
+        values = [example(values, step) for step in range(length)]
+    return TreeValue(values, one.children) if isinstance(one, TreeValue) else values
+
+
+def stacked(batch: Value) -> Value:
+    """Rows as the user would stack them: sequences that need no lengths are plain arrays."""
+
+    def plain(part: Value) -> Value:
+        if not isinstance(part, Padded | TreeValue):
+            return part
+        inner = stacked(part.values)
+        is_plain = isinstance(part, Padded) and part.lengths is None
+        return inner if is_plain else replace(part, values=inner)
+
+    return map_atoms(plain, batch)

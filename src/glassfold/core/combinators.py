@@ -1,0 +1,285 @@
+"""The closed set of nodes that hold other networks. Each checks its own types when it is made."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Self, TypeAlias, final
+
+import equinox as eqx
+
+from glassfold.core.paths import Key
+from glassfold.core.term import Network
+from glassfold.core.types import Seq, Tree, Type, atoms, has_fixed_size, map_atoms
+from glassfold.errors import GlassfoldError
+
+# A wire's number, or nested tuples of them.
+Pattern: TypeAlias = "int | tuple[Pattern, ...]"
+
+
+def _agree(what: str, actual: Type, needed: Type) -> None:
+    if actual != needed:
+        raise GlassfoldError(f"{what} is {actual}, but must be {needed}.")
+
+
+def _check_state(state: Type) -> None:
+    if not has_fixed_size(state):
+        raise GlassfoldError(f"A state holds only Arrays and Tokens, but this one is {state}.")
+
+
+def with_context(item: Any, context: tuple[Any, ...]) -> Any:
+    """What a scheme hands to its part: the item alone, or paired with the read-only context."""
+    return (item, *context) if context else item
+
+
+def split_context(given: Any) -> tuple[Any, tuple[Any, ...]]:
+    """The inverse of `with_context`, for an item that is no tuple."""
+    return (given[0], given[1:]) if isinstance(given, tuple) and len(given) == 2 else (given, ())
+
+
+@final
+class Chain(Network):
+    """Layers in series, never nested. With no layers it is the identity on `dom`."""
+
+    kind = "chain"
+    links: tuple[Network, ...]
+    dom: Type = eqx.field(static=True)
+
+    def __check_init__(self) -> None:
+        flowing = self.dom
+        for position, link in enumerate(self.links):
+            _agree(f"The input of layer {position}", link.dom, flowing)
+            flowing = link.cod
+
+    @property
+    def cod(self) -> Type:
+        return self.links[-1].cod if self.links else self.dom
+
+    @property
+    def layers(self) -> tuple[Network, ...]:
+        return self.links
+
+    @property
+    def label(self) -> str:
+        return " >> ".join(link.label for link in self.links) or "identity"
+
+    @property
+    def parts(self) -> Mapping[Key, Network]:
+        return dict(enumerate(self.links))
+
+    def with_parts(self, *parts: Network) -> Any:
+        return chain(*parts, dom=self.dom)
+
+
+def chain(*nets: Network, dom: "Type | None" = None) -> Network:
+    """The flat chain of these networks, or the one layer that it would hold."""
+    links = tuple(layer for net in nets for layer in net.layers)
+    if len(links) == 1:
+        return links[0]
+    return Chain(links, nets[0].dom if nets or dom is None else dom)
+
+
+@final
+class Parallel(Network):
+    """Networks side by side: lane i maps part i of a tuple."""
+
+    kind = "parallel"
+    lanes: tuple[Network, ...]
+
+    @property
+    def dom(self) -> Type:
+        return tuple(lane.dom for lane in self.lanes)
+
+    @property
+    def cod(self) -> Type:
+        return tuple(lane.cod for lane in self.lanes)
+
+    @property
+    def parts(self) -> Mapping[Key, Network]:
+        return dict(enumerate(self.lanes))
+
+    def with_parts(self, *parts: Network) -> Self:
+        return replace(self, lanes=parts)
+
+
+@final
+class Named(Network):
+    """A composition that counts as one layer, and keeps its name in drawings and errors."""
+
+    kind = "named"
+    name: str = eqx.field(static=True)
+    body: Network
+
+    @property
+    def dom(self) -> Type:
+        return self.body.dom
+
+    @property
+    def cod(self) -> Type:
+        return self.body.cod
+
+    @property
+    def label(self) -> str:
+        return self.name
+
+    @property
+    def parts(self) -> Mapping[Key, Network]:
+        return {self.name: self.body}
+
+    def with_parts(self, *parts: Network) -> Self:
+        return replace(self, body=parts[0])
+
+
+@final
+class Graph(Network):
+    """Boxes joined by numbered wires.
+
+    The atoms of the input are the first wires. A step `(box, pattern)` applies a box to the wires
+    in the pattern, and the atoms of its output become the next wires. A box that appears in two
+    steps is stored once: that is the only way in which weights are tied.
+    """
+
+    kind = "graph"
+    boxes: tuple[Network, ...]
+    names: tuple[str, ...] = eqx.field(static=True)
+    steps: tuple[tuple[int, Pattern], ...] = eqx.field(static=True)
+    result: Pattern = eqx.field(static=True)
+    dom: Type = eqx.field(static=True)
+    cod: Type = eqx.field(static=True)
+
+    def __check_init__(self) -> None:
+        if len(set(self.names)) != len(self.boxes):
+            raise GlassfoldError("Each box of a graph needs a name of its own.")
+        wires = list(atoms(self.dom))
+        for index, pattern in self.steps:
+            box, given = self.boxes[index], map_atoms(wires.__getitem__, pattern)
+            _agree(f"The input of {self.names[index]}", box.dom, given)
+            wires += atoms(box.cod)
+        _agree("The graph's output", map_atoms(wires.__getitem__, self.result), self.cod)
+
+    @property
+    def parts(self) -> Mapping[Key, Network]:
+        return dict(zip(self.names, self.boxes, strict=True))
+
+    def with_parts(self, *parts: Network) -> Self:
+        return replace(self, boxes=parts)
+
+
+@final
+class Map(Network):
+    """`each: a → b` at every place: `Seq(a) → Seq(b)`, or `Tree(a) → Tree(b)`."""
+
+    kind = "map"
+    each: Network
+    dom: Type = eqx.field(static=True)
+
+    def __check_init__(self) -> None:
+        container, context = split_context(self.dom)
+        _agree("The mapped input", self.each.dom, with_context(container.item, context))
+
+    @property
+    def cod(self) -> Type:
+        is_tree = isinstance(split_context(self.dom)[0], Tree)
+        return (Tree if is_tree else Seq)(self.each.cod)
+
+    @property
+    def parts(self) -> Mapping[Key, Network]:
+        return {"each": self.each}
+
+    def with_parts(self, *parts: Network) -> Self:
+        return replace(self, each=parts[0])
+
+
+@final
+class Scan(Network):
+    """The accumulating map of `cell: (s, a) → (s, b)`, of type `(s, Seq(a)) → (s, Seq(b))`."""
+
+    kind = "scan"
+    cell: Network
+    reverse: bool = eqx.field(static=True)
+    dom: Any = eqx.field(static=True)
+
+    def __check_init__(self) -> None:
+        state, sequence, *context = self.dom
+        _check_state(state)
+        item = with_context(sequence.item, tuple(context))
+        _agree("The cell's input", self.cell.dom, (state, item))
+        _agree("The cell's new state", _pair("A cell", self.cell.cod)[0], state)
+
+    @property
+    def cod(self) -> Type:
+        state, output = _pair("A cell", self.cell.cod)
+        return state, Seq(output)
+
+    @property
+    def parts(self) -> Mapping[Key, Network]:
+        return {"cell": self.cell}
+
+    def with_parts(self, *parts: Network) -> Self:
+        return replace(self, cell=parts[0])
+
+
+@final
+class Unfold(Network):
+    """`step: s → (s, b)` repeated from a seed, of type `s → (s, Seq(b))`."""
+
+    kind = "unfold"
+    step: Network
+    length: int = eqx.field(static=True)
+    has_context: bool = eqx.field(static=True)
+
+    def __check_init__(self) -> None:
+        seed = _pair("A step with a context", self.dom)[0] if self.has_context else self.dom
+        _check_state(seed)
+        _agree("The step's new seed", _pair("A step", self.step.cod)[0], seed)
+
+    @property
+    def dom(self) -> Type:
+        return self.step.dom
+
+    @property
+    def cod(self) -> Type:
+        seed, output = _pair("A step", self.step.cod)
+        return seed, Seq(output)
+
+    @property
+    def parts(self) -> Mapping[Key, Network]:
+        return {"step": self.step}
+
+    def with_parts(self, *parts: Network) -> Self:
+        return replace(self, step=parts[0])
+
+
+@final
+class TreeFold(Network):
+    """`leaf: a → s` and `node: (s, s) → s` from the leaves up, of type `Tree(a) → Tree(s)`."""
+
+    kind = "tree_fold"
+    leaf: Network
+    node: Network
+    dom: Type = eqx.field(static=True)
+
+    def __check_init__(self) -> None:
+        (tree, context), state = split_context(self.dom), self.leaf.cod
+        _check_state(state)
+        _agree("The leaf's input", self.leaf.dom, with_context(tree.item, context))
+        _agree("The node's input", self.node.dom, (state, state, *context))
+        _agree("The node's output", self.node.cod, state)
+
+    @property
+    def cod(self) -> Type:
+        return Tree(self.leaf.cod)
+
+    @property
+    def parts(self) -> Mapping[Key, Network]:
+        return {"leaf": self.leaf, "node": self.node}
+
+    def with_parts(self, *parts: Network) -> Self:
+        return replace(self, leaf=parts[0], node=parts[1])
+
+
+def _pair(what: str, given: Type) -> tuple[Type, Type]:
+    if not (isinstance(given, tuple) and len(given) == 2):
+        raise GlassfoldError(f"{what} must have a pair (state, output) here, not {given}.")
+    return given[0], given[1]
+
+
+Combinator: TypeAlias = Chain | Parallel | Named | Graph | Map | Scan | Unfold | TreeFold

@@ -1,0 +1,94 @@
+"""`>>`, `@`, the identity and names, for architectures and networks alike."""
+
+from dataclasses import replace
+from typing import overload
+
+import numpy as np
+
+from glassfold.core.combinators import Chain, Named, Parallel, chain
+from glassfold.core.precision import SINGLE
+from glassfold.core.term import Architecture, Network, Site, Term, check_term, label_of, place
+from glassfold.core.types import Mismatch, Type, check_type
+from glassfold.errors import GlassfoldError
+
+
+def layers_of(term: Term) -> tuple[Term, ...]:
+    if isinstance(term, Network):
+        return term.layers or (term,)  # an identity stays, so that its type is checked
+    return (term,) if term.layers is None else term.layers
+
+
+def lanes_of(term: Term) -> tuple[Term, ...]:
+    return (term.lanes if isinstance(term, Architecture | Parallel) else None) or (term,)
+
+
+def in_series(*terms: Term) -> Architecture:
+    layers = tuple(layer for term in terms for layer in layers_of(check_term(term)))
+
+    def build(dom: Type, site: Site) -> Network:
+        built: list[Network] = []
+        for layer in layers:
+            here = site if len(layers) == 1 else site.at(len(built))
+            if built:
+                here = replace(here, source=((*site.path, len(built) - 1), built[-1].label))
+            built += place(layer, built[-1].cod if built else dom, here).layers
+        return chain(*built, dom=dom)
+
+    if len(layers) == 1 and isinstance(layers[0], Architecture):
+        return layers[0]
+    return Architecture(" >> ".join(map(label_of, layers)) or "identity", build, layers=layers)
+
+
+def in_lanes(*lanes: Term) -> Architecture:
+    """One lane for each term, even for a term that has lanes of its own."""
+
+    def build(dom: Type, site: Site) -> Network:
+        if not isinstance(dom, tuple) or len(dom) != len(lanes):
+            raise Mismatch(f"a tuple of {len(lanes)}")
+        return Parallel(tuple(place(lane, dom[i], site.at(i)) for i, lane in enumerate(lanes)))
+
+    return Architecture(" @ ".join(map(label_of, lanes)), build, lanes=lanes)
+
+
+def side_by_side(*terms: Term) -> Architecture:
+    return in_lanes(*(lane for term in terms for lane in lanes_of(check_term(term))))
+
+
+def settled(composite: Architecture, dom: Type, other: Term) -> Term:
+    """A network composed with a network has nothing left to draw, so it is built at once."""
+    if isinstance(other, Architecture):
+        return composite
+    return place(composite, dom, Site(np.random.default_rng(0), SINGLE))
+
+
+def segment(net: Network, span: slice) -> Network:
+    start, stop, stride = span.indices(len(net))
+    if stride != 1:
+        raise GlassfoldError("A slice of a network must keep neighbouring layers, in order.")
+    return chain(*net.layers[start:stop], dom=net[start].dom if start < len(net) else net.cod)
+
+
+@overload
+def identity() -> Architecture: ...
+@overload
+def identity(dom: Type) -> Network: ...
+def identity(dom: "Type | None" = None) -> Term:
+    """The chain of no layers: the unit of `>>`. With a type it is a Network already."""
+    return in_series() if dom is None else Chain((), check_type(dom))
+
+
+@overload
+def named(name: str, body: Architecture) -> Architecture: ...
+@overload
+def named(name: str, body: Network) -> Network: ...
+def named(name: str, body: Term) -> Term:
+    """`body` as one layer with a name, which drawings and errors use and `net[name]` finds."""
+    if not isinstance(name, str) or not name:
+        raise GlassfoldError(f"A name must be some text, not {name!r}.")
+    if isinstance(check_term(body), Network):
+        return Named(name, body)  # type: ignore[arg-type]
+
+    def build(dom: Type, site: Site) -> Network:
+        return Named(name, place(body, dom, site.at(name)))
+
+    return Architecture(name, build, state=getattr(body, "state", None))

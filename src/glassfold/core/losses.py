@@ -1,0 +1,295 @@
+"""Losses as values, and their transformation backward through a network."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from glassfold.core.precision import Float, computing_in, handed_over, widest
+from glassfold.core.running import dtype_for
+from glassfold.core.term import Network
+from glassfold.core.types import Array, Seq, Token, Tree, Type
+from glassfold.core.values import Padded, TreeValue, Value, is_traced
+from glassfold.errors import GlassfoldError
+
+Erosion: TypeAlias = Callable[[Value], Value]
+
+
+@final
+class Loss(eqx.Module):
+    """A real-valued predicate on states. `loss(y)` is its value and `loss.erosion(y)` its gradient.
+
+    Any function that JAX can differentiate will do. Losses add, and scale by a number.
+
+    >>> loss = 3 * Loss(lambda y: (y**2).sum())
+    >>> float(loss(np.array([1.0, 2.0]))), loss.erosion(np.array([1.0, 2.0])).tolist()
+    (15.0, [6.0, 12.0])
+    """
+
+    function: Callable[[Value], Any]
+
+    def __check_init__(self) -> None:
+        if not callable(self.function):
+            raise GlassfoldError(f"A loss is a function of a state, not {self.function!r}.")
+
+    def __call__(self, y: Value) -> Any:
+        y, dtype = self._state(y)
+        with computing_in(dtype, y):
+            value = self._value(y)
+        return handed_over(value)
+
+    def erosion(self, y: Value) -> Value:
+        y, dtype = self._state(y)
+        with computing_in(dtype, y):
+            gradient = _gradient(self, y)
+        return handed_over(gradient)
+
+    def _value(self, y: Value) -> jax.Array:
+        value = jnp.asarray(self.function(y))
+        if value.size != 1:
+            raise GlassfoldError(f"A loss gives one number, but this gave shape {value.shape}.")
+        return value.reshape(())
+
+    def _state(self, y: Value) -> tuple[Value, Float]:
+        if isinstance(self.function, _Pulled):
+            return state_of(self.function.net, y), dtype_for(self.function.net, y)
+        y = _real(_arrays(y))
+        return y, widest(y)
+
+    def __add__(self, other: "Loss") -> "Loss":
+        return Loss(_Combination((self, as_loss(other)), (1.0, 1.0)))
+
+    def __mul__(self, factor: float) -> "Loss":
+        return Loss(_Combination((self,), (float(factor),)))
+
+    __rmul__ = __mul__
+
+
+def as_loss(loss: Any) -> Loss:
+    return loss if isinstance(loss, Loss) else Loss(loss)
+
+
+def _gradient(loss: Loss, y: Value) -> Value:
+    value, pull = jax.vjp(loss._value, y)
+    return without_integers(pull(jnp.ones_like(value))[0], y)
+
+
+def without_integers(cotangent: Value, x: Value) -> Value:
+    """The cotangent, with the integers of `x` (tokens, lengths, children) left as they are."""
+    return jax.tree.map(lambda d, a: a if d.dtype == jax.dtypes.float0 else d, cotangent, x)
+
+
+@final
+class _Combination(eqx.Module):
+    losses: tuple[Loss, ...]
+    factors: tuple[float, ...]
+
+    def __call__(self, y: Value) -> Any:
+        return sum(factor * loss(y) for factor, loss in zip(self.factors, self.losses, strict=True))
+
+
+@final
+class _Pulled(eqx.Module):
+    net: Network
+    loss: Loss
+
+    def __call__(self, x: Value) -> Any:
+        return self.loss(self.net(x))
+
+
+def pull_loss(net: Network, loss: Any) -> Loss:
+    """Definition 3.1: `N << L = L ∘ ⟦N⟧`."""
+    return Loss(_Pulled(net, as_loss(loss)))
+
+
+def pull_erosion(net: Network, erosion: Erosion) -> Erosion:
+    """Erosion transformation, `net <<< erosion`, for any function, be it a gradient or not.
+
+    For one layer this is equation (8): `x ↦ (E(⟦T, α⟧(x)) ⊙ α'(T(x, 1))) · [T]`. In general it
+    is `x ↦ E(net(x)) · J(x)`, where J is the network's Jacobian.
+    """
+
+    def pulled(x: Value) -> Value:
+        x = state_of(net, x)
+        with computing_in(dtype_for(net, x), net, x):
+            _, at_input = pull_back(net, x, erosion(net(x)))
+        return handed_over(at_input)
+
+    return pulled
+
+
+def pull_back(net: Network, x: Value, erosion: Value) -> tuple[Network, Value]:
+    """From the erosion at the output: the gradient in the weights, and the erosion at `x`."""
+    gradient: tuple[Network, Value] = _pull_back(net, x, _arrays(erosion))
+    return gradient
+
+
+@jax.jit
+def _pull_back(net: Network, x: Value, erosion: Value) -> tuple[Network, Value]:
+    y, pull = jax.vjp(lambda net, x: net(x), net, x)
+    outputs, shape = jax.tree.flatten(y)
+    given = jax.tree.leaves(erosion)
+    if [a.shape for a in outputs] != [a.shape for a in given]:
+        raise GlassfoldError(
+            f"An erosion must be shaped like the network's output, {[a.shape for a in outputs]}, "
+            f"but this one is {[a.shape for a in given]}."
+        )
+    cotangents = [
+        e.astype(a.dtype) if a.dtype.kind == "f" else np.zeros(a.shape, jax.dtypes.float0)
+        for a, e in zip(outputs, given, strict=True)
+    ]
+    gradient, at_input = pull(jax.tree.unflatten(shape, cotangents))
+    return gradient, without_integers(at_input, x)
+
+
+def state_of(net: Network, x: Value) -> Value:
+    """An input as a pytree of arrays, with real numbers wherever the type has them."""
+    return _typed(net.dom, x, dtype_for(net, x))
+
+
+def _typed(type_: Type, x: Value, dtype: Float) -> Value:
+    if isinstance(x, Padded | TreeValue) and isinstance(type_, Seq | Tree):
+        x = _arrays(x)
+        return eqx.tree_at(lambda x: x.values, x, _typed(type_.item, x.values, dtype))
+    if isinstance(type_, Seq | Tree):
+        is_listed = isinstance(x, list) and not isinstance(type_.item, Array | Token)
+        if is_listed:
+            return [_typed(type_.item, item, dtype) for item in x]
+        return _typed(type_.item, x, dtype)
+    if isinstance(type_, tuple):
+        if not isinstance(x, tuple | list) or len(x) != len(type_):
+            raise GlassfoldError(f"Expected a tuple {type_}.")
+        return tuple(_typed(*pair, dtype) for pair in zip(type_, x, strict=True))
+    if is_traced(x):
+        return jnp.asarray(x)
+    try:
+        return np.asarray(x, dtype if isinstance(type_, Array) else None)
+    except (TypeError, ValueError):
+        raise GlassfoldError(f"Expected {type_}: numbers of one shape.") from None
+
+
+def _arrays(x: Value) -> Value:
+    """Numbers, and nested lists of plain numbers, as arrays."""
+
+    def is_plain(part: Any) -> bool:
+        return isinstance(part, list) and all(
+            isinstance(item, int | float | np.number) or is_plain(item) for item in part
+        )
+
+    return jax.tree.map(lambda a: a if hasattr(a, "at") else np.asarray(a), x, is_leaf=is_plain)
+
+
+def _real(y: Value) -> Value:
+    """A state written with whole numbers, such as [1, 2], still has a gradient."""
+    is_whole = isinstance(y, np.ndarray) and y.dtype.kind in "iub"
+    return y.astype(float) if is_whole else y
+
+
+def reals(y: Value) -> list[Any]:
+    """The arrays of a state or a target, without the lengths and children that shape them."""
+    if isinstance(y, TreeValue):
+        return reals(y.values)
+    if isinstance(y, Padded):
+        if y.lengths is None:
+            return reals(y.values)
+        raise GlassfoldError("This loss takes sequences without padding.")
+    if isinstance(y, tuple | list):
+        return [array for part in y for array in reals(part)]
+    return [y]
+
+
+def _matched(y: Value, target: Value) -> list[tuple[Any, Any]]:
+    ys, targets = reals(y), reals(target)
+    if len(ys) != len(targets):
+        raise GlassfoldError(f"The target has {len(targets)} parts, but the state has {len(ys)}.")
+    return list(zip(ys, targets, strict=True))
+
+
+@final
+class _SquaredError(eqx.Module):
+    target: Value
+    rate: float
+
+    def __call__(self, y: Value) -> Any:
+        total: Any = 0
+        for output, target in _matched(y, self.target):
+            if np.squeeze(np.empty(output.shape, bool)).shape != target.squeeze().shape:
+                raise GlassfoldError(
+                    f"The target has shape {target.shape}, but the state has {output.shape}."
+                )
+            total += jnp.square(output - target.astype(output.dtype).reshape(output.shape)).sum()
+        return self.rate * total / 2
+
+
+def squared_error(target: Value, *, rate: float = 1.0) -> Loss:
+    """`y ↦ ½ · rate · Σ (yᵢ − targetᵢ)²`. As in the paper, the learning rate is part of the loss.
+
+    >>> squared_error([1.0, 0.0], rate=0.5).erosion([3.0, 1.0]).tolist()
+    [1.0, 0.5]
+    """
+    return Loss(_SquaredError(_arrays(target), _rate(rate)))
+
+
+@final
+class _CrossEntropy(eqx.Module):
+    label: Value
+    rate: float
+
+    def __call__(self, y: Value) -> Any:
+        total: Any = 0
+        for logits, label in _matched(y, self.label):
+            check_labels(label, logits.shape, unlabelled=label.ndim > 0)
+            total += surprise(jnp.asarray(logits), label).sum()
+        return self.rate * total
+
+
+def cross_entropy(label: Value, *, rate: float = 1.0) -> Loss:
+    """`logits ↦ −rate · log softmax(logits)[label]`, summed over a sequence or a tree.
+
+    A label is a class number or a distribution. At a step or a node, −1 means unlabelled.
+    """
+    return Loss(_CrossEntropy(_arrays(label), _rate(rate)))
+
+
+def surprise(logits: jax.Array, label: Any) -> jax.Array:
+    """The cross-entropy along the last axis. The label −1 gives zero."""
+    if label.shape != logits.shape:
+        label = jax.nn.one_hot(label.astype(np.int32), logits.shape[-1], dtype=logits.dtype)
+    label = label.astype(logits.dtype)
+    return -(label * jnp.where(label == 0, 0, jax.nn.log_softmax(logits))).sum(-1)
+
+
+def check_labels(labels: Any, logits: tuple[int, ...], unlabelled: bool) -> None:
+    if not logits or logits[-1] < 2:
+        raise GlassfoldError(
+            "Cross-entropy needs an output for each class, so at least 2. "
+            'For one logit, gf.fit has loss="binary_cross_entropy".'
+        )
+    if labels.shape not in (logits, logits[:-1]):
+        raise GlassfoldError(
+            f"The labels have shape {labels.shape}. For outputs of shape {logits} they must have "
+            f"shape {logits[:-1]} (class numbers) or {logits} (distributions)."
+        )
+    if is_traced(labels):
+        return
+    labels = np.asarray(labels)
+    if labels.shape == logits:
+        if np.any(labels < 0) or not np.allclose(labels.sum(-1), 1, atol=1e-3):
+            raise GlassfoldError("Labels shaped like the outputs must be distributions: sum 1.")
+        return
+    wrong = labels[(labels < -unlabelled) | (labels >= logits[-1]) | (labels != np.floor(labels))]
+    if wrong.size:
+        raise GlassfoldError(
+            f"The network has {logits[-1]} outputs, so a label is a whole number from 0 to "
+            f"{logits[-1] - 1}, but one is {wrong[0]}."
+        )
+
+
+def _rate(rate: float) -> float:
+    if not isinstance(rate, int | float | np.number) or not math.isfinite(rate):
+        raise GlassfoldError(f"rate must be a finite number, not {rate!r}.")
+    return float(rate)

@@ -1,0 +1,224 @@
+"""Examples as users pass them, checked against a type and packed without padding."""
+
+from typing import Any, TypeAlias, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from glassfold.core.precision import Float
+from glassfold.core.types import Array, Numbers, Seq, Token, Tree, Type
+from glassfold.core.values import Padded, TreeValue, Value, is_traced
+from glassfold.errors import GlassfoldError
+
+# Examples of a type, along a leading axis: an array, a tuple of stores, or a Ragged.
+Store: TypeAlias = Any
+
+
+@final
+class Ragged(eqx.Module):
+    """Sequences or trees laid end to end, so that memory follows their total size."""
+
+    values: Store
+    children: Any  # None for sequences
+    starts: Any
+    lengths: Any
+    longest: int = eqx.field(static=True)
+    even: bool = eqx.field(static=True)
+
+
+def size(store: Store) -> int:
+    """How many examples a store holds."""
+    parts = jax.tree.leaves(store, is_leaf=lambda part: isinstance(part, Ragged))
+    sizes = {len(part.starts if isinstance(part, Ragged) else part) for part in parts}
+    if len(sizes) > 1:
+        raise GlassfoldError(f"The parts of a tuple differ in length: {sorted(sizes)}.")
+    return sizes.pop() if sizes else 0
+
+
+def pack(type_: "Type | Any", examples: Value, dtype: Float) -> Store:
+    """A list of examples, or stacked ones, as a store. The items of one sequence are the same."""
+    if isinstance(type_, tuple):
+        return _pack_tuples(type_, examples, dtype)
+    if isinstance(type_, Seq | Tree):
+        if isinstance(examples, list):
+            return _pack_listed(type_, examples, dtype)
+        return _pack_stacked(type_, examples, dtype)
+    return _pack_numbers(type_, examples, dtype)
+
+
+def _pack_tuples(type_: tuple[Type, ...], examples: Value, dtype: Float) -> Store:
+    listed = isinstance(examples, list)
+    for given in examples if listed else [examples]:
+        if not isinstance(given, tuple | list) or len(given) != len(type_):
+            raise GlassfoldError(f"Expected a tuple {type_}, but got {_describe(given)}.")
+    parts = [[x[i] for x in examples] for i in range(len(type_))] if listed else examples
+    store = tuple(pack(*pair, dtype) for pair in zip(type_, parts, strict=True))
+    size(store)
+    return store
+
+
+def _pack_numbers(type_: Array | Token | Numbers, examples: Value, dtype: Float) -> Any:
+    shape = type_.shape if isinstance(type_, Array) else ()
+    if isinstance(examples, list) and not examples:
+        return np.zeros((0, *shape), np.int32 if isinstance(type_, Token) else dtype)
+    array = _numeric(examples, type_)
+    if array.ndim == 0:
+        raise GlassfoldError(f"Expected several values of type {type_}, but got one number.")
+    if not isinstance(type_, Numbers) and array.shape[1:] != shape:
+        raise GlassfoldError(f"Expected {type_}, but got an array of shape {array.shape[1:]}.")
+    if isinstance(type_, Token):
+        return _tokens(array, type_)
+    is_whole = isinstance(type_, Numbers) and array.dtype.kind in "iu"
+    with np.errstate(over="ignore"):
+        if is_whole and (is_traced(array) or np.abs(array).max(initial=0) < 2**31):
+            return array.astype(np.int32)
+        return array if array.dtype == dtype else array.astype(dtype)
+
+
+def _numeric(examples: Value, type_: object) -> Any:
+    try:
+        array = jnp.asarray(examples) if is_traced(examples) else np.asarray(examples)
+        if array.dtype.kind == "O":  # a table whose columns have different numeric dtypes
+            array = array.astype(float)
+    except (TypeError, ValueError):
+        array = None
+    if array is None or array.dtype.kind not in "fiub":
+        wanted = "numbers" if isinstance(type_, Numbers) else f"{type_}: numbers"
+        raise GlassfoldError(f"Expected {wanted} of one shape, but got {_describe(examples)}.")
+    return array
+
+
+def _tokens(array: Any, type_: Token) -> Any:
+    if is_traced(array):
+        if array.dtype.kind == "f":
+            raise GlassfoldError(f"Expected {type_}, an integer, but got {array.dtype}.")
+    else:
+        wrong = array[~((array >= 0) & (array < type_.count) & (array == np.floor(array)))]
+        if wrong.size:
+            raise GlassfoldError(
+                f"Expected {type_}, an integer from 0 to {type_.count - 1}, but got {wrong[0]}."
+            )
+    return array.astype(np.int32)
+
+
+def _opened(type_: Seq | Tree, x: Value) -> tuple[Value, Any, Any]:
+    """The values, children and lengths of a sequence or a tree, or of a stack of them."""
+    if isinstance(type_, Tree) != isinstance(x, TreeValue):
+        hint = " Make one with gf.tree." if isinstance(type_, Tree) else ""
+        raise GlassfoldError(f"Expected {type_}, but got {_describe(x)}.{hint}")
+    if isinstance(x, TreeValue):
+        return x.values, _numeric(x.children, type_).astype(np.int32), x.lengths
+    return (x.values, None, x.lengths) if isinstance(x, Padded) else (x, None, None)
+
+
+def _pack_listed(type_: Seq | Tree, examples: list[Value], dtype: Float) -> Ragged:
+    stores, links, lengths = [], [np.zeros((0, 2), np.int32)], []
+    for example in examples:
+        values, children, length = _opened(type_, example)
+        if length is not None:
+            stacked = jax.tree.map(lambda a: a[None], _as_arrays(example))
+            one = _pack_stacked(type_, stacked, dtype)
+            items, children, length = one.values, one.children, one.lengths[0]
+        else:
+            is_empty = hasattr(values, "shape") and values.shape == (0,)
+            items = pack(type_.item, [] if is_empty else values, dtype)
+            length = size(items)
+            _check_tree(children, length)
+        stores.append(items)
+        links.append(children)
+        lengths.append(length)
+    slots = np.array([size(store) for store in stores], np.int32)
+    filled = [store for store, slot in zip(stores, slots, strict=True) if slot]
+    values = _joined(filled) if filled else pack(type_.item, [], dtype)
+    children = _xp(links).concatenate(links) if isinstance(type_, Tree) else None
+    starts = (np.cumsum(slots) - slots).astype(np.int32)
+    longest = int(slots.max(initial=0))
+    return _ragged(values, children, starts, _xp(lengths).asarray(lengths, np.int32), longest)
+
+
+def _pack_stacked(type_: Seq | Tree, examples: Value, dtype: Float) -> Ragged:
+    values, children, lengths = _opened(type_, examples)
+    values = _as_arrays(values)
+    leading = {leaf.shape[:2] for leaf in jax.tree.leaves((values, children))}
+    if len(leading) != 1 or len(min(leading)) < 2:
+        raise GlassfoldError(
+            f"Expected a batch of {type_}: a list, or arrays with the examples first and time "
+            f"second. Got {_describe(examples)}."
+        )
+    rows, capacity = leading.pop()
+    flat = jax.tree.map(lambda a: a.reshape(rows * capacity, *a.shape[2:]), (values, children))
+    starts = np.arange(rows, dtype=np.int32) * np.int32(capacity)
+    lengths = np.full(rows, capacity) if lengths is None else _numeric(lengths, type_)
+    if lengths.shape != (rows,) or lengths.dtype.kind not in "iu":
+        raise GlassfoldError(f"Expected {rows} whole lengths, but got {_describe(lengths)}.")
+    if not is_traced(lengths) and np.any(lengths != capacity):
+        if lengths.min() < 0 or lengths.max() > capacity:
+            raise GlassfoldError(f"Each length must lie between 0 and the capacity, {capacity}.")
+        real = np.flatnonzero(np.arange(capacity)[None] < lengths[:, None])
+        flat = jax.tree.map(lambda a: a[real], flat)  # drop the padding unread
+        starts, capacity = (np.cumsum(lengths) - lengths).astype(np.int32), int(lengths.max())
+    values, children = flat
+    if children is not None and not is_traced((children, lengths)):
+        for start, length in zip(starts, lengths, strict=True):
+            _check_tree(children[start : start + length], length)
+    items = pack(type_.item, values, dtype)
+    return _ragged(items, children, starts, lengths.astype(np.int32), capacity)
+
+
+def _ragged(values: Store, children: Any, starts: Any, lengths: Any, longest: int) -> Ragged:
+    even = longest > 0 and not is_traced(lengths) and bool(np.all(lengths == longest))
+    return Ragged(values, children, starts, lengths, longest, even)
+
+
+def _joined(stores: list[Store]) -> Store:
+    first = stores[0]
+    if len(stores) == 1:
+        return first
+    if isinstance(first, tuple):
+        return tuple(_joined(list(parts)) for parts in zip(*stores, strict=True))
+    if not isinstance(first, Ragged):
+        if len({store.shape[1:] for store in stores}) > 1:
+            raise GlassfoldError("The items of the sequences must all have the same shape.")
+        return _xp(stores).concatenate(stores)
+    offsets = np.cumsum([0] + [size(store.values) for store in stores], dtype=np.int32)
+    return _ragged(
+        _joined([store.values for store in stores]),
+        None if first.children is None else _joined([store.children for store in stores]),
+        _joined([store.starts + offset for store, offset in zip(stores, offsets, strict=False)]),
+        _joined([store.lengths for store in stores]),
+        max(store.longest for store in stores),
+    )
+
+
+def _check_tree(children: Any, nodes: int) -> None:
+    if children is None or is_traced(children):
+        return
+    if children.shape == (nodes, 2) and nodes:
+        inner = np.flatnonzero(children.max(axis=1) >= 0)
+        each_once = np.array_equal(np.sort(children[inner].ravel()), np.arange(nodes - 1))
+        if each_once and np.all(children[inner].max(axis=1) < inner):
+            return
+    raise GlassfoldError(
+        "This is not a tree in post-order. Each node needs a value and a row of `children`: "
+        "(-1, -1), or two earlier nodes. Every node but the last is a child exactly once."
+    )
+
+
+def _as_arrays(x: Value) -> Value:
+    """Nested lists of numbers as arrays, inside tuples, Padded and TreeValue."""
+    return jax.tree.map(
+        lambda leaf: _numeric(leaf, Numbers()), x, is_leaf=lambda part: isinstance(part, list)
+    )
+
+
+def _xp(values: Any) -> Any:
+    return jnp if is_traced(values) else np
+
+
+def _describe(x: Any) -> str:
+    if hasattr(x, "shape") and hasattr(x, "dtype"):
+        return f"an array of shape {x.shape} and dtype {x.dtype}"
+    text = repr(x[:3] if isinstance(x, list) else x)
+    return text if len(text) <= 60 else f"a {type(x).__name__}"

@@ -1,0 +1,15 @@
+"""Places in a term: the keys that lead from its root to a node."""
+
+from typing import TypeAlias
+
+Key: TypeAlias = int | str
+Path: TypeAlias = tuple[Key, ...]
+
+
+def spell(path: Path) -> str:
+    """
+    >>> spell((0, "encoder", 2)), spell(("encoder", 2)), spell(())
+    ('net[0].encoder[2]', 'encoder[2]', 'net')
+    """
+    text = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in path)
+    return text[1:] if text.startswith(".") else "net" + text

@@ -1,0 +1,65 @@
+"""Float64 without touching JAX's global setting, and without ever being truncated in silence."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from glassfold.core.values import Value, is_traced
+from glassfold.errors import GlassfoldError
+
+Float = np.dtype[Any]
+SINGLE, DOUBLE = np.dtype("float32"), np.dtype("float64")
+
+
+def check_float(dtype: Any) -> Float:
+    if dtype not in (SINGLE, DOUBLE, np.float32, np.float64, jnp.float32, jnp.float64):
+        raise GlassfoldError(f"A network computes in float32 or float64, not in {dtype}.")
+    checked: Float = np.dtype(dtype)
+    return checked
+
+
+def x64_is_on() -> bool:
+    return bool(jax.dtypes.canonicalize_dtype(DOUBLE) == DOUBLE)
+
+
+def widest(values: Value) -> Float:
+    leaves = jax.tree.leaves(values)
+    return DOUBLE if any(getattr(leaf, "dtype", SINGLE) == DOUBLE for leaf in leaves) else SINGLE
+
+
+@contextlib.contextmanager
+def computing_in(dtype: Float, *operands: Any) -> Iterator[None]:
+    """Switch float64 on for the block if it is needed, or refuse if it is too late for that."""
+    if dtype == SINGLE or x64_is_on():
+        yield
+    elif is_traced(operands):
+        raise GlassfoldError(
+            "This network is float64, and JAX would cut it to float32 inside jit, grad or vmap. "
+            'Put that code in `with jax.enable_x64(True):`, or use net.astype("float32").'
+        )
+    else:
+        with jax.enable_x64(True):
+            yield
+
+
+def handed_over(result: Value) -> Value:
+    """A result for the caller: JAX arrays, but NumPy's where JAX would truncate the next step."""
+
+    def convert(leaf: Any) -> Any:
+        if leaf.dtype == DOUBLE and not x64_is_on():
+            return np.asarray(leaf)
+        return leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf)
+
+    return jax.tree.map(convert, result)
+
+
+def as_weights(values: Any, dtype: Float) -> jax.Array:
+    with computing_in(dtype, values):
+        if is_traced(values):
+            return jnp.asarray(values).astype(dtype)
+        weights: jax.Array = jax.device_put(np.array(values, dtype))
+        return weights

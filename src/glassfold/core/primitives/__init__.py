@@ -1,0 +1,1 @@
+"""The leaves of a term, in five families: affine, pointwise, product, max and softmax."""

@@ -1,0 +1,132 @@
+"""The affine primitives that do arithmetic without weights."""
+
+import functools
+import operator
+from typing import final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from glassfold.core.primitives.base import Primitive, Rows, without_axis
+from glassfold.core.primitives.weighted import token_count
+from glassfold.core.types import Array, Mismatch, Token, Type, expect_array, expect_arrays, map_atoms
+from glassfold.core.values import Fixed, Value, lengths_of
+
+
+@final
+class Zeros(Primitive):
+    """`() → cod`: where a state starts."""
+
+    kind = "zeros"
+    cod: Type = eqx.field(static=True)
+
+    def apply(self, x: Value, rows: Rows) -> Value:
+        def zeros(atom: Array | Token) -> jax.Array:
+            if isinstance(atom, Token):
+                return jnp.zeros(rows.count, jnp.int32)
+            return jnp.zeros((rows.count, *atom.shape), rows.dtype)
+
+        return map_atoms(zeros, self.cod)
+
+
+@final
+class Rescale(Primitive):
+    """`scale · x + shift`, with constants that training leaves alone."""
+
+    kind = "rescale"
+    scale: Fixed = eqx.field(static=True)
+    shift: Fixed = eqx.field(static=True)
+
+    @property
+    def cod(self) -> Type:
+        shape = expect_array(self.dom).shape
+        for constant in (self.scale.array.shape, self.shift.array.shape):
+            if joint_shape(shape, constant) != shape:
+                raise Mismatch(f"an Array that constants of shape {constant} broadcast to")
+        return self.dom
+
+    def apply(self, x: Value, rows: Rows) -> Value:
+        return x * self.scale.like(x) + self.shift.like(x)
+
+
+def joint_shape(*shapes: tuple[int, ...]) -> tuple[int, ...] | None:
+    """The shape that these broadcast to, if they do."""
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        return None
+
+
+@final
+class Add(Primitive):
+    kind = "add"
+
+    @property
+    def cod(self) -> Type:
+        return common_array(self.dom)
+
+    def apply(self, x: Value, rows: Rows) -> Value:
+        return functools.reduce(operator.add, x)
+
+
+def common_array(dom: Type) -> Array:
+    first, *others = expect_arrays(dom)
+    if any(other != first for other in others):
+        raise Mismatch("Arrays of the same shape")
+    return first
+
+
+@final
+class Sum(Primitive):
+    """The sum or mean along an axis, or over time. An empty sequence gives zeros."""
+
+    kind = "sum"
+    axis: int | None = eqx.field(static=True)
+    mean: bool = eqx.field(static=True)
+
+    @property
+    def cod(self) -> Type:
+        return without_axis(self.dom, self.axis)
+
+    @property
+    def label(self) -> str:
+        return "mean" if self.mean else "sum"
+
+    def apply(self, x: Value, rows: Rows) -> Value:
+        if self.axis is not None:
+            return x.mean(self.axis + 1) if self.mean else x.sum(self.axis + 1)
+        total = x.values.sum(1)
+        counts = jnp.maximum(lengths_of(x), 1).astype(total.dtype)
+        return total / counts.reshape(-1, *[1] * (total.ndim - 1)) if self.mean else total
+
+
+@final
+class OneHot(Primitive):
+    kind = "one_hot"
+
+    @property
+    def cod(self) -> Type:
+        return Array(token_count(self.dom))
+
+    def apply(self, x: Value, rows: Rows) -> Value:
+        count = token_count(self.dom)
+        in_range = ((x >= 0) & (x < count))[:, None]
+        return jnp.where(in_range, jax.nn.one_hot(x, count, dtype=rows.dtype), np.nan)
+
+
+@final
+class Dropout(Primitive):
+    """The identity. Training mode zeroes each number, or the `whole` array, with chance `rate`."""
+
+    kind = "dropout"
+    rate: float = eqx.field(static=True)
+    whole: bool = eqx.field(static=True)
+
+    @property
+    def cod(self) -> Type:
+        return expect_array(self.dom)
+
+    def apply(self, x: Value, rows: Rows) -> Value:
+        return x

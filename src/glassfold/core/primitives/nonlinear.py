@@ -1,0 +1,142 @@
+"""The four families that are not affine: pointwise, product, max and softmax."""
+
+from collections.abc import Callable
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from glassfold.core.primitives.affine import common_array
+from glassfold.core.primitives.base import Primitive, Rows, without_axis
+from glassfold.core.types import Mismatch, Type, expect_array, expect_arrays
+from glassfold.core.values import Padded, Value, live_places, select
+from glassfold.errors import choose
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "relu": jax.nn.relu,
+    "leaky_relu": jax.nn.leaky_relu,
+    "elu": jax.nn.elu,
+    "gelu": lambda x: jax.nn.gelu(x, approximate=False),
+    "silu": jax.nn.silu,
+    "softplus": jax.nn.softplus,
+    "sigmoid": jax.nn.sigmoid,
+    "tanh": jnp.tanh,
+    "ramp": lambda x: jnp.minimum(jax.nn.relu(x), 1),
+    "abs": jnp.abs,
+    "square": jnp.square,
+    "sqrt": jnp.sqrt,
+    "reciprocal": jnp.reciprocal,
+    "exp": jnp.exp,
+    "log": jnp.log,
+}
+
+
+@final
+class Pointwise(Primitive):
+    """One of the named functions `ℝ → ℝ`, on each number."""
+
+    kind = "pointwise"
+    family = "pointwise"
+    function: str = eqx.field(static=True)
+
+    @property
+    def cod(self) -> Type:
+        choose("activation", self.function, ACTIVATIONS)
+        return expect_array(self.dom)
+
+    @property
+    def label(self) -> str:
+        return self.function
+
+    def apply(self, x: Value, rows: Rows) -> Value:
+        return ACTIVATIONS[self.function](x)
+
+
+@final
+class Custom(Primitive):
+    """Any differentiable Python function `ℝ → ℝ`, on each number. Being code, it is not saved."""
+
+    kind = "custom"
+    family = "pointwise"
+    function: Callable[[Any], Any] = eqx.field(static=True)
+
+    @property
+    def cod(self) -> Type:
+        return expect_array(self.dom)
+
+    @property
+    def label(self) -> str:
+        return getattr(self.function, "__name__", "custom")
+
+    def apply(self, x: Value, rows: Rows) -> Value:
+        return jax.vmap(self.function)(x.ravel()).reshape(x.shape).astype(x.dtype)
+
+
+@final
+class Product(Primitive):
+    """`(gate, signal) ↦ gate ⊙ signal`. The order says which factor carries the information."""
+
+    kind = "product"
+    family = "product"
+
+    @property
+    def cod(self) -> Type:
+        if len(expect_arrays(self.dom)) != 2:
+            raise Mismatch("a pair of Arrays")
+        return common_array(self.dom)
+
+    def apply(self, x: Value, rows: Rows) -> Value:
+        gate, signal = x
+        return gate * signal
+
+
+def _lowest_padding(x: Padded) -> jax.Array:
+    """The values with the lowest finite number as padding. Minus infinity would breed NaN."""
+    lowest = jnp.full_like(x.values, np.finfo(x.values.dtype).min)
+    values: jax.Array = select(live_places(x), x.values, lowest)
+    return values
+
+
+@final
+class Max(Primitive):
+    """The maximum along an axis, or over time. An empty sequence gives zeros."""
+
+    kind = "max"
+    family = "max"
+    axis: int | None = eqx.field(static=True)
+
+    @property
+    def cod(self) -> Type:
+        return without_axis(self.dom, self.axis)
+
+    def apply(self, x: Value, rows: Rows) -> Value:
+        if self.axis is not None:
+            return x.max(self.axis + 1)
+        return select(None if x.lengths is None else x.lengths > 0, _lowest_padding(x).max(1))
+
+
+@final
+class Softmax(Primitive):
+    """Softmax, or its logarithm, along an axis or over time."""
+
+    kind = "softmax"
+    family = "softmax"
+    axis: int | None = eqx.field(static=True)
+    log: bool = eqx.field(static=True)
+
+    @property
+    def cod(self) -> Type:
+        without_axis(self.dom, self.axis)
+        return self.dom
+
+    @property
+    def label(self) -> str:
+        return "log_softmax" if self.log else "softmax"
+
+    def apply(self, x: Value, rows: Rows) -> Value:
+        normalise = jax.nn.log_softmax if self.log else jax.nn.softmax
+        if self.axis is not None:
+            return normalise(x, axis=self.axis + 1)
+        return Padded(select(live_places(x), normalise(_lowest_padding(x), axis=1)), x.lengths)

@@ -1,0 +1,226 @@
+"""The affine primitives that hold trainable weights."""
+
+from dataclasses import fields, replace
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from glassfold.core.paths import Path
+from glassfold.core.precision import DOUBLE, Float, as_weights, computing_in, handed_over, widest
+from glassfold.core.primitives.base import Primitive, Rows
+from glassfold.core.primitives.windows import Sliding
+from glassfold.core.recursion import nodes, rewrite
+from glassfold.core.term import Network
+from glassfold.core.types import Array, Mismatch, Token, Type, expect_array, flattening, remedy
+from glassfold.core.values import Fixed, Value
+from glassfold.errors import GlassfoldError
+
+
+class Weighted(Primitive):
+    # Kept beside the weights, which JAX truncates on their way into jit unless x64 is on.
+    double: bool = eqx.field(static=True)
+
+
+def _check_shape(what: str, array: Any, *shape: int) -> None:
+    if array is not None and array.shape != shape:
+        raise GlassfoldError(f"The {what} has shape {array.shape}, but must have {shape}.")
+
+
+def _biased(y: jax.Array, bias: jax.Array | None) -> jax.Array:
+    return y if bias is None else y + jnp.broadcast_to(bias.astype(y.dtype), y.shape)
+
+
+def _times_transposed(x: jax.Array, weight: jax.Array) -> jax.Array:
+    # The highest precision, or a GPU would round the operands to TF32.
+    return jnp.einsum("rn,kn->rk", x, weight.astype(x.dtype), precision="highest")
+
+
+def vector_size(dom: Type) -> int:
+    if isinstance(dom, Array) and len(dom.shape) != 1:
+        raise Mismatch(Array(dom.size), flattening(dom))
+    if not isinstance(dom, Array):
+        raise Mismatch("an Array with one axis", remedy(dom))
+    return dom.size
+
+
+@final
+class Dense(Weighted):
+    """`x ↦ T(x, 1)`, with `T = [weight | bias]`: the linear part of a layer.
+
+    Where `mutable` is false, T is read from `frozen` and not from the leaves. Such an entry
+    survives any optimiser, since an optimiser only ever sees leaves.
+    """
+
+    kind = "dense"
+    units: int = eqx.field(static=True)
+    weight: jax.Array
+    bias: jax.Array | None
+    mutable: Fixed | None = eqx.field(static=True, default=None)
+    frozen: Fixed | None = eqx.field(static=True, default=None)
+
+    def __check_init__(self) -> None:
+        inputs = vector_size(self.dom)
+        _check_shape("weight", self.weight, self.units, inputs)
+        _check_shape("bias", self.bias, self.units)
+        for fixed in filter(None, (self.mutable, self.frozen)):
+            _check_shape("mask", fixed.array, self.units, inputs + 1)
+
+    @property
+    def cod(self) -> Type:
+        return Array(self.units)
+
+    def effective(self) -> tuple[jax.Array, jax.Array | None]:
+        if self.mutable is None or self.frozen is None:
+            return self.weight, self.bias
+        mutable, frozen = self.mutable.array, self.frozen.array.astype(self.weight.dtype)
+        weight = jnp.where(mutable[:, :-1], self.weight, frozen[:, :-1])
+        bias = None if self.bias is None else jnp.where(mutable[:, -1], self.bias, frozen[:, -1])
+        return weight, bias
+
+    def apply(self, x: Value, rows: Rows) -> Value:
+        weight, bias = self.effective()
+        return _biased(_times_transposed(x, weight), bias)
+
+    def matrix(self) -> Any:
+        with computing_in(precision_of(self), self):
+            weight, bias = self.effective()
+            bias = jnp.zeros(self.units, weight.dtype) if bias is None else bias
+            matrix = jnp.concatenate([weight, bias[:, None]], axis=1)
+        return handed_over(matrix)
+
+    def mutable_entries(self) -> Any:
+        everything = np.ones((self.units, vector_size(self.dom) + 1), bool)
+        everything[:, -1] = self.bias is not None
+        return everything if self.mutable is None else self.mutable.array
+
+
+@final
+class Conv(Weighted):
+    """One dense map applied to every window. `kernel` is out × window… × (in / groups)."""
+
+    kind = "conv"
+    channels: int = eqx.field(static=True)
+    sliding: Sliding = eqx.field(static=True)
+    groups: int = eqx.field(static=True)
+    kernel: jax.Array
+    bias: jax.Array | None
+
+    def __check_init__(self) -> None:
+        per_group = expect_array(self.dom).shape[-1] // self.groups
+        _check_shape("kernel", self.kernel, self.channels, *self.sliding.size, per_group)
+        _check_shape("bias", self.bias, self.channels)
+
+    @property
+    def cod(self) -> Type:
+        places = self.sliding.places(self.dom)
+        if expect_array(self.dom).shape[-1] % self.groups or self.channels % self.groups:
+            raise Mismatch(f"channels, in and out, that divide into {self.groups} groups")
+        return Array(*places, self.channels)
+
+    def apply(self, x: Value, rows: Rows) -> Value:
+        # Windows times a matrix. On a CPU, lax.conv is some 25 times slower inside a loop.
+        windows = self.sliding.windows(x)
+        *places, span, inputs = windows.shape
+        if self.groups == 1:
+            flat = windows.reshape(-1, span * inputs)
+            y = _times_transposed(flat, self.kernel.reshape(self.channels, -1))
+        else:
+            grouped = windows.reshape(-1, span, self.groups, inputs // self.groups)
+            kernel = self.kernel.astype(x.dtype).reshape(self.groups, -1, span, grouped.shape[-1])
+            y = jnp.einsum("rsgn,gksn->rgk", grouped, kernel, precision="highest")
+        return _biased(y.reshape(*places, self.channels), self.bias)
+
+
+@final
+class Embedding(Weighted):
+    """A token's row of `table`: a dense map of its one-hot vector."""
+
+    kind = "embedding"
+    units: int = eqx.field(static=True)
+    table: jax.Array
+
+    def __check_init__(self) -> None:
+        _check_shape("table", self.table, token_count(self.dom), self.units)
+
+    @property
+    def cod(self) -> Type:
+        return Array(self.units)
+
+    def apply(self, x: Value, rows: Rows) -> Value:
+        # Inside jit a token cannot be refused, so one out of range gives NaN and not a neighbour.
+        found = self.table.at[x].get(mode="fill", fill_value=np.nan, wrap_negative_indices=False)
+        return found.astype(rows.dtype)
+
+
+def token_count(dom: Type) -> int:
+    if not isinstance(dom, Token):
+        raise Mismatch("a Token", "" if isinstance(dom, Array) else remedy(dom))
+    return dom.count
+
+
+@final
+class BatchNorm(Weighted):
+    """`scale · (x − mean) / √(variance + epsilon) + shift` on each channel."""
+
+    kind = "batch_norm"
+    scale: jax.Array
+    shift: jax.Array
+    mean: Fixed = eqx.field(static=True)
+    variance: Fixed = eqx.field(static=True)
+    momentum: float = eqx.field(static=True)
+    epsilon: float = eqx.field(static=True)
+
+    def __check_init__(self) -> None:
+        for array in (self.scale, self.shift, self.mean.array, self.variance.array):
+            _check_shape("batch norm", array, expect_array(self.dom).shape[-1])
+
+    @property
+    def cod(self) -> Type:
+        return expect_array(self.dom, least_rank=1)
+
+    def apply(self, x: Value, rows: Rows) -> Value:
+        mean, variance = (fixed.array.astype(x.dtype) for fixed in (self.mean, self.variance))
+        return self.normalise(x, mean, variance)
+
+    def normalise(self, x: jax.Array, mean: Any, variance: Any) -> jax.Array:
+        gain = self.scale.astype(x.dtype) / jnp.sqrt(variance + self.epsilon)
+        centred = x - jnp.broadcast_to(mean, x.shape)
+        return _biased(centred * jnp.broadcast_to(gain, x.shape), self.shift)
+
+
+def _declares_double(node: Network) -> bool:
+    return node.double if isinstance(node, Weighted) else any(
+        map(_declares_double, node.parts.values())
+    )
+
+
+def precision_of(net: Network) -> Float:
+    """The dtype that a network computes in: the widest among its weights."""
+    return DOUBLE if _declares_double(net) else widest(net)
+
+
+def converted(net: Network, dtype: Float) -> Network:
+    def convert(_: Path, node: Network) -> Network:
+        if not isinstance(node, Weighted):
+            return node
+        weights = {
+            field.name: as_weights(getattr(node, field.name), dtype)
+            for field in fields(node)
+            if not field.metadata.get("static") and getattr(node, field.name) is not None
+        }
+        return replace(node, double=bool(dtype == DOUBLE), **weights)  # type: ignore[arg-type]
+
+    return rewrite(net, convert)
+
+
+def sole_dense(net: Network) -> Dense:
+    found = [node for _, node in nodes(net) if isinstance(node, Dense)]
+    if len(found) != 1:
+        raise GlassfoldError(
+            f"A transition belongs to one dense layer, and {net.label} has {len(found)}. "
+            'Pick one, as in net[0] or net["name"].'
+        )
+    return found[0]

@@ -1,0 +1,104 @@
+"""Sliding windows over the places of an array, and over time."""
+
+import math
+from dataclasses import dataclass
+from typing import final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from glassfold.core.primitives.base import Primitive, Rows
+from glassfold.core.types import Array, Mismatch, Seq, Type, expect_array, remedy
+from glassfold.core.values import Padded, Value, extent, live_places, select, with_capacity
+
+
+@final
+@dataclass(frozen=True)
+class Sliding:
+    """For each axis of places: a window's size, its stride, and the padding before and after."""
+
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[tuple[int, int], ...]
+    repeat_edge: bool = False  # pad with the nearest value, which leaves a maximum as it is
+
+    def count(self, axis: int, length: int) -> int:
+        return (length + sum(self.padding[axis]) - self.size[axis]) // self.stride[axis] + 1
+
+    def places(self, dom: Type) -> tuple[int, ...]:
+        rank = len(self.size)
+        if not isinstance(dom, Array) or len(dom.shape) != rank + 1:
+            raise Mismatch(f"an Array with {rank + 1} axes, the channels last", remedy(dom))
+        counts = tuple(self.count(axis, length) for axis, length in enumerate(dom.shape[:-1]))
+        if min(counts) < 1:
+            raise Mismatch(f"room for a window of {' × '.join(map(str, self.size))}")
+        return counts
+
+    def windows(self, x: jax.Array) -> jax.Array:
+        """From rows × places… × channels to rows × windows… × span × channels."""
+        rank, channels = len(self.size), x.shape[-1]
+        counts = [self.count(axis, length) for axis, length in enumerate(x.shape[1:-1])]
+        if any(map(any, self.padding)):
+            mode = "edge" if self.repeat_edge else "constant"
+            x = jnp.pad(x, [(0, 0), *self.padding, (0, 0)], mode)
+        if self.size == self.stride:  # windows that tile need only a reshape
+            x = x[(slice(None), *(slice(n * k) for n, k in zip(counts, self.size, strict=True)))]
+            tiles = [n for pair in zip(counts, self.size, strict=True) for n in pair]
+            order = [0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), 2 * rank + 1]
+            x = x.reshape(len(x), *tiles, channels).transpose(order)
+        else:  # one axis at a time, so that most copying is of long runs
+            for axis in reversed(range(rank)):
+                stride = self.stride[axis]
+                reach = (counts[axis] - 1) * stride + 1
+                shifted = [
+                    jax.lax.slice_in_dim(x, start, start + reach, stride, axis + 1)
+                    for start in range(self.size[axis])
+                ]
+                x = jnp.concatenate(shifted, axis=-1)
+        return x.reshape(len(x), *counts, math.prod(self.size), channels)
+
+
+@final
+class Patches(Primitive):
+    """`Array(places…, channels) → Array(windows…, span, channels)`."""
+
+    kind = "patches"
+    sliding: Sliding = eqx.field(static=True)
+
+    @property
+    def cod(self) -> Type:
+        places = self.sliding.places(self.dom)
+        return Array(*places, math.prod(self.sliding.size), expect_array(self.dom).shape[-1])
+
+    def apply(self, x: Value, rows: Rows) -> Value:
+        return self.sliding.windows(x)
+
+
+@final
+class Windows(Primitive):
+    """`Seq(Array(…)) → Seq(Array(size, …))`. A sequence too short for a window gives none."""
+
+    kind = "windows"
+    sliding: Sliding = eqx.field(static=True)
+
+    @property
+    def cod(self) -> Type:
+        if not (isinstance(self.dom, Seq) and isinstance(self.dom.item, Array)):
+            raise Mismatch("a Seq of Arrays")
+        (size,) = self.sliding.size
+        return Seq(Array(size, *self.dom.item.shape))
+
+    def apply(self, x: Value, rows: Rows) -> Value:
+        (size,), (stride,), (padding,) = self.sliding.size, self.sliding.stride, self.sliding.padding
+        lengths, capacity = x.lengths, extent(x)[1]
+        if lengths is None and self.sliding.count(0, capacity) < 1:
+            lengths = jnp.full(rows.count, capacity, jnp.int32)
+        values = with_capacity(x.values, max(capacity, size - sum(padding)))
+        windows = self.sliding.windows(values.reshape(*values.shape[:2], -1))
+        windows = windows.reshape(*windows.shape[:3], *values.shape[2:])
+        if lengths is None:
+            return Padded(windows)
+        counts = jnp.maximum((lengths + sum(padding) - size) // stride + 1, 0)
+        counts = jnp.where(lengths > 0, counts, 0)
+        return Padded(select(live_places(Padded(windows, counts)), windows), counts)

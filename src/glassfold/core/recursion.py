@@ -1,0 +1,74 @@
+"""The fold and the unfold over terms, from which a new interpretation is a few lines."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from glassfold.core.paths import Key, Path
+from glassfold.core.term import Network
+
+R = TypeVar("R")
+S = TypeVar("S")
+
+
+def cata(algebra: Callable[[Network, Mapping[Key, R]], R], net: Network) -> R:
+    """Fold a term from its primitives up.
+
+    `algebra(node, results)` gets a node and the results for its parts, keyed as `node.parts` is.
+
+    >>> import glassfold as gf
+    >>> net = (gf.dense(3, "relu") >> gf.dense(2)).init(gf.Array(4))
+    >>> gf.cata(lambda node, inner: sum(inner.values(), []) or [node.kind], net)
+    ['dense', 'pointwise', 'dense']
+    """
+    return algebra(net, {key: cata(algebra, part) for key, part in net.parts.items()})
+
+
+def ana(coalgebra: Callable[[S], Network | tuple[Callable[..., Any], Iterable[S]]], seed: S) -> Any:
+    """Unfold a term from a seed.
+
+    `coalgebra(seed)` gives either a finished term, or `(join, seeds)`: each seed is unfolded in
+    turn, and `join` gets the terms that result. `node.with_parts` is such a `join`.
+
+    >>> import glassfold as gf
+    >>> def funnel(width):
+    ...     if width == 1:
+    ...         return gf.dense(1)
+    ...     return (lambda rest: gf.dense(width, "relu") >> rest), [width // 2]
+    >>> gf.ana(funnel, 4)
+    <Architecture dense >> dense >> dense>
+    """
+    # An explicit stack, because unfolding a chain goes as deep as the chain is long.
+    stack: list[tuple[Callable[..., Any], list[S], list[Any]]] = [(lambda term: term, [seed], [])]
+    while True:
+        join, seeds, terms = stack[-1]
+        if len(terms) < len(seeds):
+            grown = coalgebra(seeds[len(terms)])
+            if isinstance(grown, tuple):
+                stack.append((grown[0], list(grown[1]), []))
+            else:
+                terms.append(grown)
+        elif len(stack) == 1:
+            return join(*terms)
+        else:
+            stack.pop()
+            stack[-1][2].append(join(*terms))
+
+
+def nodes(net: Network, path: Path = ()) -> Iterator[tuple[Path, Network]]:
+    """Every node with its path, parents first."""
+    yield path, net
+    for key, part in net.parts.items():
+        yield from nodes(part, (*path, key))
+
+
+def rewrite(net: Network, change: Callable[[Path, Network], Network]) -> Network:
+    """The term with each primitive replaced by `change(path, primitive)`."""
+
+    def grow(seed: tuple[Path, Network]) -> Any:
+        path, node = seed
+        if not node.parts:
+            return change(path, node)
+        return node.with_parts, [((*path, key), part) for key, part in node.parts.items()]
+
+    rewritten: Network = ana(grow, ((), net))
+    return rewritten

@@ -1,0 +1,74 @@
+"""The first interpretation: a point goes forward."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from glassfold.core.batching import bucket, example, loosened, power_of_two, spans, stacked, take
+from glassfold.core.packing import Store, pack, size
+from glassfold.core.precision import SINGLE, Float, computing_in, handed_over, widest, x64_is_on
+from glassfold.core.primitives.base import Primitive, Rows
+from glassfold.core.primitives.weighted import precision_of
+from glassfold.core.term import Network
+from glassfold.core.types import atoms, has_fixed_size
+from glassfold.core.values import Value, is_traced
+from glassfold.core.walk import Scope, walk
+
+
+def point(node: Primitive, x: Value, scope: Scope) -> Value:
+    return node.apply(x, scope.rows)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def forward(net: Network, x: Value, count: int, dtype: Float) -> Value:
+    return walk(net, x, Scope(point, Rows(count, dtype)))
+
+
+def dtype_for(net: Network, x: Value) -> Float:
+    """A network without weights has no precision of its own, so it follows JAX and its input."""
+    if jax.tree.leaves(net):
+        return precision_of(net)
+    return widest(x) if x64_is_on() else SINGLE
+
+
+def run_one(net: Network, x: Value) -> Value:
+    dtype = dtype_for(net, x)
+    with computing_in(dtype, net, x):
+        store = pack(net.dom, [x], dtype)
+        if is_traced((net, x)):
+            return example(forward(net, take(store, np.zeros(1, np.int32)), 1, dtype), 0)
+        y = forward(net, take(loosened(store), np.zeros(1, np.int32)), 1, dtype)
+    # Where nothing is being differentiated, cutting on the host saves a compilation per length.
+    return handed_over(example(y if is_traced(y) else jax.device_get(y), 0))
+
+
+def run_many(net: Network, xs: Value, batch_size: int) -> Value:
+    """Stacked outputs; or for a list of examples whose outputs vary in size, a list."""
+    dtype = dtype_for(net, xs)
+    with computing_in(dtype, net, xs):
+        store = pack(net.dom, xs, dtype)
+        count = len(xs) if isinstance(xs, list) else size(store)
+        is_listed = any(isinstance(part, list) for part in atoms(xs))
+        if is_traced((net, xs)) or not (is_listed or has_fixed_size(net.cod)):
+            rows = take(store, np.arange(count, dtype=np.int32))
+            ys = stacked(forward(net, rows, count, dtype))
+        else:
+            ys = _in_chunks(net, loosened(store), count, batch_size, dtype)
+    return handed_over(ys)
+
+
+def _in_chunks(net: Network, store: Store, count: int, batch_size: int, dtype: Float) -> Value:
+    lengths = np.resize(spans(store), count)
+    order = np.argsort(lengths, kind="stable").astype(np.int32)
+    width = min(batch_size, power_of_two(count))
+    chunks: list[Any] = []
+    for start in range(0, max(count, 1), width):
+        rows = order[start : start + width]
+        x = take(store, np.resize(rows, width), bucket(lengths[rows].max(initial=0)))
+        chunks.append(jax.device_get(forward(net, x, width, dtype)))
+    position = np.argsort(order)
+    if has_fixed_size(net.cod):
+        return jax.tree.map(lambda *parts: np.concatenate(parts)[position], *chunks)
+    return [example(chunks[i // width], i % width) for i in position]

@@ -1,0 +1,150 @@
+"""The types of the values that flow through a network. A Python tuple of types is a type too."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeAlias, final
+
+from glassfold.errors import GlassfoldError, whole_number
+
+
+@final
+@dataclass(frozen=True, init=False)
+class Array:
+    """Real numbers in a fixed shape. Channels come last: a picture is `Array(28, 28, 1)`."""
+
+    shape: tuple[int, ...]
+
+    def __init__(self, *shape: int) -> None:
+        sizes = tuple(whole_number("Each size of an Array", size) for size in shape)
+        object.__setattr__(self, "shape", sizes)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __repr__(self) -> str:
+        return f"Array({', '.join(map(str, self.shape))})"
+
+
+@final
+@dataclass(frozen=True)
+class Token:
+    """One of `count` symbols, passed as an integer from 0 to `count - 1`."""
+
+    count: int
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "count", whole_number("The count of a Token", self.count))
+
+    def __repr__(self) -> str:
+        return f"Token({self.count})"
+
+
+@final
+@dataclass(frozen=True)
+class Numbers:
+    """In a target's type only: numbers of any one shape, which the loss then checks."""
+
+
+@dataclass(frozen=True)
+class _Container:
+    item: "Type"
+
+    def __post_init__(self) -> None:
+        if not any(atoms(check_type(self.item))):
+            raise GlassfoldError(f"A {type(self).__name__} must hold something, not ().")
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.item})"
+
+
+@final
+class Seq(_Container):
+    """A sequence of any length, passed as arrays whose first axis is time."""
+
+
+@final
+class Tree(_Container):
+    """A binary tree of any shape with an item at each node; `gf.tree` makes one."""
+
+
+Atom: TypeAlias = Array | Token | Seq | Tree
+Type: TypeAlias = "Atom | tuple[Type, ...]"
+
+
+def check_type(candidate: Any) -> Type:
+    for atom in atoms(candidate):
+        if not isinstance(atom, Atom | Numbers):
+            raise GlassfoldError(
+                f"{atom!r} is not a type. Use gf.Array(...), gf.Token(...), gf.Seq(...), "
+                "gf.Tree(...) or a tuple of these."
+            )
+    checked: Type = candidate
+    return checked
+
+
+def atoms(nested: Any) -> Iterator[Any]:
+    """What nested tuples hold, from left to right."""
+    if isinstance(nested, tuple):
+        for part in nested:
+            yield from atoms(part)
+    else:
+        yield nested
+
+
+def map_atoms(function: Callable[[Any], Any], nested: Any) -> Any:
+    if isinstance(nested, tuple):
+        return tuple(map_atoms(function, part) for part in nested)
+    return function(nested)
+
+
+def has_fixed_size(type_: Type) -> bool:
+    return all(isinstance(atom, Array | Token) for atom in atoms(type_))
+
+
+class Mismatch(Exception):
+    """A node cannot take the type it was given. `init` adds the place and tells the user."""
+
+    def __init__(self, expects: "Type | str", hint: str = "") -> None:
+        super().__init__(f"expected {expects}")
+        self.expects, self.hint = expects, hint
+
+
+def expect_array(given: Type, least_rank: int = 0) -> Array:
+    if isinstance(given, Array) and len(given.shape) >= least_rank:
+        return given
+    axes = {0: "", 1: " with at least 1 axis"}.get(least_rank, f" with at least {least_rank} axes")
+    raise Mismatch(f"an Array{axes}", remedy(given))
+
+
+def expect_arrays(given: Type) -> tuple[Array, ...]:
+    """The parts of a flat tuple of arrays."""
+    parts = given if isinstance(given, tuple) else ()
+    arrays = tuple(part for part in parts if isinstance(part, Array))
+    if not parts or len(arrays) < len(parts):
+        raise Mismatch("a tuple of Arrays")
+    return arrays
+
+
+def expect_seq(given: Type) -> Seq:
+    if isinstance(given, Seq):
+        return given
+    raise Mismatch("a Seq")
+
+
+def remedy(given: Type) -> str:
+    """How to get from this type to an Array, where that is certain."""
+    match given:
+        case Token():
+            return "A token has no size: put gf.embedding(n) or gf.one_hot() before it."
+        case Seq():
+            return "Use gf.map(...) for each step, or gf.fold(...) to reduce the sequence."
+        case Tree():
+            return "Use gf.map(...) for each node, or gf.tree_fold(...) to reduce the tree."
+    return ""
+
+
+def flattening(given: Array) -> str:
+    product = " × ".join(map(str, given.shape)) + f" = {given.size}: " if given.shape else ""
+    return f"{product}put gf.flatten() between them."

@@ -1,0 +1,169 @@
+"""Sequences and trees as arrays, and the wrapper that keeps a constant out of training."""
+
+import hashlib
+from typing import Any, TypeAlias, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from glassfold.errors import GlassfoldError
+
+# Arrays, tuples, Padded or TreeValue, as a Type describes. Python's types cannot say more.
+Value: TypeAlias = Any
+
+
+@final
+class Padded(eqx.Module):
+    """Sequences stored at a common capacity. What lies past a length never affects a result.
+
+    For one example `values` has time first and `lengths` is a number. For a batch, `values` has
+    the examples first and time second. `lengths=None` means that every place is used.
+    """
+
+    values: Value
+    lengths: Any = None
+
+
+@final
+class TreeValue(eqx.Module):
+    """A binary tree in post-order, so children come before their parent and the root is last.
+
+    `values` holds an item for each node. `children[i]` holds the positions of node i's left and
+    right child, or (-1, -1) for a leaf. A batch has one more leading axis, and `lengths`.
+    """
+
+    values: Value
+    children: Any
+    lengths: Any = None
+
+
+def tree(nested: Any) -> TreeValue:
+    """The tree whose branches are lists or tuples, and whose leaves are tokens or arrays.
+
+    A branch of more than two is grouped from the left, a branch of one is its child, and inner
+    nodes hold zeros.
+
+    >>> t = tree([[7, 8], 9])
+    >>> t.values.tolist(), t.children.tolist()
+    ([7, 8, 0, 9, 0], [[-1, -1], [-1, -1], [0, 1], [-1, -1], [2, 3]])
+    """
+    join = object()
+    leaves: dict[int, Any] = {}
+    children: list[tuple[int, int]] = []
+    roots: list[int] = []
+    work = [nested]
+    while work:
+        next_ = work.pop()
+        if isinstance(next_, list | tuple):
+            if not next_:
+                raise GlassfoldError("A branch of a tree needs at least one child.")
+            for later in reversed(next_[1:]):
+                work += [join, later]
+            work.append(next_[0])
+            continue
+        if next_ is join:
+            right, left = roots.pop(), roots.pop()
+            children.append((left, right))
+        else:
+            leaves[len(children)] = np.asarray(next_)
+            children.append((-1, -1))
+        roots.append(len(children) - 1)
+    if len({leaf.shape for leaf in leaves.values()}) > 1:
+        raise GlassfoldError("The leaves of a tree must all have the same shape.")
+    blank = np.zeros_like(leaves[0])
+    values = np.stack([leaves.get(node, blank) for node in range(len(children))])
+    return TreeValue(values, np.array(children, np.int32))
+
+
+@final
+class Fixed:
+    """A constant array, equal by content. It is no pytree leaf, so no optimiser can reach it."""
+
+    __slots__ = ("_key", "array")
+
+    def __init__(self, array: ArrayLike) -> None:
+        self.array: NDArray[Any] = np.array(array, order="C")
+        self.array.flags.writeable = False
+        digest = hashlib.blake2b(self.array.tobytes(), digest_size=16).digest()
+        self._key = (self.array.shape, self.array.dtype.str, digest)
+
+    def like(self, x: jax.Array) -> jax.Array:
+        """The constant in the dtype of `x`, with leading axes so that it broadcasts against it."""
+        shape = (1,) * (x.ndim - self.array.ndim) + self.array.shape
+        return jnp.asarray(self.array.astype(x.dtype).reshape(shape))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Fixed) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __repr__(self) -> str:
+        return f"Fixed({self.array.dtype}{list(self.array.shape)})"
+
+
+def is_traced(value: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+
+
+def extent(x: Padded | TreeValue) -> tuple[int, int]:
+    """The number of rows and the capacity of a batch of sequences or trees."""
+    rows, capacity = jax.tree.leaves(x.values)[0].shape[:2]
+    return rows, capacity
+
+
+def lengths_of(x: Padded | TreeValue) -> jax.Array:
+    rows, capacity = extent(x)
+    return jnp.full(rows, capacity, jnp.int32) if x.lengths is None else jnp.asarray(x.lengths)
+
+
+def live_places(x: Padded | TreeValue) -> jax.Array | None:
+    """Which of the rows × capacity places hold an item; None when they all do."""
+    if x.lengths is None:
+        return None
+    return jnp.arange(extent(x)[1], dtype=jnp.int32)[None] < jnp.asarray(x.lengths)[:, None]
+
+
+def select(keep: Any, value: Value, other: Value | None = None) -> Value:
+    """`value` where `keep` holds along the leading axes, and elsewhere `other`, or zeros."""
+    if keep is None:
+        return value
+
+    def choose(new: Any, old: Any = None) -> Any:
+        xp = np if isinstance(new, np.ndarray) and isinstance(keep, np.ndarray) else jnp
+        spread = keep.reshape(keep.shape + (1,) * (new.ndim - keep.ndim))
+        return xp.where(spread, new, xp.zeros((), new.dtype) if old is None else old)
+
+    return jax.tree.map(choose, value) if other is None else jax.tree.map(choose, value, other)
+
+
+def with_capacity(values: Value, capacity: int) -> Value:
+    """Rows × time values, cut or padded with zeros to the capacity."""
+
+    def resize(leaf: jax.Array) -> jax.Array:
+        missing = max(0, capacity - leaf.shape[1])
+        return jnp.pad(leaf[:, :capacity], [(0, 0), (0, missing)] + [(0, 0)] * (leaf.ndim - 2))
+
+    return jax.tree.map(resize, values)
+
+
+def unpadded(values: Value, live: jax.Array | None) -> Value:
+    """The values with a real item in place of the padding.
+
+    Zeros would not do: a function with a pole there, such as log, would give NaN gradients.
+    """
+    if live is None:
+        return values
+    row = jnp.argmax(live[:, 0])
+    return select(live, values, jax.tree.map(lambda a: a[row, 0][None, None], values))
+
+
+def both_live(rows: jax.Array | None, places: jax.Array | None, capacity: int) -> jax.Array | None:
+    """Which places are real, in rows that are real."""
+    if rows is None:
+        return places
+    spread = jnp.broadcast_to(rows[:, None], (len(rows), capacity))
+    return spread if places is None else spread & places

@@ -1,0 +1,204 @@
+"""The one walk over the combinators. An interpretation supplies a rule for the primitives.
+
+Values have the rows in flight as their leading axis. What stands at an Array or a Token is the
+interpretation's choice (a point, a pair of points, a box) as long as it is a pytree and no tuple.
+Past its length, a sequence or a tree holds zeros.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from itertools import count
+from typing import Any, TypeAlias, assert_never, cast, final
+
+import jax
+import jax.numpy as jnp
+
+from glassfold.core.combinators import (
+    Chain,
+    Combinator,
+    Graph,
+    Map,
+    Named,
+    Parallel,
+    Scan,
+    TreeFold,
+    Unfold,
+    split_context,
+    with_context,
+)
+from glassfold.core.paths import Key, Path, spell
+from glassfold.core.primitives.base import Primitive, Rows
+from glassfold.core.term import Network
+from glassfold.core.types import atoms, map_atoms
+from glassfold.core.values import Padded, TreeValue, Value, both_live, extent, lengths_of, live_places, select, unpadded
+
+Rule: TypeAlias = Callable[[Primitive, Value, "Scope"], Value]
+
+
+@final
+@dataclass(frozen=True)
+class Scope:
+    """What the walk carries beside the value."""
+
+    rule: Rule
+    rows: Rows
+    key: jax.Array | None = None
+    path: Path = ()
+    # By place, what its rule noted at each visit, stacked along a leading axis.
+    notes: dict[str, Any] = field(default_factory=dict)
+    draws: "count[int]" = field(default_factory=count)
+
+    def at(self, key: Key) -> "Scope":
+        return replace(self, path=(*self.path, key))
+
+    def over(self, rows: int, live: jax.Array | None) -> "Scope":
+        return replace(self, rows=Rows(rows, self.rows.dtype, live))
+
+    def fresh_key(self) -> jax.Array:
+        assert self.key is not None, "only training mode draws at random"
+        return jax.random.fold_in(self.key, next(self.draws))
+
+    def note(self, record: Any) -> None:
+        self.extend_notes(spell(self.path), jax.tree.map(lambda leaf: leaf[None], record))
+
+    def extend_notes(self, place: str, records: Any) -> None:
+        if place in self.notes:
+            records = jax.tree.map(lambda *both: jnp.concatenate(both), self.notes[place], records)
+        self.notes[place] = records
+
+
+def walk(net: Network, x: Value, scope: Scope) -> Value:
+    node = cast(Primitive | Combinator, net)
+    match node:
+        case Primitive():
+            return scope.rule(node, x, scope)
+        case Named():
+            return walk(node.body, x, scope.at(node.name))
+        case Chain():
+            for position, layer in enumerate(node.links):
+                x = walk(layer, x, scope.at(position))
+            return x
+        case Parallel():
+            return tuple(walk(lane, x[i], scope.at(i)) for i, lane in enumerate(node.lanes))
+        case Graph():
+            wires = list(atoms(x))
+            for box, pattern in node.steps:
+                given = map_atoms(wires.__getitem__, pattern)
+                wires += atoms(walk(node.boxes[box], given, scope.at(node.names[box])))
+            return map_atoms(wires.__getitem__, node.result)
+        case Map():
+            container, context = split_context(x)
+            live = live_places(container)
+            values = _at_each(node.each, container.values, context, live, scope.at("each"))
+            return replace(container, values=values)
+        case Scan():
+            return _scan(node, x, scope.at("cell"))
+        case Unfold():
+            return _unfold(node, x, scope.at("step"))
+        case TreeFold():
+            return _tree_fold(node, x, scope)
+        case _:
+            assert_never(node)
+
+
+def _at_each(
+    net: Network, values: Value, context: tuple[Value, ...], live: Any, scope: Scope
+) -> Value:
+    """`net` on rows × places values, with the places taken as further rows."""
+    rows, places = extent(Padded(values))
+    flat = jax.tree.map(lambda a: a.reshape(rows * places, *a.shape[2:]), unpadded(values, live))
+    context = jax.tree.map(lambda a: jnp.repeat(a, places, axis=0), context)
+    counted = both_live(scope.rows.live, live, places)
+    inner = scope.over(rows * places, None if counted is None else counted.ravel())
+    y = walk(net, with_context(flat, context), inner)
+    return select(live, jax.tree.map(lambda a: a.reshape(rows, places, *a.shape[1:]), y))
+
+
+def _scan(node: Scan, x: Value, scope: Scope) -> Value:
+    start, sequence, *context = x
+    live, (rows, capacity) = live_places(sequence), extent(sequence)
+
+    def step(state: Value, now: Any, scope: Scope) -> tuple[Value, Value]:
+        item, real, counted = now
+        given = (state, with_context(item, tuple(context)))
+        new_state, output = walk(node.cell, given, scope.over(rows, counted))
+        return select(real, new_state, state), select(real, output)
+
+    inputs = (unpadded(sequence.values, live), live, both_live(scope.rows.live, live, capacity))
+    state, outputs = _loop(step, start, inputs, capacity, scope, node.reverse)
+    return state, Padded(outputs, sequence.lengths)
+
+
+def _unfold(node: Unfold, x: Value, scope: Scope) -> Value:
+    start, context = (x[0], x[1:]) if node.has_context else (x, ())
+
+    def step(seed: Value, _: None, scope: Scope) -> Any:
+        return walk(node.step, with_context(seed, context), scope)
+
+    seed, outputs = _loop(step, start, None, node.length, scope)
+    return seed, Padded(outputs)
+
+
+def _tree_fold(node: TreeFold, x: Value, scope: Scope) -> Value:
+    """All leaves at once; then one step for each inner node, of every tree in the batch."""
+    tree, context = split_context(x)
+    (rows, capacity), sizes = extent(tree), lengths_of(tree)
+    row = jnp.arange(rows, dtype=jnp.int32)
+    real = jnp.arange(capacity, dtype=jnp.int32)[None] < sizes[:, None]
+    leaves, real_leaves = _positions(real & (tree.children[..., 0] < 0), (capacity + 1) // 2)
+    inner, real_inner = _positions(real & (tree.children[..., 0] >= 0), capacity // 2)
+
+    def read(values: Value, positions: jax.Array) -> Value:
+        return jax.tree.map(lambda a: a.at[row[:, None], positions].get(mode="clip"), values)
+
+    def write(values: Value, positions: jax.Array, new: Value) -> Value:
+        # Each place is written once, on zeros, so adding is setting; its gradient is cheaper.
+        return jax.tree.map(lambda a, b: a.at[row[:, None], positions].add(b), values, new)
+
+    at_leaves = _at_each(node.leaf, read(tree.values, leaves), context, real_leaves, scope.at("leaf"))
+    blank = jax.tree.map(lambda a: jnp.zeros((rows, capacity, *a.shape[2:]), a.dtype), at_leaves)
+
+    def step(states: Value, now: Any, scope: Scope) -> tuple[Value, None]:
+        position, children, real, counted = now
+        both = read(states, children)
+        left, right = (jax.tree.map(lambda a, i=side: a[:, i], both) for side in (0, 1))
+        state = walk(node.node, (left, right, *context), scope.over(rows, counted))
+        state = jax.tree.map(lambda a: a[:, None], select(real, state))
+        return write(states, position[:, None], state), None
+
+    children = select(real_inner, read(tree.children, inner))  # idle steps read leaf 0
+    inputs = (inner, children, real_inner, both_live(scope.rows.live, real_inner, capacity // 2))
+    states, _ = _loop(step, write(blank, leaves, at_leaves), inputs, capacity // 2, scope.at("node"))
+    return TreeValue(states, tree.children, tree.lengths)
+
+
+def _positions(wanted: jax.Array, most: int) -> tuple[jax.Array, jax.Array]:
+    """For each row, the first `most` positions that are wanted, and whether there is one."""
+    positions = jnp.argsort(~wanted, axis=1, stable=True)[:, :most].astype(jnp.int32)
+    return positions, jnp.take_along_axis(wanted, positions, axis=1)
+
+
+def _loop(
+    step: Callable[[Value, Any, Scope], tuple[Value, Value]],
+    start: Value,
+    inputs: Any,
+    length: int,
+    scope: Scope,
+    reverse: bool = False,
+) -> tuple[Value, Value]:
+    """`lax.scan` along the second axis, with a key for each step and the notes of them all."""
+
+    def body(state: Value, now: Any) -> tuple[Value, Any]:
+        key, item = now
+        inner = replace(scope, key=key, notes={})
+        state, output = step(state, item, inner)
+        return state, (output, inner.notes)
+
+    def swapped(values: Value) -> Value:
+        return jax.tree.map(lambda a: jnp.swapaxes(a, 0, 1), values)
+
+    keys = None if scope.key is None else jax.random.split(scope.fresh_key(), length)
+    state, (outputs, notes) = jax.lax.scan(body, start, (keys, swapped(inputs)), length, reverse)
+    for place, records in notes.items():
+        scope.extend_notes(place, jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2), records))
+    return state, swapped(outputs)

@@ -1,0 +1,300 @@
+"""`gf.graph`: a plain function, run once over typed wires, recorded and thrown away."""
+
+import contextvars
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NoReturn, final, overload
+
+import numpy as np
+
+from glassfold.core.combinators import Graph, Named, Pattern
+from glassfold.core.paths import spell
+from glassfold.core.primitives.affine import Add, Rescale, joint_shape
+from glassfold.core.primitives.nonlinear import Pointwise, Product, Softmax
+from glassfold.core.primitives.routing import Broadcast, Reshape, Take
+from glassfold.core.term import Architecture, Network, Site, Term, label_of, place
+from glassfold.core.types import Array, Atom, Mismatch, Type, atoms, check_type, map_atoms, remedy
+from glassfold.core.values import Fixed
+from glassfold.errors import GlassfoldError, whole_number
+
+_recording: contextvars.ContextVar["_Tape | None"] = contextvars.ContextVar("tape", default=None)
+
+
+@final
+@dataclass(eq=False)
+class _Tape:
+    site: Site
+    variables: dict[int, str]  # by a term's id, the name that the function knows it by
+    boxes: dict[str, Network] = field(default_factory=dict)
+    tied: dict[int, tuple[Term, str]] = field(default_factory=dict)
+    steps: list[tuple[int, Pattern]] = field(default_factory=list)
+    wire_count: int = 0
+
+    def wires(self, type_: Type, is_gate: bool = False) -> Any:
+        def wire(atom: Atom) -> Wire:
+            self.wire_count += 1
+            return Wire(self, self.wire_count - 1, atom, is_gate)
+
+        return map_atoms(wire, type_)
+
+    def pattern(self, given: Any) -> Pattern:
+        def number(wire: Any) -> int:
+            if not isinstance(wire, Wire):
+                self.refuse(f"only wires and tuples of wires can flow here, not {wire!r}.")
+            if wire.tape is not self:
+                self.refuse("this wire belongs to another graph. Pass it in as an input.")
+            return wire.number
+
+        pattern: Pattern = map_atoms(number, given)
+        return pattern
+
+    def apply(self, term: Term, given: Any) -> Any:
+        pattern, dom = self.pattern(given), map_atoms(lambda wire: wire.type, given)
+        if id(term) in self.tied:
+            name = self.tied[id(term)][1]
+            place(self.boxes[name], dom, self.site.at(name))
+        else:
+            name = self.unused_name(self.variables.get(id(term), label_of(term)))
+            self.boxes[name] = place(term, dom, self.site.at(name))
+            if self.boxes[name].weight_count:
+                self.tied[id(term)] = term, name  # holding the term keeps its id unique
+        self.steps.append((list(self.boxes).index(name), pattern))
+        return self.wires(self.boxes[name].cod, _gives_gate(self.boxes[name], given))
+
+    def unused_name(self, wish: str) -> str:
+        wish = wish if wish.isidentifier() else "part"
+        names = (wish if n == 1 else f"{wish}_{n}" for n in range(1, len(self.boxes) + 2))
+        return next(name for name in names if name not in self.boxes)
+
+    def refuse(self, problem: str) -> NoReturn:
+        raise GlassfoldError(f"In {spell(self.site.path)}: {problem}")
+
+
+def _gives_gate(box: Network, given: Any) -> bool:
+    """Whether the output is a sigmoid or a softmax, perhaps sliced or taken from 1."""
+    while isinstance(box, Named) or len(box) > 1:
+        box = box.body if isinstance(box, Named) else box[-1]
+    if isinstance(box, Take | Rescale | Broadcast | Reshape):
+        return isinstance(given, Wire) and given.is_gate
+    return isinstance(box, Pointwise | Softmax) and box.label in ("sigmoid", "softmax")
+
+
+@final
+@dataclass(frozen=True, eq=False, repr=False)
+class Wire:
+    """A value inside `gf.graph` that has a type but no numbers yet.
+
+    Wires take `+`, `-`, `*`, `/` and whole powers, with each other and with constants, and
+    NumPy's indexing by numbers and slices. Any layer can be called on them.
+    """
+
+    tape: _Tape
+    number: int
+    type: Atom
+    is_gate: bool
+    __array_ufunc__ = None  # so that NumPy leaves `array * wire` to the wire
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if not isinstance(self.type, Array):
+            self.tape.refuse(f"arithmetic needs an Array, not {self.type}. {remedy(self.type)}")
+        return self.type.shape
+
+    def split(self, pieces: int) -> tuple["Wire", ...]:
+        """Equal pieces of the last axis."""
+        if not self.shape or self.shape[-1] % whole_number("The number of pieces", pieces):
+            self.tape.refuse(f"{self.type} does not split into {pieces} equal pieces.")
+        width = self.shape[-1] // pieces
+        return tuple(self[..., i * width : (i + 1) * width] for i in range(pieces))
+
+    def __getitem__(self, index: Any) -> "Wire":
+        keys = list(index) if isinstance(index, tuple) else [index]
+        dots = next((i for i, key in enumerate(keys) if key is ...), len(keys))
+        given = len(keys) - (dots < len(keys))
+        keys[dots : dots + 1] = [slice(None)] * (len(self.shape) - given)
+        result, shape = self, []
+        try:
+            for axis, (key, length) in enumerate(zip(keys, self.shape, strict=True)):
+                positions = np.arange(length)[key]
+                shape += positions.shape
+                if not np.array_equal(positions, np.arange(length)):
+                    result = result._through(Take(result.type, Fixed(positions.ravel()), axis))
+        except (IndexError, ValueError, Mismatch):
+            self.tape.refuse(f"{self.type} has no entries at [{index}].")
+        if tuple(shape) == result.shape:
+            return result
+        return result._through(Reshape(result.type, tuple(shape)))
+
+    def __add__(self, other: Any) -> "Wire":
+        if isinstance(other, Wire):
+            return self._joined(Add, self, other)
+        return self._rescaled(1.0, other)
+
+    def __mul__(self, other: Any) -> "Wire":
+        if not isinstance(other, Wire):
+            return self._rescaled(other, 0.0)
+        gate, signal = (other, self) if other.is_gate and not self.is_gate else (self, other)
+        return self._joined(Product, gate, signal)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> "Wire":
+        return self * -1.0
+
+    def __sub__(self, other: Any) -> "Wire":
+        return self + -(other if isinstance(other, Wire) else self._constant(other))
+
+    def __rsub__(self, other: Any) -> "Wire":
+        return self._rescaled(-1.0, other)
+
+    def __truediv__(self, other: Any) -> "Wire":
+        if isinstance(other, Wire):
+            return self._joined(Product, other._pointwise("reciprocal"), self)
+        return self * (1 / self._constant(other))
+
+    def __rtruediv__(self, other: Any) -> "Wire":
+        return self._pointwise("reciprocal") * other
+
+    def __pow__(self, exponent: int) -> "Wire":
+        if whole_number("A wire's exponent", exponent) == 1:
+            return self
+        even = (self ** (exponent // 2))._pointwise("square")
+        return even * self if exponent % 2 else even
+
+    def _through(self, net: Network) -> "Wire":
+        result: Wire = record(net, (self,))
+        return result
+
+    def _pointwise(self, function: str) -> "Wire":
+        return self._through(Pointwise(Array(*self.shape), function))
+
+    def _constant(self, value: Any) -> Any:
+        try:
+            return np.asarray(value, np.float64)
+        except (TypeError, ValueError):
+            self.tape.refuse(f"a wire combines with wires and numbers, not with {value!r}.")
+
+    def _spread(self, *shapes: tuple[int, ...]) -> "Wire":
+        shape = joint_shape(self.shape, *shapes)
+        if shape is None:
+            self.tape.refuse(f"the shapes {self.shape} and {max(shapes)} do not broadcast.")
+        return self if shape == self.shape else self._through(Broadcast(self.type, shape))
+
+    def _rescaled(self, scale: Any, shift: Any) -> "Wire":
+        scale, shift = self._constant(scale), self._constant(shift)
+        wire = self._spread(scale.shape, shift.shape)
+        return wire._through(Rescale(wire.type, Fixed(scale), Fixed(shift)))
+
+    def _joined(self, primitive: Callable[[Type], Network], a: "Wire", b: "Wire") -> "Wire":
+        a, b = a._spread(b.shape), b._spread(a.shape)
+        result: Wire = record(primitive((a.type, b.type)), (a, b))
+        return result
+
+    def _has_no_value(self, *_: Any) -> NoReturn:
+        self.tape.refuse(
+            "a wire has no value while the graph is recorded, so it cannot be compared or used in "
+            "an `if`. Choose with a gate instead: g * a + (1 - g) * b."
+        )
+
+    __bool__ = __float__ = __lt__ = __le__ = __gt__ = __ge__ = _has_no_value
+
+    def __eq__(self, other: object) -> NoReturn:
+        self._has_no_value()
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        self.tape.refuse(_NOT_AN_ARRAY)
+
+    def __iter__(self) -> Iterator["Wire"]:
+        self.tape.refuse(f"{self.type} is no tuple. To cut an Array up, use wire.split(n).")
+
+    def __repr__(self) -> str:
+        return f"<Wire {self.type}>"
+
+
+_NOT_AN_ARRAY = (
+    "a wire cannot be passed to NumPy or JAX. Use a layer instead, such as gf.tanh(x), "
+    'gf.activation("exp")(x) or gf.concat(x, y).'
+)
+
+
+def are_wires(arguments: tuple[Any, ...]) -> bool:
+    return _recording.get() is not None and any(isinstance(a, Wire) for a in atoms(arguments))
+
+
+def record(term: Term, arguments: tuple[Any, ...]) -> Any:
+    """Apply a layer to wires, in the graph that is being recorded."""
+    tape = _recording.get()
+    if tape is None:
+        raise GlassfoldError("A wire can only be used inside its gf.graph function.")
+    return tape.apply(term, arguments[0] if len(arguments) == 1 else arguments)
+
+
+def trace(function: Callable[..., Any], dom: Type, site: Site) -> Graph:
+    arity = _arity(function)
+    if arity not in (1, None) and not (isinstance(dom, tuple) and len(dom) == arity):
+        raise Mismatch(f"a tuple of {arity}, one for each argument")
+    tape = _Tape(site, _variables(function))
+    inputs = tape.wires(dom)
+    token = _recording.set(tape)
+    try:
+        result = function(*inputs) if arity != 1 and isinstance(dom, tuple) else function(inputs)
+    except TypeError as error:
+        if "Wire" not in str(error):
+            raise
+        tape.refuse(_NOT_AN_ARRAY)
+    finally:
+        _recording.reset(token)
+    pattern, cod = tape.pattern(result), map_atoms(lambda wire: wire.type, result)
+    return Graph(tuple(tape.boxes.values()), tuple(tape.boxes), tuple(tape.steps), pattern, dom, cod)
+
+
+def _arity(function: Callable[..., Any]) -> int | None:
+    parameters = inspect.signature(function).parameters.values()
+    if any(p.kind is p.VAR_POSITIONAL for p in parameters):
+        return None
+    return sum(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in parameters)
+
+
+def _variables(function: Callable[..., Any]) -> dict[int, str]:
+    if not inspect.isfunction(function):
+        return {}
+    known = inspect.getclosurevars(function)
+    return {id(value): name for name, value in {**known.globals, **known.nonlocals}.items()}
+
+
+@overload
+def graph(function: Callable[..., Any], *, state: "Type | None" = None) -> Architecture: ...
+@overload
+def graph(*, state: "Type | None" = None) -> Callable[[Callable[..., Any]], Architecture]: ...
+def graph(function: Callable[..., Any] | None = None, *, state: "Type | None" = None) -> Any:
+    """The architecture that a function describes by calling layers on wires.
+
+    A layer that is called twice has one set of weights. The result takes the function's name,
+    and its parts take the names of their variables. `state` makes it a cell, a function from
+    `(state, input)` to `(state, output)`, and says what it carries.
+
+    >>> import glassfold as gf
+    >>> gate, propose = gf.dense(8, "sigmoid"), gf.dense(8, "tanh")
+    >>> @gf.graph(state=gf.Array(8))
+    ... def minimal_gated_unit(h, x):
+    ...     f = gate(h, x)
+    ...     h = (1 - f) * h + f * propose(f * h, x)
+    ...     return h, h
+    >>> net = gf.fold(minimal_gated_unit).init(gf.Seq(gf.Array(3)))
+    >>> net.cod, net["gate"].transition.shape
+    (Array(8), (8, 12))
+    """
+    if function is None:
+        return lambda function: graph(function, state=state)
+    if not callable(function) or isinstance(function, Architecture | Network):
+        raise GlassfoldError(f"gf.graph takes a Python function of wires, not {function!r}.")
+    name = getattr(function, "__name__", "")
+
+    def build(dom: Type, site: Site) -> Network:
+        if not name.isidentifier():  # a lambda
+            return trace(function, dom, site)
+        return Named(name, trace(function, dom, site.at(name)))
+
+    state = None if state is None else check_type(state)
+    return Architecture(name if name.isidentifier() else "graph", build, state=state)

@@ -1,0 +1,83 @@
+"""A term as a text tree."""
+
+from collections.abc import Iterator
+
+from glassfold.core.combinators import Chain, Graph, Named, Scan, Unfold
+from glassfold.core.paths import Key
+from glassfold.core.primitives.base import Primitive
+from glassfold.core.term import Network
+from glassfold.core.types import Type, atoms
+
+_WIDEST_TYPE = 44
+
+
+def outline(net: Network) -> str:
+    """A line for each layer, with its output type and its weights. Bare wiring is left out.
+
+    >>> import glassfold as gf
+    >>> print((gf.fold(gf.lstm(16)) >> gf.dense(1)).init(gf.Seq(gf.Array(4))))
+    input                        Seq(Array(4))
+    ├─ [0] fold                  Array(16)                                1,344
+    │  └─ scanning: scan ...
+    """
+    rows = [("input", _brief(net.dom), "")]
+    rows += _rows(dict(enumerate(net.layers)), "")
+    rows.append(("total", "", f"{net.weight_count:,} weights"))
+    names, types, counts = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return "\n".join(
+        f"{name:{names}}  {type_:{types}}  {count:>{counts}}".rstrip() for name, type_, count in rows
+    )
+
+
+def _rows(parts: dict[Key, Network], indent: str) -> Iterator[tuple[str, str, str]]:
+    for position, (key, part) in enumerate(parts.items()):
+        is_last = position == len(parts) - 1
+        title = _title(part)
+        title = f"[{key}] {title}" if isinstance(key, int) else f"{key}: {title}"
+        title = str(key) if title == f"{key}: {key}" else title
+        weights = f"{part.weight_count:,}" if part.weight_count else ""
+        yield f"{indent}{'└─' if is_last else '├─'} {title}", _brief(part.cod), weights
+        yield from _rows(_shown_parts(part), indent + ("   " if is_last else "│  "))
+
+
+def _is_one_layer(node: Network) -> bool:
+    """A named run of primitives, such as a dense layer with its activation."""
+    if not isinstance(node, Named) or not all(isinstance(link, Primitive) for link in node.body):
+        return False
+    return sum(link.weight_count > 0 for link in node.body) <= 1
+
+
+def _title(node: Network) -> str:
+    match node:
+        case Named() if _is_one_layer(node):
+            ends = [link.label for link in node.body.layers[-1:] if _is_activation(link)]
+            return ", ".join([node.name, *ends])
+        case Scan() if node.reverse:
+            return "scan from the right"
+        case Unfold():
+            return f"unfold, {node.length} steps"
+        case Chain():
+            return "chain" if node.links else "identity"
+    return node.label
+
+
+def _is_activation(node: Network) -> bool:
+    return isinstance(node, Primitive) and node.family in ("pointwise", "softmax")
+
+
+def _shown_parts(node: Network) -> dict[Key, Network]:
+    if _is_one_layer(node) or not node.weight_count:
+        return {}
+    if isinstance(node, Named):
+        body = node.body
+        return _shown_parts(body) if isinstance(body, Chain | Graph) else {0: body}
+    return {
+        key: part
+        for key, part in node.parts.items()
+        if part.weight_count or not isinstance(node, Graph)
+    }
+
+
+def _brief(type_: Type) -> str:
+    text = str(type_)
+    return text if len(text) <= _WIDEST_TYPE else f"a tuple of {len(list(atoms(type_)))} values"

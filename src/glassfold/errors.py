@@ -1,0 +1,59 @@
+"""The errors and warnings that a user can cause, and the words they share."""
+
+import difflib
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class GlassfoldError(Exception):
+    """Bad input or bad usage. The message names the cause and, where it is certain, the remedy."""
+
+
+class GlassfoldWarning(UserWarning):
+    """The work went on, but something about the input deserves a look."""
+
+
+def counted(count: int, noun: str) -> str:
+    """
+    >>> counted(1, "row"), counted(1200, "row"), counted(2, "class")
+    ('1 row', '1,200 rows', '2 classes')
+    """
+    if count != 1:
+        noun = noun[:-1] + "ies" if noun.endswith("ry") else noun + "es"[not noun.endswith("s") :]
+    return f"{count:,} {noun}"
+
+
+def listed(items: Iterable[object], most: int = 8) -> str:
+    """
+    >>> listed("abcd", most=2)
+    "'a', 'b' and 2 more"
+    """
+    shown = [repr(str(item)) for item in items]
+    rest = f" and {len(shown) - most:,} more" if len(shown) > most else ""
+    return ", ".join(shown[:most]) + rest
+
+
+def unknown(what: str, name: object, known: Iterable[str]) -> GlassfoldError:
+    """The error for a name that is not among the known ones, with the nearest as a suggestion."""
+    by_case = {option.casefold(): option for option in known}
+    nearest = difflib.get_close_matches(str(name).casefold(), by_case, n=1)
+    if nearest:
+        advice = f"Did you mean {by_case[nearest[0]]!r}?"
+    else:
+        advice = f"Choose from {listed(by_case.values(), most=25)}."
+    return GlassfoldError(f"There is no {what} {name!r}. {advice}")
+
+
+def choose(what: str, name: object, options: Mapping[str, T]) -> T:
+    if not isinstance(name, str) or name not in options:
+        raise unknown(what, name, options)
+    return options[name]
+
+
+def whole_number(what: str, value: object, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise GlassfoldError(f"{what} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)

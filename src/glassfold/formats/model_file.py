@@ -1,0 +1,98 @@
+"""The model file: safetensors, with one JSON document in its metadata."""
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar, final
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from glassfold.core.term import Network
+from glassfold.core.types import Mismatch
+from glassfold.errors import GlassfoldError
+from glassfold.files import PathLike, read_bytes, write_atomically
+from glassfold.formats.terms import Tensors, decode, encode
+
+FORMAT = 1
+MAIN = "net"
+T = TypeVar("T")
+
+
+@final
+@dataclass(frozen=True)
+class Contents:
+    networks: Mapping[str, Network]  # MAIN, and any that go with it, such as baselines
+    model: Any = None  # what a Model adds; opaque here
+
+
+def save(net: Network, path: PathLike) -> None:
+    """Write a network to one file. If that fails, what was at `path` is left as it was."""
+    if not isinstance(net, Network):
+        raise GlassfoldError(f"gf.save takes a network and then a path, not {type(net).__name__}.")
+    write(path, Contents({MAIN: net}))
+
+
+def load(path: PathLike) -> Network:
+    """The network in a file from `gf.save` or `Model.save`. No code in the file is run."""
+    return read(path, lambda contents: contents.networks[MAIN])
+
+
+def write(path: PathLike, contents: Contents) -> None:
+    tensors: Tensors = {}
+    networks = {name: encode(net, name, tensors) for name, net in contents.networks.items()}
+    document = {"format": FORMAT, "networks": networks, "model": contents.model}
+    text = json.dumps(document, allow_nan=False, separators=(",", ":"))
+    # One metadata entry, since several are written in no fixed order.
+    metadata = {"glassfold": _checksum(text, tensors) + text}
+    write_atomically(path, safetensors.numpy.save(tensors, metadata))
+
+
+def read(path: PathLike, interpret: Callable[[Contents], T]) -> T:
+    """`interpret` of the file's contents. Whatever is wrong with them gives one message."""
+    raw = read_bytes(path)
+    if b'"glassfold"' not in raw[:64]:
+        raise GlassfoldError(f"{path} is not a glassfold model file, or it is damaged.")
+    try:
+        tensors = safetensors.numpy.load(raw)
+        header = json.loads(raw[8 : 8 + int.from_bytes(raw[:8], "little")])
+        entry = header["__metadata__"]["glassfold"]
+        checksum, text = entry[:64], entry[64:]
+        if checksum != _checksum(text, tensors):
+            raise ValueError("its checksum does not match")
+        document = json.loads(text)
+        if document["format"] <= FORMAT:
+            networks = {name: decode(term, tensors) for name, term in document["networks"].items()}
+            if not all(isinstance(net, Network) for net in networks.values()):
+                raise ValueError("a network is missing")
+            return interpret(Contents(networks, document["model"]))
+    except _FAULTS as error:
+        cause = str(error) if type(error) is ValueError else "it cannot be read to the end"
+        raise GlassfoldError(f"{path} is damaged: {cause}. Use another copy of it.") from error
+    raise GlassfoldError(
+        f"{path} is in format {document['format']}, from a newer glassfold; this one reads up to "
+        f"format {FORMAT}. Upgrade glassfold."
+    )
+
+
+_FAULTS = (
+    safetensors.SafetensorError,
+    GlassfoldError,
+    Mismatch,
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    RecursionError,
+    TypeError,
+    ValueError,
+)
+
+
+def _checksum(text: str, tensors: Tensors) -> str:
+    digest = hashlib.sha256(text.encode())
+    for name, array in sorted(tensors.items()):
+        digest.update(f"{name} {array.dtype.name} {list(array.shape)}".encode())
+        digest.update(np.ascontiguousarray(array).tobytes())
+    return digest.hexdigest()

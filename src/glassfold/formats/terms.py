@@ -1,0 +1,80 @@
+"""A term as JSON, with its arrays set aside by name. Reading one calls only node constructors."""
+
+from dataclasses import fields
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from glassfold.core import combinators
+from glassfold.core.paths import spell
+from glassfold.core.precision import as_weights, check_float
+from glassfold.core.primitives import affine, nonlinear, routing, weighted, windows
+from glassfold.core.recursion import nodes
+from glassfold.core.term import Network
+from glassfold.core.types import Array, Seq, Token, Tree
+from glassfold.core.values import Fixed
+from glassfold.errors import GlassfoldError
+
+Tensors = dict[str, NDArray[Any]]
+
+NODES: dict[str, type[Network]] = {
+    node.kind: node
+    for module in (combinators, affine, nonlinear, routing, weighted, windows)
+    for node in vars(module).values()
+    if isinstance(node, type) and issubclass(node, Network) and "kind" in vars(node)
+    if node is not nonlinear.Custom
+}
+_RECORDS: dict[str, Any] = {
+    **NODES,
+    "Token": Token,
+    "Seq": Seq,
+    "Tree": Tree,
+    "Sliding": windows.Sliding,
+}
+_TAGS = {record: tag for tag, record in _RECORDS.items()}
+
+
+def encode(net: Network, name: str, tensors: Tensors) -> Any:
+    """The term's JSON. Its arrays are added to `tensors`, under names that start with `name`."""
+    for path, node in nodes(net):
+        if isinstance(node, nonlinear.Custom):
+            raise GlassfoldError(
+                f"Cannot save {spell(path)}: its activation {node.label} is Python code, and a "
+                "model file holds none. Use a named activation, or wire it with gf.graph."
+            )
+    return _encode(net, name, tensors)
+
+
+def _encode(value: Any, name: str, tensors: Tensors) -> Any:
+    if isinstance(value, tuple):
+        return [_encode(part, f"{name}.{i}", tensors) for i, part in enumerate(value)]
+    if isinstance(value, Array):
+        return {"is": "Array", "shape": list(value.shape)}
+    if isinstance(value, Fixed | jax.Array | np.ndarray):
+        tensors[name] = np.array(value.array if isinstance(value, Fixed) else value, order="C")
+        return {"is": "constant" if isinstance(value, Fixed) else "weights", "tensor": name}
+    if type(value) in _TAGS:
+        parts = {field.name: getattr(value, field.name) for field in fields(value)}
+        encoded = {key: _encode(part, f"{name}.{key}", tensors) for key, part in parts.items()}
+        return {"is": _TAGS[type(value)], **encoded}
+    return value
+
+
+def decode(value: Any, tensors: Tensors) -> Any:
+    if isinstance(value, list):
+        return tuple(decode(part, tensors) for part in value)
+    if not isinstance(value, dict):
+        return value
+    parts = {key: decode(part, tensors) for key, part in value.items() if key != "is"}
+    match value["is"]:
+        case "Array":
+            return Array(*parts["shape"])
+        case "constant":
+            return Fixed(tensors[parts["tensor"]])
+        case "weights":
+            array = tensors[parts["tensor"]]
+            return as_weights(array, check_float(array.dtype))
+        case tag:
+            return _RECORDS[tag](**parts)

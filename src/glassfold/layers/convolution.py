@@ -1,0 +1,183 @@
+"""Convolution and pooling: maps over windows. Channels are the last axis.
+
+On `Array(length, channels)` and on `Seq(Array(channels))` they slide along one axis, and on
+`Array(height, width, channels)` along two.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeAlias
+
+from glassfold.core.combinators import Map, Named, chain
+from glassfold.core.composition import named
+from glassfold.core.primitives.affine import Sum
+from glassfold.core.primitives.nonlinear import Max
+from glassfold.core.primitives.routing import Reshape
+from glassfold.core.primitives.weighted import Conv
+from glassfold.core.primitives.windows import Patches, Sliding, Windows
+from glassfold.core.term import Architecture, Network, Site
+from glassfold.core.types import Mismatch, Seq, Type, expect_array, expect_seq
+from glassfold.errors import GlassfoldError, choose, whole_number
+from glassfold.layers import activations
+from glassfold.layers.activations import Activation, activated
+from glassfold.layers.dense import dense
+from glassfold.layers.shapes import flatten
+
+Sizes: TypeAlias = int | tuple[int, ...]
+Padding: TypeAlias = str | Sizes
+
+_PADDINGS: dict[str, Callable[[int], tuple[int, int]]] = {
+    "valid": lambda size: (0, 0),
+    "same": lambda size: ((size - 1) // 2, size // 2),
+    "causal": lambda size: (size - 1, 0),
+}
+
+
+def _sliding(dom: Type, size: Sizes, stride: Sizes, padding: Padding) -> Sliding:
+    rank = 1 if isinstance(dom, Seq) else len(expect_array(dom, least_rank=2).shape) - 1
+
+    def per_axis(what: str, given: Sizes, least: int = 1) -> tuple[int, ...]:
+        values = tuple(given) if isinstance(given, tuple | list) else (given,) * rank
+        if len(values) != rank:
+            raise Mismatch(f"an Array with {len(values) + 1} axes, the channels last")
+        return tuple(whole_number(what, value, least) for value in values)
+
+    sizes = per_axis("A window's size", size)
+    if isinstance(padding, str):
+        pads = tuple(map(choose("padding", padding, _PADDINGS), sizes))
+    else:
+        pads = tuple((pad, pad) for pad in per_axis("The padding", padding, least=0))
+    return Sliding(sizes, per_axis("The stride", stride), pads)
+
+
+def windows(size: int, *, stride: int = 1, padding: str | int = "valid") -> Architecture:
+    """`Seq(Array(…)) → Seq(Array(size, …))`: each run of `size` steps, padded with zeros."""
+
+    def build(dom: Type, _: Site) -> Network:
+        return Windows(dom, _sliding(expect_seq(dom), size, stride, padding))
+
+    return Architecture("windows", build)
+
+
+def _over_time(dom: Seq, sliding: Sliding, make: Callable[[Type], Network]) -> Network:
+    slide = Windows(dom, sliding)
+    return chain(slide, Map(make(expect_seq(slide.cod).item), slide.cod))
+
+
+def conv(
+    channels: int,
+    size: Sizes,
+    activation: Activation = None,
+    *,
+    stride: Sizes = 1,
+    padding: Padding = "valid",
+    groups: int = 1,
+    bias: bool = True,
+) -> Architecture:
+    """One dense layer on every window, with `channels` outputs.
+
+    `padding` is "valid" (none), "same", "causal" (all before), or a number of zeros on each side.
+    With `groups`, the channels in and out are split into that many, and each is convolved alone.
+    """
+    channels, groups = whole_number("channels", channels), whole_number("groups", groups)
+    function = activations.activation(activation)
+
+    def on_array(dom: Type, sliding: Sliding, site: Site) -> Network:
+        per_group = expect_array(dom).shape[-1] // groups
+        bound = math.sqrt(6 / (math.prod(sliding.size) * (per_group + channels / groups)))
+        kernel = site.uniform(bound, channels, *sliding.size, per_group)
+        start = site.full(0, channels) if bias else None
+        return Conv(dom, site.double, channels, sliding, groups, kernel, start)
+
+    def build(dom: Type, site: Site) -> Network:
+        sliding = _sliding(dom, size, stride, padding)
+        if not isinstance(dom, Seq):
+            return activated("conv", on_array(dom, sliding, site), function, site)
+
+        def on_window(window: Type) -> Network:
+            once = on_array(window, Sliding(sliding.size, (1,), ((0, 0),)), site)
+            return activated("filter", chain(once, Reshape(once.cod, (channels,))), function, site)
+
+        return Named("conv", _over_time(dom, sliding, on_window))
+
+    return Architecture("conv", build)
+
+
+def depthwise_conv(
+    size: Sizes,
+    activation: Activation = None,
+    *,
+    multiplier: int = 1,
+    stride: Sizes = 1,
+    padding: Padding = "valid",
+) -> Architecture:
+    """`multiplier` kernels for each channel, which see that channel alone."""
+
+    def build(dom: Type, site: Site) -> Network:
+        channels = expect_array(dom.item if isinstance(dom, Seq) else dom, least_rank=1).shape[-1]
+        outputs = channels * whole_number("multiplier", multiplier)
+        grouped = conv(outputs, size, activation, stride=stride, padding=padding, groups=channels)
+        return grouped.build(dom, site)
+
+    return Architecture("depthwise_conv", build)
+
+
+def separable_conv(
+    channels: int,
+    size: Sizes,
+    activation: Activation = None,
+    *,
+    between: Activation = None,
+    stride: Sizes = 1,
+    padding: Padding = "valid",
+) -> Architecture:
+    """A depthwise convolution, the activation `between`, and one of size 1 across the channels."""
+    within = depthwise_conv(size, between, stride=stride, padding=padding)
+    return named("separable_conv", within >> conv(channels, 1, activation))
+
+
+def max_pool(size: Sizes, *, stride: Sizes | None = None, padding: Padding = 0) -> Architecture:
+    """Each channel's maximum over a window. Padding is never the maximum."""
+    return _pool("max_pool", Max, size, stride, padding)
+
+
+def avg_pool(size: Sizes, *, stride: Sizes | None = None, padding: Padding = 0) -> Architecture:
+    """Each channel's mean over a window. Padding counts as zeros."""
+    return _pool("avg_pool", lambda dom, axis: Sum(dom, axis, True), size, stride, padding)
+
+
+def _pool(
+    name: str,
+    reduction: Callable[[Type, int], Network],
+    size: Sizes,
+    stride: Sizes | None,
+    padding: Padding,
+) -> Architecture:
+    def build(dom: Type, _: Site) -> Network:
+        sliding = _sliding(dom, size, size if stride is None else stride, padding)
+        if any(max(pad) >= span for pad, span in zip(sliding.padding, sliding.size, strict=True)):
+            raise GlassfoldError(f"The padding of {name} must be smaller than its window.")
+        if not isinstance(dom, Seq):
+            patches = Patches(dom, replace(sliding, repeat_edge=reduction is Max))
+            return Named(name, chain(patches, reduction(patches.cod, len(sliding.size))))
+        if reduction is Max and any(sliding.padding[0]):
+            raise Mismatch("an Array, since it has padding")
+        return Named(name, _over_time(dom, sliding, lambda window: reduction(window, 0)))
+
+    return Architecture(name, build)
+
+
+def lenet5(outputs: int = 10, activation: Activation = "tanh") -> Architecture:
+    """LeNet-5 for 28 × 28 pictures, with its second convolution fully connected, giving logits."""
+    return named(
+        "lenet5",
+        conv(6, 5, activation, padding=2)
+        >> avg_pool(2)
+        >> conv(16, 5, activation)
+        >> avg_pool(2)
+        >> flatten()
+        >> dense(120, activation)
+        >> dense(84, activation)
+        >> dense(outputs),
+    )

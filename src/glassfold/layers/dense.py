@@ -1,0 +1,146 @@
+"""The layers of a multilayer perceptron."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from glassfold.core.combinators import chain
+from glassfold.core.precision import DOUBLE, SINGLE, as_weights
+from glassfold.core.primitives.affine import Dropout
+from glassfold.core.primitives.weighted import BatchNorm, Dense, Embedding, token_count, vector_size
+from glassfold.core.term import Architecture, Network, Site, Term, check_term
+from glassfold.core.types import Array, Mismatch, Type, expect_array
+from glassfold.core.values import Fixed, is_traced
+from glassfold.core.wiring import graph
+from glassfold.errors import GlassfoldError, whole_number
+from glassfold.layers import activations
+from glassfold.layers.activations import Activation, activated
+from glassfold.layers.shapes import concatenation
+
+
+def layer(
+    transition: ArrayLike, activation: Activation = None, mask: ArrayLike | None = None
+) -> Network:
+    """Jacobs and Sprunger's layer `⟨T, M, α⟩ : n ⇒ k`, which computes `α(T(x, 1))`.
+
+    `transition` is k × (n+1) with the biases last, and float64 stays float64. Training changes an
+    entry only where `mask` is true, so a masked entry is a frozen connection, or an absent one
+    if it is 0. A k × n mask leaves the biases mutable.
+
+    >>> float(layer([[2.0, 1.0]], "relu")([3.0])[0])
+    7.0
+    """
+    matrix: Any = transition
+    try:
+        matrix = matrix if is_traced(matrix) else np.asarray(matrix)
+    except ValueError:
+        matrix = np.zeros(0)
+    if matrix.ndim != 2 or matrix.shape[1] < 2 or matrix.dtype.kind not in "fiub":
+        raise GlassfoldError("A transition is a k × (n+1) matrix of numbers, with the biases last.")
+    site = Site(np.random.default_rng(0), DOUBLE if matrix.dtype == DOUBLE else SINGLE)
+    linear = _linear(matrix[:, :-1], matrix[:, -1], mask, site)
+    return activated("layer", linear, activations.activation(activation), site)
+
+
+def dense(
+    units: int,
+    activation: Activation = None,
+    *,
+    bias: bool | ArrayLike = True,
+    mask: ArrayLike | None = None,
+) -> Architecture:
+    """`α(Wx + b)`, with W drawn from Glorot's uniform distribution. A tuple is concatenated first.
+
+    `bias` is False for none, or the value to start from in place of 0. Where the units × inputs
+    `mask` is false there is no connection.
+    """
+    units, function = whole_number("units", units), activations.activation(activation)
+
+    def build(dom: Type, site: Site) -> Network:
+        joining = [concatenation(dom, site)] if isinstance(dom, tuple) else []
+        inputs = vector_size(joining[0].cod if joining else dom)
+        bound = math.sqrt(6 / (inputs + units))
+        weight = site.random.uniform(-bound, bound, (units, inputs))
+        if mask is not None:
+            weight = np.where(_full_mask(mask, units, inputs)[:, :-1], weight, 0)
+        start = None if bias is False else np.broadcast_to(0 if bias is True else bias, units)
+        return activated("dense", chain(*joining, _linear(weight, start, mask, site)), function, site)
+
+    return Architecture("dense", build)
+
+
+def _linear(weight: Any, bias: Any, mask: ArrayLike | None, site: Site) -> Dense:
+    units, inputs = weight.shape
+    mutable = frozen = None
+    if mask is not None:
+        entries = _full_mask(mask, units, inputs)
+        matrix = np.column_stack([weight, np.zeros(units) if bias is None else bias])
+        mutable, frozen = Fixed(entries), Fixed(np.where(entries, 0, matrix).astype(site.dtype))
+    weights = [None if part is None else as_weights(part, site.dtype) for part in (weight, bias)]
+    return Dense(Array(inputs), site.double, units, *weights, mutable, frozen)  # type: ignore
+
+
+def _full_mask(mask: ArrayLike, units: int, inputs: int) -> Any:
+    entries = np.asarray(mask)
+    if entries.shape not in [(units, inputs), (units, inputs + 1)]:
+        raise GlassfoldError(
+            f"The mask has shape {entries.shape}, but must be {units} × {inputs}, "
+            f"or {units} × {inputs + 1} to cover the biases too."
+        )
+    if not np.isin(entries, (0, 1)).all():
+        raise GlassfoldError("A mask holds only true and false, or 1 and 0.")
+    return np.column_stack([entries, np.ones(units)])[:, : inputs + 1].astype(bool)
+
+
+def embedding(units: int, *, scale: float = 0.1) -> Architecture:
+    """A trained vector for each token, drawn uniformly with standard deviation `scale`."""
+    units = whole_number("units", units)
+
+    def build(dom: Type, site: Site) -> Network:
+        table = site.uniform(scale * math.sqrt(3), token_count(dom), units)
+        return Embedding(dom, site.double, units, table)
+
+    return Architecture("embedding", build)
+
+
+def dropout(rate: float, *, whole: bool = False) -> Architecture:
+    """In training, zeroes each number with chance `rate` and scales up the rest; else nothing.
+
+    With `whole`, the array is kept or dropped as one: under `gf.map` that is word dropout.
+    """
+    if not isinstance(rate, int | float | np.number) or not 0 <= rate < 1:
+        raise GlassfoldError(f"A dropout rate is at least 0 and less than 1, not {rate!r}.")
+    return Architecture("dropout", lambda dom, _: Dropout(dom, float(rate), bool(whole)))
+
+
+def batch_norm(*, momentum: float = 0.1, epsilon: float = 1e-5) -> Architecture:
+    """Standardises each channel, then applies a trained scale and shift.
+
+    Training uses the batch's own mean and variance, and moves the running ones toward them by
+    `momentum`. Inference uses the running ones, so one example never affects another.
+    """
+    if not 0 < momentum <= 1 or not epsilon > 0:
+        raise GlassfoldError("Batch norm needs a momentum in (0, 1] and an epsilon above 0.")
+
+    def build(dom: Type, site: Site) -> Network:
+        channels = expect_array(dom, least_rank=1).shape[-1]
+        weights = site.full(1, channels), site.full(0, channels)
+        running = Fixed(np.zeros(channels)), Fixed(np.ones(channels))
+        return BatchNorm(dom, site.double, *weights, *running, float(momentum), float(epsilon))
+
+    return Architecture("batch_norm", build)
+
+
+def residual(branch: Term) -> Architecture:
+    """`x + branch(x)`."""
+    check_term(branch)
+
+    def residual(x: Any) -> Any:
+        y = branch(x)
+        if getattr(y, "type", None) != getattr(x, "type", ()):
+            raise Mismatch(getattr(y, "type", "an Array"), "The branch must keep its input's type.")
+        return x + y
+
+    return graph(residual)

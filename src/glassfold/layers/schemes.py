@@ -1,0 +1,200 @@
+"""The recursion schemes that Olah matched with network shapes.
+
+A cell maps `(state, input)` to `(state, output)`. Where a scheme's input is paired with a
+context, as in `(sequence, context)`, its part gets `(input, context)` in place of the input.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from glassfold.core.combinators import (
+    Map,
+    Named,
+    Scan,
+    TreeFold,
+    Unfold,
+    split_context,
+    with_context,
+)
+from glassfold.core.primitives.affine import Zeros
+from glassfold.core.primitives.routing import Root
+from glassfold.core.term import Architecture, Network, Site, Term, check_term, label_of, place
+from glassfold.core.types import Array, Mismatch, Seq, Tree, Type, check_type
+from glassfold.core.wiring import graph, record, trace
+from glassfold.errors import GlassfoldError, whole_number
+from glassfold.layers.shapes import concat, zip_
+
+
+def map_(each: Term) -> Architecture:
+    """`each` at every step of a sequence, or every node of a tree, with the same weights."""
+    check_term(each)
+
+    def build(dom: Type, site: Site) -> Network:
+        container, context = _container(dom, Seq, Tree)
+        return Map(place(each, with_context(container.item, context), site.at("each")), dom)
+
+    return Architecture("map", build)
+
+
+def scan(cell: Term, *, reverse: bool = False) -> Architecture:
+    """`(state, sequence) → (state, outputs)`, from a given state and to the final one.
+
+    `fold` and `map_accum` are this scheme started from zeros. Use it to continue a stream.
+    """
+    check_term(cell)
+
+    def build(dom: Any, site: Site) -> Network:
+        if not (isinstance(dom, tuple) and len(dom) in (2, 3) and isinstance(dom[1], Seq)):
+            raise Mismatch("(state, Seq) or (state, Seq, context)")
+        state, sequence, *context = dom
+        built = place(cell, (state, with_context(sequence.item, tuple(context))), site.at("cell"))
+        return site.checked(lambda: Scan(built, bool(reverse), dom))
+
+    return Architecture("scan", build)
+
+
+def fold(
+    cell: Term, *, reverse: bool = False, state: "Type | None" = None, whole_state: bool = False
+) -> Architecture:
+    """The encoding RNN: a sequence to the cell's last state.
+
+    Of a state that is a tuple, such as an LSTM's `(h, c)`, this gives the first part, unless
+    `whole_state` is set. `state` is the state's type, for a cell that does not declare it.
+    """
+    run = _from_zeros(cell, reverse, state)
+    return _scheme("fold", Seq, lambda given: _shown(run(given)[0], whole_state))
+
+
+def map_accum(cell: Term, reverse: bool = False, *, state: "Type | None" = None) -> Architecture:
+    """The general RNN: a sequence to the cell's outputs. In `reverse`, each sees the future."""
+    run = _from_zeros(cell, reverse, state)
+    return _scheme("map_accum", Seq, lambda given: run(given)[1])
+
+
+def bidirectional(left: Term, right: Term) -> Architecture:
+    """Both accumulating maps, zipped. Outputs that are vectors are concatenated."""
+    forward, backward = map_accum(left), map_accum(right, reverse=True)
+    join = map_(concat)
+
+    def both_ways(given: Any) -> Any:
+        pairs = zip_(forward(given), backward(given))
+        are_vectors = all(isinstance(y, Array) and len(y.shape) == 1 for y in pairs.type.item)
+        return join(pairs) if are_vectors else pairs
+
+    return _scheme("bidirectional", Seq, both_ways)
+
+
+def unfold(
+    cell: Term, steps: int, *, context: bool = False, final_state: bool = False
+) -> Architecture:
+    """The generating RNN: a seed to a sequence of `steps` outputs.
+
+    `cell` is any step `seed → (seed, output)`. A recurrent cell will do too: it is fed its own
+    last output, and the seed is `(state, first input)`, or only the input to start from zeros.
+    With `context` the input is `(seed, context)`; with `final_state` the output is
+    `(last seed, outputs)`.
+    """
+    steps, state = whole_number("steps", steps), _declared_state(check_term(cell))
+
+    def feedback(given: Any) -> Any:
+        (old, last), extra = (given[0], given[1:]) if context else (given, ())
+        new, output = cell(old, with_context(last, extra))
+        return (new, output), output
+
+    def build(dom: Type, site: Site) -> Network:
+        step = place(cell if state is None else graph(feedback), dom, site.at("step"))
+        return site.checked(lambda: Unfold(step, steps, bool(context)))
+
+    generate = Architecture("unfold", build)
+
+    def generated(given: Any) -> Any:
+        if context and not (isinstance(given, tuple) and len(given) == 2):
+            raise Mismatch("(seed, context)")
+        seed, extra = (given[0], given[1:]) if context else (given, ())
+        if state is not None and not (isinstance(seed, tuple) and len(seed) == 2):
+            seed = _zeros(state), seed
+        last, outputs = generate(with_context(seed, extra))
+        return (last, outputs) if final_state else outputs
+
+    return _scheme("unfold", None, generated)
+
+
+def tree_fold(
+    leaf: Term, node: Term, *, every_node: bool = False, whole_state: bool = False
+) -> Architecture:
+    """The recursive network: `leaf` makes an item a state, and `node` makes two states one.
+
+    The result is the root's state, or with `every_node` the tree of all states. Of a state that
+    is a tuple this gives the first part, unless `whole_state` is set.
+    """
+    check_term(leaf), check_term(node)
+
+    def build(dom: Type, site: Site) -> Network:
+        tree, context = split_context(dom)
+        start = place(leaf, with_context(tree.item, context), site.at("leaf"))
+        combine = place(node, (start.cod, start.cod, *context), site.at("node"))
+        return site.checked(lambda: TreeFold(start, combine, dom))
+
+    upward = Architecture("tree_fold", build)
+    show = map_(graph(lambda state: state[0]))
+
+    def folded(given: Any) -> Any:
+        states = upward(given)
+        if not every_node:
+            return _shown(root(states), whole_state)
+        return show(states) if isinstance(states.type.item, tuple) and not whole_state else states
+
+    return _scheme("tree_fold", Tree, folded)
+
+
+root = Architecture("root", lambda dom, _: Root(dom))
+
+
+def _scheme(name: str, over: type | None, wiring: Callable[[Any], Any]) -> Architecture:
+    def build(dom: Type, site: Site) -> Network:
+        if over is not None:
+            _container(dom, over)
+        return Named(name, trace(wiring, dom, site.at(name)))
+
+    return Architecture(name, build)
+
+
+def _container(dom: Type, *kinds: type) -> tuple[Any, tuple[Type, ...]]:
+    container, context = split_context(dom)
+    if not isinstance(container, kinds):
+        has_steps = isinstance(dom, Array) and len(dom.shape) > 1 and Seq in kinds
+        hint = "To read its first axis as time, put gf.as_sequence() first." if has_steps else ""
+        raise Mismatch(" or ".join(f"a {kind.__name__}" for kind in kinds), hint)
+    return container, context
+
+
+def _declared_state(cell: Term) -> "Type | None":
+    if isinstance(cell, Architecture):
+        return cell.state
+    dom, cod = cell.dom, cell.cod
+    are_pairs = isinstance(dom, tuple) and isinstance(cod, tuple) and len(dom) == len(cod) == 2
+    return dom[0] if are_pairs and dom[0] == cod[0] else None  # type: ignore[index]
+
+
+def _from_zeros(cell: Term, reverse: bool, state: "Type | None") -> Callable[[Any], Any]:
+    scanning = scan(cell, reverse=reverse)
+    start = _declared_state(cell) if state is None else check_type(state)
+    if start is None:
+        raise GlassfoldError(
+            f"{label_of(cell)} is no cell: it does not say what state it carries. Use gf.rnn, "
+            "gf.lstm or gf.gru, or give state=gf.Array(n) here or to gf.graph."
+        )
+
+    def run(given: Any) -> Any:
+        sequence, context = split_context(given)
+        return scanning(_zeros(start), sequence, *context)
+
+    return run
+
+
+def _zeros(state: Type) -> Any:
+    return record(Zeros((), state), ((),))
+
+
+def _shown(state: Any, whole: bool) -> Any:
+    return state[0] if isinstance(state, tuple) and state and not whole else state

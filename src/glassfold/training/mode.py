@@ -1,0 +1,123 @@
+"""Training mode: dropout draws, and batch norm reads the batch. Everything else is inference."""
+
+import functools
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from glassfold.core.batching import stacked, take
+from glassfold.core.packing import pack, size
+from glassfold.core.paths import Path, spell
+from glassfold.core.precision import Float, computing_in, handed_over
+from glassfold.core.primitives.affine import Dropout
+from glassfold.core.primitives.base import Primitive, Rows
+from glassfold.core.primitives.weighted import BatchNorm
+from glassfold.core.recursion import nodes, rewrite
+from glassfold.core.running import dtype_for, point
+from glassfold.core.term import Network
+from glassfold.core.values import Fixed, Value, select
+from glassfold.core.walk import Scope, walk
+
+# The running mean and variance of each batch norm, by its place.
+Statistics: TypeAlias = dict[str, tuple[Any, Any]]
+
+
+def training_mode(
+    net: Network, xs: Value, key: jax.Array, statistics: Statistics | None = None
+) -> tuple[Value, Statistics]:
+    """A batch's outputs as training sees them, and the running statistics after that batch.
+
+    This is for a training loop of your own. Pass the statistics on from step to step, and at the
+    end put them into the network with `gf.with_statistics`.
+    """
+    dtype = dtype_for(net, xs)
+    with computing_in(dtype, net, xs, key):
+        store = pack(net.dom, xs, dtype)
+        x = take(store, np.arange(size(store), dtype=np.int32))
+        statistics = statistics_of(net, dtype) if statistics is None else statistics
+        ys, statistics = _compiled(net, x, key, statistics, size(store), dtype)
+    return handed_over(stacked(ys)), handed_over(statistics)
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def _compiled(
+    net: Network, x: Value, key: jax.Array, statistics: Statistics, count: int, dtype: Float
+) -> tuple[Value, Statistics]:
+    return run_training(net, x, Rows(count, dtype), key, statistics)
+
+
+def run_training(
+    net: Network, x: Value, rows: Rows, key: jax.Array, statistics: Statistics
+) -> tuple[Value, Statistics]:
+    scope = Scope(_training_rule, rows, key)
+    y = walk(net, x, scope)
+    return y, {
+        place: _moved(statistics[place], *scope.notes[place], norm.momentum)
+        for place, norm in _batch_norms(net).items()
+    }
+
+
+def run_inference(net: Network, x: Value, rows: Rows, statistics: Statistics) -> Value:
+    """Inference with statistics that are not in the term yet, so that nothing is recompiled."""
+
+    def rule(node: Primitive, x: Value, scope: Scope) -> Value:
+        if isinstance(node, BatchNorm):
+            return node.normalise(x, *statistics[spell(scope.path)])
+        return point(node, x, scope)
+
+    return walk(net, x, Scope(rule, rows))
+
+
+def _training_rule(node: Primitive, x: Value, scope: Scope) -> Value:
+    if isinstance(node, Dropout) and node.rate:
+        shape = (len(x),) + (1,) * (x.ndim - 1) if node.whole else x.shape
+        kept = jax.random.bernoulli(scope.fresh_key(), np.float32(1 - node.rate), shape)
+        return jnp.where(kept, x / (1 - node.rate), 0)
+    if isinstance(node, BatchNorm):
+        live, axes = scope.rows.live, tuple(range(x.ndim - 1))
+        rows = jnp.asarray(len(x) if live is None else live.sum(), x.dtype)
+        count = rows * (x[0].size // x.shape[-1])
+        mean = select(live, x).sum(axes) / jnp.maximum(count, 1)
+        deviation = select(live, x - jnp.broadcast_to(mean, x.shape))
+        variance = jnp.square(deviation).sum(axes) / jnp.maximum(count, 1)
+        scope.note(jax.lax.stop_gradient((count, mean, variance)))
+        return node.normalise(x, mean, variance)
+    return point(node, x, scope)
+
+
+def _moved(
+    running: tuple[Any, Any], counts: Any, means: Any, variances: Any, momentum: float
+) -> tuple[Any, Any]:
+    """Running statistics, moved toward those of all the visits to a batch norm, pooled."""
+    total, counts = counts.sum(), counts[:, None]
+    mean = (counts * means).sum(0) / jnp.maximum(total, 1)
+    spread = (counts * (variances + jnp.square(means - mean[None]))).sum(0)
+    unbiased = spread / jnp.maximum(total - 1, 1)
+    rate = jnp.where(total > 1, momentum, 0).astype(mean.dtype)  # one value has no variance
+    return running[0] + rate * (mean - running[0]), running[1] + rate * (unbiased - running[1])
+
+
+def _batch_norms(net: Network) -> dict[str, BatchNorm]:
+    return {spell(path): node for path, node in nodes(net) if isinstance(node, BatchNorm)}
+
+
+def statistics_of(net: Network, dtype: Float) -> Statistics:
+    return {
+        place: (norm.mean.array.astype(dtype), norm.variance.array.astype(dtype))
+        for place, norm in _batch_norms(net).items()
+    }
+
+
+def with_statistics(net: Network, statistics: Statistics) -> Network:
+    """The network with these running statistics in its batch norms, for inference and saving."""
+
+    def settle(path: Path, node: Network) -> Network:
+        if not isinstance(node, BatchNorm):
+            return node
+        mean, variance = (Fixed(np.asarray(a, np.float64)) for a in statistics[spell(path)])
+        return replace(node, mean=mean, variance=variance)
+
+    return rewrite(net, settle) if statistics else net

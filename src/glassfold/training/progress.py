@@ -1,0 +1,23 @@
+"""The progress bar, on standard error."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+
+
+@contextlib.contextmanager
+def progress_bar(total: int, wanted: bool | None) -> Iterator[Callable[[int, str], None]]:
+    """Gives `update(steps_done, caption)`. By default the bar shows in a terminal or a notebook."""
+    if wanted is None:
+        wanted = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    if not wanted:
+        yield lambda done, caption: None
+        return
+
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+    columns = BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
+    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
+        task = bar.add_task("compiling", total=total)
+        yield lambda done, caption: bar.update(task, completed=done, description=caption)

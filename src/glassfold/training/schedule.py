@@ -1,0 +1,56 @@
+"""Which examples go into which batch."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from glassfold.core.batching import bucket
+
+# Sequences are sorted by length within pools of this many batches: enough that a batch wastes
+# little on padding, and few enough that the batches differ from epoch to epoch.
+POOL = 32
+
+
+@final
+@dataclass(frozen=True)
+class Schedule:
+    """One pass over the examples: each of them is in exactly one batch."""
+
+    batches: NDArray[np.int32]  # steps × batch size; −1 fills the one batch that is short
+    reaches: NDArray[Any]  # for each step, the bucket that its longest sequence falls in
+
+    def runs(self) -> Iterator[tuple[int, int, int]]:
+        """`(start, stop, reach)` for each stretch of steps that one compiled program can take."""
+        edges = [0, *(np.flatnonzero(np.diff(self.reaches)) + 1).tolist(), len(self.reaches)]
+        for start, stop in itertools.pairwise(edges):
+            yield start, stop, int(self.reaches[start])
+
+
+def in_order(spans: NDArray[Any], batch_size: int) -> Schedule:
+    return _cut(np.arange(len(spans)), spans, batch_size)
+
+
+def by_length(spans: NDArray[Any], batch_size: int) -> Schedule:
+    return _cut(np.argsort(spans, kind="stable"), spans, batch_size)
+
+
+def shuffled(spans: NDArray[Any], batch_size: int, random: np.random.Generator) -> Schedule:
+    order = random.permutation(len(spans))
+    if not spans.any():
+        return _cut(order, spans, batch_size)
+    pools = np.arange(len(spans)) // (POOL * batch_size)
+    plan = _cut(order[np.lexsort((spans[order], pools))], spans, batch_size)
+    mixed = random.permutation(len(plan.batches))
+    return Schedule(plan.batches[mixed], plan.reaches[mixed])
+
+
+def _cut(order: NDArray[Any], spans: NDArray[Any], batch_size: int) -> Schedule:
+    filled = np.pad(order, (0, -len(order) % batch_size), constant_values=-1)
+    batches = filled.reshape(-1, batch_size).astype(np.int32)
+    longest = np.where(batches >= 0, spans[batches], 0).max(axis=1)
+    lengths, which = np.unique(longest, return_inverse=True)
+    return Schedule(batches, np.array([bucket(length) for length in lengths])[which])

@@ -1,0 +1,129 @@
+"""The compiled programs: many training steps, or many validation batches, in one call."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple, final
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from glassfold.core.batching import take
+from glassfold.core.packing import Store, size
+from glassfold.core.precision import Float
+from glassfold.core.primitives.base import Rows
+from glassfold.core.term import Network
+from glassfold.core.values import Value
+from glassfold.training.mode import Statistics, run_inference, run_training
+from glassfold.training.objectives import Objective
+
+
+@final
+@dataclass(frozen=True)
+class Method:
+    """All that a step depends on and that stays the same. Equal methods share their programs."""
+
+    objective: Objective
+    optimizer: Any
+    average: float | None
+    dtype: Float
+
+
+class State(NamedTuple):
+    net: Network
+    memory: Any  # the optimiser's
+    statistics: Statistics
+    averaged: Network | None
+    step: jax.Array
+    key: jax.Array
+
+
+class Tally(NamedTuple):
+    loss: Any  # summed over the terms
+    terms: Any
+    lengths_agree: Any
+
+    def plus(self, mean: Any, terms: Any, lengths_agree: Any) -> "Tally":
+        loss = self.loss + (mean * terms).astype(self.loss.dtype)
+        terms = self.terms + terms.astype(self.terms.dtype)
+        return Tally(loss, terms, self.lengths_agree & lengths_agree)
+
+
+def _no_tally(dtype: Float) -> Tally:
+    return Tally(jnp.zeros((), dtype), jnp.zeros((), dtype), jnp.array(True))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def start(method: Method, net: Network, statistics: Statistics, key_data: Any) -> State:
+    averaged = None if method.average is None else net
+    key = jax.random.wrap_key_data(key_data, impl="threefry2x32")
+    state = State(net, method.optimizer.init(net), statistics, averaged, jnp.int32(0), key)
+    copied: State = jax.tree.map(jnp.copy, state)  # since `advance` takes over the buffers
+    return copied
+
+
+def _batch(data: Store, chosen: jax.Array, reach: int, dtype: Float) -> tuple[Value, Value, Rows]:
+    live = chosen >= 0 if size(data) % len(chosen) else None
+    x, target = take(data, jnp.where(chosen >= 0, chosen, chosen[0]), reach)
+    return x, target, Rows(len(chosen), dtype, live)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+def advance(
+    method: Method, reach: int, state: State, data: Store, batches: Any, first: int, stop: int
+) -> tuple[State, Tally]:
+    """Steps `first` to `stop`. The bounds are data, so any number of steps is the same program."""
+    optimizer = optax.with_extra_args_support(method.optimizer)
+
+    def step(index: jax.Array, carried: tuple[State, Tally]) -> tuple[State, Tally]:
+        state, tally = carried
+        x, target, rows = _batch(data, batches[index], reach, method.dtype)
+        key = jax.random.fold_in(state.key, state.step)
+
+        def loss(net: Network) -> tuple[Any, Any]:
+            y, statistics = run_training(net, x, rows, key, state.statistics)
+            mean, *rest = method.objective.mean(y, target, rows.live)
+            return mean, (rest, statistics)
+
+        (value, (rest, statistics)), gradient = jax.value_and_grad(loss, has_aux=True)(state.net)
+        for_line_search = {"value": value, "grad": gradient, "value_fn": lambda net: loss(net)[0]}
+        updates, memory = optimizer.update(gradient, state.memory, state.net, **for_line_search)
+        net = optax.apply_updates(state.net, updates)
+        averaged = _averaged(method, state, net)
+        state = State(net, memory, statistics, averaged, state.step + 1, state.key)
+        return state, tally.plus(value, *rest)
+
+    result: tuple[State, Tally]
+    result = jax.lax.fori_loop(first, stop, step, (state, _no_tally(method.dtype)))
+    return result
+
+
+def _averaged(method: Method, state: State, net: Network) -> Any:
+    if method.average is None:
+        return None
+    # A shorter memory at first, so that the random start is soon forgotten.
+    rate = jnp.maximum(1 - method.average, 9 / (10 + state.step.astype(method.dtype)))
+    return jax.tree.map(lambda old, new: old + rate * (new - old), state.averaged, net)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def measure(
+    objective: Objective,
+    dtype: Float,
+    reach: int,
+    model: tuple[Network, Statistics],
+    data: Store,
+    batches: Any,
+    first: int,
+    stop: int,
+) -> Tally:
+    """The loss in inference mode, over batches `first` to `stop`."""
+    net, statistics = model
+
+    def step(index: jax.Array, tally: Tally) -> Tally:
+        x, target, rows = _batch(data, batches[index], reach, dtype)
+        y = run_inference(net, x, rows, statistics)
+        return tally.plus(*objective.mean(y, target, rows.live))
+
+    tally: Tally = jax.lax.fori_loop(first, stop, step, _no_tally(dtype))
+    return tally
