@@ -15,8 +15,10 @@ from glassfold.layers.convolution import avg_pool, conv, depthwise_conv, lenet5,
 from glassfold.layers.dense import batch_norm, dense, dropout, embedding, layer, residual
 from glassfold.layers.schemes import bidirectional, fold, map_ as map, map_accum, root, scan, tree_fold, unfold
 from glassfold.layers.shapes import as_sequence, concat, flatten, one_hot, reduce, reshape, zip_ as zip
+from glassfold.model.model import Model
+from glassfold.model.training import train
 from glassfold.training.backprop import Learner, backprop, feed, layer_gradient
 from glassfold.training.fit import fit
 from glassfold.training.mode import training_mode, with_statistics
 
-__all__ = ['Architecture', 'Array', 'GlassfoldError', 'GlassfoldWarning', 'Learner', 'Loss', 'Network', 'Padded', 'Seq', 'Token', 'Tree', 'TreeValue', 'activation', 'ana', 'as_sequence', 'avg_pool', 'backprop', 'batch_norm', 'bidirectional', 'cata', 'concat', 'conv', 'cross_entropy', 'dense', 'depthwise_conv', 'dropout', 'embedding', 'feed', 'fit', 'flatten', 'fold', 'graph', 'gru', 'identity', 'layer', 'layer_gradient', 'lenet5', 'load', 'lstm', 'map', 'map_accum', 'max_pool', 'named', 'one_hot', 'pull_erosion', 'recursive', 'reduce', 'relu', 'reshape', 'residual', 'rnn', 'root', 'save', 'scan', 'separable_conv', 'sigmoid', 'softmax', 'squared_error', 'tanh', 'training_mode', 'tree', 'tree_fold', 'tree_lstm', 'unfold', 'windows', 'with_statistics', 'zip']
+__all__ = ["Model", "train", 'Architecture', 'Array', 'GlassfoldError', 'GlassfoldWarning', 'Learner', 'Loss', 'Network', 'Padded', 'Seq', 'Token', 'Tree', 'TreeValue', 'activation', 'ana', 'as_sequence', 'avg_pool', 'backprop', 'batch_norm', 'bidirectional', 'cata', 'concat', 'conv', 'cross_entropy', 'dense', 'depthwise_conv', 'dropout', 'embedding', 'feed', 'fit', 'flatten', 'fold', 'graph', 'gru', 'identity', 'layer', 'layer_gradient', 'lenet5', 'load', 'lstm', 'map', 'map_accum', 'max_pool', 'named', 'one_hot', 'pull_erosion', 'recursive', 'reduce', 'relu', 'reshape', 'residual', 'rnn', 'root', 'save', 'scan', 'separable_conv', 'sigmoid', 'softmax', 'squared_error', 'tanh', 'training_mode', 'tree', 'tree_fold', 'tree_lstm', 'unfold', 'windows', 'with_statistics', 'zip']

@@ -1,0 +1,36 @@
+"""The command line: parsing and printing. JAX is imported only once a command runs."""
+
+import os
+import sys
+import traceback
+import warnings
+from typing import Any
+
+from glassfold.cli.commands import app
+from glassfold.cli.printing import tell
+from glassfold.errors import GlassfoldError, GlassfoldWarning
+
+BAD_INPUT, INTERNAL_FAILURE = 2, 70
+
+
+def main(arguments: list[str] | None = None) -> None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", GlassfoldWarning)
+        warnings.showwarning = _show_warning
+        try:
+            app(arguments, prog_name="glassfold")
+        except GlassfoldError as error:
+            tell(f"error: {error}")
+            sys.exit(BAD_INPUT)
+        except Exception as error:
+            if os.environ.get("GLASSFOLD_DEBUG"):
+                traceback.print_exc()
+            tell(
+                f"internal error: {type(error).__name__}: {error}\n"
+                "This is a fault in glassfold. GLASSFOLD_DEBUG=1 shows the traceback."
+            )
+            sys.exit(INTERNAL_FAILURE)
+
+
+def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
+    tell(f"{'note' if issubclass(category, GlassfoldWarning) else 'warning'}: {message}")

@@ -1,0 +1,137 @@
+"""The commands. Each is a call on `gf.train` or on a Model."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from glassfold.cli.printing import say, say_json, tell
+from glassfold.files import check_writable, write_atomically
+
+app = typer.Typer(
+    help="Train neural networks that you can justify. Start with: glassfold demo",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _option(metavar: str, help_: str, *flags: str) -> Any:
+    return typer.Option(*flags, metavar=metavar, help=help_, show_default=False)
+
+
+ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="A model file.")]
+Data = Annotated[Path, typer.Argument(metavar="DATA", help="A data file, or a folder of pictures.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+@app.command()
+def demo(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where to put the files.")] = Path(
+        "glassfold-demo"
+    ),
+    as_json: Json = False,
+) -> None:
+    """Train a model on real data that needs no download."""
+    from glassfold.model.demo import TARGET, write_demo_table
+
+    table, model = write_demo_table(out), out / "model.gf"
+    data, saved = shlex.quote(str(table)), shlex.quote(str(model))
+    tell(f"Wrote 569 breast tumour samples to {table}. Now running:")
+    tell(f"  glassfold train {data} --target {TARGET} --out {saved}\n")
+    train(table, model, TARGET, as_json=as_json)
+    tell(f"\nTry next:\n  glassfold show {saved}\n  glassfold predict {saved} {data}")
+
+
+@app.command()
+def train(
+    data: Data,
+    out: Annotated[Path, _option("MODEL", "The model file to write.")],
+    target: Annotated[str | None, _option("COLUMN", "The column to predict.")] = None,
+    kind: Annotated[
+        str | None, _option("NAME", "classification or regression; by default the target decides.")
+    ] = None,
+    task: Annotated[
+        str | None, _option("NAME", "table or image; by default the data decides.")
+    ] = None,
+    test: Annotated[
+        Path | None, _option("DATA", "Rows to score; by default a fifth is set aside.")
+    ] = None,
+    validation: Annotated[
+        Path | None, _option("DATA", "Rows to choose by; by default some are set aside.")
+    ] = None,
+    net: Annotated[
+        str | None, _option("NAME|FILE.py:FUNCTION", "The network, such as mlp, cnn or lstm.")
+    ] = None,
+    epochs: Annotated[int | None, _option("N", "The most passes over the data.")] = None,
+    seed: Annotated[int, _option("N", "Decides the split and the weights; 0 by default.")] = 0,
+    as_json: Json = False,
+) -> None:
+    """Train a model, save it, and score it beside its baselines."""
+    check_writable(out, [data, test, validation, (net or "").rpartition(":")[0]])
+    import glassfold as gf
+
+    model = gf.train(
+        data,
+        target,
+        task=task,
+        kind=kind,
+        test=test,
+        validation=validation,
+        net=net,
+        epochs=epochs,
+        seed=seed,
+    )
+    model.save(out)
+    tell(f"Saved the model to {out}.")
+    if as_json:
+        say_json({**model.evaluation.to_dict(), "notes": model.notes})
+    else:
+        say(str(model.evaluation))
+
+
+@app.command()
+def predict(
+    model: ModelPath,
+    data: Data,
+    out: Annotated[Path | None, _option("FILE.csv", "Write here, not to standard output.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Predict for each row, as CSV."""
+    if out is not None:
+        check_writable(out, [model, data])
+    from glassfold.model.model import Model
+
+    predictions = Model.load(model).predict(data)
+    table = predictions.to_frame().to_csv(index=False, lineterminator="\n")
+    if out is not None:
+        write_atomically(out, table.encode())
+        tell(f"Wrote the predictions to {out}.")
+    if as_json:
+        say_json(predictions.to_dict())
+    elif out is None:
+        say(table.removesuffix("\n"))
+
+
+@app.command()
+def evaluate(model: ModelPath, data: Data, as_json: Json = False) -> None:
+    """Score a model and its baselines on labelled data."""
+    from glassfold.model.model import Model
+
+    evaluation = Model.load(model).evaluate(data)
+    if as_json:
+        say_json(evaluation.to_dict())
+    else:
+        say(str(evaluation))
+
+
+@app.command()
+def show(model: ModelPath) -> None:
+    """Describe a model: its target, inputs, network and test scores."""
+    from glassfold.model.model import Model, load_either
+
+    loaded = load_either(model)
+    say(loaded.show() if isinstance(loaded, Model) else str(loaded))

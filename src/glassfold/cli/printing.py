@@ -1,0 +1,32 @@
+"""Results to standard output, and everything else to standard error."""
+
+import json
+import os
+import re
+import sys
+from typing import Any
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CLOSED_PIPE = 141
+
+
+def _printable(text: str, encoding: str | None) -> str:
+    """Text from the user's data must not act on the terminal, nor fail to encode for it."""
+    inert = _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+    return inert.encode(encoding or "utf-8", "backslashreplace").decode(encoding or "utf-8")
+
+
+def tell(text: str) -> None:
+    print(_printable(text, sys.stderr.encoding), file=sys.stderr, flush=True)
+
+
+def say(text: str) -> None:
+    try:
+        print(_printable(text, sys.stdout.encoding), flush=True)
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(_CLOSED_PIPE)
+
+
+def say_json(document: dict[str, Any]) -> None:
+    say(json.dumps(document, allow_nan=False))

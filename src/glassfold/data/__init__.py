@@ -1,0 +1,1 @@
+"""Readers, schemas and encoders. Nothing here needs JAX."""

@@ -1,0 +1,1 @@
+"""The facade that the commands and Python users share."""

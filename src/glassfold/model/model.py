@@ -1,0 +1,109 @@
+"""A network together with its schema, its preprocessing and its baselines."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, final
+
+from glassfold.core.term import Network
+from glassfold.data.notes import keeping_notes
+from glassfold.errors import GlassfoldError
+from glassfold.files import PathLike
+from glassfold.formats import model_file
+from glassfold.formats.model_file import MAIN, Contents
+from glassfold.model.evaluation import Evaluation
+from glassfold.tasks.base import Examples, Task
+from glassfold.tasks.predictions import Predictions
+from glassfold.tasks.registry import from_json, to_json
+
+_BASELINE = "baseline."
+
+
+@final
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """What `gf.train` gives. `net` runs from the raw numbers to the target's own units."""
+
+    net: Network
+    evaluation: Evaluation  # on the test rows
+    history: list[dict[str, float]]
+    notes: list[str]  # what was done to the data
+    _task: Task
+    _baselines: Mapping[str, Network]
+
+    @property
+    def task(self) -> str:
+        return self._task.name
+
+    def predict(self, data: Any) -> Predictions:
+        """A prediction for each row of a file or a DataFrame. Columns are matched by name."""
+        with keeping_notes():
+            return self._task.predict(self.net, data)
+
+    def evaluate(self, data: Any) -> Evaluation:
+        """The scores of the network and of its baselines, on labelled data."""
+        with keeping_notes():
+            return evaluate(self._task, self.net, self._baselines, self._task.examples(data))
+
+    def show(self) -> str:
+        """The model as text: what it predicts and from what, its network, and its test scores."""
+        inputs = self._task.inputs()
+        width = max(len(name) for name, _ in inputs)
+        sections = {
+            f"Target of this {self.task} model": self._task.target.describe(),
+            "Inputs": "\n".join(f"{name:{width}}  {meaning}" for name, meaning in inputs),
+            "Network": str(self.net),
+            "Test": repr(self.evaluation),
+            "Notes": "\n".join(self.notes),
+        }
+        return "\n\n".join(
+            "\n".join([title, *(f"  {line}".rstrip() for line in body.split("\n"))])
+            for title, body in sections.items()
+            if body
+        )
+
+    def save(self, path: PathLike) -> None:
+        """Write the model to one file. If that fails, what was at `path` is left as it was."""
+        baselines = {_BASELINE + name: net for name, net in self._baselines.items()}
+        description = {
+            "task": to_json(self._task),
+            "evaluation": asdict(self.evaluation),
+            "history": self.history,
+            "notes": self.notes,
+        }
+        model_file.write(path, Contents({MAIN: self.net, **baselines}, description))
+
+    @staticmethod
+    def load(path: PathLike) -> "Model":
+        """The model in a file from `save`. No code in the file is run."""
+        model = load_either(path)
+        if not isinstance(model, Model):
+            raise GlassfoldError(
+                f"{path} holds a bare network, with no columns or labels. Open it with gf.load."
+            )
+        return model
+
+    def __repr__(self) -> str:
+        return f"<Model: {self.task} task, {self._task.target.describe()}>\n{self.evaluation}"
+
+
+def evaluate(
+    task: Task, net: Network, baselines: Mapping[str, Network], examples: Examples
+) -> Evaluation:
+    rivals = {name: task.score(baseline, examples) for name, baseline in baselines.items()}
+    return Evaluation(task.name, len(examples.ys), task.score(net, examples), rivals)
+
+
+def load_either(path: PathLike) -> Model | Network:
+    def interpret(contents: Contents) -> Model | Network:
+        net, described = contents.networks[MAIN], contents.model
+        if described is None:
+            return net
+        baselines = {
+            name.removeprefix(_BASELINE): baseline
+            for name, baseline in contents.networks.items()
+            if name.startswith(_BASELINE)
+        }
+        evaluation, task = Evaluation(**described["evaluation"]), from_json(described["task"])
+        return Model(net, evaluation, described["history"], described["notes"], task, baselines)
+
+    return model_file.read(path, interpret)

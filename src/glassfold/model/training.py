@@ -1,0 +1,75 @@
+"""`gf.train`: from data to a trained and tested Model."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from glassfold.data.notes import keeping_notes
+from glassfold.data.targets import UNSEEN, Classes
+from glassfold.errors import whole_number
+from glassfold.model.model import Model, evaluate
+from glassfold.tasks import outputs
+from glassfold.tasks.base import Examples, Options, Setup
+from glassfold.tasks.registry import task_for
+from glassfold.training.fit import FitResult, fit
+
+
+def train(
+    data: Any,
+    target: str | None = None,
+    *,
+    task: str | None = None,
+    kind: str | None = None,
+    test: Any = None,
+    validation: Any = None,
+    net: Any = None,
+    epochs: int | None = None,
+    seed: int = 0,
+    progress: bool | None = None,
+) -> Model:
+    """Train a model on a file, a folder or a DataFrame, and score it beside its baselines.
+
+    `target` is the column to predict, and `kind` is "classification" or "regression" where its
+    values would be taken for the other. Rows are set aside for `test` and `validation` unless
+    data is given for them. `net` is a network's name, "file.py:function", an architecture, or a
+    function from the number of outputs to one. `epochs` is the most that are run.
+    """
+    seed = whole_number("seed", seed, least=0)
+    epochs = None if epochs is None else whole_number("epochs", epochs)
+    options = Options(target, kind, None, None, None, None, test, validation, net, seed)
+    with keeping_notes() as notes:
+        setup = task_for(task, data, options).set_up(data, options)
+        results = _fit_candidates(setup, epochs, seed, progress)
+        chosen = min(results, key=lambda name: _validation_loss(results[name]))
+        fitted, trained = setup.task.finish(chosen, results[chosen].net, setup)
+        evaluation = evaluate(fitted, trained, setup.baselines, setup.test)
+    return Model(trained, evaluation, results[chosen].history, notes, fitted, setup.baselines)
+
+
+def _fit_candidates(
+    setup: Setup, epochs: int | None, seed: int, progress: bool | None
+) -> dict[str, FitResult]:
+    target = setup.task.target
+
+    def lesson(examples: Examples) -> tuple[Any, Any]:
+        if examples.taught is not None:
+            return examples.xs, examples.taught
+        xs, ys = examples.xs, outputs.standardised(target, examples.ys)
+        if isinstance(target, Classes) and np.any(ys == UNSEEN):
+            seen = np.flatnonzero(ys != UNSEEN)
+            if isinstance(xs, list):
+                return [xs[row] for row in seen], ys[seen]
+            return jax.tree.map(lambda part: part[seen], (xs, ys))  # type: ignore[no-any-return]
+        return xs, ys
+
+    arguments = setup.recipe.arguments(len(setup.train.ys), epochs)
+    arguments |= {"loss": outputs.loss_for(target), "validation": lesson(setup.validation)}
+    return {
+        name: fit(net, *lesson(setup.train), **arguments, seed=seed, progress=progress)
+        for name, net in setup.candidates.items()
+    }
+
+
+def _validation_loss(result: FitResult) -> float:
+    return result.history[result.epoch - 1]["validation_loss"]

@@ -1,0 +1,83 @@
+"""What every task must answer, so that the commands need no case for any of them."""
+
+import abc
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, final
+
+from glassfold.core.term import Network
+from glassfold.core.values import Value
+from glassfold.data.targets import Target
+from glassfold.tasks import outputs
+from glassfold.tasks.predictions import Predictions
+from glassfold.tasks.recipe import Recipe
+
+
+@final
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `gf.train`, after the data."""
+
+    target: str | None = None
+    kind: str | None = None
+    time: str | None = None
+    window: int | None = None
+    horizon: int | None = None
+    text: str | None = None
+    test: Any = None
+    validation: Any = None
+    net: Any = None
+    seed: int = 0
+
+
+@final
+@dataclass(frozen=True)
+class Examples:
+    xs: Value
+    ys: Any  # one for each example: what the metrics compare with
+    taught: Value = None  # the targets of training, where they are more than `ys`
+
+
+@final
+@dataclass(frozen=True)
+class Setup:
+    task: "Task"
+    train: Examples
+    validation: Examples
+    test: Examples
+    candidates: Mapping[str, Network]  # each is trained, and validation chooses one
+    recipe: Recipe
+    baselines: Mapping[str, Network] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Task(abc.ABC):
+    """A task fitted to its training rows. Its fields are the schema that the model file keeps."""
+
+    name: ClassVar[str]
+    options: ClassVar[tuple[str, ...]]  # the fields of Options that it reads, besides the common
+
+    target: Target
+
+    @classmethod
+    @abc.abstractmethod
+    def set_up(cls, data: Any, options: Options) -> Setup:
+        """Read and split the data, fit the schema and the baselines, and build the networks."""
+
+    @abc.abstractmethod
+    def examples(self, data: Any) -> Examples:
+        """Labelled data, to be scored."""
+
+    @abc.abstractmethod
+    def predict(self, net: Network, data: Any) -> Predictions: ...
+
+    @abc.abstractmethod
+    def inputs(self) -> list[tuple[str, str]]:
+        """The name of each input, and what it is taken to be."""
+
+    def finish(self, chosen: str, trained: Network, setup: Setup) -> tuple["Task", Network]:
+        """The task and the network that the model keeps, given the candidate that won."""
+        return self, outputs.in_units(self.target, trained)
+
+    def score(self, net: Network, examples: Examples) -> dict[str, float]:
+        return outputs.metrics(self.target, net.batch(examples.xs), examples.ys)

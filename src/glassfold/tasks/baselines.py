@@ -1,0 +1,78 @@
+"""The trivial and the linear baseline. Each is a network on the same input as the model's own."""
+
+import math
+import warnings
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from glassfold.core.primitives.affine import Zeros
+from glassfold.core.term import Network
+from glassfold.core.types import Array, Type
+from glassfold.core.wiring import graph, record
+from glassfold.data.targets import UNSEEN, Classes, Target
+from glassfold.layers.dense import layer
+from glassfold.tasks import outputs
+
+# From the strongest penalty to the weakest. Past `_QUICK` numbers, only 1 is tried.
+_PENALTIES = (1000.0, 100.0, 10.0, 1.0, 0.1, 0.01)
+_QUICK = 10_000_000
+
+
+def trivial(target: Target, dom: Type, ys: Any) -> dict[str, Network]:
+    """What the training rows say if the input is ignored: the commonest class, or the mean."""
+    if isinstance(target, Classes):
+        name, answer = "majority", np.log(np.bincount(ys, minlength=target.outputs) + 1e-9)
+    else:
+        name, answer = "mean", np.array([target.mean])
+    nothing = Zeros((), Array(target.outputs))
+    return {name: graph(lambda _: record(nothing, ((),)) + answer).init(dom)}
+
+
+def linear(target: Target, features: Network, train: Any, validation: Any) -> dict[str, Network]:
+    """Logistic or ridge regression on what `features` gives."""
+    fitted = [(np.asarray(features.batch(part.xs)), part.ys) for part in (train, validation)]
+    return {"linear": outputs.in_units(target, features >> layer(linear_map(target, *fitted)))}
+
+
+def linear_map(
+    target: Target, train: tuple[Any, Any], validation: tuple[Any, Any]
+) -> NDArray[np.float32]:
+    """The transition, with the penalty that does best on the validation rows."""
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.linear_model import LogisticRegression, Ridge
+
+    (x, y), (held_x, held_y) = train, validation
+    is_quick = x.size * math.sqrt(target.outputs) < _QUICK
+    classifier = LogisticRegression(max_iter=500 if is_quick else 100, warm_start=True)
+    best, least = None, math.inf
+    for penalty in _PENALTIES if is_quick else (1.0,):
+        if isinstance(target, Classes):
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", ConvergenceWarning)  # the limit is deliberate
+                warnings.simplefilter("ignore", UserWarning)  # "this may be regression"
+                classifier.set_params(C=1 / penalty).fit(x, y)
+            transition = _logits(classifier, target.outputs)
+        else:
+            ridge = Ridge(penalty).fit(x.astype(float), outputs.standardised(target, y))
+            transition = np.append(ridge.coef_, ridge.intercept_)[None]
+        loss = _loss(target, held_x @ transition[:, :-1].T + transition[:, -1], held_y)
+        if best is None or loss < least:
+            best, least = transition, loss
+    return np.asarray(best, np.float32)
+
+
+def _logits(classifier: Any, classes: int) -> NDArray[Any]:
+    rows = np.column_stack([classifier.coef_, classifier.intercept_])
+    transition = np.zeros((classes, rows.shape[1]))
+    transition[:, -1] = -1e4  # for a class that no training row has
+    transition[classifier.classes_] = np.vstack([-rows / 2, rows / 2]) if len(rows) == 1 else rows
+    return transition
+
+
+def _loss(target: Target, guesses: Any, ys: Any) -> float:
+    if not isinstance(target, Classes):
+        return float(np.mean((guesses[:, 0] - outputs.standardised(target, ys)) ** 2))
+    chances = outputs.probabilities(guesses)[np.arange(len(ys)), ys][ys != UNSEEN]
+    return float(-np.log(chances + 1e-12).mean())

@@ -1,0 +1,111 @@
+"""The image task: classify pictures."""
+
+from dataclasses import dataclass
+from typing import Any, final
+
+from glassfold.core.composition import identity
+from glassfold.core.term import Architecture, Network
+from glassfold.core.types import Array
+from glassfold.core.wiring import graph
+from glassfold.data.images import Pictures, Shape, read_pictures
+from glassfold.data.splits import split
+from glassfold.data.targets import classes_of, in_natural_order, label_cells
+from glassfold.errors import GlassfoldError
+from glassfold.layers.activations import relu
+from glassfold.layers.convolution import conv, lenet5, max_pool
+from glassfold.layers.dense import dense, dropout
+from glassfold.layers.shapes import flatten
+from glassfold.tasks import baselines, outputs
+from glassfold.tasks.base import Examples, Options, Setup, Task
+from glassfold.tasks.features import moments
+from glassfold.tasks.networks import chosen_network
+from glassfold.tasks.predictions import Predictions
+from glassfold.tasks.recipe import Recipe
+
+RECIPE = Recipe(rate=2e-3, weight_decay=0.05, batch_size=128, epochs=12, fewest_steps=400)
+
+
+def mlp(outputs: int) -> Architecture:
+    return flatten() >> dense(384, "relu") >> dropout(0.2) >> dense(128, "relu") >> dense(outputs)
+
+
+def cnn(outputs: int, side: int) -> Architecture:
+    """Convolution and pooling until a side is under 8. Pooling first halves the ReLU's work."""
+    blocks, channels = identity(), 24
+    while side >= 8:
+        size, padding = (5, "valid") if side >= 12 else (3, "same")
+        blocks >>= conv(channels, size, padding=padding) >> max_pool(2) >> relu
+        side, channels = (side - 4 * (size == 5)) // 2, min(2 * channels, 64)
+    return blocks >> flatten() >> dropout(0.2) >> dense(256, "relu") >> dropout(0.3) >> dense(outputs)
+
+
+@final
+@dataclass(frozen=True)
+class ImageTask(Task):
+    """The network's input is height × width × channels, with pixels from 0 to 1."""
+
+    name = "image"
+    options = ("validation",)
+
+    shape: Shape
+
+    @classmethod
+    def set_up(cls, data: Any, options: Options) -> Setup:
+        pictures, own_test = read_pictures(data)
+        tested = own_test if options.test is None else _to_score(options.test)
+        labels = _labels(pictures)
+        target = classes_of("label", in_natural_order(labels.texts()))
+        needs = {"test": tested is None, "validation": options.validation is None}
+        rows = split(len(pictures), target.encode(labels), options.seed, **needs)
+        parts = [pictures.rows(positions) for positions in rows]
+        if options.validation is not None:
+            parts[1] = _to_score(options.validation)
+        task = cls(target, parts[0].usual_shape())
+        named = {"cnn": lambda n: cnn(n, min(task.shape[:2])), "mlp": mlp, "lenet5": lenet5}
+        head = chosen_network(options.net, named, target.outputs, cls.name)
+        train, validation, test = map(task._examples, [*parts[:2], tested or parts[2]])
+        # By channel and not by pixel: a pixel may be blank in every training picture.
+        mean, spread = moments(train.xs[:: 1 + len(train.xs) // 5000], axis=(0, 1, 2))
+
+        def standardise(pixels: Any) -> Any:
+            return (pixels - mean) / spread
+
+        dom = Array(*task.shape)
+        net = (graph(standardise) >> head).init(dom, seed=options.seed)
+        rivals = baselines.trivial(target, dom, train.ys)
+        rivals |= baselines.linear(target, flatten().init(dom), train, validation)
+        return Setup(task, train, validation, test, {head.name: net}, RECIPE, rivals)
+
+    def examples(self, data: Any) -> Examples:
+        return self._examples(_to_score(data))
+
+    def predict(self, net: Network, data: Any) -> Predictions:
+        pictures = _to_score(data)
+        names = {"file": pictures.names} if pictures.names.dtype == object else None
+        return outputs.predictions(self.target, net.batch(pictures.pixels(self.shape)), names)
+
+    def inputs(self) -> list[tuple[str, str]]:
+        height, width, channels = self.shape
+        colour = {1: "grey", 3: "colour"}.get(channels, f"{channels} channels")
+        return [("picture", f"{height} × {width}, {colour}, pixels from 0 to 1")]
+
+    def _examples(self, pictures: Pictures) -> Examples:
+        return Examples(pictures.pixels(self.shape), self.target.encode(_labels(pictures)))
+
+
+def _to_score(data: Any) -> Pictures:
+    """A folder's test set, if it has one."""
+    pictures, test = read_pictures(data)
+    return test or pictures
+
+
+def _labels(pictures: Pictures) -> Any:
+    if pictures.labels is None:
+        raise GlassfoldError(
+            f"The pictures in {pictures.source} have no labels. Put them in a folder for each "
+            "class, or put an IDX file of labels beside that of the images."
+        )
+    loose = pictures.names[pictures.labels == ""] if pictures.labels.dtype == object else []
+    if len(loose):
+        raise GlassfoldError(f"{loose[0]} in {pictures.source} is in no class's folder.")
+    return label_cells(pictures.labels, pictures.source)

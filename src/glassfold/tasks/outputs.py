@@ -1,0 +1,88 @@
+"""Between a target and a network's output: the loss, the units, predictions and metrics."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from glassfold.core.primitives.affine import Rescale
+from glassfold.core.term import Network
+from glassfold.core.values import Fixed
+from glassfold.data.targets import UNSEEN, Classes, Target
+from glassfold.errors import GlassfoldError
+from glassfold.tasks.predictions import Predictions
+
+
+def loss_for(target: Target) -> str:
+    return "cross_entropy" if isinstance(target, Classes) else "mse"
+
+
+def standardised(target: Target, ys: Any) -> Any:
+    return ys if isinstance(target, Classes) else (ys - target.mean) / target.scale
+
+
+def in_units(target: Target, net: Network) -> Network:
+    """From a network trained on the standardised target to one that speaks the user's units."""
+    if isinstance(target, Classes):
+        return net
+    return net >> Rescale(net.cod, Fixed(target.scale), Fixed(target.mean))
+
+
+def finite(outputs: Any) -> NDArray[np.float64]:
+    array = np.asarray(outputs).astype(np.float64)
+    broken = ~np.isfinite(array).reshape(len(array), -1).all(axis=1)
+    if broken.any():
+        raise GlassfoldError(
+            f"The network overflows on row {np.argmax(broken) + 1}: an input there lies far "
+            "outside anything in training."
+        )
+    return array
+
+
+def probabilities(logits: Any) -> NDArray[np.float64]:
+    logits = finite(logits)
+    odds = np.exp(logits - logits.max(axis=1, keepdims=True))
+    result: NDArray[np.float64] = odds / odds.sum(axis=1, keepdims=True)
+    return result
+
+
+def shortest(numbers: Any, origin: float = 0.0) -> Any:
+    """Float32 results as Python numbers, without the digits that float32 never had."""
+    return (finite(numbers).astype(np.float32).astype(str).astype(float) + origin).tolist()
+
+
+def predictions(target: Target, outputs: Any, names: Mapping[str, Any] | None = None) -> Predictions:
+    """`names` are columns that say which input each prediction is for."""
+    names = {key: list(values) for key, values in (names or {}).items()}
+    details: dict[str, Any] = {f"{key}s": values for key, values in names.items()}
+    if not isinstance(target, Classes):
+        return Predictions(shortest(np.asarray(outputs)[:, 0], target.origin), details, names)
+    chances, labels = probabilities(outputs), target.values()
+    rounded = np.array(shortest(chances))
+    details |= {"classes": labels, "probabilities": rounded.tolist()}
+    columns = {f"p({label})": rounded[:, i] for i, label in enumerate(labels)}
+    return Predictions([labels[i] for i in chances.argmax(axis=1)], details, names, columns)
+
+
+def metrics(target: Target, outputs: Any, ys: Any) -> dict[str, float]:
+    """The first is the one that decides whether the network beats a baseline."""
+    from sklearn import metrics as measures  # slow to import, and predicting does without it
+
+    if not isinstance(target, Classes):
+        guesses = finite(outputs)[:, 0]
+        return {
+            "rmse": float(measures.root_mean_squared_error(ys, guesses)),
+            "mae": float(measures.mean_absolute_error(ys, guesses)),
+        }
+    chances = probabilities(outputs)
+    scores = {"accuracy": float(np.mean(chances.argmax(axis=1) == ys))}
+    present = np.setdiff1d(ys, [UNSEEN])
+    if len(present) < 2:
+        return scores
+    known = ys != UNSEEN
+    if target.outputs == 2:  # the log-odds rank rows that probabilities of 1.0 would tie
+        odds = np.diff(finite(outputs))[:, 0]
+        return {"auc": float(measures.roc_auc_score(ys[known], odds[known])), **scores}
+    each = [measures.roc_auc_score(ys[known] == label, chances[known, label]) for label in present]
+    return {**scores, "auc": float(np.mean(each))}

@@ -1,0 +1,45 @@
+"""What `Model.predict` gives."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, final
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class Predictions(Sequence[Any]):
+    """A label or a number for each row, in order. It reads as a list, and as a NumPy array."""
+
+    _values: list[Any]
+    _details: Mapping[str, Any] = field(default_factory=dict)  # further keys of the JSON
+    _before: Mapping[str, Any] = field(default_factory=dict)  # further columns of the table
+    _after: Mapping[str, Any] = field(default_factory=dict)
+
+    def to_frame(self) -> pd.DataFrame:
+        """The predictions with what goes with them: probabilities, or dates and intervals."""
+        return pd.DataFrame({**self._before, "prediction": self._values, **self._after})
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `glassfold predict --json` prints."""
+        return {"predictions": list(self._values), **self._details}
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._values[index]
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NDArray[Any]:
+        return np.array(self._values, dtype)
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Predictions | list):
+            return self._values == list(other)
+        return NotImplemented  # so that an array compares entry by entry
+
+    def __repr__(self) -> str:
+        return repr(self.to_frame())

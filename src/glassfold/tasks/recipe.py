@@ -1,0 +1,37 @@
+"""How a task's network is trained."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, final
+
+import optax
+
+
+@final
+@dataclass(frozen=True)
+class Recipe:
+    """AdamW. Either the rate holds and validation stops the run, or it decays to zero by the end."""
+
+    rate: float
+    weight_decay: float
+    batch_size: int
+    epochs: int
+    fewest_steps: int = 0  # a small data set gets more epochs, to reach this many
+    patience: int | None = None  # in epochs, stretched likewise
+    average: float | None = None
+
+    def arguments(self, rows: int, epochs: int | None) -> dict[str, Any]:
+        """For `fit`. `epochs` is the user's own number, if they gave one."""
+        per_epoch = math.ceil(rows / self.batch_size)
+        stretch = max(1.0, self.fewest_steps / (per_epoch * self.epochs))
+        epochs = epochs or math.ceil(self.epochs * stretch)
+        rate, steps = self.rate, epochs * per_epoch
+        if self.patience is None:
+            rate = optax.warmup_cosine_decay_schedule(rate / 10, rate, steps // 20, steps + 1)
+        return {
+            "optimizer": optax.adamw(rate, weight_decay=self.weight_decay),
+            "epochs": epochs,
+            "batch_size": self.batch_size,
+            "patience": None if self.patience is None else math.ceil(self.patience * stretch),
+            "average": self.average,
+        }

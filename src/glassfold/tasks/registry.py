@@ -1,0 +1,51 @@
+"""Which task some data and options mean, and a fitted task as JSON."""
+
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+from typing import Any
+
+from glassfold.data.columns import CategoryColumn, DateColumn, NumberColumn
+from glassfold.data.targets import Classes, Quantity
+from glassfold.errors import GlassfoldError, choose
+from glassfold.tasks.base import Options, Task
+from glassfold.tasks.image import ImageTask
+from glassfold.tasks.table import TableTask
+
+TASKS: dict[str, type[Task]] = {task.name: task for task in (TableTask, ImageTask)}
+_COMMON_OPTIONS = ("test", "net", "seed")
+# A record's tag in the model file. The tags and the records' fields are part of its format.
+_RECORDS: dict[str, Any] = {
+    **TASKS,
+    "classes": Classes,
+    "quantity": Quantity,
+    "number": NumberColumn,
+    "date": DateColumn,
+    "category": CategoryColumn,
+}
+_TAGS = {record: tag for tag, record in _RECORDS.items()}
+
+
+def task_for(name: str | None, data: Any, options: Options) -> type[Task]:
+    if name is None:
+        is_folder = isinstance(data, str | Path) and Path(data).is_dir()
+        name = "image" if is_folder else "table"
+    task = choose("task", name, TASKS)
+    for option in fields(options):
+        is_given = getattr(options, option.name) is not None
+        if is_given and option.name not in (*_COMMON_OPTIONS, *task.options):
+            raise GlassfoldError(f"The option {option.name} does not apply to the {name} task.")
+    return task
+
+
+def to_json(value: Any) -> Any:
+    if is_dataclass(value):
+        parts = {field.name: to_json(getattr(value, field.name)) for field in fields(value)}
+        return {"is": _TAGS[type(value)], **parts}
+    return [to_json(part) for part in value] if isinstance(value, tuple) else value
+
+
+def from_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        parts = {key: from_json(part) for key, part in value.items() if key != "is"}
+        return _RECORDS[value["is"]](**parts)
+    return tuple(map(from_json, value)) if isinstance(value, list) else value

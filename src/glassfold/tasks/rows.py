@@ -1,0 +1,47 @@
+"""The labelled rows of a table, in three parts: what the table and text tasks share."""
+
+from typing import Any
+
+from glassfold.data.splits import split
+from glassfold.data.tables import Table, read_table
+from glassfold.data.targets import (
+    Classes,
+    Quantity,
+    Target,
+    infer_classes,
+    is_classification,
+    labelled_rows,
+)
+from glassfold.errors import GlassfoldError, listed
+from glassfold.tasks.base import Options
+
+
+def target_column(table: Table, options: Options) -> str:
+    if options.target is None:
+        raise GlassfoldError(
+            f"Name the column to predict as the target. {table.source} has "
+            f"{listed(table.frame.columns, most=25)}."
+        )
+    return table.column(options.target).name
+
+
+def three_parts(data: Any, options: Options) -> tuple[Target, Table, Table, Table]:
+    """The target, and the training, validation and test rows that have one."""
+    table = read_table(data)
+    name = target_column(table, options)
+    as_classes = is_classification(table.column(name), options.kind)
+    table = table.rows(labelled_rows(table.column(name), as_classes))
+    classes = infer_classes(table.column(name)) if as_classes else None
+    groups = None if classes is None else classes.encode(table.column(name))
+    needs = {"test": options.test is None, "validation": options.validation is None}
+    train, validation, test = map(table.rows, split(len(table), groups, options.seed, **needs))
+    target = classes or Quantity.of(name, train.column(name).numbers())
+    if options.validation is not None:
+        validation = labelled(target, options.validation)
+    return target, train, validation, test if options.test is None else labelled(target, options.test)
+
+
+def labelled(target: Target, data: Any) -> Table:
+    table = read_table(data)
+    table.require([target.name])
+    return table.rows(labelled_rows(table.column(target.name), isinstance(target, Classes)))
