@@ -1,7 +1,8 @@
 """Every public name. The package imports this on first use, so that `--help` needs no JAX."""
 
 from glassfold.core.composition import identity, named
-from glassfold.core.losses import Loss, cross_entropy, pull_erosion, squared_error
+from glassfold.core.losses import Loss, cross_entropy, squared_error
+from glassfold.core.erosion import pull_erosion
 from glassfold.core.recursion import ana, cata
 from glassfold.core.term import Architecture, Network
 from glassfold.core.types import Array, Seq, Token, Tree

@@ -54,8 +54,12 @@ def train(
     kind: Annotated[
         str | None, _option("NAME", "classification or regression; by default the target decides.")
     ] = None,
+    time: Annotated[str | None, _option("COLUMN", "The dates: makes it a forecast.")] = None,
+    window: Annotated[int | None, _option("N", "How many past rows a forecast reads.")] = None,
+    horizon: Annotated[int | None, _option("N", "How many steps a forecast gives.")] = None,
+    text: Annotated[str | None, _option("COLUMN", "The text: makes it a text task.")] = None,
     task: Annotated[
-        str | None, _option("NAME", "table or image; by default the data decides.")
+        str | None, _option("NAME", "table, image, forecast, text or tree; only tree must be named.")
     ] = None,
     test: Annotated[
         Path | None, _option("DATA", "Rows to score; by default a fifth is set aside.")
@@ -79,6 +83,10 @@ def train(
         target,
         task=task,
         kind=kind,
+        time=time,
+        window=window,
+        horizon=horizon,
+        text=text,
         test=test,
         validation=validation,
         net=net,

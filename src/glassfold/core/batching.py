@@ -79,10 +79,24 @@ def example(batch: Value, row: int) -> Value:
         return one
     length = len(jax.tree.leaves(one.values)[0]) if one.lengths is None else int(one.lengths)
     one = jax.tree.map(lambda leaf: leaf[:length], replace(one, lengths=None))
-    values = one.values
+    values = stacked(_evened(one.values))
     if any(isinstance(part, Padded | TreeValue) for part in atoms(values)):
-        values = [example(values, step) for step in range(length)]
+        values = [example(one.values, step) for step in range(length)]
     return TreeValue(values, one.children) if isinstance(one, TreeValue) else values
+
+
+def _evened(batch: Value) -> Value:
+    """Sequences that are all equally long need no padding, and no lengths."""
+
+    def even(part: Value) -> Value:
+        if not isinstance(part, Padded) or part.lengths is None or is_traced(part.lengths):
+            return part
+        lengths = np.unique(part.lengths)
+        if len(lengths) != 1:
+            return part
+        return Padded(jax.tree.map(lambda leaf: leaf[:, : lengths[0]], part.values))
+
+    return map_atoms(even, batch)
 
 
 def stacked(batch: Value) -> Value:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias, final
+from typing import Any, final
 
 import equinox as eqx
 import jax
@@ -16,7 +16,6 @@ from glassfold.core.types import Array, Seq, Token, Tree, Type
 from glassfold.core.values import Padded, TreeValue, Value, is_traced
 from glassfold.errors import GlassfoldError
 
-Erosion: TypeAlias = Callable[[Value], Value]
 
 
 @final
@@ -57,7 +56,7 @@ class Loss(eqx.Module):
     def _state(self, y: Value) -> tuple[Value, Float]:
         if isinstance(self.function, _Pulled):
             return state_of(self.function.net, y), dtype_for(self.function.net, y)
-        y = _real(_arrays(y))
+        y = _real(as_arrays(y))
         return y, widest(y)
 
     def __add__(self, other: "Loss") -> "Loss":
@@ -106,46 +105,6 @@ def pull_loss(net: Network, loss: Any) -> Loss:
     return Loss(_Pulled(net, as_loss(loss)))
 
 
-def pull_erosion(net: Network, erosion: Erosion) -> Erosion:
-    """Erosion transformation, `net <<< erosion`, for any function, be it a gradient or not.
-
-    For one layer this is equation (8): `x ↦ (E(⟦T, α⟧(x)) ⊙ α'(T(x, 1))) · [T]`. In general it
-    is `x ↦ E(net(x)) · J(x)`, where J is the network's Jacobian.
-    """
-
-    def pulled(x: Value) -> Value:
-        x = state_of(net, x)
-        with computing_in(dtype_for(net, x), net, x):
-            _, at_input = pull_back(net, x, erosion(net(x)))
-        return handed_over(at_input)
-
-    return pulled
-
-
-def pull_back(net: Network, x: Value, erosion: Value) -> tuple[Network, Value]:
-    """From the erosion at the output: the gradient in the weights, and the erosion at `x`."""
-    gradient: tuple[Network, Value] = _pull_back(net, x, _arrays(erosion))
-    return gradient
-
-
-@jax.jit
-def _pull_back(net: Network, x: Value, erosion: Value) -> tuple[Network, Value]:
-    y, pull = jax.vjp(lambda net, x: net(x), net, x)
-    outputs, shape = jax.tree.flatten(y)
-    given = jax.tree.leaves(erosion)
-    if [a.shape for a in outputs] != [a.shape for a in given]:
-        raise GlassfoldError(
-            f"An erosion must be shaped like the network's output, {[a.shape for a in outputs]}, "
-            f"but this one is {[a.shape for a in given]}."
-        )
-    cotangents = [
-        e.astype(a.dtype) if a.dtype.kind == "f" else np.zeros(a.shape, jax.dtypes.float0)
-        for a, e in zip(outputs, given, strict=True)
-    ]
-    gradient, at_input = pull(jax.tree.unflatten(shape, cotangents))
-    return gradient, without_integers(at_input, x)
-
-
 def state_of(net: Network, x: Value) -> Value:
     """An input as a pytree of arrays, with real numbers wherever the type has them."""
     return _typed(net.dom, x, dtype_for(net, x))
@@ -153,7 +112,7 @@ def state_of(net: Network, x: Value) -> Value:
 
 def _typed(type_: Type, x: Value, dtype: Float) -> Value:
     if isinstance(x, Padded | TreeValue) and isinstance(type_, Seq | Tree):
-        x = _arrays(x)
+        x = as_arrays(x)
         return eqx.tree_at(lambda x: x.values, x, _typed(type_.item, x.values, dtype))
     if isinstance(type_, Seq | Tree):
         is_listed = isinstance(x, list) and not isinstance(type_.item, Array | Token)
@@ -172,7 +131,7 @@ def _typed(type_: Type, x: Value, dtype: Float) -> Value:
         raise GlassfoldError(f"Expected {type_}: numbers of one shape.") from None
 
 
-def _arrays(x: Value) -> Value:
+def as_arrays(x: Value) -> Value:
     """Numbers, and nested lists of plain numbers, as arrays."""
 
     def is_plain(part: Any) -> bool:
@@ -217,12 +176,22 @@ class _SquaredError(eqx.Module):
     def __call__(self, y: Value) -> Any:
         total: Any = 0
         for output, target in _matched(y, self.target):
-            if np.squeeze(np.empty(output.shape, bool)).shape != target.squeeze().shape:
+            if squeezed(output.shape) != squeezed(target.shape):
                 raise GlassfoldError(
                     f"The target has shape {target.shape}, but the state has {output.shape}."
                 )
-            total += jnp.square(output - target.astype(output.dtype).reshape(output.shape)).sum()
-        return self.rate * total / 2
+            total += _half_square(output, target.astype(output.dtype), self.rate)
+        return total
+
+
+def squeezed(shape: tuple[int, ...]) -> list[int]:
+    """A target may leave out the axes of size 1."""
+    return [size for size in shape if size != 1]
+
+
+@jax.jit
+def _half_square(output: jax.Array, target: jax.Array, rate: float) -> jax.Array:
+    return rate * jnp.square(output - target.reshape(output.shape)).sum() / 2
 
 
 def squared_error(target: Value, *, rate: float = 1.0) -> Loss:
@@ -231,7 +200,7 @@ def squared_error(target: Value, *, rate: float = 1.0) -> Loss:
     >>> squared_error([1.0, 0.0], rate=0.5).erosion([3.0, 1.0]).tolist()
     [1.0, 0.5]
     """
-    return Loss(_SquaredError(_arrays(target), _rate(rate)))
+    return Loss(_SquaredError(as_arrays(target), _rate(rate)))
 
 
 @final
@@ -252,9 +221,10 @@ def cross_entropy(label: Value, *, rate: float = 1.0) -> Loss:
 
     A label is a class number or a distribution. At a step or a node, −1 means unlabelled.
     """
-    return Loss(_CrossEntropy(_arrays(label), _rate(rate)))
+    return Loss(_CrossEntropy(as_arrays(label), _rate(rate)))
 
 
+@jax.jit
 def surprise(logits: jax.Array, label: Any) -> jax.Array:
     """The cross-entropy along the last axis. The label −1 gives zero."""
     if label.shape != logits.shape:

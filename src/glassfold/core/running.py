@@ -12,7 +12,7 @@ from glassfold.core.precision import SINGLE, Float, computing_in, handed_over, w
 from glassfold.core.primitives.base import Primitive, Rows
 from glassfold.core.primitives.weighted import precision_of
 from glassfold.core.term import Network
-from glassfold.core.types import atoms, has_fixed_size
+from glassfold.core.types import Type, atoms, has_fixed_size
 from glassfold.core.values import Value, is_traced
 from glassfold.core.walk import Scope, walk
 
@@ -27,21 +27,28 @@ def forward(net: Network, x: Value, count: int, dtype: Float) -> Value:
 
 
 def dtype_for(net: Network, x: Value) -> Float:
-    """A network without weights has no precision of its own, so it follows JAX and its input."""
+    """A network without weights has no precision of its own, so it follows its input."""
     if jax.tree.leaves(net):
         return precision_of(net)
-    return widest(x) if x64_is_on() else SINGLE
+    return widest(x) if x64_is_on() or not is_traced(x) else SINGLE
+
+
+def one_row(type_: Type, x: Value, dtype: Float, exact: bool) -> Value:
+    """One example as the walk takes it: padded to a bucket, unless its shape must be `exact`."""
+    store = pack(type_, [x], dtype)
+    return take(store if exact else loosened(store), np.zeros(1, np.int32))
+
+
+def only_example(y: Value) -> Value:
+    # Cutting the padding off on the host saves a compilation for each length.
+    return handed_over(example(y if is_traced(y) else jax.device_get(y), 0))
 
 
 def run_one(net: Network, x: Value) -> Value:
     dtype = dtype_for(net, x)
     with computing_in(dtype, net, x):
-        store = pack(net.dom, [x], dtype)
-        if is_traced((net, x)):
-            return example(forward(net, take(store, np.zeros(1, np.int32)), 1, dtype), 0)
-        y = forward(net, take(loosened(store), np.zeros(1, np.int32)), 1, dtype)
-    # Where nothing is being differentiated, cutting on the host saves a compilation per length.
-    return handed_over(example(y if is_traced(y) else jax.device_get(y), 0))
+        y = forward(net, one_row(net.dom, x, dtype, exact=is_traced((net, x))), 1, dtype)
+    return only_example(y)
 
 
 def run_many(net: Network, xs: Value, batch_size: int) -> Value:

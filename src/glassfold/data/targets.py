@@ -81,13 +81,13 @@ class Quantity:
     scale: float
 
     @staticmethod
-    def of(name: str, values: Floats) -> "Quantity":
+    def of(name: str, values: Floats, origin: float | None = None) -> "Quantity":
         if np.ptp(values) == 0:
             raise GlassfoldError(
                 f"The target {name!r} is {values[0]:g} in every training row, so there is "
                 "nothing to learn."
             )
-        origin = origin_for(values)
+        origin = origin_for(values) if origin is None else origin
         return Quantity(name, origin, float(values.mean()) - origin, float(values.std()))
 
     @property

@@ -21,6 +21,10 @@ def train(
     *,
     task: str | None = None,
     kind: str | None = None,
+    time: str | None = None,
+    window: int | None = None,
+    horizon: int | None = None,
+    text: str | None = None,
     test: Any = None,
     validation: Any = None,
     net: Any = None,
@@ -31,13 +35,17 @@ def train(
     """Train a model on a file, a folder or a DataFrame, and score it beside its baselines.
 
     `target` is the column to predict, and `kind` is "classification" or "regression" where its
-    values would be taken for the other. Rows are set aside for `test` and `validation` unless
+    values would be taken for the other. A `time` column makes it a forecast of `horizon` steps from
+    the last `window`, a `text` column a text task, and a folder an image task; "tree" must be named
+    as the `task`.
+
+    Rows are set aside for `test` and `validation` unless
     data is given for them. `net` is a network's name, "file.py:function", an architecture, or a
     function from the number of outputs to one. `epochs` is the most that are run.
     """
     seed = whole_number("seed", seed, least=0)
     epochs = None if epochs is None else whole_number("epochs", epochs)
-    options = Options(target, kind, None, None, None, None, test, validation, net, seed)
+    options = Options(target, kind, time, window, horizon, text, test, validation, net, seed)
     with keeping_notes() as notes:
         setup = task_for(task, data, options).set_up(data, options)
         results = _fit_candidates(setup, epochs, seed, progress)

@@ -36,6 +36,7 @@ class Examples:
     xs: Value
     ys: Any  # one for each example: what the metrics compare with
     taught: Value = None  # the targets of training, where they are more than `ys`
+    context: Any = None  # whatever else the task wants back in `finish`
 
 
 @final

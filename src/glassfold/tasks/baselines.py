@@ -8,8 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glassfold.core.primitives.affine import Zeros
+from glassfold.core.precision import SINGLE, as_weights
+from glassfold.core.primitives.weighted import Embedding
+from glassfold.data.words import UNKNOWN
 from glassfold.core.term import Network
-from glassfold.core.types import Array, Type
+from glassfold.core.types import Array, Token, Type
 from glassfold.core.wiring import graph, record
 from glassfold.data.targets import UNSEEN, Classes, Target
 from glassfold.layers.dense import layer
@@ -34,6 +37,24 @@ def linear(target: Target, features: Network, train: Any, validation: Any) -> di
     """Logistic or ridge regression on what `features` gives."""
     fitted = [(np.asarray(features.batch(part.xs)), part.ys) for part in (train, validation)]
     return {"linear": outputs.in_units(target, features >> layer(linear_map(target, *fitted)))}
+
+
+def bag_of_words(target: Target, words: int, train: Any, validation: Any) -> tuple[Network, Any]:
+    """Logistic or ridge regression on word counts: a weight for each token, and the bias.
+
+    `train` and `validation` are pairs of token arrays and targets.
+    """
+    from scipy.sparse import csr_array
+
+    def counts(texts: list[NDArray[Any]]) -> Any:
+        tokens, ends = np.concatenate(texts), np.cumsum([0, *map(len, texts)], dtype=np.int32)
+        matrix = csr_array((1.0 * (tokens != UNKNOWN), tokens, ends), shape=(len(texts), words))
+        matrix.sum_duplicates()
+        return matrix
+
+    transition = linear_map(target, *((counts(xs), ys) for xs, ys in (train, validation)))
+    table = as_weights(transition[:, :-1].T, SINGLE)
+    return Embedding(Token(words), False, target.outputs, table), transition[:, -1]
 
 
 def linear_map(

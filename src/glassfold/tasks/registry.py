@@ -6,12 +6,18 @@ from typing import Any
 
 from glassfold.data.columns import CategoryColumn, DateColumn, NumberColumn
 from glassfold.data.targets import Classes, Quantity
+from glassfold.data.frequency import Frequency
+from glassfold.data.series import Clock
+from glassfold.data.words import Vocabulary
+from glassfold.tasks.forecast import ForecastTask, Reading
+from glassfold.tasks.text import TextTask
+from glassfold.tasks.tree import TreeTask
 from glassfold.errors import GlassfoldError, choose
 from glassfold.tasks.base import Options, Task
 from glassfold.tasks.image import ImageTask
 from glassfold.tasks.table import TableTask
 
-TASKS: dict[str, type[Task]] = {task.name: task for task in (TableTask, ImageTask)}
+TASKS: dict[str, type[Task]] = {task.name: task for task in (TableTask, ImageTask, ForecastTask, TextTask, TreeTask)}
 _COMMON_OPTIONS = ("test", "net", "seed")
 # A record's tag in the model file. The tags and the records' fields are part of its format.
 _RECORDS: dict[str, Any] = {
@@ -21,6 +27,10 @@ _RECORDS: dict[str, Any] = {
     "number": NumberColumn,
     "date": DateColumn,
     "category": CategoryColumn,
+    "reading": Reading,
+    "clock": Clock,
+    "frequency": Frequency,
+    "vocabulary": Vocabulary,
 }
 _TAGS = {record: tag for tag, record in _RECORDS.items()}
 
@@ -28,7 +38,8 @@ _TAGS = {record: tag for tag, record in _RECORDS.items()}
 def task_for(name: str | None, data: Any, options: Options) -> type[Task]:
     if name is None:
         is_folder = isinstance(data, str | Path) and Path(data).is_dir()
-        name = "image" if is_folder else "table"
+        signs = {"forecast": options.time, "text": options.text, "image": is_folder}
+        name = next((task for task, sign in signs.items() if sign), "table")
     task = choose("task", name, TASKS)
     for option in fields(options):
         is_given = getattr(options, option.name) is not None

@@ -23,7 +23,7 @@ from glassfold.tasks.rows import labelled, three_parts
 
 
 def mlp(outputs: int) -> Architecture:
-    hidden = dense(128, "relu") >> dropout(0.2)
+    hidden = dense(128, "silu") >> dropout(0.3)
     return hidden >> hidden >> dense(outputs)
 
 

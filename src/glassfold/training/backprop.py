@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import optax
 
 from glassfold.core.combinators import Named, chain
-from glassfold.core.losses import as_loss, pull_back, state_of
+from glassfold.core.erosion import pull_back
+from glassfold.core.losses import as_loss, state_of
 from glassfold.core.precision import computing_in, handed_over
 from glassfold.core.primitives.weighted import Dense, precision_of
 from glassfold.core.recursion import ana

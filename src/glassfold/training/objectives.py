@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from glassfold.core.losses import check_labels, surprise
+from glassfold.core.losses import check_labels, squeezed, surprise
 from glassfold.core.packing import Ragged, Store, pack
 from glassfold.core.precision import Float
 from glassfold.core.types import Array, Numbers, Seq, Tree, Type, atoms, has_fixed_size, map_atoms
@@ -30,7 +30,7 @@ from glassfold.errors import GlassfoldError, choose
 
 def _check_values(targets: Any, shape: tuple[int, ...], _: bool) -> None:
     given = targets.shape[1:]
-    if [size for size in given if size > 1] != [size for size in shape if size > 1]:
+    if squeezed(given) != squeezed(shape):
         raise GlassfoldError(f"Each output has shape {shape}, but each target has shape {given}.")
 
 

@@ -1,0 +1,196 @@
+"""A dated table as a regular series. Every repair is named, and none looks into the future."""
+
+from dataclasses import dataclass, replace
+from typing import Any, final
+
+import numpy as np
+import pandas as pd
+
+from glassfold.data.cells import FLAGS, Cells, Floats
+from glassfold.data.columns import are_flags, read_numbers
+from glassfold.data.dates import day_first, look_like_dates, read_dates
+from glassfold.data.frequency import Frequency, Ticks
+from glassfold.data.notes import note
+from glassfold.data.tables import Table
+from glassfold.errors import GlassfoldError, counted
+
+_RECENT = 5  # a reading is judged against the median of this many before it
+_WILD_SPREADS = 2.0
+
+
+@final
+@dataclass(frozen=True)
+class Clock:
+    """The time column, and how to read it."""
+
+    name: str
+    are_dates: bool
+    day_first: bool | None
+
+    @staticmethod
+    def of(cells: Cells) -> "Clock":
+        cells = _with_dashes(cells)
+        are_dates = bool(look_like_dates(cells).any())
+        return Clock(cells.name, are_dates, day_first(cells) if are_dates else None)
+
+    def times(self, table: Table) -> Ticks:
+        """Seconds since 1970; or whole numbers, if the column counts years or steps."""
+        cells = _with_dashes(table.column(self.name))
+        if self.are_dates:
+            dates = read_dates(cells, self.day_first)
+            unreadable, times = np.isnat(dates), dates.astype("datetime64[s]").astype(np.int64)
+        else:
+            numbers = cells.numbers()
+            unreadable = ~(numbers % 1 == 0) | (np.abs(numbers) > 2**53)
+            times = np.where(unreadable, 0, numbers).astype(np.int64)
+        if unreadable.any():
+            wanted = "a date" if self.are_dates else "a date or a whole number"
+            raise GlassfoldError(
+                f"The time column {cells.name!r} of {table.source} needs {wanted} in every row, "
+                f"but has {cells.example(unreadable)}."
+            )
+        return times
+
+
+def _with_dashes(cells: Cells) -> Cells:
+    """20200131 as 2020-01-31, if the whole column is written so."""
+    texts = pd.Series(cells.texts(), cells.values.index, object)
+    pattern = r"^((?:1[89]|2[01])\d\d)(0[1-9]|1[0-2])([0-3]\d)$"
+    if not texts.str.fullmatch(pattern).all():
+        return cells
+    return replace(cells, values=texts.str.replace(pattern, r"\1-\2-\3", regex=True).astype(object))
+
+
+def readings(cells: Cells) -> Floats:
+    """A column's numbers, with flags as 0 and 1."""
+    keys = cells.keys()
+    if set(keys) <= {"", *FLAGS} and (are_flags(keys) or np.isnan(cells.numbers()).all()):
+        return np.array([{"yes": 1, "no": 0}.get(FLAGS.get(key, ""), np.nan) for key in keys], float)
+    return read_numbers(cells)
+
+
+@final
+@dataclass(frozen=True)
+class Series:
+    """Row i is at grid position `start + i`. NaN marks what is not known."""
+
+    start: int
+    values: Floats
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self)
+
+    def before(self, position: int) -> "Series":
+        return Series(self.start, self.values[: max(0, position - self.start)])
+
+    def last(self, rows: int) -> "Series":
+        return Series(max(self.start, self.stop - rows), self.values[-rows:])
+
+    def up_to_last_target(self) -> "Series":
+        """Rows at the end whose first column is blank are the future, and no history."""
+        known = np.flatnonzero(~np.isnan(self.values[:, 0]))
+        return self.before(self.start + (int(known[-1]) + 1 if len(known) else 0))
+
+    def continues(self, earlier: "Series") -> bool:
+        """Whether `earlier` reaches up to the step before this one's first."""
+        return earlier.start < self.start <= earlier.stop
+
+    def after(self, earlier: "Series") -> "Series":
+        """Both as one series. Where both have a date, this one's row stands."""
+        return Series(earlier.start, np.vstack([earlier.before(self.start).values, self.values]))
+
+
+def regular(table: Table, times: Ticks, frequency: Frequency, names: list[str]) -> Series:
+    """The columns on the grid: sorted, repeats averaged, and NaN in the gaps."""
+    positions, source = frequency.positions(times), table.source
+    if np.any(np.diff(times) < 0):
+        note(f"The rows of {source} were not in order of time, and were sorted.")
+    _check_on_grid(table, times, frequency, positions)
+    values = pd.DataFrame(np.column_stack([readings(table.column(name)) for name in names]))
+    distinct, counts = np.unique(positions, return_counts=True)
+    if np.mean(counts > 1) > 0.5:
+        raise GlassfoldError(
+            f"Most dates of {source} occur more than once, so it holds several series. "
+            "Keep the rows of one, or add them up by date."
+        )
+    if np.any(counts > 1):
+        repeated = _some(frequency, distinct[counts > 1])
+        note(f"{source} repeats {repeated}: the rows of each were averaged.")
+    start, stop = int(distinct[0]), int(distinct[-1]) + 1
+    breaks = np.flatnonzero(np.diff(distinct) > 1)
+    if len(breaks):
+        gaps = [frequency.spell([distinct[i] + 1, distinct[i + 1] - 1]) for i in breaks[:4]]
+        named = ", ".join(f"{a}" if a == b else f"{a} to {b}" for a, b in gaps)
+        found = (
+            f"{source} has a row {frequency.describe()}, but {counted(len(breaks), 'gap')} with "
+            f"{counted(stop - start - len(distinct), 'step')} missing: {named}"
+            + (", …" if len(breaks) > 4 else "")
+        )
+        if stop - start > 2 * len(distinct) + 10:
+            raise GlassfoldError(f"{found}. That is more than it has rows, and too much to fill.")
+        note(f"{found}. The last reading was carried forward, and those steps are no targets.")
+    grid = values.groupby(positions).mean().reindex(range(start, stop))
+    for name, column in zip(names, grid.loc[distinct].to_numpy().T, strict=True):
+        if np.isnan(column).any():
+            blank = _some(frequency, distinct[np.isnan(column)])
+            note(f"{name!r} of {source} is missing on {blank}: the last reading was carried forward.")
+    return Series(start, grid.to_numpy(float))
+
+
+def _check_on_grid(table: Table, times: Ticks, frequency: Frequency, positions: Ticks) -> None:
+    astray = frequency.times(positions) != times
+    if astray.any():
+        found = (
+            f"{table.source} should have a row {frequency.describe()}, but has "
+            f"{counted(astray.sum(), 'row')} between those times, such as row "
+            f"{table.frame.index[int(np.argmax(astray))]}"
+        )
+        if np.mean(astray) > 0.6 or (frequency.unit == "weekday" and _has_weekend(times)):
+            raise GlassfoldError(f"{found}. Resample it to regular times.")
+        note(f"{found}. Each was moved to the nearest.")
+
+
+def _has_weekend(times: Ticks) -> bool:
+    return not np.is_busday(times.astype("datetime64[s]").astype("datetime64[D]")).all()
+
+
+def _some(frequency: Frequency, positions: Any) -> str:
+    shown = ", ".join(map(str, frequency.spell(positions[:4])))
+    return f"{counted(len(positions), 'date')} ({shown}{', …' * (len(positions) > 4)})"
+
+
+def wild_jump(column: Floats) -> float | None:
+    """How far a reading may lie from the recent ones: twice the spread of the middle 90%.
+
+    None for a column that seldom moves, such as a flag or rainfall, where any event would be wild.
+    """
+    low, lower, upper, high = np.nanquantile(column, [0.05, 0.25, 0.75, 0.95])
+    return float(_WILD_SPREADS * (high - low)) if upper > lower else None
+
+
+def tamed(
+    series: Series, column: int, limit: float | None, name: str | None, frequency: Frequency, keep_from: float
+) -> Series:
+    """The series with a column's wild readings blanked, except from position `keep_from` on.
+
+    With a `name` for the column, they are reported.
+    """
+    known = pd.Series(series.values[:, column]).dropna()
+    if limit is None or len(known) < _RECENT:
+        return series
+    recent = known.rolling(_RECENT).median().shift().fillna(known.iloc[:_RECENT].median())
+    wild = known.index[(known - recent).abs() > limit].to_numpy()
+    values = series.values.copy()
+    is_kept = series.start + wild >= keep_from
+    for rows, action in [(wild[~is_kept], "replaced by the last sane one"), (wild[is_kept], "kept")]:
+        if name and len(rows):
+            dates = frequency.spell(series.start + rows[:4])
+            shown = ", ".join(f"{known[row]:g} on {date}" for row, date in zip(rows, dates, strict=False))
+            more = ", …" * (len(rows) > 4)
+            note(f"{name!r} has {counted(len(rows), 'wild reading')} ({shown}{more}), {action}.")
+    values[wild[~is_kept], column] = np.nan
+    return Series(series.start, values)

@@ -1,0 +1,102 @@
+"""The text task: predict one column from the words of another."""
+
+from dataclasses import dataclass
+from typing import Any, final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from glassfold.core.term import Architecture, Network
+from glassfold.core.types import Seq, Token
+from glassfold.core.wiring import graph
+from glassfold.data.notes import note
+from glassfold.data.tables import Table, read_table
+from glassfold.data.words import UNKNOWN, Vocabulary, words_of
+from glassfold.errors import GlassfoldError, counted
+from glassfold.layers.convolution import conv
+from glassfold.layers.dense import dense, dropout, embedding
+from glassfold.layers.schemes import map_
+from glassfold.layers.shapes import reduce
+from glassfold.tasks import baselines, outputs
+from glassfold.tasks.base import Examples, Options, Setup, Task
+from glassfold.tasks.networks import Maker, chosen_network, sequence_readers
+from glassfold.tasks.predictions import Predictions
+from glassfold.tasks.recipe import Recipe
+from glassfold.tasks.rows import labelled, three_parts
+
+UNITS = 64
+RECIPE = Recipe(
+    rate=2e-3, weight_decay=0.01, batch_size=64, epochs=40, fewest_steps=2000, patience=4, average=0.99
+)
+
+
+def named_networks() -> dict[str, Maker]:
+    words = map_(embedding(UNITS, scale=0.01) >> dropout(0.3, whole=True))
+    readers = {
+        "bag": reduce("mean"),
+        "cnn": conv(2 * UNITS, 3, "relu", padding="same") >> reduce("max"),
+        **sequence_readers(UNITS),
+    }
+
+    def maker(reader: Architecture) -> Maker:
+        return lambda outputs: words >> reader >> dropout(0.3) >> dense(outputs)
+
+    return {name: maker(reader) for name, reader in readers.items()}
+
+
+@final
+@dataclass(frozen=True)
+class TextTask(Task):
+    """The network's input is a sequence of tokens, one for each word or mark."""
+
+    name = "text"
+    options = ("target", "kind", "text", "validation")
+
+    column: str
+    vocabulary: Vocabulary
+
+    @classmethod
+    def set_up(cls, data: Any, options: Options) -> Setup:
+        if options.text is None:
+            raise GlassfoldError("The text task needs the name of the text column.")
+        target, *tables = three_parts(data, options)
+        cells = tables[0].column(options.text)
+        if cells.name == target.name:
+            raise GlassfoldError("The target and the text must be different columns.")
+        task = cls(target, cells.name, Vocabulary.of(map(words_of, cells.texts())))
+        if not task.vocabulary.words:
+            raise GlassfoldError(f"The text column {cells.name!r} is empty in every training row.")
+        head = chosen_network(options.net, named_networks(), target.outputs, cls.name)
+        train, validation, test = map(task._examples, tables)
+        dom = Seq(Token(task.vocabulary.size))
+        weights, bias = baselines.bag_of_words(
+            target, task.vocabulary.size, (train.xs, train.ys), (validation.xs, validation.ys)
+        )
+        bag = (map_(weights) >> reduce("sum") >> graph(lambda total: total + bias)).init(dom)
+        rivals = baselines.trivial(target, dom, train.ys) | {"linear": outputs.in_units(target, bag)}
+        net = head.init(dom, seed=options.seed)
+        return Setup(task, train, validation, test, {head.name: net}, RECIPE, rivals)
+
+    def examples(self, data: Any) -> Examples:
+        return self._examples(labelled(self.target, data))
+
+    def predict(self, net: Network, data: Any) -> Predictions:
+        return outputs.predictions(self.target, net.batch(self._encode(read_table(data))))
+
+    def inputs(self) -> list[tuple[str, str]]:
+        return [(self.column, f"text, with {counted(len(self.vocabulary.words), 'known word')}")]
+
+    def _examples(self, table: Table) -> Examples:
+        return Examples(self._encode(table), self.target.encode(table.column(self.target.name)))
+
+    def _encode(self, table: Table) -> list[NDArray[np.int32]]:
+        table.require([self.column])
+        cells = table.column(self.column)
+        texts = [self.vocabulary.encode(words_of(text)) for text in cells.texts()]
+        blind = np.array([not np.any(tokens != UNKNOWN) for tokens in texts])
+        if blind.any():
+            note(
+                f"{table.source} has {counted(blind.sum(), 'text')} with no word known from "
+                f"training, such as {cells.example(blind)}."
+            )
+        return texts

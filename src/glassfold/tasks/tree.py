@@ -1,0 +1,114 @@
+"""The tree task: learn from the label of every node, and predict that of the root."""
+
+from dataclasses import dataclass
+from typing import Any, final
+
+import numpy as np
+
+from glassfold.core.term import Architecture, Network
+from glassfold.core.types import Token, Tree
+from glassfold.core.values import TreeValue
+from glassfold.core.wiring import graph
+from glassfold.data.notes import note
+from glassfold.data.splits import split
+from glassfold.data.targets import UNSEEN, Classes, classes_of, in_natural_order, label_cells
+from glassfold.data.trees import UNLABELLED, ParsedTree, read_trees
+from glassfold.data.words import Vocabulary
+from glassfold.errors import GlassfoldError, counted, listed
+from glassfold.layers.cells import recursive, tree_lstm
+from glassfold.layers.dense import dense, dropout, embedding
+from glassfold.layers.schemes import map_, root, tree_fold
+from glassfold.tasks import baselines, outputs
+from glassfold.tasks.base import Examples, Options, Setup, Task
+from glassfold.tasks.networks import Maker, chosen_network
+from glassfold.tasks.predictions import Predictions
+from glassfold.tasks.recipe import Recipe
+
+UNITS = 64
+RECIPE = Recipe(
+    rate=3e-3, weight_decay=0.01, batch_size=25, epochs=14, fewest_steps=600, patience=3, average=0.998
+)
+
+
+def named_networks() -> dict[str, Maker]:
+    words = embedding(UNITS) >> dropout(0.5)
+
+    def maker(leaf: Architecture, node: Architecture) -> Maker:
+        states = tree_fold(words >> leaf, node, every_node=True)
+        return lambda outputs: states >> map_(dropout(0.3) >> dense(outputs))
+
+    return {"tree-lstm": maker(*tree_lstm(UNITS)), "recursive": maker(*recursive(UNITS))}
+
+
+@final
+@dataclass(frozen=True)
+class TreeTask(Task):
+    """The network's input is a tree with a token at each leaf."""
+
+    name = "tree"
+    options = ("validation",)
+
+    target: Classes
+    vocabulary: Vocabulary
+
+    @classmethod
+    def set_up(cls, data: Any, options: Options) -> Setup:
+        trees, source = _with_root_labels(data)
+        needs = {"test": options.test is None, "validation": options.validation is None}
+        roots = np.array([tree.labels[-1] for tree in trees])
+        parts = [([trees[i] for i in rows], source) for rows in split(len(trees), roots, options.seed, **needs)]
+        for position, given in [(1, options.validation), (2, options.test)]:
+            parts[position] = parts[position] if given is None else _with_root_labels(given)
+        training = parts[0][0]
+        target = classes_of("label", in_natural_order(filter(None, (x for t in training for x in t.labels))))
+        task = cls(target, Vocabulary.of(filter(None, tree.words) for tree in training))
+        head = chosen_network(options.net, named_networks(), target.outputs, cls.name)
+        train, validation, test = (task._examples(*part) for part in parts)
+        dom = Tree(Token(task.vocabulary.size))
+        net = head.init(dom, seed=options.seed)
+        if not isinstance(net.cod, Tree):
+            raise GlassfoldError("The network must give a tree: use gf.tree_fold(..., every_node=True).")
+        bags = [([tree.values for tree in part.xs], part.ys) for part in (train, validation)]
+        weights, bias = baselines.bag_of_words(target, task.vocabulary.size, *bags)
+        total = tree_fold(weights, graph(lambda left, right: left + right))
+        rivals = baselines.trivial(target, dom, train.ys)
+        rivals["linear"] = (total >> graph(lambda total: total + bias)).init(dom)
+        return Setup(task, train, validation, test, {head.name: net}, RECIPE, rivals)
+
+    def finish(self, chosen: str, trained: Network, setup: Setup) -> tuple[Task, Network]:
+        return self, (trained >> root).init()
+
+    def examples(self, data: Any) -> Examples:
+        return self._examples(*_with_root_labels(data))
+
+    def predict(self, net: Network, data: Any) -> Predictions:
+        trees, source = read_trees(data)
+        strange = {label for tree in trees for label in tree.labels} - {"", *self.target.labels}
+        if strange:
+            note(
+                f"{listed(sorted(strange), most=4)} in {source} stand first in a bracket, so were "
+                f"read as labels and not as words. Where there is no label, write {UNLABELLED}."
+            )
+        return outputs.predictions(self.target, net.batch([self._encode(tree) for tree in trees]))
+
+    def inputs(self) -> list[tuple[str, str]]:
+        return [("tree", f"words at its leaves, of which {len(self.vocabulary.words):,} are known")]
+
+    def _encode(self, tree: ParsedTree) -> TreeValue:
+        return TreeValue(self.vocabulary.encode(tree.words), np.array(tree.children, np.int32))
+
+    def _examples(self, trees: list[ParsedTree], source: str) -> Examples:
+        number = {label: i for i, label in enumerate(self.target.labels)}
+        at_nodes = [np.array([number.get(label, UNSEEN) for label in t.labels]) for t in trees]
+        at_roots = self.target.encode(label_cells([tree.labels[-1] for tree in trees], source))
+        return Examples([self._encode(tree) for tree in trees], at_roots, taught=at_nodes)
+
+
+def _with_root_labels(data: Any) -> tuple[list[ParsedTree], str]:
+    trees, source = read_trees(data)
+    bare = [tree.line for tree in trees if not tree.labels[-1]]
+    if len(bare) == len(trees):
+        raise GlassfoldError(f"No tree in {source} has a label at its root.")
+    if bare:
+        note(f"Left out {counted(len(bare), 'tree')} of {source} with no root label, as on line {bare[0]}.")
+    return [tree for tree in trees if tree.labels[-1]], source

@@ -1,0 +1,49 @@
+import os
+from pathlib import Path
+
+import jax
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+jax.config.update("jax_numpy_rank_promotion", "raise")
+# The tests run small programs once, so compiling them is nearly all of their time.
+jax.config.update("jax_disable_most_optimizations", True)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=int(os.environ.get("GLASSFOLD_EXAMPLES", "10")),
+    phases=[Phase.explicit, Phase.generate],
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not (SHARED / "data").is_dir():
+        pytest.skip("needs the data sets in ../shared")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def torch():
+    return pytest.importorskip("torch")
+
+
+def pytest_sessionfinish(session):
+    """In CI nothing may be skipped: a test that never runs protects nothing."""
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if os.environ.get("GLASSFOLD_NO_SKIPS") and reporter and reporter.stats.get("skipped"):
+        reporter.write_line("Tests were skipped, and GLASSFOLD_NO_SKIPS forbids that.")
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED

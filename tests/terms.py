@@ -1,0 +1,277 @@
+"""Random well-typed terms made of every primitive and combinator, and inputs for them."""
+
+import functools
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from hypothesis import strategies as st
+
+import glassfold as gf
+from glassfold.core.paths import spell
+from glassfold.core.primitives.nonlinear import ACTIVATIONS
+from glassfold.core.recursion import nodes
+
+POSITIVE_ONLY = ("log", "sqrt", "reciprocal")
+
+
+def bent(x):
+    return x + jnp.sin(x) / 2
+
+
+class Maker:
+    def __init__(self, seed, saveable=False):
+        self.random, self.saveable = np.random.default_rng(seed), saveable
+
+    def pick(self, options):
+        return options[self.random.integers(len(options))]
+
+    def size(self, least=1):
+        return int(self.random.integers(least, 5))
+
+    def flip(self):
+        return bool(self.random.integers(2))
+
+    def type(self):
+        vector, token = gf.Array(self.size()), gf.Token(self.size(2))
+        picture = gf.Array(self.size(3) + 1, self.size(3), self.pick([1, 2]))
+        sequences = [gf.Seq(vector), gf.Seq(vector), gf.Seq(token), gf.Seq(gf.Seq(vector))]
+        pairs = [(vector, token), (gf.Seq(vector), gf.Seq(token)), (gf.Seq(vector), gf.Array(2))]
+        trees = [gf.Tree(vector), gf.Tree(token), (gf.Tree(token), gf.Array(2))]
+        return self.pick([vector, vector, picture, picture, *sequences, *pairs, *trees])
+
+    def network(self, dom, depth=2, layers=None):
+        net = gf.identity(dom)
+        for _ in range(layers or int(self.random.integers(1, 4))):
+            layer = self.layer(net.cod, depth)
+            net = net >> layer.init(net.cod, seed=int(self.random.integers(99)), dtype="float64")
+        return net
+
+    def inner(self, depth):
+        """An architecture that becomes a random network on whatever type it meets."""
+        return gf.Architecture("random", lambda dom, _: self.network(dom, depth - 1, 1))
+
+    def to_vector(self, size, depth):
+        def build(dom, _):
+            net = self.network(dom, depth - 1, 1) if depth > 0 else gf.identity(dom)
+            return (net >> self.summary(net.cod) >> gf.dense(size, "tanh")).init(dtype="float64")
+
+        return gf.Architecture("random", build)
+
+    def summary(self, dom):
+        """The shortest way from any type to a vector."""
+        match dom:
+            case gf.Array():
+                return gf.flatten()
+            case gf.Token():
+                return gf.embedding(2)
+            case gf.Seq():
+                return gf.map(self.summary(dom.item)) >> gf.reduce(self.pick(["sum", "mean", "max"]))
+            case gf.Tree():
+                return gf.root >> self.summary(dom.item)
+        return gf.graph(lambda *parts: gf.concat(*map(self.wire_summary, parts)))
+
+    def wire_summary(self, wire):
+        if isinstance(wire, tuple):
+            return gf.concat(*map(self.wire_summary, wire))
+        return self.summary(wire.type)(wire)
+
+    def activation(self):
+        name = self.pick([*ACTIVATIONS, *([] if self.saveable else [bent] * 3)])
+        if name in POSITIVE_ONLY:
+            return gf.graph(lambda x: gf.activation(name)(gf.sigmoid(x) + 0.5))
+        return gf.tanh >> gf.activation(name) if name in ("exp", "square") else gf.activation(name)
+
+    def cell(self, depth):
+        units = self.size()
+        if depth > 0 and self.flip():
+            update = self.to_vector(units, depth)
+            return gf.graph(lambda h, x: (new := update(h, x), new * h + 1), state=gf.Array(units))
+        stock = self.pick([gf.rnn(units), gf.lstm(units), gf.gru(units), gf.gru(units, "before")])
+        reading = self.to_vector(2, 0)
+        return gf.graph(lambda state, x: stock(state, reading(x)), state=stock.state)
+
+    def layer(self, dom, depth):
+        match dom:
+            case gf.Token():
+                return self.pick([gf.embedding(self.size()), gf.one_hot()])
+            case gf.Array():
+                return self.pick(self.on_array(dom, depth))()
+            case gf.Seq():
+                return self.pick(self.on_sequence(dom, depth))()
+            case gf.Tree():
+                return self.pick([lambda: gf.map(self.inner(depth)), *[lambda: self.tree_fold(depth)] * 2])()
+            case (gf.Seq(), gf.Seq()) if self.flip():
+                return gf.zip
+            case (gf.Seq(), gf.Array()) if self.flip():
+                return self.pick([gf.map(self.to_vector(2, depth)), gf.map_accum(self.cell(depth))])
+            case (gf.Tree(), gf.Array()):
+                return self.tree_fold(depth)
+        if len(dom) == 2 and self.flip():
+            return self.inner(depth) @ self.inner(depth)
+        return self.summary(dom)
+
+    def tree_fold(self, depth):
+        units = self.size()
+        leaf, node = self.pick([gf.recursive, gf.tree_lstm])(units)
+        return gf.tree_fold(self.to_vector(2, depth - 1) >> leaf, node, every_node=self.flip())
+
+    def on_sequence(self, dom, depth):
+        options = [
+            lambda: gf.map(self.inner(depth)),
+            lambda: gf.fold(self.cell(depth), reverse=self.flip(), whole_state=self.flip()),
+            lambda: gf.map_accum(self.cell(depth), reverse=self.flip()),
+            lambda: gf.bidirectional(self.cell(0), self.cell(0)),
+        ]
+        if isinstance(dom.item, gf.Array):
+            padding = self.pick(["valid", "same", "causal", 1])
+            options += [
+                lambda: gf.reduce(self.pick(["sum", "mean", "max"])),
+                lambda: gf.softmax(log=self.flip()),
+                lambda: gf.windows(self.size(), stride=self.pick([1, 2]), padding=padding),
+            ]
+            if len(dom.item.shape) == 1:
+                options += [lambda: gf.conv(2, self.size(), "tanh", padding=padding)]
+        return options
+
+    def on_array(self, dom, depth):
+        shape = dom.shape
+        options = [
+            self.activation,
+            lambda: gf.dropout(0.5),
+            lambda: gf.graph(lambda x: (x * self.random.normal(size=shape) - 1, gf.tanh(x) * x)),
+        ]
+        if not shape:
+            return [*options, gf.flatten]
+        axis = int(self.random.integers(len(shape)))
+        options += [
+            gf.batch_norm,
+            gf.as_sequence,
+            lambda: gf.softmax(axis=axis, log=self.flip()),
+            lambda: gf.reduce(self.pick(["sum", "mean", "max"]), axis=axis),
+            lambda: gf.graph(lambda x: x[::-1] - x[:1]),
+        ]
+        if len(shape) == 1:
+            mask = self.random.integers(2, size=(3, shape[0] + 1))
+            twice = gf.dense(shape[0], "tanh")
+            step = gf.graph(lambda seed: (twice(seed), seed * seed))
+            return options + [
+                lambda: gf.dense(self.size(), self.activation(), bias=self.flip()),
+                lambda: gf.layer(self.random.normal(size=mask.shape), "sigmoid", mask),
+                lambda: gf.residual(self.to_vector(shape[0], depth)),
+                lambda: gf.graph(lambda x: twice(twice(x)) + x),
+                lambda: gf.unfold(self.pick([step, gf.gru(shape[0])]), self.size()),
+            ]
+        size = tuple(int(self.random.integers(1, min(n, 3) + 1)) for n in shape[:-1])
+        sliding = {"stride": self.pick([1, 2, size]), "padding": self.pick(["valid", "same"])}
+        return options + 2 * [
+            gf.flatten,
+            lambda: gf.conv(self.size(), size, **sliding),
+            lambda: gf.depthwise_conv(size, multiplier=2, **sliding),
+            lambda: self.pick([gf.max_pool, gf.avg_pool])(size, **sliding),
+        ]
+
+    def shaken(self, net):
+        """With no weight or statistic left at the special value that it starts from."""
+        with jax.enable_x64(True):
+            net = jax.tree.map(lambda w: w + self.random.normal(0, 0.3, w.shape), net)
+        norms = {path: n for path, n in nodes(net) if n.kind == "batch_norm"}
+        statistics = {
+            spell(path): tuple(self.random.uniform(0.5, 2, (2, len(norm.scale))))
+            for path, norm in norms.items()
+        }
+        return gf.with_statistics(net, statistics)
+
+    def value(self, type_):
+        """An example as plain Python: sequences are lists, so that the reference can loop."""
+        match type_:
+            case gf.Array():
+                return self.random.normal(size=type_.shape)
+            case gf.Token():
+                return np.int32(self.random.integers(type_.count))
+            case gf.Seq():
+                return [self.value(type_.item) for _ in range(self.pick([0, 1, 2, 3, 5, 6]))]
+            case gf.Tree():
+                shape = gf.tree(self.shape(self.size()))
+                items = np.stack([self.value(type_.item) for _ in shape.values])
+                return gf.TreeValue(items, shape.children)
+        return tuple(self.value(part) for part in type_)
+
+    def shape(self, leaves):
+        cut = int(self.random.integers(1, leaves)) if leaves > 1 else None
+        return 0 if cut is None else [self.shape(cut), self.shape(leaves - cut)]
+
+
+@dataclass
+class Case:
+    net: gf.Network
+    xs: list
+    maker: Maker
+
+    @property
+    def x(self):
+        return self.xs[0]
+
+    def following(self, net):
+        """A random network that can come after this one."""
+        return self.maker.shaken(self.maker.network(net.cod, depth=1))
+
+    def loss(self, net):
+        """A smooth loss on any output: a random network down to a vector, then squared error."""
+        readout = self.maker.shaken(self.maker.to_vector(2, 0).init(net.cod, dtype="float64"))
+        return readout << gf.squared_error(self.maker.random.normal(size=2), rate=0.3)
+
+
+def case(seed, saveable=False):
+    maker = Maker(seed, saveable)
+    net = maker.network(maker.type())
+    if not net.weight_count:  # so that it has a precision, and something to learn
+        net = net >> maker.to_vector(2, 0).init(net.cod, dtype="float64")
+    net = maker.shaken(net)
+    return Case(net, [maker.value(net.dom) for _ in range(3)], maker)
+
+
+def cases(saveable=False):
+    return st.integers(0, 2**32 - 1).map(functools.partial(case, saveable=saveable))
+
+
+def kinds(net):
+    """The node classes in a term, with those that work along time counted apart."""
+    found = {node.kind for _, node in nodes(net)}
+    return found | {f"{n.kind} over time" for _, n in nodes(net) if getattr(n, "axis", 0) is None}
+
+
+@functools.cache
+def covering_seeds(saveable=False):
+    """A few seeds whose terms between them hold all that the first hundred do."""
+    held = {seed: kinds(case(seed, saveable).net) for seed in range(100)}
+    missing, chosen = set().union(*held.values()), []
+    while missing:
+        chosen.append(max(held, key=lambda seed: len(held[seed] & missing)))
+        missing -= held[chosen[-1]]
+    return chosen
+
+
+@st.composite
+def perceptrons(draw, least=1):
+    """The paper's own networks: `(transition, activation, mask)` for each layer, a state, a loss."""
+    random = np.random.default_rng(draw(st.integers(0, 2**32 - 1)))
+    sizes = random.integers(1, 5, size=random.integers(least, 5) + 1)
+    layers = [
+        (random.normal(size=(k, n + 1)), random.choice(["sigmoid", "tanh"]), random.random((k, n)) < 0.7)
+        for n, k in zip(sizes, sizes[1:], strict=False)
+    ]
+    return layers, random.normal(size=sizes[0]), random.normal(size=sizes[-1])
+
+
+def numbers(value):
+    """All the real numbers of a value or a network in order, however its sequences are written."""
+    if isinstance(value, gf.TreeValue):
+        return numbers(value.values)
+    leaves = [np.asarray(leaf, float).ravel() for leaf in jax.tree.leaves(value)]
+    return np.concatenate([[], *leaves])
+
+
+def assert_close(actual, expected, tolerance=1e-10):
+    np.testing.assert_allclose(numbers(actual), numbers(expected), rtol=tolerance, atol=tolerance)
