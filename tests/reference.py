@@ -34,7 +34,10 @@ def windows(sliding, x):
     """By position, each window of an array whose last axis is the channels."""
     pads = [*sliding.padding, *[(0, 0)] * (x.ndim - len(sliding.size))]
     x = np.pad(x, pads, constant_values=-np.inf if sliding.repeat_edge else 0)
-    starts = [range(0, n - k + 1, s) for n, k, s in zip(x.shape, sliding.size, sliding.stride, strict=False)]
+    starts = [
+        range(0, n - k + 1, s)
+        for n, k, s in zip(x.shape, sliding.size, sliding.stride, strict=False)
+    ]
     return [
         x[tuple(slice(i, i + k) for i, k in zip(corner, sliding.size, strict=True))]
         for corner in itertools.product(*starts)
@@ -101,7 +104,9 @@ def opened(x):
 def map_(node, x):
     container, given = opened(x)
     if isinstance(container, gf.TreeValue):
-        return gf.TreeValue([run(node.each, given(a)) for a in container.values], container.children)
+        return gf.TreeValue(
+            [run(node.each, given(a)) for a in container.values], container.children
+        )
     return [run(node.each, given(item)) for item in container]
 
 

@@ -67,7 +67,9 @@ class Maker:
             case gf.Token():
                 return gf.embedding(2)
             case gf.Seq():
-                return gf.map(self.summary(dom.item)) >> gf.reduce(self.pick(["sum", "mean", "max"]))
+                return gf.map(self.summary(dom.item)) >> gf.reduce(
+                    self.pick(["sum", "mean", "max"])
+                )
             case gf.Tree():
                 return gf.root >> self.summary(dom.item)
         return gf.graph(lambda *parts: gf.concat(*map(self.wire_summary, parts)))
@@ -101,7 +103,9 @@ class Maker:
             case gf.Seq():
                 return self.pick(self.on_sequence(dom, depth))()
             case gf.Tree():
-                return self.pick([lambda: gf.map(self.inner(depth)), *[lambda: self.tree_fold(depth)] * 2])()
+                return self.pick(
+                    [lambda: gf.map(self.inner(depth)), *[lambda: self.tree_fold(depth)] * 2]
+                )()
             case (gf.Seq(), gf.Seq()) if self.flip():
                 return gf.zip
             case (gf.Seq(), gf.Array()) if self.flip():
@@ -259,7 +263,11 @@ def perceptrons(draw, least=1):
     random = np.random.default_rng(draw(st.integers(0, 2**32 - 1)))
     sizes = random.integers(1, 5, size=random.integers(least, 5) + 1)
     layers = [
-        (random.normal(size=(k, n + 1)), random.choice(["sigmoid", "tanh"]), random.random((k, n)) < 0.7)
+        (
+            random.normal(size=(k, n + 1)),
+            random.choice(["sigmoid", "tanh"]),
+            random.random((k, n)) < 0.7,
+        )
         for n, k in zip(sizes, sizes[1:], strict=False)
     ]
     return layers, random.normal(size=sizes[0]), random.normal(size=sizes[-1])

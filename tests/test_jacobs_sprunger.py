@@ -77,12 +77,16 @@ def test_mazurs_variant_keeps_the_biases():
     mask = [[1, 1, 0], [1, 1, 0]]
     net = gf.layer(T, "sigmoid", mask) >> gf.layer(S, "sigmoid", mask)
     updated = gf.backprop(net, A, gf.squared_error(TARGET, rate=0.5))
-    as_printed(updated[0].transition, [[0.14978072, 0.19956143, 0.35], [0.24975114, 0.29950229, 0.35]])
+    as_printed(
+        updated[0].transition, [[0.14978072, 0.19956143, 0.35], [0.24975114, 0.29950229, 0.35]]
+    )
 
 
 def test_definition_2_1_mutable_frozen_and_absent_connections():
     net = gf.layer(np.array([[0.0, 0.7, 0.0, 0.1]]), "tanh", mask=[[True, False, False]])
-    mutable, frozen, absent, bias = gf.backprop(net, np.ones(3), gf.squared_error([0.0])).transition[0]
+    mutable, frozen, absent, bias = gf.backprop(
+        net, np.ones(3), gf.squared_error([0.0])
+    ).transition[0]
     assert (frozen, absent) == (0.7, 0.0)
     assert mutable < 0 and bias < 0.1
     assert net.mask.tolist() == [[True, False, False, True]]
@@ -136,7 +140,10 @@ def test_proposition_4_3_and_definition_5_1(example):
     for i, (transition, name, mask) in enumerate(layers):
 
         def whole(x, i=i, name=name):
-            return np.sum((forward([*layers[:i], (x, name, 0), *layers[i + 1 :]], a) - target) ** 2) / 2
+            return (
+                np.sum((forward([*layers[:i], (x, name, 0), *layers[i + 1 :]], a) - target) ** 2)
+                / 2
+            )
 
         gradient = gf.layer_gradient(net[i], gf.feed(net, a)[i], net[i + 1 :] << loss)
         assert_close(gradient, differences(whole, transition), 1e-7)

@@ -69,7 +69,13 @@ def test_only_a_graph_ties_weights():
 
 def test_wires_do_numpys_arithmetic():
     def formula(a, b):
-        return (2 - a) * b / 4 + np.arange(3.0) * a**3 - 1 / (b * b + 1) + a[::-1] / (a[0] + 9) - b[..., 1]
+        return (
+            (2 - a) * b / 4
+            + np.arange(3.0) * a**3
+            - 1 / (b * b + 1)
+            + a[::-1] / (a[0] + 9)
+            - b[..., 1]
+        )
 
     net = gf.graph(formula).init((VECTOR, gf.Array(3, 3)))
     b = np.arange(9, dtype=np.float32).reshape(3, 3) / 7
@@ -77,7 +83,10 @@ def test_wires_do_numpys_arithmetic():
 
 
 def test_the_gate_of_a_product_is_found_on_either_side():
-    for wiring in [lambda x: gf.tanh(x) * (1 - gf.sigmoid(x)), lambda x: (1 - gf.sigmoid(x)) * gf.tanh(x)]:
+    for wiring in [
+        lambda x: gf.tanh(x) * (1 - gf.sigmoid(x)),
+        lambda x: (1 - gf.sigmoid(x)) * gf.tanh(x),
+    ]:
         net = gf.graph(wiring).init(VECTOR)
         gate, _ = net.steps[-1][1]
         assert net.boxes[net.steps[gate - 1][0]].kind == "rescale"

@@ -1,8 +1,8 @@
 """Every public name. The package imports this on first use, so that `--help` needs no JAX."""
 
 from glassfold.core.composition import identity, named
-from glassfold.core.losses import Loss, cross_entropy, squared_error
 from glassfold.core.erosion import pull_erosion
+from glassfold.core.losses import Loss, cross_entropy, squared_error
 from glassfold.core.recursion import ana, cata
 from glassfold.core.term import Architecture, Network
 from glassfold.core.types import Array, Seq, Token, Tree
@@ -12,14 +12,94 @@ from glassfold.errors import GlassfoldError, GlassfoldWarning
 from glassfold.formats.model_file import load, save
 from glassfold.layers.activations import activation, relu, sigmoid, softmax, tanh
 from glassfold.layers.cells import gru, lstm, recursive, rnn, tree_lstm
-from glassfold.layers.convolution import avg_pool, conv, depthwise_conv, lenet5, max_pool, separable_conv, windows
+from glassfold.layers.convolution import (
+    avg_pool,
+    conv,
+    depthwise_conv,
+    lenet5,
+    max_pool,
+    separable_conv,
+    windows,
+)
 from glassfold.layers.dense import batch_norm, dense, dropout, embedding, layer, residual
-from glassfold.layers.schemes import bidirectional, fold, map_ as map, map_accum, root, scan, tree_fold, unfold
-from glassfold.layers.shapes import as_sequence, concat, flatten, one_hot, reduce, reshape, zip_ as zip
+from glassfold.layers.schemes import bidirectional, fold, map_accum, root, scan, tree_fold, unfold
+from glassfold.layers.schemes import map_ as map
+from glassfold.layers.shapes import as_sequence, concat, flatten, one_hot, reduce, reshape
+from glassfold.layers.shapes import zip_ as zip
 from glassfold.model.model import Model
 from glassfold.model.training import train
 from glassfold.training.backprop import Learner, backprop, feed, layer_gradient
 from glassfold.training.fit import fit
 from glassfold.training.mode import training_mode, with_statistics
 
-__all__ = ["Model", "train", 'Architecture', 'Array', 'GlassfoldError', 'GlassfoldWarning', 'Learner', 'Loss', 'Network', 'Padded', 'Seq', 'Token', 'Tree', 'TreeValue', 'activation', 'ana', 'as_sequence', 'avg_pool', 'backprop', 'batch_norm', 'bidirectional', 'cata', 'concat', 'conv', 'cross_entropy', 'dense', 'depthwise_conv', 'dropout', 'embedding', 'feed', 'fit', 'flatten', 'fold', 'graph', 'gru', 'identity', 'layer', 'layer_gradient', 'lenet5', 'load', 'lstm', 'map', 'map_accum', 'max_pool', 'named', 'one_hot', 'pull_erosion', 'recursive', 'reduce', 'relu', 'reshape', 'residual', 'rnn', 'root', 'save', 'scan', 'separable_conv', 'sigmoid', 'softmax', 'squared_error', 'tanh', 'training_mode', 'tree', 'tree_fold', 'tree_lstm', 'unfold', 'windows', 'with_statistics', 'zip']
+__all__ = [
+    "Architecture",
+    "Array",
+    "GlassfoldError",
+    "GlassfoldWarning",
+    "Learner",
+    "Loss",
+    "Model",
+    "Network",
+    "Padded",
+    "Seq",
+    "Token",
+    "Tree",
+    "TreeValue",
+    "activation",
+    "ana",
+    "as_sequence",
+    "avg_pool",
+    "backprop",
+    "batch_norm",
+    "bidirectional",
+    "cata",
+    "concat",
+    "conv",
+    "cross_entropy",
+    "dense",
+    "depthwise_conv",
+    "dropout",
+    "embedding",
+    "feed",
+    "fit",
+    "flatten",
+    "fold",
+    "graph",
+    "gru",
+    "identity",
+    "layer",
+    "layer_gradient",
+    "lenet5",
+    "load",
+    "lstm",
+    "map",
+    "map_accum",
+    "max_pool",
+    "named",
+    "one_hot",
+    "pull_erosion",
+    "recursive",
+    "reduce",
+    "relu",
+    "reshape",
+    "residual",
+    "rnn",
+    "root",
+    "save",
+    "scan",
+    "separable_conv",
+    "sigmoid",
+    "softmax",
+    "squared_error",
+    "tanh",
+    "train",
+    "training_mode",
+    "tree",
+    "tree_fold",
+    "tree_lstm",
+    "unfold",
+    "windows",
+    "with_statistics",
+    "zip",
+]

@@ -59,7 +59,8 @@ def train(
     horizon: Annotated[int | None, _option("N", "How many steps a forecast gives.")] = None,
     text: Annotated[str | None, _option("COLUMN", "The text: makes it a text task.")] = None,
     task: Annotated[
-        str | None, _option("NAME", "table, image, forecast, text or tree; only tree must be named.")
+        str | None,
+        _option("NAME", "table, image, forecast, text or tree; only tree must be named."),
     ] = None,
     test: Annotated[
         Path | None, _option("DATA", "Rows to score; by default a fifth is set aside.")

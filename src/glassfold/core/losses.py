@@ -17,7 +17,6 @@ from glassfold.core.values import Padded, TreeValue, Value, is_traced
 from glassfold.errors import GlassfoldError
 
 
-
 @final
 class Loss(eqx.Module):
     """A real-valued predicate on states. `loss(y)` is its value and `loss.erosion(y)` its gradient.

@@ -30,7 +30,17 @@ from glassfold.core.paths import Key, Path, spell
 from glassfold.core.primitives.base import Primitive, Rows
 from glassfold.core.term import Network
 from glassfold.core.types import atoms, map_atoms
-from glassfold.core.values import Padded, TreeValue, Value, both_live, extent, lengths_of, live_places, select, unpadded
+from glassfold.core.values import (
+    Padded,
+    TreeValue,
+    Value,
+    both_live,
+    extent,
+    lengths_of,
+    live_places,
+    select,
+    unpadded,
+)
 
 Rule: TypeAlias = Callable[[Primitive, Value, "Scope"], Value]
 
@@ -155,7 +165,9 @@ def _tree_fold(node: TreeFold, x: Value, scope: Scope) -> Value:
         # Each place is written once, on zeros, so adding is setting; its gradient is cheaper.
         return jax.tree.map(lambda a, b: a.at[row[:, None], positions].add(b), values, new)
 
-    at_leaves = _at_each(node.leaf, read(tree.values, leaves), context, real_leaves, scope.at("leaf"))
+    at_leaves = _at_each(
+        node.leaf, read(tree.values, leaves), context, real_leaves, scope.at("leaf")
+    )
     blank = jax.tree.map(lambda a: jnp.zeros((rows, capacity, *a.shape[2:]), a.dtype), at_leaves)
 
     def step(states: Value, now: Any, scope: Scope) -> tuple[Value, None]:
@@ -168,7 +180,9 @@ def _tree_fold(node: TreeFold, x: Value, scope: Scope) -> Value:
 
     children = select(real_inner, read(tree.children, inner))  # idle steps read leaf 0
     inputs = (inner, children, real_inner, both_live(scope.rows.live, real_inner, capacity // 2))
-    states, _ = _loop(step, write(blank, leaves, at_leaves), inputs, capacity // 2, scope.at("node"))
+    states, _ = _loop(
+        step, write(blank, leaves, at_leaves), inputs, capacity // 2, scope.at("node")
+    )
     return TreeValue(states, tree.children, tree.lengths)
 
 

@@ -246,7 +246,9 @@ def trace(function: Callable[..., Any], dom: Type, site: Site) -> Graph:
     finally:
         _recording.reset(token)
     pattern, cod = tape.pattern(result), map_atoms(lambda wire: wire.type, result)
-    return Graph(tuple(tape.boxes.values()), tuple(tape.boxes), tuple(tape.steps), pattern, dom, cod)
+    return Graph(
+        tuple(tape.boxes.values()), tuple(tape.boxes), tuple(tape.steps), pattern, dom, cod
+    )
 
 
 def _arity(function: Callable[..., Any]) -> int | None:

@@ -102,7 +102,7 @@ class DateColumn:
         days = _days(cells, self.day_first)
         filled = _filled(cells, days, self.median, self.has_missing)
         when = pd.DatetimeIndex(np.round(filled * 86400).astype("datetime64[s]"))
-        calendar = [when.month - 1, when.weekday] + [when.hour] * self.has_hours
+        calendar = [when.month - 1, when.day_of_week] + [when.hour] * self.has_hours
         tokens = [part.to_numpy() for part in calendar] + [np.isnan(days)] * self.has_missing
         return [filled - self.median], tokens
 
@@ -184,7 +184,9 @@ def infer_column(cells: Cells, may_be_key: bool = True) -> Column | str:
         return "nearly every row has a value of its own, as in a key or free text"
     if np.mean(~np.isnan(numbers[filled])) > 0.5:
         words = cells.example(filled & np.isnan(numbers))
-        note(f"Column {cells.name!r} mixes numbers with words, such as {words}: read as categories.")
+        note(
+            f"Column {cells.name!r} mixes numbers with words, such as {words}: read as categories."
+        )
     ranked = sorted(counts, key=lambda level: (-counts[level], level))
     if len(ranked) > MOST_LEVELS:
         note(

@@ -76,7 +76,10 @@ class Frequency:
 
     def describe(self) -> str:
         size, unit = self.step, {"number": "step"}.get(self.unit, self.unit)
-        larger = {"second": {"week": WEEK, "day": DAY, "hour": HOUR, "minute": 60}, "month": {"year": 12}}
+        larger = {
+            "second": {"week": WEEK, "day": DAY, "hour": HOUR, "minute": 60},
+            "month": {"year": 12},
+        }
         for name, length in larger.get(self.unit, {}).items():
             if size % length == 0:
                 size, unit = size // length, name
@@ -108,7 +111,11 @@ def infer_frequency(times: Ticks, are_dates: bool) -> Frequency:
     if are_dates and usual >= 28 * DAY:
         months = dates.astype("datetime64[M]")
         into, before_end = times - _seconds(months), times - _seconds(months + 1)
-        fits = {offset: np.mean(side == offset) for side in (into, before_end) for offset in [_commonest(side)]}
+        fits = {
+            offset: np.mean(side == offset)
+            for side in (into, before_end)
+            for offset in [_commonest(side)]
+        }
         if len(np.unique(months)) == len(times) and max(fits.values()) > 0.5:
             unit, offset = "month", max(fits, key=fits.__getitem__)
     elif are_dates and usual == DAY and np.ptp(times) > 2 * WEEK:

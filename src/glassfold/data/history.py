@@ -52,7 +52,10 @@ class History:
         names = _reading_names(table.rows(positions < validation_start), target, clock.name)
         kept = positions < stop
         series = regular(table.rows(kept), times[kept], frequency, names).up_to_last_target()
-        if len(series) < FEWEST_STEPS or series.stop < test_start - (test_start - validation_start) / 2:
+        if (
+            len(series) < FEWEST_STEPS
+            or series.stop < test_start - (test_start - validation_start) / 2
+        ):
             raise GlassfoldError(
                 f"{table.source} has {target!r} for {counted(len(series), 'step')}. Training, "
                 f"validating and testing a forecast needs at least {FEWEST_STEPS}, up to its last date."
@@ -71,7 +74,9 @@ def _clear_of(start: int, stop: int, tested: NDArray[Any], frequency: Frequency)
     if first >= stop or tested.max() < start:
         return stop
     if first - start < FEWEST_STEPS:
-        raise GlassfoldError("The test file covers the training file's dates. It must come after them.")
+        raise GlassfoldError(
+            "The test file covers the training file's dates. It must come after them."
+        )
     note(
         f"The test file begins on {frequency.spell(first)[0]}, so training does not see "
         f"{counted(stop - first, 'step')} of its own file from there on."
@@ -85,9 +90,13 @@ def _reading_names(training: Table, target: str, time: str) -> list[str]:
     names = [target]
     for name in (name for name in training.frame.columns if name not in (target, time)):
         column = infer_column(training.column(name))
-        if isinstance(column, NumberColumn) or (isinstance(column, CategoryColumn) and column.is_flag):
+        if isinstance(column, NumberColumn) or (
+            isinstance(column, CategoryColumn) and column.is_flag
+        ):
             names.append(name)
         else:
-            reason = column if isinstance(column, str) else "a forecast reads only numbers and flags"
+            reason = (
+                column if isinstance(column, str) else "a forecast reads only numbers and flags"
+            )
             note(f"Left out column {name!r}: {reason}.")
     return names

@@ -118,7 +118,9 @@ def _has_classes(folder: Path) -> bool:
 
 def _idx_pair(images: Path) -> Pictures:
     stem = re.sub(r"images([-._]idx)[34]", r"labels\g<1>1", images.name.removesuffix(".gz"))
-    found = [path for path in (images.with_name(stem + end) for end in ("", ".gz")) if path.exists()]
+    found = [
+        path for path in (images.with_name(stem + end) for end in ("", ".gz")) if path.exists()
+    ]
     pixels = read_idx(images)
     labels = read_idx(found[0]) if found and found[0] != images else None
     if labels is not None and labels.shape != pixels.shape[:1]:
@@ -131,7 +133,9 @@ def _idx_pair(images: Path) -> Pictures:
 
 def _from_array(pixels: NDArray[Any], labels: NDArray[Any] | None, source: str) -> Pictures:
     if pixels.ndim not in (3, 4) or not pixels.size or pixels.dtype.kind not in "fiub":
-        raise GlassfoldError(f"{source} is not pictures × height × width: it is {_size(pixels.shape)}.")
+        raise GlassfoldError(
+            f"{source} is not pictures × height × width: it is {_size(pixels.shape)}."
+        )
     pixels = pixels.reshape(*pixels.shape[:3], -1)
     return Pictures(pixels, np.arange(1, len(pixels) + 1), labels, source)
 
@@ -154,7 +158,9 @@ def _folder(folder: Path) -> Pictures:
         )
     if others := sorted(set(files) - set(pictures)):
         names = listed((path.name for path in others), most=3)
-        note(f"Skipped {counted(len(others), 'file')} in {folder} with no picture's ending: {names}.")
+        note(
+            f"Skipped {counted(len(others), 'file')} in {folder} with no picture's ending: {names}."
+        )
     parts = [path.relative_to(folder).parts for path in pictures]
     return _listing(pictures, folder, [part[0] if len(part) > 1 else "" for part in parts])
 

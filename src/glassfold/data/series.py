@@ -65,7 +65,9 @@ def readings(cells: Cells) -> Floats:
     """A column's numbers, with flags as 0 and 1."""
     keys = cells.keys()
     if set(keys) <= {"", *FLAGS} and (are_flags(keys) or np.isnan(cells.numbers()).all()):
-        return np.array([{"yes": 1, "no": 0}.get(FLAGS.get(key, ""), np.nan) for key in keys], float)
+        return np.array(
+            [{"yes": 1, "no": 0}.get(FLAGS.get(key, ""), np.nan) for key in keys], float
+        )
     return read_numbers(cells)
 
 
@@ -137,7 +139,9 @@ def regular(table: Table, times: Ticks, frequency: Frequency, names: list[str]) 
     for name, column in zip(names, grid.loc[distinct].to_numpy().T, strict=True):
         if np.isnan(column).any():
             blank = _some(frequency, distinct[np.isnan(column)])
-            note(f"{name!r} of {source} is missing on {blank}: the last reading was carried forward.")
+            note(
+                f"{name!r} of {source} is missing on {blank}: the last reading was carried forward."
+            )
     return Series(start, grid.to_numpy(float))
 
 
@@ -173,7 +177,12 @@ def wild_jump(column: Floats) -> float | None:
 
 
 def tamed(
-    series: Series, column: int, limit: float | None, name: str | None, frequency: Frequency, keep_from: float
+    series: Series,
+    column: int,
+    limit: float | None,
+    name: str | None,
+    frequency: Frequency,
+    keep_from: float,
 ) -> Series:
     """The series with a column's wild readings blanked, except from position `keep_from` on.
 
@@ -186,10 +195,15 @@ def tamed(
     wild = known.index[(known - recent).abs() > limit].to_numpy()
     values = series.values.copy()
     is_kept = series.start + wild >= keep_from
-    for rows, action in [(wild[~is_kept], "replaced by the last sane one"), (wild[is_kept], "kept")]:
+    for rows, action in [
+        (wild[~is_kept], "replaced by the last sane one"),
+        (wild[is_kept], "kept"),
+    ]:
         if name and len(rows):
             dates = frequency.spell(series.start + rows[:4])
-            shown = ", ".join(f"{known[row]:g} on {date}" for row, date in zip(rows, dates, strict=False))
+            shown = ", ".join(
+                f"{known[row]:g} on {date}" for row, date in zip(rows, dates, strict=False)
+            )
             more = ", …" * (len(rows) > 4)
             note(f"{name!r} has {counted(len(rows), 'wild reading')} ({shown}{more}), {action}.")
     values[wild[~is_kept], column] = np.nan

@@ -82,7 +82,9 @@ def _from_frame(frame: pd.DataFrame) -> pd.DataFrame:
     def plain(column: "pd.Series[Any]") -> Any:
         if column.dtype.kind in "iuf":
             return column.to_numpy(float, na_value=np.nan)
-        texts = ("" if gone else str(x).strip() for x, gone in zip(column, column.isna(), strict=True))
+        texts = (
+            "" if gone else str(x).strip() for x, gone in zip(column, column.isna(), strict=True)
+        )
         return pd.Series(list(texts), dtype=object)
 
     named = [name for name in frame.index.names if name is not None and name not in frame.columns]
@@ -165,8 +167,10 @@ def _from_header(
     header, rows = records[start][1], [row for _, row in records[start + 1 : _SAMPLE_ROWS]]
     recurs = any(name and row[i : i + 1] == [name] for row in rows for i, name in enumerate(header))
     numbers = [name for name in header if looks_numeric(name)]
-    counts_up = all(name.isdigit() for name in numbers) and len(set(numbers)) > 2 and all(
-        int(later) > int(earlier) for earlier, later in itertools.pairwise(numbers)
+    counts_up = (
+        all(name.isdigit() for name in numbers)
+        and len(set(numbers)) > 2
+        and all(int(later) > int(earlier) for earlier, later in itertools.pairwise(numbers))
     )
     if numbers and not counts_up and (recurs or len(numbers) >= len(header) - 1):
         raise GlassfoldError(

@@ -132,7 +132,9 @@ def labelled_rows(cells: Cells, as_classes: bool) -> NDArray[Any]:
     """The positions of the rows that have a target."""
     present = cells.keys() != "" if as_classes else ~np.isnan(read_numbers(cells))
     if not present.any():
-        raise GlassfoldError(f"The target {cells.name!r} is missing in every row of {cells.source}.")
+        raise GlassfoldError(
+            f"The target {cells.name!r} is missing in every row of {cells.source}."
+        )
     if not present.all():
         note(
             f"Left out {counted((~present).sum(), 'row')} of {cells.source} with no "

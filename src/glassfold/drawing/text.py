@@ -25,7 +25,8 @@ def outline(net: Network) -> str:
     rows.append(("total", "", f"{net.weight_count:,} weights"))
     names, types, counts = (max(map(len, column)) for column in zip(*rows, strict=True))
     return "\n".join(
-        f"{name:{names}}  {type_:{types}}  {count:>{counts}}".rstrip() for name, type_, count in rows
+        f"{name:{names}}  {type_:{types}}  {count:>{counts}}".rstrip()
+        for name, type_, count in rows
     )
 
 

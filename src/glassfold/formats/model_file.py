@@ -43,11 +43,9 @@ def load(path: PathLike) -> Network:
 def write(path: PathLike, contents: Contents) -> None:
     tensors: Tensors = {}
     networks = {name: encode(net, name, tensors) for name, net in contents.networks.items()}
-    document = {"format": FORMAT, "networks": networks, "model": contents.model}
-    text = json.dumps(document, allow_nan=False, separators=(",", ":"))
-    # One metadata entry, since several are written in no fixed order.
-    metadata = {"glassfold": _checksum(text, tensors) + text}
-    write_atomically(path, safetensors.numpy.save(tensors, metadata))
+    document: Any = {"format": FORMAT, "networks": networks, "model": contents.model}
+    document["checksum"] = _checksum(document, tensors)
+    write_atomically(path, safetensors.numpy.save(tensors, {"glassfold": _text(document)}))
 
 
 def read(path: PathLike, interpret: Callable[[Contents], T]) -> T:
@@ -58,11 +56,9 @@ def read(path: PathLike, interpret: Callable[[Contents], T]) -> T:
     try:
         tensors = safetensors.numpy.load(raw)
         header = json.loads(raw[8 : 8 + int.from_bytes(raw[:8], "little")])
-        entry = header["__metadata__"]["glassfold"]
-        checksum, text = entry[:64], entry[64:]
-        if checksum != _checksum(text, tensors):
+        document = json.loads(header["__metadata__"]["glassfold"])
+        if document.pop("checksum") != _checksum(document, tensors):
             raise ValueError("its checksum does not match")
-        document = json.loads(text)
         if document["format"] <= FORMAT:
             networks = {name: decode(term, tensors) for name, term in document["networks"].items()}
             if not all(isinstance(net, Network) for net in networks.values()):
@@ -90,8 +86,12 @@ _FAULTS = (
 )
 
 
-def _checksum(text: str, tensors: Tensors) -> str:
-    digest = hashlib.sha256(text.encode())
+def _text(document: Any) -> str:
+    return json.dumps(document, allow_nan=False, separators=(",", ":"))
+
+
+def _checksum(document: Any, tensors: Tensors) -> str:
+    digest = hashlib.sha256(_text(document).encode())
     for name, array in sorted(tensors.items()):
         digest.update(f"{name} {array.dtype.name} {list(array.shape)}".encode())
         digest.update(np.ascontiguousarray(array).tobytes())

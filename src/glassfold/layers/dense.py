@@ -66,7 +66,9 @@ def dense(
         if mask is not None:
             weight = np.where(_full_mask(mask, units, inputs)[:, :-1], weight, 0)
         start = None if bias is False else np.broadcast_to(0 if bias is True else bias, units)
-        return activated("dense", chain(*joining, _linear(weight, start, mask, site)), function, site)
+        return activated(
+            "dense", chain(*joining, _linear(weight, start, mask, site)), function, site
+        )
 
     return Architecture("dense", build)
 

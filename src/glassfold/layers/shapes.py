@@ -34,7 +34,9 @@ def concatenation(dom: Type, site: Site) -> Network:
     if not isinstance(dom, tuple) or not parts:
         raise Mismatch("a tuple of Arrays")
     joined = Concat(parts, len(parts[0].shape) - 1)
-    return joined if parts == dom else trace(lambda x: record(joined, (tuple(atoms(x)),)), dom, site)
+    return (
+        joined if parts == dom else trace(lambda x: record(joined, (tuple(atoms(x)),)), dom, site)
+    )
 
 
 concat = Architecture("concat", concatenation)

@@ -49,7 +49,7 @@ def train(
     with keeping_notes() as notes:
         setup = task_for(task, data, options).set_up(data, options)
         results = _fit_candidates(setup, epochs, seed, progress)
-        chosen = min(results, key=lambda name: _validation_loss(results[name]))
+        chosen = setup.task.choose({name: _validation_loss(r) for name, r in results.items()})
         fitted, trained = setup.task.finish(chosen, results[chosen].net, setup)
         evaluation = evaluate(fitted, trained, setup.baselines, setup.test)
     return Model(trained, evaluation, results[chosen].history, notes, fitted, setup.baselines)

@@ -76,6 +76,10 @@ class Task(abc.ABC):
     def inputs(self) -> list[tuple[str, str]]:
         """The name of each input, and what it is taken to be."""
 
+    def choose(self, losses: Mapping[str, float]) -> str:
+        """Which candidate to keep, given the validation loss of each."""
+        return min(losses, key=losses.__getitem__)
+
     def finish(self, chosen: str, trained: Network, setup: Setup) -> tuple["Task", Network]:
         """The task and the network that the model keeps, given the candidate that won."""
         return self, outputs.in_units(self.target, trained)

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from glassfold.core.primitives.affine import Zeros
 from glassfold.core.precision import SINGLE, as_weights
+from glassfold.core.primitives.affine import Zeros
 from glassfold.core.primitives.weighted import Embedding
-from glassfold.data.words import UNKNOWN
 from glassfold.core.term import Network
 from glassfold.core.types import Array, Token, Type
 from glassfold.core.wiring import graph, record
 from glassfold.data.targets import UNSEEN, Classes, Target
+from glassfold.data.words import UNKNOWN
 from glassfold.layers.dense import layer
 from glassfold.tasks import outputs
 

@@ -1,6 +1,7 @@
 """The forecast task: the next value of one column, from a window of the rows before it."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, final
 
@@ -11,12 +12,11 @@ from numpy.typing import NDArray
 from glassfold.core.term import Network
 from glassfold.core.types import Array
 from glassfold.data.columns import origin_for
+from glassfold.data.frequency import Frequency
 from glassfold.data.history import History
-from glassfold.data.frequency import Frequency, infer_frequency
 from glassfold.data.notes import note
 from glassfold.data.series import Clock, Series, regular, tamed, wild_jump
-from glassfold.data.splits import TEST_SHARE
-from glassfold.data.tables import Table, read_table
+from glassfold.data.tables import read_table
 from glassfold.data.targets import Quantity
 from glassfold.errors import GlassfoldError, counted, whole_number
 from glassfold.layers.shapes import flatten
@@ -29,8 +29,15 @@ from glassfold.tasks.recipe import Recipe
 from glassfold.tasks.rows import target_column
 
 COVERAGE = 0.9
+_LEVEL_HANDICAP = 1.1
 RECIPE = Recipe(
-    rate=3e-3, weight_decay=0.1, batch_size=32, epochs=100, fewest_steps=2000, patience=15, average=0.99
+    rate=3e-3,
+    weight_decay=0.1,
+    batch_size=32,
+    epochs=100,
+    fewest_steps=2000,
+    patience=15,
+    average=0.99,
 )
 _WAYS = {
     "level": "the level of {}",
@@ -89,7 +96,9 @@ class ForecastTask(Task):
         else:
             test = task._scored(history.separate_test)
         if not len(train.ys) or not len(validation.ys) or not len(test.ys):
-            raise GlassfoldError(f"{task.target.name!r} is missing on too many dates to learn from.")
+            raise GlassfoldError(
+                f"{task.target.name!r} is missing on too many dates to learn from."
+            )
 
         mean, spread = moments(train.xs[:, -1])
         mean[0], spread[0], count = task.target.mean, task.target.scale, len(task.readings)
@@ -124,7 +133,9 @@ class ForecastTask(Task):
                 "Choose a shorter one, or give a longer series."
             )
         if frequency.season and frequency.season > window:
-            note(f"The window is shorter than a season of {frequency.season} steps: no seasonal baseline.")
+            note(
+                f"The window is shorter than a season of {frequency.season} steps: no seasonal baseline."
+            )
         columns = tuple(
             Reading(name, float(np.nanmedian(values)), _origin(values), wild_jump(values))
             for name, values in zip(history.names, training.values.T, strict=True)
@@ -135,6 +146,10 @@ class ForecastTask(Task):
         sane = task._cleaned(training, keep_from=math.inf, quietly=True).values[:, 0]
         target = Quantity.of(stand_in.name, sane[~np.isnan(sane)], stand_in.origin)
         return replace(task, target=target)
+
+    def choose(self, losses: Mapping[str, float]) -> str:
+        # A model of the level fails when the level drifts, so it must win by more than luck.
+        return super().choose({**losses, "level": _LEVEL_HANDICAP * losses["level"]})
 
     def finish(self, chosen: str, trained: Network, setup: Setup) -> tuple[Task, Network]:
         note(f"Validation chose to predict {_WAYS[chosen].format(repr(self.target.name))}.")
@@ -221,7 +236,9 @@ class ForecastTask(Task):
         rows = rows[~np.isnan(targets[rows])]
         xs = self._rows(series)[rows[:, None] + np.arange(-self.window, 0)]
         following = np.append(targets, [np.nan] * horizon)[rows[:, None] + np.arange(horizon)]
-        return Examples(xs, targets[rows], context=(self._ahead(series.start + rows, horizon), following))
+        return Examples(
+            xs, targets[rows], context=(self._ahead(series.start + rows, horizon), following)
+        )
 
     def _ahead(self, firsts: NDArray[Any], horizon: int) -> NDArray[np.float32]:
         """The rows that predictions from these positions on will fill, as far as they are known."""
@@ -238,7 +255,11 @@ class ForecastTask(Task):
 def _conformal(errors: NDArray[np.float64]) -> float:
     """The error that the next one exceeds with chance 1 − COVERAGE, if it is like these."""
     known = np.sort(errors[~np.isnan(errors)])
-    return float(known[min(len(known), math.ceil(COVERAGE * (len(known) + 1))) - 1]) if len(known) else 0.0
+    return (
+        float(known[min(len(known), math.ceil(COVERAGE * (len(known) + 1))) - 1])
+        if len(known)
+        else 0.0
+    )
 
 
 def _origin(values: NDArray[np.float64]) -> float:

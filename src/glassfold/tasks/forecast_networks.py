@@ -30,7 +30,9 @@ def standardised(mean: Any, spread: Any) -> Architecture:
     return graph(standardise)
 
 
-def candidates(head: Architecture, mean: Any, spread: Any, readings: int, step_size: float) -> dict[str, Architecture]:
+def candidates(
+    head: Architecture, mean: Any, spread: Any, readings: int, step_size: float
+) -> dict[str, Architecture]:
     """Three ways to the next standardised target, of which validation picks one.
 
     `step_size` is the standard deviation of its changes. The last way sees each reading only as

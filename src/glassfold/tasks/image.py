@@ -36,7 +36,9 @@ def cnn(outputs: int, side: int) -> Architecture:
         size, padding = (5, "valid") if side >= 12 else (3, "same")
         blocks >>= conv(channels, size, padding=padding) >> max_pool(2) >> relu
         side, channels = (side - 4 * (size == 5)) // 2, min(2 * channels, 64)
-    return blocks >> flatten() >> dropout(0.2) >> dense(256, "relu") >> dropout(0.3) >> dense(outputs)
+    return (
+        blocks >> flatten() >> dropout(0.2) >> dense(256, "relu") >> dropout(0.3) >> dense(outputs)
+    )
 
 
 @final

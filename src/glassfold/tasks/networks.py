@@ -9,6 +9,7 @@ from typing import Any
 
 from glassfold.core.term import Architecture, Network, Site, Term, label_of, place
 from glassfold.core.types import Array, Tree, Type
+from glassfold.core.wiring import graph
 from glassfold.data.notes import note
 from glassfold.errors import GlassfoldError, choose, counted
 from glassfold.files import existing
@@ -17,7 +18,6 @@ from glassfold.layers.cells import gru, lstm, rnn
 from glassfold.layers.dense import dense
 from glassfold.layers.schemes import fold, map_
 from glassfold.layers.shapes import concat
-from glassfold.core.wiring import graph
 
 Maker = Callable[[int], Term]
 _FROM_FILE = re.compile(r"(.+\.py)(?::(\w*))?")
@@ -53,9 +53,13 @@ def _with_readout(net: Network, outputs: int, site: Site) -> Network:
     if last == Array(outputs):
         return net
     if not isinstance(last, Array) or len(last.shape) != 1:
-        raise GlassfoldError(f"The network gives {cod}, but must end in a vector: Array({outputs}).")
+        raise GlassfoldError(
+            f"The network gives {cod}, but must end in a vector: Array({outputs})."
+        )
     note(f"The network gives {cod}, so a dense layer with {counted(outputs, 'output')} was added.")
-    return net >> place(map_(dense(outputs)) if isinstance(cod, Tree) else dense(outputs), cod, site)
+    return net >> place(
+        map_(dense(outputs)) if isinstance(cod, Tree) else dense(outputs), cod, site
+    )
 
 
 def _made_by(function: Callable[..., Any], outputs: int) -> Term:
@@ -93,4 +97,9 @@ def sequence_readers(units: int) -> dict[str, Architecture]:
     def brnn(xs: Any) -> Any:
         return concat(forward(xs), backward(xs))
 
-    return {"lstm": fold(lstm(units)), "gru": fold(gru(units)), "rnn": fold(rnn(units)), "brnn": graph(brnn)}
+    return {
+        "lstm": fold(lstm(units)),
+        "gru": fold(gru(units)),
+        "rnn": fold(rnn(units)),
+        "brnn": graph(brnn),
+    }

@@ -52,7 +52,9 @@ def shortest(numbers: Any, origin: float = 0.0) -> Any:
     return (finite(numbers).astype(np.float32).astype(str).astype(float) + origin).tolist()
 
 
-def predictions(target: Target, outputs: Any, names: Mapping[str, Any] | None = None) -> Predictions:
+def predictions(
+    target: Target, outputs: Any, names: Mapping[str, Any] | None = None
+) -> Predictions:
     """`names` are columns that say which input each prediction is for."""
     names = {key: list(values) for key, values in (names or {}).items()}
     details: dict[str, Any] = {f"{key}s": values for key, values in names.items()}

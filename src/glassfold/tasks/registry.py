@@ -5,19 +5,21 @@ from pathlib import Path
 from typing import Any
 
 from glassfold.data.columns import CategoryColumn, DateColumn, NumberColumn
-from glassfold.data.targets import Classes, Quantity
 from glassfold.data.frequency import Frequency
 from glassfold.data.series import Clock
+from glassfold.data.targets import Classes, Quantity
 from glassfold.data.words import Vocabulary
-from glassfold.tasks.forecast import ForecastTask, Reading
-from glassfold.tasks.text import TextTask
-from glassfold.tasks.tree import TreeTask
 from glassfold.errors import GlassfoldError, choose
 from glassfold.tasks.base import Options, Task
+from glassfold.tasks.forecast import ForecastTask, Reading
 from glassfold.tasks.image import ImageTask
 from glassfold.tasks.table import TableTask
+from glassfold.tasks.text import TextTask
+from glassfold.tasks.tree import TreeTask
 
-TASKS: dict[str, type[Task]] = {task.name: task for task in (TableTask, ImageTask, ForecastTask, TextTask, TreeTask)}
+TASKS: dict[str, type[Task]] = {
+    task.name: task for task in (TableTask, ImageTask, ForecastTask, TextTask, TreeTask)
+}
 _COMMON_OPTIONS = ("test", "net", "seed")
 # A record's tag in the model file. The tags and the records' fields are part of its format.
 _RECORDS: dict[str, Any] = {

@@ -38,7 +38,12 @@ def three_parts(data: Any, options: Options) -> tuple[Target, Table, Table, Tabl
     target = classes or Quantity.of(name, train.column(name).numbers())
     if options.validation is not None:
         validation = labelled(target, options.validation)
-    return target, train, validation, test if options.test is None else labelled(target, options.test)
+    return (
+        target,
+        train,
+        validation,
+        test if options.test is None else labelled(target, options.test),
+    )
 
 
 def labelled(target: Target, data: Any) -> Table:

@@ -26,12 +26,18 @@ from glassfold.tasks.rows import labelled, three_parts
 
 UNITS = 64
 RECIPE = Recipe(
-    rate=2e-3, weight_decay=0.01, batch_size=64, epochs=40, fewest_steps=2000, patience=4, average=0.99
+    rate=2e-3,
+    weight_decay=0.01,
+    batch_size=64,
+    epochs=40,
+    fewest_steps=2000,
+    patience=4,
+    average=0.99,
 )
 
 
 def named_networks() -> dict[str, Maker]:
-    words = map_(embedding(UNITS, scale=0.01) >> dropout(0.3, whole=True))
+    words = map_(embedding(UNITS, scale=0.01) >> dropout(0.5, whole=True))
     readers = {
         "bag": reduce("mean"),
         "cnn": conv(2 * UNITS, 3, "relu", padding="same") >> reduce("max"),
@@ -73,7 +79,9 @@ class TextTask(Task):
             target, task.vocabulary.size, (train.xs, train.ys), (validation.xs, validation.ys)
         )
         bag = (map_(weights) >> reduce("sum") >> graph(lambda total: total + bias)).init(dom)
-        rivals = baselines.trivial(target, dom, train.ys) | {"linear": outputs.in_units(target, bag)}
+        rivals = baselines.trivial(target, dom, train.ys) | {
+            "linear": outputs.in_units(target, bag)
+        }
         net = head.init(dom, seed=options.seed)
         return Setup(task, train, validation, test, {head.name: net}, RECIPE, rivals)
 

@@ -26,7 +26,13 @@ from glassfold.tasks.recipe import Recipe
 
 UNITS = 64
 RECIPE = Recipe(
-    rate=3e-3, weight_decay=0.01, batch_size=25, epochs=14, fewest_steps=600, patience=3, average=0.998
+    rate=3e-3,
+    weight_decay=0.01,
+    batch_size=25,
+    epochs=14,
+    fewest_steps=600,
+    patience=3,
+    average=0.998,
 )
 
 
@@ -56,18 +62,25 @@ class TreeTask(Task):
         trees, source = _with_root_labels(data)
         needs = {"test": options.test is None, "validation": options.validation is None}
         roots = np.array([tree.labels[-1] for tree in trees])
-        parts = [([trees[i] for i in rows], source) for rows in split(len(trees), roots, options.seed, **needs)]
+        parts = [
+            ([trees[i] for i in rows], source)
+            for rows in split(len(trees), roots, options.seed, **needs)
+        ]
         for position, given in [(1, options.validation), (2, options.test)]:
             parts[position] = parts[position] if given is None else _with_root_labels(given)
         training = parts[0][0]
-        target = classes_of("label", in_natural_order(filter(None, (x for t in training for x in t.labels))))
+        target = classes_of(
+            "label", in_natural_order(filter(None, (x for t in training for x in t.labels)))
+        )
         task = cls(target, Vocabulary.of(filter(None, tree.words) for tree in training))
         head = chosen_network(options.net, named_networks(), target.outputs, cls.name)
         train, validation, test = (task._examples(*part) for part in parts)
         dom = Tree(Token(task.vocabulary.size))
         net = head.init(dom, seed=options.seed)
         if not isinstance(net.cod, Tree):
-            raise GlassfoldError("The network must give a tree: use gf.tree_fold(..., every_node=True).")
+            raise GlassfoldError(
+                "The network must give a tree: use gf.tree_fold(..., every_node=True)."
+            )
         bags = [([tree.values for tree in part.xs], part.ys) for part in (train, validation)]
         weights, bias = baselines.bag_of_words(target, task.vocabulary.size, *bags)
         total = tree_fold(weights, graph(lambda left, right: left + right))
@@ -110,5 +123,7 @@ def _with_root_labels(data: Any) -> tuple[list[ParsedTree], str]:
     if len(bare) == len(trees):
         raise GlassfoldError(f"No tree in {source} has a label at its root.")
     if bare:
-        note(f"Left out {counted(len(bare), 'tree')} of {source} with no root label, as on line {bare[0]}.")
+        note(
+            f"Left out {counted(len(bare), 'tree')} of {source} with no root label, as on line {bare[0]}."
+        )
     return [tree for tree in trees if tree.labels[-1]], source

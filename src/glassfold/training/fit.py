@@ -160,7 +160,9 @@ class _Trainer:
         plan = by_length(examples.spans, min(_VALIDATION_BATCH, len(examples.spans)))
         fixed, total, terms = (self.method.objective, self.method.dtype), 0.0, 0.0
         for first, stop, reach in plan.runs():
-            tally = steps.measure(*fixed, reach, self.model, examples.data, plan.batches, first, stop)
+            tally = steps.measure(
+                *fixed, reach, self.model, examples.data, plan.batches, first, stop
+            )
             loss, count = _read(tally, "The validation loss", f"after epoch {epoch}")
             total, terms = total + loss, terms + count
         return total / max(terms, 1)
@@ -205,7 +207,9 @@ def _check_options(
         raise GlassfoldError("This network has no weights to train.")
     if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise GlassfoldError("optimizer must be an Optax optimiser, such as optax.adam(1e-3).")
-    if validation is not None and not (isinstance(validation, tuple | list) and len(validation) == 2):
+    if validation is not None and not (
+        isinstance(validation, tuple | list) and len(validation) == 2
+    ):
         raise GlassfoldError("validation must be a pair (xs, ys).")
     if patience is not None and whole_number("patience", patience) and validation is None:
         raise GlassfoldError("Stopping early with patience needs validation=(xs, ys).")

@@ -111,7 +111,8 @@ def _without_children(y: Any) -> Any:
 
 def _target_type(cod: Type) -> Any:
     return map_atoms(
-        lambda atom: Seq(_target_type(atom.item)) if isinstance(atom, Seq | Tree) else Numbers(), cod
+        lambda atom: Seq(_target_type(atom.item)) if isinstance(atom, Seq | Tree) else Numbers(),
+        cod,
     )
 
 

@@ -11,7 +11,15 @@ import numpy as np
 
 from glassfold.core.primitives.base import Primitive, Rows, without_axis
 from glassfold.core.primitives.weighted import token_count
-from glassfold.core.types import Array, Mismatch, Token, Type, expect_array, expect_arrays, map_atoms
+from glassfold.core.types import (
+    Array,
+    Mismatch,
+    Token,
+    Type,
+    expect_array,
+    expect_arrays,
+    map_atoms,
+)
 from glassfold.core.values import Fixed, Value, lengths_of
 
 

@@ -192,8 +192,10 @@ class BatchNorm(Weighted):
 
 
 def _declares_double(node: Network) -> bool:
-    return node.double if isinstance(node, Weighted) else any(
-        map(_declares_double, node.parts.values())
+    return (
+        node.double
+        if isinstance(node, Weighted)
+        else any(map(_declares_double, node.parts.values()))
     )
 
 

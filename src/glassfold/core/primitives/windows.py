@@ -90,7 +90,11 @@ class Windows(Primitive):
         return Seq(Array(size, *self.dom.item.shape))
 
     def apply(self, x: Value, rows: Rows) -> Value:
-        (size,), (stride,), (padding,) = self.sliding.size, self.sliding.stride, self.sliding.padding
+        (size,), (stride,), (padding,) = (
+            self.sliding.size,
+            self.sliding.stride,
+            self.sliding.padding,
+        )
         lengths, capacity = x.lengths, extent(x)[1]
         if lengths is None and self.sliding.count(0, capacity) < 1:
             lengths = jnp.full(rows.count, capacity, jnp.int32)

@@ -1,0 +1,58 @@
+"""Small made-up data sets with a known signal."""
+
+import contextlib
+import warnings
+
+import numpy as np
+import pandas as pd
+
+import glassfold as gf
+
+
+def customers(rows=400, seed=0):
+    """`churn` needs spend and colour together, so a linear model cannot get it."""
+    random = np.random.default_rng(seed)
+    spend, colour = random.normal(100, 30, rows).round(2), random.choice(["red", "blue"], rows)
+    return pd.DataFrame(
+        {
+            "customer_id": random.permutation(100 * rows)[:rows],
+            "code": [f"C-{n}" for n in range(rows)],
+            "spend": spend,
+            "colour": colour,
+            "member": random.choice(["Yes", "No"], rows),
+            "age": np.where(random.random(rows) < 0.1, np.nan, random.integers(18, 90, rows)),
+            "joined": (np.datetime64("2020-01-01") + random.integers(900, size=rows)).astype(str),
+            "country": "Ireland",
+            "churn": np.where((spend > 100) == (colour == "red"), "left", "stayed"),
+        }
+    )
+
+
+def sales(days=300, start="2021-01-01", frequency="D"):
+    random, t = np.random.default_rng(0), np.arange(days)
+    return pd.DataFrame(
+        {
+            "date": pd.date_range(start, periods=days, freq=frequency),
+            "sales": (50 + 10 * np.sin(2 * np.pi * t / 7) + random.normal(0, 1, days)).round(2),
+            "pressure": random.normal(1000, 5, days).round(1),
+        }
+    )
+
+
+@contextlib.contextmanager
+def notes():
+    """Gives a list that holds, after the block, what the user was told."""
+    told = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", gf.GlassfoldWarning)
+        yield told
+    told += [str(warning.message) for warning in caught if warning.category is gf.GlassfoldWarning]
+
+
+def trained(*arguments, **options):
+    with notes():
+        return gf.train(*arguments, **options)
+
+
+def told(messages, *words):
+    return any(all(word in message for word in words) for message in messages)
