@@ -1,6 +1,7 @@
 """Random well-typed terms made of every primitive and combinator, and inputs for them."""
 
 import functools
+import itertools
 from dataclasses import dataclass
 
 import jax
@@ -160,7 +161,8 @@ class Maker:
             mask = self.random.integers(2, size=(3, shape[0] + 1))
             twice = gf.dense(shape[0], "tanh")
             step = gf.graph(lambda seed: (twice(seed), seed * seed))
-            return options + [
+            return [
+                *options,
                 lambda: gf.dense(self.size(), self.activation(), bias=self.flip()),
                 lambda: gf.layer(self.random.normal(size=mask.shape), "sigmoid", mask),
                 lambda: gf.residual(self.to_vector(shape[0], depth)),
@@ -259,7 +261,7 @@ def covering_seeds(saveable=False):
 
 @st.composite
 def perceptrons(draw, least=1):
-    """The paper's own networks: `(transition, activation, mask)` for each layer, a state, a loss."""
+    """The paper's own networks: each layer's `(T, α, M)`, a state and a target."""
     random = np.random.default_rng(draw(st.integers(0, 2**32 - 1)))
     sizes = random.integers(1, 5, size=random.integers(least, 5) + 1)
     layers = [
@@ -268,7 +270,7 @@ def perceptrons(draw, least=1):
             random.choice(["sigmoid", "tanh"]),
             random.random((k, n)) < 0.7,
         )
-        for n, k in zip(sizes, sizes[1:], strict=False)
+        for n, k in itertools.pairwise(sizes)
     ]
     return layers, random.normal(size=sizes[0]), random.normal(size=sizes[-1])
 

@@ -78,7 +78,8 @@ def test_predict_evaluate_and_show(run):
 
 def test_a_forecast_gives_dates_and_intervals(run):
     status, out, _ = run(
-        "train sales.csv --target sales --time date --window 7 --horizon 2 --epochs 1 --out f.gf --json"
+        "train sales.csv --target sales --time date --window 7 --horizon 2 --epochs 1 "
+        "--out f.gf --json"
     )
     assert status == 0 and {"persistence", "linear"} < set(strict_json(out)["baselines"])
     result = strict_json(run("predict f.gf sales.csv --json")[1])

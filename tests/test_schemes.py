@@ -72,7 +72,7 @@ def test_two_hundred_lengths_compile_a_handful_of_programs():
         compilations.clear()
         xs = [steps(n) for n in range(1, 201)]
         gf.fit(net, xs, [np.zeros(len(x), int) for x in xs], epochs=2, batch_size=4)
-        assert len(compilations) <= 12  # the six buckets, and some copying
+        assert len(compilations) <= 6
     finally:
         jax.monitoring.unregister_event_duration_listener(count)
 

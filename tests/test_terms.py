@@ -196,6 +196,7 @@ def test_ana_goes_deeper_than_pythons_stack():
 def test_importing_changes_no_jax_setting():
     script = (
         "import jax; before = dict(jax.config.values); import glassfold as gf;"
-        "gf.layer([[1.0, 2.0]])([1.0]); assert all(jax.config.values[k] == v for k, v in before.items())"
+        "gf.layer([[1.0, 2.0]])([1.0]);"
+        "assert all(jax.config.values[k] == v for k, v in before.items())"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

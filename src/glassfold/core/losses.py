@@ -224,7 +224,7 @@ def cross_entropy(label: Value, *, rate: float = 1.0) -> Loss:
 
 
 @jax.jit
-def surprise(logits: jax.Array, label: Any) -> jax.Array:
+def surprise(logits: jax.Array, label: Any) -> Any:
     """The cross-entropy along the last axis. The label −1 gives zero."""
     if label.shape != logits.shape:
         label = jax.nn.one_hot(label.astype(np.int32), logits.shape[-1], dtype=logits.dtype)

@@ -247,8 +247,9 @@ class Network(eqx.Module):
     def __eq__(self, other: object) -> bool:  # type: ignore[override, unused-ignore]
         if not isinstance(other, Network) or is_traced((self, other)):
             return self is other
-        (mine, shape), (theirs, other_shape) = jax.tree.flatten(self), jax.tree.flatten(other)
-        return bool(shape == other_shape) and all(map(np.array_equal, mine, theirs))
+        shapes: list[Any] = [jax.tree.structure(net) for net in (self, other)]
+        mine, theirs = jax.tree.leaves(self), jax.tree.leaves(other)
+        return bool(shapes[0] == shapes[1]) and all(map(np.array_equal, mine, theirs))
 
     def __hash__(self) -> int:
         return hash(jax.tree.structure(self))

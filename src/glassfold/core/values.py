@@ -157,8 +157,8 @@ def unpadded(values: Value, live: jax.Array | None) -> Value:
     """
     if live is None:
         return values
-    row = jnp.argmax(live[:, 0])
-    return select(live, values, jax.tree.map(lambda a: a[row, 0][None, None], values))
+    row, place = jnp.divmod(jnp.argmax(live), live.shape[1])
+    return select(live, values, jax.tree.map(lambda a: a[row, place][None, None], values))
 
 
 def both_live(rows: jax.Array | None, places: jax.Array | None, capacity: int) -> jax.Array | None:

@@ -129,7 +129,7 @@ class Wire:
     def __add__(self, other: Any) -> "Wire":
         if isinstance(other, Wire):
             return self._joined(Add, self, other)
-        return self._rescaled(1.0, other)
+        return self if isinstance(other, int) and other == 0 else self._rescaled(1.0, other)
 
     def __mul__(self, other: Any) -> "Wire":
         if not isinstance(other, Wire):
@@ -143,7 +143,7 @@ class Wire:
         return self * -1.0
 
     def __sub__(self, other: Any) -> "Wire":
-        return self + -(other if isinstance(other, Wire) else self._constant(other))
+        return self.__add__(-(other if isinstance(other, Wire) else self._constant(other)))
 
     def __rsub__(self, other: Any) -> "Wire":
         return self._rescaled(-1.0, other)
@@ -151,10 +151,10 @@ class Wire:
     def __truediv__(self, other: Any) -> "Wire":
         if isinstance(other, Wire):
             return self._joined(Product, other._pointwise("reciprocal"), self)
-        return self * (1 / self._constant(other))
+        return self._rescaled(1 / self._constant(other), 0.0)
 
     def __rtruediv__(self, other: Any) -> "Wire":
-        return self._pointwise("reciprocal") * other
+        return self._pointwise("reciprocal")._rescaled(other, 0.0)
 
     def __pow__(self, exponent: int) -> "Wire":
         if whole_number("A wire's exponent", exponent) == 1:

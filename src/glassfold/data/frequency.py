@@ -99,6 +99,10 @@ def _ticks(unit: Unit, times: Ticks) -> Ticks:
     return dates.astype("datetime64[M]").astype(np.int64) if unit == "month" else times
 
 
+def has_weekend(times: Ticks) -> bool:
+    return not np.is_busday(times.astype("datetime64[s]").astype("datetime64[D]")).all()
+
+
 def _commonest(values: Ticks) -> int:
     return int(pd.Series(values).mode().iloc[0])
 
@@ -118,9 +122,8 @@ def infer_frequency(times: Ticks, are_dates: bool) -> Frequency:
         }
         if len(np.unique(months)) == len(times) and max(fits.values()) > 0.5:
             unit, offset = "month", max(fits, key=fits.__getitem__)
-    elif are_dates and usual == DAY and np.ptp(times) > 2 * WEEK:
-        if np.is_busday(dates.astype("datetime64[D]")).all():
-            unit, offset = "weekday", _commonest(times % DAY)
+    elif are_dates and usual == DAY and np.ptp(times) > 2 * WEEK and not has_weekend(times):
+        unit, offset = "weekday", _commonest(times % DAY)
     ticks = _ticks(unit, times)
     step = max(1, _commonest(np.diff(ticks)))
     return Frequency(unit, step, _commonest(ticks % step), offset)

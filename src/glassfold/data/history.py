@@ -58,7 +58,7 @@ class History:
         ):
             raise GlassfoldError(
                 f"{table.source} has {target!r} for {counted(len(series), 'step')}. Training, "
-                f"validating and testing a forecast needs at least {FEWEST_STEPS}, up to its last date."
+                f"validating and testing needs at least {FEWEST_STEPS}, up to its last date."
             )
         test = None
         if test_data is not None:

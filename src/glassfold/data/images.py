@@ -63,7 +63,7 @@ class Pictures:
                 f"model takes {_size(shape)}."
             )
         if self.content.dtype == np.uint8:
-            return np.divide(self.content, np.float32(255), dtype=np.float32)
+            return np.asarray(np.divide(self.content, np.float32(255), dtype=np.float32))
         if not (self.content.min() >= 0 and self.content.max() <= 1):
             raise GlassfoldError(f"Pixels in {self.source} must be bytes (uint8), or from 0 to 1.")
         return self.content.astype(np.float32)

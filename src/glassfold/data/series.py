@@ -9,7 +9,7 @@ import pandas as pd
 from glassfold.data.cells import FLAGS, Cells, Floats
 from glassfold.data.columns import are_flags, read_numbers
 from glassfold.data.dates import day_first, look_like_dates, read_dates
-from glassfold.data.frequency import Frequency, Ticks
+from glassfold.data.frequency import Frequency, Ticks, has_weekend
 from glassfold.data.notes import note
 from glassfold.data.tables import Table
 from glassfold.errors import GlassfoldError, counted
@@ -153,13 +153,9 @@ def _check_on_grid(table: Table, times: Ticks, frequency: Frequency, positions: 
             f"{counted(astray.sum(), 'row')} between those times, such as row "
             f"{table.frame.index[int(np.argmax(astray))]}"
         )
-        if np.mean(astray) > 0.6 or (frequency.unit == "weekday" and _has_weekend(times)):
+        if np.mean(astray) > 0.6 or (frequency.unit == "weekday" and has_weekend(times)):
             raise GlassfoldError(f"{found}. Resample it to regular times.")
         note(f"{found}. Each was moved to the nearest.")
-
-
-def _has_weekend(times: Ticks) -> bool:
-    return not np.is_busday(times.astype("datetime64[s]").astype("datetime64[D]")).all()
 
 
 def _some(frequency: Frequency, positions: Any) -> str:

@@ -110,7 +110,7 @@ def _from_file(path: PathLike) -> tuple[pd.DataFrame, str]:
         if len(row) < width or any(row[width:]):
             raise GlassfoldError(
                 f"Line {line} of {path} has {counted(len(row), 'cell')}, but the header has "
-                f"{width}. Each row needs them all, and a cell that holds {delimiter!r} needs quotes."
+                f"{width}. Each row needs them all; a cell with {delimiter!r} needs quotes."
             )
     names = [name or f"column {i + 1}" for i, name in enumerate(header[:width])]
     frame = pd.DataFrame([row[:width] for _, row in body], columns=names, dtype=object)

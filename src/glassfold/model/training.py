@@ -50,9 +50,9 @@ def train(
         setup = task_for(task, data, options).set_up(data, options)
         results = _fit_candidates(setup, epochs, seed, progress)
         chosen = setup.task.choose({name: _validation_loss(r) for name, r in results.items()})
-        fitted, trained = setup.task.finish(chosen, results[chosen].net, setup)
+        fitted, trained = setup.task.finish({name: results[name].net for name in chosen}, setup)
         evaluation = evaluate(fitted, trained, setup.baselines, setup.test)
-    return Model(trained, evaluation, results[chosen].history, notes, fitted, setup.baselines)
+    return Model(trained, evaluation, results[chosen[0]].history, notes, fitted, setup.baselines)
 
 
 def _fit_candidates(

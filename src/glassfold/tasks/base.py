@@ -76,13 +76,14 @@ class Task(abc.ABC):
     def inputs(self) -> list[tuple[str, str]]:
         """The name of each input, and what it is taken to be."""
 
-    def choose(self, losses: Mapping[str, float]) -> str:
-        """Which candidate to keep, given the validation loss of each."""
-        return min(losses, key=losses.__getitem__)
+    def choose(self, losses: Mapping[str, float]) -> list[str]:
+        """Which candidates to keep, the best first, given the validation loss of each."""
+        return [min(losses, key=losses.__getitem__)]
 
-    def finish(self, chosen: str, trained: Network, setup: Setup) -> tuple["Task", Network]:
-        """The task and the network that the model keeps, given the candidate that won."""
-        return self, outputs.in_units(self.target, trained)
+    def finish(self, chosen: Mapping[str, Network], setup: Setup) -> tuple["Task", Network]:
+        """The task and the network that the model keeps, given the chosen candidates, trained."""
+        (net,) = chosen.values()
+        return self, outputs.in_units(self.target, net)
 
     def score(self, net: Network, examples: Examples) -> dict[str, float]:
         return outputs.metrics(self.target, net.batch(examples.xs), examples.ys)

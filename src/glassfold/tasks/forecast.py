@@ -29,7 +29,7 @@ from glassfold.tasks.recipe import Recipe
 from glassfold.tasks.rows import target_column
 
 COVERAGE = 0.9
-_LEVEL_HANDICAP = 1.1
+_LUCK = 1.1  # validation losses within this factor count as equal
 RECIPE = Recipe(
     rate=3e-3,
     weight_decay=0.1,
@@ -41,8 +41,9 @@ RECIPE = Recipe(
 )
 _WAYS = {
     "level": "the level of {}",
-    "change": "the change in {} from one step to the next",
-    "change_from_changes": "the change in {}, from how the readings changed and not their levels",
+    "change": "the change in {}, from the levels of the readings",
+    "both": "the change in {}, as the mean of a network on levels and one on changes",
+    "change_from_changes": "the change in {}, from the changes in the readings",
 }
 
 
@@ -103,9 +104,9 @@ class ForecastTask(Task):
         mean, spread = moments(train.xs[:, -1])
         mean[0], spread[0], count = task.target.mean, task.target.scale, len(task.readings)
         mean[count:], spread[count:] = 0, 1
-        step_size = max(float(np.std(train.ys - train.xs[:, -1, 0])) / spread[0], 1e-3)
+        _, moves = moments(np.diff(task._rows(series.before(history.validation_start)), axis=0))
         head = chosen_network(options.net, forecast_networks.named_networks(), 1, cls.name)
-        ways = forecast_networks.candidates(head, mean, spread, count, step_size)
+        ways = forecast_networks.candidates(head, mean, spread, moves[:count])
         dom = Array(*train.xs.shape[1:])
         candidates = {name: way.init(dom, seed=options.seed) for name, way in ways.items()}
         lags = {"persistence": 1, "seasonal_persistence": task.frequency.season or math.inf}
@@ -133,9 +134,7 @@ class ForecastTask(Task):
                 "Choose a shorter one, or give a longer series."
             )
         if frequency.season and frequency.season > window:
-            note(
-                f"The window is shorter than a season of {frequency.season} steps: no seasonal baseline."
-            )
+            note(f"The window holds no season of {frequency.season} steps: no seasonal baseline.")
         columns = tuple(
             Reading(name, float(np.nanmedian(values)), _origin(values), wild_jump(values))
             for name, values in zip(history.names, training.values.T, strict=True)
@@ -147,13 +146,21 @@ class ForecastTask(Task):
         target = Quantity.of(stand_in.name, sane[~np.isnan(sane)], stand_in.origin)
         return replace(task, target=target)
 
-    def choose(self, losses: Mapping[str, float]) -> str:
-        # A model of the level fails when the level drifts, so it must win by more than luck.
-        return super().choose({**losses, "level": _LEVEL_HANDICAP * losses["level"]})
+    def choose(self, losses: Mapping[str, float]) -> list[str]:
+        """The ways to the change that do about equally well; or the level, if it clearly wins.
 
-    def finish(self, chosen: str, trained: Network, setup: Setup) -> tuple[Task, Network]:
-        note(f"Validation chose to predict {_WAYS[chosen].format(repr(self.target.name))}.")
-        net = outputs.in_units(self.target, trained)
+        A model of the level fails when the level drifts, so it must win by more than luck.
+        """
+        changes = sorted(losses.keys() - {"level"}, key=losses.__getitem__)
+        least = losses[changes[0]]
+        if _LUCK * losses["level"] < least:
+            return ["level"]
+        return [way for way in changes if losses[way] <= _LUCK * least]
+
+    def finish(self, chosen: Mapping[str, Network], setup: Setup) -> tuple[Task, Network]:
+        what = _WAYS[min(chosen) if len(chosen) == 1 else "both"].format(repr(self.target.name))
+        note(f"Validation chose to predict {what}.")
+        net = outputs.in_units(self.target, forecast_networks.mean_of([*chosen.values()]))
         ahead, truth = setup.validation.context
         errors = np.abs(self._roll(net, setup.validation.xs, ahead) - truth)
         margins = np.maximum.accumulate([_conformal(column) for column in errors.T])

@@ -30,30 +30,37 @@ def standardised(mean: Any, spread: Any) -> Architecture:
     return graph(standardise)
 
 
-def candidates(
-    head: Architecture, mean: Any, spread: Any, readings: int, step_size: float
-) -> dict[str, Architecture]:
-    """Three ways to the next standardised target, of which validation picks one.
+def candidates(head: Architecture, mean: Any, spread: Any, moves: Any) -> dict[str, Architecture]:
+    """Three ways to the next standardised target. `moves` is how far each reading moves in a step.
 
-    `step_size` is the standard deviation of its changes. The last way sees each reading only as
-    its distance from the latest, so it carries over to levels that training never reached.
+    The last way sees only how the readings changed, so it carries over to levels that training
+    never reached.
     """
     reader, scaled = as_sequence() >> head, standardised(mean, spread)
-    is_reading = np.arange(len(mean)) < readings
+    is_reading = np.arange(len(mean)) < len(moves)
+    gain = np.append(0.5 / moves, np.ones(len(mean) - len(moves)))
+
+    def from_last(window: Any, step: Any) -> Any:
+        return (window[-1, :1] + moves[0] * step - mean[0]) / spread[0]
 
     def level(window: Any) -> Any:
         return reader(scaled(window))
 
     def change(window: Any) -> Any:
-        z = scaled(window)
-        return z[-1, :1] + step_size * reader(z)
+        return from_last(window, reader(scaled(window)))
 
     def change_from_changes(window: Any) -> Any:
-        z = scaled(window)
-        return z[-1, :1] + step_size * reader((z - z[-1] * is_reading) * gain)
+        later, earlier = (window[1:], window[:-1]) if window.shape[0] > 1 else (window, window)
+        return from_last(window, reader((later - earlier * is_reading) * gain))
 
-    gain = np.where(np.arange(len(mean)) == 0, 0.5 / step_size, 1)
     return {way.__name__: graph(way) for way in (level, change, change_from_changes)}
+
+
+def mean_of(nets: list[Network]) -> Network:
+    def mean(window: Any) -> Any:
+        return sum(net(window) for net in nets) / len(nets)
+
+    return nets[0] if len(nets) == 1 else graph(mean).init(nets[0].dom)
 
 
 def persistence(lag: int) -> Architecture:

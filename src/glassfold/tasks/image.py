@@ -31,7 +31,7 @@ def mlp(outputs: int) -> Architecture:
 
 def cnn(outputs: int, side: int) -> Architecture:
     """Convolution and pooling until a side is under 8. Pooling first halves the ReLU's work."""
-    blocks, channels = identity(), 24
+    blocks, channels = identity(), 16
     while side >= 8:
         size, padding = (5, "valid") if side >= 12 else (3, "same")
         blocks >>= conv(channels, size, padding=padding) >> max_pool(2) >> relu

@@ -10,7 +10,7 @@ import optax
 @final
 @dataclass(frozen=True)
 class Recipe:
-    """AdamW. Either the rate holds and validation stops the run, or it decays to zero by the end."""
+    """AdamW, at a rate that holds until validation stops the run, or else decays to zero."""
 
     rate: float
     weight_decay: float

@@ -1,5 +1,6 @@
 """The tree task: learn from the label of every node, and predict that of the root."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, final
 
@@ -88,8 +89,9 @@ class TreeTask(Task):
         rivals["linear"] = (total >> graph(lambda total: total + bias)).init(dom)
         return Setup(task, train, validation, test, {head.name: net}, RECIPE, rivals)
 
-    def finish(self, chosen: str, trained: Network, setup: Setup) -> tuple[Task, Network]:
-        return self, (trained >> root).init()
+    def finish(self, chosen: Mapping[str, Network], setup: Setup) -> tuple[Task, Network]:
+        (net,) = chosen.values()
+        return self, (net >> root).init()
 
     def examples(self, data: Any) -> Examples:
         return self._examples(*_with_root_labels(data))
@@ -124,6 +126,7 @@ def _with_root_labels(data: Any) -> tuple[list[ParsedTree], str]:
         raise GlassfoldError(f"No tree in {source} has a label at its root.")
     if bare:
         note(
-            f"Left out {counted(len(bare), 'tree')} of {source} with no root label, as on line {bare[0]}."
+            f"Left out {counted(len(bare), 'tree')} of {source} with no root label, "
+            f"as on line {bare[0]}."
         )
     return [tree for tree in trees if tree.labels[-1]], source

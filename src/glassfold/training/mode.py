@@ -55,7 +55,7 @@ def run_training(
     scope = Scope(_training_rule, rows, key)
     y = walk(net, x, scope)
     return y, {
-        place: _moved(statistics[place], *scope.notes[place], norm.momentum)
+        place: _moved(statistics[place], scope.notes[place], norm.momentum)
         for place, norm in _batch_norms(net).items()
     }
 
@@ -88,10 +88,9 @@ def _training_rule(node: Primitive, x: Value, scope: Scope) -> Value:
     return point(node, x, scope)
 
 
-def _moved(
-    running: tuple[Any, Any], counts: Any, means: Any, variances: Any, momentum: float
-) -> tuple[Any, Any]:
+def _moved(running: tuple[Any, Any], visits: Any, momentum: float) -> tuple[Any, Any]:
     """Running statistics, moved toward those of all the visits to a batch norm, pooled."""
+    counts, means, variances = visits
     total, counts = counts.sum(), counts[:, None]
     mean = (counts * means).sum(0) / jnp.maximum(total, 1)
     spread = (counts * (variances + jnp.square(means - mean[None]))).sum(0)

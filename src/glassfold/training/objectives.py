@@ -87,19 +87,22 @@ class Objective:
         losses = jax.vmap(self.each)(y, target)
         if losses.size != len(losses):
             raise GlassfoldError("A loss function gives one number for an output and its target.")
-        if self.skips_unlabelled and target.ndim == 1:
-            live = target >= 0 if live is None else live & (target >= 0)
         count = jnp.asarray(len(losses) if live is None else live.sum(), losses.dtype)
         return select(live, losses.ravel()).sum() / jnp.maximum(count, 1), count, jnp.array(True)
 
-    def _mean_over_places(self, y: Padded | TreeValue, target: Padded, live: Any) -> Any:
+    def _mean_over_places(
+        self, y: Padded | TreeValue, target: Padded, live: Any
+    ) -> tuple[Any, Any, Any]:
         rows, capacity = extent(y)
         real = both_live(live, live_places(y), capacity)
-        flat = jax.tree.map(
+        targets = with_capacity(target.values, capacity)
+        if self.skips_unlabelled and getattr(targets, "ndim", 0) == 2:
+            real = targets >= 0 if real is None else real & (targets >= 0)
+        ys, targets = jax.tree.map(
             lambda a: a.reshape(rows * capacity, *a.shape[2:]),
-            [unpadded(v, real) for v in (y.values, with_capacity(target.values, capacity))],
+            [unpadded(v, real) for v in (y.values, targets)],
         )
-        mean, count, agree = self.mean(*flat, None if real is None else real.ravel())
+        mean, count, agree = self.mean(ys, targets, None if real is None else real.ravel())
         return mean, count, agree & ~select(live, lengths_of(y) != lengths_of(target)).any()
 
 

@@ -8,11 +8,10 @@ from typing import Any, final
 import numpy as np
 from numpy.typing import NDArray
 
-from glassfold.core.batching import bucket
-
 # Sequences are sorted by length within pools of this many batches: enough that a batch wastes
 # little on padding, and few enough that the batches differ from epoch to epoch.
 POOL = 32
+_MOST_CAPACITIES, _WORTH_COMPILING = 6, 30_000  # in padded places for each epoch
 
 
 @final
@@ -21,7 +20,7 @@ class Schedule:
     """One pass over the examples: each of them is in exactly one batch."""
 
     batches: NDArray[np.int32]  # steps × batch size; −1 fills the one batch that is short
-    reaches: NDArray[Any]  # for each step, the bucket that its longest sequence falls in
+    reaches: NDArray[Any]  # for each step, the length that its sequences are padded to
 
     def runs(self) -> Iterator[tuple[int, int, int]]:
         """`(start, stop, reach)` for each stretch of steps that one compiled program can take."""
@@ -52,5 +51,20 @@ def _cut(order: NDArray[Any], spans: NDArray[Any], batch_size: int) -> Schedule:
     filled = np.pad(order, (0, -len(order) % batch_size), constant_values=-1)
     batches = filled.reshape(-1, batch_size).astype(np.int32)
     longest = np.where(batches >= 0, spans[batches], 0).max(axis=1)
-    lengths, which = np.unique(longest, return_inverse=True)
-    return Schedule(batches, np.array([bucket(length) for length in lengths])[which])
+    edges = capacities(spans)
+    return Schedule(batches, edges[np.searchsorted(edges, longest)])
+
+
+def capacities(spans: NDArray[Any]) -> NDArray[Any]:
+    """The few lengths to pad to. Each costs a compilation, so it must save enough padding."""
+    lengths, counts = np.unique(np.maximum(spans, 1), return_counts=True)
+    shorter, edges = np.cumsum(counts), np.array([len(lengths) - 1])
+    while len(edges) < _MOST_CAPACITIES:
+        above = np.searchsorted(edges, np.arange(len(lengths)))
+        helped = shorter - np.append(0, shorter[edges])[above]
+        saved = helped * (lengths[edges[above]].astype(np.int64) - lengths)
+        if saved.max() < _WORTH_COMPILING:
+            break
+        edges = np.sort(np.append(edges, saved.argmax()))
+    chosen: NDArray[Any] = lengths[edges]
+    return chosen

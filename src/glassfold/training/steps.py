@@ -1,11 +1,13 @@
 """The compiled programs: many training steps, or many validation batches, in one call."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, final
+from typing import Any, NamedTuple, TypeVar, final
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from glassfold.core.batching import take
@@ -16,6 +18,9 @@ from glassfold.core.term import Network
 from glassfold.core.values import Value
 from glassfold.training.mode import Statistics, run_inference, run_training
 from glassfold.training.objectives import Objective
+
+C = TypeVar("C")
+_GATHER_BYTES = 2**19
 
 
 @final
@@ -62,22 +67,50 @@ def start(method: Method, net: Network, statistics: Statistics, key_data: Any) -
     return copied
 
 
-def _batch(data: Store, chosen: jax.Array, reach: int, dtype: Float) -> tuple[Value, Value, Rows]:
-    live = chosen >= 0 if size(data) % len(chosen) else None
-    x, target = take(data, jnp.where(chosen >= 0, chosen, chosen[0]), reach)
-    return x, target, Rows(len(chosen), dtype, live)
+def _fold_batches(
+    step: Callable[[C, Value, Value, Rows], C],
+    carried: C,
+    data: Store,
+    batches: Any,
+    span: tuple[Any, Any],
+    reach: int,
+    dtype: Float,
+) -> C:
+    """Fold `step` over a span of the batches, whose bounds are data and no part of the program.
+
+    Small batches are gathered many at a time: XLA gives each gather to its thread pool, and
+    that costs more than a small step does.
+    """
+    (first, stop), width = span, batches.shape[1]
+    row_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(data)) / size(data)
+    together = int(np.clip(_GATHER_BYTES // (row_bytes * width), 1, 64))
+
+    def block(number: jax.Array, carried: C) -> C:
+        start = first + number * together
+        chosen = jnp.take(batches, start + jnp.arange(together), axis=0, mode="clip")
+        gathered = take(data, jnp.where(chosen >= 0, chosen, chosen[:, :1]), reach)
+        live = chosen >= 0 if size(data) % width else None
+
+        def one(index: jax.Array, carried: C) -> C:
+            (x, target), real = jax.tree.map(lambda leaf: leaf[index], (gathered, live))
+            return step(carried, x, target, Rows(width, dtype, real))
+
+        folded: C = jax.lax.fori_loop(0, jnp.minimum(together, stop - start), one, carried)
+        return folded
+
+    folded: C = jax.lax.fori_loop(0, -((first - stop) // together), block, carried)
+    return folded
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
 def advance(
     method: Method, reach: int, state: State, data: Store, batches: Any, first: int, stop: int
 ) -> tuple[State, Tally]:
-    """Steps `first` to `stop`. The bounds are data, so any number of steps is the same program."""
+    """Training steps `first` to `stop`."""
     optimizer = optax.with_extra_args_support(method.optimizer)
 
-    def step(index: jax.Array, carried: tuple[State, Tally]) -> tuple[State, Tally]:
+    def step(carried: tuple[State, Tally], x: Value, target: Value, rows: Rows) -> Any:
         state, tally = carried
-        x, target, rows = _batch(data, batches[index], reach, method.dtype)
         key = jax.random.fold_in(state.key, state.step)
 
         def loss(net: Network) -> tuple[Any, Any]:
@@ -93,9 +126,8 @@ def advance(
         state = State(net, memory, statistics, averaged, state.step + 1, state.key)
         return state, tally.plus(value, *rest)
 
-    result: tuple[State, Tally]
-    result = jax.lax.fori_loop(first, stop, step, (state, _no_tally(method.dtype)))
-    return result
+    carried = state, _no_tally(method.dtype)
+    return _fold_batches(step, carried, data, batches, (first, stop), reach, method.dtype)
 
 
 def _averaged(method: Method, state: State, net: Network) -> Any:
@@ -120,10 +152,8 @@ def measure(
     """The loss in inference mode, over batches `first` to `stop`."""
     net, statistics = model
 
-    def step(index: jax.Array, tally: Tally) -> Tally:
-        x, target, rows = _batch(data, batches[index], reach, dtype)
+    def step(tally: Tally, x: Value, target: Value, rows: Rows) -> Tally:
         y = run_inference(net, x, rows, statistics)
         return tally.plus(*objective.mean(y, target, rows.live))
 
-    tally: Tally = jax.lax.fori_loop(first, stop, step, _no_tally(dtype))
-    return tally
+    return _fold_batches(step, _no_tally(dtype), data, batches, (first, stop), reach, dtype)
