@@ -259,10 +259,16 @@ def _arity(function: Callable[..., Any]) -> int | None:
 
 
 def _variables(function: Callable[..., Any]) -> dict[int, str]:
-    if not inspect.isfunction(function):
-        return {}
-    known = inspect.getclosurevars(function)
-    return {id(value): name for name, value in {**known.globals, **known.nonlocals}.items()}
+    """By id, what the function and the helpers that it closes over call each value."""
+    names: dict[int, str] = {}
+    functions = [function]
+    for known in (inspect.getclosurevars(f) for f in functions if inspect.isfunction(f)):
+        functions += [
+            f for f in known.nonlocals.values() if inspect.isfunction(f) and f not in functions
+        ]
+        for name, value in {**known.globals, **known.nonlocals}.items():
+            names.setdefault(id(value), name.strip("_"))
+    return names
 
 
 @overload

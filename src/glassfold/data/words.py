@@ -1,6 +1,7 @@
 """Text as tokens."""
 
 import functools
+import itertools
 import re
 import unicodedata
 from collections import Counter
@@ -32,6 +33,18 @@ def words_of(text: str) -> list[str]:
     return _WORD.findall(spaced)
 
 
+def with_stems_and_pairs(words: list[str]) -> list[str]:
+    """Each word, its first five letters, and its pair with the word before it.
+
+    >>> with_stems_and_pairs(["not", "amusing"])
+    ['not', 'not-', 'amusing', 'amusi-', 'not amusing']
+    """
+    pairs = [[], *([f"{before} {word}"] for before, word in itertools.pairwise(words))]
+    return [
+        x for word, pair in zip(words, pairs, strict=False) for x in (word, f"{word[:5]}-", *pair)
+    ]
+
+
 @final
 @dataclass(frozen=True)
 class Vocabulary:
@@ -41,8 +54,10 @@ class Vocabulary:
 
     @staticmethod
     def of(texts: Iterable[Iterable[str]]) -> "Vocabulary":
+        """The commonest words. A pair of words must occur twice."""
         counts = Counter(word for words in texts for word in words)
-        return Vocabulary(tuple(sorted(counts, key=lambda w: (-counts[w], w))[:MOST_WORDS]))
+        kept = (word for word in counts if counts[word] > 1 or " " not in word)
+        return Vocabulary(tuple(sorted(kept, key=lambda w: (-counts[w], w))[:MOST_WORDS]))
 
     @property
     def size(self) -> int:

@@ -16,9 +16,13 @@ def outline(net: Network) -> str:
 
     >>> import glassfold as gf
     >>> print((gf.fold(gf.lstm(16)) >> gf.dense(1)).init(gf.Seq(gf.Array(4))))
-    input                        Seq(Array(4))
-    ├─ [0] fold                  Array(16)                                1,344
-    │  └─ scanning: scan ...
+    input                     Seq(Array(4))
+    ├─ [0] fold               Array(16)                                 1,344
+    │  └─ scan                ((Array(16), Array(16)), Seq(Array(16)))  1,344
+    │     └─ cell: lstm       ((Array(16), Array(16)), Array(16))       1,344
+    │        └─ gates: dense  Array(64)                                 1,344
+    └─ [1] dense              Array(1)                                     17
+    total                                                       1,361 weights
     """
     rows = [("input", _brief(net.dom), "")]
     rows += _rows(dict(enumerate(net.layers)), "")

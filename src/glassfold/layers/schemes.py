@@ -177,7 +177,7 @@ def _declared_state(cell: Term) -> "Type | None":
 
 
 def _from_zeros(cell: Term, reverse: bool, state: "Type | None") -> Callable[[Any], Any]:
-    scanning = scan(cell, reverse=reverse)
+    scan_ = scan(cell, reverse=reverse)
     start = _declared_state(cell) if state is None else check_type(state)
     if start is None:
         raise GlassfoldError(
@@ -187,7 +187,7 @@ def _from_zeros(cell: Term, reverse: bool, state: "Type | None") -> Callable[[An
 
     def run(given: Any) -> Any:
         sequence, context = split_context(given)
-        return scanning(_zeros(start), sequence, *context)
+        return scan_(_zeros(start), sequence, *context)
 
     return run
 

@@ -11,7 +11,7 @@ from glassfold.core.types import Seq, Token
 from glassfold.core.wiring import graph
 from glassfold.data.notes import note
 from glassfold.data.tables import Table, read_table
-from glassfold.data.words import UNKNOWN, Vocabulary, words_of
+from glassfold.data.words import UNKNOWN, Vocabulary, with_stems_and_pairs, words_of
 from glassfold.errors import GlassfoldError, counted
 from glassfold.layers.convolution import conv
 from glassfold.layers.dense import dense, dropout, embedding
@@ -24,7 +24,7 @@ from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.recipe import Recipe
 from glassfold.tasks.rows import labelled, three_parts
 
-UNITS = 64
+UNITS = 32
 RECIPE = Recipe(
     rate=2e-3,
     weight_decay=0.01,
@@ -60,6 +60,7 @@ class TextTask(Task):
 
     column: str
     vocabulary: Vocabulary
+    is_bag: bool  # a bag has no order, so it gets tokens for stems and for pairs of words too
 
     @classmethod
     def set_up(cls, data: Any, options: Options) -> Setup:
@@ -69,7 +70,9 @@ class TextTask(Task):
         cells = tables[0].column(options.text)
         if cells.name == target.name:
             raise GlassfoldError("The target and the text must be different columns.")
-        task = cls(target, cells.name, Vocabulary.of(map(words_of, cells.texts())))
+        is_bag = options.net is None or (isinstance(options.net, str) and options.net == "bag")
+        vocabulary = Vocabulary.of(_pieces(text, is_bag) for text in cells.texts())
+        task = cls(target, cells.name, vocabulary, is_bag)
         if not task.vocabulary.words:
             raise GlassfoldError(f"The text column {cells.name!r} is empty in every training row.")
         head = chosen_network(options.net, named_networks(), target.outputs, cls.name)
@@ -92,7 +95,7 @@ class TextTask(Task):
         return outputs.predictions(self.target, net.batch(self._encode(read_table(data))))
 
     def inputs(self) -> list[tuple[str, str]]:
-        return [(self.column, f"text, with {counted(len(self.vocabulary.words), 'known word')}")]
+        return [(self.column, f"text, with {counted(len(self.vocabulary.words), 'known token')}")]
 
     def _examples(self, table: Table) -> Examples:
         return Examples(self._encode(table), self.target.encode(table.column(self.target.name)))
@@ -100,7 +103,7 @@ class TextTask(Task):
     def _encode(self, table: Table) -> list[NDArray[np.int32]]:
         table.require([self.column])
         cells = table.column(self.column)
-        texts = [self.vocabulary.encode(words_of(text)) for text in cells.texts()]
+        texts = [self.vocabulary.encode(_pieces(text, self.is_bag)) for text in cells.texts()]
         blind = np.array([not np.any(tokens != UNKNOWN) for tokens in texts])
         if blind.any():
             note(
@@ -108,3 +111,7 @@ class TextTask(Task):
                 f"training, such as {cells.example(blind)}."
             )
         return texts
+
+
+def _pieces(text: str, is_bag: bool) -> list[str]:
+    return with_stems_and_pairs(words_of(text)) if is_bag else words_of(text)
