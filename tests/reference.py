@@ -150,6 +150,7 @@ RULES = {
     "embedding": lambda node, x: np.asarray(node.table)[x],
     "batch_norm": batch_norm,
     "zeros": lambda node, x: zeros(node.cod),
+    "tokens": lambda node, x: list(node.sentence.array),
     "rescale": lambda node, x: x * node.scale.array + node.shift.array,
     "add": lambda node, x: sum(x),
     "sum": reduction(lambda node: np.mean if node.mean else np.sum),

@@ -111,6 +111,11 @@ class Maker:
                 return gf.zip
             case (gf.Seq(), gf.Array()) if self.flip():
                 return self.pick([gf.map(self.to_vector(2, depth)), gf.map_accum(self.cell(depth))])
+            case (gf.Seq(gf.Array(shape=(size,))), gf.Array()) if self.flip():
+                attend = self.pick([gf.attention(2, weights=True), gf.dot_attention()])
+                return gf.graph(
+                    lambda memory, query: attend(gf.dense(size)(gf.flatten()(query)), memory)
+                )
             case (gf.Tree(), gf.Array()):
                 return self.tree_fold(depth)
         if len(dom) == 2 and self.flip():
@@ -129,6 +134,9 @@ class Maker:
             lambda: gf.map_accum(self.cell(depth), reverse=self.flip()),
             lambda: gf.bidirectional(self.cell(0), self.cell(0)),
         ]
+        if isinstance(dom.item, gf.Token) and depth > 1:
+            model = gf.bahdanau(2, embedding=2).init((dom, gf.Seq(gf.Token(3))))
+            options += [lambda: gf.log_probability(model, [2, 1])]
         if isinstance(dom.item, gf.Array):
             padding = self.pick(["valid", "same", "causal", 1])
             options += [

@@ -8,9 +8,13 @@ from glassfold.core.term import Architecture, Network
 from glassfold.core.types import Array, Seq, Token, Tree
 from glassfold.core.values import Padded, TreeValue, tree
 from glassfold.core.wiring import graph
+from glassfold.decoding.decode import decode
+from glassfold.decoding.dist import Dist
+from glassfold.decoding.parts import alignment, log_probability
 from glassfold.errors import GlassfoldError, GlassfoldWarning
 from glassfold.formats.model_file import load, save
 from glassfold.layers.activations import activation, relu, sigmoid, softmax, tanh
+from glassfold.layers.attention import attention, dot_attention, maxout
 from glassfold.layers.cells import gru, lstm, recursive, rnn, tree_lstm
 from glassfold.layers.convolution import (
     avg_pool,
@@ -22,6 +26,7 @@ from glassfold.layers.convolution import (
     windows,
 )
 from glassfold.layers.dense import batch_norm, dense, dropout, embedding, layer, residual
+from glassfold.layers.encoder_decoder import bahdanau, encoder_decoder
 from glassfold.layers.schemes import bidirectional, fold, map_accum, root, scan, tree_fold, unfold
 from glassfold.layers.schemes import map_ as map
 from glassfold.layers.shapes import as_sequence, concat, flatten, one_hot, reduce, reshape
@@ -35,6 +40,7 @@ from glassfold.training.mode import training_mode, with_statistics
 __all__ = [
     "Architecture",
     "Array",
+    "Dist",
     "GlassfoldError",
     "GlassfoldWarning",
     "Learner",
@@ -47,20 +53,26 @@ __all__ = [
     "Tree",
     "TreeValue",
     "activation",
+    "alignment",
     "ana",
     "as_sequence",
+    "attention",
     "avg_pool",
     "backprop",
+    "bahdanau",
     "batch_norm",
     "bidirectional",
     "cata",
     "concat",
     "conv",
     "cross_entropy",
+    "decode",
     "dense",
     "depthwise_conv",
+    "dot_attention",
     "dropout",
     "embedding",
+    "encoder_decoder",
     "feed",
     "fit",
     "flatten",
@@ -72,10 +84,12 @@ __all__ = [
     "layer_gradient",
     "lenet5",
     "load",
+    "log_probability",
     "lstm",
     "map",
     "map_accum",
     "max_pool",
+    "maxout",
     "named",
     "one_hot",
     "pull_erosion",

@@ -60,7 +60,13 @@ def train(
     text: Annotated[str | None, _option("COLUMN", "The text: makes it a text task.")] = None,
     task: Annotated[
         str | None,
-        _option("NAME", "table, image, forecast, text or tree; only tree must be named."),
+        _option("NAME", "tree or translation; the other tasks follow from the options."),
+    ] = None,
+    source_tokens: Annotated[
+        str | None, _option("char|word", "What a source is cut into; word by default.")
+    ] = None,
+    target_tokens: Annotated[
+        str | None, _option("char|word", "What a translation is cut into; word by default.")
     ] = None,
     test: Annotated[
         Path | None, _option("DATA", "Rows to score; by default a fifth is set aside.")
@@ -88,6 +94,8 @@ def train(
         window=window,
         horizon=horizon,
         text=text,
+        source_tokens=source_tokens,
+        target_tokens=target_tokens,
         test=test,
         validation=validation,
         net=net,
@@ -107,6 +115,10 @@ def predict(
     model: ModelPath,
     data: Data,
     out: Annotated[Path | None, _option("FILE.csv", "Write here, not to standard output.")] = None,
+    best: Annotated[int | None, _option("N", "List the N likeliest translations.")] = None,
+    alignment: Annotated[
+        bool, typer.Option("--alignment", help="Give what each translated token attended to.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Predict for each row, as CSV."""
@@ -114,7 +126,7 @@ def predict(
         check_writable(out, [model, data])
     from glassfold.model.model import Model
 
-    predictions = Model.load(model).predict(data)
+    predictions = Model.load(model).predict(data, best=best, alignment=alignment)
     table = predictions.to_frame().to_csv(index=False, lineterminator="\n")
     if out is not None:
         write_atomically(out, table.encode())

@@ -1,5 +1,6 @@
 """From a store to padded rows of a few shapes, so that few programs are compiled; and back."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -66,6 +67,23 @@ def take(store: Store, rows: Any, reach: int | None = None) -> Value:
         return TreeValue(values, select(real, pick(part.children, places)), lengths)
 
     return gather(store, rows, reach)
+
+
+def chunks(
+    store: Store, count: int, most: int
+) -> Iterator[tuple[NDArray[Any], NDArray[Any], Value]]:
+    """The examples by length, in batches of few shapes: their positions, those positions repeated
+    to fill the batch, and the batch."""
+    store = loosened(store)
+    lengths = np.resize(spans(store), count)
+    order, width = (
+        np.argsort(lengths, kind="stable").astype(np.int32),
+        min(most, power_of_two(count)),
+    )
+    for start in range(0, count, width):
+        rows = order[start : start + width]
+        filled = np.resize(rows, width)
+        yield rows, filled, take(store, filled, bucket(lengths[rows].max()))
 
 
 def example(batch: Value, row: int) -> Value:

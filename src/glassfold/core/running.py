@@ -1,12 +1,17 @@
 """The first interpretation: a point goes forward."""
 
 import functools
-from typing import Any
 
 import jax
 import numpy as np
 
-from glassfold.core.batching import bucket, example, loosened, power_of_two, spans, stacked, take
+from glassfold.core.batching import (
+    chunks,
+    example,
+    loosened,
+    stacked,
+    take,
+)
 from glassfold.core.packing import Store, pack, size
 from glassfold.core.precision import SINGLE, Float, computing_in, handed_over, widest, x64_is_on
 from glassfold.core.primitives.base import Primitive, Rows
@@ -62,20 +67,19 @@ def run_many(net: Network, xs: Value, batch_size: int) -> Value:
             rows = take(store, np.arange(count, dtype=np.int32))
             ys = stacked(forward(net, rows, count, dtype))
         else:
-            ys = _in_chunks(net, loosened(store), count, batch_size, dtype)
+            ys = _in_chunks(net, store, count, batch_size, dtype)
     return handed_over(ys)
 
 
 def _in_chunks(net: Network, store: Store, count: int, batch_size: int, dtype: Float) -> Value:
-    lengths = np.resize(spans(store), count)
-    order = np.argsort(lengths, kind="stable").astype(np.int32)
-    width = min(batch_size, power_of_two(count))
-    chunks: list[Any] = []
-    for start in range(0, max(count, 1), width):
-        rows = order[start : start + width]
-        x = take(store, np.resize(rows, width), bucket(lengths[rows].max(initial=0)))
-        chunks.append(jax.device_get(forward(net, x, width, dtype)))
-    position = np.argsort(order)
-    if has_fixed_size(net.cod):
-        return jax.tree.map(lambda *parts: np.concatenate(parts)[position], *chunks)
-    return [example(chunks[i // width], i % width) for i in position]
+    done = [
+        (rows, jax.device_get(forward(net, x, len(filled), dtype)))
+        for rows, filled, x in chunks(store, count, batch_size)
+    ]
+    if not has_fixed_size(net.cod):
+        found = {row: example(ys, i) for rows, ys in done for i, row in enumerate(rows)}
+        return [found[row] for row in range(count)]
+    if not done:
+        return pack(net.cod, [], dtype)
+    position = np.argsort(np.concatenate([rows for rows, _ in done]))
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[position], *(ys for _, ys in done))

@@ -4,6 +4,7 @@ import codecs
 import gzip
 import re
 import zlib
+from typing import Any
 
 from glassfold.errors import GlassfoldError
 from glassfold.files import PathLike, read_bytes
@@ -35,6 +36,16 @@ def read_text(path: PathLike) -> str:
         if "\0" not in text:
             return re.sub(r"\r+\n?", _line_end, text).lstrip("\ufeff").rstrip("\x1a")
     raise GlassfoldError(f"{path} is not a text file. Save it as plain text or CSV, in UTF-8.")
+
+
+def read_lines(data: Any) -> tuple[list[str], str]:
+    """The lines of a file or of a list, and what to call their source."""
+    if isinstance(data, list | tuple):
+        as_lines = ("\t".join(map(str, x)) if isinstance(x, tuple | list) else str(x) for x in data)
+        return list(as_lines), "the list"
+    if isinstance(data, str) or hasattr(data, "__fspath__"):
+        return read_text(data).split("\n"), str(data)
+    raise GlassfoldError(f"Expected a path or a list of lines, not {type(data).__name__}.")
 
 
 def _line_end(match: re.Match[str]) -> str:

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, final
 
-from glassfold.data.sources import read_text
+from glassfold.data.sources import read_lines
 from glassfold.data.words import normal
 from glassfold.errors import GlassfoldError
 
@@ -74,12 +74,7 @@ def parse_tree(text: str, line: int = 1) -> ParsedTree:
 
 def read_trees(data: Any) -> tuple[list[ParsedTree], str]:
     """The trees of a file or of a list of lines, and what to call their source."""
-    if isinstance(data, list | tuple):
-        lines, source = [str(line) for line in data], "the list"
-    elif isinstance(data, str) or hasattr(data, "__fspath__"):
-        lines, source = read_text(data).split("\n"), str(data)
-    else:
-        raise GlassfoldError(f"Trees are a path or a list of lines, not {type(data).__name__}.")
+    lines, source = read_lines(data)
     trees = []
     for number, line in enumerate(lines, start=1):
         try:

@@ -5,7 +5,7 @@ from typing import Any, final
 
 from glassfold.errors import counted
 
-_RATES = {"accuracy": "accuracy", "auc": "AUC"}  # the rest are errors, where less is better
+_RATES = {"accuracy": "accuracy", "auc": "AUC", "bleu": "BLEU"}  # for the rest, less is better
 
 
 @final
@@ -54,10 +54,10 @@ class Evaluation:
 
 
 def _title(metric: str) -> str:
-    return _RATES.get(metric, metric.upper())
+    return _RATES.get(metric, metric.replace("_", " ") if "_" in metric else metric.upper())
 
 
 def _figure(metric: str, value: float) -> str:
-    if metric in _RATES:
+    if metric in _RATES or metric.endswith("_error"):
         return f"{value:.4f}"
     return f"{value:,.0f}" if value >= 1000 else f"{value:#.4g}"

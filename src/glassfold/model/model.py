@@ -34,9 +34,16 @@ class Model:
     def task(self) -> str:
         return self._task.name
 
-    def predict(self, data: Any) -> Predictions:
-        """A prediction for each row of a file or a DataFrame. Columns are matched by name."""
+    def predict(
+        self, data: Any, *, best: int | None = None, alignment: bool = False
+    ) -> Predictions:
+        """A prediction for each row of a file or a DataFrame. Columns are matched by name.
+
+        A translation can also list its `best` few, and give the `alignment` of the first.
+        """
         with keeping_notes():
+            if best is not None or alignment:
+                return self._task.alternatives(self.net, data, best, alignment)
             return self._task.predict(self.net, data)
 
     def evaluate(self, data: Any) -> Evaluation:
@@ -89,7 +96,8 @@ class Model:
 def evaluate(
     task: Task, net: Network, baselines: Mapping[str, Network], examples: Examples
 ) -> Evaluation:
-    rivals = {name: task.score(baseline, examples) for name, baseline in baselines.items()}
+    rivals = task.other_baselines(examples)
+    rivals |= {name: task.score(baseline, examples) for name, baseline in baselines.items()}
     return Evaluation(task.name, len(examples.ys), task.score(net, examples), rivals)
 
 

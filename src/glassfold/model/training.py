@@ -25,6 +25,8 @@ def train(
     window: int | None = None,
     horizon: int | None = None,
     text: str | None = None,
+    source_tokens: str | None = None,
+    target_tokens: str | None = None,
     test: Any = None,
     validation: Any = None,
     net: Any = None,
@@ -36,8 +38,8 @@ def train(
 
     `target` is the column to predict, and `kind` is "classification" or "regression" where its
     values would be taken for the other. A `time` column makes it a forecast of `horizon` steps from
-    the last `window`, a `text` column a text task, and a folder an image task; "tree" must be named
-    as the `task`.
+    the last `window`, a `text` column a text task, and a folder an image task. "tree" and
+    "translation" must be named as the `task`; a translation's tokens are "word" or "char".
 
     Rows are set aside for `test` and `validation` unless
     data is given for them. `net` is a network's name, "file.py:function", an architecture, or a
@@ -45,7 +47,21 @@ def train(
     """
     seed = whole_number("seed", seed, least=0)
     epochs = None if epochs is None else whole_number("epochs", epochs)
-    options = Options(target, kind, time, window, horizon, text, test, validation, net, seed)
+    options = Options(
+        target,
+        kind,
+        time,
+        window,
+        horizon,
+        text,
+        source_tokens,
+        target_tokens,
+        test,
+        validation,
+        net,
+        seed,
+        progress,
+    )
     with keeping_notes() as notes:
         setup = task_for(task, data, options).set_up(data, options)
         results = _fit_candidates(setup, epochs, seed, progress)

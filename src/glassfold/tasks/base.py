@@ -7,7 +7,7 @@ from typing import Any, ClassVar, final
 
 from glassfold.core.term import Network
 from glassfold.core.values import Value
-from glassfold.data.targets import Target
+from glassfold.errors import GlassfoldError
 from glassfold.tasks import outputs
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.recipe import Recipe
@@ -24,10 +24,13 @@ class Options:
     window: int | None = None
     horizon: int | None = None
     text: str | None = None
+    source_tokens: str | None = None
+    target_tokens: str | None = None
     test: Any = None
     validation: Any = None
     net: Any = None
     seed: int = 0
+    progress: bool | None = None
 
 
 @final
@@ -58,7 +61,7 @@ class Task(abc.ABC):
     name: ClassVar[str]
     options: ClassVar[tuple[str, ...]]  # the fields of Options that it reads, besides the common
 
-    target: Target
+    target: Any  # it can `describe` itself; by default it is a data.targets.Target
 
     @classmethod
     @abc.abstractmethod
@@ -75,6 +78,14 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def inputs(self) -> list[tuple[str, str]]:
         """The name of each input, and what it is taken to be."""
+
+    def alternatives(self, net: Network, data: Any, best: int | None, align: bool) -> Predictions:
+        """Predictions with the `best` few for each row, or with what each part attended to."""
+        raise GlassfoldError(f"The {self.name} task has no n best and no alignment.")
+
+    def other_baselines(self, examples: Examples) -> dict[str, dict[str, float]]:
+        """The scores of baselines that are no networks."""
+        return {}
 
     def choose(self, losses: Mapping[str, float]) -> list[str]:
         """Which candidates to keep, the best first, given the validation loss of each."""

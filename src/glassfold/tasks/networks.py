@@ -23,9 +23,7 @@ Maker = Callable[[int], Term]
 _FROM_FILE = re.compile(r"(.+\.py)(?::(\w*))?")
 
 
-def chosen_network(
-    choice: Any, named: Mapping[str, Maker], outputs: int, task: str
-) -> Architecture:
+def chosen_term(choice: Any, named: Mapping[str, Maker], outputs: int, task: str) -> Architecture:
     """`named` has the task's own networks, the default first. A maker gets the output count."""
     choice = next(iter(named)) if choice is None else choice
     from_file = _FROM_FILE.fullmatch(choice) if isinstance(choice, str) else None
@@ -42,9 +40,19 @@ def chosen_network(
         net = place(term, dom, site)
         if from_file:
             encode(net, "net", {})  # refuse now what could not be saved after training
-        return _with_readout(net, outputs, site)
+        return net
 
     return Architecture(label_of(term), build)
+
+
+def chosen_network(
+    choice: Any, named: Mapping[str, Maker], outputs: int, task: str
+) -> Architecture:
+    """The chosen term, ending in a vector of `outputs`."""
+    term = chosen_term(choice, named, outputs, task)
+    return Architecture(
+        term.name, lambda dom, site: _with_readout(place(term, dom, site), outputs, site)
+    )
 
 
 def _with_readout(net: Network, outputs: int, site: Site) -> Network:

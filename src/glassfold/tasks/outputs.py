@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 from glassfold.core.primitives.affine import Rescale
 from glassfold.core.term import Network
 from glassfold.core.values import Fixed
-from glassfold.data.targets import UNSEEN, Classes, Target
+from glassfold.data.targets import UNSEEN, Classes, Quantity, Target
 from glassfold.errors import GlassfoldError
 from glassfold.tasks.predictions import Predictions
 
 
 def loss_for(target: Target) -> str:
-    return "cross_entropy" if isinstance(target, Classes) else "mse"
+    return "mse" if isinstance(target, Quantity) else "cross_entropy"
 
 
 def standardised(target: Target, ys: Any) -> Any:
@@ -24,7 +24,7 @@ def standardised(target: Target, ys: Any) -> Any:
 
 def in_units(target: Target, net: Network) -> Network:
     """From a network trained on the standardised target to one that speaks the user's units."""
-    if isinstance(target, Classes):
+    if not isinstance(target, Quantity):
         return net
     return net >> Rescale(net.cod, Fixed(target.scale), Fixed(target.mean))
 

@@ -19,6 +19,7 @@ class Recipe:
     fewest_steps: int = 0  # a small data set gets more epochs, to reach this many
     patience: int | None = None  # in epochs, stretched likewise
     average: float | None = None
+    clip: float | None = None  # the greatest norm of a gradient
 
     def arguments(self, rows: int, epochs: int | None) -> dict[str, Any]:
         """For `fit`. `epochs` is the user's own number, if they gave one."""
@@ -28,8 +29,11 @@ class Recipe:
         rate, steps = self.rate, epochs * per_epoch
         if self.patience is None:
             rate = optax.warmup_cosine_decay_schedule(rate / 10, rate, steps // 20, steps + 1)
+        optimizer = optax.adamw(rate, weight_decay=self.weight_decay)
+        if self.clip is not None:
+            optimizer = optax.chain(optax.clip_by_global_norm(self.clip), optimizer)
         return {
-            "optimizer": optax.adamw(rate, weight_decay=self.weight_decay),
+            "optimizer": optimizer,
             "epochs": epochs,
             "batch_size": self.batch_size,
             "patience": None if self.patience is None else math.ceil(self.patience * stretch),

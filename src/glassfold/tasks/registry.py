@@ -6,6 +6,7 @@ from typing import Any
 
 from glassfold.data.columns import CategoryColumn, DateColumn, NumberColumn
 from glassfold.data.frequency import Frequency
+from glassfold.data.pairs import Language
 from glassfold.data.series import Clock
 from glassfold.data.targets import Classes, Quantity
 from glassfold.data.words import Vocabulary
@@ -15,12 +16,14 @@ from glassfold.tasks.forecast import ForecastTask, Reading
 from glassfold.tasks.image import ImageTask
 from glassfold.tasks.table import TableTask
 from glassfold.tasks.text import TextTask
+from glassfold.tasks.translation import TranslationTask
 from glassfold.tasks.tree import TreeTask
 
 TASKS: dict[str, type[Task]] = {
-    task.name: task for task in (TableTask, ImageTask, ForecastTask, TextTask, TreeTask)
+    task.name: task
+    for task in (TableTask, ImageTask, ForecastTask, TextTask, TreeTask, TranslationTask)
 }
-_COMMON_OPTIONS = ("test", "net", "seed")
+_COMMON_OPTIONS = ("test", "net", "seed", "progress")
 # A record's tag in the model file. The tags and the records' fields are part of its format.
 _RECORDS: dict[str, Any] = {
     **TASKS,
@@ -33,6 +36,7 @@ _RECORDS: dict[str, Any] = {
     "clock": Clock,
     "frequency": Frequency,
     "vocabulary": Vocabulary,
+    "language": Language,
 }
 _TAGS = {record: tag for tag, record in _RECORDS.items()}
 

@@ -14,13 +14,14 @@ from glassfold.core.primitives.weighted import token_count
 from glassfold.core.types import (
     Array,
     Mismatch,
+    Seq,
     Token,
     Type,
     expect_array,
     expect_arrays,
     map_atoms,
 )
-from glassfold.core.values import Fixed, Value, lengths_of
+from glassfold.core.values import Fixed, Padded, Value, lengths_of
 
 
 @final
@@ -37,6 +38,22 @@ class Zeros(Primitive):
             return jnp.zeros((rows.count, *atom.shape), rows.dtype)
 
         return map_atoms(zeros, self.cod)
+
+
+@final
+class Tokens(Primitive):
+    """`() → Seq(token)`: a fixed sentence."""
+
+    kind = "tokens"
+    token: Token = eqx.field(static=True)
+    sentence: Fixed = eqx.field(static=True)
+
+    @property
+    def cod(self) -> Type:
+        return Seq(self.token)
+
+    def apply(self, x: Value, rows: Rows) -> Value:
+        return Padded(jnp.tile(self.sentence.array.astype(np.int32), (rows.count, 1)))
 
 
 @final

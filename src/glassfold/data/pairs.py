@@ -1,0 +1,106 @@
+"""Sentence pairs, one a line with a tab between them, and sentences as tokens and back."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, final
+
+from glassfold.data.notes import note
+from glassfold.data.sources import read_lines
+from glassfold.data.words import Vocabulary
+from glassfold.errors import GlassfoldError, choose, counted
+
+_INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u200b\ufeff"))
+_WORD = re.compile(r" ?(?:\w+(?:['’-]\w+)*|\S)")
+
+
+class Pair(NamedTuple):
+    source: str
+    target: str
+    line: int
+
+
+def tidy(text: str) -> str:
+    """In one Unicode form, with plain single spaces and no invisible characters."""
+    return " ".join(unicodedata.normalize("NFC", text).translate(_INVISIBLE).split())
+
+
+def read_sources(data: Any) -> tuple[list[str], str]:
+    """What stands before any tab, on every line: a blank line is an empty source."""
+    lines, name = read_lines(data)
+    while lines and not lines[-1] and not isinstance(data, list | tuple):
+        lines.pop()
+    if not lines:
+        raise GlassfoldError(f"{name} is empty: it holds no sources.")
+    return [tidy(line.split("\t")[0]) for line in lines], name
+
+
+def read_pairs(data: Any) -> tuple[list[Pair], str]:
+    lines, name = read_lines(data)
+    pairs, longer = [], []
+    for number, line in enumerate(lines, start=1):
+        if not line.strip():
+            continue
+        if "\t" not in line:
+            raise GlassfoldError(
+                f"Line {number} of {name} has no tab. Each line is a source, a tab and its target."
+            )
+        source, target, *rest = map(tidy, line.split("\t"))
+        pairs.append(Pair(source, target, number))
+        longer += [number] * any(rest)
+    if longer:
+        note(
+            f"{name} has {counted(len(longer), 'line')} with more than two columns, such as line "
+            f"{longer[0]}. Only the first two were read."
+        )
+    if halves := [pair.line for pair in pairs if not (pair.source and pair.target)]:
+        note(
+            f"Left out {counted(len(halves), 'pair')} of {name} with an empty side, such as line "
+            f"{halves[0]}."
+        )
+    if len(halves) == len(pairs):
+        raise GlassfoldError(f"{name} is empty: it holds no pairs.")
+    return [pair for pair in pairs if pair.source and pair.target], name
+
+
+def pieces(text: str, unit: str) -> list[str]:
+    """Characters; or words and marks, each with the space before it so that they join up again.
+
+    >>> pieces("Geht's, Tom?", "word")
+    [" Geht's", ',', ' Tom', '?']
+    """
+    return _WORD.findall(" " + text) if choose("kind of token", unit, _IS_WORD) else list(text)
+
+
+_IS_WORD = {"char": False, "word": True}
+
+
+@final
+@dataclass(frozen=True)
+class Language:
+    """One side's tokens. A source's words are folded to lower case, since none is written back."""
+
+    unit: str
+    is_source: bool
+    vocabulary: Vocabulary
+
+    @staticmethod
+    def of(texts: Iterable[str], unit: str, is_source: bool, most: int) -> "Language":
+        """Among many words, those seen once are left unknown, so that the unknown token is learnt."""
+        blank = Language(unit, is_source, Vocabulary(()))
+        counts = Counter(piece for text in texts for piece in blank.pieces(text))
+        least = 2 if len(counts) > 1000 else 1
+        ranked = sorted((p for p in counts if counts[p] >= least), key=lambda p: (-counts[p], p))
+        return Language(unit, is_source, Vocabulary(tuple(ranked[:most])))
+
+    def pieces(self, text: str) -> list[str]:
+        cut = pieces(text, self.unit)
+        if self.is_source and self.unit == "word":
+            return [piece.strip().casefold().replace("’", "'") for piece in cut]
+        return cut
+
+    def describe(self) -> str:
+        noun = "known word" if self.unit == "word" else "known character"
+        return f"{'source' if self.is_source else 'target'} text, with {counted(len(self.vocabulary.words), noun)}"

@@ -1,0 +1,1 @@
+"""A distribution goes forward: decoding, as an unfold in the distribution monad."""

@@ -1,0 +1,196 @@
+"""`gf.decode`: from sources to sentences, exactly, by beam, greedily or by sampling."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple, final
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from glassfold.core.batching import bucket, chunks, example, take
+from glassfold.core.packing import pack, size
+from glassfold.core.precision import computing_in
+from glassfold.core.primitives.weighted import precision_of
+from glassfold.core.term import Network
+from glassfold.core.values import Value
+from glassfold.decoding.dist import MOST_OUTCOMES, Dist
+from glassfold.decoding.parts import one_step, output_token, parts_of
+from glassfold.decoding.search import Beam, Frontier, Sampling, search
+from glassfold.errors import GlassfoldError, choose, whole_number
+from glassfold.layers.encoder_decoder import END
+
+_HYPOTHESES_PER_CALL = 512
+_ROUNDING = 1e-4  # how far a log-probability must lead, for each token, to be sure of the lead
+
+
+class Sentence(NamedTuple):
+    """`tokens` leaves out the end token. An unfinished sentence was cut at the step limit."""
+
+    tokens: tuple[int, ...]
+    finished: bool
+    log_probability: float
+
+    @property
+    def probability(self) -> float:
+        return math.exp(self.log_probability)
+
+
+@final
+@dataclass(frozen=True)
+class Decoding:
+    """The sentences that were found for one source, each with the model's own probability."""
+
+    sentences: list[Sentence]  # the likeliest first; samples stay in the order of their draws
+    dropped: float  # the probability of all the outcomes that are not here
+    is_optimal: bool  # whether `best` is provably the likeliest sentence of all, of any length
+
+    @property
+    def best(self) -> Sentence:
+        return max(self.sentences, key=lambda sentence: sentence.log_probability)
+
+    @property
+    def distribution(self) -> Dist[tuple[tuple[int, ...], bool]]:
+        """Over `(tokens, finished)`, given that the outcome is one of those found."""
+        return Dist.from_logs({(s.tokens, s.finished): s.log_probability for s in self.sentences})
+
+
+def decode(
+    net: Network,
+    sources: Value,
+    *,
+    strategy: str = "beam",
+    steps: Any = 50,
+    width: int | None = None,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int = 0,
+) -> list[Decoding]:
+    """Decode a batch of sources with an encoder–decoder. `steps` is a limit, or one for each.
+
+    - "exact" gives every outcome, and is refused if there are more than 100,000.
+    - "beam" keeps the `width` likeliest hypotheses at each step, by default 5.
+    - "greedy" takes the likeliest token at each step.
+    - "sample" draws `width` sentences, by default 1. `temperature` divides the logits; then
+      `top_k` keeps that many tokens, and `top_p` the fewest that have that much probability.
+    """
+    chosen = _strategy(strategy, width, temperature, top_k, top_p)
+    networks, dtype = (parts_of(net).encoder, one_step(net)), precision_of(net)
+    with computing_in(dtype, net, sources):
+        store = pack(networks[0].dom, sources, dtype)
+        limits, found = _limits(steps, size(store)), dict[int, Decoding]()
+        if chosen is None:
+            _check_size(output_token(net).count, int(limits.max(initial=0)))
+            each = (example(take(store, np.array([row])), 0) for row in range(len(limits)))
+            return [_exact(*networks, *pair) for pair in zip(each, limits, strict=True)]
+        key = jax.random.key(whole_number("seed", seed, least=0))
+        for rows, filled, x in chunks(
+            store, len(limits), max(1, _HYPOTHESES_PER_CALL // chosen.width)
+        ):
+            capacity, own_key = bucket(limits[filled].max()), jax.random.fold_in(key, len(found))
+            ends = jax.device_get(
+                search(chosen, capacity, dtype, networks, x, limits[filled], own_key)
+            )
+            for i, row in enumerate(rows):
+                found[row] = _decoding(Frontier(*(part[i] for part in ends)), chosen)
+    return [found[row] for row in range(len(limits))]
+
+
+def _exact(encoder: Network, step: Network, source: Value, limit: int) -> Decoding:
+    """The dissertation's definition: a monadic unfold that stops at the end token or the limit."""
+    first, context = encoder(source)
+
+    def grow(seed: tuple[int, "_Opaque", int]) -> Dist[Any]:
+        left, state, last = seed
+        if not left or (last == END and left < limit):
+            return Dist.unit(None)
+        new, logs = step(state.value, last, context)
+        moves, following = enumerate(_finite(np.asarray(logs)).tolist()), _Opaque(new)
+        return Dist.from_logs(((token, (left - 1, following, token)), log) for token, log in moves)
+
+    outcomes = Dist.unfold(grow, (int(limit), _Opaque(first), END))
+    sentences = [
+        Sentence(
+            tokens[:-1] if tokens[-1] == END else tokens,
+            tokens[-1] == END,
+            outcomes.log_probability(tokens),
+        )
+        for tokens, _ in outcomes.most_likely()
+    ]
+    return Decoding(sentences, 0.0, _leads(sentences, -math.inf))
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class _Opaque:
+    """A state that Dist need not look into: the tokens already tell the outcomes apart."""
+
+    value: Value
+
+
+def _decoding(ends: Frontier, strategy: Beam | Sampling) -> Decoding:
+    logs = _finite(np.asarray(ends.log_probability)).tolist()
+    sentences = [
+        Sentence(tuple(tokens[tokens != END].tolist()), bool(finished), log)
+        for tokens, finished, log in zip(ends.tokens, ends.finished, logs, strict=True)
+        if log > -math.inf
+    ]
+    if isinstance(strategy, Beam):
+        return Decoding(
+            sentences, math.exp(ends.dropped), _leads(sentences, float(ends.best_dropped))
+        )
+    distinct = {(s.tokens, s.finished): s for s in sentences}
+    dropped = max(0.0, 1 - sum(s.probability for s in distinct.values()))
+    return Decoding(sentences, dropped, _leads([*distinct.values()], math.log(dropped + 1e-5)))
+
+
+def _leads(sentences: list[Sentence], best_dropped: float) -> bool:
+    """A prefix is likelier than any sentence that it begins, so the best one bounds them all."""
+    best, *others = sorted(sentences, key=lambda sentence: -sentence.log_probability)
+    rival = max([best_dropped, *(sentence.log_probability for sentence in others[:1])])
+    return best.finished and best.log_probability > rival + _ROUNDING * (len(best.tokens) + 1)
+
+
+def _finite(logs: NDArray[Any]) -> NDArray[Any]:
+    if np.isnan(logs).any() or logs.max() == -np.inf:
+        raise GlassfoldError("The network gives NaN, so it cannot be decoded.")
+    return logs
+
+
+def _limits(steps: Any, count: int) -> NDArray[np.int32]:
+    each = [steps] * count if np.ndim(steps) == 0 else list(steps)
+    if len(each) != count:
+        raise GlassfoldError(f"There are {count} sources, but {len(each)} step limits.")
+    return np.array([whole_number("steps", limit) for limit in each], np.int32)
+
+
+def _check_size(vocabulary: int, steps: int) -> None:
+    outcomes = going = 1
+    for _ in range(min(steps, MOST_OUTCOMES)):
+        going *= vocabulary - 1
+        outcomes += going
+        if outcomes > MOST_OUTCOMES:
+            raise GlassfoldError(
+                f"Exact decoding lists every sentence, and {vocabulary:,} tokens over {steps} steps "
+                f"make more than the limit of {MOST_OUTCOMES:,}. Use fewer steps, or a beam."
+            )
+
+
+def _strategy(
+    name: str, width: int | None, temperature: float | None, top_k: int | None, top_p: float | None
+) -> Beam | Sampling | None:
+    options = {"width": width, "temperature": temperature, "top_k": top_k, "top_p": top_p}
+    reads = {"exact": [], "beam": ["width"], "greedy": [], "sample": list(options)}
+    for option, value in options.items():
+        if option not in choose("strategy", name, reads) and value is not None:
+            raise GlassfoldError(f"{option} does not apply to the strategy {name!r}.")
+    width = (5 if name == "beam" else 1) if width is None else whole_number("width", width)
+    if name != "sample":
+        return None if name == "exact" else Beam(width)
+    if temperature is not None and not 0 < temperature < math.inf:
+        raise GlassfoldError('temperature must be above 0. For 0, use the strategy "greedy".')
+    if top_p is not None and not 0 < top_p <= 1:
+        raise GlassfoldError(f"top_p must be above 0 and at most 1, not {top_p}.")
+    top_k = None if top_k is None else whole_number("top_k", top_k)
+    return Sampling(width, float(temperature or 1), top_k, top_p)

@@ -1,0 +1,180 @@
+"""The monad of finite distributions, in log space."""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from typing import Any, Generic, TypeVar, final
+
+import numpy as np
+
+from glassfold.errors import GlassfoldError, whole_number
+
+A = TypeVar("A")
+B = TypeVar("B")
+S = TypeVar("S")
+
+MOST_OUTCOMES = 100_000
+
+
+@final
+class Dist(Generic[A]):
+    """Outcomes with their probabilities. Weights are normalised, and equal outcomes are merged.
+
+    Probabilities are kept as logarithms, so a long run of small ones does not vanish.
+
+    >>> die = Dist({face: 1 for face in range(1, 7)})
+    >>> total = die.bind(lambda first: die.map(lambda second: first + second))
+    >>> total.most_likely(1), round(total.condition(lambda n: n > 10).expectation(), 2)
+    ([(7, 0.1666...)], 11.33)
+    """
+
+    __slots__ = ("_entries",)
+
+    def __init__(self, weights: Mapping[A, float] | Iterable[tuple[A, float]]) -> None:
+        pairs = list(_pairs(weights))
+        if not all(0 <= weight < math.inf for _, weight in pairs):
+            raise GlassfoldError("The weights of a distribution must be finite and not negative.")
+        self._entries = _normalised((x, math.log(weight)) for x, weight in pairs if weight)
+
+    @staticmethod
+    def from_logs(logs: Mapping[B, float] | Iterable[tuple[B, float]]) -> "Dist[B]":
+        """From the logarithms of the weights, such as a network's logits."""
+        dist: Dist[B] = object.__new__(Dist)
+        dist._entries = _normalised(_pairs(logs))
+        return dist
+
+    @staticmethod
+    def unit(outcome: B) -> "Dist[B]":
+        """The outcome with certainty."""
+        return Dist.from_logs([(outcome, 0.0)])
+
+    def map(self, function: Callable[[A], B]) -> "Dist[B]":
+        return Dist.from_logs((function(x), log) for x, log in self._entries.values())
+
+    def bind(self, function: Callable[[A], "Dist[B]"]) -> "Dist[B]":
+        """Draw `x` from this, and then from `function(x)`."""
+        return Dist.from_logs(self._continued(function))
+
+    def _continued(self, function: Callable[[A], "Dist[B]"]) -> Iterator[tuple[B, float]]:
+        for x, log in self._entries.values():
+            following = function(x)
+            if not isinstance(following, Dist):
+                raise GlassfoldError(f"Expected a function that gives a Dist, not {following!r}.")
+            yield from ((y, log + more) for y, more in following._entries.values())
+
+    @staticmethod
+    def unfold(
+        step: Callable[[S], "Dist[tuple[B, S] | None]"], seed: S, *, most: int = MOST_OUTCOMES
+    ) -> "Dist[tuple[B, ...]]":
+        """The monadic unfold: `step(seed)` gives None to stop, or an output and the next seed.
+
+        The result is over the tuples of outputs. It is refused past `most` outcomes or steps.
+
+        >>> def toss(left):
+        ...     return Dist({None: 1, ("heads", left - 1): 1}) if left else Dist.unit(None)
+        >>> Dist.unfold(toss, 2)
+        Dist({(): 0.5, ('heads',): 0.25, ('heads', 'heads'): 0.25})
+        """
+        stopped: list[tuple[tuple[B, ...], float]] = []
+        going: list[tuple[tuple[B, ...], S, float]] = [((), seed, 0.0)]
+        for _ in range(whole_number("most", most)):
+            paths, going = going, []
+            for outputs, state, log in paths:
+                for move, more in Dist.unit(state)._continued(step):
+                    if move is None:
+                        stopped.append((outputs, log + more))
+                    else:
+                        going.append(((*outputs, move[0]), move[1], log + more))
+                if len(stopped) + len(going) > most:
+                    break
+            if len(stopped) + len(going) > most:
+                break
+            if not going:
+                return Dist.from_logs(stopped)
+        raise GlassfoldError(f"This unfold has more than {most:,} outcomes or steps.")
+
+    def condition(self, evidence: Callable[[A], bool | float]) -> "Dist[A]":
+        """Bayes' rule. The evidence says whether an outcome is possible, or gives its likelihood."""
+        weighed = [(x, log, float(evidence(x))) for x, log in self._entries.values()]
+        if not all(0 <= weight < math.inf for _, _, weight in weighed):
+            raise GlassfoldError("A likelihood must be finite and not negative.")
+        if not any(weight for _, _, weight in weighed):
+            raise GlassfoldError("Cannot condition on evidence that no outcome allows.")
+        return Dist.from_logs((x, log + math.log(weight)) for x, log, weight in weighed if weight)
+
+    def expectation(self, function: Callable[[A], Any] = lambda x: x) -> Any:
+        return sum(probability * function(x) for x, probability in self.items())
+
+    def sample(self, count: int, *, seed: int | np.random.Generator = 0) -> list[A]:
+        outcomes, chances = zip(*self.items(), strict=True)
+        draws = np.random.default_rng(seed).choice(len(outcomes), count, p=chances)
+        return [outcomes[draw] for draw in draws]
+
+    def most_likely(self, count: int | None = None) -> list[tuple[A, float]]:
+        """Outcomes with their probabilities, the likeliest first."""
+        ranked = sorted(self._entries.values(), key=lambda entry: -entry[1])
+        return [(x, math.exp(log)) for x, log in ranked[:count]]
+
+    def log_probability(self, outcome: A) -> float:
+        return self._entries.get(_identity(outcome), (outcome, -math.inf))[1]
+
+    def probability(self, outcome: A) -> float:
+        return math.exp(self.log_probability(outcome))
+
+    def items(self) -> list[tuple[A, float]]:
+        return [(x, math.exp(log)) for x, log in self._entries.values()]
+
+    def __iter__(self) -> Iterator[A]:
+        return (x for x, _ in self._entries.values())
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __eq__(self, other: object) -> bool:
+        """The same outcomes, with probabilities that differ by no more than rounding."""
+        if not isinstance(other, Dist):
+            return NotImplemented
+        return self._entries.keys() == other._entries.keys() and all(
+            math.isclose(log, other._entries[key][1], rel_tol=1e-12, abs_tol=1e-12)
+            for key, (_, log) in self._entries.items()
+        )
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._entries))
+
+    def __repr__(self) -> str:
+        shown = [f"{x!r}: {probability:.4g}" for x, probability in self.most_likely(10)]
+        rest = [f"... {len(self) - 10:,} more"] * (len(self) > 10)
+        return f"Dist({{{', '.join(shown + rest)}}})"
+
+
+def _pairs(given: Mapping[A, float] | Iterable[tuple[A, float]]) -> Iterable[tuple[A, float]]:
+    return given.items() if isinstance(given, Mapping) else given
+
+
+def _normalised(logs: Iterable[tuple[A, float]]) -> dict[Hashable, tuple[A, float]]:
+    merged: dict[Hashable, tuple[A, float]] = {}
+    for x, log in logs:
+        if not log < math.inf:
+            raise GlassfoldError(f"The logarithm of a weight cannot be {log}.")
+        if log > -math.inf:
+            key = _identity(x)
+            first, earlier = merged.get(key, (x, -math.inf))
+            merged[key] = first, float(np.logaddexp(earlier, float(log)))
+    if not merged:
+        raise GlassfoldError("A distribution needs an outcome with a weight above 0.")
+    total = float(np.logaddexp.reduce([log for _, log in merged.values()]))
+    return {key: (x, log - total) for key, (x, log) in merged.items()}
+
+
+def _identity(outcome: Any) -> Hashable:
+    """What equal outcomes share, even where they hold lists or arrays."""
+    if isinstance(outcome, tuple | list):
+        return isinstance(outcome, list), *map(_identity, outcome)
+    if isinstance(outcome, dict):
+        return dict, frozenset((key, _identity(value)) for key, value in outcome.items())
+    if hasattr(outcome, "shape") and hasattr(outcome, "tolist"):
+        array = np.asarray(outcome)
+        return (array.shape, *array.ravel().tolist()) if array.ndim else array.item()
+    if not isinstance(outcome, Hashable):
+        raise GlassfoldError(f"Outcomes must be comparable, and a {type(outcome).__name__} is not.")
+    return outcome

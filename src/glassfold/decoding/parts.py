@@ -1,0 +1,97 @@
+"""An encoder–decoder taken apart, and put together again as the networks that decoding needs."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from glassfold.core.packing import pack
+from glassfold.core.precision import SINGLE
+from glassfold.core.primitives.affine import Tokens
+from glassfold.core.term import Network
+from glassfold.core.types import Token, expect_seq
+from glassfold.core.values import Fixed
+from glassfold.core.wiring import graph, record
+from glassfold.errors import GlassfoldError
+from glassfold.layers.activations import softmax
+from glassfold.layers.encoder_decoder import END, NAME, features_of, is_aligned
+from glassfold.layers.schemes import map_
+from glassfold.layers.shapes import flatten, one_hot, reduce, zip_
+
+
+class Parts(NamedTuple):
+    """The boxes of `gf.encoder_decoder`, in the order in which it calls them."""
+
+    encoder: Network
+    delay: Network
+    embed: Network
+    decoder: Network
+    features: Network
+    logits: Network
+
+
+def parts_of(net: Network) -> Parts:
+    if not isinstance(net, Network) or net.label != NAME:
+        raise GlassfoldError("This needs a network from gf.bahdanau or gf.encoder_decoder.")
+    return Parts(*net.parts[NAME].parts.values())
+
+
+def output_token(net: Network) -> Token:
+    token = expect_seq(parts_of(net).delay.cod).item
+    assert isinstance(token, Token)
+    return token
+
+
+def one_step(net: Network) -> Network:
+    """`(state, last token, context) → (state, log-probabilities of the next token)`."""
+    parts = parts_of(net)
+    embed, cell, logits = (
+        next(iter(scheme.parts.values())) for scheme in (parts.embed, parts.decoder, parts.logits)
+    )
+
+    def step(state: Any, last: Any, context: Any) -> Any:
+        state, output = cell(state, (embed(last), context))
+        return state, softmax(log=True)(logits(features_of(output)))
+
+    state, context = parts.encoder.cod  # type: ignore[misc]
+    return graph(step).init((state, output_token(net), context))
+
+
+def log_probability(net: Network, tokens: Sequence[int], *, finished: bool = True) -> Network:
+    """The network from a source to `log p(tokens | source)`, which is `Array(1)`.
+
+    `tokens` leaves out the end token. It is scored too, unless the sentence is not `finished`.
+    """
+    token = output_token(net)
+    target = pack(token, [*tokens, *[END] * finished], SINGLE)
+    if np.any(target[: len(tokens)] == END) or not len(target):
+        raise GlassfoldError(
+            "Give the sentence without its end token, 0; and if unfinished, not empty."
+        )
+    sentence = Tokens((), token, Fixed(target))
+    pick = graph(lambda y, logits: reduce("sum")(one_hot()(y) * softmax(log=True)(logits)))
+    total = map_(pick) >> reduce("sum") >> flatten()
+
+    def score(source: Any) -> Any:
+        given = record(sentence, ((),))
+        return total(zip_(given, net(source, given)))
+
+    return graph(score).init(parts_of(net).encoder.dom)
+
+
+def alignment(net: Network) -> Network:
+    """The network from `(source, target)` to the attention over the source, for each target token."""
+    parts = parts_of(net)
+    if not has_alignment(net):
+        raise GlassfoldError("This network has no attention, so it gives no alignment.")
+    weights = map_(graph(lambda _, alpha: map_(reduce("sum"))(alpha)))
+
+    def align(source: Any, target: Any) -> Any:
+        state, context = parts.encoder(source)
+        return weights(parts.decoder(state, parts.embed(parts.delay(target)), context)[1])
+
+    return graph(align).init(net.dom)
+
+
+def has_alignment(net: Network) -> bool:
+    return is_aligned(expect_seq(parts_of(net).features.dom).item)

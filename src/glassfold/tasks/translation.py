@@ -1,0 +1,269 @@
+"""The translation task: from one sequence of words or characters to another."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, final
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from glassfold.core.composition import identity
+from glassfold.core.recursion import nodes
+from glassfold.core.term import Architecture, Network
+from glassfold.core.types import Seq, Token, Type
+from glassfold.core.wiring import graph
+from glassfold.data.notes import note
+from glassfold.data.pairs import Language, Pair, pieces, read_pairs, read_sources
+from glassfold.data.splits import split
+from glassfold.data.words import UNKNOWN
+from glassfold.decoding.decode import Decoding, Sentence, decode
+from glassfold.decoding.parts import alignment, has_alignment, parts_of
+from glassfold.errors import GlassfoldError, counted, whole_number
+from glassfold.layers.dense import embedding
+from glassfold.layers.encoder_decoder import END, bahdanau, encoder_decoder
+from glassfold.layers.schemes import map_
+from glassfold.layers.shapes import concat, reduce
+from glassfold.tasks.base import Examples, Options, Setup, Task
+from glassfold.tasks.networks import Maker, chosen_term
+from glassfold.tasks.predictions import Predictions
+from glassfold.tasks.recipe import Recipe
+from glassfold.training.fit import fit
+
+UNITS, BEAM = 128, 5
+MOST_SOURCE_WORDS, MOST_TARGET_WORDS = 12_000, 8_000
+UNKNOWN_MARK = "<unk>"
+# The default epochs make about this many products of a weight and a token, whatever the data.
+_WORK = 3.8e12
+_LINEAR_RECIPE = Recipe(rate=1e-2, weight_decay=0.0, batch_size=128, epochs=1, fewest_steps=300)
+
+
+def named_networks() -> dict[str, Maker]:
+    kinds = {"attention": "additive", "dot-attention": "dot", "gru": None}
+    return {
+        name: lambda _, kind=kind: bahdanau(UNITS, attention=kind, dropout=0.1)  # type: ignore[misc]
+        for name, kind in kinds.items()
+    }
+
+
+def linear() -> Architecture:
+    """Logits that are linear, at a low rank, in the source's token shares and the last token."""
+    shares = map_(embedding(32)) >> reduce("mean")
+    encoder = graph(lambda source: ((), shares(source)))
+    return encoder_decoder(encoder, embedding(32), graph(lambda s, x: (s, concat(x))), identity())
+
+
+@final
+@dataclass(frozen=True)
+class TranslationTask(Task):
+    """The network is an encoder–decoder. Its output token is 0 for the end, and otherwise one
+    more than the target vocabulary's."""
+
+    name = "translation"
+    options = ("source_tokens", "target_tokens", "validation")
+
+    target: Language
+    source: Language
+    longest_source: int
+    stretch: float  # how many target tokens a source token makes, at most in 99 pairs of 100
+
+    @classmethod
+    def set_up(cls, data: Any, options: Options) -> Setup:
+        units = options.source_tokens or "word", options.target_tokens or "word"
+        parts = three_parts(data, options, Language.of([], units[0], True, 0).pieces)
+        sources, targets, _ = zip(*parts[0], strict=True)
+        source = Language.of(sources, units[0], True, MOST_SOURCE_WORDS)
+        target = Language.of(targets, units[1], False, MOST_TARGET_WORDS)
+        lengths = np.array([[len(source.pieces(s)), len(target.pieces(t))] for s, t, _ in parts[0]])
+        if units[0] == "word" and lengths[:, 0].max() == 1:
+            note("Every source is one word. To learn from its spelling, choose char source tokens.")
+        stretch = float(np.quantile(lengths[:, 1] / lengths[:, 0], 0.99))
+        task = cls(target, source, int(lengths[:, 0].max()), stretch)
+        dom: Type = Seq(Token(source.vocabulary.size)), Seq(Token(target.vocabulary.size + 1))
+        term = chosen_term(options.net, named_networks(), target.vocabulary.size + 1, cls.name)
+        net = term.init(dom, seed=options.seed)
+        parts_of(net)  # refuses a network that cannot be decoded
+        train, validation, test = map(task._examples, parts)
+        schedule = _LINEAR_RECIPE.arguments(len(train.ys), None) | {"progress": options.progress}
+        rival = fit(linear().init(dom), train.xs, train.taught, seed=options.seed, **schedule).net
+        recipe = _recipe(net, len(train.ys), int(lengths[:, 1].sum()))
+        return Setup(task, train, validation, test, {net.label: net}, recipe, {"linear": rival})
+
+    def examples(self, data: Any) -> Examples:
+        return self._examples(read_pairs(data)[0])
+
+    def score(self, net: Network, examples: Examples) -> dict[str, float]:
+        sources = list(dict.fromkeys(examples.context))
+        best = [decoding.best for decoding in self._decode(net, sources, BEAM)]
+        written = dict(zip(sources, self._written(net, sources, best), strict=True))
+        return self._metrics([written[source] for source in examples.context], examples.ys)
+
+    def other_baselines(self, examples: Examples) -> dict[str, dict[str, float]]:
+        return {"copy": self._metrics(examples.context, examples.ys)}
+
+    def predict(self, net: Network, data: Any) -> Predictions:
+        return self.alternatives(net, data, None, False)
+
+    def alternatives(self, net: Network, data: Any, best: int | None, align: bool) -> Predictions:
+        sources, name = read_sources(data)
+        count = 1 if best is None else whole_number("best", best)
+        aligner = alignment(net) if align else None
+        self._note_strange(sources, name)
+        found = self._decode(net, sources, max(BEAM, count))
+        listed = [
+            (row, s) for row, decoding in enumerate(found) for s in decoding.sentences[:count]
+        ]
+        texts = iter(
+            self._written(net, [sources[row] for row, _ in listed], [s for _, s in listed])
+        )
+        ranked = [
+            [
+                {"text": next(texts), "probability": s.probability, "finished": s.finished}
+                for s in decoding.sentences[:count]
+            ]
+            for decoding in found
+        ]
+        if cut := [line for line, options in enumerate(ranked, 1) if not options[0]["finished"]]:
+            note(f"{counted(len(cut), 'translation')} reached the step limit, as on line {cut[0]}.")
+        details: dict[str, Any] = {
+            "probabilities": [options[0]["probability"] for options in ranked],
+            "finished": [options[0]["finished"] for options in ranked],
+            "optimal": [decoding.is_optimal for decoding in found],
+            "dropped": [decoding.dropped for decoding in found],
+        }
+        after = {"probability": details["probabilities"]}
+        for rank in range(1, count):
+            for key, title in [("text", "prediction"), ("probability", "probability")]:
+                column = [options[rank][key] if rank < len(options) else None for options in ranked]
+                after[f"{title} {rank + 1}"] = column
+        if best is not None:
+            details["best"] = ranked
+        if aligner is not None:
+            details["alignments"] = self._alignments(aligner, sources, [d.best for d in found])
+            after["alignment"] = [_links(one["weights"]) for one in details["alignments"]]
+        return Predictions(
+            [options[0]["text"] for options in ranked], details, {"source": sources}, after
+        )
+
+    def inputs(self) -> list[tuple[str, str]]:
+        return [("source", self.source.describe())]
+
+    def _examples(self, pairs: list[Pair]) -> Examples:
+        sources, targets = [pair.source for pair in pairs], [pair.target for pair in pairs]
+        encode = self.target.vocabulary.encode
+        outputs = [np.append(encode(self.target.pieces(text)) + 1, END) for text in targets]
+        return Examples((self._encode(sources), outputs), targets, outputs, sources)
+
+    def _encode(self, sources: list[str]) -> list[NDArray[np.int32]]:
+        return [self.source.vocabulary.encode(self.source.pieces(text)) for text in sources]
+
+    def _decode(self, net: Network, sources: list[str], width: int) -> list[Decoding]:
+        """An empty source is not put to the network, which never saw one: it gives nothing."""
+        encoded = [tokens for tokens in self._encode(sources) if len(tokens)]
+        limits = [math.ceil(self.stretch * len(tokens)) + 10 for tokens in encoded]
+        found = iter(decode(net, encoded, steps=limits, width=width))
+        nothing = Decoding([Sentence((), True, 0.0)], 0.0, True)
+        return [next(found) if source else nothing for source in sources]
+
+    def _spelt(self, sentence: Sentence) -> list[str]:
+        unknown = " " * (self.target.unit == "word") + UNKNOWN_MARK
+        words = self.target.vocabulary.words
+        return [unknown if token - 1 == UNKNOWN else words[token - 2] for token in sentence.tokens]
+
+    def _written(self, net: Network, sources: list[str], sentences: list[Sentence]) -> list[str]:
+        """As text. Where it can, an unknown word is the source word that it attends to most."""
+        spelt = [self._spelt(sentence) for sentence in sentences]
+        rows = [row for row, sentence in enumerate(sentences) if UNKNOWN + 1 in sentence.tokens]
+        if rows and has_alignment(net) and self.source.unit == self.target.unit == "word":
+            picked = [sources[row] for row in rows], [sentences[row] for row in rows]
+            for row, found in zip(rows, self._alignments(alignment(net), *picked), strict=True):
+                for i in np.flatnonzero(np.array(sentences[row].tokens) == UNKNOWN + 1):
+                    spelt[row][i] = " " + found["source"][np.argmax(found["weights"][i])]
+        return ["".join(words).strip() for words in spelt]
+
+    def _alignments(
+        self, aligner: Network, sources: list[str], sentences: list[Sentence]
+    ) -> list[dict[str, Any]]:
+        targets = [np.array(sentence.tokens, np.int32) for sentence in sentences]
+        weights = aligner.batch((self._encode(sources), targets), batch_size=64)
+        return [
+            {
+                "source": self._bare(pieces(source, self.source.unit), self.source),
+                "target": self._bare(self._spelt(sentence), self.target),
+                "weights": np.asarray(matrix).astype(float).round(4).tolist(),
+            }
+            for source, sentence, matrix in zip(sources, sentences, weights, strict=True)
+        ]
+
+    @staticmethod
+    def _bare(tokens: list[str], language: Language) -> list[str]:
+        return [token.strip() for token in tokens] if language.unit == "word" else tokens
+
+    def _note_strange(self, sources: list[str], name: str) -> None:
+        encoded = self._encode(sources)
+        oddities: dict[str, Callable[[Any], Any]] = {
+            "with an empty source, which gives an empty translation": lambda x: not len(x),
+            "with a token not known from training": lambda x: UNKNOWN in x,
+            f"longer than any in training ({self.longest_source} tokens), so not to be trusted": (
+                lambda x: len(x) > self.longest_source
+            ),
+        }
+        for what, holds in oddities.items():
+            if lines := [line for line, tokens in enumerate(encoded, 1) if holds(tokens)]:
+                note(
+                    f"{name} has {counted(len(lines), 'line')} {what}; the first is line {lines[0]}."
+                )
+
+    def _metrics(self, guesses: list[str], truths: list[str]) -> dict[str, float]:
+        from rapidfuzz.distance import Levenshtein
+        from sacrebleu.metrics import BLEU
+
+        mine, theirs = (
+            [self._bare(self.target.pieces(text), self.target) for text in texts]
+            for texts in (guesses, truths)
+        )
+        edits = [Levenshtein.distance(*pair) for pair in zip(mine, theirs, strict=True)]
+        bleu = BLEU(tokenize="13a" if self.target.unit == "word" else "char", force=True)
+        return {
+            "token_error": min(1.0, sum(edits) / sum(map(len, theirs))),
+            "sequence_error": float(np.mean(np.array(edits) > 0)),
+            "bleu": min(1.0, bleu.corpus_score(guesses, [truths]).score / 100),
+        }
+
+
+def three_parts(data: Any, options: Options, cut: Callable[[str], list[str]]) -> list[list[Pair]]:
+    """Training, validation and test pairs. Sources with the same tokens stay on one side."""
+    pairs, name = read_pairs(data)
+    given = {1: options.validation, 2: options.test}
+    own = {part: read_pairs(file)[0] for part, file in given.items() if file is not None}
+    held_out = {tuple(cut(pair.source)) for part in own.values() for pair in part}
+    keyed = [(key, pair) for pair in pairs if (key := tuple(cut(pair.source))) not in held_out]
+    if not keyed:
+        raise GlassfoldError(
+            f"Every source of {name} is held out too, so none is left to train on."
+        )
+    if shared := len(pairs) - len(keyed):
+        note(f"Left out {counted(shared, 'pair')} of {name} with a source that is also held out.")
+    groups, distinct = pd.factorize(pd.Series([key for key, _ in keyed]))
+    sides = split(len(distinct), None, options.seed, test=2 not in own, validation=1 not in own)
+    parts = [[keyed[i][1] for i in np.flatnonzero(np.isin(groups, side))] for side in sides]
+    return [own.get(part, parts[part]) for part in range(3)]
+
+
+def _recipe(net: Network, pairs: int, tokens: int) -> Recipe:
+    looked_up = sum(node.weight_count for _, node in nodes(net) if node.kind == "embedding")
+    epochs = round(_WORK / ((tokens + pairs) * max(1, net.weight_count - looked_up)))
+    return Recipe(
+        rate=4e-3,
+        weight_decay=0.05,
+        batch_size=128 if pairs > 20_000 else 32,
+        epochs=int(np.clip(epochs, 1, 15)),
+        fewest_steps=600,
+        clip=1.0,
+    )
+
+
+def _links(weights: list[list[float]]) -> str:
+    """Each target position with the source position that it attends to most, as "source-target"."""
+    return " ".join(f"{np.argmax(row)}-{i}" for i, row in enumerate(weights))
