@@ -91,7 +91,9 @@ class Maker:
         if depth > 0 and self.flip():
             update = self.to_vector(units, depth)
             return gf.graph(lambda h, x: (new := update(h, x), new * h + 1), state=gf.Array(units))
-        stock = self.pick([gf.rnn(units), gf.lstm(units), gf.gru(units), gf.gru(units, "before")])
+        stock = self.pick(
+            [gf.rnn(units), gf.lstm(units), gf.gru(units), gf.gru(units, reset="before")]
+        )
         reading = self.to_vector(2, 0)
         return gf.graph(lambda state, x: stock(state, reading(x)), state=stock.state)
 

@@ -55,6 +55,10 @@ def test_a_file_reads_the_same_however_it_was_saved(table_of, content):
     assert table.column("size").numbers().tolist() == [1.5, 20]
 
 
+def test_a_quoted_cell_may_hold_lines_and_quotes(table_of):
+    assert table_of('a,b\n"x\n""y"", z",1\n').frame.to_numpy().tolist() == [['x\n"y", z', "1"]]
+
+
 def test_an_apostrophe_is_no_quote(table_of):
     assert table_of("kind,name\nshoes,Men 'S Boots\n").frame.to_numpy().tolist() == [
         ["shoes", "Men 'S Boots"]
@@ -70,6 +74,7 @@ def test_an_apostrophe_is_no_quote(table_of):
         ("a,b\n1,2\n1,2\n1,2,3\n", "Line 4"),
         ("a,b\n1,2\n1\n1,2\n", "Line 3"),
         ('a,b\n1,2\n3,"x\n4,y\n5,z\n', "quote opened on line 3"),
+        ('a\tb\n"Good\t1\nbad\t0\nso "so\t1\nfine\t1\n', "quote opened on line 2"),
         ("39,State-gov,77516\n50,Private,83311\n", "no header"),
         (b"\x89PNG\0\0\x81\x8d" * 9, "not a text file"),
         (gzip.compress(CLEAN.encode())[:-9], "damaged gzip"),

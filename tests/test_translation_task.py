@@ -6,9 +6,7 @@ import sacrebleu
 from samples import notes, told, trained
 
 import glassfold as gf
-from glassfold.data.pairs import Language, pieces, read_pairs
-from glassfold.tasks.base import Options
-from glassfold.tasks.translation import three_parts
+from glassfold.data.pairs import pieces, read_pairs, split_pairs
 
 NUMBERS = {"a": "eins", "b": "zwei", "c": "drei", "d": "vier"}
 
@@ -79,16 +77,12 @@ def test_a_line_with_no_tab_is_refused_by_its_number(model):
 
 
 def test_a_source_is_never_on_both_sides():
-    cut = Language.of([], "word", True, 0).pieces
-    lines = [
-        (f"{hello} {n}", f"t{i}") for n in range(40) for i, hello in enumerate(["Hi", "hi", "HI "])
-    ]
-    sides = [
-        {pair.source.split()[1] for pair in part} for part in three_parts(lines, Options(), cut)
-    ]
+    lines = [(f"{hello} {n}", "x") for n in range(40) for hello in ["Hi", "hi", "HI "]]
+    parts = split_pairs(lines, None, None, "word", 0)
+    sides = [{pair.source.split()[1] for pair in part} for part in parts]
     assert all(sides) and sum(map(len, sides)) == 40
     with notes() as said:
-        train, validation, test = three_parts(lines, Options(test=[("hI 7", "x")]), cut)
+        train, validation, test = split_pairs(lines, None, [("hI 7", "x")], "word", 0)
     assert len(test) == 1 and len(train + validation) == 117 and told(said, "3 pairs", "held out")
 
 

@@ -8,6 +8,8 @@ if _typing.TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
+        if name == "__version__":
+            return _importlib.import_module("importlib.metadata").version("glassfold")
         if name.startswith("_") and name != "__all__":
             raise AttributeError(f"module 'glassfold' has no attribute {name!r}")
         public = _importlib.import_module("glassfold._public")

@@ -120,21 +120,22 @@ def _from_file(path: PathLike) -> tuple[pd.DataFrame, str]:
 def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """The rows that hold anything, each with the line it ends on."""
     csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    lines, done = list(io.StringIO(text)), 0
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     for row in reader:
-        cells = [cell.strip() for cell in row]
+        if reader.line_num > done + 1:
+            _check_quotes(lines[done : reader.line_num], delimiter, done + 1)
+        cells, done = [cell.strip() for cell in row], reader.line_num
         if any(cells) or row == [""]:  # a lone "" is the missing cell of a one-column table
-            yield reader.line_num, cells
-    _check_quotes_close(text, delimiter)
+            yield done, cells
 
 
-def _check_quotes_close(text: str, delimiter: str) -> None:
-    """An open quote would take in the rest of the file as one cell, and lose those rows."""
-    if '"' in text:
-        reader = csv.reader(io.StringIO(text + "\nend"), delimiter=delimiter, skipinitialspace=True)
-        *_, (opened, _), (_, last) = [(0, []), *((reader.line_num, row) for row in reader)]
-        if last != ["end"]:
-            raise csv.Error(f"the quote opened on line {opened + 1} is never closed")
+def _check_quotes(lines: list[str], delimiter: str, first: int) -> None:
+    """A stray quote would take the rows after it into one cell, and so lose them."""
+    try:
+        list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True))
+    except csv.Error:
+        raise csv.Error(f"the quote opened on line {first} is not closed at a cell's end") from None
 
 
 def _fitness(text: str, delimiter: str) -> tuple[float, int]:

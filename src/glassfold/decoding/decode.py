@@ -172,8 +172,8 @@ def _check_size(vocabulary: int, steps: int) -> None:
         outcomes += going
         if outcomes > MOST_OUTCOMES:
             raise GlassfoldError(
-                f"Exact decoding lists every sentence, and {vocabulary:,} tokens over {steps} steps "
-                f"make more than the limit of {MOST_OUTCOMES:,}. Use fewer steps, or a beam."
+                f"Exact decoding lists every sentence, and {vocabulary:,} tokens over {steps} "
+                f"steps make more than the limit of {MOST_OUTCOMES:,}. Use fewer steps, or a beam."
             )
 
 

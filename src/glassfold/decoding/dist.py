@@ -93,7 +93,7 @@ class Dist(Generic[A]):
         raise GlassfoldError(f"This unfold has more than {most:,} outcomes or steps.")
 
     def condition(self, evidence: Callable[[A], bool | float]) -> "Dist[A]":
-        """Bayes' rule. The evidence says whether an outcome is possible, or gives its likelihood."""
+        """Bayes' rule. The evidence says if an outcome is possible, or gives its likelihood."""
         weighed = [(x, log, float(evidence(x))) for x, log in self._entries.values()]
         if not all(0 <= weight < math.inf for _, _, weight in weighed):
             raise GlassfoldError("A likelihood must be finite and not negative.")

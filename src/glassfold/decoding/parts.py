@@ -80,7 +80,7 @@ def log_probability(net: Network, tokens: Sequence[int], *, finished: bool = Tru
 
 
 def alignment(net: Network) -> Network:
-    """The network from `(source, target)` to the attention over the source, for each target token."""
+    """The network from `(source, target)` to each target token's attention over the source."""
     parts = parts_of(net)
     if not has_alignment(net):
         raise GlassfoldError("This network has no attention, so it gives no alignment.")

@@ -37,7 +37,7 @@ def lstm(units: int) -> Architecture:
     return graph(lstm, state=(Array(units), Array(units)))
 
 
-def gru(units: int, reset: str = "after") -> Architecture:
+def gru(units: int, *, reset: str = "after") -> Architecture:
     """The gated recurrent unit: `h' = z ⊙ h + (1 − z) ⊙ n`.
 
     With the reset gate "after" the product, `n = tanh(Wx + r ⊙ Uh)`, as in PyTorch. With it

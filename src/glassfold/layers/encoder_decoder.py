@@ -8,7 +8,7 @@ from typing import Any
 from glassfold.core.combinators import Named
 from glassfold.core.composition import identity
 from glassfold.core.term import Architecture, Network, Site, Term, check_term
-from glassfold.core.types import Array, Mismatch, Seq, Token, Type
+from glassfold.core.types import Array, Mismatch, Seq, Token, Type, map_atoms
 from glassfold.core.wiring import graph, trace
 from glassfold.errors import choose
 from glassfold.layers import attention as attending
@@ -64,8 +64,7 @@ def is_aligned(output: Type) -> bool:
 
 
 def features_of(output: Any) -> Any:
-    has_weights = isinstance(output, tuple) and getattr(output[-1], "type", None) == Seq(Array(1))
-    return output[0] if has_weights and len(output) == 2 else output
+    return output[0] if is_aligned(map_atoms(lambda wire: wire.type, output)) else output
 
 
 def bahdanau(

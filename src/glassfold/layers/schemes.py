@@ -65,7 +65,7 @@ def fold(
     return _scheme("fold", Seq, lambda given: _shown(run(given)[0], whole_state))
 
 
-def map_accum(cell: Term, reverse: bool = False, *, state: "Type | None" = None) -> Architecture:
+def map_accum(cell: Term, *, reverse: bool = False, state: "Type | None" = None) -> Architecture:
     """The general RNN: a sequence to the cell's outputs. In `reverse`, each sees the future."""
     run = _from_zeros(cell, reverse, state)
     return _scheme("map_accum", Seq, lambda given: run(given)[1])

@@ -6,52 +6,27 @@ from dataclasses import dataclass
 from typing import Any, final
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
-from glassfold.core.composition import identity
-from glassfold.core.recursion import nodes
-from glassfold.core.term import Architecture, Network
+from glassfold.core.term import Network
 from glassfold.core.types import Seq, Token, Type
-from glassfold.core.wiring import graph
 from glassfold.data.notes import note
-from glassfold.data.pairs import Language, Pair, pieces, read_pairs, read_sources
-from glassfold.data.splits import split
+from glassfold.data.pairs import Language, Pair, pieces, read_pairs, read_sources, split_pairs
 from glassfold.data.words import UNKNOWN
 from glassfold.decoding.decode import Decoding, Sentence, decode
 from glassfold.decoding.parts import alignment, has_alignment, parts_of
-from glassfold.errors import GlassfoldError, counted, whole_number
-from glassfold.layers.dense import embedding
-from glassfold.layers.encoder_decoder import END, bahdanau, encoder_decoder
-from glassfold.layers.schemes import map_
-from glassfold.layers.shapes import concat, reduce
+from glassfold.errors import counted, whole_number
+from glassfold.layers.encoder_decoder import END
 from glassfold.tasks.base import Examples, Options, Setup, Task
-from glassfold.tasks.networks import Maker, chosen_term
+from glassfold.tasks.networks import chosen_term
 from glassfold.tasks.predictions import Predictions
-from glassfold.tasks.recipe import Recipe
+from glassfold.tasks.translation_metrics import translation_metrics
+from glassfold.tasks.translation_networks import LINEAR_RECIPE, linear, named_networks, recipe_for
 from glassfold.training.fit import fit
 
-UNITS, BEAM = 128, 5
+BEAM = 5
 MOST_SOURCE_WORDS, MOST_TARGET_WORDS = 12_000, 8_000
 UNKNOWN_MARK = "<unk>"
-# The default epochs make about this many products of a weight and a token, whatever the data.
-_WORK = 3.8e12
-_LINEAR_RECIPE = Recipe(rate=1e-2, weight_decay=0.0, batch_size=128, epochs=1, fewest_steps=300)
-
-
-def named_networks() -> dict[str, Maker]:
-    kinds = {"attention": "additive", "dot-attention": "dot", "gru": None}
-    return {
-        name: lambda _, kind=kind: bahdanau(UNITS, attention=kind, dropout=0.1)  # type: ignore[misc]
-        for name, kind in kinds.items()
-    }
-
-
-def linear() -> Architecture:
-    """Logits that are linear, at a low rank, in the source's token shares and the last token."""
-    shares = map_(embedding(32)) >> reduce("mean")
-    encoder = graph(lambda source: ((), shares(source)))
-    return encoder_decoder(encoder, embedding(32), graph(lambda s, x: (s, concat(x))), identity())
 
 
 @final
@@ -71,7 +46,7 @@ class TranslationTask(Task):
     @classmethod
     def set_up(cls, data: Any, options: Options) -> Setup:
         units = options.source_tokens or "word", options.target_tokens or "word"
-        parts = three_parts(data, options, Language.of([], units[0], True, 0).pieces)
+        parts = split_pairs(data, options.validation, options.test, units[0], options.seed)
         sources, targets, _ = zip(*parts[0], strict=True)
         source = Language.of(sources, units[0], True, MOST_SOURCE_WORDS)
         target = Language.of(targets, units[1], False, MOST_TARGET_WORDS)
@@ -85,9 +60,9 @@ class TranslationTask(Task):
         net = term.init(dom, seed=options.seed)
         parts_of(net)  # refuses a network that cannot be decoded
         train, validation, test = map(task._examples, parts)
-        schedule = _LINEAR_RECIPE.arguments(len(train.ys), None) | {"progress": options.progress}
+        schedule = LINEAR_RECIPE.arguments(len(train.ys), None) | {"progress": options.progress}
         rival = fit(linear().init(dom), train.xs, train.taught, seed=options.seed, **schedule).net
-        recipe = _recipe(net, len(train.ys), int(lengths[:, 1].sum()))
+        recipe = recipe_for(net, len(train.ys), int(lengths[:, 1].sum()))
         return Setup(task, train, validation, test, {net.label: net}, recipe, {"linear": rival})
 
     def examples(self, data: Any) -> Examples:
@@ -97,10 +72,12 @@ class TranslationTask(Task):
         sources = list(dict.fromkeys(examples.context))
         best = [decoding.best for decoding in self._decode(net, sources, BEAM)]
         written = dict(zip(sources, self._written(net, sources, best), strict=True))
-        return self._metrics([written[source] for source in examples.context], examples.ys)
+        return translation_metrics(
+            self.target, [written[source] for source in examples.context], examples.ys
+        )
 
     def other_baselines(self, examples: Examples) -> dict[str, dict[str, float]]:
-        return {"copy": self._metrics(examples.context, examples.ys)}
+        return {"copy": translation_metrics(self.target, examples.context, examples.ys)}
 
     def predict(self, net: Network, data: Any) -> Predictions:
         return self.alternatives(net, data, None, False)
@@ -189,16 +166,12 @@ class TranslationTask(Task):
         weights = aligner.batch((self._encode(sources), targets), batch_size=64)
         return [
             {
-                "source": self._bare(pieces(source, self.source.unit), self.source),
-                "target": self._bare(self._spelt(sentence), self.target),
+                "source": self.source.bare(pieces(source, self.source.unit)),
+                "target": self.target.bare(self._spelt(sentence)),
                 "weights": np.asarray(matrix).astype(float).round(4).tolist(),
             }
             for source, sentence, matrix in zip(sources, sentences, weights, strict=True)
         ]
-
-    @staticmethod
-    def _bare(tokens: list[str], language: Language) -> list[str]:
-        return [token.strip() for token in tokens] if language.unit == "word" else tokens
 
     def _note_strange(self, sources: list[str], name: str) -> None:
         encoded = self._encode(sources)
@@ -211,57 +184,7 @@ class TranslationTask(Task):
         }
         for what, holds in oddities.items():
             if lines := [line for line, tokens in enumerate(encoded, 1) if holds(tokens)]:
-                note(
-                    f"{name} has {counted(len(lines), 'line')} {what}; the first is line {lines[0]}."
-                )
-
-    def _metrics(self, guesses: list[str], truths: list[str]) -> dict[str, float]:
-        from rapidfuzz.distance import Levenshtein
-        from sacrebleu.metrics import BLEU
-
-        mine, theirs = (
-            [self._bare(self.target.pieces(text), self.target) for text in texts]
-            for texts in (guesses, truths)
-        )
-        edits = [Levenshtein.distance(*pair) for pair in zip(mine, theirs, strict=True)]
-        bleu = BLEU(tokenize="13a" if self.target.unit == "word" else "char", force=True)
-        return {
-            "token_error": min(1.0, sum(edits) / sum(map(len, theirs))),
-            "sequence_error": float(np.mean(np.array(edits) > 0)),
-            "bleu": min(1.0, bleu.corpus_score(guesses, [truths]).score / 100),
-        }
-
-
-def three_parts(data: Any, options: Options, cut: Callable[[str], list[str]]) -> list[list[Pair]]:
-    """Training, validation and test pairs. Sources with the same tokens stay on one side."""
-    pairs, name = read_pairs(data)
-    given = {1: options.validation, 2: options.test}
-    own = {part: read_pairs(file)[0] for part, file in given.items() if file is not None}
-    held_out = {tuple(cut(pair.source)) for part in own.values() for pair in part}
-    keyed = [(key, pair) for pair in pairs if (key := tuple(cut(pair.source))) not in held_out]
-    if not keyed:
-        raise GlassfoldError(
-            f"Every source of {name} is held out too, so none is left to train on."
-        )
-    if shared := len(pairs) - len(keyed):
-        note(f"Left out {counted(shared, 'pair')} of {name} with a source that is also held out.")
-    groups, distinct = pd.factorize(pd.Series([key for key, _ in keyed]))
-    sides = split(len(distinct), None, options.seed, test=2 not in own, validation=1 not in own)
-    parts = [[keyed[i][1] for i in np.flatnonzero(np.isin(groups, side))] for side in sides]
-    return [own.get(part, parts[part]) for part in range(3)]
-
-
-def _recipe(net: Network, pairs: int, tokens: int) -> Recipe:
-    looked_up = sum(node.weight_count for _, node in nodes(net) if node.kind == "embedding")
-    epochs = round(_WORK / ((tokens + pairs) * max(1, net.weight_count - looked_up)))
-    return Recipe(
-        rate=4e-3,
-        weight_decay=0.05,
-        batch_size=128 if pairs > 20_000 else 32,
-        epochs=int(np.clip(epochs, 1, 15)),
-        fewest_steps=600,
-        clip=1.0,
-    )
+                note(f"{name} has {counted(len(lines), 'line')} {what}, as on line {lines[0]}.")
 
 
 def _links(weights: list[list[float]]) -> str:

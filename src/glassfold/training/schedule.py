@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 # Sequences are sorted by length within pools of this many batches: enough that a batch wastes
 # little on padding, and few enough that the batches differ from epoch to epoch.
-POOL = 32
+POOL = 128
 _MOST_CAPACITIES, _WORTH_COMPILING = 6, 30_000  # in padded places for each epoch
 
 

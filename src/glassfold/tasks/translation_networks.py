@@ -1,0 +1,47 @@
+"""The networks of the translation task, and how long they train."""
+
+import numpy as np
+
+from glassfold.core.composition import identity
+from glassfold.core.recursion import nodes
+from glassfold.core.term import Architecture, Network
+from glassfold.core.wiring import graph
+from glassfold.layers.dense import embedding
+from glassfold.layers.encoder_decoder import bahdanau, encoder_decoder
+from glassfold.layers.schemes import map_
+from glassfold.layers.shapes import concat, reduce
+from glassfold.tasks.networks import Maker
+from glassfold.tasks.recipe import Recipe
+
+UNITS = 128
+# The default epochs make about this many products of a weight and a token, whatever the data.
+_WORK = 2.6e12
+LINEAR_RECIPE = Recipe(rate=1e-2, weight_decay=0.0, batch_size=128, epochs=1, fewest_steps=300)
+
+
+def named_networks() -> dict[str, Maker]:
+    kinds = {"attention": "additive", "dot-attention": "dot", "gru": None}
+    return {
+        name: lambda _, kind=kind: bahdanau(UNITS, attention=kind, dropout=0.1)  # type: ignore[misc]
+        for name, kind in kinds.items()
+    }
+
+
+def linear() -> Architecture:
+    """Logits that are linear, at a low rank, in the source's token shares and the last token."""
+    shares = map_(embedding(32)) >> reduce("mean")
+    encoder = graph(lambda source: ((), shares(source)))
+    return encoder_decoder(encoder, embedding(32), graph(lambda s, x: (s, concat(x))), identity())
+
+
+def recipe_for(net: Network, pairs: int, tokens: int) -> Recipe:
+    looked_up = sum(node.weight_count for _, node in nodes(net) if node.kind == "embedding")
+    epochs = round(_WORK / ((tokens + pairs) * max(1, net.weight_count - looked_up)))
+    return Recipe(
+        rate=4e-3,
+        weight_decay=0.05,
+        batch_size=128 if pairs > 20_000 else 32,
+        epochs=int(np.clip(epochs, 1, 15)),
+        fewest_steps=600,
+        clip=1.0,
+    )
