@@ -60,7 +60,7 @@ def benchmarks(data, scratch):
         **{
             f"delhi-{net}": ([*forecast, "--net", net], 3) for net in ("lstm", "gru", "rnn", "brnn")
         },
-        "sst-tree": ([sst / "train.txt", "--task", "tree", "--test", sst / "test.txt"], 1),
+        "sst-tree": ([sst / "train.txt", "--task", "tree", "--test", sst / "test.txt"], 3),
         "sst-text": ([text, "--target", "sentiment", "--text", "sentence", "--test", text_test], 3),
     }
 

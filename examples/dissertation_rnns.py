@@ -2,10 +2,11 @@
 
     python examples/dissertation_rnns.py DELHI_FOLDER
 
-Each has an output at every step, for the next day's mean temperature. The shapes are the
-dissertation's. The gradients are exact and Adagrad keeps its accumulator, which its code lacks.
+The shapes are the dissertation's, with an output at every step. The gradients are exact and
+Adagrad keeps its accumulator, which its code lacks.
 
-Only the last output of a window is scored: at earlier steps the BRNN has read the answer.
+At each step the RNN learns the next day's mean temperature. The BRNN would only learn to copy that
+from its input, so at each step it learns that of the day after the window. The last step is scored.
 """
 
 import sys
@@ -55,10 +56,11 @@ def errors(folder, epochs=150):
     xs, ys = windows(((train - mean) / deviation).to_numpy())
     test_xs, test_ys = windows(((pd.concat([train[-WINDOW:], test]) - mean) / deviation).to_numpy())
     guesses = {"persistence": test_xs[:, -1, :1]}
-    for name, architecture in {"RNN": rnn(), "BRNN": brnn()}.items():
+    after_window = np.repeat(ys[:, -1:], WINDOW, axis=1)
+    for name, architecture, targets in [("RNN", rnn(), ys), ("BRNN", brnn(), after_window)]:
         net = architecture.init(gf.Seq(gf.Array(len(COLUMNS))), seed=0)
         adagrad = optax.adagrad(0.1)
-        net = gf.fit(net, xs, ys, loss="squared_error", optimizer=adagrad, epochs=epochs).net
+        net = gf.fit(net, xs, targets, loss="squared_error", optimizer=adagrad, epochs=epochs).net
         guesses[name] = np.asarray(net.batch(test_xs))[:, -1]
     return {
         name: float(np.sqrt(np.mean((guess - test_ys[:, -1]) ** 2)) * deviation["meantemp"])

@@ -260,8 +260,8 @@ def kinds(net):
 
 @functools.cache
 def covering_seeds(saveable=False):
-    """A few seeds whose terms between them hold all that the first hundred do."""
-    held = {seed: kinds(case(seed, saveable).net) for seed in range(100)}
+    """A few seeds whose terms between them hold all that the first 250 do."""
+    held = {seed: kinds(case(seed, saveable).net) for seed in range(250)}
     missing, chosen = set().union(*held.values()), []
     while missing:
         chosen.append(max(held, key=lambda seed: len(held[seed] & missing)))

@@ -44,7 +44,7 @@ def cells(*values, name="x"):
         CLEAN.replace("\n", ",,\n\n"),
         CLEAN.replace("name,size", " NAME,Size "),
         "Stock list\n\n" + CLEAN,
-        gzip.compress(CLEAN.encode()),
+        gzip.compress(CLEAN.encode(), mtime=0),
         *(CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-le", "cp1252")),
     ],
 )
@@ -77,7 +77,7 @@ def test_an_apostrophe_is_no_quote(table_of):
         ('a\tb\n"Good\t1\nbad\t0\nso "so\t1\nfine\t1\n', "quote opened on line 2"),
         ("39,State-gov,77516\n50,Private,83311\n", "no header"),
         (b"\x89PNG\0\0\x81\x8d" * 9, "not a text file"),
-        (gzip.compress(CLEAN.encode())[:-9], "damaged gzip"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "damaged gzip"),
     ],
 )
 def test_a_broken_table_is_refused_with_its_cause(table_of, content, message):

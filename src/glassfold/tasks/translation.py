@@ -60,8 +60,9 @@ class TranslationTask(Task):
         net = term.init(dom, seed=options.seed)
         parts_of(net)  # refuses a network that cannot be decoded
         train, validation, test = map(task._examples, parts)
-        schedule = LINEAR_RECIPE.arguments(len(train.ys), None) | {"progress": options.progress}
-        rival = fit(linear().init(dom), train.xs, train.taught, seed=options.seed, **schedule).net
+        schedule = LINEAR_RECIPE.arguments(len(train.ys), None)
+        schedule |= {"seed": options.seed, "progress": options.progress}
+        rival = fit(linear().init(dom), train.xs, train.taught, **schedule).net
         recipe = recipe_for(net, len(train.ys), int(lengths[:, 1].sum()))
         return Setup(task, train, validation, test, {net.label: net}, recipe, {"linear": rival})
 
