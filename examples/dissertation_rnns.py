@@ -5,8 +5,8 @@
 The shapes are the dissertation's, with an output at every step. The gradients are exact and
 Adagrad keeps its accumulator, which its code lacks.
 
-At each step the RNN learns the next day's mean temperature. The BRNN would only learn to copy that
-from its input, so at each step it learns that of the day after the window. The last step is scored.
+At each step the RNN learns how the mean temperature changes by the next day. The BRNN could read
+that off its input, so at each step it learns the change after the window. The last step is scored.
 """
 
 import sys
@@ -40,12 +40,12 @@ def brnn():
 
 
 def windows(days):
-    """Each run of days, and the temperature of the day after each of its steps."""
+    """Each run of days, and the change in temperature after each of its steps."""
     steps = np.arange(len(days) - WINDOW)[:, None] + np.arange(WINDOW)
-    return days[steps], days[steps + 1, :1]
+    return days[steps], days[steps + 1, :1] - days[steps, :1]
 
 
-def errors(folder, epochs=150):
+def errors(folder, epochs=50):
     """The RMSE in degrees over the test file's days."""
     train, test = (
         pd.read_csv(folder / f"DailyDelhiClimate{part}.csv", index_col="date")[COLUMNS]
@@ -55,7 +55,7 @@ def errors(folder, epochs=150):
     mean, deviation = train.mean(), train.std()
     xs, ys = windows(((train - mean) / deviation).to_numpy())
     test_xs, test_ys = windows(((pd.concat([train[-WINDOW:], test]) - mean) / deviation).to_numpy())
-    guesses = {"persistence": test_xs[:, -1, :1]}
+    guesses = {"persistence": 0}
     after_window = np.repeat(ys[:, -1:], WINDOW, axis=1)
     for name, architecture, targets in [("RNN", rnn(), ys), ("BRNN", brnn(), after_window)]:
         net = architecture.init(gf.Seq(gf.Array(len(COLUMNS))), seed=0)

@@ -15,7 +15,7 @@ from glassfold.tasks.recipe import Recipe
 
 UNITS = 128
 # The default epochs make about this many products of a weight and a token, whatever the data.
-_WORK = 2.6e12
+_WORK = 3.8e12
 LINEAR_RECIPE = Recipe(rate=1e-2, weight_decay=0.0, batch_size=128, epochs=1, fewest_steps=300)
 
 

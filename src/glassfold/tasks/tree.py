@@ -1,7 +1,7 @@
 """The tree task: learn from the label of every node, and predict that of the root."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, final
 
 import numpy as np
@@ -76,6 +76,9 @@ class TreeTask(Task):
         task = cls(target, Vocabulary.of(filter(None, tree.words) for tree in training))
         head = chosen_network(options.net, named_networks(), target.outputs, cls.name)
         train, validation, test = (task._examples(*part) for part in parts)
+        # Training stops by what is scored: the loss at the leaves turns upward long before.
+        roots_only = [np.append(np.full(len(x) - 1, UNSEEN), x[-1]) for x in validation.taught]
+        validation = replace(validation, taught=roots_only)
         dom = Tree(Token(task.vocabulary.size))
         net = head.init(dom, seed=options.seed)
         if not isinstance(net.cod, Tree):
