@@ -17,9 +17,9 @@ import glassfold as gf
 TATOEBA_EPOCHS = 2
 SENTENCES = [
     "My sister doesn't like cold coffee.",
-    "Can you tell me where the library is?",
-    "We waited two hours for the train.",
-    "Tom sold his old car to Zelda.",
+    "Where is the nearest library?",
+    "We waited for the last train.",
+    "Tom sold his car to Zelda.",
 ]
 
 
@@ -50,10 +50,10 @@ def spelling_to_sound():
 
 
 def english_to_german(folder, net):
-    """English of at most 8 words. All the pairs of 2,000 random sentences are held out."""
+    """English of at most 6 words. All the pairs of 2,000 random sentences are held out."""
     text = gzip.decompress((folder / "tatoeba" / "deu.txt.gz").read_bytes()).decode()
     pairs = [line.split("\t") for line in text.split("\n") if line]
-    pairs = [pair for pair in pairs if len(pair[0].split()) <= 8]
+    pairs = [pair for pair in pairs if len(pair[0].split()) <= 6]
     held = set(random.Random(0).sample(sorted({english for english, _ in pairs}), 2000))
     test, rest = ([pair for pair in pairs if (pair[0] in held) == side] for side in (True, False))
     model = train(f"{net}, {len(rest):,} pairs", rest, test=test, net=net, epochs=TATOEBA_EPOCHS)

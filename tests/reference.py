@@ -82,7 +82,9 @@ def batch_norm(node, x):
 
 
 def zeros(type_):
-    return tuple(map(zeros, type_)) if isinstance(type_, tuple) else np.zeros(type_.shape)
+    if isinstance(type_, tuple):
+        return tuple(map(zeros, type_))
+    return np.int32(0) if isinstance(type_, gf.Token) else np.zeros(type_.shape)
 
 
 def flat(x):

@@ -287,10 +287,13 @@ def perceptrons(draw, least=1):
 
 def numbers(value):
     """All the real numbers of a value or a network in order, however its sequences are written."""
-    if isinstance(value, gf.TreeValue):
-        return numbers(value.values)
-    leaves = [np.asarray(leaf, float).ravel() for leaf in jax.tree.leaves(value)]
+    parts = jax.tree.leaves(value, is_leaf=is_tree)
+    leaves = [numbers(p.values) if is_tree(p) else np.asarray(p, float).ravel() for p in parts]
     return np.concatenate([[], *leaves])
+
+
+def is_tree(value):
+    return isinstance(value, gf.TreeValue)
 
 
 def assert_close(actual, expected, tolerance=1e-10):

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -139,6 +140,18 @@ def test_the_demo_runs_and_its_model_works(run):
     status, out, _ = run("demo --out shown")
     assert status == 0 and "linear baseline" in out
     assert gf.Model.load("shown/model.gf").evaluation.metrics["auc"] > 0.97
+    assert "Worked examples" in Path("shown/report.html").read_text(encoding="utf-8")
+    files = "shown/model.gf shown/breast-cancer.csv"
+    found = json.loads(run(f"explain {files} --row 1 --check --json")[1])
+    assert {"method", "output", "baseline_output", "residual", "scores"} <= found.keys()
+    assert len(found["scores"]) == 30 and found["checks"]["beats_random_order"]
+    assert "mean |score|" in run(f"explain {files} --sample 20")[1]
+    assert run(f"explain {files} --row 570")[::2] == (
+        2,
+        "error: There is no row 570: the data has 569 rows.\n",
+    )
+    assert run("show shown/model.gf --out d.svg --data shown/breast-cancer.csv --row 1")[0] == 0
+    assert "relevance" in Path("d.svg").read_text(encoding="utf-8")
 
 
 def test_help_imports_no_jax():

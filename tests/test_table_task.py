@@ -7,8 +7,8 @@ from samples import customers, notes, told, trained
 from terms import assert_close
 
 import glassfold as gf
-from glassfold.model.evaluation import Evaluation
 from glassfold.tasks.base import Options
+from glassfold.tasks.evaluation import Evaluation
 from glassfold.tasks.rows import three_parts
 
 FRESH = customers(200, seed=1)

@@ -1,5 +1,8 @@
 """Every public name. The package imports this on first use, so that `--help` needs no JAX."""
 
+from glassfold.attribution.checks import check_explanations
+from glassfold.attribution.explain import explain
+from glassfold.attribution.inside import inspect
 from glassfold.core.composition import identity, named
 from glassfold.core.erosion import pull_erosion
 from glassfold.core.losses import Loss, cross_entropy, squared_error
@@ -11,6 +14,7 @@ from glassfold.core.wiring import graph
 from glassfold.decoding.decode import decode
 from glassfold.decoding.dist import Dist
 from glassfold.decoding.parts import alignment, log_probability
+from glassfold.drawing.diagram import draw
 from glassfold.errors import GlassfoldError, GlassfoldWarning
 from glassfold.formats.model_file import load, save
 from glassfold.layers.activations import activation, relu, sigmoid, softmax, tanh
@@ -63,6 +67,7 @@ __all__ = [
     "batch_norm",
     "bidirectional",
     "cata",
+    "check_explanations",
     "concat",
     "conv",
     "cross_entropy",
@@ -70,9 +75,11 @@ __all__ = [
     "dense",
     "depthwise_conv",
     "dot_attention",
+    "draw",
     "dropout",
     "embedding",
     "encoder_decoder",
+    "explain",
     "feed",
     "fit",
     "flatten",
@@ -80,6 +87,7 @@ __all__ = [
     "graph",
     "gru",
     "identity",
+    "inspect",
     "layer",
     "layer_gradient",
     "lenet5",

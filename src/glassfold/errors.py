@@ -36,6 +36,14 @@ def listed(items: Iterable[object], most: int = 8) -> str:
     return ", ".join(shown[:most]) + rest
 
 
+def aligned(rows: list[list[str]], left: int = 1) -> str:
+    """A table as text: the first `left` columns flush left, and the rest flush right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    pads = [str.ljust] * left + [str.rjust] * (len(widths) - left)
+    lines = ("  ".join(map(lambda pad, *cell: pad(*cell), pads, row, widths)) for row in rows)
+    return "\n".join(line.rstrip() for line in lines)
+
+
 def unknown(what: str, name: object, known: Iterable[str]) -> GlassfoldError:
     """The error for a name that is not among the known ones, with the nearest as a suggestion."""
     by_case = {option.casefold(): option for option in known}

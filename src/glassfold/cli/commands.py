@@ -6,7 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from glassfold.cli.printing import say, say_json, tell
+from glassfold.cli.printing import say, say_json, say_result, tell
+from glassfold.errors import GlassfoldError
 from glassfold.files import check_writable, write_atomically
 
 app = typer.Typer(
@@ -52,15 +53,17 @@ def demo(
     ),
     as_json: Json = False,
 ) -> None:
-    """Train a model on real data that needs no download."""
+    """Train a model on real data that needs no download, and write its report."""
     from glassfold.model.demo import TARGET, write_demo_table
 
-    table, model = write_demo_table(out), out / "model.gf"
+    table, model, page = write_demo_table(out), out / "model.gf", out / "report.html"
     data, saved = shlex.quote(str(table)), shlex.quote(str(model))
     tell(f"Wrote 569 breast tumour samples to {table}. Now running:")
     tell(f"  glassfold train {data} --target {TARGET} --out {saved}\n")
     train(table, model, TARGET, as_json=as_json)
-    tell(f"\nTry next:\n  glassfold show {saved}\n  glassfold predict {saved} {data}")
+    tell(f"\nAnd:\n  glassfold report {saved} {data} --out {shlex.quote(str(page))}\n")
+    report(model, table, page)
+    tell(f"\nOpen it in a browser. Try next:\n  glassfold explain {saved} {data} --row 1")
 
 
 @app.command()
@@ -159,17 +162,105 @@ def evaluate(model: ModelPath, data: Data, as_json: Json = False) -> None:
     """Score a model and its baselines on labelled data."""
     from glassfold.model.model import Model
 
-    evaluation = Model.load(model).evaluate(data)
-    if as_json:
-        say_json(evaluation.to_dict())
-    else:
-        say(str(evaluation))
+    say_result(Model.load(model).evaluate(data), as_json)
 
 
 @app.command()
-def show(model: ModelPath) -> None:
-    """Describe a model: its target, inputs, network and test scores."""
+def explain(
+    model: ModelPath,
+    data: Data,
+    row: Annotated[
+        int | None, _option("N", "The row, counted from 1; by default a ranking over all.")
+    ] = None,
+    method: Annotated[
+        str,
+        _option(
+            "NAME",
+            "deeplift (the default), lrp, integrated_gradients, shapley, occlusion, "
+            "gradient or gradient_x_input.",
+        ),
+    ] = "deeplift",
+    output: Annotated[
+        str | None, _option("CLASS", "The class to explain; by default the predicted one.")
+    ] = None,
+    baseline: Annotated[
+        Path | None, _option("DATA", "Rows to compare with, in place of the default.")
+    ] = None,
+    sample: Annotated[int | None, _option("N", "Rank over N random rows.")] = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Add a deletion curve and a randomisation test.")
+    ] = False,
+    rule: Annotated[str | None, _option("NAME", "For lrp: epsilon, gamma or z_plus.")] = None,
+    steps: Annotated[int | None, _option("N", "For integrated_gradients; 64 by default.")] = None,
+    samples: Annotated[int | None, _option("N", "For shapley: how many orders to draw.")] = None,
+    seed: Annotated[int, _option("N", "For whatever is drawn at random; 0 by default.")] = 0,
+    as_json: Json = False,
+) -> None:
+    """Score what each column, word or pixel contributes."""
+    from glassfold.model.model import Model
+
+    reasons = Model.load(model).explain(
+        data,
+        row=row,
+        method=method,
+        output=output,
+        baseline=baseline,
+        sample=sample,
+        check=check,
+        seed=seed,
+        rule=rule,
+        steps=steps,
+        samples=samples,
+    )
+    say_result(reasons, as_json)
+
+
+@app.command()
+def report(
+    model: ModelPath, data: Data, out: Annotated[Path, _option("FILE.html", "The file to write.")]
+) -> None:
+    """Write one HTML file for a reviewer: scores, mistakes and explanations."""
+    check_writable(out, [model, data])
+    from glassfold.model.model import Model
+
+    Model.load(model).report(data, out)
+    tell(f"Wrote the report to {out}.")
+
+
+@app.command()
+def show(
+    model: ModelPath,
+    out: Annotated[
+        Path | None, _option("FILE.svg", "Draw the network, in place of the text.")
+    ] = None,
+    depth: Annotated[int | None, _option("N", "How many levels of parts to open.")] = None,
+    unroll: Annotated[int | None, _option("N", "Draw N steps of each scan.")] = None,
+    data: Annotated[
+        Path | None, _option("DATA", "With --row: colour the wires by relevance.", "--data")
+    ] = None,
+    row: Annotated[int | None, _option("N", "The row of --data, counted from 1.")] = None,
+) -> None:
+    """Describe a model: its target, inputs, network and test scores. Or draw it."""
+    if out is not None:
+        check_writable(out, [model, data])
+    elif (unroll, data, row) != (None, None, None):
+        raise GlassfoldError("--unroll, --data and --row are for a drawing: add --out FILE.svg.")
+    from glassfold.drawing.diagram import draw
+    from glassfold.drawing.text import outline
     from glassfold.model.model import Model, load_either
 
     loaded = load_either(model)
-    say(loaded.show() if isinstance(loaded, Model) else str(loaded))
+    if out is None:
+        return say(
+            loaded.show(depth=depth) if isinstance(loaded, Model) else outline(loaded, depth)
+        )
+    if isinstance(loaded, Model):
+        diagram = loaded.draw(data, row=row, depth=depth, unroll=unroll)
+    elif data is None and row is None:
+        diagram = draw(loaded, depth=depth, unroll=unroll)
+    else:
+        raise GlassfoldError(
+            f"{model} holds a bare network, which has no columns to read {data} by."
+        )
+    diagram.save(out)
+    return tell(f"Wrote the diagram to {out}.")

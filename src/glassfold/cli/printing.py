@@ -30,3 +30,10 @@ def say(text: str) -> None:
 
 def say_json(document: dict[str, Any]) -> None:
     say(json.dumps(document, allow_nan=False))
+
+
+def say_result(result: Any, as_json: bool) -> None:
+    if as_json:
+        say_json(result.to_dict())
+    else:
+        say(str(result))

@@ -1,6 +1,6 @@
 """From a store to padded rows of a few shapes, so that few programs are compiled; and back."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -69,21 +69,35 @@ def take(store: Store, rows: Any, reach: int | None = None) -> Value:
     return gather(store, rows, reach)
 
 
-def chunks(
-    store: Store, count: int, most: int
-) -> Iterator[tuple[NDArray[Any], NDArray[Any], Value]]:
+def batches(
+    store: Store, count: int, most: int, loosen: bool = True
+) -> Iterator[tuple[NDArray[Any], NDArray[Any], Callable[[Store, Any], Value]]]:
     """The examples by length, in batches of few shapes: their positions, those positions repeated
-    to fill the batch, and the batch."""
-    store = loosened(store)
-    lengths = np.resize(spans(store), count)
+    to fill the batch, and a function that takes rows from any such store at the batch's shape."""
+    prepared = loosened if loosen else lambda store: store
+    lengths = np.resize(spans(prepared(store)), count)
     order, width = (
         np.argsort(lengths, kind="stable").astype(np.int32),
         min(most, power_of_two(count)),
     )
     for start in range(0, count, width):
         rows = order[start : start + width]
-        filled = np.resize(rows, width)
-        yield rows, filled, take(store, filled, bucket(lengths[rows].max()))
+        reach = bucket(lengths[rows].max())
+        yield rows, np.resize(rows, width), lambda s, at, reach=reach: take(prepared(s), at, reach)  # type: ignore[misc]
+
+
+def chunks(
+    store: Store, count: int, most: int
+) -> Iterator[tuple[NDArray[Any], NDArray[Any], Value]]:
+    for rows, filled, pick in batches(store, count, most):
+        yield rows, filled, pick(store, filled)
+
+
+def resized(array: Any, shape: tuple[int, ...]) -> Any:
+    """Cut, or padded with zeros, on every axis."""
+    array = array[tuple(map(slice, shape))]
+    xp: Any = np if isinstance(array, np.ndarray) else jnp
+    return xp.pad(array, [(0, size - has) for size, has in zip(shape, array.shape, strict=True)])
 
 
 def example(batch: Value, row: int) -> Value:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from glassfold.core.batching import resized
 from glassfold.core.losses import state_of, without_integers
 from glassfold.core.precision import Float, computing_in
 from glassfold.core.running import dtype_for, forward, one_row, only_example
@@ -72,17 +73,11 @@ def _cotangent(y: Value, erosion: Value) -> Value:
     if isinstance(y, Padded | TreeValue):
         blank = jax.tree.map(_no_derivative, replace(y, values=None))
         return replace(blank, values=_cotangent(y.values, erosion.values))
-    return _resized(erosion, y.shape) if y.dtype.kind == "f" else _no_derivative(y)
+    return resized(erosion, y.shape) if y.dtype.kind == "f" else _no_derivative(y)
 
 
 def _no_derivative(integers: Any) -> Any:
     return np.zeros(integers.shape, jax.dtypes.float0)
-
-
-def _resized(array: Any, shape: tuple[int, ...]) -> Any:
-    array = array[tuple(map(slice, shape))]
-    xp: Any = np if isinstance(array, np.ndarray) else jnp
-    return xp.pad(array, [(0, size - has) for size, has in zip(shape, array.shape, strict=True)])
 
 
 def _padded_like(x: Value, erosion: Value) -> Value:
@@ -90,4 +85,4 @@ def _padded_like(x: Value, erosion: Value) -> Value:
         return tuple(map(_padded_like, x, erosion))
     if not isinstance(x, Padded) or isinstance(erosion, Padded | list):
         return erosion
-    return replace(x, values=jax.tree.map(lambda a, e: _resized(e, a.shape), x.values, erosion))
+    return replace(x, values=jax.tree.map(lambda a, e: resized(e, a.shape), x.values, erosion))

@@ -263,6 +263,11 @@ class Network(eqx.Module):
 
         return outline(self)
 
+    def _repr_svg_(self) -> str:
+        from glassfold.drawing.diagram import draw
+
+        return draw(self).svg
+
 
 def check_term(candidate: object) -> Term:
     if isinstance(candidate, Architecture | Network):

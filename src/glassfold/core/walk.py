@@ -5,7 +5,8 @@ interpretation's choice (a point, a pair of points, a box) as long as it is a py
 Past its length, a sequence or a tree holds zeros.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any, TypeAlias, assert_never, cast, final
@@ -28,6 +29,8 @@ from glassfold.core.combinators import (
 )
 from glassfold.core.paths import Key, Path, spell
 from glassfold.core.primitives.base import Primitive, Rows
+from glassfold.core.probe import AFTER, BEFORE, Probe
+from glassfold.core.recursion import nodes
 from glassfold.core.term import Network
 from glassfold.core.types import atoms, map_atoms
 from glassfold.core.values import (
@@ -43,6 +46,7 @@ from glassfold.core.values import (
 )
 
 Rule: TypeAlias = Callable[[Primitive, Value, "Scope"], Value]
+Change: TypeAlias = Callable[[Value], Value]
 
 
 @final
@@ -57,9 +61,17 @@ class Scope:
     # By place, what its rule noted at each visit, stacked along a leading axis.
     notes: dict[str, Any] = field(default_factory=dict)
     draws: "count[int]" = field(default_factory=count)
+    probe: Probe = field(default_factory=Probe)
 
-    def at(self, key: Key) -> "Scope":
-        return replace(self, path=(*self.path, key))
+    def at(self, key: Key, call: int | None = None) -> "Scope":
+        return replace(self, path=(*self.path, key), probe=self.probe.at(key, call))
+
+    @contextmanager
+    def inside(self, unwrap: Change, wrap: Change) -> Iterator["Scope"]:
+        """The scope of a scheme's part, whose values the scheme unwraps and wraps like this."""
+        inner = self.probe.inside(unwrap)
+        yield replace(self, probe=inner)
+        self.probe.collect(inner.seen, wrap)
 
     def over(self, rows: int, live: jax.Array | None) -> "Scope":
         return replace(self, rows=Rows(rows, self.rows.dtype, live))
@@ -78,7 +90,11 @@ class Scope:
 
 
 def walk(net: Network, x: Value, scope: Scope) -> Value:
-    node = cast(Primitive | Combinator, net)
+    y = _through(cast(Primitive | Combinator, net), scope.probe.tap(BEFORE, x), scope)
+    return scope.probe.tap(AFTER, y)
+
+
+def _through(node: Primitive | Combinator, x: Value, scope: Scope) -> Value:
     match node:
         case Primitive():
             return scope.rule(node, x, scope)
@@ -92,23 +108,35 @@ def walk(net: Network, x: Value, scope: Scope) -> Value:
             return tuple(walk(lane, x[i], scope.at(i)) for i, lane in enumerate(node.lanes))
         case Graph():
             wires = list(atoms(x))
-            for box, pattern in node.steps:
+            for call, (box, pattern) in enumerate(node.steps):
                 given = map_atoms(wires.__getitem__, pattern)
-                wires += atoms(walk(node.boxes[box], given, scope.at(node.names[box])))
+                wires += atoms(walk(node.boxes[box], given, scope.at(node.names[box], call)))
             return map_atoms(wires.__getitem__, node.result)
         case Map():
             container, context = split_context(x)
-            live = live_places(container)
-            values = _at_each(node.each, container.values, context, live, scope.at("each"))
-            return replace(container, values=values)
+            live, refill = live_places(container), lambda ys: replace(container, values=ys)
+            with scope.at("each").inside(_items, refill) as inner:
+                return refill(_at_each(node.each, container.values, context, live, inner))
         case Scan():
-            return _scan(node, x, scope.at("cell"))
+            with scope.at("cell").inside(_items, lambda ys: Padded(ys, x[1].lengths)) as inner:
+                return _scan(node, x, inner)
         case Unfold():
-            return _unfold(node, x, scope.at("step"))
+            with scope.at("step").inside(_items, Padded) as inner:
+                return _unfold(node, x, inner)
         case TreeFold():
             return _tree_fold(node, x, scope)
         case _:
             assert_never(node)
+
+
+def _filled(net: Network, values: Value, live: Any) -> Value:
+    """Zeros will do as padding, and cost nothing, unless the network may have a pole."""
+    has_pole = any(getattr(node, "has_pole", False) for _, node in nodes(net))
+    return unpadded(values, live) if has_pole else values
+
+
+def _items(container: Padded | TreeValue) -> Value:
+    return container.values
 
 
 def _at_each(
@@ -116,12 +144,18 @@ def _at_each(
 ) -> Value:
     """`net` on rows × places values, with the places taken as further rows."""
     rows, places = extent(Padded(values))
-    flat = jax.tree.map(lambda a: a.reshape(rows * places, *a.shape[2:]), unpadded(values, live))
+
+    def merged(values: Value) -> Value:
+        return jax.tree.map(lambda a: a.reshape(rows * places, *a.shape[2:]), values)
+
+    def parted(values: Value) -> Value:
+        return select(live, jax.tree.map(lambda a: a.reshape(rows, places, *a.shape[1:]), values))
+
     context = jax.tree.map(lambda a: jnp.repeat(a, places, axis=0), context)
     counted = both_live(scope.rows.live, live, places)
-    inner = scope.over(rows * places, None if counted is None else counted.ravel())
-    y = walk(net, with_context(flat, context), inner)
-    return select(live, jax.tree.map(lambda a: a.reshape(rows, places, *a.shape[1:]), y))
+    spread = scope.over(rows * places, None if counted is None else counted.ravel())
+    with spread.inside(merged, parted) as inner:
+        return parted(walk(net, with_context(merged(_filled(net, values, live)), context), inner))
 
 
 def _scan(node: Scan, x: Value, scope: Scope) -> Value:
@@ -134,7 +168,11 @@ def _scan(node: Scan, x: Value, scope: Scope) -> Value:
         new_state, output = walk(node.cell, given, scope.over(rows, counted))
         return select(real, new_state, state), select(real, output)
 
-    inputs = (unpadded(sequence.values, live), live, both_live(scope.rows.live, live, capacity))
+    inputs = (
+        _filled(node.cell, sequence.values, live),
+        live,
+        both_live(scope.rows.live, live, capacity),
+    )
     state, outputs = _loop(step, start, inputs, capacity, scope, node.reverse)
     return state, Padded(outputs, sequence.lengths)
 
@@ -165,10 +203,18 @@ def _tree_fold(node: TreeFold, x: Value, scope: Scope) -> Value:
         # Each place is written once, on zeros, so adding is setting; its gradient is cheaper.
         return jax.tree.map(lambda a, b: a.at[row[:, None], positions].add(b), values, new)
 
-    at_leaves = _at_each(
-        node.leaf, read(tree.values, leaves), context, real_leaves, scope.at("leaf")
-    )
-    blank = jax.tree.map(lambda a: jnp.zeros((rows, capacity, *a.shape[2:]), a.dtype), at_leaves)
+    def placed(positions: jax.Array, real: jax.Array, new: Value) -> Value:
+        blank = jax.tree.map(lambda a: jnp.zeros((rows, capacity, *a.shape[2:]), a.dtype), new)
+        return write(blank, positions, select(real, new))
+
+    def part(key: str, positions: jax.Array, real: jax.Array) -> Any:
+        return scope.at(key).inside(
+            lambda whole: read(whole.values, positions),
+            lambda new: replace(tree, values=placed(positions, real, new)),
+        )
+
+    with part("leaf", leaves, real_leaves) as leaf_scope:
+        at_leaves = _at_each(node.leaf, read(tree.values, leaves), context, real_leaves, leaf_scope)
 
     def step(states: Value, now: Any, scope: Scope) -> tuple[Value, None]:
         position, children, real, counted = now
@@ -180,9 +226,9 @@ def _tree_fold(node: TreeFold, x: Value, scope: Scope) -> Value:
 
     children = select(real_inner, read(tree.children, inner))  # idle steps read leaf 0
     inputs = (inner, children, real_inner, both_live(scope.rows.live, real_inner, capacity // 2))
-    states, _ = _loop(
-        step, write(blank, leaves, at_leaves), inputs, capacity // 2, scope.at("node")
-    )
+    with part("node", inner, real_inner) as node_scope:
+        start = placed(leaves, real_leaves, at_leaves)
+        states, _ = _loop(step, start, inputs, capacity // 2, node_scope)
     return TreeValue(states, tree.children, tree.lengths)
 
 
@@ -203,16 +249,20 @@ def _loop(
     """`lax.scan` along the second axis, with a key for each step and the notes of them all."""
 
     def body(state: Value, now: Any) -> tuple[Value, Any]:
-        key, item = now
-        inner = replace(scope, key=key, notes={})
+        key, (item, nudges) = now
+        inner = replace(
+            scope, key=key, notes={}, probe=replace(scope.probe, nudges=nudges, seen={})
+        )
         state, output = step(state, item, inner)
-        return state, (output, inner.notes)
+        return state, (output, inner.notes, inner.probe.seen)
 
     def swapped(values: Value) -> Value:
         return jax.tree.map(lambda a: jnp.swapaxes(a, 0, 1), values)
 
     keys = None if scope.key is None else jax.random.split(scope.fresh_key(), length)
-    state, (outputs, notes) = jax.lax.scan(body, start, (keys, swapped(inputs)), length, reverse)
+    given = keys, swapped((inputs, scope.probe.nudges))
+    state, (outputs, notes, seen) = jax.lax.scan(body, start, given, length, reverse)
+    scope.probe.collect(seen, swapped)
     for place, records in notes.items():
         scope.extend_notes(place, jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2), records))
     return state, swapped(outputs)

@@ -16,7 +16,12 @@ def note(message: str) -> None:
         if message in kept:
             return
         kept.append(message)
-    warnings.warn(message, GlassfoldWarning, stacklevel=2)
+    warn(message)
+
+
+def warn(message: str) -> None:
+    """Tells the user, and keeps no note."""
+    warnings.warn(message, GlassfoldWarning, stacklevel=3)
 
 
 @contextlib.contextmanager

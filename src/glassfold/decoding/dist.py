@@ -146,6 +146,11 @@ class Dist(Generic[A]):
         rest = [f"... {len(self) - 10:,} more"] * (len(self) > 10)
         return f"Dist({{{', '.join(shown + rest)}}})"
 
+    def _repr_html_(self) -> str:
+        from glassfold.drawing.notebook import distribution_html
+
+        return distribution_html(self.most_likely())
+
 
 def _pairs(given: Mapping[A, float] | Iterable[tuple[A, float]]) -> Iterable[tuple[A, float]]:
     return given.items() if isinstance(given, Mapping) else given

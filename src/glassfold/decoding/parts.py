@@ -18,6 +18,8 @@ from glassfold.layers.encoder_decoder import END, NAME, features_of, is_aligned
 from glassfold.layers.schemes import map_
 from glassfold.layers.shapes import flatten, one_hot, reduce, zip_
 
+_pick = graph(lambda y, logits: reduce("sum")(one_hot()(y) * softmax(log=True)(logits)))
+
 
 class Parts(NamedTuple):
     """The boxes of `gf.encoder_decoder`, in the order in which it calls them."""
@@ -69,14 +71,23 @@ def log_probability(net: Network, tokens: Sequence[int], *, finished: bool = Tru
             "Give the sentence without its end token, 0; and if unfinished, not empty."
         )
     sentence = Tokens((), token, Fixed(target))
-    pick = graph(lambda y, logits: reduce("sum")(one_hot()(y) * softmax(log=True)(logits)))
-    total = map_(pick) >> reduce("sum") >> flatten()
+    total = map_(_pick) >> reduce("sum") >> flatten()
 
     def score(source: Any) -> Any:
         given = record(sentence, ((),))
         return total(zip_(given, net(source, given)))
 
     return graph(score).init(parts_of(net).encoder.dom)
+
+
+def token_scores(net: Network) -> Network:
+    """From `(source, target)` to the target's log-probability, and that of each of its tokens."""
+
+    def score(source: Any, target: Any) -> Any:
+        each = map_(_pick)(zip_(target, net(source, target)))
+        return reduce("sum")(each), each
+
+    return graph(score).init(net.dom)
 
 
 def alignment(net: Network) -> Network:

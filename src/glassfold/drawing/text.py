@@ -1,5 +1,6 @@
 """A term as a text tree."""
 
+import math
 from collections.abc import Iterator
 
 from glassfold.core.combinators import Chain, Graph, Named, Scan, Unfold
@@ -7,11 +8,12 @@ from glassfold.core.paths import Key
 from glassfold.core.primitives.base import Primitive
 from glassfold.core.term import Network
 from glassfold.core.types import Type, atoms
+from glassfold.errors import aligned, whole_number
 
 _WIDEST_TYPE = 44
 
 
-def outline(net: Network) -> str:
+def outline(net: Network, depth: int | None = None) -> str:
     """A line for each layer, with its output type and its weights. Bare wiring is left out.
 
     >>> import glassfold as gf
@@ -24,37 +26,35 @@ def outline(net: Network) -> str:
     └─ [1] dense              Array(1)                                     17
     total                                                       1,361 weights
     """
+    levels = math.inf if depth is None else whole_number("depth", depth, least=0)
     rows = [("input", _brief(net.dom), "")]
-    rows += _rows(dict(enumerate(net.layers)), "")
+    rows += _rows(dict(enumerate(net.layers)), "", levels)
     rows.append(("total", "", f"{net.weight_count:,} weights"))
-    names, types, counts = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join(
-        f"{name:{names}}  {type_:{types}}  {count:>{counts}}".rstrip()
-        for name, type_, count in rows
-    )
+    return aligned([list(row) for row in rows], left=2)
 
 
-def _rows(parts: dict[Key, Network], indent: str) -> Iterator[tuple[str, str, str]]:
+def _rows(parts: dict[Key, Network], indent: str, depth: float) -> Iterator[tuple[str, str, str]]:
     for position, (key, part) in enumerate(parts.items()):
         is_last = position == len(parts) - 1
-        title = _title(part)
+        title = title_of(part)
         title = f"[{key}] {title}" if isinstance(key, int) else f"{key}: {title}"
         title = str(key) if title == f"{key}: {key}" else title
         weights = f"{part.weight_count:,}" if part.weight_count else ""
         yield f"{indent}{'└─' if is_last else '├─'} {title}", _brief(part.cod), weights
-        yield from _rows(_shown_parts(part), indent + ("   " if is_last else "│  "))
+        if depth > 0:
+            yield from _rows(_shown_parts(part), indent + ("   " if is_last else "│  "), depth - 1)
 
 
-def _is_one_layer(node: Network) -> bool:
+def is_one_layer(node: Network) -> bool:
     """A named run of primitives, such as a dense layer with its activation."""
     if not isinstance(node, Named) or not all(isinstance(link, Primitive) for link in node.body):
         return False
     return sum(link.weight_count > 0 for link in node.body) <= 1
 
 
-def _title(node: Network) -> str:
+def title_of(node: Network) -> str:
     match node:
-        case Named() if _is_one_layer(node):
+        case Named() if is_one_layer(node):
             ends = [link.label for link in node.body.layers[-1:] if _is_activation(link)]
             return ", ".join([node.name, *ends])
         case Scan() if node.reverse:
@@ -71,7 +71,7 @@ def _is_activation(node: Network) -> bool:
 
 
 def _shown_parts(node: Network) -> dict[Key, Network]:
-    if _is_one_layer(node) or not node.weight_count:
+    if is_one_layer(node) or not node.weight_count:
         return {}
     if isinstance(node, Named):
         body = node.body

@@ -1,18 +1,26 @@
 """A network together with its schema, its preprocessing and its baselines."""
 
+import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, final
 
+import numpy as np
+
+from glassfold.attribution.scoring import check_baseline, method_for
 from glassfold.core.term import Network
 from glassfold.data.notes import keeping_notes
+from glassfold.drawing.diagram import Diagram, drawn
+from glassfold.drawing.text import outline
 from glassfold.errors import GlassfoldError
-from glassfold.files import PathLike
+from glassfold.files import PathLike, check_writable, write_atomically
 from glassfold.formats import model_file
 from glassfold.formats.model_file import MAIN, Contents
-from glassfold.model.evaluation import Evaluation
-from glassfold.tasks.base import Examples, Task
+from glassfold.tasks.base import Task
+from glassfold.tasks.evaluation import Evaluation, evaluate
+from glassfold.tasks.origin import Origin, name_of
 from glassfold.tasks.predictions import Predictions
+from glassfold.tasks.reasons import Explainer, Reasons, with_background
 from glassfold.tasks.registry import from_json, to_json
 
 _BASELINE = "baseline."
@@ -29,6 +37,7 @@ class Model:
     notes: list[str]  # what was done to the data
     _task: Task
     _baselines: Mapping[str, Network]
+    _origin: Origin
 
     @property
     def task(self) -> str:
@@ -51,14 +60,82 @@ class Model:
         with keeping_notes():
             return evaluate(self._task, self.net, self._baselines, self._task.examples(data))
 
-    def show(self) -> str:
+    def explain(
+        self,
+        data: Any,
+        *,
+        row: int | None = None,
+        method: str = "deeplift",
+        output: Any = None,
+        baseline: Any = None,
+        sample: int | None = None,
+        check: bool = False,
+        seed: int = 0,
+        progress: bool | None = None,
+        **options: Any,
+    ) -> Reasons:
+        """The score of each feature in one `row`, counted from 1; or a ranking over all the rows.
+
+        `output` is a class to explain in place of the predicted one. `baseline` is data whose rows
+        to compare with, `sample` limits the ranking to that many random rows, and `check` adds a
+        deletion curve and a randomisation test. The `options` are the method's, as in `gf.explain`.
+        """
+        if row is not None and sample is not None:
+            raise GlassfoldError("Give a row or a sample, not both.")
+        check_baseline(method, method_for(method, **options), baseline)
+        with keeping_notes():
+            subject = self._task.subject(self.net, data)
+            if baseline is not None:
+                subject = with_background(
+                    subject, self._task.subject(self.net, baseline), name_of(baseline)
+                )
+            explainer = Explainer(
+                subject, method, options, output, seed, progress if row is None else False
+            )
+            if row is None:
+                positions = explainer.usable()
+                positions = positions if sample is None else explainer.sampled(positions, sample)
+                reasons = explainer.overall(positions)
+            else:
+                positions = np.array([explainer.position_of(row)])
+                reasons = explainer.one(int(positions[0]))
+            return replace(reasons, checks=explainer.checked(positions)) if check else reasons
+
+    def report(self, data: Any, path: PathLike) -> None:
+        """Write one HTML file that describes the model, and scores and explains it on `data`."""
+        from glassfold.report.page import page  # only this needs Matplotlib
+
+        check_writable(path, [data if isinstance(data, str | os.PathLike) else None])
+        with keeping_notes() as notes:
+            html = page(self, data, notes)
+        write_atomically(path, html.encode())
+
+    def draw(
+        self,
+        data: Any = None,
+        *,
+        row: int | None = None,
+        depth: int | None = None,
+        unroll: int | None = None,
+    ) -> Diagram:
+        """The network as a diagram. With `data` and a `row`, wires are coloured by relevance."""
+        if (data is None) != (row is None):
+            raise GlassfoldError("Colouring the wires needs both the data and a row of it.")
+        if row is None:
+            return drawn(self.net, None, depth, unroll)
+        with keeping_notes():
+            explainer = Explainer(self._task.subject(self.net, data))
+            inside = explainer.inside(explainer.position_of(row))
+        return drawn(explainer.subject.outputs.net, inside, depth, unroll)
+
+    def show(self, *, depth: int | None = None) -> str:
         """The model as text: what it predicts and from what, its network, and its test scores."""
         inputs = self._task.inputs()
         width = max(len(name) for name, _ in inputs)
         sections = {
             f"Target of this {self.task} model": self._task.target.describe(),
             "Inputs": "\n".join(f"{name:{width}}  {meaning}" for name, meaning in inputs),
-            "Network": str(self.net),
+            "Network": outline(self.net, depth),
             "Test": repr(self.evaluation),
             "Notes": "\n".join(self.notes),
         }
@@ -76,6 +153,7 @@ class Model:
             "evaluation": asdict(self.evaluation),
             "history": self.history,
             "notes": self.notes,
+            "origin": asdict(self._origin),
         }
         model_file.write(path, Contents({MAIN: self.net, **baselines}, description))
 
@@ -93,14 +171,6 @@ class Model:
         return f"<Model: {self.task} task, {self._task.target.describe()}>\n{self.evaluation}"
 
 
-def evaluate(
-    task: Task, net: Network, baselines: Mapping[str, Network], examples: Examples
-) -> Evaluation:
-    rivals = task.other_baselines(examples)
-    rivals |= {name: task.score(baseline, examples) for name, baseline in baselines.items()}
-    return Evaluation(task.name, len(examples.ys), task.score(net, examples), rivals)
-
-
 def load_either(path: PathLike) -> Model | Network:
     def interpret(contents: Contents) -> Model | Network:
         net, described = contents.networks[MAIN], contents.model
@@ -112,6 +182,7 @@ def load_either(path: PathLike) -> Model | Network:
             if name.startswith(_BASELINE)
         }
         evaluation, task = Evaluation(**described["evaluation"]), from_json(described["task"])
-        return Model(net, evaluation, described["history"], described["notes"], task, baselines)
+        history, notes, origin = described["history"], described["notes"], described["origin"]
+        return Model(net, evaluation, history, notes, task, baselines, Origin(**origin))
 
     return model_file.read(path, interpret)

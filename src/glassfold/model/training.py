@@ -8,9 +8,11 @@ import numpy as np
 from glassfold.data.notes import keeping_notes
 from glassfold.data.targets import UNSEEN, Classes
 from glassfold.errors import whole_number
-from glassfold.model.model import Model, evaluate
+from glassfold.model.model import Model
 from glassfold.tasks import outputs
 from glassfold.tasks.base import Examples, Options, Setup
+from glassfold.tasks.evaluation import evaluate
+from glassfold.tasks.origin import Origin
 from glassfold.tasks.registry import task_for
 from glassfold.training.fit import FitResult, fit
 
@@ -68,7 +70,8 @@ def train(
         chosen = setup.task.choose({name: _validation_loss(r) for name, r in results.items()})
         fitted, trained = setup.task.finish({name: results[name].net for name in chosen}, setup)
         evaluation = evaluate(fitted, trained, setup.baselines, setup.test)
-    return Model(trained, evaluation, results[chosen[0]].history, notes, fitted, setup.baselines)
+    history, origin = results[chosen[0]].history, Origin.of(data, setup, test is not None)
+    return Model(trained, evaluation, history, notes, fitted, setup.baselines, origin)
 
 
 def _fit_candidates(

@@ -5,12 +5,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, final
 
+from numpy.typing import NDArray
+
 from glassfold.core.term import Network
 from glassfold.core.values import Value
 from glassfold.errors import GlassfoldError
 from glassfold.tasks import outputs
+from glassfold.tasks.outcomes import Outcomes
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.recipe import Recipe
+from glassfold.tasks.subject import Subject, picked
 
 
 @final
@@ -38,8 +42,12 @@ class Options:
 class Examples:
     xs: Value
     ys: Any  # one for each example: what the metrics compare with
+    keys: NDArray[Any]  # which row of its file each is
     taught: Value = None  # the targets of training, where they are more than `ys`
     context: Any = None  # whatever else the task wants back in `finish`
+
+    def at(self, positions: Any) -> "Examples":
+        return Examples(*picked(tuple(vars(self).values()), positions))
 
 
 @final
@@ -79,12 +87,16 @@ class Task(abc.ABC):
     def inputs(self) -> list[tuple[str, str]]:
         """The name of each input, and what it is taken to be."""
 
+    @abc.abstractmethod
+    def subject(self, net: Network, data: Any) -> Subject:
+        """Data, labelled or not, to be explained."""
+
     def alternatives(self, net: Network, data: Any, best: int | None, align: bool) -> Predictions:
         """Predictions with the `best` few for each row, or with what each part attended to."""
         raise GlassfoldError(f"The {self.name} task has no n best and no alignment.")
 
-    def other_baselines(self, examples: Examples) -> dict[str, dict[str, float]]:
-        """The scores of baselines that are no networks."""
+    def other_baselines(self, examples: Examples) -> dict[str, Any]:
+        """The answers of baselines that are no networks."""
         return {}
 
     def choose(self, losses: Mapping[str, float]) -> list[str]:
@@ -96,5 +108,12 @@ class Task(abc.ABC):
         (net,) = chosen.values()
         return self, outputs.in_units(self.target, net)
 
-    def score(self, net: Network, examples: Examples) -> dict[str, float]:
-        return outputs.metrics(self.target, net.batch(examples.xs), examples.ys)
+    def answers(self, net: Network, examples: Examples) -> Any:
+        """An array or a DataFrame with a row for each example, from which `measure` works."""
+        return outputs.finite(net.batch(examples.xs))
+
+    def measure(self, answers: Any, ys: Any) -> dict[str, float]:
+        return outputs.metrics(self.target, answers, ys)
+
+    def outcomes(self, answers: Any, examples: Examples) -> Outcomes:
+        return outputs.outcomes(self.target, answers, examples.ys)

@@ -18,15 +18,18 @@ from glassfold.data.notes import note
 from glassfold.data.series import Clock, Series, regular, tamed, wild_jump
 from glassfold.data.tables import read_table
 from glassfold.data.targets import Quantity
+from glassfold.drawing.pictures import Window
 from glassfold.errors import GlassfoldError, counted, whole_number
 from glassfold.layers.shapes import flatten
 from glassfold.tasks import baselines, forecast_networks, outputs
 from glassfold.tasks.base import Examples, Options, Setup, Task
 from glassfold.tasks.features import moments
 from glassfold.tasks.networks import chosen_network
+from glassfold.tasks.outcomes import Outcomes
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.recipe import Recipe
 from glassfold.tasks.rows import target_column
+from glassfold.tasks.subject import Subject
 
 COVERAGE = 0.9
 _LUCK = 1.1  # validation losses within this factor count as equal
@@ -185,6 +188,48 @@ class ForecastTask(Task):
         details = {"dates": dates, **interval, "coverage": COVERAGE}
         return Predictions(middle, details, {"date": dates}, interval)
 
+    def outcomes(self, answers: Any, examples: Examples) -> Outcomes:
+        series = self.frequency.spell(examples.keys), self.margins[0], COVERAGE
+        return replace(outputs.outcomes(self.target, answers, examples.ys), series=series)
+
+    def subject(self, net: Network, data: Any) -> Subject:
+        """A row's forecast is from the rows before it, so its own target may be blank."""
+        positions = self.frequency.positions(self.clock.times(read_table(data)))
+        series = self._with_memory(self._read(data))
+        rows, count = self._rows(self._cleaned(series, keep_from=-math.inf)), len(self.readings)
+        earlier, lags = positions - series.start, np.arange(-self.window, 0)
+        columns = [reading.name for reading in self.readings] + ["calendar"] * bool(self.cycles)
+        groups = (
+            len(columns) * np.arange(self.window)[:, None]
+            + np.minimum(np.arange(rows.shape[1]), count)[None]
+        )
+        origins = np.array([reading.origin for reading in self.readings])
+        typical = np.zeros((1, *groups.shape))
+        typical[..., :count] = [reading.median for reading in self.readings] - origins
+
+        def picture(row: int) -> Window:
+            readings = rows[earlier[row] + lags, :count] + origins[None]
+            values = [[*(f"{x:.6g}" for x in step), None] for step in readings]
+            return Window(
+                columns, list(map(str, self.frequency.spell(positions[row] + lags))), values
+            )
+
+        def unusable(row: int) -> str | None:
+            have = f"it has {counted(earlier[row], 'step')} before it, and needs {self.window}"
+            return have if earlier[row] < self.window else None
+
+        return Subject(
+            outputs.explained(self.target, net),
+            positions,
+            lambda chosen: (rows[earlier[chosen][:, None] + lags[None]], groups),
+            picture,
+            "a window with every reading at its training median, and no season",
+            typical,
+            Window(columns, [f"{counted(-lag, 'step')} before" for lag in lags], joint=", "),
+            preprocessing="standardise",
+            unusable=unusable,
+        )
+
     def inputs(self) -> list[tuple[str, str]]:
         window = f"the last {counted(self.window, 'reading')}, one {self.frequency.describe()}"
         calendar = [(self.clock.name, f"its place in the {' and '.join(self.cycles)}")]
@@ -244,7 +289,10 @@ class ForecastTask(Task):
         xs = self._rows(series)[rows[:, None] + np.arange(-self.window, 0)]
         following = np.append(targets, [np.nan] * horizon)[rows[:, None] + np.arange(horizon)]
         return Examples(
-            xs, targets[rows], context=(self._ahead(series.start + rows, horizon), following)
+            xs,
+            targets[rows],
+            series.start + rows,
+            context=(self._ahead(series.start + rows, horizon), following),
         )
 
     def _ahead(self, firsts: NDArray[Any], horizon: int) -> NDArray[np.float32]:

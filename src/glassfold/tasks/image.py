@@ -1,7 +1,9 @@
 """The image task: classify pictures."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, final
+
+import numpy as np
 
 from glassfold.core.composition import identity
 from glassfold.core.term import Architecture, Network
@@ -10,6 +12,7 @@ from glassfold.core.wiring import graph
 from glassfold.data.images import Pictures, Shape, read_pictures
 from glassfold.data.splits import split
 from glassfold.data.targets import classes_of, in_natural_order, label_cells
+from glassfold.drawing.pictures import Pixels
 from glassfold.errors import GlassfoldError
 from glassfold.layers.activations import relu
 from glassfold.layers.convolution import conv, lenet5, max_pool
@@ -21,6 +24,7 @@ from glassfold.tasks.features import moments
 from glassfold.tasks.networks import chosen_network
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.recipe import Recipe
+from glassfold.tasks.subject import Subject
 
 RECIPE = Recipe(rate=2e-3, weight_decay=0.05, batch_size=128, epochs=12, fewest_steps=400)
 
@@ -50,6 +54,7 @@ class ImageTask(Task):
     options = ("validation",)
 
     shape: Shape
+    blank: tuple[float, ...] = ()  # each channel's median in training
 
     @classmethod
     def set_up(cls, data: Any, options: Options) -> Setup:
@@ -67,7 +72,9 @@ class ImageTask(Task):
         head = chosen_network(options.net, named, target.outputs, cls.name)
         train, validation, test = map(task._examples, [*parts[:2], tested or parts[2]])
         # By channel and not by pixel: a pixel may be blank in every training picture.
-        mean, spread = moments(train.xs[:: 1 + len(train.xs) // 5000], axis=(0, 1, 2))
+        sample = train.xs[:: 1 + len(train.xs) // 5000]
+        mean, spread = moments(sample, axis=(0, 1, 2))
+        task = replace(task, blank=tuple(np.median(sample, axis=(0, 1, 2)).tolist()))
 
         def standardise(pixels: Any) -> Any:
             return (pixels - mean) / spread
@@ -86,13 +93,31 @@ class ImageTask(Task):
         names = {"file": pictures.names} if pictures.names.dtype == object else None
         return outputs.predictions(self.target, net.batch(pictures.pixels(self.shape)), names)
 
+    def subject(self, net: Network, data: Any) -> Subject:
+        pictures, (height, width, _) = _to_score(data), self.shape
+        pixels = pictures.pixels(self.shape)
+        groups = np.broadcast_to(np.arange(height * width).reshape(height, width, 1), self.shape)
+        shade = ", ".join(f"{channel:.2g}" for channel in self.blank)
+        return Subject(
+            outputs.explained(self.target, net),
+            pictures.names,
+            lambda rows: (pixels[rows], groups),
+            lambda row: Pixels(pixels[row]),
+            f"a blank picture in the median shade of the training pictures ({shade})",
+            np.broadcast_to(self.blank, (1, *self.shape)),
+            Pixels(pixels.mean(0), has_values=False),
+            preprocessing="standardise",
+        )
+
     def inputs(self) -> list[tuple[str, str]]:
         height, width, channels = self.shape
         colour = {1: "grey", 3: "colour"}.get(channels, f"{channels} channels")
         return [("picture", f"{height} × {width}, {colour}, pixels from 0 to 1")]
 
     def _examples(self, pictures: Pictures) -> Examples:
-        return Examples(pictures.pixels(self.shape), self.target.encode(_labels(pictures)))
+        return Examples(
+            pictures.pixels(self.shape), self.target.encode(_labels(pictures)), pictures.names
+        )
 
 
 def _to_score(data: Any) -> Pictures:

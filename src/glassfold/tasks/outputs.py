@@ -9,9 +9,14 @@ from numpy.typing import NDArray
 from glassfold.core.primitives.affine import Rescale
 from glassfold.core.term import Network
 from glassfold.core.values import Fixed
+from glassfold.core.wiring import graph
 from glassfold.data.targets import UNSEEN, Classes, Quantity, Target
+from glassfold.drawing.markup import figure
 from glassfold.errors import GlassfoldError
+from glassfold.layers.shapes import reduce
+from glassfold.tasks.outcomes import Outcomes
 from glassfold.tasks.predictions import Predictions
+from glassfold.tasks.subject import Outputs
 
 
 def loss_for(target: Target) -> str:
@@ -27,6 +32,47 @@ def in_units(target: Target, net: Network) -> Network:
     if not isinstance(target, Quantity):
         return net
     return net >> Rescale(net.cod, Fixed(target.scale), Fixed(target.mean))
+
+
+def explained(target: Target, net: Network) -> Outputs:
+    """A number as it is. For a class, its logit less the mean of the others: adding one number to
+    all the logits changes no prediction, so it must change no score."""
+    if not isinstance(target, Classes):
+        return Outputs(net, [f"the predicted {target.name}"], origin=target.origin)
+    count = target.outputs
+
+    def log_odds(logits: Any) -> Any:
+        return (count * logits - reduce("sum")(logits)) / (count - 1)
+
+    rivals = map(repr, target.labels[::-1]) if count == 2 else ["the average other class"] * count
+    meanings = [
+        f"the log-odds of {target.name} being {label!r} against {rival}"
+        for label, rival in zip(target.labels, rivals, strict=True)
+    ]
+    return Outputs((net >> graph(log_odds)).init(), meanings, target)
+
+
+def outcomes(target: Target, outputs: NDArray[np.float64], ys: Any) -> Outcomes:
+    if not isinstance(target, Classes):
+        numbers = outputs[:, 0] + target.origin, ys + target.origin
+        digits = int(
+            np.clip(3 + np.log10(1 + abs(target.origin + target.mean) / target.scale), 4, 15)
+        )
+        guesses, truths = ([figure(number, digits) for number in side] for side in numbers)
+        errors = np.abs(outputs[:, 0] - ys)
+        return Outcomes(guesses, truths, errors, errors > 0, numbers=numbers)
+    chances, labels = probabilities(outputs), [*target.labels, "a class not seen in training"]
+    picks, rows = chances.argmax(axis=1), np.arange(len(ys))
+    return Outcomes(
+        [
+            f"{labels[i]} ({min(p, 0.99):.0%}{'+' * (p > 0.995)})"
+            for i, p in zip(picks, chances.max(axis=1).tolist(), strict=True)
+        ],
+        [labels[y] for y in ys],
+        np.where(ys == UNSEEN, 0, outputs.max(axis=1) - outputs[rows, ys]),
+        picks != ys,
+        classes=(labels[:-1], chances, ys),
+    )
 
 
 def finite(outputs: Any) -> NDArray[np.float64]:

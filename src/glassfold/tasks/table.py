@@ -1,6 +1,6 @@
 """The table task: predict one column from the others."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, final
 
 import numpy as np
@@ -11,6 +11,7 @@ from glassfold.core.values import Value
 from glassfold.data.columns import CategoryColumn, Column, infer_column
 from glassfold.data.notes import note
 from glassfold.data.tables import Table, read_table
+from glassfold.drawing.pictures import Columns, Feature
 from glassfold.errors import GlassfoldError
 from glassfold.layers.dense import dense, dropout
 from glassfold.tasks import baselines, outputs
@@ -20,6 +21,9 @@ from glassfold.tasks.networks import chosen_network
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.recipe import Recipe
 from glassfold.tasks.rows import labelled, three_parts
+from glassfold.tasks.subject import Subject, picked
+
+STAND_INS = 32
 
 
 def mlp(outputs: int) -> Architecture:
@@ -47,6 +51,7 @@ class TableTask(Task):
     options = ("target", "kind", "validation")
 
     columns: tuple[Column, ...]
+    stand_ins: tuple[tuple[tuple[float, ...], ...], ...] = ()  # by part of the input, by row
 
     @classmethod
     def set_up(cls, data: Any, options: Options) -> Setup:
@@ -54,6 +59,7 @@ class TableTask(Task):
         task = cls(target, _usable_columns(tables[0], target.name))
         head = chosen_network(options.net, {"mlp": mlp}, target.outputs, cls.name)
         train, validation, test = map(task._examples, tables)
+        task = replace(task, stand_ins=task._stand_ins(train.xs))
         numbers = train.xs[0] if isinstance(task._dom()[0], Array) else np.zeros((0, 0))
         edges = [bin_edges(column, train.ys, target) for column in numbers.T]
         prepared = features(numbers, edges, task._known_tokens()).init(task._dom())
@@ -69,11 +75,38 @@ class TableTask(Task):
     def predict(self, net: Network, data: Any) -> Predictions:
         return outputs.predictions(self.target, net.batch(self._encode(read_table(data))))
 
+    def subject(self, net: Network, data: Any) -> Subject:
+        table, names = read_table(data), [column.name for column in self.columns]
+        xs, cells = self._encode(table), [table.column(name).texts() for name in names]
+        background = [np.array(part) for part in self.stand_ins]
+        return Subject(
+            outputs.explained(self.target, net),
+            table.frame.index.to_numpy(),
+            lambda rows: (picked(xs, rows), self._owners()),
+            lambda row: Columns(
+                [
+                    Feature(name, column[row] or "(missing)")
+                    for name, column in zip(names, cells, strict=True)
+                ]
+            ),
+            f"the average over {STAND_INS} rows that mimic the training data, column by column",
+            tuple(
+                part if isinstance(type_, Array) else part[:, 0]
+                for part, type_ in zip(background, self._dom(), strict=True)
+            ),
+            Columns([Feature(name) for name in names], is_signed=False),
+            preprocessing="prepare",
+        )
+
     def inputs(self) -> list[tuple[str, str]]:
         return [(column.name, column.describe()) for column in self.columns]
 
     def _examples(self, table: Table) -> Examples:
-        return Examples(self._encode(table), self.target.encode(table.column(self.target.name)))
+        return Examples(
+            self._encode(table),
+            self.target.encode(table.column(self.target.name)),
+            table.frame.index.to_numpy(),
+        )
 
     def _encode(self, table: Table) -> Value:
         table.require([column.name for column in self.columns])
@@ -86,6 +119,24 @@ class TableTask(Task):
         numbers = sum(not isinstance(column, CategoryColumn) for column in self.columns)
         tokens = [Token(count) for column in self.columns for count in column.token_counts]
         return (*([Array(numbers)] if numbers else []), *tokens)
+
+    def _owners(self) -> Value:
+        """The column that each entry of the input comes from."""
+        numbers = [i for i, c in enumerate(self.columns) if not isinstance(c, CategoryColumn)]
+        tokens = [i for i, column in enumerate(self.columns) for _ in column.token_counts]
+        return (*([np.array(numbers)] if numbers else []), *tokens)
+
+    def _stand_ins(self, xs: Value) -> Any:
+        """Each column's quantiles, shuffled apart, so that the model file holds no real row."""
+        owners = [np.atleast_1d(owner) for owner in self._owners()]
+        entries, owner = np.column_stack(xs), np.concatenate(owners)
+        ranks = ((np.arange(STAND_INS) + 0.5) / STAND_INS * len(entries)).astype(int)
+        rows, random = np.zeros((STAND_INS, len(owner))), np.random.default_rng(0)
+        for column in range(len(self.columns)):
+            own = entries[:, owner == column]
+            rows[:, owner == column] = own[np.lexsort(own.T[::-1])[random.permutation(ranks)]]
+        parts = np.split(rows, np.cumsum([len(part) for part in owners])[:-1], axis=1)
+        return tuple(tuple(map(tuple, part.tolist())) for part in parts)
 
     def _known_tokens(self) -> list[int]:
         """For each token, how many of its values training can see: "unknown" is not one."""

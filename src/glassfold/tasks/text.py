@@ -12,6 +12,7 @@ from glassfold.core.wiring import graph
 from glassfold.data.notes import note
 from glassfold.data.tables import Table, read_table
 from glassfold.data.words import UNKNOWN, Vocabulary, with_stems_and_pairs, words_of
+from glassfold.drawing.pictures import Words
 from glassfold.errors import GlassfoldError, counted
 from glassfold.layers.convolution import conv
 from glassfold.layers.dense import dense, dropout, embedding
@@ -23,6 +24,7 @@ from glassfold.tasks.networks import Maker, chosen_network, sequence_readers
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.recipe import Recipe
 from glassfold.tasks.rows import labelled, three_parts
+from glassfold.tasks.subject import Subject, picked
 
 UNITS = 32
 RECIPE = Recipe(
@@ -94,11 +96,35 @@ class TextTask(Task):
     def predict(self, net: Network, data: Any) -> Predictions:
         return outputs.predictions(self.target, net.batch(self._encode(read_table(data))))
 
+    def subject(self, net: Network, data: Any) -> Subject:
+        table = read_table(data)
+        xs, words = self._encode(table), list(map(words_of, table.column(self.column).texts()))
+        groups = [self._groups(len(text)) for text in words]
+        return Subject(
+            outputs.explained(self.target, net),
+            table.frame.index.to_numpy(),
+            lambda rows: picked((xs, groups), rows),
+            lambda row: Words(words[row]),
+            "the same text with every word blanked out",
+        )
+
+    def _groups(self, count: int) -> NDArray[Any]:
+        """The feature of each token: its word, or past the words, its pair."""
+        if not self.is_bag:
+            return np.arange(count)
+        return np.array(
+            [g for i in range(count) for g in [i, i, count + i - 1][: 2 + (i > 0)]], int
+        )
+
     def inputs(self) -> list[tuple[str, str]]:
         return [(self.column, f"text, with {counted(len(self.vocabulary.words), 'known token')}")]
 
     def _examples(self, table: Table) -> Examples:
-        return Examples(self._encode(table), self.target.encode(table.column(self.target.name)))
+        return Examples(
+            self._encode(table),
+            self.target.encode(table.column(self.target.name)),
+            table.frame.index.to_numpy(),
+        )
 
     def _encode(self, table: Table) -> list[NDArray[np.int32]]:
         table.require([self.column])

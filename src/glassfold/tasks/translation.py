@@ -8,25 +8,29 @@ from typing import Any, final
 import numpy as np
 from numpy.typing import NDArray
 
+from glassfold.attribution.problem import NO_FEATURE
 from glassfold.core.term import Network
 from glassfold.core.types import Seq, Token, Type
 from glassfold.data.notes import note
 from glassfold.data.pairs import Language, Pair, pieces, read_pairs, read_sources, split_pairs
 from glassfold.data.words import UNKNOWN
 from glassfold.decoding.decode import Decoding, Sentence, decode
-from glassfold.decoding.parts import alignment, has_alignment, parts_of
+from glassfold.decoding.parts import alignment, has_alignment, parts_of, token_scores
+from glassfold.drawing.pictures import Translation
 from glassfold.errors import counted, whole_number
 from glassfold.layers.encoder_decoder import END
 from glassfold.tasks.base import Examples, Options, Setup, Task
 from glassfold.tasks.networks import chosen_term
+from glassfold.tasks.outcomes import Outcomes
 from glassfold.tasks.predictions import Predictions
-from glassfold.tasks.translation_metrics import translation_metrics
+from glassfold.tasks.subject import Outputs, Subject
+from glassfold.tasks.translation_metrics import compared, translation_metrics
 from glassfold.tasks.translation_networks import LINEAR_RECIPE, linear, named_networks, recipe_for
 from glassfold.training.fit import fit
 
 BEAM = 5
 MOST_SOURCE_WORDS, MOST_TARGET_WORDS = 12_000, 8_000
-UNKNOWN_MARK = "<unk>"
+UNKNOWN_MARK, END_MARK = "<unk>", "<end>"
 
 
 @final
@@ -56,7 +60,9 @@ class TranslationTask(Task):
         stretch = float(np.quantile(lengths[:, 1] / lengths[:, 0], 0.99))
         task = cls(target, source, int(lengths[:, 0].max()), stretch)
         dom: Type = Seq(Token(source.vocabulary.size)), Seq(Token(target.vocabulary.size + 1))
-        term = chosen_term(options.net, named_networks(), target.vocabulary.size + 1, cls.name)
+        term = chosen_term(
+            options.net, named_networks(len(sources)), target.vocabulary.size + 1, cls.name
+        )
         net = term.init(dom, seed=options.seed)
         parts_of(net)  # refuses a network that cannot be decoded
         train, validation, test = map(task._examples, parts)
@@ -69,16 +75,54 @@ class TranslationTask(Task):
     def examples(self, data: Any) -> Examples:
         return self._examples(read_pairs(data)[0])
 
-    def score(self, net: Network, examples: Examples) -> dict[str, float]:
+    def answers(self, net: Network, examples: Examples) -> Any:
         sources = list(dict.fromkeys(examples.context))
         best = [decoding.best for decoding in self._decode(net, sources, BEAM)]
         written = dict(zip(sources, self._written(net, sources, best), strict=True))
-        return translation_metrics(
-            self.target, [written[source] for source in examples.context], examples.ys
+        return compared(self.target, [written[source] for source in examples.context], examples.ys)
+
+    def other_baselines(self, examples: Examples) -> dict[str, Any]:
+        return {"copy": compared(self.target, examples.context, examples.ys)}
+
+    def measure(self, answers: Any, ys: Any) -> dict[str, float]:
+        return translation_metrics(answers)
+
+    def outcomes(self, answers: Any, examples: Examples) -> Outcomes:
+        edits = answers["edits"].to_numpy()
+        return Outcomes(
+            list(answers["text"]), examples.ys, edits / answers["tokens"].to_numpy(), edits > 0
         )
 
-    def other_baselines(self, examples: Examples) -> dict[str, dict[str, float]]:
-        return {"copy": translation_metrics(self.target, examples.context, examples.ys)}
+    def subject(self, net: Network, data: Any) -> Subject:
+        """Explained are the tokens of the model's own translation, each given those before it."""
+        sources, _ = read_sources(data)
+        best: dict[int, Sentence] = {}
+
+        def translated(rows: Any) -> list[Sentence]:
+            new = [row for row in dict.fromkeys(rows) if row not in best]
+            found = self._decode(net, [sources[row] for row in new], BEAM) if new else []
+            best.update(zip(new, (decoding.best for decoding in found), strict=True))
+            return [best[row] for row in rows]
+
+        def inputs(rows: Any) -> tuple[Any, Any]:
+            xs = self._encode([sources[row] for row in rows])
+            ys = [np.array([*s.tokens, *[END] * s.finished], np.int32) for s in translated(rows)]
+            groups = [np.arange(len(x)) for x in xs], [np.full(len(y), NO_FEATURE) for y in ys]
+            return (xs, ys), list(zip(*groups, strict=True))
+
+        def picture(row: int) -> Translation:
+            (sentence,) = translated([row])
+            target = self.target.bare(self._spelt(sentence)) + [END_MARK] * sentence.finished
+            return Translation(self.source.bare(pieces(sources[row], self.source.unit)), target)
+
+        return Subject(
+            Outputs(token_scores(net), ["the log-probability of the translation"], default=0),
+            np.arange(1, len(sources) + 1),
+            inputs,
+            picture,
+            "the same source with every token blanked out",
+            unusable=lambda row: None if sources[row] else "its source is empty",
+        )
 
     def predict(self, net: Network, data: Any) -> Predictions:
         return self.alternatives(net, data, None, False)
@@ -131,7 +175,13 @@ class TranslationTask(Task):
         sources, targets = [pair.source for pair in pairs], [pair.target for pair in pairs]
         encode = self.target.vocabulary.encode
         outputs = [np.append(encode(self.target.pieces(text)) + 1, END) for text in targets]
-        return Examples((self._encode(sources), outputs), targets, outputs, sources)
+        return Examples(
+            (self._encode(sources), outputs),
+            targets,
+            np.array([pair.line for pair in pairs]),
+            outputs,
+            sources,
+        )
 
     def _encode(self, sources: list[str]) -> list[NDArray[np.int32]]:
         return [self.source.vocabulary.encode(self.source.pieces(text)) for text in sources]

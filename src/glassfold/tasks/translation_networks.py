@@ -15,16 +15,21 @@ from glassfold.tasks.recipe import Recipe
 
 UNITS = 128
 # The default epochs make about this many products of a weight and a token, whatever the data.
-_WORK = 3.8e12
+_WORK = 3.1e12
+_MANY_PAIRS = 20_000
 LINEAR_RECIPE = Recipe(rate=1e-2, weight_decay=0.0, batch_size=128, epochs=1, fewest_steps=300)
 
 
-def named_networks() -> dict[str, Maker]:
-    kinds = {"attention": "additive", "dot-attention": "dot", "gru": None}
-    return {
-        name: lambda _, kind=kind: bahdanau(UNITS, attention=kind, dropout=0.1)  # type: ignore[misc]
-        for name, kind in kinds.items()
-    }
+def named_networks(pairs: int) -> dict[str, Maker]:
+    """Many pairs get few epochs, so no dropout. An alphabet needs only a narrow embedding."""
+
+    def maker(kind: str | None) -> Maker:
+        rate = 0.0 if pairs > _MANY_PAIRS else 0.1
+        return lambda tokens: bahdanau(
+            UNITS, embedding=32 if tokens <= 64 else 64, attention=kind, dropout=rate
+        )
+
+    return {"attention": maker("additive"), "dot-attention": maker("dot"), "gru": maker(None)}
 
 
 def linear() -> Architecture:
@@ -40,7 +45,7 @@ def recipe_for(net: Network, pairs: int, tokens: int) -> Recipe:
     return Recipe(
         rate=4e-3,
         weight_decay=0.05,
-        batch_size=128 if pairs > 20_000 else 32,
+        batch_size=128 if pairs > _MANY_PAIRS else 32,
         epochs=int(np.clip(epochs, 1, 15)),
         fewest_steps=600,
         clip=1.0,

@@ -6,6 +6,7 @@ from typing import Any, final
 
 import numpy as np
 
+from glassfold.attribution.problem import NO_FEATURE
 from glassfold.core.term import Architecture, Network
 from glassfold.core.types import Token, Tree
 from glassfold.core.values import TreeValue
@@ -15,6 +16,7 @@ from glassfold.data.splits import split
 from glassfold.data.targets import UNSEEN, Classes, classes_of, in_natural_order, label_cells
 from glassfold.data.trees import UNLABELLED, ParsedTree, read_trees
 from glassfold.data.words import Vocabulary
+from glassfold.drawing.pictures import Phrases
 from glassfold.errors import GlassfoldError, counted, listed
 from glassfold.layers.cells import recursive, tree_lstm
 from glassfold.layers.dense import dense, dropout, embedding
@@ -24,6 +26,7 @@ from glassfold.tasks.base import Examples, Options, Setup, Task
 from glassfold.tasks.networks import Maker, chosen_network
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.recipe import Recipe
+from glassfold.tasks.subject import Subject
 
 UNITS = 64
 RECIPE = Recipe(
@@ -109,6 +112,22 @@ class TreeTask(Task):
             )
         return outputs.predictions(self.target, net.batch([self._encode(tree) for tree in trees]))
 
+    def subject(self, net: Network, data: Any) -> Subject:
+        trees, _ = read_trees(data)
+
+        def groups(tree: ParsedTree) -> TreeValue:
+            children = np.array(tree.children, np.int32)
+            is_leaf = children[:, 0] < 0
+            return TreeValue(np.where(is_leaf, is_leaf.cumsum() - 1, NO_FEATURE), children)
+
+        return Subject(
+            outputs.explained(self.target, net),
+            np.array([tree.line for tree in trees]),
+            lambda rows: ([self._encode(trees[i]) for i in rows], [groups(trees[i]) for i in rows]),
+            lambda row: Phrases(trees[row].words, trees[row].children),
+            "the same tree with every word blanked out",
+        )
+
     def inputs(self) -> list[tuple[str, str]]:
         return [("tree", f"words at its leaves, of which {len(self.vocabulary.words):,} are known")]
 
@@ -119,7 +138,12 @@ class TreeTask(Task):
         number = {label: i for i, label in enumerate(self.target.labels)}
         at_nodes = [np.array([number.get(label, UNSEEN) for label in t.labels]) for t in trees]
         at_roots = self.target.encode(label_cells([tree.labels[-1] for tree in trees], source))
-        return Examples([self._encode(tree) for tree in trees], at_roots, taught=at_nodes)
+        return Examples(
+            [self._encode(tree) for tree in trees],
+            at_roots,
+            np.array([tree.line for tree in trees]),
+            at_nodes,
+        )
 
 
 def _with_root_labels(data: Any) -> tuple[list[ParsedTree], str]:

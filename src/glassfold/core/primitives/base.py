@@ -1,17 +1,21 @@
 """What every primitive has, and the family that an interpretation chooses its rule by."""
 
 import abc
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, TypeVar
 
 import equinox as eqx
 import jax
 
+from glassfold.core.paths import Path, spell
 from glassfold.core.precision import Float
 from glassfold.core.term import Network
 from glassfold.core.types import Array, Mismatch, Seq, Type, expect_array
 from glassfold.core.values import Value
+from glassfold.errors import GlassfoldError
 
+T = TypeVar("T")
 Family = Literal["affine", "pointwise", "product", "max", "softmax"]
 
 
@@ -34,6 +38,14 @@ class Primitive(Network):
     @abc.abstractmethod
     def apply(self, x: Value, rows: Rows) -> Value:
         """The function that this primitive denotes, on each row."""
+
+
+def rule_for(rules: Mapping[str, T], node: Primitive, path: Path) -> T:
+    """An interpretation's rule for the node's kind, or else for its family, or an error."""
+    for key in (node.kind, node.family):
+        if key in rules:
+            return rules[key]
+    raise GlassfoldError(f"There is no rule here for {node.label}, at {spell(path)}.")
 
 
 def without_axis(dom: Type, axis: int | None) -> Array:

@@ -1,17 +1,17 @@
 """The four families that are not affine: pointwise, product, max and softmax."""
 
 from collections.abc import Callable
-from typing import Any, final
+from typing import Any, ClassVar, final
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from glassfold.core.primitives.affine import common_array
+from glassfold.core.primitives.along import Along
 from glassfold.core.primitives.base import Primitive, Rows, without_axis
 from glassfold.core.types import Mismatch, Type, expect_array, expect_arrays
-from glassfold.core.values import Padded, Value, live_places, select
+from glassfold.core.values import Value, select
 from glassfold.errors import choose
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -50,6 +50,10 @@ class Pointwise(Primitive):
     def label(self) -> str:
         return self.function
 
+    @property
+    def has_pole(self) -> bool:
+        return self.function in ("sqrt", "reciprocal", "log", "exp")  # exp, by overflow
+
     def apply(self, x: Value, rows: Rows) -> Value:
         return ACTIVATIONS[self.function](x)
 
@@ -60,6 +64,7 @@ class Custom(Primitive):
 
     kind = "custom"
     family = "pointwise"
+    has_pole: ClassVar[bool] = True
     function: Callable[[Any], Any] = eqx.field(static=True)
 
     @property
@@ -92,13 +97,6 @@ class Product(Primitive):
         return gate * signal
 
 
-def _lowest_padding(x: Padded) -> jax.Array:
-    """The values with the lowest finite number as padding. Minus infinity would breed NaN."""
-    lowest = jnp.full_like(x.values, np.finfo(x.values.dtype).min)
-    values: jax.Array = select(live_places(x), x.values, lowest)
-    return values
-
-
 @final
 class Max(Primitive):
     """The maximum along an axis, or over time. An empty sequence gives zeros."""
@@ -112,9 +110,9 @@ class Max(Primitive):
         return without_axis(self.dom, self.axis)
 
     def apply(self, x: Value, rows: Rows) -> Value:
-        if self.axis is not None:
-            return x.max(self.axis + 1)
-        return select(None if x.lengths is None else x.lengths > 0, _lowest_padding(x).max(1))
+        along = Along.of(self, x)
+        greatest = along.lowest_padding(x).max(along.axis)
+        return select(None if along.lengths is None else along.lengths > 0, greatest)
 
 
 @final
@@ -137,6 +135,5 @@ class Softmax(Primitive):
 
     def apply(self, x: Value, rows: Rows) -> Value:
         normalise = jax.nn.log_softmax if self.log else jax.nn.softmax
-        if self.axis is not None:
-            return normalise(x, axis=self.axis + 1)
-        return Padded(select(live_places(x), normalise(_lowest_padding(x), axis=1)), x.lengths)
+        along = Along.of(self, x)
+        return along.like(along.masked(normalise(along.lowest_padding(x), axis=along.axis)))

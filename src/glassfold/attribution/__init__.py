@@ -1,0 +1,1 @@
+"""Explanations: relevance, or multipliers, go backward through a term."""

@@ -1,0 +1,219 @@
+"""One pass forward and one back: what DeepLIFT, LRP and the gradient methods share.
+
+A method gives each primitive its own backward rule, and `jax.vjp` of the ordinary walk carries
+that through the schemes and sums it where a wire forks.
+"""
+
+import abc
+import functools
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from glassfold.attribution.blends import amount, between, blended, chosen, ends, numbers_of
+from glassfold.core.entries import over
+from glassfold.core.precision import Float
+from glassfold.core.primitives.base import Rows
+from glassfold.core.probe import Probe
+from glassfold.core.term import Network
+from glassfold.core.types import Type
+from glassfold.core.values import Value
+from glassfold.core.walk import Rule, Scope, walk
+
+_ROWS_AT_ONCE = 256
+
+
+class Found(NamedTuple):
+    """A method's answer for a batch and one baseline."""
+
+    scores: Value
+    index: Any
+    output: Any
+    baseline_output: Any = None
+    absorbed: dict[tuple[str, str], Any] | None = None  # by place and cause
+    variance: Value = None  # of each score, where they are sampled
+
+
+class Method(abc.ABC):
+    uses_baseline: ClassVar[bool] = True
+    promises_sum: ClassVar[bool] = True
+
+    @abc.abstractmethod
+    def __call__(
+        self, net: Network, x: Value, baseline: Value, index: Any, features: Any, dtype: Float
+    ) -> Found:
+        """`features()` gives the feature of each entry, for the rows that are real."""
+
+
+class Backward(Method):
+    """By default, the gradient."""
+
+    def __call__(
+        self, net: Network, x: Value, baseline: Value, index: Any, features: Any, dtype: Float
+    ) -> Found:
+        found: Found = jax.device_get(_compiled(self, net, x, baseline, index, dtype))
+        return found
+
+    def start(self, type_: Type, baseline: Value, x: Value) -> Value:
+        """What goes forward."""
+        return x
+
+    def sides(self, type_: Type, value: Value) -> tuple[Value | None, Value]:
+        """The baseline, if it went forward too, and the point."""
+        return None, value
+
+    def sinks(self, net: Network, rows: Rows) -> dict[Any, jax.Array]:
+        """Zeros, whose cotangents are what the rules absorb."""
+        return {}
+
+    def rule(self, sinks: dict[Any, jax.Array]) -> Rule:
+        return blended
+
+    def seed(self, output: jax.Array) -> jax.Array:
+        """What starts backward from the chosen output."""
+        return jnp.ones_like(output)
+
+    @abc.abstractmethod
+    def score(self, value: Any, cotangent: Any) -> jax.Array:
+        """The relevance of an array or a token, from what went forward and what came back."""
+
+
+def backward_pass(
+    method: Backward, net: Network, start: Value, index: Any, rows: Rows, nudges: Any = None
+) -> tuple[Found, Value]:
+    """The answer at the input; and the cotangents of the nudges, if there are any."""
+
+    def output(start: Value, sinks: Any, nudges: Any) -> tuple[Any, Any]:
+        probe = Probe() if nudges is None else Probe(True, nudges=nudges)
+        y = walk(net, start, Scope(method.rule(sinks), rows, probe=probe))
+        at_baseline, y = method.sides(net.cod, y)
+        mask, found, value = chosen(net.cod, y, index)
+        if at_baseline is not None:
+            at_baseline = jnp.where(mask, numbers_of(net.cod, at_baseline)[0], 0).sum(1)
+        return value, (found, at_baseline)
+
+    value, pull, (found, at_baseline) = jax.vjp(
+        output, start, method.sinks(net, rows), nudges, has_aux=True
+    )
+    at_input, absorbed, inside = pull(method.seed(value))
+    scores = relevance(method, net.dom, start, at_input)
+    return Found(scores, found, value, at_baseline, absorbed or None), inside
+
+
+def relevance(method: Backward, type_: Type, value: Value, cotangent: Value) -> Value:
+    return over(type_, lambda _, *both: method.score(*both), value, cotangent)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 5))
+def _compiled(
+    method: Backward, net: Network, x: Value, baseline: Value, index: Any, dtype: Float
+) -> Found:
+    start = method.start(net.dom, *ends(net.dom, baseline, x, dtype))
+    return backward_pass(method, net, start, index, Rows(len(index), dtype))[0]
+
+
+def steered(y: Value, x: Value, pull: jax.tree_util.Partial) -> Value:
+    """`y`, but with `pull` in place of the derivative: it maps a cotangent of `y` to one of `x`.
+
+    It gets and gives only their floats, with None for lengths, children and tokens.
+    """
+    return eqx.combine(_steered(jax.lax.stop_gradient(floats(y)), floats(x), pull), y)
+
+
+def floats(value: Value) -> Value:
+    return eqx.filter(value, eqx.is_inexact_array)
+
+
+@jax.custom_vjp
+def _steered(y: Value, x: Value, pull: Any) -> Value:
+    return y
+
+
+_steered.defvjp(lambda y, x, pull: (y, pull), lambda pull, back: (None, pull(back), None))
+
+
+@final
+@dataclass(frozen=True)
+class Gradient(Backward):
+    uses_baseline = promises_sum = False
+
+    def score(self, value: Any, cotangent: Any) -> jax.Array:
+        gradient: jax.Array = amount(cotangent)
+        return gradient
+
+
+@final
+@dataclass(frozen=True)
+class GradientTimesInput(Backward):
+    uses_baseline = promises_sum = False
+
+    def score(self, value: Any, cotangent: Any) -> jax.Array:
+        product: jax.Array = amount(value) * amount(cotangent)
+        return product
+
+
+@final
+@dataclass(frozen=True)
+class IntegratedGradients(Method):
+    """The gradient along the line from the baseline, by Gauss–Legendre quadrature."""
+
+    steps: int = 64
+
+    def __call__(
+        self, net: Network, x: Value, baseline: Value, index: Any, features: Any, dtype: Float
+    ) -> Found:
+        points, weights = _quadrature(self.steps, max(1, _ROWS_AT_ONCE // len(index)))
+        line = points.astype(dtype), weights.astype(dtype)
+        found: Found = jax.device_get(_integrated(net, x, baseline, index, line, dtype))
+        return found
+
+
+@functools.cache
+def _quadrature(steps: int, most: int) -> tuple[Any, Any]:
+    """Points and weights on [0, 1], in blocks of equal size. A filler has no weight."""
+    from scipy.special import roots_legendre
+
+    points, weights = roots_legendre(steps)
+    blocks = -(-steps // most)
+    filler = 0, -steps % blocks
+    return (
+        np.pad((points + 1) / 2, filler, "edge").reshape(blocks, -1),
+        np.pad(weights / 2, filler).reshape(blocks, -1),
+    )
+
+
+def run(net: Network, x: Value, index: Any, dtype: Float) -> tuple[jax.Array, jax.Array]:
+    """On blends: the index that is meant, and the output there."""
+    return chosen(net.cod, walk(net, x, Scope(blended, Rows(len(index), dtype))), index)[1:]
+
+
+@functools.partial(jax.jit, static_argnums=5)
+def _integrated(
+    net: Network, x: Value, baseline: Value, index: Any, line: Any, dtype: Float
+) -> Found:
+    first, last = ends(net.dom, baseline, x, dtype)
+    index, output = run(net, last, index, dtype)
+    copies = line[0].shape[1]
+    many = jax.tree.map(lambda a: jnp.repeat(a, copies, axis=0), (baseline, x, index))
+
+    def weighed_outputs(share: Value, points: Any, weights: Any) -> jax.Array:
+        def spread(_: Type, share: Any) -> Any:
+            along = jnp.tile(points, len(share)).reshape(-1, *[1] * (share.ndim - 1))
+            return jnp.repeat(share, copies, axis=0) + along
+
+        shares = over(net.dom, spread, eqx.combine(share, x))
+        outputs = run(net, between(net.dom, many[0], many[1], shares), many[2], dtype)[1]
+        return (outputs * jnp.tile(weights, len(index))).sum()
+
+    # The derivative in the share is the gradient times the distance from the baseline.
+    none = over(net.dom, lambda _, leaf: jnp.zeros(leaf.shape, dtype), x)
+
+    def add(total: Value, block: Any) -> tuple[Value, None]:
+        return jax.tree.map(jnp.add, total, jax.grad(weighed_outputs)(floats(none), *block)), None
+
+    scores = eqx.combine(jax.lax.scan(add, floats(none), line)[0], x)
+    return Found(scores, index, output, run(net, first, index, dtype)[1])

@@ -1,0 +1,105 @@
+"""Inputs made continuous, so that every method can treat a token as it treats a number."""
+
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from glassfold.core.entries import flat, live_entries, over
+from glassfold.core.primitives.affine import Tokens, Zeros
+from glassfold.core.primitives.base import Primitive, Rows
+from glassfold.core.types import Token, Type
+from glassfold.core.values import Value, is_traced
+from glassfold.core.walk import Scope
+
+ABSENT = -1  # as a baseline's token: none at all, so an embedding of zeros
+
+
+@final
+class Blend(eqx.Module):
+    """The token whose embedding is `presence` of the way from that of `other` to its own."""
+
+    token: jax.Array
+    other: jax.Array
+    presence: jax.Array
+
+
+def between(type_: Type, baseline: Value, x: Value, share: Value) -> Value:
+    """The input that lies, entry by entry, `share` of the way from the baseline to `x`."""
+
+    def blend(atom: Type, x: Any, baseline: Any, share: Any) -> Any:
+        if isinstance(atom, Token):
+            return Blend(x, baseline, share)
+        return share * x + (1 - share) * baseline
+
+    return over(type_, blend, x, baseline, share)
+
+
+def ends(type_: Type, baseline: Value, x: Value, dtype: Any) -> tuple[Value, Value]:
+    """The baseline and `x`, as blends."""
+
+    def end(presence: int) -> Value:
+        def blend(atom: Type, x: Any, baseline: Any) -> Any:
+            if isinstance(atom, Token):
+                return Blend(x, baseline, jnp.full(x.shape, presence, dtype))
+            return x if presence else baseline
+
+        return over(type_, blend, x, baseline)
+
+    return end(0), end(1)
+
+
+def amount(value: Any) -> Any:
+    """The number that a score belongs to: an array's own, or a token's presence."""
+    return value.presence if isinstance(value, Blend) else value
+
+
+def apply(node: Primitive, x: Value, rows: Rows) -> Value:
+    """`node.apply`, on blends. An embedding is affine in the presence."""
+    if isinstance(node.dom, Token):
+        other = node.apply(jnp.maximum(x.other, 0), rows)
+        other = jnp.where(x.other[:, None] == ABSENT, 0, other)
+        return x.presence[:, None] * node.apply(x.token, rows) + (1 - x.presence[:, None]) * other
+    y = node.apply(x, rows)
+    return ends(node.cod, y, y, rows.dtype)[1] if isinstance(node, Zeros | Tokens) else y
+
+
+def blended(node: Primitive, x: Value, scope: Scope) -> Value:
+    return apply(node, x, scope.rows)
+
+
+LARGEST = 2**31 - 1  # as an output's index
+
+
+def numbers_of(cod: Type, y: Value) -> tuple[jax.Array, jax.Array]:
+    """An output as rows × entries, and which of those are real numbers: no padding, no token."""
+
+    def number(atom: Type, leaf: Any) -> Any:
+        return amount(leaf)
+
+    def is_number(atom: Type, leaf: Any) -> Any:
+        return np.full((1, *amount(leaf).shape[1:]), not isinstance(atom, Token))
+
+    values = over(cod, number, y)
+    return flat(cod, values), live_entries(cod, values) & flat(cod, over(cod, is_number, y))
+
+
+def chosen(cod: Type, y: Value, index: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """For each row: which entry `index` means, as a mask; that index counted from 0, or −1 if the
+    output has none such; and its value."""
+    values, real = numbers_of(cod, y)
+    # XLA aborts on jnp.cumsum of some constants.
+    count, ones = real.sum(1, dtype=np.int32), real.astype(np.int32)
+    order = (
+        jax.lax.associative_scan(jnp.add, ones, axis=1)
+        if is_traced(real)
+        else ones.cumsum(1, np.int32)
+    ) - 1
+    order = jnp.broadcast_to(order, values.shape)
+    largest = jnp.argmax(jnp.where(real, values, -jnp.inf), axis=1, keepdims=True)
+    index = jnp.where(index < 0, index + count, index)
+    index = jnp.where(index == LARGEST, jnp.take_along_axis(order, largest, 1)[:, 0], index)
+    mask = real & (order == index[:, None])
+    return mask, jnp.where(mask.any(1), index, -1), jnp.where(mask, values, 0).sum(1)

@@ -1,0 +1,211 @@
+"""`gf.check_explanations`: do the scores matter to the network, and follow its weights?"""
+
+from dataclasses import dataclass, replace
+from typing import Any, final
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from glassfold.attribution.backward import Method
+from glassfold.attribution.games import outputs_with
+from glassfold.attribution.problem import NO_FEATURE, Batch, Problem
+from glassfold.attribution.scoring import Scored, method_for, scored
+from glassfold.core.entries import flat
+from glassfold.core.paths import Path, spell
+from glassfold.core.precision import as_weights, computing_in
+from glassfold.core.primitives.weighted import Weighted
+from glassfold.core.recursion import nodes, rewrite
+from glassfold.core.term import Network
+from glassfold.core.values import Value
+from glassfold.errors import GlassfoldError, counted, whole_number
+
+SHARES = np.linspace(0, 1, 16)  # of the features that are deleted
+_MOST_STAGES = 6
+_STILL_ALIKE = 0.7
+
+Floats = NDArray[np.float64]
+
+
+@final
+@dataclass(frozen=True, repr=False)
+class Checks:
+    """The curves say how much of the output's distance from the baseline's is left, from 1 to 0."""
+
+    method: str
+    rows: int
+    deleted: list[float]
+    by_score: list[float]
+    at_random: list[float]
+    advantage: float  # the area between the curves
+    standard_error: float | None  # of that, over the rows
+    # With the weights redrawn from the output back to each place: the size of the rank correlation.
+    randomisation: dict[str, float | None]
+
+    @property
+    def beats_random_order(self) -> bool:
+        return self.advantage > max(2 * (self.standard_error or 0), 1e-6)
+
+    @property
+    def follows_the_weights(self) -> bool | None:
+        last = [*self.randomisation.values()][-1:] or [None]
+        return None if last[0] is None else last[0] < _STILL_ALIKE
+
+    @property
+    def verdicts(self) -> list[str]:
+        error = "" if self.standard_error is None else f" ± {self.standard_error:.2f}"
+        beats = "beats" if self.beats_random_order else "does not clearly beat"
+        deletion = (
+            f"Deleting features in the order of their scores {beats} a random order: the area "
+            f"between the curves is {self.advantage:.2f}{error}, on {counted(self.rows, 'row')}."
+        )
+        if self.follows_the_weights is None:
+            return [deletion, "There are too few weights or features for the randomisation test."]
+        outcome = (
+            "follow the weights" if self.follows_the_weights else "may not reflect what was learnt"
+        )
+        return [
+            deletion,
+            f"The scores {outcome}: with every weight drawn at random, their rank correlation "
+            f"with the real ones is {[*self.randomisation.values()][-1]:.2f}.",
+        ]
+
+    def to_dict(self) -> dict[str, Any]:
+        derived = "beats_random_order", "follows_the_weights"
+        return {**vars(self), **{name: getattr(self, name) for name in derived}}
+
+    def __repr__(self) -> str:
+        return "\n".join(self.verdicts)
+
+
+def check_explanations(
+    net: Network,
+    xs: Value,
+    method: str = "deeplift",
+    *,
+    baseline: Value = None,
+    background: Value = None,
+    groups: Value = None,
+    output: Any = None,
+    seed: int = 0,
+    **options: Any,
+) -> Checks:
+    """A deletion curve and a weight-randomisation test, over a batch. The arguments are those of
+    `gf.explain`. Every method takes `baseline` and `groups` here: they say what deleting means.
+    """
+    problem = Problem.of(
+        net, xs, baseline=baseline, background=background, groups=groups, output=output
+    )
+    return check(problem, method, method_for(method, len(problem.baselines), seed, **options), seed)
+
+
+def check(problem: Problem, name: str, method: Method, seed: int) -> Checks:
+    random = np.random.default_rng(whole_number("seed", seed, least=0))
+    index, real, curves = np.array(problem.index), {}, []
+    for part in scored(problem, method):
+        rows, players = part.batch.rows, _players(problem, part.batch)
+        index[rows] = part.found.index[: len(rows)]
+        scores = part.by_feature(problem, part.found.scores)
+        real |= {row: (who, own[who]) for row, who, own in zip(rows, players, scores, strict=True)}
+        curves.append(_deletion(problem, part, [real[row] for row in rows], random))
+    by_score, at_random = np.concatenate(curves, axis=1)
+    distance = by_score[:, 0].mean()
+    if not distance > 0:
+        raise GlassfoldError(
+            "The output is the same at the baseline, so there is nothing to check."
+        )
+    areas = np.trapezoid(at_random - by_score, SHARES) / distance
+    return Checks(
+        name,
+        len(problem),
+        SHARES.tolist(),
+        (by_score.mean(0) / distance).tolist(),
+        (at_random.mean(0) / distance).tolist(),
+        float(areas.mean()),
+        float(areas.std(ddof=1) / np.sqrt(len(areas))) if len(areas) > 1 else None,
+        _randomisation(replace(problem, index=index), method, real, random),
+    )
+
+
+def _players(problem: Problem, batch: Batch) -> list[NDArray[Any]]:
+    """For each row, the features that deleting would change."""
+    dom, features = problem.net.dom, batch.features(problem.net.dom)
+    differs = np.any([flat(dom, batch.x) != flat(dom, b) for b in batch.baselines], axis=0)
+    return [np.setdiff1d(features[i][differs[i]], NO_FEATURE) for i in range(len(batch.rows))]
+
+
+def _deletion(problem: Problem, part: Scored, scores: Any, random: np.random.Generator) -> Floats:
+    """By score and at random: each row's output less the baseline's, turned to start above zero."""
+    batch, features = part.batch, part.batch.features(problem.net.dom)
+
+    def curves(orders: list[Any]) -> Floats:
+        present = np.ones((len(features), len(SHARES), features.shape[1]), bool)
+        for row, order in enumerate(orders):
+            gone = (order[: round(share * len(order))] for share in SHARES)
+            present[row] = [~np.isin(features[row], deleted) for deleted in gone]
+        with computing_in(problem.dtype):
+            worths = [
+                np.hstack(
+                    [
+                        outputs_with(
+                            problem.net, batch.x, b, some, part.found.index, problem.dtype
+                        )[1]
+                        for some in np.split(present, len(SHARES) // 2, axis=1)
+                    ]
+                )
+                for b in batch.baselines
+            ]
+        mean = np.mean(worths, axis=0, dtype=float)[: len(orders)]
+        above: Floats = mean - mean[:, -1:]
+        return above
+
+    shuffles = [random.permutation(len(players)) for players, _ in scores]
+    shuffled = [(who[s], own[s]) for (who, own), s in zip(scores, shuffles, strict=True)]
+    at_random = (
+        curves([who for who, _ in shuffled]) + curves([who[::-1] for who, _ in shuffled])
+    ) / 2
+    signs = np.where(at_random[:, :1] < 0, -1, 1)
+    ranked = [  # ties fall at random
+        who[np.argsort(-sign * own, kind="stable")]
+        for (who, own), sign in zip(shuffled, signs, strict=True)
+    ]
+    return np.stack([signs * curves(ranked), signs * at_random])
+
+
+def _randomisation(
+    problem: Problem, method: Method, real: dict[int, Any], random: np.random.Generator
+) -> dict[str, float | None]:
+    places = [path for path, node in nodes(problem.net) if isinstance(node, Weighted)][::-1]
+    net, found = problem.net, {}
+    for stage in np.array_split(np.arange(len(places)), min(len(places), _MOST_STAGES) or 1):
+        if not len(stage):
+            break
+        net = _redrawn(net, [places[i] for i in stage], problem, random)
+        alike = [
+            _rank_correlation(real[row][1], scores[real[row][0]])
+            for part in scored(replace(problem, net=net), method, warns=False)
+            for row, scores in zip(
+                part.batch.rows, part.by_feature(problem, part.found.scores), strict=True
+            )
+        ]
+        known = [value for value in alike if value is not None]
+        found[spell(places[stage[-1]])] = float(np.mean(known)) if known else None
+    return found
+
+
+def _redrawn(
+    net: Network, places: list[Path], problem: Problem, random: np.random.Generator
+) -> Network:
+    def draw(weights: Any) -> Any:
+        size = np.sqrt(np.mean(np.square(np.asarray(weights))))
+        return as_weights(random.normal(0, size, weights.shape), problem.dtype)
+
+    return rewrite(net, lambda path, node: jax.tree.map(draw, node) if path in places else node)
+
+
+def _rank_correlation(real: Floats, other: Floats) -> float | None:
+    from scipy.stats import rankdata
+
+    if len(real) < 3 or np.ptp(real) == 0:
+        return None
+    return 0.0 if np.ptp(other) == 0 else abs(np.corrcoef(rankdata(real), rankdata(other))[0, 1])

@@ -1,0 +1,112 @@
+"""DeepLIFT: a point and its baseline go forward, and multipliers go backward.
+
+Each rule gives a linear map that takes the difference of a primitive's inputs exactly to the
+difference of its outputs. Such maps compose, so the scores of any term add up.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.tree_util import Partial
+
+from glassfold.attribution.backward import Backward, floats, steered
+from glassfold.attribution.blends import amount, apply
+from glassfold.core.entries import over
+from glassfold.core.primitives.along import Along
+from glassfold.core.primitives.base import Primitive, Rows, rule_for
+from glassfold.core.types import Type
+from glassfold.core.values import Value
+from glassfold.core.walk import Rule, Scope
+
+
+@final
+class Pair(eqx.Module):
+    baseline: Any
+    point: Any
+
+
+@final
+@dataclass(frozen=True)
+class DeepLift(Backward):
+    def start(self, type_: Type, baseline: Value, x: Value) -> Value:
+        return over(type_, lambda _, *both: Pair(*both), baseline, x)
+
+    def sides(self, type_: Type, value: Value) -> tuple[Value, Value]:
+        baseline = over(type_, lambda _, pair: jax.lax.stop_gradient(pair.baseline), value)
+        return baseline, over(type_, lambda _, pair: pair.point, value)
+
+    def rule(self, sinks: dict[Any, jax.Array]) -> Rule:
+        def through(node: Primitive, pairs: Value, scope: Scope) -> Value:
+            b, x = self.sides(node.dom, pairs)
+            fb, fx = (apply(node, side, scope.rows) for side in (b, x))
+            if node.family != "affine":  # an affine map is its own multiplier
+                known = jax.lax.stop_gradient((b, x, fb, fx))
+                fx = steered(fx, x, rule_for(RULES, node, scope.path)(node, scope.rows, *known))
+            return self.start(node.cod, fb, fx)
+
+        return through
+
+    def score(self, value: Any, cotangent: Any) -> jax.Array:
+        score: jax.Array = amount(cotangent.point) * (amount(value.point) - amount(value.baseline))
+        return score
+
+
+def _rescale(node: Any, rows: Rows, b: Any, x: Any, fb: Any, fx: Any) -> Partial:
+    """The slope of the chord. The derivative stands in where rounding cannot tell them apart."""
+    epsilon, run, rise = jnp.finfo(x.dtype).eps, x - b, fx - fb
+    slope = jax.jvp(lambda x: node.apply(x, rows), (x,), (jnp.ones_like(x),))[1]
+    slope = jnp.where(jnp.isfinite(slope), slope, 0)
+    fits = jnp.abs(slope * run - rise) <= 4 * epsilon * (jnp.abs(fx) + jnp.abs(fb))
+    is_tangent = fits | (jnp.abs(run) <= 16 * epsilon * jnp.abs(x))
+    return Partial(jnp.multiply, jnp.where(is_tangent, slope, rise / jnp.where(is_tangent, 1, run)))
+
+
+def _product(node: Any, rows: Rows, b: Any, x: Any, fb: Any, fx: Any) -> Partial:
+    """`Δ(g·s) = s̄·Δg + ḡ·Δs`, with the means of the two ends: the Shapley values of the pair."""
+    means = [(one + other) / 2 for one, other in zip(b, x, strict=True)]
+    return Partial(lambda gate, signal, back: (back * signal, back * gate), *means)
+
+
+def _max(node: Any, rows: Rows, b: Any, x: Any, fb: Any, fx: Any) -> Partial:
+    """The whole difference goes to the winner of the side with the greater maximum.
+
+    That entry moved at least as far as the maximum did, so its multiplier lies in [0, 1].
+    """
+    along = Along.of(node, x)
+    rise, run = along.spread(fx - fb), along.values(x) - along.values(b)
+    winner = jnp.where(rise >= 0, along.winner(x), along.winner(b))
+    multiplier = jnp.where(winner, jnp.where(run == 0, 1, rise / jnp.where(run == 0, 1, run)), 0)
+    return Partial(
+        lambda along, m, back: floats(along.like(m * along.spread(back))), along, multiplier
+    )
+
+
+def _softmax(node: Any, rows: Rows, b: Any, x: Any, fb: Any, fx: Any) -> Partial:
+    """With m the logarithmic mean of the two probabilities, `Δpᵢ = mᵢ·Δlog pᵢ`. As `ΣΔp = 0`,
+
+    Δlog pᵢ = Δxᵢ − Σⱼ mⱼΔxⱼ / Σⱼ mⱼ.
+    """
+    along = Along.of(node, x)
+    before, after = (jax.nn.log_softmax(along.lowest_padding(v), along.axis) for v in (b, x))
+    gap = along.masked(jnp.abs(after - before))
+    shrink = jnp.where(gap == 0, 1, -jnp.expm1(-gap) / jnp.where(gap == 0, 1, gap))
+    mean = along.masked(jnp.exp(jnp.maximum(before, after)) * shrink)
+    total = mean.sum(along.axis, keepdims=True)
+
+    def pull(along: Along, mean: Any, share: Any, back: Value) -> Value:
+        at_logs = along.masked(along.values(back)) * (1 if node.log else mean)
+        return floats(along.like(at_logs - share * at_logs.sum(along.axis, keepdims=True)))
+
+    return Partial(pull, along, mean, mean / jnp.where(total == 0, 1, total))
+
+
+RULES: dict[str, Callable[..., Partial]] = {
+    "pointwise": _rescale,
+    "product": _product,
+    "max": _max,
+    "softmax": _softmax,
+}

@@ -1,0 +1,165 @@
+"""`gf.explain`: a score for each entry of the input."""
+
+from dataclasses import dataclass, replace
+from operator import itemgetter
+from typing import Any, final
+
+import jax
+import numpy as np
+
+from glassfold.attribution.problem import Problem
+from glassfold.attribution.scoring import Scored, check_baseline, method_for, scored
+from glassfold.core.batching import example, resized, stacked, take
+from glassfold.core.entries import as_numbers
+from glassfold.core.packing import pack
+from glassfold.core.term import Network
+from glassfold.core.types import Type, atoms, has_fixed_size
+from glassfold.core.values import Padded, TreeValue, Value
+from glassfold.errors import GlassfoldError
+
+
+@final
+@dataclass(frozen=True, eq=False, repr=False)
+class Explanation:
+    """Why one output has its value. For a batch, each number here is an array of them.
+
+    Where the method promises a sum, `output = baseline_output + Σ scores + residual`; for LRP,
+    `absorbed` stands in place of `baseline_output`.
+    """
+
+    method: str
+    scores: Value  # shaped like the input, with one number for a token
+    index: Any  # which of the output's numbers is explained
+    output: Any
+    baseline_output: Any
+    residual: Any
+    absorbed: Any
+    absorbed_by: dict[tuple[str, str], Any]  # by place and cause, where it is not zero
+    standard_error: Value  # of Shapley values: shaped like the scores, and 0 where they are exact
+
+    def _summary(self) -> str:
+        if np.ndim(self.output):
+            worst = (
+                "" if self.residual is None else f", residual at most {max(abs(self.residual)):.2g}"
+            )
+            return f"{self.method} on {len(self.output):,} examples{worst}"
+        parts = {
+            "at the baseline": self.baseline_output,
+            "absorbed": self.absorbed,
+            "residual": self.residual,
+        }
+        figures = [f", {name} {value:.4g}" for name, value in parts.items() if value is not None]
+        return f"{self.method} of output {self.index} = {self.output:.4g}{''.join(figures)}"
+
+    def __repr__(self) -> str:
+        return f"<Explanation: {self._summary()}>"
+
+    def _repr_html_(self) -> str:
+        from glassfold.drawing.notebook import explanation_html
+
+        return explanation_html(self._summary(), self.scores, bool(np.ndim(self.output)))
+
+
+def explain(
+    net: Network,
+    x: Value,
+    method: str = "deeplift",
+    baseline: Value = None,
+    output: Any = None,
+    *,
+    batch: bool = False,
+    background: Value = None,
+    groups: Value = None,
+    rule: str | None = None,
+    epsilon: float | None = None,
+    gamma: float | None = None,
+    steps: int | None = None,
+    samples: int | None = None,
+    seed: int = 0,
+) -> Explanation:
+    """How much each entry of `x` contributes to one output of the network.
+
+    `output` is an index; by default it is the sole output or the largest. `baseline` is what `x`
+    is compared with: an input, or a number for every entry. By default numbers are 0 and tokens
+    are absent. The scores can be averaged over a `background` batch of baselines instead.
+    With `batch`, `x` is many examples; `baseline`, `groups` and `output` are for all or for each.
+
+    - "deeplift" adds up exactly, at the cost of about two gradients.
+    - "lrp" takes no baseline. Its `rule` is "epsilon", "gamma" or "z_plus".
+    - "integrated_gradients" adds up as its `steps` grow.
+    - "shapley" is exact for up to 12 features, and otherwise draws `samples` orders of them.
+    - "occlusion", "gradient" and "gradient_x_input" promise no sum.
+
+    For "shapley" and "occlusion", entries with the same number in `groups` are one feature.
+
+    >>> import glassfold as gf
+    >>> e = gf.explain(gf.layer([[2.0, -1.0, 5.0]]), [3.0, 4.0])
+    >>> e.scores.tolist(), e.baseline_output, e.output, e.residual
+    ([6.0, -4.0], 5.0, 7.0, 0.0)
+    """
+    xs = x if batch else [x]
+    problem = Problem.of(
+        net, xs, baseline=baseline, background=background, groups=groups, output=output
+    )
+    options = {"rule": rule, "epsilon": epsilon, "gamma": gamma, "steps": steps, "samples": samples}
+    chosen = method_for(method, len(problem.baselines), seed, **options)
+    check_baseline(method, chosen, baseline, background)
+    if groups is not None and method not in ("shapley", "occlusion"):
+        raise GlassfoldError(f"The method {method} takes no groups: add up its scores instead.")
+    parts = list(scored(problem, chosen))
+    order = np.argsort(np.concatenate([part.batch.rows for part in parts]))
+
+    def rows(pick: Any) -> Any:
+        if pick(parts[0]) is None:
+            return None
+        joined = np.concatenate([pick(part)[: len(part.batch.rows)] for part in parts])[order]
+        return joined if batch else joined[0].item()
+
+    def shaped(pick: Any) -> Value:
+        return _shaped_like(problem, x, [(part, pick(part)) for part in parts], order, batch)
+
+    sinks = {
+        at: rows(lambda p, at=at: p.found.absorbed[at]) for at in parts[0].found.absorbed or {}
+    }
+    return Explanation(
+        method,
+        shaped(lambda part: part.found.scores),
+        rows(lambda part: part.found.index),
+        rows(lambda part: part.found.output),
+        rows(lambda part: part.found.baseline_output),
+        rows(lambda part: part.residual),
+        sum(np.float64(amount) for amount in sinks.values()) if method == "lrp" else None,
+        {at: amount for at, amount in sinks.items() if np.any(amount)},
+        shaped(lambda part: part.errors) if method == "shapley" else None,
+    )
+
+
+def _shaped_like(
+    problem: Problem, x: Value, parts: list[tuple[Scored, Value]], order: Any, batch: bool
+) -> Value:
+    dom: Type = as_numbers(problem.net.dom)
+    is_listed = any(isinstance(part, list) for part in atoms(x))
+    if batch and (has_fixed_size(dom) or (problem.is_even and not is_listed)):
+        cut = [jax.tree.map(itemgetter(slice(len(p.batch.rows))), values) for p, values in parts]
+        joined = cut[0] if len(cut) == 1 else jax.tree.map(lambda *a: np.concatenate(a), *cut)
+        return _padded_as(x, stacked(joined))
+    found = [example(values, i) for part, values in parts for i in range(len(part.batch.rows))]
+    examples = [found[position] for position in order]
+    if not batch:
+        return _padded_as(x, examples[0])
+    if is_listed:
+        return examples
+    store = pack(dom, examples, problem.dtype)
+    return _padded_as(x, stacked(take(store, np.arange(len(examples), dtype=np.int32))))
+
+
+def _padded_as(x: Value, scores: Value) -> Value:
+    """Where the input came with padding, the scores have zeros there."""
+    if isinstance(x, tuple) and isinstance(scores, tuple):
+        return tuple(map(_padded_as, x, scores))
+    if not isinstance(x, Padded | TreeValue) or isinstance(scores, list):
+        return scores
+    values = scores.values if isinstance(scores, Padded | TreeValue) else scores
+    if isinstance(x.values, list) or any(isinstance(p, Padded | list) for p in atoms(values)):
+        return scores
+    return replace(x, values=jax.tree.map(lambda a, s: resized(s, np.shape(a)), x.values, values))

@@ -1,0 +1,221 @@
+"""`gf.inspect`: the state-and-effect triangle at every place in a network."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from glassfold.attribution.backward import Backward, backward_pass, floats, relevance
+from glassfold.attribution.blends import chosen, ends
+from glassfold.attribution.places import Visit, resolve, visits
+from glassfold.attribution.problem import Problem
+from glassfold.attribution.scoring import check_baseline, method_for, scored
+from glassfold.core.batching import example, resized
+from glassfold.core.entries import arrays, as_numbers, flat, live_entries, over, unflat
+from glassfold.core.losses import Loss, as_loss, without_integers
+from glassfold.core.paths import spell
+from glassfold.core.precision import Float, computing_in
+from glassfold.core.primitives.base import Rows
+from glassfold.core.probe import AFTER, BEFORE, Probe, Side
+from glassfold.core.running import one_row, point
+from glassfold.core.term import Network
+from glassfold.core.types import Array, Seq, Tree, Type, atoms
+from glassfold.core.values import Value
+from glassfold.core.walk import Scope, walk
+from glassfold.errors import GlassfoldError, aligned
+
+_MOST_LINES = 40
+_HEADINGS = "|state|", "|erosion|", "relevance"
+
+
+@final
+@dataclass(frozen=True, eq=False, repr=False)
+class Triangle:
+    """What leaves one part. Inside a scheme, each value is a sequence or a tree: one item for each
+    step or node. For a part that a graph calls several times, it is a tuple with one for each call.
+    """
+
+    place: str
+    state: Value
+    loss: Loss  # pulled back to here, as a function of the state
+    erosion: Value  # `loss.erosion(state)`
+    relevance: Value
+    _table: Callable[[], str]
+
+    def __repr__(self) -> str:
+        return self._table()
+
+
+@final
+class Inside:
+    """`inside[0]`, `inside["cell"]`, `inside[0, "gates"]` or `inside["net[0].fold"]` is the
+    Triangle after that part. Printed, it has a line for each layer."""
+
+    def __init__(self, problem: Problem, method: Backward, loss: Any) -> None:
+        self._net, self._dtype = net, dtype = problem.net, problem.dtype
+        (answer,) = scored(problem, method)
+        self._index, self._loss = answer.found.index, None if loss is None else as_loss(loss)
+        batch = problem.alone()
+        self._x = batch.x
+        with computing_in(dtype):
+            self._states = jax.device_get(_probed(net, self._x, {}, dtype)[1])
+            each = [
+                _relevance(method, net, self._x, b, self._index, dtype) for b in batch.baselines
+            ]
+            self._relevance = jax.tree.map(
+                lambda *all_: np.mean(all_, axis=0).astype(all_[0].dtype), *jax.device_get(each)
+            )
+
+    def __getitem__(self, where: Any) -> Triangle:
+        path = resolve(self._net, where)
+        calls = [v for v in visits(self._net) if v.path == path and v.trail + AFTER in self._states]
+        if not calls:
+            raise GlassfoldError(f"{spell(path)} gives no value.")
+
+        def gathered(found: dict[str, Value]) -> Value:
+            each = tuple(example(found[call.trail + AFTER], 0) for call in calls)
+            return each if len(each) > 1 else each[0]
+
+        def pulled(state: Value) -> Any:
+            given = zip(calls, state if len(calls) > 1 else [state], strict=True)
+            with computing_in(self._dtype, state):
+                return self._value({at.trail + AFTER: self._nudge(at, s) for at, s in given})
+
+        parts = gathered(self._states), Loss(pulled), gathered(self._erosion)
+        return Triangle(spell(path), *parts, gathered(self._relevance), lambda: self._steps(calls))
+
+    @functools.cached_property
+    def _erosion(self) -> dict[str, Value]:
+        after = {at: value for at, value in self._states.items() if at.endswith(AFTER)}
+        with computing_in(self._dtype):
+            nudges = jax.tree.map(np.zeros_like, after)
+            gradient = jax.grad(self._value, allow_int=True)(nudges)
+            erosion: dict[str, Value] = jax.device_get(without_integers(gradient, after))
+        return erosion
+
+    def _value(self, nudges: dict[str, Value]) -> Any:
+        y = _probed(self._net, self._x, nudges, self._dtype)[0]
+        if self._loss is None:
+            return chosen(self._net.cod, y, self._index)[2][0]
+        return self._loss._value(example(y, 0))
+
+    def _nudge(self, visit: Visit, state: Value) -> Value:
+        type_, own = visit.around(visit.node.cod), self._states[visit.trail + AFTER]
+        given = one_row(type_, state, self._dtype, exact=True)
+        return over(type_, lambda _, old, new: resized(new, old.shape) - old, own, given)
+
+    def _figures(self, visit: Visit, step: int | None = None) -> list[str]:
+        type_, at = visit.around(visit.node.cod), visit.trail + AFTER
+
+        def numbers(found: dict[str, Value], type_: Type = type_) -> Any:
+            real = over(type_, lambda atom, a: a * isinstance(atom, Array), found[at])
+            if step is not None:
+                type_, real = type_.item, jax.tree.map(lambda a: a[:, step], real.values)  # type: ignore[union-attr]
+            return flat(type_, real)[live_entries(type_, real)].astype(float)
+
+        sizes = (np.linalg.norm(numbers(found)) for found in (self._states, self._erosion))
+        total = numbers(self._relevance, as_numbers(type_)).sum()
+        return [*(f"{size:.3g}" for size in sizes), f"{total + 0:.4g}"]
+
+    def _steps(self, calls: list[Visit]) -> str:
+        rows = []
+        for number, call in enumerate(calls, start=1):
+            prefix = f"call {number}, " * (len(calls) > 1)
+            type_, seen = call.around(call.node.cod), self._states[call.trail + AFTER]
+            if not isinstance(type_, Seq | Tree):
+                rows.append([prefix + "whole", *self._figures(call)])
+                continue
+            count = (
+                arrays(type_, seen)[0].shape[1] if seen.lengths is None else int(seen.lengths[0])
+            )
+            shown = np.unique(
+                np.linspace(0, count - 1, min(count, _MOST_LINES)).round().astype(int)
+            )
+            unit = "step" if isinstance(type_, Seq) else "node"
+            rows += [[f"{prefix}{unit} {step}", *self._figures(call, step)] for step in shown]
+        return aligned([[spell(calls[0].path), *_HEADINGS], *rows])
+
+    def __repr__(self) -> str:
+        layers = [v for v in visits(self._net) if len(v.path) == (len(self._net) > 1)]
+        rows = [
+            [f"[{i}] {visit.node.label}", *self._figures(visit)]
+            for i, visit in enumerate(layers)
+            if visit.trail + AFTER in self._states
+        ]
+        return aligned([["after layer", *_HEADINGS], *rows])
+
+
+def wire_relevance(inside: Inside) -> Callable[[str, Side], list[Any] | None]:
+    """By trail and side: each wire's relevance, at each step of the innermost scheme around it."""
+    by_trail = {visit.trail: visit for visit in visits(inside._net)}
+
+    def totals(trail: str, side: Side) -> list[Any] | None:
+        if (found := inside._relevance.get(trail + side)) is None:
+            return None
+        visit = by_trail[trail]
+        depth, wires = len(visit.schemes), visit.node.dom if side == BEFORE else visit.node.cod
+        whole = visit.around(wires)
+        found = unflat(whole, found, flat(whole, found) * live_entries(whole, found))
+        for _ in visit.schemes:
+            found = found.values
+        return [
+            sum(np.moveaxis(a, depth, 0).reshape(a.shape[depth], -1).sum(1) for a in arrays(*wire))
+            for wire in zip(atoms(wires), atoms(found), strict=True)
+        ]
+
+    return totals
+
+
+def inspect(
+    net: Network,
+    x: Value,
+    *,
+    loss: Any = None,
+    method: str = "deeplift",
+    baseline: Value = None,
+    output: Any = None,
+) -> Inside:
+    """The state, the pulled-back loss, its erosion and the relevance, after every part.
+
+    `loss` is on the network's output; by default it is the explained output itself. The rest is
+    as for `gf.explain`, with "deeplift", "lrp" or "gradient_x_input" as the method.
+    """
+    if method not in ("deeplift", "lrp", "gradient_x_input"):
+        raise GlassfoldError(
+            f"Inside a network the method is deeplift, lrp or gradient_x_input, not {method}."
+        )
+    backward = method_for(method)
+    assert isinstance(backward, Backward)
+    check_baseline(method, backward, baseline)
+    return Inside(Problem.of(net, [x], baseline=baseline, output=output), backward, loss)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _probed(net: Network, x: Value, nudges: Any, dtype: Float) -> tuple[Value, dict[str, Value]]:
+    probe = Probe(True, nudges=nudges)
+    return walk(net, x, Scope(point, Rows(1, dtype), probe=probe)), probe.seen
+
+
+@functools.partial(jax.jit, static_argnums=(0, 5))
+def _relevance(
+    method: Backward, net: Network, x: Value, baseline: Value, index: Any, dtype: Float
+) -> dict[str, Value]:
+    rows, probe = Rows(1, dtype), Probe(True)
+    start = method.start(net.dom, *ends(net.dom, baseline, x, dtype))
+    walk(net, start, Scope(method.rule(method.sinks(net, rows)), rows, probe=probe))
+    nudges = jax.tree.map(jnp.zeros_like, probe.seen)
+    back = eqx.combine(floats(backward_pass(method, net, start, index, rows, nudges)[1]), nudges)
+    return {
+        at: relevance(method, visit.around(wires), probe.seen[at], back[at])
+        for visit in visits(net)
+        for at, wires in [
+            (visit.trail + BEFORE, visit.node.dom),
+            (visit.trail + AFTER, visit.node.cod),
+        ]
+        if at in probe.seen
+    }

@@ -1,0 +1,151 @@
+"""Layer-wise relevance propagation: a point goes forward, and relevance goes backward.
+
+The cotangent is the relevance itself. What a rule does not pass on, it books to a sink by a
+formula of its own, so the sum of the two is a check on the rules and no tautology.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.tree_util import Partial
+
+from glassfold.attribution.backward import Backward, floats, steered
+from glassfold.attribution.blends import amount, apply
+from glassfold.core.paths import spell
+from glassfold.core.primitives.affine import Add, Rescale, Sum, Zeros
+from glassfold.core.primitives.along import Along
+from glassfold.core.primitives.base import Primitive, Rows, rule_for
+from glassfold.core.primitives.weighted import BatchNorm, Conv, Dense
+from glassfold.core.recursion import nodes
+from glassfold.core.term import Network
+from glassfold.core.values import Value
+from glassfold.core.walk import Rule, Scope
+
+RULE_NAMES = ("epsilon", "gamma", "z_plus")
+_SUMMING = (Dense, Conv, BatchNorm, Rescale, Add, Sum)
+
+
+@final
+@dataclass(frozen=True)
+class Lrp(Backward):
+    uses_baseline = False
+
+    rule_name: str = "epsilon"
+    epsilon: float = 1e-9
+    gamma: float = 0.25
+    preprocessing: str | None = None  # in the part of this name, a shift is a unit and no bias
+
+    def sinks(self, net: Network, rows: Rows) -> dict[Any, jax.Array]:
+        return {
+            (spell(path), cause): jnp.zeros(rows.count, rows.dtype)
+            for path, node in nodes(net)
+            if isinstance(node, Primitive)
+            for cause in _causes(node)
+        }
+
+    def rule(self, sinks: dict[Any, jax.Array]) -> Rule:
+        def through(node: Primitive, x: Value, scope: Scope) -> Value:
+            own = [sinks[spell(scope.path), cause] for cause in _causes(node)]
+            examples, rows = len(own[0]), Rows(scope.rows.count, scope.rows.dtype)
+            is_unit = isinstance(node, Rescale) and self.preprocessing in scope.path
+            share = _pass_on if is_unit else rule_for(RULES, node, scope.path)
+
+            def pull(node: Primitive, x: Value, relevance: Value) -> Any:
+                passed, *absorbed = share(self, node, rows, x, relevance)
+                # A map has many rows in flight for each example, and they lie together.
+                each = [
+                    [a.reshape(examples, -1).sum(1) for a in jax.tree.leaves(b)] for b in absorbed
+                ]
+                return passed, [sum(parts, jnp.zeros(examples, rows.dtype)) for parts in each]
+
+            known = jax.lax.stop_gradient(x)
+            return steered(apply(node, known, rows), (x, own), Partial(pull, node, known))
+
+        return through
+
+    def seed(self, output: jax.Array) -> jax.Array:
+        return output
+
+    def score(self, value: Any, cotangent: Any) -> jax.Array:
+        score: jax.Array = amount(cotangent)
+        return score
+
+
+def _causes(node: Primitive) -> tuple[str, str]:
+    return "bias", "initial state" if isinstance(node, Zeros) else "stabiliser"
+
+
+def _affine(lrp: Lrp, node: Primitive, rows: Rows, x: Value, relevance: Value) -> Any:
+    """Each output shares out its relevance in proportion to the terms of its sum."""
+    weigh = _weighing(lrp, node, rows, x)
+    total, pull = jax.vjp(weigh, floats(x))
+    bias = weigh(jax.tree.map(jnp.zeros_like, floats(x)))
+    epsilon = lrp.epsilon if isinstance(node, _SUMMING) else 0.0
+    margin = jax.tree.map(lambda z: jnp.where(z < 0, -epsilon, epsilon).astype(z.dtype), total)
+
+    def per_unit(r: Any, z: Any, margin: Any) -> Any:
+        return jnp.where(z + margin == 0, 0, r / jnp.where(z + margin == 0, 1, z + margin))
+
+    def stabilised(r: Any, z: Any, margin: Any, rate: Any) -> Any:
+        return jnp.where(z + margin == 0, r, margin * rate)  # a sum of zero has nothing to share by
+
+    rate = jax.tree.map(per_unit, relevance, total, margin)
+    return (
+        jax.tree.map(jnp.multiply, floats(x), pull(rate)[0]),
+        jax.tree.map(jnp.multiply, bias, rate),
+        jax.tree.map(stabilised, relevance, total, margin, rate),
+    )
+
+
+def _weighing(lrp: Lrp, node: Primitive, rows: Rows, x: Value) -> Callable[[Value], Value]:
+    """The affine map whose terms are the contributions, as the rule weighs them at `x`."""
+
+    def plain(values: Value) -> Value:
+        return floats(apply(node, eqx.combine(values, x), rows))
+
+    if lrp.rule_name == "epsilon" or not isinstance(node, Dense | Conv):
+        return plain
+    if isinstance(node, Dense):
+        weight, bias = node.effective()
+        node = replace(node, weight=weight, bias=bias, mutable=None, frozen=None)
+    raising = jax.tree.map(lambda w: jnp.maximum(w, 0), node)
+    lowering = replace(jax.tree.map(lambda w: jnp.minimum(w, 0), node), bias=None)
+
+    def positive(values: Value) -> Value:
+        above, below = jnp.where(x > 0, values, 0), jnp.where(x > 0, 0, values)
+        return raising.apply(above, rows) + lowering.apply(below, rows)
+
+    def favoured(values: Value) -> Value:
+        agreeing = jnp.where(plain(x) < 0, plain(values) - positive(values), positive(values))
+        return plain(values) + lrp.gamma * agreeing
+
+    return positive if lrp.rule_name == "z_plus" else favoured
+
+
+def _pass_on(lrp: Lrp, node: Primitive, rows: Rows, x: Value, relevance: Value) -> Any:
+    """Entry by entry. For a softmax, that takes the normaliser as a gate."""
+    return relevance, (), ()
+
+
+def _to_signal(lrp: Lrp, node: Primitive, rows: Rows, x: Value, relevance: Value) -> Any:
+    return (jnp.zeros_like(relevance), relevance), (), ()
+
+
+def _to_winner(lrp: Lrp, node: Primitive, rows: Rows, x: Value, relevance: Value) -> Any:
+    along = Along.of(node, x)
+    winner = along.winner(x)
+    passed = along.like(jnp.where(winner, along.spread(relevance), 0))
+    return floats(passed), (), jnp.where(winner.any(along.axis), 0, relevance)
+
+
+RULES: dict[str, Callable[..., Any]] = {
+    "affine": _affine,
+    "pointwise": _pass_on,
+    "product": _to_signal,
+    "max": _to_winner,
+    "softmax": _pass_on,
+}

@@ -1,0 +1,230 @@
+"""What is to be explained: examples, their baselines, their features and an output of each."""
+
+import numbers
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, final
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from glassfold.attribution.blends import ABSENT, LARGEST
+from glassfold.core.batching import batches, take
+from glassfold.core.entries import arrays, as_numbers, flat, live_entries, over
+from glassfold.core.packing import Ragged, Store, pack, size
+from glassfold.core.precision import DOUBLE, Float
+from glassfold.core.running import dtype_for
+from glassfold.core.term import Network
+from glassfold.core.types import Array, Seq, Token, Tree, Type, atoms
+from glassfold.core.values import Value, is_traced
+from glassfold.errors import GlassfoldError, counted
+
+NO_FEATURE = -1
+BATCH_SIZE = 256
+
+
+@final
+@dataclass(frozen=True)
+class Batch:
+    """Some of the examples, padded. Those past `len(rows)` only fill the batch."""
+
+    rows: NDArray[Any]
+    x: Value
+    baselines: list[Value]
+    groups: Value | None
+    index: NDArray[np.int32]
+
+    def features(self, dom: Type) -> NDArray[Any]:
+        """The feature of each entry of `flat`, counted from 0 in each row."""
+        live = live_entries(dom, self.x)
+        numbered = live.cumsum(1) - 1 if self.groups is None else flat(dom, self.groups)
+        features: NDArray[Any] = np.where(live, numbered, NO_FEATURE).astype(np.int32)
+        return features
+
+
+@final
+@dataclass(frozen=True)
+class Problem:
+    net: Network
+    dtype: Float
+    xs: Store
+    baselines: list[Store]  # each holds an example for every row, or one for them all
+    groups: Store | None  # likewise
+    index: NDArray[np.int32]
+
+    @staticmethod
+    def of(
+        net: Network,
+        xs: Value,
+        *,
+        baseline: Any = None,
+        background: Any = None,
+        groups: Any = None,
+        output: Any = None,
+    ) -> "Problem":
+        if not isinstance(net, Network):
+            raise GlassfoldError(f"Only a network is explained, not a {type(net).__name__}.")
+        if is_traced((net, xs)):
+            raise GlassfoldError(
+                "An explanation is compiled already: call it outside jit and grad."
+            )
+        dtype = dtype_for(net, xs)
+        store = pack(net.dom, xs, dtype)
+        if not size(store):
+            raise GlassfoldError("There are no examples to explain.")
+        baselines = _baselines(net.dom, store, baseline, background, dtype)
+        for what, given in [("input", store), *(("baseline", one) for one in baselines)]:
+            if not all(np.isfinite(leaf).all() for leaf in arrays(net.dom, given)):
+                raise GlassfoldError(f"The {what} holds NaN or infinite values.")
+        if groups is not None:
+            groups = _beside(net.dom, store, groups, "The groups")
+            if any(np.any((g % 1 != 0) | (g < NO_FEATURE)) for g in arrays(net.dom, groups)):
+                raise GlassfoldError("A group is a whole number from 0, or −1 for none.")
+        return Problem(net, dtype, store, baselines, groups, _indices(net.cod, output, size(store)))
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    @property
+    def is_even(self) -> bool:
+        """Whether there are several examples, all of one shape, so that none needs padding."""
+        return len(self) > 1 and _are_even(self.xs)
+
+    def batches(self) -> Iterator[Batch]:
+        for rows, filled, pick in batches(self.xs, len(self), BATCH_SIZE, not self.is_even):
+            yield self._batch(rows, filled, pick)
+
+    def alone(self) -> Batch:
+        """The first example, with no padding."""
+        first = np.zeros(1, np.int32)
+        return self._batch(first, first, take)
+
+    def _batch(self, rows: Any, filled: Any, pick: Callable[[Store, Any], Value]) -> Batch:
+        x, *baselines = (pick(store, filled % size(store)) for store in (self.xs, *self.baselines))
+        groups = None if self.groups is None else pick(self.groups, filled % size(self.groups))
+        if groups is not None:
+            baselines = [over(self.net.dom, _held, x, one, groups) for one in baselines]
+        return Batch(rows, x, baselines, groups, self.index[filled])
+
+
+def _held(_: Type, x: Any, baseline: Any, group: Any) -> Any:
+    """What is no feature keeps its value."""
+    return np.where(group == NO_FEATURE, x, baseline)
+
+
+def _baselines(dom: Type, xs: Store, baseline: Any, background: Any, dtype: Float) -> list[Store]:
+    if background is not None:
+        if baseline is not None:
+            raise GlassfoldError("Give a baseline or a background, not both.")
+        sample = pack(as_numbers(dom), background, DOUBLE)
+        if not size(sample):
+            raise GlassfoldError("The background holds no examples.")
+        stores = [_repacked(dom, sample, row) for row in range(size(sample))]
+        for store in stores:
+            _check_alike(xs, store, "Each example of the background")
+    elif baseline is None or isinstance(baseline, numbers.Real):
+        like = _repacked(dom, xs, 0) if _are_even(xs) else xs
+
+        def fill(atom: Type, leaf: Any) -> Any:
+            return np.full(leaf.shape, ABSENT if isinstance(atom, Token) else baseline or 0, DOUBLE)
+
+        stores = [over(dom, fill, like)]
+    else:
+        stores = [_beside(dom, xs, baseline, "The baseline")]
+
+    def typed(atom: Type, leaf: Any) -> Any:
+        if not isinstance(atom, Token):
+            return leaf.astype(dtype)
+        if not np.all((leaf >= ABSENT) & (leaf < atom.count) & (leaf % 1 == 0)):
+            raise GlassfoldError(
+                f"A baseline for {atom} is a token from 0 to {atom.count - 1}, or −1 for none."
+            )
+        return leaf.astype(np.int32)
+
+    return [over(dom, typed, store) for store in stores]
+
+
+def _repacked(dom: Type, store: Store, row: int) -> Store:
+    return pack(as_numbers(dom), take(store, np.array([row], np.int32)), DOUBLE)
+
+
+def _beside(dom: Type, xs: Store, given: Value, what: str) -> Store:
+    """Numbers shaped like the input: one example for all the rows, or one for each."""
+    try:
+        store = pack(as_numbers(dom), [given], DOUBLE)
+    except GlassfoldError as error:
+        try:
+            store = pack(as_numbers(dom), given, DOUBLE)
+        except GlassfoldError:
+            raise GlassfoldError(f"{what} must be shaped like the input. {error}") from None
+    if size(store) not in (1, size(xs)):
+        raise GlassfoldError(
+            f"{what} must be shaped like the input: {counted(size(xs), 'example')}, or one for all."
+        )
+    _check_alike(xs, store, what)
+    return store
+
+
+def _structure(store: Store) -> list[Any]:
+    """The lengths and children at every level."""
+    return [
+        array
+        for part in atoms(store)
+        if isinstance(part, Ragged)
+        for array in (part.lengths, *jax.tree.leaves(part.children), *_structure(part.values))
+    ]
+
+
+def _are_even(store: Store) -> bool:
+    return all(
+        part.even and part.children is None and _are_even(part.values)
+        for part in atoms(store)
+        if isinstance(part, Ragged)
+    )
+
+
+def _check_alike(xs: Store, other: Store, what: str) -> None:
+    repeats = size(xs) // size(other)
+    for own, theirs in zip(_structure(xs), _structure(other), strict=True):
+        if not np.array_equal(own.ravel(), np.tile(theirs.ravel(), repeats)):
+            raise GlassfoldError(
+                f"{what} must have the input's lengths and tree shapes, since each entry is "
+                "compared with its own counterpart."
+            )
+
+
+def _indices(cod: Type, output: Any, rows: int) -> NDArray[np.int32]:
+    if not any(map(_holds_numbers, atoms(cod))):
+        raise GlassfoldError(f"Only numbers are explained, and this network gives {cod}.")
+    is_each = isinstance(output, list) or getattr(output, "ndim", 0) == 1
+    if is_each and len(output) != rows:
+        raise GlassfoldError(
+            f"There are {counted(len(output), 'output')} for {counted(rows, 'row')}."
+        )
+    if not is_each:
+        return np.full(rows, _index(cod, output), np.int32)
+    return np.array([_index(cod, one) for one in output], np.int32)
+
+
+def _holds_numbers(atom: Type) -> bool:
+    if isinstance(atom, Seq | Tree):
+        return any(map(_holds_numbers, atoms(atom.item)))
+    return isinstance(atom, Array)
+
+
+def _index(cod: Type, output: Any) -> int:
+    """The position among the output's numbers. For a sequence, a negative step counts back."""
+    if output is None:
+        return LARGEST
+    keys = np.asarray(output)
+    if keys.dtype.kind in "iu" and keys.ndim == 0 and abs(keys) < LARGEST:
+        return int(keys)
+    item = cod.item if isinstance(cod, Seq | Tree) else cod
+    if keys.dtype.kind in "iu" and keys.ndim == 1 and isinstance(item, Array):
+        step, within = (0, keys) if item is cod else (keys[0], keys[1:])
+        if len(within) == len(item.shape) and all(
+            -n <= k < n for k, n in zip(within, item.shape, strict=True)
+        ):
+            return int(step * item.size + np.arange(item.size).reshape(item.shape)[tuple(within)])
+    raise GlassfoldError(f"The output is {cod}, which has no entry {output!r}.")

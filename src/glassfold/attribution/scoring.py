@@ -1,0 +1,184 @@
+"""A method run on a problem: batch by batch, averaged over the baselines, with its residual."""
+
+import math
+import numbers
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, final
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from glassfold.attribution.backward import (
+    Found,
+    Gradient,
+    GradientTimesInput,
+    IntegratedGradients,
+    Method,
+)
+from glassfold.attribution.blends import ABSENT
+from glassfold.attribution.deeplift import DeepLift
+from glassfold.attribution.games import DEFAULT_SAMPLES, Occlusion, Shapley
+from glassfold.attribution.lrp import RULE_NAMES, Lrp
+from glassfold.attribution.problem import NO_FEATURE, Batch, Problem
+from glassfold.core.entries import flat, live_entries, over
+from glassfold.core.precision import computing_in
+from glassfold.core.types import Type, has_fixed_size
+from glassfold.core.values import Value
+from glassfold.errors import GlassfoldError, GlassfoldWarning, choose, counted, whole_number
+
+LARGE_RESIDUAL = 0.01
+OPTIONS = {
+    "deeplift": (),
+    "lrp": ("rule", "epsilon", "gamma"),
+    "integrated_gradients": ("steps",),
+    "shapley": ("samples",),
+    "occlusion": (),
+    "gradient": (),
+    "gradient_x_input": (),
+}
+
+
+def method_for(name: str, baselines: int = 1, seed: int = 0, **options: Any) -> Method:
+    given = {option: value for option, value in options.items() if value is not None}
+    if stray := given.keys() - choose("method", name, OPTIONS):
+        raise GlassfoldError(f"The option {min(stray)} does not apply to the method {name}.")
+    match name:
+        case "lrp":
+            return _lrp(**given)
+        case "integrated_gradients":
+            return IntegratedGradients(*(whole_number("steps", n) for n in given.values()))
+        case "shapley":
+            samples = whole_number("samples", given.get("samples", DEFAULT_SAMPLES), least=4)
+            random = np.random.default_rng(whole_number("seed", seed, least=0))
+            return Shapley(math.ceil(samples / baselines), "samples" in given, random)
+    plain: dict[str, Callable[[], Method]] = {
+        "deeplift": DeepLift,
+        "occlusion": Occlusion,
+        "gradient": Gradient,
+        "gradient_x_input": GradientTimesInput,
+    }
+    return plain[name]()
+
+
+def check_baseline(name: str, method: Method, *baselines: Any) -> None:
+    if not method.uses_baseline and any(baseline is not None for baseline in baselines):
+        raise GlassfoldError(f"The method {name} takes no baseline.")
+
+
+def _lrp(rule: str = "epsilon", **amounts: Any) -> Lrp:
+    choose("LRP rule", rule, dict.fromkeys(RULE_NAMES))
+    if "gamma" in amounts and rule != "gamma":
+        raise GlassfoldError('The option gamma needs the rule "gamma".')
+    for option, value in amounts.items():
+        if not (isinstance(value, numbers.Real) and 0 <= float(value) < math.inf):
+            raise GlassfoldError(f"{option} must be a number of at least 0, not {value!r}.")
+    return Lrp(rule, **{option: float(value) for option, value in amounts.items()})  # type: ignore[arg-type]
+
+
+@final
+@dataclass(frozen=True)
+class Scored:
+    batch: Batch
+    found: Found
+    residual: NDArray[np.float64] | None
+
+    @property
+    def errors(self) -> Value:
+        return jax.tree.map(lambda v: np.sqrt(v) if _is_float(v) else v, self.found.variance)
+
+    def by_feature(self, problem: Problem, values: Any) -> list[NDArray[np.float64]]:
+        """For each real row, the sum of the values over each feature's entries."""
+        dom, count = problem.net.dom, len(self.batch.rows)
+        features, entries = self.batch.features(dom)[:count], flat(dom, values)[:count]
+        return [
+            np.bincount(own - NO_FEATURE, row, minlength=1)[1:]
+            for own, row in zip(features, entries, strict=True)
+        ]
+
+
+def scored(problem: Problem, method: Method, warns: bool = True) -> Iterator[Scored]:
+    net, worst, large = problem.net, 0.0, 0
+    for batch in problem.batches():
+        count = len(batch.rows)
+
+        def features(batch: Batch = batch, count: int = count) -> Any:
+            return batch.features(net.dom)[:count]
+
+        with computing_in(problem.dtype):
+            baselines = batch.baselines if method.uses_baseline else [_nothing(net.dom, batch)]
+            found = _mean(
+                method(net, batch.x, b, batch.index, features, problem.dtype) for b in baselines
+            )
+        entries = flat(net.dom, found.scores)
+        if not has_fixed_size(net.dom):
+            entries = np.where(live_entries(net.dom, batch.x), entries, 0)
+        total = entries.sum(1, dtype=np.float64)
+        _check(problem, batch, found, total)
+        residual = None
+        if method.promises_sum:
+            output = found.output.astype(np.float64)
+            start = sum(a.astype(np.float64) for a in (found.absorbed or {}).values())
+            start = start if found.baseline_output is None else found.baseline_output
+            residual = output - start - total
+            rounding = 1e-5 * (np.abs(output) + np.abs(start) + np.minimum(np.abs(total), 1)) + 1e-7
+            gap = np.abs(output if found.baseline_output is None else output - start)
+            is_large = (np.abs(residual) > LARGE_RESIDUAL * gap + rounding)[:count]
+            large, worst = (
+                large + is_large.sum(),
+                np.abs(residual[:count][is_large]).max(initial=worst),
+            )
+        yield Scored(batch, found, residual)
+    if large and warns:
+        remedy = "more steps" if isinstance(method, IntegratedGradients) else "float64"
+        warnings.warn(
+            f"The scores of {counted(large, 'example')} miss their sum by more than "
+            f"{LARGE_RESIDUAL:.0%}: the residual reaches {worst:.3g}. Try {remedy}.",
+            GlassfoldWarning,
+            stacklevel=4,
+        )
+
+
+def _nothing(dom: Type, batch: Batch) -> Value:
+    """For a method that has no baseline: tokens are absent, unless they are no feature."""
+
+    def absent(atom: Type, x: Any, group: Any) -> Any:
+        return np.where(group == NO_FEATURE, x, ABSENT).astype(x.dtype)
+
+    return over(dom, absent, batch.x, batch.x if batch.groups is None else batch.groups)
+
+
+def _mean(answers: Iterator[Found]) -> Found:
+    total, count = next(answers), 1
+    for answer in answers:
+        total = jax.tree.map(lambda a, b: a + b.astype(float) if _is_float(a) else a, total, answer)
+        count += 1
+    if count == 1:
+        return total
+
+    def divided(values: Any, by: int) -> Any:
+        return jax.tree.map(lambda a: a / by if _is_float(a) else a, values)
+
+    mean: Found = divided(total, count)
+    return mean._replace(variance=divided(mean.variance, count))
+
+
+def _is_float(array: Any) -> bool:
+    return bool(array.dtype.kind == "f")
+
+
+def _check(problem: Problem, batch: Batch, found: Found, total: Any) -> None:
+    faults = {
+        "has no such output": found.index < 0,
+        "has an output that is NaN or infinite": ~np.isfinite(found.output),
+        "needs another baseline: the output there is NaN or infinite": ~np.isfinite(
+            found.output if found.baseline_output is None else found.baseline_output
+        ),
+        "has scores that are NaN or infinite, from a pole or an overflow": ~np.isfinite(total),
+    }
+    for fault, where in faults.items():
+        if (rows := batch.rows[where[: len(batch.rows)]]).size:
+            example = "The example" if len(problem) == 1 else f"Example {rows.min()}"
+            raise GlassfoldError(f"{example} {fault}.")

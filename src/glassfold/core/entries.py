@@ -1,0 +1,82 @@
+"""A batch of values seen by its arrays and tokens, or as one row of entries for each example."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from glassfold.core.types import Array, Seq, Token, Tree, Type
+from glassfold.core.values import Value, is_traced
+
+
+def over(type_: Type, function: Callable[..., Any], *values: Value) -> Value:
+    """`function(atom, …)` at each Array and Token of values or stores that share one structure."""
+    if isinstance(type_, tuple):
+        return tuple(
+            over(part, function, *inner) for part, *inner in zip(type_, *values, strict=True)
+        )
+    if isinstance(type_, Seq | Tree):
+        inner = over(type_.item, function, *(value.values for value in values))
+        return replace(values[0], values=inner)
+    return function(type_, *values)
+
+
+def as_numbers(type_: Type) -> Type:
+    """The type with one number in place of each token: that of a score, a share or a label."""
+    if isinstance(type_, tuple):
+        return tuple(map(as_numbers, type_))
+    if isinstance(type_, Seq | Tree):
+        return type(type_)(as_numbers(type_.item))
+    return Array() if isinstance(type_, Token) else type_
+
+
+def arrays(type_: Type, value: Value) -> list[Any]:
+    found: list[Any] = []
+    over(type_, lambda _, leaf: found.append(leaf), value)
+    return found
+
+
+def flat(type_: Type, value: Value) -> Any:
+    """Rows × entries, padding included."""
+    return _joined(arrays(type_, value))
+
+
+def unflat(type_: Type, like: Value, entries: Any) -> Value:
+    """The inverse of `flat`, in the shapes of `like`."""
+    start = 0
+
+    def cut(_: Type, leaf: Any) -> Any:
+        nonlocal start
+        start += (size := math.prod(leaf.shape[1:]))
+        return entries[:, start - size : start].reshape(len(entries), *leaf.shape[1:])
+
+    return over(type_, cut, like)
+
+
+def live_entries(type_: Type, value: Value) -> Any:
+    """Which entries of `flat` are no padding."""
+
+    def masks(type_: Type, value: Value, live: Any) -> Iterator[Any]:
+        if isinstance(type_, tuple):
+            for part, inner in zip(type_, value, strict=True):
+                yield from masks(part, inner, live)
+        elif isinstance(type_, Seq | Tree):
+            live, capacity = live[..., None], jax.tree.leaves(value.values)[0].shape[live.ndim]
+            if value.lengths is not None:
+                time = np.arange(capacity, dtype=np.int32).reshape((1,) * (live.ndim - 1) + (-1,))
+                live = live & (time < value.lengths[..., None])
+            yield from masks(type_.item, value.values, live)
+        else:
+            spread = live.reshape(live.shape + (1,) * (value.ndim - live.ndim))
+            yield (jnp if is_traced(spread) else np).broadcast_to(spread, value.shape)
+
+    return _joined(list(masks(type_, value, np.ones(1, bool))))
+
+
+def _joined(leaves: list[Any]) -> Any:
+    rows = [leaf.reshape(len(leaf), -1) for leaf in leaves]
+    return rows[0] if len(rows) == 1 else (jnp if is_traced(rows) else np).concatenate(rows, axis=1)

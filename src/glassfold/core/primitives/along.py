@@ -1,0 +1,43 @@
+"""Max and softmax work along an axis or over time. This lets one rule serve both."""
+
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from glassfold.core.values import Padded, Value, live_places, select
+
+
+@final
+class Along(eqx.Module):
+    axis: int = eqx.field(static=True)
+    is_time: bool = eqx.field(static=True)
+    lengths: Any = None
+
+    @staticmethod
+    def of(node: Any, x: Value) -> "Along":
+        return Along(1, True, x.lengths) if node.axis is None else Along(node.axis + 1, False)
+
+    def values(self, x: Value) -> Any:
+        return x.values if self.is_time else x
+
+    def like(self, values: jax.Array) -> Value:
+        return Padded(values, self.lengths) if self.is_time else values
+
+    def masked(self, values: jax.Array, padding: Any = None) -> Any:
+        return select(live_places(Padded(values, self.lengths)), values, padding)
+
+    def lowest_padding(self, x: Value) -> Any:
+        """The values with the lowest finite number as padding. Minus infinity would breed NaN."""
+        values = self.values(x)
+        return self.masked(values, jnp.full_like(values, jnp.finfo(values.dtype).min))
+
+    def spread(self, reduced: jax.Array) -> jax.Array:
+        return jnp.expand_dims(reduced, self.axis)
+
+    def winner(self, x: Value) -> Any:
+        """The first of the greatest entries, as a mask. An empty sequence has none."""
+        values = self.lowest_padding(x)
+        place = jax.lax.broadcasted_iota(jnp.int32, values.shape, self.axis)
+        return self.masked(place == self.spread(jax.lax.argmax(values, self.axis, jnp.int32)))

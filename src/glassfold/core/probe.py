@@ -1,0 +1,55 @@
+"""Reading the value on each side of every part during a walk, and adding a nudge to it.
+
+Inside a scheme a part is visited at each step or node, so what is seen there, and the nudge that
+goes with it, is itself a sequence or a tree.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeAlias, final
+
+import jax
+
+from glassfold.core.paths import Key
+from glassfold.core.values import Value
+
+Side: TypeAlias = Literal["<", ">"]
+BEFORE: Side = "<"
+AFTER: Side = ">"
+
+
+def onward(trail: str, key: Key, call: int | None = None) -> str:
+    """A trail is a path that tells apart the calls of a tied box, by their step in its graph."""
+    return f"{trail}/{key!r}" + ("" if call is None else f"#{call}")
+
+
+@final
+@dataclass(frozen=True)
+class Probe:
+    is_on: bool = False
+    trail: str = ""
+    nudges: dict[str, Value] = field(default_factory=dict)  # by trail and side, as `seen` is
+    seen: dict[str, Value] = field(default_factory=dict)
+
+    def at(self, key: Key, call: int | None) -> "Probe":
+        return replace(self, trail=onward(self.trail, key, call)) if self.is_on else self
+
+    def tap(self, side: Side, value: Value) -> Value:
+        if not (self.is_on and jax.tree.leaves(value)):
+            return value
+        if (nudge := self.nudges.get(self.trail + side)) is not None:
+            value = jax.tree.map(_nudged, value, nudge)
+        self.seen[self.trail + side] = value
+        return value
+
+    def inside(self, unwrap: Callable[[Value], Value]) -> "Probe":
+        """The probe for the part of a scheme."""
+        own = {at: unwrap(nudge) for at, nudge in self.nudges.items() if at.startswith(self.trail)}
+        return replace(self, nudges=own, seen={})
+
+    def collect(self, seen: dict[str, Value], wrap: Callable[[Value], Value]) -> None:
+        self.seen.update({at: wrap(value) for at, value in seen.items()})
+
+
+def _nudged(leaf: Any, nudge: Any) -> Any:
+    return leaf + nudge if leaf.dtype.kind == "f" else leaf

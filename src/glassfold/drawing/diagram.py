@@ -1,0 +1,113 @@
+"""`gf.draw`: a term as a text tree and as a string diagram."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, final
+
+from glassfold.attribution.inside import Inside, inspect, wire_relevance
+from glassfold.core.term import Network
+from glassfold.core.values import Value
+from glassfold.drawing import layout
+from glassfold.drawing.boxes import Box, Viewer
+from glassfold.drawing.markup import environment
+from glassfold.drawing.text import outline
+from glassfold.errors import GlassfoldError, whole_number
+from glassfold.files import PathLike, write_atomically
+
+_ENOUGH_BOXES, _DEEPEST = 16, 8
+_FILLS = {"weighted": "#e3edf7", "plain": "#fff", "frame": "#fafbfc", "scheme": "#f3f6ef"}
+_KEY = [(1, "raises the output"), (-1, "lowers the output")]
+
+
+@final
+@dataclass(frozen=True, repr=False)
+class Diagram:
+    """It prints as the text tree, and displays in a notebook as the picture."""
+
+    text: str
+    svg: str
+
+    def save(self, path: PathLike) -> None:
+        check_picture_path(path)
+        write_atomically(path, self.svg.encode())
+
+    def __repr__(self) -> str:
+        return self.text
+
+    def _repr_svg_(self) -> str:
+        return self.svg
+
+
+def check_picture_path(path: PathLike) -> None:
+    if Path(path).suffix.lower() != ".svg":
+        raise GlassfoldError(f"A diagram is written as SVG, so {path} must end in .svg.")
+
+
+def draw(
+    net: Network,
+    x: Value = None,
+    *,
+    depth: int | None = None,
+    unroll: int | None = None,
+    **explained: Any,
+) -> Diagram:
+    """The network as boxes and typed wires, with each scheme as a frame.
+
+    `depth` is how many levels of parts are opened; by default, as many as stay readable. `unroll`
+    shows that many steps of each scan one after another. With an input `x`, the wires are coloured
+    by relevance, and `method`, `baseline` and `output` are as for `gf.inspect`.
+    """
+    if not isinstance(net, Network):
+        hint = " Call .init(input_type) first." if hasattr(net, "init") else ""
+        raise GlassfoldError(f"Only a network is drawn, not a {type(net).__name__}.{hint}")
+    if explained and x is None:
+        raise GlassfoldError(f"The option {min(explained)} needs an input to colour the wires by.")
+    return drawn(net, None if x is None else inspect(net, x, **explained), depth, unroll)
+
+
+def drawn(net: Network, inside: Inside | None, depth: int | None, unroll: int | None) -> Diagram:
+    depth = None if depth is None else whole_number("depth", depth, least=0)
+    unroll = None if unroll is None else whole_number("unroll", unroll)
+    relevance = (lambda *_: None) if inside is None else wire_relevance(inside)
+    page = layout.laid_out(
+        Viewer(_readable(net, unroll) if depth is None else depth, unroll, relevance).whole(net)
+    )
+    key = _KEY * (inside is not None)
+    svg = (
+        environment()
+        .get_template("diagram.svg")
+        .render(
+            page=page,
+            title=f"A network from {net.dom} to {net.cod}",
+            width=math.ceil(max(page.width, 150)),
+            height=math.ceil(page.height + 4 + 18 * len(key)),
+            largest=max(map(abs, _relevances(page.box)), default=0) or 1,
+            key=key,
+            fills=_FILLS,
+            path_of=layout.path_of,
+            title_size=layout.TITLE_SIZE,
+            label_size=layout.LABEL_SIZE,
+        )
+    )
+    return Diagram(outline(net, depth), svg.strip() + "\n")
+
+
+def _readable(net: Network, unroll: int | None) -> int:
+    """The greatest depth with few boxes; but for an unrolled view, one that reaches a scan."""
+    views = [Viewer(depth, None, lambda *_: None).whole(net) for depth in range(_DEEPEST)]
+    few = max(
+        (depth for depth, view in enumerate(views) if view.count() <= _ENOUGH_BOXES), default=0
+    )
+    return next((depth for depth, view in enumerate(views) if unroll and _loops(view)), few)
+
+
+def _loops(box: Box) -> bool:
+    return box.loops > 0 or any(map(_loops, box.boxes))
+
+
+def _relevances(box: Box) -> Iterator[float]:
+    yield from (wire.relevance for wire in box.wires if wire.relevance is not None)
+    for inner in box.boxes:
+        yield from _relevances(inner)

@@ -1,0 +1,201 @@
+"""Positions for boxes and wires. Values flow down the page, through rows of boxes."""
+
+import unicodedata
+from collections import defaultdict
+from dataclasses import dataclass, field
+from itertools import pairwise
+from statistics import fmean
+from typing import NamedTuple, final
+
+from glassfold.drawing.boxes import BORDER, Box, Port
+
+TITLE_SIZE, LABEL_SIZE = 12, 10
+_PAD, _GAP, _BEND, _LABEL, _LINE = 10, 14, 20, 15, 15
+
+Point = tuple[float, float]
+
+
+class Curve(NamedTuple):
+    points: list[Point]  # it leaves and reaches each of them going straight down
+    relevance: float | None
+
+
+@final
+@dataclass
+class Figure:
+    """A box with its size, and its contents relative to its own corner."""
+
+    box: Box
+    width: float
+    height: float
+    inputs: list[float]
+    outputs: list[float]
+    inner: list[tuple[Point, "Figure"]] = field(default_factory=list)
+    curves: list[Curve] = field(default_factory=list)
+    loops: list[list[Point]] = field(default_factory=list)
+    labels: list[tuple[Point, str]] = field(default_factory=list)
+
+
+def text_width(text: str, size: float) -> float:
+    """In a monospaced font."""
+    return 0.61 * size * sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
+
+
+def _slots(labels: list[str]) -> list[float]:
+    """A label stands to the right of its wire."""
+    return [text_width(label, LABEL_SIZE) + _GAP for label in labels]
+
+
+def _ports(labels: list[str], width: float) -> list[float]:
+    """As near the middle as leaves room for the labels."""
+    slots = _slots(labels)
+    start = max(_PAD, min((width - sum(slots[:-1])) / 2, width - sum(slots)))
+    return [start + sum(slots[:i]) for i in range(len(slots))]
+
+
+def _evenly(count: int, width: float) -> list[float]:
+    return [width * (i + 1) / (count + 1) for i in range(count)]
+
+
+def _heading_width(box: Box) -> float:
+    return max(text_width(box.title, TITLE_SIZE), text_width(box.note, LABEL_SIZE)) + 2 * _PAD
+
+
+def laid_out(box: Box) -> Figure:
+    if box.style in ("weighted", "plain"):
+        width = max(_heading_width(box), sum(_slots(box.outputs)) + _PAD, _GAP * len(box.inputs))
+        outputs = _ports(box.outputs, width)
+        inputs = outputs if len(box.inputs) == len(outputs) else _evenly(len(box.inputs), width)
+        return Figure(box, width, 24 + _LINE * bool(box.note), inputs, outputs)
+    return _Frame(box).figure()
+
+
+class _Frame:
+    """A box goes in the row below all that feed it. A wire that passes a row has a place there."""
+
+    def __init__(self, box: Box) -> None:
+        self.box, self.parts = box, [laid_out(part) for part in box.boxes]
+        level = {BORDER: 0}
+        for index in range(len(self.parts)):
+            feeders = [wire.source.box for wire in box.wires if wire.target.box == index]
+            level[index] = 1 + max((level[feeder] for feeder in feeders), default=0)
+        for index in (i for i, part in enumerate(box.boxes) if not part.inputs):
+            users = [w.target.box for w in box.wires if w.source.box == index and w.target.box >= 0]
+            level[index] = min((level[user] - 1 for user in users), default=1) or 1
+        self.level, self.last = level, max(level.values()) + 1
+        self.rows: dict[int, list[int | Port]] = defaultdict(list)
+        for index in range(len(self.parts)):
+            self.rows[level[index]].append(index)
+        for source, target, _ in box.wires:
+            for row in self._passed(source, target):
+                self.rows[row] += [source] * (source not in self.rows[row])
+        self.left: dict[tuple[int, int | Port], float] = {}
+
+    def _passed(self, source: Port, target: Port) -> range:
+        end = self.last if target.box == BORDER else self.level[target.box]
+        return range(self.level[source.box] + 1, end)
+
+    def _width(self, item: int | Port) -> float:
+        return 0 if isinstance(item, Port) else self.parts[item].width
+
+    def _x(self, source: Port, row: int) -> float:
+        """Where a wire is as it leaves a row."""
+        if row > self.level[source.box]:
+            return self.left[row, source]
+        if source.box == BORDER:
+            return self.inputs[source.number]
+        return self.left[row, source.box] + self.parts[source.box].outputs[source.number]
+
+    def _wish(self, item: int | Port, row: int) -> float:
+        """The left edge that would make the wires from above straightest."""
+        if isinstance(item, Port):
+            return self._x(item, row - 1)
+        fed = [wire for wire in self.box.wires if wire.target.box == item]
+        inputs = self.parts[item].inputs
+        return fmean([self._x(w.source, row - 1) - inputs[w.target.number] for w in fed] or [0])
+
+    def _place(self, row: int, least: float, most: float) -> None:
+        wishes = {item: self._wish(item, row) for item in self.rows[row]}
+        items = sorted(wishes, key=lambda item: wishes[item] + self._width(item) / 2)
+        for item in items:
+            self.left[row, item] = max(least, wishes[item])
+            least = self.left[row, item] + self._width(item) + _GAP
+        for item in reversed(items):
+            self.left[row, item] = min(self.left[row, item], most - self._width(item))
+            most = self.left[row, item] - _GAP
+
+    def figure(self) -> Figure:
+        box, is_page = self.box, self.box.style == "page"
+        entering = box.entering or (box.inputs if is_page else [""] * len(box.inputs))
+        rows = [sum(self._width(i) + _GAP for i in row) - _GAP for row in self.rows.values()]
+        heading = text_width(box.title, TITLE_SIZE) + _PAD * (not is_page)
+        ports = heading + sum(_slots(entering)), sum(_slots(box.outputs)) + _PAD
+        lanes = 6 * box.loops
+        inside = max([*rows, *ports]) + 2 * _PAD
+        # The wires enter to the right of the title, so that none crosses it.
+        shift = max(0, heading + _PAD - min(_ports(entering, inside), default=inside))
+        self.inputs = [x + shift for x in _ports(entering, inside)]
+        figure = Figure(box, inside + lanes, 0, self.inputs, _ports(box.outputs, inside))
+        figure.labels += [
+            ((x + 4, 15), text) for x, text in zip(self.inputs, entering, strict=True)
+        ]
+        tops, bottoms = {0: 0.0}, {0: 22.0}
+        for row in range(1, self.last + 1):
+            tops[row] = bottoms[row - 1] + _BEND + lanes
+            heights = [self.parts[i].height for i in self.rows[row] if not isinstance(i, Port)]
+            bottoms[row] = tops[row] + max(heights, default=0) + _LABEL
+            self._place(row, _PAD, inside - _PAD)
+        figure.height = tops[self.last] - lanes
+        tops[self.last] = figure.height
+        for index, part in enumerate(self.parts):
+            x, y = self.left[self.level[index], index], tops[self.level[index]]
+            figure.inner.append(((x, y), part))
+            below = y + part.height + _LABEL - 3
+            figure.labels += [
+                ((x + port + 4, below), text)
+                for port, text in zip(part.outputs, part.box.outputs, strict=True)
+            ]
+        figure.curves = [self._curve(figure, *wire, tops, bottoms) for wire in box.wires]
+        figure.loops = [self._loop(figure, lane) for lane in range(box.loops)]
+        return figure
+
+    def _curve(
+        self,
+        figure: Figure,
+        source: Port,
+        target: Port,
+        relevance: float | None,
+        tops: dict[int, float],
+        bottoms: dict[int, float],
+    ) -> Curve:
+        row = self.level[source.box]
+        start = tops[row] + (0 if source.box == BORDER else self.parts[source.box].height)
+        points = [(self._x(source, row), y) for y in (start, bottoms[row])]
+        for row in self._passed(source, target):
+            points += [(self._x(source, row), y) for y in (tops[row], bottoms[row])]
+        if target.box == BORDER:
+            return Curve([*points, (figure.outputs[target.number], figure.height)], relevance)
+        (x, y), part = figure.inner[target.box]
+        return Curve([*points, (x + part.inputs[target.number], y)], relevance)
+
+    def _loop(self, figure: Figure, lane: int) -> list[Point]:
+        """From an output of the last box, round its right side, to the input of the same number."""
+        (x, y), part = figure.inner[-1]
+        room = 6 * (self.box.loops - lane)
+        start, end = x + part.outputs[lane], x + part.inputs[lane]
+        below, beside = y + part.height + _LABEL + room - 2, x + part.width + room
+        return [
+            (start, below),
+            (beside, below),
+            (beside, y - room - 2),
+            (end, y - room - 2),
+            (end, y),
+        ]
+
+
+def path_of(points: list[Point]) -> str:
+    bends = (
+        f"C{x0:.1f} {(y0 + y1) / 2:.1f} {x1:.1f} {(y0 + y1) / 2:.1f} {x1:.1f} {y1:.1f}"
+        for (x0, y0), (x1, y1) in pairwise(points)
+    )
+    return f"M{points[0][0]:.1f} {points[0][1]:.1f}" + "".join(bends)

@@ -1,0 +1,60 @@
+"""What HTML and SVG share: templates that escape everything, colours, and numbers as text."""
+
+import functools
+import re
+from typing import Any
+
+import jinja2
+import numpy as np
+from markupsafe import Markup
+
+FOR, AGAINST = (217, 95, 2), (33, 113, 181)  # orange and blue, which most colour blindness spares
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: Any) -> Any:
+    """XML has no way to write a control character, so it is spelt out."""
+    if not isinstance(text, str) or isinstance(text, Markup):
+        return text
+    return _UNPRINTABLE.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def figure(value: float, digits: int = 3, signed: bool = False) -> str:
+    """
+    >>> figure(12345.6), figure(0.5, signed=True), figure(-0.00001234), figure(-0.0)
+    ('12,346', '+0.5', '−1.23e-05', '0')
+    """
+    sign = "+" if signed and value != 0 else ""
+    text = f"{value:{sign},.0f}" if 1000 <= abs(value) < 1e12 else f"{value + 0:{sign}.{digits}g}"
+    return re.sub("^-", "−", text)
+
+
+def strengths(scores: Any) -> Any:
+    """Scores from −1 to 1, as shares of the largest."""
+    scores = np.asarray(scores, float)
+    return scores / (np.abs(scores).max(initial=0) or 1)
+
+
+def tint(strength: float, most: float = 0.75) -> str:
+    red, green, blue = FOR if strength > 0 else AGAINST
+    return f"rgba({red},{green},{blue},{most * min(1, abs(strength)):.2f})"
+
+
+@functools.cache
+def environment() -> jinja2.Environment:
+    loaders = [jinja2.PackageLoader(f"glassfold.{name}") for name in ("drawing", "report")]
+    templates = jinja2.Environment(
+        loader=jinja2.ChoiceLoader(loaders),
+        autoescape=True,
+        finalize=printable,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters |= {"figure": figure, "tint": tint}
+    return templates
+
+
+def macro(name: str, *arguments: Any, **options: Any) -> Markup:
+    pictures = environment().get_template("pictures.html").module
+    return Markup(getattr(pictures, name)(*arguments, **options))

@@ -1,0 +1,216 @@
+"""One input in the user's terms: its features by name, and how their scores are shown."""
+
+import abc
+import base64
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, final
+
+import numpy as np
+from markupsafe import Markup
+from numpy.typing import NDArray
+from PIL import Image
+
+from glassfold.drawing.markup import AGAINST, FOR, macro, strengths
+
+MOST_BARS, MOST_STEPS = 15, 60
+_DEEPEST_PHRASE = 30
+Scores = NDArray[np.float64]
+
+
+class Feature(NamedTuple):
+    name: str
+    value: str | None = None
+
+
+class Picture(abc.ABC):
+    @property
+    def parts(self) -> Sequence[str]:
+        """The further outputs that this input has, each with scores of its own."""
+        return ()
+
+    @abc.abstractmethod
+    def features(self) -> list[Feature]: ...
+
+    def gathered(self, by_group: Scores) -> Scores:
+        """A score for each feature."""
+        return by_group
+
+    def details(self, scores: Scores) -> dict[str, Any]:
+        """Further keys of the JSON."""
+        return {}
+
+    @abc.abstractmethod
+    def html(self, scores: Scores, by_part: Sequence[Scores] = ()) -> Markup: ...
+
+
+@final
+@dataclass(frozen=True)
+class Columns(Picture):
+    columns: list[Feature]
+    is_signed: bool = True
+
+    def features(self) -> list[Feature]:
+        return self.columns
+
+    def html(self, scores: Scores, by_part: Sequence[Scores] = ()) -> Markup:
+        order = np.argsort(-np.abs(scores), kind="stable")
+        bars = [(*self.columns[i], scores[i]) for i in order[:MOST_BARS]]
+        if len(rest := order[MOST_BARS:]) and self.is_signed:
+            bars.append((f"the other {len(rest):,} together", None, scores[rest].sum()))
+        shares = strengths([score for *_, score in bars])
+        return macro(
+            "bars", [(*bar, w) for bar, w in zip(bars, shares, strict=True)], self.is_signed
+        )
+
+
+@final
+@dataclass(frozen=True)
+class Window(Picture):
+    """Steps × columns. `joint` joins a column's name to its step's."""
+
+    columns: list[str]
+    steps: list[str]
+    values: list[list[str | None]] | None = None
+    joint: str = " on "
+
+    def features(self) -> list[Feature]:
+        return [
+            Feature(column + self.joint + step, self.values[i][j] if self.values else None)
+            for i, step in enumerate(self.steps)
+            for j, column in enumerate(self.columns)
+        ]
+
+    def html(self, scores: Scores, by_part: Sequence[Scores] = ()) -> Markup:
+        grid = scores.reshape(len(self.steps), -1)
+        totals = np.abs(grid).sum(0) if self.values is None else grid.sum(0)
+        shown = slice(-MOST_STEPS, None)
+        rows = self.columns, self.steps[shown], grid[shown].T, strengths(grid)[shown].T
+        return macro("window", *rows, totals, len(self.steps))
+
+
+@final
+@dataclass(frozen=True)
+class Pixels(Picture):
+    pixels: NDArray[Any]  # height × width × channels, from 0 to 1
+    has_values: bool = True
+
+    def features(self) -> list[Feature]:
+        shades = self.pixels.mean(-1)
+        return [
+            Feature(f"pixel ({y}, {x})", f"{shades[y, x]:.2f}" if self.has_values else None)
+            for y, x in np.ndindex(shades.shape)
+        ]
+
+    def html(self, scores: Scores, by_part: Sequence[Scores] = ()) -> Markup:
+        heat = heat_map(scores.reshape(self.pixels.shape[:2]))
+        return macro("pixels", png(self.pixels), png(heat))
+
+
+def heat_map(scores: Scores) -> NDArray[Any]:
+    share = strengths(scores)[..., None]
+    colour = np.where(share > 0, np.array(FOR), np.array(AGAINST)) / 255
+    shaded: NDArray[Any] = 1 + np.abs(share) ** 0.75 * (colour - 1)
+    return shaded
+
+
+def png(pixels: NDArray[Any]) -> str:
+    """As a data address."""
+    shades = pixels if pixels.shape[-1] == 3 else pixels.mean(-1)
+    file = io.BytesIO()
+    Image.fromarray(np.round(255 * np.clip(shades, 0, 1)).astype(np.uint8)).save(file, "PNG")
+    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+
+
+@final
+@dataclass(frozen=True)
+class Words(Picture):
+    """Group i is word i. A group n + i is the pair of words i and i + 1, and each gets half."""
+
+    words: list[str]
+
+    def features(self) -> list[Feature]:
+        return [Feature(word) for word in self.words]
+
+    def gathered(self, by_group: Scores) -> Scores:
+        own, halves = by_group[: len(self.words)], by_group[len(self.words) :] / 2
+        return own + np.append(halves, 0) + np.append(0, halves) if len(halves) else own
+
+    def html(self, scores: Scores, by_part: Sequence[Scores] = ()) -> Markup:
+        return macro("words", list(zip(self.words, scores, strengths(scores), strict=True)))
+
+
+@final
+@dataclass(frozen=True)
+class Phrases(Picture):
+    """A tree in post-order, whose features are its leaves. A phrase scores the sum of its words."""
+
+    words: list[str]  # for each node; "" at an inner one
+    children: list[tuple[int, int]]
+
+    def features(self) -> list[Feature]:
+        return [
+            Feature(word)
+            for word, (left, _) in zip(self.words, self.children, strict=True)
+            if left < 0
+        ]
+
+    def _spans(self) -> list[tuple[int, int]]:
+        spans: list[tuple[int, int]] = []
+        leaves = 0
+        for left, right in self.children:
+            leaves += left < 0
+            spans.append((leaves - 1, leaves) if left < 0 else (spans[left][0], spans[right][1]))
+        return spans
+
+    def details(self, scores: Scores) -> dict[str, Any]:
+        words, sums = [word for word, _ in self.features()], np.append(0, np.cumsum(scores))
+        phrases = [
+            {"phrase": _brief(words[a:b]), "span": [a, b], "score": float(sums[b] - sums[a])}
+            for a, b in self._spans()
+            if b - a > 1
+        ]
+        return {"phrases": phrases}
+
+    def html(self, scores: Scores, by_part: Sequence[Scores] = ()) -> Markup:
+        sums = np.append(0, np.cumsum(scores))
+        totals = [sums[b] - sums[a] for a, b in self._spans()]
+        shares, spans, words = strengths(totals), self._spans(), []
+        work: list[tuple[int, tuple[int, ...]]] = [(len(self.words) - 1, ())]
+        while work:  # no recursion: a tree may be thousands deep
+            node, above = work.pop()
+            if self.children[node][0] < 0:
+                bars = [(totals[p], shares[p], spans[p][1] == spans[node][1]) for p in above]
+                words.append((bars, self.words[node], totals[node], shares[node]))
+            else:
+                above = (*above, node)[:_DEEPEST_PHRASE]
+                work += [(child, above) for child in reversed(self.children[node])]
+        return macro("phrases", words)
+
+
+def _brief(words: list[str]) -> str:
+    return " ".join(words if len(words) <= 60 else [*words[:30], "…", *words[-30:]])
+
+
+@final
+@dataclass(frozen=True)
+class Translation(Picture):
+    source: list[str]
+    target: list[str]
+
+    @property
+    def parts(self) -> Sequence[str]:
+        return self.target
+
+    def features(self) -> list[Feature]:
+        return [Feature(token) for token in self.source]
+
+    def html(self, scores: Scores, by_part: Sequence[Scores] = ()) -> Markup:
+        # Each line has its own scale, but one whose scores are all slight must not look strong.
+        floor = np.abs(by_part).max(initial=0) / 4
+        shares = [strengths(np.append(row, floor))[:-1] for row in by_part]
+        rows = [
+            list(zip(self.source, *line, strict=True)) for line in zip(by_part, shares, strict=True)
+        ]
+        return macro("alignment", list(zip(self.target, rows, strict=True)))

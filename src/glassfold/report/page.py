@@ -1,0 +1,181 @@
+"""What the report says. The template says how."""
+
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from markupsafe import Markup
+
+from glassfold.data.notes import note, warn
+from glassfold.data.targets import UNSEEN
+from glassfold.drawing.diagram import draw
+from glassfold.drawing.markup import environment, figure
+from glassfold.errors import GlassfoldError, counted
+from glassfold.report import plots
+from glassfold.report.intervals import RESAMPLES, middle_95, resampled
+from glassfold.tasks.base import Examples
+from glassfold.tasks.evaluation import (
+    NETWORK,
+    RATES,
+    Evaluation,
+    all_answers,
+    measured,
+    spelt,
+    title_of,
+)
+from glassfold.tasks.origin import Origin, fingerprint, name_of
+from glassfold.tasks.outcomes import Outcomes
+from glassfold.tasks.reasons import Explainer
+
+if TYPE_CHECKING:
+    from glassfold.model.model import Model
+
+RANKED_ROWS, EXAMPLES_OF_A_KIND = 1000, 3
+_MOST_CLASSES, _MOST_CONFUSIONS = 10, 12
+
+
+def page(model: "Model", data: Any, notes: list[str]) -> str:
+    task = model._task
+    examples, standing = _unseen(task.examples(data), data, model._origin)
+    answers = all_answers(task, model.net, model._baselines, examples)
+    evaluation, outcomes = (
+        measured(task, answers, examples.ys),
+        task.outcomes(answers[NETWORK], examples),
+    )
+    luck = resampled(task, answers, examples.ys, in_blocks=outcomes.series is not None)
+    explainer = Explainer(task.subject(model.net, data))
+    position = {key: i for i, key in enumerate(explainer.subject.keys.tolist())}
+    positions = np.array([position[key] for key in examples.keys.tolist()])
+    try:
+        checks = explainer.checked(positions)
+    except GlassfoldError as error:
+        checks = None
+        note(f"The explanations were not checked. {error}")
+    return (
+        environment()
+        .get_template("report.html")
+        .render(
+            model=model,
+            target=task.target,
+            name=getattr(task.target, "name", None),
+            inputs=task.inputs(),
+            origin=model._origin,
+            source=name_of(data),
+            standing=standing,
+            notes=notes,
+            diagram=Markup(draw(model.net).svg.replace(' xmlns="http://www.w3.org/2000/svg"', "")),
+            evaluation=evaluation,
+            scores=_scores(evaluation, luck),
+            tested=_scores(model.evaluation, None),
+            lead=_lead(evaluation, luck),
+            resamples=RESAMPLES,
+            learning=plots.learning_curves(model.history),
+            **_errors(outcomes, getattr(task.target, "name", "")),
+            overall=explainer.overall(explainer.sampled(positions, RANKED_ROWS)),
+            worked=_worked(explainer, positions, outcomes),
+            checks=checks,
+            deletion=checks and plots.deletion(checks),
+            counted=counted,
+            title_of=title_of,
+            version=version("glassfold"),
+        )
+    )
+
+
+def _unseen(examples: Examples, data: Any, origin: Origin) -> tuple[Examples, str]:
+    """The examples to report on, and how they stand to the training data."""
+    if not origin.fingerprint or fingerprint(data) != origin.fingerprint:
+        return examples, "other"
+    set_aside = np.flatnonzero(np.isin(examples.keys, origin.set_aside))
+    if len(set_aside):
+        warn(f"This is the training data, so the report keeps to its {len(set_aside):,} test rows.")
+        return examples.at(set_aside), "set aside"
+    warn("This is the training data, so its scores flatter the model. Report on the test data.")
+    return examples, "trained"
+
+
+def _scores(evaluation: Evaluation, luck: Any) -> list[tuple[str, list[tuple[str, str]]]]:
+    def cell(name: str, metric: str, score: float) -> tuple[str, str]:
+        ends = () if luck is None else middle_95(luck[name, metric])
+        return spelt(metric, score), " to ".join(spelt(metric, end) for end in ends)
+
+    return [
+        (name.replace("_", " "), [cell(name, *score) for score in scores.items()])
+        for name, scores in {NETWORK: evaluation.metrics, **evaluation.baselines}.items()
+    ]
+
+
+def _lead(evaluation: Evaluation, luck: Any) -> str:
+    """Whether the gap to the best baseline, on the main metric, is more than luck."""
+    metric = next(iter(evaluation.metrics))
+    sign = 1 if metric in RATES else -1
+    rival = max(evaluation.baselines, key=lambda name: sign * evaluation.baselines[name][metric])
+    low, high = middle_95(sign * (luck[NETWORK, metric] - luck[rival, metric]))
+    gap = figure(abs(evaluation.metrics[metric] - evaluation.baselines[rival][metric]), 2)
+    meaning = "could be luck" if low <= 0 <= high else "is more than luck would explain"
+    rival = rival.replace("_", " ")
+    return f"The gap of {gap} in {title_of(metric)} to the {rival} baseline {meaning}."
+
+
+def _errors(outcomes: Outcomes, name: str) -> dict[str, Any]:
+    found: dict[str, Any] = dict.fromkeys(
+        ["confusion", "calibration", "fit", "residuals", "coverage"]
+    )
+    if outcomes.classes is not None:
+        labels, chances, truths = outcomes.classes
+        picks, known = chances.argmax(axis=1), truths != UNSEEN
+        counts = np.zeros((len(labels), len(labels)), int)
+        np.add.at(counts, (truths[known], picks[known]), 1)
+        found["confusion"] = _confusion(labels, counts)
+        if len(labels) == 2:
+            stated = chances[:, 1], truths == 1, f"of {labels[1]}"
+        else:
+            stated = chances.max(axis=1), truths == picks, "of being right"
+        found["calibration"] = plots.calibration(*stated)
+    if outcomes.numbers is not None:
+        found["fit"] = plots.against_truth(*outcomes.numbers, name)
+        found["residuals"] = plots.residuals(*outcomes.numbers, name)
+        if outcomes.series is not None:
+            dates, margin, promised = outcomes.series
+            found["fit"] = plots.forecast(dates, *outcomes.numbers, margin, name)
+            found["coverage"] = promised, float(np.mean(outcomes.badness <= margin))
+    return found | {"mistakes": int(outcomes.is_mistake.sum())}
+
+
+def _confusion(labels: list[str], counts: Any) -> dict[str, Any]:
+    """The whole table if it is small, and else the commonest confusions."""
+    wrong = counts * (1 - np.eye(len(labels), dtype=int))
+    commonest = zip(*np.unravel_index(np.argsort(-wrong, None, "stable"), wrong.shape), strict=True)
+    return {
+        "labels": labels,
+        "counts": counts.tolist() if len(labels) <= _MOST_CLASSES else None,
+        "is_numbered": len(labels) > 3 and max(map(len, labels)) > 2,
+        "pairs": [(labels[i], labels[j], wrong[i, j]) for i, j in commonest if wrong[i, j]][
+            :_MOST_CONFUSIONS
+        ],
+    }
+
+
+def _worked(explainer: Explainer, positions: Any, outcomes: Outcomes) -> dict[str, list[Any]]:
+    """The worst mistakes, and rows drawn at random from the others."""
+    order = np.argsort(-outcomes.badness, kind="stable")
+    worst = order[outcomes.is_mistake[order]][:EXAMPLES_OF_A_KIND]
+    usual = explainer.sampled(np.setdiff1d(order, worst), EXAMPLES_OF_A_KIND)
+
+    def example(i: int) -> dict[str, Any]:
+        key = explainer.subject.keys[positions[i]]
+        return {
+            "reasons": explainer.one(int(positions[i])),
+            "name": outcomes.series[0][i]
+            if outcomes.series
+            else key
+            if isinstance(key, str)
+            else None,
+            "guess": outcomes.guesses[i],
+            "truth": outcomes.truths[i],
+        }
+
+    return {
+        "Rows drawn at random": [*map(example, usual)],
+        "The worst mistakes": [*map(example, worst)],
+    }

@@ -1,0 +1,142 @@
+"""The report's plots, as SVG to put in a page. Their text stays text, and is never mathematics."""
+
+import contextlib
+import functools
+import io
+import re
+import textwrap
+import warnings
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec
+
+import matplotlib
+import numpy as np
+import pandas as pd
+from markupsafe import Markup
+from matplotlib.axes import Axes
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from glassfold.attribution.checks import Checks
+from glassfold.drawing.markup import printable
+
+P = ParamSpec("P")
+MAIN, OTHER, QUIET = "#d95f02", "#2171b5", "#7c8791"
+_MOST_POINTS, _MOST_DATES = 1500, 365
+_STYLE: Any = {
+    "text.parse_math": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "glassfold",
+    "font.size": 10,
+    "font.sans-serif": ["DejaVu Sans", "Arial", "Helvetica"],
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.formatter.useoffset": False,
+}
+
+
+def _plot(draw: Callable[Concatenate[Axes, P], None]) -> Callable[P, Markup]:
+    @functools.wraps(draw)
+    def plotted(*arguments: P.args, **options: P.kwargs) -> Markup:
+        file = io.StringIO()
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(matplotlib.rc_context())
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", "Glyph")  # the browser supplies the font
+            matplotlib.rcdefaults()
+            matplotlib.rcParams.update(_STYLE)
+            figure = Figure(figsize=(4.4, 3.3), layout="constrained")
+            draw(axes := figure.subplots(), *arguments, **options)
+            if axes.get_legend_handles_labels()[0]:
+                figure.legend(loc="outside upper center", ncols=3, frameon=False, columnspacing=1)
+            figure.savefig(file, format="svg")
+        svg = re.sub(r"(?s)<metadata>.*?</metadata>", "", file.getvalue())
+        opening, rest = svg[svg.index("<svg") :].split(">", 1)
+        box = re.findall(r'viewBox="[^"]*"', opening)[0]
+        return Markup(f'<svg class="plot" role="img" {box}>{rest}')
+
+    return plotted
+
+
+def _label(text: str) -> str:
+    return "\n".join(textwrap.wrap(printable(text), 34, max_lines=2, placeholder="…"))
+
+
+@_plot
+def learning_curves(axes: Axes, history: list[dict[str, float]]) -> None:
+    epochs = [record["epoch"] for record in history]
+    for key, name, colour in [("loss", "training", OTHER), ("validation_loss", "validation", MAIN)]:
+        losses = [record[key] for record in history]
+        axes.plot(epochs, losses, color=colour, label=name, marker="." * (len(epochs) < 30))
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+    axes.set(xlabel="passes over the training rows", ylabel="loss (lower is better)")
+
+
+@_plot
+def calibration(axes: Axes, stated: Any, happened: Any, event: str) -> None:
+    """The rows in up to ten equal groups by the stated chance, with Wilson's 95% intervals."""
+    groups = np.array_split(np.argsort(stated, kind="stable"), np.clip(len(stated) // 20, 1, 10))
+    said, share, count = np.array(
+        [(stated[g].mean(), happened[g].mean(), len(g)) for g in groups]
+    ).T
+    z2 = 1.96**2 / count
+    middle, half = (
+        (share + z2 / 2) / (1 + z2),
+        np.sqrt(z2 * share * (1 - share) + z2**2 / 4) / (1 + z2),
+    )
+    axes.plot([0, 1], [0, 1], color=QUIET, linestyle="--", label="perfect")
+    axes.vlines(said, middle - half, middle + half, color=MAIN, alpha=0.5)
+    axes.plot(said, share, "o", color=MAIN, label="network", markersize=4)
+    axes.set(xlabel=_label(f"stated chance {event}"), ylabel="how often it was so")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(PercentFormatter(1))
+
+
+def _some(*columns: Any) -> list[Any]:
+    rows = np.random.default_rng(0).permutation(len(columns[0]))[:_MOST_POINTS]
+    return [column[rows] for column in columns]
+
+
+@_plot
+def against_truth(axes: Axes, guesses: Any, truths: Any, name: str) -> None:
+    axes.axline(
+        (truths.mean(), truths.mean()), slope=1, color=QUIET, linestyle="--", label="perfect"
+    )
+    axes.plot(*_some(guesses, truths), ".", color=MAIN, alpha=0.5, markersize=4)
+    axes.xaxis.set_major_locator(MaxNLocator(4))
+    axes.set(xlabel=_label(f"predicted {name}"), ylabel=_label(f"true {name}"))
+
+
+@_plot
+def residuals(axes: Axes, guesses: Any, truths: Any, name: str) -> None:
+    axes.axhline(0, color=QUIET, linestyle="--")
+    axes.plot(*_some(guesses, truths - guesses), ".", color=MAIN, alpha=0.5, markersize=4)
+    axes.xaxis.set_major_locator(MaxNLocator(4))
+    axes.set(xlabel=_label(f"predicted {name}"), ylabel="truth less prediction")
+
+
+@_plot
+def forecast(
+    axes: Axes, dates: list[Any], guesses: Any, truths: Any, margin: float, name: str
+) -> None:
+    last = slice(-_MOST_DATES, None)
+    times: Any = dates[last]
+    if isinstance(dates[0], str):
+        times, locator = pd.to_datetime(times), AutoDateLocator(minticks=2, maxticks=6)  # type: ignore[no-untyped-call]
+        axes.xaxis.set(major_locator=locator, major_formatter=ConciseDateFormatter(locator))  # type: ignore[no-untyped-call]
+    band = guesses[last] - margin, guesses[last] + margin
+    axes.fill_between(times, *band, color=MAIN, alpha=0.18, linewidth=0, label="interval")
+    axes.plot(times, truths[last], color=OTHER, linewidth=1, label="truth")
+    axes.plot(times, guesses[last], color=MAIN, linewidth=1, label="forecast")
+    axes.set(ylabel=_label(name))
+
+
+@_plot
+def deletion(axes: Axes, checks: Checks) -> None:
+    axes.plot(checks.deleted, checks.by_score, color=MAIN, label="by score")
+    axes.plot(checks.deleted, checks.at_random, color=OTHER, label="at random")
+    axes.axhline(0, color=QUIET, linewidth=0.6)
+    axes.set(xlabel="share of the inputs removed", ylabel="evidence left for the answer")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(PercentFormatter(1))

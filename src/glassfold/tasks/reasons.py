@@ -1,0 +1,310 @@
+"""A model's explanation in the user's terms: of one row, or as a ranking over a file."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, final
+
+import numpy as np
+import pandas as pd
+from markupsafe import Markup
+from numpy.typing import NDArray
+
+from glassfold.attribution.backward import Method
+from glassfold.attribution.checks import Checks, check
+from glassfold.attribution.deeplift import DeepLift
+from glassfold.attribution.inside import Inside
+from glassfold.attribution.lrp import Lrp
+from glassfold.attribution.problem import Problem
+from glassfold.attribution.scoring import method_for, scored
+from glassfold.data.targets import UNSEEN
+from glassfold.drawing.markup import figure
+from glassfold.drawing.notebook import captioned
+from glassfold.drawing.pictures import Columns, Feature, Picture, Scores
+from glassfold.errors import GlassfoldError, aligned, counted, unknown, whole_number
+from glassfold.tasks.subject import Subject
+from glassfold.training.progress import progress_bar
+
+MOST_LINES = 20
+CHECKED_ROWS = MOST_BASELINES = 100
+
+
+@final
+@dataclass(frozen=True, eq=False, repr=False)
+class Reasons:
+    """What `Model.explain` gives. Over a file, a score is a mean absolute score, the outputs are
+    means, and the residual is the largest."""
+
+    method: str
+    row: int | None
+    rows: int
+    explained: str
+    output: float
+    baseline: str | None
+    baseline_output: float | None
+    absorbed: float | None
+    residual: float | None
+    scores: list[dict[str, Any]]
+    checks: Checks | None = None
+    _details: dict[str, Any] = field(default_factory=dict)
+    _picture: Markup = field(default_factory=Markup)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `glassfold explain --json` prints."""
+        public = {key: value for key, value in vars(self).items() if not key.startswith("_")}
+        return {**public, **self._details, "checks": self.checks and self.checks.to_dict()}
+
+    def to_frame(self) -> pd.DataFrame:
+        return pd.DataFrame(self.scores)
+
+    def _heading(self) -> list[str]:
+        if self.row is None:
+            lines = [f"What moves {self.explained}, over {counted(self.rows, 'row')}."]
+        else:
+            lines = [f"Row {self.row}: {self.explained} is {figure(self.output, 4)}."]
+        if self.baseline is not None and self.baseline_output is not None:
+            at = "" if self.row is None else f" There it is {figure(self.baseline_output, 4)}."
+            lines.append(f"Baseline: {self.baseline}.{at}")
+        method = f"Method: {self.method}, which"
+        if self.residual is None:
+            return [*lines, f"{method} promises no sum."]
+        whole = "the difference from the baseline"
+        if self.absorbed is not None:
+            amount = "" if self.row is None else f" ({figure(self.absorbed)})"
+            whole = f"the output, less what biases and stabilisers absorb{amount}"
+        return [*lines, f"{method} shares out {whole}. Residual: {self.residual:.2g}."]
+
+    def __repr__(self) -> str:
+        ranked = sorted(self.scores, key=lambda entry: -abs(entry["score"]))
+        keys = [
+            key
+            for key in ("feature", "value", "score", "standard_error")
+            if any(key in e for e in ranked)
+        ]
+        titles = {"score": "mean |score|"} if self.row is None else {"standard_error": "±"}
+        rows = [[titles.get(key, key) for key in keys]]
+        rows += [[self._cell(entry, key) for key in keys] for entry in ranked[:MOST_LINES]]
+        table = aligned(rows, left=1 + ("value" in keys)) if ranked else "There are no features."
+        if rest := ranked[MOST_LINES:]:
+            total = self._cell({"score": sum(entry["score"] for entry in rest)}, "score")
+            table += f"\n… and {len(rest):,} more" + f", together {total}" * (self.row is not None)
+        parts = ["\n".join(self._heading()), table, *self._more()]
+        return "\n\n".join(parts + [repr(self.checks)] * bool(self.checks))
+
+    def _cell(self, entry: dict[str, Any], key: str) -> str:
+        value = entry.get(key, "")
+        if isinstance(value, str):
+            return value if len(value) <= 48 else value[:47] + "…"
+        largest = max((abs(entry["score"]) for entry in self.scores), default=0)
+        sign = "+" if key == "score" and self.row is not None else ""
+        if not 1e-4 < largest < 1e12:
+            return f"{value:{sign}.3g}"
+        return f"{value:{sign},.{max(0, 3 - math.floor(math.log10(largest)))}f}"
+
+    def _more(self) -> Iterator[str]:
+        if phrases := sorted(self._details.get("phrases", []), key=lambda p: -abs(p["score"])):
+            rows = [[self._cell(p, key) for key in ("phrase", "score")] for p in phrases[:10]]
+            yield aligned([["phrase", "score"], *rows])
+        if tokens := self._details.get("tokens"):
+            rows = [["output token", "its three strongest source tokens"]]
+            for token in tokens:
+                strongest = sorted(token["scores"], key=lambda entry: -abs(entry["score"]))[:3]
+                shown = (f"{e['feature']} {self._cell(e, 'score')}" for e in strongest)
+                rows.append([token["token"], ",  ".join(shown)])
+            yield aligned(rows, left=2)
+
+    def _repr_html_(self) -> str:
+        return captioned(
+            self._heading() + (self.checks.verdicts if self.checks else []), self._picture
+        )
+
+
+class _Row(NamedTuple):
+    position: int
+    scores: Scores
+    errors: Scores | None
+    output_index: int
+    sums: dict[str, Any]  # output, baseline_output, absorbed and residual
+
+
+@final
+@dataclass(frozen=True)
+class Explainer:
+    subject: Subject
+    method: str = "deeplift"
+    options: dict[str, Any] = field(default_factory=dict)
+    label: Any = None
+    seed: int = 0
+    progress: bool | None = False
+
+    def position_of(self, row: int) -> int:
+        if whole_number("The row", row) > len(self.subject.keys):
+            raise GlassfoldError(
+                f"There is no row {row}: the data has {counted(len(self.subject.keys), 'row')}."
+            )
+        if reason := self.subject.unusable(row - 1):
+            raise GlassfoldError(f"Row {row} cannot be explained: {reason}.")
+        return int(row) - 1
+
+    def usable(self) -> NDArray[Any]:
+        reasons = list(map(self.subject.unusable, range(len(self.subject.keys))))
+        if all(reasons):
+            raise GlassfoldError(f"No row can be explained. As for the last, {reasons[-1]}.")
+        return np.flatnonzero([reason is None for reason in reasons])
+
+    def sampled(self, positions: NDArray[Any], most: int) -> NDArray[Any]:
+        random = np.random.default_rng(whole_number("seed", self.seed, least=0))
+        return np.sort(random.permutation(positions)[: whole_number("The sample", most)])
+
+    def one(self, position: int) -> Reasons:
+        picture = self.subject.picture(position)
+        (row,) = self._rows(np.array([position]))
+        outputs = list(range(1, len(picture.parts) + 1))
+        parts = (
+            sorted(
+                self._rows(np.full(len(outputs), position), outputs), key=lambda r: r.output_index
+            )
+            if outputs
+            else []
+        )
+        scores, by_part = (
+            _gathered(picture, row.scores),
+            [_gathered(picture, p.scores) for p in parts],
+        )
+        details = picture.details(scores)
+        if parts:
+            details["tokens"] = [
+                {"token": token, **part.sums, "scores": _entries(picture, part)}
+                for token, part in zip(picture.parts, parts, strict=True)
+            ]
+        return Reasons(
+            self.method,
+            position + 1,
+            1,
+            self.subject.outputs.meanings[row.output_index],
+            baseline=self._baseline(),
+            scores=_entries(picture, row),
+            _details=details,
+            _picture=picture.html(scores, by_part),
+            **row.sums,
+        )
+
+    def overall(self, positions: NDArray[Any]) -> Reasons:
+        picture, sums, indices = self.subject.overall, defaultdict(list), set()
+        totals: Any = defaultdict(float) if picture is None else 0.0
+        for row in self._rows(positions):
+            indices.add(row.output_index)
+            for key, value in row.sums.items():
+                sums[key] += [] if value is None else [value]
+            if picture is not None:
+                totals = totals + np.abs(row.scores)
+                continue
+            own = self.subject.picture(row.position)
+            for (name, _), score in zip(own.features(), _gathered(own, row.scores), strict=True):
+                totals[name] += abs(score)
+        if picture is None:
+            picture = Columns([Feature(name) for name in totals], is_signed=False)
+            totals = np.array([*totals.values()])
+        means, features = totals / len(positions), picture.features()
+        figures: dict[str, Any] = {key: float(np.mean(v)) if v else None for key, v in sums.items()}
+        figures["residual"] = max(sums["residual"], key=abs, default=None)
+        meanings = self.subject.outputs.meanings
+        is_one = len(meanings) == 1 or self._output() is not None
+        return Reasons(
+            self.method,
+            None,
+            len(positions),
+            meanings[min(indices)] if is_one else "the log-odds of each row's predicted class",
+            baseline=self._baseline(),
+            scores=[
+                {"feature": features[i].name, "score": float(means[i])}
+                for i in np.argsort(-means, kind="stable")
+            ],
+            _picture=picture.html(means),
+            **figures,
+        )
+
+    def checked(self, positions: NDArray[Any]) -> Checks:
+        problem = self._problem(self.sampled(positions, CHECKED_ROWS), None)
+        return check(problem, self.method, self._method(problem), self.seed)
+
+    def inside(self, position: int) -> Inside:
+        return Inside(self._problem(np.array([position]), None), DeepLift(), None)
+
+    def _baseline(self) -> str | None:
+        return self.subject.baseline if method_for(self.method).uses_baseline else None
+
+    def _output(self) -> int | None:
+        outputs = self.subject.outputs
+        if self.label is None:
+            return outputs.default
+        if outputs.labels is None:
+            raise GlassfoldError("This model has one output, and no classes to choose among.")
+        if (number := outputs.labels.number_of()(str(self.label))) == UNSEEN:
+            raise unknown("class", self.label, outputs.labels.labels)
+        return int(number)
+
+    def _problem(self, positions: NDArray[Any], outputs: list[int] | None) -> Problem:
+        xs, groups = self.subject.inputs(positions)
+        net, background = self.subject.outputs.net, self.subject.background
+        return Problem.of(
+            net, xs, background=background, groups=groups, output=outputs or self._output()
+        )
+
+    def _method(self, problem: Problem) -> Method:
+        method = method_for(self.method, len(problem.baselines), self.seed, **self.options)
+        if isinstance(method, Lrp):
+            return replace(method, preprocessing=self.subject.preprocessing)
+        return method
+
+    def _rows(self, positions: NDArray[Any], outputs: list[int] | None = None) -> Iterator[_Row]:
+        problem, origin, done = self._problem(positions, outputs), self.subject.outputs.origin, 0
+        with progress_bar(len(positions), self.progress) as show:
+            for part in scored(problem, self._method(problem)):
+                found = part.found
+                scores = part.by_feature(problem, found.scores)
+                errors = None if part.errors is None else part.by_feature(problem, part.errors)
+                absorbed = found.absorbed and sum(a.astype(float) for a in found.absorbed.values())
+                for i, row in enumerate(part.batch.rows):
+                    ends = {
+                        "output": found.output,
+                        "baseline_output": found.baseline_output,
+                        "absorbed": absorbed,
+                    }
+                    sums = {k: None if v is None else float(v[i]) + origin for k, v in ends.items()}
+                    sums["residual"] = None if part.residual is None else float(part.residual[i])
+                    yield _Row(
+                        int(positions[row]),
+                        scores[i],
+                        errors and errors[i],
+                        int(found.index[i]),
+                        sums,
+                    )
+                show(done := done + len(part.batch.rows), f"{done:,} of {len(positions):,} rows")
+
+
+def with_background(subject: Subject, reference: Subject, name: str) -> Subject:
+    if subject.background is None:
+        raise GlassfoldError(f"Here the baseline can only be {subject.baseline}.")
+    rows = Explainer(reference)
+    positions = rows.sampled(rows.usable(), MOST_BASELINES)
+    described = f"the average over {counted(len(positions), 'row')} of {name}"
+    return replace(subject, baseline=described, background=reference.inputs(positions)[0])
+
+
+def _gathered(picture: Picture, by_group: Scores) -> Scores:
+    return picture.gathered(by_group) + 0.0
+
+
+def _entries(picture: Picture, row: _Row) -> list[dict[str, Any]]:
+    entries: list[dict[str, Any]] = [
+        {"feature": name, "score": float(score), **({} if value is None else {"value": value})}
+        for (name, value), score in zip(
+            picture.features(), _gathered(picture, row.scores), strict=True
+        )
+    ]
+    if row.errors is not None and row.errors.any():
+        for entry, error in zip(entries, picture.gathered(row.errors), strict=True):
+            entry["standard_error"] = float(error)
+    return entries

@@ -1,0 +1,46 @@
+"""The rows of one file, as things to explain."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, final
+
+from numpy.typing import NDArray
+
+from glassfold.core.term import Network
+from glassfold.core.values import Value
+from glassfold.drawing.pictures import Picture
+
+
+@final
+@dataclass(frozen=True)
+class Outputs:
+    """What can be explained: a network, and the meaning of each of its numbers."""
+
+    net: Network
+    meanings: Sequence[str]
+    labels: Any = None  # the Classes, if a user may choose among them
+    origin: float = 0.0  # what the network's numbers leave out
+    default: int | None = None  # None for the largest
+
+
+@final
+@dataclass(frozen=True)
+class Subject:
+    outputs: Outputs
+    keys: NDArray[Any]  # of each data row, as `Examples.keys` knows it
+    inputs: Callable[[NDArray[Any]], tuple[Value, Value]]  # of some positions: xs and groups
+    picture: Callable[[int], Picture]
+    baseline: str
+    background: Value = None  # None for absent tokens
+    overall: Picture | None = None  # if every row has the same features
+    preprocessing: str | None = None  # the part of the network that only changes units
+    unusable: Callable[[int], str | None] = lambda position: None  # why a row cannot be explained
+
+
+def picked(values: Any, positions: Any) -> Any:
+    """Some rows of a list, an array, or a tuple of these."""
+    if isinstance(values, tuple):
+        return tuple(picked(part, positions) for part in values)
+    if isinstance(values, list):
+        return [values[position] for position in positions]
+    return None if values is None else values[positions]
