@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import glassfold as gf
 from glassfold.core.paths import spell
 from glassfold.core.primitives.nonlinear import ACTIVATIONS
+from glassfold.core.primitives.routing import AsArray
 from glassfold.core.recursion import nodes
 
 POSITIVE_ONLY = ("log", "sqrt", "reciprocal")
@@ -19,6 +20,10 @@ POSITIVE_ONLY = ("log", "sqrt", "reciprocal")
 
 def bent(x):
     return x + jnp.sin(x) / 2
+
+
+def stacking(length):
+    return gf.Architecture("as_array", lambda dom, _: AsArray(dom, length))
 
 
 class Maker:
@@ -163,6 +168,7 @@ class Maker:
         options += [
             gf.batch_norm,
             gf.as_sequence,
+            lambda: gf.as_sequence() >> gf.map(gf.tanh) >> stacking(shape[0]),
             lambda: gf.softmax(axis=axis, log=self.flip()),
             lambda: gf.reduce(self.pick(["sum", "mean", "max"]), axis=axis),
             lambda: gf.graph(lambda x: x[::-1] - x[:1]),

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 from samples import customers, sales
@@ -158,3 +159,23 @@ def test_help_imports_no_jax():
     command = [sys.executable, "-X", "importtime", "-m", "glassfold", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "predict" in done.stdout and "jax" not in done.stderr and "pandas" not in done.stderr
+
+
+def test_an_onnx_file_is_shown_run_and_explained(run):
+    gf.save(gf.layer([[2.0, -1, 5], [0, 1, 0]]), "net.gf")
+    assert json.loads(run("export net.gf --out net.onnx --json")[1])["largest_difference"] < 1e-6
+    assert "dense" in run("show net.onnx")[1]
+    np.save("x.npy", np.array([[3.0, 4], [0, 9]]))
+    Path("bare.csv").write_text("3,4\n0,9\n")
+    Path("named.csv").write_text("a;b\n3;4\n0;9\n")
+    for data in ("x.npy", "bare.csv", "named.csv"):
+        assert json.loads(run(f"predict net.onnx {data} --json")[1])["predictions"] == [
+            [7, 4],
+            [-4, 9],
+        ]
+    found = json.loads(run("explain net.onnx named.csv --row 2 --output 0 --json")[1])
+    assert [(s["feature"], s["score"]) for s in found["scores"]] == [("a", 0), ("b", -9)]
+    np.save("x.npy", np.ones((2, 3)))
+    for command, words in [("predict", "shape (2, 3)"), ("evaluate", "is an ONNX file")]:
+        status, _, error = run(f"{command} net.onnx x.npy")
+        assert status == 2 and words in error

@@ -1,10 +1,11 @@
-"""A model of each task is explained in the user's terms, drawn and reported on."""
+"""A model of each task is explained in the user's terms, reported on and exported."""
 
 import json
 import re
 from html.parser import HTMLParser
 
 import numpy as np
+import onnxruntime
 import pandas as pd
 import pytest
 from samples import customers, notes, told, trained
@@ -126,3 +127,28 @@ def test_a_report_on_training_rows_says_so_and_its_intervals_are_right(tmp_path)
     assert "flatter it" in html
     low, high = map(float, re.findall(r"<small>([\d.]+) to ([\d.]+)", html)[1])
     assert (high - low) / 2 == pytest.approx(1.96 * pd.Series(errors).sem(), rel=0.2)
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_an_export_agrees_with_its_model(task, tmp_path):
+    assert model_and_data(task)[0].export(tmp_path / "model.onnx") < 1e-4
+
+
+def test_an_exported_table_model_needs_only_its_metadata(tmp_path):
+    model, data = model_and_data("table")
+    model.export(tmp_path / "model.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    about = {k: json.loads(v) for k, v in session.get_modelmeta().custom_metadata_map.items()}
+    days = np.linspace(-50_000, 50_000, len(data)).round()
+    data = data.assign(joined=days.astype("datetime64[D]").astype(str))
+
+    def given(column, kind, levels=None):
+        if kind == "category":
+            return np.array([levels.index(value.lower()) for value in data[column]])
+        return days if kind == "date" else data[column].to_numpy(float)
+
+    feeds = {name: given(**described) for name, described in about["inputs"].items()}
+    expected = model.predict(data).to_dict()
+    assert about["classes"] == expected["classes"]
+    found = session.run(["probabilities"], feeds)[0]
+    np.testing.assert_allclose(found, expected["probabilities"], atol=1e-5)

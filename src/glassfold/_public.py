@@ -17,6 +17,7 @@ from glassfold.decoding.parts import alignment, log_probability
 from glassfold.drawing.diagram import draw
 from glassfold.errors import GlassfoldError, GlassfoldWarning
 from glassfold.formats.model_file import load, save
+from glassfold.formats.onnx import from_onnx, to_onnx
 from glassfold.layers.activations import activation, relu, sigmoid, softmax, tanh
 from glassfold.layers.attention import attention, dot_attention, maxout
 from glassfold.layers.cells import gru, lstm, recursive, rnn, tree_lstm
@@ -84,6 +85,7 @@ __all__ = [
     "fit",
     "flatten",
     "fold",
+    "from_onnx",
     "graph",
     "gru",
     "identity",
@@ -115,6 +117,7 @@ __all__ = [
     "softmax",
     "squared_error",
     "tanh",
+    "to_onnx",
     "train",
     "training_mode",
     "tree",

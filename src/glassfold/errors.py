@@ -1,6 +1,7 @@
 """The errors and warnings that a user can cause, and the words they share."""
 
 import difflib
+import importlib.util
 import numbers
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
@@ -59,6 +60,14 @@ def choose(what: str, name: object, options: Mapping[str, T]) -> T:
     if not isinstance(name, str) or name not in options:
         raise unknown(what, name, options)
     return options[name]
+
+
+def require_extra(package: str, extra: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise GlassfoldError(
+            f"This needs the {package} package. Install it with: pip install {package}\n"
+            f'In a clone of glassfold, pip install ".[{extra}]" brings all that goes with it.'
+        )
 
 
 def whole_number(what: str, value: object, least: int = 1) -> int:

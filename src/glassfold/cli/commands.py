@@ -25,6 +25,7 @@ def _option(metavar: str, help_: str, *flags: str) -> Any:
 
 
 ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="A model file.")]
+AnyModel = Annotated[Path, typer.Argument(metavar="MODEL", help="A model file, or an .onnx file.")]
 Data = Annotated[Path, typer.Argument(metavar="DATA", help="A data file, or a folder of pictures.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
@@ -132,7 +133,7 @@ def train(
 
 @app.command()
 def predict(
-    model: ModelPath,
+    model: AnyModel,
     data: Data,
     out: Annotated[Path | None, _option("FILE.csv", "Write here, not to standard output.")] = None,
     best: Annotated[int | None, _option("N", "List the N likeliest translations.")] = None,
@@ -144,9 +145,9 @@ def predict(
     """Predict for each row, as CSV."""
     if out is not None:
         check_writable(out, [model, data])
-    from glassfold.model.model import Model
+    from glassfold.model.bare import opened
 
-    predictions = Model.load(model).predict(data, best=best, alignment=alignment)
+    predictions = opened(model).predict(data, best=best, alignment=alignment)
     table = predictions.to_frame().to_csv(index=False, lineterminator="\n")
     if out is not None:
         write_atomically(out, table.encode())
@@ -167,7 +168,7 @@ def evaluate(model: ModelPath, data: Data, as_json: Json = False) -> None:
 
 @app.command()
 def explain(
-    model: ModelPath,
+    model: AnyModel,
     data: Data,
     row: Annotated[
         int | None, _option("N", "The row, counted from 1; by default a ranking over all.")
@@ -181,7 +182,7 @@ def explain(
         ),
     ] = "deeplift",
     output: Annotated[
-        str | None, _option("CLASS", "The class to explain; by default the predicted one.")
+        str | None, _option("CLASS", "The class or index; by default the predicted one.")
     ] = None,
     baseline: Annotated[
         Path | None, _option("DATA", "Rows to compare with, in place of the default.")
@@ -197,9 +198,9 @@ def explain(
     as_json: Json = False,
 ) -> None:
     """Score what each column, word or pixel contributes."""
-    from glassfold.model.model import Model
+    from glassfold.model.bare import opened
 
-    reasons = Model.load(model).explain(
+    reasons = opened(model).explain(
         data,
         row=row,
         method=method,
@@ -229,7 +230,7 @@ def report(
 
 @app.command()
 def show(
-    model: ModelPath,
+    model: AnyModel,
     out: Annotated[
         Path | None, _option("FILE.svg", "Draw the network, in place of the text.")
     ] = None,
@@ -245,22 +246,30 @@ def show(
         check_writable(out, [model, data])
     elif (unroll, data, row) != (None, None, None):
         raise GlassfoldError("--unroll, --data and --row are for a drawing: add --out FILE.svg.")
-    from glassfold.drawing.diagram import draw
-    from glassfold.drawing.text import outline
-    from glassfold.model.model import Model, load_either
+    from glassfold.model.bare import opened
 
-    loaded = load_either(model)
     if out is None:
-        return say(
-            loaded.show(depth=depth) if isinstance(loaded, Model) else outline(loaded, depth)
-        )
-    if isinstance(loaded, Model):
-        diagram = loaded.draw(data, row=row, depth=depth, unroll=unroll)
-    elif data is None and row is None:
-        diagram = draw(loaded, depth=depth, unroll=unroll)
+        say(opened(model).show(depth=depth))
     else:
-        raise GlassfoldError(
-            f"{model} holds a bare network, which has no columns to read {data} by."
-        )
-    diagram.save(out)
-    return tell(f"Wrote the diagram to {out}.")
+        opened(model).draw(data, row=row, depth=depth, unroll=unroll).save(out)
+        tell(f"Wrote the diagram to {out}.")
+
+
+@app.command()
+def export(
+    model: ModelPath,
+    out: Annotated[Path, _option("FILE.onnx", "The file to write.")],
+    as_json: Json = False,
+) -> None:
+    """Write a model as ONNX, and try the file in onnxruntime."""
+    check_writable(out, [model])
+    from glassfold.model.bare import opened
+
+    difference = opened(model).export(out)
+    tell(f"Wrote the model to {out}.")
+    if as_json:
+        say_json({"largest_difference": difference})
+    elif difference is None:
+        say("It was not tried, since onnxruntime is not installed: pip install onnxruntime")
+    else:
+        say(f"In onnxruntime, on made-up inputs, the largest difference is {difference:.2g}.")

@@ -123,6 +123,14 @@ class Architecture:
     def __repr__(self) -> str:
         return f"<Architecture {self.name}>"
 
+    def __reduce__(self) -> Any:
+        from glassfold.core.pickling import reduced
+
+        return reduced(self)
+
+    def __deepcopy__(self, _: Any) -> Self:
+        return self
+
 
 class Network(eqx.Module):
     """A typed term with its weights inside: an immutable pytree whose leaves are all trainable.

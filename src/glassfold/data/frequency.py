@@ -68,9 +68,14 @@ class Frequency:
         span = steps * self.seconds
         return [name for name, period in _CYCLES.items() if 2 * self.seconds < period < span / 1.9]
 
+    @staticmethod
+    def periods(cycles: tuple[str, ...]) -> list[float]:
+        """In seconds."""
+        return [_CYCLES[name] for name in cycles]
+
     def calendar(self, positions: Ticks, cycles: tuple[str, ...]) -> NDArray[np.float64]:
         """For each position, the sine and cosine of its phase in each cycle."""
-        turns = self.times(positions)[:, None] / np.array([_CYCLES[name] for name in cycles])[None]
+        turns = self.times(positions)[:, None] / np.array(self.periods(cycles))[None]
         waves = np.stack([np.sin(2 * np.pi * turns), np.cos(2 * np.pi * turns)], axis=-1)
         return waves.reshape(len(positions), 2 * len(cycles))
 

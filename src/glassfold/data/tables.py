@@ -60,11 +60,12 @@ def _name_key(name: str) -> str:
     return key(str(name).replace("_", " "))
 
 
-def read_table(data: Any) -> Table:
+def read_table(data: Any, only_numbers: bool = False) -> Table:
+    """A file of `only_numbers` needs no header."""
     if isinstance(data, pd.DataFrame):
         frame, source, delimiter = _from_frame(data), "the DataFrame", ","
     elif isinstance(data, str) or hasattr(data, "__fspath__"):
-        (frame, delimiter), source = _from_file(data), str(data)
+        (frame, delimiter), source = _from_file(data, only_numbers), str(data)
     else:
         raise GlassfoldError(f"A table is a path or a DataFrame, not {type(data).__name__}.")
     if frame.empty:
@@ -94,7 +95,7 @@ def _from_frame(frame: pd.DataFrame) -> pd.DataFrame:
     return columns.set_axis([str(name).strip() for name in frame.columns], axis=1)
 
 
-def _from_file(path: PathLike) -> tuple[pd.DataFrame, str]:
+def _from_file(path: PathLike, only_numbers: bool) -> tuple[pd.DataFrame, str]:
     text = read_text(path)
     delimiter = max(_DELIMITERS, key=lambda candidate: _fitness(text, candidate))
     try:
@@ -103,6 +104,11 @@ def _from_file(path: PathLike) -> tuple[pd.DataFrame, str]:
         raise GlassfoldError(f"{path} is not a well-formed table: {error}.") from None
     if not records:
         raise GlassfoldError(f"The table in {path} is empty: the file has no rows.")
+    if only_numbers and all(map(looks_numeric, first := records[0][1])):
+        if len(first) > 1 and first == [str(i) for i in range(len(first))]:
+            note(f"The first row of {path} only numbers the columns, so it was taken as a header.")
+            del records[0]
+        records.insert(0, (0, [f"column {i + 1}" for i in range(len(first))]))
     (_, header), *body = _from_header(records, path)
     width = max(_filled_width(row) for _, row in [(0, header), *body[:_SAMPLE_ROWS]])
     width = min(width, len(header)) if width > _filled_width(header) else _filled_width(header)

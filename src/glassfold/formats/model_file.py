@@ -52,6 +52,11 @@ def read(path: PathLike, interpret: Callable[[Contents], T]) -> T:
     """`interpret` of the file's contents. Whatever is wrong with them gives one message."""
     raw = read_bytes(path)
     if b'"glassfold"' not in raw[:64]:
+        if str(path).lower().endswith(".onnx"):
+            raise GlassfoldError(
+                f"{path} is an ONNX file, which has no target or baselines. The commands predict, "
+                "explain and show take it, and so does gf.from_onnx."
+            )
         raise GlassfoldError(f"{path} is not a glassfold model file, or it is damaged.")
     try:
         tensors = safetensors.numpy.load(raw)

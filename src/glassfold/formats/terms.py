@@ -8,14 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glassfold.core import combinators
-from glassfold.core.paths import spell
 from glassfold.core.precision import as_weights, check_float
 from glassfold.core.primitives import affine, nonlinear, routing, weighted, windows
-from glassfold.core.recursion import nodes
 from glassfold.core.term import Network
 from glassfold.core.types import Array, Seq, Token, Tree
 from glassfold.core.values import Fixed
-from glassfold.errors import GlassfoldError
 
 Tensors = dict[str, NDArray[Any]]
 
@@ -38,12 +35,7 @@ _TAGS = {record: tag for tag, record in _RECORDS.items()}
 
 def encode(net: Network, name: str, tensors: Tensors) -> Any:
     """The term's JSON. Its arrays are added to `tensors`, under names that start with `name`."""
-    for path, node in nodes(net):
-        if isinstance(node, nonlinear.Custom):
-            raise GlassfoldError(
-                f"Cannot save {spell(path)}: its activation {node.label} is Python code, and a "
-                "model file holds none. Use a named activation, or wire it with gf.graph."
-            )
+    nonlinear.check_no_code(net, "save", "a model file")
     return _encode(net, name, tensors)
 
 

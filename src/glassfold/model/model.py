@@ -5,30 +5,28 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, final
 
-import numpy as np
-
-from glassfold.attribution.scoring import check_baseline, method_for
 from glassfold.core.term import Network
 from glassfold.data.notes import keeping_notes
-from glassfold.drawing.diagram import Diagram, drawn
 from glassfold.drawing.text import outline
 from glassfold.errors import GlassfoldError
 from glassfold.files import PathLike, check_writable, write_atomically
 from glassfold.formats import model_file
 from glassfold.formats.model_file import MAIN, Contents
+from glassfold.model.explainable import Explainable
 from glassfold.tasks.base import Task
+from glassfold.tasks.deployment import deploy
 from glassfold.tasks.evaluation import Evaluation, evaluate
-from glassfold.tasks.origin import Origin, name_of
+from glassfold.tasks.origin import Origin
 from glassfold.tasks.predictions import Predictions
-from glassfold.tasks.reasons import Explainer, Reasons, with_background
 from glassfold.tasks.registry import from_json, to_json
+from glassfold.tasks.subject import Subject
 
 _BASELINE = "baseline."
 
 
 @final
 @dataclass(frozen=True, eq=False, repr=False)
-class Model:
+class Model(Explainable):
     """What `gf.train` gives. `net` runs from the raw numbers to the target's own units."""
 
     net: Network
@@ -60,47 +58,6 @@ class Model:
         with keeping_notes():
             return evaluate(self._task, self.net, self._baselines, self._task.examples(data))
 
-    def explain(
-        self,
-        data: Any,
-        *,
-        row: int | None = None,
-        method: str = "deeplift",
-        output: Any = None,
-        baseline: Any = None,
-        sample: int | None = None,
-        check: bool = False,
-        seed: int = 0,
-        progress: bool | None = None,
-        **options: Any,
-    ) -> Reasons:
-        """The score of each feature in one `row`, counted from 1; or a ranking over all the rows.
-
-        `output` is a class to explain in place of the predicted one. `baseline` is data whose rows
-        to compare with, `sample` limits the ranking to that many random rows, and `check` adds a
-        deletion curve and a randomisation test. The `options` are the method's, as in `gf.explain`.
-        """
-        if row is not None and sample is not None:
-            raise GlassfoldError("Give a row or a sample, not both.")
-        check_baseline(method, method_for(method, **options), baseline)
-        with keeping_notes():
-            subject = self._task.subject(self.net, data)
-            if baseline is not None:
-                subject = with_background(
-                    subject, self._task.subject(self.net, baseline), name_of(baseline)
-                )
-            explainer = Explainer(
-                subject, method, options, output, seed, progress if row is None else False
-            )
-            if row is None:
-                positions = explainer.usable()
-                positions = positions if sample is None else explainer.sampled(positions, sample)
-                reasons = explainer.overall(positions)
-            else:
-                positions = np.array([explainer.position_of(row)])
-                reasons = explainer.one(int(positions[0]))
-            return replace(reasons, checks=explainer.checked(positions)) if check else reasons
-
     def report(self, data: Any, path: PathLike) -> None:
         """Write one HTML file that describes the model, and scores and explains it on `data`."""
         from glassfold.report.page import page  # only this needs Matplotlib
@@ -110,23 +67,18 @@ class Model:
             html = page(self, data, notes)
         write_atomically(path, html.encode())
 
-    def draw(
-        self,
-        data: Any = None,
-        *,
-        row: int | None = None,
-        depth: int | None = None,
-        unroll: int | None = None,
-    ) -> Diagram:
-        """The network as a diagram. With `data` and a `row`, wires are coloured by relevance."""
-        if (data is None) != (row is None):
-            raise GlassfoldError("Colouring the wires needs both the data and a row of it.")
-        if row is None:
-            return drawn(self.net, None, depth, unroll)
-        with keeping_notes():
-            explainer = Explainer(self._task.subject(self.net, data))
-            inside = explainer.inside(explainer.position_of(row))
-        return drawn(explainer.subject.outputs.net, inside, depth, unroll)
+    def export(self, path: PathLike) -> float | None:
+        """Write the model as ONNX, with its numeric preprocessing, vocabularies and labels.
+
+        Gives the largest difference from the model in a trial run, if onnxruntime is installed.
+        """
+        deployment = self._task.deployment(self.net)
+        return deploy(
+            replace(deployment, metadata={"task": self.task, **deployment.metadata}), path
+        )
+
+    def _subject(self, data: Any) -> Subject:
+        return self._task.subject(self.net, data)
 
     def show(self, *, depth: int | None = None) -> str:
         """The model as text: what it predicts and from what, its network, and its test scores."""

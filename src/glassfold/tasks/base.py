@@ -11,6 +11,7 @@ from glassfold.core.term import Network
 from glassfold.core.values import Value
 from glassfold.errors import GlassfoldError
 from glassfold.tasks import outputs
+from glassfold.tasks.deployment import Deployment
 from glassfold.tasks.outcomes import Outcomes
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.recipe import Recipe
@@ -90,6 +91,9 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def subject(self, net: Network, data: Any) -> Subject:
         """Data, labelled or not, to be explained."""
+
+    def deployment(self, net: Network) -> Deployment:
+        return Deployment(net, target=self.target)
 
     def alternatives(self, net: Network, data: Any, best: int | None, align: bool) -> Predictions:
         """Predictions with the `best` few for each row, or with what each part attended to."""

@@ -21,8 +21,9 @@ from glassfold.data.targets import Quantity
 from glassfold.drawing.pictures import Window
 from glassfold.errors import GlassfoldError, counted, whole_number
 from glassfold.layers.shapes import flatten
-from glassfold.tasks import baselines, forecast_networks, outputs
+from glassfold.tasks import baselines, forecast_networks, onnx_inputs, outputs
 from glassfold.tasks.base import Examples, Options, Setup, Task
+from glassfold.tasks.deployment import Deployment
 from glassfold.tasks.features import moments
 from glassfold.tasks.networks import chosen_network
 from glassfold.tasks.outcomes import Outcomes
@@ -228,6 +229,22 @@ class ForecastTask(Task):
             Window(columns, [f"{counted(-lag, 'step')} before" for lag in lags], joint=", "),
             preprocessing="standardise",
             unusable=unusable,
+        )
+
+    def deployment(self, net: Network) -> Deployment:
+        origins, periods = [r.origin for r in self.readings], self.frequency.periods(self.cycles)
+        last = Series(self.memory_start, np.array(self.memory)).last(self.window)
+        times = self.frequency.times(np.arange(last.start, last.stop) + 1)
+        return Deployment(
+            net,
+            {
+                "readings": [reading.name for reading in self.readings],
+                "frequency": self.frequency.describe(),
+                "margin": self.margins[0],
+            },
+            self.target,
+            lambda g: onnx_inputs.from_window(g, self.window, origins, periods),
+            ([last.values[None], *[times[None]] * bool(periods)], self._rows(last)[None]),
         )
 
     def inputs(self) -> list[tuple[str, str]]:

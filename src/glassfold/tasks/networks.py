@@ -46,16 +46,16 @@ def chosen_term(choice: Any, named: Mapping[str, Maker], outputs: int, task: str
 
 
 def chosen_network(
-    choice: Any, named: Mapping[str, Maker], outputs: int, task: str
+    choice: Any, named: Mapping[str, Maker], outputs: int, task: str, quietly: bool = False
 ) -> Architecture:
     """The chosen term, ending in a vector of `outputs`."""
     term = chosen_term(choice, named, outputs, task)
     return Architecture(
-        term.name, lambda dom, site: _with_readout(place(term, dom, site), outputs, site)
+        term.name, lambda dom, site: _with_readout(place(term, dom, site), outputs, site, quietly)
     )
 
 
-def _with_readout(net: Network, outputs: int, site: Site) -> Network:
+def _with_readout(net: Network, outputs: int, site: Site, quietly: bool) -> Network:
     cod = net.cod
     last = cod.item if isinstance(cod, Tree) else cod
     if last == Array(outputs):
@@ -64,7 +64,10 @@ def _with_readout(net: Network, outputs: int, site: Site) -> Network:
         raise GlassfoldError(
             f"The network gives {cod}, but must end in a vector: Array({outputs})."
         )
-    note(f"The network gives {cod}, so a dense layer with {counted(outputs, 'output')} was added.")
+    if not quietly:
+        note(
+            f"The network gives {cod}, so a dense layer to {counted(outputs, 'output')} was added."
+        )
     return net >> place(
         map_(dense(outputs)) if isinstance(cod, Tree) else dense(outputs), cod, site
     )

@@ -21,7 +21,9 @@ class Predictions(Sequence[Any]):
 
     def to_frame(self) -> pd.DataFrame:
         """The predictions with what goes with them: probabilities, or dates and intervals."""
-        return pd.DataFrame({**self._before, "prediction": self._values, **self._after})
+        is_wide = any(isinstance(value, list) for value in self._values[:1])
+        own = {} if is_wide else {"prediction": self._values}
+        return pd.DataFrame({**self._before, **own, **self._after})
 
     def to_dict(self) -> dict[str, Any]:
         """What `glassfold predict --json` prints."""

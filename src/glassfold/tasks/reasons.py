@@ -18,6 +18,7 @@ from glassfold.attribution.inside import Inside
 from glassfold.attribution.lrp import Lrp
 from glassfold.attribution.problem import Problem
 from glassfold.attribution.scoring import method_for, scored
+from glassfold.core.types import Array
 from glassfold.data.targets import UNSEEN
 from glassfold.drawing.markup import figure
 from glassfold.drawing.notebook import captioned
@@ -182,7 +183,7 @@ class Explainer:
             self.method,
             position + 1,
             1,
-            self.subject.outputs.meanings[row.output_index],
+            self._meaning(row.output_index),
             baseline=self._baseline(),
             scores=_entries(picture, row),
             _details=details,
@@ -210,12 +211,17 @@ class Explainer:
         figures: dict[str, Any] = {key: float(np.mean(v)) if v else None for key, v in sums.items()}
         figures["residual"] = max(sums["residual"], key=abs, default=None)
         meanings = self.subject.outputs.meanings
-        is_one = len(meanings) == 1 or self._output() is not None
+        each = (
+            "the log-odds of each row's predicted class"
+            if meanings
+            else "each row's largest output"
+        )
+        is_one = self._output() is not None or self.subject.outputs.net.cod == Array(1)
         return Reasons(
             self.method,
             None,
             len(positions),
-            meanings[min(indices)] if is_one else "the log-odds of each row's predicted class",
+            self._meaning(min(indices)) if is_one else each,
             baseline=self._baseline(),
             scores=[
                 {"feature": features[i].name, "score": float(means[i])}
@@ -232,6 +238,10 @@ class Explainer:
     def inside(self, position: int) -> Inside:
         return Inside(self._problem(np.array([position]), None), DeepLift(), None)
 
+    def _meaning(self, index: int) -> str:
+        meanings = self.subject.outputs.meanings
+        return meanings[index] if meanings else f"output {index}"
+
     def _baseline(self) -> str | None:
         return self.subject.baseline if method_for(self.method).uses_baseline else None
 
@@ -239,6 +249,12 @@ class Explainer:
         outputs = self.subject.outputs
         if self.label is None:
             return outputs.default
+        if outputs.meanings is None:
+            if not str(self.label).isdecimal():
+                raise GlassfoldError(
+                    f"This network's outputs are numbered from 0, not {self.label!r}."
+                )
+            return int(self.label)
         if outputs.labels is None:
             raise GlassfoldError("This model has one output, and no classes to choose among.")
         if (number := outputs.labels.number_of()(str(self.label))) == UNSEEN:

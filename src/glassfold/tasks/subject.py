@@ -17,7 +17,7 @@ class Outputs:
     """What can be explained: a network, and the meaning of each of its numbers."""
 
     net: Network
-    meanings: Sequence[str]
+    meanings: Sequence[str] | None  # None if they have only their indices
     labels: Any = None  # the Classes, if a user may choose among them
     origin: float = 0.0  # what the network's numbers leave out
     default: int | None = None  # None for the largest

@@ -14,8 +14,9 @@ from glassfold.data.tables import Table, read_table
 from glassfold.drawing.pictures import Columns, Feature
 from glassfold.errors import GlassfoldError
 from glassfold.layers.dense import dense, dropout
-from glassfold.tasks import baselines, outputs
+from glassfold.tasks import baselines, onnx_inputs, outputs
 from glassfold.tasks.base import Examples, Options, Setup, Task
+from glassfold.tasks.deployment import Deployment
 from glassfold.tasks.features import bin_edges, features
 from glassfold.tasks.networks import chosen_network
 from glassfold.tasks.predictions import Predictions
@@ -78,7 +79,6 @@ class TableTask(Task):
     def subject(self, net: Network, data: Any) -> Subject:
         table, names = read_table(data), [column.name for column in self.columns]
         xs, cells = self._encode(table), [table.column(name).texts() for name in names]
-        background = [np.array(part) for part in self.stand_ins]
         return Subject(
             outputs.explained(self.target, net),
             table.frame.index.to_numpy(),
@@ -90,12 +90,23 @@ class TableTask(Task):
                 ]
             ),
             f"the average over {STAND_INS} rows that mimic the training data, column by column",
-            tuple(
-                part if isinstance(type_, Array) else part[:, 0]
-                for part, type_ in zip(background, self._dom(), strict=True)
-            ),
+            self._background(),
             Columns([Feature(name) for name in names], is_signed=False),
             preprocessing="prepare",
+        )
+
+    def deployment(self, net: Network) -> Deployment:
+        inputs = {
+            onnx_inputs.input_name(column): onnx_inputs.described(column) for column in self.columns
+        }
+        raw = onnx_inputs.made_up(self.columns, self._background()[0])
+        sample = list(raw.values()), self._encode(onnx_inputs.as_table(self.columns, raw))
+        return Deployment(
+            net,
+            {"inputs": inputs},
+            self.target,
+            lambda g: onnx_inputs.from_columns(g, self.columns),
+            sample,
         )
 
     def inputs(self) -> list[tuple[str, str]]:
@@ -137,6 +148,10 @@ class TableTask(Task):
             rows[:, owner == column] = own[np.lexsort(own.T[::-1])[random.permutation(ranks)]]
         parts = np.split(rows, np.cumsum([len(part) for part in owners])[:-1], axis=1)
         return tuple(tuple(map(tuple, part.tolist())) for part in parts)
+
+    def _background(self) -> Value:
+        parts = zip(map(np.array, self.stand_ins), self._dom(), strict=True)
+        return tuple(part if isinstance(type_, Array) else part[:, 0] for part, type_ in parts)
 
     def _known_tokens(self) -> list[int]:
         """For each token, how many of its values training can see: "unknown" is not one."""

@@ -20,6 +20,7 @@ from glassfold.layers.schemes import map_
 from glassfold.layers.shapes import reduce
 from glassfold.tasks import baselines, outputs
 from glassfold.tasks.base import Examples, Options, Setup, Task
+from glassfold.tasks.deployment import Deployment
 from glassfold.tasks.networks import Maker, chosen_network, sequence_readers
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.recipe import Recipe
@@ -114,6 +115,13 @@ class TextTask(Task):
             return np.arange(count)
         return np.array(
             [g for i in range(count) for g in [i, i, count + i - 1][: 2 + (i > 0)]], int
+        )
+
+    def deployment(self, net: Network) -> Deployment:
+        return Deployment(
+            net,
+            {"vocabulary": [None, *self.vocabulary.words], "stems_and_pairs": self.is_bag},
+            self.target,
         )
 
     def inputs(self) -> list[tuple[str, str]]:

@@ -20,6 +20,7 @@ from glassfold.drawing.pictures import Translation
 from glassfold.errors import counted, whole_number
 from glassfold.layers.encoder_decoder import END
 from glassfold.tasks.base import Examples, Options, Setup, Task
+from glassfold.tasks.deployment import Deployment
 from glassfold.tasks.networks import chosen_term
 from glassfold.tasks.outcomes import Outcomes
 from glassfold.tasks.predictions import Predictions
@@ -168,6 +169,14 @@ class TranslationTask(Task):
             [options[0]["text"] for options in ranked], details, {"source": sources}, after
         )
 
+    def deployment(self, net: Network) -> Deployment:
+        metadata = {
+            "source_tokens": self.source.unit,
+            "source_vocabulary": [None, *self.source.vocabulary.words],
+            "target_vocabulary": ["", None, *self.target.vocabulary.words],
+        }
+        return Deployment(net, metadata, greedy=self._limit(self.longest_source))
+
     def inputs(self) -> list[tuple[str, str]]:
         return [("source", self.source.describe())]
 
@@ -189,10 +198,13 @@ class TranslationTask(Task):
     def _decode(self, net: Network, sources: list[str], width: int) -> list[Decoding]:
         """An empty source is not put to the network, which never saw one: it gives nothing."""
         encoded = [tokens for tokens in self._encode(sources) if len(tokens)]
-        limits = [math.ceil(self.stretch * len(tokens)) + 10 for tokens in encoded]
+        limits = [self._limit(len(tokens)) for tokens in encoded]
         found = iter(decode(net, encoded, steps=limits, width=width))
         nothing = Decoding([Sentence((), True, 0.0)], 0.0, True)
         return [next(found) if source else nothing for source in sources]
+
+    def _limit(self, source_length: int) -> int:
+        return math.ceil(self.stretch * source_length) + 10
 
     def _spelt(self, sentence: Sentence) -> list[str]:
         unknown = " " * (self.target.unit == "word") + UNKNOWN_MARK

@@ -23,6 +23,7 @@ from glassfold.layers.dense import dense, dropout, embedding
 from glassfold.layers.schemes import map_, root, tree_fold
 from glassfold.tasks import baselines, outputs
 from glassfold.tasks.base import Examples, Options, Setup, Task
+from glassfold.tasks.deployment import Deployment
 from glassfold.tasks.networks import Maker, chosen_network
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.recipe import Recipe
@@ -127,6 +128,9 @@ class TreeTask(Task):
             lambda row: Phrases(trees[row].words, trees[row].children),
             "the same tree with every word blanked out",
         )
+
+    def deployment(self, net: Network) -> Deployment:
+        return Deployment(net, {"vocabulary": [None, *self.vocabulary.words]}, self.target)
 
     def inputs(self) -> list[tuple[str, str]]:
         return [("tree", f"words at its leaves, of which {len(self.vocabulary.words):,} are known")]

@@ -7,12 +7,15 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
+from glassfold.core.paths import spell
 from glassfold.core.primitives.affine import common_array
 from glassfold.core.primitives.along import Along
 from glassfold.core.primitives.base import Primitive, Rows, without_axis
+from glassfold.core.recursion import nodes
+from glassfold.core.term import Network
 from glassfold.core.types import Mismatch, Type, expect_array, expect_arrays
 from glassfold.core.values import Value, select
-from glassfold.errors import choose
+from glassfold.errors import GlassfoldError, choose
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,
@@ -23,6 +26,7 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "softplus": jax.nn.softplus,
     "sigmoid": jax.nn.sigmoid,
     "tanh": jnp.tanh,
+    "erf": jax.lax.erf,
     "ramp": lambda x: jnp.minimum(jax.nn.relu(x), 1),
     "abs": jnp.abs,
     "square": jnp.square,
@@ -77,6 +81,15 @@ class Custom(Primitive):
 
     def apply(self, x: Value, rows: Rows) -> Value:
         return jax.vmap(self.function)(x.ravel()).reshape(x.shape).astype(x.dtype)
+
+
+def check_no_code(net: Network, verb: str, file: str) -> None:
+    for path, node in nodes(net):
+        if isinstance(node, Custom):
+            raise GlassfoldError(
+                f"Cannot {verb} {spell(path)}: its activation {node.label} is Python code, and "
+                f"{file} holds none. Use a named activation, or wire it with gf.graph."
+            )
 
 
 @final

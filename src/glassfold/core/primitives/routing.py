@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from glassfold.core.primitives.affine import joint_shape
-from glassfold.core.primitives.base import Primitive, Rows
+from glassfold.core.primitives.base import Primitive, Rows, without_axis
 from glassfold.core.types import Array, Mismatch, Seq, Tree, Type, expect_array, expect_arrays
 from glassfold.core.values import (
     Fixed,
@@ -109,6 +109,24 @@ class AsSeq(Primitive):
 
     def apply(self, x: Value, rows: Rows) -> Value:
         return Padded(x)
+
+
+@final
+class AsArray(Primitive):
+    """`Seq(Array(…)) → Array(length, …)`, the inverse of `AsSeq`. Another length gives NaN."""
+
+    kind = "as_array"
+    length: int = eqx.field(static=True)
+
+    @property
+    def cod(self) -> Type:
+        return Array(self.length, *without_axis(self.dom, None).shape)
+
+    def apply(self, x: Value, rows: Rows) -> Value:
+        values = with_capacity(x.values, self.length)
+        if x.lengths is None and extent(x)[1] == self.length:
+            return values
+        return select(lengths_of(x) == self.length, values, jnp.full_like(values, np.nan))
 
 
 @final

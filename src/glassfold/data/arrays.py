@@ -1,0 +1,39 @@
+"""The input of a bare network: a NumPy file, or a table with one example in each row."""
+
+import io
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from glassfold.data.sources import read_unzipped
+from glassfold.data.tables import read_table
+from glassfold.errors import GlassfoldError
+from glassfold.files import PathLike
+
+
+def read_array(path: PathLike) -> tuple[NDArray[Any], list[str] | None]:
+    """The numbers, and the names of the columns if the file is a table that has them."""
+    raw = read_unzipped(path)
+    if not raw.startswith(b"\x93NUMPY"):
+        return _from_table(path)
+    try:
+        array = np.load(io.BytesIO(raw), allow_pickle=False)
+    except (ValueError, EOFError, MemoryError, SyntaxError):
+        raise GlassfoldError(f"{path} is damaged, or holds objects and not numbers.") from None
+    if array.dtype.kind not in "fiub" or not array.size or not np.isfinite(array).all():
+        raise GlassfoldError(f"{path} must hold finite numbers, and at least one.")
+    return array, None
+
+
+def _from_table(path: PathLike) -> tuple[NDArray[Any], list[str] | None]:
+    table = read_table(path, only_numbers=True)
+    columns = [table.column(name) for name in table.frame.columns]
+    numbers = [cells.numbers() for cells in columns]
+    for cells, values in zip(columns, numbers, strict=True):
+        if np.isnan(values).any():
+            raise GlassfoldError(
+                f"{cells.name!r} of {path} has {cells.example(np.isnan(values))}, but this network "
+                "takes only numbers."
+            )
+    return np.column_stack(numbers), [cells.name for cells in columns]

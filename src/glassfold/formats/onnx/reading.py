@@ -1,0 +1,102 @@
+"""An ONNX file as a checked model, with the nodes that its outputs need."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import onnx
+import onnx.inliner
+from google.protobuf.message import DecodeError
+from onnx import external_data_helper, helper, numpy_helper
+
+from glassfold.errors import GlassfoldError
+from glassfold.files import PathLike, read_bytes
+
+
+class Node(NamedTuple):
+    kind: str
+    inputs: list[str]
+    outputs: list[str]
+    attributes: dict[str, Any]
+    proto: onnx.NodeProto
+
+
+def read_model(path: PathLike) -> onnx.ModelProto:
+    try:
+        model = onnx.load_model_from_string(read_bytes(path))
+    except DecodeError:
+        model = onnx.ModelProto()
+    if not (model.graph.output and model.opset_import):
+        raise GlassfoldError(f"{path} is not an ONNX file, or it is damaged or cut short.")
+    try:
+        for tensor in _tensors(model):
+            if external_data_helper.uses_external_data(tensor):
+                _load_beside(tensor, Path(path))
+        model = onnx.inliner.inline_local_functions(model) if model.functions else model
+        for tensor in _tensors(model):
+            numpy_helper.to_array(tensor)
+    except (
+        onnx.checker.ValidationError,
+        OSError,
+        ValueError,
+        KeyError,
+        TypeError,
+        RuntimeError,
+    ) as error:
+        raise GlassfoldError(f"{path} is damaged: its weights cannot be read ({error}).") from None
+    return model
+
+
+def _tensors(message: Any) -> Iterator[onnx.TensorProto]:
+    if isinstance(message, onnx.TensorProto):
+        yield message
+        return
+    for field, value in message.ListFields():
+        if field.message_type is not None:
+            for inner in [value] if hasattr(value, "ListFields") else value:
+                yield from _tensors(inner)
+
+
+def _load_beside(tensor: onnx.TensorProto, path: Path) -> None:
+    folder = path.absolute().parent.resolve()
+    locations = [entry.value for entry in tensor.external_data if entry.key == "location"]
+    for location in locations:
+        if not (file := (folder / location).resolve()).is_relative_to(folder):
+            raise GlassfoldError(
+                f"{path} keeps weights in {location!r}, outside its own folder. Move them in."
+            )
+        if not file.is_file():
+            raise GlassfoldError(
+                f"{path} keeps its weights in {location!r}. Put that file beside it."
+            )
+    external_data_helper.load_external_data_for_tensor(tensor, str(folder))
+    tensor.data_location = onnx.TensorProto.DEFAULT
+    del tensor.external_data[:]
+
+
+def _attribute(attribute: onnx.AttributeProto) -> Any:
+    def plain(value: Any) -> Any:
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    value = helper.get_attribute_value(attribute)
+    return list(map(plain, value)) if isinstance(value, list) else plain(value)
+
+
+def needed_nodes(graph: onnx.GraphProto) -> tuple[list[Node], Counter[str]]:
+    """In order; and how often each tensor is read."""
+    reads, nodes = Counter(output.name for output in graph.output), []
+    for proto in reversed(graph.node):
+        if any(reads[name] for name in proto.output if name):
+            is_standard = proto.domain in ("", "ai.onnx")
+            kind = proto.op_type if is_standard else f"{proto.domain}.{proto.op_type}"
+            attributes = {attribute.name: _attribute(attribute) for attribute in proto.attribute}
+            nodes.append(Node(kind, list(proto.input), list(proto.output), attributes, proto))
+            reads.update(filter(None, proto.input))
+            for body in subgraphs(nodes[-1]):
+                reads.update(needed_nodes(body)[1])
+    return nodes[::-1], reads
+
+
+def subgraphs(node: Node) -> list[onnx.GraphProto]:
+    return [value for value in node.attributes.values() if isinstance(value, onnx.GraphProto)]

@@ -1,0 +1,61 @@
+"""An exported file run in onnxruntime, beside the network that it came from."""
+
+import importlib.util
+from typing import Any
+
+import jax
+import numpy as np
+
+from glassfold.core.types import Array, Seq, Token, Tree, Type
+from glassfold.core.values import Padded, TreeValue, Value, tree
+
+ROWS, LENGTH = 8, 7
+
+
+def can_run() -> bool:
+    return importlib.util.find_spec("onnxruntime") is not None
+
+
+def made_up(type_: Type, random: np.random.Generator, axes: tuple[int, ...] = (ROWS,)) -> Value:
+    """A batch, with numbers from 0 to 1."""
+    match type_:
+        case Array():
+            return random.random(axes + type_.shape, np.float32)
+        case Token():
+            return random.integers(type_.count, size=axes)
+        case Seq():
+            return Padded(made_up(type_.item, random, (*axes, LENGTH)))
+        case Tree():
+            children = np.broadcast_to(tree([[0, [0, 0]], 0]).children, (*axes, LENGTH, 2))
+            return TreeValue(made_up(type_.item, random, (*axes, LENGTH)), children)
+    return tuple(made_up(part, random, axes) for part in type_)
+
+
+def run(content: bytes, inputs: Value) -> list[Any]:
+    """The outputs, for inputs whose arrays are in the order of the file's."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+    dtypes = {"tensor(float)": np.float32, "tensor(double)": np.float64, "tensor(int64)": np.int64}
+    given = zip(session.get_inputs(), jax.tree.leaves(inputs), strict=True)
+    outputs: list[Any] = session.run(None, {i.name: np.array(a, dtypes[i.type]) for i, a in given})
+    return outputs
+
+
+def largest_difference(found: list[Any], expected: list[Any]) -> float:
+    """Infinite where the shapes differ, or where only one side is NaN."""
+
+    def gap(one: Any, other: Any) -> float:
+        if np.shape(one) != np.shape(other):
+            return np.inf
+        is_same = (one == other) | (np.isnan(one) & np.isnan(other))
+        with np.errstate(invalid="ignore"):
+            gaps = np.nan_to_num(np.abs(one - other), nan=np.inf, posinf=np.inf)
+        return float(np.where(is_same, 0, gaps).max(initial=0))
+
+    return max(
+        gap(np.asarray(a, float), np.asarray(b, float))
+        for a, b in zip(found, expected, strict=False)
+    )

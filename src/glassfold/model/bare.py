@@ -1,0 +1,102 @@
+"""A network without a schema, from `gf.save` or from ONNX, as the commands use it."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, final
+
+import jax
+import numpy as np
+
+from glassfold.core.entries import as_numbers
+from glassfold.core.term import Network
+from glassfold.core.types import Array, Seq, Token
+from glassfold.data.arrays import read_array
+from glassfold.drawing.pictures import Columns, Feature
+from glassfold.drawing.text import outline
+from glassfold.errors import GlassfoldError
+from glassfold.files import PathLike
+from glassfold.formats.onnx import from_onnx
+from glassfold.model.explainable import Explainable
+from glassfold.model.model import Model, load_either
+from glassfold.tasks import outputs
+from glassfold.tasks.deployment import Deployment, deploy
+from glassfold.tasks.predictions import Predictions
+from glassfold.tasks.subject import Outputs, Subject
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class Bare(Explainable):
+    net: Network
+
+    def predict(
+        self, data: Any, *, best: int | None = None, alignment: bool = False
+    ) -> Predictions:
+        """Each example's output: a number, or all its numbers in a list."""
+        if best is not None or alignment:
+            raise GlassfoldError("Only a translation model has an n best and an alignment.")
+        xs, _ = self._examples(data)
+        parts = jax.tree.leaves(self.net.batch(xs))
+        ys = np.hstack([np.reshape(part, (len(xs), -1)) for part in parts])
+        values = outputs.shortest(ys) if ys.dtype == np.float32 else outputs.finite(ys).tolist()
+        if ys.shape[1] == 1:
+            return Predictions([row[0] for row in values])
+        columns = {f"output {i}": column for i, column in enumerate(zip(*values, strict=True))}
+        return Predictions(
+            values, {"largest": ys.argmax(1).tolist()}, columns, {"largest": ys.argmax(1)}
+        )
+
+    def show(self, *, depth: int | None = None) -> str:
+        return outline(self.net, depth)
+
+    def export(self, path: PathLike) -> float | None:
+        return deploy(Deployment(self.net), path)
+
+    def _subject(self, data: Any) -> Subject:
+        xs, names = self._examples(data)
+        names = names or [f"x[{', '.join(map(str, at))}]" for at in np.ndindex(xs.shape[1:])]
+        has_tokens = as_numbers(self.net.dom) != self.net.dom
+
+        def picture(row: int) -> Columns:
+            return Columns(
+                [Feature(n, f"{x:.6g}") for n, x in zip(names, xs[row].ravel(), strict=True)]
+            )
+
+        return Subject(
+            Outputs(self.net, None),
+            np.arange(1, len(xs) + 1),
+            lambda rows: (xs[rows], None),
+            picture,
+            "every token blanked out" if has_tokens else "an input of zeros",
+            None if has_tokens else np.zeros((1, *xs.shape[1:])),
+            Columns([Feature(name) for name in names], is_signed=False),
+        )
+
+    def _examples(self, data: PathLike) -> tuple[Any, list[str] | None]:
+        dom = self.net.dom
+        item = dom.item if isinstance(dom, Seq) else dom
+        if not isinstance(item, Array | Token):
+            raise GlassfoldError(
+                f"This network takes {dom}, which one array cannot hold. Use it from Python."
+            )
+        (array, names), shape = read_array(data), item.shape if isinstance(item, Array) else ()
+        rank = len(shape) + isinstance(dom, Seq)
+        if names is None and array.ndim == rank and array.shape[rank - len(shape) :] == shape:
+            return array[None], None  # one example
+        width, size = math.prod(array.shape[1:]), math.prod(shape)
+        is_flat = array.ndim == 2 and (width % size == 0 if isinstance(dom, Seq) else width == size)
+        if not is_flat and (
+            array.ndim != rank + 1 or array.shape[array.ndim - len(shape) :] != shape
+        ):
+            raise GlassfoldError(
+                f"{data} has the shape {array.shape}, but this network takes {dom}. Give the "
+                "examples along the first axis, or each example's numbers in one row."
+            )
+        return array.reshape(len(array), *[-1] * isinstance(dom, Seq), *shape), names
+
+
+def opened(path: PathLike) -> Model | Bare:
+    """A model file, or an ONNX file."""
+    loaded = from_onnx(path) if Path(path).suffix.lower() == ".onnx" else load_either(path)
+    return loaded if isinstance(loaded, Model) else Bare(loaded)

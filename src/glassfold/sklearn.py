@@ -1,0 +1,134 @@
+"""A classifier and a regressor for scikit-learn, which hand over their network as `net_`."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+import optax
+from numpy.typing import NDArray
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils import check_random_state
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from glassfold.core.primitives.affine import Rescale
+from glassfold.core.term import Architecture, Network, Term
+from glassfold.core.types import Array
+from glassfold.core.values import Fixed
+from glassfold.layers.dense import dense
+from glassfold.tasks.features import moments
+from glassfold.tasks.networks import chosen_network
+from glassfold.tasks.outputs import probabilities
+from glassfold.training.fit import fit
+
+__all__ = ["Classifier", "Regressor"]
+
+_FEWEST_EPOCHS, _FEWEST_STEPS = 20, 1000
+
+
+def _mlp(outputs: int) -> Architecture:
+    return dense(64, "silu") >> dense(64, "silu") >> dense(outputs)
+
+
+@functools.lru_cache(maxsize=32)
+def _adamw(rate: float, weight_decay: float) -> Any:
+    """The same object for the same numbers, so that cross-validation compiles once."""
+    return optax.adamw(rate, weight_decay=weight_decay)
+
+
+class _Estimator(BaseEstimator):  # type: ignore[misc]
+    def __init__(
+        self,
+        architecture: "Term | Callable[..., Term] | None" = None,
+        *,
+        epochs: int | None = None,
+        batch_size: int = 64,
+        learning_rate: float = 1e-3,
+        weight_decay: float = 0.01,
+        standardise: bool = True,
+        random_state: Any = 0,
+    ) -> None:
+        self.architecture = architecture
+        self.epochs = epochs
+        self.batch_size = batch_size
+        self.learning_rate = learning_rate
+        self.weight_decay = weight_decay
+        self.standardise = standardise
+        self.random_state = random_state
+
+    def _trained(self, xs: Any, ys: Any, outputs: int, loss: str) -> Network:
+        is_seed = isinstance(self.random_state, int | np.integer)
+        seed = (
+            self.random_state if is_seed else check_random_state(self.random_state).randint(2**31)
+        )
+        mean, spread = moments(xs) if self.standardise else (0.0, 1.0)
+        head = chosen_network(
+            self.architecture, {"mlp": _mlp}, outputs, "scikit-learn", quietly=True
+        )
+        enough = max(_FEWEST_EPOCHS, _FEWEST_STEPS // math.ceil(len(xs) / max(1, self.batch_size)))
+        result = fit(
+            head.init(Array(xs.shape[1]), seed=seed),
+            (xs - np.reshape(mean, (1, -1))) / np.reshape(spread, (1, -1)),
+            ys,
+            loss=loss,
+            optimizer=_adamw(self.learning_rate, self.weight_decay),
+            epochs=enough if self.epochs is None else self.epochs,
+            batch_size=self.batch_size,
+            seed=seed,
+            progress=False,
+        )
+        self.history_ = result.history
+        scaling = Rescale(result.net.dom, Fixed(1 / spread), Fixed(-mean / spread))
+        return scaling >> result.net if self.standardise else result.net
+
+    def _outputs(self, X: Any) -> NDArray[np.float64]:
+        """In float64, so that a row's answer does not depend on the rows beside it."""
+        check_is_fitted(self)
+        xs = validate_data(self, X, reset=False, dtype=np.float64)
+        return np.asarray(self.net_.astype("float64").batch(xs))
+
+
+class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
+    """`architecture` takes a vector: a term, or a function from the number of outputs to one.
+
+    A dense layer is added if it does not end in one logit for each class. `net_` takes the raw
+    features, and gives the logits of `classes_`.
+    """
+
+    def fit(self, X: Any, y: Any) -> Self:
+        xs, y = validate_data(self, X, y, dtype=np.float64)
+        check_classification_targets(y)
+        self.classes_, labels = np.unique(y, return_inverse=True)
+        if len(self.classes_) < 2:
+            raise ValueError("The target has only 1 class, so there is nothing to tell apart.")
+        self.net_ = self._trained(xs, labels, len(self.classes_), "cross_entropy")
+        return self
+
+    def predict_proba(self, X: Any) -> NDArray[np.float64]:
+        return probabilities(self._outputs(X))
+
+    def predict(self, X: Any) -> Any:
+        picks = self._outputs(X).argmax(axis=1)
+        return self.classes_[picks]
+
+
+class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
+    """As `Classifier`, for one target or several. `net_` gives them in their own units."""
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+    def fit(self, X: Any, y: Any) -> Self:
+        xs, y = validate_data(self, X, y, dtype=np.float64, multi_output=True, y_numeric=True)
+        ys, self._tail = np.asarray(y, float).reshape(len(xs), -1), y.shape[1:]
+        mean, spread = moments(ys)
+        net = self._trained(xs, (ys - mean[None]) / spread[None], ys.shape[1], "mse")
+        self.net_ = net >> Rescale(net.cod, Fixed(spread), Fixed(mean))
+        return self
+
+    def predict(self, X: Any) -> NDArray[np.float64]:
+        return self._outputs(X).reshape(-1, *self._tail)

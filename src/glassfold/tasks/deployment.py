@@ -1,0 +1,90 @@
+"""A model as an ONNX file: its network, what turns raw values into its input, and its metadata."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, final
+
+import jax
+import numpy as np
+
+from glassfold.core.term import Network
+from glassfold.core.values import TreeValue, Value
+from glassfold.data.targets import Classes, Quantity
+from glassfold.decoding.decode import decode
+from glassfold.decoding.parts import parts_of
+from glassfold.errors import GlassfoldError, require_extra
+from glassfold.files import PathLike, check_writable, write_atomically
+from glassfold.formats.onnx import trial
+from glassfold.formats.onnx.tensors import DOUBLE, Tensor
+from glassfold.tasks.outputs import probabilities
+
+if TYPE_CHECKING:
+    from glassfold.formats.onnx.builder import Builder
+
+
+@final
+@dataclass(frozen=True)
+class Deployment:
+    net: Network
+    metadata: dict[str, Any] = field(default_factory=dict)
+    target: Any = None
+    prepare: "Callable[[Builder], Value] | None" = None
+    sample: tuple[Value, Value] | None = None  # the file's inputs, and the same as the network's
+    greedy: int | None = None
+
+
+def deploy(deployment: Deployment, path: PathLike) -> float | None:
+    """Write the file, and give its largest difference in onnxruntime, if that is installed."""
+    require_extra("onnx", "onnx")
+    from glassfold.formats.onnx.export import exported
+
+    check_writable(path)
+    net, target, greedy = deployment.net, deployment.target, deployment.greedy
+    described = {"classes": target.values()} if isinstance(target, Classes) else {}
+    described |= {"target": target.name} if isinstance(target, Classes | Quantity) else {}
+    content = exported(
+        net,
+        greedy=greedy,
+        prepare=deployment.prepare,
+        finish=(lambda g, y: _outputs(g, y, target)) if described else None,
+        metadata={
+            key: json.dumps(value) for key, value in (deployment.metadata | described).items()
+        },
+    )
+    difference = None
+    if trial.can_run():
+        made_up = trial.made_up(
+            parts_of(net).encoder.dom if greedy else net.dom, np.random.default_rng(0)
+        )
+        given, xs = deployment.sample or (made_up, made_up)
+        difference = trial.largest_difference(trial.run(content, given), _expected(deployment, xs))
+        if not np.isfinite(difference):
+            raise GlassfoldError(
+                "In onnxruntime the export gives another result, so it was not written."
+            )
+    write_atomically(path, content)
+    return difference
+
+
+def _outputs(g: "Builder", y: Tensor, target: Any) -> dict[str, Tensor]:
+    if isinstance(target, Classes):
+        return {"logits": y, "probabilities": Tensor(g.Softmax(y), y.tail)}
+    return {
+        "prediction": Tensor(g.Add(g.Cast(y, to=DOUBLE), np.float64(target.origin)), y.tail, DOUBLE)
+    }
+
+
+def _expected(deployment: Deployment, xs: Value) -> list[Any]:
+    net, target = deployment.net, deployment.target
+    if deployment.greedy:
+        best = [found.best for found in decode(net, xs, strategy="greedy", steps=deployment.greedy)]
+        width = max(len(sentence.tokens) + sentence.finished for sentence in best)
+        return [np.array([[*s.tokens, *[0] * (width - len(s.tokens))] for s in best])]
+    ys = net.batch(xs)
+    if isinstance(target, Classes):
+        return [ys, probabilities(ys)]
+    if isinstance(target, Quantity):
+        return [np.asarray(ys, float) + target.origin]
+    parts = jax.tree.leaves(ys, is_leaf=lambda part: isinstance(part, TreeValue))
+    return jax.tree.leaves([part.values if isinstance(part, TreeValue) else part for part in parts])
