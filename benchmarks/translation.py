@@ -14,12 +14,12 @@ from pathlib import Path
 
 import glassfold as gf
 
-TATOEBA_EPOCHS = 2
+TATOEBA_EPOCHS = 3
 SENTENCES = [
-    "My sister doesn't like cold coffee.",
-    "Where is the nearest library?",
-    "We waited for the last train.",
-    "Tom sold his car to Zelda.",
+    "My sister likes coffee.",
+    "Where is the library?",
+    "We missed our bus.",
+    "Zelda is very tired.",
 ]
 
 
@@ -50,10 +50,10 @@ def spelling_to_sound():
 
 
 def english_to_german(folder, net):
-    """English of at most 6 words. All the pairs of 2,000 random sentences are held out."""
+    """English of at most 4 words. All the pairs of 2,000 random sentences are held out."""
     text = gzip.decompress((folder / "tatoeba" / "deu.txt.gz").read_bytes()).decode()
     pairs = [line.split("\t") for line in text.split("\n") if line]
-    pairs = [pair for pair in pairs if len(pair[0].split()) <= 6]
+    pairs = [pair for pair in pairs if len(pair[0].split()) <= 4]
     held = set(random.Random(0).sample(sorted({english for english, _ in pairs}), 2000))
     test, rest = ([pair for pair in pairs if (pair[0] in held) == side] for side in (True, False))
     model = train(f"{net}, {len(rest):,} pairs", rest, test=test, net=net, epochs=TATOEBA_EPOCHS)

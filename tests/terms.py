@@ -16,6 +16,7 @@ from glassfold.core.primitives.routing import AsArray
 from glassfold.core.recursion import nodes
 
 POSITIVE_ONLY = ("log", "sqrt", "reciprocal")
+COVERING = {False: [298, 112, 38, 19, 27], True: [298, 112, 38, 19]}
 
 
 def bent(x):
@@ -264,10 +265,13 @@ def kinds(net):
     return found | {f"{n.kind} over time" for _, n in nodes(net) if getattr(n, "axis", 0) is None}
 
 
-@functools.cache
 def covering_seeds(saveable=False):
-    """A few seeds whose terms between them hold all that the first 250 do."""
-    held = {seed: kinds(case(seed, saveable).net) for seed in range(250)}
+    """A few seeds whose terms between them hold every node. `python tests/terms.py` finds them."""
+    return COVERING[saveable]
+
+
+def find_covering_seeds(saveable):
+    held = {seed: kinds(case(seed, saveable).net) for seed in range(400)}
     missing, chosen = set().union(*held.values()), []
     while missing:
         chosen.append(max(held, key=lambda seed: len(held[seed] & missing)))
@@ -304,3 +308,7 @@ def is_tree(value):
 
 def assert_close(actual, expected, tolerance=1e-10):
     np.testing.assert_allclose(numbers(actual), numbers(expected), rtol=tolerance, atol=tolerance)
+
+
+if __name__ == "__main__":
+    print("COVERING =", {saveable: find_covering_seeds(saveable) for saveable in (False, True)})

@@ -10,6 +10,7 @@ from samples import notes, told
 import glassfold as gf
 from glassfold.data.columns import CategoryColumn, DateColumn, NumberColumn, infer_column
 from glassfold.data.dates import read_dates
+from glassfold.data.pairs import read_pairs
 from glassfold.data.splits import split
 from glassfold.data.tables import read_table
 from glassfold.data.targets import infer_classes, is_classification
@@ -57,6 +58,16 @@ def test_a_file_reads_the_same_however_it_was_saved(table_of, content):
 
 def test_a_quoted_cell_may_hold_lines_and_quotes(table_of):
     assert table_of('a,b\n"x\n""y"", z",1\n').frame.to_numpy().tolist() == [['x\n"y", z', "1"]]
+
+
+def test_a_line_of_spaces_is_blank(table_of):
+    assert len(table_of(CLEAN.replace("\ntea", "\n   \ntea"))) == 2
+
+
+def test_a_spreadsheets_quotes_come_off_a_pair_and_a_sentences_own_stay():
+    with notes():
+        pairs, _ = read_pairs(['"Say ""no""."\t"Nein."', '"Yes," he said.\tJa.'])
+    assert [pair[:2] for pair in pairs] == [('Say "no".', '"Nein."'), ('"Yes," he said.', "Ja.")]
 
 
 def test_an_apostrophe_is_no_quote(table_of):

@@ -26,6 +26,8 @@ def test_every_node_has_a_rule_a_file_tag_and_a_place_in_the_strategy():
     generated = set().union(*(kinds(case(seed).net) for seed in covering_seeds()))
     over_time = {"sum over time", "max over time", "softmax over time"}
     assert generated == node_classes() | over_time
+    saveable = set().union(*(kinds(case(seed, True).net) for seed in covering_seeds(True)))
+    assert saveable == generated - {"custom"}
     assert set(reference.RULES) == node_classes() == {*NODES, "custom"}
 
 

@@ -101,7 +101,8 @@ def check_explanations(
 
 def check(problem: Problem, name: str, method: Method, seed: int) -> Checks:
     random = np.random.default_rng(whole_number("seed", seed, least=0))
-    index, real, curves = np.array(problem.index), {}, []
+    index, curves = np.array(problem.index), []
+    real: dict[int, Any] = {}  # by row: its players, and their scores
     for part in scored(problem, method):
         rows, players = part.batch.rows, _players(problem, part.batch)
         index[rows] = part.found.index[: len(rows)]

@@ -11,6 +11,7 @@ from typing import Any, final
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import Partial
 
 from glassfold.attribution.backward import Backward, floats, steered
@@ -57,7 +58,7 @@ class DeepLift(Backward):
 
 def _rescale(node: Any, rows: Rows, b: Any, x: Any, fb: Any, fx: Any) -> Partial:
     """The slope of the chord. The derivative stands in where rounding cannot tell them apart."""
-    epsilon, run, rise = jnp.finfo(x.dtype).eps, x - b, fx - fb
+    epsilon, run, rise = float(np.finfo(x.dtype).eps), x - b, fx - fb
     slope = jax.jvp(lambda x: node.apply(x, rows), (x,), (jnp.ones_like(x),))[1]
     slope = jnp.where(jnp.isfinite(slope), slope, 0)
     fits = jnp.abs(slope * run - rise) <= 4 * epsilon * (jnp.abs(fx) + jnp.abs(fb))

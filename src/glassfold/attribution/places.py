@@ -57,7 +57,7 @@ def resolve(net: Network, where: Any) -> Path:
 def _numbered(net: Network, number: Any, at: Path) -> Path:
     path: Path = ()
     while isinstance(net, Named) and at:
-        net, path = net.body, (*path, net.name)
+        path, net = (*path, net.name), net.body
     count = len(net.parts) if 0 in net.parts else 1
     if not isinstance(number, int) or not -count <= number < count:
         raise GlassfoldError(f"{spell(at)} has no part {number!r}: they run from 0 to {count - 1}.")

@@ -89,7 +89,7 @@ class Scored:
     def errors(self) -> Value:
         return jax.tree.map(lambda v: np.sqrt(v) if _is_float(v) else v, self.found.variance)
 
-    def by_feature(self, problem: Problem, values: Any) -> list[NDArray[np.float64]]:
+    def by_feature(self, problem: Problem, values: Any) -> list[NDArray[Any]]:
         """For each real row, the sum of the values over each feature's entries."""
         dom, count = problem.net.dom, len(self.batch.rows)
         features, entries = self.batch.features(dom)[:count], flat(dom, values)[:count]

@@ -113,10 +113,7 @@ def _through(node: Primitive | Combinator, x: Value, scope: Scope) -> Value:
                 wires += atoms(walk(node.boxes[box], given, scope.at(node.names[box], call)))
             return map_atoms(wires.__getitem__, node.result)
         case Map():
-            container, context = split_context(x)
-            live, refill = live_places(container), lambda ys: replace(container, values=ys)
-            with scope.at("each").inside(_items, refill) as inner:
-                return refill(_at_each(node.each, container.values, context, live, inner))
+            return _map(node, x, scope.at("each"))
         case Scan():
             with scope.at("cell").inside(_items, lambda ys: Padded(ys, x[1].lengths)) as inner:
                 return _scan(node, x, inner)
@@ -137,6 +134,13 @@ def _filled(net: Network, values: Value, live: Any) -> Value:
 
 def _items(container: Padded | TreeValue) -> Value:
     return container.values
+
+
+def _map(node: Map, x: Value, scope: Scope) -> Value:
+    container, context = split_context(x)
+    with scope.inside(_items, lambda ys: replace(container, values=ys)) as inner:
+        values = _at_each(node.each, container.values, context, live_places(container), inner)
+    return replace(container, values=values)
 
 
 def _at_each(

@@ -17,6 +17,7 @@ from glassfold.data.words import Vocabulary
 from glassfold.errors import GlassfoldError, choose, counted
 
 _INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u200b\ufeff"))
+_QUOTED = re.compile(r'"(?:[^"]|"")*"')
 _WORD = re.compile(r" ?(?:\w+(?:['’-]\w+)*|\S)")
 
 
@@ -31,6 +32,21 @@ def tidy(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).translate(_INVISIBLE).split())
 
 
+def _cells(lines: list[str], name: str) -> list[list[str]]:
+    """A quote is text, unless a spreadsheet clearly put it there: round every cell of the file, or
+    round a cell whose own quotes are doubled."""
+    rows = [line.split("\t") for line in lines]
+    filled = [cell for row in rows for cell in row if cell.strip()]
+    is_all = len(filled) > 4 and all(map(_QUOTED.fullmatch, filled))
+
+    def is_quoted(cell: str) -> bool:
+        return bool(_QUOTED.fullmatch(cell)) and (is_all or '""' in cell[1:-1])
+
+    if count := sum(map(is_quoted, filled)):
+        note(f"Took a spreadsheet's quotes off {counted(count, 'cell')} of {name}.")
+    return [[tidy(c[1:-1].replace('""', '"') if is_quoted(c) else c) for c in row] for row in rows]
+
+
 def read_sources(data: Any) -> tuple[list[str], str]:
     """What stands before any tab, on every line: a blank line is an empty source."""
     lines, name = read_lines(data)
@@ -38,20 +54,20 @@ def read_sources(data: Any) -> tuple[list[str], str]:
         lines.pop()
     if not lines:
         raise GlassfoldError(f"{name} is empty: it holds no sources.")
-    return [tidy(line.split("\t")[0]) for line in lines], name
+    return [source for source, *_ in _cells(lines, name)], name
 
 
 def read_pairs(data: Any) -> tuple[list[Pair], str]:
     lines, name = read_lines(data)
     pairs, longer = [], []
-    for number, line in enumerate(lines, start=1):
+    for number, (line, cells) in enumerate(zip(lines, _cells(lines, name), strict=True), start=1):
         if not line.strip():
             continue
         if "\t" not in line:
             raise GlassfoldError(
                 f"Line {number} of {name} has no tab. Each line is a source, a tab and its target."
             )
-        source, target, *rest = map(tidy, line.split("\t"))
+        source, target, *rest = cells
         pairs.append(Pair(source, target, number))
         longer += [number] * any(rest)
     if longer:

@@ -104,7 +104,8 @@ def _from_file(path: PathLike, only_numbers: bool) -> tuple[pd.DataFrame, str]:
         raise GlassfoldError(f"{path} is not a well-formed table: {error}.") from None
     if not records:
         raise GlassfoldError(f"The table in {path} is empty: the file has no rows.")
-    if only_numbers and all(map(looks_numeric, first := records[0][1])):
+    first = records[0][1][: _filled_width(records[0][1])]
+    if only_numbers and 2 * sum(map(looks_numeric, first)) > len(first):
         if len(first) > 1 and first == [str(i) for i in range(len(first))]:
             note(f"The first row of {path} only numbers the columns, so it was taken as a header.")
             del records[0]
@@ -132,7 +133,7 @@ def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
         if reader.line_num > done + 1:
             _check_quotes(lines[done : reader.line_num], delimiter, done + 1)
         cells, done = [cell.strip() for cell in row], reader.line_num
-        if any(cells) or row == [""]:  # a lone "" is the missing cell of a one-column table
+        if any(cells) or lines[done - 1].strip() == '""':  # the missing cell of a one-column table
             yield done, cells
 
 

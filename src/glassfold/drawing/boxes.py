@@ -22,6 +22,7 @@ from glassfold.drawing.text import is_one_layer, title_of
 from glassfold.errors import counted
 
 BORDER = -1
+_MOST_LABELS = 8
 # By trail and side, each wire's relevance at each step of the innermost scheme.
 Relevance = Callable[[str, Side], list[Any] | None]
 
@@ -55,7 +56,11 @@ class Box:
 
 
 def _types(type_: Type) -> list[str]:
-    return [str(atom) for atom in atoms(type_)]
+    """Of very many wires, as from a wide table, only the first few are labelled."""
+    labels = [str(atom) for atom in atoms(type_)]
+    if len(labels) <= _MOST_LABELS:
+        return labels
+    return [*labels[:2], *[""] * (len(labels) - 3), f"{len(labels)} in all"]
 
 
 @final
@@ -87,7 +92,7 @@ class Viewer:
             return box
         inner = replace(self, depth=self.depth - 1)
         if isinstance(node, Named):
-            node, trail = node.body, onward(trail, node.name)
+            trail, node = onward(trail, node.name), node.body
             # A scheme's own name is on its scan, so opening it costs no depth.
             is_scheme = any(isinstance(p, Scan | Unfold | TreeFold) for p in node.parts.values())
             inner = self if is_scheme and node.weight_count else inner

@@ -41,7 +41,7 @@ def deploy(deployment: Deployment, path: PathLike) -> float | None:
 
     check_writable(path)
     net, target, greedy = deployment.net, deployment.target, deployment.greedy
-    described = {"classes": target.values()} if isinstance(target, Classes) else {}
+    described: dict[str, Any] = {"classes": target.values()} if isinstance(target, Classes) else {}
     described |= {"target": target.name} if isinstance(target, Classes | Quantity) else {}
     content = exported(
         net,

@@ -216,7 +216,7 @@ class ForecastTask(Task):
             )
 
         def unusable(row: int) -> str | None:
-            have = f"it has {counted(earlier[row], 'step')} before it, and needs {self.window}"
+            have = f"it has {counted(int(earlier[row]), 'step')} before it, and needs {self.window}"
             return have if earlier[row] < self.window else None
 
         return Subject(
@@ -226,7 +226,9 @@ class ForecastTask(Task):
             picture,
             "a window with every reading at its training median, and no season",
             typical,
-            Window(columns, [f"{counted(-lag, 'step')} before" for lag in lags], joint=", "),
+            Window(
+                columns, [f"{counted(-lag, 'step')} before" for lag in lags.tolist()], joint=", "
+            ),
             preprocessing="standardise",
             unusable=unusable,
         )

@@ -192,7 +192,8 @@ class Explainer:
         )
 
     def overall(self, positions: NDArray[Any]) -> Reasons:
-        picture, sums, indices = self.subject.overall, defaultdict(list), set()
+        picture, indices = self.subject.overall, set()
+        sums: dict[str, list[float]] = defaultdict(list)
         totals: Any = defaultdict(float) if picture is None else 0.0
         for row in self._rows(positions):
             indices.add(row.output_index)
@@ -293,7 +294,7 @@ class Explainer:
                     yield _Row(
                         int(positions[row]),
                         scores[i],
-                        errors and errors[i],
+                        errors[i] if errors else None,
                         int(found.index[i]),
                         sums,
                     )

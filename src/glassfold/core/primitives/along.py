@@ -5,6 +5,7 @@ from typing import Any, final
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from glassfold.core.values import Padded, Value, live_places, select
 
@@ -31,7 +32,7 @@ class Along(eqx.Module):
     def lowest_padding(self, x: Value) -> Any:
         """The values with the lowest finite number as padding. Minus infinity would breed NaN."""
         values = self.values(x)
-        return self.masked(values, jnp.full_like(values, jnp.finfo(values.dtype).min))
+        return self.masked(values, jnp.full_like(values, np.finfo(values.dtype).min))
 
     def spread(self, reduced: jax.Array) -> jax.Array:
         return jnp.expand_dims(reduced, self.axis)

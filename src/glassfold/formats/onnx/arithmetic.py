@@ -179,7 +179,7 @@ def _last(x: View, axes: list[int]) -> View:
     return last
 
 
-def reduced(at: Call, how: str, x: View, axes: Any, keepdims: bool = True) -> View:
+def reduced(at: Call, how: str, x: View, axes: Any, keepdims: bool = True) -> Any:
     axes = sorted({range(x.ndim)[axis] for axis in axes})
     dropped = [size for axis, size in enumerate(x.shape) if axis not in axes]
     times = [axis for axis in axes if x.is_time(axis)][:1]
@@ -187,7 +187,7 @@ def reduced(at: Call, how: str, x: View, axes: Any, keepdims: bool = True) -> Vi
         if some:
             steps = x.steps if some is times else None
             x = lifted(at.world, reduce(how), [_last(x, some)], [1], is_wide=True, new_steps=steps)
-            x = moved(x, lambda ids, some=some: np.expand_dims(ids, some))  # type: ignore[misc]
+            x = moved(x, lambda ids, some=some: np.expand_dims(ids, some))
     return x if keepdims else moved(x, lambda ids: ids.reshape(dropped))
 
 
@@ -221,7 +221,7 @@ operator("GlobalMaxPool")(lambda at, x: reduced(at, "max", x, range(2, x.ndim)))
 
 
 def _normalising(name: str, log: bool) -> None:
-    def rule(at: Call, x: View, *, axis: int | None = None) -> View:
+    def rule(at: Call, x: View, *, axis: int | None = None) -> Any:
         is_old = at.world.opset < 13  # then it spans all the axes from this one on
         first = range(x.ndim)[(1 if is_old else -1) if axis is None else axis]
         axes = list(range(first, x.ndim)) if is_old else [first]

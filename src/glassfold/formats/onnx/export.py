@@ -71,7 +71,7 @@ def _inputs(g: Builder, type_: Type, name: str, axes: tuple[str, ...], lengths: 
     values = _inputs(g, type_.item, name + "_item" * is_nested, inner, lengths)
     children = [g.input(f"{name}_children", (*inner, 2), WHOLE)] if isinstance(type_, Tree) else []
     sizes = g.input(f"{name}_lengths", axes, WHOLE) if lengths else None
-    container: Any = (TreeValue if children else Padded)(values, *children, sizes)
+    container = TreeValue(values, children[0], sizes) if children else Padded(values, sizes)
     live = container.lengths and _live_at(g, container, len(axes))
     return replace(container, values=g.select(live, values))  # the padding may hold anything
 

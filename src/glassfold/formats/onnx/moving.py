@@ -103,7 +103,7 @@ def _split(
     sizes = split if given is None else wholes(given, "sizes")
     sizes = sizes or [math.ceil(x.shape[axis] / len(at.wanted))] * len(at.wanted)
     parts = np.split(x.ids, np.cumsum(sizes[:-1], dtype=int), axis)
-    return [moved(x, lambda _, part=part: part) for part in parts]  # type: ignore[misc]
+    return [moved(x, lambda _, part=part: part) for part in parts]
 
 
 @operator("Gather", takes_tokens=True)
@@ -151,5 +151,5 @@ def _pad(
             x = concat(at, before, x, after, axis=axis)
         else:
             places = np.pad(np.arange(x.shape[axis]), sides, mode)
-            x = moved(x, lambda ids, places=places, axis=axis: np.take(ids, places, axis))  # type: ignore[misc]
+            x = moved(x, lambda ids, places=places, axis=axis: np.take(ids, places, axis))
     return x

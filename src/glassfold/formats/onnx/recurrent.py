@@ -97,7 +97,8 @@ def _cell(at: Call, architecture: Architecture, layers: dict[str, Any], inputs: 
         if not isinstance(node, Dense):
             return node
         (name,) = layers.keys() & set(path)
-        return dense(*layers[name], at.world.dtype)
+        weight, bias = layers[name]
+        return dense(weight, bias, at.world.dtype)
 
     assert architecture.state is not None
     return rewrite(
@@ -127,10 +128,10 @@ def _recurrent(at: Call, make: Maker, states: int, given: Any, direction: str, l
         own = [
             np.zeros(units) if s is None else moved(s, lambda a, side=side: a[:, side])
             for s in starts
-        ]  # type: ignore[misc]
-        y = _scanned(at, _showing_state(cell) if shows_c else cell, reverse, x, own * has_start)
-        outputs.append(moved(y, lambda ids: ids[:, :, None, :units]))
-        lasts.append(moved(y, lambda ids, end=-(not reverse): ids[:, end, None]))  # type: ignore[misc]
+        ]
+        ys = _scanned(at, _showing_state(cell) if shows_c else cell, reverse, x, own * has_start)
+        outputs.append(moved(ys, lambda ids: ids[:, :, None, :units]))
+        lasts.append(moved(ys, lambda ids, end=-(not reverse): ids[:, end, None]))
     y = concat(at, *outputs, axis=2) if at.wanted[0] else None
     last = concat(at, *lasts, axis=1) if any(at.wanted[1:]) else None
     order = ((0, 1, 2, 3), (0, 1, 2)) if layout else ((1, 2, 0, 3), (1, 0, 2))
@@ -138,7 +139,7 @@ def _recurrent(at: Call, make: Maker, states: int, given: Any, direction: str, l
         last
         and moved(last, lambda ids, i=i: ids[..., i * units :][..., :units].transpose(order[1]))
         for i in range(1 + shows_c)
-    ]  # type: ignore[misc]
+    ]
     return [y and moved(y, lambda ids: ids.transpose(order[0])), *parts]
 
 
@@ -160,7 +161,7 @@ def _scanned(at: Call, cell: Network, reverse: bool, x: View, starts: list[Any])
             ys = scan(cell, reverse=reverse)(state if len(state) > 1 else state[0], sequence)[1]
         else:
             ys = map_accum(cell, reverse=reverse)(sequence)
-        return ys if is_free else as_array(ys, x.shape[1])  # type: ignore[no-any-return]
+        return ys if is_free else as_array(ys, x.shape[1])
 
     steps = x.steps if x.is_time(1) else None
     return lifted(at.world, run, [x, *starts], [2] + [1] * len(starts), new_steps=steps)

@@ -85,7 +85,7 @@ class View:
 Operand: TypeAlias = "View | NDArray[Any]"
 
 
-def moved(x: Any, function: Callable[[Any], Any]) -> Any:
+def moved(x: Any, function: Callable[..., Any]) -> Any:
     if not isinstance(x, View):
         return function(x)
     ids = np.asarray(function(x.ids))
@@ -203,7 +203,7 @@ def _lifted(
         inner = array.shape[array.ndim - core :]
         return np.broadcast_to(array, outer + inner).reshape(-1, *inner)
 
-    operands = [moved(x, lambda a, c=c: listed(a, c)) for x, c in zip(operands, cores, strict=True)]  # type: ignore[misc]
+    operands = [moved(x, lambda a, c=c: listed(a, c)) for x, c in zip(operands, cores, strict=True)]
     if new_steps:
         operands[0] = moved(operands[0], lambda ids: ids[:, 0])
     views = [x for x in operands if isinstance(x, View)]
