@@ -15,7 +15,7 @@ from glassfold.core.entries import arrays, as_numbers, flat, live_entries, over
 from glassfold.core.packing import Ragged, Store, pack, size
 from glassfold.core.precision import DOUBLE, Float
 from glassfold.core.running import dtype_for
-from glassfold.core.term import Network
+from glassfold.core.term import Network, check_built
 from glassfold.core.types import Array, Seq, Token, Tree, Type, atoms
 from glassfold.core.values import Value, is_traced
 from glassfold.errors import GlassfoldError, counted
@@ -63,8 +63,7 @@ class Problem:
         groups: Any = None,
         output: Any = None,
     ) -> "Problem":
-        if not isinstance(net, Network):
-            raise GlassfoldError(f"Only a network is explained, not a {type(net).__name__}.")
+        check_built(net, "explained")
         if is_traced((net, xs)):
             raise GlassfoldError(
                 "An explanation is compiled already: call it outside jit and grad."
@@ -159,9 +158,8 @@ def _beside(dom: Type, xs: Store, given: Value, what: str) -> Store:
         except GlassfoldError:
             raise GlassfoldError(f"{what} must be shaped like the input. {error}") from None
     if size(store) not in (1, size(xs)):
-        raise GlassfoldError(
-            f"{what} must be shaped like the input: {counted(size(xs), 'example')}, or one for all."
-        )
+        hint = " To average over several, give them as the background." * ("baseline" in what)
+        raise GlassfoldError(f"{what} has {size(store):,} examples for {size(xs):,}.{hint}")
     _check_alike(xs, store, what)
     return store
 

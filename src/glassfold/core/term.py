@@ -286,6 +286,16 @@ def check_term(candidate: object) -> Term:
     raise GlassfoldError(f"Expected a layer or a network, not a {type(candidate).__name__}.{hint}")
 
 
+def check_built(candidate: object, verb: str) -> Network:
+    if isinstance(candidate, Network):
+        return candidate
+    hint = " Call .init(input_type) first." if isinstance(candidate, Architecture) else ""
+    hint = " Use its .net, or its own method." if hasattr(candidate, "net") else hint
+    raise GlassfoldError(
+        f"Only a network is {verb}, and this is of type {type(candidate).__name__}.{hint}"
+    )
+
+
 def label_of(term: Term) -> str:
     return term.name if isinstance(term, Architecture) else term.label
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from glassfold.core.term import Network
+from glassfold.core.term import Network, check_built
 from glassfold.errors import GlassfoldError, require_extra
 from glassfold.files import PathLike, check_writable, write_atomically
 
@@ -19,10 +19,7 @@ def to_onnx(
     require_extra("onnx", "onnx")
     from glassfold.formats.onnx.export import exported
 
-    if not isinstance(net, Network):
-        raise GlassfoldError(
-            f"gf.to_onnx takes a network and then a path, not {type(net).__name__}."
-        )
+    check_built(net, "exported")
     check_writable(path)
     write_atomically(path, exported(net, lengths=lengths, greedy=greedy))
 

@@ -89,7 +89,7 @@ def needed_nodes(graph: onnx.GraphProto) -> tuple[list[Node], Counter[str]]:
     for proto in reversed(graph.node):
         if any(reads[name] for name in proto.output if name):
             is_standard = proto.domain in ("", "ai.onnx")
-            kind = proto.op_type if is_standard else f"{proto.domain}.{proto.op_type}"
+            kind = str(proto.op_type) if is_standard else f"{proto.domain}.{proto.op_type}"
             attributes = {attribute.name: _attribute(attribute) for attribute in proto.attribute}
             nodes.append(Node(kind, list(proto.input), list(proto.output), attributes, proto))
             reads.update(filter(None, proto.input))
