@@ -67,13 +67,15 @@ def linear_map(
     (x, y), (held_x, held_y) = train, validation
     is_quick = x.size * math.sqrt(target.outputs) < _QUICK
     classifier = LogisticRegression(max_iter=500 if is_quick else 100, warm_start=True)
+    has_alpha = "alpha" in classifier.get_params()  # it replaces C from scikit-learn 1.10 on
     best, least = None, math.inf
     for penalty in _PENALTIES if is_quick else (1.0,):
         if isinstance(target, Classes):
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", ConvergenceWarning)  # the limit is deliberate
                 warnings.simplefilter("ignore", UserWarning)  # "this may be regression"
-                classifier.set_params(C=1 / penalty).fit(x, y)
+                strength = {"alpha": penalty} if has_alpha else {"C": 1 / penalty}
+                classifier.set_params(**strength).fit(x, y)
             transition = _logits(classifier, target.outputs)
         else:
             ridge = Ridge(penalty).fit(x.astype(float), outputs.standardised(target, y))

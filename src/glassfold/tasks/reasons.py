@@ -1,7 +1,7 @@
 """A model's explanation in the user's terms: of one row, or as a ranking over a file."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, final
@@ -28,6 +28,7 @@ from glassfold.tasks.subject import Subject
 from glassfold.training.progress import progress_bar
 
 MOST_LINES = 20
+DAMPING = 5  # added to a word's count, so that one occurrence cannot rank it first
 CHECKED_ROWS = MOST_BASELINES = 100
 
 
@@ -194,6 +195,7 @@ class Explainer:
     def overall(self, positions: NDArray[Any]) -> Reasons:
         picture, indices = self.subject.overall, set()
         sums: dict[str, list[float]] = defaultdict(list)
+        counts: Counter[str] = Counter()
         totals: Any = defaultdict(float) if picture is None else 0.0
         for row in self._rows(positions):
             indices.add(row.output_index)
@@ -205,10 +207,13 @@ class Explainer:
             own = self.subject.picture(row.position)
             for (name, _), score in zip(own.features(), _gathered(own, row.scores), strict=True):
                 totals[name] += abs(score)
+                counts[name] += 1
         if picture is None:
             picture = Columns([Feature(name) for name in totals], is_signed=False)
-            totals = np.array([*totals.values()])
-        means, features = totals / len(positions), picture.features()
+            means = np.array([total / (counts[word] + DAMPING) for word, total in totals.items()])
+        else:
+            means = totals / len(positions)
+        features = picture.features()
         figures: dict[str, Any] = {key: float(np.mean(v)) if v else None for key, v in sums.items()}
         figures["residual"] = max(sums["residual"], key=abs, default=None)
         meanings = self.subject.outputs.meanings

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from glassfold.core.term import Network, check_built
-from glassfold.errors import GlassfoldError, require_extra
+from glassfold.errors import require_extra
 from glassfold.files import PathLike, check_writable, write_atomically
 
 
