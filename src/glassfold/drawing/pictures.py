@@ -27,7 +27,7 @@ class Feature(NamedTuple):
 class Picture(abc.ABC):
     @property
     def parts(self) -> Sequence[str]:
-        """The further outputs that this input has, each with scores of its own."""
+        """The names of this input's outputs from 1 on, each with scores of its own."""
         return ()
 
     @abc.abstractmethod

@@ -161,15 +161,9 @@ class Explainer:
 
     def one(self, position: int) -> Reasons:
         picture = self.subject.picture(position)
-        (row,) = self._rows(np.array([position]))
-        outputs = list(range(1, len(picture.parts) + 1))
-        parts = (
-            sorted(
-                self._rows(np.full(len(outputs), position), outputs), key=lambda r: r.output_index
-            )
-            if outputs
-            else []
-        )
+        outputs = list(range(1 + len(picture.parts))) if picture.parts else None
+        found = self._rows(np.full(1 + len(picture.parts), position), outputs)
+        row, *parts = sorted(found, key=lambda part: part.output_index)
         scores, by_part = (
             _gathered(picture, row.scores),
             [_gathered(picture, p.scores) for p in parts],
