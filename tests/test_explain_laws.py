@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import reference
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from terms import assert_close, case, cases, covering_seeds, numbers
 
 import glassfold as gf
@@ -81,6 +81,7 @@ def test_both_hold_on_terms_that_cover_every_node(check):
 
 @settings(max_examples=settings().max_examples // 2)
 @given(cases())
+@example(case(2415))  # a maximum whose operand XLA computes twice
 def test_shapley_values_and_integrated_gradients_add_up_too(c):
     net = explainable(c)
     baseline = other(c, net.dom, c.x)

@@ -42,7 +42,7 @@ def twins(request, torch):
         weights = np.array(weights).transpose(axes if weights.ndim == 4 else None).copy()
         weights = weights if weights.ndim == 4 else weights.T.reshape(parameter.shape)
         parameter.data = torch.tensor(weights)
-    return net, model, RANDOM.normal(size=(2, 5, *shape)), lambda x: np.transpose(x, axes)
+    return net, model, RANDOM.normal(size=(2, 16, *shape)), lambda x: np.transpose(x, axes)
 
 
 @pytest.mark.parametrize(
@@ -60,13 +60,19 @@ def test_the_scores_match_captums(twins, torch, method, peer, takes_baseline):
     net, model, (xs, baselines), laid_out = twins
     ours, theirs = {}, {"n_steps": 64} if method == "integrated_gradients" else {}
     if takes_baseline:
-        baselines = baselines * (xs.ndim == 2)  # past max pooling, Captum adds up only from zeros
+        baselines = baselines * (np.arange(len(xs)) % 2).reshape(-1, *[1] * (xs.ndim - 1))
         ours["baseline"], theirs["baselines"] = baselines, torch.tensor(laid_out(baselines))
     inputs = torch.tensor(laid_out(xs), requires_grad=True)
     expected = getattr(attr, peer)(model).attribute(inputs, target=1, **theirs).detach()
     with notes():  # quadrature over ReLUs leaves a residual, on both sides
         found = gf.explain(net, xs, method, output=1, batch=True, **ours).scores
-    np.testing.assert_allclose(laid_out(found), expected, rtol=1e-5, atol=1e-7)
+    is_right = np.ones(len(xs), bool)
+    if method == "deeplift":  # past max pooling, Captum often misses its own sum
+        gaps = (net.batch(xs) - net.batch(baselines))[:, 1]
+        is_right = np.isclose(expected.flatten(1).sum(1), gaps, rtol=0, atol=1e-9)
+        np.testing.assert_allclose(found.reshape(len(xs), -1).sum(1), gaps, rtol=0, atol=1e-9)
+    assert is_right.sum() >= (len(xs) if xs.ndim == 2 else 3)
+    np.testing.assert_allclose(laid_out(found)[is_right], expected[is_right], rtol=1e-5, atol=1e-7)
 
 
 def test_on_an_lstm_that_adds_or_subtracts_the_scores_are_the_true_contributions():

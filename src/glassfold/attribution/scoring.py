@@ -115,7 +115,8 @@ def scored(problem: Problem, method: Method, warns: bool = True) -> Iterator[Sco
         entries = flat(net.dom, found.scores)
         if not has_fixed_size(net.dom):
             entries = np.where(live_entries(net.dom, batch.x), entries, 0)
-        total = entries.sum(1, dtype=np.float64)
+        with np.errstate(invalid="ignore"):  # `_check` reports it
+            total = entries.sum(1, dtype=np.float64)
         _check(problem, batch, found, total)
         residual = None
         if method.promises_sum:

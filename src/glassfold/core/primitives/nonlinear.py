@@ -1,5 +1,6 @@
 """The four families that are not affine: pointwise, product, max and softmax."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, final
 
@@ -110,6 +111,19 @@ class Product(Primitive):
         return gate * signal
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _maximum(x: jax.Array, axis: int) -> jax.Array:
+    return x.max(axis)
+
+
+@_maximum.defjvp
+def _through_the_winner(axis: int, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """JAX's own rule finds the winner by equality. XLA may compute `x` twice and round it
+    differently, and then that rule finds none and divides by zero."""
+    (x,), (change,) = primals, tangents
+    return x.max(axis), jnp.where(Along(axis, False).winner(x), change, 0).sum(axis)
+
+
 @final
 class Max(Primitive):
     """The maximum along an axis, or over time. An empty sequence gives zeros."""
@@ -124,7 +138,7 @@ class Max(Primitive):
 
     def apply(self, x: Value, rows: Rows) -> Value:
         along = Along.of(self, x)
-        greatest = along.lowest_padding(x).max(along.axis)
+        greatest = _maximum(along.lowest_padding(x), along.axis)
         return select(None if along.lengths is None else along.lengths > 0, greatest)
 
 
