@@ -15,7 +15,7 @@ from glassfold.core.entries import arrays, as_numbers, flat, live_entries, over
 from glassfold.core.packing import Ragged, Store, pack, size
 from glassfold.core.precision import DOUBLE, Float
 from glassfold.core.running import dtype_for
-from glassfold.core.term import Network, check_built
+from glassfold.core.term import Network, check_network
 from glassfold.core.types import Array, Seq, Token, Tree, Type, atoms
 from glassfold.core.values import Value, is_traced
 from glassfold.errors import GlassfoldError, counted
@@ -63,7 +63,7 @@ class Problem:
         groups: Any = None,
         output: Any = None,
     ) -> "Problem":
-        check_built(net, "explained")
+        check_network(net)
         if is_traced((net, xs)):
             raise GlassfoldError(
                 "An explanation is compiled already: call it outside jit and grad."

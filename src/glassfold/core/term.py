@@ -286,14 +286,12 @@ def check_term(candidate: object) -> Term:
     raise GlassfoldError(f"Expected a layer or a network, not a {type(candidate).__name__}.{hint}")
 
 
-def check_built(candidate: object, verb: str) -> Network:
-    if isinstance(candidate, Network):
-        return candidate
-    hint = " Call .init(input_type) first." if isinstance(candidate, Architecture) else ""
-    hint = " Use its .net, or its own method." if hasattr(candidate, "net") else hint
-    raise GlassfoldError(
-        f"Only a network is {verb}, and this is of type {type(candidate).__name__}.{hint}"
-    )
+def check_network(net: object) -> Network:
+    if not isinstance(net, Network):
+        hint = ": call .init(input_type) on it first" if hasattr(net, "init") else ""
+        hint = ": use its .net, or its own method" if hasattr(net, "net") else hint
+        raise GlassfoldError(f"Expected a network, not {type(net).__name__}{hint}.")
+    return net
 
 
 def label_of(term: Term) -> str:

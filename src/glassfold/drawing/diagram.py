@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, final
 
 from glassfold.attribution.inside import Inside, inspect, wire_relevance
-from glassfold.core.term import Network, check_built
+from glassfold.core.term import Network, check_network
 from glassfold.core.values import Value
 from glassfold.drawing import layout
 from glassfold.drawing.boxes import Box, Viewer
@@ -59,7 +59,7 @@ def draw(
     shows that many steps of each scan one after another. With an input `x`, the wires are coloured
     by relevance, and `method`, `baseline` and `output` are as for `gf.inspect`.
     """
-    check_built(net, "drawn")
+    check_network(net)
     if explained and x is None:
         raise GlassfoldError(f"The option {min(explained)} needs an input to colour the wires by.")
     return drawn(net, None if x is None else inspect(net, x, **explained), depth, unroll)

@@ -20,19 +20,12 @@ from glassfold.core.precision import computing_in, handed_over
 from glassfold.core.primitives.weighted import Dense, precision_of
 from glassfold.core.recursion import ana
 from glassfold.core.running import dtype_for
-from glassfold.core.term import Network
+from glassfold.core.term import Network, check_network
 from glassfold.core.values import Value
 from glassfold.errors import GlassfoldError
 
 # The paper keeps the learning rate in the loss, so its update is T − ∇.
 _PLAIN_DESCENT = optax.sgd(1.0)
-
-
-def check_network(net: object) -> Network:
-    if not isinstance(net, Network):
-        hint = ": call .init(input_type) on it first" if hasattr(net, "init") else ""
-        raise GlassfoldError(f"Expected a network, not {type(net).__name__}{hint}.")
-    return net
 
 
 def feed(net: Network, x: Value) -> list[Value]:

@@ -18,11 +18,10 @@ from glassfold.core.combinators import Map, Named
 from glassfold.core.packing import Store, pack, size
 from glassfold.core.precision import computing_in
 from glassfold.core.primitives.weighted import precision_of
-from glassfold.core.term import Network
+from glassfold.core.term import Network, check_network
 from glassfold.core.values import Value
 from glassfold.errors import GlassfoldError, GlassfoldWarning, counted, whole_number
 from glassfold.training import steps
-from glassfold.training.backprop import check_network
 from glassfold.training.mode import Statistics, statistics_of, with_statistics
 from glassfold.training.objectives import OBJECTIVES, Objective, objective_for
 from glassfold.training.progress import progress_bar

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from glassfold.core.term import Network, check_built
+from glassfold.core.term import Network, check_network
 from glassfold.errors import require_extra
 from glassfold.files import PathLike, check_writable, write_atomically
 
@@ -19,7 +19,7 @@ def to_onnx(
     require_extra("onnx", "onnx")
     from glassfold.formats.onnx.export import exported
 
-    check_built(net, "exported")
+    check_network(net)
     check_writable(path)
     write_atomically(path, exported(net, lengths=lengths, greedy=greedy))
 
