@@ -16,7 +16,7 @@ from glassfold.data.frequency import Frequency
 from glassfold.data.history import History
 from glassfold.data.notes import note
 from glassfold.data.series import Clock, Series, regular, tamed, wild_jump
-from glassfold.data.tables import read_table
+from glassfold.data.tables import Table, read_table
 from glassfold.data.targets import Quantity
 from glassfold.drawing.pictures import Window
 from glassfold.errors import GlassfoldError, counted, whole_number
@@ -171,10 +171,10 @@ class ForecastTask(Task):
         return replace(self, margins=tuple(margins.tolist())), net
 
     def examples(self, data: Any) -> Examples:
-        return self._scored(self._read(data))
+        return self._scored(self._series(read_table(data)))
 
     def predict(self, net: Network, data: Any) -> Predictions:
-        series = self._with_memory(self._read(data).up_to_last_target())
+        series = self._with_memory(self._series(read_table(data)).up_to_last_target())
         if len(series) < self.window:
             raise self._too_short(series, self.window)
         stop, horizon = np.array([series.stop]), len(self.margins)
@@ -195,8 +195,9 @@ class ForecastTask(Task):
 
     def subject(self, net: Network, data: Any) -> Subject:
         """A row's forecast is from the rows before it, so its own target may be blank."""
-        positions = self.frequency.positions(self.clock.times(read_table(data)))
-        series = self._with_memory(self._read(data))
+        table = read_table(data)
+        positions = self.frequency.positions(self.clock.times(table))
+        series = self._with_memory(self._series(table))
         rows, count = self._rows(self._cleaned(series, keep_from=-math.inf)), len(self.readings)
         earlier, lags = positions - series.start, np.arange(-self.window, 0)
         columns = [reading.name for reading in self.readings] + ["calendar"] * bool(self.cycles)
@@ -254,8 +255,8 @@ class ForecastTask(Task):
         calendar = [(self.clock.name, f"its place in the {' and '.join(self.cycles)}")]
         return [(reading.name, window) for reading in self.readings] + calendar * bool(self.cycles)
 
-    def _read(self, data: Any) -> Series:
-        table, names = read_table(data), [reading.name for reading in self.readings]
+    def _series(self, table: Table) -> Series:
+        names = [reading.name for reading in self.readings]
         table.require([self.clock.name, *names])
         return regular(table, self.clock.times(table), self.frequency, names)
 
