@@ -41,6 +41,11 @@ from glassfold.model.training import train
 from glassfold.training.backprop import Learner, backprop, feed, layer_gradient
 from glassfold.training.fit import fit
 from glassfold.training.mode import training_mode, with_statistics
+from glassfold.verification.bounds import bounds
+from glassfold.verification.claims import in_range, keeps_class, satisfies
+from glassfold.verification.refinement import refines
+from glassfold.verification.regions import around, box
+from glassfold.verification.verify import verify
 
 __all__ = [
     "Architecture",
@@ -60,6 +65,7 @@ __all__ = [
     "activation",
     "alignment",
     "ana",
+    "around",
     "as_sequence",
     "attention",
     "avg_pool",
@@ -67,6 +73,8 @@ __all__ = [
     "bahdanau",
     "batch_norm",
     "bidirectional",
+    "bounds",
+    "box",
     "cata",
     "check_explanations",
     "concat",
@@ -89,7 +97,9 @@ __all__ = [
     "graph",
     "gru",
     "identity",
+    "in_range",
     "inspect",
+    "keeps_class",
     "layer",
     "layer_gradient",
     "lenet5",
@@ -105,11 +115,13 @@ __all__ = [
     "pull_erosion",
     "recursive",
     "reduce",
+    "refines",
     "relu",
     "reshape",
     "residual",
     "rnn",
     "root",
+    "satisfies",
     "save",
     "scan",
     "separable_conv",
@@ -124,6 +136,7 @@ __all__ = [
     "tree_fold",
     "tree_lstm",
     "unfold",
+    "verify",
     "windows",
     "with_statistics",
     "zip",

@@ -28,6 +28,17 @@ ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="A model file."
 AnyModel = Annotated[Path, typer.Argument(metavar="MODEL", help="A model file, or an .onnx file.")]
 Data = Annotated[Path, typer.Argument(metavar="DATA", help="A data file, or a folder of pictures.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Vary = Annotated[
+    list[str] | None,
+    _option("COLUMN=AMOUNT|any", "How far a number may move, or any for a category. Repeat it."),
+]
+Radius = Annotated[
+    float | None, _option("AMOUNT", "How far every number may move. Pixels run from 0 to 1.")
+]
+Within = Annotated[
+    float | None, _option("AMOUNT", "Claim that a numeric prediction moves by at most this.")
+]
+EXIT_STATUS = {"refuted": 1, "unknown": 3}
 
 
 def _print_version(wanted: bool) -> None:
@@ -64,7 +75,9 @@ def demo(
     train(table, model, TARGET, as_json=as_json)
     tell(f"\nAnd:\n  glassfold report {saved} {data} --out {shlex.quote(str(page))}\n")
     report(model, table, page)
-    tell(f"\nOpen it in a browser. Try next:\n  glassfold explain {saved} {data} --row 1")
+    tell("\nOpen it in a browser. Its last section says what was proved. Try next:")
+    tell(f"  glassfold explain {saved} {data} --row 1")
+    tell(f"  glassfold verify {saved} {data} --row 1 --vary 'mean radius=2'")
 
 
 @app.command()
@@ -99,10 +112,15 @@ def train(
         str | None, _option("NAME|FILE.py:FUNCTION", "The network, such as mlp, cnn or lstm.")
     ] = None,
     epochs: Annotated[int | None, _option("N", "The most passes over the data.")] = None,
+    vary: Vary = None,
+    radius: Radius = None,
     seed: Annotated[int, _option("N", "Decides the split and the weights; 0 by default.")] = 0,
     as_json: Json = False,
 ) -> None:
-    """Train a model, save it, and score it beside its baselines."""
+    """Train a model, save it, and score it beside its baselines.
+
+    With --vary or --radius it is trained to be provable over that variation.
+    """
     check_writable(out, [data, test, validation, (net or "").rpartition(":")[0]])
     import glassfold as gf
 
@@ -121,6 +139,8 @@ def train(
         validation=validation,
         net=net,
         epochs=epochs,
+        vary=vary,
+        radius=radius,
         seed=seed,
     )
     model.save(out)
@@ -217,14 +237,52 @@ def explain(
 
 
 @app.command()
-def report(
-    model: ModelPath, data: Data, out: Annotated[Path, _option("FILE.html", "The file to write.")]
+def verify(
+    model: AnyModel,
+    data: Annotated[Path, typer.Argument(metavar="DATA", help="The rows, or a .vnnlib property.")],
+    row: Annotated[int | None, _option("N", "The row, counted from 1; by default all.")] = None,
+    vary: Vary = None,
+    radius: Radius = None,
+    within: Within = None,
+    timeout: Annotated[float, _option("SECONDS", "For all the rows; 120 by default.")] = 120.0,
+    out: Annotated[
+        Path | None, _option("FILE", "Write a counterexample here: .csv, or .png for a picture.")
+    ] = None,
+    seed: Annotated[int, _option("N", "For the search; 0 by default.")] = 0,
+    as_json: Json = False,
 ) -> None:
-    """Write one HTML file for a reviewer: scores, mistakes and explanations."""
+    """Prove that a prediction holds when its inputs vary, or find an input that breaks it.
+
+    Exits with 1 if anything is refuted, and else with 3 if anything is undecided.
+    """
+    if out is not None:
+        check_writable(out, [model, data])
+    from glassfold.model.bare import opened
+
+    proofs = opened(model).verify(
+        data, row=row, vary=vary, radius=radius, within=within, timeout=timeout, seed=seed
+    )
+    if out is not None and proofs.counterexample is not None:
+        proofs._save_counterexample(out)
+        tell(f"Wrote the counterexample to {out}.")
+    say_result(proofs, as_json)
+    raise typer.Exit(EXIT_STATUS.get(str(proofs.verdict), 0))
+
+
+@app.command()
+def report(
+    model: ModelPath,
+    data: Data,
+    out: Annotated[Path, _option("FILE.html", "The file to write.")],
+    vary: Vary = None,
+    radius: Radius = None,
+    within: Within = None,
+) -> None:
+    """Write one HTML file for a reviewer: scores, mistakes, explanations and proofs."""
     check_writable(out, [model, data])
     from glassfold.model.model import Model
 
-    Model.load(model).report(data, out)
+    Model.load(model).report(data, out, vary=vary, radius=radius, within=within)
     tell(f"Wrote the report to {out}.")
 
 

@@ -27,6 +27,7 @@ def onward(trail: str, key: Key, call: int | None = None) -> str:
 @dataclass(frozen=True)
 class Probe:
     is_on: bool = False
+    is_tapping: bool = True  # if not, a rule reads `nudges` and writes `seen` itself, by its trail
     trail: str = ""
     nudges: dict[str, Value] = field(default_factory=dict)  # by trail and side, as `seen` is
     seen: dict[str, Value] = field(default_factory=dict)
@@ -35,7 +36,7 @@ class Probe:
         return replace(self, trail=onward(self.trail, key, call)) if self.is_on else self
 
     def tap(self, side: Side, value: Value) -> Value:
-        if not (self.is_on and jax.tree.leaves(value)):
+        if not (self.is_on and self.is_tapping and jax.tree.leaves(value)):
             return value
         if (nudge := self.nudges.get(self.trail + side)) is not None:
             value = jax.tree.map(_nudged, value, nudge)

@@ -38,7 +38,7 @@ class Table:
 
     def matches(self, name: str) -> list[str]:
         names = list(self.frame.columns)
-        return [name] if name in names else [n for n in names if _name_key(n) == _name_key(name)]
+        return [name] if name in names else [n for n in names if name_key(n) == name_key(name)]
 
     def column(self, name: str) -> Cells:
         """The column with this name, in any letter case and spacing."""
@@ -56,7 +56,7 @@ class Table:
             )
 
 
-def _name_key(name: str) -> str:
+def name_key(name: str) -> str:
     return key(str(name).replace("_", " "))
 
 

@@ -117,10 +117,30 @@ def heat_map(scores: Scores) -> NDArray[Any]:
 
 def png(pixels: NDArray[Any]) -> str:
     """As a data address."""
+    return "data:image/png;base64," + base64.b64encode(_png_file(pixels)).decode()
+
+
+def compared_png(before: NDArray[Any], after: NDArray[Any]) -> bytes:
+    """Two pictures and their difference side by side, enlarged."""
+    panels = [np.broadcast_to(x, (*x.shape[:2], 3)) for x in (before, after)]
+    panels.append(heat_map((after - before).mean(-1)))
+    joined = np.hstack([np.pad(x, [(1, 1), (1, 1), (0, 0)], constant_values=1) for x in panels])
+    zoom = max(1, 240 // len(joined))
+    return _png_file(joined.repeat(zoom, 0).repeat(zoom, 1))
+
+
+def as_text(pixels: NDArray[Any]) -> list[str]:
+    """A picture for a terminal, at most 36 characters wide. A character is twice as tall."""
+    step, shades = -(-pixels.shape[1] // 36), " .:-=+*#%@"
+    levels = np.clip(pixels.mean(-1)[:: 2 * step, ::step], 0, 1) * (len(shades) - 1)
+    return ["|" + "".join(shades[round(level)] for level in row) + "|" for row in levels]
+
+
+def _png_file(pixels: NDArray[Any]) -> bytes:
     shades = pixels if pixels.shape[-1] == 3 else pixels.mean(-1)
     file = io.BytesIO()
     Image.fromarray(np.round(255 * np.clip(shades, 0, 1)).astype(np.uint8)).save(file, "PNG")
-    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    return file.getvalue()
 
 
 @final

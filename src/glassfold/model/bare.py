@@ -17,17 +17,22 @@ from glassfold.drawing.text import outline
 from glassfold.errors import GlassfoldError
 from glassfold.files import PathLike
 from glassfold.formats.onnx import from_onnx
-from glassfold.model.explainable import Explainable
 from glassfold.model.model import Model, load_either
+from glassfold.model.provable import Provable
 from glassfold.tasks import outputs
 from glassfold.tasks.deployment import Deployment, deploy
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.subject import Outputs, Subject
+from glassfold.tasks.variation import (
+    Leeway,
+    Variation,
+)
+from glassfold.verification.regions import Neighbourhood
 
 
 @final
 @dataclass(frozen=True, eq=False)
-class Bare(Explainable):
+class Bare(Provable):
     net: Network
 
     def predict(
@@ -72,6 +77,14 @@ class Bare(Explainable):
             None if has_tokens else np.zeros((1, *xs.shape[1:])),
             Columns([Feature(name) for name in names], is_signed=False),
         )
+
+    def _leeway(self, variation: Variation | None) -> Leeway:
+        if variation is None:
+            raise GlassfoldError("Say how far each input may move, with --radius AMOUNT.")
+        radius = variation.only_radius("A bare network")
+        if as_numbers(self.net.dom) != self.net.dom:
+            raise GlassfoldError("This network reads tokens. Use gf.verify on it, from Python.")
+        return Leeway(Neighbourhood(radius), [f"each input moves by up to {radius:g}"])
 
     def _examples(self, data: PathLike) -> tuple[Any, list[str] | None]:
         dom = self.net.dom

@@ -53,11 +53,11 @@ class Explainable(abc.ABC):
                 subject, method, options, output, seed, progress if row is None else False
             )
             if row is None:
-                positions = explainer.usable()
+                positions = subject.usable()
                 positions = positions if sample is None else explainer.sampled(positions, sample)
                 reasons = explainer.overall(positions)
             else:
-                positions = np.array([explainer.position_of(row)])
+                positions = np.array([subject.position_of(row)])
                 reasons = explainer.one(int(positions[0]))
             return replace(reasons, checks=explainer.checked(positions)) if check else reasons
 
@@ -76,5 +76,5 @@ class Explainable(abc.ABC):
             return drawn(self.net, None, depth, unroll)
         with keeping_notes():
             explainer = Explainer(self._subject(data))
-            inside = explainer.inside(explainer.position_of(row))
+            inside = explainer.inside(explainer.subject.position_of(row))
         return drawn(explainer.subject.outputs.net, inside, depth, unroll)

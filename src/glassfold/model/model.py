@@ -12,7 +12,7 @@ from glassfold.errors import GlassfoldError
 from glassfold.files import PathLike, check_writable, write_atomically
 from glassfold.formats import model_file
 from glassfold.formats.model_file import MAIN, Contents
-from glassfold.model.explainable import Explainable
+from glassfold.model.provable import NOTHING_VARIES, Provable
 from glassfold.tasks.base import Task
 from glassfold.tasks.deployment import deploy
 from glassfold.tasks.evaluation import Evaluation, evaluate
@@ -20,13 +20,17 @@ from glassfold.tasks.origin import Origin
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.registry import from_json, to_json
 from glassfold.tasks.subject import Subject
+from glassfold.tasks.variation import (
+    Leeway,
+    Variation,
+)
 
 _BASELINE = "baseline."
 
 
 @final
 @dataclass(frozen=True, eq=False, repr=False)
-class Model(Explainable):
+class Model(Provable):
     """What `gf.train` gives. `net` runs from the raw numbers to the target's own units."""
 
     net: Network
@@ -36,6 +40,7 @@ class Model(Explainable):
     _task: Task
     _baselines: Mapping[str, Network]
     _origin: Origin
+    _trained_for: Variation | None
 
     @property
     def task(self) -> str:
@@ -58,13 +63,23 @@ class Model(Explainable):
         with keeping_notes():
             return evaluate(self._task, self.net, self._baselines, self._task.examples(data))
 
-    def report(self, data: Any, path: PathLike) -> None:
-        """Write one HTML file that describes the model, and scores and explains it on `data`."""
+    def report(
+        self,
+        data: Any,
+        path: PathLike,
+        *,
+        vary: Any = None,
+        radius: float | None = None,
+        within: float | None = None,
+    ) -> None:
+        """Write one HTML file that describes the model, and scores, explains and verifies it on
+        `data`. The options are those of `verify`; by default the inputs vary a little."""
         from glassfold.report.page import page  # only this needs Matplotlib
 
         check_writable(path, [data if isinstance(data, str | os.PathLike) else None])
+        variation = Variation.of(vary, radius) or self._trained_for or self._task.usual_variation()
         with keeping_notes() as notes:
-            html = page(self, data, notes)
+            html = page(self, data, notes, variation and self._leeway(variation), within)
         write_atomically(path, html.encode())
 
     def export(self, path: PathLike) -> float | None:
@@ -80,6 +95,18 @@ class Model(Explainable):
     def _subject(self, data: Any) -> Subject:
         return self._task.subject(self.net, data)
 
+    def _leeway(self, variation: Variation | None) -> Leeway:
+        if (variation := variation or self._trained_for) is None and self._task.usual_variation():
+            raise GlassfoldError(NOTHING_VARIES)
+        return self._task.leeway(variation or Variation())
+
+    def _truths(self, data: Any) -> dict[Any, int] | None:
+        try:
+            examples = self._task.examples(data)
+        except GlassfoldError:  # it has no labels
+            return None
+        return dict(zip(examples.keys.tolist(), examples.ys.tolist(), strict=True))
+
     def show(self, *, depth: int | None = None) -> str:
         """The model as text: what it predicts and from what, its network, and its test scores."""
         inputs = self._task.inputs()
@@ -88,6 +115,9 @@ class Model(Explainable):
             f"Target of this {self.task} model": self._task.target.describe(),
             "Inputs": "\n".join(f"{name:{width}}  {meaning}" for name, meaning in inputs),
             "Network": outline(self.net, depth),
+            "Trained to be provable when": "\n".join(
+                self._leeway(None).description if self._trained_for else []
+            ),
             "Test": repr(self.evaluation),
             "Notes": "\n".join(self.notes),
         }
@@ -106,6 +136,7 @@ class Model(Explainable):
             "history": self.history,
             "notes": self.notes,
             "origin": asdict(self._origin),
+            "trained_for": to_json(self._trained_for),
         }
         model_file.write(path, Contents({MAIN: self.net, **baselines}, description))
 
@@ -135,6 +166,9 @@ def load_either(path: PathLike) -> Model | Network:
         }
         evaluation, task = Evaluation(**described["evaluation"]), from_json(described["task"])
         history, notes, origin = described["history"], described["notes"], described["origin"]
-        return Model(net, evaluation, history, notes, task, baselines, Origin(**origin))
+        trained_for = from_json(described["trained_for"])
+        return Model(
+            net, evaluation, history, notes, task, baselines, Origin(**origin), trained_for
+        )
 
     return model_file.read(path, interpret)

@@ -14,6 +14,9 @@ from glassfold.tasks.base import Examples, Options, Setup
 from glassfold.tasks.evaluation import evaluate
 from glassfold.tasks.origin import Origin
 from glassfold.tasks.registry import task_for
+from glassfold.tasks.variation import (
+    Variation,
+)
 from glassfold.training.fit import FitResult, fit
 
 
@@ -33,6 +36,8 @@ def train(
     validation: Any = None,
     net: Any = None,
     epochs: int | None = None,
+    vary: Any = None,
+    radius: float | None = None,
     seed: int = 0,
     progress: bool | None = None,
 ) -> Model:
@@ -45,7 +50,8 @@ def train(
 
     Rows are set aside for `test` and `validation` unless
     data is given for them. `net` is a network's name, "file.py:function", an architecture, or a
-    function from the number of outputs to one. `epochs` is the most that are run.
+    function from the number of outputs to one. `epochs` is the most that are run. With `vary` or
+    `radius`, as in `Model.verify`, the model is trained to be provable over that variation.
     """
     seed = whole_number("seed", seed, least=0)
     epochs = None if epochs is None else whole_number("epochs", epochs)
@@ -63,20 +69,21 @@ def train(
         net,
         seed,
         progress,
+        Variation.of(vary, radius),
     )
     with keeping_notes() as notes:
         setup = task_for(task, data, options).set_up(data, options)
-        results = _fit_candidates(setup, epochs, seed, progress)
+        results = _fit_candidates(setup, epochs, options)
         chosen = setup.task.choose({name: _validation_loss(r) for name, r in results.items()})
         fitted, trained = setup.task.finish({name: results[name].net for name in chosen}, setup)
         evaluation = evaluate(fitted, trained, setup.baselines, setup.test)
     history, origin = results[chosen[0]].history, Origin.of(data, setup, test is not None)
-    return Model(trained, evaluation, history, notes, fitted, setup.baselines, origin)
+    return Model(
+        trained, evaluation, history, notes, fitted, setup.baselines, origin, options.variation
+    )
 
 
-def _fit_candidates(
-    setup: Setup, epochs: int | None, seed: int, progress: bool | None
-) -> dict[str, FitResult]:
+def _fit_candidates(setup: Setup, epochs: int | None, options: Options) -> dict[str, FitResult]:
     target = setup.task.target
 
     def lesson(examples: Examples) -> tuple[Any, Any]:
@@ -92,8 +99,12 @@ def _fit_candidates(
 
     arguments = setup.recipe.arguments(len(setup.train.ys), epochs)
     arguments |= {"loss": outputs.loss_for(target), "validation": lesson(setup.validation)}
+    if options.variation is not None:
+        arguments["radius"] = setup.task.leeway(options.variation).near
     return {
-        name: fit(net, *lesson(setup.train), **arguments, seed=seed, progress=progress)
+        name: fit(
+            net, *lesson(setup.train), **arguments, seed=options.seed, progress=options.progress
+        )
         for name, net in setup.candidates.items()
     }
 

@@ -10,6 +10,7 @@ from glassfold.data.notes import note, warn
 from glassfold.data.targets import UNSEEN
 from glassfold.drawing.diagram import draw
 from glassfold.drawing.markup import environment, figure
+from glassfold.drawing.pictures import png
 from glassfold.errors import GlassfoldError, counted
 from glassfold.report import plots
 from glassfold.report.intervals import RESAMPLES, middle_95, resampled
@@ -25,16 +26,24 @@ from glassfold.tasks.evaluation import (
 )
 from glassfold.tasks.origin import Origin, fingerprint, name_of
 from glassfold.tasks.outcomes import Outcomes
+from glassfold.tasks.proving import prove_rows
 from glassfold.tasks.reasons import Explainer
+from glassfold.tasks.variation import (
+    Leeway,
+)
+from glassfold.verification.bounds import check_boundable
 
 if TYPE_CHECKING:
     from glassfold.model.model import Model
 
 RANKED_ROWS, EXAMPLES_OF_A_KIND = 1000, 3
+PROVED_ROWS, PROOF_SECONDS = 200, 30.0
 _MOST_CLASSES, _MOST_CONFUSIONS = 10, 12
 
 
-def page(model: "Model", data: Any, notes: list[str]) -> str:
+def page(
+    model: "Model", data: Any, notes: list[str], leeway: Leeway | None, within: float | None
+) -> str:
     task = model._task
     examples, standing = _unseen(task.examples(data), data, model._origin)
     answers = all_answers(task, model.net, model._baselines, examples)
@@ -46,6 +55,17 @@ def page(model: "Model", data: Any, notes: list[str]) -> str:
     explainer = Explainer(task.subject(model.net, data))
     position = {key: i for i, key in enumerate(explainer.subject.keys.tolist())}
     positions = np.array([position[key] for key in examples.keys.tolist()])
+    proofs = None
+    if leeway is not None:
+        rows = explainer.sampled(positions, PROVED_ROWS)
+        try:
+            check_boundable(model.net)
+        except GlassfoldError as error:
+            note(f"Nothing was proved. {error}")
+        else:
+            proofs = prove_rows(
+                model.net, explainer.subject, rows, leeway, within, PROOF_SECONDS, 0
+            )
     try:
         checks = explainer.checked(positions)
     except GlassfoldError as error:
@@ -74,6 +94,8 @@ def page(model: "Model", data: Any, notes: list[str]) -> str:
             overall=explainer.overall(explainer.sampled(positions, RANKED_ROWS)),
             worked=_worked(explainer, positions, outcomes),
             checks=checks,
+            proofs=proofs,
+            png=png,
             deletion=checks and plots.deletion(checks),
             counted=counted,
             title_of=title_of,

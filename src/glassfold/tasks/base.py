@@ -16,6 +16,10 @@ from glassfold.tasks.outcomes import Outcomes
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.recipe import Recipe
 from glassfold.tasks.subject import Subject, picked
+from glassfold.tasks.variation import (
+    Leeway,
+    Variation,
+)
 
 
 @final
@@ -36,6 +40,7 @@ class Options:
     net: Any = None
     seed: int = 0
     progress: bool | None = None
+    variation: Variation | None = None  # to train for proof
 
 
 @final
@@ -91,6 +96,16 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def subject(self, net: Network, data: Any) -> Subject:
         """Data, labelled or not, to be explained."""
+
+    def leeway(self, variation: Variation) -> Leeway:
+        raise GlassfoldError(
+            f"The {self.name} task reads words, which cannot move by an amount. In Python, "
+            "gf.verify takes the model's network with tokens that range over a set."
+        )
+
+    def usual_variation(self) -> Variation | None:
+        """A small one, for a report that is given none."""
+        return None
 
     def deployment(self, net: Network) -> Deployment:
         return Deployment(net, target=self.target)

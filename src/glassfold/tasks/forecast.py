@@ -31,6 +31,15 @@ from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.recipe import Recipe
 from glassfold.tasks.rows import target_column
 from glassfold.tasks.subject import Subject
+from glassfold.tasks.variation import (
+    ANY,
+    Leeway,
+    Variation,
+    described,
+    in_units,
+    usual_amount,
+)
+from glassfold.verification.regions import Neighbourhood
 
 COVERAGE = 0.9
 _LUCK = 1.1  # validation losses within this factor count as equal
@@ -232,6 +241,32 @@ class ForecastTask(Task):
             ),
             preprocessing="standardise",
             unusable=unusable,
+        )
+
+    def leeway(self, variation: Variation) -> Leeway:
+        names = [reading.name for reading in self.readings]
+        amounts: dict[str, Any] = dict.fromkeys(
+            names * (variation.radius is not None), variation.radius
+        )
+        amounts |= variation.by_column(names)
+        if ANY in amounts.values():
+            raise GlassfoldError("A forecast reads numbers, so each varies by an amount.")
+
+        def readable(x: Any, _: Any, picture: Any) -> list[dict[str, Any]]:
+            return [
+                {self.clock.name: date}
+                | {r.name: in_units(v, r.origin) for r, v in zip(self.readings, step, strict=False)}
+                for date, step in zip(picture.steps, x, strict=True)
+            ]
+
+        calendar = [0] * self.frequency.calendar(np.zeros(1, int), self.cycles).shape[1]
+        near = Neighbourhood(np.array([amounts.get(name, 0) for name in names] + calendar))
+        return Leeway(near, [f"{line} at each step" for line in described(amounts)], readable)
+
+    def usual_variation(self) -> Variation | None:
+        recent = zip(self.readings, np.transpose(self.memory), strict=True)
+        return Variation.of(
+            {reading.name: usual_amount(values) for reading, values in recent}, None
         )
 
     def deployment(self, net: Network) -> Deployment:

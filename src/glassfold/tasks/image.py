@@ -25,8 +25,15 @@ from glassfold.tasks.networks import chosen_network
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.recipe import Recipe
 from glassfold.tasks.subject import Subject
+from glassfold.tasks.variation import (
+    USUAL_SHARE,
+    Leeway,
+    Variation,
+)
+from glassfold.verification.regions import Neighbourhood
 
 RECIPE = Recipe(rate=2e-3, weight_decay=0.05, batch_size=128, epochs=12, fewest_steps=400)
+PROOF_RECIPE = replace(RECIPE, weight_decay=0.0, epochs=24, fewest_steps=2000, clip=10.0)
 
 
 def mlp(outputs: int) -> Architecture:
@@ -43,6 +50,15 @@ def cnn(outputs: int, side: int) -> Architecture:
     return (
         blocks >> flatten() >> dropout(0.2) >> dense(256, "relu") >> dropout(0.3) >> dense(outputs)
     )
+
+
+def strided(outputs: int, side: int) -> Architecture:
+    """For proofs: few layers, since intervals widen at each, and strides in place of pooling."""
+    blocks, channels = identity(), 16
+    while side >= 8:
+        blocks >>= conv(channels, 4, "relu", stride=2, padding=1)
+        side, channels = side // 2, min(2 * channels, 64)
+    return blocks >> flatten() >> dense(128, "relu") >> dense(outputs)
 
 
 @final
@@ -69,6 +85,8 @@ class ImageTask(Task):
             parts[1] = _to_score(options.validation)
         task = cls(target, parts[0].usual_shape())
         named = {"cnn": lambda n: cnn(n, min(task.shape[:2])), "mlp": mlp, "lenet5": lenet5}
+        for_proof = {"strided": lambda n: strided(n, min(task.shape[:2]))}
+        named = for_proof | named if options.variation else named | for_proof
         head = chosen_network(options.net, named, target.outputs, cls.name)
         train, validation, test = map(task._examples, [*parts[:2], tested or parts[2]])
         # By channel and not by pixel: a pixel may be blank in every training picture.
@@ -83,7 +101,15 @@ class ImageTask(Task):
         net = (graph(standardise) >> head).init(dom, seed=options.seed)
         rivals = baselines.trivial(target, dom, train.ys)
         rivals |= baselines.linear(target, flatten().init(dom), train, validation)
-        return Setup(task, train, validation, test, {head.name: net}, RECIPE, rivals)
+        return Setup(
+            task,
+            train,
+            validation,
+            test,
+            {head.name: net},
+            PROOF_RECIPE if options.variation else RECIPE,
+            rivals,
+        )
 
     def examples(self, data: Any) -> Examples:
         return self._examples(_to_score(data))
@@ -108,6 +134,19 @@ class ImageTask(Task):
             Pixels(pixels.mean(0), has_values=False),
             preprocessing="standardise",
         )
+
+    def leeway(self, variation: Variation) -> Leeway:
+        radius = variation.only_radius("A picture")
+        if radius > 1:
+            raise GlassfoldError(
+                f"Pixels run from 0 to 1. For {radius:g} of 255, give {radius / 255:.3g}."
+            )
+        return Leeway(
+            Neighbourhood(radius, 0, 1), [f"each pixel, from 0 to 1, moves by up to {radius:g}"]
+        )
+
+    def usual_variation(self) -> Variation | None:
+        return Variation(radius=USUAL_SHARE)
 
     def inputs(self) -> list[tuple[str, str]]:
         height, width, channels = self.shape

@@ -140,21 +140,6 @@ class Explainer:
     seed: int = 0
     progress: bool | None = False
 
-    def position_of(self, row: int) -> int:
-        if whole_number("The row", row) > len(self.subject.keys):
-            raise GlassfoldError(
-                f"There is no row {row}: the data has {counted(len(self.subject.keys), 'row')}."
-            )
-        if reason := self.subject.unusable(row - 1):
-            raise GlassfoldError(f"Row {row} cannot be explained: {reason}.")
-        return int(row) - 1
-
-    def usable(self) -> NDArray[Any]:
-        reasons = list(map(self.subject.unusable, range(len(self.subject.keys))))
-        if all(reasons):
-            raise GlassfoldError(f"No row can be explained. As for the last, {reasons[-1]}.")
-        return np.flatnonzero([reason is None for reason in reasons])
-
     def sampled(self, positions: NDArray[Any], most: int) -> NDArray[Any]:
         random = np.random.default_rng(whole_number("seed", self.seed, least=0))
         return np.sort(random.permutation(positions)[: whole_number("The sample", most)])

@@ -18,12 +18,15 @@ from glassfold.tasks.table import TableTask
 from glassfold.tasks.text import TextTask
 from glassfold.tasks.translation import TranslationTask
 from glassfold.tasks.tree import TreeTask
+from glassfold.tasks.variation import (
+    Variation,
+)
 
 TASKS: dict[str, type[Task]] = {
     task.name: task
     for task in (TableTask, ImageTask, ForecastTask, TextTask, TreeTask, TranslationTask)
 }
-_COMMON_OPTIONS = ("test", "net", "seed", "progress")
+_COMMON_OPTIONS = ("test", "net", "seed", "progress", "variation")
 # A record's tag in the model file. The tags and the records' fields are part of its format.
 _RECORDS: dict[str, Any] = {
     **TASKS,
@@ -37,6 +40,7 @@ _RECORDS: dict[str, Any] = {
     "frequency": Frequency,
     "vocabulary": Vocabulary,
     "language": Language,
+    "variation": Variation,
 }
 _TAGS = {record: tag for tag, record in _RECORDS.items()}
 

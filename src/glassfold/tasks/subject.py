@@ -1,14 +1,16 @@
-"""The rows of one file, as things to explain."""
+"""The rows of one file, as things to explain or to verify."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, final
 
+import numpy as np
 from numpy.typing import NDArray
 
 from glassfold.core.term import Network
 from glassfold.core.values import Value
 from glassfold.drawing.pictures import Picture
+from glassfold.errors import GlassfoldError, counted, whole_number
 
 
 @final
@@ -34,7 +36,22 @@ class Subject:
     background: Value = None  # None for absent tokens
     overall: Picture | None = None  # if every row has the same features
     preprocessing: str | None = None  # the part of the network that only changes units
-    unusable: Callable[[int], str | None] = lambda position: None  # why a row cannot be explained
+    unusable: Callable[[int], str | None] = lambda position: None  # why a row has no input
+
+    def position_of(self, row: int) -> int:
+        if whole_number("The row", row) > len(self.keys):
+            raise GlassfoldError(
+                f"There is no row {row}: the data has {counted(len(self.keys), 'row')}."
+            )
+        if reason := self.unusable(row - 1):
+            raise GlassfoldError(f"Row {row} cannot be used: {reason}.")
+        return int(row) - 1
+
+    def usable(self) -> NDArray[Any]:
+        reasons = list(map(self.unusable, range(len(self.keys))))
+        if all(reasons):
+            raise GlassfoldError(f"No row can be used. As for the last, {reasons[-1]}.")
+        return np.flatnonzero([reason is None for reason in reasons])
 
 
 def picked(values: Any, positions: Any) -> Any:

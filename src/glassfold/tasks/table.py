@@ -8,7 +8,7 @@ import numpy as np
 from glassfold.core.term import Architecture, Network
 from glassfold.core.types import Array, Token, Type
 from glassfold.core.values import Value
-from glassfold.data.columns import CategoryColumn, Column, infer_column
+from glassfold.data.columns import CategoryColumn, Column, NumberColumn, infer_column
 from glassfold.data.notes import note
 from glassfold.data.tables import Table, read_table
 from glassfold.drawing.pictures import Columns, Feature
@@ -23,6 +23,12 @@ from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.recipe import Recipe
 from glassfold.tasks.rows import labelled, three_parts
 from glassfold.tasks.subject import Subject, picked
+from glassfold.tasks.table_leeway import MISSING, table_leeway
+from glassfold.tasks.variation import (
+    Leeway,
+    Variation,
+    usual_amount,
+)
 
 STAND_INS = 32
 
@@ -85,7 +91,7 @@ class TableTask(Task):
             lambda rows: (picked(xs, rows), self._owners()),
             lambda row: Columns(
                 [
-                    Feature(name, column[row] or "(missing)")
+                    Feature(name, column[row] or MISSING)
                     for name, column in zip(names, cells, strict=True)
                 ]
             ),
@@ -94,6 +100,15 @@ class TableTask(Task):
             Columns([Feature(name) for name in names], is_signed=False),
             preprocessing="prepare",
         )
+
+    def leeway(self, variation: Variation) -> Leeway:
+        return table_leeway(self.columns, self._owners(), self._known_tokens(), variation)
+
+    def usual_variation(self) -> Variation | None:
+        numbers = [column for column in self.columns if not isinstance(column, CategoryColumn)]
+        pairs = zip(numbers, np.transpose(self.stand_ins[0]), strict=False)
+        amounts = {c.name: usual_amount(x) for c, x in pairs if isinstance(c, NumberColumn)}
+        return Variation.of({name: by for name, by in amounts.items() if by}, None)
 
     def deployment(self, net: Network) -> Deployment:
         inputs = {

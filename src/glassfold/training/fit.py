@@ -4,7 +4,7 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, final
 
 import jax
@@ -25,12 +25,14 @@ from glassfold.training import steps
 from glassfold.training.mode import Statistics, statistics_of, with_statistics
 from glassfold.training.objectives import OBJECTIVES, Objective, objective_for
 from glassfold.training.progress import progress_bar
+from glassfold.training.proof import Proof, Prudence
 from glassfold.training.schedule import Schedule, by_length, in_order, shuffled
 from glassfold.training.steps import Method, State, Tally
 
 _ADAM = optax.adam(1e-3)
 _SECONDS_PER_CALL = 0.2  # long enough to hide the call, short enough for the bar and Ctrl-C
 _VALIDATION_BATCH = 256
+_GROWING = 0.4  # the share of the epochs
 
 
 @final
@@ -57,6 +59,8 @@ def fit(
     validation: tuple[Value, Value] | None = None,
     patience: int | None = None,
     average: float | None = None,
+    radius: Any = None,
+    proof_weight: float | None = None,
     progress: bool | None = None,
 ) -> FitResult:
     """Train a network on examples, and give the trained network with its history.
@@ -71,17 +75,31 @@ def fit(
     With `patience`, training stops once that many epochs bring no better loss on the
     `validation` pair, and the best weights are kept. With `average`, such as 0.99, the weights
     that are validated and returned are an exponential moving average with that decay.
+
+    With a `radius`, as in `gf.around`, the network is trained to be provable. A class's loss is
+    then `proof_weight` that of the worst case in the box; any other loss gains `proof_weight`
+    times the width of the bounds. The boxes grow during the first two fifths of the epochs.
     """
     epochs, batch_size = whole_number("epochs", epochs), whole_number("batch_size", batch_size)
     seed, objective = whole_number("seed", seed, least=0), objective_for(loss)
     _check_options(check_network(net), objective, optimizer, validation, patience, average)
     method = Method(objective, optimizer or _ADAM, average, precision_of(net))
+    if radius is not None:
+        prudence, near, proof_weight = Prudence.of(
+            net, objective, radius, proof_weight, method.dtype
+        )
+        method = replace(method, prudence=prudence)
+    elif proof_weight is not None:
+        raise GlassfoldError("proof_weight needs a radius.")
     with computing_in(method.dtype, net, xs, ys):
         train = _Examples.of("training", net, method, xs, ys)
         held_out = _Examples.of("validation", net, method, *validation) if validation else None
         batch_size = min(batch_size, len(train.spans))
-        trainer = _Trainer(method, net, train, seed)
-        per_epoch = math.ceil(len(train.spans) / batch_size)
+        per_epoch, growing = math.ceil(len(train.spans) / batch_size), _GROWING * epochs
+        proof = None
+        if radius is not None:
+            proof = Proof(near, *np.array([proof_weight, growing * per_epoch], method.dtype))
+        trainer = _Trainer(method, net, train, seed, proof)
         history: list[dict[str, float]] = []
         kept, kept_epoch, least = trainer.snapshot(), 0, math.inf
         with progress_bar(epochs * per_epoch, progress) as show:
@@ -101,7 +119,7 @@ def fit(
                     continue
                 if record["validation_loss"] < least:
                     kept, kept_epoch, least = trainer.snapshot(), epoch, record["validation_loss"]
-                elif epoch - kept_epoch >= patience:
+                elif epoch - max(kept_epoch, growing if proof else 0) >= patience:
                     break
         if patience is None:
             kept, kept_epoch = trainer.snapshot(), epochs
@@ -134,10 +152,14 @@ class _Examples:
 
 @final
 class _Trainer:
-    def __init__(self, method: Method, net: Network, examples: _Examples, seed: int) -> None:
+    def __init__(
+        self, method: Method, net: Network, examples: _Examples, seed: int, proof: Proof | None
+    ) -> None:
         self.method, self.examples = method, examples
         key_data = np.random.SeedSequence(seed).generate_state(2)
-        self.state: State = steps.start(method, net, statistics_of(net, method.dtype), key_data)
+        self.state: State = steps.start(
+            method, net, statistics_of(net, method.dtype), key_data, proof
+        )
         self.steps_per_call = 16
 
     def epoch(self, epoch: int, plan: Schedule) -> Iterator[tuple[int, float]]:
@@ -157,10 +179,17 @@ class _Trainer:
 
     def validate(self, epoch: int, examples: _Examples) -> float:
         plan = by_length(examples.spans, min(_VALIDATION_BATCH, len(examples.spans)))
-        fixed, total, terms = (self.method.objective, self.method.dtype), 0.0, 0.0
+        method, total, terms = replace(self.method, optimizer=None, average=None), 0.0, 0.0
         for first, stop, reach in plan.runs():
             tally = steps.measure(
-                *fixed, reach, self.model, examples.data, plan.batches, first, stop
+                method,
+                reach,
+                self.model,
+                self.state.proof,
+                examples.data,
+                plan.batches,
+                first,
+                stop,
             )
             loss, count = _read(tally, "The validation loss", f"after epoch {epoch}")
             total, terms = total + loss, terms + count

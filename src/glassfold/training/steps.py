@@ -18,6 +18,7 @@ from glassfold.core.term import Network
 from glassfold.core.values import Value
 from glassfold.training.mode import Statistics, run_inference, run_training
 from glassfold.training.objectives import Objective
+from glassfold.training.proof import Proof, Prudence
 
 C = TypeVar("C")
 _GATHER_BYTES = 2**19
@@ -32,6 +33,7 @@ class Method:
     optimizer: Any
     average: float | None
     dtype: Float
+    prudence: Prudence | None = None
 
 
 class State(NamedTuple):
@@ -41,6 +43,7 @@ class State(NamedTuple):
     averaged: Network | None
     step: jax.Array
     key: jax.Array
+    proof: Proof | None
 
 
 class Tally(NamedTuple):
@@ -59,10 +62,12 @@ def _no_tally(dtype: Float) -> Tally:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def start(method: Method, net: Network, statistics: Statistics, key_data: Any) -> State:
+def start(
+    method: Method, net: Network, statistics: Statistics, key_data: Any, proof: Proof | None
+) -> State:
     averaged = None if method.average is None else net
     key = jax.random.wrap_key_data(key_data, impl="threefry2x32")
-    state = State(net, method.optimizer.init(net), statistics, averaged, jnp.int32(0), key)
+    state = State(net, method.optimizer.init(net), statistics, averaged, jnp.int32(0), key, proof)
     copied: State = jax.tree.map(jnp.copy, state)  # since `advance` takes over the buffers
     return copied
 
@@ -116,6 +121,9 @@ def advance(
         def loss(net: Network) -> tuple[Any, Any]:
             y, statistics = run_training(net, x, rows, key, state.statistics)
             mean, *rest = method.objective.mean(y, target, rows.live)
+            if method.prudence is not None and state.proof is not None:
+                model, batch = (net, state.statistics), (x, target, rows)
+                mean = method.prudence.loss(mean, model, batch, state.proof, state.step)
             return mean, (rest, statistics)
 
         (value, (rest, statistics)), gradient = jax.value_and_grad(loss, has_aux=True)(state.net)
@@ -123,7 +131,7 @@ def advance(
         updates, memory = optimizer.update(gradient, state.memory, state.net, **for_line_search)
         net = optax.apply_updates(state.net, updates)
         averaged = _averaged(method, state, net)
-        state = State(net, memory, statistics, averaged, state.step + 1, state.key)
+        state = State(net, memory, statistics, averaged, state.step + 1, state.key, state.proof)
         return state, tally.plus(value, *rest)
 
     carried = state, _no_tally(method.dtype)
@@ -138,22 +146,25 @@ def _averaged(method: Method, state: State, net: Network) -> Any:
     return jax.tree.map(lambda old, new: old + rate * (new - old), state.averaged, net)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def measure(
-    objective: Objective,
-    dtype: Float,
+    method: Method,
     reach: int,
     model: tuple[Network, Statistics],
+    proof: Proof | None,
     data: Store,
     batches: Any,
     first: int,
     stop: int,
 ) -> Tally:
     """The loss in inference mode, over batches `first` to `stop`."""
-    net, statistics = model
+    (net, statistics), dtype = model, method.dtype
 
     def step(tally: Tally, x: Value, target: Value, rows: Rows) -> Tally:
         y = run_inference(net, x, rows, statistics)
-        return tally.plus(*objective.mean(y, target, rows.live))
+        mean, *rest = method.objective.mean(y, target, rows.live)
+        if method.prudence is not None and proof is not None:
+            mean = method.prudence.loss(mean, model, (x, target, rows), proof, proof.ramp)
+        return tally.plus(mean, *rest)
 
     return _fold_batches(step, _no_tally(dtype), data, batches, (first, stop), reach, dtype)

@@ -1,0 +1,194 @@
+"""What was proved of a model's rows, in the user's terms."""
+
+import io
+import json
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, final
+
+import numpy as np
+import pandas as pd
+
+from glassfold.drawing.markup import figure
+from glassfold.drawing.pictures import as_text, compared_png
+from glassfold.errors import aligned, counted
+from glassfold.files import PathLike, write_atomically
+from glassfold.verification.verify import PROVED, REFUTED, UNKNOWN
+
+MOST_LINES = 20
+_SAID = {
+    PROVED: "Proved.",
+    REFUTED: "Refuted.",
+    UNKNOWN: "Unknown: neither a proof nor a counterexample was found. More time or a smaller "
+    "region may settle it, and so may training for proof.",
+}
+
+
+@final
+@dataclass(frozen=True, eq=False, repr=False)
+class Proofs:
+    """What `Model.verify` gives. Over many rows, the counterexample is the first, and a range
+    spans those of all the rows."""
+
+    verdict: str | None
+    claim: str | None
+    region: list[str]
+    rows: list[dict[str, Any]]  # each has its row, verdict and prediction, and perhaps its ranges
+    counterexample: Any = None
+    _details: dict[str, Any] = field(default_factory=dict)
+    _original: Any = None  # the row that the counterexample is near, written in the same way
+
+    @property
+    def counts(self) -> dict[str, int]:
+        found = Counter(row["verdict"] for row in self.rows)
+        return {word: found[word] for word in (PROVED, REFUTED, UNKNOWN)}
+
+    @property
+    def proved_range(self) -> list[Any] | None:
+        return self._span("proved_range")
+
+    @property
+    def found_range(self) -> list[Any] | None:
+        return self._span("found_range")
+
+    def _span(self, key: str) -> list[Any] | None:
+        if key not in self.rows[0]:
+            return None
+        ends = np.array([row[key] for row in self.rows])
+        return [ends[:, 0].min(0).tolist(), ends[:, 1].max(0).tolist()]
+
+    def to_frame(self) -> pd.DataFrame:
+        return pd.DataFrame(self.rows)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `glassfold verify --json` prints. An end with no bound is null."""
+        keys = ["verdict", "claim", "region", "counts", "counterexample"]
+        keys += ["proved_range", "found_range"] * (self.proved_range is not None)
+        found = {**{key: getattr(self, key) for key in keys}, **self._details, "rows": self.rows}
+        text = json.dumps(found, default=lambda value: value.tolist())
+        document: dict[str, Any] = json.loads(text, parse_constant=lambda _: None)
+        return document
+
+    def _save_counterexample(self, path: PathLike) -> None:
+        """Rows as CSV, a picture as PNG beside its original, and any other array as NumPy's."""
+        x = self.counterexample
+        if self._is_picture:
+            return write_atomically(path, compared_png(self._original, x))
+        if isinstance(x, np.ndarray):
+            np.save(file := io.BytesIO(), x[None])
+            return write_atomically(path, file.getvalue())
+        table = pd.DataFrame(x if isinstance(x, list) else [x])
+        return write_atomically(path, table.to_csv(index=False, lineterminator="\n").encode())
+
+    @property
+    def _is_picture(self) -> bool:
+        x = self._original
+        return (
+            isinstance(x, np.ndarray)
+            and x.ndim == 3
+            and x.shape[2] in (1, 3)
+            and min(x.shape[:2]) > 1
+        )
+
+    @property
+    def _widths(self) -> tuple[float, float]:
+        """The median widths of the proved ranges and of the found ones."""
+        ends = (
+            np.array([row[key] for row in self.rows]) for key in ("proved_range", "found_range")
+        )
+        proved, found = (float(np.median(both[:, 1] - both[:, 0])) for both in ends)
+        return proved, found
+
+    def _changes(self) -> list[list[str]]:
+        """Each input that the counterexample changes: its name, and its value before and after."""
+
+        def entries(x: Any) -> dict[str, Any]:
+            if isinstance(x, np.ndarray):
+                return {f"x[{', '.join(map(str, at))}]": value for at, value in np.ndenumerate(x)}
+            if isinstance(x, dict):
+                return x
+            return {
+                f"{name} on {next(iter(row.values()))}": v for row in x for name, v in row.items()
+            }
+
+        old, new = entries(self._original), entries(self.counterexample)
+        return [
+            [name, _cell(old[name]), _cell(new[name])] for name in new if old[name] != new[name]
+        ]
+
+    def __repr__(self) -> str:
+        region = "; ".join(self.region[:MOST_LINES]) + "; …" * (len(self.region) > MOST_LINES)
+        lines = [f"Claim: {self.claim}."] * bool(self.claim) + [f"Region: {region}."]
+        parts = ["\n".join(lines), self._one() if len(self.rows) == 1 else self._many()]
+        if self.counterexample is not None:
+            parts.append(self._refutation())
+        return "\n\n".join(filter(None, parts))
+
+    def _one(self) -> str:
+        (row,), lines = self.rows, []
+        if "row" in row:
+            lines.append(f"Row {row['row']}: the model says {_cell(row['prediction'])}.")
+        if self.proved_range is not None:
+            table = [["", "low", "high", "width"]]
+            for key, name in [("proved_range", "proved range"), ("found_range", "found by search")]:
+                each = np.reshape(row[key], (2, -1)).T
+                for i, (low, high) in enumerate(each[:MOST_LINES]):
+                    ends = _spelt(low, high, outward=key == "proved_range")
+                    table.append(
+                        [name + f", output {i}" * (len(each) > 1), *ends, figure(high - low)]
+                    )
+            lines.append(aligned(table))
+        if self.verdict:
+            word = self._details.get("result", UNKNOWN)
+            lines.append(_SAID[self.verdict] + f" In VNN-LIB's terms: {word}." * (word != UNKNOWN))
+        return "\n".join(lines)
+
+    def _many(self) -> str:
+        counts, total = self.counts if self.verdict else {}, len(self.rows)
+        if "correct_and_proved" in self._details:
+            counts["correct and proved"] = self._details["correct_and_proved"]
+        table = [[word, f"{count:,}", f"{count / total:.1%}"] for word, count in counts.items()]
+        lines = [aligned([[f"Of {counted(total, 'row')}", "rows", "share"], *table])] * bool(table)
+        if self.proved_range is not None:
+            proved, found = map(figure, self._widths)
+            lines.append(
+                f"Over {counted(total, 'row')}, the median range is {proved} wide as proved, and "
+                f"{found} as found by search."
+            )
+        return "\n\n".join(lines)
+
+    def _refutation(self) -> str:
+        details = self._details
+        near = (
+            f" near row {details['counterexample_row']}" if "counterexample_row" in details else ""
+        )
+        said = _cell(details["counterexample_prediction"])
+        heading = f"A counterexample{near}, on which the model says {said}:"
+        if self._is_picture:
+            pictures = (as_text(x) for x in (self._original, self.counterexample))
+            return "\n".join([heading, *map("   ".join, zip(*pictures, strict=True))])
+        if self._original is None:
+            rows = [[f"X_{i}", _cell(x)] for i, x in enumerate(self.counterexample.ravel())]
+        else:
+            rows = [["", "was", "becomes"], *self._changes()]
+        rest = f"\n… and {len(rows) - MOST_LINES:,} more" * (len(rows) > MOST_LINES)
+        return f"{heading}\n{aligned(rows[:MOST_LINES])}{rest}"
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_cell, value[:MOST_LINES]))}{', …' * (len(value) > MOST_LINES)}]"
+    if isinstance(value, float):
+        return f"{value:.15g}" if len(f"{value:.15g}") < 12 else f"{value:.9g}"
+    return "(missing)" if value in (None, "") else str(value)
+
+
+def _spelt(low: float, high: float, outward: bool) -> list[str]:
+    """With digits enough to show the width. A proved range is rounded outward, to stay true."""
+    if not (math.isfinite(low) and math.isfinite(high)):
+        return ["no bound"] * 2
+    digits = int(np.clip(3 - math.floor(math.log10(high - low or 1)), 0, 12))
+    rounders = (math.floor, math.ceil) if outward else (round, round)
+    pairs = zip(rounders, (low, high), strict=True)
+    return [f"{to(end * 10**digits) / 10**digits:,.{digits}f}" for to, end in pairs]

@@ -1,0 +1,104 @@
+"""How the inputs may vary, in the user's own columns and units."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, final
+
+import numpy as np
+
+from glassfold.core.values import Value
+from glassfold.data.tables import name_key
+from glassfold.drawing.markup import figure
+from glassfold.drawing.pictures import Picture
+from glassfold.errors import GlassfoldError, unknown
+from glassfold.verification.regions import Neighbourhood
+
+ANY = "any"
+USUAL_SHARE = 0.01  # of an input's range: what a report varies it by, unless it is told
+
+
+@final
+@dataclass(frozen=True)
+class Variation:
+    """An amount, or "any", for some columns; and a radius for every other number."""
+
+    vary: tuple[tuple[str, float | str], ...] = ()
+    radius: float | None = None
+
+    @staticmethod
+    def of(vary: Any, radius: Any) -> "Variation | None":
+        """`vary` is a mapping, or texts such as "age=2"."""
+        if not isinstance(vary, Mapping):
+            texts = [vary] if isinstance(vary, str) else list(vary or ())
+            if bad := [text for text in texts if not str(text).rpartition("=")[0]]:
+                raise GlassfoldError(
+                    f"Write what varies as COLUMN=AMOUNT or COLUMN=any, not {bad[0]!r}."
+                )
+            vary = [tuple(text.rsplit("=", 1)) for text in texts]
+        pairs = tuple(
+            (
+                str(name).strip(),
+                ANY if str(by).strip().lower() == ANY else amount(f"The amount for {name!r}", by),
+            )
+            for name, by in (vary.items() if isinstance(vary, Mapping) else vary)
+        )
+        radius = None if radius is None else amount("The radius", radius)
+        return Variation(pairs, radius) if pairs or radius is not None else None
+
+    def by_column(self, names: Sequence[str]) -> dict[str, float | str]:
+        """Under the model's own spelling of each name."""
+        found: dict[str, float | str] = {}
+        for given, by in self.vary:
+            alike = [name for name in names if name_key(name) == name_key(given)]
+            if given not in names and len(alike) != 1:
+                raise unknown("input of this model named", given, names)
+            if (name := given if given in names else alike[0]) in found:
+                raise GlassfoldError(f"{name!r} is varied twice.")
+            found[name] = by
+        return found
+
+    def only_radius(self, what: str) -> float:
+        if self.vary or self.radius is None:
+            raise GlassfoldError(f"{what} has no columns to vary. Give a radius.")
+        return self.radius
+
+
+def amount(what: str, given: Any) -> float:
+    try:
+        number = float(given)
+    except (TypeError, ValueError):
+        number = math.nan
+    if not 0 <= number < math.inf:
+        raise GlassfoldError(f"{what} must be a finite number of at least 0, not {given!r}.")
+    return number
+
+
+def usual_amount(values: Any) -> float:
+    """A small share of the values' range, to one digit."""
+    return float(f"{USUAL_SHARE * np.ptp(values):.0e}")
+
+
+def described(amounts: Mapping[str, float | str]) -> list[str]:
+    return [
+        f"{name} takes any value" if by == ANY else f"{name} moves by up to {figure(float(by), 6)}"
+        for name, by in amounts.items()
+    ]
+
+
+def in_units(number: Any, origin: float) -> float:
+    """The shortest decimal that the model reads back as this very number."""
+    return float(str(number)) + origin
+
+
+@final
+@dataclass(frozen=True)
+class Leeway:
+    """A variation as one model's network takes it."""
+
+    near: Neighbourhood
+    description: list[str]
+    # From an input, the example that it is near and that one's picture, to what the user would
+    # write: a dict for a row, a list of them for a window, or an array.
+    readable: Callable[[Value, Value, Picture], Any] = lambda x, *_: np.asarray(x)
+    frozen: Callable[[Value], Any] | None = None  # by row and entry: what cannot vary after all

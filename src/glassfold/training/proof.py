@@ -1,0 +1,90 @@
+"""Training for proof: the bounds over each example's neighbourhood go into the loss."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, final
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from glassfold.core.entries import flat, live_entries, over
+from glassfold.core.precision import Float
+from glassfold.core.primitives.base import Rows
+from glassfold.core.term import Network
+from glassfold.core.types import Array
+from glassfold.core.values import Value, select
+from glassfold.errors import GlassfoldError
+from glassfold.training.mode import Statistics
+from glassfold.training.objectives import OBJECTIVES, Objective
+from glassfold.verification.bounds import check_boundable
+from glassfold.verification.boxes import Rounding, boxed
+from glassfold.verification.intervals import Setting, sweep
+from glassfold.verification.margins import interval_margins
+from glassfold.verification.regions import Neighbourhood
+
+# A class's loss is mostly that of its worst case. A number's loss gains this share of the width
+# of its bounds: much more, and the network learns to ignore its input.
+WORST_CASE_SHARE, WIDTH_WEIGHT = 0.9, 0.05
+OVERSHOOT = 1.1  # training on a slightly larger box proves more of the new examples
+
+
+class Proof(NamedTuple):
+    near: Neighbourhood
+    weight: Any
+    ramp: Any  # the steps in which the boxes grow from points to their full size
+
+
+@final
+@dataclass(frozen=True)
+class Prudence:
+    """The loss with the bounds in it."""
+
+    objective: Objective
+    setting: Setting
+
+    @staticmethod
+    def of(
+        net: Network, objective: Objective, radius: Any, weight: float | None, dtype: Float
+    ) -> tuple["Prudence", Neighbourhood, float]:
+        near = radius if isinstance(radius, Neighbourhood) else Neighbourhood(radius)
+        near = near.spread(check_boundable(net).dom, dtype)
+        tokens_vary = any(r.dtype.kind == "i" and r.any() for r in jax.tree.leaves(near.radius))
+        prudence = Prudence(objective, Setting(Rounding(dtype, dtype), tokens_vary))
+        is_class = prudence._is_class(net)
+        if weight is None:
+            weight = WORST_CASE_SHARE if is_class else WIDTH_WEIGHT
+        if not 0 <= weight <= (1 if is_class else np.inf):
+            raise GlassfoldError(
+                f"proof_weight is at least 0, and for classes at most 1, not {weight}."
+            )
+        return prudence, near, weight
+
+    def _is_class(self, net: Network) -> bool:
+        is_vector = isinstance(net.cod, Array) and len(net.cod.shape) == 1
+        return is_vector and self.objective is OBJECTIVES["cross_entropy"]
+
+    def loss(
+        self,
+        plain: Any,
+        model: tuple[Network, Statistics],
+        batch: tuple[Value, Value, Rows],
+        proof: Proof,
+        step: Any,
+    ) -> Any:
+        """`plain` is the loss at the examples themselves. The bounds are those of inference."""
+        (net, statistics), (x, target, rows) = model, batch
+        grown = jnp.minimum(step / proof.ramp, 1).astype(rows.dtype)
+        grown = grown * grown * (3 - 2 * grown)
+        box = boxed(net.dom, *proof.near.ends(net.dom, x, OVERSHOOT * grown))
+        if self._is_class(net):
+            units = jnp.eye(net.cod.size, dtype=rows.dtype)  # type: ignore[union-attr]
+            labels = target.argmax(1) if target.ndim == 2 else target.astype(jnp.int32)
+            leads = units[labels][:, None] - units[None]
+            worst = -interval_margins(net, box, leads, self.setting, statistics)
+            weight = proof.weight * grown
+            return (1 - weight) * plain + weight * self.objective.mean(worst, target, rows.live)[0]
+        y = sweep(net, box, rows, self.setting, statistics=statistics).y
+        widths = over(net.cod, lambda _, box: (box.upper - box.lower).astype(rows.dtype), y)
+        entries = flat(net.cod, widths)
+        live = select(rows.live, jnp.broadcast_to(live_entries(net.cod, widths), entries.shape))
+        return plain + proof.weight * jnp.where(live, entries, 0).sum() / jnp.maximum(live.sum(), 1)

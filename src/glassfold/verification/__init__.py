@@ -1,0 +1,1 @@
+"""Proofs: a box goes forward as a state, and an inequality goes backward as a predicate."""

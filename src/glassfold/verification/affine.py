@@ -1,0 +1,91 @@
+"""The affine primitives that do arithmetic, each as `linear(x) + bias`."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from glassfold.core.entries import over
+from glassfold.core.primitives.affine import Add, Rescale, Sum
+from glassfold.core.primitives.base import Primitive, Rows
+from glassfold.core.primitives.weighted import BatchNorm, Conv, Dense
+from glassfold.core.values import Value
+from glassfold.verification.boxes import Rounding
+
+
+class Affine(NamedTuple):
+    linear: Callable[[Value], Any]
+    absolute: Callable[[Value], Any]  # the same map with the size of each weight
+    bias: Any
+    bias_size: Any
+    terms: int  # in the sum for one output
+
+    def share(self, rounding: Rounding) -> float:
+        """Beside the sum, a term may meet its constant's rounding, a product and a division."""
+        return rounding.share(self.terms + 6)
+
+
+def affine(
+    node: Primitive, x: Value, rows: Rows, rounding: Rounding, statistics: Any = None
+) -> Affine:
+    """`statistics` stand in for a batch norm's own."""
+
+    def weighted(layer: Callable[[Any], Primitive], weight: Any, bias: Any, terms: int) -> Affine:
+        bias = jnp.zeros((), rows.dtype) if bias is None else bias.astype(rows.dtype)
+        maps = [layer(w) for w in (weight, rounding.size(weight.astype(rows.dtype)))]
+        linear, absolute = (lambda x, map_=map_: map_.apply(x, rows) for map_ in maps)
+        return Affine(linear, absolute, bias, rounding.size(bias), terms)
+
+    def diagonal(gain: Any, bias: Any, bias_size: Any) -> Affine:
+        linear, absolute = (
+            lambda x, g=g: x * jnp.broadcast_to(g, x.shape) for g in (gain, rounding.size(gain))
+        )
+        return Affine(linear, absolute, bias, rounding.size(bias_size), 2)
+
+    match node:
+        case Dense():
+            weight, bias = node.effective()
+            plain = replace(node, bias=None, mutable=None, frozen=None)
+            return weighted(lambda w: replace(plain, weight=w), weight, bias, weight.shape[1])
+        case Conv():
+            terms = node.kernel.size // node.channels
+            return weighted(
+                lambda w: replace(node, kernel=w, bias=None), node.kernel, node.bias, terms
+            )
+        case BatchNorm():
+            own = node.mean.array, node.variance.array
+            mean, variance, scale, shift = (
+                jnp.asarray(a, rows.dtype) for a in (*(statistics or own), node.scale, node.shift)
+            )
+            gain = scale / jnp.sqrt(variance + node.epsilon)
+            size = jnp.abs(shift) + rounding.size(gain) * rounding.size(mean)
+            return diagonal(gain, shift - gain * mean, size)._replace(terms=4)
+        case Rescale():
+            scale, shift = (jnp.asarray(c.array, rows.dtype) for c in (node.scale, node.shift))
+            return diagonal(scale, shift, shift)
+    assert isinstance(node, Add | Sum)
+    if isinstance(node, Add):
+        terms = len(x)
+    else:
+        terms = jax.tree.leaves(x)[0].shape[1 if node.axis is None else node.axis + 1]
+    zero = jnp.zeros((), rows.dtype)
+    total = lambda x: node.apply(x, rows)  # noqa: E731
+    return Affine(total, total, zero, rounding.size(zero), terms)
+
+
+def size_of(node: Primitive, form: Affine, x: Value, rounding: Rounding) -> Any:
+    """For each output, the sum of the sizes of its terms, at most."""
+    total = form.absolute(over(node.dom, lambda _, box: rounding.size(box.magnitude), x))
+    return total + jnp.broadcast_to(form.bias_size, total.shape)
+
+
+SUMS = ("dense", "conv", "add", "sum")
+SCALINGS = ("batch_norm", "rescale")
+LOOKUPS = ("embedding", "one_hot")
+# These only copy numbers, and so round nothing.
+MOVES = (
+    *("zeros", "tokens", "dropout", "concat", "take", "reshape", "broadcast"),
+    *("as_seq", "as_array", "zip", "root", "patches", "windows"),
+)

@@ -1,0 +1,153 @@
+"""What can be claimed of a network's output.
+
+Every claim comes down to clauses that must all hold. A clause holds if any of its margins does,
+and a margin is `coefficients · y + constant`, which must reach what is needed of it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, final
+
+import numpy as np
+
+from glassfold.core.precision import DOUBLE
+from glassfold.errors import GlassfoldError, counted
+
+MOST_ENTRIES = 2048
+
+
+class Margins(NamedTuple):
+    coefficients: Any  # rows × clauses × margins × entries of the output
+    constants: Any  # rows × clauses × margins; −∞ where a clause has fewer margins
+
+
+class Goals(NamedTuple):
+    margins: Callable[[Any], Margins]  # of some rows
+    needed: Any = 0.0  # rows × clauses
+    is_strict: bool = False  # whether a margin must pass what is needed
+    is_broken: Callable[[int, Any], bool] | None = None  # by an output, if that needs care
+    # If the clauses' least values are wanted too: from those found, the bounds that are enough.
+    aims: Callable[[Any, float], Any] | None = None
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class Claim:
+    """`_goals` gets the entries of the output at each region's centre, and which are no padding."""
+
+    _goals: Callable[[Any, Any], Goals]
+
+
+def numbers_in(what: str, given: Any) -> Any:
+    try:
+        numbers = np.asarray(given, DOUBLE)
+    except (TypeError, ValueError):
+        numbers = np.array(np.nan)
+    if np.isnan(numbers).any():
+        raise GlassfoldError(f"{what} must be numbers, not {given!r}.")
+    return numbers
+
+
+def between(lower: Any, upper: Any, live: Any) -> Goals:
+    """Each entry from its lower to its upper number. The clauses of all lower ends come first."""
+    if lower.shape[1] > MOST_ENTRIES:
+        raise GlassfoldError(f"A range can be claimed of at most {MOST_ENTRIES:,} numbers at once.")
+    units = np.eye(lower.shape[1])
+    signed = np.concatenate([units, -units])[:, None]
+
+    def margins(rows: Any) -> Margins:
+        shape = len(rows), *signed.shape
+        return Margins(np.broadcast_to(signed, shape), np.zeros(shape[:-1]))
+
+    def aims(found: Any, slack: float) -> Any:
+        low, negated = np.split(found, 2, axis=1)
+        width = np.maximum(-negated - low, 1e-3 * np.abs(low))
+        return found - slack * np.hstack([width, width])
+
+    needed = np.where(np.hstack([live, live]), np.hstack([lower, -upper]), -np.inf)
+    return Goals(margins, needed, aims=aims)
+
+
+def around_values(centres: Any, amount: float, live: Any) -> Goals:
+    """Within the amount of each centre, with the ends rounded inward."""
+
+    def end(sign: int) -> Any:
+        with np.errstate(invalid="ignore"):
+            near = centres + sign * amount
+            return np.where(sign * (near - centres) > amount, np.nextafter(near, centres), near)
+
+    return between(end(-1), end(1), live)
+
+
+def in_range(low: Any = -np.inf, high: Any = np.inf) -> Claim:
+    """`low ≤ y ≤ high`. Each is a number, or has one for every entry of the output."""
+    ends = numbers_in("The low end", low), numbers_in("The high end", high)
+
+    def goals(ys: Any, live: Any) -> Goals:
+        if any(end.size not in (1, ys.shape[1]) for end in ends):
+            raise GlassfoldError(f"Give one number for each end of the range, or {ys.shape[1]}.")
+        lower, upper = (np.broadcast_to(end.reshape(1, -1), ys.shape) for end in ends)
+        if np.any(lower > upper):
+            raise GlassfoldError("The range is empty: its low end is above its high end.")
+        return between(lower, upper, live)
+
+    return Claim(goals)
+
+
+def near_centre(amount: float) -> Claim:
+    """The output moves by at most `amount` from what it is at the region's centre."""
+    return Claim(lambda ys, live: around_values(ys, amount, live))
+
+
+def keeps_class(label: Any = None) -> Claim:
+    """The largest output is at `label`: one class, or one for each example. By default it is the
+    class that the network gives at the centre of each box."""
+
+    def goals(ys: Any, live: Any) -> Goals:
+        rows, count = ys.shape
+        if count < 2 or not live.all():
+            raise GlassfoldError("A class needs an output of at least 2 numbers, of a fixed size.")
+        given = ys.argmax(1) if label is None else numbers_in("A label", label).ravel()
+        if given.size not in (1, rows) or np.any((given % 1 != 0) | (given < 0) | (given >= count)):
+            raise GlassfoldError(f"Give one label, or {rows}: whole numbers from 0 to {count - 1}.")
+        labels, units = np.broadcast_to(given.astype(int), rows), np.eye(count)
+
+        def margins(rows: Any) -> Margins:
+            rivals = (labels[rows, None] + np.arange(1, count)[None]) % count
+            leads = units[labels[rows]][:, None] - units[rivals]
+            return Margins(leads[:, :, None], np.zeros((len(rows), count - 1, 1)))
+
+        return Goals(margins, 0.0, True, lambda row, y: bool(y.argmax() != labels[row]))
+
+    return Claim(goals)
+
+
+def satisfies(matrix: Any, limits: Any) -> Claim:
+    """`matrix · y ≤ limits`, row by row, where `y` is all the entries of the output."""
+    rows, limits = np.atleast_2d(numbers_in("The matrix", matrix)), numbers_in("The limits", limits)
+    if rows.ndim != 2 or limits.size not in (1, len(rows)) or not np.isfinite(rows).all():
+        raise GlassfoldError("Give a finite matrix, and a limit for each of its rows.")
+    return clauses(-rows[:, None], np.broadcast_to(limits.reshape(-1, 1), (len(rows), 1)))
+
+
+def clauses(coefficients: Any, constants: Any, is_unsafe: Any = None) -> Claim:
+    """The same clauses for every row. They are strict if `is_unsafe(y)` says what breaks them."""
+
+    def goals(ys: Any, live: Any) -> Goals:
+        longest = int(live.sum(1).max())
+        if coefficients.shape[-1] != longest or np.any(live != live[:1]):
+            raise GlassfoldError(
+                f"The constraints are on {counted(coefficients.shape[-1], 'number')}, but the "
+                f"output has {longest}."
+            )
+        padded = np.zeros((*coefficients.shape[:-1], ys.shape[1]))
+        padded[..., live[0]] = coefficients
+        return Goals(
+            lambda rows: Margins(
+                *(np.broadcast_to(a, (len(rows), *a.shape)) for a in (padded, constants))
+            ),
+            is_strict=is_unsafe is not None,
+            is_broken=is_unsafe and (lambda _, y: is_unsafe(y[live[0]])),
+        )
+
+    return Claim(goals)

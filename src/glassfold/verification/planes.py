@@ -1,0 +1,233 @@
+"""Relaxations: for each primitive, a plane below it and a plane above it over its input's box.
+
+    below · x + offset.lower  ≤  y  ≤  above · x + offset.upper
+
+holds for the true y and for any computed one. A `tilt` from 0 to 1 picks each plane from a
+family, and every tilt is sound, so tilts can be optimised freely.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from glassfold.core.entries import over
+from glassfold.core.primitives.affine import OneHot
+from glassfold.core.primitives.along import Along
+from glassfold.core.primitives.base import Primitive, Rows, rule_for
+from glassfold.core.types import Token
+from glassfold.core.values import Value, select
+from glassfold.verification import curves, softmax
+from glassfold.verification.affine import LOOKUPS, SCALINGS, SUMS, affine, size_of
+from glassfold.verification.boxes import Box, Rounding
+from glassfold.verification.intervals import Setting, Visits, allowed
+
+Tilt = tuple[Any, ...]  # for each plane that has a choice
+
+
+@final
+class Slopes(eqx.Module):
+    """For each operand. A softmax's slopes are on `x − weights · x`."""
+
+    below: tuple[Any, ...]
+    above: tuple[Any, ...]
+    weights: Any = None
+
+    def pull(self, node: Any, a: jax.Array) -> tuple[Any, ...]:
+        """Coefficients on the output become coefficients on the operands, each by its sign."""
+        if node.family in ("max", "softmax"):
+            axis = 1 if node.axis is None else node.axis + 1
+            a = jnp.expand_dims(a, axis) if node.family == "max" else a
+        pairs = zip(self.below, self.above, strict=True)
+        pulled = tuple(a * jnp.where(a >= 0, below, above) for below, above in pairs)
+        if self.weights is None:
+            return pulled
+        return (pulled[0] - self.weights * pulled[0].sum(axis, keepdims=True),)
+
+
+class Planes(NamedTuple):
+    slopes: Slopes | None  # None for an affine primitive, which is its own plane
+    offset: Box
+    size: Any  # of the terms on both sides, which the rounding of coefficients is a share of
+    cheapest: Callable[[Any], Any] | None = None  # if the offsets come from a set, not a box
+
+
+@final
+@dataclass(frozen=True)
+class Relaxation:
+    planes: Callable[[Tilt], Planes]
+    start: Tilt = ()
+    gaps: Callable[[], tuple[Any, ...]] = tuple  # by operand: what a tighter box could save
+
+
+def relaxed(node: Primitive, visits: Visits, setting: Setting) -> Relaxation:
+    def tame(atom: Any, box: Box) -> Box:  # at padding, a box on which every function is finite
+        filler = jnp.full_like(box.lower, not isinstance(atom, Token))
+        return select(visits.live, box, Box(filler, filler))
+
+    rows = Rows(len(visits.live), setting.rounding.own)
+    return rule_for(RULES, node, ())(node, over(node.dom, tame, visits.x), rows, setting)
+
+
+def _between(box: Box, share: Any) -> Any:
+    return box.lower + share * (box.upper - box.lower)
+
+
+def _affine(node: Primitive, x: Value, rows: Rows, setting: Setting) -> Relaxation:
+    form = affine(node, x, rows, setting.rounding)
+    size = size_of(node, form, x, setting.rounding)
+    bias = jnp.broadcast_to(form.bias, size.shape)
+    offset = Box(bias, bias).widened(form.share(setting.rounding) * size)
+    return Relaxation(lambda _: Planes(None, offset, size))
+
+
+def _looked_up(node: Any, x: Box, rows: Rows, setting: Setting) -> Relaxation:
+    """A token's vector depends on no number, so it is all offset."""
+    y, rounding = node.apply(x.lower, rows), setting.rounding
+    if not setting.tokens_vary:
+        return Relaxation(lambda _: Planes(None, Box(y, y).widened(rounding.tiny), jnp.abs(y)))
+    table = None if isinstance(node, OneHot) else node.table.astype(rows.dtype)
+
+    def cheapest(a: Any) -> Any:
+        each = a if table is None else jnp.einsum("rk,nk->rn", a, table, precision="highest")
+        return jnp.where(allowed(node, x), each, np.inf).min(1)
+
+    size = jnp.broadcast_to(1 if table is None else jnp.abs(table).max(0), y.shape)
+    nothing = jnp.zeros_like(y)
+    offset = Box(nothing, nothing).widened(rounding.tiny)
+    return Relaxation(lambda _: Planes(None, offset, size.astype(y.dtype), cheapest))
+
+
+def _curved(name: str, x: Box, rounding: Rounding) -> Relaxation:
+    under, above = curves.lines(name, x)
+    error = curves.error(name, x, rounding)
+    steepest = jnp.maximum(jnp.abs(under.slopes), jnp.abs(above.slopes)).max(0)
+    # The error of the function's derivative decides where a line is thought to touch it.
+    size = curves.image(name, x, rounding).magnitude + error / rounding.share(1)
+    size += (1 + 2 * steepest) * x.magnitude
+
+    def planes(tilt: Tilt) -> Planes:
+        (down, lower), (up, upper) = under.at(tilt[0]), above.at(tilt[1])
+        return Planes(Slopes((down,), (up,)), Box(lower, upper).widened(error), size)
+
+    def gaps() -> tuple[Any, ...]:
+        (down, lower), (up, upper) = under.at(under.start), above.at(above.start)
+        return ((up - down) * x.centre + upper - lower,)
+
+    return Relaxation(planes, (under.start, above.start), gaps)
+
+
+def _kinked(name: str, x: Box, rounding: Rounding) -> Relaxation:
+    """The triangle: above, the chord; below, any line through the kink between its two slopes."""
+    left, is_split = curves.KINKS[name], (x.lower < 0) & (x.upper > 0)
+    rightward = jnp.where(
+        is_split, x.upper / jnp.where(is_split, x.upper - x.lower, 1), x.upper > 0
+    )
+    chord, height = (
+        left + (1 - left) * rightward,
+        jnp.where(is_split, (left - 1) * rightward * x.lower, 0),
+    )
+    offset = Box(jnp.zeros_like(height), height).widened(curves.error(name, x, rounding))
+
+    def planes(tilt: Tilt) -> Planes:
+        below = jnp.where(is_split, left + (1 - left) * tilt[0], chord)
+        return Planes(Slopes((below,), (chord,)), offset, 3 * x.magnitude)
+
+    return Relaxation(planes, ((x.centre > 0).astype(height.dtype),), lambda: (height,))
+
+
+def _pointwise(node: Any, x: Box, rows: Rows, setting: Setting) -> Relaxation:
+    if node.function in curves.KINKS:
+        return _kinked(node.function, x, setting.rounding)
+    return _curved(node.function, x, setting.rounding)
+
+
+def _product(node: Primitive, x: tuple[Box, Box], rows: Rows, setting: Setting) -> Relaxation:
+    """McCormick's envelope: mixtures of the tangent planes at two opposite corners."""
+    (g, s), rounding = x, setting.rounding
+    size = rounding.size(g.magnitude * s.magnitude)
+
+    def planes(tilt: Tilt) -> Planes:
+        down, up = tilt
+        below = _between(s, down), _between(g, down)
+        above = _between(s, 1 - up), _between(g, up)
+        lower = -_between(Box(g.lower * s.lower, g.upper * s.upper), down)
+        upper = -_between(Box(g.lower * s.upper, g.upper * s.lower), up)
+        offset = Box(lower, upper).widened(rounding.share(1) * size)
+        return Planes(Slopes(below, above), offset, 3 * size)
+
+    least_gate = jnp.zeros_like(size)  # there the signal's slope is least, so errors fade
+    return Relaxation(planes, (least_gate, least_gate), lambda: (2 * g.radius * s.radius,) * 2)
+
+
+def _max(node: Primitive, given: Value, rows: Rows, setting: Setting) -> Relaxation:
+    """Below, a mean of the two likeliest winners. Above, `τ + Σ relu(xᵢ − τ)` by its chords."""
+    along = Along.of(node, given)
+    x = along.values(given)
+
+    def greatest(values: Any) -> Any:
+        return node.apply(along.like(values), rows)
+
+    def without(mask: Any, values: Any, filler: Any) -> Any:
+        return jnp.where(mask, along.spread(filler), values)
+
+    floor = greatest(x.lower)
+    first = along.winner(along.like(x.centre))
+    second = along.winner(along.like(without(first, x.centre, x.lower.min(along.axis))))
+    rival = greatest(without(along.winner(along.like(x.upper)), x.upper, floor))
+    thresholds, is_contested = Box(floor, jnp.maximum(floor, rival)), rival > floor
+    width = jnp.where(x.upper > x.lower, x.upper - x.lower, 1)
+
+    def planes(tilt: Tilt) -> Planes:
+        share = along.spread(jnp.where(is_contested, tilt[0], 0))
+        below = jnp.where(first, 1 - share, 0) + jnp.where(second, share, 0)
+        threshold = jnp.maximum(_between(thresholds, tilt[1]), floor)
+        above = along.masked(jnp.maximum(x.upper - along.spread(threshold), 0) / width)
+        offset = Box(jnp.zeros_like(floor), threshold - (above * x.lower).sum(along.axis))
+        size = ((below + 2 * above) * x.magnitude).sum(along.axis) + jnp.abs(threshold)
+        return Planes(Slopes((below,), (above,)), offset, size)
+
+    def gaps() -> tuple[Any, ...]:
+        overlap = jnp.minimum(x.upper, along.spread(rival)) - along.spread(floor)
+        return (along.masked(jnp.maximum(overlap, 0)),)
+
+    return Relaxation(planes, (jnp.zeros_like(floor), jnp.full_like(floor, 0.5)), gaps)
+
+
+def _softmax(node: Any, given: Value, rows: Rows, setting: Setting) -> Relaxation:
+    """A probability is the exponential of a log-probability, so the two relaxations compose."""
+    along, rounding = Along.of(node, given), setting.rounding
+    x = along.values(given)
+    weights, rest = softmax.tangent(along, x, rounding)
+    size, ones = 1 + 4 * softmax.largest(along, x), along.masked(jnp.ones_like(x.lower))
+    if node.log:
+        whole = Planes(Slopes((ones,), (ones,), weights), along.masked(rest), size)
+        return Relaxation(lambda _: whole, (), lambda: (x.radius,))
+    logs = along.masked(softmax.log_range(along, x, rounding))
+    exponential = _curved("exp", logs, rounding)
+
+    def planes(tilt: Tilt) -> Planes:
+        lines = exponential.planes(tilt)
+        assert lines.slopes is not None
+        (below,), (above,) = lines.slopes.below, lines.slopes.above
+        lower = lines.offset.lower + below * rest.corner(below)
+        upper = lines.offset.upper + above * rest.corner(-above)
+        slopes = Slopes((below * ones,), (above * ones,), weights)
+        steepest = jnp.maximum(jnp.abs(below), jnp.abs(above))
+        return Planes(slopes, along.masked(Box(lower, upper)), lines.size + steepest * size)
+
+    return Relaxation(planes, exponential.start, lambda: (x.radius,))
+
+
+RULES: dict[str, Callable[[Any, Any, Rows, Setting], Relaxation]] = {
+    **dict.fromkeys([*SUMS, *SCALINGS], _affine),
+    **dict.fromkeys(LOOKUPS, _looked_up),
+    "pointwise": _pointwise,
+    "product": _product,
+    "max": _max,
+    "softmax": _softmax,
+}

@@ -1,0 +1,216 @@
+"""What is known of each clause of each row, and the moves that add to it, cheapest first."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, final
+
+import jax
+import numpy as np
+
+from glassfold.core.batching import power_of_two
+from glassfold.core.precision import DOUBLE
+from glassfold.core.term import Network
+from glassfold.core.values import Value
+from glassfold.verification import domains, search
+from glassfold.verification.boxes import Box, Rounding
+from glassfold.verification.claims import Goals, Margins
+from glassfold.verification.domains import Bounded, Domains
+from glassfold.verification.intervals import Setting
+from glassfold.verification.linear import Effort
+from glassfold.verification.regions import Boxes, entries_of
+
+CALL = 1e9  # the multiplications that one compiled call should take: about a tenth of a second
+_SLACK = 0.01  # a range is tight enough once an end is within this share of what was found
+
+
+def width_for(count: int, work: float, most: int = 1024) -> int:
+    return min(power_of_two(count), power_of_two(max(1, int(CALL // work))), most)
+
+
+def pieces(items: Any, width: int) -> Iterator[tuple[Any, Any]]:
+    """Each run of `width` items, and the same repeated to fill the width."""
+    for start in range(0, len(items), width):
+        run = items[start : start + width]
+        yield run, run[np.arange(width) % len(run)]
+
+
+def at(values: Any, rows: Any) -> Any:
+    return jax.tree.map(lambda a: a[rows], values)
+
+
+@final
+class Prover:
+    """`proved` is a lower bound on each clause over its row's box, and `found` is the least value
+    that it was seen to take. `confirm` runs the network itself on a suspect input."""
+
+    def __init__(
+        self,
+        net: Network,
+        boxes: Boxes,
+        goals_for: Callable[[Any, Any], Goals],
+        timeout: float,
+        seed: int,
+        confirm: Callable[[int, Value], bool] | None = None,
+    ) -> None:
+        self.deadline, self.random = time.monotonic() + timeout, np.random.default_rng(seed)
+        self.net, self.boxes, self.confirm = net, boxes, confirm or self._breaks
+        tokens_vary = bool(np.any((boxes.outer.lower != boxes.outer.upper)[:, boxes.is_token]))
+        self.setting = Setting(Rounding(boxes.centres.dtype, DOUBLE), tokens_vary)
+        first = np.zeros(1, int)
+        self.size = domains.survey(net, boxes.frame_of(first), at(boxes.outer, first), self.setting)
+        rows = np.arange(len(boxes))
+        ys, self.live = self.outputs(rows, boxes.centres)
+        self.goals = goals_for(ys, self.live)
+        self.shape = self.goals.margins(first).constants.shape[1:]
+        self.needed = np.broadcast_to(self.goals.needed, (len(rows), self.shape[0]))
+        self.proved, self.found = (
+            np.full(self.needed.shape, -np.inf),
+            np.full(self.needed.shape, np.inf),
+        )
+        self.witnesses: dict[tuple[int, int], Any] = {}  # by default, the centre
+        self.counterexamples: dict[int, Value] = {}
+        self.is_hopeless = ~np.isfinite(ys).all(1)
+        for run, _ in pieces(rows, width_for(len(rows), 100 * ys.shape[1] * np.prod(self.shape))):
+            self.found[run] = search.clause_values(ys[run], self.goals.margins(run))
+        for row in np.flatnonzero((self.found <= self.needed).any(1)).tolist():
+            self._accuse(row, boxes.centres[row])
+
+    @property
+    def has_time(self) -> bool:
+        return time.monotonic() < self.deadline
+
+    def holds(self, bound: Any, needed: Any) -> Any:
+        return bound > needed if self.goals.is_strict else (bound >= needed) & (bound > -np.inf)
+
+    @property
+    def is_refuted(self) -> Any:
+        return np.isin(np.arange(len(self.boxes)), list(self.counterexamples))
+
+    @property
+    def undecided(self) -> Any:
+        """Rows × clauses."""
+        return (
+            ~self.holds(self.proved, self.needed) & ~(self.is_refuted | self.is_hopeless)[:, None]
+        )
+
+    @property
+    def aims(self) -> Any:
+        """The bound at which a clause's value is known well enough."""
+        assert self.goals.aims is not None
+        with np.errstate(invalid="ignore"):
+            return self.goals.aims(self.found, _SLACK)
+
+    @property
+    def wanted(self) -> Any:
+        if self.goals.aims is None:
+            return self.undecided
+        return self.undecided | ((self.proved < self.aims) & ~self.is_hopeless[:, None])
+
+    def outputs(self, rows: Any, entries: Any) -> tuple[Any, Any]:
+        width, done = width_for(len(rows), self.size.work), []
+        for run, filled in pieces(np.arange(len(rows)), width):
+            found = search.outputs(self.net, self.boxes.frame_of(rows[filled]), entries[filled])
+            done.append([np.asarray(part)[: len(run)] for part in found])
+        ys, live = map(np.concatenate, zip(*done, strict=True))
+        return ys.astype(DOUBLE), live
+
+    def one_clause(self, rows: Any, clauses: Any) -> Margins:
+        distinct, which = np.unique(rows, return_inverse=True)
+        return Margins(*(a[which, clauses][:, None] for a in self.goals.margins(distinct)))
+
+    def witness(self, row: int, clause: int) -> Value:
+        return self.boxes.example(row, self.witnesses.get((row, clause), self.boxes.centres[row]))
+
+    def seen(self, rows: Any, clauses: Any, values: Any, entries: Any) -> None:
+        """Take note of the values that some inputs gave."""
+        for i in np.flatnonzero(values < self.found[rows, clauses]):
+            goal = int(rows[i]), int(clauses[i])
+            if values[i] < self.found[goal]:
+                self.found[goal], self.witnesses[goal] = values[i], entries[i].copy()
+                if values[i] <= self.needed[goal]:
+                    self._accuse(goal[0], entries[i])
+
+    def _accuse(self, row: int, entries: Any) -> None:
+        if row not in self.counterexamples:
+            x = self.boxes.example(row, entries)
+            if self.confirm(row, x):
+                self.counterexamples[int(row)] = x
+
+    def _breaks(self, row: int, x: Value) -> bool:
+        y = np.zeros(self.live.shape[1])
+        y[self.live[row]] = entries_of(self.net.cod, self.net(x))
+        if self.goals.is_broken is not None:
+            return bool(np.isfinite(y).all()) and self.goals.is_broken(row, y)
+        values = search.clause_values(y[None], self.goals.margins(np.array([row])))[0]
+        return bool(np.any(values < self.needed[row]))
+
+    def use_intervals(self) -> None:
+        rows = np.flatnonzero(self.wanted.any(1))
+        for run, filled in pieces(rows, width_for(len(self.boxes), 4 * self.size.work, 256)):
+            margins, frame = self.goals.margins(filled), self.boxes.frame_of(filled)
+            least = domains.by_intervals(
+                self.net, frame, at(self.boxes.outer, filled), margins, self.setting
+            )
+            self._learn(run, least, margins)
+            if not self.has_time:
+                return
+
+    def _learn(self, rows: Any, least: Any, margins: Margins) -> None:
+        with np.errstate(invalid="ignore"):
+            bounds = np.nan_to_num(
+                np.asarray(least) + margins.constants, nan=-np.inf, posinf=np.inf, neginf=-np.inf
+            )
+        self.proved[rows] = np.maximum(self.proved[rows], bounds.max(-1)[: len(rows)])
+
+    def use_planes(self, rows: Any, effort: Effort) -> Iterator[tuple[int, Bounded]]:
+        cost = min(effort.work, 2 * self.size.work * (self.size.inner_values + 100))
+        for run, filled in pieces(rows, width_for(len(rows), cost, 16)):
+            if not self.has_time:
+                return
+            margins, roots = self.goals.margins(filled), Domains(at(self.boxes.outer, filled))
+            frame = self.boxes.frame_of(filled)
+            found = jax.device_get(
+                domains.by_planes(self.net, frame, roots, margins, self.setting, effort)
+            )
+            self._learn(run, found.least, margins)
+            yield from ((int(row), at(found, i)) for i, row in enumerate(run))
+
+    def search_all(self, fewest: int) -> None:
+        """From the centre and from random starts: `fewest` in all, or enough to fill a call."""
+        wanted = (
+            self.undecided
+            if self.goals.aims is None
+            else ~self.is_hopeless[:, None] | self.undecided
+        )
+        goals = np.argwhere(wanted)
+        if len(goals):
+            starts = max(fewest, self.search_width // len(goals))
+            tasks = np.column_stack(
+                [np.tile(goals, (starts, 1)), np.arange(starts).repeat(len(goals))]
+            )
+            while len(tasks) and self.has_time:
+                (rows, clauses, turn), tasks = (
+                    tasks[: self.search_width].T,
+                    tasks[self.search_width :],
+                )
+                self.search(rows, clauses, at(self.boxes.inner, rows), turn == 0)
+                tasks = tasks if self.goals.aims else tasks[~self.is_refuted[tasks[:, 0]]]
+
+    @property
+    def search_width(self) -> int:
+        return width_for(256, search.STEPS * self.size.work / 4)
+
+    def search(self, rows: Any, clauses: Any, box: Box, from_centre: Any = False) -> None:
+        filled = np.arange(self.search_width) % len(rows)
+        is_first = np.broadcast_to(from_centre, len(rows))[filled] & (
+            np.arange(len(filled)) < len(rows)
+        )
+        rows, clauses, box = rows[filled], clauses[filled], at(box, filled)
+        shares, is_token = self.random.random(box.lower.shape), self.boxes.is_token[None]
+        start = box.lower + shares * (box.upper.astype(DOUBLE) - box.lower + is_token)
+        start = np.where(is_token, np.floor(start), start)
+        start = np.where(is_first[:, None], self.boxes.centres[rows], start)
+        start = np.clip(start, box.lower, box.upper).astype(box.lower.dtype)
+        margins = self.one_clause(rows, clauses)
+        found = search.descend(self.net, self.boxes.frame_of(rows), box, start, margins)
+        self.seen(rows, clauses, *jax.device_get(found))

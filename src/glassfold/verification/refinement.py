@@ -1,0 +1,131 @@
+"""ε-refinement (Esteves, 3.1 and 3.2), as a range of the network that measures the distance."""
+
+from dataclasses import dataclass
+from typing import Any, final
+
+import numpy as np
+
+from glassfold.core.entries import flat, live_entries
+from glassfold.core.precision import DOUBLE
+from glassfold.core.primitives.weighted import precision_of
+from glassfold.core.term import Network
+from glassfold.core.types import Array
+from glassfold.core.values import Value
+from glassfold.core.wiring import graph
+from glassfold.errors import GlassfoldError, choose, counted
+from glassfold.layers.activations import activation
+from glassfold.layers.shapes import flatten, reduce
+from glassfold.verification.bounds import check_boundable
+from glassfold.verification.claims import Goals, around_values, numbers_in
+from glassfold.verification.regions import Boxes, batch_of, entries_of
+
+_NORMS = {"max": np.inf, "sum": 1, "euclidean": 2}
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class Refinement:
+    specification: Any
+    epsilon: float | None
+    distance: str
+
+
+def refines(
+    specification: Any, epsilon: float | None = None, *, distance: str = "max"
+) -> Refinement:
+    """Esteves's ε-refinement: `distance(net(x), specification(x)) ≤ epsilon` all over the region.
+
+    The specification is another network, or the right output for each example. `distance` is
+    "max", "sum" or "euclidean". Without `epsilon`, the result only brackets the least that holds.
+    """
+    choose("distance", distance, _NORMS)
+    if epsilon is not None and not 0 <= numbers_in("epsilon", epsilon) < np.inf:
+        raise GlassfoldError(f"epsilon is a finite number of at least 0, not {epsilon}.")
+    return Refinement(specification, None if epsilon is None else float(epsilon), distance)
+
+
+@final
+class Comparison:
+    """`net` gives each difference, or for the other distances their sum, of squares if Euclidean.
+
+    The greatest difference from examples needs no such network, and so works on any output.
+    """
+
+    def __init__(self, claim: Refinement, net: Network, boxes: Boxes) -> None:
+        self.claim, self.subject, self.net, self.boxes = claim, net, net, boxes
+        other = claim.specification
+        self.targets = None if isinstance(other, Network) else _targets(net, other, len(boxes))
+        if self.targets is not None and claim.distance == "max":
+            return
+        if not isinstance(net.cod, Array):
+            raise GlassfoldError(
+                f"This needs a network that gives an Array, not {net.cod}. Any output can be "
+                'compared with examples, under the distance "max".'
+            )
+        if self.targets is not None:
+            self.boxes = boxes.beside(np.stack(self.targets))
+            self.net = graph(lambda x, y: self._measured(flatten()(net(x)) - y)).init(
+                self.boxes.type
+            )
+            return
+        if (check_boundable(other).dom, other.cod) != (net.dom, net.cod):
+            raise GlassfoldError(f"{net!r} cannot refine {other!r}: their types differ.")
+        if precision_of(other) != precision_of(net) and other.weight_count:
+            raise GlassfoldError(
+                "The two networks must have one precision. Convert one with .astype."
+            )
+        self.net = graph(lambda x: self._measured(flatten()(net(x) - other(x)))).init(net.dom)
+
+    def _measured(self, difference: Any) -> Any:
+        if self.claim.distance == "max":
+            return difference
+        each = activation("abs" if self.claim.distance == "sum" else "square")(difference)
+        return reduce("sum")(each)
+
+    def goals(self, ys: Any, live: Any) -> Goals:
+        self.origin = np.zeros(ys.shape)
+        if self.targets is not None and self.net is self.subject:
+            if list(map(len, self.targets)) != live.sum(1).tolist():
+                raise GlassfoldError("A specified output is not as long as the network's.")
+            self.origin[live] = np.concatenate(self.targets)
+        limit = np.inf if self.claim.epsilon is None else self.claim.epsilon
+        is_squared = self.claim.distance == "euclidean" and limit < np.inf
+        limit = np.nextafter(limit**2, 0) if is_squared else limit
+        offset = np.hstack([self.origin, -self.origin])
+
+        def aims(found: Any, slack: float) -> Any:  # only the greatest distance of all matters
+            return offset + (1 + slack) * (found - offset).min()
+
+        return around_values(self.origin, limit, live)._replace(aims=aims)
+
+    def original(self, x: Value) -> Value:
+        return x if self.boxes.type == self.subject.dom else x[0]
+
+    def breaks(self, row: int, x: Value) -> bool:
+        x, cod, other = self.original(x), self.subject.cod, self.claim.specification
+        target = entries_of(cod, other(x)) if self.targets is None else self.targets[row]
+        distance = np.linalg.norm(
+            entries_of(cod, self.subject(x)) - target, _NORMS[self.claim.distance]
+        )
+        return self.claim.epsilon is not None and bool(self.claim.epsilon < distance < np.inf)
+
+    def distances(self, values: Any, direction: int) -> Any:
+        """For each row, from the least values of its clauses; rounded in the direction."""
+        lower, negated = np.split(values, 2, axis=1)
+        most = np.maximum(self.origin - lower, -negated - self.origin).max(1).clip(0)
+        most = np.sqrt(most) if self.claim.distance == "euclidean" else most
+        return most * (1 + direction * 4 * np.finfo(DOUBLE).eps)
+
+
+def _targets(net: Network, given: Any, rows: int) -> list[Any]:
+    if isinstance(net.cod, Array):
+        given = numbers_in("The specified outputs", given)
+        found = list(given.reshape(rows, -1)) if given.size == rows * net.cod.size else []
+    else:
+        ys = batch_of(net.cod, given)
+        entries = flat(net.cod, ys)
+        live = np.broadcast_to(live_entries(net.cod, ys), entries.shape)
+        found = [row[kept] for row, kept in zip(entries, live, strict=True)]
+    if len(found) != rows or not all(np.isfinite(y).all() for y in found):
+        raise GlassfoldError(f"Give {counted(rows, 'finite output')} of type {net.cod}.")
+    return found
