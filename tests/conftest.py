@@ -11,6 +11,11 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 # The tests run small programs once, so compiling them is nearly all of their time.
 jax.config.update("jax_disable_most_optimizations", True)
 
+if jax.__version_info__ < (0, 11):  # there, the older code generator takes half as long
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+
+os.environ["GLASSFOLD_CACHE"] = "off"
+
 settings.register_profile(
     "seeded",
     derandomize=True,

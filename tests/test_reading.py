@@ -86,7 +86,7 @@ def test_an_apostrophe_is_no_quote(table_of):
         ("a,b\n1,2\n1\n1,2\n", "Line 3"),
         ('a,b\n1,2\n3,"x\n4,y\n5,z\n', "quote opened on line 3"),
         ('a\tb\n"Good\t1\nbad\t0\nso "so\t1\nfine\t1\n', "quote opened on line 2"),
-        ("39,State-gov,77516\n50,Private,83311\n", "no header"),
+        ("2019,2020,2021\n5,3,8\n1,1,2\n", "--header or --no-header"),
         (b"\x89PNG\0\0\x81\x8d" * 9, "not a text file"),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "damaged gzip"),
     ],

@@ -11,6 +11,7 @@ from glassfold.core.term import Architecture, Network
 from glassfold.core.types import Array, Seq, Token, Tree
 from glassfold.core.values import Padded, TreeValue, tree
 from glassfold.core.wiring import graph
+from glassfold.data.conventions import reading
 from glassfold.decoding.decode import decode
 from glassfold.decoding.dist import Dist
 from glassfold.decoding.parts import alignment, log_probability
@@ -113,6 +114,7 @@ __all__ = [
     "named",
     "one_hot",
     "pull_erosion",
+    "reading",
     "recursive",
     "reduce",
     "refines",

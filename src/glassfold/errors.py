@@ -3,6 +3,7 @@
 import difflib
 import importlib.util
 import numbers
+import re
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
@@ -15,6 +16,20 @@ class GlassfoldError(Exception):
 
 class GlassfoldWarning(UserWarning):
     """The work went on, but something about the input deserves a look."""
+
+
+_UNPRINTABLE = re.compile(
+    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
+
+
+def spelt_out(text: str) -> str:
+    r"""Control characters as escapes: they would act on a terminal, and XML cannot hold them.
+
+    >>> print(spelt_out("a\x1b[2Jb"))
+    a\x1b[2Jb
+    """
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def counted(count: int, noun: str) -> str:

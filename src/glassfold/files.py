@@ -3,12 +3,15 @@
 import os
 import secrets
 import shutil
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
 from glassfold.errors import GlassfoldError
+from glassfold.limits import FILE_BYTES, check_limit
 
 PathLike = str | os.PathLike[str]
+_OWN_ENDINGS = (".gf", ".csv", ".html", ".svg", ".onnx")  # no folder of pictures reads these
 
 
 def existing(path: PathLike) -> Path:
@@ -22,6 +25,9 @@ def read_bytes(path: PathLike) -> bytes:
     if existing(path).is_dir():
         raise GlassfoldError(f"{path} is a folder, but a file is needed here.")
     try:
+        if not Path(path).is_file() and not Path(path).is_fifo():
+            raise GlassfoldError(f"{path} is not an ordinary file.")
+        check_limit(str(path), Path(path).stat().st_size, FILE_BYTES, "bytes")
         return Path(path).read_bytes()
     except OSError as error:
         raise GlassfoldError(f"Cannot read {path}: {error.strerror}.") from None
@@ -30,6 +36,8 @@ def read_bytes(path: PathLike) -> bytes:
 def check_writable(path: PathLike, inputs: Iterable[PathLike | None] = ()) -> None:
     """Refuse now, before any long work, a path that cannot or must not be written."""
     target = Path(path).resolve()
+    if len(os.fsencode(target.name)) > 255:
+        raise GlassfoldError(f"Cannot write {path}: its name is too long.")
     if target.is_dir():
         raise GlassfoldError(f"Cannot write {path}: it is a folder.")
     if target.exists() and not target.is_file():
@@ -38,22 +46,38 @@ def check_writable(path: PathLike, inputs: Iterable[PathLike | None] = ()) -> No
         raise GlassfoldError(f"Cannot write {path}: there is no folder {Path(path).parent}.")
     if not os.access(target.parent, os.W_OK | os.X_OK):
         raise GlassfoldError(f"Cannot write {path}: permission denied.")
-    for source in inputs:
-        if source and target.exists() and Path(source).exists() and target.samefile(source):
+    if target.exists() and not os.access(target, os.W_OK):
+        raise GlassfoldError(f"Cannot write {path}: it is read-only.")
+    for source in (Path(source) for source in inputs if source and target.exists()):
+        is_data = target.suffix.lower() not in _OWN_ENDINGS
+        is_inside = is_data and source.is_dir() and target.is_relative_to(source.resolve())
+        if is_inside or (source.exists() and target.samefile(source)):
             raise GlassfoldError(f"Cannot write {path}: it is also an input.")
+    try:  # permissions say nothing of a read-only disk, and bind no administrator
+        tempfile.TemporaryFile(dir=target.parent).close()
+    except OSError as error:
+        raise GlassfoldError(f"Cannot write {path}: {error.strerror}.") from None
 
 
-def write_atomically(path: PathLike, content: bytes) -> None:
+def make_folder(path: PathLike) -> None:
+    try:
+        Path(path).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise GlassfoldError(f"Cannot make the folder {path}: {error.strerror}.") from None
+
+
+def write_atomically(path: PathLike, content: bytes | Iterable[bytes]) -> None:
+    """The content may come in pieces, and an error among them leaves the old file too."""
     check_writable(path)
     target = Path(path).resolve()
     draft = target.with_name(f".glassfold-{secrets.token_hex(6)}.part")
     try:
         with draft.open("xb") as file:
-            file.write(content)
+            if target.exists():
+                shutil.copymode(target, draft)
+            file.writelines([content] if isinstance(content, bytes) else content)
             file.flush()
             os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, draft)
         draft.replace(target)
     except OSError as error:
         raise GlassfoldError(f"Cannot write {path}: {error.strerror}.") from None

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from glassfold.attribution.blends import amount, between, blended, chosen, ends, numbers_of
+from glassfold.core.compiling import program
 from glassfold.core.entries import over
 from glassfold.core.precision import Float
 from glassfold.core.primitives.base import Rows
@@ -191,7 +192,7 @@ def run(net: Network, x: Value, index: Any, dtype: Float) -> tuple[jax.Array, ja
     return chosen(net.cod, walk(net, x, Scope(blended, Rows(len(index), dtype))), index)[1:]
 
 
-@functools.partial(jax.jit, static_argnums=5)
+@program(static_argnums=5)
 def _integrated(
     net: Network, x: Value, baseline: Value, index: Any, line: Any, dtype: Float
 ) -> Found:

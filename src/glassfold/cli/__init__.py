@@ -21,7 +21,7 @@ def main(arguments: list[str] | None = None) -> None:
             app(arguments, prog_name="glassfold")
         except GlassfoldError as error:
             tell(f"error: {error}")
-            sys.exit(BAD_INPUT)
+            _leave(BAD_INPUT)
         except Exception as error:
             if os.environ.get("GLASSFOLD_DEBUG"):
                 traceback.print_exc()
@@ -29,7 +29,14 @@ def main(arguments: list[str] | None = None) -> None:
                 f"internal error: {type(error).__name__}: {error}\n"
                 "This is a fault in glassfold. GLASSFOLD_DEBUG=1 shows the traceback."
             )
-            sys.exit(INTERNAL_FAILURE)
+            _leave(INTERNAL_FAILURE)
+
+
+def _leave(status: int) -> None:
+    """Among several processes, an orderly exit would wait for others that may be dead."""
+    if "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
+        os._exit(status)
+    sys.exit(status)
 
 
 def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:

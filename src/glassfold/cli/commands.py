@@ -6,7 +6,10 @@ from typing import Annotated, Any
 
 import typer
 
+from glassfold.cli.cache import use_cache
 from glassfold.cli.printing import say, say_json, say_result, tell
+from glassfold.cli.reading import reads_tables
+from glassfold.cli.runs import Run
 from glassfold.errors import GlassfoldError
 from glassfold.files import check_writable, write_atomically
 
@@ -26,7 +29,10 @@ def _option(metavar: str, help_: str, *flags: str) -> Any:
 
 ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="A model file.")]
 AnyModel = Annotated[Path, typer.Argument(metavar="MODEL", help="A model file, or an .onnx file.")]
-Data = Annotated[Path, typer.Argument(metavar="DATA", help="A data file, or a folder of pictures.")]
+Data = Annotated[
+    Path,
+    typer.Argument(metavar="DATA", help="A file, a folder of pictures, or - for standard input."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Vary = Annotated[
     list[str] | None,
@@ -55,7 +61,7 @@ def _options(
         bool, typer.Option("--version", help="Print the version.", callback=_print_version)
     ] = False,
 ) -> None:
-    pass
+    use_cache()
 
 
 @app.command()
@@ -81,6 +87,7 @@ def demo(
 
 
 @app.command()
+@reads_tables
 def train(
     data: Data,
     out: Annotated[Path, _option("MODEL", "The model file to write.")],
@@ -115,35 +122,52 @@ def train(
     vary: Vary = None,
     radius: Radius = None,
     seed: Annotated[int, _option("N", "Decides the split and the weights; 0 by default.")] = 0,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on with this command's interrupted run.")
+    ] = False,
+    coordinator: Annotated[
+        str | None, _option("HOST:PORT", "To train in several processes: where the first listens.")
+    ] = None,
+    processes: Annotated[int | None, _option("N", "How many processes there are.")] = None,
+    process: Annotated[
+        int | None, _option("N", "Which this is, from 0. The first writes the model.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Train a model, save it, and score it beside its baselines.
 
     With --vary or --radius it is trained to be provable over that variation.
     """
-    check_writable(out, [data, test, validation, (net or "").rpartition(":")[0]])
-    import glassfold as gf
+    run = Run(out, resume, coordinator, processes, process)
+    if run.may_write:
+        check_writable(out, [data, test, validation, (net or "").rpartition(":")[0]])
+    with run.under_way():
+        import glassfold as gf
 
-    model = gf.train(
-        data,
-        target,
-        task=task,
-        kind=kind,
-        time=time,
-        window=window,
-        horizon=horizon,
-        text=text,
-        source_tokens=source_tokens,
-        target_tokens=target_tokens,
-        test=test,
-        validation=validation,
-        net=net,
-        epochs=epochs,
-        vary=vary,
-        radius=radius,
-        seed=seed,
-    )
-    model.save(out)
+        model = gf.train(
+            data,
+            target,
+            task=task,
+            kind=kind,
+            time=time,
+            window=window,
+            horizon=horizon,
+            text=text,
+            source_tokens=source_tokens,
+            target_tokens=target_tokens,
+            test=test,
+            validation=validation,
+            net=net,
+            epochs=epochs,
+            vary=vary,
+            radius=radius,
+            seed=seed,
+            checkpoint=run.checkpoint,
+            resume=resume,
+        )
+        if not run.may_write:
+            return
+        model.save(out)
     tell(f"Saved the model to {out}.")
     if as_json:
         say_json({**model.evaluation.to_dict(), "notes": model.notes})
@@ -152,6 +176,7 @@ def train(
 
 
 @app.command()
+@reads_tables
 def predict(
     model: AnyModel,
     data: Data,
@@ -165,20 +190,26 @@ def predict(
     """Predict for each row, as CSV."""
     if out is not None:
         check_writable(out, [model, data])
+    from glassfold.data.writing import as_csv
     from glassfold.model.bare import opened
 
-    predictions = opened(model).predict(data, best=best, alignment=alignment)
-    table = predictions.to_frame().to_csv(index=False, lineterminator="\n")
+    loaded = opened(model)
+    if is_whole := as_json or best is not None or alignment:
+        whole = loaded.predict(data, best=best, alignment=alignment)
+    parts = [whole] if is_whole else loaded._predict_in_parts(data)
+    tables = (as_csv(part.to_frame(), header=not i) for i, part in enumerate(parts))
     if out is not None:
-        write_atomically(out, table.encode())
+        write_atomically(out, map(str.encode, tables))
         tell(f"Wrote the predictions to {out}.")
     if as_json:
-        say_json(predictions.to_dict())
+        say_json(whole.to_dict())
     elif out is None:
-        say(table.removesuffix("\n"))
+        for table in tables:
+            say(table.removesuffix("\n"))
 
 
 @app.command()
+@reads_tables
 def evaluate(model: ModelPath, data: Data, as_json: Json = False) -> None:
     """Score a model and its baselines on labelled data."""
     from glassfold.model.model import Model
@@ -187,6 +218,7 @@ def evaluate(model: ModelPath, data: Data, as_json: Json = False) -> None:
 
 
 @app.command()
+@reads_tables
 def explain(
     model: AnyModel,
     data: Data,
@@ -237,6 +269,7 @@ def explain(
 
 
 @app.command()
+@reads_tables
 def verify(
     model: AnyModel,
     data: Annotated[Path, typer.Argument(metavar="DATA", help="The rows, or a .vnnlib property.")],
@@ -270,6 +303,7 @@ def verify(
 
 
 @app.command()
+@reads_tables
 def report(
     model: ModelPath,
     data: Data,
@@ -287,6 +321,7 @@ def report(
 
 
 @app.command()
+@reads_tables
 def show(
     model: AnyModel,
     out: Annotated[

@@ -2,17 +2,17 @@
 
 import json
 import os
-import re
 import sys
 from typing import Any
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from glassfold.errors import spelt_out
+
 _CLOSED_PIPE = 141
 
 
 def _printable(text: str, encoding: str | None) -> str:
     """Text from the user's data must not act on the terminal, nor fail to encode for it."""
-    inert = _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+    inert = spelt_out(text)
     return inert.encode(encoding or "utf-8", "backslashreplace").decode(encoding or "utf-8")
 
 

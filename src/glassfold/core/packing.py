@@ -131,7 +131,7 @@ def _pack_listed(type_: Seq | Tree, examples: list[Value], dtype: Float) -> Ragg
         lengths.append(length)
     slots = np.array([size(store) for store in stores], np.int32)
     filled = [store for store, slot in zip(stores, slots, strict=True) if slot]
-    values = _joined(filled) if filled else pack(type_.item, [], dtype)
+    values = joined(filled) if filled else pack(type_.item, [], dtype)
     children = _xp(links).concatenate(links) if isinstance(type_, Tree) else None
     starts = (np.cumsum(slots) - slots).astype(np.int32)
     longest = int(slots.max(initial=0))
@@ -172,22 +172,22 @@ def _ragged(values: Store, children: Any, starts: Any, lengths: Any, longest: in
     return Ragged(values, children, starts, lengths, longest, even)
 
 
-def _joined(stores: list[Store]) -> Store:
+def joined(stores: list[Store]) -> Store:
     first = stores[0]
     if len(stores) == 1:
         return first
     if isinstance(first, tuple):
-        return tuple(_joined(list(parts)) for parts in zip(*stores, strict=True))
+        return tuple(joined(list(parts)) for parts in zip(*stores, strict=True))
     if not isinstance(first, Ragged):
         if len({store.shape[1:] for store in stores}) > 1:
             raise GlassfoldError("The items of the sequences must all have the same shape.")
         return _xp(stores).concatenate(stores)
     offsets = np.cumsum([0] + [size(store.values) for store in stores], dtype=np.int32)
     return _ragged(
-        _joined([store.values for store in stores]),
-        None if first.children is None else _joined([store.children for store in stores]),
-        _joined([store.starts + offset for store, offset in zip(stores, offsets, strict=False)]),
-        _joined([store.lengths for store in stores]),
+        joined([store.values for store in stores]),
+        None if first.children is None else joined([store.children for store in stores]),
+        joined([store.starts + offset for store, offset in zip(stores, offsets, strict=False)]),
+        joined([store.lengths for store in stores]),
         max(store.longest for store in stores),
     )
 

@@ -17,6 +17,7 @@ from glassfold.core.precision import SINGLE, Float, computing_in, handed_over, w
 from glassfold.core.primitives.base import Primitive, Rows
 from glassfold.core.primitives.weighted import precision_of
 from glassfold.core.term import Network
+from glassfold.core.tuning import tuned
 from glassfold.core.types import Type, atoms, has_fixed_size
 from glassfold.core.values import Value, is_traced
 from glassfold.core.walk import Scope, walk
@@ -28,7 +29,7 @@ def point(node: Primitive, x: Value, scope: Scope) -> Value:
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def forward(net: Network, x: Value, count: int, dtype: Float) -> Value:
-    return walk(net, x, Scope(point, Rows(count, dtype)))
+    return walk(tuned(net), x, Scope(point, Rows(count, dtype)))
 
 
 def dtype_for(net: Network, x: Value) -> Float:

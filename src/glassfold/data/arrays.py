@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from glassfold.data.sources import read_unzipped
+from glassfold.data.sources import first_block, read_unzipped
 from glassfold.data.tables import read_table
 from glassfold.errors import GlassfoldError
 from glassfold.files import PathLike
@@ -14,9 +14,9 @@ from glassfold.files import PathLike
 
 def read_array(path: PathLike) -> tuple[NDArray[Any], list[str] | None]:
     """The numbers, and the names of the columns if the file is a table that has them."""
-    raw = read_unzipped(path)
-    if not raw.startswith(b"\x93NUMPY"):
+    if not first_block(path).startswith(b"\x93NUMPY"):
         return _from_table(path)
+    raw = read_unzipped(path)
     try:
         array = np.load(io.BytesIO(raw), allow_pickle=False)
     except (ValueError, EOFError, MemoryError, SyntaxError):
@@ -27,7 +27,7 @@ def read_array(path: PathLike) -> tuple[NDArray[Any], list[str] | None]:
 
 
 def _from_table(path: PathLike) -> tuple[NDArray[Any], list[str] | None]:
-    table = read_table(path, only_numbers=True)
+    table = read_table(path)
     columns = [table.column(name) for name in table.frame.columns]
     numbers = [cells.numbers() for cells in columns]
     for cells, values in zip(columns, numbers, strict=True):

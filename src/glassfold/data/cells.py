@@ -1,5 +1,6 @@
 """What the cells of a column mean: missing, a number, a flag, a date or a category."""
 
+import itertools
 import re
 import unicodedata
 from collections.abc import Callable
@@ -14,7 +15,25 @@ from glassfold.errors import GlassfoldError
 
 Floats = NDArray[np.float64]
 
-MISSING = frozenset({"", "?", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null"})
+MISSING = frozenset(
+    {
+        "",
+        "?",
+        "na",
+        "n/a",
+        "n.a.",
+        "#n/a",
+        "<na>",
+        "nan",
+        "nat",
+        "null",
+        "\\n",
+        "#null!",
+        "#value!",
+        "#div/0!",
+        "#ref!",
+    }
+)
 # These can be honest categories, so they mean missing only among numbers and dates.
 _NO_VALUE = MISSING | {"-", "--", "–", "—", ".", "none", "nil", "missing", "unknown"}
 FLAGS = {
@@ -22,20 +41,26 @@ FLAGS = {
     **dict.fromkeys(["0", "false", "f", "no", "n", "off"], "no"),
 }
 
-_DECORATION = re.compile(r"^([-+]?)\s*[$€£¥₹]\s*|\s*[$€£¥₹%]$")
+_CURRENCY = r"(?:us|[acr])?[$€£¥₹₩₽₺₪¢]|usd|eur|gbp|chf|jpy|inr|cad|aud|kr\.?|zł"
+_DECORATION = re.compile(rf"^([-+]?)\s*(?:{_CURRENCY})\s*|\s*(?:{_CURRENCY}|%)$")
 _WRITTEN_WITH = {
     mark: re.compile(
-        rf"[-+]?(?:(?:[1-9]\d{{0,2}}(?:[{other} '’]\d{{3}})+|\d+)(?:[{mark}]\d*)?|[{mark}]\d+)"
+        rf"[-+]?(?:(?:[1-9]\d{{0,2}}(?:[{other} '’]\d{{3}})+|{lakhs}\d+)"
+        rf"(?:[{mark}]\d*)?|[{mark}]\d+)"
         r"(?:[eE][-+]?\d+)?",
         re.ASCII,
     )
-    for mark, other in [(".", ","), (",", ".")]
+    for mark, other, lakhs in [(".", ",", r"[1-9]\d?(?:,\d\d)+,\d{3}|"), (",", ".", "")]
 }
 
 
 def key(text: str) -> str:
     """One spelling for all that differ only in case, spacing or Unicode form."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+def name_key(name: str) -> str:
+    return key(str(name).replace("_", " "))
 
 
 def _bare(text: str) -> str:
@@ -57,7 +82,8 @@ def decimal_mark(values: "pd.Series[Any]") -> str | None:
     """The mark, if the numbers here can be read with one only. "1,234" can be read with both."""
     if values.dtype != object:
         return None
-    readings = [_marks(text) for text in values.unique()[:2000]]
+    marked = (text for text in values.unique() if "," in text or "." in text)
+    readings = [_marks(text) for text in itertools.islice(marked, 2000)]
     certain = [marks.pop() for marks in readings if len(marks) == 1]
     return max(".,", key=certain.count) if certain else None
 
@@ -72,7 +98,7 @@ class Cells:
     name: str
     values: "pd.Series[Any]"  # floats, or stripped text
     source: str
-    decimal: str | None
+    decimal: str | None  # None if nothing shows which mark it is
 
     def each(self, function: Callable[[str], Any], dtype: Any = object) -> NDArray[Any]:
         """`function` of each cell's text, called once for each distinct one."""
@@ -98,22 +124,21 @@ class Cells:
         if self.values.dtype != object:
             numbers = self.values.to_numpy(float)
         else:
-            mark = decimal_mark(self.values) or self.decimal
-            numbers = self.each(lambda text: self._number(text, mark), float)
+            numbers = self.each(lambda text: self._number(text, self.decimal), float)
         return np.where(np.isfinite(numbers), numbers, np.nan)
 
     def _number(self, text: str, mark: str | None) -> float:
+        if mark is None and len(_marks(text)) == 2 and ("," in text):
+            raise GlassfoldError(
+                f"In column {self.name!r} of {self.source}, the mark in {text!r} could be for "
+                "decimals or thousands. Say which with --decimal comma or --decimal point."
+            )
         if mark != "," and text.isascii() and "_" not in text:
             try:
                 return float(text)
             except ValueError:
                 pass
         bare = _bare(text)
-        if mark is None and "," in bare and len(_marks(text)) == 2:
-            raise GlassfoldError(
-                f"In column {self.name!r} of {self.source}, the comma in {text!r} could mark "
-                "decimals or thousands. Write the numbers with a decimal point and no separators."
-            )
         if not _WRITTEN_WITH[mark or "."].fullmatch(bare):
             return np.nan
         digits = re.sub(r"[. '’]" if mark == "," else r"[, '’]", "", bare)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from glassfold.data.cells import FLAGS, Cells, Floats
 from glassfold.data.dates import day_first, look_like_dates, read_dates
-from glassfold.data.notes import note
+from glassfold.data.notes import note, tally
 from glassfold.errors import GlassfoldError, counted, listed
 
 MOST_LEVELS = 200
@@ -44,18 +44,28 @@ def read_numbers(cells: Cells) -> Floats:
 def _note_unreadable(cells: Cells, failed: NDArray[np.bool_], kind: str) -> None:
     unreadable = failed & ~cells.blank() if failed.any() else failed
     if unreadable.any():
-        note(
-            f"Column {cells.name!r} of {cells.source}: {counted(unreadable.sum(), 'cell')} with no "
-            f"{kind}, such as {cells.example(unreadable)}, taken as missing."
+        where, example = f"Column {cells.name!r} of {cells.source}", cells.example(unreadable)
+        tally(
+            (where, "unreadable"),
+            unreadable.sum(),
+            lambda n: (
+                f"{where}: {counted(n, 'cell')} with no {kind}, such as {example}, "
+                "taken as missing."
+            ),
         )
 
 
 def _filled(cells: Cells, values: Floats, fill: float, expected: bool) -> Floats:
     missing = np.isnan(values)
     if missing.any() and not expected:
-        note(
-            f"Column {cells.name!r} of {cells.source} is missing in {counted(missing.sum(), 'row')}"
-            ", which never happened in training: the training median was used."
+        where = f"Column {cells.name!r} of {cells.source}"
+        tally(
+            (where, "missing"),
+            missing.sum(),
+            lambda n: (
+                f"{where} is missing in {counted(n, 'row')}, which never happened in "
+                "training: the training median was used."
+            ),
         )
     return np.where(missing, fill, values)
 
@@ -112,6 +122,11 @@ class DateColumn:
 
 def _days(cells: Cells, known_order: bool | None) -> Floats:
     dates = read_dates(cells, known_order)
+    if np.isnat(dates).all() and not np.isnan(cells.numbers()).all():
+        raise GlassfoldError(
+            f"Column {cells.name!r} of {cells.source} has numbers where the model expects dates. "
+            "If they are a spreadsheet's day numbers, format them as dates and save it again."
+        )
     _note_unreadable(cells, np.isnat(dates), "date")
     days: Floats = (dates - np.datetime64("1970-01-01")) / np.timedelta64(1, "D")
     return days
@@ -136,10 +151,15 @@ class CategoryColumn:
         tokens = pd.Index(self.levels, dtype=object).get_indexer(pd.Index(keys, dtype=object))
         unseen = tokens < 0
         if unseen.any() and not self.pools_rare:
-            note(
-                f"Column {cells.name!r} of {cells.source}: {counted(unseen.sum(), 'row')} with a "
-                f"value not seen in training ({listed(sorted(set(cells.texts()[unseen])), most=3)})"
-                ", handled as unknown."
+            where = f"Column {cells.name!r} of {cells.source}"
+            values = listed(sorted(set(cells.texts()[unseen])), most=3)
+            tally(
+                (where, "unseen"),
+                unseen.sum(),
+                lambda n: (
+                    f"{where}: {counted(n, 'row')} with a value not seen in training "
+                    f"({values}), handled as unknown."
+                ),
             )
         return [], [np.where(unseen, len(self.levels), tokens)]
 
@@ -171,7 +191,8 @@ def infer_column(cells: Cells, may_be_key: bool = True) -> Column | str:
     if are_flags(counts):
         return CategoryColumn(cells.name, tuple(sorted(set(_as_flags(keys)))), True, False)
     numbers = cells.numbers()
-    if np.mean(~np.isnan(numbers[filled])) >= MOSTLY:
+    words = filled & np.isnan(numbers)
+    if np.mean(~words[filled]) >= MOSTLY or words.sum() == 1 < filled.sum() - 1:
         return _number_column(cells.name, numbers, may_be_key)
     if np.mean(look_like_dates(cells)[filled]) >= MOSTLY:
         order = day_first(cells)
@@ -183,9 +204,9 @@ def infer_column(cells: Cells, may_be_key: bool = True) -> Column | str:
     if len(counts) > max(10, 0.5 * filled.sum()):
         return "nearly every row has a value of its own, as in a key or free text"
     if np.mean(~np.isnan(numbers[filled])) > 0.5:
-        words = cells.example(filled & np.isnan(numbers))
         note(
-            f"Column {cells.name!r} mixes numbers with words, such as {words}: read as categories."
+            f"Column {cells.name!r} mixes numbers with words, such as {cells.example(words)}: "
+            "read as categories."
         )
     ranked = sorted(counts, key=lambda level: (-counts[level], level))
     if len(ranked) > MOST_LEVELS:

@@ -8,6 +8,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from glassfold.data.cells import Cells
+from glassfold.data.conventions import conventions
+from glassfold.data.notes import note
 from glassfold.errors import GlassfoldError
 
 Dates = NDArray[np.datetime64]
@@ -22,9 +24,12 @@ _MONTH_NAME = re.compile(
 )
 
 
+def looks_like_date(text: str) -> bool:
+    return any(form.fullmatch(text) for form in (_YEAR_FIRST, _YEAR_MONTH, _YEAR_LAST, _MONTH_NAME))
+
+
 def look_like_dates(cells: Cells) -> NDArray[np.bool_]:
-    patterns = (_YEAR_FIRST, _YEAR_MONTH, _YEAR_LAST, _MONTH_NAME)
-    return cells.each(lambda text: any(pattern.fullmatch(text) for pattern in patterns), bool)
+    return cells.each(looks_like_date, bool)
 
 
 def day_first(cells: Cells, otherwise: bool | None = None) -> bool | None:
@@ -33,14 +38,29 @@ def day_first(cells: Cells, otherwise: bool | None = None) -> bool | None:
     firsts, seconds = ([int(match[i]) for match in found] for i in (1, 2))
     if not found:
         return otherwise
+    if (said := conventions().day_first) is not None:
+        if max(seconds if said else firsts) > 12:
+            raise GlassfoldError(
+                f"Column {cells.name!r} of {cells.source} has dates that are not as --dates says."
+            )
+        return said
     if (max(firsts) > 12) != (max(seconds) > 12):
         return max(firsts) > 12
-    if max(firsts) <= 12 and (otherwise is not None or firsts == seconds):
-        return bool(otherwise)
-    problem = "in both orders" if max(firsts) > 12 else "that could have the day or the month first"
+    if max(firsts) <= 12 and firsts == seconds:
+        return otherwise
+    if max(firsts) <= 12 and otherwise is not None:
+        note(
+            f"The dates in column {cells.name!r} of {cells.source} were read with the "
+            f"{'day' if otherwise else 'month'} first, as in training. --dates changes that."
+        )
+        return otherwise
+    problem, remedy = "in both orders", "Write them as year-month-day"
+    if max(firsts) <= 12:
+        problem = "that could have the day or the month first"
+        remedy += ", or say --dates day-first or --dates month-first"
     raise GlassfoldError(
         f"Column {cells.name!r} of {cells.source} has dates {problem}, such as "
-        f"{min(match[0] for match in found)!r}. Write them as year-month-day."
+        f"{min(match[0] for match in found)!r}. {remedy}."
     )
 
 

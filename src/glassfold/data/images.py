@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +13,10 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from glassfold.data.notes import note
-from glassfold.data.sources import read_unzipped
+from glassfold.data.sources import STANDARD_INPUT, read_unzipped, source_name
 from glassfold.errors import GlassfoldError, counted, listed
 from glassfold.files import existing
+from glassfold.limits import PICTURE_PIXELS, check_limit
 
 LONGEST_SIDE = 64
 Shape = tuple[int, int, int]
@@ -93,6 +95,8 @@ def read_pictures(data: Any) -> tuple[Pictures, Pictures | None]:
         return _from_array(data, None, "the array"), None
     if not isinstance(data, str) and not hasattr(data, "__fspath__"):
         raise GlassfoldError(f"Pictures are a path or an array, not {type(data).__name__}.")
+    if str(data) == STANDARD_INPUT:
+        return _from_array(read_idx(data), None, source_name(data)), None
     path = existing(data)
     if path.is_file():
         is_picture = path.suffix.lower() in _picture_suffixes()
@@ -174,7 +178,8 @@ def _listing(files: list[Path], folder: Path, labels: list[str] | None) -> Pictu
 def _open(path: Path) -> Image.Image:
     """The picture upright, in 8-bit colour, on white where it is transparent."""
     try:
-        with Image.open(path) as opened:
+        with warnings.catch_warnings(action="ignore"), Image.open(path) as opened:
+            check_limit(f"The picture {path}", math.prod(opened.size), PICTURE_PIXELS, "pixels")
             picture = ImageOps.exif_transpose(opened)
             if picture.mode.startswith("I"):
                 deep = np.clip(np.asarray(picture), 0, 65535)

@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from glassfold.errors import GlassfoldWarning
 
@@ -33,3 +33,28 @@ def keeping_notes() -> Iterator[list[str]]:
         yield kept
     finally:
         _kept.reset(token)
+
+
+_Tallies = dict[object, tuple[int, Callable[[int], str]]]
+_tallies: contextvars.ContextVar[_Tallies | None] = contextvars.ContextVar("tallies", default=None)
+
+
+def tally(about: object, count: int, message: Callable[[int], str]) -> None:
+    """A note with a count in it. While a file is read in parts, the counts add up to one note."""
+    if (tallies := _tallies.get()) is None:
+        note(message(count))
+    else:
+        before, first_message = tallies.get(about, (0, message))
+        tallies[about] = before + count, first_message
+
+
+@contextlib.contextmanager
+def adding_up() -> Iterator[None]:
+    tallies: _Tallies = {}
+    token = _tallies.set(tallies)
+    try:
+        yield
+    finally:
+        _tallies.reset(token)
+    for count, message in tallies.values():
+        note(message(count))

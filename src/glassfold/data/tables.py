@@ -1,24 +1,25 @@
-"""A table from a delimited file or a DataFrame, with its cells not yet interpreted."""
+"""A table from a file or a DataFrame, with its cells not yet interpreted."""
 
-import csv
-import io
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, final
 
 import numpy as np
 import pandas as pd
 
-from glassfold.data.cells import Cells, decimal_mark, key, looks_numeric
-from glassfold.data.notes import note
-from glassfold.data.sources import read_text
+from glassfold import limits
+from glassfold.data import workbooks
+from glassfold.data.cells import Cells, decimal_mark, name_key
+from glassfold.data.conventions import conventions
+from glassfold.data.delimited import records_of
+from glassfold.data.headers import named_rows
+from glassfold.data.sources import first_block, is_path, source_name
 from glassfold.errors import GlassfoldError, counted, listed, unknown
 from glassfold.files import PathLike
 
-_DELIMITERS = ",;\t|"
-_SAMPLE_ROWS = 200
+PART_CELLS = 2**18  # of a table that is read a part at a time
 
 
 @final
@@ -29,6 +30,8 @@ class Table:
     frame: pd.DataFrame
     source: str
     decimal: str | None  # the mark that the file uses for decimals, if it shows which
+    marks: Mapping[str, str]  # the same, of each column that shows its own
+    has_header: bool
 
     def __len__(self) -> int:
         return len(self.frame)
@@ -45,7 +48,9 @@ class Table:
         found = self.matches(name)
         if len(found) != 1:
             raise unknown(f"column of {self.source} named", name, self.frame.columns)
-        return Cells(found[0], self.frame[found[0]], self.source, self.decimal)
+        return Cells(
+            found[0], self.frame[found[0]], self.source, self.marks.get(found[0], self.decimal)
+        )
 
     def require(self, names: list[str]) -> None:
         absent = [name for name in names if not self.matches(name)]
@@ -56,31 +61,63 @@ class Table:
             )
 
 
-def name_key(name: str) -> str:
-    return key(str(name).replace("_", " "))
+def read_table(data: Any) -> Table:
+    (table,) = [data] if isinstance(data, Table) else read_parts(data, None)
+    return table
 
 
-def read_table(data: Any, only_numbers: bool = False) -> Table:
-    """A file of `only_numbers` needs no header."""
+def read_parts(data: Any, cells: int | None = PART_CELLS) -> Iterator[Table]:
+    """The table in parts of about so many cells, so that a large file need not fit in memory."""
     if isinstance(data, pd.DataFrame):
-        frame, source, delimiter = _from_frame(data), "the DataFrame", ","
-    elif isinstance(data, str) or hasattr(data, "__fspath__"):
-        (frame, delimiter), source = _from_file(data, only_numbers), str(data)
+        frames, source, usual, has_header = iter([_from_frame(data)]), "the DataFrame", ".", True
+    elif is_path(data):
+        (frames, usual, has_header), source = _from_file(data, cells), source_name(data)
     else:
         raise GlassfoldError(f"A table is a path or a DataFrame, not {type(data).__name__}.")
-    if frame.empty:
+    done, marks, said = 0, dict[str, str](), conventions().decimal
+    for frame in (frame for frame in frames if not frame.empty):
+        if repeated := [name for name, count in Counter(frame.columns).items() if count > 1]:
+            raise GlassfoldError(f"{source} has several columns named {listed(repeated)}.")
+        frame.index = pd.RangeIndex(done + 1, (done := done + len(frame)) + 1)
+        for name in frame.columns:
+            if name not in marks and (mark := decimal_mark(frame[name])):
+                marks[name] = mark
+        shown = set(marks.values())
+        decimal = said or (shown.pop() if len(shown) == 1 else usual or None)
+        yield Table(frame, source, decimal, dict(marks), has_header)
+    if not done:
         raise GlassfoldError(f"The table in {source} is empty: it has no data rows.")
-    repeated = [name for name, count in Counter(frame.columns).items() if count > 1]
-    if repeated:
-        raise GlassfoldError(f"{source} has several columns named {listed(repeated)}.")
-    frame.index = pd.RangeIndex(1, len(frame) + 1)
-    marks = {decimal_mark(frame[name]) for name in frame.columns} - {None}
-    decimal = marks.pop() if len(marks) == 1 else "." if delimiter == "," else None
-    return Table(frame, source, decimal)
+
+
+def _from_file(path: PathLike, cells: int | None) -> tuple[Iterator[pd.DataFrame], str, bool]:
+    """The parts; the decimal mark that this kind of file suggests; whether it has a header."""
+    start, source = first_block(path), source_name(path)
+    if start.startswith(workbooks.PARQUET):
+        return map(_from_frame, workbooks.parquet_frames(path, cells and cells // 16)), ".", True
+    if start.startswith(workbooks.OLD_EXCEL):
+        raise GlassfoldError(
+            f"{source} is an old or encrypted Excel file. Save it as .xlsx or CSV."
+        )
+    records, delimiter = (
+        (workbooks.sheet_records(path), ",")
+        if start.startswith(workbooks.EXCEL)
+        else records_of(path)
+    )
+    names, has_header, rows = named_rows(records, source)
+
+    def frames() -> Iterator[pd.DataFrame]:
+        while part := list(itertools.islice(rows, cells and max(1, cells // len(names)))):
+            yield pd.DataFrame(part, columns=names, dtype=object)
+
+    return frames(), "." * (delimiter == ","), has_header
 
 
 def _from_frame(frame: pd.DataFrame) -> pd.DataFrame:
+    limits.check_limit("The table", frame.shape[1], limits.COLUMNS, "columns")
+
     def plain(column: "pd.Series[Any]") -> Any:
+        if column.dtype == np.float32:  # as it is printed, and so as a CSV would have it
+            return column.to_numpy().astype(str).astype(float)
         if column.dtype.kind in "iuf":
             return column.to_numpy(float, na_value=np.nan)
         texts = (
@@ -93,96 +130,3 @@ def _from_frame(frame: pd.DataFrame) -> pd.DataFrame:
         frame = frame.reset_index()
     columns = pd.DataFrame({i: plain(frame.iloc[:, i]) for i in range(frame.shape[1])})
     return columns.set_axis([str(name).strip() for name in frame.columns], axis=1)
-
-
-def _from_file(path: PathLike, only_numbers: bool) -> tuple[pd.DataFrame, str]:
-    text = read_text(path)
-    delimiter = max(_DELIMITERS, key=lambda candidate: _fitness(text, candidate))
-    try:
-        records = list(_records(text, delimiter))
-    except csv.Error as error:
-        raise GlassfoldError(f"{path} is not a well-formed table: {error}.") from None
-    if not records:
-        raise GlassfoldError(f"The table in {path} is empty: the file has no rows.")
-    first = records[0][1][: _filled_width(records[0][1])]
-    if only_numbers and 2 * sum(map(looks_numeric, first)) > len(first):
-        if len(first) > 1 and first == [str(i) for i in range(len(first))]:
-            note(f"The first row of {path} only numbers the columns, so it was taken as a header.")
-            del records[0]
-        records.insert(0, (0, [f"column {i + 1}" for i in range(len(first))]))
-    (_, header), *body = _from_header(records, path)
-    width = max(_filled_width(row) for _, row in [(0, header), *body[:_SAMPLE_ROWS]])
-    width = min(width, len(header)) if width > _filled_width(header) else _filled_width(header)
-    for line, row in body:
-        if len(row) < width or any(row[width:]):
-            raise GlassfoldError(
-                f"Line {line} of {path} has {counted(len(row), 'cell')}, but the header has "
-                f"{width}. Each row needs them all; a cell with {delimiter!r} needs quotes."
-            )
-    names = [name or f"column {i + 1}" for i, name in enumerate(header[:width])]
-    frame = pd.DataFrame([row[:width] for _, row in body], columns=names, dtype=object)
-    return frame, delimiter
-
-
-def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """The rows that hold anything, each with the line it ends on."""
-    csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
-    lines, done = list(io.StringIO(text)), 0
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    for row in reader:
-        if reader.line_num > done + 1:
-            _check_quotes(lines[done : reader.line_num], delimiter, done + 1)
-        cells, done = [cell.strip() for cell in row], reader.line_num
-        if any(cells) or lines[done - 1].strip() == '""':  # the missing cell of a one-column table
-            yield done, cells
-
-
-def _check_quotes(lines: list[str], delimiter: str, first: int) -> None:
-    """A stray quote would take the rows after it into one cell, and so lose them."""
-    try:
-        list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True))
-    except csv.Error:
-        raise csv.Error(f"the quote opened on line {first} is not closed at a cell's end") from None
-
-
-def _fitness(text: str, delimiter: str) -> tuple[float, int]:
-    """How many of the first rows this delimiter cuts into one same number of cells, above 1."""
-    start = text[:1_000_000]
-    reader = csv.reader(io.StringIO(start), delimiter=delimiter, skipinitialspace=True)
-    try:
-        widths = [len(row) for row in itertools.islice(filter(any, reader), _SAMPLE_ROWS)]
-    except csv.Error:
-        return 0, 0
-    width, count = Counter(widths).most_common(1)[0] if widths else (1, 0)
-    return (count / len(widths), width) if width > 1 and count > len(widths) / 2 else (0, 0)
-
-
-def _filled_width(row: list[str]) -> int:
-    return max((i + 1 for i, cell in enumerate(row) if cell), default=0)
-
-
-def _from_header(
-    records: list[tuple[int, list[str]]], path: PathLike
-) -> list[tuple[int, list[str]]]:
-    """The rows from the header on: a title above it fills only a cell or two."""
-    widths = Counter(_filled_width(row) for _, row in records[:_SAMPLE_ROWS])
-    usual = max(widths, key=lambda width: (widths[width], width))
-    start = next(
-        i for i, (_, row) in enumerate(records) if _filled_width(row) >= min(usual, usual // 2 + 1)
-    )
-    if start:
-        note(f"Skipped {counted(start, 'line')} above the header of {path}.")
-    header, rows = records[start][1], [row for _, row in records[start + 1 : _SAMPLE_ROWS]]
-    recurs = any(name and row[i : i + 1] == [name] for row in rows for i, name in enumerate(header))
-    numbers = [name for name in header if looks_numeric(name)]
-    counts_up = (
-        all(name.isdigit() for name in numbers)
-        and len(set(numbers)) > 2
-        and all(int(later) > int(earlier) for earlier, later in itertools.pairwise(numbers))
-    )
-    if numbers and not counts_up and (recurs or len(numbers) >= len(header) - 1):
-        raise GlassfoldError(
-            f"{path} seems to have no header: its first row is {listed(header, most=4)}. "
-            "Add a first line that names the columns."
-        )
-    return records[start:]

@@ -7,6 +7,7 @@ from typing import Any, final
 from glassfold.data.sources import read_lines
 from glassfold.data.words import normal
 from glassfold.errors import GlassfoldError
+from glassfold.limits import TREE_NODES
 
 UNLABELLED = "_"
 # Only ASCII space parts words: a token may hold a no-break space.
@@ -45,7 +46,9 @@ def parse_tree(text: str, line: int = 1) -> ParsedTree:
     (['not', 'bad', ''], ['2', '1', '3'], [(-1, -1), (-1, -1), (0, 1)])
     """
     tree, stack = ParsedTree(line), list[_Open]()
-    for position, piece in enumerate(_PIECE.findall(text)):
+    for position, piece in enumerate(match[0] for match in _PIECE.finditer(text)):
+        if max(len(tree.words), len(stack)) > TREE_NODES:
+            raise ValueError(f"it has over {TREE_NODES:,} nodes, which is glassfold's limit")
         if not stack and (position or piece != "("):
             raise ValueError("it has text outside its outermost brackets")
         if piece == "(":

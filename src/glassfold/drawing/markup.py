@@ -8,15 +8,15 @@ import jinja2
 import numpy as np
 from markupsafe import Markup
 
+from glassfold.errors import spelt_out
+
 FOR, AGAINST = (217, 95, 2), (33, 113, 181)  # orange and blue, which most colour blindness spares
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
 def printable(text: Any) -> Any:
-    """XML has no way to write a control character, so it is spelt out."""
     if not isinstance(text, str) or isinstance(text, Markup):
         return text
-    return _UNPRINTABLE.sub(lambda match: repr(match[0])[1:-1], text)
+    return spelt_out(text)
 
 
 def figure(value: float, digits: int = 3, signed: bool = False) -> str:

@@ -14,6 +14,7 @@ from glassfold.core.term import Network
 from glassfold.core.types import Mismatch
 from glassfold.errors import GlassfoldError
 from glassfold.files import PathLike, read_bytes, write_atomically
+from glassfold.formats.sizes import check_size
 from glassfold.formats.terms import Tensors, decode, encode
 
 FORMAT = 1
@@ -42,6 +43,8 @@ def load(path: PathLike) -> Network:
 
 def write(path: PathLike, contents: Contents) -> None:
     tensors: Tensors = {}
+    for net in contents.networks.values():  # or the file would not open again
+        check_size(net, "This network")
     networks = {name: encode(net, name, tensors) for name, net in contents.networks.items()}
     document: Any = {"format": FORMAT, "networks": networks, "model": contents.model}
     document["checksum"] = _checksum(document, tensors)
@@ -62,15 +65,18 @@ def read(path: PathLike, interpret: Callable[[Contents], T]) -> T:
         tensors = safetensors.numpy.load(raw)
         header = json.loads(raw[8 : 8 + int.from_bytes(raw[:8], "little")])
         document = json.loads(header["__metadata__"]["glassfold"])
-        if document.pop("checksum") != _checksum(document, tensors):
-            raise ValueError("its checksum does not match")
-        if document["format"] <= FORMAT:
+        if document["format"] <= FORMAT:  # a later format may have another kind of checksum
+            if document.pop("checksum") != _checksum(document, tensors):
+                raise ValueError("its checksum does not match")
             networks = {name: decode(term, tensors) for name, term in document["networks"].items()}
             if not all(isinstance(net, Network) for net in networks.values()):
                 raise ValueError("a network is missing")
+            for net in networks.values():
+                check_size(net, "it")
             return interpret(Contents(networks, document["model"]))
     except _FAULTS as error:
-        cause = str(error) if type(error) is ValueError else "it cannot be read to the end"
+        is_clear = type(error) is ValueError or "glassfold's limit" in str(error)
+        cause = str(error).rstrip(".") if is_clear else "it cannot be read to the end"
         raise GlassfoldError(f"{path} is damaged: {cause}. Use another copy of it.") from error
     raise GlassfoldError(
         f"{path} is in format {document['format']}, from a newer glassfold; this one reads up to "
@@ -85,6 +91,7 @@ _FAULTS = (
     ArithmeticError,
     AttributeError,
     LookupError,
+    MemoryError,
     RecursionError,
     TypeError,
     ValueError,

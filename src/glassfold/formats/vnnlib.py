@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeAlias, final
 import numpy as np
 
 from glassfold.errors import GlassfoldError, counted
+from glassfold.limits import PROPERTY_CASES, PROPERTY_DEPTH, PROPERTY_TERMS
 
-DEEPEST, MOST_CASES, MOST_NUMBERS = 64, 10_000, 20_000_000
 _TOKEN = re.compile(r"[()]|[^\s()]+")
 _VARIABLE = re.compile(r"([XY])_(0|[1-9]\d{0,8})", re.ASCII)
 _NUMBER = re.compile(r"[-+]?(\d{1,400}\.?\d{0,400}|\.\d{1,400})([eE][-+]?\d{1,3})?", re.ASCII)
@@ -68,8 +68,8 @@ def _expressions(text: str) -> list[Expression]:
     for token in _TOKEN.findall(re.sub(r";.*", "", text)):
         if token == "(":
             stack.append([])
-            if len(stack) > DEEPEST:
-                raise GlassfoldError(f"brackets are nested more than {DEEPEST} deep.")
+            if len(stack) > PROPERTY_DEPTH:
+                raise GlassfoldError(f"brackets are nested more than {PROPERTY_DEPTH} deep.")
         elif token != ")":
             stack[-1].append(token)
         elif len(stack) > 1:
@@ -207,8 +207,10 @@ class _Reader:
 
 
 def _check_size(cases: int, each: int) -> None:
-    if cases > MOST_CASES or cases * each > MOST_NUMBERS:
-        raise GlassfoldError(f"it spreads past {MOST_CASES:,} cases or {MOST_NUMBERS:,} terms.")
+    if cases > PROPERTY_CASES or cases * each > PROPERTY_TERMS:
+        raise GlassfoldError(
+            f"it spreads past {PROPERTY_CASES:,} cases or {PROPERTY_TERMS:,} terms."
+        )
 
 
 def _on_inputs(terms: Sum) -> bool:

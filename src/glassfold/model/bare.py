@@ -1,6 +1,7 @@
 """A network without a schema, from `gf.save` or from ONNX, as the commands use it."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, final
@@ -51,6 +52,9 @@ class Bare(Provable):
         return Predictions(
             values, {"largest": ys.argmax(1).tolist()}, columns, {"largest": ys.argmax(1)}
         )
+
+    def _predict_in_parts(self, data: Any) -> Iterator[Predictions]:
+        yield self.predict(data)
 
     def show(self, *, depth: int | None = None) -> str:
         return outline(self.net, depth)

@@ -4,17 +4,13 @@ from pathlib import Path
 
 from sklearn.datasets import load_breast_cancer
 
-from glassfold.errors import GlassfoldError
-from glassfold.files import write_atomically
+from glassfold.files import make_folder, write_atomically
 
 TARGET = "diagnosis"
 
 
 def write_demo_table(folder: Path) -> Path:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise GlassfoldError(f"Cannot make the folder {folder}: {error.strerror}.") from None
+    make_folder(folder)
     shipped = load_breast_cancer(as_frame=True)
     table = shipped.data.assign(**{TARGET: shipped.target_names[shipped.target]})
     path = folder / "breast-cancer.csv"

@@ -1,6 +1,7 @@
 """Explaining and drawing, for whatever can read a file as the rows of a network."""
 
 import abc
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +22,10 @@ class Explainable(abc.ABC):
 
     @abc.abstractmethod
     def _subject(self, data: Any) -> Subject: ...
+
+    def _reading(self) -> AbstractContextManager[list[str]]:
+        """The block in which data is read. It gives the notes that are made."""
+        return keeping_notes()
 
     def explain(
         self,
@@ -45,7 +50,7 @@ class Explainable(abc.ABC):
         if row is not None and sample is not None:
             raise GlassfoldError("Give a row or a sample, not both.")
         check_baseline(method, method_for(method, **options), baseline)
-        with keeping_notes():
+        with self._reading():
             subject = self._subject(data)
             if baseline is not None:
                 subject = with_background(subject, self._subject(baseline), name_of(baseline))
@@ -74,7 +79,7 @@ class Explainable(abc.ABC):
             raise GlassfoldError("Colouring the wires needs both the data and a row of it.")
         if row is None:
             return drawn(self.net, None, depth, unroll)
-        with keeping_notes():
+        with self._reading():
             explainer = Explainer(self._subject(data))
             inside = explainer.inside(explainer.subject.position_of(row))
         return drawn(explainer.subject.outputs.net, inside, depth, unroll)

@@ -1,12 +1,14 @@
 """A network together with its schema, its preprocessing and its baselines."""
 
+import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, final
 
 from glassfold.core.term import Network
-from glassfold.data.notes import keeping_notes
+from glassfold.data.conventions import assuming
+from glassfold.data.notes import adding_up, keeping_notes
 from glassfold.drawing.text import outline
 from glassfold.errors import GlassfoldError
 from glassfold.files import PathLike, check_writable, write_atomically
@@ -53,14 +55,14 @@ class Model(Provable):
 
         A translation can also list its `best` few, and give the `alignment` of the first.
         """
-        with keeping_notes():
+        with self._reading(), adding_up():
             if best is not None or alignment:
                 return self._task.alternatives(self.net, data, best, alignment)
             return self._task.predict(self.net, data)
 
     def evaluate(self, data: Any) -> Evaluation:
         """The scores of the network and of its baselines, on labelled data."""
-        with keeping_notes():
+        with self._reading():
             return evaluate(self._task, self.net, self._baselines, self._task.examples(data))
 
     def report(
@@ -78,7 +80,7 @@ class Model(Provable):
 
         check_writable(path, [data if isinstance(data, str | os.PathLike) else None])
         variation = Variation.of(vary, radius) or self._trained_for or self._task.usual_variation()
-        with keeping_notes() as notes:
+        with self._reading() as notes:
             html = page(self, data, notes, variation and self._leeway(variation), within)
         write_atomically(path, html.encode())
 
@@ -91,6 +93,16 @@ class Model(Provable):
         return deploy(
             replace(deployment, metadata={"task": self.task, **deployment.metadata}), path
         )
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[list[str]]:
+        layout = {"trained_on": tuple(self._origin.columns), "had_header": self._origin.had_header}
+        with assuming(**layout), keeping_notes() as notes:
+            yield notes
+
+    def _predict_in_parts(self, data: Any) -> Iterator[Predictions]:
+        with self._reading(), adding_up():
+            yield from self._task.predict_in_parts(self.net, data)
 
     def _subject(self, data: Any) -> Subject:
         return self._task.subject(self.net, data)

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from glassfold.data.notes import keeping_notes
 from glassfold.errors import GlassfoldError
 from glassfold.model.explainable import Explainable
 from glassfold.tasks.proofs import Proofs
@@ -47,7 +46,7 @@ class Provable(Explainable):
                 raise GlassfoldError("A VNN-LIB file states its own region and property.")
             return prove_file(self.net, data, timeout, seed)
         leeway = self._leeway(variation)
-        with keeping_notes():
+        with self._reading():
             subject = self._subject(data)
             positions = subject.usable() if row is None else np.array([subject.position_of(row)])
             truths = self._truths(data) if row is None and subject.outputs.labels else None

@@ -1,13 +1,17 @@
 """`gf.train`: from data to a trained and tested Model."""
 
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
+from glassfold.data.conventions import assuming
 from glassfold.data.notes import keeping_notes
+from glassfold.data.tables import Table, read_table
 from glassfold.data.targets import UNSEEN, Classes
 from glassfold.errors import whole_number
+from glassfold.files import PathLike, make_folder
 from glassfold.model.model import Model
 from glassfold.tasks import outputs
 from glassfold.tasks.base import Examples, Options, Setup
@@ -39,6 +43,8 @@ def train(
     vary: Any = None,
     radius: float | None = None,
     seed: int = 0,
+    checkpoint: PathLike | None = None,
+    resume: bool = False,
     progress: bool | None = None,
 ) -> Model:
     """Train a model on a file, a folder or a DataFrame, and score it beside its baselines.
@@ -52,6 +58,7 @@ def train(
     data is given for them. `net` is a network's name, "file.py:function", an architecture, or a
     function from the number of outputs to one. `epochs` is the most that are run. With `vary` or
     `radius`, as in `Model.verify`, the model is trained to be provable over that variation.
+    Progress is kept in the folder `checkpoint`, and with `resume` the run goes on from there.
     """
     seed = whole_number("seed", seed, least=0)
     epochs = None if epochs is None else whole_number("epochs", epochs)
@@ -72,18 +79,25 @@ def train(
         Variation.of(vary, radius),
     )
     with keeping_notes() as notes:
-        setup = task_for(task, data, options).set_up(data, options)
-        results = _fit_candidates(setup, epochs, options)
+        kind_of_task, layout = task_for(task, data, options), (list[str](), True)
+        given = read_table(data) if kind_of_task.reads_tables else data
+        if isinstance(given, Table):
+            layout = list(given.frame.columns), given.has_header
+        with assuming(trained_on=tuple(layout[0]), had_header=layout[1]):
+            setup = kind_of_task.set_up(given, options)
+        results = _fit_candidates(setup, epochs, options, checkpoint, resume)
         chosen = setup.task.choose({name: _validation_loss(r) for name, r in results.items()})
         fitted, trained = setup.task.finish({name: results[name].net for name in chosen}, setup)
         evaluation = evaluate(fitted, trained, setup.baselines, setup.test)
-    history, origin = results[chosen[0]].history, Origin.of(data, setup, test is not None)
+    history, origin = results[chosen[0]].history, Origin.of(data, setup, test is not None, layout)
     return Model(
         trained, evaluation, history, notes, fitted, setup.baselines, origin, options.variation
     )
 
 
-def _fit_candidates(setup: Setup, epochs: int | None, options: Options) -> dict[str, FitResult]:
+def _fit_candidates(
+    setup: Setup, epochs: int | None, options: Options, checkpoint: PathLike | None, resume: bool
+) -> dict[str, FitResult]:
     target = setup.task.target
 
     def lesson(examples: Examples) -> tuple[Any, Any]:
@@ -101,11 +115,17 @@ def _fit_candidates(setup: Setup, epochs: int | None, options: Options) -> dict[
     arguments |= {"loss": outputs.loss_for(target), "validation": lesson(setup.validation)}
     if options.variation is not None:
         arguments["radius"] = setup.task.leeway(options.variation).near
+    arguments |= {"seed": options.seed, "progress": options.progress, "resume": resume}
+    if checkpoint is not None and jax.process_index() == 0:
+        make_folder(checkpoint)
     return {
         name: fit(
-            net, *lesson(setup.train), **arguments, seed=options.seed, progress=options.progress
+            net,
+            *lesson(setup.train),
+            **arguments,
+            checkpoint=checkpoint and Path(checkpoint) / f"{i}.progress",
         )
-        for name, net in setup.candidates.items()
+        for i, (name, net) in enumerate(setup.candidates.items())
     }
 
 

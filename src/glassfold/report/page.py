@@ -106,7 +106,7 @@ def page(
 
 def _unseen(examples: Examples, data: Any, origin: Origin) -> tuple[Examples, str]:
     """The examples to report on, and how they stand to the training data."""
-    if not origin.fingerprint or fingerprint(data) != origin.fingerprint:
+    if fingerprint(data) != origin.fingerprint:
         return examples, "other"
     set_aside = np.flatnonzero(np.isin(examples.keys, origin.set_aside))
     if len(set_aside):

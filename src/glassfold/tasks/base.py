@@ -1,7 +1,7 @@
 """What every task must answer, so that the commands need no case for any of them."""
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, final
 
@@ -75,6 +75,8 @@ class Task(abc.ABC):
     name: ClassVar[str]
     options: ClassVar[tuple[str, ...]]  # the fields of Options that it reads, besides the common
 
+    reads_tables: ClassVar[bool] = False
+
     target: Any  # it can `describe` itself; by default it is a data.targets.Target
 
     @classmethod
@@ -96,6 +98,10 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def subject(self, net: Network, data: Any) -> Subject:
         """Data, labelled or not, to be explained."""
+
+    def predict_in_parts(self, net: Network, data: Any) -> Iterator[Predictions]:
+        """A task that reads a table row by row need not hold it all."""
+        yield self.predict(net, data)
 
     def leeway(self, variation: Variation) -> Leeway:
         raise GlassfoldError(

@@ -78,6 +78,7 @@ class ForecastTask(Task):
     and then the calendar of the following step."""
 
     name = "forecast"
+    reads_tables = True
     options = ("target", "time", "window", "horizon")
 
     target: Quantity

@@ -33,7 +33,9 @@ from glassfold.tasks.variation import (
 from glassfold.verification.regions import Neighbourhood
 
 RECIPE = Recipe(rate=2e-3, weight_decay=0.05, batch_size=128, epochs=12, fewest_steps=400)
-PROOF_RECIPE = replace(RECIPE, weight_decay=0.0, epochs=24, fewest_steps=2000, clip=10.0)
+PROOF_RECIPE = replace(
+    RECIPE, weight_decay=0.0, rate=3e-3, epochs=14, fewest_steps=2000, clip=10.0, proof_weight=1.0
+)
 
 
 def mlp(outputs: int) -> Architecture:

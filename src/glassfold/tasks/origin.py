@@ -7,7 +7,7 @@ from typing import Any, final
 
 import pandas as pd
 
-from glassfold.files import read_bytes
+from glassfold.data.sources import STANDARD_INPUT, opened, source_name
 from glassfold.tasks.base import Setup
 
 
@@ -18,19 +18,21 @@ class Origin:
     fingerprint: str
     rows: dict[str, int]
     set_aside: list[Any]  # the keys of the test rows, if they came from this data
+    columns: list[str]  # of a table, in order: what a later file without a header is taken to have
+    had_header: bool
 
     @staticmethod
-    def of(data: Any, setup: Setup, has_own_test: bool) -> "Origin":
+    def of(data: Any, setup: Setup, has_own_test: bool, layout: tuple[list[str], bool]) -> "Origin":
         parts = {"training": setup.train, "validation": setup.validation, "test": setup.test}
         rows = {name: len(part.ys) for name, part in parts.items()}
         set_aside = [] if has_own_test else setup.test.keys.tolist()
-        return Origin(name_of(data), fingerprint(data), rows, set_aside)
+        return Origin(name_of(data), fingerprint(data), rows, set_aside, *layout)
 
 
 def name_of(data: Any) -> str:
     if isinstance(data, pd.DataFrame | list | tuple):
         return "a DataFrame" if isinstance(data, pd.DataFrame) else "a list"
-    return Path(data).resolve().name
+    return source_name(data) if str(data) == STANDARD_INPUT else Path(data).resolve().name
 
 
 def fingerprint(data: Any) -> str:
@@ -43,5 +45,6 @@ def fingerprint(data: Any) -> str:
         listing = [(file.relative_to(data).as_posix(), file.stat().st_size) for file in files]
         content = ascii(listing).encode()
     else:
-        content = read_bytes(data) if Path(data).is_file() else b""  # a pipe is read only once
-    return hashlib.sha256(content).hexdigest() if content else ""
+        with opened(data) as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+    return hashlib.sha256(content).hexdigest()

@@ -75,13 +75,13 @@ def outcomes(target: Target, outputs: NDArray[np.float64], ys: Any) -> Outcomes:
     )
 
 
-def finite(outputs: Any) -> NDArray[np.float64]:
+def finite(outputs: Any, first_row: int = 1) -> NDArray[np.float64]:
     array = np.asarray(outputs).astype(np.float64)
     broken = ~np.isfinite(array).reshape(len(array), -1).all(axis=1)
     if broken.any():
         raise GlassfoldError(
-            f"The network overflows on row {np.argmax(broken) + 1}: an input there lies far "
-            "outside anything in training."
+            f"The network overflows on row {np.argmax(broken) + first_row}: an input there lies "
+            "far outside anything in training."
         )
     return array
 

@@ -1,6 +1,6 @@
 """What `Model.predict` gives."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, final
 
@@ -45,3 +45,15 @@ class Predictions(Sequence[Any]):
 
     def __repr__(self) -> str:
         return repr(self.to_frame())
+
+
+def joined(parts: Iterable[Predictions]) -> Predictions:
+    """The predictions for the parts of a table, as one."""
+    first, *rest = each = list(parts)
+    if not rest:
+        return first
+    details = dict(first._details)
+    if "probabilities" in details:
+        details["probabilities"] = [row for part in each for row in part._details["probabilities"]]
+    after = {name: np.concatenate([part._after[name] for part in each]) for name in first._after}
+    return Predictions([value for part in each for value in part], details, {}, after)

@@ -10,6 +10,7 @@ from typing import Any, final
 import numpy as np
 import pandas as pd
 
+from glassfold.data.writing import as_csv
 from glassfold.drawing.markup import figure
 from glassfold.drawing.pictures import as_text, compared_png
 from glassfold.errors import aligned, counted
@@ -79,7 +80,7 @@ class Proofs:
             np.save(file := io.BytesIO(), x[None])
             return write_atomically(path, file.getvalue())
         table = pd.DataFrame(x if isinstance(x, list) else [x])
-        return write_atomically(path, table.to_csv(index=False, lineterminator="\n").encode())
+        return write_atomically(path, as_csv(table).encode())
 
     @property
     def _is_picture(self) -> bool:

@@ -261,7 +261,7 @@ class Explainer:
 
     def _rows(self, positions: NDArray[Any], outputs: list[int] | None = None) -> Iterator[_Row]:
         problem, origin, done = self._problem(positions, outputs), self.subject.outputs.origin, 0
-        with progress_bar(len(positions), self.progress) as show:
+        with progress_bar(self.progress) as show:
             for part in scored(problem, self._method(problem)):
                 found = part.found
                 scores = part.by_feature(problem, found.scores)
@@ -282,7 +282,11 @@ class Explainer:
                         int(found.index[i]),
                         sums,
                     )
-                show(done := done + len(part.batch.rows), f"{done:,} of {len(positions):,} rows")
+                show(
+                    done := done + len(part.batch.rows),
+                    len(positions),
+                    f"{done:,} of {len(positions):,} rows",
+                )
 
 
 def with_background(subject: Subject, reference: Subject, name: str) -> Subject:

@@ -20,6 +20,7 @@ class Recipe:
     patience: int | None = None  # in epochs, stretched likewise
     average: float | None = None
     clip: float | None = None  # the greatest norm of a gradient
+    proof_weight: float | None = None
 
     def arguments(self, rows: int, epochs: int | None) -> dict[str, Any]:
         """For `fit`. `epochs` is the user's own number, if they gave one."""
@@ -38,4 +39,5 @@ class Recipe:
             "batch_size": self.batch_size,
             "patience": None if self.patience is None else math.ceil(self.patience * stretch),
             "average": self.average,
+            "proof_weight": self.proof_weight,
         }

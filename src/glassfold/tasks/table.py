@@ -1,5 +1,6 @@
 """The table task: predict one column from the others."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, final
 
@@ -10,7 +11,7 @@ from glassfold.core.types import Array, Token, Type
 from glassfold.core.values import Value
 from glassfold.data.columns import CategoryColumn, Column, NumberColumn, infer_column
 from glassfold.data.notes import note
-from glassfold.data.tables import Table, read_table
+from glassfold.data.tables import Table, read_parts, read_table
 from glassfold.drawing.pictures import Columns, Feature
 from glassfold.errors import GlassfoldError
 from glassfold.layers.dense import dense, dropout
@@ -19,7 +20,7 @@ from glassfold.tasks.base import Examples, Options, Setup, Task
 from glassfold.tasks.deployment import Deployment
 from glassfold.tasks.features import bin_edges, features
 from glassfold.tasks.networks import chosen_network
-from glassfold.tasks.predictions import Predictions
+from glassfold.tasks.predictions import Predictions, joined
 from glassfold.tasks.recipe import Recipe
 from glassfold.tasks.rows import labelled, three_parts
 from glassfold.tasks.subject import Subject, picked
@@ -55,6 +56,7 @@ class TableTask(Task):
     """The network's input is `(numbers, token, token, …)`, with the numbers in their own units."""
 
     name = "table"
+    reads_tables = True
     options = ("target", "kind", "validation")
 
     columns: tuple[Column, ...]
@@ -80,7 +82,12 @@ class TableTask(Task):
         return self._examples(labelled(self.target, data))
 
     def predict(self, net: Network, data: Any) -> Predictions:
-        return outputs.predictions(self.target, net.batch(self._encode(read_table(data))))
+        return joined(self.predict_in_parts(net, data))
+
+    def predict_in_parts(self, net: Network, data: Any) -> Iterator[Predictions]:
+        for table in read_parts(data):
+            ys = outputs.finite(net.batch(self._encode(table)), first_row=table.frame.index[0])
+            yield outputs.predictions(self.target, ys)
 
     def subject(self, net: Network, data: Any) -> Subject:
         table, names = read_table(data), [column.name for column in self.columns]

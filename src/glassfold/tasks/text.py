@@ -1,5 +1,6 @@
 """The text task: predict one column from the words of another."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, final
 
@@ -9,8 +10,8 @@ from numpy.typing import NDArray
 from glassfold.core.term import Architecture, Network
 from glassfold.core.types import Seq, Token
 from glassfold.core.wiring import graph
-from glassfold.data.notes import note
-from glassfold.data.tables import Table, read_table
+from glassfold.data.notes import tally
+from glassfold.data.tables import Table, read_parts, read_table
 from glassfold.data.words import UNKNOWN, Vocabulary, with_stems_and_pairs, words_of
 from glassfold.drawing.pictures import Words
 from glassfold.errors import GlassfoldError, counted
@@ -22,7 +23,7 @@ from glassfold.tasks import baselines, outputs
 from glassfold.tasks.base import Examples, Options, Setup, Task
 from glassfold.tasks.deployment import Deployment
 from glassfold.tasks.networks import Maker, chosen_network, sequence_readers
-from glassfold.tasks.predictions import Predictions
+from glassfold.tasks.predictions import Predictions, joined
 from glassfold.tasks.recipe import Recipe
 from glassfold.tasks.rows import labelled, three_parts
 from glassfold.tasks.subject import Subject, picked
@@ -59,6 +60,7 @@ class TextTask(Task):
     """The network's input is a sequence of tokens, one for each word or mark."""
 
     name = "text"
+    reads_tables = True
     options = ("target", "kind", "text", "validation")
 
     column: str
@@ -95,7 +97,12 @@ class TextTask(Task):
         return self._examples(labelled(self.target, data))
 
     def predict(self, net: Network, data: Any) -> Predictions:
-        return outputs.predictions(self.target, net.batch(self._encode(read_table(data))))
+        return joined(self.predict_in_parts(net, data))
+
+    def predict_in_parts(self, net: Network, data: Any) -> Iterator[Predictions]:
+        for table in read_parts(data):
+            ys = outputs.finite(net.batch(self._encode(table)), first_row=table.frame.index[0])
+            yield outputs.predictions(self.target, ys)
 
     def subject(self, net: Network, data: Any) -> Subject:
         table = read_table(data)
@@ -140,9 +147,14 @@ class TextTask(Task):
         texts = [self.vocabulary.encode(_pieces(text, self.is_bag)) for text in cells.texts()]
         blind = np.array([not np.any(tokens != UNKNOWN) for tokens in texts])
         if blind.any():
-            note(
-                f"{table.source} has {counted(blind.sum(), 'text')} with no word known from "
-                f"training, such as {cells.example(blind)}."
+            source, example = table.source, cells.example(blind)
+            tally(
+                "blind",
+                blind.sum(),
+                lambda n: (
+                    f"{source} has {counted(n, 'text')} with no word known from training, "
+                    f"such as {example}."
+                ),
             )
         return texts
 

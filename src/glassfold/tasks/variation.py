@@ -8,7 +8,7 @@ from typing import Any, final
 import numpy as np
 
 from glassfold.core.values import Value
-from glassfold.data.tables import name_key
+from glassfold.data.cells import name_key
 from glassfold.drawing.markup import figure
 from glassfold.drawing.pictures import Picture
 from glassfold.errors import GlassfoldError, unknown

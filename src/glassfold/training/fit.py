@@ -1,37 +1,36 @@
 """`gf.fit`: epochs of compiled mini-batch steps, with validation and early stopping."""
 
-import math
-import time
 import warnings
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, final
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
-from numpy.typing import NDArray
 
-from glassfold.core.batching import spans
 from glassfold.core.combinators import Map, Named
-from glassfold.core.packing import Store, pack, size
 from glassfold.core.precision import computing_in
 from glassfold.core.primitives.weighted import precision_of
+from glassfold.core.recursion import nodes
 from glassfold.core.term import Network, check_network
 from glassfold.core.values import Value
-from glassfold.errors import GlassfoldError, GlassfoldWarning, counted, whole_number
+from glassfold.errors import GlassfoldError, GlassfoldWarning, whole_number
+from glassfold.files import PathLike
 from glassfold.training import steps
-from glassfold.training.mode import Statistics, statistics_of, with_statistics
+from glassfold.training.checkpoints import Checkpoint
+from glassfold.training.devices import Devices, digest
+from glassfold.training.feeding import Held, Streamed
+from glassfold.training.mode import statistics_of, with_statistics
 from glassfold.training.objectives import OBJECTIVES, Objective, objective_for
 from glassfold.training.progress import progress_bar
 from glassfold.training.proof import Proof, Prudence
-from glassfold.training.schedule import Schedule, by_length, in_order, shuffled
-from glassfold.training.steps import Method, State, Tally
+from glassfold.training.steps import Method
+from glassfold.training.trainer import Course, Trainer
 
 _ADAM = optax.adam(1e-3)
-_SECONDS_PER_CALL = 0.2  # long enough to hide the call, short enough for the bar and Ctrl-C
-_VALIDATION_BATCH = 256
+_BATCH, _VALIDATION_BATCH = 64, 256
 _GROWING = 0.4  # the share of the epochs
 
 
@@ -48,184 +47,95 @@ class FitResult:
 def fit(
     net: Network,
     xs: Value,
-    ys: Value,
+    ys: Value = None,
     *,
     loss: str | Callable[[Any, Any], Any] = "cross_entropy",
     optimizer: Any = None,
     epochs: int = 5,
-    batch_size: int = 64,
+    batch_size: int | None = None,
     seed: int = 0,
     shuffle: bool = True,
-    validation: tuple[Value, Value] | None = None,
+    validation: Any = None,
     patience: int | None = None,
     average: float | None = None,
     radius: Any = None,
     proof_weight: float | None = None,
+    devices: Any = None,
+    checkpoint: PathLike | None = None,
+    resume: bool = False,
     progress: bool | None = None,
 ) -> FitResult:
     """Train a network on examples, and give the trained network with its history.
 
     `xs` and `ys` are lists of examples, stacked arrays or `gf.Padded` batches. An output that is
     a sequence or a tree has a target at each place, and the label −1 there means unlabelled.
+    Without `ys`, `xs` is a source of batches `(xs, ys)`: something that can be iterated in each
+    epoch, or a function that gives an iterator. Each is one step, unless a `batch_size` cuts it.
 
     `loss` is "cross_entropy" or "binary_cross_entropy" (both take logits), "squared_error"
     (half the sum of squares), "mse", "mae", or a function of one output and its target.
     `optimizer` is any Optax optimiser, by default Adam at 0.001.
 
     With `patience`, training stops once that many epochs bring no better loss on the
-    `validation` pair, and the best weights are kept. With `average`, such as 0.99, the weights
-    that are validated and returned are an exponential moving average with that decay.
+    `validation` pair or source, and the best weights are kept. With `average`, such as 0.99, the
+    weights that are validated and returned are an exponential moving average with that decay.
 
     With a `radius`, as in `gf.around`, the network is trained to be provable. A class's loss is
     then `proof_weight` that of the worst case in the box; any other loss gains `proof_weight`
     times the width of the bounds. The boxes grow during the first two fifths of the epochs.
+
+    Each batch is shared out among the `devices`: by default all that JAX has, in all processes.
+    Progress is kept in the file `checkpoint`, and with `resume` the run goes on from there.
     """
-    epochs, batch_size = whole_number("epochs", epochs), whole_number("batch_size", batch_size)
-    seed, objective = whole_number("seed", seed, least=0), objective_for(loss)
-    _check_options(check_network(net), objective, optimizer, validation, patience, average)
-    method = Method(objective, optimizer or _ADAM, average, precision_of(net))
-    if radius is not None:
-        prudence, near, proof_weight = Prudence.of(
-            net, objective, radius, proof_weight, method.dtype
-        )
-        method = replace(method, prudence=prudence)
-    elif proof_weight is not None:
-        raise GlassfoldError("proof_weight needs a radius.")
-    with computing_in(method.dtype, net, xs, ys):
-        train = _Examples.of("training", net, method, xs, ys)
-        held_out = _Examples.of("validation", net, method, *validation) if validation else None
-        batch_size = min(batch_size, len(train.spans))
-        per_epoch, growing = math.ceil(len(train.spans) / batch_size), _GROWING * epochs
-        proof = None
-        if radius is not None:
-            proof = Proof(near, *np.array([proof_weight, growing * per_epoch], method.dtype))
-        trainer = _Trainer(method, net, train, seed, proof)
-        history: list[dict[str, float]] = []
-        kept, kept_epoch, least = trainer.snapshot(), 0, math.inf
-        with progress_bar(epochs * per_epoch, progress) as show:
-            for epoch in range(1, epochs + 1):
-                if shuffle:
-                    plan = shuffled(train.spans, batch_size, np.random.default_rng([seed, epoch]))
-                else:
-                    plan = in_order(train.spans, batch_size)
-                record = {"epoch": epoch, "loss": math.nan}
-                for done, mean in trainer.epoch(epoch, plan):
-                    record["loss"] = mean
-                    show((epoch - 1) * per_epoch + done, _caption(record, history, epochs))
-                history.append(record)
-                if held_out:
-                    record["validation_loss"] = trainer.validate(epoch, held_out)
-                if patience is None:
-                    continue
-                if record["validation_loss"] < least:
-                    kept, kept_epoch, least = trainer.snapshot(), epoch, record["validation_loss"]
-                elif epoch - max(kept_epoch, growing if proof else 0) >= patience:
-                    break
-        if patience is None:
-            kept, kept_epoch = trainer.snapshot(), epochs
-    if not all(np.isfinite(leaf).all() for leaf in map(np.asarray, jax.tree.leaves(kept))):
-        raise _diverged("A weight", f"by the end of epoch {kept_epoch}")
-    return FitResult(with_statistics(*kept), history, kept_epoch)
-
-
-@final
-@dataclass(frozen=True)
-class _Examples:
-    data: Store
-    spans: NDArray[Any]
-
-    @staticmethod
-    def of(role: str, net: Network, method: Method, xs: Value, ys: Value) -> "_Examples":
-        data = pack(net.dom, xs, method.dtype), method.objective.targets(net.cod, ys, method.dtype)
-        inputs, targets = map(size, data)
-        if inputs != targets or not inputs:
-            raise GlassfoldError(
-                f"The {role} data has {counted(inputs, 'input')} and {counted(targets, 'target')}."
-            )
-        for name, store in zip(("inputs", "targets"), data, strict=True):
-            if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(store)):
-                raise GlassfoldError(
-                    f"The {role} {name} hold NaN or infinite values. Drop or fill them first."
-                )
-        return _Examples(jax.device_put(data), spans(data))
-
-
-@final
-class _Trainer:
-    def __init__(
-        self, method: Method, net: Network, examples: _Examples, seed: int, proof: Proof | None
-    ) -> None:
-        self.method, self.examples = method, examples
-        key_data = np.random.SeedSequence(seed).generate_state(2)
-        self.state: State = steps.start(
-            method, net, statistics_of(net, method.dtype), key_data, proof
-        )
-        self.steps_per_call = 16
-
-    def epoch(self, epoch: int, plan: Schedule) -> Iterator[tuple[int, float]]:
-        """Takes the steps, and yields after each call how many are done and their mean loss."""
-        batches, total, terms = jax.device_put(plan.batches), 0.0, 0.0
-        for first, end, reach in plan.runs():
-            while first < end:
-                stop, began = min(end, first + self.steps_per_call), time.perf_counter()
-                self.state, tally = steps.advance(
-                    self.method, reach, self.state, self.examples.data, batches, first, stop
-                )
-                loss, count = _read(tally, "The loss", f"by step {stop:,} of epoch {epoch}")
-                pace = (stop - first) / max(time.perf_counter() - began, 1e-6)
-                self.steps_per_call = max(1, int(pace * _SECONDS_PER_CALL))
-                first, total, terms = stop, total + loss, terms + count
-                yield stop, total / max(terms, 1)
-
-    def validate(self, epoch: int, examples: _Examples) -> float:
-        plan = by_length(examples.spans, min(_VALIDATION_BATCH, len(examples.spans)))
-        method, total, terms = replace(self.method, optimizer=None, average=None), 0.0, 0.0
-        for first, stop, reach in plan.runs():
-            tally = steps.measure(
-                method,
-                reach,
-                self.model,
-                self.state.proof,
-                examples.data,
-                plan.batches,
-                first,
-                stop,
-            )
-            loss, count = _read(tally, "The validation loss", f"after epoch {epoch}")
-            total, terms = total + loss, terms + count
-        return total / max(terms, 1)
-
-    @property
-    def model(self) -> tuple[Network, Statistics]:
-        return self.state.averaged or self.state.net, self.state.statistics
-
-    def snapshot(self) -> tuple[Network, Statistics]:
-        """A copy of the model, since the next step reuses its buffers."""
-        copy: tuple[Network, Statistics] = jax.tree.map(jnp.copy, self.model)
-        return copy
-
-
-def _read(tally: Tally, what: str, when: str) -> tuple[float, int]:
-    loss, terms, lengths_agree = jax.device_get(tally)
-    if not lengths_agree:
-        raise GlassfoldError("A target is not as long as the network's output for its example.")
-    if not np.isfinite(loss):
-        raise _diverged(what, when)
-    return float(loss), int(terms)
-
-
-def _diverged(what: str, when: str) -> GlassfoldError:
-    return GlassfoldError(
-        f"{what} became NaN or infinite {when}, so training stopped. "
-        "Try a lower learning rate, gradient clipping, or inputs on a smaller scale."
+    epochs, seed = whole_number("epochs", epochs), whole_number("seed", seed, least=0)
+    batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
+    objective, dtype = objective_for(loss), precision_of(check_network(net))
+    _check_options(net, objective, optimizer, validation, patience, average)
+    if (radius is None and proof_weight is not None) or (resume and checkpoint is None):
+        raise GlassfoldError("proof_weight needs a radius, and resume needs a checkpoint.")
+    prudence, near = (
+        (None, None) if radius is None else Prudence.of(net, objective, radius, proof_weight, dtype)
     )
-
-
-def _caption(record: dict[str, float], history: list[dict[str, float]], epochs: int) -> str:
-    caption = f"epoch {record['epoch']}/{epochs}  loss {record['loss']:.4f}"
-    if history and "validation_loss" in history[-1]:
-        caption += f"  validation {history[-1]['validation_loss']:.4f}"
-    return caption
+    method = Method(objective, optimizer or _ADAM, average, dtype, Devices.of(devices), prudence)
+    course = Course(epochs, seed, bool(shuffle), patience, 0 if near is None else _GROWING * epochs)
+    with computing_in(dtype, net, xs, ys), method.devices.watched():
+        training: Held | Streamed
+        if ys is None:
+            training = Streamed(
+                "training", net, method, xs, batch_size, epochs + (near is not None)
+            )
+        else:
+            training = Held("training", net, method, (xs, ys), batch_size or _BATCH, epochs)
+        held_out: Held | Streamed | None = None
+        if isinstance(validation, tuple | list) and len(validation) == 2:
+            held_out = Held("validation", net, method, validation, _VALIDATION_BATCH, epochs)
+        elif validation is not None:
+            held_out = Streamed("validation", net, method, validation, None, epochs)
+        proof = None
+        if near is not None:
+            each = training.steps or sum(
+                len(plan.reaches) for _, plan in training.lessons(None, True)
+            )
+            proof = Proof(near, np.array(course.grace * each, dtype))
+        key = np.random.SeedSequence(seed).generate_state(2)
+        start = steps.start(method, net, statistics_of(net, dtype), key, proof)
+        trainer = Trainer(method, course, start, training, held_out)
+        if checkpoint is not None or method.devices.span_processes:
+            data = [examples.fingerprint() for examples in (training, held_out) if examples]
+            shape = [(path, node.label) for path, node in nodes(net)]
+            options = course, batch_size, average, proof_weight, isinstance(loss, str) and loss
+            run = digest((start, data, repr((shape, options))))
+            if checkpoint is not None:
+                trainer.checkpoint = Checkpoint(checkpoint, run, method.devices.may_write)
+                if resume and Path(checkpoint).exists():
+                    trainer.resume(trainer.checkpoint)
+            method.devices.check_agreement(run, trainer.progress.epoch, trainer.progress.steps)
+        with progress_bar(progress if method.devices.may_write else False) as show:
+            trained, statistics = trainer.run(show)
+        trained = jax.device_put(trained)
+    return FitResult(
+        with_statistics(trained, statistics), trainer.progress.history, trainer.progress.kept_epoch
+    )
 
 
 def _check_options(
@@ -235,10 +145,6 @@ def _check_options(
         raise GlassfoldError("This network has no weights to train.")
     if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise GlassfoldError("optimizer must be an Optax optimiser, such as optax.adam(1e-3).")
-    if validation is not None and not (
-        isinstance(validation, tuple | list) and len(validation) == 2
-    ):
-        raise GlassfoldError("validation must be a pair (xs, ys).")
     if patience is not None and whole_number("patience", patience) and validation is None:
         raise GlassfoldError("Stopping early with patience needs validation=(xs, ys).")
     if average is not None and not 0 <= average < 1:

@@ -18,6 +18,7 @@ from glassfold.core.primitives.weighted import BatchNorm
 from glassfold.core.recursion import nodes, rewrite
 from glassfold.core.running import dtype_for, point
 from glassfold.core.term import Network
+from glassfold.core.tuning import tuned
 from glassfold.core.values import Fixed, Value, select
 from glassfold.core.walk import Scope, walk
 
@@ -53,7 +54,7 @@ def run_training(
     net: Network, x: Value, rows: Rows, key: jax.Array, statistics: Statistics
 ) -> tuple[Value, Statistics]:
     scope = Scope(_training_rule, rows, key)
-    y = walk(net, x, scope)
+    y = walk(tuned(net), x, scope)
     return y, {
         place: _moved(statistics[place], scope.notes[place], norm.momentum)
         for place, norm in _batch_norms(net).items()
@@ -68,7 +69,7 @@ def run_inference(net: Network, x: Value, rows: Rows, statistics: Statistics) ->
             return node.normalise(x, *statistics[spell(scope.path)])
         return point(node, x, scope)
 
-    return walk(net, x, Scope(rule, rows))
+    return walk(tuned(net), x, Scope(rule, rows))
 
 
 def _training_rule(node: Primitive, x: Value, scope: Scope) -> Value:

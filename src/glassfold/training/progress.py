@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 
 
 @contextlib.contextmanager
-def progress_bar(total: int, wanted: bool | None) -> Iterator[Callable[[int, str], None]]:
-    """Gives `update(steps_done, caption)`. By default the bar shows in a terminal or a notebook."""
+def progress_bar(wanted: bool | None) -> Iterator[Callable[[int, int | None, str], None]]:
+    """Gives `update(done, total, caption)`. By default it shows in a terminal or a notebook."""
     if wanted is None:
         wanted = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
     if not wanted:
-        yield lambda done, caption: None
+        yield lambda *_: None
         return
 
     from rich.console import Console
@@ -19,5 +19,7 @@ def progress_bar(total: int, wanted: bool | None) -> Iterator[Callable[[int, str
 
     columns = BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
     with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
-        task = bar.add_task("compiling", total=total)
-        yield lambda done, caption: bar.update(task, completed=done, description=caption)
+        task = bar.add_task("compiling", total=None)
+        yield lambda done, total, caption: bar.update(
+            task, completed=done, total=total, description=caption
+        )

@@ -22,16 +22,20 @@ from glassfold.verification.intervals import Setting, sweep
 from glassfold.verification.margins import interval_margins
 from glassfold.verification.regions import Neighbourhood
 
-# A class's loss is mostly that of its worst case. A number's loss gains this share of the width
-# of its bounds: much more, and the network learns to ignore its input.
-WORST_CASE_SHARE, WIDTH_WEIGHT = 0.9, 0.05
+# A class's loss is partly that of its worst case. Any other gains a share of the width of its
+# bounds: much more, and the network learns to ignore its input.
+WORST_CASE_SHARE, WIDTH_WEIGHT = 0.5, 0.02
 OVERSHOOT = 1.1  # training on a slightly larger box proves more of the new examples
 
 
 class Proof(NamedTuple):
     near: Neighbourhood
-    weight: Any
     ramp: Any  # the steps in which the boxes grow from points to their full size
+
+
+def _is_class(net: Network, objective: Objective) -> bool:
+    is_vector = isinstance(net.cod, Array) and len(net.cod.shape) == 1
+    return is_vector and objective is OBJECTIVES["cross_entropy"]
 
 
 @final
@@ -41,27 +45,24 @@ class Prudence:
 
     objective: Objective
     setting: Setting
+    weight: float
 
     @staticmethod
     def of(
         net: Network, objective: Objective, radius: Any, weight: float | None, dtype: Float
-    ) -> tuple["Prudence", Neighbourhood, float]:
+    ) -> tuple["Prudence", Neighbourhood]:
         near = radius if isinstance(radius, Neighbourhood) else Neighbourhood(radius)
         near = near.spread(check_boundable(net).dom, dtype)
         tokens_vary = any(r.dtype.kind == "i" and r.any() for r in jax.tree.leaves(near.radius))
-        prudence = Prudence(objective, Setting(Rounding(dtype, dtype), tokens_vary))
-        is_class = prudence._is_class(net)
+        is_class = _is_class(net, objective)
         if weight is None:
             weight = WORST_CASE_SHARE if is_class else WIDTH_WEIGHT
         if not 0 <= weight <= (1 if is_class else np.inf):
             raise GlassfoldError(
                 f"proof_weight is at least 0, and for classes at most 1, not {weight}."
             )
-        return prudence, near, weight
-
-    def _is_class(self, net: Network) -> bool:
-        is_vector = isinstance(net.cod, Array) and len(net.cod.shape) == 1
-        return is_vector and self.objective is OBJECTIVES["cross_entropy"]
+        setting = Setting(Rounding(dtype, dtype), tokens_vary)
+        return Prudence(objective, setting, float(weight)), near
 
     def loss(
         self,
@@ -76,15 +77,16 @@ class Prudence:
         grown = jnp.minimum(step / proof.ramp, 1).astype(rows.dtype)
         grown = grown * grown * (3 - 2 * grown)
         box = boxed(net.dom, *proof.near.ends(net.dom, x, OVERSHOOT * grown))
-        if self._is_class(net):
+        if _is_class(net, self.objective):
             units = jnp.eye(net.cod.size, dtype=rows.dtype)  # type: ignore[union-attr]
             labels = target.argmax(1) if target.ndim == 2 else target.astype(jnp.int32)
             leads = units[labels][:, None] - units[None]
             worst = -interval_margins(net, box, leads, self.setting, statistics)
-            weight = proof.weight * grown
-            return (1 - weight) * plain + weight * self.objective.mean(worst, target, rows.live)[0]
+            feared = self.objective.mean(worst, target, rows.live)[0]
+            # At a weight of 1 the plain pass is never used, and so never computed.
+            return feared if self.weight == 1 else plain + self.weight * (feared - plain)
         y = sweep(net, box, rows, self.setting, statistics=statistics).y
         widths = over(net.cod, lambda _, box: (box.upper - box.lower).astype(rows.dtype), y)
         entries = flat(net.cod, widths)
         live = select(rows.live, jnp.broadcast_to(live_entries(net.cod, widths), entries.shape))
-        return plain + proof.weight * jnp.where(live, entries, 0).sum() / jnp.maximum(live.sum(), 1)
+        return plain + self.weight * jnp.where(live, entries, 0).sum() / jnp.maximum(live.sum(), 1)

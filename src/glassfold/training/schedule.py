@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 # Sequences are sorted by length within pools of this many batches: enough that a batch wastes
 # little on padding, and few enough that the batches differ from epoch to epoch.
 POOL = 128
-_MOST_CAPACITIES, _WORTH_COMPILING = 6, 30_000  # in padded places for each epoch
+_MOST_CAPACITIES, _WORTH_COMPILING = 6, 150_000  # in padded places, over the whole run
 
 
 @final
@@ -19,8 +19,15 @@ _MOST_CAPACITIES, _WORTH_COMPILING = 6, 30_000  # in padded places for each epoc
 class Schedule:
     """One pass over the examples: each of them is in exactly one batch."""
 
-    batches: NDArray[np.int32]  # steps × batch size; −1 fills the one batch that is short
+    batches: NDArray[np.int32]  # steps × batch size; −1 fills a batch that is short
     reaches: NDArray[Any]  # for each step, the length that its sequences are padded to
+    has_gaps: bool
+
+    def divisible_by(self, devices: int) -> "Schedule":
+        if not (missing := -self.batches.shape[1] % devices):
+            return self
+        wider = np.pad(self.batches, [(0, 0), (0, missing)], constant_values=-1)
+        return Schedule(wider, self.reaches, True)
 
     def runs(self) -> Iterator[tuple[int, int, int]]:
         """`(start, stop, reach)` for each stretch of steps that one compiled program can take."""
@@ -29,33 +36,34 @@ class Schedule:
             yield start, stop, int(self.reaches[start])
 
 
-def in_order(spans: NDArray[Any], batch_size: int) -> Schedule:
-    return _cut(np.arange(len(spans)), spans, batch_size)
+def in_order(spans: NDArray[Any], batch_size: int, edges: Any) -> Schedule:
+    return _cut(np.arange(len(spans)), spans, batch_size, edges)
 
 
-def by_length(spans: NDArray[Any], batch_size: int) -> Schedule:
-    return _cut(np.argsort(spans, kind="stable"), spans, batch_size)
+def by_length(spans: NDArray[Any], batch_size: int, edges: Any) -> Schedule:
+    return _cut(np.argsort(spans, kind="stable"), spans, batch_size, edges)
 
 
-def shuffled(spans: NDArray[Any], batch_size: int, random: np.random.Generator) -> Schedule:
+def shuffled(
+    spans: NDArray[Any], batch_size: int, edges: Any, random: np.random.Generator
+) -> Schedule:
     order = random.permutation(len(spans))
     if not spans.any():
-        return _cut(order, spans, batch_size)
+        return _cut(order, spans, batch_size, edges)
     pools = np.arange(len(spans)) // (POOL * batch_size)
-    plan = _cut(order[np.lexsort((spans[order], pools))], spans, batch_size)
+    plan = _cut(order[np.lexsort((spans[order], pools))], spans, batch_size, edges)
     mixed = random.permutation(len(plan.batches))
-    return Schedule(plan.batches[mixed], plan.reaches[mixed])
+    return Schedule(plan.batches[mixed], plan.reaches[mixed], plan.has_gaps)
 
 
-def _cut(order: NDArray[Any], spans: NDArray[Any], batch_size: int) -> Schedule:
+def _cut(order: NDArray[Any], spans: NDArray[Any], batch_size: int, edges: Any) -> Schedule:
     filled = np.pad(order, (0, -len(order) % batch_size), constant_values=-1)
     batches = filled.reshape(-1, batch_size).astype(np.int32)
     longest = np.where(batches >= 0, spans[batches], 0).max(axis=1)
-    edges = capacities(spans)
-    return Schedule(batches, edges[np.searchsorted(edges, longest)])
+    return Schedule(batches, edges[np.searchsorted(edges, longest)], len(filled) > len(order))
 
 
-def capacities(spans: NDArray[Any]) -> NDArray[Any]:
+def capacities(spans: NDArray[Any], passes: int) -> NDArray[Any]:
     """The few lengths to pad to. Each costs a compilation, so it must save enough padding."""
     lengths, counts = np.unique(np.maximum(spans, 1), return_counts=True)
     shorter, edges = np.cumsum(counts), np.array([len(lengths) - 1])
@@ -63,7 +71,7 @@ def capacities(spans: NDArray[Any]) -> NDArray[Any]:
         above = np.searchsorted(edges, np.arange(len(lengths)))
         helped = shorter - np.append(0, shorter[edges])[above]
         saved = helped * (lengths[edges[above]].astype(np.int64) - lengths)
-        if saved.max() < _WORTH_COMPILING:
+        if passes * saved.max() < _WORTH_COMPILING:
             break
         edges = np.sort(np.append(edges, saved.argmax()))
     chosen: NDArray[Any] = lengths[edges]

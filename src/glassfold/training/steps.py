@@ -11,11 +11,13 @@ import numpy as np
 import optax
 
 from glassfold.core.batching import take
+from glassfold.core.compiling import program
 from glassfold.core.packing import Store, size
 from glassfold.core.precision import Float
 from glassfold.core.primitives.base import Rows
 from glassfold.core.term import Network
 from glassfold.core.values import Value
+from glassfold.training.devices import Devices
 from glassfold.training.mode import Statistics, run_inference, run_training
 from glassfold.training.objectives import Objective
 from glassfold.training.proof import Proof, Prudence
@@ -33,6 +35,7 @@ class Method:
     optimizer: Any
     average: float | None
     dtype: Float
+    devices: Devices
     prudence: Prudence | None = None
 
 
@@ -66,8 +69,9 @@ def start(
     method: Method, net: Network, statistics: Statistics, key_data: Any, proof: Proof | None
 ) -> State:
     averaged = None if method.average is None else net
-    key = jax.random.wrap_key_data(key_data, impl="threefry2x32")
-    state = State(net, method.optimizer.init(net), statistics, averaged, jnp.int32(0), key, proof)
+    state = State(
+        net, method.optimizer.init(net), statistics, averaged, jnp.int32(0), key_data, proof
+    )
     copied: State = jax.tree.map(jnp.copy, state)  # since `advance` takes over the buffers
     return copied
 
@@ -79,7 +83,8 @@ def _fold_batches(
     batches: Any,
     span: tuple[Any, Any],
     reach: int,
-    dtype: Float,
+    has_gaps: bool,
+    method: Method,
 ) -> C:
     """Fold `step` over a span of the batches, whose bounds are data and no part of the program.
 
@@ -94,11 +99,15 @@ def _fold_batches(
         start = first + number * together
         chosen = jnp.take(batches, start + jnp.arange(together), axis=0, mode="clip")
         gathered = take(data, jnp.where(chosen >= 0, chosen, chosen[:, :1]), reach)
-        live = chosen >= 0 if size(data) % width else None
+        live = chosen >= 0 if has_gaps else None
 
         def one(index: jax.Array, carried: C) -> C:
-            (x, target), real = jax.tree.map(lambda leaf: leaf[index], (gathered, live))
-            return step(carried, x, target, Rows(width, dtype, real))
+            batch = jax.tree.map(lambda leaf: leaf[index], (gathered, live))
+            (x, target), real = method.devices.shared_out(batch)
+            stepped: C = method.devices.kept_whole(
+                step(carried, x, target, Rows(width, method.dtype, real))
+            )
+            return stepped
 
         folded: C = jax.lax.fori_loop(0, jnp.minimum(together, stop - start), one, carried)
         return folded
@@ -107,16 +116,25 @@ def _fold_batches(
     return folded
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+@program(static_argnums=(0, 1, 2), donate_argnums=3)
 def advance(
-    method: Method, reach: int, state: State, data: Store, batches: Any, first: int, stop: int
+    method: Method,
+    reach: int,
+    has_gaps: bool,
+    state: State,
+    data: Store,
+    batches: Any,
+    first: int,
+    stop: int,
 ) -> tuple[State, Tally]:
     """Training steps `first` to `stop`."""
     optimizer = optax.with_extra_args_support(method.optimizer)
 
     def step(carried: tuple[State, Tally], x: Value, target: Value, rows: Rows) -> Any:
         state, tally = carried
-        key = jax.random.fold_in(state.key, state.step)
+        key = jax.random.fold_in(
+            jax.random.wrap_key_data(state.key, impl="threefry2x32"), state.step
+        )
 
         def loss(net: Network) -> tuple[Any, Any]:
             y, statistics = run_training(net, x, rows, key, state.statistics)
@@ -135,7 +153,7 @@ def advance(
         return state, tally.plus(value, *rest)
 
     carried = state, _no_tally(method.dtype)
-    return _fold_batches(step, carried, data, batches, (first, stop), reach, method.dtype)
+    return _fold_batches(step, carried, data, batches, (first, stop), reach, has_gaps, method)
 
 
 def _averaged(method: Method, state: State, net: Network) -> Any:
@@ -146,10 +164,11 @@ def _averaged(method: Method, state: State, net: Network) -> Any:
     return jax.tree.map(lambda old, new: old + rate * (new - old), state.averaged, net)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@program(static_argnums=(0, 1, 2))
 def measure(
     method: Method,
     reach: int,
+    has_gaps: bool,
     model: tuple[Network, Statistics],
     proof: Proof | None,
     data: Store,
@@ -167,4 +186,6 @@ def measure(
             mean = method.prudence.loss(mean, model, (x, target, rows), proof, proof.ramp)
         return tally.plus(mean, *rest)
 
-    return _fold_batches(step, _no_tally(dtype), data, batches, (first, stop), reach, dtype)
+    return _fold_batches(
+        step, _no_tally(dtype), data, batches, (first, stop), reach, has_gaps, method
+    )

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from glassfold.core.batching import example
+from glassfold.core.compiling import is_staging, program
 from glassfold.core.entries import arrays, over
 from glassfold.core.paths import spell
 from glassfold.core.precision import DOUBLE, Float, computing_in, handed_over, x64_is_on
@@ -19,12 +20,12 @@ from glassfold.core.term import Network, check_network
 from glassfold.core.types import Token, Type
 from glassfold.core.values import Value, is_traced
 from glassfold.errors import GlassfoldError, choose
-from glassfold.verification.boxes import Rounding, boxed, ends
+from glassfold.verification.boxes import Box, Rounding, boxed, ends
 from glassfold.verification.intervals import Setting, sweep
 from glassfold.verification.linear import Effort, output_box, tightened
 from glassfold.verification.regions import batch_of_ends, boxed_value, rounded
 
-METHODS = {"linear": Effort(), "interval": None}
+METHODS = {"linear": Effort(inner_steps=3), "interval": None}
 
 
 def bounds(
@@ -45,18 +46,22 @@ def bounds(
     """
     effort, dtype = choose("method", method, METHODS), dtype_for(check_boundable(net), lower)
     # Bounds on a float32 network lose less in float64, but a caller's own trace cannot widen.
-    own = DOUBLE if x64_is_on() or not is_traced((net, lower, upper)) else dtype
+    own = DOUBLE if x64_is_on() or not (is_staging() or is_traced((net, lower, upper))) else dtype
     with computing_in(own, net, lower, upper):
         given = batch_of_ends(net.dom, [lower], [upper], own)
         setting = Setting(Rounding(dtype, own), _tokens_vary(net.dom, *given))
         low, high = _outward(net.dom, *given, dtype)
-        found = ends(net.cod, _bounded(net, boxed(net.dom, low, high), setting, effort))
+        x = boxed(net.dom, low, high)
+        found = _bounded(net, x, setting, None)
+        if effort is not None:  # two programs may round differently, so meet them
+            found = _met(_bounded(net, x, setting, effort), found, net.cod)
+        found = ends(net.cod, found)
         found = found if is_traced(found) else jax.device_get(found)
         low, high = (example(end, 0) for end in _outward(net.cod, *found, dtype))
     return handed_over(low), handed_over(high)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@program(static_argnums=(2, 3))
 def _bounded(net: Network, x: Value, setting: Setting, effort: Effort | None) -> Value:
     own = setting.rounding.own
     x = jax.tree.map(lambda a: a.astype(own) if a.dtype.kind == "f" else a, x)
@@ -67,6 +72,16 @@ def _bounded(net: Network, x: Value, setting: Setting, effort: Effort | None) ->
         return sweep(net, x, Rows(1, own), setting).y
     relaxed = tightened(net, x, 1, setting, effort)
     return boxed_value(net.cod, ends(net.cod, relaxed.sweep.y)[0], output_box(relaxed, effort), own)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _met(one: Value, other: Value, type_: Type) -> Value:
+    return over(
+        type_,
+        lambda _, a, b: Box(jnp.fmax(a.lower, b.lower), jnp.fmin(a.upper, b.upper)),
+        one,
+        other,
+    )
 
 
 def _outward(type_: Type, lower: Value, upper: Value, dtype: Float) -> tuple[Value, Value]:

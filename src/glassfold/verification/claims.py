@@ -14,6 +14,7 @@ from glassfold.core.precision import DOUBLE
 from glassfold.errors import GlassfoldError, counted
 
 MOST_ENTRIES = 2048
+SLACK = 0.01  # a range is tight enough once each end is within this share of what was found
 
 
 class Margins(NamedTuple):
@@ -27,7 +28,7 @@ class Goals(NamedTuple):
     is_strict: bool = False  # whether a margin must pass what is needed
     is_broken: Callable[[int, Any], bool] | None = None  # by an output, if that needs care
     # If the clauses' least values are wanted too: from those found, the bounds that are enough.
-    aims: Callable[[Any, float], Any] | None = None
+    aims: Callable[[Any], Any] | None = None
 
 
 @final
@@ -59,7 +60,8 @@ def between(lower: Any, upper: Any, live: Any) -> Goals:
         shape = len(rows), *signed.shape
         return Margins(np.broadcast_to(signed, shape), np.zeros(shape[:-1]))
 
-    def aims(found: Any, slack: float) -> Any:
+    def aims(found: Any) -> Any:
+        slack = SLACK if len(found) == 1 else 5 * SLACK
         low, negated = np.split(found, 2, axis=1)
         width = np.maximum(-negated - low, 1e-3 * np.abs(low))
         return found - slack * np.hstack([width, width])

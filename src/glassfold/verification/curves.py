@@ -125,17 +125,27 @@ class Lines(NamedTuple):
         return mixed(self.slopes), mixed(self.offsets)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def lines(name: str, x: Box) -> tuple[Lines, Lines]:
-    """Below the true function, and above it."""
+class Surrounded(NamedTuple):
+    below: Lines
+    above: Lines
+    size: Any  # of the terms of any of these inequalities
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2))
+def surrounded(name: str, x: Box, rounding: Rounding) -> Surrounded:
+    """Lines below and above the function, true or computed."""
     span, usual = _slopes(name, x)
     start = (usual - span.lower) / jnp.where(span.radius > 0, span.upper - span.lower, 1)
     knot = jnp.where(jnp.abs(start - 0.5) < 0.45, start, 0.5)
     slopes = jnp.stack([span.lower, span.lower + knot * (span.upper - span.lower), span.upper], 1)
     offsets = _offsets(name, Box(x.lower[None], x.upper[None]), *slopes)
-    return (
-        Lines(slopes[0], offsets.lower, knot[0], start[0]),
-        Lines(slopes[1], offsets.upper, knot[1], start[1]),
+    margin = error(name, x, rounding)
+    # The error of the function's derivative decides where a line is thought to touch it.
+    size = image(name, x, rounding).magnitude + margin / rounding.share(1)
+    return Surrounded(
+        Lines(slopes[0], offsets.lower - margin[None], knot[0], start[0]),
+        Lines(slopes[1], offsets.upper + margin[None], knot[1], start[1]),
+        size + (1 + 2 * jnp.abs(slopes).max((0, 1))) * x.magnitude,
     )
 
 
@@ -143,17 +153,16 @@ def _slopes(name: str, x: Box) -> tuple[Box, Any]:
     """For the line below and the line above: the slopes worth trying, and the one to start with.
 
     The line that is closest at a point follows the lowest, or highest, chord across that point.
-    If that chord joins the two ends, no other slope is better anywhere. For a kink the point is
-    the centre. For a smooth curve it is nearer the end where that bound will be tested.
+    If that chord joins the two ends, no other slope is better anywhere. That point is not the
+    centre, but nearer the end where the bound will be tested.
     """
     curve, width = CURVES[name], x.upper - x.lower
     inset = x.widened(-width / 1024)  # so that a kink at an end does not count
     marks = [jnp.clip(joint, inset.lower, inset.upper) for joint in curve.joints]
     steepness = _derivative(name, jnp.stack([inset.lower, inset.upper, *marks]))
     values = ACTIVATIONS[name](x.lower[None] + _stacked(_GRID, width) * width[None])
-    point = 0.3 if any(curve.pieces) else 0.5
     rises, heights = jnp.tensordot(
-        np.stack([_chords(point), _chords(1 - point)], 1).astype(width.dtype),
+        np.stack([_chords(0.3), _chords(0.7)], 1).astype(width.dtype),
         values,
         1,
         precision="highest",

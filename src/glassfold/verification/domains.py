@@ -1,12 +1,12 @@
 """One step of branch and bound, compiled: the bounds on a batch of domains, and where to split."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from glassfold.core.compiling import program
 from glassfold.core.entries import arrays
 from glassfold.core.primitives.base import Primitive, Rows
 from glassfold.core.probe import Probe
@@ -80,7 +80,7 @@ def survey(net: Network, frame: Value, box: Box, setting: Setting) -> Survey:
     return found[0]
 
 
-@functools.partial(jax.jit, static_argnames="setting")
+@program(static_argnames="setting")
 def by_intervals(net: Network, frame: Value, box: Box, margins: Margins, setting: Setting) -> Any:
     rows, *shape, entries = margins.coefficients.shape
     asked = margins.coefficients.reshape(rows, -1, entries)
@@ -89,7 +89,7 @@ def by_intervals(net: Network, frame: Value, box: Box, margins: Margins, setting
     )
 
 
-@functools.partial(jax.jit, static_argnames=("setting", "effort"))
+@program(static_argnames=("setting", "effort"))
 def by_planes(
     net: Network, frame: Value, domains: Domains, margins: Margins, setting: Setting, effort: Effort
 ) -> Bounded:

@@ -70,7 +70,7 @@ class Relaxed:
     def of(
         net: Network, x: Value, sweep: Sweep, setting: Setting, rows: int, trails: Iterable[str]
     ) -> "Relaxed":
-        found = {t: relaxed(sweep.places[t].node, sweep.visits[t], setting) for t in trails}
+        found = relaxed({t: (sweep.places[t].node, sweep.visits[t]) for t in trails}, setting)
         return Relaxed(net, x, sweep, setting, rows, found)
 
     @property

@@ -40,7 +40,11 @@ class Visits(eqx.Module):
     """A primitive's input at every step or node where it is met, as rows of their own."""
 
     x: Value
-    live: Any
+    counted: Any  # 0 at padding. A number, since a tree fold adds its records into place
+
+    @property
+    def live(self) -> Any:
+        return self.counted > 0
 
 
 class Place(NamedTuple):
@@ -98,8 +102,8 @@ def sweep(
             x = over(node.dom, lambda *_: next(boxes), x)
         if node.kind not in MOVES:
             met[trail] = node, tuple(map(quality.is_loose, given))
-            everywhere = jnp.ones(scope.rows.count, bool)
-            scope.probe.seen[trail] = Visits(x, everywhere if live is None else live)
+            counted = jnp.ones(scope.rows.count, bool) if live is None else live
+            scope.probe.seen[trail] = Visits(x, counted.astype(jnp.int8))
         running = (statistics or {}).get(spell(scope.path))
         through = rule_for(RULES, node, scope.path)
         y = _traced_once(through, scope.rows.count, setting, node, x, running)
@@ -117,7 +121,7 @@ def sweep(
 def _lead(seen: Any) -> tuple[int, ...]:
     while isinstance(seen, Padded | TreeValue):
         seen = seen.values
-    shape: tuple[int, ...] = seen.live.shape
+    shape: tuple[int, ...] = seen.counted.shape
     return shape
 
 

@@ -29,7 +29,8 @@ _CHUNK = 4e7  # the work of the queries that go backward together
 @dataclass(frozen=True)
 class Effort:
     """`work` limits the multiplications spent on one row's inner values, and `most` how many of
-    them are bounded at a time. The tilts take `inner_steps` steps there, and `steps` at the end."""
+    them are bounded at a time. The tilts take `inner_steps` steps there, if that is
+    affordable for them all, and `steps` at the end."""
 
     work: float = 2e10
     inner_steps: int = 0
@@ -56,6 +57,8 @@ def tightened(
     }
     known = known or {}
     affordable = int(effort.work // (2 * Relaxed(net, x, first, setting, rows).work))
+    loose = sum(first.known[trail][i].lower.size for sites in stages.values() for trail, i in sites)
+    steps = effort.inner_steps * (affordable * rows >= 4 * effort.inner_steps * loose)
     if not stages or affordable < len(stages):
         return relaxing(known, trails)
 
@@ -65,7 +68,7 @@ def tightened(
         for trail, sites in stages.items():
             relaxed = relaxing(known, trails[: trails.index(trail)])
             chosen = _worthiest(relaxed, sites, int(min(affordable // len(stages), effort.most)))
-            known = {**known, trail: _cut(relaxed, sites, chosen, effort.inner_steps)[trail]}
+            known = {**known, trail: _cut(relaxed, sites, chosen, steps)[trail]}
         return relaxing(known, trails)
 
     # One program for any length: it takes the inner values a few at a time, the shallowest first.
@@ -80,7 +83,7 @@ def tightened(
     schedule = jnp.take_along_axis(chosen, order, 0)[turns].reshape(-1, each, rows)
 
     def round_(known: Known, chosen: Any) -> tuple[Known, None]:
-        return _cut(relaxing(known, trails), sites, chosen, effort.inner_steps), None
+        return _cut(relaxing(known, trails), sites, chosen, steps), None
 
     return relaxing(jax.lax.scan(round_, relaxed.sweep.known, schedule)[0], trails)
 
@@ -189,7 +192,7 @@ def ascent(
     dual: Dual,
     steps: int,
     sides: Mapping[Site, Any] | None = None,
-    first_step: float = 0.4,
+    first_step: float = 0.5,
 ) -> tuple[Answer, Dual]:
     """The best bound met while the dual climbs.
 

@@ -6,7 +6,8 @@ holds for the true y and for any computed one. A `tilt` from 0 to 1 picks each p
 family, and every tilt is sound, so tilts can be optimised freely.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, final
 
@@ -23,7 +24,7 @@ from glassfold.core.types import Token
 from glassfold.core.values import Value, select
 from glassfold.verification import curves, softmax
 from glassfold.verification.affine import LOOKUPS, SCALINGS, SUMS, affine, size_of
-from glassfold.verification.boxes import Box, Rounding
+from glassfold.verification.boxes import Box
 from glassfold.verification.intervals import Setting, Visits, allowed
 
 Tilt = tuple[Any, ...]  # for each plane that has a choice
@@ -64,13 +65,40 @@ class Relaxation:
     gaps: Callable[[], tuple[Any, ...]] = tuple  # by operand: what a tighter box could save
 
 
-def relaxed(node: Primitive, visits: Visits, setting: Setting) -> Relaxation:
+def relaxed(visited: Mapping[str, tuple[Any, Visits]], setting: Setting) -> dict[str, Relaxation]:
+    """By trail. All the places of one smooth activation share one program, to compile sooner."""
+    boxes = {trail: _tamed(*pair) for trail, pair in visited.items()}
+    alike: dict[str, list[str]] = {}
+    found: dict[str, Relaxation] = {}
+    for trail, (node, visits) in visited.items():
+        if node.family == "pointwise" and node.function not in curves.KINKS:
+            alike.setdefault(node.function, []).append(trail)
+        else:
+            rows = Rows(len(visits.counted), setting.rounding.own)
+            found[trail] = rule_for(RULES, node, ())(node, boxes[trail], rows, setting)
+    for name, trails in alike.items():
+        together = jax.tree.map(
+            lambda *ends: jnp.concatenate([end.ravel() for end in ends]),
+            *(boxes[t] for t in trails),
+        )
+        curve, start = curves.surrounded(name, together, setting.rounding), 0
+        for trail in trails:
+            like = boxes[trail].lower
+            own = jax.tree.map(functools.partial(_piece, start=start, like=like), curve)
+            found[trail], start = _curved(own, boxes[trail]), start + like.size
+    return {trail: found[trail] for trail in visited}
+
+
+def _piece(joined: Any, start: int, like: Any) -> Any:
+    return joined[..., start : start + like.size].reshape(*joined.shape[:-1], *like.shape)
+
+
+def _tamed(node: Primitive, visits: Visits) -> Value:
     def tame(atom: Any, box: Box) -> Box:  # at padding, a box on which every function is finite
         filler = jnp.full_like(box.lower, not isinstance(atom, Token))
         return select(visits.live, box, Box(filler, filler))
 
-    rows = Rows(len(visits.live), setting.rounding.own)
-    return rule_for(RULES, node, ())(node, over(node.dom, tame, visits.x), rows, setting)
+    return over(node.dom, tame, visits.x)
 
 
 def _between(box: Box, share: Any) -> Any:
@@ -102,17 +130,12 @@ def _looked_up(node: Any, x: Box, rows: Rows, setting: Setting) -> Relaxation:
     return Relaxation(lambda _: Planes(None, offset, size.astype(y.dtype), cheapest))
 
 
-def _curved(name: str, x: Box, rounding: Rounding) -> Relaxation:
-    under, above = curves.lines(name, x)
-    error = curves.error(name, x, rounding)
-    steepest = jnp.maximum(jnp.abs(under.slopes), jnp.abs(above.slopes)).max(0)
-    # The error of the function's derivative decides where a line is thought to touch it.
-    size = curves.image(name, x, rounding).magnitude + error / rounding.share(1)
-    size += (1 + 2 * steepest) * x.magnitude
+def _curved(curve: curves.Surrounded, x: Box) -> Relaxation:
+    under, above, size = curve
 
     def planes(tilt: Tilt) -> Planes:
         (down, lower), (up, upper) = under.at(tilt[0]), above.at(tilt[1])
-        return Planes(Slopes((down,), (up,)), Box(lower, upper).widened(error), size)
+        return Planes(Slopes((down,), (up,)), Box(lower, upper), size)
 
     def gaps() -> tuple[Any, ...]:
         (down, lower), (up, upper) = under.at(under.start), above.at(above.start)
@@ -121,9 +144,9 @@ def _curved(name: str, x: Box, rounding: Rounding) -> Relaxation:
     return Relaxation(planes, (under.start, above.start), gaps)
 
 
-def _kinked(name: str, x: Box, rounding: Rounding) -> Relaxation:
+def _kinked(node: Any, x: Box, rows: Rows, setting: Setting) -> Relaxation:
     """The triangle: above, the chord; below, any line through the kink between its two slopes."""
-    left, is_split = curves.KINKS[name], (x.lower < 0) & (x.upper > 0)
+    left, is_split = curves.KINKS[node.function], (x.lower < 0) & (x.upper > 0)
     rightward = jnp.where(
         is_split, x.upper / jnp.where(is_split, x.upper - x.lower, 1), x.upper > 0
     )
@@ -131,19 +154,15 @@ def _kinked(name: str, x: Box, rounding: Rounding) -> Relaxation:
         left + (1 - left) * rightward,
         jnp.where(is_split, (left - 1) * rightward * x.lower, 0),
     )
-    offset = Box(jnp.zeros_like(height), height).widened(curves.error(name, x, rounding))
+    offset = Box(jnp.zeros_like(height), height).widened(
+        curves.error(node.function, x, setting.rounding)
+    )
 
     def planes(tilt: Tilt) -> Planes:
         below = jnp.where(is_split, left + (1 - left) * tilt[0], chord)
         return Planes(Slopes((below,), (chord,)), offset, 3 * x.magnitude)
 
     return Relaxation(planes, ((x.centre > 0).astype(height.dtype),), lambda: (height,))
-
-
-def _pointwise(node: Any, x: Box, rows: Rows, setting: Setting) -> Relaxation:
-    if node.function in curves.KINKS:
-        return _kinked(node.function, x, setting.rounding)
-    return _curved(node.function, x, setting.rounding)
 
 
 def _product(node: Primitive, x: tuple[Box, Box], rows: Rows, setting: Setting) -> Relaxation:
@@ -208,7 +227,7 @@ def _softmax(node: Any, given: Value, rows: Rows, setting: Setting) -> Relaxatio
         whole = Planes(Slopes((ones,), (ones,), weights), along.masked(rest), size)
         return Relaxation(lambda _: whole, (), lambda: (x.radius,))
     logs = along.masked(softmax.log_range(along, x, rounding))
-    exponential = _curved("exp", logs, rounding)
+    exponential = _curved(curves.surrounded("exp", logs, rounding), logs)
 
     def planes(tilt: Tilt) -> Planes:
         lines = exponential.planes(tilt)
@@ -226,7 +245,7 @@ def _softmax(node: Any, given: Value, rows: Rows, setting: Setting) -> Relaxatio
 RULES: dict[str, Callable[[Any, Any, Rows, Setting], Relaxation]] = {
     **dict.fromkeys([*SUMS, *SCALINGS], _affine),
     **dict.fromkeys(LOOKUPS, _looked_up),
-    "pointwise": _pointwise,
+    "pointwise": _kinked,
     "product": _product,
     "max": _max,
     "softmax": _softmax,

@@ -20,7 +20,6 @@ from glassfold.verification.linear import Effort
 from glassfold.verification.regions import Boxes, entries_of
 
 CALL = 1e9  # the multiplications that one compiled call should take: about a tenth of a second
-_SLACK = 0.01  # a range is tight enough once an end is within this share of what was found
 
 
 def width_for(count: int, work: float, most: int = 1024) -> int:
@@ -98,7 +97,7 @@ class Prover:
         """The bound at which a clause's value is known well enough."""
         assert self.goals.aims is not None
         with np.errstate(invalid="ignore"):
-            return self.goals.aims(self.found, _SLACK)
+            return self.goals.aims(self.found)
 
     @property
     def wanted(self) -> Any:

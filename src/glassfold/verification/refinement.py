@@ -16,7 +16,7 @@ from glassfold.errors import GlassfoldError, choose, counted
 from glassfold.layers.activations import activation
 from glassfold.layers.shapes import flatten, reduce
 from glassfold.verification.bounds import check_boundable
-from glassfold.verification.claims import Goals, around_values, numbers_in
+from glassfold.verification.claims import SLACK, Goals, around_values, numbers_in
 from glassfold.verification.regions import Boxes, batch_of, entries_of
 
 _NORMS = {"max": np.inf, "sum": 1, "euclidean": 2}
@@ -93,8 +93,8 @@ class Comparison:
         limit = np.nextafter(limit**2, 0) if is_squared else limit
         offset = np.hstack([self.origin, -self.origin])
 
-        def aims(found: Any, slack: float) -> Any:  # only the greatest distance of all matters
-            return offset + (1 + slack) * (found - offset).min()
+        def aims(found: Any) -> Any:  # only the greatest distance of all matters
+            return offset + (1 + SLACK) * (found - offset).min()
 
         return around_values(self.origin, limit, live)._replace(aims=aims)
 

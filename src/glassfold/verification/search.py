@@ -1,12 +1,12 @@
 """The search for a counterexample: projected descent on a clause, from many starts."""
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from glassfold.core.compiling import program
 from glassfold.core.entries import flat, live_entries, over
 from glassfold.core.primitives.base import Rows
 from glassfold.core.running import point
@@ -38,7 +38,7 @@ def clause_values(ys: Any, margins: Margins) -> Any:
     return xp.where(is_finite, (terms.sum(-1) + margins.constants).max(-1), np.inf)
 
 
-@functools.partial(jax.jit, static_argnames="steps")
+@program(static_argnames="steps")
 def descend(
     net: Network, frame: Value, box: Box, start: Any, margins: Margins, steps: int = STEPS
 ) -> tuple[Any, Any]:

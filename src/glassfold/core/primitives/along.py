@@ -41,4 +41,7 @@ class Along(eqx.Module):
         """The first of the greatest entries, as a mask. An empty sequence has none."""
         values = self.lowest_padding(x)
         place = jax.lax.broadcasted_iota(jnp.int32, values.shape, self.axis)
+        if values.shape[self.axis] == 2:  # as in pooling, where one comparison is much faster
+            first, second = jnp.split(values, 2, self.axis)
+            return self.masked((place == 1) == (second > first))
         return self.masked(place == self.spread(jax.lax.argmax(values, self.axis, jnp.int32)))

@@ -113,7 +113,7 @@ class Product(Primitive):
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _maximum(x: jax.Array, axis: int) -> jax.Array:
-    return x.max(axis)
+    return jnp.maximum(*jnp.unstack(x, axis=axis)) if x.shape[axis] == 2 else x.max(axis)
 
 
 @_maximum.defjvp
@@ -121,7 +121,7 @@ def _through_the_winner(axis: int, primals: Any, tangents: Any) -> tuple[jax.Arr
     """JAX's own rule finds the winner by equality. XLA may compute `x` twice and round it
     differently, and then that rule finds none and divides by zero."""
     (x,), (change,) = primals, tangents
-    return x.max(axis), jnp.where(Along(axis, False).winner(x), change, 0).sum(axis)
+    return _maximum(x, axis), jnp.where(Along(axis, False).winner(x), change, 0).sum(axis)
 
 
 @final

@@ -49,10 +49,18 @@ class Sliding:
             x = x.reshape(len(x), *tiles, channels).transpose(order)
         else:  # one axis at a time, so that most copying is of long runs
             for axis in reversed(range(rank)):
-                stride = self.stride[axis]
-                reach = (counts[axis] - 1) * stride + 1
+                stride, count = self.stride[axis], counts[axis]
+                # With the steps within a stride on an axis of their own, no slice has gaps.
+                strides = count + (self.size[axis] - 1) // stride
+                ends = [
+                    (0, strides * stride - n if i == axis + 1 else 0, 0)
+                    for i, n in enumerate(x.shape)
+                ]
+                x = jax.lax.pad(x, jnp.zeros((), x.dtype), ends)
+                x = x.reshape(*x.shape[: axis + 1], strides, stride, *x.shape[axis + 2 :])
+                lead = (slice(None),) * (axis + 1)
                 shifted = [
-                    jax.lax.slice_in_dim(x, start, start + reach, stride, axis + 1)
+                    x[(*lead, slice(start // stride, start // stride + count), start % stride)]
                     for start in range(self.size[axis])
                 ]
                 x = jnp.concatenate(shifted, axis=-1)

@@ -13,13 +13,13 @@ from onnx.reference import ReferenceEvaluator
 from glassfold.core.types import Mismatch, Token
 from glassfold.errors import GlassfoldError
 from glassfold.formats.onnx import arithmetic, moving, recurrent, weighted
+from glassfold.formats.onnx.growth import FOLDABLE, check_growth
 from glassfold.formats.onnx.operators import OPERATORS, Call
 from glassfold.formats.onnx.reading import Node, needed_nodes, subgraphs
 from glassfold.formats.onnx.views import Refusal, View, World
 
 _RULES = arithmetic, moving, recurrent, weighted  # imported for the operators that they register
 _OF_SHAPES = ("Shape", "Size")
-_NEVER_CONSTANT = ("Bernoulli", "Multinomial", "Random", "Loop", "If", "Scan", "SequenceMap")
 _FAULTS = (
     Mismatch,
     GlassfoldError,
@@ -29,6 +29,8 @@ _FAULTS = (
     AttributeError,
     ArithmeticError,
     RuntimeError,
+    MemoryError,
+    AssertionError,
 )
 
 
@@ -36,7 +38,7 @@ def unsupported(graph: onnx.GraphProto, varying: set[str]) -> Iterator[str]:
     """Each operator and attribute that the input reaches, and that has no rule."""
     varying = set(varying)
     for node in needed_nodes(graph)[0]:
-        is_foldable = onnx.defs.has(node.kind) and not node.kind.startswith(_NEVER_CONSTANT)
+        is_foldable = node.kind in FOLDABLE or (node.kind in OPERATORS and node.kind != "Scan")
         if node.kind in _OF_SHAPES or (is_foldable and varying.isdisjoint(node.inputs)):
             continue
         varying.update(filter(None, node.outputs))
@@ -107,6 +109,7 @@ def _result(node: Node, inputs: list[Any], at: Call) -> list[Any]:
     if node.kind in _OF_SHAPES:
         shape = inputs[0].shape[node.attributes.get("start") : node.attributes.get("end")]
         return [np.array(shape if node.kind == "Shape" else math.prod(shape), np.int64)]
+    check_growth(node, inputs)
     if not views and node.kind != "Scan":
         return _folded(node, inputs, at.world.opset)
     operator = OPERATORS[node.kind]

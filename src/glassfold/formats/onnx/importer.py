@@ -20,6 +20,7 @@ from glassfold.core.wiring import Wire, graph
 from glassfold.errors import GlassfoldError, whole_number
 from glassfold.files import PathLike
 from glassfold.formats.onnx.evaluation import evaluated, unsupported
+from glassfold.formats.onnx.growth import check_entries
 from glassfold.formats.onnx.operators import OPERATORS
 from glassfold.formats.onnx.reading import needed_nodes, read_model
 from glassfold.formats.onnx.views import (
@@ -32,6 +33,7 @@ from glassfold.formats.onnx.views import (
     moved,
     settled,
 )
+from glassfold.formats.sizes import check_size
 
 OLDEST_OPSET, _NEWEST_OPSET = 7, onnx.defs.onnx_opset_version()
 _TRIALS = (2, 11), (3, 19)  # examples and steps
@@ -86,6 +88,9 @@ def imported(path: PathLike, batch_axis: int | None, shape: Sequence[int] | None
         raise GlassfoldError(f"Cannot import {path}: {refusal}.{hint}") from refusal
     except KeyError as error:
         raise GlassfoldError(f"{path} is damaged: it uses {error} without defining it.") from error
+    except (ValueError, TypeError, IndexError, AttributeError, MemoryError) as error:
+        raise GlassfoldError(f"{path} is damaged: its parts do not fit together.") from error
+    check_size(first, str(path))
     return first
 
 
@@ -149,6 +154,7 @@ def _term(
 
     def view(given: _Input, wire: Wire) -> View:
         shape = [size or steps for size in given.shape]
+        check_entries(world.examples * math.prod(shape))
         ids = np.arange(world.examples * math.prod(shape)).reshape(world.examples, *shape)
         ids = ids[0] if batch_axis is None else np.moveaxis(ids, 0, batch_axis)
         return View(wire, ids, shape[0] if isinstance(wire.type, Seq) else 1)

@@ -1,5 +1,6 @@
 """An ONNX file as a checked model, with the nodes that its outputs need."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +11,7 @@ import onnx.inliner
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper, helper, numpy_helper
 
+from glassfold import limits
 from glassfold.errors import GlassfoldError
 from glassfold.files import PathLike, read_bytes
 
@@ -29,6 +31,7 @@ def read_model(path: PathLike) -> onnx.ModelProto:
         model = onnx.ModelProto()
     if not (model.graph.output and model.opset_import):
         raise GlassfoldError(f"{path} is not an ONNX file, or it is damaged or cut short.")
+    _check_nodes(model, str(path))
     try:
         for tensor in _tensors(model):
             if external_data_helper.uses_external_data(tensor):
@@ -43,9 +46,29 @@ def read_model(path: PathLike) -> onnx.ModelProto:
         KeyError,
         TypeError,
         RuntimeError,
+        MemoryError,
     ) as error:
         raise GlassfoldError(f"{path} is damaged: its weights cannot be read ({error}).") from None
     return model
+
+
+def _check_nodes(model: onnx.ModelProto, what: str) -> None:
+    """Counted as they will be once its functions, which may call one another, are written out."""
+    functions = {(function.domain, function.name): function for function in model.functions}
+
+    @functools.cache
+    def called(domain: str, name: str) -> int:
+        return counted(functions[domain, name].node) if (domain, name) in functions else 1
+
+    def counted(nodes: Any) -> int:
+        inner = (a.g.node for node in nodes for a in node.attribute if a.HasField("g"))
+        return sum(called(node.domain, node.op_type) for node in nodes) + sum(map(counted, inner))
+
+    try:
+        count = counted(model.graph.node)
+    except RecursionError:
+        count = limits.ONNX_NODES + 1
+    limits.check_limit(what, count, limits.ONNX_NODES, "nodes")
 
 
 def _tensors(message: Any) -> Iterator[onnx.TensorProto]:

@@ -1,0 +1,66 @@
+"""What a user can say about their files, where the files themselves are ambiguous."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, final
+
+from glassfold.errors import GlassfoldError, choose
+
+
+@final
+@dataclass(frozen=True)
+class Conventions:
+    decimal: str | None = None
+    day_first: bool | None = None
+    header: bool | None = None
+    columns: tuple[str, ...] | None = None  # the names, for a file with no header
+    sheet: str | None = None
+    # Not the user's word, but what the training file had: the names of its columns in order.
+    trained_on: tuple[str, ...] = ()
+    had_header: bool = True
+
+
+_current = contextvars.ContextVar("conventions", default=Conventions())  # noqa: B039
+conventions = _current.get
+
+
+@contextlib.contextmanager
+def assuming(**changes: Any) -> Iterator[None]:
+    token = _current.set(replace(conventions(), **changes))
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def reading(
+    *,
+    decimal: str | None = None,
+    dates: str | None = None,
+    header: bool | None = None,
+    columns: Any = None,
+    sheet: str | None = None,
+) -> contextlib.AbstractContextManager[None]:
+    """Within this `with` block, tables are read as is said here, and the rest is worked out.
+
+    `decimal` is "point" or "comma", and `dates` is "day-first" or "month-first". `header` says
+    whether the first row names the columns, and `columns` gives the names for a file in which it
+    does not. `sheet` is the name of a workbook's sheet.
+    """
+    given: dict[str, Any] = {"header": header, "sheet": sheet}
+    if decimal is not None:
+        given["decimal"] = choose(
+            "decimal mark", decimal, {"point": ".", "comma": ",", ".": ".", ",": ","}
+        )
+    if dates is not None:
+        given["day_first"] = choose(
+            "order of dates", dates, {"day-first": True, "month-first": False}
+        )
+    if columns is not None:
+        names = columns.split(",") if isinstance(columns, str) else columns
+        given["columns"] = tuple(str(name).strip() for name in names)
+        if not all(given["columns"]):
+            raise GlassfoldError("Give a name for each column, with commas between them.")
+    return assuming(**{name: value for name, value in given.items() if value is not None})

@@ -1,0 +1,38 @@
+"""The limits on a term that goes into a file, or comes out of one."""
+
+import math
+from typing import Any
+
+from glassfold import limits
+from glassfold.core.combinators import Graph, Unfold
+from glassfold.core.primitives.weighted import Conv
+from glassfold.core.term import Network
+from glassfold.core.types import Array, Seq, Token, Tree, atoms
+
+
+def check_size(net: Network, what: str) -> None:
+    """A few bytes can describe a term that no machine could run."""
+
+    def unrolled(node: Network, depth: int) -> int:
+        limits.check_limit(what, depth, limits.TERM_DEPTH, "levels of parts within parts")
+        inner = [unrolled(part, depth + 1) for part in node.parts.values()]
+        inner = [inner[box] for box, _ in node.steps] if isinstance(node, Graph) else inner
+        entries = max(_entries(node.dom), _entries(node.cod))
+        if isinstance(node, Conv):  # its windows are laid side by side
+            entries = max(entries, entries // node.channels * node.kernel.size // node.channels)
+        if isinstance(node, Unfold):
+            limits.check_limit(what, node.length, limits.STEPS, "steps in one unfold")
+        limits.check_limit(what, entries, limits.ARRAY_ENTRIES, "numbers in one value")
+        limits.check_limit(what, 1 + sum(inner), limits.TERM_NODES, "parts")
+        return 1 + sum(inner)
+
+    unrolled(net, 0)
+
+
+def _entries(type_: Any) -> int:
+    def of(atom: Any) -> int:
+        if isinstance(atom, Seq | Tree):
+            return _entries(atom.item)
+        return atom.count if isinstance(atom, Token) else math.prod(Array(*atom.shape).shape)
+
+    return max(map(of, atoms(type_)), default=0)

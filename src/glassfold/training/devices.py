@@ -1,0 +1,125 @@
+"""Data parallelism. Every device holds the whole model and all the data, and takes a share of each
+batch. The step is written for the whole batch, and JAX splits it: so batch statistics span the
+devices, and several devices compute what one does."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, final
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from glassfold.errors import GlassfoldError, counted, whole_number
+
+_ROWS = "rows"
+
+
+@final
+@dataclass(frozen=True)
+class Devices:
+    mesh: Mesh
+
+    @staticmethod
+    def of(wanted: Any) -> "Devices":
+        """All that JAX has, or the first few, or a list of them."""
+        found = jax.devices()
+        if isinstance(wanted, list | tuple):
+            if not wanted or not set(wanted) <= set(found):
+                raise GlassfoldError("devices is a number, or a list taken from jax.devices().")
+            found = list(dict.fromkeys(wanted))
+        elif wanted is not None:
+            if whole_number("devices", wanted) > len(found):
+                raise GlassfoldError(f"JAX has {counted(len(found), 'device')}, not {wanted}.")
+            found = found[:wanted]
+        devices = Devices(Mesh(np.array(found), (_ROWS,)))
+        if not devices.mesh.local_devices:
+            raise GlassfoldError("None of these devices belongs to this process.")
+        return devices
+
+    @property
+    def count(self) -> int:
+        return self.mesh.size
+
+    @property
+    def span_processes(self) -> bool:
+        return len(self.mesh.local_devices) < self.count
+
+    @property
+    def may_write(self) -> bool:
+        return self.mesh.devices[0] in self.mesh.local_devices
+
+    def everywhere(self, values: Any) -> Any:
+        """A copy on each device, of values that each process has."""
+        whole = NamedSharding(self.mesh, PartitionSpec())
+        if not self.span_processes:
+            return jax.device_put(values, whole)
+        return jax.tree.map(
+            lambda a: jax.make_array_from_process_local_data(whole, np.asarray(a), np.shape(a)),
+            values,
+        )
+
+    def shared_out(self, rows: Any) -> Any:
+        return self._constrained(rows, PartitionSpec(_ROWS))
+
+    def kept_whole(self, values: Any) -> Any:
+        return self._constrained(values, PartitionSpec())
+
+    def _constrained(self, values: Any, spec: PartitionSpec) -> Any:
+        if self.count == 1:
+            return values
+        return jax.lax.with_sharding_constraint(values, NamedSharding(self.mesh, spec))
+
+    def check_agreement(self, *values: Any) -> None:
+        """Each process computes a share from its own copy, so unlike copies would go unnoticed."""
+        if self.span_processes:
+            own = np.frombuffer(bytes.fromhex(digest(values)), np.uint8)[None]
+            shared = NamedSharding(self.mesh, PartitionSpec(_ROWS))
+            each = jax.make_array_from_callback((self.count, own.size), shared, lambda _: own)
+            if np.any(np.asarray(_gathered(self, each)) != own):
+                raise GlassfoldError(
+                    "The processes differ in their data, weights, options or checkpoints. Each "
+                    "must be given the whole data, and run the same command."
+                )
+
+    @contextlib.contextmanager
+    def watched(self) -> Iterator[None]:
+        try:
+            yield
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if not self.span_processes or "gloo" not in str(error).lower():
+                raise
+            raise GlassfoldError(
+                "Training stopped, because another process has died or cannot be reached."
+            ) from error
+
+
+_gathered = jax.jit(Devices.kept_whole, static_argnums=0)
+
+
+def digest(values: Any) -> str:
+    found = hashlib.sha256()
+    for leaf in map(np.asarray, jax.tree.leaves(values)):
+        found.update(f"{leaf.dtype}{leaf.shape}".encode())
+        found.update(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data)
+    return found.hexdigest()
+
+
+def join(coordinator: str, processes: int, process: int, seconds: int = 120) -> None:
+    """Become one of several processes. The first listens at that address, and at no other."""
+    host, _, port = coordinator.rpartition(":")
+    if not host or not port.isdigit() or not 0 < int(port) < 2**16:
+        raise GlassfoldError(f"Give the coordinator as HOST:PORT, not {coordinator!r}.")
+    if whole_number("The process", process, least=0) >= whole_number("The processes", processes):
+        raise GlassfoldError(f"The {processes} processes count from 0 to {processes - 1}.")
+    jax.distributed.initialize(
+        coordinator,
+        processes,
+        process,
+        coordinator_bind_address=coordinator,
+        cluster_detection_method="deactivate",
+        initialization_timeout=seconds,
+        heartbeat_timeout_seconds=60,
+    )

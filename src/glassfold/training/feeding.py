@@ -1,0 +1,153 @@
+"""Examples on their way to the steps: all held in memory, or a part at a time from a source."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple, final
+
+import jax
+import numpy as np
+
+from glassfold.core.batching import bucket, loosened, power_of_two, resized, spans
+from glassfold.core.packing import Ragged, Store, joined, pack, size
+from glassfold.core.term import Network
+from glassfold.core.types import map_atoms
+from glassfold.core.values import Value
+from glassfold.errors import GlassfoldError, counted
+from glassfold.training.devices import digest
+from glassfold.training.schedule import Schedule, by_length, capacities, in_order, shuffled
+from glassfold.training.steps import Method
+
+PART_BYTES, PART_STEPS = 2**22, 256  # of a source, at a time
+
+
+class Lesson(NamedTuple):
+    data: Store
+    plan: Schedule
+
+
+def _packed(role: str, net: Network, method: Method, xs: Value, ys: Value) -> Store:
+    data = pack(net.dom, xs, method.dtype), method.objective.targets(net.cod, ys, method.dtype)
+    inputs, targets = map(size, data)
+    if inputs != targets or not inputs:
+        raise GlassfoldError(
+            f"The {role} data has {counted(inputs, 'input')} and {counted(targets, 'target')}."
+        )
+    for name, store in zip(("inputs", "targets"), data, strict=True):
+        ends = [f(leaf, initial=0) for leaf in jax.tree.leaves(store) for f in (np.min, np.max)]
+        if not np.isfinite(ends).all():
+            raise GlassfoldError(
+                f"The {role} {name} hold NaN or infinite values. Drop or fill them first."
+            )
+    return jax.tree.map(np.asarray, data)
+
+
+@final
+class Held:
+    """`passes` is how often the examples will be used, which says how much compiling is worth."""
+
+    def __init__(
+        self, role: str, net: Network, method: Method, examples: Any, batch_size: int, passes: int
+    ) -> None:
+        data = _packed(role, net, method, *examples)
+        self.spans, self.data = spans(data), method.devices.everywhere(data)
+        self.batch_size = min(batch_size, len(self.spans))
+        self.edges = capacities(self.spans, passes)
+        self.steps: int | None = math.ceil(len(self.spans) / self.batch_size)
+
+    def fingerprint(self) -> str:
+        return digest(self.data)
+
+    def lessons(self, random: np.random.Generator | None, is_ordered: bool) -> Iterator[Lesson]:
+        """Shuffled by `random`; or else in their order if that matters, or by length."""
+        given = self.spans, self.batch_size, self.edges
+        if random is not None:
+            yield Lesson(self.data, shuffled(*given, random))
+        else:
+            yield Lesson(self.data, (in_order if is_ordered else by_length)(*given))
+
+
+@final
+class Streamed:
+    """Each `(xs, ys)` of the source is one step; or with a `batch_size`, is cut into steps."""
+
+    def __init__(
+        self,
+        role: str,
+        net: Network,
+        method: Method,
+        source: Any,
+        batch_size: int | None,
+        passes: int,
+    ) -> None:
+        if hasattr(source, "shape") or not (callable(source) or isinstance(source, Iterable)):
+            raise GlassfoldError(
+                f"Give the {role} targets too, or else a source of batches (xs, ys)."
+            )
+        if isinstance(source, Iterator) and passes > 1:
+            raise GlassfoldError(
+                f"The {role} source is an iterator, and would be empty after one epoch. Pass the "
+                "function that makes it."
+            )
+        self.role, self.net, self.method, self.batch_size = role, net, method, batch_size
+        self.source: Callable[[], Any] = source if callable(source) else lambda: source
+        self.steps: int | None = None  # known after one pass
+        self._room: Any = None
+
+    def fingerprint(self) -> str:
+        return "a source"
+
+    def lessons(self, random: np.random.Generator | None, is_ordered: bool) -> Iterator[Lesson]:
+        stores: list[Store] = []
+        batches: list[Any] = []
+        steps = held = 0
+        for given in self.source():
+            if not isinstance(given, tuple | list) or len(given) != 2:
+                raise GlassfoldError(
+                    f"Give the {self.role} targets too, or else a source of batches (xs, ys)."
+                )
+            # A source may fill the same buffer again.
+            store = jax.tree.map(np.copy, _packed(self.role, self.net, self.method, *given))
+            start, count = sum(map(len, batches)), size(store)
+            is_cut = self.batch_size is not None
+            order = random.permutation(count) if is_cut and random else np.arange(count)
+            batches += np.split(
+                start + order, range(self.batch_size or count, count, self.batch_size or count)
+            )
+            stores.append(store)
+            held += sum(leaf.nbytes for leaf in jax.tree.leaves(store))
+            if held >= PART_BYTES or len(batches) >= PART_STEPS:
+                yield self._lesson(stores, batches)
+                steps, stores, batches, held = steps + len(batches), [], [], 0
+        if stores:
+            yield self._lesson(stores, batches)
+        self.steps = steps + len(batches)
+        if not self.steps:
+            raise GlassfoldError(
+                f"The {self.role} source gave no batch. It must start afresh in each epoch."
+            )
+
+    def _lesson(self, stores: list[Store], batches: list[Any]) -> Lesson:
+        """Every size only grows, and most by doubling, so few programs are compiled."""
+        data = loosened(joined(stores))
+        lengths, leaves = spans(data), jax.tree.leaves(data)
+        sizes = [len(batches), max(map(len, batches)), *map(len, leaves)]
+        room = [size if i == 1 else power_of_two(size) for i, size in enumerate(sizes)]
+        steps, width, *room = self._room = np.maximum(
+            self._room if self._room is not None else 1, room
+        )
+        roomy = (
+            resized(leaf, (size, *leaf.shape[1:])) for leaf, size in zip(leaves, room, strict=True)
+        )
+        data = _unbounded(jax.tree.unflatten(jax.tree.structure(data), roomy))
+        table = np.full((steps, width), -1, np.int32)
+        for row, batch in zip(table, batches, strict=False):
+            row[: len(batch)] = batch
+        self.method.devices.check_agreement(data, table)
+        reaches = np.array([bucket(lengths[batch].max()) for batch in batches])
+        return Lesson(self.method.devices.everywhere(data), Schedule(table, reaches, True))
+
+
+def _unbounded(store: Store) -> Store:
+    """A batch's own reach decides its capacity, so the store's longest need not shape a program."""
+    return map_atoms(lambda s: replace(s, longest=2**30) if isinstance(s, Ragged) else s, store)

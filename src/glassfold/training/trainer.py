@@ -1,0 +1,156 @@
+"""The loop around the compiled steps: epochs, validation, early stopping and checkpoints."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, final
+
+import jax
+import numpy as np
+
+from glassfold.core.term import Network
+from glassfold.errors import GlassfoldError
+from glassfold.training import steps
+from glassfold.training.checkpoints import Checkpoint, Progress
+from glassfold.training.feeding import Held, Streamed
+from glassfold.training.mode import Statistics
+from glassfold.training.steps import Method, State, Tally
+
+_SECONDS_PER_CALL = 0.2  # long enough to hide the call, short enough for the bar and Ctrl-C
+_STEPS_PER_CALL = 16  # at first; and always across processes, which must keep in step
+
+
+@final
+@dataclass(frozen=True)
+class Course:
+    epochs: int
+    seed: int
+    shuffle: bool
+    patience: int | None
+    grace: float  # the epochs in which patience does not run out
+
+
+@final
+class Trainer:
+    def __init__(
+        self,
+        method: Method,
+        course: Course,
+        state: State,
+        training: Held | Streamed,
+        validation: Held | Streamed | None,
+    ) -> None:
+        self.method, self.course, self.state = method, course, method.devices.everywhere(state)
+        self.training, self.validation = training, validation
+        self.progress, self.steps_per_call = Progress(), _STEPS_PER_CALL
+        self.kept = self._snapshot() if course.patience else None
+        self.checkpoint: Checkpoint | None = None
+
+    def resume(self, checkpoint: Checkpoint) -> None:
+        self.progress, (state, self.kept) = checkpoint.load((self.state, self.kept))
+        self.state = self.method.devices.everywhere(state)
+
+    def run(self, show: Callable[[int, int | None, str], None]) -> tuple[Network, Statistics]:
+        progress, course = self.progress, self.course
+        while not progress.is_over:
+            self._epoch(show)
+            record = {"epoch": progress.epoch, "loss": progress.mean_loss}
+            if self.validation is not None:
+                record["validation_loss"] = self._validate(self.validation)
+            least = min(
+                (past.get("validation_loss", 0) for past in progress.history), default=math.inf
+            )
+            if course.patience is None:
+                progress.kept_epoch = progress.epoch
+            elif record["validation_loss"] < least:
+                self.kept, progress.kept_epoch = self._snapshot(), progress.epoch
+            waited = progress.epoch - max(progress.kept_epoch, course.grace)
+            progress.is_over = progress.epoch == course.epochs or waited >= (
+                course.patience or math.inf
+            )
+            progress.history.append(record)
+            progress.epoch, progress.steps, progress.loss, progress.terms = (
+                progress.epoch + 1,
+                0,
+                0,
+                0,
+            )
+            self._save()
+        kept: tuple[Network, Statistics] = self.kept or self._snapshot()
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(kept)):
+            raise _diverged("A weight", f"by the end of epoch {progress.kept_epoch}")
+        return kept
+
+    def _epoch(self, show: Callable[[int, int | None, str], None]) -> None:
+        progress, course, devices, before = self.progress, self.course, self.method.devices, 0
+        random = np.random.default_rng([course.seed, progress.epoch]) if course.shuffle else None
+        for data, plan in self.training.lessons(random, is_ordered=True):
+            plan = plan.divisible_by(devices.count)
+            batches = devices.everywhere(plan.batches)
+            for first, end, reach in plan.runs():
+                while (first := max(first, progress.steps - before)) < end:
+                    stop, began = min(end, first + self.steps_per_call), time.perf_counter()
+                    self.state, tally = steps.advance(
+                        self.method, reach, plan.has_gaps, self.state, data, batches, first, stop
+                    )
+                    progress.steps = before + stop
+                    when = f"by step {progress.steps:,} of epoch {progress.epoch}"
+                    loss, terms = _read(tally, "The loss", when)
+                    progress.loss, progress.terms = progress.loss + loss, progress.terms + terms
+                    if not devices.span_processes:
+                        pace = (stop - first) / max(time.perf_counter() - began, 1e-6)
+                        self.steps_per_call = max(1, int(pace * _SECONDS_PER_CALL))
+                    self._save()
+                    each = self.training.steps
+                    done = (progress.epoch - 1) * (each or 0) + progress.steps
+                    show(done, each and each * course.epochs, self._caption())
+            before += len(plan.reaches)
+
+    def _validate(self, examples: Held | Streamed) -> float:
+        method, total, terms = replace(self.method, optimizer=None, average=None), 0.0, 0
+        for data, plan in examples.lessons(None, is_ordered=False):
+            plan = plan.divisible_by(method.devices.count)
+            given = self._model, self.state.proof, data, method.devices.everywhere(plan.batches)
+            for first, stop, reach in plan.runs():
+                tally = steps.measure(method, reach, plan.has_gaps, *given, first, stop)
+                loss, count = _read(
+                    tally, "The validation loss", f"after epoch {self.progress.epoch}"
+                )
+                total, terms = total + loss, terms + count
+        return total / max(terms, 1)
+
+    @property
+    def _model(self) -> tuple[Network, Statistics]:
+        return self.state.averaged or self.state.net, self.state.statistics
+
+    def _snapshot(self) -> Any:
+        """A copy of the model, since the next step reuses its buffers."""
+        return jax.tree.map(np.array, self._model)
+
+    def _save(self) -> None:
+        if self.checkpoint is not None:
+            self.checkpoint.save(self.progress, (self.state, self.kept))
+
+    def _caption(self) -> str:
+        progress = self.progress
+        caption = f"epoch {progress.epoch}/{self.course.epochs}  loss {progress.mean_loss:.4f}"
+        if progress.history and self.validation is not None:
+            caption += f"  validation {progress.history[-1]['validation_loss']:.4f}"
+        return caption
+
+
+def _read(tally: Tally, what: str, when: str) -> tuple[float, int]:
+    loss, terms, lengths_agree = jax.device_get(tally)
+    if not lengths_agree:
+        raise GlassfoldError("A target is not as long as the network's output for its example.")
+    if not np.isfinite(loss):
+        raise _diverged(what, when)
+    return float(loss), int(terms)
+
+
+def _diverged(what: str, when: str) -> GlassfoldError:
+    return GlassfoldError(
+        f"{what} became NaN or infinite {when}, so training stopped. "
+        "Try a lower learning rate, gradient clipping, or inputs on a smaller scale."
+    )
