@@ -71,9 +71,9 @@ def delhi(folder):
     for seed in range(3):
         model = gf.train(train, "meantemp", time="date", test=test, vary=VARY, seed=seed)
         errors.append(model.evaluation.metrics["rmse"])
-        rows = model.verify(test, timeout=600).to_frame()
+        rows = model.verify(test, timeout=30).to_frame()
         proved, found = (rows[key].map(np.ptp) for key in ("proved_range", "found_range"))
-        last = model.verify(test, row=len(rows)).to_dict()
+        last = model.verify(test, row=len(rows), timeout=15).to_dict()
         rerun = [model.predict(pd.DataFrame(window))[0] for window in last["found_at"]]
         print(f"seed {seed}: RMSE {errors[-1]:.3f}; over {len(rows)} windows, the median range is")
         print(f"  {proved.median():.3f} proved, {found.median():.3f} found", end="; ")

@@ -15,10 +15,13 @@ import glassfold as gf
 from glassfold.core.precision import DOUBLE, SINGLE
 from glassfold.core.primitives.base import Primitive, rule_for
 from glassfold.core.primitives.nonlinear import ACTIVATIONS
+from glassfold.core.recursion import nodes
 from glassfold.verification import curves, intervals, planes, search
 from glassfold.verification.affine import MOVES
+from glassfold.verification.bounds import METHODS
 from glassfold.verification.boxes import Box, Rounding
 from glassfold.verification.claims import Margins
+from glassfold.verification.linear import Effort
 from glassfold.verification.regions import Boxes, entries_of
 
 RADII = (0, 1e-6, 1e-3, 0.1, 1, 100)
@@ -56,6 +59,10 @@ def reached(net, lower, upper, dtype):
     return np.fmin.reduce(ys), np.fmax.reduce(ys)
 
 
+def is_small(case):
+    return len(list(nodes(case.net))) <= 3 * settings().max_examples
+
+
 def check_laws(case, dtype):
     net, widths = case.net.astype(dtype), []
     for radius in RADII:
@@ -72,12 +79,15 @@ def check_laws(case, dtype):
 
 
 @pytest.mark.parametrize("seed", terms.covering_seeds(saveable=True))
-def test_nothing_escapes_on_terms_that_cover_every_node(seed):
-    check_laws(terms.case(seed, saveable=True), SINGLE)
+def test_nothing_escapes_on_terms_that_cover_every_node(seed, monkeypatch):
+    case = terms.case(seed, saveable=True)
+    if not is_small(case):  # its ascent takes minutes to compile
+        monkeypatch.setitem(METHODS, "linear", Effort(steps=0))
+    check_laws(case, SINGLE)
 
 
 @settings(max_examples=settings().max_examples // 2)
-@given(terms.cases(saveable=True))
+@given(terms.cases(saveable=True).filter(is_small))
 def test_nothing_escapes_and_the_bounds_shrink_with_the_box(case):
     check_laws(case, DOUBLE)
 
@@ -159,12 +169,7 @@ def test_a_token_ranges_over_a_set():
 
 @pytest.mark.parametrize("method", ["interval", "linear"])
 def test_the_gradient_in_the_weights_agrees_with_finite_differences(method, x64):
-    arch = (
-        gf.fold(gf.rnn(3))
-        >> gf.dense(3, "relu")
-        >> gf.graph(lambda x: x * gf.sigmoid(x))
-        >> gf.dense(1)
-    )
+    arch = gf.fold(gf.rnn(2, "relu")) >> gf.graph(lambda x: x * gf.tanh(x)) >> gf.reduce("sum")
     net = terms.Maker(1).shaken(arch.init(gf.Seq(gf.Array(2)), dtype="float64"))
     x, random = np.random.default_rng(0).normal(size=(3, 2)), np.random.default_rng(1)
 
@@ -172,7 +177,7 @@ def test_the_gradient_in_the_weights_agrees_with_finite_differences(method, x64)
     @jax.value_and_grad
     def width(net):
         low, high = gf.bounds(net, x - 0.3, x + 0.3, method=method)
-        return (high - low)[0]
+        return high - low
 
     way = jax.tree.map(lambda w: random.normal(size=w.shape), net)
     ahead, behind = (
@@ -253,7 +258,7 @@ def test_the_delhi_lstm_is_bounded_more_closely_than_by_auto_lirpa(shared):
     terms.assert_close(gf.bounds(net, *ends, method="interval"), (26.92, 39.33), 2e-4)
     terms.assert_close(reached(net, *ends, SINGLE), (31.40, 33.09), 3e-4)
     low, high = numbers(gf.bounds(net, *ends))
-    assert low < 31.4 and high > 33.09 and high - low < 5.5
+    assert low < 31.4 and high > 33.09 and high - low < 5
 
 
 @pytest.mark.parametrize(

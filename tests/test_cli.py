@@ -141,7 +141,8 @@ def test_the_demo_runs_and_its_model_works(run):
     status, out, _ = run("demo --out shown")
     assert status == 0 and "linear baseline" in out
     assert gf.Model.load("shown/model.gf").evaluation.metrics["auc"] > 0.97
-    assert "Worked examples" in Path("shown/report.html").read_text(encoding="utf-8")
+    page = Path("shown/report.html").read_text(encoding="utf-8")
+    assert "Worked examples" in page and "of 114 rows it is proved that the predicted" in page
     files = "shown/model.gf shown/breast-cancer.csv"
     found = json.loads(run(f"explain {files} --row 1 --check --json")[1])
     assert {"method", "output", "baseline_output", "residual", "scores"} <= found.keys()

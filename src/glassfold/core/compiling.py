@@ -11,7 +11,7 @@ from glassfold.core.values import is_traced
 
 F = TypeVar("F", bound=Callable[..., Any])
 # On a CPU, XLA's older kernels multiply narrow matrices twice as fast as its default ones.
-_WISHES = {"xla_cpu_experimental_ynn_fusion_type": "reduce"}
+_WISHES = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
 
 
 @functools.cache

@@ -5,7 +5,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from glassfold import limits
+import glassfold.limits as limits
 from glassfold.data.cells import looks_numeric
 from glassfold.data.sources import lines_of, source_name
 from glassfold.errors import GlassfoldError

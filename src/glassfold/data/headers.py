@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from glassfold import limits
+import glassfold.limits as limits
 from glassfold.data.cells import category_key, looks_numeric, name_key
 from glassfold.data.conventions import conventions
 from glassfold.data.dates import looks_like_date

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from glassfold import limits
+import glassfold.limits as limits
 from glassfold.errors import GlassfoldError
 from glassfold.files import PathLike, existing
 

@@ -9,7 +9,7 @@ from typing import Any, final
 import numpy as np
 import pandas as pd
 
-from glassfold import limits
+import glassfold.limits as limits
 from glassfold.data import workbooks
 from glassfold.data.cells import Cells, decimal_mark, name_key
 from glassfold.data.conventions import conventions

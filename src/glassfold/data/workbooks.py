@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from glassfold import limits
+import glassfold.limits as limits
 from glassfold.data.cells import plain_number
 from glassfold.data.conventions import conventions
 from glassfold.data.delimited import Record

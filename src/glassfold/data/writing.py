@@ -22,5 +22,5 @@ def inert(cell: Any) -> Any:
 def as_csv(table: pd.DataFrame, header: bool = True) -> str:
     safe = table.apply(lambda column: column if column.dtype.kind in "fiub" else column.map(inert))
     # With this line end, a cell that holds either character is quoted.
-    text = safe.rename(columns=inert).to_csv(index=False, header=header, lineterminator="\r\n")
+    text: str = safe.rename(columns=inert).to_csv(index=False, header=header, lineterminator="\r\n")
     return text.replace("\r\n", "\n")

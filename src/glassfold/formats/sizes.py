@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from glassfold import limits
+import glassfold.limits as limits
 from glassfold.core.combinators import Graph, Unfold
 from glassfold.core.primitives.weighted import Conv
 from glassfold.core.term import Network

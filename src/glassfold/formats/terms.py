@@ -1,7 +1,9 @@
 """A term as JSON, with its arrays set aside by name. Reading one calls only node constructors."""
 
+import itertools
 from dataclasses import fields
-from typing import Any
+from types import UnionType
+from typing import Any, get_args, get_origin
 
 import jax
 import numpy as np
@@ -11,7 +13,7 @@ from glassfold.core import combinators
 from glassfold.core.precision import as_weights, check_float
 from glassfold.core.primitives import affine, nonlinear, routing, weighted, windows
 from glassfold.core.term import Network
-from glassfold.core.types import Array, Seq, Token, Tree
+from glassfold.core.types import Array, Seq, Token, Tree, atoms
 from glassfold.core.values import Fixed
 
 Tensors = dict[str, NDArray[Any]]
@@ -69,4 +71,18 @@ def decode(value: Any, tensors: Tensors) -> Any:
             array = tensors[parts["tensor"]]
             return as_weights(array, check_float(array.dtype))
         case tag:
+            for field in fields(_RECORDS[tag]):
+                if not _fits(parts[field.name], field.type):
+                    raise ValueError(f"the {field.name} of a {tag} is of the wrong kind")
             return _RECORDS[tag](**parts)
+
+
+def _fits(value: Any, annotation: Any) -> bool:
+    if get_origin(annotation) is tuple:
+        first, *rest = get_args(annotation)
+        kinds = itertools.repeat(first) if rest == [...] else (first, *rest)
+        return isinstance(value, tuple) and all(map(_fits, value, kinds))
+    if annotation is not Any and isinstance(annotation, type | UnionType):
+        kind = {float: float | int, bool: int}.get(annotation, annotation)  # type: ignore[arg-type]
+        return isinstance(value, kind) and not (isinstance(value, int) and value < 0)
+    return all(isinstance(atom, int | Array | Token | Seq | Tree) for atom in atoms(value))

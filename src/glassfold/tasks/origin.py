@@ -3,7 +3,7 @@
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, final
+from typing import Any, cast, final
 
 import pandas as pd
 
@@ -46,5 +46,5 @@ def fingerprint(data: Any) -> str:
         content = ascii(listing).encode()
     else:
         with opened(data) as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+            return hashlib.file_digest(cast(Any, file), "sha256").hexdigest()
     return hashlib.sha256(content).hexdigest()

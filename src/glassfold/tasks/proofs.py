@@ -190,6 +190,6 @@ def _spelt(low: float, high: float, outward: bool) -> list[str]:
     if not (math.isfinite(low) and math.isfinite(high)):
         return ["no bound"] * 2
     digits = int(np.clip(3 - math.floor(math.log10(high - low or 1)), 0, 12))
-    rounders = (math.floor, math.ceil) if outward else (round, round)
+    rounders: Any = (math.floor, math.ceil) if outward else (round, round)
     pairs = zip(rounders, (low, high), strict=True)
     return [f"{to(end * 10**digits) / 10**digits:,.{digits}f}" for to, end in pairs]

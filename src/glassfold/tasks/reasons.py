@@ -293,7 +293,7 @@ def with_background(subject: Subject, reference: Subject, name: str) -> Subject:
     if subject.background is None:
         raise GlassfoldError(f"Here the baseline can only be {subject.baseline}.")
     rows = Explainer(reference)
-    positions = rows.sampled(rows.usable(), MOST_BASELINES)
+    positions = rows.sampled(rows.subject.usable(), MOST_BASELINES)
     described = f"the average over {counted(len(positions), 'row')} of {name}"
     return replace(subject, baseline=described, background=reference.inputs(positions)[0])
 

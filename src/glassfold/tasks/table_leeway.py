@@ -43,7 +43,7 @@ def table_leeway(
             raise GlassfoldError(f"{column.name!r} is a {kind}, so vary it as {column.name}={how}.")
     has_numbers = len(owners) > len(known)
     numbers, tokens = list(owners[0]) if has_numbers else [], owners[has_numbers:]
-    radius = [np.array([amounts.get(columns[i].name, 0) for i in numbers])] * has_numbers
+    radius: list[Any] = [np.array([amounts.get(columns[i].name, 0) for i in numbers])] * has_numbers
     radius += [amounts.get(columns[i].name) == ANY for i in tokens]
     most = [np.inf] * has_numbers + [count - 1 for count in known]
 

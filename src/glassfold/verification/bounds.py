@@ -55,9 +55,8 @@ def bounds(
         found = _bounded(net, x, setting, None)
         if effort is not None:  # two programs may round differently, so meet them
             found = _met(_bounded(net, x, setting, effort), found, net.cod)
-        found = ends(net.cod, found)
-        found = found if is_traced(found) else jax.device_get(found)
-        low, high = (example(end, 0) for end in _outward(net.cod, *found, dtype))
+        least, most = ends(net.cod, found if is_traced(found) else jax.device_get(found))
+        low, high = (example(end, 0) for end in _outward(net.cod, least, most, dtype))
     return handed_over(low), handed_over(high)
 
 

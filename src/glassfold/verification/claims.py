@@ -61,7 +61,7 @@ def between(lower: Any, upper: Any, live: Any) -> Goals:
         return Margins(np.broadcast_to(signed, shape), np.zeros(shape[:-1]))
 
     def aims(found: Any) -> Any:
-        slack = SLACK if len(found) == 1 else 5 * SLACK
+        slack = SLACK if len(found) == 1 else 12 * SLACK
         low, negated = np.split(found, 2, axis=1)
         width = np.maximum(-negated - low, 1e-3 * np.abs(low))
         return found - slack * np.hstack([width, width])

@@ -15,6 +15,7 @@ from glassfold.core.recursion import nodes
 from glassfold.core.term import Network
 from glassfold.core.values import Value, select
 from glassfold.verification.boxes import Box, ends
+from glassfold.verification.curves import KINKS
 from glassfold.verification.depths import depths
 from glassfold.verification.inequalities import Answer, Query, Relaxed, Site, by_row, flat_box
 from glassfold.verification.intervals import Known, Setting, sweep
@@ -82,7 +83,7 @@ def tightened(
     turns = np.minimum(np.arange(math.ceil(len(chosen) / each) * each), len(chosen) - 1)
     schedule = jnp.take_along_axis(chosen, order, 0)[turns].reshape(-1, each, rows)
 
-    def round_(known: Known, chosen: Any) -> tuple[Known, None]:
+    def round_(known: Any, chosen: Any) -> tuple[Any, None]:
         return _cut(relaxing(known, trails), sites, chosen, steps), None
 
     return relaxing(jax.lax.scan(round_, relaxed.sweep.known, schedule)[0], trails)
@@ -124,8 +125,15 @@ def _worthiest(relaxed: Relaxed, sites: list[Site], count: int) -> Any:
 def _cut(relaxed: Relaxed, sites: list[Site], chosen: Any, steps: int) -> Known:
     """The known boxes, with the chosen entries at these sites bounded anew."""
     known = relaxed.sweep.known
+    # A smooth curve's lines cost the most to tilt, and gain the least.
+    nodes = {trail: relaxed.sweep.places[trail].node for trail in relaxed.start}
+    tilts = {
+        t: relaxed.start[t] for t, n in nodes.items() if n.family == "product" or n.label in KINKS
+    }
     box = joined(known, sites, relaxed.rows)
-    box = _entrywise(relaxed, box, lambda a: Query(None, parted(known, sites, a)), chosen, steps)
+    box = _entrywise(
+        relaxed, box, lambda a: Query(None, parted(known, sites, a)), chosen, tilts, steps
+    )
     lower, upper = (parted(known, sites, end) for end in (box.lower, box.upper))
     return {
         trail: tuple(
@@ -143,21 +151,26 @@ def output_box(relaxed: Relaxed, effort: Effort) -> Box:
     affordable = max(1, int(2 * effort.work // relaxed.work))
     steps = min(effort.steps, affordable // (40 * size))
     chosen = _top(lambda: box.radius, rows, size, affordable)
-    return _entrywise(relaxed, box, Query, chosen, steps * (steps >= 4))
+    return _entrywise(relaxed, box, Query, chosen, relaxed.start, steps * (steps >= 4))
 
 
 def _entrywise(
-    relaxed: Relaxed, box: Box, asking: Callable[[Any], Query], chosen: Any, steps: int
+    relaxed: Relaxed,
+    box: Box,
+    asking: Callable[[Any], Query],
+    chosen: Any,
+    tilts: dict[str, Tilt],
+    steps: int,
 ) -> Box:
     """The box, cut by both bounds on each of the chosen entries."""
     rows, size = box.lower.shape
-    planes = None if steps else relaxed.planes(relaxed.start)
+    planes = None if steps and tilts else relaxed.planes(relaxed.start)
 
     def bound(entry: Any, sign: Any) -> Any:
         query = asking(sign * jax.nn.one_hot(entry, size, dtype=box.lower.dtype))
         if planes is not None:
             return relaxed.least(planes, query).least
-        return ascent(relaxed, query, Dual(relaxed.start), steps)[0].least
+        return ascent(relaxed, query, Dual(tilts), steps)[0].least
 
     signs = jnp.repeat(jnp.array([1, -1], box.lower.dtype), len(chosen))
     asked = jnp.concatenate([chosen, chosen]), signs
@@ -204,7 +217,8 @@ def ascent(
     def bound(dual: Dual) -> tuple[Any, Answer]:
         charged = {site: -price * (sides or {})[site] for site, price in dual.prices.items()}
         answer = relaxed.least(
-            relaxed.planes(dual.tilts), Query(query.output, {**query.sites, **charged})
+            relaxed.planes(relaxed.start | dual.tilts),
+            Query(query.output, {**query.sites, **charged}),
         )
         return answer.least.sum(), answer
 
@@ -227,7 +241,7 @@ def ascent(
         return bound(dual)[1], dual
     dtype = relaxed.setting.rounding.own
     entries = jnp.zeros_like(flat_box(relaxed.net.dom, relaxed.x, dtype).lower)
-    zeros = {trail: jnp.zeros_like(p.size) for trail, p in relaxed.planes(dual.tilts).items()}
+    zeros = {trail: jnp.zeros_like(p.size) for trail, p in relaxed.planes(relaxed.start).items()}
     nothing = Answer(jnp.full(relaxed.rows, -np.inf, dtype), entries, zeros)
     lengths = np.geomspace(first_step, first_step / min(steps / 2, 10), steps).astype(dtype)
     start = dual, jax.tree.map(jnp.zeros_like, dual), (nothing, dual)

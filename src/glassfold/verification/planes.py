@@ -94,7 +94,7 @@ def _piece(joined: Any, start: int, like: Any) -> Any:
 
 
 def _tamed(node: Primitive, visits: Visits) -> Value:
-    def tame(atom: Any, box: Box) -> Box:  # at padding, a box on which every function is finite
+    def tame(atom: Any, box: Box) -> Any:  # at padding, a box on which every function is finite
         filler = jnp.full_like(box.lower, not isinstance(atom, Token))
         return select(visits.live, box, Box(filler, filler))
 

@@ -161,8 +161,10 @@ class Prover:
             )
         self.proved[rows] = np.maximum(self.proved[rows], bounds.max(-1)[: len(rows)])
 
-    def use_planes(self, rows: Any, effort: Effort) -> Iterator[tuple[int, Bounded]]:
-        cost = min(effort.work, 2 * self.size.work * (self.size.inner_values + 100))
+    def use_planes(self, effort: Effort) -> Iterator[tuple[int, Bounded]]:
+        rows = np.flatnonzero(self.wanted.any(1))
+        cost = min(effort.work, 2 * self.size.work * self.size.inner_values)
+        cost += 4 * self.size.work * effort.steps * np.prod(self.shape)
         for run, filled in pieces(rows, width_for(len(rows), cost, 16)):
             if not self.has_time:
                 return

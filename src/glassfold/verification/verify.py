@@ -1,7 +1,7 @@
 """`gf.verify`: proved, refuted, or unknown within a time limit."""
 
 import numbers
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass
 from typing import Any, final
 
@@ -134,12 +134,13 @@ def settle(prover: Prover) -> None:
     is_narrow = (outer.lower != outer.upper).sum(1).max() <= NARROW
     prover.use_intervals()
     prover.search_all(fewest=2 if len(prover.boxes) > 1 else 16)
-    rows = np.flatnonzero(prover.wanted.any(1))
+    if not is_narrow and len(prover.boxes) > 1:  # enough for a network that was trained for proof
+        deque(prover.use_planes(Effort(work=0, steps=8)), 0)
     branching = Branching(prover, by_kinks=bool(prover.size.kinks) and not is_narrow)
     if is_narrow:
-        for row in rows.tolist():
+        for row in np.flatnonzero(prover.wanted.any(1)).tolist():
             branching.plant(row)
     else:
-        for row, found in prover.use_planes(rows, Effort()):
+        for row, found in prover.use_planes(Effort()):
             branching.plant(row, found.known)
     branching.run(_SPARE_CALLS * (is_narrow or branching.by_kinks))

@@ -26,7 +26,7 @@ class Along(eqx.Module):
     def like(self, values: jax.Array) -> Value:
         return Padded(values, self.lengths) if self.is_time else values
 
-    def masked(self, values: jax.Array, padding: Any = None) -> Any:
+    def masked(self, values: Any, padding: Any = None) -> Any:
         return select(live_places(Padded(values, self.lengths)), values, padding)
 
     def lowest_padding(self, x: Value) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from glassfold import limits
+import glassfold.limits as limits
 from glassfold.formats.onnx.reading import Node
 from glassfold.formats.onnx.views import Refusal
 

@@ -11,7 +11,7 @@ import onnx.inliner
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper, helper, numpy_helper
 
-from glassfold import limits
+import glassfold.limits as limits
 from glassfold.errors import GlassfoldError
 from glassfold.files import PathLike, read_bytes
 
