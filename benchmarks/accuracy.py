@@ -7,7 +7,6 @@ says what DATA_FOLDER holds. A time is that of the whole command, start-up and b
 """
 
 import csv
-import gzip
 import json
 import re
 import statistics
@@ -16,19 +15,6 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-
-ADULT_HEADER = (
-    "age,workclass,fnlwgt,education,education-num,marital-status,occupation,relationship,race,"
-    "sex,capital-gain,capital-loss,hours-per-week,native-country,income"
-)
-
-
-def tidy_adult(source, folder):
-    """With a header, without the test file's first line, and without its labels' full stops."""
-    lines = gzip.decompress(source.read_bytes()).decode().splitlines()
-    path = folder / f"{source.stem}.csv"
-    path.write_text("\n".join([ADULT_HEADER, *(line.rstrip(".") for line in lines if "," in line)]))
-    return path
 
 
 def sentences(source, folder):
@@ -47,12 +33,12 @@ def sentences(source, folder):
 def benchmarks(data, scratch):
     """By name: the arguments of `glassfold train`, and how many seeds to run."""
     tables, sst = data / "tables", data / "sst"
-    adult, adult_test = (tidy_adult(tables / f"adult.{n}.gz", scratch) for n in ("data", "test"))
+    adult, adult_test = (tables / f"adult.{n}.gz" for n in ("data", "test"))
     text, text_test = (sentences(sst / f"{n}.txt", scratch) for n in ("train", "test"))
     delhi, delhi_test = (data / "delhi" / f"DailyDelhiClimate{n}.csv" for n in ("Train", "Test"))
     forecast = [delhi, "--target", "meantemp", "--time", "date", "--test", delhi_test]
     return {
-        "adult": ([adult, "--target", "income", "--test", adult_test], 3),
+        "adult": ([adult, "--target", "column 15", "--test", adult_test], 3),
         "telco": ([tables / "Telco-Customer-Churn.csv", "--target", "Churn"], 3),
         "bank": ([tables / "bank-additional.csv", "--target", "y"], 3),
         "mnist-mlp": ([data / "mnist", "--net", "mlp"], 1),

@@ -52,3 +52,10 @@ def pytest_sessionfinish(session):
     if os.environ.get("GLASSFOLD_NO_SKIPS") and reporter and reporter.stats.get("skipped"):
         reporter.write_line("Tests were skipped, and GLASSFOLD_NO_SKIPS forbids that.")
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+@pytest.fixture(autouse=True, scope="module")
+def few_programs():
+    """Each compiled program maps memory, and past Linux's limit on mappings XLA crashes."""
+    yield
+    jax.clear_caches()

@@ -8,8 +8,8 @@ import pytest
 from terms import assert_close, numbers
 
 import glassfold as gf
-from glassfold.training import fit as fit_module
-from glassfold.training.schedule import shuffled
+from glassfold.training import trainer
+from glassfold.training.schedule import capacities, shuffled
 
 RANDOM = np.random.default_rng(0)
 XS = RANDOM.normal(size=(103, 4)).astype(np.float32)
@@ -32,7 +32,7 @@ def test_the_seed_decides_the_weights_and_the_machines_speed_does_not(monkeypatc
         return gf.fit(NET, XS, YS, optimizer=ADAM, epochs=3, batch_size=2, seed=seed).net
 
     first = trained(0)
-    monkeypatch.setattr(fit_module, "_SECONDS_PER_CALL", 0)  # one step a call
+    monkeypatch.setattr(trainer, "_SECONDS_PER_CALL", 0)  # one step a call
     assert trained(0) == first != trained(1)
 
 
@@ -45,7 +45,7 @@ def test_no_example_is_dropped_and_the_short_batch_is_a_plain_mean():
 
 def test_batches_of_unequal_lengths_hold_each_example_once():
     spans = RANDOM.integers(0, 200, 1001)
-    plan = shuffled(spans, 16, RANDOM)
+    plan = shuffled(spans, 16, capacities(spans, 100), RANDOM)
     assert sorted(plan.batches[plan.batches >= 0]) == list(range(1001))
     assert (plan.batches[:, 0] >= 0).all() and len(plan.batches) == 63
     assert (np.where(plan.batches >= 0, spans[plan.batches], 0).max(1) <= plan.reaches).all()

@@ -48,7 +48,9 @@ def bounds(
     # Bounds on a float32 network lose less in float64, but a caller's own trace cannot widen.
     own = DOUBLE if x64_is_on() or not (is_staging() or is_traced((net, lower, upper))) else dtype
     with computing_in(own, net, lower, upper):
-        given = batch_of_ends(net.dom, [lower], [upper], own if is_traced((lower, upper)) else DOUBLE)
+        given = batch_of_ends(
+            net.dom, [lower], [upper], own if is_traced((lower, upper)) else DOUBLE
+        )
         setting = Setting(Rounding(dtype, own), _tokens_vary(net.dom, *given))
         low, high = _outward(net.dom, *given, dtype)
         x = boxed(net.dom, low, high)
