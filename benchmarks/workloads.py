@@ -8,6 +8,10 @@ import numpy as np
 import glassfold as gf
 from glassfold.data.trees import read_trees
 
+# As many padded lengths as gf.fit chooses for a whole run on cmudict or SST. A turn here is too
+# short to repay them, so they are asked for.
+BUCKETS = 6
+
 
 class Workload(NamedTuple):
     kind: str  # which function of a peer computes it
@@ -87,8 +91,8 @@ def trees(folder):
 
 # By name: a title, the ratio to PyTorch that is aimed at, and a function of the data folder.
 WORKLOADS = {
-    "tiny": ("784-30-10, batch 1", 25, lambda _: mlp(784, [30], 1, 2000)),
-    "small": ("50-64-64-10, batch 64", 6, lambda _: mlp(50, [64, 64], 64, 1000)),
+    "tiny": ("784-30-10, batch 1", 25, lambda _: mlp(784, [30], 1, 8000)),
+    "small": ("50-64-64-10, batch 64", 6, lambda _: mlp(50, [64, 64], 64, 2000)),
     "medium": ("784-256-10, batch 128", 1.2, lambda _: mlp(784, [256], 128, 128)),
     "lstm": ("LSTM 4→32, 30 steps, batch 32", 1.6, lambda _: recurrent("lstm", 4, 32, 30, 32, 200)),
     "gru": ("GRU, the same size", 4, lambda _: recurrent("gru", 4, 32, 30, 32, 100)),
@@ -103,8 +107,8 @@ WORKLOADS = {
 }
 
 
-def padded(rows, filler=0):
-    longest = max(map(len, rows))
+def padded(rows, filler=0, longest=None):
+    longest = longest or max(map(len, rows))
     return np.stack(
         [
             np.pad(r, [(0, longest - len(r))] + [(0, 0)] * (r.ndim - 1), constant_values=filler)

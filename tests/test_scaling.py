@@ -19,11 +19,14 @@ from samples import customers, trained
 
 import glassfold as gf
 from glassfold.cli.cache import is_private
+from glassfold.core import compiling
 from glassfold.core.primitives.base import Rows
+from glassfold.core.recursion import nodes
 from glassfold.core.running import point
-from glassfold.core.tuning import pool_by_axes, pool_first, tuned
+from glassfold.core.tuning import pool_by_axes, pool_first, split_once, transpose_outside, tuned
 from glassfold.core.walk import Scope, walk
 from glassfold.training import checkpoints, feeding
+from glassfold.training.schedule import capacities
 
 ADAM = optax.adam(1e-2)
 RANDOM = np.random.default_rng(0)
@@ -55,6 +58,51 @@ def test_a_rewrite_keeps_values_and_gradients_even_at_ties(arch, rewrite, x64):
         return jax.jit(jax.value_and_grad(loss, (0, 1)))(net, xs)
 
     terms.assert_close(meaning(tuned), meaning(lambda net: net))
+
+
+MASKED = gf.dense(6, mask=np.arange(12).reshape(6, 2) % 3 > 0)
+IN_LOOPS = [
+    (gf.fold(gf.lstm(3)), {split_once, transpose_outside}),
+    (gf.fold(gf.gru(1)), {split_once}),
+    (gf.fold(gf.graph(lambda _, x: (MASKED(x),) * 2, state=gf.Array(6))), {transpose_outside}),
+    (gf.map(gf.graph(lambda x: x[1:] * x[:1])) >> gf.reduce("sum"), set()),  # out of order
+    (gf.map(gf.graph(lambda x: x[:1] * x[:1])) >> gf.reduce("sum"), set()),  # overlapping
+]
+
+
+@pytest.mark.parametrize(("arch", "rewrites"), IN_LOOPS)
+def test_training_a_tuned_loop_has_the_values_and_gradients_of_the_plain_one(arch, rewrites, x64):
+    net = arch.init(gf.Seq(gf.Array(2)), dtype="float64")
+    for rewrite in (split_once, transpose_outside):
+        assert any(rewrite(node) != node for _, node in nodes(net)) == (rewrite in rewrites)
+    xs = gf.Padded(RANDOM.normal(size=(3, 4, 2)), np.int32([4, 4, 4]))
+
+    def meaning(run):
+        def loss(net, values):
+            return jax.numpy.sin(run(net, gf.Padded(values, xs.lengths))).sum()
+
+        return jax.jit(jax.value_and_grad(loss, (0, 1)))(net, xs.values)
+
+    terms.assert_close(
+        meaning(lambda net, xs: gf.training_mode(net, xs, jax.random.key(0))[0]),
+        meaning(lambda net, xs: walk(net, xs, Scope(point, Rows(3, np.dtype(float))))),
+    )
+
+
+def test_the_outermost_program_alone_instructs_the_compiler(monkeypatch):
+    monkeypatch.setattr(compiling, "compiler_options", lambda: {"no_such_option": 1})
+    negate = compiling.program()(lambda x: -x)
+    assert jax.jit(lambda x: negate(x))(1.0) == -1
+    with pytest.raises(Exception, match="no_such_option"):
+        negate(1.0)
+
+
+def test_buckets_change_the_padding_and_not_the_weights():
+    net = (gf.fold(gf.rnn(3)) >> gf.dense(2)).init(gf.Seq(gf.Array(4)))
+    xs, options = [XS[: 1 + n] for n in range(12)], {"epochs": 1, "batch_size": 4}
+    one, two = (gf.fit(net, xs, YS[:12], buckets=n, **options).net for n in (1, 2))
+    terms.assert_close(one, two, 1e-5)
+    assert [len(capacities(np.arange(1, 13), 1, n)) for n in (None, 2, 99)] == [1, 2, 12]
 
 
 def test_the_program_does_not_grow_with_the_length():

@@ -8,6 +8,7 @@ from hypothesis import given
 from terms import assert_close, case, cases, covering_seeds, kinds, numbers
 
 import glassfold as gf
+from glassfold.core import tuning
 from glassfold.formats.terms import NODES
 
 
@@ -18,7 +19,8 @@ def no_implicit_promotion():
 
 
 def node_classes(base=gf.Network):
-    own = {base.kind} if "kind" in vars(base) else set()
+    is_seen = "kind" in vars(base) and base.__module__ != tuning.__name__  # those are only run
+    own = {base.kind} if is_seen else set()
     return own.union(*map(node_classes, base.__subclasses__()))
 
 

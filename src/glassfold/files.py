@@ -83,3 +83,10 @@ def write_atomically(path: PathLike, content: bytes | Iterable[bytes]) -> None:
         raise GlassfoldError(f"Cannot write {path}: {error.strerror}.") from None
     finally:
         draft.unlink(missing_ok=True)
+
+
+def processor_features() -> list[str]:
+    """The instruction sets that Linux lists. Other systems give none."""
+    about = Path("/proc/cpuinfo")
+    lines = about.read_text().split("\n\n")[0].lower().split("\n") if about.exists() else []
+    return " ".join(line for line in lines if line.startswith(("flags", "features"))).split()

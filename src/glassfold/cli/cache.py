@@ -8,6 +8,8 @@ import platform
 import sys
 from pathlib import Path
 
+from glassfold.files import processor_features
+
 MOST_BYTES = 2**29
 
 
@@ -42,10 +44,9 @@ def is_private(folder: Path) -> bool:
 
 def _processor() -> str:
     """A home folder may be shared by machines that cannot run each other's code."""
-    about = Path("/proc/cpuinfo")
-    lines = about.read_text().split("\n\n")[0].split("\n") if about.exists() else []
-    features = [line for line in lines if line.lower().startswith(("flags", "features"))]
-    return hashlib.sha256(repr((platform.machine(), features)).encode()).hexdigest()[:16]
+    return hashlib.sha256(repr((platform.machine(), processor_features())).encode()).hexdigest()[
+        :16
+    ]
 
 
 def _trim(folder: Path) -> None:

@@ -8,22 +8,29 @@ import jax
 import numpy as np
 
 from glassfold.core.values import is_traced
+from glassfold.files import processor_features
 
 F = TypeVar("F", bound=Callable[..., Any])
-# On a CPU, XLA's older kernels multiply narrow matrices twice as fast as its default ones.
-_WISHES = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
+# By the widest vectors that the processor has: what was measured to be faster than XLA's defaults.
+_WISHES: dict[str, dict[str, Any]] = {
+    "avx512f": {"xla_cpu_prefer_vector_width": 512},
+    # There, the older kernels multiply narrow matrices twice as fast.
+    "avx2": {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"},
+}
 
 
 @functools.cache
-def compiler_options() -> dict[str, str] | None:
-    """The wishes, if this XLA knows them."""
-    if jax.default_backend() != "cpu":
+def compiler_options() -> dict[str, Any] | None:
+    """The wishes for this processor, if this XLA knows them."""
+    features = processor_features()
+    wishes = next((each for name, each in _WISHES.items() if name in features), None)
+    if jax.default_backend() != "cpu" or wishes is None:
         return None
     try:
-        jax.jit(lambda x: x).lower(np.float32(0)).compile(compiler_options=dict(_WISHES))
+        jax.jit(lambda x: x).lower(np.float32(0)).compile(compiler_options=wishes)
     except Exception:
         return None
-    return _WISHES
+    return wishes
 
 
 def is_staging() -> bool:

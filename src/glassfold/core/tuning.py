@@ -4,16 +4,26 @@ They are applied inside a compiled program, so weights and gradients keep the us
 No rewrite adds or removes a layer of a chain, so a batch norm keeps its path.
 """
 
+import itertools
 from dataclasses import replace
+from typing import final
 
-from glassfold.core.combinators import Chain, Named, chain
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from glassfold.core.combinators import Chain, Graph, Named, Pattern, Scan, TreeFold, Unfold, chain
+from glassfold.core.paths import Path
+from glassfold.core.primitives.base import Primitive, Rows
 from glassfold.core.primitives.nonlinear import Max, Pointwise
-from glassfold.core.primitives.routing import Reshape
-from glassfold.core.primitives.weighted import Conv
+from glassfold.core.primitives.routing import Reshape, Take
+from glassfold.core.primitives.weighted import Conv, Dense, biased
 from glassfold.core.primitives.windows import Patches
-from glassfold.core.recursion import cata
+from glassfold.core.recursion import cata, rewrite
 from glassfold.core.term import Network
-from glassfold.core.types import expect_array
+from glassfold.core.types import Array, Type, expect_array
+from glassfold.core.values import Value
 
 _RISING = ("relu", "leaky_relu", "ramp")  # even as they are computed, which tanh is not
 
@@ -21,7 +31,9 @@ _RISING = ("relu", "leaky_relu", "ramp")  # even as they are computed, which tan
 def tuned(net: Network) -> Network:
     def rewritten(node: Network, parts: object) -> Network:
         node = node.with_parts(*parts.values()) if parts else node  # type: ignore[attr-defined]
-        return pool_first(pool_by_axes(node))
+        for law in (pool_by_axes, pool_first, split_once, transpose_outside):
+            node = law(node)
+        return node
 
     return cata(rewritten, net)
 
@@ -70,3 +82,74 @@ def pool_first(node: Network) -> Network:
             links[i] = Named("linear", chain(*rest, dom=before.dom))
             links[i + 1] = Named("pooled", chain(pooling, replace(last, dom=pooling.cod)))
     return Chain(tuple(links), node.dom)
+
+
+@final
+class Split(Primitive):
+    """Consecutive pieces of an axis. Only a tuned term has one, so it needs no other rule."""
+
+    kind = "split"
+    sizes: tuple[int, ...] = eqx.field(static=True)
+    axis: int = eqx.field(static=True)
+
+    @property
+    def cod(self) -> Type:
+        shape, axis = expect_array(self.dom).shape, self.axis
+        return tuple(Array(*shape[:axis], size, *shape[axis + 1 :]) for size in self.sizes)
+
+    def apply(self, x: Value, rows: Rows) -> Value:
+        return tuple(jax.lax.split(x, self.sizes, self.axis + 1))
+
+
+def split_once(node: Network) -> Network:
+    """Slices that part a wire, as gates do, are one split. Its gradient is a concatenation, where
+    theirs would each be padded and added."""
+    if not isinstance(node, Graph):
+        return node
+    boxes, names, steps = list(node.boxes), list(node.names), []
+
+    def sliced(step: tuple[int, Pattern]) -> tuple[Pattern, int] | None:
+        box = boxes[step[0]]
+        return (step[1], box.axis) if isinstance(box, Take) else None
+
+    for source, group in itertools.groupby(node.steps, sliced):
+        run = list(group)
+        takes = [box for index, _ in run if isinstance(box := boxes[index], Take)]
+        if source is not None and len(takes) > 1:
+            (wire, axis), dom = source, takes[0].dom
+            pieces = [take.positions.array for take in takes]
+            if np.array_equal(np.concatenate(pieces), range(expect_array(dom).shape[axis])):
+                run = [(len(boxes), wire)]
+                boxes.append(Split(dom, tuple(map(len, pieces)), axis))
+                names.append(f"split of wire {wire}, box {len(boxes)}")
+        steps += run
+    return replace(node, boxes=tuple(boxes), names=tuple(names), steps=tuple(steps))
+
+
+@final
+class RowTimes(Primitive):
+    """`x ↦ x · matrix + bias`: a dense layer with its weights transposed, in a tuned term."""
+
+    kind = "row_times"
+    matrix: jax.Array
+    bias: jax.Array | None
+
+    @property
+    def cod(self) -> Type:
+        return Array(self.matrix.shape[1])
+
+    def apply(self, x: Value, rows: Rows) -> Value:
+        return biased(jnp.matmul(x, self.matrix.astype(x.dtype), precision="highest"), self.bias)
+
+
+def transpose_outside(node: Network) -> Network:
+    """`Wx = x · Wᵀ`, with a tall W masked and transposed once for a whole loop. Each step then
+    adds to the gradient along its long side, the gates."""
+
+    def transposed(_: Path, part: Network) -> Network:
+        if not isinstance(part, Dense) or part.units <= part.weight.shape[1]:
+            return part
+        weight, bias = part.effective()
+        return RowTimes(part.dom, weight.T, bias)
+
+    return rewrite(node, transposed) if isinstance(node, Scan | Unfold | TreeFold) else node

@@ -28,6 +28,7 @@ from glassfold.core.combinators import (
     with_context,
 )
 from glassfold.core.paths import Key, Path, spell
+from glassfold.core.places import Places, picked
 from glassfold.core.primitives.base import Primitive, Rows
 from glassfold.core.probe import AFTER, BEFORE, Probe
 from glassfold.core.recursion import nodes
@@ -43,6 +44,7 @@ from glassfold.core.values import (
     live_places,
     select,
     unpadded,
+    with_capacity,
 )
 
 Rule: TypeAlias = Callable[[Primitive, Value, "Scope"], Value]
@@ -62,6 +64,7 @@ class Scope:
     notes: dict[str, Any] = field(default_factory=dict)
     draws: "count[int]" = field(default_factory=count)
     probe: Probe = field(default_factory=Probe)
+    each_step: Change = lambda step: step  # wraps the body of every loop
 
     def at(self, key: Key, call: int | None = None) -> "Scope":
         return replace(self, path=(*self.path, key), probe=self.probe.at(key, call))
@@ -192,54 +195,41 @@ def _unfold(node: Unfold, x: Value, scope: Scope) -> Value:
 
 
 def _tree_fold(node: TreeFold, x: Value, scope: Scope) -> Value:
-    """All leaves at once; then one step for each inner node, of every tree in the batch."""
+    """All leaves at once; then one step for each inner node, of every tree in the batch.
+
+    The states are kept with the leaves' first, so a step writes to the same slot in every row.
+    """
     tree, context = split_context(x)
     (rows, capacity), sizes = extent(tree), lengths_of(tree)
-    row = jnp.arange(rows, dtype=jnp.int32)
     real = jnp.arange(capacity, dtype=jnp.int32)[None] < sizes[:, None]
-    leaves, real_leaves = _positions(real & (tree.children[..., 0] < 0), (capacity + 1) // 2)
-    inner, real_inner = _positions(real & (tree.children[..., 0] >= 0), capacity // 2)
+    is_leaf = tree.children[..., 0] < 0
+    leaves = Places.where(real & is_leaf, (capacity + 1) // 2)
+    inner = Places.where(real & ~is_leaf, capacity // 2)
+    slots = jnp.where(is_leaf, leaves.ranks, leaves.most + inner.ranks)
 
-    def read(values: Value, positions: jax.Array) -> Value:
-        return jax.tree.map(lambda a: a.at[row[:, None], positions].get(mode="clip"), values)
-
-    def write(values: Value, positions: jax.Array, new: Value) -> Value:
-        # Each place is written once, on zeros, so adding is setting; its gradient is cheaper.
-        return jax.tree.map(lambda a, b: a.at[row[:, None], positions].add(b), values, new)
-
-    def placed(positions: jax.Array, real: jax.Array, new: Value) -> Value:
-        blank = jax.tree.map(lambda a: jnp.zeros((rows, capacity, *a.shape[2:]), a.dtype), new)
-        return write(blank, positions, select(real, new))
-
-    def part(key: str, positions: jax.Array, real: jax.Array) -> Any:
+    def part(key: str, places: Places) -> Any:
         return scope.at(key).inside(
-            lambda whole: read(whole.values, positions),
-            lambda new: replace(tree, values=placed(positions, real, new)),
+            lambda whole: places.gathered(whole.values),
+            lambda new: replace(tree, values=places.scattered(new)),
         )
 
-    with part("leaf", leaves, real_leaves) as leaf_scope:
-        at_leaves = _at_each(node.leaf, read(tree.values, leaves), context, real_leaves, leaf_scope)
+    with part("leaf", leaves) as at:
+        states = _at_each(node.leaf, leaves.gathered(tree.values), context, leaves.live, at)
 
     def step(states: Value, now: Any, scope: Scope) -> tuple[Value, None]:
-        position, children, real, counted = now
-        both = read(states, children)
+        slot, children, counted = now
+        both = picked(states, children)
         left, right = (jax.tree.map(lambda a, i=side: a[:, i], both) for side in (0, 1))
         state = walk(node.node, (left, right, *context), scope.over(rows, counted))
-        state = jax.tree.map(lambda a: a[:, None], select(real, state))
-        return write(states, position[:, None], state), None
+        # Each slot is written once, on zeros, so adding is setting; its gradient is cheaper.
+        return jax.tree.map(lambda a, b: a.at[:, slot[0]].add(b), states, state), None
 
-    children = select(real_inner, read(tree.children, inner))  # idle steps read leaf 0
-    inputs = (inner, children, real_inner, both_live(scope.rows.live, real_inner, capacity // 2))
-    with part("node", inner, real_inner) as node_scope:
-        start = placed(leaves, real_leaves, at_leaves)
-        states, _ = _loop(step, start, inputs, capacity // 2, node_scope)
-    return TreeValue(states, tree.children, tree.lengths)
-
-
-def _positions(wanted: jax.Array, most: int) -> tuple[jax.Array, jax.Array]:
-    """For each row, the first `most` positions that are wanted, and whether there is one."""
-    positions = jnp.argsort(~wanted, axis=1, stable=True)[:, :most].astype(jnp.int32)
-    return positions, jnp.take_along_axis(wanted, positions, axis=1)
+    children = select(inner.live, picked(slots, inner.gathered(tree.children)))  # or else leaf 0
+    written = leaves.most + jnp.arange(inner.most, dtype=jnp.int32)[None]
+    inputs = (written, children, both_live(scope.rows.live, inner.live, inner.most))
+    with part("node", inner) as at:
+        states, _ = _loop(step, with_capacity(states, capacity), inputs, inner.most, at)
+    return replace(tree, values=select(real, picked(states, slots)))
 
 
 def _loop(
@@ -265,7 +255,9 @@ def _loop(
 
     keys = None if scope.key is None else jax.random.split(scope.fresh_key(), length)
     given = keys, swapped((inputs, scope.probe.nudges))
-    state, (outputs, notes, seen) = jax.lax.scan(body, start, given, length, reverse)
+    state, (outputs, notes, seen) = jax.lax.scan(
+        scope.each_step(body), start, given, length, reverse
+    )
     scope.probe.collect(seen, swapped)
     for place, records in notes.items():
         scope.extend_notes(place, jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2), records))

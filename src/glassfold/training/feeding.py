@@ -47,12 +47,19 @@ class Held:
     """`passes` is how often the examples will be used, which says how much compiling is worth."""
 
     def __init__(
-        self, role: str, net: Network, method: Method, examples: Any, batch_size: int, passes: int
+        self,
+        role: str,
+        net: Network,
+        method: Method,
+        examples: Any,
+        batch_size: int,
+        passes: int,
+        buckets: int | None = None,
     ) -> None:
         data = _packed(role, net, method, *examples)
         self.spans, self.data = spans(data), method.devices.everywhere(data)
         self.batch_size = min(batch_size, len(self.spans))
-        self.edges = capacities(self.spans, passes)
+        self.edges = capacities(self.spans, passes, buckets)
         self.steps: int | None = math.ceil(len(self.spans) / self.batch_size)
 
     def fingerprint(self) -> str:

@@ -55,6 +55,7 @@ def fit(
     batch_size: int | None = None,
     seed: int = 0,
     shuffle: bool = True,
+    buckets: int | None = None,
     validation: Any = None,
     patience: int | None = None,
     average: float | None = None,
@@ -71,6 +72,8 @@ def fit(
     a sequence or a tree has a target at each place, and the label −1 there means unlabelled.
     Without `ys`, `xs` is a source of batches `(xs, ys)`: something that can be iterated in each
     epoch, or a function that gives an iterator. Each is one step, unless a `batch_size` cuts it.
+    Sequences and trees are padded to one of `buckets` lengths, and each is compiled. By default
+    there are up to 6, as far as this run is long enough to repay that.
 
     `loss` is "cross_entropy" or "binary_cross_entropy" (both take logits), "squared_error"
     (half the sum of squares), "mse", "mae", or a function of one output and its target.
@@ -89,6 +92,8 @@ def fit(
     """
     epochs, seed = whole_number("epochs", epochs), whole_number("seed", seed, least=0)
     batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
+    if buckets is not None and whole_number("buckets", buckets) and ys is None:
+        raise GlassfoldError("buckets is for data in memory. A source is padded to powers of two.")
     objective, dtype = objective_for(loss), precision_of(check_network(net))
     _check_options(net, objective, optimizer, validation, patience, average)
     if (radius is None and proof_weight is not None) or (resume and checkpoint is None):
@@ -105,7 +110,9 @@ def fit(
                 "training", net, method, xs, batch_size, epochs + (near is not None)
             )
         else:
-            training = Held("training", net, method, (xs, ys), batch_size or _BATCH, epochs)
+            training = Held(
+                "training", net, method, (xs, ys), batch_size or _BATCH, epochs, buckets
+            )
         held_out: Held | Streamed | None = None
         if isinstance(validation, tuple | list) and len(validation) == 2:
             held_out = Held("validation", net, method, validation, _VALIDATION_BATCH, epochs)
@@ -123,7 +130,14 @@ def fit(
         if checkpoint is not None or method.devices.span_processes:
             data = [examples.fingerprint() for examples in (training, held_out) if examples]
             shape = [(path, node.label) for path, node in nodes(net)]
-            options = course, batch_size, average, proof_weight, isinstance(loss, str) and loss
+            options = (
+                course,
+                batch_size,
+                buckets,
+                average,
+                proof_weight,
+                isinstance(loss, str) and loss,
+            )
             run = digest((start, data, repr((shape, options))))
             if checkpoint is not None:
                 trainer.checkpoint = Checkpoint(checkpoint, run, method.devices.may_write)

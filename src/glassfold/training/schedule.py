@@ -63,15 +63,16 @@ def _cut(order: NDArray[Any], spans: NDArray[Any], batch_size: int, edges: Any) 
     return Schedule(batches, edges[np.searchsorted(edges, longest)], len(filled) > len(order))
 
 
-def capacities(spans: NDArray[Any], passes: int) -> NDArray[Any]:
-    """The few lengths to pad to. Each costs a compilation, so it must save enough padding."""
+def capacities(spans: NDArray[Any], passes: int, count: int | None = None) -> NDArray[Any]:
+    """The few lengths to pad to. Each costs a compilation, so it must save enough padding,
+    unless their `count` is given."""
     lengths, counts = np.unique(np.maximum(spans, 1), return_counts=True)
     shorter, edges = np.cumsum(counts), np.array([len(lengths) - 1])
-    while len(edges) < _MOST_CAPACITIES:
+    while len(edges) < min(count or _MOST_CAPACITIES, len(lengths)):
         above = np.searchsorted(edges, np.arange(len(lengths)))
         helped = shorter - np.append(0, shorter[edges])[above]
         saved = helped * (lengths[edges[above]].astype(np.int64) - lengths)
-        if passes * saved.max() < _WORTH_COMPILING:
+        if count is None and passes * saved.max() < _WORTH_COMPILING:
             break
         edges = np.sort(np.append(edges, saved.argmax()))
     chosen: NDArray[Any] = lengths[edges]

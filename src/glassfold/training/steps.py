@@ -12,10 +12,11 @@ import optax
 
 from glassfold.core.batching import take
 from glassfold.core.compiling import program
-from glassfold.core.packing import Store, size
+from glassfold.core.packing import Ragged, Store, size
 from glassfold.core.precision import Float
 from glassfold.core.primitives.base import Rows
 from glassfold.core.term import Network
+from glassfold.core.types import atoms
 from glassfold.core.values import Value
 from glassfold.training.devices import Devices
 from glassfold.training.mode import Statistics, run_inference, run_training
@@ -93,7 +94,9 @@ def _fold_batches(
     """
     (first, stop), width = span, batches.shape[1]
     row_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(data)) / size(data)
-    together = int(np.clip(_GATHER_BYTES // (row_bytes * width), 1, 64))
+    # Where the padded length changes from batch to batch, a span is short.
+    varies = any(isinstance(part, Ragged) and not part.even for part in atoms(data))
+    together = int(np.clip(_GATHER_BYTES // (row_bytes * width), 1, 1 if varies else 64))
 
     def block(number: jax.Array, carried: C) -> C:
         start = first + number * together

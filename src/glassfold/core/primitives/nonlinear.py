@@ -121,6 +121,9 @@ def _through_the_winner(axis: int, primals: Any, tangents: Any) -> tuple[jax.Arr
     """JAX's own rule finds the winner by equality. XLA may compute `x` twice and round it
     differently, and then that rule finds none and divides by zero."""
     (x,), (change,) = primals, tangents
+    if x.shape[axis] == 2:  # as in pooling, where one comparison is much faster
+        (first, second), changes = (jnp.unstack(a, axis=axis) for a in (x, change))
+        return _maximum(x, axis), jnp.where(second > first, *changes[::-1])
     return _maximum(x, axis), jnp.where(Along(axis, False).winner(x), change, 0).sum(axis)
 
 

@@ -29,7 +29,7 @@ def _check_shape(what: str, array: Any, *shape: int) -> None:
         raise GlassfoldError(f"The {what} has shape {array.shape}, but must have {shape}.")
 
 
-def _biased(y: jax.Array, bias: jax.Array | None) -> jax.Array:
+def biased(y: jax.Array, bias: jax.Array | None) -> jax.Array:
     return y if bias is None else y + jnp.broadcast_to(bias.astype(y.dtype), y.shape)
 
 
@@ -82,7 +82,7 @@ class Dense(Weighted):
 
     def apply(self, x: Value, rows: Rows) -> Value:
         weight, bias = self.effective()
-        return _biased(_times_transposed(x, weight), bias)
+        return biased(_times_transposed(x, weight), bias)
 
     def matrix(self) -> Any:
         with computing_in(precision_of(self), self):
@@ -131,7 +131,7 @@ class Conv(Weighted):
             grouped = windows.reshape(-1, span, self.groups, inputs // self.groups)
             kernel = self.kernel.astype(x.dtype).reshape(self.groups, -1, span, grouped.shape[-1])
             y = jnp.einsum("rsgn,gksn->rgk", grouped, kernel, precision="highest")
-        return _biased(y.reshape(*places, self.channels), self.bias)
+        return biased(y.reshape(*places, self.channels), self.bias)
 
 
 @final
@@ -188,7 +188,7 @@ class BatchNorm(Weighted):
     def normalise(self, x: jax.Array, mean: Any, variance: Any) -> jax.Array:
         gain = self.scale.astype(x.dtype) / jnp.sqrt(variance + self.epsilon)
         centred = x - jnp.broadcast_to(mean, x.shape)
-        return _biased(centred * jnp.broadcast_to(gain, x.shape), self.shift)
+        return biased(centred * jnp.broadcast_to(gain, x.shape), self.shift)
 
 
 def _declares_double(node: Network) -> bool:

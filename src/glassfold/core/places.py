@@ -1,0 +1,41 @@
+"""Some of the places in each row, such as a tree's leaves, moved to the front and back again."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from glassfold.core.values import Value, select, with_capacity
+
+
+def picked(values: Value, positions: jax.Array) -> Value:
+    """From each row of the values, those at that row's positions."""
+    row = jax.lax.broadcasted_iota(jnp.int32, positions.shape, 0)
+    return jax.tree.map(lambda a: a.at[row, positions].get(mode="clip"), values)
+
+
+class Places(NamedTuple):
+    wanted: jax.Array  # rows × capacity
+    ranks: jax.Array  # of each wanted place, among those in its row
+    positions: jax.Array  # rows × most
+    live: jax.Array  # whether the row has that many
+
+    @staticmethod
+    def where(wanted: jax.Array, most: int) -> "Places":
+        ranks = jnp.cumsum(wanted, axis=1, dtype=jnp.int32) - 1
+        row, place = jnp.indices(wanted.shape, jnp.int32)
+        blank = jnp.zeros((len(wanted), most), jnp.int32)
+        positions = blank.at[row, jnp.where(wanted, ranks, most)].set(place, mode="drop")
+        live = jnp.arange(most, dtype=jnp.int32)[None] <= ranks[:, -1:]
+        return Places(wanted, ranks, positions, live)
+
+    @property
+    def most(self) -> int:
+        return self.positions.shape[1]
+
+    def gathered(self, values: Value) -> Value:
+        return picked(values, self.positions)
+
+    def scattered(self, values: Value) -> Value:
+        """The inverse of `gathered`, with zeros at the other places."""
+        return select(self.wanted, picked(with_capacity(values, max(1, self.most)), self.ranks))
