@@ -67,6 +67,8 @@ def serve(side, name, options, pipe):
     sizes = [sum(map(np.size, ys)) for _, ys in batches(work)]
     train = trainer(side, work, options.optimizer, len(sizes))
     pipe.send(train is not None)
+    if train is None:
+        return
 
     def seconds(epochs):
         start = time.perf_counter()
