@@ -3,6 +3,8 @@
 python benchmarks/scaling.py [start | captum | growth]
 """
 
+import contextlib
+import io
 import json
 import os
 import statistics
@@ -76,14 +78,13 @@ def captum(_):
                 return peer.attribute(torch.tensor(xs), target=0, n_steps=64).numpy()
 
             np.testing.assert_allclose(ours(), theirs(1), atol=2e-3)
-            rounds = [[seconds(ours), seconds(theirs, 1), seconds(theirs, 2)] for _ in range(15)]
+            rounds = [[seconds(ours), seconds(theirs, 1), seconds(theirs, 2)] for _ in range(31)]
             own, *peers = np.median(rounds, 0)
             print(f"{name}, {len(xs)} rows: {1e3 * own:.2f} ms; Captum {min(peers) / own:.1f} ×")
 
 
-def case(name, size, folder):
-    """In a process of its own: the first call's time, a later one's, and the peak memory."""
-    rows, length = (size, 20) if "rows" in name else (256, size)
+def work(name, size, folder):
+    rows, length = (size, 20) if "rows" in name else (1024, size)
     net = (gf.fold(gf.lstm(32)) >> gf.dense(2)).init(gf.Seq(gf.Array(4)))
 
     def made(rows):
@@ -93,15 +94,26 @@ def case(name, size, folder):
         from glassfold.cli import app
 
         words = "predict", folder / "model.gf", folder / f"{size}.csv", "--out", folder / "out.csv"
-        app([*map(str, words)], standalone_mode=False)
+        with contextlib.redirect_stderr(io.StringIO()):
+            app([*map(str, words)], standalone_mode=False)
 
-    work = {
-        "run": lambda: net.batch(made(rows)[0]),
-        "train": lambda: gf.fit(net, *made(rows), epochs=1).net,
+    held = made(rows) if name.startswith(("run", "train")) else None
+    return {
+        "run": lambda: net.batch(held[0]),
+        "train": lambda: gf.fit(net, *held, epochs=1).net,
         "stream": lambda: gf.fit(net, (made(64) for _ in range(rows // 64)), epochs=1).net,
         "predict": predict,
     }[name.split()[0]]
-    print(json.dumps([seconds(work), min(seconds(work) for _ in range(2)), peak_megabytes()]))
+
+
+def alone(name, size, folder):
+    """In a process of its own: the time spent compiling, and the peak memory."""
+    spent = []
+    jax.monitoring.register_event_duration_secs_listener(
+        lambda event, time, **_: spent.append(time * ("compile" in event))
+    )
+    seconds(work(name, size, folder))
+    print(json.dumps([sum(spent), peak_megabytes()]))
 
 
 GROWTH = {
@@ -110,7 +122,7 @@ GROWTH = {
     "train by rows": 4096,
     "train by length": 128,
     "stream by rows": 16384,
-    "predict by rows": 50_000,
+    "predict by rows": 30_000,
 }
 
 
@@ -121,14 +133,17 @@ def growth(folder):
         for each in (size, 10 * size):
             if "predict" in name:
                 table(each).to_csv(folder / f"{each}.csv", index=False)
-            words = [sys.executable, __file__, "case", name, str(each), folder]
+            words = [sys.executable, __file__, "alone", name, str(each), folder]
             environment = {**os.environ, "GLASSFOLD_CACHE": "off"}
             done = subprocess.run(words, capture_output=True, check=True, env=environment)
             found.append(json.loads(done.stdout))
-        (first, once, memory), (first_ten, ten, memory_ten) = found
+        (compiling, memory), (compiling_ten, memory_ten) = found
+        once, ten = work(name, size, folder), work(name, 10 * size, folder)
+        ratios = [seconds(ten) / statistics.mean(seconds(once) for _ in range(5)) for _ in range(6)]
         print(
-            f"{name:16} {size:,} and ten times: time × {ten / once:.1f}; peak {memory:.0f} and "
-            f"{memory_ten:.0f} MB; compiling {first - once:.1f} and {first_ten - ten:.1f} s",
+            f"{name:16} {size:,} and ten times: time × {statistics.median(ratios[1:]):.1f}; "
+            f"peak {memory:.0f} and {memory_ten:.0f} MB; "
+            f"compiling {compiling:.1f} and {compiling_ten:.1f} s",
             flush=True,
         )
 
@@ -137,8 +152,8 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore", gf.GlassfoldWarning)
     parts = {"start": start, "captum": captum, "growth": growth}
     match sys.argv[1:]:
-        case ["case", name, size, folder]:
-            case(name, int(size), Path(folder))
+        case ["alone", name, size, folder]:
+            alone(name, int(size), Path(folder))
         case names if set(names) <= parts.keys():
             with tempfile.TemporaryDirectory() as scratch:
                 for name in names or parts:

@@ -21,6 +21,7 @@ from glassfold.core.precision import Float
 from glassfold.core.primitives.base import Rows
 from glassfold.core.probe import Probe
 from glassfold.core.term import Network
+from glassfold.core.tuning import recomputing, tuned
 from glassfold.core.types import Type
 from glassfold.core.values import Value
 from glassfold.core.walk import Rule, Scope, walk
@@ -189,7 +190,8 @@ def _quadrature(steps: int, most: int) -> tuple[Any, Any]:
 
 def run(net: Network, x: Value, index: Any, dtype: Float) -> tuple[jax.Array, jax.Array]:
     """On blends: the index that is meant, and the output there."""
-    return chosen(net.cod, walk(net, x, Scope(blended, Rows(len(index), dtype))), index)[1:]
+    scope = Scope(blended, Rows(len(index), dtype), each_step=recomputing)
+    return chosen(net.cod, walk(tuned(net), x, scope), index)[1:]
 
 
 @program(static_argnums=5)

@@ -1,5 +1,7 @@
 """The command line: parsing and printing. JAX is imported only once a command runs."""
 
+import atexit
+import gc
 import os
 import sys
 import traceback
@@ -14,6 +16,9 @@ BAD_INPUT, INTERNAL_FAILURE = 2, 70
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if arguments is None:  # the process is ours, and a quarter of a short command is collection
+        gc.set_threshold(50_000)
+        atexit.register(gc.freeze)
     with warnings.catch_warnings():
         warnings.simplefilter("always", GlassfoldWarning)
         warnings.showwarning = _show_warning

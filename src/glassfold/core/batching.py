@@ -13,7 +13,7 @@ from glassfold.core.packing import Ragged, Store, size
 from glassfold.core.types import atoms, map_atoms
 from glassfold.core.values import Padded, TreeValue, Value, is_traced, select
 
-SHORTEST_BUCKET = 8
+SHORTEST_BUCKET, _LONG = 8, 256
 
 
 def power_of_two(least: int) -> int:
@@ -21,7 +21,10 @@ def power_of_two(least: int) -> int:
 
 
 def bucket(length: int) -> int:
-    return max(SHORTEST_BUCKET, power_of_two(length))
+    """A power of two; or for a long sequence, where doubling wastes much, a step on the way."""
+    whole = max(SHORTEST_BUCKET, power_of_two(length))
+    step = whole if whole <= _LONG else whole // 8
+    return max(1, -(-int(length) // step)) * step
 
 
 def spans(store: Store) -> NDArray[Any]:

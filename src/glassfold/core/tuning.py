@@ -6,7 +6,7 @@ No rewrite adds or removes a layer of a chain, so a batch norm keeps its path.
 
 import itertools
 from dataclasses import replace
-from typing import final
+from typing import Any, final
 
 import equinox as eqx
 import jax
@@ -36,6 +36,13 @@ def tuned(net: Network) -> Network:
         return node
 
     return cata(rewritten, net)
+
+
+def recomputing(step: Any) -> Any:
+    """A loop keeps only its costly values for the gradient: the rest are quicker to work out
+    again than to store and fetch."""
+    costly = ("dot_general", "gather", "random_bits")
+    return jax.checkpoint(step, prevent_cse=False, policy=lambda op, *_, **__: op.name in costly)
 
 
 def pool_by_axes(node: Network) -> Network:

@@ -93,7 +93,7 @@ def fit(
     epochs, seed = whole_number("epochs", epochs), whole_number("seed", seed, least=0)
     batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
     if buckets is not None and whole_number("buckets", buckets) and ys is None:
-        raise GlassfoldError("buckets is for data in memory. A source is padded to powers of two.")
+        raise GlassfoldError("buckets is for data in memory. A source has its own.")
     objective, dtype = objective_for(loss), precision_of(check_network(net))
     _check_options(net, objective, optimizer, validation, patience, average)
     if (radius is None and proof_weight is not None) or (resume and checkpoint is None):

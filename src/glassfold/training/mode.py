@@ -18,7 +18,7 @@ from glassfold.core.primitives.weighted import BatchNorm
 from glassfold.core.recursion import nodes, rewrite
 from glassfold.core.running import dtype_for, point
 from glassfold.core.term import Network
-from glassfold.core.tuning import tuned
+from glassfold.core.tuning import recomputing, tuned
 from glassfold.core.values import Fixed, Value, select
 from glassfold.core.walk import Scope, walk
 
@@ -53,19 +53,12 @@ def _compiled(
 def run_training(
     net: Network, x: Value, rows: Rows, key: jax.Array, statistics: Statistics
 ) -> tuple[Value, Statistics]:
-    scope = Scope(_training_rule, rows, key, each_step=_recomputing)
+    scope = Scope(_training_rule, rows, key, each_step=recomputing)
     y = walk(tuned(net), x, scope)
     return y, {
         place: _moved(statistics[place], scope.notes[place], norm.momentum)
         for place, norm in _batch_norms(net).items()
     }
-
-
-def _recomputing(step: Any) -> Any:
-    """A loop keeps only its costly values for the gradient: the rest are quicker to work out
-    again than to store and fetch."""
-    costly = ("dot_general", "gather", "random_bits")
-    return jax.checkpoint(step, prevent_cse=False, policy=lambda op, *_, **__: op.name in costly)
 
 
 def run_inference(net: Network, x: Value, rows: Rows, statistics: Statistics) -> Value:
