@@ -46,6 +46,11 @@ def torch():
     return pytest.importorskip("torch")
 
 
+@pytest.fixture(scope="session")
+def onnxruntime():
+    return pytest.importorskip("onnxruntime")
+
+
 def pytest_sessionfinish(session):
     """In CI nothing may be skipped: a test that never runs protects nothing."""
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")

@@ -5,7 +5,6 @@ import re
 from html.parser import HTMLParser
 
 import numpy as np
-import onnxruntime
 import pandas as pd
 import pytest
 from samples import customers, notes, told, trained
@@ -130,11 +129,11 @@ def test_a_report_on_training_rows_says_so_and_its_intervals_are_right(tmp_path)
 
 
 @pytest.mark.parametrize("task", TASKS)
-def test_an_export_agrees_with_its_model(task, tmp_path):
+def test_an_export_agrees_with_its_model(task, tmp_path, onnxruntime):
     assert model_and_data(task)[0].export(tmp_path / "model.onnx") < 1e-4
 
 
-def test_an_exported_table_model_needs_only_its_metadata(tmp_path):
+def test_an_exported_table_model_needs_only_its_metadata(tmp_path, onnxruntime):
     model, data = model_and_data("table")
     model.export(tmp_path / "model.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")

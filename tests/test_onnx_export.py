@@ -21,6 +21,8 @@ from glassfold.formats.terms import NODES
 
 RANDOM, SINGLE = np.random.default_rng(0), np.dtype("float32")
 
+pytestmark = pytest.mark.usefixtures("onnxruntime")
+
 
 def checked(net, **options):
     content = exported(net, **options)

@@ -61,6 +61,7 @@ FORMS = {
     "a spreadsheet's title": lambda: "Customers,,,,,\n,,,,,\n" + text(),
     "Excel's hint": lambda: "sep=;\n" + text(sep=";"),
     "blank rows and columns": lambda: text().replace("\n", ",,\n\n"),
+    "a row of dashes": lambda: text().replace("\n", "\n-,,,---,,\n", 1),
     "units and a total": lambda: text().replace("\n", "\nEUR,,,years,,\n", 1) + "Total,,,9000,,\n",
     "case and spaces": lambda: text(changed("colour", lambda c: f"  {c.upper()} ")).replace(
         "spend,", " Spend ,"

@@ -42,6 +42,15 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}"
 
 
+def in_prose(words: Iterable[str]) -> str:
+    """
+    >>> in_prose("abc")
+    'a, b and c'
+    """
+    *most, last = words
+    return f"{', '.join(most)} and {last}" if most else last
+
+
 def listed(items: Iterable[object], most: int = 8) -> str:
     """
     >>> listed("abcd", most=2)

@@ -130,7 +130,10 @@ def _names(header: list[str] | None, width: int, cells: int, source: str) -> lis
 
 
 def _are_units(rows: list[list[str]]) -> bool:
-    """Whether the first row has a word, or nothing, over each of several columns of numbers."""
+    """Whether the first row has a word, or nothing, over each of several columns of numbers; or
+    only dashes."""
+    if len(rows) > 1 and len(rows[0]) > 1 and not "".join(rows[0]).strip("-–—"):
+        return True
     over_numbers = [
         cells[0]
         for cells in zip(*rows, strict=False)

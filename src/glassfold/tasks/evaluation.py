@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, final
 
 from glassfold.core.term import Network
-from glassfold.errors import aligned, counted
+from glassfold.errors import aligned, counted, in_prose
 from glassfold.tasks.base import Examples, Task
 
 NETWORK = "network"
@@ -46,7 +46,7 @@ class Evaluation:
             for name, scores in self.baselines.items()
             if is_meant(sign * (self.metrics[metric] - scores[metric]))
         ]
-        return f"the {' and '.join(names)} baseline{'s' * (len(names) > 1)}" if names else ""
+        return f"the {in_prose(names)} baseline{'s' * (len(names) > 1)}" if names else ""
 
     def __repr__(self) -> str:
         rows = [[f"{counted(self.rows, 'row')} scored", *map(title_of, self.metrics)]]

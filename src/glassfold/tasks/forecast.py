@@ -19,7 +19,7 @@ from glassfold.data.series import Clock, Series, regular, tamed, wild_jump
 from glassfold.data.tables import Table, read_table
 from glassfold.data.targets import Quantity
 from glassfold.drawing.pictures import Window
-from glassfold.errors import GlassfoldError, counted, whole_number
+from glassfold.errors import GlassfoldError, counted, in_prose, whole_number
 from glassfold.layers.shapes import flatten
 from glassfold.tasks import baselines, forecast_networks, onnx_inputs, outputs
 from glassfold.tasks.base import Examples, Options, Setup, Task
@@ -288,7 +288,7 @@ class ForecastTask(Task):
 
     def inputs(self) -> list[tuple[str, str]]:
         window = f"the last {counted(self.window, 'reading')}, one {self.frequency.describe()}"
-        calendar = [(self.clock.name, f"its place in the {' and '.join(self.cycles)}")]
+        calendar = [(self.clock.name, f"its place in the {in_prose(self.cycles)}")]
         return [(reading.name, window) for reading in self.readings] + calendar * bool(self.cycles)
 
     def _series(self, table: Table) -> Series:
