@@ -162,7 +162,7 @@ def test_help_imports_no_jax():
     assert "predict" in done.stdout and "jax" not in done.stderr and "pandas" not in done.stderr
 
 
-def test_an_onnx_file_is_shown_run_and_explained(run):
+def test_an_onnx_file_is_shown_run_and_explained(run, onnxruntime):
     gf.save(gf.layer([[2.0, -1, 5], [0, 1, 0]]), "net.gf")
     assert json.loads(run("export net.gf --out net.onnx --json")[1])["largest_difference"] < 1e-6
     assert "dense" in run("show net.onnx")[1]

@@ -124,7 +124,7 @@ def test_a_pytorch_model_as_it_stands(torch, tmp_path, name, way):
         assert name in {node.label for _, node in nodes(net)}
 
 
-def test_the_public_networks(shared):
+def test_the_public_networks(shared, onnxruntime):
     paths = [*shared.glob("data/*/*.onnx"), shared / "cases" / "delhi_lstm.onnx"]
     assert len(paths) == 6
     for path in paths:

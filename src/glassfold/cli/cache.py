@@ -44,9 +44,8 @@ def is_private(folder: Path) -> bool:
 
 def _processor() -> str:
     """A home folder may be shared by machines that cannot run each other's code."""
-    return hashlib.sha256(repr((platform.machine(), processor_features())).encode()).hexdigest()[
-        :16
-    ]
+    about = platform.machine(), processor_features()
+    return hashlib.sha256(repr(about).encode()).hexdigest()[:16]
 
 
 def _trim(folder: Path) -> None:

@@ -119,7 +119,7 @@ def infer_frequency(times: Ticks, are_dates: bool) -> Frequency:
     offset = 0
     if are_dates and usual >= 28 * DAY:
         months = dates.astype("datetime64[M]")
-        into, before_end = times - _seconds(months), times - _seconds(months + 1)
+        into, before_end = (times - _seconds(months + np.timedelta64(n, "M")) for n in (0, 1))
         fits = {
             offset: np.mean(side == offset)
             for side in (into, before_end)

@@ -92,8 +92,9 @@ def _from_file(path: str, name: str | None, outputs: int) -> Term:
     except GlassfoldError:
         raise
     except Exception as error:
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == path]
-        line = f", line {frames[-1].lineno}" if frames else ""
+        frames = traceback.walk_tb(error.__traceback__)
+        lines = [line for frame, line in frames if frame.f_code.co_filename == path]
+        line = f", line {lines[-1]}" if lines else ""
         raise GlassfoldError(f"{path}{line}: {type(error).__name__}: {error}") from error
 
 

@@ -1,9 +1,13 @@
 """The labelled rows of a table, in three parts: what the table and text tasks share."""
 
+import abc
+from collections.abc import Iterator
 from typing import Any
 
+from glassfold.core.term import Network
+from glassfold.core.values import Value
 from glassfold.data.splits import split
-from glassfold.data.tables import Table, read_table
+from glassfold.data.tables import Table, read_parts, read_table
 from glassfold.data.targets import (
     Classes,
     Quantity,
@@ -13,7 +17,30 @@ from glassfold.data.targets import (
     labelled_rows,
 )
 from glassfold.errors import GlassfoldError, listed
-from glassfold.tasks.base import Options
+from glassfold.tasks import outputs
+from glassfold.tasks.base import Examples, Options, Task
+from glassfold.tasks.predictions import Predictions, joined
+
+
+class RowByRow(Task):
+    """A task in which each row of a table is an example."""
+
+    @abc.abstractmethod
+    def _examples(self, table: Table) -> Examples: ...
+
+    @abc.abstractmethod
+    def _encode(self, table: Table) -> Value: ...
+
+    def examples(self, data: Any) -> Examples:
+        return self._examples(labelled(self.target, data))
+
+    def predict(self, net: Network, data: Any) -> Predictions:
+        return joined(self.predict_in_parts(net, data))
+
+    def predict_in_parts(self, net: Network, data: Any) -> Iterator[Predictions]:
+        for table in read_parts(data):
+            ys = outputs.finite(net.batch(self._encode(table)), first_row=table.frame.index[0])
+            yield outputs.predictions(self.target, ys)
 
 
 def target_column(table: Table, options: Options) -> str:

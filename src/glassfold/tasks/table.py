@@ -1,6 +1,5 @@
 """The table task: predict one column from the others."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, final
 
@@ -11,18 +10,17 @@ from glassfold.core.types import Array, Token, Type
 from glassfold.core.values import Value
 from glassfold.data.columns import CategoryColumn, Column, NumberColumn, infer_column
 from glassfold.data.notes import note
-from glassfold.data.tables import Table, read_parts, read_table
+from glassfold.data.tables import Table, read_table
 from glassfold.drawing.pictures import Columns, Feature
 from glassfold.errors import GlassfoldError
 from glassfold.layers.dense import dense, dropout
 from glassfold.tasks import baselines, onnx_inputs, outputs
-from glassfold.tasks.base import Examples, Options, Setup, Task
+from glassfold.tasks.base import Examples, Options, Setup
 from glassfold.tasks.deployment import Deployment
 from glassfold.tasks.features import bin_edges, features
 from glassfold.tasks.networks import chosen_network
-from glassfold.tasks.predictions import Predictions, joined
 from glassfold.tasks.recipe import Recipe
-from glassfold.tasks.rows import labelled, three_parts
+from glassfold.tasks.rows import RowByRow, three_parts
 from glassfold.tasks.subject import Subject, picked
 from glassfold.tasks.table_leeway import MISSING, table_leeway
 from glassfold.tasks.variation import (
@@ -52,7 +50,7 @@ RECIPE = Recipe(
 
 @final
 @dataclass(frozen=True)
-class TableTask(Task):
+class TableTask(RowByRow):
     """The network's input is `(numbers, token, token, …)`, with the numbers in their own units."""
 
     name = "table"
@@ -77,17 +75,6 @@ class TableTask(Task):
         rivals = baselines.trivial(target, net.dom, train.ys)
         rivals |= baselines.linear(target, plain, train, validation)
         return Setup(task, train, validation, test, {head.name: net}, RECIPE, rivals)
-
-    def examples(self, data: Any) -> Examples:
-        return self._examples(labelled(self.target, data))
-
-    def predict(self, net: Network, data: Any) -> Predictions:
-        return joined(self.predict_in_parts(net, data))
-
-    def predict_in_parts(self, net: Network, data: Any) -> Iterator[Predictions]:
-        for table in read_parts(data):
-            ys = outputs.finite(net.batch(self._encode(table)), first_row=table.frame.index[0])
-            yield outputs.predictions(self.target, ys)
 
     def subject(self, net: Network, data: Any) -> Subject:
         table, names = read_table(data), [column.name for column in self.columns]

@@ -1,6 +1,5 @@
 """The text task: predict one column from the words of another."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, final
 
@@ -11,7 +10,7 @@ from glassfold.core.term import Architecture, Network
 from glassfold.core.types import Seq, Token
 from glassfold.core.wiring import graph
 from glassfold.data.notes import tally
-from glassfold.data.tables import Table, read_parts, read_table
+from glassfold.data.tables import Table, read_table
 from glassfold.data.words import UNKNOWN, Vocabulary, with_stems_and_pairs, words_of
 from glassfold.drawing.pictures import Words
 from glassfold.errors import GlassfoldError, counted
@@ -20,12 +19,11 @@ from glassfold.layers.dense import dense, dropout, embedding
 from glassfold.layers.schemes import map_
 from glassfold.layers.shapes import reduce
 from glassfold.tasks import baselines, outputs
-from glassfold.tasks.base import Examples, Options, Setup, Task
+from glassfold.tasks.base import Examples, Options, Setup
 from glassfold.tasks.deployment import Deployment
 from glassfold.tasks.networks import Maker, chosen_network, sequence_readers
-from glassfold.tasks.predictions import Predictions, joined
 from glassfold.tasks.recipe import Recipe
-from glassfold.tasks.rows import labelled, three_parts
+from glassfold.tasks.rows import RowByRow, three_parts
 from glassfold.tasks.subject import Subject, picked
 
 UNITS = 32
@@ -56,7 +54,7 @@ def named_networks() -> dict[str, Maker]:
 
 @final
 @dataclass(frozen=True)
-class TextTask(Task):
+class TextTask(RowByRow):
     """The network's input is a sequence of tokens, one for each word or mark."""
 
     name = "text"
@@ -92,17 +90,6 @@ class TextTask(Task):
         }
         net = head.init(dom, seed=options.seed)
         return Setup(task, train, validation, test, {head.name: net}, RECIPE, rivals)
-
-    def examples(self, data: Any) -> Examples:
-        return self._examples(labelled(self.target, data))
-
-    def predict(self, net: Network, data: Any) -> Predictions:
-        return joined(self.predict_in_parts(net, data))
-
-    def predict_in_parts(self, net: Network, data: Any) -> Iterator[Predictions]:
-        for table in read_parts(data):
-            ys = outputs.finite(net.batch(self._encode(table)), first_row=table.frame.index[0])
-            yield outputs.predictions(self.target, ys)
 
     def subject(self, net: Network, data: Any) -> Subject:
         table = read_table(data)

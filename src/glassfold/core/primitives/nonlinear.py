@@ -123,7 +123,7 @@ def _through_the_winner(axis: int, primals: Any, tangents: Any) -> tuple[jax.Arr
     (x,), (change,) = primals, tangents
     if x.shape[axis] == 2:  # as in pooling, where one comparison is much faster
         (first, second), changes = (jnp.unstack(a, axis=axis) for a in (x, change))
-        return _maximum(x, axis), jnp.where(second > first, *changes[::-1])
+        return _maximum(x, axis), jnp.where(second > first, changes[1], changes[0])
     return _maximum(x, axis), jnp.where(Along(axis, False).winner(x), change, 0).sum(axis)
 
 
