@@ -142,8 +142,8 @@ def test_day_and_month_are_not_guessed(texts):
     ("column", "expected"),
     [
         (cells(1.5, 2, None), NumberColumn("x", 1.75, 0, True)),
-        (cells(*"123456789", "oops"), NumberColumn("x", 5, 0, True)),
-        (cells(1e12, 1e12 + 2), NumberColumn("x", 1e12 + 1, 1e12 + 1, False)),
+        (cells(*"123456789", "oops"), NumberColumn("x", 5, 0, True, whole=True)),
+        (cells(1e12, 1e12 + 2), NumberColumn("x", 1e12 + 1, 1e12 + 1, False, whole=True)),
         (cells("Yes", "no", "Y"), CategoryColumn("x", ("no", "yes"), True, False)),
         (cells(True, False, None), CategoryColumn("x", ("", "no", "yes"), True, False)),
         (cells(" red", "Red", "None"), CategoryColumn("x", ("none", "red"), False, False)),
@@ -152,7 +152,10 @@ def test_day_and_month_are_not_guessed(texts):
         (cells(None, None), "empty"),
         (cells(*range(50)), "key"),
         (cells(*range(0, 5000, 100), name="userId"), "key"),
-        (cells(*range(0, 5000, 100), name="paid"), NumberColumn("paid", 2450, 0, False)),
+        (
+            cells(*range(0, 5000, 100), name="paid"),
+            NumberColumn("paid", 2450, 0, False, whole=True),
+        ),
         (cells(*(f"a{n}" for n in range(50))), "key"),
     ],
 )

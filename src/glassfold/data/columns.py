@@ -79,6 +79,7 @@ class NumberColumn:
     median: float
     origin: float
     has_missing: bool
+    whole: bool = False  # whether the training rows had whole numbers only
 
     @property
     def token_counts(self) -> list[int]:
@@ -223,8 +224,10 @@ def _number_column(name: str, numbers: Floats, may_be_key: bool) -> Column | str
     distinct = len(np.unique(known))
     if distinct == 1 and len(known) == len(numbers):
         return "it has the same value in every training row"
-    if may_be_key and np.all(known % 1 == 0) and len(known) >= 10:
+    whole = bool(np.all(known % 1 == 0))
+    if may_be_key and whole and len(known) >= 10:
         numbers_the_rows = distinct == len(numbers) >= 20 and np.ptp(known) < 2 * len(known)
         if numbers_the_rows or (_KEY_NAME.search(name) and distinct > 0.5 * len(known)):
             return "it is a key, which names a row and says nothing about it"
-    return NumberColumn(name, float(np.median(known)), origin_for(known), len(known) < len(numbers))
+    has_missing = len(known) < len(numbers)
+    return NumberColumn(name, float(np.median(known)), origin_for(known), has_missing, whole)
