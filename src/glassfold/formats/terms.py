@@ -72,7 +72,7 @@ def decode(value: Any, tensors: Tensors) -> Any:
             return as_weights(array, check_float(array.dtype))
         case tag:
             for field in fields(_RECORDS[tag]):
-                if not _fits(parts[field.name], field.type):
+                if field.name in parts and not _fits(parts[field.name], field.type):
                     raise ValueError(f"the {field.name} of a {tag} is of the wrong kind")
             return _RECORDS[tag](**parts)
 
