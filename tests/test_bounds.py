@@ -13,12 +13,11 @@ from terms import numbers
 
 import glassfold as gf
 from glassfold.core.precision import DOUBLE, SINGLE
-from glassfold.core.primitives.base import Primitive, rule_for
-from glassfold.core.primitives.nonlinear import ACTIVATIONS
+from glassfold.core.primitives.base import Move, Primitive
+from glassfold.core.primitives.nonlinear import ACTIVATIONS, Pointwise
 from glassfold.core.recursion import nodes
 from glassfold.core.tuning import RowTimes, Split
 from glassfold.verification import curves, intervals, planes, search
-from glassfold.verification.affine import MOVES
 from glassfold.verification.bounds import METHODS
 from glassfold.verification.boxes import Box, Rounding
 from glassfold.verification.claims import Margins
@@ -99,8 +98,8 @@ def test_a_broken_relaxation_is_caught(monkeypatch):
         flat_ = lambda tilt: (p := found.planes(tilt))._replace(offset=Box(*[p.offset.lower] * 2))  # noqa: E731
         return dataclasses.replace(found, planes=flat_)
 
-    honest = planes.RULES["pointwise"]
-    monkeypatch.setitem(planes.RULES, "pointwise", without_the_chord)
+    honest = planes.RULES[Pointwise]
+    monkeypatch.setitem(planes.RULES, Pointwise, without_the_chord)
     net = (gf.dense(7, "relu") >> gf.dense(3)).init(gf.Array(2))  # a shape that no other test has
     with pytest.raises(AssertionError, match="escaped"):
         check_laws(terms.Case(net, [np.zeros(2)], None), DOUBLE)

@@ -18,7 +18,8 @@ from glassfold.attribution.backward import Backward, floats, steered
 from glassfold.attribution.blends import amount, apply
 from glassfold.core.entries import over
 from glassfold.core.primitives.along import Along
-from glassfold.core.primitives.base import Primitive, Rows, rule_for
+from glassfold.core.primitives.base import Activation, Affine, Primitive, Rows, rule_for
+from glassfold.core.primitives.nonlinear import Max, Product, Softmax
 from glassfold.core.types import Type
 from glassfold.core.values import Value
 from glassfold.core.walk import Rule, Scope
@@ -44,7 +45,7 @@ class DeepLift(Backward):
         def through(node: Primitive, pairs: Value, scope: Scope) -> Value:
             b, x = self.sides(node.dom, pairs)
             fb, fx = (apply(node, side, scope.rows) for side in (b, x))
-            if node.family != "affine":  # an affine map is its own multiplier
+            if not isinstance(node, Affine):  # an affine map is its own multiplier
                 known = jax.lax.stop_gradient((b, x, fb, fx))
                 fx = steered(fx, x, rule_for(RULES, node, scope.path)(node, scope.rows, *known))
             return self.start(node.cod, fb, fx)
@@ -105,9 +106,9 @@ def _softmax(node: Any, rows: Rows, b: Any, x: Any, fb: Any, fx: Any) -> Partial
     return Partial(pull, along, mean, mean / jnp.where(total == 0, 1, total))
 
 
-RULES: dict[str, Callable[..., Partial]] = {
-    "pointwise": _rescale,
-    "product": _product,
-    "max": _max,
-    "softmax": _softmax,
+RULES: dict[type, Callable[..., Partial]] = {
+    Activation: _rescale,
+    Product: _product,
+    Max: _max,
+    Softmax: _softmax,
 }

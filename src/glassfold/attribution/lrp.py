@@ -16,17 +16,17 @@ from jax.tree_util import Partial
 from glassfold.attribution.backward import Backward, floats, steered
 from glassfold.attribution.blends import amount, apply
 from glassfold.core.paths import spell
-from glassfold.core.primitives.affine import Add, Rescale, Sum, Zeros
+from glassfold.core.primitives.affine import Rescale, Zeros
 from glassfold.core.primitives.along import Along
-from glassfold.core.primitives.base import Primitive, Rows, rule_for
-from glassfold.core.primitives.weighted import BatchNorm, Conv, Dense
+from glassfold.core.primitives.base import Activation, Affine, Primitive, Rows, Summing, rule_for
+from glassfold.core.primitives.nonlinear import Max, Product, Softmax
+from glassfold.core.primitives.weighted import Conv, Dense
 from glassfold.core.recursion import nodes
 from glassfold.core.term import Network
 from glassfold.core.values import Value
 from glassfold.core.walk import Rule, Scope
 
 RULE_NAMES = ("epsilon", "gamma", "z_plus")
-_SUMMING = (Dense, Conv, BatchNorm, Rescale, Add, Sum)
 
 
 @final
@@ -84,7 +84,7 @@ def _affine(lrp: Lrp, node: Primitive, rows: Rows, x: Value, relevance: Value) -
     weigh = _weighing(lrp, node, rows, x)
     total, pull = jax.vjp(weigh, floats(x))
     bias = weigh(jax.tree.map(jnp.zeros_like, floats(x)))
-    epsilon = lrp.epsilon if isinstance(node, _SUMMING) else 0.0
+    epsilon = lrp.epsilon if isinstance(node, Summing) else 0.0
     margin = jax.tree.map(lambda z: jnp.where(z < 0, -epsilon, epsilon).astype(z.dtype), total)
 
     def per_unit(r: Any, z: Any, margin: Any) -> Any:
@@ -142,10 +142,10 @@ def _to_winner(lrp: Lrp, node: Primitive, rows: Rows, x: Value, relevance: Value
     return floats(passed), (), jnp.where(winner.any(along.axis), 0, relevance)
 
 
-RULES: dict[str, Callable[..., Any]] = {
-    "affine": _affine,
-    "pointwise": _pass_on,
-    "product": _to_signal,
-    "max": _to_winner,
-    "softmax": _pass_on,
+RULES: dict[type, Callable[..., Any]] = {
+    Affine: _affine,
+    Activation: _pass_on,
+    Product: _to_signal,
+    Max: _to_winner,
+    Softmax: _pass_on,
 }

@@ -1,13 +1,14 @@
-"""`jax.jit` for the programs whose speed matters."""
+"""What XLA is told: how to compile the programs whose speed matters, and what to leave alone."""
 
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from glassfold.core.values import is_traced
+from glassfold.core.values import Value, is_traced
 from glassfold.files import processor_features
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -31,6 +32,26 @@ def compiler_options() -> dict[str, Any] | None:
     except Exception:
         return None
     return wishes
+
+
+def sealed(value: Value) -> Value:
+    """The same value, stored in memory, with the compiler unable to see how it was made.
+
+    XLA otherwise merges the constants of neighbouring operations, and computes a value again for
+    each of its uses, with other roundings. No bound covers that. On a CPU an optimisation barrier
+    stops only the first, so the value goes through a branch, whose condition the barrier hides.
+    """
+    return jax.tree.map(lambda a: _sealed(a) if a.dtype.kind == "f" else a, value)
+
+
+@jax.custom_jvp
+def _sealed(x: jax.Array) -> jax.Array:
+    always = jax.lax.optimization_barrier(np.True_)
+    stored: jax.Array = jax.lax.cond(always, lambda x: x, jnp.zeros_like, x)
+    return stored
+
+
+_sealed.defjvp(lambda primals, tangents: (*primals, *tangents))  # training keeps its fused loops
 
 
 def is_staging() -> bool:

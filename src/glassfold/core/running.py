@@ -12,6 +12,7 @@ from glassfold.core.batching import (
     stacked,
     take,
 )
+from glassfold.core.compiling import sealed
 from glassfold.core.packing import Store, pack, size
 from glassfold.core.precision import SINGLE, Float, computing_in, handed_over, widest, x64_is_on
 from glassfold.core.primitives.base import Primitive, Rows
@@ -27,9 +28,15 @@ def point(node: Primitive, x: Value, scope: Scope) -> Value:
     return node.apply(x, scope.rows)
 
 
+def rounded_once(node: Primitive, x: Value, scope: Scope) -> Value:
+    """The run that proofs are about: each primitive rounds on its own."""
+    y = point(node, x, scope)
+    return sealed(y) if node.rounds else y
+
+
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def forward(net: Network, x: Value, count: int, dtype: Float) -> Value:
-    return walk(tuned(net), x, Scope(point, Rows(count, dtype)))
+    return walk(tuned(net), sealed(x), Scope(rounded_once, Rows(count, dtype)))
 
 
 def dtype_for(net: Network, x: Value) -> Float:

@@ -15,7 +15,7 @@ import numpy as np
 
 from glassfold.core.combinators import Chain, Graph, Named, Pattern, Scan, TreeFold, Unfold, chain
 from glassfold.core.paths import Path
-from glassfold.core.primitives.base import Primitive, Rows
+from glassfold.core.primitives.base import Move, Rows, Summing
 from glassfold.core.primitives.nonlinear import Max, Pointwise
 from glassfold.core.primitives.routing import Reshape, Take
 from glassfold.core.primitives.weighted import Conv, Dense, biased
@@ -92,7 +92,7 @@ def pool_first(node: Network) -> Network:
 
 
 @final
-class Split(Primitive):
+class Split(Move):
     """Consecutive pieces of an axis. Only a tuned term has one, so it needs no other rule."""
 
     kind = "split"
@@ -134,7 +134,7 @@ def split_once(node: Network) -> Network:
 
 
 @final
-class RowTimes(Primitive):
+class RowTimes(Summing):
     """`x ↦ x · matrix + bias`: a dense layer with its weights transposed, in a tuned term."""
 
     kind = "row_times"

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from glassfold.core.combinators import Chain, Graph, Named, Scan, Unfold
 from glassfold.core.paths import Key
-from glassfold.core.primitives.base import Primitive
+from glassfold.core.primitives.base import Activation, Primitive
+from glassfold.core.primitives.nonlinear import Softmax
 from glassfold.core.term import Network
 from glassfold.core.types import Type, atoms
 from glassfold.errors import aligned, whole_number
@@ -67,7 +68,7 @@ def title_of(node: Network) -> str:
 
 
 def _is_activation(node: Network) -> bool:
-    return isinstance(node, Primitive) and node.family in ("pointwise", "softmax")
+    return isinstance(node, Activation | Softmax)
 
 
 def _shown_parts(node: Network) -> dict[Key, Network]:

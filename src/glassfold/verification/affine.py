@@ -12,10 +12,11 @@ from glassfold.core.primitives.affine import Add, Rescale, Sum
 from glassfold.core.primitives.base import Primitive, Rows
 from glassfold.core.primitives.weighted import BatchNorm, Conv, Dense
 from glassfold.core.values import Value
+from glassfold.errors import GlassfoldError
 from glassfold.verification.boxes import Rounding
 
 
-class Affine(NamedTuple):
+class AffineMap(NamedTuple):
     linear: Callable[[Value], Any]
     absolute: Callable[[Value], Any]  # the same map with the size of each weight
     bias: Any
@@ -29,20 +30,22 @@ class Affine(NamedTuple):
 
 def affine(
     node: Primitive, x: Value, rows: Rows, rounding: Rounding, statistics: Any = None
-) -> Affine:
+) -> AffineMap:
     """`statistics` stand in for a batch norm's own."""
 
-    def weighted(layer: Callable[[Any], Primitive], weight: Any, bias: Any, terms: int) -> Affine:
+    def weighted(
+        layer: Callable[[Any], Primitive], weight: Any, bias: Any, terms: int
+    ) -> AffineMap:
         bias = jnp.zeros((), rows.dtype) if bias is None else bias.astype(rows.dtype)
         maps = [layer(w) for w in (weight, rounding.size(weight.astype(rows.dtype)))]
         linear, absolute = (lambda x, map_=map_: map_.apply(x, rows) for map_ in maps)
-        return Affine(linear, absolute, bias, rounding.size(bias), terms)
+        return AffineMap(linear, absolute, bias, rounding.size(bias), terms)
 
-    def diagonal(gain: Any, bias: Any, bias_size: Any) -> Affine:
+    def diagonal(gain: Any, bias: Any, bias_size: Any) -> AffineMap:
         linear, absolute = (
             lambda x, g=g: x * jnp.broadcast_to(g, x.shape) for g in (gain, rounding.size(gain))
         )
-        return Affine(linear, absolute, bias, rounding.size(bias_size), 2)
+        return AffineMap(linear, absolute, bias, rounding.size(bias_size), 2)
 
     match node:
         case Dense():
@@ -65,27 +68,18 @@ def affine(
         case Rescale():
             scale, shift = (jnp.asarray(c.array, rows.dtype) for c in (node.scale, node.shift))
             return diagonal(scale, shift, shift)
-    assert isinstance(node, Add | Sum)
-    if isinstance(node, Add):
-        terms = len(x)
-    else:
-        terms = jax.tree.leaves(x)[0].shape[1 if node.axis is None else node.axis + 1]
+        case Add():
+            terms = len(x)
+        case Sum():
+            terms = jax.tree.leaves(x)[0].shape[1 if node.axis is None else node.axis + 1]
+        case _:
+            raise GlassfoldError(f"There is no rule here for {node.label}.")
     zero = jnp.zeros((), rows.dtype)
     total = lambda x: node.apply(x, rows)  # noqa: E731
-    return Affine(total, total, zero, rounding.size(zero), terms)
+    return AffineMap(total, total, zero, rounding.size(zero), terms)
 
 
-def size_of(node: Primitive, form: Affine, x: Value, rounding: Rounding) -> Any:
+def size_of(node: Primitive, form: AffineMap, x: Value, rounding: Rounding) -> Any:
     """For each output, the sum of the sizes of its terms, at most."""
     total = form.absolute(over(node.dom, lambda _, box: rounding.size(box.magnitude), x))
     return total + jnp.broadcast_to(form.bias_size, total.shape)
-
-
-SUMS = ("dense", "conv", "add", "sum")
-SCALINGS = ("batch_norm", "rescale")
-LOOKUPS = ("embedding", "one_hot")
-# These only copy numbers, and so round nothing.
-MOVES = (
-    *("zeros", "tokens", "dropout", "concat", "take", "reshape", "broadcast"),
-    *("as_seq", "as_array", "zip", "root", "patches", "windows"),
-)

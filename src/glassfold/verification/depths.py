@@ -7,13 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from glassfold.core.entries import arrays, over
-from glassfold.core.primitives.base import Primitive, Rows
+from glassfold.core.primitives.base import Affine, Move, Primitive, Rows
 from glassfold.core.probe import Probe
 from glassfold.core.term import Network
 from glassfold.core.types import Array
 from glassfold.core.values import Value
 from glassfold.core.walk import Scope, walk
-from glassfold.verification.affine import MOVES
 from glassfold.verification.intervals import Place
 
 
@@ -21,13 +20,13 @@ def depths(net: Network, x: Value, rows: Rows, places: dict[str, Place]) -> dict
     """For each nonlinear primitive, arrays like its operands. `x` gives the lengths and trees."""
 
     def rule(node: Primitive, x: Value, scope: Scope) -> Value:
-        if node.kind in MOVES:
+        if isinstance(node, Move):
             return node.apply(x, scope.rows)
         operands = arrays(node.dom, x)
-        if node.family != "affine":
+        if not isinstance(node, Affine):
             scope.probe.seen[scope.probe.trail] = tuple(operands)
         each = (a.reshape(len(a), -1).max(1).astype(rows.dtype) for a in operands)
-        depth = functools.reduce(jnp.maximum, each) + (node.family != "affine")
+        depth = functools.reduce(jnp.maximum, each) + (not isinstance(node, Affine))
 
         def filled(shape: tuple[int, ...]) -> jax.Array:
             return jax.lax.broadcast_in_dim(depth, shape, (0,))

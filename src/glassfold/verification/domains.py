@@ -8,7 +8,8 @@ import numpy as np
 
 from glassfold.core.compiling import program
 from glassfold.core.entries import arrays
-from glassfold.core.primitives.base import Primitive, Rows
+from glassfold.core.primitives.base import Affine, Primitive, Rows
+from glassfold.core.primitives.nonlinear import Max
 from glassfold.core.probe import Probe
 from glassfold.core.running import point
 from glassfold.core.term import Network
@@ -159,8 +160,8 @@ def _gains(
     for trail, each in coefficients.items():
         node, gaps = relaxed.sweep.places[trail].node, relaxed.relaxations[trail].gaps()
         a = each.reshape(len(each), rows, -1)[closest, jnp.arange(rows)].reshape(each.shape[1:])
-        if node.family == "max":
-            a = jnp.expand_dims(a, 1 if node.axis is None else node.axis + 1)  # type: ignore[attr-defined]
+        if isinstance(node, Max):
+            a = jnp.expand_dims(a, 1 if node.axis is None else node.axis + 1)
         weight = jnp.maximum(-a, a / 4) if node.label in KINKS else jnp.abs(a)
         weight = ((trail, 0) in among) * (weight + float(np.finfo(a.dtype).eps))
         live = relaxed.sweep.visits[trail].live
@@ -177,7 +178,7 @@ def _blame(
     rows, size = box.lower.shape
 
     def rule(node: Primitive, x: Value, scope: Scope) -> Value:
-        if node.family != "affine":
+        if not isinstance(node, Affine):
             scope.probe.seen[scope.probe.trail] = tuple(arrays(node.dom, x))
         return point(node, x, scope)
 

@@ -17,13 +17,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from glassfold.core.entries import arrays, flat, over, unflat
-from glassfold.core.primitives.base import Primitive, Rows
+from glassfold.core.primitives.base import Lookup, Move, Primitive, Rows
+from glassfold.core.primitives.nonlinear import Softmax
+from glassfold.core.primitives.weighted import Conv
 from glassfold.core.probe import Probe
 from glassfold.core.term import Network
 from glassfold.core.types import Array, Token, Type
 from glassfold.core.values import Value
 from glassfold.core.walk import Scope, walk
-from glassfold.verification.affine import LOOKUPS, MOVES, affine
+from glassfold.verification.affine import affine
 from glassfold.verification.boxes import Box, ends, gamma
 from glassfold.verification.intervals import Setting, Sweep
 from glassfold.verification.planes import Planes, Relaxation, Slopes, Tilt, relaxed
@@ -100,8 +102,8 @@ class Relaxed:
                 entries = node.cod.size
             else:
                 entries = arrays(node.dom, self.sweep.visits[trail].x)[0].lower[0].size
-            is_read_whole = node.kind not in LOOKUPS or self.setting.tokens_vary
-            places = entries // node.cod.shape[-1] if node.kind == "conv" else is_read_whole  # type: ignore[union-attr]
+            is_read_whole = not isinstance(node, Lookup) or self.setting.tokens_vary
+            places = entries // node.channels if isinstance(node, Conv) else is_read_whole
             yield visits * places * node.weight_count, visits * entries
 
     def least(self, planes: Mapping[str, Planes], query: Query) -> Answer:
@@ -132,15 +134,15 @@ class Relaxed:
             trail = scope.probe.trail
             if trail in {trail for trail, _ in query.sites}:
                 scope.probe.seen[trail] = tuple(arrays(node.dom, x))
-            if node.kind in MOVES or trail not in planes:  # the second lie past the query
+            if isinstance(node, Move) or trail not in planes:  # the second lie past the query
                 return node.apply(x, scope.rows)
             slopes, offset = scope.probe.nudges[trail]
-            if node.kind in LOOKUPS:
+            if isinstance(node, Lookup):
                 return offset
             if slopes is None:
                 return affine(node, x, scope.rows, self.setting.rounding).linear(x) + offset
             y = _by_sign(node, slopes, tuple(arrays(node.dom, x)), offset)
-            return over(node.cod, lambda *_: y, x) if node.family == "softmax" else y
+            return over(node.cod, lambda *_: y, x) if isinstance(node, Softmax) else y
 
         def linear(x: Value, offsets: dict[str, Any]) -> Query:
             nudges = {t: places[t].nested((planes[t].slopes, offsets[t])) for t in planes}

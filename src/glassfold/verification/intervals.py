@@ -13,15 +13,26 @@ import numpy as np
 
 from glassfold.core.entries import arrays, over
 from glassfold.core.paths import spell
-from glassfold.core.primitives.affine import OneHot
+from glassfold.core.primitives.affine import Dropout, OneHot
 from glassfold.core.primitives.along import Along
-from glassfold.core.primitives.base import Primitive, Rows, rule_for
+from glassfold.core.primitives.base import (
+    Affine,
+    Lookup,
+    Move,
+    Primitive,
+    Rows,
+    Scaling,
+    Summing,
+    rule_for,
+)
+from glassfold.core.primitives.nonlinear import Max, Pointwise, Product, Softmax
+from glassfold.core.primitives.routing import Reshape
 from glassfold.core.probe import Probe
 from glassfold.core.term import Network
 from glassfold.core.values import Padded, TreeValue, Value, select
 from glassfold.core.walk import Scope, walk
 from glassfold.verification import curves, softmax
-from glassfold.verification.affine import LOOKUPS, MOVES, SCALINGS, SUMS, affine
+from glassfold.verification.affine import affine
 from glassfold.verification.boxes import Box, Rounding, boxed, ends, hull
 
 # By a nonlinear primitive's trail, a box for each operand that is known to hold it.
@@ -76,7 +87,7 @@ class Sweep(NamedTuple):
         return {
             trail: tuple(arrays(place.node.dom, self.visits[trail].x))
             for trail, place in self.places.items()
-            if place.node.family != "affine"
+            if not isinstance(place.node, Affine)
         }
 
     def cuts(self, known: Known) -> dict[str, Any]:
@@ -100,7 +111,7 @@ def sweep(
         if (cut := scope.probe.nudges.get(trail)) is not None:
             boxes = (select(live, box.cut(by), box) for box, by in zip(given, cut, strict=True))
             x = over(node.dom, lambda *_: next(boxes), x)
-        if node.kind not in MOVES:
+        if not isinstance(node, Move):
             met[trail] = node, tuple(map(quality.is_loose, given))
             counted = jnp.ones(scope.rows.count, bool) if live is None else live
             scope.probe.seen[trail] = Visits(x, counted.astype(jnp.int8))
@@ -140,11 +151,11 @@ class _Quality:
         if not isinstance(y, Box) or len(given) != 1:
             return
         is_free = any(given[0] is other for other in self.independent)
-        is_entrywise = node.kind in (*SCALINGS, "reshape", "dropout", "pointwise")
-        if is_free and is_entrywise and node.family == "affine":
+        is_entrywise = isinstance(node, Scaling | Reshape | Dropout | Pointwise)
+        if is_free and is_entrywise and isinstance(node, Affine):
             self.independent.append(y)
-        keeps = (is_entrywise or node.kind in MOVES) and not self.is_loose(given[0])
-        if is_free or keeps or node.family == "pointwise":
+        keeps = (is_entrywise or isinstance(node, Move)) and not self.is_loose(given[0])
+        if is_free or keeps or isinstance(node, Pointwise):
             self.tight.append(y)
 
 
@@ -227,12 +238,12 @@ def _softmax(node: Any, x: Value, at: _At) -> Value:
     return along.like(along.masked(y))
 
 
-RULES: dict[str, Callable[[Any, Any, _At], Value]] = {
-    **dict.fromkeys(MOVES, _moved),
-    **dict.fromkeys([*SUMS, *SCALINGS], _affine),
-    **dict.fromkeys(LOOKUPS, _looked_up),
-    "pointwise": _pointwise,
-    "product": _product,
-    "max": _max,
-    "softmax": _softmax,
+RULES: dict[type, Callable[[Any, Any, _At], Value]] = {
+    Move: _moved,
+    Summing: _affine,
+    Lookup: _looked_up,
+    Pointwise: _pointwise,
+    Product: _product,
+    Max: _max,
+    Softmax: _softmax,
 }

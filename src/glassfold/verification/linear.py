@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from glassfold.core.combinators import Scan, TreeFold, Unfold
-from glassfold.core.primitives.base import Rows
+from glassfold.core.primitives.base import Affine, Rows
+from glassfold.core.primitives.nonlinear import Product
 from glassfold.core.recursion import nodes
 from glassfold.core.term import Network
 from glassfold.core.values import Value, select
@@ -54,7 +55,7 @@ def tightened(
     stages = {
         trail: [(trail, i) for i, is_loose in enumerate(loose) if is_loose]
         for trail, (node, _, loose) in first.places.items()
-        if node.family != "affine" and any(loose)
+        if not isinstance(node, Affine) and any(loose)
     }
     known = known or {}
     affordable = int(effort.work // (2 * Relaxed(net, x, first, setting, rows).work))
@@ -128,7 +129,7 @@ def _cut(relaxed: Relaxed, sites: list[Site], chosen: Any, steps: int) -> Known:
     # A smooth curve's lines cost the most to tilt, and gain the least.
     nodes = {trail: relaxed.sweep.places[trail].node for trail in relaxed.start}
     tilts = {
-        t: relaxed.start[t] for t, n in nodes.items() if n.family == "product" or n.label in KINKS
+        t: relaxed.start[t] for t, n in nodes.items() if isinstance(n, Product) or n.label in KINKS
     }
     box = joined(known, sites, relaxed.rows)
     box = _entrywise(

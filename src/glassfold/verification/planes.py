@@ -19,11 +19,12 @@ import numpy as np
 from glassfold.core.entries import over
 from glassfold.core.primitives.affine import OneHot
 from glassfold.core.primitives.along import Along
-from glassfold.core.primitives.base import Primitive, Rows, rule_for
+from glassfold.core.primitives.base import Lookup, Primitive, Rows, Summing, rule_for
+from glassfold.core.primitives.nonlinear import Max, Pointwise, Product, Softmax
 from glassfold.core.types import Token
 from glassfold.core.values import Value, select
 from glassfold.verification import curves, softmax
-from glassfold.verification.affine import LOOKUPS, SCALINGS, SUMS, affine, size_of
+from glassfold.verification.affine import affine, size_of
 from glassfold.verification.boxes import Box
 from glassfold.verification.intervals import Setting, Visits, allowed
 
@@ -40,9 +41,9 @@ class Slopes(eqx.Module):
 
     def pull(self, node: Any, a: jax.Array) -> tuple[Any, ...]:
         """Coefficients on the output become coefficients on the operands, each by its sign."""
-        if node.family in ("max", "softmax"):
+        if isinstance(node, Max | Softmax):
             axis = 1 if node.axis is None else node.axis + 1
-            a = jnp.expand_dims(a, axis) if node.family == "max" else a
+            a = jnp.expand_dims(a, axis) if isinstance(node, Max) else a
         pairs = zip(self.below, self.above, strict=True)
         pulled = tuple(a * jnp.where(a >= 0, below, above) for below, above in pairs)
         if self.weights is None:
@@ -71,7 +72,7 @@ def relaxed(visited: Mapping[str, tuple[Any, Visits]], setting: Setting) -> dict
     alike: dict[str, list[str]] = {}
     found: dict[str, Relaxation] = {}
     for trail, (node, visits) in visited.items():
-        if node.family == "pointwise" and node.function not in curves.KINKS:
+        if isinstance(node, Pointwise) and node.function not in curves.KINKS:
             alike.setdefault(node.function, []).append(trail)
         else:
             rows = Rows(len(visits.counted), setting.rounding.own)
@@ -242,11 +243,11 @@ def _softmax(node: Any, given: Value, rows: Rows, setting: Setting) -> Relaxatio
     return Relaxation(planes, exponential.start, lambda: (x.radius,))
 
 
-RULES: dict[str, Callable[[Any, Any, Rows, Setting], Relaxation]] = {
-    **dict.fromkeys([*SUMS, *SCALINGS], _affine),
-    **dict.fromkeys(LOOKUPS, _looked_up),
-    "pointwise": _kinked,
-    "product": _product,
-    "max": _max,
-    "softmax": _softmax,
+RULES: dict[type, Callable[[Any, Any, Rows, Setting], Relaxation]] = {
+    Summing: _affine,
+    Lookup: _looked_up,
+    Pointwise: _kinked,
+    Product: _product,
+    Max: _max,
+    Softmax: _softmax,
 }

@@ -8,11 +8,9 @@ import numpy as np
 
 from glassfold.core.compiling import program
 from glassfold.core.entries import flat, live_entries, over
-from glassfold.core.primitives.base import Rows
-from glassfold.core.running import point
+from glassfold.core.running import forward
 from glassfold.core.term import Network
 from glassfold.core.values import Value
-from glassfold.core.walk import Scope, walk
 from glassfold.verification.boxes import Box
 from glassfold.verification.claims import Margins
 from glassfold.verification.regions import value_of
@@ -24,7 +22,7 @@ STEPS = 50
 def outputs(net: Network, frame: Value, entries: Any) -> tuple[Any, Any]:
     """Rows × entries of the output, and which are no padding."""
     x = value_of(net.dom, frame, entries)
-    y = walk(net, x, Scope(point, Rows(len(entries), entries.dtype)))
+    y = forward(net, x, len(entries), entries.dtype)
     y = over(net.cod, lambda _, a: a.astype(entries.dtype), y)
     numbers = flat(net.cod, y)
     return numbers, jnp.broadcast_to(live_entries(net.cod, y), numbers.shape)
@@ -61,7 +59,5 @@ def descend(
 
     nothing = jnp.full(len(start), np.inf, margins.constants.dtype)
     lengths = np.geomspace(1, 0.01, steps).astype(start.dtype)
-    (*_, least, best), _ = jax.lax.scan(
-        step, (start, jnp.zeros_like(start), nothing, start), lengths
-    )
-    return least, best
+    (*_, best), _ = jax.lax.scan(step, (start, jnp.zeros_like(start), nothing, start), lengths)
+    return value(best)[1], best  # run again, since a run under `jax.grad` may round otherwise

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from glassfold.core.primitives.base import Primitive, Rows, without_axis
+from glassfold.core.primitives.base import Lookup, Move, Rows, Scaling, Summing, without_axis
 from glassfold.core.primitives.weighted import token_count
 from glassfold.core.types import (
     Array,
@@ -25,7 +25,7 @@ from glassfold.core.values import Fixed, Padded, Value, lengths_of
 
 
 @final
-class Zeros(Primitive):
+class Zeros(Move):
     """`() → cod`: where a state starts."""
 
     kind = "zeros"
@@ -41,7 +41,7 @@ class Zeros(Primitive):
 
 
 @final
-class Tokens(Primitive):
+class Tokens(Move):
     """`() → Seq(token)`: a fixed sentence."""
 
     kind = "tokens"
@@ -57,7 +57,7 @@ class Tokens(Primitive):
 
 
 @final
-class Rescale(Primitive):
+class Rescale(Scaling):
     """`scale · x + shift`, with constants that training leaves alone."""
 
     kind = "rescale"
@@ -85,7 +85,7 @@ def joint_shape(*shapes: tuple[int, ...]) -> tuple[int, ...] | None:
 
 
 @final
-class Add(Primitive):
+class Add(Summing):
     kind = "add"
 
     @property
@@ -104,7 +104,7 @@ def common_array(dom: Type) -> Array:
 
 
 @final
-class Sum(Primitive):
+class Sum(Summing):
     """The sum or mean along an axis, or over time. An empty sequence gives zeros."""
 
     kind = "sum"
@@ -128,7 +128,7 @@ class Sum(Primitive):
 
 
 @final
-class OneHot(Primitive):
+class OneHot(Lookup):
     kind = "one_hot"
 
     @property
@@ -142,7 +142,7 @@ class OneHot(Primitive):
 
 
 @final
-class Dropout(Primitive):
+class Dropout(Move):
     """The identity. Training mode zeroes each number, or the `whole` array, with chance `rate`."""
 
     kind = "dropout"

@@ -1,9 +1,13 @@
-"""What every primitive has, and the family that an interpretation chooses its rule by."""
+"""What every primitive has, and the families that an interpretation chooses its rule by.
+
+The five families are `Affine`, `Activation`, and `Product`, `Max` and `Softmax`, which have one
+member each. A primitive of no family can be run, and every other interpretation refuses it.
+"""
 
 import abc
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar, Literal, TypeVar
+from typing import ClassVar, TypeVar
 
 import equinox as eqx
 import jax
@@ -16,7 +20,6 @@ from glassfold.core.values import Value
 from glassfold.errors import GlassfoldError
 
 T = TypeVar("T")
-Family = Literal["affine", "pointwise", "product", "max", "softmax"]
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Rows:
 
 
 class Primitive(Network):
-    family: ClassVar[Family] = "affine"
+    rounds: ClassVar[bool] = True  # false if each output is a copy of an input or of a weight
     dom: Type = eqx.field(static=True)
 
     def __check_init__(self) -> None:
@@ -40,11 +43,39 @@ class Primitive(Network):
         """The function that this primitive denotes, on each row."""
 
 
-def rule_for(rules: Mapping[str, T], node: Primitive, path: Path) -> T:
-    """An interpretation's rule for the node's kind, or else for its family, or an error."""
-    for key in (node.kind, node.family):
-        if key in rules:
-            return rules[key]
+class Affine(Primitive):
+    """`x ↦ Ax + b`, with a token read as its one-hot vector."""
+
+
+class Move(Affine):
+    """It only copies numbers, so it means the same on bounds, or on any other values."""
+
+    rounds = False
+
+
+class Lookup(Affine):
+    """A token's row of a table."""
+
+    rounds = False
+
+
+class Summing(Affine):
+    """Each output is a sum of inputs, each times a constant, and of a bias."""
+
+
+class Scaling(Summing):
+    """A is diagonal."""
+
+
+class Activation(Primitive):
+    """A function `ℝ → ℝ`, on each number."""
+
+
+def rule_for(rules: Mapping[type, T], node: Primitive, path: Path) -> T:
+    """An interpretation's rule for the node's class, or else for its nearest family."""
+    for family in type(node).__mro__:
+        if family in rules:
+            return rules[family]
     raise GlassfoldError(f"There is no rule here for {node.label}, at {spell(path)}.")
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from glassfold.core.paths import spell
 from glassfold.core.primitives.affine import common_array
 from glassfold.core.primitives.along import Along
-from glassfold.core.primitives.base import Primitive, Rows, without_axis
+from glassfold.core.primitives.base import Activation, Primitive, Rows, without_axis
 from glassfold.core.recursion import nodes
 from glassfold.core.term import Network
 from glassfold.core.types import Mismatch, Type, expect_array, expect_arrays
@@ -39,11 +39,10 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 
 @final
-class Pointwise(Primitive):
+class Pointwise(Activation):
     """One of the named functions `ℝ → ℝ`, on each number."""
 
     kind = "pointwise"
-    family = "pointwise"
     function: str = eqx.field(static=True)
 
     @property
@@ -64,11 +63,10 @@ class Pointwise(Primitive):
 
 
 @final
-class Custom(Primitive):
+class Custom(Activation):
     """Any differentiable Python function `ℝ → ℝ`, on each number. Being code, it is not saved."""
 
     kind = "custom"
-    family = "pointwise"
     has_pole: ClassVar[bool] = True
     function: Callable[[Any], Any] = eqx.field(static=True)
 
@@ -98,7 +96,6 @@ class Product(Primitive):
     """`(gate, signal) ↦ gate ⊙ signal`. The order says which factor carries the information."""
 
     kind = "product"
-    family = "product"
 
     @property
     def cod(self) -> Type:
@@ -132,7 +129,7 @@ class Max(Primitive):
     """The maximum along an axis, or over time. An empty sequence gives zeros."""
 
     kind = "max"
-    family = "max"
+    rounds = False
     axis: int | None = eqx.field(static=True)
 
     @property
@@ -150,7 +147,6 @@ class Softmax(Primitive):
     """Softmax, or its logarithm, along an axis or over time."""
 
     kind = "softmax"
-    family = "softmax"
     axis: int | None = eqx.field(static=True)
     log: bool = eqx.field(static=True)
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from glassfold.core.primitives.affine import joint_shape
-from glassfold.core.primitives.base import Primitive, Rows, without_axis
+from glassfold.core.primitives.base import Move, Rows, without_axis
 from glassfold.core.types import Array, Mismatch, Seq, Tree, Type, expect_array, expect_arrays
 from glassfold.core.values import (
     Fixed,
@@ -27,7 +27,7 @@ def _resized(shape: tuple[int, ...], axis: int, size: int) -> Array:
 
 
 @final
-class Concat(Primitive):
+class Concat(Move):
     kind = "concat"
     axis: int = eqx.field(static=True)
 
@@ -43,7 +43,7 @@ class Concat(Primitive):
 
 
 @final
-class Take(Primitive):
+class Take(Move):
     """The entries at `positions` along an axis: a slice, or any other selection."""
 
     kind = "take"
@@ -66,7 +66,7 @@ class Take(Primitive):
 
 
 @final
-class Reshape(Primitive):
+class Reshape(Move):
     kind = "reshape"
     shape: tuple[int, ...] = eqx.field(static=True)
 
@@ -82,7 +82,7 @@ class Reshape(Primitive):
 
 
 @final
-class Broadcast(Primitive):
+class Broadcast(Move):
     kind = "broadcast"
     shape: tuple[int, ...] = eqx.field(static=True)
 
@@ -98,7 +98,7 @@ class Broadcast(Primitive):
 
 
 @final
-class AsSeq(Primitive):
+class AsSeq(Move):
     """`Array(n, …) → Seq(Array(…))`: the first axis read as time."""
 
     kind = "as_seq"
@@ -112,7 +112,7 @@ class AsSeq(Primitive):
 
 
 @final
-class AsArray(Primitive):
+class AsArray(Move):
     """`Seq(Array(…)) → Array(length, …)`, the inverse of `AsSeq`. Another length gives NaN."""
 
     kind = "as_array"
@@ -130,7 +130,7 @@ class AsArray(Primitive):
 
 
 @final
-class Zip(Primitive):
+class Zip(Move):
     """`(Seq(a), Seq(b), …) → Seq((a, b, …))`, as long as the shortest."""
 
     kind = "zip"
@@ -153,7 +153,7 @@ class Zip(Primitive):
 
 
 @final
-class Root(Primitive):
+class Root(Move):
     """`Tree(a) → a`."""
 
     kind = "root"

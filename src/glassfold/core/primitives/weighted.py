@@ -10,7 +10,7 @@ import numpy as np
 
 from glassfold.core.paths import Path
 from glassfold.core.precision import DOUBLE, Float, as_weights, computing_in, handed_over, widest
-from glassfold.core.primitives.base import Primitive, Rows
+from glassfold.core.primitives.base import Lookup, Primitive, Rows, Scaling, Summing
 from glassfold.core.primitives.windows import Sliding
 from glassfold.core.recursion import nodes, rewrite
 from glassfold.core.term import Network
@@ -47,7 +47,7 @@ def vector_size(dom: Type) -> int:
 
 
 @final
-class Dense(Weighted):
+class Dense(Weighted, Summing):
     """`x ↦ T(x, 1)`, with `T = [weight | bias]`: the linear part of a layer.
 
     Where `mutable` is false, T is read from `frozen` and not from the leaves. Such an entry
@@ -98,7 +98,7 @@ class Dense(Weighted):
 
 
 @final
-class Conv(Weighted):
+class Conv(Weighted, Summing):
     """One dense map applied to every window. `kernel` is out × window… × (in / groups)."""
 
     kind = "conv"
@@ -135,7 +135,7 @@ class Conv(Weighted):
 
 
 @final
-class Embedding(Weighted):
+class Embedding(Weighted, Lookup):
     """A token's row of `table`: a dense map of its one-hot vector."""
 
     kind = "embedding"
@@ -162,7 +162,7 @@ def token_count(dom: Type) -> int:
 
 
 @final
-class BatchNorm(Weighted):
+class BatchNorm(Weighted, Scaling):
     """`scale · (x − mean) / √(variance + epsilon) + shift` on each channel."""
 
     kind = "batch_norm"

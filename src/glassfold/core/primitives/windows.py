@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from glassfold.core.primitives.base import Primitive, Rows
+from glassfold.core.primitives.base import Move, Rows
 from glassfold.core.types import Array, Mismatch, Seq, Type, expect_array, remedy
 from glassfold.core.values import Padded, Value, extent, live_places, select, with_capacity
 
@@ -68,7 +68,7 @@ class Sliding:
 
 
 @final
-class Patches(Primitive):
+class Patches(Move):
     """`Array(places…, channels) → Array(windows…, span, channels)`."""
 
     kind = "patches"
@@ -84,7 +84,7 @@ class Patches(Primitive):
 
 
 @final
-class Windows(Primitive):
+class Windows(Move):
     """`Seq(Array(…)) → Seq(Array(size, …))`. A sequence too short for a window gives none."""
 
     kind = "windows"
