@@ -7,7 +7,6 @@ from samples import notes, sales, told, trained
 from terms import assert_close
 
 import glassfold as gf
-from glassfold.data.frequency import infer_frequency
 from glassfold.tasks.base import Options
 from glassfold.tasks.forecast import ForecastTask
 
@@ -104,30 +103,6 @@ def test_the_gap_in_three_days_is_named_even_though_they_are_too_few():
     with notes() as said, pytest.raises(gf.GlassfoldError, match="at least 20"):
         gf.train(DATA.iloc[[0, 1, 4]], **COLUMNS)
     assert told(said, "2021-01-03 to 2021-01-04")
-
-
-@pytest.mark.parametrize(
-    ("code", "name", "season"),
-    [
-        ("B", "every weekday", 5),
-        ("h", "every hour", 24),
-        ("15min", "every 15 minutes", 96),
-        ("W", "every week", 52),
-        ("MS", "every month", 12),
-        ("ME", "every month", 12),
-        ("QE", "every 3 months", 4),
-        ("YS", "every year", None),
-    ],
-)
-def test_frequencies_are_regular_and_go_on_as_the_calendar_does(code, name, season):
-    times = (
-        pd.date_range("1999-01-01", periods=70, freq=code).as_unit("s").astype("int64").to_numpy()
-    )
-    frequency = infer_frequency(times[:40], are_dates=True)
-    assert (frequency.describe(), frequency.season) == (name, season)
-    np.testing.assert_array_equal(
-        frequency.times(frequency.positions(times[:1]) + np.arange(70)), times
-    )
 
 
 def test_weekdays_and_plain_years_are_series_without_gaps():

@@ -6,8 +6,9 @@ from typing import Any, final
 import numpy as np
 from numpy.typing import NDArray
 
+from glassfold.data.calendars import infer_frequency
 from glassfold.data.columns import CategoryColumn, NumberColumn, infer_column
-from glassfold.data.frequency import Frequency, infer_frequency
+from glassfold.data.frequency import Frequency
 from glassfold.data.notes import note
 from glassfold.data.series import Clock, Series, readings, regular
 from glassfold.data.splits import TEST_SHARE
@@ -36,17 +37,18 @@ class History:
         clock = Clock.of(table.column(time))
         if clock.name == target:
             raise GlassfoldError("The target and the time must be different columns.")
-        times = clock.times(table)
-        if len(np.unique(times)) < 2:
+        stamps = clock.stamps(table)
+        if len(np.unique(stamps.utc(None))) < 2:
             raise GlassfoldError(f"{table.source} has only one date, so it is no series.")
-        frequency = infer_frequency(np.unique(times), clock.are_dates)
+        frequency = infer_frequency(stamps, clock.are_dates, stamps.zone())
+        times = frequency.on_clock(stamps)
         positions = frequency.positions(times)
         start, stop = int(positions.min()), int(positions.max()) + 1
         if test_data is None:
             test_start = stop - round(TEST_SHARE * (stop - start))
         else:
             tested = read_table(test_data)
-            test_times = clock.times(tested)
+            test_times = frequency.on_clock(clock.stamps(tested))
             test_start = stop = _clear_of(start, stop, frequency.positions(test_times), frequency)
         validation_start = test_start - round(VALIDATION_SHARE * (test_start - start))
         names = _reading_names(table.rows(positions < validation_start), target, clock.name)

@@ -5,17 +5,24 @@ from typing import Any, final
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from glassfold.data.cells import FLAGS, Cells, Floats
 from glassfold.data.columns import are_flags, read_numbers
-from glassfold.data.dates import day_first, look_like_dates, read_dates
-from glassfold.data.frequency import Frequency, Ticks, has_weekend
+from glassfold.data.dates import day_first, local_dates, look_like_dates
+from glassfold.data.frequency import Frequency
 from glassfold.data.notes import note
 from glassfold.data.tables import Table
+from glassfold.data.zones import Stamps, Ticks, seconds_of
 from glassfold.errors import GlassfoldError, counted
 
 _RECENT = 5  # a reading is judged against the median of this many before it
 _WILD_SPREADS = 2.0
+_SHORT_DATES = (
+    r"(?P<year>(?:1[89]|2[01])\d\d)(?P<month>0[1-9]|1[0-2])(?P<day>[0-3]\d)",
+    r"(?P<year>\d{4})[ /-]?[Qq](?P<q>[1-4])",
+    r"[Qq](?P<q>[1-4])[ /-]?(?P<year>\d{4})",
+)
 
 
 @final
@@ -33,14 +40,19 @@ class Clock:
         are_dates = bool(look_like_dates(cells).any())
         return Clock(cells.name, are_dates, day_first(cells) if are_dates else None)
 
-    def times(self, table: Table) -> Ticks:
+    def stamps(self, table: Table) -> Stamps:
         """Seconds since 1970; or whole numbers, if the column counts years or steps."""
         cells = _with_dashes(table.column(self.name))
         if self.are_dates:
-            dates = read_dates(cells, self.day_first)
-            unreadable, times = np.isnat(dates), dates.astype("datetime64[s]").astype(np.int64)
+            dates, ahead = local_dates(cells, self.day_first)
+            unreadable, times = np.isnat(dates), seconds_of(dates)
+            if len(np.unique(dates)) > 1.5 * len(np.unique(times)):
+                raise GlassfoldError(
+                    f"The times of {table.source} are less than a second apart, which is "
+                    "glassfold's limit. Number the rows, and use that column as the time."
+                )
         else:
-            numbers = cells.numbers()
+            numbers, ahead = cells.numbers(), np.full(len(table), np.nan)
             unreadable = ~(numbers % 1 == 0) | (np.abs(numbers) > 2**53)
             times = np.where(unreadable, 0, numbers).astype(np.int64)
         if unreadable.any():
@@ -49,16 +61,18 @@ class Clock:
                 f"The time column {cells.name!r} of {table.source} needs {wanted} in every row, "
                 f"but has {cells.example(unreadable)}."
             )
-        return times
+        return Stamps(times, ahead)
 
 
 def _with_dashes(cells: Cells) -> Cells:
-    """20200131 as 2020-01-31, if the whole column is written so."""
+    """20200131 as 2020-01-31, and a quarter as its first day, if the whole column is written so."""
     texts = pd.Series(cells.texts(), cells.values.index, object)
-    pattern = r"^((?:1[89]|2[01])\d\d)(0[1-9]|1[0-2])([0-3]\d)$"
-    if not texts.str.fullmatch(pattern).all():
-        return cells
-    return replace(cells, values=texts.str.replace(pattern, r"\1-\2-\3", regex=True).astype(object))
+    for form in (form for form in _SHORT_DATES if texts.str.fullmatch(form).all()):
+        parts = texts.str.extract(form)
+        month = (3 * parts["q"].astype(int) - 2).astype(str) if "q" in parts else parts["month"]
+        dashed = parts["year"] + "-" + month + "-" + parts.get("day", "1")
+        return replace(cells, values=dashed.astype(object))
+    return cells
 
 
 def readings(cells: Cells) -> Floats:
@@ -108,10 +122,11 @@ class Series:
 
 def regular(table: Table, times: Ticks, frequency: Frequency, names: list[str]) -> Series:
     """The columns on the grid: sorted, repeats averaged, and NaN in the gaps."""
-    positions, source = frequency.positions(times), table.source
+    source = table.source
     if np.any(np.diff(times) < 0):
         note(f"The rows of {source} were not in order of time, and were sorted.")
-    _check_on_grid(table, times, frequency, positions)
+    is_open = _checked_against_grid(table, times, frequency)
+    table, positions = table.rows(is_open), frequency.positions(times[is_open])
     values = pd.DataFrame(np.column_stack([readings(table.column(name)) for name in names]))
     distinct, counts = np.unique(positions, return_counts=True)
     if np.mean(counts > 1) > 0.5:
@@ -145,17 +160,23 @@ def regular(table: Table, times: Ticks, frequency: Frequency, names: list[str]) 
     return Series(start, grid.to_numpy(float))
 
 
-def _check_on_grid(table: Table, times: Ticks, frequency: Frequency, positions: Ticks) -> None:
-    astray = frequency.times(positions) != times
-    if astray.any():
-        found = (
-            f"{table.source} should have a row {frequency.describe()}, but has "
-            f"{counted(astray.sum(), 'row')} between those times, such as row "
-            f"{table.frame.index[int(np.argmax(astray))]}"
-        )
-        if np.mean(astray) > 0.6 or (frequency.unit == "weekday" and has_weekend(times)):
-            raise GlassfoldError(f"{found}. Resample it to regular times.")
-        note(f"{found}. Each was moved to the nearest.")
+def _checked_against_grid(table: Table, times: Ticks, frequency: Frequency) -> NDArray[np.bool_]:
+    """Which rows to keep. One from a day off has no step near enough to be moved to."""
+    astray, closed = frequency.astray(times), frequency.closed(times)
+    for odd, most, action in [
+        (closed, 0.2, "left out"),
+        (astray & ~closed, 0.6, "moved to the nearest"),
+    ]:
+        if odd.any():
+            found = (
+                f"{table.source} should have a row {frequency.describe()}, but has "
+                f"{counted(odd.sum(), 'row')} between those times, such as row "
+                f"{table.frame.index[int(np.argmax(odd))]}"
+            )
+            if np.mean(odd) > most:
+                raise GlassfoldError(f"{found}. Resample it to regular times.")
+            note(f"{found}. Each was {action}.")
+    return ~closed
 
 
 def _some(frequency: Frequency, positions: Any) -> str:

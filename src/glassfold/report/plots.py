@@ -123,7 +123,8 @@ def forecast(
     last = slice(-_MOST_DATES, None)
     times: Any = dates[last]
     if isinstance(dates[0], str):
-        times, locator = pd.to_datetime(times), AutoDateLocator(minticks=2, maxticks=6)  # type: ignore[no-untyped-call]
+        times = pd.to_datetime([time[:19] for time in times])  # local, without the offsets
+        locator = AutoDateLocator(minticks=2, maxticks=6)  # type: ignore[no-untyped-call]
         axes.xaxis.set(major_locator=locator, major_formatter=ConciseDateFormatter(locator))  # type: ignore[no-untyped-call]
     band = guesses[last] - margin, guesses[last] + margin
     axes.fill_between(times, *band, color=MAIN, alpha=0.18, linewidth=0, label="interval")

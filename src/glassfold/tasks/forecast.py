@@ -206,7 +206,7 @@ class ForecastTask(Task):
     def subject(self, net: Network, data: Any) -> Subject:
         """A row's forecast is from the rows before it, so its own target may be blank."""
         table = read_table(data)
-        positions = self.frequency.positions(self.clock.times(table))
+        positions = self.frequency.positions(self.frequency.on_clock(self.clock.stamps(table)))
         series = self._with_memory(self._series(table))
         rows, count = self._rows(self._cleaned(series, keep_from=-math.inf)), len(self.readings)
         earlier, lags = positions - series.start, np.arange(-self.window, 0)
@@ -240,7 +240,6 @@ class ForecastTask(Task):
             Window(
                 columns, [f"{counted(-lag, 'step')} before" for lag in lags.tolist()], joint=", "
             ),
-            preprocessing="standardise",
             unusable=unusable,
         )
 
@@ -273,7 +272,7 @@ class ForecastTask(Task):
     def deployment(self, net: Network) -> Deployment:
         origins, periods = [r.origin for r in self.readings], self.frequency.periods(self.cycles)
         last = Series(self.memory_start, np.array(self.memory)).last(self.window)
-        times = self.frequency.times(np.arange(last.start, last.stop) + 1)
+        times = self.frequency.local_times(np.arange(last.start, last.stop) + 1)
         return Deployment(
             net,
             {
@@ -294,7 +293,8 @@ class ForecastTask(Task):
     def _series(self, table: Table) -> Series:
         names = [reading.name for reading in self.readings]
         table.require([self.clock.name, *names])
-        return regular(table, self.clock.times(table), self.frequency, names)
+        times = self.frequency.on_clock(self.clock.stamps(table))
+        return regular(table, times, self.frequency, names)
 
     def _with_memory(self, series: Series) -> Series:
         memory = Series(self.memory_start, np.array(self.memory))
