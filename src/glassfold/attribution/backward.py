@@ -110,7 +110,7 @@ def relevance(method: Backward, type_: Type, value: Value, cotangent: Value) -> 
     return over(type_, lambda _, *both: method.score(*both), value, cotangent)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 5))
+@program("method", "dtype")
 def _compiled(
     method: Backward, net: Network, x: Value, baseline: Value, index: Any, dtype: Float
 ) -> Found:
@@ -194,7 +194,7 @@ def run(net: Network, x: Value, index: Any, dtype: Float) -> tuple[jax.Array, ja
     return chosen(net.cod, walk(tuned(net), x, scope), index)[1:]
 
 
-@program(static_argnums=5)
+@program("dtype", tune=True)
 def _integrated(
     net: Network, x: Value, baseline: Value, index: Any, line: Any, dtype: Float
 ) -> Found:

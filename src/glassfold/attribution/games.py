@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from glassfold.attribution.backward import Found, Method, run
 from glassfold.attribution.blends import between
 from glassfold.attribution.problem import NO_FEATURE
+from glassfold.core.compiling import program
 from glassfold.core.entries import flat, unflat
 from glassfold.core.precision import Float
 from glassfold.core.term import Network
@@ -75,7 +76,7 @@ class Game:
         return each
 
 
-@functools.partial(jax.jit, static_argnames="dtype")
+@program("dtype")
 def outputs_with(
     net: Network, x: Value, baseline: Value, present: Any, index: Any, dtype: Float
 ) -> tuple[jax.Array, jax.Array]:

@@ -16,6 +16,7 @@ from glassfold.attribution.places import Visit, resolve, visits
 from glassfold.attribution.problem import Problem
 from glassfold.attribution.scoring import check_baseline, method_for, scored
 from glassfold.core.batching import example, resized
+from glassfold.core.compiling import program
 from glassfold.core.entries import arrays, as_numbers, flat, live_entries, over, unflat
 from glassfold.core.losses import Loss, as_loss, without_integers
 from glassfold.core.paths import spell
@@ -195,13 +196,13 @@ def inspect(
     return Inside(Problem.of(net, [x], baseline=baseline, output=output), backward, loss)
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@program("dtype")
 def _probed(net: Network, x: Value, nudges: Any, dtype: Float) -> tuple[Value, dict[str, Value]]:
     probe = Probe(True, nudges=nudges)
     return walk(net, x, Scope(point, Rows(1, dtype), probe=probe)), probe.seen
 
 
-@functools.partial(jax.jit, static_argnums=(0, 5))
+@program("method", "dtype")
 def _relevance(
     method: Backward, net: Network, x: Value, baseline: Value, index: Any, dtype: Float
 ) -> dict[str, Value]:

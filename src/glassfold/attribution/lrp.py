@@ -15,7 +15,7 @@ from jax.tree_util import Partial
 
 from glassfold.attribution.backward import Backward, floats, steered
 from glassfold.attribution.blends import amount, apply
-from glassfold.core.paths import spell
+from glassfold.core.paths import Path, spell
 from glassfold.core.primitives.affine import Rescale, Zeros
 from glassfold.core.primitives.along import Along
 from glassfold.core.primitives.base import Activation, Affine, Primitive, Rows, Summing, rule_for
@@ -37,7 +37,7 @@ class Lrp(Backward):
     rule_name: str = "epsilon"
     epsilon: float = 1e-9
     gamma: float = 0.25
-    preprocessing: str | None = None  # in the part of this name, a shift is a unit and no bias
+    preprocessing: tuple[Path, ...] = ()  # in these parts, a shift is a unit and no bias
 
     def sinks(self, net: Network, rows: Rows) -> dict[Any, jax.Array]:
         return {
@@ -51,7 +51,9 @@ class Lrp(Backward):
         def through(node: Primitive, x: Value, scope: Scope) -> Value:
             own = [sinks[spell(scope.path), cause] for cause in _causes(node)]
             examples, rows = len(own[0]), Rows(scope.rows.count, scope.rows.dtype)
-            is_unit = isinstance(node, Rescale) and self.preprocessing in scope.path
+            is_unit = isinstance(node, Rescale) and any(
+                scope.path[: len(part)] == part for part in self.preprocessing
+            )
             share = _pass_on if is_unit else rule_for(RULES, node, scope.path)
 
             def pull(node: Primitive, x: Value, relevance: Value) -> Any:

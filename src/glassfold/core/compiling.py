@@ -1,16 +1,20 @@
-"""What XLA is told: how to compile the programs whose speed matters, and what to leave alone."""
+"""How programs are compiled: with a network's constants as arguments, and its values sealed."""
 
 import functools
+import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast, final
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from glassfold.core.values import Value, is_traced
+from glassfold.core.values import Fixed, Value, is_traced
 from glassfold.files import processor_features
 
+K = TypeVar("K")
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 # By the widest vectors that the processor has: what was measured to be faster than XLA's defaults.
 _WISHES: dict[str, dict[str, Any]] = {
@@ -59,18 +63,70 @@ def is_staging() -> bool:
     return isinstance(jax.lax.neg(np.float32(0)), jax.core.Tracer)
 
 
-def program(**options: Any) -> Callable[[F], F]:
-    """As `jax.jit` with these options. Only an outermost program can instruct the compiler."""
+@final
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Slot:
+    """Stands in a term for the constant at this position of a list."""
+
+    position: int
+
+
+def _swapped(kind: type[K], change: Callable[[K], object], value: T) -> T:
+    parts, structure = jax.tree.flatten(value, is_leaf=lambda part: isinstance(part, kind))
+    if not any(isinstance(part, kind) for part in parts):
+        return value
+    return cast(T, structure.unflatten(change(p) if isinstance(p, kind) else p for p in parts))
+
+
+def hollowed(value: T, constants: list[Fixed]) -> T:
+    """The value with a slot for each of its constants. Those that are new join `constants`."""
+    positions = {id(constant): position for position, constant in enumerate(constants)}
+
+    def slot(constant: Fixed) -> Slot:
+        if positions.setdefault(id(constant), len(constants)) == len(constants):
+            constants.append(constant)
+        return Slot(positions[id(constant)])
+
+    return _swapped(Fixed, slot, value)
+
+
+def filled(value: T, constants: list[Fixed]) -> T:
+    """The inverse of `hollowed`."""
+    return _swapped(Slot, lambda slot: constants[slot.position], value)
+
+
+def program(*static: str, donate: str | None = None, tune: bool = False) -> Callable[[F], F]:
+    """`jax.jit` for a function of networks, with the arguments that are `static` or donated.
+
+    A network's constants go in as arguments, so one program serves every network of a shape.
+    `tune` asks for the compiler's options that suit this processor, as only an outermost program
+    can.
+    """
 
     def decorate(function: F) -> F:
+        signature = inspect.signature(function)
+
+        def whole(arrays: list[jax.Array], /, **given: object) -> object:
+            constants = [Fixed(array) for array in arrays]
+            return hollowed(function(**filled(given, constants)), constants)
+
+        whole.__name__ = whole.__qualname__ = function.__name__
+
         @functools.cache
-        def jitted(is_outermost: bool) -> Any:
-            wishes = compiler_options() if is_outermost else None
-            return jax.jit(function, compiler_options=wishes, **options)
+        def jitted(is_tuned: bool) -> Callable[..., object]:
+            wishes = compiler_options() if is_tuned else None
+            return jax.jit(
+                whole, static_argnames=static, donate_argnames=donate, compiler_options=wishes
+            )
 
         @functools.wraps(function)
-        def call(*given: Any, **named: Any) -> Any:
-            return jitted(not (is_staging() or is_traced((given, named))))(*given, **named)
+        def call(*unnamed: object, **named: object) -> object:
+            constants: list[Fixed] = []
+            given = hollowed(dict(signature.bind(*unnamed, **named).arguments), constants)
+            run = jitted(tune and not (is_staging() or is_traced(given)))
+            result = run([constant.array for constant in constants], **given)
+            return filled(result, constants) if constants else result
 
         return cast(F, call)
 

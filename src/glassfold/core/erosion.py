@@ -1,6 +1,5 @@
 """Erosion transformation: the derivative of a loss, carried backward through a network."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeAlias
@@ -10,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from glassfold.core.batching import resized
+from glassfold.core.compiling import program
 from glassfold.core.losses import state_of, without_integers
 from glassfold.core.precision import Float, computing_in
 from glassfold.core.running import dtype_for, forward, one_row, only_example
@@ -54,7 +54,7 @@ def pull_back(net: Network, x: Value, erosion: Value) -> tuple[Network, Value]:
     return gradient, only_example(at_input)
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@program("dtype")
 def _pull_back(net: Network, x: Value, erosion: Value, dtype: Float) -> tuple[Network, Value, Any]:
     y, pull = jax.vjp(lambda net, x: forward(net, x, 1, dtype), net, x)
     gradient, at_input = pull(_cotangent(y, erosion))

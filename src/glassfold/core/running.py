@@ -1,7 +1,5 @@
 """The first interpretation: a point goes forward."""
 
-import functools
-
 import jax
 import numpy as np
 
@@ -12,7 +10,7 @@ from glassfold.core.batching import (
     stacked,
     take,
 )
-from glassfold.core.compiling import sealed
+from glassfold.core.compiling import program, sealed
 from glassfold.core.packing import Store, pack, size
 from glassfold.core.precision import SINGLE, Float, computing_in, handed_over, widest, x64_is_on
 from glassfold.core.primitives.base import Primitive, Rows
@@ -34,7 +32,7 @@ def rounded_once(node: Primitive, x: Value, scope: Scope) -> Value:
     return sealed(y) if node.rounds else y
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@program("count", "dtype")
 def forward(net: Network, x: Value, count: int, dtype: Float) -> Value:
     return walk(tuned(net), sealed(x), Scope(rounded_once, Rows(count, dtype)))
 

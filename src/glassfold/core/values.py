@@ -1,7 +1,7 @@
 """Sequences and trees as arrays, and the wrapper that keeps a constant out of training."""
 
 import hashlib
-from typing import Any, TypeAlias, final
+from typing import Any, TypeAlias, cast, final
 
 import equinox as eqx
 import jax
@@ -79,13 +79,20 @@ def tree(nested: Any) -> TreeValue:
 
 
 @final
+@jax.tree_util.register_static
 class Fixed:
-    """A constant array, equal by content. It is no pytree leaf, so no optimiser can reach it."""
+    """A constant array, equal by content. It is no pytree leaf, so no optimiser can reach it.
+
+    Inside a `compiling.program` it holds one of the program's arguments, and equals only itself.
+    """
 
     __slots__ = ("_key", "array")
 
     def __init__(self, array: ArrayLike) -> None:
-        self.array: NDArray[Any] = np.array(array, order="C")
+        if is_traced(array):
+            self.array, self._key = cast(NDArray[Any], array), cast(object, id(self))
+            return
+        self.array = np.array(array, order="C")
         self.array.flags.writeable = False
         digest = hashlib.blake2b(self.array.tobytes(), digest_size=16).digest()
         self._key = (self.array.shape, self.array.dtype.str, digest)

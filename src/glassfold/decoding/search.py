@@ -1,12 +1,12 @@
 """The compiled unfold. Each step extends every hypothesis, and a strategy says which live on."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple, final
 
 import jax
 import jax.numpy as jnp
 
+from glassfold.core.compiling import program
 from glassfold.core.precision import Float
 from glassfold.core.running import forward
 from glassfold.core.term import Network
@@ -68,7 +68,7 @@ class Sampling:
         return jnp.arange(self.width)[None] * count + tokens, nothing
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@program("strategy", "capacity", "dtype")
 def search(
     strategy: Beam | Sampling,
     capacity: int,

@@ -9,11 +9,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, final
 
-import jax
 import jax.numpy as jnp
 import optax
 
 from glassfold.core.combinators import Named, chain
+from glassfold.core.compiling import program
 from glassfold.core.erosion import pull_back
 from glassfold.core.losses import as_loss, state_of
 from glassfold.core.precision import computing_in, handed_over
@@ -124,7 +124,7 @@ def _learner(net: Network, pupils: tuple[_Pupil, ...]) -> Learner:
     return learner
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@program("optimizer")
 def _descend(optimizer: Any, layer: Network, memory: Any, gradient: Network) -> tuple[Network, Any]:
     updates, memory = optimizer.update(gradient, memory, layer)
     return optax.apply_updates(layer, updates), memory

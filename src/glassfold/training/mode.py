@@ -1,6 +1,5 @@
 """Training mode: dropout draws, and batch norm reads the batch. Everything else is inference."""
 
-import functools
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from glassfold.core.batching import stacked, take
+from glassfold.core.compiling import program
 from glassfold.core.packing import pack, size
 from glassfold.core.paths import Path, spell
 from glassfold.core.precision import Float, computing_in, handed_over
@@ -43,7 +43,7 @@ def training_mode(
     return handed_over(stacked(ys)), handed_over(statistics)
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5))
+@program("count", "dtype")
 def _compiled(
     net: Network, x: Value, key: jax.Array, statistics: Statistics, count: int, dtype: Float
 ) -> tuple[Value, Statistics]:

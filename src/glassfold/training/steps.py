@@ -1,6 +1,5 @@
 """The compiled programs: many training steps, or many validation batches, in one call."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar, final
@@ -65,7 +64,7 @@ def _no_tally(dtype: Float) -> Tally:
     return Tally(jnp.zeros((), dtype), jnp.zeros((), dtype), jnp.array(True))
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@program("method")
 def start(
     method: Method, net: Network, statistics: Statistics, key_data: Any, proof: Proof | None
 ) -> State:
@@ -119,7 +118,7 @@ def _fold_batches(
     return folded
 
 
-@program(static_argnums=(0, 1, 2), donate_argnums=3)
+@program("method", "reach", "has_gaps", donate="state", tune=True)
 def advance(
     method: Method,
     reach: int,
@@ -167,7 +166,7 @@ def _averaged(method: Method, state: State, net: Network) -> Any:
     return jax.tree.map(lambda old, new: old + rate * (new - old), state.averaged, net)
 
 
-@program(static_argnums=(0, 1, 2))
+@program("method", "reach", "has_gaps", tune=True)
 def measure(
     method: Method,
     reach: int,

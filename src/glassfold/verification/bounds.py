@@ -62,7 +62,7 @@ def bounds(
     return handed_over(low), handed_over(high)
 
 
-@program(static_argnums=(2, 3))
+@program("setting", "effort", tune=True)
 def _bounded(net: Network, x: Value, setting: Setting, effort: Effort | None) -> Value:
     own = setting.rounding.own
     x = jax.tree.map(lambda a: a.astype(own) if a.dtype.kind == "f" else a, x)

@@ -81,7 +81,7 @@ def survey(net: Network, frame: Value, box: Box, setting: Setting) -> Survey:
     return found[0]
 
 
-@program(static_argnames="setting")
+@program("setting", tune=True)
 def by_intervals(net: Network, frame: Value, box: Box, margins: Margins, setting: Setting) -> Any:
     rows, *shape, entries = margins.coefficients.shape
     asked = margins.coefficients.reshape(rows, -1, entries)
@@ -90,7 +90,7 @@ def by_intervals(net: Network, frame: Value, box: Box, margins: Margins, setting
     )
 
 
-@program(static_argnames=("setting", "effort"))
+@program("setting", "effort", tune=True)
 def by_planes(
     net: Network, frame: Value, domains: Domains, margins: Margins, setting: Setting, effort: Effort
 ) -> Bounded:

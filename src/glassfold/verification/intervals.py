@@ -1,6 +1,5 @@
 """Interval arithmetic: a box goes forward, and leaves a record of each primitive that it meets."""
 
-import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from glassfold.core.compiling import program
 from glassfold.core.entries import arrays, over
 from glassfold.core.paths import spell
 from glassfold.core.primitives.affine import Dropout, OneHot
@@ -165,7 +165,7 @@ class _At(NamedTuple):
     statistics: Any
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+@program("rule", "rows", "setting")
 def _traced_once(
     rule: Any, rows: int, setting: Setting, node: Primitive, x: Value, statistics: Any
 ) -> Value:
@@ -188,7 +188,8 @@ def _affine(node: Primitive, x: Value, at: _At) -> Box:
     )
     centre += jnp.broadcast_to(form.bias, centre.shape)
     radius += share * jnp.broadcast_to(form.bias_size, centre.shape)
-    return rounding.checked(Box(centre, centre).widened(radius), largest=radius / share)
+    largest = radius / share * form.divisor
+    return rounding.checked(Box(centre, centre).widened(radius), largest)
 
 
 def allowed(node: Any, x: Box) -> Any:

@@ -18,7 +18,7 @@ from glassfold.verification.regions import value_of
 STEPS = 50
 
 
-@jax.jit
+@program()
 def outputs(net: Network, frame: Value, entries: Any) -> tuple[Any, Any]:
     """Rows × entries of the output, and which are no padding."""
     x = value_of(net.dom, frame, entries)
@@ -36,7 +36,7 @@ def clause_values(ys: Any, margins: Margins) -> Any:
     return xp.where(is_finite, (terms.sum(-1) + margins.constants).max(-1), np.inf)
 
 
-@program(static_argnames="steps")
+@program("steps", tune=True)
 def descend(
     net: Network, frame: Value, box: Box, start: Any, margins: Margins, steps: int = STEPS
 ) -> tuple[Any, Any]:

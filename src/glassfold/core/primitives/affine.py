@@ -46,7 +46,7 @@ class Tokens(Move):
 
     kind = "tokens"
     token: Token = eqx.field(static=True)
-    sentence: Fixed = eqx.field(static=True)
+    sentence: Fixed
 
     @property
     def cod(self) -> Type:
@@ -61,8 +61,8 @@ class Rescale(Scaling):
     """`scale · x + shift`, with constants that training leaves alone."""
 
     kind = "rescale"
-    scale: Fixed = eqx.field(static=True)
-    shift: Fixed = eqx.field(static=True)
+    scale: Fixed
+    shift: Fixed
 
     @property
     def cod(self) -> Type:

@@ -58,8 +58,8 @@ class Dense(Weighted, Summing):
     units: int = eqx.field(static=True)
     weight: jax.Array
     bias: jax.Array | None
-    mutable: Fixed | None = eqx.field(static=True, default=None)
-    frozen: Fixed | None = eqx.field(static=True, default=None)
+    mutable: Fixed | None = None
+    frozen: Fixed | None = None
 
     def __check_init__(self) -> None:
         inputs = vector_size(self.dom)
@@ -168,8 +168,8 @@ class BatchNorm(Weighted, Scaling):
     kind = "batch_norm"
     scale: jax.Array
     shift: jax.Array
-    mean: Fixed = eqx.field(static=True)
-    variance: Fixed = eqx.field(static=True)
+    mean: Fixed
+    variance: Fixed
     momentum: float = eqx.field(static=True)
     epsilon: float = eqx.field(static=True)
 
@@ -209,9 +209,9 @@ def converted(net: Network, dtype: Float) -> Network:
         if not isinstance(node, Weighted):
             return node
         weights = {
-            field.name: as_weights(getattr(node, field.name), dtype)
+            field.name: as_weights(value, dtype)
             for field in fields(node)
-            if not field.metadata.get("static") and getattr(node, field.name) is not None
+            if isinstance(value := getattr(node, field.name), jax.Array | np.ndarray)
         }
         return replace(node, double=bool(dtype == DOUBLE), **weights)  # type: ignore[arg-type]
 
