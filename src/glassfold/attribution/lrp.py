@@ -15,6 +15,7 @@ from jax.tree_util import Partial
 
 from glassfold.attribution.backward import Backward, floats, steered
 from glassfold.attribution.blends import amount, apply
+from glassfold.core.compiling import filled, hollowed
 from glassfold.core.paths import Path, spell
 from glassfold.core.primitives.affine import Rescale, Zeros
 from glassfold.core.primitives.along import Along
@@ -23,7 +24,7 @@ from glassfold.core.primitives.nonlinear import Max, Product, Softmax
 from glassfold.core.primitives.weighted import Conv, Dense
 from glassfold.core.recursion import nodes
 from glassfold.core.term import Network
-from glassfold.core.values import Value
+from glassfold.core.values import Fixed, Value
 from glassfold.core.walk import Rule, Scope
 
 RULE_NAMES = ("epsilon", "gamma", "z_plus")
@@ -56,7 +57,8 @@ class Lrp(Backward):
             )
             share = _pass_on if is_unit else rule_for(RULES, node, scope.path)
 
-            def pull(node: Primitive, x: Value, relevance: Value) -> Any:
+            def pull(node: Primitive, arrays: list[jax.Array], x: Value, relevance: Value) -> Any:
+                node = filled(node, [Fixed(array) for array in arrays])
                 passed, *absorbed = share(self, node, rows, x, relevance)
                 # A map has many rows in flight for each example, and they lie together.
                 each = [
@@ -64,8 +66,10 @@ class Lrp(Backward):
                 ]
                 return passed, [sum(parts, jnp.zeros(examples, rows.dtype)) for parts in each]
 
-            known = jax.lax.stop_gradient(x)
-            return steered(apply(node, known, rows), (x, own), Partial(pull, node, known))
+            # A backward rule may not close over a program's arguments, as constants are.
+            known, constants = jax.lax.stop_gradient(x), list[Fixed]()
+            saved = hollowed(node, constants), [constant.array for constant in constants], known
+            return steered(apply(node, known, rows), (x, own), Partial(pull, *saved))
 
         return through
 
