@@ -4,13 +4,15 @@ import math
 import re
 import warnings
 from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, final
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageFile, ImageOps
+from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION, SAMPLEFORMAT
 
 from glassfold.data.notes import note
 from glassfold.data.sources import STANDARD_INPUT, read_unzipped, source_name
@@ -24,6 +26,7 @@ Shape = tuple[int, int, int]
 _IDX_TYPES = {0x08: ">u1", 0x09: ">i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _IDX_IMAGES = re.compile(r"images[-._]idx[34]")
 _IS_TEST = re.compile(r"t10k|test")
+_UNSIGNED = 1  # of a TIFF's sample formats
 
 
 @final
@@ -148,13 +151,22 @@ def _picture_suffixes() -> set[str]:
     return {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
 
 
+def _files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Links are followed, but not in a circle."""
+    above = (*above, folder.resolve())
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith((".", "__MACOSX")):
+            continue
+        if not path.exists():
+            raise GlassfoldError(f"The link {path} leads nowhere. Mend it or remove it.")
+        if path.is_file():
+            yield path
+        elif path.is_dir() and not any(one.is_relative_to(path.resolve()) for one in above):
+            yield from _files(path, above)
+
+
 def _folder(folder: Path) -> Pictures:
-    files = [
-        path
-        for path in sorted(folder.glob("**/*"))
-        if path.is_file()
-        and not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts)
-    ]
+    files = list(_files(folder))
     pictures = [path for path in files if path.suffix.lower() in _picture_suffixes()]
     if not pictures:
         raise GlassfoldError(
@@ -180,16 +192,41 @@ def _open(path: Path) -> Image.Image:
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path) as opened:
             check_limit(f"The picture {path}", math.prod(opened.size), PICTURE_PIXELS, "pixels")
+            _scale_transparent_colour(opened)
             picture = ImageOps.exif_transpose(opened)
-            if picture.mode.startswith("I"):
-                deep = np.clip(np.asarray(picture), 0, 65535)
-                picture = Image.fromarray(np.round(deep / 257).astype(np.uint8))
-            elif picture.mode == "F":
-                raise ValueError("its pixels are floating-point, with no fixed range")
-            white = Image.new("RGBA", picture.size, "white")
-            return Image.alpha_composite(white, picture.convert("RGBA")).convert("RGB")
+            tags = getattr(opened, "tag_v2", {})
+        picture = _in_bytes(picture, tags) if picture.mode[0] in "IF" else picture
+        white = Image.new("RGBA", picture.size, "white")
+        return Image.alpha_composite(white, picture.convert("RGBA")).convert("RGB")
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise GlassfoldError(f"Cannot read the picture {path}: {error}.") from None
+
+
+def _scale_transparent_colour(opened: ImageFile.ImageFile) -> None:
+    """Pillow scales a PNG's pixels to 8 bits, but not the colour that stands for transparent."""
+    if opened.format == "PNG" and "transparency" in opened.info and opened.tile:
+        colour, stored = opened.info["transparency"], str(opened.tile[0].args)
+        if stored == "RGB;16B":
+            opened.info["transparency"] = tuple(part >> 8 for part in colour)
+        elif stored in ("L;2", "L;4"):
+            opened.info["transparency"] = colour * 255 // (2 ** int(stored[-1]) - 1)
+
+
+def _in_bytes(picture: Image.Image, tags: Mapping[int, Any]) -> Image.Image:
+    """A deep grey picture, which Pillow would clip at 255 rather than scale."""
+    (bits, *_), (form, *_) = tags.get(BITSPERSAMPLE, [16]), tags.get(SAMPLEFORMAT, [_UNSIGNED])
+    deep = np.asarray(picture, float) % 2**32 if form == _UNSIGNED else np.asarray(picture, float)
+    white = 1 if picture.mode == "F" else 2 ** (bits - (form != _UNSIGNED)) - 1
+    # Programs often keep pixels of 8 or 16 bits in 32, where they would all look alike.
+    if bits == 32 and (2 if picture.mode == "F" else 0) < deep.max() < 2**24:
+        white = next(2**n - 1 for n in (8, 16, 20, 24) if deep.max() < 2**n)
+        note(f"In 32-bit pictures whose pixels go no higher, {white:,} was taken as white.")
+    if not -0.1 * white <= deep.min() <= deep.max() <= 2 * white:
+        raise ValueError("it has pixels that are negative, huge or NaN, which stand for no shade")
+    grey = np.round(255 * np.clip(deep / white, 0, 1))
+    grey = 255 - grey if tags.get(PHOTOMETRIC_INTERPRETATION) == 0 else grey
+    is_clear = deep == picture.info.get("transparency", np.nan)
+    return Image.fromarray(np.where(is_clear, 255, grey).astype(np.uint8))
 
 
 def _from_files(files: NDArray[Any], shape: Shape, source: str) -> NDArray[np.float32]:
