@@ -1,10 +1,12 @@
 """Writing a file so that a failure leaves the old one whole."""
 
+import contextlib
 import os
 import secrets
 import shutil
+import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from glassfold.errors import GlassfoldError
@@ -51,12 +53,18 @@ def check_writable(path: PathLike, inputs: Iterable[PathLike | None] = ()) -> No
     for source in (Path(source) for source in inputs if source and target.exists()):
         is_data = target.suffix.lower() not in _OWN_ENDINGS
         is_inside = is_data and source.is_dir() and target.is_relative_to(source.resolve())
-        if is_inside or (source.exists() and target.samefile(source)):
+        if is_inside or _is_read_from(target, source):
             raise GlassfoldError(f"Cannot write {path}: it is also an input.")
     try:  # permissions say nothing of a read-only disk, and bind no administrator
         tempfile.TemporaryFile(dir=target.parent).close()
     except OSError as error:
         raise GlassfoldError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def _is_read_from(target: Path, source: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return os.path.samestat(target.stat(), os.fstat(0) if str(source) == "-" else source.stat())
+    return False
 
 
 def make_folder(path: PathLike) -> None:
@@ -70,19 +78,46 @@ def write_atomically(path: PathLike, content: bytes | Iterable[bytes]) -> None:
     """The content may come in pieces, and an error among them leaves the old file too."""
     check_writable(path)
     target = Path(path).resolve()
-    draft = target.with_name(f".glassfold-{secrets.token_hex(6)}.part")
+    for stale in target.parent.glob(".glassfold-*.part"):
+        with contextlib.suppress(OSError), _locked(stale, wait=False):  # so its writer was killed
+            stale.unlink()
     try:
-        with draft.open("xb") as file:
-            if target.exists():
-                shutil.copymode(target, draft)
-            file.writelines([content] if isinstance(content, bytes) else content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
+        with _draft_in(target.parent) as draft:
+            with draft.open("r+b") as file:
+                if target.exists():
+                    shutil.copymode(target, draft)
+                file.writelines([content] if isinstance(content, bytes) else content)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
     except OSError as error:
         raise GlassfoldError(f"Cannot write {path}: {error.strerror}.") from None
-    finally:
-        draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _draft_in(folder: Path) -> Iterator[Path]:
+    """A new empty file, which no other save takes for stale while the block runs."""
+    draft = folder / f".glassfold-{secrets.token_hex(6)}.part"
+    with contextlib.ExitStack() as stack:
+        stack.callback(draft.unlink, missing_ok=True)
+        while not draft.exists():  # another save may remove it just before it is locked
+            draft.touch(exist_ok=False)
+            with contextlib.suppress(OSError):  # where nothing can be locked, nothing is removed
+                stack.enter_context(_locked(draft, wait=True))
+        yield draft
+
+
+@contextlib.contextmanager
+def _locked(path: Path, wait: bool) -> Iterator[None]:
+    """A killed process loses its lock. Windows needs none: it refuses to remove an open file."""
+    if sys.platform == "win32":
+        yield
+    else:
+        import fcntl
+
+        with path.open("r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            yield
 
 
 def processor_features() -> list[str]:

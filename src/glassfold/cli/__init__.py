@@ -8,6 +8,7 @@ import traceback
 import warnings
 from typing import Any
 
+from glassfold.cli.cache import forget_damaged
 from glassfold.cli.commands import app
 from glassfold.cli.printing import tell
 from glassfold.errors import GlassfoldError, GlassfoldWarning
@@ -45,4 +46,5 @@ def _leave(status: int) -> None:
 
 
 def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
-    tell(f"{'note' if issubclass(category, GlassfoldWarning) else 'warning'}: {message}")
+    if not forget_damaged(str(message)):
+        tell(f"{'note' if issubclass(category, GlassfoldWarning) else 'warning'}: {message}")

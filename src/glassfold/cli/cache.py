@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import os
 import platform
+import re
 import sys
 from pathlib import Path
 
@@ -28,6 +29,20 @@ def use_cache() -> None:
             _trim(folder)
             os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
             os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+
+
+def forget_damaged(warning: str) -> bool:
+    """Whether this is JAX's warning of an entry that it cannot read, and the entry was removed.
+
+    JAX goes on to compile the program, but would never write over the damaged entry.
+    """
+    found = re.match(r"Error reading persistent compilation cache entry for '([\w.-]+)'", warning)
+    if found and (folder := os.environ.get("JAX_COMPILATION_CACHE_DIR")):
+        with contextlib.suppress(OSError):
+            for entry in Path(folder).glob(f"{found[1]}-*-cache"):  # it does not say which of them
+                entry.unlink()
+            return True
+    return False
 
 
 def is_private(folder: Path) -> bool:

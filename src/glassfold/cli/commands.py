@@ -279,7 +279,7 @@ def verify(
     within: Within = None,
     timeout: Annotated[float, _option("SECONDS", "For all the rows; 120 by default.")] = 120.0,
     out: Annotated[
-        Path | None, _option("FILE", "Write a counterexample here: .csv, or .png for a picture.")
+        Path | None, _option("FILE", "Write a counterexample here: .csv, .npy, or .png.")
     ] = None,
     seed: Annotated[int, _option("N", "For the search; 0 by default.")] = 0,
     as_json: Json = False,
@@ -295,10 +295,12 @@ def verify(
     proofs = opened(model).verify(
         data, row=row, vary=vary, radius=radius, within=within, timeout=timeout, seed=seed
     )
-    if out is not None and proofs.counterexample is not None:
-        proofs._save_counterexample(out)
-        tell(f"Wrote the counterexample to {out}.")
-    say_result(proofs, as_json)
+    try:
+        if out is not None and proofs.counterexample is not None:
+            proofs._save_counterexample(out)
+            tell(f"Wrote the counterexample to {out}.")
+    finally:  # a file that cannot be written must not cost the result
+        say_result(proofs, as_json)
     raise typer.Exit(EXIT_STATUS.get(str(proofs.verdict), 0))
 
 

@@ -27,8 +27,8 @@ class Run:
     def checkpoint(self) -> Path:
         return self.out.with_name(self.out.name[:200] + ".checkpoint")
 
-    def _files(self, pattern: str = "[0-9].progress") -> list[Path]:
-        return list(self.checkpoint.glob(pattern)) if self.may_write else []
+    def _files(self) -> list[Path]:
+        return list(self.checkpoint.glob("[0-9].progress")) if self.may_write else []
 
     @contextlib.contextmanager
     def under_way(self) -> Iterator[None]:
@@ -45,7 +45,7 @@ class Run:
                 tell("Interrupted. To go on from here, repeat the command with --resume.")
             raise
         else:
-            for file in self._files() + self._files(".glassfold-*.part"):
+            for file in self._files():
                 file.unlink()
         finally:
             if self.may_write:

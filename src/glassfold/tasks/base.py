@@ -106,7 +106,8 @@ class Task(abc.ABC):
     def leeway(self, variation: Variation) -> Leeway:
         raise GlassfoldError(
             f"The {self.name} task reads words, which cannot move by an amount. In Python, "
-            "gf.verify takes the model's network with tokens that range over a set."
+            "gf.verify takes the model's network, and lets a token be any from one number to "
+            "another."
         )
 
     def usual_variation(self) -> Variation | None:

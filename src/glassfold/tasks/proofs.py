@@ -5,6 +5,7 @@ import json
 import math
 from collections import Counter
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, final
 
 import numpy as np
@@ -13,7 +14,7 @@ import pandas as pd
 from glassfold.data.writing import as_csv
 from glassfold.drawing.markup import figure
 from glassfold.drawing.pictures import as_text, compared_png
-from glassfold.errors import aligned, counted
+from glassfold.errors import GlassfoldError, aligned, counted
 from glassfold.files import PathLike, write_atomically
 from glassfold.verification.verify import PROVED, REFUTED, UNKNOWN
 
@@ -72,14 +73,24 @@ class Proofs:
         return document
 
     def _save_counterexample(self, path: PathLike) -> None:
-        """Rows as CSV, a picture as PNG beside its original, and any other array as NumPy's."""
-        x = self.counterexample
-        if self._is_picture:
+        """As the name's ending says; or else as PNG, NumPy's file or CSV, the first that fits."""
+        x, ending = self.counterexample, Path(path).suffix.lower()
+        is_array = isinstance(x, np.ndarray)
+        fitting = [".png"] * self._is_picture + [".npy"] * is_array + [".csv"]
+        ending = ending if ending in (".png", ".npy", ".csv") else fitting[0]
+        if ending not in fitting:
+            raise GlassfoldError(
+                f"Cannot write {path}: this counterexample needs {' or '.join(fitting)}."
+            )
+        if ending == ".png":
             return write_atomically(path, compared_png(self._original, x))
-        if isinstance(x, np.ndarray):
+        if ending == ".npy":
             np.save(file := io.BytesIO(), x[None])
             return write_atomically(path, file.getvalue())
-        table = pd.DataFrame(x if isinstance(x, list) else [x])
+        if is_array:
+            table = pd.DataFrame(x.reshape(1, -1)).add_prefix("X_")
+        else:
+            table = pd.DataFrame(x if isinstance(x, list) else [x])
         return write_atomically(path, as_csv(table).encode())
 
     @property

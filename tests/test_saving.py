@@ -1,0 +1,76 @@
+"""What the commands write, and what a killed one leaves behind."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import glassfold as gf
+from glassfold.cli import main
+from glassfold.files import write_atomically
+
+NET = gf.layer([[1.0, 0, 0], [0, 1, 0]])
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    gf.save(NET, "net.gf")
+    (tmp_path / "in.csv").write_text("a,b\n0.3,0.2\n")
+    return tmp_path
+
+
+def command(line, **options):
+    words = [sys.executable, "-m", "glassfold", *line.split()]
+    return subprocess.run(words, capture_output=True, text=True, **options)
+
+
+def test_the_file_behind_standard_input_is_not_written_over(folder):
+    with (folder / "in.csv").open() as data:
+        done = command("predict net.gf - --out in.csv", stdin=data)
+    assert (done.returncode, (folder / "in.csv").read_text()) == (2, "a,b\n0.3,0.2\n")
+    assert "it is also an input" in done.stderr
+
+
+def test_the_next_save_removes_the_draft_of_a_killed_one(folder):
+    dies = (
+        "import os, glassfold.files as f; os.fsync = os._exit; f.write_atomically('net.gf', b'x')"
+    )
+    subprocess.run([sys.executable, "-c", dies])
+    assert len(list(folder.glob(".*.part"))) == 1 and gf.load("net.gf") == NET
+    gf.save(NET, "net.gf")
+    assert list(folder.glob(".*.part")) == []
+
+
+def test_saves_at_the_same_time_keep_their_drafts(folder):
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda n: write_atomically(f"{n}.out", b"%d" % n), range(100)))
+    assert [(folder / f"{n}.out").read_text() for n in range(100)] == list(map(str, range(100)))
+
+
+def test_a_counterexample_is_written_as_its_name_says(folder, capsys):
+    def status(name):
+        with pytest.raises(SystemExit) as stopped:
+            main(["verify", "net.gf", "in.csv", "--radius", "0.1", "--out", name])
+        return stopped.value.code
+
+    assert [status(name) for name in ("ce.csv", "ce.npy", "ce.png")] == [1, 1, 2]
+    row = pd.read_csv("ce.csv").to_numpy()
+    np.testing.assert_allclose(row, np.load("ce.npy"), rtol=1e-7)
+    assert NET(row[0]).argmax() == 1 and not (folder / "ce.png").exists()
+    assert capsys.readouterr().out.count("Refuted.") == 3
+
+
+def test_a_truncated_cache_entry_is_compiled_and_stored_again(folder):
+    cached = {"env": os.environ | {"GLASSFOLD_CACHE": str(folder / "cache")}}
+    first = command("predict net.gf in.csv", **cached)
+    entries = list(folder.glob("cache/*/*-cache"))
+    for entry in entries:
+        os.truncate(entry, 20)
+    again = command("predict net.gf in.csv", **cached)
+    assert (again.returncode, again.stdout, again.stderr) == (0, first.stdout, "")
+    assert entries and all(entry.stat().st_size > 20 for entry in entries)
