@@ -33,6 +33,8 @@ class Loss(eqx.Module):
     def __check_init__(self) -> None:
         if not callable(self.function):
             raise GlassfoldError(f"A loss is a function of a state, not {self.function!r}.")
+        if self.function is cross_entropy or self.function is squared_error:
+            raise GlassfoldError(f"Give the loss its target: gf.{self.function.__name__}(target).")
 
     def __call__(self, y: Value) -> Any:
         y, dtype = self._state(y)
@@ -234,10 +236,7 @@ def surprise(logits: jax.Array, label: Any) -> Any:
 
 def check_labels(labels: Any, logits: tuple[int, ...], unlabelled: bool) -> None:
     if not logits or logits[-1] < 2:
-        raise GlassfoldError(
-            "Cross-entropy needs an output for each class, so at least 2. "
-            'For one logit, gf.fit has loss="binary_cross_entropy".'
-        )
+        raise GlassfoldError("Cross-entropy needs an output for each class, so at least 2.")
     if labels.shape not in (logits, logits[:-1]):
         raise GlassfoldError(
             f"The labels have shape {labels.shape}. For outputs of shape {logits} they must have "
@@ -248,13 +247,17 @@ def check_labels(labels: Any, logits: tuple[int, ...], unlabelled: bool) -> None
     labels = np.asarray(labels)
     if labels.shape == logits:
         if np.any(labels < 0) or not np.allclose(labels.sum(-1), 1, atol=1e-3):
-            raise GlassfoldError("Labels shaped like the outputs must be distributions: sum 1.")
+            raise GlassfoldError(
+                "Cross-entropy reads labels that are shaped like the outputs as distributions, "
+                "but these are negative or do not sum to 1."
+            )
         return
-    wrong = labels[(labels < -unlabelled) | (labels >= logits[-1]) | (labels != np.floor(labels))]
-    if wrong.size:
+    is_wrong = (labels < -unlabelled) | (labels >= logits[-1]) | (labels != np.floor(labels))
+    if is_wrong.any():
+        place = f" (label {np.argmax(is_wrong)}, counting from 0)" * (labels.size > 1)
         raise GlassfoldError(
             f"The network has {logits[-1]} outputs, so a label is a whole number from 0 to "
-            f"{logits[-1] - 1}, but one is {wrong[0]}."
+            f"{logits[-1] - 1}, but one is {labels[is_wrong][0]!s}{place}."
         )
 
 

@@ -37,8 +37,33 @@ def size(store: Store) -> int:
     return sizes.pop() if sizes else 0
 
 
-def pack(type_: "Type | Any", examples: Value, dtype: Float) -> Store:
-    """A list of examples, or stacked ones, as a store. The items of one sequence are the same."""
+def pack(type_: Type, examples: Value, dtype: Float) -> Store:
+    """A list of examples, or stacked ones, as a store. It tells a batch from one example."""
+
+    def count(given: Value) -> int:
+        try:
+            return size(pack_plainly(type_, given, dtype))
+        except (GlassfoldError, TypeError, IndexError):
+            return 0
+
+    try:
+        return pack_plainly(type_, examples, dtype)
+    except GlassfoldError:
+        if count([examples]):
+            raise GlassfoldError(
+                f"Expected a batch of {type_}, but got one example. Make it a batch as [x], or "
+                "run it alone as net(x)."
+            ) from None
+        if isinstance(examples, list) and len(examples) == 1 and (rows := count(examples[0])):
+            raise GlassfoldError(
+                f"Expected {type_}, one example, but got a batch of {rows:,}. Pick one, or run "
+                "them all as net.batch(xs)."
+            ) from None
+        raise
+
+
+def pack_plainly(type_: "Type | Any", examples: Value, dtype: Float) -> Store:
+    """The same for a part of the examples, such as the items of a sequence, or for targets."""
     if isinstance(type_, tuple):
         return _pack_tuples(type_, examples, dtype)
     if isinstance(type_, Seq | Tree):
@@ -54,7 +79,7 @@ def _pack_tuples(type_: tuple[Type, ...], examples: Value, dtype: Float) -> Stor
         if not isinstance(given, tuple | list) or len(given) != len(type_):
             raise GlassfoldError(f"Expected a tuple {type_}, but got {_describe(given)}.")
     parts = [[x[i] for x in examples] for i in range(len(type_))] if listed else examples
-    store = tuple(pack(*pair, dtype) for pair in zip(type_, parts, strict=True))
+    store = tuple(pack_plainly(*pair, dtype) for pair in zip(type_, parts, strict=True))
     size(store)
     return store
 
@@ -123,7 +148,7 @@ def _pack_listed(type_: Seq | Tree, examples: list[Value], dtype: Float) -> Ragg
             items, children, length = one.values, one.children, one.lengths[0]
         else:
             is_empty = hasattr(values, "shape") and values.shape == (0,)
-            items = pack(type_.item, [] if is_empty else values, dtype)
+            items = pack_plainly(type_.item, [] if is_empty else values, dtype)
             length = size(items)
             _check_tree(children, length)
         stores.append(items)
@@ -131,7 +156,7 @@ def _pack_listed(type_: Seq | Tree, examples: list[Value], dtype: Float) -> Ragg
         lengths.append(length)
     slots = np.array([size(store) for store in stores], np.int32)
     filled = [store for store, slot in zip(stores, slots, strict=True) if slot]
-    values = joined(filled) if filled else pack(type_.item, [], dtype)
+    values = joined(filled) if filled else pack_plainly(type_.item, [], dtype)
     children = _xp(links).concatenate(links) if isinstance(type_, Tree) else None
     starts = (np.cumsum(slots) - slots).astype(np.int32)
     longest = int(slots.max(initial=0))
@@ -163,7 +188,7 @@ def _pack_stacked(type_: Seq | Tree, examples: Value, dtype: Float) -> Ragged:
     if children is not None and not is_traced((children, lengths)):
         for start, length in zip(starts, lengths, strict=True):
             _check_tree(children[start : start + length], length)
-    items = pack(type_.item, values, dtype)
+    items = pack_plainly(type_.item, values, dtype)
     return _ragged(items, children, starts, lengths.astype(np.int32), capacity)
 
 
@@ -190,6 +215,32 @@ def joined(stores: list[Store]) -> Store:
         joined([store.lengths for store in stores]),
         max(store.longest for store in stores),
     )
+
+
+def check_finite(store: Store, what: str) -> None:
+    if found := _first_not_finite(store):
+        raise GlassfoldError(
+            f"The {what} hold NaN or an infinite value in example {found[0]}{found[1]}, counting "
+            "from 0. Drop such examples, or fill in their values."
+        )
+
+
+def _first_not_finite(store: Store) -> tuple[int, str] | None:
+    """The row, and the place within it."""
+    if isinstance(store, tuple):
+        each = enumerate(map(_first_not_finite, store))
+        return min(
+            ((found[0], f", part {i}{found[1]}") for i, found in each if found), default=None
+        )
+    if isinstance(store, Ragged):
+        if not (found := _first_not_finite(store.values)):
+            return None
+        row = int(np.searchsorted(store.starts, found[0], "right")) - 1
+        return row, f", position {found[0] - store.starts[row]}{found[1]}"
+    if np.isfinite([np.min(store, initial=0), np.max(store, initial=0)]).all():
+        return None
+    row, *entry = map(int, np.unravel_index(np.argmin(np.isfinite(store)), store.shape))
+    return row, f", entry {entry}" * bool(entry)
 
 
 def _check_tree(children: Any, nodes: int) -> None:

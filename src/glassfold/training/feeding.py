@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, final
 import jax
 import numpy as np
 
-from glassfold.core.batching import bucket, loosened, power_of_two, resized, spans
-from glassfold.core.packing import Ragged, Store, joined, pack, size
+from glassfold.core.batching import bucket, giants_apart, loosened, power_of_two, resized, spans
+from glassfold.core.packing import Ragged, Store, check_finite, joined, pack, size
 from glassfold.core.term import Network
 from glassfold.core.types import map_atoms
 from glassfold.core.values import Value
@@ -27,18 +27,16 @@ class Lesson(NamedTuple):
 
 
 def _packed(role: str, net: Network, method: Method, xs: Value, ys: Value) -> Store:
-    data = pack(net.dom, xs, method.dtype), method.objective.targets(net.cod, ys, method.dtype)
+    data = (
+        pack(net.dom, xs, method.dtype),
+        method.objective.targets(net.cod, ys, method.dtype, role),
+    )
     inputs, targets = map(size, data)
     if inputs != targets or not inputs:
         raise GlassfoldError(
             f"The {role} data has {counted(inputs, 'input')} and {counted(targets, 'target')}."
         )
-    for name, store in zip(("inputs", "targets"), data, strict=True):
-        ends = [f(leaf, initial=0) for leaf in jax.tree.leaves(store) for f in (np.min, np.max)]
-        if not np.isfinite(ends).all():
-            raise GlassfoldError(
-                f"The {role} {name} hold NaN or infinite values. Drop or fill them first."
-            )
+    check_finite(data[0], f"{role} inputs")
     return jax.tree.map(np.asarray, data)
 
 
@@ -58,20 +56,23 @@ class Held:
     ) -> None:
         data = _packed(role, net, method, *examples)
         self.spans, self.data = spans(data), method.devices.everywhere(data)
-        self.batch_size = min(batch_size, len(self.spans))
-        self.edges = capacities(self.spans, passes, buckets)
-        self.steps: int | None = math.ceil(len(self.spans) / self.batch_size)
+        self.groups = [
+            (rows, width, capacities(self.spans[rows], passes, buckets))
+            for rows, width in giants_apart(self.spans, min(batch_size, len(self.spans)))
+        ]
+        self.steps: int | None = sum(math.ceil(len(rows) / width) for rows, width, _ in self.groups)
 
     def fingerprint(self) -> str:
         return digest(self.data)
 
     def lessons(self, random: np.random.Generator | None, is_ordered: bool) -> Iterator[Lesson]:
         """Shuffled by `random`; or else in their order if that matters, or by length."""
-        given = self.spans, self.batch_size, self.edges
-        if random is not None:
-            yield Lesson(self.data, shuffled(*given, random))
-        else:
-            yield Lesson(self.data, (in_order if is_ordered else by_length)(*given))
+        unshuffled = in_order if is_ordered else by_length
+        for rows, width, edges in self.groups:
+            given = self.spans[rows], width, edges
+            plan = unshuffled(*given) if random is None else shuffled(*given, random)
+            batches = np.where(plan.batches < 0, plan.batches, rows[plan.batches])
+            yield Lesson(self.data, replace(plan, batches=batches))
 
 
 @final

@@ -94,7 +94,7 @@ def fit(
     batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
     if buckets is not None and whole_number("buckets", buckets) and ys is None:
         raise GlassfoldError("buckets is for data in memory. A source has its own.")
-    objective, dtype = objective_for(loss), precision_of(check_network(net))
+    dtype, objective = precision_of(check_network(net)), objective_for(loss, net.cod)
     _check_options(net, objective, optimizer, validation, patience, average)
     if (radius is None and proof_weight is not None) or (resume and checkpoint is None):
         raise GlassfoldError("proof_weight needs a radius, and resume needs a checkpoint.")

@@ -1,5 +1,7 @@
 """What `gf.fit` minimises: a loss on each example, step or node, averaged over the real ones."""
 
+import functools
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, final
@@ -9,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from glassfold.core.losses import check_labels, squeezed, surprise
-from glassfold.core.packing import Ragged, Store, pack
+from glassfold.core.losses import check_labels, cross_entropy, squared_error, squeezed, surprise
+from glassfold.core.packing import Ragged, Store, check_finite, pack_plainly
 from glassfold.core.precision import Float
 from glassfold.core.types import Array, Numbers, Seq, Tree, Type, atoms, has_fixed_size, map_atoms
 from glassfold.core.values import (
@@ -41,7 +43,13 @@ def _check_flags(targets: Any, shape: tuple[int, ...], inside: bool) -> None:
 
 
 def _check_classes(targets: Any, shape: tuple[int, ...], inside: bool) -> None:
-    check_labels(targets, (len(targets), *shape) if shape else (), unlabelled=inside)
+    try:
+        check_labels(targets, (len(targets), *shape) if shape else (), unlabelled=inside)
+    except GlassfoldError as error:
+        raise GlassfoldError(
+            f'{error} The default loss, "cross_entropy", is for choosing one class. Use '
+            'loss="mse" for quantities, or loss="binary_cross_entropy" for a yes or no per output.'
+        ) from None
 
 
 def _like(y: jax.Array, target: jax.Array) -> jax.Array:
@@ -54,20 +62,41 @@ class Objective:
     each: Callable[[Value, Value], Any]  # the loss of one output, given its target
     check: Callable[[Any, tuple[int, ...], bool], None] | None = None  # None for a user's own
     skips_unlabelled: bool = False
+    classes: int | None = None  # how many, if a user's own loss reads its target as a class
 
-    def targets(self, cod: Type, ys: Value, dtype: Float) -> Store:
+    def targets(self, cod: Type, ys: Value, dtype: Float, role: str) -> Store:
         """The targets, packed and checked against the network's output type."""
         ys = jax.tree.map(_without_children, ys, is_leaf=lambda y: isinstance(y, TreeValue))
-        if self.check is None and has_fixed_size(cod):
-            return pack(map_atoms(lambda _: Numbers(), ys), ys, dtype)
-        store = pack(_target_type(cod), ys, dtype)
-        self._check(cod, store, inside=False)
+        is_free = self.check is None and has_fixed_size(cod)
+        if not is_free and isinstance(cod, tuple) and not isinstance(ys, tuple | list):
+            raise GlassfoldError(
+                f"The network gives {len(cod)} outputs, {cod}, and this loss needs {role} targets "
+                "for each. Give them as a tuple, or give a loss function (outputs, target)."
+            )
+        type_ = map_atoms(lambda _: Numbers(), ys) if is_free else _target_type(cod)
+        store = pack_plainly(type_, ys, dtype)
+        check_finite(store, f"{role} targets")
+        if not is_free:
+            self._check(cod, store, inside=False)
+        if self.classes and (labels := _labels(store)) is not None:
+            # A loss that gives nothing for a negative label of its own, such as −100, means it.
+            own = [
+                t for t in np.unique(labels[labels < -1]) if not _tried(self.each, self.classes, t)
+            ]
+            labels = np.where(np.isin(labels, own), -1, labels).ravel()
+            check_labels(labels, (len(labels), self.classes), unlabelled=True)
         return store
 
     def _check(self, cod: Type, store: Store, inside: bool) -> None:
         if isinstance(cod, tuple):
-            for part, targets in zip(cod, store, strict=True):
-                self._check(part, targets, inside)
+            for i, (part, targets) in enumerate(zip(cod, store, strict=True)):
+                try:
+                    self._check(part, targets, inside)
+                except GlassfoldError as error:
+                    raise GlassfoldError(
+                        f"In output {i} of {cod}: {error} A named loss applies to every output; "
+                        "to treat them apart, give a loss function (outputs, targets)."
+                    ) from None
         elif isinstance(store, Ragged) and isinstance(cod, Seq | Tree):
             self._check(cod.item, store.values, inside=True)
         elif self.check is not None and len(store):
@@ -84,6 +113,9 @@ class Objective:
             parts = [self.mean(*pair, live) for pair in zip(y, target, strict=True)]
             means, counts, agree = zip(*parts, strict=True)
             return sum(means), counts[0], jnp.stack(agree).all()
+        if self.classes and _labels(target) is not None:
+            is_labelled = target.ravel() >= 0
+            live, target = is_labelled if live is None else live & is_labelled, target.clip(0)
         losses = jax.vmap(self.each)(y, target)
         if losses.size != len(losses):
             raise GlassfoldError("A loss function gives one number for an output and its target.")
@@ -104,6 +136,13 @@ class Objective:
         )
         mean, count, agree = self.mean(ys, targets, None if real is None else real.ravel())
         return mean, count, agree & ~select(live, lengths_of(y) != lengths_of(target)).any()
+
+
+def _labels(targets: Store) -> Any:
+    """The targets' array, if each of them is one number."""
+    if isinstance(targets, Ragged):
+        return _labels(targets.values)
+    return targets if hasattr(targets, "shape") and not squeezed(targets.shape[1:]) else None
 
 
 def _without_children(y: Any) -> Any:
@@ -130,11 +169,42 @@ OBJECTIVES = {
 }
 
 
-def objective_for(loss: Any) -> Objective:
-    if isinstance(loss, Objective):
-        return loss
-    if hasattr(loss, "erosion"):
+def objective_for(loss: Any, cod: Type) -> Objective:
+    if hasattr(loss, "erosion") or loss is cross_entropy or loss is squared_error:
+        name = getattr(loss, "__name__", "mse")
         raise GlassfoldError(
-            "A gf.Loss holds one target. Give gf.fit a loss's name, or a function (output, target)."
+            f"A loss such as gf.cross_entropy(label) holds one target, but gf.fit has many. Give "
+            f'it a name, as in loss="{name}", or a function (output, target).'
         )
-    return Objective(loss) if callable(loss) else choose("loss", loss, OBJECTIVES)
+    if not callable(loss):
+        return choose("loss", loss, OBJECTIVES)
+    try:
+        inspect.signature(loss).bind("output", "target")
+    except TypeError as error:
+        raise GlassfoldError(f"loss must be a function (output, target): {error}.") from None
+    except ValueError:  # it does not show its signature
+        pass
+    # A new function is traced anew, and so reads what its variables hold at this call.
+    return Objective(functools.partial(loss), classes=_classes_read_by(loss, cod))
+
+
+def _classes_read_by(loss: Callable[[Value, Value], Any], cod: Type) -> int | None:
+    """A loss that picks an output by its target cannot tell apart the targets past the last, and
+    takes −1 for the last or for none. One that reads a count or a sign does otherwise."""
+    while isinstance(cod, Seq | Tree):
+        cod = cod.item
+    if not isinstance(cod, Array) or len(cod.shape) != 1 or (count := cod.size) < 2:
+        return None
+    try:
+        before, first, last, past, further = (
+            _tried(loss, count, target) for target in (-1, 0, count - 1, count, count + 1)
+        )
+    except Exception:  # it takes another kind of target; training will show any fault of its own
+        return None
+    return count if past == further and first != last and before in (last, past, 0) else None
+
+
+def _tried(loss: Callable[[Value, Value], Any], outputs: int, target: float) -> float:
+    """The loss of a made-up output, with NaN as infinity so that it can be compared."""
+    value = float(jnp.reshape(loss(jnp.linspace(0.2, 0.9, outputs), jnp.int32(target)), ()))
+    return np.inf if np.isnan(value) else value
