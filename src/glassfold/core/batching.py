@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from glassfold.core.types import atoms, map_atoms
 from glassfold.core.values import Padded, TreeValue, Value, is_traced, select
 
 SHORTEST_BUCKET, _LONG = 8, 256
+_FEW_PLACES = 2**16  # in a padded batch: too few for their memory to matter
 
 
 def power_of_two(least: int) -> int:
@@ -32,6 +34,17 @@ def spans(store: Store) -> NDArray[Any]:
     varying = [part.lengths for part in atoms(store) if isinstance(part, Ragged) and not part.even]
     spans: NDArray[Any] = np.max([np.zeros(size(store), np.int32), *varying], axis=0)
     return spans
+
+
+def giants_apart(lengths: NDArray[Any], width: int) -> list[tuple[NDArray[np.int32], int]]:
+    """Groups of examples, each with the size of its batches.
+
+    A giant goes alone: a batch padded to its length would be several times all the data.
+    """
+    is_giant = lengths > max(_FEW_PLACES, 4 * lengths.sum(dtype=np.int64)) / width
+    rows = np.arange(len(lengths), dtype=np.int32)
+    groups = [(rows[~is_giant], width), (rows[is_giant], 1)]
+    return [(rows, width) for rows, width in groups if len(rows)]
 
 
 def loosened(store: Store) -> Store:
@@ -77,16 +90,17 @@ def batches(
 ) -> Iterator[tuple[NDArray[Any], NDArray[Any], Callable[[Store, Any], Value]]]:
     """The examples by length, in batches of few shapes: their positions, those positions repeated
     to fill the batch, and a function that takes rows from any such store at the batch's shape."""
-    prepared = loosened if loosen else lambda store: store
-    lengths = np.resize(spans(prepared(store)), count)
-    order, width = (
-        np.argsort(lengths, kind="stable").astype(np.int32),
-        min(most, power_of_two(count)),
-    )
-    for start in range(0, count, width):
-        rows = order[start : start + width]
-        reach = bucket(lengths[rows].max())
-        yield rows, np.resize(rows, width), lambda s, at, reach=reach: take(prepared(s), at, reach)  # type: ignore[misc]
+    lengths = np.resize(spans(loosened(store) if loosen else store), count)
+
+    def pick(store: Store, rows: Any, reach: int) -> Value:
+        return take(loosened(store) if loosen else store, rows, reach)
+
+    for group, width in giants_apart(lengths, min(most, power_of_two(count))):
+        order = group[np.argsort(lengths[group], kind="stable")]
+        for start in range(0, len(order), width):
+            rows = order[start : start + width]
+            reach = bucket(lengths[rows].max())
+            yield rows, np.resize(rows, width), partial(pick, reach=reach)
 
 
 def chunks(
