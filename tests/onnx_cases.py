@@ -1,6 +1,7 @@
 """The ONNX package's own node test cases, run through the importer. As a script, it counts them."""
 
 import collections
+import functools
 import tempfile
 import warnings
 from pathlib import Path
@@ -13,7 +14,10 @@ from onnx.backend.test.case.node import collect_testcases
 import glassfold as gf
 from glassfold.formats.onnx.evaluation import OPERATORS
 
+PASSING = set((Path(__file__).parent / "released" / "onnx-cases.txt").read_text().split())
 
+
+@functools.cache
 def single_node_cases():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -56,11 +60,14 @@ def outcome(case, path):
     return "passed"
 
 
-def outcomes():
+def outcomes(were_passing=None):
+    """Of every case; or only of those that passed, or did not, when they were recorded."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "case.onnx"
         return [
-            (c.model.graph.node[0].op_type, c.name, outcome(c, path)) for c in single_node_cases()
+            (c.model.graph.node[0].op_type, c.name, outcome(c, path))
+            for c in single_node_cases()
+            if were_passing in (None, c.name in PASSING)
         ]
 
 

@@ -1,7 +1,7 @@
 import re
 from pathlib import Path
 
-from onnx_cases import OPERATORS, outcomes
+from onnx_cases import OPERATORS, PASSING, outcomes, single_node_cases
 
 # Why a case may be refused: its types, an attribute, or one of a few forms that the docs list.
 REASONS = (
@@ -11,11 +11,11 @@ REASONS = (
 
 
 def test_each_node_case_passes_or_is_refused_for_a_stated_reason():
-    found = outcomes()
+    found = outcomes(were_passing=False)  # test_released.py runs the others
     assert [f for f in found if f[2] != "passed" and not re.search(REASONS, f[2])] == []
-    assert set(OPERATORS) - {kind for kind, _, r in found if r == "passed"} <= {
-        "Cast"
-    }  # they all convert
+    passed = PASSING | {name for _, name, result in found if result == "passed"}
+    tried = {c.model.graph.node[0].op_type for c in single_node_cases() if c.name in passed}
+    assert set(OPERATORS) - tried <= {"Cast"}  # its cases all convert
 
 
 def test_the_docs_list_exactly_the_supported_operators():

@@ -1,33 +1,53 @@
-"""What has been released keeps working: its model files, names, signatures, flags and JSON keys.
+"""What has been released keeps working: files, pickles, names, signatures, flags and JSON keys.
 
-`python tests/test_released.py` adds what is new to `tests/released`. It never changes a model.
+`python tests/test_released.py` adds what is new to `tests/released`, and changes nothing there.
 """
 
+import dataclasses
 import inspect
 import json
+import pickle
+import typing
 from pathlib import Path
 
-import pandas as pd
+import onnx_cases
 import pytest
-import tiny_models
+import releasing
+import safetensors
 import typer
-from PIL import Image
+from releasing import PYTHON, answers_of, data_for, output_of, relevance_in, said_by
 from samples import notes
 
 import glassfold as gf
 import glassfold.sklearn
 from glassfold.cli import app
-from glassfold.formats.model_file import FORMAT
+from glassfold.core.recursion import nodes
+from glassfold.formats import terms
+from glassfold.formats.migrations import FORMAT, migrated
+from glassfold.tasks import registry
 
 RELEASED = Path(__file__).parent / "released"
-MODELS = sorted(RELEASED.glob("format-*/*.gf"))
+MODELS = sorted([*RELEASED.glob("format-*/*.gf"), *RELEASED.glob("format-*/options/*.gf")])
+NETWORKS = sorted(RELEASED.glob("format-*/networks/*.gf"))
+ESTIMATORS = sorted(
+    path
+    for path in RELEASED.glob("format-*/estimators/*.pickle")
+    if "python" not in path.stem or path.stem.endswith(PYTHON)
+)
+RECORDS = terms.RECORDS | registry.RECORDS
 
 
-def data_for(model):
-    (data,) = (
-        path for path in model.parent.glob(f"{model.stem}.*") if path.suffix not in (".gf", ".json")
-    )
-    return data
+def each(paths):
+    return pytest.mark.parametrize("path", paths, ids=lambda p: p.relative_to(RELEASED).as_posix())
+
+
+def recorded(path):
+    return json.loads(path.with_suffix(".json").read_text())
+
+
+def document_in(path):
+    with safetensors.safe_open(path, "np") as file:
+        return json.loads(file.metadata()["glassfold"])
 
 
 def assert_holds(found, expected):
@@ -44,26 +64,62 @@ def assert_holds(found, expected):
         )
 
 
-@pytest.mark.parametrize("path", MODELS, ids=lambda path: f"{path.parent.name}-{path.stem}")
+@each(MODELS)
 def test_a_saved_model_opens_whole_and_predicts_what_it_did(path):
-    assert_holds(said_by(path), json.loads(path.with_suffix(".json").read_text()))
+    expected = recorded(path)
+    assert_holds(said_by(path) | {"lrp": "lrp" in expected and relevance_in(path)}, expected)
 
 
-def said_by(path):
-    model = gf.Model.load(path)
-    with notes():
-        predicted = model.predict(data_for(path)).to_dict()
-    kept = {
-        "evaluation": model.evaluation.to_dict(),
-        "notes": model.notes,
-        "history": model.history[-1],
-    }
-    return {"predict": predicted, "weights": model.net.weight_count, **kept}
+@each(MODELS)
+def test_a_model_that_is_saved_again_loses_nothing(path, tmp_path):
+    model, old = gf.Model.load(path), document_in(path)
+    model.save(tmp_path / "again.gf")
+    expected = migrated([old["model"], old["networks"]], old["format"], model.task)
+    new = document_in(tmp_path / "again.gf")
+    assert_holds([new["model"], new["networks"]], expected)
 
 
-def test_this_format_has_a_model_of_each_task():
-    own = {path.stem for path in MODELS if path.parent.name == f"format-{FORMAT}"}
-    assert own == set(tiny_models.TASKS)
+@each(NETWORKS)
+def test_a_saved_network_and_its_pickle_give_what_they_did(path):
+    net, expected = gf.load(path), recorded(path)
+    assert_holds(output_of(net, expected["input"]), expected["output"])
+    unpickled = pickle.loads(path.with_suffix(".pickle").read_bytes())
+    assert unpickled.astype("float32") == net.astype("float32")
+    assert_holds(output_of(unpickled, expected["input"]), expected["output"])
+
+
+@each(ESTIMATORS)
+def test_a_pickled_estimator_predicts_what_it_did(path):
+    estimator = pickle.loads(path.read_bytes())
+    assert_holds(answers_of(estimator), recorded(path))
+    assert answers_of(pickle.loads(pickle.dumps(estimator))) == answers_of(estimator)
+
+
+def test_every_kind_of_node_is_in_a_released_network():
+    found = {node.kind for path in NETWORKS for _, node in nodes(gf.load(path))}
+    assert set(terms.NODES) - found == set(), "add it to networks() in releasing.py"
+
+
+def tags_in(value):
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else []
+    return {value.get("is") if isinstance(value, dict) else None}.union(*map(tags_in, parts))
+
+
+def test_this_format_has_a_model_with_each_task_and_each_record():
+    own = [document for document in map(document_in, MODELS) if document["format"] == FORMAT]
+    assert set(registry.RECORDS) - tags_in(own) == set(), "add it to trainings() in releasing.py"
+
+
+def test_every_option_of_training_is_in_a_released_model(tmp_path):
+    used = {option for *_, options in releasing.trainings(tmp_path) for option in options}
+    of_the_run_only = {"data", "epochs", "checkpoint", "resume", "progress"}
+    assert set(inspect.signature(gf.train).parameters) - used == of_the_run_only
+
+
+def test_each_onnx_case_that_passed_still_passes():
+    found = onnx_cases.outcomes(were_passing=True)
+    assert [name for _, name, result in found if result != "passed"] == []
+    assert len(found) >= 0.9 * len(onnx_cases.PASSING)  # another onnx has slightly other cases
 
 
 def described(name, function):
@@ -77,6 +133,30 @@ def described(name, function):
         place = "keyword" if p.kind is p.KEYWORD_ONLY else position
         default = repr(p.default) if isinstance(p.default, int | float | str | None) else "…"
         yield f"{name}({place}: {p.name}{'' if p.default is p.empty else '=' + default})"
+
+
+def members(name, kind):
+    """The fields, properties and methods that glassfold gives a class."""
+    for own in (base for base in kind.__mro__ if base.__module__.startswith("glassfold")):
+        for key in sorted({*vars(own), *inspect.get_annotations(own)}):
+            if not key.startswith("_") and not key.endswith("_request"):  # scikit-learn's own
+                is_method = inspect.isroutine(member := getattr(kind, key, None))
+                yield from described(f"{name}.{key}", member) if is_method else [f"{name}.{key}"]
+
+
+def returned(function):
+    kind = typing.get_type_hints(function)["return"]
+    return typing.get_args(kind)[0] if typing.get_origin(kind) is list else kind
+
+
+def result_classes():
+    """By the call that gives each, since their own names are private."""
+    calls = ["check_explanations", "decode", "draw", "explain", "fit", "verify"]
+    found = {f"gf.{name}()": returned(getattr(gf, name)) for name in calls}
+    for name in ["evaluate", "explain", "predict", "verify"]:
+        found[f"gf.Model.{name}()"] = returned(getattr(gf.Model, name))
+    found["gf.decode().best"] = returned(found["gf.decode()"].best.fget)
+    return found | {"gf.inspect()[]": returned(returned(gf.inspect).__getitem__)}
 
 
 def surface():
@@ -93,11 +173,12 @@ def surface():
             if is_made_by_hand and not isinstance(value, gf.Architecture)
             else [name]
         )
-        for key, member in inspect.getmembers(value) if isinstance(value, type) else ():
-            if not key.startswith("_") and getattr(member, "__module__", "").startswith(
-                "glassfold"
-            ):
-                yield from described(f"{name}.{key}", member)
+        yield from members(name, value) if isinstance(value, type) else ()
+    for name, kind in result_classes().items():
+        yield from members(name, kind)
+    for tag, kind in RECORDS.items():  # a default is what an older file means
+        defaults = (f for f in dataclasses.fields(kind) if f.default is not dataclasses.MISSING)
+        yield from (f"file: {tag}.{field.name}={field.default!r}" for field in defaults)
     for name, command in typer.main.get_command(app).commands.items():
         yield from (
             f"glassfold {name} {word}"
@@ -117,34 +198,19 @@ def surface():
     )
 
 
+def pinned():
+    files = RELEASED.glob("surface*.txt")
+    return {line for file in files for line in file.read_text(encoding="utf-8").splitlines()}
+
+
 def test_the_public_surface_is_as_pinned():
-    pinned, found = (
-        set((RELEASED / "surface.txt").read_text(encoding="utf-8").splitlines()),
-        set(surface()),
-    )
-    assert sorted(pinned - found) == [], "this would break programs"
-    assert sorted(found - pinned) == [], "this is a new promise: pin it, or make it private"
-
-
-def add_model(task, path):
-    model, data = tiny_models.model_and_data(task)
-    model.save(path)
-    if isinstance(data, pd.DataFrame):
-        data[:20].to_csv(path.with_suffix(".csv"), index=False)
-    elif task == "image":
-        Image.open(min(Path(data).glob("*/0.png"))).save(path.with_suffix(".png"))
-    else:
-        lines = (line if isinstance(line, str) else "\t".join(line) for line in data[:5])
-        path.with_suffix(".txt").write_text("\n".join(lines) + "\n")
-    path.with_suffix(".json").write_text(json.dumps(said_by(path)) + "\n")
+    found = set(surface())
+    assert sorted(pinned() - found) == [], "this would break programs"
+    assert sorted(found - pinned()) == [], "this is a new promise: pin it, or make it private"
 
 
 if __name__ == "__main__":
-    (folder := RELEASED / f"format-{FORMAT}").mkdir(exist_ok=True)
-    for task in tiny_models.TASKS:
-        if not (folder / f"{task}.gf").exists():
-            add_model(task, folder / f"{task}.gf")
-    with (RELEASED / "surface.txt").open("a+", encoding="utf-8") as file:
-        file.seek(0)
-        pinned = set(file.read().splitlines())
-        file.writelines(f"{line}\n" for line in dict.fromkeys(surface()) if line not in pinned)
+    releasing.write(RELEASED / f"format-{FORMAT}")
+    known = pinned()
+    with (RELEASED / f"surface-{FORMAT}.txt").open("a", encoding="utf-8") as file:
+        file.writelines(f"{line}\n" for line in dict.fromkeys(surface()) if line not in known)

@@ -1,7 +1,12 @@
 """Neural networks as typed terms of folds, unfolds and maps, for models that must be justified."""
 
 import importlib as _importlib
+import sys as _sys
 import typing as _typing
+
+from glassfold._old_pickles import OldModules as _OldModules
+
+_sys.meta_path.insert(0, _OldModules())
 
 if _typing.TYPE_CHECKING:
     from glassfold._public import *  # noqa: F403
@@ -10,6 +15,8 @@ else:
     def __getattr__(name: str) -> object:
         if name == "__version__":
             return _importlib.import_module("importlib.metadata").version("glassfold")
+        if name in ("_find", "_unpickle"):  # pickles call these, so they are here for good
+            return getattr(_importlib.import_module("glassfold._public").pickles, name)
         if name.startswith("_") and name != "__all__":
             raise AttributeError(f"module 'glassfold' has no attribute {name!r}")
         public = _importlib.import_module("glassfold._public")

@@ -17,6 +17,7 @@ from glassfold.decoding.dist import Dist
 from glassfold.decoding.parts import alignment, log_probability
 from glassfold.drawing.diagram import draw
 from glassfold.errors import GlassfoldError, GlassfoldWarning
+from glassfold.formats import pickles as pickles
 from glassfold.formats.model_file import load, save
 from glassfold.formats.onnx import from_onnx, to_onnx
 from glassfold.layers.activations import activation, relu, sigmoid, softmax, tanh

@@ -17,6 +17,7 @@ from glassfold.core.primitives.affine import Rescale
 from glassfold.core.term import Architecture, Network, Term
 from glassfold.core.types import Array
 from glassfold.core.values import Fixed
+from glassfold.formats import pickles as pickles  # importing it settles how `net_` is pickled
 from glassfold.layers.dense import dense
 from glassfold.tasks.features import moments
 from glassfold.tasks.networks import chosen_network

@@ -107,6 +107,7 @@ class Named(Network):
     kind = "named"
     name: str = eqx.field(static=True)
     body: Network
+    is_preprocessing: bool = eqx.field(static=True, default=False)  # it only changes units
 
     @property
     def dom(self) -> Type:

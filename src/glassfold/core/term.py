@@ -5,7 +5,7 @@ the meanings are themselves written in terms of these two classes.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import MISSING, dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, final, overload
 
 import equinox as eqx
@@ -70,6 +70,10 @@ class Site:
         return GlassfoldError("\n".join(lines).rstrip())
 
 
+class _NotBuilt(GlassfoldError, AttributeError):
+    """An AttributeError too, so that `hasattr` still answers."""
+
+
 @final
 @dataclass(frozen=True, eq=False, repr=False)
 class Architecture:
@@ -120,13 +124,18 @@ class Architecture:
     def __lshift__(self, loss: object) -> "Loss":
         raise GlassfoldError("A loss is pulled back through a network: call .init first.")
 
+    if not TYPE_CHECKING:  # or the type checker would take any name for an attribute
+
+        def __getattr__(self, name: str) -> Any:
+            if name.startswith("_") or not (hasattr(Network, name) or name in ("dom", "cod")):
+                return object.__getattribute__(self, name)
+            raise _NotBuilt(
+                f"{self.name} is an architecture, and has no .{name} until it is a network: "
+                "call net = architecture.init(input_type) first."
+            )
+
     def __repr__(self) -> str:
         return f"<Architecture {self.name}>"
-
-    def __reduce__(self) -> Any:
-        from glassfold.core.pickling import reduced
-
-        return reduced(self)
 
     def __deepcopy__(self, _: Any) -> Self:
         return self
@@ -262,6 +271,9 @@ class Network(eqx.Module):
     def __hash__(self) -> int:
         return hash(jax.tree.structure(self))
 
+    def __setstate__(self, state: Mapping[str, object]) -> None:
+        restore_fields(self, state)
+
     def __repr__(self) -> str:
         precision = ", float64" if widest(self) == DOUBLE else ""
         return f"<Network {self.label}: {self.dom} -> {self.cod}{precision}>"
@@ -275,6 +287,12 @@ class Network(eqx.Module):
         from glassfold.drawing.diagram import draw
 
         return draw(self).svg
+
+
+def restore_fields(record: Any, pickled: Mapping[str, object]) -> None:
+    """A field that was added after the pickle was written takes its default."""
+    defaults = {each.name: each.default for each in fields(record) if each.default is not MISSING}
+    vars(record).update({**defaults, **pickled})
 
 
 def check_term(candidate: object) -> Term:

@@ -14,10 +14,10 @@ from glassfold.core.term import Network
 from glassfold.core.types import Mismatch
 from glassfold.errors import GlassfoldError
 from glassfold.files import PathLike, read_bytes, write_atomically
+from glassfold.formats.migrations import FORMAT, migrated
 from glassfold.formats.sizes import check_size
 from glassfold.formats.terms import Tensors, decode, encode
 
-FORMAT = 1
 MAIN = "net"
 T = TypeVar("T")
 
@@ -68,6 +68,8 @@ def read(path: PathLike, interpret: Callable[[Contents], T]) -> T:
         if document["format"] <= FORMAT:  # a later format may have another kind of checksum
             if document.pop("checksum") != _checksum(document, tensors):
                 raise ValueError("its checksum does not match")
+            task = document["model"] and document["model"]["task"]["is"]
+            document = migrated(document, document["format"], task)
             networks = {name: decode(term, tensors) for name, term in document["networks"].items()}
             if not all(isinstance(net, Network) for net in networks.values()):
                 raise ValueError("a network is missing")

@@ -25,14 +25,14 @@ NODES: dict[str, type[Network]] = {
     if isinstance(node, type) and issubclass(node, Network) and "kind" in vars(node)
     if node is not nonlinear.Custom
 }
-_RECORDS: dict[str, Any] = {
+RECORDS: dict[str, Any] = {
     **NODES,
     "Token": Token,
     "Seq": Seq,
     "Tree": Tree,
     "Sliding": windows.Sliding,
 }
-_TAGS = {record: tag for tag, record in _RECORDS.items()}
+_TAGS = {record: tag for tag, record in RECORDS.items()}
 
 
 def encode(net: Network, name: str, tensors: Tensors) -> Any:
@@ -71,10 +71,10 @@ def decode(value: Any, tensors: Tensors) -> Any:
             array = tensors[parts["tensor"]]
             return as_weights(array, check_float(array.dtype))
         case tag:
-            for field in fields(_RECORDS[tag]):
+            for field in fields(RECORDS[tag]):
                 if field.name in parts and not _fits(parts[field.name], field.type):
                     raise ValueError(f"the {field.name} of a {tag} is of the wrong kind")
-            return _RECORDS[tag](**parts)
+            return RECORDS[tag](**parts)
 
 
 def _fits(value: Any, annotation: Any) -> bool:

@@ -11,6 +11,7 @@ from glassfold.core.wiring import graph, record
 from glassfold.layers.dense import dense
 from glassfold.layers.schemes import unfold
 from glassfold.layers.shapes import as_sequence, concat, reshape
+from glassfold.tasks.features import preprocessing
 from glassfold.tasks.networks import Maker, sequence_readers
 
 UNITS = 16
@@ -27,7 +28,7 @@ def standardised(mean: Any, spread: Any) -> Architecture:
     def standardise(window: Any) -> Any:
         return (window - mean) / spread
 
-    return graph(standardise)
+    return preprocessing(graph(standardise))
 
 
 def candidates(head: Architecture, mean: Any, spread: Any, moves: Any) -> dict[str, Architecture]:

@@ -20,7 +20,7 @@ from glassfold.layers.dense import dense, dropout
 from glassfold.layers.shapes import flatten
 from glassfold.tasks import baselines, outputs
 from glassfold.tasks.base import Examples, Options, Setup, Task
-from glassfold.tasks.features import moments
+from glassfold.tasks.features import moments, preprocessing
 from glassfold.tasks.networks import chosen_network
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.recipe import Recipe
@@ -100,7 +100,7 @@ class ImageTask(Task):
             return (pixels - mean) / spread
 
         dom = Array(*task.shape)
-        net = (graph(standardise) >> head).init(dom, seed=options.seed)
+        net = (preprocessing(graph(standardise)) >> head).init(dom, seed=options.seed)
         rivals = baselines.trivial(target, dom, train.ys)
         rivals |= baselines.linear(target, flatten().init(dom), train, validation)
         return Setup(
@@ -134,7 +134,6 @@ class ImageTask(Task):
             f"a blank picture in the median shade of the training pictures ({shade})",
             np.broadcast_to(self.blank, (1, *self.shape)),
             Pixels(pixels.mean(0), has_values=False),
-            preprocessing="standardise",
         )
 
     def leeway(self, variation: Variation) -> Leeway:

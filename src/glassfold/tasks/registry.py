@@ -11,6 +11,7 @@ from glassfold.data.series import Clock
 from glassfold.data.targets import Classes, Quantity
 from glassfold.data.words import Vocabulary
 from glassfold.errors import GlassfoldError, choose
+from glassfold.formats.pickles import pickle_by_tag
 from glassfold.tasks.base import Options, Task
 from glassfold.tasks.forecast import ForecastTask, Reading
 from glassfold.tasks.image import ImageTask
@@ -18,9 +19,7 @@ from glassfold.tasks.table import TableTask
 from glassfold.tasks.text import TextTask
 from glassfold.tasks.translation import TranslationTask
 from glassfold.tasks.tree import TreeTask
-from glassfold.tasks.variation import (
-    Variation,
-)
+from glassfold.tasks.variation import Variation
 
 TASKS: dict[str, type[Task]] = {
     task.name: task
@@ -28,7 +27,7 @@ TASKS: dict[str, type[Task]] = {
 }
 _COMMON_OPTIONS = ("test", "net", "seed", "progress", "variation")
 # A record's tag in the model file. The tags and the records' fields are part of its format.
-_RECORDS: dict[str, Any] = {
+RECORDS: dict[str, Any] = {
     **TASKS,
     "classes": Classes,
     "quantity": Quantity,
@@ -42,7 +41,8 @@ _RECORDS: dict[str, Any] = {
     "language": Language,
     "variation": Variation,
 }
-_TAGS = {record: tag for tag, record in _RECORDS.items()}
+_TAGS = {record: tag for tag, record in RECORDS.items()}
+pickle_by_tag(RECORDS)
 
 
 def task_for(name: str | None, data: Any, options: Options) -> type[Task]:
@@ -68,5 +68,5 @@ def to_json(value: Any) -> Any:
 def from_json(value: Any) -> Any:
     if isinstance(value, dict):
         parts = {key: from_json(part) for key, part in value.items() if key != "is"}
-        return _RECORDS[value["is"]](**parts)
+        return RECORDS[value["is"]](**parts)
     return tuple(map(from_json, value)) if isinstance(value, list) else value

@@ -34,8 +34,9 @@ _COMMON: dict[str, Any] = {
     "hidden_size": lambda _: True,
 }
 
-# From one direction's W, R and two biases, each split by gate: the cell, and its layers by name.
-Maker = Callable[[int, Any, Any, Any, Any], tuple[Architecture, dict[str, tuple[Any, Any]]]]
+# From one direction's W, R and two biases, each split by gate: the cell, and the weight and bias
+# of its dense layers, in the order in which it calls them.
+Maker = Callable[[int, Any, Any, Any, Any], tuple[Architecture, list[tuple[Any, Any]]]]
 
 
 def _joint(order: list[int], w: Any, r: Any, wb: Any, rb: Any) -> tuple[Any, Any]:
@@ -51,9 +52,7 @@ def _rnn(
     layout: int = 0,
 ) -> Any:
     def make(side: int, *weights: Any) -> Any:
-        return cells.rnn(weights[1].shape[1], activations[side].lower()), {
-            "update": _joint([0], *weights)
-        }
+        return cells.rnn(weights[1].shape[1], activations[side].lower()), [_joint([0], *weights)]
 
     return _recurrent(at, make, 1, given, direction, layout)
 
@@ -69,7 +68,7 @@ def _lstm(at: Call, *given: Any, direction: str = "forward", layout: int = 0) ->
         raise Refusal("it has peepholes, P")
 
     def make(_: int, *weights: Any) -> Any:  # ONNX has the gates as input, output, forget, cell
-        return cells.lstm(weights[1].shape[1]), {"gates": _joint([0, 2, 3, 1], *weights)}
+        return cells.lstm(weights[1].shape[1]), [_joint([0, 2, 3, 1], *weights)]
 
     return _recurrent(at, make, 2, given, direction, layout)
 
@@ -82,22 +81,19 @@ def _gru(
 ) -> Any:
     def make(_: int, w: Any, r: Any, wb: Any, rb: Any) -> Any:  # update, reset, hidden
         biases = (wb[2], rb[2]) if linear_before_reset else (wb[2] + rb[2], None)
-        layers = {
-            "gates": _joint([1, 0], w, r, wb, rb),
-            "from_input": (w[2], biases[0]),
-            "from_state": (r[2], biases[1]),
-        }
+        layers = [_joint([1, 0], w, r, wb, rb), (w[2], biases[0]), (r[2], biases[1])]
         return cells.gru(r.shape[1], reset="after" if linear_before_reset else "before"), layers
 
     return _recurrent(at, make, 1, given, direction, layout)
 
 
-def _cell(at: Call, architecture: Architecture, layers: dict[str, Any], inputs: int) -> Network:
-    def weighted(path: Path, node: Network) -> Network:
+def _cell(at: Call, architecture: Architecture, layers: list[Any], inputs: int) -> Network:
+    remaining = iter(layers)
+
+    def weighted(_: Path, node: Network) -> Network:
         if not isinstance(node, Dense):
             return node
-        (name,) = layers.keys() & set(path)
-        weight, bias = layers[name]
+        weight, bias = next(remaining)
         return dense(weight, bias, at.world.dtype)
 
     assert architecture.state is not None
