@@ -1,14 +1,21 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4
+EXAMPLES ?= 170
 
-.PHONY: demo test lint peers
+.PHONY: demo test fuzz lint peers
 
 demo: $(VENV)/.product
 	$(BIN)/glassfold demo
 
 test: $(VENV)/.test
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+	$(PYTEST) -m law
+	GLASSFOLD_UNOPTIMISED=1 $(PYTEST) -m "not law" --dist loadfile
+
+# The laws and the parsers on new random cases, for an hour or more.
+fuzz: $(VENV)/.test
+	GLASSFOLD_UNSEEDED=1 GLASSFOLD_EXAMPLES=$(EXAMPLES) $(PYTEST) -m law
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -3,29 +3,43 @@ from pathlib import Path
 
 import jax
 import pytest
-from hypothesis import HealthCheck, Phase, settings
+from hypothesis import HealthCheck, Phase, is_hypothesis_test, settings
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
-# The tests run small programs once, so compiling them is nearly all of their time.
-jax.config.update("jax_disable_most_optimizations", True)
-
-if jax.__version_info__ < (0, 11):  # there, the older code generator takes half as long
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
-
 os.environ["GLASSFOLD_CACHE"] = "off"
 
 settings.register_profile(
-    "seeded",
-    derandomize=True,
+    "laws",
+    derandomize="GLASSFOLD_UNSEEDED" not in os.environ,
     database=None,
     deadline=None,
     max_examples=int(os.environ.get("GLASSFOLD_EXAMPLES", "10")),
     phases=[Phase.explicit, Phase.generate],
     suppress_health_check=list(HealthCheck),
 )
-settings.load_profile("seeded")
+settings.load_profile("laws")
+
+# Most tests run small programs once, so compiling is nearly all of their time. `make test` spares
+# them the compiler's optimisations, but never the laws, which must see what users see.
+if "GLASSFOLD_UNOPTIMISED" in os.environ:
+    jax.config.update("jax_disable_most_optimizations", True)
+    if jax.__version_info__ < (0, 11):  # there, the older code generator takes half as long
+        os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if is_hypothesis_test(getattr(item, "obj", None)):
+            item.add_marker(pytest.mark.law)
+
+
+def pytest_terminal_summary(terminalreporter):
+    passed = terminalreporter.stats.get("passed", [])
+    if terms := sum(dict(report.user_properties).get("terms", 0) for report in passed):
+        terminalreporter.write_line(f"No run left its bounds, on {terms:,} random terms.")
 
 
 @pytest.fixture

@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import os
+import zlib
 from dataclasses import dataclass
 
 import jax
@@ -29,7 +31,7 @@ def stacking(length):
 
 class Maker:
     def __init__(self, seed, saveable=False):
-        self.random, self.saveable = np.random.default_rng(seed), saveable
+        self.seed, self.random, self.saveable = seed, np.random.default_rng(seed), saveable
 
     def pick(self, options):
         return options[self.random.integers(len(options))]
@@ -232,6 +234,9 @@ class Case:
     xs: list
     maker: Maker
 
+    def __repr__(self):
+        return f"terms.case({self.maker.seed}, saveable={self.maker.saveable})"
+
     @property
     def x(self):
         return self.xs[0]
@@ -255,8 +260,19 @@ def case(seed, saveable=False):
     return Case(net, [maker.value(net.dom) for _ in range(3)], maker)
 
 
+def _own_seed(drawn, draws=itertools.count(1)):  # noqa: B008
+    """Hypothesis starts every test with the same few integers, so the test's name is mixed in."""
+    if next(draws) % 16 == 0:  # past Linux's limit on mapped programs, XLA crashes
+        jax.clear_caches()
+    name = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition("::")[2]
+    return zlib.crc32(f"{name} {drawn}".encode())
+
+
+seeds = st.integers(0, 2**32 - 1).map(_own_seed)
+
+
 def cases(saveable=False):
-    return st.integers(0, 2**32 - 1).map(functools.partial(case, saveable=saveable))
+    return seeds.map(functools.partial(case, saveable=saveable))
 
 
 def kinds(net):
@@ -282,7 +298,7 @@ def find_covering_seeds(saveable):
 @st.composite
 def perceptrons(draw, least=1):
     """The paper's own networks: each layer's `(T, α, M)`, a state and a target."""
-    random = np.random.default_rng(draw(st.integers(0, 2**32 - 1)))
+    random = np.random.default_rng(draw(seeds))
     sizes = random.integers(1, 5, size=random.integers(least, 5) + 1)
     layers = [
         (

@@ -31,12 +31,17 @@ def made_up(type_: Type, random: np.random.Generator, axes: tuple[int, ...] = (R
     return tuple(made_up(part, random, axes) for part in type_)
 
 
-def run(content: bytes, inputs: Value) -> list[Any]:
-    """The outputs, for inputs whose arrays are in the order of the file's."""
+def run(content: bytes, inputs: Value, as_written: bool = False) -> list[Any]:
+    """The outputs, for inputs whose arrays are in the order of the file's.
+
+    `as_written` turns the runtime's rewriting of the graph off, as a proof needs.
+    """
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
+    if as_written:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
     dtypes = {"tensor(float)": np.float32, "tensor(double)": np.float64, "tensor(int64)": np.int64}
     given = zip(session.get_inputs(), jax.tree.leaves(inputs), strict=True)
