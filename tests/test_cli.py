@@ -84,6 +84,7 @@ def test_a_forecast_gives_dates_and_intervals(run):
         "--out f.gf --json"
     )
     assert status == 0 and {"persistence", "linear"} < set(strict_json(out)["baselines"])
+    assert strict_json(out)["steps_ahead"] == 1 and "1 step ahead  " in run("show f.gf")[1]
     result = strict_json(run("predict f.gf sales.csv --json")[1])
     assert result["dates"] == ["2021-10-28", "2021-10-29"]
     assert result["lower"][1] < result["predictions"][1] < result["upper"][1]

@@ -14,10 +14,12 @@ from glassfold.errors import GlassfoldError
 from glassfold.files import PathLike, check_writable, write_atomically
 from glassfold.formats import model_file
 from glassfold.formats.model_file import MAIN, Contents
+from glassfold.formats.pickles import pickle_by_tag
 from glassfold.model.provable import NOTHING_VARIES, Provable
+from glassfold.report.scores import evaluate
 from glassfold.tasks.base import Task
 from glassfold.tasks.deployment import deploy
-from glassfold.tasks.evaluation import Evaluation, evaluate
+from glassfold.tasks.evaluation import Evaluation, all_answers
 from glassfold.tasks.origin import Origin
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.registry import from_json, to_json
@@ -61,9 +63,14 @@ class Model(Provable):
             return self._task.predict(self.net, data)
 
     def evaluate(self, data: Any) -> Evaluation:
-        """The scores of the network and of its baselines, on labelled data."""
+        """The scores of the network and of its baselines, on labelled data.
+
+        The result counts the rows that were `seen` in training, and `unseen` scores the others.
+        """
         with self._reading():
-            return evaluate(self._task, self.net, self._baselines, self._task.examples(data))
+            task, examples = self._task, self._task.examples(data)
+            answers = all_answers(task, self.net, self._baselines, examples)
+            return evaluate(task, answers, examples.ys, self._origin.has_seen(task, examples, data))
 
     def report(
         self,
@@ -111,6 +118,10 @@ class Model(Provable):
         if (variation := variation or self._trained_for) is None and self._task.usual_variation():
             raise GlassfoldError(NOTHING_VARIES)
         return self._task.leeway(variation or Variation())
+
+    @property
+    def _spread(self) -> float:
+        return getattr(self._task.target, "scale", super()._spread)
 
     def _truths(self, data: Any) -> dict[Any, int] | None:
         try:
@@ -166,6 +177,9 @@ class Model(Provable):
         return f"<Model: {self.task} task, {self._task.target.describe()}>\n{self.evaluation}"
 
 
+pickle_by_tag({"model": Model, "evaluation": Evaluation, "origin": Origin})
+
+
 def load_either(path: PathLike) -> Model | Network:
     def interpret(contents: Contents) -> Model | Network:
         net, described = contents.networks[MAIN], contents.model
@@ -176,7 +190,8 @@ def load_either(path: PathLike) -> Model | Network:
             for name, baseline in contents.networks.items()
             if name.startswith(_BASELINE)
         }
-        evaluation, task = Evaluation(**described["evaluation"]), from_json(described["task"])
+        task = from_json(described["task"])
+        evaluation = Evaluation.of(described["evaluation"], task)
         history, notes, origin = described["history"], described["notes"], described["origin"]
         trained_for = from_json(described["trained_for"])
         return Model(

@@ -1,7 +1,9 @@
 """Verifying, for whatever can read a file as the rows of a network."""
 
 import abc
+import math
 import os
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,10 @@ NOTHING_VARIES = "Say what may vary: --vary COLUMN=AMOUNT, --vary COLUMN=any or 
 class Provable(Explainable):
     @abc.abstractmethod
     def _leeway(self, variation: Variation | None) -> Leeway: ...
+
+    @property
+    def _spread(self) -> float:
+        return math.inf
 
     def _truths(self, data: Any) -> dict[Any, int] | None:
         return None
@@ -50,4 +56,5 @@ class Provable(Explainable):
             subject = self._subject(data)
             positions = subject.usable() if row is None else np.array([subject.position_of(row)])
             truths = self._truths(data) if row is None and subject.outputs.labels else None
-        return prove_rows(self.net, subject, positions, leeway, within, timeout, seed, truths)
+        proofs = prove_rows(self.net, subject, positions, leeway, within, timeout, seed, truths)
+        return replace(proofs, _spread=self._spread)

@@ -13,9 +13,10 @@ from glassfold.data.targets import UNSEEN, Classes
 from glassfold.errors import whole_number
 from glassfold.files import PathLike, make_folder
 from glassfold.model.model import Model
+from glassfold.report.scores import evaluate
 from glassfold.tasks import outputs
 from glassfold.tasks.base import Examples, Options, Setup
-from glassfold.tasks.evaluation import evaluate
+from glassfold.tasks.evaluation import all_answers
 from glassfold.tasks.origin import Origin
 from glassfold.tasks.registry import task_for
 from glassfold.tasks.variation import (
@@ -88,8 +89,10 @@ def train(
         results = _fit_candidates(setup, epochs, options, checkpoint, resume)
         chosen = setup.task.choose({name: _validation_loss(r) for name, r in results.items()})
         fitted, trained = setup.task.finish({name: results[name].net for name in chosen}, setup)
-        evaluation = evaluate(fitted, trained, setup.baselines, setup.test)
+        answers = all_answers(fitted, trained, setup.baselines, setup.test)
     history, origin = results[chosen[0]].history, Origin.of(data, setup, test is not None, layout)
+    is_seen = origin.has_seen(setup.task, setup.test, data)
+    evaluation = evaluate(fitted, answers, setup.test.ys, is_seen)
     return Model(
         trained, evaluation, history, notes, fitted, setup.baselines, origin, options.variation
     )

@@ -14,7 +14,11 @@ _LARGEST_RESAMPLE = 2000
 
 
 def resampled(
-    task: Task, answers: Mapping[str, Any], ys: Any, in_blocks: bool
+    task: Task,
+    answers: Mapping[str, Any],
+    ys: Any,
+    resamples: int = RESAMPLES,
+    main_only: bool = False,
 ) -> dict[tuple[str, str], NDArray[np.float64]]:
     """By model and metric, the score in each resample; NaN where it has no meaning.
 
@@ -22,13 +26,15 @@ def resampled(
     smaller resamples, whose spread is then scaled down by the root of the ratio.
     """
     random, count = np.random.default_rng(0), len(ys)
-    size, block = min(count, _LARGEST_RESAMPLE), round(count ** (1 / 3)) if in_blocks else 1
-    starts = random.integers(count, size=(RESAMPLES, -(-size // block), 1))
-    draws = (starts + np.arange(block)[None, None]).reshape(RESAMPLES, -1)[:, :size] % count
+    size, block = min(count, _LARGEST_RESAMPLE), round(count ** (1 / 3)) if task.steps_ahead else 1
+    starts = random.integers(count, size=(resamples, -(-size // block), 1))
+    draws = (starts + np.arange(block)[None, None]).reshape(resamples, -1)[:, :size] % count
     found = {}
     for name, own in answers.items():
-        scores = [task.measure(own.take(rows, axis=0), picked(ys, rows)) for rows in draws]
-        for metric, whole in task.measure(own, ys).items():
+        scores = [
+            task.measure(own.take(rows, axis=0), picked(ys, rows), main_only) for rows in draws
+        ]
+        for metric, whole in task.measure(own, ys, main_only).items():
             each = np.array([score.get(metric, np.nan) for score in scores])
             found[name, metric] = whole + (each - whole) * np.sqrt(size / count)
     return found

@@ -1,5 +1,6 @@
 """What the report says. The template says how."""
 
+from dataclasses import replace
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
@@ -9,18 +10,17 @@ from markupsafe import Markup
 from glassfold.data.notes import note, warn
 from glassfold.data.targets import UNSEEN
 from glassfold.drawing.diagram import draw
-from glassfold.drawing.markup import environment, figure
+from glassfold.drawing.markup import environment
 from glassfold.drawing.pictures import png
 from glassfold.errors import GlassfoldError, counted
 from glassfold.report import plots
 from glassfold.report.intervals import RESAMPLES, middle_95, resampled
+from glassfold.report.scores import answers_at, evaluate
 from glassfold.tasks.base import Examples
 from glassfold.tasks.evaluation import (
     NETWORK,
-    RATES,
     Evaluation,
     all_answers,
-    measured,
     spelt,
     title_of,
 )
@@ -45,17 +45,22 @@ def page(
     model: "Model", data: Any, notes: list[str], leeway: Leeway | None, within: float | None
 ) -> str:
     task = model._task
-    examples, standing = _unseen(task.examples(data), data, model._origin)
+    examples, is_test = _test_rows(task.examples(data), data, model._origin)
     answers = all_answers(task, model.net, model._baselines, examples)
-    evaluation, outcomes = (
-        measured(task, answers, examples.ys),
-        task.outcomes(answers[NETWORK], examples),
-    )
-    luck = resampled(task, answers, examples.ys, in_blocks=outcomes.series is not None)
+    is_seen = model._origin.has_seen(task, examples, data)
+    whole = evaluate(task, answers, examples.ys, is_seen)
+    if whole.seen:
+        sequel = "keeps to the others" if whole.unseen else "may flatter it"
+        warn(f"The model saw {whole.seen:,} of these rows in training, so the report {sequel}.")
+    if whole.unseen:
+        new = np.flatnonzero(~is_seen)
+        examples, answers = examples.at(new), answers_at(answers, new)
+    evaluation, outcomes = whole.unseen or whole, task.outcomes(answers[NETWORK], examples)
+    luck = resampled(task, answers, examples.ys)
     explainer = Explainer(task.subject(model.net, data))
     position = {key: i for i, key in enumerate(explainer.subject.keys.tolist())}
     positions = np.array([position[key] for key in examples.keys.tolist()])
-    proofs = None
+    tested, proofs = model.evaluation.unseen or model.evaluation, None
     if leeway is not None:
         rows = explainer.sampled(positions, PROVED_ROWS)
         try:
@@ -66,6 +71,7 @@ def page(
             proofs = prove_rows(
                 model.net, explainer.subject, rows, leeway, within, PROOF_SECONDS, 0
             )
+            proofs = replace(proofs, _spread=model._spread)
     try:
         checks = explainer.checked(positions)
     except GlassfoldError as error:
@@ -81,13 +87,14 @@ def page(
             inputs=task.inputs(),
             origin=model._origin,
             source=name_of(data),
-            standing=standing,
+            is_test=is_test,
+            whole=whole,
             notes=notes,
             diagram=Markup(draw(model.net).svg.replace(' xmlns="http://www.w3.org/2000/svg"', "")),
             evaluation=evaluation,
             scores=_scores(evaluation, luck),
-            tested=_scores(model.evaluation, None),
-            lead=_lead(evaluation, luck),
+            tested=tested,
+            tested_scores=_scores(tested, None),
             resamples=RESAMPLES,
             learning=plots.learning_curves(model.history),
             **_errors(outcomes, getattr(task.target, "name", "")),
@@ -104,16 +111,13 @@ def page(
     )
 
 
-def _unseen(examples: Examples, data: Any, origin: Origin) -> tuple[Examples, str]:
-    """The examples to report on, and how they stand to the training data."""
-    if fingerprint(data) != origin.fingerprint:
-        return examples, "other"
+def _test_rows(examples: Examples, data: Any, origin: Origin) -> tuple[Examples, bool]:
+    """Of the very file that the model learnt from, those set aside; and whether it is that file."""
     set_aside = np.flatnonzero(np.isin(examples.keys, origin.set_aside))
-    if len(set_aside):
-        warn(f"This is the training data, so the report keeps to its {len(set_aside):,} test rows.")
-        return examples.at(set_aside), "set aside"
-    warn("This is the training data, so its scores flatter the model. Report on the test data.")
-    return examples, "trained"
+    if not len(set_aside) or fingerprint(data) != origin.fingerprint:
+        return examples, False
+    warn(f"This is the training data, so the report keeps to its {len(set_aside):,} test rows.")
+    return examples.at(set_aside), True
 
 
 def _scores(evaluation: Evaluation, luck: Any) -> list[tuple[str, list[tuple[str, str]]]]:
@@ -125,18 +129,6 @@ def _scores(evaluation: Evaluation, luck: Any) -> list[tuple[str, list[tuple[str
         (name.replace("_", " "), [cell(name, *score) for score in scores.items()])
         for name, scores in {NETWORK: evaluation.metrics, **evaluation.baselines}.items()
     ]
-
-
-def _lead(evaluation: Evaluation, luck: Any) -> str:
-    """Whether the gap to the best baseline, on the main metric, is more than luck."""
-    metric = next(iter(evaluation.metrics))
-    sign = 1 if metric in RATES else -1
-    rival = max(evaluation.baselines, key=lambda name: sign * evaluation.baselines[name][metric])
-    low, high = middle_95(sign * (luck[NETWORK, metric] - luck[rival, metric]))
-    gap = figure(abs(evaluation.metrics[metric] - evaluation.baselines[rival][metric]), 2)
-    meaning = "could be luck" if low <= 0 <= high else "is more than luck would explain"
-    rival = rival.replace("_", " ")
-    return f"The gap of {gap} in {title_of(metric)} to the {rival} baseline {meaning}."
 
 
 def _errors(outcomes: Outcomes, name: str) -> dict[str, Any]:

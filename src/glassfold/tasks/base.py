@@ -76,6 +76,7 @@ class Task(abc.ABC):
     options: ClassVar[tuple[str, ...]]  # the fields of Options that it reads, besides the common
 
     reads_tables: ClassVar[bool] = False
+    steps_ahead: ClassVar[int | None] = None  # of the answers that are scored, if they are a series
 
     target: Any  # it can `describe` itself; by default it is a data.targets.Target
 
@@ -121,6 +122,10 @@ class Task(abc.ABC):
         """Predictions with the `best` few for each row, or with what each part attended to."""
         raise GlassfoldError(f"The {self.name} task has no n best and no alignment.")
 
+    def identity(self, examples: Examples) -> Value:
+        """What makes two examples the same."""
+        return examples.xs, examples.ys
+
     def other_baselines(self, examples: Examples) -> dict[str, Any]:
         """The answers of baselines that are no networks."""
         return {}
@@ -138,8 +143,9 @@ class Task(abc.ABC):
         """An array or a DataFrame with a row for each example, from which `measure` works."""
         return outputs.finite(net.batch(examples.xs))
 
-    def measure(self, answers: Any, ys: Any) -> dict[str, float]:
-        return outputs.metrics(self.target, answers, ys)
+    def measure(self, answers: Any, ys: Any, main_only: bool = False) -> dict[str, float]:
+        """The main metric comes first. With `main_only`, any other that is slow may be left out."""
+        return outputs.metrics(self.target, answers, ys, main_only)
 
     def outcomes(self, answers: Any, examples: Examples) -> Outcomes:
         return outputs.outcomes(self.target, answers, examples.ys)

@@ -79,6 +79,7 @@ class ForecastTask(Task):
 
     name = "forecast"
     reads_tables = True
+    steps_ahead = 1
     options = ("target", "time", "window", "horizon")
 
     target: Quantity
@@ -182,6 +183,9 @@ class ForecastTask(Task):
 
     def examples(self, data: Any) -> Examples:
         return self._scored(self._series(read_table(data)))
+
+    def identity(self, examples: Examples) -> tuple[Any, Any]:
+        return examples.keys, examples.ys
 
     def predict(self, net: Network, data: Any) -> Predictions:
         series = self._with_memory(self._series(read_table(data)).up_to_last_target())

@@ -1,14 +1,21 @@
-"""Which data a model learnt from, so that a report does not pass training rows off as new ones."""
+"""Which data a model learnt from, so that no score passes training rows off as new ones."""
 
+import base64
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast, final
 
+import jax
+import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
+from glassfold.core.types import atoms
 from glassfold.data.sources import STANDARD_INPUT, opened, source_name
-from glassfold.tasks.base import Setup
+from glassfold.tasks.base import Examples, Setup, Task
+
+MOST_CHECKSUMS = 5_000_000  # safetensors limits a file's header to 100 MB
 
 
 @final
@@ -20,13 +27,36 @@ class Origin:
     set_aside: list[Any]  # the keys of the test rows, if they came from this data
     columns: list[str]  # of a table, in order: what a later file without a header is taken to have
     had_header: bool
+    checksums: str = ""  # of the training and validation rows, in base 64
 
     @staticmethod
     def of(data: Any, setup: Setup, has_own_test: bool, layout: tuple[list[str], bool]) -> "Origin":
         parts = {"training": setup.train, "validation": setup.validation, "test": setup.test}
         rows = {name: len(part.ys) for name, part in parts.items()}
         set_aside = [] if has_own_test else setup.test.keys.tolist()
-        return Origin(name_of(data), fingerprint(data), rows, set_aside, *layout)
+        seen = np.union1d(
+            *(_checksums(setup.task, part) for part in (setup.train, setup.validation))
+        )
+        checksums = base64.b64encode(seen[:MOST_CHECKSUMS].astype("<u8").tobytes()).decode()
+        return Origin(name_of(data), fingerprint(data), rows, set_aside, *layout, checksums)
+
+    def has_seen(self, task: Task, examples: Examples, data: Any) -> NDArray[np.bool_]:
+        """For each of the examples from `data`, whether training or validation had the same."""
+        if not self.checksums:  # an older model knows only the very file that it learnt from
+            return ~np.isin(examples.keys, self.set_aside) & (fingerprint(data) == self.fingerprint)
+        seen = np.frombuffer(base64.b64decode(self.checksums), "<u8")
+        return np.isin(_checksums(task, examples), seen)
+
+
+def _checksums(task: Task, examples: Examples) -> NDArray[np.uint64]:
+    """Of the rows as the model reads them, so that it does not matter how a file was saved."""
+
+    def checksum(row: object) -> bytes:
+        content = b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(row))
+        return hashlib.blake2b(content, digest_size=8).digest()
+
+    rows = zip(*atoms(task.identity(examples)), strict=True)
+    return np.frombuffer(b"".join(map(checksum, rows)), "<u8")
 
 
 def name_of(data: Any) -> str:

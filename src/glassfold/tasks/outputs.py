@@ -109,11 +109,11 @@ def predictions(
     chances, labels = probabilities(outputs), target.values()
     rounded = np.array(shortest(chances))
     details |= {"classes": labels, "probabilities": rounded.tolist()}
-    columns = {f"p({label})": rounded[:, i] for i, label in enumerate(labels)}
+    columns = {f"p({label})": rounded[:, i] for i, label in enumerate(target.labels)}
     return Predictions([labels[i] for i in chances.argmax(axis=1)], details, names, columns)
 
 
-def metrics(target: Target, outputs: Any, ys: Any) -> dict[str, float]:
+def metrics(target: Target, outputs: Any, ys: Any, main_only: bool) -> dict[str, float]:
     """The first is the one that decides whether the network beats a baseline."""
     from sklearn import metrics as measures  # slow to import, and predicting does without it
 
@@ -126,7 +126,7 @@ def metrics(target: Target, outputs: Any, ys: Any) -> dict[str, float]:
     chances = probabilities(outputs)
     scores = {"accuracy": float(np.mean(chances.argmax(axis=1) == ys))}
     present = np.setdiff1d(ys, [UNSEEN])
-    if len(present) < 2:
+    if len(present) < 2 or (main_only and target.outputs > 2):
         return scores
     known = ys != UNSEEN
     if target.outputs == 2:  # the log-odds rank rows that probabilities of 1.0 would tie

@@ -40,6 +40,7 @@ class Proofs:
     counterexample: Any = None
     _details: dict[str, Any] = field(default_factory=dict)
     _original: Any = None  # the row that the counterexample is near, written in the same way
+    _spread: float = math.inf  # the standard deviation of a numeric target in training
 
     @property
     def counts(self) -> dict[str, int]:
@@ -112,6 +113,17 @@ class Proofs:
         proved, found = (float(np.median(both[:, 1] - both[:, 0])) for both in ends)
         return proved, found
 
+    @property
+    def _caveat(self) -> str:
+        if self.proved_range is None or self._widths[0] < 2 * self._spread:
+            return ""
+        if not math.isfinite(self._spread):
+            return "No bound was proved, so the proved range is of no use."
+        return (
+            "The proved range is too wide to be of use: it is at least twice the target's standard "
+            f"deviation in training, {figure(self._spread)}."
+        )
+
     def _changes(self) -> list[list[str]]:
         """Each input that the counterexample changes: its name, and its value before and after."""
 
@@ -133,6 +145,7 @@ class Proofs:
         region = "; ".join(self.region[:MOST_LINES]) + "; …" * (len(self.region) > MOST_LINES)
         lines = [f"Claim: {self.claim}."] * bool(self.claim) + [f"Region: {region}."]
         parts = ["\n".join(lines), self._one() if len(self.rows) == 1 else self._many()]
+        parts.append(self._caveat)
         if self.counterexample is not None:
             parts.append(self._refutation())
         return "\n\n".join(filter(None, parts))

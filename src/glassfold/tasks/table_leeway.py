@@ -15,10 +15,22 @@ from glassfold.tasks.variation import (
     Variation,
     described,
     in_units,
+    usual_amount,
 )
 from glassfold.verification.regions import Neighbourhood
 
 OTHER, MISSING = "(any other)", "(missing)"
+
+
+def usual_table_variation(columns: Sequence[Column], typical: Any) -> Variation | None:
+    """`typical` has rows of the network's numbers. A step of a whole number may be large, so it
+    keeps to their range: no count turns negative, and no rating leaves its scale."""
+    numeric = (column for column in columns if not isinstance(column, CategoryColumn))
+    pairs = zip(numeric, np.transpose(typical), strict=False)
+    moving = [(c, x) for c, x in pairs if isinstance(c, NumberColumn) and np.ptp(x)]
+    vary = tuple((c.name, usual_amount(x)) for c, x in moving)
+    limits = tuple((c.name, x.min() + c.origin, x.max() + c.origin) for c, x in moving if c.whole)
+    return Variation(vary, None, limits) if vary else None
 
 
 def table_leeway(
@@ -45,7 +57,21 @@ def table_leeway(
     numbers, tokens = list(owners[0]) if has_numbers else [], owners[has_numbers:]
     radius: list[Any] = [np.array([amounts.get(columns[i].name, 0) for i in numbers])] * has_numbers
     radius += [amounts.get(columns[i].name) == ANY for i in tokens]
-    most = [np.inf] * has_numbers + [count - 1 for count in known]
+    lines = dict(zip(amounts, described(amounts), strict=True))
+    limits = {name: np.array(ends) for name, *ends in variation.limits}
+    ends = np.tile([-np.inf, np.inf], (len(numbers), 1))
+    is_whole = np.zeros(len(numbers) + len(tokens), bool)
+    for entry, column in enumerate(columns[i] for i in numbers):
+        if isinstance(column, NumberColumn) and column.whole and (by := amounts.get(column.name)):
+            is_whole[entry] = by % 1 == 0  # an amount with a fraction asks for fractions
+            lines[column.name] += ", in whole steps" * (by % 1 == 0)
+            if column.name in limits:
+                ends[entry] = limits[column.name] - column.origin
+                lines[column.name] += ", but not out past {:.0f} or {:.0f}".format(
+                    *limits[column.name]
+                )
+    least = [ends[:, 0]] * has_numbers + [0] * len(known)
+    most = [ends[:, 1]] * has_numbers + [count - 1 for count in known]
 
     def frozen(xs: Value) -> Any:
         """A number that is flagged as missing stays missing."""
@@ -70,6 +96,5 @@ def table_leeway(
                     row[column.name] = in_units(new, column.origin)
         return row
 
-    return Leeway(
-        Neighbourhood(tuple(radius), most=tuple(most)), described(amounts), readable, frozen
-    )
+    near = Neighbourhood(tuple(radius), tuple(least), tuple(most))
+    return Leeway(near, list(lines.values()), readable, frozen, is_whole)

@@ -85,7 +85,7 @@ class TranslationTask(Task):
     def other_baselines(self, examples: Examples) -> dict[str, Any]:
         return {"copy": compared(self.target, examples.context, examples.ys)}
 
-    def measure(self, answers: Any, ys: Any) -> dict[str, float]:
+    def measure(self, answers: Any, ys: Any, main_only: bool = False) -> dict[str, float]:
         return translation_metrics(answers)
 
     def outcomes(self, answers: Any, examples: Examples) -> Outcomes:

@@ -15,7 +15,7 @@ from glassfold.errors import GlassfoldError, unknown
 from glassfold.verification.regions import Neighbourhood
 
 ANY = "any"
-USUAL_SHARE = 0.01  # of an input's range: what a report varies it by, unless it is told
+USUAL_SHARE = 0.01  # of an input's usual range: what a report varies it by, unless it is told
 
 
 @final
@@ -25,6 +25,7 @@ class Variation:
 
     vary: tuple[tuple[str, float | str], ...] = ()
     radius: float | None = None
+    limits: tuple[tuple[str, float, float], ...] = ()  # that some columns do not move out past
 
     @staticmethod
     def of(vary: Any, radius: Any) -> "Variation | None":
@@ -75,8 +76,9 @@ def amount(what: str, given: Any) -> float:
 
 
 def usual_amount(values: Any) -> float:
-    """A small share of the values' range, to one digit."""
-    return float(f"{USUAL_SHARE * np.ptp(values):.0e}")
+    """A small share of the values' range, to one digit; but whole numbers move by at least 1."""
+    share = float(f"{USUAL_SHARE * np.ptp(values):.0e}")
+    return max(share, 1.0) if share and np.all(np.diff(values) % 1 == 0) else share
 
 
 def described(amounts: Mapping[str, float | str]) -> list[str]:
@@ -102,3 +104,4 @@ class Leeway:
     # write: a dict for a row, a list of them for a window, or an array.
     readable: Callable[[Value, Value, Picture], Any] = lambda x, *_: np.asarray(x)
     frozen: Callable[[Value], Any] | None = None  # by row and entry: what cannot vary after all
+    is_whole: Any = False  # by entry: what moves in whole steps only
