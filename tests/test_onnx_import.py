@@ -12,6 +12,7 @@ from terms import assert_close, numbers
 import glassfold as gf
 from glassfold.core.recursion import nodes
 from glassfold.formats.onnx import trial
+from glassfold.model.bare import opened
 
 RANDOM = np.random.default_rng(0)
 
@@ -184,6 +185,58 @@ def test_an_import_is_trained_further_saved_and_drawn(tmp_path):
 def test_what_would_be_wrong_is_refused(tmp_path, text, message):
     with pytest.raises(gf.GlassfoldError, match=message):
         gf.from_onnx(written(tmp_path, text))
+
+
+MOST = float(np.finfo("float32").max)
+
+
+@pytest.mark.parametrize(
+    ("constants", "node", "opset", "lower", "upper"),
+    [
+        (f"<float a = {{{-MOST}}}, float b = {{{MOST}}}>", "Clip(x, a, b)", 18, [-1, -3], [1, 2]),
+        ("<float a = {-3.402823e38}, float b = {1e38}>", "Clip(x, a, b)", 18, [-1, -3], [1, 2]),
+        ("", f"Clip<min=0.0, max={MOST}>(x)", 9, [0, 0], [1, 2]),
+        (f"<float[2] a = {{{-MOST}, 0}}>", "Max(x, a)", 18, [-1, 0], [1, 2]),
+        ("<float[2] a = {inf, 0.5}>", "Min(a, x)", 18, [-1, -3], [1, 0.5]),
+    ],
+)
+def test_the_largest_floats_as_limits_leave_bounds_tight(
+    tmp_path, constants, node, opset, lower, upper
+):
+    text = f"(float[N, 2] x) => (float[N, 2] y) {constants} {{ y = {node} }}"
+    net = gf.from_onnx(written(tmp_path, text, opset))
+    assert net.batch([[-1.0, -3], [1, 2]]).tolist() == [lower, upper]
+    assert_close(gf.bounds(net, [-1.0, -3], [1.0, 2]), (lower, upper), 1e-5)
+
+
+def test_a_limit_just_short_of_the_largest_float_still_limits(tmp_path):
+    text = "(float[N, 1] x) => (float[N, 1] y) <float a = {1e38}> { y = Min(x, a) }"
+    assert gf.from_onnx(written(tmp_path, text))([3e38]) == np.float32(1e38)
+
+
+@pytest.mark.parametrize(
+    ("shape", "body", "most"),
+    [
+        ("[2]", "<float[2, 2] w = {1, 2, 3, 4}> { y = MatMul(x, w) }", 4),
+        ("[2]", "<float[2, 2] w = {1, 2, 3, 4}> { y = MatMul(w, x) }", 3),
+        ("[2]", "<float[2] w = {3, 4}> { y = Mul(x, w) }", 3),
+        ("[2]", "{ y = Relu(x) }", 1),
+        ("[2, 1]", "<float[2, 2] w = {1, 2, 3, 4}> { y = Gemm(w, x) }", 3),
+        ("[1, 2]", "<float[2, 2] w = {1, 2, 3, 4}> { y = Gemm(x, w) }", 4),
+    ],
+)
+def test_the_commands_verify_a_network_with_or_without_a_batch_axis(tmp_path, shape, body, most):
+    model = opened(written(tmp_path, f"(float{shape} x) => (float y) {body}"))
+    given = "".join(f"(declare-const {name} Real)" for name in ("X_0", "X_1", "Y_0", "Y_1"))
+    given += "(assert (and (>= X_0 0) (<= X_0 1) (>= X_1 0) (<= X_1 1)))"
+    for limit, verdict in [(most + 0.1, "proved"), (most - 0.1, "refuted")]:
+        (tmp_path / "p.vnnlib").write_text(f"{given} (assert (>= Y_0 {limit}))")
+        assert model.verify(tmp_path / "p.vnnlib").verdict == verdict
+
+
+def test_a_vector_whose_entries_are_combined_is_one_example(tmp_path):
+    text = "(float[2] x) => (float[2] y) <float[2, 2] w = {1, 2, 3, 4}> { y = MatMul(x, w) }"
+    assert gf.from_onnx(written(tmp_path, text))([1.0, 10]).tolist() == [31, 42]
 
 
 def test_a_truncated_or_foreign_file_gets_one_message(tmp_path):

@@ -17,7 +17,7 @@ from glassfold.drawing.pictures import Columns, Feature
 from glassfold.drawing.text import outline
 from glassfold.errors import GlassfoldError
 from glassfold.files import PathLike
-from glassfold.formats.onnx import from_onnx
+from glassfold.formats.onnx import from_onnx_as_it_fits
 from glassfold.model.model import Model, load_either
 from glassfold.model.provable import Provable
 from glassfold.tasks import outputs
@@ -115,5 +115,6 @@ class Bare(Provable):
 
 def opened(path: PathLike) -> Model | Bare:
     """A model file, or an ONNX file."""
-    loaded = from_onnx(path) if Path(path).suffix.lower() == ".onnx" else load_either(path)
+    is_onnx = Path(path).suffix.lower() == ".onnx"
+    loaded = from_onnx_as_it_fits(path) if is_onnx else load_either(path)
     return loaded if isinstance(loaded, Model) else Bare(loaded)

@@ -30,9 +30,18 @@ def from_onnx(
     """The network in an ONNX file, as an ordinary term on one example.
 
     `batch_axis` is the inputs' axis of examples, or None if they have none. If the next axis is
-    free, the input is a sequence. `shape` fixes the shape of one example of a sole input.
+    free, the input is a sequence. `shape` fixes the shape of one example of a sole input. An input
+    with one axis, of a fixed size, is one example if the graph combines its entries.
     """
     require_extra("onnx", "onnx")
     from glassfold.formats.onnx.importer import imported
 
     return imported(path, batch_axis, shape)
+
+
+def from_onnx_as_it_fits(path: PathLike) -> Network:
+    """For the commands, which are not told whether the inputs have a batch axis."""
+    require_extra("onnx", "onnx")
+    from glassfold.formats.onnx.importer import imported
+
+    return imported(path, 0, None, is_guess=True)

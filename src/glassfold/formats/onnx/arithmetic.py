@@ -47,9 +47,13 @@ def _maximum(a: Any, b: Any) -> Any:
     a, b = (a, b) if isinstance(a, Wire) else (b, a)
     if not isinstance(a, Wire):
         return np.maximum(a, b)
-    if not isinstance(b, Wire) and (not np.any(b) or np.all(b == -np.inf)):
-        return a if np.any(b) else relu(a)
-    b = b if isinstance(b, Wire) else as_wire(np.broadcast_to(b, a.shape))
+    if not isinstance(b, Wire):
+        lowest = np.finfo(b.dtype).min  # which is how a file says that there is no limit
+        if not np.any(b) or np.all(b <= lowest):
+            return a if np.any(b) else relu(a)
+        if np.any(b < lowest / 8):  # bounds take a number this large for an overflow
+            return 8 * _maximum(a / 8, np.maximum(b, lowest) / 8)
+        b = as_wire(np.broadcast_to(b, a.shape))
     pair = tuple(reshaped(side, *a.shape, 1) for side in (a, b))
     return reduce("max")(record(Concat((Array(*a.shape, 1),) * 2, len(a.shape)), (pair,)))
 
@@ -120,7 +124,8 @@ def _clip(
         (high if max is None else max, _minimum),
     ]:
         if limit is not None:
-            x = elementwise(at, join, x, limit if isinstance(limit, View) else np.asarray(limit))
+            limit = limit if isinstance(limit, View) else np.asarray(limit, at.world.dtype)
+            x = elementwise(at, join, x, limit)
     return x
 
 

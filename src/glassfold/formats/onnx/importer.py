@@ -4,6 +4,7 @@ The graph is evaluated with its free axes at one pair of sizes, and again at ano
 to work at all sizes only if both give the same term.
 """
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -61,14 +62,35 @@ class _Input(NamedTuple):
         return Seq(Array(*sizes)) if None in self.shape else Array(*sizes)
 
 
-def imported(path: PathLike, batch_axis: int | None, shape: Sequence[int] | None) -> Network:
+def imported(
+    path: PathLike, batch_axis: int | None, shape: Sequence[int] | None, is_guess: bool = False
+) -> Network:
+    """If the batch axis `is_guess`, inputs of a fixed shape may turn out to have none."""
     model = read_model(path)
     batch_axis = None if batch_axis is None else whole_number("batch_axis", batch_axis, least=0)
+    constants = {tensor.name for tensor in model.graph.initializer}
+    declared = [given for given in model.graph.input if given.name not in constants]
+    sizes = [[dim.dim_value for dim in given.type.tensor_type.shape.dim] for given in declared]
+    is_fixed = batch_axis == 0 and all(size > 0 for own in sizes for size in own)
+    if is_fixed and shape is None and (is_guess or all(len(own) <= 1 for own in sizes)):
+        with contextlib.suppress(GlassfoldError):
+            net = _network(model, path, declared, 0, None)
+            if not (is_guess and net.dom == Array() and sizes != [[1]]):  # a vector, not a batch
+                return net
+        batch_axis = None
+    return _network(model, path, declared, batch_axis, shape)
+
+
+def _network(
+    model: onnx.ModelProto,
+    path: PathLike,
+    declared: list[onnx.ValueInfoProto],
+    batch_axis: int | None,
+    shape: Sequence[int] | None,
+) -> Network:
     opset = max(
         (o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=OLDEST_OPSET
     )
-    constants = {tensor.name for tensor in model.graph.initializer}
-    declared = [given for given in model.graph.input if given.name not in constants]
     try:
         if missing := sorted(set(unsupported(model.graph, {given.name for given in declared}))):
             raise Refusal(f"these are not supported: {'; '.join(missing)}")
