@@ -34,7 +34,8 @@ def _is_one_column(lines: list[str], delimiter: str, fitness: float) -> bool:
     """Under a lone name, "1,5" is a number and not two cells."""
     name, *rest = [line.strip() for line in lines if line.strip()] or [""]
     is_lone = not any(candidate in name for candidate in _DELIMITERS)
-    return is_lone and (not fitness or (delimiter == "," and all(map(looks_numeric, rest))))
+    are_numbers = 2 * sum(map(looks_numeric, rest)) > len(rest)
+    return is_lone and (not fitness or (delimiter == "," and are_numbers))
 
 
 def _fitness(lines: list[str], delimiter: str) -> tuple[float, bool, int]:

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import glassfold.limits as limits
 from glassfold.data.cells import category_key, looks_numeric, name_key
@@ -66,6 +66,10 @@ def _is_value(cell: str) -> bool:
     return looks_numeric(cell) or looks_like_date(cell)
 
 
+def _mostly_values(cells: Collection[str]) -> bool:
+    return 2 * sum(map(_is_value, cells)) > len(cells)
+
+
 def _is_header(first: list[str], rows: list[list[str]], source: str) -> bool:
     said, keys = conventions(), set(map(name_key, first))
     known = set(map(name_key, said.columns or said.trained_on))
@@ -82,10 +86,7 @@ def _is_header(first: list[str], rows: list[list[str]], source: str) -> bool:
     recurs = sum(name in cells for name, cells in pairs)
     # A word above a column of numbers or dates is its name.
     heads_values = any(
-        category_key(name)
-        and not _is_value(name)
-        and name not in cells
-        and 2 * sum(map(_is_value, cells)) > len(cells)
+        category_key(name) and not _is_value(name) and name not in cells and _mostly_values(cells)
         for name, cells in pairs
     )
     if heads_values or not (values or (recurs > 1 and 2 * recurs > len(pairs))):
@@ -137,7 +138,7 @@ def _are_units(rows: list[list[str]]) -> bool:
     over_numbers = [
         cells[0]
         for cells in zip(*rows, strict=False)
-        if len(filled := [*filter(None, cells[1:])]) >= 5 and all(map(_is_value, filled))
+        if len(filled := [*filter(None, cells[1:])]) >= 5 and _mostly_values(filled)
     ]
     words = [
         cell

@@ -1,22 +1,23 @@
 """A table from a file or a DataFrame, with its cells not yet interpreted."""
 
+import decimal
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, final
 
+import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 
 import glassfold.limits as limits
 from glassfold.data import workbooks
-from glassfold.data.cells import Cells, decimal_mark, name_key
-from glassfold.data.conventions import conventions
+from glassfold.data.cells import Cells, Stored, Writing, name_key
 from glassfold.data.delimited import records_of
 from glassfold.data.headers import named_rows
 from glassfold.data.sources import first_block, is_path, source_name
-from glassfold.errors import GlassfoldError, counted, listed, unknown
+from glassfold.errors import GlassfoldError, counted, listed, require_extra, unknown
 from glassfold.files import PathLike
 
 PART_CELLS = 2**18  # of a table that is read a part at a time
@@ -29,9 +30,9 @@ class Table:
 
     frame: pd.DataFrame
     source: str
-    decimal: str | None  # the mark that the file uses for decimals, if it shows which
-    marks: Mapping[str, str]  # the same, of each column that shows its own
     has_header: bool
+    writing: Writing
+    typed: pd.DataFrame | None  # the same cells, if they came with dtypes
 
     def __len__(self) -> int:
         return len(self.frame)
@@ -48,9 +49,8 @@ class Table:
         found = self.matches(name)
         if len(found) != 1:
             raise unknown(f"column of {self.source} named", name, self.frame.columns)
-        return Cells(
-            found[0], self.frame[found[0]], self.source, self.marks.get(found[0], self.decimal)
-        )
+        typed = None if self.typed is None else self.typed[found[0]].loc[self.frame.index]
+        return Cells(found[0], self.frame[found[0]], self.source, self.writing, typed)
 
     def require(self, names: list[str]) -> None:
         absent = [name for name in names if not self.matches(name)]
@@ -66,34 +66,50 @@ def read_table(data: Any) -> Table:
     return table
 
 
+def as_pandas(data: Any) -> Any:
+    """Another library's data frame as one of pandas. Anything else is left as it is."""
+    if isinstance(data, pd.DataFrame):
+        return data
+    frame = nw.from_native(data, pass_through=True)
+    if not isinstance(frame, nw.DataFrame | nw.LazyFrame):
+        return data
+    require_extra("pyarrow", "parquet")
+    return (frame.collect() if isinstance(frame, nw.LazyFrame) else frame).to_pandas()
+
+
 def read_parts(data: Any, cells: int | None = PART_CELLS) -> Iterator[Table]:
     """The table in parts of about so many cells, so that a large file need not fit in memory."""
-    if isinstance(data, pd.DataFrame):
-        frames, source, usual, has_header = iter([_from_frame(data)]), "the DataFrame", ".", True
+    if isinstance(data := as_pandas(data), pd.DataFrame):
+        is_dated = isinstance(data.index, pd.DatetimeIndex) and data.index.name is not None
+        frames = iter([data.reset_index() if is_dated and data.index.name not in data else data])
+        source, delimiter, has_header = "the DataFrame", None, True
     elif is_path(data):
-        (frames, usual, has_header), source = _from_file(data, cells), source_name(data)
+        (frames, delimiter, has_header), source = _from_file(data, cells), source_name(data)
     else:
         raise GlassfoldError(f"A table is a path or a DataFrame, not {type(data).__name__}.")
-    done, marks, said = 0, dict[str, str](), conventions().decimal
+    done, earlier = 0, dict[tuple[str, str], Any]()
     for frame in (frame for frame in frames if not frame.empty):
-        if repeated := [name for name, count in Counter(frame.columns).items() if count > 1]:
+        limits.check_limit(source, frame.shape[1], limits.COLUMNS, "columns")
+        names = [str(name).strip() for name in frame.columns]
+        if repeated := [name for name, count in Counter(names).items() if count > 1]:
             raise GlassfoldError(f"{source} has several columns named {listed(repeated)}.")
-        frame.index = pd.RangeIndex(done + 1, (done := done + len(frame)) + 1)
-        for name in frame.columns:
-            if name not in marks and (mark := decimal_mark(frame[name])):
-                marks[name] = mark
-        shown = set(marks.values())
-        decimal = said or (shown.pop() if len(shown) == 1 else usual or None)
-        yield Table(frame, source, decimal, dict(marks), has_header)
+        rows = pd.RangeIndex(done + 1, (done := done + len(frame)) + 1)
+        frame, typed = frame.set_axis(names, axis=1).set_axis(rows), None
+        if delimiter is None:
+            frame, typed = pd.DataFrame({name: _plain(frame[name]) for name in names}), frame
+        writing = Writing(frame, "," if delimiter is None else delimiter, earlier)
+        yield Table(frame, source, has_header, writing, typed)
     if not done:
         raise GlassfoldError(f"The table in {source} is empty: it has no data rows.")
 
 
-def _from_file(path: PathLike, cells: int | None) -> tuple[Iterator[pd.DataFrame], str, bool]:
-    """The parts; the decimal mark that this kind of file suggests; whether it has a header."""
+def _from_file(
+    path: PathLike, cells: int | None
+) -> tuple[Iterator[pd.DataFrame], str | None, bool]:
+    """The parts; the delimiter, or None if the parts have dtypes; whether it has a header."""
     start, source = first_block(path), source_name(path)
     if start.startswith(workbooks.PARQUET):
-        return map(_from_frame, workbooks.parquet_frames(path, cells and cells // 16)), ".", True
+        return workbooks.parquet_frames(path, cells and cells // 16), None, True
     if start.startswith(workbooks.OLD_EXCEL):
         raise GlassfoldError(
             f"{source} is an old or encrypted Excel file. Save it as .xlsx or CSV."
@@ -109,24 +125,22 @@ def _from_file(path: PathLike, cells: int | None) -> tuple[Iterator[pd.DataFrame
         while part := list(itertools.islice(rows, cells and max(1, cells // len(names)))):
             yield pd.DataFrame(part, columns=names, dtype=object)
 
-    return frames(), "." * (delimiter == ","), has_header
+    return frames(), delimiter, has_header
 
 
-def _from_frame(frame: pd.DataFrame) -> pd.DataFrame:
-    limits.check_limit("The table", frame.shape[1], limits.COLUMNS, "columns")
+def _plain(column: "pd.Series[Any]") -> "pd.Series[Any]":
+    if column.dtype.kind not in "iuf":
+        cells = zip(column.astype(object), column.isna(), strict=True)
+        return pd.Series(["" if gone else _text(x) for x, gone in cells], column.index, object)
+    values = column.to_numpy(float, na_value=np.nan)
+    if column.dtype.kind == "f" and getattr(column.dtype, "itemsize", 8) == 4:
+        values = values.astype(np.float32).astype(str).astype(float)  # as a CSV would have it
+    return pd.Series(values, column.index)
 
-    def plain(column: "pd.Series[Any]") -> Any:
-        if column.dtype == np.float32:  # as it is printed, and so as a CSV would have it
-            return column.to_numpy().astype(str).astype(float)
-        if column.dtype.kind in "iuf":
-            return column.to_numpy(float, na_value=np.nan)
-        texts = (
-            "" if gone else str(x).strip() for x, gone in zip(column, column.isna(), strict=True)
-        )
-        return pd.Series(list(texts), dtype=object)
 
-    named = [name for name in frame.index.names if name is not None and name not in frame.columns]
-    if isinstance(frame.index, pd.DatetimeIndex) and named:
-        frame = frame.reset_index()
-    columns = pd.DataFrame({i: plain(frame.iloc[:, i]) for i in range(frame.shape[1])})
-    return columns.set_axis([str(name).strip() for name in frame.columns], axis=1)
+def _text(cell: Any) -> str:
+    if isinstance(cell, float | np.floating | decimal.Decimal):
+        return Stored(cell)
+    return (
+        cell.decode(errors="backslashreplace") if isinstance(cell, bytes) else str(cell)
+    ).strip()

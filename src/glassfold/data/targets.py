@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, final
 
 import numpy as np
@@ -25,13 +25,16 @@ UNSEEN = -1
 class Classes:
     name: str
     labels: tuple[str, ...]
+    typed: tuple[bool | int | float | str, ...] = ()  # the same, as a data frame held them
 
     @property
     def outputs(self) -> int:
         return len(self.labels)
 
     def values(self) -> list[Any]:
-        """The labels as predictions give them: as integers, if that is what they all are."""
+        """The labels as predictions give them: in a text file, integers if they all are."""
+        if self.typed:
+            return list(self.typed)
         if all(re.fullmatch(r"0|-?[1-9]\d{0,14}", label, re.ASCII) for label in self.labels):
             return [int(label) for label in self.labels]
         return list(self.labels)
@@ -109,15 +112,16 @@ def is_classification(cells: Cells, kind: str | None) -> bool:
     filled = ~cells.blank()
     if not filled.any() and not any(cells.keys()):
         raise GlassfoldError(f"The target {cells.name!r} is missing in every row.")
-    if kind and choose("kind", kind, {"classification": True, "regression": False}):
+    kinds = {"classification": True, "regression": False}
+    if choose("kind", kind, kinds) if kind else cells.is_categorical:
         return True
-    numbers = cells.numbers()
-    known = numbers[~np.isnan(numbers)]
-    if not len(known) or len(known) < MOSTLY * filled.sum():
+    are_numbers = cells.are_numbers()
+    if not are_numbers.any() or are_numbers.sum() < MOSTLY * filled.sum():
         if kind:
-            words = cells.example(np.isnan(numbers) & (cells.keys() != ""))
+            words = cells.example(~are_numbers & (cells.keys() != ""))
             raise GlassfoldError(f"Regression needs numbers, but {cells.name!r} has {words}.")
         return True
+    known = cells.numbers()[are_numbers]
     distinct = len(np.unique(known))
     is_few = distinct <= min(MOST_NUMBERED_CLASSES, len(known) / 5) and np.all(known % 1 == 0)
     if not kind and is_few and distinct > 2:
@@ -162,7 +166,13 @@ def infer_classes(cells: Cells) -> Classes:
         )
     order = in_natural_order(spellings)
     whole = {key: key for key in order if re.fullmatch(r"-?\d+", key)}  # "2.0" is named 2
-    return classes_of(cells.name, [whole.get(key, spellings[key][0]) for key in order])
+    classes = classes_of(cells.name, [whole.get(key, spellings[key][0]) for key in order])
+    if cells.typed is None:
+        return classes
+    held = dict(zip(cells.texts(), cells.typed.astype(object), strict=True))
+    typed = tuple(np.asarray(held[spellings[key][0]]).tolist() for key in order)
+    can_be_saved = all(isinstance(label, int | float | str) for label in typed)
+    return replace(classes, typed=typed) if can_be_saved else classes
 
 
 def classes_of(name: str, labels: list[str]) -> Classes:
@@ -186,4 +196,4 @@ def in_natural_order(labels: Iterable[str]) -> list[str]:
 def label_cells(labels: Any, source: str) -> Cells:
     """Labels from outside a table, as a column."""
     texts = pd.Series([str(label) for label in labels], range(1, len(labels) + 1), object)
-    return Cells("label", texts, source, ".")
+    return Cells("label", texts, source)

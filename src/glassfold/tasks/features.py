@@ -1,12 +1,17 @@
 """A table's preprocessing as a term, so that a model can be read from its raw columns onward."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from glassfold.core.term import Architecture
+from glassfold.core.combinators import Named
+from glassfold.core.term import Architecture, Network, Site
+from glassfold.core.types import Type
 from glassfold.core.wiring import graph
+from glassfold.data.columns import WILD
 from glassfold.data.targets import Classes, Target
 from glassfold.layers.activations import activation
 from glassfold.layers.shapes import concat, one_hot
@@ -17,16 +22,35 @@ _ramp = activation("ramp")
 
 def moments(numbers: NDArray[Any], axis: Any = 0) -> tuple[Any, Any]:
     """The mean and the standard deviation; 1 for the deviation of a constant."""
-    spread = numbers.std(axis, dtype=np.float64)
-    return numbers.mean(axis, dtype=np.float64), np.where(spread > 0, spread, 1)
+    mean, width = numbers.mean(axis, dtype=np.float64), np.ptp(numbers, axis)
+    varies = width > 1e-12 * np.abs(mean)  # by more than rounding, which 0.1 + 0.2 and 0.3 do not
+    return mean, np.where(varies, numbers.std(axis, dtype=np.float64), 1)
 
 
-def features(numbers: NDArray[Any], edges: list[NDArray[Any]], known: list[int]) -> Architecture:
+def preprocessing(layer: Architecture) -> Architecture:
+    """The named layer, marked as one that only changes units."""
+
+    def build(dom: Type, site: Site) -> Network:
+        named = layer.build(dom, site)
+        assert isinstance(named, Named)
+        return replace(named, is_preprocessing=True)
+
+    return replace(layer, build=build)
+
+
+def features(
+    numbers: NDArray[Any],
+    edges: list[NDArray[Any]],
+    known: list[int],
+    usual: Mapping[int, tuple[float, float]],
+) -> Architecture:
     """`(numbers, token, …)` as one vector.
 
     A number is standardised, and also says how far it has come through each of its bins (a
     piecewise-linear encoding). A token is one-hot, and all zeros if it is past the `known` ones.
+    `usual` has the middle and the reach of the usual values, for each column with wild ones.
     """
+    tame = [column for column in range(numbers.shape[1]) if column not in usual]
     binned = [column for column, cuts in enumerate(edges) for _ in cuts[1:]]
     starts = np.concatenate([[], *(cuts[:-1] for cuts in edges)])
     widths = np.concatenate([[], *(np.diff(cuts) for cuts in edges)])
@@ -36,12 +60,26 @@ def features(numbers: NDArray[Any], edges: list[NDArray[Any]], known: list[int])
         parts = [one_hot()(token)[:count] for token, count in zip(tokens, known, strict=True)]
         if binned:
             parts.insert(0, _ramp((given[0][binned] - starts) / widths))
-        if numbers.size:
-            mean, spread = moments(numbers)
-            parts.insert(0, (given[0] - mean) / spread)
+        if tame:
+            mean, spread = moments(numbers[:, tame])
+            parts.insert(0, (given[0][tame] - mean) / spread)
+        for column, (middle, reach) in usual.items():
+            seen = (numbers[:, column] - middle) / reach
+            parts += _tamed((given[0][[column]] - middle) / reach, seen[np.abs(seen) < WILD])
         return concat(tuple(parts))
 
-    return graph(prepare)
+    return preprocessing(graph(prepare))
+
+
+def _tamed(x: Any, usual: NDArray[Any]) -> list[Any]:
+    """`x` standardised by its usual values, which lie within ±1, and a flag for each far side.
+
+    From ±2 to where the wild values begin, the flag rises and the number sinks to its mean.
+    """
+    mean, spread = moments(usual)
+    above, below = _ramp((x - 2) / (WILD - 2)), _ramp((-x - 2) / (WILD - 2))
+    centred = 4 * _ramp((x + 2) / 4) - (2 + mean) - (2 - mean) * above + (2 + mean) * below
+    return [centred / spread, above, below]
 
 
 def bin_edges(column: NDArray[Any], ys: NDArray[Any], target: Target) -> NDArray[Any]:

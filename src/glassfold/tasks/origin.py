@@ -12,7 +12,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from glassfold.core.types import atoms
-from glassfold.data.sources import STANDARD_INPUT, opened, source_name
+from glassfold.data.sources import STANDARD_INPUT, is_path, opened, source_name
+from glassfold.data.tables import as_pandas
 from glassfold.tasks.base import Examples, Setup, Task
 
 MOST_CHECKSUMS = 5_000_000  # safetensors limits a file's header to 100 MB
@@ -60,13 +61,13 @@ def _checksums(task: Task, examples: Examples) -> NDArray[np.uint64]:
 
 
 def name_of(data: Any) -> str:
-    if isinstance(data, pd.DataFrame | list | tuple):
-        return "a DataFrame" if isinstance(data, pd.DataFrame) else "a list"
+    if not is_path(data):
+        return "a list" if isinstance(data, list | tuple) else "a DataFrame"
     return source_name(data) if str(data) == STANDARD_INPUT else Path(data).resolve().name
 
 
 def fingerprint(data: Any) -> str:
-    if isinstance(data, pd.DataFrame):
+    if isinstance(data := as_pandas(data), pd.DataFrame):
         content = pd.util.hash_pandas_object(data.astype(str), index=False).to_numpy().tobytes()
     elif isinstance(data, list | tuple):
         content = repr(data).encode(errors="replace")

@@ -18,12 +18,16 @@ class Predictions(Sequence[Any]):
     _details: Mapping[str, Any] = field(default_factory=dict)  # further keys of the JSON
     _before: Mapping[str, Any] = field(default_factory=dict)  # further columns of the table
     _after: Mapping[str, Any] = field(default_factory=dict)
+    _index: Any = None  # of the DataFrame that they are for
 
     def to_frame(self) -> pd.DataFrame:
-        """The predictions with what goes with them: probabilities, or dates and intervals."""
+        """The predictions with what goes with them: probabilities, or dates and intervals.
+
+        The predictions for a DataFrame's rows have its index.
+        """
         is_wide = any(isinstance(value, list) for value in self._values[:1])
         own = {} if is_wide else {"prediction": self._values}
-        return pd.DataFrame({**self._before, **own, **self._after})
+        return pd.DataFrame({**self._before, **own, **self._after}, self._index)
 
     def to_dict(self) -> dict[str, Any]:
         """What `glassfold predict --json` prints."""

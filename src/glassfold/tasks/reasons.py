@@ -18,6 +18,8 @@ from glassfold.attribution.inside import Inside
 from glassfold.attribution.lrp import Lrp
 from glassfold.attribution.problem import Problem
 from glassfold.attribution.scoring import method_for, scored
+from glassfold.core.combinators import Named
+from glassfold.core.recursion import nodes
 from glassfold.core.types import Array
 from glassfold.data.targets import UNSEEN
 from glassfold.drawing.markup import figure
@@ -146,6 +148,9 @@ class Explainer:
 
     def one(self, position: int) -> Reasons:
         picture = self.subject.picture(position)
+        if self.subject.substitutes:
+            pairs = zip(picture.features(), self.subject.substitutes(position), strict=True)
+            picture = Columns([_as_used(*pair) for pair in pairs])
         outputs = list(range(1 + len(picture.parts))) if picture.parts else None
         found = self._rows(np.full(1 + len(picture.parts), position), outputs)
         row, *parts = sorted(found, key=lambda part: part.output_index)
@@ -256,7 +261,10 @@ class Explainer:
     def _method(self, problem: Problem) -> Method:
         method = method_for(self.method, len(problem.baselines), self.seed, **self.options)
         if isinstance(method, Lrp):
-            return replace(method, preprocessing=self.subject.preprocessing)
+            parts = (
+                at for at, n in nodes(problem.net) if isinstance(n, Named) and n.is_preprocessing
+            )
+            return replace(method, preprocessing=tuple(parts))
         return method
 
     def _rows(self, positions: NDArray[Any], outputs: list[int] | None = None) -> Iterator[_Row]:
@@ -296,6 +304,12 @@ def with_background(subject: Subject, reference: Subject, name: str) -> Subject:
     positions = rows.sampled(rows.subject.usable(), MOST_BASELINES)
     described = f"the average over {counted(len(positions), 'row')} of {name}"
     return replace(subject, baseline=described, background=reference.inputs(positions)[0])
+
+
+def _as_used(feature: Feature, substitute: str) -> Feature:
+    if not substitute:
+        return feature
+    return Feature(feature.name, f"{str(feature.value)[:24]} (taken as {substitute})")
 
 
 def _gathered(picture: Picture, by_group: Scores) -> Scores:

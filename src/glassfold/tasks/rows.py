@@ -2,7 +2,10 @@
 
 import abc
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
+
+import pandas as pd
 
 from glassfold.core.term import Network
 from glassfold.core.values import Value
@@ -35,7 +38,8 @@ class RowByRow(Task):
         return self._examples(labelled(self.target, data))
 
     def predict(self, net: Network, data: Any) -> Predictions:
-        return joined(self.predict_in_parts(net, data))
+        index = data.index if isinstance(data, pd.DataFrame) else None
+        return replace(joined(self.predict_in_parts(net, data)), _index=index)
 
     def predict_in_parts(self, net: Network, data: Any) -> Iterator[Predictions]:
         for table in read_parts(data):

@@ -35,8 +35,8 @@ class Subject:
     baseline: str
     background: Value = None  # None for absent tokens
     overall: Picture | None = None  # if every row has the same features
-    preprocessing: str | None = None  # the part of the network that only changes units
     unusable: Callable[[int], str | None] = lambda position: None  # why a row has no input
+    substitutes: Callable[[int], list[str]] | None = None  # what was used for each cell of a row
 
     def position_of(self, row: int) -> int:
         if whole_number("The row", row) > len(self.keys):

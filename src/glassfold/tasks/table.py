@@ -22,11 +22,10 @@ from glassfold.tasks.networks import chosen_network
 from glassfold.tasks.recipe import Recipe
 from glassfold.tasks.rows import RowByRow, three_parts
 from glassfold.tasks.subject import Subject, picked
-from glassfold.tasks.table_leeway import MISSING, table_leeway
+from glassfold.tasks.table_leeway import MISSING, table_leeway, usual_table_variation
 from glassfold.tasks.variation import (
     Leeway,
     Variation,
-    usual_amount,
 )
 
 STAND_INS = 32
@@ -63,14 +62,14 @@ class TableTask(RowByRow):
     @classmethod
     def set_up(cls, data: Any, options: Options) -> Setup:
         target, *tables = three_parts(data, options)
-        task = cls(target, _usable_columns(tables[0], target.name))
+        task = cls(target, _usable_columns(*tables[:2], target.name))
         head = chosen_network(options.net, {"mlp": mlp}, target.outputs, cls.name)
         train, validation, test = map(task._examples, tables)
         task = replace(task, stand_ins=task._stand_ins(train.xs))
         numbers = train.xs[0] if isinstance(task._dom()[0], Array) else np.zeros((0, 0))
         edges = [bin_edges(column, train.ys, target) for column in numbers.T]
-        prepared = features(numbers, edges, task._known_tokens()).init(task._dom())
-        plain = features(numbers, [], task._known_tokens()).init(task._dom())
+        prepared = features(numbers, edges, task._known_tokens(), task._wild()).init(task._dom())
+        plain = features(numbers, [], task._known_tokens(), task._wild()).init(task._dom())
         net = (prepared >> head).init(seed=options.seed)
         rivals = baselines.trivial(target, net.dom, train.ys)
         rivals |= baselines.linear(target, plain, train, validation)
@@ -79,6 +78,10 @@ class TableTask(RowByRow):
     def subject(self, net: Network, data: Any) -> Subject:
         table, names = read_table(data), [column.name for column in self.columns]
         xs, cells = self._encode(table), [table.column(name).texts() for name in names]
+
+        def substitutes(row: int) -> list[str]:
+            return [column.substitutes(table.column(column.name))[row] for column in self.columns]
+
         return Subject(
             outputs.explained(self.target, net),
             table.frame.index.to_numpy(),
@@ -92,17 +95,14 @@ class TableTask(RowByRow):
             f"the average over {STAND_INS} rows that mimic the training data, column by column",
             self._background(),
             Columns([Feature(name) for name in names], is_signed=False),
-            preprocessing="prepare",
+            substitutes=substitutes,
         )
 
     def leeway(self, variation: Variation) -> Leeway:
         return table_leeway(self.columns, self._owners(), self._known_tokens(), variation)
 
     def usual_variation(self) -> Variation | None:
-        numbers = [column for column in self.columns if not isinstance(column, CategoryColumn)]
-        pairs = zip(numbers, np.transpose(self.stand_ins[0]), strict=False)
-        amounts = {c.name: usual_amount(x) for c, x in pairs if isinstance(c, NumberColumn)}
-        return Variation.of({name: by for name, by in amounts.items() if by}, None)
+        return usual_table_variation(self.columns, self.stand_ins[0])
 
     def deployment(self, net: Network) -> Deployment:
         inputs = {
@@ -162,6 +162,15 @@ class TableTask(RowByRow):
         parts = zip(map(np.array, self.stand_ins), self._dom(), strict=True)
         return tuple(part if isinstance(type_, Array) else part[:, 0] for part, type_ in parts)
 
+    def _wild(self) -> dict[int, tuple[float, float]]:
+        """By its place among the numbers, the usual values of each column that has wild ones."""
+        numbers = [column for column in self.columns if not isinstance(column, CategoryColumn)]
+        return {
+            i: (column.usual[0] - column.origin, column.usual[1])
+            for i, column in enumerate(numbers)
+            if isinstance(column, NumberColumn) and column.usual and column.has_wild
+        }
+
     def _known_tokens(self) -> list[int]:
         """For each token, how many of its values training can see: "unknown" is not one."""
         return [
@@ -171,13 +180,17 @@ class TableTask(RowByRow):
         ]
 
 
-def _usable_columns(train: Table, target: str) -> tuple[Column, ...]:
+def _usable_columns(train: Table, validation: Table, target: str) -> tuple[Column, ...]:
     names = [name for name in train.frame.columns if name != target]
     columns = []
     for name in names:
         column = infer_column(train.column(name), may_be_key=len(names) > 1)
         if isinstance(column, str):
             note(f"Left out column {name!r}: {column}.")
+        elif isinstance(column, NumberColumn):
+            validation.require([name])  # a wild value there would decide when training stops
+            held_out = column.read(validation.column(name))
+            columns.append(column.knowing(np.append(train.column(name).numbers(), held_out)))
         else:
             columns.append(column)
     if not columns:
