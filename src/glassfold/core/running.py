@@ -1,5 +1,7 @@
 """The first interpretation: a point goes forward."""
 
+from operator import itemgetter
+
 import jax
 import numpy as np
 
@@ -88,4 +90,5 @@ def _in_chunks(net: Network, store: Store, count: int, batch_size: int, dtype: F
     if not done:
         return pack(net.cod, [], dtype)
     position = np.argsort(np.concatenate([rows for rows, _ in done]))
-    return jax.tree.map(lambda *parts: np.concatenate(parts)[position], *(ys for _, ys in done))
+    real = (jax.tree.map(itemgetter(slice(len(rows))), ys) for rows, ys in done)
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[position], *real)
