@@ -1,12 +1,14 @@
 """The translation task."""
 
+import csv
+
 import numpy as np
 import pytest
 import sacrebleu
 from samples import notes, told, trained
 
 import glassfold as gf
-from glassfold.data.pairs import pieces, read_pairs, split_pairs
+from glassfold.data.pairs import pieces, read_pairs, read_sources, split_pairs
 
 NUMBERS = {"a": "eins", "b": "zwei", "c": "drei", "d": "vier"}
 
@@ -84,6 +86,28 @@ def test_a_source_is_never_on_both_sides():
     with notes() as said:
         train, validation, test = split_pairs(lines, None, [("hI 7", "x")], "word", 0)
     assert len(test) == 1 and len(train + validation) == 117 and told(said, "3 pairs", "held out")
+
+
+@pytest.mark.parametrize("delimiter", [",", ";", "\t"])
+def test_pairs_may_be_saved_by_a_spreadsheet(tmp_path, delimiter):
+    typed = [("Go, Tom.", 'Sag "ja"; geh.'), ("a\tb", "c\nd"), ("Hi.", "Hallo.")]
+    typed[1] = typed[1] if delimiter == "\t" else ("a b", "c\nd")
+    with (tmp_path / "pairs.csv").open("w", newline="") as file:
+        csv.writer(file, delimiter=delimiter).writerows(typed)
+    with notes():
+        read, sources = read_pairs(file.name)[0], read_sources(file.name)[0]
+    assert [pair[:2] for pair in read] == [typed[0], ("a b", "c d"), typed[2]]
+    assert sources == ["Go, Tom.", "a b", "Hi."]
+
+
+def test_a_comma_in_a_file_of_sources_is_text(tmp_path):
+    (tmp_path / "sources.txt").write_text("Go, Tom.\nHi, Tom.\n")
+    assert read_sources(tmp_path / "sources.txt")[0] == ["Go, Tom.", "Hi, Tom."]
+
+
+def test_a_whole_book_on_one_line_is_refused():
+    with pytest.raises(gf.GlassfoldError, match=r"begins 'so so .* over 1,000 tokens"):
+        gf.train([*pairs(50, 0), ("so " * 200_000, "so")], task="translation")
 
 
 def test_tatoeba_reads_as_it_is_and_its_tokens_join_up_again(shared):

@@ -1,18 +1,16 @@
-"""How large an input may be. Each limit lies far above honest use, and is checked before the
-memory is asked for."""
+"""How large an input may be. Each limit lies far above honest use. A size that a file states is
+checked before its memory is asked for; any other is counted as the file is read."""
 
 from glassfold.errors import GlassfoldError
 
 FILE_BYTES = 2**32  # of a file that is read whole, once it is unzipped
-GZIP_RATIO, GZIP_GRACE = (
-    500,
-    2**26,
-)  # past the grace, how many times its own size a file may unzip to
+GZIP_RATIO, GZIP_GRACE = 500, 2**26  # past the grace, a file may unzip to so many times its size
 LINE_CHARACTERS = 2**24
 COLUMNS = 20_000
 SHEET_CELLS = 50_000_000
 PICTURE_PIXELS = 100_000_000
 TREE_NODES = 100_000
+SENTENCE_TOKENS = 1_000  # in translation, where the work grows with the square
 TERM_DEPTH, TERM_NODES = 64, 1_000_000  # a tied part counts each time that it is used
 ARRAY_ENTRIES = 2**26  # of any one value inside a network that is read from a file
 STEPS = 1_000_000  # of an unfold that is read from a file

@@ -1,5 +1,7 @@
 """Sentence pairs, one a line with a tab between them, and sentences as tokens and back."""
 
+import contextlib
+import csv
 import re
 import unicodedata
 from collections import Counter
@@ -11,10 +13,11 @@ import numpy as np
 import pandas as pd
 
 from glassfold.data.notes import note
-from glassfold.data.sources import read_lines
+from glassfold.data.sources import is_path, read_lines
 from glassfold.data.splits import split
 from glassfold.data.words import Vocabulary
 from glassfold.errors import GlassfoldError, choose, counted
+from glassfold.limits import SENTENCE_TOKENS, check_limit
 
 _INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u200b\ufeff"))
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
@@ -32,7 +35,28 @@ def tidy(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).translate(_INVISIBLE).split())
 
 
-def _cells(lines: list[str], name: str) -> list[list[str]]:
+def _as_saved(lines: list[str], delimiter: str, least: int) -> dict[int, list[str]] | None:
+    """The rows, if the lines are a spreadsheet's: well quoted, and equally wide."""
+    reader = csv.reader((f"{line}\n" for line in lines), delimiter=delimiter, strict=True)
+    with contextlib.suppress(csv.Error):
+        rows = {reader.line_num: list(map(tidy, row)) or [""] for row in reader}  # noqa: B035
+        widths = {len(row) for row in rows.values() if any(row)}
+        return rows if len(widths) == 1 and min(widths) >= least else None
+    return None
+
+
+def _rows(lines: list[str], name: str, may_be_csv: bool, least: int) -> dict[int, list[str]]:
+    """The cells, by line number. Tabs part them, unless only a spreadsheet's way makes sense."""
+    tabs = {line.count("\t") for line in lines if line.strip()}
+    ways = [("\t", 2)] if len(tabs) > 1 else [(";", 2), (",", least)] * (may_be_csv and tabs == {0})
+    for delimiter, width in ways:
+        if rows := _as_saved(lines, delimiter, width):
+            note(f"{name} was read as a spreadsheet saves it, with {delimiter!r} between cells.")
+            return rows
+    return dict(enumerate(_between_tabs(lines, name), start=1))
+
+
+def _between_tabs(lines: list[str], name: str) -> list[list[str]]:
     """A quote is text, unless a spreadsheet clearly put it there: round every cell of the file, or
     round a cell whose own quotes are doubled."""
     rows = [line.split("\t") for line in lines]
@@ -54,16 +78,17 @@ def read_sources(data: Any) -> tuple[list[str], str]:
         lines.pop()
     if not lines:
         raise GlassfoldError(f"{name} is empty: it holds no sources.")
-    return [source for source, *_ in _cells(lines, name)], name
+    rows = _rows(lines, name, may_be_csv=name.lower().endswith(".csv"), least=1)
+    return [source for source, *_ in rows.values()], name
 
 
 def read_pairs(data: Any) -> tuple[list[Pair], str]:
     lines, name = read_lines(data)
     pairs, longer = [], []
-    for number, (line, cells) in enumerate(zip(lines, _cells(lines, name), strict=True), start=1):
-        if not line.strip():
+    for number, cells in _rows(lines, name, may_be_csv=is_path(data), least=2).items():
+        if not any(cells):
             continue
-        if "\t" not in line:
+        if len(cells) < 2:
             raise GlassfoldError(
                 f"Line {number} of {name} has no tab. Each line is a source, a tab and its target."
             )
@@ -117,6 +142,7 @@ class Language:
 
     def pieces(self, text: str) -> list[str]:
         cut = pieces(text, self.unit)
+        check_limit(f"The sentence that begins {text[:40]!r}", len(cut), SENTENCE_TOKENS, "tokens")
         if self.is_source and self.unit == "word":
             return [piece.strip().casefold().replace("’", "'") for piece in cut]
         return cut
