@@ -107,6 +107,15 @@ def test_even_steps_stay_even_when_the_clocks_change(step):
     assert future(history, len(dates) - known) == [date.isoformat() for date in dates[known:]]
 
 
+def test_a_frames_zone_is_known_before_its_clocks_first_change():
+    dates = pd.date_range("2023-03-20", periods=200, freq="h", tz=BERLIN)
+    assert future(read(dates[:100])[0], 100) == [date.isoformat() for date in dates[100:]]
+
+
+def test_a_spreadsheets_day_numbers_are_pointed_out():
+    assert told(read(np.arange(44986, 45040))[1], "day numbers")
+
+
 def test_the_day_in_the_calendar_is_the_local_one():
     dates = pd.date_range("2023-03-20", periods=400, freq="h", tz=BERLIN)
     history, _ = read(dates)

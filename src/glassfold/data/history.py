@@ -34,13 +34,14 @@ class History:
 
     @staticmethod
     def read(table: Table, target: str, time: str, test_data: Any) -> "History":
-        clock = Clock.of(table.column(time))
+        cells = table.column(time)
+        clock = Clock.of(cells)
         if clock.name == target:
             raise GlassfoldError("The target and the time must be different columns.")
         stamps = clock.stamps(table)
         if len(np.unique(stamps.utc(None))) < 2:
             raise GlassfoldError(f"{table.source} has only one date, so it is no series.")
-        frequency = infer_frequency(stamps, clock.are_dates, stamps.zone())
+        frequency = infer_frequency(stamps, clock.are_dates, stamps.zone(cells.typed))
         times = frequency.on_clock(stamps)
         positions = frequency.positions(times)
         start, stop = int(positions.min()), int(positions.max()) + 1

@@ -18,6 +18,7 @@ from glassfold.errors import GlassfoldError, counted
 
 _RECENT = 5  # a reading is judged against the median of this many before it
 _WILD_SPREADS = 2.0
+_SERIALS = 25_569, 55_153  # the numbers that spreadsheets keep for 1970 and 2051
 _SHORT_DATES = (
     r"(?P<year>(?:1[89]|2[01])\d\d)(?P<month>0[1-9]|1[0-2])(?P<day>[0-3]\d)",
     r"(?P<year>\d{4})[ /-]?[Qq](?P<q>[1-4])",
@@ -55,6 +56,11 @@ class Clock:
             numbers, ahead = cells.numbers(), np.full(len(table), np.nan)
             unreadable = ~(numbers % 1 == 0) | (np.abs(numbers) > 2**53)
             times = np.where(unreadable, 0, numbers).astype(np.int64)
+            if _SERIALS[0] < numbers.min() and numbers.max() < _SERIALS[1]:
+                note(
+                    f"The time column {cells.name!r} of {table.source} may hold a spreadsheet's "
+                    "day numbers. If so, format them as dates and save it again."
+                )
         if unreadable.any():
             wanted = "a date" if self.are_dates else "a date or a whole number"
             raise GlassfoldError(

@@ -21,13 +21,17 @@ class Stamps(NamedTuple):
         usual = ahead_of_utc(self.shown - ahead_of_utc(self.shown, zone), zone)
         return self.shown - np.where(np.isnan(self.ahead), usual, self.ahead).astype(np.int64)
 
-    def zone(self) -> str | None:
-        """A zone that changes its clocks as these offsets do; or else the latest, as "+01:00"."""
+    def zone(self, typed: "pd.Series[Any] | None") -> str | None:
+        """The zone that a frame's column names; or one that changes its clocks as these offsets
+        do; or else the latest offset, as "+01:00"."""
+        names = zoneinfo.available_timezones() - {"UTC"} if np.isfinite(self.ahead).any() else ()
+        if typed is not None and (named := str(getattr(typed.dtype, "tz", None))) in names:
+            return named
         said = pd.Series(self.ahead, self.utc(None)).dropna().sort_index()
         if not said.any():
             return None
         edges = said[(said != said.shift()) | (said != said.shift(-1))]
-        for name in sorted(zoneinfo.available_timezones()) if said.nunique() > 1 else []:
+        for name in sorted(names) if said.nunique() > 1 else []:
             if np.array_equal(ahead_of_utc(edges.index, name), edges):
                 return name
         hours, minutes = divmod(int(abs(said.iloc[-1])) // 60, 60)
