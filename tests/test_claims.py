@@ -10,6 +10,7 @@ from tiny_models import TASKS, model_and_data
 
 import glassfold as gf
 from glassfold.report.scores import evaluate
+from glassfold.tasks.base import Examples
 from glassfold.tasks.variation import Leeway, usual_amount
 from glassfold.tasks.whole_steps import in_whole_steps
 from glassfold.verification.regions import Neighbourhood
@@ -72,6 +73,15 @@ def test_test_rows_that_repeat_training_rows_are_counted(tmp_path):
     assert gf.Model.load(tmp_path / "model.gf").evaluation == model.evaluation
 
 
+def verdict_on(model, rows, noise):
+    """The baseline's RMSE is 1, and the network's is `noise`."""
+    errors = np.random.default_rng(0).normal(size=(rows.max() + 1, 1))[rows]
+    errors /= np.sqrt(np.mean(errors**2))
+    answers = {"network": noise * errors, "linear": errors[::-1]}
+    examples = Examples(rows, np.zeros(len(rows)), rows)
+    return evaluate(model._task, answers, examples, np.zeros(len(rows), bool)).verdict
+
+
 @pytest.mark.parametrize(
     ("rows", "noise", "verdict"),
     [
@@ -83,11 +93,11 @@ def test_test_rows_that_repeat_training_rows_are_counted(tmp_path):
     ],
 )
 def test_a_gap_that_may_be_luck_is_called_so(risk, rows, noise, verdict):
-    errors = np.random.default_rng(0).normal(size=(rows, 1))
-    errors /= np.sqrt(np.mean(errors**2))
-    answers = {"network": noise * errors, "linear": errors[::-1]}
-    found = evaluate(risk._task, answers, np.zeros(rows), np.zeros(rows, bool))
-    assert found.verdict == f"The network {verdict}"
+    assert verdict_on(risk, np.arange(rows), noise) == f"The network {verdict}"
+
+
+def test_copies_of_rows_do_not_rule_out_luck(risk):
+    assert verdict_on(risk, np.arange(40).repeat(50), 0.9).endswith("which may be luck.")
 
 
 def test_the_usual_amount_is_a_hundredth_of_the_range_but_a_whole_step_at_least():

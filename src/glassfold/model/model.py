@@ -70,7 +70,7 @@ class Model(Provable):
         with self._reading():
             task, examples = self._task, self._task.examples(data)
             answers = all_answers(task, self.net, self._baselines, examples)
-            return evaluate(task, answers, examples.ys, self._origin.has_seen(task, examples, data))
+            return evaluate(task, answers, examples, self._origin.has_seen(task, examples, data))
 
     def report(
         self,

@@ -92,7 +92,7 @@ def train(
         answers = all_answers(fitted, trained, setup.baselines, setup.test)
     history, origin = results[chosen[0]].history, Origin.of(data, setup, test is not None, layout)
     is_seen = origin.has_seen(setup.task, setup.test, data)
-    evaluation = evaluate(fitted, answers, setup.test.ys, is_seen)
+    evaluation = evaluate(fitted, answers, setup.test, is_seen)
     return Model(
         trained, evaluation, history, notes, fitted, setup.baselines, origin, options.variation
     )

@@ -48,7 +48,7 @@ def page(
     examples, is_test = _test_rows(task.examples(data), data, model._origin)
     answers = all_answers(task, model.net, model._baselines, examples)
     is_seen = model._origin.has_seen(task, examples, data)
-    whole = evaluate(task, answers, examples.ys, is_seen)
+    whole = evaluate(task, answers, examples, is_seen)
     if whole.seen:
         sequel = "keeps to the others" if whole.unseen else "may flatter it"
         warn(f"The model saw {whole.seen:,} of these rows in training, so the report {sequel}.")

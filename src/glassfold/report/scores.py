@@ -8,29 +8,33 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glassfold.report.intervals import resampled
-from glassfold.tasks.base import Task
+from glassfold.tasks.base import Examples, Task
 from glassfold.tasks.evaluation import NETWORK, Evaluation
-from glassfold.tasks.subject import picked
+from glassfold.tasks.origin import row_checksums
 
 FEWEST_ROWS = 10  # a score on fewer rows says nothing
 _RESAMPLES = 50  # enough for a standard error
 
 
 def evaluate(
-    task: Task, answers: Mapping[str, Any], ys: Any, is_seen: NDArray[np.bool_]
+    task: Task, answers: Mapping[str, Any], examples: Examples, is_seen: NDArray[np.bool_]
 ) -> Evaluation:
     """`answers` are those of the network and of each baseline."""
+    ys = examples.ys
     scores = {name: task.measure(own, ys) for name, own in answers.items()}
     found = Evaluation(task.name, len(ys), scores.pop(NETWORK), scores, (), task.steps_ahead)
     found, new = replace(found, seen=int(is_seen.sum())), np.flatnonzero(~is_seen)
     if found.seen and len(new) >= FEWEST_ROWS:
-        rest = evaluate(task, answers_at(answers, new), picked(ys, new), is_seen[new])
+        rest = evaluate(task, answers_at(answers, new), examples.at(new), is_seen[new])
         return replace(found, unseen=rest)
     if len(ys) < FEWEST_ROWS:
         return replace(found, within_luck=tuple(scores))
     main, luck = next(iter(found.metrics)), resampled(task, answers, ys, _RESAMPLES, True)
     errors = {name: np.nanstd(luck[NETWORK, main] - luck[name, main], ddof=1) for name in scores}
-    close = (name for name, lead in found._leads(main).items() if abs(lead) <= 2 * errors[name])
+    # Copies of a row count as one. Where nearly all rows are known ones, they repeat by chance.
+    _, copies = np.unique(row_checksums(task, examples), return_counts=True)
+    reach = 2 if found.seen else 2 * np.sqrt(np.square(copies).sum() / len(ys))
+    close = (name for name, lead in found._leads(main).items() if abs(lead) <= reach * errors[name])
     return replace(found, within_luck=tuple(close))
 
 

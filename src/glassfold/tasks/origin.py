@@ -36,7 +36,7 @@ class Origin:
         rows = {name: len(part.ys) for name, part in parts.items()}
         set_aside = [] if has_own_test else setup.test.keys.tolist()
         seen = np.union1d(
-            *(_checksums(setup.task, part) for part in (setup.train, setup.validation))
+            *(row_checksums(setup.task, part) for part in (setup.train, setup.validation))
         )
         checksums = base64.b64encode(seen[:MOST_CHECKSUMS].astype("<u8").tobytes()).decode()
         return Origin(name_of(data), fingerprint(data), rows, set_aside, *layout, checksums)
@@ -46,10 +46,10 @@ class Origin:
         if not self.checksums:  # an older model knows only the very file that it learnt from
             return ~np.isin(examples.keys, self.set_aside) & (fingerprint(data) == self.fingerprint)
         seen = np.frombuffer(base64.b64decode(self.checksums), "<u8")
-        return np.isin(_checksums(task, examples), seen)
+        return np.isin(row_checksums(task, examples), seen)
 
 
-def _checksums(task: Task, examples: Examples) -> NDArray[np.uint64]:
+def row_checksums(task: Task, examples: Examples) -> NDArray[np.uint64]:
     """Of the rows as the model reads them, so that it does not matter how a file was saved."""
 
     def checksum(row: object) -> bytes:
