@@ -2,7 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4
-EXAMPLES ?= 170
+EXAMPLES ?= 30
+TERMS ?= 5000
 
 .PHONY: demo test fuzz lint peers
 
@@ -13,9 +14,9 @@ test: $(VENV)/.test
 	$(PYTEST) -m law
 	GLASSFOLD_UNOPTIMISED=1 $(PYTEST) -m "not law" --dist loadfile
 
-# The laws and the parsers on new random cases, for an hour or more.
+# The laws and the parsers on new random cases: TERMS for soundness, and EXAMPLES for each other.
 fuzz: $(VENV)/.test
-	GLASSFOLD_UNSEEDED=1 GLASSFOLD_EXAMPLES=$(EXAMPLES) $(PYTEST) -m law
+	GLASSFOLD_UNSEEDED=1 GLASSFOLD_EXAMPLES=$(EXAMPLES) GLASSFOLD_TERMS=$(TERMS) $(PYTEST) -m law
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .

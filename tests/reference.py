@@ -5,6 +5,7 @@ import itertools
 import math
 
 import numpy as np
+from scipy import special
 
 import glassfold as gf
 
@@ -72,8 +73,7 @@ def reduction(function):
 def softmax(node, x):
     if node.axis is None and not x:
         return []
-    y = np.exp(x) / np.exp(x).sum(node.axis or 0, keepdims=True)
-    y = np.log(y) if node.log else y
+    y = (special.log_softmax if node.log else special.softmax)(x, node.axis or 0)
     return list(y) if node.axis is None else y
 
 
