@@ -109,7 +109,7 @@ def day_first(cells: Cells, otherwise: bool | None = None) -> bool | None:
 def read_dates(cells: Cells, known_order: bool | None = None) -> Dates:
     """NaT where a cell is no date. A time with a zone is converted to UTC."""
     dates, offsets = local_dates(cells, known_order)
-    return dates - np.nan_to_num(offsets).astype(np.int64).astype("timedelta64[s]")
+    return np.asarray(dates - np.nan_to_num(offsets).astype(np.int64).astype("timedelta64[s]"))
 
 
 def local_dates(cells: Cells, known_order: bool | None = None) -> tuple[Dates, Floats]:

@@ -65,11 +65,12 @@ class Frequency:
 
     def times(self, positions: Any) -> Ticks:
         periods, slot = np.divmod(np.asarray(positions, np.int64), len(self.slots))
-        ticks, into = self.phase + periods * self.step, self.offset + np.array(self.slots)[slot]
+        ticks: Ticks = self.phase + periods * self.step
+        into: Ticks = self.offset + np.array(self.slots)[slot]
         if self.unit == "weekday":
             return seconds_of(np.busday_offset(_MONDAY, ticks, "forward", self.weekmask)) + into
         if self.unit != "month":
-            return np.asarray(ticks + into)
+            return ticks + into
         first, following = ((ticks + i).astype("M8[M]").astype("M8[D]") for i in (0, 1))
         last = following - np.timedelta64(1, "D")
         days = np.where(into < 0, last, np.minimum(first + (into // DAY).astype("m8[D]"), last))
