@@ -16,7 +16,7 @@ from glassfold.core.precision import DOUBLE, SINGLE
 from glassfold.core.primitives.base import Move, Primitive
 from glassfold.core.primitives.nonlinear import ACTIVATIONS, Pointwise
 from glassfold.core.recursion import nodes
-from glassfold.core.tuning import RowTimes, Split
+from glassfold.formats.terms import NODES
 from glassfold.verification import curves, intervals, planes, search
 from glassfold.verification.bounds import METHODS
 from glassfold.verification.boxes import Box, Rounding
@@ -109,9 +109,9 @@ def test_every_primitive_and_activation_has_its_rules():
     def leaves(kind):
         return [leaf for sub in kind.__subclasses__() for leaf in leaves(sub)] or [kind]
 
-    for primitive in set(leaves(Primitive)) - {Split, RowTimes}:  # those are only run
-        assert rule_for(intervals.RULES, primitive, ())
-        assert primitive.kind in MOVES or rule_for(planes.RULES, primitive, ())
+    for primitive in set(leaves(Primitive)) & set(NODES.values()):
+        assert issubclass(primitive, tuple(intervals.RULES))
+        assert issubclass(primitive, (Move, *planes.RULES))
     assert curves.CURVES.keys() == ACTIVATIONS.keys()
 
 

@@ -17,13 +17,17 @@ from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 from PIL import Image
 from samples import notes
+from terms import numbers
 
 import glassfold as gf
 from glassfold import limits
+from glassfold.data.arrays import read_array
 from glassfold.data.images import read_idx, read_pictures
+from glassfold.data.sources import read_text
 from glassfold.data.tables import read_table
 from glassfold.data.trees import read_trees
 from glassfold.formats import model_file, vnnlib
+from glassfold.formats.onnx import trial
 
 NET = (
     gf.conv(2, 2, "relu") >> gf.max_pool(2) >> gf.as_sequence() >> gf.fold(gf.gru(2)) >> gf.dense(2)
@@ -90,8 +94,13 @@ def attempt(read, path, raw):
         cause = error
         while cause is not None:
             assert not isinstance(cause, MemoryError)
-            cause = cause.__cause__
+            cause = cause.__cause__ or cause.__context__
+        assert str(path) in str(error)
         return None
+
+
+def read_property(path):
+    return vnnlib.parse(path.read_text(encoding="utf-8", errors="replace"), str(path), 1, 2)
 
 
 seeds = st.integers(0, 2**32 - 1)
@@ -148,16 +157,44 @@ def test_a_forged_model_file_is_a_well_typed_network_or_is_refused(folder, seed)
         assert jax.eval_shape(net, np.zeros(net.dom.shape, np.float32)).shape == net.cod.shape
 
 
+def check_onnx(onnxruntime, folder, raw):
+    """It is refused; or it is well typed, and computes what onnxruntime does if that takes it."""
+    if (net := attempt(gf.from_onnx, folder / "x", raw)) is None:
+        return "refused"
+    xs = trial.made_up(net.dom, np.random.default_rng(0), (2,))
+    assert jax.tree.leaves(jax.eval_shape(net.batch, xs))[0].shape[0] == 2
+    onnxruntime.set_default_logger_severity(4)
+    try:
+        expected = trial.run(raw, xs)
+    except Exception:  # it has a class for each kind of fault
+        return "read"
+    found, expected = numbers(net.batch(xs)), numbers(expected)
+    if np.isfinite(expected).all() and all(np.abs(w).max() < 1e3 for w in jax.tree.leaves(net)):
+        np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-3)
+    return "agrees"
+
+
+def test_each_sample_is_read_when_it_is_whole(folder, onnxruntime):
+    """Or the laws here would hold of a reader that refuses everything."""
+    path = folder / "x"
+    assert attempt(gf.load, path, resealed((folder / "net.gf").read_bytes(), len)) == NET
+    assert check_onnx(onnxruntime, folder, (folder / "net.onnx").read_bytes()) == "agrees"
+    assert attempt(read_idx, path, IDX).ravel().tolist() == list(range(8))
+    assert attempt(read_trees, path, TREES)[0][0].words == ["not", "so", "bad", "", ""]
+    assert attempt(read_table, path, TABLE).column("price").numbers().tolist() == [1.5, 2]
+    (unsafe,) = attempt(read_property, path, PROPERTY)
+    assert np.ravel(unsafe.outer).tolist() == [-0.1, 0.5] and unsafe.holds_at([1, 0])
+
+
 @many
 @given(seeds)
-def test_a_damaged_onnx_file_is_a_network_or_is_refused(folder, seed):
-    found = attempt(gf.from_onnx, folder / "x", damaged((folder / "net.onnx").read_bytes(), seed))
-    assert found is None or isinstance(found, gf.Network)
+def test_a_damaged_onnx_file_means_what_it_says_or_is_refused(folder, onnxruntime, seed):
+    check_onnx(onnxruntime, folder, damaged((folder / "net.onnx").read_bytes(), seed))
 
 
 @settings(max_examples=15 * settings().max_examples)
 @given(seeds)
-def test_an_onnx_file_with_a_wrong_number_is_a_network_or_is_refused(folder, seed):
+def test_an_onnx_file_with_a_wrong_number_means_that_or_is_refused(folder, onnxruntime, seed):
     random, model = np.random.default_rng(seed), onnx.load(folder / "net.onnx")
     number = int(random.choice([-1, 0, 1, 3, 10**4, 2**31, 2**40, -(2**40)]))
     wholes = [t for t in model.graph.initializer if t.data_type == onnx.TensorProto.INT64]
@@ -171,8 +208,7 @@ def test_an_onnx_file_with_a_wrong_number_is_a_network_or_is_refused(folder, see
         chosen.type.tensor_type.shape.dim[random.integers(3)].dim_value = number
     else:
         chosen[random.integers(len(chosen))] = number
-    found = attempt(gf.from_onnx, folder / "x", model.SerializeToString())
-    assert found is None or isinstance(found, gf.Network)
+    check_onnx(onnxruntime, folder, model.SerializeToString())
 
 
 @many
@@ -197,18 +233,16 @@ def test_a_damaged_tree_is_a_tree_or_is_refused(folder, seed):
 @many
 @given(seeds)
 def test_a_damaged_property_is_a_box_or_is_refused(folder, seed):
-    def read(path):
-        return vnnlib.parse(path.read_text(encoding="utf-8", errors="replace"), "p", 1, 2)
-
-    for unsafe in attempt(read, folder / "x", damaged(PROPERTY, seed)) or []:
+    for unsafe in attempt(read_property, folder / "x", damaged(PROPERTY, seed)) or []:
         assert unsafe.outer[0] <= unsafe.outer[1] and np.isfinite(unsafe.coefficients).all()
 
 
 @many
 @given(seeds)
-def test_a_damaged_table_is_a_table_or_is_refused(folder, seed):
-    found = attempt(read_table, folder / "x", damaged(TABLE, seed))
-    assert found is None or found.frame.size
+def test_a_damaged_table_holds_only_what_the_file_does_or_is_refused(folder, seed):
+    if (found := attempt(read_table, folder / "x", damaged(TABLE, seed))) is not None:
+        text, cells = iter(read_text(folder / "x")), "".join(found.frame.to_numpy().ravel())
+        assert found.frame.size and all(character in text for character in cells)  # in order
 
 
 def swelling(kind, *constants):
@@ -226,7 +260,14 @@ def huge_picture():
     return file.getvalue()
 
 
+def spreading_property():
+    """Each assertion alone is within the limits."""
+    wide = b"(assert (and " + b"(or (<= Y_0 0) (<= Y_1 0))" * 12 + b"(<= Y_0 1)" * 1000 + b"))"
+    return PROPERTY + wide * 100
+
+
 OUTSIZE = {
+    "a property": (read_property, spreading_property),
     "gzip": (read_table, lambda: gzip.compress(b"a,b\n" * 2**18) * 2**8),
     "a line": (read_table, lambda: b"a" * (limits.LINE_CHARACTERS + 1)),
     "columns": (
@@ -248,6 +289,20 @@ def test_past_a_limit_a_file_is_refused_by_that_limit(name, tmp_path):
     (tmp_path / "x.png").write_bytes(make())
     with pytest.raises(gf.GlassfoldError, match="limit"):
         read(tmp_path / "x.png")
+
+
+def test_an_array_that_claims_more_than_it_holds_gets_no_memory(tmp_path):
+    header = {"descr": "<f8", "fortran_order": False, "shape": (10**6, 10**4)}
+    np.lib.format.write_array_header_1_0(file := io.BytesIO(), header)
+    assert attempt(read_array, tmp_path / "x.npy", file.getvalue() + bytes(80)) is None
+
+
+def test_weights_beside_an_onnx_file_are_within_the_limit_on_files(folder, tmp_path, monkeypatch):
+    beside = {"save_as_external_data": True, "location": "weights", "size_threshold": 0}
+    onnx.save(onnx.load(folder / "net.onnx"), path := tmp_path / "net.onnx", **beside)
+    monkeypatch.setattr(limits, "FILE_BYTES", 100)
+    with pytest.raises(gf.GlassfoldError, match=r"^\S*weights has over 100 bytes"):
+        gf.from_onnx(path)
 
 
 def test_a_network_that_would_not_open_is_not_saved(tmp_path):

@@ -4,6 +4,8 @@ import re
 import runpy
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 from samples import customers, notes, sales
 
@@ -17,15 +19,53 @@ def blocks(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
+# What must hold after the code of a page that asserts nothing itself.
+OUTCOMES = {
+    "README": """
+e, (low, high) = gf.explain(net, xs[3]), gf.bounds(net, xs[3] - 0.1, xs[3] + 0.1, method="interval")
+assert abs(e.scores.sum() - (net(xs[3]) - net(0 * xs[3]))[e.index]) < 1e-5
+assert (low < net(xs[3])).all() and (net(xs[3]) < high).all()
+assert "lstm" in open("diagram.svg", encoding="utf-8").read()""",
+    "commands": """
+assert (np.array(predictions) == pd.read_csv("customers.csv").churn).mean() > 0.85
+assert "residual" in str(model.net) and len(model.history) <= 5""",
+    "explaining": """
+assert {score["feature"] for score in reasons.scores[:2]} == {"spend", "colour"}
+assert "spend" in open("churn.svg", encoding="utf-8").read()
+assert "lstm" in open("unrolled.svg", encoding="utf-8").read()""",
+    "files": """
+assert set(model.predict("customers.csv")) <= {"left", "stayed"} and len(model.history) == 2""",
+    "forecasts": """
+ahead = model.predict("sales.csv").to_frame()
+assert list(ahead) == ["date", "prediction", "lower", "upper"] and len(ahead) == 7
+assert (ahead.lower < ahead.prediction).all() and (ahead.prediction < ahead.upper).all()""",
+    "scaling": """
+first, second = gf.fit(net, batches, epochs=2).history
+assert second["loss"] < first["loss"]""",
+    "sklearn": """
+assert classifier.score(xs, ys) > 0.95
+assert abs(e.scores.sum() - (e.output - e.baseline_output)) < 1e-3""",
+    "training": """
+assert (result.net.batch(xs[500:]).argmax(1) == ys[500:]).mean() > 0.85
+assert (net.batch(xs).argmax(1) == ys).mean() > 0.85""",
+    "verifying": """
+assert (proofs.verdict == "refuted") == (proofs.counterexample is not None)
+low, high = gf.bounds(net, lower, upper)
+assert (low <= net.batch(xs).min(0)).all() and (net.batch(xs).max(0) <= high).all()
+assert 0 < np.min(result.least_epsilon) <= np.max(result.least_epsilon) < 1""",
+}
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda p: p.name)
-def test_the_code_on_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
+def test_the_code_on_a_page_runs_and_does_what_it_says(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     customers().to_csv("customers.csv", index=False)
     sales().to_csv("sales.csv", index=False)
-    scope = {}
+    code, scope = "\n".join(blocks(page)), {}
+    assert "assert " in code or page.stem in OUTCOMES, "say in OUTCOMES what its code must give"
     with notes():
-        exec(compile("\n".join(blocks(page)), page.name, "exec"), scope)
-    assert scope["gf"] is gf
+        exec(compile(code, page.name, "exec"), scope)
+        exec(OUTCOMES.get(page.stem, ""), {"np": np, "pd": pd} | scope)
 
 
 def test_every_public_name_is_in_a_guide():
@@ -39,12 +79,17 @@ def test_the_reference_is_what_its_script_writes():
     assert script["PAGE"].read_text(encoding="utf-8") == script["text"]()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
-def test_the_links_on_a_page_lead_somewhere(page):
+def links_on(page):
     prose = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
-    for file, place in re.findall(r"]\((?!http)([^)#]*)#?([^)]*)\)", prose):
-        target = page.parent / file if file else page
-        assert target.exists(), file
+    found = re.findall(r"]\((?!http)([^)#]*)#?([^)]*)\)", prose)
+    return [(page.parent / file if file else page, place) for file, place in found]
+
+
+def test_every_link_leads_somewhere_and_every_page_has_a_link_to_it():
+    links = [link for page in PAGES for link in links_on(page)]
+    assert set(PAGES[1:]) - {target.resolve() for target, _ in links} == set()
+    for target, place in links:
+        assert target.exists(), target
         if place:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             assert place in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]

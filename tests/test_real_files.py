@@ -66,6 +66,7 @@ FORMS = {
     "case and spaces": lambda: text(changed("colour", lambda c: f"  {c.upper()} ")).replace(
         "spend,", " Spend ,"
     ),
+    "full stops": lambda: text().replace("blue", "blue.", 30).replace("left", "left.", 30),
     "missing": lambda: text(na_rep="N/A"),
     "flags": lambda: text(changed("member", {"Yes": "TRUE", "No": "FALSE"}.get)),
     "day first": lambda: text(dated("%d/%m/%Y")),
@@ -214,3 +215,12 @@ def test_adult_as_it_is(shared):
         model = gf.train(data, "column 15", test=test, epochs=1, net=lambda n: gf.dense(n))
     assert model.evaluation.rows == 16_281 and model.evaluation.baselines["linear"]["auc"] > 0.9
     assert told(said, "no header") and told(said, "Skipped 1 line")
+
+
+def test_a_table_is_found_past_a_margin_and_beside_a_sheet_of_notes(tmp_path):
+    with pd.ExcelWriter(path := tmp_path / "book.xlsx") as book:
+        pd.DataFrame({"Read me": ["Exported in May"]}).to_excel(book, sheet_name="a", index=False)
+        CLEAN.to_excel(book, sheet_name="rows", index=False, startcol=2)
+    with notes() as said:
+        assert list(read_table(path).frame) == list(CLEAN)
+    assert told(said, "sheet 'rows'")

@@ -1,6 +1,7 @@
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.datasets import load_diabetes, load_iris
 from sklearn.impute import SimpleImputer
@@ -44,3 +45,31 @@ def test_the_network_takes_raw_features_and_gives_the_targets_units():
     assert regressor.score(xs[350:], ys[350:]) > 0.4
     e = gf.explain(regressor.net_, xs[0], baseline=xs.mean(0))
     assert e.output == pytest.approx(regressor.predict(xs[:1])[0], rel=1e-4)
+
+
+@pytest.mark.parametrize("constant", [[0.1], [0.3, 0.1 + 0.2], [1e9 + 0.1]])
+def test_the_network_agrees_with_predict_when_a_column_is_constant(constant):
+    xs = np.column_stack([np.linspace(-1, 1, 60), np.resize(constant, 60)])
+    regressor = Regressor(gf.dense(1), epochs=2).fit(xs, xs[:, 0])
+    np.testing.assert_allclose(regressor.net_.batch(xs)[:, 0], regressor.predict(xs), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kind"), [(bool, "b"), ("boolean", "b"), ("Int64", "i"), ("category", "b")]
+)
+def test_predictions_have_the_labels_type(dtype, kind):
+    xs = np.linspace(-1, 1, 60)[:, None]
+    ys = pd.Series(xs[:, 0] < 0).astype(dtype)
+    classifier = Classifier(gf.dense(2), epochs=100, learning_rate=0.1).fit(xs, ys)
+    assert classifier.predict(xs).dtype.kind == kind and classifier.score(xs, ys) > 0.9
+
+
+def test_categorical_codes_are_categories():
+    random = np.random.default_rng(0)
+    shop, means = random.integers(60, size=900), random.normal(size=60)
+    xs = pd.DataFrame({"shop": pd.Categorical(1000 + 3 * shop), "noise": random.normal(size=900)})
+    regressor = Regressor(gf.dense(1), learning_rate=0.01).fit(xs[:700], means[shop][:700])
+    predicted = regressor.predict(xs[700:])
+    assert np.std(predicted - means[shop][700:]) < 0.1
+    raw = xs[700:].to_numpy(float)
+    np.testing.assert_allclose(regressor.net_.batch(raw)[:, 0], predicted, atol=1e-4)

@@ -1,6 +1,7 @@
 """`gf.verify`, VNN-LIB, and training for proof."""
 
 import csv
+from unittest.mock import Mock
 
 import jax
 import numpy as np
@@ -11,6 +12,7 @@ import terms
 import glassfold as gf
 from glassfold.formats import vnnlib
 from glassfold.model.bare import Bare, opened
+from glassfold.tasks import proving
 
 SQUARE = gf.box([-1, -1], [1, 1])
 
@@ -172,6 +174,18 @@ BOX = "(assert (>= X_0 0)) (assert (<= X_0 0.1)) (assert (<= (- 1) X_1)) (assert
 def test_a_vnnlib_file_describes_the_unsafe_case(text, verdict, tmp_path):
     (path := tmp_path / "p.vnnlib").write_text(declared() + text)
     assert Bare(gf.layer(np.float32(np.eye(2, 3)))).verify(path).verdict == verdict
+
+
+@pytest.mark.parametrize(("threshold", "verdict"), [(199.6, "proved"), (199.4, "refuted")])
+def test_a_union_of_boxes_is_one_problem(threshold, verdict, tmp_path, monkeypatch):
+    """Each problem has a cost that no timeout cuts short, so 200 of them would overrun it."""
+    boxes = (f"(and (>= X_0 {i}) (<= X_0 {i}.5) (>= X_1 0) (<= X_1 1))" for i in range(200))
+    text = f"(assert (or {' '.join(boxes)})) (assert (>= Y_0 {threshold}))"
+    (path := tmp_path / "p.vnnlib").write_text(declared() + text)
+    monkeypatch.setattr(proving, "verify", spy := Mock(wraps=gf.verify))
+    proofs = Bare(gf.layer(np.float32(np.eye(2, 3)))).verify(path)
+    assert (proofs.verdict, spy.call_count) == (verdict, 1)
+    assert verdict == "proved" or 199.4 <= proofs.counterexample[0] <= 199.5
 
 
 @pytest.mark.parametrize(

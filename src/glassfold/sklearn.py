@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 import optax
+import pandas as pd
 from numpy.typing import NDArray
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import check_random_state
@@ -19,7 +20,7 @@ from glassfold.core.types import Array
 from glassfold.core.values import Fixed
 from glassfold.formats import pickles as pickles  # importing it settles how `net_` is pickled
 from glassfold.layers.dense import dense
-from glassfold.tasks.features import moments
+from glassfold.tasks.features import moments, one_hot_codes
 from glassfold.tasks.networks import chosen_network
 from glassfold.tasks.outputs import probabilities
 from glassfold.training.fit import fit
@@ -59,7 +60,13 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         self.standardise = standardise
         self.random_state = random_state
 
-    def _trained(self, xs: Any, ys: Any, outputs: int, loss: str) -> Network:
+    def _trained(self, X: Any, xs: Any, ys: Any, outputs: int, loss: str) -> Network:
+        dtypes = list(X.dtypes) if isinstance(X, pd.DataFrame) else []
+        coded = [i for i, dtype in enumerate(dtypes) if isinstance(dtype, pd.CategoricalDtype)]
+        if coded and not isinstance(self.architecture, Network):  # whose width is settled
+            first = one_hot_codes(xs, coded).init(Array(xs.shape[1]))
+            wide = np.asarray(first.astype("float64").batch(xs))
+            return first >> self._trained(None, wide, ys, outputs, loss)
         is_seed = isinstance(self.random_state, int | np.integer)
         seed = (
             self.random_state if is_seed else check_random_state(self.random_state).randint(2**31)
@@ -99,12 +106,14 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
     """
 
     def fit(self, X: Any, y: Any) -> Self:
-        xs, y = validate_data(self, X, y, dtype=np.float64)
-        check_classification_targets(y)
-        self.classes_, labels = np.unique(y, return_inverse=True)
+        xs, checked = validate_data(self, X, y, dtype=np.float64)
+        check_classification_targets(checked)
+        self.classes_, firsts, labels = np.unique(checked, return_index=True, return_inverse=True)
+        if isinstance(y, pd.Series):  # checking turns nullable booleans and integers into floats
+            self.classes_ = y.iloc[firsts].to_numpy()
         if len(self.classes_) < 2:
             raise ValueError("The target has only 1 class, so there is nothing to tell apart.")
-        self.net_ = self._trained(xs, labels, len(self.classes_), "cross_entropy")
+        self.net_ = self._trained(X, xs, labels, len(self.classes_), "cross_entropy")
         return self
 
     def predict_proba(self, X: Any) -> NDArray[np.float64]:
@@ -127,7 +136,7 @@ class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
         xs, y = validate_data(self, X, y, dtype=np.float64, multi_output=True, y_numeric=True)
         ys, self._tail = np.asarray(y, float).reshape(len(xs), -1), y.shape[1:]
         mean, spread = moments(ys)
-        net = self._trained(xs, (ys - mean[None]) / spread[None], ys.shape[1], "mse")
+        net = self._trained(X, xs, (ys - mean[None]) / spread[None], ys.shape[1], "mse")
         self.net_ = net >> Rescale(net.cod, Fixed(spread), Fixed(mean))
         return self
 

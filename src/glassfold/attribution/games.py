@@ -39,9 +39,8 @@ class Game:
         is_played = np.isin(features, self.players)
         # The last seat is for the entries that are always present.
         self.seats = np.where(is_played, np.searchsorted(self.players, features), len(self))
-        self._play = functools.partial(
-            outputs_with, net, *jax.device_put((x, baseline)), dtype=dtype
-        )
+        x, baseline = jax.device_put((x, baseline))
+        self._play = functools.partial(outputs_with, net, x, baseline, dtype=dtype)
         self.index = index
         self.index, self.output = (side[0] for side in self._call(np.ones((1, len(self)), bool)))
 

@@ -76,7 +76,8 @@ def _swapped(kind: type[K], change: Callable[[K], object], value: T) -> T:
     parts, structure = jax.tree.flatten(value, is_leaf=lambda part: isinstance(part, kind))
     if not any(isinstance(part, kind) for part in parts):
         return value
-    return cast(T, structure.unflatten(change(p) if isinstance(p, kind) else p for p in parts))
+    changed = (change(part) if isinstance(part, kind) else part for part in parts)
+    return cast(T, jax.tree.unflatten(structure, changed))
 
 
 def hollowed(value: T, constants: list[Fixed]) -> T:

@@ -3,6 +3,7 @@
 import datetime
 import re
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, final
 
@@ -215,7 +216,8 @@ class CategoryColumn:
         def token(text: str) -> int:
             level = category_key(text)
             level = FLAGS.get(level, level) if self.is_flag else level
-            return places.get(key(text), places.get(level, -1))  # a saved level may be "#num!"
+            spellings = key(text), level, level.rstrip(".") or level  # a level may be "#num!"
+            return next((places[spelling] for spelling in spellings if spelling in places), -1)
 
         return cells.each(token, int)
 
@@ -245,6 +247,16 @@ class CategoryColumn:
         return f"category: {shown}" + ", and all others as one" * self.pools_rare
 
 
+def without_stops(keys: Collection[str]) -> list[str]:
+    """A key loses its full stop if it also occurs without one.
+
+    >>> without_stops(["no", "no.", "etc."])
+    ['no', 'no', 'etc.']
+    """
+    present = set(keys) - {""}
+    return [key[:-1] if key.endswith(".") and key[:-1] in present else key for key in keys]
+
+
 def are_flags(keys: Any) -> bool:
     present = set(keys) - {""}
     return present <= FLAGS.keys() and {FLAGS[key] for key in present} == {"yes", "no"}
@@ -256,7 +268,7 @@ Column: TypeAlias = NumberColumn | DateColumn | CategoryColumn
 def infer_column(cells: Cells, may_be_key: bool = True) -> Column | str:
     """What these training cells are; or why the column is left out."""
     keys, filled = cells.keys(), ~cells.blank()
-    counts = Counter(keys)
+    counts = Counter(without_stops(keys))
     if len(counts) == 1 or not filled.any():
         return "it is empty" if not filled.any() else "it has the same value in every training row"
     if are_flags(counts):

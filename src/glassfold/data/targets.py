@@ -11,7 +11,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from glassfold.data.cells import FLAGS, Cells, Floats, category_key
-from glassfold.data.columns import MOSTLY, are_flags, origin_for, read_numbers
+from glassfold.data.columns import MOSTLY, are_flags, origin_for, read_numbers, without_stops
 from glassfold.data.notes import note
 from glassfold.errors import GlassfoldError, choose, counted, listed
 
@@ -43,6 +43,7 @@ class Classes:
         """A function from a label's text to its class, that forgives case and a full stop."""
         exact = {label: number for number, label in enumerate(self.labels)}
         loose = {category_key(label): number for label, number in exact.items()}
+        loose = {key.rstrip("."): number for key, number in loose.items()} | loose
         if are_flags(loose) and len(loose) == 2:
             meaning = {FLAGS[key]: number for key, number in loose.items()}
             loose = {key: meaning[flag] for key, flag in FLAGS.items()}
@@ -148,10 +149,10 @@ def labelled_rows(cells: Cells, as_classes: bool) -> NDArray[Any]:
 
 
 def infer_classes(cells: Cells) -> Classes:
-    """Spellings that differ only in case or spacing are one class, named by the commonest."""
+    """Spellings that differ only in case, spacing or a full stop are one class: the commonest."""
     spellings: dict[str, list[str]] = {}
     counts = Counter(cells.texts())
-    keys = {text: category_key(text) for text in counts}
+    keys = dict(zip(counts, without_stops([*map(category_key, counts)]), strict=True))
     if are_flags(keys.values()):
         keys = {text: FLAGS[key] for text, key in keys.items()}
     for text in sorted(counts, key=lambda text: (-counts[text], text)):

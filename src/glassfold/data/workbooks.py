@@ -14,6 +14,7 @@ import glassfold.limits as limits
 from glassfold.data.cells import Stored, plain_number
 from glassfold.data.conventions import conventions
 from glassfold.data.delimited import Record
+from glassfold.data.notes import note
 from glassfold.data.sources import opened, read_unzipped, source_name
 from glassfold.errors import GlassfoldError, counted, listed, require_extra, unknown
 from glassfold.files import PathLike
@@ -33,7 +34,8 @@ def sheet_records(path: PathLike) -> Iterator[Record]:
         most = min(limits.FILE_BYTES, max(limits.GZIP_GRACE, limits.GZIP_RATIO * len(raw)))
         size = sum(part.file_size for part in archive.infolist())
         limits.check_limit(f"Unzipped, {source}", size, most, "bytes")
-        with warnings.catch_warnings(action="ignore"):  # about styles and extensions
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions
             book = openpyxl.load_workbook(io.BytesIO(raw), read_only=True, data_only=True)
             sheet = _chosen_sheet(book, source)
             rows = list(_rows(sheet, source))
@@ -47,8 +49,9 @@ def sheet_records(path: PathLike) -> Iterator[Record]:
         raise GlassfoldError(
             f"{source} is a zip file but no readable Excel workbook. Unzip it, or save it again."
         ) from error
+    margin = min((next(i for i, x in enumerate(cells) if x) for _, cells in rows), default=0)
     width = max((len(cells) for _, cells in rows), default=0)
-    return ((line, cells + [""] * (width - len(cells))) for line, cells in rows)
+    return ((line, cells[margin:] + [""] * (width - len(cells))) for line, cells in rows)
 
 
 def _chosen_sheet(book: Any, source: str) -> Any:
@@ -60,6 +63,10 @@ def _chosen_sheet(book: Any, source: str) -> Any:
     filled = [
         name for name, s in sheets.items() if s.sheet_state == "visible" and any(_rows(s, source))
     ]
+    wide = (n for n in filled if any(sum(map(bool, r)) > 1 for _, r in _rows(sheets[n], source)))
+    if len(filled) > 1 and len(tables := list(wide)) == 1:
+        note(f"Read sheet {tables[0]!r} of {source}, the only one with several columns.")
+        return sheets[tables[0]]
     if len(filled) > 1:
         raise GlassfoldError(
             f"{source} has {counted(len(filled), 'sheet')}: {listed(filled)}. Choose with --sheet."

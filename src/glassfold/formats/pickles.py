@@ -45,7 +45,8 @@ def _unpickle(record: Record, version: int) -> object:
     parts = migrated(record, version)
     if (kind := _RECORDS[parts.pop("is")]) is Fixed:
         return Fixed(parts["array"])
-    restore_fields(value := object.__new__(kind), parts)
+    value: object = object.__new__(kind)
+    restore_fields(value, parts)
     return value
 
 

@@ -120,24 +120,30 @@ class _Reader:
                 by_box.setdefault(box, []).append([a for a in case if not _on_inputs(a.sum)])
         if not by_box:
             raise GlassfoldError("no input satisfies it.")
+        rows = sum(len(cases) * max(map(len, cases)) for cases in by_box.values())
+        _check_size(0, rows * self.sizes["Y"])
         return [self.unsafe(*pair) for pair in by_box.items()]
 
     def cases(self, formula: Expression) -> list[Case]:
         """The disjunctive normal form."""
+        terms = 0
         match formula:
             case ["or", _, *_]:
                 found: list[Case] = []
                 for part in formula[1:]:
-                    found += self.cases(part)
-                    _check_size(len(found), 0)
+                    found += (more := self.cases(part))
+                    _check_size(len(found), terms := terms + sum(map(len, more)))
                 return found
             case ["and", *parts]:
-                each = [self.cases(part) for part in parts]
-                _check_size(math.prod(map(len, each)), sum(max(map(len, cases)) for cases in each))
+                each, count = [], 1
+                for part in parts:
+                    each.append(more := self.cases(part))
+                    terms = terms * len(more) + count * sum(map(len, more))
+                    _check_size(count := count * len(more), terms)
                 return [[*itertools.chain(*picked)] for picked in itertools.product(*each)]
             case ["<=" | "<" | ">=" | ">" as relation, left, right]:
-                less, more = (left, right) if relation[0] == "<" else (right, left)
-                return [[_Atom(self.sum(["-", less, more]), len(relation) == 1)]]
+                less, greater = (left, right) if relation[0] == "<" else (right, left)
+                return [[_Atom(self.sum(["-", less, greater]), len(relation) == 1)]]
             case ["=", left, right]:
                 return self.cases(["and", ["<=", left, right], [">=", left, right]])
         raise GlassfoldError(f"{_spelt(formula)} is no comparison, `and` or `or`.")
@@ -187,7 +193,6 @@ class _Reader:
         if not all(cases):
             raise GlassfoldError("it asserts nothing of the outputs.")
         shape = len(cases), max(map(len, cases))
-        _check_size(shape[0], shape[1] * self.sizes["Y"])
         coefficients, constants = np.zeros((*shape, self.sizes["Y"])), np.full(shape, -np.inf)
         for i, case in enumerate(cases):
             for j, atom in enumerate(case):
@@ -206,10 +211,11 @@ class _Reader:
         return Unsafe(outer, inner, coefficients, constants, cases)  # type: ignore[arg-type]
 
 
-def _check_size(cases: int, each: int) -> None:
-    if cases > PROPERTY_CASES or cases * each > PROPERTY_TERMS:
+def _check_size(cases: int, terms: int) -> None:
+    if cases > PROPERTY_CASES or terms > PROPERTY_TERMS:
         raise GlassfoldError(
-            f"it spreads past {PROPERTY_CASES:,} cases or {PROPERTY_TERMS:,} terms."
+            f"it spreads past glassfold's limit of {PROPERTY_CASES:,} cases or "
+            f"{PROPERTY_TERMS:,} terms."
         )
 
 

@@ -11,7 +11,7 @@ from glassfold.core.combinators import Named
 from glassfold.core.term import Architecture, Network, Site
 from glassfold.core.types import Type
 from glassfold.core.wiring import graph
-from glassfold.data.columns import WILD
+from glassfold.data.columns import MOST_LEVELS, WILD
 from glassfold.data.targets import Classes, Target
 from glassfold.layers.activations import activation
 from glassfold.layers.shapes import concat, one_hot
@@ -80,6 +80,22 @@ def _tamed(x: Any, usual: NDArray[Any]) -> list[Any]:
     above, below = _ramp((x - 2) / (WILD - 2)), _ramp((-x - 2) / (WILD - 2))
     centred = 4 * _ramp((x + 2) / 4) - (2 + mean) - (2 - mean) * above + (2 + mean) * below
     return [centred / spread, above, below]
+
+
+def one_hot_codes(numbers: NDArray[Any], coded: list[int]) -> Architecture:
+    """A vector in which each of the `coded` columns gives way to a flag for each common value."""
+    plain = [column for column in range(numbers.shape[1]) if column not in coded]
+
+    def one_hot_codes(x: Any) -> Any:
+        parts = [x[plain]] if plain else []
+        for column in coded:
+            values, counts = np.unique(numbers[:, column], return_counts=True)
+            common = values[np.argsort(-counts, kind="stable")[:MOST_LEVELS]]
+            steps = (x[[column] * len(common)] - common) / np.diff(values).min(initial=1)
+            parts.append(_ramp(steps + 1) - _ramp(steps))
+        return concat(tuple(parts))
+
+    return graph(one_hot_codes)
 
 
 def bin_edges(column: NDArray[Any], ys: NDArray[Any], target: Target) -> NDArray[Any]:

@@ -20,8 +20,9 @@ from glassfold.formats import vnnlib
 from glassfold.tasks.proofs import Proofs
 from glassfold.tasks.subject import Subject
 from glassfold.tasks.variation import Leeway, amount, in_units
+from glassfold.tasks.whole_steps import in_whole_steps
 from glassfold.verification.claims import clauses, in_range, keeps_class, near_centre
-from glassfold.verification.regions import Region, batch_of, box
+from glassfold.verification.regions import Region, batch_of
 from glassfold.verification.verify import PROVED, REFUTED, UNKNOWN, check_timeout, verify
 
 
@@ -47,6 +48,7 @@ def prove_rows(
     within = None if within is None else amount("within", within)
     claim = keeps_class() if is_class else in_range() if within is None else near_centre(within)
     found = verify(net, _region(net, xs, leeway), claim, timeout=timeout, seed=seed)
+    found = in_whole_steps(found, net, xs, leeway, within)
 
     def numbers(y: Any) -> Any:
         return (np.asarray(y, DOUBLE).ravel() + origin).squeeze().tolist()
@@ -119,16 +121,19 @@ def prove_file(net: Network, path: PathLike, timeout: float, seed: int) -> Proof
         raise GlassfoldError(
             f"A VNN-LIB property is about arrays of a fixed size, but this is {net!r}."
         )
-    boxes = vnnlib.parse(read_text(path), str(path), net.dom.size, net.cod.size)
+    alike: dict[str, list[vnnlib.Unsafe]] = {}  # boxes with the same cases are one batch
+    for unsafe in vnnlib.parse(read_text(path), str(path), net.dom.size, net.cod.size):
+        alike.setdefault(repr(unsafe.cases), []).append(unsafe)
     verdict, x = PROVED, None
-    for done, unsafe in enumerate(boxes):
-        outer = box(*(end.reshape(net.dom.shape) for end in unsafe.outer))
-        claim = clauses(unsafe.coefficients, unsafe.constants, unsafe.holds_at)
-        share = max(deadline - time.monotonic(), 1e-9) / (len(boxes) - done)
-        found = verify(
-            net, Region(outer._ends, False, unsafe.inner), claim, timeout=share, seed=seed
-        )
-        verdict, x = found.verdict if found.verdict != PROVED else verdict, found.counterexample  # type: ignore[assignment]
+    for done, boxes in enumerate(alike.values()):
+        if (left := deadline - time.monotonic()) <= 0:
+            verdict = UNKNOWN
+            break
+        claim = clauses(boxes[0].coefficients, boxes[0].constants, boxes[0].holds_at)
+        share = max(left / (len(alike) - done), min(left, 1.0))
+        found = verify(net, _union(net.dom, boxes), claim, timeout=share, seed=seed)
+        if found.verdict != PROVED:
+            verdict, x = str(found.verdict), found.counterexample
         if verdict == REFUTED:
             break
     word = {PROVED: "unsat", REFUTED: "sat", UNKNOWN: "unknown"}[verdict]
@@ -140,3 +145,9 @@ def prove_file(net: Network, path: PathLike, timeout: float, seed: int) -> Proof
         )
     claim_, region = f"the unsafe case in {path} cannot occur", ["the file's bounds on the inputs"]
     return Proofs(verdict, claim_, region, [{"verdict": verdict}], x, details)
+
+
+def _union(dom: Array, boxes: list[vnnlib.Unsafe]) -> Region:
+    outer, inner = np.stack([(unsafe.outer, unsafe.inner) for unsafe in boxes], axis=2)
+    lower, upper = outer.reshape(2, -1, *dom.shape)
+    return Region(lambda _: (None, lower, upper), True, inner)

@@ -62,7 +62,7 @@ class TableTask(RowByRow):
     @classmethod
     def set_up(cls, data: Any, options: Options) -> Setup:
         target, *tables = three_parts(data, options)
-        task = cls(target, _usable_columns(*tables[:2], target.name))
+        task = cls(target, _usable_columns(tables[0], tables[1], target.name))
         head = chosen_network(options.net, {"mlp": mlp}, target.outputs, cls.name)
         train, validation, test = map(task._examples, tables)
         task = replace(task, stand_ins=task._stand_ins(train.xs))
@@ -182,7 +182,7 @@ class TableTask(RowByRow):
 
 def _usable_columns(train: Table, validation: Table, target: str) -> tuple[Column, ...]:
     names = [name for name in train.frame.columns if name != target]
-    columns = []
+    columns: list[Column] = []
     for name in names:
         column = infer_column(train.column(name), may_be_key=len(names) > 1)
         if isinstance(column, str):

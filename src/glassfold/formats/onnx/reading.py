@@ -93,6 +93,7 @@ def _load_beside(tensor: onnx.TensorProto, path: Path) -> None:
             raise GlassfoldError(
                 f"{path} keeps its weights in {location!r}. Put that file beside it."
             )
+        limits.check_limit(str(file), file.stat().st_size, limits.FILE_BYTES, "bytes")
     external_data_helper.load_external_data_for_tensor(tensor, str(folder))
     tensor.data_location = onnx.TensorProto.DEFAULT
     del tensor.external_data[:]
