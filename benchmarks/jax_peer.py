@@ -14,9 +14,9 @@ import optax
 from jax.nn import relu, sigmoid
 from workloads import BUCKETS, padded
 
-from glassfold.core.batching import spans
-from glassfold.core.compiling import compiler_options
-from glassfold.core.packing import pack
+from glassfold.core.batches.packing import pack
+from glassfold.core.batches.padding import spans
+from glassfold.core.semantics.compiling import compiler_options
 from glassfold.training.schedule import capacities, in_order
 
 

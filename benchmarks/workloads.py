@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 import glassfold as gf
-from glassfold.data.trees import read_trees
+from glassfold.data.readers.trees import read_trees
 
 # As many padded lengths as gf.fit chooses for a whole run on cmudict or SST. A turn here is too
 # short to repay them, so they are asked for.

@@ -12,7 +12,7 @@ import onnx
 from onnx.backend.test.case.node import collect_testcases
 
 import glassfold as gf
-from glassfold.formats.onnx.evaluation import OPERATORS
+from glassfold.formats.onnx.importing.interpreter import OPERATORS
 
 PASSING = set((Path(__file__).parent / "released" / "onnx-cases.txt").read_text().split())
 

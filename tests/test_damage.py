@@ -21,13 +21,13 @@ from terms import numbers
 
 import glassfold as gf
 from glassfold import limits
-from glassfold.data.arrays import read_array
-from glassfold.data.images import read_idx, read_pictures
-from glassfold.data.sources import read_text
-from glassfold.data.tables import read_table
-from glassfold.data.trees import read_trees
+from glassfold.data.readers.arrays import read_array
+from glassfold.data.readers.images import read_idx, read_pictures
+from glassfold.data.readers.sources import read_text
+from glassfold.data.readers.tables import read_table
+from glassfold.data.readers.trees import read_trees
 from glassfold.formats import model_file, vnnlib
-from glassfold.formats.onnx import trial
+from glassfold.formats.onnx.exporting import trial
 
 NET = (
     gf.conv(2, 2, "relu") >> gf.max_pool(2) >> gf.as_sequence() >> gf.fold(gf.gru(2)) >> gf.dense(2)

@@ -31,7 +31,7 @@ assert (np.array(predictions) == pd.read_csv("customers.csv").churn).mean() > 0.
 assert "residual" in str(model.net) and len(model.history) <= 5""",
     "explaining": """
 assert {score["feature"] for score in reasons.scores[:2]} == {"spend", "colour"}
-assert "spend" in open("churn.svg", encoding="utf-8").read()
+assert "raises the output" in open("churn.svg", encoding="utf-8").read()
 assert "lstm" in open("unrolled.svg", encoding="utf-8").read()""",
     "files": """
 assert set(model.predict("customers.csv")) <= {"left", "stayed"} and len(model.history) == 2""",

@@ -22,12 +22,12 @@ from hypothesis import strategies as st
 from samples import notes
 
 import glassfold as gf
-from glassfold.data.arrays import read_array
-from glassfold.data.dates import read_dates
-from glassfold.data.pairs import read_pairs
-from glassfold.data.tables import read_table
-from glassfold.data.trees import read_trees
-from glassfold.formats import terms, vnnlib
+from glassfold.data.readers.arrays import read_array
+from glassfold.data.readers.dates import read_dates
+from glassfold.data.readers.pairs import read_pairs
+from glassfold.data.readers.tables import read_table
+from glassfold.data.readers.trees import read_trees
+from glassfold.formats import term_json, vnnlib
 
 pytestmark = pytest.mark.law
 many = settings(max_examples=10 * settings().max_examples)
@@ -231,7 +231,7 @@ def test_a_damaged_term_is_a_network_that_runs_or_is_refused(file, written, data
     places = list(places_in(term))
     parent, key = places[data.draw(st.integers(0, len(places) - 1))]
     others = [json.loads(json.dumps(part[at])) for part, at in places]
-    odd = st.sampled_from([..., None, True, -1, 0, 2.5, 10**30, "", [], {}, *terms.RECORDS])
+    odd = st.sampled_from([..., None, True, -1, 0, 2.5, 10**30, "", [], {}, *term_json.RECORDS])
     parent[key] = data.draw(odd | st.sampled_from(others))
     if parent[key] is ...:
         del parent[key]

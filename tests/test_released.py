@@ -22,7 +22,7 @@ import glassfold as gf
 import glassfold.sklearn
 from glassfold.cli import app
 from glassfold.core.recursion import nodes
-from glassfold.formats import terms
+from glassfold.formats import term_json
 from glassfold.formats.migrations import FORMAT, migrated
 from glassfold.tasks import registry
 
@@ -34,7 +34,7 @@ ESTIMATORS = sorted(
     for path in RELEASED.glob("format-*/estimators/*.pickle")
     if "python" not in path.stem or path.stem.endswith(PYTHON)
 )
-RECORDS = terms.RECORDS | registry.RECORDS
+RECORDS = term_json.RECORDS | registry.RECORDS
 
 
 def each(paths):
@@ -97,7 +97,7 @@ def test_a_pickled_estimator_predicts_what_it_did(path):
 
 def test_every_kind_of_node_is_in_a_released_network():
     found = {node.kind for path in NETWORKS for _, node in nodes(gf.load(path))}
-    assert set(terms.NODES) - found == set(), "add it to networks() in releasing.py"
+    assert set(term_json.NODES) - found == set(), "add it to networks() in releasing.py"
 
 
 def tags_in(value):

@@ -4,9 +4,9 @@ from glassfold.attribution.checks import check_explanations
 from glassfold.attribution.explain import explain
 from glassfold.attribution.inside import inspect
 from glassfold.core.composition import identity, named
-from glassfold.core.erosion import pull_erosion
 from glassfold.core.losses import Loss, cross_entropy, squared_error
 from glassfold.core.recursion import ana, cata
+from glassfold.core.semantics.erosion import pull_erosion
 from glassfold.core.term import Architecture, Network
 from glassfold.core.types import Array, Seq, Token, Tree
 from glassfold.core.values import Padded, TreeValue, tree
@@ -22,7 +22,6 @@ from glassfold.formats.model_file import load, save
 from glassfold.formats.onnx import from_onnx, to_onnx
 from glassfold.layers.activations import activation, relu, sigmoid, softmax, tanh
 from glassfold.layers.attention import attention, dot_attention, maxout
-from glassfold.layers.cells import gru, lstm, recursive, rnn, tree_lstm
 from glassfold.layers.convolution import (
     avg_pool,
     conv,
@@ -34,12 +33,13 @@ from glassfold.layers.convolution import (
 )
 from glassfold.layers.dense import batch_norm, dense, dropout, embedding, layer, residual
 from glassfold.layers.encoder_decoder import bahdanau, encoder_decoder
+from glassfold.layers.recurrent import gru, lstm, recursive, rnn, tree_lstm
 from glassfold.layers.schemes import bidirectional, fold, map_accum, root, scan, tree_fold, unfold
 from glassfold.layers.schemes import map_ as map
 from glassfold.layers.shapes import as_sequence, concat, flatten, one_hot, reduce, reshape
 from glassfold.layers.shapes import zip_ as zip
 from glassfold.model.model import Model
-from glassfold.model.training import train
+from glassfold.model.train import train
 from glassfold.training.backprop import Learner, backprop, feed, layer_gradient
 from glassfold.training.fit import fit
 from glassfold.training.mode import training_mode, with_statistics

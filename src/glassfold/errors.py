@@ -11,11 +11,34 @@ T = TypeVar("T")
 
 
 class GlassfoldError(Exception):
-    """Bad input or bad usage. The message names the cause and, where it is certain, the remedy."""
+    """Bad input or bad usage. The message names the cause and, where it is certain, the remedy.
+
+    Every error that a user can cause is one of these.
+
+    Example:
+        >>> try:
+        ...     gf.activation("rleu")
+        ... except gf.GlassfoldError as error:
+        ...     print(error)
+        There is no activation 'rleu'. Did you mean 'relu'?
+    """
 
 
 class GlassfoldWarning(UserWarning):
-    """The work went on, but something about the input deserves a look."""
+    """The work went on, but something about the input deserves a look.
+
+    It is a `UserWarning`, so Python's `warnings` module can silence it, or make it an error.
+
+    Example:
+        >>> import warnings
+        >>> net = gf.dense(2, "softmax").init(gf.Array(1))
+        >>> try:
+        ...     with warnings.catch_warnings(action="error", category=gf.GlassfoldWarning):
+        ...         gf.fit(net, [[0.0], [1.0]], [0, 1])
+        ... except gf.GlassfoldWarning as warning:
+        ...     print(warning)
+        cross_entropy takes logits, but this network ends in a softmax. Train without it.
+    """
 
 
 _UNPRINTABLE = re.compile(

@@ -1,6 +1,8 @@
-"""Writing a file so that a failure leaves the old one whole."""
+"""Opening a file or a pipe, and writing a file so that a failure leaves the old one whole."""
 
 import contextlib
+import functools
+import io
 import os
 import secrets
 import shutil
@@ -8,11 +10,13 @@ import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO, TextIO
 
 from glassfold.errors import GlassfoldError
 from glassfold.limits import FILE_BYTES, check_limit
 
 PathLike = str | os.PathLike[str]
+STANDARD_INPUT = "-"
 _OWN_ENDINGS = (".gf", ".csv", ".html", ".svg", ".onnx")  # no folder of pictures reads these
 
 
@@ -23,16 +27,50 @@ def existing(path: PathLike) -> Path:
     return path
 
 
-def read_bytes(path: PathLike) -> bytes:
-    if existing(path).is_dir():
-        raise GlassfoldError(f"{path} is a folder, but a file is needed here.")
+def source_name(path: PathLike) -> str:
+    return "standard input" if os.fspath(path) == STANDARD_INPUT else str(path)
+
+
+@functools.cache
+def _spooled(pipe: tuple[str, int] | TextIO) -> BinaryIO:
+    """A pipe can be read only once, and a command may need its data several times."""
+    copy = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+    with (
+        Path(pipe[0]).open("rb")
+        if isinstance(pipe, tuple)
+        else contextlib.nullcontext(pipe.buffer) as given
+    ):
+        shutil.copyfileobj(given, copy)
+    return copy
+
+
+@contextlib.contextmanager
+def opened(path: PathLike, most: int = sys.maxsize) -> Iterator[io.BufferedReader]:
+    """The file from its start, unless it has over `most` bytes."""
+    source: PathLike | int = path
     try:
-        if not Path(path).is_file() and not Path(path).is_fifo():
+        if os.fspath(path) == STANDARD_INPUT:
+            if sys.stdin is None or sys.stdin.isatty():
+                raise GlassfoldError("The name - means standard input, but nothing is piped in.")
+            source = os.dup(_spooled(sys.stdin).fileno())
+        elif existing(path).is_dir():
+            raise GlassfoldError(f"{path} is a folder, but a file is needed here.")
+        elif Path(path).is_fifo():
+            source = os.dup(_spooled((os.fspath(path), Path(path).stat().st_ino)).fileno())
+        elif not Path(path).is_file():
             raise GlassfoldError(f"{path} is not an ordinary file.")
-        check_limit(str(path), Path(path).stat().st_size, FILE_BYTES, "bytes")
-        return Path(path).read_bytes()
+        with open(source, "rb") as file:  # noqa: PTH123
+            check_limit(source_name(path), file.seek(0, os.SEEK_END), most, "bytes")
+            file.seek(0)
+            yield file
     except OSError as error:
-        raise GlassfoldError(f"Cannot read {path}: {error.strerror}.") from None
+        cause = error.strerror or error
+        raise GlassfoldError(f"Cannot read {source_name(path)}: {cause}.") from None
+
+
+def read_bytes(path: PathLike) -> bytes:
+    with opened(path, FILE_BYTES) as file:
+        return file.read()
 
 
 def check_writable(path: PathLike, inputs: Iterable[PathLike | None] = ()) -> None:
@@ -63,7 +101,9 @@ def check_writable(path: PathLike, inputs: Iterable[PathLike | None] = ()) -> No
 
 def _is_read_from(target: Path, source: Path) -> bool:
     with contextlib.suppress(OSError):
-        return os.path.samestat(target.stat(), os.fstat(0) if str(source) == "-" else source.stat())
+        return os.path.samestat(
+            target.stat(), os.fstat(0) if str(source) == STANDARD_INPUT else source.stat()
+        )
     return False
 
 

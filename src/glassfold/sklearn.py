@@ -20,9 +20,10 @@ from glassfold.core.types import Array
 from glassfold.core.values import Fixed
 from glassfold.formats import pickles as pickles  # importing it settles how `net_` is pickled
 from glassfold.layers.dense import dense
-from glassfold.tasks.features import moments, one_hot_codes
-from glassfold.tasks.networks import chosen_network
+from glassfold.tasks.architectures import chosen_network
 from glassfold.tasks.outputs import probabilities
+from glassfold.tasks.preprocessing import moments
+from glassfold.tasks.table.features import one_hot_codes
 from glassfold.training.fit import fit
 
 __all__ = ["Classifier", "Regressor"]
@@ -99,10 +100,29 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
 
 
 class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
-    """`architecture` takes a vector: a term, or a function from the number of outputs to one.
+    """A neural network as a scikit-learn classifier.
 
-    A dense layer is added if it does not end in one logit for each class. `net_` takes the raw
-    features, and gives the logits of `classes_`.
+    After `fit`, `net_` takes the raw features, and gives the logits of `classes_`. It is an
+    ordinary network, for `gf.explain` or `gf.verify`. `history_` has the loss of each epoch.
+
+    Args:
+        architecture: The layers to train, by default two dense ones of 64 units: a term that takes
+            a vector, or a function from the number of outputs to one. A dense layer is added
+            if it does not end in one logit for each class.
+        epochs: The number of passes over the rows. By default it is 20, or enough for about 1,000
+            steps if that is more. There is no early stopping.
+        batch_size: The number of rows in a step.
+        learning_rate, weight_decay: Those of the AdamW optimiser.
+        standardise: Whether the features are scaled to mean 0 and variance 1, inside `net_`.
+        random_state: The seed of the weights and of the order of the rows: a whole number, a NumPy
+            `RandomState` or None.
+
+    Example:
+        >>> from glassfold.sklearn import Classifier
+        >>> xs, ys = [[1.0], [2.0], [8.0], [9.0]], ["cat", "cat", "dog", "dog"]
+        >>> classifier = Classifier(gf.dense(2), epochs=20, learning_rate=0.2).fit(xs, ys)
+        >>> classifier.predict([[0.0], [10.0]]).tolist(), classifier.net_.cod
+        (['cat', 'dog'], Array(2))
     """
 
     def fit(self, X: Any, y: Any) -> Self:
@@ -125,7 +145,30 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
 
 
 class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
-    """As `Classifier`, for one target or several. `net_` gives them in their own units."""
+    """As `Classifier`, for one target or several. `net_` gives them in their own units.
+
+    This is a neural network as a scikit-learn regressor. It is trained on the mean squared error of
+    the standardised targets, and `history_` has that loss for each epoch.
+
+    Args:
+        architecture: A term on a vector, or a function from the number of outputs to one. By
+            default it is two dense layers of 64 units. A dense layer is added if it does not end in
+            one number for each target.
+        epochs: The number of passes over the rows. By default it is 20, or enough for about 1,000
+            steps if that is more. There is no early stopping.
+        batch_size: The number of rows in a step.
+        learning_rate, weight_decay: Those of the AdamW optimiser.
+        standardise: Whether the features are scaled to mean 0 and variance 1, inside `net_`.
+        random_state: The seed of the weights and of the order of the rows: a whole number, a NumPy
+            `RandomState` or None.
+
+    Example:
+        >>> from glassfold.sklearn import Regressor
+        >>> xs, ys = [[1.0], [2.0], [3.0], [4.0]], [10.0, 20.0, 30.0, 40.0]
+        >>> regressor = Regressor(gf.dense(1), epochs=100, learning_rate=0.1).fit(xs, ys)
+        >>> regressor.predict([[5.0]]).round().tolist()
+        [50.0]
+    """
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from glassfold.core.entries import flat, live_entries, over
+from glassfold.core.batches.entries import flat, live_entries, over
 from glassfold.core.primitives.affine import Tokens, Zeros
-from glassfold.core.primitives.base import Primitive, Rows
+from glassfold.core.primitives.families import Primitive, Rows
+from glassfold.core.semantics.walk import Scope
 from glassfold.core.types import Token, Type
 from glassfold.core.values import Value, is_traced
-from glassfold.core.walk import Scope
 
 ABSENT = -1  # as a baseline's token: none at all, so an embedding of zeros
 

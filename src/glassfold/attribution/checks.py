@@ -1,4 +1,8 @@
-"""`gf.check_explanations`: do the scores matter to the network, and follow its weights?"""
+"""`gf.check_explanations`: do the scores matter to the network, and follow its weights?
+
+The first is a deletion curve (Samek et al., 2017), and the second is the cascading randomisation
+test (Adebayo et al., 2018).
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any, final
@@ -8,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glassfold.attribution.backward import Method
-from glassfold.attribution.games import outputs_with
 from glassfold.attribution.problem import NO_FEATURE, Batch, Problem
 from glassfold.attribution.scoring import Scored, method_for, scored
-from glassfold.core.entries import flat
+from glassfold.attribution.shapley import outputs_with
+from glassfold.core.batches.entries import flat
 from glassfold.core.paths import Path, spell
 from glassfold.core.precision import as_weights, computing_in
 from glassfold.core.primitives.weighted import Weighted
@@ -92,6 +96,35 @@ def check_explanations(
 ) -> Checks:
     """A deletion curve and a weight-randomisation test, over a batch. The arguments are those of
     `gf.explain`. Every method takes `baseline` and `groups` here: they say what deleting means.
+
+    The first test asks whether deleting features in the order of their scores moves the output
+    sooner than a random order does. The second, from Adebayo et al., 2018, asks whether the scores
+    change when the weights are drawn again at random.
+
+    Args:
+        net: The network to explain.
+        xs: A batch of inputs.
+        method: The method to check, by its name in `gf.explain`.
+        baseline: What a deleted feature becomes: an input, or a number for every entry. By default
+            numbers are 0 and tokens are absent.
+        background: A batch of baselines to average over, in place of `baseline`.
+        groups: Whole numbers shaped like an input. Entries with the same one are deleted together.
+        output: The index of the output's number to explain, for all the examples or for each. By
+            default it is each one's largest.
+        seed: The seed of the random orders and weights.
+        **options: The method's own options: `rule`, `epsilon`, `gamma`, `steps` or `samples`.
+
+    Returns:
+        A result that prints as two verdicts, which are also `beats_random_order` and
+        `follows_the_weights`. The second is None if there are too few weights or features to tell.
+        `by_score` and `at_random` are the deletion curves, `advantage` is the area between them,
+        and `randomisation` has the rank correlations with the real scores.
+
+    Example:
+        >>> net = gf.layer([[9.0, 1.0, 0.0, 0.0]])  # the first input matters most
+        >>> xs = np.random.default_rng(0).uniform(1, 2, size=(32, 3))
+        >>> gf.check_explanations(net, xs).beats_random_order
+        True
     """
     problem = Problem.of(
         net, xs, baseline=baseline, background=background, groups=groups, output=output

@@ -1,4 +1,7 @@
-"""DeepLIFT: a point and its baseline go forward, and multipliers go backward.
+"""DeepLIFT (Shrikumar, Greenside and Kundaje, 2017), with its rescale rule.
+
+A point and its baseline go forward, and multipliers go backward. Averaged over a background, this
+is DeepSHAP (Lundberg and Lee, 2017), which Captum calls DeepLiftShap.
 
 Each rule gives a linear map that takes the difference of a primitive's inputs exactly to the
 difference of its outputs. Such maps compose, so the scores of any term add up.
@@ -16,13 +19,13 @@ from jax.tree_util import Partial
 
 from glassfold.attribution.backward import Backward, floats, steered
 from glassfold.attribution.blends import amount, apply
-from glassfold.core.entries import over
+from glassfold.core.batches.entries import over
 from glassfold.core.primitives.along import Along
-from glassfold.core.primitives.base import Activation, Affine, Primitive, Rows, rule_for
+from glassfold.core.primitives.families import Activation, Affine, Primitive, Rows, rule_for
 from glassfold.core.primitives.nonlinear import Max, Product, Softmax
+from glassfold.core.semantics.walk import Rule, Scope
 from glassfold.core.types import Type
 from glassfold.core.values import Value
-from glassfold.core.walk import Rule, Scope
 
 
 @final

@@ -1,6 +1,6 @@
 """`gf.explain`: a score for each entry of the input."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, final
 
@@ -9,12 +9,12 @@ import numpy as np
 
 from glassfold.attribution.problem import Problem
 from glassfold.attribution.scoring import Scored, check_baseline, method_for, scored
-from glassfold.core.batching import example, resized, stacked, take
-from glassfold.core.entries import as_numbers
-from glassfold.core.packing import pack
+from glassfold.core.batches.entries import as_numbers
+from glassfold.core.batches.packing import pack
+from glassfold.core.batches.padding import example, padded_as, stacked, take
 from glassfold.core.term import Network
 from glassfold.core.types import Type, atoms, has_fixed_size
-from glassfold.core.values import Padded, TreeValue, Value
+from glassfold.core.values import Value
 from glassfold.errors import GlassfoldError
 
 
@@ -79,23 +79,46 @@ def explain(
 ) -> Explanation:
     """How much each entry of `x` contributes to one output of the network.
 
-    `output` is an index; by default it is the sole output or the largest. `baseline` is what `x`
-    is compared with: an input, or a number for every entry. By default numbers are 0 and tokens
-    are absent. The scores can be averaged over a `background` batch of baselines instead.
-    With `batch`, `x` is many examples; `baseline`, `groups` and `output` are for all or for each.
-
-    - "deeplift" adds up exactly, at the cost of about two gradients.
-    - "lrp" takes no baseline. Its `rule` is "epsilon", "gamma" or "z_plus".
-    - "integrated_gradients" adds up as its `steps` grow.
+    - "deeplift" adds up exactly, at the cost of about two gradients (Shrikumar et al., 2017).
+    - "lrp" is layer-wise relevance propagation, and takes no baseline (Bach et al., 2015).
+    - "integrated_gradients" adds up as its `steps` grow (Sundararajan et al., 2017).
     - "shapley" is exact for up to 12 features, and otherwise draws `samples` orders of them.
-    - "occlusion", "gradient" and "gradient_x_input" promise no sum.
+    - "occlusion", "gradient" and "gradient_x_input" promise no sum. The last two take no baseline.
 
-    For "shapley" and "occlusion", entries with the same number in `groups` are one feature.
+    Args:
+        net: The network to explain.
+        x: One input, or with `batch` many.
+        method: One of those above.
+        baseline: What `x` is compared with: an input, or a number for every entry. By default
+            numbers are 0 and tokens are absent.
+        output: The index of the output's number to explain. By default it is the sole output or the
+            largest.
+        batch: Whether `x` is many examples. `baseline`, `groups` and `output` are then for all or
+            for each.
+        background: A batch of baselines to average the scores over, in place of `baseline`.
+        groups: For "shapley" and "occlusion", whole numbers shaped like `x`. Entries with the same
+            number are one feature, and those with −1 are held at their value.
+        rule: For "lrp": "epsilon", which is the default, "gamma" or "z_plus".
+        epsilon: For "lrp", the small number that keeps each divisor from 0, by default 1e-9.
+        gamma: For the rule "gamma", the extra weight of the terms that have the sign of their sum,
+            by default 0.25.
+        steps: For "integrated_gradients", the number of points on the line from the baseline to
+            `x`, by default 64.
+        samples: For "shapley", the number of orders to draw, by default 128. If it is given, orders
+            are drawn even where the features are few.
+        seed: The seed of those draws.
 
-    >>> import glassfold as gf
-    >>> e = gf.explain(gf.layer([[2.0, -1.0, 5.0]]), [3.0, 4.0])
-    >>> e.scores.tolist(), e.baseline_output, e.output, e.residual
-    ([6.0, -4.0], 5.0, 7.0, 0.0)
+    Returns:
+        An explanation whose `scores` are shaped like `x`, with one number for a token. `index` says
+        which output is explained, and `output` is its value. Where the method promises a sum,
+        `output = baseline_output + Σ scores + residual`; for "lrp", `absorbed` stands in place of
+        `baseline_output`. Shapley values have a `standard_error`. With `batch`, each of these is
+        given for every example.
+
+    Example:
+        >>> e = gf.explain(gf.layer([[2.0, -1.0, 5.0]]), [3.0, 4.0])  # 2a − b + 5
+        >>> e.scores.tolist(), e.baseline_output, e.output, e.residual
+        ([6.0, -4.0], 5.0, 7.0, 0.0)
     """
     xs = x if batch else [x]
     problem = Problem.of(
@@ -142,24 +165,12 @@ def _shaped_like(
     if batch and (has_fixed_size(dom) or (problem.is_even and not is_listed)):
         cut = [jax.tree.map(itemgetter(slice(len(p.batch.rows))), values) for p, values in parts]
         joined = cut[0] if len(cut) == 1 else jax.tree.map(lambda *a: np.concatenate(a), *cut)
-        return _padded_as(x, stacked(joined))
+        return padded_as(x, stacked(joined))
     found = [example(values, i) for part, values in parts for i in range(len(part.batch.rows))]
     examples = [found[position] for position in order]
     if not batch:
-        return _padded_as(x, examples[0])
+        return padded_as(x, examples[0])
     if is_listed:
         return examples
     store = pack(dom, examples, problem.dtype)
-    return _padded_as(x, stacked(take(store, np.arange(len(examples), dtype=np.int32))))
-
-
-def _padded_as(x: Value, scores: Value) -> Value:
-    """Where the input came with padding, the scores have zeros there."""
-    if isinstance(x, tuple) and isinstance(scores, tuple):
-        return tuple(map(_padded_as, x, scores))
-    if not isinstance(x, Padded | TreeValue) or isinstance(scores, list):
-        return scores
-    values = scores.values if isinstance(scores, Padded | TreeValue) else scores
-    if isinstance(x.values, list) or any(isinstance(p, Padded | list) for p in atoms(values)):
-        return scores
-    return replace(x, values=jax.tree.map(lambda a, s: resized(s, np.shape(a)), x.values, values))
+    return padded_as(x, stacked(take(store, np.arange(len(examples), dtype=np.int32))))

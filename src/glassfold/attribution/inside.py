@@ -1,4 +1,4 @@
-"""`gf.inspect`: the state-and-effect triangle at every place in a network."""
+"""`gf.inspect`: the state-and-effect triangle (Jacobs and Sprunger) at every place in a network."""
 
 import functools
 from collections.abc import Callable
@@ -12,22 +12,22 @@ import numpy as np
 
 from glassfold.attribution.backward import Backward, backward_pass, floats, relevance
 from glassfold.attribution.blends import chosen, ends
-from glassfold.attribution.places import Visit, resolve, visits
 from glassfold.attribution.problem import Problem
 from glassfold.attribution.scoring import check_baseline, method_for, scored
-from glassfold.core.batching import example, resized
-from glassfold.core.compiling import program
-from glassfold.core.entries import arrays, as_numbers, flat, live_entries, over, unflat
+from glassfold.attribution.visits import Visit, resolve, visits
+from glassfold.core.batches.entries import arrays, as_numbers, flat, live_entries, over, unflat
+from glassfold.core.batches.padding import example, resized
 from glassfold.core.losses import Loss, as_loss, without_integers
 from glassfold.core.paths import spell
 from glassfold.core.precision import Float, computing_in
-from glassfold.core.primitives.base import Rows
-from glassfold.core.probe import AFTER, BEFORE, Probe, Side
-from glassfold.core.running import one_row, point
+from glassfold.core.primitives.families import Rows
+from glassfold.core.semantics.compiling import program
+from glassfold.core.semantics.probe import AFTER, BEFORE, Probe, Side
+from glassfold.core.semantics.running import one_row, point
+from glassfold.core.semantics.walk import Scope, walk
 from glassfold.core.term import Network
 from glassfold.core.types import Array, Seq, Tree, Type, atoms
 from glassfold.core.values import Value
-from glassfold.core.walk import Scope, walk
 from glassfold.errors import GlassfoldError, aligned
 
 _MOST_LINES = 40
@@ -183,8 +183,26 @@ def inspect(
 ) -> Inside:
     """The state, the pulled-back loss, its erosion and the relevance, after every part.
 
-    `loss` is on the network's output; by default it is the explained output itself. The rest is
-    as for `gf.explain`, with "deeplift", "lrp" or "gradient_x_input" as the method.
+    Args:
+        net: The network to look inside.
+        x: One input.
+        loss: A `gf.Loss` on the network's output, or a function from it to a number. By default it
+            is the explained output itself.
+        method: How relevance is found: "deeplift", "lrp" or "gradient_x_input".
+        baseline, output: What `x` is compared with, and which output is explained, as for
+            `gf.explain`.
+
+    Returns:
+        A view that prints with a line for each layer. Index it by a position or a name, as in
+        `inside[0]`, `inside["cell"]` or `inside[0, "gates"]`, for the `state`, `loss`, `erosion`
+        and `relevance` after that part. Inside a scheme, the values have an item for each step or
+        node.
+
+    Example:
+        >>> net = gf.layer([[1.0, 0.0], [2.0, 0.0]]) >> gf.layer([[5.0, -1.0, 0.0]])
+        >>> hidden = gf.inspect(net, [3.0])[0]
+        >>> hidden.state.tolist(), hidden.erosion.tolist(), hidden.relevance.tolist()
+        ([3.0, 6.0], [5.0, -1.0], [15.0, -6.0])
     """
     if method not in ("deeplift", "lrp", "gradient_x_input"):
         raise GlassfoldError(

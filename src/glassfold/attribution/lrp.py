@@ -1,4 +1,7 @@
-"""Layer-wise relevance propagation: a point goes forward, and relevance goes backward.
+"""LRP, layer-wise relevance propagation (Bach et al., 2015).
+
+A point goes forward, and relevance goes backward. The ε, γ and z⁺ rules are as in Montavon et al.
+(2019), and a gate passes all relevance to its signal, as in Arras et al. (2017).
 
 The cotangent is the relevance itself. What a rule does not pass on, it books to a sink by a
 formula of its own, so the sum of the two is a check on the rules and no tautology.
@@ -15,17 +18,24 @@ from jax.tree_util import Partial
 
 from glassfold.attribution.backward import Backward, floats, steered
 from glassfold.attribution.blends import amount, apply
-from glassfold.core.compiling import filled, hollowed
 from glassfold.core.paths import Path, spell
 from glassfold.core.primitives.affine import Rescale, Zeros
 from glassfold.core.primitives.along import Along
-from glassfold.core.primitives.base import Activation, Affine, Primitive, Rows, Summing, rule_for
+from glassfold.core.primitives.families import (
+    Activation,
+    Affine,
+    Primitive,
+    Rows,
+    Summing,
+    rule_for,
+)
 from glassfold.core.primitives.nonlinear import Max, Product, Softmax
 from glassfold.core.primitives.weighted import Conv, Dense
 from glassfold.core.recursion import nodes
+from glassfold.core.semantics.compiling import filled, hollowed
+from glassfold.core.semantics.walk import Rule, Scope
 from glassfold.core.term import Network
 from glassfold.core.values import Fixed, Value
-from glassfold.core.walk import Rule, Scope
 
 RULE_NAMES = ("epsilon", "gamma", "z_plus")
 

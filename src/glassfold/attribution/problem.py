@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glassfold.attribution.blends import ABSENT, LARGEST
-from glassfold.core.batching import batches, take
-from glassfold.core.entries import arrays, as_numbers, flat, live_entries, over
-from glassfold.core.packing import Ragged, Store, pack, size
+from glassfold.core.batches.entries import arrays, as_numbers, flat, live_entries, over
+from glassfold.core.batches.packing import Ragged, Store, pack, size
+from glassfold.core.batches.padding import batches, take
 from glassfold.core.precision import DOUBLE, Float
-from glassfold.core.running import dtype_for
+from glassfold.core.semantics.running import dtype_for
 from glassfold.core.term import Network, check_network
 from glassfold.core.types import Array, Seq, Token, Tree, Type, atoms
 from glassfold.core.values import Value, is_traced

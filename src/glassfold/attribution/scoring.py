@@ -11,19 +11,14 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from glassfold.attribution.backward import (
-    Found,
-    Gradient,
-    GradientTimesInput,
-    IntegratedGradients,
-    Method,
-)
+from glassfold.attribution.backward import Found, Method
 from glassfold.attribution.blends import ABSENT
 from glassfold.attribution.deeplift import DeepLift
-from glassfold.attribution.games import DEFAULT_SAMPLES, Occlusion, Shapley
+from glassfold.attribution.gradients import Gradient, GradientTimesInput, IntegratedGradients
 from glassfold.attribution.lrp import RULE_NAMES, Lrp
 from glassfold.attribution.problem import NO_FEATURE, Batch, Problem
-from glassfold.core.entries import flat, live_entries, over
+from glassfold.attribution.shapley import DEFAULT_SAMPLES, Occlusion, Shapley
+from glassfold.core.batches.entries import flat, live_entries, over
 from glassfold.core.precision import computing_in
 from glassfold.core.types import Type, has_fixed_size
 from glassfold.core.values import Value

@@ -3,10 +3,7 @@
 from dataclasses import replace
 from typing import overload
 
-import numpy as np
-
 from glassfold.core.combinators import Chain, Named, Parallel, chain
-from glassfold.core.precision import SINGLE
 from glassfold.core.term import Architecture, Network, Site, Term, check_term, label_of, place
 from glassfold.core.types import Mismatch, Type, check_type
 from glassfold.errors import GlassfoldError
@@ -54,13 +51,6 @@ def side_by_side(*terms: Term) -> Architecture:
     return in_lanes(*(lane for term in terms for lane in lanes_of(check_term(term))))
 
 
-def settled(composite: Architecture, dom: Type, other: Term) -> Term:
-    """A network composed with a network has nothing left to draw, so it is built at once."""
-    if isinstance(other, Architecture):
-        return composite
-    return place(composite, dom, Site(np.random.default_rng(0), SINGLE))
-
-
 def segment(net: Network, span: slice) -> Network:
     start, stop, stride = span.indices(len(net))
     if stride != 1:
@@ -73,7 +63,20 @@ def identity() -> Architecture: ...
 @overload
 def identity(dom: Type) -> Network: ...
 def identity(dom: "Type | None" = None) -> Term:
-    """The chain of no layers: the unit of `>>`. With a type it is a Network already."""
+    """The chain of no layers: the unit of `>>`. With a type it is a Network already.
+
+    Args:
+        dom: The type of the input, which is that of the output too.
+
+    Returns:
+        An architecture that passes its input on unchanged, or with `dom` a network that does.
+
+    Example:
+        >>> gf.identity(gf.Array(3))
+        <Network identity: Array(3) -> Array(3)>
+        >>> (gf.dense(2) @ gf.identity()).init((gf.Array(4), gf.Array(3))).cod
+        (Array(2), Array(3))
+    """
     return in_series() if dom is None else Chain((), check_type(dom))
 
 
@@ -82,7 +85,21 @@ def named(name: str, body: Architecture) -> Architecture: ...
 @overload
 def named(name: str, body: Network) -> Network: ...
 def named(name: str, body: Term) -> Term:
-    """`body` as one layer with a name, which drawings and errors use and `net[name]` finds."""
+    """`body` as one layer with a name, which drawings and errors use and `net[name]` finds.
+
+    Args:
+        name: Any text that is not empty.
+        body: The layer, chain or network to name.
+
+    Returns:
+        An architecture if `body` is one, and otherwise a network. It computes what `body` does.
+
+    Example:
+        >>> encoder = gf.named("encoder", gf.dense(8, "relu") >> gf.dense(3))
+        >>> net = (encoder >> gf.dense(2)).init(gf.Array(4))
+        >>> len(net), net["encoder"].cod
+        (2, Array(3))
+    """
     if not isinstance(name, str) or not name:
         raise GlassfoldError(f"A name must be some text, not {name!r}.")
     if isinstance(check_term(body), Network):

@@ -1,5 +1,6 @@
-"""Losses as values, and their transformation backward through a network."""
+"""Losses as values: the predicates of Jacobs and Sprunger, section 3."""
 
+import abc
 import math
 from collections.abc import Callable
 from typing import Any, final
@@ -10,22 +11,32 @@ import jax.numpy as jnp
 import numpy as np
 
 from glassfold.core.precision import Float, computing_in, handed_over, widest
-from glassfold.core.running import dtype_for
-from glassfold.core.term import Network
-from glassfold.core.types import Array, Seq, Token, Tree, Type
 from glassfold.core.values import Padded, TreeValue, Value, is_traced
 from glassfold.errors import GlassfoldError
+
+
+class TypedPredicate(eqx.Module):
+    """A function that knows the type of its states, as a loss does once it is pulled back."""
+
+    @abc.abstractmethod
+    def state(self, given: Value) -> tuple[Value, Float]:
+        """The state as arrays, and the dtype to compute in."""
 
 
 @final
 class Loss(eqx.Module):
     """A real-valued predicate on states. `loss(y)` is its value and `loss.erosion(y)` its gradient.
 
-    Any function that JAX can differentiate will do. Losses add, and scale by a number.
+    Losses add, and scale by a number. `net << loss` pulls one back to a network's input.
 
-    >>> loss = 3 * Loss(lambda y: (y**2).sum())
-    >>> float(loss(np.array([1.0, 2.0]))), loss.erosion(np.array([1.0, 2.0])).tolist()
-    (15.0, [6.0, 12.0])
+    Args:
+        function: A function from a state, such as a network's output, to one number. Any that JAX
+            can differentiate will do.
+
+    Example:
+        >>> loss = 3 * gf.Loss(lambda y: (y**2).sum())
+        >>> float(loss(np.array([1.0, 2.0]))), loss.erosion(np.array([1.0, 2.0])).tolist()
+        (15.0, [6.0, 12.0])
     """
 
     function: Callable[[Value], Any]
@@ -43,6 +54,20 @@ class Loss(eqx.Module):
         return handed_over(value)
 
     def erosion(self, y: Value) -> Value:
+        """The gradient of the loss at a state, which Jacobs and Sprunger call its erosion.
+
+        Args:
+            y: The state. For a loss from `net << loss`, that is an input of the network.
+
+        Returns:
+            The derivative of the loss in each number of `y`, shaped like `y`. A token has no
+            derivative, so it stands as it stood.
+
+        Example:
+            >>> loss = gf.layer([[2.0, 1.0]]) << gf.squared_error([0.0])  # ½ (2x + 1)²
+            >>> loss.erosion([3.0]).tolist()
+            [14.0]
+        """
         y, dtype = self._state(y)
         with computing_in(dtype, y):
             gradient = _gradient(self, y)
@@ -55,8 +80,8 @@ class Loss(eqx.Module):
         return value.reshape(())
 
     def _state(self, y: Value) -> tuple[Value, Float]:
-        if isinstance(self.function, _Pulled):
-            return state_of(self.function.net, y), dtype_for(self.function.net, y)
+        if isinstance(self.function, TypedPredicate):
+            return self.function.state(y)
         y = _real(as_arrays(y))
         return y, widest(y)
 
@@ -90,46 +115,6 @@ class _Combination(eqx.Module):
 
     def __call__(self, y: Value) -> Any:
         return sum(factor * loss(y) for factor, loss in zip(self.factors, self.losses, strict=True))
-
-
-@final
-class _Pulled(eqx.Module):
-    net: Network
-    loss: Loss
-
-    def __call__(self, x: Value) -> Any:
-        return self.loss(self.net(x))
-
-
-def pull_loss(net: Network, loss: Any) -> Loss:
-    """Definition 3.1: `N << L = L ∘ ⟦N⟧`."""
-    return Loss(_Pulled(net, as_loss(loss)))
-
-
-def state_of(net: Network, x: Value) -> Value:
-    """An input as a pytree of arrays, with real numbers wherever the type has them."""
-    return _typed(net.dom, x, dtype_for(net, x))
-
-
-def _typed(type_: Type, x: Value, dtype: Float) -> Value:
-    if isinstance(x, Padded | TreeValue) and isinstance(type_, Seq | Tree):
-        x = as_arrays(x)
-        return eqx.tree_at(lambda x: x.values, x, _typed(type_.item, x.values, dtype))
-    if isinstance(type_, Seq | Tree):
-        is_listed = isinstance(x, list) and not isinstance(type_.item, Array | Token)
-        if is_listed:
-            return [_typed(type_.item, item, dtype) for item in x]
-        return _typed(type_.item, x, dtype)
-    if isinstance(type_, tuple):
-        if not isinstance(x, tuple | list) or len(x) != len(type_):
-            raise GlassfoldError(f"Expected a tuple {type_}.")
-        return tuple(_typed(*pair, dtype) for pair in zip(type_, x, strict=True))
-    if is_traced(x):
-        return jnp.asarray(x)
-    try:
-        return np.asarray(x, dtype if isinstance(type_, Array) else None)
-    except (TypeError, ValueError):
-        raise GlassfoldError(f"Expected {type_}: numbers of one shape.") from None
 
 
 def as_arrays(x: Value) -> Value:
@@ -198,8 +183,18 @@ def _half_square(output: jax.Array, target: jax.Array, rate: float) -> jax.Array
 def squared_error(target: Value, *, rate: float = 1.0) -> Loss:
     """`y ↦ ½ · rate · Σ (yᵢ − targetᵢ)²`. As in the paper, the learning rate is part of the loss.
 
-    >>> squared_error([1.0, 0.0], rate=0.5).erosion([3.0, 1.0]).tolist()
-    [1.0, 0.5]
+    Args:
+        target: The output that is wanted. It is shaped like the output, but may leave out axes of
+            size 1.
+        rate: The factor on the loss, and so the size of a step of `gf.backprop`.
+
+    Returns:
+        A `gf.Loss` on one output, whose erosion is `rate · (y − target)`.
+
+    Example:
+        >>> loss = gf.squared_error([1.0, 0.0], rate=0.5)
+        >>> float(loss([3.0, 1.0])), loss.erosion([3.0, 1.0]).tolist()
+        (1.25, [1.0, 0.5])
     """
     return Loss(_SquaredError(as_arrays(target), _rate(rate)))
 
@@ -220,7 +215,20 @@ class _CrossEntropy(eqx.Module):
 def cross_entropy(label: Value, *, rate: float = 1.0) -> Loss:
     """`logits ↦ −rate · log softmax(logits)[label]`, summed over a sequence or a tree.
 
-    A label is a class number or a distribution. At a step or a node, −1 means unlabelled.
+    Args:
+        label: A class number, counted from 0, or a distribution over the classes. A sequence or a
+            tree has one at each step or node, and there −1 means unlabelled.
+        rate: The factor on the loss, and so the size of a step of `gf.backprop`.
+
+    Returns:
+        A `gf.Loss` on one output's logits, which are the scores before any softmax.
+
+    Example:
+        >>> loss = gf.cross_entropy(1)
+        >>> round(float(loss([0.0, 0.0])), 4)  # log 2
+        0.6931
+        >>> loss.erosion([0.0, 0.0]).round(4).tolist()
+        [0.5, -0.5]
     """
     return Loss(_CrossEntropy(as_arrays(label), _rate(rate)))
 

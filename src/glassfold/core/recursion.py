@@ -13,12 +13,19 @@ S = TypeVar("S")
 def cata(algebra: Callable[[Network, Mapping[Key, R]], R], net: Network) -> R:
     """Fold a term from its primitives up.
 
-    `algebra(node, results)` gets a node and the results for its parts, keyed as `node.parts` is.
+    Args:
+        algebra: `algebra(node, results)` gets a node and the results for its parts, keyed as
+            `node.parts` is, and gives the result for that node. A node is a network, with a `kind`,
+            a `dom` and a `cod`. For a primitive, `results` is empty.
+        net: The network to fold.
 
-    >>> import glassfold as gf
-    >>> net = (gf.dense(3, "relu") >> gf.dense(2)).init(gf.Array(4))
-    >>> gf.cata(lambda node, inner: sum(inner.values(), []) or [node.kind], net)
-    ['dense', 'pointwise', 'dense']
+    Returns:
+        What `algebra` gives for the whole network.
+
+    Example:
+        >>> net = (gf.dense(3, "relu") >> gf.dense(2)).init(gf.Array(4))
+        >>> gf.cata(lambda node, inner: sum(inner.values(), []) or [node.kind], net)
+        ['dense', 'pointwise', 'dense']
     """
     return algebra(net, {key: cata(algebra, part) for key, part in net.parts.items()})
 
@@ -26,16 +33,22 @@ def cata(algebra: Callable[[Network, Mapping[Key, R]], R], net: Network) -> R:
 def ana(coalgebra: Callable[[S], Network | tuple[Callable[..., Any], Iterable[S]]], seed: S) -> Any:
     """Unfold a term from a seed.
 
-    `coalgebra(seed)` gives either a finished term, or `(join, seeds)`: each seed is unfolded in
-    turn, and `join` gets the terms that result. `node.with_parts` is such a `join`.
+    Args:
+        coalgebra: `coalgebra(seed)` gives either a finished term, or `(join, seeds)`: each seed is
+            unfolded in turn, and `join` gets the terms that result. `node.with_parts` is such a
+            `join`.
+        seed: The value to start from. It may be anything, such as a width or a network to rewrite.
 
-    >>> import glassfold as gf
-    >>> def funnel(width):
-    ...     if width == 1:
-    ...         return gf.dense(1)
-    ...     return (lambda rest: gf.dense(width, "relu") >> rest), [width // 2]
-    >>> gf.ana(funnel, 4)
-    <Architecture dense >> dense >> dense>
+    Returns:
+        The term that grows from `seed`: an architecture or a network, as `coalgebra` makes it.
+
+    Example:
+        >>> def funnel(width):
+        ...     if width == 1:
+        ...         return gf.dense(1)
+        ...     return (lambda rest: gf.dense(width, "relu") >> rest), [width // 2]
+        >>> gf.ana(funnel, 4)
+        <Architecture dense >> dense >> dense>
     """
     # An explicit stack, because unfolding a chain goes as deep as the chain is long.
     stack: list[tuple[Callable[..., Any], list[S], list[Any]]] = [(lambda term: term, [seed], [])]

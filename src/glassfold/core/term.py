@@ -1,8 +1,4 @@
-"""Terms, before and after `init`: an Architecture says what to build, and a Network is built.
-
-The methods here are the notation. Each imports its meaning late, since the modules that give
-the meanings are themselves written in terms of these two classes.
-"""
+"""Terms, before and after `init`: an Architecture says what to build, and a Network is built."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields, replace
@@ -12,14 +8,12 @@ import equinox as eqx
 import jax
 import numpy as np
 
+from glassfold.core.losses import Loss
 from glassfold.core.paths import Key, Path, spell
 from glassfold.core.precision import DOUBLE, SINGLE, Float, as_weights, check_float, widest
 from glassfold.core.types import Array, Mismatch, Type, check_type, flattening, remedy
 from glassfold.core.values import Value, is_traced
 from glassfold.errors import GlassfoldError, unknown, whole_number
-
-if TYPE_CHECKING:
-    from glassfold.core.losses import Loss
 
 Term: TypeAlias = "Architecture | Network"
 
@@ -77,7 +71,18 @@ class _NotBuilt(GlassfoldError, AttributeError):
 @final
 @dataclass(frozen=True, eq=False, repr=False)
 class Architecture:
-    """A network without its weights or its input type. `init` supplies both."""
+    """A network without its weights or its input type. `init` supplies both.
+
+    Layers such as `gf.dense(8)` are architectures. `f >> g` puts two in series, and `f @ g` puts
+    them side by side, on a tuple.
+
+    Example:
+        >>> architecture = gf.dense(8, "relu") >> gf.dense(2)
+        >>> architecture
+        <Architecture dense >> dense>
+        >>> architecture.init(gf.Array(4))
+        <Network dense >> dense: Array(4) -> Array(2)>
+    """
 
     name: str
     build: Callable[[Type, Site], "Network"]
@@ -88,8 +93,21 @@ class Architecture:
     def init(self, dom: "Type | None" = None, *, seed: int = 0, dtype: Any = None) -> "Network":
         """Check the types from `dom` onward, and draw the weights that do not exist yet.
 
-        `dom` may be left out if the architecture starts with a Network. The weights are float32
-        unless `dtype` says otherwise or some that exist are float64.
+        Args:
+            dom: The type of one input, such as `gf.Array(784)`. It may be left out if the
+                architecture starts with a Network.
+            seed: The seed of the random weights. The same seed gives the same network.
+            dtype: "float32" or "float64". By default the weights are float32, unless some that
+                exist are float64.
+
+        Returns:
+            A Network. Parts that were networks already keep their weights.
+
+        Example:
+            >>> net = (gf.dense(8, "relu") >> gf.dense(2)).init(gf.Array(4), seed=1)
+            >>> new_head = (net[:-1] >> gf.dense(3)).init()
+            >>> new_head.cod, new_head[0] == net[0]
+            (Array(3), True)
         """
         if dom is None:
             if not (self.layers and isinstance(self.layers[0], Network)):
@@ -102,26 +120,18 @@ class Architecture:
 
     def __call__(self, *wires: Any) -> Any:
         """Apply this layer to wires, inside `gf.graph`."""
-        from glassfold.core.wiring import are_wires, record
 
-        if not are_wires(wires):
-            raise GlassfoldError(
-                f"{self.name} is an architecture and cannot run yet: call .init(input_type) "
-                "first. Inside gf.graph it takes wires."
-            )
-        return record(self, wires)
+        return meaning.call(self, wires)
 
     def __rshift__(self, other: Term) -> "Architecture":
-        from glassfold.core.composition import in_series
 
-        return in_series(self, other)
+        return meaning.in_series(self, other)
 
     def __matmul__(self, other: Term) -> "Architecture":
-        from glassfold.core.composition import side_by_side
 
-        return side_by_side(self, other)
+        return meaning.side_by_side(self, other)
 
-    def __lshift__(self, loss: object) -> "Loss":
+    def __lshift__(self, loss: object) -> Loss:
         raise GlassfoldError("A loss is pulled back through a network: call .init first.")
 
     if not TYPE_CHECKING:  # or the type checker would take any name for an attribute
@@ -144,8 +154,16 @@ class Architecture:
 class Network(eqx.Module):
     """A typed term with its weights inside: an immutable pytree whose leaves are all trainable.
 
-    `net(x)` runs one example, `net << loss` pulls a loss back to the input, `net[i]` is a layer
-    of a chain, and `net["name"]` is the outermost part with that name.
+    `net(x)` runs one example, `net << loss` pulls a loss back to the input, `net[i]` is a layer of
+    a chain, and `net["name"]` is the outermost part with that name. `dom` and `cod` are the types
+    of the input and the output. A network comes from `Architecture.init`, `gf.layer` or a file.
+
+    Example:
+        >>> net = (gf.dense(8, "relu") >> gf.dense(2)).init(gf.Array(4))
+        >>> net.dom, net.cod, net.weight_count
+        (Array(4), Array(2), 58)
+        >>> net[0]
+        <Network dense: Array(4) -> Array(8)>
     """
 
     kind: ClassVar[str]
@@ -164,7 +182,20 @@ class Network(eqx.Module):
         return {}
 
     def with_parts(self, *parts: "Network") -> Self:
-        """The same node around other subterms, given in the order of `parts`."""
+        """The same node around other subterms, given in the order of `parts`.
+
+        Args:
+            *parts: A network in place of each of the present parts. Their types must fit.
+
+        Returns:
+            A new network of the same kind. A primitive has no parts, and comes back as it is.
+
+        Example:
+            >>> net = (gf.dense(3) >> gf.relu).init(gf.Array(4))
+            >>> linear, _ = net.parts.values()
+            >>> net.with_parts(linear, gf.tanh.init(linear.cod))
+            <Network dense >> tanh: Array(4) -> Array(3)>
+        """
         return self
 
     @property
@@ -183,74 +214,113 @@ class Network(eqx.Module):
     @property
     def transition(self) -> Any:
         """The k × (n+1) matrix of this network's one dense layer, with the biases last."""
-        from glassfold.core.primitives.weighted import sole_dense
 
-        return sole_dense(self).matrix()
+        return meaning.transition(self)
 
     @property
     def mask(self) -> Any:
         """Which entries of `transition` training may change."""
-        from glassfold.core.primitives.weighted import sole_dense
 
-        return sole_dense(self).mutable_entries()
+        return meaning.mask(self)
 
     def astype(self, dtype: Any) -> "Network":
-        """The same network in float32 or float64."""
-        from glassfold.core.primitives.weighted import converted
+        """The same network in float32 or float64.
 
-        return converted(self, check_float(dtype))
+        A float64 network switches JAX's float64 on for each of its own calls. Inside your own
+        `jax.jit` or `jax.grad`, it needs `with jax.enable_x64(True):` around them.
+
+        Args:
+            dtype: "float32" or "float64", or the NumPy type of that name.
+
+        Returns:
+            A network with the weights converted. This one is left as it is.
+
+        Example:
+            >>> net = gf.dense(2).init(gf.Array(4))
+            >>> net.astype("float64")
+            <Network dense: Array(4) -> Array(2), float64>
+        """
+
+        return meaning.astype(self, check_float(dtype))
 
     def init(self, dom: "Type | None" = None, *, seed: int = 0, dtype: Any = None) -> "Network":
-        """Check that the network takes `dom`. It keeps its weights."""
-        from glassfold.core.composition import in_series
+        """Check that the network takes `dom`. It keeps its weights.
 
-        return in_series(self).init(self.dom if dom is None else dom, seed=seed, dtype=dtype)
+        So code that calls `init` can be given an architecture or a network alike.
+
+        Args:
+            dom: The type of one input. By default it is the network's own, and any other is
+                refused.
+            seed: It has no effect, since there are no weights to draw.
+            dtype: "float32" or "float64", to convert the weights.
+
+        Returns:
+            A network with the same weights.
+
+        Example:
+            >>> net = gf.dense(2).init(gf.Array(4))
+            >>> net.init(gf.Array(4), seed=7) == net
+            True
+        """
+
+        return meaning.in_series(self).init(
+            self.dom if dom is None else dom, seed=seed, dtype=dtype
+        )
 
     def __call__(self, *x: Any) -> Any:
         """State transformation: the output for one example. Several arguments form a tuple."""
-        from glassfold.core.running import run_one
-        from glassfold.core.wiring import are_wires, record
 
-        return record(self, x) if are_wires(x) else run_one(self, x[0] if len(x) == 1 else x)
+        return meaning.call(self, x)
 
     def batch(self, xs: Value, *, batch_size: int = 256) -> Value:
-        """The outputs for a list of examples, for stacked examples, or for `gf.Padded` ones."""
-        from glassfold.core.running import run_many
+        """The outputs for a list of examples, for stacked examples, or for `gf.Padded` ones.
 
-        return run_many(self, xs, whole_number("batch_size", batch_size))
+        Args:
+            xs: The examples. Sequences in a list may differ in length. If the input is a tuple,
+                this is a list of tuples or a tuple of batches.
+            batch_size: The most examples that are run at once, to limit memory. Stacked or padded
+                examples whose outputs are sequences or trees are run all together.
+
+        Returns:
+            The outputs in the order of the examples, stacked along a first axis; or a list, where
+            the examples came in one and the outputs are sequences or trees.
+
+        Example:
+            >>> net = gf.layer([[2.0, 1.0]])  # 2x + 1
+            >>> net.batch([[1.0], [2.0], [3.0]]).tolist()
+            [[3.0], [5.0], [7.0]]
+        """
+
+        return meaning.batch(self, xs, whole_number("batch_size", batch_size))
 
     @overload
     def __rshift__(self, other: "Network") -> "Network": ...
     @overload
     def __rshift__(self, other: Architecture) -> Architecture: ...
     def __rshift__(self, other: Term) -> Term:
-        from glassfold.core.composition import in_series, settled
 
-        return settled(in_series(self, other), self.dom, other)
+        return _settled(meaning.in_series(self, other), self.dom, other)
 
     @overload
     def __matmul__(self, other: "Network") -> "Network": ...
     @overload
     def __matmul__(self, other: Architecture) -> Architecture: ...
     def __matmul__(self, other: Term) -> Term:
-        from glassfold.core.composition import lanes_of, settled, side_by_side
 
-        both = side_by_side(self, other)
-        doms = tuple(lane.dom for lane in lanes_of(both) if isinstance(lane, Network))
-        return settled(both, doms, other)
+        both = meaning.side_by_side(self, other)
+        doms = tuple(lane.dom for lane in both.lanes or () if isinstance(lane, Network))
+        return _settled(both, doms, other)
 
-    def __lshift__(self, loss: Any) -> "Loss":
+    def __lshift__(self, loss: Any) -> Loss:
         """Loss transformation: `(net << loss)(x) == loss(net(x))`."""
-        from glassfold.core.losses import pull_loss
 
-        return pull_loss(self, loss)
+        return meaning.pull_loss(self, loss)
 
     def __getitem__(self, key: int | slice | str) -> "Network":
-        from glassfold.core.composition import segment
 
         if isinstance(key, str):
             return _part_named(self, key)
-        return segment(self, key) if isinstance(key, slice) else self.layers[key]
+        return meaning.segment(self, key) if isinstance(key, slice) else self.layers[key]
 
     def __iter__(self) -> Iterator["Network"]:
         return iter(self.layers)
@@ -279,14 +349,40 @@ class Network(eqx.Module):
         return f"<Network {self.label}: {self.dom} -> {self.cod}{precision}>"
 
     def __str__(self) -> str:
-        from glassfold.drawing.text import outline
 
-        return outline(self)
+        return meaning.outline(self)
 
     def _repr_svg_(self) -> str:
         from glassfold.drawing.diagram import draw
 
         return draw(self).svg
+
+
+@final
+class Meanings:
+    """What the notation above means. The meanings are themselves written in terms of the two
+    classes, so `core.notation` supplies them when the package is imported."""
+
+    call: Callable[[Term, tuple[Value, ...]], Value]
+    batch: Callable[[Network, Value, int], Value]
+    in_series: Callable[..., Architecture]
+    side_by_side: Callable[..., Architecture]
+    segment: Callable[[Network, slice], Network]
+    pull_loss: Callable[[Network, Loss | Callable[[Value], Any]], Loss]
+    astype: Callable[[Network, Float], Network]
+    transition: Callable[[Network], Any]
+    mask: Callable[[Network], Any]
+    outline: Callable[[Network], str]
+
+
+meaning = Meanings()
+
+
+def _settled(composite: Architecture, dom: Type, other: Term) -> Term:
+    """A network composed with a network has nothing left to draw, so it is built at once."""
+    if isinstance(other, Architecture):
+        return composite
+    return place(composite, dom, Site(np.random.default_rng(0), SINGLE))
 
 
 def restore_fields(record: Any, pickled: Mapping[str, object]) -> None:

@@ -11,7 +11,17 @@ from glassfold.errors import GlassfoldError, whole_number
 @final
 @dataclass(frozen=True, init=False)
 class Array:
-    """Real numbers in a fixed shape. Channels come last: a picture is `Array(28, 28, 1)`."""
+    """Real numbers in a fixed shape. Channels come last: a picture is `Array(28, 28, 1)`.
+
+    Args:
+        *shape: The size of each axis of one example, with no axis for the batch. With no sizes, it
+            is a single number.
+
+    Example:
+        >>> picture = gf.Array(28, 28, 1)
+        >>> picture.shape, picture.size
+        ((28, 28, 1), 784)
+    """
 
     shape: tuple[int, ...]
 
@@ -30,7 +40,18 @@ class Array:
 @final
 @dataclass(frozen=True)
 class Token:
-    """One of `count` symbols, passed as an integer from 0 to `count - 1`."""
+    """One of `count` symbols, passed as an integer from 0 to `count - 1`.
+
+    `gf.embedding` or `gf.one_hot` makes a token a vector.
+
+    Args:
+        count: How many symbols there are, such as the size of a vocabulary.
+
+    Example:
+        >>> word = gf.Token(1000)
+        >>> gf.embedding(16).init(word)
+        <Network embedding: Token(1000) -> Array(16)>
+    """
 
     count: int
 
@@ -61,12 +82,30 @@ class _Container:
 
 @final
 class Seq(_Container):
-    """A sequence of any length, passed as arrays whose first axis is time."""
+    """A sequence of any length, passed as arrays whose first axis is time.
+
+    Args:
+        item: The type of each step, such as `gf.Array(4)` or `gf.Token(1000)`.
+
+    Example:
+        >>> net = gf.reduce("max").init(gf.Seq(gf.Array(2)))
+        >>> net([[1.0, 6.0]]).tolist(), net([[1.0, 6.0], [3.0, 2.0]]).tolist()
+        ([1.0, 6.0], [3.0, 6.0])
+    """
 
 
 @final
 class Tree(_Container):
-    """A binary tree of any shape with an item at each node; `gf.tree` makes one."""
+    """A binary tree of any shape with an item at each node; `gf.tree` makes one.
+
+    Args:
+        item: The type of what each node holds, such as `gf.Array(4)` or `gf.Token(1000)`.
+
+    Example:
+        >>> parse = gf.Tree(gf.Token(1000))
+        >>> gf.map(gf.embedding(16)).init(parse).cod
+        Tree(Array(16))
+    """
 
 
 Atom: TypeAlias = Array | Token | Seq | Tree

@@ -19,8 +19,16 @@ Value: TypeAlias = Any
 class Padded(eqx.Module):
     """Sequences stored at a common capacity. What lies past a length never affects a result.
 
-    For one example `values` has time first and `lengths` is a number. For a batch, `values` has
-    the examples first and time second. `lengths=None` means that every place is used.
+    Args:
+        values: The steps, with their padding. For one example time is first. For a batch the
+            examples are first and time is second.
+        lengths: How many steps are real: a number for one example, and one for each in a batch.
+            None means that every place is used.
+
+    Example:
+        >>> xs = gf.Padded(np.array([[1.0, 2.0, 3.0], [4.0, 99.0, 99.0]]), np.array([3, 1]))
+        >>> gf.reduce("sum").init(gf.Seq(gf.Array())).batch(xs).tolist()
+        [6.0, 4.0]
     """
 
     values: Value
@@ -31,8 +39,18 @@ class Padded(eqx.Module):
 class TreeValue(eqx.Module):
     """A binary tree in post-order, so children come before their parent and the root is last.
 
-    `values` holds an item for each node. `children[i]` holds the positions of node i's left and
-    right child, or (-1, -1) for a leaf. A batch has one more leading axis, and `lengths`.
+    `gf.tree` makes one from nested lists. A batch has one more leading axis, and `lengths`.
+
+    Args:
+        values: An item for each node.
+        children: `children[i]` holds the positions of node i's left and right child, or (-1, -1)
+            for a leaf.
+        lengths: How many nodes of each tree are real, where the rest are padding. None means all.
+
+    Example:
+        >>> pair = gf.TreeValue(np.array([7, 8, 0]), np.array([[-1, -1], [-1, -1], [0, 1]]))
+        >>> np.array_equal(pair.children, gf.tree([7, 8]).children)
+        True
     """
 
     values: Value
@@ -43,12 +61,18 @@ class TreeValue(eqx.Module):
 def tree(nested: Any) -> TreeValue:
     """The tree whose branches are lists or tuples, and whose leaves are tokens or arrays.
 
-    A branch of more than two is grouped from the left, a branch of one is its child, and inner
-    nodes hold zeros.
+    Args:
+        nested: The branches, one inside another. A branch of more than two is grouped from the
+            left, and a branch of one is its child. The leaves all have one shape, and a leaf that
+            is a vector must be an array, since a list is read as a branch.
 
-    >>> t = tree([[7, 8], 9])
-    >>> t.values.tolist(), t.children.tolist()
-    ([7, 8, 0, 9, 0], [[-1, -1], [-1, -1], [0, 1], [-1, -1], [2, 3]])
+    Returns:
+        A `gf.TreeValue`, with `values` and `children` in post-order. Inner nodes hold zeros.
+
+    Example:
+        >>> t = gf.tree([[7, 8], 9])
+        >>> t.values.tolist(), t.children.tolist()
+        ([7, 8, 0, 9, 0], [[-1, -1], [-1, -1], [0, 1], [-1, -1], [2, 3]])
     """
     join = object()
     leaves: dict[int, Any] = {}

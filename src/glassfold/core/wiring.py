@@ -278,20 +278,29 @@ def graph(*, state: "Type | None" = None) -> Callable[[Callable[..., Any]], Arch
 def graph(function: Callable[..., Any] | None = None, *, state: "Type | None" = None) -> Any:
     """The architecture that a function describes by calling layers on wires.
 
-    A layer that is called twice has one set of weights. The result takes the function's name,
-    and its parts take the names of their variables. `state` makes it a cell, a function from
-    `(state, input)` to `(state, output)`, and says what it carries.
+    A layer that is called twice has one set of weights.
 
-    >>> import glassfold as gf
-    >>> gate, propose = gf.dense(8, "sigmoid"), gf.dense(8, "tanh")
-    >>> @gf.graph(state=gf.Array(8))
-    ... def minimal_gated_unit(h, x):
-    ...     f = gate(h, x)
-    ...     h = (1 - f) * h + f * propose(f * h, x)
-    ...     return h, h
-    >>> net = gf.fold(minimal_gated_unit).init(gf.Seq(gf.Array(3)))
-    >>> net.cod, net["gate"].transition.shape
-    (Array(8), (8, 12))
+    Args:
+        function: A Python function from wires to a wire or a tuple of them. It is run at `init`,
+            when a wire has a type but no numbers. Wires take `+`, `-`, `*`, `/`, whole powers,
+            indexing and `wire.split(n)`; for anything else, call a layer on them.
+        state: The type of what it carries from step to step. This makes it a cell, a function from
+            `(state, input)` to `(state, output)`.
+
+    Returns:
+        An architecture that takes the function's name, and whose parts take the names of their
+        variables. Without `function`, a decorator that makes one.
+
+    Example:
+        >>> gate, propose = gf.dense(8, "sigmoid"), gf.dense(8, "tanh")
+        >>> @gf.graph(state=gf.Array(8))
+        ... def minimal_gated_unit(h, x):
+        ...     f = gate(h, x)
+        ...     h = (1 - f) * h + f * propose(f * h, x)
+        ...     return h, h
+        >>> net = gf.fold(minimal_gated_unit).init(gf.Seq(gf.Array(3)))
+        >>> net.cod, net["gate"].transition.shape
+        (Array(8), (8, 12))
     """
     if function is None:
         return lambda function: graph(function, state=state)

@@ -2,7 +2,7 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, final
 
@@ -17,6 +17,7 @@ class Conventions:
     header: bool | None = None
     columns: tuple[str, ...] | None = None  # the names, for a file with no header
     sheet: str | None = None
+    encoding: str | None = None
     # Not the user's word, but what the training file had: the names of its columns in order.
     trained_on: tuple[str, ...] = ()
     had_header: bool = True
@@ -40,16 +41,36 @@ def reading(
     decimal: str | None = None,
     dates: str | None = None,
     header: bool | None = None,
-    columns: Any = None,
+    columns: str | Iterable[str] | None = None,
     sheet: str | None = None,
+    encoding: str | None = None,
 ) -> contextlib.AbstractContextManager[None]:
     """Within this `with` block, tables are read as is said here, and the rest is worked out.
 
-    `decimal` is "point" or "comma", and `dates` is "day-first" or "month-first". `header` says
-    whether the first row names the columns, and `columns` gives the names for a file in which it
-    does not. `sheet` is the name of a workbook's sheet.
+    Args:
+        decimal: the decimal mark, "point" or "comma".
+        dates: "day-first" or "month-first".
+        header: whether the first row names the columns.
+        columns: the names, for a file in which it does not.
+        sheet: the name of a workbook's sheet.
+        encoding: any that Python knows, such as "cp1251". It holds for every text file.
+
+    Returns:
+        A context manager.
+
+    Example:
+        >>> from pathlib import Path
+        >>> rows = "".join(f"{n % 7},5;{'да' if n % 7 > 3 else 'нет'}\\n" for n in range(60))
+        >>> _ = Path("rows.csv").write_text("x;y\\n" + rows, encoding="cp1251")
+        >>> with gf.reading(encoding="cp1251", decimal="comma"):
+        ...     gf.train("rows.csv", "y", epochs=1).predict("rows.csv").to_dict()["classes"]
+        ['да', 'нет']
     """
-    given: dict[str, Any] = {"header": header, "sheet": sheet}
+    given: dict[str, Any] = {"header": header, "sheet": sheet, "encoding": encoding}
+    try:
+        "a".encode(encoding or "utf-8")
+    except (LookupError, ValueError):
+        raise GlassfoldError(f"There is no text encoding {encoding!r}.") from None
     if decimal is not None:
         given["decimal"] = choose(
             "decimal mark", decimal, {"point": ".", "comma": ",", ".": ".", ",": ","}

@@ -8,15 +8,15 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from glassfold.core.batching import bucket, chunks, example, take
-from glassfold.core.packing import pack, size
+from glassfold.core.batches.packing import pack, size
+from glassfold.core.batches.padding import bucket, chunks, example, take
 from glassfold.core.precision import computing_in
 from glassfold.core.primitives.weighted import precision_of
 from glassfold.core.term import Network
 from glassfold.core.values import Value
+from glassfold.decoding.beam_search import Beam, Frontier, Sampling, search
 from glassfold.decoding.dist import MOST_OUTCOMES, Dist
 from glassfold.decoding.parts import one_step, output_token, parts_of
-from glassfold.decoding.search import Beam, Frontier, Sampling, search
 from glassfold.errors import GlassfoldError, choose, whole_number
 from glassfold.layers.encoder_decoder import END
 
@@ -70,10 +70,37 @@ def decode(
     """Decode a batch of sources with an encoder–decoder. `steps` is a limit, or one for each.
 
     - "exact" gives every outcome, and is refused if there are more than 100,000.
-    - "beam" keeps the `width` likeliest hypotheses at each step, by default 5.
+    - "beam" keeps the `width` likeliest hypotheses at each step.
     - "greedy" takes the likeliest token at each step.
-    - "sample" draws `width` sentences, by default 1. `temperature` divides the logits; then
-      `top_k` keeps that many tokens, and `top_p` the fewest that have that much probability.
+    - "sample" draws `width` sentences.
+
+    Args:
+        net: A network from `gf.bahdanau` or `gf.encoder_decoder`.
+        sources: A batch of inputs for its encoder, such as a list of lists of tokens.
+        strategy: One of the four above. An option that it does not use is refused.
+        steps: The most tokens in a sentence, counting its end token. A sentence that is cut there
+            is unfinished.
+        width: The number of hypotheses in a beam, by default 5, or of samples, by default 1.
+        temperature: In sampling, it divides the logits, so below 1 it favours likely tokens.
+        top_k, top_p: In sampling, after the temperature, `top_k` keeps that many tokens, and
+            `top_p` the fewest that have that much probability.
+        seed: The seed of the samples.
+
+    Returns:
+        A list with a result for each source. Its `sentences` are those found, and `best` is the
+        likeliest of them; each has `tokens`, without the end token, `finished`, `probability` and
+        `log_probability`. `dropped` is the probability of all the other outcomes, and `is_optimal`
+        says whether `best` is provably the likeliest sentence of any length.
+
+    Example:
+        >>> encoder = gf.graph(lambda source: (source, source))
+        >>> architecture = gf.encoder_decoder(encoder, gf.one_hot(), gf.rnn(1), gf.identity())
+        >>> net = architecture.init((gf.Array(1), gf.Seq(gf.Token(2))))
+        >>> (found,) = gf.decode(net, [[0.5]], strategy="exact", steps=2)
+        >>> sorted((s.tokens, s.finished) for s in found.sentences)
+        [((), True), ((1,), True), ((1, 1), False)]
+        >>> round(sum(s.probability for s in found.sentences), 4)
+        1.0
     """
     chosen = _strategy(strategy, width, temperature, top_k, top_p)
     networks, dtype = (parts_of(net).encoder, one_step(net)), precision_of(net)

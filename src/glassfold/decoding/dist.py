@@ -1,4 +1,4 @@
-"""The monad of finite distributions, in log space."""
+"""The monad of finite distributions, which Esteves decodes in, kept in log space."""
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
@@ -21,10 +21,15 @@ class Dist(Generic[A]):
 
     Probabilities are kept as logarithms, so a long run of small ones does not vanish.
 
-    >>> die = Dist({face: 1 for face in range(1, 7)})
-    >>> total = die.bind(lambda first: die.map(lambda second: first + second))
-    >>> total.most_likely(1), round(total.condition(lambda n: n > 10).expectation(), 2)
-    ([(7, 0.1666...)], 11.33)
+    Args:
+        weights: A dict from each outcome to its weight, or pairs `(outcome, weight)`. A weight is
+            finite and not negative, and an outcome of weight 0 is left out.
+
+    Example:
+        >>> die = gf.Dist({face: 1 for face in range(1, 7)})
+        >>> total = die.bind(lambda first: die.map(lambda second: first + second))
+        >>> total.most_likely(1), round(total.condition(lambda n: n > 10).expectation(), 2)
+        ([(7, 0.1666...)], 11.33)
     """
 
     __slots__ = ("_entries",)
@@ -37,21 +42,69 @@ class Dist(Generic[A]):
 
     @staticmethod
     def from_logs(logs: Mapping[B, float] | Iterable[tuple[B, float]]) -> "Dist[B]":
-        """From the logarithms of the weights, such as a network's logits."""
+        """From the logarithms of the weights, such as a network's logits.
+
+        Args:
+            logs: A dict from each outcome to the natural logarithm of its weight, or pairs of
+                these. An outcome at −∞ is left out.
+
+        Returns:
+            The Dist whose probabilities are the softmax of `logs`.
+
+        Example:
+            >>> gf.Dist.from_logs(enumerate([0.0, 2.0]))
+            Dist({1: 0.8808, 0: 0.1192})
+        """
         dist: Dist[B] = object.__new__(Dist)
         dist._entries = _normalised(_pairs(logs))
         return dist
 
     @staticmethod
     def unit(outcome: B) -> "Dist[B]":
-        """The outcome with certainty."""
+        """The outcome with certainty.
+
+        Args:
+            outcome: The only value that can come out.
+
+        Returns:
+            The Dist that gives it probability 1. It is the unit of `bind`.
+
+        Example:
+            >>> gf.Dist.unit("heads")
+            Dist({'heads': 1})
+        """
         return Dist.from_logs([(outcome, 0.0)])
 
     def map(self, function: Callable[[A], B]) -> "Dist[B]":
+        """The distribution of `function(x)`, where `x` is drawn from this one.
+
+        Args:
+            function: A function from an outcome to a new outcome.
+
+        Returns:
+            A Dist over the new outcomes. Those that are equal are merged, and their chances add.
+
+        Example:
+            >>> die = gf.Dist({face: 1 for face in range(1, 7)})
+            >>> die.map(lambda face: face > 4)
+            Dist({False: 0.6667, True: 0.3333})
+        """
         return Dist.from_logs((function(x), log) for x, log in self._entries.values())
 
     def bind(self, function: Callable[[A], "Dist[B]"]) -> "Dist[B]":
-        """Draw `x` from this, and then from `function(x)`."""
+        """Draw `x` from this, and then from `function(x)`.
+
+        Args:
+            function: A function from an outcome to the Dist of what follows it.
+
+        Returns:
+            The Dist of the second draw, summed over all outcomes of the first.
+
+        Example:
+            >>> coins = {"fair": gf.Dist({"heads": 1, "tails": 1}), "trick": gf.Dist.unit("heads")}
+            >>> gf.Dist({"fair": 1, "trick": 1}).bind(lambda name: coins[name])
+            Dist({'heads': 0.75, 'tails': 0.25})
+        """
         return Dist.from_logs(self._continued(function))
 
     def _continued(self, function: Callable[[A], "Dist[B]"]) -> Iterator[tuple[B, float]]:
@@ -67,12 +120,20 @@ class Dist(Generic[A]):
     ) -> "Dist[tuple[B, ...]]":
         """The monadic unfold: `step(seed)` gives None to stop, or an output and the next seed.
 
-        The result is over the tuples of outputs. It is refused past `most` outcomes or steps.
+        Args:
+            step: A function from a seed to a Dist, each of whose outcomes is None or a pair
+                `(output, next seed)`.
+            seed: The value to start from.
+            most: The unfold is refused past this many outcomes or steps.
 
-        >>> def toss(left):
-        ...     return Dist({None: 1, ("heads", left - 1): 1}) if left else Dist.unit(None)
-        >>> Dist.unfold(toss, 2)
-        Dist({(): 0.5, ('heads',): 0.25, ('heads', 'heads'): 0.25})
+        Returns:
+            A Dist over the tuples of outputs.
+
+        Example:
+            >>> def toss(left):
+            ...     return gf.Dist({None: 1, ("heads", left - 1): 1} if left else {None: 1})
+            >>> gf.Dist.unfold(toss, 2)
+            Dist({(): 0.5, ('heads',): 0.25, ('heads', 'heads'): 0.25})
         """
         stopped: list[tuple[tuple[B, ...], float]] = []
         going: list[tuple[tuple[B, ...], S, float]] = [((), seed, 0.0)]
@@ -93,7 +154,20 @@ class Dist(Generic[A]):
         raise GlassfoldError(f"This unfold has more than {most:,} outcomes or steps.")
 
     def condition(self, evidence: Callable[[A], bool | float]) -> "Dist[A]":
-        """Bayes' rule. The evidence says if an outcome is possible, or gives its likelihood."""
+        """Bayes' rule. The evidence says if an outcome is possible, or gives its likelihood.
+
+        Args:
+            evidence: A function from an outcome to True or False, or to a number of at least 0. It
+                must allow at least one outcome.
+
+        Returns:
+            The Dist given the evidence: each probability times its likelihood, normalised again.
+
+        Example:
+            >>> coin = gf.Dist({"fair": 1, "trick": 1})
+            >>> coin.condition(lambda name: 0.5 if name == "fair" else 1.0)  # it showed heads
+            Dist({'trick': 0.6667, 'fair': 0.3333})
+        """
         weighed = [(x, log, float(evidence(x))) for x, log in self._entries.values()]
         if not all(0 <= weight < math.inf for _, _, weight in weighed):
             raise GlassfoldError("A likelihood must be finite and not negative.")
@@ -102,25 +176,104 @@ class Dist(Generic[A]):
         return Dist.from_logs((x, log + math.log(weight)) for x, log, weight in weighed if weight)
 
     def expectation(self, function: Callable[[A], Any] = lambda x: x) -> Any:
+        """The mean of `function(x)`, with each outcome `x` weighed by its probability.
+
+        Args:
+            function: A function from an outcome to a number or an array. By default it is the
+                outcome itself.
+
+        Returns:
+            A number, or an array if `function` gives arrays.
+
+        Example:
+            >>> die = gf.Dist({face: 1 for face in range(1, 7)})
+            >>> round(die.expectation(), 2), round(die.expectation(lambda face: face**2), 2)
+            (3.5, 15.17)
+        """
         return sum(probability * function(x) for x, probability in self.items())
 
     def sample(self, count: int, *, seed: int | np.random.Generator = 0) -> list[A]:
+        """Outcomes drawn at random by their probabilities, each independently of the others.
+
+        Args:
+            count: How many to draw.
+            seed: A whole number, or a NumPy `Generator`. The same number gives the same draws.
+
+        Returns:
+            A list of `count` outcomes.
+
+        Example:
+            >>> draws = gf.Dist({"heads": 9, "tails": 1}).sample(1000, seed=1)
+            >>> len(draws), round(draws.count("heads") / 1000, 1)
+            (1000, 0.9)
+        """
         outcomes, chances = zip(*self.items(), strict=True)
-        draws = np.random.default_rng(seed).choice(len(outcomes), count, p=chances)
+        draws = np.random.default_rng(seed).choice(
+            len(outcomes), whole_number("count", count, least=0), p=chances
+        )
         return [outcomes[draw] for draw in draws]
 
     def most_likely(self, count: int | None = None) -> list[tuple[A, float]]:
-        """Outcomes with their probabilities, the likeliest first."""
+        """Outcomes with their probabilities, the likeliest first.
+
+        Args:
+            count: The most outcomes to give. By default all are given.
+
+        Returns:
+            A list of pairs `(outcome, probability)`.
+
+        Example:
+            >>> weather = gf.Dist({"snow": 1, "rain": 6, "sun": 3})
+            >>> [(outcome, round(p, 2)) for outcome, p in weather.most_likely(2)]
+            [('rain', 0.6), ('sun', 0.3)]
+        """
+        count = count if count is None else whole_number("count", count, least=0)
         ranked = sorted(self._entries.values(), key=lambda entry: -entry[1])
         return [(x, math.exp(log)) for x, log in ranked[:count]]
 
     def log_probability(self, outcome: A) -> float:
+        """The natural logarithm of an outcome's probability, even of one too small for a float.
+
+        Args:
+            outcome: The value to look up.
+
+        Returns:
+            A number of at most 0, which is −∞ for an outcome that cannot occur.
+
+        Example:
+            >>> dist = gf.Dist.from_logs({"usual": 0.0, "rare": -1000.0})
+            >>> dist.log_probability("rare"), dist.probability("rare")
+            (-1000.0, 0.0)
+        """
         return self._entries.get(_identity(outcome), (outcome, -math.inf))[1]
 
     def probability(self, outcome: A) -> float:
+        """The probability of one outcome.
+
+        Args:
+            outcome: The value to look up.
+
+        Returns:
+            A number from 0 to 1, which is 0 for an outcome that cannot occur.
+
+        Example:
+            >>> coin = gf.Dist({"heads": 3, "tails": 1})
+            >>> round(coin.probability("heads"), 2), coin.probability("edge")
+            (0.75, 0.0)
+        """
         return math.exp(self.log_probability(outcome))
 
     def items(self) -> list[tuple[A, float]]:
+        """Every outcome with its probability, in the order in which they first came.
+
+        Returns:
+            A list of pairs `(outcome, probability)`.
+
+        Example:
+            >>> letters = gf.Dist((letter, 1) for letter in "moon")
+            >>> [(letter, round(p, 2)) for letter, p in letters.items()]
+            [('m', 0.25), ('o', 0.5), ('n', 0.25)]
+        """
         return [(x, math.exp(log)) for x, log in self._entries.values()]
 
     def __iter__(self) -> Iterator[A]:

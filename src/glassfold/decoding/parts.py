@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from glassfold.core.packing import pack
+from glassfold.core.batches.packing import pack
 from glassfold.core.precision import SINGLE
 from glassfold.core.primitives.affine import Tokens
 from glassfold.core.term import Network
@@ -62,7 +62,22 @@ def one_step(net: Network) -> Network:
 def log_probability(net: Network, tokens: Sequence[int], *, finished: bool = True) -> Network:
     """The network from a source to `log p(tokens | source)`, which is `Array(1)`.
 
-    `tokens` leaves out the end token. It is scored too, unless the sentence is not `finished`.
+    A decoder's choice of token is not continuous, so this is the network to explain or to bound.
+
+    Args:
+        net: A network from `gf.bahdanau` or `gf.encoder_decoder`.
+        tokens: The sentence to score. It leaves out the end token.
+        finished: Whether the end token is scored too. If not, the result is the log-probability
+            that a sentence begins with `tokens`.
+
+    Returns:
+        An ordinary network, with the weights of `net`, that takes the source alone.
+
+    Example:
+        >>> net = gf.bahdanau(4, embedding=2).init((gf.Seq(gf.Token(9)), gf.Seq(gf.Token(5))))
+        >>> score = gf.log_probability(net, [3, 1])
+        >>> score.dom, score.cod
+        (Seq(Token(9)), Array(1))
     """
     token = output_token(net)
     target = pack(token, [*tokens, *[END] * finished], SINGLE)
@@ -91,7 +106,22 @@ def token_scores(net: Network) -> Network:
 
 
 def alignment(net: Network) -> Network:
-    """The network from `(source, target)` to each target token's attention over the source."""
+    """The network from `(source, target)` to each target token's attention over the source.
+
+    Args:
+        net: A network from `gf.bahdanau` with attention, or from `gf.encoder_decoder` with a cell
+            that gives its weights.
+
+    Returns:
+        A network whose output has a row for each target token and a column for each source token.
+        With the attention of `gf.bahdanau`, each row sums to 1.
+
+    Example:
+        >>> net = gf.bahdanau(4, embedding=2).init((gf.Seq(gf.Token(9)), gf.Seq(gf.Token(5))))
+        >>> weights = gf.alignment(net)([7, 2, 8], [3, 0])
+        >>> weights.shape, np.allclose(weights.sum(axis=1), 1)
+        ((2, 3), True)
+    """
     parts = parts_of(net)
     if not has_alignment(net):
         raise GlassfoldError("This network has no attention, so it gives no alignment.")

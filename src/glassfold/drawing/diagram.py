@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any, final
 
 from glassfold.attribution.inside import Inside, inspect, wire_relevance
+from glassfold.core.outline import outline
 from glassfold.core.term import Network, check_network
 from glassfold.core.values import Value
 from glassfold.drawing import layout
-from glassfold.drawing.boxes import Box, Viewer
 from glassfold.drawing.markup import environment
-from glassfold.drawing.text import outline
+from glassfold.drawing.viewer import Box, Viewer
 from glassfold.errors import GlassfoldError, whole_number
 from glassfold.files import PathLike, write_atomically
 
@@ -30,6 +30,17 @@ class Diagram:
     svg: str
 
     def save(self, path: PathLike) -> None:
+        """Write the picture as SVG. If that fails, what was at `path` is left as it was.
+
+        Args:
+            path: The file to write. Its name must end in ".svg".
+
+        Example:
+            >>> from pathlib import Path
+            >>> gf.draw(gf.dense(2).init(gf.Array(4))).save("net.svg")
+            >>> Path("net.svg").read_text(encoding="utf-8")
+            '<svg ...A network from Array(4) to Array(2)...'
+        """
         check_picture_path(path)
         write_atomically(path, self.svg.encode())
 
@@ -55,9 +66,25 @@ def draw(
 ) -> Diagram:
     """The network as boxes and typed wires, with each scheme as a frame.
 
-    `depth` is how many levels of parts are opened; by default, as many as stay readable. `unroll`
-    shows that many steps of each scan one after another. With an input `x`, the wires are coloured
-    by relevance, and `method`, `baseline` and `output` are as for `gf.inspect`.
+    Args:
+        net: The network to draw.
+        x: One input. With it, the wires are coloured by relevance: orange where they raise the
+            output, and blue where they lower it.
+        depth: How many levels of parts are opened; by default, as many as stay readable.
+        unroll: How many steps of each scan to show one after another.
+        **explained: With `x`, the `method`, `baseline` and `output`, as for `gf.inspect`.
+
+    Returns:
+        A diagram, which prints as a text tree and displays in a notebook as the picture. It has
+        both as `text` and `svg`, and `save(path)` writes the picture.
+
+    Example:
+        >>> net = (gf.dense(8, "relu") >> gf.dense(2)).init(gf.Array(4))
+        >>> print(gf.draw(net, depth=0))
+        input               Array(4)
+        ├─ [0] dense, relu  Array(8)          40
+        └─ [1] dense        Array(2)          18
+        total                         58 weights
     """
     check_network(net)
     if explained and x is None:

@@ -7,7 +7,7 @@ from itertools import pairwise
 from statistics import fmean
 from typing import NamedTuple, final
 
-from glassfold.drawing.boxes import BORDER, Box, Port
+from glassfold.drawing.viewer import BORDER, Box, Port
 
 TITLE_SIZE, LABEL_SIZE = 12, 10
 _PAD, _GAP, _BEND, _LABEL, _LINE = 10, 14, 20, 15, 15

@@ -41,8 +41,9 @@ def tint(strength: float, most: float = 0.75) -> str:
 
 
 @functools.cache
-def environment() -> jinja2.Environment:
-    loaders = [jinja2.PackageLoader(f"glassfold.{name}") for name in ("drawing", "report")]
+def environment(*packages: str) -> jinja2.Environment:
+    """With the templates of these packages, beside those here."""
+    loaders = [jinja2.PackageLoader(f"glassfold.{name}") for name in ("drawing", *packages)]
     templates = jinja2.Environment(
         loader=jinja2.ChoiceLoader(loaders),
         autoescape=True,

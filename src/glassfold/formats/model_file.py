@@ -16,7 +16,7 @@ from glassfold.errors import GlassfoldError
 from glassfold.files import PathLike, read_bytes, write_atomically
 from glassfold.formats.migrations import FORMAT, migrated
 from glassfold.formats.sizes import check_size
-from glassfold.formats.terms import Tensors, decode, encode
+from glassfold.formats.term_json import Tensors, decode, encode
 
 MAIN = "net"
 T = TypeVar("T")
@@ -30,14 +30,38 @@ class Contents:
 
 
 def save(net: Network, path: PathLike) -> None:
-    """Write a network to one file. If that fails, what was at `path` is left as it was."""
+    """Write a network to one file. If that fails, what was at `path` is left as it was.
+
+    Args:
+        net: The network. It cannot hold a Python function as an activation. A `gf.Model` has a
+            `save` of its own.
+        path: The file to write, such as "net.gf". `gf.load` reads it.
+
+    Example:
+        >>> net = gf.dense(2, "relu").init(gf.Array(4))
+        >>> gf.save(net, "net.gf")
+        >>> gf.load("net.gf") == net
+        True
+    """
     if not isinstance(net, Network):
         raise GlassfoldError(f"gf.save takes a network and then a path, not {type(net).__name__}.")
     write(path, Contents({MAIN: net}))
 
 
 def load(path: PathLike) -> Network:
-    """The network in a file from `gf.save` or `Model.save`. No code in the file is run."""
+    """The network in a file from `gf.save` or `Model.save`. No code in the file is run.
+
+    Args:
+        path: The file to read.
+
+    Returns:
+        The network, with its weights. For a model's columns and labels too, use `gf.Model.load`.
+
+    Example:
+        >>> gf.save(gf.dense(2, "relu").init(gf.Array(4)), "net.gf")
+        >>> gf.load("net.gf")
+        <Network dense: Array(4) -> Array(2)>
+    """
     return read(path, lambda contents: contents.networks[MAIN])
 
 

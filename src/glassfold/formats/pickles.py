@@ -21,10 +21,10 @@ from glassfold.core.term import Architecture, restore_fields
 from glassfold.core.types import Array
 from glassfold.core.values import Fixed
 from glassfold.errors import GlassfoldError
-from glassfold.formats import terms
+from glassfold.formats import term_json
 from glassfold.formats.migrations import FORMAT, Record, migrated
 
-_TERMS = {**terms.RECORDS, "Array": Array, "Fixed": Fixed, "custom": Custom}
+_TERMS = {**term_json.RECORDS, "Array": Array, "Fixed": Fixed, "custom": Custom}
 _RECORDS: dict[str, type] = {}
 
 

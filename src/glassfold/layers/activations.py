@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from glassfold.core.combinators import Named, chain
 from glassfold.core.composition import identity
-from glassfold.core.primitives.base import axis_of
+from glassfold.core.primitives.families import axis_of
 from glassfold.core.primitives.nonlinear import ACTIVATIONS, Custom, Pointwise, Softmax
 from glassfold.core.term import Architecture, Network, Site, place
 from glassfold.core.types import Type
@@ -20,8 +20,22 @@ Activation: TypeAlias = "str | Architecture | Callable[[Any], Any] | None"
 def activation(function: Activation) -> Architecture:
     """A function `ℝ → ℝ` on each number: a name, an architecture, or a Python function.
 
-    A Python function must be one that JAX can differentiate. It runs and trains like any other,
-    but a network that holds one cannot be saved: wire it with `gf.graph` for that.
+    Args:
+        function: What to apply. The names are "relu", "leaky_relu", "elu", "gelu", "silu",
+            "softplus", "sigmoid", "tanh", "erf", "ramp" (clipping to [0, 1]), "abs", "square",
+            "sqrt", "reciprocal", "exp" and "log"; "softmax" and "log_softmax" stand for
+            `gf.softmax`; and None, "identity" and "linear" do nothing. A Python function must be
+            one that JAX can differentiate. It runs and trains like any other, but a network that
+            holds one cannot be saved or bounded: wire it with `gf.graph` for that.
+
+    Returns:
+        An architecture whose output has the shape of its input. One that was given comes back as it
+        is.
+
+    Example:
+        >>> net = gf.activation("ramp").init(gf.Array(3))
+        >>> net([-1.0, 0.5, 2.0]).tolist()
+        [0.0, 0.5, 1.0]
     """
     if isinstance(function, Architecture):
         return function
@@ -48,7 +62,23 @@ def _check_scalar_function(function: Callable[[Any], Any]) -> None:
 
 
 def softmax(*, axis: int | None = None, log: bool = False) -> Architecture:
-    """`exp(xᵢ) / Σ exp(xⱼ)` along an axis: by default the last of an Array, or time of a Seq."""
+    """`exp(xᵢ) / Σ exp(xⱼ)` along an axis: by default the last of an Array, or time of a Seq.
+
+    The cross-entropy losses take logits, so a network to be trained with one should not end in
+    this.
+
+    Args:
+        axis: The axis of an Array along which the results sum to 1, counted in one example.
+        log: Whether to give the logarithms of the probabilities.
+
+    Returns:
+        An architecture without weights, whose output has the type of its input.
+
+    Example:
+        >>> net = gf.softmax().init(gf.Array(2))
+        >>> [round(p, 3) for p in net(np.log([1.0, 3.0])).tolist()]
+        [0.25, 0.75]
+    """
 
     def build(dom: Type, _: Site) -> Network:
         return Softmax(dom, axis_of(dom, axis), log)

@@ -1,4 +1,7 @@
-"""Attention: a softmax over time, and the sum of the values that it weighs."""
+"""Attention: a softmax over time, and the sum of the values that it weighs.
+
+The scores are additive (Bahdanau, Cho and Bengio, 2015) or dot products (Vaswani et al., 2017).
+"""
 
 import math
 from collections.abc import Callable
@@ -19,9 +22,21 @@ from glassfold.layers.shapes import flatten, reduce, reshape, zip_
 def attention(units: int, *, weights: bool = False) -> Architecture:
     """Bahdanau's additive attention: `(query, memory) → Σ αⱼ hⱼ`, `α = softmax(vᵀ tanh(Ws + Uhⱼ))`.
 
-    The memory is a sequence of vectors. It may be a sequence of pairs `(Uhⱼ, hⱼ)` instead, to
-    work out the keys once for many queries. With `weights`, the result is `(context, α)`.
-    An empty memory gives zeros.
+    It follows Bahdanau, Cho and Bengio, 2015. The query `s` is a vector, and the memory is a
+    sequence of vectors `hⱼ`. It may be a sequence of pairs `(Uhⱼ, hⱼ)` instead, to work out the
+    keys once for many queries. An empty memory gives zeros.
+
+    Args:
+        units: The size of `Ws` and of `Uhⱼ`, in which the query and the keys are compared.
+        weights: Whether the result is `(context, α)`, with a weight for each step of the memory.
+
+    Returns:
+        An architecture from `(query, memory)` to the context, a vector of the size of `hⱼ`.
+
+    Example:
+        >>> query, memory = gf.Array(4), gf.Seq(gf.Array(6))
+        >>> gf.attention(8, weights=True).init((query, memory)).cod
+        (Array(6), Seq(Array(1)))
     """
     ask, energy = dense(whole_number("units", units)), dense(1, bias=False)
     keys = map_(dense(units, bias=False))
@@ -36,7 +51,20 @@ def attention(units: int, *, weights: bool = False) -> Architecture:
 def dot_attention(*, weights: bool = False) -> Architecture:
     """Scaled dot-product attention, `α = softmax(q · kⱼ / √n)`, with no weights of its own.
 
-    The memory is a sequence of vectors, or of pairs `(key, value)`.
+    It follows Vaswani et al., 2017. The memory is a sequence of vectors, or of pairs
+    `(key, value)`. The query and each key are vectors of the same size, n.
+
+    Args:
+        weights: Whether the result is `(context, α)`, with a weight for each step of the memory.
+
+    Returns:
+        An architecture from `(query, memory)` to the context: the sum of the values, weighed by α.
+
+    Example:
+        >>> net = gf.dot_attention().init((gf.Array(2), gf.Seq(gf.Array(2))))
+        >>> context = net([9.0, 0.0], [[1.0, 5.0], [-1.0, 7.0]])  # the query matches the first
+        >>> [round(number, 2) for number in context.tolist()]
+        [1.0, 5.0]
     """
 
     def similarity(key: Any, query: Any) -> Any:
@@ -71,6 +99,21 @@ def _attending(name: str, scores: Callable[[Any, Any, bool], Any], weights: bool
 
 
 def maxout(units: int, *, pieces: int = 2) -> Architecture:
-    """A dense layer with `pieces` outputs for each unit, of which the unit takes the largest."""
+    """A dense layer with `pieces` outputs for each unit, of which the unit takes the largest.
+
+    It follows Goodfellow et al., 2013.
+
+    Args:
+        units: The number of outputs.
+        pieces: The number of linear functions that each output is the largest of.
+
+    Returns:
+        An architecture from a vector, or a tuple of vectors, to `Array(units)`.
+
+    Example:
+        >>> net = gf.maxout(4, pieces=3).init(gf.Array(5))
+        >>> net.cod, net.weight_count  # 4 × 3 × (5 + 1)
+        (Array(4), 72)
+    """
     width = whole_number("units", units) * whole_number("pieces", pieces)
     return named("maxout", dense(width) >> reshape(units, pieces) >> reduce("max"))

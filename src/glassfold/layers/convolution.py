@@ -52,7 +52,23 @@ def _sliding(dom: Type, size: Sizes, stride: Sizes, padding: Padding) -> Sliding
 
 
 def windows(size: int, *, stride: int = 1, padding: str | int = "valid") -> Architecture:
-    """`Seq(Array(…)) → Seq(Array(size, …))`: each run of `size` steps, padded with zeros."""
+    """`Seq(Array(…)) → Seq(Array(size, …))`: each run of `size` steps, padded with zeros.
+
+    Args:
+        size: The number of steps in a window.
+        stride: The number of steps from the start of one window to that of the next.
+        padding: "valid" (none), "same" (enough to keep the length at a stride of 1), "causal" (as
+            much, but all before), or a number of zeros on each side.
+
+    Returns:
+        An architecture without weights. With `gf.map` after it, it makes a convolution of any
+        layer.
+
+    Example:
+        >>> net = gf.windows(2, padding="causal").init(gf.Seq(gf.Array()))
+        >>> net([1.0, 2.0, 3.0]).tolist()
+        [[0.0, 1.0], [1.0, 2.0], [2.0, 3.0]]
+    """
 
     def build(dom: Type, _: Site) -> Network:
         return Windows(dom, _sliding(expect_seq(dom), size, stride, padding))
@@ -77,8 +93,29 @@ def conv(
 ) -> Architecture:
     """One dense layer on every window, with `channels` outputs.
 
-    `padding` is "valid" (none), "same", "causal" (all before), or a number of zeros on each side.
-    With `groups`, the channels in and out are split into that many, and each is convolved alone.
+    It slides along one axis of `Array(length, channels)` or `Seq(Array(channels))`, and along two
+    of `Array(height, width, channels)`.
+
+    Args:
+        channels: The number of channels in the output.
+        size: The window's size: one number, or a tuple with one for each axis that it slides along.
+        activation: The function on each output, as for `gf.activation`. By default there is none.
+        stride: How far the window moves each time, written as `size` is.
+        padding: "valid" (none), "same" (enough to keep the size at a stride of 1), "causal" (as
+            much, but all before), or a number of zeros on each side.
+        groups: The number of groups that the channels in and out are split into. Each group is
+            convolved alone.
+        bias: Whether each output channel has a bias.
+
+    Returns:
+        An architecture from an Array to an Array, or from a Seq to a Seq, with the channels last.
+
+    Example:
+        >>> net = gf.conv(8, 3, "relu").init(gf.Array(28, 28, 1))
+        >>> net.cod, net.weight_count  # 8 × (3 × 3 + 1)
+        (Array(26, 26, 8), 80)
+        >>> gf.conv(8, 3, stride=2, padding="same").init(gf.Array(28, 28, 1)).cod
+        Array(14, 14, 8)
     """
     channels, groups = whole_number("channels", channels), whole_number("groups", groups)
     function = activations.activation(activation)
@@ -112,7 +149,24 @@ def depthwise_conv(
     stride: Sizes = 1,
     padding: Padding = "valid",
 ) -> Architecture:
-    """`multiplier` kernels for each channel, which see that channel alone."""
+    """`multiplier` kernels for each channel, which see that channel alone.
+
+    Args:
+        size: The window's size: one number, or a tuple with one for each axis that it slides along.
+        activation: The function on each output, as for `gf.activation`. By default there is none.
+        multiplier: The number of output channels that each input channel gives.
+        stride, padding: How far the window moves each time, and the zeros around the input, as for
+            `gf.conv`.
+
+    Returns:
+        An architecture like that of `gf.conv`, with `multiplier` times as many channels as its
+        input.
+
+    Example:
+        >>> net = gf.depthwise_conv(3, multiplier=2).init(gf.Array(28, 28, 3))
+        >>> net.cod, net.weight_count  # 6 × (3 × 3 + 1)
+        (Array(26, 26, 6), 60)
+    """
 
     def build(dom: Type, site: Site) -> Network:
         channels = expect_array(dom.item if isinstance(dom, Seq) else dom, least_rank=1).shape[-1]
@@ -132,18 +186,68 @@ def separable_conv(
     stride: Sizes = 1,
     padding: Padding = "valid",
 ) -> Architecture:
-    """A depthwise convolution, the activation `between`, and one of size 1 across the channels."""
+    """A depthwise convolution, the activation `between`, and one of size 1 across the channels.
+
+    This is the depthwise separable convolution, as in Chollet, 2017.
+
+    Args:
+        channels: The number of channels in the output.
+        size: The size of the depthwise window: one number, or a tuple with one for each axis that
+            it slides along.
+        activation: The function on each output, as for `gf.activation`. By default there is none.
+        between: The function between the two convolutions. By default there is none.
+        stride, padding: Those of the depthwise convolution, as for `gf.conv`.
+
+    Returns:
+        An architecture with the types of `gf.conv`, and usually far fewer weights.
+
+    Example:
+        >>> picture = gf.Array(28, 28, 16)
+        >>> net = gf.separable_conv(32, 3).init(picture)
+        >>> net.cod, net.weight_count, gf.conv(32, 3).init(picture).weight_count
+        (Array(26, 26, 32), 704, 4640)
+    """
     within = depthwise_conv(size, between, stride=stride, padding=padding)
     return named("separable_conv", within >> conv(channels, 1, activation))
 
 
 def max_pool(size: Sizes, *, stride: Sizes | None = None, padding: Padding = 0) -> Architecture:
-    """Each channel's maximum over a window. Padding is never the maximum."""
+    """Each channel's maximum over a window. Padding is never the maximum.
+
+    Args:
+        size: The window's size: one number, or a tuple with one for each axis that it slides along.
+        stride: How far the window moves each time. By default it is `size`, so that none overlap.
+        padding: A number of places on each side, smaller than the window, or a name as for
+            `gf.conv`. A Seq takes no padding.
+
+    Returns:
+        An architecture without weights, from an Array or a Seq to one with the same channels.
+
+    Example:
+        >>> net = gf.max_pool(2).init(gf.Array(4, 1))  # 4 places, 1 channel
+        >>> net([[1.0], [3.0], [6.0], [2.0]]).tolist()
+        [[3.0], [6.0]]
+    """
     return _pool("max_pool", Max, size, stride, padding)
 
 
 def avg_pool(size: Sizes, *, stride: Sizes | None = None, padding: Padding = 0) -> Architecture:
-    """Each channel's mean over a window. Padding counts as zeros."""
+    """Each channel's mean over a window. Padding counts as zeros.
+
+    Args:
+        size: The window's size: one number, or a tuple with one for each axis that it slides along.
+        stride: How far the window moves each time. By default it is `size`, so that none overlap.
+        padding: A number of zeros on each side, smaller than the window, or a name as for
+            `gf.conv`.
+
+    Returns:
+        An architecture without weights, from an Array or a Seq to one with the same channels.
+
+    Example:
+        >>> net = gf.avg_pool(2).init(gf.Array(4, 1))  # 4 places, 1 channel
+        >>> net([[1.0], [3.0], [6.0], [2.0]]).tolist()
+        [[2.0], [4.0]]
+    """
     return _pool("avg_pool", lambda dom, axis: Sum(dom, axis, True), size, stride, padding)
 
 
@@ -169,7 +273,24 @@ def _pool(
 
 
 def lenet5(outputs: int = 10, activation: Activation = "tanh") -> Architecture:
-    """LeNet-5 for 28 × 28 pictures, with its second convolution fully connected, giving logits."""
+    """LeNet-5 for 28 × 28 pictures, with its second convolution fully connected, giving logits.
+
+    It follows LeCun et al., 1998: two convolutions, each with average pooling, and then three dense
+    layers.
+
+    Args:
+        outputs: The number of classes.
+        activation: The function after both convolutions and the first two dense layers, as for
+            `gf.activation`.
+
+    Returns:
+        An architecture from `Array(28, 28, channels)` to `Array(outputs)`.
+
+    Example:
+        >>> net = gf.lenet5().init(gf.Array(28, 28, 1))
+        >>> net.cod, net.weight_count
+        (Array(10), 61706)
+    """
     return named(
         "lenet5",
         conv(6, 5, activation, padding=2)

@@ -25,12 +25,21 @@ def layer(
 ) -> Network:
     """Jacobs and Sprunger's layer `⟨T, M, α⟩ : n ⇒ k`, which computes `α(T(x, 1))`.
 
-    `transition` is k × (n+1) with the biases last, and float64 stays float64. Training changes an
-    entry only where `mask` is true, so a masked entry is a frozen connection, or an absent one
-    if it is 0. A k × n mask leaves the biases mutable.
+    Args:
+        transition: The matrix T, which is k × (n+1) with the biases last. Float64 stays float64,
+            and a list of Python floats counts as that.
+        activation: The function α, as for `gf.activation`. By default there is none.
+        mask: The matrix M. Training changes an entry of T only where this is true, so a masked
+            entry is a frozen connection, or an absent one if it is 0. A k × n mask leaves the
+            biases mutable, and a k × (n+1) mask covers them too.
 
-    >>> float(layer([[2.0, 1.0]], "relu")([3.0])[0])
-    7.0
+    Returns:
+        A network from `Array(n)` to `Array(k)`, which is ready to run.
+
+    Example:
+        >>> net = gf.layer([[2.0, 1.0]], "relu")  # max(2x + 1, 0)
+        >>> net([3.0]).tolist(), net([-3.0]).tolist()
+        ([7.0], [0.0])
     """
     matrix: Any = transition
     try:
@@ -53,8 +62,21 @@ def dense(
 ) -> Architecture:
     """`α(Wx + b)`, with W drawn from Glorot's uniform distribution. A tuple is concatenated first.
 
-    `bias` is False for none, or the value to start from in place of 0. Where the units × inputs
-    `mask` is false there is no connection.
+    Args:
+        units: The number of outputs.
+        activation: The function α, as for `gf.activation`. By default there is none.
+        bias: False for none, or the value to start from in place of 0: a number, or one for each
+            unit.
+        mask: A units × inputs matrix. Where it is false there is no connection. One more column
+            covers the biases, and holds a bias at its starting value where it is false.
+
+    Returns:
+        An architecture from a vector, or a tuple of vectors, to `Array(units)`.
+
+    Example:
+        >>> net = gf.dense(3, "relu").init(gf.Array(4))
+        >>> net.cod, net.weight_count  # 3 × 4 weights and 3 biases
+        (Array(3), 15)
     """
     units, function = whole_number("units", units), activations.activation(activation)
 
@@ -65,6 +87,8 @@ def dense(
         weight = site.random.uniform(-bound, bound, (units, inputs))
         if mask is not None:
             weight = np.where(_full_mask(mask, units, inputs)[:, :-1], weight, 0)
+        if np.shape(bias) not in ((), (1,), (units,)):
+            raise GlassfoldError(f"The bias is one number, or one for each of the {units} units.")
         start = None if bias is False else np.broadcast_to(0 if bias is True else bias, units)
         return activated(
             "dense", chain(*joining, _linear(weight, start, mask, site)), function, site
@@ -97,8 +121,24 @@ def _full_mask(mask: ArrayLike, units: int, inputs: int) -> Any:
 
 
 def embedding(units: int, *, scale: float = 0.1) -> Architecture:
-    """A trained vector for each token, drawn uniformly with standard deviation `scale`."""
+    """A trained vector for each token, drawn uniformly with standard deviation `scale`.
+
+    Args:
+        units: The size of each vector.
+        scale: The standard deviation of the starting values, whose mean is 0.
+
+    Returns:
+        An architecture from `Token(n)` to `Array(units)`. For a sequence of tokens, put it in
+        `gf.map`.
+
+    Example:
+        >>> net = gf.map(gf.embedding(8)).init(gf.Seq(gf.Token(100)))
+        >>> net.cod, net.weight_count
+        (Seq(Array(8)), 800)
+    """
     units = whole_number("units", units)
+    if not 0 <= scale < math.inf:
+        raise GlassfoldError(f"scale must be a finite number of at least 0, not {scale!r}.")
 
     def build(dom: Type, site: Site) -> Network:
         table = site.uniform(scale * math.sqrt(3), token_count(dom), units)
@@ -110,7 +150,22 @@ def embedding(units: int, *, scale: float = 0.1) -> Architecture:
 def dropout(rate: float, *, whole: bool = False) -> Architecture:
     """In training, zeroes each number with chance `rate` and scales up the rest; else nothing.
 
-    With `whole`, the array is kept or dropped as one: under `gf.map` that is word dropout.
+    It follows Srivastava et al., 2014. Training here means `gf.fit` or `gf.training_mode`.
+
+    Args:
+        rate: The chance of dropping a number, at least 0 and less than 1. Those that are kept are
+            divided by `1 − rate`.
+        whole: Whether the array is kept or dropped as one. Under `gf.map` that is word dropout.
+
+    Returns:
+        An architecture without weights, whose output has the type of its input.
+
+    Example:
+        >>> import jax
+        >>> net = gf.dropout(0.5).init(gf.Array(100))
+        >>> ys, _ = gf.training_mode(net, np.ones((1, 100)), jax.random.key(0))
+        >>> np.unique(ys).tolist(), np.unique(net(np.ones(100))).tolist()
+        ([0.0, 2.0], [1.0])
     """
     if not isinstance(rate, int | float | np.number) or not 0 <= rate < 1:
         raise GlassfoldError(f"A dropout rate is at least 0 and less than 1, not {rate!r}.")
@@ -120,8 +175,21 @@ def dropout(rate: float, *, whole: bool = False) -> Architecture:
 def batch_norm(*, momentum: float = 0.1, epsilon: float = 1e-5) -> Architecture:
     """Standardises each channel, then applies a trained scale and shift.
 
-    Training uses the batch's own mean and variance, and moves the running ones toward them by
-    `momentum`. Inference uses the running ones, so one example never affects another.
+    It follows Ioffe and Szegedy, 2015. Training uses the batch's own mean and variance. Inference
+    uses the running ones, so one example never affects another.
+
+    Args:
+        momentum: The share of the way by which each batch in training moves the running mean and
+            variance toward its own. It is above 0 and at most 1.
+        epsilon: A small number that is added to the variance, so that nothing is divided by 0.
+
+    Returns:
+        An architecture from an Array, with its channels last, to one of the same shape.
+
+    Example:
+        >>> net = gf.batch_norm().init(gf.Array(28, 28, 3))
+        >>> net.cod, net.weight_count  # a scale and a shift for each channel
+        (Array(28, 28, 3), 6)
     """
     if not 0 < momentum <= 1 or not epsilon > 0:
         raise GlassfoldError("Batch norm needs a momentum in (0, 1] and an epsilon above 0.")
@@ -136,7 +204,21 @@ def batch_norm(*, momentum: float = 0.1, epsilon: float = 1e-5) -> Architecture:
 
 
 def residual(branch: Term) -> Architecture:
-    """`x + branch(x)`."""
+    """`x + branch(x)`.
+
+    It is the skip connection of He et al., 2016.
+
+    Args:
+        branch: A layer or a network that takes an Array and gives one of the same shape.
+
+    Returns:
+        An architecture whose output has the type of its input.
+
+    Example:
+        >>> net = gf.residual(gf.relu).init(gf.Array(2))
+        >>> net([-1.0, 3.0]).tolist()
+        [-1.0, 6.0]
+    """
     check_term(branch)
 
     def residual(x: Any) -> Any:

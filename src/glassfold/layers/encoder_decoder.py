@@ -13,8 +13,8 @@ from glassfold.core.wiring import graph, trace
 from glassfold.errors import choose
 from glassfold.layers import attention as attending
 from glassfold.layers import dense as plain
-from glassfold.layers.cells import gru
 from glassfold.layers.dense import dense
+from glassfold.layers.recurrent import gru
 from glassfold.layers.schemes import bidirectional, fold, map_, map_accum, scan
 from glassfold.layers.shapes import concat
 
@@ -25,13 +25,27 @@ END = 0  # ends a sentence, and is fed to the decoder to begin one
 def encoder_decoder(encoder: Term, embedding: Term, cell: Term, readout: Term) -> Architecture:
     """`(source, Seq(Token(n))) → Seq(Array(n))`: the logits of each token, given those before it.
 
-    - `encoder` maps the source to `(first state, context)`.
-    - `embedding` maps the previous token to the cell's input. At the start that token is 0.
-    - `cell` maps `(state, (input, context))` to `(state, features)`; or to
-      `(state, (features, weights))`, where the weights are a sequence that aligns it to the source.
-    - `readout` maps the features to a vector. A last dense layer gives the logits.
+    A target ends with the end token, 0. The network reads the true earlier tokens, which is teacher
+    forcing, so `gf.fit` trains it as it stands.
 
-    A target ends with the end token, 0.
+    Args:
+        encoder: Maps the source to `(first state, context)`.
+        embedding: Maps the previous token to the cell's input. At the start that token is 0.
+        cell: Maps `(state, (input, context))` to `(state, features)`; or to
+            `(state, (features, weights))`, where the weights are a sequence that aligns it to the
+            source.
+        readout: Maps the features to a vector. A last dense layer gives the logits.
+
+    Returns:
+        An architecture on `(source, target)`. Once it is built, `gf.decode` makes sentences with
+        it.
+
+    Example:
+        >>> start = gf.dense(8, "tanh")
+        >>> encoder = gf.graph(lambda source: (start(source), source))
+        >>> captioner = gf.encoder_decoder(encoder, gf.embedding(4), gf.gru(8), gf.identity())
+        >>> captioner.init((gf.Array(5), gf.Seq(gf.Token(20)))).cod
+        Seq(Array(20))
     """
     for part in (encoder, embedding, cell, readout):
         check_term(part)
@@ -77,8 +91,23 @@ def bahdanau(
         sᵢ = GRU(sᵢ₋₁, (E yᵢ₋₁, cᵢ)), with the reset gate before the product
         p(yᵢ) ∝ exp(Wₒ maxout(sᵢ₋₁, E yᵢ₋₁, cᵢ))
 
-    `attention` is "additive" or "dot". With None this is the plain encoder–decoder, a fold and
-    then an unfold: every cᵢ is the pair of the encoder's last states.
+    The model is from Bahdanau, Cho and Bengio, 2015.
+
+    Args:
+        units: The size of each GRU's state, of the attention's keys and of the maxout layer.
+        embedding: The size of a token's vector, in the source and in the target.
+        attention: "additive" or "dot". With None this is the plain encoder–decoder, a fold and then
+            an unfold: every cᵢ is the pair of the encoder's last states.
+        dropout: The rate of dropout in training, after the embeddings and before the maxout layer.
+
+    Returns:
+        An architecture from `(Seq(Token(m)), Seq(Token(n)))`, a source and a target, to the logits
+        of each target token, as from `gf.encoder_decoder`.
+
+    Example:
+        >>> source, target = gf.Seq(gf.Token(30)), gf.Seq(gf.Token(20))
+        >>> gf.bahdanau(16, embedding=8).init((source, target)).cod
+        Seq(Array(20))
     """
     kinds = {
         "additive": attending.attention(units, weights=True),

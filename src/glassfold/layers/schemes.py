@@ -1,4 +1,4 @@
-"""The recursion schemes that Olah matched with network shapes.
+"""The recursion schemes that Olah (2015) matched with network shapes.
 
 A cell maps `(state, input)` to `(state, output)`. Where a scheme's input is paired with a
 context, as in `(sequence, context)`, its part gets `(input, context)` in place of the input.
@@ -26,7 +26,21 @@ from glassfold.layers.shapes import concat, zip_
 
 
 def map_(each: Term) -> Architecture:
-    """`each` at every step of a sequence, or every node of a tree, with the same weights."""
+    """`each` at every step of a sequence, or every node of a tree, with the same weights.
+
+    Args:
+        each: The layer or network for one item. If the input is a pair `(sequence, context)` or
+            `(tree, context)`, it gets `(item, context)` at every place.
+
+    Returns:
+        An architecture from `Seq(a)` to `Seq(b)`, or from `Tree(a)` to `Tree(b)`, where `each`
+        takes `a` to `b`.
+
+    Example:
+        >>> net = gf.map(gf.layer([[2.0, 1.0]])).init(gf.Seq(gf.Array(1)))  # 2x + 1
+        >>> net([[1.0], [2.0], [3.0]]).tolist()
+        [[3.0], [5.0], [7.0]]
+    """
     check_term(each)
 
     def build(dom: Type, site: Site) -> Network:
@@ -40,6 +54,22 @@ def scan(cell: Term, *, reverse: bool = False) -> Architecture:
     """`(state, sequence) → (state, outputs)`, from a given state and to the final one.
 
     `fold` and `map_accum` are this scheme started from zeros. Use it to continue a stream.
+
+    Args:
+        cell: One step, from `(state, input)` to `(state, output)`, such as `gf.lstm(16)`.
+        reverse: Whether to read the sequence from its end. The outputs keep the order of the
+            inputs.
+
+    Returns:
+        An architecture from `(state, Seq(input))` to `(state, Seq(output))`. If a context comes
+        third in its input, the cell gets `(input, context)` in place of each input.
+
+    Example:
+        >>> add = gf.graph(lambda total, x: (total + x, total))
+        >>> net = gf.scan(add).init((gf.Array(), gf.Seq(gf.Array())))
+        >>> last, outputs = net(10.0, [1.0, 2.0, 3.0])
+        >>> float(last), outputs.tolist()
+        (16.0, [10.0, 11.0, 13.0])
     """
     check_term(cell)
 
@@ -58,21 +88,72 @@ def fold(
 ) -> Architecture:
     """The encoding RNN: a sequence to the cell's last state.
 
-    Of a state that is a tuple, such as an LSTM's `(h, c)`, this gives the first part, unless
-    `whole_state` is set. `state` is the state's type, for a cell that does not declare it.
+    The state starts at zeros.
+
+    Args:
+        cell: One step, from `(state, input)` to `(state, output)`, such as `gf.lstm(16)`.
+        reverse: Whether to read the sequence from its end.
+        state: The state's type, for a cell that does not declare it.
+        whole_state: Whether to give all of a state that is a tuple, such as an LSTM's `(h, c)`. By
+            default only its first part is given.
+
+    Returns:
+        An architecture from a sequence, or a pair `(sequence, context)`, to the last state.
+
+    Example:
+        >>> steps = gf.Seq(gf.Array(4))
+        >>> gf.fold(gf.lstm(16)).init(steps).cod
+        Array(16)
+        >>> gf.fold(gf.lstm(16), whole_state=True).init(steps).cod
+        (Array(16), Array(16))
     """
     run = _from_zeros(cell, reverse, state)
     return _scheme("fold", Seq, lambda given: _shown(run(given)[0], whole_state))
 
 
 def map_accum(cell: Term, *, reverse: bool = False, state: "Type | None" = None) -> Architecture:
-    """The general RNN: a sequence to the cell's outputs. In `reverse`, each sees the future."""
+    """The general RNN: a sequence to the cell's outputs. In `reverse`, each sees the future.
+
+    The state starts at zeros.
+
+    Args:
+        cell: One step, from `(state, input)` to `(state, output)`, such as `gf.gru(16)`.
+        reverse: Whether to read the sequence from its end. The outputs keep the order of the
+            inputs.
+        state: The state's type, for a cell that does not declare it.
+
+    Returns:
+        An architecture from a sequence, or a pair `(sequence, context)`, to a sequence with an
+        output for each step.
+
+    Example:
+        >>> add = gf.graph(lambda total, x: (total + x, total + x), state=gf.Array())
+        >>> gf.map_accum(add).init(gf.Seq(gf.Array()))([1.0, 2.0, 3.0]).tolist()
+        [1.0, 3.0, 6.0]
+    """
     run = _from_zeros(cell, reverse, state)
     return _scheme("map_accum", Seq, lambda given: run(given)[1])
 
 
 def bidirectional(left: Term, right: Term) -> Architecture:
-    """Both accumulating maps, zipped. Outputs that are vectors are concatenated."""
+    """Both accumulating maps, zipped. Outputs that are vectors are concatenated.
+
+    So each output sees the whole sequence, as in Schuster and Paliwal, 1997.
+
+    Args:
+        left: The cell that reads the sequence from its start.
+        right: The cell that reads it from its end. It has weights of its own, even if it is the
+            same architecture as `left`.
+
+    Returns:
+        An architecture from a sequence to one of the same length. Each step holds the output of
+        `left` and then that of `right`: as one vector, or else as a pair.
+
+    Example:
+        >>> net = gf.bidirectional(gf.gru(8), gf.gru(4)).init(gf.Seq(gf.Array(3)))
+        >>> net.cod
+        Seq(Array(12))
+    """
     forward, backward = map_accum(left), map_accum(right, reverse=True)
     join = map_(concat)
 
@@ -89,10 +170,21 @@ def unfold(
 ) -> Architecture:
     """The generating RNN: a seed to a sequence of `steps` outputs.
 
-    `cell` is any step `seed → (seed, output)`. A recurrent cell will do too: it is fed its own
-    last output, and the seed is `(state, first input)`, or only the input to start from zeros.
-    With `context` the input is `(seed, context)`; with `final_state` the output is
-    `(last seed, outputs)`.
+    Args:
+        cell: Any step `seed → (seed, output)`. A recurrent cell will do too: it is fed its own last
+            output, and the seed is `(state, first input)`, or only the input to start from zeros.
+        steps: How many outputs to make.
+        context: Whether the input is `(seed, context)`. Every step then gets the same context.
+        final_state: Whether the output is `(last seed, outputs)`, so that a later call can go on
+            from there.
+
+    Returns:
+        An architecture from the seed to the sequence of outputs.
+
+    Example:
+        >>> double = gf.graph(lambda x: (2 * x, x))
+        >>> gf.unfold(double, steps=4).init(gf.Array())(1.0).tolist()
+        [1.0, 2.0, 4.0, 8.0]
     """
     steps, state = whole_number("steps", steps), _declared_state(check_term(cell))
 
@@ -124,8 +216,24 @@ def tree_fold(
 ) -> Architecture:
     """The recursive network: `leaf` makes an item a state, and `node` makes two states one.
 
-    The result is the root's state, or with `every_node` the tree of all states. Of a state that
-    is a tuple this gives the first part, unless `whole_state` is set.
+    If the input is a pair `(tree, context)`, both parts get the context after their other inputs.
+
+    Args:
+        leaf: The layer or network from a leaf's item to a state. The items at inner nodes are not
+            read.
+        node: The layer or network from the children's states, `(left, right)`, to their parent's.
+        every_node: Whether to give the tree of all states.
+        whole_state: Whether to give all of a state that is a tuple, such as a Tree-LSTM's `(h, c)`.
+            By default only its first part is given.
+
+    Returns:
+        An architecture from a tree to its root's state, or with `every_node` to a tree of states.
+
+    Example:
+        >>> subtract = gf.graph(lambda left, right: left - right)
+        >>> net = gf.tree_fold(gf.identity(), subtract).init(gf.Tree(gf.Array()))
+        >>> float(net(gf.tree([9.0, [4.0, 1.0]])))  # 9 − (4 − 1)
+        6.0
     """
     check_term(leaf), check_term(node)
 

@@ -3,22 +3,46 @@
 import math
 
 from glassfold.core.primitives.affine import OneHot, Sum
-from glassfold.core.primitives.base import axis_of
+from glassfold.core.primitives.families import axis_of
 from glassfold.core.primitives.nonlinear import Max
 from glassfold.core.primitives.routing import AsSeq, Concat, Reshape, Zip
 from glassfold.core.term import Architecture, Network, Site
 from glassfold.core.types import Array, Mismatch, Type, atoms, expect_array
 from glassfold.core.wiring import record, trace
-from glassfold.errors import choose
+from glassfold.errors import GlassfoldError, choose
 
 
 def flatten() -> Architecture:
-    """All the numbers of an array, along one axis."""
+    """All the numbers of an array, along one axis.
+
+    Returns:
+        An architecture without weights, from an Array to a vector. The last axis runs fastest.
+
+    Example:
+        >>> net = (gf.conv(8, 3) >> gf.flatten()).init(gf.Array(6, 6, 1))
+        >>> net[0].cod, net.cod
+        (Array(4, 4, 8), Array(128))
+    """
     return Architecture("flatten", lambda dom, _: Reshape(dom, (expect_array(dom).size,)))
 
 
 def reshape(*shape: int) -> Architecture:
-    """The same numbers in another shape. One size may be −1, for what is left."""
+    """The same numbers in another shape. One size may be −1, for what is left.
+
+    Args:
+        *shape: The size of each axis of one example's output.
+
+    Returns:
+        An architecture without weights, from an Array to one with as many numbers, in the same
+        order.
+
+    Example:
+        >>> net = gf.reshape(-1, 28, 1).init(gf.Array(784))
+        >>> net.cod
+        Array(28, 28, 1)
+    """
+    if shape.count(-1) > 1:
+        raise GlassfoldError("Only one size of a shape may be −1.")
     known = Array(*(1 if size == -1 else size for size in shape))
 
     def build(dom: Type, _: Site) -> Network:
@@ -44,12 +68,30 @@ zip_ = Architecture("zip", lambda dom, _: Zip(dom))
 
 
 def one_hot() -> Architecture:
-    """`Token(n) → Array(n)`: 1 at the token's position and 0 elsewhere."""
+    """`Token(n) → Array(n)`: 1 at the token's position and 0 elsewhere.
+
+    Returns:
+        An architecture without weights. For a sequence of tokens, put it in `gf.map`.
+
+    Example:
+        >>> net = gf.one_hot().init(gf.Token(4))
+        >>> net(2).tolist()
+        [0.0, 0.0, 1.0, 0.0]
+    """
     return Architecture("one_hot", lambda dom, _: OneHot(dom))
 
 
 def as_sequence() -> Architecture:
-    """`Array(n, …) → Seq(Array(…))`: the first axis read as time."""
+    """`Array(n, …) → Seq(Array(…))`: the first axis read as time.
+
+    Returns:
+        An architecture without weights, which lets a scheme such as `gf.fold` read an Array.
+
+    Example:
+        >>> net = (gf.as_sequence() >> gf.fold(gf.gru(8))).init(gf.Array(28, 20))  # row by row
+        >>> net[0].cod, net.cod
+        (Seq(Array(20)), Array(8))
+    """
     return Architecture("as_sequence", lambda dom, _: AsSeq(dom))
 
 
@@ -57,6 +99,19 @@ def reduce(how: str, *, axis: int | None = None) -> Architecture:
     """The "sum", "mean" or "max" along an axis: by default the last of an Array, or time of a Seq.
 
     An empty sequence gives zeros.
+
+    Args:
+        how: "sum", "mean" or "max".
+        axis: The axis of an Array to reduce, counted in one example.
+
+    Returns:
+        An architecture without weights, from an Array to one without that axis, or from a sequence
+        of Arrays to one Array.
+
+    Example:
+        >>> net = gf.reduce("max").init(gf.Seq(gf.Array(2)))
+        >>> net([[1.0, 6.0], [3.0, 2.0]]).tolist()
+        [3.0, 6.0]
     """
     choose("reduction", how, dict.fromkeys(["sum", "mean", "max"]))
 

@@ -9,12 +9,12 @@ from typing import Any, final
 import jax
 import numpy as np
 
-from glassfold.core.entries import as_numbers
+from glassfold.core.batches.entries import as_numbers
+from glassfold.core.outline import outline
 from glassfold.core.term import Network
 from glassfold.core.types import Array, Seq, Token
-from glassfold.data.arrays import read_array
+from glassfold.data.readers.arrays import read_array
 from glassfold.drawing.pictures import Columns, Feature
-from glassfold.drawing.text import outline
 from glassfold.errors import GlassfoldError
 from glassfold.files import PathLike
 from glassfold.formats.onnx import from_onnx_as_it_fits
@@ -25,7 +25,7 @@ from glassfold.tasks.deployment import Deployment, deploy
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.subject import Outputs, Subject
 from glassfold.tasks.variation import (
-    Leeway,
+    Perturbation,
     Variation,
 )
 from glassfold.verification.regions import Neighbourhood
@@ -82,13 +82,13 @@ class Bare(Provable):
             Columns([Feature(name) for name in names], is_signed=False),
         )
 
-    def _leeway(self, variation: Variation | None) -> Leeway:
+    def _perturbation(self, variation: Variation | None) -> Perturbation:
         if variation is None:
             raise GlassfoldError("Say how far each input may move, with --radius AMOUNT.")
         radius = variation.only_radius("A bare network")
         if as_numbers(self.net.dom) != self.net.dom:
             raise GlassfoldError("This network reads tokens. Use gf.verify on it, from Python.")
-        return Leeway(Neighbourhood(radius), [f"each input moves by up to {radius:g}"])
+        return Perturbation(Neighbourhood(radius), [f"each input moves by up to {radius:g}"])
 
     def _examples(self, data: PathLike) -> tuple[Any, list[str] | None]:
         dom = self.net.dom

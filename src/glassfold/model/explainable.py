@@ -12,8 +12,9 @@ from glassfold.core.term import Network
 from glassfold.data.notes import keeping_notes
 from glassfold.drawing.diagram import Diagram, drawn
 from glassfold.errors import GlassfoldError
-from glassfold.tasks.origin import name_of
-from glassfold.tasks.reasons import Explainer, Reasons, with_background
+from glassfold.review.explainer import Explainer, with_background
+from glassfold.review.origin import name_of
+from glassfold.review.reasons import Reasons
 from glassfold.tasks.subject import Subject
 
 
@@ -43,9 +44,35 @@ class Explainable(abc.ABC):
     ) -> Reasons:
         """The score of each feature in one `row`, counted from 1; or a ranking over all the rows.
 
-        `output` is a class to explain in place of the predicted one. `baseline` is data whose rows
-        to compare with, `sample` limits the ranking to that many random rows, and `check` adds a
-        deletion curve and a randomisation test. The `options` are the method's, as in `gf.explain`.
+        Args:
+            data: A file, a folder or a DataFrame like the training data. It needs no labels.
+            row: The row to explain. Without it, features are ranked by their mean absolute score.
+            method: The method, by its name in `gf.explain`.
+            output: A class to explain in place of the predicted one.
+            baseline: Data whose rows to compare with, of which up to 100 are used. By default each
+                task has its own, such as stand-ins for the training rows of a table. A model that
+                reads words takes no other.
+            sample: How many random rows to limit the ranking to. By default it is over them all.
+            check: Whether to add a deletion curve and a randomisation test, as `checks`.
+            seed: The seed of the sample, of the checks and of the method's own draws.
+            progress: Whether a ranking shows a progress bar. By default it does in a terminal or a
+                notebook.
+            **options: The method's own options, as in `gf.explain`.
+
+        Returns:
+            The reasons, which print as a table. `scores` has a dict for each feature, with its
+            `feature` and `score`, and `to_frame()` gives them as a DataFrame. `explained` names the
+            output. A row's scores share out `output − baseline_output`, if the method promises a
+            sum, and `residual` is what they miss.
+
+        Example:
+            >>> import pandas as pd
+            >>> data = pd.DataFrame({"kg": np.arange(60) / 4, "pet": ["cat"] * 30 + ["dog"] * 30})
+            >>> model = gf.train(data, target="pet", epochs=1)
+            >>> reasons = model.explain(data, row=1)
+            >>> (kg,) = reasons.scores
+            >>> kg["feature"], abs(reasons.baseline_output + kg["score"] - reasons.output) < 1e-4
+            ('kg', True)
         """
         if row is not None and sample is not None:
             raise GlassfoldError("Give a row or a sample, not both.")
@@ -74,7 +101,27 @@ class Explainable(abc.ABC):
         depth: int | None = None,
         unroll: int | None = None,
     ) -> Diagram:
-        """The network as a diagram. With `data` and a `row`, wires are coloured by relevance."""
+        """The network as a diagram. With `data` and a `row`, wires are coloured by relevance.
+
+        Args:
+            data: A file, a folder or a DataFrame like the training data. It goes with `row`.
+            row: The row of `data` whose prediction the colours explain, counted from 1.
+            depth: How many levels of parts are opened; by default, as many as stay readable.
+            unroll: How many steps of each scan to show one after another.
+
+        Returns:
+            A diagram, as from `gf.draw`. It prints as a text tree, and `save(path)` writes the
+            picture as SVG.
+
+        Example:
+            >>> import pandas as pd
+            >>> data = pd.DataFrame({"kg": np.arange(60) / 4, "pet": ["cat"] * 30 + ["dog"] * 30})
+            >>> model = gf.train(data, target="pet", epochs=1)
+            >>> "raises the output" in model.draw().svg
+            False
+            >>> "raises the output" in model.draw(data, row=1).svg  # the key to the colours
+            True
+        """
         if (data is None) != (row is None):
             raise GlassfoldError("Colouring the wires needs both the data and a row of it.")
         if row is None:

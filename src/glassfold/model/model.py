@@ -6,26 +6,27 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, final
 
+from glassfold.core.outline import outline
 from glassfold.core.term import Network
 from glassfold.data.conventions import assuming
 from glassfold.data.notes import adding_up, keeping_notes
-from glassfold.drawing.text import outline
 from glassfold.errors import GlassfoldError
 from glassfold.files import PathLike, check_writable, write_atomically
 from glassfold.formats import model_file
 from glassfold.formats.model_file import MAIN, Contents
 from glassfold.formats.pickles import pickle_by_tag
 from glassfold.model.provable import NOTHING_VARIES, Provable
-from glassfold.report.scores import evaluate
-from glassfold.tasks.base import Task
+from glassfold.review.evaluation import Evaluation, all_answers
+from glassfold.review.findings import Record, findings
+from glassfold.review.origin import Origin
+from glassfold.review.scores import evaluate
 from glassfold.tasks.deployment import deploy
-from glassfold.tasks.evaluation import Evaluation, all_answers
-from glassfold.tasks.origin import Origin
 from glassfold.tasks.predictions import Predictions
+from glassfold.tasks.protocol import Task
 from glassfold.tasks.registry import from_json, to_json
 from glassfold.tasks.subject import Subject
 from glassfold.tasks.variation import (
-    Leeway,
+    Perturbation,
     Variation,
 )
 
@@ -35,7 +36,20 @@ _BASELINE = "baseline."
 @final
 @dataclass(frozen=True, eq=False, repr=False)
 class Model(Provable):
-    """What `gf.train` gives. `net` runs from the raw numbers to the target's own units."""
+    """What `gf.train` gives. `net` runs from the raw numbers to the target's own units.
+
+    It holds the network together with its preprocessing and its baselines, so its methods take data
+    in the form that it was trained on. `evaluation` has the scores on the test rows, `history` has
+    the losses of each epoch, `notes` says what was done to the data, and `task` names the kind of
+    task.
+
+    Example:
+        >>> import pandas as pd
+        >>> data = pd.DataFrame({"kg": np.arange(60) / 4, "pet": ["cat"] * 30 + ["dog"] * 30})
+        >>> model = gf.train(data, target="pet", epochs=1)
+        >>> model.task, model.net.cod, model.evaluation.rows
+        ('table', Array(2), 12)
+    """
 
     net: Network
     evaluation: Evaluation  # on the test rows
@@ -55,7 +69,23 @@ class Model(Provable):
     ) -> Predictions:
         """A prediction for each row of a file or a DataFrame. Columns are matched by name.
 
-        A translation can also list its `best` few, and give the `alignment` of the first.
+        Args:
+            data: The inputs, in the form that the model was trained on. They need no labels. A
+                forecast takes the series so far, and predicts the steps after its end.
+            best: For a translation, how many of the likeliest translations to list for each source.
+            alignment: For a translation, whether to give the attention over the source of each
+                token of the first translation.
+
+        Returns:
+            The labels or numbers in order, which read as a list and as a NumPy array. Their
+            `to_frame()` and `to_dict()` add probabilities, or dates and intervals.
+
+        Example:
+            >>> import pandas as pd
+            >>> data = pd.DataFrame({"kg": np.arange(60) / 4, "pet": ["cat"] * 30 + ["dog"] * 30})
+            >>> model = gf.train(data, target="pet", epochs=30)
+            >>> list(model.predict(pd.DataFrame({"kg": [1.0, 14.0]})))
+            ['cat', 'dog']
         """
         with self._reading(), adding_up():
             if best is not None or alignment:
@@ -65,7 +95,22 @@ class Model(Provable):
     def evaluate(self, data: Any) -> Evaluation:
         """The scores of the network and of its baselines, on labelled data.
 
-        The result counts the rows that were `seen` in training, and `unseen` scores the others.
+        Args:
+            data: A file, a folder or a DataFrame like the training data, with its targets.
+
+        Returns:
+            An evaluation, which prints as a table. `metrics` has the network's scores by name,
+            `baselines` has those of each baseline, and `verdict` compares them in a sentence. Of
+            the `rows` scored, it counts those that were `seen` in training, and `unseen` scores the
+            others if enough are left.
+
+        Example:
+            >>> import pandas as pd
+            >>> data = pd.DataFrame({"kg": np.arange(60) / 4, "pet": ["cat"] * 30 + ["dog"] * 30})
+            >>> model = gf.train(data, target="pet", epochs=1)
+            >>> scores = model.evaluate(data)
+            >>> scores.rows, scores.seen, scores.baselines["majority"]["accuracy"]
+            (60, 48, 0.5)
         """
         with self._reading():
             task, examples = self._task, self._task.examples(data)
@@ -82,19 +127,54 @@ class Model(Provable):
         within: float | None = None,
     ) -> None:
         """Write one HTML file that describes the model, and scores, explains and verifies it on
-        `data`. The options are those of `verify`; by default the inputs vary a little."""
+        `data`. The options are those of `verify`; by default the inputs vary a little.
+
+        The page holds rows of `data`, as its worked examples.
+
+        Args:
+            data: A file, a folder or a DataFrame like the training data, with its targets. Rows
+                that were seen in training are left out, unless too few others remain.
+            path: The HTML file to write.
+            vary, radius: How far the named columns may move, and how far every other number may.
+                Without either, a model that was trained for proof uses what it was trained for.
+            within: For a numeric output, the claim that it moves by at most this much.
+
+        Example:
+            >>> import pandas as pd
+            >>> data = pd.DataFrame({"kg": np.arange(60) / 4, "pet": ["cat"] * 30 + ["dog"] * 30})
+            >>> model = gf.train(data, target="pet", epochs=1)
+            >>> new = data.assign(kg=data["kg"] + 0.1)
+            >>> model.report(new, "pets.html", vary={"kg": 0.5})  # doctest: +SKIP
+        """
         from glassfold.report.page import page  # only this needs Matplotlib
 
         check_writable(path, [data if isinstance(data, str | os.PathLike) else None])
         variation = Variation.of(vary, radius) or self._trained_for or self._task.usual_variation()
+        kept = self._origin, self.evaluation, self.history, self.notes
+        record = Record(self._task, self.net, self._baselines, *kept)
         with self._reading() as notes:
-            html = page(self, data, notes, variation and self._leeway(variation), within)
-        write_atomically(path, html.encode())
+            found = findings(record, data, variation and self._perturbation(variation), within)
+        write_atomically(path, page(record, found, notes).encode())
 
     def export(self, path: PathLike) -> float | None:
         """Write the model as ONNX, with its numeric preprocessing, vocabularies and labels.
 
-        Gives the largest difference from the model in a trial run, if onnxruntime is installed.
+        This needs the onnx package.
+
+        Args:
+            path: The file to write, such as "model.onnx".
+
+        Returns:
+            The largest difference from the model in a trial run, if onnxruntime is installed, and
+            otherwise None.
+
+        Example:
+            >>> import pandas as pd
+            >>> data = pd.DataFrame({"kg": np.arange(60) / 4, "pet": ["cat"] * 30 + ["dog"] * 30})
+            >>> model = gf.train(data, target="pet", epochs=1)
+            >>> difference = model.export("pets.onnx")
+            >>> difference is None or difference < 1e-4
+            True
         """
         deployment = self._task.deployment(self.net)
         return deploy(
@@ -114,14 +194,10 @@ class Model(Provable):
     def _subject(self, data: Any) -> Subject:
         return self._task.subject(self.net, data)
 
-    def _leeway(self, variation: Variation | None) -> Leeway:
+    def _perturbation(self, variation: Variation | None) -> Perturbation:
         if (variation := variation or self._trained_for) is None and self._task.usual_variation():
             raise GlassfoldError(NOTHING_VARIES)
-        return self._task.leeway(variation or Variation())
-
-    @property
-    def _spread(self) -> float:
-        return getattr(self._task.target, "scale", super()._spread)
+        return self._task.perturbation(variation or Variation())
 
     def _truths(self, data: Any) -> dict[Any, int] | None:
         try:
@@ -131,7 +207,28 @@ class Model(Provable):
         return dict(zip(examples.keys.tolist(), examples.ys.tolist(), strict=True))
 
     def show(self, *, depth: int | None = None) -> str:
-        """The model as text: what it predicts and from what, its network, and its test scores."""
+        """The model as text: what it predicts and from what, its network, and its test scores.
+
+        Args:
+            depth: How many levels of the network's parts are listed. By default all are.
+
+        Returns:
+            The text, as `glassfold show` prints it.
+
+        Example:
+            >>> import pandas as pd
+            >>> data = pd.DataFrame({"kg": np.arange(60) / 4, "pet": ["cat"] * 30 + ["dog"] * 30})
+            >>> model = gf.train(data, target="pet", epochs=1)
+            >>> print(model.show())
+            Target of this table model
+              pet: 2 classes, 'cat', 'dog'
+            <BLANKLINE>
+            Inputs
+              kg  number
+            <BLANKLINE>
+            Network
+            ...
+        """
         inputs = self._task.inputs()
         width = max(len(name) for name, _ in inputs)
         sections = {
@@ -139,7 +236,7 @@ class Model(Provable):
             "Inputs": "\n".join(f"{name:{width}}  {meaning}" for name, meaning in inputs),
             "Network": outline(self.net, depth),
             "Trained to be provable when": "\n".join(
-                self._leeway(None).description if self._trained_for else []
+                self._perturbation(None).description if self._trained_for else []
             ),
             "Test": repr(self.evaluation),
             "Notes": "\n".join(self.notes),
@@ -151,7 +248,19 @@ class Model(Provable):
         )
 
     def save(self, path: PathLike) -> None:
-        """Write the model to one file. If that fails, what was at `path` is left as it was."""
+        """Write the model to one file. If that fails, what was at `path` is left as it was.
+
+        Args:
+            path: The file to write, such as "model.gf". `gf.Model.load` and the commands read it.
+
+        Example:
+            >>> import pandas as pd
+            >>> data = pd.DataFrame({"kg": np.arange(60) / 4, "pet": ["cat"] * 30 + ["dog"] * 30})
+            >>> model = gf.train(data, target="pet", epochs=1)
+            >>> model.save("pets.gf")
+            >>> gf.Model.load("pets.gf").net == model.net
+            True
+        """
         baselines = {_BASELINE + name: net for name, net in self._baselines.items()}
         description = {
             "task": to_json(self._task),
@@ -165,7 +274,23 @@ class Model(Provable):
 
     @staticmethod
     def load(path: PathLike) -> "Model":
-        """The model in a file from `save`. No code in the file is run."""
+        """The model in a file from `save`. No code in the file is run.
+
+        Args:
+            path: The file to read. A bare network from `gf.save` is refused: open that with
+                `gf.load`.
+
+        Returns:
+            The Model, with its network, preprocessing, baselines and test scores.
+
+        Example:
+            >>> import pandas as pd
+            >>> data = pd.DataFrame({"kg": np.arange(60) / 4, "pet": ["cat"] * 30 + ["dog"] * 30})
+            >>> model = gf.train(data, target="pet", epochs=1)
+            >>> model.save("pets.gf")
+            >>> gf.Model.load("pets.gf").predict(data) == model.predict(data)
+            True
+        """
         model = load_either(path)
         if not isinstance(model, Model):
             raise GlassfoldError(

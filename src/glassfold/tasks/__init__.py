@@ -1,1 +1,1 @@
-"""The jobs that users bring. Each answers the same questions, those of `base.Task`."""
+"""The jobs that users bring. Each answers the same questions, those of `protocol.Task`."""

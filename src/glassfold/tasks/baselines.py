@@ -13,8 +13,8 @@ from glassfold.core.primitives.weighted import Embedding
 from glassfold.core.term import Network
 from glassfold.core.types import Array, Token, Type
 from glassfold.core.wiring import graph, record
-from glassfold.data.targets import UNSEEN, Classes, Target
-from glassfold.data.words import UNKNOWN
+from glassfold.data.schema.targets import UNSEEN, Classes, Target
+from glassfold.data.schema.words import UNKNOWN
 from glassfold.layers.dense import layer
 from glassfold.tasks import outputs
 

@@ -10,17 +10,17 @@ import numpy as np
 
 from glassfold.core.term import Network
 from glassfold.core.values import TreeValue, Value
-from glassfold.data.targets import Classes, Quantity
+from glassfold.data.schema.targets import Classes, Quantity
 from glassfold.decoding.decode import decode
 from glassfold.decoding.parts import parts_of
 from glassfold.errors import GlassfoldError, require_extra
 from glassfold.files import PathLike, check_writable, write_atomically
-from glassfold.formats.onnx import trial
-from glassfold.formats.onnx.tensors import DOUBLE, Tensor
+from glassfold.formats.onnx.exporting import trial
+from glassfold.formats.onnx.exporting.tensors import DOUBLE, Tensor
 from glassfold.tasks.outputs import probabilities
 
 if TYPE_CHECKING:
-    from glassfold.formats.onnx.builder import Builder
+    from glassfold.formats.onnx.exporting.builder import Builder
 
 
 @final
@@ -37,7 +37,7 @@ class Deployment:
 def deploy(deployment: Deployment, path: PathLike) -> float | None:
     """Write the file, and give its largest difference in onnxruntime, if that is installed."""
     require_extra("onnx", "onnx")
-    from glassfold.formats.onnx.export import exported
+    from glassfold.formats.onnx.exporting.exporter import exported
 
     check_writable(path)
     net, target, greedy = deployment.net, deployment.target, deployment.greedy

@@ -1,7 +1,8 @@
 """Between a target and a network's output: the loss, the units, predictions and metrics."""
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,13 +11,26 @@ from glassfold.core.primitives.affine import Rescale
 from glassfold.core.term import Network
 from glassfold.core.values import Fixed
 from glassfold.core.wiring import graph
-from glassfold.data.targets import UNSEEN, Classes, Quantity, Target
+from glassfold.data.schema.targets import UNSEEN, Classes, Quantity, Target
 from glassfold.drawing.markup import figure
 from glassfold.errors import GlassfoldError
 from glassfold.layers.shapes import reduce
-from glassfold.tasks.outcomes import Outcomes
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.subject import Outputs
+
+
+@final
+@dataclass(frozen=True)
+class Outcomes:
+    """Each example's prediction beside its truth, for a reader."""
+
+    guesses: list[str]
+    truths: list[str]
+    badness: NDArray[Any]  # the greater the worse
+    is_mistake: NDArray[Any]
+    classes: tuple[list[str], NDArray[Any], NDArray[Any]] | None = None  # labels, chances, truths
+    numbers: tuple[NDArray[Any], NDArray[Any]] | None = None  # guesses and truths
+    series: tuple[list[Any], float, float] | None = None  # dates, an interval's margin and coverage
 
 
 def loss_for(target: Target) -> str:
@@ -38,7 +52,9 @@ def explained(target: Target, net: Network) -> Outputs:
     """A number as it is. For a class, its logit less the mean of the others: adding one number to
     all the logits changes no prediction, so it must change no score."""
     if not isinstance(target, Classes):
-        return Outputs(net, [f"the predicted {target.name}"], origin=target.origin)
+        return Outputs(
+            net, [f"the predicted {target.name}"], origin=target.origin, spread=target.scale
+        )
     count = target.outputs
 
     def log_odds(logits: Any) -> Any:

@@ -23,7 +23,18 @@ class Predictions(Sequence[Any]):
     def to_frame(self) -> pd.DataFrame:
         """The predictions with what goes with them: probabilities, or dates and intervals.
 
-        The predictions for a DataFrame's rows have its index.
+        Returns:
+            A pandas DataFrame with a row for each prediction. Beside `prediction`, classes have a
+            column `p(label)` each, and a forecast has `date`, `lower` and `upper`. The predictions
+            for a DataFrame's rows have its index.
+
+        Example:
+            >>> import pandas as pd
+            >>> data = pd.DataFrame({"kg": np.arange(60) / 4, "pet": ["cat"] * 30 + ["dog"] * 30})
+            >>> model = gf.train(data, target="pet", epochs=1)
+            >>> frame = model.predict(data.tail(2)).to_frame()
+            >>> list(frame.columns), list(frame.index)
+            (['prediction', 'p(cat)', 'p(dog)'], [58, 59])
         """
         is_wide = any(isinstance(value, list) for value in self._values[:1])
         own = {} if is_wide else {"prediction": self._values}

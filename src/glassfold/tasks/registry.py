@@ -4,28 +4,28 @@ from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
-from glassfold.data.columns import CategoryColumn, DateColumn, NumberColumn
-from glassfold.data.frequency import Frequency
-from glassfold.data.pairs import Language
-from glassfold.data.series import Clock
-from glassfold.data.targets import Classes, Quantity
-from glassfold.data.words import Vocabulary
-from glassfold.errors import GlassfoldError, choose
+from glassfold.data.schema.columns import CategoryColumn, DateColumn, NumberColumn
+from glassfold.data.schema.frequency import Frequency
+from glassfold.data.schema.languages import Language
+from glassfold.data.schema.series import Clock
+from glassfold.data.schema.targets import Classes, Quantity
+from glassfold.data.schema.words import Vocabulary
+from glassfold.errors import choose
 from glassfold.formats.pickles import pickle_by_tag
-from glassfold.tasks.base import Options, Task
-from glassfold.tasks.forecast import ForecastTask, Reading
-from glassfold.tasks.image import ImageTask
-from glassfold.tasks.table import TableTask
-from glassfold.tasks.text import TextTask
-from glassfold.tasks.translation import TranslationTask
-from glassfold.tasks.tree import TreeTask
+from glassfold.tasks.forecast.task import ForecastTask, Reading
+from glassfold.tasks.image.task import ImageTask
+from glassfold.tasks.options import Options
+from glassfold.tasks.protocol import Task
+from glassfold.tasks.table.task import TableTask
+from glassfold.tasks.text.task import TextTask
+from glassfold.tasks.translation.task import TranslationTask
+from glassfold.tasks.tree.task import TreeTask
 from glassfold.tasks.variation import Variation
 
 TASKS: dict[str, type[Task]] = {
     task.name: task
     for task in (TableTask, ImageTask, ForecastTask, TextTask, TreeTask, TranslationTask)
 }
-_COMMON_OPTIONS = ("test", "net", "seed", "progress", "variation")
 # A record's tag in the model file. The tags and the records' fields are part of its format.
 RECORDS: dict[str, Any] = {
     **TASKS,
@@ -45,16 +45,12 @@ _TAGS = {record: tag for tag, record in RECORDS.items()}
 pickle_by_tag(RECORDS)
 
 
-def task_for(name: str | None, data: Any, options: Options) -> type[Task]:
-    if name is None:
-        is_folder = isinstance(data, str | Path) and Path(data).is_dir()
-        signs = {"forecast": options.time, "text": options.text, "image": is_folder}
-        name = next((task for task, sign in signs.items() if sign), "table")
-    task = choose("task", name, TASKS)
-    for option in fields(options):
-        is_given = getattr(options, option.name) is not None
-        if is_given and option.name not in (*_COMMON_OPTIONS, *task.options):
-            raise GlassfoldError(f"The option {option.name} does not apply to the {name} task.")
+def task_for(options: Options) -> type[Task]:
+    is_folder = isinstance(options.data, str | Path) and Path(options.data).is_dir()
+    signs = {"forecast": options.time, "text": options.text, "image": is_folder}
+    implied = next((name for name, sign in signs.items() if sign), "table")
+    task = choose("task", implied if options.task is None else options.task, TASKS)
+    options.check(task.name)
     return task
 
 

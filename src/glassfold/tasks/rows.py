@@ -9,9 +9,9 @@ import pandas as pd
 
 from glassfold.core.term import Network
 from glassfold.core.values import Value
-from glassfold.data.splits import split
-from glassfold.data.tables import Table, read_parts, read_table
-from glassfold.data.targets import (
+from glassfold.data.readers.tables import Table, read_parts, read_table
+from glassfold.data.schema.splits import split
+from glassfold.data.schema.targets import (
     Classes,
     Quantity,
     Target,
@@ -21,8 +21,9 @@ from glassfold.data.targets import (
 )
 from glassfold.errors import GlassfoldError, listed
 from glassfold.tasks import outputs
-from glassfold.tasks.base import Examples, Options, Task
+from glassfold.tasks.options import Options
 from glassfold.tasks.predictions import Predictions, joined
+from glassfold.tasks.protocol import Examples, Task
 
 
 class RowByRow(Task):

@@ -23,6 +23,7 @@ class Outputs:
     labels: Any = None  # the Classes, if a user may choose among them
     origin: float = 0.0  # what the network's numbers leave out
     default: int | None = None  # None for the largest
+    spread: float = np.inf  # the standard deviation of a numeric target in training
 
 
 @final

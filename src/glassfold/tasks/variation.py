@@ -8,7 +8,7 @@ from typing import Any, final
 import numpy as np
 
 from glassfold.core.values import Value
-from glassfold.data.cells import name_key
+from glassfold.data.readers.cells import name_key
 from glassfold.drawing.markup import figure
 from glassfold.drawing.pictures import Picture
 from glassfold.errors import GlassfoldError, unknown
@@ -95,7 +95,7 @@ def in_units(number: Any, origin: float) -> float:
 
 @final
 @dataclass(frozen=True)
-class Leeway:
+class Perturbation:
     """A variation as one model's network takes it."""
 
     near: Neighbourhood

@@ -8,8 +8,15 @@ from typing import Any, NamedTuple, final
 import jax
 import numpy as np
 
-from glassfold.core.batching import bucket, giants_apart, loosened, power_of_two, resized, spans
-from glassfold.core.packing import Ragged, Store, check_finite, joined, pack, size
+from glassfold.core.batches.packing import Ragged, Store, check_finite, joined, pack, size
+from glassfold.core.batches.padding import (
+    bucket,
+    giants_apart,
+    loosened,
+    power_of_two,
+    resized,
+    spans,
+)
 from glassfold.core.term import Network
 from glassfold.core.types import map_atoms
 from glassfold.core.values import Value
@@ -21,7 +28,7 @@ from glassfold.training.steps import Method
 PART_BYTES, PART_STEPS = 2**22, 256  # of a source, at a time
 
 
-class Lesson(NamedTuple):
+class Shard(NamedTuple):
     data: Store
     plan: Schedule
 
@@ -65,14 +72,14 @@ class Held:
     def fingerprint(self) -> str:
         return digest(self.data)
 
-    def lessons(self, random: np.random.Generator | None, is_ordered: bool) -> Iterator[Lesson]:
+    def shards(self, random: np.random.Generator | None, is_ordered: bool) -> Iterator[Shard]:
         """Shuffled by `random`; or else in their order if that matters, or by length."""
         unshuffled = in_order if is_ordered else by_length
         for rows, width, edges in self.groups:
             given = self.spans[rows], width, edges
             plan = unshuffled(*given) if random is None else shuffled(*given, random)
             batches = np.where(plan.batches < 0, plan.batches, rows[plan.batches])
-            yield Lesson(self.data, replace(plan, batches=batches))
+            yield Shard(self.data, replace(plan, batches=batches))
 
 
 @final
@@ -105,7 +112,7 @@ class Streamed:
     def fingerprint(self) -> str:
         return "a source"
 
-    def lessons(self, random: np.random.Generator | None, is_ordered: bool) -> Iterator[Lesson]:
+    def shards(self, random: np.random.Generator | None, is_ordered: bool) -> Iterator[Shard]:
         stores: list[Store] = []
         batches: list[Any] = []
         steps = held = 0
@@ -125,17 +132,17 @@ class Streamed:
             stores.append(store)
             held += sum(leaf.nbytes for leaf in jax.tree.leaves(store))
             if held >= PART_BYTES or len(batches) >= PART_STEPS:
-                yield self._lesson(stores, batches)
+                yield self._shard(stores, batches)
                 steps, stores, batches, held = steps + len(batches), [], [], 0
         if stores:
-            yield self._lesson(stores, batches)
+            yield self._shard(stores, batches)
         self.steps = steps + len(batches)
         if not self.steps:
             raise GlassfoldError(
                 f"The {self.role} source gave no batch. It must start afresh in each epoch."
             )
 
-    def _lesson(self, stores: list[Store], batches: list[Any]) -> Lesson:
+    def _shard(self, stores: list[Store], batches: list[Any]) -> Shard:
         """Every size only grows, and most by doubling, so few programs are compiled."""
         data = loosened(joined(stores))
         lengths, leaves = spans(data), jax.tree.leaves(data)
@@ -153,7 +160,7 @@ class Streamed:
             row[: len(batch)] = batch
         self.method.devices.check_agreement(data, table)
         reaches = np.array([bucket(lengths[batch].max()) for batch in batches])
-        return Lesson(self.method.devices.everywhere(data), Schedule(table, reaches, True))
+        return Shard(self.method.devices.everywhere(data), Schedule(table, reaches, True))
 
 
 def _unbounded(store: Store) -> Store:

@@ -19,15 +19,16 @@ from glassfold.core.values import Value
 from glassfold.errors import GlassfoldError, GlassfoldWarning, whole_number
 from glassfold.files import PathLike
 from glassfold.training import steps
+from glassfold.training.backprop import optimizer_or
+from glassfold.training.certified import CertifiedLoss, GrowingBoxes
 from glassfold.training.checkpoints import Checkpoint
 from glassfold.training.devices import Devices, digest
 from glassfold.training.feeding import Held, Streamed
 from glassfold.training.mode import statistics_of, with_statistics
 from glassfold.training.objectives import OBJECTIVES, Objective, objective_for
 from glassfold.training.progress import progress_bar
-from glassfold.training.proof import Proof, Prudence
 from glassfold.training.steps import Method
-from glassfold.training.trainer import Course, Trainer
+from glassfold.training.trainer import EpochPlan, Trainer
 
 _ADAM = optax.adam(1e-3)
 _BATCH, _VALIDATION_BATCH = 64, 256
@@ -68,41 +69,73 @@ def fit(
 ) -> FitResult:
     """Train a network on examples, and give the trained network with its history.
 
-    `xs` and `ys` are lists of examples, stacked arrays or `gf.Padded` batches. An output that is
-    a sequence or a tree has a target at each place, and the label −1 there means unlabelled.
-    Without `ys`, `xs` is a source of batches `(xs, ys)`: something that can be iterated in each
-    epoch, or a function that gives an iterator. Each is one step, unless a `batch_size` cuts it.
-    Sequences and trees are padded to one of `buckets` lengths, and each is compiled. By default
-    there are up to 6, as far as this run is long enough to repay that.
+    Args:
+        net: The network to start from. It is left as it is.
+        xs: The inputs: a list of examples, stacked arrays or a `gf.Padded` batch. Without `ys`, it
+            is a source of batches `(xs, ys)`: something that can be iterated in each epoch, or a
+            function that gives an iterator.
+        ys: The targets, in any of the forms of the inputs. An output that is a sequence or a tree
+            has a target at each place, and the label −1 there means unlabelled.
+        loss: "cross_entropy" or "binary_cross_entropy" (both take logits), "squared_error" (half
+            the sum of squares), "mse", "mae", or a function of one output and its target.
+        optimizer: Any Optax optimiser, by default Adam at 0.001.
+        epochs: The number of passes over the examples, unless `patience` stops it sooner.
+        batch_size: The number of examples in a step, by default 64. Each batch of a source is one
+            step, unless this is given to cut it.
+        seed: The seed of the shuffling and of dropout.
+        shuffle: Whether the examples come in a new random order in each epoch. A source's batches
+            always come in its own order.
+        buckets: How many lengths sequences and trees in memory are padded to. Each is compiled, so
+            by default there are up to 6, as far as this run is long enough to repay that.
+        validation: A pair `(xs, ys)` or a source of batches, whose loss is measured after each
+            epoch.
+        patience: Training stops once this many epochs bring no better loss on `validation`, and the
+            best weights are kept.
+        average: A decay, such as 0.99. The weights that are validated and returned are then an
+            exponential moving average with that decay.
+        radius: How far each input may move, as in `gf.around`. With it the network is trained to be
+            provable over those boxes, which grow during the first two fifths of the epochs.
+        proof_weight: How much the boxes count. This share of a class's loss, by default 0.5, is
+            that of the worst case in the box. Any other loss gains this times the width of the
+            bounds, by default 0.02.
+        devices: The devices among which each batch is shared out: a number, or a list from
+            `jax.devices()`. By default they are all that JAX has, in all processes.
+        checkpoint: A file in which progress is kept.
+        resume: Whether the run goes on from `checkpoint`, if that file exists.
+        progress: Whether to show a progress bar. By default it shows in a terminal or a notebook.
 
-    `loss` is "cross_entropy" or "binary_cross_entropy" (both take logits), "squared_error"
-    (half the sum of squares), "mse", "mae", or a function of one output and its target.
-    `optimizer` is any Optax optimiser, by default Adam at 0.001.
+    Returns:
+        A result whose `net` is the trained network. Its `history` has a dict for each epoch, with
+        `epoch`, `loss`, and `validation_loss` if measured. Its `epoch`, counted from 1, is the one
+        whose weights `net` has.
 
-    With `patience`, training stops once that many epochs bring no better loss on the
-    `validation` pair or source, and the best weights are kept. With `average`, such as 0.99, the
-    weights that are validated and returned are an exponential moving average with that decay.
-
-    With a `radius`, as in `gf.around`, the network is trained to be provable. A class's loss is
-    then `proof_weight` that of the worst case in the box; any other loss gains `proof_weight`
-    times the width of the bounds. The boxes grow during the first two fifths of the epochs.
-
-    Each batch is shared out among the `devices`: by default all that JAX has, in all processes.
-    Progress is kept in the file `checkpoint`, and with `resume` the run goes on from there.
+    Example:
+        >>> import optax
+        >>> xs = np.tile([[-1.0], [1.0]], (32, 1))
+        >>> net = gf.dense(1).init(gf.Array(1))
+        >>> result = gf.fit(net, xs, 2 * xs + 1, loss="mse", optimizer=optax.sgd(0.5), epochs=2)
+        >>> [round(weight, 3) for weight in result.net.transition[0].tolist()], len(result.history)
+        ([2.0, 1.0], 2)
     """
     epochs, seed = whole_number("epochs", epochs), whole_number("seed", seed, least=0)
     batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
     if buckets is not None and whole_number("buckets", buckets) and ys is None:
         raise GlassfoldError("buckets is for data in memory. A source has its own.")
     dtype, objective = precision_of(check_network(net)), objective_for(loss, net.cod)
-    _check_options(net, objective, optimizer, validation, patience, average)
+    _check_options(net, objective, validation, patience, average)
     if (radius is None and proof_weight is not None) or (resume and checkpoint is None):
         raise GlassfoldError("proof_weight needs a radius, and resume needs a checkpoint.")
-    prudence, near = (
-        (None, None) if radius is None else Prudence.of(net, objective, radius, proof_weight, dtype)
+    certified, near = (
+        (None, None)
+        if radius is None
+        else CertifiedLoss.of(net, objective, radius, proof_weight, dtype)
     )
-    method = Method(objective, optimizer or _ADAM, average, dtype, Devices.of(devices), prudence)
-    course = Course(epochs, seed, bool(shuffle), patience, 0 if near is None else _GROWING * epochs)
+    method = Method(
+        objective, optimizer_or(_ADAM, optimizer), average, dtype, Devices.of(devices), certified
+    )
+    epoch_plan = EpochPlan(
+        epochs, seed, bool(shuffle), patience, 0 if near is None else _GROWING * epochs
+    )
     with computing_in(dtype, net, xs, ys), method.devices.watched():
         training: Held | Streamed
         if ys is None:
@@ -118,20 +151,20 @@ def fit(
             held_out = Held("validation", net, method, validation, _VALIDATION_BATCH, epochs)
         elif validation is not None:
             held_out = Streamed("validation", net, method, validation, None, epochs)
-        proof = None
+        boxes = None
         if near is not None:
             each = training.steps or sum(
-                len(plan.reaches) for _, plan in training.lessons(None, True)
+                len(plan.reaches) for _, plan in training.shards(None, True)
             )
-            proof = Proof(near, np.array(course.grace * each, dtype))
+            boxes = GrowingBoxes(near, np.array(epoch_plan.grace * each, dtype))
         key = np.random.SeedSequence(seed).generate_state(2)
-        start = steps.start(method, net, statistics_of(net, dtype), key, proof)
-        trainer = Trainer(method, course, start, training, held_out)
+        start = steps.start(method, net, statistics_of(net, dtype), key, boxes)
+        trainer = Trainer(method, epoch_plan, start, training, held_out)
         if checkpoint is not None or method.devices.span_processes:
             data = [examples.fingerprint() for examples in (training, held_out) if examples]
             shape = [(path, node.label) for path, node in nodes(net)]
             options = (
-                course,
+                epoch_plan,
                 batch_size,
                 buckets,
                 average,
@@ -153,12 +186,10 @@ def fit(
 
 
 def _check_options(
-    net: Network, objective: Objective, optimizer: Any, validation: Any, patience: Any, average: Any
+    net: Network, objective: Objective, validation: Any, patience: Any, average: Any
 ) -> None:
     if not net.weight_count:
         raise GlassfoldError("This network has no weights to train.")
-    if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise GlassfoldError("optimizer must be an Optax optimiser, such as optax.adam(1e-3).")
     if patience is not None and whole_number("patience", patience) and validation is None:
         raise GlassfoldError("Stopping early with patience needs validation=(xs, ys).")
     if average is not None and not 0 <= average < 1:

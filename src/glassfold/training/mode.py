@@ -7,20 +7,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from glassfold.core.batching import stacked, take
-from glassfold.core.compiling import program
-from glassfold.core.packing import pack, size
+from glassfold.core.batches.packing import pack, size
+from glassfold.core.batches.padding import stacked, take
 from glassfold.core.paths import Path, spell
 from glassfold.core.precision import Float, computing_in, handed_over
 from glassfold.core.primitives.affine import Dropout
-from glassfold.core.primitives.base import Primitive, Rows
+from glassfold.core.primitives.families import Primitive, Rows
 from glassfold.core.primitives.weighted import BatchNorm
 from glassfold.core.recursion import nodes, rewrite
-from glassfold.core.running import dtype_for, point
+from glassfold.core.semantics.compiling import program
+from glassfold.core.semantics.running import dtype_for, point
+from glassfold.core.semantics.tuning import recomputing, tuned
+from glassfold.core.semantics.walk import Scope, walk
 from glassfold.core.term import Network
-from glassfold.core.tuning import recomputing, tuned
 from glassfold.core.values import Fixed, Value, select
-from glassfold.core.walk import Scope, walk
 
 # The running mean and variance of each batch norm, by its place.
 Statistics: TypeAlias = dict[str, tuple[Any, Any]]
@@ -31,8 +31,28 @@ def training_mode(
 ) -> tuple[Value, Statistics]:
     """A batch's outputs as training sees them, and the running statistics after that batch.
 
-    This is for a training loop of your own. Pass the statistics on from step to step, and at the
-    end put them into the network with `gf.with_statistics`.
+    This is for a training loop of your own: dropout draws, and batch norm reads the batch. Pass the
+    statistics on from step to step, and at the end put them into the network with
+    `gf.with_statistics`.
+
+    Args:
+        net: The network.
+        xs: A batch of inputs: a list, stacked arrays or `gf.Padded` sequences.
+        key: A JAX random key, for dropout. Give a new one at each step.
+        statistics: Those that the last step gave. By default they are the network's own.
+
+    Returns:
+        A pair `(outputs, statistics)`. The statistics are a dict from the place of each batch norm
+        to its running mean and variance.
+
+    Example:
+        >>> import jax
+        >>> net = gf.batch_norm().init(gf.Array(1))
+        >>> ys, statistics = gf.training_mode(net, [[8.0], [12.0]], jax.random.key(0))
+        >>> [round(y, 3) for y in ys[:, 0].tolist()]
+        [-1.0, 1.0]
+        >>> [round(float(mean[0]), 3) for mean, _ in statistics.values()]  # 0.1 of the way to 10
+        [1.0]
     """
     dtype = dtype_for(net, xs)
     with computing_in(dtype, net, xs, key):
@@ -112,7 +132,23 @@ def statistics_of(net: Network, dtype: Float) -> Statistics:
 
 
 def with_statistics(net: Network, statistics: Statistics) -> Network:
-    """The network with these running statistics in its batch norms, for inference and saving."""
+    """The network with these running statistics in its batch norms, for inference and saving.
+
+    Args:
+        net: The network, with its trained weights.
+        statistics: The running means and variances, as the last call of `gf.training_mode` gave
+            them.
+
+    Returns:
+        A network with the same weights, whose batch norms standardise by these statistics.
+
+    Example:
+        >>> import jax
+        >>> net = gf.batch_norm(momentum=1.0).init(gf.Array(1))
+        >>> _, statistics = gf.training_mode(net, [[8.0], [10.0], [12.0]], jax.random.key(0))
+        >>> round(float(gf.with_statistics(net, statistics)([16.0])[0]), 3)  # (16 − 10) / 2
+        3.0
+    """
 
     def settle(path: Path, node: Network) -> Network:
         if not isinstance(node, BatchNorm):

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from glassfold.core.batches.packing import Ragged, Store, check_finite, pack_plainly
 from glassfold.core.losses import check_labels, cross_entropy, squared_error, squeezed, surprise
-from glassfold.core.packing import Ragged, Store, check_finite, pack_plainly
 from glassfold.core.precision import Float
 from glassfold.core.types import Array, Numbers, Seq, Tree, Type, atoms, has_fixed_size, map_atoms
 from glassfold.core.values import (

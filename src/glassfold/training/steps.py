@@ -9,18 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from glassfold.core.batching import take
-from glassfold.core.compiling import program
-from glassfold.core.packing import Ragged, Store, size
+from glassfold.core.batches.packing import Ragged, Store, size
+from glassfold.core.batches.padding import take
 from glassfold.core.precision import Float
-from glassfold.core.primitives.base import Rows
+from glassfold.core.primitives.families import Rows
+from glassfold.core.semantics.compiling import program
 from glassfold.core.term import Network
 from glassfold.core.types import atoms
 from glassfold.core.values import Value
+from glassfold.training.certified import CertifiedLoss, GrowingBoxes
 from glassfold.training.devices import Devices
 from glassfold.training.mode import Statistics, run_inference, run_training
 from glassfold.training.objectives import Objective
-from glassfold.training.proof import Proof, Prudence
 
 C = TypeVar("C")
 _GATHER_BYTES = 2**19
@@ -36,7 +36,7 @@ class Method:
     average: float | None
     dtype: Float
     devices: Devices
-    prudence: Prudence | None = None
+    certified: CertifiedLoss | None = None
 
 
 class State(NamedTuple):
@@ -46,7 +46,7 @@ class State(NamedTuple):
     averaged: Network | None
     step: jax.Array
     key: jax.Array
-    proof: Proof | None
+    boxes: GrowingBoxes | None
 
 
 class Tally(NamedTuple):
@@ -66,11 +66,11 @@ def _no_tally(dtype: Float) -> Tally:
 
 @program("method")
 def start(
-    method: Method, net: Network, statistics: Statistics, key_data: Any, proof: Proof | None
+    method: Method, net: Network, statistics: Statistics, key_data: Any, boxes: GrowingBoxes | None
 ) -> State:
     averaged = None if method.average is None else net
     state = State(
-        net, method.optimizer.init(net), statistics, averaged, jnp.int32(0), key_data, proof
+        net, method.optimizer.init(net), statistics, averaged, jnp.int32(0), key_data, boxes
     )
     copied: State = jax.tree.map(jnp.copy, state)  # since `advance` takes over the buffers
     return copied
@@ -141,9 +141,9 @@ def advance(
         def loss(net: Network) -> tuple[Any, Any]:
             y, statistics = run_training(net, x, rows, key, state.statistics)
             mean, *rest = method.objective.mean(y, target, rows.live)
-            if method.prudence is not None and state.proof is not None:
+            if method.certified is not None and state.boxes is not None:
                 model, batch = (net, state.statistics), (x, target, rows)
-                mean = method.prudence.loss(mean, model, batch, state.proof, state.step)
+                mean = method.certified.loss(mean, model, batch, state.boxes, state.step)
             return mean, (rest, statistics)
 
         (value, (rest, statistics)), gradient = jax.value_and_grad(loss, has_aux=True)(state.net)
@@ -151,7 +151,7 @@ def advance(
         updates, memory = optimizer.update(gradient, state.memory, state.net, **for_line_search)
         net = optax.apply_updates(state.net, updates)
         averaged = _averaged(method, state, net)
-        state = State(net, memory, statistics, averaged, state.step + 1, state.key, state.proof)
+        state = State(net, memory, statistics, averaged, state.step + 1, state.key, state.boxes)
         return state, tally.plus(value, *rest)
 
     carried = state, _no_tally(method.dtype)
@@ -172,7 +172,7 @@ def measure(
     reach: int,
     has_gaps: bool,
     model: tuple[Network, Statistics],
-    proof: Proof | None,
+    boxes: GrowingBoxes | None,
     data: Store,
     batches: Any,
     first: int,
@@ -184,8 +184,8 @@ def measure(
     def step(tally: Tally, x: Value, target: Value, rows: Rows) -> Tally:
         y = run_inference(net, x, rows, statistics)
         mean, *rest = method.objective.mean(y, target, rows.live)
-        if method.prudence is not None and proof is not None:
-            mean = method.prudence.loss(mean, model, (x, target, rows), proof, proof.ramp)
+        if method.certified is not None and boxes is not None:
+            mean = method.certified.loss(mean, model, (x, target, rows), boxes, boxes.ramp)
         return tally.plus(mean, *rest)
 
     return _fold_batches(

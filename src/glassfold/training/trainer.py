@@ -23,7 +23,7 @@ _STEPS_PER_CALL = 16  # at first; and always across processes, which must keep i
 
 @final
 @dataclass(frozen=True)
-class Course:
+class EpochPlan:
     epochs: int
     seed: int
     shuffle: bool
@@ -36,15 +36,19 @@ class Trainer:
     def __init__(
         self,
         method: Method,
-        course: Course,
+        epoch_plan: EpochPlan,
         state: State,
         training: Held | Streamed,
         validation: Held | Streamed | None,
     ) -> None:
-        self.method, self.course, self.state = method, course, method.devices.everywhere(state)
+        self.method, self.epoch_plan, self.state = (
+            method,
+            epoch_plan,
+            method.devices.everywhere(state),
+        )
         self.training, self.validation = training, validation
         self.progress, self.steps_per_call = Progress(), _STEPS_PER_CALL
-        self.kept = self._snapshot() if course.patience else None
+        self.kept = self._snapshot() if epoch_plan.patience else None
         self.checkpoint: Checkpoint | None = None
 
     def resume(self, checkpoint: Checkpoint) -> None:
@@ -52,7 +56,7 @@ class Trainer:
         self.state = self.method.devices.everywhere(state)
 
     def run(self, show: Callable[[int, int | None, str], None]) -> tuple[Network, Statistics]:
-        progress, course = self.progress, self.course
+        progress, epoch_plan = self.progress, self.epoch_plan
         while not progress.is_over:
             self._epoch(show)
             record = {"epoch": progress.epoch, "loss": progress.mean_loss}
@@ -61,13 +65,13 @@ class Trainer:
             least = min(
                 (past.get("validation_loss", 0) for past in progress.history), default=math.inf
             )
-            if course.patience is None:
+            if epoch_plan.patience is None:
                 progress.kept_epoch = progress.epoch
             elif record["validation_loss"] < least:
                 self.kept, progress.kept_epoch = self._snapshot(), progress.epoch
-            waited = progress.epoch - max(progress.kept_epoch, course.grace)
-            progress.is_over = progress.epoch == course.epochs or waited >= (
-                course.patience or math.inf
+            waited = progress.epoch - max(progress.kept_epoch, epoch_plan.grace)
+            progress.is_over = progress.epoch == epoch_plan.epochs or waited >= (
+                epoch_plan.patience or math.inf
             )
             progress.history.append(record)
             progress.epoch, progress.steps, progress.loss, progress.terms = (
@@ -83,9 +87,16 @@ class Trainer:
         return kept
 
     def _epoch(self, show: Callable[[int, int | None, str], None]) -> None:
-        progress, course, devices, before = self.progress, self.course, self.method.devices, 0
-        random = np.random.default_rng([course.seed, progress.epoch]) if course.shuffle else None
-        for data, plan in self.training.lessons(random, is_ordered=True):
+        progress, epoch_plan, devices, before = (
+            self.progress,
+            self.epoch_plan,
+            self.method.devices,
+            0,
+        )
+        random = (
+            np.random.default_rng([epoch_plan.seed, progress.epoch]) if epoch_plan.shuffle else None
+        )
+        for data, plan in self.training.shards(random, is_ordered=True):
             plan = plan.divisible_by(devices.count)
             batches = devices.everywhere(plan.batches)
             for first, end, reach in plan.runs():
@@ -104,14 +115,14 @@ class Trainer:
                     self._save()
                     each = self.training.steps
                     done = (progress.epoch - 1) * (each or 0) + progress.steps
-                    show(done, each and each * course.epochs, self._caption())
+                    show(done, each and each * epoch_plan.epochs, self._caption())
             before += len(plan.reaches)
 
     def _validate(self, examples: Held | Streamed) -> float:
         method, total, terms = replace(self.method, optimizer=None, average=None), 0.0, 0
-        for data, plan in examples.lessons(None, is_ordered=False):
+        for data, plan in examples.shards(None, is_ordered=False):
             plan = plan.divisible_by(method.devices.count)
-            given = self._model, self.state.proof, data, method.devices.everywhere(plan.batches)
+            given = self._model, self.state.boxes, data, method.devices.everywhere(plan.batches)
             for first, stop, reach in plan.runs():
                 tally = steps.measure(method, reach, plan.has_gaps, *given, first, stop)
                 loss, count = _read(
@@ -134,7 +145,7 @@ class Trainer:
 
     def _caption(self) -> str:
         progress = self.progress
-        caption = f"epoch {progress.epoch}/{self.course.epochs}  loss {progress.mean_loss:.4f}"
+        caption = f"epoch {progress.epoch}/{self.epoch_plan.epochs}  loss {progress.mean_loss:.4f}"
         if progress.history and self.validation is not None:
             caption += f"  validation {progress.history[-1]['validation_loss']:.4f}"
         return caption

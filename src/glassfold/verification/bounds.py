@@ -7,22 +7,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from glassfold.core.batching import example
-from glassfold.core.compiling import is_staging, program
-from glassfold.core.entries import arrays, over
+from glassfold.core.batches.entries import arrays, over
+from glassfold.core.batches.padding import example
 from glassfold.core.paths import spell
 from glassfold.core.precision import DOUBLE, Float, computing_in, handed_over, x64_is_on
-from glassfold.core.primitives.base import Rows
+from glassfold.core.primitives.families import Rows
 from glassfold.core.primitives.nonlinear import Custom
 from glassfold.core.recursion import nodes
-from glassfold.core.running import dtype_for
+from glassfold.core.semantics.compiling import is_staging, program
+from glassfold.core.semantics.running import dtype_for
 from glassfold.core.term import Network, check_network
 from glassfold.core.types import Token, Type
 from glassfold.core.values import Value, is_traced
 from glassfold.errors import GlassfoldError, choose
 from glassfold.verification.boxes import Box, Rounding, boxed, ends
-from glassfold.verification.intervals import Setting, sweep
-from glassfold.verification.linear import Effort, output_box, tightened
+from glassfold.verification.propagation.alpha_crown import Effort, output_box, tightened
+from glassfold.verification.propagation.ibp import Setting, ibp
 from glassfold.verification.regions import batch_of_ends, boxed_value, rounded
 
 METHODS = {"linear": Effort(inner_steps=3), "interval": None}
@@ -33,16 +33,25 @@ def bounds(
 ) -> tuple[Value, Value]:
     """Two outputs between which lies `net(x)`, for every `x` from `lower` to `upper`.
 
-    That holds in real arithmetic, and as the network runs with any order of summation. Where the
-    network may overflow or give NaN, the bounds are infinite. A token ranges over all from its
-    lower value to its upper one. "linear" is back-substitution, and is never wider than "interval".
+    That holds in real arithmetic, and as the network runs with any order of summation.
 
-    >>> import glassfold as gf
-    >>> net = gf.layer([[1.0, 0], [1, 0]]) >> gf.layer([[1.0, -1, 0]])  # x − x
-    >>> [round(float(y[0]), 9) for y in gf.bounds(net, [0.0], [1.0], method="interval")]
-    [-1.0, 1.0]
-    >>> bool(max(abs(y[0]) for y in gf.bounds(net, [0.0], [1.0])) < 1e-9)
-    True
+    Args:
+        net: The network. It cannot hold a Python function as an activation.
+        lower, upper: The ends of the box, each written as one input is. A token ranges over all
+            from its lower value to its upper one.
+        method: "linear" is back-substitution, and is never wider than "interval", which carries a
+            box forward through each layer and is quicker.
+
+    Returns:
+        A pair `(low, high)`, each shaped like one output. Where the network may overflow or give
+        NaN, the bounds are infinite.
+
+    Example:
+        >>> net = gf.layer([[1.0, 0], [1, 0]]) >> gf.layer([[1.0, -1, 0]])  # x − x
+        >>> [round(float(y[0]), 9) for y in gf.bounds(net, [0.0], [1.0], method="interval")]
+        [-1.0, 1.0]
+        >>> bool(max(abs(y[0]) for y in gf.bounds(net, [0.0], [1.0])) < 1e-9)
+        True
     """
     effort, dtype = choose("method", method, METHODS), dtype_for(check_boundable(net), lower)
     # Bounds on a float32 network lose less in float64, but a caller's own trace cannot widen.
@@ -70,9 +79,11 @@ def _bounded(net: Network, x: Value, setting: Setting, effort: Effort | None) ->
         net.dom, lambda atom, b: b if isinstance(atom, Token) else setting.rounding.checked(b), x
     )
     if effort is None:
-        return sweep(net, x, Rows(1, own), setting).y
+        return ibp(net, x, Rows(1, own), setting).y
     relaxed = tightened(net, x, 1, setting, effort)
-    return boxed_value(net.cod, ends(net.cod, relaxed.sweep.y)[0], output_box(relaxed, effort), own)
+    return boxed_value(
+        net.cod, ends(net.cod, relaxed.intervals.y)[0], output_box(relaxed, effort), own
+    )
 
 
 @functools.partial(jax.jit, static_argnums=2)

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from glassfold.core.entries import over
+from glassfold.core.batches.entries import over
 from glassfold.core.precision import Float
 from glassfold.core.types import Type
 from glassfold.core.values import Value

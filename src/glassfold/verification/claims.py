@@ -1,4 +1,4 @@
-"""What can be claimed of a network's output.
+"""What can be claimed of a network's output: its specification.
 
 Every claim comes down to clauses that must all hold. A clause holds if any of its margins does,
 and a margin is `coefficients · y + constant`, which must reach what is needed of it.
@@ -82,7 +82,22 @@ def around_values(centres: Any, amount: float, live: Any) -> Goals:
 
 
 def in_range(low: Any = -np.inf, high: Any = np.inf) -> Claim:
-    """`low ≤ y ≤ high`. Each is a number, or has one for every entry of the output."""
+    """`low ≤ y ≤ high`. Each is a number, or has one for every entry of the output.
+
+    The output may have at most 2,048 numbers.
+
+    Args:
+        low: The least that the output may be. By default it has no lower limit.
+        high: The most that the output may be. By default it has no upper limit.
+
+    Returns:
+        A claim for `gf.verify`, whose result then has a `proved_range` and a `found_range`.
+
+    Example:
+        >>> net, square = gf.layer([[1.0, 1, 0]], "relu"), gf.box([0, 0], [1, 1])  # from 0 to 2
+        >>> [gf.verify(net, square, gf.in_range(high=high)).verdict for high in (2.1, 1.9)]
+        ['proved', 'refuted']
+    """
     ends = numbers_in("The low end", low), numbers_in("The high end", high)
 
     def goals(ys: Any, live: Any) -> Goals:
@@ -103,7 +118,21 @@ def near_centre(amount: float) -> Claim:
 
 def keeps_class(label: Any = None) -> Claim:
     """The largest output is at `label`: one class, or one for each example. By default it is the
-    class that the network gives at the centre of each box."""
+    class that the network gives at the centre of each box.
+
+    Args:
+        label: The position of the output that must stay the largest, counted from 0; or a list with
+            one for each example of `gf.around`.
+
+    Returns:
+        A claim for `gf.verify`, about a network with at least 2 outputs.
+
+    Example:
+        >>> net = gf.layer([[1.0, 0, 0], [0, 1, 0]])  # the class is the larger input
+        >>> region = gf.around([[1.0, 0.0], [0.5, 0.4]], radius=0.1)
+        >>> gf.verify(net, region, gf.keeps_class()).verdicts
+        ['proved', 'refuted']
+    """
 
     def goals(ys: Any, live: Any) -> Goals:
         rows, count = ys.shape
@@ -125,7 +154,21 @@ def keeps_class(label: Any = None) -> Claim:
 
 
 def satisfies(matrix: Any, limits: Any) -> Claim:
-    """`matrix · y ≤ limits`, row by row, where `y` is all the entries of the output."""
+    """`matrix · y ≤ limits`, row by row, where `y` is all the entries of the output.
+
+    Args:
+        matrix: A row of coefficients for each inequality, with a column for each entry of the
+            output. A vector is one row.
+        limits: The most that each row's sum may be: a number for all, or one for each row.
+
+    Returns:
+        A claim for `gf.verify`, which holds where every row does.
+
+    Example:
+        >>> net, square = gf.layer([[1.0, 0, 0], [0, 1, 0]]), gf.box([0, 0], [1, 1])
+        >>> gf.verify(net, square, gf.satisfies([[1, -1]], 1.5)).verdict  # y₀ − y₁ ≤ 1.5
+        'proved'
+    """
     rows, limits = np.atleast_2d(numbers_in("The matrix", matrix)), numbers_in("The limits", limits)
     if rows.ndim != 2 or limits.size not in (1, len(rows)) or not np.isfinite(rows).all():
         raise GlassfoldError("Give a finite matrix, and a limit for each of its rows.")

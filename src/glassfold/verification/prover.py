@@ -7,16 +7,16 @@ from typing import Any, final
 import jax
 import numpy as np
 
-from glassfold.core.batching import power_of_two
+from glassfold.core.batches.padding import power_of_two
 from glassfold.core.precision import DOUBLE
 from glassfold.core.term import Network
 from glassfold.core.values import Value
-from glassfold.verification import domains, search
+from glassfold.verification import beta_crown, pgd
+from glassfold.verification.beta_crown import Bounded, Domains
 from glassfold.verification.boxes import Box, Rounding
 from glassfold.verification.claims import Goals, Margins
-from glassfold.verification.domains import Bounded, Domains
-from glassfold.verification.intervals import Setting
-from glassfold.verification.linear import Effort
+from glassfold.verification.propagation.alpha_crown import Effort
+from glassfold.verification.propagation.ibp import Setting
 from glassfold.verification.regions import Boxes, entries_of
 
 CALL = 1e9  # the multiplications that one compiled call should take: about a tenth of a second
@@ -56,7 +56,9 @@ class Prover:
         tokens_vary = bool(np.any((boxes.outer.lower != boxes.outer.upper)[:, boxes.is_token]))
         self.setting = Setting(Rounding(boxes.centres.dtype, DOUBLE), tokens_vary)
         first = np.zeros(1, int)
-        self.size = domains.survey(net, boxes.frame_of(first), at(boxes.outer, first), self.setting)
+        self.size = beta_crown.survey(
+            net, boxes.frame_of(first), at(boxes.outer, first), self.setting
+        )
         rows = np.arange(len(boxes))
         ys, self.live = self.outputs(rows, boxes.centres)
         self.goals = goals_for(ys, self.live)
@@ -70,9 +72,9 @@ class Prover:
         self.counterexamples: dict[int, Value] = {}
         self.is_hopeless = ~np.isfinite(ys).all(1)
         for run, _ in pieces(rows, width_for(len(rows), 100 * ys.shape[1] * np.prod(self.shape))):
-            self.found[run] = search.clause_values(ys[run], self.goals.margins(run))
+            self.found[run] = pgd.clause_values(ys[run], self.goals.margins(run))
         for row in np.flatnonzero((self.found <= self.needed).any(1)).tolist():
-            self._accuse(row, boxes.centres[row])
+            self._confirm(row, boxes.centres[row])
 
     @property
     def has_time(self) -> bool:
@@ -108,7 +110,7 @@ class Prover:
     def outputs(self, rows: Any, entries: Any) -> tuple[Any, Any]:
         width, done = width_for(len(rows), self.size.work), []
         for run, filled in pieces(np.arange(len(rows)), width):
-            found = search.outputs(self.net, self.boxes.frame_of(rows[filled]), entries[filled])
+            found = pgd.outputs(self.net, self.boxes.frame_of(rows[filled]), entries[filled])
             done.append([np.asarray(part)[: len(run)] for part in found])
         ys, live = map(np.concatenate, zip(*done, strict=True))
         return ys.astype(DOUBLE), live
@@ -127,9 +129,9 @@ class Prover:
             if values[i] < self.found[goal]:
                 self.found[goal], self.witnesses[goal] = values[i], entries[i].copy()
                 if values[i] <= self.needed[goal]:
-                    self._accuse(goal[0], entries[i])
+                    self._confirm(goal[0], entries[i])
 
-    def _accuse(self, row: int, entries: Any) -> None:
+    def _confirm(self, row: int, entries: Any) -> None:
         if row not in self.counterexamples:
             x = self.boxes.example(row, entries)
             if self.confirm(row, x):
@@ -140,14 +142,14 @@ class Prover:
         y[self.live[row]] = entries_of(self.net.cod, self.net(x))
         if self.goals.is_broken is not None:
             return bool(np.isfinite(y).all()) and self.goals.is_broken(row, y)
-        values = search.clause_values(y[None], self.goals.margins(np.array([row])))[0]
+        values = pgd.clause_values(y[None], self.goals.margins(np.array([row])))[0]
         return bool(np.any(values < self.needed[row]))
 
-    def use_intervals(self) -> None:
+    def use_ibp(self) -> None:
         rows = np.flatnonzero(self.wanted.any(1))
         for run, filled in pieces(rows, width_for(len(self.boxes), 4 * self.size.work, 256)):
             margins, frame = self.goals.margins(filled), self.boxes.frame_of(filled)
-            least = domains.by_intervals(
+            least = beta_crown.by_ibp(
                 self.net, frame, at(self.boxes.outer, filled), margins, self.setting
             )
             self._learn(run, least, margins)
@@ -161,7 +163,7 @@ class Prover:
             )
         self.proved[rows] = np.maximum(self.proved[rows], bounds.max(-1)[: len(rows)])
 
-    def use_planes(self, effort: Effort) -> Iterator[tuple[int, Bounded]]:
+    def use_crown(self, effort: Effort) -> Iterator[tuple[int, Bounded]]:
         rows = np.flatnonzero(self.wanted.any(1))
         cost = min(effort.work, 2 * self.size.work * self.size.inner_values)
         cost += 4 * self.size.work * effort.steps * np.prod(self.shape)
@@ -171,7 +173,7 @@ class Prover:
             margins, roots = self.goals.margins(filled), Domains(at(self.boxes.outer, filled))
             frame = self.boxes.frame_of(filled)
             found = jax.device_get(
-                domains.by_planes(self.net, frame, roots, margins, self.setting, effort)
+                beta_crown.by_crown(self.net, frame, roots, margins, self.setting, effort)
             )
             self._learn(run, found.least, margins)
             yield from ((int(row), at(found, i)) for i, row in enumerate(run))
@@ -199,7 +201,7 @@ class Prover:
 
     @property
     def search_width(self) -> int:
-        return width_for(256, search.STEPS * self.size.work / 4)
+        return width_for(256, pgd.STEPS * self.size.work / 4)
 
     def search(self, rows: Any, clauses: Any, box: Box, from_centre: Any = False) -> None:
         filled = np.arange(self.search_width) % len(rows)
@@ -213,5 +215,5 @@ class Prover:
         start = np.where(is_first[:, None], self.boxes.centres[rows], start)
         start = np.clip(start, box.lower, box.upper).astype(box.lower.dtype)
         margins = self.one_clause(rows, clauses)
-        found = search.descend(self.net, self.boxes.frame_of(rows), box, start, margins)
+        found = pgd.attack(self.net, self.boxes.frame_of(rows), box, start, margins)
         self.seen(rows, clauses, *jax.device_get(found))

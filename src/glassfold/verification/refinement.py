@@ -5,7 +5,7 @@ from typing import Any, final
 
 import numpy as np
 
-from glassfold.core.entries import flat, live_entries
+from glassfold.core.batches.entries import flat, live_entries
 from glassfold.core.precision import DOUBLE
 from glassfold.core.primitives.weighted import precision_of
 from glassfold.core.term import Network
@@ -35,8 +35,24 @@ def refines(
 ) -> Refinement:
     """Esteves's ε-refinement: `distance(net(x), specification(x)) ≤ epsilon` all over the region.
 
-    The specification is another network, or the right output for each example. `distance` is
-    "max", "sum" or "euclidean". Without `epsilon`, the result only brackets the least that holds.
+    Args:
+        specification: Another network with the same types and precision, or the right output for
+            each example.
+        epsilon: The greatest distance that is allowed. Without it, the result has no verdict, and
+            only brackets the least that holds.
+        distance: How two outputs are compared: by the "max" or the "sum" of the sizes of their
+            differences, or by the "euclidean" distance.
+
+    Returns:
+        A claim for `gf.verify`. Its result then has `least_epsilon`, a pair of the greatest
+        distance that was found and the greatest that is possible.
+
+    Example:
+        >>> net = gf.layer([[1.0, 1, 0]], "relu")  # max(a + b, 0)
+        >>> region = gf.around([[1.0, 2.0], [3.0, 4.0]], radius=0.1)
+        >>> result = gf.verify(net, region, gf.refines([[3.0], [7.0]], epsilon=0.25))
+        >>> result.verdict, [round(end, 2) for end in result.least_epsilon]
+        ('proved', [0.2, 0.2])
     """
     choose("distance", distance, _NORMS)
     if epsilon is not None and not 0 <= numbers_in("epsilon", epsilon) < np.inf:

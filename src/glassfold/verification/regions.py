@@ -1,4 +1,4 @@
-"""Where a claim is to hold: one box, or a box around each of many examples."""
+"""Where a claim is to hold: one box, or an L∞ perturbation of each of many examples."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple, final
@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from glassfold.core.batching import example, loosened, take
-from glassfold.core.entries import flat, live_entries, over, unflat
-from glassfold.core.packing import pack, size
+from glassfold.core.batches.entries import flat, live_entries, over, unflat
+from glassfold.core.batches.packing import pack, size
+from glassfold.core.batches.padding import example, loosened, take
 from glassfold.core.precision import DOUBLE, Float
 from glassfold.core.types import Array, Seq, Token, Tree, Type
 from glassfold.core.values import Value, is_traced
@@ -101,8 +101,20 @@ class Region:
 def box(lower: Value, upper: Value) -> Region:
     """All the inputs from `lower` to `upper`, entry by entry. Both are written as an input is.
 
-    A token ranges over all from its lower value to its upper one. Sequences must be equally long
-    at both ends, and trees equally shaped.
+    Sequences must be equally long at both ends, and trees equally shaped.
+
+    Args:
+        lower, upper: The least and the greatest value of each entry, which are finite and belong to
+            the box. A token ranges over all from its lower value to its upper one.
+
+    Returns:
+        A region, for `gf.verify`.
+
+    Example:
+        >>> net = gf.layer([[1.0, 1, 0]], "relu")  # max(a + b, 0)
+        >>> result = gf.verify(net, gf.box([1, 2], [3, 4]), gf.in_range())
+        >>> [round(float(end[0]), 6) for end in result.proved_range]
+        [3.0, 7.0]
     """
     return Region(lambda type_: (None, *batch_of_ends(type_, [lower], [upper])), False)
 
@@ -110,8 +122,22 @@ def box(lower: Value, upper: Value) -> Region:
 def around(xs: Value, radius: Any = 0.0, *, limits: tuple[Any, Any] = (-np.inf, np.inf)) -> Region:
     """A box around each of the examples `xs`, cut to the `limits`, such as (0, 1) for pixels.
 
-    `radius` is a number, an array like one example's or one step's, or a tuple with one of these
-    for each part of the input. A token given a radius of its own ranges over all tokens.
+    Args:
+        xs: A batch of inputs: a list, stacked arrays or `gf.Padded` sequences.
+        radius: How far each entry may move either way. It is a number, an array like one example's
+            or one step's, or a tuple with one of these for each part of the input. A token given a
+            radius of its own ranges over all tokens.
+        limits: The least and the greatest value that an entry may move to, each written as `radius`
+            is. An example that lies past a limit is still in its own box.
+
+    Returns:
+        A region for `gf.verify`, which then gives a verdict for each example.
+
+    Example:
+        >>> net = gf.layer([[1.0, 1, 0]], "relu")  # max(a + b, 0)
+        >>> region = gf.around([[0.0, 0.0], [0.5, 0.4]], radius=0.1)
+        >>> gf.verify(net, region, gf.in_range(high=1)).verdicts
+        ['proved', 'refuted']
     """
 
     def ends(type_: Type) -> tuple[Value, Value, Value]:

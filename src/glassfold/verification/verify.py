@@ -13,9 +13,9 @@ from glassfold.core.term import Network
 from glassfold.core.values import Value
 from glassfold.errors import GlassfoldError, counted, whole_number
 from glassfold.verification.bounds import check_boundable
-from glassfold.verification.branching import NARROW, Branching
+from glassfold.verification.branch_and_bound import NARROW, Branching
 from glassfold.verification.claims import Claim
-from glassfold.verification.linear import Effort
+from glassfold.verification.propagation.alpha_crown import Effort
 from glassfold.verification.prover import Prover
 from glassfold.verification.refinement import Comparison, Refinement
 from glassfold.verification.regions import Boxes, Region
@@ -69,15 +69,29 @@ def verify(
 ) -> Verification:
     """Prove a claim of every input in a region, or find an input in it that breaks the claim.
 
-    A proof covers real arithmetic and the network as it runs. A counterexample has been run. The
-    `timeout`, in seconds, is checked between compiled calls, so a compilation can overrun it.
+    A proof covers real arithmetic and the network as it runs. A counterexample has been run.
 
-    >>> import glassfold as gf
-    >>> net = gf.layer([[1.0, 1, 0]], "relu")
-    >>> gf.verify(net, gf.box([0, 0], [1, 1]), gf.in_range(0, 2.1))
-    <Verification proved>
-    >>> gf.verify(net, gf.box([0, 0], [1, 1]), gf.in_range(0, 1.9)).counterexample.tolist()
-    [1.0, 1.0]
+    Args:
+        net: The network. It cannot hold a Python function as an activation.
+        region: The inputs, from `gf.box` or `gf.around`.
+        claim: What is to hold of the output, from `gf.in_range`, `gf.keeps_class`, `gf.satisfies`
+            or `gf.refines`.
+        timeout: The time limit in seconds. It is checked between compiled calls, so a compilation
+            can overrun it.
+        seed: The seed of the search for counterexamples.
+
+    Returns:
+        A result whose `verdict` is "proved", "refuted" or "unknown", with a `counterexample` if it
+        is refuted. Around many examples, `verdicts` and `counterexamples` go by position, and
+        `counts` sums them up. For `gf.in_range`, `proved_range` holds every output, and
+        `found_range` is what search reached. For `gf.refines`, see `least_epsilon`.
+
+    Example:
+        >>> net = gf.layer([[1.0, 1, 0]], "relu")
+        >>> gf.verify(net, gf.box([0, 0], [1, 1]), gf.in_range(0, 2.1))
+        <Verification proved>
+        >>> gf.verify(net, gf.box([0, 0], [1, 1]), gf.in_range(0, 1.9)).counterexample.tolist()
+        [1.0, 1.0]
     """
     if not isinstance(claim, Claim | Refinement):
         raise GlassfoldError(
@@ -132,15 +146,15 @@ def check_timeout(timeout: object) -> float:
 def settle(prover: Prover) -> None:
     outer = prover.boxes.outer
     is_narrow = (outer.lower != outer.upper).sum(1).max() <= NARROW
-    prover.use_intervals()
+    prover.use_ibp()
     prover.search_all(fewest=2 if len(prover.boxes) > 1 else 16)
     if not is_narrow and len(prover.boxes) > 1:  # enough for a network that was trained for proof
-        deque(prover.use_planes(Effort(work=0, steps=8)), 0)
-    branching = Branching(prover, by_kinks=bool(prover.size.kinks) and not is_narrow)
+        deque(prover.use_crown(Effort(work=0, steps=8)), 0)
+    branching = Branching(prover, by_relus=bool(prover.size.relus) and not is_narrow)
     if is_narrow:
         for row in np.flatnonzero(prover.wanted.any(1)).tolist():
-            branching.plant(row)
+            branching.add_root(row)
     else:
-        for row, found in prover.use_planes(Effort()):
-            branching.plant(row, found.known)
-    branching.run(_SPARE_CALLS * (is_narrow or branching.by_kinks))
+        for row, found in prover.use_crown(Effort()):
+            branching.add_root(row, found.known)
+    branching.run(_SPARE_CALLS * (is_narrow or branching.by_relus))

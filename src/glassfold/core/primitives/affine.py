@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from glassfold.core.primitives.base import Lookup, Move, Rows, Scaling, Summing, without_axis
+from glassfold.core.primitives.families import Lookup, Move, Rows, Scaling, Summing, without_axis
 from glassfold.core.primitives.weighted import token_count
 from glassfold.core.types import (
     Array,

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from glassfold.core.paths import spell
 from glassfold.core.primitives.affine import common_array
 from glassfold.core.primitives.along import Along
-from glassfold.core.primitives.base import Activation, Primitive, Rows, without_axis
+from glassfold.core.primitives.families import Activation, Primitive, Rows, without_axis
 from glassfold.core.recursion import nodes
 from glassfold.core.term import Network
 from glassfold.core.types import Mismatch, Type, expect_array, expect_arrays

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from glassfold.core.primitives.affine import joint_shape
-from glassfold.core.primitives.base import Move, Rows, without_axis
+from glassfold.core.primitives.families import Move, Rows, without_axis
 from glassfold.core.types import Array, Mismatch, Seq, Tree, Type, expect_array, expect_arrays
 from glassfold.core.values import (
     Fixed,

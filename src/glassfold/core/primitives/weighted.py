@@ -10,7 +10,7 @@ import numpy as np
 
 from glassfold.core.paths import Path
 from glassfold.core.precision import DOUBLE, Float, as_weights, computing_in, handed_over, widest
-from glassfold.core.primitives.base import Lookup, Primitive, Rows, Scaling, Summing
+from glassfold.core.primitives.families import Lookup, Primitive, Rows, Scaling, Summing
 from glassfold.core.primitives.windows import Sliding
 from glassfold.core.recursion import nodes, rewrite
 from glassfold.core.term import Network

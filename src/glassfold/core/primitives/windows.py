@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from glassfold.core.primitives.base import Move, Rows
+from glassfold.core.primitives.families import Move, Rows
 from glassfold.core.types import Array, Mismatch, Seq, Type, expect_array, remedy
 from glassfold.core.values import Padded, Value, extent, live_places, select, with_capacity
 

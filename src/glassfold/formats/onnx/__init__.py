@@ -12,12 +12,25 @@ def to_onnx(
 ) -> None:
     """Write a network as ONNX, in float32, with a free batch size first and free lengths.
 
-    The sequences or trees of one batch are equally long, unless `lengths` adds an input for each
-    one's length. With `greedy`, an encoder–decoder is written as the unfold from a source to its
-    tokens, of at most that many steps.
+    This needs the onnx package.
+
+    Args:
+        net: The network. It cannot hold a Python function as an activation.
+        path: The file to write, such as "net.onnx".
+        lengths: Whether to add an input for the length of each sequence or tree. Without it, those
+            of one batch are equally long.
+        greedy: A number of steps. With it, an encoder–decoder is written as the unfold from a
+            source to its tokens, of at most that many steps.
+
+    Example:
+        >>> import onnx
+        >>> gf.to_onnx(gf.dense(2, "relu").init(gf.Array(4)), "net.onnx")
+        >>> graph = onnx.load("net.onnx").graph
+        >>> graph.input[0].name, graph.output[0].name
+        ('input', 'output')
     """
     require_extra("onnx", "onnx")
-    from glassfold.formats.onnx.export import exported
+    from glassfold.formats.onnx.exporting.exporter import exported
 
     check_network(net)
     check_writable(path)
@@ -29,12 +42,26 @@ def from_onnx(
 ) -> Network:
     """The network in an ONNX file, as an ordinary term on one example.
 
-    `batch_axis` is the inputs' axis of examples, or None if they have none. If the next axis is
-    free, the input is a sequence. `shape` fixes the shape of one example of a sole input. An input
-    with one axis, of a fixed size, is one example if the graph combines its entries.
+    This needs the onnx package.
+
+    Args:
+        path: The file to read.
+        batch_axis: The inputs' axis of examples, or None if they have none. If the next axis is
+            free, the input is a sequence. An input with one axis, of a fixed size, is one example
+            if the graph combines its entries.
+        shape: The shape of one example of a sole input, to fix it where the file leaves sizes free.
+
+    Returns:
+        A network that can be run, trained, explained and verified like any other. An example keeps
+        the file's layout, so a PyTorch picture has its channels first.
+
+    Example:
+        >>> gf.to_onnx(gf.layer([[2.0, 1.0]]), "net.onnx")  # 2x + 1
+        >>> gf.from_onnx("net.onnx")([3.0]).tolist()
+        [7.0]
     """
     require_extra("onnx", "onnx")
-    from glassfold.formats.onnx.importer import imported
+    from glassfold.formats.onnx.importing.importer import imported
 
     return imported(path, batch_axis, shape)
 
@@ -42,6 +69,6 @@ def from_onnx(
 def from_onnx_as_it_fits(path: PathLike) -> Network:
     """For the commands, which are not told whether the inputs have a batch axis."""
     require_extra("onnx", "onnx")
-    from glassfold.formats.onnx.importer import imported
+    from glassfold.formats.onnx.importing.importer import imported
 
     return imported(path, 0, None, is_guess=True)

@@ -1,0 +1,91 @@
+import os
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, Phase, is_hypothesis_test, settings
+
+import glassfold as gf
+
+SHARED = Path(__file__).resolve().parents[1] / "shared"
+
+jax.config.update("jax_numpy_rank_promotion", "raise")
+os.environ["GLASSFOLD_CACHE"] = "off"
+
+settings.register_profile(
+    "laws",
+    derandomize="GLASSFOLD_UNSEEDED" not in os.environ,
+    database=None,
+    deadline=None,
+    max_examples=int(os.environ.get("GLASSFOLD_EXAMPLES", "10")),
+    phases=[Phase.explicit, Phase.generate],
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("laws")
+
+# Most tests run small programs once, so compiling is nearly all of their time. `make test` spares
+# them the compiler's optimisations, but never the laws, which must see what users see.
+if "GLASSFOLD_UNOPTIMISED" in os.environ:
+    jax.config.update("jax_disable_most_optimizations", True)
+    if jax.__version_info__ < (0, 11):  # there, the older code generator takes half as long
+        os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if is_hypothesis_test(getattr(item, "obj", None)):
+            item.add_marker(pytest.mark.law)
+
+
+def pytest_terminal_summary(terminalreporter):
+    passed = terminalreporter.stats.get("passed", [])
+    if terms := sum(dict(report.user_properties).get("terms", 0) for report in passed):
+        terminalreporter.write_line(f"No run left its bounds, on {terms:,} random terms.")
+
+
+@pytest.fixture(autouse=True)
+def _for_docstrings(request):
+    """An example has `gf` and `np`, and an empty folder to write in."""
+    if isinstance(request.node, pytest.DoctestItem):
+        request.node.dtest.globs.update(gf=gf, np=np)
+        request.getfixturevalue("monkeypatch").chdir(request.getfixturevalue("tmp_path"))
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not (SHARED / "data").is_dir():
+        pytest.skip("needs the data sets in ../shared")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture(scope="session")
+def onnxruntime():
+    return pytest.importorskip("onnxruntime")
+
+
+def pytest_sessionfinish(session):
+    """In CI nothing may be skipped: a test that never runs protects nothing."""
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if os.environ.get("GLASSFOLD_NO_SKIPS") and reporter and reporter.stats.get("skipped"):
+        reporter.write_line("Tests were skipped, and GLASSFOLD_NO_SKIPS forbids that.")
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+@pytest.fixture(autouse=True, scope="module")
+def few_programs():
+    """Each compiled program maps memory, and past Linux's limit on mappings XLA crashes."""
+    yield
+    jax.clear_caches()

@@ -1,0 +1,76 @@
+"""Every visit that a walk pays to a part, and the part that a user means by a few keys."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from glassfold.core.combinators import Graph, Map, Named, Scan, TreeFold, Unfold
+from glassfold.core.paths import Path, spell
+from glassfold.core.recursion import nodes
+from glassfold.core.semantics.probe import onward
+from glassfold.core.term import Network
+from glassfold.core.types import Seq, Type
+from glassfold.errors import GlassfoldError, listed, unknown
+
+
+class Visit(NamedTuple):
+    trail: str
+    path: Path
+    node: Network
+    schemes: tuple[type, ...]  # Seq or Tree, for each scheme around it from the outside in
+
+    def around(self, type_: Type) -> Type:
+        """The type of all that a probe sees here, where each visit sees `type_`."""
+        for container in reversed(self.schemes):
+            type_ = container(type_)
+        return type_
+
+
+def visits(net: Network, trail: str = "", path: Path = (), schemes: Any = ()) -> Iterator[Visit]:
+    yield Visit(trail, path, net, schemes)
+    if isinstance(net, Scan | Unfold):
+        schemes = (*schemes, Seq)
+    elif isinstance(net, Map | TreeFold):
+        schemes = (*schemes, type(net.cod))
+    calls: list[tuple[Any, int | None]] = [(key, None) for key in net.parts]
+    if isinstance(net, Graph):
+        calls = [(net.names[box], call) for call, (box, _) in enumerate(net.steps)]
+    for key, call in calls:
+        yield from visits(net.parts[key], onward(trail, key, call), (*path, key), schemes)
+
+
+def resolve(net: Network, where: Any) -> Path:
+    """A number picks a layer or a lane, and a name the outermost part with that name."""
+    keys = list(where) if isinstance(where, tuple) else [where]
+    if isinstance(where, str) and all(where not in path for path, _ in nodes(net)):
+        spelt = re.findall(r"\[(-?\d+)\]|([^.\[\]]+)", re.sub(r"^net\b", "", where))
+        keys = [name or int(number) for number, name in spelt]
+    path: Path = ()
+    for key in keys:
+        onwards = _named(net, key, path) if isinstance(key, str) else _numbered(net, key, path)
+        for step in onwards:
+            net = net.parts[step]
+        path += onwards
+    return path
+
+
+def _numbered(net: Network, number: Any, at: Path) -> Path:
+    path: Path = ()
+    while isinstance(net, Named) and at:
+        path, net = (*path, net.name), net.body
+    count = len(net.parts) if 0 in net.parts else 1
+    if not isinstance(number, int) or not -count <= number < count:
+        raise GlassfoldError(f"{spell(at)} has no part {number!r}: they run from 0 to {count - 1}.")
+    return (*path, number % count) if 0 in net.parts else path
+
+
+def _named(net: Network, name: str, at: Path) -> Path:
+    paths = [path for path, _ in nodes(net) if path]
+    found = [path for path in paths if path[-1] == name]
+    if not found:
+        raise unknown("part named", name, [p[-1] for p in paths if isinstance(p[-1], str)])
+    outermost = [path for path in found if len(path) == min(map(len, found))]
+    if len(outermost) > 1:
+        options = listed(spell(at + path) for path in outermost)
+        raise GlassfoldError(f"Several parts are named {name!r}. Choose from {options}.")
+    return outermost[0]

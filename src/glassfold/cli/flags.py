@@ -1,0 +1,82 @@
+"""The arguments and flags that commands share."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, cast
+
+import typer
+
+from glassfold.data.conventions import reading
+from glassfold.tasks.options import HELP, RADIUS, VARY, Options
+
+F = TypeVar("F", bound=Callable[..., None])
+
+
+def option(metavar: str, help_: str, *flags: str) -> object:
+    return typer.Option(*flags, metavar=metavar, help=help_, show_default=False)
+
+
+ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="A model file.")]
+AnyModel = Annotated[Path, typer.Argument(metavar="MODEL", help="A model file, or an .onnx file.")]
+Data = Annotated[
+    Path,
+    typer.Argument(metavar="DATA", help="A file, a folder of pictures, or - for standard input."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Vary = Annotated[list[str] | None, option(str(VARY.metavar), VARY.text)]
+Radius = Annotated[float | None, option(str(RADIUS.metavar), RADIUS.text)]
+Within = Annotated[
+    float | None, option("AMOUNT", "Claim that a numeric prediction moves by at most this.")
+]
+_TYPES = {"N": int, "AMOUNT": float, "DATA": Path, VARY.metavar: list[str]}
+
+
+def _flag(name: str, metavar: str, help_: str, default: object = None) -> inspect.Parameter:
+    """With no metavar it is a switch; one that is off by default needs no --no- form."""
+    spelt = [f"--{name.replace('_', '-')}"] * (default is False)
+    kind = _TYPES.get(metavar, str) if metavar else bool
+    annotation = Annotated[kind | None, option(metavar, help_, *spelt)]  # type: ignore[valid-type]
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
+    )
+
+
+_READING = [
+    _flag("decimal", "point|comma", "The decimal mark, if the file does not show it."),
+    _flag("dates", "day-first|month-first", "Their order, if the file does not show it."),
+    _flag("header", "", "Whether the first row names the columns."),
+    _flag("columns", "A,B,...", "The names, for a file with no header."),
+    _flag("sheet", "NAME", "Which sheet of an Excel file."),
+    _flag("encoding", "NAME", "Such as cp1251, for text that is not Unicode or Windows-1252."),
+]
+
+
+def _with_flags(command: F, flags: list[inspect.Parameter], position: int) -> F:
+    """Typer reads a command's flags from its signature, and passes them all by name."""
+    own = inspect.signature(command).parameters.values()
+    named = [p.replace(kind=p.KEYWORD_ONLY) for p in own if p.kind is not p.VAR_KEYWORD]
+    named[position:position] = flags
+    vars(command)["__signature__"] = inspect.Signature(named)
+    command.__annotations__ = {p.name: p.annotation for p in named}
+    return command
+
+
+def trains(command: F) -> F:
+    """Gives a command the flags of the training options, after its own first two."""
+    flags = [
+        _flag(name, about.metavar, about.text, getattr(Options, name))
+        for name, about in HELP.items()
+        if about.metavar is not None
+    ]
+    return _with_flags(command, flags, 2)
+
+
+def reads_tables(command: F) -> F:
+    @functools.wraps(command)
+    def wrapped(*arguments: object, **options: Any) -> None:
+        with reading(**{flag.name: options.pop(flag.name, None) for flag in _READING}):
+            command(*arguments, **options)
+
+    return _with_flags(cast(F, wrapped), _READING, len(inspect.signature(command).parameters))

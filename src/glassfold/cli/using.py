@@ -1,0 +1,89 @@
+"""The commands that run, describe and export a model."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from glassfold.cli.flags import AnyModel, Data, Json, ModelPath, option, reads_tables
+from glassfold.cli.printing import say, say_json, tell
+from glassfold.errors import GlassfoldError
+from glassfold.files import check_writable, write_atomically
+
+
+@reads_tables
+def predict(
+    model: AnyModel,
+    data: Data,
+    out: Annotated[Path | None, option("FILE.csv", "Write here, not to standard output.")] = None,
+    best: Annotated[int | None, option("N", "List the N likeliest translations.")] = None,
+    alignment: Annotated[
+        bool, typer.Option("--alignment", help="Give what each translated token attended to.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Predict for each row, as CSV."""
+    if out is not None:
+        check_writable(out, [model, data])
+    from glassfold.data.writing import as_csv
+    from glassfold.model.bare import opened
+
+    loaded = opened(model)
+    if is_whole := as_json or best is not None or alignment:
+        whole = loaded.predict(data, best=best, alignment=alignment)
+    parts = [whole] if is_whole else loaded._predict_in_parts(data)
+    tables = (as_csv(part.to_frame(), header=not i) for i, part in enumerate(parts))
+    if out is not None:
+        write_atomically(out, map(str.encode, tables))
+        tell(f"Wrote the predictions to {out}.")
+    if as_json:
+        say_json(whole.to_dict())
+    elif out is None:
+        for table in tables:
+            say(table.removesuffix("\n"))
+
+
+@reads_tables
+def show(
+    model: AnyModel,
+    out: Annotated[
+        Path | None, option("FILE.svg", "Draw the network, in place of the text.")
+    ] = None,
+    depth: Annotated[int | None, option("N", "How many levels of parts to open.")] = None,
+    unroll: Annotated[int | None, option("N", "Draw N steps of each scan.")] = None,
+    data: Annotated[
+        Path | None, option("DATA", "With --row: colour the wires by relevance.", "--data")
+    ] = None,
+    row: Annotated[int | None, option("N", "The row of --data, counted from 1.")] = None,
+) -> None:
+    """Describe a model: its target, inputs, network and test scores. Or draw it."""
+    if out is not None:
+        check_writable(out, [model, data])
+    elif (unroll, data, row) != (None, None, None):
+        raise GlassfoldError("--unroll, --data and --row are for a drawing: add --out FILE.svg.")
+    from glassfold.model.bare import opened
+
+    if out is None:
+        say(opened(model).show(depth=depth))
+    else:
+        opened(model).draw(data, row=row, depth=depth, unroll=unroll).save(out)
+        tell(f"Wrote the diagram to {out}.")
+
+
+def export(
+    model: ModelPath,
+    out: Annotated[Path, option("FILE.onnx", "The file to write.")],
+    as_json: Json = False,
+) -> None:
+    """Write a model as ONNX, and try the file in onnxruntime."""
+    check_writable(out, [model])
+    from glassfold.model.bare import opened
+
+    difference = opened(model).export(out)
+    tell(f"Wrote the model to {out}.")
+    if as_json:
+        say_json({"largest_difference": difference})
+    elif difference is None:
+        say("It was not tried, since onnxruntime is not installed: pip install onnxruntime")
+    else:
+        say(f"In onnxruntime, on made-up inputs, the largest difference is {difference:.2g}.")

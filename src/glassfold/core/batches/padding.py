@@ -1,0 +1,173 @@
+"""From a store to padded rows of a few shapes, so that few programs are compiled; and back."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from glassfold.core.batches.packing import Ragged, Store, size
+from glassfold.core.types import atoms, map_atoms
+from glassfold.core.values import Padded, TreeValue, Value, is_traced, select
+
+SHORTEST_BUCKET, _LONG = 8, 256
+_FEW_PLACES = 2**16  # in a padded batch: too few for their memory to matter
+
+
+def power_of_two(least: int) -> int:
+    return 1 << max(0, int(least) - 1).bit_length()
+
+
+def bucket(length: int) -> int:
+    """A power of two; or for a long sequence, where doubling wastes much, a step on the way."""
+    whole = max(SHORTEST_BUCKET, power_of_two(length))
+    step = whole if whole <= _LONG else whole // 8
+    return max(1, -(-int(length) // step)) * step
+
+
+def spans(store: Store) -> NDArray[Any]:
+    """For each example, the length of its longest sequence or tree among those that vary."""
+    varying = [part.lengths for part in atoms(store) if isinstance(part, Ragged) and not part.even]
+    spans: NDArray[Any] = np.max([np.zeros(size(store), np.int32), *varying], axis=0)
+    return spans
+
+
+def giants_apart(lengths: NDArray[Any], width: int) -> list[tuple[NDArray[np.int32], int]]:
+    """Groups of examples, each with the size of its batches.
+
+    A giant goes alone: a batch padded to its length would be several times all the data.
+    """
+    is_giant = lengths > max(_FEW_PLACES, 4 * lengths.sum(dtype=np.int64)) / width
+    rows = np.arange(len(lengths), dtype=np.int32)
+    groups = [(rows[~is_giant], width), (rows[is_giant], 1)]
+    return [(rows, width) for rows, width in groups if len(rows)]
+
+
+def loosened(store: Store) -> Store:
+    """The store with its capacities rounded up to buckets, whatever lengths it happens to hold."""
+
+    def loosen(part: Store) -> Store:
+        if not isinstance(part, Ragged):
+            return part
+        return replace(part, values=loosened(part.values), longest=bucket(part.longest), even=False)
+
+    return map_atoms(loosen, store)
+
+
+def take(store: Store, rows: Any, reach: int | None = None) -> Value:
+    """These examples as the walk takes them. None of their sequences is longer than `reach`."""
+    xp: Any = jnp if is_traced((store, rows)) else np
+
+    def pick(array: Any, where: Any) -> Any:
+        if not len(array):
+            return xp.zeros((*where.shape, *array.shape[1:]), array.dtype)
+        return xp.take(array, where, axis=0, mode="clip")
+
+    def gather(part: Store, where: Any, reach: int | None) -> Value:
+        if isinstance(part, tuple):
+            return tuple(gather(inner, where, reach) for inner in part)
+        if not isinstance(part, Ragged):
+            return pick(part, where)
+        capacity = max(1, part.longest if part.even or not reach else min(reach, part.longest))
+        time = xp.arange(capacity, dtype=np.int32).reshape((1,) * where.ndim + (-1,))
+        places = pick(part.starts, where)[..., None] + time
+        lengths = None if part.even else pick(part.lengths, where)
+        real = None if lengths is None else time < lengths[..., None]
+        values = select(real, gather(part.values, places, None))
+        if part.children is None:
+            return Padded(values, lengths)
+        return TreeValue(values, select(real, pick(part.children, places)), lengths)
+
+    return gather(store, rows, reach)
+
+
+def batches(
+    store: Store, count: int, most: int, loosen: bool = True
+) -> Iterator[tuple[NDArray[Any], NDArray[Any], Callable[[Store, Any], Value]]]:
+    """The examples by length, in batches of few shapes: their positions, those positions repeated
+    to fill the batch, and a function that takes rows from any such store at the batch's shape."""
+    lengths = np.resize(spans(loosened(store) if loosen else store), count)
+
+    def pick(store: Store, rows: Any, reach: int) -> Value:
+        return take(loosened(store) if loosen else store, rows, reach)
+
+    for group, width in giants_apart(lengths, min(most, power_of_two(count))):
+        order = group[np.argsort(lengths[group], kind="stable")]
+        for start in range(0, len(order), width):
+            rows = order[start : start + width]
+            reach = bucket(lengths[rows].max())
+            yield rows, np.resize(rows, width), partial(pick, reach=reach)
+
+
+def chunks(
+    store: Store, count: int, most: int
+) -> Iterator[tuple[NDArray[Any], NDArray[Any], Value]]:
+    for rows, filled, pick in batches(store, count, most):
+        yield rows, filled, pick(store, filled)
+
+
+def resized(array: Any, shape: tuple[int, ...]) -> Any:
+    """Cut, or padded with zeros, on every axis."""
+    array = array[tuple(map(slice, shape))]
+    xp: Any = np if isinstance(array, np.ndarray) else jnp
+    return xp.pad(array, [(0, size - has) for size, has in zip(shape, array.shape, strict=True)])
+
+
+def example(batch: Value, row: int) -> Value:
+    """One row as the user would write it: without padding, where its lengths are known."""
+    if isinstance(batch, tuple):
+        return tuple(example(part, row) for part in batch)
+    if not isinstance(batch, Padded | TreeValue):
+        return batch[row]
+    one = jax.tree.map(lambda leaf: leaf[row], batch)
+    if is_traced(one.lengths):
+        return one
+    length = len(jax.tree.leaves(one.values)[0]) if one.lengths is None else int(one.lengths)
+    one = jax.tree.map(lambda leaf: leaf[:length], replace(one, lengths=None))
+    values = stacked(_evened(one.values))
+    if any(isinstance(part, Padded | TreeValue) for part in atoms(values)):
+        values = [example(one.values, step) for step in range(length)]
+    return TreeValue(values, one.children) if isinstance(one, TreeValue) else values
+
+
+def _evened(batch: Value) -> Value:
+    """Sequences that are all equally long need no padding, and no lengths."""
+
+    def even(part: Value) -> Value:
+        if not isinstance(part, Padded) or part.lengths is None or is_traced(part.lengths):
+            return part
+        lengths = np.unique(part.lengths)
+        if len(lengths) != 1:
+            return part
+        return Padded(jax.tree.map(lambda leaf: leaf[:, : lengths[0]], part.values))
+
+    return map_atoms(even, batch)
+
+
+def stacked(batch: Value) -> Value:
+    """Rows as the user would stack them: sequences that need no lengths are plain arrays."""
+
+    def plain(part: Value) -> Value:
+        if not isinstance(part, Padded | TreeValue):
+            return part
+        inner = stacked(part.values)
+        is_plain = isinstance(part, Padded) and part.lengths is None
+        return inner if is_plain else replace(part, values=inner)
+
+    return map_atoms(plain, batch)
+
+
+def padded_as(x: Value, scores: Value) -> Value:
+    """Where the input came with padding, the `scores` or the erosion have zeros there."""
+    if isinstance(x, tuple) and isinstance(scores, tuple):
+        return tuple(map(padded_as, x, scores))
+    if not isinstance(x, Padded | TreeValue) or isinstance(scores, list):
+        return scores
+    values = scores.values if isinstance(scores, Padded | TreeValue) else scores
+    if isinstance(x.values, list) or any(isinstance(p, Padded | list) for p in atoms(values)):
+        return scores
+    return replace(x, values=jax.tree.map(lambda a, s: resized(s, np.shape(a)), x.values, values))

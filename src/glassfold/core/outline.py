@@ -1,0 +1,88 @@
+"""A term as a text tree."""
+
+import math
+from collections.abc import Iterator
+
+from glassfold.core.combinators import Chain, Graph, Named, Scan, Unfold
+from glassfold.core.paths import Key
+from glassfold.core.primitives.families import Activation, Primitive
+from glassfold.core.primitives.nonlinear import Softmax
+from glassfold.core.term import Network
+from glassfold.core.types import Type, atoms
+from glassfold.errors import aligned, whole_number
+
+_WIDEST_TYPE = 44
+
+
+def outline(net: Network, depth: int | None = None) -> str:
+    """A line for each layer, with its output type and its weights. Bare wiring is left out.
+
+    >>> print((gf.fold(gf.lstm(16)) >> gf.dense(1)).init(gf.Seq(gf.Array(4))))
+    input                     Seq(Array(4))
+    ├─ [0] fold               Array(16)                                 1,344
+    │  └─ scan                ((Array(16), Array(16)), Seq(Array(16)))  1,344
+    │     └─ cell: lstm       ((Array(16), Array(16)), Array(16))       1,344
+    │        └─ gates: dense  Array(64)                                 1,344
+    └─ [1] dense              Array(1)                                     17
+    total                                                       1,361 weights
+    """
+    levels = math.inf if depth is None else whole_number("depth", depth, least=0)
+    rows = [("input", _brief(net.dom), "")]
+    rows += _rows(dict(enumerate(net.layers)), "", levels)
+    rows.append(("total", "", f"{net.weight_count:,} weights"))
+    return aligned([list(row) for row in rows], left=2)
+
+
+def _rows(parts: dict[Key, Network], indent: str, depth: float) -> Iterator[tuple[str, str, str]]:
+    for position, (key, part) in enumerate(parts.items()):
+        is_last = position == len(parts) - 1
+        title = title_of(part)
+        title = f"[{key}] {title}" if isinstance(key, int) else f"{key}: {title}"
+        title = str(key) if title == f"{key}: {key}" else title
+        weights = f"{part.weight_count:,}" if part.weight_count else ""
+        yield f"{indent}{'└─' if is_last else '├─'} {title}", _brief(part.cod), weights
+        if depth > 0:
+            yield from _rows(_shown_parts(part), indent + ("   " if is_last else "│  "), depth - 1)
+
+
+def is_one_layer(node: Network) -> bool:
+    """A named run of primitives, such as a dense layer with its activation."""
+    if not isinstance(node, Named) or not all(isinstance(link, Primitive) for link in node.body):
+        return False
+    return sum(link.weight_count > 0 for link in node.body) <= 1
+
+
+def title_of(node: Network) -> str:
+    match node:
+        case Named() if is_one_layer(node):
+            ends = [link.label for link in node.body.layers[-1:] if _is_activation(link)]
+            return ", ".join([node.name, *ends])
+        case Scan() if node.reverse:
+            return "scan from the right"
+        case Unfold():
+            return f"unfold, {node.length} steps"
+        case Chain():
+            return "chain" if node.links else "identity"
+    return node.label
+
+
+def _is_activation(node: Network) -> bool:
+    return isinstance(node, Activation | Softmax)
+
+
+def _shown_parts(node: Network) -> dict[Key, Network]:
+    if is_one_layer(node) or not node.weight_count:
+        return {}
+    if isinstance(node, Named):
+        body = node.body
+        return _shown_parts(body) if isinstance(body, Chain | Graph) else {0: body}
+    return {
+        key: part
+        for key, part in node.parts.items()
+        if part.weight_count or not isinstance(node, Graph)
+    }
+
+
+def _brief(type_: Type) -> str:
+    text = str(type_)
+    return text if len(text) <= _WIDEST_TYPE else f"a tuple of {len(list(atoms(type_)))} values"

@@ -1,0 +1,147 @@
+"""Loss transformation and erosion transformation (Jacobs and Sprunger, sections 3 and 4).
+
+A loss goes backward through a network, and so does its derivative, the erosion.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeAlias, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from glassfold.core.batches.padding import padded_as, resized
+from glassfold.core.losses import (
+    Loss,
+    TypedPredicate,
+    as_arrays,
+    as_loss,
+    without_integers,
+)
+from glassfold.core.precision import Float, computing_in
+from glassfold.core.semantics.compiling import program
+from glassfold.core.semantics.running import dtype_for, forward, one_row, only_example
+from glassfold.core.term import Network
+from glassfold.core.types import Array, Seq, Token, Tree, Type, atoms
+from glassfold.core.values import Padded, TreeValue, Value, is_traced, lengths_of
+from glassfold.errors import GlassfoldError
+
+Erosion: TypeAlias = Callable[[Value], Value]
+
+
+def pull_erosion(net: Network, erosion: Erosion) -> Erosion:
+    """`net <<< erosion`, for any function, be it a gradient or not.
+
+    For one layer this is Jacobs and Sprunger's equation (8):
+    `x ↦ (E(⟦T, α⟧(x)) ⊙ α'(T(x, 1))) · [T]`. In general it is `x ↦ E(net(x)) · J(x)`, where J is
+    the network's Jacobian.
+
+    Args:
+        net: The network to carry the erosion back through.
+        erosion: The function E, from an output of the network to a value of the same shape, such as
+            `loss.erosion`.
+
+    Returns:
+        A function from an input `x` to a value shaped like it. A token has no derivative, so it
+        stands in the result as it stood in `x`.
+
+    Example:
+        >>> pulled = gf.pull_erosion(gf.layer([[2.0, 1.0]]), lambda y: y - 4)
+        >>> pulled([3.0]).tolist()  # (7 − 4) × 2
+        [6.0]
+    """
+
+    def pulled(x: Value) -> Value:
+        x = state_of(net, x)
+        with computing_in(dtype_for(net, x), net, x):
+            at_output = erosion(net(x))
+        return padded_as(x, pull_back(net, x, at_output)[1])
+
+    return pulled
+
+
+def pull_back(net: Network, x: Value, erosion: Value) -> tuple[Network, Value]:
+    """From the erosion at the output: the gradient in the weights, and the erosion at `x`."""
+    dtype, exact = dtype_for(net, x), is_traced((net, x, erosion))
+    problem = f"An erosion must be shaped like the network's output, {net.cod}."
+    with computing_in(dtype, net, x, erosion):
+        row = one_row(net.dom, x, dtype, exact)
+        try:
+            at_output = one_row(net.cod, erosion, dtype, exact)
+        except GlassfoldError as error:
+            raise GlassfoldError(f"{problem} {error}") from None
+        gradient, at_input, lengths_agree = _pull_back(net, row, at_output, dtype)
+    if not is_traced(lengths_agree) and not lengths_agree:
+        raise GlassfoldError(f"{problem} This one has another length.")
+    return gradient, only_example(at_input)
+
+
+@program("dtype")
+def _pull_back(net: Network, x: Value, erosion: Value, dtype: Float) -> tuple[Network, Value, Any]:
+    y, pull = jax.vjp(lambda net, x: forward(net, x, 1, dtype), net, x)
+    gradient, at_input = pull(_cotangent(y, erosion))
+    agreements = [
+        (lengths_of(output) == lengths_of(given)).all()
+        for output, given in zip(atoms(y), atoms(erosion), strict=True)
+        if isinstance(output, Padded | TreeValue)
+    ]
+    return gradient, without_integers(at_input, x), jnp.array([True, *agreements]).all()
+
+
+def _cotangent(y: Value, erosion: Value) -> Value:
+    """The erosion at the capacities of the output, with no derivative for its integers."""
+    if isinstance(y, tuple):
+        return tuple(map(_cotangent, y, erosion))
+    if isinstance(y, Padded | TreeValue):
+        blank = jax.tree.map(_no_derivative, replace(y, values=None))
+        return replace(blank, values=_cotangent(y.values, erosion.values))
+    return resized(erosion, y.shape) if y.dtype.kind == "f" else _no_derivative(y)
+
+
+def _no_derivative(integers: Any) -> Any:
+    return np.zeros(integers.shape, jax.dtypes.float0)
+
+
+@final
+class _Pulled(TypedPredicate):
+    net: Network
+    loss: Loss
+
+    def __call__(self, x: Value) -> Any:
+        return self.loss(self.net(x))
+
+    def state(self, given: Value) -> tuple[Value, Float]:
+        return state_of(self.net, given), dtype_for(self.net, given)
+
+
+def pull_loss(net: Network, loss: Any) -> Loss:
+    """Definition 3.1: `N << L = L ∘ ⟦N⟧`."""
+    return Loss(_Pulled(net, as_loss(loss)))
+
+
+def state_of(net: Network, x: Value) -> Value:
+    """An input as a pytree of arrays, with real numbers wherever the type has them."""
+    return _typed(net.dom, x, dtype_for(net, x))
+
+
+def _typed(type_: Type, x: Value, dtype: Float) -> Value:
+    if isinstance(x, Padded | TreeValue) and isinstance(type_, Seq | Tree):
+        x = as_arrays(x)
+        return eqx.tree_at(lambda x: x.values, x, _typed(type_.item, x.values, dtype))
+    if isinstance(type_, Seq | Tree):
+        is_listed = isinstance(x, list) and not isinstance(type_.item, Array | Token)
+        if is_listed:
+            return [_typed(type_.item, item, dtype) for item in x]
+        return _typed(type_.item, x, dtype)
+    if isinstance(type_, tuple):
+        if not isinstance(x, tuple | list) or len(x) != len(type_):
+            raise GlassfoldError(f"Expected a tuple {type_}.")
+        return tuple(_typed(*pair, dtype) for pair in zip(type_, x, strict=True))
+    if is_traced(x):
+        return jnp.asarray(x)
+    try:
+        return np.asarray(x, dtype if isinstance(type_, Array) else None)
+    except (TypeError, ValueError):
+        raise GlassfoldError(f"Expected {type_}: numbers of one shape.") from None

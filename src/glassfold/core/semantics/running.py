@@ -1,0 +1,88 @@
+"""The first interpretation: a point goes forward."""
+
+from operator import itemgetter
+
+import jax
+import numpy as np
+
+from glassfold.core.batches.packing import Store, pack, size
+from glassfold.core.batches.padding import chunks, example, loosened, stacked, take
+from glassfold.core.precision import SINGLE, Float, computing_in, handed_over, widest, x64_is_on
+from glassfold.core.primitives.families import Primitive, Rows
+from glassfold.core.primitives.weighted import precision_of
+from glassfold.core.semantics.compiling import program, sealed
+from glassfold.core.semantics.tuning import tuned
+from glassfold.core.semantics.walk import Scope, walk
+from glassfold.core.term import Network
+from glassfold.core.types import Type, atoms, has_fixed_size
+from glassfold.core.values import Value, is_traced
+
+
+def point(node: Primitive, x: Value, scope: Scope) -> Value:
+    return node.apply(x, scope.rows)
+
+
+def rounded_once(node: Primitive, x: Value, scope: Scope) -> Value:
+    """The run that proofs are about: each primitive rounds on its own."""
+    y = point(node, x, scope)
+    return sealed(y) if node.rounds else y
+
+
+@program("count", "dtype")
+def forward(net: Network, x: Value, count: int, dtype: Float) -> Value:
+    return walk(tuned(net), sealed(x), Scope(rounded_once, Rows(count, dtype)))
+
+
+def dtype_for(net: Network, x: Value) -> Float:
+    """A network without weights has no precision of its own, so it follows its input."""
+    if jax.tree.leaves(net):
+        return precision_of(net)
+    return widest(x) if x64_is_on() or not is_traced(x) else SINGLE
+
+
+def one_row(type_: Type, x: Value, dtype: Float, exact: bool) -> Value:
+    """One example as the walk takes it: padded to a bucket, unless its shape must be `exact`."""
+    store = pack(type_, [x], dtype)
+    return take(store if exact else loosened(store), np.zeros(1, np.int32))
+
+
+def only_example(y: Value) -> Value:
+    # Cutting the padding off on the host saves a compilation for each length.
+    return handed_over(example(y if is_traced(y) else jax.device_get(y), 0))
+
+
+def run_one(net: Network, x: Value) -> Value:
+    dtype = dtype_for(net, x)
+    with computing_in(dtype, net, x):
+        y = forward(net, one_row(net.dom, x, dtype, exact=is_traced((net, x))), 1, dtype)
+    return only_example(y)
+
+
+def run_many(net: Network, xs: Value, batch_size: int) -> Value:
+    """Stacked outputs; or for a list of examples whose outputs vary in size, a list."""
+    dtype = dtype_for(net, xs)
+    with computing_in(dtype, net, xs):
+        store = pack(net.dom, xs, dtype)
+        count = len(xs) if isinstance(xs, list) else size(store)
+        is_listed = any(isinstance(part, list) for part in atoms(xs))
+        if is_traced((net, xs)) or not (is_listed or has_fixed_size(net.cod)):
+            rows = take(store, np.arange(count, dtype=np.int32))
+            ys = stacked(forward(net, rows, count, dtype))
+        else:
+            ys = _in_chunks(net, store, count, batch_size, dtype)
+    return handed_over(ys)
+
+
+def _in_chunks(net: Network, store: Store, count: int, batch_size: int, dtype: Float) -> Value:
+    done = [
+        (rows, jax.device_get(forward(net, x, len(filled), dtype)))
+        for rows, filled, x in chunks(store, count, batch_size)
+    ]
+    if not has_fixed_size(net.cod):
+        found = {row: example(ys, i) for rows, ys in done for i, row in enumerate(rows)}
+        return [found[row] for row in range(count)]
+    if not done:
+        return pack(net.cod, [], dtype)
+    position = np.argsort(np.concatenate([rows for rows, _ in done]))
+    real = (jax.tree.map(itemgetter(slice(len(rows))), ys) for rows, ys in done)
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[position], *real)

@@ -1,0 +1,162 @@
+"""Rewrites that keep a term's meaning and make it faster. Each is here because a profile said so.
+
+They are applied inside a compiled program, so weights and gradients keep the user's own shape.
+No rewrite adds or removes a layer of a chain, so a batch norm keeps its path.
+"""
+
+import itertools
+from dataclasses import replace
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from glassfold.core.combinators import Chain, Graph, Named, Pattern, Scan, TreeFold, Unfold, chain
+from glassfold.core.paths import Path
+from glassfold.core.primitives.families import Move, Rows, Summing
+from glassfold.core.primitives.nonlinear import Max, Pointwise
+from glassfold.core.primitives.routing import Reshape, Take
+from glassfold.core.primitives.weighted import Conv, Dense, biased
+from glassfold.core.primitives.windows import Patches
+from glassfold.core.recursion import cata, rewrite
+from glassfold.core.term import Network
+from glassfold.core.types import Array, Type, expect_array
+from glassfold.core.values import Value
+
+_RISING = ("relu", "leaky_relu", "ramp")  # even as they are computed, which tanh is not
+
+
+def tuned(net: Network) -> Network:
+    def rewritten(node: Network, parts: object) -> Network:
+        node = node.with_parts(*parts.values()) if parts else node  # type: ignore[attr-defined]
+        for law in (pool_by_axes, pool_first, split_once, transpose_outside):
+            node = law(node)
+        return node
+
+    return cata(rewritten, net)
+
+
+def recomputing(step: Any) -> Any:
+    """A loop keeps only its costly values for the gradient: the rest are quicker to work out
+    again than to store and fetch."""
+    costly = ("dot_general", "gather", "random_bits")
+    return jax.checkpoint(step, prevent_cse=False, policy=lambda op, *_, **__: op.name in costly)
+
+
+def pool_by_axes(node: Network) -> Network:
+    """The maximum over tiles is one over each of their axes in turn, and that copies nothing."""
+    match node.body.layers if isinstance(node, Named) else ():
+        case (Patches(sliding=sliding), Max(axis=axis)) if axis == len(sliding.size):
+            *places, channels = expect_array(node.dom).shape
+            is_tiling = sliding.size == sliding.stride and not any(map(any, sliding.padding))
+            if is_tiling and not any(n % k for n, k in zip(places, sliding.size, strict=True)):
+                tiles = [m for n, k in zip(places, sliding.size, strict=True) for m in (n // k, k)]
+                layers: list[Network] = [Reshape(node.dom, (*tiles, channels))]
+                for inner in range(len(tiles) - 1, 0, -2):
+                    layers.append(Max(layers[-1].cod, inner))
+                return replace(node, body=chain(*layers))  # type: ignore[call-arg]
+    return node
+
+
+def _is_pooling(node: Network) -> bool:
+    layers = node.body.layers if isinstance(node, Named) else ()
+    return (
+        bool(layers)
+        and all(isinstance(layer, Patches | Reshape | Max) for layer in layers)
+        and not any(
+            isinstance(layer, Patches) and not layer.sliding.repeat_edge for layer in layers
+        )
+    )
+
+
+def pool_first(node: Network) -> Network:
+    """`max ∘ f = f ∘ max` for a rising f, which then has far fewer numbers to work on."""
+    if not isinstance(node, Chain):
+        return node
+    links = list(node.links)
+    for i in range(len(links) - 1):
+        before, pooling = links[i : i + 2]
+        *rest, last = (before.body if isinstance(before, Named) else before).layers or [before]
+        is_plain = all(isinstance(layer, Conv) for layer in rest)
+        if (
+            is_plain
+            and isinstance(last, Pointwise)
+            and last.function in _RISING
+            and _is_pooling(pooling)
+        ):
+            links[i] = Named("linear", chain(*rest, dom=before.dom))
+            links[i + 1] = Named("pooled", chain(pooling, replace(last, dom=pooling.cod)))
+    return Chain(tuple(links), node.dom)
+
+
+@final
+class Split(Move):
+    """Consecutive pieces of an axis. Only a tuned term has one, so it needs no other rule."""
+
+    kind = "split"
+    sizes: tuple[int, ...] = eqx.field(static=True)
+    axis: int = eqx.field(static=True)
+
+    @property
+    def cod(self) -> Type:
+        shape, axis = expect_array(self.dom).shape, self.axis
+        return tuple(Array(*shape[:axis], size, *shape[axis + 1 :]) for size in self.sizes)
+
+    def apply(self, x: Value, rows: Rows) -> Value:
+        return tuple(jax.lax.split(x, self.sizes, self.axis + 1))
+
+
+def split_once(node: Network) -> Network:
+    """Slices that part a wire, as gates do, are one split. Its gradient is a concatenation, where
+    theirs would each be padded and added."""
+    if not isinstance(node, Graph):
+        return node
+    boxes, names, steps = list(node.boxes), list(node.names), []
+
+    def sliced(step: tuple[int, Pattern]) -> tuple[Pattern, int] | None:
+        box = boxes[step[0]]
+        return (step[1], box.axis) if isinstance(box, Take) else None
+
+    for source, group in itertools.groupby(node.steps, sliced):
+        run = list(group)
+        takes = [box for index, _ in run if isinstance(box := boxes[index], Take)]
+        if source is not None and len(takes) > 1:
+            (wire, axis), dom = source, takes[0].dom
+            pieces = [take.positions.array for take in takes]
+            if np.array_equal(np.concatenate(pieces), range(expect_array(dom).shape[axis])):
+                run = [(len(boxes), wire)]
+                boxes.append(Split(dom, tuple(map(len, pieces)), axis))
+                names.append(f"split of wire {wire}, box {len(boxes)}")
+        steps += run
+    return replace(node, boxes=tuple(boxes), names=tuple(names), steps=tuple(steps))
+
+
+@final
+class RowTimes(Summing):
+    """`x ↦ x · matrix + bias`: a dense layer with its weights transposed, in a tuned term."""
+
+    kind = "row_times"
+    matrix: jax.Array
+    bias: jax.Array | None
+
+    @property
+    def cod(self) -> Type:
+        return Array(self.matrix.shape[1])
+
+    def apply(self, x: Value, rows: Rows) -> Value:
+        return biased(jnp.matmul(x, self.matrix.astype(x.dtype), precision="highest"), self.bias)
+
+
+def transpose_outside(node: Network) -> Network:
+    """`Wx = x · Wᵀ`, with a tall W masked and transposed once for a whole loop. Each step then
+    adds to the gradient along its long side, the gates."""
+
+    def transposed(_: Path, part: Network) -> Network:
+        if not isinstance(part, Dense) or part.units <= part.weight.shape[1]:
+            return part
+        weight, bias = part.effective()
+        return RowTimes(part.dom, weight.T, bias)
+
+    return rewrite(node, transposed) if isinstance(node, Scan | Unfold | TreeFold) else node

@@ -1,0 +1,264 @@
+"""The one walk over the combinators. An interpretation supplies a rule for the primitives.
+
+Values have the rows in flight as their leading axis. What stands at an Array or a Token is the
+interpretation's choice (a point, a pair of points, a box) as long as it is a pytree and no tuple.
+Past its length, a sequence or a tree holds zeros.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from itertools import count
+from typing import Any, TypeAlias, assert_never, cast, final
+
+import jax
+import jax.numpy as jnp
+
+from glassfold.core.batches.places import Places, picked
+from glassfold.core.combinators import (
+    Chain,
+    Combinator,
+    Graph,
+    Map,
+    Named,
+    Parallel,
+    Scan,
+    TreeFold,
+    Unfold,
+    split_context,
+    with_context,
+)
+from glassfold.core.paths import Key, Path, spell
+from glassfold.core.primitives.families import Primitive, Rows
+from glassfold.core.recursion import nodes
+from glassfold.core.semantics.probe import AFTER, BEFORE, Probe
+from glassfold.core.term import Network
+from glassfold.core.types import atoms, map_atoms
+from glassfold.core.values import (
+    Padded,
+    TreeValue,
+    Value,
+    both_live,
+    extent,
+    lengths_of,
+    live_places,
+    select,
+    unpadded,
+    with_capacity,
+)
+
+Rule: TypeAlias = Callable[[Primitive, Value, "Scope"], Value]
+Change: TypeAlias = Callable[[Value], Value]
+
+
+@final
+@dataclass(frozen=True)
+class Scope:
+    """What the walk carries beside the value."""
+
+    rule: Rule
+    rows: Rows
+    key: jax.Array | None = None
+    path: Path = ()
+    # By place, what its rule noted at each visit, stacked along a leading axis.
+    notes: dict[str, Any] = field(default_factory=dict)
+    draws: "count[int]" = field(default_factory=count)
+    probe: Probe = field(default_factory=Probe)
+    each_step: Change = lambda step: step  # wraps the body of every loop
+
+    def at(self, key: Key, call: int | None = None) -> "Scope":
+        return replace(self, path=(*self.path, key), probe=self.probe.at(key, call))
+
+    @contextmanager
+    def inside(self, unwrap: Change, wrap: Change) -> Iterator["Scope"]:
+        """The scope of a scheme's part, whose values the scheme unwraps and wraps like this."""
+        inner = self.probe.inside(unwrap)
+        yield replace(self, probe=inner)
+        self.probe.collect(inner.seen, wrap)
+
+    def over(self, rows: int, live: jax.Array | None) -> "Scope":
+        return replace(self, rows=Rows(rows, self.rows.dtype, live))
+
+    def fresh_key(self) -> jax.Array:
+        assert self.key is not None, "only training mode draws at random"
+        return jax.random.fold_in(self.key, next(self.draws))
+
+    def note(self, record: Any) -> None:
+        self.extend_notes(spell(self.path), jax.tree.map(lambda leaf: leaf[None], record))
+
+    def extend_notes(self, place: str, records: Any) -> None:
+        if place in self.notes:
+            records = jax.tree.map(lambda *both: jnp.concatenate(both), self.notes[place], records)
+        self.notes[place] = records
+
+
+def walk(net: Network, x: Value, scope: Scope) -> Value:
+    y = _through(cast(Primitive | Combinator, net), scope.probe.tap(BEFORE, x), scope)
+    return scope.probe.tap(AFTER, y)
+
+
+def _through(node: Primitive | Combinator, x: Value, scope: Scope) -> Value:
+    match node:
+        case Primitive():
+            return scope.rule(node, x, scope)
+        case Named():
+            return walk(node.body, x, scope.at(node.name))
+        case Chain():
+            for position, layer in enumerate(node.links):
+                x = walk(layer, x, scope.at(position))
+            return x
+        case Parallel():
+            return tuple(walk(lane, x[i], scope.at(i)) for i, lane in enumerate(node.lanes))
+        case Graph():
+            wires = list(atoms(x))
+            for call, (box, pattern) in enumerate(node.steps):
+                given = map_atoms(wires.__getitem__, pattern)
+                wires += atoms(walk(node.boxes[box], given, scope.at(node.names[box], call)))
+            return map_atoms(wires.__getitem__, node.result)
+        case Map():
+            return _map(node, x, scope.at("each"))
+        case Scan():
+            with scope.at("cell").inside(_items, lambda ys: Padded(ys, x[1].lengths)) as inner:
+                return _scan(node, x, inner)
+        case Unfold():
+            with scope.at("step").inside(_items, Padded) as inner:
+                return _unfold(node, x, inner)
+        case TreeFold():
+            return _tree_fold(node, x, scope)
+        case _:
+            assert_never(node)
+
+
+def _filled(net: Network, values: Value, live: Any) -> Value:
+    """Zeros will do as padding, and cost nothing, unless the network may have a pole."""
+    has_pole = any(getattr(node, "has_pole", False) for _, node in nodes(net))
+    return unpadded(values, live) if has_pole else values
+
+
+def _items(container: Padded | TreeValue) -> Value:
+    return container.values
+
+
+def _map(node: Map, x: Value, scope: Scope) -> Value:
+    container, context = split_context(x)
+    with scope.inside(_items, lambda ys: replace(container, values=ys)) as inner:
+        values = _at_each(node.each, container.values, context, live_places(container), inner)
+    return replace(container, values=values)
+
+
+def _at_each(
+    net: Network, values: Value, context: tuple[Value, ...], live: Any, scope: Scope
+) -> Value:
+    """`net` on rows × places values, with the places taken as further rows."""
+    rows, places = extent(Padded(values))
+
+    def merged(values: Value) -> Value:
+        return jax.tree.map(lambda a: a.reshape(rows * places, *a.shape[2:]), values)
+
+    def parted(values: Value) -> Value:
+        return select(live, jax.tree.map(lambda a: a.reshape(rows, places, *a.shape[1:]), values))
+
+    context = jax.tree.map(lambda a: jnp.repeat(a, places, axis=0), context)
+    counted = both_live(scope.rows.live, live, places)
+    spread = scope.over(rows * places, None if counted is None else counted.ravel())
+    with spread.inside(merged, parted) as inner:
+        return parted(walk(net, with_context(merged(_filled(net, values, live)), context), inner))
+
+
+def _scan(node: Scan, x: Value, scope: Scope) -> Value:
+    start, sequence, *context = x
+    live, (rows, capacity) = live_places(sequence), extent(sequence)
+
+    def step(state: Value, now: Any, scope: Scope) -> tuple[Value, Value]:
+        item, real, counted = now
+        given = (state, with_context(item, tuple(context)))
+        new_state, output = walk(node.cell, given, scope.over(rows, counted))
+        return select(real, new_state, state), select(real, output)
+
+    inputs = (
+        _filled(node.cell, sequence.values, live),
+        live,
+        both_live(scope.rows.live, live, capacity),
+    )
+    state, outputs = _loop(step, start, inputs, capacity, scope, node.reverse)
+    return state, Padded(outputs, sequence.lengths)
+
+
+def _unfold(node: Unfold, x: Value, scope: Scope) -> Value:
+    start, context = (x[0], x[1:]) if node.has_context else (x, ())
+
+    def step(seed: Value, _: None, scope: Scope) -> Any:
+        return walk(node.step, with_context(seed, context), scope)
+
+    seed, outputs = _loop(step, start, None, node.length, scope)
+    return seed, Padded(outputs)
+
+
+def _tree_fold(node: TreeFold, x: Value, scope: Scope) -> Value:
+    """All leaves at once; then one step for each inner node, of every tree in the batch.
+
+    The states are kept with the leaves' first, so a step writes to the same slot in every row.
+    """
+    tree, context = split_context(x)
+    (rows, capacity), sizes = extent(tree), lengths_of(tree)
+    real = jnp.arange(capacity, dtype=jnp.int32)[None] < sizes[:, None]
+    is_leaf = tree.children[..., 0] < 0
+    leaves = Places.where(real & is_leaf, (capacity + 1) // 2)
+    inner = Places.where(real & ~is_leaf, capacity // 2)
+    slots = jnp.where(is_leaf, leaves.ranks, leaves.most + inner.ranks)
+
+    def part(key: str, places: Places) -> Any:
+        return scope.at(key).inside(
+            lambda whole: places.gathered(whole.values),
+            lambda new: replace(tree, values=places.scattered(new)),
+        )
+
+    with part("leaf", leaves) as at:
+        states = _at_each(node.leaf, leaves.gathered(tree.values), context, leaves.live, at)
+
+    def step(states: Value, now: Any, scope: Scope) -> tuple[Value, None]:
+        slot, children, counted = now
+        both = picked(states, children)
+        left, right = (jax.tree.map(lambda a, i=side: a[:, i], both) for side in (0, 1))
+        state = walk(node.node, (left, right, *context), scope.over(rows, counted))
+        # Each slot is written once, on zeros, so adding is setting; its gradient is cheaper.
+        return jax.tree.map(lambda a, b: a.at[:, slot[0]].add(b), states, state), None
+
+    children = select(inner.live, picked(slots, inner.gathered(tree.children)))  # or else leaf 0
+    written = leaves.most + jnp.arange(inner.most, dtype=jnp.int32)[None]
+    inputs = (written, children, both_live(scope.rows.live, inner.live, inner.most))
+    with part("node", inner) as at:
+        states, _ = _loop(step, with_capacity(states, capacity), inputs, inner.most, at)
+    return replace(tree, values=select(real, picked(states, slots)))
+
+
+def _loop(
+    step: Callable[[Value, Any, Scope], tuple[Value, Value]],
+    start: Value,
+    inputs: Any,
+    length: int,
+    scope: Scope,
+    reverse: bool = False,
+) -> tuple[Value, Value]:
+    """`lax.scan` along the second axis, with a key for each step and the notes of them all."""
+
+    def body(state: Value, now: Any) -> tuple[Value, Any]:
+        key, (item, nudges) = now
+        inner = replace(
+            scope, key=key, notes={}, probe=replace(scope.probe, nudges=nudges, seen={})
+        )
+        state, output = step(state, item, inner)
+        return state, (output, inner.notes, inner.probe.seen)
+
+    def swapped(values: Value) -> Value:
+        return jax.tree.map(lambda a: jnp.swapaxes(a, 0, 1), values)
+
+    keys = None if scope.key is None else jax.random.split(scope.fresh_key(), length)
+    given = keys, swapped((inputs, scope.probe.nudges))
+    state, (outputs, notes, seen) = jax.lax.scan(
+        scope.each_step(body), start, given, length, reverse
+    )
+    scope.probe.collect(seen, swapped)
+    for place, records in notes.items():
+        scope.extend_notes(place, jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2), records))
+    return state, swapped(outputs)

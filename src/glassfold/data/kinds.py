@@ -1,0 +1,20 @@
+"""What a user may pass as data. Each reader says which of these it takes."""
+
+from collections.abc import Sequence
+from typing import Protocol, TypeAlias
+
+from glassfold.files import PathLike
+
+
+class Shaped(Protocol):
+    """A data frame of any library, or an array of pictures."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+
+class Lazy(Protocol):
+    def collect_schema(self) -> object: ...
+
+
+Data: TypeAlias = PathLike | Shaped | Lazy | Sequence[str | Sequence[str]]

@@ -1,0 +1,47 @@
+"""The input of a bare network: a NumPy file, or a table with one example in each row."""
+
+import io
+import warnings
+from tokenize import TokenError
+from typing import Any
+
+import numpy as np
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+from glassfold.data.readers.sources import first_block, read_unzipped
+from glassfold.data.readers.tables import read_table
+from glassfold.errors import GlassfoldError
+from glassfold.files import PathLike
+
+
+def read_array(path: PathLike) -> tuple[NDArray[Any], list[str] | None]:
+    """The numbers, and the names of the columns if the file is a table that has them."""
+    if not first_block(path).startswith(b"\x93NUMPY"):
+        return _from_table(path)
+    file = io.BytesIO(raw := read_unzipped(path))
+    try:  # np.load would first ask for all the memory that the header claims
+        is_first = npy.read_magic(file) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+        with warnings.catch_warnings(action="ignore"):  # about a header that Python 2 wrote
+            shape, is_fortran, dtype = read_header(file)
+        flat = np.frombuffer(raw, dtype, offset=file.tell())
+        array = flat.reshape(shape, order="F" if is_fortran else "C")
+    except (ValueError, TypeError, SyntaxError, TokenError, OverflowError, RecursionError):
+        raise GlassfoldError(f"{path} is damaged, or holds objects and not numbers.") from None
+    if array.dtype.kind not in "fiub" or not array.size or not np.isfinite(array).all():
+        raise GlassfoldError(f"{path} must hold finite numbers, and at least one.")
+    return array.astype(dtype.newbyteorder("=")), None
+
+
+def _from_table(path: PathLike) -> tuple[NDArray[Any], list[str] | None]:
+    table = read_table(path)
+    columns = [table.column(name) for name in table.frame.columns]
+    numbers = [cells.numbers() for cells in columns]
+    for cells, values in zip(columns, numbers, strict=True):
+        if np.isnan(values).any():
+            raise GlassfoldError(
+                f"{cells.name!r} of {path} has {cells.example(np.isnan(values))}, but this network "
+                "takes only numbers."
+            )
+    return np.column_stack(numbers), [cells.name for cells in columns]

@@ -1,0 +1,242 @@
+"""What the cells of a column mean: missing, a number, a flag, a date or a category."""
+
+import itertools
+import math
+import re
+import unicodedata
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
+from typing import Any, final
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from glassfold.data.conventions import conventions
+from glassfold.data.readers.decimals import COMMA, OTHER, POINT, Votes, decimal_mark
+from glassfold.errors import GlassfoldError, in_prose
+
+Floats = NDArray[np.float64]
+
+_ERROR_VALUES = (  # of spreadsheets, in English, German and French
+    "#n/a #null! #value! #div/0! #ref! #num! #name? #spill! #calc! #field! #blocked! #connect! "
+    "#busy! #unknown! #python! #timeout! #external! #getting_data #error! "
+    "#nv #wert! #zahl! #bezug! #valeur! #nombre! #nom?"
+)
+MISSING = frozenset(
+    ["", "?", "na", "n/a", "n.a.", "<na>", "nan", "nat", "null", "\\n", *_ERROR_VALUES.split()]
+) | {f"err:{code}" for code in range(501, 541)}
+# These can be honest categories, so they mean missing only among numbers and dates.
+_NO_VALUE = MISSING | {"-", "--", "–", "—", ".", "none", "nil", "missing", "unknown"}
+FLAGS = {
+    **dict.fromkeys(["1", "true", "t", "yes", "y", "on"], "yes"),
+    **dict.fromkeys(["0", "false", "f", "no", "n", "off"], "no"),
+}
+
+_CURRENCY = r"(?:us|[acr])?[$€£¥₹₩₽₺₪¢]|usd|eur|gbp|chf|jpy|inr|cad|aud|kr\.?|zł"
+_DECORATION = re.compile(rf"^([-+]?)\s*(?:{_CURRENCY})\s*|\s*(?:{_CURRENCY}|%)$")
+_PLAIN = re.compile(r"-?(?:0\.\d+|\d+(?:\.(?!\d{3}$)\d+)?)", re.ASCII)  # most numbers: a short cut
+_WRITTEN_WITH = {
+    mark: re.compile(
+        rf"[-+]?(?:(?:[1-9]\d{{0,2}}(?:[{other} '’]\d{{3}})+|{lakhs}\d+)"
+        rf"(?:[{mark}]\d*)?|[{mark}]\d+)"
+        r"(?:[eE][-+]?\d+)?",
+        re.ASCII,
+    )
+    for mark, other, lakhs in [(".", ",", r"[1-9]\d?(?:,\d\d)+,\d{3}|"), (",", ".", "")]
+}
+
+
+def key(text: str) -> str:
+    """One spelling for all that differ only in case, spacing or Unicode form."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+def name_key(name: str) -> str:
+    return key(str(name).replace("_", " "))
+
+
+def _bare(text: str) -> str:
+    text = key(text).replace("−", "-")
+    text = f"-{text[1:-1]}" if text.startswith("(") and text.endswith(")") else text
+    return _DECORATION.sub(lambda match: match[1] or "", text)
+
+
+class Stored(str):
+    """The text of what was stored as a number, so that its point can only be a decimal point."""
+
+
+def _readings(text: str) -> tuple[float, float]:
+    """The number if the decimal mark is a point, and if it is a comma; NaN if there is none."""
+    if isinstance(text, Stored):
+        return float(text), float(text)
+    if _PLAIN.fullmatch(text):
+        return float(text), np.nan if POINT in text else float(text)
+    bare = _bare(text)
+    point, comma = (
+        float(re.sub(f"[{OTHER[mark]} '’]", "", bare).replace(COMMA, POINT))
+        if pattern.fullmatch(bare)
+        else np.nan
+        for mark, pattern in _WRITTEN_WITH.items()
+    )
+    return point, comma
+
+
+def looks_numeric(text: str) -> bool:
+    return not all(map(math.isnan, _readings(text)))
+
+
+def plain_number(value: float) -> str:
+    return "" if np.isnan(value) else str(int(value)) if value.is_integer() else repr(float(value))
+
+
+@final
+@dataclass(frozen=True)
+class Writing:
+    """All the rows that were read together, and what has been settled of how they are written."""
+
+    frame: pd.DataFrame = field(default_factory=pd.DataFrame)
+    delimiter: str = COMMA  # also of what is no text file: like a CSV, that suggests points
+    earlier: dict[tuple[str, str], Any] = field(default_factory=dict)  # shared by a file's parts
+    marks: dict[str, str | None] = field(default_factory=dict)
+    votes: list[Votes] = field(default_factory=list)  # of all the columns, once they are counted
+
+
+@final
+@dataclass(frozen=True)
+class Cells:
+    name: str
+    values: "pd.Series[Any]"  # floats, or stripped text
+    source: str
+    writing: Writing = field(default_factory=Writing)
+    typed: "pd.Series[Any] | None" = None  # as a data frame held them, with the same index
+
+    @property
+    def is_categorical(self) -> bool:
+        return self.typed is not None and isinstance(self.typed.dtype, pd.CategoricalDtype)
+
+    def each(self, function: Callable[[str], Any], dtype: Any = object) -> NDArray[Any]:
+        """`function` of each cell's text, called once for each distinct one."""
+        codes, distinct = pd.factorize(self.values, use_na_sentinel=False)
+        texts = distinct if self.values.dtype == object else map(plain_number, distinct)
+        results = np.empty(len(distinct), dtype)
+        results[:] = [function(text) for text in texts]
+        found: NDArray[Any] = results[codes]
+        return found
+
+    def texts(self) -> NDArray[Any]:
+        return self.each(str)
+
+    def keys(self) -> NDArray[Any]:
+        """Each cell as a category; "" where it is missing."""
+        return self.each(category_key)
+
+    def blank(self) -> NDArray[np.bool_]:
+        return self.each(lambda text: key(text) in _NO_VALUE, bool)
+
+    @cached_property
+    def _both(self) -> tuple[Floats, Floats]:
+        if self.values.dtype != object:
+            both = [self.values.to_numpy(float)] * 2
+        else:
+            read = self.each(_readings, [(POINT, float), (COMMA, float)])
+            both = [read[POINT], read[COMMA]]
+        point, comma = (np.where(np.isfinite(numbers), numbers, np.nan) for numbers in both)
+        return point, comma
+
+    def are_numbers(self) -> NDArray[np.bool_]:
+        found: NDArray[np.bool_] = ~np.isnan(np.fmax(*self._both))
+        return found
+
+    def votes(self) -> Votes:
+        point, comma = self._both
+        is_point, is_comma = ~np.isnan(point), ~np.isnan(comma)
+        either = is_point & is_comma & (point != comma)
+        return Votes(is_point & ~is_comma, is_comma & ~is_point, either)
+
+    def numbers(self, trained: str | None = None, whole: bool = False) -> Floats:
+        """NaN where a cell is no finite number. A percent sign or a currency sign is dropped.
+
+        `trained` is the mark that the training file had, and `whole` whether it had no fractions.
+        """
+        first, second = self._both[:: -1 if self.mark(trained, whole) == COMMA else 1]
+        return np.where(np.isnan(first), second, first)
+
+    def mark(self, trained: str | None = None, whole: bool = False) -> str | None:
+        """The decimal mark; None if nothing shows it and nothing depends on it."""
+        if conventions().decimal or not np.any(self.votes()):
+            return conventions().decimal
+        if self.name not in self.writing.marks:
+            frame = self.writing.frame
+            is_all = len(frame) <= len(self.values)
+            cells = self if is_all else replace(self, values=frame[self.name])
+            self.writing.marks[self.name] = cells._weighed(trained, whole)
+        return self.writing.marks[self.name]
+
+    def _weighed(self, trained: str | None, whole: bool) -> str | None:
+        votes, usual = self.votes(), POINT if self.writing.delimiter == COMMA else None
+        expected = self.writing.earlier.get((self.name, "--decimal"), trained)
+        if not votes.either.any():
+            mark = votes.proven(expected or usual)
+        else:
+            has_comma = votes.either & (np.abs(self._both[0]) > np.abs(self._both[1]))
+            may_guess = not whole and not has_comma.any()
+            mark = decimal_mark(votes, self._votes_of_rows, expected, usual, may_guess)
+        against = OTHER[expected or POINT]
+        if mark is None and votes.either.any():
+            witnesses = (c for c in self._columns() if c.votes().for_(against).any())
+            doubt = [
+                f" Column {c.name!r} has {c.example(c.votes().for_(against))}."
+                for c in itertools.islice(witnesses, 1)
+            ]
+            raise GlassfoldError(
+                f"In column {self.name!r} of {self.source}, the mark in "
+                f"{self.example(votes.either)} could be for decimals or thousands.{''.join(doubt)} "
+                "Say which with --decimal comma or --decimal point."
+            )
+        self.settle("--decimal", mark, votes.for_(against))
+        return mark
+
+    def _columns(self) -> Iterator["Cells"]:
+        """This column, and then the others."""
+        yield self
+        for name, values in self.writing.frame.items():
+            if name != self.name:
+                yield replace(self, name=str(name), values=values)
+
+    def _votes_of_rows(self) -> Votes:
+        if not self.writing.votes:
+            each = (np.array(cells.votes()) for cells in self._columns())
+            self.writing.votes.append(Votes(*reduce(np.logical_or, each)))
+        return self.writing.votes[0]
+
+    def settle(self, option: str, verdict: Any, evidence: NDArray[np.bool_]) -> None:
+        """A later part of a long file may not overturn how an earlier part was read."""
+        earlier = self.writing.earlier
+        if verdict is not None and earlier.setdefault((self.name, option), verdict) != verdict:
+            raise GlassfoldError(
+                f"Column {self.name!r} of {self.source} has {self.example(evidence)}, which goes "
+                f"against how its earlier rows were read. Say how it is written with {option}."
+            )
+
+    def example(self, where: NDArray[np.bool_], most: int = 1) -> str:
+        """The first such cells and their places, for a message."""
+        some = replace(
+            self, values=self.values.iloc[np.flatnonzero(where)[:most] if where.any() else [0]]
+        )
+        places = zip(some.texts(), some.values.index, strict=True)
+        return in_prose(f"{text[:40]!r} in row {row}" for text, row in places)
+
+
+def category_key(text: str) -> str:
+    """
+    >>> [category_key(text) for text in (" Red", "2.0", "N/A")]
+    ['red', '2', '']
+    """
+    text = key(text)
+    return "" if text in MISSING else re.sub(r"^(-?\d+)[.,]0+$", r"\1", text)
+
+
+def normal(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold().replace("’", "'")

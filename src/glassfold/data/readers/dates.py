@@ -1,0 +1,164 @@
+"""Dates as people write them. Day and month are never guessed."""
+
+import datetime
+import re
+
+import numpy as np
+from numpy.typing import NDArray
+
+from glassfold.data.conventions import conventions
+from glassfold.data.notes import note
+from glassfold.data.readers.cells import Cells, Floats
+from glassfold.errors import GlassfoldError
+
+Dates = NDArray[np.datetime64]
+
+_MONTHS = (
+    *("january", "february", "march", "april", "may", "june"),
+    *("july", "august", "september", "october", "november", "december"),
+)
+_NAME = rf"(?P<month>(?:{'|'.join(month[:3] for month in _MONTHS)})[a-z]*)"
+_WEEKDAY, _DAY = r"(?:[a-z]+[.,]*\s+)?", r"(?P<day>\d\d?)(?:st|nd|rd|th)?"
+_YEAR, _GAP = r"(?P<year>\d{4}|\d\d)", r"[\s.,/-]+"
+_FORMS = [
+    re.compile(form + r"(?:[T\s,]+(?:at\s)?(?P<time>\d\d?(?::\d\d.*|\s?[ap]m)))?", re.IGNORECASE)
+    for form in (
+        r"(?P<year>\d{4})[-/.](?P<month>\d\d?)[-/.](?P<day>\d\d?)",
+        r"(?P<first>\d\d?)[-/.](?P<second>\d\d?)[-/.]" + _YEAR,
+        r"(?P<year>\d{4})[-/](?P<month>\d\d)",
+        _WEEKDAY + _DAY + _GAP + _NAME + _GAP + _YEAR,
+        _WEEKDAY + _NAME + _GAP + _DAY + _GAP + _YEAR,
+        rf"(?P<year>\d{{4}}){_GAP}{_NAME}(?:{_GAP}{_DAY})?",
+        # "Jan-20" is a month of 2020, as spreadsheets write it, and not a day of this year.
+        _WEEKDAY + _NAME + _GAP + r"(?P<year>\d{4}|(?<=[a-z]-)\d\d)",
+    )
+]
+_TIME = re.compile(
+    r"(\d\d?)(?::([0-5]\d))?(?::([0-5]?\d(?:[.,]\d+)?))?\s*(?:([ap])\.?m?\.?)?"
+    r"\s*(z|utc|gmt)?\s*(?:([-+−])(\d\d?)(?::?([0-5]\d))?(?::(\d\d))?(?:\s*[a-z(\[].*)?)?",
+    re.IGNORECASE,
+)
+_OUTWEIGHS = 20  # evidence counts if it has this many cells for each one against it
+
+
+def _match(text: str) -> re.Match[str] | None:
+    return next((match for form in _FORMS if (match := form.fullmatch(text))), None)
+
+
+def looks_like_date(text: str) -> bool:
+    return _match(text) is not None
+
+
+def look_like_dates(cells: Cells) -> NDArray[np.bool_]:
+    return cells.each(looks_like_date, bool)
+
+
+def _orders(text: str) -> str:
+    """Which can come first in a date such as 03/04/2020; "" if the order makes no difference."""
+    match = _FORMS[1].fullmatch(text)
+    if not match or int(match["first"]) == int(match["second"]):
+        return ""
+    possible = {"day": _day(match, True), "month": _day(match, False)}
+    return " or ".join(name for name, day in possible.items() if day)
+
+
+def day_first(cells: Cells, otherwise: bool | None = None) -> bool | None:
+    """Whether dates such as 03/04/2020 have the day first; None if nothing depends on it.
+
+    `otherwise` is the order that the training file had. Between evidence that keeps to it and
+    evidence that overturns it lies a refusal, so no one cell changes how the others are read.
+    """
+    orders, said = cells.each(_orders), conventions().day_first
+    shown = {True: orders == "day", False: orders == "month"}
+    votes, open_to_both = {k: int(v.sum()) for k, v in shown.items()}, orders == "day or month"
+    total, column = int(np.sum(orders != "")), f"{cells.name!r} of {cells.source}"
+    order = votes[True] > votes[False]
+    if said is not None:
+        if _OUTWEIGHS * votes[not said] > total:
+            odd = cells.example(shown[not said])
+            raise GlassfoldError(f"Column {column} has dates that are not as --dates says: {odd}.")
+        return said
+    if not total:
+        return otherwise
+    if not votes[order] and otherwise is not None:
+        note(
+            f"The dates in column {column} were read with the "
+            f"{'day' if otherwise else 'month'} first, as in training. --dates changes that."
+        )
+        return otherwise
+    remedy = "Write them as year-month-day, or say --dates day-first or --dates month-first"
+    if not votes[order]:
+        problem = f"that could have the day or the month first, as {cells.example(open_to_both)}"
+    elif votes[order] < _OUTWEIGHS * votes[not order]:
+        problem = f"in both orders: {cells.example(shown[not order])}, but "
+        problem, remedy = problem + cells.example(shown[order]), "Write them as year-month-day"
+    elif (
+        order == otherwise
+        or total <= (2 if otherwise is None else 1)
+        or (votes[order] > 1 and _OUTWEIGHS * votes[order] >= total)
+    ):
+        return order
+    else:
+        problem = (
+            f"that could have the day or the month first. Too few show the "
+            f"{'day' if order else 'month'} first to settle it: {cells.example(shown[order])}"
+        )
+    raise GlassfoldError(f"Column {column} has dates {problem}. {remedy}.")
+
+
+def read_dates(cells: Cells, known_order: bool | None = None) -> Dates:
+    """NaT where a cell is no date. A time with a zone is converted to UTC."""
+    dates, offsets = local_dates(cells, known_order)
+    return np.asarray(dates - np.nan_to_num(offsets).astype(np.int64).astype("timedelta64[s]"))
+
+
+def local_dates(cells: Cells, known_order: bool | None = None) -> tuple[Dates, Floats]:
+    """Each time as its own clock shows it, and that clock's seconds ahead of UTC, or NaN."""
+    order = day_first(cells, known_order)
+    read = cells.each(
+        lambda text: _read(text, order), [("date", "M8[us]"), ("offset", float), ("doubt", bool)]
+    )
+    if read["doubt"].any():
+        note(
+            f"Column {cells.name!r} of {cells.source} has years of two digits, such as "
+            f"{cells.example(read['doubt'])}. They were read as 1969 to 2068. "
+            "Write all four digits if that is wrong."
+        )
+    return read["date"], read["offset"]
+
+
+def _read(text: str, is_day_first: bool | None) -> tuple[datetime.datetime | None, float, bool]:
+    """The local time, its offset, and whether a spreadsheet would take another century."""
+    if (match := _match(text)) and (day := _day(match, is_day_first)):
+        seconds, offset = _time(match["time"]) if match["time"] else (0, np.nan)
+        if seconds < 86400 or (seconds == 86400 and day.year < datetime.MAXYEAR):
+            is_doubtful = len(match["year"]) == 2 and day.year >= 2030
+            return day + datetime.timedelta(seconds=seconds), offset, is_doubtful
+    return None, np.nan, False
+
+
+def _day(match: re.Match[str], is_day_first: bool | None) -> datetime.datetime | None:
+    parts, year = match.groupdict(), int(match["year"])
+    day, month = parts.get("day") or "1", parts.get("month", "").lower()
+    if "first" in parts:
+        day, month = match.group("first", "second")[:: 1 if is_day_first else -1]
+    if len(match["year"]) == 2:
+        year += 1900 if year >= 69 else 2000
+    named = (i for i, name in enumerate(_MONTHS, 1) if name.startswith(month))
+    try:
+        return datetime.datetime(year, int(month) if month.isdigit() else next(named, 0), int(day))
+    except ValueError:
+        return None
+
+
+def _time(text: str) -> tuple[float, float]:
+    """Seconds into the day, and ahead of UTC. NaN for what is not there, or cannot be read."""
+    if not (match := _TIME.fullmatch(text)):
+        return np.nan, np.nan
+    hour, minute, second, half, zone, sign, hours, minutes, seconds = match.groups("")
+    clock = int(hour) % 12 + 12 * (half in "pP") if half and int(hour) <= 12 else int(hour)
+    offset = 3600 * int(hours or 0) + 60 * int(minutes or 0) + int(seconds or 0)
+    if offset >= 86400 or (half in ("a", "A") and int(hour) > 12):
+        return np.nan, np.nan
+    into = 3600 * clock + 60 * int(minute or 0) + float(second.replace(",", ".") or 0)
+    return into, offset if sign == "+" else -offset if sign or zone else np.nan

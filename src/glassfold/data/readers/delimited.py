@@ -1,0 +1,82 @@
+"""The rows of a text file, cut at whichever delimiter suits it."""
+
+import csv
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+import glassfold.limits as limits
+from glassfold.data.readers.cells import looks_numeric
+from glassfold.data.readers.sources import lines_of
+from glassfold.errors import GlassfoldError
+from glassfold.files import PathLike, source_name
+
+Record = tuple[int, list[str]]  # the line that a row ends on, and its cells
+_DELIMITERS = ",;\t|"
+_SAMPLE_LINES = 200
+
+
+def records_of(path: PathLike) -> tuple[Iterator[Record], str]:
+    """The rows that hold anything, and the delimiter; "" for a file of one column."""
+    csv.field_size_limit(max(csv.field_size_limit(), limits.LINE_CHARACTERS))
+    lines = lines_of(path)
+    start = list(itertools.islice(lines, _SAMPLE_LINES))
+    if start and start[0].lower().startswith("sep=") and len(start[0]) == 6:  # as Excel writes
+        delimiter, start[0] = start[0][4], "\n"
+    else:
+        fitness = {candidate: _fitness(start, candidate) for candidate in _DELIMITERS}
+        delimiter = max(fitness, key=fitness.__getitem__)
+        delimiter = "" if _is_one_column(start, delimiter, fitness[delimiter][0]) else delimiter
+    return _records(itertools.chain(start, lines), delimiter or "\0", source_name(path)), delimiter
+
+
+def _is_one_column(lines: list[str], delimiter: str, fitness: float) -> bool:
+    """Under a lone name, "1,5" is a number and not two cells."""
+    name, *rest = [line.strip() for line in lines if line.strip()] or [""]
+    is_lone = not any(candidate in name for candidate in _DELIMITERS)
+    are_numbers = 2 * sum(map(looks_numeric, rest)) > len(rest)
+    return is_lone and (not fitness or (delimiter == "," and are_numbers))
+
+
+def _fitness(lines: list[str], delimiter: str) -> tuple[float, bool, int]:
+    """How many of the first rows this delimiter cuts into one same number of cells, above 1. In a
+    tie the comma loses, since it may be a decimal mark."""
+    try:
+        rows = filter(any, csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
+        widths = [len(row) for row in rows]
+    except csv.Error:
+        return 0, False, 0
+    width, count = Counter([width for width in widths if width > 1] or [1]).most_common(1)[0]
+    is_usual = width > 1 and (
+        2 * count > len(widths) or (set(widths[-count:]) == {width} and count > 1)
+    )
+    return (count / len(widths), delimiter != ",", width) if is_usual else (0, delimiter == ",", 0)
+
+
+def _records(lines: Iterable[str], delimiter: str, source: str) -> Iterator[Record]:
+    read: list[str] = []
+
+    def noted() -> Iterator[str]:
+        for line in lines:
+            read.append(line)
+            yield line
+
+    reader = csv.reader(noted(), delimiter=delimiter, skipinitialspace=True)
+    try:
+        for row in reader:
+            if len(read) > 1:
+                _check_quotes(read, delimiter, reader.line_num - len(read) + 1)
+            cells = list(map(str.strip, row))
+            if any(cells) or read[-1].strip() == '""':  # the missing cell of a one-column table
+                yield reader.line_num, cells
+            read.clear()
+    except csv.Error as error:
+        raise GlassfoldError(f"{source} is not a well-formed table: {error}.") from None
+
+
+def _check_quotes(lines: list[str], delimiter: str, first: int) -> None:
+    """A stray quote would take the rows after it into one cell, and so lose them."""
+    try:
+        list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True))
+    except csv.Error:
+        raise csv.Error(f"the quote opened on line {first} is not closed at a cell's end") from None

@@ -1,0 +1,241 @@
+"""Pictures, from IDX files or from folders, as numbers from 0 to 1 with the channels last."""
+
+import math
+import re
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, final
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageFile, ImageOps
+from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION, SAMPLEFORMAT
+
+from glassfold.data.notes import note
+from glassfold.data.readers.sources import read_unzipped
+from glassfold.errors import GlassfoldError, counted, listed
+from glassfold.files import STANDARD_INPUT, existing, source_name
+from glassfold.limits import PICTURE_PIXELS, check_limit
+
+LONGEST_SIDE = 64
+Shape = tuple[int, int, int]
+
+_IDX_TYPES = {0x08: ">u1", 0x09: ">i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_IDX_IMAGES = re.compile(r"images[-._]idx[34]")
+_IS_TEST = re.compile(r"t10k|test")
+_UNSIGNED = 1  # of a TIFF's sample formats
+
+
+@final
+@dataclass(frozen=True)
+class Pictures:
+    """Pixels in one array, or files that have not been opened yet."""
+
+    content: NDArray[Any]
+    names: NDArray[Any]
+    labels: NDArray[Any] | None
+    source: str
+
+    def __len__(self) -> int:
+        return len(self.content)
+
+    def rows(self, positions: Any) -> "Pictures":
+        labels = None if self.labels is None else self.labels[positions]
+        return Pictures(self.content[positions], self.names[positions], labels, self.source)
+
+    def usual_shape(self) -> Shape:
+        """The commonest size, within the limit for files; grey if they all are."""
+        if self.content.dtype != object:
+            height, width, channels = self.content.shape[1:]
+            return height, width, channels
+        sizes, coloured = Counter[tuple[int, int]](), False
+        for picture in map(_open, self.content):
+            sizes[picture.size] += 1
+            coloured = coloured or bool(np.ptp(np.asarray(picture), axis=-1).any())
+        width, height = sizes.most_common(1)[0][0]
+        shrink = max(1, max(width, height) / LONGEST_SIDE)
+        return max(1, round(height / shrink)), max(1, round(width / shrink)), 3 if coloured else 1
+
+    def pixels(self, shape: Shape) -> NDArray[np.float32]:
+        if self.content.dtype == object:
+            return _from_files(self.content, shape, self.source)
+        if self.content.shape[1:] != shape:
+            raise GlassfoldError(
+                f"The pictures in {self.source} are {_size(self.content.shape[1:])}, but the "
+                f"model takes {_size(shape)}."
+            )
+        if self.content.dtype == np.uint8:
+            return np.asarray(np.divide(self.content, np.float32(255), dtype=np.float32))
+        if not (self.content.min() >= 0 and self.content.max() <= 1):
+            raise GlassfoldError(f"Pixels in {self.source} must be bytes (uint8), or from 0 to 1.")
+        return self.content.astype(np.float32)
+
+
+def _size(shape: tuple[int, ...]) -> str:
+    return " × ".join(map(str, shape))
+
+
+def read_idx(path: Path) -> NDArray[Any]:
+    raw = read_unzipped(path)
+    if len(raw) < 8 or raw[:2] != b"\0\0" or raw[2] not in _IDX_TYPES or not 1 <= raw[3] <= 4:
+        raise GlassfoldError(f"{path} is neither an IDX file nor a picture.")
+    start, dtype = 4 + 4 * raw[3], np.dtype(_IDX_TYPES[raw[2]])
+    shape = tuple(int.from_bytes(raw[i : i + 4]) for i in range(4, start, 4))
+    if not all(shape) or len(raw) != start + math.prod(shape) * dtype.itemsize:
+        raise GlassfoldError(
+            f"{path} is damaged: its header promises {_size(shape)} values, but it holds "
+            f"{max(0, len(raw) - start) // dtype.itemsize:,}."
+        )
+    return np.frombuffer(raw, dtype, offset=start).reshape(shape)
+
+
+def read_pictures(data: Any) -> tuple[Pictures, Pictures | None]:
+    """The pictures; and apart from them a test set, if the folder has one."""
+    if isinstance(data, np.ndarray):
+        return _from_array(data, None, "the array"), None
+    if not isinstance(data, str) and not hasattr(data, "__fspath__"):
+        raise GlassfoldError(f"Pictures are a path or an array, not {type(data).__name__}.")
+    if str(data) == STANDARD_INPUT:
+        return _from_array(read_idx(data), None, source_name(data)), None
+    path = existing(data)
+    if path.is_file():
+        is_picture = path.suffix.lower() in _picture_suffixes()
+        return (_listing([path], path.parent, None) if is_picture else _idx_pair(path)), None
+    entries = sorted(entry for entry in path.iterdir() if not entry.name.startswith("."))
+    idx = [entry for entry in entries if entry.is_file() and _IDX_IMAGES.search(entry.name)]
+    idx = [entry for entry in idx if entry.suffix != ".gz" or entry.with_suffix("") not in idx]
+    if idx:
+        tests = [entry for entry in idx if _IS_TEST.search(entry.name)]
+        trains = [entry for entry in idx if entry not in tests]
+        if len(tests) > 1 or len(trains) > 1:
+            raise GlassfoldError(f"{path} holds several sets: {listed(e.name for e in idx)}.")
+        first, *second = map(_idx_pair, trains + tests)
+        return first, second[0] if second else None
+    if (path / "train").is_dir() and (path / "test").is_dir() and _has_classes(path / "train"):
+        return _folder(path / "train"), _folder(path / "test")
+    return _folder(path), None
+
+
+def _has_classes(folder: Path) -> bool:
+    return any(entry.is_dir() and not entry.name.startswith(".") for entry in folder.iterdir())
+
+
+def _idx_pair(images: Path) -> Pictures:
+    stem = re.sub(r"images([-._]idx)[34]", r"labels\g<1>1", images.name.removesuffix(".gz"))
+    found = [
+        path for path in (images.with_name(stem + end) for end in ("", ".gz")) if path.exists()
+    ]
+    pixels = read_idx(images)
+    labels = read_idx(found[0]) if found and found[0] != images else None
+    if labels is not None and labels.shape != pixels.shape[:1]:
+        raise GlassfoldError(
+            f"{images} has {counted(len(pixels), 'picture')}, but {found[0].name} has "
+            f"{counted(labels.size, 'label')}."
+        )
+    return _from_array(pixels, labels, str(images))
+
+
+def _from_array(pixels: NDArray[Any], labels: NDArray[Any] | None, source: str) -> Pictures:
+    if pixels.ndim not in (3, 4) or not pixels.size or pixels.dtype.kind not in "fiub":
+        raise GlassfoldError(
+            f"{source} is not pictures × height × width: it is {_size(pixels.shape)}."
+        )
+    pixels = pixels.reshape(*pixels.shape[:3], -1)
+    return Pictures(pixels, np.arange(1, len(pixels) + 1), labels, source)
+
+
+def _picture_suffixes() -> set[str]:
+    return {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
+
+
+def _files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Links are followed, but not in a circle."""
+    above = (*above, folder.resolve())
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith((".", "__MACOSX")):
+            continue
+        if not path.exists():
+            raise GlassfoldError(f"The link {path} leads nowhere. Mend it or remove it.")
+        if path.is_file():
+            yield path
+        elif path.is_dir() and not any(one.is_relative_to(path.resolve()) for one in above):
+            yield from _files(path, above)
+
+
+def _folder(folder: Path) -> Pictures:
+    files = list(_files(folder))
+    pictures = [path for path in files if path.suffix.lower() in _picture_suffixes()]
+    if not pictures:
+        raise GlassfoldError(
+            f"{folder} holds no pictures. It needs IDX files, or a folder of pictures per class."
+        )
+    if others := sorted(set(files) - set(pictures)):
+        names = listed((path.name for path in others), most=3)
+        note(
+            f"Skipped {counted(len(others), 'file')} in {folder} with no picture's ending: {names}."
+        )
+    parts = [path.relative_to(folder).parts for path in pictures]
+    return _listing(pictures, folder, [part[0] if len(part) > 1 else "" for part in parts])
+
+
+def _listing(files: list[Path], folder: Path, labels: list[str] | None) -> Pictures:
+    names = np.array([path.relative_to(folder).as_posix() for path in files], object)
+    classes = np.array(labels, object) if labels and any(labels) else None
+    return Pictures(np.array(files, object), names, classes, str(folder))
+
+
+def _open(path: Path) -> Image.Image:
+    """The picture upright, in 8-bit colour, on white where it is transparent."""
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path) as opened:
+            check_limit(f"The picture {path}", math.prod(opened.size), PICTURE_PIXELS, "pixels")
+            _scale_transparent_colour(opened)
+            picture = ImageOps.exif_transpose(opened)
+            tags = getattr(opened, "tag_v2", {})
+        picture = _in_bytes(picture, tags) if picture.mode[0] in "IF" else picture
+        white = Image.new("RGBA", picture.size, "white")
+        return Image.alpha_composite(white, picture.convert("RGBA")).convert("RGB")
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise GlassfoldError(f"Cannot read the picture {path}: {error}.") from None
+
+
+def _scale_transparent_colour(opened: ImageFile.ImageFile) -> None:
+    """Pillow scales a PNG's pixels to 8 bits, but not the colour that stands for transparent."""
+    if opened.format == "PNG" and "transparency" in opened.info and opened.tile:
+        colour, stored = opened.info["transparency"], str(opened.tile[0].args)
+        if stored == "RGB;16B":
+            opened.info["transparency"] = tuple(part >> 8 for part in colour)
+        elif stored in ("L;2", "L;4"):
+            opened.info["transparency"] = colour * 255 // (2 ** int(stored[-1]) - 1)
+
+
+def _in_bytes(picture: Image.Image, tags: Mapping[int, Any]) -> Image.Image:
+    """A deep grey picture, which Pillow would clip at 255 rather than scale."""
+    (bits, *_), (form, *_) = tags.get(BITSPERSAMPLE, [16]), tags.get(SAMPLEFORMAT, [_UNSIGNED])
+    deep = np.asarray(picture, float) % 2**32 if form == _UNSIGNED else np.asarray(picture, float)
+    white = 1 if picture.mode == "F" else 2 ** (bits - (form != _UNSIGNED)) - 1
+    # Programs often keep pixels of 8 or 16 bits in 32, where they would all look alike.
+    if bits == 32 and (2 if picture.mode == "F" else 0) < deep.max() < 2**24:
+        white = next(2**n - 1 for n in (8, 16, 20, 24) if deep.max() < 2**n)
+        note(f"In 32-bit pictures whose pixels go no higher, {white:,} was taken as white.")
+    if not -0.1 * white <= deep.min() <= deep.max() <= 2 * white:
+        raise ValueError("it has pixels that are negative, huge or NaN, which stand for no shade")
+    grey = np.round(255 * np.clip(deep / white, 0, 1))
+    grey = 255 - grey if tags.get(PHOTOMETRIC_INTERPRETATION) == 0 else grey
+    is_clear = deep == picture.info.get("transparency", np.nan)
+    return Image.fromarray(np.where(is_clear, 255, grey).astype(np.uint8))
+
+
+def _from_files(files: NDArray[Any], shape: Shape, source: str) -> NDArray[np.float32]:
+    height, width, channels = shape
+    pixels, resized = np.empty((len(files), *shape), np.float32), 0
+    for row, picture in enumerate(map(_open, files)):
+        resized += picture.size != (width, height)
+        fitted = picture.convert("L" if channels == 1 else "RGB").resize((width, height))
+        pixels[row] = np.asarray(fitted).reshape(shape) / np.float32(255)
+    if resized:
+        note(f"Pictures in {source} were resized to {height} × {width} where they differed.")
+    return pixels

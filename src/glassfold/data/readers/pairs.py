@@ -1,0 +1,102 @@
+"""Sentence pairs, one a line with a tab between them."""
+
+import contextlib
+import csv
+import math
+import re
+import unicodedata
+from typing import Any, NamedTuple
+
+from glassfold.data.notes import note
+from glassfold.data.readers.sources import is_path, read_lines
+from glassfold.errors import GlassfoldError, counted
+
+_INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u200b\ufeff"))
+_QUOTED = re.compile(r'"(?:[^"]|"")*"')
+
+
+class Pair(NamedTuple):
+    source: str
+    target: str
+    line: int
+
+
+def tidy(text: str) -> str:
+    """In one Unicode form, with plain single spaces and no invisible characters."""
+    return " ".join(unicodedata.normalize("NFC", text).translate(_INVISIBLE).split())
+
+
+def _as_saved(lines: list[str], delimiter: str, least: int) -> dict[int, list[str]] | None:
+    """The rows, if the lines are a spreadsheet's: well quoted, and equally wide."""
+    reader = csv.reader((f"{line}\n" for line in lines), delimiter=delimiter, strict=True)
+    with contextlib.suppress(csv.Error):
+        rows = {reader.line_num: list(map(tidy, row)) or [""] for row in reader}  # noqa: B035
+        widths = {len(row) for row in rows.values() if any(row)}
+        most = 3 if delimiter != "\t" else math.inf  # a wider one is a table, and no pairs
+        return rows if len(widths) == 1 and least <= min(widths) <= most else None
+    return None
+
+
+def _rows(lines: list[str], name: str, may_be_csv: bool, least: int) -> dict[int, list[str]]:
+    """The cells, by line number. Tabs part them, unless only a spreadsheet's way makes sense."""
+    tabs = {line.count("\t") for line in lines if line.strip()}
+    ways = [("\t", 2)] if len(tabs) > 1 else [(";", 2), (",", least)] * (may_be_csv and tabs == {0})
+    for delimiter, width in ways:
+        if rows := _as_saved(lines, delimiter, width):
+            note(f"{name} was read as a spreadsheet saves it, with {delimiter!r} between cells.")
+            return rows
+    return dict(enumerate(_between_tabs(lines, name), start=1))
+
+
+def _between_tabs(lines: list[str], name: str) -> list[list[str]]:
+    """A quote is text, unless a spreadsheet clearly put it there: round every cell of the file, or
+    round a cell whose own quotes are doubled."""
+    rows = [line.split("\t") for line in lines]
+    filled = [cell for row in rows for cell in row if cell.strip()]
+    is_all = len(filled) > 4 and all(map(_QUOTED.fullmatch, filled))
+
+    def is_quoted(cell: str) -> bool:
+        return bool(_QUOTED.fullmatch(cell)) and (is_all or '""' in cell[1:-1])
+
+    if count := sum(map(is_quoted, filled)):
+        note(f"Took a spreadsheet's quotes off {counted(count, 'cell')} of {name}.")
+    return [[tidy(c[1:-1].replace('""', '"') if is_quoted(c) else c) for c in row] for row in rows]
+
+
+def read_sources(data: Any) -> tuple[list[str], str]:
+    """What stands before any tab, on every line: a blank line is an empty source."""
+    lines, name = read_lines(data)
+    while lines and not lines[-1] and not isinstance(data, list | tuple):
+        lines.pop()
+    if not lines:
+        raise GlassfoldError(f"{name} is empty: it holds no sources.")
+    rows = _rows(lines, name, may_be_csv=name.lower().endswith(".csv"), least=1)
+    return [source for source, *_ in rows.values()], name
+
+
+def read_pairs(data: Any) -> tuple[list[Pair], str]:
+    lines, name = read_lines(data)
+    pairs, longer = [], []
+    for number, cells in _rows(lines, name, may_be_csv=is_path(data), least=2).items():
+        if not any(cells):
+            continue
+        if len(cells) < 2:
+            raise GlassfoldError(
+                f"Line {number} of {name} has no tab. Each line is a source, a tab and its target."
+            )
+        source, target, *rest = cells
+        pairs.append(Pair(source, target, number))
+        longer += [number] * any(rest)
+    if longer:
+        note(
+            f"{name} has {counted(len(longer), 'line')} with more than two columns, such as line "
+            f"{longer[0]}. Only the first two were read."
+        )
+    if halves := [pair.line for pair in pairs if not (pair.source and pair.target)]:
+        note(
+            f"Left out {counted(len(halves), 'pair')} of {name} with an empty side, such as line "
+            f"{halves[0]}."
+        )
+    if len(halves) == len(pairs):
+        raise GlassfoldError(f"{name} is empty: it holds no pairs.")
+    return [pair for pair in pairs if pair.source and pair.target], name

@@ -1,0 +1,146 @@
+"""A table from a file or a DataFrame, with its cells not yet interpreted."""
+
+import decimal
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, final
+
+import narwhals.stable.v2 as nw
+import numpy as np
+import pandas as pd
+
+import glassfold.limits as limits
+from glassfold.data.readers import workbooks
+from glassfold.data.readers.cells import Cells, Stored, Writing, name_key
+from glassfold.data.readers.delimited import records_of
+from glassfold.data.readers.headers import named_rows
+from glassfold.data.readers.sources import first_block, is_path
+from glassfold.errors import GlassfoldError, counted, listed, require_extra, unknown
+from glassfold.files import PathLike, source_name
+
+PART_CELLS = 2**18  # of a table that is read a part at a time
+
+
+@final
+@dataclass(frozen=True)
+class Table:
+    """Each column is numbers, dates or stripped text. The index counts data rows from 1."""
+
+    frame: pd.DataFrame
+    source: str
+    has_header: bool
+    writing: Writing
+    typed: pd.DataFrame | None  # the same cells, if they came with dtypes
+
+    def __len__(self) -> int:
+        return len(self.frame)
+
+    def rows(self, positions: Any) -> "Table":
+        return replace(self, frame=self.frame.iloc[positions])
+
+    def matches(self, name: str) -> list[str]:
+        names = list(self.frame.columns)
+        return [name] if name in names else [n for n in names if name_key(n) == name_key(name)]
+
+    def column(self, name: str) -> Cells:
+        """The column with this name, in any letter case and spacing."""
+        found = self.matches(name)
+        if len(found) != 1:
+            raise unknown(f"column of {self.source} named", name, self.frame.columns)
+        typed = None if self.typed is None else self.typed[found[0]].loc[self.frame.index]
+        return Cells(found[0], self.frame[found[0]], self.source, self.writing, typed)
+
+    def require(self, names: list[str]) -> None:
+        absent = [name for name in names if not self.matches(name)]
+        if absent:
+            raise GlassfoldError(
+                f"{self.source} lacks {counted(len(absent), 'column')} that the model needs: "
+                f"{listed(absent)}. It has {listed(self.frame.columns)}."
+            )
+
+
+def read_table(data: Any) -> Table:
+    (table,) = [data] if isinstance(data, Table) else read_parts(data, None)
+    return table
+
+
+def as_pandas(data: Any) -> Any:
+    """Another library's data frame as one of pandas. Anything else is left as it is."""
+    if isinstance(data, pd.DataFrame):
+        return data
+    frame = nw.from_native(data, pass_through=True)
+    if not isinstance(frame, nw.DataFrame | nw.LazyFrame):
+        return data
+    require_extra("pyarrow", "parquet")
+    return (frame.collect() if isinstance(frame, nw.LazyFrame) else frame).to_pandas()
+
+
+def read_parts(data: Any, cells: int | None = PART_CELLS) -> Iterator[Table]:
+    """The table in parts of about so many cells, so that a large file need not fit in memory."""
+    if isinstance(data := as_pandas(data), pd.DataFrame):
+        is_dated = isinstance(data.index, pd.DatetimeIndex) and data.index.name is not None
+        frames = iter([data.reset_index() if is_dated and data.index.name not in data else data])
+        source, delimiter, has_header = "the DataFrame", None, True
+    elif is_path(data):
+        (frames, delimiter, has_header), source = _from_file(data, cells), source_name(data)
+    else:
+        raise GlassfoldError(f"A table is a path or a DataFrame, not {type(data).__name__}.")
+    done, earlier = 0, dict[tuple[str, str], Any]()
+    for frame in (frame for frame in frames if not frame.empty):
+        limits.check_limit(source, frame.shape[1], limits.COLUMNS, "columns")
+        names = [str(name).strip() for name in frame.columns]
+        if repeated := [name for name, count in Counter(names).items() if count > 1]:
+            raise GlassfoldError(f"{source} has several columns named {listed(repeated)}.")
+        rows = pd.RangeIndex(done + 1, (done := done + len(frame)) + 1)
+        frame, typed = frame.set_axis(names, axis=1).set_axis(rows), None
+        if delimiter is None:
+            frame, typed = pd.DataFrame({name: _plain(frame[name]) for name in names}), frame
+        writing = Writing(frame, "," if delimiter is None else delimiter, earlier)
+        yield Table(frame, source, has_header, writing, typed)
+    if not done:
+        raise GlassfoldError(f"The table in {source} is empty: it has no data rows.")
+
+
+def _from_file(
+    path: PathLike, cells: int | None
+) -> tuple[Iterator[pd.DataFrame], str | None, bool]:
+    """The parts; the delimiter, or None if the parts have dtypes; whether it has a header."""
+    start, source = first_block(path), source_name(path)
+    if start.startswith(workbooks.PARQUET):
+        return workbooks.parquet_frames(path, cells and cells // 16), None, True
+    if start.startswith(workbooks.OLD_EXCEL):
+        raise GlassfoldError(
+            f"{source} is an old or encrypted Excel file. Save it as .xlsx or CSV."
+        )
+    records, delimiter = (
+        (workbooks.sheet_records(path), ",")
+        if start.startswith(workbooks.EXCEL)
+        else records_of(path)
+    )
+    names, has_header, rows = named_rows(records, source)
+
+    def frames() -> Iterator[pd.DataFrame]:
+        while part := list(itertools.islice(rows, cells and max(1, cells // len(names)))):
+            yield pd.DataFrame(part, columns=names, dtype=object)
+
+    return frames(), delimiter, has_header
+
+
+def _plain(column: "pd.Series[Any]") -> "pd.Series[Any]":
+    if column.dtype.kind not in "iuf":
+        cells = zip(column.astype(object), column.isna(), strict=True)
+        return pd.Series(["" if gone else _text(x) for x, gone in cells], column.index, object)
+    values = column.to_numpy(float, na_value=np.nan)
+    if column.dtype.kind == "f" and getattr(column.dtype, "itemsize", 8) == 4:
+        values = values.astype(np.float32).astype(str).astype(float)  # as a CSV would have it
+    return pd.Series(values, column.index)
+
+
+def _text(cell: Any) -> str:
+    if isinstance(cell, float | np.floating | decimal.Decimal):
+        return Stored(cell)
+    return (
+        cell.decode(errors="backslashreplace") if isinstance(cell, bytes) else str(cell)
+    ).strip()

@@ -1,0 +1,336 @@
+"""A table's schema: what each column is, learnt from training rows, and how it becomes numbers."""
+
+import datetime
+import re
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias, final
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from glassfold.data.notes import note, tally
+from glassfold.data.readers.cells import FLAGS, Cells, Floats, category_key, key
+from glassfold.data.readers.dates import day_first, local_dates, look_like_dates
+from glassfold.data.readers.decimals import COMMA, OTHER, POINT
+from glassfold.errors import GlassfoldError, counted, listed
+
+MOST_LEVELS = 200
+MOSTLY = 0.8  # the share of a column's cells that must be numbers, or dates, for it to be such
+_KEY_NAME = re.compile(
+    r"(?i:(^|[^a-z])(id|key|index|idx|uuid|row ?(number|no)?)$|^unnamed|^column 1$)|[a-z](ID|Id)$"
+)
+_KEY = "it looks like a key, which names a row and says nothing about it"
+_CODE_NAME = re.compile(r"(?i)(^|[^a-z])([a-z]id|no|nr|num|number|code|ref|sku)\.?$")
+_LARGEST = 1e30  # leaves room to standardise in float32
+WILD = 20  # a wild number lies this many times further from the middle than any usual one
+
+# A column's numbers, and its tokens: arrays with an entry for each row.
+Encoded: TypeAlias = tuple[list[Floats], list[NDArray[Any]]]
+
+
+def origin_for(values: Floats) -> float:
+    """0, unless the values lie so far from it that float32 could not tell them apart."""
+    centre = float(np.median(values))
+    return centre if abs(centre) > 1e4 * float(np.std(values)) else 0.0
+
+
+def read_numbers(cells: Cells, trained: str | None = None, whole: bool = False) -> Floats:
+    """The numbers, with NaN for what is missing, and a note of each kind of cell that is odd."""
+    numbers, votes = cells.numbers(trained, whole), cells.votes()
+    _note_unreadable(cells, np.isnan(numbers), "number")
+    if np.any(np.abs(numbers) > _LARGEST):
+        example = cells.example(np.abs(numbers) > _LARGEST)
+        raise GlassfoldError(f"Column {cells.name!r} of {cells.source} is too large: {example}.")
+    mark = cells.mark() or (COMMA if votes.comma.sum() > votes.point.sum() else POINT)
+    if np.any(votes.for_(mark) | votes.either):
+        other = f"a decimal {'comma' if mark == POINT else 'point'}"
+        _note_cells(cells, votes.for_(OTHER[mark]), f"read with {other}, unlike the others")
+    return numbers
+
+
+def _note_cells(cells: Cells, odd: NDArray[np.bool_], what: str, done: str = "") -> None:
+    if odd.any():
+        where, examples = f"Column {cells.name!r} of {cells.source}", cells.example(odd, most=3)
+        tally(
+            (where, what),
+            odd.sum(),
+            lambda n: f"{where}: {counted(n, 'cell')} {what}, such as {examples}{done}.",
+        )
+
+
+def _note_unreadable(cells: Cells, failed: NDArray[np.bool_], kind: str) -> None:
+    unreadable = failed & ~cells.blank() if failed.any() else failed
+    _note_cells(cells, unreadable, f"with no {kind}", ", taken as missing")
+
+
+def _filled(cells: Cells, values: Floats, fill: float, expected: bool) -> Floats:
+    missing = np.isnan(values)
+    if missing.any() and not expected:
+        where = f"Column {cells.name!r} of {cells.source}"
+        tally(
+            (where, "missing"),
+            missing.sum(),
+            lambda n: (
+                f"{where} is missing in {counted(n, 'row')}, which never happened in "
+                "training: the training median was used."
+            ),
+        )
+    return np.where(missing, fill, values)
+
+
+@final
+@dataclass(frozen=True)
+class NumberColumn:
+    """The number less `origin`; and if training rows had missing ones, a token that flags them."""
+
+    name: str
+    median: float
+    origin: float
+    has_missing: bool
+    whole: bool = False  # whether the training rows had whole numbers only
+    decimal: str | None = None  # the training file's mark, which holds for files like it:
+    delimiter: str | None = None  # those with this delimiter
+    usual: tuple[float, float] | None = None  # the middle of the usual values, and their reach
+    has_wild: bool = False  # whether training had wild ones, which the network then sets apart
+
+    @property
+    def token_counts(self) -> list[int]:
+        return [2] * self.has_missing
+
+    def read(self, cells: Cells) -> Floats:
+        is_alike = cells.writing.delimiter == self.delimiter
+        return read_numbers(cells, self.decimal if is_alike else None, self.whole)
+
+    def encode(self, cells: Cells) -> Encoded:
+        values = self.read(cells)
+        if self.usual:
+            apart = ". The model takes each as an average value, with a flag" * self.has_wild
+            _note_cells(cells, self.are_wild(values), "far beyond the usual values", apart)
+        filled = _filled(cells, values, self.median, self.has_missing)
+        return [filled - self.origin], [np.isnan(values)] * self.has_missing
+
+    def are_wild(self, values: Floats) -> NDArray[np.bool_]:
+        middle, reach = self.usual or (0.0, np.inf)
+        return np.abs(values - middle) > WILD * reach
+
+    def knowing(self, values: Floats) -> "NumberColumn":
+        """With the usual values told from the wild: a few, such as 999999, past a wide gap."""
+        distinct = np.unique(values[~np.isnan(values)])
+        middle = float(distinct[(len(distinct) - 1) // 2])
+        away = np.sort(np.abs(distinct - middle))
+        fewest = max(len(away) - max(2, len(away) // 10), len(away) // 2 + 1)  # that are usual
+        gaps = away[fewest - 1 : -1][away[fewest:] > WILD * away[fewest - 1 : -1]]
+        reach = float([*gaps, away[-1]][0])
+        return replace(self, usual=(middle, reach), has_wild=len(gaps) > 0) if reach else self
+
+    def substitutes(self, cells: Cells) -> NDArray[Any]:
+        """What the model uses in place of each cell; "" where it uses what the cell says."""
+        values = cells.numbers()
+        wild = np.where(self.are_wild(values) & self.has_wild, "an average", "")
+        return np.where(np.isnan(values), f"{self.median:.6g}", wild)
+
+    def describe(self) -> str:
+        return "number" + (f", {self.median:.6g} and a flag where missing" * self.has_missing)
+
+
+@final
+@dataclass(frozen=True)
+class DateColumn:
+    """Days from the median date, with tokens for the month, the weekday, and perhaps the hour."""
+
+    name: str
+    median: float
+    day_first: bool | None
+    has_hours: bool
+    has_missing: bool
+    zone: str | None = None  # whose clock and calendar count, if not those of UTC
+
+    @property
+    def token_counts(self) -> list[int]:
+        return [12, 7] + [24] * self.has_hours + [2] * self.has_missing
+
+    def encode(self, cells: Cells) -> Encoded:
+        days = _days(cells, self.day_first, self.zone)
+        filled = _filled(cells, days, self.median, self.has_missing)
+        when = pd.DatetimeIndex(np.round(filled * 86400).astype("datetime64[s]"))
+        calendar = [when.month - 1, when.day_of_week] + [when.hour] * self.has_hours
+        tokens = [part.to_numpy() for part in calendar] + [np.isnan(days)] * self.has_missing
+        return [filled - self.median], tokens
+
+    def substitutes(self, cells: Cells) -> NDArray[Any]:
+        dates, _ = local_dates(cells, self.day_first)
+        return np.where(np.isnat(dates), str(np.datetime64(int(self.median), "D")), "")
+
+    def describe(self) -> str:
+        parts = "date: its place in time, month, weekday" + ", hour" * self.has_hours
+        return parts + f", in {self.zone}" * bool(self.zone)
+
+
+def _days(cells: Cells, trained: bool | None, zone: str | None) -> Floats:
+    """Since 1970, by the zone's clock. A time that names no zone is taken as it is written."""
+    order = day_first(cells, cells.writing.earlier.get((cells.name, "--dates"), trained))
+    dates, ahead = local_dates(cells, order)
+    cells.settle("--dates", order, ~np.isnat(dates))
+    zoned = ~np.isnan(ahead) & ~np.isnat(dates)
+    utc = pd.DatetimeIndex(dates[zoned] - ahead[zoned].astype("m8[s]"), tz="UTC")
+    dates[zoned] = utc.tz_convert(zone or "UTC").tz_localize(None)
+    if np.isnat(dates).any() and (numbers := cells.are_numbers()).sum() > np.sum(~np.isnat(dates)):
+        raise GlassfoldError(
+            f"Column {cells.name!r} of {cells.source} has numbers where the model expects dates, "
+            f"such as {cells.example(numbers)}. If they are a spreadsheet's day numbers, format "
+            "them as dates and save it again."
+        )
+    _note_unreadable(cells, np.isnat(dates), "date")
+    days: Floats = (dates - np.datetime64("1970-01-01")) / np.timedelta64(1, "D")
+    return days
+
+
+def _zone(cells: Cells) -> str | None:
+    """The name of the zone that a data frame gives its column."""
+    zone = None if cells.typed is None else getattr(cells.typed.dtype, "tz", None)
+    if zone is None or (offset := zone.utcoffset(None)) is None:
+        return getattr(zone, "key", None) or getattr(zone, "zone", None)  # of zoneinfo, of pytz
+    return str(datetime.timezone(offset))
+
+
+@final
+@dataclass(frozen=True)
+class CategoryColumn:
+    """A token for each level, "" for missing among them, and a last one for all other values."""
+
+    name: str
+    levels: tuple[str, ...]
+    is_flag: bool
+    pools_rare: bool  # whether training rows had other values too, so that the last token is known
+
+    @property
+    def token_counts(self) -> list[int]:
+        return [len(self.levels) + 1]
+
+    def _tokens(self, cells: Cells) -> NDArray[Any]:
+        places = {level: token for token, level in enumerate(self.levels)}
+
+        def token(text: str) -> int:
+            level = category_key(text)
+            level = FLAGS.get(level, level) if self.is_flag else level
+            spellings = key(text), level, level.rstrip(".") or level  # a level may be "#num!"
+            return next((places[spelling] for spelling in spellings if spelling in places), -1)
+
+        return cells.each(token, int)
+
+    def substitutes(self, cells: Cells) -> NDArray[Any]:
+        return np.where(self._tokens(cells) < 0, "other" if self.pools_rare else "unknown", "")
+
+    def encode(self, cells: Cells) -> Encoded:
+        tokens = self._tokens(cells)
+        unseen = tokens < 0
+        if unseen.any() and not self.pools_rare:
+            where = f"Column {cells.name!r} of {cells.source}"
+            values = listed(sorted(set(cells.texts()[unseen])), most=3)
+            tally(
+                (where, "unseen"),
+                unseen.sum(),
+                lambda n: (
+                    f"{where}: {counted(n, 'row')} with a value not seen in training "
+                    f"({values}), handled as unknown."
+                ),
+            )
+        return [], [np.where(unseen, len(self.levels), tokens)]
+
+    def describe(self) -> str:
+        if self.is_flag:
+            return "flag"
+        shown = listed((level or "(missing)" for level in self.levels), most=4)
+        return f"category: {shown}" + ", and all others as one" * self.pools_rare
+
+
+def without_stops(keys: Collection[str]) -> list[str]:
+    """A key loses its full stop if it also occurs without one.
+
+    >>> without_stops(["no", "no.", "etc."])
+    ['no', 'no', 'etc.']
+    """
+    present = set(keys) - {""}
+    return [key[:-1] if key.endswith(".") and key[:-1] in present else key for key in keys]
+
+
+def are_flags(keys: Any) -> bool:
+    present = set(keys) - {""}
+    return present <= FLAGS.keys() and {FLAGS[key] for key in present} == {"yes", "no"}
+
+
+Column: TypeAlias = NumberColumn | DateColumn | CategoryColumn
+
+
+def infer_column(cells: Cells, may_be_key: bool = True) -> Column | str:
+    """What these training cells are; or why the column is left out."""
+    keys, filled = cells.keys(), ~cells.blank()
+    counts = Counter(without_stops(keys))
+    if len(counts) == 1 or not filled.any():
+        return "it is empty" if not filled.any() else "it has the same value in every training row"
+    if are_flags(counts):
+        return CategoryColumn(
+            cells.name, tuple(sorted({FLAGS.get(k, k) for k in counts})), True, False
+        )
+    words = filled & ~cells.are_numbers()
+    if cells.is_categorical:
+        if len(counts) == len(keys) > 10:
+            return _KEY
+    elif np.mean(~words[filled]) >= MOSTLY or words.sum() == 1 < filled.sum() - 1:
+        return _number_column(cells, may_be_key)
+    elif column := _date_column(cells, filled):
+        return column
+    elif len(counts) > max(10, 0.5 * filled.sum()):
+        return "nearly every row has a value of its own, as in a key or free text"
+    elif np.mean(~words[filled]) > 0.5:
+        note(
+            f"Column {cells.name!r} mixes numbers with words, such as {cells.example(words)}: "
+            "read as categories."
+        )
+    ranked = sorted(counts, key=lambda level: (-counts[level], level))
+    if len(ranked) > MOST_LEVELS:
+        note(
+            f"Column {cells.name!r} has {len(ranked):,} categories: the {MOST_LEVELS} commonest "
+            "were kept apart, and the rest taken as one."
+        )
+    levels = tuple(sorted(ranked[:MOST_LEVELS]))
+    return CategoryColumn(cells.name, levels, False, len(ranked) > MOST_LEVELS)
+
+
+def _date_column(cells: Cells, filled: NDArray[np.bool_]) -> DateColumn | None:
+    if np.mean(look_like_dates(cells)[filled]) < MOSTLY:
+        return None
+    order, zone = day_first(cells), _zone(cells)
+    days = _days(cells, order, zone)
+    if len(known := days[~np.isnan(days)]) < MOSTLY * filled.sum():
+        return None
+    has_hours, has_missing = bool(np.any(known % 1)), len(known) < len(days)
+    return DateColumn(cells.name, float(np.median(known)), order, has_hours, has_missing, zone)
+
+
+def _number_column(cells: Cells, may_be_key: bool) -> Column | str:
+    name, numbers = cells.name, cells.numbers()
+    known = numbers[~np.isnan(numbers)]
+    distinct = len(np.unique(known))
+    if distinct == 1 and len(known) == len(numbers):
+        return "it has the same value in every training row"
+    whole = bool(np.all(known % 1 == 0))
+    if may_be_key and whole and len(known) >= 10:
+        numbers_the_rows = distinct == len(numbers) >= 20 and np.ptp(known) < 2 * len(known)
+        if numbers_the_rows or (_KEY_NAME.search(name) and distinct > 0.5 * len(known)):
+            return _KEY
+        are_codes = distinct > 0.95 * len(known) and known.max() < 10 * known.min()
+        if are_codes and known.min() >= 1e4 and _CODE_NAME.search(name):
+            return _KEY
+        if are_codes and known.min() >= 1e6:
+            note(
+                f"Column {name!r} looks like a key: its numbers are long, alike in length and "
+                "seldom repeat. It was kept as an input. If it only names the rows, remove it."
+            )
+    median, has_missing = float(np.median(known)), len(known) < len(numbers)
+    column = NumberColumn(name, median, origin_for(known), has_missing, whole)
+    mark = cells.mark()
+    return replace(column, decimal=mark, delimiter=cells.writing.delimiter) if mark else column

@@ -1,0 +1,157 @@
+"""The grid that a series' dates lie on, and the calendar along it."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, final
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from glassfold.data.schema.zones import Stamps, Ticks, ahead_of_utc, seconds_of
+from glassfold.errors import counted, in_prose
+
+Unit = Literal["second", "weekday", "month", "number"]
+Roll = Literal["forward", "backward"]
+
+HOUR, DAY, WEEK, YEAR = 3600, 86400, 7 * 86400, 365.2425 * 86400
+MONDAY_TO_FRIDAY = "1111100"
+_CYCLES = {"day": DAY, "week": WEEK, "year": YEAR}
+_MONDAY = np.datetime64("1970-01-05")
+_DAY_NAMES = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
+
+
+@final
+@dataclass(frozen=True)
+class Frequency:
+    """Period p begins at `phase + p × step` units, and has a position for each of its slots.
+
+    Times are in seconds, or are plain numbers.
+    """
+
+    unit: Unit
+    step: int
+    phase: int
+    offset: int = 0  # seconds that are added to each slot
+    slots: tuple[int, ...] = (0,)  # seconds into the period; a negative one is a month's last day
+    weekmask: str = MONDAY_TO_FRIDAY  # the working days, from Monday on
+    roll: Roll | None = None  # where a day of the month goes if it is no working day
+    zone: str | None = None
+    is_local: bool = False  # whether the grid follows the zone's clocks when they change, or UTC
+
+    def on_clock(self, stamps: Stamps) -> Ticks:
+        """The times on this grid's clock; or on their own, if more of those lie on the grid."""
+        utc = stamps.utc(self.zone)
+        if not self.is_local:
+            return utc
+        clocks = utc + ahead_of_utc(utc, self.zone), stamps.shown
+        return min(clocks, key=lambda times: np.count_nonzero(self.astray(times)))
+
+    def ticks(self, times: Ticks) -> Ticks:
+        """The times in whole units."""
+        dates = times.astype("M8[s]")
+        if self.unit == "weekday":
+            return np.busday_count(_MONDAY, dates.astype("M8[D]"), self.weekmask).astype(np.int64)
+        return dates.astype("M8[M]").astype(np.int64) if self.unit == "month" else times
+
+    def positions(self, times: Ticks) -> Ticks:
+        """The nearest position to each time. `times` gives it back only if it is on the grid."""
+        periods = (self.ticks(times) - self.phase + self.step // 2) // self.step
+        if (count := len(self.slots)) == 1 and not self.roll:
+            return periods
+        around = np.unique([periods - 1, periods, periods + 1])
+        near: Ticks = (count * around[:, None] + np.arange(count)[None]).ravel()
+        grid = self.times(near)
+        return near[np.searchsorted(grid[:-1] + grid[1:], 2 * times)]
+
+    def times(self, positions: Any) -> Ticks:
+        periods, slot = np.divmod(np.asarray(positions, np.int64), len(self.slots))
+        ticks: Ticks = self.phase + periods * self.step
+        into: Ticks = self.offset + np.array(self.slots)[slot]
+        if self.unit == "weekday":
+            return seconds_of(np.busday_offset(_MONDAY, ticks, "forward", self.weekmask)) + into
+        if self.unit != "month":
+            return ticks + into
+        first, following = ((ticks + i).astype("M8[M]").astype("M8[D]") for i in (0, 1))
+        last = following - np.timedelta64(1, "D")
+        days = np.where(into < 0, last, np.minimum(first + (into // DAY).astype("m8[D]"), last))
+        days = np.busday_offset(days, 0, self.roll, self.weekmask) if self.roll else days
+        return seconds_of(days) + into % DAY
+
+    def astray(self, times: Ticks) -> NDArray[np.bool_]:
+        return np.asarray(self.times(self.positions(times)) != times)
+
+    def closed(self, times: Ticks) -> NDArray[np.bool_]:
+        """Which times fall on a day off, or outside the opening hours."""
+        if self.unit == "weekday":
+            return ~np.is_busday(times.astype("M8[s]").astype("M8[D]"), self.weekmask)
+        shortest = np.diff(self.slots).min() if self.unit == "second" and self.slots[1:] else np.inf
+        return np.asarray(2 * np.abs(self.times(self.positions(times)) - times) > shortest)
+
+    def local_times(self, positions: Any) -> Ticks:
+        times = self.times(positions)
+        return times + ahead_of_utc(times, None if self.is_local else self.zone)
+
+    def spell(self, positions: Any) -> list[Any]:
+        """Dates; or local times, with their offsets from UTC where those are known."""
+        times = self.times(np.atleast_1d(positions))
+        if self.unit == "number":
+            return [int(time) for time in times]
+        is_daily = self.seconds >= DAY and not (self.times(range(len(self.slots))) % DAY).any()
+        if self.zone and (not self.is_local or not (is_daily or self.zone[0] in "+-")):
+            utc = Stamps(times, np.full(len(times), np.nan if self.is_local else 0)).utc(self.zone)
+            dates = pd.DatetimeIndex(utc.astype("M8[s]"), tz="UTC").tz_convert(self.zone)
+            return [date.isoformat() for date in dates]
+        return list(
+            map(str, np.datetime_as_string(times.astype("M8[s]"), "D" if is_daily else "s"))
+        )
+
+    @property
+    def seconds(self) -> float:
+        """In a step, on average."""
+        workday = WEEK / self.weekmask.count("1")
+        unit = {"second": 1, "weekday": workday, "month": YEAR / 12, "number": 0}[self.unit]
+        return self.step * unit / len(self.slots)
+
+    @property
+    def season(self) -> int | None:
+        """The steps in the shortest cycle of the calendar that is longer than one step."""
+        if self.unit == "number":
+            return None
+        if self.unit == "second" and self.slots[1:]:
+            times = np.array(self.slots)
+            hours, days = len(np.unique(times % DAY)), len(np.unique(times // DAY))
+            return hours if hours > 1 and hours * days == len(times) else len(times)
+        steps = (period / self.seconds for period in _CYCLES.values())
+        return next((round(n) for n in steps if n > 1.5 and abs(n - round(n)) < 0.2), None)
+
+    def cycles(self, steps: int) -> list[str]:
+        """The cycles that a series this long samples several times each, and goes round twice."""
+        span = steps * self.seconds
+        return [name for name, period in _CYCLES.items() if 2 * self.seconds < period < span / 1.9]
+
+    @staticmethod
+    def periods(cycles: tuple[str, ...]) -> list[float]:
+        """In seconds."""
+        return [_CYCLES[name] for name in cycles]
+
+    def calendar(self, positions: Ticks, cycles: tuple[str, ...]) -> NDArray[np.float64]:
+        """For each position, the sine and cosine of its phase in each cycle."""
+        turns = self.local_times(positions)[:, None] / np.array(self.periods(cycles))[None]
+        waves = np.stack([np.sin(2 * np.pi * turns), np.cos(2 * np.pi * turns)], axis=-1)
+        return waves.reshape(len(positions), 2 * len(cycles))
+
+    def describe(self) -> str:
+        size, unit = self.step, {"number": "step"}.get(self.unit, self.unit)
+        if unit == "weekday" and self.weekmask != MONDAY_TO_FRIDAY:
+            days = in_prose([_DAY_NAMES[i] for i in range(7) if self.weekmask[i] == "1"])
+            return f"every {days}" if size == 1 else f"every {size} working days ({days})"
+        larger = {
+            "second": {"week": WEEK, "day": DAY, "hour": HOUR, "minute": 60},
+            "month": {"year": 12},
+        }
+        for name, length in larger.get(self.unit, {}).items():
+            if size % length == 0:
+                size, unit = size // length, name
+                break
+        every = f"every {unit}" if size == 1 else f"every {counted(size, unit)}"
+        return f"at {len(self.slots)} set times {every}" if self.slots[1:] else every

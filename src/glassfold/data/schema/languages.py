@@ -1,0 +1,85 @@
+"""The two sides of a translation: sentences as tokens and back, and the split of their pairs."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, final
+
+import numpy as np
+import pandas as pd
+
+from glassfold.data.notes import note
+from glassfold.data.readers.pairs import Pair, read_pairs
+from glassfold.data.schema.splits import split
+from glassfold.data.schema.words import Vocabulary
+from glassfold.errors import GlassfoldError, choose, counted
+from glassfold.limits import SENTENCE_TOKENS, check_limit
+
+_WORD = re.compile(r" ?(?:\w+(?:['’-]\w+)*|\S)")
+
+
+def pieces(text: str, unit: str) -> list[str]:
+    """Characters; or words and marks, each with the space before it so that they join up again.
+
+    >>> pieces("Geht's, Tom?", "word")
+    [" Geht's", ',', ' Tom', '?']
+    """
+    return _WORD.findall(" " + text) if choose("kind of token", unit, _IS_WORD) else list(text)
+
+
+_IS_WORD = {"char": False, "word": True}
+
+
+@final
+@dataclass(frozen=True)
+class Language:
+    """One side's tokens. A source's words are folded to lower case, since none is written back."""
+
+    unit: str
+    is_source: bool
+    vocabulary: Vocabulary
+
+    @staticmethod
+    def of(texts: Iterable[str], unit: str, is_source: bool, most: int) -> "Language":
+        """Among many words, those seen once stay unknown, so that the unknown token is learnt."""
+        blank = Language(unit, is_source, Vocabulary(()))
+        counts = Counter(piece for text in texts for piece in blank.pieces(text))
+        least = 2 if len(counts) > 1000 else 1
+        ranked = sorted((p for p in counts if counts[p] >= least), key=lambda p: (-counts[p], p))
+        return Language(unit, is_source, Vocabulary(tuple(ranked[:most])))
+
+    def pieces(self, text: str) -> list[str]:
+        cut = pieces(text, self.unit)
+        check_limit(f"The sentence that begins {text[:40]!r}", len(cut), SENTENCE_TOKENS, "tokens")
+        if self.is_source and self.unit == "word":
+            return [piece.strip().casefold().replace("’", "'") for piece in cut]
+        return cut
+
+    def bare(self, pieces: list[str]) -> list[str]:
+        """Tokens as they are shown and compared: words without their spaces."""
+        return [piece.strip() for piece in pieces] if self.unit == "word" else pieces
+
+    def describe(self) -> str:
+        known = counted(len(self.vocabulary.words), "word" if self.unit == "word" else "character")
+        return f"{'source' if self.is_source else 'target'} text, with {known} known"
+
+
+def split_pairs(data: Any, validation: Any, test: Any, unit: str, seed: int) -> list[list[Pair]]:
+    """Training, validation and test pairs. Sources with the same tokens stay on one side."""
+    pairs, name = read_pairs(data)
+    cut = Language(unit, True, Vocabulary(())).pieces
+    given = {1: validation, 2: test}
+    own = {part: read_pairs(file)[0] for part, file in given.items() if file is not None}
+    held_out = {tuple(cut(pair.source)) for part in own.values() for pair in part}
+    keyed = [(key, pair) for pair in pairs if (key := tuple(cut(pair.source))) not in held_out]
+    if not keyed:
+        raise GlassfoldError(
+            f"Every source of {name} is held out too, so none is left to train on."
+        )
+    if shared := len(pairs) - len(keyed):
+        note(f"Left out {counted(shared, 'pair')} of {name} with a source that is also held out.")
+    groups, distinct = pd.factorize(pd.Series([key for key, _ in keyed]))
+    sides = split(len(distinct), None, seed, test=2 not in own, validation=1 not in own)
+    parts = [[keyed[i][1] for i in np.flatnonzero(np.isin(groups, side))] for side in sides]
+    return [own.get(part, parts[part]) for part in range(3)]

@@ -1,0 +1,233 @@
+"""A dated table as a regular series. Every repair is named, and none looks into the future."""
+
+from dataclasses import dataclass, replace
+from typing import Any, final
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from glassfold.data.notes import note
+from glassfold.data.readers.cells import FLAGS, Cells, Floats
+from glassfold.data.readers.dates import day_first, local_dates, look_like_dates
+from glassfold.data.readers.tables import Table
+from glassfold.data.schema.columns import are_flags, read_numbers
+from glassfold.data.schema.frequency import Frequency
+from glassfold.data.schema.zones import Stamps, Ticks, seconds_of
+from glassfold.errors import GlassfoldError, counted
+
+_RECENT = 5  # a reading is judged against the median of this many before it
+_WILD_SPREADS = 2.0
+_SERIALS = 25_569, 55_153  # the numbers that spreadsheets keep for 1970 and 2051
+_SHORT_DATES = (
+    r"(?P<year>(?:1[89]|2[01])\d\d)(?P<month>0[1-9]|1[0-2])(?P<day>[0-3]\d)",
+    r"(?P<year>\d{4})[ /-]?[Qq](?P<q>[1-4])",
+    r"[Qq](?P<q>[1-4])[ /-]?(?P<year>\d{4})",
+)
+
+
+@final
+@dataclass(frozen=True)
+class Clock:
+    """The time column, and how to read it."""
+
+    name: str
+    are_dates: bool
+    day_first: bool | None
+
+    @staticmethod
+    def of(cells: Cells) -> "Clock":
+        cells = _with_dashes(cells)
+        are_dates = bool(look_like_dates(cells).any())
+        return Clock(cells.name, are_dates, day_first(cells) if are_dates else None)
+
+    def stamps(self, table: Table) -> Stamps:
+        """Seconds since 1970; or whole numbers, if the column counts years or steps."""
+        cells = _with_dashes(table.column(self.name))
+        if self.are_dates:
+            dates, ahead = local_dates(cells, self.day_first)
+            unreadable, times = np.isnat(dates), seconds_of(dates)
+            if len(np.unique(dates)) > 1.5 * len(np.unique(times)):
+                raise GlassfoldError(
+                    f"The times of {table.source} are less than a second apart, which is "
+                    "glassfold's limit. Number the rows, and use that column as the time."
+                )
+        else:
+            numbers, ahead = cells.numbers(), np.full(len(table), np.nan)
+            unreadable = ~(numbers % 1 == 0) | (np.abs(numbers) > 2**53)
+            times = np.where(unreadable, 0, numbers).astype(np.int64)
+            if _SERIALS[0] < numbers.min() and numbers.max() < _SERIALS[1]:
+                note(
+                    f"The time column {cells.name!r} of {table.source} may hold a spreadsheet's "
+                    "day numbers. If so, format them as dates and save it again."
+                )
+        if unreadable.any():
+            wanted = "a date" if self.are_dates else "a date or a whole number"
+            raise GlassfoldError(
+                f"The time column {cells.name!r} of {table.source} needs {wanted} in every row, "
+                f"but has {cells.example(unreadable)}."
+            )
+        return Stamps(times, ahead)
+
+
+def _with_dashes(cells: Cells) -> Cells:
+    """20200131 as 2020-01-31, and a quarter as its first day, if the whole column is written so."""
+    texts = pd.Series(cells.texts(), cells.values.index, object)
+    for form in (form for form in _SHORT_DATES if texts.str.fullmatch(form).all()):
+        parts = texts.str.extract(form)
+        month = (3 * parts["q"].astype(int) - 2).astype(str) if "q" in parts else parts["month"]
+        dashed = parts["year"] + "-" + month + "-" + parts.get("day", "1")
+        return replace(cells, values=dashed.astype(object))
+    return cells
+
+
+def readings(cells: Cells) -> Floats:
+    """A column's numbers, with flags as 0 and 1."""
+    keys = cells.keys()
+    if set(keys) <= {"", *FLAGS} and (are_flags(keys) or np.isnan(cells.numbers()).all()):
+        return np.array(
+            [{"yes": 1, "no": 0}.get(FLAGS.get(key, ""), np.nan) for key in keys], float
+        )
+    return read_numbers(cells)
+
+
+@final
+@dataclass(frozen=True)
+class Series:
+    """Row i is at grid position `start + i`. NaN marks what is not known."""
+
+    start: int
+    values: Floats
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self)
+
+    def before(self, position: int) -> "Series":
+        return Series(self.start, self.values[: max(0, position - self.start)])
+
+    def last(self, rows: int) -> "Series":
+        return Series(max(self.start, self.stop - rows), self.values[-rows:])
+
+    def up_to_last_target(self) -> "Series":
+        """Rows at the end whose first column is blank are the future, and no history."""
+        known = np.flatnonzero(~np.isnan(self.values[:, 0]))
+        return self.before(self.start + (int(known[-1]) + 1 if len(known) else 0))
+
+    def continues(self, earlier: "Series") -> bool:
+        """Whether `earlier` reaches up to the step before this one's first."""
+        return earlier.start < self.start <= earlier.stop
+
+    def after(self, earlier: "Series") -> "Series":
+        """Both as one series. Where both have a date, this one's row stands."""
+        return Series(earlier.start, np.vstack([earlier.before(self.start).values, self.values]))
+
+
+def regular(table: Table, times: Ticks, frequency: Frequency, names: list[str]) -> Series:
+    """The columns on the grid: sorted, repeats averaged, and NaN in the gaps."""
+    source = table.source
+    if np.any(np.diff(times) < 0):
+        note(f"The rows of {source} were not in order of time, and were sorted.")
+    is_open = _checked_against_grid(table, times, frequency)
+    table, positions = table.rows(is_open), frequency.positions(times[is_open])
+    values = pd.DataFrame(np.column_stack([readings(table.column(name)) for name in names]))
+    distinct, counts = np.unique(positions, return_counts=True)
+    if np.mean(counts > 1) > 0.5:
+        raise GlassfoldError(
+            f"Most dates of {source} occur more than once, so it holds several series. "
+            "Keep the rows of one, or add them up by date."
+        )
+    if np.any(counts > 1):
+        repeated = _some(frequency, distinct[counts > 1])
+        note(f"{source} repeats {repeated}: the rows of each were averaged.")
+    start, stop = int(distinct[0]), int(distinct[-1]) + 1
+    breaks = np.flatnonzero(np.diff(distinct) > 1)
+    if len(breaks):
+        gaps = [frequency.spell([distinct[i] + 1, distinct[i + 1] - 1]) for i in breaks[:4]]
+        named = ", ".join(f"{a}" if a == b else f"{a} to {b}" for a, b in gaps)
+        found = (
+            f"{source} has a row {frequency.describe()}, but {counted(len(breaks), 'gap')} with "
+            f"{counted(stop - start - len(distinct), 'step')} missing: {named}"
+            + (", …" if len(breaks) > 4 else "")
+        )
+        if stop - start > 2 * len(distinct) + 10:
+            raise GlassfoldError(f"{found}. That is more than it has rows, and too much to fill.")
+        note(f"{found}. The last reading was carried forward, and those steps are no targets.")
+    grid = values.groupby(positions).mean().reindex(range(start, stop))
+    for name, column in zip(names, grid.loc[distinct].to_numpy().T, strict=True):
+        if np.isnan(column).any():
+            blank = _some(frequency, distinct[np.isnan(column)])
+            note(
+                f"{name!r} of {source} is missing on {blank}: the last reading was carried forward."
+            )
+    return Series(start, grid.to_numpy(float))
+
+
+def _checked_against_grid(table: Table, times: Ticks, frequency: Frequency) -> NDArray[np.bool_]:
+    """Which rows to keep. One from a day off has no step near enough to be moved to."""
+    astray, closed = frequency.astray(times), frequency.closed(times)
+    for odd, most, action in [
+        (closed, 0.2, "left out"),
+        (astray & ~closed, 0.6, "moved to the nearest"),
+    ]:
+        if odd.any():
+            found = (
+                f"{table.source} should have a row {frequency.describe()}, but has "
+                f"{counted(odd.sum(), 'row')} between those times, such as row "
+                f"{table.frame.index[int(np.argmax(odd))]}"
+            )
+            if np.mean(odd) > most:
+                raise GlassfoldError(f"{found}. Resample it to regular times.")
+            note(f"{found}. Each was {action}.")
+    return ~closed
+
+
+def _some(frequency: Frequency, positions: Any) -> str:
+    shown = ", ".join(map(str, frequency.spell(positions[:4])))
+    return f"{counted(len(positions), 'date')} ({shown}{', …' * (len(positions) > 4)})"
+
+
+def wild_jump(column: Floats) -> float | None:
+    """How far a reading may lie from the recent ones: twice the spread of the middle 90%.
+
+    None for a column that seldom moves, such as a flag or rainfall, where any event would be wild.
+    """
+    low, lower, upper, high = np.nanquantile(column, [0.05, 0.25, 0.75, 0.95])
+    return float(_WILD_SPREADS * (high - low)) if upper > lower else None
+
+
+def tamed(
+    series: Series,
+    column: int,
+    limit: float | None,
+    name: str | None,
+    frequency: Frequency,
+    keep_from: float,
+) -> Series:
+    """The series with a column's wild readings blanked, except from position `keep_from` on.
+
+    With a `name` for the column, they are reported.
+    """
+    known = pd.Series(series.values[:, column]).dropna()
+    if limit is None or len(known) < _RECENT:
+        return series
+    recent = known.rolling(_RECENT).median().shift().fillna(known.iloc[:_RECENT].median())
+    wild = known.index[(known - recent).abs() > limit].to_numpy()
+    values = series.values.copy()
+    is_kept = series.start + wild >= keep_from
+    for rows, action in [
+        (wild[~is_kept], "replaced by the last sane one"),
+        (wild[is_kept], "kept"),
+    ]:
+        if name and len(rows):
+            dates = frequency.spell(series.start + rows[:4])
+            shown = ", ".join(
+                f"{known[row]:g} on {date}" for row, date in zip(rows, dates, strict=False)
+            )
+            more = ", …" * (len(rows) > 4)
+            note(f"{name!r} has {counted(len(rows), 'wild reading')} ({shown}{more}), {action}.")
+    values[wild[~is_kept], column] = np.nan
+    return Series(series.start, values)

@@ -1,0 +1,200 @@
+"""What is to be predicted: one of several classes, or a quantity."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias, final
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from glassfold.data.notes import note
+from glassfold.data.readers.cells import FLAGS, Cells, Floats, category_key
+from glassfold.data.schema.columns import MOSTLY, are_flags, origin_for, read_numbers, without_stops
+from glassfold.errors import GlassfoldError, choose, counted, listed
+
+MOST_NUMBERED_CLASSES = 20
+MOST_CLASSES = 1000
+UNSEEN = -1
+
+
+@final
+@dataclass(frozen=True)
+class Classes:
+    name: str
+    labels: tuple[str, ...]
+    typed: tuple[bool | int | float | str, ...] = ()  # the same, as a data frame held them
+
+    @property
+    def outputs(self) -> int:
+        return len(self.labels)
+
+    def values(self) -> list[Any]:
+        """The labels as predictions give them: in a text file, integers if they all are."""
+        if self.typed:
+            return list(self.typed)
+        if all(re.fullmatch(r"0|-?[1-9]\d{0,14}", label, re.ASCII) for label in self.labels):
+            return [int(label) for label in self.labels]
+        return list(self.labels)
+
+    def number_of(self) -> Any:
+        """A function from a label's text to its class, that forgives case and a full stop."""
+        exact = {label: number for number, label in enumerate(self.labels)}
+        loose = {category_key(label): number for label, number in exact.items()}
+        loose = {key.rstrip("."): number for key, number in loose.items()} | loose
+        if are_flags(loose) and len(loose) == 2:
+            meaning = {FLAGS[key]: number for key, number in loose.items()}
+            loose = {key: meaning[flag] for key, flag in FLAGS.items()}
+
+        def number(text: str) -> int:
+            key = category_key(text)
+            return exact.get(text, loose.get(key, loose.get(key.rstrip("."), UNSEEN)))
+
+        return number
+
+    def encode(self, cells: Cells) -> NDArray[Any]:
+        numbers = cells.each(self.number_of(), np.int32)
+        unseen = numbers == UNSEEN
+        strangers = listed(sorted(set(cells.texts()[unseen])), most=4)
+        if unseen.all():
+            raise GlassfoldError(
+                f"No label in {cells.source} is one that the model knows: it has {strangers}, "
+                f"and the model has {listed(self.labels)}."
+            )
+        if unseen.any():
+            note(
+                f"{cells.source} has {counted(unseen.sum(), 'row')} with a label not seen in "
+                f"training ({strangers}). The model cannot get those right."
+            )
+        return numbers
+
+    def describe(self) -> str:
+        return f"{self.name}: {counted(len(self.labels), 'class')}, {listed(self.labels, most=10)}"
+
+
+@final
+@dataclass(frozen=True)
+class Quantity:
+    """The network gives the quantity less `origin`, and is trained on it standardised."""
+
+    name: str
+    origin: float
+    mean: float
+    scale: float
+
+    @staticmethod
+    def of(name: str, values: Floats, origin: float | None = None) -> "Quantity":
+        if np.ptp(values) == 0:
+            raise GlassfoldError(
+                f"The target {name!r} is {values[0]:g} in every training row, so there is "
+                "nothing to learn."
+            )
+        origin = origin_for(values) if origin is None else origin
+        return Quantity(name, origin, float(values.mean()) - origin, float(values.std()))
+
+    @property
+    def outputs(self) -> int:
+        return 1
+
+    def encode(self, cells: Cells) -> Floats:
+        return cells.numbers() - self.origin
+
+    def describe(self) -> str:
+        return f"{self.name}: a number"
+
+
+Target: TypeAlias = Classes | Quantity
+
+
+def is_classification(cells: Cells, kind: str | None) -> bool:
+    """Words are classes. So are two values, and a few whole numbers that each occur often."""
+    filled = ~cells.blank()
+    if not filled.any() and not any(cells.keys()):
+        raise GlassfoldError(f"The target {cells.name!r} is missing in every row.")
+    kinds = {"classification": True, "regression": False}
+    if choose("kind", kind, kinds) if kind else cells.is_categorical:
+        return True
+    are_numbers = cells.are_numbers()
+    if not are_numbers.any() or are_numbers.sum() < MOSTLY * filled.sum():
+        if kind:
+            words = cells.example(~are_numbers & (cells.keys() != ""))
+            raise GlassfoldError(f"Regression needs numbers, but {cells.name!r} has {words}.")
+        return True
+    known = cells.numbers()[are_numbers]
+    distinct = len(np.unique(known))
+    is_few = distinct <= min(MOST_NUMBERED_CLASSES, len(known) / 5) and np.all(known % 1 == 0)
+    if not kind and is_few and distinct > 2:
+        note(
+            f"The target {cells.name!r} has {distinct} whole values, taken as classes. "
+            "If it is a quantity, choose the kind regression."
+        )
+    return not kind and bool(distinct <= 2 or is_few)
+
+
+def labelled_rows(cells: Cells, as_classes: bool) -> NDArray[Any]:
+    """The positions of the rows that have a target."""
+    present = cells.keys() != "" if as_classes else ~np.isnan(read_numbers(cells))
+    if not present.any():
+        raise GlassfoldError(
+            f"The target {cells.name!r} is missing in every row of {cells.source}."
+        )
+    if not present.all():
+        note(
+            f"Left out {counted((~present).sum(), 'row')} of {cells.source} with no "
+            f"{cells.name!r}, such as {cells.example(~present)}."
+        )
+    return np.flatnonzero(present)
+
+
+def infer_classes(cells: Cells) -> Classes:
+    """Spellings that differ only in case, spacing or a full stop are one class: the commonest."""
+    spellings: dict[str, list[str]] = {}
+    counts = Counter(cells.texts())
+    keys = dict(zip(counts, without_stops([*map(category_key, counts)]), strict=True))
+    if are_flags(keys.values()):
+        keys = {text: FLAGS[key] for text, key in keys.items()}
+    for text in sorted(counts, key=lambda text: (-counts[text], text)):
+        spellings.setdefault(keys[text], []).append(text)
+    for texts in spellings.values():
+        if len(texts) > 1:
+            note(f"The labels {listed(texts)} of {cells.name!r} were taken as one class.")
+    if len(spellings) > min(MOST_CLASSES, max(MOST_NUMBERED_CLASSES, len(cells.values) / 2)):
+        raise GlassfoldError(
+            f"The target {cells.name!r} has {len(spellings):,} different labels in "
+            f"{counted(len(cells.values), 'row')}: too many to be classes."
+        )
+    order = in_natural_order(spellings)
+    whole = {key: key for key in order if re.fullmatch(r"-?\d+", key)}  # "2.0" is named 2
+    classes = classes_of(cells.name, [whole.get(key, spellings[key][0]) for key in order])
+    if cells.typed is None:
+        return classes
+    held = dict(zip(cells.texts(), cells.typed.astype(object), strict=True))
+    typed = tuple(np.asarray(held[spellings[key][0]]).tolist() for key in order)
+    can_be_saved = all(isinstance(label, int | float | str) for label in typed)
+    return replace(classes, typed=typed) if can_be_saved else classes
+
+
+def classes_of(name: str, labels: list[str]) -> Classes:
+    if len(labels) < 2:
+        raise GlassfoldError(
+            f"The target {name!r} has only one class, {listed(labels)}, so there is nothing to "
+            "tell apart. Training needs examples of at least two."
+        )
+    return Classes(name, tuple(labels))
+
+
+def in_natural_order(labels: Iterable[str]) -> list[str]:
+    """The distinct labels: numbers by size, then words."""
+
+    def size(label: str) -> float:
+        return float(label) if re.fullmatch(r"-?\d+(\.\d+)?", label) else np.inf
+
+    return sorted(sorted(set(labels)), key=size)
+
+
+def label_cells(labels: Any, source: str) -> Cells:
+    """Labels from outside a table, as a column."""
+    texts = pd.Series([str(label) for label in labels], range(1, len(labels) + 1), object)
+    return Cells("label", texts, source)

@@ -1,0 +1,148 @@
+"""An ONNX graph under construction."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from importlib.metadata import version
+from typing import Any, final
+
+import jax
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from glassfold.core.values import Fixed, Padded, TreeValue, Value
+from glassfold.formats.onnx.exporting.tensors import BOOL, FLOAT, WHOLE, Tensor
+
+OPSET, IR_VERSION = 18, 8
+
+
+def _described(tensor: Tensor, rows: str | None = None) -> onnx.ValueInfoProto:
+    tail = [size if rows or isinstance(size, int) else None for size in tensor.tail]
+    return helper.make_tensor_value_info(tensor.name, tensor.dtype, [rows, *tail])
+
+
+@final
+class Builder:
+    """`g.Add(x, 1.0)` adds a node and gives its output's name. Numbers become constants."""
+
+    def __init__(self, parent: "Builder | None" = None) -> None:
+        self.nodes: list[onnx.NodeProto] = []
+        self.inputs: list[Tensor] = []
+        self._count: Any = parent._count if parent else itertools.count()
+        self._constants: dict[Fixed, str] = parent._constants if parent else {}
+
+    def fresh(self, hint: str) -> str:
+        return f"{hint}/{next(self._count)}"
+
+    def _name(self, given: Any) -> str:
+        if isinstance(given, str | Tensor):
+            return given if isinstance(given, str) else given.name
+        array = np.asarray(given)
+        if array.dtype.kind in "iu":
+            array = array.astype(np.int64)
+        elif not hasattr(given, "dtype") and array.dtype.kind == "f":
+            array = array.astype(np.float32)
+        if (key := Fixed(array)) not in self._constants:
+            self._constants[key] = self.fresh("constant")
+        return self._constants[key]
+
+    def node(self, kind: str, inputs: Sequence[Any], outputs: list[str], **attributes: Any) -> None:
+        self.nodes.append(helper.make_node(kind, [*map(self._name, inputs)], outputs, **attributes))
+
+    def _one(self, kind: str, *inputs: Any, **attributes: Any) -> str:
+        self.node(kind, inputs, [name := self.fresh(kind)], **attributes)
+        return name
+
+    def __getattr__(self, kind: str) -> Callable[..., str]:
+        return functools.partial(self._one, kind)
+
+    def input(self, name: str, tail: tuple[int | str, ...] = (), dtype: int = FLOAT) -> Tensor:
+        self.inputs.append(Tensor(name, tail, dtype))
+        return self.inputs[-1]
+
+    def inputs_like(self, value: Value, drop: int = 0) -> Value:
+        """Inputs of a loop's body, without the first `drop` axes of the tail."""
+        return jax.tree.map(
+            lambda t: self.input(self.fresh("given"), t.tail[drop:], t.dtype), value
+        )
+
+    def body(self, outputs: list[Tensor], is_loop: bool = False, go_on: str | None = None) -> Any:
+        """This graph as the body of a Scan or a Loop. A Loop's also has `step` and a condition."""
+        results = [_described(replace(t, name=self.Identity(t))) for t in outputs]
+        given = [_described(tensor) for tensor in self.inputs]
+        if is_loop:
+            scalars = [(self.step, WHOLE), (self.fresh("go"), BOOL)]
+            given[:0] = [helper.make_tensor_value_info(name, kind, []) for name, kind in scalars]
+            condition = self.Identity(go_on or scalars[1][0])
+            results.insert(0, helper.make_tensor_value_info(condition, BOOL, []))
+        return helper.make_graph(self.nodes, self.fresh("body"), given, results)
+
+    @functools.cached_property
+    def step(self) -> str:
+        return self.fresh("step")
+
+    def file(self, outputs: dict[str, Tensor], metadata: dict[str, str]) -> bytes:
+        for name, tensor in outputs.items():
+            self.node("Identity", [tensor], [name])
+        graph = helper.make_graph(
+            self.nodes,
+            "glassfold",
+            [_described(tensor, "batch") for tensor in self.inputs],
+            [
+                _described(replace(t, name=name, tail=_own_axes(name, t.tail)), "batch")
+                for name, t in outputs.items()
+            ],
+            [numpy_helper.from_array(fixed.array, name) for fixed, name in self._constants.items()],
+        )
+        model = helper.make_model(
+            graph,
+            opset_imports=[helper.make_opsetid("", OPSET)],
+            ir_version=IR_VERSION,
+            producer_name="glassfold",
+            producer_version=version("glassfold"),
+        )
+        helper.set_model_props(model, metadata)
+        content: bytes = model.SerializeToString()
+        return content
+
+    def capacity(self, x: Padded | TreeValue) -> str:
+        return self.Shape(jax.tree.leaves(x.values)[0], start=1, end=2)
+
+    def counting(self, size: str) -> str:
+        return self.Range(0, self.Squeeze(size), 1)
+
+    def live(self, x: Padded | TreeValue) -> Tensor | None:
+        if x.lengths is None:
+            return None
+        time = self.Unsqueeze(self.counting(self.capacity(x)), [0])
+        return Tensor(self.Less(time, self.Unsqueeze(x.lengths, [1])), ("time",), BOOL)
+
+    def select(self, keep: Tensor | None, value: Value, other: Any = 0) -> Value:
+        """As `values.select`. `other` is a value like this one, or a number."""
+
+        def choose(new: Tensor, old: Any) -> Tensor:
+            assert keep is not None
+            axes = list(range(len(keep.tail) + 1, len(new.tail) + 1))
+            if not isinstance(old, Tensor):
+                old = np.asarray(old, helper.tensor_dtype_to_np_dtype(new.dtype))
+            return replace(
+                new, name=self.Where(self.Unsqueeze(keep, axes) if axes else keep, new, old)
+            )
+
+        if keep is None:
+            return value
+        if isinstance(other, int | float):
+            return jax.tree.map(lambda new: choose(new, other), value)
+        return jax.tree.map(choose, value, other)
+
+    def swapped(self, name: str, rank: int) -> str:
+        return self.Transpose(name, perm=[1, 0, *range(2, rank)])
+
+
+def _own_axes(name: str, tail: tuple[int | str, ...]) -> tuple[int | str, ...]:
+    """An output may be shorter than the input, so its free axes must not share their names."""
+    return tuple(
+        size if isinstance(size, int) else f"{name}_axis_{i + 1}" for i, size in enumerate(tail)
+    )

@@ -1,0 +1,237 @@
+"""A term as an ONNX graph. This mirrors the walk, with the names of tensors for values."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, assert_never, cast
+
+import jax
+
+from glassfold.core.combinators import (
+    Chain,
+    Combinator,
+    Graph,
+    Map,
+    Named,
+    Parallel,
+    Scan,
+    TreeFold,
+    Unfold,
+    split_context,
+    with_context,
+)
+from glassfold.core.primitives.families import Primitive
+from glassfold.core.primitives.nonlinear import check_no_code
+from glassfold.core.term import Network
+from glassfold.core.types import Array, Seq, Token, Tree, Type, atoms, map_atoms
+from glassfold.core.values import Padded, TreeValue, Value
+from glassfold.decoding.parts import one_step, parts_of
+from glassfold.errors import GlassfoldError, whole_number
+from glassfold.formats.onnx.exporting.builder import Builder
+from glassfold.formats.onnx.exporting.rules import pooled, primitive
+from glassfold.formats.onnx.exporting.tensors import BOOL, WHOLE, Tensor
+from glassfold.layers.encoder_decoder import END
+
+
+def exported(
+    net: Network,
+    *,
+    lengths: bool = False,
+    greedy: int | None = None,
+    prepare: Callable[[Builder], Value] | None = None,
+    finish: Callable[[Builder, Value], dict[str, Tensor]] | None = None,
+    metadata: dict[str, str] | None = None,
+) -> bytes:
+    """`prepare` makes the network's input from inputs of its own; `finish` names the outputs."""
+    check_no_code(net, "export", "an ONNX file")
+    net, g = net.astype("float32"), Builder()
+    dom = net.dom if greedy is None else parts_of(net).encoder.dom
+    x = prepare(g) if prepare else _inputs(g, dom, "input", (), lengths)
+    if not g.inputs:
+        raise GlassfoldError("A network with no input cannot be exported.")
+    rows = g.Shape(g.inputs[0], end=1)
+    y = (
+        emit(g, net, x, rows)
+        if greedy is None
+        else _greedy(g, net, x, rows, whole_number("greedy", greedy))
+    )
+    return g.file(finish(g, y) if finish else _outputs(g, y, "output", lengths), metadata or {})
+
+
+def _inputs(g: Builder, type_: Type, name: str, axes: tuple[str, ...], lengths: bool) -> Value:
+    if isinstance(type_, tuple):
+        return tuple(_inputs(g, part, f"{name}_{i}", axes, lengths) for i, part in enumerate(type_))
+    if isinstance(type_, Array | Token):
+        return (
+            g.input(name, axes + type_.shape)
+            if isinstance(type_, Array)
+            else g.input(name, axes, WHOLE)
+        )
+    inner = (*axes, f"{name}_{'time' if isinstance(type_, Seq) else 'nodes'}")
+    is_nested = isinstance(type_.item, Seq | Tree)
+    values = _inputs(g, type_.item, name + "_item" * is_nested, inner, lengths)
+    children = [g.input(f"{name}_children", (*inner, 2), WHOLE)] if isinstance(type_, Tree) else []
+    sizes = g.input(f"{name}_lengths", axes, WHOLE) if lengths else None
+    container = TreeValue(values, children[0], sizes) if children else Padded(values, sizes)
+    live = container.lengths and _live_at(g, container, len(axes))
+    return replace(container, values=g.select(live, values))  # the padding may hold anything
+
+
+def _live_at(g: Builder, x: Any, depth: int) -> Tensor:
+    leaf = jax.tree.leaves(x.values)[0]
+    time = g.counting(g.Shape(leaf, start=depth + 1, end=depth + 2))
+    return Tensor(g.Less(time, g.Unsqueeze(x.lengths, [depth + 1])), leaf.tail[: depth + 1], BOOL)
+
+
+def _outputs(g: Builder, y: Value, name: str, lengths: bool, depth: int = 1) -> dict[str, Tensor]:
+    if isinstance(y, tuple):
+        parts = (_outputs(g, part, f"{name}_{i}", lengths, depth) for i, part in enumerate(y))
+        return {key: tensor for part in parts for key, tensor in part.items()}
+    if isinstance(y, Tensor):
+        return {name: y}
+    is_nested = isinstance(y.values, Padded | TreeValue)
+    found = _outputs(g, y.values, name + "_item" * is_nested, lengths, depth + 1)
+    if y.lengths is None or lengths:
+        return found if y.lengths is None else found | {f"{name}_lengths": y.lengths}
+    length = g.ReduceMax(g.Reshape(y.lengths, [-1]))  # every row has this one
+    return {key: replace(t, name=g.Slice(t, [0], length, [depth])) for key, t in found.items()}
+
+
+def emit(g: Builder, net: Network, x: Value, rows: str) -> Value:
+    node = cast(Primitive | Combinator, net)
+    match node:
+        case Primitive():
+            return primitive(g, node, x, rows)
+        case Named():
+            return pooled(g, node.body.layers, x) or emit(g, node.body, x, rows)
+        case Chain():
+            for layer in node.links:
+                x = emit(g, layer, x, rows)
+            return x
+        case Parallel():
+            return tuple(emit(g, lane, x[i], rows) for i, lane in enumerate(node.lanes))
+        case Graph():
+            wires = list(atoms(x))
+            for box, pattern in node.steps:
+                wires += atoms(
+                    emit(g, node.boxes[box], map_atoms(wires.__getitem__, pattern), rows)
+                )
+            return map_atoms(wires.__getitem__, node.result)
+        case Map():
+            container, context = split_context(x)
+            return replace(container, values=_at_each(g, node.each, container, context, rows))
+        case Scan():
+            return _scan(g, node, x, rows)
+        case Unfold():
+            start, context = (x[0], x[1:]) if node.has_context else (x, ())
+            body = Builder(g)
+            seed, output = emit(
+                body, node.step, with_context(body.inputs_like(start), context), rows
+            )
+            return _loop(g, body, [node.length, ""], start, seed, output)
+        case TreeFold():
+            return _tree_fold(g, node, x, rows)
+        case _:
+            assert_never(node)
+
+
+def _at_each(g: Builder, net: Network, container: Any, context: Any, rows: str) -> Value:
+    places = g.capacity(container)
+    inner_rows = g.Mul(rows, places)
+
+    def reshaped(t: Tensor, head: list[str], drop: int, axes: tuple[str, ...] = ()) -> Tensor:
+        shape = g.Concat(*head, g.Shape(t, start=drop), axis=0)
+        return Tensor(g.Reshape(t, shape), axes + t.tail[drop - 1 :], t.dtype)
+
+    if context:
+        owners = g.Div(g.counting(inner_rows), places)
+        context = jax.tree.map(lambda t: replace(t, name=g.Gather(t, owners)), context)
+    items = jax.tree.map(lambda t: reshaped(t, [inner_rows], 2), container.values)
+    y = emit(g, net, with_context(items, context), inner_rows)
+    parted = jax.tree.map(lambda t: reshaped(t, [rows, places], 1, ("time",)), y)
+    return g.select(g.live(container), parted)
+
+
+def _results(
+    g: Builder, kind: str, inputs: list[Any], state: Value, output: Value, **attributes: Any
+) -> Any:
+    """A Scan or a Loop: its last state, and its outputs with the rows first again."""
+    last, stacked = jax.tree.map(lambda t: replace(t, name=g.fresh(kind)), (state, output))
+    g.node(kind, inputs, [t.name for t in jax.tree.leaves((last, stacked))], **attributes)
+    return last, jax.tree.map(
+        lambda t: Tensor(g.swapped(t.name, len(t.tail) + 2), ("time", *t.tail), t.dtype), stacked
+    )
+
+
+def _scan(g: Builder, node: Scan, x: Value, rows: str) -> Value:
+    start, sequence, *context = x
+    body, steps = Builder(g), (sequence.values, g.live(sequence))
+    state, (item, real) = body.inputs_like(start), body.inputs_like(steps, drop=1)
+    new_state, output = emit(body, node.cell, (state, with_context(item, tuple(context))), rows)
+    results = body.select(real, new_state, state), body.select(real, output)
+    scanned = [g.swapped(t.name, len(t.tail) + 1) for t in jax.tree.leaves(steps)]
+    last, outputs = _results(
+        g,
+        "Scan",
+        [*jax.tree.leaves(start), *scanned],
+        *results,
+        body=body.body(jax.tree.leaves(results)),
+        num_scan_inputs=len(scanned),
+        scan_input_directions=[int(node.reverse)] * len(scanned),
+        scan_output_directions=[int(node.reverse)] * len(jax.tree.leaves(output)),
+    )
+    return last, Padded(outputs, sequence.lengths)
+
+
+def _loop(
+    g: Builder,
+    body: Builder,
+    limits: list[Any],
+    start: Value,
+    state: Value,
+    output: Value,
+    go_on: str | None = None,
+) -> Any:
+    graph = body.body(jax.tree.leaves((state, output)), is_loop=True, go_on=go_on)
+    last, outputs = _results(
+        g, "Loop", [*limits, *jax.tree.leaves(start)], state, output, body=graph
+    )
+    return last, Padded(outputs)
+
+
+def _tree_fold(g: Builder, node: TreeFold, x: Value, rows: str) -> Value:
+    """Every node starts as a leaf; then, in post-order, each inner one joins its children."""
+    tree, context = split_context(x)
+    start, body = _at_each(g, node.leaf, tree, context, rows), Builder(g)
+    states, row = body.inputs_like(start), g.Unsqueeze(g.counting(rows), [1])
+    children = body.Gather(tree.children, body.step, axis=1)
+
+    def at(place: str) -> str:
+        return body.Concat(row, body.Expand(place, body.Shape(row)), axis=1)
+
+    def read(places: str) -> Value:
+        return jax.tree.map(lambda t: Tensor(body.GatherND(t, places), t.tail[1:], t.dtype), states)
+
+    # Padding may name any child, so each is kept inside the tree.
+    sides = (
+        body.Min(body.Max(body.Slice(children, [i], [i + 1], [1]), 0), body.step) for i in (0, 1)
+    )
+    joined = emit(body, node.node, (*(read(at(side)) for side in sides), *context), rows)
+    is_inner = Tensor(body.GreaterOrEqual(body.Gather(children, 0, axis=1), 0), (), BOOL)
+    here = at(body.step)
+    new = body.select(is_inner, joined, read(here))
+    written = jax.tree.map(lambda t, n: replace(t, name=body.ScatterND(t, here, n)), states, new)
+    last, _ = _loop(g, body, [g.Squeeze(g.capacity(tree)), ""], start, written, ())
+    return replace(tree, values=g.select(g.live(tree), last))
+
+
+def _greedy(g: Builder, net: Network, source: Value, rows: str, steps: int) -> Value:
+    """The likeliest token at each step, until every row has ended. After its end a row has 0."""
+    first, context = emit(g, parts_of(net).encoder, source, rows)
+    start = first, Tensor(g.Expand(END, rows), (), WHOLE), Tensor(g.Expand(False, rows), (), BOOL)
+    body = Builder(g)
+    state, last, ended = body.inputs_like(start)
+    state, chances = emit(body, one_step(net), (state, last, context), rows)
+    token = replace(last, name=body.Where(ended, END, body.ArgMax(chances, axis=1, keepdims=0)))
+    go_on = body.Greater(body.ReduceMax(token, keepdims=0), END)
+    ended = replace(ended, name=body.Equal(token, END))
+    return _loop(g, body, [steps, True], start, (state, token, ended), token, go_on)[1]

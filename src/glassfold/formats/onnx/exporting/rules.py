@@ -1,0 +1,230 @@
+"""Each primitive as ONNX nodes. `rows` names a tensor that holds the number of rows in flight."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from onnx import numpy_helper
+
+from glassfold.core.primitives.families import Primitive
+from glassfold.core.types import Array, Token, map_atoms
+from glassfold.core.values import Padded, Value
+from glassfold.formats.onnx.exporting.builder import Builder
+from glassfold.formats.onnx.exporting.tensors import FLOAT, WHOLE, Tensor
+
+_LOWEST = float(np.finfo(np.float32).min)
+
+POINTWISE: dict[str, Callable[[Builder, Tensor], str]] = {
+    "relu": lambda g, x: g.Relu(x),
+    "leaky_relu": lambda g, x: g.LeakyRelu(x, alpha=0.01),
+    "elu": lambda g, x: g.Elu(x),
+    "gelu": lambda g, x: g.Mul(g.Mul(x, 0.5), g.Add(g.Erf(g.Div(x, math.sqrt(2))), 1.0)),
+    "silu": lambda g, x: g.Mul(x, g.Sigmoid(x)),
+    "softplus": lambda g, x: g.Softplus(x),
+    "sigmoid": lambda g, x: g.Sigmoid(x),
+    "tanh": lambda g, x: g.Tanh(x),
+    "erf": lambda g, x: g.Erf(x),
+    "ramp": lambda g, x: g.Clip(x, 0.0, 1.0),
+    "abs": lambda g, x: g.Abs(x),
+    "square": lambda g, x: g.Mul(x, x),
+    "sqrt": lambda g, x: g.Sqrt(x),
+    "reciprocal": lambda g, x: g.Reciprocal(x),
+    "exp": lambda g, x: g.Exp(x),
+    "log": lambda g, x: g.Log(x),
+}
+
+
+def _single(array: Any) -> Any:
+    return np.asarray(array, np.float32)
+
+
+def _zeros(g: Builder, node: Any, x: Value, rows: str) -> Value:
+    def zeros(atom: Array | Token) -> Tensor:
+        tail, dtype = ((), np.int64) if isinstance(atom, Token) else (atom.shape, np.float32)
+        shape = g.Concat(rows, list(tail), axis=0) if tail else rows
+        name = g.ConstantOfShape(shape, value=numpy_helper.from_array(np.zeros(1, dtype)))
+        return Tensor(name, tail, WHOLE if isinstance(atom, Token) else FLOAT)
+
+    return map_atoms(zeros, node.cod)
+
+
+def _tokens(g: Builder, node: Any, x: Value, rows: str) -> Value:
+    tiled = g.Expand(node.sentence.array[None], g.Concat(rows, [1], axis=0))
+    return Padded(Tensor(tiled, ("time",), WHOLE))
+
+
+def _rescale(g: Builder, node: Any, x: Value, rows: str) -> str:
+    scale, shift = _single(node.scale.array), _single(node.shift.array)
+    scaled = x.name if np.all(scale == 1) else g.Mul(x, scale)
+    return g.Add(scaled, shift) if shift.any() else scaled
+
+
+def _dense(g: Builder, node: Any, x: Value, rows: str) -> str:
+    return g.Gemm(x, *(_single(part) for part in node.effective() if part is not None), transB=1)
+
+
+def _channels_first(
+    g: Builder, kind: str, x: Tensor, sliding: Any, *inputs: Any, **more: Any
+) -> str:
+    rank, (before, after) = len(sliding.size), zip(*sliding.padding, strict=True)
+    window = {"kernel_shape": sliding.size, "strides": sliding.stride, "pads": before + after}
+    first = g.Transpose(x, perm=[0, rank + 1, *range(1, rank + 1)])
+    return g.Transpose(
+        getattr(g, kind)(first, *inputs, **window, **more), perm=[0, *range(2, rank + 2), 1]
+    )
+
+
+def _conv(g: Builder, node: Any, x: Value, rows: str) -> str:
+    weights = [np.moveaxis(_single(node.kernel), -1, 1), *map(_single, jax.tree.leaves(node.bias))]
+    return _channels_first(g, "Conv", x, node.sliding, *weights, group=node.groups)
+
+
+def pooled(g: Builder, layers: Any, x: Tensor) -> Tensor | None:
+    """A pooling layer as ONNX's own operator, which runtimes have fast kernels for."""
+    if len(layers) != 2 or layers[0].kind != "patches" or len(layers[0].sliding.size) > 3:
+        return None
+    sliding, reduction = layers[0].sliding, layers[1]
+    kinds = {("max", True): "MaxPool", ("mean", False): "AveragePool"}
+    kind = kinds.get((reduction.label, sliding.repeat_edge))
+    if kind is None or getattr(reduction, "axis", None) != len(sliding.size):
+        return None
+    more = {"count_include_pad": 1} if kind == "AveragePool" else {}
+    return Tensor(_channels_first(g, kind, x, sliding, **more), reduction.cod.shape)
+
+
+def _patches(g: Builder, node: Any, x: Value, rows: str) -> str:
+    *places, channels = node.dom.shape
+    numbered = np.arange(1, math.prod(places) + 1, dtype=np.int32).reshape(1, *places, 1)
+    padded = g.Pad(g.Reshape(x, [0, -1, channels]), [0, 1, 0, 0, 0, 0])  # place 0 is the padding
+    return g.Gather(padded, np.asarray(node.sliding.windows(numbered))[0, ..., 0], axis=1)
+
+
+def _windows(g: Builder, node: Any, x: Value, rows: str) -> Value:
+    (size,), (stride,), (padding,) = node.sliding.size, node.sliding.stride, node.sliding.padding
+
+    def count(length: Any) -> str:
+        return g.Div(g.Max(g.Add(length, sum(padding) - size + stride), 0), stride)
+
+    starts = g.Unsqueeze(g.Mul(g.counting(g.Max(count(g.capacity(x)), 1)), stride), [1])
+    padded = g.Pad(x.values, [padding[0], padding[1] + size], "", [1])
+    gathered = g.Gather(padded, g.Add(starts, np.arange(size)[None]), axis=1)
+    values = Tensor(gathered, ("time", *node.cod.item.shape))
+    if x.lengths is None and sum(padding) >= size - 1:
+        return Padded(values)
+    lengths = _lengths(g, x, rows)
+    counts = Tensor(g.Where(g.Greater(lengths, 0), count(lengths), 0), (), WHOLE)
+    return Padded(g.select(g.live(Padded(values, counts)), values), counts)
+
+
+def _lengths(g: Builder, x: Any, rows: str) -> str:
+    return g.Expand(g.capacity(x), rows) if x.lengths is None else str(x.lengths.name)
+
+
+def _batch_norm(g: Builder, node: Any, x: Value, rows: str) -> str:
+    gain = np.asarray(node.scale) / np.sqrt(node.variance.array + node.epsilon)
+    return g.Add(g.Mul(g.Sub(x, _single(node.mean.array)), _single(gain)), _single(node.shift))
+
+
+def _sum(g: Builder, node: Any, x: Value, rows: str) -> str:
+    if node.axis is not None or x.lengths is None:
+        values, axis = (x.values, 1) if node.axis is None else (x, node.axis + 1)
+        return (g.ReduceMean if node.mean else g.ReduceSum)(values, [axis], keepdims=0)
+    total = g.ReduceSum(x.values, [1], keepdims=0)
+    counts = g.Reshape(g.Cast(g.Max(x.lengths, 1), to=FLOAT), [-1] + [1] * len(node.cod.shape))
+    return g.Div(total, counts) if node.mean else total
+
+
+def _max(g: Builder, node: Any, x: Value, rows: str) -> Value:
+    if node.axis is not None:
+        return g.ReduceMax(x, [node.axis + 1], keepdims=0)
+    greatest = g.ReduceMax(g.select(g.live(x), x.values, _LOWEST), [1], keepdims=0)
+    has_any = x.lengths and replace(x.lengths, name=g.Greater(x.lengths, 0))
+    return g.select(has_any, Tensor(greatest, node.cod.shape))
+
+
+def _softmax(g: Builder, node: Any, x: Value, rows: str) -> Value:
+    normalise = g.LogSoftmax if node.log else g.Softmax
+    if node.axis is not None:
+        return normalise(x, axis=node.axis + 1)
+    live = g.live(x)
+    values = replace(x.values, name=normalise(g.select(live, x.values, _LOWEST), axis=1))
+    return Padded(g.select(live, values), x.lengths)
+
+
+def _take(g: Builder, node: Any, x: Value, rows: str) -> str:
+    positions = node.positions.array
+    if np.all(np.diff(positions) == 1):
+        return g.Slice(x, positions[:1], positions[-1:] + 1, [node.axis + 1])
+    return g.Gather(x, positions, axis=node.axis + 1)
+
+
+def _broadcast(g: Builder, node: Any, x: Value, rows: str) -> str:
+    ones = [1] * (len(node.shape) - len(x.tail))
+    return g.Expand(g.Reshape(x, [-1, *ones, *x.tail]), [1, *node.shape])
+
+
+def _as_array(g: Builder, node: Any, x: Value, rows: str) -> Value:
+    if x.lengths is None:  # the runtime refuses any other length
+        return g.Reshape(x.values, g.Concat(rows, list(node.cod.shape), axis=0))
+    cut = g.Slice(g.Pad(x.values, [0, node.length], "", [1]), [0], [node.length], [1])
+    fits = replace(x.lengths, name=g.Equal(x.lengths, node.length))
+    return g.select(fits, Tensor(cut, node.cod.shape), math.nan)
+
+
+def _zip(g: Builder, node: Any, x: Value, rows: str) -> Value:
+    capacity = g.Min(*map(g.capacity, x))
+    values = jax.tree.map(
+        lambda t: replace(t, name=g.Slice(t, [0], capacity, [1])), tuple(part.values for part in x)
+    )
+    if all(part.lengths is None for part in x):
+        return Padded(values)
+    lengths = Tensor(g.Min(*(_lengths(g, part, rows) for part in x)), (), WHOLE)
+    return Padded(g.select(g.live(Padded(values, lengths)), values), lengths)
+
+
+def _root(g: Builder, node: Any, x: Value, rows: str) -> Value:
+    last = g.Unsqueeze(g.Max(g.Sub(_lengths(g, x, rows), 1), 0), [1])
+    return jax.tree.map(
+        lambda t: Tensor(g.GatherND(t, last, batch_dims=1), t.tail[1:], t.dtype), x.values
+    )
+
+
+# A rule for a node that gives an Array may give only the tensor's name.
+RULES: dict[str, Callable[[Builder, Any, Value, str], Value]] = {
+    "zeros": _zeros,
+    "tokens": _tokens,
+    "rescale": _rescale,
+    "add": lambda g, node, x, rows: functools.reduce(g.Add, x),
+    "sum": _sum,
+    "one_hot": lambda g, node, x, rows: g.Cast(
+        g.Equal(g.Unsqueeze(x, [1]), np.arange(node.dom.count)), to=FLOAT
+    ),
+    "dropout": lambda g, node, x, rows: x,
+    "concat": lambda g, node, x, rows: g.Concat(*x, axis=node.axis + 1),
+    "take": _take,
+    "reshape": lambda g, node, x, rows: g.Reshape(x, [-1, *node.shape]),
+    "broadcast": _broadcast,
+    "as_seq": lambda g, node, x, rows: Padded(x),
+    "as_array": _as_array,
+    "zip": _zip,
+    "root": _root,
+    "patches": _patches,
+    "windows": _windows,
+    "dense": _dense,
+    "conv": _conv,
+    "embedding": lambda g, node, x, rows: g.Gather(_single(node.table), x),
+    "batch_norm": _batch_norm,
+    "pointwise": lambda g, node, x, rows: POINTWISE[node.function](g, x),
+    "product": lambda g, node, x, rows: g.Mul(*x),
+    "max": _max,
+    "softmax": _softmax,
+}
+
+
+def primitive(g: Builder, node: Primitive, x: Value, rows: str) -> Value:
+    y = RULES[node.kind](g, node, x, rows)
+    return Tensor(y, node.cod.shape) if isinstance(y, str) and isinstance(node.cod, Array) else y

@@ -1,0 +1,256 @@
+"""The operators that work entry by entry, or reduce along axes."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from glassfold.core.primitives.routing import Concat
+from glassfold.core.types import Array
+from glassfold.core.wiring import Wire, record
+from glassfold.formats.onnx.importing.operators import Call, fixed, operator, wholes
+from glassfold.formats.onnx.importing.views import Refusal, View, as_wire, lifted, moved, reshaped
+from glassfold.layers.activations import activation, relu, softmax, tanh
+from glassfold.layers.shapes import reduce
+
+
+def elementwise(at: Call, function: Callable[..., Any], *xs: Any) -> View:
+    def compute(*parts: Any) -> Any:
+        return function(*(part if isinstance(part, Wire) else _compact(part) for part in parts))
+
+    return lifted(at.world, compute, xs, [0] * len(xs), is_wide=True)
+
+
+def _compact(constant: Any) -> Any:
+    """Without the axes along which it only repeats."""
+    for axis in range(constant.ndim):
+        if np.all(constant == (first := constant.take([0], axis))):
+            constant = first
+    return constant
+
+
+def add(at: Call, a: Any, b: Any) -> View:
+    return elementwise(at, lambda a, b: a + b, a, b)
+
+
+def multiply(at: Call, a: Any, b: Any) -> View:
+    """The left factor of a product is its gate."""
+    return elementwise(
+        at, lambda a, b: a * b, *((b, a) if getattr(b, "is_gate", False) else (a, b))
+    )
+
+
+def _maximum(a: Any, b: Any) -> Any:
+    a, b = (a, b) if isinstance(a, Wire) else (b, a)
+    if not isinstance(a, Wire):
+        return np.maximum(a, b)
+    if not isinstance(b, Wire):
+        lowest = np.finfo(b.dtype).min  # which is how a file says that there is no limit
+        if not np.any(b) or np.all(b <= lowest):
+            return a if np.any(b) else relu(a)
+        if np.any(b < lowest / 8):  # bounds take a number this large for an overflow
+            return 8 * _maximum(a / 8, np.maximum(b, lowest) / 8)
+        b = as_wire(np.broadcast_to(b, a.shape))
+    pair = tuple(reshaped(side, *a.shape, 1) for side in (a, b))
+    return reduce("max")(record(Concat((Array(*a.shape, 1),) * 2, len(a.shape)), (pair,)))
+
+
+def _minimum(a: Any, b: Any) -> Any:
+    return -_maximum(-a, -b)
+
+
+def _variadic(name: str, join: Callable[[Any, Any], Any]) -> None:
+    operator(name)(
+        lambda at, *xs: elementwise(at, lambda *parts: functools.reduce(join, parts), *xs)
+    )
+
+
+operator("Add")(add)
+operator("Mul")(multiply)
+operator("Sub")(lambda at, a, b: elementwise(at, lambda a, b: a - b, a, b))
+operator("Div")(lambda at, a, b: elementwise(at, lambda a, b: a / b, a, b))
+operator("Neg")(lambda at, x: elementwise(at, lambda x: -x, x))
+operator("Mean")(lambda at, *xs: elementwise(at, lambda *parts: sum(parts) / len(parts), *xs))
+_variadic("Sum", lambda a, b: a + b)
+_variadic("Max", _maximum)
+_variadic("Min", _minimum)
+
+
+def _pointwise(name: str) -> None:
+    def rule(at: Call, x: View) -> View:
+        return replace(elementwise(at, activation(name.lower()), x), is_gate=name == "Sigmoid")
+
+    operator(name)(rule)
+
+
+for _name in (
+    "Abs",
+    "Erf",
+    "Exp",
+    "Log",
+    "Reciprocal",
+    "Relu",
+    "Sigmoid",
+    "Softplus",
+    "Sqrt",
+    "Tanh",
+):
+    _pointwise(_name)
+
+
+@operator("Pow")
+def _pow(at: Call, x: Any, given: Any) -> View:
+    exponents = np.unique(fixed(given, "exponent")).astype(float)
+    if len(exponents) > 1 or abs(exponents[0]) not in (0.5, *range(1, 17)):
+        raise Refusal("its exponent must be one number: ±½, or a whole one up to ±16")
+    size = abs(exponents[0])
+
+    def power(x: Wire, _: Any) -> Any:
+        raised = activation("sqrt")(x) if size == 0.5 else x ** int(size)
+        return raised if exponents[0] > 0 else 1 / raised
+
+    return elementwise(at, power, x, given)
+
+
+@operator("Clip")
+def _clip(
+    at: Call, x: Any, low: Any = None, high: Any = None, *, min: Any = None, max: Any = None
+) -> Any:
+    for limit, join in [
+        (low if min is None else min, _maximum),
+        (high if max is None else max, _minimum),
+    ]:
+        if limit is not None:
+            limit = limit if isinstance(limit, View) else np.asarray(limit, at.world.dtype)
+            x = elementwise(at, join, x, limit)
+    return x
+
+
+@operator("LeakyRelu")
+def _leaky_relu(at: Call, x: View, *, alpha: float = 0.01) -> View:
+    if math.isclose(alpha, 0.01, rel_tol=1e-7):
+        return elementwise(at, activation("leaky_relu"), x)
+    return _prelu(at, x, np.asarray(alpha))
+
+
+@operator("PRelu")
+def _prelu(at: Call, x: Any, slope: Any) -> View:
+    return elementwise(at, lambda x, slope: relu(x) - slope * relu(-x), x, slope)
+
+
+@operator("Elu")
+def _elu(at: Call, x: View, *, alpha: float = 1.0) -> View:
+    return (
+        elementwise(at, activation("elu"), x) if alpha == 1 else _selu(at, x, alpha=alpha, gamma=1)
+    )
+
+
+@operator("Selu")
+def _selu(
+    at: Call, x: View, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805
+) -> View:
+    return elementwise(
+        at, lambda x: gamma * relu(x) + gamma * alpha * activation("elu")(-relu(-x)), x
+    )
+
+
+@operator("HardSigmoid")
+def _hard_sigmoid(at: Call, x: View, *, alpha: float = 0.2, beta: float = 0.5) -> View:
+    return replace(elementwise(at, lambda x: activation("ramp")(alpha * x + beta), x), is_gate=True)
+
+
+@operator("HardSwish")
+def _hard_swish(at: Call, x: View) -> View:
+    return multiply(at, _hard_sigmoid(at, x, alpha=1 / 6), x)
+
+
+@operator("Gelu", approximate=lambda how: how in ("none", "tanh"))
+def _gelu(at: Call, x: View, *, approximate: str = "none") -> View:
+    def near(x: Wire) -> Any:
+        return (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2 * x
+
+    return elementwise(at, activation("gelu") if approximate == "none" else near, x)
+
+
+def _last(x: View, axes: list[int]) -> View:
+    """With these axes made one, at the end."""
+    kept = [size for axis, size in enumerate(x.shape) if axis not in axes]
+    last: View = moved(
+        x, lambda ids: np.moveaxis(ids, axes, range(-len(axes), 0)).reshape(*kept, -1)
+    )
+    return last
+
+
+def reduced(at: Call, how: str, x: View, axes: Any, keepdims: bool = True) -> Any:
+    axes = sorted({range(x.ndim)[axis] for axis in axes})
+    dropped = [size for axis, size in enumerate(x.shape) if axis not in axes]
+    times = [axis for axis in axes if x.is_time(axis)][:1]
+    for some in (times, [axis for axis in axes if axis not in times]):
+        if some:
+            steps = x.steps if some is times else None
+            x = lifted(at.world, reduce(how), [_last(x, some)], [1], is_wide=True, new_steps=steps)
+            x = moved(x, lambda ids, some=some: np.expand_dims(ids, some))
+    return x if keepdims else moved(x, lambda ids: ids.reshape(dropped))
+
+
+def _reduction(name: str, how: str, sign: int = 1) -> None:
+    def rule(
+        at: Call,
+        x: Any,
+        given: Any = None,
+        *,
+        axes: Any = None,
+        keepdims: int = 1,
+        noop_with_empty_axes: int = 0,
+    ) -> Any:
+        axes = (axes if given is None else wholes(given, "axes")) or range(
+            0 if noop_with_empty_axes else x.ndim
+        )
+        if sign > 0:
+            return reduced(at, how, x, axes, bool(keepdims))
+        negated = elementwise(at, lambda x: -x, x)
+        return elementwise(at, lambda x: -x, reduced(at, how, negated, axes, bool(keepdims)))
+
+    operator(name)(rule)
+
+
+_reduction("ReduceSum", "sum")
+_reduction("ReduceMean", "mean")
+_reduction("ReduceMax", "max")
+_reduction("ReduceMin", "max", sign=-1)
+operator("GlobalAveragePool")(lambda at, x: reduced(at, "mean", x, range(2, x.ndim)))
+operator("GlobalMaxPool")(lambda at, x: reduced(at, "max", x, range(2, x.ndim)))
+
+
+def _normalising(name: str, log: bool) -> None:
+    def rule(at: Call, x: View, *, axis: int | None = None) -> Any:
+        is_old = at.world.opset < 13  # then it spans all the axes from this one on
+        first = range(x.ndim)[(1 if is_old else -1) if axis is None else axis]
+        axes = list(range(first, x.ndim)) if is_old else [first]
+        last = _last(x, axes)
+        steps = x.steps if last.is_time(-1) else None
+        y = lifted(at.world, softmax(log=log), [last], [1], is_wide=True, new_steps=steps)
+        y = moved(y, lambda ids: np.moveaxis(ids, -1, first).reshape(x.shape))
+        return replace(y, is_gate=not log)
+
+    operator(name)(rule)
+
+
+_normalising("Softmax", log=False)
+_normalising("LogSoftmax", log=True)
+
+
+@operator("LayerNormalization", stash_type=lambda kind: kind == 1)
+def _layer_norm(
+    at: Call, x: View, scale: Any, shift: Any = None, *, axis: int = -1, epsilon: float = 1e-5
+) -> Any:
+    axes = range(range(x.ndim)[axis], x.ndim)
+    mean = reduced(at, "mean", x, axes)
+    centred = elementwise(at, lambda x, mean: x - mean, x, mean)
+    variance = reduced(at, "mean", elementwise(at, lambda x: x**2, centred), axes)
+    gain = elementwise(at, lambda v: 1 / activation("sqrt")(v + epsilon), variance)
+    y = multiply(at, scale, multiply(at, gain, centred))
+    return [y if shift is None else add(at, y, shift), mean, gain]

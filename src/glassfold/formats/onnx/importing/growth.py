@@ -1,0 +1,79 @@
+"""How large an operator's result will be, known before it is computed."""
+
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+
+import glassfold.limits as limits
+from glassfold.formats.onnx.importing.protobuf import Node
+from glassfold.formats.onnx.importing.views import Refusal
+
+# Beside those that have a rule, the operators that are run on constants. All have a known growth.
+FOLDABLE = frozenset(
+    "And ArgMax ArgMin CastLike Ceil Constant ConstantOfShape Cos CumSum Equal EyeLike Floor "  # noqa: SIM905
+    "GatherElements Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual Max Min Mod NonZero Not Or "
+    "Range ReduceL1 ReduceL2 ReduceMin ReduceProd Round ScatterElements ScatterND Sign Sin Trilu "
+    "Where Xor DequantizeLinear".split()
+)
+
+
+def check_entries(count: float) -> None:
+    if not count <= limits.ARRAY_ENTRIES:
+        raise Refusal(f"a value has over {limits.ARRAY_ENTRIES:,} numbers, glassfold's limit")
+
+
+def check_growth(node: Node, inputs: list[Any]) -> None:
+    shapes = [x.shape for x in inputs if x is not None]
+    if (entries := _predicted(node, inputs, shapes)) > max(map(math.prod, shapes), default=0):
+        check_entries(entries)
+
+
+def _predicted(node: Node, inputs: list[Any], shapes: list[tuple[int, ...]]) -> float:
+    def sizes(position: int) -> list[float]:
+        given = inputs[position] if position < len(inputs) else None
+        return np.abs(given.astype(float)).ravel().tolist() if isinstance(given, np.ndarray) else []
+
+    first = shapes[0] if shapes else ()
+    match node.kind:
+        case "ConstantOfShape":
+            return math.prod(sizes(0))
+        case "Expand":
+            return _broadcast([first, sizes(1)])
+        case "Tile":
+            return math.prod(first) * math.prod(sizes(1))
+        case "Range":
+            start, stop, step = (float(x) for x in inputs)
+            return abs((stop - start) / step)
+        case "Concat":
+            return sum(map(math.prod, shapes))
+        case "Gather":
+            return (
+                math.prod(first)
+                // max(1, first[node.attributes.get("axis", 0)])
+                * math.prod(shapes[1])
+            )
+        case "MatMul" | "Gemm":
+            inner = first[0 if node.attributes.get("transA") else -1]
+            batch = _broadcast([first[:-2], shapes[1][:-2]])
+            return batch * math.prod(first[-2:]) * math.prod(shapes[1][-2:]) / max(1, inner) ** 2
+        case "Pad" | "Conv" | "MaxPool" | "AveragePool":
+            pads = [*map(abs, node.attributes.get("pads", sizes(1) if node.kind == "Pad" else []))]
+            added = [*map(sum, zip(pads, pads[len(pads) // 2 :], strict=False))]
+            padded = math.prod(
+                map(sum, itertools.zip_longest(first[::-1], added[::-1], fillvalue=0))
+            )
+            return float(max([padded, math.prod(node.attributes.get("kernel_shape", []))]))
+    return _broadcast(shapes) if node.kind in _BROADCASTING else 0
+
+
+_BROADCASTING = frozenset(
+    "Add Sub Mul Div Pow Sum Mean Max Min Mod And Or Xor Equal Greater GreaterOrEqual Less "  # noqa: SIM905
+    "LessOrEqual Where PRelu".split()
+)
+
+
+def _broadcast(shapes: list[Any]) -> float:
+    rank = max(map(len, shapes))
+    return float(math.prod(max(s[-i] for s in shapes if len(s) >= i) for i in range(1, rank + 1)))

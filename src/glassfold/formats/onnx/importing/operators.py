@@ -1,0 +1,71 @@
+"""The table of operators. A rule's keyword-only parameters are the attributes that it knows."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar, final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from glassfold.formats.onnx.importing.views import Refusal, View, World
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@final
+@dataclass(frozen=True)
+class Call:
+    world: World
+    wanted: list[bool]  # for each output of the node, whether anything reads it
+    evaluate: Callable[[Any, list[Any]], list[Any]]  # a subgraph, on inputs
+
+
+@final
+@dataclass(frozen=True)
+class Operator:
+    rule: Callable[..., Any]
+    allowed: dict[str, Callable[[Any], Any]]  # for the attributes that may not have every value
+    takes_tokens: bool
+
+    def complaints(self, attributes: dict[str, Any]) -> list[str]:
+        parameters = inspect.signature(self.rule).parameters.values()
+        known = {p.name for p in parameters if p.kind is p.KEYWORD_ONLY}
+        return [
+            f"{name}={value}" if name in self.allowed else name
+            for name, value in attributes.items()
+            if not (self.allowed[name](value) if name in self.allowed else name in known)
+        ]
+
+    def __call__(self, at: Call, inputs: list[Any], attributes: dict[str, Any]) -> Any:
+        known = inspect.signature(self.rule).parameters
+        return self.rule(at, *inputs, **{k: v for k, v in attributes.items() if k in known})
+
+
+OPERATORS: dict[str, Operator] = {}
+
+
+def operator(name: str, *, takes_tokens: bool = False, **allowed: Any) -> Callable[[F], F]:
+    def register(rule: F) -> F:
+        OPERATORS[name] = Operator(rule, allowed, takes_tokens)
+        return rule
+
+    return register
+
+
+def is_off(value: Any) -> bool:
+    return not value
+
+
+def are_ones(values: Any) -> bool:
+    return set(values) <= {1}
+
+
+def fixed(value: Any, what: str) -> NDArray[Any]:
+    if isinstance(value, View):
+        raise Refusal(f"its {what} must be constant, and not depend on the input")
+    return np.asarray(value)
+
+
+def wholes(value: Any, what: str) -> list[int]:
+    return [int(number) for number in fixed(value, what).ravel()]

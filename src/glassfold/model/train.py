@@ -1,0 +1,128 @@
+"""`gf.train`: from data to a trained and tested Model."""
+
+import functools
+import textwrap
+from collections.abc import Callable
+from inspect import Signature, getdoc, signature
+from pathlib import Path
+from typing import Any, ParamSpec
+
+import jax
+import numpy as np
+
+from glassfold.data.conventions import assuming
+from glassfold.data.notes import keeping_notes
+from glassfold.data.readers.tables import Table, read_table
+from glassfold.data.schema.targets import UNSEEN, Classes
+from glassfold.files import make_folder
+from glassfold.model.model import Model
+from glassfold.review.evaluation import all_answers
+from glassfold.review.origin import Origin
+from glassfold.review.scores import evaluate
+from glassfold.tasks import outputs
+from glassfold.tasks.options import HELP, Options
+from glassfold.tasks.protocol import Examples, Setup
+from glassfold.tasks.registry import task_for
+from glassfold.tasks.subject import picked
+from glassfold.tasks.variation import (
+    Variation,
+)
+from glassfold.training.fit import FitResult, fit
+
+P = ParamSpec("P")
+
+
+def _taking(
+    record: Callable[P, Options],
+) -> Callable[[Callable[[Options], Model]], Callable[P, Model]]:
+    """The record's fields become the function's arguments, in its signature and its docstring."""
+
+    def decorate(function: Callable[[Options], Model]) -> Callable[P, Model]:
+        @functools.wraps(function)
+        def call(*unnamed: P.args, **named: P.kwargs) -> Model:
+            return function(record(*unnamed, **named))
+
+        bare = [p.replace(annotation=p.empty) for p in signature(record).parameters.values()]
+        entries = (f"{name}: {about.text} {about.in_python}" for name, about in HELP.items())
+        lines = (
+            textwrap.indent(textwrap.fill(e, 92, subsequent_indent="    "), "    ") for e in entries
+        )
+        vars(call)["__signature__"] = Signature(bare)
+        call.__doc__ = (getdoc(function) or "").replace("Args:", "\n".join(["Args:", *lines]))
+        return call
+
+    return decorate
+
+
+@_taking(Options)
+def train(options: Options) -> Model:
+    """Train a model on a file, a folder or a DataFrame, and score it beside its baselines.
+
+    A `time` column makes it a forecast, a `text` column a text task, and a folder an image task.
+
+    Args:
+
+    Returns:
+        The Model, with its scores on the test rows as `evaluation`.
+
+    Example:
+        >>> import pandas as pd
+        >>> rows = pd.DataFrame({"x": np.linspace(-1, 1, 60)}).eval("positive = x > 0")
+        >>> model = gf.train(rows, "positive", epochs=1)
+        >>> model.task, model.evaluation.rows, list(model.evaluation.baselines)
+        ('table', 12, ['majority', 'linear'])
+    """
+    data, variation = options.data, Variation.of(options.vary, options.radius)
+    with keeping_notes() as notes:
+        kind_of_task, layout = task_for(options), (list[str](), True)
+        given = read_table(data) if kind_of_task.reads_tables else data
+        if isinstance(given, Table):
+            layout = list(given.frame.columns), given.has_header
+        with assuming(trained_on=tuple(layout[0]), had_header=layout[1]):
+            setup = kind_of_task.set_up(given, options)
+        results = _fit_candidates(setup, options, variation)
+        chosen = setup.task.choose({name: _validation_loss(r) for name, r in results.items()})
+        fitted, trained = setup.task.finish({name: results[name].net for name in chosen}, setup)
+        answers = all_answers(fitted, trained, setup.baselines, setup.test)
+    history, origin = (
+        results[chosen[0]].history,
+        Origin.of(data, setup, options.test is not None, layout),
+    )
+    is_seen = origin.has_seen(setup.task, setup.test, data)
+    evaluation = evaluate(fitted, answers, setup.test, is_seen)
+    return Model(trained, evaluation, history, notes, fitted, setup.baselines, origin, variation)
+
+
+def _fit_candidates(
+    setup: Setup, options: Options, variation: Variation | None
+) -> dict[str, FitResult]:
+    target, checkpoint = setup.task.target, options.checkpoint
+
+    def pairs(examples: Examples) -> tuple[Any, Any]:
+        if examples.training_ys is not None:
+            return examples.xs, examples.training_ys
+        xs, ys = examples.xs, outputs.standardised(target, examples.ys)
+        if isinstance(target, Classes) and np.any(ys == UNSEEN):
+            xs, ys = picked((xs, ys), np.flatnonzero(ys != UNSEEN))
+        return xs, ys
+
+    arguments = setup.recipe.arguments(len(setup.train.ys), options.epochs)
+    arguments |= {"loss": outputs.loss_for(target), "validation": pairs(setup.validation)}
+    if variation is not None:
+        arguments["radius"] = setup.task.perturbation(variation).near
+    arguments |= {"seed": options.seed, "progress": options.progress, "resume": options.resume}
+    if checkpoint is not None and jax.process_index() == 0:
+        make_folder(checkpoint)
+    return {
+        name: fit(
+            net,
+            *pairs(setup.train),
+            **arguments,
+            checkpoint=checkpoint and Path(checkpoint) / f"{i}.progress",
+        )
+        for i, (name, net) in enumerate(setup.candidates.items())
+    }
+
+
+def _validation_loss(result: FitResult) -> float:
+    return result.history[result.epoch - 1]["validation_loss"]

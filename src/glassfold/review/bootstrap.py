@@ -1,0 +1,45 @@
+"""How much of a score is luck: Efron's paired bootstrap, with the same resamples for each model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from glassfold.tasks.protocol import Task
+from glassfold.tasks.subject import picked
+
+RESAMPLES = 200
+_LARGEST_RESAMPLE = 2000
+
+
+def resampled(
+    task: Task,
+    answers: Mapping[str, Any],
+    ys: Any,
+    resamples: int = RESAMPLES,
+    main_only: bool = False,
+) -> dict[tuple[str, str], NDArray[np.float64]]:
+    """By model and metric, the score in each resample; NaN where it has no meaning.
+
+    A series is resampled in blocks, since neighbouring errors go together. A large file gets
+    smaller resamples, whose spread is then scaled down by the root of the ratio.
+    """
+    random, count = np.random.default_rng(0), len(ys)
+    size, block = min(count, _LARGEST_RESAMPLE), round(count ** (1 / 3)) if task.steps_ahead else 1
+    starts = random.integers(count, size=(resamples, -(-size // block), 1))
+    draws = (starts + np.arange(block)[None, None]).reshape(resamples, -1)[:, :size] % count
+    found = {}
+    for name, own in answers.items():
+        scores = [
+            task.measure(own.take(rows, axis=0), picked(ys, rows), main_only) for rows in draws
+        ]
+        for metric, whole in task.measure(own, ys, main_only).items():
+            each = np.array([score.get(metric, np.nan) for score in scores])
+            found[name, metric] = whole + (each - whole) * np.sqrt(size / count)
+    return found
+
+
+def middle_95(values: NDArray[np.float64]) -> tuple[float, float]:
+    low, high = np.nanquantile(values, [0.025, 0.975])
+    return float(low), float(high)

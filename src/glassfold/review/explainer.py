@@ -1,0 +1,234 @@
+"""From a model's rows to its reasons: attributions, gathered by the features that a user knows."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from glassfold.attribution.backward import Method
+from glassfold.attribution.checks import Checks, check
+from glassfold.attribution.deeplift import DeepLift
+from glassfold.attribution.inside import Inside
+from glassfold.attribution.lrp import Lrp
+from glassfold.attribution.problem import Problem
+from glassfold.attribution.scoring import method_for, scored
+from glassfold.core.combinators import Named
+from glassfold.core.recursion import nodes
+from glassfold.core.types import Array
+from glassfold.data.schema.targets import UNSEEN
+from glassfold.drawing.pictures import Columns, Feature, Picture, Scores
+from glassfold.errors import GlassfoldError, counted, unknown, whole_number
+from glassfold.review.reasons import Reasons
+from glassfold.tasks.subject import Subject
+from glassfold.training.progress import progress_bar
+
+DAMPING = 5  # added to a word's count, so that one occurrence cannot rank it first
+CHECKED_ROWS = MOST_BASELINES = 100
+
+
+class _Row(NamedTuple):
+    position: int
+    scores: Scores
+    errors: Scores | None
+    output_index: int
+    sums: dict[str, Any]  # output, baseline_output, absorbed and residual
+
+
+@final
+@dataclass(frozen=True)
+class Explainer:
+    subject: Subject
+    method: str = "deeplift"
+    options: dict[str, Any] = field(default_factory=dict)
+    label: Any = None
+    seed: int = 0
+    progress: bool | None = False
+
+    def sampled(self, positions: NDArray[Any], most: int) -> NDArray[Any]:
+        random = np.random.default_rng(whole_number("seed", self.seed, least=0))
+        return np.sort(random.permutation(positions)[: whole_number("The sample", most)])
+
+    def one(self, position: int) -> Reasons:
+        picture = self.subject.picture(position)
+        if self.subject.substitutes:
+            pairs = zip(picture.features(), self.subject.substitutes(position), strict=True)
+            picture = Columns([_as_used(*pair) for pair in pairs])
+        outputs = list(range(1 + len(picture.parts))) if picture.parts else None
+        found = self._rows(np.full(1 + len(picture.parts), position), outputs)
+        row, *parts = sorted(found, key=lambda part: part.output_index)
+        scores, by_part = (
+            _gathered(picture, row.scores),
+            [_gathered(picture, p.scores) for p in parts],
+        )
+        details = picture.details(scores)
+        if parts:
+            details["tokens"] = [
+                {"token": token, **part.sums, "scores": _entries(picture, part)}
+                for token, part in zip(picture.parts, parts, strict=True)
+            ]
+        return Reasons(
+            self.method,
+            position + 1,
+            1,
+            self._meaning(row.output_index),
+            baseline=self._baseline(),
+            scores=_entries(picture, row),
+            _details=details,
+            _picture=picture.html(scores, by_part),
+            **row.sums,
+        )
+
+    def overall(self, positions: NDArray[Any]) -> Reasons:
+        picture, indices = self.subject.overall, set()
+        sums: dict[str, list[float]] = defaultdict(list)
+        counts: Counter[str] = Counter()
+        totals: Any = defaultdict(float) if picture is None else 0.0
+        for row in self._rows(positions):
+            indices.add(row.output_index)
+            for key, value in row.sums.items():
+                sums[key] += [] if value is None else [value]
+            if picture is not None:
+                totals = totals + np.abs(row.scores)
+                continue
+            own = self.subject.picture(row.position)
+            for (name, _), score in zip(own.features(), _gathered(own, row.scores), strict=True):
+                totals[name] += abs(score)
+                counts[name] += 1
+        if picture is None:
+            picture = Columns([Feature(name) for name in totals], is_signed=False)
+            means = np.array([total / (counts[word] + DAMPING) for word, total in totals.items()])
+        else:
+            means = totals / len(positions)
+        features = picture.features()
+        figures: dict[str, Any] = {key: float(np.mean(v)) if v else None for key, v in sums.items()}
+        figures["residual"] = max(sums["residual"], key=abs, default=None)
+        meanings = self.subject.outputs.meanings
+        each = (
+            "the log-odds of each row's predicted class"
+            if meanings
+            else "each row's largest output"
+        )
+        is_one = self._output() is not None or self.subject.outputs.net.cod == Array(1)
+        return Reasons(
+            self.method,
+            None,
+            len(positions),
+            self._meaning(min(indices)) if is_one else each,
+            baseline=self._baseline(),
+            scores=[
+                {"feature": features[i].name, "score": float(means[i])}
+                for i in np.argsort(-means, kind="stable")
+            ],
+            _picture=picture.html(means),
+            **figures,
+        )
+
+    def checked(self, positions: NDArray[Any]) -> Checks:
+        problem = self._problem(self.sampled(positions, CHECKED_ROWS), None)
+        return check(problem, self.method, self._method(problem), self.seed)
+
+    def inside(self, position: int) -> Inside:
+        return Inside(self._problem(np.array([position]), None), DeepLift(), None)
+
+    def _meaning(self, index: int) -> str:
+        meanings = self.subject.outputs.meanings
+        return meanings[index] if meanings else f"output {index}"
+
+    def _baseline(self) -> str | None:
+        return self.subject.baseline if method_for(self.method).uses_baseline else None
+
+    def _output(self) -> int | None:
+        outputs = self.subject.outputs
+        if self.label is None:
+            return outputs.default
+        if outputs.meanings is None:
+            if not str(self.label).isdecimal():
+                raise GlassfoldError(
+                    f"This network's outputs are numbered from 0, not {self.label!r}."
+                )
+            return int(self.label)
+        if outputs.labels is None:
+            raise GlassfoldError("This model has one output, and no classes to choose among.")
+        if (number := outputs.labels.number_of()(str(self.label))) == UNSEEN:
+            raise unknown("class", self.label, outputs.labels.labels)
+        return int(number)
+
+    def _problem(self, positions: NDArray[Any], outputs: list[int] | None) -> Problem:
+        xs, groups = self.subject.inputs(positions)
+        net, background = self.subject.outputs.net, self.subject.background
+        return Problem.of(
+            net, xs, background=background, groups=groups, output=outputs or self._output()
+        )
+
+    def _method(self, problem: Problem) -> Method:
+        method = method_for(self.method, len(problem.baselines), self.seed, **self.options)
+        if isinstance(method, Lrp):
+            parts = (
+                at for at, n in nodes(problem.net) if isinstance(n, Named) and n.is_preprocessing
+            )
+            return replace(method, preprocessing=tuple(parts))
+        return method
+
+    def _rows(self, positions: NDArray[Any], outputs: list[int] | None = None) -> Iterator[_Row]:
+        problem, origin, done = self._problem(positions, outputs), self.subject.outputs.origin, 0
+        with progress_bar(self.progress) as show:
+            for part in scored(problem, self._method(problem)):
+                found = part.found
+                scores = part.by_feature(problem, found.scores)
+                errors = None if part.errors is None else part.by_feature(problem, part.errors)
+                absorbed = found.absorbed and sum(a.astype(float) for a in found.absorbed.values())
+                for i, row in enumerate(part.batch.rows):
+                    ends = {
+                        "output": found.output,
+                        "baseline_output": found.baseline_output,
+                        "absorbed": absorbed,
+                    }
+                    sums = {k: None if v is None else float(v[i]) + origin for k, v in ends.items()}
+                    sums["residual"] = None if part.residual is None else float(part.residual[i])
+                    yield _Row(
+                        int(positions[row]),
+                        scores[i],
+                        errors[i] if errors else None,
+                        int(found.index[i]),
+                        sums,
+                    )
+                show(
+                    done := done + len(part.batch.rows),
+                    len(positions),
+                    f"{done:,} of {len(positions):,} rows",
+                )
+
+
+def with_background(subject: Subject, reference: Subject, name: str) -> Subject:
+    if subject.background is None:
+        raise GlassfoldError(f"Here the baseline can only be {subject.baseline}.")
+    rows = Explainer(reference)
+    positions = rows.sampled(rows.subject.usable(), MOST_BASELINES)
+    described = f"the average over {counted(len(positions), 'row')} of {name}"
+    return replace(subject, baseline=described, background=reference.inputs(positions)[0])
+
+
+def _as_used(feature: Feature, substitute: str) -> Feature:
+    if not substitute:
+        return feature
+    return Feature(feature.name, f"{str(feature.value)[:24]} (taken as {substitute})")
+
+
+def _gathered(picture: Picture, by_group: Scores) -> Scores:
+    return picture.gathered(by_group) + 0.0
+
+
+def _entries(picture: Picture, row: _Row) -> list[dict[str, Any]]:
+    entries: list[dict[str, Any]] = [
+        {"feature": name, "score": float(score), **({} if value is None else {"value": value})}
+        for (name, value), score in zip(
+            picture.features(), _gathered(picture, row.scores), strict=True
+        )
+    ]
+    if row.errors is not None and row.errors.any():
+        for entry, error in zip(entries, picture.gathered(row.errors), strict=True):
+            entry["standard_error"] = float(error)
+    return entries

@@ -1,0 +1,82 @@
+"""Which data a model learnt from, so that no score passes training rows off as new ones."""
+
+import base64
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast, final
+
+import jax
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from glassfold.core.types import atoms
+from glassfold.data.readers.sources import is_path
+from glassfold.data.readers.tables import as_pandas
+from glassfold.files import STANDARD_INPUT, opened, source_name
+from glassfold.tasks.protocol import Examples, Setup, Task
+
+MOST_CHECKSUMS = 5_000_000  # safetensors limits a file's header to 100 MB
+
+
+@final
+@dataclass(frozen=True)
+class Origin:
+    name: str
+    fingerprint: str
+    rows: dict[str, int]
+    set_aside: list[Any]  # the keys of the test rows, if they came from this data
+    columns: list[str]  # of a table, in order: what a later file without a header is taken to have
+    had_header: bool
+    checksums: str = ""  # of the training and validation rows, in base 64
+
+    @staticmethod
+    def of(data: Any, setup: Setup, has_own_test: bool, layout: tuple[list[str], bool]) -> "Origin":
+        parts = {"training": setup.train, "validation": setup.validation, "test": setup.test}
+        rows = {name: len(part.ys) for name, part in parts.items()}
+        set_aside = [] if has_own_test else setup.test.keys.tolist()
+        seen = np.union1d(
+            *(row_checksums(setup.task, part) for part in (setup.train, setup.validation))
+        )
+        checksums = base64.b64encode(seen[:MOST_CHECKSUMS].astype("<u8").tobytes()).decode()
+        return Origin(name_of(data), fingerprint(data), rows, set_aside, *layout, checksums)
+
+    def has_seen(self, task: Task, examples: Examples, data: Any) -> NDArray[np.bool_]:
+        """For each of the examples from `data`, whether training or validation had the same."""
+        if not self.checksums:  # an older model knows only the very file that it learnt from
+            return ~np.isin(examples.keys, self.set_aside) & (fingerprint(data) == self.fingerprint)
+        seen = np.frombuffer(base64.b64decode(self.checksums), "<u8")
+        return np.isin(row_checksums(task, examples), seen)
+
+
+def row_checksums(task: Task, examples: Examples) -> NDArray[np.uint64]:
+    """Of the rows as the model reads them, so that it does not matter how a file was saved."""
+
+    def checksum(row: object) -> bytes:
+        content = b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(row))
+        return hashlib.blake2b(content, digest_size=8).digest()
+
+    rows = zip(*atoms(task.identity(examples)), strict=True)
+    return np.frombuffer(b"".join(map(checksum, rows)), "<u8")
+
+
+def name_of(data: Any) -> str:
+    if not is_path(data):
+        return "a list" if isinstance(data, list | tuple) else "a DataFrame"
+    return source_name(data) if str(data) == STANDARD_INPUT else Path(data).resolve().name
+
+
+def fingerprint(data: Any) -> str:
+    if isinstance(data := as_pandas(data), pd.DataFrame):
+        content = pd.util.hash_pandas_object(data.astype(str), index=False).to_numpy().tobytes()
+    elif isinstance(data, list | tuple):
+        content = repr(data).encode(errors="replace")
+    elif Path(data).is_dir():
+        files = sorted(path for path in Path(data).rglob("[!.]*") if path.is_file())
+        listing = [(file.relative_to(data).as_posix(), file.stat().st_size) for file in files]
+        content = ascii(listing).encode()
+    else:
+        with opened(data) as file:
+            return hashlib.file_digest(cast(Any, file), "sha256").hexdigest()
+    return hashlib.sha256(content).hexdigest()

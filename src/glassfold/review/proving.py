@@ -1,0 +1,154 @@
+"""From a model's rows and a variation, or from a VNN-LIB file, to a claim and its verdict."""
+
+import time
+from typing import Any
+
+import jax
+import numpy as np
+
+from glassfold.core.batches.entries import flat, unflat
+from glassfold.core.batches.padding import example
+from glassfold.core.precision import DOUBLE
+from glassfold.core.primitives.weighted import precision_of
+from glassfold.core.term import Network
+from glassfold.core.types import Array
+from glassfold.core.values import Value
+from glassfold.data.readers.sources import read_text
+from glassfold.errors import GlassfoldError
+from glassfold.files import PathLike
+from glassfold.formats import vnnlib
+from glassfold.review.proofs import Proofs
+from glassfold.review.whole_steps import in_whole_steps
+from glassfold.tasks.subject import Subject
+from glassfold.tasks.variation import Perturbation, amount, in_units
+from glassfold.verification.claims import clauses, in_range, keeps_class, near_centre
+from glassfold.verification.regions import Region, batch_of
+from glassfold.verification.verify import PROVED, REFUTED, UNKNOWN, check_timeout, verify
+
+
+def prove_rows(
+    net: Network,
+    subject: Subject,
+    positions: Any,
+    perturbation: Perturbation,
+    within: float | None,
+    timeout: float,
+    seed: int,
+    truths: dict[Any, int] | None = None,
+) -> Proofs:
+    """`truths` has the right class of some rows, by their keys."""
+    classes, origin = subject.outputs.labels, subject.outputs.origin
+    if not isinstance(net.cod, Array):
+        raise GlassfoldError(f"This network gives {net.cod}. Use gf.verify on it, from Python.")
+    if classes is not None and within is not None:
+        raise GlassfoldError("`within` is for a numeric output. A class is claimed not to change.")
+    is_class = within is None and net.cod.size > 1
+    labels = range(net.cod.size) if classes is None else classes.values()
+    xs = batch_of(net.dom, subject.inputs(positions)[0], precision_of(net))
+    within = None if within is None else amount("within", within)
+    claim = keeps_class() if is_class else in_range() if within is None else near_centre(within)
+    found = verify(net, _region(net, xs, perturbation), claim, timeout=timeout, seed=seed)
+    found = in_whole_steps(found, net, xs, perturbation, within)
+
+    def numbers(y: Any) -> Any:
+        return (np.asarray(y, DOUBLE).ravel() + origin).squeeze().tolist()
+
+    def said(y: Any) -> Any:
+        y = np.asarray(y).ravel()
+        return (
+            labels[int(y.argmax())]
+            if is_class
+            else np.squeeze([in_units(v, origin) for v in y]).tolist()
+        )
+
+    def readable(i: int, x: Value) -> Any:
+        return perturbation.readable(x, example(xs, i), subject.picture(int(positions[i])))
+
+    verdicts = found.verdicts if is_class or within is not None else [None] * len(positions)
+    ys = np.asarray(net.batch(subject.inputs(positions)[0]))
+    rows = [
+        {"row": int(position) + 1, "verdict": verdict, "prediction": said(y)}
+        for position, verdict, y in zip(positions, verdicts, ys, strict=True)
+    ]
+    details: dict[str, Any] = {}
+    if found.proved_range is not None and found.found_range is not None:
+        for i, row in enumerate(rows):
+            low, high = (numbers(end[i]) for end in found.proved_range)
+            # Adding the origin rounds.
+            row["proved_range"] = [
+                np.nextafter(low, -np.inf).tolist(),
+                np.nextafter(high, np.inf).tolist(),
+            ]
+            row["found_range"] = [numbers(end[i]) for end in found.found_range]
+        if len(rows) == 1 and net.cod.size == 1:
+            details["found_at"] = [readable(0, found._witness(0, end)) for end in (0, 1)]
+    if truths is not None and is_class and len(rows) > 1:
+        known = np.array([truths.get(key, -1) for key in subject.keys[positions].tolist()])
+        details["correct_and_proved"] = int(
+            np.sum((ys.argmax(1) == known) & (np.array(verdicts) == PROVED))
+        )
+    counterexample = original = None
+    if found.counterexamples:
+        i, x = min(found.counterexamples), found.counterexample
+        counterexample, original = readable(i, x), readable(i, example(xs, i))
+        details |= {"counterexample_row": rows[i]["row"], "counterexample_prediction": said(net(x))}
+    stated = None if within is None else f"the prediction moves by at most {within:g}"
+    stated = "the predicted class does not change" if is_class else stated
+    verdict = found.verdict if stated else None
+    region, spread = perturbation.description, subject.outputs.spread
+    return Proofs(verdict, stated, region, rows, counterexample, details, original, spread)
+
+
+def _region(net: Network, xs: Value, perturbation: Perturbation) -> Region:
+    """The numbers in the file were rounded on their way to the network. So what is proved reaches
+    a little further than asked, and counterexamples stay a little further in."""
+    wide = jax.tree.map(lambda a: a.astype(DOUBLE) if a.dtype.kind == "f" else a, xs)
+    near, centres = perturbation.near.spread(net.dom, DOUBLE), flat(net.dom, wide)
+    frozen = np.zeros((1, 1), bool) if perturbation.frozen is None else perturbation.frozen(xs)
+
+    def ends(direction: int) -> list[Any]:
+        epsilon = direction * float(np.finfo(precision_of(net)).eps)
+        grown = near.ends(net.dom, wide, slack=epsilon)
+        return [np.where(frozen, centres, flat(net.dom, end)) for end in grown]
+
+    outer = [unflat(net.dom, wide, end) for end in ends(1)]
+    return Region(lambda _: (wide, *outer), True, ends(-2))
+
+
+def prove_file(net: Network, path: PathLike, timeout: float, seed: int) -> Proofs:
+    """The file describes the unsafe case, so "unsat" is a proof."""
+    deadline = time.monotonic() + check_timeout(timeout)
+    if not (isinstance(net.dom, Array) and isinstance(net.cod, Array)):
+        raise GlassfoldError(
+            f"A VNN-LIB property is about arrays of a fixed size, but this is {net!r}."
+        )
+    alike: dict[str, list[vnnlib.Unsafe]] = {}  # boxes with the same cases are one batch
+    for unsafe in vnnlib.parse(read_text(path), str(path), net.dom.size, net.cod.size):
+        alike.setdefault(repr(unsafe.cases), []).append(unsafe)
+    verdict, x = PROVED, None
+    for done, boxes in enumerate(alike.values()):
+        if (left := deadline - time.monotonic()) <= 0:
+            verdict = UNKNOWN
+            break
+        claim = clauses(boxes[0].coefficients, boxes[0].constants, boxes[0].holds_at)
+        share = max(left / (len(alike) - done), min(left, 1.0))
+        found = verify(net, _union(net.dom, boxes), claim, timeout=share, seed=seed)
+        if found.verdict != PROVED:
+            verdict, x = str(found.verdict), found.counterexample
+        if verdict == REFUTED:
+            break
+    word = {PROVED: "unsat", REFUTED: "sat", UNKNOWN: "unknown"}[verdict]
+    details: dict[str, Any] = {"result": word}
+    if x is not None:
+        x, details["counterexample_prediction"] = (
+            np.asarray(x, DOUBLE).ravel(),
+            np.ravel(net(x)).tolist(),
+        )
+    claim_, region = f"the unsafe case in {path} cannot occur", ["the file's bounds on the inputs"]
+    return Proofs(verdict, claim_, region, [{"verdict": verdict}], x, details)
+
+
+def _union(dom: Array, boxes: list[vnnlib.Unsafe]) -> Region:
+    outer, inner = np.stack([(unsafe.outer, unsafe.inner) for unsafe in boxes], axis=2)
+    lower, upper = outer.reshape(2, -1, *dom.shape)
+    return Region(lambda _: (None, lower, upper), True, inner)

@@ -1,0 +1,106 @@
+"""A model's explanation in the user's terms: of one row, or as a ranking over a file."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, final
+
+import pandas as pd
+from markupsafe import Markup
+
+from glassfold.attribution.checks import Checks
+from glassfold.drawing.markup import figure
+from glassfold.drawing.notebook import captioned
+from glassfold.errors import aligned, counted
+
+MOST_LINES = 20
+
+
+@final
+@dataclass(frozen=True, eq=False, repr=False)
+class Reasons:
+    """What `Model.explain` gives. Over a file, a score is a mean absolute score, the outputs are
+    means, and the residual is the largest."""
+
+    method: str
+    row: int | None
+    rows: int
+    explained: str
+    output: float
+    baseline: str | None
+    baseline_output: float | None
+    absorbed: float | None
+    residual: float | None
+    scores: list[dict[str, Any]]
+    checks: Checks | None = None
+    _details: dict[str, Any] = field(default_factory=dict)
+    _picture: Markup = field(default_factory=Markup)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `glassfold explain --json` prints."""
+        public = {key: value for key, value in vars(self).items() if not key.startswith("_")}
+        return {**public, **self._details, "checks": self.checks and self.checks.to_dict()}
+
+    def to_frame(self) -> pd.DataFrame:
+        return pd.DataFrame(self.scores)
+
+    def _heading(self) -> list[str]:
+        if self.row is None:
+            lines = [f"What moves {self.explained}, over {counted(self.rows, 'row')}."]
+        else:
+            lines = [f"Row {self.row}: {self.explained} is {figure(self.output, 4)}."]
+        if self.baseline is not None and self.baseline_output is not None:
+            at = "" if self.row is None else f" There it is {figure(self.baseline_output, 4)}."
+            lines.append(f"Baseline: {self.baseline}.{at}")
+        method = f"Method: {self.method}, which"
+        if self.residual is None:
+            return [*lines, f"{method} promises no sum."]
+        whole = "the difference from the baseline"
+        if self.absorbed is not None:
+            amount = "" if self.row is None else f" ({figure(self.absorbed)})"
+            whole = f"the output, less what biases and stabilisers absorb{amount}"
+        return [*lines, f"{method} shares out {whole}. Residual: {self.residual:.2g}."]
+
+    def __repr__(self) -> str:
+        ranked = sorted(self.scores, key=lambda entry: -abs(entry["score"]))
+        keys = [
+            key
+            for key in ("feature", "value", "score", "standard_error")
+            if any(key in e for e in ranked)
+        ]
+        titles = {"score": "mean |score|"} if self.row is None else {"standard_error": "±"}
+        rows = [[titles.get(key, key) for key in keys]]
+        rows += [[self._cell(entry, key) for key in keys] for entry in ranked[:MOST_LINES]]
+        table = aligned(rows, left=1 + ("value" in keys)) if ranked else "There are no features."
+        if rest := ranked[MOST_LINES:]:
+            total = self._cell({"score": sum(entry["score"] for entry in rest)}, "score")
+            table += f"\n… and {len(rest):,} more" + f", together {total}" * (self.row is not None)
+        parts = ["\n".join(self._heading()), table, *self._more()]
+        return "\n\n".join(parts + [repr(self.checks)] * bool(self.checks))
+
+    def _cell(self, entry: dict[str, Any], key: str) -> str:
+        value = entry.get(key, "")
+        if isinstance(value, str):
+            return value if len(value) <= 48 else value[:47] + "…"
+        largest = max((abs(entry["score"]) for entry in self.scores), default=0)
+        sign = "+" if key == "score" and self.row is not None else ""
+        if not 1e-4 < largest < 1e12:
+            return f"{value:{sign}.3g}"
+        return f"{value:{sign},.{max(0, 3 - math.floor(math.log10(largest)))}f}"
+
+    def _more(self) -> Iterator[str]:
+        if phrases := sorted(self._details.get("phrases", []), key=lambda p: -abs(p["score"])):
+            rows = [[self._cell(p, key) for key in ("phrase", "score")] for p in phrases[:10]]
+            yield aligned([["phrase", "score"], *rows])
+        if tokens := self._details.get("tokens"):
+            rows = [["output token", "its three strongest source tokens"]]
+            for token in tokens:
+                strongest = sorted(token["scores"], key=lambda entry: -abs(entry["score"]))[:3]
+                shown = (f"{e['feature']} {self._cell(e, 'score')}" for e in strongest)
+                rows.append([token["token"], ",  ".join(shown)])
+            yield aligned(rows, left=2)
+
+    def _repr_html_(self) -> str:
+        return captioned(
+            self._heading() + (self.checks.verdicts if self.checks else []), self._picture
+        )

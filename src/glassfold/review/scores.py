@@ -1,0 +1,42 @@
+"""Scores that claim no more than they show: they allow for luck, and for rows seen in training."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from glassfold.review.bootstrap import resampled
+from glassfold.review.evaluation import NETWORK, Evaluation
+from glassfold.review.origin import row_checksums
+from glassfold.tasks.protocol import Examples, Task
+
+FEWEST_ROWS = 10  # a score on fewer rows says nothing
+_RESAMPLES = 50  # enough for a standard error
+
+
+def evaluate(
+    task: Task, answers: Mapping[str, Any], examples: Examples, is_seen: NDArray[np.bool_]
+) -> Evaluation:
+    """`answers` are those of the network and of each baseline."""
+    ys = examples.ys
+    scores = {name: task.measure(own, ys) for name, own in answers.items()}
+    found = Evaluation(task.name, len(ys), scores.pop(NETWORK), scores, (), task.steps_ahead)
+    found, new = replace(found, seen=int(is_seen.sum())), np.flatnonzero(~is_seen)
+    if found.seen and len(new) >= FEWEST_ROWS:
+        rest = evaluate(task, answers_at(answers, new), examples.at(new), is_seen[new])
+        return replace(found, unseen=rest)
+    if len(ys) < FEWEST_ROWS:
+        return replace(found, within_luck=tuple(scores))
+    main, luck = next(iter(found.metrics)), resampled(task, answers, ys, _RESAMPLES, True)
+    errors = {name: np.nanstd(luck[NETWORK, main] - luck[name, main], ddof=1) for name in scores}
+    # Copies of a row count as one. Where nearly all rows are known ones, they repeat by chance.
+    _, copies = np.unique(row_checksums(task, examples), return_counts=True)
+    reach = 2 if found.seen else 2 * np.sqrt(np.square(copies).sum() / len(ys))
+    close = (name for name, lead in found._leads(main).items() if abs(lead) <= reach * errors[name])
+    return replace(found, within_luck=tuple(close))
+
+
+def answers_at(answers: Mapping[str, Any], rows: NDArray[np.intp]) -> dict[str, Any]:
+    return {name: own.take(rows, axis=0) for name, own in answers.items()}

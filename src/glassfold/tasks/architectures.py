@@ -1,0 +1,117 @@
+"""The network that the user asked for: by name, from their own file, or as an architecture."""
+
+import inspect
+import re
+import runpy
+import traceback
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from glassfold.core.term import Architecture, Network, Site, Term, label_of, place
+from glassfold.core.types import Array, Tree, Type
+from glassfold.core.wiring import graph
+from glassfold.data.notes import note
+from glassfold.errors import GlassfoldError, choose, counted
+from glassfold.files import existing
+from glassfold.formats.term_json import encode
+from glassfold.layers.dense import dense
+from glassfold.layers.recurrent import gru, lstm, rnn
+from glassfold.layers.schemes import fold, map_
+from glassfold.layers.shapes import concat
+
+Maker = Callable[[int], Term]
+_FROM_FILE = re.compile(r"(.+\.py)(?::(\w*))?")
+
+
+def chosen_term(choice: Any, named: Mapping[str, Maker], outputs: int, task: str) -> Architecture:
+    """`named` has the task's own networks, the default first. A maker gets the output count."""
+    choice = next(iter(named)) if choice is None else choice
+    from_file = _FROM_FILE.fullmatch(choice) if isinstance(choice, str) else None
+    if from_file:
+        term = _from_file(from_file[1], from_file[2], outputs)
+    elif isinstance(choice, Architecture | Network):
+        term = choice
+    elif callable(choice):
+        term = _made_by(choice, outputs)
+    else:
+        term = choose(f"{task} network named", choice, named)(outputs)
+
+    def build(dom: Type, site: Site) -> Network:
+        net = place(term, dom, site)
+        if from_file:
+            encode(net, "net", {})  # refuse now what could not be saved after training
+        return net
+
+    return Architecture(label_of(term), build)
+
+
+def chosen_network(
+    choice: Any, named: Mapping[str, Maker], outputs: int, task: str, quietly: bool = False
+) -> Architecture:
+    """The chosen term, ending in a vector of `outputs`."""
+    term = chosen_term(choice, named, outputs, task)
+    return Architecture(
+        term.name, lambda dom, site: _with_readout(place(term, dom, site), outputs, site, quietly)
+    )
+
+
+def _with_readout(net: Network, outputs: int, site: Site, quietly: bool) -> Network:
+    cod = net.cod
+    last = cod.item if isinstance(cod, Tree) else cod
+    if last == Array(outputs):
+        return net
+    if not isinstance(last, Array) or len(last.shape) != 1:
+        raise GlassfoldError(
+            f"The network gives {cod}, but must end in a vector: Array({outputs})."
+        )
+    if not quietly:
+        note(
+            f"The network gives {cod}, so a dense layer to {counted(outputs, 'output')} was added."
+        )
+    return net >> place(
+        map_(dense(outputs)) if isinstance(cod, Tree) else dense(outputs), cod, site
+    )
+
+
+def _made_by(function: Callable[..., Any], outputs: int) -> Term:
+    first = next(iter(inspect.signature(function).parameters.values()), None)
+    takes_outputs = first is not None and (first.default is first.empty or first.name == "outputs")
+    term = function(outputs) if takes_outputs else function()
+    if not isinstance(term, Architecture | Network):
+        raise GlassfoldError(f"The function must return an architecture, not {term!r}.")
+    return term
+
+
+def _from_file(path: str, name: str | None, outputs: int) -> Term:
+    if not name:
+        raise GlassfoldError(f"Name the function that makes the network, as in {path}:build.")
+    try:
+        defined = runpy.run_path(str(existing(path)))
+        found = choose(f"function in {path} named", name, _public(defined))
+        return found if isinstance(found, Architecture | Network) else _made_by(found, outputs)
+    except GlassfoldError:
+        raise
+    except Exception as error:
+        frames = traceback.walk_tb(error.__traceback__)
+        lines = [line for frame, line in frames if frame.f_code.co_filename == path]
+        line = f", line {lines[-1]}" if lines else ""
+        raise GlassfoldError(f"{path}{line}: {type(error).__name__}: {error}") from error
+
+
+def _public(defined: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in defined.items() if callable(value)}
+
+
+def sequence_readers(units: int) -> dict[str, Architecture]:
+    """The recurrent networks, by name, each from a sequence to a vector."""
+    forward, backward = fold(rnn(units)), fold(rnn(units), reverse=True)
+
+    def brnn(xs: Any) -> Any:
+        return concat(forward(xs), backward(xs))
+
+    return {
+        "lstm": fold(lstm(units)),
+        "gru": fold(gru(units)),
+        "rnn": fold(rnn(units)),
+        "brnn": graph(brnn),
+    }

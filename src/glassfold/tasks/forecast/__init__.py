@@ -1,0 +1,1 @@
+"""Predict the next values of a dated column."""

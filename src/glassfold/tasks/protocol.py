@@ -1,0 +1,130 @@
+"""What every task must answer, so that the commands need no case for any of them."""
+
+import abc
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, final
+
+from numpy.typing import NDArray
+
+from glassfold.core.term import Network
+from glassfold.core.values import Value
+from glassfold.errors import GlassfoldError
+from glassfold.tasks import outputs
+from glassfold.tasks.deployment import Deployment
+from glassfold.tasks.options import Options
+from glassfold.tasks.outputs import Outcomes
+from glassfold.tasks.predictions import Predictions
+from glassfold.tasks.recipe import Recipe
+from glassfold.tasks.subject import Subject, picked
+from glassfold.tasks.variation import (
+    Perturbation,
+    Variation,
+)
+
+
+@final
+@dataclass(frozen=True)
+class Examples:
+    xs: Value
+    ys: Any  # one for each example: what the metrics compare with
+    keys: NDArray[Any]  # which row of its file each is
+    training_ys: Value = None  # the targets of training, where they are more than `ys`
+    context: Any = None  # whatever else the task wants back in `finish`
+
+    def at(self, positions: Any) -> "Examples":
+        return Examples(*picked(tuple(vars(self).values()), positions))
+
+
+@final
+@dataclass(frozen=True)
+class Setup:
+    task: "Task"
+    train: Examples
+    validation: Examples
+    test: Examples
+    candidates: Mapping[str, Network]  # each is trained, and validation chooses one
+    recipe: Recipe
+    baselines: Mapping[str, Network] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Task(abc.ABC):
+    """A task fitted to its training rows. Its fields are the schema that the model file keeps."""
+
+    name: ClassVar[str]
+
+    reads_tables: ClassVar[bool] = False
+    steps_ahead: ClassVar[int | None] = None  # of the answers that are scored, if they are a series
+
+    target: Any  # it can `describe` itself; by default it is a Target
+
+    @classmethod
+    @abc.abstractmethod
+    def set_up(cls, data: Any, options: Options) -> Setup:
+        """Read and split the data, fit the schema and the baselines, and build the networks."""
+
+    @abc.abstractmethod
+    def examples(self, data: Any) -> Examples:
+        """Labelled data, to be scored."""
+
+    @abc.abstractmethod
+    def predict(self, net: Network, data: Any) -> Predictions: ...
+
+    @abc.abstractmethod
+    def inputs(self) -> list[tuple[str, str]]:
+        """The name of each input, and what it is taken to be."""
+
+    @abc.abstractmethod
+    def subject(self, net: Network, data: Any) -> Subject:
+        """Data, labelled or not, to be explained."""
+
+    def predict_in_parts(self, net: Network, data: Any) -> Iterator[Predictions]:
+        """A task that reads a table row by row need not hold it all."""
+        yield self.predict(net, data)
+
+    def perturbation(self, variation: Variation) -> Perturbation:
+        raise GlassfoldError(
+            f"The {self.name} task reads words, which cannot move by an amount. In Python, "
+            "gf.verify takes the model's network, and lets a token be any from one number to "
+            "another."
+        )
+
+    def usual_variation(self) -> Variation | None:
+        """A small one, for a report that is given none."""
+        return None
+
+    def deployment(self, net: Network) -> Deployment:
+        return Deployment(net, target=self.target)
+
+    def alternatives(self, net: Network, data: Any, best: int | None, align: bool) -> Predictions:
+        """Predictions with the `best` few for each row, or with what each part attended to."""
+        raise GlassfoldError(f"The {self.name} task has no n best and no alignment.")
+
+    def identity(self, examples: Examples) -> Value:
+        """What makes two examples the same."""
+        return examples.xs, examples.ys
+
+    def other_baselines(self, examples: Examples) -> dict[str, Any]:
+        """The answers of baselines that are no networks."""
+        return {}
+
+    def choose(self, losses: Mapping[str, float]) -> list[str]:
+        """Which candidates to keep, the best first, given the validation loss of each."""
+        return [min(losses, key=losses.__getitem__)]
+
+    def finish(self, chosen: Mapping[str, Network], setup: Setup) -> tuple["Task", Network]:
+        """The task and the network that the model keeps, given the chosen candidates, trained."""
+        (net,) = chosen.values()
+        return self, outputs.in_units(self.target, net)
+
+    def answers(self, net: Network, examples: Examples) -> Any:
+        """An array or a DataFrame with a row for each example, from which `measure` works."""
+        return outputs.finite(net.batch(examples.xs))
+
+    def measure(self, answers: Any, ys: Any, main_only: bool = False) -> dict[str, float]:
+        """The main metric comes first. With `main_only`, any other that is slow may be left out."""
+        return outputs.metrics(self.target, answers, ys, main_only)
+
+    def outcomes(self, answers: Any, examples: Examples) -> Outcomes:
+        return outputs.outcomes(self.target, answers, examples.ys)

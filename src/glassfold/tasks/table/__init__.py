@@ -1,0 +1,1 @@
+"""Predict one column of a table from the others."""

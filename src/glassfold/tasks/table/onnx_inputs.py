@@ -1,0 +1,89 @@
+"""What the schema does to a table's columns, as ONNX nodes.
+
+Raw numbers come in as float64, since one far from zero loses its digits in float32.
+"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from glassfold.core.values import Value
+from glassfold.data.readers.tables import Table, read_table
+from glassfold.data.schema.columns import CategoryColumn, Column, DateColumn
+from glassfold.formats.onnx.exporting.tensors import DOUBLE, FLOAT, WHOLE, Tensor
+
+if TYPE_CHECKING:
+    from glassfold.formats.onnx.exporting.builder import Builder
+
+_OUTPUTS = ("logits", "probabilities", "prediction")
+
+
+def input_name(column: Column) -> str:
+    return column.name + " (input)" * (column.name in _OUTPUTS or "/" in column.name)
+
+
+def described(column: Column) -> dict[str, Any]:
+    if isinstance(column, CategoryColumn):
+        return {"column": column.name, "kind": "category", "levels": [*column.levels, None]}
+    return {"column": column.name, "kind": "date" if isinstance(column, DateColumn) else "number"}
+
+
+def made_up(columns: Sequence[Column], numbers: Any) -> dict[str, Any]:
+    """Raw inputs for a trial, from rows of the network's numbers, with some of them missing."""
+    encoded, rows, raw = iter(np.transpose(numbers)), np.arange(len(numbers)), {}
+    for column in columns:
+        if isinstance(column, CategoryColumn):
+            raw[column.name] = rows % len(column.levels)
+            continue
+        values = next(encoded) + (
+            column.median if isinstance(column, DateColumn) else column.origin
+        )
+        values = np.round(values * 24) / 24 if isinstance(column, DateColumn) else values
+        raw[column.name] = np.where(column.has_missing & (rows % 5 == 1), np.nan, values)
+    return raw
+
+
+def as_table(columns: Sequence[Column], raw: dict[str, Any]) -> Table:
+    def cells(column: Column, values: Any) -> Any:
+        if isinstance(column, CategoryColumn):
+            return [column.levels[level] for level in values]
+        is_date = isinstance(column, DateColumn)
+        return pd.to_datetime(np.round(values * 86_400), unit="s") if is_date else values
+
+    return read_table(pd.DataFrame({c.name: cells(c, raw[c.name]) for c in columns}))
+
+
+def from_columns(g: "Builder", columns: Sequence[Column]) -> Value:
+    numbers, tokens = [], []
+    for column in columns:
+        if isinstance(column, CategoryColumn):
+            tokens.append(g.input(input_name(column), (), WHOLE).name)
+            continue
+        raw = g.input(input_name(column), (), DOUBLE)
+        missing = g.IsNaN(raw)
+        filled = g.Where(missing, np.float64(column.median), raw)
+        origin = column.median if isinstance(column, DateColumn) else column.origin
+        numbers.append(g.Unsqueeze(g.Cast(g.Sub(filled, np.float64(origin)), to=FLOAT), [1]))
+        if isinstance(column, DateColumn):
+            tokens += _calendar(g, filled)[: 2 + column.has_hours]
+        tokens += [g.Cast(missing, to=WHOLE)] if column.has_missing else []
+    joined = [Tensor(g.Concat(*numbers, axis=1), (len(numbers),))] if numbers else []
+    return (*joined, *(Tensor(token, (), WHOLE) for token in tokens))
+
+
+def _calendar(g: "Builder", days: str) -> list[str]:
+    """The month, the weekday and the hour. Days count from 1 March 0000, so none is negative."""
+    seconds = g.Add(g.Cast(g.Round(g.Mul(days, np.float64(86_400))), to=WHOLE), 719_468 * 86_400)
+    day = g.Div(seconds, 86_400)
+    of_era = g.Mod(day, 146_097)  # the calendar repeats every 400 years
+    leap_days = g.Add(g.Sub(g.Div(of_era, 1460), g.Div(of_era, 36_524)), g.Div(of_era, 146_096))
+    year = g.Div(g.Sub(of_era, leap_days), 365)
+    of_year = g.Sub(of_era, g.Sub(g.Add(g.Mul(year, 365), g.Div(year, 4)), g.Div(year, 100)))
+    from_march = g.Div(g.Add(g.Mul(of_year, 5), 2), 153)
+    return [
+        g.Mod(g.Add(from_march, 2), 12),
+        g.Mod(g.Add(day, 2), 7),
+        g.Mod(g.Div(seconds, 3600), 24),
+    ]

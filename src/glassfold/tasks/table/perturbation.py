@@ -1,0 +1,100 @@
+"""A variation of a table's columns, as a neighbourhood of its network's input."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from glassfold.core.values import Value
+from glassfold.data.schema.columns import CategoryColumn, Column, DateColumn, NumberColumn
+from glassfold.drawing.pictures import Picture
+from glassfold.errors import GlassfoldError
+from glassfold.tasks.variation import (
+    ANY,
+    Perturbation,
+    Variation,
+    described,
+    in_units,
+    usual_amount,
+)
+from glassfold.verification.regions import Neighbourhood
+
+OTHER, MISSING = "(any other)", "(missing)"
+
+
+def usual_table_variation(columns: Sequence[Column], typical: Any) -> Variation | None:
+    """`typical` has rows of the network's numbers. A step of a whole number may be large, so it
+    keeps to their range: no count turns negative, and no rating leaves its scale."""
+    numeric = (column for column in columns if not isinstance(column, CategoryColumn))
+    pairs = zip(numeric, np.transpose(typical), strict=False)
+    moving = [(c, x) for c, x in pairs if isinstance(c, NumberColumn) and np.ptp(x)]
+    vary = tuple((c.name, usual_amount(x)) for c, x in moving)
+    limits = tuple((c.name, x.min() + c.origin, x.max() + c.origin) for c, x in moving if c.whole)
+    return Variation(vary, None, limits) if vary else None
+
+
+def table_perturbation(
+    columns: Sequence[Column], owners: Value, known: list[int], variation: Variation
+) -> Perturbation:
+    """`owners` has the column of each entry of the input, and `known` the values of each token."""
+    amounts: dict[str, Any] = {
+        c.name: variation.radius
+        for c in columns
+        if isinstance(c, NumberColumn) and variation.radius is not None
+    }
+    amounts |= variation.by_column([column.name for column in columns])
+    if not amounts:
+        raise GlassfoldError("This model reads no number for a radius to move. Vary a column.")
+    for column in (column for column in columns if column.name in amounts):
+        if isinstance(column, DateColumn):
+            raise GlassfoldError(f"{column.name!r} is a date. Only numbers and categories vary.")
+        if isinstance(column, CategoryColumn) != (amounts[column.name] == ANY):
+            kind, how = (
+                ("number", "AMOUNT") if isinstance(column, NumberColumn) else ("category", ANY)
+            )
+            raise GlassfoldError(f"{column.name!r} is a {kind}, so vary it as {column.name}={how}.")
+    has_numbers = len(owners) > len(known)
+    numbers, tokens = list(owners[0]) if has_numbers else [], owners[has_numbers:]
+    radius: list[Any] = [np.array([amounts.get(columns[i].name, 0) for i in numbers])] * has_numbers
+    radius += [amounts.get(columns[i].name) == ANY for i in tokens]
+    lines = dict(zip(amounts, described(amounts), strict=True))
+    limits = {name: np.array(ends) for name, *ends in variation.limits}
+    ends = np.tile([-np.inf, np.inf], (len(numbers), 1))
+    is_whole = np.zeros(len(numbers) + len(tokens), bool)
+    for entry, column in enumerate(columns[i] for i in numbers):
+        if isinstance(column, NumberColumn) and column.whole and (by := amounts.get(column.name)):
+            is_whole[entry] = by % 1 == 0  # an amount with a fraction asks for fractions
+            lines[column.name] += ", in whole steps" * (by % 1 == 0)
+            if column.name in limits:
+                ends[entry] = limits[column.name] - column.origin
+                lines[column.name] += ", but not out past {:.0f} or {:.0f}".format(
+                    *limits[column.name]
+                )
+    least = [ends[:, 0]] * has_numbers + [0] * len(known)
+    most = [ends[:, 1]] * has_numbers + [count - 1 for count in known]
+
+    def frozen(xs: Value) -> Any:
+        """A number that is flagged as missing stays missing."""
+        mask = np.zeros((len(xs[0]), len(numbers) + len(tokens)), bool)
+        for i, flags in zip(tokens, xs[has_numbers:], strict=True):
+            if isinstance(columns[i], NumberColumn):
+                mask[:, numbers.index(i)] = flags == 1
+        return mask
+
+    def readable(x: Value, centre: Value, picture: Picture) -> dict[str, Any]:
+        row: dict[str, Any] = {
+            name: None if text == MISSING else text for name, text in picture.features()
+        }
+        for i, column in enumerate(columns):
+            if isinstance(column, CategoryColumn):
+                part = has_numbers + tokens.index(i)
+                if x[part] != centre[part]:
+                    row[column.name] = (*column.levels, OTHER)[int(x[part])] or None
+            elif isinstance(column, NumberColumn):
+                new, old = (value[0][numbers.index(i)] for value in (x, centre))
+                if new != old or row[column.name] is not None:
+                    row[column.name] = in_units(new, column.origin)
+        return row
+
+    near = Neighbourhood(tuple(radius), tuple(least), tuple(most))
+    return Perturbation(near, list(lines.values()), readable, frozen, is_whole)

@@ -1,0 +1,1 @@
+"""Predict one column from the words of another."""

@@ -1,0 +1,1 @@
+"""From one sequence of words or characters to another."""

@@ -1,0 +1,52 @@
+"""The networks of the translation task, and how long they train."""
+
+import numpy as np
+
+from glassfold.core.composition import identity
+from glassfold.core.recursion import nodes
+from glassfold.core.term import Architecture, Network
+from glassfold.core.wiring import graph
+from glassfold.layers.dense import embedding
+from glassfold.layers.encoder_decoder import bahdanau, encoder_decoder
+from glassfold.layers.schemes import map_
+from glassfold.layers.shapes import concat, reduce
+from glassfold.tasks.architectures import Maker
+from glassfold.tasks.recipe import Recipe
+
+UNITS = 128
+# The default epochs make about this many products of a weight and a token, whatever the data.
+_WORK = 3.1e12
+_MANY_PAIRS = 20_000
+LINEAR_RECIPE = Recipe(rate=1e-2, weight_decay=0.0, batch_size=128, epochs=1, fewest_steps=300)
+
+
+def named_networks(pairs: int) -> dict[str, Maker]:
+    """Many pairs get few epochs, so no dropout. An alphabet needs only a narrow embedding."""
+
+    def maker(kind: str | None) -> Maker:
+        rate = 0.0 if pairs > _MANY_PAIRS else 0.1
+        return lambda tokens: bahdanau(
+            UNITS, embedding=32 if tokens <= 64 else 64, attention=kind, dropout=rate
+        )
+
+    return {"attention": maker("additive"), "dot-attention": maker("dot"), "gru": maker(None)}
+
+
+def linear() -> Architecture:
+    """Logits that are linear, at a low rank, in the source's token shares and the last token."""
+    shares = map_(embedding(32)) >> reduce("mean")
+    encoder = graph(lambda source: ((), shares(source)))
+    return encoder_decoder(encoder, embedding(32), graph(lambda s, x: (s, concat(x))), identity())
+
+
+def recipe_for(net: Network, pairs: int, tokens: int) -> Recipe:
+    looked_up = sum(node.weight_count for _, node in nodes(net) if node.kind == "embedding")
+    epochs = round(_WORK / ((tokens + pairs) * max(1, net.weight_count - looked_up)))
+    return Recipe(
+        rate=4e-3,
+        weight_decay=0.05,
+        batch_size=128 if pairs > _MANY_PAIRS else 32,
+        epochs=int(np.clip(epochs, 1, 15)),
+        fewest_steps=600,
+        clip=1.0,
+    )

@@ -1,0 +1,140 @@
+"""The tree task: learn from the label of every node, and predict that of the root."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, final
+
+import numpy as np
+
+from glassfold.attribution.problem import NO_FEATURE
+from glassfold.core.term import Network
+from glassfold.core.types import Token, Tree
+from glassfold.core.values import TreeValue
+from glassfold.core.wiring import graph
+from glassfold.data.notes import note
+from glassfold.data.readers.trees import UNLABELLED, ParsedTree, read_trees
+from glassfold.data.schema.splits import split
+from glassfold.data.schema.targets import UNSEEN, Classes, classes_of, in_natural_order, label_cells
+from glassfold.data.schema.words import Vocabulary
+from glassfold.drawing.pictures import Phrases
+from glassfold.errors import GlassfoldError, counted, listed
+from glassfold.layers.schemes import root, tree_fold
+from glassfold.tasks import baselines, outputs
+from glassfold.tasks.architectures import chosen_network
+from glassfold.tasks.deployment import Deployment
+from glassfold.tasks.options import Options
+from glassfold.tasks.predictions import Predictions
+from glassfold.tasks.protocol import Examples, Setup, Task
+from glassfold.tasks.subject import Subject
+from glassfold.tasks.tree.networks import RECIPE, named_networks
+
+
+@final
+@dataclass(frozen=True)
+class TreeTask(Task):
+    """The network's input is a tree with a token at each leaf."""
+
+    name = "tree"
+
+    target: Classes
+    vocabulary: Vocabulary
+
+    @classmethod
+    def set_up(cls, data: Any, options: Options) -> Setup:
+        trees, source = _with_root_labels(data)
+        needs = {"test": options.test is None, "validation": options.validation is None}
+        roots = np.array([tree.labels[-1] for tree in trees])
+        parts = [
+            ([trees[i] for i in rows], source)
+            for rows in split(len(trees), roots, options.seed, **needs)
+        ]
+        for position, given in [(1, options.validation), (2, options.test)]:
+            parts[position] = parts[position] if given is None else _with_root_labels(given)
+        training = parts[0][0]
+        target = classes_of(
+            "label", in_natural_order(filter(None, (x for t in training for x in t.labels)))
+        )
+        task = cls(target, Vocabulary.of(filter(None, tree.words) for tree in training))
+        head = chosen_network(options.net, named_networks(), target.outputs, cls.name)
+        train, validation, test = (task._examples(*part) for part in parts)
+        # Training stops by what is scored: the loss at the leaves turns upward long before.
+        roots_only = [np.append(np.full(len(x) - 1, UNSEEN), x[-1]) for x in validation.training_ys]
+        validation = replace(validation, training_ys=roots_only)
+        dom = Tree(Token(task.vocabulary.size))
+        net = head.init(dom, seed=options.seed)
+        if not isinstance(net.cod, Tree):
+            raise GlassfoldError(
+                "The network must give a tree: use gf.tree_fold(..., every_node=True)."
+            )
+        bags = [([tree.values for tree in part.xs], part.ys) for part in (train, validation)]
+        weights, bias = baselines.bag_of_words(target, task.vocabulary.size, *bags)
+        total = tree_fold(weights, graph(lambda left, right: left + right))
+        rivals = baselines.trivial(target, dom, train.ys)
+        rivals["linear"] = (total >> graph(lambda total: total + bias)).init(dom)
+        return Setup(task, train, validation, test, {head.name: net}, RECIPE, rivals)
+
+    def finish(self, chosen: Mapping[str, Network], setup: Setup) -> tuple[Task, Network]:
+        (net,) = chosen.values()
+        return self, (net >> root).init()
+
+    def examples(self, data: Any) -> Examples:
+        return self._examples(*_with_root_labels(data))
+
+    def predict(self, net: Network, data: Any) -> Predictions:
+        trees, source = read_trees(data)
+        strange = {label for tree in trees for label in tree.labels} - {"", *self.target.labels}
+        if strange:
+            note(
+                f"{listed(sorted(strange), most=4)} in {source} stand first in a bracket, so were "
+                f"read as labels and not as words. Where there is no label, write {UNLABELLED}."
+            )
+        return outputs.predictions(self.target, net.batch([self._encode(tree) for tree in trees]))
+
+    def subject(self, net: Network, data: Any) -> Subject:
+        trees, _ = read_trees(data)
+
+        def groups(tree: ParsedTree) -> TreeValue:
+            children = np.array(tree.children, np.int32)
+            is_leaf = children[:, 0] < 0
+            return TreeValue(np.where(is_leaf, is_leaf.cumsum() - 1, NO_FEATURE), children)
+
+        return Subject(
+            outputs.explained(self.target, net),
+            np.array([tree.line for tree in trees]),
+            lambda rows: ([self._encode(trees[i]) for i in rows], [groups(trees[i]) for i in rows]),
+            lambda row: Phrases(trees[row].words, trees[row].children),
+            "the same tree with every word blanked out",
+        )
+
+    def deployment(self, net: Network) -> Deployment:
+        return Deployment(net, {"vocabulary": [None, *self.vocabulary.words]}, self.target)
+
+    def inputs(self) -> list[tuple[str, str]]:
+        return [("tree", f"words at its leaves, of which {len(self.vocabulary.words):,} are known")]
+
+    def _encode(self, tree: ParsedTree) -> TreeValue:
+        return TreeValue(self.vocabulary.encode(tree.words), np.array(tree.children, np.int32))
+
+    def _examples(self, trees: list[ParsedTree], source: str) -> Examples:
+        number = {label: i for i, label in enumerate(self.target.labels)}
+        at_nodes = [np.array([number.get(label, UNSEEN) for label in t.labels]) for t in trees]
+        at_roots = self.target.encode(label_cells([tree.labels[-1] for tree in trees], source))
+        return Examples(
+            [self._encode(tree) for tree in trees],
+            at_roots,
+            np.array([tree.line for tree in trees]),
+            at_nodes,
+        )
+
+
+def _with_root_labels(data: Any) -> tuple[list[ParsedTree], str]:
+    trees, source = read_trees(data)
+    bare = [tree.line for tree in trees if not tree.labels[-1]]
+    if len(bare) == len(trees):
+        raise GlassfoldError(f"No tree in {source} has a label at its root.")
+    if bare:
+        note(
+            f"Left out {counted(len(bare), 'tree')} of {source} with no root label, "
+            f"as on line {bare[0]}."
+        )
+    return [tree for tree in trees if tree.labels[-1]], source

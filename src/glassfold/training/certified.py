@@ -1,0 +1,95 @@
+"""Certified training with IBP (Gowal et al., 2018; Mirman, Gehr and Vechev, 2018).
+
+The bounds over each example's neighbourhood go into the loss.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, final
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from glassfold.core.batches.entries import flat, live_entries, over
+from glassfold.core.precision import Float
+from glassfold.core.primitives.families import Rows
+from glassfold.core.term import Network
+from glassfold.core.types import Array
+from glassfold.core.values import Value, select
+from glassfold.errors import GlassfoldError
+from glassfold.training.mode import Statistics
+from glassfold.training.objectives import OBJECTIVES, Objective
+from glassfold.verification.bounds import check_boundable
+from glassfold.verification.boxes import Rounding, boxed
+from glassfold.verification.propagation.ibp import Setting, ibp
+from glassfold.verification.propagation.margins import ibp_margins
+from glassfold.verification.regions import Neighbourhood
+
+# A class's loss is partly that of its worst case. Any other gains a share of the width of its
+# bounds: much more, and the network learns to ignore its input.
+WORST_CASE_SHARE, WIDTH_WEIGHT = 0.5, 0.02
+OVERSHOOT = 1.1  # training on a slightly larger box proves more of the new examples
+
+
+class GrowingBoxes(NamedTuple):
+    near: Neighbourhood
+    ramp: Any  # the steps in which the boxes grow from points to their full size
+
+
+def _is_class(net: Network, objective: Objective) -> bool:
+    is_vector = isinstance(net.cod, Array) and len(net.cod.shape) == 1
+    return is_vector and objective is OBJECTIVES["cross_entropy"]
+
+
+@final
+@dataclass(frozen=True)
+class CertifiedLoss:
+    """The loss with the bounds in it."""
+
+    objective: Objective
+    setting: Setting
+    weight: float
+
+    @staticmethod
+    def of(
+        net: Network, objective: Objective, radius: Any, weight: float | None, dtype: Float
+    ) -> tuple["CertifiedLoss", Neighbourhood]:
+        near = radius if isinstance(radius, Neighbourhood) else Neighbourhood(radius)
+        near = near.spread(check_boundable(net).dom, dtype)
+        tokens_vary = any(r.dtype.kind == "i" and r.any() for r in jax.tree.leaves(near.radius))
+        is_class = _is_class(net, objective)
+        if weight is None:
+            weight = WORST_CASE_SHARE if is_class else WIDTH_WEIGHT
+        if not 0 <= weight <= (1 if is_class else np.inf):
+            raise GlassfoldError(
+                f"proof_weight is at least 0, and for classes at most 1, not {weight}."
+            )
+        setting = Setting(Rounding(dtype, dtype), tokens_vary)
+        return CertifiedLoss(objective, setting, float(weight)), near
+
+    def loss(
+        self,
+        plain: Any,
+        model: tuple[Network, Statistics],
+        batch: tuple[Value, Value, Rows],
+        boxes: GrowingBoxes,
+        step: Any,
+    ) -> Any:
+        """`plain` is the loss at the examples themselves. The bounds are those of inference."""
+        (net, statistics), (x, target, rows) = model, batch
+        grown = jnp.minimum(step / boxes.ramp, 1).astype(rows.dtype)
+        grown = grown * grown * (3 - 2 * grown)
+        box = boxed(net.dom, *boxes.near.ends(net.dom, x, OVERSHOOT * grown))
+        if _is_class(net, self.objective):
+            units = jnp.eye(net.cod.size, dtype=rows.dtype)  # type: ignore[union-attr]
+            labels = target.argmax(1) if target.ndim == 2 else target.astype(jnp.int32)
+            leads = units[labels][:, None] - units[None]
+            worst = -ibp_margins(net, box, leads, self.setting, statistics)
+            robust = self.objective.mean(worst, target, rows.live)[0]
+            # At a weight of 1 the plain pass is never used, and so never computed.
+            return robust if self.weight == 1 else plain + self.weight * (robust - plain)
+        y = ibp(net, box, rows, self.setting, statistics=statistics).y
+        widths = over(net.cod, lambda _, box: (box.upper - box.lower).astype(rows.dtype), y)
+        entries = flat(net.cod, widths)
+        live = select(rows.live, jnp.broadcast_to(live_entries(net.cod, widths), entries.shape))
+        return plain + self.weight * jnp.where(live, entries, 0).sum() / jnp.maximum(live.sum(), 1)

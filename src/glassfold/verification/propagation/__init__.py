@@ -1,0 +1,1 @@
+"""Bound propagation: IBP forward, and CROWN and α-CROWN backward."""

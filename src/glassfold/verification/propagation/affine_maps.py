@@ -1,0 +1,97 @@
+"""The affine primitives that do arithmetic, each as `linear(x) + bias`."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from glassfold.core.batches.entries import over
+from glassfold.core.primitives.affine import Add, Rescale, Sum
+from glassfold.core.primitives.families import Primitive, Rows
+from glassfold.core.primitives.weighted import BatchNorm, Conv, Dense
+from glassfold.core.values import Value
+from glassfold.errors import GlassfoldError
+from glassfold.verification.boxes import Box, Rounding
+
+
+class AffineMap(NamedTuple):
+    linear: Callable[[Value], Any]
+    absolute: Callable[[Value], Any]  # the same map with the size of each weight
+    bias: Any
+    bias_size: Any
+    terms: int  # in the sum for one output
+    divisor: int = 1  # at most; the sum is so much larger before it is divided
+
+    def share(self, rounding: Rounding) -> float:
+        """Beside the sum, a term may meet its constant's rounding, a product and a division."""
+        return rounding.share(self.terms + 6)
+
+
+def affine(
+    node: Primitive, x: Value, rows: Rows, rounding: Rounding, statistics: Any = None
+) -> AffineMap:
+    """`statistics` stand in for a batch norm's own."""
+
+    def weighted(
+        layer: Callable[[Any], Primitive], weight: Any, bias: Any, terms: int
+    ) -> AffineMap:
+        bias = jnp.zeros((), rows.dtype) if bias is None else bias.astype(rows.dtype)
+        weight = jax.lax.optimization_barrier(weight)  # or XLA merges it with the next layer's
+        maps = [layer(w) for w in (weight, rounding.size(weight.astype(rows.dtype)))]
+        linear, absolute = (lambda x, map_=map_: map_.apply(x, rows) for map_ in maps)
+        return AffineMap(linear, absolute, bias, rounding.size(bias), terms)
+
+    def diagonal(gain: Any, bias: Any, bias_size: Any, least_gain: Any = 0) -> AffineMap:
+        gain = jax.lax.optimization_barrier(gain)
+        sizes = rounding.size(gain) + least_gain
+        linear, absolute = (lambda x, g=g: x * jnp.broadcast_to(g, x.shape) for g in (gain, sizes))
+        return AffineMap(linear, absolute, bias, rounding.size(bias_size), 2)
+
+    def held(constant: Any) -> Any:
+        """NaN where the network's dtype cannot hold it."""
+        wide = jnp.asarray(constant, rows.dtype)
+        return rounding.checked(Box(wide, wide)).lower
+
+    match node:
+        case Dense():
+            weight, bias = node.effective()
+            plain = replace(node, bias=None, mutable=None, frozen=None)
+            return weighted(lambda w: replace(plain, weight=w), weight, bias, weight.shape[1])
+        case Conv():
+            terms = node.kernel.size // node.channels
+            return weighted(
+                lambda w: replace(node, kernel=w, bias=None), node.kernel, node.bias, terms
+            )
+        case BatchNorm():
+            own = node.mean.array, node.variance.array
+            mean, variance, scale, shift = (
+                held(a) for a in (*(statistics or own), node.scale, node.shift)
+            )
+            # A variance that cancels, or may be flushed to zero, leaves the gain unknown.
+            is_clear = (variance >= 0) & (variance + node.epsilon > rounding.size(0.0))
+            deviation = jnp.sqrt(jnp.where(is_clear, held(variance + node.epsilon), np.nan))
+            gain, flushed = held(scale / deviation), rounding.size(0.0) / deviation
+            size = jnp.abs(shift) + (rounding.size(gain) + flushed) * rounding.size(mean)
+            return diagonal(gain, shift - gain * mean, size, flushed)._replace(terms=4)
+        case Rescale():
+            scale, shift = held(node.scale.array), held(node.shift.array)
+            return diagonal(scale, shift, shift)
+        case Add():
+            terms = len(x)
+        case Sum():
+            terms = jax.tree.leaves(x)[0].shape[1 if node.axis is None else node.axis + 1]
+        case _:
+            raise GlassfoldError(f"There is no rule here for {node.label}.")
+    zero = jnp.zeros((), rows.dtype)
+    total = lambda x: node.apply(x, rows)  # noqa: E731
+    divisor = terms if isinstance(node, Sum) and node.mean else 1
+    return AffineMap(total, total, zero, rounding.size(zero), terms, divisor)
+
+
+def size_of(node: Primitive, form: AffineMap, x: Value, rounding: Rounding) -> Any:
+    """For each output, the sum of the sizes of its terms, at most."""
+    total = form.absolute(over(node.dom, lambda _, box: rounding.size(box.magnitude), x))
+    return total + jnp.broadcast_to(form.bias_size, total.shape)

@@ -1,0 +1,208 @@
+"""CROWN (Zhang et al., 2018): a linear inequality goes backward through the relaxed network.
+
+This is also called back-substitution, and on any graph it is LiRPA (Xu et al., 2020).
+
+With each primitive replaced by its planes, a network is linear in its input and in an offset at
+each primitive, and each of those lies in a box. So the coefficients of a query are a cotangent,
+`jax.vjp` of the one walk finds them through every scan and tree, and the query's least value is
+the sum of each coefficient times the worst end of its box: its concretisation.
+"""
+
+import functools
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, final
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from glassfold.core.batches.entries import arrays, flat, over, unflat
+from glassfold.core.primitives.families import Lookup, Move, Primitive, Rows
+from glassfold.core.primitives.nonlinear import Softmax
+from glassfold.core.primitives.weighted import Conv
+from glassfold.core.semantics.probe import Probe
+from glassfold.core.semantics.walk import Scope, walk
+from glassfold.core.term import Network
+from glassfold.core.types import Array, Token, Type
+from glassfold.core.values import Value
+from glassfold.verification.boxes import Box, ends, gamma
+from glassfold.verification.propagation.affine_maps import affine
+from glassfold.verification.propagation.ibp import Intervals, Setting
+from glassfold.verification.propagation.relaxations import (
+    Alpha,
+    Planes,
+    Relaxation,
+    Slopes,
+    relaxed,
+)
+
+Site = tuple[str, int]  # an operand of a nonlinear primitive: its trail and its position
+
+
+class Query(NamedTuple):
+    """A linear function to bound from below, by its coefficients for each row."""
+
+    output: Any = None  # on the entries of the output
+    sites: Mapping[Site, Any] = {}
+
+
+class Answer(NamedTuple):
+    least: Any  # for each row
+    slopes: Any  # the coefficients on the entries of the input
+    coefficients: dict[str, Any]  # by trail: those on each primitive's output
+
+
+def flat_box(type_: Type, value: Value, dtype: Any) -> Box:
+    return Box(
+        *(flat(type_, over(type_, lambda _, a: a.astype(dtype), end)) for end in ends(type_, value))
+    )
+
+
+def by_row(values: Any, rows: int) -> Any:
+    return values.reshape(rows, -1)
+
+
+@final
+@dataclass(frozen=True)
+class Relaxed:
+    """A network over a box, with a relaxation of the primitives at `trails`."""
+
+    net: Network
+    x: Value
+    intervals: Intervals
+    setting: Setting
+    rows: int
+    relaxations: dict[str, Relaxation] = field(default_factory=dict)
+
+    @staticmethod
+    def of(
+        net: Network,
+        x: Value,
+        intervals: Intervals,
+        setting: Setting,
+        rows: int,
+        trails: Iterable[str],
+    ) -> "Relaxed":
+        found = relaxed(
+            {t: (intervals.places[t].node, intervals.visits[t]) for t in trails}, setting
+        )
+        return Relaxed(net, x, intervals, setting, rows, found)
+
+    @property
+    def start(self) -> dict[str, Alpha]:
+        return {trail: relaxation.start for trail, relaxation in self.relaxations.items()}
+
+    def planes(self, alphas: Mapping[str, Alpha]) -> dict[str, Planes]:
+        return {trail: found.planes(alphas[trail]) for trail, found in self.relaxations.items()}
+
+    @functools.cached_property
+    def own_share(self) -> float:
+        """No coefficient, and no total, is a sum of more terms than the network has numbers."""
+        values = self.x, self.intervals.y, self.intervals.visits
+        numbers = sum(leaf.size for leaf in jax.tree.leaves(values)) // self.rows
+        outputs = sum(entries for _, entries in self._extents())
+        return 8 * gamma(numbers + outputs + 64, self.setting.rounding.own)
+
+    @functools.cached_property
+    def work(self) -> int:
+        """Roughly what one query costs for one row, in multiplications."""
+        return 1 + sum(weights + 30 * entries for weights, entries in self._extents())
+
+    def _extents(self) -> Iterable[tuple[int, int]]:
+        for trail, (node, lead, _) in self.intervals.places.items():
+            visits = math.prod(lead[1:])
+            if isinstance(node.cod, Array):
+                entries = node.cod.size
+            else:
+                entries = arrays(node.dom, self.intervals.visits[trail].x)[0].lower[0].size
+            is_read_whole = not isinstance(node, Lookup) or self.setting.tokens_vary
+            places = entries // node.channels if isinstance(node, Conv) else is_read_whole
+            yield visits * places * node.weight_count, visits * entries
+
+    def crown(self, planes: Mapping[str, Planes], query: Query) -> Answer:
+        """A lower bound on the query, for each row."""
+        rounding, dtype = self.setting.rounding, self.setting.rounding.own
+        on_inputs, on_offsets = self._coefficients(planes, query)
+
+        def total(values: Any) -> Any:
+            return by_row(values, self.rows).sum(1)
+
+        box = flat_box(self.net.dom, self.x, dtype)
+        least = _concretised(
+            on_inputs, box, rounding.size(box.magnitude), self.own_share, self.rows
+        )
+        for trail, a in on_offsets.items():
+            _, offset, size, cheapest = planes[trail]
+            least += _concretised(a, offset, size, self.own_share, self.rows)
+            least += 0 if cheapest is None else total(cheapest(a))
+        asked = [(a, self.intervals.known[trail][i]) for (trail, i), a in query.sites.items()]
+        if query.output is not None:
+            asked.append((query.output, flat_box(self.net.cod, self.intervals.y, dtype)))
+        for a, box in asked:  # the query's own coefficients are added to others, and so rounded
+            least -= self.own_share * total(jnp.where(a == 0, 0, jnp.abs(a) * box.magnitude))
+        return Answer(jnp.where(jnp.isfinite(least), least, -np.inf), on_inputs, on_offsets)
+
+    def _coefficients(self, planes: Mapping[str, Planes], query: Query) -> tuple[Any, Any]:
+        net, places, dtype = self.net, self.intervals.places, self.setting.rounding.own
+
+        def rule(node: Primitive, x: Value, scope: Scope) -> Value:
+            trail = scope.probe.trail
+            if trail in {trail for trail, _ in query.sites}:
+                scope.probe.seen[trail] = tuple(arrays(node.dom, x))
+            if isinstance(node, Move) or trail not in planes:  # the second lie past the query
+                return node.apply(x, scope.rows)
+            slopes, offset = scope.probe.nudges[trail]
+            if isinstance(node, Lookup):
+                return offset
+            if slopes is None:
+                return affine(node, x, scope.rows, self.setting.rounding).linear(x) + offset
+            y = _by_sign(node, slopes, tuple(arrays(node.dom, x)), offset)
+            return over(node.cod, lambda *_: y, x) if isinstance(node, Softmax) else y
+
+        def linear(x: Value, offsets: dict[str, Any]) -> Query:
+            nudges = {t: places[t].nested((planes[t].slopes, offsets[t])) for t in planes}
+            probe = Probe(is_on=True, is_tapping=False, nudges=nudges)
+            x = over(
+                net.dom,
+                lambda atom, a: a.astype(jnp.int32 if isinstance(atom, Token) else dtype),
+                x,
+            )
+            y = walk(net, x, Scope(rule, Rows(self.rows, dtype), probe=probe))
+            numbers = over(net.cod, lambda _, a: a.astype(dtype), y)
+            return Query(
+                None if query.output is None else flat(net.cod, numbers),
+                {(t, i): places[t].unnested(probe.seen[t])[i] for t, i in query.sites},
+            )
+
+        like = ends(net.dom, self.x)[0]
+        zeros = {trail: jnp.zeros_like(found.size) for trail, found in planes.items()}
+        _, pull = jax.vjp(
+            lambda entries, offsets: linear(unflat(net.dom, like, entries), offsets),
+            flat_box(net.dom, self.x, dtype).lower,
+            zeros,
+        )
+        on_inputs, on_offsets = pull(Query(query.output, dict(query.sites)))
+        return on_inputs, on_offsets
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4), inline=True)
+def _concretised(a: Any, box: Box, size: Any, share: float, rows: int) -> Any:
+    """For each row, the least of `a · x` over the box, less what rounding `a` may have cost."""
+    underflow = 2**16 * float(np.finfo(a.dtype).tiny) * (1 + size)
+    return by_row(a * box.widened(share * size).corner(a), rows).sum(1) - by_row(
+        underflow, rows
+    ).sum(1)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _by_sign(node: Primitive, slopes: Slopes, operands: tuple[Any, ...], offset: Any) -> Any:
+    """Stands for a nonlinear primitive. Only its backward rule matters."""
+    return offset
+
+
+_by_sign.defvjp(
+    lambda node, slopes, operands, offset: (offset, slopes),
+    lambda node, slopes, a: (None, slopes.pull(node, a), a),
+)

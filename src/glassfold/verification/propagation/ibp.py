@@ -1,0 +1,253 @@
+"""Interval bound propagation, or IBP (Gowal et al., 2018).
+
+A box goes forward, and leaves a record of each primitive that it meets.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from glassfold.core.batches.entries import arrays, over
+from glassfold.core.paths import spell
+from glassfold.core.primitives.affine import Dropout, OneHot
+from glassfold.core.primitives.along import Along
+from glassfold.core.primitives.families import (
+    Affine,
+    Lookup,
+    Move,
+    Primitive,
+    Rows,
+    Scaling,
+    Summing,
+    rule_for,
+)
+from glassfold.core.primitives.nonlinear import Max, Pointwise, Product, Softmax
+from glassfold.core.primitives.routing import Reshape
+from glassfold.core.semantics.compiling import program
+from glassfold.core.semantics.probe import Probe
+from glassfold.core.semantics.walk import Scope, walk
+from glassfold.core.term import Network
+from glassfold.core.values import Padded, TreeValue, Value, select
+from glassfold.verification.boxes import Box, Rounding, boxed, ends, hull
+from glassfold.verification.propagation import curves, log_softmax
+from glassfold.verification.propagation.affine_maps import affine
+
+# By a nonlinear primitive's trail, a box for each operand that is known to hold it.
+Known = Mapping[str, tuple[Box, ...]]
+
+
+@final
+@dataclass(frozen=True)
+class Setting:
+    rounding: Rounding
+    tokens_vary: bool  # if not, an embedding reads one row and need not look at the rest
+
+
+@final
+class Visits(eqx.Module):
+    """A primitive's input at every step or node where it is met, as rows of their own."""
+
+    x: Value
+    counted: Any  # 0 at padding. A number, since a tree fold adds its records into place
+
+    @property
+    def live(self) -> Any:
+        return self.counted > 0
+
+
+class Place(NamedTuple):
+    node: Primitive
+    lead: tuple[int, ...]  # the rows, and the capacity of each scheme around it
+    loose: tuple[bool, ...]  # for each operand, whether intervals may have lost something
+
+    def nested(self, values: Any) -> Any:
+        """Values for each visit, as the walk hands them to the primitive."""
+        values = jax.tree.map(lambda a: a.reshape(*self.lead, *a.shape[1:]), values)
+        for _ in self.lead[1:]:
+            values = Padded(values)
+        return values
+
+    def unnested(self, values: Any) -> Any:
+        for _ in self.lead[1:]:
+            values = values.values
+        count, depth = math.prod(self.lead), len(self.lead)
+        return jax.tree.map(lambda a: a.reshape(count, *a.shape[depth:]), values)
+
+
+class Intervals(NamedTuple):
+    y: Value
+    places: dict[str, Place]  # by trail, in the order of the walk
+    visits: dict[str, Visits]
+
+    @property
+    def known(self) -> dict[str, tuple[Box, ...]]:
+        return {
+            trail: tuple(arrays(place.node.dom, self.visits[trail].x))
+            for trail, place in self.places.items()
+            if not isinstance(place.node, Affine)
+        }
+
+    def cuts(self, known: Known) -> dict[str, Any]:
+        return {trail: self.places[trail].nested(boxes) for trail, boxes in known.items()}
+
+
+def ibp(
+    net: Network,
+    x: Value,
+    rows: Rows,
+    setting: Setting,
+    cuts: Mapping[str, Any] | None = None,
+    statistics: Mapping[str, Any] | None = None,
+) -> Intervals:
+    """The box of outputs for a box of inputs. On the way it is cut by what is known already."""
+    met: dict[str, tuple[Primitive, tuple[bool, ...]]] = {}
+    quality = _Quality(arrays(net.dom, x))
+
+    def rule(node: Primitive, x: Value, scope: Scope) -> Value:
+        trail, live, given = scope.probe.trail, scope.rows.live, arrays(node.dom, x)
+        if (cut := scope.probe.nudges.get(trail)) is not None:
+            boxes = (select(live, box.cut(by), box) for box, by in zip(given, cut, strict=True))
+            x = over(node.dom, lambda *_: next(boxes), x)
+        if not isinstance(node, Move):
+            met[trail] = node, tuple(map(quality.is_loose, given))
+            counted = jnp.ones(scope.rows.count, bool) if live is None else live
+            scope.probe.seen[trail] = Visits(x, counted.astype(jnp.int8))
+        running = (statistics or {}).get(spell(scope.path))
+        through = rule_for(RULES, node, scope.path)
+        y = _traced_once(through, scope.rows.count, setting, node, x, running)
+        quality.follow(node, given, y)
+        return y
+
+    probe = Probe(is_on=True, is_tapping=False, nudges=dict(cuts or {}))
+    y = walk(net, x, Scope(rule, rows, probe=probe))
+    places = {
+        trail: Place(node, _lead(probe.seen[trail]), loose) for trail, (node, loose) in met.items()
+    }
+    return Intervals(y, places, {t: place.unnested(probe.seen[t]) for t, place in places.items()})
+
+
+def _lead(seen: Any) -> tuple[int, ...]:
+    while isinstance(seen, Padded | TreeValue):
+        seen = seen.values
+    shape: tuple[int, ...] = seen.counted.shape
+    return shape
+
+
+@final
+class _Quality:
+    """Which boxes back-substitution could not improve: an affine image of entries that vary
+    independently, and the image of a box under a function of each entry alone."""
+
+    def __init__(self, inputs: list[Box]) -> None:
+        self.independent, self.tight = list(inputs), list(inputs)
+
+    def is_loose(self, box: Box) -> bool:
+        return not any(box is other for other in self.tight)
+
+    def follow(self, node: Primitive, given: list[Box], y: Value) -> None:
+        if not isinstance(y, Box) or len(given) != 1:
+            return
+        is_free = any(given[0] is other for other in self.independent)
+        is_entrywise = isinstance(node, Scaling | Reshape | Dropout | Pointwise)
+        if is_free and is_entrywise and isinstance(node, Affine):
+            self.independent.append(y)
+        keeps = (is_entrywise or isinstance(node, Move)) and not self.is_loose(given[0])
+        if is_free or keeps or isinstance(node, Pointwise):
+            self.tight.append(y)
+
+
+class _At(NamedTuple):
+    rows: Rows
+    setting: Setting
+    statistics: Any
+
+
+@program("rule", "rows", "setting")
+def _traced_once(
+    rule: Any, rows: int, setting: Setting, node: Primitive, x: Value, statistics: Any
+) -> Value:
+    """CROWN runs IBP through the same primitives many times."""
+    return rule(node, x, _At(Rows(rows, setting.rounding.own), setting, statistics))
+
+
+def _moved(node: Primitive, x: Value, at: _At) -> Value:
+    return boxed(node.cod, *(node.apply(end, at.rows) for end in ends(node.dom, x)))
+
+
+def _affine(node: Primitive, x: Value, at: _At) -> Box:
+    """`W · centre ± |W| · radius`, widened by what any order of summation can lose."""
+    rounding = at.setting.rounding
+    form = affine(node, x, at.rows, rounding, at.statistics)
+    share = form.share(rounding)
+    centre = form.linear(over(node.dom, lambda _, box: box.centre, x))
+    radius = form.absolute(
+        over(node.dom, lambda _, box: box.radius + share * rounding.size(box.magnitude), x)
+    )
+    centre += jnp.broadcast_to(form.bias, centre.shape)
+    radius += share * jnp.broadcast_to(form.bias_size, centre.shape)
+    largest = radius / share * form.divisor
+    return rounding.checked(Box(centre, centre).widened(radius), largest)
+
+
+def allowed(node: Any, x: Box) -> Any:
+    """Rows × tokens: which lie in the box."""
+    token = jnp.arange(node.dom.count, dtype=jnp.int32)[None]
+    return (x.lower[:, None] <= token) & (token <= x.upper[:, None])
+
+
+def _looked_up(node: Any, x: Box, at: _At) -> Box:
+    if not at.setting.tokens_vary:
+        y = node.apply(x.lower, at.rows)
+        found = Box(y, y)
+    elif isinstance(node, OneHot):
+        possible = allowed(node, x).astype(at.rows.dtype)
+        found = Box(select(x.lower == x.upper, possible), possible)
+    else:
+        table, mask = node.table.astype(at.rows.dtype)[None], allowed(node, x)[..., None]
+        found = Box(jnp.where(mask, table, np.inf).min(1), jnp.where(mask, table, -np.inf).max(1))
+    rounding = at.setting.rounding
+    return found if isinstance(node, OneHot) else rounding.checked(found.widened(rounding.tiny))
+
+
+def _pointwise(node: Any, x: Box, at: _At) -> Box:
+    return curves.image(node.function, x, at.setting.rounding)
+
+
+def _product(node: Primitive, x: tuple[Box, Box], at: _At) -> Box:
+    (gate, signal), rounding = x, at.setting.rounding
+    y = hull(*(g * s for g in (gate.lower, gate.upper) for s in (signal.lower, signal.upper)))
+    return rounding.checked(y.widened(rounding.share(1) * rounding.size(y.magnitude)))
+
+
+def _max(node: Primitive, x: Value, at: _At) -> Box:
+    """A maximum of NaN and a number may be either, so NaN is passed on by hand."""
+    along = Along.of(node, x)
+    is_lost = jnp.isnan(along.values(x).radius).any(along.axis)
+    return Box(*(jnp.where(is_lost, np.nan, node.apply(end, at.rows)) for end in ends(node.dom, x)))
+
+
+def _softmax(node: Any, x: Value, at: _At) -> Value:
+    along, rounding = Along.of(node, x), at.setting.rounding
+    y = log_softmax.log_range(along, along.values(x), rounding)
+    if not node.log:
+        most = 1 + rounding.share(y.lower.shape[along.axis] + 32)
+        lower = jnp.maximum(jnp.exp(y.lower) - rounding.tiny, 0)
+        y = Box(lower, jnp.minimum(jnp.exp(jnp.minimum(y.upper, 1)) + rounding.tiny, most))
+    return along.like(along.masked(y))
+
+
+RULES: dict[type, Callable[[Any, Any, _At], Value]] = {
+    Move: _moved,
+    Summing: _affine,
+    Lookup: _looked_up,
+    Pointwise: _pointwise,
+    Product: _product,
+    Max: _max,
+    Softmax: _softmax,
+}

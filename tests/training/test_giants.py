@@ -1,0 +1,35 @@
+"""One very long example does not make every batch as long as itself."""
+
+import numpy as np
+import pytest
+from terms import assert_close
+
+import glassfold as gf
+from glassfold.core.batches.packing import pack
+from glassfold.core.batches.padding import chunks
+from glassfold.training import steps
+
+RANDOM = np.random.default_rng(0)
+TEXTS = [RANDOM.integers(5, size=200_000 if row == 7 else 10) for row in range(300)]
+TOTAL = sum(map(len, TEXTS))
+NET = (gf.map(gf.embedding(2)) >> gf.reduce("mean")).init(gf.Seq(gf.Token(5)))
+
+
+def test_padding_follows_the_total_of_words_when_running():
+    batches = list(chunks(pack(NET.dom, TEXTS, np.dtype("float32")), len(TEXTS), 256))
+    assert sum(x.values.size for _, _, x in batches) < 2 * TOTAL
+    assert_close(NET.batch(TEXTS)[6:9], np.stack([NET(text) for text in TEXTS[6:9]]), 1e-3)
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_padding_follows_the_total_of_words_in_training(monkeypatch, shuffle):
+    taken, advance = [], steps.advance
+
+    def watched(method, reach, has_gaps, state, data, batches, first, stop):
+        taken.append((reach, np.asarray(batches)[first:stop].ravel()))
+        return advance(method, reach, has_gaps, state, data, batches, first, stop)
+
+    monkeypatch.setattr(steps, "advance", watched)
+    gf.fit(NET, TEXTS, np.zeros(300, int), epochs=1, shuffle=shuffle)
+    assert sum(reach * len(rows) for reach, rows in taken) < 2 * TOTAL
+    assert sorted(row for _, rows in taken for row in rows if row >= 0) == list(range(300))

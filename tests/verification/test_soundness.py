@@ -1,0 +1,134 @@
+"""No run of a network leaves its bounds: the law, and the networks that once broke it."""
+
+import itertools
+import math
+import os
+
+import jax
+import numpy as np
+import pytest
+import reference
+import terms
+from formats.test_onnx_export import rebuilt
+from hazards import hazard
+from hypothesis import given, note, settings
+
+import glassfold as gf
+from glassfold.core.batches.entries import flat, live_entries
+from glassfold.core.batches.padding import example
+from glassfold.formats.onnx.exporting import trial
+from glassfold.formats.onnx.exporting.exporter import exported
+from glassfold.verification.regions import Boxes, batch_of, entries_of, value_of
+
+pytestmark = pytest.mark.law
+POINTS, TERMS = 32, int(os.environ.get("GLASSFOLD_TERMS", "250"))
+TURNS = itertools.cycle([False, True])
+
+
+def points(net, lower, upper, dtype):
+    """A batch from the box, half of it corners."""
+    boxes, rows = Boxes.of(gf.box(lower, upper), net.dom, np.dtype(dtype)), np.zeros(POINTS, int)
+    low, high = boxes.inner.lower, boxes.inner.upper
+    shares = np.random.default_rng(0).random((POINTS, low.shape[1]))
+    shares[::2] = shares[::2].round()
+    entries = np.clip(low * (1 - shares) + high * shares, low, high).astype(dtype)
+    return value_of(net.dom, boxes.frame_of(rows), entries)
+
+
+def runs(net, xs, dtype):
+    """Each way to run a network that a proof covers, with its outputs."""
+    few = [example(xs, row) for row in range(4)]
+    yield "a call", [net(x) for x in few]
+    yield "batch", (ys := net.batch(xs))
+    with jax.enable_x64(dtype == np.float64):
+        yield "vmap", jax.vmap(net)(xs)
+        if next(TURNS):  # these two take the weights as constants, so each term is compiled anew
+            yield "jit of vmap", jax.jit(jax.vmap(net))(xs)
+        else:
+            compiled = jax.jit(net)
+            yield "jit", [compiled(jax.tree.map(lambda a, r=r: a[r], xs)) for r in range(POINTS)]
+    if dtype == np.float32:
+        with np.errstate(all="ignore"):
+            if isinstance(net.dom, gf.Array):
+                yield "float64", [reference.run(net, x.astype(float)) for x in few]
+            content = exported(net, lengths=True)
+        if trial.can_run():
+            yield "onnxruntime", rebuilt(ys, iter(trial.run(content, xs, as_written=True)), True)
+
+
+def check(net, lower, upper, dtype, is_traced=False):
+    """The share of the outputs that have a bound."""
+    if is_traced:  # the bounds are then computed in the network's dtype, from constant weights
+        with jax.enable_x64(dtype == np.float64):
+            found = jax.jit(lambda *ends: gf.bounds(net, *ends))(lower, upper)
+    else:
+        found = gf.bounds(net, lower, upper)
+    low, high = (entries_of(net.cod, end) for end in found)
+    is_bounded = np.isfinite(low) | np.isfinite(high)
+    for name, outputs in runs(net, points(net, lower, upper, dtype), dtype):
+        batch = batch_of(net.cod, outputs)
+        ys = flat(net.cod, batch)[live_entries(net.cod, batch)].reshape(-1, len(low))
+        is_inside = (low <= ys) & (ys <= high)
+        assert is_inside[:, is_bounded].all(), f"{name} escaped {low, high}: {ys[~is_inside][:3]}"
+    return is_bounded.mean()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "is_plain", "is_traced", "share", "each"),
+    [
+        (np.float32, True, False, 0.72, 12),
+        (np.float64, True, False, 0.18, 12),
+        (np.float32, False, False, 0.09, 12),
+        (np.float32, True, True, 0.02, 1),
+    ],
+    ids=["float32", "float64", "any input", "bounded inside jit"],
+)
+def test_no_run_leaves_the_bounds(dtype, is_plain, is_traced, share, each, record_property):
+    """On a `share` of the terms, `each` of which have one shape."""
+    bounded = []
+
+    @settings(max_examples=math.ceil(share * TERMS / each))
+    @given(terms.seeds)
+    def law(shape):
+        for numbers in range(each):
+            note(f"hazard({shape}, {numbers}, np.{dtype.__name__}, {is_plain})")
+            bounded.append(check(*hazard(shape, numbers, dtype, is_plain), dtype, is_traced))
+
+    law()
+    record_property("terms", len(bounded))
+    assert np.mean(bounded) > 0.5  # no bound at all would be sound too
+
+
+def merged_sums(x):
+    z = x - 3000.0
+    return gf.relu(z + 0.3) - gf.relu(z)
+
+
+def rounded_twice(x):
+    z = (p := x[:2] * x[2:]) - 2500.0
+    return gf.layer(np.eye(2, 3, dtype="f"))(z) - z + p * 1e-13
+
+
+def small_variance(size):
+    norm = gf.batch_norm(epsilon=1e-45).init(gf.Array(size))
+    return gf.with_statistics(norm, {terms.spell(()): (np.zeros(size), np.full(size, 1e-42))})
+
+
+@pytest.mark.parametrize("is_traced", [False, True])
+@pytest.mark.parametrize(
+    ("layers", "size", "low", "high"),
+    [
+        (gf.graph(merged_sums), 1, 3000.5, 3001),
+        (gf.graph(lambda x: x * 1e-24 * 1e-24 * 1e30), 1, 1e35, 2e35),
+        (gf.graph(rounded_twice), 4, 49.95, 50.05),
+        (gf.graph(lambda x: x * 1e40), 1, 1e-10, 2e-10),
+        (gf.reduce("mean"), 64, 1e37, 2e37),
+        (small_variance(2), 2, 1, 2),
+    ],
+    ids=["sums", "factors", "two roundings", "a huge constant", "a mean", "a flushed variance"],
+)
+@pytest.mark.filterwarnings("ignore:overflow encountered in cast")
+def test_what_a_compiler_or_an_overflow_could_break(layers, size, low, high, is_traced):
+    ends = [np.full(size, end, np.float32) for end in (low, high)]
+    for _ in range(2):
+        check(layers.init(gf.Array(size)), *ends, np.float32, is_traced)
