@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
+from hypothesis import settings
 from hypothesis import strategies as st
 
 import glassfold as gf
@@ -269,6 +270,9 @@ def _own_seed(drawn, draws=itertools.count(1)):  # noqa: B008
 
 
 seeds = st.integers(0, 2**32 - 1).map(_own_seed)
+
+
+few = settings(max_examples=max(1, settings().max_examples // 2))  # for a law that compiles much
 
 
 def cases(saveable=False):

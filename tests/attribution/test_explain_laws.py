@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 import reference
-from hypothesis import example, given, settings
-from terms import assert_close, case, cases, covering_seeds, numbers
+from hypothesis import example, given
+from terms import assert_close, case, cases, covering_seeds, few, numbers
 
 import glassfold as gf
 from glassfold.core.recursion import nodes
@@ -63,11 +63,13 @@ def check_lrp(c, rule="epsilon"):
         assert abs(parts.sum() - entry(net, x, e.index[row])) <= 1e-9 * np.abs(parts).sum()
 
 
+@few
 @given(cases())
 def test_deeplift_adds_up_to_the_difference_of_the_real_outputs(c):
     check_deeplift(c)
 
 
+@few
 @given(cases())
 def test_lrp_and_what_it_absorbs_add_up_to_the_real_output(c):
     check_lrp(c, c.maker.pick(["epsilon", "gamma", "z_plus"]))
@@ -79,7 +81,7 @@ def test_both_hold_on_terms_that_cover_every_node(check):
         check(case(seed))
 
 
-@settings(max_examples=settings().max_examples // 2)
+@few
 @given(cases())
 @example(case(2415))  # a maximum whose operand XLA computes twice
 def test_shapley_values_and_integrated_gradients_add_up_too(c):
@@ -93,7 +95,7 @@ def test_shapley_values_and_integrated_gradients_add_up_too(c):
     assert len(numbers(shapley.scores)) == len(numbers(integral.scores)) == len(numbers(c.x))
 
 
-@settings(max_examples=settings().max_examples // 2)
+@few
 @given(cases())
 def test_the_triangle_commutes_between_any_two_layers(c):
     front = explainable(c)
@@ -107,7 +109,7 @@ def test_the_triangle_commutes_between_any_two_layers(c):
     assert_close(at.relevance, rest.scores)
 
 
-@settings(max_examples=settings().max_examples // 2)
+@few
 @given(cases())
 def test_at_any_path_the_erosion_is_the_gradient_of_the_pulled_back_loss(c):
     net = explainable(c)

@@ -10,7 +10,7 @@ import optax
 import pytest
 from hypothesis import given
 from reference import FUNCTIONS
-from terms import assert_close, cases, perceptrons
+from terms import assert_close, cases, few, perceptrons
 
 import glassfold as gf
 from glassfold.core.recursion import rewrite
@@ -100,12 +100,14 @@ def test_any_differentiable_activation():
     assert_close(gf.backprop(net, A, gf.squared_error(TARGET)).transition, T - expected)
 
 
+@few
 @given(cases())
 def test_lemma_3_2(c):
     loss = c.loss(c.net)
     assert (c.net << loss)(c.x) == loss(c.net(c.x))
 
 
+@few
 @given(cases())
 def test_proposition_2_5_and_theorem_3_3_stat_and_pred_are_functors(c):
     first, second = c.net, c.following(c.net)
@@ -165,6 +167,7 @@ def test_equations_7_8_and_10_for_an_erosion_that_is_no_gradient(example):
     assert_close(gf.pull_erosion(built(layers), erosion)(x), expected)
 
 
+@few
 @given(cases())
 def test_equation_9(c):
     loss = c.loss(c.net)
@@ -178,6 +181,7 @@ def test_a_pulled_erosion_agrees_with_finite_differences(example):
     assert_close((built(layers) << gf.squared_error(target)).erosion(x), expected, 1e-7)
 
 
+@few
 @given(cases())
 def test_theorem_5_2(c):
     first, second = c.net, c.following(c.net)
@@ -215,6 +219,7 @@ def test_backprop_is_monoidal(one, other):
     assert_close(together, apart)
 
 
+@few
 @given(cases())
 def test_backprop_is_one_compiled_step_of_plain_descent(c):
     readout = c.maker.to_vector(2, 0).init(c.net.cod, dtype="float64")

@@ -172,6 +172,27 @@ def test_a_workbook_with_several_sheets_needs_one_named(tmp_path):
         assert len(read_table(path)) == 5
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_the_first_accent_may_come_after_megabytes(file, encoding, pack):
+    rows = "BMI,name\n" + f"22.5,{'a' * 1000}\n" * 2500 + "30,rosé\n\x1a"
+    assert read_table(file(pack(rows.encode(encoding)))).frame["name"].iloc[-1] == "rosé"
+
+
+def test_another_encoding_is_named_by_the_user(file, model, tmp_path, capsys):
+    path = file("имя,n\nЮля,1\nЃ,2\n".encode("cp1251"))
+    with pytest.raises(gf.GlassfoldError, match="--encoding"):
+        read_table(path)
+    with gf.reading(encoding="cp1251"):
+        assert list(read_table(path).frame["имя"]) == ["Юля", "Ѓ"]
+    with pytest.raises(gf.GlassfoldError, match="no text encoding 'rot13'"):
+        gf.reading(encoding="rot13")
+    model.save(saved := tmp_path / "model.gf")
+    with pytest.raises(SystemExit):
+        main(["predict", str(saved), str(file(text().encode("cp850"))), "--encoding", "cp850"])
+    assert capsys.readouterr().out == as_csv(model.predict(CLEAN).to_frame())
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
 @pytest.mark.parametrize("end", ["\r\n", "\r"])
 def test_trees_and_pairs_take_the_same_encodings(file, encoding, end):

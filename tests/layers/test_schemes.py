@@ -225,3 +225,8 @@ def test_batch_norm_gives_the_same_in_a_new_process_at_any_batch_size(tmp_path):
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
     assert_close(np.load(tmp_path / "ys.npy"), [net.batch(xs)] * 3, 1e-5)
     assert net[1].mean.array.any()
+
+
+def test_a_stride_past_the_end_takes_one_window_and_no_memory():
+    net = gf.max_pool(2, stride=2**40).init(gf.Array(3, 1))
+    assert net([[1.0], [5.0], [9.0]]).tolist() == [[5.0]]

@@ -113,6 +113,12 @@ SLIPS = {
     'do not sum to 1|default loss|loss="mse"': lambda: gf.fit(NET, XS, XS[:, :3]),
     "gives 2 outputs|as a tuple": lambda: gf.fit(HEADS, XS, LABELS),
     'In output 1|loss="mse"|(outputs, targets)': lambda: gf.fit(HEADS, XS, (LABELS, XS[:, 0])),
+    "each of the 2 units": lambda: gf.dense(2, bias=[1, 2, 3]).init(gf.Array(2)),
+    "scale|at least 0": lambda: gf.embedding(2, scale=-1),
+    "Only one size": lambda: gf.reshape(-1, -1),
+    "Optax optimiser": lambda: gf.Learner(NET, "adam"),
+    "count|not -1": lambda: gf.Dist({1: 1}).most_likely(-1),
+    "count|not -2": lambda: gf.Dist({1: 1}).sample(-2),
 }
 
 

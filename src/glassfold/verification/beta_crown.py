@@ -31,7 +31,7 @@ from glassfold.verification.propagation.alpha_crown import (
     tightened,
 )
 from glassfold.verification.propagation.crown import Query, Relaxed, Site, by_row, flat_box
-from glassfold.verification.propagation.curves import RELU_LIKE
+from glassfold.verification.propagation.curves import is_relu_like
 from glassfold.verification.propagation.ibp import Intervals, Setting, ibp
 from glassfold.verification.propagation.margins import ibp_margins, least_over
 from glassfold.verification.regions import boxed_value, value_of
@@ -69,7 +69,7 @@ class Survey(NamedTuple):
 def _sites(intervals: Intervals) -> tuple[list[Site], list[Site]]:
     """All the operands of nonlinear primitives, and those that can be split at 0."""
     sites = [(trail, i) for trail, boxes in intervals.known.items() for i in range(len(boxes))]
-    return sites, [site for site in sites if intervals.places[site[0]].node.label in RELU_LIKE]
+    return sites, [site for site in sites if is_relu_like(intervals.places[site[0]].node)]
 
 
 def _input(net: Network, frame: Value, box: Box, setting: Setting) -> Value:
@@ -176,7 +176,7 @@ def _gains(
         a = each.reshape(len(each), rows, -1)[closest, jnp.arange(rows)].reshape(each.shape[1:])
         if isinstance(node, Max):
             a = jnp.expand_dims(a, 1 if node.axis is None else node.axis + 1)
-        weight = jnp.maximum(-a, a / 4) if node.label in RELU_LIKE else jnp.abs(a)
+        weight = jnp.maximum(-a, a / 4) if is_relu_like(node) else jnp.abs(a)
         weight = ((trail, 0) in among) * (weight + float(np.finfo(a.dtype).eps))
         live = relaxed.intervals.visits[trail].live
         found[trail] = [

@@ -49,7 +49,7 @@ class Sliding:
             x = x.reshape(len(x), *tiles, channels).transpose(order)
         else:  # one axis at a time, so that most copying is of long runs
             for axis in reversed(range(rank)):
-                stride, count = self.stride[axis], counts[axis]
+                stride, count = min(self.stride[axis], x.shape[axis + 1]), counts[axis]
                 # With the steps within a stride on an axis of their own, no slice has gaps.
                 strides = count + (self.size[axis] - 1) // stride
                 ends = [

@@ -3,6 +3,7 @@
 import numpy as np
 
 from glassfold.core.composition import identity
+from glassfold.core.primitives.weighted import Embedding
 from glassfold.core.recursion import nodes
 from glassfold.core.term import Architecture, Network
 from glassfold.core.wiring import graph
@@ -40,7 +41,7 @@ def linear() -> Architecture:
 
 
 def recipe_for(net: Network, pairs: int, tokens: int) -> Recipe:
-    looked_up = sum(node.weight_count for _, node in nodes(net) if node.kind == "embedding")
+    looked_up = sum(node.weight_count for _, node in nodes(net) if isinstance(node, Embedding))
     epochs = round(_WORK / ((tokens + pairs) * max(1, net.weight_count - looked_up)))
     return Recipe(
         rate=4e-3,

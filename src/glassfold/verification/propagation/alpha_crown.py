@@ -21,7 +21,7 @@ from glassfold.core.term import Network
 from glassfold.core.values import Value, select
 from glassfold.verification.boxes import Box, ends
 from glassfold.verification.propagation.crown import Answer, Query, Relaxed, Site, by_row, flat_box
-from glassfold.verification.propagation.curves import RELU_LIKE
+from glassfold.verification.propagation.curves import is_relu_like
 from glassfold.verification.propagation.depths import depths
 from glassfold.verification.propagation.ibp import Known, Setting, ibp
 from glassfold.verification.propagation.relaxations import Alpha
@@ -133,9 +133,7 @@ def _cut(relaxed: Relaxed, sites: list[Site], chosen: Any, steps: int) -> Known:
     # A smooth curve's lines cost the most to optimise, and gain the least.
     nodes = {trail: relaxed.intervals.places[trail].node for trail in relaxed.start}
     alphas = {
-        t: relaxed.start[t]
-        for t, n in nodes.items()
-        if isinstance(n, Product) or n.label in RELU_LIKE
+        t: relaxed.start[t] for t, n in nodes.items() if isinstance(n, Product) or is_relu_like(n)
     }
     box = joined(known, sites, relaxed.rows)
     box = _entrywise(

@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from glassfold.core.primitives.nonlinear import ACTIVATIONS
+from glassfold.core.primitives.families import Primitive
+from glassfold.core.primitives.nonlinear import ACTIVATIONS, Pointwise
 from glassfold.core.values import select
 from glassfold.verification.boxes import Box, Rounding, hull
 
@@ -72,6 +73,11 @@ CURVES = {
     "exp": Curve((), (CONVEX,), lambda x, y: (1 + jnp.minimum(x, 800)) * y, is_positive=True),
     "log": Curve((), (CONCAVE,), _absolute),
 }
+
+
+def is_relu_like(node: Primitive) -> bool:
+    """Whether it is linear on each side of 0, so that splitting there makes it exact."""
+    return isinstance(node, Pointwise) and node.function in RELU_LIKE
 
 
 def _image(name: str, x: Box) -> Box:

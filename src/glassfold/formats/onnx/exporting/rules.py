@@ -10,8 +10,23 @@ import jax
 import numpy as np
 from onnx import numpy_helper
 
-from glassfold.core.primitives.families import Primitive
-from glassfold.core.types import Array, Token, map_atoms
+from glassfold.core.primitives.affine import Add, Dropout, OneHot, Rescale, Sum, Tokens, Zeros
+from glassfold.core.primitives.families import Primitive, rule_for
+from glassfold.core.primitives.nonlinear import Max, Pointwise, Product, Softmax
+from glassfold.core.primitives.routing import (
+    AsArray,
+    AsSeq,
+    Broadcast,
+    Concat,
+    Reshape,
+    Root,
+    Take,
+    Zip,
+)
+from glassfold.core.primitives.weighted import BatchNorm, Conv, Dense, Embedding
+from glassfold.core.primitives.windows import Patches, Sliding, Windows
+from glassfold.core.term import Network
+from glassfold.core.types import Array, Token, expect_array, expect_seq, map_atoms
 from glassfold.core.values import Padded, Value
 from glassfold.formats.onnx.exporting.builder import Builder
 from glassfold.formats.onnx.exporting.tensors import FLOAT, WHOLE, Tensor
@@ -42,7 +57,7 @@ def _single(array: Any) -> Any:
     return np.asarray(array, np.float32)
 
 
-def _zeros(g: Builder, node: Any, x: Value, rows: str) -> Value:
+def _zeros(g: Builder, node: Zeros, x: Value, rows: str) -> Value:
     def zeros(atom: Array | Token) -> Tensor:
         tail, dtype = ((), np.int64) if isinstance(atom, Token) else (atom.shape, np.float32)
         shape = g.Concat(rows, list(tail), axis=0) if tail else rows
@@ -52,23 +67,23 @@ def _zeros(g: Builder, node: Any, x: Value, rows: str) -> Value:
     return map_atoms(zeros, node.cod)
 
 
-def _tokens(g: Builder, node: Any, x: Value, rows: str) -> Value:
+def _tokens(g: Builder, node: Tokens, x: Value, rows: str) -> Value:
     tiled = g.Expand(node.sentence.array[None], g.Concat(rows, [1], axis=0))
     return Padded(Tensor(tiled, ("time",), WHOLE))
 
 
-def _rescale(g: Builder, node: Any, x: Value, rows: str) -> str:
+def _rescale(g: Builder, node: Rescale, x: Value, rows: str) -> str:
     scale, shift = _single(node.scale.array), _single(node.shift.array)
     scaled = x.name if np.all(scale == 1) else g.Mul(x, scale)
     return g.Add(scaled, shift) if shift.any() else scaled
 
 
-def _dense(g: Builder, node: Any, x: Value, rows: str) -> str:
+def _dense(g: Builder, node: Dense, x: Value, rows: str) -> str:
     return g.Gemm(x, *(_single(part) for part in node.effective() if part is not None), transB=1)
 
 
 def _channels_first(
-    g: Builder, kind: str, x: Tensor, sliding: Any, *inputs: Any, **more: Any
+    g: Builder, kind: str, x: Tensor, sliding: Sliding, *inputs: Any, **more: Any
 ) -> str:
     rank, (before, after) = len(sliding.size), zip(*sliding.padding, strict=True)
     window = {"kernel_shape": sliding.size, "strides": sliding.stride, "pads": before + after}
@@ -78,32 +93,35 @@ def _channels_first(
     )
 
 
-def _conv(g: Builder, node: Any, x: Value, rows: str) -> str:
+def _conv(g: Builder, node: Conv, x: Value, rows: str) -> str:
     weights = [np.moveaxis(_single(node.kernel), -1, 1), *map(_single, jax.tree.leaves(node.bias))]
     return _channels_first(g, "Conv", x, node.sliding, *weights, group=node.groups)
 
 
-def pooled(g: Builder, layers: Any, x: Tensor) -> Tensor | None:
+def pooled(g: Builder, layers: tuple[Network, ...], x: Tensor) -> Tensor | None:
     """A pooling layer as ONNX's own operator, which runtimes have fast kernels for."""
-    if len(layers) != 2 or layers[0].kind != "patches" or len(layers[0].sliding.size) > 3:
+    match layers:
+        case (Patches(sliding=sliding), Max(axis=axis)) if sliding.repeat_edge:
+            kind, more = "MaxPool", {}
+        case (Patches(sliding=sliding), Sum(axis=axis, mean=True)) if not sliding.repeat_edge:
+            kind, more = "AveragePool", {"count_include_pad": 1}
+        case _:
+            return None
+    if not axis == len(sliding.size) <= 3:
         return None
-    sliding, reduction = layers[0].sliding, layers[1]
-    kinds = {("max", True): "MaxPool", ("mean", False): "AveragePool"}
-    kind = kinds.get((reduction.label, sliding.repeat_edge))
-    if kind is None or getattr(reduction, "axis", None) != len(sliding.size):
-        return None
-    more = {"count_include_pad": 1} if kind == "AveragePool" else {}
-    return Tensor(_channels_first(g, kind, x, sliding, **more), reduction.cod.shape)
+    return Tensor(_channels_first(g, kind, x, sliding, **more), expect_array(layers[1].cod).shape)
 
 
-def _patches(g: Builder, node: Any, x: Value, rows: str) -> str:
-    *places, channels = node.dom.shape
+def _patches(g: Builder, node: Patches, x: Value, rows: str) -> str:
+    *places, channels = expect_array(node.dom).shape
     numbered = np.arange(1, math.prod(places) + 1, dtype=np.int32).reshape(1, *places, 1)
     padded = g.Pad(g.Reshape(x, [0, -1, channels]), [0, 1, 0, 0, 0, 0])  # place 0 is the padding
-    return g.Gather(padded, np.asarray(node.sliding.windows(numbered))[0, ..., 0], axis=1)
+    return g.Gather(
+        padded, np.asarray(node.sliding.windows(jax.numpy.asarray(numbered)))[0, ..., 0], axis=1
+    )
 
 
-def _windows(g: Builder, node: Any, x: Value, rows: str) -> Value:
+def _windows(g: Builder, node: Windows, x: Value, rows: str) -> Value:
     (size,), (stride,), (padding,) = node.sliding.size, node.sliding.stride, node.sliding.padding
 
     def count(length: Any) -> str:
@@ -112,7 +130,7 @@ def _windows(g: Builder, node: Any, x: Value, rows: str) -> Value:
     starts = g.Unsqueeze(g.Mul(g.counting(g.Max(count(g.capacity(x)), 1)), stride), [1])
     padded = g.Pad(x.values, [padding[0], padding[1] + size], "", [1])
     gathered = g.Gather(padded, g.Add(starts, np.arange(size)[None]), axis=1)
-    values = Tensor(gathered, ("time", *node.cod.item.shape))
+    values = Tensor(gathered, ("time", *expect_array(expect_seq(node.cod).item).shape))
     if x.lengths is None and sum(padding) >= size - 1:
         return Padded(values)
     lengths = _lengths(g, x, rows)
@@ -124,29 +142,31 @@ def _lengths(g: Builder, x: Any, rows: str) -> str:
     return g.Expand(g.capacity(x), rows) if x.lengths is None else str(x.lengths.name)
 
 
-def _batch_norm(g: Builder, node: Any, x: Value, rows: str) -> str:
+def _batch_norm(g: Builder, node: BatchNorm, x: Value, rows: str) -> str:
     gain = np.asarray(node.scale) / np.sqrt(node.variance.array + node.epsilon)
     return g.Add(g.Mul(g.Sub(x, _single(node.mean.array)), _single(gain)), _single(node.shift))
 
 
-def _sum(g: Builder, node: Any, x: Value, rows: str) -> str:
+def _sum(g: Builder, node: Sum, x: Value, rows: str) -> str:
     if node.axis is not None or x.lengths is None:
         values, axis = (x.values, 1) if node.axis is None else (x, node.axis + 1)
         return (g.ReduceMean if node.mean else g.ReduceSum)(values, [axis], keepdims=0)
     total = g.ReduceSum(x.values, [1], keepdims=0)
-    counts = g.Reshape(g.Cast(g.Max(x.lengths, 1), to=FLOAT), [-1] + [1] * len(node.cod.shape))
+    counts = g.Reshape(
+        g.Cast(g.Max(x.lengths, 1), to=FLOAT), [-1] + [1] * len(expect_array(node.cod).shape)
+    )
     return g.Div(total, counts) if node.mean else total
 
 
-def _max(g: Builder, node: Any, x: Value, rows: str) -> Value:
+def _max(g: Builder, node: Max, x: Value, rows: str) -> Value:
     if node.axis is not None:
         return g.ReduceMax(x, [node.axis + 1], keepdims=0)
     greatest = g.ReduceMax(g.select(g.live(x), x.values, _LOWEST), [1], keepdims=0)
     has_any = x.lengths and replace(x.lengths, name=g.Greater(x.lengths, 0))
-    return g.select(has_any, Tensor(greatest, node.cod.shape))
+    return g.select(has_any, Tensor(greatest, expect_array(node.cod).shape))
 
 
-def _softmax(g: Builder, node: Any, x: Value, rows: str) -> Value:
+def _softmax(g: Builder, node: Softmax, x: Value, rows: str) -> Value:
     normalise = g.LogSoftmax if node.log else g.Softmax
     if node.axis is not None:
         return normalise(x, axis=node.axis + 1)
@@ -155,27 +175,27 @@ def _softmax(g: Builder, node: Any, x: Value, rows: str) -> Value:
     return Padded(g.select(live, values), x.lengths)
 
 
-def _take(g: Builder, node: Any, x: Value, rows: str) -> str:
+def _take(g: Builder, node: Take, x: Value, rows: str) -> str:
     positions = node.positions.array
     if np.all(np.diff(positions) == 1):
         return g.Slice(x, positions[:1], positions[-1:] + 1, [node.axis + 1])
     return g.Gather(x, positions, axis=node.axis + 1)
 
 
-def _broadcast(g: Builder, node: Any, x: Value, rows: str) -> str:
+def _broadcast(g: Builder, node: Broadcast, x: Value, rows: str) -> str:
     ones = [1] * (len(node.shape) - len(x.tail))
     return g.Expand(g.Reshape(x, [-1, *ones, *x.tail]), [1, *node.shape])
 
 
-def _as_array(g: Builder, node: Any, x: Value, rows: str) -> Value:
+def _as_array(g: Builder, node: AsArray, x: Value, rows: str) -> Value:
     if x.lengths is None:  # the runtime refuses any other length
-        return g.Reshape(x.values, g.Concat(rows, list(node.cod.shape), axis=0))
+        return g.Reshape(x.values, g.Concat(rows, list(expect_array(node.cod).shape), axis=0))
     cut = g.Slice(g.Pad(x.values, [0, node.length], "", [1]), [0], [node.length], [1])
     fits = replace(x.lengths, name=g.Equal(x.lengths, node.length))
-    return g.select(fits, Tensor(cut, node.cod.shape), math.nan)
+    return g.select(fits, Tensor(cut, expect_array(node.cod).shape), math.nan)
 
 
-def _zip(g: Builder, node: Any, x: Value, rows: str) -> Value:
+def _zip(g: Builder, node: Zip, x: Value, rows: str) -> Value:
     capacity = g.Min(*map(g.capacity, x))
     values = jax.tree.map(
         lambda t: replace(t, name=g.Slice(t, [0], capacity, [1])), tuple(part.values for part in x)
@@ -186,7 +206,7 @@ def _zip(g: Builder, node: Any, x: Value, rows: str) -> Value:
     return Padded(g.select(g.live(Padded(values, lengths)), values), lengths)
 
 
-def _root(g: Builder, node: Any, x: Value, rows: str) -> Value:
+def _root(g: Builder, node: Root, x: Value, rows: str) -> Value:
     last = g.Unsqueeze(g.Max(g.Sub(_lengths(g, x, rows), 1), 0), [1])
     return jax.tree.map(
         lambda t: Tensor(g.GatherND(t, last, batch_dims=1), t.tail[1:], t.dtype), x.values
@@ -194,37 +214,37 @@ def _root(g: Builder, node: Any, x: Value, rows: str) -> Value:
 
 
 # A rule for a node that gives an Array may give only the tensor's name.
-RULES: dict[str, Callable[[Builder, Any, Value, str], Value]] = {
-    "zeros": _zeros,
-    "tokens": _tokens,
-    "rescale": _rescale,
-    "add": lambda g, node, x, rows: functools.reduce(g.Add, x),
-    "sum": _sum,
-    "one_hot": lambda g, node, x, rows: g.Cast(
+RULES: dict[type, Callable[[Builder, Any, Value, str], Value]] = {
+    Zeros: _zeros,
+    Tokens: _tokens,
+    Rescale: _rescale,
+    Add: lambda g, node, x, rows: functools.reduce(g.Add, x),
+    Sum: _sum,
+    OneHot: lambda g, node, x, rows: g.Cast(
         g.Equal(g.Unsqueeze(x, [1]), np.arange(node.dom.count)), to=FLOAT
     ),
-    "dropout": lambda g, node, x, rows: x,
-    "concat": lambda g, node, x, rows: g.Concat(*x, axis=node.axis + 1),
-    "take": _take,
-    "reshape": lambda g, node, x, rows: g.Reshape(x, [-1, *node.shape]),
-    "broadcast": _broadcast,
-    "as_seq": lambda g, node, x, rows: Padded(x),
-    "as_array": _as_array,
-    "zip": _zip,
-    "root": _root,
-    "patches": _patches,
-    "windows": _windows,
-    "dense": _dense,
-    "conv": _conv,
-    "embedding": lambda g, node, x, rows: g.Gather(_single(node.table), x),
-    "batch_norm": _batch_norm,
-    "pointwise": lambda g, node, x, rows: POINTWISE[node.function](g, x),
-    "product": lambda g, node, x, rows: g.Mul(*x),
-    "max": _max,
-    "softmax": _softmax,
+    Dropout: lambda g, node, x, rows: x,
+    Concat: lambda g, node, x, rows: g.Concat(*x, axis=node.axis + 1),
+    Take: _take,
+    Reshape: lambda g, node, x, rows: g.Reshape(x, [-1, *node.shape]),
+    Broadcast: _broadcast,
+    AsSeq: lambda g, node, x, rows: Padded(x),
+    AsArray: _as_array,
+    Zip: _zip,
+    Root: _root,
+    Patches: _patches,
+    Windows: _windows,
+    Dense: _dense,
+    Conv: _conv,
+    Embedding: lambda g, node, x, rows: g.Gather(_single(node.table), x),
+    BatchNorm: _batch_norm,
+    Pointwise: lambda g, node, x, rows: POINTWISE[node.function](g, x),
+    Product: lambda g, node, x, rows: g.Mul(*x),
+    Max: _max,
+    Softmax: _softmax,
 }
 
 
 def primitive(g: Builder, node: Primitive, x: Value, rows: str) -> Value:
-    y = RULES[node.kind](g, node, x, rows)
+    y = rule_for(RULES, node, ())(g, node, x, rows)
     return Tensor(y, node.cod.shape) if isinstance(y, str) and isinstance(node.cod, Array) else y
