@@ -1,5 +1,6 @@
 """The Python in the docs runs, and the example scripts reach what they claim."""
 
+import inspect
 import re
 import runpy
 from pathlib import Path
@@ -113,3 +114,24 @@ def test_the_dissertations_rnn_and_brnn_forecast_about_as_well_as_persistence(sh
     example = runpy.run_path(str(ROOT / "examples" / "dissertation_rnns.py"))
     errors = example["errors"](shared / "data" / "delhi")
     assert max(errors["RNN"], errors["BRNN"]) < 1.1 * errors["persistence"]
+
+
+def test_every_path_in_the_architecture_exists():
+    page = (ROOT / "docs" / "architecture.md").read_text("utf-8")
+    paths = set(re.findall(r"`((?:\w+/)+\w+\.py)`", page))
+    folders = ROOT, ROOT / "src" / "glassfold"
+    assert len(paths) > 30
+    assert [path for path in paths if not any((at / path).exists() for at in folders)] == []
+
+
+@pytest.mark.parametrize("name", gf.__all__)
+def test_a_public_docstring_gives_arguments_result_and_example(name):
+    value = getattr(gf, name)
+    if isinstance(value, gf.Architecture):  # a layer as it stands is in the reference
+        assert f"`gf.{name}`" in (ROOT / "docs" / "reference.md").read_text("utf-8")
+        return
+    assert ">>> " in value.__doc__
+    if inspect.isfunction(value):
+        described = " ".join(re.findall(r"^ +([*\w, ]+):", value.__doc__, re.MULTILINE))
+        assert set(inspect.signature(value).parameters) <= set(re.findall(r"\w+", described))
+        assert "Returns:" in value.__doc__ or value.__annotations__["return"] is None
