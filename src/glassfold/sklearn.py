@@ -8,7 +8,6 @@ from typing import Any, Self
 import numpy as np
 import optax
 import pandas as pd
-from numpy.typing import NDArray
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
@@ -20,6 +19,7 @@ from glassfold.core.types import Array
 from glassfold.core.values import Fixed
 from glassfold.formats import pickles as pickles  # importing it settles how `net_` is pickled
 from glassfold.layers.dense import dense
+from glassfold.ndarrays import Floats
 from glassfold.tasks.architectures import chosen_network
 from glassfold.tasks.outputs import probabilities
 from glassfold.tasks.preprocessing import moments
@@ -92,7 +92,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         scaling = Rescale(result.net.dom, Fixed(1 / spread), Fixed(-mean / spread))
         return scaling >> result.net if self.standardise else result.net
 
-    def _outputs(self, X: Any) -> NDArray[np.float64]:
+    def _outputs(self, X: Any) -> Floats:
         """In float64, so that a row's answer does not depend on the rows beside it."""
         check_is_fitted(self)
         xs = validate_data(self, X, reset=False, dtype=np.float64)
@@ -136,7 +136,7 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         self.net_ = self._trained(X, xs, labels, len(self.classes_), "cross_entropy")
         return self
 
-    def predict_proba(self, X: Any) -> NDArray[np.float64]:
+    def predict_proba(self, X: Any) -> Floats:
         return probabilities(self._outputs(X))
 
     def predict(self, X: Any) -> Any:
@@ -183,5 +183,5 @@ class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
         self.net_ = net >> Rescale(net.cod, Fixed(spread), Fixed(mean))
         return self
 
-    def predict(self, X: Any) -> NDArray[np.float64]:
+    def predict(self, X: Any) -> Floats:
         return self._outputs(X).reshape(-1, *self._tail)

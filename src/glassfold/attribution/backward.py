@@ -52,8 +52,7 @@ class Backward(Method):
     def __call__(
         self, net: Network, x: Value, baseline: Value, index: Any, features: Any, dtype: Float
     ) -> Found:
-        found: Found = jax.device_get(_compiled(self, net, x, baseline, index, dtype))
-        return found
+        return jax.device_get(_compiled(self, net, x, baseline, index, dtype))
 
     def start(self, type_: Type, baseline: Value, x: Value) -> Value:
         """What goes forward."""

@@ -9,7 +9,6 @@ from typing import Any, final
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
 
 from glassfold.attribution.backward import Method
 from glassfold.attribution.problem import NO_FEATURE, Batch, Problem
@@ -23,12 +22,11 @@ from glassfold.core.recursion import nodes, rewrite
 from glassfold.core.term import Network
 from glassfold.core.values import Value
 from glassfold.errors import GlassfoldError, counted, whole_number
+from glassfold.ndarrays import Floats
 
 SHARES = np.linspace(0, 1, 16)  # of the features that are deleted
 _MOST_STAGES = 6
 _STILL_ALIKE = 0.7
-
-Floats = NDArray[np.float64]
 
 
 @final
@@ -161,7 +159,7 @@ def check(problem: Problem, name: str, method: Method, seed: int) -> Checks:
     )
 
 
-def _players(problem: Problem, batch: Batch) -> list[NDArray[Any]]:
+def _players(problem: Problem, batch: Batch) -> list[np.ndarray]:
     """For each row, the features that deleting would change."""
     dom, features = problem.net.dom, batch.features(problem.net.dom)
     differs = np.any([flat(dom, batch.x) != flat(dom, b) for b in batch.baselines], axis=0)
@@ -190,8 +188,7 @@ def _deletion(problem: Problem, part: Scored, scores: Any, random: np.random.Gen
                 for b in batch.baselines
             ]
         mean = np.mean(worths, axis=0, dtype=float)[: len(orders)]
-        above: Floats = mean - mean[:, -1:]
-        return above
+        return mean - mean[:, -1:]
 
     shuffles = [random.permutation(len(players)) for players, _ in scores]
     shuffled = [(who[s], own[s]) for (who, own), s in zip(scores, shuffles, strict=True)]

@@ -56,8 +56,7 @@ class DeepLift(Backward):
         return through
 
     def score(self, value: Any, cotangent: Any) -> jax.Array:
-        score: jax.Array = amount(cotangent.point) * (amount(value.point) - amount(value.baseline))
-        return score
+        return amount(cotangent.point) * (amount(value.point) - amount(value.baseline))
 
 
 def _rescale(node: Any, rows: Rows, b: Any, x: Any, fb: Any, fx: Any) -> Partial:

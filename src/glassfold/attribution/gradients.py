@@ -14,13 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from glassfold.attribution.backward import (
-    Backward,
-    Found,
-    Method,
-    floats,
-    run,
-)
+from glassfold.attribution.backward import Backward, Found, Method, floats, run
 from glassfold.attribution.blends import amount, between, ends
 from glassfold.core.batches.entries import over
 from glassfold.core.precision import Float
@@ -38,8 +32,7 @@ class Gradient(Backward):
     uses_baseline = promises_sum = False
 
     def score(self, value: Any, cotangent: Any) -> jax.Array:
-        gradient: jax.Array = amount(cotangent)
-        return gradient
+        return amount(cotangent)
 
 
 @final
@@ -48,8 +41,7 @@ class GradientTimesInput(Backward):
     uses_baseline = promises_sum = False
 
     def score(self, value: Any, cotangent: Any) -> jax.Array:
-        product: jax.Array = amount(value) * amount(cotangent)
-        return product
+        return amount(value) * amount(cotangent)
 
 
 @final
@@ -64,8 +56,7 @@ class IntegratedGradients(Method):
     ) -> Found:
         points, weights = _quadrature(self.steps, max(1, _ROWS_AT_ONCE // len(index)))
         line = points.astype(dtype), weights.astype(dtype)
-        found: Found = jax.device_get(_integrated(net, x, baseline, index, line, dtype))
-        return found
+        return jax.device_get(_integrated(net, x, baseline, index, line, dtype))
 
 
 @functools.cache

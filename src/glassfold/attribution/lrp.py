@@ -87,8 +87,7 @@ class Lrp(Backward):
         return output
 
     def score(self, value: Any, cotangent: Any) -> jax.Array:
-        score: jax.Array = amount(cotangent)
-        return score
+        return amount(cotangent)
 
 
 def _causes(node: Primitive) -> tuple[str, str]:

@@ -29,18 +29,17 @@ BATCH_SIZE = 256
 class Batch:
     """Some of the examples, padded. Those past `len(rows)` only fill the batch."""
 
-    rows: NDArray[Any]
+    rows: np.ndarray
     x: Value
     baselines: list[Value]
     groups: Value | None
     index: NDArray[np.int32]
 
-    def features(self, dom: Type) -> NDArray[Any]:
+    def features(self, dom: Type) -> np.ndarray:
         """The feature of each entry of `flat`, counted from 0 in each row."""
         live = live_entries(dom, self.x)
         numbered = live.cumsum(1) - 1 if self.groups is None else flat(dom, self.groups)
-        features: NDArray[Any] = np.where(live, numbered, NO_FEATURE).astype(np.int32)
-        return features
+        return np.where(live, numbered, NO_FEATURE).astype(np.int32)
 
 
 @final

@@ -9,7 +9,6 @@ from typing import Any, final
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
 
 from glassfold.attribution.backward import Found, Method
 from glassfold.attribution.blends import ABSENT
@@ -23,6 +22,7 @@ from glassfold.core.precision import computing_in
 from glassfold.core.types import Type, has_fixed_size
 from glassfold.core.values import Value
 from glassfold.errors import GlassfoldError, GlassfoldWarning, choose, counted, whole_number
+from glassfold.ndarrays import Floats
 
 LARGE_RESIDUAL = 0.01
 OPTIONS = {
@@ -78,13 +78,13 @@ def _lrp(rule: str = "epsilon", **amounts: Any) -> Lrp:
 class Scored:
     batch: Batch
     found: Found
-    residual: NDArray[np.float64] | None
+    residual: Floats | None
 
     @property
     def errors(self) -> Value:
         return jax.tree.map(lambda v: np.sqrt(v) if _is_float(v) else v, self.found.variance)
 
-    def by_feature(self, problem: Problem, values: Any) -> list[NDArray[Any]]:
+    def by_feature(self, problem: Problem, values: Any) -> list[np.ndarray]:
         """For each real row, the sum of the values over each feature's entries."""
         dom, count = problem.net.dom, len(self.batch.rows)
         features, entries = self.batch.features(dom)[:count], flat(dom, values)[:count]
@@ -122,10 +122,8 @@ def scored(problem: Problem, method: Method, warns: bool = True) -> Iterator[Sco
             rounding = 1e-5 * (np.abs(output) + np.abs(start) + np.minimum(np.abs(total), 1)) + 1e-7
             gap = np.abs(output if found.baseline_output is None else output - start)
             is_large = (np.abs(residual) > LARGE_RESIDUAL * gap + rounding)[:count]
-            large, worst = (
-                large + is_large.sum(),
-                np.abs(residual[:count][is_large]).max(initial=worst),
-            )
+            large = large + is_large.sum()
+            worst = np.abs(residual[:count][is_large]).max(initial=worst)
         yield Scored(batch, found, residual)
     if large and warns:
         remedy = "more steps" if isinstance(method, IntegratedGradients) else "float64"

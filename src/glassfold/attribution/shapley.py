@@ -14,7 +14,6 @@ from typing import Any, final
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import NDArray
 
 from glassfold.attribution.backward import Found, Method, run
 from glassfold.attribution.blends import between
@@ -24,12 +23,11 @@ from glassfold.core.precision import Float
 from glassfold.core.semantics.compiling import program
 from glassfold.core.term import Network
 from glassfold.core.values import Value
+from glassfold.ndarrays import Bools, Floats
 
 MOST_EXACT = 12
 DEFAULT_SAMPLES = 128
 _FEWEST_AT_ONCE, _MOST_AT_ONCE = 32, 256
-
-Floats = NDArray[np.float64]
 
 
 @final
@@ -52,13 +50,13 @@ class Game:
     def __len__(self) -> int:
         return len(self.players)
 
-    def worth(self, coalitions: NDArray[np.bool_]) -> Floats:
+    def worth(self, coalitions: Bools) -> Floats:
         """The output with each coalition of players present."""
         starts = range(0, len(coalitions), _MOST_AT_ONCE)
         blocks = [self._call(coalitions[start : start + _MOST_AT_ONCE])[1] for start in starts]
         return np.concatenate([np.zeros(0), *blocks])
 
-    def _call(self, coalitions: NDArray[np.bool_]) -> tuple[Any, Any]:
+    def _call(self, coalitions: Bools) -> tuple[Any, Any]:
         count = len(coalitions)
         width = _FEWEST_AT_ONCE if count <= _FEWEST_AT_ONCE else _MOST_AT_ONCE
         present = np.ones((width, len(self) + 1), bool)
@@ -67,7 +65,7 @@ class Game:
         index, outputs = jax.device_get(found)
         return index[0, :count], outputs[0, :count]
 
-    def in_order(self, order: NDArray[Any]) -> Floats:
+    def in_order(self, order: np.ndarray) -> Floats:
         """The output as the players join one by one, from none to all."""
         rank, counts = np.argsort(order), np.arange(len(self) + 1)
         blocks = np.split(counts, range(_MOST_AT_ONCE, len(counts), _MOST_AT_ONCE))
@@ -76,8 +74,7 @@ class Game:
     def shared_out(self, values: Floats, power: int = 1) -> Floats:
         """Each player's value in equal parts over its entries. A variance scales by the square."""
         sizes = np.bincount(self.seats, minlength=len(self) + 1)
-        each: Floats = (np.append(values, 0) / np.maximum(sizes, 1) ** power)[self.seats]
-        return each
+        return (np.append(values, 0) / np.maximum(sizes, 1) ** power)[self.seats]
 
 
 @program("dtype")
@@ -146,9 +143,8 @@ class Shapley(_Solution):
         return draws.mean(0), draws.var(0, ddof=1) / len(draws)
 
 
-def _gains(game: Game, order: NDArray[Any]) -> Floats:
-    gains: Floats = np.diff(game.in_order(order))[np.argsort(order)]
-    return gains
+def _gains(game: Game, order: np.ndarray) -> Floats:
+    return np.diff(game.in_order(order))[np.argsort(order)]
 
 
 def _exact(game: Game) -> Floats:

@@ -6,13 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from glassfold.cli.flags import (
-    Data,
-    Json,
-    option,
-    reads_tables,
-    trains,
-)
+from glassfold.cli.flags import Data, Json, option, reads_tables, trains
 from glassfold.cli.printing import say, say_json, tell
 from glassfold.cli.reviewing import report
 from glassfold.cli.runs import Run

@@ -18,8 +18,7 @@ SINGLE, DOUBLE = np.dtype("float32"), np.dtype("float64")
 def check_float(dtype: Any) -> Float:
     if dtype not in (SINGLE, DOUBLE, np.float32, np.float64, jnp.float32, jnp.float64):
         raise GlassfoldError(f"A network computes in float32 or float64, not in {dtype}.")
-    checked: Float = np.dtype(dtype)
-    return checked
+    return np.dtype(dtype)
 
 
 def x64_is_on() -> bool:
@@ -61,5 +60,4 @@ def as_weights(values: Any, dtype: Float) -> jax.Array:
     with computing_in(dtype, values):
         if is_traced(values):
             return jnp.asarray(values).astype(dtype)
-        weights: jax.Array = jax.device_put(np.array(values, dtype))
-        return weights
+        return jax.device_put(np.array(values, dtype))

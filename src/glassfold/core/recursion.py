@@ -83,5 +83,4 @@ def rewrite(net: Network, change: Callable[[Path, Network], Network]) -> Network
             return change(path, node)
         return node.with_parts, [((*path, key), part) for key, part in node.parts.items()]
 
-    rewritten: Network = ana(grow, ((), net))
-    return rewritten
+    return ana(grow, ((), net))

@@ -119,8 +119,7 @@ def check_type(candidate: Any) -> Type:
                 f"{atom!r} is not a type. Use gf.Array(...), gf.Token(...), gf.Seq(...), "
                 "gf.Tree(...) or a tuple of these."
             )
-    checked: Type = candidate
-    return checked
+    return candidate
 
 
 def atoms(nested: Any) -> Iterator[Any]:

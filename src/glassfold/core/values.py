@@ -7,12 +7,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from glassfold.errors import GlassfoldError
 
 # Arrays, tuples, Padded or TreeValue, as a Type describes. Python's types cannot say more.
 Value: TypeAlias = Any
+Numeric: TypeAlias = jax.Array | np.ndarray  # inside a program or outside
 
 
 @final
@@ -114,7 +115,7 @@ class Fixed:
 
     def __init__(self, array: ArrayLike) -> None:
         if is_traced(array):
-            self.array, self._key = cast(NDArray[Any], array), cast(object, id(self))
+            self.array, self._key = cast(np.ndarray, array), cast(object, id(self))
             return
         self.array = np.array(array, order="C")
         self.array.flags.writeable = False

@@ -46,8 +46,7 @@ class _Tape:
                 self.refuse("this wire belongs to another graph. Pass it in as an input.")
             return wire.number
 
-        pattern: Pattern = map_atoms(number, given)
-        return pattern
+        return map_atoms(number, given)
 
     def apply(self, term: Term, given: Any) -> Any:
         pattern, dom = self.pattern(given), map_atoms(lambda wire: wire.type, given)
@@ -163,8 +162,7 @@ class Wire:
         return even * self if exponent % 2 else even
 
     def _through(self, net: Network) -> "Wire":
-        result: Wire = record(net, (self,))
-        return result
+        return record(net, (self,))
 
     def _pointwise(self, function: str) -> "Wire":
         return self._through(Pointwise(Array(*self.shape), function))
@@ -188,8 +186,7 @@ class Wire:
 
     def _joined(self, primitive: Callable[[Type], Network], a: "Wire", b: "Wire") -> "Wire":
         a, b = a._spread(b.shape), b._spread(a.shape)
-        result: Wire = record(primitive((a.type, b.type)), (a, b))
-        return result
+        return record(primitive((a.type, b.type)), (a, b))
 
     def _has_no_value(self, *_: Any) -> NoReturn:
         self.tape.refuse(

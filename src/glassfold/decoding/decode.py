@@ -179,7 +179,7 @@ def _leads(sentences: list[Sentence], best_dropped: float) -> bool:
     return best.finished and best.log_probability > rival + _ROUNDING * (len(best.tokens) + 1)
 
 
-def _finite(logs: NDArray[Any]) -> NDArray[Any]:
+def _finite(logs: np.ndarray) -> np.ndarray:
     if np.isnan(logs).any() or logs.max() == -np.inf:
         raise GlassfoldError("The network gives NaN, so it cannot be decoded.")
     return logs

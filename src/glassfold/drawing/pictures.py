@@ -9,14 +9,14 @@ from typing import Any, NamedTuple, final
 
 import numpy as np
 from markupsafe import Markup
-from numpy.typing import NDArray
 from PIL import Image
 
 from glassfold.drawing.markup import AGAINST, FOR, macro, strengths
+from glassfold.ndarrays import Floats
 
 MOST_BARS, MOST_STEPS = 15, 60
 _DEEPEST_PHRASE = 30
-Scores = NDArray[np.float64]
+Scores = Floats
 
 
 class Feature(NamedTuple):
@@ -93,7 +93,7 @@ class Window(Picture):
 @final
 @dataclass(frozen=True)
 class Pixels(Picture):
-    pixels: NDArray[Any]  # height × width × channels, from 0 to 1
+    pixels: np.ndarray  # height × width × channels, from 0 to 1
     has_values: bool = True
 
     def features(self) -> list[Feature]:
@@ -108,19 +108,18 @@ class Pixels(Picture):
         return macro("pixels", png(self.pixels), png(heat))
 
 
-def heat_map(scores: Scores) -> NDArray[Any]:
+def heat_map(scores: Scores) -> np.ndarray:
     share = strengths(scores)[..., None]
     colour = np.where(share > 0, np.array(FOR), np.array(AGAINST)) / 255
-    shaded: NDArray[Any] = 1 + np.abs(share) ** 0.75 * (colour - 1)
-    return shaded
+    return 1 + np.abs(share) ** 0.75 * (colour - 1)
 
 
-def png(pixels: NDArray[Any]) -> str:
+def png(pixels: np.ndarray) -> str:
     """As a data address."""
     return "data:image/png;base64," + base64.b64encode(_png_file(pixels)).decode()
 
 
-def compared_png(before: NDArray[Any], after: NDArray[Any]) -> bytes:
+def compared_png(before: np.ndarray, after: np.ndarray) -> bytes:
     """Two pictures and their difference side by side, enlarged."""
     panels = [np.broadcast_to(x, (*x.shape[:2], 3)) for x in (before, after)]
     panels.append(heat_map((after - before).mean(-1)))
@@ -129,14 +128,14 @@ def compared_png(before: NDArray[Any], after: NDArray[Any]) -> bytes:
     return _png_file(joined.repeat(zoom, 0).repeat(zoom, 1))
 
 
-def as_text(pixels: NDArray[Any]) -> list[str]:
+def as_text(pixels: np.ndarray) -> list[str]:
     """A picture for a terminal, at most 36 characters wide. A character is twice as tall."""
     step, shades = -(-pixels.shape[1] // 36), " .:-=+*#%@"
     levels = np.clip(pixels.mean(-1)[:: 2 * step, ::step], 0, 1) * (len(shades) - 1)
     return ["|" + "".join(shades[round(level)] for level in row) + "|" for row in levels]
 
 
-def _png_file(pixels: NDArray[Any]) -> bytes:
+def _png_file(pixels: np.ndarray) -> bytes:
     shades = pixels if pixels.shape[-1] == 3 else pixels.mean(-1)
     file = io.BytesIO()
     Image.fromarray(np.round(255 * np.clip(shades, 0, 1)).astype(np.uint8)).save(file, "PNG")

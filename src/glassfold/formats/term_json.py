@@ -7,7 +7,6 @@ from typing import Any, get_args, get_origin
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
 
 from glassfold.core import combinators
 from glassfold.core.precision import as_weights, check_float
@@ -16,7 +15,7 @@ from glassfold.core.term import Network
 from glassfold.core.types import Array, Seq, Token, Tree, atoms
 from glassfold.core.values import Fixed
 
-Tensors = dict[str, NDArray[Any]]
+Tensors = dict[str, np.ndarray]
 
 NODES: dict[str, type[Network]] = {
     node.kind: node

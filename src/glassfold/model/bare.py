@@ -24,10 +24,7 @@ from glassfold.tasks import outputs
 from glassfold.tasks.deployment import Deployment, deploy
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.subject import Outputs, Subject
-from glassfold.tasks.variation import (
-    Perturbation,
-    Variation,
-)
+from glassfold.tasks.variation import Perturbation, Variation
 from glassfold.verification.regions import Neighbourhood
 
 

@@ -25,10 +25,7 @@ from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.protocol import Task
 from glassfold.tasks.registry import from_json, to_json
 from glassfold.tasks.subject import Subject
-from glassfold.tasks.variation import (
-    Perturbation,
-    Variation,
-)
+from glassfold.tasks.variation import Perturbation, Variation
 
 _BASELINE = "baseline."
 

@@ -24,9 +24,7 @@ from glassfold.tasks.options import HELP, Options
 from glassfold.tasks.protocol import Examples, Setup
 from glassfold.tasks.registry import task_for
 from glassfold.tasks.subject import picked
-from glassfold.tasks.variation import (
-    Variation,
-)
+from glassfold.tasks.variation import Variation
 from glassfold.training.fit import FitResult, fit
 
 P = ParamSpec("P")
@@ -84,10 +82,8 @@ def train(options: Options) -> Model:
         chosen = setup.task.choose({name: _validation_loss(r) for name, r in results.items()})
         fitted, trained = setup.task.finish({name: results[name].net for name in chosen}, setup)
         answers = all_answers(fitted, trained, setup.baselines, setup.test)
-    history, origin = (
-        results[chosen[0]].history,
-        Origin.of(data, setup, options.test is not None, layout),
-    )
+    history = results[chosen[0]].history
+    origin = Origin.of(data, setup, options.test is not None, layout)
     is_seen = origin.has_seen(setup.task, setup.test, data)
     evaluation = evaluate(fitted, answers, setup.test, is_seen)
     return Model(trained, evaluation, history, notes, fitted, setup.baselines, origin, variation)

@@ -24,10 +24,8 @@ _MOST_CLASSES, _MOST_CONFUSIONS = 10, 12
 def page(record: Record, found: Findings, notes: list[str]) -> str:
     """`notes` say what was done to the report's own data."""
     evaluation, tested = (each.unseen or each for each in (found.whole, record.tested))
-    name, template = (
-        getattr(record.task.target, "name", ""),
-        environment("report").get_template("report.html"),
-    )
+    name = getattr(record.task.target, "name", "")
+    template = environment("report").get_template("report.html")
     return template.render(
         **vars(found),
         **_errors(found.outcomes, name),

@@ -81,10 +81,8 @@ def calibration(axes: Axes, stated: Any, happened: Any, event: str) -> None:
         [(stated[g].mean(), happened[g].mean(), len(g)) for g in groups]
     ).T
     z2 = 1.96**2 / count
-    middle, half = (
-        (share + z2 / 2) / (1 + z2),
-        np.sqrt(z2 * share * (1 - share) + z2**2 / 4) / (1 + z2),
-    )
+    middle = (share + z2 / 2) / (1 + z2)
+    half = np.sqrt(z2 * share * (1 - share) + z2**2 / 4) / (1 + z2)
     axes.plot([0, 1], [0, 1], color=QUIET, linestyle="--", label="perfect")
     axes.vlines(said, middle - half, middle + half, color=MAIN, alpha=0.5)
     axes.plot(said, share, "o", color=MAIN, label="network", markersize=4)

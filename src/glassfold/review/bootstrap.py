@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from glassfold.ndarrays import Floats
 from glassfold.tasks.protocol import Task
 from glassfold.tasks.subject import picked
 
@@ -19,7 +19,7 @@ def resampled(
     ys: Any,
     resamples: int = RESAMPLES,
     main_only: bool = False,
-) -> dict[tuple[str, str], NDArray[np.float64]]:
+) -> dict[tuple[str, str], Floats]:
     """By model and metric, the score in each resample; NaN where it has no meaning.
 
     A series is resampled in blocks, since neighbouring errors go together. A large file gets
@@ -40,6 +40,6 @@ def resampled(
     return found
 
 
-def middle_95(values: NDArray[np.float64]) -> tuple[float, float]:
+def middle_95(values: Floats) -> tuple[float, float]:
     low, high = np.nanquantile(values, [0.025, 0.975])
     return float(low), float(high)

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, final
 
 import numpy as np
-from numpy.typing import NDArray
 
 from glassfold.attribution.backward import Method
 from glassfold.attribution.checks import Checks, check
@@ -47,7 +46,7 @@ class Explainer:
     seed: int = 0
     progress: bool | None = False
 
-    def sampled(self, positions: NDArray[Any], most: int) -> NDArray[Any]:
+    def sampled(self, positions: np.ndarray, most: int) -> np.ndarray:
         random = np.random.default_rng(whole_number("seed", self.seed, least=0))
         return np.sort(random.permutation(positions)[: whole_number("The sample", most)])
 
@@ -81,7 +80,7 @@ class Explainer:
             **row.sums,
         )
 
-    def overall(self, positions: NDArray[Any]) -> Reasons:
+    def overall(self, positions: np.ndarray) -> Reasons:
         picture, indices = self.subject.overall, set()
         sums: dict[str, list[float]] = defaultdict(list)
         counts: Counter[str] = Counter()
@@ -126,7 +125,7 @@ class Explainer:
             **figures,
         )
 
-    def checked(self, positions: NDArray[Any]) -> Checks:
+    def checked(self, positions: np.ndarray) -> Checks:
         problem = self._problem(self.sampled(positions, CHECKED_ROWS), None)
         return check(problem, self.method, self._method(problem), self.seed)
 
@@ -156,7 +155,7 @@ class Explainer:
             raise unknown("class", self.label, outputs.labels.labels)
         return int(number)
 
-    def _problem(self, positions: NDArray[Any], outputs: list[int] | None) -> Problem:
+    def _problem(self, positions: np.ndarray, outputs: list[int] | None) -> Problem:
         xs, groups = self.subject.inputs(positions)
         net, background = self.subject.outputs.net, self.subject.background
         return Problem.of(
@@ -172,7 +171,7 @@ class Explainer:
             return replace(method, preprocessing=tuple(parts))
         return method
 
-    def _rows(self, positions: NDArray[Any], outputs: list[int] | None = None) -> Iterator[_Row]:
+    def _rows(self, positions: np.ndarray, outputs: list[int] | None = None) -> Iterator[_Row]:
         problem, origin, done = self._problem(positions, outputs), self.subject.outputs.origin, 0
         with progress_bar(self.progress) as show:
             for part in scored(problem, self._method(problem)):

@@ -15,6 +15,7 @@ from glassfold.core.types import atoms
 from glassfold.data.readers.sources import is_path
 from glassfold.data.readers.tables import as_pandas
 from glassfold.files import STANDARD_INPUT, opened, source_name
+from glassfold.ndarrays import Bools
 from glassfold.tasks.protocol import Examples, Setup, Task
 
 MOST_CHECKSUMS = 5_000_000  # safetensors limits a file's header to 100 MB
@@ -42,7 +43,7 @@ class Origin:
         checksums = base64.b64encode(seen[:MOST_CHECKSUMS].astype("<u8").tobytes()).decode()
         return Origin(name_of(data), fingerprint(data), rows, set_aside, *layout, checksums)
 
-    def has_seen(self, task: Task, examples: Examples, data: Any) -> NDArray[np.bool_]:
+    def has_seen(self, task: Task, examples: Examples, data: Any) -> Bools:
         """For each of the examples from `data`, whether training or validation had the same."""
         if not self.checksums:  # an older model knows only the very file that it learnt from
             return ~np.isin(examples.keys, self.set_aside) & (fingerprint(data) == self.fingerprint)

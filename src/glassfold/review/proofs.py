@@ -70,8 +70,7 @@ class Proofs:
         keys += ["proved_range", "found_range"] * (self.proved_range is not None)
         found = {**{key: getattr(self, key) for key in keys}, **self._details, "rows": self.rows}
         text = json.dumps(found, default=lambda value: value.tolist())
-        document: dict[str, Any] = json.loads(text, parse_constant=lambda _: None)
-        return document
+        return json.loads(text, parse_constant=lambda _: None)
 
     def _save_counterexample(self, path: PathLike) -> None:
         """As the name's ending says; or else as PNG, NumPy's file or CSV, the first that fits."""

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from glassfold.ndarrays import Bools
 from glassfold.review.bootstrap import resampled
 from glassfold.review.evaluation import NETWORK, Evaluation
 from glassfold.review.origin import row_checksums
@@ -17,7 +18,7 @@ _RESAMPLES = 50  # enough for a standard error
 
 
 def evaluate(
-    task: Task, answers: Mapping[str, Any], examples: Examples, is_seen: NDArray[np.bool_]
+    task: Task, answers: Mapping[str, Any], examples: Examples, is_seen: Bools
 ) -> Evaluation:
     """`answers` are those of the network and of each baseline."""
     ys = examples.ys

@@ -46,7 +46,7 @@ def bag_of_words(target: Target, words: int, train: Any, validation: Any) -> tup
     """
     from scipy.sparse import csr_array
 
-    def counts(texts: list[NDArray[Any]]) -> Any:
+    def counts(texts: list[np.ndarray]) -> Any:
         tokens, ends = np.concatenate(texts), np.cumsum([0, *map(len, texts)], dtype=np.int32)
         matrix = csr_array((1.0 * (tokens != UNKNOWN), tokens, ends), shape=(len(texts), words))
         matrix.sum_duplicates()
@@ -86,7 +86,7 @@ def linear_map(
     return np.asarray(best, np.float32)
 
 
-def _logits(classifier: Any, classes: int) -> NDArray[Any]:
+def _logits(classifier: Any, classes: int) -> np.ndarray:
     rows = np.column_stack([classifier.coef_, classifier.intercept_])
     transition = np.zeros((classes, rows.shape[1]))
     transition[:, -1] = -1e4  # for a class that no training row has

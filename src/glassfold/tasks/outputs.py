@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any, final
 
 import numpy as np
-from numpy.typing import NDArray
 
 from glassfold.core.primitives.affine import Rescale
 from glassfold.core.term import Network
@@ -15,6 +14,7 @@ from glassfold.data.schema.targets import UNSEEN, Classes, Quantity, Target
 from glassfold.drawing.markup import figure
 from glassfold.errors import GlassfoldError
 from glassfold.layers.shapes import reduce
+from glassfold.ndarrays import Floats
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.subject import Outputs
 
@@ -26,10 +26,10 @@ class Outcomes:
 
     guesses: list[str]
     truths: list[str]
-    badness: NDArray[Any]  # the greater the worse
-    is_mistake: NDArray[Any]
-    classes: tuple[list[str], NDArray[Any], NDArray[Any]] | None = None  # labels, chances, truths
-    numbers: tuple[NDArray[Any], NDArray[Any]] | None = None  # guesses and truths
+    badness: np.ndarray  # the greater the worse
+    is_mistake: np.ndarray
+    classes: tuple[list[str], np.ndarray, np.ndarray] | None = None  # labels, chances, truths
+    numbers: tuple[np.ndarray, np.ndarray] | None = None  # guesses and truths
     series: tuple[list[Any], float, float] | None = None  # dates, an interval's margin and coverage
 
 
@@ -68,7 +68,7 @@ def explained(target: Target, net: Network) -> Outputs:
     return Outputs((net >> graph(log_odds)).init(), meanings, target)
 
 
-def outcomes(target: Target, outputs: NDArray[np.float64], ys: Any) -> Outcomes:
+def outcomes(target: Target, outputs: Floats, ys: Any) -> Outcomes:
     if not isinstance(target, Classes):
         numbers = outputs[:, 0] + target.origin, ys + target.origin
         digits = int(
@@ -91,7 +91,7 @@ def outcomes(target: Target, outputs: NDArray[np.float64], ys: Any) -> Outcomes:
     )
 
 
-def finite(outputs: Any, first_row: int = 1) -> NDArray[np.float64]:
+def finite(outputs: Any, first_row: int = 1) -> Floats:
     array = np.asarray(outputs).astype(np.float64)
     broken = ~np.isfinite(array).reshape(len(array), -1).all(axis=1)
     if broken.any():
@@ -102,11 +102,10 @@ def finite(outputs: Any, first_row: int = 1) -> NDArray[np.float64]:
     return array
 
 
-def probabilities(logits: Any) -> NDArray[np.float64]:
+def probabilities(logits: Any) -> Floats:
     logits = finite(logits)
     odds = np.exp(logits - logits.max(axis=1, keepdims=True))
-    result: NDArray[np.float64] = odds / odds.sum(axis=1, keepdims=True)
-    return result
+    return odds / odds.sum(axis=1, keepdims=True)
 
 
 def shortest(numbers: Any, origin: float = 0.0) -> Any:

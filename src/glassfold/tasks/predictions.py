@@ -6,7 +6,6 @@ from typing import Any, final
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 
 @final
@@ -50,7 +49,7 @@ class Predictions(Sequence[Any]):
     def __len__(self) -> int:
         return len(self._values)
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> NDArray[Any]:
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.array(self._values, dtype)
 
     def __eq__(self, other: object) -> bool:

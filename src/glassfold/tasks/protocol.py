@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, final
 
-from numpy.typing import NDArray
+import numpy as np
 
 from glassfold.core.term import Network
 from glassfold.core.values import Value
@@ -17,10 +17,7 @@ from glassfold.tasks.outputs import Outcomes
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.recipe import Recipe
 from glassfold.tasks.subject import Subject, picked
-from glassfold.tasks.variation import (
-    Perturbation,
-    Variation,
-)
+from glassfold.tasks.variation import Perturbation, Variation
 
 
 @final
@@ -28,7 +25,7 @@ from glassfold.tasks.variation import (
 class Examples:
     xs: Value
     ys: Any  # one for each example: what the metrics compare with
-    keys: NDArray[Any]  # which row of its file each is
+    keys: np.ndarray  # which row of its file each is
     training_ys: Value = None  # the targets of training, where they are more than `ys`
     context: Any = None  # whatever else the task wants back in `finish`
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any, final
 
 import numpy as np
-from numpy.typing import NDArray
 
 from glassfold.core.term import Network
 from glassfold.core.values import Value
@@ -30,8 +29,8 @@ class Outputs:
 @dataclass(frozen=True)
 class Subject:
     outputs: Outputs
-    keys: NDArray[Any]  # of each data row, as `Examples.keys` knows it
-    inputs: Callable[[NDArray[Any]], tuple[Value, Value]]  # of some positions: xs and groups
+    keys: np.ndarray  # of each data row, as `Examples.keys` knows it
+    inputs: Callable[[np.ndarray], tuple[Value, Value]]  # of some positions: xs and groups
     picture: Callable[[int], Picture]
     baseline: str
     background: Value = None  # None for absent tokens
@@ -48,7 +47,7 @@ class Subject:
             raise GlassfoldError(f"Row {row} cannot be used: {reason}.")
         return int(row) - 1
 
-    def usable(self) -> NDArray[Any]:
+    def usable(self) -> np.ndarray:
         reasons = list(map(self.unusable, range(len(self.keys))))
         if all(reasons):
             raise GlassfoldError(f"No row can be used. As for the last, {reasons[-1]}.")

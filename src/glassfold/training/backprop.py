@@ -54,8 +54,7 @@ def feed(net: Network, x: Value) -> list[Value]:
     x = state_of(check_network(net), x)
     with computing_in(dtype_for(net, x), net, x):
         states = functools.reduce(lambda states, layer: [*states, layer(states[-1])], net, [x])
-    fed: list[Value] = handed_over(states)
-    return fed
+    return handed_over(states)
 
 
 def layer_gradient(layer: Network, x: Value, loss: Any) -> Any:

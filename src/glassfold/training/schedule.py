@@ -20,7 +20,7 @@ class Schedule:
     """One pass over the examples: each of them is in exactly one batch."""
 
     batches: NDArray[np.int32]  # steps × batch size; −1 fills a batch that is short
-    reaches: NDArray[Any]  # for each step, the length that its sequences are padded to
+    reaches: np.ndarray  # for each step, the length that its sequences are padded to
     has_gaps: bool
 
     def divisible_by(self, devices: int) -> "Schedule":
@@ -36,16 +36,16 @@ class Schedule:
             yield start, stop, int(self.reaches[start])
 
 
-def in_order(spans: NDArray[Any], batch_size: int, edges: Any) -> Schedule:
+def in_order(spans: np.ndarray, batch_size: int, edges: Any) -> Schedule:
     return _cut(np.arange(len(spans)), spans, batch_size, edges)
 
 
-def by_length(spans: NDArray[Any], batch_size: int, edges: Any) -> Schedule:
+def by_length(spans: np.ndarray, batch_size: int, edges: Any) -> Schedule:
     return _cut(np.argsort(spans, kind="stable"), spans, batch_size, edges)
 
 
 def shuffled(
-    spans: NDArray[Any], batch_size: int, edges: Any, random: np.random.Generator
+    spans: np.ndarray, batch_size: int, edges: Any, random: np.random.Generator
 ) -> Schedule:
     order = random.permutation(len(spans))
     if not spans.any():
@@ -56,14 +56,14 @@ def shuffled(
     return Schedule(plan.batches[mixed], plan.reaches[mixed], plan.has_gaps)
 
 
-def _cut(order: NDArray[Any], spans: NDArray[Any], batch_size: int, edges: Any) -> Schedule:
+def _cut(order: np.ndarray, spans: np.ndarray, batch_size: int, edges: Any) -> Schedule:
     filled = np.pad(order, (0, -len(order) % batch_size), constant_values=-1)
     batches = filled.reshape(-1, batch_size).astype(np.int32)
     longest = np.where(batches >= 0, spans[batches], 0).max(axis=1)
     return Schedule(batches, edges[np.searchsorted(edges, longest)], len(filled) > len(order))
 
 
-def capacities(spans: NDArray[Any], passes: int, count: int | None = None) -> NDArray[Any]:
+def capacities(spans: np.ndarray, passes: int, count: int | None = None) -> np.ndarray:
     """The few lengths to pad to. Each costs a compilation, so it must save enough padding,
     unless their `count` is given."""
     lengths, counts = np.unique(np.maximum(spans, 1), return_counts=True)
@@ -75,5 +75,4 @@ def capacities(spans: NDArray[Any], passes: int, count: int | None = None) -> ND
         if count is None and passes * saved.max() < _WORTH_COMPILING:
             break
         edges = np.sort(np.append(edges, saved.argmax()))
-    chosen: NDArray[Any] = lengths[edges]
-    return chosen
+    return lengths[edges]

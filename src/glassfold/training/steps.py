@@ -72,8 +72,7 @@ def start(
     state = State(
         net, method.optimizer.init(net), statistics, averaged, jnp.int32(0), key_data, boxes
     )
-    copied: State = jax.tree.map(jnp.copy, state)  # since `advance` takes over the buffers
-    return copied
+    return jax.tree.map(jnp.copy, state)  # since `advance` takes over the buffers
 
 
 def _fold_batches(
@@ -106,16 +105,13 @@ def _fold_batches(
         def one(index: jax.Array, carried: C) -> C:
             batch = jax.tree.map(lambda leaf: leaf[index], (gathered, live))
             (x, target), real = method.devices.shared_out(batch)
-            stepped: C = method.devices.kept_whole(
+            return method.devices.kept_whole(
                 step(carried, x, target, Rows(width, method.dtype, real))
             )
-            return stepped
 
-        folded: C = jax.lax.fori_loop(0, jnp.minimum(together, stop - start), one, carried)
-        return folded
+        return jax.lax.fori_loop(0, jnp.minimum(together, stop - start), one, carried)
 
-    folded: C = jax.lax.fori_loop(0, -((first - stop) // together), block, carried)
-    return folded
+    return jax.lax.fori_loop(0, -((first - stop) // together), block, carried)
 
 
 @program("method", "reach", "has_gaps", donate="state", tune=True)

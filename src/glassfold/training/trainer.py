@@ -41,11 +41,9 @@ class Trainer:
         training: Held | Streamed,
         validation: Held | Streamed | None,
     ) -> None:
-        self.method, self.epoch_plan, self.state = (
-            method,
-            epoch_plan,
-            method.devices.everywhere(state),
-        )
+        self.method = method
+        self.epoch_plan = epoch_plan
+        self.state = method.devices.everywhere(state)
         self.training, self.validation = training, validation
         self.progress, self.steps_per_call = Progress(), _STEPS_PER_CALL
         self.kept = self._snapshot() if epoch_plan.patience else None
@@ -74,12 +72,10 @@ class Trainer:
                 epoch_plan.patience or math.inf
             )
             progress.history.append(record)
-            progress.epoch, progress.steps, progress.loss, progress.terms = (
-                progress.epoch + 1,
-                0,
-                0,
-                0,
-            )
+            progress.epoch = progress.epoch + 1
+            progress.steps = 0
+            progress.loss = 0
+            progress.terms = 0
             self._save()
         kept: tuple[Network, Statistics] = self.kept or self._snapshot()
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(kept)):
@@ -87,12 +83,10 @@ class Trainer:
         return kept
 
     def _epoch(self, show: Callable[[int, int | None, str], None]) -> None:
-        progress, epoch_plan, devices, before = (
-            self.progress,
-            self.epoch_plan,
-            self.method.devices,
-            0,
-        )
+        progress = self.progress
+        epoch_plan = self.epoch_plan
+        devices = self.method.devices
+        before = 0
         random = (
             np.random.default_rng([epoch_plan.seed, progress.epoch]) if epoch_plan.shuffle else None
         )

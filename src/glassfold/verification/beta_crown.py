@@ -226,5 +226,4 @@ def _warmed(cold: Dual, warm: Any) -> Dual:
         p.reshape(leaf.shape) for p, leaf in zip(jnp.split(warm, edges, 1), leaves, strict=True)
     ]
     mixed = (jnp.where(jnp.isnan(new), old, new) for new, old in zip(parts, leaves, strict=True))
-    warmed: Dual = jax.tree.unflatten(structure, mixed)
-    return warmed
+    return jax.tree.unflatten(structure, mixed)

@@ -87,10 +87,8 @@ class Branching:
                 taken.append((goal, heap.pop() if is_full else heapq.heappop(heap)))
         filled = [taken[i % len(taken)] for i in range(self.width)]
         rows, clauses = np.array([goal for goal, _ in filled]).T
-        batch, margins = (
-            self._stacked([part for _, part in filled]),
-            prover.one_clause(rows, clauses),
-        )
+        batch = self._stacked([part for _, part in filled])
+        margins = prover.one_clause(rows, clauses)
         frame = prover.boxes.frame_of(rows)
         found = jax.device_get(
             beta_crown.by_crown(prover.net, frame, batch, margins, prover.setting, self.effort)
@@ -165,11 +163,9 @@ class Branching:
             yield _with(box.lower[i], entries[i], above[i, entries[i]]), box.upper[i].copy(), *rest
 
         def by_relu(i: int) -> Any:
-            ends, j, dual = (
-                (box.lower[i].copy(), box.upper[i].copy()),
-                relus[i],
-                found.dual[i].copy(),
-            )
+            ends = (box.lower[i].copy(), box.upper[i].copy())
+            j = relus[i]
+            dual = found.dual[i].copy()
             scale = max(found.scales[i, j], np.finfo(DOUBLE).eps)
             low, high = known.lower[i], known.upper[i]
             yield *ends, _with(low, j, 0), high.copy(), _with(batch.sides[i], j, scale), dual

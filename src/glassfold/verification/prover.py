@@ -64,10 +64,8 @@ class Prover:
         self.goals = goals_for(ys, self.live)
         self.shape = self.goals.margins(first).constants.shape[1:]
         self.needed = np.broadcast_to(self.goals.needed, (len(rows), self.shape[0]))
-        self.proved, self.found = (
-            np.full(self.needed.shape, -np.inf),
-            np.full(self.needed.shape, np.inf),
-        )
+        self.proved = np.full(self.needed.shape, -np.inf)
+        self.found = np.full(self.needed.shape, np.inf)
         self.witnesses: dict[tuple[int, int], Any] = {}  # by default, the centre
         self.counterexamples: dict[int, Value] = {}
         self.is_hopeless = ~np.isfinite(ys).all(1)
@@ -192,10 +190,8 @@ class Prover:
                 [np.tile(goals, (starts, 1)), np.arange(starts).repeat(len(goals))]
             )
             while len(tasks) and self.has_time:
-                (rows, clauses, turn), tasks = (
-                    tasks[: self.search_width].T,
-                    tasks[self.search_width :],
-                )
+                (rows, clauses, turn) = tasks[: self.search_width].T
+                tasks = tasks[self.search_width :]
                 self.search(rows, clauses, at(self.boxes.inner, rows), turn == 0)
                 tasks = tasks if self.goals.aims else tasks[~self.is_refuted[tasks[:, 0]]]
 

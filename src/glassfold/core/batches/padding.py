@@ -29,14 +29,13 @@ def bucket(length: int) -> int:
     return max(1, -(-int(length) // step)) * step
 
 
-def spans(store: Store) -> NDArray[Any]:
+def spans(store: Store) -> np.ndarray:
     """For each example, the length of its longest sequence or tree among those that vary."""
     varying = [part.lengths for part in atoms(store) if isinstance(part, Ragged) and not part.even]
-    spans: NDArray[Any] = np.max([np.zeros(size(store), np.int32), *varying], axis=0)
-    return spans
+    return np.max([np.zeros(size(store), np.int32), *varying], axis=0)
 
 
-def giants_apart(lengths: NDArray[Any], width: int) -> list[tuple[NDArray[np.int32], int]]:
+def giants_apart(lengths: np.ndarray, width: int) -> list[tuple[NDArray[np.int32], int]]:
     """Groups of examples, each with the size of its batches.
 
     A giant goes alone: a batch padded to its length would be several times all the data.
@@ -87,7 +86,7 @@ def take(store: Store, rows: Any, reach: int | None = None) -> Value:
 
 def batches(
     store: Store, count: int, most: int, loosen: bool = True
-) -> Iterator[tuple[NDArray[Any], NDArray[Any], Callable[[Store, Any], Value]]]:
+) -> Iterator[tuple[np.ndarray, np.ndarray, Callable[[Store, Any], Value]]]:
     """The examples by length, in batches of few shapes: their positions, those positions repeated
     to fill the batch, and a function that takes rows from any such store at the batch's shape."""
     lengths = np.resize(spans(loosened(store) if loosen else store), count)
@@ -103,9 +102,7 @@ def batches(
             yield rows, np.resize(rows, width), partial(pick, reach=reach)
 
 
-def chunks(
-    store: Store, count: int, most: int
-) -> Iterator[tuple[NDArray[Any], NDArray[Any], Value]]:
+def chunks(store: Store, count: int, most: int) -> Iterator[tuple[np.ndarray, np.ndarray, Value]]:
     for rows, filled, pick in batches(store, count, most):
         yield rows, filled, pick(store, filled)
 

@@ -98,11 +98,9 @@ class Windows(Move):
         return Seq(Array(size, *self.dom.item.shape))
 
     def apply(self, x: Value, rows: Rows) -> Value:
-        (size,), (stride,), (padding,) = (
-            self.sliding.size,
-            self.sliding.stride,
-            self.sliding.padding,
-        )
+        (size,) = self.sliding.size
+        (stride,) = self.sliding.stride
+        (padding,) = self.sliding.padding
         lengths, capacity = x.lengths, extent(x)[1]
         if lengths is None and self.sliding.count(0, capacity) < 1:
             lengths = jnp.full(rows.count, capacity, jnp.int32)

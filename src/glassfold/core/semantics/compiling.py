@@ -51,8 +51,7 @@ def sealed(value: Value) -> Value:
 @jax.custom_jvp
 def _sealed(x: jax.Array) -> jax.Array:
     always = jax.lax.optimization_barrier(np.True_)
-    stored: jax.Array = jax.lax.cond(always, lambda x: x, jnp.zeros_like, x)
-    return stored
+    return jax.lax.cond(always, lambda x: x, jnp.zeros_like, x)
 
 
 _sealed.defjvp(lambda primals, tangents: (*primals, *tangents))  # training keeps its fused loops

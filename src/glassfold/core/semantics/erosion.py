@@ -13,13 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from glassfold.core.batches.padding import padded_as, resized
-from glassfold.core.losses import (
-    Loss,
-    TypedPredicate,
-    as_arrays,
-    as_loss,
-    without_integers,
-)
+from glassfold.core.losses import Loss, TypedPredicate, as_arrays, as_loss, without_integers
 from glassfold.core.precision import Float, computing_in
 from glassfold.core.semantics.compiling import program
 from glassfold.core.semantics.running import dtype_for, forward, one_row, only_example

@@ -3,11 +3,9 @@
 import io
 import warnings
 from tokenize import TokenError
-from typing import Any
 
 import numpy as np
 from numpy.lib import format as npy
-from numpy.typing import NDArray
 
 from glassfold.data.readers.sources import first_block, read_unzipped
 from glassfold.data.readers.tables import read_table
@@ -15,7 +13,7 @@ from glassfold.errors import GlassfoldError
 from glassfold.files import PathLike
 
 
-def read_array(path: PathLike) -> tuple[NDArray[Any], list[str] | None]:
+def read_array(path: PathLike) -> tuple[np.ndarray, list[str] | None]:
     """The numbers, and the names of the columns if the file is a table that has them."""
     if not first_block(path).startswith(b"\x93NUMPY"):
         return _from_table(path)
@@ -34,7 +32,7 @@ def read_array(path: PathLike) -> tuple[NDArray[Any], list[str] | None]:
     return array.astype(dtype.newbyteorder("=")), None
 
 
-def _from_table(path: PathLike) -> tuple[NDArray[Any], list[str] | None]:
+def _from_table(path: PathLike) -> tuple[np.ndarray, list[str] | None]:
     table = read_table(path)
     columns = [table.column(name) for name in table.frame.columns]
     numbers = [cells.numbers() for cells in columns]

@@ -11,13 +11,11 @@ from typing import Any, final
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from glassfold.data.conventions import conventions
 from glassfold.data.readers.decimals import COMMA, OTHER, POINT, Votes, decimal_mark
 from glassfold.errors import GlassfoldError, in_prose
-
-Floats = NDArray[np.float64]
+from glassfold.ndarrays import Bools, Floats
 
 _ERROR_VALUES = (  # of spreadsheets, in English, German and French
     "#n/a #null! #value! #div/0! #ref! #num! #name? #spill! #calc! #field! #blocked! #connect! "
@@ -107,32 +105,31 @@ class Writing:
 @dataclass(frozen=True)
 class Cells:
     name: str
-    values: "pd.Series[Any]"  # floats, or stripped text
+    values: pd.Series  # floats, or stripped text
     source: str
     writing: Writing = field(default_factory=Writing)
-    typed: "pd.Series[Any] | None" = None  # as a data frame held them, with the same index
+    typed: pd.Series | None = None  # as a data frame held them, with the same index
 
     @property
     def is_categorical(self) -> bool:
         return self.typed is not None and isinstance(self.typed.dtype, pd.CategoricalDtype)
 
-    def each(self, function: Callable[[str], Any], dtype: Any = object) -> NDArray[Any]:
+    def each(self, function: Callable[[str], Any], dtype: Any = object) -> np.ndarray:
         """`function` of each cell's text, called once for each distinct one."""
         codes, distinct = pd.factorize(self.values, use_na_sentinel=False)
         texts = distinct if self.values.dtype == object else map(plain_number, distinct)
         results = np.empty(len(distinct), dtype)
         results[:] = [function(text) for text in texts]
-        found: NDArray[Any] = results[codes]
-        return found
+        return results[codes]
 
-    def texts(self) -> NDArray[Any]:
+    def texts(self) -> np.ndarray:
         return self.each(str)
 
-    def keys(self) -> NDArray[Any]:
+    def keys(self) -> np.ndarray:
         """Each cell as a category; "" where it is missing."""
         return self.each(category_key)
 
-    def blank(self) -> NDArray[np.bool_]:
+    def blank(self) -> Bools:
         return self.each(lambda text: key(text) in _NO_VALUE, bool)
 
     @cached_property
@@ -145,9 +142,8 @@ class Cells:
         point, comma = (np.where(np.isfinite(numbers), numbers, np.nan) for numbers in both)
         return point, comma
 
-    def are_numbers(self) -> NDArray[np.bool_]:
-        found: NDArray[np.bool_] = ~np.isnan(np.fmax(*self._both))
-        return found
+    def are_numbers(self) -> Bools:
+        return ~np.isnan(np.fmax(*self._both))
 
     def votes(self) -> Votes:
         point, comma = self._both
@@ -211,7 +207,7 @@ class Cells:
             self.writing.votes.append(Votes(*reduce(np.logical_or, each)))
         return self.writing.votes[0]
 
-    def settle(self, option: str, verdict: Any, evidence: NDArray[np.bool_]) -> None:
+    def settle(self, option: str, verdict: Any, evidence: Bools) -> None:
         """A later part of a long file may not overturn how an earlier part was read."""
         earlier = self.writing.earlier
         if verdict is not None and earlier.setdefault((self.name, option), verdict) != verdict:
@@ -220,7 +216,7 @@ class Cells:
                 f"against how its earlier rows were read. Say how it is written with {option}."
             )
 
-    def example(self, where: NDArray[np.bool_], most: int = 1) -> str:
+    def example(self, where: Bools, most: int = 1) -> str:
         """The first such cells and their places, for a message."""
         some = replace(
             self, values=self.values.iloc[np.flatnonzero(where)[:most] if where.any() else [0]]

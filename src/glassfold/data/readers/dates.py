@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 
 from glassfold.data.conventions import conventions
 from glassfold.data.notes import note
-from glassfold.data.readers.cells import Cells, Floats
+from glassfold.data.readers.cells import Cells
 from glassfold.errors import GlassfoldError
+from glassfold.ndarrays import Bools, Floats
 
 Dates = NDArray[np.datetime64]
 
@@ -49,7 +50,7 @@ def looks_like_date(text: str) -> bool:
     return _match(text) is not None
 
 
-def look_like_dates(cells: Cells) -> NDArray[np.bool_]:
+def look_like_dates(cells: Cells) -> Bools:
     return cells.each(looks_like_date, bool)
 
 

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+
+from glassfold.ndarrays import Bools
 
 POINT, COMMA = ".", ","
 OTHER = {POINT: COMMA, COMMA: POINT}
@@ -19,11 +20,11 @@ _FEW = 1 / 20
 class Votes(NamedTuple):
     """For each row: whether it shows a decimal point, a decimal comma, and an unclear mark."""
 
-    point: NDArray[np.bool_]
-    comma: NDArray[np.bool_]
-    either: NDArray[np.bool_]
+    point: Bools
+    comma: Bools
+    either: Bools
 
-    def for_(self, mark: str) -> NDArray[np.bool_]:
+    def for_(self, mark: str) -> Bools:
         return self.point if mark == POINT else self.comma
 
     def proven(self, expected: str | None) -> str | None:

@@ -34,9 +34,9 @@ _UNSIGNED = 1  # of a TIFF's sample formats
 class Pictures:
     """Pixels in one array, or files that have not been opened yet."""
 
-    content: NDArray[Any]
-    names: NDArray[Any]
-    labels: NDArray[Any] | None
+    content: np.ndarray
+    names: np.ndarray
+    labels: np.ndarray | None
     source: str
 
     def __len__(self) -> int:
@@ -78,7 +78,7 @@ def _size(shape: tuple[int, ...]) -> str:
     return " × ".join(map(str, shape))
 
 
-def read_idx(path: Path) -> NDArray[Any]:
+def read_idx(path: Path) -> np.ndarray:
     raw = read_unzipped(path)
     if len(raw) < 8 or raw[:2] != b"\0\0" or raw[2] not in _IDX_TYPES or not 1 <= raw[3] <= 4:
         raise GlassfoldError(f"{path} is neither an IDX file nor a picture.")
@@ -138,7 +138,7 @@ def _idx_pair(images: Path) -> Pictures:
     return _from_array(pixels, labels, str(images))
 
 
-def _from_array(pixels: NDArray[Any], labels: NDArray[Any] | None, source: str) -> Pictures:
+def _from_array(pixels: np.ndarray, labels: np.ndarray | None, source: str) -> Pictures:
     if pixels.ndim not in (3, 4) or not pixels.size or pixels.dtype.kind not in "fiub":
         raise GlassfoldError(
             f"{source} is not pictures × height × width: it is {_size(pixels.shape)}."
@@ -229,7 +229,7 @@ def _in_bytes(picture: Image.Image, tags: Mapping[int, Any]) -> Image.Image:
     return Image.fromarray(np.where(is_clear, 255, grey).astype(np.uint8))
 
 
-def _from_files(files: NDArray[Any], shape: Shape, source: str) -> NDArray[np.float32]:
+def _from_files(files: np.ndarray, shape: Shape, source: str) -> NDArray[np.float32]:
     height, width, channels = shape
     pixels, resized = np.empty((len(files), *shape), np.float32), 0
     for row, picture in enumerate(map(_open, files)):

@@ -128,7 +128,7 @@ def _from_file(
     return frames(), delimiter, has_header
 
 
-def _plain(column: "pd.Series[Any]") -> "pd.Series[Any]":
+def _plain(column: pd.Series) -> pd.Series:
     if column.dtype.kind not in "iuf":
         cells = zip(column.astype(object), column.isna(), strict=True)
         return pd.Series(["" if gone else _text(x) for x, gone in cells], column.index, object)

@@ -9,13 +9,13 @@ from typing import Any, TypeAlias, final
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from glassfold.data.notes import note, tally
-from glassfold.data.readers.cells import FLAGS, Cells, Floats, category_key, key
+from glassfold.data.readers.cells import FLAGS, Cells, category_key, key
 from glassfold.data.readers.dates import day_first, local_dates, look_like_dates
 from glassfold.data.readers.decimals import COMMA, OTHER, POINT
 from glassfold.errors import GlassfoldError, counted, listed
+from glassfold.ndarrays import Bools, Floats
 
 MOST_LEVELS = 200
 MOSTLY = 0.8  # the share of a column's cells that must be numbers, or dates, for it to be such
@@ -28,7 +28,7 @@ _LARGEST = 1e30  # leaves room to standardise in float32
 WILD = 20  # a wild number lies this many times further from the middle than any usual one
 
 # A column's numbers, and its tokens: arrays with an entry for each row.
-Encoded: TypeAlias = tuple[list[Floats], list[NDArray[Any]]]
+Encoded: TypeAlias = tuple[list[Floats], list[np.ndarray]]
 
 
 def origin_for(values: Floats) -> float:
@@ -51,7 +51,7 @@ def read_numbers(cells: Cells, trained: str | None = None, whole: bool = False) 
     return numbers
 
 
-def _note_cells(cells: Cells, odd: NDArray[np.bool_], what: str, done: str = "") -> None:
+def _note_cells(cells: Cells, odd: Bools, what: str, done: str = "") -> None:
     if odd.any():
         where, examples = f"Column {cells.name!r} of {cells.source}", cells.example(odd, most=3)
         tally(
@@ -61,7 +61,7 @@ def _note_cells(cells: Cells, odd: NDArray[np.bool_], what: str, done: str = "")
         )
 
 
-def _note_unreadable(cells: Cells, failed: NDArray[np.bool_], kind: str) -> None:
+def _note_unreadable(cells: Cells, failed: Bools, kind: str) -> None:
     unreadable = failed & ~cells.blank() if failed.any() else failed
     _note_cells(cells, unreadable, f"with no {kind}", ", taken as missing")
 
@@ -112,7 +112,7 @@ class NumberColumn:
         filled = _filled(cells, values, self.median, self.has_missing)
         return [filled - self.origin], [np.isnan(values)] * self.has_missing
 
-    def are_wild(self, values: Floats) -> NDArray[np.bool_]:
+    def are_wild(self, values: Floats) -> Bools:
         middle, reach = self.usual or (0.0, np.inf)
         return np.abs(values - middle) > WILD * reach
 
@@ -126,7 +126,7 @@ class NumberColumn:
         reach = float([*gaps, away[-1]][0])
         return replace(self, usual=(middle, reach), has_wild=len(gaps) > 0) if reach else self
 
-    def substitutes(self, cells: Cells) -> NDArray[Any]:
+    def substitutes(self, cells: Cells) -> np.ndarray:
         """What the model uses in place of each cell; "" where it uses what the cell says."""
         values = cells.numbers()
         wild = np.where(self.are_wild(values) & self.has_wild, "an average", "")
@@ -160,7 +160,7 @@ class DateColumn:
         tokens = [part.to_numpy() for part in calendar] + [np.isnan(days)] * self.has_missing
         return [filled - self.median], tokens
 
-    def substitutes(self, cells: Cells) -> NDArray[Any]:
+    def substitutes(self, cells: Cells) -> np.ndarray:
         dates, _ = local_dates(cells, self.day_first)
         return np.where(np.isnat(dates), str(np.datetime64(int(self.median), "D")), "")
 
@@ -184,8 +184,7 @@ def _days(cells: Cells, trained: bool | None, zone: str | None) -> Floats:
             "them as dates and save it again."
         )
     _note_unreadable(cells, np.isnat(dates), "date")
-    days: Floats = (dates - np.datetime64("1970-01-01")) / np.timedelta64(1, "D")
-    return days
+    return (dates - np.datetime64("1970-01-01")) / np.timedelta64(1, "D")
 
 
 def _zone(cells: Cells) -> str | None:
@@ -210,7 +209,7 @@ class CategoryColumn:
     def token_counts(self) -> list[int]:
         return [len(self.levels) + 1]
 
-    def _tokens(self, cells: Cells) -> NDArray[Any]:
+    def _tokens(self, cells: Cells) -> np.ndarray:
         places = {level: token for token, level in enumerate(self.levels)}
 
         def token(text: str) -> int:
@@ -221,7 +220,7 @@ class CategoryColumn:
 
         return cells.each(token, int)
 
-    def substitutes(self, cells: Cells) -> NDArray[Any]:
+    def substitutes(self, cells: Cells) -> np.ndarray:
         return np.where(self._tokens(cells) < 0, "other" if self.pools_rare else "unknown", "")
 
     def encode(self, cells: Cells) -> Encoded:
@@ -300,7 +299,7 @@ def infer_column(cells: Cells, may_be_key: bool = True) -> Column | str:
     return CategoryColumn(cells.name, levels, False, len(ranked) > MOST_LEVELS)
 
 
-def _date_column(cells: Cells, filled: NDArray[np.bool_]) -> DateColumn | None:
+def _date_column(cells: Cells, filled: Bools) -> DateColumn | None:
     if np.mean(look_like_dates(cells)[filled]) < MOSTLY:
         return None
     order, zone = day_first(cells), _zone(cells)

@@ -5,10 +5,10 @@ from typing import Any, Literal, final
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from glassfold.data.schema.zones import Stamps, Ticks, ahead_of_utc, seconds_of
 from glassfold.errors import counted, in_prose
+from glassfold.ndarrays import Bools, Floats
 
 Unit = Literal["second", "weekday", "month", "number"]
 Roll = Literal["forward", "backward"]
@@ -77,10 +77,10 @@ class Frequency:
         days = np.busday_offset(days, 0, self.roll, self.weekmask) if self.roll else days
         return seconds_of(days) + into % DAY
 
-    def astray(self, times: Ticks) -> NDArray[np.bool_]:
+    def astray(self, times: Ticks) -> Bools:
         return np.asarray(self.times(self.positions(times)) != times)
 
-    def closed(self, times: Ticks) -> NDArray[np.bool_]:
+    def closed(self, times: Ticks) -> Bools:
         """Which times fall on a day off, or outside the opening hours."""
         if self.unit == "weekday":
             return ~np.is_busday(times.astype("M8[s]").astype("M8[D]"), self.weekmask)
@@ -134,7 +134,7 @@ class Frequency:
         """In seconds."""
         return [_CYCLES[name] for name in cycles]
 
-    def calendar(self, positions: Ticks, cycles: tuple[str, ...]) -> NDArray[np.float64]:
+    def calendar(self, positions: Ticks, cycles: tuple[str, ...]) -> Floats:
         """For each position, the sine and cosine of its phase in each cycle."""
         turns = self.local_times(positions)[:, None] / np.array(self.periods(cycles))[None]
         waves = np.stack([np.sin(2 * np.pi * turns), np.cos(2 * np.pi * turns)], axis=-1)

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any, final
 
 import numpy as np
-from numpy.typing import NDArray
 
 from glassfold.data.notes import note
 from glassfold.data.readers.tables import Table, read_table
@@ -71,7 +70,7 @@ class History:
         return History(clock, frequency, names, series, validation_start, test_start, test)
 
 
-def _clear_of(start: int, stop: int, tested: NDArray[Any], frequency: Frequency) -> int:
+def _clear_of(start: int, stop: int, tested: np.ndarray, frequency: Frequency) -> int:
     """Where training must stop, so as to see none of the test file's dates."""
     first = int(tested.min())
     if first >= stop or tested.max() < start:

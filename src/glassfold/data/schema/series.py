@@ -5,16 +5,16 @@ from typing import Any, final
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from glassfold.data.notes import note
-from glassfold.data.readers.cells import FLAGS, Cells, Floats
+from glassfold.data.readers.cells import FLAGS, Cells
 from glassfold.data.readers.dates import day_first, local_dates, look_like_dates
 from glassfold.data.readers.tables import Table
 from glassfold.data.schema.columns import are_flags, read_numbers
 from glassfold.data.schema.frequency import Frequency
 from glassfold.data.schema.zones import Stamps, Ticks, seconds_of
 from glassfold.errors import GlassfoldError, counted
+from glassfold.ndarrays import Bools, Floats
 
 _RECENT = 5  # a reading is judged against the median of this many before it
 _WILD_SPREADS = 2.0
@@ -166,7 +166,7 @@ def regular(table: Table, times: Ticks, frequency: Frequency, names: list[str]) 
     return Series(start, grid.to_numpy(float))
 
 
-def _checked_against_grid(table: Table, times: Ticks, frequency: Frequency) -> NDArray[np.bool_]:
+def _checked_against_grid(table: Table, times: Ticks, frequency: Frequency) -> Bools:
     """Which rows to keep. One from a day off has no step near enough to be moved to."""
     astray, closed = frequency.astray(times), frequency.closed(times)
     for odd, most, action in [

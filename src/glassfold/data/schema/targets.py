@@ -8,12 +8,12 @@ from typing import Any, TypeAlias, final
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from glassfold.data.notes import note
-from glassfold.data.readers.cells import FLAGS, Cells, Floats, category_key
+from glassfold.data.readers.cells import FLAGS, Cells, category_key
 from glassfold.data.schema.columns import MOSTLY, are_flags, origin_for, read_numbers, without_stops
 from glassfold.errors import GlassfoldError, choose, counted, listed
+from glassfold.ndarrays import Floats
 
 MOST_NUMBERED_CLASSES = 20
 MOST_CLASSES = 1000
@@ -54,7 +54,7 @@ class Classes:
 
         return number
 
-    def encode(self, cells: Cells) -> NDArray[Any]:
+    def encode(self, cells: Cells) -> np.ndarray:
         numbers = cells.each(self.number_of(), np.int32)
         unseen = numbers == UNSEEN
         strangers = listed(sorted(set(cells.texts()[unseen])), most=4)
@@ -133,7 +133,7 @@ def is_classification(cells: Cells, kind: str | None) -> bool:
     return not kind and bool(distinct <= 2 or is_few)
 
 
-def labelled_rows(cells: Cells, as_classes: bool) -> NDArray[Any]:
+def labelled_rows(cells: Cells, as_classes: bool) -> np.ndarray:
     """The positions of the rows that have a target."""
     present = cells.keys() != "" if as_classes else ~np.isnan(read_numbers(cells))
     if not present.any():

@@ -7,6 +7,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from glassfold.ndarrays import Floats
+
 Ticks = NDArray[np.int64]
 
 
@@ -14,14 +16,14 @@ class Stamps(NamedTuple):
     """Times as they are written, and how many seconds each is ahead of UTC: NaN if it is unsaid."""
 
     shown: Ticks
-    ahead: NDArray[np.float64]
+    ahead: Floats
 
     def utc(self, zone: str | None) -> Ticks:
         """A time with no offset of its own is taken to be in `zone`."""
         usual = ahead_of_utc(self.shown - ahead_of_utc(self.shown, zone), zone)
         return self.shown - np.where(np.isnan(self.ahead), usual, self.ahead).astype(np.int64)
 
-    def zone(self, typed: "pd.Series[Any] | None") -> str | None:
+    def zone(self, typed: pd.Series | None) -> str | None:
         """The zone that a frame's column names; or one that changes its clocks as these offsets
         do; or else the latest offset, as "+01:00"."""
         names = zoneinfo.available_timezones() - {"UTC"} if np.isfinite(self.ahead).any() else ()
@@ -48,5 +50,4 @@ def ahead_of_utc(times: Any, zone: str | None) -> Ticks:
 
 
 def seconds_of(dates: Any) -> Ticks:
-    seconds: Ticks = dates.astype("M8[s]").astype(np.int64)
-    return seconds
+    return dates.astype("M8[s]").astype(np.int64)

@@ -21,6 +21,7 @@ from glassfold.data.schema.targets import Quantity
 from glassfold.drawing.pictures import Window
 from glassfold.errors import GlassfoldError, counted, in_prose, whole_number
 from glassfold.layers.shapes import flatten
+from glassfold.ndarrays import Floats
 from glassfold.tasks import baselines, outputs
 from glassfold.tasks.architectures import chosen_network
 from glassfold.tasks.deployment import Deployment
@@ -347,19 +348,19 @@ class ForecastTask(Task):
             context=(self._ahead(series.start + rows, horizon), following),
         )
 
-    def _ahead(self, firsts: NDArray[Any], horizon: int) -> NDArray[np.float32]:
+    def _ahead(self, firsts: np.ndarray, horizon: int) -> NDArray[np.float32]:
         """The rows that predictions from these positions on will fill, as far as they are known."""
         following = firsts[:, None] + np.arange(1, horizon + 1)
         calendar = self.frequency.calendar(following.ravel(), self.cycles)
         rows = np.hstack([np.zeros((len(calendar), len(self.readings))), calendar])
         return rows.reshape(len(firsts), horizon, rows.shape[1]).astype(np.float32)
 
-    def _roll(self, net: Network, windows: Any, ahead: Any) -> NDArray[np.float64]:
+    def _roll(self, net: Network, windows: Any, ahead: Any) -> Floats:
         unfolded = networks.rollout(net, len(self.readings), ahead.shape[1])
         return outputs.finite(np.asarray(unfolded.batch((windows, ahead)))[..., 0])
 
 
-def _conformal(errors: NDArray[np.float64]) -> float:
+def _conformal(errors: Floats) -> float:
     """Split conformal prediction (Lei et al., 2018): the error that the next one exceeds with
     chance 1 − COVERAGE, if it is like these."""
     known = np.sort(errors[~np.isnan(errors)])
@@ -370,9 +371,9 @@ def _conformal(errors: NDArray[np.float64]) -> float:
     )
 
 
-def _origin(values: NDArray[np.float64]) -> float:
+def _origin(values: Floats) -> float:
     return origin_for(values[~np.isnan(values)])
 
 
-def _nested(values: NDArray[np.float64]) -> tuple[tuple[float, ...], ...]:
+def _nested(values: Floats) -> tuple[tuple[float, ...], ...]:
     return tuple(map(tuple, values.tolist()))

@@ -23,11 +23,7 @@ from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.preprocessing import moments, preprocessing
 from glassfold.tasks.protocol import Examples, Setup, Task
 from glassfold.tasks.subject import Subject
-from glassfold.tasks.variation import (
-    USUAL_SHARE,
-    Perturbation,
-    Variation,
-)
+from glassfold.tasks.variation import USUAL_SHARE, Perturbation, Variation
 from glassfold.verification.regions import Neighbourhood
 
 

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from glassfold.core.term import Architecture
 from glassfold.core.wiring import graph
@@ -19,8 +18,8 @@ _ramp = activation("ramp")
 
 
 def features(
-    numbers: NDArray[Any],
-    edges: list[NDArray[Any]],
+    numbers: np.ndarray,
+    edges: list[np.ndarray],
     known: list[int],
     usual: Mapping[int, tuple[float, float]],
 ) -> Architecture:
@@ -52,7 +51,7 @@ def features(
     return preprocessing(graph(prepare))
 
 
-def _tamed(x: Any, usual: NDArray[Any]) -> list[Any]:
+def _tamed(x: Any, usual: np.ndarray) -> list[Any]:
     """`x` standardised by its usual values, which lie within ±1, and a flag for each far side.
 
     From ±2 to where the wild values begin, the flag rises and the number sinks to its mean.
@@ -63,7 +62,7 @@ def _tamed(x: Any, usual: NDArray[Any]) -> list[Any]:
     return [centred / spread, above, below]
 
 
-def one_hot_codes(numbers: NDArray[Any], coded: list[int]) -> Architecture:
+def one_hot_codes(numbers: np.ndarray, coded: list[int]) -> Architecture:
     """A vector in which each of the `coded` columns gives way to a flag for each common value."""
     plain = [column for column in range(numbers.shape[1]) if column not in coded]
 
@@ -79,7 +78,7 @@ def one_hot_codes(numbers: NDArray[Any], coded: list[int]) -> Architecture:
     return graph(one_hot_codes)
 
 
-def bin_edges(column: NDArray[Any], ys: NDArray[Any], target: Target) -> NDArray[Any]:
+def bin_edges(column: np.ndarray, ys: np.ndarray, target: Target) -> np.ndarray:
     """Where a decision tree on this column alone would cut it; nowhere, if the rows are few."""
     from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 

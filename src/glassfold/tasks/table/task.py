@@ -24,10 +24,7 @@ from glassfold.tasks.table import onnx_inputs
 from glassfold.tasks.table.features import bin_edges, features
 from glassfold.tasks.table.networks import RECIPE, mlp
 from glassfold.tasks.table.perturbation import MISSING, table_perturbation, usual_table_variation
-from glassfold.tasks.variation import (
-    Perturbation,
-    Variation,
-)
+from glassfold.tasks.variation import Perturbation, Variation
 
 STAND_INS = 32
 

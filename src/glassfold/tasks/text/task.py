@@ -76,7 +76,7 @@ class TextTask(RowByRow):
             "the same text with every word blanked out",
         )
 
-    def _groups(self, count: int) -> NDArray[Any]:
+    def _groups(self, count: int) -> np.ndarray:
         """The feature of each token: its word, or past the words, its pair."""
         if not self.is_bag:
             return np.arange(count)

@@ -250,8 +250,7 @@ def ascent(
     nothing = Answer(jnp.full(relaxed.rows, -np.inf, dtype), entries, zeros)
     lengths = np.geomspace(first_step, first_step / min(steps / 2, 10), steps).astype(dtype)
     start = dual, jax.tree.map(jnp.zeros_like, dual), (nothing, dual)
-    best: tuple[Answer, Dual] = jax.lax.scan(step, start, lengths)[0][2]
-    return best
+    return jax.lax.scan(step, start, lengths)[0][2]
 
 
 def _better(is_new: Any, new: Any, old: Any) -> Any:

@@ -135,8 +135,7 @@ def ibp(
 def _lead(seen: Any) -> tuple[int, ...]:
     while isinstance(seen, Padded | TreeValue):
         seen = seen.values
-    shape: tuple[int, ...] = seen.counted.shape
-    return shape
+    return seen.counted.shape
 
 
 @final

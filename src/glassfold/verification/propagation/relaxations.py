@@ -151,10 +151,8 @@ def _triangle(node: Any, x: Box, rows: Rows, setting: Setting) -> Relaxation:
     rightward = jnp.where(
         is_unstable, x.upper / jnp.where(is_unstable, x.upper - x.lower, 1), x.upper > 0
     )
-    chord, height = (
-        left + (1 - left) * rightward,
-        jnp.where(is_unstable, (left - 1) * rightward * x.lower, 0),
-    )
+    chord = left + (1 - left) * rightward
+    height = jnp.where(is_unstable, (left - 1) * rightward * x.lower, 0)
     offset = Box(jnp.zeros_like(height), height).widened(
         curves.error(node.function, x, setting.rounding)
     )

@@ -104,8 +104,7 @@ class Builder:
             producer_version=version("glassfold"),
         )
         helper.set_model_props(model, metadata)
-        content: bytes = model.SerializeToString()
-        return content
+        return model.SerializeToString()
 
     def capacity(self, x: Padded | TreeValue) -> str:
         return self.Shape(jax.tree.leaves(x.values)[0], start=1, end=2)

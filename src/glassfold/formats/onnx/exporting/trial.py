@@ -45,8 +45,7 @@ def run(content: bytes, inputs: Value, as_written: bool = False) -> list[Any]:
     session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
     dtypes = {"tensor(float)": np.float32, "tensor(double)": np.float64, "tensor(int64)": np.int64}
     given = zip(session.get_inputs(), jax.tree.leaves(inputs), strict=True)
-    outputs: list[Any] = session.run(None, {i.name: np.array(a, dtypes[i.type]) for i, a in given})
-    return outputs
+    return session.run(None, {i.name: np.array(a, dtypes[i.type]) for i, a in given})
 
 
 def largest_difference(found: list[Any], expected: list[Any]) -> float:

@@ -178,10 +178,7 @@ def _gelu(at: Call, x: View, *, approximate: str = "none") -> View:
 def _last(x: View, axes: list[int]) -> View:
     """With these axes made one, at the end."""
     kept = [size for axis, size in enumerate(x.shape) if axis not in axes]
-    last: View = moved(
-        x, lambda ids: np.moveaxis(ids, axes, range(-len(axes), 0)).reshape(*kept, -1)
-    )
-    return last
+    return moved(x, lambda ids: np.moveaxis(ids, axes, range(-len(axes), 0)).reshape(*kept, -1))
 
 
 def reduced(at: Call, how: str, x: View, axes: Any, keepdims: bool = True) -> Any:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any, TypeVar, final
 
 import numpy as np
-from numpy.typing import NDArray
 
 from glassfold.formats.onnx.importing.views import Refusal, View, World
 
@@ -61,7 +60,7 @@ def are_ones(values: Any) -> bool:
     return set(values) <= {1}
 
 
-def fixed(value: Any, what: str) -> NDArray[Any]:
+def fixed(value: Any, what: str) -> np.ndarray:
     if isinstance(value, View):
         raise Refusal(f"its {what} must be constant, and not depend on the input")
     return np.asarray(value)

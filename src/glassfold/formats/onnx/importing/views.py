@@ -82,7 +82,7 @@ class View:
         )
 
 
-Operand: TypeAlias = "View | NDArray[Any]"
+Operand: TypeAlias = "View | np.ndarray"
 
 
 def moved(x: Any, function: Callable[..., Any]) -> Any:
@@ -95,8 +95,7 @@ def moved(x: Any, function: Callable[..., Any]) -> Any:
 
 
 def reshaped(wire: Wire, *shape: int) -> Wire:
-    same: Wire = wire if wire.shape == shape else record(Reshape(wire.type, shape), (wire,))
-    return same
+    return wire if wire.shape == shape else record(Reshape(wire.type, shape), (wire,))
 
 
 def as_wire(value: Any) -> Wire:
@@ -107,13 +106,11 @@ def as_wire(value: Any) -> Wire:
 
 
 def as_sequence(wire: Wire) -> Wire:
-    sequence: Wire = record(AsSeq(wire.type), (wire,))
-    return sequence
+    return record(AsSeq(wire.type), (wire,))
 
 
 def as_array(wire: Wire, length: int) -> Wire:
-    array: Wire = record(AsArray(wire.type, length), (wire,))
-    return array
+    return record(AsArray(wire.type, length), (wire,))
 
 
 def stepwise(
@@ -221,8 +218,7 @@ def _lifted(
             for x, pattern in zip(given, patterns, strict=True)
         ]
         if is_wide or count == 1:
-            result: Wire = function(*parts)
-            return result
+            return function(*parts)
         rows = [as_sequence(as_wire(part)) for part in parts]
         return as_array(stepwise(function, rows, [True] * len(rows)), count)
 
@@ -240,7 +236,7 @@ def _lifted(
     )
 
 
-def _order(world: World, views: list[View], sequences: list[View]) -> NDArray[Any]:
+def _order(world: World, views: list[View], sequences: list[View]) -> np.ndarray:
     """The outer positions as examples × steps × the rest, the rest in the order of storage."""
 
     def shared(among: list[View], part: int, count: int, complaint: str) -> Any:
@@ -249,10 +245,8 @@ def _order(world: World, views: list[View], sequences: list[View]) -> NDArray[An
             raise Refusal(complaint)
         return each[:, 0]
 
-    example, steps = (
-        shared(views, 0, world.examples, MIXES_EXAMPLES),
-        max([1] + [x.steps for x in sequences]),
-    )
+    example = shared(views, 0, world.examples, MIXES_EXAMPLES)
+    steps = max([1] + [x.steps for x in sequences])
     step = shared(sequences, 1, steps, MIXES_STEPS) if sequences else 0 * example
     if np.ptp(np.bincount(example * steps + step, minlength=world.examples * steps)) or any(
         x.steps != steps for x in sequences
@@ -263,7 +257,7 @@ def _order(world: World, views: list[View], sequences: list[View]) -> NDArray[An
     return np.lexsort((entry, step, example)).reshape(world.examples, steps, -1)
 
 
-def _pattern(values: Any, order: NDArray[Any]) -> Any:
+def _pattern(values: Any, order: np.ndarray) -> Any:
     """What one step of one example has, which must be what they all have."""
     each = values[order]
     for same, complaint in [(each[:1], MIXES_EXAMPLES), (each[:, :1], MIXES_STEPS)]:

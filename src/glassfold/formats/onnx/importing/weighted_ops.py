@@ -47,10 +47,8 @@ def matmul(at: Call, a: Any, b: Any, bias: Any = None) -> Any:
         order = np.argsort(a.ids.reshape(-1, len(b))[0], kind="stable")
         start = np.broadcast_to(bias.ravel(), b.shape[1]) if is_own else None
         layer = dense(b[order].T, start, at.world.dtype)
-        y, bias = (
-            lifted(at.world, layer, [moved(a, lambda ids: ids[..., order])], [1]),
-            None if is_own else bias,
-        )
+        y = lifted(at.world, layer, [moved(a, lambda ids: ids[..., order])], [1])
+        bias = None if is_own else bias
     elif not isinstance(a, View) and a.ndim == 2 and isinstance(b, View):
         y = _flipped(matmul(at, _flipped(b), a.T))
     else:
@@ -130,10 +128,8 @@ def _conv(
     is_unsteady = auto_pad.startswith("SAME") and sliding.stride != (1,)  # pads follow the length
     if x.ndim != 3 or not x.is_time(2) or is_unsteady:
         return _channels_last(at, layer(x.shape[2:], sliding), x)
-    slide, once = (
-        Windows(Seq(Array(x.shape[1])), sliding),
-        layer(sliding.size, Sliding(sliding.size, (1,), ((0, 0),))),
-    )
+    slide = Windows(Seq(Array(x.shape[1])), sliding)
+    once = layer(sliding.size, Sliding(sliding.size, (1,), ((0, 0),)))
     over_time = chain(slide, Map(chain(once, Reshape(once.cod, (len(kernel),))), slide.cod))
     return _channels_last(at, Named("conv", over_time), x, sliding.count(0, x.steps))
 
@@ -204,10 +200,8 @@ def _average_pool(
 def _batch_norm(
     at: Call, x: View, *given: Any, epsilon: float = 1e-5, momentum: float = 0.9
 ) -> Any:
-    (scale, shift, mean, variance), dtype = (
-        (fixed(part, "statistics") for part in given),
-        at.world.dtype,
-    )
+    (scale, shift, mean, variance) = (fixed(part, "statistics") for part in given)
+    dtype = at.world.dtype
     weights = as_weights(scale, dtype), as_weights(shift, dtype)
     running = Fixed(mean.astype(float)), Fixed(variance.astype(float))
 
