@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 import glassfold as gf
+from glassfold.data.readers.dates import local_dates
 
 
 def customers(rows=400, seed=0):
@@ -56,3 +57,9 @@ def trained(*arguments, **options):
 
 def told(messages, *words):
     return any(all(word in message for word in words) for message in messages)
+
+
+def read_dates(cells, known_order=None):
+    """In UTC, where a time has a zone."""
+    dates, offsets = local_dates(cells, known_order)
+    return dates - np.nan_to_num(offsets).astype(np.int64).astype("timedelta64[s]")

@@ -19,11 +19,10 @@ import pytest
 import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from samples import notes
+from samples import notes, read_dates
 
 import glassfold as gf
 from glassfold.data.readers.arrays import read_array
-from glassfold.data.readers.dates import read_dates
 from glassfold.data.readers.pairs import read_pairs
 from glassfold.data.readers.tables import read_table
 from glassfold.data.readers.trees import read_trees

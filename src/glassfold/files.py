@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import json
 import os
 import secrets
 import shutil
@@ -71,6 +72,11 @@ def opened(path: PathLike, most: int = sys.maxsize) -> Iterator[io.BufferedReade
 def read_bytes(path: PathLike) -> bytes:
     with opened(path, FILE_BYTES) as file:
         return file.read()
+
+
+def safetensors_metadata(raw: bytes) -> dict[str, str]:
+    """That library gives it only for a file that it maps, which a pipe cannot be."""
+    return json.loads(raw[8 : 8 + int.from_bytes(raw[:8], "little")])["__metadata__"]
 
 
 def check_writable(path: PathLike, inputs: Iterable[PathLike | None] = ()) -> None:

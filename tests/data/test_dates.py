@@ -5,10 +5,11 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from samples import read_dates
 
 import glassfold as gf
 from glassfold.data.notes import keeping_notes
-from glassfold.data.readers.dates import day_first, read_dates
+from glassfold.data.readers.dates import day_first
 from glassfold.data.readers.tables import read_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::glassfold.GlassfoldWarning")

@@ -5,10 +5,9 @@ import gzip
 import numpy as np
 import pandas as pd
 import pytest
-from samples import notes, told
+from samples import notes, read_dates, told
 
 import glassfold as gf
-from glassfold.data.readers.dates import read_dates
 from glassfold.data.readers.pairs import read_pairs
 from glassfold.data.readers.tables import read_table
 from glassfold.data.readers.trees import parse_tree, read_trees

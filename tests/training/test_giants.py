@@ -25,9 +25,9 @@ def test_padding_follows_the_total_of_words_when_running():
 def test_padding_follows_the_total_of_words_in_training(monkeypatch, shuffle):
     taken, advance = [], steps.advance
 
-    def watched(method, reach, has_gaps, state, data, batches, first, stop):
-        taken.append((reach, np.asarray(batches)[first:stop].ravel()))
-        return advance(method, reach, has_gaps, state, data, batches, first, stop)
+    def watched(method, state, span):
+        taken.append((span.reach, np.asarray(span.batches)[span.first : span.stop].ravel()))
+        return advance(method, state, span)
 
     monkeypatch.setattr(steps, "advance", watched)
     gf.fit(NET, TEXTS, np.zeros(300, int), epochs=1, shuffle=shuffle)

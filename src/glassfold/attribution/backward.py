@@ -21,7 +21,7 @@ from glassfold.core.semantics.tuning import recomputing, tuned
 from glassfold.core.semantics.walk import Rule, Scope, walk
 from glassfold.core.term import Network
 from glassfold.core.types import Type
-from glassfold.core.values import Value
+from glassfold.core.values import Numeric, Value
 
 
 class Found(NamedTuple):
@@ -29,9 +29,9 @@ class Found(NamedTuple):
 
     scores: Value
     index: Any
-    output: Any
-    baseline_output: Any = None
-    absorbed: dict[tuple[str, str], Any] | None = None  # by place and cause
+    output: Numeric
+    baseline_output: Numeric | None = None
+    absorbed: dict[tuple[str, str], Numeric] | None = None  # by place and cause
     variance: Value = None  # of each score, where they are sampled
 
 

@@ -30,8 +30,8 @@ from glassfold.core.values import Value
 
 @final
 class Pair(eqx.Module):
-    baseline: Any
-    point: Any
+    baseline: Value
+    point: Value
 
 
 @final

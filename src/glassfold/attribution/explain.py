@@ -29,12 +29,12 @@ class Explanation:
 
     method: str
     scores: Value  # shaped like the input, with one number for a token
-    index: Any  # which of the output's numbers is explained
-    output: Any
-    baseline_output: Any
-    residual: Any
-    absorbed: Any
-    absorbed_by: dict[tuple[str, str], Any]  # by place and cause, where it is not zero
+    index: Value  # which of the output's numbers is explained
+    output: Value
+    baseline_output: Value
+    residual: Value
+    absorbed: Value
+    absorbed_by: dict[tuple[str, str], Value]  # by place and cause, where it is not zero
     standard_error: Value  # of Shapley values: shaped like the scores, and 0 where they are exact
 
     def _summary(self) -> str:

@@ -19,6 +19,7 @@ from glassfold.core.term import Network, check_network
 from glassfold.core.types import Array, Seq, Token, Tree, Type, atoms
 from glassfold.core.values import Value, is_traced
 from glassfold.errors import GlassfoldError, counted
+from glassfold.ndarrays import Ints
 
 NO_FEATURE = -1
 BATCH_SIZE = 256
@@ -29,7 +30,7 @@ BATCH_SIZE = 256
 class Batch:
     """Some of the examples, padded. Those past `len(rows)` only fill the batch."""
 
-    rows: np.ndarray
+    rows: Ints
     x: Value
     baselines: list[Value]
     groups: Value | None

@@ -3,13 +3,14 @@
 import functools
 import inspect
 from collections.abc import Callable
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast
 
 import typer
 
 from glassfold.data.conventions import reading
-from glassfold.tasks.options import HELP, RADIUS, VARY, Options
+from glassfold.tasks.options import RADIUS, VARY, Options
 
 F = TypeVar("F", bound=Callable[..., None])
 
@@ -25,12 +26,12 @@ Data = Annotated[
     typer.Argument(metavar="DATA", help="A file, a folder of pictures, or - for standard input."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-Vary = Annotated[list[str] | None, option(str(VARY.metavar), VARY.text)]
-Radius = Annotated[float | None, option(str(RADIUS.metavar), RADIUS.text)]
+Vary = Annotated[list[str] | None, option(*VARY)]
+Radius = Annotated[float | None, option(*RADIUS)]
 Within = Annotated[
     float | None, option("AMOUNT", "Claim that a numeric prediction moves by at most this.")
 ]
-_TYPES = {"N": int, "AMOUNT": float, "DATA": Path, VARY.metavar: list[str]}
+_TYPES = {"N": int, "AMOUNT": float, "DATA": Path, VARY[0]: list[str]}
 
 
 def _flag(name: str, metavar: str, help_: str, default: object = None) -> inspect.Parameter:
@@ -66,9 +67,9 @@ def _with_flags(command: F, flags: list[inspect.Parameter], position: int) -> F:
 def trains(command: F) -> F:
     """Gives a command the flags of the training options, after its own first two."""
     flags = [
-        _flag(name, about.metavar, about.text, getattr(Options, name))
-        for name, about in HELP.items()
-        if about.metavar is not None
+        _flag(each.name, each.metadata["metavar"], each.metadata["help"], each.default)
+        for each in fields(Options)
+        if each.metadata.get("metavar") is not None
     ]
     return _with_flags(command, flags, 2)
 

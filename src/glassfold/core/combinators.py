@@ -129,6 +129,12 @@ class Named(Network):
         return replace(self, body=parts[0])
 
 
+def last_layer(net: Network) -> Network:
+    while isinstance(net, Named) or len(net) > 1:
+        net = net.body if isinstance(net, Named) else net[-1]
+    return net
+
+
 @final
 class Graph(Network):
     """Boxes joined by numbered wires.

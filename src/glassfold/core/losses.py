@@ -39,7 +39,7 @@ class Loss(eqx.Module):
         (15.0, [6.0, 12.0])
     """
 
-    function: Callable[[Value], Any]
+    function: Callable[[Value], object]
 
     def __check_init__(self) -> None:
         if not callable(self.function):

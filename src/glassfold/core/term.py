@@ -12,8 +12,9 @@ from glassfold.core.losses import Loss
 from glassfold.core.paths import Key, Path, spell
 from glassfold.core.precision import DOUBLE, SINGLE, Float, as_weights, check_float, widest
 from glassfold.core.types import Array, Mismatch, Type, check_type, flattening, remedy
-from glassfold.core.values import Value, is_traced
+from glassfold.core.values import Numeric, Value, is_traced
 from glassfold.errors import GlassfoldError, unknown, whole_number
+from glassfold.ndarrays import Bools
 
 Term: TypeAlias = "Architecture | Network"
 
@@ -368,10 +369,10 @@ class Meanings:
     in_series: Callable[..., Architecture]
     side_by_side: Callable[..., Architecture]
     segment: Callable[[Network, slice], Network]
-    pull_loss: Callable[[Network, Loss | Callable[[Value], Any]], Loss]
+    pull_loss: Callable[[Network, Callable[[Value], object]], Loss]
     astype: Callable[[Network, Float], Network]
-    transition: Callable[[Network], Any]
-    mask: Callable[[Network], Any]
+    transition: Callable[[Network], Numeric]
+    mask: Callable[[Network], Bools]
     outline: Callable[[Network], str]
 
 

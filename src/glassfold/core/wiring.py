@@ -8,7 +8,7 @@ from typing import Any, NoReturn, final, overload
 
 import numpy as np
 
-from glassfold.core.combinators import Graph, Named, Pattern
+from glassfold.core.combinators import Graph, Named, Pattern, last_layer
 from glassfold.core.paths import spell
 from glassfold.core.primitives.affine import Add, Rescale, joint_shape
 from glassfold.core.primitives.nonlinear import Pointwise, Product, Softmax
@@ -72,9 +72,7 @@ class _Tape:
 
 def _gives_gate(box: Network, given: Any) -> bool:
     """Whether the output is a sigmoid or a softmax, perhaps sliced or taken from 1."""
-    while isinstance(box, Named) or len(box) > 1:
-        box = box.body if isinstance(box, Named) else box[-1]
-    if isinstance(box, Take | Rescale | Broadcast | Reshape):
+    if isinstance(box := last_layer(box), Take | Rescale | Broadcast | Reshape):
         return isinstance(given, Wire) and given.is_gate
     return isinstance(box, Pointwise | Softmax) and box.label in ("sigmoid", "softmax")
 

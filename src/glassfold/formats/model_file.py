@@ -13,7 +13,7 @@ import safetensors.numpy
 from glassfold.core.term import Network
 from glassfold.core.types import Mismatch
 from glassfold.errors import GlassfoldError
-from glassfold.files import PathLike, read_bytes, write_atomically
+from glassfold.files import PathLike, read_bytes, safetensors_metadata, write_atomically
 from glassfold.formats.migrations import FORMAT, migrated
 from glassfold.formats.sizes import check_size
 from glassfold.formats.term_json import Tensors, decode, encode
@@ -87,8 +87,7 @@ def read(path: PathLike, interpret: Callable[[Contents], T]) -> T:
         raise GlassfoldError(f"{path} is not a glassfold model file, or it is damaged.")
     try:
         tensors = safetensors.numpy.load(raw)
-        header = json.loads(raw[8 : 8 + int.from_bytes(raw[:8], "little")])
-        document = json.loads(header["__metadata__"]["glassfold"])
+        document = json.loads(safetensors_metadata(raw)["glassfold"])
         if document["format"] <= FORMAT:  # a later format may have another kind of checksum
             if document.pop("checksum") != _checksum(document, tensors):
                 raise ValueError("its checksum does not match")

@@ -11,6 +11,7 @@ import numpy as np
 
 from glassfold.errors import GlassfoldError, counted
 from glassfold.limits import PROPERTY_CASES, PROPERTY_DEPTH, PROPERTY_TERMS
+from glassfold.ndarrays import Floats
 
 _TOKEN = re.compile(r"[()]|[^\s()]+")
 _VARIABLE = re.compile(r"([XY])_(0|[1-9]\d{0,8})", re.ASCII)
@@ -39,10 +40,10 @@ class Unsafe:
     lie between `outer` and `inner`, each a lower and an upper array.
     """
 
-    outer: tuple[Any, Any]
-    inner: tuple[Any, Any]
-    coefficients: Any  # cases × conditions × outputs
-    constants: Any  # −∞ fills a case that has fewer conditions
+    outer: tuple[Floats, Floats]
+    inner: tuple[Floats, Floats]
+    coefficients: Floats  # cases × conditions × outputs
+    constants: Floats  # −∞ fills a case that has fewer conditions
     cases: list[Case]
 
     def holds_at(self, y: Any) -> bool:

@@ -19,7 +19,7 @@ from glassfold.errors import GlassfoldError
 from glassfold.files import PathLike
 from glassfold.formats.onnx import from_onnx_as_it_fits
 from glassfold.model.model import Model, load_either
-from glassfold.model.provable import Provable
+from glassfold.model.reviewable import Reviewable
 from glassfold.tasks import outputs
 from glassfold.tasks.deployment import Deployment, deploy
 from glassfold.tasks.predictions import Predictions
@@ -30,7 +30,7 @@ from glassfold.verification.regions import Neighbourhood
 
 @final
 @dataclass(frozen=True, eq=False)
-class Bare(Provable):
+class Bare(Reviewable):
     net: Network
 
     def predict(

@@ -15,7 +15,7 @@ from glassfold.files import PathLike, check_writable, write_atomically
 from glassfold.formats import model_file
 from glassfold.formats.model_file import MAIN, Contents
 from glassfold.formats.pickles import pickle_by_tag
-from glassfold.model.provable import NOTHING_VARIES, Provable
+from glassfold.model.reviewable import NOTHING_VARIES, Reviewable
 from glassfold.review.evaluation import Evaluation, all_answers
 from glassfold.review.findings import Record, findings
 from glassfold.review.origin import Origin
@@ -32,7 +32,7 @@ _BASELINE = "baseline."
 
 @final
 @dataclass(frozen=True, eq=False, repr=False)
-class Model(Provable):
+class Model(Reviewable):
     """What `gf.train` gives. `net` runs from the raw numbers to the target's own units.
 
     It holds the network together with its preprocessing and its baselines, so its methods take data

@@ -1,8 +1,8 @@
 """`gf.train`: from data to a trained and tested Model."""
 
 import functools
-import textwrap
 from collections.abc import Callable
+from dataclasses import fields
 from inspect import Signature, getdoc, signature
 from pathlib import Path
 from typing import Any, ParamSpec
@@ -20,7 +20,7 @@ from glassfold.review.evaluation import all_answers
 from glassfold.review.origin import Origin
 from glassfold.review.scores import evaluate
 from glassfold.tasks import outputs
-from glassfold.tasks.options import HELP, Options
+from glassfold.tasks.options import Options
 from glassfold.tasks.protocol import Examples, Setup
 from glassfold.tasks.registry import task_for
 from glassfold.tasks.subject import picked
@@ -41,12 +41,9 @@ def _taking(
             return function(record(*unnamed, **named))
 
         bare = [p.replace(annotation=p.empty) for p in signature(record).parameters.values()]
-        entries = (f"{name}: {about.text} {about.in_python}" for name, about in HELP.items())
-        lines = (
-            textwrap.indent(textwrap.fill(e, 92, subsequent_indent="    "), "    ") for e in entries
-        )
+        entries = [f"\n    {f.name}: {f.metadata['help']}" for f in fields(Options) if f.metadata]
         vars(call)["__signature__"] = Signature(bare)
-        call.__doc__ = (getdoc(function) or "").replace("Args:", "\n".join(["Args:", *lines]))
+        call.__doc__ = (getdoc(function) or "").replace(" {options}", "".join(entries))
         return call
 
     return decorate
@@ -57,8 +54,12 @@ def train(options: Options) -> Model:
     """Train a model on a file, a folder or a DataFrame, and score it beside its baselines.
 
     A `time` column makes it a forecast, a `text` column a text task, and a folder an image task.
+    In Python, `net` may also be an architecture, or a function from the number of outputs to one,
+    and `vary` a mapping, as for `Model.verify`. With `vary` or `radius`, the model is trained to be
+    provable over that variation.
 
     Args:
+        data: A file, a folder of pictures, a data frame, or a list of trees or pairs. {options}
 
     Returns:
         The Model, with its scores on the test rows as `evaluation`.

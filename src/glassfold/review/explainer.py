@@ -42,7 +42,7 @@ class Explainer:
     subject: Subject
     method: str = "deeplift"
     options: dict[str, Any] = field(default_factory=dict)
-    label: Any = None
+    label: object = None
     seed: int = 0
     progress: bool | None = False
 
@@ -148,7 +148,7 @@ class Explainer:
                 raise GlassfoldError(
                     f"This network's outputs are numbered from 0, not {self.label!r}."
                 )
-            return int(self.label)
+            return int(str(self.label))
         if outputs.labels is None:
             raise GlassfoldError("This model has one output, and no classes to choose among.")
         if (number := outputs.labels.number_of()(str(self.label))) == UNSEEN:
@@ -178,7 +178,8 @@ class Explainer:
                 found = part.found
                 scores = part.by_feature(problem, found.scores)
                 errors = None if part.errors is None else part.by_feature(problem, part.errors)
-                absorbed = found.absorbed and sum(a.astype(float) for a in found.absorbed.values())
+                sinks = [a.astype(float) for a in (found.absorbed or {}).values()]
+                absorbed = np.sum(sinks, axis=0) if sinks else None
                 for i, row in enumerate(part.batch.rows):
                     ends = {
                         "output": found.output,

@@ -27,7 +27,7 @@ class Origin:
     name: str
     fingerprint: str
     rows: dict[str, int]
-    set_aside: list[Any]  # the keys of the test rows, if they came from this data
+    set_aside: list[int | str]  # the keys of the test rows, if they came from this data
     columns: list[str]  # of a table, in order: what a later file without a header is taken to have
     had_header: bool
     checksums: str = ""  # of the training and validation rows, in base 64

@@ -80,7 +80,7 @@ def prove_rows(
                 np.nextafter(high, np.inf).tolist(),
             ]
             row["found_range"] = [numbers(end[i]) for end in found.found_range]
-        if len(rows) == 1 and net.cod.size == 1:
+        if len(rows) == net.cod.size == 1 and found._witness:
             details["found_at"] = [readable(0, found._witness(0, end)) for end in (0, 1)]
     if truths is not None and is_class and len(rows) > 1:
         known = np.array([truths.get(key, -1) for key in subject.keys[positions].tolist()])

@@ -1,7 +1,7 @@
 """A model as an ONNX file: its network, what turns raw values into its input, and its metadata."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, final
 
@@ -27,8 +27,8 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Deployment:
     net: Network
-    metadata: dict[str, Any] = field(default_factory=dict)
-    target: Any = None
+    metadata: Mapping[str, object] = field(default_factory=dict)
+    target: object = None
     prepare: "Callable[[Builder], Value] | None" = None
     sample: tuple[Value, Value] | None = None  # the file's inputs, and the same as the network's
     greedy: int | None = None
@@ -49,7 +49,7 @@ def deploy(deployment: Deployment, path: PathLike) -> float | None:
         prepare=deployment.prepare,
         finish=(lambda g, y: _outputs(g, y, target)) if described else None,
         metadata={
-            key: json.dumps(value) for key, value in (deployment.metadata | described).items()
+            key: json.dumps(value) for key, value in {**deployment.metadata, **described}.items()
         },
     )
     difference = None

@@ -14,7 +14,7 @@ from glassfold.data.schema.targets import UNSEEN, Classes, Quantity, Target
 from glassfold.drawing.markup import figure
 from glassfold.errors import GlassfoldError
 from glassfold.layers.shapes import reduce
-from glassfold.ndarrays import Floats
+from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.subject import Outputs
 
@@ -26,11 +26,13 @@ class Outcomes:
 
     guesses: list[str]
     truths: list[str]
-    badness: np.ndarray  # the greater the worse
-    is_mistake: np.ndarray
-    classes: tuple[list[str], np.ndarray, np.ndarray] | None = None  # labels, chances, truths
-    numbers: tuple[np.ndarray, np.ndarray] | None = None  # guesses and truths
-    series: tuple[list[Any], float, float] | None = None  # dates, an interval's margin and coverage
+    badness: Floats  # the greater the worse
+    is_mistake: Bools
+    classes: tuple[list[str], Floats, Ints] | None = None  # labels, chances, truths
+    numbers: tuple[Floats, Floats] | None = None  # guesses and truths
+    series: tuple[list[str] | list[int], float, float] | None = (
+        None  # dates, an interval's margin and coverage
+    )
 
 
 def loss_for(target: Target) -> str:

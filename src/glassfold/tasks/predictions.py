@@ -17,7 +17,7 @@ class Predictions(Sequence[Any]):
     _details: Mapping[str, Any] = field(default_factory=dict)  # further keys of the JSON
     _before: Mapping[str, Any] = field(default_factory=dict)  # further columns of the table
     _after: Mapping[str, Any] = field(default_factory=dict)
-    _index: Any = None  # of the DataFrame that they are for
+    _index: pd.Index | None = None  # of the DataFrame that they are for
 
     def to_frame(self) -> pd.DataFrame:
         """The predictions with what goes with them: probabilities, or dates and intervals.

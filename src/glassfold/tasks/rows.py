@@ -29,8 +29,9 @@ from glassfold.tasks.protocol import Examples, Task
 class RowByRow(Task):
     """A task in which each row of a table is an example."""
 
-    @abc.abstractmethod
-    def _examples(self, table: Table) -> Examples: ...
+    def _examples(self, table: Table) -> Examples:
+        xs, cells = self._encode(table), table.column(self.target.name)
+        return Examples(xs, self.target.encode(cells), table.frame.index.to_numpy())
 
     @abc.abstractmethod
     def _encode(self, table: Table) -> Value: ...
@@ -70,12 +71,8 @@ def three_parts(data: Any, options: Options) -> tuple[Target, Table, Table, Tabl
     target = classes or Quantity.of(name, train.column(name).numbers())
     if options.validation is not None:
         validation = labelled(target, options.validation)
-    return (
-        target,
-        train,
-        validation,
-        test if options.test is None else labelled(target, options.test),
-    )
+    test = test if options.test is None else labelled(target, options.test)
+    return target, train, validation, test
 
 
 def labelled(target: Target, data: Any) -> Table:

@@ -8,6 +8,7 @@ import numpy as np
 
 from glassfold.core.term import Network
 from glassfold.core.values import Value
+from glassfold.data.schema.targets import Classes
 from glassfold.drawing.pictures import Picture
 from glassfold.errors import GlassfoldError, counted, whole_number
 
@@ -19,7 +20,7 @@ class Outputs:
 
     net: Network
     meanings: Sequence[str] | None  # None if they have only their indices
-    labels: Any = None  # the Classes, if a user may choose among them
+    labels: Classes | None = None  # the Classes, if a user may choose among them
     origin: float = 0.0  # what the network's numbers leave out
     default: int | None = None  # None for the largest
     spread: float = np.inf  # the standard deviation of a numeric target in training

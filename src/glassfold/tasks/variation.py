@@ -12,6 +12,7 @@ from glassfold.data.readers.cells import name_key
 from glassfold.drawing.markup import figure
 from glassfold.drawing.pictures import Picture
 from glassfold.errors import GlassfoldError, unknown
+from glassfold.ndarrays import Bools
 from glassfold.verification.regions import Neighbourhood
 
 ANY = "any"
@@ -102,6 +103,6 @@ class Perturbation:
     description: list[str]
     # From an input, the example that it is near and that one's picture, to what the user would
     # write: a dict for a row, a list of them for a window, or an array.
-    readable: Callable[[Value, Value, Picture], Any] = lambda x, *_: np.asarray(x)
-    frozen: Callable[[Value], Any] | None = None  # by row and entry: what cannot vary after all
-    is_whole: Any = False  # by entry: what moves in whole steps only
+    readable: Callable[[Value, Value, Picture], object] = lambda x, *_: np.asarray(x)
+    frozen: Callable[[Value], Bools] | None = None  # by row and entry: what cannot vary after all
+    is_whole: Bools | bool = False  # by entry: what moves in whole steps only

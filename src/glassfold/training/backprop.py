@@ -115,8 +115,8 @@ def backprop(net: Network, x: Value, loss: Any) -> Network:
 @dataclass(frozen=True)
 class _LayerState:
     layer: Network
-    optimizer: Any
-    memory: Any
+    optimizer: optax.GradientTransformation
+    memory: optax.OptState
 
 
 @final

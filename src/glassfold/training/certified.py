@@ -15,7 +15,7 @@ from glassfold.core.precision import Float
 from glassfold.core.primitives.families import Rows
 from glassfold.core.term import Network
 from glassfold.core.types import Array
-from glassfold.core.values import Value, select
+from glassfold.core.values import Numeric, Value, select
 from glassfold.errors import GlassfoldError
 from glassfold.training.mode import Statistics
 from glassfold.training.objectives import OBJECTIVES, Objective
@@ -33,7 +33,7 @@ OVERSHOOT = 1.1  # training on a slightly larger box proves more of the new exam
 
 class GrowingBoxes(NamedTuple):
     near: Neighbourhood
-    ramp: Any  # the steps in which the boxes grow from points to their full size
+    ramp: Numeric  # the steps in which the boxes grow from points to their full size
 
 
 def _is_class(net: Network, objective: Objective) -> bool:

@@ -12,7 +12,13 @@ import safetensors
 import safetensors.numpy
 
 from glassfold.errors import GlassfoldError
-from glassfold.files import PathLike, check_writable, read_bytes, write_atomically
+from glassfold.files import (
+    PathLike,
+    check_writable,
+    read_bytes,
+    safetensors_metadata,
+    write_atomically,
+)
 from glassfold.training.devices import digest
 
 SECONDS = 2.0  # between two checkpoints, or longer if writing one takes over a fiftieth of that
@@ -58,7 +64,7 @@ class Checkpoint:
         raw = read_bytes(self.path)
         try:
             tensors = safetensors.numpy.load(raw)
-            about = json.loads(raw[8 : 8 + int.from_bytes(raw[:8], "little")])["__metadata__"]
+            about = safetensors_metadata(raw)
             leaves = [tensors[str(i)] for i in range(len(tensors))]
             is_whole = about["checksum"] == digest((about["progress"], leaves))
         except (safetensors.SafetensorError, LookupError, ValueError):

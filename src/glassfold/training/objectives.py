@@ -59,8 +59,10 @@ def _like(y: jax.Array, target: jax.Array) -> jax.Array:
 @final
 @dataclass(frozen=True)
 class Objective:
-    each: Callable[[Value, Value], Any]  # the loss of one output, given its target
-    check: Callable[[Any, tuple[int, ...], bool], None] | None = None  # None for a user's own
+    each: Callable[[Value, Value], jax.Array]  # the loss of one output, given its target
+    check: Callable[[np.ndarray, tuple[int, ...], bool], None] | None = (
+        None  # None for a user's own
+    )
     skips_unlabelled: bool = False
     classes: int | None = None  # how many, if a user's own loss reads its target as a class
 

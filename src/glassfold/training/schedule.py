@@ -8,6 +8,8 @@ from typing import Any, final
 import numpy as np
 from numpy.typing import NDArray
 
+from glassfold.ndarrays import Ints
+
 # Sequences are sorted by length within pools of this many batches: enough that a batch wastes
 # little on padding, and few enough that the batches differ from epoch to epoch.
 POOL = 128
@@ -20,7 +22,7 @@ class Schedule:
     """One pass over the examples: each of them is in exactly one batch."""
 
     batches: NDArray[np.int32]  # steps × batch size; −1 fills a batch that is short
-    reaches: np.ndarray  # for each step, the length that its sequences are padded to
+    reaches: Ints  # for each step, the length that its sequences are padded to
     has_gaps: bool
 
     def divisible_by(self, devices: int) -> "Schedule":

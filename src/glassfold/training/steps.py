@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar, final
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -32,7 +33,7 @@ class Method:
     """All that a step depends on and that stays the same. Equal methods share their programs."""
 
     objective: Objective
-    optimizer: Any
+    optimizer: optax.GradientTransformation
     average: float | None
     dtype: Float
     devices: Devices
@@ -41,7 +42,7 @@ class Method:
 
 class State(NamedTuple):
     net: Network
-    memory: Any  # the optimiser's
+    memory: optax.OptState  # the optimiser's
     statistics: Statistics
     averaged: Network | None
     step: jax.Array
@@ -50,9 +51,9 @@ class State(NamedTuple):
 
 
 class Tally(NamedTuple):
-    loss: Any  # summed over the terms
-    terms: Any
-    lengths_agree: Any
+    loss: jax.Array  # summed over the terms
+    terms: jax.Array
+    lengths_agree: jax.Array
 
     def plus(self, mean: Any, terms: Any, lengths_agree: Any) -> "Tally":
         loss = self.loss + (mean * terms).astype(self.loss.dtype)
@@ -75,22 +76,27 @@ def start(
     return jax.tree.map(jnp.copy, state)  # since `advance` takes over the buffers
 
 
+@final
+class Span(eqx.Module):
+    """The steps `first` to `stop` of a schedule. Those two are data, and no part of the program."""
+
+    data: Store
+    batches: jax.Array
+    first: int
+    stop: int
+    reach: int = eqx.field(static=True)
+    has_gaps: bool = eqx.field(static=True)
+
+
 def _fold_batches(
-    step: Callable[[C, Value, Value, Rows], C],
-    carried: C,
-    data: Store,
-    batches: Any,
-    span: tuple[Any, Any],
-    reach: int,
-    has_gaps: bool,
-    method: Method,
+    step: Callable[[C, Value, Value, Rows], C], carried: C, span: Span, method: Method
 ) -> C:
-    """Fold `step` over a span of the batches, whose bounds are data and no part of the program.
+    """Fold `step` over a span of the batches.
 
     Small batches are gathered many at a time: XLA gives each gather to its thread pool, and
     that costs more than a small step does.
     """
-    (first, stop), width = span, batches.shape[1]
+    data, first, stop, width = span.data, span.first, span.stop, span.batches.shape[1]
     row_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(data)) / size(data)
     # Where the padded length changes from batch to batch, a span is short.
     varies = any(isinstance(part, Ragged) and not part.even for part in atoms(data))
@@ -98,9 +104,9 @@ def _fold_batches(
 
     def block(number: jax.Array, carried: C) -> C:
         start = first + number * together
-        chosen = jnp.take(batches, start + jnp.arange(together), axis=0, mode="clip")
-        gathered = take(data, jnp.where(chosen >= 0, chosen, chosen[:, :1]), reach)
-        live = chosen >= 0 if has_gaps else None
+        chosen = jnp.take(span.batches, start + jnp.arange(together), axis=0, mode="clip")
+        gathered = take(data, jnp.where(chosen >= 0, chosen, chosen[:, :1]), span.reach)
+        live = chosen >= 0 if span.has_gaps else None
 
         def one(index: jax.Array, carried: C) -> C:
             batch = jax.tree.map(lambda leaf: leaf[index], (gathered, live))
@@ -114,18 +120,9 @@ def _fold_batches(
     return jax.lax.fori_loop(0, -((first - stop) // together), block, carried)
 
 
-@program("method", "reach", "has_gaps", donate="state", tune=True)
-def advance(
-    method: Method,
-    reach: int,
-    has_gaps: bool,
-    state: State,
-    data: Store,
-    batches: Any,
-    first: int,
-    stop: int,
-) -> tuple[State, Tally]:
-    """Training steps `first` to `stop`."""
+@program("method", donate="state", tune=True)
+def advance(method: Method, state: State, span: Span) -> tuple[State, Tally]:
+    """The training steps of a span."""
     optimizer = optax.with_extra_args_support(method.optimizer)
 
     def step(carried: tuple[State, Tally], x: Value, target: Value, rows: Rows) -> Any:
@@ -151,7 +148,7 @@ def advance(
         return state, tally.plus(value, *rest)
 
     carried = state, _no_tally(method.dtype)
-    return _fold_batches(step, carried, data, batches, (first, stop), reach, has_gaps, method)
+    return _fold_batches(step, carried, span, method)
 
 
 def _averaged(method: Method, state: State, net: Network) -> Any:
@@ -162,19 +159,11 @@ def _averaged(method: Method, state: State, net: Network) -> Any:
     return jax.tree.map(lambda old, new: old + rate * (new - old), state.averaged, net)
 
 
-@program("method", "reach", "has_gaps", tune=True)
+@program("method", tune=True)
 def measure(
-    method: Method,
-    reach: int,
-    has_gaps: bool,
-    model: tuple[Network, Statistics],
-    boxes: GrowingBoxes | None,
-    data: Store,
-    batches: Any,
-    first: int,
-    stop: int,
+    method: Method, model: tuple[Network, Statistics], boxes: GrowingBoxes | None, span: Span
 ) -> Tally:
-    """The loss in inference mode, over batches `first` to `stop`."""
+    """The loss in inference mode."""
     (net, statistics), dtype = model, method.dtype
 
     def step(tally: Tally, x: Value, target: Value, rows: Rows) -> Tally:
@@ -184,6 +173,4 @@ def measure(
             mean = method.certified.loss(mean, model, (x, target, rows), boxes, boxes.ramp)
         return tally.plus(mean, *rest)
 
-    return _fold_batches(
-        step, _no_tally(dtype), data, batches, (first, stop), reach, has_gaps, method
-    )
+    return _fold_batches(step, _no_tally(dtype), span, method)

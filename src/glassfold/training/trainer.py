@@ -15,7 +15,7 @@ from glassfold.training import steps
 from glassfold.training.checkpoints import Checkpoint, Progress
 from glassfold.training.feeding import Held, Streamed
 from glassfold.training.mode import Statistics
-from glassfold.training.steps import Method, State, Tally
+from glassfold.training.steps import Method, Span, State, Tally
 
 _SECONDS_PER_CALL = 0.2  # long enough to hide the call, short enough for the bar and Ctrl-C
 _STEPS_PER_CALL = 16  # at first; and always across processes, which must keep in step
@@ -72,10 +72,8 @@ class Trainer:
                 epoch_plan.patience or math.inf
             )
             progress.history.append(record)
-            progress.epoch = progress.epoch + 1
-            progress.steps = 0
-            progress.loss = 0
-            progress.terms = 0
+            progress.epoch += 1
+            progress.steps = progress.loss = progress.terms = 0
             self._save()
         kept: tuple[Network, Statistics] = self.kept or self._snapshot()
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(kept)):
@@ -96,9 +94,8 @@ class Trainer:
             for first, end, reach in plan.runs():
                 while (first := max(first, progress.steps - before)) < end:
                     stop, began = min(end, first + self.steps_per_call), time.perf_counter()
-                    self.state, tally = steps.advance(
-                        self.method, reach, plan.has_gaps, self.state, data, batches, first, stop
-                    )
+                    span = Span(data, batches, first, stop, reach, plan.has_gaps)
+                    self.state, tally = steps.advance(self.method, self.state, span)
                     progress.steps = before + stop
                     when = f"by step {progress.steps:,} of epoch {progress.epoch}"
                     loss, terms = _read(tally, "The loss", when)
@@ -116,9 +113,10 @@ class Trainer:
         method, total, terms = replace(self.method, optimizer=None, average=None), 0.0, 0
         for data, plan in examples.shards(None, is_ordered=False):
             plan = plan.divisible_by(method.devices.count)
-            given = self._model, self.state.boxes, data, method.devices.everywhere(plan.batches)
+            batches = method.devices.everywhere(plan.batches)
             for first, stop, reach in plan.runs():
-                tally = steps.measure(method, reach, plan.has_gaps, *given, first, stop)
+                span = Span(data, batches, first, stop, reach, plan.has_gaps)
+                tally = steps.measure(method, self._model, self.state.boxes, span)
                 loss, count = _read(
                     tally, "The validation loss", f"after epoch {self.progress.epoch}"
                 )

@@ -18,7 +18,7 @@ from glassfold.core.semantics.probe import Probe
 from glassfold.core.semantics.running import point
 from glassfold.core.semantics.walk import Scope, walk
 from glassfold.core.term import Network
-from glassfold.core.values import Value, select
+from glassfold.core.values import Numeric, Value, select
 from glassfold.verification.boxes import Box
 from glassfold.verification.claims import Margins
 from glassfold.verification.propagation.alpha_crown import (
@@ -44,8 +44,8 @@ class Domains(NamedTuple):
 
     box: Box  # of the input's entries
     known: Box | None = None  # of the operands of the nonlinear primitives
-    sides: Any = None  # for each of those: the sign that a split gave it, times a scale; or 0
-    dual: Any = None  # where the parent's ascent ended
+    sides: Value = None  # for each of those: the sign that a split gave it, times a scale; or 0
+    dual: Numeric | None = None  # where the parent's ascent ended
 
 
 class Bounded(NamedTuple):
@@ -60,10 +60,10 @@ class Bounded(NamedTuple):
 
 
 class Survey(NamedTuple):
-    work: Any
-    inner_values: Any
-    relus: Any
-    choices: Any  # the entries of a dual, if there are relus
+    work: int
+    inner_values: int
+    relus: int
+    choices: int  # the entries of a dual, if there are relus
 
 
 def _sites(intervals: Intervals) -> tuple[list[Site], list[Site]]:

@@ -12,23 +12,24 @@ import numpy as np
 
 from glassfold.core.precision import DOUBLE
 from glassfold.errors import GlassfoldError, counted
+from glassfold.ndarrays import Bools, Floats, Ints
 
 MOST_ENTRIES = 2048
 SLACK = 0.01  # a range is tight enough once each end is within this share of what was found
 
 
 class Margins(NamedTuple):
-    coefficients: Any  # rows × clauses × margins × entries of the output
-    constants: Any  # rows × clauses × margins; −∞ where a clause has fewer margins
+    coefficients: Floats  # rows × clauses × margins × entries of the output
+    constants: Floats  # rows × clauses × margins; −∞ where a clause has fewer margins
 
 
 class Goals(NamedTuple):
-    margins: Callable[[Any], Margins]  # of some rows
-    needed: Any = 0.0  # rows × clauses
+    margins: Callable[[Ints], Margins]  # of some rows
+    needed: Floats | float = 0.0  # rows × clauses
     is_strict: bool = False  # whether a margin must pass what is needed
-    is_broken: Callable[[int, Any], bool] | None = None  # by an output, if that needs care
+    is_broken: Callable[[int, Floats], bool] | None = None  # by an output, if that needs care
     # If the clauses' least values are wanted too: from those found, the bounds that are enough.
-    aims: Callable[[Any], Any] | None = None
+    aims: Callable[[Floats], Floats] | None = None
 
 
 @final
@@ -36,7 +37,7 @@ class Goals(NamedTuple):
 class Claim:
     """`_goals` gets the entries of the output at each region's centre, and which are no padding."""
 
-    _goals: Callable[[Any, Any], Goals]
+    _goals: Callable[[Floats, Bools], Goals]
 
 
 def numbers_in(what: str, given: Any) -> Any:

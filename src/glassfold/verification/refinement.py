@@ -25,7 +25,7 @@ _NORMS = {"max": np.inf, "sum": 1, "euclidean": 2}
 @final
 @dataclass(frozen=True, eq=False)
 class Refinement:
-    specification: Any
+    specification: Network | Value
     epsilon: float | None
     distance: str
 

@@ -1,5 +1,6 @@
 """Where a claim is to hold: one box, or an L∞ perturbation of each of many examples."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, final
 
@@ -14,6 +15,7 @@ from glassfold.core.precision import DOUBLE, Float
 from glassfold.core.types import Array, Seq, Token, Tree, Type
 from glassfold.core.values import Value, is_traced
 from glassfold.errors import GlassfoldError
+from glassfold.ndarrays import Bools, Floats
 from glassfold.verification.boxes import Box, boxed
 
 
@@ -24,9 +26,9 @@ class Neighbourhood(NamedTuple):
     token whose radius is not 0 ranges over all from `least` to `most`.
     """
 
-    radius: Any
-    least: Any = -np.inf
-    most: Any = np.inf
+    radius: Value
+    least: Value = -np.inf
+    most: Value = np.inf
 
     def spread(self, type_: Type, dtype: Float) -> "Neighbourhood":
         """With an array at each Array and Token of the type. A lone radius leaves tokens fixed."""
@@ -93,9 +95,13 @@ class Neighbourhood(NamedTuple):
 class Region:
     """What `gf.box` and `gf.around` give."""
 
-    _ends: Any  # from the input's type to the batches of centres, lower ends and upper ends
+    _ends: Callable[
+        [Type], tuple[Value, ...]
+    ]  # from the input's type to the batches of centres, lower ends and upper ends
     _is_many: bool
-    _inner: Any = None  # ends that counterexamples keep within, if the true ones are not floats
+    _inner: Sequence[Floats] | Floats | None = (
+        None  # ends that counterexamples keep within, if the true ones are not floats
+    )
 
 
 def box(lower: Value, upper: Value) -> Region:
@@ -207,8 +213,8 @@ class Boxes:
     outer: Box  # holds the region
     inner: Box  # lies within it, or is as near as the dtype can come
     exact: Box
-    centres: Any
-    is_token: Any
+    centres: Floats
+    is_token: Bools
 
     @staticmethod
     def of(region: Region, type_: Type, dtype: Float) -> "Boxes":

@@ -2,6 +2,7 @@
 
 import numbers
 from collections import Counter, deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, final
 
@@ -12,6 +13,7 @@ from glassfold.core.primitives.weighted import precision_of
 from glassfold.core.term import Network
 from glassfold.core.values import Value
 from glassfold.errors import GlassfoldError, counted, whole_number
+from glassfold.ndarrays import Floats
 from glassfold.verification.bounds import check_boundable
 from glassfold.verification.branch_and_bound import NARROW, Branching
 from glassfold.verification.claims import Claim
@@ -36,10 +38,12 @@ class Verification:
 
     verdicts: list[str | None]
     counterexamples: dict[int, Value]
-    proved_range: tuple[Any, Any] | None = None
-    found_range: tuple[Any, Any] | None = None
+    proved_range: tuple[Floats, Floats] | None = None
+    found_range: tuple[Floats, Floats] | None = None
     least_epsilon: tuple[float, float] | None = None
-    _witness: Any = None  # from an example and an end of a found range to the input that gave it
+    _witness: Callable[[int, int], Value] | None = (
+        None  # from an example and an end of a found range to the input that gave it
+    )
 
     @property
     def verdict(self) -> str | None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from glassfold.core.precision import Float
 from glassfold.core.types import Array, Numbers, Seq, Token, Tree, Type
-from glassfold.core.values import Padded, TreeValue, Value, is_traced
+from glassfold.core.values import Numeric, Padded, TreeValue, Value, is_traced
 from glassfold.errors import GlassfoldError
 
 # Examples of a type, along a leading axis: an array, a tuple of stores, or a Ragged.
@@ -22,8 +22,8 @@ class Ragged(eqx.Module):
 
     values: Store
     children: Any  # None for sequences
-    starts: Any
-    lengths: Any
+    starts: Numeric
+    lengths: Numeric
     longest: int = eqx.field(static=True)
     even: bool = eqx.field(static=True)
 

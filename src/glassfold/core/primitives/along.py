@@ -14,7 +14,7 @@ from glassfold.core.values import Padded, Value, live_places, select
 class Along(eqx.Module):
     axis: int = eqx.field(static=True)
     is_time: bool = eqx.field(static=True)
-    lengths: Any = None
+    lengths: jax.Array | None = None
 
     @staticmethod
     def of(node: Any, x: Value) -> "Along":

@@ -68,7 +68,7 @@ class Custom(Activation):
 
     kind = "custom"
     has_pole: ClassVar[bool] = True
-    function: Callable[[Any], Any] = eqx.field(static=True)
+    function: Callable[[jax.Array], jax.Array] = eqx.field(static=True)
 
     @property
     def cod(self) -> Type:

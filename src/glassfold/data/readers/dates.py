@@ -107,12 +107,6 @@ def day_first(cells: Cells, otherwise: bool | None = None) -> bool | None:
     raise GlassfoldError(f"Column {column} has dates {problem}. {remedy}.")
 
 
-def read_dates(cells: Cells, known_order: bool | None = None) -> Dates:
-    """NaT where a cell is no date. A time with a zone is converted to UTC."""
-    dates, offsets = local_dates(cells, known_order)
-    return np.asarray(dates - np.nan_to_num(offsets).astype(np.int64).astype("timedelta64[s]"))
-
-
 def local_dates(cells: Cells, known_order: bool | None = None) -> tuple[Dates, Floats]:
     """Each time as its own clock shows it, and that clock's seconds ahead of UTC, or NaN."""
     order = day_first(cells, known_order)

@@ -17,7 +17,7 @@ from glassfold.tasks import baselines, outputs
 from glassfold.tasks.architectures import chosen_network
 from glassfold.tasks.deployment import Deployment
 from glassfold.tasks.options import Options
-from glassfold.tasks.protocol import Examples, Setup
+from glassfold.tasks.protocol import Setup
 from glassfold.tasks.rows import RowByRow, three_parts
 from glassfold.tasks.subject import Subject, picked
 from glassfold.tasks.table import onnx_inputs
@@ -101,13 +101,6 @@ class TableTask(RowByRow):
 
     def inputs(self) -> list[tuple[str, str]]:
         return [(column.name, column.describe()) for column in self.columns]
-
-    def _examples(self, table: Table) -> Examples:
-        return Examples(
-            self._encode(table),
-            self.target.encode(table.column(self.target.name)),
-            table.frame.index.to_numpy(),
-        )
 
     def _encode(self, table: Table) -> Value:
         table.require([column.name for column in self.columns])

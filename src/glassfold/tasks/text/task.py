@@ -20,7 +20,7 @@ from glassfold.tasks import baselines, outputs
 from glassfold.tasks.architectures import chosen_network
 from glassfold.tasks.deployment import Deployment
 from glassfold.tasks.options import Options
-from glassfold.tasks.protocol import Examples, Setup
+from glassfold.tasks.protocol import Setup
 from glassfold.tasks.rows import RowByRow, three_parts
 from glassfold.tasks.subject import Subject, picked
 from glassfold.tasks.text.networks import RECIPE, named_networks
@@ -93,13 +93,6 @@ class TextTask(RowByRow):
 
     def inputs(self) -> list[tuple[str, str]]:
         return [(self.column, f"text, with {counted(len(self.vocabulary.words), 'known token')}")]
-
-    def _examples(self, table: Table) -> Examples:
-        return Examples(
-            self._encode(table),
-            self.target.encode(table.column(self.target.name)),
-            table.frame.index.to_numpy(),
-        )
 
     def _encode(self, table: Table) -> list[NDArray[np.int32]]:
         table.require([self.column])

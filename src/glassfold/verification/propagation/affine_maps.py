@@ -18,10 +18,10 @@ from glassfold.verification.boxes import Box, Rounding
 
 
 class AffineMap(NamedTuple):
-    linear: Callable[[Value], Any]
-    absolute: Callable[[Value], Any]  # the same map with the size of each weight
-    bias: Any
-    bias_size: Any
+    linear: Callable[[Value], jax.Array]
+    absolute: Callable[[Value], jax.Array]  # the same map with the size of each weight
+    bias: jax.Array
+    bias_size: jax.Array
     terms: int  # in the sum for one output
     divisor: int = 1  # at most; the sum is so much larger before it is divided
 

@@ -201,7 +201,7 @@ class Dual(NamedTuple):
     """All that can be chosen in a bound. `betas` are Lagrange multipliers on split ReLUs."""
 
     alphas: dict[str, Alpha]
-    betas: Mapping[Site, Any] = {}
+    betas: Mapping[Site, jax.Array] = {}
 
 
 def ascent(

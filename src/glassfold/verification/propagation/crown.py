@@ -44,14 +44,14 @@ Site = tuple[str, int]  # an operand of a nonlinear primitive: its trail and its
 class Query(NamedTuple):
     """A linear function to bound from below, by its coefficients for each row."""
 
-    output: Any = None  # on the entries of the output
-    sites: Mapping[Site, Any] = {}
+    output: jax.Array | None = None  # on the entries of the output
+    sites: Mapping[Site, jax.Array] = {}
 
 
 class Answer(NamedTuple):
-    least: Any  # for each row
-    slopes: Any  # the coefficients on the entries of the input
-    coefficients: dict[str, Any]  # by trail: those on each primitive's output
+    least: jax.Array  # for each row
+    slopes: jax.Array  # the coefficients on the entries of the input
+    coefficients: dict[str, jax.Array]  # by trail: those on each primitive's output
 
 
 def flat_box(type_: Type, value: Value, dtype: Any) -> Box:

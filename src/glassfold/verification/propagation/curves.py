@@ -28,10 +28,12 @@ class Curve:
 
     joints: tuple[float, ...]
     pieces: tuple[int, ...]
-    scale: Callable[[Any, Any], Any] | None  # of its error, from |x| and |f(x)|; None if exact
+    scale: (
+        Callable[[jax.Array, jax.Array], jax.Array] | None
+    )  # of its error, from |x| and |f(x)|; None if exact
     turn: float | None = None  # where it is least, if it falls and then rises
     is_positive: bool = False  # even as it is computed
-    is_defined: Callable[[Box], Any] | None = None
+    is_defined: Callable[[Box], jax.Array] | None = None
 
 
 def _relative(x: Any, y: Any) -> Any:
@@ -119,10 +121,10 @@ def _stacked(values: Any, like: jax.Array) -> jax.Array:
 class Lines(NamedTuple):
     """Three lines on one side of a curve, by rising slope. Any mixture of them is one too."""
 
-    slopes: Any
-    offsets: Any
-    knot: Any  # the alpha of the second
-    start: Any  # the alpha to start from
+    slopes: jax.Array
+    offsets: jax.Array
+    knot: jax.Array  # the alpha of the second
+    start: jax.Array  # the alpha to start from
 
     def at(self, alpha: Any) -> tuple[Any, Any]:
         is_early = alpha < self.knot
@@ -138,7 +140,7 @@ class Lines(NamedTuple):
 class Surrounded(NamedTuple):
     below: Lines
     above: Lines
-    size: Any  # of the terms of any of these inequalities
+    size: jax.Array  # of the terms of any of these inequalities
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2))

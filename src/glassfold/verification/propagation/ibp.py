@@ -33,7 +33,7 @@ from glassfold.core.semantics.compiling import program
 from glassfold.core.semantics.probe import Probe
 from glassfold.core.semantics.walk import Scope, walk
 from glassfold.core.term import Network
-from glassfold.core.values import Padded, TreeValue, Value, select
+from glassfold.core.values import Numeric, Padded, TreeValue, Value, select
 from glassfold.verification.boxes import Box, Rounding, boxed, ends, hull
 from glassfold.verification.propagation import curves, log_softmax
 from glassfold.verification.propagation.affine_maps import affine
@@ -54,7 +54,7 @@ class Visits(eqx.Module):
     """A primitive's input at every step or node where it is met, as rows of their own."""
 
     x: Value
-    counted: Any  # 0 at padding. A number, since a tree fold adds its records into place
+    counted: jax.Array  # 0 at padding. A number, since a tree fold adds its records into place
 
     @property
     def live(self) -> Any:
@@ -164,7 +164,7 @@ class _Quality:
 class _At(NamedTuple):
     rows: Rows
     setting: Setting
-    statistics: Any
+    statistics: tuple[Numeric, Numeric] | None
 
 
 @program("rule", "rows", "setting")

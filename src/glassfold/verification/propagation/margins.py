@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from glassfold.core.combinators import Named
+from glassfold.core.combinators import last_layer
 from glassfold.core.primitives.families import Rows
 from glassfold.core.primitives.weighted import Dense
 from glassfold.core.term import Network
@@ -38,9 +38,7 @@ def ibp_margins(
 ) -> Any:
     """The margins go back through a last dense layer, so that what two logits share cancels."""
     count, dtype = len(coefficients), setting.rounding.own
-    rows, last = Rows(count, dtype), net
-    while isinstance(last, Named) or len(last) > 1:
-        last = last.body if isinstance(last, Named) else last[-1]
+    rows, last = Rows(count, dtype), last_layer(net)
     intervals = ibp(net, x, rows, setting, statistics=statistics)
     if not isinstance(last, Dense):
         return least_over(flat_box(net.cod, intervals.y, dtype), coefficients)

@@ -28,16 +28,16 @@ from glassfold.verification.propagation import curves, log_softmax
 from glassfold.verification.propagation.affine_maps import affine, size_of
 from glassfold.verification.propagation.ibp import Setting, Visits, allowed
 
-Alpha = tuple[Any, ...]  # for each plane that has a choice
+Alpha = tuple[jax.Array, ...]  # for each plane that has a choice
 
 
 @final
 class Slopes(eqx.Module):
     """For each operand. A softmax's slopes are on `x − weights · x`."""
 
-    below: tuple[Any, ...]
-    above: tuple[Any, ...]
-    weights: Any = None
+    below: tuple[jax.Array, ...]
+    above: tuple[jax.Array, ...]
+    weights: jax.Array | None = None
 
     def pull(self, node: Any, a: jax.Array) -> tuple[Any, ...]:
         """Coefficients on the output become coefficients on the operands, each by its sign."""
@@ -54,8 +54,10 @@ class Slopes(eqx.Module):
 class Planes(NamedTuple):
     slopes: Slopes | None  # None for an affine primitive, which is its own plane
     offset: Box
-    size: Any  # of the terms on both sides, which the rounding of coefficients is a share of
-    cheapest: Callable[[Any], Any] | None = None  # if the offsets come from a set, not a box
+    size: jax.Array  # of the terms on both sides, which the rounding of coefficients is a share of
+    cheapest: Callable[[jax.Array], jax.Array] | None = (
+        None  # if the offsets come from a set, not a box
+    )
 
 
 @final
@@ -63,7 +65,7 @@ class Planes(NamedTuple):
 class Relaxation:
     planes: Callable[[Alpha], Planes]
     start: Alpha = ()
-    gaps: Callable[[], tuple[Any, ...]] = tuple  # by operand: what a tighter box could save
+    gaps: Callable[[], tuple[jax.Array, ...]] = tuple  # by operand: what a tighter box could save
 
 
 def relaxed(visited: Mapping[str, tuple[Any, Visits]], setting: Setting) -> dict[str, Relaxation]:
