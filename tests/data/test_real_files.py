@@ -59,6 +59,7 @@ FORMS = {
     },
     "a title": lambda: "Customers, as of May\nexported by the shop\n\n" + text(),
     "a spreadsheet's title": lambda: "Customers,,,,,\n,,,,,\n" + text(),
+    "a code fence": lambda: f"```csv\n{text()}```\n",
     "Excel's hint": lambda: "sep=;\n" + text(sep=";"),
     "blank rows and columns": lambda: text().replace("\n", ",,\n\n"),
     "a row of dashes": lambda: text().replace("\n", "\n-,,,---,,\n", 1),
@@ -236,6 +237,13 @@ def test_adult_as_it_is(shared):
         model = gf.train(data, "column 15", test=test, epochs=1, net=lambda n: gf.dense(n))
     assert model.evaluation.rows == 16_281 and model.evaluation.baselines["linear"]["auc"] > 0.9
     assert told(said, "no header") and told(said, "Skipped 1 line")
+
+
+def test_a_row_of_group_names_and_a_trailing_minus(file):
+    with notes():
+        table = read_table(file("When,Amounts,\nday,in,out\n" + "Mon,1.5,2.5-\n" * 5))
+    assert list(table.frame) == ["day", "in", "out"]
+    assert table.column("out").numbers().tolist() == [-2.5] * 5
 
 
 def test_a_table_is_found_past_a_margin_and_beside_a_sheet_of_notes(tmp_path):

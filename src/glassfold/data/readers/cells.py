@@ -58,7 +58,8 @@ def name_key(name: str) -> str:
 def _bare(text: str) -> str:
     text = key(text).replace("−", "-")
     text = f"-{text[1:-1]}" if text.startswith("(") and text.endswith(")") else text
-    return _DECORATION.sub(lambda match: match[1] or "", text)
+    text = _DECORATION.sub(lambda match: match[1] or "", text)
+    return f"-{text[:-1]}" if text.endswith("-") else text  # as accounting systems export
 
 
 class Stored(str):

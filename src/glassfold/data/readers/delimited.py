@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
@@ -14,6 +15,7 @@ from glassfold.files import PathLike, source_name
 Record = tuple[int, list[str]]  # the line that a row ends on, and its cells
 _DELIMITERS = ",;\t|"
 _SAMPLE_LINES = 200
+_FENCE = re.compile(r"```\w*\s*")  # around a table that was copied from Markdown
 
 
 def records_of(path: PathLike) -> tuple[Iterator[Record], str]:
@@ -67,7 +69,8 @@ def _records(lines: Iterable[str], delimiter: str, source: str) -> Iterator[Reco
             if len(read) > 1:
                 _check_quotes(read, delimiter, reader.line_num - len(read) + 1)
             cells = list(map(str.strip, row))
-            if any(cells) or read[-1].strip() == '""':  # the missing cell of a one-column table
+            is_blank = not any(cells) and read[-1].strip() != '""'  # that is a lone missing cell
+            if not is_blank and not _FENCE.fullmatch(read[0]):
                 yield reader.line_num, cells
             read.clear()
     except csv.Error as error:

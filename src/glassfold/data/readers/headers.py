@@ -57,9 +57,18 @@ def _below_the_title(records: list[Record], source: str) -> list[Record]:
         return _filled_width(row) < usual and (is_short or _filled_width(row) <= usual // 2)
 
     start = next(i for i, (_, row) in enumerate(records) if not is_title(row))
+    start += _names_groups([row[:usual] for _, row in records[start:]])
     if start:
         note(f"Skipped {counted(start, 'line')} above the table in {source}.")
     return records[start:]
+
+
+def _names_groups(rows: list[list[str]]) -> bool:
+    """Whether the first row has gaps, as merged cells leave, and the second is a whole header."""
+    if len(rows) < 7 or all(rows[0][1:]) or any(map(_is_value, rows[0] + rows[1])):
+        return False
+    columns = zip(*rows[2:], strict=False)
+    return all(map(category_key, rows[1])) and any(all(map(_is_value, c)) for c in columns)
 
 
 def _is_value(cell: str) -> bool:

@@ -79,9 +79,9 @@ def lines_of(path: PathLike) -> Iterator[str]:
     encoding = conventions().encoding or _encoding(path)
     with _unzipped(path) as content, io.TextIOWrapper(content, encoding) as text:
         try:
-            for line in iter(partial(text.readline, most + 1), ""):
+            for number, line in enumerate(iter(partial(text.readline, most + 1), ""), 1):
                 if "\0" in line:
-                    raise UnicodeError
+                    raise GlassfoldError(f"{name} is not a text file: line {number} has a NUL.")
                 limits.check_limit(f"A line of {name}", len(line), most, "characters")
                 yield line.strip("\ufeff\x1a\n") + "\n"
         except UnicodeError:
