@@ -1,6 +1,7 @@
 """`python docs/reference.py` writes reference.md from the commands' options and the signatures."""
 
 import inspect
+import re
 from pathlib import Path
 
 import typer
@@ -54,7 +55,7 @@ def call(name, value):
     bare = [
         p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "self"
     ]
-    return f"{name}{inspect.Signature(bare)}"
+    return re.sub(r"<function .*? at \w+>", "…", f"{name}{inspect.Signature(bare)}")
 
 
 def entries(name, value):

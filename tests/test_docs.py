@@ -100,7 +100,7 @@ def test_each_test_that_the_table_of_the_papers_names_exists():
     page = (ROOT / "docs" / "calculus.md").read_text("utf-8")
     cells = [row.split(" | ")[-1] for row in page.splitlines() if row.endswith("` |")]
     names = re.findall(r"`(\w+)`", " ".join(cells))
-    sources = "".join(path.read_text("utf-8") for path in (ROOT / "tests").glob("test_*.py"))
+    sources = "".join(path.read_text("utf-8") for path in (ROOT / "tests").rglob("test_*.py"))
     assert len(names) > 20
     assert [name for name in names if not re.search(rf"def test_\w*{name}", sources)] == []
 

@@ -19,8 +19,9 @@ def no_implicit_promotion():
 
 
 def node_classes(base=gf.Network):
-    is_seen = "kind" in vars(base) and base.__module__ != tuning.__name__  # those are only run
-    own = {base.kind} if is_seen else set()
+    # Tuning's nodes are only run, and tests define some of their own.
+    is_ours = base.__module__.startswith("glassfold.") and base.__module__ != tuning.__name__
+    own = {base.kind} if is_ours and "kind" in vars(base) else set()
     return own.union(*map(node_classes, base.__subclasses__()))
 
 

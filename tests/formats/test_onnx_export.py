@@ -73,7 +73,7 @@ def test_terms_that_cover_every_node():
 
 
 def test_every_primitive_and_activation_has_a_rule():
-    primitives = {kind for kind, node in NODES.items() if issubclass(node, Primitive)}
+    primitives = {node for node in NODES.values() if issubclass(node, Primitive)}
     assert set(rules.RULES) == primitives and set(rules.POINTWISE) == set(ACTIVATIONS)
     net = gf.graph(lambda x: tuple(gf.activation(n)(x) for n in ACTIVATIONS)).init(gf.Array(9))
     x = np.linspace(0.1, 3, 9, dtype="f") * np.array([[1], [-1]], "f")

@@ -55,7 +55,7 @@ def reached(net, lower, upper, dtype):
         ys, live = map(np.asarray, pgd.outputs(net, frame, starts.astype(dtype)))
         units = np.eye(ys.shape[1])[np.resize(np.flatnonzero(live[0]).repeat(2), 64)]
         aims = Margins((units * np.resize([1, -1], (64, 1)))[:, None, None], np.zeros((64, 1, 1)))
-        worst = pgd.pgd(net, frame, box, starts.astype(dtype), aims)[1]
+        worst = pgd.attack(net, frame, box, starts.astype(dtype), aims)[1]
         ys = np.vstack([ys, pgd.outputs(net, frame, worst)[0]])[:, live[0]]
     return np.fmin.reduce(ys), np.fmax.reduce(ys)
 
