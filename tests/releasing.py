@@ -49,8 +49,8 @@ def output_of(net, plain):
 
 def networks():
     """Between them: every node, every activation, both precisions and a masked layer."""
-    for n, seed in enumerate(terms.covering_seeds(saveable=True)):
-        case = terms.case(seed, saveable=True)
+    for n in range(4):  # a new node gets a network of its own, since a file is never replaced
+        case = terms.case(terms.covering_seeds(saveable=True)[n], saveable=True)
         x = max(case.xs, key=lambda x: terms.numbers(x).size)
         yield f"random-{n}", case.net.astype(["float32", "float64"][n % 2]), x
     each = gf.graph(lambda x: tuple(gf.activation(name)(x) for name in terms.ACTIVATIONS))

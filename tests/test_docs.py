@@ -11,6 +11,7 @@ import pytest
 from samples import customers, notes, sales
 
 import glassfold as gf
+from glassfold.formats.term_json import NODES
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -103,6 +104,12 @@ def test_each_test_that_the_table_of_the_papers_names_exists():
     sources = "".join(path.read_text("utf-8") for path in (ROOT / "tests").rglob("test_*.py"))
     assert len(names) > 20
     assert [name for name in names if not re.search(rf"def test_\w*{name}", sources)] == []
+
+
+def test_the_table_of_nodes_lists_every_kind():
+    page = (ROOT / "docs" / "model-file.md").read_text("utf-8")
+    table = page.partition("## Nodes")[2].partition("\n## ")[0]
+    assert [kind for kind in NODES if f"`{kind}`" not in table] == []
 
 
 def test_the_dissertations_mnist_recipe(shared):

@@ -81,9 +81,20 @@ def test_both_hold_on_terms_that_cover_every_node(check):
         check(case(seed))
 
 
+TWICE_COMPUTED = 2415  # the seed of a term with a maximum whose operand XLA computes twice
+
+
+def test_the_chosen_seed_still_gives_its_term():
+    assert [layer.label for layer in case(TWICE_COMPUTED).net] == [
+        "max_pool",
+        "conv",
+        "log_softmax",
+    ]
+
+
 @few
 @given(cases())
-@example(case(2415))  # a maximum whose operand XLA computes twice
+@example(case(TWICE_COMPUTED))
 def test_shapley_values_and_integrated_gradients_add_up_too(c):
     net = explainable(c)
     baseline = other(c, net.dom, c.x)
