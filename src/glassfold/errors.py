@@ -8,6 +8,8 @@ from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 T = TypeVar("T")
+# What code raises when a file's contents are not of the shape that it expects.
+MALFORMED = (ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError)
 
 
 class GlassfoldError(Exception):

@@ -107,9 +107,8 @@ def check_writable(path: PathLike, inputs: Iterable[PathLike | None] = ()) -> No
 
 def _is_read_from(target: Path, source: Path) -> bool:
     with contextlib.suppress(OSError):
-        return os.path.samestat(
-            target.stat(), os.fstat(0) if str(source) == STANDARD_INPUT else source.stat()
-        )
+        read = os.fstat(0) if str(source) == STANDARD_INPUT else source.stat()
+        return os.path.samestat(target.stat(), read)
     return False
 
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 import optax
 import pandas as pd
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
@@ -36,7 +37,7 @@ def _mlp(outputs: int) -> Architecture:
 
 
 @functools.lru_cache(maxsize=32)
-def _adamw(rate: float, weight_decay: float) -> Any:
+def _adamw(rate: float, weight_decay: float) -> optax.GradientTransformation:
     """The same object for the same numbers, so that cross-validation compiles once."""
     return optax.adamw(rate, weight_decay=weight_decay)
 
@@ -61,7 +62,9 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         self.standardise = standardise
         self.random_state = random_state
 
-    def _trained(self, X: Any, xs: Any, ys: Any, outputs: int, loss: str) -> Network:
+    def _trained(
+        self, X: ArrayLike | None, xs: Floats, ys: np.ndarray, outputs: int, loss: str
+    ) -> Network:
         dtypes = list(X.dtypes) if isinstance(X, pd.DataFrame) else []
         coded = [i for i, dtype in enumerate(dtypes) if isinstance(dtype, pd.CategoricalDtype)]
         if coded and not isinstance(self.architecture, Network):  # whose width is settled
@@ -92,7 +95,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         scaling = Rescale(result.net.dom, Fixed(1 / spread), Fixed(-mean / spread))
         return scaling >> result.net if self.standardise else result.net
 
-    def _outputs(self, X: Any) -> Floats:
+    def _outputs(self, X: ArrayLike) -> Floats:
         """In float64, so that a row's answer does not depend on the rows beside it."""
         check_is_fitted(self)
         xs = validate_data(self, X, reset=False, dtype=np.float64)
@@ -125,7 +128,7 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         (['cat', 'dog'], Array(2))
     """
 
-    def fit(self, X: Any, y: Any) -> Self:
+    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
         xs, checked = validate_data(self, X, y, dtype=np.float64)
         check_classification_targets(checked)
         self.classes_, firsts, labels = np.unique(checked, return_index=True, return_inverse=True)
@@ -136,10 +139,10 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         self.net_ = self._trained(X, xs, labels, len(self.classes_), "cross_entropy")
         return self
 
-    def predict_proba(self, X: Any) -> Floats:
+    def predict_proba(self, X: ArrayLike) -> Floats:
         return probabilities(self._outputs(X))
 
-    def predict(self, X: Any) -> Any:
+    def predict(self, X: ArrayLike) -> np.ndarray:
         picks = self._outputs(X).argmax(axis=1)
         return self.classes_[picks]
 
@@ -175,13 +178,13 @@ class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
         tags.target_tags.multi_output = True
         return tags
 
-    def fit(self, X: Any, y: Any) -> Self:
+    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
         xs, y = validate_data(self, X, y, dtype=np.float64, multi_output=True, y_numeric=True)
-        ys, self._tail = np.asarray(y, float).reshape(len(xs), -1), y.shape[1:]
+        ys, self._tail = np.asarray(y, float).reshape(len(xs), -1), np.shape(y)[1:]
         mean, spread = moments(ys)
         net = self._trained(X, xs, (ys - mean[None]) / spread[None], ys.shape[1], "mse")
         self.net_ = net >> Rescale(net.cod, Fixed(spread), Fixed(mean))
         return self
 
-    def predict(self, X: Any) -> Floats:
+    def predict(self, X: ArrayLike) -> Floats:
         return self._outputs(X).reshape(-1, *self._tail)

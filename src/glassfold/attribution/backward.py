@@ -5,6 +5,7 @@ that through the schemes and sums it where a wire forks.
 """
 
 import abc
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
@@ -22,6 +23,10 @@ from glassfold.core.semantics.walk import Rule, Scope, walk
 from glassfold.core.term import Network
 from glassfold.core.types import Type
 from glassfold.core.values import Numeric, Value
+from glassfold.ndarrays import Ints
+
+Features = Callable[[], Ints]
+Sinks = dict[tuple[str, str], jax.Array]  # by place and cause
 
 
 class Found(NamedTuple):
@@ -41,7 +46,7 @@ class Method(abc.ABC):
 
     @abc.abstractmethod
     def __call__(
-        self, net: Network, x: Value, baseline: Value, index: Any, features: Any, dtype: Float
+        self, net: Network, x: Value, baseline: Value, index: Ints, features: Features, dtype: Float
     ) -> Found:
         """`features()` gives the feature of each entry, for the rows that are real."""
 
@@ -50,7 +55,7 @@ class Backward(Method):
     """By default, the gradient."""
 
     def __call__(
-        self, net: Network, x: Value, baseline: Value, index: Any, features: Any, dtype: Float
+        self, net: Network, x: Value, baseline: Value, index: Ints, features: Features, dtype: Float
     ) -> Found:
         return jax.device_get(_compiled(self, net, x, baseline, index, dtype))
 
@@ -62,11 +67,11 @@ class Backward(Method):
         """The baseline, if it went forward too, and the point."""
         return None, value
 
-    def sinks(self, net: Network, rows: Rows) -> dict[Any, jax.Array]:
+    def sinks(self, net: Network, rows: Rows) -> Sinks:
         """Zeros, whose cotangents are what the rules absorb."""
         return {}
 
-    def rule(self, sinks: dict[Any, jax.Array]) -> Rule:
+    def rule(self, sinks: Sinks) -> Rule:
         return blended
 
     def seed(self, output: jax.Array) -> jax.Array:
@@ -74,16 +79,16 @@ class Backward(Method):
         return jnp.ones_like(output)
 
     @abc.abstractmethod
-    def score(self, value: Any, cotangent: Any) -> jax.Array:
+    def score(self, value: Value, cotangent: Value) -> jax.Array:
         """The relevance of an array or a token, from what went forward and what came back."""
 
 
 def backward_pass(
-    method: Backward, net: Network, start: Value, index: Any, rows: Rows, nudges: Any = None
+    method: Backward, net: Network, start: Value, index: Numeric, rows: Rows, nudges: Value = None
 ) -> tuple[Found, Value]:
     """The answer at the input; and the cotangents of the nudges, if there are any."""
 
-    def output(start: Value, sinks: Any, nudges: Any) -> tuple[Any, Any]:
+    def output(start: Value, sinks: Sinks, nudges: Value) -> tuple[jax.Array, Value]:
         probe = Probe() if nudges is None else Probe(True, nudges=nudges)
         y = walk(net, start, Scope(method.rule(sinks), rows, probe=probe))
         at_baseline, y = method.sides(net.cod, y)
@@ -106,7 +111,7 @@ def relevance(method: Backward, type_: Type, value: Value, cotangent: Value) -> 
 
 @program("method", "dtype")
 def _compiled(
-    method: Backward, net: Network, x: Value, baseline: Value, index: Any, dtype: Float
+    method: Backward, net: Network, x: Value, baseline: Value, index: Numeric, dtype: Float
 ) -> Found:
     start = method.start(net.dom, *ends(net.dom, baseline, x, dtype))
     return backward_pass(method, net, start, index, Rows(len(index), dtype))[0]
@@ -125,14 +130,14 @@ def floats(value: Value) -> Value:
 
 
 @jax.custom_vjp
-def _steered(y: Value, x: Value, pull: Any) -> Value:
+def _steered(y: Value, x: Value, pull: Callable[[Value], Value]) -> Value:
     return y
 
 
 _steered.defvjp(lambda y, x, pull: (y, pull), lambda pull, back: (None, pull(back), None))
 
 
-def run(net: Network, x: Value, index: Any, dtype: Float) -> tuple[jax.Array, jax.Array]:
+def run(net: Network, x: Value, index: Numeric, dtype: Float) -> tuple[jax.Array, jax.Array]:
     """On blends: the index that is meant, and the output there."""
     scope = Scope(blended, Rows(len(index), dtype), each_step=recomputing)
     return chosen(net.cod, walk(tuned(net), x, scope), index)[1:]

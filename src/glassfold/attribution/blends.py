@@ -1,6 +1,6 @@
 """Inputs made continuous, so that every method can treat a token as it treats a number."""
 
-from typing import Any, final
+from typing import final
 
 import equinox as eqx
 import jax
@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from glassfold.core.batches.entries import flat, live_entries, over
+from glassfold.core.precision import Float
 from glassfold.core.primitives.affine import Tokens, Zeros
 from glassfold.core.primitives.families import Primitive, Rows
 from glassfold.core.semantics.walk import Scope
 from glassfold.core.types import Token, Type
-from glassfold.core.values import Value, is_traced
+from glassfold.core.values import Numeric, Value, is_traced
+from glassfold.ndarrays import Bools
 
 ABSENT = -1  # as a baseline's token: none at all, so an embedding of zeros
 
@@ -29,7 +31,7 @@ class Blend(eqx.Module):
 def between(type_: Type, baseline: Value, x: Value, share: Value) -> Value:
     """The input that lies, entry by entry, `share` of the way from the baseline to `x`."""
 
-    def blend(atom: Type, x: Any, baseline: Any, share: Any) -> Any:
+    def blend(atom: Type, x: jax.Array, baseline: jax.Array, share: jax.Array) -> jax.Array | Blend:
         if isinstance(atom, Token):
             return Blend(x, baseline, share)
         return share * x + (1 - share) * baseline
@@ -37,11 +39,11 @@ def between(type_: Type, baseline: Value, x: Value, share: Value) -> Value:
     return over(type_, blend, x, baseline, share)
 
 
-def ends(type_: Type, baseline: Value, x: Value, dtype: Any) -> tuple[Value, Value]:
+def ends(type_: Type, baseline: Value, x: Value, dtype: Float) -> tuple[Value, Value]:
     """The baseline and `x`, as blends."""
 
     def end(presence: int) -> Value:
-        def blend(atom: Type, x: Any, baseline: Any) -> Any:
+        def blend(atom: Type, x: jax.Array, baseline: jax.Array) -> jax.Array | Blend:
             if isinstance(atom, Token):
                 return Blend(x, baseline, jnp.full(x.shape, presence, dtype))
             return x if presence else baseline
@@ -51,7 +53,7 @@ def ends(type_: Type, baseline: Value, x: Value, dtype: Any) -> tuple[Value, Val
     return end(0), end(1)
 
 
-def amount(value: Any) -> Any:
+def amount(value: jax.Array | Blend) -> jax.Array:
     """The number that a score belongs to: an array's own, or a token's presence."""
     return value.presence if isinstance(value, Blend) else value
 
@@ -76,27 +78,24 @@ LARGEST = 2**31 - 1  # as an output's index
 def numbers_of(cod: Type, y: Value) -> tuple[jax.Array, jax.Array]:
     """An output as rows × entries, and which of those are real numbers: no padding, no token."""
 
-    def number(atom: Type, leaf: Any) -> Any:
+    def number(atom: Type, leaf: jax.Array) -> jax.Array:
         return amount(leaf)
 
-    def is_number(atom: Type, leaf: Any) -> Any:
+    def is_number(atom: Type, leaf: jax.Array) -> Bools:
         return np.full((1, *amount(leaf).shape[1:]), not isinstance(atom, Token))
 
     values = over(cod, number, y)
     return flat(cod, values), live_entries(cod, values) & flat(cod, over(cod, is_number, y))
 
 
-def chosen(cod: Type, y: Value, index: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+def chosen(cod: Type, y: Value, index: Numeric) -> tuple[jax.Array, jax.Array, jax.Array]:
     """For each row: which entry `index` means, as a mask; that index counted from 0, or −1 if the
     output has none such; and its value."""
     values, real = numbers_of(cod, y)
     # XLA aborts on jnp.cumsum of some constants.
     count, ones = real.sum(1, dtype=np.int32), real.astype(np.int32)
-    order = (
-        jax.lax.associative_scan(jnp.add, ones, axis=1)
-        if is_traced(real)
-        else ones.cumsum(1, np.int32)
-    ) - 1
+    count = jax.lax.associative_scan(jnp.add, ones, axis=1) if is_traced(real) else ones.cumsum(1)
+    order = count.astype(np.int32) - 1
     order = jnp.broadcast_to(order, values.shape)
     largest = jnp.argmax(jnp.where(real, values, -jnp.inf), axis=1, keepdims=True)
     index = jnp.where(index < 0, index + count, index)

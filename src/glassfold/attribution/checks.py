@@ -4,6 +4,7 @@ The first is a deletion curve (Samek et al., 2017), and the second is the cascad
 test (Adebayo et al., 2018).
 """
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Any, final
 
@@ -11,7 +12,7 @@ import jax
 import numpy as np
 
 from glassfold.attribution.backward import Method
-from glassfold.attribution.problem import NO_FEATURE, Batch, Problem
+from glassfold.attribution.problem import NO_FEATURE, Batch, Output, Problem
 from glassfold.attribution.scoring import Scored, method_for, scored
 from glassfold.attribution.shapley import outputs_with
 from glassfold.core.batches.entries import flat
@@ -22,7 +23,7 @@ from glassfold.core.recursion import nodes, rewrite
 from glassfold.core.term import Network
 from glassfold.core.values import Value
 from glassfold.errors import GlassfoldError, counted, whole_number
-from glassfold.ndarrays import Floats
+from glassfold.ndarrays import Floats, Ints
 
 SHARES = np.linspace(0, 1, 16)  # of the features that are deleted
 _MOST_STAGES = 6
@@ -88,7 +89,7 @@ def check_explanations(
     baseline: Value = None,
     background: Value = None,
     groups: Value = None,
-    output: Any = None,
+    output: Output = None,
     seed: int = 0,
     **options: Any,
 ) -> Checks:
@@ -166,25 +167,22 @@ def _players(problem: Problem, batch: Batch) -> list[np.ndarray]:
     return [np.setdiff1d(features[i][differs[i]], NO_FEATURE) for i in range(len(batch.rows))]
 
 
-def _deletion(problem: Problem, part: Scored, scores: Any, random: np.random.Generator) -> Floats:
+def _deletion(
+    problem: Problem, part: Scored, scores: list[tuple[Ints, Floats]], random: np.random.Generator
+) -> Floats:
     """By score and at random: each row's output less the baseline's, turned to start above zero."""
     batch, features = part.batch, part.batch.features(problem.net.dom)
 
-    def curves(orders: list[Any]) -> Floats:
+    def curves(orders: list[Ints]) -> Floats:
         present = np.ones((len(features), len(SHARES), features.shape[1]), bool)
         for row, order in enumerate(orders):
             gone = (order[: round(share * len(order))] for share in SHARES)
             present[row] = [~np.isin(features[row], deleted) for deleted in gone]
         with computing_in(problem.dtype):
+            pieces = np.split(present, len(SHARES) // 2, axis=1)
+            run = functools.partial(outputs_with, problem.net, batch.x)
             worths = [
-                np.hstack(
-                    [
-                        outputs_with(
-                            problem.net, batch.x, b, some, part.found.index, problem.dtype
-                        )[1]
-                        for some in np.split(present, len(SHARES) // 2, axis=1)
-                    ]
-                )
+                np.hstack([run(b, some, part.found.index, problem.dtype)[1] for some in pieces])
                 for b in batch.baselines
             ]
         mean = np.mean(worths, axis=0, dtype=float)[: len(orders)]
@@ -227,7 +225,7 @@ def _randomisation(
 def _redrawn(
     net: Network, places: list[Path], problem: Problem, random: np.random.Generator
 ) -> Network:
-    def draw(weights: Any) -> Any:
+    def draw(weights: jax.Array) -> jax.Array:
         size = np.sqrt(np.mean(np.square(np.asarray(weights))))
         return as_weights(random.normal(0, size, weights.shape), problem.dtype)
 

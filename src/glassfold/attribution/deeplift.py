@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from glassfold.attribution.backward import Backward, floats, steered
+from glassfold.attribution.backward import Backward, Sinks, floats, steered
 from glassfold.attribution.blends import amount, apply
 from glassfold.core.batches.entries import over
 from glassfold.core.primitives.along import Along
@@ -44,7 +44,7 @@ class DeepLift(Backward):
         baseline = over(type_, lambda _, pair: jax.lax.stop_gradient(pair.baseline), value)
         return baseline, over(type_, lambda _, pair: pair.point, value)
 
-    def rule(self, sinks: dict[Any, jax.Array]) -> Rule:
+    def rule(self, sinks: Sinks) -> Rule:
         def through(node: Primitive, pairs: Value, scope: Scope) -> Value:
             b, x = self.sides(node.dom, pairs)
             fb, fx = (apply(node, side, scope.rows) for side in (b, x))
@@ -59,7 +59,9 @@ class DeepLift(Backward):
         return amount(cotangent.point) * (amount(value.point) - amount(value.baseline))
 
 
-def _rescale(node: Any, rows: Rows, b: Any, x: Any, fb: Any, fx: Any) -> Partial:
+def _rescale(
+    node: Activation, rows: Rows, b: jax.Array, x: jax.Array, fb: jax.Array, fx: jax.Array
+) -> Partial:
     """The slope of the chord. The derivative stands in where rounding cannot tell them apart."""
     epsilon, run, rise = float(np.finfo(x.dtype).eps), x - b, fx - fb
     slope = jax.jvp(lambda x: node.apply(x, rows), (x,), (jnp.ones_like(x),))[1]
@@ -69,13 +71,15 @@ def _rescale(node: Any, rows: Rows, b: Any, x: Any, fb: Any, fx: Any) -> Partial
     return Partial(jnp.multiply, jnp.where(is_tangent, slope, rise / jnp.where(is_tangent, 1, run)))
 
 
-def _product(node: Any, rows: Rows, b: Any, x: Any, fb: Any, fx: Any) -> Partial:
+def _product(
+    node: Product, rows: Rows, b: Value, x: Value, fb: jax.Array, fx: jax.Array
+) -> Partial:
     """`Δ(g·s) = s̄·Δg + ḡ·Δs`, with the means of the two ends: the Shapley values of the pair."""
     means = [(one + other) / 2 for one, other in zip(b, x, strict=True)]
     return Partial(lambda gate, signal, back: (back * signal, back * gate), *means)
 
 
-def _max(node: Any, rows: Rows, b: Any, x: Any, fb: Any, fx: Any) -> Partial:
+def _max(node: Max, rows: Rows, b: Value, x: Value, fb: jax.Array, fx: jax.Array) -> Partial:
     """The whole difference goes to the winner of the side with the greater maximum.
 
     That entry moved at least as far as the maximum did, so its multiplier lies in [0, 1].
@@ -89,7 +93,7 @@ def _max(node: Any, rows: Rows, b: Any, x: Any, fb: Any, fx: Any) -> Partial:
     )
 
 
-def _softmax(node: Any, rows: Rows, b: Any, x: Any, fb: Any, fx: Any) -> Partial:
+def _softmax(node: Softmax, rows: Rows, b: Value, x: Value, fb: Value, fx: Value) -> Partial:
     """With m the logarithmic mean of the two probabilities, `Δpᵢ = mᵢ·Δlog pᵢ`. As `ΣΔp = 0`,
 
     Δlog pᵢ = Δxᵢ − Σⱼ mⱼΔxⱼ / Σⱼ mⱼ.
@@ -101,7 +105,7 @@ def _softmax(node: Any, rows: Rows, b: Any, x: Any, fb: Any, fx: Any) -> Partial
     mean = along.masked(jnp.exp(jnp.maximum(before, after)) * shrink)
     total = mean.sum(along.axis, keepdims=True)
 
-    def pull(along: Along, mean: Any, share: Any, back: Value) -> Value:
+    def pull(along: Along, mean: jax.Array, share: jax.Array, back: Value) -> Value:
         at_logs = along.masked(along.values(back)) * (1 if node.log else mean)
         return floats(along.like(at_logs - share * at_logs.sum(along.axis, keepdims=True)))
 

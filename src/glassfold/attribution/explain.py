@@ -1,5 +1,6 @@
 """`gf.explain`: a score for each entry of the input."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, final
@@ -7,7 +8,7 @@ from typing import Any, final
 import jax
 import numpy as np
 
-from glassfold.attribution.problem import Problem
+from glassfold.attribution.problem import Output, Problem
 from glassfold.attribution.scoring import Scored, check_baseline, method_for, scored
 from glassfold.core.batches.entries import as_numbers
 from glassfold.core.batches.packing import pack
@@ -16,6 +17,7 @@ from glassfold.core.term import Network
 from glassfold.core.types import Type, atoms, has_fixed_size
 from glassfold.core.values import Value
 from glassfold.errors import GlassfoldError
+from glassfold.ndarrays import Ints
 
 
 @final
@@ -65,7 +67,7 @@ def explain(
     x: Value,
     method: str = "deeplift",
     baseline: Value = None,
-    output: Any = None,
+    output: Output = None,
     *,
     batch: bool = False,
     background: Value = None,
@@ -132,13 +134,13 @@ def explain(
     parts = list(scored(problem, chosen))
     order = np.argsort(np.concatenate([part.batch.rows for part in parts]))
 
-    def rows(pick: Any) -> Any:
+    def rows(pick: Callable[..., Value]) -> Any:
         if pick(parts[0]) is None:
             return None
         joined = np.concatenate([pick(part)[: len(part.batch.rows)] for part in parts])[order]
         return joined if batch else joined[0].item()
 
-    def shaped(pick: Any) -> Value:
+    def shaped(pick: Callable[[Scored], Value]) -> Value:
         return _shaped_like(problem, x, [(part, pick(part)) for part in parts], order, batch)
 
     sinks = {
@@ -158,7 +160,7 @@ def explain(
 
 
 def _shaped_like(
-    problem: Problem, x: Value, parts: list[tuple[Scored, Value]], order: Any, batch: bool
+    problem: Problem, x: Value, parts: list[tuple[Scored, Value]], order: Ints, batch: bool
 ) -> Value:
     dom: Type = as_numbers(problem.net.dom)
     is_listed = any(isinstance(part, list) for part in atoms(x))

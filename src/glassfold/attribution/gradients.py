@@ -7,21 +7,22 @@ with the input is from Shrikumar et al. (2016), and its integral from Sundararaj
 
 import functools
 from dataclasses import dataclass
-from typing import Any, final
+from typing import final
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from glassfold.attribution.backward import Backward, Found, Method, floats, run
+from glassfold.attribution.backward import Backward, Features, Found, Method, floats, run
 from glassfold.attribution.blends import amount, between, ends
 from glassfold.core.batches.entries import over
 from glassfold.core.precision import Float
 from glassfold.core.semantics.compiling import program
 from glassfold.core.term import Network
 from glassfold.core.types import Type
-from glassfold.core.values import Value
+from glassfold.core.values import Numeric, Value
+from glassfold.ndarrays import Floats, Ints
 
 _ROWS_AT_ONCE = 256
 
@@ -31,7 +32,7 @@ _ROWS_AT_ONCE = 256
 class Gradient(Backward):
     uses_baseline = promises_sum = False
 
-    def score(self, value: Any, cotangent: Any) -> jax.Array:
+    def score(self, value: jax.Array, cotangent: jax.Array) -> jax.Array:
         return amount(cotangent)
 
 
@@ -40,7 +41,7 @@ class Gradient(Backward):
 class GradientTimesInput(Backward):
     uses_baseline = promises_sum = False
 
-    def score(self, value: Any, cotangent: Any) -> jax.Array:
+    def score(self, value: jax.Array, cotangent: jax.Array) -> jax.Array:
         return amount(value) * amount(cotangent)
 
 
@@ -52,7 +53,7 @@ class IntegratedGradients(Method):
     steps: int = 64
 
     def __call__(
-        self, net: Network, x: Value, baseline: Value, index: Any, features: Any, dtype: Float
+        self, net: Network, x: Value, baseline: Value, index: Ints, features: Features, dtype: Float
     ) -> Found:
         points, weights = _quadrature(self.steps, max(1, _ROWS_AT_ONCE // len(index)))
         line = points.astype(dtype), weights.astype(dtype)
@@ -60,7 +61,7 @@ class IntegratedGradients(Method):
 
 
 @functools.cache
-def _quadrature(steps: int, most: int) -> tuple[Any, Any]:
+def _quadrature(steps: int, most: int) -> tuple[Floats, Floats]:
     """Points and weights on [0, 1], in blocks of equal size. A filler has no weight."""
     from scipy.special import roots_legendre
 
@@ -75,15 +76,15 @@ def _quadrature(steps: int, most: int) -> tuple[Any, Any]:
 
 @program("dtype", tune=True)
 def _integrated(
-    net: Network, x: Value, baseline: Value, index: Any, line: Any, dtype: Float
+    net: Network, x: Value, baseline: Value, index: Numeric, line: Value, dtype: Float
 ) -> Found:
     first, last = ends(net.dom, baseline, x, dtype)
     index, output = run(net, last, index, dtype)
     copies = line[0].shape[1]
     many = jax.tree.map(lambda a: jnp.repeat(a, copies, axis=0), (baseline, x, index))
 
-    def weighed_outputs(share: Value, points: Any, weights: Any) -> jax.Array:
-        def spread(_: Type, share: Any) -> Any:
+    def weighed_outputs(share: Value, points: jax.Array, weights: jax.Array) -> jax.Array:
+        def spread(_: Type, share: jax.Array) -> jax.Array:
             along = jnp.tile(points, len(share)).reshape(-1, *[1] * (share.ndim - 1))
             return jnp.repeat(share, copies, axis=0) + along
 
@@ -94,7 +95,7 @@ def _integrated(
     # The derivative in the share is the gradient times the distance from the baseline.
     none = over(net.dom, lambda _, leaf: jnp.zeros(leaf.shape, dtype), x)
 
-    def add(total: Value, block: Any) -> tuple[Value, None]:
+    def add(total: Value, block: tuple[jax.Array, jax.Array]) -> tuple[Value, None]:
         return jax.tree.map(jnp.add, total, jax.grad(weighed_outputs)(floats(none), *block)), None
 
     scores = eqx.combine(jax.lax.scan(add, floats(none), line)[0], x)

@@ -12,12 +12,12 @@ import numpy as np
 
 from glassfold.attribution.backward import Backward, backward_pass, floats, relevance
 from glassfold.attribution.blends import chosen, ends
-from glassfold.attribution.problem import Problem
+from glassfold.attribution.problem import Output, Problem
 from glassfold.attribution.scoring import check_baseline, method_for, scored
-from glassfold.attribution.visits import Visit, resolve, visits
+from glassfold.attribution.visits import Visit, Where, resolve, visits
 from glassfold.core.batches.entries import arrays, as_numbers, flat, live_entries, over, unflat
 from glassfold.core.batches.padding import example, resized
-from glassfold.core.losses import Loss, as_loss, without_integers
+from glassfold.core.losses import Loss, LossLike, as_loss, without_integers
 from glassfold.core.paths import spell
 from glassfold.core.precision import Float, computing_in
 from glassfold.core.primitives.families import Rows
@@ -29,6 +29,7 @@ from glassfold.core.term import Network
 from glassfold.core.types import Array, Seq, Tree, Type, atoms
 from glassfold.core.values import Value
 from glassfold.errors import GlassfoldError, aligned
+from glassfold.ndarrays import Floats
 
 _MOST_LINES = 40
 _HEADINGS = "|state|", "|erosion|", "relevance"
@@ -57,7 +58,7 @@ class Inside:
     """`inside[0]`, `inside["cell"]`, `inside[0, "gates"]` or `inside["net[0].fold"]` is the
     Triangle after that part. Printed, it has a line for each layer."""
 
-    def __init__(self, problem: Problem, method: Backward, loss: Any) -> None:
+    def __init__(self, problem: Problem, method: Backward, loss: LossLike | None) -> None:
         self._net, self._dtype = net, dtype = problem.net, problem.dtype
         (answer,) = scored(problem, method)
         self._index, self._loss = answer.found.index, None if loss is None else as_loss(loss)
@@ -72,7 +73,7 @@ class Inside:
                 lambda *all_: np.mean(all_, axis=0).astype(all_[0].dtype), *jax.device_get(each)
             )
 
-    def __getitem__(self, where: Any) -> Triangle:
+    def __getitem__(self, where: Where) -> Triangle:
         path = resolve(self._net, where)
         calls = [v for v in visits(self._net) if v.path == path and v.trail + AFTER in self._states]
         if not calls:
@@ -82,7 +83,7 @@ class Inside:
             each = tuple(example(found[call.trail + AFTER], 0) for call in calls)
             return each if len(each) > 1 else each[0]
 
-        def pulled(state: Value) -> Any:
+        def pulled(state: Value) -> jax.Array:
             given = zip(calls, state if len(calls) > 1 else [state], strict=True)
             with computing_in(self._dtype, state):
                 return self._value({at.trail + AFTER: self._nudge(at, s) for at, s in given})
@@ -99,7 +100,7 @@ class Inside:
             erosion: dict[str, Value] = jax.device_get(without_integers(gradient, after))
         return erosion
 
-    def _value(self, nudges: dict[str, Value]) -> Any:
+    def _value(self, nudges: dict[str, Value]) -> jax.Array:
         y = _probed(self._net, self._x, nudges, self._dtype)[0]
         if self._loss is None:
             return chosen(self._net.cod, y, self._index)[2][0]
@@ -113,7 +114,7 @@ class Inside:
     def _figures(self, visit: Visit, step: int | None = None) -> list[str]:
         type_, at = visit.around(visit.node.cod), visit.trail + AFTER
 
-        def numbers(found: dict[str, Value], type_: Type = type_) -> Any:
+        def numbers(found: dict[str, Value], type_: Type = type_) -> Floats:
             real = over(type_, lambda atom, a: a * isinstance(atom, Array), found[at])
             if step is not None:
                 type_, real = type_.item, jax.tree.map(lambda a: a[:, step], real.values)  # type: ignore[union-attr]
@@ -176,10 +177,10 @@ def inspect(
     net: Network,
     x: Value,
     *,
-    loss: Any = None,
+    loss: LossLike | None = None,
     method: str = "deeplift",
     baseline: Value = None,
-    output: Any = None,
+    output: Output = None,
 ) -> Inside:
     """The state, the pulled-back loss, its erosion and the relevance, after every part.
 
@@ -215,14 +216,16 @@ def inspect(
 
 
 @program("dtype")
-def _probed(net: Network, x: Value, nudges: Any, dtype: Float) -> tuple[Value, dict[str, Value]]:
+def _probed(
+    net: Network, x: Value, nudges: dict[str, Value], dtype: Float
+) -> tuple[Value, dict[str, Value]]:
     probe = Probe(True, nudges=nudges)
     return walk(net, x, Scope(point, Rows(1, dtype), probe=probe)), probe.seen
 
 
 @program("method", "dtype")
 def _relevance(
-    method: Backward, net: Network, x: Value, baseline: Value, index: Any, dtype: Float
+    method: Backward, net: Network, x: Value, baseline: Value, index: jax.Array, dtype: Float
 ) -> dict[str, Value]:
     rows, probe = Rows(1, dtype), Probe(True)
     start = method.start(net.dom, *ends(net.dom, baseline, x, dtype))

@@ -16,19 +16,13 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
-from glassfold.attribution.backward import Backward, floats, steered
+from glassfold.attribution.backward import Backward, Sinks, floats, steered
 from glassfold.attribution.blends import amount, apply
 from glassfold.core.paths import Path, spell
+from glassfold.core.primitives import families
 from glassfold.core.primitives.affine import Rescale, Zeros
 from glassfold.core.primitives.along import Along
-from glassfold.core.primitives.families import (
-    Activation,
-    Affine,
-    Primitive,
-    Rows,
-    Summing,
-    rule_for,
-)
+from glassfold.core.primitives.families import Primitive, Rows, rule_for
 from glassfold.core.primitives.nonlinear import Max, Product, Softmax
 from glassfold.core.primitives.weighted import Conv, Dense
 from glassfold.core.recursion import nodes
@@ -38,6 +32,7 @@ from glassfold.core.term import Network
 from glassfold.core.values import Fixed, Value
 
 RULE_NAMES = ("epsilon", "gamma", "z_plus")
+Passed = tuple[Value, Value, Value]  # the relevance that goes on, and the two kinds absorbed
 
 
 @final
@@ -50,7 +45,7 @@ class Lrp(Backward):
     gamma: float = 0.25
     preprocessing: tuple[Path, ...] = ()  # in these parts, a shift is a unit and no bias
 
-    def sinks(self, net: Network, rows: Rows) -> dict[Any, jax.Array]:
+    def sinks(self, net: Network, rows: Rows) -> Sinks:
         return {
             (spell(path), cause): jnp.zeros(rows.count, rows.dtype)
             for path, node in nodes(net)
@@ -58,7 +53,7 @@ class Lrp(Backward):
             for cause in _causes(node)
         }
 
-    def rule(self, sinks: dict[Any, jax.Array]) -> Rule:
+    def rule(self, sinks: Sinks) -> Rule:
         def through(node: Primitive, x: Value, scope: Scope) -> Value:
             own = [sinks[spell(scope.path), cause] for cause in _causes(node)]
             examples, rows = len(own[0]), Rows(scope.rows.count, scope.rows.dtype)
@@ -67,7 +62,9 @@ class Lrp(Backward):
             )
             share = _pass_on if is_unit else rule_for(RULES, node, scope.path)
 
-            def pull(node: Primitive, arrays: list[jax.Array], x: Value, relevance: Value) -> Any:
+            def pull(
+                node: Primitive, arrays: list[jax.Array], x: Value, relevance: Value
+            ) -> tuple[Value, list[jax.Array]]:
                 node = filled(node, [Fixed(array) for array in arrays])
                 passed, *absorbed = share(self, node, rows, x, relevance)
                 # A map has many rows in flight for each example, and they lie together.
@@ -86,7 +83,7 @@ class Lrp(Backward):
     def seed(self, output: jax.Array) -> jax.Array:
         return output
 
-    def score(self, value: Any, cotangent: Any) -> jax.Array:
+    def score(self, value: Value, cotangent: Value) -> jax.Array:
         return amount(cotangent)
 
 
@@ -94,18 +91,18 @@ def _causes(node: Primitive) -> tuple[str, str]:
     return "bias", "initial state" if isinstance(node, Zeros) else "stabiliser"
 
 
-def _affine(lrp: Lrp, node: Primitive, rows: Rows, x: Value, relevance: Value) -> Any:
+def _affine(lrp: Lrp, node: Primitive, rows: Rows, x: Value, relevance: Value) -> Passed:
     """Each output shares out its relevance in proportion to the terms of its sum."""
     weigh = _weighing(lrp, node, rows, x)
     total, pull = jax.vjp(weigh, floats(x))
     bias = weigh(jax.tree.map(jnp.zeros_like, floats(x)))
-    epsilon = lrp.epsilon if isinstance(node, Summing) else 0.0
+    epsilon = lrp.epsilon if isinstance(node, families.Summing) else 0.0
     margin = jax.tree.map(lambda z: jnp.where(z < 0, -epsilon, epsilon).astype(z.dtype), total)
 
-    def per_unit(r: Any, z: Any, margin: Any) -> Any:
+    def per_unit(r: jax.Array, z: jax.Array, margin: jax.Array) -> jax.Array:
         return jnp.where(z + margin == 0, 0, r / jnp.where(z + margin == 0, 1, z + margin))
 
-    def stabilised(r: Any, z: Any, margin: Any, rate: Any) -> Any:
+    def stabilised(r: jax.Array, z: jax.Array, margin: jax.Array, rate: jax.Array) -> jax.Array:
         return jnp.where(z + margin == 0, r, margin * rate)  # a sum of zero has nothing to share by
 
     rate = jax.tree.map(per_unit, relevance, total, margin)
@@ -141,16 +138,16 @@ def _weighing(lrp: Lrp, node: Primitive, rows: Rows, x: Value) -> Callable[[Valu
     return positive if lrp.rule_name == "z_plus" else favoured
 
 
-def _pass_on(lrp: Lrp, node: Primitive, rows: Rows, x: Value, relevance: Value) -> Any:
+def _pass_on(lrp: Lrp, node: Primitive, rows: Rows, x: Value, relevance: Value) -> Passed:
     """Entry by entry. For a softmax, that takes the normaliser as a gate."""
     return relevance, (), ()
 
 
-def _to_signal(lrp: Lrp, node: Primitive, rows: Rows, x: Value, relevance: Value) -> Any:
+def _to_signal(lrp: Lrp, node: Primitive, rows: Rows, x: Value, relevance: Value) -> Passed:
     return (jnp.zeros_like(relevance), relevance), (), ()
 
 
-def _to_winner(lrp: Lrp, node: Primitive, rows: Rows, x: Value, relevance: Value) -> Any:
+def _to_winner(lrp: Lrp, node: Primitive, rows: Rows, x: Value, relevance: Value) -> Passed:
     along = Along.of(node, x)
     winner = along.winner(x)
     passed = along.like(jnp.where(winner, along.spread(relevance), 0))
@@ -158,8 +155,8 @@ def _to_winner(lrp: Lrp, node: Primitive, rows: Rows, x: Value, relevance: Value
 
 
 RULES: dict[type, Callable[..., Any]] = {
-    Affine: _affine,
-    Activation: _pass_on,
+    families.Affine: _affine,
+    families.Activation: _pass_on,
     Product: _to_signal,
     Max: _to_winner,
     Softmax: _pass_on,

@@ -7,7 +7,7 @@ from typing import Any, final
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from glassfold.attribution.blends import ABSENT, LARGEST
 from glassfold.core.batches.entries import arrays, as_numbers, flat, live_entries, over
@@ -17,12 +17,13 @@ from glassfold.core.precision import DOUBLE, Float
 from glassfold.core.semantics.running import dtype_for
 from glassfold.core.term import Network, check_network
 from glassfold.core.types import Array, Seq, Token, Tree, Type, atoms
-from glassfold.core.values import Value, is_traced
+from glassfold.core.values import Numeric, Value, is_traced
 from glassfold.errors import GlassfoldError, counted
-from glassfold.ndarrays import Ints
+from glassfold.ndarrays import Floats, Ints
 
 NO_FEATURE = -1
 BATCH_SIZE = 256
+Output = ArrayLike | None  # the position of a number of the output, or one for each row
 
 
 @final
@@ -58,10 +59,10 @@ class Problem:
         net: Network,
         xs: Value,
         *,
-        baseline: Any = None,
-        background: Any = None,
-        groups: Any = None,
-        output: Any = None,
+        baseline: Value = None,
+        background: Value = None,
+        groups: Value = None,
+        output: Output = None,
     ) -> "Problem":
         check_network(net)
         if is_traced((net, xs)):
@@ -99,7 +100,7 @@ class Problem:
         first = np.zeros(1, np.int32)
         return self._batch(first, first, take)
 
-    def _batch(self, rows: Any, filled: Any, pick: Callable[[Store, Any], Value]) -> Batch:
+    def _batch(self, rows: Ints, filled: Ints, pick: Callable[[Store, Ints], Value]) -> Batch:
         x, *baselines = (pick(store, filled % size(store)) for store in (self.xs, *self.baselines))
         groups = None if self.groups is None else pick(self.groups, filled % size(self.groups))
         if groups is not None:
@@ -107,12 +108,14 @@ class Problem:
         return Batch(rows, x, baselines, groups, self.index[filled])
 
 
-def _held(_: Type, x: Any, baseline: Any, group: Any) -> Any:
+def _held(_: Type, x: np.ndarray, baseline: np.ndarray, group: Floats) -> np.ndarray:
     """What is no feature keeps its value."""
     return np.where(group == NO_FEATURE, x, baseline)
 
 
-def _baselines(dom: Type, xs: Store, baseline: Any, background: Any, dtype: Float) -> list[Store]:
+def _baselines(
+    dom: Type, xs: Store, baseline: Value, background: Value, dtype: Float
+) -> list[Store]:
     if background is not None:
         if baseline is not None:
             raise GlassfoldError("Give a baseline or a background, not both.")
@@ -125,14 +128,14 @@ def _baselines(dom: Type, xs: Store, baseline: Any, background: Any, dtype: Floa
     elif baseline is None or isinstance(baseline, numbers.Real):
         like = _repacked(dom, xs, 0) if _are_even(xs) else xs
 
-        def fill(atom: Type, leaf: Any) -> Any:
+        def fill(atom: Type, leaf: np.ndarray) -> Floats:
             return np.full(leaf.shape, ABSENT if isinstance(atom, Token) else baseline or 0, DOUBLE)
 
         stores = [over(dom, fill, like)]
     else:
         stores = [_beside(dom, xs, baseline, "The baseline")]
 
-    def typed(atom: Type, leaf: Any) -> Any:
+    def typed(atom: Type, leaf: Floats) -> np.ndarray:
         if not isinstance(atom, Token):
             return leaf.astype(dtype)
         if not np.all((leaf >= ABSENT) & (leaf < atom.count) & (leaf % 1 == 0)):
@@ -164,7 +167,7 @@ def _beside(dom: Type, xs: Store, given: Value, what: str) -> Store:
     return store
 
 
-def _structure(store: Store) -> list[Any]:
+def _structure(store: Store) -> list[Numeric]:
     """The lengths and children at every level."""
     return [
         array
@@ -175,11 +178,8 @@ def _structure(store: Store) -> list[Any]:
 
 
 def _are_even(store: Store) -> bool:
-    return all(
-        part.even and part.children is None and _are_even(part.values)
-        for part in atoms(store)
-        if isinstance(part, Ragged)
-    )
+    ragged = (part for part in atoms(store) if isinstance(part, Ragged))
+    return all(part.even and part.children is None and _are_even(part.values) for part in ragged)
 
 
 def _check_alike(xs: Store, other: Store, what: str) -> None:
@@ -211,7 +211,7 @@ def _holds_numbers(atom: Type) -> bool:
     return isinstance(atom, Array)
 
 
-def _index(cod: Type, output: Any) -> int:
+def _index(cod: Type, output: object) -> int:
     """The position among the output's numbers. For a sequence, a negative step counts back."""
     if output is None:
         return LARGEST

@@ -22,7 +22,7 @@ from glassfold.core.precision import computing_in
 from glassfold.core.types import Type, has_fixed_size
 from glassfold.core.values import Value
 from glassfold.errors import GlassfoldError, GlassfoldWarning, choose, counted, whole_number
-from glassfold.ndarrays import Floats
+from glassfold.ndarrays import Floats, Ints
 
 LARGE_RESIDUAL = 0.01
 OPTIONS = {
@@ -58,12 +58,12 @@ def method_for(name: str, baselines: int = 1, seed: int = 0, **options: Any) -> 
     return plain[name]()
 
 
-def check_baseline(name: str, method: Method, *baselines: Any) -> None:
+def check_baseline(name: str, method: Method, *baselines: Value) -> None:
     if not method.uses_baseline and any(baseline is not None for baseline in baselines):
         raise GlassfoldError(f"The method {name} takes no baseline.")
 
 
-def _lrp(rule: str = "epsilon", **amounts: Any) -> Lrp:
+def _lrp(rule: str = "epsilon", **amounts: float) -> Lrp:
     choose("LRP rule", rule, dict.fromkeys(RULE_NAMES))
     if "gamma" in amounts and rule != "gamma":
         raise GlassfoldError('The option gamma needs the rule "gamma".')
@@ -84,7 +84,7 @@ class Scored:
     def errors(self) -> Value:
         return jax.tree.map(lambda v: np.sqrt(v) if _is_float(v) else v, self.found.variance)
 
-    def by_feature(self, problem: Problem, values: Any) -> list[np.ndarray]:
+    def by_feature(self, problem: Problem, values: Value) -> list[np.ndarray]:
         """For each real row, the sum of the values over each feature's entries."""
         dom, count = problem.net.dom, len(self.batch.rows)
         features, entries = self.batch.features(dom)[:count], flat(dom, values)[:count]
@@ -99,7 +99,7 @@ def scored(problem: Problem, method: Method, warns: bool = True) -> Iterator[Sco
     for batch in problem.batches():
         count = len(batch.rows)
 
-        def features(batch: Batch = batch, count: int = count) -> Any:
+        def features(batch: Batch = batch, count: int = count) -> Ints:
             return batch.features(net.dom)[:count]
 
         with computing_in(problem.dtype):
@@ -138,7 +138,7 @@ def scored(problem: Problem, method: Method, warns: bool = True) -> Iterator[Sco
 def _nothing(dom: Type, batch: Batch) -> Value:
     """For a method that has no baseline: tokens are absent, unless they are no feature."""
 
-    def absent(atom: Type, x: Any, group: Any) -> Any:
+    def absent(atom: Type, x: np.ndarray, group: np.ndarray) -> np.ndarray:
         return np.where(group == NO_FEATURE, x, ABSENT).astype(x.dtype)
 
     return over(dom, absent, batch.x, batch.x if batch.groups is None else batch.groups)
@@ -152,24 +152,23 @@ def _mean(answers: Iterator[Found]) -> Found:
     if count == 1:
         return total
 
-    def divided(values: Any, by: int) -> Any:
+    def divided(values: Value, by: int) -> Value:
         return jax.tree.map(lambda a: a / by if _is_float(a) else a, values)
 
     mean: Found = divided(total, count)
     return mean._replace(variance=divided(mean.variance, count))
 
 
-def _is_float(array: Any) -> bool:
+def _is_float(array: np.ndarray) -> bool:
     return bool(array.dtype.kind == "f")
 
 
-def _check(problem: Problem, batch: Batch, found: Found, total: Any) -> None:
+def _check(problem: Problem, batch: Batch, found: Found, total: Floats) -> None:
+    at_baseline = found.output if found.baseline_output is None else found.baseline_output
     faults = {
         "has no such output": found.index < 0,
         "has an output that is NaN or infinite": ~np.isfinite(found.output),
-        "needs another baseline: the output there is NaN or infinite": ~np.isfinite(
-            found.output if found.baseline_output is None else found.baseline_output
-        ),
+        "needs another baseline: the output there is NaN or infinite": ~np.isfinite(at_baseline),
         "has scores that are NaN or infinite, from a pole or an overflow": ~np.isfinite(total),
     }
     for fault, where in faults.items():

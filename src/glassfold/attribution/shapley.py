@@ -9,21 +9,21 @@ import abc
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any, final
+from typing import final
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from glassfold.attribution.backward import Found, Method, run
+from glassfold.attribution.backward import Features, Found, Method, run
 from glassfold.attribution.blends import between
 from glassfold.attribution.problem import NO_FEATURE
 from glassfold.core.batches.entries import flat, unflat
 from glassfold.core.precision import Float
 from glassfold.core.semantics.compiling import program
 from glassfold.core.term import Network
-from glassfold.core.values import Value
-from glassfold.ndarrays import Bools, Floats
+from glassfold.core.values import Numeric, Value
+from glassfold.ndarrays import Bools, Floats, Ints
 
 MOST_EXACT = 12
 DEFAULT_SAMPLES = 128
@@ -35,7 +35,7 @@ class Game:
     """One example against one baseline. The players are its features that differ from it."""
 
     def __init__(
-        self, net: Network, x: Value, baseline: Value, index: int, features: Any, dtype: Float
+        self, net: Network, x: Value, baseline: Value, index: int, features: Ints, dtype: Float
     ) -> None:
         differs = (flat(net.dom, x) != flat(net.dom, baseline))[0] & (features != NO_FEATURE)
         self.players = np.unique(features[differs])
@@ -56,7 +56,7 @@ class Game:
         blocks = [self._call(coalitions[start : start + _MOST_AT_ONCE])[1] for start in starts]
         return np.concatenate([np.zeros(0), *blocks])
 
-    def _call(self, coalitions: Bools) -> tuple[Any, Any]:
+    def _call(self, coalitions: Bools) -> tuple[Ints, Floats]:
         count = len(coalitions)
         width = _FEWEST_AT_ONCE if count <= _FEWEST_AT_ONCE else _MOST_AT_ONCE
         present = np.ones((width, len(self) + 1), bool)
@@ -79,7 +79,7 @@ class Game:
 
 @program("dtype")
 def outputs_with(
-    net: Network, x: Value, baseline: Value, present: Any, index: Any, dtype: Float
+    net: Network, x: Value, baseline: Value, present: Numeric, index: Numeric, dtype: Float
 ) -> tuple[jax.Array, jax.Array]:
     """`present` is rows × coalitions × entries. Gives the index and the output for each."""
     rows, copies, _ = present.shape
@@ -95,7 +95,7 @@ class _Solution(Method):
         """Each player's score, and the variance of that if it is sampled."""
 
     def __call__(
-        self, net: Network, x: Value, baseline: Value, index: Any, features: Any, dtype: Float
+        self, net: Network, x: Value, baseline: Value, index: Ints, features: Features, dtype: Float
     ) -> Found:
         scores, variances = np.zeros((2, *flat(net.dom, x).shape))
         index, (outputs, at_baseline) = np.array(index), np.zeros((2, len(index)))
@@ -154,9 +154,7 @@ def _exact(game: Game) -> Floats:
     worth, sizes = game.worth(coalitions), coalitions.sum(1)
     weights = np.array([1 / (count * math.comb(count - 1, size)) for size in range(count)])
     lacking = [codes[codes & bit == 0] for bit in bits]
+    pairs = zip(lacking, bits, strict=True)
     return np.array(
-        [
-            weights[sizes[rest]] @ (worth[rest | bit] - worth[rest])
-            for rest, bit in zip(lacking, bits, strict=True)
-        ]
+        [weights[sizes[rest]] @ (worth[rest | bit] - worth[rest]) for rest, bit in pairs]
     )

@@ -12,6 +12,8 @@ from glassfold.core.term import Network
 from glassfold.core.types import Seq, Type
 from glassfold.errors import GlassfoldError, listed, unknown
 
+Where = int | str | tuple[int | str, ...]
+
 
 class Visit(NamedTuple):
     trail: str
@@ -26,7 +28,9 @@ class Visit(NamedTuple):
         return type_
 
 
-def visits(net: Network, trail: str = "", path: Path = (), schemes: Any = ()) -> Iterator[Visit]:
+def visits(
+    net: Network, trail: str = "", path: Path = (), schemes: tuple[type, ...] = ()
+) -> Iterator[Visit]:
     yield Visit(trail, path, net, schemes)
     if isinstance(net, Scan | Unfold):
         schemes = (*schemes, Seq)
@@ -39,7 +43,7 @@ def visits(net: Network, trail: str = "", path: Path = (), schemes: Any = ()) ->
         yield from visits(net.parts[key], onward(trail, key, call), (*path, key), schemes)
 
 
-def resolve(net: Network, where: Any) -> Path:
+def resolve(net: Network, where: Where) -> Path:
     """A number picks a layer or a lane, and a name the outermost part with that name."""
     keys = list(where) if isinstance(where, tuple) else [where]
     if isinstance(where, str) and all(where not in path for path, _ in nodes(net)):
@@ -54,7 +58,7 @@ def resolve(net: Network, where: Any) -> Path:
     return path
 
 
-def _numbered(net: Network, number: Any, at: Path) -> Path:
+def _numbered(net: Network, number: object, at: Path) -> Path:
     path: Path = ()
     while isinstance(net, Named) and at:
         path, net = (*path, net.name), net.body

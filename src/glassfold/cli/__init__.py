@@ -6,7 +6,6 @@ import os
 import sys
 import traceback
 import warnings
-from typing import Any
 
 from glassfold.cli.cache import forget_damaged
 from glassfold.cli.commands import app
@@ -45,6 +44,8 @@ def _leave(status: int) -> None:
     sys.exit(status)
 
 
-def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
+def _show_warning(
+    message: Warning | str, category: type[Warning], *_: object, **__: object
+) -> None:
     if not forget_damaged(str(message)):
         tell(f"{'note' if issubclass(category, GlassfoldWarning) else 'warning'}: {message}")

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 from glassfold.errors import spelt_out
@@ -28,7 +29,7 @@ def say(text: str) -> None:
         sys.exit(_CLOSED_PIPE)
 
 
-def say_json(document: dict[str, Any]) -> None:
+def say_json(document: Mapping[str, object]) -> None:
     say(json.dumps(document, allow_nan=False))
 
 

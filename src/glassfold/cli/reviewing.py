@@ -1,28 +1,19 @@
 """The commands that answer a reviewer."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from glassfold.cli.flags import (
-    AnyModel,
-    Data,
-    Json,
-    ModelPath,
-    Radius,
-    Vary,
-    Within,
-    option,
-    reads_tables,
-)
+from glassfold.cli import flags
+from glassfold.cli.flags import AnyModel, Data, Json, ModelPath, option
 from glassfold.cli.printing import say_result, tell
 from glassfold.files import check_writable
 
 EXIT_STATUS = {"refuted": 1, "unknown": 3}
 
 
-@reads_tables
+@flags.reads_tables
 def evaluate(model: ModelPath, data: Data, as_json: Json = False) -> None:
     """Score a model and its baselines on labelled data."""
     from glassfold.model.model import Model
@@ -30,7 +21,7 @@ def evaluate(model: ModelPath, data: Data, as_json: Json = False) -> None:
     say_result(Model.load(model).evaluate(data), as_json)
 
 
-@reads_tables
+@flags.reads_tables
 def explain(
     model: AnyModel,
     data: Data,
@@ -64,30 +55,20 @@ def explain(
     """Score what each column, word or pixel contributes."""
     from glassfold.model.bare import opened
 
-    reasons = opened(model).explain(
-        data,
-        row=row,
-        method=method,
-        output=output,
-        baseline=baseline,
-        sample=sample,
-        check=check,
-        seed=seed,
-        rule=rule,
-        steps=steps,
-        samples=samples,
-    )
+    asked: Any = {"row": row, "sample": sample, "output": output, "baseline": baseline}
+    how: Any = {"method": method, "rule": rule, "steps": steps, "samples": samples, "seed": seed}
+    reasons = opened(model).explain(data, check=check, **asked, **how)
     say_result(reasons, as_json)
 
 
-@reads_tables
+@flags.reads_tables
 def verify(
     model: AnyModel,
     data: Annotated[Path, typer.Argument(metavar="DATA", help="The rows, or a .vnnlib property.")],
     row: Annotated[int | None, option("N", "The row, counted from 1; by default all.")] = None,
-    vary: Vary = None,
-    radius: Radius = None,
-    within: Within = None,
+    vary: flags.Vary = None,
+    radius: flags.Radius = None,
+    within: flags.Within = None,
     timeout: Annotated[float, option("SECONDS", "For all the rows; 120 by default.")] = 120.0,
     out: Annotated[
         Path | None, option("FILE", "Write a counterexample here: .csv, .npy, or .png.")
@@ -115,14 +96,14 @@ def verify(
     raise typer.Exit(EXIT_STATUS.get(str(proofs.verdict), 0))
 
 
-@reads_tables
+@flags.reads_tables
 def report(
     model: ModelPath,
     data: Data,
     out: Annotated[Path, option("FILE.html", "The file to write.")],
-    vary: Vary = None,
-    radius: Radius = None,
-    within: Within = None,
+    vary: flags.Vary = None,
+    radius: flags.Radius = None,
+    within: flags.Within = None,
 ) -> None:
     """Write one HTML file for a reviewer: scores, mistakes, explanations and proofs."""
     check_writable(out, [model, data])

@@ -9,6 +9,7 @@ import equinox as eqx
 from glassfold.core.paths import Key
 from glassfold.core.term import Network
 from glassfold.core.types import Seq, Tree, Type, atoms, has_fixed_size, map_atoms
+from glassfold.core.values import Value
 from glassfold.errors import GlassfoldError
 
 # A wire's number, or nested tuples of them.
@@ -25,12 +26,12 @@ def _check_state(state: Type) -> None:
         raise GlassfoldError(f"A state holds only Arrays and Tokens, but this one is {state}.")
 
 
-def with_context(item: Any, context: tuple[Any, ...]) -> Any:
+def with_context(item: Value, context: tuple[Value, ...]) -> Value:
     """What a scheme hands to its part: the item alone, or paired with the read-only context."""
     return (item, *context) if context else item
 
 
-def split_context(given: Any) -> tuple[Any, tuple[Any, ...]]:
+def split_context(given: Value) -> tuple[Value, tuple[Value, ...]]:
     """The inverse of `with_context`, for an item that is no tuple."""
     return (given[0], given[1:]) if isinstance(given, tuple) and len(given) == 2 else (given, ())
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from glassfold.core.precision import Float, computing_in, handed_over, widest
-from glassfold.core.values import Padded, TreeValue, Value, is_traced
+from glassfold.core.values import Numeric, Padded, TreeValue, Value, is_traced
 from glassfold.errors import GlassfoldError
 
 
@@ -47,7 +47,7 @@ class Loss(eqx.Module):
         if self.function is cross_entropy or self.function is squared_error:
             raise GlassfoldError(f"Give the loss its target: gf.{self.function.__name__}(target).")
 
-    def __call__(self, y: Value) -> Any:
+    def __call__(self, y: Value) -> Numeric:
         y, dtype = self._state(y)
         with computing_in(dtype, y):
             value = self._value(y)
@@ -94,7 +94,10 @@ class Loss(eqx.Module):
     __rmul__ = __mul__
 
 
-def as_loss(loss: Any) -> Loss:
+LossLike = Loss | Callable[[Value], Value]
+
+
+def as_loss(loss: LossLike) -> Loss:
     return loss if isinstance(loss, Loss) else Loss(loss)
 
 
@@ -113,14 +116,14 @@ class _Combination(eqx.Module):
     losses: tuple[Loss, ...]
     factors: tuple[float, ...]
 
-    def __call__(self, y: Value) -> Any:
+    def __call__(self, y: Value) -> Value:
         return sum(factor * loss(y) for factor, loss in zip(self.factors, self.losses, strict=True))
 
 
 def as_arrays(x: Value) -> Value:
     """Numbers, and nested lists of plain numbers, as arrays."""
 
-    def is_plain(part: Any) -> bool:
+    def is_plain(part: object) -> bool:
         return isinstance(part, list) and all(
             isinstance(item, int | float | np.number) or is_plain(item) for item in part
         )
@@ -134,7 +137,7 @@ def _real(y: Value) -> Value:
     return y.astype(float) if is_whole else y
 
 
-def reals(y: Value) -> list[Any]:
+def reals(y: Value) -> list[Numeric]:
     """The arrays of a state or a target, without the lengths and children that shape them."""
     if isinstance(y, TreeValue):
         return reals(y.values)
@@ -147,7 +150,7 @@ def reals(y: Value) -> list[Any]:
     return [y]
 
 
-def _matched(y: Value, target: Value) -> list[tuple[Any, Any]]:
+def _matched(y: Value, target: Value) -> list[tuple[Numeric, Numeric]]:
     ys, targets = reals(y), reals(target)
     if len(ys) != len(targets):
         raise GlassfoldError(f"The target has {len(targets)} parts, but the state has {len(ys)}.")
@@ -159,7 +162,7 @@ class _SquaredError(eqx.Module):
     target: Value
     rate: float
 
-    def __call__(self, y: Value) -> Any:
+    def __call__(self, y: Value) -> jax.Array:
         total: Any = 0
         for output, target in _matched(y, self.target):
             if squeezed(output.shape) != squeezed(target.shape):
@@ -204,7 +207,7 @@ class _CrossEntropy(eqx.Module):
     label: Value
     rate: float
 
-    def __call__(self, y: Value) -> Any:
+    def __call__(self, y: Value) -> jax.Array:
         total: Any = 0
         for logits, label in _matched(y, self.label):
             check_labels(label, logits.shape, unlabelled=label.ndim > 0)
@@ -234,7 +237,7 @@ def cross_entropy(label: Value, *, rate: float = 1.0) -> Loss:
 
 
 @jax.jit
-def surprise(logits: jax.Array, label: Any) -> Any:
+def surprise(logits: jax.Array, label: jax.Array) -> jax.Array:
     """The cross-entropy along the last axis. The label −1 gives zero."""
     if label.shape != logits.shape:
         label = jax.nn.one_hot(label.astype(np.int32), logits.shape[-1], dtype=logits.dtype)
@@ -242,7 +245,7 @@ def surprise(logits: jax.Array, label: Any) -> Any:
     return -(label * jnp.where(label == 0, 0, jax.nn.log_softmax(logits))).sum(-1)
 
 
-def check_labels(labels: Any, logits: tuple[int, ...], unlabelled: bool) -> None:
+def check_labels(labels: Numeric, logits: tuple[int, ...], unlabelled: bool) -> None:
     if not logits or logits[-1] < 2:
         raise GlassfoldError("Cross-entropy needs an output for each class, so at least 2.")
     if labels.shape not in (logits, logits[:-1]):

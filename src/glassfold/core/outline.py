@@ -76,11 +76,8 @@ def _shown_parts(node: Network) -> dict[Key, Network]:
     if isinstance(node, Named):
         body = node.body
         return _shown_parts(body) if isinstance(body, Chain | Graph) else {0: body}
-    return {
-        key: part
-        for key, part in node.parts.items()
-        if part.weight_count or not isinstance(node, Graph)
-    }
+    is_graph = isinstance(node, Graph)
+    return {key: part for key, part in node.parts.items() if part.weight_count or not is_graph}
 
 
 def _brief(type_: Type) -> str:

@@ -7,15 +7,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
-from glassfold.core.values import Value, is_traced
+from glassfold.core.values import Numeric, Value, is_traced
 from glassfold.errors import GlassfoldError
 
 Float = np.dtype[Any]
 SINGLE, DOUBLE = np.dtype("float32"), np.dtype("float64")
 
 
-def check_float(dtype: Any) -> Float:
+def check_float(dtype: DTypeLike) -> Float:
     if dtype not in (SINGLE, DOUBLE, np.float32, np.float64, jnp.float32, jnp.float64):
         raise GlassfoldError(f"A network computes in float32 or float64, not in {dtype}.")
     return np.dtype(dtype)
@@ -31,7 +32,7 @@ def widest(values: Value) -> Float:
 
 
 @contextlib.contextmanager
-def computing_in(dtype: Float, *operands: Any) -> Iterator[None]:
+def computing_in(dtype: Float, *operands: object) -> Iterator[None]:
     """Switch float64 on for the block if it is needed, or refuse if it is too late for that."""
     if dtype == SINGLE or x64_is_on():
         yield
@@ -48,7 +49,7 @@ def computing_in(dtype: Float, *operands: Any) -> Iterator[None]:
 def handed_over(result: Value) -> Value:
     """A result for the caller: JAX arrays, but NumPy's where JAX would truncate the next step."""
 
-    def convert(leaf: Any) -> Any:
+    def convert(leaf: Numeric) -> Numeric:
         if leaf.dtype == DOUBLE and not x64_is_on():
             return np.asarray(leaf)
         return leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf)
@@ -56,7 +57,7 @@ def handed_over(result: Value) -> Value:
     return jax.tree.map(convert, result)
 
 
-def as_weights(values: Any, dtype: Float) -> jax.Array:
+def as_weights(values: ArrayLike, dtype: Float) -> jax.Array:
     with computing_in(dtype, values):
         if is_traced(values):
             return jnp.asarray(values).astype(dtype)

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, final, overloa
 import equinox as eqx
 import jax
 import numpy as np
+from numpy.typing import DTypeLike
 
-from glassfold.core.losses import Loss
+from glassfold.core.losses import Loss, LossLike
 from glassfold.core.paths import Key, Path, spell
 from glassfold.core.precision import DOUBLE, SINGLE, Float, as_weights, check_float, widest
 from glassfold.core.types import Array, Mismatch, Type, check_type, flattening, remedy
@@ -39,7 +40,7 @@ class Site:
     def uniform(self, bound: float, *shape: int) -> jax.Array:
         return as_weights(self.random.uniform(-bound, bound, shape), self.dtype)
 
-    def full(self, value: Any, *shape: int) -> jax.Array:
+    def full(self, value: float, *shape: int) -> jax.Array:
         return as_weights(np.broadcast_to(value, shape), self.dtype)
 
     def checked(self, make: Callable[[], "Network"]) -> "Network":
@@ -56,12 +57,11 @@ class Site:
             head = f"Cannot connect {spell(self.source[0])} to {spell(self.path)}:"
             feeder, verb = self.source[1], "produces"
         width = max(len(feeder), len(name))
-        lines = [
-            head,
+        sides = (
             f"  {feeder:{width}}  {verb:8} {given}",
             f"  {name:{width}}  {'expects':8} {problem.expects}",
-            problem.hint,
-        ]
+        )
+        lines = [head, *sides, problem.hint]
         return GlassfoldError("\n".join(lines).rstrip())
 
 
@@ -91,7 +91,9 @@ class Architecture:
     layers: "tuple[Term, ...] | None" = None  # if it is a chain
     lanes: "tuple[Term, ...] | None" = None  # if it is a parallel composition
 
-    def init(self, dom: "Type | None" = None, *, seed: int = 0, dtype: Any = None) -> "Network":
+    def init(
+        self, dom: "Type | None" = None, *, seed: int = 0, dtype: DTypeLike | None = None
+    ) -> "Network":
         """Check the types from `dom` onward, and draw the weights that do not exist yet.
 
         Args:
@@ -148,7 +150,7 @@ class Architecture:
     def __repr__(self) -> str:
         return f"<Architecture {self.name}>"
 
-    def __deepcopy__(self, _: Any) -> Self:
+    def __deepcopy__(self, _: object) -> Self:
         return self
 
 
@@ -213,18 +215,18 @@ class Network(eqx.Module):
         return sum(leaf.size for leaf in jax.tree.leaves(self))
 
     @property
-    def transition(self) -> Any:
+    def transition(self) -> Numeric:
         """The k × (n+1) matrix of this network's one dense layer, with the biases last."""
 
         return meaning.transition(self)
 
     @property
-    def mask(self) -> Any:
+    def mask(self) -> Bools:
         """Which entries of `transition` training may change."""
 
         return meaning.mask(self)
 
-    def astype(self, dtype: Any) -> "Network":
+    def astype(self, dtype: DTypeLike) -> "Network":
         """The same network in float32 or float64.
 
         A float64 network switches JAX's float64 on for each of its own calls. Inside your own
@@ -244,7 +246,9 @@ class Network(eqx.Module):
 
         return meaning.astype(self, check_float(dtype))
 
-    def init(self, dom: "Type | None" = None, *, seed: int = 0, dtype: Any = None) -> "Network":
+    def init(
+        self, dom: "Type | None" = None, *, seed: int = 0, dtype: DTypeLike | None = None
+    ) -> "Network":
         """Check that the network takes `dom`. It keeps its weights.
 
         So code that calls `init` can be given an architecture or a network alike.
@@ -312,7 +316,7 @@ class Network(eqx.Module):
         doms = tuple(lane.dom for lane in both.lanes or () if isinstance(lane, Network))
         return _settled(both, doms, other)
 
-    def __lshift__(self, loss: Any) -> Loss:
+    def __lshift__(self, loss: LossLike) -> Loss:
         """Loss transformation: `(net << loss)(x) == loss(net(x))`."""
 
         return meaning.pull_loss(self, loss)

@@ -59,7 +59,7 @@ class TreeValue(eqx.Module):
     lengths: Any = None
 
 
-def tree(nested: Any) -> TreeValue:
+def tree(nested: object) -> TreeValue:
     """The tree whose branches are lists or tuples, and whose leaves are tokens or arrays.
 
     Args:
@@ -137,7 +137,7 @@ class Fixed:
         return f"Fixed({self.array.dtype}{list(self.array.shape)})"
 
 
-def is_traced(value: Any) -> bool:
+def is_traced(value: object) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
 
 
@@ -159,12 +159,12 @@ def live_places(x: Padded | TreeValue) -> jax.Array | None:
     return jnp.arange(extent(x)[1], dtype=jnp.int32)[None] < jnp.asarray(x.lengths)[:, None]
 
 
-def select(keep: Any, value: Value, other: Value | None = None) -> Value:
+def select(keep: Numeric | None, value: Value, other: Value | None = None) -> Value:
     """`value` where `keep` holds along the leading axes, and elsewhere `other`, or zeros."""
     if keep is None:
         return value
 
-    def choose(new: Any, old: Any = None) -> Any:
+    def choose(new: Numeric, old: jax.Array | None = None) -> Numeric:
         xp = np if isinstance(new, np.ndarray) and isinstance(keep, np.ndarray) else jnp
         spread = keep.reshape(keep.shape + (1,) * (new.ndim - keep.ndim))
         return xp.where(spread, new, xp.zeros((), new.dtype) if old is None else old)

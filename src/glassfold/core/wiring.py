@@ -4,9 +4,10 @@ import contextvars
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NoReturn, final, overload
+from typing import Any, NoReturn, TypeAlias, final, overload
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from glassfold.core.combinators import Graph, Named, Pattern, last_layer
 from glassfold.core.paths import spell
@@ -17,7 +18,9 @@ from glassfold.core.term import Architecture, Network, Site, Term, label_of, pla
 from glassfold.core.types import Array, Atom, Mismatch, Type, atoms, check_type, map_atoms, remedy
 from glassfold.core.values import Fixed
 from glassfold.errors import GlassfoldError, whole_number
+from glassfold.ndarrays import Floats
 
+Wires: TypeAlias = "Wire | tuple[Wires, ...]"
 _recording: contextvars.ContextVar["_Tape | None"] = contextvars.ContextVar("tape", default=None)
 
 
@@ -38,8 +41,8 @@ class _Tape:
 
         return map_atoms(wire, type_)
 
-    def pattern(self, given: Any) -> Pattern:
-        def number(wire: Any) -> int:
+    def pattern(self, given: "Wires") -> Pattern:
+        def number(wire: object) -> int:
             if not isinstance(wire, Wire):
                 self.refuse(f"only wires and tuples of wires can flow here, not {wire!r}.")
             if wire.tape is not self:
@@ -48,7 +51,7 @@ class _Tape:
 
         return map_atoms(number, given)
 
-    def apply(self, term: Term, given: Any) -> Any:
+    def apply(self, term: Term, given: "Wires") -> Any:
         pattern, dom = self.pattern(given), map_atoms(lambda wire: wire.type, given)
         if id(term) in self.tied:
             name = self.tied[id(term)][1]
@@ -70,7 +73,7 @@ class _Tape:
         raise GlassfoldError(f"In {spell(self.site.path)}: {problem}")
 
 
-def _gives_gate(box: Network, given: Any) -> bool:
+def _gives_gate(box: Network, given: Wires) -> bool:
     """Whether the output is a sigmoid or a softmax, perhaps sliced or taken from 1."""
     if isinstance(box := last_layer(box), Take | Rescale | Broadcast | Reshape):
         return isinstance(given, Wire) and given.is_gate
@@ -123,12 +126,12 @@ class Wire:
             return result
         return result._through(Reshape(result.type, tuple(shape)))
 
-    def __add__(self, other: Any) -> "Wire":
+    def __add__(self, other: "Wire | ArrayLike") -> "Wire":
         if isinstance(other, Wire):
             return self._joined(Add, self, other)
         return self if isinstance(other, int) and other == 0 else self._rescaled(1.0, other)
 
-    def __mul__(self, other: Any) -> "Wire":
+    def __mul__(self, other: "Wire | ArrayLike") -> "Wire":
         if not isinstance(other, Wire):
             return self._rescaled(other, 0.0)
         gate, signal = (other, self) if other.is_gate and not self.is_gate else (self, other)
@@ -139,18 +142,18 @@ class Wire:
     def __neg__(self) -> "Wire":
         return self * -1.0
 
-    def __sub__(self, other: Any) -> "Wire":
+    def __sub__(self, other: "Wire | ArrayLike") -> "Wire":
         return self.__add__(-(other if isinstance(other, Wire) else self._constant(other)))
 
-    def __rsub__(self, other: Any) -> "Wire":
+    def __rsub__(self, other: ArrayLike) -> "Wire":
         return self._rescaled(-1.0, other)
 
-    def __truediv__(self, other: Any) -> "Wire":
+    def __truediv__(self, other: "Wire | ArrayLike") -> "Wire":
         if isinstance(other, Wire):
             return self._joined(Product, other._pointwise("reciprocal"), self)
         return self._rescaled(1 / self._constant(other), 0.0)
 
-    def __rtruediv__(self, other: Any) -> "Wire":
+    def __rtruediv__(self, other: ArrayLike) -> "Wire":
         return self._pointwise("reciprocal")._rescaled(other, 0.0)
 
     def __pow__(self, exponent: int) -> "Wire":
@@ -165,7 +168,7 @@ class Wire:
     def _pointwise(self, function: str) -> "Wire":
         return self._through(Pointwise(Array(*self.shape), function))
 
-    def _constant(self, value: Any) -> Any:
+    def _constant(self, value: ArrayLike) -> Floats:
         try:
             return np.asarray(value, np.float64)
         except (TypeError, ValueError):
@@ -177,7 +180,7 @@ class Wire:
             self.tape.refuse(f"the shapes {self.shape} and {max(shapes)} do not broadcast.")
         return self if shape == self.shape else self._through(Broadcast(self.type, shape))
 
-    def _rescaled(self, scale: Any, shift: Any) -> "Wire":
+    def _rescaled(self, scale: ArrayLike, shift: ArrayLike) -> "Wire":
         scale, shift = self._constant(scale), self._constant(shift)
         wire = self._spread(scale.shape, shift.shape)
         return wire._through(Rescale(wire.type, Fixed(scale), Fixed(shift)))
@@ -186,7 +189,7 @@ class Wire:
         a, b = a._spread(b.shape), b._spread(a.shape)
         return record(primitive((a.type, b.type)), (a, b))
 
-    def _has_no_value(self, *_: Any) -> NoReturn:
+    def _has_no_value(self, *_: object) -> NoReturn:
         self.tape.refuse(
             "a wire has no value while the graph is recorded, so it cannot be compared or used in "
             "an `if`. Choose with a gate instead: g * a + (1 - g) * b."
@@ -197,7 +200,7 @@ class Wire:
     def __eq__(self, other: object) -> NoReturn:
         self._has_no_value()
 
-    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+    def __array__(self, *_: object, **__: object) -> NoReturn:
         self.tape.refuse(_NOT_AN_ARRAY)
 
     def __iter__(self) -> Iterator["Wire"]:
@@ -213,11 +216,11 @@ _NOT_AN_ARRAY = (
 )
 
 
-def are_wires(arguments: tuple[Any, ...]) -> bool:
+def are_wires(arguments: tuple[object, ...]) -> bool:
     return _recording.get() is not None and any(isinstance(a, Wire) for a in atoms(arguments))
 
 
-def record(term: Term, arguments: tuple[Any, ...]) -> Any:
+def record(term: Term, arguments: tuple[Wires, ...]) -> Any:
     """Apply a layer to wires, in the graph that is being recorded."""
     tape = _recording.get()
     if tape is None:

@@ -1,7 +1,6 @@
 """A table as CSV in which text stays text."""
 
 import re
-from typing import Any
 
 import pandas as pd
 
@@ -9,7 +8,7 @@ _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 
-def inert(cell: Any) -> Any:
+def inert(cell: object) -> object:
     """With an apostrophe in front, if a spreadsheet would run it as a formula.
 
     >>> inert("=1+1"), inert("-5"), inert("a=b")

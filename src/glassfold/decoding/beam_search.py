@@ -5,7 +5,7 @@ sampling of Holtzman et al. (2020).
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, final
+from typing import NamedTuple, final
 
 import jax
 import jax.numpy as jnp
@@ -38,7 +38,9 @@ class Beam:
     def start(self) -> jax.Array:
         return jnp.arange(self.width) == 0
 
-    def choose(self, so_far: jax.Array, moves: jax.Array, key: jax.Array) -> tuple[Any, Any]:
+    def choose(
+        self, so_far: jax.Array, moves: jax.Array, key: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
         """Which extensions survive, as `parent × vocabulary + token`; and those that do not."""
         totals = (so_far[..., None] + moves).reshape(len(moves), -1)
         chosen = jax.lax.top_k(totals, self.width)[1]
@@ -58,7 +60,9 @@ class Sampling:
     def start(self) -> jax.Array:
         return jnp.ones(self.width, bool)
 
-    def choose(self, so_far: jax.Array, moves: jax.Array, key: jax.Array) -> tuple[Any, Any]:
+    def choose(
+        self, so_far: jax.Array, moves: jax.Array, key: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
         logits, count = moves / self.temperature, moves.shape[-1]
         if self.top_k is not None or self.top_p is not None:
             ranked, order = jax.lax.top_k(logits, min(count, self.top_k or count))
@@ -112,16 +116,9 @@ def search(
         return time + 1, jax.tree.map(lambda leaf: leaf[(row * width + parent).ravel()], state), new
 
     nothing = jnp.full(rows, -jnp.inf, dtype)
-    frontier = Frontier(
-        jnp.zeros((rows, width, capacity), jnp.int32),
-        jnp.tile(jnp.where(strategy.start(), 0, -jnp.inf).astype(dtype), (rows, 1)),
-        jnp.zeros((rows, width), bool),
-        nothing,
-        nothing,
-    )
-    final: tuple[Any, Any, Frontier] = jax.lax.while_loop(
-        lambda carried: ~is_stopped(carried[0], carried[2]).all(),
-        grow,
-        (jnp.int32(0), start, frontier),
-    )
+    tokens = jnp.zeros((rows, width, capacity), jnp.int32)
+    scores = jnp.tile(jnp.where(strategy.start(), 0, -jnp.inf).astype(dtype), (rows, 1))
+    frontier = Frontier(tokens, scores, jnp.zeros((rows, width), bool), nothing, nothing)
+    first = jnp.int32(0), start, frontier
+    final = jax.lax.while_loop(lambda now: ~is_stopped(now[0], now[2]).all(), grow, first)
     return final[2]

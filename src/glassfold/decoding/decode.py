@@ -1,6 +1,7 @@
 """`gf.decode`: from sources to sentences, exactly, by beam, greedily or by sampling."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, final
 
@@ -60,7 +61,7 @@ def decode(
     sources: Value,
     *,
     strategy: str = "beam",
-    steps: Any = 50,
+    steps: int | Sequence[int] = 50,
     width: int | None = None,
     temperature: float | None = None,
     top_k: int | None = None,

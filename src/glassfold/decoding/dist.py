@@ -324,7 +324,7 @@ def _normalised(logs: Iterable[tuple[A, float]]) -> dict[Hashable, tuple[A, floa
     return {key: (x, log - total) for key, (x, log) in merged.items()}
 
 
-def _identity(outcome: Any) -> Hashable:
+def _identity(outcome: object) -> Hashable:
     """What equal outcomes share, even where they hold lists or arrays."""
     if isinstance(outcome, tuple | list):
         return isinstance(outcome, list), *map(_identity, outcome)

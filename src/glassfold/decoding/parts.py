@@ -1,7 +1,7 @@
 """An encoder–decoder taken apart, and put together again as the networks that decoding needs."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from glassfold.core.primitives.affine import Tokens
 from glassfold.core.term import Network
 from glassfold.core.types import Token, expect_seq
 from glassfold.core.values import Fixed
-from glassfold.core.wiring import graph, record
+from glassfold.core.wiring import Wire, Wires, graph, record
 from glassfold.errors import GlassfoldError
 from glassfold.layers.activations import softmax
 from glassfold.layers.encoder_decoder import END, NAME, features_of, is_aligned
@@ -51,7 +51,7 @@ def one_step(net: Network) -> Network:
         next(iter(scheme.parts.values())) for scheme in (parts.embed, parts.decoder, parts.logits)
     )
 
-    def step(state: Any, last: Any, context: Any) -> Any:
+    def step(state: Wires, last: Wire, context: Wire) -> Wires:
         state, output = cell(state, (embed(last), context))
         return state, softmax(log=True)(logits(features_of(output)))
 
@@ -88,7 +88,7 @@ def log_probability(net: Network, tokens: Sequence[int], *, finished: bool = Tru
     sentence = Tokens((), token, Fixed(target))
     total = map_(_pick) >> reduce("sum") >> flatten()
 
-    def score(source: Any) -> Any:
+    def score(source: Wire) -> Wire:
         given = record(sentence, ((),))
         return total(zip_(given, net(source, given)))
 
@@ -98,7 +98,7 @@ def log_probability(net: Network, tokens: Sequence[int], *, finished: bool = Tru
 def token_scores(net: Network) -> Network:
     """From `(source, target)` to the target's log-probability, and that of each of its tokens."""
 
-    def score(source: Any, target: Any) -> Any:
+    def score(source: Wire, target: Wire) -> tuple[Wire, Wire]:
         each = map_(_pick)(zip_(target, net(source, target)))
         return reduce("sum")(each), each
 
@@ -127,7 +127,7 @@ def alignment(net: Network) -> Network:
         raise GlassfoldError("This network has no attention, so it gives no alignment.")
     weights = map_(graph(lambda _, alpha: map_(reduce("sum"))(alpha)))
 
-    def align(source: Any, target: Any) -> Any:
+    def align(source: Wire, target: Wire) -> Wire:
         state, context = parts.encoder(source)
         return weights(parts.decoder(state, parts.embed(parts.delay(target)), context)[1])
 

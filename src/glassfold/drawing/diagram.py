@@ -100,21 +100,18 @@ def drawn(net: Network, inside: Inside | None, depth: int | None, unroll: int | 
         Viewer(_readable(net, unroll) if depth is None else depth, unroll, relevance).whole(net)
     )
     key = _KEY * (inside is not None)
-    svg = (
-        environment()
-        .get_template("diagram.svg")
-        .render(
-            page=page,
-            title=f"A network from {net.dom} to {net.cod}",
-            width=math.ceil(max(page.width, 150)),
-            height=math.ceil(page.height + 4 + 18 * len(key)),
-            largest=max(map(abs, _relevances(page.box)), default=0) or 1,
-            key=key,
-            fills=_FILLS,
-            path_of=layout.path_of,
-            title_size=layout.TITLE_SIZE,
-            label_size=layout.LABEL_SIZE,
-        )
+    template = environment().get_template("diagram.svg")
+    svg = template.render(
+        page=page,
+        title=f"A network from {net.dom} to {net.cod}",
+        width=math.ceil(max(page.width, 150)),
+        height=math.ceil(page.height + 4 + 18 * len(key)),
+        largest=max(map(abs, _relevances(page.box)), default=0) or 1,
+        key=key,
+        fills=_FILLS,
+        path_of=layout.path_of,
+        title_size=layout.TITLE_SIZE,
+        label_size=layout.LABEL_SIZE,
     )
     return Diagram(outline(net, depth), svg.strip() + "\n")
 

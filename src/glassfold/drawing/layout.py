@@ -184,13 +184,8 @@ class _Frame:
         room = 6 * (self.box.loops - lane)
         start, end = x + part.outputs[lane], x + part.inputs[lane]
         below, beside = y + part.height + _LABEL + room - 2, x + part.width + room
-        return [
-            (start, below),
-            (beside, below),
-            (beside, y - room - 2),
-            (end, y - room - 2),
-            (end, y),
-        ]
+        above = y - room - 2
+        return [(start, below), (beside, below), (beside, above), (end, above), (end, y)]
 
 
 def path_of(points: list[Point]) -> str:

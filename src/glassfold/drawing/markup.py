@@ -7,8 +7,10 @@ from typing import Any
 import jinja2
 import numpy as np
 from markupsafe import Markup
+from numpy.typing import ArrayLike
 
 from glassfold.errors import spelt_out
+from glassfold.ndarrays import Floats
 
 FOR, AGAINST = (217, 95, 2), (33, 113, 181)  # orange and blue, which most colour blindness spares
 
@@ -29,7 +31,7 @@ def figure(value: float, digits: int = 3, signed: bool = False) -> str:
     return re.sub("^-", "−", text)
 
 
-def strengths(scores: Any) -> Any:
+def strengths(scores: ArrayLike) -> Floats:
     """Scores from −1 to 1, as shares of the largest."""
     scores = np.asarray(scores, float)
     return scores / (np.abs(scores).max(initial=0) or 1)
@@ -56,6 +58,6 @@ def environment(*packages: str) -> jinja2.Environment:
     return templates
 
 
-def macro(name: str, *arguments: Any, **options: Any) -> Markup:
+def macro(name: str, *arguments: object, **options: object) -> Markup:
     pictures = environment().get_template("pictures.html").module
     return Markup(getattr(pictures, name)(*arguments, **options))

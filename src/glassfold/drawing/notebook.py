@@ -1,7 +1,6 @@
 """How explanations and distributions display themselves in a notebook."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -10,9 +9,10 @@ from markupsafe import Markup
 from glassfold.core.values import Padded, TreeValue, Value
 from glassfold.drawing.markup import macro
 from glassfold.drawing.pictures import MOST_BARS, Columns, Feature, heat_map, png
+from glassfold.ndarrays import Floats
 
 
-def captioned(captions: Sequence[str], body: Any = "") -> str:
+def captioned(captions: Sequence[str], body: str = "") -> str:
     return str(macro("styled", macro("captioned", captions, body)))
 
 
@@ -20,20 +20,20 @@ def explanation_html(summary: str, scores: Value, is_batch: bool) -> str:
     return captioned([summary], "" if is_batch else Markup().join(map(_array, _arrays(scores))))
 
 
-def _arrays(scores: Value) -> list[Any]:
+def _arrays(scores: Value) -> list[Floats]:
     parts = jax.tree.leaves(scores, is_leaf=lambda part: isinstance(part, Padded | TreeValue))
     nested = (_arrays(p.values) if isinstance(p, Padded | TreeValue) else [p] for p in parts)
     return [np.asarray(array) for inner in nested for array in inner if np.size(array)][:MOST_BARS]
 
 
-def _array(scores: Any) -> Markup:
+def _array(scores: Floats) -> Markup:
     if scores.ndim < 2:
         names = [Feature(f"[{i}]") for i in range(scores.size)]
         return Columns(names).html(scores.ravel())
     return macro("pixels", None, png(heat_map(scores.reshape(*scores.shape[:2], -1).sum(-1))))
 
 
-def distribution_html(ranked: list[tuple[Any, float]]) -> str:
+def distribution_html(ranked: Sequence[tuple[object, float]]) -> str:
     likeliest, count = ranked[:MOST_BARS], len(ranked)
     bars = Columns([Feature(repr(outcome)) for outcome, _ in likeliest], is_signed=False)
     rest = f", the {MOST_BARS} likeliest" * (count > MOST_BARS)

@@ -169,11 +169,8 @@ class Phrases(Picture):
     children: list[tuple[int, int]]
 
     def features(self) -> list[Feature]:
-        return [
-            Feature(word)
-            for word, (left, _) in zip(self.words, self.children, strict=True)
-            if left < 0
-        ]
+        nodes = zip(self.words, self.children, strict=True)
+        return [Feature(word) for word, (left, _) in nodes if left < 0]
 
     def _spans(self) -> list[tuple[int, int]]:
         spans: list[tuple[int, int]] = []

@@ -1,6 +1,6 @@
 """A term as boxes and wires, before any of them has a position."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, final
 
@@ -24,6 +24,7 @@ from glassfold.errors import counted
 BORDER = -1
 _MOST_LABELS = 8
 # By trail and side, each wire's relevance at each step of the innermost scheme.
+Loop = Scan | Unfold
 Relevance = Callable[[str, Side], list[Any] | None]
 
 
@@ -123,7 +124,9 @@ class Viewer:
         frame.wires += [Wire(s, Port(at, i), amounts[i]) for i, s in enumerate(sources)]
         return [Port(at, i) for i in range(len(box.outputs))]
 
-    def _leave(self, frame: Box, sources: list[Port], trail: str, ports: Any = None) -> None:
+    def _leave(
+        self, frame: Box, sources: list[Port], trail: str, ports: Sequence[int | None] | None = None
+    ) -> None:
         amounts = self._amounts(trail, AFTER, len(sources))
         ports = range(len(sources)) if ports is None else ports
         frame.wires += [
@@ -178,7 +181,7 @@ class Viewer:
         return inner._leave(frame, given, at, exits)
 
     def _unrolled(
-        self, frame: Box, node: Any, part: Network, at: str, sources: list[Port], states: int
+        self, frame: Box, node: Loop, part: Network, at: str, sources: list[Port], states: int
     ) -> None:
         """The first steps in the order in which they run, and a gap for the rest."""
         found = self.relevance(at, AFTER)

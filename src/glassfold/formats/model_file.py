@@ -12,7 +12,7 @@ import safetensors.numpy
 
 from glassfold.core.term import Network
 from glassfold.core.types import Mismatch
-from glassfold.errors import GlassfoldError
+from glassfold.errors import MALFORMED, GlassfoldError
 from glassfold.files import PathLike, read_bytes, safetensors_metadata, write_atomically
 from glassfold.formats.migrations import FORMAT, migrated
 from glassfold.formats.sizes import check_size
@@ -20,6 +20,7 @@ from glassfold.formats.term_json import Tensors, decode, encode
 
 MAIN = "net"
 T = TypeVar("T")
+_FAULTS = (*MALFORMED, safetensors.SafetensorError, GlassfoldError, Mismatch, RecursionError)
 
 
 @final
@@ -107,20 +108,6 @@ def read(path: PathLike, interpret: Callable[[Contents], T]) -> T:
         f"{path} is in format {document['format']}, from a newer glassfold; this one reads up to "
         f"format {FORMAT}. Upgrade glassfold."
     )
-
-
-_FAULTS = (
-    safetensors.SafetensorError,
-    GlassfoldError,
-    Mismatch,
-    ArithmeticError,
-    AttributeError,
-    LookupError,
-    MemoryError,
-    RecursionError,
-    TypeError,
-    ValueError,
-)
 
 
 def _text(document: Any) -> str:

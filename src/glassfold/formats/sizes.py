@@ -7,7 +7,7 @@ import glassfold.limits as limits
 from glassfold.core.combinators import Graph, Unfold
 from glassfold.core.primitives.weighted import Conv
 from glassfold.core.term import Network
-from glassfold.core.types import Array, Seq, Token, Tree, atoms
+from glassfold.core.types import Array, Seq, Token, Tree, Type, atoms
 
 
 def check_size(net: Network, what: str) -> None:
@@ -29,7 +29,7 @@ def check_size(net: Network, what: str) -> None:
     unrolled(net, 0)
 
 
-def _entries(type_: Any) -> int:
+def _entries(type_: Type) -> int:
     def of(atom: Any) -> int:
         if isinstance(atom, Seq | Tree):
             return _entries(atom.item)

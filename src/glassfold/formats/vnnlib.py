@@ -250,8 +250,5 @@ def _toward(number: Fraction, direction: int, is_left_out: bool = False) -> floa
         raise GlassfoldError("a number is too large.")
     near = float(number)
     error = direction * (Fraction(near) - number)
-    return (
-        math.nextafter(near, direction * math.inf)
-        if error < 0 or (error == 0 and is_left_out)
-        else near
-    )
+    must_move = error < 0 or (error == 0 and is_left_out)
+    return math.nextafter(near, direction * math.inf) if must_move else near

@@ -11,7 +11,7 @@ from glassfold.core.combinators import Named
 from glassfold.core.composition import named
 from glassfold.core.term import Architecture, Network, Site
 from glassfold.core.types import Array, Mismatch, Seq, Type, atoms
-from glassfold.core.wiring import graph, trace
+from glassfold.core.wiring import Wire, Wires, graph, trace
 from glassfold.errors import whole_number
 from glassfold.layers.activations import softmax, tanh
 from glassfold.layers.dense import dense
@@ -42,7 +42,7 @@ def attention(units: int, *, weights: bool = False) -> Architecture:
     keys = map_(dense(units, bias=False))
     compare = map_(graph(lambda key, query: energy(tanh(key + query))))
 
-    def scores(query: Any, given: Any, has_keys: bool) -> Any:
+    def scores(query: Wire, given: Wire, has_keys: bool) -> Wire:
         return compare(given if has_keys else keys(given), ask(query))
 
     return _attending("attention", scores, weights)
@@ -67,7 +67,7 @@ def dot_attention(*, weights: bool = False) -> Architecture:
         [1.0, 5.0]
     """
 
-    def similarity(key: Any, query: Any) -> Any:
+    def similarity(key: Any, query: Wire) -> Wire:
         if key.type != query.type:
             raise Mismatch("a key and a query of one size", "Put a dense layer before one of them.")
         return flatten()(reduce("sum")(query * key)) / math.sqrt(key.type.size)
@@ -76,11 +76,13 @@ def dot_attention(*, weights: bool = False) -> Architecture:
     return _attending("dot_attention", lambda query, keys, _: compare(keys, query), weights)
 
 
-def _attending(name: str, scores: Callable[[Any, Any, bool], Any], weights: bool) -> Architecture:
+def _attending(
+    name: str, scores: Callable[[Wire, Wire, bool], Wire], weights: bool
+) -> Architecture:
     keys_of, values_of = (map_(graph(lambda pair, i=i: pair[i])) for i in (0, 1))
     weigh = map_(graph(lambda weight, value: weight * value)) >> reduce("sum")
 
-    def attend(query: Any, memory: Any) -> Any:
+    def attend(query: Wire, memory: Any) -> Wires:
         has_keys = isinstance(memory.type.item, tuple)
         keys, values = (keys_of(memory), values_of(memory)) if has_keys else (memory, memory)
         alpha = softmax()(scores(query, keys, has_keys))

@@ -24,6 +24,7 @@ from glassfold.layers.activations import Activation, activated
 from glassfold.layers.dense import dense
 from glassfold.layers.shapes import flatten
 
+Reduction = Callable[[Type, int], Network]
 Sizes: TypeAlias = int | tuple[int, ...]
 Padding: TypeAlias = str | Sizes
 
@@ -252,11 +253,7 @@ def avg_pool(size: Sizes, *, stride: Sizes | None = None, padding: Padding = 0) 
 
 
 def _pool(
-    name: str,
-    reduction: Callable[[Type, int], Network],
-    size: Sizes,
-    stride: Sizes | None,
-    padding: Padding,
+    name: str, reduction: Reduction, size: Sizes, stride: Sizes | None, padding: Padding
 ) -> Architecture:
     def build(dom: Type, _: Site) -> Network:
         sliding = _sliding(dom, size, size if stride is None else stride, padding)
@@ -291,14 +288,7 @@ def lenet5(outputs: int = 10, activation: Activation = "tanh") -> Architecture:
         >>> net.cod, net.weight_count
         (Array(10), 61706)
     """
-    return named(
-        "lenet5",
-        conv(6, 5, activation, padding=2)
-        >> avg_pool(2)
-        >> conv(16, 5, activation)
-        >> avg_pool(2)
-        >> flatten()
-        >> dense(120, activation)
-        >> dense(84, activation)
-        >> dense(outputs),
-    )
+    first = conv(6, 5, activation, padding=2) >> avg_pool(2)
+    second = conv(16, 5, activation) >> avg_pool(2)
+    head = flatten() >> dense(120, activation) >> dense(84, activation) >> dense(outputs)
+    return named("lenet5", first >> second >> head)

@@ -13,11 +13,12 @@ from glassfold.core.primitives.weighted import BatchNorm, Dense, Embedding, toke
 from glassfold.core.term import Architecture, Network, Site, Term, check_term
 from glassfold.core.types import Array, Mismatch, Type, expect_array
 from glassfold.core.values import Fixed, is_traced
-from glassfold.core.wiring import graph
+from glassfold.core.wiring import Wire, graph
 from glassfold.errors import GlassfoldError, whole_number
 from glassfold.layers import activations
 from glassfold.layers.activations import Activation, activated
 from glassfold.layers.shapes import concatenation
+from glassfold.ndarrays import Bools, Floats
 
 
 def layer(
@@ -97,7 +98,7 @@ def dense(
     return Architecture("dense", build)
 
 
-def _linear(weight: Any, bias: Any, mask: ArrayLike | None, site: Site) -> Dense:
+def _linear(weight: Floats, bias: np.ndarray | None, mask: ArrayLike | None, site: Site) -> Dense:
     units, inputs = weight.shape
     mutable = frozen = None
     if mask is not None:
@@ -108,7 +109,7 @@ def _linear(weight: Any, bias: Any, mask: ArrayLike | None, site: Site) -> Dense
     return Dense(Array(inputs), site.double, units, *weights, mutable, frozen)  # type: ignore
 
 
-def _full_mask(mask: ArrayLike, units: int, inputs: int) -> Any:
+def _full_mask(mask: ArrayLike, units: int, inputs: int) -> Bools:
     entries = np.asarray(mask)
     if entries.shape not in [(units, inputs), (units, inputs + 1)]:
         raise GlassfoldError(
@@ -221,7 +222,7 @@ def residual(branch: Term) -> Architecture:
     """
     check_term(branch)
 
-    def residual(x: Any) -> Any:
+    def residual(x: Wire) -> Wire:
         y = branch(x)
         if getattr(y, "type", None) != getattr(x, "type", ()):
             raise Mismatch(getattr(y, "type", "an Array"), "The branch must keep its input's type.")

@@ -9,7 +9,7 @@ from glassfold.core.combinators import Named
 from glassfold.core.composition import identity
 from glassfold.core.term import Architecture, Network, Site, Term, check_term
 from glassfold.core.types import Array, Mismatch, Seq, Token, Type, map_atoms
-from glassfold.core.wiring import graph, trace
+from glassfold.core.wiring import Wire, Wires, graph, trace
 from glassfold.errors import choose
 from glassfold.layers import attention as attending
 from glassfold.layers import dense as plain
@@ -60,7 +60,7 @@ def encoder_decoder(encoder: Term, embedding: Term, cell: Term, readout: Term) -
         embed, decoder = map_(embedding), scan(cell)
         features, logits = map_(graph(features_of)), map_(readout >> dense(token.count))
 
-        def teacher_forced(source: Any, target: Any) -> Any:
+        def teacher_forced(source: Wire, target: Wire) -> Wire:
             encoded = encoder(source)
             if not (isinstance(encoded, tuple) and len(encoded) == 2):
                 raise Mismatch("an encoder that gives (first state, context)")
@@ -77,7 +77,7 @@ def is_aligned(output: Type) -> bool:
     return isinstance(output, tuple) and len(output) == 2 and output[1] == Seq(Array(1))
 
 
-def features_of(output: Any) -> Any:
+def features_of(output: Any) -> Wire:
     return output[0] if is_aligned(map_atoms(lambda wire: wire.type, output)) else output
 
 
@@ -122,16 +122,16 @@ def bahdanau(
     keyed = map_(graph(lambda annotation: (key(annotation), annotation)))
     first = fold(graph(lambda _, x: (x, x), state=Array(2 * units)), reverse=True)
 
-    def annotating(source: Any) -> Any:
+    def annotating(source: Wire) -> tuple[Wire, Wire]:
         annotations = annotate(words(source))
         return start(first(annotations)[units:]), keyed(annotations)
 
-    def summarising(source: Any) -> Any:
+    def summarising(source: Wire) -> tuple[Wire, Wire]:
         xs = words(source)
         summary = concat(forward(xs), backward(xs))
         return start(summary), summary
 
-    def step(s: Any, given: Any) -> Any:
+    def step(s: Wire, given: tuple[Wire, Wire]) -> Wires:
         y, context = given
         c, alpha = (context, None) if attend is None else attend(s, context)
         new, _ = update(s, concat(y, c))

@@ -10,7 +10,7 @@ import numpy as np
 
 from glassfold.core.term import Architecture
 from glassfold.core.types import Array
-from glassfold.core.wiring import graph
+from glassfold.core.wiring import Wire, Wires, graph
 from glassfold.errors import choose, whole_number
 from glassfold.layers.activations import Activation, sigmoid, tanh
 from glassfold.layers.dense import dense
@@ -35,7 +35,7 @@ def rnn(units: int, activation: Activation = "tanh") -> Architecture:
     """
     update = dense(units, activation)
 
-    def rnn(h: Any, x: Any) -> Any:
+    def rnn(h: Wire, x: Wires) -> tuple[Wire, Wire]:
         h = update(x, h)
         return h, h
 
@@ -65,7 +65,7 @@ def lstm(units: int) -> Architecture:
     """
     gates = dense(4 * whole_number("units", units), bias=np.repeat([0.0, 1, 0, 0], units))
 
-    def lstm(state: Any, x: Any) -> Any:
+    def lstm(state: tuple[Wire, Wire], x: Wires) -> Wires:
         h, c = state
         admit, keep, proposal, emit = gates(x, h).split(4)
         c = sigmoid(keep) * c + sigmoid(admit) * tanh(proposal)
@@ -98,7 +98,7 @@ def gru(units: int, *, reset: str = "after") -> Architecture:
     gates = dense(2 * whole_number("units", units), "sigmoid")
     from_input, from_state = dense(units), dense(units, bias=after)
 
-    def gru(h: Any, x: Any) -> Any:
+    def gru(h: Wire, x: Wires) -> tuple[Wire, Wire]:
         r, z = gates(x, h).split(2)
         n = tanh(from_input(x) + (r * from_state(h) if after else from_state(r * h)))
         h = z * h + (1 - z) * n
@@ -146,12 +146,12 @@ def tree_lstm(units: int) -> tuple[Architecture, Architecture]:
     leaf_gates = dense(3 * whole_number("units", units))
     node_gates = dense(5 * units, bias=np.repeat([0.0, 1, 1, 0, 0], units))
 
-    def tree_lstm_leaf(x: Any) -> Any:
+    def tree_lstm_leaf(x: Wire) -> tuple[Wire, Wire]:
         admit, proposal, emit = leaf_gates(x).split(3)
         c = sigmoid(admit) * tanh(proposal)
         return sigmoid(emit) * tanh(c), c
 
-    def tree_lstm_node(*given: Any) -> Any:
+    def tree_lstm_node(*given: Any) -> tuple[Wire, Wire]:
         (left_h, left_c), (right_h, right_c), *context = given
         admit, left, right, proposal, emit = node_gates(left_h, right_h, *context).split(5)
         c = sigmoid(left) * left_c + sigmoid(right) * right_c + sigmoid(admit) * tanh(proposal)

@@ -20,7 +20,7 @@ from glassfold.core.primitives.affine import Zeros
 from glassfold.core.primitives.routing import Root
 from glassfold.core.term import Architecture, Network, Site, Term, check_term, label_of, place
 from glassfold.core.types import Array, Mismatch, Seq, Tree, Type, check_type
-from glassfold.core.wiring import graph, record, trace
+from glassfold.core.wiring import Wires, graph, record, trace
 from glassfold.errors import GlassfoldError, whole_number
 from glassfold.layers.shapes import concat, zip_
 
@@ -157,7 +157,7 @@ def bidirectional(left: Term, right: Term) -> Architecture:
     forward, backward = map_accum(left), map_accum(right, reverse=True)
     join = map_(concat)
 
-    def both_ways(given: Any) -> Any:
+    def both_ways(given: Wires) -> Wires:
         pairs = zip_(forward(given), backward(given))
         are_vectors = all(isinstance(y, Array) and len(y.shape) == 1 for y in pairs.type.item)
         return join(pairs) if are_vectors else pairs
@@ -188,7 +188,7 @@ def unfold(
     """
     steps, state = whole_number("steps", steps), _declared_state(check_term(cell))
 
-    def feedback(given: Any) -> Any:
+    def feedback(given: Any) -> Wires:
         (old, last), extra = (given[0], given[1:]) if context else (given, ())
         new, output = cell(old, with_context(last, extra))
         return (new, output), output
@@ -199,7 +199,7 @@ def unfold(
 
     generate = Architecture("unfold", build)
 
-    def generated(given: Any) -> Any:
+    def generated(given: Any) -> Wires:
         if context and not (isinstance(given, tuple) and len(given) == 2):
             raise Mismatch("(seed, context)")
         seed, extra = (given[0], given[1:]) if context else (given, ())
@@ -246,7 +246,7 @@ def tree_fold(
     upward = Architecture("tree_fold", build)
     show = map_(graph(lambda state: state[0]))
 
-    def folded(given: Any) -> Any:
+    def folded(given: Wires) -> Wires:
         states = upward(given)
         if not every_node:
             return _shown(root(states), whole_state)
@@ -258,7 +258,7 @@ def tree_fold(
 root = Architecture("root", lambda dom, _: Root(dom))
 
 
-def _scheme(name: str, over: type | None, wiring: Callable[[Any], Any]) -> Architecture:
+def _scheme(name: str, over: type | None, wiring: Callable[[Any], Wires]) -> Architecture:
     def build(dom: Type, site: Site) -> Network:
         if over is not None:
             _container(dom, over)
@@ -284,7 +284,9 @@ def _declared_state(cell: Term) -> "Type | None":
     return dom[0] if are_pairs and dom[0] == cod[0] else None  # type: ignore[index]
 
 
-def _from_zeros(cell: Term, reverse: bool, state: "Type | None") -> Callable[[Any], Any]:
+def _from_zeros(
+    cell: Term, reverse: bool, state: "Type | None"
+) -> Callable[[Wires], tuple[Wires, Wires]]:
     scan_ = scan(cell, reverse=reverse)
     start = _declared_state(cell) if state is None else check_type(state)
     if start is None:
@@ -293,16 +295,16 @@ def _from_zeros(cell: Term, reverse: bool, state: "Type | None") -> Callable[[An
             "gf.lstm or gf.gru, or give state=gf.Array(n) here or to gf.graph."
         )
 
-    def run(given: Any) -> Any:
+    def run(given: Wires) -> tuple[Wires, Wires]:
         sequence, context = split_context(given)
         return scan_(_zeros(start), sequence, *context)
 
     return run
 
 
-def _zeros(state: Type) -> Any:
+def _zeros(state: Type) -> Wires:
     return record(Zeros((), state), ((),))
 
 
-def _shown(state: Any, whole: bool) -> Any:
+def _shown(state: Wires, whole: bool) -> Wires:
     return state[0] if isinstance(state, tuple) and state and not whole else state

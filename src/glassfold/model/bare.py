@@ -13,6 +13,7 @@ from glassfold.core.batches.entries import as_numbers
 from glassfold.core.outline import outline
 from glassfold.core.term import Network
 from glassfold.core.types import Array, Seq, Token
+from glassfold.data.kinds import Data
 from glassfold.data.readers.arrays import read_array
 from glassfold.drawing.pictures import Columns, Feature
 from glassfold.errors import GlassfoldError
@@ -34,7 +35,7 @@ class Bare(Reviewable):
     net: Network
 
     def predict(
-        self, data: Any, *, best: int | None = None, alignment: bool = False
+        self, data: Data, *, best: int | None = None, alignment: bool = False
     ) -> Predictions:
         """Each example's output: a number, or all its numbers in a list."""
         if best is not None or alignment:
@@ -50,7 +51,7 @@ class Bare(Reviewable):
             values, {"largest": ys.argmax(1).tolist()}, columns, {"largest": ys.argmax(1)}
         )
 
-    def _predict_in_parts(self, data: Any) -> Iterator[Predictions]:
+    def _predict_in_parts(self, data: Data) -> Iterator[Predictions]:
         yield self.predict(data)
 
     def show(self, *, depth: int | None = None) -> str:
@@ -59,7 +60,7 @@ class Bare(Reviewable):
     def export(self, path: PathLike) -> float | None:
         return deploy(Deployment(self.net), path)
 
-    def _subject(self, data: Any) -> Subject:
+    def _subject(self, data: Data) -> Subject:
         xs, names = self._examples(data)
         names = names or [f"x[{', '.join(map(str, at))}]" for at in np.ndindex(xs.shape[1:])]
         has_tokens = as_numbers(self.net.dom) != self.net.dom
@@ -87,7 +88,7 @@ class Bare(Reviewable):
             raise GlassfoldError("This network reads tokens. Use gf.verify on it, from Python.")
         return Perturbation(Neighbourhood(radius), [f"each input moves by up to {radius:g}"])
 
-    def _examples(self, data: PathLike) -> tuple[Any, list[str] | None]:
+    def _examples(self, data: Any) -> tuple[Any, list[str] | None]:
         dom = self.net.dom
         item = dom.item if isinstance(dom, Seq) else dom
         if not isinstance(item, Array | Token):

@@ -9,6 +9,7 @@ from typing import Any, final
 from glassfold.core.outline import outline
 from glassfold.core.term import Network
 from glassfold.data.conventions import assuming
+from glassfold.data.kinds import Data
 from glassfold.data.notes import adding_up, keeping_notes
 from glassfold.errors import GlassfoldError
 from glassfold.files import PathLike, check_writable, write_atomically
@@ -21,6 +22,7 @@ from glassfold.review.findings import Record, findings
 from glassfold.review.origin import Origin
 from glassfold.review.scores import evaluate
 from glassfold.tasks.deployment import deploy
+from glassfold.tasks.options import Vary
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.protocol import Task
 from glassfold.tasks.registry import from_json, to_json
@@ -62,7 +64,7 @@ class Model(Reviewable):
         return self._task.name
 
     def predict(
-        self, data: Any, *, best: int | None = None, alignment: bool = False
+        self, data: Data, *, best: int | None = None, alignment: bool = False
     ) -> Predictions:
         """A prediction for each row of a file or a DataFrame. Columns are matched by name.
 
@@ -89,7 +91,7 @@ class Model(Reviewable):
                 return self._task.alternatives(self.net, data, best, alignment)
             return self._task.predict(self.net, data)
 
-    def evaluate(self, data: Any) -> Evaluation:
+    def evaluate(self, data: Data) -> Evaluation:
         """The scores of the network and of its baselines, on labelled data.
 
         Args:
@@ -116,10 +118,10 @@ class Model(Reviewable):
 
     def report(
         self,
-        data: Any,
+        data: Data,
         path: PathLike,
         *,
-        vary: Any = None,
+        vary: Vary | None = None,
         radius: float | None = None,
         within: float | None = None,
     ) -> None:
@@ -184,11 +186,11 @@ class Model(Reviewable):
         with assuming(**layout), keeping_notes() as notes:
             yield notes
 
-    def _predict_in_parts(self, data: Any) -> Iterator[Predictions]:
+    def _predict_in_parts(self, data: Data) -> Iterator[Predictions]:
         with self._reading(), adding_up():
             yield from self._task.predict_in_parts(self.net, data)
 
-    def _subject(self, data: Any) -> Subject:
+    def _subject(self, data: Data) -> Subject:
         return self._task.subject(self.net, data)
 
     def _perturbation(self, variation: Variation | None) -> Perturbation:
@@ -196,7 +198,7 @@ class Model(Reviewable):
             raise GlassfoldError(NOTHING_VARIES)
         return self._task.perturbation(variation or Variation())
 
-    def _truths(self, data: Any) -> dict[Any, int] | None:
+    def _truths(self, data: Data) -> dict[Any, int] | None:
         try:
             examples = self._task.examples(data)
         except GlassfoldError:  # it has no labels
@@ -307,11 +309,8 @@ def load_either(path: PathLike) -> Model | Network:
         net, described = contents.networks[MAIN], contents.model
         if described is None:
             return net
-        baselines = {
-            name.removeprefix(_BASELINE): baseline
-            for name, baseline in contents.networks.items()
-            if name.startswith(_BASELINE)
-        }
+        saved = contents.networks.items()
+        baselines = {k.removeprefix(_BASELINE): net for k, net in saved if k.startswith(_BASELINE)}
         task = from_json(described["task"])
         evaluation = Evaluation.of(described["evaluation"], task)
         history, notes, origin = described["history"], described["notes"], described["origin"]

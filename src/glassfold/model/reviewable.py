@@ -10,6 +10,7 @@ import numpy as np
 
 from glassfold.attribution.scoring import check_baseline, method_for
 from glassfold.core.term import Network
+from glassfold.data.kinds import Data
 from glassfold.data.notes import keeping_notes
 from glassfold.drawing.diagram import Diagram, drawn
 from glassfold.errors import GlassfoldError
@@ -18,6 +19,7 @@ from glassfold.review.origin import name_of
 from glassfold.review.proofs import Proofs
 from glassfold.review.proving import prove_file, prove_rows
 from glassfold.review.reasons import Reasons
+from glassfold.tasks.options import Vary
 from glassfold.tasks.subject import Subject
 from glassfold.tasks.variation import Perturbation, Variation
 
@@ -28,7 +30,7 @@ class Reviewable(abc.ABC):
     net: Network
 
     @abc.abstractmethod
-    def _subject(self, data: Any) -> Subject: ...
+    def _subject(self, data: Data) -> Subject: ...
 
     def _reading(self) -> AbstractContextManager[list[str]]:
         """The block in which data is read. It gives the notes that are made."""
@@ -36,12 +38,12 @@ class Reviewable(abc.ABC):
 
     def explain(
         self,
-        data: Any,
+        data: Data,
         *,
         row: int | None = None,
         method: str = "deeplift",
-        output: Any = None,
-        baseline: Any = None,
+        output: str | int | None = None,
+        baseline: Data | None = None,
         sample: int | None = None,
         check: bool = False,
         seed: int = 0,
@@ -101,7 +103,7 @@ class Reviewable(abc.ABC):
 
     def draw(
         self,
-        data: Any = None,
+        data: Data | None = None,
         *,
         row: int | None = None,
         depth: int | None = None,
@@ -130,7 +132,7 @@ class Reviewable(abc.ABC):
         """
         if (data is None) != (row is None):
             raise GlassfoldError("Colouring the wires needs both the data and a row of it.")
-        if row is None:
+        if data is None or row is None:
             return drawn(self.net, None, depth, unroll)
         with self._reading():
             explainer = Explainer(self._subject(data))
@@ -140,15 +142,15 @@ class Reviewable(abc.ABC):
     @abc.abstractmethod
     def _perturbation(self, variation: Variation | None) -> Perturbation: ...
 
-    def _truths(self, data: Any) -> dict[Any, int] | None:
+    def _truths(self, data: Data) -> dict[Any, int] | None:
         return None
 
     def verify(
         self,
-        data: Any,
+        data: Data,
         *,
         row: int | None = None,
-        vary: Any = None,
+        vary: Vary | None = None,
         radius: float | None = None,
         within: float | None = None,
         timeout: float = 120.0,

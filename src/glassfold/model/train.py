@@ -10,6 +10,7 @@ from typing import Any, ParamSpec
 import jax
 import numpy as np
 
+from glassfold.core.values import Value
 from glassfold.data.conventions import assuming
 from glassfold.data.notes import keeping_notes
 from glassfold.data.readers.tables import Table, read_table
@@ -74,7 +75,7 @@ def train(options: Options) -> Model:
     data, variation = options.data, Variation.of(options.vary, options.radius)
     with keeping_notes() as notes:
         kind_of_task, layout = task_for(options), (list[str](), True)
-        given = read_table(data) if kind_of_task.reads_tables else data
+        given: Any = read_table(data) if kind_of_task.reads_tables else data
         if isinstance(given, Table):
             layout = list(given.frame.columns), given.has_header
         with assuming(trained_on=tuple(layout[0]), had_header=layout[1]):
@@ -95,7 +96,7 @@ def _fit_candidates(
 ) -> dict[str, FitResult]:
     target, checkpoint = setup.task.target, options.checkpoint
 
-    def pairs(examples: Examples) -> tuple[Any, Any]:
+    def pairs(examples: Examples) -> tuple[Value, Value]:
         if examples.training_ys is not None:
             return examples.xs, examples.training_ys
         xs, ys = examples.xs, outputs.standardised(target, examples.ys)
@@ -110,15 +111,11 @@ def _fit_candidates(
     arguments |= {"seed": options.seed, "progress": options.progress, "resume": options.resume}
     if checkpoint is not None and jax.process_index() == 0:
         make_folder(checkpoint)
-    return {
-        name: fit(
-            net,
-            *pairs(setup.train),
-            **arguments,
-            checkpoint=checkpoint and Path(checkpoint) / f"{i}.progress",
-        )
-        for i, (name, net) in enumerate(setup.candidates.items())
-    }
+    results = {}
+    for i, (name, net) in enumerate(setup.candidates.items()):
+        kept = checkpoint and Path(checkpoint) / f"{i}.progress"
+        results[name] = fit(net, *pairs(setup.train), **arguments, checkpoint=kept)
+    return results
 
 
 def _validation_loss(result: FitResult) -> float:

@@ -12,6 +12,7 @@ from glassfold.drawing.diagram import draw
 from glassfold.drawing.markup import environment
 from glassfold.drawing.pictures import png
 from glassfold.errors import counted
+from glassfold.ndarrays import Ints
 from glassfold.report import plots
 from glassfold.review.bootstrap import RESAMPLES
 from glassfold.review.evaluation import NETWORK, Evaluation, spelt, title_of
@@ -85,7 +86,7 @@ def _errors(outcomes: Outcomes, name: str) -> dict[str, Any]:
     return found | {"mistakes": int(outcomes.is_mistake.sum())}
 
 
-def _confusion(labels: list[str], counts: Any) -> dict[str, Any]:
+def _confusion(labels: list[str], counts: Ints) -> dict[str, Any]:
     """The whole table if it is small, and else the commonest confusions."""
     wrong = counts * (1 - np.eye(len(labels), dtype=int))
     commonest = zip(*np.unravel_index(np.argsort(-wrong, None, "stable"), wrong.shape), strict=True)

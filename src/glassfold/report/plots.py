@@ -6,7 +6,7 @@ import io
 import re
 import textwrap
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, ParamSpec
 
 import matplotlib
@@ -20,6 +20,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from glassfold.attribution.checks import Checks
 from glassfold.drawing.markup import printable
+from glassfold.ndarrays import Bools, Floats
 
 P = ParamSpec("P")
 MAIN, OTHER, QUIET = "#d95f02", "#2171b5", "#7c8791"
@@ -74,7 +75,7 @@ def learning_curves(axes: Axes, history: list[dict[str, float]]) -> None:
 
 
 @_plot
-def calibration(axes: Axes, stated: Any, happened: Any, event: str) -> None:
+def calibration(axes: Axes, stated: Floats, happened: Bools, event: str) -> None:
     """The rows in up to ten equal groups by the stated chance, with Wilson's 95% intervals."""
     groups = np.array_split(np.argsort(stated, kind="stable"), np.clip(len(stated) // 20, 1, 10))
     said, share, count = np.array(
@@ -91,13 +92,13 @@ def calibration(axes: Axes, stated: Any, happened: Any, event: str) -> None:
         axis.set_major_formatter(PercentFormatter(1))
 
 
-def _some(*columns: Any) -> list[Any]:
+def _some(*columns: Floats) -> list[Floats]:
     rows = np.random.default_rng(0).permutation(len(columns[0]))[:_MOST_POINTS]
     return [column[rows] for column in columns]
 
 
 @_plot
-def against_truth(axes: Axes, guesses: Any, truths: Any, name: str) -> None:
+def against_truth(axes: Axes, guesses: Floats, truths: Floats, name: str) -> None:
     axes.axline(
         (truths.mean(), truths.mean()), slope=1, color=QUIET, linestyle="--", label="perfect"
     )
@@ -107,7 +108,7 @@ def against_truth(axes: Axes, guesses: Any, truths: Any, name: str) -> None:
 
 
 @_plot
-def residuals(axes: Axes, guesses: Any, truths: Any, name: str) -> None:
+def residuals(axes: Axes, guesses: Floats, truths: Floats, name: str) -> None:
     axes.axhline(0, color=QUIET, linestyle="--")
     axes.plot(*_some(guesses, truths - guesses), ".", color=MAIN, alpha=0.5, markersize=4)
     axes.xaxis.set_major_locator(MaxNLocator(4))
@@ -116,7 +117,7 @@ def residuals(axes: Axes, guesses: Any, truths: Any, name: str) -> None:
 
 @_plot
 def forecast(
-    axes: Axes, dates: list[Any], guesses: Any, truths: Any, margin: float, name: str
+    axes: Axes, dates: Sequence[Any], guesses: Floats, truths: Floats, margin: float, name: str
 ) -> None:
     last = slice(-_MOST_DATES, None)
     times: Any = dates[last]

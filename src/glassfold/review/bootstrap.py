@@ -9,16 +9,13 @@ from glassfold.ndarrays import Floats
 from glassfold.tasks.protocol import Task
 from glassfold.tasks.subject import picked
 
+Answers = Mapping[str, Any]  # of the model and of each baseline, in the task's own form
 RESAMPLES = 200
 _LARGEST_RESAMPLE = 2000
 
 
 def resampled(
-    task: Task,
-    answers: Mapping[str, Any],
-    ys: Any,
-    resamples: int = RESAMPLES,
-    main_only: bool = False,
+    task: Task, answers: Answers, ys: Any, resamples: int = RESAMPLES, main_only: bool = False
 ) -> dict[tuple[str, str], Floats]:
     """By model and metric, the score in each resample; NaN where it has no meaning.
 

@@ -105,11 +105,9 @@ class Explainer:
         figures: dict[str, Any] = {key: float(np.mean(v)) if v else None for key, v in sums.items()}
         figures["residual"] = max(sums["residual"], key=abs, default=None)
         meanings = self.subject.outputs.meanings
-        each = (
-            "the log-odds of each row's predicted class"
-            if meanings
-            else "each row's largest output"
-        )
+        each = "each row's largest output"
+        if meanings:
+            each = "the log-odds of each row's predicted class"
         is_one = self._output() is not None or self.subject.outputs.net.cod == Array(1)
         return Reasons(
             self.method,
@@ -188,18 +186,10 @@ class Explainer:
                     }
                     sums = {k: None if v is None else float(v[i]) + origin for k, v in ends.items()}
                     sums["residual"] = None if part.residual is None else float(part.residual[i])
-                    yield _Row(
-                        int(positions[row]),
-                        scores[i],
-                        errors[i] if errors else None,
-                        int(found.index[i]),
-                        sums,
-                    )
-                show(
-                    done := done + len(part.batch.rows),
-                    len(positions),
-                    f"{done:,} of {len(positions):,} rows",
-                )
+                    error = errors[i] if errors else None
+                    yield _Row(int(positions[row]), scores[i], error, int(found.index[i]), sums)
+                done += len(part.batch.rows)
+                show(done, len(positions), f"{done:,} of {len(positions):,} rows")
 
 
 def with_background(subject: Subject, reference: Subject, name: str) -> Subject:
@@ -222,11 +212,10 @@ def _gathered(picture: Picture, by_group: Scores) -> Scores:
 
 
 def _entries(picture: Picture, row: _Row) -> list[dict[str, Any]]:
+    scores = _gathered(picture, row.scores)
     entries: list[dict[str, Any]] = [
         {"feature": name, "score": float(score), **({} if value is None else {"value": value})}
-        for (name, value), score in zip(
-            picture.features(), _gathered(picture, row.scores), strict=True
-        )
+        for (name, value), score in zip(picture.features(), scores, strict=True)
     ]
     if row.errors is not None and row.errors.any():
         for entry, error in zip(entries, picture.gathered(row.errors), strict=True):

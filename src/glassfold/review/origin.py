@@ -12,6 +12,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from glassfold.core.types import atoms
+from glassfold.data.kinds import Data
 from glassfold.data.readers.sources import is_path
 from glassfold.data.readers.tables import as_pandas
 from glassfold.files import STANDARD_INPUT, opened, source_name
@@ -33,7 +34,9 @@ class Origin:
     checksums: str = ""  # of the training and validation rows, in base 64
 
     @staticmethod
-    def of(data: Any, setup: Setup, has_own_test: bool, layout: tuple[list[str], bool]) -> "Origin":
+    def of(
+        data: Data, setup: Setup, has_own_test: bool, layout: tuple[list[str], bool]
+    ) -> "Origin":
         parts = {"training": setup.train, "validation": setup.validation, "test": setup.test}
         rows = {name: len(part.ys) for name, part in parts.items()}
         set_aside = [] if has_own_test else setup.test.keys.tolist()
@@ -43,7 +46,7 @@ class Origin:
         checksums = base64.b64encode(seen[:MOST_CHECKSUMS].astype("<u8").tobytes()).decode()
         return Origin(name_of(data), fingerprint(data), rows, set_aside, *layout, checksums)
 
-    def has_seen(self, task: Task, examples: Examples, data: Any) -> Bools:
+    def has_seen(self, task: Task, examples: Examples, data: Data) -> Bools:
         """For each of the examples from `data`, whether training or validation had the same."""
         if not self.checksums:  # an older model knows only the very file that it learnt from
             return ~np.isin(examples.keys, self.set_aside) & (fingerprint(data) == self.fingerprint)
@@ -62,13 +65,13 @@ def row_checksums(task: Task, examples: Examples) -> NDArray[np.uint64]:
     return np.frombuffer(b"".join(map(checksum, rows)), "<u8")
 
 
-def name_of(data: Any) -> str:
+def name_of(data: Data) -> str:
     if not is_path(data):
         return "a list" if isinstance(data, list | tuple) else "a DataFrame"
     return source_name(data) if str(data) == STANDARD_INPUT else Path(data).resolve().name
 
 
-def fingerprint(data: Any) -> str:
+def fingerprint(data: Data) -> str:
     if isinstance(data := as_pandas(data), pd.DataFrame):
         content = pd.util.hash_pandas_object(data.astype(str), index=False).to_numpy().tobytes()
     elif isinstance(data, list | tuple):

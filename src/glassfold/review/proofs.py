@@ -48,14 +48,14 @@ class Proofs:
         return {word: found[word] for word in (PROVED, REFUTED, UNKNOWN)}
 
     @property
-    def proved_range(self) -> list[Any] | None:
+    def proved_range(self) -> list[float] | None:
         return self._span("proved_range")
 
     @property
-    def found_range(self) -> list[Any] | None:
+    def found_range(self) -> list[float] | None:
         return self._span("found_range")
 
-    def _span(self, key: str) -> list[Any] | None:
+    def _span(self, key: str) -> list[float] | None:
         if key not in self.rows[0]:
             return None
         ends = np.array([row[key] for row in self.rows])
@@ -96,12 +96,8 @@ class Proofs:
     @property
     def _is_picture(self) -> bool:
         x = self._original
-        return (
-            isinstance(x, np.ndarray)
-            and x.ndim == 3
-            and x.shape[2] in (1, 3)
-            and min(x.shape[:2]) > 1
-        )
+        shape = [*x.shape] if isinstance(x, np.ndarray) else []
+        return len(shape) == 3 and shape[2] in (1, 3) and min(shape[:2]) > 1
 
     @property
     def _widths(self) -> tuple[float, float]:
@@ -200,7 +196,7 @@ class Proofs:
         return f"{heading}\n{aligned(rows[:MOST_LINES])}{rest}"
 
 
-def _cell(value: Any) -> str:
+def _cell(value: float | str) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_cell, value[:MOST_LINES]))}{', …' * (len(value) > MOST_LINES)}]"
     if isinstance(value, float):

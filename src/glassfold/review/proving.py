@@ -12,11 +12,12 @@ from glassfold.core.precision import DOUBLE
 from glassfold.core.primitives.weighted import precision_of
 from glassfold.core.term import Network
 from glassfold.core.types import Array
-from glassfold.core.values import Value
+from glassfold.core.values import Numeric, Value
 from glassfold.data.readers.sources import read_text
 from glassfold.errors import GlassfoldError
 from glassfold.files import PathLike
 from glassfold.formats import vnnlib
+from glassfold.ndarrays import Floats, Ints
 from glassfold.review.proofs import Proofs
 from glassfold.review.whole_steps import in_whole_steps
 from glassfold.tasks.subject import Subject
@@ -29,7 +30,7 @@ from glassfold.verification.verify import PROVED, REFUTED, UNKNOWN, check_timeou
 def prove_rows(
     net: Network,
     subject: Subject,
-    positions: Any,
+    positions: Ints,
     perturbation: Perturbation,
     within: float | None,
     timeout: float,
@@ -50,16 +51,14 @@ def prove_rows(
     found = verify(net, _region(net, xs, perturbation), claim, timeout=timeout, seed=seed)
     found = in_whole_steps(found, net, xs, perturbation, within)
 
-    def numbers(y: Any) -> Any:
+    def numbers(y: Floats) -> float:
         return (np.asarray(y, DOUBLE).ravel() + origin).squeeze().tolist()
 
-    def said(y: Any) -> Any:
+    def said(y: Numeric) -> Any:
         y = np.asarray(y).ravel()
-        return (
-            labels[int(y.argmax())]
-            if is_class
-            else np.squeeze([in_units(v, origin) for v in y]).tolist()
-        )
+        if is_class:
+            return labels[int(y.argmax())]
+        return np.squeeze([in_units(v, origin) for v in y]).tolist()
 
     def readable(i: int, x: Value) -> Any:
         return perturbation.readable(x, example(xs, i), subject.picture(int(positions[i])))
@@ -106,7 +105,7 @@ def _region(net: Network, xs: Value, perturbation: Perturbation) -> Region:
     near, centres = perturbation.near.spread(net.dom, DOUBLE), flat(net.dom, wide)
     frozen = np.zeros((1, 1), bool) if perturbation.frozen is None else perturbation.frozen(xs)
 
-    def ends(direction: int) -> list[Any]:
+    def ends(direction: int) -> list[Floats]:
         epsilon = direction * float(np.finfo(precision_of(net)).eps)
         grown = near.ends(net.dom, wide, slack=epsilon)
         return [np.where(frozen, centres, flat(net.dom, end)) for end in grown]

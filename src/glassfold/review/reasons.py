@@ -63,11 +63,8 @@ class Reasons:
 
     def __repr__(self) -> str:
         ranked = sorted(self.scores, key=lambda entry: -abs(entry["score"]))
-        keys = [
-            key
-            for key in ("feature", "value", "score", "standard_error")
-            if any(key in e for e in ranked)
-        ]
+        columns = ("feature", "value", "score", "standard_error")
+        keys = [key for key in columns if any(key in e for e in ranked)]
         titles = {"score": "mean |score|"} if self.row is None else {"standard_error": "±"}
         rows = [[titles.get(key, key) for key in keys]]
         rows += [[self._cell(entry, key) for key in keys] for entry in ranked[:MOST_LINES]]

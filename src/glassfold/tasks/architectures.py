@@ -9,7 +9,7 @@ from typing import Any
 
 from glassfold.core.term import Architecture, Network, Site, Term, label_of, place
 from glassfold.core.types import Array, Tree, Type
-from glassfold.core.wiring import graph
+from glassfold.core.wiring import Wire, graph
 from glassfold.data.notes import note
 from glassfold.errors import GlassfoldError, choose, counted
 from glassfold.files import existing
@@ -18,12 +18,15 @@ from glassfold.layers.dense import dense
 from glassfold.layers.recurrent import gru, lstm, rnn
 from glassfold.layers.schemes import fold, map_
 from glassfold.layers.shapes import concat
+from glassfold.tasks.options import Choice
 
 Maker = Callable[[int], Term]
 _FROM_FILE = re.compile(r"(.+\.py)(?::(\w*))?")
 
 
-def chosen_term(choice: Any, named: Mapping[str, Maker], outputs: int, task: str) -> Architecture:
+def chosen_term(
+    choice: Choice, named: Mapping[str, Maker], outputs: int, task: str
+) -> Architecture:
     """`named` has the task's own networks, the default first. A maker gets the output count."""
     choice = next(iter(named)) if choice is None else choice
     from_file = _FROM_FILE.fullmatch(choice) if isinstance(choice, str) else None
@@ -46,7 +49,7 @@ def chosen_term(choice: Any, named: Mapping[str, Maker], outputs: int, task: str
 
 
 def chosen_network(
-    choice: Any, named: Mapping[str, Maker], outputs: int, task: str, quietly: bool = False
+    choice: Choice, named: Mapping[str, Maker], outputs: int, task: str, quietly: bool = False
 ) -> Architecture:
     """The chosen term, ending in a vector of `outputs`."""
     term = chosen_term(choice, named, outputs, task)
@@ -106,7 +109,7 @@ def sequence_readers(units: int) -> dict[str, Architecture]:
     """The recurrent networks, by name, each from a sequence to a vector."""
     forward, backward = fold(rnn(units)), fold(rnn(units), reverse=True)
 
-    def brnn(xs: Any) -> Any:
+    def brnn(xs: Wire) -> Wire:
         return concat(forward(xs), backward(xs))
 
     return {

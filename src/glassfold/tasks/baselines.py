@@ -16,14 +16,16 @@ from glassfold.core.wiring import graph, record
 from glassfold.data.schema.targets import UNSEEN, Classes, Target
 from glassfold.data.schema.words import UNKNOWN
 from glassfold.layers.dense import layer
+from glassfold.ndarrays import Floats, Ints
 from glassfold.tasks import outputs
+from glassfold.tasks.protocol import Examples
 
 # From the strongest penalty to the weakest. Past `_QUICK` numbers, only 1 is tried.
 _PENALTIES = (1000.0, 100.0, 10.0, 1.0, 0.1, 0.01)
 _QUICK = 10_000_000
 
 
-def trivial(target: Target, dom: Type, ys: Any) -> dict[str, Network]:
+def trivial(target: Target, dom: Type, ys: np.ndarray) -> dict[str, Network]:
     """What the training rows say if the input is ignored: the commonest class, or the mean."""
     if isinstance(target, Classes):
         name, answer = "majority", np.log(np.bincount(ys, minlength=target.outputs) + 1e-9)
@@ -33,13 +35,17 @@ def trivial(target: Target, dom: Type, ys: Any) -> dict[str, Network]:
     return {name: graph(lambda _: record(nothing, ((),)) + answer).init(dom)}
 
 
-def linear(target: Target, features: Network, train: Any, validation: Any) -> dict[str, Network]:
+def linear(
+    target: Target, features: Network, train: Examples, validation: Examples
+) -> dict[str, Network]:
     """Logistic or ridge regression on what `features` gives."""
     fitted = [(np.asarray(features.batch(part.xs)), part.ys) for part in (train, validation)]
     return {"linear": outputs.in_units(target, features >> layer(linear_map(target, *fitted)))}
 
 
-def bag_of_words(target: Target, words: int, train: Any, validation: Any) -> tuple[Network, Any]:
+def bag_of_words(
+    target: Target, words: int, train: tuple[list[Ints], Ints], validation: tuple[list[Ints], Ints]
+) -> tuple[Network, Any]:
     """Logistic or ridge regression on word counts: a weight for each token, and the bias.
 
     `train` and `validation` are pairs of token arrays and targets.
@@ -94,7 +100,7 @@ def _logits(classifier: Any, classes: int) -> np.ndarray:
     return transition
 
 
-def _loss(target: Target, guesses: Any, ys: Any) -> float:
+def _loss(target: Target, guesses: Floats, ys: np.ndarray) -> float:
     if not isinstance(target, Classes):
         return float(np.mean((guesses[:, 0] - outputs.standardised(target, ys)) ** 2))
     chances = outputs.probabilities(guesses)[np.arange(len(ys)), ys][ys != UNSEEN]

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from glassfold.core.term import Network
-from glassfold.core.values import TreeValue, Value
+from glassfold.core.values import Numeric, TreeValue, Value
 from glassfold.data.schema.targets import Classes, Quantity
 from glassfold.decoding.decode import decode
 from glassfold.decoding.parts import parts_of
@@ -43,15 +43,10 @@ def deploy(deployment: Deployment, path: PathLike) -> float | None:
     net, target, greedy = deployment.net, deployment.target, deployment.greedy
     described: dict[str, Any] = {"classes": target.values()} if isinstance(target, Classes) else {}
     described |= {"target": target.name} if isinstance(target, Classes | Quantity) else {}
-    content = exported(
-        net,
-        greedy=greedy,
-        prepare=deployment.prepare,
-        finish=(lambda g, y: _outputs(g, y, target)) if described else None,
-        metadata={
-            key: json.dumps(value) for key, value in {**deployment.metadata, **described}.items()
-        },
-    )
+    finish = (lambda g, y: _outputs(g, y, target)) if described else None
+    texts = {key: json.dumps(value) for key, value in {**deployment.metadata, **described}.items()}
+    prepare = deployment.prepare
+    content = exported(net, greedy=greedy, prepare=prepare, finish=finish, metadata=texts)
     difference = None
     if trial.can_run():
         made_up = trial.made_up(
@@ -75,7 +70,7 @@ def _outputs(g: "Builder", y: Tensor, target: Any) -> dict[str, Tensor]:
     }
 
 
-def _expected(deployment: Deployment, xs: Value) -> list[Any]:
+def _expected(deployment: Deployment, xs: Value) -> list[Numeric]:
     net, target = deployment.net, deployment.target
     if deployment.greedy:
         best = [found.best for found in decode(net, xs, strategy="greedy", steps=deployment.greedy)]

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from glassfold.core.term import Term
 
 Vary: TypeAlias = Mapping[str, float | str] | Sequence[str] | str
-Choice: TypeAlias = "str | Term | Callable[..., Term]"
+Choice: TypeAlias = "str | Term | Callable[..., Term] | None"
 
 
 _SPLIT_AT_RANDOM = "table image text tree translation"
@@ -53,7 +53,7 @@ class Options:
     validation: Data | None = option(
         "DATA", "Rows to choose by; by default some are set aside.", _SPLIT_AT_RANDOM
     )
-    net: "Choice | None" = option("NAME|FILE.py:FUNCTION", "The network, such as mlp, cnn or lstm.")
+    net: Choice = option("NAME|FILE.py:FUNCTION", "The network, such as mlp, cnn or lstm.")
     epochs: int | None = option("N", "The most passes over the data.")
     vary: Vary | None = option(*VARY)
     radius: float | None = option(*RADIUS)

@@ -8,8 +8,8 @@ import numpy as np
 
 from glassfold.core.primitives.affine import Rescale
 from glassfold.core.term import Network
-from glassfold.core.values import Fixed
-from glassfold.core.wiring import graph
+from glassfold.core.values import Fixed, Numeric
+from glassfold.core.wiring import Wire, graph
 from glassfold.data.schema.targets import UNSEEN, Classes, Quantity, Target
 from glassfold.drawing.markup import figure
 from glassfold.errors import GlassfoldError
@@ -39,7 +39,7 @@ def loss_for(target: Target) -> str:
     return "mse" if isinstance(target, Quantity) else "cross_entropy"
 
 
-def standardised(target: Target, ys: Any) -> Any:
+def standardised(target: Target, ys: np.ndarray) -> np.ndarray:
     return ys if isinstance(target, Classes) else (ys - target.mean) / target.scale
 
 
@@ -59,7 +59,7 @@ def explained(target: Target, net: Network) -> Outputs:
         )
     count = target.outputs
 
-    def log_odds(logits: Any) -> Any:
+    def log_odds(logits: Wire) -> Wire:
         return (count * logits - reduce("sum")(logits)) / (count - 1)
 
     rivals = map(repr, target.labels[::-1]) if count == 2 else ["the average other class"] * count
@@ -70,7 +70,7 @@ def explained(target: Target, net: Network) -> Outputs:
     return Outputs((net >> graph(log_odds)).init(), meanings, target)
 
 
-def outcomes(target: Target, outputs: Floats, ys: Any) -> Outcomes:
+def outcomes(target: Target, outputs: Floats, ys: np.ndarray) -> Outcomes:
     if not isinstance(target, Classes):
         numbers = outputs[:, 0] + target.origin, ys + target.origin
         digits = int(
@@ -93,7 +93,7 @@ def outcomes(target: Target, outputs: Floats, ys: Any) -> Outcomes:
     )
 
 
-def finite(outputs: Any, first_row: int = 1) -> Floats:
+def finite(outputs: Numeric, first_row: int = 1) -> Floats:
     array = np.asarray(outputs).astype(np.float64)
     broken = ~np.isfinite(array).reshape(len(array), -1).all(axis=1)
     if broken.any():
@@ -104,19 +104,19 @@ def finite(outputs: Any, first_row: int = 1) -> Floats:
     return array
 
 
-def probabilities(logits: Any) -> Floats:
+def probabilities(logits: Numeric) -> Floats:
     logits = finite(logits)
     odds = np.exp(logits - logits.max(axis=1, keepdims=True))
     return odds / odds.sum(axis=1, keepdims=True)
 
 
-def shortest(numbers: Any, origin: float = 0.0) -> Any:
+def shortest(numbers: Floats, origin: float = 0.0) -> Any:
     """Float32 results as Python numbers, without the digits that float32 never had."""
     return (finite(numbers).astype(np.float32).astype(str).astype(float) + origin).tolist()
 
 
 def predictions(
-    target: Target, outputs: Any, names: Mapping[str, Any] | None = None
+    target: Target, outputs: Numeric, names: Mapping[str, Any] | None = None
 ) -> Predictions:
     """`names` are columns that say which input each prediction is for."""
     names = {key: list(values) for key, values in (names or {}).items()}
@@ -130,7 +130,7 @@ def predictions(
     return Predictions([labels[i] for i in chances.argmax(axis=1)], details, names, columns)
 
 
-def metrics(target: Target, outputs: Any, ys: Any, main_only: bool) -> dict[str, float]:
+def metrics(target: Target, outputs: Floats, ys: np.ndarray, main_only: bool) -> dict[str, float]:
     """The first is the one that decides whether the network beats a baseline."""
     from sklearn import metrics as measures  # slow to import, and predicting does without it
 

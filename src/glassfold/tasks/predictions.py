@@ -6,6 +6,7 @@ from typing import Any, final
 
 import numpy as np
 import pandas as pd
+from numpy.typing import DTypeLike
 
 
 @final
@@ -43,13 +44,13 @@ class Predictions(Sequence[Any]):
         """What `glassfold predict --json` prints."""
         return {"predictions": list(self._values), **self._details}
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int | slice) -> Any:
         return self._values[index]
 
     def __len__(self) -> int:
         return len(self._values)
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self._values, dtype)
 
     def __eq__(self, other: object) -> bool:

@@ -9,7 +9,9 @@ import numpy as np
 
 from glassfold.core.term import Network
 from glassfold.core.values import Value
+from glassfold.data.kinds import Data
 from glassfold.errors import GlassfoldError
+from glassfold.ndarrays import Ints
 from glassfold.tasks import outputs
 from glassfold.tasks.deployment import Deployment
 from glassfold.tasks.options import Options
@@ -29,7 +31,7 @@ class Examples:
     training_ys: Value = None  # the targets of training, where they are more than `ys`
     context: Any = None  # whatever else the task wants back in `finish`
 
-    def at(self, positions: Any) -> "Examples":
+    def at(self, positions: Ints) -> "Examples":
         return Examples(*picked(tuple(vars(self).values()), positions))
 
 
@@ -58,25 +60,25 @@ class Task(abc.ABC):
 
     @classmethod
     @abc.abstractmethod
-    def set_up(cls, data: Any, options: Options) -> Setup:
+    def set_up(cls, data: Data, options: Options) -> Setup:
         """Read and split the data, fit the schema and the baselines, and build the networks."""
 
     @abc.abstractmethod
-    def examples(self, data: Any) -> Examples:
+    def examples(self, data: Data) -> Examples:
         """Labelled data, to be scored."""
 
     @abc.abstractmethod
-    def predict(self, net: Network, data: Any) -> Predictions: ...
+    def predict(self, net: Network, data: Data) -> Predictions: ...
 
     @abc.abstractmethod
     def inputs(self) -> list[tuple[str, str]]:
         """The name of each input, and what it is taken to be."""
 
     @abc.abstractmethod
-    def subject(self, net: Network, data: Any) -> Subject:
+    def subject(self, net: Network, data: Data) -> Subject:
         """Data, labelled or not, to be explained."""
 
-    def predict_in_parts(self, net: Network, data: Any) -> Iterator[Predictions]:
+    def predict_in_parts(self, net: Network, data: Data) -> Iterator[Predictions]:
         """A task that reads a table row by row need not hold it all."""
         yield self.predict(net, data)
 
@@ -94,7 +96,7 @@ class Task(abc.ABC):
     def deployment(self, net: Network) -> Deployment:
         return Deployment(net, target=self.target)
 
-    def alternatives(self, net: Network, data: Any, best: int | None, align: bool) -> Predictions:
+    def alternatives(self, net: Network, data: Data, best: int | None, align: bool) -> Predictions:
         """Predictions with the `best` few for each row, or with what each part attended to."""
         raise GlassfoldError(f"The {self.name} task has no n best and no alignment.")
 

@@ -10,7 +10,8 @@ import optax
 @final
 @dataclass(frozen=True)
 class Recipe:
-    """AdamW, at a rate that holds until validation stops the run, or else decays to zero."""
+    """AdamW, at a rate that decays to zero. With `patience`, the rate holds until validation
+    stops the run, and the weights are averaged."""
 
     rate: float
     weight_decay: float
@@ -18,7 +19,7 @@ class Recipe:
     epochs: int
     fewest_steps: int = 0  # a small data set gets more epochs, to reach this many
     patience: int | None = None  # in epochs, stretched likewise
-    average: float | None = None
+    average: float = 0.99  # the decay of that average
     clip: float | None = None  # the greatest norm of a gradient
     proof_weight: float | None = None
 
@@ -38,6 +39,6 @@ class Recipe:
             "epochs": epochs,
             "batch_size": self.batch_size,
             "patience": None if self.patience is None else math.ceil(self.patience * stretch),
-            "average": self.average,
+            "average": None if self.patience is None else self.average,
             "proof_weight": self.proof_weight,
         }

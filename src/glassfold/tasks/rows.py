@@ -3,22 +3,16 @@
 import abc
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import pandas as pd
 
 from glassfold.core.term import Network
 from glassfold.core.values import Value
+from glassfold.data.kinds import Data
 from glassfold.data.readers.tables import Table, read_parts, read_table
+from glassfold.data.schema import targets
 from glassfold.data.schema.splits import split
-from glassfold.data.schema.targets import (
-    Classes,
-    Quantity,
-    Target,
-    infer_classes,
-    is_classification,
-    labelled_rows,
-)
+from glassfold.data.schema.targets import Classes, Quantity, Target
 from glassfold.errors import GlassfoldError, listed
 from glassfold.tasks import outputs
 from glassfold.tasks.options import Options
@@ -36,14 +30,14 @@ class RowByRow(Task):
     @abc.abstractmethod
     def _encode(self, table: Table) -> Value: ...
 
-    def examples(self, data: Any) -> Examples:
+    def examples(self, data: Data) -> Examples:
         return self._examples(labelled(self.target, data))
 
-    def predict(self, net: Network, data: Any) -> Predictions:
+    def predict(self, net: Network, data: Data) -> Predictions:
         index = data.index if isinstance(data, pd.DataFrame) else None
         return replace(joined(self.predict_in_parts(net, data)), _index=index)
 
-    def predict_in_parts(self, net: Network, data: Any) -> Iterator[Predictions]:
+    def predict_in_parts(self, net: Network, data: Data) -> Iterator[Predictions]:
         for table in read_parts(data):
             ys = outputs.finite(net.batch(self._encode(table)), first_row=table.frame.index[0])
             yield outputs.predictions(self.target, ys)
@@ -58,13 +52,13 @@ def target_column(table: Table, options: Options) -> str:
     return table.column(options.target).name
 
 
-def three_parts(data: Any, options: Options) -> tuple[Target, Table, Table, Table]:
+def three_parts(data: Data, options: Options) -> tuple[Target, Table, Table, Table]:
     """The target, and the training, validation and test rows that have one."""
     table = read_table(data)
     name = target_column(table, options)
-    as_classes = is_classification(table.column(name), options.kind)
-    table = table.rows(labelled_rows(table.column(name), as_classes))
-    classes = infer_classes(table.column(name)) if as_classes else None
+    as_classes = targets.is_classification(table.column(name), options.kind)
+    table = table.rows(targets.labelled_rows(table.column(name), as_classes))
+    classes = targets.infer_classes(table.column(name)) if as_classes else None
     groups = None if classes is None else classes.encode(table.column(name))
     needs = {"test": options.test is None, "validation": options.validation is None}
     train, validation, test = map(table.rows, split(len(table), groups, options.seed, **needs))
@@ -75,7 +69,7 @@ def three_parts(data: Any, options: Options) -> tuple[Target, Table, Table, Tabl
     return target, train, validation, test
 
 
-def labelled(target: Target, data: Any) -> Table:
+def labelled(target: Target, data: Data) -> Table:
     table = read_table(data)
     table.require([target.name])
-    return table.rows(labelled_rows(table.column(target.name), isinstance(target, Classes)))
+    return table.rows(targets.labelled_rows(table.column(target.name), isinstance(target, Classes)))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, final
+from typing import final
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from glassfold.core.values import Value
 from glassfold.data.schema.targets import Classes
 from glassfold.drawing.pictures import Picture
 from glassfold.errors import GlassfoldError, counted, whole_number
+from glassfold.ndarrays import Ints
 
 
 @final
@@ -55,7 +56,7 @@ class Subject:
         return np.flatnonzero([reason is None for reason in reasons])
 
 
-def picked(values: Any, positions: Any) -> Any:
+def picked(values: Value, positions: Ints) -> Value:
     """Some rows of a list, an array, or a tuple of these."""
     if isinstance(values, tuple):
         return tuple(picked(part, positions) for part in values)

@@ -29,7 +29,7 @@ class Variation:
     limits: tuple[tuple[str, float, float], ...] = ()  # that some columns do not move out past
 
     @staticmethod
-    def of(vary: Any, radius: Any) -> "Variation | None":
+    def of(vary: Any, radius: float | None) -> "Variation | None":
         """`vary` is a mapping, or texts such as "age=2"."""
         if not isinstance(vary, Mapping):
             texts = [vary] if isinstance(vary, str) else list(vary or ())
@@ -38,13 +38,13 @@ class Variation:
                     f"Write what varies as COLUMN=AMOUNT or COLUMN=any, not {bad[0]!r}."
                 )
             vary = [tuple(text.rsplit("=", 1)) for text in texts]
-        pairs = tuple(
-            (
-                str(name).strip(),
-                ANY if str(by).strip().lower() == ANY else amount(f"The amount for {name!r}", by),
-            )
-            for name, by in (vary.items() if isinstance(vary, Mapping) else vary)
-        )
+
+        def read(name: object, by: object) -> float | str:
+            is_any = str(by).strip().lower() == ANY
+            return ANY if is_any else amount(f"The amount for {name!r}", by)
+
+        given = vary.items() if isinstance(vary, Mapping) else vary
+        pairs = tuple((str(name).strip(), read(name, by)) for name, by in given)
         radius = None if radius is None else amount("The radius", radius)
         return Variation(pairs, radius) if pairs or radius is not None else None
 
@@ -76,7 +76,7 @@ def amount(what: str, given: Any) -> float:
     return number
 
 
-def usual_amount(values: Any) -> float:
+def usual_amount(values: np.ndarray) -> float:
     """A small share of the values' range, to one digit; but whole numbers move by at least 1."""
     share = float(f"{USUAL_SHARE * np.ptp(values):.0e}")
     return max(share, 1.0) if share and np.all(np.diff(values) % 1 == 0) else share
@@ -89,7 +89,7 @@ def described(amounts: Mapping[str, float | str]) -> list[str]:
     ]
 
 
-def in_units(number: Any, origin: float) -> float:
+def in_units(number: float, origin: float) -> float:
     """The shortest decimal that the model reads back as this very number."""
     return float(str(number)) + origin
 

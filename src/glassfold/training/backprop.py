@@ -7,13 +7,13 @@ the examples (Esteves, 4.1). `gf.fit` is the fast way to the same weights.
 import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any, final
+from typing import Any, TypeAlias, final
 
 import jax.numpy as jnp
 import optax
 
 from glassfold.core.combinators import Named, chain
-from glassfold.core.losses import as_loss
+from glassfold.core.losses import LossLike, as_loss
 from glassfold.core.precision import computing_in, handed_over
 from glassfold.core.primitives.weighted import Dense, precision_of
 from glassfold.core.recursion import ana
@@ -23,14 +23,14 @@ from glassfold.core.semantics.running import dtype_for
 from glassfold.core.term import Network, check_network
 from glassfold.core.values import Value
 from glassfold.errors import GlassfoldError
+from glassfold.ndarrays import Floats
 
 # The paper keeps the learning rate in the loss, so its update is T − ∇.
 _PLAIN_DESCENT = optax.sgd(1.0)
+Optimizer: TypeAlias = optax.GradientTransformation
 
 
-def optimizer_or(
-    default: optax.GradientTransformation, given: object
-) -> optax.GradientTransformation:
+def optimizer_or(default: Optimizer, given: object) -> Optimizer:
     if given is not None and not (hasattr(given, "init") and hasattr(given, "update")):
         raise GlassfoldError("optimizer must be an Optax optimiser, such as optax.adam(1e-3).")
     return default if given is None else given
@@ -57,7 +57,7 @@ def feed(net: Network, x: Value) -> list[Value]:
     return handed_over(states)
 
 
-def layer_gradient(layer: Network, x: Value, loss: Any) -> Any:
+def layer_gradient(layer: Network, x: Value, loss: LossLike) -> Floats:
     """`∇₍ₓ,L₎(T) = s · (x, 1)ᵀ`, where s is the erosion before the activation (Lemma 4.2).
 
     The lemma is Jacobs and Sprunger's. The mask plays no part here. It is applied when T is
@@ -87,7 +87,7 @@ def layer_gradient(layer: Network, x: Value, loss: Any) -> Any:
     return handed_over(gradient)
 
 
-def backprop(net: Network, x: Value, loss: Any) -> Network:
+def backprop(net: Network, x: Value, loss: LossLike) -> Network:
     """Definition 5.1: each `Tᵢ` becomes `Tᵢ − Mᵢ ⊙ ∇(Tᵢ)`, at its own state and pulled-back loss.
 
     The definition is Jacobs and Sprunger's, and `gf.fit` is the fast way to train. It is a functor
@@ -115,7 +115,7 @@ def backprop(net: Network, x: Value, loss: Any) -> Network:
 @dataclass(frozen=True)
 class _LayerState:
     layer: Network
-    optimizer: optax.GradientTransformation
+    optimizer: Optimizer
     memory: optax.OptState
 
 
@@ -137,7 +137,7 @@ class Learner:
         [[2.0, 1.0]]
     """
 
-    def __init__(self, net: Network, optimizer: Any = None) -> None:
+    def __init__(self, net: Network, optimizer: Optimizer | None = None) -> None:
         optimizer = optimizer_or(_PLAIN_DESCENT, optimizer)
         self._net = check_network(net)
         with computing_in(precision_of(net), net):
@@ -152,7 +152,7 @@ class Learner:
     def __rshift__(self, other: "Learner") -> "Learner":
         return _learner(self._net >> other._net, self._layers + other._layers)
 
-    def step(self, x: Value, loss: Any) -> "Learner":
+    def step(self, x: Value, loss: LossLike) -> "Learner":
         """Learn from one example: unfold the new layers from the last, passing the erosion back.
 
         Args:
@@ -184,7 +184,7 @@ class Learner:
             layers = ana(unfold, (len(self._layers), as_loss(loss).erosion(states[-1])))
         return _learner(chain(*(each.layer for each in layers), dom=self._net.dom), tuple(layers))
 
-    def train(self, examples: Iterable[tuple[Value, Any]]) -> "Learner":
+    def train(self, examples: Iterable[tuple[Value, LossLike]]) -> "Learner":
         """Fold `step` over pairs of an input and its loss.
 
         Args:
@@ -208,6 +208,8 @@ def _learner(net: Network, layers: tuple[_LayerState, ...]) -> Learner:
 
 
 @program("optimizer")
-def _descend(optimizer: Any, layer: Network, memory: Any, gradient: Network) -> tuple[Network, Any]:
+def _descend(
+    optimizer: Optimizer, layer: Network, memory: optax.OptState, gradient: Network
+) -> tuple[Network, optax.OptState]:
     updates, memory = optimizer.update(gradient, memory, layer)
     return optax.apply_updates(layer, updates), memory

@@ -4,7 +4,7 @@ The bounds over each example's neighbourhood go into the loss.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, final
+from typing import NamedTuple, final
 
 import jax
 import jax.numpy as jnp
@@ -52,7 +52,7 @@ class CertifiedLoss:
 
     @staticmethod
     def of(
-        net: Network, objective: Objective, radius: Any, weight: float | None, dtype: Float
+        net: Network, objective: Objective, radius: Value, weight: float | None, dtype: Float
     ) -> tuple["CertifiedLoss", Neighbourhood]:
         near = radius if isinstance(radius, Neighbourhood) else Neighbourhood(radius)
         near = near.spread(check_boundable(net).dom, dtype)
@@ -69,12 +69,12 @@ class CertifiedLoss:
 
     def loss(
         self,
-        plain: Any,
+        plain: jax.Array,
         model: tuple[Network, Statistics],
         batch: tuple[Value, Value, Rows],
         boxes: GrowingBoxes,
-        step: Any,
-    ) -> Any:
+        step: Numeric,
+    ) -> jax.Array:
         """`plain` is the loss at the examples themselves. The bounds are those of inference."""
         (net, statistics), (x, target, rows) = model, batch
         grown = jnp.minimum(step / boxes.ramp, 1).astype(rows.dtype)

@@ -4,21 +4,16 @@ import json
 import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, final
+from typing import final
 
 import jax
 import numpy as np
 import safetensors
 import safetensors.numpy
 
+from glassfold import files
+from glassfold.core.values import Value
 from glassfold.errors import GlassfoldError
-from glassfold.files import (
-    PathLike,
-    check_writable,
-    read_bytes,
-    safetensors_metadata,
-    write_atomically,
-)
 from glassfold.training.devices import digest
 
 SECONDS = 2.0  # between two checkpoints, or longer if writing one takes over a fiftieth of that
@@ -44,27 +39,27 @@ class Progress:
 class Checkpoint:
     """`run` stands for all that the result depends on, so no other run can take this one up."""
 
-    def __init__(self, path: PathLike, run: str, may_write: bool) -> None:
+    def __init__(self, path: files.PathLike, run: str, may_write: bool) -> None:
         if may_write:
-            check_writable(path)
+            files.check_writable(path)
         self.path, self.run, self.may_write = Path(path), run, may_write
         self.due = 0.0
 
-    def save(self, progress: Progress, arrays: Any) -> None:
+    def save(self, progress: Progress, arrays: Value) -> None:
         began = time.monotonic()
         if self.may_write and (began >= self.due or progress.is_over):
             leaves = [np.array(leaf, order="C") for leaf in jax.tree.leaves(arrays)]
             state = json.dumps(asdict(progress))
             about = {"run": self.run, "progress": state, "checksum": digest((state, leaves))}
             tensors = {str(i): leaf for i, leaf in enumerate(leaves)}
-            write_atomically(self.path, safetensors.numpy.save(tensors, about))
+            files.write_atomically(self.path, safetensors.numpy.save(tensors, about))
             self.due = time.monotonic() + max(SECONDS, 50 * (time.monotonic() - began))
 
-    def load(self, like: Any) -> tuple[Progress, Any]:
-        raw = read_bytes(self.path)
+    def load(self, like: Value) -> tuple[Progress, Value]:
+        raw = files.read_bytes(self.path)
         try:
             tensors = safetensors.numpy.load(raw)
-            about = safetensors_metadata(raw)
+            about = files.safetensors_metadata(raw)
             leaves = [tensors[str(i)] for i in range(len(tensors))]
             is_whole = about["checksum"] == digest((about["progress"], leaves))
         except (safetensors.SafetensorError, LookupError, ValueError):

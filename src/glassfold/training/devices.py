@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from glassfold.core.values import Value
 from glassfold.errors import GlassfoldError, counted, whole_number
 
 _ROWS = "rows"
@@ -51,7 +52,7 @@ class Devices:
     def may_write(self) -> bool:
         return self.mesh.devices[0] in self.mesh.local_devices
 
-    def everywhere(self, values: Any) -> Any:
+    def everywhere(self, values: Value) -> Value:
         """A copy on each device, of values that each process has."""
         whole = NamedSharding(self.mesh, PartitionSpec())
         if not self.span_processes:
@@ -61,18 +62,18 @@ class Devices:
             values,
         )
 
-    def shared_out(self, rows: Any) -> Any:
+    def shared_out(self, rows: Value) -> Value:
         return self._constrained(rows, PartitionSpec(_ROWS))
 
-    def kept_whole(self, values: Any) -> Any:
+    def kept_whole(self, values: Value) -> Value:
         return self._constrained(values, PartitionSpec())
 
-    def _constrained(self, values: Any, spec: PartitionSpec) -> Any:
+    def _constrained(self, values: Value, spec: PartitionSpec) -> Value:
         if self.count == 1:
             return values
         return jax.lax.with_sharding_constraint(values, NamedSharding(self.mesh, spec))
 
-    def check_agreement(self, *values: Any) -> None:
+    def check_agreement(self, *values: object) -> None:
         """Each process computes a share from its own copy, so unlike copies would go unnoticed."""
         if self.span_processes:
             own = np.frombuffer(bytes.fromhex(digest(values)), np.uint8)[None]
@@ -99,7 +100,7 @@ class Devices:
 _gathered = jax.jit(Devices.kept_whole, static_argnums=0)
 
 
-def digest(values: Any) -> str:
+def digest(values: object) -> str:
     found = hashlib.sha256()
     for leaf in map(np.asarray, jax.tree.leaves(values)):
         found.update(f"{leaf.dtype}{leaf.shape}".encode())

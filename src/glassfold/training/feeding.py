@@ -8,19 +8,13 @@ from typing import Any, NamedTuple, final
 import jax
 import numpy as np
 
+from glassfold.core.batches import padding
 from glassfold.core.batches.packing import Ragged, Store, check_finite, joined, pack, size
-from glassfold.core.batches.padding import (
-    bucket,
-    giants_apart,
-    loosened,
-    power_of_two,
-    resized,
-    spans,
-)
 from glassfold.core.term import Network
 from glassfold.core.types import map_atoms
 from glassfold.core.values import Value
 from glassfold.errors import GlassfoldError, counted
+from glassfold.ndarrays import Ints
 from glassfold.training.devices import digest
 from glassfold.training.schedule import Schedule, by_length, capacities, in_order, shuffled
 from glassfold.training.steps import Method
@@ -62,10 +56,10 @@ class Held:
         buckets: int | None = None,
     ) -> None:
         data = _packed(role, net, method, *examples)
-        self.spans, self.data = spans(data), method.devices.everywhere(data)
+        self.spans, self.data = padding.spans(data), method.devices.everywhere(data)
         self.groups = [
             (rows, width, capacities(self.spans[rows], passes, buckets))
-            for rows, width in giants_apart(self.spans, min(batch_size, len(self.spans)))
+            for rows, width in padding.giants_apart(self.spans, min(batch_size, len(self.spans)))
         ]
         self.steps: int | None = sum(math.ceil(len(rows) / width) for rows, width, _ in self.groups)
 
@@ -84,16 +78,10 @@ class Held:
 
 @final
 class Streamed:
-    """Each `(xs, ys)` of the source is one step; or with a `batch_size`, is cut into steps."""
+    """Each `(xs, ys)` of the source is one step; or is cut into steps of `cut` examples."""
 
     def __init__(
-        self,
-        role: str,
-        net: Network,
-        method: Method,
-        source: Any,
-        batch_size: int | None,
-        passes: int,
+        self, role: str, net: Network, method: Method, source: Any, cut: int | None, passes: int
     ) -> None:
         if hasattr(source, "shape") or not (callable(source) or isinstance(source, Iterable)):
             raise GlassfoldError(
@@ -104,7 +92,7 @@ class Streamed:
                 f"The {role} source is an iterator, and would be empty after one epoch. Pass the "
                 "function that makes it."
             )
-        self.role, self.net, self.method, self.batch_size = role, net, method, batch_size
+        self.role, self.net, self.method, self.batch_size = role, net, method, cut
         self.source: Callable[[], Any] = source if callable(source) else lambda: source
         self.steps: int | None = None  # known after one pass
         self._room: Any = None
@@ -142,24 +130,25 @@ class Streamed:
                 f"The {self.role} source gave no batch. It must start afresh in each epoch."
             )
 
-    def _shard(self, stores: list[Store], batches: list[Any]) -> Shard:
+    def _shard(self, stores: list[Store], batches: list[Ints]) -> Shard:
         """Every size only grows, and most by doubling, so few programs are compiled."""
-        data = loosened(joined(stores))
-        lengths, leaves = spans(data), jax.tree.leaves(data)
+        data = padding.loosened(joined(stores))
+        lengths, leaves = padding.spans(data), jax.tree.leaves(data)
         sizes = [len(batches), max(map(len, batches)), *map(len, leaves)]
-        room = [size if i == 1 else power_of_two(size) for i, size in enumerate(sizes)]
+        room = [size if i == 1 else padding.power_of_two(size) for i, size in enumerate(sizes)]
         steps, width, *room = self._room = np.maximum(
             self._room if self._room is not None else 1, room
         )
         roomy = (
-            resized(leaf, (size, *leaf.shape[1:])) for leaf, size in zip(leaves, room, strict=True)
+            padding.resized(leaf, (size, *leaf.shape[1:]))
+            for leaf, size in zip(leaves, room, strict=True)
         )
         data = _unbounded(jax.tree.unflatten(jax.tree.structure(data), roomy))
         table = np.full((steps, width), -1, np.int32)
         for row, batch in zip(table, batches, strict=False):
             row[: len(batch)] = batch
         self.method.devices.check_agreement(data, table)
-        reaches = np.array([bucket(lengths[batch].max()) for batch in batches])
+        reaches = np.array([padding.bucket(lengths[batch].max()) for batch in batches])
         return Shard(self.method.devices.everywhere(data), Schedule(table, reaches, True))
 
 

@@ -1,10 +1,10 @@
 """`gf.fit`: epochs of compiled mini-batch steps, with validation and early stopping."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, final
+from typing import final
 
 import jax
 import numpy as np
@@ -19,7 +19,7 @@ from glassfold.core.values import Value
 from glassfold.errors import GlassfoldError, GlassfoldWarning, whole_number
 from glassfold.files import PathLike
 from glassfold.training import steps
-from glassfold.training.backprop import optimizer_or
+from glassfold.training.backprop import Optimizer, optimizer_or
 from glassfold.training.certified import CertifiedLoss, GrowingBoxes
 from glassfold.training.checkpoints import Checkpoint
 from glassfold.training.devices import Devices, digest
@@ -50,19 +50,19 @@ def fit(
     xs: Value,
     ys: Value = None,
     *,
-    loss: str | Callable[[Any, Any], Any] = "cross_entropy",
-    optimizer: Any = None,
+    loss: str | Callable[[Value, Value], Value] = "cross_entropy",
+    optimizer: Optimizer | None = None,
     epochs: int = 5,
     batch_size: int | None = None,
     seed: int = 0,
     shuffle: bool = True,
     buckets: int | None = None,
-    validation: Any = None,
+    validation: Value = None,
     patience: int | None = None,
     average: float | None = None,
-    radius: Any = None,
+    radius: Value = None,
     proof_weight: float | None = None,
-    devices: Any = None,
+    devices: int | Sequence[jax.Device] | None = None,
     checkpoint: PathLike | None = None,
     resume: bool = False,
     progress: bool | None = None,
@@ -125,11 +125,9 @@ def fit(
     _check_options(net, objective, validation, patience, average)
     if (radius is None and proof_weight is not None) or (resume and checkpoint is None):
         raise GlassfoldError("proof_weight needs a radius, and resume needs a checkpoint.")
-    certified, near = (
-        (None, None)
-        if radius is None
-        else CertifiedLoss.of(net, objective, radius, proof_weight, dtype)
-    )
+    certified = near = None
+    if radius is not None:
+        certified, near = CertifiedLoss.of(net, objective, radius, proof_weight, dtype)
     method = Method(
         objective, optimizer_or(_ADAM, optimizer), average, dtype, Devices.of(devices), certified
     )
@@ -163,14 +161,8 @@ def fit(
         if checkpoint is not None or method.devices.span_processes:
             data = [examples.fingerprint() for examples in (training, held_out) if examples]
             shape = [(path, node.label) for path, node in nodes(net)]
-            options = (
-                epoch_plan,
-                batch_size,
-                buckets,
-                average,
-                proof_weight,
-                isinstance(loss, str) and loss,
-            )
+            named_loss = isinstance(loss, str) and loss
+            options = epoch_plan, batch_size, buckets, average, proof_weight, named_loss
             run = digest((start, data, repr((shape, options))))
             if checkpoint is not None:
                 trainer.checkpoint = Checkpoint(checkpoint, run, method.devices.may_write)
@@ -186,7 +178,7 @@ def fit(
 
 
 def _check_options(
-    net: Network, objective: Objective, validation: Any, patience: Any, average: Any
+    net: Network, loss: Objective, validation: Value, patience: int | None, average: float | None
 ) -> None:
     if not net.weight_count:
         raise GlassfoldError("This network has no weights to train.")
@@ -198,6 +190,6 @@ def _check_options(
         net = [*net.parts.values()][-1]
     squashed = {"cross_entropy": "softmax", "binary_cross_entropy": "sigmoid"}
     for name, last in squashed.items():
-        if objective is OBJECTIVES[name] and net.label == last:
+        if loss is OBJECTIVES[name] and net.label == last:
             message = f"{name} takes logits, but this network ends in a {last}. Train without it."
             warnings.warn(message, GlassfoldWarning, stacklevel=3)

@@ -109,7 +109,11 @@ def _training_rule(node: Primitive, x: Value, scope: Scope) -> Value:
     return point(node, x, scope)
 
 
-def _moved(running: tuple[Any, Any], visits: Any, momentum: float) -> tuple[Any, Any]:
+def _moved(
+    running: tuple[jax.Array, jax.Array],
+    visits: tuple[jax.Array, jax.Array, jax.Array],
+    momentum: float,
+) -> tuple[jax.Array, jax.Array]:
     """Running statistics, moved toward those of all the visits to a batch norm, pooled."""
     counts, means, variances = visits
     total, counts = counts.sum(), counts[:, None]

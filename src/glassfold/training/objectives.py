@@ -16,6 +16,7 @@ from glassfold.core.losses import check_labels, cross_entropy, squared_error, sq
 from glassfold.core.precision import Float
 from glassfold.core.types import Array, Numbers, Seq, Tree, Type, atoms, has_fixed_size, map_atoms
 from glassfold.core.values import (
+    Numeric,
     Padded,
     TreeValue,
     Value,
@@ -28,21 +29,22 @@ from glassfold.core.values import (
     with_capacity,
 )
 from glassfold.errors import GlassfoldError, choose
+from glassfold.ndarrays import Floats
 
 
-def _check_values(targets: Any, shape: tuple[int, ...], _: bool) -> None:
+def _check_values(targets: np.ndarray, shape: tuple[int, ...], _: bool) -> None:
     given = targets.shape[1:]
     if squeezed(given) != squeezed(shape):
         raise GlassfoldError(f"Each output has shape {shape}, but each target has shape {given}.")
 
 
-def _check_flags(targets: Any, shape: tuple[int, ...], inside: bool) -> None:
+def _check_flags(targets: Floats, shape: tuple[int, ...], inside: bool) -> None:
     _check_values(targets, shape, inside)
     if np.any((targets < 0) | (targets > 1)):
         raise GlassfoldError("Targets for binary cross-entropy lie between 0 and 1.")
 
 
-def _check_classes(targets: Any, shape: tuple[int, ...], inside: bool) -> None:
+def _check_classes(targets: np.ndarray, shape: tuple[int, ...], inside: bool) -> None:
     try:
         check_labels(targets, (len(targets), *shape) if shape else (), unlabelled=inside)
     except GlassfoldError as error:
@@ -106,7 +108,9 @@ class Objective:
                 raise GlassfoldError(f"A loss needs numbers, but the network gives {cod}.")
             self.check(store, cod.shape, inside)
 
-    def mean(self, y: Value, target: Value, live: Any) -> tuple[Any, Any, Any]:
+    def mean(
+        self, y: Value, target: Value, live: jax.Array | None
+    ) -> tuple[Any, jax.Array, jax.Array]:
         """The mean loss of a batch, the number of terms in it, and whether the lengths agree."""
         if isinstance(y, Padded | TreeValue):
             return self._mean_over_places(y, target, live)
@@ -125,8 +129,8 @@ class Objective:
         return select(live, losses.ravel()).sum() / jnp.maximum(count, 1), count, jnp.array(True)
 
     def _mean_over_places(
-        self, y: Padded | TreeValue, target: Padded, live: Any
-    ) -> tuple[Any, Any, Any]:
+        self, y: Padded | TreeValue, target: Padded, live: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
         rows, capacity = extent(y)
         real = both_live(live, live_places(y), capacity)
         targets = with_capacity(target.values, capacity)
@@ -140,14 +144,14 @@ class Objective:
         return mean, count, agree & ~select(live, lengths_of(y) != lengths_of(target)).any()
 
 
-def _labels(targets: Store) -> Any:
+def _labels(targets: Store) -> Numeric | None:
     """The targets' array, if each of them is one number."""
     if isinstance(targets, Ragged):
         return _labels(targets.values)
     return targets if hasattr(targets, "shape") and not squeezed(targets.shape[1:]) else None
 
 
-def _without_children(y: Any) -> Any:
+def _without_children(y: Value) -> Value:
     if not isinstance(y, TreeValue):
         return y
     return y.values if y.lengths is None else Padded(y.values, y.lengths)
@@ -171,7 +175,7 @@ OBJECTIVES = {
 }
 
 
-def objective_for(loss: Any, cod: Type) -> Objective:
+def objective_for(loss: object, cod: Type) -> Objective:
     if hasattr(loss, "erosion") or loss is cross_entropy or loss is squared_error:
         name = getattr(loss, "__name__", "mse")
         raise GlassfoldError(
@@ -190,7 +194,7 @@ def objective_for(loss: Any, cod: Type) -> Objective:
     return Objective(functools.partial(loss), classes=_classes_read_by(loss, cod))
 
 
-def _classes_read_by(loss: Callable[[Value, Value], Any], cod: Type) -> int | None:
+def _classes_read_by(loss: Callable[[Value, Value], Value], cod: Type) -> int | None:
     """A loss that picks an output by its target cannot tell apart the targets past the last, and
     takes −1 for the last or for none. One that reads a count or a sign does otherwise."""
     while isinstance(cod, Seq | Tree):
@@ -206,7 +210,7 @@ def _classes_read_by(loss: Callable[[Value, Value], Any], cod: Type) -> int | No
     return count if past == further and first != last and before in (last, past, 0) else None
 
 
-def _tried(loss: Callable[[Value, Value], Any], outputs: int, target: float) -> float:
+def _tried(loss: Callable[[Value, Value], Value], outputs: int, target: float) -> float:
     """The loss of a made-up output, with NaN as infinity so that it can be compared."""
     value = float(jnp.reshape(loss(jnp.linspace(0.2, 0.9, outputs), jnp.int32(target)), ()))
     return np.inf if np.isnan(value) else value

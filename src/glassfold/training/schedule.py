@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, final
+from typing import final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,16 +38,16 @@ class Schedule:
             yield start, stop, int(self.reaches[start])
 
 
-def in_order(spans: np.ndarray, batch_size: int, edges: Any) -> Schedule:
+def in_order(spans: np.ndarray, batch_size: int, edges: Ints) -> Schedule:
     return _cut(np.arange(len(spans)), spans, batch_size, edges)
 
 
-def by_length(spans: np.ndarray, batch_size: int, edges: Any) -> Schedule:
+def by_length(spans: np.ndarray, batch_size: int, edges: Ints) -> Schedule:
     return _cut(np.argsort(spans, kind="stable"), spans, batch_size, edges)
 
 
 def shuffled(
-    spans: np.ndarray, batch_size: int, edges: Any, random: np.random.Generator
+    spans: np.ndarray, batch_size: int, edges: Ints, random: np.random.Generator
 ) -> Schedule:
     order = random.permutation(len(spans))
     if not spans.any():
@@ -58,7 +58,7 @@ def shuffled(
     return Schedule(plan.batches[mixed], plan.reaches[mixed], plan.has_gaps)
 
 
-def _cut(order: np.ndarray, spans: np.ndarray, batch_size: int, edges: Any) -> Schedule:
+def _cut(order: np.ndarray, spans: np.ndarray, batch_size: int, edges: Ints) -> Schedule:
     filled = np.pad(order, (0, -len(order) % batch_size), constant_values=-1)
     batches = filled.reshape(-1, batch_size).astype(np.int32)
     longest = np.where(batches >= 0, spans[batches], 0).max(axis=1)

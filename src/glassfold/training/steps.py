@@ -17,7 +17,7 @@ from glassfold.core.primitives.families import Rows
 from glassfold.core.semantics.compiling import program
 from glassfold.core.term import Network
 from glassfold.core.types import atoms
-from glassfold.core.values import Value
+from glassfold.core.values import Numeric, Value
 from glassfold.training.certified import CertifiedLoss, GrowingBoxes
 from glassfold.training.devices import Devices
 from glassfold.training.mode import Statistics, run_inference, run_training
@@ -55,7 +55,7 @@ class Tally(NamedTuple):
     terms: jax.Array
     lengths_agree: jax.Array
 
-    def plus(self, mean: Any, terms: Any, lengths_agree: Any) -> "Tally":
+    def plus(self, mean: jax.Array, terms: jax.Array, lengths_agree: jax.Array) -> "Tally":
         loss = self.loss + (mean * terms).astype(self.loss.dtype)
         terms = self.terms + terms.astype(self.terms.dtype)
         return Tally(loss, terms, self.lengths_agree & lengths_agree)
@@ -67,12 +67,11 @@ def _no_tally(dtype: Float) -> Tally:
 
 @program("method")
 def start(
-    method: Method, net: Network, statistics: Statistics, key_data: Any, boxes: GrowingBoxes | None
+    method: Method, net: Network, statistics: Statistics, key: Numeric, boxes: GrowingBoxes | None
 ) -> State:
     averaged = None if method.average is None else net
-    state = State(
-        net, method.optimizer.init(net), statistics, averaged, jnp.int32(0), key_data, boxes
-    )
+    memory = method.optimizer.init(net)
+    state = State(net, memory, statistics, averaged, jnp.int32(0), jnp.asarray(key), boxes)
     return jax.tree.map(jnp.copy, state)  # since `advance` takes over the buffers
 
 
@@ -125,7 +124,9 @@ def advance(method: Method, state: State, span: Span) -> tuple[State, Tally]:
     """The training steps of a span."""
     optimizer = optax.with_extra_args_support(method.optimizer)
 
-    def step(carried: tuple[State, Tally], x: Value, target: Value, rows: Rows) -> Any:
+    def step(
+        carried: tuple[State, Tally], x: Value, target: Value, rows: Rows
+    ) -> tuple[State, Tally]:
         state, tally = carried
         key = jax.random.fold_in(
             jax.random.wrap_key_data(state.key, impl="threefry2x32"), state.step
@@ -151,7 +152,7 @@ def advance(method: Method, state: State, span: Span) -> tuple[State, Tally]:
     return _fold_batches(step, carried, span, method)
 
 
-def _averaged(method: Method, state: State, net: Network) -> Any:
+def _averaged(method: Method, state: State, net: Network) -> Network | None:
     if method.average is None:
         return None
     # A shorter memory at first, so that the random start is soon forgotten.

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, final
+from typing import final
 
 import jax
 import numpy as np
@@ -127,7 +127,7 @@ class Trainer:
     def _model(self) -> tuple[Network, Statistics]:
         return self.state.averaged or self.state.net, self.state.statistics
 
-    def _snapshot(self) -> Any:
+    def _snapshot(self) -> tuple[Network, Statistics]:
         """A copy of the model, since the next step reuses its buffers."""
         return jax.tree.map(np.array, self._model)
 

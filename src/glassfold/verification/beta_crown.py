@@ -21,15 +21,8 @@ from glassfold.core.term import Network
 from glassfold.core.values import Numeric, Value, select
 from glassfold.verification.boxes import Box
 from glassfold.verification.claims import Margins
-from glassfold.verification.propagation.alpha_crown import (
-    Dual,
-    Effort,
-    ascent,
-    in_chunks,
-    joined,
-    parted,
-    tightened,
-)
+from glassfold.verification.propagation import alpha_crown
+from glassfold.verification.propagation.alpha_crown import Dual, Effort, in_chunks, joined, parted
 from glassfold.verification.propagation.crown import Query, Relaxed, Site, by_row, flat_box
 from glassfold.verification.propagation.curves import is_relu_like
 from glassfold.verification.propagation.ibp import Intervals, Setting, ibp
@@ -96,7 +89,7 @@ def survey(net: Network, frame: Value, box: Box, setting: Setting) -> Survey:
 
 
 @program("setting", tune=True)
-def by_ibp(net: Network, frame: Value, box: Box, margins: Margins, setting: Setting) -> Any:
+def by_ibp(net: Network, frame: Value, box: Box, margins: Margins, setting: Setting) -> jax.Array:
     rows, *shape, entries = margins.coefficients.shape
     asked = margins.coefficients.reshape(rows, -1, entries)
     return ibp_margins(net, _input(net, frame, box, setting), asked, setting).reshape(rows, *shape)
@@ -117,16 +110,13 @@ def by_crown(
             for trail, boxes in first.known.items()
         }
     if relus and domains.sides is not None:
-        sides = {
-            site: side
-            for site, side in parted(first.known, sites, domains.sides).items()
-            if site in relus
-        }
-    relaxed = tightened(net, x, rows, setting, effort, known)
+        given = parted(first.known, sites, domains.sides)
+        sides = {site: side for site, side in given.items() if site in relus}
+    relaxed = alpha_crown.tightened(net, x, rows, setting, effort, known)
     start = Dual(relaxed.start, jax.tree.map(jnp.zeros_like, sides))
 
-    def bound(coefficients: Any, warm: Any) -> Any:
-        answer, dual = ascent(
+    def bound(coefficients: jax.Array, warm: jax.Array | None) -> Any:
+        answer, dual = alpha_crown.ascent(
             relaxed, Query(coefficients), _warmed(start, warm), effort.steps, sides
         )
         on_planes = {trail: answer.coefficients[trail] for trail in first.known}
@@ -164,10 +154,10 @@ def by_crown(
 def _gains(
     relaxed: Relaxed,
     sites: list[Site],
-    coefficients: dict[str, Any],
-    closest: Any,
+    coefficients: dict[str, jax.Array],
+    closest: jax.Array,
     among: list[Site],
-) -> Any:
+) -> tuple[jax.Array, jax.Array]:
     """What the gap between its planes costs the closest margin, at each operand. A ReLU's gap is
     all under its chord, which the bound uses where the coefficient is negative."""
     rows, found = len(closest), {}
@@ -186,8 +176,8 @@ def _gains(
 
 
 def _input_gains(
-    net: Network, frame: Value, box: Box, intervals: Intervals, sites: list[Site], costs: Any
-) -> Any:
+    net: Network, frame: Value, box: Box, intervals: Intervals, sites: list[Site], costs: jax.Array
+) -> jax.Array:
     """Each operand's cost for each unit of its radius, times how far an input moves it."""
     rows, size = box.lower.shape
 
@@ -196,27 +186,23 @@ def _input_gains(
             scope.probe.seen[scope.probe.trail] = tuple(arrays(node.dom, x))
         return point(node, x, scope)
 
-    def operands(entries: Any) -> Any:
+    def operands(entries: jax.Array) -> jax.Array:
         probe = Probe(is_on=True, is_tapping=False)
-        walk(
-            net,
-            value_of(net.dom, frame, entries),
-            Scope(rule, Rows(rows, entries.dtype), probe=probe),
-        )
-        return joined(
-            {t: intervals.places[t].unnested(seen) for t, seen in probe.seen.items()}, sites, rows
-        )
+        x = value_of(net.dom, frame, entries)
+        walk(net, x, Scope(rule, Rows(rows, entries.dtype), probe=probe))
+        seen = {t: intervals.places[t].unnested(each) for t, each in probe.seen.items()}
+        return joined(seen, sites, rows)
 
     moves = box.radius[None] * jnp.eye(size, dtype=box.lower.dtype)[:, None]
     moved = jax.vmap(lambda move: jax.jvp(operands, (box.centre,), (move,))[1])(moves)
     return jnp.nan_to_num(jnp.abs(moved) * costs[None], posinf=0).sum(-1).T
 
 
-def _in_a_row(dual: Dual, rows: int) -> Any:
+def _in_a_row(dual: Dual, rows: int) -> jax.Array:
     return jnp.concatenate([by_row(leaf, rows) for leaf in jax.tree.leaves(dual)], axis=1)
 
 
-def _warmed(cold: Dual, warm: Any) -> Dual:
+def _warmed(cold: Dual, warm: jax.Array | None) -> Dual:
     """The inverse of `_in_a_row`, where that is not NaN."""
     if warm is None:
         return cold

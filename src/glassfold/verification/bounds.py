@@ -1,7 +1,6 @@
 """`gf.bounds`: a box that holds every output of a box of inputs."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +17,7 @@ from glassfold.core.semantics.compiling import is_staging, program
 from glassfold.core.semantics.running import dtype_for
 from glassfold.core.term import Network, check_network
 from glassfold.core.types import Token, Type
-from glassfold.core.values import Value, is_traced
+from glassfold.core.values import Numeric, Value, is_traced
 from glassfold.errors import GlassfoldError, choose
 from glassfold.verification.boxes import Box, Rounding, boxed, ends
 from glassfold.verification.propagation.alpha_crown import Effort, output_box, tightened
@@ -88,17 +87,15 @@ def _bounded(net: Network, x: Value, setting: Setting, effort: Effort | None) ->
 
 @functools.partial(jax.jit, static_argnums=2)
 def _met(one: Value, other: Value, type_: Type) -> Value:
-    return over(
-        type_,
-        lambda _, a, b: Box(jnp.fmax(a.lower, b.lower), jnp.fmin(a.upper, b.upper)),
-        one,
-        other,
-    )
+    def met(_: Type, a: Box, b: Box) -> Box:
+        return Box(jnp.fmax(a.lower, b.lower), jnp.fmin(a.upper, b.upper))
+
+    return over(type_, met, one, other)
 
 
 def _outward(type_: Type, lower: Value, upper: Value, dtype: Float) -> tuple[Value, Value]:
     def toward(direction: int, end: Value) -> Value:
-        def moved(atom: Type, a: Any) -> Any:
+        def moved(atom: Type, a: Numeric) -> Numeric:
             if isinstance(atom, Token):
                 return a
             xp = jnp if is_traced(a) else np

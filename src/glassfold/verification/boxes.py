@@ -15,7 +15,7 @@ import numpy as np
 from glassfold.core.batches.entries import over
 from glassfold.core.precision import Float
 from glassfold.core.types import Type
-from glassfold.core.values import Value
+from glassfold.core.values import Numeric, Value
 
 
 @final
@@ -34,10 +34,10 @@ class Box(eqx.Module):
         return self.upper / 2 - self.lower / 2
 
     @property
-    def magnitude(self) -> Any:
+    def magnitude(self) -> jax.Array:
         return jnp.maximum(-self.lower, self.upper)
 
-    def widened(self, margin: Any) -> "Box":
+    def widened(self, margin: Numeric | float) -> "Box":
         return Box(self.lower - margin, self.upper + margin)
 
     def cut(self, other: "Box") -> "Box":
@@ -47,7 +47,7 @@ class Box(eqx.Module):
             jnp.where(other.upper < self.upper, other.upper, self.upper),
         )
 
-    def corner(self, coefficients: Any) -> Any:
+    def corner(self, coefficients: jax.Array) -> jax.Array:
         """Where `coefficients · x` is least."""
         return jnp.where(coefficients >= 0, self.lower, self.upper)
 
@@ -90,11 +90,11 @@ class Rounding:
         """Anything smaller may be flushed to zero."""
         return float(np.finfo(self.network).tiny)
 
-    def size(self, x: Any) -> Any:
+    def size(self, x: jax.Array | float) -> jax.Array:
         """`|x|`, and so much more that any share of it covers a flush to zero."""
         return jnp.abs(x) + 2 * self.tiny / float(np.finfo(self.network).eps)
 
-    def checked(self, box: Box, largest: Any = 0) -> Box:
+    def checked(self, box: Box, largest: jax.Array | float = 0) -> Box:
         """NaN where the result, or the `largest` number on the way to it, may overflow."""
         most = float(np.finfo(self.network).max) / 4
         is_safe = (box.magnitude < most) & (largest < most)

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from glassfold.core.precision import DOUBLE
+from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification import beta_crown, pgd
 from glassfold.verification.beta_crown import Bounded, Domains
 from glassfold.verification.boxes import Box
@@ -75,7 +76,7 @@ class Branching:
                 prover.search(rows, clauses, box)
                 searching += time.monotonic() - start
 
-    def _step(self, goals: list[tuple[int, int]], aims: Any) -> tuple[Any, Any, Box]:
+    def _step(self, goals: list[tuple[int, int]], aims: Floats) -> tuple[Ints, Ints, Box]:
         prover, taken = self.prover, []
         for goal in goals[: self.width]:
             heap = self.heaps[goal] = self.heaps.pop(goal)  # to the back of the queue
@@ -132,7 +133,9 @@ class Branching:
         duals = [blank if dual is None else dual for dual in columns[5]]
         return Domains(Box(lower, upper), Box(low, high), np.stack(columns[4]), np.stack(duals))
 
-    def _try_corners(self, rows: Any, clauses: Any, box: Box, slopes: Any, margins: Margins) -> Box:
+    def _try_corners(
+        self, rows: Ints, clauses: Ints, box: Box, slopes: Floats, margins: Margins
+    ) -> Box:
         """Run the network where each bound is least. Gives the boxes to search in."""
         prover, region = self.prover, at(self.prover.boxes.inner, rows)
         inside = Box(*(np.clip(end, region.lower, region.upper) for end in (box.lower, box.upper)))
@@ -141,7 +144,7 @@ class Branching:
         prover.seen(rows, clauses, values, corners)
         return inside
 
-    def _halves(self, batch: Domains, found: Bounded, split_scores: Any) -> list[Any]:
+    def _halves(self, batch: Domains, found: Bounded, split_scores: Floats) -> list[Any]:
         """For each domain, a function that gives its two halves; or None if it cannot be split.
 
         Tokens go first: they have few values, and each split removes some for good.
@@ -179,20 +182,16 @@ class Branching:
         return [choice(i) for i in range(len(entries))]
 
 
-def _split_scores(box: Box, input_gains: Any, slopes: Any) -> Any:
+def _split_scores(box: Box, input_gains: Floats | None, slopes: Floats) -> Floats:
     """What splitting each input may gain, for each unit of its radius."""
-    split_scores = np.abs(np.nan_to_num(slopes, posinf=0, neginf=0))
-    split_scores += (
-        split_scores.mean(1, keepdims=True) * (0.3 if input_gains is None else 0.01) + 1e-30
-    )
-    return (
-        split_scores
-        if input_gains is None
-        else split_scores + input_gains / np.where(box.radius > 0, box.radius, 1)
-    )
+    scores = np.abs(np.nan_to_num(slopes, posinf=0, neginf=0))
+    scores += scores.mean(1, keepdims=True) * (0.3 if input_gains is None else 0.01) + 1e-30
+    if input_gains is None:
+        return scores
+    return scores + input_gains / np.where(box.radius > 0, box.radius, 1)
 
 
-def _clipped(box: Box, slopes: Any, room: Any, is_token: Any) -> Box:
+def _clipped(box: Box, slopes: Floats, room: Floats, is_token: Bools) -> Box:
     """The box, less the part where some margin is proved already.
 
     A margin's bound rises from its worst corner at its slopes. It has `room` to rise before it
@@ -211,7 +210,7 @@ def _clipped(box: Box, slopes: Any, room: Any, is_token: Any) -> Box:
     )
 
 
-def _with(values: Any, position: int, value: float) -> Any:
+def _with(values: Floats, position: int, value: float) -> Floats:
     changed = values.copy()
     changed[position] = value
     return changed

@@ -6,9 +6,10 @@ and a margin is `coefficients · y + constant`, which must reach what is needed 
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, final
+from typing import NamedTuple, final
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from glassfold.core.precision import DOUBLE
 from glassfold.errors import GlassfoldError, counted
@@ -40,7 +41,7 @@ class Claim:
     _goals: Callable[[Floats, Bools], Goals]
 
 
-def numbers_in(what: str, given: Any) -> Any:
+def numbers_in(what: str, given: ArrayLike) -> Floats:
     try:
         numbers = np.asarray(given, DOUBLE)
     except (TypeError, ValueError):
@@ -50,18 +51,18 @@ def numbers_in(what: str, given: Any) -> Any:
     return numbers
 
 
-def between(lower: Any, upper: Any, live: Any) -> Goals:
+def between(lower: Floats, upper: Floats, live: Bools) -> Goals:
     """Each entry from its lower to its upper number. The clauses of all lower ends come first."""
     if lower.shape[1] > MOST_ENTRIES:
         raise GlassfoldError(f"A range can be claimed of at most {MOST_ENTRIES:,} numbers at once.")
     units = np.eye(lower.shape[1])
     signed = np.concatenate([units, -units])[:, None]
 
-    def margins(rows: Any) -> Margins:
+    def margins(rows: Ints) -> Margins:
         shape = len(rows), *signed.shape
         return Margins(np.broadcast_to(signed, shape), np.zeros(shape[:-1]))
 
-    def aims(found: Any) -> Any:
+    def aims(found: Floats) -> Floats:
         slack = SLACK if len(found) == 1 else 12 * SLACK
         low, negated = np.split(found, 2, axis=1)
         width = np.maximum(-negated - low, 1e-3 * np.abs(low))
@@ -71,10 +72,10 @@ def between(lower: Any, upper: Any, live: Any) -> Goals:
     return Goals(margins, needed, aims=aims)
 
 
-def around_values(centres: Any, amount: float, live: Any) -> Goals:
+def around_values(centres: Floats, amount: float, live: Bools) -> Goals:
     """Within the amount of each centre, with the ends rounded inward."""
 
-    def end(sign: int) -> Any:
+    def end(sign: int) -> Floats:
         with np.errstate(invalid="ignore"):
             near = centres + sign * amount
             return np.where(sign * (near - centres) > amount, np.nextafter(near, centres), near)
@@ -82,7 +83,7 @@ def around_values(centres: Any, amount: float, live: Any) -> Goals:
     return between(end(-1), end(1), live)
 
 
-def in_range(low: Any = -np.inf, high: Any = np.inf) -> Claim:
+def in_range(low: ArrayLike = -np.inf, high: ArrayLike = np.inf) -> Claim:
     """`low ≤ y ≤ high`. Each is a number, or has one for every entry of the output.
 
     The output may have at most 2,048 numbers.
@@ -101,7 +102,7 @@ def in_range(low: Any = -np.inf, high: Any = np.inf) -> Claim:
     """
     ends = numbers_in("The low end", low), numbers_in("The high end", high)
 
-    def goals(ys: Any, live: Any) -> Goals:
+    def goals(ys: Floats, live: Bools) -> Goals:
         if any(end.size not in (1, ys.shape[1]) for end in ends):
             raise GlassfoldError(f"Give one number for each end of the range, or {ys.shape[1]}.")
         lower, upper = (np.broadcast_to(end.reshape(1, -1), ys.shape) for end in ends)
@@ -117,7 +118,7 @@ def near_centre(amount: float) -> Claim:
     return Claim(lambda ys, live: around_values(ys, amount, live))
 
 
-def keeps_class(label: Any = None) -> Claim:
+def keeps_class(label: ArrayLike | None = None) -> Claim:
     """The largest output is at `label`: one class, or one for each example. By default it is the
     class that the network gives at the centre of each box.
 
@@ -135,7 +136,7 @@ def keeps_class(label: Any = None) -> Claim:
         ['proved', 'refuted']
     """
 
-    def goals(ys: Any, live: Any) -> Goals:
+    def goals(ys: Floats, live: Bools) -> Goals:
         rows, count = ys.shape
         if count < 2 or not live.all():
             raise GlassfoldError("A class needs an output of at least 2 numbers, of a fixed size.")
@@ -144,7 +145,7 @@ def keeps_class(label: Any = None) -> Claim:
             raise GlassfoldError(f"Give one label, or {rows}: whole numbers from 0 to {count - 1}.")
         labels, units = np.broadcast_to(given.astype(int), rows), np.eye(count)
 
-        def margins(rows: Any) -> Margins:
+        def margins(rows: Ints) -> Margins:
             rivals = (labels[rows, None] + np.arange(1, count)[None]) % count
             leads = units[labels[rows]][:, None] - units[rivals]
             return Margins(leads[:, :, None], np.zeros((len(rows), count - 1, 1)))
@@ -154,7 +155,7 @@ def keeps_class(label: Any = None) -> Claim:
     return Claim(goals)
 
 
-def satisfies(matrix: Any, limits: Any) -> Claim:
+def satisfies(matrix: ArrayLike, limits: ArrayLike) -> Claim:
     """`matrix · y ≤ limits`, row by row, where `y` is all the entries of the output.
 
     Args:
@@ -176,10 +177,12 @@ def satisfies(matrix: Any, limits: Any) -> Claim:
     return clauses(-rows[:, None], np.broadcast_to(limits.reshape(-1, 1), (len(rows), 1)))
 
 
-def clauses(coefficients: Any, constants: Any, is_unsafe: Any = None) -> Claim:
+def clauses(
+    coefficients: Floats, constants: Floats, is_unsafe: Callable[[Floats], bool] | None = None
+) -> Claim:
     """The same clauses for every row. They are strict if `is_unsafe(y)` says what breaks them."""
 
-    def goals(ys: Any, live: Any) -> Goals:
+    def goals(ys: Floats, live: Bools) -> Goals:
         longest = int(live.sum(1).max())
         if coefficients.shape[-1] != longest or np.any(live != live[:1]):
             raise GlassfoldError(

@@ -10,7 +10,7 @@ from glassfold.core.batches.entries import flat, live_entries, over
 from glassfold.core.semantics.compiling import program
 from glassfold.core.semantics.running import forward
 from glassfold.core.term import Network
-from glassfold.core.values import Value
+from glassfold.core.values import Numeric, Value
 from glassfold.verification.boxes import Box
 from glassfold.verification.claims import Margins
 from glassfold.verification.regions import value_of
@@ -19,7 +19,7 @@ STEPS = 50
 
 
 @program()
-def outputs(net: Network, frame: Value, entries: Any) -> tuple[Any, Any]:
+def outputs(net: Network, frame: Value, entries: Numeric) -> tuple[jax.Array, jax.Array]:
     """Rows × entries of the output, and which are no padding."""
     x = value_of(net.dom, frame, entries)
     y = forward(net, x, len(entries), entries.dtype)
@@ -28,7 +28,7 @@ def outputs(net: Network, frame: Value, entries: Any) -> tuple[Any, Any]:
     return numbers, jnp.broadcast_to(live_entries(net.cod, y), numbers.shape)
 
 
-def clause_values(ys: Any, margins: Margins) -> Any:
+def clause_values(ys: Numeric, margins: Margins) -> Any:
     """Rows × clauses: the greatest margin of each. Infinite where the output is not finite."""
     xp = np if isinstance(ys, np.ndarray) else jnp
     is_finite = xp.isfinite(ys).all(1)[:, None]
@@ -38,18 +38,18 @@ def clause_values(ys: Any, margins: Margins) -> Any:
 
 @program("steps", tune=True)
 def attack(
-    net: Network, frame: Value, box: Box, start: Any, margins: Margins, steps: int = STEPS
-) -> tuple[Any, Any]:
+    net: Network, frame: Value, box: Box, start: Numeric, margins: Margins, steps: int = STEPS
+) -> tuple[jax.Array, Numeric]:
     """For each row, the least value of its one clause that is met, and the input there.
 
     A token has no gradient, so it stays as it starts.
     """
 
-    def value(entries: Any) -> tuple[Any, Any]:
+    def value(entries: Numeric) -> tuple[jax.Array, jax.Array]:
         each = clause_values(outputs(net, frame, entries)[0], margins)[:, 0]
         return each.sum(), each
 
-    def step(carried: Any, length: Any) -> tuple[Any, None]:
+    def step(carried: Value, length: Numeric) -> tuple[Value, None]:
         entries, trend, least, best = carried
         gradient, each = jax.grad(value, has_aux=True)(entries)
         least, best = jnp.minimum(each, least), jnp.where((each < least)[:, None], entries, best)

@@ -10,7 +10,8 @@ import numpy as np
 from glassfold.core.batches.padding import power_of_two
 from glassfold.core.precision import DOUBLE
 from glassfold.core.term import Network
-from glassfold.core.values import Value
+from glassfold.core.values import Numeric, Value
+from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification import beta_crown, pgd
 from glassfold.verification.beta_crown import Bounded, Domains
 from glassfold.verification.boxes import Box, Rounding
@@ -26,14 +27,14 @@ def width_for(count: int, work: float, most: int = 1024) -> int:
     return min(power_of_two(count), power_of_two(max(1, int(CALL // work))), most)
 
 
-def pieces(items: Any, width: int) -> Iterator[tuple[Any, Any]]:
+def pieces(items: Ints, width: int) -> Iterator[tuple[Ints, Ints]]:
     """Each run of `width` items, and the same repeated to fill the width."""
     for start in range(0, len(items), width):
         run = items[start : start + width]
         yield run, run[np.arange(width) % len(run)]
 
 
-def at(values: Any, rows: Any) -> Any:
+def at(values: Value, rows: Ints | int) -> Value:
     return jax.tree.map(lambda a: a[rows], values)
 
 
@@ -46,7 +47,7 @@ class Prover:
         self,
         net: Network,
         boxes: Boxes,
-        goals_for: Callable[[Any, Any], Goals],
+        goals_for: Callable[[Floats, Bools], Goals],
         timeout: float,
         seed: int,
         confirm: Callable[[int, Value], bool] | None = None,
@@ -68,7 +69,7 @@ class Prover:
         self.found = np.full(self.needed.shape, np.inf)
         self.witnesses: dict[tuple[int, int], Any] = {}  # by default, the centre
         self.counterexamples: dict[int, Value] = {}
-        self.is_hopeless = ~np.isfinite(ys).all(1)
+        self.is_hopeless: Any = ~np.isfinite(ys).all(1)
         for run, _ in pieces(rows, width_for(len(rows), 100 * ys.shape[1] * np.prod(self.shape))):
             self.found[run] = pgd.clause_values(ys[run], self.goals.margins(run))
         for row in np.flatnonzero((self.found <= self.needed).any(1)).tolist():
@@ -78,34 +79,34 @@ class Prover:
     def has_time(self) -> bool:
         return time.monotonic() < self.deadline
 
-    def holds(self, bound: Any, needed: Any) -> Any:
+    def holds(self, bound: Floats | float, needed: Floats) -> Bools:
         return bound > needed if self.goals.is_strict else (bound >= needed) & (bound > -np.inf)
 
     @property
-    def is_refuted(self) -> Any:
+    def is_refuted(self) -> Bools:
         return np.isin(np.arange(len(self.boxes)), list(self.counterexamples))
 
     @property
-    def undecided(self) -> Any:
+    def undecided(self) -> Bools:
         """Rows × clauses."""
         return (
             ~self.holds(self.proved, self.needed) & ~(self.is_refuted | self.is_hopeless)[:, None]
         )
 
     @property
-    def aims(self) -> Any:
+    def aims(self) -> Floats:
         """The bound at which a clause's value is known well enough."""
         assert self.goals.aims is not None
         with np.errstate(invalid="ignore"):
             return self.goals.aims(self.found)
 
     @property
-    def wanted(self) -> Any:
+    def wanted(self) -> Bools:
         if self.goals.aims is None:
             return self.undecided
         return self.undecided | ((self.proved < self.aims) & ~self.is_hopeless[:, None])
 
-    def outputs(self, rows: Any, entries: Any) -> tuple[Any, Any]:
+    def outputs(self, rows: Ints, entries: Floats) -> tuple[Floats, Bools]:
         width, done = width_for(len(rows), self.size.work), []
         for run, filled in pieces(np.arange(len(rows)), width):
             found = pgd.outputs(self.net, self.boxes.frame_of(rows[filled]), entries[filled])
@@ -113,14 +114,14 @@ class Prover:
         ys, live = map(np.concatenate, zip(*done, strict=True))
         return ys.astype(DOUBLE), live
 
-    def one_clause(self, rows: Any, clauses: Any) -> Margins:
+    def one_clause(self, rows: Ints, clauses: Ints) -> Margins:
         distinct, which = np.unique(rows, return_inverse=True)
         return Margins(*(a[which, clauses][:, None] for a in self.goals.margins(distinct)))
 
     def witness(self, row: int, clause: int) -> Value:
         return self.boxes.example(row, self.witnesses.get((row, clause), self.boxes.centres[row]))
 
-    def seen(self, rows: Any, clauses: Any, values: Any, entries: Any) -> None:
+    def seen(self, rows: Ints, clauses: Ints, values: Floats, entries: Floats) -> None:
         """Take note of the values that some inputs gave."""
         for i in np.flatnonzero(values < self.found[rows, clauses]):
             goal = int(rows[i]), int(clauses[i])
@@ -129,7 +130,7 @@ class Prover:
                 if values[i] <= self.needed[goal]:
                     self._confirm(goal[0], entries[i])
 
-    def _confirm(self, row: int, entries: Any) -> None:
+    def _confirm(self, row: int, entries: Floats) -> None:
         if row not in self.counterexamples:
             x = self.boxes.example(row, entries)
             if self.confirm(row, x):
@@ -154,7 +155,7 @@ class Prover:
             if not self.has_time:
                 return
 
-    def _learn(self, rows: Any, least: Any, margins: Margins) -> None:
+    def _learn(self, rows: Ints, least: Numeric, margins: Margins) -> None:
         with np.errstate(invalid="ignore"):
             bounds = np.nan_to_num(
                 np.asarray(least) + margins.constants, nan=-np.inf, posinf=np.inf, neginf=-np.inf
@@ -178,11 +179,8 @@ class Prover:
 
     def search_all(self, fewest: int) -> None:
         """From the centre and from random starts: `fewest` in all, or enough to fill a call."""
-        wanted = (
-            self.undecided
-            if self.goals.aims is None
-            else ~self.is_hopeless[:, None] | self.undecided
-        )
+        has_aims = self.goals.aims is not None
+        wanted = self.undecided | (has_aims & ~self.is_hopeless[:, None])
         goals = np.argwhere(wanted)
         if len(goals):
             starts = max(fewest, self.search_width // len(goals))
@@ -199,7 +197,9 @@ class Prover:
     def search_width(self) -> int:
         return width_for(256, pgd.STEPS * self.size.work / 4)
 
-    def search(self, rows: Any, clauses: Any, box: Box, from_centre: Any = False) -> None:
+    def search(
+        self, rows: Ints, clauses: Ints, box: Box, from_centre: Bools | bool = False
+    ) -> None:
         filled = np.arange(self.search_width) % len(rows)
         is_first = np.broadcast_to(from_centre, len(rows))[filled] & (
             np.arange(len(filled)) < len(rows)

@@ -1,7 +1,7 @@
 """ε-refinement (Esteves, 3.1 and 3.2), as a range of the network that measures the distance."""
 
 from dataclasses import dataclass
-from typing import Any, final
+from typing import final
 
 import numpy as np
 
@@ -11,10 +11,11 @@ from glassfold.core.primitives.weighted import precision_of
 from glassfold.core.term import Network
 from glassfold.core.types import Array
 from glassfold.core.values import Value
-from glassfold.core.wiring import graph
+from glassfold.core.wiring import Wire, graph
 from glassfold.errors import GlassfoldError, choose, counted
 from glassfold.layers.activations import activation
 from glassfold.layers.shapes import flatten, reduce
+from glassfold.ndarrays import Bools, Floats
 from glassfold.verification.bounds import check_boundable
 from glassfold.verification.claims import SLACK, Goals, around_values, numbers_in
 from glassfold.verification.regions import Boxes, batch_of, entries_of
@@ -31,7 +32,7 @@ class Refinement:
 
 
 def refines(
-    specification: Any, epsilon: float | None = None, *, distance: str = "max"
+    specification: Network | Value, epsilon: float | None = None, *, distance: str = "max"
 ) -> Refinement:
     """Esteves's ε-refinement: `distance(net(x), specification(x)) ≤ epsilon` all over the region.
 
@@ -92,13 +93,13 @@ class Comparison:
             )
         self.net = graph(lambda x: self._measured(flatten()(net(x) - other(x)))).init(net.dom)
 
-    def _measured(self, difference: Any) -> Any:
+    def _measured(self, difference: Wire) -> Wire:
         if self.claim.distance == "max":
             return difference
         each = activation("abs" if self.claim.distance == "sum" else "square")(difference)
         return reduce("sum")(each)
 
-    def goals(self, ys: Any, live: Any) -> Goals:
+    def goals(self, ys: Floats, live: Bools) -> Goals:
         self.origin = np.zeros(ys.shape)
         if self.targets is not None and self.net is self.subject:
             if list(map(len, self.targets)) != live.sum(1).tolist():
@@ -109,7 +110,7 @@ class Comparison:
         limit = np.nextafter(limit**2, 0) if is_squared else limit
         offset = np.hstack([self.origin, -self.origin])
 
-        def aims(found: Any) -> Any:  # only the greatest distance of all matters
+        def aims(found: Floats) -> Floats:  # only the greatest distance of all matters
             return offset + (1 + SLACK) * (found - offset).min()
 
         return around_values(self.origin, limit, live)._replace(aims=aims)
@@ -125,7 +126,7 @@ class Comparison:
         )
         return self.claim.epsilon is not None and bool(self.claim.epsilon < distance < np.inf)
 
-    def distances(self, values: Any, direction: int) -> Any:
+    def distances(self, values: Floats, direction: int) -> Floats:
         """For each row, from the least values of its clauses; rounded in the direction."""
         lower, negated = np.split(values, 2, axis=1)
         most = np.maximum(self.origin - lower, -negated - self.origin).max(1).clip(0)
@@ -133,7 +134,7 @@ class Comparison:
         return most * (1 + direction * 4 * np.finfo(DOUBLE).eps)
 
 
-def _targets(net: Network, given: Any, rows: int) -> list[Any]:
+def _targets(net: Network, given: Value, rows: int) -> list[Floats]:
     if isinstance(net.cod, Array):
         given = numbers_in("The specified outputs", given)
         found = list(given.reshape(rows, -1)) if given.size == rows * net.cod.size else []

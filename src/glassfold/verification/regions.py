@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, final
+from typing import NamedTuple, final
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,9 @@ from glassfold.core.batches.packing import pack, size
 from glassfold.core.batches.padding import example, loosened, take
 from glassfold.core.precision import DOUBLE, Float
 from glassfold.core.types import Array, Seq, Token, Tree, Type
-from glassfold.core.values import Value, is_traced
+from glassfold.core.values import Numeric, Value, is_traced
 from glassfold.errors import GlassfoldError
-from glassfold.ndarrays import Bools, Floats
+from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.boxes import Box, boxed
 
 
@@ -33,7 +33,9 @@ class Neighbourhood(NamedTuple):
     def spread(self, type_: Type, dtype: Float) -> "Neighbourhood":
         """With an array at each Array and Token of the type. A lone radius leaves tokens fixed."""
 
-        def at_atoms(type_: Type, given: Any, for_tokens: Any, is_lone: bool = False) -> Any:
+        def at_atoms(
+            type_: Type, given: Value, for_tokens: Callable[..., float], is_lone: bool = False
+        ) -> Value:
             if isinstance(type_, Seq | Tree):
                 return at_atoms(type_.item, given, for_tokens, is_lone)
             if isinstance(type_, tuple):
@@ -67,18 +69,20 @@ class Neighbourhood(NamedTuple):
             raise GlassfoldError("A radius is a finite number of at least 0.")
         return spread
 
-    def ends(self, type_: Type, xs: Value, scale: Any = 1, slack: float = 0) -> tuple[Value, Value]:
+    def ends(
+        self, type_: Type, xs: Value, scale: jax.Array | float = 1, slack: float = 0
+    ) -> tuple[Value, Value]:
         """Of a spread neighbourhood, around a batch. An example past a limit is still inside.
 
         A radius is multiplied by `scale`, and if it is not 0, gains `slack` times the end's size.
         """
         xp = jnp if is_traced((xs, scale)) else np
 
-        def end(sign: int, limits: Any) -> Value:
+        def end(sign: int, limits: Value) -> Value:
             known = zip(jax.tree.leaves(self.radius), jax.tree.leaves(limits), strict=True)
             inward, outward = (xp.minimum, xp.maximum)[::sign]
 
-            def moved(atom: Type, x: Any) -> Any:
+            def moved(atom: Type, x: Numeric) -> Numeric:
                 radius, limit = (xp.broadcast_to(a, x.shape) for a in next(known))
                 if isinstance(atom, Token):
                     return xp.where(radius > 0, outward(x, limit), x)
@@ -95,13 +99,11 @@ class Neighbourhood(NamedTuple):
 class Region:
     """What `gf.box` and `gf.around` give."""
 
-    _ends: Callable[
-        [Type], tuple[Value, ...]
-    ]  # from the input's type to the batches of centres, lower ends and upper ends
+    # From the input's type to the batches of centres, lower ends and upper ends.
+    _ends: Callable[[Type], tuple[Value, ...]]
     _is_many: bool
-    _inner: Sequence[Floats] | Floats | None = (
-        None  # ends that counterexamples keep within, if the true ones are not floats
-    )
+    # Ends that counterexamples keep within, if the true ones are not floats.
+    _inner: Sequence[Floats] | Floats | None = None
 
 
 def box(lower: Value, upper: Value) -> Region:
@@ -125,7 +127,9 @@ def box(lower: Value, upper: Value) -> Region:
     return Region(lambda type_: (None, *batch_of_ends(type_, [lower], [upper])), False)
 
 
-def around(xs: Value, radius: Any = 0.0, *, limits: tuple[Any, Any] = (-np.inf, np.inf)) -> Region:
+def around(
+    xs: Value, radius: Value = 0.0, *, limits: tuple[Value, Value] = (-np.inf, np.inf)
+) -> Region:
     """A box around each of the examples `xs`, cut to the `limits`, such as (0, 1) for pixels.
 
     Args:
@@ -179,7 +183,7 @@ def batch_of_ends(
     return low, high
 
 
-def _check_order(lower: Any, upper: Any) -> None:
+def _check_order(lower: np.ndarray, upper: np.ndarray) -> None:
     if not (np.isfinite(lower).all() and np.isfinite(upper).all()):
         raise GlassfoldError("The ends of a box must be finite numbers.")
     if np.any(lower > upper):
@@ -190,7 +194,7 @@ def _check_order(lower: Any, upper: Any) -> None:
         )
 
 
-def rounded(x: Any, dtype: Float, direction: int) -> Any:
+def rounded(x: Numeric, dtype: Float, direction: int) -> Numeric:
     """The nearest number of the dtype in a direction, passing over those that may be flushed."""
     xp, tiny = jnp if is_traced(x) else np, float(np.finfo(dtype).tiny)
     with np.errstate(over="ignore", invalid="ignore", under="ignore"):
@@ -246,7 +250,7 @@ class Boxes:
     def __len__(self) -> int:
         return len(self.centres)
 
-    def beside(self, constants: Any) -> "Boxes":
+    def beside(self, constants: Floats) -> "Boxes":
         """The same boxes for a network that takes a pair: the input, and these rows of numbers."""
         extra = Boxes.of(around(constants), Array(constants.shape[1]), self.centres.dtype)
         both = jax.tree.map(
@@ -255,10 +259,10 @@ class Boxes:
         )
         return Boxes((self.type, extra.type), (self.frame, extra.frame), *both)
 
-    def frame_of(self, rows: Any) -> Value:
+    def frame_of(self, rows: Ints | list[int]) -> Value:
         return jax.tree.map(lambda a: a[rows], self.frame)
 
-    def example(self, row: int, entries: Any) -> Value:
+    def example(self, row: int, entries: Floats) -> Value:
         """An input as the user writes one. It lies in the region as that was given, so where no
         number of the network's dtype does, it is float64."""
         inside = np.clip(entries, self.exact.lower[row], self.exact.upper[row])
@@ -266,8 +270,8 @@ class Boxes:
         return example(value_of(self.type, self.frame_of([row]), entries[None]), 0)
 
 
-def value_of(type_: Type, frame: Value, entries: Any) -> Value:
-    def typed(atom: Type, leaf: Any) -> Any:
+def value_of(type_: Type, frame: Value, entries: Numeric) -> Value:
+    def typed(atom: Type, leaf: Numeric) -> Numeric:
         return leaf.astype(np.int32) if isinstance(atom, Token) else leaf
 
     return over(type_, typed, unflat(type_, frame, entries))
@@ -279,7 +283,7 @@ def boxed_value(type_: Type, frame: Value, box: Box, dtype: Float) -> Value:
     )
 
 
-def entries_of(type_: Type, value: Value) -> Any:
+def entries_of(type_: Type, value: Value) -> Floats:
     """The numbers of one value in a row, in the order that a padded row has them."""
     batch = batch_of(type_, [value])
     return flat(type_, batch)[live_entries(type_, batch)].astype(DOUBLE)

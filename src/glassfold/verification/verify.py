@@ -41,9 +41,8 @@ class Verification:
     proved_range: tuple[Floats, Floats] | None = None
     found_range: tuple[Floats, Floats] | None = None
     least_epsilon: tuple[float, float] | None = None
-    _witness: Callable[[int, int], Value] | None = (
-        None  # from an example and an end of a found range to the input that gave it
-    )
+    # From an example and an end of a found range to the input that gave it.
+    _witness: Callable[[int, int], Value] | None = None
 
     @property
     def verdict(self) -> str | None:
@@ -113,14 +112,14 @@ def verify(
         else:
             prover = Prover(net, boxes, claim._goals, timeout, seed)
         settle(prover)
-    is_proved = prover.holds(prover.proved, prover.needed).all(1)
+    is_proved: Any = prover.holds(prover.proved, prover.needed).all(1)
     verdicts: list[str | None] = [
         REFUTED if row in prover.counterexamples else PROVED if is_proved[row] else UNKNOWN
         for row in range(len(boxes))
     ]
     found = dict(sorted(prover.counterexamples.items()))
 
-    def shown(ends: Any) -> tuple[Any, Any]:
+    def shown(ends: Any) -> tuple[Floats, Floats]:
         return (ends[0], ends[1]) if region._is_many else (ends[0][0], ends[1][0])
 
     if isinstance(claim, Refinement):
@@ -134,11 +133,9 @@ def verify(
         )
     if prover.goals.aims is None:
         return Verification(verdicts, found)
-    proved, reached = (
-        [a * sign for a, sign in zip(np.split(v, 2, 1), (1, -1), strict=True)]
-        for v in (prover.proved, prover.found)
-    )
-    return Verification(verdicts, found, shown(proved), shown(reached), _witness=prover.witness)
+    halves = (np.split(values, 2, 1) for values in (prover.proved, prover.found))
+    proved, seen = (shown((low, -negated)) for low, negated in halves)
+    return Verification(verdicts, found, proved, seen, _witness=prover.witness)
 
 
 def check_timeout(timeout: object) -> float:

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from glassfold.core.types import Array, Seq, Token, Tree, Type
-from glassfold.core.values import Value, is_traced
+from glassfold.core.values import Numeric, Value, is_traced
 
 
-def over(type_: Type, function: Callable[..., Any], *values: Value) -> Value:
+def over(type_: Type, function: Callable[..., Value], *values: Value) -> Value:
     """`function(atom, …)` at each Array and Token of values or stores that share one structure."""
     if isinstance(type_, tuple):
         return tuple(
@@ -45,11 +45,11 @@ def flat(type_: Type, value: Value) -> Any:
     return _joined(arrays(type_, value))
 
 
-def unflat(type_: Type, like: Value, entries: Any) -> Value:
+def unflat(type_: Type, like: Value, entries: Numeric) -> Value:
     """The inverse of `flat`, in the shapes of `like`."""
     start = 0
 
-    def cut(_: Type, leaf: Any) -> Any:
+    def cut(_: Type, leaf: Numeric) -> Numeric:
         nonlocal start
         start += (size := math.prod(leaf.shape[1:]))
         return entries[:, start - size : start].reshape(len(entries), *leaf.shape[1:])
@@ -60,7 +60,7 @@ def unflat(type_: Type, like: Value, entries: Any) -> Value:
 def live_entries(type_: Type, value: Value) -> Any:
     """Which entries of `flat` are no padding."""
 
-    def masks(type_: Type, value: Value, live: Any) -> Iterator[Any]:
+    def masks(type_: Type, value: Value, live: Numeric) -> Iterator[Any]:
         if isinstance(type_, tuple):
             for part, inner in zip(type_, value, strict=True):
                 yield from masks(part, inner, live)
@@ -77,6 +77,6 @@ def live_entries(type_: Type, value: Value) -> Any:
     return _joined(list(masks(type_, value, np.ones(1, bool))))
 
 
-def _joined(leaves: list[Any]) -> Any:
+def _joined(leaves: list[Numeric]) -> Numeric:
     rows = [leaf.reshape(len(leaf), -1) for leaf in leaves]
     return rows[0] if len(rows) == 1 else (jnp if is_traced(rows) else np).concatenate(rows, axis=1)

@@ -11,6 +11,7 @@ from glassfold.core.precision import Float
 from glassfold.core.types import Array, Numbers, Seq, Token, Tree, Type
 from glassfold.core.values import Numeric, Padded, TreeValue, Value, is_traced
 from glassfold.errors import GlassfoldError
+from glassfold.ndarrays import Ints
 
 # Examples of a type, along a leading axis: an array, a tuple of stores, or a Ragged.
 Store: TypeAlias = Any
@@ -84,7 +85,7 @@ def _pack_tuples(type_: tuple[Type, ...], examples: Value, dtype: Float) -> Stor
     return store
 
 
-def _pack_numbers(type_: Array | Token | Numbers, examples: Value, dtype: Float) -> Any:
+def _pack_numbers(type_: Array | Token | Numbers, examples: Value, dtype: Float) -> Numeric:
     shape = type_.shape if isinstance(type_, Array) else ()
     if isinstance(examples, list) and not examples:
         return np.zeros((0, *shape), np.int32 if isinstance(type_, Token) else dtype)
@@ -102,7 +103,7 @@ def _pack_numbers(type_: Array | Token | Numbers, examples: Value, dtype: Float)
         return array if array.dtype == dtype else array.astype(dtype)
 
 
-def _numeric(examples: Value, type_: object) -> Any:
+def _numeric(examples: Value, type_: object) -> Numeric:
     try:
         array = jnp.asarray(examples) if is_traced(examples) else np.asarray(examples)
         if array.dtype.kind == "O":  # a table whose columns have different numeric dtypes
@@ -115,7 +116,7 @@ def _numeric(examples: Value, type_: object) -> Any:
     return array
 
 
-def _tokens(array: Any, type_: Token) -> Any:
+def _tokens(array: Numeric, type_: Token) -> Numeric:
     if is_traced(array):
         if array.dtype.kind == "f":
             raise GlassfoldError(f"Expected {type_}, an integer, but got {array.dtype}.")
@@ -128,7 +129,7 @@ def _tokens(array: Any, type_: Token) -> Any:
     return array.astype(np.int32)
 
 
-def _opened(type_: Seq | Tree, x: Value) -> tuple[Value, Any, Any]:
+def _opened(type_: Seq | Tree, x: Value) -> Any:
     """The values, children and lengths of a sequence or a tree, or of a stack of them."""
     if isinstance(type_, Tree) != isinstance(x, TreeValue):
         hint = " Make one with gf.tree." if isinstance(type_, Tree) else ""
@@ -192,7 +193,9 @@ def _pack_stacked(type_: Seq | Tree, examples: Value, dtype: Float) -> Ragged:
     return _ragged(items, children, starts, lengths.astype(np.int32), capacity)
 
 
-def _ragged(values: Store, children: Any, starts: Any, lengths: Any, longest: int) -> Ragged:
+def _ragged(
+    values: Store, children: Ints | None, starts: Ints, lengths: Numeric, longest: int
+) -> Ragged:
     even = longest > 0 and not is_traced(lengths) and bool(np.all(lengths == longest))
     return Ragged(values, children, starts, lengths, longest, even)
 
@@ -243,7 +246,7 @@ def _first_not_finite(store: Store) -> tuple[int, str] | None:
     return row, f", entry {entry}" * bool(entry)
 
 
-def _check_tree(children: Any, nodes: int) -> None:
+def _check_tree(children: Ints | None, nodes: int) -> None:
     if children is None or is_traced(children):
         return
     if children.shape == (nodes, 2) and nodes:
@@ -264,11 +267,11 @@ def _as_arrays(x: Value) -> Value:
     )
 
 
-def _xp(values: Any) -> Any:
+def _xp(values: Value) -> Any:
     return jnp if is_traced(values) else np
 
 
-def _describe(x: Any) -> str:
+def _describe(x: Value) -> str:
     if hasattr(x, "shape") and hasattr(x, "dtype"):
         return f"an array of shape {x.shape} and dtype {x.dtype}"
     text = repr(x[:3] if isinstance(x, list) else x)

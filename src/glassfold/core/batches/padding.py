@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from glassfold.core.batches.packing import Ragged, Store, size
 from glassfold.core.types import atoms, map_atoms
-from glassfold.core.values import Padded, TreeValue, Value, is_traced, select
+from glassfold.core.values import Numeric, Padded, TreeValue, Value, is_traced, select
+from glassfold.ndarrays import Ints
 
 SHORTEST_BUCKET, _LONG = 8, 256
 _FEW_PLACES = 2**16  # in a padded batch: too few for their memory to matter
@@ -57,16 +58,16 @@ def loosened(store: Store) -> Store:
     return map_atoms(loosen, store)
 
 
-def take(store: Store, rows: Any, reach: int | None = None) -> Value:
+def take(store: Store, rows: Numeric, reach: int | None = None) -> Value:
     """These examples as the walk takes them. None of their sequences is longer than `reach`."""
     xp: Any = jnp if is_traced((store, rows)) else np
 
-    def pick(array: Any, where: Any) -> Any:
+    def pick(array: Numeric, where: Numeric) -> Numeric:
         if not len(array):
             return xp.zeros((*where.shape, *array.shape[1:]), array.dtype)
         return xp.take(array, where, axis=0, mode="clip")
 
-    def gather(part: Store, where: Any, reach: int | None) -> Value:
+    def gather(part: Store, where: Numeric, reach: int | None) -> Value:
         if isinstance(part, tuple):
             return tuple(gather(inner, where, reach) for inner in part)
         if not isinstance(part, Ragged):
@@ -86,12 +87,12 @@ def take(store: Store, rows: Any, reach: int | None = None) -> Value:
 
 def batches(
     store: Store, count: int, most: int, loosen: bool = True
-) -> Iterator[tuple[np.ndarray, np.ndarray, Callable[[Store, Any], Value]]]:
+) -> Iterator[tuple[Ints, Ints, Callable[[Store, Ints], Value]]]:
     """The examples by length, in batches of few shapes: their positions, those positions repeated
     to fill the batch, and a function that takes rows from any such store at the batch's shape."""
     lengths = np.resize(spans(loosened(store) if loosen else store), count)
 
-    def pick(store: Store, rows: Any, reach: int) -> Value:
+    def pick(store: Store, rows: Ints, reach: int) -> Value:
         return take(loosened(store) if loosen else store, rows, reach)
 
     for group, width in giants_apart(lengths, min(most, power_of_two(count))):
@@ -107,7 +108,7 @@ def chunks(store: Store, count: int, most: int) -> Iterator[tuple[np.ndarray, np
         yield rows, filled, pick(store, filled)
 
 
-def resized(array: Any, shape: tuple[int, ...]) -> Any:
+def resized(array: Numeric, shape: tuple[int, ...]) -> Numeric:
     """Cut, or padded with zeros, on every axis."""
     array = array[tuple(map(slice, shape))]
     xp: Any = np if isinstance(array, np.ndarray) else jnp

@@ -9,18 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from glassfold.core import types
 from glassfold.core.primitives.families import Lookup, Move, Rows, Scaling, Summing, without_axis
 from glassfold.core.primitives.weighted import token_count
-from glassfold.core.types import (
-    Array,
-    Mismatch,
-    Seq,
-    Token,
-    Type,
-    expect_array,
-    expect_arrays,
-    map_atoms,
-)
+from glassfold.core.types import Array, Mismatch, Seq, Token, Type
 from glassfold.core.values import Fixed, Padded, Value, lengths_of
 
 
@@ -37,7 +29,7 @@ class Zeros(Move):
                 return jnp.zeros(rows.count, jnp.int32)
             return jnp.zeros((rows.count, *atom.shape), rows.dtype)
 
-        return map_atoms(zeros, self.cod)
+        return types.map_atoms(zeros, self.cod)
 
 
 @final
@@ -66,7 +58,7 @@ class Rescale(Scaling):
 
     @property
     def cod(self) -> Type:
-        shape = expect_array(self.dom).shape
+        shape = types.expect_array(self.dom).shape
         for constant in (self.scale.array.shape, self.shift.array.shape):
             if joint_shape(shape, constant) != shape:
                 raise Mismatch(f"an Array that constants of shape {constant} broadcast to")
@@ -97,7 +89,7 @@ class Add(Summing):
 
 
 def common_array(dom: Type) -> Array:
-    first, *others = expect_arrays(dom)
+    first, *others = types.expect_arrays(dom)
     if any(other != first for other in others):
         raise Mismatch("Arrays of the same shape")
     return first
@@ -151,7 +143,7 @@ class Dropout(Move):
 
     @property
     def cod(self) -> Type:
-        return expect_array(self.dom)
+        return types.expect_array(self.dom)
 
     def apply(self, x: Value, rows: Rows) -> Value:
         return x

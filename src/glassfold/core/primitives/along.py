@@ -20,16 +20,16 @@ class Along(eqx.Module):
     def of(node: Any, x: Value) -> "Along":
         return Along(1, True, x.lengths) if node.axis is None else Along(node.axis + 1, False)
 
-    def values(self, x: Value) -> Any:
+    def values(self, x: Value) -> Value:
         return x.values if self.is_time else x
 
     def like(self, values: jax.Array) -> Value:
         return Padded(values, self.lengths) if self.is_time else values
 
-    def masked(self, values: Any, padding: Any = None) -> Any:
+    def masked(self, values: Value, padding: Value = None) -> Value:
         return select(live_places(Padded(values, self.lengths)), values, padding)
 
-    def lowest_padding(self, x: Value) -> Any:
+    def lowest_padding(self, x: Value) -> jax.Array:
         """The values with the lowest finite number as padding. Minus infinity would breed NaN."""
         values = self.values(x)
         return self.masked(values, jnp.full_like(values, np.finfo(values.dtype).min))
@@ -37,7 +37,7 @@ class Along(eqx.Module):
     def spread(self, reduced: jax.Array) -> jax.Array:
         return jnp.expand_dims(reduced, self.axis)
 
-    def winner(self, x: Value) -> Any:
+    def winner(self, x: Value) -> jax.Array:
         """The first of the greatest entries, as a mask. An empty sequence has none."""
         values = self.lowest_padding(x)
         place = jax.lax.broadcasted_iota(jnp.int32, values.shape, self.axis)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar, final
+from typing import ClassVar, final
 
 import equinox as eqx
 import jax
@@ -114,7 +114,9 @@ def _maximum(x: jax.Array, axis: int) -> jax.Array:
 
 
 @_maximum.defjvp
-def _through_the_winner(axis: int, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _through_the_winner(
+    axis: int, primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
+) -> tuple[jax.Array, jax.Array]:
     """JAX's own rule finds the winner by equality. XLA may compute `x` twice and round it
     differently, and then that rule finds none and divides by zero."""
     (x,), (change,) = primals, tangents

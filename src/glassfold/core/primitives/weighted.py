@@ -1,7 +1,7 @@
 """The affine primitives that hold trainable weights."""
 
 from dataclasses import fields, replace
-from typing import Any, final
+from typing import final
 
 import equinox as eqx
 import jax
@@ -15,8 +15,9 @@ from glassfold.core.primitives.windows import Sliding
 from glassfold.core.recursion import nodes, rewrite
 from glassfold.core.term import Network
 from glassfold.core.types import Array, Mismatch, Token, Type, expect_array, flattening, remedy
-from glassfold.core.values import Fixed, Value
+from glassfold.core.values import Fixed, Numeric, Value
 from glassfold.errors import GlassfoldError
+from glassfold.ndarrays import Bools
 
 
 class Weighted(Primitive):
@@ -24,7 +25,7 @@ class Weighted(Primitive):
     double: bool = eqx.field(static=True)
 
 
-def _check_shape(what: str, array: Any, *shape: int) -> None:
+def _check_shape(what: str, array: Numeric | None, *shape: int) -> None:
     if array is not None and array.shape != shape:
         raise GlassfoldError(f"The {what} has shape {array.shape}, but must have {shape}.")
 
@@ -84,14 +85,14 @@ class Dense(Weighted, Summing):
         weight, bias = self.effective()
         return biased(_times_transposed(x, weight), bias)
 
-    def matrix(self) -> Any:
+    def matrix(self) -> Numeric:
         with computing_in(precision_of(self), self):
             weight, bias = self.effective()
             bias = jnp.zeros(self.units, weight.dtype) if bias is None else bias
             matrix = jnp.concatenate([weight, bias[:, None]], axis=1)
         return handed_over(matrix)
 
-    def mutable_entries(self) -> Any:
+    def mutable_entries(self) -> Bools:
         everything = np.ones((self.units, vector_size(self.dom) + 1), bool)
         everything[:, -1] = self.bias is not None
         return everything if self.mutable is None else self.mutable.array
@@ -185,18 +186,16 @@ class BatchNorm(Weighted, Scaling):
         mean, variance = (fixed.array.astype(x.dtype) for fixed in (self.mean, self.variance))
         return self.normalise(x, mean, variance)
 
-    def normalise(self, x: jax.Array, mean: Any, variance: Any) -> jax.Array:
+    def normalise(self, x: jax.Array, mean: Numeric, variance: Numeric) -> jax.Array:
         gain = self.scale.astype(x.dtype) / jnp.sqrt(variance + self.epsilon)
         centred = x - jnp.broadcast_to(mean, x.shape)
         return biased(centred * jnp.broadcast_to(gain, x.shape), self.shift)
 
 
 def _declares_double(node: Network) -> bool:
-    return (
-        node.double
-        if isinstance(node, Weighted)
-        else any(map(_declares_double, node.parts.values()))
-    )
+    if isinstance(node, Weighted):
+        return node.double
+    return any(map(_declares_double, node.parts.values()))
 
 
 def precision_of(net: Network) -> Float:

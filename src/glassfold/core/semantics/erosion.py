@@ -5,7 +5,7 @@ A loss goes backward through a network, and so does its derivative, the erosion.
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeAlias, final
+from typing import TypeAlias, final
 
 import equinox as eqx
 import jax
@@ -13,13 +13,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from glassfold.core.batches.padding import padded_as, resized
-from glassfold.core.losses import Loss, TypedPredicate, as_arrays, as_loss, without_integers
+from glassfold.core.losses import (
+    Loss,
+    LossLike,
+    TypedPredicate,
+    as_arrays,
+    as_loss,
+    without_integers,
+)
 from glassfold.core.precision import Float, computing_in
 from glassfold.core.semantics.compiling import program
 from glassfold.core.semantics.running import dtype_for, forward, one_row, only_example
 from glassfold.core.term import Network
 from glassfold.core.types import Array, Seq, Token, Tree, Type, atoms
-from glassfold.core.values import Padded, TreeValue, Value, is_traced, lengths_of
+from glassfold.core.values import Numeric, Padded, TreeValue, Value, is_traced, lengths_of
 from glassfold.errors import GlassfoldError
 
 Erosion: TypeAlias = Callable[[Value], Value]
@@ -73,7 +80,9 @@ def pull_back(net: Network, x: Value, erosion: Value) -> tuple[Network, Value]:
 
 
 @program("dtype")
-def _pull_back(net: Network, x: Value, erosion: Value, dtype: Float) -> tuple[Network, Value, Any]:
+def _pull_back(
+    net: Network, x: Value, erosion: Value, dtype: Float
+) -> tuple[Network, Value, jax.Array]:
     y, pull = jax.vjp(lambda net, x: forward(net, x, 1, dtype), net, x)
     gradient, at_input = pull(_cotangent(y, erosion))
     agreements = [
@@ -94,7 +103,7 @@ def _cotangent(y: Value, erosion: Value) -> Value:
     return resized(erosion, y.shape) if y.dtype.kind == "f" else _no_derivative(y)
 
 
-def _no_derivative(integers: Any) -> Any:
+def _no_derivative(integers: jax.Array) -> np.ndarray:
     return np.zeros(integers.shape, jax.dtypes.float0)
 
 
@@ -103,14 +112,14 @@ class _Pulled(TypedPredicate):
     net: Network
     loss: Loss
 
-    def __call__(self, x: Value) -> Any:
+    def __call__(self, x: Value) -> Numeric:
         return self.loss(self.net(x))
 
     def state(self, given: Value) -> tuple[Value, Float]:
         return state_of(self.net, given), dtype_for(self.net, given)
 
 
-def pull_loss(net: Network, loss: Any) -> Loss:
+def pull_loss(net: Network, loss: LossLike) -> Loss:
     """Definition 3.1: `N << L = L ∘ ⟦N⟧`."""
     return Loss(_Pulled(net, as_loss(loss)))
 

@@ -6,7 +6,7 @@ goes with it, is itself a sequence or a tree.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypeAlias, final
+from typing import Literal, TypeAlias, final
 
 import jax
 
@@ -52,5 +52,5 @@ class Probe:
         self.seen.update({at: wrap(value) for at, value in seen.items()})
 
 
-def _nudged(leaf: Any, nudge: Any) -> Any:
+def _nudged(leaf: jax.Array, nudge: jax.Array) -> jax.Array:
     return leaf + nudge if leaf.dtype.kind == "f" else leaf

@@ -5,8 +5,9 @@ No rewrite adds or removes a layer of a chain, so a batch norm keeps its path.
 """
 
 import itertools
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, final
+from typing import final
 
 import equinox as eqx
 import jax
@@ -38,7 +39,7 @@ def tuned(net: Network) -> Network:
     return cata(rewritten, net)
 
 
-def recomputing(step: Any) -> Any:
+def recomputing(step: Callable[..., Value]) -> Callable[..., Value]:
     """A loop keeps only its costly values for the gradient: the rest are quicker to work out
     again than to store and fetch."""
     costly = ("dot_general", "gather", "random_bits")
@@ -62,13 +63,9 @@ def pool_by_axes(node: Network) -> Network:
 
 def _is_pooling(node: Network) -> bool:
     layers = node.body.layers if isinstance(node, Named) else ()
-    return (
-        bool(layers)
-        and all(isinstance(layer, Patches | Reshape | Max) for layer in layers)
-        and not any(
-            isinstance(layer, Patches) and not layer.sliding.repeat_edge for layer in layers
-        )
-    )
+    only_picks = all(isinstance(layer, Patches | Reshape | Max) for layer in layers)
+    pads = any(isinstance(layer, Patches) and not layer.sliding.repeat_edge for layer in layers)
+    return bool(layers) and only_picks and not pads
 
 
 def pool_first(node: Network) -> Network:

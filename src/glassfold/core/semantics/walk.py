@@ -83,10 +83,10 @@ class Scope:
         assert self.key is not None, "only training mode draws at random"
         return jax.random.fold_in(self.key, next(self.draws))
 
-    def note(self, record: Any) -> None:
+    def note(self, record: Value) -> None:
         self.extend_notes(spell(self.path), jax.tree.map(lambda leaf: leaf[None], record))
 
-    def extend_notes(self, place: str, records: Any) -> None:
+    def extend_notes(self, place: str, records: Value) -> None:
         if place in self.notes:
             records = jax.tree.map(lambda *both: jnp.concatenate(both), self.notes[place], records)
         self.notes[place] = records
@@ -129,7 +129,7 @@ def _through(node: Primitive | Combinator, x: Value, scope: Scope) -> Value:
             assert_never(node)
 
 
-def _filled(net: Network, values: Value, live: Any) -> Value:
+def _filled(net: Network, values: Value, live: jax.Array | None) -> Value:
     """Zeros will do as padding, and cost nothing, unless the network may have a pole."""
     has_pole = any(getattr(node, "has_pole", False) for _, node in nodes(net))
     return unpadded(values, live) if has_pole else values
@@ -147,7 +147,7 @@ def _map(node: Map, x: Value, scope: Scope) -> Value:
 
 
 def _at_each(
-    net: Network, values: Value, context: tuple[Value, ...], live: Any, scope: Scope
+    net: Network, values: Value, context: tuple[Value, ...], live: jax.Array | None, scope: Scope
 ) -> Value:
     """`net` on rows × places values, with the places taken as further rows."""
     rows, places = extent(Padded(values))
@@ -169,17 +169,14 @@ def _scan(node: Scan, x: Value, scope: Scope) -> Value:
     start, sequence, *context = x
     live, (rows, capacity) = live_places(sequence), extent(sequence)
 
-    def step(state: Value, now: Any, scope: Scope) -> tuple[Value, Value]:
+    def step(state: Value, now: Value, scope: Scope) -> tuple[Value, Value]:
         item, real, counted = now
         given = (state, with_context(item, tuple(context)))
         new_state, output = walk(node.cell, given, scope.over(rows, counted))
         return select(real, new_state, state), select(real, output)
 
-    inputs = (
-        _filled(node.cell, sequence.values, live),
-        live,
-        both_live(scope.rows.live, live, capacity),
-    )
+    items = _filled(node.cell, sequence.values, live)
+    inputs = items, live, both_live(scope.rows.live, live, capacity)
     state, outputs = _loop(step, start, inputs, capacity, scope, node.reverse)
     return state, Padded(outputs, sequence.lengths)
 
@@ -187,7 +184,7 @@ def _scan(node: Scan, x: Value, scope: Scope) -> Value:
 def _unfold(node: Unfold, x: Value, scope: Scope) -> Value:
     start, context = (x[0], x[1:]) if node.has_context else (x, ())
 
-    def step(seed: Value, _: None, scope: Scope) -> Any:
+    def step(seed: Value, _: None, scope: Scope) -> tuple[Value, Value]:
         return walk(node.step, with_context(seed, context), scope)
 
     seed, outputs = _loop(step, start, None, node.length, scope)
@@ -216,7 +213,7 @@ def _tree_fold(node: TreeFold, x: Value, scope: Scope) -> Value:
     with part("leaf", leaves) as at:
         states = _at_each(node.leaf, leaves.gathered(tree.values), context, leaves.live, at)
 
-    def step(states: Value, now: Any, scope: Scope) -> tuple[Value, None]:
+    def step(states: Value, now: Value, scope: Scope) -> tuple[Value, None]:
         slot, children, counted = now
         both = picked(states, children)
         left, right = (jax.tree.map(lambda a, i=side: a[:, i], both) for side in (0, 1))
@@ -233,16 +230,16 @@ def _tree_fold(node: TreeFold, x: Value, scope: Scope) -> Value:
 
 
 def _loop(
-    step: Callable[[Value, Any, Scope], tuple[Value, Value]],
+    step: Callable[[Value, Value, Scope], tuple[Value, Value]],
     start: Value,
-    inputs: Any,
+    inputs: Value,
     length: int,
     scope: Scope,
     reverse: bool = False,
 ) -> tuple[Value, Value]:
     """`lax.scan` along the second axis, with a key for each step and the notes of them all."""
 
-    def body(state: Value, now: Any) -> tuple[Value, Any]:
+    def body(state: Value, now: Value) -> tuple[Value, Value]:
         key, (item, nudges) = now
         inner = replace(
             scope, key=key, notes={}, probe=replace(scope.probe, nudges=nudges, seen={})

@@ -11,6 +11,7 @@ from typing import Any, final
 
 import numpy as np
 import pandas as pd
+from numpy.typing import DTypeLike
 
 from glassfold.data.conventions import conventions
 from glassfold.data.readers.decimals import COMMA, OTHER, POINT, Votes, decimal_mark
@@ -115,7 +116,7 @@ class Cells:
     def is_categorical(self) -> bool:
         return self.typed is not None and isinstance(self.typed.dtype, pd.CategoricalDtype)
 
-    def each(self, function: Callable[[str], Any], dtype: Any = object) -> np.ndarray:
+    def each(self, function: Callable[[str], object], dtype: DTypeLike = object) -> np.ndarray:
         """`function` of each cell's text, called once for each distinct one."""
         codes, distinct = pd.factorize(self.values, use_na_sentinel=False)
         texts = distinct if self.values.dtype == object else map(plain_number, distinct)
@@ -208,7 +209,7 @@ class Cells:
             self.writing.votes.append(Votes(*reduce(np.logical_or, each)))
         return self.writing.votes[0]
 
-    def settle(self, option: str, verdict: Any, evidence: Bools) -> None:
+    def settle(self, option: str, verdict: bool | str | None, evidence: Bools) -> None:
         """A later part of a long file may not overturn how an earlier part was read."""
         earlier = self.writing.earlier
         if verdict is not None and earlier.setdefault((self.name, option), verdict) != verdict:

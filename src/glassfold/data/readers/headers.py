@@ -144,16 +144,10 @@ def _are_units(rows: list[list[str]]) -> bool:
     only dashes."""
     if len(rows) > 1 and len(rows[0]) > 1 and not "".join(rows[0]).strip("-–—"):
         return True
-    over_numbers = [
-        cells[0]
-        for cells in zip(*rows, strict=False)
-        if len(filled := [*filter(None, cells[1:])]) >= 5 and _mostly_values(filled)
-    ]
-    words = [
-        cell
-        for cell in over_numbers
-        if category_key(cell) and cell.lower() not in ("-", "none", "unknown", "missing")
-    ]
+    columns = [(cells[0], [*filter(None, cells[1:])]) for cells in zip(*rows, strict=False)]
+    over_numbers = [top for top, filled in columns if len(filled) >= 5 and _mostly_values(filled)]
+    blanks = ("-", "none", "unknown", "missing")
+    words = [cell for cell in over_numbers if category_key(cell) and cell.lower() not in blanks]
     return len(words) > 1 and not any(map(_is_value, over_numbers))
 
 

@@ -19,6 +19,7 @@ from glassfold.data.readers.sources import read_unzipped
 from glassfold.errors import GlassfoldError, counted, listed
 from glassfold.files import STANDARD_INPUT, existing, source_name
 from glassfold.limits import PICTURE_PIXELS, check_limit
+from glassfold.ndarrays import Ints
 
 LONGEST_SIDE = 64
 Shape = tuple[int, int, int]
@@ -42,7 +43,7 @@ class Pictures:
     def __len__(self) -> int:
         return len(self.content)
 
-    def rows(self, positions: Any) -> "Pictures":
+    def rows(self, positions: Ints) -> "Pictures":
         labels = None if self.labels is None else self.labels[positions]
         return Pictures(self.content[positions], self.names[positions], labels, self.source)
 

@@ -5,8 +5,9 @@ import csv
 import math
 import re
 import unicodedata
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from glassfold.data.kinds import Data
 from glassfold.data.notes import note
 from glassfold.data.readers.sources import is_path, read_lines
 from glassfold.errors import GlassfoldError, counted
@@ -63,7 +64,7 @@ def _between_tabs(lines: list[str], name: str) -> list[list[str]]:
     return [[tidy(c[1:-1].replace('""', '"') if is_quoted(c) else c) for c in row] for row in rows]
 
 
-def read_sources(data: Any) -> tuple[list[str], str]:
+def read_sources(data: Data) -> tuple[list[str], str]:
     """What stands before any tab, on every line: a blank line is an empty source."""
     lines, name = read_lines(data)
     while lines and not lines[-1] and not isinstance(data, list | tuple):
@@ -74,7 +75,7 @@ def read_sources(data: Any) -> tuple[list[str], str]:
     return [source for source, *_ in rows.values()], name
 
 
-def read_pairs(data: Any) -> tuple[list[Pair], str]:
+def read_pairs(data: Data) -> tuple[list[Pair], str]:
     lines, name = read_lines(data)
     pairs, longer = [], []
     for number, cells in _rows(lines, name, may_be_csv=is_path(data), least=2).items():

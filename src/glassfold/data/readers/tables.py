@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 import glassfold.limits as limits
+from glassfold.data.kinds import Data
 from glassfold.data.readers import workbooks
 from glassfold.data.readers.cells import Cells, Stored, Writing, name_key
 from glassfold.data.readers.delimited import records_of
@@ -37,7 +38,7 @@ class Table:
     def __len__(self) -> int:
         return len(self.frame)
 
-    def rows(self, positions: Any) -> "Table":
+    def rows(self, positions: np.ndarray) -> "Table":
         return replace(self, frame=self.frame.iloc[positions])
 
     def matches(self, name: str) -> list[str]:
@@ -61,12 +62,12 @@ class Table:
             )
 
 
-def read_table(data: Any) -> Table:
+def read_table(data: Data) -> Table:
     (table,) = [data] if isinstance(data, Table) else read_parts(data, None)
     return table
 
 
-def as_pandas(data: Any) -> Any:
+def as_pandas(data: Data) -> Any:
     """Another library's data frame as one of pandas. Anything else is left as it is."""
     if isinstance(data, pd.DataFrame):
         return data
@@ -77,7 +78,7 @@ def as_pandas(data: Any) -> Any:
     return (frame.collect() if isinstance(frame, nw.LazyFrame) else frame).to_pandas()
 
 
-def read_parts(data: Any, cells: int | None = PART_CELLS) -> Iterator[Table]:
+def read_parts(data: Data, cells: int | None = PART_CELLS) -> Iterator[Table]:
     """The table in parts of about so many cells, so that a large file need not fit in memory."""
     if isinstance(data := as_pandas(data), pd.DataFrame):
         is_dated = isinstance(data.index, pd.DatetimeIndex) and data.index.name is not None
@@ -114,11 +115,8 @@ def _from_file(
         raise GlassfoldError(
             f"{source} is an old or encrypted Excel file. Save it as .xlsx or CSV."
         )
-    records, delimiter = (
-        (workbooks.sheet_records(path), ",")
-        if start.startswith(workbooks.EXCEL)
-        else records_of(path)
-    )
+    is_excel = start.startswith(workbooks.EXCEL)
+    records, delimiter = (workbooks.sheet_records(path), ",") if is_excel else records_of(path)
     names, has_header, rows = named_rows(records, source)
 
     def frames() -> Iterator[pd.DataFrame]:
@@ -138,7 +136,7 @@ def _plain(column: pd.Series) -> pd.Series:
     return pd.Series(values, column.index)
 
 
-def _text(cell: Any) -> str:
+def _text(cell: object) -> str:
     if isinstance(cell, float | np.floating | decimal.Decimal):
         return Stored(cell)
     return (

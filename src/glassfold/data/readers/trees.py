@@ -2,8 +2,9 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Any, final
+from typing import final
 
+from glassfold.data.kinds import Data
 from glassfold.data.readers.cells import normal
 from glassfold.data.readers.sources import read_lines
 from glassfold.errors import GlassfoldError
@@ -75,7 +76,7 @@ def parse_tree(text: str, line: int = 1) -> ParsedTree:
     return tree
 
 
-def read_trees(data: Any) -> tuple[list[ParsedTree], str]:
+def read_trees(data: Data) -> tuple[list[ParsedTree], str]:
     """The trees of a file or of a list of lines, and what to call their source."""
     lines, source = read_lines(data)
     trees = []

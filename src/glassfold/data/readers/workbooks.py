@@ -139,11 +139,8 @@ def _as_stored(frame: pd.DataFrame, stored: dict[str, Any], first: int) -> pd.Da
             numbers = index["start"] + index["step"] * pd.RangeIndex(first, first + len(frame))
             frame.index = numbers.rename(index["name"])
     levels = [frame.index.get_level_values(i) for i in range(frame.index.nlevels)]
-    kept = [
-        i
-        for i, level in enumerate(levels)
-        if level.name not in frame and (level.name is not None or level.dtype.kind == "M")
-    ]
+    is_data = [level.name is not None or level.dtype.kind == "M" for level in levels]
+    kept = [i for i, level in enumerate(levels) if is_data[i] and level.name not in frame]
     frame = frame.reset_index(kept) if kept else frame
     coded = (c["name"] for c in stored.get("columns", []) if c["pandas_type"] == "categorical")
     return frame.astype({name: "category" for name in coded if name in frame})

@@ -3,9 +3,9 @@
 import datetime
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias, final
+from typing import TypeAlias, final
 
 import numpy as np
 import pandas as pd
@@ -54,11 +54,8 @@ def read_numbers(cells: Cells, trained: str | None = None, whole: bool = False) 
 def _note_cells(cells: Cells, odd: Bools, what: str, done: str = "") -> None:
     if odd.any():
         where, examples = f"Column {cells.name!r} of {cells.source}", cells.example(odd, most=3)
-        tally(
-            (where, what),
-            odd.sum(),
-            lambda n: f"{where}: {counted(n, 'cell')} {what}, such as {examples}{done}.",
-        )
+        said = f"{what}, such as {examples}{done}"
+        tally((where, what), odd.sum(), lambda n: f"{where}: {counted(n, 'cell')} {said}.")
 
 
 def _note_unreadable(cells: Cells, failed: Bools, kind: str) -> None:
@@ -70,14 +67,9 @@ def _filled(cells: Cells, values: Floats, fill: float, expected: bool) -> Floats
     missing = np.isnan(values)
     if missing.any() and not expected:
         where = f"Column {cells.name!r} of {cells.source}"
-        tally(
-            (where, "missing"),
-            missing.sum(),
-            lambda n: (
-                f"{where} is missing in {counted(n, 'row')}, which never happened in "
-                "training: the training median was used."
-            ),
-        )
+        done = "which never happened in training: the training median was used"
+        about = where, "missing"
+        tally(about, missing.sum(), lambda n: f"{where} is missing in {counted(n, 'row')}, {done}.")
     return np.where(missing, fill, values)
 
 
@@ -229,14 +221,9 @@ class CategoryColumn:
         if unseen.any() and not self.pools_rare:
             where = f"Column {cells.name!r} of {cells.source}"
             values = listed(sorted(set(cells.texts()[unseen])), most=3)
-            tally(
-                (where, "unseen"),
-                unseen.sum(),
-                lambda n: (
-                    f"{where}: {counted(n, 'row')} with a value not seen in training "
-                    f"({values}), handled as unknown."
-                ),
-            )
+            what = f"a value not seen in training ({values}), handled as unknown"
+            about = where, "unseen"
+            tally(about, unseen.sum(), lambda n: f"{where}: {counted(n, 'row')} with {what}.")
         return [], [np.where(unseen, len(self.levels), tokens)]
 
     def describe(self) -> str:
@@ -256,7 +243,7 @@ def without_stops(keys: Collection[str]) -> list[str]:
     return [key[:-1] if key.endswith(".") and key[:-1] in present else key for key in keys]
 
 
-def are_flags(keys: Any) -> bool:
+def are_flags(keys: Iterable[str]) -> bool:
     present = set(keys) - {""}
     return present <= FLAGS.keys() and {FLAGS[key] for key in present} == {"yes", "no"}
 

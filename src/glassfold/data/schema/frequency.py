@@ -5,6 +5,7 @@ from typing import Any, Literal, final
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from glassfold.data.schema.zones import Stamps, Ticks, ahead_of_utc, seconds_of
 from glassfold.errors import counted, in_prose
@@ -63,7 +64,7 @@ class Frequency:
         grid = self.times(near)
         return near[np.searchsorted(grid[:-1] + grid[1:], 2 * times)]
 
-    def times(self, positions: Any) -> Ticks:
+    def times(self, positions: ArrayLike) -> Ticks:
         periods, slot = np.divmod(np.asarray(positions, np.int64), len(self.slots))
         ticks: Ticks = self.phase + periods * self.step
         into: Ticks = self.offset + np.array(self.slots)[slot]
@@ -87,11 +88,11 @@ class Frequency:
         shortest = np.diff(self.slots).min() if self.unit == "second" and self.slots[1:] else np.inf
         return np.asarray(2 * np.abs(self.times(self.positions(times)) - times) > shortest)
 
-    def local_times(self, positions: Any) -> Ticks:
+    def local_times(self, positions: ArrayLike) -> Ticks:
         times = self.times(positions)
         return times + ahead_of_utc(times, None if self.is_local else self.zone)
 
-    def spell(self, positions: Any) -> list[Any]:
+    def spell(self, positions: ArrayLike) -> list[Any]:
         """Dates; or local times, with their offsets from UTC where those are known."""
         times = self.times(np.atleast_1d(positions))
         if self.unit == "number":

@@ -1,10 +1,11 @@
 """A split by time: training first, then validation, then test."""
 
 from dataclasses import dataclass
-from typing import Any, final
+from typing import final
 
 import numpy as np
 
+from glassfold.data.kinds import Data
 from glassfold.data.notes import note
 from glassfold.data.readers.tables import Table, read_table
 from glassfold.data.schema.calendars import infer_frequency
@@ -32,7 +33,7 @@ class History:
     separate_test: Series | None
 
     @staticmethod
-    def read(table: Table, target: str, time: str, test_data: Any) -> "History":
+    def read(table: Table, target: str, time: str, test_data: Data | None) -> "History":
         cells = table.column(time)
         clock = Clock.of(cells)
         if clock.name == target:

@@ -4,11 +4,12 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, final
+from typing import final
 
 import numpy as np
 import pandas as pd
 
+from glassfold.data.kinds import Data
 from glassfold.data.notes import note
 from glassfold.data.readers.pairs import Pair, read_pairs
 from glassfold.data.schema.splits import split
@@ -65,7 +66,9 @@ class Language:
         return f"{'source' if self.is_source else 'target'} text, with {known} known"
 
 
-def split_pairs(data: Any, validation: Any, test: Any, unit: str, seed: int) -> list[list[Pair]]:
+def split_pairs(
+    data: Data, validation: Data | None, test: Data | None, unit: str, seed: int
+) -> list[list[Pair]]:
     """Training, validation and test pairs. Sources with the same tokens stay on one side."""
     pairs, name = read_pairs(data)
     cut = Language(unit, True, Vocabulary(())).pieces

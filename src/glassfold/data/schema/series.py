@@ -1,7 +1,7 @@
 """A dated table as a regular series. Every repair is named, and none looks into the future."""
 
 from dataclasses import dataclass, replace
-from typing import Any, final
+from typing import final
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,7 @@ from glassfold.data.schema.columns import are_flags, read_numbers
 from glassfold.data.schema.frequency import Frequency
 from glassfold.data.schema.zones import Stamps, Ticks, seconds_of
 from glassfold.errors import GlassfoldError, counted
-from glassfold.ndarrays import Bools, Floats
+from glassfold.ndarrays import Bools, Floats, Ints
 
 _RECENT = 5  # a reading is judged against the median of this many before it
 _WILD_SPREADS = 2.0
@@ -185,7 +185,7 @@ def _checked_against_grid(table: Table, times: Ticks, frequency: Frequency) -> B
     return ~closed
 
 
-def _some(frequency: Frequency, positions: Any) -> str:
+def _some(frequency: Frequency, positions: Ints) -> str:
     shown = ", ".join(map(str, frequency.spell(positions[:4])))
     return f"{counted(len(positions), 'date')} ({shown}{', …' * (len(positions) > 4)})"
 

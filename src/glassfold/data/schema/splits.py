@@ -1,7 +1,5 @@
 """Training rows fit, validation rows choose, and test rows are only scored."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
@@ -17,7 +15,7 @@ Rows = NDArray[np.intp]
 
 
 def split(
-    count: int, groups: Any, seed: int, *, test: bool, validation: bool
+    count: int, groups: np.ndarray | None, seed: int, *, test: bool, validation: bool
 ) -> tuple[Rows, Rows, Rows]:
     """Training, validation and test positions, at random. Each group keeps a training row."""
     if count < FEWEST_ROWS:
@@ -36,7 +34,7 @@ def split(
     return np.sort(parts[0]), np.sort(parts[1]), np.sort(parts[2])
 
 
-def _evenly_mixed(groups: Any, seed: int) -> tuple[Rows, int]:
+def _evenly_mixed(groups: np.ndarray, seed: int) -> tuple[Rows, int]:
     """An order whose every stretch has the groups in proportion, but that ends in one of each."""
     shuffled = np.random.default_rng(seed).permutation(len(groups))
     by_group = pd.Series(np.asarray(groups)[shuffled]).pipe(lambda s: s.groupby(s))

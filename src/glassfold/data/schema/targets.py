@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, final
 
@@ -194,7 +194,7 @@ def in_natural_order(labels: Iterable[str]) -> list[str]:
     return sorted(sorted(set(labels)), key=size)
 
 
-def label_cells(labels: Any, source: str) -> Cells:
+def label_cells(labels: np.ndarray | Sequence[str], source: str) -> Cells:
     """Labels from outside a table, as a column."""
     texts = pd.Series([str(label) for label in labels], range(1, len(labels) + 1), object)
     return Cells("label", texts, source)

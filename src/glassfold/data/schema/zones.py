@@ -1,11 +1,11 @@
 """Time zones. Times are in seconds since 1970, in UTC or as a local clock shows them."""
 
 import zoneinfo
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from glassfold.ndarrays import Floats
 
@@ -40,7 +40,7 @@ class Stamps(NamedTuple):
         return f"{'-' if said.iloc[-1] < 0 else '+'}{hours:02}:{minutes:02}"
 
 
-def ahead_of_utc(times: Any, zone: str | None) -> Ticks:
+def ahead_of_utc(times: ArrayLike, zone: str | None) -> Ticks:
     """By how many seconds the zone's clocks are ahead at these times, which are in UTC."""
     utc = np.asarray(times, np.int64)
     if zone is None:
@@ -49,5 +49,5 @@ def ahead_of_utc(times: Any, zone: str | None) -> Ticks:
     return seconds_of(clocks.to_numpy()) - utc
 
 
-def seconds_of(dates: Any) -> Ticks:
+def seconds_of(dates: np.ndarray) -> Ticks:
     return dates.astype("M8[s]").astype(np.int64)

@@ -7,10 +7,11 @@ import numpy as np
 from glassfold.core.primitives.routing import Concat
 from glassfold.core.term import Architecture, Network
 from glassfold.core.types import Array, expect_array
-from glassfold.core.wiring import graph, record
+from glassfold.core.wiring import Wire, graph, record
 from glassfold.layers.dense import dense
 from glassfold.layers.schemes import unfold
 from glassfold.layers.shapes import as_sequence, concat, reshape
+from glassfold.ndarrays import Floats
 from glassfold.tasks.architectures import Maker, sequence_readers
 from glassfold.tasks.preprocessing import preprocessing
 from glassfold.tasks.recipe import Recipe
@@ -25,14 +26,16 @@ def named_networks() -> dict[str, Maker]:
     }
 
 
-def standardised(mean: Any, spread: Any) -> Architecture:
-    def standardise(window: Any) -> Any:
+def standardised(mean: Floats, spread: Floats) -> Architecture:
+    def standardise(window: Wire) -> Wire:
         return (window - mean) / spread
 
     return preprocessing(graph(standardise))
 
 
-def candidates(head: Architecture, mean: Any, spread: Any, moves: Any) -> dict[str, Architecture]:
+def candidates(
+    head: Architecture, mean: Floats, spread: Floats, moves: Floats
+) -> dict[str, Architecture]:
     """Three ways to the next standardised target. `moves` is how far each reading moves in a step.
 
     The last way sees only how the readings changed, so it carries over to levels that training
@@ -42,16 +45,16 @@ def candidates(head: Architecture, mean: Any, spread: Any, moves: Any) -> dict[s
     is_reading = np.arange(len(mean)) < len(moves)
     gain = np.append(0.5 / moves, np.ones(len(mean) - len(moves)))
 
-    def from_last(window: Any, step: Any) -> Any:
+    def from_last(window: Wire, step: Wire) -> Wire:
         return (window[-1, :1] + moves[0] * step - mean[0]) / spread[0]
 
-    def level(window: Any) -> Any:
+    def level(window: Wire) -> Wire:
         return reader(scaled(window))
 
-    def change(window: Any) -> Any:
+    def change(window: Wire) -> Wire:
         return from_last(window, reader(scaled(window)))
 
-    def change_from_changes(window: Any) -> Any:
+    def change_from_changes(window: Wire) -> Wire:
         later, earlier = (window[1:], window[:-1]) if window.shape[0] > 1 else (window, window)
         return from_last(window, reader((later - earlier * is_reading) * gain))
 
@@ -59,7 +62,7 @@ def candidates(head: Architecture, mean: Any, spread: Any, moves: Any) -> dict[s
 
 
 def mean_of(nets: list[Network]) -> Network:
-    def mean(window: Any) -> Any:
+    def mean(window: Wire) -> Any:
         return sum(net(window) for net in nets) / len(nets)
 
     return nets[0] if len(nets) == 1 else graph(mean).init(nets[0].dom)
@@ -79,7 +82,7 @@ def rollout(net: Network, readings: int, horizon: int) -> Network:
     dom = expect_array(net.dom)
     steps, width = dom.shape
 
-    def step(window: Any, ahead: Any) -> Any:
+    def step(window: Wire, ahead: Wire) -> tuple[tuple[Wire, Wire], Wire]:
         y = net(window)
         parts = [y]
         parts += [window[-1, 1:readings]] if readings > 1 else []
@@ -93,11 +96,5 @@ def rollout(net: Network, readings: int, horizon: int) -> Network:
 
 
 RECIPE = Recipe(
-    rate=3e-3,
-    weight_decay=0.1,
-    batch_size=32,
-    epochs=100,
-    fewest_steps=2000,
-    patience=15,
-    average=0.99,
+    rate=3e-3, weight_decay=0.1, batch_size=32, epochs=100, fewest_steps=2000, patience=15
 )

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from glassfold.core.term import Network
 from glassfold.core.types import Array
+from glassfold.data.kinds import Data
 from glassfold.data.notes import note
 from glassfold.data.readers.tables import Table, read_table
 from glassfold.data.schema.columns import origin_for
@@ -21,7 +22,7 @@ from glassfold.data.schema.targets import Quantity
 from glassfold.drawing.pictures import Window
 from glassfold.errors import GlassfoldError, counted, in_prose, whole_number
 from glassfold.layers.shapes import flatten
-from glassfold.ndarrays import Floats
+from glassfold.ndarrays import Floats, Ints
 from glassfold.tasks import baselines, outputs
 from glassfold.tasks.architectures import chosen_network
 from glassfold.tasks.deployment import Deployment
@@ -86,7 +87,7 @@ class ForecastTask(Task):
     memory: tuple[tuple[float, ...], ...] = ()  # the last rows of the training file
 
     @classmethod
-    def set_up(cls, data: Any, options: Options) -> Setup:
+    def set_up(cls, data: Data, options: Options) -> Setup:
         horizon = whole_number("horizon", 1 if options.horizon is None else options.horizon)
         if options.time is None:
             raise GlassfoldError("A forecast needs the name of the time column.")
@@ -174,13 +175,13 @@ class ForecastTask(Task):
         margins = np.maximum.accumulate([_conformal(column) for column in errors.T])
         return replace(self, margins=tuple(margins.tolist())), net
 
-    def examples(self, data: Any) -> Examples:
+    def examples(self, data: Data) -> Examples:
         return self._scored(self._series(read_table(data)))
 
-    def identity(self, examples: Examples) -> tuple[Any, Any]:
+    def identity(self, examples: Examples) -> tuple[Ints, Floats]:
         return examples.keys, examples.ys
 
-    def predict(self, net: Network, data: Any) -> Predictions:
+    def predict(self, net: Network, data: Data) -> Predictions:
         series = self._with_memory(self._series(read_table(data)).up_to_last_target())
         if len(series) < self.window:
             raise self._too_short(series, self.window)
@@ -196,11 +197,11 @@ class ForecastTask(Task):
         details = {"dates": dates, **interval, "coverage": COVERAGE}
         return Predictions(middle, details, {"date": dates}, interval)
 
-    def outcomes(self, answers: Any, examples: Examples) -> Outcomes:
+    def outcomes(self, answers: Floats, examples: Examples) -> Outcomes:
         series = self.frequency.spell(examples.keys), self.margins[0], COVERAGE
         return replace(outputs.outcomes(self.target, answers, examples.ys), series=series)
 
-    def subject(self, net: Network, data: Any) -> Subject:
+    def subject(self, net: Network, data: Data) -> Subject:
         """A row's forecast is from the rows before it, so its own target may be blank."""
         table = read_table(data)
         positions = self.frequency.positions(self.frequency.on_clock(self.clock.stamps(table)))
@@ -227,6 +228,7 @@ class ForecastTask(Task):
             have = f"it has {counted(int(earlier[row]), 'step')} before it, and needs {self.window}"
             return have if earlier[row] < self.window else None
 
+        ago = [f"{counted(-lag, 'step')} before" for lag in lags.tolist()]
         return Subject(
             outputs.explained(self.target, net),
             positions,
@@ -234,9 +236,7 @@ class ForecastTask(Task):
             picture,
             "a window with every reading at its training median, and no season",
             typical,
-            Window(
-                columns, [f"{counted(-lag, 'step')} before" for lag in lags.tolist()], joint=", "
-            ),
+            Window(columns, ago, joint=", "),
             unusable=unusable,
         )
 
@@ -249,7 +249,7 @@ class ForecastTask(Task):
         if ANY in amounts.values():
             raise GlassfoldError("A forecast reads numbers, so each varies by an amount.")
 
-        def readable(x: Any, _: Any, picture: Any) -> list[dict[str, Any]]:
+        def readable(x: Floats, _: Floats, picture: Any) -> list[dict[str, Any]]:
             return [
                 {self.clock.name: date}
                 | {r.name: in_units(v, r.origin) for r, v in zip(self.readings, step, strict=False)}
@@ -341,12 +341,9 @@ class ForecastTask(Task):
         rows = rows[~np.isnan(targets[rows])]
         xs = self._rows(series)[rows[:, None] + np.arange(-self.window, 0)]
         following = np.append(targets, [np.nan] * horizon)[rows[:, None] + np.arange(horizon)]
-        return Examples(
-            xs,
-            targets[rows],
-            series.start + rows,
-            context=(self._ahead(series.start + rows, horizon), following),
-        )
+        positions = series.start + rows
+        context = self._ahead(positions, horizon), following
+        return Examples(xs, targets[rows], positions, context=context)
 
     def _ahead(self, firsts: np.ndarray, horizon: int) -> NDArray[np.float32]:
         """The rows that predictions from these positions on will fill, as far as they are known."""
@@ -355,7 +352,7 @@ class ForecastTask(Task):
         rows = np.hstack([np.zeros((len(calendar), len(self.readings))), calendar])
         return rows.reshape(len(firsts), horizon, rows.shape[1]).astype(np.float32)
 
-    def _roll(self, net: Network, windows: Any, ahead: Any) -> Floats:
+    def _roll(self, net: Network, windows: Floats, ahead: Floats) -> Floats:
         unfolded = networks.rollout(net, len(self.readings), ahead.shape[1])
         return outputs.finite(np.asarray(unfolded.batch((windows, ahead)))[..., 0])
 
@@ -364,11 +361,8 @@ def _conformal(errors: Floats) -> float:
     """Split conformal prediction (Lei et al., 2018): the error that the next one exceeds with
     chance 1 − COVERAGE, if it is like these."""
     known = np.sort(errors[~np.isnan(errors)])
-    return (
-        float(known[min(len(known), math.ceil(COVERAGE * (len(known) + 1))) - 1])
-        if len(known)
-        else 0.0
-    )
+    rank = min(len(known), math.ceil(COVERAGE * (len(known) + 1)))
+    return float(known[rank - 1]) if rank else 0.0
 
 
 def _origin(values: Floats) -> float:

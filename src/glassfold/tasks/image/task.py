@@ -1,13 +1,15 @@
 """The image task: classify pictures."""
 
 from dataclasses import dataclass, replace
-from typing import Any, final
+from typing import final
 
 import numpy as np
 
 from glassfold.core.term import Network
 from glassfold.core.types import Array
-from glassfold.core.wiring import graph
+from glassfold.core.wiring import Wire, graph
+from glassfold.data.kinds import Data
+from glassfold.data.readers.cells import Cells
 from glassfold.data.readers.images import Pictures, Shape, read_pictures
 from glassfold.data.schema.splits import split
 from glassfold.data.schema.targets import classes_of, in_natural_order, label_cells
@@ -38,7 +40,7 @@ class ImageTask(Task):
     blank: tuple[float, ...] = ()  # each channel's median in training
 
     @classmethod
-    def set_up(cls, data: Any, options: Options) -> Setup:
+    def set_up(cls, data: Data, options: Options) -> Setup:
         pictures, own_test = read_pictures(data)
         tested = own_test if options.test is None else _to_score(options.test)
         labels = _labels(pictures)
@@ -59,32 +61,25 @@ class ImageTask(Task):
         mean, spread = moments(sample, axis=(0, 1, 2))
         task = replace(task, blank=tuple(np.median(sample, axis=(0, 1, 2)).tolist()))
 
-        def standardise(pixels: Any) -> Any:
+        def standardise(pixels: Wire) -> Wire:
             return (pixels - mean) / spread
 
         dom = Array(*task.shape)
         net = (preprocessing(graph(standardise)) >> head).init(dom, seed=options.seed)
         rivals = baselines.trivial(target, dom, train.ys)
         rivals |= baselines.linear(target, flatten().init(dom), train, validation)
-        return Setup(
-            task,
-            train,
-            validation,
-            test,
-            {head.name: net},
-            PROOF_RECIPE if options.is_for_proof else RECIPE,
-            rivals,
-        )
+        recipe = PROOF_RECIPE if options.is_for_proof else RECIPE
+        return Setup(task, train, validation, test, {head.name: net}, recipe, rivals)
 
-    def examples(self, data: Any) -> Examples:
+    def examples(self, data: Data) -> Examples:
         return self._examples(_to_score(data))
 
-    def predict(self, net: Network, data: Any) -> Predictions:
+    def predict(self, net: Network, data: Data) -> Predictions:
         pictures = _to_score(data)
         names = {"file": pictures.names} if pictures.names.dtype == object else None
         return outputs.predictions(self.target, net.batch(pictures.pixels(self.shape)), names)
 
-    def subject(self, net: Network, data: Any) -> Subject:
+    def subject(self, net: Network, data: Data) -> Subject:
         pictures, (height, width, _) = _to_score(data), self.shape
         pixels = pictures.pixels(self.shape)
         groups = np.broadcast_to(np.arange(height * width).reshape(height, width, 1), self.shape)
@@ -123,13 +118,13 @@ class ImageTask(Task):
         )
 
 
-def _to_score(data: Any) -> Pictures:
+def _to_score(data: Data) -> Pictures:
     """A folder's test set, if it has one."""
     pictures, test = read_pictures(data)
     return test or pictures
 
 
-def _labels(pictures: Pictures) -> Any:
+def _labels(pictures: Pictures) -> Cells:
     if pictures.labels is None:
         raise GlassfoldError(
             f"The pictures in {pictures.source} have no labels. Put them in a folder for each "

@@ -1,16 +1,16 @@
 """A table's preprocessing as a term, so that a model can be read from its raw columns onward."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from glassfold.core.term import Architecture
-from glassfold.core.wiring import graph
+from glassfold.core.wiring import Wire, graph
 from glassfold.data.schema.columns import MOST_LEVELS, WILD
 from glassfold.data.schema.targets import Classes, Target
 from glassfold.layers.activations import activation
 from glassfold.layers.shapes import concat, one_hot
+from glassfold.ndarrays import Floats
 from glassfold.tasks.preprocessing import moments, preprocessing
 
 MOST_BINS, ROWS_PER_BIN = 48, 400
@@ -18,10 +18,7 @@ _ramp = activation("ramp")
 
 
 def features(
-    numbers: np.ndarray,
-    edges: list[np.ndarray],
-    known: list[int],
-    usual: Mapping[int, tuple[float, float]],
+    numbers: Floats, edges: list[Floats], known: list[int], usual: Mapping[int, tuple[float, float]]
 ) -> Architecture:
     """`(numbers, token, …)` as one vector.
 
@@ -35,7 +32,7 @@ def features(
     starts = np.concatenate([[], *(cuts[:-1] for cuts in edges)])
     widths = np.concatenate([[], *(np.diff(cuts) for cuts in edges)])
 
-    def prepare(*given: Any) -> Any:
+    def prepare(*given: Wire) -> Wire:
         tokens = given[len(given) - len(known) :]
         parts = [one_hot()(token)[:count] for token, count in zip(tokens, known, strict=True)]
         if binned:
@@ -51,7 +48,7 @@ def features(
     return preprocessing(graph(prepare))
 
 
-def _tamed(x: Any, usual: np.ndarray) -> list[Any]:
+def _tamed(x: Wire, usual: np.ndarray) -> list[Wire]:
     """`x` standardised by its usual values, which lie within ±1, and a flag for each far side.
 
     From ±2 to where the wild values begin, the flag rises and the number sinks to its mean.
@@ -66,7 +63,7 @@ def one_hot_codes(numbers: np.ndarray, coded: list[int]) -> Architecture:
     """A vector in which each of the `coded` columns gives way to a flag for each common value."""
     plain = [column for column in range(numbers.shape[1]) if column not in coded]
 
-    def one_hot_codes(x: Any) -> Any:
+    def one_hot_codes(x: Wire) -> Wire:
         parts = [x[plain]] if plain else []
         for column in coded:
             values, counts = np.unique(numbers[:, column], return_counts=True)

@@ -11,11 +11,5 @@ def mlp(outputs: int) -> Architecture:
 
 
 RECIPE = Recipe(
-    rate=1e-3,
-    weight_decay=0.1,
-    batch_size=128,
-    epochs=100,
-    fewest_steps=3000,
-    patience=10,
-    average=0.99,
+    rate=1e-3, weight_decay=0.1, batch_size=128, epochs=100, fewest_steps=3000, patience=10
 )

@@ -13,6 +13,7 @@ from glassfold.core.values import Value
 from glassfold.data.readers.tables import Table, read_table
 from glassfold.data.schema.columns import CategoryColumn, Column, DateColumn
 from glassfold.formats.onnx.exporting.tensors import DOUBLE, FLOAT, WHOLE, Tensor
+from glassfold.ndarrays import Floats
 
 if TYPE_CHECKING:
     from glassfold.formats.onnx.exporting.builder import Builder
@@ -30,7 +31,7 @@ def described(column: Column) -> dict[str, Any]:
     return {"column": column.name, "kind": "date" if isinstance(column, DateColumn) else "number"}
 
 
-def made_up(columns: Sequence[Column], numbers: Any) -> dict[str, Any]:
+def made_up(columns: Sequence[Column], numbers: Floats) -> dict[str, np.ndarray]:
     """Raw inputs for a trial, from rows of the network's numbers, with some of them missing."""
     encoded, rows, raw = iter(np.transpose(numbers)), np.arange(len(numbers)), {}
     for column in columns:
@@ -45,8 +46,8 @@ def made_up(columns: Sequence[Column], numbers: Any) -> dict[str, Any]:
     return raw
 
 
-def as_table(columns: Sequence[Column], raw: dict[str, Any]) -> Table:
-    def cells(column: Column, values: Any) -> Any:
+def as_table(columns: Sequence[Column], raw: dict[str, np.ndarray]) -> Table:
+    def cells(column: Column, values: np.ndarray) -> Any:
         if isinstance(column, CategoryColumn):
             return [column.levels[level] for level in values]
         is_date = isinstance(column, DateColumn)
@@ -82,8 +83,5 @@ def _calendar(g: "Builder", days: str) -> list[str]:
     year = g.Div(g.Sub(of_era, leap_days), 365)
     of_year = g.Sub(of_era, g.Sub(g.Add(g.Mul(year, 365), g.Div(year, 4)), g.Div(year, 100)))
     from_march = g.Div(g.Add(g.Mul(of_year, 5), 2), 153)
-    return [
-        g.Mod(g.Add(from_march, 2), 12),
-        g.Mod(g.Add(day, 2), 7),
-        g.Mod(g.Div(seconds, 3600), 24),
-    ]
+    month, weekday = g.Mod(g.Add(from_march, 2), 12), g.Mod(g.Add(day, 2), 7)
+    return [month, weekday, g.Mod(g.Div(seconds, 3600), 24)]

@@ -9,6 +9,7 @@ from glassfold.core.values import Value
 from glassfold.data.schema.columns import CategoryColumn, Column, DateColumn, NumberColumn
 from glassfold.drawing.pictures import Picture
 from glassfold.errors import GlassfoldError
+from glassfold.ndarrays import Bools
 from glassfold.tasks.variation import (
     ANY,
     Perturbation,
@@ -22,7 +23,9 @@ from glassfold.verification.regions import Neighbourhood
 OTHER, MISSING = "(any other)", "(missing)"
 
 
-def usual_table_variation(columns: Sequence[Column], typical: Any) -> Variation | None:
+def usual_table_variation(
+    columns: Sequence[Column], typical: tuple[tuple[float, ...], ...]
+) -> Variation | None:
     """`typical` has rows of the network's numbers. A step of a whole number may be large, so it
     keeps to their range: no count turns negative, and no rating leaves its scale."""
     numeric = (column for column in columns if not isinstance(column, CategoryColumn))
@@ -73,7 +76,7 @@ def table_perturbation(
     least = [ends[:, 0]] * has_numbers + [0] * len(known)
     most = [ends[:, 1]] * has_numbers + [count - 1 for count in known]
 
-    def frozen(xs: Value) -> Any:
+    def frozen(xs: Value) -> Bools:
         """A number that is flagged as missing stays missing."""
         mask = np.zeros((len(xs[0]), len(numbers) + len(tokens)), bool)
         for i, flags in zip(tokens, xs[has_numbers:], strict=True):

@@ -1,5 +1,6 @@
 """The table task: predict one column from the others."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Any, final
 
@@ -8,6 +9,7 @@ import numpy as np
 from glassfold.core.term import Network
 from glassfold.core.types import Array, Token, Type
 from glassfold.core.values import Value
+from glassfold.data.kinds import Data
 from glassfold.data.notes import note
 from glassfold.data.readers.tables import Table, read_table
 from glassfold.data.schema.columns import CategoryColumn, Column, NumberColumn, infer_column
@@ -41,7 +43,7 @@ class TableTask(RowByRow):
     stand_ins: tuple[tuple[tuple[float, ...], ...], ...] = ()  # by part of the input, by row
 
     @classmethod
-    def set_up(cls, data: Any, options: Options) -> Setup:
+    def set_up(cls, data: Data, options: Options) -> Setup:
         target, *tables = three_parts(data, options)
         task = cls(target, _usable_columns(tables[0], tables[1], target.name))
         head = chosen_network(options.net, {"mlp": mlp}, target.outputs, cls.name)
@@ -56,23 +58,19 @@ class TableTask(RowByRow):
         rivals |= baselines.linear(target, plain, train, validation)
         return Setup(task, train, validation, test, {head.name: net}, RECIPE, rivals)
 
-    def subject(self, net: Network, data: Any) -> Subject:
+    def subject(self, net: Network, data: Data) -> Subject:
         table, names = read_table(data), [column.name for column in self.columns]
         xs, cells = self._encode(table), [table.column(name).texts() for name in names]
 
         def substitutes(row: int) -> list[str]:
             return [column.substitutes(table.column(column.name))[row] for column in self.columns]
 
+        named = list(zip(names, cells, strict=True))
         return Subject(
             outputs.explained(self.target, net),
             table.frame.index.to_numpy(),
             lambda rows: (picked(xs, rows), self._owners()),
-            lambda row: Columns(
-                [
-                    Feature(name, column[row] or MISSING)
-                    for name, column in zip(names, cells, strict=True)
-                ]
-            ),
+            lambda row: Columns([Feature(name, texts[row] or MISSING) for name, texts in named]),
             f"the average over {STAND_INS} rows that mimic the training data, column by column",
             self._background(),
             Columns([Feature(name) for name in names], is_signed=False),
@@ -91,13 +89,8 @@ class TableTask(RowByRow):
         }
         raw = onnx_inputs.made_up(self.columns, self._background()[0])
         sample = list(raw.values()), self._encode(onnx_inputs.as_table(self.columns, raw))
-        return Deployment(
-            net,
-            {"inputs": inputs},
-            self.target,
-            lambda g: onnx_inputs.from_columns(g, self.columns),
-            sample,
-        )
+        prepare = functools.partial(onnx_inputs.from_columns, columns=self.columns)
+        return Deployment(net, {"inputs": inputs}, self.target, prepare, sample)
 
     def inputs(self) -> list[tuple[str, str]]:
         return [(column.name, column.describe()) for column in self.columns]

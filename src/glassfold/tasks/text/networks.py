@@ -10,13 +10,7 @@ from glassfold.tasks.recipe import Recipe
 
 UNITS = 32
 RECIPE = Recipe(
-    rate=2e-3,
-    weight_decay=0.01,
-    batch_size=64,
-    epochs=40,
-    fewest_steps=2000,
-    patience=4,
-    average=0.99,
+    rate=2e-3, weight_decay=0.01, batch_size=64, epochs=40, fewest_steps=2000, patience=4
 )
 
 

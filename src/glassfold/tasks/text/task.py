@@ -1,7 +1,7 @@
 """The text task: predict one column from the words of another."""
 
 from dataclasses import dataclass
-from typing import Any, final
+from typing import final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from glassfold.core.term import Network
 from glassfold.core.types import Seq, Token
 from glassfold.core.wiring import graph
+from glassfold.data.kinds import Data
 from glassfold.data.notes import tally
 from glassfold.data.readers.tables import Table, read_table
 from glassfold.data.schema.words import UNKNOWN, Vocabulary, with_stems_and_pairs, words_of
@@ -39,7 +40,7 @@ class TextTask(RowByRow):
     is_bag: bool  # a bag has no order, so it gets tokens for stems and for pairs of words too
 
     @classmethod
-    def set_up(cls, data: Any, options: Options) -> Setup:
+    def set_up(cls, data: Data, options: Options) -> Setup:
         if options.text is None:
             raise GlassfoldError("The text task needs the name of the text column.")
         target, *tables = three_parts(data, options)
@@ -64,7 +65,7 @@ class TextTask(RowByRow):
         net = head.init(dom, seed=options.seed)
         return Setup(task, train, validation, test, {head.name: net}, RECIPE, rivals)
 
-    def subject(self, net: Network, data: Any) -> Subject:
+    def subject(self, net: Network, data: Data) -> Subject:
         table = read_table(data)
         xs, words = self._encode(table), list(map(words_of, table.column(self.column).texts()))
         groups = [self._groups(len(text)) for text in words]
@@ -85,11 +86,8 @@ class TextTask(RowByRow):
         )
 
     def deployment(self, net: Network) -> Deployment:
-        return Deployment(
-            net,
-            {"vocabulary": [None, *self.vocabulary.words], "stems_and_pairs": self.is_bag},
-            self.target,
-        )
+        metadata = {"vocabulary": [None, *self.vocabulary.words], "stems_and_pairs": self.is_bag}
+        return Deployment(net, metadata, self.target)
 
     def inputs(self) -> list[tuple[str, str]]:
         return [(self.column, f"text, with {counted(len(self.vocabulary.words), 'known token')}")]
@@ -101,14 +99,8 @@ class TextTask(RowByRow):
         blind = np.array([not np.any(tokens != UNKNOWN) for tokens in texts])
         if blind.any():
             source, example = table.source, cells.example(blind)
-            tally(
-                "blind",
-                blind.sum(),
-                lambda n: (
-                    f"{source} has {counted(n, 'text')} with no word known from training, "
-                    f"such as {example}."
-                ),
-            )
+            what = f"no word known from training, such as {example}"
+            tally("blind", blind.sum(), lambda n: f"{source} has {counted(n, 'text')} with {what}.")
         return texts
 
 

@@ -19,15 +19,8 @@ def compared(language: Language, guesses: list[str], truths: list[str]) -> pd.Da
         mine, theirs = (language.bare(language.pieces(text)) for text in (guess, truth))
         found = bleu.sentence_score(guess, [truth])
         edits = Levenshtein.distance(mine, theirs)
-        return [
-            guess,
-            edits,
-            len(theirs),
-            found.sys_len,
-            found.ref_len,
-            *found.counts,
-            *found.totals,
-        ]
+        for_bleu = [found.sys_len, found.ref_len, *found.counts, *found.totals]
+        return [guess, edits, len(theirs), *for_bleu]
 
     columns = ["text", "edits", "tokens", "written", "expected", *_MATCHES, *_NGRAMS]
     return pd.DataFrame(list(map(counts, guesses, truths)), columns=columns)

@@ -43,11 +43,12 @@ def linear() -> Architecture:
 def recipe_for(net: Network, pairs: int, tokens: int) -> Recipe:
     looked_up = sum(node.weight_count for _, node in nodes(net) if isinstance(node, Embedding))
     epochs = round(_WORK / ((tokens + pairs) * max(1, net.weight_count - looked_up)))
+    batch_size, epochs = 128 if pairs > _MANY_PAIRS else 32, int(np.clip(epochs, 1, 15))
     return Recipe(
         rate=4e-3,
         weight_decay=0.05,
-        batch_size=128 if pairs > _MANY_PAIRS else 32,
-        epochs=int(np.clip(epochs, 1, 15)),
+        batch_size=batch_size,
+        epochs=epochs,
         fewest_steps=600,
         clip=1.0,
     )

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import Any, final
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from glassfold.attribution.problem import NO_FEATURE
 from glassfold.core.term import Network
 from glassfold.core.types import Seq, Token, Type
+from glassfold.data.kinds import Data
 from glassfold.data.notes import note
 from glassfold.data.readers.pairs import Pair, read_pairs, read_sources
 from glassfold.data.schema.languages import Language, pieces, split_pairs
@@ -20,6 +22,7 @@ from glassfold.decoding.parts import alignment, has_alignment, parts_of, token_s
 from glassfold.drawing.pictures import Translation
 from glassfold.errors import counted, whole_number
 from glassfold.layers.encoder_decoder import END
+from glassfold.ndarrays import Ints
 from glassfold.tasks.architectures import chosen_term
 from glassfold.tasks.deployment import Deployment
 from glassfold.tasks.options import Options
@@ -50,7 +53,7 @@ class TranslationTask(Task):
     stretch: float  # how many target tokens a source token makes, at most in 99 pairs of 100
 
     @classmethod
-    def set_up(cls, data: Any, options: Options) -> Setup:
+    def set_up(cls, data: Data, options: Options) -> Setup:
         units = options.source_tokens or "word", options.target_tokens or "word"
         parts = split_pairs(data, options.validation, options.test, units[0], options.seed)
         sources, targets, _ = zip(*parts[0], strict=True)
@@ -74,10 +77,10 @@ class TranslationTask(Task):
         recipe = recipe_for(net, len(train.ys), int(lengths[:, 1].sum()))
         return Setup(task, train, validation, test, {net.label: net}, recipe, {"linear": rival})
 
-    def examples(self, data: Any) -> Examples:
+    def examples(self, data: Data) -> Examples:
         return self._examples(read_pairs(data)[0])
 
-    def answers(self, net: Network, examples: Examples) -> Any:
+    def answers(self, net: Network, examples: Examples) -> pd.DataFrame:
         sources = list(dict.fromkeys(examples.context))
         best = [decoding.best for decoding in self._decode(net, sources, BEAM)]
         written = dict(zip(sources, self._written(net, sources, best), strict=True))
@@ -86,16 +89,18 @@ class TranslationTask(Task):
     def other_baselines(self, examples: Examples) -> dict[str, Any]:
         return {"copy": compared(self.target, examples.context, examples.ys)}
 
-    def measure(self, answers: Any, ys: Any, main_only: bool = False) -> dict[str, float]:
+    def measure(
+        self, answers: pd.DataFrame, ys: list[str], main_only: bool = False
+    ) -> dict[str, float]:
         return translation_metrics(answers)
 
-    def outcomes(self, answers: Any, examples: Examples) -> Outcomes:
+    def outcomes(self, answers: pd.DataFrame, examples: Examples) -> Outcomes:
         edits = answers["edits"].to_numpy()
         return Outcomes(
             list(answers["text"]), examples.ys, edits / answers["tokens"].to_numpy(), edits > 0
         )
 
-    def subject(self, net: Network, data: Any) -> Subject:
+    def subject(self, net: Network, data: Data) -> Subject:
         """Explained are the tokens of the model's own translation, each given those before it."""
         sources, _ = read_sources(data)
         best: dict[int, Sentence] = {}
@@ -106,7 +111,7 @@ class TranslationTask(Task):
             best.update(zip(new, (decoding.best for decoding in found), strict=True))
             return [best[row] for row in rows]
 
-        def inputs(rows: Any) -> tuple[Any, Any]:
+        def inputs(rows: Ints) -> tuple[Any, Any]:
             xs = self._encode([sources[row] for row in rows])
             ys = [np.array([*s.tokens, *[END] * s.finished], np.int32) for s in translated(rows)]
             groups = [np.arange(len(x)) for x in xs], [np.full(len(y), NO_FEATURE) for y in ys]
@@ -126,10 +131,10 @@ class TranslationTask(Task):
             unusable=lambda row: None if sources[row] else "its source is empty",
         )
 
-    def predict(self, net: Network, data: Any) -> Predictions:
+    def predict(self, net: Network, data: Data) -> Predictions:
         return self.alternatives(net, data, None, False)
 
-    def alternatives(self, net: Network, data: Any, best: int | None, align: bool) -> Predictions:
+    def alternatives(self, net: Network, data: Data, best: int | None, align: bool) -> Predictions:
         sources, name = read_sources(data)
         count = 1 if best is None else whole_number("best", best)
         aligner = alignment(net) if align else None
@@ -185,13 +190,8 @@ class TranslationTask(Task):
         sources, targets = [pair.source for pair in pairs], [pair.target for pair in pairs]
         encode = self.target.vocabulary.encode
         outputs = [np.append(encode(self.target.pieces(text)) + 1, END) for text in targets]
-        return Examples(
-            (self._encode(sources), outputs),
-            targets,
-            np.array([pair.line for pair in pairs]),
-            outputs,
-            sources,
-        )
+        lines = np.array([pair.line for pair in pairs])
+        return Examples((self._encode(sources), outputs), targets, lines, outputs, sources)
 
     def _encode(self, sources: list[str]) -> list[NDArray[np.int32]]:
         return [self.source.vocabulary.encode(self.source.pieces(text)) for text in sources]

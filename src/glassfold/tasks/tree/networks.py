@@ -9,13 +9,7 @@ from glassfold.tasks.recipe import Recipe
 
 UNITS = 64
 RECIPE = Recipe(
-    rate=3e-3,
-    weight_decay=0.01,
-    batch_size=25,
-    epochs=14,
-    fewest_steps=600,
-    patience=3,
-    average=0.998,
+    3e-3, weight_decay=0.01, batch_size=25, epochs=14, fewest_steps=600, patience=3, average=0.998
 )
 
 

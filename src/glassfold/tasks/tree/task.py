@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, final
+from typing import final
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from glassfold.core.term import Network
 from glassfold.core.types import Token, Tree
 from glassfold.core.values import TreeValue
 from glassfold.core.wiring import graph
+from glassfold.data.kinds import Data
 from glassfold.data.notes import note
 from glassfold.data.readers.trees import UNLABELLED, ParsedTree, read_trees
 from glassfold.data.schema.splits import split
@@ -40,7 +41,7 @@ class TreeTask(Task):
     vocabulary: Vocabulary
 
     @classmethod
-    def set_up(cls, data: Any, options: Options) -> Setup:
+    def set_up(cls, data: Data, options: Options) -> Setup:
         trees, source = _with_root_labels(data)
         needs = {"test": options.test is None, "validation": options.validation is None}
         roots = np.array([tree.labels[-1] for tree in trees])
@@ -77,10 +78,10 @@ class TreeTask(Task):
         (net,) = chosen.values()
         return self, (net >> root).init()
 
-    def examples(self, data: Any) -> Examples:
+    def examples(self, data: Data) -> Examples:
         return self._examples(*_with_root_labels(data))
 
-    def predict(self, net: Network, data: Any) -> Predictions:
+    def predict(self, net: Network, data: Data) -> Predictions:
         trees, source = read_trees(data)
         strange = {label for tree in trees for label in tree.labels} - {"", *self.target.labels}
         if strange:
@@ -90,7 +91,7 @@ class TreeTask(Task):
             )
         return outputs.predictions(self.target, net.batch([self._encode(tree) for tree in trees]))
 
-    def subject(self, net: Network, data: Any) -> Subject:
+    def subject(self, net: Network, data: Data) -> Subject:
         trees, _ = read_trees(data)
 
         def groups(tree: ParsedTree) -> TreeValue:
@@ -119,15 +120,11 @@ class TreeTask(Task):
         number = {label: i for i, label in enumerate(self.target.labels)}
         at_nodes = [np.array([number.get(label, UNSEEN) for label in t.labels]) for t in trees]
         at_roots = self.target.encode(label_cells([tree.labels[-1] for tree in trees], source))
-        return Examples(
-            [self._encode(tree) for tree in trees],
-            at_roots,
-            np.array([tree.line for tree in trees]),
-            at_nodes,
-        )
+        lines = np.array([tree.line for tree in trees])
+        return Examples([self._encode(tree) for tree in trees], at_roots, lines, at_nodes)
 
 
-def _with_root_labels(data: Any) -> tuple[list[ParsedTree], str]:
+def _with_root_labels(data: Data) -> tuple[list[ParsedTree], str]:
     trees, source = read_trees(data)
     bare = [tree.line for tree in trees if not tree.labels[-1]]
     if len(bare) == len(trees):

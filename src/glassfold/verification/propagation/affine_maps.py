@@ -2,19 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from glassfold.core.batches.entries import over
 from glassfold.core.primitives.affine import Add, Rescale, Sum
 from glassfold.core.primitives.families import Primitive, Rows
 from glassfold.core.primitives.weighted import BatchNorm, Conv, Dense
-from glassfold.core.values import Value
+from glassfold.core.values import Numeric, Value
 from glassfold.errors import GlassfoldError
 from glassfold.verification.boxes import Box, Rounding
+
+Moments = tuple[Numeric, Numeric]  # a batch norm's mean and variance
 
 
 class AffineMap(NamedTuple):
@@ -31,12 +34,12 @@ class AffineMap(NamedTuple):
 
 
 def affine(
-    node: Primitive, x: Value, rows: Rows, rounding: Rounding, statistics: Any = None
+    node: Primitive, x: Value, rows: Rows, rounding: Rounding, statistics: Moments | None = None
 ) -> AffineMap:
     """`statistics` stand in for a batch norm's own."""
 
     def weighted(
-        layer: Callable[[Any], Primitive], weight: Any, bias: Any, terms: int
+        layer: Callable[..., Primitive], weight: jax.Array, bias: jax.Array | None, terms: int
     ) -> AffineMap:
         bias = jnp.zeros((), rows.dtype) if bias is None else bias.astype(rows.dtype)
         weight = jax.lax.optimization_barrier(weight)  # or XLA merges it with the next layer's
@@ -44,13 +47,15 @@ def affine(
         linear, absolute = (lambda x, map_=map_: map_.apply(x, rows) for map_ in maps)
         return AffineMap(linear, absolute, bias, rounding.size(bias), terms)
 
-    def diagonal(gain: Any, bias: Any, bias_size: Any, least_gain: Any = 0) -> AffineMap:
+    def diagonal(
+        gain: jax.Array, bias: jax.Array, bias_size: jax.Array, least_gain: jax.Array | int = 0
+    ) -> AffineMap:
         gain = jax.lax.optimization_barrier(gain)
         sizes = rounding.size(gain) + least_gain
         linear, absolute = (lambda x, g=g: x * jnp.broadcast_to(g, x.shape) for g in (gain, sizes))
         return AffineMap(linear, absolute, bias, rounding.size(bias_size), 2)
 
-    def held(constant: Any) -> Any:
+    def held(constant: ArrayLike) -> jax.Array:
         """NaN where the network's dtype cannot hold it."""
         wide = jnp.asarray(constant, rows.dtype)
         return rounding.checked(Box(wide, wide)).lower
@@ -91,7 +96,7 @@ def affine(
     return AffineMap(total, total, zero, rounding.size(zero), terms, divisor)
 
 
-def size_of(node: Primitive, form: AffineMap, x: Value, rounding: Rounding) -> Any:
+def size_of(node: Primitive, form: AffineMap, x: Value, rounding: Rounding) -> jax.Array:
     """For each output, the sum of the sizes of its terms, at most."""
     total = form.absolute(over(node.dom, lambda _, box: rounding.size(box.magnitude), x))
     return total + jnp.broadcast_to(form.bias_size, total.shape)

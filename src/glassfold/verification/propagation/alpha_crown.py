@@ -18,7 +18,7 @@ from glassfold.core.primitives.families import Affine, Rows
 from glassfold.core.primitives.nonlinear import Product
 from glassfold.core.recursion import nodes
 from glassfold.core.term import Network
-from glassfold.core.values import Value, select
+from glassfold.core.values import Numeric, Value, select
 from glassfold.verification.boxes import Box, ends
 from glassfold.verification.propagation.crown import Answer, Query, Relaxed, Site, by_row, flat_box
 from glassfold.verification.propagation.curves import is_relu_like
@@ -88,7 +88,7 @@ def tightened(
     turns = np.minimum(np.arange(math.ceil(len(chosen) / each) * each), len(chosen) - 1)
     schedule = jnp.take_along_axis(chosen, order, 0)[turns].reshape(-1, each, rows)
 
-    def round_(known: Any, chosen: Any) -> tuple[Any, None]:
+    def round_(known: Value, chosen: jax.Array) -> tuple[Value, None]:
         return _cut(relaxing(known, trails), sites, chosen, steps), None
 
     return relaxing(jax.lax.scan(round_, relaxed.intervals.known, schedule)[0], trails)
@@ -99,7 +99,7 @@ def joined(known: Mapping[str, Any], sites: list[Site], rows: int) -> Any:
     return jax.tree.map(lambda *each: jnp.concatenate(each, axis=1), *parts)
 
 
-def parted(known: Known, sites: list[Site], entries: Any) -> dict[Site, Any]:
+def parted(known: Known, sites: list[Site], entries: jax.Array) -> dict[Site, jax.Array]:
     """The inverse of `joined`."""
     shapes = [known[trail][i].lower.shape for trail, i in sites]
     edges = np.cumsum([math.prod(shape) // len(entries) for shape in shapes])
@@ -107,7 +107,7 @@ def parted(known: Known, sites: list[Site], entries: Any) -> dict[Site, Any]:
     return {s: part.reshape(shape) for s, part, shape in zip(sites, parts, shapes, strict=True)}
 
 
-def _top(worth: Callable[[], Any], rows: int, size: int, count: int) -> Any:
+def _top(worth: Callable[[], jax.Array], rows: int, size: int, count: int) -> jax.Array:
     """Entries × rows: the positions of each row's `count` worthiest entries."""
     if count >= size:
         return jnp.broadcast_to(jnp.arange(size, dtype=jnp.int32)[:, None], (size, rows))
@@ -115,11 +115,11 @@ def _top(worth: Callable[[], Any], rows: int, size: int, count: int) -> Any:
     return jax.lax.top_k(ranking, count)[1].T.astype(jnp.int32)
 
 
-def _loosest(relaxed: Relaxed, sites: list[Site], count: int) -> Any:
+def _loosest(relaxed: Relaxed, sites: list[Site], count: int) -> jax.Array:
     """The entries whose planes lie furthest apart."""
     intervals, rows = relaxed.intervals, relaxed.rows
 
-    def gaps() -> Any:
+    def gaps() -> jax.Array:
         own = Relaxed.of(relaxed.net, relaxed.x, intervals, relaxed.setting, rows, dict(sites))
         found = {t: select(intervals.visits[t].live, r.gaps()) for t, r in own.relaxations.items()}
         return joined(found, sites, rows)
@@ -127,7 +127,7 @@ def _loosest(relaxed: Relaxed, sites: list[Site], count: int) -> Any:
     return _top(gaps, rows, joined(intervals.known, sites, rows).lower.shape[1], count)
 
 
-def _cut(relaxed: Relaxed, sites: list[Site], chosen: Any, steps: int) -> Known:
+def _cut(relaxed: Relaxed, sites: list[Site], chosen: jax.Array, steps: int) -> Known:
     """The known boxes, with the chosen entries at these sites bounded anew."""
     known = relaxed.intervals.known
     # A smooth curve's lines cost the most to optimise, and gain the least.
@@ -162,8 +162,8 @@ def output_box(relaxed: Relaxed, effort: Effort) -> Box:
 def _entrywise(
     relaxed: Relaxed,
     box: Box,
-    asking: Callable[[Any], Query],
-    chosen: Any,
+    asking: Callable[[jax.Array], Query],
+    chosen: jax.Array,
     alphas: dict[str, Alpha],
     steps: int,
 ) -> Box:
@@ -171,7 +171,7 @@ def _entrywise(
     rows, size = box.lower.shape
     planes = None if steps and alphas else relaxed.planes(relaxed.start)
 
-    def bound(entry: Any, sign: Any) -> Any:
+    def bound(entry: jax.Array, sign: jax.Array) -> jax.Array:
         query = asking(sign * jax.nn.one_hot(entry, size, dtype=box.lower.dtype))
         if planes is not None:
             return relaxed.crown(planes, query).least
@@ -209,7 +209,7 @@ def ascent(
     query: Query,
     dual: Dual,
     steps: int,
-    sides: Mapping[Site, Any] | None = None,
+    sides: Mapping[Site, jax.Array] | None = None,
     first_step: float = 0.5,
 ) -> tuple[Answer, Dual]:
     """The best bound met while the dual climbs.
@@ -219,7 +219,7 @@ def ascent(
     site is known to have its sign, so `beta · side · value` may be taken off the query.
     """
 
-    def bound(dual: Dual) -> tuple[Any, Answer]:
+    def bound(dual: Dual) -> tuple[jax.Array, Answer]:
         charged = {site: -beta * (sides or {})[site] for site, beta in dual.betas.items()}
         answer = relaxed.crown(
             relaxed.planes(relaxed.start | dual.alphas),
@@ -227,7 +227,7 @@ def ascent(
         )
         return answer.least.sum(), answer
 
-    def step(carried: tuple[Dual, Any, Any], length: Any) -> tuple[Any, None]:
+    def step(carried: Value, length: Numeric) -> tuple[Value, None]:
         dual, trend, best = carried
         (_, answer), gradient = jax.value_and_grad(bound, has_aux=True)(dual)
         best = _better(answer.least > best[0].least, (answer, dual), best)
@@ -253,10 +253,10 @@ def ascent(
     return jax.lax.scan(step, start, lengths)[0][2]
 
 
-def _better(is_new: Any, new: Any, old: Any) -> Any:
+def _better(is_new: jax.Array, new: Value, old: Value) -> Value:
     """Row by row, for arrays whose first axis may count visits."""
 
-    def choose(new: Any, old: Any) -> Any:
+    def choose(new: jax.Array, old: jax.Array) -> jax.Array:
         return select(jnp.repeat(is_new, len(new) // len(is_new)), new, old)
 
     return jax.tree.map(choose, new, old)

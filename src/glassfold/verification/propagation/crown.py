@@ -12,13 +12,14 @@ import functools
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, final
+from typing import NamedTuple, final
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from glassfold.core.batches.entries import arrays, flat, over, unflat
+from glassfold.core.precision import Float
 from glassfold.core.primitives.families import Lookup, Move, Primitive, Rows
 from glassfold.core.primitives.nonlinear import Softmax
 from glassfold.core.primitives.weighted import Conv
@@ -38,6 +39,7 @@ from glassfold.verification.propagation.relaxations import (
     relaxed,
 )
 
+Trails = Iterable[str]
 Site = tuple[str, int]  # an operand of a nonlinear primitive: its trail and its position
 
 
@@ -54,13 +56,13 @@ class Answer(NamedTuple):
     coefficients: dict[str, jax.Array]  # by trail: those on each primitive's output
 
 
-def flat_box(type_: Type, value: Value, dtype: Any) -> Box:
+def flat_box(type_: Type, value: Value, dtype: Float) -> Box:
     return Box(
         *(flat(type_, over(type_, lambda _, a: a.astype(dtype), end)) for end in ends(type_, value))
     )
 
 
-def by_row(values: Any, rows: int) -> Any:
+def by_row(values: jax.Array, rows: int) -> jax.Array:
     return values.reshape(rows, -1)
 
 
@@ -78,12 +80,7 @@ class Relaxed:
 
     @staticmethod
     def of(
-        net: Network,
-        x: Value,
-        intervals: Intervals,
-        setting: Setting,
-        rows: int,
-        trails: Iterable[str],
+        net: Network, x: Value, intervals: Intervals, setting: Setting, rows: int, trails: Trails
     ) -> "Relaxed":
         found = relaxed(
             {t: (intervals.places[t].node, intervals.visits[t]) for t in trails}, setting
@@ -126,7 +123,7 @@ class Relaxed:
         rounding, dtype = self.setting.rounding, self.setting.rounding.own
         on_inputs, on_offsets = self._coefficients(planes, query)
 
-        def total(values: Any) -> Any:
+        def total(values: jax.Array) -> jax.Array:
             return by_row(values, self.rows).sum(1)
 
         box = flat_box(self.net.dom, self.x, dtype)
@@ -144,7 +141,9 @@ class Relaxed:
             least -= self.own_share * total(jnp.where(a == 0, 0, jnp.abs(a) * box.magnitude))
         return Answer(jnp.where(jnp.isfinite(least), least, -np.inf), on_inputs, on_offsets)
 
-    def _coefficients(self, planes: Mapping[str, Planes], query: Query) -> tuple[Any, Any]:
+    def _coefficients(
+        self, planes: Mapping[str, Planes], query: Query
+    ) -> tuple[jax.Array, dict[str, jax.Array]]:
         net, places, dtype = self.net, self.intervals.places, self.setting.rounding.own
 
         def rule(node: Primitive, x: Value, scope: Scope) -> Value:
@@ -161,13 +160,11 @@ class Relaxed:
             y = _by_sign(node, slopes, tuple(arrays(node.dom, x)), offset)
             return over(node.cod, lambda *_: y, x) if isinstance(node, Softmax) else y
 
-        def linear(x: Value, offsets: dict[str, Any]) -> Query:
+        def linear(x: Value, offsets: dict[str, jax.Array]) -> Query:
             nudges = {t: places[t].nested((planes[t].slopes, offsets[t])) for t in planes}
             probe = Probe(is_on=True, is_tapping=False, nudges=nudges)
             x = over(
-                net.dom,
-                lambda atom, a: a.astype(jnp.int32 if isinstance(atom, Token) else dtype),
-                x,
+                net.dom, lambda t, a: a.astype(jnp.int32 if isinstance(t, Token) else dtype), x
             )
             y = walk(net, x, Scope(rule, Rows(self.rows, dtype), probe=probe))
             numbers = over(net.cod, lambda _, a: a.astype(dtype), y)
@@ -178,26 +175,26 @@ class Relaxed:
 
         like = ends(net.dom, self.x)[0]
         zeros = {trail: jnp.zeros_like(found.size) for trail, found in planes.items()}
+        entries = flat_box(net.dom, self.x, dtype).lower
         _, pull = jax.vjp(
-            lambda entries, offsets: linear(unflat(net.dom, like, entries), offsets),
-            flat_box(net.dom, self.x, dtype).lower,
-            zeros,
+            lambda e, offsets: linear(unflat(net.dom, like, e), offsets), entries, zeros
         )
         on_inputs, on_offsets = pull(Query(query.output, dict(query.sites)))
         return on_inputs, on_offsets
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4), inline=True)
-def _concretised(a: Any, box: Box, size: Any, share: float, rows: int) -> Any:
+def _concretised(a: jax.Array, box: Box, size: jax.Array, share: float, rows: int) -> jax.Array:
     """For each row, the least of `a · x` over the box, less what rounding `a` may have cost."""
     underflow = 2**16 * float(np.finfo(a.dtype).tiny) * (1 + size)
-    return by_row(a * box.widened(share * size).corner(a), rows).sum(1) - by_row(
-        underflow, rows
-    ).sum(1)
+    terms = a * box.widened(share * size).corner(a)
+    return by_row(terms, rows).sum(1) - by_row(underflow, rows).sum(1)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _by_sign(node: Primitive, slopes: Slopes, operands: tuple[Any, ...], offset: Any) -> Any:
+def _by_sign(
+    node: Primitive, slopes: Slopes, operands: tuple[jax.Array, ...], offset: jax.Array
+) -> jax.Array:
     """Stands for a nonlinear primitive. Only its backward rule matters."""
     return offset
 

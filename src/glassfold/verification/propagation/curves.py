@@ -5,15 +5,17 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, final
+from typing import NamedTuple, final
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from glassfold.core.primitives.families import Primitive
 from glassfold.core.primitives.nonlinear import ACTIVATIONS, Pointwise
-from glassfold.core.values import select
+from glassfold.core.values import Numeric, select
+from glassfold.ndarrays import Floats
 from glassfold.verification.boxes import Box, Rounding, hull
 
 CONVEX, STRAIGHT, CONCAVE = 1, 0, -1
@@ -28,32 +30,28 @@ class Curve:
 
     joints: tuple[float, ...]
     pieces: tuple[int, ...]
-    scale: (
-        Callable[[jax.Array, jax.Array], jax.Array] | None
-    )  # of its error, from |x| and |f(x)|; None if exact
+    # The size of its error, from |x| and |f(x)|; None if it is exact.
+    scale: Callable[[jax.Array, jax.Array], jax.Array] | None
     turn: float | None = None  # where it is least, if it falls and then rises
     is_positive: bool = False  # even as it is computed
     is_defined: Callable[[Box], jax.Array] | None = None
 
 
-def _relative(x: Any, y: Any) -> Any:
+def _relative(x: jax.Array, y: jax.Array) -> jax.Array:
     return y
 
 
-def _absolute(x: Any, y: Any) -> Any:
+def _absolute(x: jax.Array, y: jax.Array) -> jax.Array:
     return 1 + y
 
 
-def _gated(x: Any, y: Any) -> Any:
+def _gated(x: jax.Array, y: jax.Array) -> jax.Array:
     return 1 + x + y
 
 
 _S_SHAPED = Curve((0.0,), (CONVEX, CONCAVE), _absolute)
-RELU_LIKE = {
-    "relu": 0.0,
-    "leaky_relu": 0.01,
-    "abs": -1.0,
-}  # the slope left of 0; to the right it is 1
+# The slope left of 0. To the right it is 1.
+RELU_LIKE = {"relu": 0.0, "leaky_relu": 0.01, "abs": -1.0}
 _DIPPED, _SILU_JOINT = (CONCAVE, CONVEX, CONCAVE), 2.3993572805154675
 CURVES = {
     "relu": Curve((0.0,), (STRAIGHT, STRAIGHT), None),
@@ -92,7 +90,7 @@ def _image(name: str, x: Box) -> Box:
     return Box(*(jnp.where(curve.is_defined(x), end, np.nan) for end in (both.lower, both.upper)))
 
 
-def error(name: str, x: Box, rounding: Rounding) -> Any:
+def error(name: str, x: Box, rounding: Rounding) -> jax.Array:
     """How far the computed function may lie from the true one, anywhere in the box."""
     scale = CURVES[name].scale
     if scale is None:
@@ -109,11 +107,11 @@ def image(name: str, x: Box, rounding: Rounding) -> Box:
     )
 
 
-def _derivative(name: str, x: jax.Array) -> Any:
+def _derivative(name: str, x: jax.Array) -> jax.Array:
     return jax.jvp(ACTIVATIONS[name], (x,), (jnp.ones_like(x),))[1]
 
 
-def _stacked(values: Any, like: jax.Array) -> jax.Array:
+def _stacked(values: ArrayLike, like: jax.Array) -> jax.Array:
     """Constants along a new first axis, to broadcast against `like[None]`."""
     return jnp.asarray(np.reshape(values, (-1,) + (1,) * like.ndim), like.dtype)
 
@@ -126,11 +124,11 @@ class Lines(NamedTuple):
     knot: jax.Array  # the alpha of the second
     start: jax.Array  # the alpha to start from
 
-    def at(self, alpha: Any) -> tuple[Any, Any]:
+    def at(self, alpha: Numeric) -> tuple[jax.Array, jax.Array]:
         is_early = alpha < self.knot
         share = jnp.where(is_early, alpha / self.knot, (alpha - self.knot) / (1 - self.knot))
 
-        def mixed(three: Any) -> Any:
+        def mixed(three: jax.Array) -> jax.Array:
             first, last = (jnp.where(is_early, three[i], three[i + 1]) for i in (0, 1))
             return first + share * (last - first)
 
@@ -161,7 +159,7 @@ def surrounded(name: str, x: Box, rounding: Rounding) -> Surrounded:
     )
 
 
-def _slopes(name: str, x: Box) -> tuple[Box, Any]:
+def _slopes(name: str, x: Box) -> tuple[Box, jax.Array]:
     """For the line below and the line above: the slopes worth trying, and the one to start with.
 
     The line that is closest at a point follows the lowest, or highest, chord across that point.
@@ -173,12 +171,8 @@ def _slopes(name: str, x: Box) -> tuple[Box, Any]:
     marks = [jnp.clip(joint, inset.lower, inset.upper) for joint in curve.joints]
     steepness = _derivative(name, jnp.stack([inset.lower, inset.upper, *marks]))
     values = ACTIVATIONS[name](x.lower[None] + _stacked(_GRID, width) * width[None])
-    rises, heights = jnp.tensordot(
-        np.stack([_chords(0.3), _chords(0.7)], 1).astype(width.dtype),
-        values,
-        1,
-        precision="highest",
-    )
+    chords = np.stack([_chords(0.3), _chords(0.7)], 1).astype(width.dtype)
+    rises, heights = jnp.tensordot(chords, values, 1, precision="highest")
     heights *= _stacked([1, -1], heights[0])
     best, epsilon = heights.argmin(1, keepdims=True), float(np.finfo(width.dtype).eps)
     is_wide = (width > 64 * epsilon * x.magnitude)[None]
@@ -190,7 +184,7 @@ def _slopes(name: str, x: Box) -> tuple[Box, Any]:
     return select(is_free, span, Box(usual, usual)), usual
 
 
-def _chords(point: float) -> Any:
+def _chords(point: float) -> Floats:
     """The rise and the height at `point` of each chord across it, as weights on the grid's
     values. The first chord joins the two ends."""
     pairs = itertools.product(np.flatnonzero(point > _GRID), np.flatnonzero(point < _GRID)[::-1])
@@ -220,10 +214,12 @@ def _offsets(name: str, x: Box, below: jax.Array, above: jax.Array) -> Box:
     return Box(functools.reduce(jnp.minimum, lows), functools.reduce(jnp.maximum, highs))
 
 
-def _touching(name: str, bend: Any, start: Any, stop: Any, slope: Any) -> Any:
+def _touching(
+    name: str, bend: jax.Array, start: jax.Array, stop: jax.Array, slope: jax.Array
+) -> jax.Array:
     """By bisection, the share of the way along a piece at which the function has the slope."""
 
-    def halve(_: int, bracket: tuple[Any, Any]) -> tuple[Any, Any]:
+    def halve(_: int, bracket: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         share, step = bracket
         is_past = bend * (_derivative(name, start + share * (stop - start)) - slope) > 0
         return jnp.where(is_past, share - step, share + step), step / 2

@@ -1,7 +1,6 @@
 """How many nonlinear primitives lie behind each inner value: the order in which to bound them."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +15,9 @@ from glassfold.core.values import Value
 from glassfold.verification.propagation.ibp import Place
 
 
-def depths(net: Network, x: Value, rows: Rows, places: dict[str, Place]) -> dict[str, Any]:
+def depths(
+    net: Network, x: Value, rows: Rows, places: dict[str, Place]
+) -> dict[str, tuple[jax.Array, ...]]:
     """For each nonlinear primitive, arrays like its operands. `x` gives the lengths and trees."""
 
     def rule(node: Primitive, x: Value, scope: Scope) -> Value:

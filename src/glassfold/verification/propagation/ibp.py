@@ -15,28 +15,20 @@ import numpy as np
 
 from glassfold.core.batches.entries import arrays, over
 from glassfold.core.paths import spell
+from glassfold.core.primitives import families
 from glassfold.core.primitives.affine import Dropout, OneHot
 from glassfold.core.primitives.along import Along
-from glassfold.core.primitives.families import (
-    Affine,
-    Lookup,
-    Move,
-    Primitive,
-    Rows,
-    Scaling,
-    Summing,
-    rule_for,
-)
+from glassfold.core.primitives.families import Affine, Move, Primitive, Rows, rule_for
 from glassfold.core.primitives.nonlinear import Max, Pointwise, Product, Softmax
 from glassfold.core.primitives.routing import Reshape
 from glassfold.core.semantics.compiling import program
 from glassfold.core.semantics.probe import Probe
 from glassfold.core.semantics.walk import Scope, walk
 from glassfold.core.term import Network
-from glassfold.core.values import Numeric, Padded, TreeValue, Value, select
+from glassfold.core.values import Padded, TreeValue, Value, select
 from glassfold.verification.boxes import Box, Rounding, boxed, ends, hull
 from glassfold.verification.propagation import curves, log_softmax
-from glassfold.verification.propagation.affine_maps import affine
+from glassfold.verification.propagation.affine_maps import Moments, affine
 
 # By a nonlinear primitive's trail, a box for each operand that is known to hold it.
 Known = Mapping[str, tuple[Box, ...]]
@@ -57,7 +49,7 @@ class Visits(eqx.Module):
     counted: jax.Array  # 0 at padding. A number, since a tree fold adds its records into place
 
     @property
-    def live(self) -> Any:
+    def live(self) -> jax.Array:
         return self.counted > 0
 
 
@@ -66,14 +58,14 @@ class Place(NamedTuple):
     lead: tuple[int, ...]  # the rows, and the capacity of each scheme around it
     loose: tuple[bool, ...]  # for each operand, whether intervals may have lost something
 
-    def nested(self, values: Any) -> Any:
+    def nested(self, values: Value) -> Value:
         """Values for each visit, as the walk hands them to the primitive."""
         values = jax.tree.map(lambda a: a.reshape(*self.lead, *a.shape[1:]), values)
         for _ in self.lead[1:]:
             values = Padded(values)
         return values
 
-    def unnested(self, values: Any) -> Any:
+    def unnested(self, values: Value) -> Value:
         for _ in self.lead[1:]:
             values = values.values
         count, depth = math.prod(self.lead), len(self.lead)
@@ -93,7 +85,7 @@ class Intervals(NamedTuple):
             if not isinstance(place.node, Affine)
         }
 
-    def cuts(self, known: Known) -> dict[str, Any]:
+    def cuts(self, known: Known) -> dict[str, Value]:
         return {trail: self.places[trail].nested(boxes) for trail, boxes in known.items()}
 
 
@@ -102,8 +94,8 @@ def ibp(
     x: Value,
     rows: Rows,
     setting: Setting,
-    cuts: Mapping[str, Any] | None = None,
-    statistics: Mapping[str, Any] | None = None,
+    cuts: Mapping[str, Value] | None = None,
+    statistics: Mapping[str, Moments] | None = None,
 ) -> Intervals:
     """The box of outputs for a box of inputs. On the way it is cut by what is known already."""
     met: dict[str, tuple[Primitive, tuple[bool, ...]]] = {}
@@ -132,7 +124,7 @@ def ibp(
     return Intervals(y, places, {t: place.unnested(probe.seen[t]) for t, place in places.items()})
 
 
-def _lead(seen: Any) -> tuple[int, ...]:
+def _lead(seen: Value) -> tuple[int, ...]:
     while isinstance(seen, Padded | TreeValue):
         seen = seen.values
     return seen.counted.shape
@@ -153,7 +145,7 @@ class _Quality:
         if not isinstance(y, Box) or len(given) != 1:
             return
         is_free = any(given[0] is other for other in self.independent)
-        is_entrywise = isinstance(node, Scaling | Reshape | Dropout | Pointwise)
+        is_entrywise = isinstance(node, families.Scaling | Reshape | Dropout | Pointwise)
         if is_free and is_entrywise and isinstance(node, Affine):
             self.independent.append(y)
         keeps = (is_entrywise or isinstance(node, Move)) and not self.is_loose(given[0])
@@ -164,12 +156,17 @@ class _Quality:
 class _At(NamedTuple):
     rows: Rows
     setting: Setting
-    statistics: tuple[Numeric, Numeric] | None
+    statistics: Moments | None
 
 
 @program("rule", "rows", "setting")
 def _traced_once(
-    rule: Any, rows: int, setting: Setting, node: Primitive, x: Value, statistics: Any
+    rule: Callable[..., Value],
+    rows: int,
+    setting: Setting,
+    node: Primitive,
+    x: Value,
+    statistics: Moments | None,
 ) -> Value:
     """CROWN runs IBP through the same primitives many times."""
     return rule(node, x, _At(Rows(rows, setting.rounding.own), setting, statistics))
@@ -194,7 +191,7 @@ def _affine(node: Primitive, x: Value, at: _At) -> Box:
     return rounding.checked(Box(centre, centre).widened(radius), largest)
 
 
-def allowed(node: Any, x: Box) -> Any:
+def allowed(node: Any, x: Box) -> jax.Array:
     """Rows × tokens: which lie in the box."""
     token = jnp.arange(node.dom.count, dtype=jnp.int32)[None]
     return (x.lower[:, None] <= token) & (token <= x.upper[:, None])
@@ -214,7 +211,7 @@ def _looked_up(node: Any, x: Box, at: _At) -> Box:
     return found if isinstance(node, OneHot) else rounding.checked(found.widened(rounding.tiny))
 
 
-def _pointwise(node: Any, x: Box, at: _At) -> Box:
+def _pointwise(node: Pointwise, x: Box, at: _At) -> Box:
     return curves.image(node.function, x, at.setting.rounding)
 
 
@@ -231,7 +228,7 @@ def _max(node: Primitive, x: Value, at: _At) -> Box:
     return Box(*(jnp.where(is_lost, np.nan, node.apply(end, at.rows)) for end in ends(node.dom, x)))
 
 
-def _softmax(node: Any, x: Value, at: _At) -> Value:
+def _softmax(node: Softmax, x: Value, at: _At) -> Value:
     along, rounding = Along.of(node, x), at.setting.rounding
     y = log_softmax.log_range(along, along.values(x), rounding)
     if not node.log:
@@ -243,8 +240,8 @@ def _softmax(node: Any, x: Value, at: _At) -> Value:
 
 RULES: dict[type, Callable[[Any, Any, _At], Value]] = {
     Move: _moved,
-    Summing: _affine,
-    Lookup: _looked_up,
+    families.Summing: _affine,
+    families.Lookup: _looked_up,
     Pointwise: _pointwise,
     Product: _product,
     Max: _max,

@@ -1,7 +1,5 @@
 """The logarithm of a softmax over a box: its range, and one plane that all its entries share."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,15 +10,15 @@ from glassfold.verification.boxes import Box, Rounding
 _ABSENT = -1e30  # as a logit. Minus infinity would breed NaN.
 
 
-def _padded(along: Along, logits: Any) -> Any:
+def _padded(along: Along, logits: jax.Array) -> jax.Array:
     return along.masked(logits, jnp.full_like(logits, _ABSENT))
 
 
-def _total(along: Along, logits: Any) -> Any:
+def _total(along: Along, logits: jax.Array) -> jax.Array:
     return jax.nn.logsumexp(_padded(along, logits), along.axis, keepdims=True)
 
 
-def _others(along: Along, logits: Any) -> Any:
+def _others(along: Along, logits: jax.Array) -> jax.Array:
     """For each entry, the log-sum-exp of the others. Taking the greatest from the total would
     cancel, so its others are added up apart."""
     is_top, total = along.winner(along.like(logits)), _total(along, logits)
@@ -29,11 +27,11 @@ def _others(along: Along, logits: Any) -> Any:
     return jnp.where(is_top, rest, total + jnp.log1p(-jnp.minimum(share, 0.75)))
 
 
-def largest(along: Along, x: Box) -> Any:
+def largest(along: Along, x: Box) -> jax.Array:
     return jnp.broadcast_to(x.magnitude.max(along.axis, keepdims=True), x.lower.shape)
 
 
-def log_error(along: Along, x: Box, rounding: Rounding) -> Any:
+def log_error(along: Along, x: Box, rounding: Rounding) -> jax.Array:
     """Of a computed log-probability; and of a probability, as a share of it."""
     count, size = x.lower.shape[along.axis], largest(along, x)
     error = 2 * rounding.share(count + 32) + rounding.share(12) * size
@@ -47,14 +45,14 @@ def log_range(along: Along, x: Box, rounding: Rounding) -> Box:
     return Box(lower, upper).widened(log_error(along, x, rounding))
 
 
-def tangent(along: Along, x: Box, rounding: Rounding) -> tuple[Any, Box]:
+def tangent(along: Along, x: Box, rounding: Rounding) -> tuple[jax.Array, Box]:
     """The weights p and the box that holds `log softmax(x) − (x − p · x)`.
 
     Log-sum-exp is convex, so it lies above its tangent at the centre: by no more than Hoeffding's
     lemma allows, and by no more than it rises to the upper corner.
     """
 
-    def mean(values: Any) -> Any:
+    def mean(values: jax.Array) -> jax.Array:
         return (p * values).sum(along.axis, keepdims=True)
 
     total = _total(along, x.centre)

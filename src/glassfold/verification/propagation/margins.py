@@ -1,7 +1,6 @@
 """IBP's lower bounds on a specification's margins: cheap enough to train through."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +10,15 @@ from glassfold.core.combinators import last_layer
 from glassfold.core.primitives.families import Rows
 from glassfold.core.primitives.weighted import Dense
 from glassfold.core.term import Network
-from glassfold.core.values import Value
+from glassfold.core.values import Numeric, Value
 from glassfold.verification.boxes import Box, gamma
+from glassfold.verification.propagation.affine_maps import Moments
 from glassfold.verification.propagation.alpha_crown import in_chunks
 from glassfold.verification.propagation.crown import Query, Relaxed, flat_box
 from glassfold.verification.propagation.ibp import Setting, ibp
 
 
-def least_over(box: Box, coefficients: Any) -> Any:
+def least_over(box: Box, coefficients: Numeric) -> jax.Array:
     """Rows × margins, from a box of rows × entries. A lone coefficient of ±1 rounds nothing."""
     box = jax.tree.map(lambda end: end[:, None], box)
     terms = jnp.where(coefficients == 0, 0, coefficients * box.corner(coefficients))
@@ -32,10 +32,10 @@ def least_over(box: Box, coefficients: Any) -> Any:
 def ibp_margins(
     net: Network,
     x: Value,
-    coefficients: Any,
+    coefficients: Numeric,
     setting: Setting,
-    statistics: Mapping[str, Any] | None = None,
-) -> Any:
+    statistics: Mapping[str, Moments] | None = None,
+) -> jax.Array:
     """The margins go back through a last dense layer, so that what two logits share cancels."""
     count, dtype = len(coefficients), setting.rounding.own
     rows, last = Rows(count, dtype), last_layer(net)

@@ -21,7 +21,7 @@ from glassfold.core.primitives.affine import OneHot
 from glassfold.core.primitives.along import Along
 from glassfold.core.primitives.families import Lookup, Primitive, Rows, Summing, rule_for
 from glassfold.core.primitives.nonlinear import Max, Pointwise, Product, Softmax
-from glassfold.core.types import Token
+from glassfold.core.types import Token, Type
 from glassfold.core.values import Value, select
 from glassfold.verification.boxes import Box
 from glassfold.verification.propagation import curves, log_softmax
@@ -39,7 +39,7 @@ class Slopes(eqx.Module):
     above: tuple[jax.Array, ...]
     weights: jax.Array | None = None
 
-    def pull(self, node: Any, a: jax.Array) -> tuple[Any, ...]:
+    def pull(self, node: Primitive, a: jax.Array) -> tuple[jax.Array, ...]:
         """Coefficients on the output become coefficients on the operands, each by its sign."""
         if isinstance(node, Max | Softmax):
             axis = 1 if node.axis is None else node.axis + 1
@@ -55,9 +55,7 @@ class Planes(NamedTuple):
     slopes: Slopes | None  # None for an affine primitive, which is its own plane
     offset: Box
     size: jax.Array  # of the terms on both sides, which the rounding of coefficients is a share of
-    cheapest: Callable[[jax.Array], jax.Array] | None = (
-        None  # if the offsets come from a set, not a box
-    )
+    cheapest: Callable[[jax.Array], jax.Array] | None = None  # if the offsets come from a set
 
 
 @final
@@ -68,7 +66,9 @@ class Relaxation:
     gaps: Callable[[], tuple[jax.Array, ...]] = tuple  # by operand: what a tighter box could save
 
 
-def relaxed(visited: Mapping[str, tuple[Any, Visits]], setting: Setting) -> dict[str, Relaxation]:
+def relaxed(
+    visited: Mapping[str, tuple[Primitive, Visits]], setting: Setting
+) -> dict[str, Relaxation]:
     """By trail. All the places of one smooth activation share one program, to compile sooner."""
     boxes = {trail: _without_padding(*pair) for trail, pair in visited.items()}
     alike: dict[str, list[str]] = {}
@@ -92,19 +92,19 @@ def relaxed(visited: Mapping[str, tuple[Any, Visits]], setting: Setting) -> dict
     return {trail: found[trail] for trail in visited}
 
 
-def _piece(joined: Any, start: int, like: Any) -> Any:
+def _piece(joined: jax.Array, start: int, like: jax.Array) -> jax.Array:
     return joined[..., start : start + like.size].reshape(*joined.shape[:-1], *like.shape)
 
 
 def _without_padding(node: Primitive, visits: Visits) -> Value:
-    def filled(atom: Any, box: Box) -> Any:  # at padding, a box on which every function is finite
+    def filled(atom: Type, box: Box) -> Box:  # at padding, a box on which every function is finite
         filler = jnp.full_like(box.lower, not isinstance(atom, Token))
         return select(visits.live, box, Box(filler, filler))
 
     return over(node.dom, filled, visits.x)
 
 
-def _between(box: Box, share: Any) -> Any:
+def _between(box: Box, share: jax.Array) -> jax.Array:
     return box.lower + share * (box.upper - box.lower)
 
 
@@ -123,7 +123,7 @@ def _looked_up(node: Any, x: Box, rows: Rows, setting: Setting) -> Relaxation:
         return Relaxation(lambda _: Planes(None, Box(y, y).widened(rounding.tiny), jnp.abs(y)))
     table = None if isinstance(node, OneHot) else node.table.astype(rows.dtype)
 
-    def cheapest(a: Any) -> Any:
+    def cheapest(a: jax.Array) -> jax.Array:
         each = a if table is None else jnp.einsum("rk,nk->rn", a, table, precision="highest")
         return jnp.where(allowed(node, x), each, np.inf).min(1)
 
@@ -140,14 +140,14 @@ def _curved(curve: curves.Surrounded, x: Box) -> Relaxation:
         (down, lower), (up, upper) = under.at(alpha[0]), above.at(alpha[1])
         return Planes(Slopes((down,), (up,)), Box(lower, upper), size)
 
-    def gaps() -> tuple[Any, ...]:
+    def gaps() -> tuple[jax.Array, ...]:
         (down, lower), (up, upper) = under.at(under.start), above.at(above.start)
         return ((up - down) * x.centre + upper - lower,)
 
     return Relaxation(planes, (under.start, above.start), gaps)
 
 
-def _triangle(node: Any, x: Box, rows: Rows, setting: Setting) -> Relaxation:
+def _triangle(node: Pointwise, x: Box, rows: Rows, setting: Setting) -> Relaxation:
     """Of an unstable ReLU: above, the chord; below, any line through 0 between its two slopes."""
     left, is_unstable = curves.RELU_LIKE[node.function], (x.lower < 0) & (x.upper > 0)
     rightward = jnp.where(
@@ -189,10 +189,10 @@ def _max(node: Primitive, given: Value, rows: Rows, setting: Setting) -> Relaxat
     along = Along.of(node, given)
     x = along.values(given)
 
-    def greatest(values: Any) -> Any:
+    def greatest(values: jax.Array) -> jax.Array:
         return node.apply(along.like(values), rows)
 
-    def without(mask: Any, values: Any, filler: Any) -> Any:
+    def without(mask: jax.Array, values: jax.Array, filler: jax.Array) -> jax.Array:
         return jnp.where(mask, along.spread(filler), values)
 
     floor = greatest(x.lower)
@@ -218,7 +218,7 @@ def _max(node: Primitive, given: Value, rows: Rows, setting: Setting) -> Relaxat
     return Relaxation(planes, (jnp.zeros_like(floor), jnp.full_like(floor, 0.5)), gaps)
 
 
-def _softmax(node: Any, given: Value, rows: Rows, setting: Setting) -> Relaxation:
+def _softmax(node: Softmax, given: Value, rows: Rows, setting: Setting) -> Relaxation:
     """A probability is the exponential of a log-probability, so the two relaxations compose."""
     along, rounding = Along.of(node, given), setting.rounding
     x = along.values(given)

@@ -36,7 +36,7 @@ class Builder:
     def fresh(self, hint: str) -> str:
         return f"{hint}/{next(self._count)}"
 
-    def _name(self, given: Any) -> str:
+    def _name(self, given: object) -> str:
         if isinstance(given, str | Tensor):
             return given if isinstance(given, str) else given.name
         array = np.asarray(given)
@@ -48,10 +48,12 @@ class Builder:
             self._constants[key] = self.fresh("constant")
         return self._constants[key]
 
-    def node(self, kind: str, inputs: Sequence[Any], outputs: list[str], **attributes: Any) -> None:
+    def node(
+        self, kind: str, inputs: Sequence[object], outputs: list[str], **attributes: Any
+    ) -> None:
         self.nodes.append(helper.make_node(kind, [*map(self._name, inputs)], outputs, **attributes))
 
-    def _one(self, kind: str, *inputs: Any, **attributes: Any) -> str:
+    def _one(self, kind: str, *inputs: object, **attributes: object) -> str:
         self.node(kind, inputs, [name := self.fresh(kind)], **attributes)
         return name
 
@@ -86,16 +88,11 @@ class Builder:
     def file(self, outputs: dict[str, Tensor], metadata: dict[str, str]) -> bytes:
         for name, tensor in outputs.items():
             self.node("Identity", [tensor], [name])
-        graph = helper.make_graph(
-            self.nodes,
-            "glassfold",
-            [_described(tensor, "batch") for tensor in self.inputs],
-            [
-                _described(replace(t, name=name, tail=_own_axes(name, t.tail)), "batch")
-                for name, t in outputs.items()
-            ],
-            [numpy_helper.from_array(fixed.array, name) for fixed, name in self._constants.items()],
-        )
+        inputs = [_described(tensor, "batch") for tensor in self.inputs]
+        named = (replace(t, name=name, tail=_own_axes(name, t.tail)) for name, t in outputs.items())
+        results = [_described(tensor, "batch") for tensor in named]
+        constants = [numpy_helper.from_array(c.array, name) for c, name in self._constants.items()]
+        graph = helper.make_graph(self.nodes, "glassfold", inputs, results, constants)
         model = helper.make_model(
             graph,
             opset_imports=[helper.make_opsetid("", OPSET)],
@@ -118,7 +115,7 @@ class Builder:
         time = self.Unsqueeze(self.counting(self.capacity(x)), [0])
         return Tensor(self.Less(time, self.Unsqueeze(x.lengths, [1])), ("time",), BOOL)
 
-    def select(self, keep: Tensor | None, value: Value, other: Any = 0) -> Value:
+    def select(self, keep: Tensor | None, value: Value, other: Value = 0) -> Value:
         """As `values.select`. `other` is a value like this one, or a number."""
 
         def choose(new: Tensor, old: Any) -> Tensor:

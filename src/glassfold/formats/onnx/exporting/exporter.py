@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, assert_never, cast
+from typing import assert_never, cast
 
 import jax
 
@@ -49,11 +49,8 @@ def exported(
     if not g.inputs:
         raise GlassfoldError("A network with no input cannot be exported.")
     rows = g.Shape(g.inputs[0], end=1)
-    y = (
-        emit(g, net, x, rows)
-        if greedy is None
-        else _greedy(g, net, x, rows, whole_number("greedy", greedy))
-    )
+    steps = None if greedy is None else whole_number("greedy", greedy)
+    y = emit(g, net, x, rows) if steps is None else _greedy(g, net, x, rows, steps)
     return g.file(finish(g, y) if finish else _outputs(g, y, "output", lengths), metadata or {})
 
 
@@ -61,11 +58,9 @@ def _inputs(g: Builder, type_: Type, name: str, axes: tuple[str, ...], lengths: 
     if isinstance(type_, tuple):
         return tuple(_inputs(g, part, f"{name}_{i}", axes, lengths) for i, part in enumerate(type_))
     if isinstance(type_, Array | Token):
-        return (
-            g.input(name, axes + type_.shape)
-            if isinstance(type_, Array)
-            else g.input(name, axes, WHOLE)
-        )
+        if isinstance(type_, Array):
+            return g.input(name, axes + type_.shape)
+        return g.input(name, axes, WHOLE)
     inner = (*axes, f"{name}_{'time' if isinstance(type_, Seq) else 'nodes'}")
     is_nested = isinstance(type_.item, Seq | Tree)
     values = _inputs(g, type_.item, name + "_item" * is_nested, inner, lengths)
@@ -76,7 +71,7 @@ def _inputs(g: Builder, type_: Type, name: str, axes: tuple[str, ...], lengths: 
     return replace(container, values=g.select(live, values))  # the padding may hold anything
 
 
-def _live_at(g: Builder, x: Any, depth: int) -> Tensor:
+def _live_at(g: Builder, x: Padded | TreeValue, depth: int) -> Tensor:
     leaf = jax.tree.leaves(x.values)[0]
     time = g.counting(g.Shape(leaf, start=depth + 1, end=depth + 2))
     return Tensor(g.Less(time, g.Unsqueeze(x.lengths, [depth + 1])), leaf.tail[: depth + 1], BOOL)
@@ -134,7 +129,9 @@ def emit(g: Builder, net: Network, x: Value, rows: str) -> Value:
             assert_never(node)
 
 
-def _at_each(g: Builder, net: Network, container: Any, context: Any, rows: str) -> Value:
+def _at_each(
+    g: Builder, net: Network, container: Padded | TreeValue, context: tuple[Value, ...], rows: str
+) -> Value:
     places = g.capacity(container)
     inner_rows = g.Mul(rows, places)
 
@@ -152,8 +149,8 @@ def _at_each(g: Builder, net: Network, container: Any, context: Any, rows: str) 
 
 
 def _results(
-    g: Builder, kind: str, inputs: list[Any], state: Value, output: Value, **attributes: Any
-) -> Any:
+    g: Builder, kind: str, inputs: list[object], state: Value, output: Value, **attributes: object
+) -> Value:
     """A Scan or a Loop: its last state, and its outputs with the rows first again."""
     last, stacked = jax.tree.map(lambda t: replace(t, name=g.fresh(kind)), (state, output))
     g.node(kind, inputs, [t.name for t in jax.tree.leaves((last, stacked))], **attributes)
@@ -185,12 +182,12 @@ def _scan(g: Builder, node: Scan, x: Value, rows: str) -> Value:
 def _loop(
     g: Builder,
     body: Builder,
-    limits: list[Any],
+    limits: list[object],
     start: Value,
     state: Value,
     output: Value,
     go_on: str | None = None,
-) -> Any:
+) -> Value:
     graph = body.body(jax.tree.leaves((state, output)), is_loop=True, go_on=go_on)
     last, outputs = _results(
         g, "Loop", [*limits, *jax.tree.leaves(start)], state, output, body=graph

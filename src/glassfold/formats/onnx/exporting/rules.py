@@ -10,26 +10,18 @@ import jax
 import numpy as np
 from onnx import numpy_helper
 
+from glassfold.core.primitives import routing
 from glassfold.core.primitives.affine import Add, Dropout, OneHot, Rescale, Sum, Tokens, Zeros
 from glassfold.core.primitives.families import Primitive, rule_for
 from glassfold.core.primitives.nonlinear import Max, Pointwise, Product, Softmax
-from glassfold.core.primitives.routing import (
-    AsArray,
-    AsSeq,
-    Broadcast,
-    Concat,
-    Reshape,
-    Root,
-    Take,
-    Zip,
-)
 from glassfold.core.primitives.weighted import BatchNorm, Conv, Dense, Embedding
 from glassfold.core.primitives.windows import Patches, Sliding, Windows
 from glassfold.core.term import Network
 from glassfold.core.types import Array, Token, expect_array, expect_seq, map_atoms
-from glassfold.core.values import Padded, Value
+from glassfold.core.values import Numeric, Padded, TreeValue, Value
 from glassfold.formats.onnx.exporting.builder import Builder
 from glassfold.formats.onnx.exporting.tensors import FLOAT, WHOLE, Tensor
+from glassfold.ndarrays import Floats
 
 _LOWEST = float(np.finfo(np.float32).min)
 
@@ -53,7 +45,7 @@ POINTWISE: dict[str, Callable[[Builder, Tensor], str]] = {
 }
 
 
-def _single(array: Any) -> Any:
+def _single(array: Numeric) -> Floats:
     return np.asarray(array, np.float32)
 
 
@@ -83,7 +75,7 @@ def _dense(g: Builder, node: Dense, x: Value, rows: str) -> str:
 
 
 def _channels_first(
-    g: Builder, kind: str, x: Tensor, sliding: Sliding, *inputs: Any, **more: Any
+    g: Builder, kind: str, x: Tensor, sliding: Sliding, *inputs: object, **more: object
 ) -> str:
     rank, (before, after) = len(sliding.size), zip(*sliding.padding, strict=True)
     window = {"kernel_shape": sliding.size, "strides": sliding.stride, "pads": before + after}
@@ -124,7 +116,7 @@ def _patches(g: Builder, node: Patches, x: Value, rows: str) -> str:
 def _windows(g: Builder, node: Windows, x: Value, rows: str) -> Value:
     (size,), (stride,), (padding,) = node.sliding.size, node.sliding.stride, node.sliding.padding
 
-    def count(length: Any) -> str:
+    def count(length: str) -> str:
         return g.Div(g.Max(g.Add(length, sum(padding) - size + stride), 0), stride)
 
     starts = g.Unsqueeze(g.Mul(g.counting(g.Max(count(g.capacity(x)), 1)), stride), [1])
@@ -138,7 +130,7 @@ def _windows(g: Builder, node: Windows, x: Value, rows: str) -> Value:
     return Padded(g.select(g.live(Padded(values, counts)), values), counts)
 
 
-def _lengths(g: Builder, x: Any, rows: str) -> str:
+def _lengths(g: Builder, x: Padded | TreeValue, rows: str) -> str:
     return g.Expand(g.capacity(x), rows) if x.lengths is None else str(x.lengths.name)
 
 
@@ -175,19 +167,19 @@ def _softmax(g: Builder, node: Softmax, x: Value, rows: str) -> Value:
     return Padded(g.select(live, values), x.lengths)
 
 
-def _take(g: Builder, node: Take, x: Value, rows: str) -> str:
+def _take(g: Builder, node: routing.Take, x: Value, rows: str) -> str:
     positions = node.positions.array
     if np.all(np.diff(positions) == 1):
         return g.Slice(x, positions[:1], positions[-1:] + 1, [node.axis + 1])
     return g.Gather(x, positions, axis=node.axis + 1)
 
 
-def _broadcast(g: Builder, node: Broadcast, x: Value, rows: str) -> str:
+def _broadcast(g: Builder, node: routing.Broadcast, x: Value, rows: str) -> str:
     ones = [1] * (len(node.shape) - len(x.tail))
     return g.Expand(g.Reshape(x, [-1, *ones, *x.tail]), [1, *node.shape])
 
 
-def _as_array(g: Builder, node: AsArray, x: Value, rows: str) -> Value:
+def _as_array(g: Builder, node: routing.AsArray, x: Value, rows: str) -> Value:
     if x.lengths is None:  # the runtime refuses any other length
         return g.Reshape(x.values, g.Concat(rows, list(expect_array(node.cod).shape), axis=0))
     cut = g.Slice(g.Pad(x.values, [0, node.length], "", [1]), [0], [node.length], [1])
@@ -195,7 +187,7 @@ def _as_array(g: Builder, node: AsArray, x: Value, rows: str) -> Value:
     return g.select(fits, Tensor(cut, expect_array(node.cod).shape), math.nan)
 
 
-def _zip(g: Builder, node: Zip, x: Value, rows: str) -> Value:
+def _zip(g: Builder, node: routing.Zip, x: Value, rows: str) -> Value:
     capacity = g.Min(*map(g.capacity, x))
     values = jax.tree.map(
         lambda t: replace(t, name=g.Slice(t, [0], capacity, [1])), tuple(part.values for part in x)
@@ -206,7 +198,7 @@ def _zip(g: Builder, node: Zip, x: Value, rows: str) -> Value:
     return Padded(g.select(g.live(Padded(values, lengths)), values), lengths)
 
 
-def _root(g: Builder, node: Root, x: Value, rows: str) -> Value:
+def _root(g: Builder, node: routing.Root, x: Value, rows: str) -> Value:
     last = g.Unsqueeze(g.Max(g.Sub(_lengths(g, x, rows), 1), 0), [1])
     return jax.tree.map(
         lambda t: Tensor(g.GatherND(t, last, batch_dims=1), t.tail[1:], t.dtype), x.values
@@ -224,14 +216,14 @@ RULES: dict[type, Callable[[Builder, Any, Value, str], Value]] = {
         g.Equal(g.Unsqueeze(x, [1]), np.arange(node.dom.count)), to=FLOAT
     ),
     Dropout: lambda g, node, x, rows: x,
-    Concat: lambda g, node, x, rows: g.Concat(*x, axis=node.axis + 1),
-    Take: _take,
-    Reshape: lambda g, node, x, rows: g.Reshape(x, [-1, *node.shape]),
-    Broadcast: _broadcast,
-    AsSeq: lambda g, node, x, rows: Padded(x),
-    AsArray: _as_array,
-    Zip: _zip,
-    Root: _root,
+    routing.Concat: lambda g, node, x, rows: g.Concat(*x, axis=node.axis + 1),
+    routing.Take: _take,
+    routing.Reshape: lambda g, node, x, rows: g.Reshape(x, [-1, *node.shape]),
+    routing.Broadcast: _broadcast,
+    routing.AsSeq: lambda g, node, x, rows: Padded(x),
+    routing.AsArray: _as_array,
+    routing.Zip: _zip,
+    routing.Root: _root,
     Patches: _patches,
     Windows: _windows,
     Dense: _dense,

@@ -1,13 +1,13 @@
 """An exported file run in onnxruntime, beside the network that it came from."""
 
 import importlib.util
-from typing import Any
 
 import jax
 import numpy as np
 
 from glassfold.core.types import Array, Seq, Token, Tree, Type
-from glassfold.core.values import Padded, TreeValue, Value, tree
+from glassfold.core.values import Numeric, Padded, TreeValue, Value, tree
+from glassfold.ndarrays import Floats
 
 ROWS, LENGTH = 8, 7
 
@@ -31,7 +31,7 @@ def made_up(type_: Type, random: np.random.Generator, axes: tuple[int, ...] = (R
     return tuple(made_up(part, random, axes) for part in type_)
 
 
-def run(content: bytes, inputs: Value, as_written: bool = False) -> list[Any]:
+def run(content: bytes, inputs: Value, as_written: bool = False) -> list[np.ndarray]:
     """The outputs, for inputs whose arrays are in the order of the file's.
 
     `as_written` turns the runtime's rewriting of the graph off, as a proof needs.
@@ -48,10 +48,10 @@ def run(content: bytes, inputs: Value, as_written: bool = False) -> list[Any]:
     return session.run(None, {i.name: np.array(a, dtypes[i.type]) for i, a in given})
 
 
-def largest_difference(found: list[Any], expected: list[Any]) -> float:
+def largest_difference(found: list[np.ndarray], expected: list[Numeric]) -> float:
     """Infinite where the shapes differ, or where only one side is NaN."""
 
-    def gap(one: Any, other: Any) -> float:
+    def gap(one: Floats, other: Floats) -> float:
         if np.shape(one) != np.shape(other):
             return np.inf
         is_same = (one == other) | (np.isnan(one) & np.isnan(other))

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,20 +11,30 @@ import numpy as np
 from glassfold.core.primitives.routing import Concat
 from glassfold.core.types import Array
 from glassfold.core.wiring import Wire, record
-from glassfold.formats.onnx.importing.operators import Call, fixed, operator, wholes
-from glassfold.formats.onnx.importing.views import Refusal, View, as_wire, lifted, moved, reshaped
+from glassfold.formats.onnx.importing.operators import Call, Given, fixed, operator, wholes
+from glassfold.formats.onnx.importing.views import (
+    Operand,
+    Part,
+    Refusal,
+    View,
+    as_wire,
+    lifted,
+    moved,
+    reshaped,
+)
 from glassfold.layers.activations import activation, relu, softmax, tanh
 from glassfold.layers.shapes import reduce
+from glassfold.ndarrays import Floats
 
 
-def elementwise(at: Call, function: Callable[..., Any], *xs: Any) -> View:
-    def compute(*parts: Any) -> Any:
+def elementwise(at: Call, function: Callable[..., Any], *xs: Operand) -> View:
+    def compute(*parts: Part) -> Wire:
         return function(*(part if isinstance(part, Wire) else _compact(part) for part in parts))
 
     return lifted(at.world, compute, xs, [0] * len(xs), is_wide=True)
 
 
-def _compact(constant: Any) -> Any:
+def _compact(constant: Floats) -> Floats:
     """Without the axes along which it only repeats."""
     for axis in range(constant.ndim):
         if np.all(constant == (first := constant.take([0], axis))):
@@ -32,18 +42,18 @@ def _compact(constant: Any) -> Any:
     return constant
 
 
-def add(at: Call, a: Any, b: Any) -> View:
+def add(at: Call, a: Operand, b: Operand) -> View:
     return elementwise(at, lambda a, b: a + b, a, b)
 
 
-def multiply(at: Call, a: Any, b: Any) -> View:
+def multiply(at: Call, a: Operand, b: Operand) -> View:
     """The left factor of a product is its gate."""
     return elementwise(
         at, lambda a, b: a * b, *((b, a) if getattr(b, "is_gate", False) else (a, b))
     )
 
 
-def _maximum(a: Any, b: Any) -> Any:
+def _maximum(a: Any, b: Any) -> Wire:
     a, b = (a, b) if isinstance(a, Wire) else (b, a)
     if not isinstance(a, Wire):
         return np.maximum(a, b)
@@ -58,11 +68,11 @@ def _maximum(a: Any, b: Any) -> Any:
     return reduce("max")(record(Concat((Array(*a.shape, 1),) * 2, len(a.shape)), (pair,)))
 
 
-def _minimum(a: Any, b: Any) -> Any:
+def _minimum(a: Part, b: Part) -> Wire:
     return -_maximum(-a, -b)
 
 
-def _variadic(name: str, join: Callable[[Any, Any], Any]) -> None:
+def _variadic(name: str, join: Callable[[Wire, Wire], Wire]) -> None:
     operator(name)(
         lambda at, *xs: elementwise(at, lambda *parts: functools.reduce(join, parts), *xs)
     )
@@ -86,29 +96,20 @@ def _pointwise(name: str) -> None:
     operator(name)(rule)
 
 
-for _name in (
-    "Abs",
-    "Erf",
-    "Exp",
-    "Log",
-    "Reciprocal",
-    "Relu",
-    "Sigmoid",
-    "Softplus",
-    "Sqrt",
-    "Tanh",
-):
+for _name in ("Abs", "Erf", "Exp", "Log", "Reciprocal", "Sqrt"):
+    _pointwise(_name)
+for _name in ("Relu", "Sigmoid", "Softplus", "Tanh"):
     _pointwise(_name)
 
 
 @operator("Pow")
-def _pow(at: Call, x: Any, given: Any) -> View:
+def _pow(at: Call, x: View, given: Operand) -> View:
     exponents = np.unique(fixed(given, "exponent")).astype(float)
     if len(exponents) > 1 or abs(exponents[0]) not in (0.5, *range(1, 17)):
         raise Refusal("its exponent must be one number: ±½, or a whole one up to ±16")
     size = abs(exponents[0])
 
-    def power(x: Wire, _: Any) -> Any:
+    def power(x: Wire, _: Floats) -> Wire:
         raised = activation("sqrt")(x) if size == 0.5 else x ** int(size)
         return raised if exponents[0] > 0 else 1 / raised
 
@@ -117,8 +118,8 @@ def _pow(at: Call, x: Any, given: Any) -> View:
 
 @operator("Clip")
 def _clip(
-    at: Call, x: Any, low: Any = None, high: Any = None, *, min: Any = None, max: Any = None
-) -> Any:
+    at: Call, x: Operand, low: Given = None, high: Given = None, *, min: Any = None, max: Any = None
+) -> Operand:
     for limit, join in [
         (low if min is None else min, _maximum),
         (high if max is None else max, _minimum),
@@ -137,7 +138,7 @@ def _leaky_relu(at: Call, x: View, *, alpha: float = 0.01) -> View:
 
 
 @operator("PRelu")
-def _prelu(at: Call, x: Any, slope: Any) -> View:
+def _prelu(at: Call, x: Operand, slope: Operand) -> View:
     return elementwise(at, lambda x, slope: relu(x) - slope * relu(-x), x, slope)
 
 
@@ -169,7 +170,7 @@ def _hard_swish(at: Call, x: View) -> View:
 
 @operator("Gelu", approximate=lambda how: how in ("none", "tanh"))
 def _gelu(at: Call, x: View, *, approximate: str = "none") -> View:
-    def near(x: Wire) -> Any:
+    def near(x: Wire) -> Wire:
         return (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2 * x
 
     return elementwise(at, activation("gelu") if approximate == "none" else near, x)
@@ -181,7 +182,7 @@ def _last(x: View, axes: list[int]) -> View:
     return moved(x, lambda ids: np.moveaxis(ids, axes, range(-len(axes), 0)).reshape(*kept, -1))
 
 
-def reduced(at: Call, how: str, x: View, axes: Any, keepdims: bool = True) -> Any:
+def reduced(at: Call, how: str, x: View, axes: Sequence[int], keepdims: bool = True) -> View:
     axes = sorted({range(x.ndim)[axis] for axis in axes})
     dropped = [size for axis, size in enumerate(x.shape) if axis not in axes]
     times = [axis for axis in axes if x.is_time(axis)][:1]
@@ -196,13 +197,13 @@ def reduced(at: Call, how: str, x: View, axes: Any, keepdims: bool = True) -> An
 def _reduction(name: str, how: str, sign: int = 1) -> None:
     def rule(
         at: Call,
-        x: Any,
-        given: Any = None,
+        x: View,
+        given: Given = None,
         *,
-        axes: Any = None,
+        axes: Sequence[int] | None = None,
         keepdims: int = 1,
         noop_with_empty_axes: int = 0,
-    ) -> Any:
+    ) -> View:
         axes = (axes if given is None else wholes(given, "axes")) or range(
             0 if noop_with_empty_axes else x.ndim
         )
@@ -223,7 +224,7 @@ operator("GlobalMaxPool")(lambda at, x: reduced(at, "max", x, range(2, x.ndim)))
 
 
 def _normalising(name: str, log: bool) -> None:
-    def rule(at: Call, x: View, *, axis: int | None = None) -> Any:
+    def rule(at: Call, x: View, *, axis: int | None = None) -> View:
         is_old = at.world.opset < 13  # then it spans all the axes from this one on
         first = range(x.ndim)[(1 if is_old else -1) if axis is None else axis]
         axes = list(range(first, x.ndim)) if is_old else [first]
@@ -242,8 +243,8 @@ _normalising("LogSoftmax", log=True)
 
 @operator("LayerNormalization", stash_type=lambda kind: kind == 1)
 def _layer_norm(
-    at: Call, x: View, scale: Any, shift: Any = None, *, axis: int = -1, epsilon: float = 1e-5
-) -> Any:
+    at: Call, x: View, scale: Operand, shift: Given = None, *, axis: int = -1, epsilon: float = 1e-5
+) -> list[View]:
     axes = range(range(x.ndim)[axis], x.ndim)
     mean = reduced(at, "mean", x, axes)
     centred = elementwise(at, lambda x, mean: x - mean, x, mean)

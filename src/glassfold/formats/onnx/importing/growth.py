@@ -8,7 +8,7 @@ import numpy as np
 
 import glassfold.limits as limits
 from glassfold.formats.onnx.importing.protobuf import Node
-from glassfold.formats.onnx.importing.views import Refusal
+from glassfold.formats.onnx.importing.views import Operand, Refusal
 
 # Beside those that have a rule, the operators that are run on constants. All have a known growth.
 FOLDABLE = frozenset(
@@ -24,7 +24,7 @@ def check_entries(count: float) -> None:
         raise Refusal(f"a value has over {limits.ARRAY_ENTRIES:,} numbers, glassfold's limit")
 
 
-def check_growth(node: Node, inputs: list[Any]) -> None:
+def check_growth(node: Node, inputs: list[Operand | None]) -> None:
     shapes = [x.shape for x in inputs if x is not None]
     if (entries := _predicted(node, inputs, shapes)) > max(map(math.prod, shapes), default=0):
         check_entries(entries)
@@ -49,11 +49,8 @@ def _predicted(node: Node, inputs: list[Any], shapes: list[tuple[int, ...]]) -> 
         case "Concat":
             return sum(map(math.prod, shapes))
         case "Gather":
-            return (
-                math.prod(first)
-                // max(1, first[node.attributes.get("axis", 0)])
-                * math.prod(shapes[1])
-            )
+            each = math.prod(first) // max(1, first[node.attributes.get("axis", 0)])
+            return each * math.prod(shapes[1])
         case "MatMul" | "Gemm":
             inner = first[0 if node.attributes.get("transA") else -1]
             batch = _broadcast([first[:-2], shapes[1][:-2]])

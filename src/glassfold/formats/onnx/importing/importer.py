@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
-from onnx import helper
+from onnx import ModelProto, helper
 
 from glassfold.core.combinators import Graph, chain
 from glassfold.core.precision import DOUBLE, SINGLE, Float
 from glassfold.core.term import Network
 from glassfold.core.types import Array, Seq, Token, Type
-from glassfold.core.wiring import Wire, graph
+from glassfold.core.wiring import Wire, Wires, graph
 from glassfold.errors import GlassfoldError, whole_number
 from glassfold.files import PathLike
 from glassfold.formats.onnx.importing.growth import check_entries
@@ -53,11 +53,8 @@ class _Input(NamedTuple):
 
     def type(self) -> Type:
         if self.tokens:
-            return (
-                Seq(Token(self.tokens))
-                if math.prod(n or 2 for n in self.shape) > 1
-                else Token(self.tokens)
-            )
+            is_many = math.prod(n or 2 for n in self.shape) > 1
+            return Seq(Token(self.tokens)) if is_many else Token(self.tokens)
         sizes = [size for size in self.shape if size]
         return Seq(Array(*sizes)) if None in self.shape else Array(*sizes)
 
@@ -82,7 +79,7 @@ def imported(
 
 
 def _network(
-    model: onnx.ModelProto,
+    model: ModelProto,
     path: PathLike,
     declared: list[onnx.ValueInfoProto],
     batch_axis: int | None,
@@ -116,7 +113,9 @@ def _network(
     return first
 
 
-def _input(given: Any, graph: onnx.GraphProto, batch_axis: int | None, shape: Any) -> _Input:
+def _input(
+    given: onnx.ValueInfoProto, graph: onnx.GraphProto, batch_axis: int | None, shape: Any
+) -> _Input:
     tensor = given.type.tensor_type
     dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type) if tensor.elem_type else "no tensor"
     if dtype not in (SINGLE, DOUBLE, np.int32, np.int64):
@@ -157,7 +156,7 @@ def _vocabulary(name: str, graph: onnx.GraphProto) -> int:
     return int(min(counts))
 
 
-def _precision(model: onnx.ModelProto, inputs: list[_Input]) -> Float:
+def _precision(model: ModelProto, inputs: list[_Input]) -> Float:
     kinds = [given.dtype for given in inputs if not given.tokens]
     kinds = kinds or [helper.tensor_dtype_to_np_dtype(t.data_type) for t in model.graph.initializer]
     if any(kind == np.float16 for kind in kinds):
@@ -166,7 +165,12 @@ def _precision(model: onnx.ModelProto, inputs: list[_Input]) -> Float:
 
 
 def _term(
-    model: Any, opset: int, inputs: list[_Input], batch_axis: int | None, examples: int, steps: int
+    model: ModelProto,
+    opset: int,
+    inputs: list[_Input],
+    batch_axis: int | None,
+    examples: int,
+    steps: int,
 ) -> Network:
     sizes = {given.examples for given in inputs} - {None} or {examples}
     if len(sizes) > 1:
@@ -181,7 +185,7 @@ def _term(
         ids = ids[0] if batch_axis is None else np.moveaxis(ids, 0, batch_axis)
         return View(wire, ids, shape[0] if isinstance(wire.type, Seq) else 1)
 
-    def wiring(given: Any) -> Any:
+    def wiring(given: Any) -> Wires:
         wires = given if len(inputs) > 1 else (given,)
         views = {one.name: view(one, wire) for one, wire in zip(inputs, wires, strict=True)}
         results = tuple(_output(world, y, batch_axis) for y in evaluated(model.graph, world, views))
@@ -194,7 +198,7 @@ def _term(
     return _straightened(net)
 
 
-def _output(world: World, y: Any, batch_axis: int | None) -> Wire:
+def _output(world: World, y: View, batch_axis: int | None) -> Wire:
     """One example's part of an output."""
     if not isinstance(y, View):
         raise Refusal("an output does not depend on the input's values")
@@ -203,14 +207,13 @@ def _output(world: World, y: Any, batch_axis: int | None) -> Wire:
         y = moved(y, lambda ids: ids[None])
     else:
         owners = y.places()[0]
-        axes = [
-            axis
-            for axis in sorted(range(y.ndim), key=lambda axis: axis != batch_axis)
-            if y.shape[axis] == count
-            and not (
-                np.moveaxis(owners, axis, 0).reshape(count, -1) - np.arange(count)[:, None]
-            ).any()
-        ]
+
+        def is_batch(axis: int) -> bool:
+            each = np.moveaxis(owners, axis, 0).reshape(count, -1)
+            return bool(np.all(each == np.arange(count)[:, None]))
+
+        tried = sorted(range(y.ndim), key=lambda axis: axis != batch_axis)
+        axes = [axis for axis in tried if y.shape[axis] == count and is_batch(axis)]
         if not axes and count > 1:
             raise Refusal(f"in an output, {MIXES_EXAMPLES}")
         y = moved(y, lambda ids: np.moveaxis(ids, axes[0], 0) if axes else ids[None])

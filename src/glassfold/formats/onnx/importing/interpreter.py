@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,27 +11,16 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from glassfold.core.types import Mismatch, Token
-from glassfold.errors import GlassfoldError
+from glassfold.errors import MALFORMED, GlassfoldError
 from glassfold.formats.onnx.importing import arithmetic_ops, moving_ops, recurrent_ops, weighted_ops
 from glassfold.formats.onnx.importing.growth import FOLDABLE, check_growth
 from glassfold.formats.onnx.importing.operators import OPERATORS, Call
 from glassfold.formats.onnx.importing.protobuf import Node, needed_nodes, subgraphs
-from glassfold.formats.onnx.importing.views import Refusal, View, World
+from glassfold.formats.onnx.importing.views import Operand, Refusal, View, World
 
 _RULES = arithmetic_ops, moving_ops, recurrent_ops, weighted_ops  # imported to register them
 _OF_SHAPES = ("Shape", "Size")
-_FAULTS = (
-    Mismatch,
-    GlassfoldError,
-    ValueError,
-    TypeError,
-    LookupError,
-    AttributeError,
-    ArithmeticError,
-    RuntimeError,
-    MemoryError,
-    AssertionError,
-)
+_FAULTS = (*MALFORMED, Refusal, Mismatch, GlassfoldError, RuntimeError, AssertionError)
 
 
 def unsupported(graph: onnx.GraphProto, varying: set[str]) -> Iterator[str]:
@@ -51,11 +40,13 @@ def unsupported(graph: onnx.GraphProto, varying: set[str]) -> Iterator[str]:
             yield from unsupported(body, varying | {given.name for given in body.input})
 
 
-def evaluated(graph: onnx.GraphProto, world: World, known: dict[str, Any]) -> list[Any]:
+def evaluated(
+    graph: onnx.GraphProto, world: World, known: Mapping[str, Operand | None]
+) -> list[Any]:
     values = {**known, **{t.name: numpy_helper.to_array(t) for t in graph.initializer}, "": None}
     nodes, reads = needed_nodes(graph)
 
-    def inside(body: onnx.GraphProto, given: list[Any]) -> list[Any]:
+    def inside(body: onnx.GraphProto, given: list[View]) -> list[View]:
         outer = {name: values[name] for name in needed_nodes(body)[1] if name in values}
         if any(isinstance(value, View) for value in outer.values()):
             raise Refusal("its body reads a value from outside that depends on the input")
@@ -71,7 +62,7 @@ def evaluated(graph: onnx.GraphProto, world: World, known: dict[str, Any]) -> li
             )
             if any(wanted[len(results) :]):
                 raise Refusal(f"its output {node.outputs[-1]!r} is not supported")
-        except (Refusal, *_FAULTS) as error:
+        except _FAULTS as error:
             cause = error if isinstance(error, Refusal) else f"its inputs do not fit it ({error})"
             raise Refusal(
                 f"at {node.kind} {node.proto.name or node.outputs[0]!r}, {cause}"
@@ -83,7 +74,7 @@ def evaluated(graph: onnx.GraphProto, world: World, known: dict[str, Any]) -> li
 
 
 def _with_biases(
-    nodes: list[Node], reads: Counter[str], constants: dict[str, Any]
+    nodes: list[Node], reads: Counter[str], constants: dict[str, Operand | None]
 ) -> Iterator[Node]:
     """A MatMul and the Add of a constant that alone reads it, as one node."""
     adds = {name: node for node in nodes if node.kind == "Add" for name in node.inputs}
@@ -104,7 +95,7 @@ def _with_biases(
             yield node
 
 
-def _result(node: Node, inputs: list[Any], at: Call) -> list[Any]:
+def _result(node: Node, inputs: list[Any], at: Call) -> list[Operand | None]:
     views = [x for x in inputs if isinstance(x, View)]
     if node.kind in _OF_SHAPES:
         shape = inputs[0].shape[node.attributes.get("start") : node.attributes.get("end")]
@@ -119,7 +110,7 @@ def _result(node: Node, inputs: list[Any], at: Call) -> list[Any]:
     return results if isinstance(results, list) else [results]
 
 
-def _folded(node: Node, inputs: list[Any], opset: int) -> list[Any]:
+def _folded(node: Node, inputs: list[np.ndarray], opset: int) -> list[Operand | None]:
     if node.kind == "Dropout":
         return [OPERATORS["Dropout"].rule(None, *inputs)]
     feeds = {name: value for name, value in zip(node.inputs, inputs, strict=True) if name}

@@ -10,22 +10,30 @@ from glassfold.core.precision import DOUBLE, as_weights
 from glassfold.core.primitives.routing import Concat
 from glassfold.core.primitives.weighted import Embedding
 from glassfold.core.types import Token
-from glassfold.core.wiring import record
-from glassfold.formats.onnx.importing.operators import Call, fixed, operator, wholes
-from glassfold.formats.onnx.importing.views import Refusal, View, as_wire, lifted, moved
+from glassfold.core.wiring import Wire, record
+from glassfold.formats.onnx.importing.operators import Call, Given, Wholes, fixed, operator, wholes
+from glassfold.formats.onnx.importing.views import (
+    Operand,
+    Part,
+    Refusal,
+    View,
+    as_wire,
+    lifted,
+    moved,
+)
 
 _ENDLESS = 2**31 - 1
 
 
 @operator("Identity", takes_tokens=True)
-def _identity(at: Call, x: Any) -> Any:
+def _identity(at: Call, x: View) -> View:
     return x
 
 
 @operator("Dropout", is_test=bool)
 def _dropout(
-    at: Call, x: Any, _: Any = None, training: Any = None, *, ratio: Any = 0, seed: Any = 0
-) -> Any:
+    at: Call, x: View, _: Given = None, training: Given = None, *, ratio: float = 0, seed: int = 0
+) -> View:
     if training is not None and fixed(training, "mode").any():
         raise Refusal("it is in training mode. Export the model in evaluation mode")
     return x
@@ -40,50 +48,50 @@ def _cast(at: Call, x: View, *, to: int, saturate: int = 1) -> View:
 
 
 @operator("Transpose", takes_tokens=True)
-def _transpose(at: Call, x: View, *, perm: Any = None) -> Any:
+def _transpose(at: Call, x: View, *, perm: Wholes | None = None) -> View:
     return moved(x, lambda ids: ids.transpose(perm))
 
 
 @operator("Reshape", takes_tokens=True)
-def _reshape(at: Call, x: Any, shape: Any, *, allowzero: int = 0) -> Any:
+def _reshape(at: Call, x: View, shape: Operand, *, allowzero: int = 0) -> View:
     sizes = [n if n or allowzero else x.shape[i] for i, n in enumerate(wholes(shape, "shape"))]
     return moved(x, lambda ids: ids.reshape(sizes))
 
 
 @operator("Flatten", takes_tokens=True)
-def _flatten(at: Call, x: View, *, axis: int = 1) -> Any:
+def _flatten(at: Call, x: View, *, axis: int = 1) -> View:
     return moved(x, lambda ids: ids.reshape(math.prod(x.shape[:axis]), -1))
 
 
 @operator("Squeeze", takes_tokens=True)
-def _squeeze(at: Call, x: Any, given: Any = None, *, axes: Any = None) -> Any:
+def _squeeze(at: Call, x: View, given: Given = None, *, axes: Wholes | None = None) -> View:
     axes = axes if given is None else wholes(given, "axes")
     return moved(x, lambda ids: ids.squeeze(None if axes is None else tuple(axes)))
 
 
 @operator("Unsqueeze", takes_tokens=True)
-def _unsqueeze(at: Call, x: Any, given: Any = None, *, axes: Any = None) -> Any:
+def _unsqueeze(at: Call, x: View, given: Given = None, *, axes: Wholes = ()) -> View:
     return moved(
         x, lambda ids: np.expand_dims(ids, axes if given is None else wholes(given, "axes"))
     )
 
 
 @operator("Expand", takes_tokens=True)
-def _expand(at: Call, x: Any, shape: Any) -> Any:
+def _expand(at: Call, x: View, shape: Operand) -> View:
     sizes = np.broadcast_shapes(x.shape, tuple(wholes(shape, "shape")))
     return moved(x, lambda ids: np.broadcast_to(ids, sizes))
 
 
 @operator("Tile")
-def _tile(at: Call, x: Any, repeats: Any) -> Any:
+def _tile(at: Call, x: View, repeats: Operand) -> View:
     counts = wholes(repeats, "repeats")
     return moved(x, lambda ids: np.tile(ids, counts))
 
 
 @operator("Slice", takes_tokens=True)
 def _slice(
-    at: Call, x: Any, *given: Any, starts: Any = None, ends: Any = None, axes: Any = None
-) -> Any:
+    at: Call, x: View, *given: Operand, starts: Any = None, ends: Any = None, axes: Any = None
+) -> View:
     lists = [None if part is None else wholes(part, "bounds") for part in given]
     starts, ends, axes, steps = (*(lists or [starts, ends, axes]), None, None)[:4]
     keys = [slice(None)] * x.ndim
@@ -98,8 +106,14 @@ def _slice(
 
 @operator("Split")
 def _split(
-    at: Call, x: Any, given: Any = None, *, axis: int = 0, split: Any = None, num_outputs: int = 0
-) -> Any:
+    at: Call,
+    x: View,
+    given: Given = None,
+    *,
+    axis: int = 0,
+    split: Wholes = (),
+    num_outputs: int = 0,
+) -> list[View]:
     sizes = split if given is None else wholes(given, "sizes")
     sizes = sizes or [math.ceil(x.shape[axis] / len(at.wanted))] * len(at.wanted)
     parts = np.split(x.ids, np.cumsum(sizes[:-1], dtype=int), axis)
@@ -107,7 +121,7 @@ def _split(
 
 
 @operator("Gather", takes_tokens=True)
-def _gather(at: Call, x: Any, indices: Any, *, axis: int = 0) -> Any:
+def _gather(at: Call, x: Operand, indices: Operand, *, axis: int = 0) -> Operand:
     if not isinstance(indices, View):
         return moved(x, lambda ids: np.take(ids, indices, axis))
     table, token = fixed(x, "table"), indices.item
@@ -121,8 +135,8 @@ def _gather(at: Call, x: Any, indices: Any, *, axis: int = 0) -> Any:
 
 
 @operator("Concat")
-def concat(at: Call, *xs: Any, axis: int) -> Any:
-    def join(*parts: Any) -> Any:
+def concat(at: Call, *xs: Operand, axis: int) -> View:
+    def join(*parts: Part) -> Wire:
         wires = tuple(map(as_wire, parts))
         return record(Concat(tuple(w.type for w in wires), len(wires[0].shape) - 1), (wires,))
 
@@ -135,8 +149,8 @@ def concat(at: Call, *xs: Any, axis: int) -> Any:
 
 @operator("Pad", mode=lambda mode: mode in ("constant", "edge", "reflect", "wrap"))
 def _pad(
-    at: Call, x: Any, *given: Any, mode: Any = "constant", pads: Any = None, value: float = 0
-) -> Any:
+    at: Call, x: View, *given: Operand, mode: Any = "constant", pads: Any = None, value: float = 0
+) -> View:
     amounts, fill, axes = (*given, None, None, None)[:3]
     pads = pads if amounts is None else wholes(amounts, "pads")
     value = value if fill is None else fixed(fill, "value").item()

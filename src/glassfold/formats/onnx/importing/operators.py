@@ -1,14 +1,16 @@
 """The table of operators. A rule's keyword-only parameters are the attributes that it knows."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, final
 
 import numpy as np
 
-from glassfold.formats.onnx.importing.views import Refusal, View, World
+from glassfold.formats.onnx.importing.views import Operand, Refusal, View, World
 
+Given = Operand | None  # an input that a node may leave out
+Wholes = Sequence[int]
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -36,7 +38,7 @@ class Operator:
             if not (self.allowed[name](value) if name in self.allowed else name in known)
         ]
 
-    def __call__(self, at: Call, inputs: list[Any], attributes: dict[str, Any]) -> Any:
+    def __call__(self, at: Call, inputs: list[Operand | None], attributes: dict[str, Any]) -> Any:
         known = inspect.signature(self.rule).parameters
         return self.rule(at, *inputs, **{k: v for k, v in attributes.items() if k in known})
 
@@ -52,19 +54,19 @@ def operator(name: str, *, takes_tokens: bool = False, **allowed: Any) -> Callab
     return register
 
 
-def is_off(value: Any) -> bool:
+def is_off(value: object) -> bool:
     return not value
 
 
-def are_ones(values: Any) -> bool:
+def are_ones(values: list[int]) -> bool:
     return set(values) <= {1}
 
 
-def fixed(value: Any, what: str) -> np.ndarray:
+def fixed(value: Given, what: str) -> np.ndarray:
     if isinstance(value, View):
         raise Refusal(f"its {what} must be constant, and not depend on the input")
     return np.asarray(value)
 
 
-def wholes(value: Any, what: str) -> list[int]:
+def wholes(value: Operand, what: str) -> list[int]:
     return [int(number) for number in fixed(value, what).ravel()]

@@ -1,21 +1,24 @@
 """RNN, LSTM and GRU as scans over the library's own cells, and Scan as a scan over its body."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import onnx
 
 from glassfold.core.paths import Path
 from glassfold.core.primitives.weighted import Dense
 from glassfold.core.recursion import rewrite
 from glassfold.core.term import Architecture, Network
 from glassfold.core.types import Array, Seq
-from glassfold.core.wiring import Wire, graph
+from glassfold.core.wiring import Wire, Wires, graph
 from glassfold.formats.onnx.importing.moving_ops import concat
-from glassfold.formats.onnx.importing.operators import Call, fixed, is_off, operator
+from glassfold.formats.onnx.importing.operators import Call, Given, Wholes, fixed, is_off, operator
 from glassfold.formats.onnx.importing.views import (
     MIXES_EXAMPLES,
+    Operand,
+    Part,
     Refusal,
     View,
     as_array,
@@ -27,6 +30,7 @@ from glassfold.formats.onnx.importing.views import (
 from glassfold.formats.onnx.importing.weighted_ops import dense
 from glassfold.layers import recurrent, shapes
 from glassfold.layers.schemes import map_accum, scan
+from glassfold.ndarrays import Floats
 
 _DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 _COMMON: dict[str, Any] = {
@@ -36,22 +40,25 @@ _COMMON: dict[str, Any] = {
 
 # From one direction's W, R and two biases, each split by gate: the cell, and the weight and bias
 # of its dense layers, in the order in which it calls them.
-Maker = Callable[[int, Any, Any, Any, Any], tuple[Architecture, list[tuple[Any, Any]]]]
+Layers = Sequence[tuple[Floats, Floats | None]]
+Cell = tuple[Architecture, Layers]
+Maker = Callable[[int, Floats, Floats, Floats, Floats], Cell]
+Results = list[View | None]
 
 
-def _joint(order: list[int], w: Any, r: Any, wb: Any, rb: Any) -> tuple[Any, Any]:
+def _joint(order: list[int], w: Any, r: Any, wb: Floats, rb: Floats) -> tuple[Floats, Floats]:
     return np.hstack([np.vstack(w[order]), np.vstack(r[order])]), (wb + rb)[order].ravel()
 
 
 @operator("RNN", activations=lambda names: set(names) <= {"Tanh", "Relu", "Sigmoid"}, **_COMMON)
 def _rnn(
     at: Call,
-    *given: Any,
-    activations: Any = ("Tanh", "Tanh"),
+    *given: Given,
+    activations: Sequence[str] = ("Tanh", "Tanh"),
     direction: str = "forward",
     layout: int = 0,
-) -> Any:
-    def make(side: int, *weights: Any) -> Any:
+) -> Results:
+    def make(side: int, *weights: Floats) -> Cell:
         return recurrent.rnn(weights[1].shape[1], activations[side].lower()), [
             _joint([0], *weights)
         ]
@@ -65,11 +72,11 @@ def _rnn(
     input_forget=is_off,
     **_COMMON,
 )
-def _lstm(at: Call, *given: Any, direction: str = "forward", layout: int = 0) -> Any:
+def _lstm(at: Call, *given: Given, direction: str = "forward", layout: int = 0) -> Results:
     if len(given) > 7 and given[7] is not None and fixed(given[7], "peepholes").any():
         raise Refusal("it has peepholes, P")
 
-    def make(_: int, *weights: Any) -> Any:  # ONNX has the gates as input, output, forget, cell
+    def make(_: int, *weights: Floats) -> Cell:  # ONNX has the gates as input, output, forget, cell
         return recurrent.lstm(weights[1].shape[1]), [_joint([0, 2, 3, 1], *weights)]
 
     return _recurrent(at, make, 2, given, direction, layout)
@@ -79,9 +86,13 @@ def _lstm(at: Call, *given: Any, direction: str = "forward", layout: int = 0) ->
     "GRU", activations=lambda names: names in (["Sigmoid", "Tanh"] * n for n in (1, 2)), **_COMMON
 )
 def _gru(
-    at: Call, *given: Any, direction: str = "forward", layout: int = 0, linear_before_reset: int = 0
-) -> Any:
-    def make(_: int, w: Any, r: Any, wb: Any, rb: Any) -> Any:  # update, reset, hidden
+    at: Call,
+    *given: Given,
+    direction: str = "forward",
+    layout: int = 0,
+    linear_before_reset: int = 0,
+) -> Results:
+    def make(_: int, w: Floats, r: Floats, wb: Floats, rb: Floats) -> Cell:  # update, reset, hidden
         biases = (wb[2], rb[2]) if linear_before_reset else (wb[2] + rb[2], None)
         layers = [_joint([1, 0], w, r, wb, rb), (w[2], biases[0]), (r[2], biases[1])]
         return recurrent.gru(r.shape[1], reset="after" if linear_before_reset else "before"), layers
@@ -89,7 +100,7 @@ def _gru(
     return _recurrent(at, make, 1, given, direction, layout)
 
 
-def _cell(at: Call, architecture: Architecture, layers: list[Any], inputs: int) -> Network:
+def _cell(at: Call, architecture: Architecture, layers: Layers, inputs: int) -> Network:
     remaining = iter(layers)
 
     def weighted(_: Path, node: Network) -> Network:
@@ -104,8 +115,10 @@ def _cell(at: Call, architecture: Architecture, layers: list[Any], inputs: int) 
     )
 
 
-def _recurrent(at: Call, make: Maker, states: int, given: Any, direction: str, layout: int) -> Any:
-    x, w, r, b, lengths, *starts = (*given, *[None] * 4)[: 5 + states]
+def _recurrent(
+    at: Call, make: Maker, states: int, given: Any, direction: str, layout: int
+) -> Results:
+    x, w, r, b, lengths, *starts = [*given, *[None] * 4][: 5 + states]
     if not layout:  # from here on the batch is first
         x, *starts = (
             None if v is None else moved(v, lambda a: a.swapaxes(0, 1)) for v in (x, *starts)
@@ -142,17 +155,17 @@ def _recurrent(at: Call, make: Maker, states: int, given: Any, direction: str, l
 
 
 def _showing_state(cell: Network) -> Network:
-    def with_memory(state: Any, x: Any) -> Any:
+    def with_memory(state: tuple[Wire, Wire], x: Wire) -> Wires:
         state, _ = cell(state, x)
         return state, shapes.concat(state)
 
     return graph(with_memory).init(cell.dom)
 
 
-def _scanned(at: Call, cell: Network, reverse: bool, x: View, starts: list[Any]) -> View:
+def _scanned(at: Call, cell: Network, reverse: bool, x: View, starts: list[Operand]) -> View:
     """`x` is batch × time × inputs."""
 
-    def run(sequence: Wire, *first: Any) -> Wire:
+    def run(sequence: Wire, *first: Part) -> Wire:
         is_free = isinstance(sequence.type, Seq)
         sequence, state = sequence if is_free else as_sequence(sequence), tuple(map(as_wire, first))
         if state:
@@ -165,7 +178,7 @@ def _scanned(at: Call, cell: Network, reverse: bool, x: View, starts: list[Any])
     return lifted(at.world, run, [x, *starts], [2] + [1] * len(starts), new_steps=steps)
 
 
-def _are_alike(directions: Any) -> bool:
+def _are_alike(directions: list[int]) -> bool:
     return len(set(directions)) <= 1
 
 
@@ -173,11 +186,11 @@ def _are_alike(directions: Any) -> bool:
 def _scan(
     at: Call,
     *given: Any,
-    body: Any,
+    body: onnx.GraphProto,
     num_scan_inputs: int,
-    scan_input_directions: Any = (0,),
-    scan_output_directions: Any = (0,),
-) -> Any:
+    scan_input_directions: Wholes = (0,),
+    scan_output_directions: Wholes = (0,),
+) -> list[View]:
     """The state and the outputs leave each step as one vector, and every result is a view of it."""
     starts, xs = given[: len(given) - num_scan_inputs], given[len(given) - num_scan_inputs :]
     count, reverse = at.world.examples, bool(scan_input_directions[0])
@@ -196,8 +209,8 @@ def _scan(
     flat_starts = [moved(s, lambda a: a.reshape(count, -1)) for s in starts]
     result_shapes: list[Any] = []
 
-    def cell(state: Any, item: Wire) -> Any:
-        def views(wire: Wire, shapes: list[Any]) -> list[View]:
+    def cell(state: tuple[Wire, ...], item: Wire) -> Wires:
+        def views(wire: Wire, shapes: list[tuple[int, ...]]) -> list[View]:
             return _cut(View(wire, np.arange(count * wire.shape[0]).reshape(count, -1)), shapes)
 
         held = [views(part, [s.shape])[0] for part, s in zip(state, starts, strict=True)]
@@ -206,7 +219,7 @@ def _scan(
         wires = tuple(_one_vector(at, result) for result in results)
         return wires[: len(starts)], shapes.concat(wires)
 
-    def run(sequence: Wire, *first: Any) -> Any:
+    def run(sequence: Wire, *first: Part) -> Wire:
         is_free = isinstance(sequence.type, Seq)
         scanned = scan(graph(cell), reverse=reverse)
         ys = scanned(tuple(map(as_wire, first)), sequence if is_free else as_sequence(sequence))[1]
@@ -219,14 +232,14 @@ def _scan(
     return lasts + parts[len(starts) :]
 
 
-def _cut(x: View, shapes: list[Any]) -> list[View]:
+def _cut(x: View, shapes: list[tuple[int, ...]]) -> list[View]:
     """From … × examples × entries to parts of these shapes."""
     sizes = [np.prod(shape, dtype=int) // x.shape[-2] for shape in shapes]
     parts = np.split(x.ids, np.cumsum(sizes)[:-1], -1)
     return [replace(x, ids=p.reshape(p.shape[:-2] + s)) for p, s in zip(parts, shapes, strict=True)]
 
 
-def _one_vector(at: Call, x: Any) -> Wire:
+def _one_vector(at: Call, x: Operand) -> Wire:
     count = at.world.examples
     if not isinstance(x, View) or (count > 1 and x.shape[:1] != (count,)):
         raise Refusal(MIXES_EXAMPLES)

@@ -22,6 +22,7 @@ from glassfold.core.values import Fixed
 from glassfold.core.wiring import Wire, graph, record
 from glassfold.layers.schemes import fold, map_
 from glassfold.layers.shapes import zip_
+from glassfold.ndarrays import Ints
 
 MIXES_EXAMPLES = "it mixes the examples of a batch, or treats them differently"
 MIXES_STEPS = "it mixes the steps of a sequence of free length, or treats them differently"
@@ -66,7 +67,7 @@ class View:
     def item(self) -> Any:
         return self.wire.type.item if isinstance(self.wire.type, Seq) else self.wire.type
 
-    def places(self) -> tuple[Any, Any, Any]:
+    def places(self) -> tuple[np.ndarray, ...]:
         """The example, the step and the entry at each position."""
         rest, entry = np.divmod(self.ids, getattr(self.item, "size", 1))
         return *np.divmod(rest, self.steps), entry
@@ -82,10 +83,11 @@ class View:
         )
 
 
-Operand: TypeAlias = "View | np.ndarray"
+Operand: TypeAlias = View | np.ndarray  # a tensor of the file, or a constant
+Part: TypeAlias = Wire | np.ndarray  # what one example has of an operand
 
 
-def moved(x: Any, function: Callable[..., Any]) -> Any:
+def moved(x: Any, function: Callable[..., np.ndarray]) -> Any:
     if not isinstance(x, View):
         return function(x)
     ids = np.asarray(function(x.ids))
@@ -98,7 +100,7 @@ def reshaped(wire: Wire, *shape: int) -> Wire:
     return wire if wire.shape == shape else record(Reshape(wire.type, shape), (wire,))
 
 
-def as_wire(value: Any) -> Wire:
+def as_wire(value: Part) -> Wire:
     if isinstance(value, Wire):
         return value
     zeros: Wire = record(Zeros((), Array(*value.shape)), ((),))
@@ -114,27 +116,21 @@ def as_array(wire: Wire, length: int) -> Wire:
 
 
 def stepwise(
-    function: Callable[..., Any], operands: Sequence[Any], are_mapped: Sequence[bool]
-) -> Any:
+    function: Callable[..., Any], operands: Sequence[Wire | None], are_mapped: Sequence[bool]
+) -> Wire:
     """`function` mapped over some sequences together. The other wires are its context."""
     mapped = tuple(x for x, is_mapped in zip(operands, are_mapped, strict=True) if is_mapped)
-    context = tuple(
-        x
-        for x, is_mapped in zip(operands, are_mapped, strict=True)
-        if isinstance(x, Wire) and not is_mapped
-    )
+    pairs = zip(operands, are_mapped, strict=True)
+    context = tuple(x for x, is_mapped in pairs if isinstance(x, Wire) and not is_mapped)
     if not mapped:
         return function(*operands)
 
-    def each(given: Any) -> Any:
+    def each(given: Any) -> Wire:
         item, held = given if context else (given, ())
         items, others = iter(item if len(mapped) > 1 else [item]), iter(held)
-        return function(
-            *(
-                next(items) if is_mapped else next(others) if isinstance(x, Wire) else x
-                for x, is_mapped in zip(operands, are_mapped, strict=True)
-            )
-        )
+        pairs = zip(operands, are_mapped, strict=True)
+        parts = [next(items) if m else next(others) if isinstance(x, Wire) else x for x, m in pairs]
+        return function(*parts)
 
     sequence = zip_(mapped) if len(mapped) > 1 else mapped[0]
     return map_(graph(lambda given: each(given)))(*([sequence, context] if context else [sequence]))
@@ -153,7 +149,7 @@ def settled(x: Any) -> Any:
     return View(wire, example * getattr(x.item, "size", 1) + entry, 1, x.is_gate)
 
 
-def stacked(x: Any) -> Any:
+def stacked(x: Operand) -> Operand:
     """Where the file fixes the length, a sequence can be one array."""
     if not isinstance(x, View) or not x.is_sequence:
         return x
@@ -163,7 +159,7 @@ def stacked(x: Any) -> Any:
 def lifted(
     world: World,
     function: Callable[..., Wire],
-    operands: Sequence[Any],
+    operands: Sequence[Operand],
     cores: Sequence[int],
     *,
     is_wide: bool = False,
@@ -186,7 +182,7 @@ def lifted(
 
 def _lifted(
     world: World,
-    function: Any,
+    function: Callable[..., Wire],
     operands: list[Any],
     cores: Sequence[int],
     is_wide: bool,
@@ -196,7 +192,7 @@ def _lifted(
         *(x.shape[: x.ndim - c] for x, c in zip(operands, cores, strict=True))
     )
 
-    def listed(array: Any, core: int) -> Any:
+    def listed(array: np.ndarray, core: int) -> np.ndarray:
         inner = array.shape[array.ndim - core :]
         return np.broadcast_to(array, outer + inner).reshape(-1, *inner)
 
@@ -212,7 +208,7 @@ def _lifted(
     if new_steps and (sum(x.is_sequence for x in views) > 1 or (count > 1 and not is_wide)):
         raise Refusal(MIXES_STEPS)
 
-    def one_example(*given: Any) -> Wire:
+    def one_example(*given: Wire | None) -> Wire:
         parts = [
             _arranged(x, pattern.reshape(lead + pattern.shape[1:]))
             for x, pattern in zip(given, patterns, strict=True)
@@ -239,7 +235,7 @@ def _lifted(
 def _order(world: World, views: list[View], sequences: list[View]) -> np.ndarray:
     """The outer positions as examples × steps × the rest, the rest in the order of storage."""
 
-    def shared(among: list[View], part: int, count: int, complaint: str) -> Any:
+    def shared(among: list[View], part: int, count: int, complaint: str) -> Ints:
         each = np.hstack([x.places()[part].reshape(len(x.ids), -1) for x in among])
         if np.ptp(each, axis=1).any() or np.ptp(np.bincount(each[:, 0], minlength=count)):
             raise Refusal(complaint)
@@ -257,7 +253,7 @@ def _order(world: World, views: list[View], sequences: list[View]) -> np.ndarray
     return np.lexsort((entry, step, example)).reshape(world.examples, steps, -1)
 
 
-def _pattern(values: Any, order: np.ndarray) -> Any:
+def _pattern(values: np.ndarray, order: np.ndarray) -> np.ndarray:
     """What one step of one example has, which must be what they all have."""
     each = values[order]
     for same, complaint in [(each[:1], MIXES_EXAMPLES), (each[:, :1], MIXES_STEPS)]:
@@ -273,7 +269,7 @@ def _leading_shape(count: int, x: View) -> tuple[int, ...]:
     return lead if lead + core == shape and math.prod(lead) == count else (count,) * (count > 1)
 
 
-def _arranged(wire: Wire | None, pattern: Any) -> Any:
+def _arranged(wire: Wire | None, pattern: np.ndarray) -> Any:
     """The entries of a wire that the pattern lists. Without a wire, the pattern is a constant."""
     if wire is None:
         return pattern
@@ -283,16 +279,14 @@ def _arranged(wire: Wire | None, pattern: Any) -> Any:
         return wire
     if isinstance(wire.type, Seq):
         is_as_stored = wire.type.item == Array(*pattern.shape) and _counts_up(pattern)
-        return (
-            wire
-            if is_as_stored
-            else stepwise(lambda item: _arranged(item, pattern), [wire], [True])
-        )
+        if is_as_stored:
+            return wire
+        return stepwise(lambda item: _arranged(item, pattern), [wire], [True])
     size = math.prod(wire.shape)
     if pattern.size != size or not _counts_up(pattern):
         wire = record(Take(Array(size), Fixed(pattern.ravel()), 0), (reshaped(wire, size),))
     return reshaped(wire, *pattern.shape)
 
 
-def _counts_up(pattern: Any) -> bool:
+def _counts_up(pattern: Ints) -> bool:
     return bool(np.array_equal(pattern.ravel(), np.arange(pattern.size)))

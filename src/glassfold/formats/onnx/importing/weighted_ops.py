@@ -15,14 +15,17 @@ from glassfold.core.primitives.windows import Patches, Sliding, Windows
 from glassfold.core.term import Network
 from glassfold.core.types import Array, Seq
 from glassfold.core.values import Fixed
+from glassfold.core.wiring import Wire
+from glassfold.formats.onnx.importing import operators
 from glassfold.formats.onnx.importing.arithmetic_ops import add, multiply, reduced
-from glassfold.formats.onnx.importing.operators import Call, are_ones, fixed, is_off, operator
-from glassfold.formats.onnx.importing.views import Refusal, View, lifted, moved
+from glassfold.formats.onnx.importing.operators import Call, Given, Wholes, fixed, operator
+from glassfold.formats.onnx.importing.views import Operand, Refusal, View, lifted, moved
+from glassfold.ndarrays import Floats
 
 _PADDINGS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
-def dense(weight: Any, bias: Any, dtype: Float) -> Dense:
+def dense(weight: Floats, bias: Floats | None, dtype: Float) -> Dense:
     start = None if bias is None else as_weights(bias, dtype)
     return Dense(
         Array(weight.shape[1]), dtype == DOUBLE, len(weight), as_weights(weight, dtype), start
@@ -30,19 +33,15 @@ def dense(weight: Any, bias: Any, dtype: Float) -> Dense:
 
 
 @operator("MatMul")
-def matmul(at: Call, a: Any, b: Any, bias: Any = None) -> Any:
+def matmul(at: Call, a: Operand, b: Operand, bias: Any = None) -> View:
     """`bias` is that of an Add which follows, so that it becomes the layer's own."""
     if b.ndim == 1:
         y = moved(matmul(at, a, moved(b, lambda v: v[:, None])), lambda ids: ids[..., 0])
     elif a.ndim == 1 and (isinstance(b, View) or b.ndim > 2):
         y = moved(matmul(at, moved(a, lambda v: v[None]), b), lambda ids: ids[..., 0, :])
     elif isinstance(a, View) and not isinstance(b, View) and b.ndim == 2:
-        is_own = (
-            isinstance(bias, np.ndarray)
-            and bias.ndim <= a.ndim
-            and bias.size in (1, *bias.shape[-1:])
-        )
-        is_own = is_own and bias.size in (1, b.shape[1])
+        is_own = isinstance(bias, np.ndarray) and bias.ndim <= a.ndim
+        is_own = is_own and bias.size in (1, *bias.shape[-1:]) and bias.size in (1, b.shape[1])
         # The weights follow the order in which the wire holds the inputs, which saves a copy.
         order = np.argsort(a.ids.reshape(-1, len(b))[0], kind="stable")
         start = np.broadcast_to(bias.ravel(), b.shape[1]) if is_own else None
@@ -57,22 +56,22 @@ def matmul(at: Call, a: Any, b: Any, bias: Any = None) -> Any:
     return y if bias is None else add(at, y, bias)
 
 
-def _flipped(x: Any) -> Any:
+def _flipped(x: Operand) -> Operand:
     return moved(x, lambda values: values.swapaxes(-1, -2))
 
 
 @operator("Gemm", broadcast=bool)
 def _gemm(
     at: Call,
-    a: Any,
-    b: Any,
-    c: Any = None,
+    a: Operand,
+    b: Operand,
+    c: Given = None,
     *,
     alpha: float = 1,
     beta: float = 1,
     transA: int = 0,
     transB: int = 0,
-) -> Any:
+) -> View:
     def scaled(x: Any, factor: float) -> Any:
         if factor == 1 or x is None:
             return x
@@ -84,7 +83,7 @@ def _gemm(
     return matmul(at, a, b, scaled(c, beta))
 
 
-def _sliding(x: View, size: Any, strides: Any, pads: Any, auto_pad: str) -> Sliding:
+def _sliding(x: View, size: Wholes, strides: Wholes, pads: Wholes, auto_pad: str) -> Sliding:
     rank, strides = len(size), strides or [1] * len(size)
     pads = pads if pads and auto_pad == "NOTSET" else [0] * 2 * rank
     padding = list(zip(pads[:rank], pads[rank:], strict=True))
@@ -96,30 +95,30 @@ def _sliding(x: View, size: Any, strides: Any, pads: Any, auto_pad: str) -> Slid
     return Sliding(tuple(size), tuple(strides), tuple(padding))
 
 
-def _channels_last(at: Call, layer: Network, x: View, steps: int | None = None) -> Any:
+def _channels_last(at: Call, layer: Network, x: View, steps: int | None = None) -> View:
     last = moved(x, lambda ids: np.moveaxis(ids, 1, -1))
     y = lifted(at.world, layer, [last], [x.ndim - 1], new_steps=steps)
     return moved(y, lambda ids: np.moveaxis(ids, -1, 1))
 
 
-@operator("Conv", dilations=are_ones, auto_pad=lambda how: how in _PADDINGS)
+@operator("Conv", dilations=operators.are_ones, auto_pad=lambda how: how in _PADDINGS)
 def _conv(
     at: Call,
     x: View,
-    weights: Any,
-    bias: Any = None,
+    weights: Operand,
+    bias: Given = None,
     *,
     auto_pad: str = "NOTSET",
     group: int = 1,
-    kernel_shape: Any = None,
-    pads: Any = None,
-    strides: Any = None,
-) -> Any:
+    kernel_shape: Wholes | None = None,
+    pads: Wholes = (),
+    strides: Wholes = (),
+) -> View:
     kernel, dtype = np.moveaxis(fixed(weights, "weights"), 1, -1), at.world.dtype
     sliding = _sliding(x, kernel.shape[1:-1], strides, pads, auto_pad)
     start = None if bias is None else as_weights(fixed(bias, "bias"), dtype)
 
-    def layer(places: Any, sliding: Sliding) -> Conv:
+    def layer(places: Wholes, sliding: Sliding) -> Conv:
         dom = Array(*places, x.shape[1])
         return Conv(
             dom, dtype == DOUBLE, len(kernel), sliding, group, as_weights(kernel, dtype), start
@@ -134,7 +133,7 @@ def _conv(
     return _channels_last(at, Named("conv", over_time), x, sliding.count(0, x.steps))
 
 
-def _pool(at: Call, x: View, sliding: Sliding, ceil_mode: int, counts_padding: bool | None) -> Any:
+def _pool(at: Call, x: View, sliding: Sliding, ceil_mode: int, counts_padding: bool | None) -> View:
     """`counts_padding` is None for a maximum."""
     places, padding, counts = x.shape[2:], [], np.ones(())
     for length, span, stride, (before, after) in zip(
@@ -164,53 +163,54 @@ def _pool(at: Call, x: View, sliding: Sliding, ceil_mode: int, counts_padding: b
 
 
 @operator(
-    "MaxPool", dilations=are_ones, storage_order=is_off, auto_pad=lambda how: how in _PADDINGS
+    "MaxPool",
+    dilations=operators.are_ones,
+    storage_order=operators.is_off,
+    auto_pad=lambda how: how in _PADDINGS,
 )
 def _max_pool(
     at: Call,
     x: View,
     *,
-    kernel_shape: Any,
+    kernel_shape: Wholes,
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
-    pads: Any = None,
-    strides: Any = None,
-) -> Any:
+    pads: Wholes = (),
+    strides: Wholes = (),
+) -> View:
     sliding = _sliding(x, kernel_shape, strides, pads, auto_pad)
     return _pool(at, x, sliding, ceil_mode and auto_pad == "NOTSET", None)
 
 
-@operator("AveragePool", dilations=are_ones, auto_pad=lambda how: how in _PADDINGS)
+@operator("AveragePool", dilations=operators.are_ones, auto_pad=lambda how: how in _PADDINGS)
 def _average_pool(
     at: Call,
     x: View,
     *,
-    kernel_shape: Any,
+    kernel_shape: Wholes,
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
     count_include_pad: int = 0,
-    pads: Any = None,
-    strides: Any = None,
-) -> Any:
+    pads: Wholes = (),
+    strides: Wholes = (),
+) -> View:
     sliding = _sliding(x, kernel_shape, strides, pads, auto_pad)
     return _pool(at, x, sliding, ceil_mode and auto_pad == "NOTSET", bool(count_include_pad))
 
 
-@operator("BatchNormalization", training_mode=is_off, spatial=bool, is_test=bool)
+@operator("BatchNormalization", training_mode=operators.is_off, spatial=bool, is_test=bool)
 def _batch_norm(
-    at: Call, x: View, *given: Any, epsilon: float = 1e-5, momentum: float = 0.9
-) -> Any:
+    at: Call, x: View, *given: Operand, epsilon: float = 1e-5, momentum: float = 0.9
+) -> View:
     (scale, shift, mean, variance) = (fixed(part, "statistics") for part in given)
     dtype = at.world.dtype
     weights = as_weights(scale, dtype), as_weights(shift, dtype)
     running = Fixed(mean.astype(float)), Fixed(variance.astype(float))
 
-    def normalise(wire: Any) -> Any:
-        return BatchNorm(wire.type, dtype == DOUBLE, *weights, *running, 1 - momentum, epsilon)(
-            wire
-        )
+    def normalise(wire: Wire) -> Wire:
+        layer = BatchNorm(wire.type, dtype == DOUBLE, *weights, *running, 1 - momentum, epsilon)
+        return layer(wire)
 
     last = moved(x, lambda ids: np.moveaxis(ids, 1, -1))
-    return moved(
-        lifted(at.world, normalise, [last], [1], is_wide=True), lambda ids: np.moveaxis(ids, -1, 1)
-    )
+    y = lifted(at.world, normalise, [last], [1], is_wide=True)
+    return moved(y, lambda ids: np.moveaxis(ids, -1, 1))
