@@ -154,7 +154,8 @@ def test_a_forged_model_file_is_a_well_typed_network_or_is_refused(folder, seed)
 
     net = attempt(gf.load, folder / "x", resealed((folder / "net.gf").read_bytes(), forge))
     if net is not None and net != NET:
-        assert jax.eval_shape(net, np.zeros(net.dom.shape, np.float32)).shape == net.cod.shape
+        with jax.enable_x64(True):  # it may now be a float64 network
+            assert jax.eval_shape(net, np.zeros(net.dom.shape, np.float32)).shape == net.cod.shape
 
 
 def check_onnx(onnxruntime, folder, raw):
@@ -190,6 +191,26 @@ def test_each_sample_is_read_when_it_is_whole(folder, onnxruntime):
 @given(seeds)
 def test_a_damaged_onnx_file_means_what_it_says_or_is_refused(folder, onnxruntime, seed):
     check_onnx(onnxruntime, folder, damaged((folder / "net.onnx").read_bytes(), seed))
+
+
+@pytest.mark.parametrize("padding", [[-1, 1], [1]])
+def test_padding_that_no_window_can_have_is_refused(folder, padding):
+    def forge(document):
+        conv = next(d for d in dicts_in(document) if d.get("is") == "Sliding")
+        conv["padding"] = [padding]
+
+    assert attempt(gf.load, folder / "x", resealed((folder / "net.gf").read_bytes(), forge)) is None
+    model = onnx.load(folder / "net.onnx")
+    pads = next(a for node in model.graph.node for a in node.attribute if a.name == "pads")
+    pads.ints[:] = padding
+    assert attempt(gf.from_onnx, folder / "x", model.SerializeToString()) is None
+
+
+def dicts_in(value):
+    yield from [value] * isinstance(value, dict)
+    if isinstance(value, dict | list):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from dicts_in(part)
 
 
 @settings(max_examples=15 * settings().max_examples)

@@ -23,6 +23,16 @@ class Sliding:
     padding: tuple[tuple[int, int], ...]
     repeat_edge: bool = False  # pad with the nearest value, which leaves a maximum as it is
 
+    def __post_init__(self) -> None:
+        axes = zip(self.size, self.stride, self.padding, strict=True)
+        if any(
+            min(size, stride) < 1 or min(before, after) < 0
+            for size, stride, (before, after) in axes
+        ):
+            raise ValueError(
+                "a window's size and stride are at least 1, and its padding at least 0"
+            )
+
     def count(self, axis: int, length: int) -> int:
         return (length + sum(self.padding[axis]) - self.size[axis]) // self.stride[axis] + 1
 
