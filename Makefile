@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4
+# It gets fresh processes: in one that has run the other laws, JAX can crash some way into it.
+SOUNDNESS := tests/verification/test_soundness.py
 EXAMPLES ?= 30
 TERMS ?= 5000
 
@@ -11,12 +13,14 @@ demo: $(VENV)/.product
 	$(BIN)/glassfold demo
 
 test: $(VENV)/.test
-	$(PYTEST) -m law
+	$(PYTEST) -m law --ignore $(SOUNDNESS)
+	$(PYTEST) $(SOUNDNESS) --maxschedchunk 1
 	GLASSFOLD_UNOPTIMISED=1 $(PYTEST) -m "not law" --dist loadfile
 
 # The laws and the parsers on new random cases: TERMS for soundness, and EXAMPLES for each other.
 fuzz: $(VENV)/.test
-	GLASSFOLD_UNSEEDED=1 GLASSFOLD_EXAMPLES=$(EXAMPLES) GLASSFOLD_TERMS=$(TERMS) $(PYTEST) -m law
+	GLASSFOLD_UNSEEDED=1 GLASSFOLD_TERMS=$(TERMS) $(PYTEST) $(SOUNDNESS) --maxschedchunk 1
+	GLASSFOLD_UNSEEDED=1 GLASSFOLD_EXAMPLES=$(EXAMPLES) $(PYTEST) -m law --ignore $(SOUNDNESS)
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .
