@@ -94,9 +94,8 @@ def chosen(cod: Type, y: Value, index: Numeric) -> tuple[jax.Array, jax.Array, j
     values, real = numbers_of(cod, y)
     # XLA aborts on jnp.cumsum of some constants.
     count, ones = real.sum(1, dtype=np.int32), real.astype(np.int32)
-    count = jax.lax.associative_scan(jnp.add, ones, axis=1) if is_traced(real) else ones.cumsum(1)
-    order = count.astype(np.int32) - 1
-    order = jnp.broadcast_to(order, values.shape)
+    seen = jax.lax.associative_scan(jnp.add, ones, axis=1) if is_traced(real) else ones.cumsum(1)
+    order = jnp.broadcast_to(seen.astype(np.int32) - 1, values.shape)
     largest = jnp.argmax(jnp.where(real, values, -jnp.inf), axis=1, keepdims=True)
     index = jnp.where(index < 0, index + count, index)
     index = jnp.where(index == LARGEST, jnp.take_along_axis(order, largest, 1)[:, 0], index)
