@@ -312,7 +312,7 @@ def load_either(path: PathLike) -> Model | Network:
         saved = contents.networks.items()
         baselines = {k.removeprefix(_BASELINE): net for k, net in saved if k.startswith(_BASELINE)}
         task = from_json(described["task"])
-        evaluation = Evaluation.of(described["evaluation"], task)
+        evaluation = Evaluation._of(described["evaluation"], task)
         history, notes, origin = described["history"], described["notes"], described["origin"]
         trained_for = from_json(described["trained_for"])
         return Model(

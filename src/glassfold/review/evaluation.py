@@ -27,13 +27,13 @@ class Evaluation:
     unseen: "Evaluation | None" = None  # without those rows, if enough are left
 
     @staticmethod
-    def of(saved: Mapping[str, Any], task: Task) -> "Evaluation":
+    def _of(saved: Mapping[str, Any], task: Task) -> "Evaluation":
         """From what `dataclasses.asdict` gave."""
         return replace(
             Evaluation(**saved),
             within_luck=tuple(saved.get("within_luck", ())),
             steps_ahead=task.steps_ahead,
-            unseen=saved.get("unseen") and Evaluation.of(saved["unseen"], task),
+            unseen=saved.get("unseen") and Evaluation._of(saved["unseen"], task),
         )
 
     @property
