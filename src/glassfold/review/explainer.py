@@ -22,7 +22,7 @@ from glassfold.drawing.pictures import Columns, Feature, Picture, Scores
 from glassfold.errors import GlassfoldError, counted, unknown, whole_number
 from glassfold.review.reasons import Reasons
 from glassfold.tasks.subject import Subject
-from glassfold.training.progress import progress_bar
+from glassfold.progress import progress_bar
 
 DAMPING = 5  # added to a word's count, so that one occurrence cannot rank it first
 CHECKED_ROWS = MOST_BASELINES = 100

@@ -18,6 +18,7 @@ from glassfold.core.term import Network, check_network
 from glassfold.core.values import Value
 from glassfold.errors import GlassfoldError, GlassfoldWarning, whole_number
 from glassfold.files import PathLike
+from glassfold.progress import progress_bar
 from glassfold.training import steps
 from glassfold.training.backprop import Optimizer, optimizer_or
 from glassfold.training.certified import CertifiedLoss, GrowingBoxes
@@ -26,7 +27,6 @@ from glassfold.training.devices import Devices, digest
 from glassfold.training.feeding import Held, Streamed
 from glassfold.training.mode import statistics_of, with_statistics
 from glassfold.training.objectives import OBJECTIVES, Objective, objective_for
-from glassfold.training.progress import progress_bar
 from glassfold.training.steps import Method
 from glassfold.training.trainer import EpochPlan, Trainer
 
