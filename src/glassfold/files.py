@@ -1,7 +1,8 @@
-"""Opening a file or a pipe, and writing a file so that a failure leaves the old one whole."""
+"""Opening a file or a pipe, gzipped or not, and writing so that a failure leaves the old file."""
 
 import contextlib
 import functools
+import gzip
 import io
 import json
 import os
@@ -9,15 +10,17 @@ import secrets
 import shutil
 import sys
 import tempfile
+import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO, TextIO
+from typing import BinaryIO, TextIO, cast
 
+import glassfold.limits as limits
 from glassfold.errors import GlassfoldError
-from glassfold.limits import FILE_BYTES, check_limit
 
 PathLike = str | os.PathLike[str]
 STANDARD_INPUT = "-"
+BLOCK = 2**20
 _OWN_ENDINGS = (".gf", ".csv", ".html", ".svg", ".onnx")  # no folder of pictures reads these
 
 
@@ -26,6 +29,10 @@ def existing(path: PathLike) -> Path:
     if not path.exists():
         raise GlassfoldError(f"There is no file or folder {path}.")
     return path
+
+
+def is_onnx(path: PathLike) -> bool:
+    return Path(path).name.lower().endswith((".onnx", ".onnx.gz"))
 
 
 def source_name(path: PathLike) -> str:
@@ -61,7 +68,7 @@ def opened(path: PathLike, most: int = sys.maxsize) -> Iterator[io.BufferedReade
         elif not Path(path).is_file():
             raise GlassfoldError(f"{path} is not an ordinary file.")
         with open(source, "rb") as file:  # noqa: PTH123
-            check_limit(source_name(path), file.seek(0, os.SEEK_END), most, "bytes")
+            limits.check_limit(source_name(path), file.seek(0, os.SEEK_END), most, "bytes")
             file.seek(0)
             yield file
     except OSError as error:
@@ -70,8 +77,45 @@ def opened(path: PathLike, most: int = sys.maxsize) -> Iterator[io.BufferedReade
 
 
 def read_bytes(path: PathLike) -> bytes:
-    with opened(path, FILE_BYTES) as file:
+    with opened(path, limits.FILE_BYTES) as file:
         return file.read()
+
+
+class _LimitedGzip(gzip.GzipFile):
+    def read(self, size: int | None = -1) -> bytes:
+        zipped = cast(BinaryIO, self.fileobj).tell()
+        if self.tell() > max(limits.GZIP_GRACE, limits.GZIP_RATIO * zipped):
+            raise GlassfoldError(
+                f"{self.name} unzips to over {limits.GZIP_RATIO} times its size, which is "
+                "glassfold's limit. If it is honest, unzip it first."
+            )
+        return super().read(size)
+
+    read1 = read
+
+
+@contextlib.contextmanager
+def unzipped(path: PathLike) -> Iterator[io.BufferedReader | gzip.GzipFile]:
+    with opened(path) as file:
+        is_zipped = file.peek(2).startswith(b"\x1f\x8b")
+        try:
+            yield _LimitedGzip(source_name(path), "rb", fileobj=file) if is_zipped else file
+        except (gzip.BadGzipFile, EOFError, zlib.error):
+            raise GlassfoldError(f"{source_name(path)} is a damaged gzip file.") from None
+
+
+def blocks(path: PathLike) -> Iterator[bytes]:
+    with unzipped(path) as content:
+        yield from iter(functools.partial(content.read, BLOCK), b"")
+
+
+def read_unzipped(path: PathLike) -> bytes:
+    whole = io.BytesIO()
+    with opened(path, most=limits.FILE_BYTES):
+        for block in blocks(path):
+            limits.check_limit(source_name(path), whole.tell(), limits.FILE_BYTES, "bytes")
+            whole.write(block)
+    return whole.getvalue()
 
 
 def safetensors_metadata(raw: bytes) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Models from elsewhere become ordinary terms, and what cannot is refused."""
 
+import gzip
 import json
 import warnings
 
@@ -245,6 +246,20 @@ def test_a_truncated_or_foreign_file_gets_one_message(tmp_path):
         (tmp_path / "bad.onnx").write_bytes(content)
         with pytest.raises(gf.GlassfoldError, match="is not an ONNX file"):
             gf.from_onnx(tmp_path / "bad.onnx")
+
+
+def test_a_gzipped_file_is_read_within_the_limits(tmp_path, monkeypatch):
+    path, zipped = tmp_path / "net.ONNX.gz", gzip.compress(written(tmp_path, AFFINE).read_bytes())
+    path.write_bytes(zipped)
+    assert gf.from_onnx(path).transition.tolist() == [[2, -1, 5]]
+    assert opened(path).net == gf.from_onnx(path)
+    path.write_bytes(zipped[:-9])
+    with pytest.raises(gf.GlassfoldError, match="damaged gzip"):
+        gf.from_onnx(path)
+    monkeypatch.setattr("glassfold.limits.GZIP_GRACE", 0)
+    path.write_bytes(gzip.compress(bytes(2**22)))
+    with pytest.raises(gf.GlassfoldError, match="unzips to over"):
+        gf.from_onnx(path)
 
 
 def test_external_weights_are_read_only_from_the_models_folder(tmp_path):

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, final
 
 import jax
@@ -17,7 +16,7 @@ from glassfold.data.kinds import Data
 from glassfold.data.readers.arrays import read_array
 from glassfold.drawing.pictures import Columns, Feature
 from glassfold.errors import GlassfoldError
-from glassfold.files import PathLike
+from glassfold.files import PathLike, is_onnx
 from glassfold.formats.onnx import from_onnx_as_it_fits
 from glassfold.model.model import Model, load_either
 from glassfold.model.reviewable import Reviewable
@@ -112,7 +111,6 @@ class Bare(Reviewable):
 
 
 def opened(path: PathLike) -> Model | Bare:
-    """A model file, or an ONNX file."""
-    is_onnx = Path(path).suffix.lower() == ".onnx"
-    loaded = from_onnx_as_it_fits(path) if is_onnx else load_either(path)
+    """A model file, or an ONNX file, which may be gzipped."""
+    loaded = from_onnx_as_it_fits(path) if is_onnx(path) else load_either(path)
     return loaded if isinstance(loaded, Model) else Bare(loaded)

@@ -1,13 +1,10 @@
 """From a path to bytes and lines. Libraries see to the compression, the encoding and line ends."""
 
-import contextlib
-import gzip
 import io
 import os
-import zlib
 from collections.abc import Iterator
 from functools import partial
-from typing import BinaryIO, TypeGuard, cast
+from typing import TypeGuard
 
 import chardet
 
@@ -15,9 +12,9 @@ import glassfold.limits as limits
 from glassfold.data.conventions import conventions
 from glassfold.data.kinds import Data
 from glassfold.errors import GlassfoldError
-from glassfold.files import PathLike, opened, source_name
+from glassfold.files import BLOCK, PathLike, blocks, source_name, unzipped
+from glassfold.files import read_unzipped as read_unzipped
 
-_BLOCK = 2**20
 # These can be told apart with certainty. Among the other code pages it would be a guess.
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 
@@ -26,50 +23,13 @@ def is_path(data: object) -> TypeGuard[PathLike]:
     return isinstance(data, str | os.PathLike)
 
 
-class _LimitedGzip(gzip.GzipFile):
-    def read(self, size: int | None = -1) -> bytes:
-        zipped = cast(BinaryIO, self.fileobj).tell()
-        if self.tell() > max(limits.GZIP_GRACE, limits.GZIP_RATIO * zipped):
-            raise GlassfoldError(
-                f"{self.name} unzips to over {limits.GZIP_RATIO} times its size, which is "
-                "glassfold's limit. If it is honest, unzip it first."
-            )
-        return super().read(size)
-
-    read1 = read
-
-
-@contextlib.contextmanager
-def _unzipped(path: PathLike) -> Iterator[io.BufferedReader | gzip.GzipFile]:
-    with opened(path) as file:
-        is_zipped = file.peek(2).startswith(b"\x1f\x8b")
-        try:
-            yield _LimitedGzip(source_name(path), "rb", fileobj=file) if is_zipped else file
-        except (gzip.BadGzipFile, EOFError, zlib.error):
-            raise GlassfoldError(f"{source_name(path)} is a damaged gzip file.") from None
-
-
-def _blocks(path: PathLike) -> Iterator[bytes]:
-    with _unzipped(path) as content:
-        yield from iter(partial(content.read, _BLOCK), b"")
-
-
 def first_block(path: PathLike) -> bytes:
-    return next(_blocks(path), b"")
-
-
-def read_unzipped(path: PathLike) -> bytes:
-    whole = io.BytesIO()
-    with opened(path, most=limits.FILE_BYTES):
-        for block in _blocks(path):
-            limits.check_limit(source_name(path), whole.tell(), limits.FILE_BYTES, "bytes")
-            whole.write(block)
-    return whole.getvalue()
+    return next(blocks(path), b"")
 
 
 def _encoding(path: PathLike) -> str:
-    sample = next((block for block in _blocks(path) if not block.isascii()), first_block(path))
-    found = chardet.detect(sample, max_bytes=_BLOCK, include_encodings=_ENCODINGS)
+    sample = next((block for block in blocks(path) if not block.isascii()), first_block(path))
+    found = chardet.detect(sample, max_bytes=BLOCK, include_encodings=_ENCODINGS)
     return found["encoding"] or "utf-8"
 
 
@@ -77,7 +37,7 @@ def lines_of(path: PathLike) -> Iterator[str]:
     """Each line, with "\\n" as its end."""
     name, most = source_name(path), limits.LINE_CHARACTERS
     encoding = conventions().encoding or _encoding(path)
-    with _unzipped(path) as content, io.TextIOWrapper(content, encoding) as text:
+    with unzipped(path) as content, io.TextIOWrapper(content, encoding) as text:
         try:
             for number, line in enumerate(iter(partial(text.readline, most + 1), ""), 1):
                 if "\0" in line:

@@ -13,7 +13,7 @@ from onnx import external_data_helper, helper, numpy_helper
 
 import glassfold.limits as limits
 from glassfold.errors import GlassfoldError
-from glassfold.files import PathLike, read_bytes
+from glassfold.files import PathLike, read_unzipped
 
 
 class Node(NamedTuple):
@@ -26,7 +26,7 @@ class Node(NamedTuple):
 
 def read_model(path: PathLike) -> onnx.ModelProto:
     try:
-        model = onnx.load_model_from_string(read_bytes(path))
+        model = onnx.load_model_from_string(read_unzipped(path))
     except DecodeError:
         model = onnx.ModelProto()
     if not (model.graph.output and model.opset_import):
