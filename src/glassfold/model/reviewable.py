@@ -14,10 +14,11 @@ from glassfold.data.kinds import Data
 from glassfold.data.notes import keeping_notes
 from glassfold.drawing.diagram import Diagram, drawn
 from glassfold.errors import GlassfoldError
+from glassfold.review.competition import prove_file
 from glassfold.review.explainer import Explainer, with_background
 from glassfold.review.origin import name_of
 from glassfold.review.proofs import Proofs
-from glassfold.review.proving import prove_file, prove_rows
+from glassfold.review.proving import prove_rows
 from glassfold.review.reasons import Reasons
 from glassfold.tasks.options import Vary
 from glassfold.tasks.subject import Subject

@@ -1,6 +1,5 @@
-"""From a model's rows and a variation, or from a VNN-LIB file, to a claim and its verdict."""
+"""From a model's rows and a variation to a claim and its verdict."""
 
-import time
 from typing import Any
 
 import jax
@@ -13,18 +12,15 @@ from glassfold.core.primitives.weighted import precision_of
 from glassfold.core.term import Network
 from glassfold.core.types import Array
 from glassfold.core.values import Numeric, Value
-from glassfold.data.readers.sources import read_text
 from glassfold.errors import GlassfoldError
-from glassfold.files import PathLike
-from glassfold.formats import vnnlib
 from glassfold.ndarrays import Floats, Ints
 from glassfold.review.proofs import Proofs
 from glassfold.review.whole_steps import in_whole_steps
 from glassfold.tasks.subject import Subject
 from glassfold.tasks.variation import Perturbation, amount, in_units
-from glassfold.verification.claims import clauses, in_range, keeps_class, near_centre
+from glassfold.verification.claims import in_range, keeps_class, near_centre
 from glassfold.verification.regions import Region, batch_of
-from glassfold.verification.verify import PROVED, REFUTED, UNKNOWN, check_timeout, verify
+from glassfold.verification.verify import PROVED, verify
 
 
 def prove_rows(
@@ -112,42 +108,3 @@ def _region(net: Network, xs: Value, perturbation: Perturbation) -> Region:
 
     outer = [unflat(net.dom, wide, end) for end in ends(1)]
     return Region(lambda _: (wide, *outer), True, ends(-2))
-
-
-def prove_file(net: Network, path: PathLike, timeout: float, seed: int) -> Proofs:
-    """The file describes the unsafe case, so "unsat" is a proof."""
-    deadline = time.monotonic() + check_timeout(timeout)
-    if not (isinstance(net.dom, Array) and isinstance(net.cod, Array)):
-        raise GlassfoldError(
-            f"A VNN-LIB property is about arrays of a fixed size, but this is {net!r}."
-        )
-    alike: dict[str, list[vnnlib.Unsafe]] = {}  # boxes with the same cases are one batch
-    for unsafe in vnnlib.parse(read_text(path), str(path), net.dom.size, net.cod.size):
-        alike.setdefault(repr(unsafe.cases), []).append(unsafe)
-    verdict, x = PROVED, None
-    for done, boxes in enumerate(alike.values()):
-        if (left := deadline - time.monotonic()) <= 0:
-            verdict = UNKNOWN
-            break
-        claim = clauses(boxes[0].coefficients, boxes[0].constants, boxes[0].holds_at)
-        share = max(left / (len(alike) - done), min(left, 1.0))
-        found = verify(net, _union(net.dom, boxes), claim, timeout=share, seed=seed)
-        if found.verdict != PROVED:
-            verdict, x = str(found.verdict), found.counterexample
-        if verdict == REFUTED:
-            break
-    word = {PROVED: "unsat", REFUTED: "sat", UNKNOWN: "unknown"}[verdict]
-    details: dict[str, Any] = {"result": word}
-    if x is not None:
-        x, details["counterexample_prediction"] = (
-            np.asarray(x, DOUBLE).ravel(),
-            np.ravel(net(x)).tolist(),
-        )
-    claim_, region = f"the unsafe case in {path} cannot occur", ["the file's bounds on the inputs"]
-    return Proofs(verdict, claim_, region, [{"verdict": verdict}], x, details)
-
-
-def _union(dom: Array, boxes: list[vnnlib.Unsafe]) -> Region:
-    outer, inner = np.stack([(unsafe.outer, unsafe.inner) for unsafe in boxes], axis=2)
-    lower, upper = outer.reshape(2, -1, *dom.shape)
-    return Region(lambda _: (None, lower, upper), True, inner)
