@@ -127,7 +127,6 @@ def small_variance(size):
     ],
     ids=["sums", "factors", "two roundings", "a huge constant", "a mean", "a flushed variance"],
 )
-@pytest.mark.filterwarnings("ignore:overflow encountered in cast")
 def test_what_a_compiler_or_an_overflow_could_break(layers, size, low, high, is_traced):
     ends = [np.full(size, end, np.float32) for end in (low, high)]
     for _ in range(2):

@@ -125,7 +125,9 @@ def program(*static: str, donate: str | None = None, tune: bool = False) -> Call
             constants: list[Fixed] = []
             given = hollowed(dict(signature.bind(*unnamed, **named).arguments), constants)
             run = jitted(tune and not (is_staging() or is_traced(given)))
-            result = run([constant.array for constant in constants], **given)
+            # A constant may overflow float32. Where warnings are errors, JAX crashes on that one.
+            with np.errstate(over="ignore"):
+                result = run([constant.array for constant in constants], **given)
             return filled(result, constants) if constants else result
 
         return cast(F, call)
