@@ -46,12 +46,12 @@ from glassfold.training.mode import training_mode, with_statistics
 from glassfold.verification.bounds import bounds
 from glassfold.verification.claims import in_range, keeps_class, satisfies
 from glassfold.verification.refinement import refines
-from glassfold.verification.regions import around, box
-from glassfold.verification.verify import verify
+from glassfold.verification.regions import around, box, union
+from glassfold.verification.verify import Verifier, verify
 
 __all__ = [
     "Architecture", "Array", "Dist", "GlassfoldError", "GlassfoldWarning", "Learner", "Loss",
-    "Model", "Network", "Padded", "Seq", "Token", "Tree", "TreeValue", "activation", "alignment",
+    "Model", "Network", "Padded", "Seq", "Token", "Tree", "TreeValue", "Verifier", "activation", "alignment",
     "ana", "around", "as_sequence", "attention", "avg_pool", "backprop", "bahdanau", "batch_norm",
     "bidirectional", "bounds", "box", "cata", "check_explanations", "concat", "conv",
     "cross_entropy", "decode", "dense", "depthwise_conv", "dot_attention", "draw", "dropout",
@@ -61,5 +61,5 @@ __all__ = [
     "one_hot", "pull_erosion", "reading", "recursive", "reduce", "refines", "relu", "reshape",
     "residual", "rnn", "root", "satisfies", "save", "scan", "separable_conv", "sigmoid", "softmax",
     "squared_error", "tanh", "to_onnx", "train", "training_mode", "tree", "tree_fold", "tree_lstm",
-    "unfold", "verify", "windows", "with_statistics", "zip",
+    "unfold", "union", "verify", "windows", "with_statistics", "zip",
 ]  # fmt: skip

@@ -14,6 +14,7 @@ SENTENCE_TOKENS = 1_000  # in translation, where the work grows with the square
 TERM_DEPTH, TERM_NODES = 64, 1_000_000  # a tied part counts each time that it is used
 ARRAY_ENTRIES = 2**26  # of any one value inside a network that is read from a file
 STEPS = 1_000_000  # of an unfold that is read from a file
+GRAPH_NODES, GRAPH_ENTRIES = 2_000_000, 2**26  # of a network that is unrolled, to be bounded
 ONNX_NODES = 100_000
 PROPERTY_DEPTH, PROPERTY_CASES, PROPERTY_TERMS = 64, 10_000, 20_000_000
 

@@ -18,8 +18,8 @@ from glassfold.review.proofs import Proofs
 from glassfold.review.whole_steps import in_whole_steps
 from glassfold.tasks.subject import Subject
 from glassfold.tasks.variation import Perturbation, amount, in_units
-from glassfold.verification.claims import in_range, keeps_class, near_centre
-from glassfold.verification.regions import Region, batch_of
+from glassfold.verification.claims import in_range, keeps_class, NearCentre
+from glassfold.verification.regions import Ends, Given, Region, batch_of
 from glassfold.verification.verify import PROVED, verify
 
 
@@ -43,7 +43,7 @@ def prove_rows(
     labels = range(net.cod.size) if classes is None else classes.values()
     xs = batch_of(net.dom, subject.inputs(positions)[0], precision_of(net))
     within = None if within is None else amount("within", within)
-    claim = keeps_class() if is_class else in_range() if within is None else near_centre(within)
+    claim = keeps_class() if is_class else in_range() if within is None else NearCentre(within)
     found = verify(net, _region(net, xs, perturbation), claim, timeout=timeout, seed=seed)
     found = in_whole_steps(found, net, xs, perturbation, within)
 
@@ -107,4 +107,4 @@ def _region(net: Network, xs: Value, perturbation: Perturbation) -> Region:
         return [np.where(frozen, centres, flat(net.dom, end)) for end in grown]
 
     outer = [unflat(net.dom, wide, end) for end in ends(1)]
-    return Region(lambda _: (wide, *outer), True, ends(-2))
+    return Given(Ends(wide, *outer, inner=ends(-2)))

@@ -20,10 +20,11 @@ from glassfold.errors import GlassfoldError
 from glassfold.training.mode import Statistics
 from glassfold.training.objectives import OBJECTIVES, Objective
 from glassfold.verification.bounds import check_boundable
-from glassfold.verification.boxes import Rounding, boxed
-from glassfold.verification.propagation.ibp import Setting, ibp
-from glassfold.verification.propagation.margins import ibp_margins
+from glassfold.verification.boxes import Rounding
 from glassfold.verification.regions import Neighbourhood
+from glassfold.verification.traced.ibp import Setting, ibp
+from glassfold.verification.traced.margins import ibp_margins
+from glassfold.verification.traced.values import boxed
 
 # A class's loss is partly that of its worst case. Any other gains a share of the width of its
 # bounds: much more, and the network learns to ignore its input.

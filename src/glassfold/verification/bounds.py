@@ -1,30 +1,28 @@
 """`gf.bounds`: a box that holds every output of a box of inputs."""
 
-import functools
+import math
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from glassfold.core.batches.entries import arrays, over
+from glassfold.core.batches.entries import flat, over
 from glassfold.core.batches.padding import example
 from glassfold.core.paths import spell
-from glassfold.core.precision import DOUBLE, Float, computing_in, handed_over, x64_is_on
-from glassfold.core.primitives.families import Rows
+from glassfold.core.precision import DOUBLE, SINGLE, Float, computing_in, handed_over, x64_is_on
 from glassfold.core.primitives.nonlinear import Custom
 from glassfold.core.recursion import nodes
-from glassfold.core.semantics.compiling import is_staging, program
 from glassfold.core.semantics.running import dtype_for
 from glassfold.core.term import Network, check_network
 from glassfold.core.types import Token, Type
 from glassfold.core.values import Numeric, Value, is_traced
 from glassfold.errors import GlassfoldError, choose
-from glassfold.verification.boxes import Box, Rounding, boxed, ends
-from glassfold.verification.propagation.alpha_crown import Effort, output_box, tightened
-from glassfold.verification.propagation.ibp import Setting, ibp
-from glassfold.verification.regions import batch_of_ends, boxed_value, rounded
+from glassfold.verification.boxes import Box, Rounding, namespace, rounded
+from glassfold.verification.clock import Clock, on_all_cores
+from glassfold.verification.graph.alpha_crown import Effort, output_box
+from glassfold.verification.graphs import Graphs
+from glassfold.verification.regions import batch_of_ends, value_of
+from glassfold.verification.traced.bounds import traced_bounds
 
-METHODS = {"linear": Effort(inner_steps=3), "interval": None}
+METHODS = {"linear": Effort(inner_steps=4, steps=24), "interval": Effort(work=0)}
 
 
 def bounds(
@@ -52,45 +50,35 @@ def bounds(
         >>> bool(max(abs(y[0]) for y in gf.bounds(net, [0.0], [1.0])) < 1e-9)
         True
     """
-    effort, dtype = choose("method", method, METHODS), dtype_for(check_boundable(net), lower)
+    return bounds_by(Graphs(net, dtype_for(check_boundable(net), lower)), lower, upper, method)
+
+
+def bounds_by(graphs: Graphs, lower: Value, upper: Value, method: str) -> tuple[Value, Value]:
+    """On the bound graph, or inside a caller's trace, by JAX."""
+    net, dtype, effort = graphs.net, graphs.dtype, choose("method", method, METHODS)
+    has_tracers = is_traced((net, lower, upper))
     # Bounds on a float32 network lose less in float64, but a caller's own trace cannot widen.
-    own = DOUBLE if x64_is_on() or not (is_staging() or is_traced((net, lower, upper))) else dtype
-    with computing_in(own, net, lower, upper):
+    own = DOUBLE if x64_is_on() or not has_tracers else dtype
+    with computing_in(own if has_tracers else SINGLE, net, lower, upper):
         given = batch_of_ends(
             net.dom, [lower], [upper], own if is_traced((lower, upper)) else DOUBLE
         )
-        setting = Setting(Rounding(dtype, own), _tokens_vary(net.dom, *given))
         low, high = _outward(net.dom, *given, dtype)
-        x = boxed(net.dom, low, high)
-        found = _bounded(net, x, setting, None)
-        if effort is not None:  # two programs may round differently, so meet them
-            found = _met(_bounded(net, x, setting, effort), found, net.cod)
-        least, most = ends(net.cod, found if is_traced(found) else jax.device_get(found))
-        low, high = (example(end, 0) for end in _outward(net.cod, least, most, dtype))
+        if has_tracers:
+            found = traced_bounds(net, low, high, Rounding(dtype, own), method == "linear")
+        else:
+            found = _on_the_graph(graphs, low, high, effort)
+        low, high = (example(end, 0) for end in _outward(net.cod, *found, dtype))
     return handed_over(low), handed_over(high)
 
 
-@program("setting", "effort", tune=True)
-def _bounded(net: Network, x: Value, setting: Setting, effort: Effort | None) -> Value:
-    own = setting.rounding.own
-    x = jax.tree.map(lambda a: a.astype(own) if a.dtype.kind == "f" else a, x)
-    x = over(
-        net.dom, lambda atom, b: b if isinstance(atom, Token) else setting.rounding.checked(b), x
-    )
-    if effort is None:
-        return ibp(net, x, Rows(1, own), setting).y
-    relaxed = tightened(net, x, 1, setting, effort)
-    return boxed_value(
-        net.cod, ends(net.cod, relaxed.intervals.y)[0], output_box(relaxed, effort), own
-    )
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def _met(one: Value, other: Value, type_: Type) -> Value:
-    def met(_: Type, a: Box, b: Box) -> Box:
-        return Box(jnp.fmax(a.lower, b.lower), jnp.fmin(a.upper, b.upper))
-
-    return over(type_, met, one, other)
+def _on_the_graph(graphs: Graphs, low: Value, high: Value, effort: Effort) -> tuple[Value, Value]:
+    net, clock = graphs.net, Clock(math.inf)
+    graph, frame, _ = graphs.at(low, clock)
+    with on_all_cores():
+        x = Box(flat(net.dom, low), flat(net.dom, high)).mapped(lambda end: end.astype(DOUBLE))
+        y = output_box(graph, x, {}, effort, clock)
+    return value_of(net.cod, frame, y.lower), value_of(net.cod, frame, y.upper)
 
 
 def _outward(type_: Type, lower: Value, upper: Value, dtype: Float) -> tuple[Value, Value]:
@@ -98,17 +86,12 @@ def _outward(type_: Type, lower: Value, upper: Value, dtype: Float) -> tuple[Val
         def moved(atom: Type, a: Numeric) -> Numeric:
             if isinstance(atom, Token):
                 return a
-            xp = jnp if is_traced(a) else np
+            xp = namespace(a)
             return rounded(xp.where(xp.isnan(a), direction * np.inf, a), dtype, direction)
 
         return over(type_, moved, end)
 
     return toward(-1, lower), toward(1, upper)
-
-
-def _tokens_vary(type_: Type, lower: Value, upper: Value) -> bool:
-    pairs = zip(arrays(type_, lower), arrays(type_, upper), strict=True)
-    return any(a.dtype.kind == "i" and (is_traced((a, b)) or np.any(a != b)) for a, b in pairs)
 
 
 def check_boundable(net: object) -> Network:

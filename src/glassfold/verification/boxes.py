@@ -1,69 +1,122 @@
 """Boxes, and how far rounding can carry a result out of one.
 
 NaN in a box means that nothing is known: the network itself may give NaN or overflow there.
+A box holds NumPy's arrays or JAX's, and this module works on either without importing JAX.
 """
 
+import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, final
+from typing import Any, TypeAlias, final
 
-import equinox as eqx
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from glassfold.core.batches.entries import over
-from glassfold.core.precision import Float
-from glassfold.core.types import Type
-from glassfold.core.values import Numeric, Value
+Numbers: TypeAlias = Any  # an array of NumPy or of JAX
+Float: TypeAlias = np.dtype[Any]
+DOUBLE = np.dtype("float64")
+
+
+def namespace(*arrays: Numbers) -> Any:
+    """`numpy`, or `jax.numpy` if any of the arrays is JAX's."""
+    for array in arrays:
+        if not isinstance(array, np.ndarray | np.generic | float | int):
+            return array.__array_namespace__()
+    return np
+
+
+def held_still(value: Any, like: Numbers) -> Any:
+    """The value, as a constant to `jax.grad`."""
+    if namespace(like) is np:
+        return value
+    import jax
+
+    return jax.lax.stop_gradient(value)
 
 
 @final
-class Box(eqx.Module):
+@dataclass(frozen=True, eq=False, slots=True)
+class Box:
     """All that lies between two arrays, entry by entry. Of tokens, all from one to the other."""
 
-    lower: Any
-    upper: Any
+    lower: Numbers
+    upper: Numbers
+
+    def __getitem__(self, index: Any) -> "Box":
+        return Box(self.lower[index], self.upper[index])
 
     @property
-    def centre(self) -> Any:
-        return self.lower / 2 + self.upper / 2
+    def xp(self) -> Any:
+        return namespace(self.lower, self.upper)
 
     @property
-    def radius(self) -> Any:
-        return self.upper / 2 - self.lower / 2
+    def centre(self) -> Numbers:
+        return self.lower * 0.5 + self.upper * 0.5
 
     @property
-    def magnitude(self) -> jax.Array:
-        return jnp.maximum(-self.lower, self.upper)
+    def radius(self) -> Numbers:
+        return self.upper * 0.5 - self.lower * 0.5
 
-    def widened(self, margin: Numeric | float) -> "Box":
+    @property
+    def magnitude(self) -> Numbers:
+        return self.xp.maximum(-self.lower, self.upper)
+
+    def mapped(self, function: Any) -> "Box":
+        return Box(function(self.lower), function(self.upper))
+
+    def widened(self, margin: Numbers) -> "Box":
         return Box(self.lower - margin, self.upper + margin)
 
     def cut(self, other: "Box") -> "Box":
         """The intersection. A NaN in `other` cuts nothing, and one of this box's own stays."""
+        where = namespace(self.lower, other.lower).where
         return Box(
-            jnp.where(other.lower > self.lower, other.lower, self.lower),
-            jnp.where(other.upper < self.upper, other.upper, self.upper),
+            where(other.lower > self.lower, other.lower, self.lower),
+            where(other.upper < self.upper, other.upper, self.upper),
         )
 
-    def corner(self, coefficients: jax.Array) -> jax.Array:
+    def corner(self, coefficients: Numbers) -> Numbers:
         """Where `coefficients · x` is least."""
-        return jnp.where(coefficients >= 0, self.lower, self.upper)
+        return namespace(coefficients, self.lower).where(coefficients >= 0, self.lower, self.upper)
+
+    def between(self, share: Numbers) -> Numbers:
+        return self.lower + share * (self.upper - self.lower)
 
 
-def hull(*points: jax.Array) -> Box:
-    return Box(jnp.stack(points).min(0), jnp.stack(points).max(0))
+def hull(*points: Numbers) -> Box:
+    xp = namespace(*points)
+    return Box(functools.reduce(xp.minimum, points), functools.reduce(xp.maximum, points))
 
 
-def boxed(type_: Type, lower: Value, upper: Value) -> Value:
-    return over(type_, lambda _, *both: Box(*both), lower, upper)
+def end_to_end(boxes: Sequence[Box]) -> Box:
+    return Box(np.hstack([box.lower for box in boxes]), np.hstack([box.upper for box in boxes]))
 
 
-def ends(type_: Type, value: Value) -> tuple[Value, Value]:
-    return over(type_, lambda _, b: b.lower, value), over(type_, lambda _, b: b.upper, value)
+def least_over(box: Box, coefficients: Numbers) -> Numbers:
+    """The least of `coefficients · x`, along the last axis. A lone ±1 rounds nothing."""
+    xp = namespace(coefficients, box.lower)
+    terms = xp.where(coefficients == 0, 0, coefficients * box.corner(coefficients))
+    is_exact = (xp.count_nonzero(coefficients, axis=-1) == 1) & (abs(coefficients).sum(-1) == 1)
+    error = gamma(terms.shape[-1] + 2, terms.dtype) * abs(terms).sum(-1)
+    error += terms.shape[-1] * float(np.finfo(terms.dtype).tiny)
+    least = terms.sum(-1) - xp.where(is_exact, 0, error)
+    return xp.where(xp.isnan(least), -np.inf, least)
 
 
+def rounded(x: Numbers, dtype: Float, direction: int) -> Numbers:
+    """The nearest number of the dtype in a direction, passing over those that may be flushed."""
+    xp, tiny = namespace(x), float(np.finfo(dtype).tiny)
+    with np.errstate(over="ignore", invalid="ignore", under="ignore"):
+        near = x.astype(dtype)
+        if x.dtype != dtype:
+            fixed = held_still(near, x)
+            step = xp.nextafter(fixed, np.array(direction * np.inf, dtype)) - fixed
+            near = xp.where((direction * (x - near) > 0) & xp.isfinite(step), near + step, near)
+        flushed = xp.where(direction * x > 0, direction * tiny, 0).astype(dtype)
+        return xp.where((abs(near) < tiny) & (x != 0), flushed, near)
+
+
+@functools.cache
 def gamma(roundings: int, dtype: Float) -> float:
     """A bound on the relative error after so many roundings, in whatever order they come.
 
@@ -85,17 +138,31 @@ class Rounding:
         """The error of a result, and of its bounds, as a share of the size of its terms."""
         return gamma(roundings, self.network) + gamma(roundings + 6, self.own)
 
-    @property
+    def coefficient_share(self, numbers: int) -> float:
+        """The same for CROWN's coefficients and totals, in a network of so many numbers: none of
+        them is a sum of more terms than that."""
+        return 8 * gamma(numbers + 64, self.own)
+
+    @functools.cached_property
     def tiny(self) -> float:
         """Anything smaller may be flushed to zero."""
         return float(np.finfo(self.network).tiny)
 
-    def size(self, x: jax.Array | float) -> jax.Array:
-        """`|x|`, and so much more that any share of it covers a flush to zero."""
-        return jnp.abs(x) + 2 * self.tiny / float(np.finfo(self.network).eps)
+    @functools.cached_property
+    def floor(self) -> float:
+        return 2 * self.tiny / float(np.finfo(self.network).eps)
 
-    def checked(self, box: Box, largest: jax.Array | float = 0) -> Box:
+    @functools.cached_property
+    def most(self) -> float:
+        return float(np.finfo(self.network).max) / 4
+
+    def size(self, x: Numbers) -> Numbers:
+        """`|x|`, and so much more that any share of it covers a flush to zero."""
+        return abs(x) + self.floor
+
+    def checked(self, box: Box, largest: Numbers = 0) -> Box:
         """NaN where the result, or the `largest` number on the way to it, may overflow."""
-        most = float(np.finfo(self.network).max) / 4
-        is_safe = (box.magnitude < most) & (largest < most)
-        return Box(jnp.where(is_safe, box.lower, np.nan), jnp.where(is_safe, box.upper, np.nan))
+        is_safe = (box.magnitude < self.most) & (largest < self.most)
+        if (xp := namespace(is_safe)) is np and is_safe.all():
+            return box
+        return box.mapped(lambda end: xp.where(is_safe, end, np.nan))

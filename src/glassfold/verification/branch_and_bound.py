@@ -1,220 +1,156 @@
 """Branch and bound (Bunel et al., 2018): split what is undecided until every part is settled.
 
 A narrow input is split itself, and its inner values are bounded anew in each half. With a wide
-input that would gain too little, so an unstable ReLU is split: once on, and once off.
+input that would gain too little, so an inner value is split: a ReLU at 0, and others in the middle.
 """
 
-import heapq
-import itertools
-import time
-from typing import Any, NamedTuple, final
+from typing import final
 
-import jax
 import numpy as np
 
-from glassfold.core.precision import DOUBLE
 from glassfold.ndarrays import Bools, Floats, Ints
-from glassfold.verification import beta_crown, pgd
-from glassfold.verification.beta_crown import Bounded, Domains
 from glassfold.verification.boxes import Box
-from glassfold.verification.claims import Margins
-from glassfold.verification.propagation.alpha_crown import Effort
-from glassfold.verification.prover import Prover, at, width_for
-from glassfold.verification.regions import rounded
+from glassfold.verification.branching import P
+from glassfold.verification.clock import CORES, in_pieces, shared_out
+from glassfold.verification.graph.alpha_crown import Effort, most_queries
+from glassfold.verification.graph.dag import Graph
+from glassfold.verification.pool import Pool, picked
+from glassfold.verification.prover import Prover, padded
+from glassfold.verification.splitting import Splitter
 
-NARROW = 12  # free entries of the input
-_BY_INPUTS, _BY_RELUS = Effort(work=2e9, steps=1, most=16), Effort(work=0, steps=12)
-_DEEPEST_UNBOUNDED, _MOST_BYTES = 24, 2**30
-_SEARCH_SHARE = 0.1  # of the time
-
-
-class _Part(NamedTuple):
-    bound: float
-    serial: int  # settles ties in the heap
-    depth: int
-    domain: tuple[Any, ...]  # one row of each array of a Domains
+_MOST_BYTES = 2**30
+_SEARCH_EVERY, _SEARCH_STEPS = 4, 20
 
 
 @final
-class Branching:
-    """For each goal, a row and a clause, a heap of the parts that are open, the worst first."""
+class Tree:
+    """The open parts of the goals of one graph. A goal is a clause of a row."""
 
-    def __init__(self, prover: Prover, by_relus: bool) -> None:
-        self.prover, self.by_relus = prover, by_relus
-        self.effort = _BY_RELUS if by_relus else _BY_INPUTS
-        self.heaps: dict[tuple[int, int], list[_Part]] = {}
-        self.settled: dict[tuple[int, int], float] = {}  # the least bound of a closed part
-        self.serials = itertools.count()
-        inner = 0 if by_relus else 2 * min(prover.size.inner_values, 8 * self.effort.most)
-        queries = inner + 4 * prover.shape[1] * self.effort.steps
-        self.width = width_for(128, prover.size.work * queries / 2)
-
-    def add_root(self, row: int, known: Box | None = None) -> None:
-        prover, blank = self.prover, np.full(self.prover.size.inner_values, np.nan)
-        box, known = at(prover.boxes.outer, row), known or Box(blank, blank)
-        domain = box.lower, box.upper, known.lower, known.upper
-        domain += (np.zeros_like(blank), None) * self.by_relus
-        for clause in np.flatnonzero(prover.wanted[row]).tolist():
-            self.heaps[row, clause] = [_Part(prover.proved[row, clause], 0, 0, domain)]
-            self.settled[row, clause] = np.inf
-
-    def run(self, spare_calls: int) -> None:
-        """Until all is decided or time is up. Ranges alone get only the `spare_calls`."""
-        prover, searching, began = self.prover, 0.0, time.monotonic()
-        while prover.has_time:
-            undecided = prover.undecided
-            is_urgent = any(undecided[goal] for goal in self.heaps)
-            spare_calls -= not is_urgent
-            wanted = undecided if is_urgent else prover.wanted
-            goals = [goal for goal in self.heaps if wanted[goal]]
-            if not goals or (not is_urgent and spare_calls < 0):
-                return
-            aims = prover.needed if is_urgent else prover.aims
-            rows, clauses, box = self._step(goals, aims)
-            if is_urgent and searching < _SEARCH_SHARE * (time.monotonic() - began):
-                start = time.monotonic()
-                prover.search(rows, clauses, box)
-                searching += time.monotonic() - start
-
-    def _step(self, goals: list[tuple[int, int]], aims: Floats) -> tuple[Ints, Ints, Box]:
-        prover, taken = self.prover, []
-        for goal in goals[: self.width]:
-            heap = self.heaps[goal] = self.heaps.pop(goal)  # to the back of the queue
-            # Past the memory allowed, the last parts go first: they are the nearest to closing.
-            is_full = len(heap) * len(goals) * _bytes(heap[0]) > _MOST_BYTES
-            for turn in range(min(len(heap), max(1, self.width // len(goals)))):
-                if turn and prover.holds(heap[0].bound, aims[goal]):
-                    break
-                taken.append((goal, heap.pop() if is_full else heapq.heappop(heap)))
-        filled = [taken[i % len(taken)] for i in range(self.width)]
-        rows, clauses = np.array([goal for goal, _ in filled]).T
-        batch = self._stacked([part for _, part in filled])
-        margins = prover.one_clause(rows, clauses)
-        frame = prover.boxes.frame_of(rows)
-        found = jax.device_get(
-            beta_crown.by_crown(prover.net, frame, batch, margins, prover.setting, self.effort)
-        )
-        each = found.least[:, 0] + margins.constants[:, 0]
-        slopes = found.slopes[np.arange(self.width), 0, np.nan_to_num(each).argmax(1)]
-        inside = self._try_corners(rows, clauses, batch.box, slopes, margins)
-        split_scores = _split_scores(batch.box, found.input_gains, slopes)
-        if prover.goals.aims is None:
-            room = aims[rows, clauses][:, None] - (found.linear + margins.constants)[:, 0]
-            batch = batch._replace(
-                box=_clipped(batch.box, found.slopes[:, 0], room, prover.boxes.is_token)
+    def __init__(self, prover: Prover, graph: Graph, rows: Ints, by_inputs: bool) -> None:
+        self.prover, self.graph, self.pool, self.steps = prover, graph, Pool(), 0
+        self.waiting = np.argwhere(prover.wanted[rows])
+        self.waiting[:, 0] = rows[self.waiting[:, 0]]
+        self.settled = np.full(prover.needed.shape, -np.inf)  # the least bound of a closed part
+        self.lost = np.ones(prover.needed.shape)  # the share of a goal that is in no open part
+        self.rows = rows
+        if by_inputs:
+            self.splitter = Splitter(prover, graph, Effort(work=2e9, steps=int(P("IS", 0))), True)
+        else:
+            self.splitter = Splitter(
+                prover,
+                graph,
+                Effort(work=P("W", 0), inner_steps=int(P("INS", 0)), steps=int(P("ST", 12))),
+                False,
+                int(P("K", 3)),
             )
-            each = np.where((batch.box.lower > batch.box.upper).any(1)[:, None], np.inf, each)
-        halves = self._halves(batch, found, split_scores)
-        for i, (goal, part) in enumerate(taken):
-            bound = max(part.bound, np.nanmax(each[i], initial=-np.inf))
-            is_lost = halves[i] is None or (bound == -np.inf and part.depth > _DEEPEST_UNBOUNDED)
-            is_done = prover.goals.aims is None and prover.holds(bound, aims[goal])
-            if is_done or is_lost or bound == np.inf:
-                self.settled[goal] = min(self.settled[goal], bound)
-            else:
-                for half in halves[i]():
-                    heapq.heappush(
-                        self.heaps[goal], _Part(bound, next(self.serials), part.depth + 1, half)
-                    )
-        for goal in {goal for goal, _ in taken}:
-            heap = self.heaps[goal]
-            least = min(self.settled[goal], heap[0].bound if heap else np.inf)
-            prover.proved[goal] = max(prover.proved[goal], least)
-            if not heap or not prover.holds(self.settled[goal], prover.needed[goal]):
-                del self.heaps[goal]
-        return rows, clauses, inside
+        self.width = max(
+            1,
+            int(
+                most_queries(graph) / max(prover.margins, P("QI", 12) if by_inputs else P("QR", 4))
+            ),
+        )
+        self.room = _MOST_BYTES * len(rows) / len(prover.boxes)
 
-    def _stacked(self, parts: list[_Part]) -> Domains:
-        columns = list(zip(*(part.domain for part in parts), strict=True))
-        lower, upper, low, high = map(np.stack, columns[:4])
-        if not self.by_relus:
-            return Domains(Box(lower, upper), Box(low, high))
-        blank = np.full((self.prover.shape[1], self.prover.size.choices), np.nan)
-        duals = [blank if dual is None else dual for dual in columns[5]]
-        return Domains(Box(lower, upper), Box(low, high), np.stack(columns[4]), np.stack(duals))
+    def _admit(self) -> None:
+        """Roots take up at most half the memory."""
+        count = int((self.room / 2 - self.pool.bytes) // (64 * self.graph.site_entries))
+        count = max(count, not self.pool.is_used.any())
+        (rows, clauses), self.waiting = self.waiting[:count].T, self.waiting[count:]
+        if not len(rows):
+            return
+        known = padded(self.prover.known_of(self.graph, rows), self.graph.site_entries)
+        roots = {"row": rows, "clause": clauses, "lower": known.lower, "upper": known.upper}
+        roots |= {
+            "bound": self.prover.proved[rows, clauses],
+            "share": np.ones(len(rows)),
+            "depth": np.zeros(len(rows), int),
+        }
+        if not self.splitter.by_inputs:
+            roots["scale"] = np.zeros(known.lower.shape, np.float32)
+        self.pool.add(roots)  # type: ignore[arg-type]
+        self.settled[rows, clauses], self.lost[rows, clauses] = np.inf, 0
 
-    def _try_corners(
-        self, rows: Ints, clauses: Ints, box: Box, slopes: Floats, margins: Margins
-    ) -> Box:
-        """Run the network where each bound is least. Gives the boxes to search in."""
-        prover, region = self.prover, at(self.prover.boxes.inner, rows)
-        inside = Box(*(np.clip(end, region.lower, region.upper) for end in (box.lower, box.upper)))
-        corners = np.where(slopes >= 0, inside.lower, inside.upper)
-        values = pgd.clause_values(prover.outputs(rows, corners)[0], margins)[:, 0]
-        prover.seen(rows, clauses, values, corners)
-        return inside
+    def _next(self, wanted: Bools, aims: Floats) -> Ints:
+        """The slots to work on: the worst parts of each goal in turn. Past the memory allowed,
+        the deepest go first instead, since they are the nearest to closing."""
+        columns, slots = self.pool.columns, self.pool.slots
+        goals = columns["row"][slots], columns["clause"][slots]
+        is_due = wanted[goals] & ~self.prover.holds(columns["bound"][slots], aims[goals])
+        # A goal with a lost part cannot be proved.
+        is_due &= self.prover.holds(self.settled[goals], aims[goals]) | (
+            self.prover.goals.aims is None
+        )
+        slots, goal = slots[is_due], np.ravel_multi_index(goals, wanted.shape)[is_due]
+        if len(slots) <= (count := CORES * self.width):
+            return slots
+        keys = -columns["depth"][slots] if self.pool.bytes > self.room else columns["bound"][slots]
+        if goal.min() < goal.max() and self.pool.bytes <= self.room:
+            order = np.lexsort((keys, goal))
+            slots, goal = slots[order], goal[order]
+            keys = (
+                np.arange(len(goal))
+                - goal.searchsorted(goal)
+                + self.prover.random.random(len(goal))
+            )
+        return slots[np.argpartition(keys, count)[:count]]
 
-    def _halves(self, batch: Domains, found: Bounded, split_scores: Floats) -> list[Any]:
-        """For each domain, a function that gives its two halves; or None if it cannot be split.
+    def step(self, wanted: Bools, aims: Floats) -> bool:
+        """False if there is nothing to do."""
+        prover = self.prover
+        self.waiting = self.waiting[prover.wanted[tuple(self.waiting.T)]]
+        self._admit()
+        if not self.pool.columns or not len(slots := self._next(wanted, aims)):
+            return False
+        parts = self.pool.take(slots)
+        rows, clauses = parts["row"], parts["clause"]
+        enough, pieces = prover.enough[rows, clauses], in_pieces(len(slots), self.width)
+        steps = shared_out(lambda own: self.splitter(picked(parts, own), enough[own]), pieces)
+        for own, step in zip(pieces, list(steps), strict=True):
+            np.minimum.at(self.settled, (rows[own], clauses[own]), step.settled)
+            np.add.at(self.lost, (rows[own], clauses[own]), step.lost)
+            self.pool.add(step.halves)
+            prover.seen(self.graph, rows[own], clauses[own], step.values, step.corners)
+        self._tally()
+        self.steps += 1
+        if self.steps % _SEARCH_EVERY == 0 and len(
+            slots := self._next(prover.undecided, prover.needed)
+        ):
+            own = prover.random.choice(slots, max(len(slots) // 4, min(16, self.width)))
+            box = Box(self.pool.columns["lower"][own], self.pool.columns["upper"][own])[
+                :, : self.graph.inputs
+            ]
+            prover.search(
+                self.graph,
+                self.pool.columns["row"][own],
+                self.pool.columns["clause"][own],
+                box,
+                _SEARCH_STEPS,
+            )
+        return True
 
-        Tokens go first: they have few values, and each split removes some for good.
-        """
-        box, is_token = batch.box, self.prover.boxes.is_token[None]
-        below = np.where(is_token, np.floor(box.centre), box.centre)
-        above = below + is_token
-        can_split = (below < box.upper) & (above > box.lower)
-        entries = np.where(
-            can_split, np.where(is_token, np.inf, split_scores * box.radius), -1
-        ).argmax(1)
-        known = found.known
-        relus = np.nan_to_num(found.gains).argmax(1) if self.by_relus else entries
-
-        def by_input(i: int) -> Any:
-            rest = known.lower[i].copy(), known.upper[i].copy()
-            rest += (batch.sides[i].copy(), found.dual[i].copy()) if self.by_relus else ()
-            yield box.lower[i].copy(), _with(box.upper[i], entries[i], below[i, entries[i]]), *rest
-            yield _with(box.lower[i], entries[i], above[i, entries[i]]), box.upper[i].copy(), *rest
-
-        def by_relu(i: int) -> Any:
-            ends = (box.lower[i].copy(), box.upper[i].copy())
-            j = relus[i]
-            dual = found.dual[i].copy()
-            scale = max(found.scales[i, j], np.finfo(DOUBLE).eps)
-            low, high = known.lower[i], known.upper[i]
-            yield *ends, _with(low, j, 0), high.copy(), _with(batch.sides[i], j, scale), dual
-            yield *ends, low.copy(), _with(high, j, 0), _with(batch.sides[i], j, -scale), dual
-
-        def choice(i: int) -> Any:
-            if self.by_relus and found.gains[i, relus[i]] > 0:
-                return lambda: by_relu(i)
-            return (lambda: by_input(i)) if can_split[i].any() else None
-
-        return [choice(i) for i in range(len(entries))]
-
-
-def _split_scores(box: Box, input_gains: Floats | None, slopes: Floats) -> Floats:
-    """What splitting each input may gain, for each unit of its radius."""
-    scores = np.abs(np.nan_to_num(slopes, posinf=0, neginf=0))
-    scores += scores.mean(1, keepdims=True) * (0.3 if input_gains is None else 0.01) + 1e-30
-    if input_gains is None:
-        return scores
-    return scores + input_gains / np.where(box.radius > 0, box.radius, 1)
-
-
-def _clipped(box: Box, slopes: Floats, room: Floats, is_token: Bools) -> Box:
-    """The box, less the part where some margin is proved already.
-
-    A margin's bound rises from its worst corner at its slopes. It has `room` to rise before it
-    holds, so an input further from that corner than `room / slope` needs no more work.
-    """
-    lower, upper = (end[:, None].astype(DOUBLE) for end in (box.lower, box.upper))
-    with np.errstate(all="ignore"):
-        reach = room[..., None] / np.abs(slopes) * (1 + 1e-9) + 1e-15 * np.maximum(-lower, upper)
-        reach = np.where(is_token[None, None] | ~(reach > 0), np.inf, reach)
-        first = np.where(slopes < 0, upper - reach, lower).max(1)
-        last = np.where(slopes > 0, lower + reach, upper).min(1)
-    dtype = box.lower.dtype
-    return Box(
-        np.maximum(box.lower, rounded(first, dtype, -1)),
-        np.minimum(box.upper, rounded(last, dtype, 1)),
-    )
+    def _tally(self) -> None:
+        prover, columns, slots, rows = self.prover, self.pool.columns, self.pool.slots, self.rows
+        goals, bounds = (columns["row"][slots], columns["clause"][slots]), columns["bound"][slots]
+        least, shares = self.settled.copy(), self.lost.copy()
+        np.minimum.at(least, goals, bounds)
+        np.add.at(
+            shares, goals, columns["share"][slots] * ~prover.holds(bounds, prover.needed[goals])
+        )
+        prover.proved[rows] = np.maximum(prover.proved[rows], least[rows])
+        prover.open_shares[rows] = shares[rows]
+        is_done = ~prover.wanted[goals]
+        self.settled[goals[0][is_done], goals[1][is_done]] = -np.inf
+        self.pool.is_used[slots[is_done]] = False
 
 
-def _with(values: Floats, position: int, value: float) -> Floats:
-    changed = values.copy()
-    changed[position] = value
-    return changed
-
-
-def _bytes(part: _Part) -> int:
-    return sum(array.nbytes for array in part.domain if array is not None)
+def branch_and_bound(prover: Prover, by_inputs: bool, spare_steps: float) -> None:
+    """Until all is decided or time is up. Ranges alone get only the `spare_steps`."""
+    trees = [Tree(prover, graph, rows, by_inputs) for graph, rows in prover.graphs]
+    while True:
+        prover.clock.report(prover.proved_share)
+        if any([tree.step(prover.undecided, prover.needed) for tree in trees]):  # noqa: C419
+            continue
+        if prover.goals.aims is None or (spare_steps := spare_steps - 1) < 0:
+            return
+        if not any([tree.step(prover.wanted, prover.enough) for tree in trees]):  # noqa: C419
+            return

@@ -4,6 +4,7 @@ Every claim comes down to clauses that must all hold. A clause holds if any of i
 and a margin is `coefficients · y + constant`, which must reach what is needed of it.
 """
 
+import abc
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, final
@@ -11,9 +12,9 @@ from typing import NamedTuple, final
 import numpy as np
 from numpy.typing import ArrayLike
 
-from glassfold.core.precision import DOUBLE
 from glassfold.errors import GlassfoldError, counted
 from glassfold.ndarrays import Bools, Floats, Ints
+from glassfold.verification.boxes import DOUBLE
 
 MOST_ENTRIES = 2048
 SLACK = 0.01  # a range is tight enough once each end is within this share of what was found
@@ -32,13 +33,23 @@ class Goals(NamedTuple):
     # If the clauses' least values are wanted too: from those found, the bounds that are enough.
     aims: Callable[[Floats], Floats] | None = None
 
+    def breaks(self, row: int, y: Floats) -> bool:
+        if not np.isfinite(y).all():
+            return False
+        if self.is_broken is not None:
+            return self.is_broken(row, y)
+        coefficients, constants = self.margins(np.array([row]))
+        values = (coefficients[0] @ y + constants[0]).max(-1)
+        return bool(np.any(values < (self.needed[row] if np.ndim(self.needed) else self.needed)))  # type: ignore[index]
 
-@final
-@dataclass(frozen=True, eq=False)
-class Claim:
-    """`_goals` gets the entries of the output at each region's centre, and which are no padding."""
 
-    _goals: Callable[[Floats, Bools], Goals]
+class Claim(abc.ABC):
+    """Plain data, which says nothing of any network or region."""
+
+    @abc.abstractmethod
+    def _goals(self, live: Bools, at_centres: Callable[[], Floats]) -> Goals:
+        """`live` is rows × entries of the output, and false at padding. `at_centres` runs the
+        network at the centre of each row's box."""
 
 
 def numbers_in(what: str, given: ArrayLike) -> Floats:
@@ -83,6 +94,85 @@ def around_values(centres: Floats, amount: float, live: Bools) -> Goals:
     return between(end(-1), end(1), live)
 
 
+@final
+@dataclass(frozen=True, eq=False)
+class InRange(Claim):
+    low: Floats
+    high: Floats
+
+    def _goals(self, live: Bools, at_centres: Callable[[], Floats]) -> Goals:
+        ends, count = (self.low, self.high), live.shape[1]
+        if any(end.size not in (1, count) for end in ends):
+            raise GlassfoldError(f"Give one number for each end of the range, or {count}.")
+        lower, upper = (np.broadcast_to(end.reshape(1, -1), live.shape) for end in ends)
+        if np.any(lower > upper):
+            raise GlassfoldError("The range is empty: its low end is above its high end.")
+        return between(lower, upper, live)
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class NearCentre(Claim):
+    """The output moves by at most `amount` from what it is at the region's centre."""
+
+    amount: float
+
+    def _goals(self, live: Bools, at_centres: Callable[[], Floats]) -> Goals:
+        return around_values(at_centres(), self.amount, live)
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class KeepsClass(Claim):
+    labels: Floats | None
+
+    def _goals(self, live: Bools, at_centres: Callable[[], Floats]) -> Goals:
+        rows, count = live.shape
+        if count < 2 or not live.all():
+            raise GlassfoldError("A class needs an output of at least 2 numbers, of a fixed size.")
+        given = at_centres().argmax(1) if self.labels is None else self.labels.ravel()
+        if given.size not in (1, rows) or np.any((given % 1 != 0) | (given < 0) | (given >= count)):
+            raise GlassfoldError(f"Give one label, or {rows}: whole numbers from 0 to {count - 1}.")
+        labels, units = np.broadcast_to(given.astype(int), rows), np.eye(count)
+
+        def margins(rows: Ints) -> Margins:
+            rivals = (labels[rows, None] + np.arange(1, count)[None]) % count
+            leads = units[labels[rows]][:, None] - units[rivals]
+            return Margins(leads[:, :, None], np.zeros((len(rows), count - 1, 1)))
+
+        return Goals(margins, 0.0, True, lambda row, y: bool(y.argmax() != labels[row]))
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class Clauses(Claim):
+    """The same clauses for every row. They are strict if `is_unsafe(y)` says what breaks them."""
+
+    coefficients: Floats  # clauses × margins × outputs
+    constants: Floats
+    is_unsafe: Callable[[Floats], bool] | None = None
+
+    def _goals(self, live: Bools, at_centres: Callable[[], Floats]) -> Goals:
+        (*shape, count), longest, is_unsafe = (
+            self.coefficients.shape,
+            int(live.sum(1).max()),
+            self.is_unsafe,
+        )
+        if count != longest or np.any(live != live[:1]):
+            raise GlassfoldError(
+                f"The constraints are on {counted(count, 'number')}, but the output has {longest}."
+            )
+        padded = np.zeros((*shape, live.shape[1]))
+        padded[..., live[0]] = self.coefficients
+        return Goals(
+            lambda rows: Margins(
+                *(np.broadcast_to(a, (len(rows), *a.shape)) for a in (padded, self.constants))
+            ),
+            is_strict=is_unsafe is not None,
+            is_broken=is_unsafe and (lambda _, y: is_unsafe(y[live[0]])),
+        )
+
+
 def in_range(low: ArrayLike = -np.inf, high: ArrayLike = np.inf) -> Claim:
     """`low ≤ y ≤ high`. Each is a number, or has one for every entry of the output.
 
@@ -100,22 +190,7 @@ def in_range(low: ArrayLike = -np.inf, high: ArrayLike = np.inf) -> Claim:
         >>> [gf.verify(net, square, gf.in_range(high=high)).verdict for high in (2.1, 1.9)]
         ['proved', 'refuted']
     """
-    ends = numbers_in("The low end", low), numbers_in("The high end", high)
-
-    def goals(ys: Floats, live: Bools) -> Goals:
-        if any(end.size not in (1, ys.shape[1]) for end in ends):
-            raise GlassfoldError(f"Give one number for each end of the range, or {ys.shape[1]}.")
-        lower, upper = (np.broadcast_to(end.reshape(1, -1), ys.shape) for end in ends)
-        if np.any(lower > upper):
-            raise GlassfoldError("The range is empty: its low end is above its high end.")
-        return between(lower, upper, live)
-
-    return Claim(goals)
-
-
-def near_centre(amount: float) -> Claim:
-    """The output moves by at most `amount` from what it is at the region's centre."""
-    return Claim(lambda ys, live: around_values(ys, amount, live))
+    return InRange(numbers_in("The low end", low), numbers_in("The high end", high))
 
 
 def keeps_class(label: ArrayLike | None = None) -> Claim:
@@ -135,24 +210,7 @@ def keeps_class(label: ArrayLike | None = None) -> Claim:
         >>> gf.verify(net, region, gf.keeps_class()).verdicts
         ['proved', 'refuted']
     """
-
-    def goals(ys: Floats, live: Bools) -> Goals:
-        rows, count = ys.shape
-        if count < 2 or not live.all():
-            raise GlassfoldError("A class needs an output of at least 2 numbers, of a fixed size.")
-        given = ys.argmax(1) if label is None else numbers_in("A label", label).ravel()
-        if given.size not in (1, rows) or np.any((given % 1 != 0) | (given < 0) | (given >= count)):
-            raise GlassfoldError(f"Give one label, or {rows}: whole numbers from 0 to {count - 1}.")
-        labels, units = np.broadcast_to(given.astype(int), rows), np.eye(count)
-
-        def margins(rows: Ints) -> Margins:
-            rivals = (labels[rows, None] + np.arange(1, count)[None]) % count
-            leads = units[labels[rows]][:, None] - units[rivals]
-            return Margins(leads[:, :, None], np.zeros((len(rows), count - 1, 1)))
-
-        return Goals(margins, 0.0, True, lambda row, y: bool(y.argmax() != labels[row]))
-
-    return Claim(goals)
+    return KeepsClass(None if label is None else numbers_in("A label", label))
 
 
 def satisfies(matrix: ArrayLike, limits: ArrayLike) -> Claim:
@@ -174,29 +232,4 @@ def satisfies(matrix: ArrayLike, limits: ArrayLike) -> Claim:
     rows, limits = np.atleast_2d(numbers_in("The matrix", matrix)), numbers_in("The limits", limits)
     if rows.ndim != 2 or limits.size not in (1, len(rows)) or not np.isfinite(rows).all():
         raise GlassfoldError("Give a finite matrix, and a limit for each of its rows.")
-    return clauses(-rows[:, None], np.broadcast_to(limits.reshape(-1, 1), (len(rows), 1)))
-
-
-def clauses(
-    coefficients: Floats, constants: Floats, is_unsafe: Callable[[Floats], bool] | None = None
-) -> Claim:
-    """The same clauses for every row. They are strict if `is_unsafe(y)` says what breaks them."""
-
-    def goals(ys: Floats, live: Bools) -> Goals:
-        longest = int(live.sum(1).max())
-        if coefficients.shape[-1] != longest or np.any(live != live[:1]):
-            raise GlassfoldError(
-                f"The constraints are on {counted(coefficients.shape[-1], 'number')}, but the "
-                f"output has {longest}."
-            )
-        padded = np.zeros((*coefficients.shape[:-1], ys.shape[1]))
-        padded[..., live[0]] = coefficients
-        return Goals(
-            lambda rows: Margins(
-                *(np.broadcast_to(a, (len(rows), *a.shape)) for a in (padded, constants))
-            ),
-            is_strict=is_unsafe is not None,
-            is_broken=is_unsafe and (lambda _, y: is_unsafe(y[live[0]])),
-        )
-
-    return Claim(goals)
+    return Clauses(-rows[:, None], np.broadcast_to(limits.reshape(-1, 1), (len(rows), 1)))

@@ -1,215 +1,256 @@
-"""What is known of each clause of each row, and the moves that add to it, cheapest first."""
+"""What is known of each clause of each row, and the moves that add to it."""
 
-import time
-from collections.abc import Callable, Iterator
-from typing import Any, final
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import final
 
-import jax
 import numpy as np
 
-from glassfold.core.batches.padding import power_of_two
-from glassfold.core.precision import DOUBLE
-from glassfold.core.term import Network
-from glassfold.core.values import Numeric, Value
 from glassfold.ndarrays import Bools, Floats, Ints
-from glassfold.verification import beta_crown, pgd
-from glassfold.verification.beta_crown import Bounded, Domains
-from glassfold.verification.boxes import Box, Rounding
+from glassfold.verification.boxes import DOUBLE, Box, least_over, rounded
 from glassfold.verification.claims import Goals, Margins
-from glassfold.verification.propagation.alpha_crown import Effort
-from glassfold.verification.propagation.ibp import Setting
-from glassfold.verification.regions import Boxes, entries_of
+from glassfold.verification.clock import Clock, in_pieces, shared_out
+from glassfold.verification.domains import Boxes
+from glassfold.verification.graph import pgd
+from glassfold.verification.graph.alpha_crown import Effort, ascent, most_queries, tightened
+from glassfold.verification.graph.crown import Relaxed
+from glassfold.verification.graph.dag import Graph
 
-CALL = 1e9  # the multiplications that one compiled call should take: about a tenth of a second
-
-
-def width_for(count: int, work: float, most: int = 1024) -> int:
-    return min(power_of_two(count), power_of_two(max(1, int(CALL // work))), most)
-
-
-def pieces(items: Ints, width: int) -> Iterator[tuple[Ints, Ints]]:
-    """Each run of `width` items, and the same repeated to fill the width."""
-    for start in range(0, len(items), width):
-        run = items[start : start + width]
-        yield run, run[np.arange(width) % len(run)]
-
-
-def at(values: Value, rows: Ints | int) -> Value:
-    return jax.tree.map(lambda a: a[rows], values)
+_KEPT_BYTES = 2**28  # of intermediate bounds, from one move to the next
 
 
 @final
 class Prover:
     """`proved` is a lower bound on each clause over its row's box, and `found` is the least value
-    that it was seen to take. `confirm` runs the network itself on a suspect input."""
+    that it was seen to take. Each graph serves the rows that it is paired with. `breaks` runs the
+    network itself on a suspect input. Of a union, one counterexample is enough."""
 
     def __init__(
         self,
-        net: Network,
+        graphs: Sequence[tuple[Graph, Ints]],
         boxes: Boxes,
-        goals_for: Callable[[Floats, Bools], Goals],
-        timeout: float,
+        goals: Goals,
+        breaks: Callable[[int, Floats], bool],
+        clock: Clock,
         seed: int,
-        confirm: Callable[[int, Value], bool] | None = None,
+        is_union: bool,
     ) -> None:
-        self.deadline, self.random = time.monotonic() + timeout, np.random.default_rng(seed)
-        self.net, self.boxes, self.confirm = net, boxes, confirm or self._breaks
-        tokens_vary = bool(np.any((boxes.outer.lower != boxes.outer.upper)[:, boxes.is_token]))
-        self.setting = Setting(Rounding(boxes.centres.dtype, DOUBLE), tokens_vary)
-        first = np.zeros(1, int)
-        self.size = beta_crown.survey(
-            net, boxes.frame_of(first), at(boxes.outer, first), self.setting
-        )
-        rows = np.arange(len(boxes))
-        ys, self.live = self.outputs(rows, boxes.centres)
-        self.goals = goals_for(ys, self.live)
-        self.shape = self.goals.margins(first).constants.shape[1:]
-        self.needed = np.broadcast_to(self.goals.needed, (len(rows), self.shape[0]))
+        self.graphs, self.boxes, self.goals, self.breaks = graphs, boxes, goals, breaks
+        self.clock, self.random, self.is_union = clock, np.random.default_rng(seed), is_union
+        self.clauses, self.margins = goals.margins(np.zeros(1, int)).constants.shape[1:]
+        self.needed = np.broadcast_to(goals.needed, (len(boxes), self.clauses))
         self.proved = np.full(self.needed.shape, -np.inf)
         self.found = np.full(self.needed.shape, np.inf)
-        self.witnesses: dict[tuple[int, int], Any] = {}  # by default, the centre
-        self.counterexamples: dict[int, Value] = {}
-        self.is_hopeless: Any = ~np.isfinite(ys).all(1)
-        for run, _ in pieces(rows, width_for(len(rows), 100 * ys.shape[1] * np.prod(self.shape))):
-            self.found[run] = pgd.clause_values(ys[run], self.goals.margins(run))
-        for row in np.flatnonzero((self.found <= self.needed).any(1)).tolist():
-            self._confirm(row, boxes.centres[row])
-
-    @property
-    def has_time(self) -> bool:
-        return time.monotonic() < self.deadline
+        self.open_shares = np.ones(self.needed.shape)  # of the row's box, while undecided
+        self.witnesses: dict[tuple[int, int], Floats] = {}  # by default, the centre
+        self.counterexamples: dict[int, Floats] = {}
+        self.is_dropped = np.zeros(len(boxes), bool)  # it is refuted, or has no finite output
+        self.is_hopeless = np.zeros(len(boxes), bool)
+        self.known: dict[int, Box] = {}  # by row, the boxes of its graph's sites
 
     def holds(self, bound: Floats | float, needed: Floats) -> Bools:
         return bound > needed if self.goals.is_strict else (bound >= needed) & (bound > -np.inf)
 
     @property
-    def is_refuted(self) -> Bools:
-        return np.isin(np.arange(len(self.boxes)), list(self.counterexamples))
+    def is_proved(self) -> Bools:
+        return self.holds(self.proved, self.needed).all(1)
 
     @property
     def undecided(self) -> Bools:
         """Rows × clauses."""
-        return (
-            ~self.holds(self.proved, self.needed) & ~(self.is_refuted | self.is_hopeless)[:, None]
-        )
+        return ~self.holds(self.proved, self.needed) & ~self.is_dropped[:, None]
 
     @property
-    def aims(self) -> Floats:
-        """The bound at which a clause's value is known well enough."""
-        assert self.goals.aims is not None
-        with np.errstate(invalid="ignore"):
-            return self.goals.aims(self.found)
+    def enough(self) -> Floats:
+        """The bound at which a clause holds, and its value is known well enough."""
+        if self.goals.aims is None:
+            return self.needed
+        aims = self.goals.aims(np.where(np.isfinite(self.found), self.found, -np.inf))
+        return np.where(self.is_dropped[:, None], aims, np.fmax(aims, self.needed))
 
     @property
     def wanted(self) -> Bools:
         if self.goals.aims is None:
             return self.undecided
-        return self.undecided | ((self.proved < self.aims) & ~self.is_hopeless[:, None])
+        return self.undecided | ((self.proved < self.enough) & ~self.is_hopeless[:, None])
 
-    def outputs(self, rows: Ints, entries: Floats) -> tuple[Floats, Bools]:
-        width, done = width_for(len(rows), self.size.work), []
-        for run, filled in pieces(np.arange(len(rows)), width):
-            found = pgd.outputs(self.net, self.boxes.frame_of(rows[filled]), entries[filled])
-            done.append([np.asarray(part)[: len(run)] for part in found])
-        ys, live = map(np.concatenate, zip(*done, strict=True))
-        return ys.astype(DOUBLE), live
+    def proved_share(self) -> float:
+        """The mean over the rows. What any clause leaves open counts as open."""
+        is_open = ~self.holds(self.proved, self.needed)
+        return float(np.maximum(1 - (is_open * self.open_shares).sum(1), 0).mean())
 
-    def one_clause(self, rows: Ints, clauses: Ints) -> Margins:
+    def margins_of(self, rows: Ints, clauses: Ints) -> Margins:
         distinct, which = np.unique(rows, return_inverse=True)
-        return Margins(*(a[which, clauses][:, None] for a in self.goals.margins(distinct)))
+        return Margins(*(a[which, clauses] for a in self.goals.margins(distinct)))
 
-    def witness(self, row: int, clause: int) -> Value:
-        return self.boxes.example(row, self.witnesses.get((row, clause), self.boxes.centres[row]))
+    def witness(self, row: int, clause: int) -> Floats:
+        return self.boxes.as_given(row, self.witnesses.get((row, clause), self.boxes.centres[row]))
 
-    def seen(self, rows: Ints, clauses: Ints, values: Floats, entries: Floats) -> None:
+    def _pieces(self, is_wanted: Bools, queries: float) -> Iterator[tuple[Graph, list[Ints]]]:
+        for graph, rows in self.graphs:
+            if len(own := rows[is_wanted[rows]]):
+                most = min(
+                    most_queries(graph) / queries,
+                    2**22 / (self.clauses * self.margins * graph.outputs),
+                )
+                yield graph, [own[piece] for piece in in_pieces(len(own), most)]
+
+    def try_centres(self) -> None:
+        for graph, pieces in self._pieces(~self.is_dropped, 1):
+            for rows in pieces:
+                ys = graph.evaluate(self.boxes.centres[rows]).astype(DOUBLE)
+                self.is_dropped[rows] |= (is_lost := ~np.isfinite(ys).all(1))
+                self.is_hopeless[rows] = is_lost
+                coefficients, constants = self.goals.margins(rows)
+                values = (np.vecdot(coefficients, ys[:, None, None]) + constants).max(-1)
+                self.found[rows] = np.where(is_lost[:, None], np.inf, values)
+                excess = self.found[rows] - self.needed[rows]
+                for row, clause in zip(rows.tolist(), excess.argmin(1).tolist(), strict=True):
+                    if self.found[row, clause] <= self.needed[row, clause]:
+                        self._confirm(graph, row, clause, self.boxes.centres[row])
+                self.clock.check()
+
+    def seen(
+        self, graph: Graph, rows: Ints, clauses: Ints, values: Floats, entries: Floats
+    ) -> None:
         """Take note of the values that some inputs gave."""
-        for i in np.flatnonzero(values < self.found[rows, clauses]):
+        better = np.flatnonzero(values < self.found[rows, clauses])
+        for i in better[np.argsort(values[better])]:
             goal = int(rows[i]), int(clauses[i])
             if values[i] < self.found[goal]:
                 self.found[goal], self.witnesses[goal] = values[i], entries[i].copy()
                 if values[i] <= self.needed[goal]:
-                    self._confirm(goal[0], entries[i])
+                    self._confirm(graph, *goal, entries[i])
 
-    def _confirm(self, row: int, entries: Floats) -> None:
-        if row not in self.counterexamples:
-            x = self.boxes.example(row, entries)
-            if self.confirm(row, x):
-                self.counterexamples[int(row)] = x
+    def _confirm(self, graph: Graph, row: int, clause: int, entries: Floats) -> None:
+        """The bounds at one point hold every run, so they mostly show that each breaks the claim."""
+        if self.is_dropped[row]:
+            return
+        x = self.boxes.as_given(row, entries)
+        point = Box(*(rounded(x[None], graph.dtype, way).astype(DOUBLE) for way in (-1, 1)))
+        relaxed = tightened(graph, point, self.boxes.sets, Effort(work=0), self.clock)
+        coefficients, constants = self.margins_of(np.array([row]), np.array([clause]))
+        negated = relaxed.crown(relaxed.query(len(graph.nodes) - 1, -coefficients.swapaxes(0, 1)))
+        most = np.nextafter(np.nextafter(constants[0], np.inf) - negated.least[:, 0], np.inf)
+        if np.all(most < self.needed[row, clause]) or self.breaks(row, x):
+            self.counterexamples[row] = x
+            self.is_dropped[slice(None) if self.is_union else row] = True
 
-    def _breaks(self, row: int, x: Value) -> bool:
-        y = np.zeros(self.live.shape[1])
-        y[self.live[row]] = entries_of(self.net.cod, self.net(x))
-        if self.goals.is_broken is not None:
-            return bool(np.isfinite(y).all()) and self.goals.is_broken(row, y)
-        values = pgd.clause_values(y[None], self.goals.margins(np.array([row])))[0]
-        return bool(np.any(values < self.needed[row]))
+    def bound(self, effort: Effort) -> None:
+        """Each wanted clause, over its row's whole box."""
+        wanted, enough = self.wanted, self.enough
+        queries = max(
+            wanted.sum(1).max() * self.margins * (effort.reach > 0), 16 * bool(effort.work), 1
+        )
+        for graph, pieces in self._pieces(wanted.any(1), queries):
 
-    def use_ibp(self) -> None:
-        rows = np.flatnonzero(self.wanted.any(1))
-        for run, filled in pieces(rows, width_for(len(self.boxes), 4 * self.size.work, 256)):
-            margins, frame = self.goals.margins(filled), self.boxes.frame_of(filled)
-            least = beta_crown.by_ibp(
-                self.net, frame, at(self.boxes.outer, filled), margins, self.setting
-            )
-            self._learn(run, least, margins)
-            if not self.has_time:
-                return
+            def bounded(rows: Ints, graph: Graph = graph) -> tuple[Ints, Box]:
+                relaxed = tightened(
+                    graph, self.known_of(graph, rows), self.boxes.sets, effort, self.clock
+                )
+                count = wanted[rows].sum(1).max()
+                chosen = np.argsort(~wanted[rows], axis=1, kind="stable")[:, :count].T
+                for piece in in_pieces(
+                    count, most_queries(graph) / (len(rows) * self.margins), math.inf
+                ):
+                    goals = np.broadcast_arrays(rows, chosen[piece])
+                    least = self._least(relaxed, *goals, effort, enough[goals])
+                    self.proved[goals] = np.fmax(self.proved[goals], least)
+                return rows, relaxed.known
 
-    def _learn(self, rows: Ints, least: Numeric, margins: Margins) -> None:
-        with np.errstate(invalid="ignore"):
-            bounds = np.nan_to_num(
-                np.asarray(least) + margins.constants, nan=-np.inf, posinf=np.inf, neginf=-np.inf
-            )
-        self.proved[rows] = np.maximum(self.proved[rows], bounds.max(-1)[: len(rows)])
+            for rows, known in shared_out(bounded, pieces):
+                for i in np.flatnonzero(~self.holds(self.proved[rows], enough[rows]).all(1)):
+                    if effort.work and (
+                        rows[i] in self.known
+                        or 16 * graph.site_entries * len(self.known) < _KEPT_BYTES
+                    ):
+                        self.known[int(rows[i])] = known[i].mapped(np.copy)
+                self.clock.report(self.proved_share)
 
-    def use_crown(self, effort: Effort) -> Iterator[tuple[int, Bounded]]:
-        rows = np.flatnonzero(self.wanted.any(1))
-        cost = min(effort.work, 2 * self.size.work * self.size.inner_values)
-        cost += 4 * self.size.work * effort.steps * np.prod(self.shape)
-        for run, filled in pieces(rows, width_for(len(rows), cost, 16)):
-            if not self.has_time:
-                return
-            margins, roots = self.goals.margins(filled), Domains(at(self.boxes.outer, filled))
-            frame = self.boxes.frame_of(filled)
-            found = jax.device_get(
-                beta_crown.by_crown(self.net, frame, roots, margins, self.setting, effort)
-            )
-            self._learn(run, found.least, margins)
-            yield from ((int(row), at(found, i)) for i, row in enumerate(run))
+    def _least(
+        self, relaxed: Relaxed, rows: Ints, clauses: Ints, effort: Effort, enough: Floats
+    ) -> Floats:
+        """Of clauses × rows."""
+        coefficients, constants = (
+            np.moveaxis(a.reshape(*rows.shape, *a.shape[1:]), 2, 0)
+            for a in self.margins_of(rows.ravel(), clauses.ravel())
+        )
+        asked = coefficients.reshape(-1, *coefficients.shape[2:])
+        query = relaxed.query(len(relaxed.boxes) - 1, asked, effort.reach)
 
-    def search_all(self, fewest: int) -> None:
-        """From the centre and from random starts: `fewest` in all, or enough to fill a call."""
-        has_aims = self.goals.aims is not None
-        wanted = self.undecided | (has_aims & ~self.is_hopeless[:, None])
-        goals = np.argwhere(wanted)
-        if len(goals):
-            starts = max(fewest, self.search_width // len(goals))
+        def is_enough(least: Floats) -> bool:
+            return bool(((least.reshape(constants.shape) + constants).max(0) > enough).all())
+
+        least = ascent(relaxed, query, effort.steps, is_enough=is_enough).least
+        least = np.maximum(least, least_over(relaxed.boxes[-1], asked))
+        return np.fmax.reduce(least.reshape(constants.shape) + constants)
+
+    def known_of(self, graph: Graph, rows: Ints) -> Box:
+        """The boxes of the sites; or of the input alone, if no more is known."""
+        outer = self.boxes.outer[rows].mapped(lambda end: end.astype(DOUBLE))
+        if not any(row in self.known for row in rows.tolist()):
+            return outer
+        known = padded(outer, graph.site_entries)
+        for i, row in enumerate(rows.tolist()):
+            if own := self.known.get(row):
+                known.lower[i], known.upper[i] = own.lower, own.upper
+        return known
+
+    def search_all(self, starts: int, steps: int) -> None:
+        """From the centre and from random points, for each clause: about `starts` for the region
+        in all, and at least one."""
+        wanted = self.undecided | ((self.goals.aims is not None) & ~self.is_hopeless[:, None])
+        for graph, rows in self.graphs:
+            goals = np.argwhere(wanted[rows])
+            goals[:, 0], count = rows[goals[:, 0]], max(1, starts // max(1, wanted.sum()))
             tasks = np.column_stack(
-                [np.tile(goals, (starts, 1)), np.arange(starts).repeat(len(goals))]
+                [np.tile(goals, (count, 1)), np.arange(count).repeat(len(goals))]
             )
-            while len(tasks) and self.has_time:
-                (rows, clauses, turn) = tasks[: self.search_width].T
-                tasks = tasks[self.search_width :]
-                self.search(rows, clauses, at(self.boxes.inner, rows), turn == 0)
-                tasks = tasks if self.goals.aims else tasks[~self.is_refuted[tasks[:, 0]]]
-
-    @property
-    def search_width(self) -> int:
-        return width_for(256, pgd.STEPS * self.size.work / 4)
+            while len(tasks):
+                (own, clauses, turn), tasks = (
+                    tasks[: (width := int(4 * most_queries(graph)) + 2)].T,
+                    tasks[width:],
+                )
+                self.search(graph, own, clauses, self.boxes.inner[own], steps, turn == 0)
+                tasks = tasks if self.goals.aims else tasks[~self.is_dropped[tasks[:, 0]]]
 
     def search(
-        self, rows: Ints, clauses: Ints, box: Box, from_centre: Bools | bool = False
+        self,
+        graph: Graph,
+        rows: Ints,
+        clauses: Ints,
+        box: Box,
+        steps: int,
+        is_first: Bools | bool = False,
     ) -> None:
-        filled = np.arange(self.search_width) % len(rows)
-        is_first = np.broadcast_to(from_centre, len(rows))[filled] & (
-            np.arange(len(filled)) < len(rows)
+        boxes, margins = self.boxes, self.margins_of(rows, clauses)
+        box = box.mapped(lambda end: boxes.allowed(end, rows))
+        start = box.lower + self.random.random(box.lower.shape) * (
+            box.upper.astype(DOUBLE) - box.lower + boxes.is_whole
         )
-        rows, clauses, box = rows[filled], clauses[filled], at(box, filled)
-        shares, is_token = self.random.random(box.lower.shape), self.boxes.is_token[None]
-        start = box.lower + shares * (box.upper.astype(DOUBLE) - box.lower + is_token)
-        start = np.where(is_token, np.floor(start), start)
-        start = np.where(is_first[:, None], self.boxes.centres[rows], start)
-        start = np.clip(start, box.lower, box.upper).astype(box.lower.dtype)
-        margins = self.one_clause(rows, clauses)
-        found = pgd.attack(self.net, self.boxes.frame_of(rows), box, start, margins)
-        self.seen(rows, clauses, *jax.device_get(found))
+        for entry, values in boxes.sets.items():
+            first, last = (values.searchsorted(end[:, entry]) for end in (box.lower, box.upper))
+            start[:, entry] = values[
+                self.random.integers(first, np.maximum(first, last), endpoint=True)
+            ]
+        start = np.where(
+            np.reshape(is_first, (-1, 1)), boxes.centres[rows], np.minimum(start, box.upper)
+        )
+        start = boxes.allowed(start, rows)
+
+        def attacked(own: slice) -> tuple[Ints, Ints, Floats, Floats]:
+            clause = margins.coefficients[own], margins.constants[own]
+            found = pgd.attack(
+                graph, box[own], start[own], clause, boxes.snapped, steps, self.clock
+            )
+            return rows[own], clauses[own], *found
+
+        for found in shared_out(attacked, in_pieces(len(rows), most_queries(graph))):
+            self.seen(graph, *found)
+        self.clock.check()
+
+
+def padded(box: Box, entries: int) -> Box:
+    """With nothing known of the entries that are added."""
+    missing = [(0, 0), (0, entries - box.lower.shape[1])]
+    return box.mapped(lambda end: np.pad(end, missing, constant_values=np.nan))

@@ -18,7 +18,7 @@ from glassfold.layers.shapes import flatten, reduce
 from glassfold.ndarrays import Bools, Floats
 from glassfold.verification.bounds import check_boundable
 from glassfold.verification.claims import SLACK, Goals, around_values, numbers_in
-from glassfold.verification.regions import Boxes, batch_of, entries_of
+from glassfold.verification.regions import Placed, batch_of, entries_of
 
 _NORMS = {"max": np.inf, "sum": 1, "euclidean": 2}
 
@@ -68,10 +68,12 @@ class Comparison:
     The greatest difference from examples needs no such network, and so works on any output.
     """
 
-    def __init__(self, claim: Refinement, net: Network, boxes: Boxes) -> None:
-        self.claim, self.subject, self.net, self.boxes = claim, net, net, boxes
+    def __init__(self, claim: Refinement, net: Network, placed: Placed) -> None:
+        self.claim, self.subject, self.net, self.placed = claim, net, net, placed
         other = claim.specification
-        self.targets = None if isinstance(other, Network) else _targets(net, other, len(boxes))
+        self.targets = (
+            None if isinstance(other, Network) else _targets(net, other, len(placed.boxes))
+        )
         if self.targets is not None and claim.distance == "max":
             return
         if not isinstance(net.cod, Array):
@@ -80,9 +82,9 @@ class Comparison:
                 'compared with examples, under the distance "max".'
             )
         if self.targets is not None:
-            self.boxes = boxes.beside(np.stack(self.targets))
+            self.placed = placed.beside(np.stack(self.targets))
             self.net = graph(lambda x, y: self._measured(flatten()(net(x)) - y)).init(
-                self.boxes.type
+                self.placed.type
             )
             return
         if (check_boundable(other).dom, other.cod) != (net.dom, net.cod):
@@ -99,8 +101,8 @@ class Comparison:
         each = activation("abs" if self.claim.distance == "sum" else "square")(difference)
         return reduce("sum")(each)
 
-    def goals(self, ys: Floats, live: Bools) -> Goals:
-        self.origin = np.zeros(ys.shape)
+    def goals(self, live: Bools) -> Goals:
+        self.origin = np.zeros(live.shape)
         if self.targets is not None and self.net is self.subject:
             if list(map(len, self.targets)) != live.sum(1).tolist():
                 raise GlassfoldError("A specified output is not as long as the network's.")
@@ -116,7 +118,7 @@ class Comparison:
         return around_values(self.origin, limit, live)._replace(aims=aims)
 
     def original(self, x: Value) -> Value:
-        return x if self.boxes.type == self.subject.dom else x[0]
+        return x if self.placed.type == self.subject.dom else x[0]
 
     def breaks(self, row: int, x: Value) -> bool:
         x, cod, other = self.original(x), self.subject.cod, self.claim.specification

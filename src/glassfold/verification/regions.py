@@ -1,8 +1,9 @@
-"""Where a claim is to hold: one box, or an L∞ perturbation of each of many examples."""
+"""Where a claim is to hold: a box, a union of boxes, or an L∞ perturbation of each example."""
 
-from collections.abc import Callable, Sequence
+import abc
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, final
+from typing import ClassVar, NamedTuple, final
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +15,10 @@ from glassfold.core.batches.padding import example, loosened, take
 from glassfold.core.precision import DOUBLE, Float
 from glassfold.core.types import Array, Seq, Token, Tree, Type
 from glassfold.core.values import Numeric, Value, is_traced
-from glassfold.errors import GlassfoldError
+from glassfold.errors import GlassfoldError, whole_number
 from glassfold.ndarrays import Bools, Floats, Ints
-from glassfold.verification.boxes import Box, boxed
+from glassfold.verification.boxes import Box
+from glassfold.verification.domains import Boxes
 
 
 class Neighbourhood(NamedTuple):
@@ -94,19 +96,77 @@ class Neighbourhood(NamedTuple):
         return end(-1, self.least), end(1, self.most)
 
 
+class Values(NamedTuple):
+    """Which entries of an input are whole numbers, and which are among a set of them. Entries
+    count from 0 through all the input's numbers and tokens, in the order that they are written."""
+
+    whole: Sequence[int] = ()
+    among: Mapping[int, Collection[int]] | None = None
+
+
+class Region(abc.ABC):
+    """What `gf.box`, `gf.around` and `gf.union` give: plain data, which has no type yet."""
+
+    _is_many: ClassVar[bool] = False  # whether each box gets a verdict of its own
+
+    @abc.abstractmethod
+    def _ends(self, type_: Type) -> "Ends": ...
+
+
+class Ends(NamedTuple):
+    """Batches, with a row for each box."""
+
+    centres: Value
+    lower: Value
+    upper: Value
+    values: Values = Values()
+    # Entries that counterexamples keep within, if the true ends are not floats.
+    inner: Sequence[Floats] | None = None
+
+
 @final
 @dataclass(frozen=True, eq=False)
-class Region:
-    """What `gf.box` and `gf.around` give."""
+class Between(Region):
+    lower: list[Value]  # for each box
+    upper: list[Value]
+    values: Values
 
-    # From the input's type to the batches of centres, lower ends and upper ends.
-    _ends: Callable[[Type], tuple[Value, ...]]
-    _is_many: bool
-    # Ends that counterexamples keep within, if the true ones are not floats.
-    _inner: Sequence[Floats] | Floats | None = None
+    def _ends(self, type_: Type) -> Ends:
+        return Ends(None, *batch_of_ends(type_, self.lower, self.upper), self.values)
 
 
-def box(lower: Value, upper: Value) -> Region:
+@final
+@dataclass(frozen=True, eq=False)
+class Around(Region):
+    _is_many = True
+    examples: Value
+    near: Neighbourhood
+    values: Values
+
+    def _ends(self, type_: Type) -> Ends:
+        centres = batch_of(type_, self.examples)
+        return Ends(centres, *self.near.spread(type_, DOUBLE).ends(type_, centres), self.values)
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class Given(Region):
+    """Boxes around examples, whose ends have been worked out already."""
+
+    _is_many = True
+    ends: Ends
+
+    def _ends(self, type_: Type) -> Ends:
+        return self.ends
+
+
+def box(
+    lower: Value,
+    upper: Value,
+    *,
+    whole: Sequence[int] = (),
+    among: Mapping[int, Collection[int]] | None = None,
+) -> Region:
     """All the inputs from `lower` to `upper`, entry by entry. Both are written as an input is.
 
     Sequences must be equally long at both ends, and trees equally shaped.
@@ -114,6 +174,10 @@ def box(lower: Value, upper: Value) -> Region:
     Args:
         lower, upper: The least and the greatest value of each entry, which are finite and belong to
             the box. A token ranges over all from its lower value to its upper one.
+        whole: The positions of the entries that take only whole numbers. They count from 0 through
+            all the input's numbers and tokens, in the order that those are written.
+        among: Maps the position of an entry to the only values that it takes, between its ends:
+            tokens, categories or other whole numbers.
 
     Returns:
         A region, for `gf.verify`.
@@ -123,12 +187,49 @@ def box(lower: Value, upper: Value) -> Region:
         >>> result = gf.verify(net, gf.box([1, 2], [3, 4]), gf.in_range())
         >>> [round(float(end[0]), 6) for end in result.proved_range]
         [3.0, 7.0]
+        >>> size = gf.activation("abs").init(gf.Array(1))
+        >>> gf.verify(size, gf.box([-9], [9], among={0: {-5, 3}}), gf.in_range(2, 6)).verdict
+        'proved'
     """
-    return Region(lambda type_: (None, *batch_of_ends(type_, [lower], [upper])), False)
+    return Between([lower], [upper], Values(whole, among))
+
+
+def union(*boxes: Region) -> Region:
+    """All the inputs that lie in any of the boxes, as one region with one verdict.
+
+    Args:
+        *boxes: Regions from `gf.box` or `gf.union`. They may differ in their lengths, but must
+            have the same `whole` and `among`.
+
+    Returns:
+        A region, for `gf.verify`. Its `gf.keeps_class` needs a label.
+
+    Example:
+        >>> size = gf.activation("abs").init(gf.Array(1))
+        >>> apart = gf.union(gf.box([-3], [-2]), gf.box([2], [4]))
+        >>> gf.verify(size, apart, gf.in_range(1, 5)).verdict
+        'proved'
+    """
+    parts = [box for box in boxes if isinstance(box, Between)]
+    if not parts or len(parts) < len(boxes):
+        raise GlassfoldError("A union is of one or more regions from gf.box.")
+    kinds = [
+        (set(whole), {i: set(s) for i, s in (among or {}).items()})
+        for whole, among in (part.values for part in parts)
+    ]
+    if any(kind != kinds[0] for kind in kinds):
+        raise GlassfoldError("The boxes of a union must have the same `whole` and `among`.")
+    lower, upper = [x for p in parts for x in p.lower], [x for p in parts for x in p.upper]
+    return Between(lower, upper, parts[0].values)
 
 
 def around(
-    xs: Value, radius: Value = 0.0, *, limits: tuple[Value, Value] = (-np.inf, np.inf)
+    xs: Value,
+    radius: Value = 0.0,
+    *,
+    limits: tuple[Value, Value] = (-np.inf, np.inf),
+    whole: Sequence[int] = (),
+    among: Mapping[int, Collection[int]] | None = None,
 ) -> Region:
     """A box around each of the examples `xs`, cut to the `limits`, such as (0, 1) for pixels.
 
@@ -139,6 +240,7 @@ def around(
             radius of its own ranges over all tokens.
         limits: The least and the greatest value that an entry may move to, each written as `radius`
             is. An example that lies past a limit is still in its own box.
+        whole, among: The entries that take only whole numbers, or only some, as in `gf.box`.
 
     Returns:
         A region for `gf.verify`, which then gives a verdict for each example.
@@ -149,13 +251,7 @@ def around(
         >>> gf.verify(net, region, gf.in_range(high=1)).verdicts
         ['proved', 'refuted']
     """
-
-    def ends(type_: Type) -> tuple[Value, Value, Value]:
-        centres = batch_of(type_, xs)
-        near = Neighbourhood(radius, *limits).spread(type_, DOUBLE)
-        return centres, *near.ends(type_, centres)
-
-    return Region(ends, True)
+    return Around(xs, Neighbourhood(radius, *limits), Values(whole, among))
 
 
 def batch_of(type_: Type, xs: Value, dtype: Float = DOUBLE) -> Value:
@@ -194,80 +290,72 @@ def _check_order(lower: np.ndarray, upper: np.ndarray) -> None:
         )
 
 
-def rounded(x: Numeric, dtype: Float, direction: int) -> Numeric:
-    """The nearest number of the dtype in a direction, passing over those that may be flushed."""
-    xp, tiny = jnp if is_traced(x) else np, float(np.finfo(dtype).tiny)
-    with np.errstate(over="ignore", invalid="ignore", under="ignore"):
-        near = x.astype(dtype)
-        if x.dtype != dtype:
-            fixed = jax.lax.stop_gradient(near) if is_traced(x) else near
-            step = xp.nextafter(fixed, np.array(direction * np.inf, dtype)) - fixed
-            near = xp.where((direction * (x - near) > 0) & xp.isfinite(step), near + step, near)
-        flushed = xp.where(direction * x > 0, direction * tiny, 0).astype(dtype)
-        return xp.where((xp.abs(near) < tiny) & (x != 0), flushed, near)
-
-
 @final
 @dataclass(frozen=True, eq=False)
-class Boxes:
-    """A region as rows of entries, in the network's dtype."""
+class Placed:
+    """A region at a network's type: its boxes, and how a row of entries is an input."""
 
     type: Type
     frame: Value  # a batch that has the lengths and the trees
-    outer: Box  # holds the region
-    inner: Box  # lies within it, or is as near as the dtype can come
-    exact: Box
-    centres: Floats
-    is_token: Bools
+    boxes: Boxes
 
     @staticmethod
-    def of(region: Region, type_: Type, dtype: Float) -> "Boxes":
+    def of(region: Region, type_: Type, dtype: Float) -> "Placed":
         if not isinstance(region, Region):
             raise GlassfoldError(
                 "Give the inputs as gf.box(lower, upper) or gf.around(xs, radius)."
             )
-        centres, low, high = region._ends(type_)
+        centres, low, high, values, inner = region._ends(type_)
         live = live_entries(type_, low)
         lower, upper = (np.where(live, flat(type_, end), 0).astype(DOUBLE) for end in (low, high))
         _check_order(lower, upper)
-        exact = Box(lower, upper)
-        if region._inner is not None:
-            exact = Box(*(np.reshape(end, lower.shape) for end in region._inner))
-        first, last = rounded(exact.lower, dtype, 1), rounded(exact.upper, dtype, -1)
-        with np.errstate(over="ignore"):
-            nearest = exact.centre.astype(dtype)
-            middles = nearest if centres is None else flat(type_, centres).astype(dtype)
-        inner = Box(*(np.where(first <= last, end, nearest) for end in (first, last)))
-        outer = Box(rounded(lower, dtype, -1), rounded(upper, dtype, 1))
+        outer = Box(lower, upper)
+        exact = outer if inner is None else Box(*(np.reshape(end, lower.shape) for end in inner))
         kinds = over(
-            type_, lambda atom, a: np.full((1, *a.shape[1:]), isinstance(atom, Token)), low
+            type_, lambda atom, a: np.full(a.shape[1:], isinstance(atom, Token))[None], low
         )
-        is_token = flat(type_, kinds)[0]
-        middles = np.where(is_token[None], np.floor(middles), middles)
+        is_whole, sets = _restricted(values, np.array(flat(type_, kinds)[0]), live)
+        middles = None if centres is None else flat(type_, centres)
         frame = over(type_, lambda _, a: np.broadcast_to(np.zeros((), dtype), a.shape), low)
-        return Boxes(type_, frame, outer, inner, exact, middles, is_token)
+        return Placed(type_, frame, Boxes.between(outer, exact, dtype, middles, is_whole, sets))
 
-    def __len__(self) -> int:
-        return len(self.centres)
-
-    def beside(self, constants: Floats) -> "Boxes":
+    def beside(self, constants: Floats) -> "Placed":
         """The same boxes for a network that takes a pair: the input, and these rows of numbers."""
-        extra = Boxes.of(around(constants), Array(constants.shape[1]), self.centres.dtype)
-        both = jax.tree.map(
-            lambda *pair: np.concatenate(pair, axis=-1),
-            *((b.outer, b.inner, b.exact, b.centres, b.is_token) for b in (self, extra)),
+        extra = Placed.of(around(constants), Array(constants.shape[1]), self.boxes.centres.dtype)
+        return Placed(
+            (self.type, extra.type), (self.frame, extra.frame), self.boxes.beside(extra.boxes)
         )
-        return Boxes((self.type, extra.type), (self.frame, extra.frame), *both)
 
     def frame_of(self, rows: Ints | list[int]) -> Value:
         return jax.tree.map(lambda a: a[rows], self.frame)
 
     def example(self, row: int, entries: Floats) -> Value:
-        """An input as the user writes one. It lies in the region as that was given, so where no
-        number of the network's dtype does, it is float64."""
-        inside = np.clip(entries, self.exact.lower[row], self.exact.upper[row])
-        entries = entries if np.array_equal(inside, entries) else inside
+        """An input as the user writes one."""
         return example(value_of(self.type, self.frame_of([row]), entries[None]), 0)
+
+
+def _restricted(values: Values, is_whole: Bools, live: Bools) -> tuple[Bools, dict[int, Ints]]:
+    """By the entries of a padded row."""
+    places, among = np.flatnonzero(live[0]), values.among or {}
+    if (len(values.whole) or among) and np.any(live != live[:1]):
+        raise GlassfoldError(
+            "`whole` and `among` count entries, so the inputs must be equally long."
+        )
+    for position in (*values.whole, *among):
+        if isinstance(position, bool | np.bool_) or whole_number(
+            "A position", position, least=0
+        ) >= len(places):
+            raise GlassfoldError(
+                f"The input's entries are numbered from 0 to {len(places) - 1}, so none is {position}."
+            )
+        is_whole[places[position]] = True
+    sets = {
+        int(places[position]): np.unique(
+            [whole_number("A value in `among`", v, least=-(2**53)) for v in own]
+        )
+        for position, own in among.items()
+    }
+    return is_whole, sets
 
 
 def value_of(type_: Type, frame: Value, entries: Numeric) -> Value:
@@ -275,12 +363,6 @@ def value_of(type_: Type, frame: Value, entries: Numeric) -> Value:
         return leaf.astype(np.int32) if isinstance(atom, Token) else leaf
 
     return over(type_, typed, unflat(type_, frame, entries))
-
-
-def boxed_value(type_: Type, frame: Value, box: Box, dtype: Float) -> Value:
-    return boxed(
-        type_, *(value_of(type_, frame, end.astype(dtype)) for end in (box.lower, box.upper))
-    )
 
 
 def entries_of(type_: Type, value: Value) -> Floats:

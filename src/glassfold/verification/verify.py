@@ -1,29 +1,32 @@
 """`gf.verify`: proved, refuted, or unknown within a time limit."""
 
-import numbers
-from collections import Counter, deque
+import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, final
 
-import jax
 import numpy as np
 
+from glassfold.core.batches.entries import flat
+from glassfold.core.precision import DOUBLE
 from glassfold.core.primitives.weighted import precision_of
 from glassfold.core.term import Network
 from glassfold.core.values import Value
 from glassfold.errors import GlassfoldError, counted, whole_number
-from glassfold.ndarrays import Floats
-from glassfold.verification.bounds import check_boundable
-from glassfold.verification.branch_and_bound import NARROW, Branching
-from glassfold.verification.claims import Claim
-from glassfold.verification.propagation.alpha_crown import Effort
+from glassfold.ndarrays import Bools, Floats, Ints
+from glassfold.progress import proof_progress
+from glassfold.verification.bounds import bounds_by, check_boundable
+from glassfold.verification.claims import Claim, KeepsClass
+from glassfold.verification.clock import Clock, OutOfTime
+from glassfold.verification.deciding import PROVED, REFUTED, UNKNOWN, overall, settle, verdicts
+from glassfold.verification.graph.dag import Graph
+from glassfold.verification.graphs import Graphs, blank, structure
 from glassfold.verification.prover import Prover
 from glassfold.verification.refinement import Comparison, Refinement
-from glassfold.verification.regions import Boxes, Region
+from glassfold.verification.regions import Placed, Region, batch_of, entries_of, value_of
 
-PROVED, REFUTED, UNKNOWN = "proved", "refuted", "unknown"
-_SPARE_CALLS = 24  # of branch and bound, to tighten ranges once nothing is left to decide
+_GRACE = 0.5  # the seconds that lowering gets under any time limit, so that a result has its shape
 
 
 @final
@@ -34,6 +37,7 @@ class Verification:
     `proved_range` holds every output, and `found_range` is what search reached. Each is a pair of
     arrays of the output's entries, with a leading axis if the region was around examples. Of a
     refinement they hold the distance instead, and `least_epsilon` brackets its greatest value.
+    `proved_share` is how much of the region is proved, from 0 to 1.
     """
 
     verdicts: list[str | None]
@@ -43,11 +47,12 @@ class Verification:
     least_epsilon: tuple[float, float] | None = None
     # From an example and an end of a found range to the input that gave it.
     _witness: Callable[[int, int], Value] | None = None
+    proved_share: float = 0.0
 
     @property
     def verdict(self) -> str | None:
         """Refuted if any example is, else unknown if any is. None if nothing was claimed."""
-        return next((word for word in (REFUTED, UNKNOWN, PROVED) if word in self.verdicts), None)
+        return overall(self.verdicts)
 
     @property
     def counterexample(self) -> Value | None:
@@ -62,32 +67,43 @@ class Verification:
         if len(self.verdicts) > 1 and self.verdict:
             counts = ", ".join(f"{count:,} {word}" for word, count in self.counts.items())
             said.append(f"of {counted(len(self.verdicts), 'example')}: {counts}")
+        elif self.verdict == UNKNOWN and self.proved_share:
+            said.append(f"{math.floor(1000 * self.proved_share) / 10:g}% of the region is proved")
         if self.least_epsilon:
             said.append("least ε from {:.4g} to {:.4g}".format(*self.least_epsilon))
         return f"<Verification {'; '.join(said)}>"
 
 
 def verify(
-    net: Network, region: Region, claim: Claim | Refinement, *, timeout: float = 60.0, seed: int = 0
+    net: Network,
+    region: Region,
+    claim: Claim | Refinement,
+    *,
+    timeout: float = 60.0,
+    seed: int = 0,
+    progress: bool | None = None,
 ) -> Verification:
     """Prove a claim of every input in a region, or find an input in it that breaks the claim.
 
-    A proof covers real arithmetic and the network as it runs. A counterexample has been run.
+    A proof covers real arithmetic and the network as it runs. A counterexample breaks the claim
+    in a plain call. To ask many questions of one network, use `gf.Verifier`.
 
     Args:
         net: The network. It cannot hold a Python function as an activation.
-        region: The inputs, from `gf.box` or `gf.around`.
+        region: The inputs, from `gf.box`, `gf.union` or `gf.around`.
         claim: What is to hold of the output, from `gf.in_range`, `gf.keeps_class`, `gf.satisfies`
             or `gf.refines`.
-        timeout: The time limit in seconds. It is checked between compiled calls, so a compilation
-            can overrun it.
+        timeout: The time limit in seconds. A range with nothing claimed of it goes on
+            narrowing until then, unless it comes within 1% of what search found.
         seed: The seed of the search for counterexamples.
+        progress: Whether a long proof shows a bar. By default it does in a terminal or a notebook.
 
     Returns:
         A result whose `verdict` is "proved", "refuted" or "unknown", with a `counterexample` if it
         is refuted. Around many examples, `verdicts` and `counterexamples` go by position, and
         `counts` sums them up. For `gf.in_range`, `proved_range` holds every output, and
         `found_range` is what search reached. For `gf.refines`, see `least_epsilon`.
+        `proved_share` is how much of the region was proved in the time.
 
     Example:
         >>> net = gf.layer([[1.0, 1, 0]], "relu")
@@ -96,66 +112,166 @@ def verify(
         >>> gf.verify(net, gf.box([0, 0], [1, 1]), gf.in_range(0, 1.9)).counterexample.tolist()
         [1.0, 1.0]
     """
-    if not isinstance(claim, Claim | Refinement):
-        raise GlassfoldError(
-            "A claim comes from gf.in_range, gf.keeps_class, gf.satisfies or gf.refines."
-        )
-    seed, timeout = whole_number("seed", seed, least=0), check_timeout(timeout)
-    boxes = Boxes.of(region, check_boundable(net).dom, precision_of(net))
+    return Verifier(net).verify(region, claim, timeout=timeout, seed=seed, progress=progress)
 
-    with jax.enable_x64(True):
-        if isinstance(claim, Refinement):
-            compared = Comparison(claim, net, boxes)
-            prover = Prover(
-                compared.net, compared.boxes, compared.goals, timeout, seed, compared.breaks
+
+@final
+class Verifier:
+    """A network made ready for many questions. It is lowered to a bound graph once for each set of
+    lengths that it is asked about, and nothing is compiled.
+
+    Args:
+        net: The network. It cannot hold a Python function as an activation.
+
+    Example:
+        >>> verifier = gf.Verifier(gf.layer([[1.0, 1, 0]], "relu"))  # max(a + b, 0)
+        >>> [verifier.verify(gf.box([0, 0], [1, b]), gf.in_range(0, 2.5)).verdict for b in (1, 2)]
+        ['proved', 'refuted']
+    """
+
+    def __init__(self, net: Network) -> None:
+        self._graphs = Graphs(check_boundable(net), precision_of(net))
+
+    def bounds(self, lower: Value, upper: Value, *, method: str = "linear") -> tuple[Value, Value]:
+        """`gf.bounds` of this network.
+
+        Args:
+            lower, upper: The ends of the box, each written as one input is.
+            method: "linear" or "interval".
+
+        Returns:
+            A pair `(low, high)`, each shaped like one output.
+
+        Example:
+            >>> low, high = gf.Verifier(gf.relu.init(gf.Array(1))).bounds([-1.0], [2.0])
+            >>> low.tolist(), high.tolist()
+            ([0.0], [2.0])
+        """
+        return bounds_by(self._graphs, lower, upper, method)
+
+    def verify(
+        self,
+        region: Region,
+        claim: Claim | Refinement,
+        *,
+        timeout: float = 60.0,
+        seed: int = 0,
+        progress: bool | None = None,
+    ) -> Verification:
+        """`gf.verify` of this network.
+
+        Args:
+            region, claim, timeout, seed, progress: As for `gf.verify`.
+
+        Returns:
+            What `gf.verify` gives.
+
+        Example:
+            >>> gf.Verifier(gf.relu.init(gf.Array(1))).verify(gf.box([-1], [2]), gf.in_range(0, 2))
+            <Verification proved>
+        """
+        if not isinstance(claim, Claim | Refinement):
+            raise GlassfoldError(
+                "A claim comes from gf.in_range, gf.keeps_class, gf.satisfies or gf.refines."
             )
-        else:
-            prover = Prover(net, boxes, claim._goals, timeout, seed)
-        settle(prover)
-    is_proved: Any = prover.holds(prover.proved, prover.needed).all(1)
-    verdicts: list[str | None] = [
-        REFUTED if row in prover.counterexamples else PROVED if is_proved[row] else UNKNOWN
-        for row in range(len(boxes))
-    ]
-    found = dict(sorted(prover.counterexamples.items()))
+        with proof_progress(progress) as report:
+            clock, graphs = Clock(timeout, report), self._graphs
+            seed, placed = (
+                whole_number("seed", seed, least=0),
+                Placed.of(region, graphs.net.dom, graphs.dtype),
+            )
+            is_union = not region._is_many
+            if is_union and len(placed.boxes) > 1:
+                _check_for_a_union(claim)
+            compared = None
+            if isinstance(claim, Refinement):
+                compared = Comparison(claim, graphs.net, placed)
+                placed = compared.placed
+                graphs = (
+                    graphs if compared.net is graphs.net else Graphs(compared.net, graphs.dtype)
+                )
+            try:
+                lowered, live = _lowered(graphs, placed, Clock(max(clock.left, _GRACE)))
+            except OutOfTime:
+                return Verification([UNKNOWN] * (1 if is_union else len(placed.boxes)), {})
+            prover = _prover(
+                graphs.net, placed, lowered, live, compared or claim, clock, seed, is_union
+            )  # type: ignore[arg-type]
+            settle(prover)
+        return _result(prover, placed, compared)
 
-    def shown(ends: Any) -> tuple[Floats, Floats]:
-        return (ends[0], ends[1]) if region._is_many else (ends[0][0], ends[1][0])
+    def graph(self) -> Graph:
+        """Of a network whose input has a fixed size."""
+        return self._graphs.at(blank(self._graphs.net.dom), Clock(math.inf)).graph
 
-    if isinstance(claim, Refinement):
+
+def _check_for_a_union(claim: Claim | Refinement) -> None:
+    if isinstance(claim, KeepsClass) and (claim.labels is None or claim.labels.size != 1):
+        raise GlassfoldError("A union has no centre, so give gf.keeps_class one label.")
+
+
+def _lowered(
+    graphs: Graphs, placed: Placed, clock: Clock
+) -> tuple[list[tuple[Graph, Ints]], Bools]:
+    """Each graph with the rows that it serves, and for each row, which outputs are no padding."""
+    _, first, kinds = np.unique(structure(placed.type, placed.frame), True, True, axis=0)
+    found = [graphs.at(placed.frame_of([row]), clock) for row in first]
+    paired = [(own.graph, np.flatnonzero(kinds == kind)) for kind, own in enumerate(found)]
+    return paired, np.stack([own.live for own in found])[kinds.ravel()]
+
+
+def _prover(
+    net: Network,
+    placed: Placed,
+    graphs: list[tuple[Graph, Ints]],
+    live: Bools,
+    claim: Claim | Comparison,
+    clock: Clock,
+    seed: int,
+    is_union: bool,
+) -> Prover:
+    def at_centres() -> Floats:
+        ys = net.batch(value_of(net.dom, placed.frame, placed.boxes.centres))
+        return flat(net.cod, batch_of(net.cod, ys))[:, : live.shape[1]].astype(DOUBLE)
+
+    def breaks(row: int, entries: Floats) -> bool:
+        x = placed.example(row, entries)
+        if isinstance(claim, Comparison):
+            return claim.breaks(row, x)
+        y = np.zeros(live.shape[1])
+        y[live[row]] = entries_of(net.cod, net(x))
+        return goals.breaks(row, y)
+
+    goals = claim.goals(live) if isinstance(claim, Comparison) else claim._goals(live, at_centres)
+    return Prover(graphs, placed.boxes, goals, breaks, clock, seed, is_union)
+
+
+def _result(prover: Prover, placed: Placed, compared: Comparison | None) -> Verification:
+    words: list[Any] = [overall(verdicts(prover))] if prover.is_union else verdicts(prover)
+    found = {
+        0 if prover.is_union else row: placed.example(row, entries)
+        for row, entries in sorted(prover.counterexamples.items())
+    }
+
+    def shown(low: Floats, high: Floats) -> tuple[Floats, Floats]:
+        return (low.min(0), high.max(0)) if prover.is_union else (low, high)
+
+    if compared is not None:
         reached, most = compared.distances(prover.found, -1), compared.distances(prover.proved, 1)
         return Verification(
-            [None] * len(boxes) if claim.epsilon is None else verdicts,
+            [None] * len(words) if compared.claim.epsilon is None else words,
             {row: compared.original(x) for row, x in found.items()},
-            shown((np.zeros_like(most), most)),
-            shown((np.zeros_like(reached), reached)),
+            shown(np.zeros_like(most), most),
+            shown(np.zeros_like(reached), reached),
             (float(reached.max()), float(most.max())),
+            proved_share=prover.proved_share(),
         )
     if prover.goals.aims is None:
-        return Verification(verdicts, found)
+        return Verification(words, found, proved_share=prover.proved_share())
     halves = (np.split(values, 2, 1) for values in (prover.proved, prover.found))
-    proved, seen = (shown((low, -negated)) for low, negated in halves)
-    return Verification(verdicts, found, proved, seen, _witness=prover.witness)
+    proved, seen = (shown(low, -negated) for low, negated in halves)
 
+    def witness(row: int, clause: int) -> Value:
+        return placed.example(row, prover.witness(row, clause))
 
-def check_timeout(timeout: object) -> float:
-    if not isinstance(timeout, numbers.Real) or not float(timeout) > 0:
-        raise GlassfoldError(f"The timeout is a number of seconds above 0, not {timeout!r}.")
-    return float(timeout)
-
-
-def settle(prover: Prover) -> None:
-    outer = prover.boxes.outer
-    is_narrow = (outer.lower != outer.upper).sum(1).max() <= NARROW
-    prover.use_ibp()
-    prover.search_all(fewest=2 if len(prover.boxes) > 1 else 16)
-    if not is_narrow and len(prover.boxes) > 1:  # enough for a network that was trained for proof
-        deque(prover.use_crown(Effort(work=0, steps=8)), 0)
-    branching = Branching(prover, by_relus=bool(prover.size.relus) and not is_narrow)
-    if is_narrow:
-        for row in np.flatnonzero(prover.wanted.any(1)).tolist():
-            branching.add_root(row)
-    else:
-        for row, found in prover.use_crown(Effort()):
-            branching.add_root(row, found.known)
-    branching.run(_SPARE_CALLS * (is_narrow or branching.by_relus))
+    return Verification(words, found, proved, seen, None, witness, prover.proved_share())

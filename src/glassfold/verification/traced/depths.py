@@ -12,7 +12,7 @@ from glassfold.core.semantics.walk import Scope, walk
 from glassfold.core.term import Network
 from glassfold.core.types import Array
 from glassfold.core.values import Value
-from glassfold.verification.propagation.ibp import Place
+from glassfold.verification.traced.ibp import Place
 
 
 def depths(

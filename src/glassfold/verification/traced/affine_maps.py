@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from numpy.typing import ArrayLike
 
 from glassfold.core.batches.entries import over
 from glassfold.core.primitives.affine import Add, Rescale, Sum
@@ -15,7 +13,8 @@ from glassfold.core.primitives.families import Primitive, Rows
 from glassfold.core.primitives.weighted import BatchNorm, Conv, Dense
 from glassfold.core.values import Numeric, Value
 from glassfold.errors import GlassfoldError
-from glassfold.verification.boxes import Box, Rounding
+from glassfold.verification.boxes import Rounding
+from glassfold.verification.relaxations import scalings
 
 Moments = tuple[Numeric, Numeric]  # a batch norm's mean and variance
 
@@ -29,8 +28,7 @@ class AffineMap(NamedTuple):
     divisor: int = 1  # at most; the sum is so much larger before it is divided
 
     def share(self, rounding: Rounding) -> float:
-        """Beside the sum, a term may meet its constant's rounding, a product and a division."""
-        return rounding.share(self.terms + 6)
+        return rounding.share(self.terms + scalings.BESIDE_THE_SUM)
 
 
 def affine(
@@ -47,18 +45,10 @@ def affine(
         linear, absolute = (lambda x, map_=map_: map_.apply(x, rows) for map_ in maps)
         return AffineMap(linear, absolute, bias, rounding.size(bias), terms)
 
-    def diagonal(
-        gain: jax.Array, bias: jax.Array, bias_size: jax.Array, least_gain: jax.Array | int = 0
-    ) -> AffineMap:
-        gain = jax.lax.optimization_barrier(gain)
-        sizes = rounding.size(gain) + least_gain
-        linear, absolute = (lambda x, g=g: x * jnp.broadcast_to(g, x.shape) for g in (gain, sizes))
-        return AffineMap(linear, absolute, bias, rounding.size(bias_size), 2)
-
-    def held(constant: ArrayLike) -> jax.Array:
-        """NaN where the network's dtype cannot hold it."""
-        wide = jnp.asarray(constant, rows.dtype)
-        return rounding.checked(Box(wide, wide)).lower
+    def diagonal(scaling: scalings.Scaling) -> AffineMap:
+        gains = jax.lax.optimization_barrier(scaling.gain), scaling.gain_size
+        linear, absolute = (lambda x, g=g: x * jnp.broadcast_to(g, x.shape) for g in gains)
+        return AffineMap(linear, absolute, *scaling[2:])
 
     match node:
         case Dense():
@@ -71,19 +61,14 @@ def affine(
                 lambda w: replace(node, kernel=w, bias=None), node.kernel, node.bias, terms
             )
         case BatchNorm():
-            own = node.mean.array, node.variance.array
-            mean, variance, scale, shift = (
-                held(a) for a in (*(statistics or own), node.scale, node.shift)
+            moments = statistics or (node.mean.array, node.variance.array)
+            constants = tuple(
+                jnp.asarray(a, rows.dtype) for a in (*moments, node.scale, node.shift)
             )
-            # A variance that cancels, or may be flushed to zero, leaves the gain unknown.
-            is_clear = (variance >= 0) & (variance + node.epsilon > rounding.size(0.0))
-            deviation = jnp.sqrt(jnp.where(is_clear, held(variance + node.epsilon), np.nan))
-            gain, flushed = held(scale / deviation), rounding.size(0.0) / deviation
-            size = jnp.abs(shift) + (rounding.size(gain) + flushed) * rounding.size(mean)
-            return diagonal(gain, shift - gain * mean, size, flushed)._replace(terms=4)
+            return diagonal(scalings.normalising(constants, node.epsilon, rounding))
         case Rescale():
-            scale, shift = held(node.scale.array), held(node.shift.array)
-            return diagonal(scale, shift, shift)
+            scale, shift = (jnp.asarray(c.array, rows.dtype) for c in (node.scale, node.shift))
+            return diagonal(scalings.rescaling(scale, shift, rounding))
         case Add():
             terms = len(x)
         case Sum():

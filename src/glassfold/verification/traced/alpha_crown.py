@@ -1,13 +1,12 @@
 """α-CROWN (Xu et al., 2021): CROWN on the inner values and on the output, with optimised slopes.
 
-The intermediate bounds come first, so that the relaxations fit closer. The same ascent moves the
-multipliers of β-CROWN, where branch and bound has split ReLUs.
+The intermediate bounds come first, so that the relaxations fit closer.
 """
 
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, final
+from typing import Any, final
 
 import jax
 import jax.numpy as jnp
@@ -15,16 +14,17 @@ import numpy as np
 
 from glassfold.core.combinators import Scan, TreeFold, Unfold
 from glassfold.core.primitives.families import Affine, Rows
-from glassfold.core.primitives.nonlinear import Product
+from glassfold.core.primitives.nonlinear import Pointwise, Product
 from glassfold.core.recursion import nodes
 from glassfold.core.term import Network
 from glassfold.core.values import Numeric, Value, select
-from glassfold.verification.boxes import Box, ends
-from glassfold.verification.propagation.crown import Answer, Query, Relaxed, Site, by_row, flat_box
-from glassfold.verification.propagation.curves import is_relu_like
-from glassfold.verification.propagation.depths import depths
-from glassfold.verification.propagation.ibp import Known, Setting, ibp
-from glassfold.verification.propagation.relaxations import Alpha
+from glassfold.verification.boxes import Box
+from glassfold.verification.relaxations.curves import RELU_LIKE
+from glassfold.verification.relaxations.planes import Alpha
+from glassfold.verification.traced.crown import Query, Relaxed, Site, by_row, flat_box
+from glassfold.verification.traced.depths import depths
+from glassfold.verification.traced.ibp import Known, Setting, ibp
+from glassfold.verification.traced.values import ends
 
 _MOST_STAGES = 8  # each is a program of its own; a deeper network shares one
 _MOST_ROUNDS = 128
@@ -34,19 +34,15 @@ _CHUNK = 4e7  # the work of the queries that go backward together
 @final
 @dataclass(frozen=True)
 class Effort:
-    """`work` limits the multiplications spent on one row's inner values, and `most` how many of
-    them are bounded at a time. The alphas take `inner_steps` steps there, if that is
+    """`work` limits the multiplications spent on one row's inner values. The alphas take `inner_steps` steps there, if that is
     affordable for them all, and `steps` at the end."""
 
     work: float = 2e10
     inner_steps: int = 0
     steps: int = 24
-    most: float = math.inf
 
 
-def tightened(
-    net: Network, x: Value, rows: int, setting: Setting, effort: Effort, known: Known | None = None
-) -> Relaxed:
+def tightened(net: Network, x: Value, rows: int, setting: Setting, effort: Effort) -> Relaxed:
     """The relaxed network, after its inner boxes have been cut by back-substitution."""
     in_flight = Rows(rows, setting.rounding.own)
     first = ibp(net, x, in_flight, setting)
@@ -61,7 +57,7 @@ def tightened(
         for trail, (node, _, loose) in first.places.items()
         if not isinstance(node, Affine) and any(loose)
     }
-    known = known or {}
+    known: Known = {}
     affordable = int(effort.work // (2 * Relaxed(net, x, first, setting, rows).work))
     loose = sum(first.known[trail][i].lower.size for sites in stages.values() for trail, i in sites)
     steps = effort.inner_steps * (affordable * rows >= 4 * effort.inner_steps * loose)
@@ -73,7 +69,7 @@ def tightened(
     ):
         for trail, sites in stages.items():
             relaxed = relaxing(known, trails[: trails.index(trail)])
-            chosen = _loosest(relaxed, sites, int(min(affordable // len(stages), effort.most)))
+            chosen = _loosest(relaxed, sites, affordable // len(stages))
             known = {**known, trail: _cut(relaxed, sites, chosen, steps)[trail]}
         return relaxing(known, trails)
 
@@ -81,7 +77,7 @@ def tightened(
     sites, relaxed = [site for stage in stages.values() for site in stage], relaxing(known, [])
     visits = sum(math.prod(first.places[trail].lead[1:]) for trail, _ in sites)
     rounds = min(max(len(stages), visits), _MOST_ROUNDS, affordable)
-    chosen = _loosest(relaxed, sites, int(min(affordable, rounds * effort.most)))
+    chosen = _loosest(relaxed, sites, affordable)
     depth = joined(depths(net, ends(net.dom, x)[0], in_flight, first.places), sites, rows).T
     order = jnp.argsort(jnp.take_along_axis(jax.lax.stop_gradient(depth), chosen, 0), axis=0)
     each = math.ceil(len(chosen) / rounds)
@@ -121,7 +117,7 @@ def _loosest(relaxed: Relaxed, sites: list[Site], count: int) -> jax.Array:
 
     def gaps() -> jax.Array:
         own = Relaxed.of(relaxed.net, relaxed.x, intervals, relaxed.setting, rows, dict(sites))
-        found = {t: select(intervals.visits[t].live, r.gaps()) for t, r in own.relaxations.items()}
+        found = {t: select(intervals.visits[t].live, r.gaps()) for t, r in own.nonlinear.items()}
         return joined(found, sites, rows)
 
     return _top(gaps, rows, joined(intervals.known, sites, rows).lower.shape[1], count)
@@ -133,7 +129,9 @@ def _cut(relaxed: Relaxed, sites: list[Site], chosen: jax.Array, steps: int) -> 
     # A smooth curve's lines cost the most to optimise, and gain the least.
     nodes = {trail: relaxed.intervals.places[trail].node for trail in relaxed.start}
     alphas = {
-        t: relaxed.start[t] for t, n in nodes.items() if isinstance(n, Product) or is_relu_like(n)
+        t: relaxed.start[t]
+        for t, n in nodes.items()
+        if isinstance(n, Product) or (isinstance(n, Pointwise) and n.function in RELU_LIKE)
     }
     box = joined(known, sites, relaxed.rows)
     box = _entrywise(
@@ -174,8 +172,8 @@ def _entrywise(
     def bound(entry: jax.Array, sign: jax.Array) -> jax.Array:
         query = asking(sign * jax.nn.one_hot(entry, size, dtype=box.lower.dtype))
         if planes is not None:
-            return relaxed.crown(planes, query).least
-        return ascent(relaxed, query, Dual(alphas), steps)[0].least
+            return relaxed.crown(planes, query)
+        return ascent(relaxed, query, alphas, steps)
 
     signs = jnp.repeat(jnp.array([1, -1], box.lower.dtype), len(chosen))
     asked = jnp.concatenate([chosen, chosen]), signs
@@ -197,66 +195,36 @@ def in_chunks(function: Callable[..., Any], arguments: tuple[Any, ...], work: in
     return jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2)[:count], found)
 
 
-class Dual(NamedTuple):
-    """All that can be chosen in a bound. `betas` are Lagrange multipliers on split ReLUs."""
-
-    alphas: dict[str, Alpha]
-    betas: Mapping[Site, jax.Array] = {}
-
-
-def ascent(
-    relaxed: Relaxed,
-    query: Query,
-    dual: Dual,
-    steps: int,
-    sides: Mapping[Site, jax.Array] | None = None,
-    first_step: float = 0.5,
-) -> tuple[Answer, Dual]:
-    """The best bound met while the dual climbs.
+def ascent(relaxed: Relaxed, query: Query, alphas: dict[str, Alpha], steps: int) -> jax.Array:
+    """The best bound met while the alphas climb.
 
     A step follows only the gradient's sign. So the alphas do not move with the weights, and the
-    derivative of the bound in the weights is exact. Where `sides` is not 0, the value at that
-    site is known to have its sign, so `beta · side · value` may be taken off the query.
+    derivative of the bound in the weights is exact.
     """
 
-    def bound(dual: Dual) -> tuple[jax.Array, Answer]:
-        charged = {site: -beta * (sides or {})[site] for site, beta in dual.betas.items()}
-        answer = relaxed.crown(
-            relaxed.planes(relaxed.start | dual.alphas),
-            Query(query.output, {**query.sites, **charged}),
-        )
-        return answer.least.sum(), answer
+    def bound(alphas: dict[str, Alpha]) -> tuple[jax.Array, jax.Array]:
+        least = relaxed.crown(relaxed.planes(relaxed.start | alphas), query)
+        return least.sum(), least
 
     def step(carried: Value, length: Numeric) -> tuple[Value, None]:
-        dual, trend, best = carried
-        (_, answer), gradient = jax.value_and_grad(bound, has_aux=True)(dual)
-        best = _better(answer.least > best[0].least, (answer, dual), best)
+        alphas, trend, best = carried
+        (_, least), gradient = jax.value_and_grad(bound, has_aux=True)(alphas)
         gradient = jax.tree.map(jnp.nan_to_num, jax.lax.stop_gradient(gradient))
         trend = jax.tree.map(lambda old, new: 0.7 * old + new, trend, gradient)
-        noise = 1e3 * float(np.finfo(answer.least.dtype).eps) ** 1.5
-        moved = jax.tree.map(
-            lambda a, g: a + length * jnp.sign(g) * (jnp.abs(g) > noise), dual, trend
-        )
-        alphas = jax.tree.map(lambda a: jnp.clip(a, 0, 1), moved.alphas)
-        betas = jax.tree.map(lambda a: jnp.maximum(a, 0), moved.betas)
-        return (Dual(alphas, betas), trend, best), None
+        noise = 1e3 * float(np.finfo(least.dtype).eps) ** 1.5
 
-    dual = Dual(dual.alphas, dict(dual.betas))
-    if steps <= 1 or not jax.tree.leaves(dual):
-        return bound(dual)[1], dual
+        def moved(alpha: jax.Array, slope: jax.Array) -> jax.Array:
+            return jnp.clip(alpha + length * jnp.sign(slope) * (jnp.abs(slope) > noise), 0, 1)
+
+        return (
+            jax.tree.map(moved, alphas, trend),
+            trend,
+            jnp.where(least > best, least, best),
+        ), None
+
+    if steps <= 1 or not jax.tree.leaves(alphas):
+        return bound(alphas)[1]
     dtype = relaxed.setting.rounding.own
-    entries = jnp.zeros_like(flat_box(relaxed.net.dom, relaxed.x, dtype).lower)
-    zeros = {trail: jnp.zeros_like(p.size) for trail, p in relaxed.planes(relaxed.start).items()}
-    nothing = Answer(jnp.full(relaxed.rows, -np.inf, dtype), entries, zeros)
-    lengths = np.geomspace(first_step, first_step / min(steps / 2, 10), steps).astype(dtype)
-    start = dual, jax.tree.map(jnp.zeros_like, dual), (nothing, dual)
+    lengths = np.geomspace(0.5, 0.5 / min(steps / 2, 10), steps).astype(dtype)
+    start = alphas, jax.tree.map(jnp.zeros_like, alphas), jnp.full(relaxed.rows, -np.inf, dtype)
     return jax.lax.scan(step, start, lengths)[0][2]
-
-
-def _better(is_new: jax.Array, new: Value, old: Value) -> Value:
-    """Row by row, for arrays whose first axis may count visits."""
-
-    def choose(new: jax.Array, old: jax.Array) -> jax.Array:
-        return select(jnp.repeat(is_new, len(new) // len(is_new)), new, old)
-
-    return jax.tree.map(choose, new, old)

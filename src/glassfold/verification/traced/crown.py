@@ -28,16 +28,12 @@ from glassfold.core.semantics.walk import Scope, walk
 from glassfold.core.term import Network
 from glassfold.core.types import Array, Token, Type
 from glassfold.core.values import Value
-from glassfold.verification.boxes import Box, ends, gamma
-from glassfold.verification.propagation.affine_maps import affine
-from glassfold.verification.propagation.ibp import Intervals, Setting
-from glassfold.verification.propagation.relaxations import (
-    Alpha,
-    Planes,
-    Relaxation,
-    Slopes,
-    relaxed,
-)
+from glassfold.verification.boxes import Box
+from glassfold.verification.relaxations.planes import Alpha, Planes, Relaxation, Slopes
+from glassfold.verification.traced.affine_maps import affine
+from glassfold.verification.traced.ibp import Intervals, Setting
+from glassfold.verification.traced.relaxations import Linear, pulled, relaxed
+from glassfold.verification.traced.values import ends
 
 Trails = Iterable[str]
 Site = tuple[str, int]  # an operand of a nonlinear primitive: its trail and its position
@@ -48,12 +44,6 @@ class Query(NamedTuple):
 
     output: jax.Array | None = None  # on the entries of the output
     sites: Mapping[Site, jax.Array] = {}
-
-
-class Answer(NamedTuple):
-    least: jax.Array  # for each row
-    slopes: jax.Array  # the coefficients on the entries of the input
-    coefficients: dict[str, jax.Array]  # by trail: those on each primitive's output
 
 
 def flat_box(type_: Type, value: Value, dtype: Float) -> Box:
@@ -76,7 +66,7 @@ class Relaxed:
     intervals: Intervals
     setting: Setting
     rows: int
-    relaxations: dict[str, Relaxation] = field(default_factory=dict)
+    relaxations: dict[str, Relaxation | Linear] = field(default_factory=dict)
 
     @staticmethod
     def of(
@@ -88,19 +78,25 @@ class Relaxed:
         return Relaxed(net, x, intervals, setting, rows, found)
 
     @property
-    def start(self) -> dict[str, Alpha]:
-        return {trail: relaxation.start for trail, relaxation in self.relaxations.items()}
+    def nonlinear(self) -> dict[str, Relaxation]:
+        return {t: r for t, r in self.relaxations.items() if isinstance(r, Relaxation)}
 
-    def planes(self, alphas: Mapping[str, Alpha]) -> dict[str, Planes]:
-        return {trail: found.planes(alphas[trail]) for trail, found in self.relaxations.items()}
+    @property
+    def start(self) -> dict[str, Alpha]:
+        return {trail: relaxation.start for trail, relaxation in self.nonlinear.items()}
+
+    def planes(self, alphas: Mapping[str, Alpha]) -> dict[str, Planes | Linear]:
+        return {
+            trail: found if isinstance(found, Linear) else found.planes(alphas[trail])
+            for trail, found in self.relaxations.items()
+        }
 
     @functools.cached_property
     def own_share(self) -> float:
-        """No coefficient, and no total, is a sum of more terms than the network has numbers."""
         values = self.x, self.intervals.y, self.intervals.visits
         numbers = sum(leaf.size for leaf in jax.tree.leaves(values)) // self.rows
         outputs = sum(entries for _, entries in self._extents())
-        return 8 * gamma(numbers + outputs + 64, self.setting.rounding.own)
+        return self.setting.rounding.coefficient_share(numbers + outputs)
 
     @functools.cached_property
     def work(self) -> int:
@@ -118,7 +114,7 @@ class Relaxed:
             places = entries // node.channels if isinstance(node, Conv) else is_read_whole
             yield visits * places * node.weight_count, visits * entries
 
-    def crown(self, planes: Mapping[str, Planes], query: Query) -> Answer:
+    def crown(self, planes: Mapping[str, Planes | Linear], query: Query) -> jax.Array:
         """A lower bound on the query, for each row."""
         rounding, dtype = self.setting.rounding, self.setting.rounding.own
         on_inputs, on_offsets = self._coefficients(planes, query)
@@ -131,18 +127,19 @@ class Relaxed:
             on_inputs, box, rounding.size(box.magnitude), self.own_share, self.rows
         )
         for trail, a in on_offsets.items():
-            _, offset, size, cheapest = planes[trail]
-            least += _concretised(a, offset, size, self.own_share, self.rows)
-            least += 0 if cheapest is None else total(cheapest(a))
+            own = planes[trail]
+            least += _concretised(a, own.offset, own.size, self.own_share, self.rows)
+            if isinstance(own, Linear) and own.cheapest is not None:
+                least += total(own.cheapest(a))
         asked = [(a, self.intervals.known[trail][i]) for (trail, i), a in query.sites.items()]
         if query.output is not None:
             asked.append((query.output, flat_box(self.net.cod, self.intervals.y, dtype)))
         for a, box in asked:  # the query's own coefficients are added to others, and so rounded
             least -= self.own_share * total(jnp.where(a == 0, 0, jnp.abs(a) * box.magnitude))
-        return Answer(jnp.where(jnp.isfinite(least), least, -np.inf), on_inputs, on_offsets)
+        return jnp.where(jnp.isfinite(least), least, -np.inf)
 
     def _coefficients(
-        self, planes: Mapping[str, Planes], query: Query
+        self, planes: Mapping[str, Planes | Linear], query: Query
     ) -> tuple[jax.Array, dict[str, jax.Array]]:
         net, places, dtype = self.net, self.intervals.places, self.setting.rounding.own
 
@@ -161,7 +158,8 @@ class Relaxed:
             return over(node.cod, lambda *_: y, x) if isinstance(node, Softmax) else y
 
         def linear(x: Value, offsets: dict[str, jax.Array]) -> Query:
-            nudges = {t: places[t].nested((planes[t].slopes, offsets[t])) for t in planes}
+            slopes = {t: p.slopes for t, p in planes.items() if isinstance(p, Planes)}
+            nudges = {t: places[t].nested((slopes.get(t), offsets[t])) for t in planes}
             probe = Probe(is_on=True, is_tapping=False, nudges=nudges)
             x = over(
                 net.dom, lambda t, a: a.astype(jnp.int32 if isinstance(t, Token) else dtype), x
@@ -201,5 +199,5 @@ def _by_sign(
 
 _by_sign.defvjp(
     lambda node, slopes, operands, offset: (offset, slopes),
-    lambda node, slopes, a: (None, slopes.pull(node, a), a),
+    lambda node, slopes, a: (None, pulled(node, slopes, a), a),
 )

@@ -26,9 +26,10 @@ from glassfold.core.semantics.probe import Probe
 from glassfold.core.semantics.walk import Scope, walk
 from glassfold.core.term import Network
 from glassfold.core.values import Padded, TreeValue, Value, select
-from glassfold.verification.boxes import Box, Rounding, boxed, ends, hull
-from glassfold.verification.propagation import curves, log_softmax
-from glassfold.verification.propagation.affine_maps import Moments, affine
+from glassfold.verification.boxes import Box, Rounding
+from glassfold.verification.relaxations import curves, log_softmax, planes
+from glassfold.verification.traced.affine_maps import Moments, affine
+from glassfold.verification.traced.values import axis_of, boxed, ends
 
 # By a nonlinear primitive's trail, a box for each operand that is known to hold it.
 Known = Mapping[str, tuple[Box, ...]]
@@ -216,9 +217,7 @@ def _pointwise(node: Pointwise, x: Box, at: _At) -> Box:
 
 
 def _product(node: Primitive, x: tuple[Box, Box], at: _At) -> Box:
-    (gate, signal), rounding = x, at.setting.rounding
-    y = hull(*(g * s for g in (gate.lower, gate.upper) for s in (signal.lower, signal.upper)))
-    return rounding.checked(y.widened(rounding.share(1) * rounding.size(y.magnitude)))
+    return planes.product_image(*x, at.setting.rounding)
 
 
 def _max(node: Primitive, x: Value, at: _At) -> Box:
@@ -229,13 +228,9 @@ def _max(node: Primitive, x: Value, at: _At) -> Box:
 
 
 def _softmax(node: Softmax, x: Value, at: _At) -> Value:
-    along, rounding = Along.of(node, x), at.setting.rounding
-    y = log_softmax.log_range(along, along.values(x), rounding)
-    if not node.log:
-        most = 1 + rounding.share(y.lower.shape[along.axis] + 32)
-        lower = jnp.maximum(jnp.exp(y.lower) - rounding.tiny, 0)
-        y = Box(lower, jnp.minimum(jnp.exp(jnp.minimum(y.upper, 1)) + rounding.tiny, most))
-    return along.like(along.masked(y))
+    along = Along.of(node, x)
+    box = along.values(x)
+    return along.like(log_softmax.image(axis_of(along, box), box, node.log, at.setting.rounding))
 
 
 RULES: dict[type, Callable[[Any, Any, _At], Value]] = {

@@ -1,0 +1,95 @@
+"""The time limit of a proof, and the cores that share its work."""
+
+import contextlib
+import functools
+import numbers
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar, final
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from glassfold.errors import GlassfoldError
+
+S, T = TypeVar("S"), TypeVar("T")
+_QUIET = 1.0  # the seconds before progress is first shown
+# Threads take turns at Python's own work, so more than a few gain nothing.
+CORES = min(
+    4, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+)
+
+
+class OutOfTime(Exception):
+    """Leaves a step unfinished. What was known before the step still holds."""
+
+
+@final
+class Clock:
+    """It starts when it is made. `progress` is told the share of the region that is proved."""
+
+    def __init__(self, timeout: float, progress: Callable[[float], None] | None = None) -> None:
+        if not isinstance(timeout, numbers.Real) or not float(timeout) > 0:
+            raise GlassfoldError(f"The timeout is a number of seconds above 0, not {timeout!r}.")
+        self.deadline, self.progress = time.monotonic() + float(timeout), progress
+        self._next_report = time.monotonic() + _QUIET
+
+    @property
+    def left(self) -> float:
+        return self.deadline - time.monotonic()
+
+    @property
+    def is_up(self) -> bool:
+        return time.monotonic() >= self.deadline
+
+    def check(self) -> None:
+        if self.is_up:
+            raise OutOfTime
+
+    def report(self, share: Callable[[], float]) -> None:
+        if self.progress is not None and time.monotonic() > self._next_report:
+            self._next_report = time.monotonic() + 0.2
+            self.progress(share())
+
+
+@functools.cache
+def _libraries() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+_team = threading.local()
+
+
+@contextlib.contextmanager
+def on_all_cores() -> Iterator[None]:
+    """Inside, `shared_out` has threads to use. BLAS's own would only get in their way."""
+    with (
+        _libraries().limit(limits=1, user_api="blas"),
+        ThreadPoolExecutor(CORES, initializer=lambda: np.seterr(all="ignore")) as _team.pool,
+        np.errstate(all="ignore"),
+    ):
+        try:
+            yield
+        finally:
+            del _team.pool
+
+
+def shared_out(function: Callable[[S], T], pieces: Sequence[S]) -> Iterator[T]:
+    """`map`, a few pieces at a time. A piece does its own pieces in turn."""
+    pool = getattr(_team, "pool", None)
+    if pool is None or len(pieces) == 1:
+        yield from map(function, pieces)
+        return
+    for start in range(0, len(pieces), 4 * CORES):
+        yield from pool.map(function, pieces[start : start + 4 * CORES])
+
+
+def in_pieces(count: int, most: float, fewest: float | None = None) -> list[slice]:
+    """Even runs of at most `most` items, and one for each core if each would have `fewest`."""
+    pieces = -(-count // max(1, int(most)))
+    if count >= CORES * max(1, most / 4 if fewest is None else fewest):
+        pieces = min(count, -(-pieces // CORES) * CORES)
+    return [slice(count * i // pieces, count * (i + 1) // pieces) for i in range(pieces)]

@@ -1,0 +1,81 @@
+"""The order in which a proof is tried, cheapest first. Nothing here or below it needs JAX."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from glassfold.ndarrays import Floats
+from glassfold.verification.branch_and_bound import branch_and_bound
+from glassfold.verification.branching import P
+from glassfold.verification.claims import Claim
+from glassfold.verification.clock import Clock, OutOfTime, on_all_cores
+from glassfold.verification.domains import Boxes
+from glassfold.verification.graph.alpha_crown import Effort
+from glassfold.verification.graph.dag import Graph
+from glassfold.verification.prover import Prover
+
+PROVED, REFUTED, UNKNOWN = "proved", "refuted", "unknown"
+NARROW = 12  # free entries of the input
+_SPARE_STEPS = 24  # of branch and bound, to tighten ranges once nothing is left to decide
+
+
+def settle(prover: Prover) -> None:
+    """Until all is decided, or time is up."""
+    outer, has_ranges = prover.boxes.outer, prover.goals.aims is not None
+    is_narrow, is_one = (outer.lower != outer.upper).sum(1).max() <= NARROW, len(prover.boxes) == 1
+    with on_all_cores(), contextlib.suppress(OutOfTime):
+        prover.try_centres()
+        prover.bound(Effort(work=0, reach=0))  # IBP, and back through the last affine layers
+        if not is_narrow:
+            prover.bound(Effort() if is_one else Effort(work=0))
+        prover.search_all(starts=32, steps=50 if has_ranges or not is_narrow else 20)
+        if not is_narrow:
+            prover.bound(Effort(work=0, steps=8))
+            prover.bound(Effort(steps=24))
+            prover.search_all(starts=256, steps=50)
+            prover.bound(Effort(work=2e11, inner_steps=int(P("RI", 8)), steps=48))
+        # One range, with nothing claimed of it, is all that was asked for.
+        is_sought = is_one and bool(np.all(prover.needed == -np.inf))
+        branch_and_bound(prover, is_narrow, math.inf if is_sought else _SPARE_STEPS)
+
+
+def verdicts(prover: Prover) -> list[str]:
+    return [
+        REFUTED if row in prover.counterexamples else PROVED if is_proved else UNKNOWN
+        for row, is_proved in enumerate(prover.is_proved)
+    ]
+
+
+def overall(words: list[str] | list[str | None]) -> str | None:
+    """Refuted if any is, else unknown if any is."""
+    return next((word for word in (REFUTED, UNKNOWN, PROVED) if word in words), None)
+
+
+class Decision(NamedTuple):
+    verdict: str
+    counterexample: Floats | None
+    proved_share: float
+
+
+def decide(
+    graph: Graph,
+    boxes: Boxes,
+    claim: Claim,
+    run: Callable[[Floats], Floats],
+    clock: Clock,
+    seed: int,
+) -> Decision:
+    """Of the union of the boxes. `run` is the network itself, from entries to entries."""
+    live = np.ones((len(boxes), graph.outputs), bool)
+    goals = claim._goals(live, lambda: np.stack([run(x) for x in boxes.centres]))
+
+    def breaks(row: int, x: Floats) -> bool:
+        return goals.breaks(row, np.asarray(run(x), float).ravel())
+
+    prover = Prover([(graph, np.arange(len(boxes)))], boxes, goals, breaks, clock, seed, True)
+    settle(prover)
+    first = next(iter(prover.counterexamples.values()), None)
+    return Decision(str(overall(verdicts(prover))), first, prover.proved_share())

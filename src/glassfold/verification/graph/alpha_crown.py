@@ -1,0 +1,186 @@
+"""α-CROWN (Xu et al., 2021) and β-CROWN (Wang et al., 2021) on a bound graph.
+
+The intermediate bounds come first, so that the relaxations fit closer. Then the slopes climb, and
+with them the Lagrange multipliers on whatever branch and bound has split.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, final
+
+import numpy as np
+
+from glassfold.ndarrays import Floats, Ints
+from glassfold.verification.boxes import Box
+from glassfold.verification.clock import Clock, in_pieces, shared_out
+from glassfold.verification.graph.crown import Answer, Dual, Query, Relaxed
+from glassfold.verification.graph.dag import Graph
+from glassfold.verification.graph.lookup import Lookup, Sets
+from glassfold.verification.graph.maps import Matrix
+from glassfold.verification.graph.nodes import Affine
+
+_AT_A_NODE = 5e5  # what Python spends on passing a node, in multiplications
+_SHORTEST_REACH = 16
+_IN_CACHE, _IN_MEMORY, _AT_ONCE = 2**17, 2**22, 1e9  # entries at a node and at all; multiplications
+
+
+@final
+@dataclass(frozen=True)
+class Effort:
+    """`work` limits the multiplications that one pass over one row's intermediate bounds takes.
+    Their slopes take `inner_steps` steps, and those of the last bound take `steps`."""
+
+    work: float = 2e10
+    inner_steps: int = 0
+    steps: int = 0
+    reach: float = math.inf  # of the last bound
+
+
+def most_queries(graph: Graph) -> float:
+    """How many to take backward together, counting every row's: few enough for the cache, for
+    memory, and for the clock to be looked at often."""
+    return min(_IN_CACHE / graph.widest, _IN_MEMORY / graph.entries, _AT_ONCE / graph.work)
+
+
+def tightened(graph: Graph, known: Box, sets: Sets, effort: Effort, clock: Clock) -> Relaxed:
+    """The relaxed graph, with the boxes of its sites cut by back-substitution, in order."""
+    relaxed = Relaxed(graph, sets, clock)
+    each = effort.work / max(1, sum(site.is_loose for site in graph.sites.values()))
+    # In a long graph a query goes back only so far, so that time grows with the length alone.
+    reach = max(_SHORTEST_REACH, each // _AT_A_NODE)
+    for i in relaxed.propagate(known):
+        if effort.work and graph.sites[i].is_loose:
+            work = graph.work_before[i] - (
+                graph.work_before[int(i - 3 * reach)] if i > 3 * reach else 0
+            )
+            chosen = _loosest(relaxed, i, int(each // (2 * work)))
+            is_affordable = reach > i and 2 * len(chosen) * work * effort.inner_steps < each
+            relaxed.boxes[i] = entrywise(
+                relaxed, i, chosen, effort.inner_steps * is_affordable, reach
+            )
+    return relaxed
+
+
+def _loosest(relaxed: Relaxed, i: int, most: int) -> Ints:
+    """Entries × rows: those whose planes lie furthest apart, and no more than have any gap."""
+    box = relaxed.boxes[i]
+    is_kinked = relaxed.graph.sites[i].is_kinked
+    gaps = np.minimum(-box.lower, box.upper) if is_kinked else box.upper - box.lower
+    count = min(most, np.count_nonzero(gaps > 0, axis=1).max())
+    return np.argpartition(-gaps, max(count - 1, 0), axis=1)[:, :count].T
+
+
+def entrywise(relaxed: Relaxed, i: int, chosen: Ints, steps: int, reach: float = math.inf) -> Box:
+    """A node's box, cut by both bounds on each of the chosen entries."""
+    box, node, (count, rows) = relaxed.boxes[i], relaxed.graph.nodes[i], chosen.shape
+    if not count:
+        return box
+    row, magnitude = np.arange(rows), box.magnitude
+
+    def bounded(piece: slice) -> Floats:
+        own = chosen[piece]
+        if isinstance(node, Affine) and _is_dense(node):  # then the first step only picks rows
+            bias, error = relaxed.offset(i)
+            start, a, centre, charge = (
+                node.sources[0],
+                node.maps.exact.weight[own],
+                bias[own],
+                error[row, own],
+            )
+        else:
+            start, a, centre = i, np.zeros((*own.shape, node.size)), np.zeros(own.shape)
+            np.put_along_axis(a, own[..., None], 1, -1)
+            charge = relaxed.own_share * magnitude[row, own]
+        constant = np.concatenate([centre - charge, -centre - charge])
+        query = Query(start, np.concatenate([a, -a]), constant, reach)
+        least = ascent(relaxed, query, steps).least if steps else relaxed.crown(query).least
+        return least.reshape(2, -1, rows)
+
+    most = most_queries(relaxed.graph) / (2 * rows)
+    least, negated = np.concatenate([*shared_out(bounded, in_pieces(count, most))], axis=1)
+    lower, upper = box.lower.copy(), box.upper.copy()
+    found = box[row, chosen].cut(Box(least, -negated))
+    lower[row, chosen], upper[row, chosen] = found.lower, found.upper
+    return Box(lower, upper)
+
+
+def _is_dense(node: Affine) -> bool:
+    return isinstance(node.maps.exact, Matrix) and len(node.maps.exact.weight) == node.size
+
+
+class Climb(NamedTuple):
+    least: Floats  # the best that was met
+    last: Answer
+    dual: Dual
+
+
+def ascent(
+    relaxed: Relaxed,
+    query: Query,
+    steps: int,
+    dual: Dual | None = None,
+    scales: Mapping[int, Floats] | None = None,
+    is_enough: Callable[[Floats], bool] = lambda _: False,
+    first_step: float = 0.5,
+) -> Climb:
+    """Projected ascent on the dual, for so many steps or until the bounds are enough.
+
+    The bound's gradient is read off at the point where it is least. A step follows only the sign
+    of its running mean, and a beta's is as long as its `scales` say: 0 where nothing is split.
+    """
+    dual = dual or (Dual({}, {}) if steps else None)
+    best = np.full(query.coefficients.shape[:2], -np.inf)
+    trends: dict[tuple[int, bool], Floats] = {}
+
+    def direction(key: tuple[int, bool], gradient: Floats) -> Floats:
+        trends[key] = gradient + 0.7 * trends[key] if key in trends else gradient
+        return (trends[key] > 0).astype(float) - (trends[key] < 0)
+
+    for step in range(steps + 1):
+        answer = relaxed.crown(query, dual, keep=True)
+        best = np.maximum(best, answer.least)
+        if step == steps or is_enough(best):
+            break
+        assert dual is not None
+        length = first_step / min(max(steps / 2, 1), 10) ** (step / max(steps - 1, 1))
+        points, gradients = worst_point(relaxed, answer, dual)
+        for i, gradient in gradients.items():
+            alphas = np.clip(dual.alphas[i] + length * direction((i, False), gradient), 0, 1)
+            dual.alphas[i] = alphas / np.maximum(alphas.sum(0), 1) if len(alphas) > 1 else alphas
+        for i, beta in dual.betas.items():
+            assert scales is not None
+            box, x, scale = relaxed.boxes[i], points[i], scales[i]
+            excess = x - np.where(scale > 0, box.upper, box.lower)
+            beta += length * abs(scale) * direction((i, True), excess)
+            beta *= beta * scale > 0
+    return Climb(best, answer, dual or Dual({}, {}))
+
+
+def worst_point(
+    relaxed: Relaxed, answer: Answer, dual: Dual
+) -> tuple[dict[int, Floats], dict[int, Floats]]:
+    """By node: the relaxed graph's values where the bound is least, and the gradient in its alphas."""
+    nodes, points, gradients = relaxed.graph.nodes, {}, {}
+    for i, a in answer.concretised.items():
+        if isinstance(node := nodes[i], Lookup):
+            points[i] = node.cheapest(a, relaxed.operands(i)[0], relaxed.sets)
+        else:
+            span = relaxed.span(i)
+            points[i] = span.centre - np.copysign(span.radius, a)
+    for i, a in reversed(answer.passed.items()):
+        xs = [points[source] for source in nodes[i].sources]
+        if i in dual.alphas:
+            points[i], gradients[i] = relaxed.envelope(i).push(xs, a, dual.alphas[i])
+        else:
+            points[i] = nodes[i].evaluate(xs)
+    return points, gradients
+
+
+def output_box(graph: Graph, box: Box, sets: Sets, effort: Effort, clock: Clock) -> Box:
+    """Of one row. If the entries are too many, the narrowest keep their intervals."""
+    relaxed, last = tightened(graph, box, sets, effort, clock), len(graph.nodes) - 1
+    affordable = max(1, int(2 * effort.work // graph.work)) if effort.work else 0
+    steps = min(effort.steps, affordable // (40 * graph.outputs))
+    chosen = np.argsort(-relaxed.boxes[last].radius.T, axis=0)[:affordable]
+    return entrywise(relaxed, last, chosen, steps * (steps >= 4))

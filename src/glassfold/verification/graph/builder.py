@@ -1,0 +1,242 @@
+"""Building a bound graph. Every number in it has an id, and a value is an array of ids.
+
+So whatever only moves numbers about is NumPy's own indexing, and leaves no node behind.
+"""
+
+import bisect
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, final
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from glassfold.limits import GRAPH_ENTRIES, GRAPH_NODES, check_limit
+from glassfold.ndarrays import Floats, Ints
+from glassfold.verification.boxes import DOUBLE, Float, Rounding
+from glassfold.verification.graph.dag import Graph
+from glassfold.verification.graph.lookup import Lookup
+from glassfold.verification.graph.maps import (
+    Convolution,
+    Diagonal,
+    Identity,
+    Map,
+    Matrix,
+    Padding,
+    Sizes,
+    Total,
+)
+from glassfold.verification.graph.nodes import (
+    Activation,
+    Affine,
+    Constant,
+    Gather,
+    Index,
+    Input,
+    Maps,
+    Max,
+    Node,
+    Part,
+    Product,
+    Softmax,
+)
+from glassfold.verification.relaxations import scalings
+
+
+@final
+class Builder:
+    """Builders of one network may have their weights `shared`."""
+
+    def __init__(self, inputs: int, dtype: Float, shared: dict[object, Any] | None = None) -> None:
+        self.rounding, self.inputs = Rounding(np.dtype(dtype), DOUBLE), np.arange(inputs)
+        self.nodes: list[Node] = [Input((), inputs)]
+        self.starts = [0, inputs]  # the first id of each node, and of the next to come
+        self._made: dict[object, Any] = {}  # so that what is used twice is stored once
+        self._shared = {} if shared is None else shared
+
+    def graph(self, outputs: Ints) -> Graph:
+        """Without the nodes that the outputs do not depend on."""
+        needed = {0, self._operand(outputs)}
+        for i in range(max(needed), 0, -1):
+            needed.update(self.nodes[i].sources if i in needed else ())
+        place = {old: new for new, old in enumerate(sorted(needed))}
+        nodes = (self.nodes[i] for i in place)
+        kept = (replace(node, sources=tuple(place[s] for s in node.sources)) for node in nodes)
+        return Graph(tuple(kept), self.rounding)
+
+    def constant(self, values: ArrayLike) -> Ints:
+        with np.errstate(over="ignore"):
+            held = np.asarray(values, self.rounding.network).astype(DOUBLE)
+        distinct, which = np.unique(held, return_inverse=True)
+        made = self._once(
+            distinct.tobytes(), lambda: self._add(Constant((0,), len(distinct), distinct))
+        )
+        return made[which.reshape(held.shape)]
+
+    def dense(self, x: Ints, weight: Floats, bias: Floats | None) -> Ints:
+        """On the last axis. `weight` is outputs × inputs."""
+        maps = self.shared(id(weight), lambda: (weight, self._maps(Matrix(weight))))[1]
+        return self._affine([x], (*x.shape[:-1], len(weight)), maps, bias, weight.shape[1])
+
+    def convolved(
+        self,
+        x: Ints,
+        kernel: Floats,
+        bias: Floats | None,
+        stride: Sizes,
+        padding: Padding,
+        groups: int,
+    ) -> Ints:
+        """`x` is rows × places… × channels, and `kernel` is out × window… × (in / groups)."""
+        places, channels = x.shape[1:-1], len(kernel)
+        # A stride past the end reads the first window only, as one to the end does.
+        stride = tuple(min(s, n + sum(p)) for s, n, p in zip(stride, places, padding, strict=True))
+
+        def made() -> tuple[Floats, Maps]:
+            weight = np.moveaxis(kernel.reshape(groups, -1, *kernel.shape[1:]), 1, -1)
+            return kernel, self._maps(Convolution(weight, places, stride, tuple(padding)))
+
+        maps = self.shared((id(kernel), places, stride, repr(padding), groups), made)[1]
+        shape = len(x), *maps.exact.counts, channels
+        return self._affine([x], shape, maps, bias, kernel.size // channels)
+
+    def scaled(self, x: Ints, scale: ArrayLike, shift: ArrayLike) -> Ints:
+        """The constants broadcast against `x`, and `x` against them."""
+        with np.errstate(all="ignore"):
+            constants = scalings.rescaling(np.asarray(scale), np.asarray(shift), self.rounding)
+        return self._diagonal(x, constants)
+
+    def normalised(
+        self, x: Ints, mean: Floats, variance: Floats, scale: Floats, shift: Floats, epsilon: float
+    ) -> Ints:
+        """A batch norm, with the channels on the last axis."""
+        with np.errstate(all="ignore"):
+            constants = scalings.normalising((mean, variance, scale, shift), epsilon, self.rounding)
+        return self._diagonal(x, constants)
+
+    def added(self, xs: Sequence[Ints]) -> Ints:
+        def add(*xs: Ints) -> Ints:
+            maps = Maps(*[Identity(np.ones(1))] * 3)
+            return self._affine(xs, xs[0].shape, maps, None, len(xs))
+
+        return self._entrywise(add, *xs)
+
+    def summed(self, x: Ints, axis: int, mean: bool = False) -> Ints:
+        parts = np.moveaxis(x, axis, 0)
+        divisor = len(parts) if mean else 1
+        maps = self._maps(Total(np.full(len(parts), 1 / divisor)))
+        return self._affine([parts], parts.shape[1:], maps, None, len(parts), divisor)
+
+    def activated(self, x: Ints, function: str) -> Ints:
+        return self._entrywise(
+            lambda x: self._add(Activation((self._operand(x),), x.size, function)), x
+        )
+
+    def multiplied(self, gate: Ints, signal: Ints) -> Ints:
+        def multiply(*xs: Ints) -> Ints:
+            return self._add(Product(tuple(map(self._operand, xs)), xs[0].size))
+
+        return self._entrywise(multiply, gate, signal)
+
+    def greatest(self, x: Ints, axis: int) -> Ints:
+        parts = np.moveaxis(x, axis, 0)
+        node = Max((self._operand(parts),), parts[0].size, len(parts))
+        return self._add(node).reshape(parts.shape[1:])
+
+    def softmax(self, x: Ints, axis: int, is_log: bool = False) -> Ints:
+        parts = np.moveaxis(x, axis, 0)
+        node = Softmax((self._operand(parts),), x.size, len(parts), is_log)
+        return np.moveaxis(self._add(node).reshape(parts.shape), 0, axis)
+
+    def looked_up(self, tokens: Ints, table: Floats | None, count: int) -> Ints:
+        """Each token's row of the table, or without one, its one-hot vector."""
+        units = count if table is None else table.shape[1]
+        node = Lookup((self._operand(tokens),), tokens.size * units, table, count, tokens.ravel())
+        return self._add(node).reshape(*tokens.shape, units)
+
+    def shared(self, key: object, make: Callable[[], Any]) -> Any:
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]
+
+    def _once(self, key: object, make: Callable[[], Any]) -> Any:
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
+
+    def _add(self, node: Node) -> Ints:
+        self.nodes.append(node)
+        self.starts.append(self.starts[-1] + node.size)
+        what = "At these lengths, the network"
+        check_limit(what, len(self.nodes), GRAPH_NODES, "operations to bound")
+        check_limit(what, self.starts[-1], GRAPH_ENTRIES, "inner values to bound")
+        return np.arange(*self.starts[-2:])
+
+    def _maps(self, map_: Map) -> Maps:
+        with np.errstate(all="ignore"):
+            exact = map_.weight.astype(DOUBLE, "C")
+            weights = exact, self.rounding.size(exact), exact.astype(self.rounding.network)
+        return Maps(*(replace(map_, weight=weight) for weight in weights))
+
+    def _affine(
+        self,
+        xs: Sequence[Ints],
+        shape: Sizes,
+        maps: Maps,
+        bias: Floats | None,
+        terms: int,
+        divisor: int = 1,
+        bias_size: Floats | None = None,
+    ) -> Ints:
+        flat = np.broadcast_to(np.asarray(0 if bias is None else bias, DOUBLE), shape).ravel()
+        sizes = self.rounding.size(flat) if bias_size is None else bias_size
+        share = self.rounding.share(terms + scalings.BESIDE_THE_SUM)
+        sources = tuple(map(self._operand, xs))
+        node = Affine(sources, math.prod(shape), maps, flat, sizes, terms, share, divisor)
+        return self._add(node).reshape(shape)
+
+    def _diagonal(self, x: Ints, constants: scalings.Scaling) -> Ints:
+        def scale(x: Ints, gain: Floats, gain_size: Floats, bias: Floats, size: Floats) -> Ints:
+            maps = self._maps(Diagonal(gain))._replace(absolute=Diagonal(gain_size))
+            return self._affine([x], x.shape, maps, bias, constants.terms, bias_size=size)
+
+        return self._entrywise(scale, x, *constants[:4])
+
+    def _entrywise(self, make: Callable[..., Ints], *operands: Any) -> Ints:
+        """In the order of the first operand's ids, so that a transpose costs no node."""
+        spread = np.broadcast_arrays(*operands)
+        order = np.argsort(spread[0], axis=None, kind="stable")
+        ids = np.empty(len(order), int)
+        ids[order] = make(*(operand.ravel()[order] for operand in spread))
+        return ids.reshape(spread[0].shape)
+
+    def _operand(self, x: Ints) -> int:
+        """The node whose entries are these."""
+        ids = np.asarray(x, int).ravel()
+        first = bisect.bisect_right(self.starts, ids[0]) - 1
+        if len(ids) == self.nodes[first].size and np.all(
+            ids == self.starts[first] + np.arange(len(ids))
+        ):
+            return first
+        return self._once((ids.tobytes(),), lambda: self._gathered(ids))
+
+    def _gathered(self, ids: Ints) -> int:
+        order = np.argsort(ids, kind="stable")
+        ranked, sources, parts, done = ids[order], [], [], 0
+        while done < len(ids):
+            source = bisect.bisect_right(self.starts, ranked[done]) - 1
+            own = slice(done, done := int(ranked.searchsorted(self.starts[source + 1])))
+            take = ranked[own] - self.starts[source]
+            distinct, runs = np.unique(take, return_index=True)
+            repeats = runs if len(runs) < len(take) else None
+            sources.append(source)
+            parts.append(Part(_index(take), _index(order[own]), _index(distinct), repeats))
+        self._add(Gather(tuple(sources), len(ids), tuple(parts)))
+        return len(self.nodes) - 1
+
+
+def _index(positions: Ints) -> Index:
+    """A slice where that will do, since it copies nothing."""
+    is_run = bool(np.all(np.diff(positions) == 1))
+    return slice(int(positions[0]), int(positions[-1]) + 1) if is_run else positions

@@ -1,0 +1,179 @@
+"""IBP (Gowal et al., 2018) and CROWN (Zhang et al., 2018) on a bound graph.
+
+IBP carries a box forward. CROWN carries a linear inequality backward through the relaxed nodes,
+which is also called back-substitution, and on any graph LiRPA (Xu et al., 2020). What is left at
+the end is concretised: each coefficient takes the worst end of its box.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, cast, final
+
+import numpy as np
+
+from glassfold.ndarrays import Bools, Floats
+from glassfold.verification.boxes import Box, end_to_end
+from glassfold.verification.clock import Clock
+from glassfold.verification.graph.dag import Coefficients, Graph
+from glassfold.verification.graph.envelopes import Envelope
+from glassfold.verification.graph.lookup import Lookup, Sets
+from glassfold.verification.graph.nodes import Affine, Gather, Nonlinear
+
+_UNDERFLOW = 2**16 * float(np.finfo(float).tiny)
+
+
+class Query(NamedTuple):
+    """Linear functions of one node, to bound from below."""
+
+    node: int
+    coefficients: Floats  # queries × rows × entries
+    constant: Floats | float = 0.0
+    reach: float = math.inf  # the nonlinear nodes that it passes; it takes the boxes of the rest
+
+
+class Dual(NamedTuple):
+    """All that can be chosen in a bound, by node. `betas` are Lagrange multipliers on the ends of
+    a site's box: a positive one on the upper end, and a negative one on the lower."""
+
+    alphas: dict[int, Floats]  # others × queries × rows × entries
+    betas: Mapping[int, Floats]
+
+
+class Answer(NamedTuple):
+    least: Floats  # queries × rows
+    passed: dict[int, Floats]  # the coefficients on the nodes that were passed, if they were kept
+    concretised: dict[int, Floats]  # and on those whose box was taken: the input, above all
+
+
+class Span(NamedTuple):
+    centre: Floats
+    radius: Floats
+
+    def least(self, a: Floats) -> Floats:
+        return np.vecdot(a, self.centre) - np.vecdot(abs(a), self.radius)
+
+
+@final
+@dataclass(eq=False)
+class Relaxed:
+    """A graph over some rows of boxes. It grows node by node, as `propagate` is iterated."""
+
+    graph: Graph
+    sets: Sets
+    clock: Clock
+    boxes: list[Box] = field(default_factory=list)
+    _envelopes: dict[int, Envelope] = field(default_factory=dict)
+    _offsets: dict[int, Span] = field(default_factory=dict)
+    _spans: dict[int, Span] = field(default_factory=dict)
+    _counted: tuple[int, Floats | float] = 0, 0.0
+
+    def __post_init__(self) -> None:
+        rounding = self.graph.rounding
+        self.own_share = rounding.coefficient_share(self.graph.entries + self.graph.outputs)
+
+    def propagate(self, known: Box) -> Iterator[int]:
+        """IBP, from a box on the input or on all the sites. It stops at each site, whose box may
+        then be cut further."""
+        graph, boxes = self.graph, self.boxes
+        for i, node in enumerate(graph.nodes):
+            self.clock.check()
+            xs = self.operands(i) if i else [known[:, : graph.inputs]]
+            if isinstance(node, Lookup):
+                boxes.append(node.interval(xs, graph.rounding, self.sets))
+            else:
+                boxes.append(node.interval(xs, graph.rounding))
+            if i and (site := graph.sites.get(i)):
+                if known.lower.shape[1] > graph.inputs:
+                    boxes[i] = boxes[i].cut(known[:, site.entries])
+                yield i
+
+    def operands(self, i: int) -> list[Box]:
+        return [self.boxes[source] for source in self.graph.nodes[i].sources]
+
+    @property
+    def known(self) -> Box:
+        """The boxes of the sites, end to end."""
+        return end_to_end([self.boxes[i] for i in self.graph.sites])
+
+    def is_empty(self) -> Bools:
+        """Whether a row's splits contradict one another."""
+        boxes = (self.boxes[i] for i in self.graph.sites)
+        return np.any([(box.lower > box.upper).any(1) for box in boxes], axis=0)
+
+    def envelope(self, i: int) -> Envelope:
+        if i not in self._envelopes:
+            node = cast(Nonlinear, self.graph.nodes[i])
+            relaxation = node.relaxation(self.operands(i), self.graph.rounding)
+            self._envelopes[i] = Envelope(node, relaxation, self.own_share)
+        return self._envelopes[i]
+
+    def offset(self, i: int) -> Span:
+        """An affine node's bias, with the network's rounding and that of the coefficients."""
+        if i not in self._offsets:
+            node = cast(Affine, self.graph.nodes[i])
+            sizes = node.term_sizes(self.operands(i), self.graph.rounding)
+            self._offsets[i] = Span(node.bias, (node.share + self.own_share) * sizes)
+        return self._offsets[i]
+
+    def span(self, i: int) -> Span:
+        """A node's box, with the rounding of a coefficient on it."""
+        if i not in self._spans:
+            box = self.boxes[i]
+            size = self.graph.rounding.size(box.magnitude)
+            self._spans[i] = Span(box.centre, box.radius + self.own_share * size)
+        return self._spans[i]
+
+    def query(self, i: int, coefficients: Floats, reach: float = math.inf) -> Query:
+        """A query's own coefficients are added to others, and so rounded."""
+        charge = self.own_share * np.vecdot(abs(coefficients), self.boxes[i].magnitude)
+        return Query(i, coefficients, -charge, reach)
+
+    def crown(self, query: Query, dual: Dual | None = None, keep: bool = False) -> Answer:
+        """With a `dual`, a node that has no alphas yet gets those of its starting planes."""
+        least, reach = query.constant + np.zeros(query.coefficients.shape[:2]), query.reach
+        pending, passed, concretised = (
+            Coefficients(self.graph, [(query.node, None, query.coefficients)]),
+            {},
+            {},
+        )
+        for i, beta in dual.betas.items() if dual else ():
+            pending.add([(i, None, beta)])
+            least += self.span(i).least(-beta)
+        for i, node, a in pending:
+            self.clock.check()
+            if isinstance(node, Gather):
+                pending.add(node.gradient(a))
+            elif isinstance(node, Affine):
+                least += self.offset(i).least(a)
+                pending.add(node.gradient(a))
+            elif isinstance(node, Nonlinear) and (reach := reach - 1) >= 0:
+                envelope, alphas = self.envelope(i), None
+                if dual is not None:
+                    if i not in dual.alphas:
+                        dual.alphas[i] = np.zeros((len(envelope.turns), *a.shape))
+                    alphas = dual.alphas[i]
+                constant, pulled = envelope.pull(a, alphas)
+                least += constant
+                pending.add((s, None, own) for s, own in zip(node.sources, pulled, strict=True))
+            elif isinstance(node, Lookup):
+                error = self.own_share * self.boxes[i].magnitude + self.graph.rounding.tiny
+                least += Span(node.cheapest(a, self.operands(i)[0], self.sets), error).least(a)
+                concretised[i] = a
+                continue
+            else:
+                least += self.span(i).least(a)
+                concretised[i] = a
+                continue
+            if keep:
+                passed[i] = a
+        least -= self.underflow()
+        return Answer(np.where(np.isfinite(least), least, -np.inf), passed, concretised)
+
+    def underflow(self) -> Floats:
+        """What coefficients that are too small for float64 may cost, at all the nodes so far."""
+        counted, total = self._counted
+        for box in self.boxes[counted:]:
+            total = total + _UNDERFLOW * (1 + box.magnitude).sum(1)
+        self._counted = len(self.boxes), total
+        return total

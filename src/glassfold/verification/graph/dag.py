@@ -1,0 +1,161 @@
+"""The graph itself: its nodes in order, a point's run through them, and where it can be split."""
+
+import functools
+import heapq
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, final
+
+import numpy as np
+
+from glassfold.ndarrays import Bools, Floats
+from glassfold.verification.boxes import Float, Rounding
+from glassfold.verification.graph.lookup import Lookup
+from glassfold.verification.graph.maps import Diagonal
+from glassfold.verification.graph.nodes import (
+    Activation,
+    Affine,
+    Constant,
+    Gather,
+    Node,
+    Nonlinear,
+    Pulled,
+)
+from glassfold.verification.relaxations.curves import RELU_LIKE
+
+
+class Site(NamedTuple):
+    """The input, or a node that a nonlinear one reads, perhaps through copies and activations.
+    Its box decides how close the planes lie, so this is where bounds are tightened and split."""
+
+    entries: slice  # among those of all the sites
+    is_kinked: bool  # only ReLUs read it, so only the entries that straddle 0 matter
+    is_loose: bool  # back-substitution may do better here than intervals
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """The first node is the input, and the last is the output."""
+
+    nodes: tuple[Node, ...]
+    rounding: Rounding
+
+    @property
+    def dtype(self) -> Float:
+        return self.rounding.network
+
+    @property
+    def inputs(self) -> int:
+        return self.nodes[0].size
+
+    @property
+    def outputs(self) -> int:
+        return self.nodes[-1].size
+
+    @functools.cached_property
+    def entries(self) -> int:
+        return sum(node.size for node in self.nodes)
+
+    @functools.cached_property
+    def widest(self) -> int:
+        return max(node.size for node in self.nodes)
+
+    @functools.cached_property
+    def work_before(self) -> list[int]:
+        """By node, the multiplications of one query that starts there."""
+        return list(itertools.accumulate(node.work for node in self.nodes))
+
+    @property
+    def work(self) -> int:
+        return self.work_before[-1]
+
+    @functools.cached_property
+    def sites(self) -> dict[int, Site]:
+        is_kinked: dict[int, bool] = {}
+        for i, node in reversed(list(enumerate(self.nodes))):
+            if isinstance(node, Nonlinear) or (isinstance(node, Gather) and i in is_kinked):
+                is_relu = isinstance(node, Activation) and node.function in RELU_LIKE
+                own = is_kinked[i] if isinstance(node, Gather) else is_relu and i not in is_kinked
+                for source in node.sources:
+                    is_kinked[source] = own and is_kinked.get(source, True)
+        found, start, independent = {}, 0, self._independent()
+        for i, node in enumerate(self.nodes):
+            if not i or (i in is_kinked and not isinstance(node, Gather | Activation | Constant)):
+                is_loose = not independent.issuperset(node.sources) or len(node.sources) > 1
+                entries = slice(start, start := start + node.size)
+                found[i] = Site(entries, is_kinked.get(i, False), is_loose)
+        return found
+
+    def _independent(self) -> set[int]:
+        """The nodes whose entries vary independently, so that a box says all about them."""
+        found = {0}
+        for i, node in enumerate(self.nodes):
+            is_entrywise = (
+                isinstance(node, Constant)
+                or (isinstance(node, Gather) and all(part.runs is None for part in node.parts))
+                or (isinstance(node, Affine) and isinstance(node.maps.exact, Diagonal))
+            )
+            varying = [s for s in node.sources if not isinstance(self.nodes[s], Constant)]
+            if is_entrywise and len(varying) <= 1 and found.issuperset(varying):
+                found.add(i)
+        return found
+
+    @functools.cached_property
+    def is_token(self) -> Bools:
+        """By entry of the input, whether it is looked up."""
+        read = [node.entries for node in self.nodes if isinstance(node, Lookup)]
+        return np.isin(np.arange(self.inputs), np.concatenate([[-1], *read]))
+
+    @property
+    def site_entries(self) -> int:
+        return next(reversed(self.sites.values())).entries.stop
+
+    def values(self, points: Floats) -> list[Floats]:
+        found = [points]
+        with np.errstate(all="ignore"):
+            for node in self.nodes[1:]:
+                found.append(node.evaluate([found[source] for source in node.sources]))
+        return found
+
+    def evaluate(self, points: Floats) -> Floats:
+        """In the network's dtype, or in float64 if the points are."""
+        return self.values(points)[-1]
+
+    def gradient(self, values: list[Floats], a: Floats) -> Floats:
+        """Of `a · output`, in the input."""
+        pending = Coefficients(self, [(len(self.nodes) - 1, None, a)])
+        for i, node, on_node in pending:
+            if not i:
+                return on_node
+            pending.add(node.gradient(on_node, [values[source] for source in node.sources]))
+        return np.zeros_like(values[0])
+
+
+@final
+class Coefficients:
+    """A linear function of the nodes on its way backward. Iterating takes the last node from it."""
+
+    def __init__(self, graph: Graph, first: Iterable[Pulled]) -> None:
+        self.nodes, self.on, self.order = graph.nodes, dict[int, Floats](), list[int]()
+        self.owned: set[int] = set()  # the arrays that nothing else refers to
+        self.add(first)
+
+    def add(self, pulled: Iterable[Pulled]) -> None:
+        for i, entries, a in pulled:
+            if i not in self.on:
+                heapq.heappush(self.order, -i)
+                if entries is None:
+                    self.on[i] = a
+                    continue
+                self.on[i] = np.zeros((*a.shape[:-1], self.nodes[i].size), a.dtype)
+            elif i not in self.owned:
+                self.on[i] = self.on[i].copy()
+            self.owned.add(i)
+            self.on[i][..., slice(None) if entries is None else entries] += a
+
+    def __iter__(self) -> Iterator[tuple[int, Node, Floats]]:
+        while self.order:
+            i = -heapq.heappop(self.order)
+            yield i, self.nodes[i], self.on.pop(i)

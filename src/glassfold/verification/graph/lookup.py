@@ -1,0 +1,66 @@
+"""The node that looks tokens up in a table. Over a set of tokens, its bounds are exact."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias, final
+
+import numpy as np
+
+from glassfold.ndarrays import Floats, Ints
+from glassfold.verification.boxes import Box, Rounding
+from glassfold.verification.graph.nodes import Node, Pulled
+
+Sets: TypeAlias = Mapping[int, Ints]  # by entry of the input, in order: all the values it may take
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class Lookup(Node):
+    table: Floats | None  # None for one-hot vectors
+    count: int
+    entries: Ints  # for each token, the entry of the input that it is a copy of, if any
+
+    def vectors(self, tokens: Floats | Ints) -> Floats:
+        tokens = np.nan_to_num(tokens).astype(int)
+        if self.table is None:
+            return (tokens[..., None] == np.arange(self.count)).astype(float)
+        return self.table[tokens].astype(float)
+
+    def evaluate(self, xs: Sequence[Floats]) -> Floats:
+        return self.vectors(xs[0]).reshape(*xs[0].shape[:-1], -1).astype(xs[0].dtype, copy=False)
+
+    def gradient(self, a: Floats, xs: Sequence[Floats]) -> Iterator[Pulled]:
+        yield from ()
+
+    def _choices(self, x: Box, sets: Sets) -> Iterator[tuple[Ints, int, Ints]]:
+        """Where a token varies: some rows, the token's place, and all that it may be in them."""
+        for place in np.flatnonzero((x.lower < x.upper).any(0)).tolist():
+            ends = np.stack([x.lower[:, place], x.upper[:, place]], 1).astype(int)
+            for first, last in np.unique(ends[ends[:, 0] < ends[:, 1]], axis=0):
+                tokens = np.arange(first, last + 1)
+                tokens = np.intersect1d(tokens, sets.get(int(self.entries[place]), tokens))
+                if len(tokens):
+                    yield np.flatnonzero((ends == (first, last)).all(1)), place, tokens
+
+    def interval(self, xs: Sequence[Box], rounding: Rounding, sets: Sets | None = None) -> Box:
+        lower = self.vectors(xs[0].lower)
+        upper = lower.copy()
+        for rows, place, tokens in self._choices(xs[0], sets or {}):
+            if self.table is None:
+                upper[rows, place] = np.isin(np.arange(self.count), tokens)
+                lower[rows, place] = upper[rows, place] * (len(tokens) == 1)
+            else:
+                lower[rows, place] = self.table[tokens].min(0)
+                upper[rows, place] = self.table[tokens].max(0)
+        y = Box(lower, upper).mapped(lambda end: end.reshape(len(end), -1))
+        return y if self.table is None else rounding.checked(y.widened(rounding.tiny))
+
+    def cheapest(self, a: Floats, x: Box, sets: Sets) -> Floats:
+        """The value at which `a · value` is least."""
+        a = a.reshape(*a.shape[:2], len(self.entries), -1)
+        chosen = np.tile(x.lower, (len(a), 1, 1))
+        for rows, place, tokens in self._choices(x, sets):
+            own = a[:, rows, place]
+            costs = own[..., tokens] if self.table is None else own @ self.table[tokens].T
+            chosen[:, rows, place] = tokens[costs.argmin(-1)]
+        return self.evaluate([chosen])

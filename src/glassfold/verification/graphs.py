@@ -1,0 +1,84 @@
+"""A network's bound graphs, one for each set of lengths and trees that it is asked about."""
+
+import functools
+from typing import NamedTuple, final
+
+import jax
+import numpy as np
+
+from glassfold.core.batches.entries import flat, live_entries, over, unflat
+from glassfold.core.precision import Float, computing_in
+from glassfold.core.primitives.families import Rows
+from glassfold.core.semantics.running import point
+from glassfold.core.semantics.walk import Scope, walk
+from glassfold.core.term import Network
+from glassfold.core.types import Array, Type, has_fixed_size, map_atoms
+from glassfold.core.values import Value
+from glassfold.ndarrays import Bools
+from glassfold.verification.clock import Clock
+from glassfold.verification.graph.builder import Builder
+from glassfold.verification.graph.dag import Graph
+from glassfold.verification.lowering import Lowering, unpadded, write
+from glassfold.verification.regions import value_of
+
+_MOST_KEPT = 64
+
+
+class Lowered(NamedTuple):
+    """The graph's inputs and outputs are padded rows of entries, as a batch has them."""
+
+    graph: Graph
+    frame: Value  # of the output
+    live: Bools
+
+
+@final
+class Graphs:
+    def __init__(self, net: Network, dtype: Float) -> None:
+        self.net, self.dtype = net, dtype
+        self.kept: dict[object, Lowered] = {}
+        self.shared: dict[object, object] = {}  # the weights, which all the graphs have in common
+
+    def at(self, frame: Value, clock: Clock) -> Lowered:
+        """`frame` is a batch of one input, of which only the lengths and the trees matter."""
+        shapes = tuple(leaf.shape for leaf in jax.tree.leaves(frame))
+        key = shapes, structure(self.net.dom, frame).tobytes()
+        if key not in self.kept:
+            if len(self.kept) >= _MOST_KEPT:
+                del self.kept[next(iter(self.kept))]
+            self.kept[key] = self._lowered(frame, clock)
+        return self.kept[key]
+
+    def _lowered(self, frame: Value, clock: Clock) -> Lowered:
+        net = self.net
+        builder = Builder(flat(net.dom, frame).shape[1], self.dtype, self.shared)
+        x = unpadded(net.dom, unflat(net.dom, frame, builder.inputs[None]))
+        y, zero = Lowering(builder, clock).walk(net, x), builder.constant(0)
+        batch = over(net.cod, lambda _, a: np.full(a.shape, zero), self._blank_output(frame))
+        write(net.cod, y, batch)
+        ids = flat(net.cod, batch)
+        return Lowered(
+            builder.graph(ids), batch, np.broadcast_to(live_entries(net.cod, batch), ids.shape)[0]
+        )
+
+    def _blank_output(self, frame: Value) -> Value:
+        """With the capacities that a run gives. Tracing finds them, and compiles nothing."""
+        net = self.net
+        if has_fixed_size(net.cod):
+            return blank(net.cod)
+        with computing_in(self.dtype):
+            x = value_of(net.dom, frame, flat(net.dom, frame).astype(self.dtype))
+            run = functools.partial(walk, scope=Scope(point, Rows(1, self.dtype)))
+            return jax.tree.map(lambda a: np.zeros(a.shape, int), jax.eval_shape(run, net, x))
+
+
+def blank(type_: Type) -> Value:
+    """A batch of one, of a type whose size is fixed."""
+    return map_atoms(lambda t: np.zeros((1, *(t.shape if isinstance(t, Array) else ()))), type_)
+
+
+def structure(type_: Type, batch: Value) -> np.ndarray:
+    """For each example, its lengths and the children in its trees, as a row of numbers."""
+    rows = len(jax.tree.leaves(batch)[0])
+    leaves = jax.tree.leaves(over(type_, lambda *_: None, batch))
+    return np.hstack([np.zeros((rows, 1), int), *(np.reshape(leaf, (rows, -1)) for leaf in leaves)])

@@ -1,1 +1,0 @@
-"""Bound propagation: IBP forward, and CROWN and α-CROWN backward."""

@@ -1,0 +1,33 @@
+"""Max and softmax work along one axis, which may have padding. This lets one rule serve all."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from glassfold.verification.boxes import Box, Numbers, namespace
+
+
+class Axis(NamedTuple):
+    position: int
+    live: Numbers = None  # which entries are no padding; None when all are
+
+    def masked(self, values: Numbers, padding: float = 0) -> Numbers:
+        if isinstance(values, Box):
+            return values.mapped(self.masked)
+        if self.live is None:
+            return values
+        return namespace(self.live, values).where(self.live, values, padding)
+
+    def spread(self, reduced: Numbers) -> Numbers:
+        return namespace(reduced).expand_dims(reduced, self.position)
+
+    def winner(self, values: Numbers) -> Numbers:
+        """The first of the greatest entries, as a mask. An empty sequence has none."""
+        lowest = self.masked(values, float(np.finfo(values.dtype).min))
+        first = lowest.argmax(self.position, keepdims=True)
+        places = np.arange(values.shape[self.position], dtype=first.dtype)
+        shape = [-1 if axis == self.position else 1 for axis in range(values.ndim)]
+        return self.masked(first == places.reshape(shape), False)
+
+    def greatest(self, values: Numbers) -> Numbers:
+        return namespace(values).where(self.winner(values), values, 0).sum(self.position)

@@ -1,0 +1,72 @@
+"""A softmax over a box: its range, and one plane that all the entries of its logarithm share."""
+
+import numpy as np
+
+from glassfold.verification.boxes import Box, Numbers, Rounding, held_still, namespace
+from glassfold.verification.relaxations.activations import value
+from glassfold.verification.relaxations.axes import Axis
+
+_ABSENT = -1e30  # as a logit. Minus infinity would breed NaN.
+
+
+def total(axis: Axis, logits: Numbers) -> Numbers:
+    """Log-sum-exp."""
+    xp, logits = namespace(logits), axis.masked(logits, _ABSENT)
+    top = held_still(logits.max(axis.position, keepdims=True), logits)
+    return top + xp.log(xp.exp(logits - top).sum(axis.position, keepdims=True))
+
+
+def _others(axis: Axis, logits: Numbers) -> Numbers:
+    """For each entry, the log-sum-exp of the others. Taking the greatest from the total would
+    cancel, so its others are added up apart."""
+    xp, is_top, whole = namespace(logits), axis.winner(logits), total(axis, logits)
+    share = xp.where(is_top, 0, xp.exp(axis.masked(logits, _ABSENT) - whole))
+    rest = total(axis, xp.where(is_top, _ABSENT, logits))
+    return xp.where(is_top, rest, whole + xp.log1p(-xp.minimum(share, 0.75)))
+
+
+def largest(axis: Axis, x: Box) -> Numbers:
+    return x.xp.broadcast_to(x.magnitude.max(axis.position, keepdims=True), x.lower.shape)
+
+
+def log_error(axis: Axis, x: Box, rounding: Rounding) -> Numbers:
+    """Of a computed log-probability; and of a probability, as a share of it."""
+    count, size = x.lower.shape[axis.position], largest(axis, x)
+    error = 2 * rounding.share(count + 32) + rounding.share(12) * size
+    return x.xp.where(size < -_ABSENT / 16, error, np.nan)
+
+
+def log_range(axis: Axis, x: Box, rounding: Rounding) -> Box:
+    """An entry is least at its lower end with all others at their upper ends, and conversely."""
+    lower = -value("softplus", _others(axis, x.upper) - x.lower)
+    upper = -value("softplus", _others(axis, x.lower) - x.upper)
+    return Box(lower, upper).widened(log_error(axis, x, rounding))
+
+
+def image(axis: Axis, x: Box, is_log: bool, rounding: Rounding) -> Box:
+    y, xp = log_range(axis, x, rounding), x.xp
+    if not is_log:
+        most = 1 + rounding.share(y.lower.shape[axis.position] + 32)
+        lower = xp.maximum(xp.exp(y.lower) - rounding.tiny, 0)
+        y = Box(lower, xp.minimum(xp.exp(xp.minimum(y.upper, 1)) + rounding.tiny, most))
+    return axis.masked(y)
+
+
+def tangent(axis: Axis, x: Box, rounding: Rounding) -> tuple[Numbers, Box]:
+    """The weights p and the box that holds `log softmax(x) − (x − p · x)`.
+
+    Log-sum-exp is convex, so it lies above its tangent at the centre: by no more than Hoeffding's
+    lemma allows, and by no more than it rises to the upper corner.
+    """
+
+    def mean(values: Numbers) -> Numbers:
+        return (p * values).sum(axis.position, keepdims=True)
+
+    xp, whole, widest = x.xp, total(axis, x.centre), x.radius.max(axis.position, keepdims=True)
+    p = axis.masked(xp.exp(axis.masked(x.centre, _ABSENT) - whole))
+    excess = xp.minimum(xp.square(widest) / 2, total(axis, x.upper) - whole + mean(x.radius))
+    level = mean(x.centre) - whole
+    # The weights are rounded too, each by a share as large as the error of a log-probability.
+    error = log_error(axis, x, rounding)
+    error += log_error(axis, x, Rounding(rounding.own, rounding.own)) * widest
+    return p, Box(level - excess, level).widened(error)

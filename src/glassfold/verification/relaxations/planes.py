@@ -1,0 +1,148 @@
+"""For each nonlinear primitive, a plane below it and a plane above it over its input's box.
+
+    below · x + offset.lower  ≤  y  ≤  above · x + offset.upper
+
+holds for the true y and for any computed one. As in α-CROWN (Xu et al., 2021), an α from 0 to 1
+picks each plane from a family. Every α is sound, so they can be optimised freely.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, final
+
+from glassfold.verification.boxes import Box, Numbers, Rounding, hull, namespace
+from glassfold.verification.relaxations import curves, log_softmax
+from glassfold.verification.relaxations.axes import Axis
+
+Alpha = tuple[Numbers, ...]  # for each plane that has a choice
+
+
+class Slopes(NamedTuple):
+    """For each operand. A softmax's slopes are on `x − weights · x`."""
+
+    below: tuple[Numbers, ...]
+    above: tuple[Numbers, ...]
+    weights: Numbers = None
+
+
+class Planes(NamedTuple):
+    slopes: Slopes
+    offset: Box
+    size: Numbers  # of the terms at any α, which the rounding of coefficients is a share of
+
+
+@final
+@dataclass(frozen=True)
+class Relaxation:
+    planes: Callable[[Alpha], Planes]
+    start: Alpha = ()
+    gaps: Callable[[], tuple[Numbers, ...]] = tuple  # by operand: what a tighter box could save
+    others: Callable[[], list[Alpha]] = list  # with the start, their mixtures span the family
+
+
+def pointwise(name: str, x: Box, rounding: Rounding) -> Relaxation:
+    if name in curves.RELU_LIKE:
+        return triangle(name, x, rounding)
+    return curved(curves.surrounded(name, x, rounding), x)
+
+
+def curved(curve: curves.Surrounded, x: Box) -> Relaxation:
+    under, above, size = curve
+
+    def planes(alpha: Alpha) -> Planes:
+        (down, lower), (up, upper) = under.at(alpha[0]), above.at(alpha[1])
+        return Planes(Slopes((down,), (up,)), Box(lower, upper), size)
+
+    def gaps() -> tuple[Numbers, ...]:
+        (down, lower), (up, upper) = under.at(under.start), above.at(above.start)
+        return ((up - down) * x.centre + upper - lower,)
+
+    return Relaxation(planes, (under.start, above.start), gaps, lambda: [(0, 0), (1, 1)])
+
+
+def triangle(name: str, x: Box, rounding: Rounding) -> Relaxation:
+    """Of an unstable ReLU: above, the chord; below, any line through 0 between its two slopes."""
+    xp, left, is_unstable = x.xp, curves.RELU_LIKE[name], (x.lower < 0) & (x.upper > 0)
+    width = xp.where(is_unstable, x.upper - x.lower, 1)
+    rightward = xp.where(is_unstable, x.upper / width, x.upper > 0)
+    chord = left + (1 - left) * rightward
+    height = (left - 1) * rightward * xp.minimum(x.lower, 0)
+    error, size = curves.error(name, x, rounding), 3 * x.magnitude
+    offset, start = Box(-error, height + error), (x.upper > -x.lower).astype(height.dtype)
+
+    def planes(alpha: Alpha) -> Planes:
+        below = xp.where(is_unstable, left + (1 - left) * alpha[0], chord)
+        return Planes(Slopes((below,), (chord,)), offset, size)
+
+    return Relaxation(planes, (start,), lambda: (height,), lambda: [(1 - start,)])
+
+
+def product_image(gate: Box, signal: Box, rounding: Rounding) -> Box:
+    y = hull(*(g * s for g in (gate.lower, gate.upper) for s in (signal.lower, signal.upper)))
+    return rounding.checked(y.widened(rounding.share(1) * rounding.size(y.magnitude)))
+
+
+def mccormick(g: Box, s: Box, rounding: Rounding) -> Relaxation:
+    """McCormick's envelope of a product: mixtures of the tangent planes at two opposite corners."""
+    size = rounding.size(g.magnitude * s.magnitude)
+
+    def planes(alpha: Alpha) -> Planes:
+        down, up = alpha
+        below = s.between(down), g.between(down)
+        above = s.between(1 - up), g.between(up)
+        lower = -Box(g.lower * s.lower, g.upper * s.upper).between(down)
+        upper = -Box(g.lower * s.upper, g.upper * s.lower).between(up)
+        offset = Box(lower, upper).widened(rounding.share(1) * size)
+        return Planes(Slopes(below, above), offset, 3 * size)
+
+    # At the least gate the signal's slope is least, so errors fade.
+    start = (namespace(size).zeros_like(size),) * 2
+    return Relaxation(planes, start, lambda: (2 * g.radius * s.radius,) * 2, lambda: [(1, 1)])
+
+
+def maximum(axis: Axis, x: Box) -> Relaxation:
+    """Below, a mean of the two likeliest winners. Above, `τ + Σ relu(xᵢ − τ)` by its chords."""
+    xp, floor, first = x.xp, axis.greatest(x.lower), axis.winner(x.centre)
+    second = axis.winner(xp.where(first, x.lower.min(axis.position, keepdims=True), x.centre))
+    rival = axis.greatest(xp.where(axis.winner(x.upper), axis.spread(floor), x.upper))
+    thresholds, is_contested = Box(floor, xp.maximum(floor, rival)), rival > floor
+    width = xp.where(x.upper > x.lower, x.upper - x.lower, 1)
+    size = 4 * axis.masked(x.magnitude).sum(axis.position)
+
+    def planes(alpha: Alpha) -> Planes:
+        share = axis.spread(xp.where(is_contested, alpha[0], xp.zeros_like(floor)))
+        below = xp.where(first, 1 - share, 0) + xp.where(second, share, 0)
+        threshold = xp.maximum(thresholds.between(alpha[1]), floor)
+        above = axis.masked(xp.maximum(x.upper - axis.spread(threshold), 0) / width)
+        offset = Box(xp.zeros_like(floor), threshold - (above * x.lower).sum(axis.position))
+        return Planes(Slopes((below,), (above,)), offset, size)
+
+    def gaps() -> tuple[Numbers, ...]:
+        overlap = xp.minimum(x.upper, axis.spread(rival)) - axis.spread(floor)
+        return (axis.masked(xp.maximum(overlap, 0)),)
+
+    start = xp.zeros_like(floor), xp.full_like(floor, 0.5)
+    return Relaxation(planes, start, gaps, lambda: [(1, 0), (0, 1)])
+
+
+def softmax(axis: Axis, x: Box, is_log: bool, rounding: Rounding) -> Relaxation:
+    """A probability is the exponential of a log-probability, so the two relaxations compose."""
+    (weights, rest), xp = log_softmax.tangent(axis, x, rounding), x.xp
+    size, ones = 1 + 4 * log_softmax.largest(axis, x), axis.masked(xp.ones_like(x.lower))
+    if is_log:
+        whole = Planes(Slopes((ones,), (ones,), weights), axis.masked(rest), size)
+        return Relaxation(lambda _: whole, (), lambda: (x.radius,))
+    logs = axis.masked(log_softmax.log_range(axis, x, rounding))
+    curve = curves.surrounded("exp", logs, rounding)
+    steepest = xp.maximum(abs(curve.below.slopes), abs(curve.above.slopes)).max(0)
+    exponential = curved(curve, logs)
+
+    def planes(alpha: Alpha) -> Planes:
+        lines = exponential.planes(alpha)
+        (below,), (above,), _ = lines.slopes
+        lower = lines.offset.lower + below * rest.corner(below)
+        upper = lines.offset.upper + above * rest.corner(-above)
+        slopes = Slopes((below * ones,), (above * ones,), weights)
+        return Planes(slopes, axis.masked(Box(lower, upper)), lines.size + steepest * size)
+
+    return Relaxation(planes, exponential.start, lambda: (x.radius,), exponential.others)

@@ -1,0 +1,62 @@
+"""`gf.bounds` as a JAX program, which can be compiled, mapped and differentiated."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from glassfold.core.batches.entries import arrays, over
+from glassfold.core.primitives.families import Rows
+from glassfold.core.semantics.compiling import program
+from glassfold.core.term import Network
+from glassfold.core.types import Token, Type
+from glassfold.core.values import Value, is_traced
+from glassfold.verification.boxes import Box, Rounding
+from glassfold.verification.regions import value_of
+from glassfold.verification.traced.alpha_crown import Effort, output_box, tightened
+from glassfold.verification.traced.ibp import Setting, ibp
+from glassfold.verification.traced.values import boxed, ends
+
+EFFORT = Effort(inner_steps=3)
+
+
+def traced_bounds(
+    net: Network, lower: Value, upper: Value, rounding: Rounding, is_linear: bool
+) -> tuple[Value, Value]:
+    """Of batches of one."""
+    x, setting = (
+        boxed(net.dom, lower, upper),
+        Setting(rounding, _tokens_vary(net.dom, lower, upper)),
+    )
+    found = _bounded(net, x, setting, None)
+    if is_linear:  # two programs may round differently, so meet them
+        found = _met(_bounded(net, x, setting, EFFORT), found, net.cod)
+    return ends(net.cod, found)
+
+
+@program("setting", "effort")
+def _bounded(net: Network, x: Value, setting: Setting, effort: Effort | None) -> Value:
+    own = setting.rounding.own
+    x = jax.tree.map(lambda a: a.astype(own) if a.dtype.kind == "f" else a, x)
+    x = over(
+        net.dom, lambda atom, b: b if isinstance(atom, Token) else setting.rounding.checked(b), x
+    )
+    if effort is None:
+        return ibp(net, x, Rows(1, own), setting).y
+    relaxed = tightened(net, x, 1, setting, effort)
+    like, y = ends(net.cod, relaxed.intervals.y)[0], output_box(relaxed, effort)
+    return boxed(net.cod, value_of(net.cod, like, y.lower), value_of(net.cod, like, y.upper))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _met(one: Value, other: Value, type_: Type) -> Value:
+    def met(_: Type, a: Box, b: Box) -> Box:
+        return Box(jnp.fmax(a.lower, b.lower), jnp.fmin(a.upper, b.upper))
+
+    return over(type_, met, one, other)
+
+
+def _tokens_vary(type_: Type, lower: Value, upper: Value) -> bool:
+    pairs = zip(arrays(type_, lower), arrays(type_, upper), strict=True)
+    return any(a.dtype.kind == "i" and (is_traced((a, b)) or np.any(a != b)) for a, b in pairs)

@@ -1,0 +1,39 @@
+"""IBP's lower bounds on a specification's margins: cheap enough to train through."""
+
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+
+from glassfold.core.combinators import last_layer
+from glassfold.core.primitives.families import Rows
+from glassfold.core.primitives.weighted import Dense
+from glassfold.core.term import Network
+from glassfold.core.values import Numeric, Value
+from glassfold.verification.boxes import least_over
+from glassfold.verification.traced.affine_maps import Moments
+from glassfold.verification.traced.alpha_crown import in_chunks
+from glassfold.verification.traced.crown import Query, Relaxed, flat_box
+from glassfold.verification.traced.ibp import Setting, ibp
+
+
+def ibp_margins(
+    net: Network,
+    x: Value,
+    coefficients: Numeric,
+    setting: Setting,
+    statistics: Mapping[str, Moments] | None = None,
+) -> jax.Array:
+    """The margins go back through a last dense layer, so that what two logits share cancels."""
+    count, dtype = len(coefficients), setting.rounding.own
+    rows, last = Rows(count, dtype), last_layer(net)
+    intervals = ibp(net, x, rows, setting, statistics=statistics)
+    if not isinstance(last, Dense):
+        return least_over(flat_box(net.cod, intervals.y, dtype)[:, None], coefficients)
+    features = intervals.visits[[*intervals.places][-1]].x
+    tail = ibp(last, features, rows, setting)
+    relaxed = Relaxed.of(last, features, tail, setting, count, tail.places)
+    planes = relaxed.planes(relaxed.start)
+    asked = (jnp.swapaxes(coefficients, 0, 1),)
+    least = in_chunks(lambda a: relaxed.crown(planes, Query(a)), asked, count * relaxed.work)
+    return jnp.maximum(least.T, least_over(tail.y[:, None], coefficients))

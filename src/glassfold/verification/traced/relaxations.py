@@ -1,0 +1,138 @@
+"""A relaxation of each primitive that IBP has met, at all its visits at once."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, final
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from glassfold.core.batches.entries import over
+from glassfold.core.primitives.affine import OneHot
+from glassfold.core.primitives.along import Along
+from glassfold.core.primitives.families import Lookup, Primitive, Rows, Summing, rule_for
+from glassfold.core.primitives.nonlinear import Max, Pointwise, Product, Softmax
+from glassfold.core.types import Token, Type
+from glassfold.core.values import Value, select
+from glassfold.verification.boxes import Box
+from glassfold.verification.relaxations import curves, planes
+from glassfold.verification.relaxations.planes import Relaxation, Slopes
+from glassfold.verification.traced.affine_maps import affine, size_of
+from glassfold.verification.traced.ibp import Setting, Visits, allowed
+from glassfold.verification.traced.values import axis_of
+
+
+@final
+@dataclass(frozen=True)
+class Linear:
+    """An affine primitive, which is its own plane."""
+
+    offset: Box
+    size: jax.Array
+    cheapest: Callable[[jax.Array], jax.Array] | None = None  # if the offsets come from a set
+
+
+def pulled(node: Primitive, slopes: Slopes, a: jax.Array) -> tuple[jax.Array, ...]:
+    """Coefficients on the output become coefficients on the operands, each by its sign."""
+    if isinstance(node, Max | Softmax):
+        axis = 1 if node.axis is None else node.axis + 1
+        a = jnp.expand_dims(a, axis) if isinstance(node, Max) else a
+    pairs = zip(slopes.below, slopes.above, strict=True)
+    found = tuple(a * jnp.where(a >= 0, below, above) for below, above in pairs)
+    if slopes.weights is None:
+        return found
+    return (found[0] - slopes.weights * found[0].sum(axis, keepdims=True),)
+
+
+_surrounded = jax.jit(curves.surrounded, static_argnums=(0, 2))
+
+
+def relaxed(
+    visited: Mapping[str, tuple[Primitive, Visits]], setting: Setting
+) -> dict[str, Relaxation | Linear]:
+    """By trail. All the places of one smooth activation share one program, to compile sooner."""
+    boxes = {trail: _without_padding(*pair) for trail, pair in visited.items()}
+    alike: dict[str, list[str]] = {}
+    found: dict[str, Relaxation | Linear] = {}
+    for trail, (node, visits) in visited.items():
+        if isinstance(node, Pointwise) and node.function not in curves.RELU_LIKE:
+            alike.setdefault(node.function, []).append(trail)
+        else:
+            rows = Rows(len(visits.counted), setting.rounding.own)
+            found[trail] = rule_for(RULES, node, ())(node, boxes[trail], rows, setting)
+    for name, trails in alike.items():
+        together = jax.tree.map(
+            lambda *ends: jnp.concatenate([end.ravel() for end in ends]),
+            *(boxes[t] for t in trails),
+        )
+        curve, start = _surrounded(name, together, setting.rounding), 0
+        for trail in trails:
+            like = boxes[trail].lower
+            own = jax.tree.map(functools.partial(_piece, start=start, like=like), curve)
+            found[trail], start = planes.curved(own, boxes[trail]), start + like.size
+    return {trail: found[trail] for trail in visited}
+
+
+def _piece(joined: jax.Array, start: int, like: jax.Array) -> jax.Array:
+    return joined[..., start : start + like.size].reshape(*joined.shape[:-1], *like.shape)
+
+
+def _without_padding(node: Primitive, visits: Visits) -> Value:
+    def filled(atom: Type, box: Box) -> Box:  # at padding, a box on which every function is finite
+        filler = jnp.full_like(box.lower, not isinstance(atom, Token))
+        return select(visits.live, box, Box(filler, filler))
+
+    return over(node.dom, filled, visits.x)
+
+
+def _affine(node: Primitive, x: Value, rows: Rows, setting: Setting) -> Linear:
+    form = affine(node, x, rows, setting.rounding)
+    size = size_of(node, form, x, setting.rounding)
+    bias = jnp.broadcast_to(form.bias, size.shape)
+    offset = Box(bias, bias).widened(form.share(setting.rounding) * size)
+    return Linear(offset, size)
+
+
+def _looked_up(node: Any, x: Box, rows: Rows, setting: Setting) -> Linear:
+    """A token's vector depends on no number, so it is all offset."""
+    y, rounding = node.apply(x.lower, rows), setting.rounding
+    if not setting.tokens_vary:
+        return Linear(Box(y, y).widened(rounding.tiny), jnp.abs(y))
+    table = None if isinstance(node, OneHot) else node.table.astype(rows.dtype)
+
+    def cheapest(a: jax.Array) -> jax.Array:
+        each = a if table is None else jnp.einsum("rk,nk->rn", a, table, precision="highest")
+        return jnp.where(allowed(node, x), each, np.inf).min(1)
+
+    size = jnp.broadcast_to(1 if table is None else jnp.abs(table).max(0), y.shape)
+    nothing = jnp.zeros_like(y)
+    offset = Box(nothing, nothing).widened(rounding.tiny)
+    return Linear(offset, size.astype(y.dtype), cheapest)
+
+
+def _pointwise(node: Pointwise, x: Box, rows: Rows, setting: Setting) -> Relaxation:
+    return planes.pointwise(node.function, x, setting.rounding)
+
+
+def _product(node: Primitive, x: tuple[Box, Box], rows: Rows, setting: Setting) -> Relaxation:
+    return planes.mccormick(*x, setting.rounding)
+
+
+def _across(node: Max | Softmax, given: Value, rows: Rows, setting: Setting) -> Relaxation:
+    along = Along.of(node, given)
+    axis = axis_of(along, x := along.values(given))
+    if isinstance(node, Max):
+        return planes.maximum(axis, x)
+    return planes.softmax(axis, x, node.log, setting.rounding)
+
+
+RULES: dict[type, Callable[[Any, Any, Rows, Setting], Relaxation | Linear]] = {
+    Summing: _affine,
+    Lookup: _looked_up,
+    Pointwise: _pointwise,
+    Product: _product,
+    Max: _across,
+    Softmax: _across,
+}
