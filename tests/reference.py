@@ -26,7 +26,7 @@ FUNCTIONS = {
     "ramp": lambda x: np.clip(x, 0, 1),
     **{
         name: getattr(np, name)
-        for name in ["tanh", "abs", "square", "sqrt", "reciprocal", "exp", "log"]
+        for name in ["tanh", "abs", "square", "sqrt", "reciprocal", "exp", "log", "sin", "cos"]
     },
 }
 

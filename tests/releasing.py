@@ -56,6 +56,8 @@ def networks():
     each = gf.graph(lambda x: tuple(gf.activation(name)(x) for name in terms.ACTIVATIONS))
     masked = gf.layer([[1.0, -2, 3], [0.5, 0.25, -1]], "sigmoid", [[1, 0], [0, 1]])
     yield "activations", (masked >> each).init(gf.Array(2)), np.array([0.3, 1.1])
+    waves = gf.dense(3, "sin") >> gf.dense(2, "cos")
+    yield "waves", waves.init(gf.Array(2)), np.array([0.3, 1.1])
 
 
 def estimators():

@@ -138,6 +138,16 @@ def test_the_public_networks(shared, onnxruntime):
     assert net(days).item() == pytest.approx(32.193, abs=1e-3)
 
 
+def test_the_competitions_networks(shared, onnxruntime):
+    paths = sorted(shared.glob("data/vnncomp/*/*.onnx.gz"))
+    assert len(paths) == 56
+    for path in paths:
+        net = opened(path).net
+        xs = trial.made_up(net.dom, RANDOM, (1,))
+        expected = trial.run(gzip.decompress(path.read_bytes()), xs)
+        assert_close(net.batch(xs), expected, 1e-4)
+
+
 def written(folder, text, opset=18):
     model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : {opset}]> g {text}')
     onnx.save(model, folder / "net.onnx")
@@ -161,8 +171,8 @@ def test_an_import_is_trained_further_saved_and_drawn(tmp_path):
     [
         (
             "(float[N,1,9] x) => (float y) <float[1,1,2] w = {1, 2}>"
-            "{ a = Sin(x) b = Conv<dilations=[2]>(a, w) c = Floor(b) y = Relu<odd=1>(c) }",
-            r"Conv with dilations=\[2\]; Floor; Relu with odd; Sin",
+            "{ a = Sign(x) b = Conv<dilations=[0]>(a, w) c = Floor(b) y = Relu<odd=1>(c) }",
+            r"Conv with dilations=\[0\]; Floor; Relu with odd; Sign",
         ),
         ("(float[N,3] x) => (float y) { y = Softmax<axis=0>(x) }", "mixes the examples"),
         ("(float[2,2] x) => (float y) <float[2,1] c = {1, 2}> { y = Add(x, c) }", "examples"),
@@ -233,6 +243,39 @@ def test_the_commands_verify_a_network_with_or_without_a_batch_axis(tmp_path, sh
     for limit, verdict in [(most + 0.1, "proved"), (most - 0.1, "refuted")]:
         (tmp_path / "p.vnnlib").write_text(f"{given} (assert (>= Y_0 {limit}))")
         assert model.verify(tmp_path / "p.vnnlib").verdict == verdict
+
+
+PRODUCT = "<float[2, 2] w = {1, 2, 3, 4}> { h = MatMul(a, w) y = Add(h, b) z = Sin(b) }"
+FLATTENED = """<int64[1] s = {2}, float[2, 2] w = {1, 2, 3, 4}>
+    { h = Reshape(a, s) y = MatMul(h, w) z = Cos(b) }"""
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "body", "shapes"),
+    [
+        ("[1, 2]", "[1, 2]", PRODUCT, [(2,), (2,)]),
+        ("[N, 2]", "[N, 1]", PRODUCT, [(2,), (1,)]),
+        ("[2]", "[2]", "{ y = Mul(a, b) z = Sub(a, b) }", [(2,), (2,)]),
+        ("[1, 2]", "[2]", PRODUCT, [(1, 2), (2,)]),
+        ("[2, 2]", "[2]", PRODUCT, [(2, 2), (2,)]),
+        ("[3, 2]", "[4, 1, 2]", PRODUCT, [(3, 2), (4, 1, 2)]),
+        ("[N, 2]", "[2]", PRODUCT, [(1, 2), (2,)]),
+        ("[N, 2]", "", PRODUCT, [(1, 2), ()]),
+        ("[N, 2]", "[N, 3]", FLATTENED, [(2,), (3,)]),
+    ],
+)
+def test_the_commands_open_several_inputs_of_any_ranks(tmp_path, onnxruntime, a, b, body, shapes):
+    path = written(tmp_path, f"(float{a} a, float{b} b) => (float[] y, float[] z) {body}")
+    net = opened(path).net
+    assert [part.shape for part in net.dom] == shapes
+    xs = [RANDOM.normal(size=shape) for shape in shapes]
+    declared = [json.loads(text.replace("N", "1") or "[]") for text in (a, b)]
+    assert_close(net(*xs), trial.run(path.read_bytes(), [*map(np.reshape, xs, declared)]), 1e-5)
+
+
+def test_the_commands_refuse_a_free_batch_that_is_mixed(tmp_path):
+    with pytest.raises(gf.GlassfoldError, match="mixes the examples"):
+        opened(written(tmp_path, "(float[N, 3] x) => (float y) { y = Softmax<axis=0>(x) }"))
 
 
 def test_a_vector_whose_entries_are_combined_is_one_example(tmp_path):

@@ -23,9 +23,9 @@ def activation(function: Activation) -> Architecture:
     Args:
         function: What to apply. The names are "relu", "leaky_relu", "elu", "gelu", "silu",
             "softplus", "sigmoid", "tanh", "erf", "ramp" (clipping to [0, 1]), "abs", "square",
-            "sqrt", "reciprocal", "exp" and "log"; "softmax" and "log_softmax" stand for
-            `gf.softmax`; and None, "identity" and "linear" do nothing. A Python function must be
-            one that JAX can differentiate. It runs and trains like any other, but a network that
+            "sqrt", "reciprocal", "exp", "log", "sin" and "cos"; "softmax" and "log_softmax" stand
+            for `gf.softmax`; and None, "identity" and "linear" do nothing. A Python function must
+            be one that JAX can differentiate. It runs and trains like any other, but a network that
             holds one cannot be saved or bounded: wire it with `gf.graph` for that.
 
     Returns:

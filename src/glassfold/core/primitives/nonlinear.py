@@ -35,6 +35,8 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "reciprocal": jnp.reciprocal,
     "exp": jnp.exp,
     "log": jnp.log,
+    "sin": jnp.sin,
+    "cos": jnp.cos,
 }
 
 

@@ -42,6 +42,8 @@ POINTWISE: dict[str, Callable[[Builder, Tensor], str]] = {
     "reciprocal": lambda g, x: g.Reciprocal(x),
     "exp": lambda g, x: g.Exp(x),
     "log": lambda g, x: g.Log(x),
+    "sin": lambda g, x: g.Sin(x),
+    "cos": lambda g, x: g.Cos(x),
 }
 
 

@@ -96,7 +96,7 @@ def _pointwise(name: str) -> None:
     operator(name)(rule)
 
 
-for _name in ("Abs", "Erf", "Exp", "Log", "Reciprocal", "Sqrt"):
+for _name in ("Abs", "Erf", "Exp", "Log", "Reciprocal", "Sqrt", "Sin", "Cos"):
     _pointwise(_name)
 for _name in ("Relu", "Sigmoid", "Softplus", "Tanh"):
     _pointwise(_name)
@@ -194,7 +194,9 @@ def reduced(at: Call, how: str, x: View, axes: Sequence[int], keepdims: bool = T
     return x if keepdims else moved(x, lambda ids: ids.reshape(dropped))
 
 
-def _reduction(name: str, how: str, sign: int = 1) -> None:
+def _reduction(name: str, how: str, before: Any = None, after: Any = None) -> None:
+    """`before` and `after` are functions of each number."""
+
     def rule(
         at: Call,
         x: View,
@@ -207,10 +209,9 @@ def _reduction(name: str, how: str, sign: int = 1) -> None:
         axes = (axes if given is None else wholes(given, "axes")) or range(
             0 if noop_with_empty_axes else x.ndim
         )
-        if sign > 0:
-            return reduced(at, how, x, axes, bool(keepdims))
-        negated = elementwise(at, lambda x: -x, x)
-        return elementwise(at, lambda x: -x, reduced(at, how, negated, axes, bool(keepdims)))
+        x = x if before is None else elementwise(at, before, x)
+        y = reduced(at, how, x, axes, bool(keepdims))
+        return y if after is None else elementwise(at, after, y)
 
     operator(name)(rule)
 
@@ -218,7 +219,10 @@ def _reduction(name: str, how: str, sign: int = 1) -> None:
 _reduction("ReduceSum", "sum")
 _reduction("ReduceMean", "mean")
 _reduction("ReduceMax", "max")
-_reduction("ReduceMin", "max", sign=-1)
+_reduction("ReduceMin", "max", lambda x: -x, lambda x: -x)
+_reduction("ReduceL1", "sum", activation("abs"))
+_reduction("ReduceL2", "sum", activation("square"), activation("sqrt"))
+_reduction("ReduceSumSquare", "sum", activation("square"))
 operator("GlobalAveragePool")(lambda at, x: reduced(at, "mean", x, range(2, x.ndim)))
 operator("GlobalMaxPool")(lambda at, x: reduced(at, "max", x, range(2, x.ndim)))
 

@@ -12,9 +12,9 @@ from glassfold.formats.onnx.importing.views import Operand, Refusal
 
 # Beside those that have a rule, the operators that are run on constants. All have a known growth.
 FOLDABLE = frozenset(
-    "And ArgMax ArgMin CastLike Ceil Constant ConstantOfShape Cos CumSum Equal EyeLike Floor "  # noqa: SIM905
+    "And ArgMax ArgMin CastLike Ceil Constant ConstantOfShape CumSum Equal EyeLike Floor "  # noqa: SIM905
     "GatherElements Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual Max Min Mod NonZero Not Or "
-    "Range ReduceL1 ReduceL2 ReduceMin ReduceProd Round ScatterElements ScatterND Sign Sin Trilu "
+    "Range ReduceMin ReduceProd Round ScatterElements ScatterND Sign Trilu "
     "Where Xor DequantizeLinear".split()
 )
 
@@ -61,8 +61,29 @@ def _predicted(node: Node, inputs: list[Any], shapes: list[tuple[int, ...]]) -> 
             padded = math.prod(
                 map(sum, itertools.zip_longest(first[::-1], added[::-1], fillvalue=0))
             )
-            return float(max([padded, math.prod(node.attributes.get("kernel_shape", []))]))
+            return float(max(padded, math.prod(_spans(node, shapes))))
+        case "ConvTranspose":
+            spans = _spans(node, shapes)
+            strides = node.attributes.get("strides") or [1] * len(spans)
+            extras = node.attributes.get("output_padding") or [0] * len(spans)
+            axes = zip(first[2:], strides, spans, extras, strict=True)
+            reached = math.prod((n - 1) * stride + span + extra for n, stride, span, extra in axes)
+            asked = math.prod(map(abs, node.attributes.get("output_shape", [])))
+            channels = shapes[1][1] * node.attributes.get("group", 1)
+            return float(first[0] * channels * max(reached, asked))
+        case "Resize" | "Upsample":
+            lengths = [first[axis] for axis in node.attributes.get("axes") or range(len(first))]
+            scales = node.attributes.get("scales") or sizes(1 if len(inputs) == 2 else 2)
+            scales = scales or [new / max(1, n) for new, n in zip(sizes(3), lengths, strict=False)]
+            return math.prod(first) * math.prod(max(1.0, scale) for scale in scales)
     return _broadcast(shapes) if node.kind in _BROADCASTING else 0
+
+
+def _spans(node: Node, shapes: list[tuple[int, ...]]) -> list[int]:
+    """The extent of a window along each axis, with the gaps between its taps."""
+    size = shapes[1][2:] if "Conv" in node.kind else node.attributes.get("kernel_shape", [])
+    gaps = node.attributes.get("dilations") or [1] * len(size)
+    return [(n - 1) * gap + 1 for n, gap in zip(size, gaps, strict=True)]
 
 
 _BROADCASTING = frozenset(

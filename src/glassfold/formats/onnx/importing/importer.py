@@ -25,6 +25,7 @@ from glassfold.formats.onnx.importing.interpreter import evaluated, unsupported
 from glassfold.formats.onnx.importing.operators import OPERATORS
 from glassfold.formats.onnx.importing.protobuf import needed_nodes, read_model
 from glassfold.formats.onnx.importing.views import (
+    MISFIT,
     MIXES_EXAMPLES,
     MIXES_STEPS,
     Refusal,
@@ -62,20 +63,49 @@ class _Input(NamedTuple):
 def imported(
     path: PathLike, batch_axis: int | None, shape: Sequence[int] | None, is_guess: bool = False
 ) -> Network:
-    """If the batch axis `is_guess`, inputs of a fixed shape may turn out to have none."""
+    """If the batch axis `is_guess`, the inputs may turn out to have none."""
     model = read_model(path)
     batch_axis = None if batch_axis is None else whole_number("batch_axis", batch_axis, least=0)
     constants = {tensor.name for tensor in model.graph.initializer}
     declared = [given for given in model.graph.input if given.name not in constants]
-    sizes = [[dim.dim_value for dim in given.type.tensor_type.shape.dim] for given in declared]
-    is_fixed = batch_axis == 0 and all(size > 0 for own in sizes for size in own)
-    if is_fixed and shape is None and (is_guess or all(len(own) <= 1 for own in sizes)):
-        with contextlib.suppress(GlassfoldError):
-            net = _network(model, path, declared, 0, None)
-            if not (is_guess and net.dom == Array() and sizes != [[1]]):  # a vector, not a batch
-                return net
-        batch_axis = None
+    if is_guess:
+        return _as_it_fits(model, path, declared)
+    are_vectors = all(len(own) <= 1 and None not in own for own in map(_sizes, declared))
+    if batch_axis == 0 and shape is None and are_vectors:
+        return _batched_or_whole(model, path, declared)
     return _network(model, path, declared, batch_axis, shape)
+
+
+def _as_it_fits(model: ModelProto, path: PathLike, declared: list[onnx.ValueInfoProto]) -> Network:
+    shapes = [*map(_sizes, declared)]
+    if any(None in own[1:] for own in shapes):  # sequences
+        return _network(model, path, declared, 0, None)
+    if shapes and all(own[:1] == [None] for own in shapes):
+        try:
+            return _network(model, path, declared, 0, None)
+        except GlassfoldError as error:
+            if MISFIT not in str(error):  # else it may call its batch free, and yet need it to be 1
+                raise
+    for given, own in zip(declared, shapes, strict=True):
+        if own[:1] == [None]:
+            given.type.tensor_type.shape.dim[0].dim_value = 1
+    if any(len(own) == 1 and own[0] not in (None, 1) for own in shapes):  # a vector is no batch
+        return _network(model, path, declared, None, None)
+    return _batched_or_whole(model, path, declared)
+
+
+def _batched_or_whole(
+    model: ModelProto, path: PathLike, declared: list[onnx.ValueInfoProto]
+) -> Network:
+    with contextlib.suppress(GlassfoldError):
+        return _network(model, path, declared, 0, None)
+    return _network(model, path, declared, None, None)
+
+
+def _sizes(given: onnx.ValueInfoProto) -> list[int | None]:
+    """None where an axis is free."""
+    dims = given.type.tensor_type.shape.dim
+    return [d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else None for d in dims]
 
 
 def _network(
@@ -120,9 +150,8 @@ def _input(
     dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type) if tensor.elem_type else "no tensor"
     if dtype not in (SINGLE, DOUBLE, np.int32, np.int64):
         raise Refusal(f"its input {given.name!r} is {dtype}, and not float32, float64 or tokens")
-    if any(dim.HasField("dim_value") and dim.dim_value == 0 for dim in tensor.shape.dim):
+    if 0 in (sizes := _sizes(given)):
         raise Refusal(f"its input {given.name!r} is empty")
-    sizes = [dim.dim_value if dim.dim_value > 0 else None for dim in tensor.shape.dim]
     if not tensor.HasField("shape") and shape is not None:
         sizes = [None] * (len(shape) + (batch_axis is not None))
     elif not tensor.HasField("shape") or (batch_axis is not None and batch_axis >= len(sizes)):

@@ -8,17 +8,24 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
-from onnx.reference import ReferenceEvaluator
 
 from glassfold.core.types import Mismatch, Token
 from glassfold.errors import MALFORMED, GlassfoldError
-from glassfold.formats.onnx.importing import arithmetic_ops, moving_ops, recurrent_ops, weighted_ops
+from glassfold.formats.onnx.importing import (
+    arithmetic_ops,
+    moving_ops,
+    recurrent_ops,
+    resizing_ops,
+    sliding_ops,
+    weighted_ops,
+)
 from glassfold.formats.onnx.importing.growth import FOLDABLE, check_growth
 from glassfold.formats.onnx.importing.operators import OPERATORS, Call
 from glassfold.formats.onnx.importing.protobuf import Node, needed_nodes, subgraphs
-from glassfold.formats.onnx.importing.views import Operand, Refusal, View, World
+from glassfold.formats.onnx.importing.views import DISPUTED, MISFIT, Operand, Refusal, View, World
 
-_RULES = arithmetic_ops, moving_ops, recurrent_ops, weighted_ops  # imported to register them
+# Imported to register their rules.
+_RULES = arithmetic_ops, moving_ops, recurrent_ops, resizing_ops, sliding_ops, weighted_ops
 _OF_SHAPES = ("Shape", "Size")
 _FAULTS = (*MALFORMED, Refusal, Mismatch, GlassfoldError, RuntimeError, AssertionError)
 
@@ -63,7 +70,7 @@ def evaluated(
             if any(wanted[len(results) :]):
                 raise Refusal(f"its output {node.outputs[-1]!r} is not supported")
         except _FAULTS as error:
-            cause = error if isinstance(error, Refusal) else f"its inputs do not fit it ({error})"
+            cause = error if isinstance(error, Refusal) else f"{MISFIT} ({error})"
             raise Refusal(
                 f"at {node.kind} {node.proto.name or node.outputs[0]!r}, {cause}"
             ) from error
@@ -111,6 +118,10 @@ def _result(node: Node, inputs: list[Any], at: Call) -> list[Operand | None]:
 
 
 def _folded(node: Node, inputs: list[np.ndarray], opset: int) -> list[Operand | None]:
+    from onnx.reference import ReferenceEvaluator  # slow to import, and most files fold nothing
+
+    if node.kind in ("ConvTranspose", "Resize", "Upsample"):  # that evaluator is not onnxruntime
+        raise Refusal(f"applying it to a constant {DISPUTED}")
     if node.kind == "Dropout":
         return [OPERATORS["Dropout"].rule(None, *inputs)]
     feeds = {name: value for name, value in zip(node.inputs, inputs, strict=True) if name}

@@ -58,10 +58,6 @@ def is_off(value: object) -> bool:
     return not value
 
 
-def are_ones(values: list[int]) -> bool:
-    return set(values) <= {1}
-
-
 def fixed(value: Given, what: str) -> np.ndarray:
     if isinstance(value, View):
         raise Refusal(f"its {what} must be constant, and not depend on the input")

@@ -26,6 +26,8 @@ from glassfold.ndarrays import Ints
 
 MIXES_EXAMPLES = "it mixes the examples of a batch, or treats them differently"
 MIXES_STEPS = "it mixes the steps of a sequence of free length, or treats them differently"
+MISFIT = "its inputs do not fit it"
+DISPUTED = "is not supported, since runtimes disagree on the result"
 
 
 class Refusal(Exception):

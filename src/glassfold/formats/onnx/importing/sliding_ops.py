@@ -1,0 +1,264 @@
+"""The operators that slide a window: convolutions, transposed or not, and pools.
+
+No primitive has gaps in its window. Where there are gaps, the taps of each window are first laid
+side by side, so a kernel keeps just the weights that the file gave it.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from glassfold.core.combinators import Map, Named, chain
+from glassfold.core.precision import DOUBLE, as_weights
+from glassfold.core.primitives.affine import Rescale, Sum
+from glassfold.core.primitives.nonlinear import Max
+from glassfold.core.primitives.routing import Reshape, Take
+from glassfold.core.primitives.weighted import Conv
+from glassfold.core.primitives.windows import Patches, Sliding, Windows
+from glassfold.core.term import Network
+from glassfold.core.types import Array, Seq
+from glassfold.core.values import Fixed
+from glassfold.formats.onnx.importing.growth import check_entries
+from glassfold.formats.onnx.importing.moving_ops import concat
+from glassfold.formats.onnx.importing.operators import Call, Given, Wholes, fixed, is_off, operator
+from glassfold.formats.onnx.importing.views import (
+    DISPUTED,
+    MIXES_STEPS,
+    Operand,
+    Refusal,
+    View,
+    lifted,
+    moved,
+)
+from glassfold.ndarrays import Ints
+
+
+def _is_padding(how: str) -> bool:
+    return how in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+
+
+def _are_positive(values: Wholes) -> bool:
+    return all(value > 0 for value in values)
+
+
+def _halves(total: int, auto_pad: str) -> tuple[int, int]:
+    less, more = total // 2, total - total // 2
+    return (less, more) if auto_pad == "SAME_UPPER" else (more, less)
+
+
+def _spans(size: Wholes, dilations: Wholes) -> tuple[int, ...]:
+    """From a window's first tap to its last."""
+    return tuple((n - 1) * gap + 1 for n, gap in zip(size, dilations, strict=True))
+
+
+def _sliding(x: View, spans: Wholes, strides: Wholes, pads: Wholes, auto_pad: str) -> Sliding:
+    rank, strides = len(spans), strides or [1] * len(spans)
+    pads = pads if pads and auto_pad == "NOTSET" else [0] * 2 * rank
+    padding = list(zip(pads[:rank], pads[rank:], strict=True))
+    if auto_pad.startswith("SAME"):
+        padding = [
+            _halves(max(0, (math.ceil(length / stride) - 1) * stride + span - length), auto_pad)
+            for length, span, stride in zip(x.shape[2:], spans, strides, strict=True)
+        ]
+    return Sliding(tuple(spans), tuple(strides), tuple(padding))
+
+
+def _tiling(size: Wholes) -> Sliding:
+    return Sliding(tuple(size), tuple(size), ((0, 0),) * len(size))
+
+
+def _taps(sliding: Sliding, axis: int, count: int, gap: int) -> Ints:
+    """Windows × taps: the places along an axis that are read. Padding lies outside the input."""
+    reach = range(0, sliding.size[axis], gap)
+    check_entries(count * len(reach))
+    starts = np.arange(count) * sliding.stride[axis] - sliding.padding[axis][0]
+    return np.add.outer(starts, np.array(reach))
+
+
+def _gathered(at: Call, x: View, places: Sequence[Ints]) -> View:
+    """These places along each axis after the channels, with zeros for those that lie outside."""
+    if at.world.is_time_free and np.ptp(x.places()[1].reshape(x.shape[0], -1), axis=1).any():
+        raise Refusal(MIXES_STEPS)
+    check_entries(math.prod(x.shape[:2]) * math.prod(own.size for own in places))
+    size, lengths = math.prod(x.shape[1:]), x.shape[2:]
+    # The zero goes after the entries as the wire holds them, which saves a copy.
+    order = np.argsort(x.ids[0], axis=None, kind="stable")
+    flat = moved(x, lambda ids: ids.reshape(-1, size)[:, order])
+    margins = [(0, 0), *[(1, 1)] * len(lengths)]
+    table = np.pad(np.argsort(order).reshape(x.shape[1:]), margins, constant_values=size)
+    within = (np.clip(own.ravel(), -1, n) + 1 for own, n in zip(places, lengths, strict=True))
+    index = table[np.ix_(np.arange(x.shape[1]), *within)]
+    if np.any(index == size):
+        flat = concat(at, flat, np.zeros((x.shape[0], 1), at.world.dtype), axis=1)
+    return moved(flat, lambda ids: ids[:, index])
+
+
+def _channels_last(at: Call, layer: Network, x: View, steps: int | None = None) -> View:
+    last = moved(x, lambda ids: np.moveaxis(ids, 1, -1))
+    y = lifted(at.world, layer, [last], [x.ndim - 1], new_steps=steps)
+    return moved(y, lambda ids: np.moveaxis(ids, -1, 1))
+
+
+@operator("Conv", dilations=_are_positive, auto_pad=_is_padding)
+def _conv(
+    at: Call,
+    x: View,
+    weights: Operand,
+    bias: Given = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Wholes = (),
+    group: int = 1,
+    kernel_shape: Wholes | None = None,
+    pads: Wholes = (),
+    strides: Wholes = (),
+) -> View:
+    kernel, dtype = np.moveaxis(fixed(weights, "weights"), 1, -1), at.world.dtype
+    size, channels = kernel.shape[1:-1], x.shape[1]
+    gaps = dilations or [1] * len(size)
+    sliding = _sliding(x, _spans(size, gaps), strides, pads, auto_pad)
+    start = None if bias is None else as_weights(fixed(bias, "bias"), dtype)
+
+    def layer(places: Wholes, sliding: Sliding) -> Conv:
+        dom = Array(*places, channels)
+        return Conv(
+            dom, dtype == DOUBLE, len(kernel), sliding, group, as_weights(kernel, dtype), start
+        )
+
+    is_unsteady = auto_pad.startswith("SAME") and sliding.stride != (1,)  # pads follow the length
+    if x.ndim == 3 and x.is_time(2) and not is_unsteady:
+        slide = Windows(Seq(Array(channels)), sliding)
+        taps = Take(Array(*sliding.size, channels), Fixed(np.arange(size[0]) * gaps[0]), 0)
+        once = layer(size, Sliding(size, (1,), ((0, 0),)))
+        each = chain(*[taps] * (sliding.size != size), once, Reshape(once.cod, (len(kernel),)))
+        over_time = Named("conv", chain(slide, Map(each, slide.cod)))
+        return _channels_last(at, over_time, x, sliding.count(0, x.steps))
+    if sliding.size != size:
+        counts = sliding.places(Array(*x.shape[2:], channels))
+        x = _gathered(at, x, [_taps(sliding, i, counts[i], gap) for i, gap in enumerate(gaps)])
+        sliding = _tiling(size)
+    return _channels_last(at, layer(x.shape[2:], sliding), x)
+
+
+@operator("ConvTranspose", dilations=_are_positive, strides=_are_positive, auto_pad=_is_padding)
+def _conv_transpose(
+    at: Call,
+    x: View,
+    weights: Operand,
+    bias: Given = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Wholes = (),
+    group: int = 1,
+    kernel_shape: Wholes | None = None,
+    output_padding: Wholes = (),
+    output_shape: Wholes = (),
+    pads: Wholes = (),
+    strides: Wholes = (),
+) -> View:
+    """Zeros go between the places of the input, and the mirrored kernel slides over that."""
+    kernel, rank = fixed(weights, "weights"), x.ndim - 2
+    size = kernel.shape[2:]
+    grouped = kernel.reshape(group, len(kernel) // group, *kernel.shape[1:]).swapaxes(1, 2)
+    mirrored = np.flip(grouped.reshape(-1, *grouped.shape[2:]), tuple(range(2, x.ndim)))
+    spans = _spans(size, dilations or [1] * rank)
+    sliding = _sliding(x, spans, strides, pads if auto_pad == "NOTSET" else (), "NOTSET")
+    if len(output_shape) not in (0, rank):
+        raise Refusal("its output_shape must leave out the batch and the channels")
+    places = []
+    axes = zip(x.shape[2:], spans, sliding.stride, output_padding or [0] * rank, strict=True)
+    for axis, (length, span, stride, extra) in enumerate(axes):
+        whole, (before, after) = (length - 1) * stride + span + extra, sliding.padding[axis]
+        if output_shape or auto_pad.startswith("SAME"):
+            spare = whole - (output_shape[axis] if output_shape else length * stride)
+            if spare < (-1 if auto_pad == "NOTSET" else 0):
+                raise Refusal(f"an output that is larger than its kernel reaches {DISPUTED}")
+            before, after = _halves(spare, auto_pad)
+        check_entries(count := whole - before - after + span - 1)
+        source, offset = np.divmod(np.arange(count) + before - (span - 1), stride)
+        places.append(np.where(offset, -1, source))
+    return _conv(at, _gathered(at, x, places), mirrored, bias, dilations=dilations, group=group)
+
+
+def _pool(
+    at: Call,
+    x: View,
+    counts_padding: bool | None,
+    size: Wholes,
+    dilations: Wholes,
+    strides: Wholes,
+    pads: Wholes,
+    auto_pad: str,
+    ceil_mode: int,
+) -> View:
+    """`counts_padding` is None for a maximum."""
+    gaps, is_max = dilations or [1] * len(size), counts_padding is None
+    sliding = _sliding(x, _spans(size, gaps), strides, pads, auto_pad)
+    places, padding, counts = [], [], list[Any]()
+    for axis, (length, span, stride, (before, after)) in enumerate(
+        zip(x.shape[2:], sliding.size, sliding.stride, sliding.padding, strict=True)
+    ):
+        room = length + before + after - span
+        count = len(range(0, min(room + (stride if ceil_mode else 1), length + before), stride))
+        if count < 1:
+            raise Refusal("its window is wider than its input")
+        if auto_pad.startswith("SAME") and (span > size[axis] or room % stride > 1):
+            raise Refusal(f"{auto_pad} with dilations, or with entries left over, {DISPUTED}")
+        if auto_pad == "VALID" and count != sliding.count(axis, length):
+            raise Refusal(f"ceil_mode with VALID {DISPUTED}")
+        taps = _taps(sliding, axis, count, gaps[axis])
+        is_inside = (taps >= 0) & (taps < length)
+        if max(before, after) >= span or not is_inside.any(1).all():
+            raise Refusal("its padding is as wide as its window")
+        if counts_padding and span > size[axis] and taps[-1, -1] >= length + after:
+            raise Refusal(f"counting the padding with ceil_mode and dilations {DISPUTED}")
+        padding.append((before, max(0, int(taps[-1, -1]) + 1 - length)))
+        counts.append((taps < length + after if counts_padding else is_inside).sum(1))
+        # Repeating one of a window's own entries leaves its maximum as it is.
+        own = np.take_along_axis(taps, is_inside.argmax(1)[:, None], 1)
+        places.append(np.where(is_inside, taps, own) if is_max else taps)
+    if sliding.size == tuple(size):
+        sliding = Sliding(sliding.size, sliding.stride, tuple(padding), is_max)
+    else:
+        x, sliding = _gathered(at, x, places), _tiling(size)
+    patches = Patches(Array(*x.shape[2:], x.shape[1]), sliding)
+    if is_max:
+        return _channels_last(at, Named("max_pool", chain(patches, Max(patches.cod, len(size)))), x)
+    mean = Sum(patches.cod, len(size), True)
+    factors = math.prod(size) / np.asarray(math.prod(np.ix_(*counts)))[..., None]
+    edges = [Rescale(mean.cod, Fixed(factors), Fixed(0.0))] if np.any(factors != 1) else []
+    return _channels_last(at, Named("avg_pool", chain(patches, mean, *edges)), x)
+
+
+@operator("MaxPool", dilations=_are_positive, storage_order=is_off, auto_pad=_is_padding)
+def _max_pool(
+    at: Call,
+    x: View,
+    *,
+    kernel_shape: Wholes,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Wholes = (),
+    pads: Wholes = (),
+    strides: Wholes = (),
+) -> View:
+    return _pool(at, x, None, kernel_shape, dilations, strides, pads, auto_pad, ceil_mode)
+
+
+@operator("AveragePool", dilations=_are_positive, auto_pad=_is_padding)
+def _average_pool(
+    at: Call,
+    x: View,
+    *,
+    kernel_shape: Wholes,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Wholes = (),
+    pads: Wholes = (),
+    strides: Wholes = (),
+) -> View:
+    counts_padding = bool(count_include_pad)
+    return _pool(at, x, counts_padding, kernel_shape, dilations, strides, pads, auto_pad, ceil_mode)
