@@ -1,5 +1,6 @@
 """What the commands write, and what a killed one leaves behind."""
 
+import json
 import os
 import subprocess
 import sys
@@ -58,11 +59,17 @@ def test_a_counterexample_is_written_as_its_name_says(folder, capsys):
             main(["verify", "net.gf", "in.csv", "--radius", "0.1", "--out", name])
         return stopped.value.code
 
-    assert [status(name) for name in ("ce.csv", "ce.npy", "ce.png")] == [1, 1, 2]
+    assert [status(name) for name in ("ce.png", "ce.txt", "ce.xlsx")] == [2, 2, 2]
+    refused = capsys.readouterr()
+    assert refused.out == "" and refused.err.count("needs .npy, .npz, .csv or .json") == 3
+    names = "ce.csv", "ce.npy", "ce", "ce.npz", "ce.JSON", "ce.csv.gz"
+    assert {status(name) for name in names} == {1}
     row = pd.read_csv("ce.csv").to_numpy()
-    np.testing.assert_allclose(row, np.load("ce.npy"), rtol=1e-7)
+    listed, zipped = json.loads((folder / "ce.JSON").read_text()), pd.read_csv("ce.csv.gz")
+    for other in (np.load("ce.npy"), np.load("ce"), np.load("ce.npz")["x"], [listed], zipped):
+        np.testing.assert_allclose(row, other, rtol=1e-7)
     assert NET(row[0]).argmax() == 1 and not (folder / "ce.png").exists()
-    assert capsys.readouterr().out.count("Refuted.") == 3
+    assert capsys.readouterr().out.count("Refuted.") == len(names)
 
 
 def test_a_truncated_cache_entry_is_compiled_and_stored_again(folder):

@@ -1,15 +1,52 @@
 """VNN-LIB properties, and the competition's files."""
 
+import contextlib
 import csv
+import gzip
+import json
+import re
+import subprocess
+import sys
+from fractions import Fraction
+from pathlib import Path
 from unittest.mock import Mock
 
 import numpy as np
+import onnx.parser
 import pytest
 
 import glassfold as gf
+from glassfold.cli import main
 from glassfold.formats import vnnlib
 from glassfold.model.bare import Bare, opened
-from glassfold.review import competition
+from glassfold.review import competition, waiting
+from glassfold.verification.deciding import Decision, decide
+
+IDENTITY = "(float[N,2] x) => (float[N,2] y) { y = Identity(x) }"
+PAIRS = """(float[1,2] a, float[1,1] b) => (float[1,1] c, float[1,2] d)
+    { c = Relu(b)  d = Sub(a, b) }"""
+
+
+@pytest.fixture
+def verify(tmp_path, monkeypatch, capsys):
+    """The command, on a graph in ONNX's own syntax and the text of a property."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(graph, text, *words):
+        model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 13]> g {graph}')
+        Path("n.onnx.gz").write_bytes(gzip.compress(model.SerializeToString()))
+        raw = text if isinstance(text, bytes) else text.encode()
+        Path("p.vnnlib.gz").write_bytes(gzip.compress(raw))
+        with pytest.raises(SystemExit) as stopped:
+            main(["verify", "n.onnx.gz", "p.vnnlib.gz", *words])
+        out, err = capsys.readouterr()
+        return stopped.value.code, json.loads(out) if "--json" in words and out else out or err
+
+    return run
+
+
+def network(*declarations):
+    return f"(vnnlib-version <2.0>) (declare-network f {' '.join(declarations)})"
 
 
 def declared(inputs=2, outputs=2):
@@ -18,6 +55,8 @@ def declared(inputs=2, outputs=2):
 
 
 BOX = "(assert (>= X_0 0)) (assert (<= X_0 0.1)) (assert (<= (- 1) X_1)) (assert (<= X_1 1e0))"
+X, Y = "(declare-input X float32 [1, 2])", "(declare-output Y float32 [1,2])"
+BOX_2 = re.sub(r"X_(\d)", r"X[0, \1]", BOX)
 
 
 @pytest.mark.parametrize(
@@ -44,7 +83,7 @@ def test_a_union_of_boxes_is_one_problem(threshold, verdict, tmp_path, monkeypat
     boxes = (f"(and (>= X_0 {i}) (<= X_0 {i}.5) (>= X_1 0) (<= X_1 1))" for i in range(200))
     text = f"(assert (or {' '.join(boxes)})) (assert (>= Y_0 {threshold}))"
     (path := tmp_path / "p.vnnlib").write_text(declared() + text)
-    monkeypatch.setattr(competition, "verify", spy := Mock(wraps=gf.verify))
+    monkeypatch.setattr(competition, "decide", spy := Mock(wraps=decide))
     proofs = Bare(gf.layer(np.float32(np.eye(2, 3)))).verify(path)
     assert (proofs.verdict, spy.call_count) == (verdict, 1)
     assert verdict == "proved" or 199.4 <= proofs.counterexample[0] <= 199.5
@@ -62,6 +101,18 @@ def test_a_union_of_boxes_is_one_problem(threshold, verdict, tmp_path, monkeypat
         (declared() + BOX + "(assert (<= X_0 -1)) (assert (<= Y_0 1))", "no input satisfies"),
         (declared() + BOX + "(assert (or (<= Y_0 1) (<= Y_1 1)))" * 40, "spreads past"),
         ("(" * 1000, "nested"),
+        (declared() + BOX + "(assert (> X_0 0.1)) (assert (<= Y_0 1))", "no input satisfies"),
+        ("(vnnlib-version <3.0>)", "its version is <3.0>"),
+        (network(X, Y) + network("(equal-to f)", X, Y), "relates 2 networks"),
+        (network(X, '(declare-hidden H real [2] "a (b); c")', Y), "hidden node"),
+        (network(X, Y) + declared(), "mixes"),
+        (network(X, Y.replace("Y", "X")), "same name"),
+        (network(X.replace("float32", "int32"), Y), "X is int32"),
+        (network(X.replace("1, 2", "1 2"), Y), "a name, a type and a shape"),
+        (network(X.replace("1, 2", "999999999, 2"), Y), "1,999,999,998 entries of input"),
+        (network(X, Y) + "(assert (<= X[0,2] 1))", r"X\[0,2\] is no number, declared"),
+        (network(X, Y) + "(assert (<= X[0] 1))", r"X\[0\] is no number, declared"),
+        (network(X, Y) + "(assert (<= Y[0,0] 1))", r"X\[0,0\] needs both"),
     ],
 )
 def test_what_cannot_be_read_as_a_property_is_refused(text, message):
@@ -77,3 +128,165 @@ def test_the_competitions_verdicts(shared, folder, chosen):
     for row in (rows[i] for i in chosen):
         proofs = opened(folder / row["network"]).verify(folder / row["property"], timeout=600)
         assert proofs.to_dict()["result"] == row["verdict"]
+
+
+def test_version_2_counts_entries_end_to_end_and_row_by_row():
+    inputs = "(declare-input A real [2,3]) (declare-input b_1 Real [])"
+    text = network(inputs, '(declare-output S real [] "s")', "(declare-output T real [ 2 ])")
+    for i, name in enumerate([f"A [{i} , {j}]" for i in range(2) for j in range(3)] + ["b_1"]):
+        text += f"(assert (== {name} {i}))"
+    (unsafe,) = vnnlib.parse(text + "(assert (!= (* 2 T[1] 3) (- S 1 1)))", "p", 7, 3)
+    assert unsafe.outer.tolist() == unsafe.inner.tolist() == [[*range(7)]] * 2
+    assert [unsafe.holds_at(np.array([s, 9, 1])) for s in (7, 8, 9)] == [True, False, True]
+
+
+@pytest.mark.parametrize("end", ["0.1", "0.3", "0.5", "0", "(* 3 0.1)"])
+def test_a_strict_end_is_left_out_even_as_a_witness_is_written(end):
+    text = f"(assert (or (and (> X_0 {end}) (< X_0 1)) (and (< X_0 {end}) (> X_0 -1))))"
+    above, below = vnnlib.parse(declared(1, 1) + text + "(assert (> Y_0 0))", "p", 1, 1)
+    exact = Fraction("0.3" if "*" in end else end)
+    assert above.outer[0, 0] <= exact <= below.outer[1, 0]
+    assert Fraction(str(below.witnesses[1, 0])) < exact < Fraction(str(above.witnesses[0, 0]))
+
+
+@pytest.mark.parametrize(
+    ("text", "status"),
+    [
+        ("(assert (< Y_1 0))", 0),
+        ("(assert (<= Y_1 0))", 1),
+        ("(assert (>= Y_1 1))", 1),
+        ("(assert (> Y_1 1))", 3),
+        ("(assert (< X_1 1)) (assert (>= Y_1 1))", 3),
+    ],
+)
+def test_only_an_inequality_that_is_not_strict_is_met_on_the_edge(verify, text, status):
+    """Where the output reaches the edge through arithmetic, rounding may leave it undecided."""
+    graph = IDENTITY.replace("Identity", "Relu")
+    assert verify(graph, declared() + BOX + text, "--timeout", "2")[0] in {status, status % 3}
+
+
+def test_the_result_file_of_version_1_has_every_value(verify):
+    text = "(assert (= X_0 0.1)) (assert (>= X_1 0)) (assert (<= X_1 0.00001))"
+    text = declared() + text + "(assert (>= Y_1 {}))"
+    words = "--results", "r.txt", "--out", "c.counterexample.gz"
+    assert verify(IDENTITY, text.format(1), *words)[0] == 0
+    assert Path("r.txt").read_text() == "unsat\n" and not Path(words[-1]).exists()
+    assert verify(IDENTITY, text.format(0.000009), *words)[0] == 1
+    witness = gzip.decompress(Path(words[-1]).read_bytes()).decode()
+    assert Path("r.txt").read_text() == "sat\n" + witness
+    form = r"\(\(X_0 0\.1\)\n \(X_1 ([\d.]+)\)\n \(Y_0 ([\d.]+)\)\n \(Y_1 ([\d.]+)\)\)\n"
+    x, first, second = map(Fraction, re.fullmatch(form, witness).groups())
+    assert Fraction("9e-6") <= x == second <= Fraction("1e-5") and np.float32(0.1) == float(first)
+
+
+def of_pairs(limit, a='"a"', size=2):
+    inputs = f"(declare-input A float32 [1,{size}] {a}) (declare-input B float32 [{3 - size}])"
+    text = network(inputs, "(declare-output C real [])", "(declare-output D float32 [1,2])")
+    names = ["A[0,0]", "A[0,1]", "B[0]"] if size == 2 else ["A[0,0]", "B[0]", "B[1]"]
+    for i, name in enumerate(names):
+        text += f"(assert (and (>= {name} {2 * i}) (<= {name} {2 * i + 1})))"
+    return text + f"(assert (>= D[0,1] {limit}))"
+
+
+@pytest.mark.parametrize("graph", [PAIRS, PAIRS.replace("Relu(b)", "Max(b, b)")])
+def test_several_inputs_and_outputs_directly_and_by_the_importer(verify, graph):
+    assert verify(graph, of_pairs(-0.9))[0] == 0
+    status, text = verify(graph, of_pairs(-1.1), "--results", "r", "--out", "c.npz")
+    assert status == 1 and "A[0,1]" in text
+    found = np.load("c.npz")
+    ((a0, a1),), (b,), c, ((d0, d1),) = (found[name].tolist() for name in "ABCD")
+    assert 2.9 <= a1 <= 3 and 4 <= b <= 4.1 and [c, d0, d1] == pytest.approx([b, a0 - b, a1 - b])
+    lines = ["sat", "A float32 [1,2]", a0, a1, "B float32 [1]", b, "C real []", c]
+    lines += ["D float32 [1,2]", d0, d1]
+    assert Path("r").read_text().splitlines() == list(map(str, lines))
+
+
+def test_a_network_of_tuples_takes_a_property_from_python(verify):
+    verify(PAIRS, of_pairs(0))
+    for limit, word in [(-0.9, "unsat"), (-1.1, "sat")]:
+        Path("p.vnnlib").write_text(of_pairs(limit, a=""))
+        proofs = opened("n.onnx.gz").verify("p.vnnlib", results="r.txt")
+        assert proofs.to_dict()["result"] == Path("r.txt").read_text().split()[0] == word
+    a0, a1, b = proofs.counterexample
+    run = competition._of_network(opened("n.onnx.gz").net).run
+    assert run(proofs.counterexample) == pytest.approx([b, a0 - b, a1 - b])
+
+
+@pytest.mark.parametrize(
+    ("text", "words", "message"),
+    [
+        (of_pairs(0, a='"b"'), "", "ties A to 'b'"),
+        (of_pairs(0, size=1), "", "sizes [1, 2], but the network's have [2, 1]"),
+        (of_pairs(0).replace("float32", "float64"), "", "computes in float32"),
+        ("(", "--out c.png", "needs .npy, .npz, .csv, .json, .txt or .counterexample"),
+        ("(", "--out c.txt --results c.txt", "a file each"),
+        ("(", "--results n.onnx.gz", "also an input"),
+        ("(", "--results no/r.txt", "no folder"),
+        ("(", "--radius 0", "states its own region"),
+        ("(", "--timeout 0", "timeout"),
+    ],
+)
+def test_the_command_refuses_what_does_not_fit(verify, text, words, message):
+    status, error = verify(PAIRS, text, *words.split())
+    assert status == 2 and message in error
+
+
+@pytest.mark.parametrize("count", [2, 6])
+def test_a_fixed_first_axis_is_a_batch_or_not_as_the_property_says(verify, count):
+    text = "".join(f"(assert (= X_{i} {i}))" for i in range(count))
+    text = declared(count, count) + text + "(assert (>= Y_1 0.5))"
+    found = verify(IDENTITY.replace("N", "3").replace("Identity", "Relu"), text, "--json")[1]
+    assert found["counterexample_prediction"] == [*range(count)]
+
+
+def test_a_property_may_be_in_another_encoding(verify):
+    text = f"; é\r{network(X, Y)}\r{BOX_2} (assert (> Y[0,0] 0.05))"
+    assert verify(IDENTITY, text.encode("utf-16"))[0] == 1
+
+
+TWO_CLAIMS = (
+    declared()
+    + "(assert (= X_1 0)) (assert (or (and (= X_0 0) (> Y_0 1)) (and (= X_0 5) (> Y_0 {}))))"
+)
+
+
+def test_out_of_time_is_a_timeout_and_rounding_is_unknown(verify, monkeypatch):
+    found = verify(IDENTITY, TWO_CLAIMS.format(6), "--timeout", "1e-9", "--results", "r", "--json")
+    assert (found[0], found[1]["result"], found[1]["proved_share"]) == (3, "unknown", 0)
+    assert Path("r").read_text() == "timeout\n"
+    answers = [Decision("proved", None, 1), *[Decision("unknown", None, 0.5)] * 2]
+    monkeypatch.setattr(competition, "decide", Mock(side_effect=answers))
+    status, text = verify(IDENTITY, TWO_CLAIMS.format(6), "--results", "r")
+    assert (status, Path("r").read_text()) == (3, "unknown\n") and "proved on 75.0%" in text
+
+
+def test_a_hard_claim_does_not_hide_the_counterexample_of_another(verify, monkeypatch):
+    limits = []
+
+    def hard_at_first(*arguments):
+        limits.append(arguments[4].left)
+        return decide(*arguments) if limits[1:] else Decision("unknown", None, 0)
+
+    monkeypatch.setattr(competition, "decide", hard_at_first)
+    found = verify(IDENTITY, TWO_CLAIMS.format(4), "--timeout", "1000", "--json")[1]
+    assert found["counterexample"] == [5, 0] and max(limits) <= 50
+
+
+def test_the_bar_opens_only_once_there_is_progress_to_show(monkeypatch):
+    opening = Mock(return_value=contextlib.nullcontext(update := Mock()))
+    monkeypatch.setattr(waiting, "progress_bar", opening)
+    with waiting.shown_clock(5) as clock:
+        assert not opening.called
+        clock.progress(0.25), clock.progress(0.99999)
+    assert opening.call_count == 1
+    update.assert_called_with(999, 1000, "99.9% of the region is proved")
+
+
+@pytest.mark.parametrize(("limit", "status"), [(-0.9, 0), (-1.1, 1)])
+def test_the_command_on_a_plain_onnx_file_imports_nothing_heavy(verify, limit, status):
+    verify(PAIRS, of_pairs(limit))
+    words = "-X importtime -m glassfold verify n.onnx.gz p.vnnlib.gz --results r --out c.csv"
+    done = subprocess.run([sys.executable, *words.split()], capture_output=True, text=True)
+    imported = set(re.findall(r"\| +(\w+)", done.stderr))
+    heavy = {"jax", "equinox", "pandas", "sklearn", "matplotlib", "rich", "jinja2", "chardet"}
+    assert done.returncode == status and "numpy" in imported and imported & heavy == set()

@@ -11,6 +11,7 @@ from tiny_models import model_and_data
 
 import glassfold as gf
 from glassfold.cli import main
+from glassfold.review.proofs import Proofs
 
 ROWS = customers()[["spend", "colour", "age", "churn"]]
 
@@ -52,6 +53,23 @@ def test_a_row_is_proved_or_refuted_by_a_row_that_the_model_reads(churn, verify,
     status, text = verify(churn, one(), "--vary", "colour=any", "--out", tmp_path / "found.csv")
     assert status == 1 and ["colour", "red", "blue"] in [line.split() for line in text.split("\n")]
     assert churn.predict(tmp_path / "found.csv") == ["stayed"]
+
+
+def test_a_row_is_written_as_json_and_an_array_file_is_refused_at_once(churn, verify, tmp_path):
+    assert verify(churn, one(), "--vary", "colour=any", "--out", tmp_path / "x.json")[0] == 1
+    assert json.loads((tmp_path / "x.json").read_text())["colour"] == "blue"
+    status, error = verify(churn, one(), "--vary", "spend=1", "--out", tmp_path / "x.npy")
+    assert status == 2 and "needs .csv or .json" in error
+
+
+@pytest.mark.parametrize(
+    ("verdict", "share", "line"),
+    [("unknown", 0.4567, "45.6%"), ("unknown", 1.0, "99.9%"), ("proved", 1.0, None)],
+)
+def test_only_an_undecided_answer_prints_the_proved_share(verdict, share, line):
+    proofs = Proofs(verdict, "it holds", ["a box"], [{"verdict": verdict}], proved_share=share)
+    assert proofs.to_dict()["proved_share"] == share
+    assert f"proved on {line} of the region" in str(proofs) if line else "%" not in str(proofs)
 
 
 def test_a_missing_number_stays_missing(churn):
@@ -114,6 +132,7 @@ def test_a_pictures_counterexample_keeps_to_its_radius_and_to_real_shades(verify
         ("--vary spend=1 --vary SPEND=2", "twice"),
         ("--radius 1 --within 1", "numeric output"),
         ("--radius 1 --timeout 0", "timeout"),
+        ("--radius 1 --results r.txt", "only for a .vnnlib"),
     ],
 )
 def test_a_variation_that_means_nothing_is_refused(churn, verify, words, message):

@@ -1,16 +1,28 @@
 """The commands that answer a reviewer."""
 
+import time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from glassfold.cli import flags
 from glassfold.cli.flags import AnyModel, Data, Json, ModelPath, option
 from glassfold.cli.printing import say_result, tell
-from glassfold.files import check_writable
+from glassfold.errors import GlassfoldError
+from glassfold.files import check_writable, is_onnx
+
+if TYPE_CHECKING:
+    from glassfold.model.reviewable import Reviewable
 
 EXIT_STATUS = {"refuted": 1, "unknown": 3}
+
+
+def _opened(model: Path) -> "Reviewable":
+    """This imports JAX."""
+    from glassfold.model.bare import opened
+
+    return opened(model)
 
 
 @flags.reads_tables
@@ -53,11 +65,9 @@ def explain(
     as_json: Json = False,
 ) -> None:
     """Score what each column, word or pixel contributes."""
-    from glassfold.model.bare import opened
-
     asked: Any = {"row": row, "sample": sample, "output": output, "baseline": baseline}
     how: Any = {"method": method, "rule": rule, "steps": steps, "samples": samples, "seed": seed}
-    reasons = opened(model).explain(data, check=check, **asked, **how)
+    reasons = _opened(model).explain(data, check=check, **asked, **how)
     say_result(reasons, as_json)
 
 
@@ -71,7 +81,11 @@ def verify(
     within: flags.Within = None,
     timeout: Annotated[float, option("SECONDS", "For all the rows; 120 by default.")] = 120.0,
     out: Annotated[
-        Path | None, option("FILE", "Write a counterexample here: .csv, .npy, or .png.")
+        Path | None,
+        option("FILE", "Write a counterexample here: .csv, .json, .npy, .npz, .png or .txt."),
+    ] = None,
+    results: Annotated[
+        Path | None, option("FILE", "For a .vnnlib property: write the competition's result file.")
     ] = None,
     seed: Annotated[int, option("N", "For the search; 0 by default.")] = 0,
     as_json: Json = False,
@@ -80,16 +94,26 @@ def verify(
 
     Exits with 1 if anything is refuted, and else with 3 if anything is undecided.
     """
-    if out is not None:
-        check_writable(out, [model, data])
-    from glassfold.model.bare import opened
+    started = time.monotonic()
+    from glassfold.review import competition, proof_files
 
-    proofs = opened(model).verify(
-        data, row=row, vary=vary, radius=radius, within=within, timeout=timeout, seed=seed
-    )
+    competition.check_options(data, [row, vary or None, radius, within], results)
+    for path in filter(None, (out, results)):
+        check_writable(path, [model, data])
+    if out and results and out.resolve() == results.resolve():
+        raise GlassfoldError("Give --out and --results a file each.")
+    if competition.is_property(data):
+        if out is not None:
+            proof_files.ending_of(out, proof_files.OF_PROPERTIES)
+        net = model if is_onnx(model) else _opened(model).net
+        proofs = competition.prove_file(net, data, timeout, seed, started)
+    else:
+        proofs = _opened(model)._verify_rows(data, row, vary, radius, within, timeout, seed, out)
     try:
+        if results is not None:
+            proof_files.save_results(proofs, results)
         if out is not None and proofs.counterexample is not None:
-            proofs._save_counterexample(out)
+            proof_files.save_counterexample(proofs, out)
             tell(f"Wrote the counterexample to {out}.")
     finally:  # a file that cannot be written must not cost the result
         say_result(proofs, as_json)

@@ -1,7 +1,6 @@
 """Explaining, drawing and verifying, for whatever can read a file as the rows of a network."""
 
 import abc
-import os
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
@@ -9,20 +8,24 @@ from typing import Any
 import numpy as np
 
 from glassfold.attribution.scoring import check_baseline, method_for
+from glassfold.core.batches.padding import example
 from glassfold.core.term import Network
 from glassfold.data.kinds import Data
 from glassfold.data.notes import keeping_notes
 from glassfold.drawing.diagram import Diagram, drawn
 from glassfold.errors import GlassfoldError
-from glassfold.review.competition import prove_file
+from glassfold.files import PathLike
+from glassfold.review.competition import check_options, is_property, prove_file
 from glassfold.review.explainer import Explainer, with_background
 from glassfold.review.origin import name_of
+from glassfold.review.proof_files import ending_of, endings_for, save_results
 from glassfold.review.proofs import Proofs
 from glassfold.review.proving import prove_rows
 from glassfold.review.reasons import Reasons
 from glassfold.tasks.options import Vary
 from glassfold.tasks.subject import Subject
 from glassfold.tasks.variation import Perturbation, Variation
+from glassfold.verification.regions import batch_of
 
 NOTHING_VARIES = "Say what may vary: --vary COLUMN=AMOUNT, --vary COLUMN=any or --radius AMOUNT."
 
@@ -156,6 +159,7 @@ class Reviewable(abc.ABC):
         within: float | None = None,
         timeout: float = 120.0,
         seed: int = 0,
+        results: PathLike | None = None,
     ) -> Proofs:
         """Prove that the class of one `row`, or of each, does not change when its inputs vary.
 
@@ -170,12 +174,14 @@ class Reviewable(abc.ABC):
                 without it, the result gives the output's range.
             timeout: The time limit in seconds, for all the rows.
             seed: The seed of the search for counterexamples.
+            results: For a VNN-LIB file, where to write the competition's result file.
 
         Returns:
             A result whose `verdict` is "proved", "refuted" or "unknown", or None if nothing was
             claimed. `rows` has each row's verdict, `counts` sums them up, and `counterexample` is
             the first that was found, in the data's own terms. For a numeric output, `proved_range`
-            holds every output, and `found_range` is what search reached.
+            holds every output, and `found_range` is what search reached. If time ran out,
+            `proved_share` says how much of the region is proved.
 
         Example:
             >>> import pandas as pd
@@ -185,14 +191,32 @@ class Reviewable(abc.ABC):
             >>> proofs.region, proofs.verdict
             (['kg moves by up to 0.1'], 'proved')
         """
-        variation = Variation.of(vary, radius)
-        if isinstance(data, str | os.PathLike) and ".vnnlib" in os.fspath(data).lower()[-10:]:
-            if (row, variation, within) != (None, None, None):
-                raise GlassfoldError("A VNN-LIB file states its own region and property.")
-            return prove_file(self.net, data, timeout, seed)
-        perturbation = self._perturbation(variation)
+        check_options(data, [row, vary or None, radius, within], results)
+        if not is_property(data):
+            return self._verify_rows(data, row, vary, radius, within, timeout, seed)
+        proofs = prove_file(self.net, data, timeout, seed)
+        if results is not None:
+            save_results(proofs, results)
+        return proofs
+
+    def _verify_rows(
+        self,
+        data: Data,
+        row: int | None,
+        vary: Vary | None,
+        radius: float | None,
+        within: float | None,
+        timeout: float,
+        seed: int,
+        out: PathLike | None = None,
+    ) -> Proofs:
+        """A name `out` that could hold no counterexample is refused before the proof."""
+        perturbation = self._perturbation(Variation.of(vary, radius))
         with self._reading():
             subject = self._subject(data)
             positions = subject.usable() if row is None else np.array([subject.position_of(row)])
             truths = self._truths(data) if row is None and subject.outputs.labels else None
+        if out is not None:
+            x = example(batch_of(self.net.dom, subject.inputs(positions[:1])[0]), 0)
+            ending_of(out, endings_for(perturbation.readable(x, x, subject.picture(positions[0]))))
         return prove_rows(self.net, subject, positions, perturbation, within, timeout, seed, truths)

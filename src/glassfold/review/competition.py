@@ -1,57 +1,208 @@
-"""From a VNN-LIB file to its verdict."""
+"""From a network and a VNN-LIB file to a verdict. For a plain ONNX file, JAX is never imported."""
 
-import time
-from typing import Any
+import functools
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 import numpy as np
 
-from glassfold.core.precision import DOUBLE
-from glassfold.core.term import Network
-from glassfold.core.types import Array
-from glassfold.data.readers.sources import read_text
-from glassfold.errors import GlassfoldError
-from glassfold.files import PathLike
+from glassfold.errors import GlassfoldError, require_extra
+from glassfold.files import PathLike, check_writable, read_unzipped
 from glassfold.formats import vnnlib
+from glassfold.formats.vnnlib.declarations import Misfit, Tensor, Witness
+from glassfold.formats.vnnlib.unsafe import Unsafe
+from glassfold.ndarrays import Floats
 from glassfold.review.proofs import Proofs
-from glassfold.verification.claims import clauses
-from glassfold.verification.regions import Region
-from glassfold.verification.verify import PROVED, REFUTED, UNKNOWN, check_timeout, verify
+from glassfold.review.waiting import shown_clock
+from glassfold.verification.boxes import Box
+from glassfold.verification.claims import Clauses
+from glassfold.verification.clock import Clock
+from glassfold.verification.deciding import PROVED, REFUTED, UNKNOWN, decide
+from glassfold.verification.domains import Boxes
+from glassfold.verification.graph.dag import Graph
+
+if TYPE_CHECKING:
+    from glassfold.core.term import Network
+
+_WORDS = {PROVED: "unsat", REFUTED: "sat", UNKNOWN: "unknown"}
+_PLAIN_TEXT = bytes([*b"\t\n\r", *range(32, 127)])
+_FIRST_LOOK = 0.1  # the share of the time in which several claims are each tried briefly
 
 
-def prove_file(net: Network, path: PathLike, timeout: float, seed: int) -> Proofs:
-    """The file describes the unsafe case, so "unsat" is a proof."""
-    deadline = time.monotonic() + check_timeout(timeout)
-    if not (isinstance(net.dom, Array) and isinstance(net.cod, Array)):
-        raise GlassfoldError(
-            f"A VNN-LIB property is about arrays of a fixed size, but this is {net!r}."
+class _Subject(NamedTuple):
+    """A network as a function of entries, end to end."""
+
+    graph: Graph
+    run: Callable[[Floats], Floats]
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+
+
+def is_property(data: object) -> TypeGuard[PathLike]:
+    is_path = isinstance(data, str | os.PathLike)
+    return is_path and str(data).lower().endswith((".vnnlib", ".vnnlib.gz"))
+
+
+def check_options(data: Any, on_rows: Iterable[object], results: PathLike | None) -> None:
+    """`on_rows` are the options that only rows take."""
+    if is_property(data) and any(option is not None for option in on_rows):
+        raise GlassfoldError("A VNN-LIB file states its own region and property.")
+    if results is not None and not is_property(data):
+        raise GlassfoldError("The competition's result file is only for a .vnnlib property.")
+    if results is not None:
+        check_writable(results, [data])
+
+
+def prove_file(
+    net: "Network | PathLike",
+    path: PathLike,
+    timeout: float,
+    seed: int,
+    started: float | None = None,
+) -> Proofs:
+    """`net` may be an ONNX file. The property describes the unsafe case, so "unsat" is a proof."""
+    with shown_clock(timeout, started) as clock:
+        subject, stated = _read(net, path)
+        verdict, values, share = _decided(subject, stated, clock, seed)
+        is_late = verdict == UNKNOWN and clock.is_up
+    claim, region = f"the unsafe case in {path} cannot occur", ["the file's bounds on the inputs"]
+    rows, details = [{"verdict": verdict}], {"result": _WORDS[verdict]}
+    proofs = Proofs(
+        verdict, claim, region, rows, None, details, proved_share=share, _is_late=is_late
+    )
+    if values is None:
+        return proofs
+    x, y = np.split(values, [subject.graph.inputs])
+    said, witness = {"counterexample_prediction": y.tolist()}, Witness(stated.variables, values)
+    return replace(proofs, counterexample=x, _details=details | said, _witness=witness)
+
+
+def _read(net: "Network | PathLike", path: PathLike) -> tuple[_Subject, vnnlib.Property]:
+    text = _text(path)
+
+    def stated_of(subject: _Subject) -> tuple[_Subject, vnnlib.Property]:
+        stated = vnnlib.parse(text, str(path), subject.graph.inputs, subject.graph.outputs)
+        stated.variables.check_fits(subject.inputs, subject.outputs)
+        return subject, stated
+
+    if not isinstance(net, str | os.PathLike):
+        return stated_of(_of_network(net))
+    quick, imported = _of_onnx(net)
+    try:
+        return stated_of(quick or imported())
+    except Misfit:
+        if not quick or all(tensor.shape[:1] == (1,) for tensor in quick.inputs):
+            raise
+    return stated_of(imported())  # the first axis may be a batch of a fixed size
+
+
+def _text(path: PathLike) -> str:
+    raw = read_unzipped(path)
+    if not raw.translate(None, _PLAIN_TEXT):  # spares the import of what tells encodings apart
+        return raw.decode()
+    from glassfold.data.readers.sources import read_text
+
+    return read_text(path)
+
+
+def _of_onnx(path: PathLike) -> tuple[_Subject | None, Callable[[], _Subject]]:
+    """Lowered directly, if it can be; and by way of a term, once that is asked for."""
+    require_extra("onnx", "onnx")
+    from glassfold.formats.onnx import from_onnx_as_it_fits, lowering, runtime
+    from glassfold.formats.onnx.importing.protobuf import read_model
+
+    model = read_model(path)
+    as_term = functools.cache(lambda: _of_network(from_onnx_as_it_fits(path)))
+    in_runtime = runtime.runner(model)
+
+    def run(x: Floats) -> Floats:
+        return as_term().run(x) if (y := in_runtime(x)) is None else y
+
+    def subject(graph: Graph, *shapes: list[tuple[int, ...]]) -> _Subject:
+        values = runtime.declared_inputs(model), model.graph.output
+        inputs, outputs = (
+            [Tensor("", graph.dtype.name, s, v.name) for s, v in zip(*side, strict=True)]
+            for side in zip(shapes, values, strict=True)
         )
-    alike: dict[str, list[vnnlib.Unsafe]] = {}  # boxes with the same cases are one batch
-    for unsafe in vnnlib.parse(read_text(path), str(path), net.dom.size, net.cod.size):
-        alike.setdefault(repr(unsafe.cases), []).append(unsafe)
-    verdict, x = PROVED, None
-    for done, boxes in enumerate(alike.values()):
-        if (left := deadline - time.monotonic()) <= 0:
-            verdict = UNKNOWN
-            break
-        claim = clauses(boxes[0].coefficients, boxes[0].constants, boxes[0].holds_at)
-        share = max(left / (len(alike) - done), min(left, 1.0))
-        found = verify(net, _union(net.dom, boxes), claim, timeout=share, seed=seed)
-        if found.verdict != PROVED:
-            verdict, x = str(found.verdict), found.counterexample
-        if verdict == REFUTED:
-            break
-    word = {PROVED: "unsat", REFUTED: "sat", UNKNOWN: "unknown"}[verdict]
-    details: dict[str, Any] = {"result": word}
-    if x is not None:
-        x, details["counterexample_prediction"] = (
-            np.asarray(x, DOUBLE).ravel(),
-            np.ravel(net(x)).tolist(),
-        )
-    claim_, region = f"the unsafe case in {path} cannot occur", ["the file's bounds on the inputs"]
-    return Proofs(verdict, claim_, region, [{"verdict": verdict}], x, details)
+        return _Subject(graph, run, inputs, outputs)
+
+    def imported() -> _Subject:
+        graph, _, *sides = as_term()
+        return subject(graph, *([tensor.shape for tensor in side] for side in sides))
+
+    found = lowering.lowered(model)
+    return found and subject(*found), imported
 
 
-def _union(dom: Array, boxes: list[vnnlib.Unsafe]) -> Region:
-    outer, inner = np.stack([(unsafe.outer, unsafe.inner) for unsafe in boxes], axis=2)
-    lower, upper = outer.reshape(2, -1, *dom.shape)
-    return Region(lambda _: (None, lower, upper), True, inner)
+def _of_network(net: "Network") -> _Subject:
+    from glassfold.core.types import Array
+    from glassfold.verification.verify import Verifier
+
+    def shapes(type_: Any) -> list[tuple[int, ...]]:
+        if isinstance(type_, tuple):
+            return [shape for part in type_ for shape in shapes(part)]
+        if not isinstance(type_, Array):
+            raise GlassfoldError(
+                f"A VNN-LIB property is about arrays of a fixed size, but this is {net!r}."
+            )
+        return [type_.shape]
+
+    def run(x: Floats) -> Floats:
+        import jax
+
+        types, structure = jax.tree.flatten(net.dom, lambda type_: isinstance(type_, Array))
+        parts = np.split(x, np.cumsum([type_.size for type_ in types])[:-1])
+        given = structure.unflatten(p.reshape(t.shape) for p, t in zip(parts, types, strict=True))
+        return np.concatenate([np.ravel(y) for y in jax.tree.leaves(net(given))])
+
+    sides, graph = (shapes(net.dom), shapes(net.cod)), Verifier(net).graph()
+    inputs, outputs = ([Tensor("", graph.dtype.name, shape) for shape in side] for side in sides)
+    return _Subject(graph, run, inputs, outputs)
+
+
+def _decided(
+    subject: _Subject, stated: vnnlib.Property, clock: Clock, seed: int
+) -> tuple[str, Floats | None, float]:
+    """The verdict, a counterexample with its outputs after it, and the share that is proved."""
+    alike: dict[object, list[Unsafe]] = {}  # boxes with the same cases are one problem
+    for unsafe in stated:
+        alike.setdefault(unsafe.cases, []).append(unsafe)
+    graph, groups = subject.graph, list(alike.values())
+    shares, unproved = np.zeros(len(groups)), set(range(len(groups)))
+
+    def overall() -> float:
+        return float(np.average(shares, weights=[len(group) for group in groups]))
+
+    def report(i: int, share: float) -> None:
+        shares[i] = max(shares[i], share)
+        clock.report(overall)
+
+    # A hard proof must not keep the search from an easy counterexample of another claim.
+    limits = [clock.left * _FIRST_LOOK / len(groups)] * (len(groups) > 1) + [np.inf]
+    for limit in limits:
+        for i in sorted(unproved):
+            if (left := min(limit, clock.left)) <= 0:
+                break
+            first, own = groups[i][0], Clock(left, functools.partial(report, i))
+            found = decide(graph, _union(groups[i], graph), _claim(first), subject.run, own, seed)
+            report(i, found.proved_share)
+            if found.verdict == PROVED:
+                unproved.remove(i)
+            if (x := found.counterexample) is not None:
+                y = graph.evaluate(x.astype(graph.dtype)[None])[0]
+                if first.holds_at(y) or first.holds_at(y := subject.run(x)):
+                    return REFUTED, np.concatenate([x, y], dtype=float), overall()
+    return UNKNOWN if unproved else PROVED, None, overall()
+
+
+def _union(group: list[Unsafe], graph: Graph) -> Boxes:
+    outer, exact = np.stack([(box.outer, box.witnesses) for box in group], axis=2)
+    return Boxes.between(Box(*outer), Box(*exact), graph.dtype)
+
+
+def _claim(unsafe: Unsafe) -> Clauses:
+    """Where all that is unsafe is strict, a margin of 0 is safe."""
+    is_strict = all(condition.is_strict for case in unsafe.cases for condition in case)
+    return Clauses(unsafe.coefficients, unsafe.constants, None if is_strict else unsafe.holds_at)

@@ -1,22 +1,22 @@
-"""What was proved of a model's rows, in the user's terms."""
+"""What was proved of a model's rows, in the user's terms.
 
-import io
+The competition's command must start at once, so pandas and drawing are imported only on use.
+"""
+
 import json
 import math
 from collections import Counter
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, final
+from typing import TYPE_CHECKING, Any, final
 
 import numpy as np
-import pandas as pd
 
-from glassfold.data.writing import as_csv
-from glassfold.drawing.markup import figure
-from glassfold.drawing.pictures import as_text, compared_png
-from glassfold.errors import GlassfoldError, aligned, counted
-from glassfold.files import PathLike, write_atomically
-from glassfold.verification.verify import PROVED, REFUTED, UNKNOWN
+from glassfold.errors import aligned, counted
+from glassfold.formats.vnnlib.declarations import Witness
+from glassfold.verification.deciding import PROVED, REFUTED, UNKNOWN
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 MOST_LINES = 20
 _SAID = {
@@ -41,6 +41,9 @@ class Proofs:
     _details: dict[str, Any] = field(default_factory=dict)
     _original: Any = None  # the row that the counterexample is near, written in the same way
     _spread: float = math.inf  # the standard deviation of a numeric target in training
+    proved_share: float | None = field(default=None, kw_only=True)  # of the region, from 0 to 1
+    _witness: Witness | None = field(default=None, kw_only=True)  # for a VNN-LIB property
+    _is_late: bool = field(default=False, kw_only=True)  # whether the time ran out
 
     @property
     def counts(self) -> dict[str, int]:
@@ -61,43 +64,22 @@ class Proofs:
         ends = np.array([row[key] for row in self.rows])
         return [ends[:, 0].min(0).tolist(), ends[:, 1].max(0).tolist()]
 
-    def to_frame(self) -> pd.DataFrame:
+    def to_frame(self) -> "pd.DataFrame":
+        import pandas as pd
+
         return pd.DataFrame(self.rows)
 
     def to_dict(self) -> dict[str, Any]:
         """What `glassfold verify --json` prints. An end with no bound is null."""
-        keys = ["verdict", "claim", "region", "counts", "counterexample"]
+        keys = ["verdict", "claim", "region", "counts", "counterexample", "proved_share"]
         keys += ["proved_range", "found_range"] * (self.proved_range is not None)
         found = {**{key: getattr(self, key) for key in keys}, **self._details, "rows": self.rows}
         text = json.dumps(found, default=lambda value: value.tolist())
         return json.loads(text, parse_constant=lambda _: None)
 
-    def _save_counterexample(self, path: PathLike) -> None:
-        """As the name's ending says; or else as PNG, NumPy's file or CSV, the first that fits."""
-        x, ending = self.counterexample, Path(path).suffix.lower()
-        is_array = isinstance(x, np.ndarray)
-        fitting = [".png"] * self._is_picture + [".npy"] * is_array + [".csv"]
-        ending = ending if ending in (".png", ".npy", ".csv") else fitting[0]
-        if ending not in fitting:
-            raise GlassfoldError(
-                f"Cannot write {path}: this counterexample needs {' or '.join(fitting)}."
-            )
-        if ending == ".png":
-            return write_atomically(path, compared_png(self._original, x))
-        if ending == ".npy":
-            np.save(file := io.BytesIO(), x[None])
-            return write_atomically(path, file.getvalue())
-        if is_array:
-            table = pd.DataFrame(x.reshape(1, -1)).add_prefix("X_")
-        else:
-            table = pd.DataFrame(x if isinstance(x, list) else [x])
-        return write_atomically(path, as_csv(table).encode())
-
     @property
     def _is_picture(self) -> bool:
-        x = self._original
-        shape = [*x.shape] if isinstance(x, np.ndarray) else []
-        return len(shape) == 3 and shape[2] in (1, 3) and min(shape[:2]) > 1
+        return is_picture(self._original)
 
     @property
     def _widths(self) -> tuple[float, float]:
@@ -116,8 +98,15 @@ class Proofs:
             return "No bound was proved, so the proved range is of no use."
         return (
             "The proved range is too wide to be of use: it is at least twice the target's standard "
-            f"deviation in training, {figure(self._spread)}."
+            f"deviation in training, {_figure(self._spread)}."
         )
+
+    def _entry_names(self) -> list[str]:
+        """Of a counterexample that is an array."""
+        count = self.counterexample.size
+        if self._witness is None:
+            return [f"X_{i}" for i in range(count)]
+        return self._witness.variables.names()[:count]
 
     def _changes(self) -> list[list[str]]:
         """Each input that the counterexample changes: its name, and its value before and after."""
@@ -141,6 +130,9 @@ class Proofs:
         lines = [f"Claim: {self.claim}."] * bool(self.claim) + [f"Region: {region}."]
         parts = ["\n".join(lines), self._one() if len(self.rows) == 1 else self._many()]
         parts.append(self._caveat)
+        if self.verdict == UNKNOWN and self.proved_share is not None:
+            share = min(math.floor(self.proved_share * 1000), 999) / 1000  # never rounded up
+            parts.append(f"The claim is proved on {share:.1%} of the region.")
         if self.counterexample is not None:
             parts.append(self._refutation())
         return "\n\n".join(filter(None, parts))
@@ -156,7 +148,7 @@ class Proofs:
                 for i, (low, high) in enumerate(each[:MOST_LINES]):
                     ends = _spelt(low, high, outward=key == "proved_range")
                     table.append(
-                        [name + f", output {i}" * (len(each) > 1), *ends, figure(high - low)]
+                        [name + f", output {i}" * (len(each) > 1), *ends, _figure(high - low)]
                     )
             lines.append(aligned(table))
         if self.verdict:
@@ -171,7 +163,7 @@ class Proofs:
         table = [[word, f"{count:,}", f"{count / total:.1%}"] for word, count in counts.items()]
         lines = [aligned([[f"Of {counted(total, 'row')}", "rows", "share"], *table])] * bool(table)
         if self.proved_range is not None:
-            proved, found = map(figure, self._widths)
+            proved, found = map(_figure, self._widths)
             lines.append(
                 f"Over {counted(total, 'row')}, the median range is {proved} wide as proved, and "
                 f"{found} as found by search."
@@ -186,14 +178,28 @@ class Proofs:
         said = _cell(details["counterexample_prediction"])
         heading = f"A counterexample{near}, on which the model says {said}:"
         if self._is_picture:
+            from glassfold.drawing.pictures import as_text
+
             pictures = (as_text(x) for x in (self._original, self.counterexample))
             return "\n".join([heading, *map("   ".join, zip(*pictures, strict=True))])
         if self._original is None:
-            rows = [[f"X_{i}", _cell(x)] for i, x in enumerate(self.counterexample.ravel())]
+            pairs = zip(self._entry_names(), self.counterexample.ravel(), strict=True)
+            rows = [[name, _cell(x)] for name, x in pairs]
         else:
             rows = [["", "was", "becomes"], *self._changes()]
         rest = f"\n… and {len(rows) - MOST_LINES:,} more" * (len(rows) > MOST_LINES)
         return f"{heading}\n{aligned(rows[:MOST_LINES])}{rest}"
+
+
+def is_picture(x: object) -> bool:
+    shape = [*x.shape] if isinstance(x, np.ndarray) else []
+    return len(shape) == 3 and shape[2] in (1, 3) and min(shape[:2]) > 1
+
+
+def _figure(value: float) -> str:
+    from glassfold.drawing.markup import figure
+
+    return figure(value)
 
 
 def _cell(value: float | str) -> str:

@@ -1,10 +1,16 @@
-"""ONNX, in and out. The onnx package is an extra, so it is imported only on use."""
+"""ONNX, in and out. The onnx package is an extra, and `lowering` must run without JAX, so both are
+imported only on use."""
+
+from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from glassfold.core.term import Network, check_network
 from glassfold.errors import require_extra
 from glassfold.files import PathLike, check_writable, write_atomically
+
+if TYPE_CHECKING:
+    from glassfold.core.term import Network
 
 
 def to_onnx(
@@ -30,6 +36,7 @@ def to_onnx(
         ('input', 'output')
     """
     require_extra("onnx", "onnx")
+    from glassfold.core.term import check_network
     from glassfold.formats.onnx.exporting.exporter import exported
 
     check_network(net)

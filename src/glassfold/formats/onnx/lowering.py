@@ -1,0 +1,300 @@
+"""From a plain feed-forward ONNX graph straight to a bound graph, without JAX.
+
+A wrong rule here is a false proof. So whatever is not certain is left to the importer: a rule takes
+the attributes that it knows as keywords, and any other makes its call fail.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import onnx
+from numpy.lib.stride_tricks import sliding_window_view
+from onnx import numpy_helper
+
+from glassfold.errors import MALFORMED, GlassfoldError
+from glassfold.formats.onnx import moves
+from glassfold.formats.onnx.importing.protobuf import Node, needed_nodes
+from glassfold.formats.onnx.moves import Wholes, need
+from glassfold.formats.onnx.runtime import inputs_of
+from glassfold.limits import ARRAY_ENTRIES
+from glassfold.ndarrays import Floats, Ints
+from glassfold.verification.graph.builder import Builder
+from glassfold.verification.graph.dag import Graph
+
+
+class Lowered(NamedTuple):
+    graph: Graph
+    input_shapes: list[tuple[int, ...]]
+    output_shapes: list[tuple[int, ...]]
+
+
+class Ids(NamedTuple):
+    """A tensor that depends on the input. A constant is a plain array."""
+
+    array: Ints
+
+
+class At(NamedTuple):
+    builder: Builder
+    dtype: np.dtype[Any]
+    opset: int
+
+
+Operand: TypeAlias = Ids | np.ndarray
+
+
+def lowered(model: onnx.ModelProto) -> Lowered | None:
+    """None if it is for the importer. A free batch axis has one example."""
+    try:
+        return _lowered(model)
+    except (GlassfoldError, *MALFORMED):
+        return None
+
+
+def _lowered(model: onnx.ModelProto) -> Lowered:
+    (opset,) = {o.version for o in model.opset_import if o.domain in ("", "ai.onnx")}
+    inputs = inputs_of(model)
+    (dtype,), count = {given.dtype for given in inputs}, sum(given.size for given in inputs)
+    need(7 <= opset <= onnx.defs.onnx_opset_version() and dtype in (np.float32, np.float64))
+    need(count <= ARRAY_ENTRIES)
+    at = At(Builder(count, dtype), dtype, opset)
+    values: dict[str, Any] = {t.name: numpy_helper.to_array(t) for t in model.graph.initializer}
+    ends = np.cumsum([given.size for given in inputs])
+    for given, ids in zip(inputs, np.split(at.builder.inputs, ends[:-1]), strict=True):
+        values[given.name] = Ids(ids.reshape(given.shape))
+    for node in _with_biases(model.graph):
+        operands = [values[name] if name else None for name in node.inputs]
+        for name, result in zip(node.outputs, _results(at, node, operands), strict=True):
+            need(name not in values and 0 < _array(result).size <= ARRAY_ENTRIES)
+            values[name] = result
+    outputs = [_ids(values[output.name]) for output in model.graph.output]
+    graph = at.builder.graph(np.concatenate([ids.ravel() for ids in outputs]))
+    return Lowered(graph, [given.shape for given in inputs], [ids.shape for ids in outputs])
+
+
+def _with_biases(graph: onnx.GraphProto) -> list[Node]:
+    """An Add of a constant that alone reads a MatMul becomes that MatMul, with a third input."""
+    nodes, reads = needed_nodes(graph)
+    constants = {t.name for t in graph.initializer}
+    constants.update(node.outputs[0] for node in nodes if node.kind == "Constant")
+    found: dict[str, Node] = {}  # by their first outputs
+    for node in nodes:
+        need(node.outputs[0] not in found)
+        if node.kind == "Add" and not node.attributes:
+            for name, bias in (node.inputs, node.inputs[::-1]):
+                product = found.get(name)
+                is_bare = product and (product.kind, len(product.inputs)) == ("MatMul", 2)
+                if product and is_bare and reads[name] == 1 and bias in constants:
+                    node = found.pop(name)._replace(
+                        inputs=[*product.inputs, bias], outputs=node.outputs
+                    )
+        if node.kind == "Dropout" and not any(reads[name] for name in node.outputs[1:]):
+            node = node._replace(outputs=node.outputs[:1])
+        found[node.outputs[0]] = node
+    return list(found.values())
+
+
+def _results(at: At, node: Node, operands: list[Any]) -> list[Operand]:
+    if node.kind == "Constant":
+        return [moves.constant(**node.attributes)]
+    if node.kind == "Shape":
+        return [moves.shape_of(*map(_array, operands), **node.attributes)]
+    if node.kind == "Concat":
+        if not any(isinstance(x, Ids) for x in operands):
+            return [np.concatenate(operands, node.attributes["axis"])]
+        parts = [x.array if isinstance(x, Ids) else _as_ids(at, x) for x in operands]
+        return [Ids(np.concatenate(parts, node.attributes["axis"]))]
+    if node.kind in RULES:
+        return [Ids(RULES[node.kind](at, *operands, **node.attributes))]
+    x, *rest = operands
+    need(not any(isinstance(other, Ids) for other in rest))
+    if node.kind == "Split":
+        moved = moves.split(len(node.outputs), _array(x), *rest, **node.attributes)
+    else:
+        moved = [np.asarray(moves.MOVES[node.kind](_array(x), *rest, **node.attributes))]
+    return [Ids(part) if isinstance(x, Ids) else part for part in moved]
+
+
+def _array(x: Operand) -> np.ndarray:
+    return x.array if isinstance(x, Ids) else x
+
+
+def _ids(x: Any) -> Ints:
+    need(isinstance(x, Ids))
+    return x.array
+
+
+def _numbers(at: At, x: Any) -> Floats:
+    need(isinstance(x, np.ndarray) and x.dtype == at.dtype and np.isfinite(x).all())
+    return x
+
+
+def _as_ids(at: At, x: Any) -> Ints:
+    return at.builder.constant(_numbers(at, x))
+
+
+def _broadcast(x: Operand, y: Operand) -> list[Any]:
+    shape = np.broadcast_shapes(_array(x).shape, _array(y).shape)
+    need(math.prod(shape) <= ARRAY_ENTRIES)
+    return [Ids(np.broadcast_to(v.array, shape)) if isinstance(v, Ids) else v for v in (x, y)]
+
+
+def _add(at: At, x: Operand, y: Operand) -> Ints:
+    x, y = _broadcast(x, y) if isinstance(x, Ids) else _broadcast(y, x)
+    if isinstance(y, Ids):
+        return at.builder.added([_ids(x), y.array])
+    return at.builder.scaled(_ids(x), 1.0, _numbers(at, y))
+
+
+def _sub(at: At, x: Operand, y: Operand) -> Ints:
+    if not isinstance(y, Ids):
+        return _add(at, x, np.asarray(-y))
+    if isinstance(x, Ids):
+        return _add(at, x, Ids(at.builder.scaled(y.array, -1.0, 0.0)))
+    return at.builder.scaled(_ids(_broadcast(x, y)[1]), -1.0, _numbers(at, x))
+
+
+def _mul(at: At, x: Operand, y: Operand) -> Ints:
+    x, y = _broadcast(x, y) if isinstance(x, Ids) else _broadcast(y, x)
+    if isinstance(y, Ids):
+        return at.builder.multiplied(_ids(x), y.array)
+    return at.builder.scaled(_ids(x), _numbers(at, y), 0.0)
+
+
+def _div(at: At, x: Operand, y: Operand) -> Ints:
+    if isinstance(y, Ids):
+        return _mul(at, x, Ids(at.builder.activated(y.array, "reciprocal")))
+    # `scaled` allows for two roundings. With no shift, they are the division's and the inverse's.
+    need(np.all((abs(_numbers(at, y)) > 1e-30) & (abs(y) < 1e30)))
+    return _mul(at, x, np.asarray(1 / y))
+
+
+def _matmul(at: At, x: Operand, y: Operand, bias: Any = None, must_fit: bool = False) -> Ints:
+    is_left = isinstance(y, Ids)  # the weight
+    ids, weight = (_ids(y), _numbers(at, x)) if is_left else (_ids(x), _numbers(at, y).T)
+
+    def turned(array: Any) -> Any:
+        return np.swapaxes(array, -1, -2) if is_left and ids.ndim > 1 else array
+
+    rows, (outer, inner) = turned(ids), weight.shape
+    need(rows.shape[-1] == inner and rows.size // inner * outer <= ARRAY_ENTRIES)
+    if bias is None:
+        return turned(at.builder.dense(rows, weight, None))
+    shape = turned(np.broadcast_to(0, (*rows.shape[:-1], outer))).shape
+    whole = np.broadcast_shapes(shape, _numbers(at, bias).shape)
+    if math.prod(whole) == math.prod(shape):
+        each = turned(np.broadcast_to(bias, whole).reshape(shape)).reshape(-1, outer)
+        if (each == each[0]).all():
+            return turned(at.builder.dense(rows, weight, each[0])).reshape(whole)
+    need(not must_fit)
+    return _add(at, Ids(_matmul(at, x, y)), bias)
+
+
+def _gemm(
+    at: At, x: Any, y: Any, c: Any = None, *, alpha: float = 1, beta: float = 1, **flags: int
+) -> Ints:
+    need(alpha == beta == 1 and flags.keys() <= {"transA", "transB"})
+    need(_array(x).ndim == _array(y).ndim == 2)
+    x, y = (
+        (Ids(v.array.T) if isinstance(v, Ids) else v.T) if flags.get(flag) else v
+        for v, flag in [(x, "transA"), (y, "transB")]
+    )
+    return _matmul(at, x, y, c, must_fit=True)  # it may add `c` at any point of its sum
+
+
+def _window(
+    x: Ints,
+    kernel_shape: Wholes,
+    strides: Wholes = None,
+    pads: Wholes = None,
+    dilations: Wholes = (),
+    auto_pad: str = "NOTSET",
+) -> tuple[tuple[int, ...], tuple[tuple[int, int], ...]]:
+    """The strides, and the padding before and after each axis of places."""
+    rank = x.ndim - 2
+    need(auto_pad == "NOTSET" or (auto_pad == "VALID" and not any(pads or ())))
+    strides, pads = tuple(strides or [1] * rank), pads or [0] * 2 * rank
+    need(len(kernel_shape) == len(strides) == rank > 0 and len(pads) == 2 * rank)
+    need(set(dilations) <= {1} and min(strides) > 0 and min(pads) >= 0)
+    padding = tuple(zip(pads[:rank], pads[rank:], strict=True))
+    for size, width, ends in zip(x.shape[2:], kernel_shape, padding, strict=True):
+        need(max(ends) < width <= size + sum(ends))
+    return strides, padding
+
+
+def _conv(at: At, x: Operand, w: Any, bias: Any = None, *, group: int = 1, **window: Any) -> Ints:
+    ids, kernel = _ids(x), _numbers(at, w)
+    need(tuple(window.pop("kernel_shape", kernel.shape[2:])) == kernel.shape[2:])
+    need(ids.shape[1] == group * kernel.shape[1] and len(kernel) % group == 0)
+    need(bias is None or _numbers(at, bias).shape == kernel.shape[:1])
+    strides, padding = _window(ids, kernel.shape[2:], **window)
+    last = np.moveaxis(ids, 1, -1), np.moveaxis(kernel, 1, -1)
+    return np.moveaxis(at.builder.convolved(*last, bias, strides, padding, group), -1, 1)
+
+
+def _pool(is_max: bool, at: At, x: Operand, *, ceil_mode: int = 0, **window: Any) -> Ints:
+    window.pop("storage_order" if is_max else "count_include_pad", None)
+    strides, padding = _window(ids := _ids(x), **window)
+    need(not ceil_mode and (is_max or not np.any(padding)))
+    need(ids.size * math.prod(window["kernel_shape"]) <= ARRAY_ENTRIES * math.prod(strides))
+    # A window that reaches the padding holds the edge too, so copies of that change no maximum.
+    padded = np.pad(ids, [(0, 0), (0, 0), *padding], "edge")
+    each = sliding_window_view(padded, window["kernel_shape"], tuple(range(2, ids.ndim)))
+    each = each[:, :, *(slice(None, None, stride) for stride in strides)]
+    each = each.reshape(*each.shape[: ids.ndim], -1)
+    return at.builder.greatest(each, -1) if is_max else at.builder.summed(each, -1, mean=True)
+
+
+def _batch_norm(
+    at: At, x: Operand, *parameters: Any, epsilon: float = float(np.float32(1e-5)), **rest: Any
+) -> Ints:
+    need(rest.pop("spatial", 1) and not rest.pop("training_mode", 0))
+    need(rest.keys() <= {"momentum"})
+    ids = np.moveaxis(_ids(x), 1, -1)
+    need(all(_numbers(at, each).shape == ids.shape[-1:] for each in parameters))
+    scale, shift, mean, variance = parameters
+    need(epsilon >= 0)
+    return np.moveaxis(at.builder.normalised(ids, mean, variance, scale, shift, epsilon), -1, 1)
+
+
+def _softmax(is_log: bool, at: At, x: Operand, *, axis: int | None = None) -> Ints:
+    ids = _ids(x)
+    if at.opset >= 13:
+        return at.builder.softmax(ids, -1 if axis is None else axis, is_log)
+    rows = moves.flatten(ids, axis=1 if axis is None else axis)
+    return at.builder.softmax(rows, -1, is_log).reshape(ids.shape)
+
+
+def _activation(name: str, **usual: object) -> Callable[..., Ints]:
+    def rule(at: At, x: Operand, **attributes: object) -> Ints:
+        need(attributes.items() <= usual.items())
+        need(name != "leaky_relu" or at.dtype == np.float32)  # ONNX's slope is a float32
+        return at.builder.activated(_ids(x), name)
+
+    return rule
+
+
+_PLAIN = "Relu Sigmoid Tanh Softplus Erf Abs Sqrt Reciprocal Exp Log Sin Cos"
+RULES: dict[str, Callable[..., Ints]] = {
+    **{kind: _activation(kind.lower()) for kind in _PLAIN.split()},
+    "LeakyRelu": _activation("leaky_relu", alpha=float(np.float32(0.01))),
+    "Elu": _activation("elu", alpha=1.0),
+    "Gelu": _activation("gelu", approximate="none"),
+    "Neg": lambda at, x: at.builder.scaled(_ids(x), -1.0, 0.0),
+    "Add": _add,
+    "Sub": _sub,
+    "Mul": _mul,
+    "Div": _div,
+    "MatMul": lambda at, x, y, bias=None, /: _matmul(at, x, y, bias),
+    "Gemm": _gemm,
+    "Conv": _conv,
+    "MaxPool": partial(_pool, True),
+    "AveragePool": partial(_pool, False),
+    "GlobalAveragePool": lambda at, x: _pool(False, at, x, kernel_shape=_ids(x).shape[2:]),
+    "BatchNormalization": _batch_norm,
+    "Softmax": partial(_softmax, False),
+    "LogSoftmax": partial(_softmax, True),
+}

@@ -1,0 +1,188 @@
+"""The variables of a property, and how each version of VNN-LIB writes values for them."""
+
+import itertools
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, final
+from urllib.parse import unquote
+
+import numpy as np
+
+from glassfold.errors import GlassfoldError, counted
+from glassfold.formats.vnnlib.expressions import Expression, spelt
+from glassfold.ndarrays import Floats
+
+_CONSTANT = re.compile(r"[XY]_(0|[1-9]\d{0,8})", re.ASCII)
+_NAME = re.compile(r"[A-Za-z]\w*", re.ASCII)
+_TYPE = re.compile(r"(\w+)\[((?:\d{1,9},){0,63}\d{1,9})?\]", re.ASCII)
+_VERSION = re.compile(r"<?[12]\.\d+>?", re.ASCII)
+
+
+@final
+class Misfit(GlassfoldError):
+    """The property is of a network with other inputs or outputs."""
+
+
+class Tensor(NamedTuple):
+    name: str
+    element: str
+    shape: tuple[int, ...]
+    onnx_name: str | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@final
+@dataclass(frozen=True)
+class Variables:
+    version: int
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+
+    def names(self) -> list[str]:
+        """Of each entry, end to end: those of the inputs, and then those of the outputs."""
+        tensors, found = self.inputs + self.outputs, list[str]()
+        if self.version == 1:
+            return [f"{tensor.name}_{i}" for tensor in tensors for i in range(tensor.size)]
+        for name, _, shape, _ in tensors:
+            places = itertools.product(*(map(str, range(size)) for size in shape))
+            found += (f"{name}[{','.join(place)}]" if place else name for place in places)
+        return found
+
+    def numbered(self) -> dict[str, int]:
+        return {name: i for i, name in enumerate(self.names())}
+
+    def check_fits(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        """Against the network's own tensors, which have as many entries in all."""
+        for noun, own, real in [("input", self.inputs, inputs), ("output", self.outputs, outputs)]:
+            for tensor in own:
+                if tensor.element.lower() not in ("real", real[0].element):
+                    raise GlassfoldError(
+                        f"The property declares {tensor.name} as {tensor.element}, but the "
+                        f"network computes in {real[0].element}."
+                    )
+            sizes = [[tensor.size for tensor in tensors] for tensors in (own, real)]
+            if len(own) > 1 and sizes[0] != sizes[1]:
+                raise Misfit(
+                    f"The property's {noun}s have the sizes {sizes[0]}, but the network's have "
+                    f"{sizes[1]}. They are matched by their order."
+                )
+            for i, tensor in enumerate(own):
+                if len(real) > 1 and tensor.onnx_name not in (None, real[i].onnx_name):
+                    raise GlassfoldError(
+                        f"The property ties {tensor.name} to {tensor.onnx_name!r}, which is not "
+                        f"known to be {noun} {i + 1} of the network. Declare the {noun}s in the "
+                        "network's order, without such names."
+                    )
+
+
+class Witness(NamedTuple):
+    """A value for each variable, as float64: those of the inputs, and then those of the outputs."""
+
+    variables: Variables
+    values: Floats
+
+    def arrays(self) -> dict[str, Floats]:
+        tensors = self.variables.inputs + self.variables.outputs
+        parts = np.split(self.values, np.cumsum([tensor.size for tensor in tensors])[:-1])
+        return {t.name: part.reshape(t.shape) for t, part in zip(tensors, parts, strict=True)}
+
+    def text(self) -> str:
+        """In the competition's syntax. Every number is read back as the same float64."""
+        numbers = (np.format_float_positional(value, trim="0") for value in self.values)
+        if self.variables.version == 1:
+            pairs = zip(self.variables.names(), numbers, strict=True)
+            return "(" + "\n ".join(f"({name} {number})" for name, number in pairs) + ")\n"
+        lines = []
+        for tensor in self.variables.inputs + self.variables.outputs:
+            lines.append(f"{tensor.name} {tensor.element} [{','.join(map(str, tensor.shape))}]")
+            lines += itertools.islice(numbers, tensor.size)
+        return "\n".join(lines) + "\n"
+
+
+def declared(
+    commands: list[Expression], inputs: int, outputs: int
+) -> tuple[Variables, list[Expression]]:
+    """The variables, and the formulas that are asserted of them."""
+    constants: set[str] = set()
+    networks: list[list[Expression]] = []
+    formulas: list[Expression] = []
+    for command in commands:
+        match command:
+            case ["assert", formula]:
+                formulas.append(formula)
+            case ["declare-const", str(name), "Real"] if _CONSTANT.fullmatch(name):
+                constants.add(name)
+            case ["declare-network", str(), *parts]:
+                networks.append(parts)
+            case ["vnnlib-version", str(version)]:
+                if not _VERSION.fullmatch(version):
+                    raise GlassfoldError(f"its version is {spelt(version)}, and not 1 or 2.")
+            case ["check-sat" | "get-model" | "exit" | "set-logic" | "set-info", *_]:
+                pass
+            case _:
+                raise GlassfoldError(
+                    f"{spelt(command)} is no assertion, and declares no X_n, Y_n or network."
+                )
+    if len(networks) > 1:
+        raise GlassfoldError(f"it relates {len(networks)} networks, but only one can be verified.")
+    if networks and constants:
+        raise GlassfoldError("it mixes declare-const, of version 1, with declare-network.")
+    if networks:
+        return _of_network(networks[0], inputs, outputs), formulas
+    x, y = _flat(constants, "X", "input", inputs), _flat(constants, "Y", "output", outputs)
+    return Variables(1, [x], [y]), formulas
+
+
+def _flat(constants: set[str], letter: str, noun: str, size: int) -> Tensor:
+    found = sorted(int(name[2:]) for name in constants if name[0] == letter)
+    if found != list(range(size)):
+        raise Misfit(
+            f"it declares {counted(len(found), noun)}, but the network has "
+            f"{letter}_0 to {letter}_{size - 1}."
+        )
+    return Tensor(letter, "Real", (size,))
+
+
+def _of_network(parts: list[Expression], inputs: int, outputs: int) -> Variables:
+    found: dict[str, list[Tensor]] = {"input": [], "output": []}
+    for part in parts:
+        match part:
+            case ["declare-input" | "declare-output" as word, *_]:
+                found[word.removeprefix("declare-")].append(_tensor(part))
+            case ["declare-hidden", *_]:
+                raise GlassfoldError(
+                    "it declares a hidden node, but only inputs and outputs can be constrained. "
+                    "Make that node an output of the network."
+                )
+            case _:
+                raise GlassfoldError(f"{spelt(part)} is no declaration of an input or an output.")
+    names = [tensor.name for tensors in found.values() for tensor in tensors]
+    if len(set(names)) < len(names):
+        raise GlassfoldError("two of its variables have the same name.")
+    for (noun, tensors), size in zip(found.items(), (inputs, outputs), strict=True):
+        if (own := sum(tensor.size for tensor in tensors)) != size:
+            raise Misfit(
+                f"it declares {counted(own, 'entry')} of {noun}, but the network has {size:,}."
+            )
+    return Variables(2, found["input"], found["output"])
+
+
+def _tensor(declaration: Expression) -> Tensor:
+    match declaration:
+        case [_, str(name), str(type_), *rest] if _NAME.fullmatch(name):
+            typed, label = _TYPE.fullmatch(type_), " ".join(map(str, rest))
+            if typed and re.fullmatch(r'("\S*")?', label):
+                if typed[1].lower() not in ("real", "float32", "float64"):
+                    raise GlassfoldError(f"{name} is {typed[1]}, and not real, float32 or float64.")
+                shape = tuple(map(int, typed[2].split(","))) if typed[2] else ()
+                if 0 in shape:
+                    raise GlassfoldError(f"{name} has no entries.")
+                return Tensor(name, typed[1], shape, unquote(label[1:-1]) or None)
+    raise GlassfoldError(
+        f"{spelt(declaration)} needs a name, a type and a shape, as X real [1, 5]."
+    )

@@ -1,0 +1,162 @@
+"""From exact cases to boxes and matrices of floats, each rounded to the safe side."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from decimal import Decimal
+from fractions import Fraction
+from typing import TypeAlias, final
+
+import numpy as np
+
+from glassfold.errors import GlassfoldError
+from glassfold.formats.vnnlib.assertions import Bound, Case, Condition, Exact, check_size
+from glassfold.formats.vnnlib.declarations import Variables
+from glassfold.ndarrays import Floats
+
+_LARGEST = 2.0**1000
+
+Conditions: TypeAlias = tuple[Condition, ...]
+Ends: TypeAlias = dict[tuple[int, bool], Bound]  # by the entry, and whether it is the upper one
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class Unsafe:
+    """A box of inputs, and the cases in which an output there is unsafe.
+
+    A case holds if `coefficients · y + constant ≤ 0` for all its conditions. The box's true ends
+    lie between `outer` and `inner`, each a lower and an upper array.
+    """
+
+    outer: Floats
+    inner: Floats
+    nearest: Floats  # the float that each end is read as
+    coefficients: Floats  # cases × conditions × outputs
+    constants: Floats  # −∞ fills a case that has fewer conditions
+    cases: tuple[Conditions, ...]
+
+    @property
+    def witnesses(self) -> Floats:
+        """Where a counterexample may lie. An input that is fixed at 0.1 is that float."""
+        return np.where(self.inner[0] <= self.inner[1], self.inner, self.nearest.mean(0))
+
+    def holds_at(self, y: Floats) -> bool:
+        """In exact arithmetic."""
+
+        def is_met(condition: Condition) -> bool:
+            terms = (c * Fraction(float(y[i])) for i, c in condition.terms)
+            total = sum(terms, condition.constant)
+            return total < 0 or (total == 0 and not condition.is_strict)
+
+        return bool(np.isfinite(y).all()) and any(all(map(is_met, case)) for case in self.cases)
+
+
+def by_box(shared: Case, cases: list[Case], variables: Variables) -> list[Unsafe]:
+    """What is `shared` by the cases is worked on once."""
+    inputs, outputs = (sum(t.size for t in side) for side in (variables.inputs, variables.outputs))
+    common, always = _tighter(shared, {}), _conditions(shared)
+    is_empty = _is_empty(common, {})
+    boxes: dict[frozenset[Bound], list[Conditions]] = {}
+    for case in cases:
+        own = _tighter(case, common)
+        if len(common) + sum(key not in common for key in own) < 2 * inputs:
+            ends = common | own
+            loose = next(
+                i for i in range(inputs) if (i, False) not in ends or (i, True) not in ends
+            )
+            raise GlassfoldError(
+                f"{variables.names()[loose]} needs both a lower and an upper bound."
+            )
+        if not (is_empty or _is_empty(own, common)):
+            boxes.setdefault(frozenset(own.values()), []).append(always + _conditions(case))
+    if not boxes:
+        raise GlassfoldError("no input satisfies it.")
+    distinct = dict.fromkeys(map(tuple, boxes.values()))
+    check_size(0, sum(len(each) * max(map(len, each)) for each in distinct) * outputs)
+    check_size(0, (len(boxes) - 1) * inputs)
+    matrices = {each: _matrices(each, outputs) for each in distinct}
+    base, found = _rounded(common.values(), np.zeros((3, 2, inputs))), []
+    for bounds, conditions in boxes.items():
+        (outer, inner, nearest), each = _rounded(bounds, base.copy()), tuple(conditions)
+        found.append(Unsafe(outer, inner, nearest, *matrices[each], each))
+    return found
+
+
+def _conditions(case: Case) -> Conditions:
+    return tuple(atom for atom in case if isinstance(atom, Condition))
+
+
+def _tighter(case: Case, known: Ends) -> Ends:
+    """The ends that this case adds to the known ones, or moves in."""
+    found: Ends = {}
+    for new in case:
+        if isinstance(new, Bound):
+            key = new.entry, new.is_upper
+            old = found.get(key) or known.get(key)
+            if old is None or (
+                new.is_strict > old.is_strict
+                if new.end == old.end
+                else new.is_upper == (new.end < old.end)
+            ):
+                found[key] = new
+    return found
+
+
+def _is_empty(ends: Ends, others: Ends) -> bool:
+    for entry, is_upper, end, is_strict in ends.values():
+        facing = ends.get((entry, not is_upper)) or others.get((entry, not is_upper))
+        if facing and (
+            is_strict or facing.is_strict if end == facing.end else is_upper == (end < facing.end)
+        ):
+            return True
+    return False
+
+
+def _rounded(bounds: Iterable[Bound], into: Floats) -> Floats:
+    """Writes each bound in its place of the outer, the inner and the nearest ends."""
+    rows = [(b.entry, b.is_upper, b.is_strict, *_nearest(b.end)) for b in bounds]
+    entry, is_upper, is_strict, near, excess = np.reshape(rows, (-1, 5)).T
+    outward = 2 * is_upper - 1
+    outer = np.where(excess * outward < 0, np.nextafter(near, outward * np.inf), near)
+    # A witness at the nearest float would be written as the very number that is left out.
+    must_move = (excess * outward > 0) | (is_strict > 0)
+    inner = np.where(must_move, np.nextafter(near, -outward * np.inf), near)
+    into[:, is_upper.astype(int), entry.astype(int)] = outer, inner, near
+    return into
+
+
+def _nearest(number: Exact) -> tuple[float, int]:
+    """The float, and the sign of its error."""
+    try:
+        near = float(number)
+    except OverflowError:
+        near = math.inf
+    if abs(near) >= _LARGEST:
+        raise GlassfoldError("a number is too large.")
+    exact = Decimal.from_float(near)
+    return near, (exact > number) - (exact < number)
+
+
+def _matrices(cases: tuple[Conditions, ...], outputs: int) -> tuple[Floats, Floats]:
+    if not all(cases):
+        raise GlassfoldError("it asserts nothing of the outputs.")
+    shape = len(cases), max(map(len, cases))
+    coefficients, constants = np.zeros((*shape, outputs)), np.full(shape, -np.inf)
+    for i, case in enumerate(cases):
+        for j, (terms, constant, _) in enumerate(case):
+            factor = _whole([c for _, c in terms])
+            near, excess = _nearest(constant * factor)
+            constants[i, j] = math.nextafter(near, -math.inf) if excess > 0 else near
+            for output, coefficient in terms:
+                coefficients[i, j, output] = coefficient * factor
+    return coefficients, constants
+
+
+def _whole(coefficients: list[Fraction]) -> int:
+    """A factor that makes them all numbers that floats hold exactly."""
+    for factor in (1, math.lcm(*(c.denominator for c in coefficients))):
+        scaled = [c * factor for c in coefficients]
+        if all(abs(c) < _LARGEST and Fraction(float(c)) == c for c in scaled):
+            return factor
+    raise GlassfoldError("a coefficient of an output has more than 15 digits.")

@@ -1,0 +1,94 @@
+"""A counterexample in the format that its file name says, and the competition's result file."""
+
+import csv
+import gzip
+import io
+import json
+from pathlib import Path
+
+import numpy as np
+
+from glassfold.errors import GlassfoldError
+from glassfold.files import PathLike, write_atomically
+from glassfold.review.proofs import Proofs, is_picture
+
+# In each, the first is for a name with no ending.
+_OF_ROWS = (".csv", ".json")
+_OF_ARRAYS = (".npy", ".npz", *_OF_ROWS)
+_OF_PICTURES = (".png", *_OF_ARRAYS)
+OF_PROPERTIES = (*_OF_ARRAYS, ".txt", ".counterexample")
+
+
+def endings_for(example: object) -> tuple[str, ...]:
+    """Those that can hold an input like this one, in the user's terms."""
+    if not isinstance(example, np.ndarray):
+        return _OF_ROWS
+    return _OF_PICTURES if is_picture(example) else _OF_ARRAYS
+
+
+def ending_of(path: PathLike, endings: tuple[str, ...]) -> str:
+    ending = Path(Path(path).name.lower().removesuffix(".gz")).suffix or endings[0]
+    if ending not in endings:
+        raise GlassfoldError(
+            f"Cannot write {path}: this counterexample needs {', '.join(endings[:-1])} or "
+            f"{endings[-1]}."
+        )
+    return ending
+
+
+def save_counterexample(proofs: Proofs, path: PathLike) -> None:
+    endings = OF_PROPERTIES if proofs._witness else endings_for(proofs.counterexample)
+    _write(path, _content(proofs, ending_of(path, endings)))
+
+
+def save_results(proofs: Proofs, path: PathLike) -> None:
+    word = "timeout" if proofs._is_late else proofs._details["result"]
+    _write(path, f"{word}\n{proofs._witness.text() if proofs._witness else ''}".encode())
+
+
+def _write(path: PathLike, content: bytes) -> None:
+    is_zipped = Path(path).suffix.lower() == ".gz"
+    write_atomically(path, gzip.compress(content, mtime=0) if is_zipped else content)
+
+
+def _content(proofs: Proofs, ending: str) -> bytes:
+    x, witness, file = proofs.counterexample, proofs._witness, io.BytesIO()
+    match ending:
+        case ".txt" | ".counterexample" if witness:
+            file.write(witness.text().encode())
+        case ".json":
+            file.write(json.dumps(proofs.to_dict()["counterexample"]).encode() + b"\n")
+        case ".npy":
+            np.save(file, x[None])
+        case ".npz":
+            _savez(file, witness.arrays() if witness else {"x": x[None]})
+        case ".png":
+            from glassfold.drawing.pictures import compared_png
+
+            file.write(compared_png(proofs._original, x))
+        case _:
+            file.write(_csv(proofs).encode())
+    return file.getvalue()
+
+
+def _savez(file: io.BytesIO, arrays: dict[str, np.ndarray]) -> None:
+    """`np.savez` would take a variable that is named `file` for its own argument."""
+    import zipfile
+
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w") as member:
+                np.save(member, array)
+
+
+def _csv(proofs: Proofs) -> str:
+    x = proofs.counterexample
+    if isinstance(x, np.ndarray):
+        rows = [proofs._entry_names(), list(map(str, x.ravel()))]
+        csv.writer(text := io.StringIO(), lineterminator="\n").writerows(rows)
+        return text.getvalue()
+    import pandas as pd
+
+    from glassfold.data.writing import as_csv
+
+    return as_csv(pd.DataFrame(x if isinstance(x, list) else [x]))
