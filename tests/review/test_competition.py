@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import gzip
+import inspect
 import json
 import re
 import subprocess
@@ -16,7 +17,7 @@ import onnx.parser
 import pytest
 
 import glassfold as gf
-from glassfold.cli import main
+from glassfold.cli import app, main, proving, reviewing
 from glassfold.formats import vnnlib
 from glassfold.model.bare import Bare, opened
 from glassfold.review import competition, waiting
@@ -272,6 +273,27 @@ def test_a_hard_claim_does_not_hide_the_counterexample_of_another(verify, monkey
     assert found["counterexample"] == [5, 0] and max(limits) <= 50
 
 
+@pytest.mark.parametrize(
+    ("words", "is_plain"),
+    [
+        ("", True),
+        ("--json --timeout 1e1 --seed 3 --results r --out c.txt --timeout 2", True),
+        *[(words, False) for words in ("--timeout=3", "--seed 1.5", "--seed", "--out --json")],
+        *[(words, False) for words in ("--help", "--row 1", "extra")],
+    ],
+)
+def test_a_plain_query_is_read_as_typer_reads_it(words, is_plain, monkeypatch):
+    words = ["verify", "n.onnx", "p.vnnlib", *words.split()]
+    query = proving.plain_query(words)
+    assert (query is not None) == is_plain
+    if is_plain:
+        monkeypatch.setattr(reviewing, "prove", spy := Mock(return_value=0))
+        app(words, standalone_mode=False)
+        own = inspect.signature(proving.prove).bind(**query)
+        own.apply_defaults()
+        assert own.args == spy.call_args.args
+
+
 def test_the_bar_opens_only_once_there_is_progress_to_show(monkeypatch):
     opening = Mock(return_value=contextlib.nullcontext(update := Mock()))
     monkeypatch.setattr(waiting, "progress_bar", opening)
@@ -289,4 +311,5 @@ def test_the_command_on_a_plain_onnx_file_imports_nothing_heavy(verify, limit, s
     done = subprocess.run([sys.executable, *words.split()], capture_output=True, text=True)
     imported = set(re.findall(r"\| +(\w+)", done.stderr))
     heavy = {"jax", "equinox", "pandas", "sklearn", "matplotlib", "rich", "jinja2", "chardet"}
+    heavy |= {"typer", "onnxruntime"}
     assert done.returncode == status and "numpy" in imported and imported & heavy == set()

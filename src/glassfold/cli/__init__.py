@@ -7,12 +7,20 @@ import sys
 import traceback
 import warnings
 
-from glassfold.cli.cache import forget_damaged
-from glassfold.cli.commands import app
+from glassfold.cli.cache import forget_damaged, use_cache
 from glassfold.cli.printing import tell
+from glassfold.cli.proving import plain_query, prove
 from glassfold.errors import GlassfoldError, GlassfoldWarning
 
-BAD_INPUT, INTERNAL_FAILURE = 2, 70
+BAD_INPUT, INTERNAL_FAILURE, INTERRUPTED = 2, 70, 130
+
+
+def __getattr__(name: str) -> object:
+    if name != "app":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from glassfold.cli.commands import app
+
+    return app
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -23,7 +31,9 @@ def main(arguments: list[str] | None = None) -> None:
         warnings.simplefilter("always", GlassfoldWarning)
         warnings.showwarning = _show_warning
         try:
-            app(arguments, prog_name="glassfold")
+            _run(arguments)
+        except KeyboardInterrupt:
+            _leave(INTERRUPTED)
         except GlassfoldError as error:
             tell(f"error: {error}")
             _leave(BAD_INPUT)
@@ -35,6 +45,15 @@ def main(arguments: list[str] | None = None) -> None:
                 "This is a fault in glassfold. GLASSFOLD_DEBUG=1 shows the traceback."
             )
             _leave(INTERNAL_FAILURE)
+
+
+def _run(arguments: list[str] | None) -> None:
+    if query := plain_query(sys.argv[1:] if arguments is None else arguments):
+        use_cache()
+        sys.exit(prove(**query))
+    from glassfold.cli.commands import app
+
+    app(arguments, prog_name="glassfold")
 
 
 def _leave(status: int) -> None:

@@ -1,28 +1,15 @@
 """The commands that answer a reviewer."""
 
-import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from glassfold.cli import flags
 from glassfold.cli.flags import AnyModel, Data, Json, ModelPath, option
 from glassfold.cli.printing import say_result, tell
-from glassfold.errors import GlassfoldError
-from glassfold.files import check_writable, is_onnx
-
-if TYPE_CHECKING:
-    from glassfold.model.reviewable import Reviewable
-
-EXIT_STATUS = {"refuted": 1, "unknown": 3}
-
-
-def _opened(model: Path) -> "Reviewable":
-    """This imports JAX."""
-    from glassfold.model.bare import opened
-
-    return opened(model)
+from glassfold.cli.proving import TIMEOUT, prove
+from glassfold.files import check_writable
 
 
 @flags.reads_tables
@@ -65,9 +52,11 @@ def explain(
     as_json: Json = False,
 ) -> None:
     """Score what each column, word or pixel contributes."""
+    from glassfold.model.bare import opened
+
     asked: Any = {"row": row, "sample": sample, "output": output, "baseline": baseline}
     how: Any = {"method": method, "rule": rule, "steps": steps, "samples": samples, "seed": seed}
-    reasons = _opened(model).explain(data, check=check, **asked, **how)
+    reasons = opened(model).explain(data, check=check, **asked, **how)
     say_result(reasons, as_json)
 
 
@@ -79,10 +68,10 @@ def verify(
     vary: flags.Vary = None,
     radius: flags.Radius = None,
     within: flags.Within = None,
-    timeout: Annotated[float, option("SECONDS", "For all the rows; 120 by default.")] = 120.0,
+    timeout: Annotated[float, option("SECONDS", "For all the rows; 120 by default.")] = TIMEOUT,
     out: Annotated[
         Path | None,
-        option("FILE", "Write a counterexample here: .csv, .json, .npy, .npz, .png or .txt."),
+        option("FILE", "Write a counterexample: .csv, .json, .npy, .npz, .png or .txt."),
     ] = None,
     results: Annotated[
         Path | None, option("FILE", "For a .vnnlib property: write the competition's result file.")
@@ -94,30 +83,8 @@ def verify(
 
     Exits with 1 if anything is refuted, and else with 3 if anything is undecided.
     """
-    started = time.monotonic()
-    from glassfold.review import competition, proof_files
-
-    competition.check_options(data, [row, vary or None, radius, within], results)
-    for path in filter(None, (out, results)):
-        check_writable(path, [model, data])
-    if out and results and out.resolve() == results.resolve():
-        raise GlassfoldError("Give --out and --results a file each.")
-    if competition.is_property(data):
-        if out is not None:
-            proof_files.ending_of(out, proof_files.OF_PROPERTIES)
-        net = model if is_onnx(model) else _opened(model).net
-        proofs = competition.prove_file(net, data, timeout, seed, started)
-    else:
-        proofs = _opened(model)._verify_rows(data, row, vary, radius, within, timeout, seed, out)
-    try:
-        if results is not None:
-            proof_files.save_results(proofs, results)
-        if out is not None and proofs.counterexample is not None:
-            proof_files.save_counterexample(proofs, out)
-            tell(f"Wrote the counterexample to {out}.")
-    finally:  # a file that cannot be written must not cost the result
-        say_result(proofs, as_json)
-    raise typer.Exit(EXIT_STATUS.get(str(proofs.verdict), 0))
+    asked = row, vary, radius, within
+    raise typer.Exit(prove(model, data, *asked, timeout, out, results, seed, as_json))
 
 
 @flags.reads_tables

@@ -1,0 +1,94 @@
+"""What `verify` does once its flags are read, and a way there that needs no typer.
+
+Typer takes a third of the time of an easy query of the competition.
+"""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from glassfold.cli.printing import say_result, tell
+from glassfold.errors import GlassfoldError
+from glassfold.files import check_writable, is_onnx
+
+if TYPE_CHECKING:
+    from glassfold.model.reviewable import Reviewable
+
+TIMEOUT = 120.0
+_EXIT_STATUS = {"refuted": 1, "unknown": 3}
+_PLAIN_FLAGS: dict[str, Callable[[str], object]] = {
+    "--timeout": float,
+    "--seed": int,
+    "--results": Path,
+    "--out": Path,
+}
+
+
+def plain_query(words: list[str]) -> dict[str, Any] | None:
+    """The arguments of `prove`, if this is `verify NET.onnx DATA` with only the plainest flags.
+
+    >>> plain_query("verify a.onnx p.vnnlib --seed 2".split())["seed"]
+    2
+    """
+    if len(words) < 3 or words[0] != "verify" or not is_onnx(words[1]):
+        return None
+    found: dict[str, Any] = {"model": Path(words[1]), "data": Path(words[2])}
+    values, rest = words[1:3], iter(words[3:])
+    try:
+        for flag in rest:
+            if flag == "--json":
+                found["as_json"] = True
+            else:
+                values.append(next(rest))
+                found[flag[2:]] = _PLAIN_FLAGS[flag](values[-1])
+    except (KeyError, StopIteration, ValueError):
+        return None
+    return None if any(value.startswith("-") for value in values) else found
+
+
+def prove(
+    model: Path,
+    data: Path,
+    row: int | None = None,
+    vary: list[str] | None = None,
+    radius: float | None = None,
+    within: float | None = None,
+    timeout: float = TIMEOUT,
+    out: Path | None = None,
+    results: Path | None = None,
+    seed: int = 0,
+    as_json: bool = False,
+) -> int:
+    """Gives the exit status."""
+    started = time.monotonic()
+    from glassfold.review import competition, proof_files
+
+    competition.check_options(data, [row, vary or None, radius, within], results)
+    for path in filter(None, (out, results)):
+        check_writable(path, [model, data])
+    if out and results and out.resolve() == results.resolve():
+        raise GlassfoldError("Give --out and --results a file each.")
+    if competition.is_property(data):
+        if out is not None:
+            proof_files.ending_of(out, proof_files.OF_PROPERTIES)
+        net = model if is_onnx(model) else _opened(model).net
+        proofs = competition.prove_file(net, data, timeout, seed, started)
+    else:
+        proofs = _opened(model)._verify_rows(data, row, vary, radius, within, timeout, seed, out)
+    try:
+        if results is not None:
+            proof_files.save_results(proofs, results)
+        if out is not None and proofs.counterexample is not None:
+            proof_files.save_counterexample(proofs, out)
+            tell(f"Wrote the counterexample to {out}.")
+    finally:  # a file that cannot be written must not cost the result
+        say_result(proofs, as_json)
+    return _EXIT_STATUS.get(str(proofs.verdict), 0)
+
+
+def _opened(model: Path) -> "Reviewable":
+    """This imports JAX."""
+    from glassfold.model.bare import opened
+
+    return opened(model)
