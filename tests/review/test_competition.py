@@ -102,6 +102,7 @@ def test_a_union_of_boxes_is_one_problem(threshold, verdict, tmp_path, monkeypat
         (declared() + BOX + "(assert (<= X_0 -1)) (assert (<= Y_0 1))", "no input satisfies"),
         (declared() + BOX + "(assert (or (<= Y_0 1) (<= Y_1 1)))" * 40, "spreads past"),
         ("(" * 1000, "nested"),
+        ("; only a comment", "it is empty"),
         (declared() + BOX + "(assert (> X_0 0.1)) (assert (<= Y_0 1))", "no input satisfies"),
         ("(vnnlib-version <3.0>)", "its version is <3.0>"),
         (network(X, Y) + network("(equal-to f)", X, Y), "relates 2 networks"),

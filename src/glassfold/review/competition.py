@@ -154,8 +154,9 @@ def _of_network(net: "Network") -> _Subject:
 
         types, structure = jax.tree.flatten(net.dom, lambda type_: isinstance(type_, Array))
         parts = np.split(x, np.cumsum([type_.size for type_ in types])[:-1])
-        given = structure.unflatten(p.reshape(t.shape) for p, t in zip(parts, types, strict=True))
-        return np.concatenate([np.ravel(y) for y in jax.tree.leaves(net(given))])
+        given = (part.reshape(type_.shape) for part, type_ in zip(parts, types, strict=True))
+        ys = jax.tree.leaves(net(jax.tree.unflatten(structure, given)))
+        return np.concatenate([np.ravel(y) for y in ys])
 
     sides, graph = (shapes(net.dom), shapes(net.cod)), Verifier(net).graph()
     inputs, outputs = ([Tensor("", graph.dtype.name, shape) for shape in side] for side in sides)

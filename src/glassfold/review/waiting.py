@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import time
 from collections.abc import Iterator
 
 from glassfold.progress import progress_bar
@@ -19,7 +18,7 @@ def shown_clock(timeout: float, started: float | None = None) -> Iterator[Clock]
             done = int(1000 * share)
             bar()(done, 1000, f"{done / 1000:.1%} of the region is proved")
 
-        clock = Clock(timeout, show)
+        clock = Clock(timeout, show)  # it checks the timeout
         if started is not None:
-            clock.deadline -= time.monotonic() - started
+            clock.deadline = started + timeout
         yield clock

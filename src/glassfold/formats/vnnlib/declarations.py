@@ -108,6 +108,8 @@ def declared(
     commands: list[Expression], inputs: int, outputs: int
 ) -> tuple[Variables, list[Expression]]:
     """The variables, and the formulas that are asserted of them."""
+    if not commands:
+        raise GlassfoldError("it is empty.")
     constants: set[str] = set()
     networks: list[list[Expression]] = []
     formulas: list[Expression] = []
