@@ -14,32 +14,41 @@ from glassfold.ndarrays import Floats, Ints
 from glassfold.verification.boxes import Box, Float, rounded
 from glassfold.verification.graph.crown import Relaxed
 from glassfold.verification.graph.dag import Coefficients, Graph
-from glassfold.verification.graph.nodes import Activation, Gather, Nonlinear
-from glassfold.verification.relaxations.curves import RELU_LIKE
+from glassfold.verification.graph.nodes import Activation, Gather, Nonlinear, is_relu
 
-MOST_SCORED_INPUTS = 32
-import os
-
-P = lambda k, d: float(os.environ.get(k, d))
+_MOST_SCORED_INPUTS, _EPSILON = 32, float(np.finfo(float).eps)
 
 
-def costs(relaxed: Relaxed, coefficients: Mapping[int, Floats]) -> tuple[Floats, Floats]:
-    """Rows × entries of the sites: what the gaps between the planes that read each entry cost a
-    bound with these coefficients, and the size of the coefficients there.
+def costs(
+    relaxed: Relaxed, coefficients: Mapping[int, Floats], solution: Mapping[int, Floats]
+) -> Floats:
+    """Three arrays of rows × entries of the sites, for a bound with these coefficients: what the
+    gaps between the planes that read each entry may cost it; what they do cost at the `solution`
+    of the relaxed problem, if that is known; and the size of the coefficients there.
 
     A ReLU's gap is all under its chord, which the bound uses where the coefficient is negative.
     """
     graph, pending = relaxed.graph, Coefficients(relaxed.graph, [])
     for i, a in coefficients.items():
         if isinstance(node := graph.nodes[i], Nonlinear):
-            is_relu = isinstance(node, Activation) and node.function in RELU_LIKE
-            weight = (
-                node.spread(np.maximum(-a, a * P("POS", 0.25)) if is_relu else abs(a))
-                + np.finfo(float).eps
-            )
+            weight = node.spread(np.maximum(-a, a / 4) if is_relu(node) else abs(a)) + _EPSILON
+            error = 0.0
+            if solution:
+                error = node.spread(
+                    abs(solution[i] - node.evaluate([solution[s] for s in node.sources]))
+                )
             for source, gap in zip(node.sources, relaxed.envelope(i).gaps(), strict=True):
-                pending.add([(source, None, np.stack([gap * weight, node.spread(abs(a))]))])
-    found = np.zeros((2, len(relaxed.boxes[0].lower), graph.site_entries))
+                at_solution = (error + gap / 20) * (gap > 0)
+                pending.add(
+                    [
+                        (
+                            source,
+                            None,
+                            np.array([gap * weight, at_solution * weight, node.spread(abs(a))]),
+                        )
+                    ]
+                )
+    found = np.zeros((3, len(relaxed.boxes[0].lower), graph.site_entries))
     for i, node, own in pending:
         if i in graph.sites:
             found[..., graph.sites[i].entries] = own
@@ -47,20 +56,16 @@ def costs(relaxed: Relaxed, coefficients: Mapping[int, Floats]) -> tuple[Floats,
             pending.add(node.gradient(own))
         elif isinstance(node, Activation):
             pending.add([(node.sources[0], None, own)])
-    cost, size = np.nan_to_num(found, posinf=0)
-    return cost, size
+    return np.where(np.isfinite(found), found, 0)
 
 
 def input_gains(graph: Graph, box: Box, known: Box, cost: Floats, slopes: Floats) -> Floats:
     """What halving each input may gain: its slope in the bound, and its share in the width of
     each costly inner value, which is read off by moving it alone from one end to the other."""
     gains, free = abs(slopes), np.flatnonzero((box.lower < box.upper).any(0))
-    is_scored = 0 < len(free) <= MOST_SCORED_INPUTS
-    gains = (
-        (gains + gains.mean(1, keepdims=True) * (0.01 if is_scored else 0.3) + 1e-30)
-        * box.radius
-        * P("SL", 1)
-    )
+    is_scored = 0 < len(free) <= _MOST_SCORED_INPUTS
+    gains += gains.mean(1, keepdims=True) * (0.01 if is_scored else 0.3) + 1e-30
+    gains *= box.radius
     if is_scored:
         points = np.tile(box.centre, (2, len(free), 1, 1))
         points[:, np.arange(len(free)), :, free] = np.stack(
@@ -76,17 +81,15 @@ def input_gains(graph: Graph, box: Box, known: Box, cost: Floats, slopes: Floats
     return gains
 
 
-def inner_points(graph: Graph, known: Box, positions: Ints) -> Floats:
-    """Where to split the entries at rows × positions: at a ReLU's kink, or else in the middle."""
+def inner_points(graph: Graph, known: Box, solution: Floats, positions: Ints) -> Floats:
+    """Where to split the entries at rows × positions: at a ReLU's kink, or else halfway from the
+    middle to the relaxed problem's solution."""
     starts = [site.entries.start for site in graph.sites.values()]
     is_kinked = np.array([site.is_kinked for site in graph.sites.values()])
-    box = known.mapped(lambda end: np.take_along_axis(end, positions, 1))
-    is_unstable = (
-        is_kinked[np.searchsorted(starts, positions, "right") - 1]
-        & (box.lower < 0)
-        & (box.upper > 0)
-    )
-    return np.where(is_unstable, 0, box.centre)
+    at = np.arange(len(positions))[:, None], positions
+    box, site = known[at], np.searchsorted(starts, positions, "right") - 1
+    near = np.fmin(np.fmax(solution[at], box.lower), box.upper)
+    return np.where(is_kinked[site] & (box.lower < 0) & (box.upper > 0), 0, (box.centre + near) / 2)
 
 
 def clipped(box: Box, slopes: Floats, room: Floats, dtype: Float) -> Box:
@@ -99,9 +102,9 @@ def clipped(box: Box, slopes: Floats, room: Floats, dtype: Float) -> Box:
     steepness, first, cut = abs(slopes), box.corner(slopes), box
     for _ in range(1 if len(slopes) == 1 else 3):
         corner = cut.corner(slopes)
-        left = room * (1 + 1e-9) - np.vecdot(steepness, abs(corner - first)) * (1 - 1e-9)
+        left = room + 1e-9 * abs(room) - np.vecdot(steepness, abs(corner - first)) * (1 - 1e-9)
         reach = left[..., None] / steepness + 1e-15 * box.magnitude
-        reach = np.where(np.isfinite(reach) & (room[..., None] >= 0), reach, np.inf)
+        reach = np.where(np.isfinite(reach), reach, np.inf)
         lower = np.where(slopes < 0, corner - reach, -np.inf).max(0)
         cut = cut.cut(Box(lower, np.where(slopes > 0, corner + reach, np.inf).min(0)))
     is_empty = (cut.lower > cut.upper).any(1, keepdims=True)

@@ -9,7 +9,6 @@ import numpy as np
 
 from glassfold.ndarrays import Floats
 from glassfold.verification.branch_and_bound import branch_and_bound
-from glassfold.verification.branching import P
 from glassfold.verification.claims import Claim
 from glassfold.verification.clock import Clock, OutOfTime, on_all_cores
 from glassfold.verification.domains import Boxes
@@ -30,13 +29,14 @@ def settle(prover: Prover) -> None:
         prover.try_centres()
         prover.bound(Effort(work=0, reach=0))  # IBP, and back through the last affine layers
         if not is_narrow:
-            prover.bound(Effort() if is_one else Effort(work=0))
+            prover.bound(Effort(work=0))
         prover.search_all(starts=32, steps=50 if has_ranges or not is_narrow else 20)
         if not is_narrow:
-            prover.bound(Effort(work=0, steps=8))
+            if not is_one:  # enough for a network that was trained for proof
+                prover.bound(Effort(work=0, steps=8))
             prover.bound(Effort(steps=24))
-            prover.search_all(starts=256, steps=50)
-            prover.bound(Effort(work=2e11, inner_steps=int(P("RI", 8)), steps=48))
+            prover.search_all(starts=min(256, int(2e7 / prover.graphs[0][0].work)), steps=50)
+            prover.bound(Effort(work=2e11, inner_steps=5, steps=24))
         # One range, with nothing claimed of it, is all that was asked for.
         is_sought = is_one and bool(np.all(prover.needed == -np.inf))
         branch_and_bound(prover, is_narrow, math.inf if is_sought else _SPARE_STEPS)

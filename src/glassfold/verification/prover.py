@@ -7,11 +7,11 @@ from typing import final
 import numpy as np
 
 from glassfold.ndarrays import Bools, Floats, Ints
+from glassfold.verification import pgd
 from glassfold.verification.boxes import DOUBLE, Box, least_over, rounded
 from glassfold.verification.claims import Goals, Margins
-from glassfold.verification.clock import Clock, in_pieces, shared_out
+from glassfold.verification.clock import CORES, Clock, in_pieces, shared_out
 from glassfold.verification.domains import Boxes
-from glassfold.verification.graph import pgd
 from glassfold.verification.graph.alpha_crown import Effort, ascent, most_queries, tightened
 from glassfold.verification.graph.crown import Relaxed
 from glassfold.verification.graph.dag import Graph
@@ -181,7 +181,7 @@ class Prover:
         def is_enough(least: Floats) -> bool:
             return bool(((least.reshape(constants.shape) + constants).max(0) > enough).all())
 
-        least = ascent(relaxed, query, effort.steps, is_enough=is_enough).least
+        least = ascent(relaxed, query, effort.steps, is_enough).least
         least = np.maximum(least, least_over(relaxed.boxes[-1], asked))
         return np.fmax.reduce(least.reshape(constants.shape) + constants)
 
@@ -197,55 +197,32 @@ class Prover:
         return known
 
     def search_all(self, starts: int, steps: int) -> None:
-        """From the centre and from random points, for each clause: about `starts` for the region
-        in all, and at least one."""
+        """For each clause, about so many `starts` for the region in all, and at least one."""
         wanted = self.undecided | ((self.goals.aims is not None) & ~self.is_hopeless[:, None])
         for graph, rows in self.graphs:
             goals = np.argwhere(wanted[rows])
-            goals[:, 0], count = rows[goals[:, 0]], max(1, starts // max(1, wanted.sum()))
-            tasks = np.column_stack(
-                [np.tile(goals, (count, 1)), np.arange(count).repeat(len(goals))]
-            )
+            goals[:, 0] = rows[goals[:, 0]]
+            tasks = np.tile(goals, (max(1, starts // max(1, wanted.sum())), 1))
+            width = CORES * max(1, int(most_queries(graph)))
             while len(tasks):
-                (own, clauses, turn), tasks = (
-                    tasks[: (width := int(4 * most_queries(graph)) + 2)].T,
-                    tasks[width:],
-                )
-                self.search(graph, own, clauses, self.boxes.inner[own], steps, turn == 0)
+                (own, clauses), tasks = tasks[:width].T, tasks[width:]
+                self.search(graph, own, clauses, self.boxes.inner[own], steps)
                 tasks = tasks if self.goals.aims else tasks[~self.is_dropped[tasks[:, 0]]]
 
-    def search(
-        self,
-        graph: Graph,
-        rows: Ints,
-        clauses: Ints,
-        box: Box,
-        steps: int,
-        is_first: Bools | bool = False,
-    ) -> None:
+    def search(self, graph: Graph, rows: Ints, clauses: Ints, box: Box, steps: int) -> None:
+        """PGD for each goal, in a box of its own."""
         boxes, margins = self.boxes, self.margins_of(rows, clauses)
         box = box.mapped(lambda end: boxes.allowed(end, rows))
-        start = box.lower + self.random.random(box.lower.shape) * (
-            box.upper.astype(DOUBLE) - box.lower + boxes.is_whole
-        )
-        for entry, values in boxes.sets.items():
-            first, last = (values.searchsorted(end[:, entry]) for end in (box.lower, box.upper))
-            start[:, entry] = values[
-                self.random.integers(first, np.maximum(first, last), endpoint=True)
-            ]
-        start = np.where(
-            np.reshape(is_first, (-1, 1)), boxes.centres[rows], np.minimum(start, box.upper)
-        )
-        start = boxes.allowed(start, rows)
+        pieces = in_pieces(len(rows), most_queries(graph))
 
-        def attacked(own: slice) -> tuple[Ints, Ints, Floats, Floats]:
+        def attacked(task: tuple[slice, np.random.Generator]) -> tuple[Ints, Ints, Floats, Floats]:
+            own, random = task
             clause = margins.coefficients[own], margins.constants[own]
-            found = pgd.attack(
-                graph, box[own], start[own], clause, boxes.snapped, steps, self.clock
-            )
+            found = pgd.attack(graph, box[own], clause, boxes, steps, random, self.clock)
             return rows[own], clauses[own], *found
 
-        for found in shared_out(attacked, in_pieces(len(rows), most_queries(graph))):
+        tasks = list(zip(pieces, self.random.spawn(len(pieces)), strict=True))
+        for found in shared_out(attacked, tasks):
             self.seen(graph, *found)
         self.clock.check()
 

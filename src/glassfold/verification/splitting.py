@@ -6,7 +6,7 @@ A part is the runs whose input and inner values lie in a box. It has these colum
     bound           a lower bound on the clause there
     share, depth    how much of its row it is, and how many splits made it
     lower, upper    the box, on all the graph's sites
-    scale           for each entry that was split, how far its multiplier steps, with its sign
+    scale           for each inner value that was split, its beta's sign and the length of its steps
     (name, node)    the alphas and betas where its parent's ascent ended
 """
 
@@ -16,11 +16,9 @@ from typing import NamedTuple, final
 import numpy as np
 
 from glassfold.ndarrays import Floats, Ints
-from glassfold.verification import branching
+from glassfold.verification import branching, pgd
 from glassfold.verification.boxes import Box, least_over
-from glassfold.verification.branching import P
 from glassfold.verification.claims import Margins
-from glassfold.verification.graph import pgd
 from glassfold.verification.graph.alpha_crown import Climb, Effort, ascent, tightened
 from glassfold.verification.graph.crown import Dual, Relaxed
 from glassfold.verification.graph.dag import Graph
@@ -28,6 +26,8 @@ from glassfold.verification.pool import Parts, picked
 from glassfold.verification.prover import Prover
 
 _DEEPEST_UNBOUNDED = 24
+_BY_INPUTS, _BY_RELUS = Effort(work=2e9, steps=1), Effort(work=0, steps=12)
+_BY_CURVES, _A_TRIAL = Effort(work=0, steps=6), Effort(work=0)
 
 
 class Step(NamedTuple):
@@ -38,166 +38,182 @@ class Step(NamedTuple):
     values: Floats  # the clause's value there
 
 
+class Clues(NamedTuple):
+    """What the closest margin's bound says of where to split. See `branching.costs`."""
+
+    possible: Floats
+    actual: Floats
+    sizes: Floats
+    solution: Floats
+    slopes: Floats  # in the input
+    enough: Floats
+
+    def of(self, parts: Ints) -> "Clues":
+        return Clues(*(column[parts] for column in self))
+
+
+def box_of(parts: Parts) -> Box:
+    return Box(parts["lower"], parts["upper"])
+
+
 @final
 @dataclass(frozen=True)
 class Splitter:
     prover: Prover
     graph: Graph
-    effort: Effort
     by_inputs: bool
-    candidates: int = 1  # the inner values whose splits are tried
 
     def __call__(self, parts: Parts, enough: Floats) -> Step:
-        prover, graph, boxes = self.prover, self.graph, self.prover.boxes
-        margins, each = prover.margins_of(parts["row"], parts["clause"]), np.arange(len(enough))
-        relaxed, climb, least = self._bounded(parts, margins, enough, self.effort)
-        bound, known, box = (
-            np.fmax(parts["bound"], least),
-            relaxed.known,
-            Box(parts["lower"], parts["upper"])[:, : graph.inputs],
+        """A part is closed once its bound is `enough`."""
+        prover, graph = self.prover, self.graph
+        margins, box = (
+            prover.margins_of(parts["row"], parts["clause"]),
+            box_of(parts)[:, : graph.inputs],
         )
+        effort = _BY_INPUTS if self.by_inputs else _BY_CURVES if graph.is_smooth else _BY_RELUS
+        relaxed, climb, least = self._bounded(parts, margins, enough, effort)
         linear = climb.last.least + margins.constants.T
-        slopes = np.nan_to_num(
-            climb.last.concretised.get(0, np.zeros((*linear.shape, graph.inputs))),
-            posinf=0,
-            neginf=0,
-        )
-        closest = np.nan_to_num(linear).argmax(0)
-        corners = boxes.allowed(box.corner(slopes[closest, each]), parts["row"])
+        slopes = climb.last.concretised.get(0, np.zeros((*linear.shape, graph.inputs)))
+        clues = self._clues(relaxed, climb, linear.argmax(0), slopes, enough)
+        corners = prover.boxes.allowed(box.corner(clues.slopes), parts["row"])
         values = pgd.margins_at(graph.evaluate(corners), *margins).max(1)
 
-        cut = box
+        known, cut = relaxed.known, box
         if self.by_inputs:
-            cut = boxes.narrowed(branching.clipped(box, slopes, enough - linear, graph.dtype))
-        passed = np.nextafter(enough, np.inf) if prover.goals.is_strict else enough
-        bound = np.where((cut.lower > cut.upper).any(1), np.maximum(bound, passed), bound)
-        is_open = ~prover.holds(bound, enough) & ~(cut.lower > cut.upper).any(1)
-        is_cut = ((cut.lower > box.lower) | (cut.upper < box.upper)).any(1)
-        widths = [end.upper - end.lower + boxes.is_whole for end in (cut, box)]
-        share = parts["share"] * np.where(widths[1] > 0, widths[0] / widths[1], 1).prod(1)
+            cut = prover.boxes.narrowed(
+                branching.clipped(box, slopes, enough - linear, graph.dtype)
+            )
+        else:
+            parts = parts | _columns(climb.dual)
         known.lower[:, : graph.inputs], known.upper[:, : graph.inputs] = cut.lower, cut.upper
+        # What is clipped off has a bound past enough.
+        past = np.nextafter(enough, np.inf) if prover.goals.is_strict else enough
+        is_cut = ((cut.lower > box.lower) | (cut.upper < box.upper)).any(1)
+        is_gone, bound = (cut.lower > cut.upper).any(1), np.fmax(parts["bound"], least)
+        settled = np.where(is_cut, np.maximum(past, bound), np.inf)
+        left, whole = (own.upper - own.lower + prover.boxes.is_whole for own in (cut, box))
+        share = parts["share"] * np.where(whole > 0, left / whole, 1).prod(1)
         parts = parts | {"lower": known.lower, "upper": known.upper, "bound": bound, "share": share}
-        if self.effort.steps:
-            parts |= _columns(climb.dual)
 
-        cost, sizes = branching.costs(
-            relaxed, {i: a[closest, each] for i, a in climb.last.passed.items()}
-        )
-        own = np.flatnonzero(is_open)
-        parts, cost, sizes = picked(parts, own), cost[own], sizes[own]
-        positions, points = self._chosen(parts, cost, sizes, slopes[closest[own], own], enough[own])
-        can_split = (positions >= 0) & (
-            (parts["bound"] > -np.inf) | (parts["depth"] < _DEEPEST_UNBOUNDED)
-        )
-        is_open[own] = can_split
-        lost = np.zeros(len(each))
-        lost[own] = ~can_split * parts["share"]
-        settled = np.where(is_open, np.where(is_cut, passed, np.inf), bound)
-        kept = np.flatnonzero(can_split)
-        halves = self._halves(picked(parts, kept), positions[kept], points[kept], sizes[kept])
-        return Step(halves, settled, lost, corners, values)
+        is_open = ~prover.holds(bound, enough) & ~is_gone
+        own = np.flatnonzero(is_open & ((bound > -np.inf) | (parts["depth"] < _DEEPEST_UNBOUNDED)))
+        positions, points = self._chosen(picked(parts, own), clues.of(own))
+        own, positions, points = (each[positions >= 0] for each in (own, positions, points))
+        halves = self._halves(picked(parts, own), positions, points, clues.sizes[own])
+        is_halved = np.isin(np.arange(len(bound)), own)
+        settled = np.where(is_halved | is_gone, settled, bound)
+        return Step(halves, settled, np.where(is_open & ~is_halved, share, 0), corners, values)
 
     def _bounded(
         self, parts: Parts, margins: Margins, enough: Floats, effort: Effort
     ) -> tuple[Relaxed, Climb, Floats]:
         graph, prover = self.graph, self.prover
-        relaxed = tightened(
-            graph, Box(parts["lower"], parts["upper"]), prover.boxes.sets, effort, prover.clock
-        )
+        relaxed = tightened(graph, box_of(parts), prover.boxes.sets, effort, prover.clock)
         asked, constants = margins.coefficients.swapaxes(0, 1), margins.constants.T
-        dual = scales = None
-        if "scale" in parts:
+        warm, scales, is_empty = None, {}, relaxed.is_empty()
+        if not self.by_inputs:
             scales = {i: parts["scale"][:, site.entries] for i, site in graph.sites.items()}
             scales = {i: scale for i, scale in scales.items() if scale.any()}
-            blank = {i: np.zeros((len(asked), *scale.shape)) for i, scale in scales.items()}
-            betas = {i: _dual_of(parts, "beta").get(i, zeros) for i, zeros in blank.items()}
-            dual = Dual(_dual_of(parts, "alpha"), betas)
-        is_empty = relaxed.is_empty()
+            kept = _from_columns(parts, "beta")
+            betas = {i: kept.get(i, np.zeros((len(asked), *s.shape))) for i, s in scales.items()}
+            warm = Dual(_from_columns(parts, "alpha"), betas)
 
         def is_enough(least: Floats) -> bool:
             return bool((((least + constants).max(0) > enough) | is_empty).all())
 
         query = relaxed.query(len(graph.nodes) - 1, asked)
-        climb = ascent(relaxed, query, effort.steps, dual, scales, is_enough, P("FS", 0.3))
+        climb = ascent(relaxed, query, effort.steps, is_enough, warm, scales)
         least = np.maximum(climb.least, least_over(relaxed.boxes[-1], asked)) + constants
         return relaxed, climb, np.where(is_empty, np.inf, np.fmax.reduce(least))
 
-    def _chosen(
-        self, parts: Parts, cost: Floats, sizes: Floats, slopes: Floats, enough: Floats
-    ) -> tuple[Ints, Floats]:
+    def _clues(
+        self, relaxed: Relaxed, climb: Climb, closest: Ints, slopes: Floats, enough: Floats
+    ) -> Clues:
+        at = closest, np.arange(len(closest))
+        passed, solution = (
+            {i: a[at] for i, a in by_node.items()}
+            for by_node in (climb.last.passed, climb.solution)
+        )
+        sites = [solution.get(i, relaxed.boxes[i].centre) for i in self.graph.sites]
+        own = np.where(np.isfinite(slopes[at]), slopes[at], 0)
+        possible, actual, sizes = branching.costs(relaxed, passed, solution)
+        return Clues(possible, actual, sizes, np.hstack(sites), own, enough)
+
+    def _chosen(self, parts: Parts, clues: Clues) -> tuple[Ints, Floats]:
         """For each part, the entry to split, or −1 if none can be; and the point to split it at."""
-        known, inputs = Box(parts["lower"], parts["upper"]), self.graph.inputs
-        positions, points = np.full(len(cost), -1), np.zeros(len(cost))
-        if not self.by_inputs and len(cost):
-            positions, points = self._inner_choice(parts, cost, sizes, enough)
+        known, is_whole = box_of(parts), self.prover.boxes.is_whole
+        positions, points = np.full(len(clues.enough), -1), np.zeros(len(clues.enough))
+        if not self.by_inputs and len(positions):
+            positions, points = self._inner_choice(parts, clues)
         if len(rest := np.flatnonzero(positions < 0)):
-            box, is_whole = known[rest, :inputs], self.prover.boxes.is_whole
+            box = known[rest, : self.graph.inputs]
             middles = np.where(is_whole, np.floor(box.centre), box.centre.astype(self.graph.dtype))
             can_split = (middles < box.upper) & (middles + is_whole > box.lower)
-            gains = branching.input_gains(self.graph, box, known[rest], cost[rest], slopes[rest])
+            gains = branching.input_gains(
+                self.graph, box, known[rest], clues.possible[rest], clues.slopes[rest]
+            )
             # Tokens go first: they have few values, and each split removes some for good.
-            gains = np.where(self.graph.is_token, 1e300, gains)
-            best = np.where(can_split, gains, -1).argmax(1)
+            best = np.where(can_split, np.where(self.graph.is_token, np.inf, gains), -1).argmax(1)
             positions[rest] = np.where(can_split.any(1), best, -1)
             points[rest] = middles[np.arange(len(rest)), best]
         return positions, points
 
-    def _inner_choice(
-        self, parts: Parts, cost: Floats, sizes: Floats, enough: Floats
-    ) -> tuple[Ints, Floats]:
-        known, each = Box(parts["lower"], parts["upper"]), np.arange(len(cost))
-        cost = np.where(known.radius > 1e-6 * known.magnitude, cost, 0)
-        count = min(self.candidates, cost.shape[1])
-        positions = np.argpartition(-cost, count - 1, axis=1)[:, :count]
-        points, worth = (
-            branching.inner_points(self.graph, known, positions),
-            np.take_along_axis(cost, positions, 1),
+    def _inner_choice(self, parts: Parts, clues: Clues) -> tuple[Ints, Floats]:
+        """Among curves, a trial costs more than it saves."""
+        known, graph, each = box_of(parts), self.graph, np.arange(len(clues.enough))
+        is_wide = known.radius > 1e-6 * known.magnitude
+        ranked = [np.where(is_wide, clues.actual, 0), np.where(is_wide, clues.possible, 0)]
+        candidates, worths = [], []
+        for cost in [ranked[i] for i in ((0,) if graph.is_smooth else (0, 1, 0, 1))]:
+            candidates.append(best := cost.argmax(1))
+            worths.append(np.where(best < graph.inputs, 0, cost[each, best]))
+            ranked[0][each, best] = ranked[1][each, best] = 0
+        positions, worth = np.stack(candidates, 1), np.stack(worths, 1)
+        points, can_split = (
+            branching.inner_points(graph, known, clues.solution, positions),
+            worth > 0,
         )
-        is_inner = (worth > 0) & (positions >= self.graph.inputs)
-        if count > 1:
-            margins = self.prover.margins_of(
-                *(np.tile(parts[name], 2) for name in ("row", "clause"))
-            )
-            for k in range(count):
-                tried = self._halves(parts, positions[:, k], points[:, k], sizes)
-                least = self._bounded(
-                    tried, margins, np.tile(enough, 2), Effort(work=0, steps=int(P("FSTEPS", 0)))
-                )[2]
-                least = np.minimum(least.reshape(2, -1), enough + P("CAP", 1e9))
-                worth[:, k] = least.min(0) * (1 - P("MX", 0.5)) + P("MX", 0.5) * least.max(0)
-        best = np.where(is_inner, np.nan_to_num(worth), -np.inf).argmax(1)
-        return np.where(is_inner[each, best], positions[each, best], -1), points[each, best]
+        if len(candidates) > 1:
+            margins = self.prover.margins_of(np.tile(parts["row"], 2), np.tile(parts["clause"], 2))
+            for k in np.flatnonzero(can_split.any(0)):
+                tried = self._halves(parts, positions[:, k], points[:, k], clues.sizes)
+                least = self._bounded(tried, margins, np.tile(clues.enough, 2), _A_TRIAL)[2]
+                worth[:, k] = np.nan_to_num(least.reshape(2, -1).mean(0))
+        best = np.where(can_split, worth, -np.inf).argmax(1)
+        return np.where(can_split[each, best], positions[each, best], -1), points[each, best]
 
     def _halves(self, parts: Parts, positions: Ints, points: Floats, sizes: Floats) -> Parts:
-        """All the lower halves, and then all the upper ones. A point that is no whole number's
-        lies in both."""
+        """All the lower halves, and then all the upper ones. Both keep the point itself, unless the
+        entry is whole."""
         count, boxes, inputs = len(positions), self.prover.boxes, self.graph.inputs
         halves = {name: np.concatenate([column, column]) for name, column in parts.items()}
         below, above = (np.arange(count), positions), (np.arange(count, 2 * count), positions)
         is_input = positions < inputs
         halves["upper"][below] = points
-        halves["lower"][above] = points + (
-            is_input & boxes.is_whole[np.where(is_input, positions, 0)]
-        )
+        halves["lower"][above] = points + (is_input & boxes.is_whole[positions * is_input])
         if boxes.sets:
-            box = boxes.narrowed(Box(halves["lower"], halves["upper"])[:, :inputs])
+            box = boxes.narrowed(box_of(halves)[:, :inputs])
             halves["lower"][:, :inputs], halves["upper"][:, :inputs] = box.lower, box.upper
-        if "scale" in parts:
-            scale = ~is_input * np.maximum(sizes[below], np.finfo(np.float32).eps) * P("BS", 1)
+        if not self.by_inputs:
+            # A beta of the size of the coefficient there cancels it. A curve's split asks for less.
+            scale = (
+                ~is_input * np.clip(sizes[below], 1e-7, 1e30) * (0.2 if self.graph.is_smooth else 1)
+            )
             halves["scale"][below], halves["scale"][above] = scale, -scale
         return halves | {"share": halves["share"] / 2, "depth": halves["depth"] + 1}
 
 
 def _columns(dual: Dual) -> Parts:
-    named = {"alpha": dual.alphas, "beta": dual.betas}
+    """In float32, to save memory. Its rounding must not take the alphas' sum past 1."""
+    alphas = {i: a * (1 - 2**-20) if len(a) > 1 else a for i, a in dual.alphas.items()}
     return {
         (name, i): np.moveaxis(values, -2, 0).astype(np.float32)
-        for name, by_node in named.items()
+        for name, by_node in (("alpha", alphas), ("beta", dual.betas))
         for i, values in by_node.items()
     }
 
 
-def _dual_of(parts: Parts, name: str) -> dict[int, Floats]:
+def _from_columns(parts: Parts, name: str) -> dict[int, Floats]:
     return {
         key[1]: np.moveaxis(column, 0, -2).astype(float, "C")
         for key, column in parts.items()

@@ -7,6 +7,7 @@ with them the Lagrange multipliers on whatever branch and bound has split.
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import NamedTuple, final
 
 import numpy as np
@@ -22,7 +23,7 @@ from glassfold.verification.graph.nodes import Affine
 
 _AT_A_NODE = 5e5  # what Python spends on passing a node, in multiplications
 _SHORTEST_REACH = 16
-_IN_CACHE, _IN_MEMORY, _AT_ONCE = 2**17, 2**22, 1e9  # entries at a node and at all; multiplications
+_IN_CACHE, _IN_MEMORY, _AT_ONCE = 2**16, 2**22, 1e9  # entries at a node and at all; multiplications
 
 
 @final
@@ -113,48 +114,65 @@ class Climb(NamedTuple):
     least: Floats  # the best that was met
     last: Answer
     dual: Dual
+    # By node, the mean of the points where the later bounds were least. It nears the solution of
+    # the relaxed problem, of which the bound is the dual.
+    solution: dict[int, Floats]
 
 
 def ascent(
     relaxed: Relaxed,
     query: Query,
     steps: int,
-    dual: Dual | None = None,
-    scales: Mapping[int, Floats] | None = None,
     is_enough: Callable[[Floats], bool] = lambda _: False,
-    first_step: float = 0.5,
+    warm: Dual | None = None,
+    scales: Mapping[int, Floats] = MappingProxyType({}),
 ) -> Climb:
     """Projected ascent on the dual, for so many steps or until the bounds are enough.
 
     The bound's gradient is read off at the point where it is least. A step follows only the sign
     of its running mean, and a beta's is as long as its `scales` say: 0 where nothing is split.
     """
-    dual = dual or (Dual({}, {}) if steps else None)
-    best = np.full(query.coefficients.shape[:2], -np.inf)
-    trends: dict[tuple[int, bool], Floats] = {}
+    dual, best = warm or Dual({}, {}), np.full(query.coefficients.shape[:2], -np.inf)
+    trends: dict[tuple[int, str], Floats] = {}
+    totals, counted = dict[int, Floats](), 0
 
-    def direction(key: tuple[int, bool], gradient: Floats) -> Floats:
+    def trend(key: tuple[int, str], gradient: Floats) -> Floats:
         trends[key] = gradient + 0.7 * trends[key] if key in trends else gradient
-        return (trends[key] > 0).astype(float) - (trends[key] < 0)
+        return trends[key]
 
-    for step in range(steps + 1):
-        answer = relaxed.crown(query, dual, keep=True)
+    first = 0.3 if warm else 0.5 + 0.3 / max(steps, 1)
+    lengths = np.geomspace(first, first / np.clip(steps / 2, 1, 10), steps).tolist()
+    for step, length in enumerate([*lengths, None]):
+        answer = relaxed.crown(query, dual if steps or warm else None, keep=True)
         best = np.maximum(best, answer.least)
-        if step == steps or is_enough(best):
+        if length is None or is_enough(best):
             break
-        assert dual is not None
-        length = first_step / min(max(steps / 2, 1), 10) ** (step / max(steps - 1, 1))
         points, gradients = worst_point(relaxed, answer, dual)
+        if warm and step >= steps // 3:
+            totals, counted = (
+                {i: x + totals[i] if totals else x for i, x in points.items()},
+                counted + 1,
+            )
         for i, gradient in gradients.items():
-            alphas = np.clip(dual.alphas[i] + length * direction((i, False), gradient), 0, 1)
-            dual.alphas[i] = alphas / np.maximum(alphas.sum(0), 1) if len(alphas) > 1 else alphas
+            dual.alphas[i] = _turned(dual.alphas[i], trend((i, "alpha"), gradient), length)
         for i, beta in dual.betas.items():
-            assert scales is not None
-            box, x, scale = relaxed.boxes[i], points[i], scales[i]
-            excess = x - np.where(scale > 0, box.upper, box.lower)
-            beta += length * abs(scale) * direction((i, True), excess)
-            beta *= beta * scale > 0
-    return Climb(best, answer, dual or Dual({}, {}))
+            excess = points[i] - relaxed.boxes[i].corner(-scales[i])
+            beta += length * abs(scales[i]) * _sign(trend((i, "beta"), excess))
+            beta *= beta * scales[i] > 0
+    return Climb(best, answer, dual, {i: total / counted for i, total in totals.items()})
+
+
+def _turned(alphas: Floats, gradient: Floats, length: float) -> Floats:
+    if len(alphas) <= 1:
+        return np.clip(alphas + length * _sign(gradient), 0, 1)
+    # Toward the planes that lie closest, as in Frank and Wolfe's method.
+    is_best = (gradient == gradient.max(0)) & (gradient > 0)
+    return (1 - length) * alphas + is_best * (length / np.maximum(is_best.sum(0), 1))
+
+
+def _sign(x: Floats) -> Floats:
+    """0 at NaN too."""
+    return (x > 0).astype(float) - (x < 0)
 
 
 def worst_point(

@@ -104,7 +104,11 @@ class Relaxed:
     def envelope(self, i: int) -> Envelope:
         if i not in self._envelopes:
             node = cast(Nonlinear, self.graph.nodes[i])
-            relaxation = node.relaxation(self.operands(i), self.graph.rounding)
+            xs = self.operands(i)
+            # A split changes nothing before it, so the rows of early nodes are often all alike.
+            if all((x.lower == x.lower[0]).all() and (x.upper == x.upper[0]).all() for x in xs):
+                xs = [x[:1] for x in xs]
+            relaxation = node.relaxation(xs, self.graph.rounding)
             self._envelopes[i] = Envelope(node, relaxation, self.own_share)
         return self._envelopes[i]
 
@@ -151,7 +155,7 @@ class Relaxed:
                 envelope, alphas = self.envelope(i), None
                 if dual is not None:
                     if i not in dual.alphas:
-                        dual.alphas[i] = np.zeros((len(envelope.turns), *a.shape))
+                        dual.alphas[i] = np.zeros((envelope.others, *a.shape))
                     alphas = dual.alphas[i]
                 constant, pulled = envelope.pull(a, alphas)
                 least += constant

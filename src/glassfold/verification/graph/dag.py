@@ -21,8 +21,8 @@ from glassfold.verification.graph.nodes import (
     Node,
     Nonlinear,
     Pulled,
+    is_relu,
 )
-from glassfold.verification.relaxations.curves import RELU_LIKE
 
 
 class Site(NamedTuple):
@@ -76,8 +76,11 @@ class Graph:
         is_kinked: dict[int, bool] = {}
         for i, node in reversed(list(enumerate(self.nodes))):
             if isinstance(node, Nonlinear) or (isinstance(node, Gather) and i in is_kinked):
-                is_relu = isinstance(node, Activation) and node.function in RELU_LIKE
-                own = is_kinked[i] if isinstance(node, Gather) else is_relu and i not in is_kinked
+                own = (
+                    is_kinked[i]
+                    if isinstance(node, Gather)
+                    else is_relu(node) and i not in is_kinked
+                )
                 for source in node.sources:
                     is_kinked[source] = own and is_kinked.get(source, True)
         found, start, independent = {}, 0, self._independent()
@@ -107,6 +110,11 @@ class Graph:
         """By entry of the input, whether it is looked up."""
         read = [node.entries for node in self.nodes if isinstance(node, Lookup)]
         return np.isin(np.arange(self.inputs), np.concatenate([[-1], *read]))
+
+    @functools.cached_property
+    def is_smooth(self) -> bool:
+        """Whether it has curves or products, and not only ReLUs."""
+        return any(isinstance(node, Nonlinear) and not is_relu(node) for node in self.nodes)
 
     @property
     def site_entries(self) -> int:

@@ -1,12 +1,12 @@
 """A node's relaxation as CROWN uses it: coefficients go back through it, and a point forward.
 
 Each query mixes its own planes. Its `alphas` say, for each entry, how far to turn from the starting
-planes toward each of the others. They are at least 0 and add up to at most 1.
+planes toward each of the others. They are at least 0, and add up to at most 1.
 """
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple, final
+from typing import NamedTuple, cast, final
 
 import numpy as np
 
@@ -14,27 +14,21 @@ from glassfold.ndarrays import Floats
 from glassfold.verification.graph.nodes import Across, Nonlinear, joined
 from glassfold.verification.relaxations.planes import Planes, Relaxation
 
-BELOW, ABOVE = 0, 1
 
+class Stack(NamedTuple):
+    """Some planes, or changes from one plane to another."""
 
-class Plane(NamedTuple):
-    """One plane, or the change from one to another."""
+    slopes: Floats  # planes × operands × rows × entries
+    offsets: Floats  # planes × rows × entries
 
-    side: int
-    slopes: tuple[Floats, ...]
-    offset: Floats | None
-
-
-def _flat(values: Floats) -> Floats:
-    return values.reshape(len(values), -1)
-
-
-def _sides(planes: Planes) -> tuple[Plane, Plane]:
-    (below, above, _), offset, _ = planes
-    return (
-        Plane(BELOW, tuple(map(_flat, below)), _flat(offset.lower)),
-        Plane(ABOVE, tuple(map(_flat, above)), _flat(offset.upper)),
-    )
+    @staticmethod
+    def of(planes: Planes) -> "Stack":
+        """The one below, and the one above."""
+        (below, above, _), offset, _ = planes
+        slopes, offsets = np.array([below, above]), np.array([offset.lower, offset.upper])
+        return Stack(
+            slopes.reshape(*slopes.shape[:3], -1), offsets.reshape(2, len(offset.lower), -1)
+        )
 
 
 @final
@@ -43,62 +37,55 @@ class Envelope:
         self.node, self.relaxation = node, relaxation
         self.first = relaxation.planes(relaxation.start)
         charged = self.first.offset.widened(own_share * self.first.size)
-        self.start = _sides(self.first._replace(offset=charged))
+        self.start = Stack.of(self.first._replace(offset=charged))
 
     @functools.cached_property
-    def turns(self) -> list[list[Plane]]:
-        """For each of the other planes, how it differs on the sides where it does."""
-        found = []
-        for alpha in self.relaxation.others():
-            found.append(own := list[Plane]())
-            for old, new in zip(
-                _sides(self.first), _sides(self.relaxation.planes(alpha)), strict=True
-            ):
-                slopes = tuple(map(np.subtract, new.slopes, old.slopes))
-                offset = np.subtract(new.offset, old.offset)
-                if offset.any() or any(map(np.any, slopes)):
-                    own.append(Plane(new.side, slopes, offset if offset.any() else None))
-        return found
+    def others(self) -> int:
+        return len(self.relaxation.others())
 
-    def pull(self, a: Floats, alphas: Floats | None) -> tuple[Floats, list[Floats]]:
-        """The constant that `a` leaves behind, and its coefficients on the operands. A positive
+    @functools.cached_property
+    def _turning(self) -> tuple[Stack, int]:
+        """The starting planes, and then the change to each other's; and on how many sides those
+        change. A ReLU's plane above is always the same."""
+        first = Stack.of(self.first)
+        others = [Stack.of(self.relaxation.planes(alpha)) for alpha in self.relaxation.others()]
+        turns = [Stack(*map(np.subtract, other, first)) for other in others]
+        sides = 1 + any(part[1].any() for turn in turns for part in turn)
+        parts = zip(self.start, *((part[:sides] for part in turn) for turn in turns), strict=True)
+        return Stack(*map(np.concatenate, parts)), sides
+
+    def pull(self, a: Floats, alphas: Floats | None) -> tuple[Floats, Floats]:
+        """The constant that `a` leaves behind, and its coefficients on each operand. A positive
         coefficient takes the plane below, and a negative one the plane above."""
-        by_side = np.maximum(a, 0), np.minimum(a, 0)
-        terms = [(by_side[plane.side], plane) for plane in self.start]
+        planes, sides = (self.start, 0) if alphas is None else self._turning
+        shares = np.empty((len(planes.offsets), *a.shape))
+        np.subtract(a, np.maximum(a, 0, out=shares[0]), out=shares[1])
         if alphas is not None:
-            for alpha, turn in zip(alphas, self.turns, strict=True):
-                terms += [(by_side[plane.side] * alpha, plane) for plane in turn]
-        constant = sum(np.vecdot(c, plane.offset) for c, plane in terms if plane.offset is not None)
-        pulled = [self.node.spread(terms[0][0]) * slope for slope in self.start[0].slopes]
-        for c, plane in terms[1:]:
-            for total, slope in zip(pulled, plane.slopes, strict=True):
-                total += self.node.spread(c) * slope
+            turned = shares[2:].reshape(len(alphas), sides, *a.shape)
+            np.multiply(alphas[:, None], shares[:sides], out=turned)
+        constant = np.vecdot(shares, planes.offsets[:, None]).sum(0)
+        pulled = np.einsum("pqrn,porn->oqrn", self.node.spread(shares), planes.slopes)
         if (weights := self.first.slopes.weights) is not None:
-            assert isinstance(self.node, Across)
-            pulled[0] -= joined(weights * self.node.parted(pulled[0]).sum(-2, keepdims=True))
-        return constant, pulled  # type: ignore[return-value]
+            parts = cast(Across, self.node).parted(pulled)
+            pulled = joined(parts - weights * parts.sum(-2, keepdims=True))
+        return constant, pulled
 
     def push(self, xs: Sequence[Floats], a: Floats, alphas: Floats) -> tuple[Floats, Floats]:
-        """The height at `xs` of the planes that `a` takes, and the bound's gradient in the alphas."""
+        """The height at `xs` of the planes that `a` takes, and the bound's gradient in `alphas`."""
         if (weights := self.first.slopes.weights) is not None:
-            assert isinstance(self.node, Across)
-            parts = self.node.parted(xs[0])
+            parts = cast(Across, self.node).parted(xs[0])
             xs = [joined(parts - (weights * parts).sum(-2, keepdims=True))]
-
-        def height(plane: Plane) -> Floats:
-            terms = plane.slopes[0] * xs[0]
-            for slope, x in zip(plane.slopes[1:], xs[1:], strict=True):
-                terms += slope * x
-            terms = self.node.collected(terms)
-            return terms if plane.offset is None else terms + plane.offset
-
-        is_above = a < 0
-        y, gradient = np.where(is_above, *map(height, self.start[::-1])), np.zeros_like(alphas)
-        for alpha, turn, own in zip(alphas, self.turns, gradient, strict=True):
-            for plane in turn:
-                own += height(plane) * (is_above if plane.side == ABOVE else ~is_above)
-            y += alpha * own
-        return y, gradient * a
+        planes, sides = self._turning
+        terms = planes.slopes[:, 0, None] * xs[0]
+        for operand in range(1, len(xs)):
+            terms += planes.slopes[:, operand, None] * xs[operand]
+        heights, is_above = self.node.collected(terms) + planes.offsets[:, None], a < 0
+        if sides == 2:
+            heights = heights[::2] + is_above * (heights[1::2] - heights[::2])
+            y, turns = heights[0], heights[1:]
+        else:
+            y, turns = heights[0] + is_above * (heights[1] - heights[0]), heights[2:] * ~is_above
+        return y + np.einsum("kqrn,kqrn->qrn", alphas, turns), turns * a
 
     def gaps(self) -> list[Floats]:
-        return [_flat(gap) for gap in self.relaxation.gaps()]
+        return [gap.reshape(len(gap), -1) for gap in self.relaxation.gaps()]

@@ -80,38 +80,52 @@ class Convolution(Map):
         return tuple((n + sum(pad) - size) // stride + 1 for n, pad, size, stride in axes)
 
     def apply(self, x: Floats) -> Floats:
-        groups, *_, inputs, _ = self.weight.shape
-        pictures = x.reshape(-1, *self.places, groups, inputs)
-        y = _slid(pictures, self.weight, self.stride, self.padding)
-        return y.reshape(*x.shape[:-1], -1)
+        """Windows times a matrix."""
+        (groups, *window, inputs, outputs), rank = self.weight.shape, len(self.places)
+        pictures = _padded(x.reshape(-1, *self.places, groups, inputs), self.padding)
+        axes = tuple(range(1, rank + 1))
+        views = sliding_window_view(pictures, window, axes)  # type: ignore[call-overload]
+        views = views[:, *(slice(None, None, step) for step in self.stride)]
+        windows = views.transpose(rank + 1, 0, *axes, *range(rank + 3, views.ndim), rank + 2)
+        kernel = self.weight.reshape(groups, -1, outputs)
+        y = windows.reshape(groups, -1, kernel.shape[1]) @ kernel
+        return y.swapaxes(0, 1).reshape(*x.shape[:-1], -1)
 
     def transposed(self, a: Floats) -> Floats:
-        """A convolution too, of stride 1, whose outputs are the places within one stride."""
-        groups, *_, inputs, outputs = self.weight.shape
-        rank, kernel = len(self.places), self._flipped
-        margins = tuple((size - 1, size - 1) for size in kernel.shape[1:-2])
-        blocks = _slid(a.reshape(-1, *self.counts, groups, outputs), kernel, (1,) * rank, margins)
-        counts = blocks.shape[1 : rank + 1]
-        blocks = blocks.reshape(-1, *counts, groups, *self.stride, inputs)
-        woven = itertools.chain(*((axis + 1, rank + axis + 2) for axis in range(rank)))
-        whole = blocks.transpose(0, *woven, rank + 1, -1)
-        whole = whole.reshape(len(whole), *np.multiply(counts, self.stride), -1)
-        kept = [slice(pad[0], pad[0] + n) for pad, n in zip(self.padding, self.places, strict=True)]
-        whole = whole[(slice(None), *kept)]
+        """The places are taken in blocks of one stride, so each tap adds to an unbroken slice."""
+        (*spans, groups, outputs, block), rank = self._taps.shape, len(self.places)
+        by_group = a.reshape(-1, groups, outputs).swapaxes(0, 1)
+        counts = [count + span - 1 for count, span in zip(self.counts, spans, strict=True)]
+        rows = by_group.shape[1] // math.prod(self.counts)
+        blocks = np.zeros((groups, rows, *counts, block), a.dtype)
+        for tap in np.ndindex(*spans):
+            reached = blocks[
+                :, :, *(slice(t, t + n) for t, n in zip(tap, self.counts, strict=True))
+            ]
+            reached += (by_group @ self._taps[tap]).reshape(reached.shape)
+        blocks = blocks.reshape(*blocks.shape[:-1], *self.stride, -1)
+        woven = itertools.chain(*((axis + 2, axis + rank + 2) for axis in range(rank)))
+        whole = blocks.transpose(1, *woven, 0, -1)
+        whole = whole.reshape(rows, *np.multiply(counts, self.stride), -1)
+        kept = (slice(pad[0], pad[0] + n) for pad, n in zip(self.padding, self.places, strict=True))
+        whole = whole[:, *kept]
         unread = [(0, n - has) for n, has in zip(self.places, whole.shape[1:-1], strict=True)]
         return _padded(whole, tuple(unread)).reshape(*a.shape[:-1], -1)
 
     @functools.cached_property
-    def _flipped(self) -> Floats:
+    def _taps(self) -> Floats:
+        """Blocks of the window… × groups × outputs × the inputs in one block."""
         groups, *window, inputs, outputs = self.weight.shape
         spans = [-(-size // stride) for size, stride in zip(window, self.stride, strict=True)]
         missing = np.multiply(spans, self.stride) - window
         taps = _padded(self.weight, tuple((0, int(n)) for n in missing))
-        pairs = itertools.chain(*zip(spans, self.stride, strict=True))
-        steps = range(1, 2 * len(spans), 2)
-        taps = np.flip(taps.reshape(groups, *pairs, inputs, outputs), tuple(steps))
-        taps = taps.transpose(0, *steps, -1, *(axis + 1 for axis in steps), -2)
-        return np.ascontiguousarray(taps.reshape(groups, *spans, outputs, -1))
+        pairs, steps = (
+            itertools.chain(*zip(spans, self.stride, strict=True)),
+            range(1, 2 * len(spans), 2),
+        )
+        taps = taps.reshape(groups, *pairs, inputs, outputs)
+        taps = taps.transpose(*steps, 0, -1, *(axis + 1 for axis in steps), -2)
+        return np.ascontiguousarray(taps.reshape(*spans, groups, outputs, -1))
 
 
 def _padded(x: Floats, padding: Padding) -> Floats:
@@ -124,15 +138,3 @@ def _padded(x: Floats, padding: Padding) -> Floats:
     inside = (slice(pad[0], pad[0] + n) for n, pad in zip(sizes, padding, strict=True))
     whole[(slice(None), *inside)] = x
     return whole
-
-
-def _slid(x: Floats, kernel: Floats, stride: Sizes, padding: Padding) -> Floats:
-    """Windows times a matrix: rows × places… × groups × channels, in and out."""
-    (groups, *window, _, outputs), axes = kernel.shape, tuple(range(1, len(stride) + 1))
-    views = sliding_window_view(_padded(x, padding), window, axes)  # type: ignore[call-overload]
-    views = views[(slice(None), *(slice(None, None, step) for step in stride))]
-    lead = views.shape[: len(stride) + 1]
-    taps = range(len(lead) + 2, views.ndim)
-    windows = views.transpose(len(lead), 0, *axes, *taps, len(lead) + 1)
-    y = windows.reshape(groups, math.prod(lead), -1) @ kernel.reshape(groups, -1, outputs)
-    return y.swapaxes(0, 1).reshape(*lead, groups, outputs)

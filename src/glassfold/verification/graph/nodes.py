@@ -189,6 +189,11 @@ class Activation(Nonlinear):
         return planes.pointwise(self.function, xs[0], rounding)
 
 
+def is_relu(node: Node) -> bool:
+    """Whether it is linear on each side of 0, so that splitting there makes it exact."""
+    return isinstance(node, Activation) and node.function in curves.RELU_LIKE
+
+
 @final
 class Product(Nonlinear):
     def evaluate(self, xs: Sequence[Floats]) -> Floats:

@@ -1,0 +1,67 @@
+"""PGD, projected gradient descent (Madry et al., 2018): the search for a counterexample."""
+
+
+import numpy as np
+
+from glassfold.ndarrays import Floats
+from glassfold.verification.boxes import Box
+from glassfold.verification.clock import Clock
+from glassfold.verification.domains import Boxes
+from glassfold.verification.graph.dag import Graph
+
+
+def margins_at(ys: Floats, coefficients: Floats, constants: Floats) -> Floats:
+    """Rows × margins. Infinite where the output is not finite, since that refutes nothing."""
+    values = np.vecdot(coefficients, ys[:, None]) + constants
+    return np.where(np.isfinite(ys).all(1, keepdims=True), values, np.inf)
+
+
+def attack(
+    graph: Graph,
+    box: Box,
+    clause: tuple[Floats, Floats],
+    boxes: Boxes,
+    steps: int,
+    random: np.random.Generator,
+    clock: Clock,
+) -> tuple[Floats, Floats]:
+    """For each row, the least value of its clause that is met, and the input there.
+
+    It starts at the best of a few random points. A token has no gradient, so it stays as it starts.
+    A whole number moves freely, and is snapped where the network is run.
+    """
+    rows, least, best = np.arange(len(box.lower)), np.full(len(box.lower), np.inf), box.lower.copy()
+
+    def tried(x: Floats) -> tuple[list[Floats], Floats]:
+        values = graph.values(x := boxes.snapped(x))
+        margins = margins_at(values[-1], *clause)
+        is_better = (found := margins.max(1)) < least
+        least[is_better], best[is_better] = found[is_better], x[is_better]
+        return values, margins
+
+    for _ in range(steps // 4):
+        tried(_drawn(box, boxes, random))
+        if clock.is_up:
+            break
+    # Long steps find the corners, and short ones a narrow valley, so each row draws a length.
+    x, trend = best.copy(), np.zeros_like(best)
+    reach = box.radius * random.choice([1, 1, 0.1], (len(rows), 1)).astype(x.dtype)
+    for length in np.geomspace(1, 0.01, steps).tolist():
+        if clock.is_up:
+            break
+        values, margins = tried(x)
+        gradient = graph.gradient(values, clause[0][rows, margins.argmax(1)].astype(x.dtype))
+        trend = 0.5 * trend + (gradient > 0) - (gradient < 0)
+        x = np.minimum(np.maximum(x - length * reach * np.sign(trend), box.lower), box.upper)
+    return least, best
+
+
+def _drawn(box: Box, boxes: Boxes, random: np.random.Generator) -> Floats:
+    """Extremes often lie on a face of the box, so the draws spill over its ends, and are cut."""
+    spill = random.random((len(box.lower), 1))
+    shares = random.random(box.lower.shape) * (1 + 2 * spill) - spill
+    points = box.lower + shares * (box.upper.astype(float) - box.lower + boxes.is_whole)
+    for entry, values in boxes.sets.items():
+        first, last = (values.searchsorted(end[:, entry]) for end in (box.lower, box.upper))
+        points[:, entry] = values[random.integers(first, np.maximum(first, last), endpoint=True)]
+    return np.minimum(np.maximum(points, box.lower), box.upper).astype(box.lower.dtype)
