@@ -1,7 +1,6 @@
 """The progress bar, on standard error."""
 
 import contextlib
-import functools
 import sys
 from collections.abc import Callable, Iterator
 
@@ -24,11 +23,3 @@ def progress_bar(wanted: bool | None) -> Iterator[Callable[[int, int | None, str
         yield lambda done, total, caption: bar.update(
             task, completed=done, total=total, description=caption
         )
-
-
-@contextlib.contextmanager
-def proof_progress(wanted: bool | None) -> Iterator[Callable[[float], None]]:
-    """Gives `report(share)`. The bar appears at the first report, so a quick proof has none."""
-    with contextlib.ExitStack() as stack:
-        update = functools.cache(lambda: stack.enter_context(progress_bar(wanted)))
-        yield lambda share: update()(int(1000 * share), 1000, f"{int(1000 * share) / 10}% proved")

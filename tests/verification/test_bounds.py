@@ -21,9 +21,9 @@ from glassfold.verification import pgd
 from glassfold.verification.bounds import METHODS
 from glassfold.verification.boxes import Box, Rounding
 from glassfold.verification.claims import Margins
+from glassfold.verification.regions import Boxes, entries_of
 from glassfold.verification.traced import curves, ibp, relaxations
 from glassfold.verification.traced.alpha_crown import Effort
-from glassfold.verification.regions import Boxes, entries_of
 
 RADII = (0, 1e-6, 1e-3, 0.1, 1, 100)
 

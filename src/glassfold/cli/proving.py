@@ -15,7 +15,6 @@ from glassfold.files import check_writable, is_onnx
 if TYPE_CHECKING:
     from glassfold.model.reviewable import Reviewable
 
-TIMEOUT = 120.0
 _EXIT_STATUS = {"refuted": 1, "unknown": 3}
 _PLAIN_FLAGS: dict[str, Callable[[str], object]] = {
     "--timeout": float,
@@ -54,7 +53,7 @@ def prove(
     vary: list[str] | None = None,
     radius: float | None = None,
     within: float | None = None,
-    timeout: float = TIMEOUT,
+    timeout: float | None = None,
     out: Path | None = None,
     results: Path | None = None,
     seed: int = 0,
@@ -64,6 +63,7 @@ def prove(
     started = time.monotonic()
     from glassfold.review import competition, proof_files
 
+    timeout = competition.TIMEOUT if timeout is None else timeout
     competition.check_options(data, [row, vary or None, radius, within], results)
     for path in filter(None, (out, results)):
         check_writable(path, [model, data])

@@ -8,7 +8,7 @@ import typer
 from glassfold.cli import flags
 from glassfold.cli.flags import AnyModel, Data, Json, ModelPath, option
 from glassfold.cli.printing import say_result, tell
-from glassfold.cli.proving import TIMEOUT, prove
+from glassfold.cli.proving import prove
 from glassfold.files import check_writable
 
 
@@ -68,7 +68,7 @@ def verify(
     vary: flags.Vary = None,
     radius: flags.Radius = None,
     within: flags.Within = None,
-    timeout: Annotated[float, option("SECONDS", "For all the rows; 120 by default.")] = TIMEOUT,
+    timeout: Annotated[float | None, option("SECONDS", "For all the rows; 120 by default.")] = None,
     out: Annotated[
         Path | None,
         option("FILE", "Write a counterexample: .csv, .json, .npy, .npz, .png or .txt."),

@@ -15,7 +15,7 @@ from glassfold.data.notes import keeping_notes
 from glassfold.drawing.diagram import Diagram, drawn
 from glassfold.errors import GlassfoldError
 from glassfold.files import PathLike
-from glassfold.review.competition import check_options, is_property, prove_file
+from glassfold.review.competition import TIMEOUT, check_options, is_property, prove_file
 from glassfold.review.explainer import Explainer, with_background
 from glassfold.review.origin import name_of
 from glassfold.review.proof_files import ending_of, endings_for, save_results
@@ -157,7 +157,7 @@ class Reviewable(abc.ABC):
         vary: Vary | None = None,
         radius: float | None = None,
         within: float | None = None,
-        timeout: float = 120.0,
+        timeout: float = TIMEOUT,
         seed: int = 0,
         results: PathLike | None = None,
     ) -> Proofs:
@@ -172,7 +172,8 @@ class Reviewable(abc.ABC):
                 the model was trained for.
             within: For a numeric output, the claim that it moves by at most this much. With or
                 without it, the result gives the output's range.
-            timeout: The time limit in seconds, for all the rows.
+            timeout: The time limit in seconds, for all the rows. If you give one and claim nothing
+                of one row, its range narrows until then.
             seed: The seed of the search for counterexamples.
             results: For a VNN-LIB file, where to write the competition's result file.
 

@@ -15,10 +15,9 @@ from glassfold.formats.vnnlib.declarations import Misfit, Tensor, Witness
 from glassfold.formats.vnnlib.unsafe import Unsafe
 from glassfold.ndarrays import Floats
 from glassfold.review.proofs import Proofs
-from glassfold.review.waiting import shown_clock
 from glassfold.verification.boxes import Box
 from glassfold.verification.claims import Clauses
-from glassfold.verification.clock import Clock
+from glassfold.verification.clock import Clock, Usual, shown_clock
 from glassfold.verification.deciding import PROVED, REFUTED, UNKNOWN, decide
 from glassfold.verification.domains import Boxes
 from glassfold.verification.graph.dag import Graph
@@ -26,6 +25,7 @@ from glassfold.verification.graph.dag import Graph
 if TYPE_CHECKING:
     from glassfold.core.term import Network
 
+TIMEOUT = Usual(120)
 _WORDS = {PROVED: "unsat", REFUTED: "sat", UNKNOWN: "unknown"}
 _PLAIN_TEXT = bytes([*b"\t\n\r", *range(32, 127)])
 _FIRST_LOOK = 0.1  # the share of the time in which several claims are each tried briefly
@@ -63,7 +63,7 @@ def prove_file(
     started: float | None = None,
 ) -> Proofs:
     """`net` may be an ONNX file. The property describes the unsafe case, so "unsat" is a proof."""
-    with shown_clock(timeout, started) as clock:
+    with shown_clock(timeout, started=started) as clock:
         subject, stated = _read(net, path)
         verdict, values, share = _decided(subject, stated, clock, seed)
         is_late = verdict == UNKNOWN and clock.is_up
@@ -158,7 +158,7 @@ def _of_network(net: "Network") -> _Subject:
         ys = jax.tree.leaves(net(jax.tree.unflatten(structure, given)))
         return np.concatenate([np.ravel(y) for y in ys])
 
-    sides, graph = (shapes(net.dom), shapes(net.cod)), Verifier(net).graph()
+    sides, graph = (shapes(net.dom), shapes(net.cod)), Verifier(net)._graph()
     inputs, outputs = ([Tensor("", graph.dtype.name, shape) for shape in side] for side in sides)
     return _Subject(graph, run, inputs, outputs)
 

@@ -20,9 +20,9 @@ from glassfold.core.types import Array
 from glassfold.data.schema.targets import UNSEEN
 from glassfold.drawing.pictures import Columns, Feature, Picture, Scores
 from glassfold.errors import GlassfoldError, counted, unknown, whole_number
+from glassfold.progress import progress_bar
 from glassfold.review.reasons import Reasons
 from glassfold.tasks.subject import Subject
-from glassfold.progress import progress_bar
 
 DAMPING = 5  # added to a word's count, so that one occurrence cannot rank it first
 CHECKED_ROWS = MOST_BASELINES = 100

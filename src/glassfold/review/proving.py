@@ -18,7 +18,7 @@ from glassfold.review.proofs import Proofs
 from glassfold.review.whole_steps import in_whole_steps
 from glassfold.tasks.subject import Subject
 from glassfold.tasks.variation import Perturbation, amount, in_units
-from glassfold.verification.claims import in_range, keeps_class, NearCentre
+from glassfold.verification.claims import NearCentre, in_range, keeps_class
 from glassfold.verification.regions import Ends, Given, Region, batch_of
 from glassfold.verification.verify import PROVED, verify
 
@@ -91,7 +91,17 @@ def prove_rows(
     stated = "the predicted class does not change" if is_class else stated
     verdict = found.verdict if stated else None
     region, spread = perturbation.description, subject.outputs.spread
-    return Proofs(verdict, stated, region, rows, counterexample, details, original, spread)
+    return Proofs(
+        verdict,
+        stated,
+        region,
+        rows,
+        counterexample,
+        details,
+        original,
+        spread,
+        proved_share=found.proved_share,
+    )
 
 
 def _region(net: Network, xs: Value, perturbation: Perturbation) -> Region:

@@ -22,7 +22,7 @@ from glassfold.verification.graphs import Graphs
 from glassfold.verification.regions import batch_of_ends, value_of
 from glassfold.verification.traced.bounds import traced_bounds
 
-METHODS = {"linear": Effort(inner_steps=4, steps=24), "interval": Effort(work=0)}
+METHODS = {"linear": Effort(inner_steps=2, steps=12), "interval": Effort(work=0)}
 
 
 def bounds(

@@ -14,6 +14,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from glassfold.errors import GlassfoldError
+from glassfold.progress import progress_bar
 
 S, T = TypeVar("S"), TypeVar("T")
 _QUIET = 1.0  # the seconds before progress is first shown
@@ -28,13 +29,19 @@ class OutOfTime(Exception):
 
 
 @final
+class Usual(float):
+    """A time limit that nobody chose. Only a chosen one is used up on narrowing a range."""
+
+
+@final
 class Clock:
     """It starts when it is made. `progress` is told the share of the region that is proved."""
 
     def __init__(self, timeout: float, progress: Callable[[float], None] | None = None) -> None:
         if not isinstance(timeout, numbers.Real) or not float(timeout) > 0:
             raise GlassfoldError(f"The timeout is a number of seconds above 0, not {timeout!r}.")
-        self.deadline, self.progress = time.monotonic() + float(timeout), progress
+        self.deadline: float = time.monotonic() + float(timeout)
+        self.progress, self.is_chosen = progress, not isinstance(timeout, Usual)
         self._next_report = time.monotonic() + _QUIET
 
     @property
@@ -53,6 +60,24 @@ class Clock:
         if self.progress is not None and time.monotonic() > self._next_report:
             self._next_report = time.monotonic() + 0.2
             self.progress(share())
+
+
+@contextlib.contextmanager
+def shown_clock(
+    timeout: float, wanted: bool | None = None, started: float | None = None
+) -> Iterator[Clock]:
+    """A long proof gets a bar, by default in a terminal. `started` is from `time.monotonic`."""
+    with contextlib.ExitStack() as stack:
+        bar = functools.cache(lambda: stack.enter_context(progress_bar(wanted)))
+
+        def show(share: float) -> None:
+            done = int(1000 * share)
+            bar()(done, 1000, f"{done / 1000:.1%} of the region is proved")
+
+        clock = Clock(timeout, show)
+        if started is not None:
+            clock.deadline = started + timeout
+        yield clock
 
 
 @functools.cache

@@ -25,6 +25,9 @@ def settle(prover: Prover) -> None:
     """Until all is decided, or time is up."""
     outer, has_ranges = prover.boxes.outer, prover.goals.aims is not None
     is_narrow, is_one = (outer.lower != outer.upper).sum(1).max() <= NARROW, len(prover.boxes) == 1
+    # One range, with nothing claimed of it, may have all the time that someone chose to give.
+    is_sought = is_one and prover.clock.is_chosen and bool(np.all(prover.needed == -np.inf))
+    graph = prover.graphs[0][0]
     with on_all_cores(), contextlib.suppress(OutOfTime):
         prover.try_centres()
         prover.bound(Effort(work=0, reach=0))  # IBP, and back through the last affine layers
@@ -34,12 +37,16 @@ def settle(prover: Prover) -> None:
         if not is_narrow:
             if not is_one:  # enough for a network that was trained for proof
                 prover.bound(Effort(work=0, steps=8))
-            prover.bound(Effort(steps=24))
-            prover.search_all(starts=min(256, int(2e7 / prover.graphs[0][0].work)), steps=50)
-            prover.bound(Effort(work=2e11, inner_steps=5, steps=24))
-        # One range, with nothing claimed of it, is all that was asked for.
-        is_sought = is_one and bool(np.all(prover.needed == -np.inf))
-        branch_and_bound(prover, is_narrow, math.inf if is_sought else _SPARE_STEPS)
+            prover.bound(Effort(steps=0 if is_one else 8))
+            if prover.undecided.any():
+                prover.bound(Effort(work=0, steps=24))
+                prover.search_all(starts=min(256, int(2e7 / graph.work)), steps=50)
+            if is_sought or prover.undecided.any():
+                prover.bound(Effort(work=2e11, inner_steps=5, steps=16))
+            elif is_one:
+                prover.bound(Effort(inner_steps=2, steps=8))
+        is_cheap = is_narrow or not graph.is_smooth
+        branch_and_bound(prover, is_narrow, math.inf if is_sought else _SPARE_STEPS * is_cheap)
 
 
 def verdicts(prover: Prover) -> list[str]:

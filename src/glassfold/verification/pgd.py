@@ -1,6 +1,5 @@
 """PGD, projected gradient descent (Madry et al., 2018): the search for a counterexample."""
 
-
 import numpy as np
 
 from glassfold.ndarrays import Floats

@@ -123,7 +123,7 @@ class Prover:
                     self._confirm(graph, *goal, entries[i])
 
     def _confirm(self, graph: Graph, row: int, clause: int, entries: Floats) -> None:
-        """The bounds at one point hold every run, so they mostly show that each breaks the claim."""
+        """The bounds at one point hold every run, and mostly show that each breaks the claim."""
         if self.is_dropped[row]:
             return
         x = self.boxes.as_given(row, entries)

@@ -18,7 +18,10 @@ from glassfold.core.values import Numeric, Value, is_traced
 from glassfold.errors import GlassfoldError, whole_number
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.boxes import Box
+from glassfold.verification.claims import numbers_in
 from glassfold.verification.domains import Boxes
+
+_MOST_WHOLE = 2**24
 
 
 class Neighbourhood(NamedTuple):
@@ -337,24 +340,27 @@ class Placed:
 def _restricted(values: Values, is_whole: Bools, live: Bools) -> tuple[Bools, dict[int, Ints]]:
     """By the entries of a padded row."""
     places, among = np.flatnonzero(live[0]), values.among or {}
-    if (len(values.whole) or among) and np.any(live != live[:1]):
+    if not isinstance(values.whole, Collection) or not isinstance(among, Mapping):
         raise GlassfoldError(
-            "`whole` and `among` count entries, so the inputs must be equally long."
+            "`whole` is a list of positions, and `among` a dict from them to sets."
         )
+    if (len(values.whole) or among) and np.any(live != live[:1]):
+        raise GlassfoldError("`whole` and `among` count entries, so all inputs need one length.")
     for position in (*values.whole, *among):
-        if isinstance(position, bool | np.bool_) or whole_number(
-            "A position", position, least=0
-        ) >= len(places):
+        is_flag = isinstance(position, bool | np.bool_)
+        if is_flag or whole_number("A position", position, least=0) >= len(places):
             raise GlassfoldError(
-                f"The input's entries are numbered from 0 to {len(places) - 1}, so none is {position}."
+                f"The input's entries are numbered from 0 to {len(places) - 1}; none is {position}."
             )
         is_whole[places[position]] = True
-    sets = {
-        int(places[position]): np.unique(
-            [whole_number("A value in `among`", v, least=-(2**53)) for v in own]
+    sets = {}
+    for position, own in among.items():
+        given = numbers_in(
+            "The values in `among`", list(own) if isinstance(own, Collection) else own
         )
-        for position, own in among.items()
-    }
+        if np.any((given % 1 != 0) | (abs(given) > _MOST_WHOLE)):  # float32 would round the rest
+            raise GlassfoldError(f"`among` takes whole numbers, of size {_MOST_WHOLE:,} at most.")
+        sets[int(places[position])] = np.unique(given).astype(int)
     return is_whole, sets
 
 

@@ -15,10 +15,9 @@ from glassfold.core.term import Network
 from glassfold.core.values import Value
 from glassfold.errors import GlassfoldError, counted, whole_number
 from glassfold.ndarrays import Bools, Floats, Ints
-from glassfold.progress import proof_progress
 from glassfold.verification.bounds import bounds_by, check_boundable
 from glassfold.verification.claims import Claim, KeepsClass
-from glassfold.verification.clock import Clock, OutOfTime
+from glassfold.verification.clock import Clock, OutOfTime, Usual, shown_clock
 from glassfold.verification.deciding import PROVED, REFUTED, UNKNOWN, overall, settle, verdicts
 from glassfold.verification.graph.dag import Graph
 from glassfold.verification.graphs import Graphs, blank, structure
@@ -26,6 +25,7 @@ from glassfold.verification.prover import Prover
 from glassfold.verification.refinement import Comparison, Refinement
 from glassfold.verification.regions import Placed, Region, batch_of, entries_of, value_of
 
+_TIMEOUT = Usual(60)
 _GRACE = 0.5  # the seconds that lowering gets under any time limit, so that a result has its shape
 
 
@@ -79,7 +79,7 @@ def verify(
     region: Region,
     claim: Claim | Refinement,
     *,
-    timeout: float = 60.0,
+    timeout: float = _TIMEOUT,
     seed: int = 0,
     progress: bool | None = None,
 ) -> Verification:
@@ -93,8 +93,8 @@ def verify(
         region: The inputs, from `gf.box`, `gf.union` or `gf.around`.
         claim: What is to hold of the output, from `gf.in_range`, `gf.keeps_class`, `gf.satisfies`
             or `gf.refines`.
-        timeout: The time limit in seconds. A range with nothing claimed of it goes on
-            narrowing until then, unless it comes within 1% of what search found.
+        timeout: The time limit in seconds. If you give one and claim nothing of a range, the range
+            narrows until then, or until it is within 1% of what search found.
         seed: The seed of the search for counterexamples.
         progress: Whether a long proof shows a bar. By default it does in a terminal or a notebook.
 
@@ -154,7 +154,7 @@ class Verifier:
         region: Region,
         claim: Claim | Refinement,
         *,
-        timeout: float = 60.0,
+        timeout: float = _TIMEOUT,
         seed: int = 0,
         progress: bool | None = None,
     ) -> Verification:
@@ -174,8 +174,8 @@ class Verifier:
             raise GlassfoldError(
                 "A claim comes from gf.in_range, gf.keeps_class, gf.satisfies or gf.refines."
             )
-        with proof_progress(progress) as report:
-            clock, graphs = Clock(timeout, report), self._graphs
+        with shown_clock(timeout, progress) as clock:
+            graphs = self._graphs
             seed, placed = (
                 whole_number("seed", seed, least=0),
                 Placed.of(region, graphs.net.dom, graphs.dtype),
@@ -200,7 +200,7 @@ class Verifier:
             settle(prover)
         return _result(prover, placed, compared)
 
-    def graph(self) -> Graph:
+    def _graph(self) -> Graph:
         """Of a network whose input has a fixed size."""
         return self._graphs.at(blank(self._graphs.net.dom), Clock(math.inf)).graph
 

@@ -178,7 +178,7 @@ def _sign(x: Floats) -> Floats:
 def worst_point(
     relaxed: Relaxed, answer: Answer, dual: Dual
 ) -> tuple[dict[int, Floats], dict[int, Floats]]:
-    """By node: the relaxed graph's values where the bound is least, and the gradient in its alphas."""
+    """By node: its relaxed value where the bound is least, and the gradient in its alphas."""
     nodes, points, gradients = relaxed.graph.nodes, {}, {}
     for i, a in answer.concretised.items():
         if isinstance(node := nodes[i], Lookup):

@@ -34,8 +34,8 @@ _CHUNK = 4e7  # the work of the queries that go backward together
 @final
 @dataclass(frozen=True)
 class Effort:
-    """`work` limits the multiplications spent on one row's inner values. The alphas take `inner_steps` steps there, if that is
-    affordable for them all, and `steps` at the end."""
+    """`work` limits the multiplications spent on one row's inner values. The alphas take
+    `inner_steps` steps there, if that is affordable for them all, and `steps` at the end."""
 
     work: float = 2e10
     inner_steps: int = 0
