@@ -315,6 +315,20 @@ def perceptrons(draw, least=1):
     return layers, random.normal(size=sizes[0]), random.normal(size=sizes[-1])
 
 
+def shifted(type_, x, by):
+    """An example with each number moved, and each token by the whole part."""
+    match type_:
+        case gf.Array():
+            return x + by
+        case gf.Seq():
+            return [shifted(type_.item, item, by) for item in x]
+        case gf.Tree():
+            return gf.TreeValue(shifted(type_.item, x.values, by), x.children)
+        case gf.Token():
+            return np.clip(x + int(by), 0, type_.count - 1)
+    return tuple(shifted(*pair, by) for pair in zip(type_, x, strict=True))
+
+
 def numbers(value):
     """All the real numbers of a value or a network in order, however its sequences are written."""
     parts = jax.tree.leaves(value, is_leaf=is_tree)

@@ -321,8 +321,9 @@ def test_an_array_that_claims_more_than_it_holds_gets_no_memory(tmp_path):
 def test_weights_beside_an_onnx_file_are_within_the_limit_on_files(folder, tmp_path, monkeypatch):
     beside = {"save_as_external_data": True, "location": "weights", "size_threshold": 0}
     onnx.save(onnx.load(folder / "net.onnx"), path := tmp_path / "net.onnx", **beside)
-    monkeypatch.setattr(limits, "FILE_BYTES", 100)
-    with pytest.raises(gf.GlassfoldError, match=r"^\S*weights has over 100 bytes"):
+    (tmp_path / "weights").write_bytes(bytes(10_001))
+    monkeypatch.setattr(limits, "FILE_BYTES", 10_000)
+    with pytest.raises(gf.GlassfoldError, match=r"^\S*weights has over 10,000 bytes"):
         gf.from_onnx(path)
 
 

@@ -51,9 +51,9 @@ from glassfold.verification.verify import Verifier, verify
 
 __all__ = [
     "Architecture", "Array", "Dist", "GlassfoldError", "GlassfoldWarning", "Learner", "Loss",
-    "Model", "Network", "Padded", "Seq", "Token", "Tree", "TreeValue", "Verifier", "activation", "alignment",
-    "ana", "around", "as_sequence", "attention", "avg_pool", "backprop", "bahdanau", "batch_norm",
-    "bidirectional", "bounds", "box", "cata", "check_explanations", "concat", "conv",
+    "Model", "Network", "Padded", "Seq", "Token", "Tree", "TreeValue", "Verifier", "activation",
+    "alignment", "ana", "around", "as_sequence", "attention", "avg_pool", "backprop", "bahdanau",
+    "batch_norm", "bidirectional", "bounds", "box", "cata", "check_explanations", "concat", "conv",
     "cross_entropy", "decode", "dense", "depthwise_conv", "dot_attention", "draw", "dropout",
     "embedding", "encoder_decoder", "explain", "feed", "fit", "flatten", "fold", "from_onnx",
     "graph", "gru", "identity", "in_range", "inspect", "keeps_class", "layer", "layer_gradient",

@@ -21,7 +21,7 @@ from glassfold.cli import app, main, proving, reviewing
 from glassfold.formats import vnnlib
 from glassfold.model.bare import Bare, opened
 from glassfold.review import competition, waiting
-from glassfold.verification.deciding import Decision, decide
+from glassfold.verification.solver.deciding import Decision, decide
 
 IDENTITY = "(float[N,2] x) => (float[N,2] y) { y = Identity(x) }"
 PAIRS = """(float[1,2] a, float[1,1] b) => (float[1,1] c, float[1,2] d)

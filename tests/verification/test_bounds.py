@@ -8,66 +8,49 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import terms
-from hypothesis import given, settings
+from hypothesis import given
 from terms import numbers
 
 import glassfold as gf
+from glassfold.core.batches.entries import flat, live_entries
 from glassfold.core.precision import DOUBLE, SINGLE
 from glassfold.core.primitives.families import Move, Primitive
-from glassfold.core.primitives.nonlinear import ACTIVATIONS, Pointwise
-from glassfold.core.recursion import nodes
+from glassfold.core.primitives.nonlinear import ACTIVATIONS
 from glassfold.formats.term_json import NODES
-from glassfold.verification import pgd
-from glassfold.verification.bounds import METHODS
+from glassfold.verification import lowering
 from glassfold.verification.boxes import Box, Rounding
-from glassfold.verification.claims import Margins
-from glassfold.verification.regions import Boxes, entries_of
-from glassfold.verification.traced import curves, ibp, relaxations
-from glassfold.verification.traced.alpha_crown import Effort
+from glassfold.verification.clock import Clock
+from glassfold.verification.graph.nodes import Activation
+from glassfold.verification.graphs import Graphs
+from glassfold.verification.regions import Placed, batch_of, entries_of, value_of
+from glassfold.verification.relaxations import curves, derivatives, planes
+from glassfold.verification.solver import pgd
+from glassfold.verification.traced import ibp, relaxations
 
 RADII = (0, 1e-6, 1e-3, 0.1, 1, 100)
 
 
-def shifted(type_, x, by):
-    """An example with each number moved, and each token left as it is."""
-    match type_:
-        case gf.Array():
-            return x + by
-        case gf.Seq():
-            return [shifted(type_.item, item, by) for item in x]
-        case gf.Tree():
-            return gf.TreeValue(shifted(type_.item, x.values, by), x.children)
-        case gf.Token():
-            return np.clip(x + int(by), 0, type_.count - 1)
-    return tuple(shifted(*pair, by) for pair in zip(type_, x, strict=True))
-
-
 def reached(net, lower, upper, dtype):
-    """The least and greatest outputs over samples, corners, and a search on each entry."""
-    boxes, random = Boxes.of(gf.box(lower, upper), net.dom, dtype), np.random.default_rng(0)
-    rows = np.zeros(64, int)
-    box, frame = jax.tree.map(lambda a: a[rows], boxes.inner), boxes.frame_of(rows)
+    """The network's least and greatest outputs over samples, corners, and a search on each entry."""
+    placed, random = Placed.of(gf.box(lower, upper), net.dom, dtype), np.random.default_rng(0)
+    rows, clock = np.zeros(64, int), Clock(np.inf)
+    box, (graph, _, live) = placed.boxes.inner[rows], Graphs(net, dtype).at(placed.frame, clock)
     shares = random.random(box.lower.shape)
     shares[::2] = shares[::2].round()
-    starts = box.lower + shares * (box.upper - box.lower)
-    starts = np.clip(np.where(boxes.is_token, starts.round(), starts), box.lower, box.upper)
-    with jax.enable_x64(True):
-        ys, live = map(np.asarray, pgd.outputs(net, frame, starts.astype(dtype)))
-        units = np.eye(ys.shape[1])[np.resize(np.flatnonzero(live[0]).repeat(2), 64)]
-        aims = Margins((units * np.resize([1, -1], (64, 1)))[:, None, None], np.zeros((64, 1, 1)))
-        worst = pgd.attack(net, frame, box, starts.astype(dtype), aims)[1]
-        ys = np.vstack([ys, pgd.outputs(net, frame, worst)[0]])[:, live[0]]
-    return np.fmin.reduce(ys), np.fmax.reduce(ys)
-
-
-def is_small(case):
-    return len(list(nodes(case.net))) <= 3 * settings().max_examples
+    units = np.eye(len(live))[np.resize(np.flatnonzero(live).repeat(2), 64)]
+    aims = (units * np.resize([1, -1], (64, 1)))[:, None], np.zeros((64, 1))
+    worst = pgd.attack(graph, box, aims, placed.boxes, 40, random, clock)[1]
+    found = []
+    for entries in (placed.boxes.allowed(box.between(shares), rows), worst):
+        ys = batch_of(net.cod, net.batch(value_of(net.dom, placed.frame_of(rows), entries)))
+        found.append(flat(net.cod, ys)[live_entries(net.cod, ys)].reshape(64, -1))
+    return np.fmin.reduce(np.vstack(found)), np.fmax.reduce(np.vstack(found))
 
 
 def check_laws(case, dtype):
     net, widths = case.net.astype(dtype), []
     for radius in RADII:
-        lower, upper = (shifted(net.dom, case.x, sign * radius) for sign in (-1, 1))
+        lower, upper = (terms.shifted(net.dom, case.x, sign * radius) for sign in (-1, 1))
         least, most = reached(net, lower, upper, dtype)
         low, high = (entries_of(net.cod, y) for y in gf.bounds(net, lower, upper))
         outer = [entries_of(net.cod, y) for y in gf.bounds(net, lower, upper, method="interval")]
@@ -80,15 +63,11 @@ def check_laws(case, dtype):
 
 
 @pytest.mark.parametrize("seed", terms.covering_seeds(saveable=True))
-def test_nothing_escapes_on_terms_that_cover_every_node(seed, monkeypatch):
-    case = terms.case(seed, saveable=True)
-    if not is_small(case):  # its ascent takes minutes to compile
-        monkeypatch.setitem(METHODS, "linear", Effort(steps=0))
-    check_laws(case, SINGLE)
+def test_nothing_escapes_on_terms_that_cover_every_node(seed):
+    check_laws(terms.case(seed, saveable=True), SINGLE)
 
 
-@settings(max_examples=settings().max_examples // 2)
-@given(terms.cases(saveable=True).filter(is_small))
+@given(terms.cases(saveable=True))
 def test_nothing_escapes_and_the_bounds_shrink_with_the_box(case):
     check_laws(case, DOUBLE)
 
@@ -99,9 +78,9 @@ def test_a_broken_relaxation_is_caught(monkeypatch):
         flat_ = lambda alpha: (p := found.planes(alpha))._replace(offset=Box(*[p.offset.lower] * 2))  # noqa: E731
         return dataclasses.replace(found, planes=flat_)
 
-    honest = relaxations.RULES[Pointwise]
-    monkeypatch.setitem(relaxations.RULES, Pointwise, without_the_chord)
-    net = (gf.dense(7, "relu") >> gf.dense(3)).init(gf.Array(2))  # a shape that no other test has
+    honest = Activation.relaxation
+    monkeypatch.setattr(Activation, "relaxation", without_the_chord)
+    net = (gf.dense(7, "relu") >> gf.dense(3)).init(gf.Array(2))
     with pytest.raises(AssertionError, match="escaped"):
         check_laws(terms.Case(net, [np.zeros(2)], None), DOUBLE)
 
@@ -113,11 +92,13 @@ def test_every_primitive_and_activation_has_its_rules():
     for primitive in set(leaves(Primitive)) & set(NODES.values()):
         assert issubclass(primitive, tuple(ibp.RULES))
         assert issubclass(primitive, (Move, *relaxations.RULES))
-    assert curves.CURVES.keys() == ACTIVATIONS.keys()
+        assert primitive in lowering.RULES
+    assert curves.CURVES.keys() == derivatives.IN_NUMPY.keys() == ACTIVATIONS.keys()
 
 
+@pytest.mark.parametrize("compiled", [jax.jit, lambda function: function], ids=["JAX", "NumPy"])
 @pytest.mark.parametrize("name", ACTIVATIONS)
-def test_an_activation_lies_between_its_lines_as_float32_computes_it(name, x64):
+def test_an_activation_lies_between_its_lines_as_float32_computes_it(name, compiled, x64):
     random = np.random.default_rng(0)
     centre = random.normal(size=400) * 10.0 ** random.uniform(-3, 1.5, 400)
     radius = 10.0 ** random.uniform(-7, 1.5, 400) * (np.arange(400) > 20)
@@ -126,14 +107,11 @@ def test_an_activation_lies_between_its_lines_as_float32_computes_it(name, x64):
     xs = np.clip(np.linspace(*ends, 500, dtype=np.float32), *ends)
     alphas = [*random.random((2, 400)).round(1)]
 
-    @jax.jit
+    @compiled
+    @np.errstate(all="ignore")
     def around(box):
         rounding = Rounding(SINGLE, DOUBLE)
-        node = gf.activation(name).init(gf.Array(400))
-        visits = ibp.Visits(box, jnp.ones(400, bool))
-        found = relaxations.relaxed({"": (node, visits)}, ibp.Setting(rounding, False))[""].planes(
-            alphas
-        )
+        found = planes.pointwise(name, box, rounding).planes(alphas)
         offset = found.offset.widened(1e-14 * found.size)  # less than any inequality allows
         below, above = (s[0][None] * xs for s in (found.slopes.below, found.slopes.above))
         return (
@@ -221,7 +199,7 @@ def test_cancellation_is_covered():
 
 
 def test_a_box_rounds_outward():
-    boxes = Boxes.of(gf.box([0.1, 1e-42], [0.3, 1e-42]), gf.Array(2), SINGLE)
+    boxes = Placed.of(gf.box([0.1, 1e-42], [0.3, 1e-42]), gf.Array(2), SINGLE).boxes
     outer, inner = (np.float64(jax.tree.leaves(box))[:, 0] for box in (boxes.outer, boxes.inner))
     assert outer[0, 0] < 0.1 < inner[0, 0] and inner[1, 0] < 0.3 < outer[1, 0]
     assert outer[0, 1] == 0 and outer[1, 1] >= np.finfo(np.float32).tiny
@@ -259,13 +237,13 @@ def test_the_delhi_lstm_is_bounded_more_closely_than_by_auto_lirpa(shared):
     terms.assert_close(gf.bounds(net, *ends, method="interval"), (26.92, 39.33), 2e-4)
     terms.assert_close(reached(net, *ends, SINGLE), (31.40, 33.09), 3e-4)
     low, high = numbers(gf.bounds(net, *ends))
-    assert low < 31.4 and high > 33.09 and high - low < 5
+    assert low < 31.4 and high > 33.09 and high - low < 4.75
 
 
 @pytest.mark.parametrize(
     ("net", "lower", "upper", "message"),
     [
-        (gf.activation(jnp.sin).init(gf.Array(1)), [0], [1], "Python code"),
+        (gf.activation(jnp.sinh).init(gf.Array(1)), [0], [1], "Python code"),
         (gf.relu.init(gf.Array(1)), [2], [1], "empty"),
         (gf.relu.init(gf.Array(1)), [0], [np.inf], "finite"),
         (gf.map(gf.relu).init(gf.Seq(gf.Array())), [0.0], [1.0, 1], "same lengths"),

@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+from unittest import mock
 
 import jax
 import numpy as np
@@ -18,7 +19,8 @@ from glassfold.core.batches.entries import flat, live_entries
 from glassfold.core.batches.padding import example
 from glassfold.formats.onnx.exporting import trial
 from glassfold.formats.onnx.exporting.exporter import exported
-from glassfold.verification.regions import Boxes, batch_of, entries_of, value_of
+from glassfold.verification.regions import Placed, batch_of, entries_of, value_of
+from glassfold.verification.solver import deciding
 
 pytestmark = pytest.mark.law
 POINTS, TERMS = 32, int(os.environ.get("GLASSFOLD_TERMS", "250"))
@@ -27,12 +29,12 @@ TURNS = itertools.cycle([False, True])
 
 def points(net, lower, upper, dtype):
     """A batch from the box, half of it corners."""
-    boxes, rows = Boxes.of(gf.box(lower, upper), net.dom, np.dtype(dtype)), np.zeros(POINTS, int)
-    low, high = boxes.inner.lower, boxes.inner.upper
+    placed, rows = Placed.of(gf.box(lower, upper), net.dom, np.dtype(dtype)), np.zeros(POINTS, int)
+    low, high = placed.boxes.inner.lower, placed.boxes.inner.upper
     shares = np.random.default_rng(0).random((POINTS, low.shape[1]))
     shares[::2] = shares[::2].round()
     entries = np.clip(low * (1 - shares) + high * shares, low, high).astype(dtype)
-    return value_of(net.dom, boxes.frame_of(rows), entries)
+    return value_of(net.dom, placed.frame_of(rows), entries)
 
 
 def runs(net, xs, dtype):
@@ -56,6 +58,13 @@ def runs(net, xs, dtype):
             yield "onnxruntime", rebuilt(ys, iter(trial.run(content, xs, as_written=True)), True)
 
 
+def after_splitting(net, lower, upper):
+    """The range that branch and bound proves, by splitting the input, and by splitting inside."""
+    for narrow in (math.inf, -1):
+        with mock.patch.object(deciding, "NARROW", narrow):
+            yield gf.verify(net, gf.box(lower, upper), gf.in_range()).proved_range
+
+
 def check(net, lower, upper, dtype, is_traced=False):
     """The share of the outputs that have a bound."""
     if is_traced:  # the bounds are then computed in the network's dtype, from constant weights
@@ -64,6 +73,8 @@ def check(net, lower, upper, dtype, is_traced=False):
     else:
         found = gf.bounds(net, lower, upper)
     low, high = (entries_of(net.cod, end) for end in found)
+    for least, most in () if is_traced else after_splitting(net, lower, upper):
+        low, high = np.maximum(low, least), np.minimum(high, most)
     is_bounded = np.isfinite(low) | np.isfinite(high)
     for name, outputs in runs(net, points(net, lower, upper, dtype), dtype):
         batch = batch_of(net.cod, outputs)

@@ -9,7 +9,7 @@ import warnings
 
 from glassfold.cli.cache import forget_damaged, use_cache
 from glassfold.cli.printing import tell
-from glassfold.cli.proving import plain_query, prove
+from glassfold.cli.verifying import plain_query, prove
 from glassfold.errors import GlassfoldError, GlassfoldWarning
 
 BAD_INPUT, INTERNAL_FAILURE, INTERRUPTED = 2, 70, 130

@@ -8,7 +8,7 @@ import typer
 from glassfold.cli import flags
 from glassfold.cli.flags import AnyModel, Data, Json, ModelPath, option
 from glassfold.cli.printing import say_result, tell
-from glassfold.cli.proving import prove
+from glassfold.cli.verifying import prove
 from glassfold.files import check_writable
 
 

@@ -13,7 +13,7 @@ import safetensors.numpy
 from glassfold.core.term import Network
 from glassfold.core.types import Mismatch
 from glassfold.errors import MALFORMED, GlassfoldError
-from glassfold.files import PathLike, read_bytes, safetensors_metadata, write_atomically
+from glassfold.files import is_onnx, PathLike, read_bytes, safetensors_metadata, write_atomically
 from glassfold.formats.migrations import FORMAT, migrated
 from glassfold.formats.sizes import check_size
 from glassfold.formats.term_json import Tensors, decode, encode
@@ -80,7 +80,7 @@ def read(path: PathLike, interpret: Callable[[Contents], T]) -> T:
     """`interpret` of the file's contents. Whatever is wrong with them gives one message."""
     raw = read_bytes(path)
     if b'"glassfold"' not in raw[:64]:
-        if str(path).lower().endswith(".onnx"):
+        if is_onnx(path):
             raise GlassfoldError(
                 f"{path} is an ONNX file, which has no target or baselines. The commands predict, "
                 "explain and show take it, and so does gf.from_onnx."

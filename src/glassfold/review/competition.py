@@ -18,7 +18,7 @@ from glassfold.review.proofs import Proofs
 from glassfold.verification.boxes import Box
 from glassfold.verification.claims import Clauses
 from glassfold.verification.clock import Clock, Usual, shown_clock
-from glassfold.verification.deciding import PROVED, REFUTED, UNKNOWN, decide
+from glassfold.verification.solver.deciding import PROVED, REFUTED, UNKNOWN, decide
 from glassfold.verification.domains import Boxes
 from glassfold.verification.graph.dag import Graph
 

@@ -20,7 +20,8 @@ from glassfold.tasks.subject import Subject
 from glassfold.tasks.variation import Perturbation, amount, in_units
 from glassfold.verification.claims import NearCentre, in_range, keeps_class
 from glassfold.verification.regions import Ends, Given, Region, batch_of
-from glassfold.verification.verify import PROVED, verify
+from glassfold.verification.verify import verify
+from glassfold.verification.solver.deciding import PROVED
 
 
 def prove_rows(

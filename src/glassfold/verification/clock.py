@@ -5,9 +5,10 @@ import functools
 import numbers
 import os
 import threading
-import time
+
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from time import monotonic
 from typing import TypeVar, final
 
 import numpy as np
@@ -16,7 +17,8 @@ from threadpoolctl import ThreadpoolController
 from glassfold.errors import GlassfoldError
 from glassfold.progress import progress_bar
 
-S, T = TypeVar("S"), TypeVar("T")
+S = TypeVar("S")
+T = TypeVar("T")
 _QUIET = 1.0  # the seconds before progress is first shown
 # Threads take turns at Python's own work, so more than a few gain nothing.
 CORES = min(
@@ -40,25 +42,26 @@ class Clock:
     def __init__(self, timeout: float, progress: Callable[[float], None] | None = None) -> None:
         if not isinstance(timeout, numbers.Real) or not float(timeout) > 0:
             raise GlassfoldError(f"The timeout is a number of seconds above 0, not {timeout!r}.")
-        self.deadline: float = time.monotonic() + float(timeout)
-        self.progress, self.is_chosen = progress, not isinstance(timeout, Usual)
-        self._next_report = time.monotonic() + _QUIET
+        self.deadline: float = monotonic() + float(timeout)
+        self.progress = progress
+        self.is_chosen: bool = not isinstance(timeout, Usual)
+        self._next_report: float = monotonic() + _QUIET
 
     @property
     def left(self) -> float:
-        return self.deadline - time.monotonic()
+        return self.deadline - monotonic()
 
     @property
     def is_up(self) -> bool:
-        return time.monotonic() >= self.deadline
+        return monotonic() >= self.deadline
 
     def check(self) -> None:
         if self.is_up:
             raise OutOfTime
 
     def report(self, share: Callable[[], float]) -> None:
-        if self.progress is not None and time.monotonic() > self._next_report:
-            self._next_report = time.monotonic() + 0.2
+        if self.progress is not None and monotonic() > self._next_report:
+            self._next_report = monotonic() + 0.2
             self.progress(share())
 
 

@@ -16,7 +16,7 @@ from glassfold.core.types import Array, Type, has_fixed_size, map_atoms
 from glassfold.core.values import Value
 from glassfold.ndarrays import Bools
 from glassfold.verification.clock import Clock
-from glassfold.verification.graph.builder import Builder
+from glassfold.verification.graph.building import Builder
 from glassfold.verification.graph.dag import Graph
 from glassfold.verification.lowering import Lowering, unpadded, write
 from glassfold.verification.regions import value_of

@@ -35,7 +35,7 @@ from glassfold.core.types import Array, Seq, Token, Tree, Type, atoms, has_fixed
 from glassfold.core.values import Value, extent
 from glassfold.ndarrays import Floats, Ints
 from glassfold.verification.clock import Clock
-from glassfold.verification.graph.builder import Builder
+from glassfold.verification.graph.building import Builder
 
 
 @final

@@ -18,10 +18,10 @@ from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.bounds import bounds_by, check_boundable
 from glassfold.verification.claims import Claim, KeepsClass
 from glassfold.verification.clock import Clock, OutOfTime, Usual, shown_clock
-from glassfold.verification.deciding import PROVED, REFUTED, UNKNOWN, overall, settle, verdicts
+from glassfold.verification.solver.deciding import PROVED, REFUTED, UNKNOWN, overall, settle, verdicts
 from glassfold.verification.graph.dag import Graph
 from glassfold.verification.graphs import Graphs, blank, structure
-from glassfold.verification.prover import Prover
+from glassfold.verification.solver.prover import Prover
 from glassfold.verification.refinement import Comparison, Refinement
 from glassfold.verification.regions import Placed, Region, batch_of, entries_of, value_of
 

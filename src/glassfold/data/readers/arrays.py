@@ -7,7 +7,8 @@ from tokenize import TokenError
 import numpy as np
 from numpy.lib import format as npy
 
-from glassfold.data.readers.sources import first_block, read_unzipped
+from glassfold.data.readers.sources import first_block
+from glassfold.files import read_unzipped
 from glassfold.data.readers.tables import read_table
 from glassfold.errors import GlassfoldError
 from glassfold.files import PathLike

@@ -13,7 +13,6 @@ from glassfold.data.conventions import conventions
 from glassfold.data.kinds import Data
 from glassfold.errors import GlassfoldError
 from glassfold.files import BLOCK, PathLike, blocks, source_name, unzipped
-from glassfold.files import read_unzipped as read_unzipped
 
 # These can be told apart with certainty. Among the other code pages it would be a guess.
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]

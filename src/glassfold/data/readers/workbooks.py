@@ -15,7 +15,7 @@ from glassfold.data.conventions import conventions
 from glassfold.data.notes import note
 from glassfold.data.readers.cells import Stored, plain_number
 from glassfold.data.readers.delimited import Record
-from glassfold.data.readers.sources import read_unzipped
+from glassfold.files import read_unzipped
 from glassfold.errors import GlassfoldError, counted, listed, require_extra, unknown
 from glassfold.files import PathLike, opened, source_name
 

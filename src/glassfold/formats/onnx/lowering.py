@@ -21,7 +21,7 @@ from glassfold.formats.onnx.moves import Wholes, need
 from glassfold.formats.onnx.runtime import inputs_of
 from glassfold.limits import ARRAY_ENTRIES
 from glassfold.ndarrays import Floats, Ints
-from glassfold.verification.graph.builder import Builder
+from glassfold.verification.graph.building import Builder
 from glassfold.verification.graph.dag import Graph
 
 

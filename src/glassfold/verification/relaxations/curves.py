@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from glassfold.ndarrays import Floats
 from glassfold.verification.boxes import Box, Numbers, Rounding, held_still, hull, namespace
-from glassfold.verification.relaxations.activations import derivative, value
+from glassfold.verification.relaxations.derivatives import derivative, value
 
 CONVEX, STRAIGHT, CONCAVE = 1, 0, -1
 ROUNDINGS = 16  # an activation's error, in roundings of its `Curve.scale`

@@ -3,7 +3,7 @@
 import numpy as np
 
 from glassfold.verification.boxes import Box, Numbers, Rounding, held_still, namespace
-from glassfold.verification.relaxations.activations import value
+from glassfold.verification.relaxations.derivatives import value
 from glassfold.verification.relaxations.axes import Axis
 
 _ABSENT = -1e30  # as a logit. Minus infinity would breed NaN.

@@ -16,7 +16,7 @@ from glassfold.verification.boxes import Box, Rounding
 from glassfold.verification.regions import value_of
 from glassfold.verification.traced.alpha_crown import Effort, output_box, tightened
 from glassfold.verification.traced.ibp import Setting, ibp
-from glassfold.verification.traced.values import boxed, ends
+from glassfold.verification.traced.boxed import boxed, ends
 
 EFFORT = Effort(inner_steps=3)
 

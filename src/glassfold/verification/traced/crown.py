@@ -33,7 +33,7 @@ from glassfold.verification.relaxations.planes import Alpha, Planes, Relaxation,
 from glassfold.verification.traced.affine_maps import affine
 from glassfold.verification.traced.ibp import Intervals, Setting
 from glassfold.verification.traced.relaxations import Linear, pulled, relaxed
-from glassfold.verification.traced.values import ends
+from glassfold.verification.traced.boxed import ends
 
 Trails = Iterable[str]
 Site = tuple[str, int]  # an operand of a nonlinear primitive: its trail and its position

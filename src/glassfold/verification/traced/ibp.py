@@ -29,7 +29,7 @@ from glassfold.core.values import Padded, TreeValue, Value, select
 from glassfold.verification.boxes import Box, Rounding
 from glassfold.verification.relaxations import curves, log_softmax, planes
 from glassfold.verification.traced.affine_maps import Moments, affine
-from glassfold.verification.traced.values import axis_of, boxed, ends
+from glassfold.verification.traced.boxed import axis_of, boxed, ends
 
 # By a nonlinear primitive's trail, a box for each operand that is known to hold it.
 Known = Mapping[str, tuple[Box, ...]]

@@ -7,7 +7,7 @@ from typing import final
 import numpy as np
 
 from glassfold.ndarrays import Bools, Floats, Ints
-from glassfold.verification import pgd
+from glassfold.verification.solver import pgd
 from glassfold.verification.boxes import DOUBLE, Box, least_over, rounded
 from glassfold.verification.claims import Goals, Margins
 from glassfold.verification.clock import CORES, Clock, in_pieces, shared_out

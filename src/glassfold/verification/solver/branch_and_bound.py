@@ -12,9 +12,9 @@ from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.clock import CORES, in_pieces, shared_out
 from glassfold.verification.graph.alpha_crown import most_queries
 from glassfold.verification.graph.dag import Graph
-from glassfold.verification.pool import Parts, Pool, picked
-from glassfold.verification.prover import Prover, padded
-from glassfold.verification.splitting import Splitter, box_of
+from glassfold.verification.solver.pool import Parts, Pool, picked
+from glassfold.verification.solver.prover import Prover, padded
+from glassfold.verification.solver.splitting import Splitter, box_of
 
 MOST_BYTES = 2**29  # of open parts
 _INNER_QUERIES, _WORK_OF_A_PIECE = 12, 1.5e7

@@ -16,14 +16,14 @@ from typing import NamedTuple, final
 import numpy as np
 
 from glassfold.ndarrays import Floats, Ints
-from glassfold.verification import branching, pgd
+from glassfold.verification.solver import branching, pgd
 from glassfold.verification.boxes import Box, least_over
 from glassfold.verification.claims import Margins
 from glassfold.verification.graph.alpha_crown import Climb, Effort, ascent, tightened
 from glassfold.verification.graph.crown import Dual, Relaxed
 from glassfold.verification.graph.dag import Graph
-from glassfold.verification.pool import Parts, picked
-from glassfold.verification.prover import Prover
+from glassfold.verification.solver.pool import Parts, picked
+from glassfold.verification.solver.prover import Prover
 
 _DEEPEST_UNBOUNDED = 24
 _BY_INPUTS, _BY_RELUS = Effort(work=2e9, steps=1), Effort(work=0, steps=12)

@@ -1,0 +1,107 @@
+"""The bound graph is the term, and bounds on it agree with those that JAX computes."""
+
+import jax
+import numpy as np
+import pytest
+import terms
+from hypothesis import given
+
+import glassfold as gf
+from glassfold.core.precision import DOUBLE
+from glassfold.core.primitives.nonlinear import ACTIVATIONS
+from glassfold.core.recursion import nodes
+from glassfold.verification import bounds
+from glassfold.verification.clock import Clock
+from glassfold.verification.graph import alpha_crown, building
+from glassfold.verification.graphs import Graphs
+from glassfold.verification.regions import Placed, entries_of
+from glassfold.verification.relaxations.derivatives import derivative, value
+from glassfold.verification.traced import bounds as traced
+
+COVERING = pytest.mark.parametrize("seed", terms.covering_seeds(saveable=True))
+
+
+def check_runs(case):
+    net, graphs = case.net, Graphs(case.net, DOUBLE)
+    for x in case.xs:
+        placed = Placed.of(gf.box(x, x), net.dom, DOUBLE)
+        graph, _, live = graphs.at(placed.frame, Clock(np.inf))
+        values = graph.values(point := placed.boxes.centres)
+        terms.assert_close(values[-1][0, live], entries_of(net.cod, net(x)), 1e-9)
+
+        way = case.maker.random.normal(size=point.shape) * ~placed.boxes.is_whole
+        a = case.maker.random.normal(size=values[-1].shape) * live
+        ahead, behind = (net(placed.example(0, (point + h * way)[0])) for h in (1e-7, -1e-7))
+        slope = a[0, live] @ (entries_of(net.cod, ahead) - entries_of(net.cod, behind)) / 2e-7
+        assert np.sum(graph.gradient(values, a) * way) == pytest.approx(slope, 1e-4, 1e-5)
+
+
+@COVERING
+def test_the_graph_runs_as_the_term_does_at_every_node(seed):
+    check_runs(terms.case(seed, saveable=True))
+
+
+@given(terms.cases(saveable=True))
+def test_the_graph_runs_as_the_term_does(case):
+    check_runs(case)
+
+
+def both_paths(case, method, radius):
+    net = case.net
+    ends = [terms.shifted(net.dom, case.x, sign * radius) for sign in (-1, 1)]
+    with jax.enable_x64(True):
+        by_jax = jax.jit(lambda net: gf.bounds(net, *ends, method=method))(net)
+    return gf.bounds(net, *ends, method=method), by_jax
+
+
+@given(terms.cases(saveable=True))
+def test_the_two_paths_give_the_same_intervals(case):
+    for ours, theirs in zip(*both_paths(case, "interval", 0.1), strict=True):
+        terms.assert_close(*(entries_of(case.net.cod, end) for end in (ours, theirs)), 1e-8)
+
+
+@terms.few
+@given(terms.cases(saveable=True).filter(lambda case: len(list(nodes(case.net))) <= 30))
+def test_the_two_paths_give_the_same_back_substitution(case):
+    """Before any ascent, where they take different steps."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(bounds.METHODS, "linear", alpha_crown.Effort())
+        patch.setattr(traced, "EFFORT", traced.Effort(steps=0))
+        found = both_paths(case, "linear", 0.01)
+    (low, high), theirs = ([entries_of(case.net.cod, end) for end in box] for box in found)
+    assert np.all(np.abs([low, high] - np.array(theirs)) <= 0.01 * (high - low) + 1e-8)
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_numpy_and_jax_have_the_same_activations(name, x64):
+    xs = np.random.default_rng(0).normal(size=200) * 4
+    xs = np.abs(xs) if name in terms.POSITIVE_ONLY else xs
+    for function in (value, derivative):
+        terms.assert_close(function(name, xs), function(name, jax.numpy.asarray(xs)), 1e-12)
+
+
+def test_a_convolution_stays_one():
+    """As a matrix, the second would have 4 × 10⁹ entries."""
+    arch = gf.conv(16, (3, 3), "relu") >> gf.conv(16, (3, 3)) >> gf.flatten() >> gf.dense(1)
+    net, x = arch.init(gf.Array(68, 68, 1)), np.zeros((68, 68, 1))
+    low, high = gf.bounds(net, x, x + 0.01)
+    outer = gf.bounds(net, x, x + 0.01, method="interval")
+    assert outer[0] < low <= net(x + 0.005) <= high < outer[1]
+
+
+def test_a_verifier_lowers_once_for_each_length_and_compiles_nothing(monkeypatch):
+    verifier = gf.Verifier((gf.fold(gf.rnn(3)) >> gf.dense(1)).init(gf.Seq(gf.Array(2))))
+    made, graph = [], building.Builder.graph
+    monkeypatch.setattr(building.Builder, "graph", lambda *given: made.append(1) or graph(*given))
+    with jax.no_tracing():
+        for length in (2, 3, 2, 3):
+            x = np.full((length, 2), len(made), float)
+            assert verifier.verify(gf.box(x, x + 0.1), gf.in_range(-9, 9)).verdict == "proved"
+    assert len(made) == 2
+
+
+def test_a_graph_past_the_limit_is_refused(monkeypatch):
+    monkeypatch.setattr(building, "GRAPH_NODES", 50)
+    net, x = gf.fold(gf.rnn(3)).init(gf.Seq(gf.Array(2))), np.zeros((100, 2))
+    with pytest.raises(gf.GlassfoldError, match="over 50 operations to bound"):
+        gf.bounds(net, x, x)

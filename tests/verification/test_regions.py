@@ -1,0 +1,129 @@
+"""Regions of whole numbers, sets and unions, against brute force; and the time limit."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+import terms
+from hypothesis import given
+
+import glassfold as gf
+from glassfold.verification import clock
+from glassfold.verification.solver import branch_and_bound, deciding
+
+
+def perceptron(seed, inputs):
+    random = np.random.default_rng(seed)
+    one, other = random.choice(["relu", "relu", "tanh", "sigmoid", "abs"], 2).tolist()
+    arch = gf.dense(6, one) >> gf.dense(5, other) >> gf.dense(1)
+    return terms.Maker(seed).shaken(arch.init(gf.Array(inputs), dtype="float64"))
+
+
+def check_exact(net, region, inputs):
+    """The region holds these inputs and no others, so their greatest output is the limit."""
+    most = float(np.max(net.batch(inputs)))
+    verifier = gf.Verifier(net)
+    proof = verifier.verify(region, gf.in_range(high=most + 1e-4))
+    assert (proof.verdict, proof.proved_share) == ("proved", 1)
+    assert most <= proof.proved_range[1][0] <= most + 1e-4
+    x = verifier.verify(region, gf.in_range(high=most - 1e-4)).counterexample
+    assert net(x)[0] > most - 1e-4 and any(np.array_equal(x, each) for each in inputs)
+
+
+@pytest.mark.parametrize("narrow", [math.inf, -1], ids=["by inputs", "inside"])
+@given(seed=terms.seeds)
+def test_whole_numbers_and_sets_are_decided_as_by_brute_force(narrow, seed):
+    region = gf.box([-2.5, -9, 0.25], [2.5, 6, 0.25], whole=[0], among={1: {-4, 1, 5, 7}})
+    inputs = np.array(list(itertools.product(range(-2, 3), (-4, 1, 5), [0.25])))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(deciding, "NARROW", narrow)
+        check_exact(perceptron(seed, 3), region, inputs)
+
+
+@given(terms.seeds)
+def test_a_union_holds_its_boxes_and_nothing_between(seed):
+    boxes = [gf.box([a, -1], [a + 1, 1], whole=[0, 1]) for a in (-4, 0, 5)]
+    inputs = np.array(list(itertools.product((-4, -3, 0, 1, 5, 6), (-1, 0, 1))), float)
+    check_exact(perceptron(seed, 2), gf.union(gf.union(*boxes[:2]), boxes[2]), inputs)
+
+
+@pytest.mark.parametrize("reads", [gf.embedding(3, scale=2), gf.one_hot()], ids=str)
+def test_a_sentence_may_take_each_word_from_a_set_and_have_several_lengths(reads):
+    arch = gf.map(reads) >> gf.fold(gf.gru(3)) >> gf.dense(1)
+    net, sets = arch.init(gf.Seq(gf.Token(9)), seed=3), {0: {1, 4, 8}, 2: {0, 7}}
+    sentences = [[a, 5, b] for a in sets[0] for b in sets[2]]
+    check_exact(net, gf.box([0, 5, 0], [8, 5, 8], among=sets), sentences)
+    either = gf.union(gf.box([2], [4]), gf.box([1, 6], [1, 8]))
+    check_exact(net, either, [[2], [3], [4], [1, 6], [1, 7], [1, 8]])
+
+
+def test_whole_numbers_around_examples():
+    net = gf.graph(lambda x: gf.activation("abs")(x - 0.5)).init(gf.Array(1))
+    verdicts = [
+        gf.verify(net, gf.around([[0.0], [3.0]], 1, whole=whole), gf.in_range(0.4)).verdicts
+        for whole in ([0], [])
+    ]
+    assert verdicts == [["proved", "proved"], ["refuted", "proved"]]
+
+
+@pytest.mark.parametrize(
+    ("region", "message"),
+    [
+        (lambda: gf.box([0.2, 0], [0.8, 1], whole=[0]), "entry 0 has no value"),
+        (lambda: gf.box([0, 0], [1, 1], among={1: {5}}), "entry 1 has no value"),
+        (lambda: gf.box([0, 0], [1, 1], among={1: set()}), "entry 1 has no value"),
+        (lambda: gf.box([0, 0], [1, 1], among={1: {0.5}}), "whole numbers"),
+        (lambda: gf.box([0, 0], [1, 1], whole=[2]), "numbered from 0 to 1"),
+        (lambda: gf.box([0, 0], [1, 1], whole=[True, False]), "numbered from 0 to 1"),
+        (lambda: gf.box([0, 0], [1, 1], whole=0), "a list of positions"),
+        (lambda: gf.union(), "one or more"),
+        (lambda: gf.union(gf.around([[0, 0]], 1)), "one or more"),
+        (lambda: gf.union(gf.box([0, 0], [1, 1]), gf.box([0, 0], [1, 1], whole=[0])), "the same"),
+        (lambda: gf.union(gf.box([0, 0], [1, 1]), gf.box([2, 2], [3, 3])), "no centre"),
+    ],
+)
+def test_a_region_that_makes_no_sense_is_refused(region, message):
+    with pytest.raises(gf.GlassfoldError, match=message):
+        gf.verify(gf.dense(2).init(gf.Array(2)), region(), gf.keeps_class())
+
+
+@pytest.fixture
+def hard():
+    """A network less itself, which no relaxation shows to be nearly zero at any cost in reach."""
+    half = (gf.dense(20, "tanh") >> gf.dense(20, "tanh") >> gf.dense(1)).init(gf.Array(3))
+    net = gf.graph(lambda x: half(x) - half(x * 1.0)).init(gf.Array(3))
+    return net, gf.box(-np.ones(3), np.ones(3))
+
+
+@pytest.fixture
+def ticks(monkeypatch):
+    """A clock on which each look takes a millisecond, whatever the machine."""
+    looks = itertools.count()
+    monkeypatch.setattr(clock, "monotonic", lambda: next(looks) / 1000)
+    return looks
+
+
+def test_at_the_time_limit_the_answer_says_how_much_is_proved(hard, ticks, capsys):
+    shares = []
+    for timeout in (4, 12):
+        start = next(ticks)
+        result = gf.verify(*hard, gf.in_range(high=0.004), timeout=timeout, progress=True)
+        assert result.verdict == "unknown" and next(ticks) - start < 1000 * timeout + 50
+        shares.append(result.proved_share)
+    assert 0 <= shares[0] < shares[1] < 1
+    assert "% of the region is proved" in repr(result)
+    assert "% of the region is proved" in capsys.readouterr().err
+
+
+def test_the_open_parts_stay_within_their_memory(hard, ticks, monkeypatch):
+    monkeypatch.setattr(branch_and_bound, "MOST_BYTES", 2**21)
+    held, step = [], branch_and_bound.Tree.step
+
+    def watched(tree, *given):
+        held.append(tree.pool.bytes)
+        return step(tree, *given)
+
+    monkeypatch.setattr(branch_and_bound.Tree, "step", watched)
+    assert gf.verify(*hard, gf.in_range(high=1e-3), timeout=20).verdict == "unknown"
+    assert 2**21 < max(held) < 3 * 2**21
