@@ -39,10 +39,8 @@ def seconds(function):
 def cost(name, body, dom, shape):
     net = (body >> gf.dense(10)).init(dom)
     xs = np.random.default_rng(0).normal(size=(ROWS, *shape)).astype(np.float32)
-    gradient, given = (
-        jax.jit(jax.grad(lambda xs, net: net.batch(xs)[:, 0].sum())),
-        jax.device_put(xs),
-    )
+    gradient = jax.jit(jax.grad(lambda xs, net: net.batch(xs)[:, 0].sum()))
+    given = jax.device_put(xs)
     sides = lambda: gf.explain(net, xs, output=0, batch=True).scores, lambda: gradient(given, net)
     ratios = [seconds(sides[0]) / seconds(sides[1]) for _ in range(ROUNDS + 1)][1:]
     low, _, high = statistics.quantiles(ratios)

@@ -144,10 +144,8 @@ def prepared(kind, xs, ys, reach):
     if kind != "trees":
         return (xs,), ys
     leaves = (reach + 1) // 2
-    words, children = (
-        np.zeros((len(xs), leaves), np.int32),
-        np.zeros((len(xs), leaves - 1, 2), np.int32),
-    )
+    words = np.zeros((len(xs), leaves), np.int32)
+    children = np.zeros((len(xs), leaves - 1, 2), np.int32)
     labels = np.full((len(xs), 2 * leaves - 1), -1, np.int32)
     for i, (x, y) in enumerate(zip(xs, ys, strict=True)):
         is_leaf = x.children[:, 0] < 0

@@ -197,19 +197,15 @@ def trainer(work, weights, batches, optimizer, rate, threads, compiled):
     model = globals()[work.kind](*weights)
     if compiled and not model.can_compile:
         return None
-    ready, start = (
-        [model.prepare(*batch) for batch in batches],
-        {k: v.clone() for k, v in model.state_dict().items()},
-    )
+    ready = [model.prepare(*batch) for batch in batches]
+    start = {k: v.clone() for k, v in model.state_dict().items()}
     loss_of = torch.compile(model) if compiled else model
 
     def train(epochs):
         model.load_state_dict(start)
         kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}[optimizer]
-        descent, losses = (
-            kind([p for p in model.parameters() if p.requires_grad], rate, fused=True),
-            [],
-        )
+        descent = kind([p for p in model.parameters() if p.requires_grad], rate, fused=True)
+        losses = []
         for x, y in ready * epochs:
             descent.zero_grad()
             loss = loss_of(x, y)

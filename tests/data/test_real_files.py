@@ -204,10 +204,8 @@ def test_trees_and_pairs_take_the_same_encodings(file, encoding, end):
 
 
 def test_a_table_is_predicted_in_parts_as_it_is_whole(file, model, monkeypatch, capsys):
-    path, saved = (
-        file(text(changed("colour", {"blue": "green", "rosé": "rosé"}.get))),
-        file("", "m.gf"),
-    )
+    path = file(text(changed("colour", {"blue": "green", "rosé": "rosé"}.get)))
+    saved = file("", "m.gf")
     model.save(saved)
     with notes():
         whole = model.predict(path)

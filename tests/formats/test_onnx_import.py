@@ -313,10 +313,8 @@ def test_external_weights_are_read_only_from_the_models_folder(tmp_path):
     (folder / "link.bin").symlink_to(tmp_path / "outside.bin")
     weights = model.graph.initializer[0]
     weights.ClearField("float_data")
-    weights.data_location, entry = (
-        onnx.TensorProto.EXTERNAL,
-        weights.external_data.add(key="location"),
-    )
+    weights.data_location = onnx.TensorProto.EXTERNAL
+    entry = weights.external_data.add(key="location")
 
     def imported(location):
         entry.value = str(location)

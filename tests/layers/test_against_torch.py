@@ -22,10 +22,8 @@ def with_weights(net, *weights):
 
 def assert_agrees(torch, net, x, peer, tensors, arrange):
     """`arrange` turns the peer's tensors into this network's leaves, and is linear."""
-    net, given = (
-        with_weights(net, *arrange(*map(array, tensors))),
-        torch.tensor(x, requires_grad=True),
-    )
+    net = with_weights(net, *arrange(*map(array, tensors)))
+    given = torch.tensor(x, requires_grad=True)
     y = peer(given)
     y.sin().sum().backward()
     assert_close(net(x), array(y))
@@ -169,10 +167,8 @@ def test_batch_norm_in_training_and_then_in_inference(torch):
     peer = torch.nn.BatchNorm2d(3).double()
     torch.nn.init.normal_(peer.weight), torch.nn.init.normal_(peer.bias)
     net = gf.batch_norm().init(gf.Array(4, 5, 3), dtype="float64")
-    net, statistics = (
-        eqx.tree_at(lambda n: (n.scale, n.shift), net, (array(peer.weight), array(peer.bias))),
-        None,
-    )
+    net = eqx.tree_at(lambda n: (n.scale, n.shift), net, (array(peer.weight), array(peer.bias)))
+    statistics = None
 
     def loss(net, xs, statistics):
         ys, statistics = gf.training_mode(net, xs, jax.random.key(0), statistics)

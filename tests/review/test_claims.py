@@ -128,10 +128,8 @@ def test_a_counterexample_takes_whole_steps_unless_a_fraction_is_asked_for(risk)
 def test_a_row_that_only_a_fraction_breaks_is_not_refuted():
     """The output is a spike at 0.5, and is 0 at every whole number."""
     spike = gf.layer([[1.0, -0.5]], "abs") >> gf.layer([[-4.0, 1]], "relu")
-    xs, perturbation = (
-        np.zeros((1, 1)),
-        Perturbation(Neighbourhood(1.0), [], is_whole=np.array([True])),
-    )
+    xs = np.zeros((1, 1))
+    perturbation = Perturbation(Neighbourhood(1.0), [], is_whole=np.array([True]))
     found = gf.verify(spike, gf.around(xs, 1.0), gf.in_range(-0.5, 0.5))
     kept = in_whole_steps(found, spike, xs, perturbation, 0.5)
     assert (found.verdict, kept.verdict, kept.counterexample) == ("refuted", "unknown", None)

@@ -31,7 +31,7 @@ RADII = (0, 1e-6, 1e-3, 0.1, 1, 100)
 
 
 def reached(net, lower, upper, dtype):
-    """The network's least and greatest outputs over samples, corners, and a search on each entry."""
+    """The least and greatest outputs over samples, corners, and a search on each entry."""
     placed, random = Placed.of(gf.box(lower, upper), net.dom, dtype), np.random.default_rng(0)
     rows, clock = np.zeros(64, int), Clock(np.inf)
     box, (graph, _, live) = placed.boxes.inner[rows], Graphs(net, dtype).at(placed.frame, clock)

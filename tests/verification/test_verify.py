@@ -51,10 +51,8 @@ def test_linear_constraints(small):
 def test_each_example_keeps_its_class_exactly_when_the_grid_does(small):
     net, grid, ys = small
     level = np.median(ys[:, 0] - ys[:, 1])
-    net, lead = (
-        jax.tree.map(lambda w: w - np.float32([level, 0]) if w.shape == (2,) else w, net),
-        ys[:, 0] - ys[:, 1] - level,
-    )
+    net = jax.tree.map(lambda w: w - np.float32([level, 0]) if w.shape == (2,) else w, net)
+    lead = ys[:, 0] - ys[:, 1] - level
     xs = np.random.default_rng(0).uniform(-0.7, 0.7, (30, 2))
     near = [lead[np.abs(grid - x).max(1) <= 0.2] for x in xs]
     result = gf.verify(net, gf.around(xs, 0.2), gf.keeps_class())

@@ -13,7 +13,7 @@ import safetensors.numpy
 from glassfold.core.term import Network
 from glassfold.core.types import Mismatch
 from glassfold.errors import MALFORMED, GlassfoldError
-from glassfold.files import is_onnx, PathLike, read_bytes, safetensors_metadata, write_atomically
+from glassfold.files import PathLike, is_onnx, read_bytes, safetensors_metadata, write_atomically
 from glassfold.formats.migrations import FORMAT, migrated
 from glassfold.formats.sizes import check_size
 from glassfold.formats.term_json import Tensors, decode, encode

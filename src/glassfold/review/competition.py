@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 import numpy as np
 
+from glassfold.data.readers.sources import read_text
 from glassfold.errors import GlassfoldError, require_extra
-from glassfold.files import PathLike, check_writable, read_unzipped
+from glassfold.files import PathLike, check_writable
 from glassfold.formats import vnnlib
 from glassfold.formats.vnnlib.declarations import Misfit, Tensor, Witness
 from glassfold.formats.vnnlib.unsafe import Unsafe
@@ -18,16 +19,15 @@ from glassfold.review.proofs import Proofs
 from glassfold.verification.boxes import Box
 from glassfold.verification.claims import Clauses
 from glassfold.verification.clock import Clock, Usual, shown_clock
-from glassfold.verification.solver.deciding import PROVED, REFUTED, UNKNOWN, decide
 from glassfold.verification.domains import Boxes
 from glassfold.verification.graph.dag import Graph
+from glassfold.verification.solver.deciding import PROVED, REFUTED, UNKNOWN, decide
 
 if TYPE_CHECKING:
     from glassfold.core.term import Network
 
 TIMEOUT = Usual(120)
 _WORDS = {PROVED: "unsat", REFUTED: "sat", UNKNOWN: "unknown"}
-_PLAIN_TEXT = bytes([*b"\t\n\r", *range(32, 127)])
 _FIRST_LOOK = 0.1  # the share of the time in which several claims are each tried briefly
 
 
@@ -80,7 +80,7 @@ def prove_file(
 
 
 def _read(net: "Network | PathLike", path: PathLike) -> tuple[_Subject, vnnlib.Property]:
-    text = _text(path)
+    text = read_text(path)
 
     def stated_of(subject: _Subject) -> tuple[_Subject, vnnlib.Property]:
         stated = vnnlib.parse(text, str(path), subject.graph.inputs, subject.graph.outputs)
@@ -96,15 +96,6 @@ def _read(net: "Network | PathLike", path: PathLike) -> tuple[_Subject, vnnlib.P
         if not quick or all(tensor.shape[:1] == (1,) for tensor in quick.inputs):
             raise
     return stated_of(imported())  # the first axis may be a batch of a fixed size
-
-
-def _text(path: PathLike) -> str:
-    raw = read_unzipped(path)
-    if not raw.translate(None, _PLAIN_TEXT):  # spares the import of what tells encodings apart
-        return raw.decode()
-    from glassfold.data.readers.sources import read_text
-
-    return read_text(path)
 
 
 def _of_onnx(path: PathLike) -> tuple[_Subject | None, Callable[[], _Subject]]:

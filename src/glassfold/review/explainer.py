@@ -58,10 +58,8 @@ class Explainer:
         outputs = list(range(1 + len(picture.parts))) if picture.parts else None
         found = self._rows(np.full(1 + len(picture.parts), position), outputs)
         row, *parts = sorted(found, key=lambda part: part.output_index)
-        scores, by_part = (
-            _gathered(picture, row.scores),
-            [_gathered(picture, p.scores) for p in parts],
-        )
+        scores = _gathered(picture, row.scores)
+        by_part = [_gathered(picture, p.scores) for p in parts]
         details = picture.details(scores)
         if parts:
             details["tokens"] = [

@@ -20,8 +20,8 @@ from glassfold.tasks.subject import Subject
 from glassfold.tasks.variation import Perturbation, amount, in_units
 from glassfold.verification.claims import NearCentre, in_range, keeps_class
 from glassfold.verification.regions import Ends, Given, Region, batch_of
-from glassfold.verification.verify import verify
 from glassfold.verification.solver.deciding import PROVED
+from glassfold.verification.verify import verify
 
 
 def prove_rows(
@@ -117,5 +117,5 @@ def _region(net: Network, xs: Value, perturbation: Perturbation) -> Region:
         grown = near.ends(net.dom, wide, slack=epsilon)
         return [np.where(frozen, centres, flat(net.dom, end)) for end in grown]
 
-    outer = [unflat(net.dom, wide, end) for end in ends(1)]
-    return Given(Ends(wide, *outer, inner=ends(-2)))
+    lower, upper = (unflat(net.dom, wide, end) for end in ends(1))
+    return Given(Ends(wide, lower, upper, inner=ends(-2)))

@@ -12,8 +12,8 @@ from glassfold.core.term import Network
 from glassfold.core.values import Value
 from glassfold.tasks.variation import Perturbation
 from glassfold.verification.regions import batch_of, value_of
-from glassfold.verification.verify import Verification
 from glassfold.verification.solver.deciding import UNKNOWN
+from glassfold.verification.verify import Verification
 
 ROUNDINGS = 64
 

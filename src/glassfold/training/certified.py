@@ -22,9 +22,9 @@ from glassfold.training.objectives import OBJECTIVES, Objective
 from glassfold.verification.bounds import check_boundable
 from glassfold.verification.boxes import Rounding
 from glassfold.verification.regions import Neighbourhood
+from glassfold.verification.traced.boxed import boxed
 from glassfold.verification.traced.ibp import Setting, ibp
 from glassfold.verification.traced.margins import ibp_margins
-from glassfold.verification.traced.boxed import boxed
 
 # A class's loss is partly that of its worst case. Any other gains a share of the width of its
 # bounds: much more, and the network learns to ignore its input.

@@ -153,11 +153,9 @@ class Clauses(Claim):
     is_unsafe: Callable[[Floats], bool] | None = None
 
     def _goals(self, live: Bools, at_centres: Callable[[], Floats]) -> Goals:
-        (*shape, count), longest, is_unsafe = (
-            self.coefficients.shape,
-            int(live.sum(1).max()),
-            self.is_unsafe,
-        )
+        (*shape, count) = self.coefficients.shape
+        longest = int(live.sum(1).max())
+        is_unsafe = self.is_unsafe
         if count != longest or np.any(live != live[:1]):
             raise GlassfoldError(
                 f"The constraints are on {counted(count, 'number')}, but the output has {longest}."

@@ -5,7 +5,6 @@ import functools
 import numbers
 import os
 import threading
-
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
@@ -43,7 +42,7 @@ class Clock:
         if not isinstance(timeout, numbers.Real) or not float(timeout) > 0:
             raise GlassfoldError(f"The timeout is a number of seconds above 0, not {timeout!r}.")
         self.deadline: float = monotonic() + float(timeout)
-        self.progress = progress
+        self.progress: Callable[[float], None] | None = progress
         self.is_chosen: bool = not isinstance(timeout, Usual)
         self._next_report: float = monotonic() + _QUIET
 

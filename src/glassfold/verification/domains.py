@@ -54,10 +54,8 @@ class Boxes:
     def beside(self, other: "Boxes") -> "Boxes":
         """Each row, followed by the other's entries."""
         pairs = (self.outer, other.outer), (self.inner, other.inner), (self.exact, other.exact)
-        centres, is_whole = (
-            np.hstack([self.centres, other.centres]),
-            np.hstack([self.is_whole, other.is_whole]),
-        )
+        centres = np.hstack([self.centres, other.centres])
+        is_whole = np.hstack([self.is_whole, other.is_whole])
         outer, inner, exact = map(end_to_end, pairs)
         return Boxes(outer, inner, exact, centres, is_whole, self.sets)
 
@@ -86,8 +84,8 @@ def narrowed(box: Box, is_whole: Bools, sets: Sets) -> Box:
     """With the ends of whole entries moved inward, to values that they may take."""
     if not is_whole.any():
         return box
-    lower = np.where(is_whole, np.ceil(box.lower), box.lower)
-    upper = np.where(is_whole, np.floor(box.upper), box.upper)
+    lower: Floats = np.where(is_whole, np.ceil(box.lower), box.lower)
+    upper: Floats = np.where(is_whole, np.floor(box.upper), box.upper)
     for entry, values in sets.items():
         lower[:, entry] = np.append(values, np.inf)[values.searchsorted(lower[:, entry])]
         upper[:, entry] = np.append(-np.inf, values)[values.searchsorted(upper[:, entry], "right")]

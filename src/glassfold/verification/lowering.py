@@ -148,9 +148,7 @@ class Lowering:
         """As NumPy's arrays, and the same ones at each visit, so that the graph shares them."""
 
         def fetched() -> list[Any]:
-            found = [
-                None if (a := getattr(node, name)) is None else np.asarray(a) for name in names
-            ]
+            found = jax.tree.map(np.asarray, [getattr(node, name) for name in names])
             return _effective(node, *found) if isinstance(node, weighted.Dense) else found
 
         return self.builder.shared(("weights", id(node)), fetched)
@@ -209,7 +207,7 @@ def _slid(at: Lowering, sliding: windows.Sliding, x: Ints) -> Ints:
         x = np.pad(x, widths, "edge")
     else:
         x = np.pad(x, widths, constant_values=int(at.builder.constant(0)))
-    views = sliding_window_view(x, sliding.size, axes)  # type: ignore[call-overload]
+    views = sliding_window_view(x, sliding.size, axes)
     views = views[(slice(None), *(slice(None, None, step) for step in sliding.stride))]
     return views.reshape(*views.shape[: x.ndim], -1).swapaxes(-1, -2)
 

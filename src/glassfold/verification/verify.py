@@ -18,12 +18,19 @@ from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.bounds import bounds_by, check_boundable
 from glassfold.verification.claims import Claim, KeepsClass
 from glassfold.verification.clock import Clock, OutOfTime, Usual, shown_clock
-from glassfold.verification.solver.deciding import PROVED, REFUTED, UNKNOWN, overall, settle, verdicts
 from glassfold.verification.graph.dag import Graph
 from glassfold.verification.graphs import Graphs, blank, structure
-from glassfold.verification.solver.prover import Prover
 from glassfold.verification.refinement import Comparison, Refinement
 from glassfold.verification.regions import Placed, Region, batch_of, entries_of, value_of
+from glassfold.verification.solver.deciding import (
+    PROVED,
+    REFUTED,
+    UNKNOWN,
+    overall,
+    settle,
+    verdicts,
+)
+from glassfold.verification.solver.prover import Prover
 
 _TIMEOUT = Usual(60)
 _GRACE = 0.5  # the seconds that lowering gets under any time limit, so that a result has its shape
@@ -176,29 +183,23 @@ class Verifier:
             )
         with shown_clock(timeout, progress) as clock:
             graphs = self._graphs
-            seed, placed = (
-                whole_number("seed", seed, least=0),
-                Placed.of(region, graphs.net.dom, graphs.dtype),
-            )
-            is_union = not region._is_many
+            seed = whole_number("seed", seed, least=0)
+            placed, is_union = Placed.of(region, graphs.net.dom, graphs.dtype), not region._is_many
             if is_union and len(placed.boxes) > 1:
                 _check_for_a_union(claim)
-            compared = None
-            if isinstance(claim, Refinement):
-                compared = Comparison(claim, graphs.net, placed)
-                placed = compared.placed
-                graphs = (
-                    graphs if compared.net is graphs.net else Graphs(compared.net, graphs.dtype)
-                )
+            asked = (
+                Comparison(claim, graphs.net, placed) if isinstance(claim, Refinement) else claim
+            )
+            if isinstance(asked, Comparison):
+                placed = asked.placed
+                graphs = graphs if asked.net is graphs.net else Graphs(asked.net, graphs.dtype)
             try:
                 lowered, live = _lowered(graphs, placed, Clock(max(clock.left, _GRACE)))
             except OutOfTime:
                 return Verification([UNKNOWN] * (1 if is_union else len(placed.boxes)), {})
-            prover = _prover(
-                graphs.net, placed, lowered, live, compared or claim, clock, seed, is_union
-            )  # type: ignore[arg-type]
+            prover = _prover(graphs.net, placed, lowered, live, asked, clock, seed, is_union)
             settle(prover)
-        return _result(prover, placed, compared)
+        return _result(prover, placed, asked if isinstance(asked, Comparison) else None)
 
     def _graph(self) -> Graph:
         """Of a network whose input has a fixed size."""
@@ -216,7 +217,9 @@ def _lowered(
     """Each graph with the rows that it serves, and for each row, which outputs are no padding."""
     _, first, kinds = np.unique(structure(placed.type, placed.frame), True, True, axis=0)
     found = [graphs.at(placed.frame_of([row]), clock) for row in first]
-    paired = [(own.graph, np.flatnonzero(kinds == kind)) for kind, own in enumerate(found)]
+    paired: list[tuple[Graph, Ints]] = [
+        (own.graph, np.flatnonzero(kinds == kind)) for kind, own in enumerate(found)
+    ]
     return paired, np.stack([own.live for own in found])[kinds.ravel()]
 
 

@@ -23,7 +23,7 @@ class Along(eqx.Module):
     def values(self, x: Value) -> Value:
         return x.values if self.is_time else x
 
-    def like(self, values: jax.Array) -> Value:
+    def like(self, values: Value) -> Value:
         return Padded(values, self.lengths) if self.is_time else values
 
     def masked(self, values: Value, padding: Value = None) -> Value:

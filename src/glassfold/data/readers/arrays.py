@@ -8,10 +8,9 @@ import numpy as np
 from numpy.lib import format as npy
 
 from glassfold.data.readers.sources import first_block
-from glassfold.files import read_unzipped
 from glassfold.data.readers.tables import read_table
 from glassfold.errors import GlassfoldError
-from glassfold.files import PathLike
+from glassfold.files import PathLike, read_unzipped
 
 
 def read_array(path: PathLike) -> tuple[np.ndarray, list[str] | None]:

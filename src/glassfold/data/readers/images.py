@@ -15,9 +15,8 @@ from PIL import Image, ImageFile, ImageOps
 from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION, SAMPLEFORMAT
 
 from glassfold.data.notes import note
-from glassfold.files import read_unzipped
 from glassfold.errors import GlassfoldError, counted, listed
-from glassfold.files import STANDARD_INPUT, existing, source_name
+from glassfold.files import STANDARD_INPUT, existing, read_unzipped, source_name
 from glassfold.limits import PICTURE_PIXELS, check_limit
 from glassfold.ndarrays import Ints
 

@@ -15,9 +15,8 @@ from glassfold.data.conventions import conventions
 from glassfold.data.notes import note
 from glassfold.data.readers.cells import Stored, plain_number
 from glassfold.data.readers.delimited import Record
-from glassfold.files import read_unzipped
 from glassfold.errors import GlassfoldError, counted, listed, require_extra, unknown
-from glassfold.files import PathLike, opened, source_name
+from glassfold.files import PathLike, opened, read_unzipped, source_name
 
 EXCEL, OLD_EXCEL, PARQUET = b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1"
 _FORMULA = re.compile(rb"<(\w+:)?f[\s>/]")

@@ -83,12 +83,10 @@ def entrywise(relaxed: Relaxed, i: int, chosen: Ints, steps: int, reach: float =
         own = chosen[piece]
         if isinstance(node, Affine) and _is_dense(node):  # then the first step only picks rows
             bias, error = relaxed.offset(i)
-            start, a, centre, charge = (
-                node.sources[0],
-                node.maps.exact.weight[own],
-                bias[own],
-                error[row, own],
-            )
+            start = node.sources[0]
+            a = node.maps.exact.weight[own]
+            centre = bias[own]
+            charge = error[row, own]
         else:
             start, a, centre = i, np.zeros((*own.shape, node.size)), np.zeros(own.shape)
             np.put_along_axis(a, own[..., None], 1, -1)
@@ -149,10 +147,8 @@ def ascent(
             break
         points, gradients = worst_point(relaxed, answer, dual)
         if warm and step >= steps // 3:
-            totals, counted = (
-                {i: x + totals[i] if totals else x for i, x in points.items()},
-                counted + 1,
-            )
+            totals = {i: x + totals[i] if totals else x for i, x in points.items()}
+            counted = counted + 1
         for i, gradient in gradients.items():
             dual.alphas[i] = _turned(dual.alphas[i], trend((i, "alpha"), gradient), length)
         for i, beta in dual.betas.items():

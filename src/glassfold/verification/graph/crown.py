@@ -136,11 +136,9 @@ class Relaxed:
     def crown(self, query: Query, dual: Dual | None = None, keep: bool = False) -> Answer:
         """With a `dual`, a node that has no alphas yet gets those of its starting planes."""
         least, reach = query.constant + np.zeros(query.coefficients.shape[:2]), query.reach
-        pending, passed, concretised = (
-            Coefficients(self.graph, [(query.node, None, query.coefficients)]),
-            {},
-            {},
-        )
+        pending = Coefficients(self.graph, [(query.node, None, query.coefficients)])
+        passed = {}
+        concretised = {}
         for i, beta in dual.betas.items() if dual else ():
             pending.add([(i, None, beta)])
             least += self.span(i).least(-beta)
@@ -174,7 +172,7 @@ class Relaxed:
         least -= self.underflow()
         return Answer(np.where(np.isfinite(least), least, -np.inf), passed, concretised)
 
-    def underflow(self) -> Floats:
+    def underflow(self) -> Floats | float:
         """What coefficients that are too small for float64 may cost, at all the nodes so far."""
         counted, total = self._counted
         for box in self.boxes[counted:]:

@@ -21,10 +21,10 @@ class Lookup(Node):
     entries: Ints  # for each token, the entry of the input that it is a copy of, if any
 
     def vectors(self, tokens: Floats | Ints) -> Floats:
-        tokens = np.nan_to_num(tokens).astype(int)
+        rows = np.nan_to_num(tokens).astype(int)
         if self.table is None:
-            return (tokens[..., None] == np.arange(self.count)).astype(float)
-        return self.table[tokens].astype(float)
+            return (rows[..., None] == np.arange(self.count)).astype(float)
+        return self.table[rows].astype(float)
 
     def evaluate(self, xs: Sequence[Floats]) -> Floats:
         return self.vectors(xs[0]).reshape(*xs[0].shape[:-1], -1).astype(xs[0].dtype, copy=False)

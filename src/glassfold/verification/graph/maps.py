@@ -84,7 +84,7 @@ class Convolution(Map):
         (groups, *window, inputs, outputs), rank = self.weight.shape, len(self.places)
         pictures = _padded(x.reshape(-1, *self.places, groups, inputs), self.padding)
         axes = tuple(range(1, rank + 1))
-        views = sliding_window_view(pictures, window, axes)  # type: ignore[call-overload]
+        views = sliding_window_view(pictures, window, axes)
         views = views[:, *(slice(None, None, step) for step in self.stride)]
         windows = views.transpose(rank + 1, 0, *axes, *range(rank + 3, views.ndim), rank + 2)
         kernel = self.weight.reshape(groups, -1, outputs)
@@ -119,10 +119,8 @@ class Convolution(Map):
         spans = [-(-size // stride) for size, stride in zip(window, self.stride, strict=True)]
         missing = np.multiply(spans, self.stride) - window
         taps = _padded(self.weight, tuple((0, int(n)) for n in missing))
-        pairs, steps = (
-            itertools.chain(*zip(spans, self.stride, strict=True)),
-            range(1, 2 * len(spans), 2),
-        )
+        pairs = itertools.chain(*zip(spans, self.stride, strict=True))
+        steps = range(1, 2 * len(spans), 2)
         taps = taps.reshape(groups, *pairs, inputs, outputs)
         taps = taps.transpose(*steps, 0, -1, *(axis + 1 for axis in steps), -2)
         return np.ascontiguousarray(taps.reshape(*spans, groups, outputs, -1))

@@ -14,8 +14,8 @@ from glassfold.ndarrays import Floats, Ints
 from glassfold.verification.boxes import DOUBLE, Box, Rounding
 from glassfold.verification.graph.maps import Map
 from glassfold.verification.relaxations import curves, log_softmax, planes
-from glassfold.verification.relaxations.derivatives import derivative, value
 from glassfold.verification.relaxations.axes import Axis
+from glassfold.verification.relaxations.derivatives import derivative, value
 from glassfold.verification.relaxations.planes import Relaxation
 
 Index = slice | Ints

@@ -3,8 +3,8 @@
 import numpy as np
 
 from glassfold.verification.boxes import Box, Numbers, Rounding, held_still, namespace
-from glassfold.verification.relaxations.derivatives import value
 from glassfold.verification.relaxations.axes import Axis
+from glassfold.verification.relaxations.derivatives import value
 
 _ABSENT = -1e30  # as a logit. Minus infinity would breed NaN.
 

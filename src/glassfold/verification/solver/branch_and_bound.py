@@ -54,11 +54,9 @@ class Tree:
         if not self.splitter.by_inputs:
             roots["scale"] = np.zeros(known.lower.shape, np.float32)
         self.pool.add(roots)
-        self.is_waiting[own, clauses], self.settled[own, clauses], self.lost[own, clauses] = (
-            False,
-            np.inf,
-            0,
-        )
+        self.is_waiting[own, clauses] = False
+        self.settled[own, clauses] = np.inf
+        self.lost[own, clauses] = 0
 
     def _next(self, wanted: Bools, aims: Floats) -> Ints:
         """The slots to work on: the worst parts of each goal in turn. Past the memory allowed,
@@ -123,10 +121,8 @@ class Tree:
         np.minimum.at(least, goals, bounds)
         is_open = ~prover.holds(bounds, prover.needed[rows][goals])
         np.add.at(shares, goals, columns["share"][slots] * is_open)
-        prover.proved[rows], prover.open_shares[rows] = (
-            np.maximum(prover.proved[rows], least),
-            shares,
-        )
+        prover.proved[rows] = np.maximum(prover.proved[rows], least)
+        prover.open_shares[rows] = shares
         is_done = ~prover.wanted[rows]
         self.settled[is_done], self.lost[is_done] = -np.inf, shares[is_done]
         self.pool.take(slots[is_done[goals]])

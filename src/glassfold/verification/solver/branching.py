@@ -32,22 +32,15 @@ def costs(
     for i, a in coefficients.items():
         if isinstance(node := graph.nodes[i], Nonlinear):
             weight = node.spread(np.maximum(-a, a / 4) if is_relu(node) else abs(a)) + _EPSILON
-            error = 0.0
+            error: Floats | float = 0.0
             if solution:
                 error = node.spread(
                     abs(solution[i] - node.evaluate([solution[s] for s in node.sources]))
                 )
             for source, gap in zip(node.sources, relaxed.envelope(i).gaps(), strict=True):
                 at_solution = (error + gap / 20) * (gap > 0)
-                pending.add(
-                    [
-                        (
-                            source,
-                            None,
-                            np.array([gap * weight, at_solution * weight, node.spread(abs(a))]),
-                        )
-                    ]
-                )
+                three = np.array([gap * weight, at_solution * weight, node.spread(abs(a))])
+                pending.add([(source, None, three)])
     found = np.zeros((3, len(relaxed.boxes[0].lower), graph.site_entries))
     for i, node, own in pending:
         if i in graph.sites:

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from glassfold.ndarrays import Floats
-from glassfold.verification.solver.branch_and_bound import branch_and_bound
 from glassfold.verification.claims import Claim
 from glassfold.verification.clock import Clock, OutOfTime, on_all_cores
 from glassfold.verification.domains import Boxes
 from glassfold.verification.graph.alpha_crown import Effort
 from glassfold.verification.graph.dag import Graph
+from glassfold.verification.solver.branch_and_bound import branch_and_bound
 from glassfold.verification.solver.prover import Prover
 
 PROVED, REFUTED, UNKNOWN = "proved", "refuted", "unknown"

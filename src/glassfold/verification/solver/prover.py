@@ -7,7 +7,6 @@ from typing import final
 import numpy as np
 
 from glassfold.ndarrays import Bools, Floats, Ints
-from glassfold.verification.solver import pgd
 from glassfold.verification.boxes import DOUBLE, Box, least_over, rounded
 from glassfold.verification.claims import Goals, Margins
 from glassfold.verification.clock import CORES, Clock, in_pieces, shared_out
@@ -15,6 +14,7 @@ from glassfold.verification.domains import Boxes
 from glassfold.verification.graph.alpha_crown import Effort, ascent, most_queries, tightened
 from glassfold.verification.graph.crown import Relaxed
 from glassfold.verification.graph.dag import Graph
+from glassfold.verification.solver import pgd
 
 _KEPT_BYTES = 2**28  # of intermediate bounds, from one move to the next
 
@@ -53,7 +53,7 @@ class Prover:
 
     @property
     def is_proved(self) -> Bools:
-        return self.holds(self.proved, self.needed).all(1)
+        return np.all(self.holds(self.proved, self.needed), axis=1)
 
     @property
     def undecided(self) -> Bools:
@@ -99,7 +99,7 @@ class Prover:
         for graph, pieces in self._pieces(~self.is_dropped, 1):
             for rows in pieces:
                 ys = graph.evaluate(self.boxes.centres[rows]).astype(DOUBLE)
-                self.is_dropped[rows] |= (is_lost := ~np.isfinite(ys).all(1))
+                self.is_dropped[rows] |= (is_lost := ~np.all(np.isfinite(ys), axis=1))
                 self.is_hopeless[rows] = is_lost
                 coefficients, constants = self.goals.margins(rows)
                 values = (np.vecdot(coefficients, ys[:, None, None]) + constants).max(-1)
@@ -142,7 +142,7 @@ class Prover:
         queries = max(
             wanted.sum(1).max() * self.margins * (effort.reach > 0), 16 * bool(effort.work), 1
         )
-        for graph, pieces in self._pieces(wanted.any(1), queries):
+        for graph, pieces in self._pieces(np.any(wanted, axis=1), queries):
 
             def bounded(rows: Ints, graph: Graph = graph) -> tuple[Ints, Box]:
                 relaxed = tightened(
@@ -150,12 +150,11 @@ class Prover:
                 )
                 count = wanted[rows].sum(1).max()
                 chosen = np.argsort(~wanted[rows], axis=1, kind="stable")[:, :count].T
-                for piece in in_pieces(
-                    count, most_queries(graph) / (len(rows) * self.margins), math.inf
-                ):
-                    goals = np.broadcast_arrays(rows, chosen[piece])
-                    least = self._least(relaxed, *goals, effort, enough[goals])
-                    self.proved[goals] = np.fmax(self.proved[goals], least)
+                most = most_queries(graph) / (len(rows) * self.margins)
+                for piece in in_pieces(count, most, math.inf):
+                    own, clauses = np.broadcast_arrays(rows, chosen[piece])
+                    least = self._least(relaxed, own, clauses, effort, enough[own, clauses])
+                    self.proved[own, clauses] = np.fmax(self.proved[own, clauses], least)
                 return rows, relaxed.known
 
             for rows, known in shared_out(bounded, pieces):

@@ -16,12 +16,12 @@ from typing import NamedTuple, final
 import numpy as np
 
 from glassfold.ndarrays import Floats, Ints
-from glassfold.verification.solver import branching, pgd
 from glassfold.verification.boxes import Box, least_over
 from glassfold.verification.claims import Margins
 from glassfold.verification.graph.alpha_crown import Climb, Effort, ascent, tightened
 from glassfold.verification.graph.crown import Dual, Relaxed
 from glassfold.verification.graph.dag import Graph
+from glassfold.verification.solver import branching, pgd
 from glassfold.verification.solver.pool import Parts, picked
 from glassfold.verification.solver.prover import Prover
 
@@ -66,10 +66,8 @@ class Splitter:
     def __call__(self, parts: Parts, enough: Floats) -> Step:
         """A part is closed once its bound is `enough`."""
         prover, graph = self.prover, self.graph
-        margins, box = (
-            prover.margins_of(parts["row"], parts["clause"]),
-            box_of(parts)[:, : graph.inputs],
-        )
+        margins = prover.margins_of(parts["row"], parts["clause"])
+        box = box_of(parts)[:, : graph.inputs]
         effort = _BY_INPUTS if self.by_inputs else _BY_CURVES if graph.is_smooth else _BY_RELUS
         relaxed, climb, least = self._bounded(parts, margins, enough, effort)
         linear = climb.last.least + margins.constants.T
@@ -98,7 +96,8 @@ class Splitter:
         is_open = ~prover.holds(bound, enough) & ~is_gone
         own = np.flatnonzero(is_open & ((bound > -np.inf) | (parts["depth"] < _DEEPEST_UNBOUNDED)))
         positions, points = self._chosen(picked(parts, own), clues.of(own))
-        own, positions, points = (each[positions >= 0] for each in (own, positions, points))
+        can_split = positions >= 0
+        own, positions, points = own[can_split], positions[can_split], points[can_split]
         halves = self._halves(picked(parts, own), positions, points, clues.sizes[own])
         is_halved = np.isin(np.arange(len(bound)), own)
         settled = np.where(is_halved | is_gone, settled, bound)
@@ -134,7 +133,9 @@ class Splitter:
             {i: a[at] for i, a in by_node.items()}
             for by_node in (climb.last.passed, climb.solution)
         )
-        sites = [solution.get(i, relaxed.boxes[i].centre) for i in self.graph.sites]
+        sites = [
+            solution[i] if i in solution else relaxed.boxes[i].centre for i in self.graph.sites
+        ]
         own = np.where(np.isfinite(slopes[at]), slopes[at], 0)
         possible, actual, sizes = branching.costs(relaxed, passed, solution)
         return Clues(possible, actual, sizes, np.hstack(sites), own, enough)
@@ -142,7 +143,8 @@ class Splitter:
     def _chosen(self, parts: Parts, clues: Clues) -> tuple[Ints, Floats]:
         """For each part, the entry to split, or −1 if none can be; and the point to split it at."""
         known, is_whole = box_of(parts), self.prover.boxes.is_whole
-        positions, points = np.full(len(clues.enough), -1), np.zeros(len(clues.enough))
+        positions: Ints = np.full(len(clues.enough), -1)
+        points: Floats = np.zeros(len(positions))
         if not self.by_inputs and len(positions):
             positions, points = self._inner_choice(parts, clues)
         if len(rest := np.flatnonzero(positions < 0)):
@@ -169,10 +171,8 @@ class Splitter:
             worths.append(np.where(best < graph.inputs, 0, cost[each, best]))
             ranked[0][each, best] = ranked[1][each, best] = 0
         positions, worth = np.stack(candidates, 1), np.stack(worths, 1)
-        points, can_split = (
-            branching.inner_points(graph, known, clues.solution, positions),
-            worth > 0,
-        )
+        points = branching.inner_points(graph, known, clues.solution, positions)
+        can_split = worth > 0
         if len(candidates) > 1:
             margins = self.prover.margins_of(np.tile(parts["row"], 2), np.tile(parts["clause"], 2))
             for k in np.flatnonzero(can_split.any(0)):

@@ -21,10 +21,10 @@ from glassfold.core.values import Numeric, Value, select
 from glassfold.verification.boxes import Box
 from glassfold.verification.relaxations.curves import RELU_LIKE
 from glassfold.verification.relaxations.planes import Alpha
+from glassfold.verification.traced.boxed import ends
 from glassfold.verification.traced.crown import Query, Relaxed, Site, by_row, flat_box
 from glassfold.verification.traced.depths import depths
 from glassfold.verification.traced.ibp import Known, Setting, ibp
-from glassfold.verification.traced.boxed import ends
 
 _MOST_STAGES = 8  # each is a program of its own; a deeper network shares one
 _MOST_ROUNDS = 128

@@ -15,8 +15,8 @@ from glassfold.core.values import Value, is_traced
 from glassfold.verification.boxes import Box, Rounding
 from glassfold.verification.regions import value_of
 from glassfold.verification.traced.alpha_crown import Effort, output_box, tightened
-from glassfold.verification.traced.ibp import Setting, ibp
 from glassfold.verification.traced.boxed import boxed, ends
+from glassfold.verification.traced.ibp import Setting, ibp
 
 EFFORT = Effort(inner_steps=3)
 
@@ -25,10 +25,8 @@ def traced_bounds(
     net: Network, lower: Value, upper: Value, rounding: Rounding, is_linear: bool
 ) -> tuple[Value, Value]:
     """Of batches of one."""
-    x, setting = (
-        boxed(net.dom, lower, upper),
-        Setting(rounding, _tokens_vary(net.dom, lower, upper)),
-    )
+    x = boxed(net.dom, lower, upper)
+    setting = Setting(rounding, _tokens_vary(net.dom, lower, upper))
     found = _bounded(net, x, setting, None)
     if is_linear:  # two programs may round differently, so meet them
         found = _met(_bounded(net, x, setting, EFFORT), found, net.cod)

@@ -31,9 +31,9 @@ from glassfold.core.values import Value
 from glassfold.verification.boxes import Box
 from glassfold.verification.relaxations.planes import Alpha, Planes, Relaxation, Slopes
 from glassfold.verification.traced.affine_maps import affine
+from glassfold.verification.traced.boxed import ends
 from glassfold.verification.traced.ibp import Intervals, Setting
 from glassfold.verification.traced.relaxations import Linear, pulled, relaxed
-from glassfold.verification.traced.boxed import ends
 
 Trails = Iterable[str]
 Site = tuple[str, int]  # an operand of a nonlinear primitive: its trail and its position

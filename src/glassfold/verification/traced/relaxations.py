@@ -20,8 +20,8 @@ from glassfold.verification.boxes import Box
 from glassfold.verification.relaxations import curves, planes
 from glassfold.verification.relaxations.planes import Relaxation, Slopes
 from glassfold.verification.traced.affine_maps import affine, size_of
-from glassfold.verification.traced.ibp import Setting, Visits, allowed
 from glassfold.verification.traced.boxed import axis_of
+from glassfold.verification.traced.ibp import Setting, Visits, allowed
 
 
 @final
