@@ -90,9 +90,9 @@ def test_a_region_that_makes_no_sense_is_refused(region, message):
 
 @pytest.fixture
 def hard():
-    """A network less itself, which no relaxation shows to be nearly zero at any cost in reach."""
+    """Where x₀ ≤ 0 it is a network less itself, which relaxations are slow to show nearly zero."""
     half = (gf.dense(20, "tanh") >> gf.dense(20, "tanh") >> gf.dense(1)).init(gf.Array(3))
-    net = gf.graph(lambda x: half(x) - half(x * 1.0)).init(gf.Array(3))
+    net = gf.graph(lambda x: half(x) - half(x * 1.0) - gf.relu(x[:1])).init(gf.Array(3))
     return net, gf.box(-np.ones(3), np.ones(3))
 
 
@@ -106,9 +106,9 @@ def ticks(monkeypatch):
 
 def test_at_the_time_limit_the_answer_says_how_much_is_proved(hard, ticks, capsys):
     shares = []
-    for timeout in (4, 12):
+    for timeout in (2, 8):
         start = next(ticks)
-        result = gf.verify(*hard, gf.in_range(high=0.004), timeout=timeout, progress=True)
+        result = gf.verify(*hard, gf.in_range(high=0.001), timeout=timeout, progress=True)
         assert result.verdict == "unknown" and next(ticks) - start < 1000 * timeout + 50
         shares.append(result.proved_share)
     assert 0 <= shares[0] < shares[1] < 1

@@ -84,8 +84,8 @@ def narrowed(box: Box, is_whole: Bools, sets: Sets) -> Box:
     """With the ends of whole entries moved inward, to values that they may take."""
     if not is_whole.any():
         return box
-    lower: Floats = np.where(is_whole, np.ceil(box.lower), box.lower)
-    upper: Floats = np.where(is_whole, np.floor(box.upper), box.upper)
+    lower = np.ceil(box.lower, out=box.lower.copy(), where=is_whole)
+    upper = np.floor(box.upper, out=box.upper.copy(), where=is_whole)
     for entry, values in sets.items():
         lower[:, entry] = np.append(values, np.inf)[values.searchsorted(lower[:, entry])]
         upper[:, entry] = np.append(-np.inf, values)[values.searchsorted(upper[:, entry], "right")]

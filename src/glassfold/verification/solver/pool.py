@@ -5,13 +5,17 @@ from typing import TypeAlias, final
 
 import numpy as np
 
-from glassfold.ndarrays import Ints
+from glassfold.ndarrays import Bools, Ints
 
 Parts: TypeAlias = dict[Hashable, np.ndarray]  # by column, an array with a row for each part
 
 
-def picked(parts: Parts, rows: Ints | slice) -> Parts:
+def picked(parts: Parts, rows: Ints | Bools | slice) -> Parts:
     return {name: column[rows] for name, column in parts.items()}
+
+
+def joined(first: Parts, second: Parts) -> Parts:
+    return {name: np.concatenate([column, second[name]]) for name, column in first.items()}
 
 
 @final

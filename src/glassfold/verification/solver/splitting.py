@@ -15,17 +15,17 @@ from typing import NamedTuple, final
 
 import numpy as np
 
-from glassfold.ndarrays import Floats, Ints
+from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.boxes import Box, least_over
 from glassfold.verification.claims import Margins
 from glassfold.verification.graph.alpha_crown import Climb, Effort, ascent, tightened
 from glassfold.verification.graph.crown import Dual, Relaxed
 from glassfold.verification.graph.dag import Graph
 from glassfold.verification.solver import branching, pgd
-from glassfold.verification.solver.pool import Parts, picked
+from glassfold.verification.solver.pool import Parts, joined, picked
 from glassfold.verification.solver.prover import Prover
 
-_DEEPEST_UNBOUNDED = 24
+_DEEPEST_UNBOUNDED, _WHOLE_EVERY = 24, 3
 _BY_INPUTS, _BY_RELUS = Effort(work=2e9, steps=1), Effort(work=0, steps=12)
 _BY_CURVES, _A_TRIAL = Effort(work=0, steps=6), Effort(work=0)
 
@@ -99,9 +99,12 @@ class Splitter:
         can_split = positions >= 0
         own, positions, points = own[can_split], positions[can_split], points[can_split]
         halves = self._halves(picked(parts, own), positions, points, clues.sizes[own])
-        is_halved = np.isin(np.arange(len(bound)), own)
-        settled = np.where(is_halved | is_gone, settled, bound)
-        return Step(halves, settled, np.where(is_open & ~is_halved, share, 0), corners, values)
+        is_kept = np.isin(np.arange(len(bound)), own)
+        # What was clipped down to one point cannot be split, but its next bound is closer.
+        if (is_again := is_open & is_cut & ~is_kept).any():
+            halves, is_kept = joined(halves, picked(parts, is_again)), is_kept | is_again
+        settled = np.where(is_kept | is_gone, settled, bound)
+        return Step(halves, settled, np.where(is_open & ~is_kept, share, 0), corners, values)
 
     def _bounded(
         self, parts: Parts, margins: Margins, enough: Floats, effort: Effort
@@ -133,9 +136,8 @@ class Splitter:
             {i: a[at] for i, a in by_node.items()}
             for by_node in (climb.last.passed, climb.solution)
         )
-        sites = [
-            solution[i] if i in solution else relaxed.boxes[i].centre for i in self.graph.sites
-        ]
+        known = {i: relaxed.boxes[i].centre for i in self.graph.sites} | solution
+        sites = [known[i] for i in self.graph.sites]
         own = np.where(np.isfinite(slopes[at]), slopes[at], 0)
         possible, actual, sizes = branching.costs(relaxed, passed, solution)
         return Clues(possible, actual, sizes, np.hstack(sites), own, enough)
@@ -145,12 +147,15 @@ class Splitter:
         known, is_whole = box_of(parts), self.prover.boxes.is_whole
         positions: Ints = np.full(len(clues.enough), -1)
         points: Floats = np.zeros(len(positions))
-        if not self.by_inputs and len(positions):
-            positions, points = self._inner_choice(parts, clues)
+        ends = known[:, : self.graph.inputs]
+        is_due = self._due_whole(ends, clues.solution[:, : self.graph.inputs], parts["depth"])
+        may_split = is_due | ~is_due.any(1, keepdims=True)
+        if not self.by_inputs and len(own := np.flatnonzero(~is_due.any(1))):
+            positions[own], points[own] = self._inner_choice(picked(parts, own), clues.of(own))
         if len(rest := np.flatnonzero(positions < 0)):
-            box = known[rest, : self.graph.inputs]
+            box = ends[rest]
             middles = np.where(is_whole, np.floor(box.centre), box.centre.astype(self.graph.dtype))
-            can_split = (middles < box.upper) & (middles + is_whole > box.lower)
+            can_split = (middles < box.upper) & (middles + is_whole > box.lower) & may_split[rest]
             gains = branching.input_gains(
                 self.graph, box, known[rest], clues.possible[rest], clues.slopes[rest]
             )
@@ -159,6 +164,14 @@ class Splitter:
             positions[rest] = np.where(can_split.any(1), best, -1)
             points[rest] = middles[np.arange(len(rest)), best]
         return positions, points
+
+    def _due_whole(self, box: Box, solution: Floats, depths: Ints) -> Bools:
+        """The whole entries that go before inner values. As in integer programming, no inner split
+        rules out a solution between two whole numbers. The others get a turn too, so that a region
+        of finitely many inputs is always decided."""
+        is_between = (box.lower < solution) & (solution < box.upper)
+        has_turn = (depths[:, None] % _WHOLE_EVERY == _WHOLE_EVERY - 1) & (box.lower < box.upper)
+        return self.prover.boxes.is_whole & (is_between | has_turn) & (not self.by_inputs)
 
     def _inner_choice(self, parts: Parts, clues: Clues) -> tuple[Ints, Floats]:
         """Among curves, a trial costs more than it saves."""
@@ -186,7 +199,7 @@ class Splitter:
         """All the lower halves, and then all the upper ones. Both keep the point itself, unless the
         entry is whole."""
         count, boxes, inputs = len(positions), self.prover.boxes, self.graph.inputs
-        halves = {name: np.concatenate([column, column]) for name, column in parts.items()}
+        halves = joined(parts, parts)
         below, above = (np.arange(count), positions), (np.arange(count, 2 * count), positions)
         is_input = positions < inputs
         halves["upper"][below] = points
