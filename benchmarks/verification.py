@@ -1,11 +1,13 @@
 """How close the bounds are, and what can be proved in how long.
 
 python benchmarks/verification.py lstm CASES_FOLDER
-python benchmarks/verification.py acasxu|mnist_fc|delhi|mnist DATA_FOLDER
+python benchmarks/verification.py delhi|mnist DATA_FOLDER
+python benchmarks/verification.py growth
 """
 
-import csv
+import functools
 import json
+import operator
 import statistics
 import subprocess
 import sys
@@ -20,7 +22,6 @@ import pandas as pd
 import glassfold as gf
 
 VARY = {"meantemp": 0.5, "humidity": 2, "wind_speed": 1, "meanpressure": 1}
-LIMIT = 116  # the competition's, in seconds
 
 
 def timed(function, *arguments, **options):
@@ -38,31 +39,32 @@ def lstm(folder):
     net = gf.from_onnx(folder / "delhi_lstm.onnx")
     case = json.loads((folder / "delhi_lstm.json").read_text())
     x, radius = np.array(case["input"]), np.array(case["radius"])
-    for method in ("interval", "linear"):
-        runs = [timed(gf.bounds, net, x - radius, x + radius, method=method) for _ in range(6)]
-        (low, high), first = np.ravel(runs[0][0]), runs[0][1]
-        again = statistics.median(seconds for _, seconds in runs[1:])
-        print(f"{method}: {low:.2f} to {high:.2f}, {high - low:.2f} wide", end="; ")
-        print(f"{again:.2f} s, and {first:.0f} s with compilation")
+    for method in ("linear", "interval"):  # the first is the first call of the process
+        ends, seconds = timed(gf.bounds, net, x - radius, x + radius, method=method)
+        print(f"{method}: {np.ptp(ends):.3f} wide in {seconds:.2f} s")
+    region = gf.box(x - radius, x + radius)
+    found, seconds = timed(gf.verify, net, region, gf.in_range(), timeout=30)
+    print(f"split: {np.ptp(found.proved_range):.3f} wide in {seconds:.1f} s")
+    print(f"found by search: {np.ptp(found.found_range):.3f}")
 
 
-def competition(folder):
-    """Each pair is a whole command, with its start-up."""
-    times = []
-    with (folder / "verdicts.csv").open() as file:
-        for row in csv.DictReader(file):
-            pair = folder / row["network"], folder / row["property"]
-            answer, seconds = command("verify", *pair, "--timeout", LIMIT - 4)
-            fate = {row["verdict"]: "right", "unknown": "undecided"}.get(answer["result"], "WRONG")
-            print(
-                *(path.stem for path in pair),
-                answer["result"],
-                fate,
-                f"{seconds:.1f} s",
-                flush=True,
-            )
-            times.append(seconds)
-    print(f"median {statistics.median(times):.1f} s")
+def growth():
+    """A call with its lowering, at its best of three. Each size is ten times the one two before."""
+
+    def perceptron(depth):
+        layers = functools.reduce(operator.rshift, [gf.dense(32, "tanh")] * depth)
+        return (layers >> gf.dense(1)).init(gf.Array(4)), np.zeros(4)
+
+    def recurrent(length):
+        net = (gf.fold(gf.lstm(16)) >> gf.dense(1)).init(gf.Seq(gf.Array(4)))
+        return net, np.random.default_rng(0).normal(size=(length, 4))
+
+    for made in (perceptron, recurrent):
+        for size in (3, 10, 30, 100, 300, 1000):
+            net, x = made(size)
+            call = functools.partial(timed, gf.bounds, net, x - 0.01, x + 0.01)
+            best = {m: min(call(method=m)[1] for _ in range(3)) for m in ("interval", "linear")}
+            print(made.__name__, size, *(f"{m} {s:.3g} s" for m, s in best.items()), flush=True)
 
 
 def delhi(folder):
@@ -94,8 +96,10 @@ def mnist(folder):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", gf.GlassfoldWarning)
-    runs = {"acasxu": competition, "mnist_fc": competition, "delhi": delhi, "mnist": mnist}
+    runs = {"delhi": delhi, "mnist": mnist}
     match sys.argv[1:]:
+        case ["growth"]:
+            growth()
         case ["lstm", folder]:
             lstm(Path(folder))
         case [name, folder] if name in runs:
