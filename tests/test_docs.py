@@ -141,4 +141,4 @@ def test_a_public_docstring_gives_arguments_result_and_example(name):
     if inspect.isfunction(value):
         described = " ".join(re.findall(r"^ +([*\w, ]+):", value.__doc__, re.MULTILINE))
         assert set(inspect.signature(value).parameters) <= set(re.findall(r"\w+", described))
-        assert "Returns:" in value.__doc__ or value.__annotations__["return"] is None
+        assert "Returns:" in value.__doc__ or str(value.__annotations__["return"]) == "None"

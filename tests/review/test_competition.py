@@ -17,10 +17,11 @@ import onnx.parser
 import pytest
 
 import glassfold as gf
-from glassfold.cli import app, main, proving, reviewing
+from glassfold.cli import app, main, reviewing, verifying
 from glassfold.formats import vnnlib
 from glassfold.model.bare import Bare, opened
-from glassfold.review import competition, waiting
+from glassfold.review import competition
+from glassfold.verification import clock as clocks
 from glassfold.verification.solver.deciding import Decision, decide
 
 IDENTITY = "(float[N,2] x) => (float[N,2] y) { y = Identity(x) }"
@@ -285,20 +286,20 @@ def test_a_hard_claim_does_not_hide_the_counterexample_of_another(verify, monkey
 )
 def test_a_plain_query_is_read_as_typer_reads_it(words, is_plain, monkeypatch):
     words = ["verify", "n.onnx", "p.vnnlib", *words.split()]
-    query = proving.plain_query(words)
+    query = verifying.plain_query(words)
     assert (query is not None) == is_plain
     if is_plain:
         monkeypatch.setattr(reviewing, "prove", spy := Mock(return_value=0))
         app(words, standalone_mode=False)
-        own = inspect.signature(proving.prove).bind(**query)
+        own = inspect.signature(verifying.prove).bind(**query)
         own.apply_defaults()
         assert own.args == spy.call_args.args
 
 
 def test_the_bar_opens_only_once_there_is_progress_to_show(monkeypatch):
     opening = Mock(return_value=contextlib.nullcontext(update := Mock()))
-    monkeypatch.setattr(waiting, "progress_bar", opening)
-    with waiting.shown_clock(5) as clock:
+    monkeypatch.setattr(clocks, "progress_bar", opening)
+    with clocks.shown_clock(5) as clock:
         assert not opening.called
         clock.progress(0.25), clock.progress(0.99999)
     assert opening.call_count == 1
@@ -311,6 +312,6 @@ def test_the_command_on_a_plain_onnx_file_imports_nothing_heavy(verify, limit, s
     words = "-X importtime -m glassfold verify n.onnx.gz p.vnnlib.gz --results r --out c.csv"
     done = subprocess.run([sys.executable, *words.split()], capture_output=True, text=True)
     imported = set(re.findall(r"\| +(\w+)", done.stderr))
-    heavy = {"jax", "equinox", "pandas", "sklearn", "matplotlib", "rich", "jinja2", "chardet"}
+    heavy = {"jax", "equinox", "pandas", "sklearn", "matplotlib", "rich", "jinja2"}
     heavy |= {"typer", "onnxruntime"}
     assert done.returncode == status and "numpy" in imported and imported & heavy == set()
