@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4
-# It gets fresh processes: in one that has run the other laws, JAX can crash some way into it.
+# It runs apart from the other laws, since it has a number of terms of its own.
 SOUNDNESS := tests/verification/test_soundness.py
 EXAMPLES ?= 30
 TERMS ?= 5000

@@ -13,6 +13,7 @@ from glassfold.core.recursion import nodes
 from glassfold.verification import bounds
 from glassfold.verification.clock import Clock
 from glassfold.verification.graph import alpha_crown, building
+from glassfold.verification.graph.maps import Sparse
 from glassfold.verification.graphs import Graphs
 from glassfold.verification.regions import Placed, entries_of
 from glassfold.verification.relaxations.derivatives import derivative, value
@@ -87,6 +88,38 @@ def test_a_convolution_stays_one():
     low, high = gf.bounds(net, x, x + 0.01)
     outer = gf.bounds(net, x, x + 0.01, method="interval")
     assert outer[0] < low <= net(x + 0.005) <= high < outer[1]
+
+
+def test_forward_mode_closes_in_where_back_substitution_cannot_be_afforded(monkeypatch):
+    """A tenth of the box leaves far less than a tenth of the slack, which intervals cannot do."""
+    monkeypatch.setitem(bounds.METHODS, "linear", alpha_crown.Effort(work=1))
+    layer, x = gf.dense(300, "relu"), np.array([0.3, -0.6])
+    net = (layer >> layer >> layer >> layer >> gf.dense(1)).init(gf.Array(2))
+
+    def slack(radius):
+        grid = x + radius * (np.indices((9, 9)).reshape(2, -1).T / 4 - 1)
+        (low, high), ys = gf.bounds(net, x - radius, x + radius), net.batch(grid)
+        assert low <= ys.min() and ys.max() <= high
+        return np.ptp([low, high]) - np.ptp(ys)
+
+    assert slack(0.01) < slack(0.1) / 30
+    with_it = slack(0.01)
+    monkeypatch.setattr(alpha_crown, "NARROW", 0)
+    assert with_it < slack(0.01) / 10
+
+
+def test_a_sparse_matrix_is_the_matrix():
+    random = np.random.default_rng(0)
+    weight = random.normal(size=(300, 400)) * (random.random((300, 400)) < 0.01)
+    builder = building.Builder(800, DOUBLE)
+    graph = builder.graph(builder.dense(builder.inputs.reshape(2, 400), weight, None))
+    assert isinstance(graph.nodes[-1].maps.exact, Sparse)
+    x, a = random.normal(size=(3, 2, 400)), random.normal(size=(3, 2, 300))
+    values = graph.values(x.reshape(3, -1))
+    terms.assert_close(values[-1], (x @ weight.T).reshape(3, -1), 1e-12)
+    terms.assert_close(graph.gradient(values, a.reshape(3, -1)), (a @ weight).reshape(3, -1), 1e-12)
+    x[0, 0, 7] = np.nan
+    assert np.array_equal(np.isnan(graph.evaluate(x.reshape(3, -1))).sum(1), [300, 0, 0])
 
 
 def test_a_verifier_lowers_once_for_each_length_and_compiles_nothing(monkeypatch):

@@ -19,6 +19,7 @@ from glassfold.core.batches.entries import flat, live_entries
 from glassfold.core.batches.padding import example
 from glassfold.formats.onnx.exporting import trial
 from glassfold.formats.onnx.exporting.exporter import exported
+from glassfold.verification.graph import alpha_crown, building
 from glassfold.verification.regions import Placed, batch_of, entries_of, value_of
 from glassfold.verification.solver import deciding
 
@@ -58,8 +59,15 @@ def runs(net, xs, dtype):
             yield "onnxruntime", rebuilt(ys, iter(trial.run(content, xs, as_written=True)), True)
 
 
-def after_splitting(net, lower, upper):
-    """The range that branch and bound proves, by splitting the input, and by splitting inside."""
+def other_ranges(net, lower, upper):
+    """As a large network is bounded, in forward mode and with sparse matrices; and what branch and
+    bound proves by splitting the input, and by splitting inside."""
+    with (
+        mock.patch.multiple(alpha_crown, _LARGE=0, NARROW=math.inf),
+        mock.patch.multiple(building, _SPARSE_SIZE=0, _SPARSE_SHARE=1),
+    ):
+        found = gf.bounds(net, lower, upper)
+    yield [entries_of(net.cod, end) for end in found]
     for narrow in (math.inf, -1):
         with mock.patch.object(deciding, "NARROW", narrow):
             yield gf.verify(net, gf.box(lower, upper), gf.in_range()).proved_range
@@ -73,7 +81,7 @@ def check(net, lower, upper, dtype, is_traced=False):
     else:
         found = gf.bounds(net, lower, upper)
     low, high = (entries_of(net.cod, end) for end in found)
-    for least, most in () if is_traced else after_splitting(net, lower, upper):
+    for least, most in () if is_traced else other_ranges(net, lower, upper):
         low, high = np.maximum(low, least), np.minimum(high, most)
     is_bounded = np.isfinite(low) | np.isfinite(high)
     for name, outputs in runs(net, points(net, lower, upper, dtype), dtype):

@@ -21,8 +21,10 @@ from glassfold.verification.graph.lookup import Lookup, Sets
 from glassfold.verification.graph.maps import Matrix
 from glassfold.verification.graph.nodes import Affine
 
+NARROW = 12  # free entries of the input
 _AT_A_NODE = 5e5  # what Python spends on passing a node, in multiplications
 _SHORTEST_REACH = 16
+_LARGE = 1e8  # the multiplications that all of a graph's intermediate bounds take
 _IN_CACHE, _IN_MEMORY, _AT_ONCE = 2**16, 2**22, 1e9  # entries at a node and at all; multiplications
 
 
@@ -50,7 +52,7 @@ def tightened(graph: Graph, known: Box, sets: Sets, effort: Effort, clock: Clock
     each = effort.work / max(1, sum(site.is_loose for site in graph.sites.values()))
     # In a long graph a query goes back only so far, so that time grows with the length alone.
     reach = max(_SHORTEST_REACH, each // _AT_A_NODE)
-    for i in relaxed.propagate(known):
+    for i in relaxed.propagate(known, _free_for_forward(graph, known, effort)):
         if effort.work and graph.sites[i].is_loose:
             work = graph.work_before[i] - (
                 graph.work_before[int(i - 3 * reach)] if i > 3 * reach else 0
@@ -61,6 +63,15 @@ def tightened(graph: Graph, known: Box, sets: Sets, effort: Effort, clock: Clock
                 relaxed, i, chosen, effort.inner_steps * is_affordable, reach
             )
     return relaxed
+
+
+def _free_for_forward(graph: Graph, known: Box, effort: Effort) -> Ints | None:
+    """The input's free entries, if they are few and the graph is large. Forward mode then shows
+    most ReLUs to be stable, and so saves back-substitution for the rest."""
+    if not effort.work or graph.work_of_sites < _LARGE:
+        return None
+    free = np.flatnonzero((known.lower != known.upper)[:, : graph.inputs].any(0))
+    return free if len(free) <= NARROW else None
 
 
 def _loosest(relaxed: Relaxed, i: int, most: int) -> Ints:

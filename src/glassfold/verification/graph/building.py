@@ -25,6 +25,7 @@ from glassfold.verification.graph.maps import (
     Matrix,
     Padding,
     Sizes,
+    Sparse,
     Total,
 )
 from glassfold.verification.graph.nodes import (
@@ -42,6 +43,8 @@ from glassfold.verification.graph.nodes import (
     Softmax,
 )
 from glassfold.verification.relaxations import scalings
+
+_SPARSE_SIZE, _SPARSE_SHARE = 2**16, 0.02  # the fewest entries, and the most that are not 0
 
 
 @final
@@ -76,8 +79,15 @@ class Builder:
 
     def dense(self, x: Ints, weight: Floats, bias: Floats | None) -> Ints:
         """On the last axis. `weight` is outputs × inputs."""
-        maps = self.shared(id(weight), lambda: (weight, self._maps(Matrix(weight))))[1]
-        return self._affine([x], (*x.shape[:-1], len(weight)), maps, bias, weight.shape[1])
+
+        def made() -> tuple[Floats, Maps, int]:
+            counts = np.count_nonzero(weight, axis=1)
+            if weight.size < _SPARSE_SIZE or counts.sum() > _SPARSE_SHARE * weight.size:
+                return weight, self._maps(Matrix(weight)), weight.shape[1]
+            return weight, self._maps(Sparse(weight)), int(counts.max())  # adding 0 rounds nothing
+
+        _, maps, terms = self.shared(id(weight), made)
+        return self._affine([x], (*x.shape[:-1], len(weight)), maps, bias, terms)
 
     def convolved(
         self,
@@ -176,7 +186,10 @@ class Builder:
     def _maps(self, map_: Map) -> Maps:
         with np.errstate(all="ignore"):
             exact = map_.weight.astype(DOUBLE, "C")
-            weights = exact, self.rounding.size(exact), exact.astype(self.rounding.network)
+            sizes = self.rounding.size(exact)
+            if isinstance(map_, Sparse):
+                sizes[exact == 0] = 0
+            weights = exact, sizes, exact.astype(self.rounding.network)
         return Maps(*(replace(map_, weight=weight) for weight in weights))
 
     def _affine(

@@ -12,13 +12,14 @@ from typing import NamedTuple, cast, final
 
 import numpy as np
 
-from glassfold.ndarrays import Bools, Floats
+from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.boxes import Box, end_to_end
 from glassfold.verification.clock import Clock
+from glassfold.verification.graph import forward
 from glassfold.verification.graph.dag import Coefficients, Graph
 from glassfold.verification.graph.envelopes import Envelope
 from glassfold.verification.graph.lookup import Lookup, Sets
-from glassfold.verification.graph.nodes import Affine, Gather, Nonlinear
+from glassfold.verification.graph.nodes import Affine, Gather, Nonlinear, Softmax
 
 _UNDERFLOW = 2**16 * float(np.finfo(float).tiny)
 
@@ -72,10 +73,10 @@ class Relaxed:
         rounding = self.graph.rounding
         self.own_share = rounding.coefficient_share(self.graph.entries + self.graph.outputs)
 
-    def propagate(self, known: Box) -> Iterator[int]:
-        """IBP, from a box on the input or on all the sites. It stops at each site, whose box may
-        then be cut further."""
-        graph, boxes = self.graph, self.boxes
+    def propagate(self, known: Box, free: Ints | None = None) -> Iterator[int]:
+        """IBP, from a box on the input or on all the sites; and given the input's `free` entries,
+        forward mode beside it. It stops at each site, whose box may then be cut further."""
+        graph, boxes, forms = self.graph, self.boxes, dict[int, forward.Form]()
         for i, node in enumerate(graph.nodes):
             self.clock.check()
             xs = self.operands(i) if i else [known[:, : graph.inputs]]
@@ -83,10 +84,25 @@ class Relaxed:
                 boxes.append(node.interval(xs, graph.rounding, self.sets))
             else:
                 boxes.append(node.interval(xs, graph.rounding))
+            if free is not None:
+                forms[i] = self._form(i, [forms[source] for source in node.sources], free)
+                forms = {j: form for j, form in forms.items() if graph.last_reads[j] > i}
+                if i and (i in graph.sites or i == len(graph.nodes) - 1):
+                    boxes[i] = boxes[i].cut(forms[i].concretised(self.own_share))
             if i and (site := graph.sites.get(i)):
                 if known.lower.shape[1] > graph.inputs:
                     boxes[i] = boxes[i].cut(known[:, site.entries])
                 yield i
+
+    def _form(self, i: int, xs: list[forward.Form], free: Ints) -> forward.Form:
+        node, share = self.graph.nodes[i], self.own_share
+        if isinstance(node, Gather):
+            return forward.gathered(node, xs)
+        if isinstance(node, Affine):
+            return forward.mapped(node, xs, self.operands(i), self.graph.rounding, share)
+        if isinstance(node, Nonlinear) and not isinstance(node, Softmax):
+            return forward.relaxed(self.envelope(i), xs, share)
+        return forward.Form.of(self.boxes[i], free, share, is_input=not i)
 
     def operands(self, i: int) -> list[Box]:
         return [self.boxes[source] for source in self.graph.nodes[i].sources]

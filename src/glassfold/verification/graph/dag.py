@@ -72,6 +72,12 @@ class Graph:
         return self.work_before[-1]
 
     @functools.cached_property
+    def last_reads(self) -> list[int]:
+        """By node, the last one that reads it. One that none reads is kept to the end."""
+        last = {source: i for i, node in enumerate(self.nodes) for source in node.sources}
+        return [last.get(i, len(self.nodes)) for i in range(len(self.nodes))]
+
+    @functools.cached_property
     def sites(self) -> dict[int, Site]:
         is_kinked: dict[int, bool] = {}
         for i, node in reversed(list(enumerate(self.nodes))):
@@ -104,6 +110,12 @@ class Graph:
             if is_entrywise and len(varying) <= 1 and found.issuperset(varying):
                 found.add(i)
         return found
+
+    @functools.cached_property
+    def work_of_sites(self) -> int:
+        """The multiplications of back-substitution from every entry where it may help."""
+        loose = (i for i, site in self.sites.items() if site.is_loose)
+        return sum(2 * self.nodes[i].size * self.work_before[i] for i in loose)
 
     @functools.cached_property
     def is_token(self) -> Bools:

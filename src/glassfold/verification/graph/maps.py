@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from dataclasses import dataclass
-from typing import final
+from typing import Any, final
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -54,7 +54,6 @@ class Total(Map):
         return np.tile(a * self.weight[0], len(self.weight))
 
 
-@final
 class Matrix(Map):
     """The same matrix on each run of entries that is as long as its rows."""
 
@@ -63,6 +62,27 @@ class Matrix(Map):
 
     def transposed(self, a: Floats) -> Floats:
         return (a.reshape(-1, len(self.weight)) @ self.weight).reshape(*a.shape[:-1], -1)
+
+
+@final
+class Sparse(Matrix):
+    """A matrix that is nearly all zeros."""
+
+    @functools.cached_property
+    def _nonzero(self) -> Any:
+        from scipy.sparse import csr_array  # slow to import, and seldom needed
+
+        return csr_array(self.weight)
+
+    def apply(self, x: Floats) -> Floats:
+        """As in the network, 0 times what is not finite is NaN."""
+        runs = x.reshape(-1, self.weight.shape[1])
+        y = (self._nonzero @ runs.T).T + (0 * runs).sum(1, keepdims=True)
+        return y.reshape(*x.shape[:-1], -1)
+
+    def transposed(self, a: Floats) -> Floats:
+        runs = a.reshape(-1, len(self.weight))
+        return np.ascontiguousarray((self._nonzero.T @ runs.T).T).reshape(*a.shape[:-1], -1)
 
 
 @final

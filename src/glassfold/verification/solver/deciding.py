@@ -11,13 +11,12 @@ from glassfold.ndarrays import Floats
 from glassfold.verification.claims import Claim
 from glassfold.verification.clock import Clock, OutOfTime, on_all_cores
 from glassfold.verification.domains import Boxes
-from glassfold.verification.graph.alpha_crown import Effort
+from glassfold.verification.graph.alpha_crown import NARROW, Effort
 from glassfold.verification.graph.dag import Graph
 from glassfold.verification.solver.branch_and_bound import branch_and_bound
 from glassfold.verification.solver.prover import Prover
 
 PROVED, REFUTED, UNKNOWN = "proved", "refuted", "unknown"
-NARROW = 12  # free entries of the input
 _SPARE_STEPS = 24  # of branch and bound, to tighten ranges once nothing is left to decide
 
 

@@ -1,0 +1,78 @@
+"""Forward-mode LiRPA (Xu et al., 2020), also called symbolic interval analysis (Wang et al., 2018).
+
+Each value is kept between two linear functions of the free inputs. That is looser than
+back-substitution, but bounds a whole layer for the price of two passes for each free input.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from glassfold.ndarrays import Floats, Ints
+from glassfold.verification.boxes import Box, Rounding
+from glassfold.verification.graph.envelopes import Envelope
+from glassfold.verification.graph.nodes import Affine, Gather
+
+_TINY = float(np.finfo(float).tiny)  # covers what the coefficients lose to underflow
+
+
+class Form(NamedTuple):
+    """`centre ± radius`. Each is (1 + free inputs) × rows × entries: a constant, and a coefficient
+    for each free input, which is scaled to run from −1 to 1.
+
+    Below, `share` is what float64 may lose of a coefficient, as a share of the size of its terms.
+    """
+
+    centre: Floats
+    radius: Floats
+
+    @staticmethod
+    def of(box: Box, free: Ints, share: float, is_input: bool) -> "Form":
+        centre, radius = np.zeros((2, 1 + len(free), *box.lower.shape))
+        centre[0], radius[0] = box.centre, box.radius
+        if is_input:
+            centre[1 + np.arange(len(free)), :, free] = box.radius.T[free]
+            radius[0][:, free] = 0
+        radius[0] += share * box.magnitude + _TINY
+        return Form(centre, radius)
+
+    @property
+    def size(self) -> Floats:
+        return abs(self.centre).sum(0) + abs(self.radius).sum(0)
+
+    def concretised(self, share: float) -> Box:
+        lower, upper = self.centre - self.radius, self.centre + self.radius
+        ends = lower[0] - abs(lower[1:]).sum(0), upper[0] + abs(upper[1:]).sum(0)
+        return Box(*ends).widened(share * self.size + _TINY)
+
+
+def gathered(node: Gather, xs: Sequence[Form]) -> Form:
+    return Form(*(node.evaluate(side) for side in zip(*xs, strict=True)))
+
+
+def mapped(
+    node: Affine, xs: Sequence[Form], boxes: Sequence[Box], rounding: Rounding, share: float
+) -> Form:
+    centre, radius = (np.sum(side, 0) for side in zip(*xs, strict=True))
+    for x, box in zip(xs, boxes, strict=True):
+        radius[0] += node.share * rounding.size(box.magnitude) + share * x.size + _TINY
+    centre, radius = node.maps.exact.apply(centre), node.maps.absolute.apply(radius)
+    centre[0] += node.bias
+    radius[0] += (node.share + share) * node.bias_size + _TINY
+    return Form(centre, radius)
+
+
+def relaxed(envelope: Envelope, xs: Sequence[Form], share: float) -> Form:
+    """Through the starting planes. A slope takes the side of its operand that its sign asks for."""
+    (slopes, offsets), collected = envelope.start, envelope.node.collected
+    lower, upper, size = np.zeros(1), np.zeros(1), abs(offsets).sum(0)
+    for below, above, x in zip(*slopes, xs, strict=True):
+        lower = lower + collected(below * x.centre - abs(below) * x.radius)
+        upper = upper + collected(above * x.centre + abs(above) * x.radius)
+        size = size + collected((abs(below) + abs(above)) * x.size)
+    lower[0] += offsets[0]
+    upper[0] += offsets[1]
+    centre, radius = lower / 2 + upper / 2, upper / 2 - lower / 2
+    radius[0] += share * size + _TINY
+    return Form(centre, radius)
