@@ -95,12 +95,12 @@ def check(net, lower, upper, dtype, is_traced=False):
 @pytest.mark.parametrize(
     ("dtype", "is_plain", "is_traced", "share", "each"),
     [
-        (np.float32, True, False, 0.72, 12),
+        *[(np.float32, True, False, 0.18, 12)] * 4,  # apart, so that the cores share them
         (np.float64, True, False, 0.18, 12),
         (np.float32, False, False, 0.09, 12),
         (np.float32, True, True, 0.02, 1),
     ],
-    ids=["float32", "float64", "any input", "bounded inside jit"],
+    ids=[*["float32"] * 4, "float64", "any input", "bounded inside jit"],
 )
 def test_no_run_leaves_the_bounds(dtype, is_plain, is_traced, share, each, record_property):
     """On a `share` of the terms, `each` of which have one shape."""
