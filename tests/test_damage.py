@@ -12,15 +12,16 @@ import numpy as np
 import onnx
 import pytest
 import safetensors.numpy
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 from PIL import Image
 from samples import notes
-from terms import numbers
+from terms import Maker, numbers
 
 import glassfold as gf
 from glassfold import limits
+from glassfold.core.batches.packing import pack, size
 from glassfold.data.readers.arrays import read_array
 from glassfold.data.readers.images import read_idx, read_pictures
 from glassfold.data.readers.sources import read_text
@@ -126,6 +127,7 @@ def resealed(raw, change):
 
 @many
 @given(seeds)
+@example(404034687)  # the cell, in place of the whole
 def test_a_forged_model_file_is_a_well_typed_network_or_is_refused(folder, seed):
     random = np.random.default_rng(seed)
 
@@ -154,8 +156,8 @@ def test_a_forged_model_file_is_a_well_typed_network_or_is_refused(folder, seed)
 
     net = attempt(gf.load, folder / "x", resealed((folder / "net.gf").read_bytes(), forge))
     if net is not None and net != NET:
-        with jax.enable_x64(True):  # it may now be a float64 network
-            assert jax.eval_shape(net, np.zeros(net.dom.shape, np.float32)).shape == net.cod.shape
+        y = net(Maker(seed).value(net.dom))  # it may now be any part of the network
+        assert size(pack(net.cod, [y], np.dtype(float))) == 1  # which refuses another type
 
 
 def check_onnx(onnxruntime, folder, raw):
