@@ -86,6 +86,14 @@ def listed(items: Iterable[object], most: int = 8) -> str:
     return ", ".join(shown[:most]) + rest
 
 
+def named(ids: Mapping[str, object]) -> str:
+    """
+    >>> "Row 3" + named({"account": "A-17"}), "Row 3" + named({})
+    ('Row 3 (account A-17)', 'Row 3')
+    """
+    return f" ({', '.join(f'{name} {value}' for name, value in ids.items())})" * bool(ids)
+
+
 def aligned(rows: list[list[str]], left: int = 1) -> str:
     """A table as text: the first `left` columns flush left, and the rest flush right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

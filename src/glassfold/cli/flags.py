@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeVar, cast
 import typer
 
 from glassfold.data.conventions import reading
-from glassfold.tasks.options import RADIUS, VARY, Options
+from glassfold.tasks.options import COLUMNS, RADIUS, VARY, Options
 
 F = TypeVar("F", bound=Callable[..., None])
 
@@ -31,7 +31,14 @@ Radius = Annotated[float | None, option(*RADIUS)]
 Within = Annotated[
     float | None, option("AMOUNT", "Claim that a numeric prediction moves by at most this.")
 ]
-_TYPES = {"N": int, "AMOUNT": float, "DATA": Path, VARY[0]: list[str]}
+_TYPES = {
+    "N": int,
+    "AMOUNT": float,
+    "P": float,
+    "DATA": Path,
+    VARY[0]: list[str],
+    COLUMNS: list[str],
+}
 
 
 def _flag(name: str, metavar: str, help_: str, default: object = None) -> inspect.Parameter:

@@ -28,7 +28,7 @@ class Run:
         return self.out.with_name(self.out.name[:200] + ".checkpoint")
 
     def _files(self) -> list[Path]:
-        return list(self.checkpoint.glob("[0-9].progress")) if self.may_write else []
+        return list(self.checkpoint.glob("[0-9]*.progress")) if self.may_write else []
 
     @contextlib.contextmanager
     def under_way(self) -> Iterator[None]:
@@ -38,6 +38,8 @@ class Run:
             tell(f"note: There is no checkpoint in {self.checkpoint}, so training starts afresh.")
         elif self._files() and not self.resume:
             tell("note: An earlier run did not finish. This one replaces it; --resume would not.")
+            for file in self._files():
+                file.unlink()
         try:
             yield
         except KeyboardInterrupt:

@@ -20,6 +20,10 @@ def predict(
     alignment: Annotated[
         bool, typer.Option("--alignment", help="Give what each translated token attended to.")
     ] = False,
+    reasons: Annotated[int | None, option("N", "Give each row's N main reasons.")] = None,
+    coverage: Annotated[
+        float | None, option("P", "Of a quantity's intervals; 0.9 by default.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Predict for each row, as CSV."""
@@ -30,8 +34,10 @@ def predict(
 
     loaded = opened(model)
     if is_whole := as_json or best is not None or alignment:
-        whole = loaded.predict(data, best=best, alignment=alignment)
-    parts = [whole] if is_whole else loaded._predict_in_parts(data)
+        whole = loaded.predict(
+            data, best=best, alignment=alignment, reasons=reasons, coverage=coverage
+        )
+    parts = [whole] if is_whole else loaded._predict_in_parts(data, reasons, coverage)
     tables = (as_csv(part.to_frame(), header=not i) for i, part in enumerate(parts))
     if out is not None:
         write_atomically(out, map(str.encode, tables))
@@ -47,7 +53,7 @@ def predict(
 def show(
     model: AnyModel,
     out: Annotated[
-        Path | None, option("FILE.svg", "Draw the network, in place of the text.")
+        Path | None, option("FILE.svg", "Draw the network, or an additive one's shapes.")
     ] = None,
     depth: Annotated[int | None, option("N", "How many levels of parts to open.")] = None,
     unroll: Annotated[int | None, option("N", "Draw N steps of each scan.")] = None,

@@ -58,3 +58,13 @@ def adding_up() -> Iterator[None]:
         _tallies.reset(token)
     for count, message in tallies.values():
         note(message(count))
+
+
+@contextlib.contextmanager
+def silence() -> Iterator[None]:
+    """For reading cells a second time: what is tallied in the block is dropped."""
+    token = _tallies.set({})
+    try:
+        yield
+    finally:
+        _tallies.reset(token)

@@ -12,6 +12,7 @@ import safetensors.numpy
 
 from glassfold.core.term import Network
 from glassfold.core.types import Mismatch
+from glassfold.core.values import Fixed
 from glassfold.errors import MALFORMED, GlassfoldError
 from glassfold.files import PathLike, is_onnx, read_bytes, safetensors_metadata, write_atomically
 from glassfold.formats.migrations import FORMAT, migrated
@@ -27,7 +28,7 @@ _FAULTS = (*MALFORMED, safetensors.SafetensorError, GlassfoldError, Mismatch, Re
 @dataclass(frozen=True)
 class Contents:
     networks: Mapping[str, Network]  # MAIN, and any that go with it, such as baselines
-    model: Any = None  # what a Model adds; opaque here
+    model: Any = None  # what a Model adds: JSON, in which an array is a `Fixed`
 
 
 def save(net: Network, path: PathLike) -> None:
@@ -71,7 +72,8 @@ def write(path: PathLike, contents: Contents) -> None:
     for net in contents.networks.values():  # or the file would not open again
         check_size(net, "This network")
     networks = {name: encode(net, name, tensors) for name, net in contents.networks.items()}
-    document: Any = {"format": FORMAT, "networks": networks, "model": contents.model}
+    model = _set_aside(contents.model, "model", tensors)
+    document: Any = {"format": FORMAT, "networks": networks, "model": model}
     document["checksum"] = _checksum(document, tensors)
     write_atomically(path, safetensors.numpy.save(tensors, {"glassfold": _text(document)}))
 
@@ -99,7 +101,7 @@ def read(path: PathLike, interpret: Callable[[Contents], T]) -> T:
                 raise ValueError("a network is missing")
             for net in networks.values():
                 check_size(net, "it")
-            return interpret(Contents(networks, document["model"]))
+            return interpret(Contents(networks, _put_back(document["model"], tensors)))
     except _FAULTS as error:
         is_clear = type(error) is ValueError or "glassfold's limit" in str(error)
         cause = str(error).rstrip(".") if is_clear else "it cannot be read to the end"
@@ -108,6 +110,23 @@ def read(path: PathLike, interpret: Callable[[Contents], T]) -> T:
         f"{path} is in format {document['format']}, from a newer glassfold; this one reads up to "
         f"format {FORMAT}. Upgrade glassfold."
     )
+
+
+def _set_aside(value: Any, name: str, tensors: Tensors) -> Any:
+    if isinstance(value, Fixed):
+        tensors[name] = value.array
+        return {"is": "constant", "tensor": name}
+    if isinstance(value, dict):
+        return {key: _set_aside(part, f"{name}.{key}", tensors) for key, part in value.items()}
+    return value
+
+
+def _put_back(value: Any, tensors: Tensors) -> Any:
+    if not isinstance(value, dict):
+        return value
+    if value.get("is") == "constant":
+        return decode(value, tensors)
+    return {key: _put_back(part, tensors) for key, part in value.items()}
 
 
 def _text(document: Any) -> str:

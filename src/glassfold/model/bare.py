@@ -34,11 +34,21 @@ class Bare(Reviewable):
     net: Network
 
     def predict(
-        self, data: Data, *, best: int | None = None, alignment: bool = False
+        self,
+        data: Data,
+        *,
+        best: int | None = None,
+        alignment: bool = False,
+        reasons: int | None = None,
+        coverage: float | None = None,
     ) -> Predictions:
         """Each example's output: a number, or all its numbers in a list."""
         if best is not None or alignment:
             raise GlassfoldError("Only a translation model has an n best and an alignment.")
+        if reasons is not None or coverage is not None:
+            raise GlassfoldError(
+                "Only a table's model gives reasons and intervals with predictions."
+            )
         xs, _ = self._examples(data)
         parts = jax.tree.leaves(self.net.batch(xs))
         ys = np.hstack([np.reshape(part, (len(xs), -1)) for part in parts])
@@ -50,8 +60,10 @@ class Bare(Reviewable):
             values, {"largest": ys.argmax(1).tolist()}, columns, {"largest": ys.argmax(1)}
         )
 
-    def _predict_in_parts(self, data: Data) -> Iterator[Predictions]:
-        yield self.predict(data)
+    def _predict_in_parts(
+        self, data: Data, reasons: int | None = None, coverage: float | None = None
+    ) -> Iterator[Predictions]:
+        yield self.predict(data, reasons=reasons, coverage=coverage)
 
     def show(self, *, depth: int | None = None) -> str:
         return outline(self.net, depth)

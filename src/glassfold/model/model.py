@@ -11,7 +11,8 @@ from glassfold.core.term import Network
 from glassfold.data.conventions import assuming
 from glassfold.data.kinds import Data
 from glassfold.data.notes import adding_up, keeping_notes
-from glassfold.errors import GlassfoldError
+from glassfold.drawing.shapes import Shape, as_text
+from glassfold.errors import GlassfoldError, aligned
 from glassfold.files import PathLike, check_writable, write_atomically
 from glassfold.formats import model_file
 from glassfold.formats.model_file import MAIN, Contents
@@ -23,7 +24,7 @@ from glassfold.review.origin import Origin
 from glassfold.review.scores import evaluate
 from glassfold.tasks.deployment import deploy
 from glassfold.tasks.options import Vary
-from glassfold.tasks.predictions import Predictions
+from glassfold.tasks.predictions import Predictions, joined
 from glassfold.tasks.protocol import Task
 from glassfold.tasks.registry import from_json, to_json
 from glassfold.tasks.subject import Subject
@@ -64,7 +65,13 @@ class Model(Reviewable):
         return self._task.name
 
     def predict(
-        self, data: Data, *, best: int | None = None, alignment: bool = False
+        self,
+        data: Data,
+        *,
+        best: int | None = None,
+        alignment: bool = False,
+        reasons: int | None = None,
+        coverage: float | None = None,
     ) -> Predictions:
         """A prediction for each row of a file or a DataFrame. Columns are matched by name.
 
@@ -74,10 +81,16 @@ class Model(Reviewable):
             best: For a translation, how many of the likeliest translations to list for each source.
             alignment: For a translation, whether to give the attention over the source of each
                 token of the first translation.
+            reasons: For a table, how many of its main reasons to give for each row: the columns
+                that speak most for its class, or against the favourable class if one was named, or
+                that move its quantity most.
+            coverage: For a table's quantity, the share of rows whose interval is to hold the
+                truth. By default it is 0.9.
 
         Returns:
             The labels or numbers in order, which read as a list and as a NumPy array. Their
-            `to_frame()` and `to_dict()` add probabilities, or dates and intervals.
+            `to_frame()` and `to_dict()` add probabilities, dates, intervals and reasons. A table's
+            `flags` name the cells of each row that are blank, unreadable, unseen or out of range.
 
         Example:
             >>> import pandas as pd
@@ -89,6 +102,8 @@ class Model(Reviewable):
         with self._reading(), adding_up():
             if best is not None or alignment:
                 return self._task.alternatives(self.net, data, best, alignment)
+            if reasons is not None or coverage is not None:
+                return joined(self._task.annotated(self.net, data, reasons, coverage), data)
             return self._task.predict(self.net, data)
 
     def evaluate(self, data: Data) -> Evaluation:
@@ -186,9 +201,17 @@ class Model(Reviewable):
         with assuming(**layout), keeping_notes() as notes:
             yield notes
 
-    def _predict_in_parts(self, data: Data) -> Iterator[Predictions]:
+    def _predict_in_parts(
+        self, data: Data, reasons: int | None = None, coverage: float | None = None
+    ) -> Iterator[Predictions]:
         with self._reading(), adding_up():
-            yield from self._task.predict_in_parts(self.net, data)
+            if reasons is None and coverage is None:
+                yield from self._task.predict_in_parts(self.net, data)
+            else:
+                yield from self._task.annotated(self.net, data, reasons, coverage)
+
+    def _shapes(self) -> list[Shape]:
+        return self._task.shapes(self.net)
 
     def _subject(self, data: Data) -> Subject:
         return self._task.subject(self.net, data)
@@ -209,7 +232,8 @@ class Model(Reviewable):
         """The model as text: what it predicts and from what, its network, and its test scores.
 
         Args:
-            depth: How many levels of the network's parts are listed. By default all are.
+            depth: How many levels of the network's parts are listed. By default all are, but for
+                a table's ensemble or additive network, which has hundreds.
 
         Returns:
             The text, as `glassfold show` prints it.
@@ -223,17 +247,18 @@ class Model(Reviewable):
               pet: 2 classes, 'cat', 'dog'
             <BLANKLINE>
             Inputs
-              kg  number
+              kg  number from 0... to 14...
             <BLANKLINE>
             Network
             ...
         """
-        inputs = self._task.inputs()
-        width = max(len(name) for name, _ in inputs)
+        shapes = self._shapes()
         sections = {
             f"Target of this {self.task} model": self._task.target.describe(),
-            "Inputs": "\n".join(f"{name:{width}}  {meaning}" for name, meaning in inputs),
-            "Network": outline(self.net, depth),
+            "Inputs": aligned([*map(list, self._task.inputs())], left=2),
+            "Not inputs": aligned([*map(list, self._task.left_out())], left=2),
+            "Shapes": as_text(shapes) if shapes else "",
+            "Network": outline(self.net, self._task.usual_depth if depth is None else depth),
             "Trained to be provable when": "\n".join(
                 self._perturbation(None).description if self._trained_for else []
             ),

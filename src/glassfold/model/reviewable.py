@@ -13,6 +13,7 @@ from glassfold.core.term import Network
 from glassfold.data.kinds import Data
 from glassfold.data.notes import keeping_notes
 from glassfold.drawing.diagram import Diagram, drawn
+from glassfold.drawing.shapes import Shape, as_svg, as_text
 from glassfold.errors import GlassfoldError
 from glassfold.files import PathLike
 from glassfold.review.competition import TIMEOUT, check_options, is_property, prove_file
@@ -115,6 +116,8 @@ class Reviewable(abc.ABC):
     ) -> Diagram:
         """The network as a diagram. With `data` and a `row`, wires are coloured by relevance.
 
+        An additive model is drawn as its shapes, unless an argument is given.
+
         Args:
             data: A file, a folder or a DataFrame like the training data. It goes with `row`.
             row: The row of `data` whose prediction the colours explain, counted from 1.
@@ -136,6 +139,8 @@ class Reviewable(abc.ABC):
         """
         if (data is None) != (row is None):
             raise GlassfoldError("Colouring the wires needs both the data and a row of it.")
+        if data is None and depth is None and unroll is None and (shapes := self._shapes()):
+            return Diagram(as_text(shapes), as_svg(shapes))
         if data is None or row is None:
             return drawn(self.net, None, depth, unroll)
         with self._reading():
@@ -145,6 +150,9 @@ class Reviewable(abc.ABC):
 
     @abc.abstractmethod
     def _perturbation(self, variation: Variation | None) -> Perturbation: ...
+
+    def _shapes(self) -> list[Shape]:
+        return []
 
     def _truths(self, data: Data) -> dict[Any, int] | None:
         return None

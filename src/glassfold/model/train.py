@@ -1,8 +1,9 @@
 """`gf.train`: from data to a trained and tested Model."""
 
 import functools
+import warnings
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import fields, replace
 from inspect import Signature, getdoc, signature
 from pathlib import Path
 from typing import Any, ParamSpec
@@ -15,18 +16,20 @@ from glassfold.data.conventions import assuming
 from glassfold.data.notes import keeping_notes
 from glassfold.data.readers.tables import Table, read_table
 from glassfold.data.schema.targets import UNSEEN, Classes
+from glassfold.errors import GlassfoldError, GlassfoldWarning, whole_number
 from glassfold.files import make_folder
 from glassfold.model.model import Model
 from glassfold.review.evaluation import all_answers
 from glassfold.review.origin import Origin
-from glassfold.review.scores import evaluate
+from glassfold.review.scores import averaged, evaluate
 from glassfold.tasks import outputs
 from glassfold.tasks.options import Options
-from glassfold.tasks.protocol import Examples, Setup
+from glassfold.tasks.protocol import Examples, Learnt, Setup, Task
 from glassfold.tasks.registry import task_for
 from glassfold.tasks.subject import picked
 from glassfold.tasks.variation import Variation
 from glassfold.training.fit import FitResult, fit
+from glassfold.training.objectives import weighted
 
 P = ParamSpec("P")
 
@@ -70,9 +73,11 @@ def train(options: Options) -> Model:
         >>> rows = pd.DataFrame({"x": np.linspace(-1, 1, 60)}).eval("positive = x > 0")
         >>> model = gf.train(rows, "positive", epochs=1)
         >>> model.task, model.evaluation.rows, list(model.evaluation.baselines)
-        ('table', 12, ['majority', 'linear'])
+        ('table', 12, ['majority', 'linear', 'boosting'])
     """
     data, variation = options.data, Variation.of(options.vary, options.radius)
+    if options.folds is not None:
+        whole_number("folds", options.folds, least=2)
     with keeping_notes() as notes:
         kind_of_task, layout = task_for(options), (list[str](), True)
         given: Any = read_table(data) if kind_of_task.reads_tables else data
@@ -80,37 +85,71 @@ def train(options: Options) -> Model:
             layout = list(given.frame.columns), given.has_header
         with assuming(trained_on=tuple(layout[0]), had_header=layout[1]):
             setup = kind_of_task.set_up(given, options)
-        results = _fit_candidates(setup, options, variation)
-        chosen = setup.task.choose({name: _validation_loss(r) for name, r in results.items()})
-        fitted, trained = setup.task.finish({name: results[name].net for name in chosen}, setup)
+            rounds = list(setup.task.rounds(given, options)) if options.folds else []
+        del given  # its cells take far more memory than their numbers do
+        fitted, trained, history = _learnt(setup, options, variation)
         answers = all_answers(fitted, trained, setup.baselines, setup.test)
-    history = results[chosen[0]].history
     origin = Origin.of(data, setup, options.test is not None, layout)
     is_seen = origin.has_seen(setup.task, setup.test, data)
     evaluation = evaluate(fitted, answers, setup.test, is_seen)
+    if rounds:
+        each = [
+            _round(kind_of_task, replace(options, data=rows, test=held), variation)
+            for rows, held in rounds
+        ]
+        evaluation = replace(evaluation, cross_validation=averaged(each))
     return Model(trained, evaluation, history, notes, fitted, setup.baselines, origin, variation)
+
+
+def _round(task: type[Task], options: Options, variation: Variation | None) -> dict[str, Any]:
+    """The scores of one round of cross-validation, in which all is learnt afresh."""
+    options = replace(options, checkpoint=None, resume=False)
+    with warnings.catch_warnings(action="ignore", category=GlassfoldWarning):  # they were given
+        setup = task.set_up(options.data, options)
+        fitted, net, _ = _learnt(setup, options, variation)
+    answers, test = all_answers(fitted, net, setup.baselines, setup.test), setup.test
+    return {
+        name: fitted.measure(own, test.ys, weights=test.weights) for name, own in answers.items()
+    }
+
+
+def _learnt(setup: Setup, options: Options, variation: Variation | None) -> Learnt:
+    if options.resume and options.checkpoint is None:
+        raise GlassfoldError("resume needs a checkpoint.")
+    if options.checkpoint is not None and jax.process_index() == 0:
+        make_folder(options.checkpoint)
+    if setup.learn is not None:
+        return setup.learn()
+    results = _fit_candidates(setup, options, variation)
+    chosen = setup.task.choose({name: _validation_loss(r) for name, r in results.items()})
+    fitted, trained = setup.task.finish({name: results[name].net for name in chosen}, setup)
+    return Learnt(fitted, trained, results[chosen[0]].history)
 
 
 def _fit_candidates(
     setup: Setup, options: Options, variation: Variation | None
 ) -> dict[str, FitResult]:
     target, checkpoint = setup.task.target, options.checkpoint
+    loss, is_weighted = outputs.loss_for(target), setup.train.weights is not None
 
     def pairs(examples: Examples) -> tuple[Value, Value]:
         if examples.training_ys is not None:
             return examples.xs, examples.training_ys
         xs, ys = examples.xs, outputs.standardised(target, examples.ys)
-        if isinstance(target, Classes) and np.any(ys == UNSEEN):
-            xs, ys = picked((xs, ys), np.flatnonzero(ys != UNSEEN))
+        if is_weighted:
+            ys = ys, np.ones(len(ys)) if examples.weights is None else examples.weights
+        if isinstance(target, Classes) and np.any(examples.ys == UNSEEN):
+            xs, ys = picked((xs, ys), np.flatnonzero(examples.ys != UNSEEN))
         return xs, ys
 
     arguments = setup.recipe.arguments(len(setup.train.ys), options.epochs)
-    arguments |= {"loss": outputs.loss_for(target), "validation": pairs(setup.validation)}
+    arguments |= {
+        "loss": weighted(loss) if is_weighted else loss,
+        "validation": pairs(setup.validation),
+    }
     if variation is not None:
         arguments["radius"] = setup.task.perturbation(variation).near
     arguments |= {"seed": options.seed, "progress": options.progress, "resume": options.resume}
-    if checkpoint is not None and jax.process_index() == 0:
-        make_folder(checkpoint)
     results = {}
     for i, (name, net) in enumerate(setup.candidates.items()):
         kept = checkpoint and Path(checkpoint) / f"{i}.progress"

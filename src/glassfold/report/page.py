@@ -66,8 +66,8 @@ def _errors(outcomes: Outcomes, name: str) -> dict[str, Any]:
         ["confusion", "calibration", "fit", "residuals", "coverage"]
     )
     if outcomes.classes is not None:
-        labels, chances, truths = outcomes.classes
-        picks, known = chances.argmax(axis=1), truths != UNSEEN
+        labels, chances, truths, picks = outcomes.classes
+        known = truths != UNSEEN
         counts = np.zeros((len(labels), len(labels)), int)
         np.add.at(counts, (truths[known], picks[known]), 1)
         found["confusion"] = _confusion(labels, counts)

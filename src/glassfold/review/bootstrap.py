@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from glassfold.ndarrays import Floats
-from glassfold.tasks.protocol import Task
+from glassfold.tasks.protocol import Examples, Task
 from glassfold.tasks.subject import picked
 
 Answers = Mapping[str, Any]  # of the model and of each baseline, in the task's own form
@@ -15,13 +15,18 @@ _LARGEST_RESAMPLE = 2000
 
 
 def resampled(
-    task: Task, answers: Answers, ys: Any, resamples: int = RESAMPLES, main_only: bool = False
+    task: Task,
+    answers: Answers,
+    examples: Examples,
+    resamples: int = RESAMPLES,
+    main_only: bool = False,
 ) -> dict[tuple[str, str], Floats]:
     """By model and metric, the score in each resample; NaN where it has no meaning.
 
     A series is resampled in blocks, since neighbouring errors go together. A large file gets
     smaller resamples, whose spread is then scaled down by the root of the ratio.
     """
+    ys, weights = examples.ys, examples.weights
     random, count = np.random.default_rng(0), len(ys)
     size, block = min(count, _LARGEST_RESAMPLE), round(count ** (1 / 3)) if task.steps_ahead else 1
     starts = random.integers(count, size=(resamples, -(-size // block), 1))
@@ -29,9 +34,10 @@ def resampled(
     found = {}
     for name, own in answers.items():
         scores = [
-            task.measure(own.take(rows, axis=0), picked(ys, rows), main_only) for rows in draws
+            task.measure(own.take(rows, axis=0), picked(ys, rows), main_only, picked(weights, rows))
+            for rows in draws
         ]
-        for metric, whole in task.measure(own, ys, main_only).items():
+        for metric, whole in task.measure(own, ys, main_only, weights).items():
             each = np.array([score.get(metric, np.nan) for score in scores])
             found[name, metric] = whole + (each - whole) * np.sqrt(size / count)
     return found

@@ -11,7 +11,21 @@ from glassfold.tasks.protocol import Examples, Task
 
 NETWORK = "network"
 
-RATES = {"accuracy": "accuracy", "auc": "AUC", "bleu": "BLEU"}  # for the rest, less is better
+RATES = (
+    "accuracy",
+    "auc",
+    "bleu",
+    "average_precision",
+    "precision",
+    "recall",
+    "r2",
+)  # else less is better
+_TITLES = {"brier": "Brier score", "r2": "R²"} | {
+    m: m.upper() for m in ("auc", "bleu", "rmse", "mae")
+}
+# A rule that ignores its input is well calibrated, and can have all the recall. The rest of these
+# say again what another metric says.
+_NOT_IN_VERDICT = ("calibration_error", "precision", "recall", "average_precision", "brier", "r2")
 
 
 @final
@@ -25,6 +39,8 @@ class Evaluation:
     steps_ahead: int | None = None  # of a forecast
     seen: int = 0  # how many of the rows were seen in training
     unseen: "Evaluation | None" = None  # without those rows, if enough are left
+    # `folds`; the mean `metrics` and `baselines`; and as `spread`, the deviation of each metric.
+    cross_validation: dict[str, Any] | None = None
 
     @staticmethod
     def _of(saved: Mapping[str, Any], task: Task) -> "Evaluation":
@@ -54,11 +70,12 @@ class Evaluation:
         if tied := [name for name in leads if leads[name] == 0]:
             return f"does no better than {_named(tied)} {on}"
         standing, joint = f"beats every baseline {on}", "but"
+        standing += ", boosting included" * ("boosting" in leads)
         if self.within_luck:
             rival = min(self.within_luck, key=leads.__getitem__)
             lead, joint = figure(leads[rival], 2), "and"
             standing = f"leads {_named([rival])} by {lead} {on}, which may be luck"
-        for metric in others:
+        for metric in (metric for metric in others if metric not in _NOT_IN_VERDICT):
             if lost := [name for name, lead in self._leads(metric).items() if lead < 0]:
                 return f"{standing}, {joint} loses to {_named(lost)} on {title_of(metric)}"
         return standing
@@ -75,11 +92,8 @@ class Evaluation:
 
     def _table(self) -> str:
         ahead = f", {counted(self.steps_ahead, 'step')} ahead" if self.steps_ahead else ""
-        rows = [[f"{counted(self.rows, 'row')} scored{ahead}", *map(title_of, self.metrics)]]
-        for name, scores in {NETWORK: self.metrics, **self.baselines}.items():
-            label = name if name == NETWORK else f"{name.replace('_', ' ')} baseline"
-            rows.append([label, *(spelt(metric, scores[metric]) for metric in self.metrics)])
-        return aligned(rows)
+        title = f"{counted(self.rows, 'row')} scored{ahead}"
+        return _table(title, {NETWORK: self.metrics}, self.baselines)
 
     def __repr__(self) -> str:
         parts = [self._table()]
@@ -88,7 +102,26 @@ class Evaluation:
             parts.append(f"The model saw {self.seen:,} of these rows in training. {rest}")
         if self.unseen:
             parts.append(self.unseen._table())
+        if self.cross_validation:
+            each = self.cross_validation
+            scores = {NETWORK: each["metrics"], "± deviation": each["spread"]}
+            parts.append(_table(f"mean of {each['folds']} folds", scores, each["baselines"]))
         return "\n\n".join([*parts, self.verdict])
+
+
+def _table(
+    title: str, own: Mapping[str, Mapping[str, float]], baselines: Mapping[str, Mapping[str, float]]
+) -> str:
+    """A row for each model; or a column, if the metrics are too many for a line."""
+    metrics, is_wide = list(own[NETWORK]), len(own[NETWORK]) > 4
+    rivals = {
+        name.replace("_", " ") + " baseline" * (not is_wide): each
+        for name, each in baselines.items()
+    }
+    rows = [[title, *map(title_of, metrics)]]
+    for name, scores in {**own, **rivals}.items():
+        rows.append([name, *(spelt(metric, scores[metric]) for metric in metrics)])
+    return aligned([*map(list, zip(*rows, strict=True))] if is_wide else rows)
 
 
 def _named(baselines: list[str]) -> str:
@@ -96,11 +129,11 @@ def _named(baselines: list[str]) -> str:
 
 
 def title_of(metric: str) -> str:
-    return RATES.get(metric, metric.replace("_", " ") if "_" in metric else metric.upper())
+    return _TITLES.get(metric, metric.replace("_", " "))
 
 
 def spelt(metric: str, value: float) -> str:
-    if metric in RATES or metric.endswith("_error"):
+    if metric in (*RATES, "log_loss", "brier") or metric.endswith("_error"):
         return f"{value:.4f}"
     return f"{value:,.0f}" if value >= 1000 else f"{value:#.4g}"
 
@@ -109,4 +142,4 @@ def all_answers(
     task: Task, net: Network, baselines: Mapping[str, Network], examples: Examples
 ) -> dict[str, Any]:
     rivals = {name: task.answers(baseline, examples) for name, baseline in baselines.items()}
-    return {NETWORK: task.answers(net, examples), **task.other_baselines(examples), **rivals}
+    return {NETWORK: task.answers(net, examples), **rivals, **task.other_baselines(examples)}

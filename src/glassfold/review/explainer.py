@@ -12,14 +12,13 @@ from glassfold.attribution.checks import Checks, check
 from glassfold.attribution.deeplift import DeepLift
 from glassfold.attribution.inside import Inside
 from glassfold.attribution.lrp import Lrp
-from glassfold.attribution.problem import Problem
+from glassfold.attribution.problem import BATCH_SIZE, Problem
 from glassfold.attribution.scoring import method_for, scored
 from glassfold.core.combinators import Named
 from glassfold.core.recursion import nodes
 from glassfold.core.types import Array
-from glassfold.data.schema.targets import UNSEEN
 from glassfold.drawing.pictures import Columns, Feature, Picture, Scores
-from glassfold.errors import GlassfoldError, counted, unknown, whole_number
+from glassfold.errors import GlassfoldError, counted, whole_number
 from glassfold.progress import progress_bar
 from glassfold.review.reasons import Reasons
 from glassfold.tasks.subject import Subject
@@ -73,7 +72,7 @@ class Explainer:
             self._meaning(row.output_index),
             baseline=self._baseline(),
             scores=_entries(picture, row),
-            _details=details,
+            _details=details | ({"ids": ids} if (ids := self.subject.ids(position)) else {}),
             _picture=picture.html(scores, by_part),
             **row.sums,
         )
@@ -126,14 +125,21 @@ class Explainer:
         return check(problem, self.method, self._method(problem), self.seed)
 
     def inside(self, position: int) -> Inside:
-        return Inside(self._problem(np.array([position]), None), DeepLift(), None)
+        whole = replace(self, subject=replace(self.subject, embedded=None))
+        return Inside(whole._problem(np.array([position]), None), DeepLift(), None)
+
+    @property
+    def _view(self) -> Subject:
+        """What the method runs on."""
+        embedded = self.subject.embedded
+        return embedded if embedded and method_for(self.method).uses_baseline else self.subject
 
     def _meaning(self, index: int) -> str:
         meanings = self.subject.outputs.meanings
         return meanings[index] if meanings else f"output {index}"
 
     def _baseline(self) -> str | None:
-        return self.subject.baseline if method_for(self.method).uses_baseline else None
+        return self._view.baseline if method_for(self.method).uses_baseline else None
 
     def _output(self) -> int | None:
         outputs = self.subject.outputs
@@ -147,13 +153,11 @@ class Explainer:
             return int(str(self.label))
         if outputs.labels is None:
             raise GlassfoldError("This model has one output, and no classes to choose among.")
-        if (number := outputs.labels.number_of()(str(self.label))) == UNSEEN:
-            raise unknown("class", self.label, outputs.labels.labels)
-        return int(number)
+        return outputs.labels.named(self.label)
 
     def _problem(self, positions: np.ndarray, outputs: list[int] | None) -> Problem:
-        xs, groups = self.subject.inputs(positions)
-        net, background = self.subject.outputs.net, self.subject.background
+        xs, groups = self._view.inputs(positions)
+        net, background = self._view.outputs.net, self._view.background
         return Problem.of(
             net, xs, background=background, groups=groups, output=outputs or self._output()
         )
@@ -168,26 +172,35 @@ class Explainer:
         return method
 
     def _rows(self, positions: np.ndarray, outputs: list[int] | None = None) -> Iterator[_Row]:
-        problem, origin, done = self._problem(positions, outputs), self.subject.outputs.origin, 0
         with progress_bar(self.progress) as show:
-            for part in scored(problem, self._method(problem)):
-                found = part.found
-                scores = part.by_feature(problem, found.scores)
-                errors = None if part.errors is None else part.by_feature(problem, part.errors)
-                sinks = [a.astype(float) for a in (found.absorbed or {}).values()]
-                absorbed = np.sum(sinks, axis=0) if sinks else None
-                for i, row in enumerate(part.batch.rows):
-                    ends = {
-                        "output": found.output,
-                        "baseline_output": found.baseline_output,
-                        "absorbed": absorbed,
-                    }
-                    sums = {k: None if v is None else float(v[i]) + origin for k, v in ends.items()}
-                    sums["residual"] = None if part.residual is None else float(part.residual[i])
-                    error = errors[i] if errors else None
-                    yield _Row(int(positions[row]), scores[i], error, int(found.index[i]), sums)
-                done += len(part.batch.rows)
-                show(done, len(positions), f"{done:,} of {len(positions):,} rows")
+            rows = (
+                row
+                for some in self.subject.in_parts(positions)
+                for row in self._scored(some, outputs)
+            )
+            for done, row in enumerate(rows, 1):
+                if done % BATCH_SIZE == 0 or done == len(positions):
+                    show(done, len(positions), f"{done:,} of {len(positions):,} rows")
+                yield row
+
+    def _scored(self, positions: np.ndarray, outputs: list[int] | None) -> Iterator[_Row]:
+        problem, origin = self._problem(positions, outputs), self.subject.outputs.origin
+        for part in scored(problem, self._method(problem)):
+            found = part.found
+            scores = part.by_feature(problem, found.scores)
+            errors = None if part.errors is None else part.by_feature(problem, part.errors)
+            sinks = [a.astype(float) for a in (found.absorbed or {}).values()]
+            absorbed = np.sum(sinks, axis=0) if sinks else None
+            ends = {
+                "output": found.output,
+                "baseline_output": found.baseline_output,
+                "absorbed": absorbed,
+            }
+            for i, row in enumerate(part.batch.rows):
+                sums = {k: None if v is None else float(v[i]) + origin for k, v in ends.items()}
+                sums["residual"] = None if part.residual is None else float(part.residual[i])
+                error = errors[i] if errors else None
+                yield _Row(int(positions[row]), scores[i], error, int(found.index[i]), sums)
 
 
 def with_background(subject: Subject, reference: Subject, name: str) -> Subject:
@@ -196,7 +209,9 @@ def with_background(subject: Subject, reference: Subject, name: str) -> Subject:
     rows = Explainer(reference)
     positions = rows.sampled(rows.subject.usable(), MOST_BASELINES)
     described = f"the average over {counted(len(positions), 'row')} of {name}"
-    return replace(subject, baseline=described, background=reference.inputs(positions)[0])
+    return replace(
+        subject, baseline=described, background=reference.inputs(positions)[0], embedded=None
+    )
 
 
 def _as_used(feature: Feature, substitute: str) -> Feature:

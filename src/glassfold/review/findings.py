@@ -77,7 +77,7 @@ def findings(
         new = np.flatnonzero(~is_seen)
         examples, answers = examples.at(new), answers_at(answers, new)
     outcomes = task.outcomes(answers[NETWORK], examples)
-    intervals = {at: middle_95(each) for at, each in resampled(task, answers, examples.ys).items()}
+    intervals = {at: middle_95(each) for at, each in resampled(task, answers, examples).items()}
     explainer = Explainer(task.subject(net, data))
     position = {key: i for i, key in enumerate(explainer.subject.keys.tolist())}
     positions = np.array([position[key] for key in examples.keys.tolist()])

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, final
 
 import numpy as np
 
-from glassfold.errors import aligned, counted
+from glassfold.errors import aligned, counted, named
 from glassfold.formats.vnnlib.declarations import Witness
 from glassfold.verification.solver.deciding import PROVED, REFUTED, UNKNOWN
 
@@ -140,7 +140,9 @@ class Proofs:
     def _one(self) -> str:
         (row,), lines = self.rows, []
         if "row" in row:
-            lines.append(f"Row {row['row']}: the model says {_cell(row['prediction'])}.")
+            lines.append(
+                f"Row {row['row']}{named(row.get('ids', {}))}: the model says {_cell(row['prediction'])}."
+            )
         if self.proved_range is not None:
             table = [["", "low", "high", "width"]]
             for key, name in [("proved_range", "proved range"), ("found_range", "found by search")]:
@@ -175,6 +177,7 @@ class Proofs:
         near = (
             f" near row {details['counterexample_row']}" if "counterexample_row" in details else ""
         )
+        near += named(details.get("counterexample_ids", {}))
         said = _cell(details["counterexample_prediction"])
         heading = f"A counterexample{near}, on which the model says {said}:"
         if self._is_picture:

@@ -16,6 +16,7 @@ from glassfold.errors import GlassfoldError
 from glassfold.ndarrays import Floats, Ints
 from glassfold.review.proofs import Proofs
 from glassfold.review.whole_steps import in_whole_steps
+from glassfold.tasks.outputs import deciding
 from glassfold.tasks.subject import Subject
 from glassfold.tasks.variation import Perturbation, amount, in_units
 from glassfold.verification.claims import NearCentre, in_range, keeps_class
@@ -36,6 +37,7 @@ def prove_rows(
 ) -> Proofs:
     """`truths` has the right class of some rows, by their keys."""
     classes, origin = subject.outputs.labels, subject.outputs.origin
+    net = deciding(classes, net)
     if not isinstance(net.cod, Array):
         raise GlassfoldError(f"This network gives {net.cod}. Use gf.verify on it, from Python.")
     if classes is not None and within is not None:
@@ -58,12 +60,15 @@ def prove_rows(
         return np.squeeze([in_units(v, origin) for v in y]).tolist()
 
     def readable(i: int, x: Value) -> Any:
-        return perturbation.readable(x, example(xs, i), subject.picture(int(positions[i])))
+        position = int(positions[i])
+        written: Any = perturbation.readable(x, example(xs, i), subject.picture(position))
+        return ids | written if (ids := subject.ids(position)) else written
 
     verdicts = found.verdicts if is_class or within is not None else [None] * len(positions)
     ys = np.asarray(net.batch(subject.inputs(positions)[0]))
     rows = [
         {"row": int(position) + 1, "verdict": verdict, "prediction": said(y)}
+        | ({"ids": ids} if (ids := subject.ids(position)) else {})
         for position, verdict, y in zip(positions, verdicts, ys, strict=True)
     ]
     details: dict[str, Any] = {}
@@ -88,8 +93,11 @@ def prove_rows(
         i, x = min(found.counterexamples), found.counterexample
         counterexample, original = readable(i, x), readable(i, example(xs, i))
         details |= {"counterexample_row": rows[i]["row"], "counterexample_prediction": said(net(x))}
+        details |= {"counterexample_ids": rows[i]["ids"]} if "ids" in rows[i] else {}
     stated = None if within is None else f"the prediction moves by at most {within:g}"
     stated = "the predicted class does not change" if is_class else stated
+    if classes is not None and classes.threshold:
+        stated = f"the decision, {classes.decision()}, does not change"
     verdict = found.verdict if stated else None
     region, spread = perturbation.description, subject.outputs.spread
     return Proofs(

@@ -11,7 +11,7 @@ from markupsafe import Markup
 from glassfold.attribution.checks import Checks
 from glassfold.drawing.markup import figure
 from glassfold.drawing.notebook import captioned
-from glassfold.errors import aligned, counted
+from glassfold.errors import aligned, counted, named
 
 MOST_LINES = 20
 
@@ -48,7 +48,9 @@ class Reasons:
         if self.row is None:
             lines = [f"What moves {self.explained}, over {counted(self.rows, 'row')}."]
         else:
-            lines = [f"Row {self.row}: {self.explained} is {figure(self.output, 4)}."]
+            lines = [
+                f"Row {self.row}{named(self._details.get('ids', {}))}: {self.explained} is {figure(self.output, 4)}."
+            ]
         if self.baseline is not None and self.baseline_output is not None:
             at = "" if self.row is None else f" There it is {figure(self.baseline_output, 4)}."
             lines.append(f"Baseline: {self.baseline}.{at}")

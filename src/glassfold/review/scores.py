@@ -22,7 +22,9 @@ def evaluate(
 ) -> Evaluation:
     """`answers` are those of the network and of each baseline."""
     ys = examples.ys
-    scores = {name: task.measure(own, ys) for name, own in answers.items()}
+    scores = {
+        name: task.measure(own, ys, weights=examples.weights) for name, own in answers.items()
+    }
     found = Evaluation(task.name, len(ys), scores.pop(NETWORK), scores, (), task.steps_ahead)
     found, new = replace(found, seen=int(is_seen.sum())), np.flatnonzero(~is_seen)
     if found.seen and len(new) >= FEWEST_ROWS:
@@ -30,7 +32,7 @@ def evaluate(
         return replace(found, unseen=rest)
     if len(ys) < FEWEST_ROWS:
         return replace(found, within_luck=tuple(scores))
-    main, luck = next(iter(found.metrics)), resampled(task, answers, ys, _RESAMPLES, True)
+    main, luck = next(iter(found.metrics)), resampled(task, answers, examples, _RESAMPLES, True)
     errors = {name: np.nanstd(luck[NETWORK, main] - luck[name, main], ddof=1) for name in scores}
     # Copies of a row count as one. Where nearly all rows are known ones, they repeat by chance.
     _, copies = np.unique(row_checksums(task, examples), return_counts=True)
@@ -41,3 +43,18 @@ def evaluate(
 
 def answers_at(answers: Mapping[str, Any], rows: NDArray[np.intp]) -> dict[str, Any]:
     return {name: own.take(rows, axis=0) for name, own in answers.items()}
+
+
+def averaged(rounds: list[dict[str, dict[str, float]]]) -> dict[str, Any]:
+    """From each round's scores by model to `Evaluation.cross_validation`. It has what all have."""
+    names = [name for name in rounds[0] if all(name in each for each in rounds)]
+    metrics = [m for m in rounds[0][NETWORK] if all(m in each[NETWORK] for each in rounds)]
+    scores = {name: {m: [each[name][m] for each in rounds] for m in metrics} for name in names}
+    means = {name: {m: float(np.mean(own[m])) for m in metrics} for name, own in scores.items()}
+    spread = {m: float(np.std(own, ddof=1)) for m, own in scores[NETWORK].items()}
+    return {
+        "folds": len(rounds),
+        "metrics": means.pop(NETWORK),
+        "spread": spread,
+        "baselines": means,
+    }

@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,7 @@ from glassfold.core.types import Array, Token, Type
 from glassfold.core.wiring import graph, record
 from glassfold.data.schema.targets import UNSEEN, Classes, Target
 from glassfold.data.schema.words import UNKNOWN
+from glassfold.errors import GlassfoldError
 from glassfold.layers.dense import layer
 from glassfold.ndarrays import Floats, Ints
 from glassfold.tasks import outputs
@@ -25,12 +27,20 @@ _PENALTIES = (1000.0, 100.0, 10.0, 1.0, 0.1, 0.01)
 _QUICK = 10_000_000
 
 
-def trivial(target: Target, dom: Type, ys: np.ndarray) -> dict[str, Network]:
+class Design(NamedTuple):
+    x: Any  # a matrix, dense or sparse
+    y: np.ndarray
+    weights: Floats | None = None
+
+
+def trivial(
+    target: Target, dom: Type, ys: np.ndarray, weights: Floats | None = None
+) -> dict[str, Network]:
     """What the training rows say if the input is ignored: the commonest class, or the mean."""
     if isinstance(target, Classes):
-        name, answer = "majority", np.log(np.bincount(ys, minlength=target.outputs) + 1e-9)
+        name, answer = "majority", np.log(np.bincount(ys, weights, target.outputs) + 1e-9)
     else:
-        name, answer = "mean", np.array([target.mean])
+        name, answer = "mean", np.array([np.average(ys, weights=weights)])
     nothing = Zeros((), Array(target.outputs))
     return {name: graph(lambda _: record(nothing, ((),)) + answer).init(dom)}
 
@@ -39,7 +49,7 @@ def linear(
     target: Target, features: Network, train: Examples, validation: Examples
 ) -> dict[str, Network]:
     """Logistic or ridge regression on what `features` gives."""
-    fitted = [(np.asarray(features.batch(part.xs)), part.ys) for part in (train, validation)]
+    fitted = [Design(np.asarray(features.batch(part.xs)), part.ys) for part in (train, validation)]
     return {"linear": outputs.in_units(target, features >> layer(linear_map(target, *fitted)))}
 
 
@@ -58,38 +68,46 @@ def bag_of_words(
         matrix.sum_duplicates()
         return matrix
 
-    transition = linear_map(target, *((counts(xs), ys) for xs, ys in (train, validation)))
+    transition = linear_map(target, *(Design(counts(xs), ys) for xs, ys in (train, validation)))
     table = as_weights(transition[:, :-1].T, SINGLE)
     return Embedding(Token(words), False, target.outputs, table), transition[:, -1]
 
 
 def linear_map(
-    target: Target, train: tuple[Any, Any], validation: tuple[Any, Any]
+    target: Target, train: Design, validation: Design, final: Callable[[], Design] | None = None
 ) -> NDArray[np.float32]:
-    """The transition, with the penalty that does best on the validation rows."""
+    """The transition, with the penalty that does best on the validation rows. If there are
+    `final` rows, it is then fitted to those."""
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.linear_model import LogisticRegression, Ridge
 
-    (x, y), (held_x, held_y) = train, validation
-    is_quick = x.size * math.sqrt(target.outputs) < _QUICK
+    is_quick = train.x.size * math.sqrt(target.outputs) < _QUICK
     classifier = LogisticRegression(max_iter=500 if is_quick else 100, warm_start=True)
     has_alpha = "alpha" in classifier.get_params()  # it replaces C from scikit-learn 1.10 on
-    best, least = None, math.inf
-    for penalty in _PENALTIES if is_quick else (1.0,):
-        if isinstance(target, Classes):
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", ConvergenceWarning)  # the limit is deliberate
-                warnings.simplefilter("ignore", UserWarning)  # "this may be regression"
-                strength = {"alpha": penalty} if has_alpha else {"C": 1 / penalty}
-                classifier.set_params(**strength).fit(x, y)
-            transition = _logits(classifier, target.outputs)
-        else:
-            ridge = Ridge(penalty).fit(x.astype(float), outputs.standardised(target, y))
-            transition = np.append(ridge.coef_, ridge.intercept_)[None]
-        loss = _loss(target, held_x @ transition[:, :-1].T + transition[:, -1], held_y)
-        if best is None or loss < least:
-            best, least = transition, loss
-    return np.asarray(best, np.float32)
+
+    def fitted(rows: Design, penalty: float) -> Floats:
+        if not isinstance(target, Classes):
+            ridge = Ridge(penalty, tol=1e-6, copy_X=False)
+            ridge.fit(rows.x.astype(float), outputs.standardised(target, rows.y), rows.weights)
+            return np.append(ridge.coef_, ridge.intercept_)[None]
+        if len(np.unique(rows.y)) < 2:
+            raise GlassfoldError("The training rows have only one class. Split them another way.")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ConvergenceWarning)  # the limit is deliberate
+            warnings.simplefilter("ignore", UserWarning)  # "this may be regression"
+            strength = {"alpha": penalty} if has_alpha else {"C": 1 / penalty}
+            classifier.set_params(**strength).fit(*rows)
+        return _logits(classifier, target.outputs)
+
+    def loss(transition: Floats) -> float:
+        return _loss(target, validation.x @ transition[:, :-1].T + transition[:, -1], validation.y)
+
+    if not is_quick:
+        return fitted(final() if final else train, 1.0).astype(np.float32)
+    tried = {penalty: fitted(train, penalty) for penalty in _PENALTIES}
+    best = min(tried, key=lambda penalty: loss(tried[penalty]))
+    classifier.set_params(warm_start=False)  # the final rows may have more classes
+    return (fitted(final(), best) if final else tried[best]).astype(np.float32)
 
 
 def _logits(classifier: Any, classes: int) -> np.ndarray:

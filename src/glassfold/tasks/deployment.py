@@ -43,6 +43,9 @@ def deploy(deployment: Deployment, path: PathLike) -> float | None:
     net, target, greedy = deployment.net, deployment.target, deployment.greedy
     described: dict[str, Any] = {"classes": target.values()} if isinstance(target, Classes) else {}
     described |= {"target": target.name} if isinstance(target, Classes | Quantity) else {}
+    if isinstance(target, Classes) and target.threshold:
+        positive = target.values()[target.positive_class or 0]
+        described |= {"positive": positive, "threshold": target.threshold}
     finish = (lambda g, y: _outputs(g, y, target)) if described else None
     texts = {key: json.dumps(value) for key, value in {**deployment.metadata, **described}.items()}
     prepare = deployment.prepare

@@ -13,11 +13,13 @@ if TYPE_CHECKING:
     from glassfold.core.term import Term
 
 Vary: TypeAlias = Mapping[str, float | str] | Sequence[str] | str
+Names: TypeAlias = Sequence[str] | str
 Choice: TypeAlias = "str | Term | Callable[..., Term] | None"
 
 
 _SPLIT_AT_RANDOM = "table image text tree translation"
 VARY = "COLUMN=AMOUNT|any", "How far a number may move, or any for a category. Repeat it."
+COLUMNS = "COLUMN ..."  # the placeholder of a flag that may be repeated
 RADIUS = "AMOUNT", "How far every number may move. Pixels run from 0 to 1."
 
 
@@ -53,7 +55,26 @@ class Options:
     validation: Data | None = option(
         "DATA", "Rows to choose by; by default some are set aside.", _SPLIT_AT_RANDOM
     )
-    net: Choice = option("NAME|FILE.py:FUNCTION", "The network, such as mlp, cnn or lstm.")
+    net: Choice = option("NAME|FILE.py:FUNCTION", "The network, such as additive, mlp or lstm.")
+    ignore: Names | None = option(COLUMNS, "A column that is no input.", "table")
+    id: Names | None = option(COLUMNS, "No input; copied to predictions and reasons.", "table")
+    protected: Names | None = option(COLUMNS, "No input; recorded as protected.", "table")
+    weight: str | None = option("COLUMN", "No input; how much each row counts.", "table")
+    categorical: Names | None = option(COLUMNS, "Categories, even if they are numbers.", "table")
+    numeric: Names | None = option(COLUMNS, "Numbers, even if some cells are not.", "table")
+    increasing: Names | None = option(COLUMNS, "The prediction never falls as it rises.", "table")
+    decreasing: Names | None = option(COLUMNS, "The prediction never rises as it rises.", "table")
+    split_by: str | None = option("COLUMN", "Rows that share a value stay in one part.", "table")
+    split_in_time: str | None = option("COLUMN", "The test rows are the latest by it.", "table")
+    folds: int | None = option("N", "Also score by cross-validation.", "table")
+    positive: object = option("LABEL", "The class that is looked for; of two, the second.", "table")
+    threshold: float | None = option("P", "Predict that class above this probability.", "table")
+    costs: Sequence[float] | str | None = option(
+        "FALSE_POSITIVE:FALSE_NEGATIVE", "Set the threshold by what each mistake costs.", "table"
+    )
+    favourable: object = option(
+        "LABEL", "The class that each row's reasons speak against.", "table"
+    )
     epochs: int | None = option("N", "The most passes over the data.")
     vary: Vary | None = option(*VARY)
     radius: float | None = option(*RADIUS)

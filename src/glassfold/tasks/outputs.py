@@ -28,7 +28,7 @@ class Outcomes:
     truths: list[str]
     badness: Floats  # the greater the worse
     is_mistake: Bools
-    classes: tuple[list[str], Floats, Ints] | None = None  # labels, chances, truths
+    classes: tuple[list[str], Floats, Ints, Ints] | None = None  # labels, chances, truths, picks
     numbers: tuple[Floats, Floats] | None = None  # guesses and truths
     series: tuple[list[str] | list[int], float, float] | None = (
         None  # dates, an interval's margin and coverage
@@ -50,6 +50,26 @@ def in_units(target: Target, net: Network) -> Network:
     return net >> Rescale(net.cod, Fixed(target.scale), Fixed(target.mean))
 
 
+def _handicaps(target: Classes) -> Floats:
+    """What to add to the logits, so that the greatest is the class that the threshold gives."""
+    odds = 1.0 if target.threshold is None else target.threshold / (1 - target.threshold)
+    return np.float32(-np.log(odds)) * (np.arange(target.outputs) == target.positive_class)
+
+
+def deciding(target: Target | None, net: Network) -> Network:
+    """The network whose greatest output is the decision."""
+    if not isinstance(target, Classes) or target.threshold is None:
+        return net
+    return net >> Rescale(net.cod, Fixed(1.0), Fixed(_handicaps(target)))
+
+
+def decisions(target: Classes, logits: Numeric) -> Ints:
+    """Rounded as in `deciding`, so that a proof is about this very choice."""
+    if target.threshold is None:
+        return np.argmax(logits, axis=1)
+    return np.argmax(np.asarray(logits, np.float32) + _handicaps(target)[None], axis=1)
+
+
 def explained(target: Target, net: Network) -> Outputs:
     """A number as it is. For a class, its logit less the mean of the others: adding one number to
     all the logits changes no prediction, so it must change no score."""
@@ -63,11 +83,12 @@ def explained(target: Target, net: Network) -> Outputs:
         return (count * logits - reduce("sum")(logits)) / (count - 1)
 
     rivals = map(repr, target.labels[::-1]) if count == 2 else ["the average other class"] * count
+    less = f", measured from the threshold ({target.decision()})" if target.threshold else ""
     meanings = [
-        f"the log-odds of {target.name} being {label!r} against {rival}"
+        f"the log-odds of {target.name} being {label!r} against {rival}{less}"
         for label, rival in zip(target.labels, rivals, strict=True)
     ]
-    return Outputs((net >> graph(log_odds)).init(), meanings, target)
+    return Outputs((deciding(target, net) >> graph(log_odds)).init(), meanings, target)
 
 
 def outcomes(target: Target, outputs: Floats, ys: np.ndarray) -> Outcomes:
@@ -80,16 +101,16 @@ def outcomes(target: Target, outputs: Floats, ys: np.ndarray) -> Outcomes:
         errors = np.abs(outputs[:, 0] - ys)
         return Outcomes(guesses, truths, errors, errors > 0, numbers=numbers)
     chances, labels = probabilities(outputs), [*target.labels, "a class not seen in training"]
-    picks, rows = chances.argmax(axis=1), np.arange(len(ys))
+    picks, rows = decisions(target, outputs), np.arange(len(ys))
     return Outcomes(
         [
             f"{labels[i]} ({min(p, 0.99):.0%}{'+' * (p > 0.995)})"
-            for i, p in zip(picks, chances.max(axis=1).tolist(), strict=True)
+            for i, p in zip(picks, chances[rows, picks].tolist(), strict=True)
         ],
         [labels[y] for y in ys],
-        np.where(ys == UNSEEN, 0, outputs.max(axis=1) - outputs[rows, ys]),
+        np.where(ys == UNSEEN, 0, np.abs(outputs[rows, picks] - outputs[rows, ys])),
         picks != ys,
-        classes=(labels[:-1], chances, ys),
+        classes=(labels[:-1], chances, ys, picks),
     )
 
 
@@ -127,27 +148,6 @@ def predictions(
     rounded = np.array(shortest(chances))
     details |= {"classes": labels, "probabilities": rounded.tolist()}
     columns = {f"p({label})": rounded[:, i] for i, label in enumerate(target.labels)}
-    return Predictions([labels[i] for i in chances.argmax(axis=1)], details, names, columns)
-
-
-def metrics(target: Target, outputs: Floats, ys: np.ndarray, main_only: bool) -> dict[str, float]:
-    """The first is the one that decides whether the network beats a baseline."""
-    from sklearn import metrics as measures  # slow to import, and predicting does without it
-
-    if not isinstance(target, Classes):
-        guesses = finite(outputs)[:, 0]
-        return {
-            "rmse": float(measures.root_mean_squared_error(ys, guesses)),
-            "mae": float(measures.mean_absolute_error(ys, guesses)),
-        }
-    chances = probabilities(outputs)
-    scores = {"accuracy": float(np.mean(chances.argmax(axis=1) == ys))}
-    present = np.setdiff1d(ys, [UNSEEN])
-    if len(present) < 2 or (main_only and target.outputs > 2):
-        return scores
-    known = ys != UNSEEN
-    if target.outputs == 2:  # the log-odds rank rows that probabilities of 1.0 would tie
-        odds = np.diff(finite(outputs))[:, 0]
-        return {"auc": float(measures.roc_auc_score(ys[known], odds[known])), **scores}
-    each = [measures.roc_auc_score(ys[known] == label, chances[known, label]) for label in present]
-    return {**scores, "auc": float(np.mean(each))}
+    if target.threshold is not None:
+        details |= {"positive": labels[target.positive_class or 0], "threshold": target.threshold}
+    return Predictions([labels[i] for i in decisions(target, outputs)], details, names, columns)

@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import DTypeLike
 
+_OF_ALL_ROWS = ("classes", "positive", "threshold", "coverage")  # the other details have rows
+
 
 @final
 @dataclass(frozen=True, eq=False)
@@ -25,8 +27,9 @@ class Predictions(Sequence[Any]):
 
         Returns:
             A pandas DataFrame with a row for each prediction. Beside `prediction`, classes have a
-            column `p(label)` each, and a forecast has `date`, `lower` and `upper`. The predictions
-            for a DataFrame's rows have its index.
+            column `p(label)` each, and a forecast has `date`, `lower` and `upper`. A table's have
+            its id columns, `lower` and `upper` for a quantity, any reasons, and `flags`. The
+            predictions for a DataFrame's rows have its index.
 
         Example:
             >>> import pandas as pd
@@ -34,7 +37,7 @@ class Predictions(Sequence[Any]):
             >>> model = gf.train(data, target="pet", epochs=1)
             >>> frame = model.predict(data.tail(2)).to_frame()
             >>> list(frame.columns), list(frame.index)
-            (['prediction', 'p(cat)', 'p(dog)'], [58, 59])
+            (['prediction', 'p(cat)', 'p(dog)', 'flags'], [58, 59])
         """
         is_wide = any(isinstance(value, list) for value in self._values[:1])
         own = {} if is_wide else {"prediction": self._values}
@@ -62,13 +65,23 @@ class Predictions(Sequence[Any]):
         return repr(self.to_frame())
 
 
-def joined(parts: Iterable[Predictions]) -> Predictions:
+def joined(parts: Iterable[Predictions], data: object) -> Predictions:
     """The predictions for the parts of a table, as one."""
-    first, *rest = each = list(parts)
-    if not rest:
-        return first
-    details = dict(first._details)
-    if "probabilities" in details:
-        details["probabilities"] = [row for part in each for row in part._details["probabilities"]]
-    after = {name: np.concatenate([part._after[name] for part in each]) for name in first._after}
-    return Predictions([value for part in each for value in part], details, {}, after)
+
+    def whole(each: list[Mapping[str, Any]]) -> dict[str, Any]:
+        return {
+            key: first
+            if key in _OF_ALL_ROWS or len(each) == 1
+            else [row for part in each for row in part[key]]
+            for key, first in each[0].items()
+        }
+
+    each = list(parts)
+    return Predictions(
+        [value for part in each for value in part._values],
+        *(
+            whole([getattr(part, name) for part in each])
+            for name in ("_details", "_before", "_after")
+        ),
+        data.index if isinstance(data, pd.DataFrame) else None,
+    )

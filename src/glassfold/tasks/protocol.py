@@ -1,19 +1,22 @@
 """What every task must answer, so that the commands need no case for any of them."""
 
 import abc
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, final
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, NamedTuple, final
 
+import jax
 import numpy as np
 
 from glassfold.core.term import Network
 from glassfold.core.values import Value
 from glassfold.data.kinds import Data
+from glassfold.drawing.shapes import Shape
 from glassfold.errors import GlassfoldError
-from glassfold.ndarrays import Ints
+from glassfold.ndarrays import Floats, Ints
 from glassfold.tasks import outputs
 from glassfold.tasks.deployment import Deployment
+from glassfold.tasks.metrics import metrics
 from glassfold.tasks.options import Options
 from glassfold.tasks.outputs import Outcomes
 from glassfold.tasks.predictions import Predictions
@@ -30,9 +33,25 @@ class Examples:
     keys: np.ndarray  # which row of its file each is
     training_ys: Value = None  # the targets of training, where they are more than `ys`
     context: Any = None  # whatever else the task wants back in `finish`
+    weights: Floats | None = None  # how much each counts, if not all alike
 
     def at(self, positions: Ints) -> "Examples":
         return Examples(*picked(tuple(vars(self).values()), positions))
+
+    def followed_by(self, other: "Examples") -> "Examples":
+        """For examples that are arrays. Those without weights count as average ones."""
+        mine, theirs = ((e.xs, e.ys, e.keys) for e in (self, other))
+        both = Examples(*jax.tree.map(lambda *parts: np.concatenate(parts), mine, theirs))
+        if self.weights is None:
+            return both
+        more = np.ones(len(other.ys)) if other.weights is None else other.weights
+        return replace(both, weights=np.append(self.weights, more))
+
+
+class Learnt(NamedTuple):
+    task: "Task"
+    net: Network
+    history: list[dict[str, float]]
 
 
 @final
@@ -45,6 +64,7 @@ class Setup:
     candidates: Mapping[str, Network]  # each is trained, and validation chooses one
     recipe: Recipe
     baselines: Mapping[str, Network] = field(default_factory=dict)
+    learn: Callable[[], Learnt] | None = None  # in place of the candidates and their recipe
 
 
 @dataclass(frozen=True)
@@ -100,6 +120,29 @@ class Task(abc.ABC):
         """Predictions with the `best` few for each row, or with what each part attended to."""
         raise GlassfoldError(f"The {self.name} task has no n best and no alignment.")
 
+    def annotated(
+        self, net: Network, data: Data, reasons: int | None, coverage: float | None
+    ) -> Iterator[Predictions]:
+        """Predictions in parts, with so many `reasons`, or with intervals of this `coverage`."""
+        raise GlassfoldError(f"Reasons and coverage are for tables, not for the {self.name} task.")
+
+    def rounds(self, data: Data, options: Options) -> Iterator[tuple[Data, Data]]:
+        """For each round of cross-validation, the rows to learn from and the rows to score."""
+        raise GlassfoldError(f"The {self.name} task has no cross-validation.")
+
+    @property
+    def usual_depth(self) -> int | None:
+        """How many levels of the network's parts are worth listing; None for all."""
+        return None
+
+    def left_out(self) -> list[tuple[str, str]]:
+        """The name of each column that the user kept from the network, and its role."""
+        return []
+
+    def shapes(self, net: Network) -> list[Shape]:
+        """If the network is a sum of them."""
+        return []
+
     def identity(self, examples: Examples) -> Value:
         """What makes two examples the same."""
         return examples.xs, examples.ys
@@ -121,9 +164,11 @@ class Task(abc.ABC):
         """An array or a DataFrame with a row for each example, from which `measure` works."""
         return outputs.finite(net.batch(examples.xs))
 
-    def measure(self, answers: Any, ys: Any, main_only: bool = False) -> dict[str, float]:
+    def measure(
+        self, answers: Any, ys: Any, main_only: bool = False, weights: Floats | None = None
+    ) -> dict[str, float]:
         """The main metric comes first. With `main_only`, any other that is slow may be left out."""
-        return outputs.metrics(self.target, answers, ys, main_only)
+        return metrics(self.target, answers, ys, main_only, weights)
 
     def outcomes(self, answers: Any, examples: Examples) -> Outcomes:
         return outputs.outcomes(self.target, answers, examples.ys)

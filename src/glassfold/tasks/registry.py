@@ -16,6 +16,10 @@ from glassfold.tasks.forecast.task import ForecastTask, Reading
 from glassfold.tasks.image.task import ImageTask
 from glassfold.tasks.options import Options
 from glassfold.tasks.protocol import Task
+from glassfold.tasks.table.boosting import Trees
+from glassfold.tasks.table.intervals import Intervals
+from glassfold.tasks.table.roles import Roles
+from glassfold.tasks.table.shapes import Terms
 from glassfold.tasks.table.task import TableTask
 from glassfold.tasks.text.task import TextTask
 from glassfold.tasks.translation.task import TranslationTask
@@ -40,6 +44,10 @@ RECORDS: dict[str, Any] = {
     "vocabulary": Vocabulary,
     "language": Language,
     "variation": Variation,
+    "roles": Roles,
+    "trees": Trees,
+    "intervals": Intervals,
+    "terms": Terms,
 }
 _TAGS = {record: tag for tag, record in RECORDS.items()}
 pickle_by_tag(RECORDS)

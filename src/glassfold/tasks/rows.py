@@ -2,8 +2,8 @@
 
 import abc
 from collections.abc import Iterator
-from dataclasses import replace
 
+import numpy as np
 import pandas as pd
 
 from glassfold.core.term import Network
@@ -11,7 +11,8 @@ from glassfold.core.values import Value
 from glassfold.data.kinds import Data
 from glassfold.data.readers.tables import Table, read_parts, read_table
 from glassfold.data.schema import targets
-from glassfold.data.schema.splits import split
+from glassfold.data.schema.columns import times_of
+from glassfold.data.schema.splits import Rows, folds, split
 from glassfold.data.schema.targets import Classes, Quantity, Target
 from glassfold.errors import GlassfoldError, listed
 from glassfold.tasks import outputs
@@ -34,8 +35,7 @@ class RowByRow(Task):
         return self._examples(labelled(self.target, data))
 
     def predict(self, net: Network, data: Data) -> Predictions:
-        index = data.index if isinstance(data, pd.DataFrame) else None
-        return replace(joined(self.predict_in_parts(net, data)), _index=index)
+        return joined(self.predict_in_parts(net, data), data)
 
     def predict_in_parts(self, net: Network, data: Data) -> Iterator[Predictions]:
         for table in read_parts(data):
@@ -61,12 +61,41 @@ def three_parts(data: Data, options: Options) -> tuple[Target, Table, Table, Tab
     classes = targets.infer_classes(table.column(name)) if as_classes else None
     groups = None if classes is None else classes.encode(table.column(name))
     needs = {"test": options.test is None, "validation": options.validation is None}
-    train, validation, test = map(table.rows, split(len(table), groups, options.seed, **needs))
+    parts = split(len(table), groups, options.seed, blocks=blocks_of(table, options), **needs)
+    train, validation, test = map(table.rows, parts)
     target = classes or Quantity.of(name, train.column(name).numbers())
     if options.validation is not None:
         validation = labelled(target, options.validation)
     test = test if options.test is None else labelled(target, options.test)
     return target, train, validation, test
+
+
+def blocks_of(table: Table, options: Options) -> Rows | None:
+    """A number for each row, if some must stay together: in order of time, or else at random."""
+    if options.split_by is not None and options.split_in_time is not None:
+        raise GlassfoldError("The rows are split either by a column or in time, so give only one.")
+    if options.split_in_time is not None:
+        return np.unique(times_of(table.column(options.split_in_time)), return_inverse=True)[1]
+    if options.split_by is None:
+        return None
+    codes, values = pd.factorize(table.column(options.split_by).keys(), sort=True)
+    return np.random.default_rng(options.seed).permutation(len(values))[codes]
+
+
+def rounds(data: Data, options: Options) -> Iterator[tuple[Table, Table]]:
+    """Cross-validation, without the test rows. In time, a round learns only from earlier rows."""
+    target, table, validation, _ = three_parts(data, options)
+    table = table.merged(validation) if options.validation is None else table
+    is_timed, count = options.split_in_time is not None, options.folds or 0
+    classes = target.encode(table.column(target.name)) if isinstance(target, Classes) else None
+    fold = folds(len(table), classes, options.seed, count + is_timed, blocks_of(table, options))
+    if fold.max() + 1 < count + is_timed:
+        raise GlassfoldError(
+            f"These rows make at most {fold.max() + 1 - is_timed} folds, not {count}."
+        )
+    for held in range(is_timed, count + is_timed):
+        learnt = fold < held if is_timed else fold != held
+        yield table.rows(np.flatnonzero(learnt)), table.rows(np.flatnonzero(fold == held))
 
 
 def labelled(target: Target, data: Data) -> Table:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import final
+from typing import Any, final
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from glassfold.data.schema.targets import Classes
 from glassfold.drawing.pictures import Picture
 from glassfold.errors import GlassfoldError, counted, whole_number
 from glassfold.ndarrays import Ints
+
+_EMBEDDED_AT_ONCE = 2048
 
 
 @final
@@ -39,6 +41,16 @@ class Subject:
     overall: Picture | None = None  # if every row has the same features
     unusable: Callable[[int], str | None] = lambda position: None  # why a row has no input
     substitutes: Callable[[int], list[str]] | None = None  # what was used for each cell of a row
+    ids: Callable[[int], dict[str, Any]] = lambda position: {}  # by column, what names a row
+    # The same from the network's embeddings onward. There one baseline can stand for all the
+    # training rows, so an explanation takes one pass.
+    embedded: "Subject | None" = None
+
+    def in_parts(self, positions: Ints) -> list[Ints]:
+        """Embeddings are far larger than rows, so only some are made at a time."""
+        if self.embedded is None:
+            return [positions]
+        return np.split(positions, range(_EMBEDDED_AT_ONCE, len(positions), _EMBEDDED_AT_ONCE))
 
     def position_of(self, row: int) -> int:
         if whole_number("The row", row) > len(self.keys):

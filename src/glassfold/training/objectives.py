@@ -175,6 +175,11 @@ OBJECTIVES = {
 }
 
 
+def weighted(name: str) -> Callable[[Value, Value], jax.Array]:
+    """The named loss, for targets `(y, weight)`."""
+    return lambda y, target: target[1] * OBJECTIVES[name].each(y, target[0])
+
+
 def objective_for(loss: object, cod: Type) -> Objective:
     if hasattr(loss, "erosion") or loss is cross_entropy or loss is squared_error:
         name = getattr(loss, "__name__", "mse")

@@ -41,6 +41,12 @@ class Table:
     def rows(self, positions: np.ndarray) -> "Table":
         return replace(self, frame=self.frame.iloc[positions])
 
+    def merged(self, other: "Table") -> "Table":
+        """With other rows of the same table, in their order there."""
+        return replace(
+            self, frame=self.writing.frame.loc[self.frame.index.union(other.frame.index)]
+        )
+
     def matches(self, name: str) -> list[str]:
         names = list(self.frame.columns)
         return [name] if name in names else [n for n in names if name_key(n) == name_key(name)]
@@ -63,7 +69,7 @@ class Table:
 
 
 def read_table(data: Data) -> Table:
-    (table,) = [data] if isinstance(data, Table) else read_parts(data, None)
+    (table,) = read_parts(data, None)
     return table
 
 
@@ -80,6 +86,9 @@ def as_pandas(data: Data) -> Any:
 
 def read_parts(data: Data, cells: int | None = PART_CELLS) -> Iterator[Table]:
     """The table in parts of about so many cells, so that a large file need not fit in memory."""
+    if isinstance(data, Table):
+        yield data
+        return
     if isinstance(data := as_pandas(data), pd.DataFrame):
         is_dated = isinstance(data.index, pd.DatetimeIndex) and data.index.name is not None
         frames = iter([data.reset_index() if is_dated and data.index.name not in data else data])

@@ -5,19 +5,20 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TypeAlias, final
 
 import numpy as np
 import pandas as pd
 
-from glassfold.data.notes import note, tally
+from glassfold.data.notes import note, silence, tally
 from glassfold.data.readers.cells import FLAGS, Cells, category_key, key
 from glassfold.data.readers.dates import day_first, local_dates, look_like_dates
 from glassfold.data.readers.decimals import COMMA, OTHER, POINT
 from glassfold.errors import GlassfoldError, counted, listed
 from glassfold.ndarrays import Bools, Floats
 
-MOST_LEVELS = 200
+MOST_LEVELS = 200  # that are one-hot
 MOSTLY = 0.8  # the share of a column's cells that must be numbers, or dates, for it to be such
 _KEY_NAME = re.compile(
     r"(?i:(^|[^a-z])(id|key|index|idx|uuid|row ?(number|no)?)$|^unnamed|^column 1$)|[a-z](ID|Id)$"
@@ -87,14 +88,18 @@ class NumberColumn:
     delimiter: str | None = None  # those with this delimiter
     usual: tuple[float, float] | None = None  # the middle of the usual values, and their reach
     has_wild: bool = False  # whether training had wild ones, which the network then sets apart
+    range: tuple[float, float] | None = None  # the least and the greatest in training
+    is_clipped: bool = False  # whether the network takes what is outside that as its nearer end
 
     @property
     def token_counts(self) -> list[int]:
         return [2] * self.has_missing
 
     def read(self, cells: Cells) -> Floats:
-        is_alike = cells.writing.delimiter == self.delimiter
-        return read_numbers(cells, self.decimal if is_alike else None, self.whole)
+        return read_numbers(cells, *self._written(cells))
+
+    def _written(self, cells: Cells) -> tuple[str | None, bool]:
+        return self.decimal if cells.writing.delimiter == self.delimiter else None, self.whole
 
     def encode(self, cells: Cells) -> Encoded:
         values = self.read(cells)
@@ -103,6 +108,11 @@ class NumberColumn:
             _note_cells(cells, self.are_wild(values), "far beyond the usual values", apart)
         filled = _filled(cells, values, self.median, self.has_missing)
         return [filled - self.origin], [np.isnan(values)] * self.has_missing
+
+    def doubts(self, cells: Cells) -> Bools:
+        """Which cells are blank, unreadable or out of range."""
+        values = cells.numbers(*self._written(cells))
+        return _outside(values, self.range) | (self.are_wild(values) & (self.range is None))
 
     def are_wild(self, values: Floats) -> Bools:
         middle, reach = self.usual or (0.0, np.inf)
@@ -122,10 +132,15 @@ class NumberColumn:
         """What the model uses in place of each cell; "" where it uses what the cell says."""
         values = cells.numbers()
         wild = np.where(self.are_wild(values) & self.has_wild, "an average", "")
+        if self.is_clipped and self.range:
+            ends = [f"{end:.10g}" for end in self.range]
+            wild = np.select([values < self.range[0], values > self.range[1]], ends, "")
         return np.where(np.isnan(values), f"{self.median:.6g}", wild)
 
     def describe(self) -> str:
-        return "number" + (f", {self.median:.6g} and a flag where missing" * self.has_missing)
+        kind = "whole number" if self.whole and self.range else "number"
+        kind += " from {:.10g} to {:.10g}".format(*self.range) if self.range else ""
+        return kind + f", {self.median:.6g} and a flag where missing" * self.has_missing
 
 
 @final
@@ -139,6 +154,7 @@ class DateColumn:
     has_hours: bool
     has_missing: bool
     zone: str | None = None  # whose clock and calendar count, if not those of UTC
+    range: tuple[float, float] | None = None  # the first and the last in training, in days
 
     @property
     def token_counts(self) -> list[int]:
@@ -152,6 +168,10 @@ class DateColumn:
         tokens = [part.to_numpy() for part in calendar] + [np.isnan(days)] * self.has_missing
         return [filled - self.median], tokens
 
+    def doubts(self, cells: Cells) -> Bools:
+        with silence():
+            return _outside(_days(cells, self.day_first, self.zone), self.range)
+
     def substitutes(self, cells: Cells) -> np.ndarray:
         dates, _ = local_dates(cells, self.day_first)
         return np.where(np.isnat(dates), str(np.datetime64(int(self.median), "D")), "")
@@ -159,6 +179,16 @@ class DateColumn:
     def describe(self) -> str:
         parts = "date: its place in time, month, weekday" + ", hour" * self.has_hours
         return parts + f", in {self.zone}" * bool(self.zone)
+
+
+def _outside(values: Floats, ends: tuple[float, float] | None) -> Bools:
+    """NaN is outside any range."""
+    low, high = ends or (-np.inf, np.inf)
+    return ~((low <= values) & (values <= high))
+
+
+def _range(known: Floats) -> tuple[float, float]:
+    return float(known.min()), float(known.max())
 
 
 def _days(cells: Cells, trained: bool | None, zone: str | None) -> Floats:
@@ -179,6 +209,18 @@ def _days(cells: Cells, trained: bool | None, zone: str | None) -> Floats:
     return (dates - np.datetime64("1970-01-01")) / np.timedelta64(1, "D")
 
 
+def times_of(cells: Cells) -> Floats:
+    """Dates, or numbers such as years, as numbers in their order."""
+    are_numbers = np.mean(cells.are_numbers()) > 0.5
+    times = read_numbers(cells) if are_numbers else _days(cells, None, None)
+    if np.isnan(times).any():
+        raise GlassfoldError(
+            f"To split in time, every row needs a date or a number in column {cells.name!r}, but "
+            f"it has {cells.example(np.isnan(times))}."
+        )
+    return times
+
+
 def _zone(cells: Cells) -> str | None:
     """The name of the zone that a data frame gives its column."""
     zone = None if cells.typed is None else getattr(cells.typed.dtype, "tz", None)
@@ -196,13 +238,25 @@ class CategoryColumn:
     levels: tuple[str, ...]
     is_flag: bool
     pools_rare: bool  # whether training rows had other values too, so that the last token is known
+    spellings: tuple[str, ...] = ()  # of each level, the one that the training rows used most
+    rare: tuple[str, ...] = ()  # those other values
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.spellings or self.levels
 
     @property
     def token_counts(self) -> list[int]:
         return [len(self.levels) + 1]
 
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        rare = dict.fromkeys(self.rare, len(self.levels))
+        return rare | {level: token for token, level in enumerate(self.levels)}
+
     def _tokens(self, cells: Cells) -> np.ndarray:
-        places = {level: token for token, level in enumerate(self.levels)}
+        """−1 for a value that training did not see."""
+        places = self._places
 
         def token(text: str) -> int:
             level = category_key(text)
@@ -213,7 +267,12 @@ class CategoryColumn:
         return cells.each(token, int)
 
     def substitutes(self, cells: Cells) -> np.ndarray:
-        return np.where(self._tokens(cells) < 0, "other" if self.pools_rare else "unknown", "")
+        is_other = np.isin(self._tokens(cells), (-1, len(self.levels)))
+        return np.where(is_other, "other" if self.pools_rare else "unknown", "")
+
+    def doubts(self, cells: Cells) -> Bools:
+        """Which cells are blank or unseen."""
+        return (self._tokens(cells) < 0) | cells.each(lambda text: not category_key(text), bool)
 
     def encode(self, cells: Cells) -> Encoded:
         tokens = self._tokens(cells)
@@ -229,7 +288,7 @@ class CategoryColumn:
     def describe(self) -> str:
         if self.is_flag:
             return "flag"
-        shown = listed((level or "(missing)" for level in self.levels), most=4)
+        shown = listed((level or "(missing)" for level in self.names), most=4)
         return f"category: {shown}" + ", and all others as one" * self.pools_rare
 
 
@@ -251,21 +310,37 @@ def are_flags(keys: Iterable[str]) -> bool:
 Column: TypeAlias = NumberColumn | DateColumn | CategoryColumn
 
 
-def infer_column(cells: Cells, may_be_key: bool = True) -> Column | str:
-    """What these training cells are; or why the column is left out."""
-    keys, filled = cells.keys(), ~cells.blank()
-    counts = Counter(without_stops(keys))
-    if len(counts) == 1 or not filled.any():
-        return "it is empty" if not filled.any() else "it has the same value in every training row"
-    if are_flags(counts):
-        return CategoryColumn(
-            cells.name, tuple(sorted({FLAGS.get(k, k) for k in counts})), True, False
-        )
+def infer_column(
+    cells: Cells, may_be_key: bool = True, kind: str | None = None, most_levels: int = MOST_LEVELS
+) -> Column | str:
+    """What these training cells are; or why the column is left out. The user may have said that
+    their `kind` is "numeric" or "categorical"."""
+    filled = ~cells.blank()
+    if not filled.any():
+        return "it is empty"
     words = filled & ~cells.are_numbers()
-    if cells.is_categorical:
-        if len(counts) == len(keys) > 10:
+    if kind == "numeric" and np.array_equal(words, filled):
+        raise GlassfoldError(
+            f"Column {cells.name!r} must be numeric, but it has no numbers: {cells.example(words)}."
+        )
+    is_numeric = np.mean(~words[filled]) >= MOSTLY or words.sum() == 1 < filled.sum() - 1
+    is_category = kind == "categorical" or cells.is_categorical
+    is_plain = is_numeric and not is_category and cells.values.iloc[:1000].nunique() > 100
+    if kind == "numeric" or is_plain:  # with so many values, it need not be tried as a flag
+        return _number_column(cells, may_be_key and kind is None)
+    counts, spellings = _levels(cells)
+    if len(counts) == 1:
+        return "it has the same value in every training row"
+    if are_flags(counts):
+        spelt = {FLAGS.get(level, level): spellings[level] for level in reversed(counts)}
+        levels = tuple(sorted(spelt))
+        return CategoryColumn(
+            cells.name, levels, True, False, tuple(map(spelt.__getitem__, levels))
+        )
+    if is_category:
+        if kind is None and len(counts) == len(filled) > 10:
             return _KEY
-    elif np.mean(~words[filled]) >= MOSTLY or words.sum() == 1 < filled.sum() - 1:
+    elif is_numeric:
         return _number_column(cells, may_be_key)
     elif column := _date_column(cells, filled):
         return column
@@ -276,14 +351,26 @@ def infer_column(cells: Cells, may_be_key: bool = True) -> Column | str:
             f"Column {cells.name!r} mixes numbers with words, such as {cells.example(words)}: "
             "read as categories."
         )
-    ranked = sorted(counts, key=lambda level: (-counts[level], level))
-    if len(ranked) > MOST_LEVELS:
+    ranked = list(counts)
+    if len(ranked) > most_levels:
         note(
-            f"Column {cells.name!r} has {len(ranked):,} categories: the {MOST_LEVELS} commonest "
+            f"Column {cells.name!r} has {len(ranked):,} categories: the {most_levels:,} commonest "
             "were kept apart, and the rest taken as one."
         )
-    levels = tuple(sorted(ranked[:MOST_LEVELS]))
-    return CategoryColumn(cells.name, levels, False, len(ranked) > MOST_LEVELS)
+    levels, rare = tuple(sorted(ranked[:most_levels])), tuple(sorted(ranked[most_levels:]))
+    names = tuple(map(spellings.__getitem__, levels))
+    return CategoryColumn(cells.name, levels, False, bool(rare), names, rare)
+
+
+def _levels(cells: Cells) -> tuple[dict[str, int], dict[str, str]]:
+    """How often each level occurs, the commonest first; and its commonest spelling."""
+    texts = sorted(Counter(cells.texts()).items(), key=lambda pair: (-pair[1], pair[0]))
+    keys = without_stops([category_key(text) for text, _ in texts])
+    counts, spellings = Counter[str](), {"": ""}
+    for level, (text, count) in zip(keys, texts, strict=True):
+        counts[level] += count
+        spellings.setdefault(level, str(text))
+    return dict(sorted(counts.items(), key=lambda pair: (-pair[1], pair[0]))), spellings
 
 
 def _date_column(cells: Cells, filled: Bools) -> DateColumn | None:
@@ -294,7 +381,8 @@ def _date_column(cells: Cells, filled: Bools) -> DateColumn | None:
     if len(known := days[~np.isnan(days)]) < MOSTLY * filled.sum():
         return None
     has_hours, has_missing = bool(np.any(known % 1)), len(known) < len(days)
-    return DateColumn(cells.name, float(np.median(known)), order, has_hours, has_missing, zone)
+    median = float(np.median(known))
+    return DateColumn(cells.name, median, order, has_hours, has_missing, zone, _range(known))
 
 
 def _number_column(cells: Cells, may_be_key: bool) -> Column | str:
@@ -317,6 +405,6 @@ def _number_column(cells: Cells, may_be_key: bool) -> Column | str:
                 "seldom repeat. It was kept as an input. If it only names the rows, remove it."
             )
     median, has_missing = float(np.median(known)), len(known) < len(numbers)
-    column = NumberColumn(name, median, origin_for(known), has_missing, whole)
+    column = NumberColumn(name, median, origin_for(known), has_missing, whole, range=_range(known))
     mark = cells.mark()
     return replace(column, decimal=mark, delimiter=cells.writing.delimiter) if mark else column

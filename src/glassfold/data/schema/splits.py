@@ -1,5 +1,7 @@
 """Training rows fit, validation rows choose, and test rows are only scored."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
@@ -15,9 +17,18 @@ Rows = NDArray[np.intp]
 
 
 def split(
-    count: int, groups: np.ndarray | None, seed: int, *, test: bool, validation: bool
+    count: int,
+    groups: np.ndarray | None,
+    seed: int,
+    *,
+    test: bool,
+    validation: bool,
+    blocks: Rows | None = None,
 ) -> tuple[Rows, Rows, Rows]:
-    """Training, validation and test positions, at random. Each group keeps a training row."""
+    """Training, validation and test positions, at random. Each group keeps a training row.
+
+    With `blocks`, rows that have one number there stay together, and the highest are tested.
+    """
     if count < FEWEST_ROWS:
         raise GlassfoldError(
             f"{counted(count, 'labelled row')} cannot be split into training, validation and test "
@@ -28,10 +39,39 @@ def split(
     share = VALIDATION_SHARE * (count - tested)
     held = np.clip(share, min(_ENOUGH_TO_CHOOSE, 2 * share), _PLENTY_TO_CHOOSE)
     validated = max(1, round(float(held))) if validation else 0
+    if blocks is not None:
+        part = _cut(blocks, [count - tested - validated, validated, tested])
+        return np.flatnonzero(part == 0), np.flatnonzero(part == 1), np.flatnonzero(part == 2)
     if tested + validated > spare:
         raise GlassfoldError("Too few rows share a class to set any aside for testing.")
     parts = order[tested + validated :], order[tested : tested + validated], order[:tested]
     return np.sort(parts[0]), np.sort(parts[1]), np.sort(parts[2])
+
+
+def folds(count: int, groups: np.ndarray | None, seed: int, many: int, blocks: Rows | None) -> Rows:
+    """The fold of each row, from 0. There are fewer than `many` if the rows or blocks are."""
+    if blocks is not None:
+        many = int(np.clip(len(np.unique(blocks)), 2, many))
+        return _cut(blocks, [count / many] * many)
+    shuffled = np.random.default_rng([seed, 1]).permutation(count)
+    order = shuffled if groups is None else shuffled[np.argsort(groups[shuffled], kind="stable")]
+    return np.argsort(order) % many
+
+
+def _cut(blocks: Rows, sizes: Sequence[float]) -> Rows:
+    """The part of each row. Parts take whole blocks in order, as near to their sizes as can be."""
+    _, block, counts = np.unique(blocks, return_inverse=True, return_counts=True)
+    wanted, ends = np.flatnonzero(sizes), np.cumsum(counts)
+    if len(counts) < len(wanted):
+        raise GlassfoldError(
+            f"The column to split by has {counted(len(counts), 'value')} in the rows that are to "
+            f"be cut into {len(wanted)} parts. Each part needs a value of its own."
+        )
+    part, first = np.zeros(len(counts), np.intp), 0
+    for i, (each, end) in enumerate(zip(wanted, np.cumsum(sizes)[wanted], strict=True)):
+        room = len(counts) - (len(wanted) - 1 - i)
+        part[first:], first = each, first + 1 + int(np.abs(ends[first:room] - end).argmin())
+    return part[block]
 
 
 def _evenly_mixed(groups: np.ndarray, seed: int) -> tuple[Rows, int]:

@@ -12,7 +12,7 @@ import pandas as pd
 from glassfold.data.notes import note
 from glassfold.data.readers.cells import FLAGS, Cells, category_key
 from glassfold.data.schema.columns import MOSTLY, are_flags, origin_for, read_numbers, without_stops
-from glassfold.errors import GlassfoldError, choose, counted, listed
+from glassfold.errors import GlassfoldError, choose, counted, listed, unknown
 from glassfold.ndarrays import Floats
 
 MOST_NUMBERED_CLASSES = 20
@@ -26,6 +26,25 @@ class Classes:
     name: str
     labels: tuple[str, ...]
     typed: tuple[bool | int | float | str, ...] = ()  # the same, as a data frame held them
+    positive: int | None = None  # the class that the user named as such
+    threshold: float | None = None  # its probability above which it is predicted
+    costs: tuple[float, float] | None = None  # of a false positive and of a false negative
+    favourable: int | None = None  # the class that reasons speak against
+
+    @property
+    def positive_class(self) -> int | None:
+        """Of two classes it is the second, unless the user named one."""
+        return 1 if self.positive is None and self.outputs == 2 else self.positive
+
+    def named(self, label: object) -> int:
+        if (number := self.number_of()(str(label))) == UNSEEN:
+            raise unknown("class", label, self.labels)
+        return int(number)
+
+    def decision(self) -> str:
+        """The rule that a threshold gives, in words."""
+        label = self.labels[self.positive_class or 0]
+        return f"{label!r} where its probability is above {self.threshold:.4g}"
 
     @property
     def outputs(self) -> int:
@@ -71,7 +90,9 @@ class Classes:
         return numbers
 
     def describe(self) -> str:
-        return f"{self.name}: {counted(len(self.labels), 'class')}, {listed(self.labels, most=10)}"
+        classes = f"{counted(len(self.labels), 'class')}, {listed(self.labels, most=10)}"
+        rule = f"; the decision is {self.decision()}" if self.threshold else ""
+        return f"{self.name}: {classes}{rule}"
 
 
 @final

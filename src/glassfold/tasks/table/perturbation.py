@@ -92,7 +92,7 @@ def table_perturbation(
             if isinstance(column, CategoryColumn):
                 part = has_numbers + tokens.index(i)
                 if x[part] != centre[part]:
-                    row[column.name] = (*column.levels, OTHER)[int(x[part])] or None
+                    row[column.name] = (*column.names, OTHER)[int(x[part])] or None
             elif isinstance(column, NumberColumn):
                 new, old = (value[0][numbers.index(i)] for value in (x, centre))
                 if new != old or row[column.name] is not None:

@@ -1,39 +1,49 @@
 """The table task: predict one column from the others."""
 
 import functools
+import numbers
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, final
 
 import numpy as np
 
+from glassfold.core.primitives.affine import Rescale
 from glassfold.core.term import Network
-from glassfold.core.types import Array, Token, Type
-from glassfold.core.values import Value
+from glassfold.core.types import Array
+from glassfold.core.values import Fixed, Value
 from glassfold.data.kinds import Data
-from glassfold.data.notes import note
-from glassfold.data.readers.tables import Table, read_table
-from glassfold.data.schema.columns import CategoryColumn, Column, NumberColumn, infer_column
+from glassfold.data.readers.tables import Table, read_parts, read_table
+from glassfold.data.schema.columns import MOST_LEVELS, Column
+from glassfold.data.schema.targets import Classes, Quantity
 from glassfold.drawing.pictures import Columns, Feature
-from glassfold.errors import GlassfoldError
-from glassfold.tasks import baselines, outputs
+from glassfold.drawing.shapes import Shape
+from glassfold.errors import GlassfoldError, whole_number
+from glassfold.ndarrays import Floats
+from glassfold.tasks import baselines, outputs, rows
 from glassfold.tasks.architectures import chosen_network
 from glassfold.tasks.deployment import Deployment
 from glassfold.tasks.options import Options
-from glassfold.tasks.protocol import Setup
-from glassfold.tasks.rows import RowByRow, three_parts
+from glassfold.tasks.predictions import Predictions
+from glassfold.tasks.protocol import Examples, Learnt, Setup
 from glassfold.tasks.subject import Subject, picked
-from glassfold.tasks.table import onnx_inputs
+from glassfold.tasks.table import annotations, boosting, learning, onnx_inputs
+from glassfold.tasks.table.calibration import calibration
 from glassfold.tasks.table.features import bin_edges, features
-from glassfold.tasks.table.networks import RECIPE, mlp
+from glassfold.tasks.table.intervals import Intervals
+from glassfold.tasks.table.layout import STAND_INS, Layout
+from glassfold.tasks.table.linear import linear
+from glassfold.tasks.table.networks.embeddings import Entries
+from glassfold.tasks.table.networks.mlp import RECIPE, mlp
 from glassfold.tasks.table.perturbation import MISSING, table_perturbation, usual_table_variation
+from glassfold.tasks.table.roles import Roles, with_decision
+from glassfold.tasks.table.shapes import Terms, shapes_of
 from glassfold.tasks.variation import Perturbation, Variation
-
-STAND_INS = 32
 
 
 @final
 @dataclass(frozen=True)
-class TableTask(RowByRow):
+class TableTask(rows.RowByRow):
     """The network's input is `(numbers, token, token, …)`, with the numbers in their own units."""
 
     name = "table"
@@ -41,44 +51,179 @@ class TableTask(RowByRow):
 
     columns: tuple[Column, ...]
     stand_ins: tuple[tuple[tuple[float, ...], ...], ...] = ()  # by part of the input, by row
+    roles: Roles = Roles()
+    trees: boosting.Trees | None = None  # the boosting baseline
+    intervals: Intervals | None = None
+    average: Fixed | None = None  # of the embeddings, if the network's first layer gives those
+    terms: Terms | None = None  # if the network is additive
+
+    @property
+    def _layout(self) -> Layout:
+        return Layout(self.columns)
 
     @classmethod
     def set_up(cls, data: Data, options: Options) -> Setup:
-        target, *tables = three_parts(data, options)
-        task = cls(target, _usable_columns(tables[0], tables[1], target.name))
-        head = chosen_network(options.net, {"mlp": mlp}, target.outputs, cls.name)
-        train, validation, test = map(task._examples, tables)
-        task = replace(task, stand_ins=task._stand_ins(train.xs))
-        numbers = train.xs[0] if isinstance(task._dom()[0], Array) else np.zeros((0, 0))
-        edges = [bin_edges(column, train.ys, target) for column in numbers.T]
-        prepared = features(numbers, edges, task._known_tokens(), task._wild()).init(task._dom())
-        plain = features(numbers, [], task._known_tokens(), task._wild()).init(task._dom())
-        net = (prepared >> head).init(seed=options.seed)
-        rivals = baselines.trivial(target, net.dom, train.ys)
-        rivals |= baselines.linear(target, plain, train, validation)
-        return Setup(task, train, validation, test, {head.name: net}, RECIPE, rivals)
+        table, bagged = read_table(data), learning.bagged_name(options)
+        roles = Roles.of(table, rows.target_column(table, options), options)
+        target, fitting, choosing, tested = rows.three_parts(roles.counting(table), options)
+        target, choosing = with_decision(target, options), roles.counting(choosing)
+        # Members hold out a fold each, so a bagged network needs no validation rows of its own.
+        takes_all = bool(bagged) and options.validation is None
+        learnt = fitting.merged(choosing) if takes_all else fitting
+        besides = choosing.rows(np.arange(0)) if takes_all else choosing
+        most_levels = learning.MOST_EMBEDDED if bagged else MOST_LEVELS
+        layout = Layout.of(learnt, besides, target.name, roles, most_levels)
+        task = cls(target, (layout.binned() if bagged else layout).columns, roles=roles)
+        head = (
+            None if bagged else chosen_network(options.net, {"mlp": mlp}, target.outputs, cls.name)
+        )
+
+        train, test = task._examples(learnt), task._examples(roles.counting(tested))
+        if takes_all:
+            is_held = np.isin(train.keys, choosing.frame.index)
+            parts = [train.at(np.flatnonzero(own)) for own in (~is_held, is_held)]
+            validation, known = train.at(np.arange(0)), train
+        else:
+            parts = [train, validation := task._examples(choosing)]
+            known = train.followed_by(learning.with_known_labels(target, validation))
+        rivals = baselines.trivial(target, layout.dom, train.ys, train.weights)
+        rivals["linear"] = linear(target, layout, *parts, train)
+        given = Entries.of(train.xs), layout.sizes, train.ys, train.weights, options.seed
+        task = replace(
+            task, stand_ins=layout.stand_ins(train.xs), trees=boosting.baseline(target, *given)
+        )
+        if head is not None:
+            net = (_prepared(layout, train, task) >> head).init(seed=options.seed)
+            return Setup(task, train, validation, test, {head.name: net}, RECIPE, rivals)
+        held, blocks = len(known.ys) - len(train.ys), rows.blocks_of(learnt, options)
+        folds = learning.members_folds(target, known.ys, held, blocks, options.seed)
+
+        def learn() -> Learnt:
+            found = learning.bagged(str(bagged), target, layout, roles, known, folds, options)
+            guesses, positions = found.held_out
+            terms = None if found.pairs is None else Terms.of(found.knots, found.pairs)
+            kept = replace(task, average=Fixed(found.average), terms=terms)
+            return Learnt(
+                kept._with_intervals(guesses, known.at(positions)), found.net, found.history
+            )
+
+        return Setup(task, train, validation, test, {}, RECIPE, rivals, learn)
+
+    def finish(self, chosen: Mapping[str, Network], setup: Setup) -> tuple["TableTask", Network]:
+        _, net = super().finish(chosen, setup)
+        held = learning.with_known_labels(self.target, setup.validation)
+        answers = self.answers(net, held)
+        if not isinstance(self.target, Classes):
+            return self._with_intervals(answers, held), net
+        weights = np.ones(len(held.ys)) if held.weights is None else held.weights
+        scale, shift, _ = calibration(answers, held.ys, weights)
+        return self, net >> Rescale(net.cod, Fixed(scale), Fixed(shift))
+
+    def _with_intervals(self, answers: Floats, held: Examples) -> "TableTask":
+        if not isinstance(self.target, Quantity):
+            return self
+        given = Entries.of(held.xs), self._layout.sizes, answers[:, 0], held.ys, self.target.origin
+        return replace(self, intervals=Intervals.of(*given))
+
+    def examples(self, data: Data) -> Examples:
+        return self._examples(self.roles.counting(rows.labelled(self.target, data)))
+
+    def _examples(self, table: Table) -> Examples:
+        weights = self.roles.weights(table)
+        weights = None if weights is None else weights / weights.mean()
+        return replace(super()._examples(table), weights=weights)
+
+    def _encode(self, table: Table) -> Value:
+        return self._layout.encode(table)
+
+    def rounds(self, data: Data, options: Options) -> Iterator[tuple[Data, Data]]:
+        return rows.rounds(self.roles.counting(read_table(data)), options)
+
+    def other_baselines(self, examples: Examples) -> dict[str, Any]:
+        if self.trees is None:
+            return {}
+        return {"boosting": boosting.answers(self.trees, self.target, Entries.of(examples.xs))}
+
+    def predict_in_parts(self, net: Network, data: Data) -> Iterator[Predictions]:
+        return self.annotated(net, data, None, None)
+
+    def annotated(
+        self, net: Network, data: Data, reasons: int | None, coverage: float | None
+    ) -> Iterator[Predictions]:
+        most = None if reasons is None else whole_number("reasons", reasons)
+        if coverage is not None and self.intervals is None:
+            why = (
+                "was saved without them"
+                if isinstance(self.target, Quantity)
+                else "predicts classes"
+            )
+            raise GlassfoldError(f"Coverage is that of intervals, and this model {why}.")
+        if coverage is not None and not (isinstance(coverage, numbers.Real) and 0 < coverage < 1):
+            raise GlassfoldError(
+                f"The coverage is a share between 0 and 1, such as 0.9, not {coverage!r}."
+            )
+        for table in read_parts(data):
+            cells = list(zip(self.columns, self._layout.cells(table), strict=True))
+            xs = Layout.joined([column.encode(own) for column, own in cells])
+            ys = outputs.finite(net.batch(xs), first_row=table.frame.index[0])
+            found = outputs.predictions(self.target, ys)
+            if self.intervals is not None:
+                found = annotations.with_intervals(
+                    found, self.intervals, xs, ys, self.target.origin, coverage
+                )
+            if most is not None:
+                texts = {column.name: own.texts() for column, own in cells}
+                subject = self._subject(net, table, xs)
+                found = annotations.with_reasons(found, subject, self.target, ys, texts, most)
+            found = annotations.with_flags(found, {c.name: c.doubts(own) for c, own in cells})
+            yield annotations.with_ids(found, self.roles.ids(table))
 
     def subject(self, net: Network, data: Data) -> Subject:
-        table, names = read_table(data), [column.name for column in self.columns]
-        xs, cells = self._encode(table), [table.column(name).texts() for name in names]
+        table = read_table(data)
+        return self._subject(net, table, self._encode(table))
+
+    def _subject(self, net: Network, table: Table, xs: Value) -> Subject:
+        layout, ids = self._layout, self.roles.ids(table)
+
+        def cells(row: int) -> Columns:
+            own = layout.cells(table.rows(np.array([row])))
+            pairs = zip(layout.names, own, strict=True)
+            return Columns([Feature(name, each.texts()[0] or MISSING) for name, each in pairs])
 
         def substitutes(row: int) -> list[str]:
             return [column.substitutes(table.column(column.name))[row] for column in self.columns]
 
-        named = list(zip(names, cells, strict=True))
-        return Subject(
+        subject = Subject(
             outputs.explained(self.target, net),
             table.frame.index.to_numpy(),
-            lambda rows: (picked(xs, rows), self._owners()),
-            lambda row: Columns([Feature(name, texts[row] or MISSING) for name, texts in named]),
+            lambda rows: (picked(xs, rows), layout.owners),
+            cells,
             f"the average over {STAND_INS} rows that mimic the training data, column by column",
             self._background(),
-            Columns([Feature(name) for name in names], is_signed=False),
+            Columns([Feature(name) for name in layout.names], is_signed=False),
             substitutes=substitutes,
+            ids=lambda row: {name: values[row] for name, values in ids.items()},
         )
+        if self.average is None:
+            return subject
+        owners = np.broadcast_to(layout.flat_owners[:, None], self.average.array.shape)
+        embedded = replace(
+            subject,
+            outputs=outputs.explained(self.target, net[1:]),
+            inputs=lambda rows: (np.asarray(net[0].batch(picked(xs, rows))), owners),
+            baseline="each column's average over the training rows, as the network sees it",
+            background=self.average.array[None],
+        )
+        return replace(subject, embedded=embedded)
+
+    def shapes(self, net: Network) -> list[Shape]:
+        if self.terms is None or self.average is None:
+            return []
+        return shapes_of(net, self.target, self._layout, self.terms, self.average.array)
 
     def perturbation(self, variation: Variation) -> Perturbation:
-        return table_perturbation(self.columns, self._owners(), self._known_tokens(), variation)
+        layout = self._layout
+        return table_perturbation(self.columns, layout.owners, layout.known_sizes, variation)
 
     def usual_variation(self) -> Variation | None:
         return usual_table_variation(self.columns, self.stand_ins[0])
@@ -93,76 +238,24 @@ class TableTask(RowByRow):
         return Deployment(net, {"inputs": inputs}, self.target, prepare, sample)
 
     def inputs(self) -> list[tuple[str, str]]:
-        return [(column.name, column.describe()) for column in self.columns]
-
-    def _encode(self, table: Table) -> Value:
-        table.require([column.name for column in self.columns])
-        encoded = [column.encode(table.column(column.name)) for column in self.columns]
-        numbers = [array for numbers, _ in encoded for array in numbers]
-        tokens = [array.astype(np.int32) for _, tokens in encoded for array in tokens]
-        return (*([np.column_stack(numbers).astype(np.float32)] if numbers else []), *tokens)
-
-    def _dom(self) -> tuple[Type, ...]:
-        numbers = sum(not isinstance(column, CategoryColumn) for column in self.columns)
-        tokens = [Token(count) for column in self.columns for count in column.token_counts]
-        return (*([Array(numbers)] if numbers else []), *tokens)
-
-    def _owners(self) -> Value:
-        """The column that each entry of the input comes from."""
-        numbers = [i for i, c in enumerate(self.columns) if not isinstance(c, CategoryColumn)]
-        tokens = [i for i, column in enumerate(self.columns) for _ in column.token_counts]
-        return (*([np.array(numbers)] if numbers else []), *tokens)
-
-    def _stand_ins(self, xs: Value) -> Any:
-        """Each column's quantiles, shuffled apart, so that the model file holds no real row."""
-        owners = [np.atleast_1d(owner) for owner in self._owners()]
-        entries, owner = np.column_stack(xs), np.concatenate(owners)
-        ranks = ((np.arange(STAND_INS) + 0.5) / STAND_INS * len(entries)).astype(int)
-        rows, random = np.zeros((STAND_INS, len(owner))), np.random.default_rng(0)
-        for column in range(len(self.columns)):
-            own = entries[:, owner == column]
-            rows[:, owner == column] = own[np.lexsort(own.T[::-1])[random.permutation(ranks)]]
-        parts = np.split(rows, np.cumsum([len(part) for part in owners])[:-1], axis=1)
-        return tuple(tuple(map(tuple, part.tolist())) for part in parts)
-
-    def _background(self) -> Value:
-        parts = zip(map(np.array, self.stand_ins), self._dom(), strict=True)
-        return tuple(part if isinstance(type_, Array) else part[:, 0] for part, type_ in parts)
-
-    def _wild(self) -> dict[int, tuple[float, float]]:
-        """By its place among the numbers, the usual values of each column that has wild ones."""
-        numbers = [column for column in self.columns if not isinstance(column, CategoryColumn)]
-        return {
-            i: (column.usual[0] - column.origin, column.usual[1])
-            for i, column in enumerate(numbers)
-            if isinstance(column, NumberColumn) and column.usual and column.has_wild
-        }
-
-    def _known_tokens(self) -> list[int]:
-        """For each token, how many of its values training can see: "unknown" is not one."""
+        promises = {1: "; increasing", -1: "; decreasing", 0: ""}
         return [
-            count - (isinstance(column, CategoryColumn) and not column.pools_rare)
-            for column in self.columns
-            for count in column.token_counts
+            (c.name, c.describe() + promises[self.roles.direction(c.name)]) for c in self.columns
         ]
 
+    @property
+    def usual_depth(self) -> int | None:
+        return None if self.average is None else 0
 
-def _usable_columns(train: Table, validation: Table, target: str) -> tuple[Column, ...]:
-    names = [name for name in train.frame.columns if name != target]
-    columns: list[Column] = []
-    for name in names:
-        column = infer_column(train.column(name), may_be_key=len(names) > 1)
-        if isinstance(column, str):
-            note(f"Left out column {name!r}: {column}.")
-        elif isinstance(column, NumberColumn):
-            validation.require([name])  # a wild value there would decide when training stops
-            held_out = column.read(validation.column(name))
-            columns.append(column.knowing(np.append(train.column(name).numbers(), held_out)))
-        else:
-            columns.append(column)
-    if not columns:
-        raise GlassfoldError(
-            f"{train.source} has no column to predict {target!r} from. "
-            "To learn from free text, name its column as the text."
-        )
-    return tuple(columns)
+    def left_out(self) -> list[tuple[str, str]]:
+        return self.roles.described()
+
+    def _background(self) -> Value:
+        parts = zip(map(np.array, self.stand_ins), self._layout.dom, strict=True)
+        return tuple(part if isinstance(type_, Array) else part[:, 0] for part, type_ in parts)
+
+
+def _prepared(layout: Layout, train: Examples, task: TableTask) -> Network:
+    numbers = Entries.of(train.xs).numbers
+    edges = [bin_edges(column, train.ys, task.target) for column in numbers.T]
+    return features(numbers, edges, layout.known_sizes, layout.wild()).init(layout.dom)

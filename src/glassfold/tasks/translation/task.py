@@ -90,7 +90,7 @@ class TranslationTask(Task):
         return {"copy": compared(self.target, examples.context, examples.ys)}
 
     def measure(
-        self, answers: pd.DataFrame, ys: list[str], main_only: bool = False
+        self, answers: pd.DataFrame, ys: list[str], main_only: bool = False, weights: object = None
     ) -> dict[str, float]:
         return translation_metrics(answers)
 

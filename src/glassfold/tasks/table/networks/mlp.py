@@ -1,4 +1,4 @@
-"""The network of the table task, and how it is trained."""
+"""One plain network on standardised numbers and one-hot categories."""
 
 from glassfold.core.term import Architecture
 from glassfold.layers.dense import dense, dropout

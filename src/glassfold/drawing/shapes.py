@@ -1,0 +1,180 @@
+"""The shapes of an additive model, as lines of text and as one picture."""
+
+import io
+import math
+import re
+import textwrap
+import warnings
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, final
+
+import numpy as np
+
+from glassfold.drawing.markup import AGAINST, FOR, figure, printable
+from glassfold.errors import aligned
+from glassfold.ndarrays import Floats, Ints
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+MOST_DRAWN = 120
+_ACROSS, _MOST_BARS, _MOST_MARKS, _SPARKS = 4, 12, 24, "▁▂▃▄▅▆▇█"
+_UP, _DOWN = (tuple(part / 255 for part in colour) for colour in (FOR, AGAINST))
+_STYLE: Any = {
+    "text.parse_math": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "glassfold",
+    "font.size": 8,
+    "font.sans-serif": ["DejaVu Sans", "Arial", "Helvetica"],
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.formatter.useoffset": False,
+}
+
+
+class Axis(NamedTuple):
+    name: str
+    points: np.ndarray  # numbers or dates in order, with straight lines between; or else texts
+
+    @property
+    def is_ordered(self) -> bool:
+        return self.points.dtype != object
+
+    def at(self, positions: Ints) -> "Axis":
+        return Axis(self.name, self.points[positions])
+
+    def label(self, position: int) -> str:
+        point = self.points[position]
+        if self.points.dtype.kind == "f":
+            return figure(float(point), 4).replace(",", "" if abs(point) < 1e4 else ",")
+        return str(point)[:10] if self.is_ordered else _short(str(point), 16)
+
+
+@final
+@dataclass(frozen=True)
+class Shape:
+    axes: tuple[Axis, ...]  # one, or two for a pair
+    values: Floats  # what is added at each point
+    meaning: str  # what they are added to
+
+    @property
+    def name(self) -> str:
+        return " × ".join(axis.name for axis in self.axes)
+
+
+def _short(text: str, width: int) -> str:
+    text = printable(text)
+    return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def _by_reach(shapes: list[Shape]) -> list[Shape]:
+    return sorted(shapes, key=lambda shape: (len(shape.axes), -np.ptp(shape.values)))
+
+
+def as_text(shapes: list[Shape]) -> str:
+    rows = [["", "", "least", "most"]]
+    for shape in _by_reach(shapes):
+        (axis, *others), values, sketch = shape.axes, shape.values, ""
+        if not others and axis.is_ordered:
+            some = np.interp(
+                np.linspace(0, len(values) - 1, _MOST_MARKS), range(len(values)), values
+            )
+            heights = (some - values.min()) / (np.ptp(values) or 1) * (len(_SPARKS) - 1)
+            sketch = (
+                f"{''.join(_SPARKS[round(h)] for h in heights)} {axis.label(0)} to {axis.label(-1)}"
+            )
+        elif not others:
+            sketch = (
+                f"from {axis.label(int(values.argmin()))} up to {axis.label(int(values.argmax()))}"
+            )
+        ends = (figure(end, signed=True) for end in (values.min(), values.max()))
+        rows.append([_short(shape.name, 40), sketch, *ends])
+    return f"What each adds to {shapes[0].meaning}:\n{aligned(rows, left=2)}"
+
+
+def as_svg(shapes: list[Shape]) -> str:
+    """All on one scale, so that a flat shape looks flat."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    widest = sorted(shapes, key=lambda shape: -np.ptp(shape.values))[:MOST_DRAWN]
+    drawn, file = _by_reach(widest), io.StringIO()
+    low, high = min(s.values.min() for s in drawn), max(s.values.max() for s in drawn)
+    margin, across = 0.05 * (high - low) or 1, min(_ACROSS, max(2, len(drawn)))
+    with matplotlib.rc_context(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # the browser supplies the font
+        matplotlib.rcdefaults()
+        matplotlib.rcParams.update(_STYLE)
+        down = math.ceil(len(drawn) / across)
+        width, height = 3.1 * across, 2.6 * down + 0.6
+        page = Figure(figsize=(width, height))
+        edges = {
+            "left": 1.05 / width,
+            "right": 1 - 0.3 / width,
+            "top": 1 - 0.9 / height,
+            "bottom": 0.6 / height,
+        }
+        grid = page.add_gridspec(down, across, wspace=0.6, hspace=0.55, **edges)
+        some = f" These are the {len(drawn)} widest of {len(shapes):,}." * (
+            len(drawn) < len(shapes)
+        )
+        title = printable(f"What each column, and each pair, adds to {drawn[0].meaning}.{some}")
+        page.suptitle(textwrap.fill(title, 34 * across, max_lines=2), y=1 - 0.1 / height, size=11)
+        for place, shape in enumerate(drawn):
+            axes = page.add_subplot(grid[divmod(place, across)])
+            if len(shape.axes) == 2:
+                _pair(axes, shape)
+            else:
+                (_curve if shape.axes[0].is_ordered else _bars)(
+                    axes, shape, (low - margin, high + margin)
+                )
+        page.savefig(file, format="svg")
+    svg = re.sub(r"(?s)<metadata>.*?</metadata>", "", file.getvalue())
+    return svg[svg.index("<svg") :]
+
+
+def _marks(axis: Axis, most: int) -> tuple[Ints, list[str]]:
+    at = np.unique(np.linspace(0, len(axis.points) - 1, most).round().astype(int))
+    return at, [axis.label(i) for i in at]
+
+
+def _curve(axes: "Axes", shape: Shape, limits: tuple[float, float]) -> None:
+    """Each bin is as wide as the others, so that the picture is where the rows are."""
+    (axis,) = shape.axes
+    axes.axhline(0, color="#bbb", linewidth=0.6)
+    axes.plot(shape.values, color=_UP)
+    axes.set_xticks(*_marks(axis, 3 if len(axis.label(-1)) > 5 else 5))
+    axes.set(ylim=limits, title=_short(axis.name, 30))
+
+
+def _bars(axes: "Axes", shape: Shape, limits: tuple[float, float]) -> None:
+    (axis,), order, half = shape.axes, np.argsort(shape.values, kind="stable"), _MOST_BARS // 2
+    shown = order if len(order) <= _MOST_BARS else np.append(order[:half], order[-half:])
+    values, places = shape.values[shown], np.arange(len(shown))
+    axes.barh(places, values, color=[_UP if value > 0 else _DOWN for value in values])
+    axes.set_yticks(places, [axis.label(i) for i in shown], size=7)
+    ends = f"\nthe two ends of {len(order):,} values" * (len(shown) < len(order))
+    axes.set(xlim=limits, title=_short(axis.name, 30) + ends)
+
+
+def _pair(axes: "Axes", shape: Shape) -> None:
+    from matplotlib.colors import LinearSegmentedColormap
+
+    (across, up), most = shape.axes, float(np.abs(shape.values).max()) or 1.0
+    colours = LinearSegmentedColormap.from_list("", [_DOWN, "white", _UP])
+    axes.imshow(
+        shape.values.T,
+        colours,
+        vmin=-most,
+        vmax=most,
+        origin="lower",
+        aspect="auto",
+        interpolation="none",
+    )
+    axes.set_xticks(*_marks(across, 3), size=7)
+    axes.set_yticks(*_marks(up, 5 if up.is_ordered else _MOST_BARS), size=7)
+    axes.set_title(
+        f"↑ {_short(up.name, 28)}\nblue {figure(-most, 2)} to orange {figure(most, 2, True)}",
+        size=8,
+    )
+    axes.set_xlabel(f"{_short(across.name, 28)} →")

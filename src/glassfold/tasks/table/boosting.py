@@ -1,0 +1,137 @@
+"""scikit-learn's histogram gradient boosting, kept as plain arrays so that a file needs no pickle."""
+
+from dataclasses import dataclass
+from typing import Any, final
+
+import numpy as np
+
+from glassfold.core.values import Fixed
+from glassfold.data.schema.targets import Classes, Target
+from glassfold.ndarrays import Floats, Ints
+from glassfold.tasks.table.networks.embeddings import Entries
+
+_MOST_CATEGORIES = 255  # that scikit-learn takes. The rarest share the last
+_AT_ONCE = 2**18  # pairs of a row and a tree
+_LEAF = _NO_SET = -1
+
+
+def codes_for(entries: Entries, sizes: list[int]) -> Floats:
+    """Tokens × values: each value's rank by how common it is, and NaN for one that no row has."""
+    codes = np.full((len(sizes), max(sizes, default=0)), np.nan, np.float32)
+    for own, tokens in zip(codes, entries.tokens.T, strict=True):
+        counts = np.bincount(tokens)
+        ranked = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
+        own[ranked] = np.minimum(np.arange(len(ranked)), _MOST_CATEGORIES - 1)
+    return codes
+
+
+def matrix(entries: Entries, codes: Floats) -> Floats:
+    """With the categories first and counted from 0, scikit-learn's own encoding changes nothing."""
+    return np.hstack([codes[np.arange(len(codes))[None], entries.tokens], entries.numbers])
+
+
+@final
+@dataclass(frozen=True)
+class Trees:
+    codes: Fixed
+    start: Fixed  # for each output
+    roots: Fixed  # rounds × outputs
+    nodes: Fixed  # each has its column, its two children, its set, and whether NaN goes left
+    numbers: Fixed  # a leaf's value, or the greatest number that goes left
+    sets: Fixed  # the categories that go left, as bits
+
+    def __post_init__(self) -> None:
+        column, left, right, *_ = self.nodes.array.T
+        if np.any((column != _LEAF) & (np.minimum(left, right) <= np.arange(len(column)))):
+            raise ValueError("a tree has a circle")
+
+    @staticmethod
+    def of(fitted: Any, codes: Floats) -> "Trees":
+        trees = [tree for round_ in fitted._predictors for tree in round_]
+        each, sizes = np.concatenate([t.nodes for t in trees]), [len(t.nodes) for t in trees]
+        sets = [np.zeros((1, 8), np.uint32), *(tree.raw_left_cat_bitsets for tree in trees)]
+        roots = np.cumsum([0, *sizes[:-1]])
+        first_node, first_set = (
+            np.repeat(a, sizes) for a in (roots, np.cumsum([*map(len, sets)])[:-1])
+        )
+        nodes = [
+            np.where(each["is_leaf"], _LEAF, each["feature_idx"]),
+            each["left"] + first_node,
+            each["right"] + first_node,
+            np.where(each["is_categorical"], each["bitset_idx"] + first_set, _NO_SET),
+            each["missing_go_to_left"],
+        ]
+        return Trees(
+            Fixed(codes),
+            Fixed(np.ravel(fitted._baseline_prediction)),
+            Fixed(roots.reshape(len(fitted._predictors), -1)),
+            Fixed(np.column_stack(nodes).astype(np.int32)),
+            Fixed(np.where(each["is_leaf"], each["value"], each["num_threshold"])),
+            Fixed(np.concatenate(sets)),
+        )
+
+    def __call__(self, entries: Entries) -> Floats:
+        """Rows × outputs: the sums of the trees, before any link function."""
+        xs, step = matrix(entries, self.codes.array), max(1, _AT_ONCE // self.roots.array.size)
+        leaves = (self._leaves(xs[at : at + step]) for at in range(0, len(xs), step))
+        return (
+            np.concatenate([self.numbers.array[each].sum(1) for each in leaves]) + self.start.array
+        )
+
+    def _leaves(self, xs: Floats) -> Ints:
+        column, left, right, set_, takes_nan = self.nodes.array.T
+        at, trees = np.tile(self.roots.array.ravel(), len(xs)), self.roots.array.size
+        moving = np.flatnonzero(column[at] != _LEAF)
+        while len(moving):
+            node = at[moving]
+            x = xs[moving // trees, column[node]]
+            goes_left = x <= self.numbers.array[node]
+            if len(asked := np.flatnonzero(set_[node] != _NO_SET)):
+                own, code = node[asked], np.nan_to_num(x[asked]).astype(np.uint32)
+                is_in = self.sets.array[set_[own], code // 32] >> (code % 32) & 1
+                goes_left[asked] = np.where(np.isnan(x[asked]), takes_nan[own], is_in)
+            at[moving] = node = np.where(goes_left, left[node], right[node])
+            moving = moving[column[node] != _LEAF]
+        return at.reshape(len(xs), *self.roots.array.shape)
+
+
+def fitted(
+    estimator: Any, xs: Floats, codes: Floats, ys: np.ndarray, weights: Floats | None
+) -> Trees:
+    """The arrays are not scikit-learn's public interface, so what they give is checked."""
+    estimator.set_params(categorical_features=np.arange(xs.shape[1]) < len(codes))
+    trees = Trees.of(estimator.fit(xs, ys, sample_weight=weights), codes)
+    some = xs[:200]
+    own = trees.numbers.array[trees._leaves(some)].sum(1) + trees.start.array
+    if not np.allclose(own, estimator._raw_predict(some)):
+        raise RuntimeError("This scikit-learn keeps its trees in a way that glassfold cannot read.")
+    return trees
+
+
+def baseline(
+    target: Target,
+    entries: Entries,
+    sizes: list[int],
+    ys: np.ndarray,
+    weights: Floats | None,
+    seed: int,
+) -> Trees | None:
+    """With scikit-learn's defaults. None if some class has no row, since it could not name that."""
+    from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+
+    estimator = HistGradientBoostingRegressor(random_state=seed % 2**32)
+    if isinstance(target, Classes):
+        if not (fewest := np.bincount(ys, minlength=target.outputs).min()):
+            return None
+        stopping = "auto" if fewest > 1 else False  # it stops early on a stratified part
+        estimator = HistGradientBoostingClassifier(
+            early_stopping=stopping, random_state=seed % 2**32
+        )
+    codes = codes_for(entries, sizes)
+    return fitted(estimator, matrix(entries, codes), codes, ys, weights)
+
+
+def answers(trees: Trees, target: Target, entries: Entries) -> Floats:
+    """As a network would give them."""
+    sums = trees(entries)
+    return sums * [[-0.5, 0.5]] if target.outputs == 2 else sums

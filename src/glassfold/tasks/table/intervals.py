@@ -1,0 +1,84 @@
+"""Locally weighted conformal intervals (Papadopoulos et al., 2008; Lei et al., 2018).
+
+A few shallow trees say how large a row's error is likely to be. Errors on rows that were new to the
+network, in those units, then say how many of them an interval must reach.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import final
+
+import numpy as np
+
+from glassfold.core.values import Fixed
+from glassfold.errors import GlassfoldError, counted
+from glassfold.ndarrays import Floats
+from glassfold.tasks.table import boosting
+from glassfold.tasks.table.networks.embeddings import Entries
+
+COVERAGE = 0.9
+_MOST_ROWS, _FEWEST_TO_VARY, _FOLDS = 20_000, 100, 4
+
+
+@final
+@dataclass(frozen=True)
+class Intervals:
+    log_size: boosting.Trees | None  # None if the rows were too few to tell where errors are large
+    scores: Fixed  # each error over its expected size, in order
+    floor: float | None  # 0 in the target's units, if no training row was below it
+
+    @staticmethod
+    def of(
+        entries: Entries, sizes: list[int], guesses: Floats, ys: Floats, origin: float
+    ) -> "Intervals":
+        """`guesses` are of a network that did not train on these rows."""
+        from sklearn.ensemble import HistGradientBoostingRegressor
+
+        floor = -origin if ys.min() + origin >= 0 else None
+        rows = np.random.default_rng(0).permutation(len(ys))[:_MOST_ROWS]
+        errors = np.abs(guesses - ys)[rows]
+        if len(rows) < _FEWEST_TO_VARY or not (typical := np.median(errors)):
+            return Intervals(None, Fixed(np.sort(errors)), floor)
+        known = Entries(*(part[rows] for part in _beside(entries, guesses)))
+        codes = boosting.codes_for(known, sizes)
+        xs, bounded = (
+            boosting.matrix(known, codes),
+            np.clip(errors, typical / 100, np.quantile(errors, 0.995)),
+        )
+        trees = HistGradientBoostingRegressor(
+            "gamma",
+            max_iter=30,
+            max_depth=3,
+            min_samples_leaf=max(20, len(rows) // 200),
+            early_stopping=False,
+            learning_rate=0.15,
+            random_state=0,
+        )
+        # A row's own error must not size it, or the scores would be too small.
+        log_size, expected = boosting.fitted(trees, xs, codes, bounded, None), np.zeros(len(rows))
+        for fold in range(_FOLDS):
+            is_held = np.arange(len(rows)) % _FOLDS == fold
+            expected[is_held] = trees.fit(xs[~is_held], bounded[~is_held]).predict(xs[is_held])
+        return Intervals(log_size, Fixed(np.sort(errors / expected)), floor)
+
+    @property
+    def usual_coverage(self) -> float:
+        count = len(self.scores.array)
+        return min(COVERAGE, count / (count + 1))
+
+    def around(self, entries: Entries, guesses: Floats, coverage: float) -> tuple[Floats, Floats]:
+        count = len(self.scores.array)
+        if (rank := math.ceil(round(coverage * (count + 1), 9))) > count:
+            raise GlassfoldError(
+                f"This model's intervals were sized on {counted(count, 'row')}, so their coverage "
+                f"can be at most {math.floor(count / (count + 1) * 1e5) / 1e5}."
+            )
+        margins = self.scores.array[max(rank, 1) - 1]
+        if self.log_size is not None:
+            margins = margins * np.exp(self.log_size(_beside(entries, guesses))[:, 0])
+        lowest = -np.inf if self.floor is None else np.minimum(self.floor, guesses)
+        return np.maximum(guesses - margins, lowest), guesses + margins
+
+
+def _beside(entries: Entries, guesses: Floats) -> Entries:
+    return Entries(np.column_stack([entries.numbers, guesses.astype(np.float32)]), entries.tokens)

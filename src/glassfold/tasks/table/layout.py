@@ -1,0 +1,133 @@
+"""How a table's columns lie in its network's input, `(numbers, token, token, …)`."""
+
+from dataclasses import dataclass, replace
+from typing import Any, final
+
+import numpy as np
+
+from glassfold.core.types import Array, Token, Type
+from glassfold.core.values import Value
+from glassfold.data.notes import note
+from glassfold.data.readers.cells import Cells
+from glassfold.data.readers.tables import Table
+from glassfold.data.schema.columns import CategoryColumn, Column, NumberColumn, infer_column
+from glassfold.errors import GlassfoldError
+from glassfold.ndarrays import Ints
+from glassfold.tasks.table.roles import Roles
+
+STAND_INS = 32
+
+
+@final
+@dataclass(frozen=True)
+class Layout:
+    """An entry is one of the numbers or of the tokens. A column may have several."""
+
+    columns: tuple[Column, ...]
+
+    @staticmethod
+    def of(
+        train: Table, validation: Table, target: str, roles: Roles, most_levels: int
+    ) -> "Layout":
+        names = [n for n in train.frame.columns if n != target and n not in roles.left_out()]
+        columns: list[Column] = []
+        for name in names:
+            cells = train.column(name)
+            column = infer_column(cells, len(names) > 1, roles.kind(name), most_levels)
+            if isinstance(column, str):
+                note(f"Left out column {name!r}: {column}.")
+            elif isinstance(column, NumberColumn):
+                validation.require([name])  # a wild value there would decide when training stops
+                held_out = column.read(validation.column(name)) if len(validation) else []
+                columns.append(column.knowing(np.append(cells.numbers(), held_out)))
+            else:
+                columns.append(column)
+        if not columns:
+            raise GlassfoldError(
+                f"{train.source} has no column to predict {target!r} from. "
+                "To learn from free text, name its column as the text."
+            )
+        return Layout(tuple(columns))
+
+    @property
+    def names(self) -> list[str]:
+        return [column.name for column in self.columns]
+
+    def cells(self, table: Table) -> list[Cells]:
+        table.require(self.names)
+        return list(map(table.column, self.names))
+
+    def encode(self, table: Table) -> Value:
+        table.require(self.names)
+        return self.joined([column.encode(table.column(column.name)) for column in self.columns])
+
+    @staticmethod
+    def joined(encoded: list[Any]) -> Value:
+        """From what each column's `encode` gave."""
+        numbers = [array.astype(np.float32) for numbers, _ in encoded for array in numbers]
+        tokens = [array.astype(np.int32) for _, tokens in encoded for array in tokens]
+        return (*([np.column_stack(numbers)] if numbers else []), *tokens)
+
+    @property
+    def numeric(self) -> list[int]:
+        """The columns that have a number."""
+        return [i for i, c in enumerate(self.columns) if not isinstance(c, CategoryColumn)]
+
+    @property
+    def sizes(self) -> list[int]:
+        """How many values each token has."""
+        return [count for column in self.columns for count in column.token_counts]
+
+    @property
+    def known_sizes(self) -> list[int]:
+        """How many of those training can see: "unknown" is not one."""
+        return [
+            count - (isinstance(column, CategoryColumn) and not column.pools_rare)
+            for column in self.columns
+            for count in column.token_counts
+        ]
+
+    @property
+    def dom(self) -> tuple[Type, ...]:
+        return (*([Array(len(self.numeric))] if self.numeric else []), *map(Token, self.sizes))
+
+    @property
+    def owners(self) -> Value:
+        """The column that each entry comes from, in the shape of the input."""
+        tokens = [i for i, column in enumerate(self.columns) for _ in column.token_counts]
+        return (*([np.array(self.numeric)] if self.numeric else []), *tokens)
+
+    @property
+    def flat_owners(self) -> Ints:
+        return np.hstack(self.owners)
+
+    def stand_ins(self, xs: Value) -> Any:
+        """Each column's quantiles, shuffled apart, so that the model file holds no real row."""
+        entries, owner = (
+            [*(xs[0].T if self.numeric else []), *xs[bool(self.numeric) :]],
+            self.flat_owners,
+        )
+        ranks = ((np.arange(STAND_INS) + 0.5) / STAND_INS * len(xs[0])).astype(int)
+        rows, random = np.zeros((STAND_INS, len(owner))), np.random.default_rng(0)
+        for column in range(len(self.columns)):
+            own = np.column_stack([entries[i] for i in np.flatnonzero(owner == column)])
+            rows[:, owner == column] = own[np.lexsort(own.T[::-1])[random.permutation(ranks)]]
+        parts = np.split(rows, np.cumsum([np.size(part) for part in self.owners])[:-1], axis=1)
+        return tuple(tuple(map(tuple, part.tolist())) for part in parts)
+
+    def wild(self) -> dict[int, tuple[float, float]]:
+        """By its place among the numbers, the usual values of each column that has wild ones."""
+        return {
+            i: (column.usual[0] - column.origin, column.usual[1])
+            for i, column in enumerate(self.columns[at] for at in self.numeric)
+            if isinstance(column, NumberColumn) and column.usual and column.has_wild
+        }
+
+    def binned(self) -> "Layout":
+        """For a network whose bins take a wild number as it is, and end where training did."""
+        return Layout(
+            tuple(
+                replace(c, has_wild=False, is_clipped=True) if isinstance(c, NumberColumn) else c
+                for c in self.columns
+            )
+        )

@@ -1,0 +1,72 @@
+"""From a table's rows to a trained ensemble or additive network."""
+
+import jax
+import numpy as np
+
+from glassfold.data.schema.splits import Rows, folds
+from glassfold.data.schema.targets import UNSEEN, Classes, Target
+from glassfold.errors import GlassfoldError, choose
+from glassfold.progress import progress_bar
+from glassfold.tasks.options import Options
+from glassfold.tasks.protocol import Examples
+from glassfold.tasks.table.layout import Layout
+from glassfold.tasks.table.networks.additive import additive
+from glassfold.tasks.table.networks.bagging import MEMBERS, Bagged, Bagging, Fold
+from glassfold.tasks.table.networks.embeddings import Entries
+from glassfold.tasks.table.networks.ensemble import ensemble
+from glassfold.tasks.table.networks.likelihoods import likelihood_for
+from glassfold.tasks.table.roles import Roles
+
+BAGGED = {"ensemble": ensemble, "additive": additive}
+MOST_EMBEDDED = 10_000  # values of a category
+
+
+def bagged_name(options: Options) -> str | None:
+    """Which of those networks is asked for; None if it is the mlp or the user's own."""
+    net = options.net if options.net is not None else "mlp" if options.is_for_proof else "ensemble"
+    if isinstance(net, str) and ".py" not in net:
+        choose("table network named", net, BAGGED | {"mlp": None})
+    name = net if isinstance(net, str) and net in BAGGED else None
+    if options.is_for_proof and (name or options.weight is not None):
+        what = f"the {name} network" if name else "weights"
+        raise GlassfoldError(f"Training for proof, with vary or radius, does not go with {what}.")
+    if not name and (options.increasing or options.decreasing):
+        raise GlassfoldError("Only the ensemble and additive networks can be made monotone.")
+    return name
+
+
+def with_known_labels(target: Target, examples: Examples) -> Examples:
+    return (
+        examples.at(np.flatnonzero(examples.ys != UNSEEN))
+        if isinstance(target, Classes)
+        else examples
+    )
+
+
+def members_folds(
+    target: Target, ys: np.ndarray, given: int, blocks: Rows | None, seed: int
+) -> list[Fold]:
+    """If the last rows were `given` for validation, all members hold those out."""
+    if given:
+        return [Fold(*np.split(np.arange(len(ys)), [len(ys) - given]))] * MEMBERS
+    fold = folds(len(ys), ys if isinstance(target, Classes) else None, seed, MEMBERS, blocks)
+    is_held = (fold == member % (fold.max() + 1) for member in range(MEMBERS))
+    return [Fold(np.flatnonzero(~own), np.flatnonzero(own)) for own in is_held]
+
+
+def bagged(
+    name: str,
+    target: Target,
+    layout: Layout,
+    roles: Roles,
+    rows: Examples,
+    each: list[Fold],
+    options: Options,
+) -> Bagged:
+    weights = np.ones(len(rows.ys)) if rows.weights is None else rows.weights
+    likelihood = likelihood_for(target, rows.ys, weights, may_bend=name != "additive")
+    directions = np.zeros(len(layout.flat_owners))
+    directions[: len(layout.numeric)] = [roles.direction(layout.names[i]) for i in layout.numeric]
+    with progress_bar(options.progress if jax.process_index() == 0 else False) as show:
+        bagging = Bagging(likelihood, each, options, show)
+        return BAGGED[name](bagging, Entries.of(rows.xs), layout.sizes, directions)

@@ -1,0 +1,1 @@
+"""The networks of the table task, and how each is trained."""

@@ -1,0 +1,187 @@
+"""Training the members of a model, each without one fold of the rows.
+
+So every row trains most members, and is new to one. That one's answers choose how long training
+is, calibrate the probabilities, and size the intervals.
+"""
+
+import itertools
+import math
+import os
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, final
+
+import jax
+import numpy as np
+
+from glassfold.core.precision import SINGLE, computing_in
+from glassfold.core.term import Network
+from glassfold.core.values import Value
+from glassfold.ndarrays import Floats, Ints
+from glassfold.tasks.options import Options
+from glassfold.tasks.subject import picked
+from glassfold.tasks.table.networks.likelihoods import Likelihood, Truth
+from glassfold.tasks.table.networks.optimiser import OPTIMISER, Steering
+from glassfold.training import steps
+from glassfold.training.checkpoints import Checkpoint
+from glassfold.training.devices import Devices, digest
+from glassfold.training.feeding import Held
+from glassfold.training.trainer import EpochPlan, Trainer
+
+MEMBERS = 6
+_MOST_EPOCHS, _ENOUGH_EPOCHS = 250, 12
+_FEWEST_STEPS, _ENOUGH_STEPS = 24, 600
+_ENOUGH_TO_CHOOSE = 2000  # rows that the pilots are scored on
+_OVERHEAD = 12_000_000  # of a step, as the multiplications that would take as long
+_MOST_SCORED = 20_000  # rows of a fold
+
+
+class Fold(NamedTuple):
+    learnt: Ints
+    held: Ints
+
+
+class Member(NamedTuple):
+    net: Network
+    zs: Floats  # its numbers for the held rows of its fold, with their offsets
+    history: list[dict[str, float]]
+
+
+class Learner(NamedTuple):
+    """What is to be trained."""
+
+    start: Callable[[np.random.Generator], Network]
+    steering: Steering
+    xs: Value
+    offsets: Callable[[int, Ints], Floats]  # of a member, for some rows
+    work: float  # the multiplications that the longest run may take, unless the rows are many
+
+
+@final
+@dataclass(frozen=True)
+class Bagging:
+    likelihood: Likelihood
+    folds: list[Fold]  # one for each member
+    options: Options
+    show: Callable[[int, int | None, str], None]
+    _numbers: Iterator[int] = field(default_factory=itertools.count)
+    _is_cancelled: threading.Event = field(default_factory=threading.Event)
+
+    @property
+    def rows(self) -> int:
+        return max(len(fold.learnt) for fold in self.folds)
+
+    @property
+    def batch_size(self) -> int:
+        usual = 2 ** round(math.log2(1.5 * math.sqrt(self.rows)))
+        return min(self.rows, int(np.clip(usual, 64, 512 if self.rows > 100_000 else 256)))
+
+    def prior(self, member: int, rows: Ints) -> Floats:
+        return np.tile(self.likelihood.prior, (len(rows), 1))
+
+    def held_out(self, members: list[Member]) -> tuple[Floats, Ints]:
+        """The rows that the first few members held out, after the mean of their numbers there."""
+        held = np.concatenate([fold.held for fold in self.folds[: len(members)]])
+        rows, which, counts = np.unique(held, return_inverse=True, return_counts=True)
+        sums = np.zeros((len(rows), self.likelihood.units))
+        np.add.at(sums, which, np.concatenate([member.zs for member in members]))
+        return sums / counts[:, None], rows
+
+    def loss(self, members: list[Member]) -> float:
+        return self.likelihood.loss(*self.held_out(members))
+
+    def trained(self, learner: Learner) -> list[Member]:
+        """A few pilots are trained afresh for twice as long each time, until they get worse. A run
+        whose rate has fallen to zero ends better than a longer one that is stopped early."""
+        pilots = 2 * math.ceil(_ENOUGH_TO_CHOOSE / (2 * len(self.folds[0].held)))
+        pilots, ladder = min(pilots, 4), self._ladder(learner)
+        best, least, members = ladder[0], math.inf, []
+        for epochs in ladder:
+            tried = self._members(learner, epochs, range(pilots))
+            if (loss := self.loss(tried)) < least:
+                best, least, members = epochs, loss, tried
+            elif epochs > 3 * best or loss > 1.05 * least:
+                break
+        return members + self._members(learner, best, range(len(members), MEMBERS))
+
+    def _ladder(self, learner: Learner) -> list[int]:
+        each = math.ceil(self.rows / self.batch_size)
+        cost = sum(rates.size for rates in learner.steering.rates) * self.batch_size + _OVERHEAD
+        affordable = max(learner.work / cost / each, _ENOUGH_EPOCHS)
+        longest = self.options.epochs or min(affordable, max(_MOST_EPOCHS, _ENOUGH_STEPS / each))
+        rungs = {math.ceil(longest / 2**halvings) for halvings in range(30)}
+        return sorted(n for n in rungs if n * each >= _FEWEST_STEPS or n == max(rungs))
+
+    def _members(self, learner: Learner, epochs: int, which: range) -> list[Member]:
+        """Side by side, since one small network cannot keep two cores busy."""
+        numbers = [next(self._numbers) for _ in which]
+        workers = min(MEMBERS, os.cpu_count() or 1) if jax.device_count() == 1 else 1
+        with ThreadPoolExecutor(workers) as pool:
+            try:
+                return list(pool.map(lambda *at: self._one(learner, epochs, *at), which, numbers))
+            except BaseException:
+                self._is_cancelled.set()
+                raise
+
+    def _one(self, learner: Learner, epochs: int, member: int, number: int) -> Member:
+        fold, options, size = self.folds[member], self.options, self.batch_size
+        random = np.random.default_rng([options.seed, member])
+        method = steps.Method(self.likelihood.objective, OPTIMISER, None, SINGLE, Devices.of(None))
+
+        def held(rows: Ints, count: int, batch_size: int) -> Held:
+            """Rows of no weight fill it up, so that all members have one shape."""
+            filled = np.resize(rows, count)
+            weights = self.likelihood.weights[filled] * (np.arange(count) < len(rows))
+            offsets = learner.offsets(member, filled)
+            truth = Truth(self.likelihood.ys[filled], weights / weights.mean(), offsets)
+            examples = picked(learner.xs, filled), tuple(truth)
+            return Held("training", net, method, examples, batch_size, epochs)
+
+        def show(done: int, total: int | None, caption: str) -> None:
+            if self._is_cancelled.is_set():
+                raise CancelledError
+            if member % 2 == 0:
+                self.show(done, total, f"members {member + 1} and {member + 2}, {caption}")
+
+        with computing_in(SINGLE), method.devices.watched():
+            net, each = learner.start(random), math.ceil(self.rows / size)
+            scored = fold.held[:_MOST_SCORED]
+            validation = None if member else held(scored, len(scored), 256)
+            state = steps.start(method, net, {}, random.integers(2**32, size=2, dtype="u4"), None)
+            steering = jax.tree.map(np.array, learner.steering)  # a step takes over its buffers
+            memory = state.memory._replace(steps=np.float32(epochs * each), steering=steering)
+            plan = EpochPlan(epochs, int(random.integers(2**32)), True, None, 0)
+            training = held(fold.learnt, each * size, size)
+            trainer = Trainer(method, plan, state._replace(memory=memory), training, validation)
+            if options.checkpoint is not None or method.devices.span_processes:
+                run = digest((trainer.state, training.fingerprint(), repr(plan)))
+                if options.checkpoint is not None:
+                    path = Path(options.checkpoint) / f"{number}.progress"
+                    trainer.checkpoint = Checkpoint(path, run, method.devices.may_write)
+                    if options.resume and path.exists():
+                        trainer.resume(trainer.checkpoint)
+                method.devices.check_agreement(run, trainer.progress.epoch, trainer.progress.steps)
+            net = jax.device_put(trainer.run(show)[0])
+            zs = np.asarray(net.batch(picked(learner.xs, fold.held)), float)
+        return Member(net, zs + learner.offsets(member, fold.held), trainer.progress.history)
+
+
+class Bagged(NamedTuple):
+    """A trained model. The first layer of `net` is its embeddings."""
+
+    net: Network
+    average: Floats  # of the embeddings, over the training rows
+    held_out: tuple[Floats, Ints]  # the outputs of members for rows new to them, and those rows
+    history: list[dict[str, float]]
+    knots: list[Floats]
+    pairs: tuple[tuple[int, int], ...] | None = None  # of entries, if it is additive
+
+
+def finished(bagging: Bagging, members: list[Member]) -> tuple[Network, tuple[Floats, Ints]]:
+    """The last layer, and what it makes of the members' held rows."""
+    zs, rows = bagging.held_out(members)
+    last = bagging.likelihood.last_layer(zs, rows)
+    return last, (np.asarray(last.batch(zs.astype(np.float32), batch_size=4096), float), rows)

@@ -1,0 +1,198 @@
+"""The first layer of the ensemble and of the additive network: a vector for each entry of a row.
+
+A token's vector is its row of a table. A number's is piecewise linear: a weighted sum of ramps, one
+for each bin (Gorishniy, Rubachev and Babenko, 2022). Past the last bin every ramp is flat, so no
+input can take a network outside what it gives for the training range.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, final
+
+import jax
+import numpy as np
+
+from glassfold.core.combinators import Named
+from glassfold.core.precision import SINGLE, as_weights
+from glassfold.core.primitives.routing import AsArray
+from glassfold.core.primitives.weighted import Conv, Embedding
+from glassfold.core.primitives.windows import Sliding
+from glassfold.core.term import Network
+from glassfold.core.types import Array, Seq, Token, Type
+from glassfold.core.values import Value
+from glassfold.core.wiring import Wire, graph
+from glassfold.layers.activations import activation
+from glassfold.layers.schemes import map_
+from glassfold.layers.shapes import concat, flatten, reshape
+from glassfold.ndarrays import Floats, Ints
+from glassfold.tasks.preprocessing import preprocessing
+
+_WIDE_GAP = 1 / 8  # of a column's range
+
+
+class Entries(NamedTuple):
+    """Rows of the network's input as two matrices. The numbers are the first entries."""
+
+    numbers: Floats
+    tokens: Ints
+
+    @staticmethod
+    def of(xs: Value) -> "Entries":
+        first = int(xs[0].ndim == 2)
+        numbers = xs[0] if first else np.zeros((len(xs[0]), 0), np.float32)
+        return Entries(numbers, np.array(xs[first:], np.int32).reshape(-1, len(numbers)).T)
+
+
+class Weights(NamedTuple):
+    slopes: Floats  # numbers × units × bins
+    table: Floats  # the values of all the tokens, end to end, × units
+
+
+def knots_of(column: Floats, bins: int) -> Floats:
+    """Values that cut a column into bins of about equal counts. A common value counts for one bin
+    at most, and a wide gap, as before an outlier, is a bin of its own."""
+    values, counts = np.unique(column, return_counts=True)
+    if len(values) <= bins + 1:
+        return values
+    most = len(column) / bins
+    for _ in range(30):
+        most = np.minimum(counts, most).sum() / bins
+    shares = np.minimum(counts, most)
+    ends = np.cumsum(shares)
+    even = np.searchsorted(ends, np.linspace(shares[0] / 2, ends[-1] - shares[-1] / 2, bins + 1))
+    gaps = np.flatnonzero(np.diff(values) > _WIDE_GAP * np.ptp(values))
+    return values[np.unique(np.concatenate([even, gaps, gaps + 1]))]
+
+
+def blockwise(weights: Floats, bias: Floats | None = None) -> Network:
+    """A dense map for each row of a matrix: `weights` is rows × outputs × inputs."""
+    rows, outputs, inputs = weights.shape
+    kernel = as_weights(weights.reshape(-1, 1, inputs), SINGLE)
+    shift = None if bias is None else as_weights(bias.ravel(), SINGLE)
+    one_place = Sliding((1,), (1,), ((0, 0),))
+    grouped = Conv(Array(1, rows * inputs), False, rows * outputs, one_place, rows, kernel, shift)
+    body = reshape(1, -1) >> grouped >> reshape(rows, outputs)
+    return Named("blockwise", body.init(Array(rows, inputs)))
+
+
+def ramps(starts: Floats, widths: Floats) -> Network:
+    """From a vector to how far each of its numbers has come through each of its bins."""
+
+    def ramps(x: Wire) -> Wire:
+        return activation("ramp")((reshape(-1, 1)(x) - starts) / widths)
+
+    return preprocessing(graph(ramps)).init(Array(len(starts)))
+
+
+def lookup(table: Floats) -> Network:
+    return Embedding(Token(len(table)), False, table.shape[1], as_weights(table, SINGLE))
+
+
+@final
+@dataclass(frozen=True)
+class Bins:
+    """What the training rows say of each entry, before any weight is learnt."""
+
+    knots: list[Floats]  # of each number
+    means: Floats  # of each ramp: numbers × bins, with zeros past a number's own bins
+    counts: list[Ints]  # for each token, how many rows have each of its values
+
+    @staticmethod
+    def of(entries: Entries, sizes: list[int], bins: int) -> "Bins":
+        """`sizes` says how many values each token has."""
+        knots = [knots_of(column, bins).astype(float) for column in entries.numbers.T]
+        means = np.zeros((len(knots), max([2, *map(len, knots)]) - 1))
+        for mean, own, column in zip(means, knots, entries.numbers.T, strict=True):
+            full, part = np.divmod(np.interp(column, own, np.arange(len(own))), 1)
+            counts, parts = (np.bincount(full.astype(int), w, len(own)) for w in (None, part))
+            mean[: len(own) - 1] = 1 + (parts - np.cumsum(counts))[:-1] / len(column)
+        counts = [np.bincount(t, minlength=n) for t, n in zip(entries.tokens.T, sizes, strict=True)]
+        return Bins(knots, means, counts)
+
+    @cached_property
+    def are_real(self) -> Floats:
+        """Numbers × bins: 1 for a number's own bins, and 0 for those that pad them."""
+        own = np.array([len(knots) - 1 for knots in self.knots]).reshape(-1, 1)
+        return 1.0 * (np.arange(self.means.shape[1])[None] < own)
+
+    @cached_property
+    def firsts(self) -> Ints:
+        """Where each token's rows begin in the table, and where the last one's end."""
+        return np.cumsum([0, *map(len, self.counts)])
+
+    @property
+    def entries(self) -> int:
+        return len(self.knots) + len(self.counts)
+
+    def packed(self, entries: Entries) -> tuple[np.ndarray, ...]:
+        """The input of `learner`."""
+        parts = entries.numbers, (entries.tokens + self.firsts[:-1]).astype(np.int32)
+        return tuple(part for part in parts if part.shape[1])
+
+    def learner(self, weights: Weights) -> Network:
+        """The layer as it is trained. All the tokens share one lookup, which is much faster than
+        one each; and the ramps are centred, so that a slope does not move the whole curve."""
+        parts, tokens, units = [], len(self.counts), weights.table.shape[1]
+        if self.knots:
+            parts.append(
+                self._ramps >> graph(lambda x: x - self.means) >> blockwise(weights.slopes)
+            )
+        if tokens:
+            parts.append(map_(lookup(weights.table)) >> AsArray(Seq(Array(units)), tokens))
+
+        def embeddings(*given: Wire) -> Wire:
+            flat = tuple(flatten()(part(x)) for part, x in zip(parts, given, strict=True))
+            return reshape(-1, units)(concat(flat))
+
+        tokens_type = [Seq(Token(len(weights.table)))] * bool(tokens)
+        return graph(embeddings).init((*self._numbers_type, *tokens_type))
+
+    def learnt(self, learner: Network) -> Weights:
+        """The weights of a trained `learner`."""
+        leaves, units = [*map(np.asarray, jax.tree.leaves(learner))], learner.cod.shape[1]  # type: ignore[union-attr]
+        slopes = leaves[0] if self.knots else np.zeros(0)
+        table = leaves[-1] if self.counts else np.zeros((0, units))
+        return Weights(slopes.reshape(len(self.knots), units, self.means.shape[1]), table)
+
+    def network(self, weights: Weights) -> tuple[Network, Floats]:
+        """The layer as the model keeps it, from `(numbers, token, …)` to entries × units; and its
+        average over the training rows. A token that training never had gets that average."""
+        units = weights.table.shape[1]
+        average, lookups = np.zeros((self.entries, units), np.float32), []
+        tables = np.split(weights.table, self.firsts[1:-1]) if self.counts else []
+        for i, (table, counts) in enumerate(zip(tables, self.counts, strict=True), len(self.knots)):
+            average[i] = counts @ table / counts.sum()
+            lookups.append(lookup(np.where(counts[:, None] > 0, table, average[i])))
+        bias = -np.einsum("nub,nb->nu", weights.slopes, self.means)
+        numbers = (
+            [self._ramps >> blockwise(weights.slopes, bias) >> flatten()] if self.knots else []
+        )
+
+        def embeddings(*given: Wire) -> Wire:
+            parts = tuple(part(x) for part, x in zip(numbers + lookups, given, strict=True))
+            return reshape(-1, units)(concat(parts))
+
+        dom = (*self._numbers_type, *(each.dom for each in lookups))
+        return graph(embeddings).init(dom), average
+
+    @property
+    def _numbers_type(self) -> list[Type]:
+        return [Array(len(self.knots))] if self.knots else []
+
+    @cached_property
+    def _ramps(self) -> Network:
+        starts, widths = np.zeros_like(self.means), np.ones_like(self.means)
+        for i, knots in enumerate(self.knots):
+            starts[i, : len(knots) - 1], widths[i, : len(knots) - 1] = knots[:-1], np.diff(knots)
+        return ramps(starts, widths)
+
+    def rates(self, units: int, gain: float) -> Weights:
+        """How fast each weight learns. A curve moves by the sum of its slopes, so they are slower
+        the more there are; and a rare value is slow, or it would learn its rows by heart."""
+        slopes = gain * self.are_real / np.sqrt(np.maximum(self.are_real.sum(1, keepdims=True), 1))
+        counts = np.concatenate([[], *self.counts])
+        table = counts / (counts + RARE)
+        return Weights(np.repeat(slopes[:, None], units, 1), np.repeat(table[:, None], units, 1))
+
+
+RARE = 20  # a value with this many rows learns at half the rate

@@ -1,0 +1,118 @@
+"""The mean of several ReLU networks, each on its own embeddings of the columns.
+
+To be monotone, a unit is marked as rising (1), falling (−1) or free (0). A free unit reads only
+free ones. A marked unit reads free ones with any weight, and marked ones with the sign that keeps
+its own direction. So a rising output has convex parts and concave ones, and the free columns keep a
+whole network of their own.
+"""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from glassfold.core.combinators import Named, chain
+from glassfold.core.term import Network
+from glassfold.core.types import Array
+from glassfold.core.wiring import Wire, graph
+from glassfold.layers.dense import dropout, layer
+from glassfold.layers.shapes import flatten
+from glassfold.ndarrays import Floats
+from glassfold.tasks.table.networks.bagging import Bagged, Bagging, Learner, finished
+from glassfold.tasks.table.networks.embeddings import Bins, Entries, Weights
+from glassfold.tasks.table.networks.optimiser import Steering
+
+RATE, DECAY, DROPOUT = 0.01, 0.002, 0.1
+WIDTH, DEPTH = 128, 3
+_MARKED_WIDTH = (80, 40, 40)  # of a monotone network: its free, rising and falling units
+_WORK = 2e11
+
+
+class _Parameters(NamedTuple):
+    embeddings: Weights
+    transitions: list[Floats]
+
+
+def ensemble(bagging: Bagging, entries: Entries, sizes: list[int], directions: Floats) -> Bagged:
+    """`sizes` has the number of values of each token, and `directions` a mark for each entry."""
+    bins = Bins.of(entries, sizes, int(np.clip(np.sqrt(bagging.rows) / 2, 24, 64)))
+    units = int(np.clip(1000 // bins.entries, 2, 8))
+    hidden = np.repeat([0, 1, -1], _MARKED_WIDTH) if directions.any() else np.zeros(WIDTH)
+    outputs = bagging.likelihood.signs * directions.any()
+    marks = [np.repeat(np.abs(directions), units), *[hidden] * DEPTH, outputs]
+    layers = [
+        (np.append(reads, 0)[None], gives[:, None]) for reads, gives in itertools.pairwise(marks)
+    ]
+    # More rows can tell finer detail of a curve from noise.
+    gain = 2 * float(np.clip((bagging.rows / 2500) ** 0.45, 0.8, 3))
+    rates = _Parameters(
+        Weights(*(RATE * part for part in bins.rates(units, gain))),
+        [RATE * ((reads == 0) | (gives != 0)) for reads, gives in layers],
+    )
+    slopes, table = (np.zeros_like(part) for part in rates.embeddings)
+    signs = _Parameters(
+        Weights(slopes + directions[: len(slopes), None, None], table),
+        [reads * gives for reads, gives in layers],
+    )
+
+    def learner(parameters: _Parameters) -> Network:
+        *inner, last = (each.astype(np.float32) for each in parameters.transitions)
+        member = Named("member", chain(*(layer(each, "relu") for each in inner), layer(last)))
+        return (
+            bins.learner(parameters.embeddings) >> flatten() >> dropout(DROPOUT) >> member
+        ).init()
+
+    def start(random: np.random.Generator) -> Network:
+        return learner(_start(random, lines, rates, signs))
+
+    lines = _lines(bins, entries)
+    steering = Steering.of(learner(rates), learner(signs) if directions.any() else None, DECAY)
+    members = bagging.trained(Learner(start, steering, bins.packed(entries), bagging.prior, _WORK))
+    each = zip(*(bins.learnt(member.net[0]) for member in members), strict=True)
+    embeddings, average = bins.network(Weights(*(np.concatenate(part, axis=1) for part in each)))
+    last, held_out = finished(bagging, members)
+    mean = _mean([member.net[-1] for member in members], bagging.likelihood.prior, bins.entries)
+    return Bagged(embeddings >> mean >> last, average, held_out, members[0].history, bins.knots)
+
+
+def _mean(members: list[Network], prior: Floats, entries: int) -> Network:
+    def ensemble(embeddings: Wire) -> Wire:
+        shares = zip(members, embeddings.split(len(members)), strict=True)
+        first, *rest = (member(flatten()(share)) for member, share in shares)
+        return sum(rest, first) / len(members) + prior
+
+    units = len(members) * members[0].dom.size // entries  # type: ignore[union-attr]
+    return graph(ensemble).init(Array(entries, units))
+
+
+def _lines(bins: Bins, entries: Entries) -> Floats:
+    """For each number, the slopes of two curves of unit spread: the value itself, and its rank."""
+    lines = np.zeros((len(bins.knots), 2, bins.means.shape[1]))
+    for own, knots, column in zip(lines, bins.knots, entries.numbers.T, strict=True):
+        usual = np.clip(knots, *np.quantile(column, [0.005, 0.995]))
+        for line, heights in zip(own, (usual, np.arange(len(knots))), strict=True):
+            spread = max(np.interp(column, knots, heights).std(), 0.15 * np.ptp(heights))
+            line[: len(knots) - 1] = np.diff(heights) / (spread or 1)
+    return lines
+
+
+def _start(
+    random: np.random.Generator, lines: Floats, rates: _Parameters, signs: _Parameters
+) -> _Parameters:
+    """Each number starts as straight lines, so that a few rows are enough to learn a trend."""
+
+    def signed(weights: Floats, signs: Floats, scale: Floats | float = 1.0) -> Floats:
+        return np.where(signs == 0, weights, signs * np.abs(weights) * scale)
+
+    numbers, units, _ = rates.embeddings.slopes.shape
+    slopes = lines[:, np.arange(units) % 2] * random.normal(0, 0.5, (numbers, units, 1))
+    table = random.normal(0, 0.3, rates.embeddings.table.shape) * rates.embeddings.table / RATE
+    transitions = []
+    for rate, sign in zip(rates.transitions, signs.transitions, strict=True):
+        weights = random.uniform(-1, 1, rate.shape) * np.sqrt(3 / (rate.shape[1] - 1)) * (rate > 0)
+        weights[:, -1] = 0
+        # Weights of one sign add up where others cancel, so they start smaller.
+        marked = np.maximum(np.abs(sign).sum(1, keepdims=True), 4)
+        transitions.append(signed(weights, sign, 2 / np.sqrt(marked)))
+    transitions[-1] /= 10
+    return _Parameters(Weights(signed(slopes, signs.embeddings.slopes), table), transitions)

@@ -1,0 +1,104 @@
+"""Which pairs of entries an additive network gets, and the coarse grid that their shapes lie on."""
+
+import itertools
+from dataclasses import dataclass
+from typing import final
+
+import numpy as np
+
+from glassfold.ndarrays import Bools, Floats
+from glassfold.tasks.table.networks.embeddings import Bins, Entries, Weights
+
+_MOST_WORK = 2e8  # of the search, in residuals that are counted into cells
+_FEWEST_ROWS = 2000
+_SIGNIFICANT = 3.0  # standard deviations
+
+
+@final
+@dataclass(frozen=True)
+class Grid:
+    """Each entry has a place from 0 to `size`, and a ramp for each step of that."""
+
+    bins: Bins
+    size: int
+    marks: list[Floats]  # the place of each knot of a number, or of each value of a token
+
+    @staticmethod
+    def of(bins: Bins, shapes: Weights, size: int) -> "Grid":
+        """A token's values are put in the order of their own shape, so that like ones are near."""
+        marks = []
+        for knots in bins.knots:
+            kept = np.unique(np.linspace(0, len(knots) - 1, size + 1).round())
+            marks.append(np.interp(np.arange(len(knots)), kept, np.arange(len(kept))))
+        for counts, first in zip(bins.counts, bins.firsts, strict=False):
+            order = np.argsort(shapes.table[first : first + len(counts), -1], kind="stable")
+            order, own = order[counts[order] > 0], np.zeros(len(counts))
+            shares = (np.cumsum(counts[order]) - counts[order] / 2) / counts.sum()
+            own[order] = np.arange(len(order)) if len(order) <= size + 1 else size * shares
+            marks.append(own)
+        return Grid(bins, int(np.ceil(max(1, *map(np.max, marks)))), marks)
+
+    def places(self, entries: Entries) -> Floats:
+        """Rows × entries."""
+        numbers = map(np.interp, entries.numbers.T, self.bins.knots, self.marks)
+        tokens = map(np.take, self.marks[len(self.bins.knots) :], entries.tokens.T)
+        return np.column_stack([each.astype(np.float32) for each in (*numbers, *tokens)])
+
+    def _at_marks(self) -> list[Floats]:
+        return [np.clip(own[:, None] - np.arange(self.size)[None], 0, 1) for own in self.marks]
+
+    @property
+    def are_real(self) -> Floats:
+        return np.array([np.ptp(own, axis=0) > 0 for own in self._at_marks()], float)
+
+    @property
+    def _slopes(self) -> Floats:
+        slopes = np.zeros((len(self.bins.knots), self.size, self.bins.means.shape[1]))
+        for each, own in zip(slopes, self._at_marks(), strict=False):
+            each[:, : len(own) - 1] = np.diff(own, axis=0).T
+        return slopes
+
+    @property
+    def means(self) -> Floats:
+        """Of each ramp over the training rows: entries × size."""
+        tokens = zip(self.bins.counts, self._at_marks()[len(self.bins.knots) :], strict=True)
+        numbers = np.einsum("nub,nb->nu", self._slopes, self.bins.means)
+        return np.vstack([numbers, *(counts @ own / counts.sum() for counts, own in tokens)])
+
+    @property
+    def ramps(self) -> Weights:
+        """The weights of embeddings that give the ramps, less their means."""
+        centred = [own - mean[None] for own, mean in zip(self._at_marks(), self.means, strict=True)]
+        tables = centred[len(self.bins.knots) :]
+        return Weights(self._slopes, np.vstack([np.zeros((0, self.size)), *tables]))
+
+
+def strongest_pairs(
+    places: Floats, residuals: Floats, may_pair: Bools, most: int
+) -> tuple[tuple[int, int], ...]:
+    """The pairs whose cells explain more of the residuals than chance would, the strongest first.
+
+    Like FAST (Lou et al., 2013), it counts residuals into cells and fits no model. Each pair is
+    tried on a coarse grid and on a finer one. A very wide table has only its first columns tried.
+    """
+    room = _MOST_WORK / residuals.shape[1]
+    entries = np.flatnonzero(may_pair & (np.ptp(places, axis=0) > 0))
+    entries = entries[: int(np.sqrt(room / _FEWEST_ROWS))].tolist()
+    rows = np.random.default_rng(0).permutation(len(places))[: int(room / (len(entries) + 1) ** 2)]
+    errors, scaled = residuals[rows].T, places[rows].T / np.maximum(places.max(0), 1)[:, None]
+    strengths: dict[tuple[int, int], float] = {}
+    for size in (3, 8):
+        cells = np.minimum(scaled * size, size - 1).astype(int)
+        for i, j in itertools.combinations(entries, 2):
+            found = _strength(cells[i] * size + cells[j], errors)
+            strengths[i, j] = max(found, strengths.get((i, j), 0))
+    ranked = sorted(strengths, key=lambda pair: -strengths[pair])
+    return tuple(pair for pair in ranked[:most] if strengths[pair] > _SIGNIFICANT)
+
+
+def _strength(cells: np.ndarray, errors: Floats) -> float:
+    """A χ² statistic of the cells' sums, in standard deviations above what chance would give."""
+    sums, squares = (np.array([np.bincount(cells, e) for e in own]) for own in (errors, errors**2))
+    variances = squares + np.mean(errors**2, axis=1, keepdims=True) + 1e-30
+    expected = squares / variances
+    return float(np.sum(sums**2 / variances - expected) / np.sqrt(2 * np.sum(expected**2) + 1e-30))

@@ -1,0 +1,173 @@
+"""What the user said of a table's columns and of its classes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, final
+
+import numpy as np
+
+from glassfold.data.notes import note
+from glassfold.data.readers.tables import Table
+from glassfold.data.schema.columns import are_flags, read_numbers
+from glassfold.data.schema.targets import Classes, Target
+from glassfold.errors import GlassfoldError
+from glassfold.ndarrays import Floats
+from glassfold.tasks.options import Options
+
+_NO_INPUTS = {
+    "ignore": "ignored",
+    "id": "names the rows",
+    "weight": "how much each row counts",
+    "split_by": "rows that share a value were kept in one part",
+    "protected": "protected",
+}
+_CLASHES = [
+    *((a, b) for a in _NO_INPUTS for b in ("increasing", "decreasing")),
+    *(("categorical", other) for other in ("numeric", "increasing", "decreasing")),
+    ("increasing", "decreasing"),
+]
+
+
+@final
+@dataclass(frozen=True)
+class Roles:
+    """For each option that names columns, those columns, as the table spells them."""
+
+    ignore: tuple[str, ...] = ()
+    id: tuple[str, ...] = ()
+    protected: tuple[str, ...] = ()
+    weight: tuple[str, ...] = ()
+    split_by: tuple[str, ...] = ()
+    split_in_time: tuple[str, ...] = ()
+    categorical: tuple[str, ...] = ()
+    numeric: tuple[str, ...] = ()
+    increasing: tuple[str, ...] = ()
+    decreasing: tuple[str, ...] = ()
+
+    @staticmethod
+    def of(table: Table, target: str, options: Options) -> "Roles":
+        named: dict[str, tuple[str, ...]] = {}
+        for role in (field.name for field in fields(Roles)):
+            given = getattr(options, role)
+            names = given if np.iterable(given) and not isinstance(given, str) else [given]
+            found = (table.column(str(name)).name for name in names if name is not None)
+            named[role] = tuple(dict.fromkeys(found))
+            if target in named[role]:
+                raise GlassfoldError(f"{target!r} is the target, so it cannot be given as {role}.")
+            if len(named[role]) > 1 and role in ("weight", "split_by", "split_in_time"):
+                raise GlassfoldError(f"The option {role} takes one column.")
+        for one, other in _CLASHES:
+            if both := [name for name in named[one] if name in named[other]]:
+                raise GlassfoldError(
+                    f"Column {both[0]!r} cannot be given as both {one} and {other}."
+                )
+        return Roles(**named)
+
+    def left_out(self) -> dict[str, str]:
+        """The columns that are no inputs, each with the option that says so."""
+        return {name: role for role in _NO_INPUTS for name in getattr(self, role)}
+
+    def described(self) -> list[tuple[str, str]]:
+        return [(name, _NO_INPUTS[role]) for name, role in self.left_out().items()]
+
+    def kind(self, name: str) -> str | None:
+        if name in self.categorical:
+            return "categorical"
+        return "numeric" if name in self.numeric or self.direction(name) else None
+
+    def direction(self, name: str) -> int:
+        return (name in self.increasing) - (name in self.decreasing)
+
+    def weights(self, table: Table) -> Floats | None:
+        """None if the table has no column of them."""
+        if not (self.weight and table.matches(self.weight[0])):
+            return None
+        cells = table.column(self.weight[0])
+        weights = read_numbers(cells)
+        if not np.all(weights >= 0):
+            raise GlassfoldError(
+                f"A weight is a number of at least 0, but column {cells.name!r} of {cells.source} "
+                f"has {cells.example(~(weights >= 0))}."
+            )
+        if not weights.any():
+            raise GlassfoldError(
+                f"Every weight in column {cells.name!r} of {cells.source} is zero."
+            )
+        return weights
+
+    def counting(self, table: Table) -> Table:
+        """Without the rows of no weight."""
+        weights = self.weights(table)
+        return table if weights is None or weights.all() else table.rows(np.flatnonzero(weights))
+
+    def ids(self, table: Table) -> dict[str, list[Any]]:
+        """Those that the table has: as a data frame held them, or else as they were written."""
+        found = {}
+        for name in filter(table.matches, self.id):
+            cells = table.column(name)
+            is_whole = cells.typed is not None and cells.typed.dtype.kind in "iu"
+            held = cells.typed if is_whole and cells.typed is not None else None
+            if held is None or held.isna().any():
+                found[name] = [str(text) for text in cells.texts()]
+            else:
+                found[name] = held.tolist()
+        return found
+
+
+def with_decision(target: Target, options: Options) -> Target:
+    """The target, with the positive class, the threshold and the favourable class that were set."""
+    given = [
+        n
+        for n in ("positive", "threshold", "costs", "favourable")
+        if getattr(options, n) is not None
+    ]
+    if not isinstance(target, Classes):
+        if given:
+            raise GlassfoldError(
+                f"The option {given[0]} is for classes, and {target.name!r} is a quantity."
+            )
+        return target
+    costs = None if options.costs is None else _costs(options.costs)
+    if costs and options.threshold is not None:
+        raise GlassfoldError("The costs set the threshold, so give only one of the two.")
+    threshold = costs[0] / sum(costs) if costs else options.threshold
+    if threshold is not None and not 0 < _number(threshold) < 1:
+        raise GlassfoldError(f"The threshold is a probability between 0 and 1, not {threshold!r}.")
+    if threshold is not None and target.outputs > 2:
+        raise GlassfoldError(
+            f"A threshold decides between two classes, and {target.name!r} has {target.outputs}."
+        )
+    if options.positive is None and (threshold or options.increasing or options.decreasing):
+        if target.outputs > 2:
+            raise GlassfoldError("Name the class whose probability is to be monotone as positive.")
+        if not are_flags(label.casefold() for label in target.labels):
+            note(
+                f"The positive class is taken to be {target.labels[1]!r}. If not, name it as positive."
+            )
+    positive, favourable = (
+        None if label is None else target.named(label)
+        for label in (options.positive, options.favourable)
+    )
+    threshold = None if threshold is None else float(threshold)
+    return replace(
+        target, positive=positive, threshold=threshold, costs=costs, favourable=favourable
+    )
+
+
+def _costs(given: Sequence[float] | str) -> tuple[float, float]:
+    parts = given.split(":") if isinstance(given, str) else np.ravel(given)
+    costs = [*map(_number, parts)]
+    if len(costs) != 2 or not all(0 < cost < math.inf for cost in costs):
+        raise GlassfoldError(
+            "The costs are two numbers above 0, of a false positive and of a false negative, as "
+            f"in 1:5, and not {given!r}."
+        )
+    return costs[0], costs[1]
+
+
+def _number(given: Any) -> float:
+    try:
+        return float(given)
+    except (TypeError, ValueError):
+        return math.nan

@@ -1,0 +1,101 @@
+"""The shapes of an additive network, read off the network itself by running it."""
+
+import calendar
+from dataclasses import dataclass
+from typing import NamedTuple, final
+
+import numpy as np
+
+from glassfold.core.term import Network
+from glassfold.data.schema.columns import CategoryColumn, Column, DateColumn
+from glassfold.data.schema.targets import Classes, Target
+from glassfold.drawing.shapes import Axis, Shape
+from glassfold.ndarrays import Floats
+from glassfold.tasks.outputs import explained
+from glassfold.tasks.table.layout import Layout
+from glassfold.tasks.table.perturbation import MISSING, OTHER
+
+_POINTS_OF_A_PAIR = 33
+
+
+class _Entry(NamedTuple):
+    axis: Axis
+    embeddings: Floats  # at each point of the axis
+
+
+@final
+@dataclass(frozen=True)
+class Terms:
+    """Where an additive network's shapes bend, and which entries it pairs."""
+
+    knots: tuple[tuple[float, ...], ...]  # of each number
+    pairs: tuple[tuple[int, int], ...]
+
+    @staticmethod
+    def of(knots: list[Floats], pairs: tuple[tuple[int, int], ...]) -> "Terms":
+        return Terms(tuple(tuple(own.tolist()) for own in knots), pairs)
+
+
+def shapes_of(
+    net: Network, target: Target, layout: Layout, terms: Terms, average: Floats
+) -> list[Shape]:
+    """Each is what its entries add to the output, with all others at their average. Of many
+    classes, one is shown: the positive, or else the first."""
+    told = explained(target, net[1:])
+    output = (target.positive_class or 0) if isinstance(target, Classes) else 0
+    meaning, entries = (
+        told.meanings[output] if told.meanings else "",
+        _entries(net[0], layout, [*map(np.array, terms.knots)]),
+    )
+
+    def added(at: dict[int, Floats]) -> Floats:
+        rows = np.repeat(average[None], 1 + len(next(iter(at.values()))), axis=0)
+        for entry, embeddings in at.items():
+            rows[1:, entry] = embeddings
+        ys = np.asarray(told.net.batch(rows), float)[:, output]
+        return ys[1:] - ys[0]
+
+    alone = [added({i: entry.embeddings}) for i, entry in enumerate(entries)]
+    shapes = [Shape((entry.axis,), own, meaning) for entry, own in zip(entries, alone, strict=True)]
+    for pair in terms.pairs:
+        kept = [
+            np.unique(np.linspace(0, len(alone[i]) - 1, _POINTS_OF_A_PAIR).round().astype(int))
+            for i in pair
+        ]
+        grid = dict(zip(pair, np.meshgrid(*kept, indexing="ij"), strict=True))
+        both = added({i: entries[i].embeddings[at.ravel()] for i, at in grid.items()})
+        rest = both.reshape(*map(len, kept)) - sum(alone[i][at] for i, at in grid.items())
+        axes = (entries[i].axis.at(own) for i, own in zip(pair, kept, strict=True))
+        shapes.append(Shape(tuple(axes), rest, meaning))
+    return shapes
+
+
+def _entries(embeddings: Network, layout: Layout, knots: list[Floats]) -> list[_Entry]:
+    numeric = (layout.columns[i] for i in layout.numeric)
+    axes = [_number_axis(column, own) for column, own in zip(numeric, knots, strict=True)]
+    axes += [axis for column in layout.columns for axis in _token_axes(column)]
+    count = max(len(axis.points) for axis in axes)
+    numbers = [np.column_stack([np.resize(own, count) for own in knots])] if knots else []
+    tokens = (np.arange(count) % size for size in layout.known_sizes)
+    found = np.asarray(embeddings.batch((*numbers, *tokens)))
+    return [_Entry(axis, found[: len(axis.points), i]) for i, axis in enumerate(axes)]
+
+
+def _number_axis(column: Column, knots: Floats) -> Axis:
+    if isinstance(column, DateColumn):
+        return Axis(column.name, np.round((knots + column.median) * 86400).astype("datetime64[s]"))
+    return Axis(column.name, knots + getattr(column, "origin", 0))
+
+
+def _token_axes(column: Column) -> list[Axis]:
+    if isinstance(column, CategoryColumn):
+        names = [name or MISSING for name in column.names] + [OTHER] * column.pools_rare
+        return [Axis(column.name, np.array(names, object))]
+    parts = {}
+    if isinstance(column, DateColumn):
+        parts = {"month": calendar.month_abbr[1:], "weekday": list(calendar.day_abbr)}
+        parts |= {"hour": list(map(str, range(24)))} if column.has_hours else {}
+    parts |= {"missing": ["no", "yes"]} if column.has_missing else {}
+    return [
+        Axis(f"{column.name}: {part}", np.array(names, object)) for part, names in parts.items()
+    ]
