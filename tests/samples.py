@@ -63,3 +63,7 @@ def read_dates(cells, known_order=None):
     """In UTC, where a time has a zone."""
     dates, offsets = local_dates(cells, known_order)
     return dates - np.nan_to_num(offsets).astype(np.int64).astype("timedelta64[s]")
+
+
+def frame_of(table):
+    return pd.DataFrame({name: table.column(name).values for name in table.names})

@@ -16,7 +16,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 from PIL import Image
-from samples import notes
+from samples import frame_of, notes
 from terms import Maker, numbers
 
 import glassfold as gf
@@ -264,8 +264,8 @@ def test_a_damaged_property_is_a_box_or_is_refused(folder, seed):
 @given(seeds)
 def test_a_damaged_table_holds_only_what_the_file_does_or_is_refused(folder, seed):
     if (found := attempt(read_table, folder / "x", damaged(TABLE, seed))) is not None:
-        text, cells = iter(read_text(folder / "x")), "".join(found.frame.to_numpy().ravel())
-        assert found.frame.size and all(character in text for character in cells)  # in order
+        text, cells = iter(read_text(folder / "x")), "".join(frame_of(found).to_numpy().ravel())
+        assert frame_of(found).size and all(character in text for character in cells)  # in order
 
 
 def swelling(kind, *constants):

@@ -19,7 +19,7 @@ import pytest
 import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from samples import notes, read_dates
+from samples import frame_of, notes, read_dates
 
 import glassfold as gf
 from glassfold.data.readers.arrays import read_array
@@ -314,8 +314,8 @@ def tables(draw):
 def test_a_table_is_read_as_it_was_written(file, written):
     file.write_bytes(written[1].encode())
     found = read_table(file)
-    assert list(found.frame) == ["name", "count"]
-    assert [tuple(row) for row in found.frame.to_numpy()] == written[0]
+    assert list(frame_of(found)) == ["name", "count"]
+    assert [tuple(row) for row in frame_of(found).to_numpy()] == written[0]
 
 
 @many
@@ -323,7 +323,7 @@ def test_a_table_is_read_as_it_was_written(file, written):
 def test_a_damaged_table_is_a_table_of_text_or_is_refused(file, text):
     file.write_bytes(text.encode())
     with unless_refused():
-        assert {type(cell) for cell in read_table(file).frame.to_numpy().ravel()} == {str}
+        assert {type(cell) for cell in frame_of(read_table(file)).to_numpy().ravel()} == {str}
 
 
 sides = st.lists(words, min_size=1, max_size=3).map(" ".join)

@@ -10,7 +10,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 from pyarrow import parquet
-from samples import customers, notes, told, trained
+from samples import customers, frame_of, notes, told, trained
 
 import glassfold as gf
 from glassfold.data.readers.tables import read_parts, read_table
@@ -135,11 +135,11 @@ def test_parquet_strings_stored_as_binary_are_text(tmp_path):
 def test_a_parquet_files_index_is_columns_unless_it_only_numbers_the_rows(tmp_path, index):
     frame = pd.DataFrame({"x": pd.Categorical([7, 8] * 3)}, index)
     frame.to_parquet(tmp_path / "t")
-    expected = read_table(frame.reset_index(drop=sorted(index) == [*range(6)])).frame
+    expected = frame_of(read_table(frame.reset_index(drop=sorted(index) == [*range(6)])))
     parts = list(read_parts(tmp_path / "t", 4 * 16))
     assert len(parts) == 2 and parts[0].column("x").is_categorical
-    pd.testing.assert_frame_equal(pd.concat(part.frame for part in parts), expected)
-    pd.testing.assert_frame_equal(read_table(tmp_path / "t").frame, expected)
+    pd.testing.assert_frame_equal(pd.concat(frame_of(part) for part in parts), expected)
+    pd.testing.assert_frame_equal(frame_of(read_table(tmp_path / "t")), expected)
 
 
 def workbook(path, value, number_format="General"):

@@ -5,7 +5,7 @@ import gzip
 import numpy as np
 import pandas as pd
 import pytest
-from samples import notes, read_dates, told
+from samples import frame_of, notes, read_dates, told
 
 import glassfold as gf
 from glassfold.data.readers.pairs import read_pairs
@@ -50,13 +50,13 @@ def cells(*values, name="x"):
 )
 def test_a_file_reads_the_same_however_it_was_saved(table_of, content):
     table = table_of(content)
-    assert table.frame.shape == (2, 2)
+    assert frame_of(table).shape == (2, 2)
     assert table.column("name").texts().tolist() == ["café", "tea"]
     assert table.column("size").numbers().tolist() == [1.5, 20]
 
 
 def test_a_quoted_cell_may_hold_lines_and_quotes(table_of):
-    assert table_of('a,b\n"x\n""y"", z",1\n').frame.to_numpy().tolist() == [['x\n"y", z', "1"]]
+    assert frame_of(table_of('a,b\n"x\n""y"", z",1\n')).to_numpy().tolist() == [['x\n"y", z', "1"]]
 
 
 def test_a_line_of_spaces_is_blank(table_of):
@@ -70,7 +70,7 @@ def test_a_spreadsheets_quotes_come_off_a_pair_and_a_sentences_own_stay():
 
 
 def test_an_apostrophe_is_no_quote(table_of):
-    assert table_of("kind,name\nshoes,Men 'S Boots\n").frame.to_numpy().tolist() == [
+    assert frame_of(table_of("kind,name\nshoes,Men 'S Boots\n")).to_numpy().tolist() == [
         ["shoes", "Men 'S Boots"]
     ]
 

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
-from samples import customers, notes, told, trained
+from samples import customers, frame_of, notes, told, trained
 
 import glassfold as gf
 from glassfold.cli import main
@@ -135,7 +135,7 @@ def test_a_file_with_no_header(file, model):
 def test_what_is_ambiguous_is_refused_and_an_option_settles_it(file, content, option, expected):
     def first_column():
         table = read_table(file(content))
-        return table.column(table.frame.columns[0]).numbers().tolist()
+        return table.column(table.names[0]).numbers().tolist()
 
     with pytest.raises(gf.GlassfoldError, match=f"--{next(iter(option))}"):
         first_column()
@@ -177,7 +177,7 @@ def test_a_workbook_with_several_sheets_needs_one_named(tmp_path):
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_the_first_accent_may_come_after_megabytes(file, encoding, pack):
     rows = "BMI,name\n" + f"22.5,{'a' * 1000}\n" * 2500 + "30,rosé\n\x1a"
-    assert read_table(file(pack(rows.encode(encoding)))).frame["name"].iloc[-1] == "rosé"
+    assert frame_of(read_table(file(pack(rows.encode(encoding)))))["name"].iloc[-1] == "rosé"
 
 
 def test_another_encoding_is_named_by_the_user(file, model, tmp_path, capsys):
@@ -185,7 +185,7 @@ def test_another_encoding_is_named_by_the_user(file, model, tmp_path, capsys):
     with pytest.raises(gf.GlassfoldError, match="--encoding"):
         read_table(path)
     with gf.reading(encoding="cp1251"):
-        assert list(read_table(path).frame["имя"]) == ["Юля", "Ѓ"]
+        assert list(frame_of(read_table(path))["имя"]) == ["Юля", "Ѓ"]
     with pytest.raises(gf.GlassfoldError, match="no text encoding 'rot13'"):
         gf.reading(encoding="rot13")
     model.save(saved := tmp_path / "model.gf")
@@ -240,7 +240,7 @@ def test_adult_as_it_is(shared):
 def test_a_row_of_group_names_and_a_trailing_minus(file):
     with notes():
         table = read_table(file("When,Amounts,\nday,in,out\n" + "Mon,1.5,2.5-\n" * 5))
-    assert list(table.frame) == ["day", "in", "out"]
+    assert list(frame_of(table)) == ["day", "in", "out"]
     assert table.column("out").numbers().tolist() == [-2.5] * 5
 
 
@@ -249,5 +249,5 @@ def test_a_table_is_found_past_a_margin_and_beside_a_sheet_of_notes(tmp_path):
         pd.DataFrame({"Read me": ["Exported in May"]}).to_excel(book, sheet_name="a", index=False)
         CLEAN.to_excel(book, sheet_name="rows", index=False, startcol=2)
     with notes() as said:
-        assert list(read_table(path).frame) == list(CLEAN)
+        assert list(frame_of(read_table(path))) == list(CLEAN)
     assert told(said, "sheet 'rows'")

@@ -70,7 +70,7 @@ def test_an_unseen_category_is_unknown_and_counted(model):
 
 def test_test_rows_affect_nothing_in_the_model():
     data = customers()
-    tested = three_parts(data, Options(data, "churn"))[3].frame.index - 1
+    tested = three_parts(data, Options(data, "churn"))[3].index - 1
     changed = data.copy()
     changed.loc[tested, ["spend", "colour", "age", "country"]] = [1e6, "pink", np.nan, "Peru"]
     first, second = (trained(rows, target="churn", epochs=2) for rows in (data, changed))

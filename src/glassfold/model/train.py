@@ -82,7 +82,7 @@ def train(options: Options) -> Model:
         kind_of_task, layout = task_for(options), (list[str](), True)
         given: Any = read_table(data) if kind_of_task.reads_tables else data
         if isinstance(given, Table):
-            layout = list(given.frame.columns), given.has_header
+            layout = list(given.names), given.has_header
         with assuming(trained_on=tuple(layout[0]), had_header=layout[1]):
             setup = kind_of_task.set_up(given, options)
             rounds = list(setup.task.rounds(given, options)) if options.folds else []

@@ -140,9 +140,8 @@ class Proofs:
     def _one(self) -> str:
         (row,), lines = self.rows, []
         if "row" in row:
-            lines.append(
-                f"Row {row['row']}{named(row.get('ids', {}))}: the model says {_cell(row['prediction'])}."
-            )
+            name = f"Row {row['row']}{named(row.get('ids', {}))}"
+            lines.append(f"{name}: the model says {_cell(row['prediction'])}.")
         if self.proved_range is not None:
             table = [["", "low", "high", "width"]]
             for key, name in [("proved_range", "proved range"), ("found_range", "found by search")]:

@@ -48,9 +48,8 @@ class Reasons:
         if self.row is None:
             lines = [f"What moves {self.explained}, over {counted(self.rows, 'row')}."]
         else:
-            lines = [
-                f"Row {self.row}{named(self._details.get('ids', {}))}: {self.explained} is {figure(self.output, 4)}."
-            ]
+            name = f"Row {self.row}{named(self._details.get('ids', {}))}"
+            lines = [f"{name}: {self.explained} is {figure(self.output, 4)}."]
         if self.baseline is not None and self.baseline_output is not None:
             at = "" if self.row is None else f" There it is {figure(self.baseline_output, 4)}."
             lines.append(f"Baseline: {self.baseline}.{at}")

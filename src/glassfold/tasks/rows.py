@@ -26,7 +26,7 @@ class RowByRow(Task):
 
     def _examples(self, table: Table) -> Examples:
         xs, cells = self._encode(table), table.column(self.target.name)
-        return Examples(xs, self.target.encode(cells), table.frame.index.to_numpy())
+        return Examples(xs, self.target.encode(cells), table.index.to_numpy())
 
     @abc.abstractmethod
     def _encode(self, table: Table) -> Value: ...
@@ -39,7 +39,7 @@ class RowByRow(Task):
 
     def predict_in_parts(self, net: Network, data: Data) -> Iterator[Predictions]:
         for table in read_parts(data):
-            ys = outputs.finite(net.batch(self._encode(table)), first_row=table.frame.index[0])
+            ys = outputs.finite(net.batch(self._encode(table)), first_row=table.index[0])
             yield outputs.predictions(self.target, ys)
 
 
@@ -47,7 +47,7 @@ def target_column(table: Table, options: Options) -> str:
     if options.target is None:
         raise GlassfoldError(
             f"Name the column to predict as the target. {table.source} has "
-            f"{listed(table.frame.columns, most=25)}."
+            f"{listed(table.names, most=25)}."
         )
     return table.column(options.target).name
 

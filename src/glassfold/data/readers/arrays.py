@@ -34,7 +34,7 @@ def read_array(path: PathLike) -> tuple[np.ndarray, list[str] | None]:
 
 def _from_table(path: PathLike) -> tuple[np.ndarray, list[str] | None]:
     table = read_table(path)
-    columns = [table.column(name) for name in table.frame.columns]
+    columns = [table.column(name) for name in table.names]
     numbers = [cells.numbers() for cells in columns]
     for cells, values in zip(columns, numbers, strict=True):
         if np.isnan(values).any():

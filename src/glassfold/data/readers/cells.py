@@ -16,7 +16,7 @@ from numpy.typing import DTypeLike
 from glassfold.data.conventions import conventions
 from glassfold.data.readers.decimals import COMMA, OTHER, POINT, Votes, decimal_mark
 from glassfold.errors import GlassfoldError, in_prose
-from glassfold.ndarrays import Bools, Floats
+from glassfold.ndarrays import Bools, Floats, Ints
 
 _ERROR_VALUES = (  # of spreadsheets, in English, German and French
     "#n/a #null! #value! #div/0! #ref! #num! #name? #spill! #calc! #field! #blocked! #connect! "
@@ -96,11 +96,21 @@ def plain_number(value: float) -> str:
 class Writing:
     """All the rows that were read together, and what has been settled of how they are written."""
 
-    frame: pd.DataFrame = field(default_factory=pd.DataFrame)
+    columns: dict[str, np.ndarray] = field(default_factory=dict)
+    index: pd.Index = field(default_factory=lambda: pd.RangeIndex(0))  # consecutive row numbers
     delimiter: str = COMMA  # also of what is no text file: like a CSV, that suggests points
     earlier: dict[tuple[str, str], Any] = field(default_factory=dict)  # shared by a file's parts
     marks: dict[str, str | None] = field(default_factory=dict)
     votes: list[Votes] = field(default_factory=list)  # of all the columns, once they are counted
+    readings: dict[str, tuple[Floats, Floats]] = field(default_factory=dict)  # once they are read
+
+    def positions(self, index: pd.Index) -> Ints:
+        return index.to_numpy() - self.index[0]
+
+    def values(self, name: str, index: pd.Index) -> pd.Series:
+        column = self.columns[name][self.positions(index)]
+        kind = float if column.dtype.kind == "f" else object
+        return pd.Series(column.astype(kind, copy=False), index, kind, name, copy=False)
 
 
 @final
@@ -111,6 +121,7 @@ class Cells:
     source: str
     writing: Writing = field(default_factory=Writing)
     typed: pd.Series | None = None  # as a data frame held them, with the same index
+    is_as_read: bool = False  # whether the values are still those of `writing`
 
     @property
     def is_categorical(self) -> bool:
@@ -132,10 +143,31 @@ class Cells:
         return self.each(category_key)
 
     def blank(self) -> Bools:
-        return self.each(lambda text: key(text) in _NO_VALUE, bool)
+        blank = ~self.are_numbers()
+        others = replace(self, values=self.values[blank])
+        blank[blank] = others.each(lambda text: key(text) in _NO_VALUE, bool)
+        return blank
 
     @cached_property
     def _both(self) -> tuple[Floats, Floats]:
+        if not self.is_as_read or self.values.dtype != object:
+            return self._read()
+        if self.name not in self.writing.readings:
+            self.writing.readings[self.name] = self._whole(self.name)._read()
+        point, comma = self.writing.readings[self.name]
+        positions = self.writing.positions(self.values.index)
+        return point[positions], comma[positions]
+
+    def _whole(self, name: str) -> "Cells":
+        """A column with all the rows that were read."""
+        if name == self.name and (
+            not self.writing.columns or self.values.index.equals(self.writing.index)
+        ):
+            return self
+        values = self.writing.values(name, self.writing.index)
+        return replace(self, name=name, values=values, is_as_read=True)
+
+    def _read(self) -> tuple[Floats, Floats]:
         if self.values.dtype != object:
             both = [self.values.to_numpy(float)] * 2
         else:
@@ -166,10 +198,7 @@ class Cells:
         if conventions().decimal or not np.any(self.votes()):
             return conventions().decimal
         if self.name not in self.writing.marks:
-            frame = self.writing.frame
-            is_all = len(frame) <= len(self.values)
-            cells = self if is_all else replace(self, values=frame[self.name])
-            self.writing.marks[self.name] = cells._weighed(trained, whole)
+            self.writing.marks[self.name] = self._whole(self.name)._weighed(trained, whole)
         return self.writing.marks[self.name]
 
     def _weighed(self, trained: str | None, whole: bool) -> str | None:
@@ -199,9 +228,7 @@ class Cells:
     def _columns(self) -> Iterator["Cells"]:
         """This column, and then the others."""
         yield self
-        for name, values in self.writing.frame.items():
-            if name != self.name:
-                yield replace(self, name=str(name), values=values)
+        yield from (self._whole(name) for name in self.writing.columns if name != self.name)
 
     def _votes_of_rows(self) -> Votes:
         if not self.writing.votes:

@@ -27,50 +27,62 @@ PART_CELLS = 2**18  # of a table that is read a part at a time
 @final
 @dataclass(frozen=True)
 class Table:
-    """Each column is numbers, dates or stripped text. The index counts data rows from 1."""
+    """Some of the rows that were read. Each column is numbers or stripped text."""
 
-    frame: pd.DataFrame
+    index: pd.Index  # the number of each row, counted from 1 among the data rows
     source: str
     has_header: bool
     writing: Writing
     typed: pd.DataFrame | None  # the same cells, if they came with dtypes
 
     def __len__(self) -> int:
-        return len(self.frame)
+        return len(self.index)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.writing.columns)
 
     def rows(self, positions: np.ndarray) -> "Table":
-        return replace(self, frame=self.frame.iloc[positions])
+        return replace(self, index=self.index[positions])
 
     def merged(self, other: "Table") -> "Table":
         """With other rows of the same table, in their order there."""
-        return replace(
-            self, frame=self.writing.frame.loc[self.frame.index.union(other.frame.index)]
-        )
+        return replace(self, index=self.index.union(other.index))
 
     def matches(self, name: str) -> list[str]:
-        names = list(self.frame.columns)
+        names = self.writing.columns
         return [name] if name in names else [n for n in names if name_key(n) == name_key(name)]
 
     def column(self, name: str) -> Cells:
         """The column with this name, in any letter case and spacing."""
         found = self.matches(name)
         if len(found) != 1:
-            raise unknown(f"column of {self.source} named", name, self.frame.columns)
-        typed = None if self.typed is None else self.typed[found[0]].loc[self.frame.index]
-        return Cells(found[0], self.frame[found[0]], self.source, self.writing, typed)
+            raise unknown(f"column of {self.source} named", name, self.names)
+        typed = None if self.typed is None else self.typed[found[0]].loc[self.index]
+        values = self.writing.values(found[0], self.index)
+        return Cells(found[0], values, self.source, self.writing, typed, is_as_read=True)
 
     def require(self, names: list[str]) -> None:
         absent = [name for name in names if not self.matches(name)]
         if absent:
             raise GlassfoldError(
                 f"{self.source} lacks {counted(len(absent), 'column')} that the model needs: "
-                f"{listed(absent)}. It has {listed(self.frame.columns)}."
+                f"{listed(absent)}. It has {listed(self.names)}."
             )
 
 
 def read_table(data: Data) -> Table:
-    (table,) = read_parts(data, None)
-    return table
+    """A text file is gathered from its parts, in which a cell takes a quarter of the memory that
+    it does as a Python string."""
+    first, *rest = parts = list(read_parts(data, is_whole=True))
+    if not rest:
+        return first
+    index = pd.RangeIndex(1, parts[-1].index[-1] + 1)
+    columns = {
+        name: np.concatenate([part.writing.columns.pop(name) for part in parts])
+        for name in first.names
+    }
+    return replace(first, index=index, writing=Writing(columns, index, first.writing.delimiter))
 
 
 def as_pandas(data: Data) -> Any:
@@ -84,8 +96,10 @@ def as_pandas(data: Data) -> Any:
     return (frame.collect() if isinstance(frame, nw.LazyFrame) else frame).to_pandas()
 
 
-def read_parts(data: Data, cells: int | None = PART_CELLS) -> Iterator[Table]:
-    """The table in parts of about so many cells, so that a large file need not fit in memory."""
+def read_parts(data: Data, cells: int = PART_CELLS, is_whole: bool = False) -> Iterator[Table]:
+    """The table in parts of about so many cells, so that a large file need not fit in memory.
+
+    If it `is_whole`, only a file of text comes in parts."""
     if isinstance(data, Table):
         yield data
         return
@@ -94,7 +108,10 @@ def read_parts(data: Data, cells: int | None = PART_CELLS) -> Iterator[Table]:
         frames = iter([data.reset_index() if is_dated and data.index.name not in data else data])
         source, delimiter, has_header = "the DataFrame", None, True
     elif is_path(data):
-        (frames, delimiter, has_header), source = _from_file(data, cells), source_name(data)
+        (frames, delimiter, has_header), source = (
+            _from_file(data, cells, is_whole),
+            source_name(data),
+        )
     else:
         raise GlassfoldError(f"A table is a path or a DataFrame, not {type(data).__name__}.")
     done, earlier = 0, dict[tuple[str, str], Any]()
@@ -104,22 +121,22 @@ def read_parts(data: Data, cells: int | None = PART_CELLS) -> Iterator[Table]:
         if repeated := [name for name, count in Counter(names).items() if count > 1]:
             raise GlassfoldError(f"{source} has several columns named {listed(repeated)}.")
         rows = pd.RangeIndex(done + 1, (done := done + len(frame)) + 1)
-        frame, typed = frame.set_axis(names, axis=1).set_axis(rows), None
-        if delimiter is None:
-            frame, typed = pd.DataFrame({name: _plain(frame[name]) for name in names}), frame
-        writing = Writing(frame, "," if delimiter is None else delimiter, earlier)
-        yield Table(frame, source, has_header, writing, typed)
+        frame = frame.set_axis(names, axis=1).set_axis(rows)
+        kept = _plain if delimiter is None else _compact if is_whole else pd.Series.to_numpy
+        columns = {name: kept(frame[name]) for name in names}
+        writing = Writing(columns, rows, "," if delimiter is None else delimiter, earlier)
+        yield Table(rows, source, has_header, writing, frame if delimiter is None else None)
     if not done:
         raise GlassfoldError(f"The table in {source} is empty: it has no data rows.")
 
 
 def _from_file(
-    path: PathLike, cells: int | None
+    path: PathLike, cells: int, is_whole: bool
 ) -> tuple[Iterator[pd.DataFrame], str | None, bool]:
     """The parts; the delimiter, or None if the parts have dtypes; whether it has a header."""
     start, source = first_block(path), source_name(path)
     if start.startswith(workbooks.PARQUET):
-        return workbooks.parquet_frames(path, cells and cells // 16), None, True
+        return workbooks.parquet_frames(path, None if is_whole else max(1, cells // 16)), None, True
     if start.startswith(workbooks.OLD_EXCEL):
         raise GlassfoldError(
             f"{source} is an old or encrypted Excel file. Save it as .xlsx or CSV."
@@ -129,20 +146,26 @@ def _from_file(
     names, has_header, rows = named_rows(records, source)
 
     def frames() -> Iterator[pd.DataFrame]:
-        while part := list(itertools.islice(rows, cells and max(1, cells // len(names)))):
+        while part := list(itertools.islice(rows, max(1, cells // len(names)))):
             yield pd.DataFrame(part, columns=names, dtype=object)
 
     return frames(), delimiter, has_header
 
 
-def _plain(column: pd.Series) -> pd.Series:
+def _compact(column: pd.Series) -> np.ndarray:
+    """A workbook's numbers stay `Stored`."""
+    texts = column.to_numpy()
+    return texts.astype(np.dtypes.StringDType()) if set(map(type, texts)) == {str} else texts
+
+
+def _plain(column: pd.Series) -> np.ndarray:
     if column.dtype.kind not in "iuf":
         cells = zip(column.astype(object), column.isna(), strict=True)
-        return pd.Series(["" if gone else _text(x) for x, gone in cells], column.index, object)
+        return np.array(["" if gone else _text(x) for x, gone in cells], object)
     values = column.to_numpy(float, na_value=np.nan)
     if column.dtype.kind == "f" and getattr(column.dtype, "itemsize", 8) == 4:
         values = values.astype(np.float32).astype(str).astype(float)  # as a CSV would have it
-    return pd.Series(values, column.index)
+    return values
 
 
 def _text(cell: object) -> str:

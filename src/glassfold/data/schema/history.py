@@ -91,7 +91,7 @@ def _reading_names(training: Table, target: str, time: str) -> list[str]:
     if not len(training) or np.isnan(readings(training.column(target))).mean() > 0.5:
         raise GlassfoldError(f"A forecast needs numbers, and most of {target!r} is not.")
     names = [target]
-    for name in (name for name in training.frame.columns if name not in (target, time)):
+    for name in (name for name in training.names if name not in (target, time)):
         column = infer_column(training.column(name))
         if isinstance(column, NumberColumn) or (
             isinstance(column, CategoryColumn) and column.is_flag

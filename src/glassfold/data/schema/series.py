@@ -77,7 +77,7 @@ def _with_dashes(cells: Cells) -> Cells:
         parts = texts.str.extract(form)
         month = (3 * parts["q"].astype(int) - 2).astype(str) if "q" in parts else parts["month"]
         dashed = parts["year"] + "-" + month + "-" + parts.get("day", "1")
-        return replace(cells, values=dashed.astype(object))
+        return replace(cells, values=dashed.astype(object), is_as_read=False)
     return cells
 
 
@@ -177,7 +177,7 @@ def _checked_against_grid(table: Table, times: Ticks, frequency: Frequency) -> B
             found = (
                 f"{table.source} should have a row {frequency.describe()}, but has "
                 f"{counted(odd.sum(), 'row')} between those times, such as row "
-                f"{table.frame.index[int(np.argmax(odd))]}"
+                f"{table.index[int(np.argmax(odd))]}"
             )
             if np.mean(odd) > most:
                 raise GlassfoldError(f"{found}. Resample it to regular times.")

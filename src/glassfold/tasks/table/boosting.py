@@ -1,4 +1,4 @@
-"""scikit-learn's histogram gradient boosting, kept as plain arrays so that a file needs no pickle."""
+"""scikit-learn's histogram gradient boosting, kept as plain arrays so that it needs no pickle."""
 
 from dataclasses import dataclass
 from typing import Any, final

@@ -29,7 +29,7 @@ class Layout:
     def of(
         train: Table, validation: Table, target: str, roles: Roles, most_levels: int
     ) -> "Layout":
-        names = [n for n in train.frame.columns if n != target and n not in roles.left_out()]
+        names = [n for n in train.names if n != target and n not in roles.left_out()]
         columns: list[Column] = []
         for name in names:
             cells = train.column(name)

@@ -115,6 +115,9 @@ class Roles:
         return found
 
 
+NO_ROLES = Roles()
+
+
 def with_decision(target: Target, options: Options) -> Target:
     """The target, with the positive class, the threshold and the favourable class that were set."""
     given = [
@@ -142,9 +145,7 @@ def with_decision(target: Target, options: Options) -> Target:
         if target.outputs > 2:
             raise GlassfoldError("Name the class whose probability is to be monotone as positive.")
         if not are_flags(label.casefold() for label in target.labels):
-            note(
-                f"The positive class is taken to be {target.labels[1]!r}. If not, name it as positive."
-            )
+            note(f"The positive class is taken to be {target.labels[1]!r}, since none was named.")
     positive, favourable = (
         None if label is None else target.named(label)
         for label in (options.positive, options.favourable)

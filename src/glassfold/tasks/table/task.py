@@ -36,7 +36,7 @@ from glassfold.tasks.table.linear import linear
 from glassfold.tasks.table.networks.embeddings import Entries
 from glassfold.tasks.table.networks.mlp import RECIPE, mlp
 from glassfold.tasks.table.perturbation import MISSING, table_perturbation, usual_table_variation
-from glassfold.tasks.table.roles import Roles, with_decision
+from glassfold.tasks.table.roles import NO_ROLES, Roles, with_decision
 from glassfold.tasks.table.shapes import Terms, shapes_of
 from glassfold.tasks.variation import Perturbation, Variation
 
@@ -51,7 +51,7 @@ class TableTask(rows.RowByRow):
 
     columns: tuple[Column, ...]
     stand_ins: tuple[tuple[tuple[float, ...], ...], ...] = ()  # by part of the input, by row
-    roles: Roles = Roles()
+    roles: Roles = NO_ROLES
     trees: boosting.Trees | None = None  # the boosting baseline
     intervals: Intervals | None = None
     average: Fixed | None = None  # of the embeddings, if the network's first layer gives those
@@ -80,7 +80,7 @@ class TableTask(rows.RowByRow):
 
         train, test = task._examples(learnt), task._examples(roles.counting(tested))
         if takes_all:
-            is_held = np.isin(train.keys, choosing.frame.index)
+            is_held = np.isin(train.keys, choosing.index)
             parts = [train.at(np.flatnonzero(own)) for own in (~is_held, is_held)]
             validation, known = train.at(np.arange(0)), train
         else:
@@ -165,7 +165,7 @@ class TableTask(rows.RowByRow):
         for table in read_parts(data):
             cells = list(zip(self.columns, self._layout.cells(table), strict=True))
             xs = Layout.joined([column.encode(own) for column, own in cells])
-            ys = outputs.finite(net.batch(xs), first_row=table.frame.index[0])
+            ys = outputs.finite(net.batch(xs), first_row=table.index[0])
             found = outputs.predictions(self.target, ys)
             if self.intervals is not None:
                 found = annotations.with_intervals(
@@ -195,7 +195,7 @@ class TableTask(rows.RowByRow):
 
         subject = Subject(
             outputs.explained(self.target, net),
-            table.frame.index.to_numpy(),
+            table.index.to_numpy(),
             lambda rows: (picked(xs, rows), layout.owners),
             cells,
             f"the average over {STAND_INS} rows that mimic the training data, column by column",

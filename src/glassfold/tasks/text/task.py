@@ -71,7 +71,7 @@ class TextTask(RowByRow):
         groups = [self._groups(len(text)) for text in words]
         return Subject(
             outputs.explained(self.target, net),
-            table.frame.index.to_numpy(),
+            table.index.to_numpy(),
             lambda rows: picked((xs, groups), rows),
             lambda row: Words(words[row]),
             "the same text with every word blanked out",

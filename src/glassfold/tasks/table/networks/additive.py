@@ -20,9 +20,12 @@ from glassfold.tasks.table.networks.embeddings import Bins, Entries, Weights, bl
 from glassfold.tasks.table.networks.optimiser import Steering
 from glassfold.tasks.table.networks.pairs import Grid, strongest_pairs
 
-RATE, DECAY, GAIN = 0.02, 0.0005, 1.0
-PAIR_RATE, PAIR_DECAY = 0.02, 0.001
-_WORK = 1e11
+RATE, DECAY = 0.06, 0.0001
+PAIR_RATE, PAIR_DECAY = 0.02, 0.002
+_WORTH_PAIRS = (
+    0.997  # the most of the loss that may be left, since they make a model harder to read
+)
+_WORK = 8e10
 _MOST_PAIRS, _MOST_PAIR_WEIGHTS = 40, 120_000
 
 
@@ -31,7 +34,7 @@ def additive(bagging: Bagging, entries: Entries, sizes: list[int], directions: F
     likelihood, units = bagging.likelihood, bagging.likelihood.units
     bins = Bins.of(entries, sizes, int(np.clip(np.sqrt(bagging.rows), 32, 128)))
     members = _shapes(bagging, bins, entries, directions)
-    shapes = jax.tree.map(lambda *each: np.mean(each, axis=0), *(m.net for m in members))
+    shapes = _mean(members)
     weights, history = bins.learnt(shapes[0]), members[0].history
     constant = likelihood.prior + np.asarray(shapes[-1].transition)[:, -1]
 
@@ -41,22 +44,25 @@ def additive(bagging: Bagging, entries: Entries, sizes: list[int], directions: F
     residuals = likelihood.residuals(zs, rows) * likelihood.weights[rows, None]
     pairs = strongest_pairs(places[rows], residuals, directions == 0, most)
     paired = _pairs(bagging, grid, places, pairs, members, bins.packed(entries)) if pairs else []
-    if paired and bagging.loss(paired) < bagging.loss(members):
-        members = paired
-        together = jax.tree.map(lambda *each: np.mean(each, axis=0), *(m.net[-1] for m in paired))
+    together = None
+    if paired and bagging.loss(paired) < _WORTH_PAIRS * bagging.loss(members):
+        members, together = paired, _mean(paired)[-1]
         both = zip(weights, grid.ramps, strict=True)
         weights = Weights(*(np.concatenate(parts, axis=1) for parts in both))
-    else:
-        pairs = ()
 
     def additive(embeddings: Wire) -> Wire:
         alone = reduce("sum", axis=0)(embeddings[:, :units]) + constant
-        return alone + jax.device_put(together)(embeddings[:, units:]) if pairs else alone
+        return alone if together is None else alone + together(embeddings[:, units:])
 
     embeddings, average = bins.network(weights)
     last, held_out = finished(bagging, members)
     net = embeddings >> graph(additive).init(embeddings.cod) >> last
-    return Bagged(net, average, held_out, history, bins.knots, pairs)
+    return Bagged(net, average, held_out, history, bins.knots, pairs if together else ())
+
+
+def _mean(members: list[Member]) -> Network:
+    nets = (member.net for member in members)
+    return jax.device_put(jax.tree.map(lambda *each: np.mean(each, axis=0), *nets))
 
 
 def _shapes(bagging: Bagging, bins: Bins, entries: Entries, directions: Floats) -> list[Member]:
@@ -67,13 +73,13 @@ def _shapes(bagging: Bagging, bins: Bins, entries: Entries, directions: Floats) 
         shifted = layer(transition, mask=np.zeros((units, units)))
         return (bins.learner(weights) >> reduce("sum", axis=0) >> shifted).init()
 
-    rates = Weights(*(RATE * part for part in bins.rates(units, GAIN)))
+    rates = Weights(*(RATE * part for part in bins.rates(units, bagging.detail)))
     zeros = Weights(*map(np.zeros_like, rates))
     signs = directions[: len(bins.knots), None, None] * bagging.likelihood.signs[None, :, None]
     keeping = learner(zeros._replace(slopes=zeros.slopes + signs))
     steering = Steering.of(learner(rates, RATE), keeping if directions.any() else None, DECAY)
     start, xs = learner(zeros), bins.packed(entries)
-    return bagging.trained(Learner(lambda _: start, steering, xs, bagging.prior, _WORK))
+    return bagging.trained(Learner(lambda _: start, steering, xs, bagging.prior, _WORK, True))
 
 
 def _pairs(
@@ -108,4 +114,4 @@ def _pairs(
     real = grid.are_real[right, None, :, None] * grid.are_real[left, None, None, :]
     rates = np.repeat(real / np.sqrt(real.sum((2, 3), keepdims=True)), units, axis=1)
     steering, start = Steering.of(learner(PAIR_RATE * rates), None, PAIR_DECAY), learner(0 * rates)
-    return bagging.trained(Learner(lambda _: start, steering, places, offsets, _WORK))
+    return bagging.trained(Learner(lambda _: start, steering, places, offsets, _WORK, True))

@@ -36,6 +36,7 @@ _MOST_EPOCHS, _ENOUGH_EPOCHS = 250, 12
 _FEWEST_STEPS, _ENOUGH_STEPS = 24, 600
 _ENOUGH_TO_CHOOSE = 2000  # rows that the pilots are scored on
 _OVERHEAD = 12_000_000  # of a step, as the multiplications that would take as long
+_LEAST_GAIN = 0.001
 _MOST_SCORED = 20_000  # rows of a fold
 
 
@@ -58,6 +59,7 @@ class Learner(NamedTuple):
     xs: Value
     offsets: Callable[[int, Ints], Floats]  # of a member, for some rows
     work: float  # the multiplications that the longest run may take, unless the rows are many
+    is_convex: bool = False  # then a longer run that gains little is not followed by a better one
 
 
 @final
@@ -78,6 +80,11 @@ class Bagging:
     def batch_size(self) -> int:
         usual = 2 ** round(math.log2(1.5 * math.sqrt(self.rows)))
         return min(self.rows, int(np.clip(usual, 64, 512 if self.rows > 100_000 else 256)))
+
+    @property
+    def detail(self) -> float:
+        """How fast curves may bend. More rows can tell finer detail from noise."""
+        return float(np.clip((self.rows / 2500) ** 0.45, 0.8, 3))
 
     def prior(self, member: int, rows: Ints) -> Floats:
         return np.tile(self.likelihood.prior, (len(rows), 1))
@@ -101,9 +108,10 @@ class Bagging:
         best, least, members = ladder[0], math.inf, []
         for epochs in ladder:
             tried = self._members(learner, epochs, range(pilots))
-            if (loss := self.loss(tried)) < least:
+            gain = 1 - (loss := self.loss(tried)) / max(least, 1e-30)
+            if gain > 0:
                 best, least, members = epochs, loss, tried
-            elif epochs > 3 * best or loss > 1.05 * least:
+            if gain < _LEAST_GAIN if learner.is_convex else gain < -0.05 or epochs > 3 * best:
                 break
         return members + self._members(learner, best, range(len(members), MEMBERS))
 

@@ -144,7 +144,7 @@ class Bins:
             flat = tuple(flatten()(part(x)) for part, x in zip(parts, given, strict=True))
             return reshape(-1, units)(concat(flat))
 
-        tokens_type = [Seq(Token(len(weights.table)))] * bool(tokens)
+        tokens_type = [Seq(Token(len(weights.table)))] if tokens else []
         return graph(embeddings).init((*self._numbers_type, *tokens_type))
 
     def learnt(self, learner: Network) -> Weights:

@@ -22,7 +22,7 @@ from glassfold.tasks.table.networks.bagging import Bagged, Bagging, Learner, fin
 from glassfold.tasks.table.networks.embeddings import Bins, Entries, Weights
 from glassfold.tasks.table.networks.optimiser import Steering
 
-RATE, DECAY, DROPOUT = 0.01, 0.002, 0.1
+RATE, DECAY, GAIN, DROPOUT = 0.01, 0.002, 2.0, 0.1
 WIDTH, DEPTH = 128, 3
 _MARKED_WIDTH = (80, 40, 40)  # of a monotone network: its free, rising and falling units
 _WORK = 2e11
@@ -43,10 +43,8 @@ def ensemble(bagging: Bagging, entries: Entries, sizes: list[int], directions: F
     layers = [
         (np.append(reads, 0)[None], gives[:, None]) for reads, gives in itertools.pairwise(marks)
     ]
-    # More rows can tell finer detail of a curve from noise.
-    gain = 2 * float(np.clip((bagging.rows / 2500) ** 0.45, 0.8, 3))
     rates = _Parameters(
-        Weights(*(RATE * part for part in bins.rates(units, gain))),
+        Weights(*(RATE * part for part in bins.rates(units, GAIN * bagging.detail))),
         [RATE * ((reads == 0) | (gives != 0)) for reads, gives in layers],
     )
     slopes, table = (np.zeros_like(part) for part in rates.embeddings)

@@ -11,7 +11,7 @@ from glassfold.tasks.table.networks.embeddings import Bins, Entries, Weights
 
 _MOST_WORK = 2e8  # of the search, in residuals that are counted into cells
 _FEWEST_ROWS = 2000
-_SIGNIFICANT = 3.0  # standard deviations
+_SIGNIFICANT = 2.0  # standard deviations
 
 
 @final
