@@ -32,14 +32,20 @@ def long_table(rows):
     table = pd.DataFrame(x).add_prefix("x")
     for n in range(6):
         codes = random.integers(5 + 10 * n, size=rows)
-        table[f"c{n}"], odds = np.char.add("v", codes.astype(str)), odds + 0.4 * np.sin(3 * codes + n)
+        table[f"c{n}"], odds = (
+            np.char.add("v", codes.astype(str)),
+            odds + 0.4 * np.sin(3 * codes + n),
+        )
     return table.assign(y=1 * (odds + 0.7 * random.logistic(size=rows) > 0))
 
 
 def table_of_categories(rows=20_000, columns=50, values=200):
     """The first five columns matter ten times as much as the others."""
     random = np.random.default_rng(0)
-    codes, effects = random.integers(values, size=(rows, columns)), random.normal(size=(values, columns))
+    codes, effects = (
+        random.integers(values, size=(rows, columns)),
+        random.normal(size=(values, columns)),
+    )
     odds = np.take_along_axis(effects, codes, 0) @ np.where(np.arange(columns) < 5, 1, 0.1)
     table = pd.DataFrame(np.char.add("v", codes.astype(str))).add_prefix("c")
     return table.assign(y=1 * (odds + random.logistic(size=rows) > 0))
@@ -58,14 +64,19 @@ def training(data, model):
     own = measured("-m", "glassfold", "train", data, "--target", "y", "--out", model)
     peer = measured("-c", PEER, data)
     for what, mine, theirs in zip(("seconds", "GB"), own, peer, strict=True):
-        print(f"{what}: {mine:.2f}, and {theirs:.2f} for boosting: {mine / theirs:.1f} times", flush=True)
+        print(
+            f"{what}: {mine:.2f}, and {theirs:.2f} for boosting: {mine / theirs:.1f} times",
+            flush=True,
+        )
 
 
 def reasons(data, model):
     measured("-m", "glassfold", "train", data, "--target", "y", "--out", model, "--epochs", 1)
     command = "-m", "glassfold", "predict", model, data, "--out", data.with_name("out.csv")
     plain, explained = (measured(*command, *more)[0] for more in ([], ["--reasons", 4]))
-    print(f"seconds: {explained:.1f}, and {plain:.1f} without reasons: {explained / plain:.1f} times")
+    print(
+        f"seconds: {explained:.1f}, and {plain:.1f} without reasons: {explained / plain:.1f} times"
+    )
 
 
 BENCHMARKS = {

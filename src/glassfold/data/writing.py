@@ -1,5 +1,6 @@
 """A table as CSV in which text stays text."""
 
+import functools
 import re
 
 import pandas as pd
@@ -19,7 +20,8 @@ def inert(cell: object) -> object:
 
 
 def as_csv(table: pd.DataFrame, header: bool = True) -> str:
-    safe = table.apply(lambda column: column if column.dtype.kind in "fiub" else column.map(inert))
+    once = functools.lru_cache(1024, typed=True)(inert)
+    safe = table.apply(lambda column: column if column.dtype.kind in "fiub" else column.map(once))
     # With this line end, a cell that holds either character is quoted.
     text: str = safe.rename(columns=inert).to_csv(index=False, header=header, lineterminator="\r\n")
     return text.replace("\r\n", "\n")

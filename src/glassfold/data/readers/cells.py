@@ -127,6 +127,9 @@ class Cells:
     def is_categorical(self) -> bool:
         return self.typed is not None and isinstance(self.typed.dtype, pd.CategoricalDtype)
 
+    def at(self, positions: Ints) -> "Cells":
+        return replace(self, values=self.values.iloc[positions], typed=None)
+
     def each(self, function: Callable[[str], object], dtype: DTypeLike = object) -> np.ndarray:
         """`function` of each cell's text, called once for each distinct one."""
         codes, distinct = pd.factorize(self.values, use_na_sentinel=False)
@@ -144,7 +147,7 @@ class Cells:
 
     def blank(self) -> Bools:
         blank = ~self.are_numbers()
-        others = replace(self, values=self.values[blank])
+        others = self.at(np.flatnonzero(blank))
         blank[blank] = others.each(lambda text: key(text) in _NO_VALUE, bool)
         return blank
 
@@ -247,9 +250,7 @@ class Cells:
 
     def example(self, where: Bools, most: int = 1) -> str:
         """The first such cells and their places, for a message."""
-        some = replace(
-            self, values=self.values.iloc[np.flatnonzero(where)[:most] if where.any() else [0]]
-        )
+        some = self.at(np.flatnonzero(where)[:most] if where.any() else np.zeros(1, int))
         places = zip(some.texts(), some.values.index, strict=True)
         return in_prose(f"{text[:40]!r} in row {row}" for text, row in places)
 

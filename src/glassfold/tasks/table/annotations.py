@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 
 from glassfold.attribution.deeplift import DeepLift
+from glassfold.attribution.embedded import scores_of_embeddings
 from glassfold.attribution.problem import Problem
 from glassfold.attribution.scoring import scored
 from glassfold.core.batches.entries import flat
 from glassfold.core.values import Value
+from glassfold.data.readers.cells import Cells
 from glassfold.data.schema.targets import Classes, Target
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.tasks.outputs import decisions, shortest
@@ -64,63 +66,55 @@ def with_reasons(
     subject: Subject,
     target: Target,
     ys: Floats,
-    cells: dict[str, np.ndarray],
+    cells: dict[str, Cells],
     most: int,
 ) -> Predictions:
-    picks = decisions(target, ys) if isinstance(target, Classes) else np.zeros(len(ys), int)
-    reasons, columns = _main_reasons(subject, target, picks, cells, most), {}
-    for n in range(min(most, len(cells))):
-        for key, suffix in [("feature", ""), ("value", " value"), ("score", " score")]:
-            none = np.nan if key == "score" else ""
-            columns[f"reason {n + 1}{suffix}"] = [
-                r[n][key] if n < len(r) else none for r in reasons
-            ]
+    """The largest of the scores that `explain` gives. Of a quantity, those that move it most either
+    way. Of a class, those that speak for the decision, or against the favourable class if there is
+    one: so a score is then above 0."""
+    if not isinstance(target, Classes):
+        strengths = np.abs(scores := _scores(subject, np.zeros(len(ys), int)))
+    elif target.favourable is None:
+        scores = strengths = _scores(subject, decisions(target, ys))
+    else:
+        scores = strengths = -_scores(subject, np.full(len(ys), target.favourable))
+    rows, order = (
+        np.arange(len(ys))[:, None],
+        np.argsort(-strengths, axis=1, kind="stable")[:, :most],
+    )
+    is_reason, scores = strengths[rows, order] > 0, np.array(shortest(scores[rows, order]))
+    names, values = np.full((2, *order.shape), "", object)
+    for column, (name, own) in enumerate(cells.items()):
+        at = np.nonzero(is_reason & (order == column))
+        names[at], values[at] = name, own.at(at[0]).each(lambda text: str(text) or MISSING)
+    parts = {"": names, " value": values, " score": np.where(is_reason, scores, np.nan)}
+    columns = {
+        f"reason {n + 1}{key}": part[:, n]
+        for n in range(order.shape[1])
+        for key, part in parts.items()
+    }
+    reasons = [
+        [
+            {"feature": name, "value": value, "score": score}
+            for name, value, score in zip(*row, strict=True)
+            if value
+        ]
+        for row in zip(names.tolist(), values.tolist(), scores.tolist(), strict=True)
+    ]
     return _extended(found, {"reasons": reasons}, columns)
 
 
-def _main_reasons(
-    subject: Subject, target: Target, picks: Ints, cells: dict[str, np.ndarray], most: int
-) -> list[list[dict[str, Any]]]:
-    """Of a quantity, those that move it most either way. Of a class, those that speak for the one
-    in `picks`; or against the favourable one, if there is that. So a score is then above 0."""
-    if isinstance(target, Classes) and target.favourable is not None:
-        scores = strengths = -_scores(subject, np.full(len(picks), target.favourable), len(cells))
-    else:
-        scores = _scores(subject, picks, len(cells))
-        strengths = scores if isinstance(target, Classes) else np.abs(scores)
-    rows, order = (
-        np.arange(len(picks))[:, None],
-        np.argsort(-strengths, axis=1, kind="stable")[:, :most],
-    )
-    names, values = (
-        np.array(list(cells), object)[order],
-        np.column_stack([*cells.values()])[rows, order],
-    )
-    counts = np.sum(strengths[rows, order] > 0, axis=1).tolist()
-    return [
-        [
-            {"feature": name, "value": value or MISSING, "score": score}
-            for name, value, score in zip(*row, strict=True)
-        ][:count]
-        for count, *row in zip(
-            counts, names.tolist(), values.tolist(), shortest(scores[rows, order]), strict=True
-        )
-    ]
-
-
-def _scores(subject: Subject, outputs: Ints, columns: int) -> Floats:
+def _scores(subject: Subject, outputs: Ints) -> Floats:
     """Rows × columns."""
-    view, found = subject.embedded or subject, np.zeros((len(outputs), columns))
-    net = view.outputs.net
-    for rows in subject.in_parts(np.arange(len(outputs))):
-        xs, groups = view.inputs(rows)
-        problem = Problem.of(net, xs, background=view.background, output=outputs[rows])
-        owners = np.hstack(
-            [np.ravel(part) for part in (groups if isinstance(groups, tuple) else [groups])]
-        )
-        starts = np.flatnonzero(np.diff(owners, prepend=-1))  # of the runs of one column's entries
+    net, (xs, owners) = subject.outputs.net, subject.inputs(np.arange(len(outputs)))
+    if subject.embedded is not None:
+        entries = scores_of_embeddings(net, xs, subject.embedded.background[0], outputs)
+    else:
+        problem = Problem.of(net, xs, background=subject.background, output=outputs)
+        entries = np.zeros((len(outputs), len(np.hstack(owners))))
         for part in scored(problem, DeepLift()):
-            entries = flat(net.dom, part.found.scores)[: len(part.batch.rows)]
-            at = rows[part.batch.rows][:, None], owners[starts][None]
-            np.add.at(found, at, np.add.reduceat(entries, starts, axis=1))
-    return found
+            entries[part.batch.rows] = flat(net.dom, part.found.scores)[: len(part.batch.rows)]
+    owners = np.hstack(owners)
+    scores = np.zeros((owners.max() + 1, len(outputs)))
+    np.add.at(scores, owners, entries.T)
+    return scores.T

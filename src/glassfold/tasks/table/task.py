@@ -172,9 +172,9 @@ class TableTask(rows.RowByRow):
                     found, self.intervals, xs, ys, self.target.origin, coverage
                 )
             if most is not None:
-                texts = {column.name: own.texts() for column, own in cells}
+                named = {column.name: own for column, own in cells}
                 subject = self._subject(net, table, xs)
-                found = annotations.with_reasons(found, subject, self.target, ys, texts, most)
+                found = annotations.with_reasons(found, subject, self.target, ys, named, most)
             found = annotations.with_flags(found, {c.name: c.doubts(own) for c, own in cells})
             yield annotations.with_ids(found, self.roles.ids(table))
 

@@ -1,0 +1,45 @@
+"""DeepLIFT for very many rows: from a network's first layer onward, against one baseline there."""
+
+from operator import itemgetter
+
+import jax
+import numpy as np
+
+from glassfold.attribution.backward import backward_pass
+from glassfold.attribution.deeplift import DeepLift
+from glassfold.attribution.problem import BATCH_SIZE
+from glassfold.core.precision import SINGLE, computing_in
+from glassfold.core.primitives.families import Rows
+from glassfold.core.semantics.compiling import program
+from glassfold.core.semantics.running import point
+from glassfold.core.semantics.tuning import tuned
+from glassfold.core.semantics.walk import Scope, walk
+from glassfold.core.term import Network
+from glassfold.core.values import Numeric, Value
+from glassfold.ndarrays import Floats, Ints
+
+
+def scores_of_embeddings(net: Network, xs: Value, baseline: Floats, outputs: Ints) -> Floats:
+    """The first layer gives a matrix. For each example, the score of each row of that matrix."""
+    count, (first, rest) = len(outputs), (net[0], tuned(net[1:]))
+    batches = np.resize(np.arange(count), (-(-count // BATCH_SIZE), BATCH_SIZE))
+    with computing_in(SINGLE):
+        each = (jax.tree.map(itemgetter(rows), (xs, outputs.astype(np.int32))) for rows in batches)
+        found = [_scores(first, rest, *given, baseline) for given in each]
+        return np.concatenate(jax.device_get(found))[:count]
+
+
+@program(tune=True)
+def _scores(
+    first: Network, rest: Network, xs: Value, outputs: Numeric, baseline: Numeric
+) -> jax.Array:
+    def one(embeddings: jax.Array, output: jax.Array) -> jax.Array:
+        """Mapped over the examples, so that the baseline goes through the network only once."""
+        start = DeepLift().start(rest.dom, baseline[None], embeddings[None])
+        return (
+            backward_pass(DeepLift(), rest, start, output[None], Rows(1, SINGLE))[0]
+            .scores[0]
+            .sum(1)
+        )
+
+    return jax.vmap(one)(walk(first, xs, Scope(point, Rows(BATCH_SIZE, SINGLE))), outputs)
