@@ -99,6 +99,14 @@ def trainings(scratch):
     yield "table-parts", table[:700], {"target": "churn", "net": small, "seed": 3, **parts}
     varied = {"vary": {"spend": 2, "colour": "any"}, "radius": 0.5}
     yield "table-vary", table, {"target": "churn", "net": small, **varied}
+    roles = {"id": "serial", "protected": "member", "ignore": "seen", "weight": "age"}
+    roles |= {"categorical": "grade", "numeric": "spend", "split_by": "shop", "decreasing": "spend"}
+    decision = {"positive": "left", "costs": "1:3", "favourable": "stayed", "net": "additive"}
+    weighted = rich.fillna({"age": 0})
+    yield "table-additive", weighted, {"target": "churn", **roles, **decision}
+    timed = {"split_in_time": "joined", "increasing": "age", "folds": 2}
+    yield "table-ensemble", table[["age", "joined", "spend"]], {"target": "spend", **timed}
+    yield "table-threshold", table[:100], {"target": "churn", "net": small, "threshold": 0.3}
 
     forecast = {"target": "sales", "time": "date", "window": 6}
     yield "forecast-hours", sales(90, frequency="h"), forecast | {"horizon": 3, "net": "lstm"}

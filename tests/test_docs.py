@@ -41,11 +41,17 @@ assert set(model.predict("customers.csv")) <= {"left", "stayed"} and len(model.h
 ahead = model.predict("sales.csv").to_frame()
 assert list(ahead) == ["date", "prediction", "lower", "upper"] and len(ahead) == 7
 assert (ahead.lower < ahead.prediction).all() and (ahead.prediction < ahead.upper).all()""",
+    "predictions": """
+frame = predictions.to_frame()
+assert frame.columns[0] == "code" and set(frame["reason 1"]) == {"spend", "colour"}
+assert (frame["prediction"] == "left").equals(frame["p(left)"] > 0.2)""",
+    "table-networks": """
+assert "spend × colour" in model.show() and "colour" in open("shapes.svg", encoding="utf-8").read()""",
     "scaling": """
 first, second = gf.fit(net, batches, epochs=2).history
 assert second["loss"] < first["loss"]""",
     "sklearn": """
-assert classifier.score(xs, ys) > 0.95
+assert classifier.score(xs, ys) > 0.95 and additive.score(rows, churn) > 0.9
 assert abs(e.scores.sum() - (e.output - e.baseline_output)) < 1e-3""",
     "training": """
 assert (result.net.batch(xs[500:]).argmax(1) == ys[500:]).mean() > 0.85

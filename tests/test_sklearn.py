@@ -3,6 +3,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+from samples import customers
 from sklearn.datasets import load_diabetes, load_iris
 from sklearn.impute import SimpleImputer
 from sklearn.model_selection import GridSearchCV
@@ -73,3 +74,37 @@ def test_categorical_codes_are_categories():
     assert np.std(predicted - means[shop][700:]) < 0.1
     raw = xs[700:].to_numpy(float)
     np.testing.assert_allclose(regressor.net_.batch(raw)[:, 0], predicted, atol=1e-4)
+
+
+def test_weights_count_and_one_of_zero_leaves_its_row_out():
+    xs, ys = np.zeros((300, 1)), np.arange(300) % 3 * 10.0
+    regressor = Regressor(gf.dense(1), learning_rate=0.02).fit(xs, ys, np.resize([3, 1, 0], 300))
+    assert regressor.predict(xs[:1]) == pytest.approx(2.5, abs=0.1)
+
+
+@pytest.mark.filterwarnings("ignore::glassfold.GlassfoldWarning")
+def test_a_mixed_frame_gets_the_ensemble_with_its_options():
+    data, fresh = customers(400), customers(100, 1)
+    xs, ys = (
+        data[["spend", "colour", "member", "age", "joined"]],
+        data["churn"].map({"left": "a", "stayed": "A"}),
+    )
+    classifier = Classifier(epochs=30, protected=2, positive="a", threshold=0.01)
+    classifier.fit(xs, ys, sample_weight=np.resize([1, 2], 400))
+    again, rows = pickle.loads(pickle.dumps(classifier)), fresh[xs.columns]
+    chances = again.predict_proba(rows)
+    assert list(again.classes_) == ["A", "a"] and again.net_ == classifier.model_.net
+    assert np.mean((chances[:, 1] > 0.5) == (fresh["churn"] == "left")) > 0.9
+    assert np.array_equal(again.predict(rows) == "a", chances[:, 1] > 0.01)
+    assert np.array_equal(again.predict_proba(rows.assign(member="?")), chances)
+    assert hasattr(Classifier(epochs=1).fit(xs, ys), "model_")
+
+
+@pytest.mark.filterwarnings("ignore::glassfold.GlassfoldWarning")
+def test_an_array_with_gaps_gets_a_monotone_additive_model():
+    xs = np.column_stack([np.arange(200.0), np.resize([1, 2, np.nan], 200)])
+    ys = 1e9 + np.sin(xs[:, 0] / 20) + xs[:, 0] / 40
+    regressor = Regressor("additive", increasing=[0]).fit(xs, ys)
+    assert np.diff(regressor.predict(xs[::3])).min() >= 0 and regressor.score(xs, ys) > 0.9
+    with pytest.raises(ValueError, match="Did you mean 'x0'"):
+        regressor.set_params(increasing="x00").fit(xs, ys)

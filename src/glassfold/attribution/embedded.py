@@ -24,8 +24,11 @@ def scores_of_embeddings(net: Network, xs: Value, baseline: Floats, outputs: Int
     count, (first, rest) = len(outputs), (net[0], tuned(net[1:]))
     batches = np.resize(np.arange(count), (-(-count // BATCH_SIZE), BATCH_SIZE))
     with computing_in(SINGLE):
-        each = (jax.tree.map(itemgetter(rows), (xs, outputs.astype(np.int32))) for rows in batches)
-        found = [_scores(first, rest, *given, baseline) for given in each]
+        each = (jax.tree.map(itemgetter(rows), xs) for rows in batches)
+        found = [
+            _scores(first, rest, x, index, baseline)
+            for x, index in zip(each, outputs.astype(np.int32)[batches], strict=True)
+        ]
         return np.concatenate(jax.device_get(found))[:count]
 
 
@@ -33,7 +36,7 @@ def scores_of_embeddings(net: Network, xs: Value, baseline: Floats, outputs: Int
 def _scores(
     first: Network, rest: Network, xs: Value, outputs: Numeric, baseline: Numeric
 ) -> jax.Array:
-    def one(embeddings: jax.Array, output: jax.Array) -> jax.Array:
+    def one(embeddings: jax.Array, output: Numeric) -> jax.Array:
         """Mapped over the examples, so that the baseline goes through the network only once."""
         start = DeepLift().start(rest.dom, baseline[None], embeddings[None])
         return (

@@ -161,7 +161,7 @@ def _pair(axes: "Axes", shape: Shape) -> None:
     from matplotlib.colors import LinearSegmentedColormap
 
     (across, up), most = shape.axes, float(np.abs(shape.values).max()) or 1.0
-    colours = LinearSegmentedColormap.from_list("", [_DOWN, "white", _UP])
+    colours = LinearSegmentedColormap.from_list("", np.array([_DOWN, (1, 1, 1), _UP]))
     axes.imshow(
         shape.values.T,
         colours,

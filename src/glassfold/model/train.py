@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import fields, replace
 from inspect import Signature, getdoc, signature
 from pathlib import Path
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, cast
 
 import jax
 import numpy as np
@@ -135,7 +135,7 @@ def _fit_candidates(
     def pairs(examples: Examples) -> tuple[Value, Value]:
         if examples.training_ys is not None:
             return examples.xs, examples.training_ys
-        xs, ys = examples.xs, outputs.standardised(target, examples.ys)
+        xs, ys = examples.xs, cast(Value, outputs.standardised(target, examples.ys))
         if is_weighted:
             ys = ys, np.ones(len(ys)) if examples.weights is None else examples.weights
         if isinstance(target, Classes) and np.any(examples.ys == UNSEEN):

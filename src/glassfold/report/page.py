@@ -1,5 +1,6 @@
 """Findings as a page. The template has the words."""
 
+import re
 from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any
@@ -7,10 +8,11 @@ from typing import Any
 import numpy as np
 from markupsafe import Markup
 
-from glassfold.data.schema.targets import UNSEEN
+from glassfold.data.schema.targets import UNSEEN, Classes
 from glassfold.drawing.diagram import draw
 from glassfold.drawing.markup import environment
 from glassfold.drawing.pictures import png
+from glassfold.drawing.shapes import as_svg
 from glassfold.errors import counted
 from glassfold.ndarrays import Ints
 from glassfold.report import plots
@@ -25,7 +27,8 @@ _MOST_CLASSES, _MOST_CONFUSIONS = 10, 12
 def page(record: Record, found: Findings, notes: list[str]) -> str:
     """`notes` say what was done to the report's own data."""
     evaluation, tested = (each.unseen or each for each in (found.whole, record.tested))
-    name = getattr(record.task.target, "name", "")
+    target, shapes = record.task.target, record.task.shapes(record.net)
+    name = getattr(target, "name", "")
     template = environment("report").get_template("report.html")
     return template.render(
         **vars(found),
@@ -34,6 +37,10 @@ def page(record: Record, found: Findings, notes: list[str]) -> str:
         name=name,
         notes=notes,
         diagram=Markup(draw(record.net).svg.replace(' xmlns="http://www.w3.org/2000/svg"', "")),
+        shapes=shapes and Markup(re.sub(r' xmlns(:xlink)?="[^"]*"', "", as_svg(shapes))),
+        positive=repr(target.labels[target.positive_class or 0])
+        if isinstance(target, Classes)
+        else "",
         evaluation=evaluation,
         scores=_scores(evaluation, found.intervals),
         tested=tested,
@@ -74,7 +81,7 @@ def _errors(outcomes: Outcomes, name: str) -> dict[str, Any]:
         if len(labels) == 2:
             stated = chances[:, 1], truths == 1, f"of {labels[1]}"
         else:
-            stated = chances.max(axis=1), truths == picks, "of being right"
+            stated = chances.max(axis=1), truths == chances.argmax(axis=1), "of being right"
         found["calibration"] = plots.calibration(*stated)
     if outcomes.numbers is not None:
         found["fit"] = plots.against_truth(*outcomes.numbers, name)

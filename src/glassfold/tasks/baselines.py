@@ -49,8 +49,12 @@ def linear(
     target: Target, features: Network, train: Examples, validation: Examples
 ) -> dict[str, Network]:
     """Logistic or ridge regression on what `features` gives."""
-    fitted = [Design(np.asarray(features.batch(part.xs)), part.ys) for part in (train, validation)]
-    return {"linear": outputs.in_units(target, features >> layer(linear_map(target, *fitted)))}
+    fitting, choosing = (
+        Design(np.asarray(features.batch(e.xs)), e.ys) for e in (train, validation)
+    )
+    return {
+        "linear": outputs.in_units(target, features >> layer(linear_map(target, fitting, choosing)))
+    }
 
 
 def bag_of_words(
@@ -68,7 +72,8 @@ def bag_of_words(
         matrix.sum_duplicates()
         return matrix
 
-    transition = linear_map(target, *(Design(counts(xs), ys) for xs, ys in (train, validation)))
+    fitting, choosing = (Design(counts(xs), ys) for xs, ys in (train, validation))
+    transition = linear_map(target, fitting, choosing)
     table = as_weights(transition[:, :-1].T, SINGLE)
     return Embedding(Token(words), False, target.outputs, table), transition[:, -1]
 

@@ -1,5 +1,7 @@
 """How good a network's outputs are, as the usual scores of classes and of quantities."""
 
+from typing import Any
+
 import numpy as np
 
 from glassfold.data.schema.targets import UNSEEN, Classes, Target
@@ -23,7 +25,7 @@ def metrics(
     return {name: float(score) for name, score in scores.items()}
 
 
-def _of_quantity(guesses: Floats, ys: Floats, shares: Floats) -> dict[str, float]:
+def _of_quantity(guesses: Floats, ys: Floats, shares: Floats) -> dict[str, Any]:
     squared, variance = shares @ (guesses - ys) ** 2, shares @ (ys - shares @ ys) ** 2
     scores = {"rmse": np.sqrt(squared), "mae": shares @ np.abs(guesses - ys)}
     return scores | ({"r2": 1 - squared / variance} if np.ptp(ys) else {})

@@ -79,9 +79,8 @@ def joined(parts: Iterable[Predictions], data: object) -> Predictions:
     each = list(parts)
     return Predictions(
         [value for part in each for value in part._values],
-        *(
-            whole([getattr(part, name) for part in each])
-            for name in ("_details", "_before", "_after")
-        ),
+        whole([part._details for part in each]),
+        whole([part._before for part in each]),
+        whole([part._after for part in each]),
         data.index if isinstance(data, pd.DataFrame) else None,
     )

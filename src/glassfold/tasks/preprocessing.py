@@ -10,11 +10,17 @@ from glassfold.core.types import Type
 from glassfold.ndarrays import Floats
 
 
-def moments(numbers: np.ndarray, axis: int | tuple[int, ...] = 0) -> tuple[Floats, Floats]:
+def moments(
+    numbers: np.ndarray, axis: int | tuple[int, ...] = 0, weights: Floats | None = None
+) -> tuple[Floats, Floats]:
     """The mean and the standard deviation; 1 for the deviation of a constant."""
-    mean, width = numbers.mean(axis, dtype=np.float64), np.ptp(numbers, axis)
-    varies = width > 1e-12 * np.abs(mean)  # by more than rounding, which 0.1 + 0.2 and 0.3 do not
-    return mean, np.where(varies, numbers.std(axis, dtype=np.float64), 1)
+    if weights is None:
+        mean, spread = numbers.mean(axis, dtype=np.float64), numbers.std(axis, dtype=np.float64)
+    else:
+        mean = np.average(numbers, axis, weights)
+        spread = np.sqrt(np.average((numbers - mean) ** 2, axis, weights))
+    # It must vary by more than rounding, which 0.1 + 0.2 and 0.3 do not.
+    return mean, np.where(np.ptp(numbers, axis) > 1e-12 * np.abs(mean), spread, 1)
 
 
 def preprocessing(layer: Architecture) -> Architecture:

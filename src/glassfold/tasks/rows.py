@@ -61,7 +61,7 @@ def three_parts(data: Data, options: Options) -> tuple[Target, Table, Table, Tab
     classes = targets.infer_classes(table.column(name)) if as_classes else None
     groups = None if classes is None else classes.encode(table.column(name))
     needs = {"test": options.test is None, "validation": options.validation is None}
-    parts = split(len(table), groups, options.seed, blocks=blocks_of(table, options), **needs)
+    parts = split(len(table), groups, options.seed, blocks_of(table, options), **needs)
     train, validation, test = map(table.rows, parts)
     target = classes or Quantity.of(name, train.column(name).numbers())
     if options.validation is not None:

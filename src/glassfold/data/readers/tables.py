@@ -39,6 +39,10 @@ class Table:
         return len(self.index)
 
     @property
+    def shape(self) -> tuple[int, int]:
+        return len(self), len(self.names)
+
+    @property
     def names(self) -> list[str]:
         return list(self.writing.columns)
 
@@ -122,7 +126,7 @@ def read_parts(data: Data, cells: int = PART_CELLS, is_whole: bool = False) -> I
             raise GlassfoldError(f"{source} has several columns named {listed(repeated)}.")
         rows = pd.RangeIndex(done + 1, (done := done + len(frame)) + 1)
         frame = frame.set_axis(names, axis=1).set_axis(rows)
-        kept = _plain if delimiter is None else _compact if is_whole else pd.Series.to_numpy
+        kept = _plain if delimiter is None else _compact if is_whole else _as_they_are
         columns = {name: kept(frame[name]) for name in names}
         writing = Writing(columns, rows, "," if delimiter is None else delimiter, earlier)
         yield Table(rows, source, has_header, writing, frame if delimiter is None else None)
@@ -150,6 +154,10 @@ def _from_file(
             yield pd.DataFrame(part, columns=names, dtype=object)
 
     return frames(), delimiter, has_header
+
+
+def _as_they_are(column: pd.Series) -> np.ndarray:
+    return column.to_numpy()
 
 
 def _compact(column: pd.Series) -> np.ndarray:

@@ -20,10 +20,11 @@ def split(
     count: int,
     groups: np.ndarray | None,
     seed: int,
+    blocks: Rows | None = None,
+    /,
     *,
     test: bool,
     validation: bool,
-    blocks: Rows | None = None,
 ) -> tuple[Rows, Rows, Rows]:
     """Training, validation and test positions, at random. Each group keeps a training row.
 

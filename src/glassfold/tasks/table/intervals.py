@@ -39,7 +39,7 @@ class Intervals:
         errors = np.abs(guesses - ys)[rows]
         if len(rows) < _FEWEST_TO_VARY or not (typical := np.median(errors)):
             return Intervals(None, Fixed(np.sort(errors)), floor)
-        known = Entries(*(part[rows] for part in _beside(entries, guesses)))
+        known = _beside(Entries(entries.numbers[rows], entries.tokens[rows]), guesses[rows])
         codes = boosting.codes_for(known, sizes)
         xs, bounded = (
             boosting.matrix(known, codes),

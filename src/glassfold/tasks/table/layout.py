@@ -38,7 +38,7 @@ class Layout:
                 note(f"Left out column {name!r}: {column}.")
             elif isinstance(column, NumberColumn):
                 validation.require([name])  # a wild value there would decide when training stops
-                held_out = column.read(validation.column(name)) if len(validation) else []
+                held_out = column.read(validation.column(name)) if len(validation) else np.zeros(0)
                 columns.append(column.knowing(np.append(cells.numbers(), held_out)))
             else:
                 columns.append(column)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from glassfold.core.term import Network
+from glassfold.core.term import Network, Term
 from glassfold.core.wiring import Wire, graph
 from glassfold.data.schema.targets import Target
 from glassfold.layers.dense import layer
@@ -17,7 +17,7 @@ def linear(
     target: Target, layout: Layout, train: Examples, validation: Examples, final: Examples
 ) -> Network:
     """Logistic or ridge regression on the `final` rows, with the penalty that the others choose."""
-    from scipy.sparse import csr_array, hstack
+    from scipy.sparse import csr_array
 
     firsts, standardised = np.cumsum([0, *layout.sizes]), None
     if layout.numeric:
@@ -27,25 +27,22 @@ def linear(
         numbers, tokens = Entries.of(examples.xs)
         if standardised is not None:
             numbers = np.asarray(standardised.batch((numbers,), batch_size=1024))
-        columns, ends = (
-            (tokens + firsts[None, :-1]).ravel(),
-            np.arange(len(tokens) + 1) * len(layout.sizes),
+        (rows, width), each = numbers.shape, numbers.shape[1] + tokens.shape[1]
+        values, columns = (
+            np.ones((rows, each), np.float32),
+            np.tile(np.arange(each, dtype=np.int32), (rows, 1)),
         )
-        indices = (each.astype(np.int32) for each in (columns, ends))
-        hot = csr_array((np.ones(len(columns), np.float32), *indices), (len(tokens), firsts[-1]))
-        is_sparse = hot.shape[1] > 3 * (numbers.shape[1] + tokens.shape[1])
-        x = (
-            hstack([csr_array(numbers), hot], "csr")
-            if is_sparse
-            else np.hstack([numbers, hot.toarray()])
-        )
+        values[:, :width], columns[:, width:] = numbers, tokens + (width + firsts[None, :-1])
+        ends = np.arange(rows + 1, dtype=np.int32) * each
+        x = csr_array((values.ravel(), columns.ravel(), ends), (rows, width + firsts[-1]))
+        x = x if x.shape[1] > 3 * each else x.toarray()
         return baselines.Design(x, examples.ys, examples.weights)
 
     more = None if final is train else lambda: design(final)
     transition = baselines.linear_map(target, design(train), design(validation), more)
     width = transition.shape[1] - firsts[-1] - 1
     on_numbers, *on_tokens, bias = np.split(transition, width + firsts, axis=1)
-    parts = [lookup(weights.T) for weights in on_tokens]
+    parts: list[Term] = [lookup(weights.T) for weights in on_tokens]
     if standardised is not None:
         parts.insert(
             0, graph(lambda x: standardised((x,))) >> layer(np.hstack([on_numbers, 0 * bias]))

@@ -81,13 +81,13 @@ class TableTask(rows.RowByRow):
         train, test = task._examples(learnt), task._examples(roles.counting(tested))
         if takes_all:
             is_held = np.isin(train.keys, choosing.index)
-            parts = [train.at(np.flatnonzero(own)) for own in (~is_held, is_held)]
+            fitted, chosen_by = (train.at(np.flatnonzero(own)) for own in (~is_held, is_held))
             validation, known = train.at(np.arange(0)), train
         else:
-            parts = [train, validation := task._examples(choosing)]
+            fitted, chosen_by = train, (validation := task._examples(choosing))
             known = train.followed_by(learning.with_known_labels(target, validation))
         rivals = baselines.trivial(target, layout.dom, train.ys, train.weights)
-        rivals["linear"] = linear(target, layout, *parts, train)
+        rivals["linear"] = linear(target, layout, fitted, chosen_by, train)
         given = Entries.of(train.xs), layout.sizes, train.ys, train.weights, options.seed
         task = replace(
             task, stand_ins=layout.stand_ins(train.xs), trees=boosting.baseline(target, *given)

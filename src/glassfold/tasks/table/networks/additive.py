@@ -92,7 +92,7 @@ def _pairs(
 ) -> list[Member]:
     """A pair's shape is a bilinear form in the ramps of its two entries."""
     units, size, (left, right) = bagging.likelihood.units, grid.size, np.transpose(chosen)
-    starts = np.tile(np.arange(size), (places.shape[1], 1))
+    starts = np.tile(np.arange(size, dtype=float), (places.shape[1], 1))
     centred = ramps(starts, np.ones(starts.shape)) >> graph(lambda x: x - grid.means)
 
     def learner(weights: Floats) -> Network:

@@ -32,7 +32,7 @@ from glassfold.training.feeding import Held
 from glassfold.training.trainer import EpochPlan, Trainer
 
 MEMBERS = 6
-_MOST_EPOCHS, _ENOUGH_EPOCHS = 250, 12
+_MOST_EPOCHS, _ENOUGH_EPOCHS = 250, 8
 _FEWEST_STEPS, _ENOUGH_STEPS = 24, 600
 _ENOUGH_TO_CHOOSE = 2000  # rows that the pilots are scored on
 _OVERHEAD = 12_000_000  # of a step, as the multiplications that would take as long

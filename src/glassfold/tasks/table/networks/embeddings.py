@@ -104,10 +104,10 @@ class Bins:
         means = np.zeros((len(knots), max([2, *map(len, knots)]) - 1))
         for mean, own, column in zip(means, knots, entries.numbers.T, strict=True):
             full, part = np.divmod(np.interp(column, own, np.arange(len(own))), 1)
-            counts, parts = (np.bincount(full.astype(int), w, len(own)) for w in (None, part))
-            mean[: len(own) - 1] = 1 + (parts - np.cumsum(counts))[:-1] / len(column)
+            rows, parts = (np.bincount(full.astype(int), w, len(own)) for w in (None, part))
+            mean[: len(own) - 1] = 1 + (parts - np.cumsum(rows))[:-1] / len(column)
         counts = [np.bincount(t, minlength=n) for t, n in zip(entries.tokens.T, sizes, strict=True)]
-        return Bins(knots, means, counts)
+        return Bins(knots, means, [*counts])
 
     @cached_property
     def are_real(self) -> Floats:

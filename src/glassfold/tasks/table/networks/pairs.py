@@ -1,6 +1,7 @@
 """Which pairs of entries an additive network gets, and the coarse grid that their shapes lie on."""
 
 import itertools
+import math
 from dataclasses import dataclass
 from typing import final
 
@@ -26,7 +27,7 @@ class Grid:
     @staticmethod
     def of(bins: Bins, shapes: Weights, size: int) -> "Grid":
         """A token's values are put in the order of their own shape, so that like ones are near."""
-        marks = []
+        marks: list[Floats] = []
         for knots in bins.knots:
             kept = np.unique(np.linspace(0, len(knots) - 1, size + 1).round())
             marks.append(np.interp(np.arange(len(knots)), kept, np.arange(len(kept))))
@@ -36,7 +37,7 @@ class Grid:
             shares = (np.cumsum(counts[order]) - counts[order] / 2) / counts.sum()
             own[order] = np.arange(len(order)) if len(order) <= size + 1 else size * shares
             marks.append(own)
-        return Grid(bins, int(np.ceil(max(1, *map(np.max, marks)))), marks)
+        return Grid(bins, math.ceil(np.hstack([1, *marks]).max()), marks)
 
     def places(self, entries: Entries) -> Floats:
         """Rows × entries."""

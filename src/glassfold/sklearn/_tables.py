@@ -1,0 +1,89 @@
+"""The estimators' other way of fitting: `gf.train` on a table, with all its rows."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from glassfold.data.readers.cells import FLAGS, category_key
+from glassfold.data.readers.tables import as_pandas, read_table
+from glassfold.errors import GlassfoldError
+from glassfold.model.model import Model
+from glassfold.model.train import train
+from glassfold.ndarrays import Floats
+
+NAMING_COLUMNS = (
+    *("ignore", "id", "protected", "categorical", "numeric"),
+    *("increasing", "decreasing", "split_by", "split_in_time"),
+)
+_TARGET, _WEIGHT = "(target)", "(weight)"
+
+
+class _Refusal(GlassfoldError, ValueError):
+    """scikit-learn expects the second."""
+
+
+@contextlib.contextmanager
+def refusing() -> Iterator[None]:
+    try:
+        yield
+    except GlassfoldError as error:
+        raise _Refusal(str(error)) from None
+
+
+def is_mixed(X: Any) -> bool:
+    """Whether it is a data frame with a column of text or of dates."""
+    if not isinstance(frame := as_pandas(X), pd.DataFrame):
+        return False
+    try:
+        frame.select_dtypes(exclude="number").astype(object).fillna(0).astype(float)
+    except (TypeError, ValueError):
+        return True
+    return False
+
+
+def as_frame(X: Any, names: np.ndarray | None) -> pd.DataFrame:
+    """Columns without names are x0, x1 and so on."""
+    frame = pd.DataFrame(as_pandas(X)).reset_index(drop=True)
+    return frame.set_axis(
+        [f"x{i}" for i in range(frame.shape[1])] if names is None else names, axis=1
+    )
+
+
+def label_texts(classes: np.ndarray) -> list[str]:
+    """With their numbers in front, if a table would take two as one class or one as missing."""
+    keys = {FLAGS.get(key, key).rstrip(".") for key in (category_key(str(c)) for c in classes)}
+    are_clear = len(keys - {""}) == len(classes)
+    return [str(label) if are_clear else f"{n}: {label}" for n, label in enumerate(classes)]
+
+
+def fitted(
+    frame: pd.DataFrame, ys: np.ndarray, weights: Floats | None, options: Mapping[str, Any]
+) -> Model:
+    """A column may be given by its position. One that has a numeric dtype is never left out as a
+    key. The model's own scores are of the rows that it learnt from, and say so."""
+
+    def names(given: Any) -> list[Any]:
+        each: Any = [] if given is None else np.ravel(np.array(given, object))
+        return [frame.columns[one] if one in range(frame.shape[1]) else one for one in each]
+
+    named: dict[str, Any] = {option: names(options[option]) for option in NAMING_COLUMNS}
+    categories = {read_table(frame[:1]).column(str(name)).name for name in named["categorical"]}
+    named["numeric"] += [
+        name for name in frame.select_dtypes("number") if str(name).strip() not in categories
+    ]
+    for option in ("split_by", "split_in_time"):
+        named[option] = named[option][0] if named[option] else None
+    table = frame.assign(**{_TARGET: ys}, **({} if weights is None else {_WEIGHT: weights}))
+    weight = None if weights is None else _WEIGHT
+    given = {**options, **named}
+    return train(table, _TARGET, test=table[:2000], weight=weight, progress=False, **given)
+
+
+def outputs_of(model: Model, frame: pd.DataFrame) -> Floats:
+    """In float64, so that a row's answer does not depend on the rows beside it."""
+    with refusing(), model._reading():
+        xs, _ = model._subject(frame).inputs(np.arange(len(frame)))
+    return np.asarray(model.net.astype("float64").batch(xs))
