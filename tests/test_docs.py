@@ -46,7 +46,8 @@ frame = predictions.to_frame()
 assert frame.columns[0] == "code" and set(frame["reason 1"]) == {"spend", "colour"}
 assert (frame["prediction"] == "left").equals(frame["p(left)"] > 0.2)""",
     "table-networks": """
-assert "spend × colour" in model.show() and "colour" in open("shapes.svg", encoding="utf-8").read()""",
+assert "spend × colour" in model.show()
+assert "colour" in open("shapes.svg", encoding="utf-8").read()""",
     "scaling": """
 first, second = gf.fit(net, batches, epochs=2).history
 assert second["loss"] < first["loss"]""",

@@ -59,6 +59,22 @@ def test_a_monotone_network_bends_both_ways_and_leaves_the_other_columns_free(ne
     assert scores.metrics["rmse"] < 0.55 < 1 < scores.baselines["linear"]["rmse"]
 
 
+def test_the_pairs_of_monotone_columns_are_learnt_and_keep_the_order():
+    """With each other and with a free column, more than adding up and less."""
+    data = loans(3000)
+    income, debt, age = (data[name] / 10 for name in ("income", "debt", "age"))
+    data["score"] = (
+        np.minimum(income, 1 - debt) - 2 * debt * (1 - income) + income * np.sin(4 * age) ** 2
+    )
+    model = trained(
+        data, "score", net="additive", increasing="income", decreasing="debt", epochs=16
+    )
+    assert {"income × debt", "income × age"} <= {shape.name for shape in model._shapes()}
+    assert model.evaluation.metrics["rmse"] < 0.07  # without pairs it is 0.13
+    assert np.diff(along(model, "income", loans(200, 1))).min() >= 0
+    assert np.diff(along(model, "debt", loans(200, 1))).max() <= 0
+
+
 def test_without_the_option_the_dip_is_learnt():
     model = trained(loans(1500), "score", net="additive", epochs=24)
     curves = along(model, "income", loans(3, 1))
@@ -103,7 +119,6 @@ def test_the_shapes_add_up_to_the_prediction():
     model, random = monotone("additive"), np.random.default_rng(0)
     shapes = model._shapes()
     assert "age × region" in [shape.name for shape in shapes]
-    assert not any("income ×" in shape.name or "× debt" in shape.name for shape in shapes)
     axes = {axis.name: axis.points for shape in shapes for axis in shape.axes}  # the coarsest
     rows = pd.DataFrame({name: random.choice(points, 30) for name, points in axes.items()})
     sums = sum(
@@ -223,7 +238,8 @@ def test_an_interrupted_run_goes_on_to_the_same_weights(tmp_path, monkeypatch):
         epoch(*given)
 
     monkeypatch.setattr(Trainer, "_epoch", counting)
-    stop, whole = 0, run()
+    stop = 0
+    whole = run()
     total, stop, calls[:] = len(calls), len(calls) - 3, []
     with pytest.raises(KeyboardInterrupt):
         run(checkpoint=tmp_path)

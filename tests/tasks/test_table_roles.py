@@ -113,7 +113,7 @@ def test_a_member_is_scored_on_groups_that_it_never_saw():
         visits().drop(columns="day").groupby("patient").transform("first").join(visits()["patient"])
     )
     data["x2"] = np.sin(99 * data["x"])
-    chances = trained(data, "y", split_by="patient").predict(data).to_frame()["p(1)"]
+    chances = trained(data, "y", split_by="patient", epochs=60).predict(data).to_frame()["p(1)"]
     assert np.abs(chances - 0.5).mean() < 0.25
 
 

@@ -124,5 +124,5 @@ def test_the_verdict_is_plain(rival, verdict):
     ("file", "target"), [("Telco-Customer-Churn.csv", "Churn"), ("bank-additional.csv", "y")]
 )
 def test_real_tables_train_as_they_are(shared, file, target):
-    result = trained(shared / "data" / "tables" / file, target=target).evaluation
+    result = trained(shared / "data" / "tables" / file, target=target, epochs=4).evaluation
     assert result.metrics["auc"] > result.baselines["linear"]["auc"] - 0.01 > 0.8

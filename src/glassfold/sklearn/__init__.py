@@ -111,7 +111,11 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             xs, y = validate_data(self, X, y, dtype=np.float64, **how)
         if sample_weight is None:
             return xs, y, None
-        return xs, y, _check_sample_weight(sample_weight, xs, np.float64, ensure_non_negative=True)
+        return (
+            xs,
+            y,
+            _check_sample_weight(sample_weight, xs, dtype=np.float64, ensure_non_negative=True),
+        )
 
     def _frame(self, X: Any, reset: bool = False) -> pd.DataFrame:
         if isinstance(X := as_pandas(X), pd.DataFrame):

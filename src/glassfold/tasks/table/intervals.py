@@ -5,6 +5,7 @@ network, in those units, then say how many of them an interval must reach.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import final
 
@@ -12,11 +13,12 @@ import numpy as np
 
 from glassfold.core.values import Fixed
 from glassfold.errors import GlassfoldError, counted
-from glassfold.ndarrays import Floats
+from glassfold.ndarrays import Floats, Ints
 from glassfold.tasks.table import boosting
 from glassfold.tasks.table.networks.embeddings import Entries
 
 COVERAGE = 0.9
+_LEAST_LEFT = 0.5  # of a member's squared error
 _MOST_ROWS, _FEWEST_TO_VARY, _FOLDS = 20_000, 100, 4
 
 
@@ -29,9 +31,15 @@ class Intervals:
 
     @staticmethod
     def of(
-        entries: Entries, sizes: list[int], guesses: Floats, ys: Floats, origin: float
+        entries: Entries,
+        sizes: list[int],
+        guesses: Floats,
+        ys: Floats,
+        origin: float,
+        ambiguity: Callable[[Ints], Floats] | None = None,
     ) -> "Intervals":
-        """`guesses` are of a network that did not train on these rows."""
+        """`guesses` are of a network that did not train on these rows. If that is one member of an
+        ensemble, `ambiguity` gives for some of them how much less squared error the whole has."""
         from sklearn.ensemble import HistGradientBoostingRegressor
 
         floor = -origin if ys.min() + origin >= 0 else None
@@ -41,25 +49,19 @@ class Intervals:
             return Intervals(None, Fixed(np.sort(errors)), floor)
         known = _beside(Entries(entries.numbers[rows], entries.tokens[rows]), guesses[rows])
         codes = boosting.codes_for(known, sizes)
-        xs, bounded = (
-            boosting.matrix(known, codes),
-            np.clip(errors, typical / 100, np.quantile(errors, 0.995)),
-        )
+        xs, logs = boosting.matrix(known, codes), np.log(errors + typical / 20)
+        leaf = max(20, len(rows) // 200)
         trees = HistGradientBoostingRegressor(
-            "gamma",
-            max_iter=30,
-            max_depth=3,
-            min_samples_leaf=max(20, len(rows) // 200),
-            early_stopping=False,
-            learning_rate=0.15,
-            random_state=0,
+            max_iter=30, max_depth=3, min_samples_leaf=leaf, early_stopping=False, random_state=0
         )
+        log_size, expected = boosting.fitted(trees, xs, codes, logs, None), np.zeros(len(rows))
         # A row's own error must not size it, or the scores would be too small.
-        log_size, expected = boosting.fitted(trees, xs, codes, bounded, None), np.zeros(len(rows))
         for fold in range(_FOLDS):
             is_held = np.arange(len(rows)) % _FOLDS == fold
-            expected[is_held] = trees.fit(xs[~is_held], bounded[~is_held]).predict(xs[is_held])
-        return Intervals(log_size, Fixed(np.sort(errors / expected)), floor)
+            expected[is_held] = np.exp(trees.fit(xs[~is_held], logs[~is_held]).predict(xs[is_held]))
+        gained = 0 if ambiguity is None else np.sum(ambiguity(rows) / expected**2)
+        left = max(1 - gained / np.sum((errors / expected) ** 2), _LEAST_LEFT)
+        return Intervals(log_size, Fixed(np.sort(errors / expected) * np.sqrt(left)), floor)
 
     @property
     def usual_coverage(self) -> float:

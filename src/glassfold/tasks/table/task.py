@@ -2,7 +2,7 @@
 
 import functools
 import numbers
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, final
 
@@ -19,7 +19,7 @@ from glassfold.data.schema.targets import Classes, Quantity
 from glassfold.drawing.pictures import Columns, Feature
 from glassfold.drawing.shapes import Shape
 from glassfold.errors import GlassfoldError, whole_number
-from glassfold.ndarrays import Floats
+from glassfold.ndarrays import Floats, Ints
 from glassfold.tasks import baselines, outputs, rows
 from glassfold.tasks.architectures import chosen_network
 from glassfold.tasks.deployment import Deployment
@@ -104,7 +104,9 @@ class TableTask(rows.RowByRow):
             terms = None if found.pairs is None else Terms.of(found.knots, found.pairs)
             kept = replace(task, average=Fixed(found.average), terms=terms)
             return Learnt(
-                kept._with_intervals(guesses, known.at(positions)), found.net, found.history
+                kept._with_intervals(guesses, known.at(positions), found.ambiguity),
+                found.net,
+                found.history,
             )
 
         return Setup(task, train, validation, test, {}, RECIPE, rivals, learn)
@@ -119,11 +121,13 @@ class TableTask(rows.RowByRow):
         scale, shift, _ = calibration(answers, held.ys, weights)
         return self, net >> Rescale(net.cod, Fixed(scale), Fixed(shift))
 
-    def _with_intervals(self, answers: Floats, held: Examples) -> "TableTask":
+    def _with_intervals(
+        self, answers: Floats, held: Examples, ambiguity: Callable[[Ints], Floats] | None = None
+    ) -> "TableTask":
         if not isinstance(self.target, Quantity):
             return self
         given = Entries.of(held.xs), self._layout.sizes, answers[:, 0], held.ys, self.target.origin
-        return replace(self, intervals=Intervals.of(*given))
+        return replace(self, intervals=Intervals.of(*given, ambiguity))
 
     def examples(self, data: Data) -> Examples:
         return self._examples(self.roles.counting(rows.labelled(self.target, data)))

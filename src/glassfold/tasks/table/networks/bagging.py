@@ -48,6 +48,7 @@ class Fold(NamedTuple):
 class Member(NamedTuple):
     net: Network
     zs: Floats  # its numbers for the held rows of its fold, with their offsets
+    at: Callable[[Ints], Floats]  # the same for any rows
     history: list[dict[str, float]]
 
 
@@ -57,7 +58,7 @@ class Learner(NamedTuple):
     start: Callable[[np.random.Generator], Network]
     steering: Steering
     xs: Value
-    offsets: Callable[[int, Ints], Floats]  # of a member, for some rows
+    offsets: list[Callable[[Ints], Floats]]  # of each member, for some rows
     work: float  # the multiplications that the longest run may take, unless the rows are many
     is_convex: bool = False  # then a longer run that gains little is not followed by a better one
 
@@ -86,8 +87,9 @@ class Bagging:
         """How fast curves may bend. More rows can tell finer detail from noise."""
         return float(np.clip((self.rows / 2500) ** 0.45, 0.8, 3))
 
-    def prior(self, member: int, rows: Ints) -> Floats:
-        return np.tile(self.likelihood.prior, (len(rows), 1))
+    @property
+    def priors(self) -> list[Callable[[Ints], Floats]]:
+        return [lambda rows: np.tile(self.likelihood.prior, (len(rows), 1))] * MEMBERS
 
     def held_out(self, members: list[Member]) -> tuple[Floats, Ints]:
         """The rows that the first few members held out, after the mean of their numbers there."""
@@ -99,6 +101,16 @@ class Bagging:
 
     def loss(self, members: list[Member]) -> float:
         return self.likelihood.loss(*self.held_out(members))
+
+    def ambiguity(self, members: list[Member], last: Network, rows: Ints) -> Floats:
+        """For each row, how much less squared error all the members have there than those that
+        held it out (Krogh and Vedelsby, 1995). It is judged from the others, who agree more on a
+        row that they trained on, so it errs low."""
+        zs = np.concatenate([member.at(rows) for member in members], dtype=np.float32)
+        outputs = np.asarray(last.batch(zs, batch_size=4096), float).reshape(len(members), -1)
+        saw = np.array([np.isin(rows, fold.learnt) for fold in self.folds])
+        variance = np.ma.masked_array(outputs, ~saw).var(0, ddof=1).filled(0)
+        return variance * (1 / np.sum(~saw, axis=0) - 1 / MEMBERS)
 
     def trained(self, learner: Learner) -> list[Member]:
         """A few pilots are trained afresh for twice as long each time, until they get worse. A run
@@ -143,7 +155,7 @@ class Bagging:
             """Rows of no weight fill it up, so that all members have one shape."""
             filled = np.resize(rows, count)
             weights = self.likelihood.weights[filled] * (np.arange(count) < len(rows))
-            offsets = learner.offsets(member, filled)
+            offsets = learner.offsets[member](filled)
             truth = Truth(self.likelihood.ys[filled], weights / weights.mean(), offsets)
             examples = picked(learner.xs, filled), tuple(truth)
             return Held("training", net, method, examples, batch_size, epochs)
@@ -173,8 +185,13 @@ class Bagging:
                         trainer.resume(trainer.checkpoint)
                 method.devices.check_agreement(run, trainer.progress.epoch, trainer.progress.steps)
             net = jax.device_put(trainer.run(show)[0])
-            zs = np.asarray(net.batch(picked(learner.xs, fold.held)), float)
-        return Member(net, zs + learner.offsets(member, fold.held), trainer.progress.history)
+
+        def at(rows: Ints) -> Floats:
+            return np.asarray(net.batch(picked(learner.xs, rows)), float) + learner.offsets[member](
+                rows
+            )
+
+        return Member(net, at(fold.held), at, trainer.progress.history)
 
 
 class Bagged(NamedTuple):
@@ -186,6 +203,7 @@ class Bagged(NamedTuple):
     history: list[dict[str, float]]
     knots: list[Floats]
     pairs: tuple[tuple[int, int], ...] | None = None  # of entries, if it is additive
+    ambiguity: Callable[[Ints], Floats] | None = None  # of a quantity, at some of the held rows
 
 
 def finished(bagging: Bagging, members: list[Member]) -> tuple[Network, tuple[Floats, Ints]]:

@@ -17,7 +17,7 @@ from glassfold.core.types import Array
 from glassfold.core.wiring import Wire, graph
 from glassfold.layers.dense import dropout, layer
 from glassfold.layers.shapes import flatten
-from glassfold.ndarrays import Floats
+from glassfold.ndarrays import Floats, Ints
 from glassfold.tasks.table.networks.bagging import Bagged, Bagging, Learner, finished
 from glassfold.tasks.table.networks.embeddings import Bins, Entries, Weights
 from glassfold.tasks.table.networks.optimiser import Steering
@@ -65,12 +65,17 @@ def ensemble(bagging: Bagging, entries: Entries, sizes: list[int], directions: F
 
     lines = _lines(bins, entries)
     steering = Steering.of(learner(rates), learner(signs) if directions.any() else None, DECAY)
-    members = bagging.trained(Learner(start, steering, bins.packed(entries), bagging.prior, _WORK))
+    members = bagging.trained(Learner(start, steering, bins.packed(entries), bagging.priors, _WORK))
     each = zip(*(bins.learnt(member.net[0]) for member in members), strict=True)
     embeddings, average = bins.network(Weights(*(np.concatenate(part, axis=1) for part in each)))
     last, held_out = finished(bagging, members)
     mean = _mean([member.net[-1] for member in members], bagging.likelihood.prior, bins.entries)
-    return Bagged(embeddings >> mean >> last, average, held_out, members[0].history, bins.knots)
+
+    def ambiguity(at: Ints) -> Floats:
+        return bagging.ambiguity(members, last, held_out[1][at])
+
+    net, history = embeddings >> mean >> last, members[0].history
+    return Bagged(net, average, held_out, history, bins.knots, ambiguity=ambiguity)
 
 
 def _mean(members: list[Network], prior: Floats, entries: int) -> Network:

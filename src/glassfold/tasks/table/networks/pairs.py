@@ -3,13 +3,15 @@
 import itertools
 import math
 from dataclasses import dataclass
-from typing import final
+from functools import cached_property
+from typing import TypeAlias, final
 
 import numpy as np
 
 from glassfold.ndarrays import Bools, Floats
 from glassfold.tasks.table.networks.embeddings import Bins, Entries, Weights
 
+Pairs: TypeAlias = tuple[tuple[int, int], ...]
 _MOST_WORK = 2e8  # of the search, in residuals that are counted into cells
 _FEWEST_ROWS = 2000
 _SIGNIFICANT = 2.0  # standard deviations
@@ -25,10 +27,15 @@ class Grid:
     marks: list[Floats]  # the place of each knot of a number, or of each value of a token
 
     @staticmethod
-    def of(bins: Bins, shapes: Weights, size: int) -> "Grid":
-        """A token's values are put in the order of their own shape, so that like ones are near."""
+    def of(bins: Bins, shapes: Weights, size: int, along_shapes: Bools | None = None) -> "Grid":
+        """A token's values are put in the order of their own shape, so that like ones are near.
+        The numbers that go `along_shapes` have equal steps of theirs, which must be monotone."""
         marks: list[Floats] = []
-        for knots in bins.knots:
+        for i, knots in enumerate(bins.knots):
+            if along_shapes is not None and along_shapes[i]:
+                heights = np.cumsum([0, *shapes.slopes[i, -1, : len(knots) - 1]], dtype=float)
+                marks.append(size * ((heights - heights.min()) / (np.ptp(heights) or 1)))
+                continue
             kept = np.unique(np.linspace(0, len(knots) - 1, size + 1).round())
             marks.append(np.interp(np.arange(len(knots)), kept, np.arange(len(kept))))
         for counts, first in zip(bins.counts, bins.firsts, strict=False):
@@ -59,11 +66,17 @@ class Grid:
             each[:, : len(own) - 1] = np.diff(own, axis=0).T
         return slopes
 
-    @property
+    @cached_property
     def means(self) -> Floats:
         """Of each ramp over the training rows: entries × size."""
-        tokens = zip(self.bins.counts, self._at_marks()[len(self.bins.knots) :], strict=True)
-        numbers = np.einsum("nub,nb->nu", self._slopes, self.bins.means)
+        at_marks, count = self._at_marks(), len(self.bins.knots)
+        tokens, firsts = (
+            zip(self.bins.counts, at_marks[count:], strict=True),
+            [own[0] for own in at_marks[:count]],
+        )
+        numbers = np.reshape(firsts, (count, self.size)) + np.einsum(
+            "nub,nb->nu", self._slopes, self.bins.means
+        )
         return np.vstack([numbers, *(counts @ own / counts.sum() for counts, own in tokens)])
 
     @property
@@ -74,23 +87,24 @@ class Grid:
         return Weights(self._slopes, np.vstack([np.zeros((0, self.size)), *tables]))
 
 
-def strongest_pairs(
-    places: Floats, residuals: Floats, may_pair: Bools, most: int
-) -> tuple[tuple[int, int], ...]:
+def strongest_pairs(places: Floats, residuals: Floats, may_pair: Bools, most: int) -> Pairs:
     """The pairs whose cells explain more of the residuals than chance would, the strongest first.
 
     Like FAST (Lou et al., 2013), it counts residuals into cells and fits no model. Each pair is
     tried on a coarse grid and on a finer one. A very wide table has only its first columns tried.
+    `may_pair` says which entry may be the first of a pair with which second.
     """
     room = _MOST_WORK / residuals.shape[1]
-    entries = np.flatnonzero(may_pair & (np.ptp(places, axis=0) > 0))
+    entries = np.flatnonzero((may_pair | may_pair.T).any(0) & (np.ptp(places, axis=0) > 0))
     entries = entries[: int(np.sqrt(room / _FEWEST_ROWS))].tolist()
     rows = np.random.default_rng(0).permutation(len(places))[: int(room / (len(entries) + 1) ** 2)]
     errors, scaled = residuals[rows].T, places[rows].T / np.maximum(places.max(0), 1)[:, None]
+    each = ((i, j) if may_pair[i, j] else (j, i) for i, j in itertools.combinations(entries, 2))
+    tried = [pair for pair in each if may_pair[pair]]
     strengths: dict[tuple[int, int], float] = {}
     for size in (3, 8):
         cells = np.minimum(scaled * size, size - 1).astype(int)
-        for i, j in itertools.combinations(entries, 2):
+        for i, j in tried:
             found = _strength(cells[i] * size + cells[j], errors)
             strengths[i, j] = max(found, strengths.get((i, j), 0))
     ranked = sorted(strengths, key=lambda pair: -strengths[pair])

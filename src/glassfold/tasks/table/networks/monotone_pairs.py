@@ -1,0 +1,76 @@
+"""Pairs with a monotone entry, rewritten so that they are monotone term by term, as they round too.
+
+Such an entry's ramps `u` are equal steps of its own shape. A pair is trained as a bilinear form in
+centred ramps, `Σ W (u − m)(v − n)`. That is a sum of products that all rise with `u`, less a line:
+
+    Σ W⁺ u v + Σ W⁻ u (1 − v),   or if `v` must rise too,   Σ W⁺ u v − Σ W⁻ (1 − u)(1 − v).
+
+The line is taken out of the entry's own shape, and W is shrunk until the shape can pay for it.
+"""
+
+from dataclasses import dataclass
+from typing import final
+
+import numpy as np
+
+from glassfold.core.term import Network
+from glassfold.core.types import Array
+from glassfold.core.wiring import Wire, graph
+from glassfold.layers.activations import activation
+from glassfold.layers.shapes import concat, reduce
+from glassfold.ndarrays import Floats
+from glassfold.tasks.table.networks.embeddings import Weights, blockwise
+from glassfold.tasks.table.networks.pairs import Grid, Pairs
+
+
+@final
+@dataclass(frozen=True)
+class MonotonePairs:
+    """Below, `forms` is pairs × the second entry's ramps × the first's. The first is monotone."""
+
+    grid: Grid
+    pairs: Pairs
+    shapes: Weights
+    signs: Floats  # of each entry's slopes; 0 for a free one
+
+    def shrunk(self, forms: Floats) -> Floats:
+        rises = np.zeros(len(self.signs))
+        rises[: len(self.shapes.slopes)] = np.abs(self.shapes.slopes.sum((1, 2)))
+        budget = np.where(self.signs == 0, np.inf, rises / self.grid.size)[:, None]
+        shares = np.minimum(1, budget / np.maximum(self._lines(forms), 1e-30))
+        first, second = np.transpose(self.pairs)
+        return forms * np.minimum(shares[first, None, :], shares[second, :, None])
+
+    def rewritten(self, forms: Floats) -> tuple[Network, Weights]:
+        """The pairs, from the centred ramps; and the shapes, less the lines. `forms` is shrunk."""
+        (first, second), means, size = np.transpose(self.pairs), self.grid.means, self.grid.size
+        both = np.zeros((len(forms), 2 * size, 2 * size))
+        both[:, :size, :size], falling = np.maximum(forms, 0), np.maximum(-forms, 0)
+        is_tied = (self.signs[second] != 0)[:, None, None]
+        both[:, size:, :size], both[:, size:, size:] = falling * ~is_tied, -falling * is_tied
+        form, usual = blockwise(both), np.hstack([means, 1 - means])
+        at_means = np.einsum("pb,pba,pa->", usual[second], both, usual[first])
+
+        def monotone_pairs(centred: Wire) -> Wire:
+            ramps = activation("ramp")(centred + means)  # rounding must not take one below 0
+            sides = concat(ramps, 1 - ramps)
+            products = reduce("sum")(form(sides[first]) * sides[second])
+            return reduce("sum")(products) - np.array([at_means])
+
+        lines, ramps, numbers = self._lines(forms), self.grid.ramps, len(self.shapes.slopes)
+        slopes = (
+            self.shapes.slopes - np.einsum("nu,nub->nb", lines[:numbers], ramps.slopes)[:, None]
+        )
+        of_values = np.repeat(lines[numbers:], np.diff(self.grid.bins.firsts), axis=0)
+        table = self.shapes.table - np.sum(of_values * ramps.table, axis=1, keepdims=True)
+        slopes = np.where(self.signs[:numbers, None, None] * slopes < 0, 0, slopes)  # by rounding
+        return graph(monotone_pairs).init(Array(*means.shape)), Weights(slopes, table)
+
+    def _lines(self, forms: Floats) -> Floats:
+        """Entries × ramps: the slopes of the products where all ramps are at their means."""
+        lines, means = np.zeros_like(self.grid.means), self.grid.means
+        for (i, j), form in zip(self.pairs, forms, strict=True):
+            rising, falling = np.maximum(form, 0), np.maximum(-form, 0)
+            lines[i] += means[j] @ rising + (1 - means[j]) @ falling
+            lines[j] += rising @ means[i] + falling @ (abs(self.signs[j]) - means[i])
+        return lines
