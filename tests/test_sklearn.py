@@ -78,7 +78,7 @@ def test_categorical_codes_are_categories():
 
 def test_weights_count_and_one_of_zero_leaves_its_row_out():
     xs, ys = np.zeros((300, 1)), np.arange(300) % 3 * 10.0
-    regressor = Regressor(gf.dense(1), learning_rate=0.02).fit(xs, ys, np.resize([3, 1, 0], 300))
+    regressor = Regressor(gf.dense(1), batch_size=50).fit(xs, ys, np.resize([3, 1, 0], 300))
     assert regressor.predict(xs[:1]) == pytest.approx(2.5, abs=0.1)
 
 

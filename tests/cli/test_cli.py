@@ -58,7 +58,12 @@ def test_train_prints_one_json_object_and_its_notes_apart(run):
     )
     result = strict_json(out)
     assert (status, result["task"], result["rows"]) == (0, "table", 80)
-    assert set(result["metrics"]) == set(result["baselines"]["linear"]) == {"accuracy", "auc"}
+    assert (
+        set(result["metrics"])
+        == set(result["baselines"]["linear"])
+        == set(result["baselines"]["boosting"])
+    )
+    assert {"accuracy", "auc", "log_loss", "brier", "calibration_error"} < set(result["metrics"])
     assert "note: Left out column 'customer_id'" in err
     assert gf.load("own.gf")[-2].cod == gf.Array(3)
 
@@ -67,15 +72,31 @@ def test_predict_evaluate_and_show(run):
     model = gf.Model.load("model.gf")
     expected = model.predict("data.csv")
     assert strict_json(run("predict model.gf data.csv --json")[1])["predictions"] == list(expected)
-    assert run("predict model.gf data.csv")[1].startswith("prediction,p(left),p(stayed)\n")
+    assert run("predict model.gf data.csv")[1].startswith("prediction,p(left),p(stayed),flags\n")
     assert run("predict model.gf data.csv --out p.csv")[:2] == (0, "")
-    pd.testing.assert_frame_equal(pd.read_csv("p.csv"), expected.to_frame())
+    pd.testing.assert_frame_equal(pd.read_csv("p.csv", keep_default_na=False), expected.to_frame())
     assert (
         strict_json(run("evaluate model.gf data.csv --json")[1])
         == model.evaluate("data.csv").to_dict()
     )
     assert "linear baseline" in run("evaluate model.gf data.csv")[1]
-    assert all(word in run("show model.gf")[1] for word in ("churn", "spend", "dense", "weights"))
+    assert all(word in run("show model.gf")[1] for word in ("churn", "spend", "weights"))
+
+
+def test_the_options_of_a_table_are_flags(run):
+    roles = "--id code --protected member --ignore joined --ignore age --decreasing spend"
+    decision = "--positive left --threshold 0.4 --net additive --epochs 1"
+    assert run(f"train data.csv --target churn --out a.gf {roles} {decision}")[0] == 0
+    found = strict_json(run("predict a.gf data.csv --reasons 1 --json")[1])
+    assert (found["positive"], found["threshold"], found["ids"][1]) == (
+        "left",
+        0.4,
+        {"code": "C-1"},
+    )
+    assert {reason["feature"] for own in found["reasons"] for reason in own} == {"spend", "colour"}
+    assert run("predict a.gf data.csv --reasons 1")[1].startswith(
+        "code,prediction,p(left),p(stayed),reason 1,reason 1 value,reason 1 score,flags\n"
+    )
 
 
 def test_a_forecast_gives_dates_and_intervals(run):
@@ -141,7 +162,9 @@ def test_bad_usage_exits_2_and_an_internal_failure_70(run, monkeypatch):
 def test_the_demo_runs_and_its_model_works(run):
     status, out, _ = run("demo --out shown")
     assert status == 0 and "linear baseline" in out
-    assert gf.Model.load("shown/model.gf").evaluation.metrics["auc"] > 0.97
+    scores = gf.Model.load("shown/model.gf").evaluation
+    assert scores.metrics["auc"] > 0.97
+    assert scores.metrics["log_loss"] <= scores.baselines["linear"]["log_loss"]
     page = Path("shown/report.html").read_text(encoding="utf-8")
     assert "Worked examples" in page and "of 114 rows it is proved that the predicted" in page
     files = "shown/model.gf shown/breast-cancer.csv"

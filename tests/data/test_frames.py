@@ -38,7 +38,7 @@ def test_a_saved_model_predicts_booleans_for_booleans(model):
     assert np.mean(predicted == CUSTOMERS.churn.to_numpy()) == pytest.approx(
         model.evaluate(CUSTOMERS).metrics["accuracy"]
     )
-    assert predicted.to_frame().dtypes.to_dict() == {
+    assert predicted.to_frame().drop(columns="flags").dtypes.to_dict() == {
         "prediction": bool,
         "p(False)": float,
         "p(True)": float,

@@ -140,20 +140,29 @@ def test_day_and_month_are_not_guessed(texts):
 @pytest.mark.parametrize(
     ("column", "expected"),
     [
-        (cells(1.5, 2, None), NumberColumn("x", 1.75, 0, True)),
-        (cells(*"123456789", "oops"), NumberColumn("x", 5, 0, True, whole=True)),
-        (cells(1e12, 1e12 + 2), NumberColumn("x", 1e12 + 1, 1e12 + 1, False, whole=True)),
-        (cells("Yes", "no", "Y"), CategoryColumn("x", ("no", "yes"), True, False)),
-        (cells(True, False, None), CategoryColumn("x", ("", "no", "yes"), True, False)),
-        (cells(" red", "Red", "None"), CategoryColumn("x", ("none", "red"), False, False)),
-        (cells("1970-01-02", "1970-01-04"), DateColumn("x", 2, None, False, False)),
+        (cells(1.5, 2, None), NumberColumn("x", 1.75, 0, True, range=(1.5, 2))),
+        (cells(*"123456789", "oops"), NumberColumn("x", 5, 0, True, whole=True, range=(1, 9))),
+        (
+            cells(1e12, 1e12 + 2),
+            NumberColumn("x", 1e12 + 1, 1e12 + 1, False, whole=True, range=(1e12, 1e12 + 2)),
+        ),
+        (cells("Yes", "no", "Y"), CategoryColumn("x", ("no", "yes"), True, False, ("no", "Y"))),
+        (
+            cells(True, False, None),
+            CategoryColumn("x", ("", "no", "yes"), True, False, ("", "False", "True")),
+        ),
+        (
+            cells(" red", "Red", "None"),
+            CategoryColumn("x", ("none", "red"), False, False, ("None", "Red")),
+        ),
+        (cells("1970-01-02", "1970-01-04"), DateColumn("x", 2, None, False, False, range=(1, 3))),
         (cells(3, 3), "same value"),
         (cells(None, None), "empty"),
         (cells(*range(50)), "key"),
         (cells(*range(0, 5000, 100), name="userId"), "key"),
         (
             cells(*range(0, 5000, 100), name="paid"),
-            NumberColumn("paid", 2450, 0, False, whole=True),
+            NumberColumn("paid", 2450, 0, False, whole=True, range=(0, 4900)),
         ),
         (cells(*(f"a{n}" for n in range(50))), "key"),
     ],

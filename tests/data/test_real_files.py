@@ -209,7 +209,7 @@ def test_a_table_is_predicted_in_parts_as_it_is_whole(file, model, monkeypatch, 
     model.save(saved)
     with notes():
         whole = model.predict(path)
-    monkeypatch.setattr(tables.read_parts, "__defaults__", (6 * 64,))
+    monkeypatch.setattr(tables.read_parts, "__defaults__", (6 * 64, False))
     assert len(list(tables.read_parts(path))) == 4
     with notes() as said:
         parts = model.predict(path)

@@ -145,7 +145,7 @@ def test_a_stored_number_is_no_matter_of_spelling(tmp_path):
 def test_the_parts_of_a_long_file_are_read_alike(
     file, models, monkeypatch, shown, open_to_both, meant
 ):
-    monkeypatch.setattr(tables.read_parts, "__defaults__", (4 * 8,))
+    monkeypatch.setattr(tables.read_parts, "__defaults__", (4 * 8, False))
     found = models[","].predict(file([shown] * 8 + [open_to_both] * 8))
     assert found == models[","].predict(file([shown] * 8 + [meant] * 8))
     with pytest.raises(gf.GlassfoldError, match="in row 9, which goes against"):

@@ -15,7 +15,7 @@ from glassfold.data.readers import tables
 from glassfold.data.schema.targets import Classes, Quantity
 from glassfold.tasks.metrics import metrics
 from glassfold.tasks.table import boosting
-from glassfold.tasks.table.calibration import calibration
+from glassfold.tasks.table.calibration import Calibration, calibrated, calibration
 from glassfold.tasks.table.networks.embeddings import Entries
 
 
@@ -59,6 +59,13 @@ def test_calibration_undoes_a_known_distortion(classes):
     chances = softmax(scale * distorted + shift[None], axis=1)
     assert np.abs(chances - softmax(logits, axis=1)).max() < 0.02
     assert loss == pytest.approx(measures.log_loss(ys, chances))
+
+
+@pytest.mark.parametrize("last", [gf.dense(2), gf.dense(2, "tanh"), gf.dense(2, bias=False)])
+def test_a_calibrated_network_gives_the_calibrated_logits(last):
+    net, xs = (gf.dense(3, "relu") >> last).init(gf.Array(2)), np.array([[1.0, 2], [3, -1]])
+    found = calibrated(net, Calibration(0.5, np.array([1.0, -1]), 0)).batch(xs)
+    np.testing.assert_allclose(found, 0.5 * np.asarray(net.batch(xs)) + [[1, -1]], atol=1e-6)
 
 
 def test_a_network_that_learns_noise_by_heart_is_not_left_confident():

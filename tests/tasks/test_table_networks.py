@@ -70,7 +70,7 @@ def test_the_pairs_of_monotone_columns_are_learnt_and_keep_the_order():
         data, "score", net="additive", increasing="income", decreasing="debt", epochs=16
     )
     assert {"income × debt", "income × age"} <= {shape.name for shape in model._shapes()}
-    assert model.evaluation.metrics["rmse"] < 0.07  # without pairs it is 0.13
+    assert model.evaluation.metrics["rmse"] < 0.07
     assert np.diff(along(model, "income", loans(200, 1))).min() >= 0
     assert np.diff(along(model, "debt", loans(200, 1))).max() <= 0
 

@@ -121,6 +121,20 @@ def test_the_verdict_is_plain(rival, verdict):
 
 
 @pytest.mark.parametrize(
+    ("linear", "boosting", "verdict"),
+    [
+        (0.7, 0.7, "beats every baseline on AUC, boosting included."),
+        (0.7, 0.9, "loses to the boosting baseline on AUC."),
+        (0.9, 0.7, "the linear baseline on AUC; it leads the boosting baseline by 0.1 on AUC."),
+        (0.9, 0.8, "the linear baseline on AUC; it is level with boosting on AUC."),
+    ],
+)
+def test_the_verdict_always_names_boosting(linear, boosting, verdict):
+    rivals = {"linear": {"auc": linear}, "boosting": {"auc": boosting}}
+    assert Evaluation("table", 9, {"auc": 0.8}, rivals).verdict.endswith(verdict)
+
+
+@pytest.mark.parametrize(
     ("file", "target"), [("Telco-Customer-Churn.csv", "Churn"), ("bank-additional.csv", "y")]
 )
 def test_real_tables_train_as_they_are(shared, file, target):

@@ -86,18 +86,17 @@ def train(options: Options) -> Model:
         with assuming(trained_on=tuple(layout[0]), had_header=layout[1]):
             setup = kind_of_task.set_up(given, options)
             rounds = list(setup.task.rounds(given, options)) if options.folds else []
-        del given  # its cells take far more memory than their numbers do
+            scores = [
+                _round(kind_of_task, replace(options, data=rows, test=held), variation)
+                for rows, held in rounds
+            ]
+        del given, rounds  # cells take far more memory than their numbers do
         fitted, trained, history = _learnt(setup, options, variation)
         answers = all_answers(fitted, trained, setup.baselines, setup.test)
     origin = Origin.of(data, setup, options.test is not None, layout)
     is_seen = origin.has_seen(setup.task, setup.test, data)
     evaluation = evaluate(fitted, answers, setup.test, is_seen)
-    if rounds:
-        each = [
-            _round(kind_of_task, replace(options, data=rows, test=held), variation)
-            for rows, held in rounds
-        ]
-        evaluation = replace(evaluation, cross_validation=averaged(each))
+    evaluation = replace(evaluation, cross_validation=averaged(scores) if scores else None)
     return Model(trained, evaluation, history, notes, fitted, setup.baselines, origin, variation)
 
 

@@ -59,7 +59,24 @@ class Evaluation:
             without = f"Without the {counted(self.seen, 'row')} seen in training, the"
             return without + self.unseen.verdict.removeprefix("The")
         flattered = " Rows seen in training may flatter it." * bool(self.seen)
-        return f"The network {self._standing()}.{flattered}"
+        standing = self._standing()
+        return f"The network {standing}{self._beside_boosting(standing)}.{flattered}"
+
+    def _beside_boosting(self, said: str) -> str:
+        """Boosting is what a user would have instead, so the verdict always names it."""
+        main = next(iter(self.metrics))
+        if "boosting" not in self.baselines or "boosting" in said:
+            return ""
+        if said.endswith(f"every baseline on {title_of(main)}"):
+            return ", boosting included"
+        lead = self._leads(main)["boosting"]
+        how = (
+            f"leads {_named(['boosting'])} by {figure(lead, 2)}"
+            if lead
+            else "is level with boosting"
+        )
+        luck = ", which may be luck" * (lead > 0 and "boosting" in self.within_luck)
+        return f"; it {how} on {title_of(main)}{luck}"
 
     def _standing(self) -> str:
         main, *others = self.metrics
@@ -70,7 +87,6 @@ class Evaluation:
         if tied := [name for name in leads if leads[name] == 0]:
             return f"does no better than {_named(tied)} {on}"
         standing, joint = f"beats every baseline {on}", "but"
-        standing += ", boosting included" * ("boosting" in leads)
         if self.within_luck:
             rival = min(self.within_luck, key=leads.__getitem__)
             lead, joint = figure(leads[rival], 2), "and"
@@ -114,10 +130,7 @@ def _table(
 ) -> str:
     """A row for each model; or a column, if the metrics are too many for a line."""
     metrics, is_wide = list(own[NETWORK]), len(own[NETWORK]) > 4
-    rivals = {
-        name.replace("_", " ") + " baseline" * (not is_wide): each
-        for name, each in baselines.items()
-    }
+    rivals = {f"{name.replace('_', ' ')} baseline": each for name, each in baselines.items()}
     rows = [[title, *map(title_of, metrics)]]
     for name, scores in {**own, **rivals}.items():
         rows.append([name, *(spelt(metric, scores[metric]) for metric in metrics)])

@@ -1,9 +1,11 @@
 """scikit-learn's histogram gradient boosting, kept as plain arrays so that it needs no pickle."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, final
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from glassfold.core.values import Fixed
 from glassfold.data.schema.targets import Classes, Target
@@ -11,6 +13,7 @@ from glassfold.ndarrays import Floats, Ints
 from glassfold.tasks.table.networks.embeddings import Entries
 
 _MOST_CATEGORIES = 255  # that scikit-learn takes. The rarest share the last
+_MOST_TREES = 5000  # it grows one for each class in each round
 _AT_ONCE = 2**18  # pairs of a row and a tree
 _LEAF = _NO_SET = -1
 
@@ -95,15 +98,21 @@ class Trees:
         return at.reshape(len(xs), *self.roots.array.shape)
 
 
+def on_one_core() -> AbstractContextManager[object]:
+    """Its threads wait for each other by spinning, which on a busy machine is many times slower."""
+    return threadpool_limits(1, "openmp")
+
+
 def fitted(
     estimator: Any, xs: Floats, codes: Floats, ys: np.ndarray, weights: Floats | None
 ) -> Trees:
     """The arrays are not scikit-learn's public interface, so what they give is checked."""
     estimator.set_params(categorical_features=np.arange(xs.shape[1]) < len(codes))
-    trees = Trees.of(estimator.fit(xs, ys, sample_weight=weights), codes)
-    some = xs[:200]
+    with on_one_core():
+        trees, some = Trees.of(estimator.fit(xs, ys, sample_weight=weights), codes), xs[:200]
+        theirs = estimator._raw_predict(some)
     own = trees.numbers.array[trees._leaves(some)].sum(1) + trees.start.array
-    if not np.allclose(own, estimator._raw_predict(some)):
+    if not np.allclose(own, theirs):
         raise RuntimeError("This scikit-learn keeps its trees in a way that glassfold cannot read.")
     return trees
 
@@ -125,7 +134,9 @@ def baseline(
             return None
         stopping = "auto" if fewest > 1 else False  # it stops early on a stratified part
         estimator = HistGradientBoostingClassifier(
-            early_stopping=stopping, random_state=seed % 2**32
+            max_iter=min(100, _MOST_TREES // target.outputs),
+            early_stopping=stopping,
+            random_state=seed % 2**32,
         )
     codes = codes_for(entries, sizes)
     return fitted(estimator, matrix(entries, codes), codes, ys, weights)

@@ -56,9 +56,9 @@ class Intervals:
         )
         log_size, expected = boosting.fitted(trees, xs, codes, logs, None), np.zeros(len(rows))
         # A row's own error must not size it, or the scores would be too small.
-        for fold in range(_FOLDS):
-            is_held = np.arange(len(rows)) % _FOLDS == fold
-            expected[is_held] = np.exp(trees.fit(xs[~is_held], logs[~is_held]).predict(xs[is_held]))
+        with boosting.on_one_core():
+            for held in (np.arange(len(rows)) % _FOLDS == fold for fold in range(_FOLDS)):
+                expected[held] = np.exp(trees.fit(xs[~held], logs[~held]).predict(xs[held]))
         gained = 0 if ambiguity is None else np.sum(ambiguity(rows) / expected**2)
         left = max(1 - gained / np.sum((errors / expected) ** 2), _LEAST_LEFT)
         return Intervals(log_size, Fixed(np.sort(errors / expected) * np.sqrt(left)), floor)

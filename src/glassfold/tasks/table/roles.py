@@ -11,7 +11,7 @@ from glassfold.data.notes import note
 from glassfold.data.readers.tables import Table
 from glassfold.data.schema.columns import are_flags, read_numbers
 from glassfold.data.schema.targets import Classes, Target
-from glassfold.errors import GlassfoldError
+from glassfold.errors import GlassfoldError, counted
 from glassfold.ndarrays import Floats
 from glassfold.tasks.options import Options
 
@@ -30,7 +30,7 @@ _CLASHES = [
 
 
 @final
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Roles:
     """For each option that names columns, those columns, as the table spells them."""
 
@@ -63,6 +63,11 @@ class Roles:
                     f"Column {both[0]!r} cannot be given as both {one} and {other}."
                 )
         return Roles(**named)
+
+    def __repr__(self) -> str:
+        return (
+            f"Roles({', '.join(f'{role}={names}' for role, names in vars(self).items() if names)})"
+        )
 
     def left_out(self) -> dict[str, str]:
         """The columns that are no inputs, each with the option that says so."""
@@ -99,7 +104,10 @@ class Roles:
     def counting(self, table: Table) -> Table:
         """Without the rows of no weight."""
         weights = self.weights(table)
-        return table if weights is None or weights.all() else table.rows(np.flatnonzero(weights))
+        if weights is None or weights.all():
+            return table
+        note(f"Left out {counted(np.sum(weights == 0), 'row')} of {table.source} with weight 0.")
+        return table.rows(np.flatnonzero(weights))
 
     def ids(self, table: Table) -> dict[str, list[Any]]:
         """Those that the table has: as a data frame held them, or else as they were written."""

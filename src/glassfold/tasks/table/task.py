@@ -8,7 +8,6 @@ from typing import Any, final
 
 import numpy as np
 
-from glassfold.core.primitives.affine import Rescale
 from glassfold.core.term import Network
 from glassfold.core.types import Array
 from glassfold.core.values import Fixed, Value
@@ -28,7 +27,7 @@ from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.protocol import Examples, Learnt, Setup
 from glassfold.tasks.subject import Subject, picked
 from glassfold.tasks.table import annotations, boosting, learning, onnx_inputs
-from glassfold.tasks.table.calibration import calibration
+from glassfold.tasks.table.calibration import calibrated, calibration
 from glassfold.tasks.table.features import bin_edges, features
 from glassfold.tasks.table.intervals import Intervals
 from glassfold.tasks.table.layout import STAND_INS, Layout
@@ -118,8 +117,7 @@ class TableTask(rows.RowByRow):
         if not isinstance(self.target, Classes):
             return self._with_intervals(answers, held), net
         weights = np.ones(len(held.ys)) if held.weights is None else held.weights
-        scale, shift, _ = calibration(answers, held.ys, weights)
-        return self, net >> Rescale(net.cod, Fixed(scale), Fixed(shift))
+        return self, calibrated(net, calibration(answers, held.ys, weights))
 
     def _with_intervals(
         self, answers: Floats, held: Examples, ambiguity: Callable[[Ints], Floats] | None = None

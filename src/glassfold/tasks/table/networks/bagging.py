@@ -164,7 +164,7 @@ class Bagging:
             if self._is_cancelled.is_set():
                 raise CancelledError
             if member % 2 == 0:
-                self.show(done, total, f"members {member + 1} and {member + 2}, {caption}")
+                self.show(done, total, f"member {member + 1} of {MEMBERS}, {caption}")
 
         with computing_in(SINGLE), method.devices.watched():
             net, each = learner.start(random), math.ceil(self.rows / size)

@@ -5,6 +5,7 @@ for each bin (Gorishniy, Rubachev and Babenko, 2022). Past the last bin every ra
 input can take a network outside what it gives for the training range.
 """
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, final
@@ -101,7 +102,8 @@ class Bins:
     def of(entries: Entries, sizes: list[int], bins: int) -> "Bins":
         """`sizes` says how many values each token has."""
         knots = [knots_of(column, bins).astype(float) for column in entries.numbers.T]
-        means = np.zeros((len(knots), max([2, *map(len, knots)]) - 1))
+        # A round number of bins, so that like tables share their compiled programs.
+        means = np.zeros((len(knots), 8 * math.ceil((max([2, *map(len, knots)]) - 1) / 8)))
         for mean, own, column in zip(means, knots, entries.numbers.T, strict=True):
             full, part = np.divmod(np.interp(column, own, np.arange(len(own))), 1)
             rows, parts = (np.bincount(full.astype(int), w, len(own)) for w in (None, part))
