@@ -146,6 +146,7 @@ def test_each_is_an_ordinary_term(net, tmp_path):
     assert loaded.predict(rows, reasons=2).to_dict() == model.predict(rows, reasons=2).to_dict()
     assert loaded.evaluate(rows) == model.evaluate(rows) and loaded.show() == model.show()
     assert model.export(tmp_path / "m.onnx") < 1e-4
+    assert model.explain(loans(60, 2), check=True).checks.follows_the_weights
     assert abs(model.explain(rows, row=1, method="lrp").residual) < 1e-3
     low, high = model.verify(rows, row=1, vary={"age": 0.5, "region": "any"}).proved_range
     near = pd.merge(rows[:1].drop(columns="region"), loans(30)[["region"]], how="cross")
@@ -179,7 +180,7 @@ def test_the_kept_embeddings_are_those_that_were_trained(numbers, sizes):
 
 def test_neither_a_common_value_nor_an_outlier_takes_the_bins_of_the_rest():
     knots = knots_of(np.concatenate([np.zeros(9000), np.arange(1.0, 1000), [999_999]]), 20)
-    assert {0, 999, 999_999} <= set(knots) and np.diff(knots)[:-1].max() < 60
+    assert {0, 999, 999_999} <= set(knots) and np.diff(knots)[:-1].max() < 1000 / 14
 
 
 def test_thousands_of_categories_are_learnt_and_a_column_of_noise_does_no_harm():

@@ -153,6 +153,7 @@ def _bars(axes: "Axes", shape: Shape, limits: tuple[float, float]) -> None:
     values, places = shape.values[shown], np.arange(len(shown))
     axes.barh(places, values, color=[_UP if value > 0 else _DOWN for value in values])
     axes.set_yticks(places, [axis.label(i) for i in shown], size=7)
+    axes.locator_params("x", nbins=3)
     ends = f"\nthe two ends of {len(order):,} values" * (len(shown) < len(order))
     axes.set(xlim=limits, title=_short(axis.name, 30) + ends)
 

@@ -59,7 +59,8 @@ def _scores(
     evaluation: Evaluation, intervals: Mapping[tuple[str, str], tuple[float, float]]
 ) -> list[tuple[str, list[tuple[str, str]]]]:
     def cell(name: str, metric: str, score: float) -> tuple[str, str]:
-        ends = intervals.get((name, metric), ())
+        # Resampling adds noise, which can only raise a calibration error.
+        ends = () if metric == "calibration_error" else intervals.get((name, metric), ())
         return spelt(metric, score), " to ".join(spelt(metric, end) for end in ends)
 
     return [

@@ -121,12 +121,17 @@ class Explainer:
         )
 
     def checked(self, positions: np.ndarray) -> Checks:
-        problem = self._problem(self.sampled(positions, CHECKED_ROWS), None)
+        explainer = self._whole if self.subject.is_additive else self  # with weights to scramble
+        problem = explainer._problem(self.sampled(positions, CHECKED_ROWS), None)
         return check(problem, self.method, self._method(problem), self.seed)
 
     def inside(self, position: int) -> Inside:
-        whole = replace(self, subject=replace(self.subject, embedded=None))
-        return Inside(whole._problem(np.array([position]), None), DeepLift(), None)
+        return Inside(self._whole._problem(np.array([position]), None), DeepLift(), None)
+
+    @property
+    def _whole(self) -> "Explainer":
+        """On the whole network, from its raw input."""
+        return replace(self, subject=replace(self.subject, embedded=None))
 
     @property
     def _view(self) -> Subject:

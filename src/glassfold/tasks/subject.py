@@ -45,6 +45,7 @@ class Subject:
     # The same from the network's embeddings onward. There one baseline can stand for all the
     # training rows, so an explanation takes one pass.
     embedded: "Subject | None" = None
+    is_additive: bool = False  # then what it learnt lies in the embeddings, and not after them
 
     def in_parts(self, positions: Ints) -> list[Ints]:
         """Embeddings are far larger than rows, so only some are made at a time."""

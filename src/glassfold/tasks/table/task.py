@@ -216,7 +216,7 @@ class TableTask(rows.RowByRow):
             baseline="each column's average over the training rows, as the network sees it",
             background=self.average.array[None],
         )
-        return replace(subject, embedded=embedded)
+        return replace(subject, embedded=embedded, is_additive=self.terms is not None)
 
     def shapes(self, net: Network) -> list[Shape]:
         if self.terms is None or self.average is None:

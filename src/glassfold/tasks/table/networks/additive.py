@@ -20,12 +20,12 @@ from glassfold.tasks.table.networks.optimiser import Steering
 from glassfold.tasks.table.networks.pairs import Grid, Pairs, strongest_pairs
 
 RATE, DECAY = 0.06, 0.0001
-PAIR_RATE, PAIR_DECAY = 0.02, 0.002
+PAIR_RATE, PAIR_DECAY = 0.02, 0.0007
 _WORTH_PAIRS = (
     0.997  # the most of the loss that may be left, since they make a model harder to read
 )
 _WORK = 8e10
-_MONOTONE_STEPS = 5
+_FEWEST_STEPS, _MONOTONE_STEPS = 16, 5  # of a pair's grid
 _MOST_PAIRS, _MOST_PAIR_WEIGHTS = 40, 120_000
 
 
@@ -41,7 +41,7 @@ def additive(bagging: Bagging, entries: Entries, sizes: list[int], directions: F
     )
     is_free, all_pairs, sums, grids = directions == 0, list[tuple[int, int]](), [], []
 
-    grid = Grid.of(bins, shapes, int(np.clip(np.sqrt(bagging.rows) / 3, 8, 32)))
+    grid = Grid.of(bins, shapes, int(np.clip(np.sqrt(bagging.rows) / 3, _FEWEST_STEPS, 32)))
     if found := _paired(bagging, grid, entries, members, np.outer(is_free, is_free)):
         pairs, members = found
         all_pairs, sums, grids = [*pairs], [_mean(members)[-1]], [grid]

@@ -60,8 +60,9 @@ def knots_of(column: Floats, bins: int) -> Floats:
         most = np.minimum(counts, most).sum() / bins
     shares = np.minimum(counts, most)
     ends = np.cumsum(shares)
-    even = np.searchsorted(ends, np.linspace(shares[0] / 2, ends[-1] - shares[-1] / 2, bins + 1))
     gaps = np.flatnonzero(np.diff(values) > _WIDE_GAP * np.ptp(values))
+    count = max(bins + 1 - 2 * len(gaps), 2)
+    even = np.searchsorted(ends, np.linspace(shares[0] / 2, ends[-1] - shares[-1] / 2, count))
     return values[np.unique(np.concatenate([even, gaps, gaps + 1]))]
 
 

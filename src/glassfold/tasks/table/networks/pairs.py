@@ -14,7 +14,7 @@ from glassfold.tasks.table.networks.embeddings import Bins, Entries, Weights
 Pairs: TypeAlias = tuple[tuple[int, int], ...]
 _MOST_WORK = 2e8  # of the search, in residuals that are counted into cells
 _FEWEST_ROWS = 2000
-_SIGNIFICANT = 2.0  # standard deviations
+_FEW_PAIRS = 28
 
 
 @final
@@ -108,7 +108,9 @@ def strongest_pairs(places: Floats, residuals: Floats, may_pair: Bools, most: in
             found = _strength(cells[i] * size + cells[j], errors)
             strengths[i, j] = max(found, strengths.get((i, j), 0))
     ranked = sorted(strengths, key=lambda pair: -strengths[pair])
-    return tuple(pair for pair in ranked[:most] if strengths[pair] > _SIGNIFICANT)
+    # The more that are tried, the stronger the best of those that only chance favours.
+    least = np.clip(1.5 * np.log(max(len(tried), 1) / _FEW_PAIRS), 0, 3.5)
+    return tuple(pair for pair in ranked[:most] if strengths[pair] > least)
 
 
 def _strength(cells: np.ndarray, errors: Floats) -> float:
