@@ -14,7 +14,8 @@ from samples import customers, frame_of, notes, told, trained
 
 import glassfold as gf
 from glassfold.data.readers.tables import read_parts, read_table
-from glassfold.data.schema.columns import CategoryColumn, NumberColumn, infer_column
+from glassfold.data.schema.columns import CategoryColumn, NumberColumn
+from glassfold.data.schema.inference import infer_column
 from glassfold.data.schema.targets import infer_classes, is_classification
 
 CUSTOMERS = customers(100)[["spend", "colour", "age", "churn"]]

@@ -11,7 +11,8 @@ import glassfold as gf
 from glassfold.data.readers.pairs import read_pairs
 from glassfold.data.readers.tables import read_table
 from glassfold.data.readers.trees import parse_tree, read_trees
-from glassfold.data.schema.columns import CategoryColumn, DateColumn, NumberColumn, infer_column
+from glassfold.data.schema.columns import CategoryColumn, DateColumn, NumberColumn
+from glassfold.data.schema.inference import infer_column
 from glassfold.data.schema.splits import split
 from glassfold.data.schema.targets import infer_classes, is_classification
 

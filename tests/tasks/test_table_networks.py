@@ -146,7 +146,8 @@ def test_each_is_an_ordinary_term(net, tmp_path):
     assert loaded.predict(rows, reasons=2).to_dict() == model.predict(rows, reasons=2).to_dict()
     assert loaded.evaluate(rows) == model.evaluate(rows) and loaded.show() == model.show()
     assert model.export(tmp_path / "m.onnx") < 1e-4
-    assert model.explain(loans(60, 2), check=True).checks.follows_the_weights
+    scrambled = model.explain(loans(60, 2), check=True).checks.randomisation
+    assert ("embeddings" if net == "additive" else "member") in [*scrambled][-1]
     assert abs(model.explain(rows, row=1, method="lrp").residual) < 1e-3
     low, high = model.verify(rows, row=1, vary={"age": 0.5, "region": "any"}).proved_range
     near = pd.merge(rows[:1].drop(columns="region"), loans(30)[["region"]], how="cross")

@@ -1,15 +1,13 @@
 """The shapes of an additive model, as lines of text and as one picture."""
 
-import io
 import math
-import re
 import textwrap
-import warnings
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, final
+from typing import TYPE_CHECKING, NamedTuple, final
 
 import numpy as np
 
+from glassfold.drawing.figures import styled, svg_of
 from glassfold.drawing.markup import AGAINST, FOR, figure, printable
 from glassfold.errors import aligned
 from glassfold.ndarrays import Floats, Ints
@@ -20,16 +18,6 @@ if TYPE_CHECKING:
 MOST_DRAWN = 120
 _ACROSS, _MOST_BARS, _MOST_MARKS, _SPARKS = 4, 12, 24, "▁▂▃▄▅▆▇█"
 _UP, _DOWN = (tuple(part / 255 for part in colour) for colour in (FOR, AGAINST))
-_STYLE: Any = {
-    "text.parse_math": False,
-    "svg.fonttype": "none",
-    "svg.hashsalt": "glassfold",
-    "font.size": 8,
-    "font.sans-serif": ["DejaVu Sans", "Arial", "Helvetica"],
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.formatter.useoffset": False,
-}
 
 
 class Axis(NamedTuple):
@@ -94,17 +82,13 @@ def as_text(shapes: list[Shape]) -> str:
 
 def as_svg(shapes: list[Shape]) -> str:
     """All on one scale, so that a flat shape looks flat."""
-    import matplotlib
     from matplotlib.figure import Figure
 
     widest = sorted(shapes, key=lambda shape: -np.ptp(shape.values))[:MOST_DRAWN]
-    drawn, file = _by_reach(widest), io.StringIO()
+    drawn = _by_reach(widest)
     low, high = min(s.values.min() for s in drawn), max(s.values.max() for s in drawn)
     margin, across = 0.05 * (high - low) or 1, min(_ACROSS, max(2, len(drawn)))
-    with matplotlib.rc_context(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")  # the browser supplies the font
-        matplotlib.rcdefaults()
-        matplotlib.rcParams.update(_STYLE)
+    with styled(font_size=8):
         down = math.ceil(len(drawn) / across)
         width, height = 3.1 * across, 2.6 * down + 0.6
         page = Figure(figsize=(width, height))
@@ -128,9 +112,7 @@ def as_svg(shapes: list[Shape]) -> str:
                 (_curve if shape.axes[0].is_ordered else _bars)(
                     axes, shape, (low - margin, high + margin)
                 )
-        page.savefig(file, format="svg")
-    svg = re.sub(r"(?s)<metadata>.*?</metadata>", "", file.getvalue())
-    return svg[svg.index("<svg") :]
+        return svg_of(page)
 
 
 def _marks(axis: Axis, most: int) -> tuple[Ints, list[str]]:

@@ -1,15 +1,11 @@
 """The report's plots, as SVG to put in a page. Their text stays text, and is never mathematics."""
 
-import contextlib
 import functools
-import io
 import re
 import textwrap
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, ParamSpec
 
-import matplotlib
 import numpy as np
 import pandas as pd
 from markupsafe import Markup
@@ -19,41 +15,24 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from glassfold.attribution.checks import Checks
+from glassfold.drawing.figures import styled, svg_of
 from glassfold.drawing.markup import printable
 from glassfold.ndarrays import Bools, Floats
 
 P = ParamSpec("P")
 MAIN, OTHER, QUIET = "#d95f02", "#2171b5", "#7c8791"
 _MOST_POINTS, _MOST_DATES = 1500, 365
-_STYLE: Any = {
-    "text.parse_math": False,
-    "svg.fonttype": "none",
-    "svg.hashsalt": "glassfold",
-    "font.size": 10,
-    "font.sans-serif": ["DejaVu Sans", "Arial", "Helvetica"],
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.formatter.useoffset": False,
-}
 
 
 def _plot(draw: Callable[Concatenate[Axes, P], None]) -> Callable[P, Markup]:
     @functools.wraps(draw)
     def plotted(*arguments: P.args, **options: P.kwargs) -> Markup:
-        file = io.StringIO()
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(matplotlib.rc_context())
-            stack.enter_context(warnings.catch_warnings())
-            warnings.filterwarnings("ignore", "Glyph")  # the browser supplies the font
-            matplotlib.rcdefaults()
-            matplotlib.rcParams.update(_STYLE)
+        with styled(font_size=10):
             figure = Figure(figsize=(4.4, 3.3), layout="constrained")
             draw(axes := figure.subplots(), *arguments, **options)
             if axes.get_legend_handles_labels()[0]:
                 figure.legend(loc="outside upper center", ncols=3, frameon=False, columnspacing=1)
-            figure.savefig(file, format="svg")
-        svg = re.sub(r"(?s)<metadata>.*?</metadata>", "", file.getvalue())
-        opening, rest = svg[svg.index("<svg") :].split(">", 1)
+            opening, rest = svg_of(figure).split(">", 1)
         box = re.findall(r'viewBox="[^"]*"', opening)[0]
         return Markup(f'<svg class="plot" role="img" {box}>{rest}')
 

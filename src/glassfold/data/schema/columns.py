@@ -1,8 +1,5 @@
-"""A table's schema: what each column is, learnt from training rows, and how it becomes numbers."""
+"""A table's schema: the kinds of column, and how each becomes numbers."""
 
-import datetime
-import re
-from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,20 +8,14 @@ from typing import TypeAlias, final
 import numpy as np
 import pandas as pd
 
-from glassfold.data.notes import note, silence, tally
+from glassfold.data.notes import silence, tally
 from glassfold.data.readers.cells import FLAGS, Cells, category_key, key
-from glassfold.data.readers.dates import day_first, local_dates, look_like_dates
+from glassfold.data.readers.dates import day_first, local_dates
 from glassfold.data.readers.decimals import COMMA, OTHER, POINT
 from glassfold.errors import GlassfoldError, counted, listed
 from glassfold.ndarrays import Bools, Floats
 
-MOST_LEVELS = 200  # that are one-hot
 MOSTLY = 0.8  # the share of a column's cells that must be numbers, or dates, for it to be such
-_KEY_NAME = re.compile(
-    r"(?i:(^|[^a-z])(id|key|index|idx|uuid|row ?(number|no)?)$|^unnamed|^column 1$)|[a-z](ID|Id)$"
-)
-_KEY = "it looks like a key, which names a row and says nothing about it"
-_CODE_NAME = re.compile(r"(?i)(^|[^a-z])([a-z]id|no|nr|num|number|code|ref|sku)\.?$")
 _LARGEST = 1e30  # leaves room to standardise in float32
 WILD = 20  # a wild number lies this many times further from the middle than any usual one
 
@@ -161,7 +152,7 @@ class DateColumn:
         return [12, 7] + [24] * self.has_hours + [2] * self.has_missing
 
     def encode(self, cells: Cells) -> Encoded:
-        days = _days(cells, self.day_first, self.zone)
+        days = days_of(cells, self.day_first, self.zone)
         filled = _filled(cells, days, self.median, self.has_missing)
         when = pd.DatetimeIndex(np.round(filled * 86400).astype("datetime64[s]"))
         calendar = [when.month - 1, when.day_of_week] + [when.hour] * self.has_hours
@@ -170,7 +161,7 @@ class DateColumn:
 
     def doubts(self, cells: Cells) -> Bools:
         with silence():
-            return _outside(_days(cells, self.day_first, self.zone), self.range)
+            return _outside(days_of(cells, self.day_first, self.zone), self.range)
 
     def substitutes(self, cells: Cells) -> np.ndarray:
         dates, _ = local_dates(cells, self.day_first)
@@ -187,11 +178,7 @@ def _outside(values: Floats, ends: tuple[float, float] | None) -> Bools:
     return ~((low <= values) & (values <= high))
 
 
-def _range(known: Floats) -> tuple[float, float]:
-    return float(known.min()), float(known.max())
-
-
-def _days(cells: Cells, trained: bool | None, zone: str | None) -> Floats:
+def days_of(cells: Cells, trained: bool | None, zone: str | None) -> Floats:
     """Since 1970, by the zone's clock. A time that names no zone is taken as it is written."""
     order = day_first(cells, cells.writing.earlier.get((cells.name, "--dates"), trained))
     dates, ahead = local_dates(cells, order)
@@ -212,21 +199,13 @@ def _days(cells: Cells, trained: bool | None, zone: str | None) -> Floats:
 def times_of(cells: Cells) -> Floats:
     """Dates, or numbers such as years, as numbers in their order."""
     are_numbers = np.mean(cells.are_numbers()) > 0.5
-    times = read_numbers(cells) if are_numbers else _days(cells, None, None)
+    times = read_numbers(cells) if are_numbers else days_of(cells, None, None)
     if np.isnan(times).any():
         raise GlassfoldError(
             f"To split in time, every row needs a date or a number in column {cells.name!r}, but "
             f"it has {cells.example(np.isnan(times))}."
         )
     return times
-
-
-def _zone(cells: Cells) -> str | None:
-    """The name of the zone that a data frame gives its column."""
-    zone = None if cells.typed is None else getattr(cells.typed.dtype, "tz", None)
-    if zone is None or (offset := zone.utcoffset(None)) is None:
-        return getattr(zone, "key", None) or getattr(zone, "zone", None)  # of zoneinfo, of pytz
-    return str(datetime.timezone(offset))
 
 
 @final
@@ -308,103 +287,3 @@ def are_flags(keys: Iterable[str]) -> bool:
 
 
 Column: TypeAlias = NumberColumn | DateColumn | CategoryColumn
-
-
-def infer_column(
-    cells: Cells, may_be_key: bool = True, kind: str | None = None, most_levels: int = MOST_LEVELS
-) -> Column | str:
-    """What these training cells are; or why the column is left out. The user may have said that
-    their `kind` is "numeric" or "categorical"."""
-    filled = ~cells.blank()
-    if not filled.any():
-        return "it is empty"
-    words = filled & ~cells.are_numbers()
-    if kind == "numeric" and np.array_equal(words, filled):
-        raise GlassfoldError(
-            f"Column {cells.name!r} must be numeric, but it has no numbers: {cells.example(words)}."
-        )
-    is_numeric = np.mean(~words[filled]) >= MOSTLY or words.sum() == 1 < filled.sum() - 1
-    is_category = kind == "categorical" or cells.is_categorical
-    is_plain = is_numeric and not is_category and cells.values.iloc[:1000].nunique() > 100
-    if kind == "numeric" or is_plain:  # with so many values, it need not be tried as a flag
-        return _number_column(cells, may_be_key and kind is None)
-    counts, spellings = _levels(cells)
-    if len(counts) == 1:
-        return "it has the same value in every training row"
-    if are_flags(counts):
-        spelt = {FLAGS.get(level, level): spellings[level] for level in reversed(counts)}
-        levels = tuple(sorted(spelt))
-        return CategoryColumn(
-            cells.name, levels, True, False, tuple(map(spelt.__getitem__, levels))
-        )
-    if is_category:
-        if kind is None and len(counts) == len(filled) > 10:
-            return _KEY
-    elif is_numeric:
-        return _number_column(cells, may_be_key)
-    elif column := _date_column(cells, filled):
-        return column
-    elif len(counts) > max(10, 0.5 * filled.sum()):
-        return "nearly every row has a value of its own, as in a key or free text"
-    elif np.mean(~words[filled]) > 0.5:
-        note(
-            f"Column {cells.name!r} mixes numbers with words, such as {cells.example(words)}: "
-            "read as categories."
-        )
-    ranked = list(counts)
-    if len(ranked) > most_levels:
-        note(
-            f"Column {cells.name!r} has {len(ranked):,} categories: the {most_levels:,} commonest "
-            "were kept apart, and the rest taken as one."
-        )
-    levels, rare = tuple(sorted(ranked[:most_levels])), tuple(sorted(ranked[most_levels:]))
-    names = tuple(map(spellings.__getitem__, levels))
-    return CategoryColumn(cells.name, levels, False, bool(rare), names, rare)
-
-
-def _levels(cells: Cells) -> tuple[dict[str, int], dict[str, str]]:
-    """How often each level occurs, the commonest first; and its commonest spelling."""
-    texts = sorted(Counter(cells.texts()).items(), key=lambda pair: (-pair[1], pair[0]))
-    keys = without_stops([category_key(text) for text, _ in texts])
-    counts, spellings = Counter[str](), {"": ""}
-    for level, (text, count) in zip(keys, texts, strict=True):
-        counts[level] += count
-        spellings.setdefault(level, str(text))
-    return dict(sorted(counts.items(), key=lambda pair: (-pair[1], pair[0]))), spellings
-
-
-def _date_column(cells: Cells, filled: Bools) -> DateColumn | None:
-    if np.mean(look_like_dates(cells)[filled]) < MOSTLY:
-        return None
-    order, zone = day_first(cells), _zone(cells)
-    days = _days(cells, order, zone)
-    if len(known := days[~np.isnan(days)]) < MOSTLY * filled.sum():
-        return None
-    has_hours, has_missing = bool(np.any(known % 1)), len(known) < len(days)
-    median = float(np.median(known))
-    return DateColumn(cells.name, median, order, has_hours, has_missing, zone, _range(known))
-
-
-def _number_column(cells: Cells, may_be_key: bool) -> Column | str:
-    name, numbers = cells.name, cells.numbers()
-    known = numbers[~np.isnan(numbers)]
-    distinct = len(np.unique(known))
-    if distinct == 1 and len(known) == len(numbers):
-        return "it has the same value in every training row"
-    whole = bool(np.all(known % 1 == 0))
-    if may_be_key and whole and len(known) >= 10:
-        numbers_the_rows = distinct == len(numbers) >= 20 and np.ptp(known) < 2 * len(known)
-        if numbers_the_rows or (_KEY_NAME.search(name) and distinct > 0.5 * len(known)):
-            return _KEY
-        are_codes = distinct > 0.95 * len(known) and known.max() < 10 * known.min()
-        if are_codes and known.min() >= 1e4 and _CODE_NAME.search(name):
-            return _KEY
-        if are_codes and known.min() >= 1e6:
-            note(
-                f"Column {name!r} looks like a key: its numbers are long, alike in length and "
-                "seldom repeat. It was kept as an input. If it only names the rows, remove it."
-            )
-    median, has_missing = float(np.median(known)), len(known) < len(numbers)
-    column = NumberColumn(name, median, origin_for(known), has_missing, whole, range=_range(known))
-    mark = cells.mark()
-    return replace(column, decimal=mark, delimiter=cells.writing.delimiter) if mark else column

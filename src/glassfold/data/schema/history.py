@@ -9,8 +9,9 @@ from glassfold.data.kinds import Data
 from glassfold.data.notes import note
 from glassfold.data.readers.tables import Table, read_table
 from glassfold.data.schema.calendars import infer_frequency
-from glassfold.data.schema.columns import CategoryColumn, NumberColumn, infer_column
+from glassfold.data.schema.columns import CategoryColumn, NumberColumn
 from glassfold.data.schema.frequency import Frequency
+from glassfold.data.schema.inference import infer_column
 from glassfold.data.schema.series import Clock, Series, readings, regular
 from glassfold.data.schema.splits import TEST_SHARE
 from glassfold.errors import GlassfoldError, counted

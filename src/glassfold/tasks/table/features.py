@@ -6,7 +6,8 @@ import numpy as np
 
 from glassfold.core.term import Architecture
 from glassfold.core.wiring import Wire, graph
-from glassfold.data.schema.columns import MOST_LEVELS, WILD
+from glassfold.data.schema.columns import WILD
+from glassfold.data.schema.inference import MOST_LEVELS
 from glassfold.data.schema.targets import Classes, Target
 from glassfold.layers.activations import activation
 from glassfold.layers.shapes import concat, one_hot

@@ -10,7 +10,8 @@ from glassfold.core.values import Value
 from glassfold.data.notes import note
 from glassfold.data.readers.cells import Cells
 from glassfold.data.readers.tables import Table
-from glassfold.data.schema.columns import CategoryColumn, Column, NumberColumn, infer_column
+from glassfold.data.schema.columns import CategoryColumn, Column, NumberColumn
+from glassfold.data.schema.inference import infer_column
 from glassfold.errors import GlassfoldError
 from glassfold.ndarrays import Ints
 from glassfold.tasks.table.roles import Roles

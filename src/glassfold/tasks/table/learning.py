@@ -55,14 +55,9 @@ def members_folds(
 
 
 def bagged(
-    name: str,
-    target: Target,
-    layout: Layout,
-    roles: Roles,
-    rows: Examples,
-    each: list[Fold],
-    options: Options,
+    target: Target, layout: Layout, roles: Roles, rows: Examples, each: list[Fold], options: Options
 ) -> Bagged:
+    name = str(bagged_name(options))
     weights = np.ones(len(rows.ys)) if rows.weights is None else rows.weights
     likelihood = likelihood_for(target, rows.ys, weights, may_bend=name != "additive")
     directions = np.zeros(len(layout.flat_owners))

@@ -13,7 +13,9 @@ from glassfold.core.types import Array
 from glassfold.core.values import Fixed, Value
 from glassfold.data.kinds import Data
 from glassfold.data.readers.tables import Table, read_parts, read_table
-from glassfold.data.schema.columns import MOST_LEVELS, Column
+from glassfold.data.schema.columns import Column
+from glassfold.data.schema.inference import MOST_LEVELS
+from glassfold.data.schema.splits import Rows
 from glassfold.data.schema.targets import Classes, Quantity
 from glassfold.drawing.pictures import Columns, Feature
 from glassfold.drawing.shapes import Shape
@@ -76,15 +78,12 @@ class TableTask(rows.RowByRow):
         head = (
             None if bagged else chosen_network(options.net, {"mlp": mlp}, target.outputs, cls.name)
         )
-
         train, test = task._examples(learnt), task._examples(roles.counting(tested))
         if takes_all:
-            is_held = np.isin(train.keys, choosing.index)
+            is_held, validation = np.isin(train.keys, choosing.index), train.at(np.arange(0))
             fitted, chosen_by = (train.at(np.flatnonzero(own)) for own in (~is_held, is_held))
-            validation, known = train.at(np.arange(0)), train
         else:
             fitted, chosen_by = train, (validation := task._examples(choosing))
-            known = train.followed_by(learning.with_known_labels(target, validation))
         rivals = baselines.trivial(target, layout.dom, train.ys, train.weights)
         rivals["linear"] = linear(target, layout, fitted, chosen_by, train)
         given = Entries.of(train.xs), layout.sizes, train.ys, train.weights, options.seed
@@ -94,21 +93,24 @@ class TableTask(rows.RowByRow):
         if head is not None:
             net = (_prepared(layout, train, task) >> head).init(seed=options.seed)
             return Setup(task, train, validation, test, {head.name: net}, RECIPE, rivals)
-        held, blocks = len(known.ys) - len(train.ys), rows.blocks_of(learnt, options)
-        folds = learning.members_folds(target, known.ys, held, blocks, options.seed)
-
-        def learn() -> Learnt:
-            found = learning.bagged(str(bagged), target, layout, roles, known, folds, options)
-            guesses, positions = found.held_out
-            terms = None if found.pairs is None else Terms.of(found.knots, found.pairs)
-            kept = replace(task, average=Fixed(found.average), terms=terms)
-            return Learnt(
-                kept._with_intervals(guesses, known.at(positions), found.ambiguity),
-                found.net,
-                found.history,
-            )
-
+        blocks = rows.blocks_of(learnt, options)
+        learn = functools.partial(task._bagged, train, validation, blocks, options)
         return Setup(task, train, validation, test, {}, RECIPE, rivals, learn)
+
+    def _bagged(
+        self, train: Examples, validation: Examples, blocks: Rows | None, options: Options
+    ) -> Learnt:
+        given = learning.with_known_labels(self.target, validation)
+        known = train.followed_by(given) if len(given.ys) else train
+        folds = learning.members_folds(self.target, known.ys, len(given.ys), blocks, options.seed)
+        found = learning.bagged(self.target, self._layout, self.roles, known, folds, options)
+        terms = None if found.pairs is None else Terms.of(found.knots, found.pairs)
+        task, (guesses, held) = (
+            replace(self, average=Fixed(found.average), terms=terms),
+            found.held_out,
+        )
+        task = task._with_intervals(guesses, known.at(held), found.ambiguity)
+        return Learnt(task, found.net, found.history)
 
     def finish(self, chosen: Mapping[str, Network], setup: Setup) -> tuple["TableTask", Network]:
         _, net = super().finish(chosen, setup)

@@ -1,0 +1,39 @@
+"""Matplotlib figures as SVG, whatever the user's own settings. Text stays text, and no formula."""
+
+import contextlib
+import io
+import re
+import warnings
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_STYLE: Any = {
+    "text.parse_math": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "glassfold",
+    "font.sans-serif": ["DejaVu Sans", "Arial", "Helvetica"],
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.formatter.useoffset": False,
+}
+
+
+@contextlib.contextmanager
+def styled(font_size: int) -> Iterator[None]:
+    """The block in which a figure is made and written."""
+    import matplotlib  # slow to import, and most commands draw nothing
+
+    with matplotlib.rc_context(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # the browser supplies the font
+        matplotlib.rcdefaults()
+        matplotlib.rcParams.update(_STYLE | {"font.size": font_size})
+        yield
+
+
+def svg_of(figure: "Figure") -> str:
+    figure.savefig(file := io.StringIO(), format="svg")
+    svg = re.sub(r"(?s)<metadata>.*?</metadata>", "", file.getvalue())
+    return svg[svg.index("<svg") :]
