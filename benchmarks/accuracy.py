@@ -32,15 +32,11 @@ def sentences(source, folder):
 
 def benchmarks(data, scratch):
     """By name: the arguments of `glassfold train`, and how many seeds to run."""
-    tables, sst = data / "tables", data / "sst"
-    adult, adult_test = (tables / f"adult.{n}.gz" for n in ("data", "test"))
+    sst = data / "sst"
     text, text_test = (sentences(sst / f"{n}.txt", scratch) for n in ("train", "test"))
     delhi, delhi_test = (data / "delhi" / f"DailyDelhiClimate{n}.csv" for n in ("Train", "Test"))
     forecast = [delhi, "--target", "meantemp", "--time", "date", "--test", delhi_test]
     return {
-        "adult": ([adult, "--target", "column 15", "--test", adult_test], 3),
-        "telco": ([tables / "Telco-Customer-Churn.csv", "--target", "Churn"], 3),
-        "bank": ([tables / "bank-additional.csv", "--target", "y"], 3),
         "mnist-mlp": ([data / "mnist", "--net", "mlp"], 1),
         "mnist-cnn": ([data / "mnist", "--net", "cnn"], 1),
         **{
@@ -67,7 +63,7 @@ def report(name, runs):
         for metric in metrics:
             values = [run[model][metric] for run in scores]
             each = ", ".join(f"{value:.4f}" for value in values)
-            print(f"  {model:21}{metric:9}{statistics.mean(values):.4f}  ({each})", flush=True)
+            print(f"  {model:21}{metric:19}{statistics.mean(values):.4f}  ({each})", flush=True)
 
 
 if __name__ == "__main__":

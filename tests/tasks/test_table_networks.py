@@ -248,3 +248,29 @@ def test_an_interrupted_run_goes_on_to_the_same_weights(tmp_path, monkeypatch):
     stop, calls[:] = 0, []
     resumed = run(checkpoint=tmp_path, resume=True)
     assert (resumed.net, resumed.history) == (whole.net, whole.history) and len(calls) < total / 2
+
+
+def odd_tables():
+    data = loans(120)
+    classes = data.assign(score=np.where(data["score"] > -1.5, "high", "low"))
+    yield "eight rows", data[:8], {}
+    yield "only a category", classes[["region", "score"]], {}
+    yield "one value or none", data.assign(age=np.where(data["age"] > 5, 1.5, np.nan)), {}
+    yield "a class of one row", classes.assign(score=["odd", *classes["score"][1:]]), {}
+    yield "given validation rows", data, {"validation": loans(150, 1), "increasing": "age"}
+    unseen = classes[:30].assign(score=["new", *classes["score"][1:30]])
+    yield "a new class in validation", classes, {"validation": unseen}
+    yield "three groups", data, {"split_by": "region"}
+
+
+@pytest.mark.parametrize("net", NETS)
+@pytest.mark.parametrize(
+    ("name", "data", "options"), odd_tables(), ids=[t[0] for t in odd_tables()]
+)
+def test_an_odd_table_trains_and_its_scores_add_up(net, name, data, options):
+    model = trained(data, "score", net=net, epochs=2, **options)
+    with notes():
+        found, reasons = model.predict(data).to_frame(), model.explain(data, row=2)
+    assert np.isfinite(found.select_dtypes("number")).all(axis=None)
+    total = sum(score["score"] for score in reasons.scores)
+    assert reasons.output - reasons.baseline_output == pytest.approx(total, abs=1e-4)

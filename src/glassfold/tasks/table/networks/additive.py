@@ -24,7 +24,7 @@ PAIR_RATE, PAIR_DECAY = 0.02, 0.0007
 _WORTH_PAIRS = (
     0.997  # the most of the loss that may be left, since they make a model harder to read
 )
-_WORK = 8e10
+_WORK = 5e10
 _FEWEST_STEPS, _MONOTONE_STEPS = 16, 5  # of a pair's grid
 _MOST_PAIRS, _MOST_PAIR_WEIGHTS = 40, 120_000
 

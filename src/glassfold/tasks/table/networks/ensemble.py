@@ -25,7 +25,7 @@ from glassfold.tasks.table.networks.optimiser import Steering
 RATE, DECAY, GAIN, DROPOUT = 0.01, 0.002, 2.0, 0.1
 WIDTH, DEPTH = 128, 3
 _MARKED_WIDTH = (80, 40, 40)  # of a monotone network: its free, rising and falling units
-_WORK = 2e11
+_WORK = 1.5e11
 
 
 class _Parameters(NamedTuple):
