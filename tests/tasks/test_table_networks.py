@@ -264,10 +264,9 @@ def odd_tables():
 
 
 @pytest.mark.parametrize("net", NETS)
-@pytest.mark.parametrize(
-    ("name", "data", "options"), odd_tables(), ids=[t[0] for t in odd_tables()]
-)
-def test_an_odd_table_trains_and_its_scores_add_up(net, name, data, options):
+@pytest.mark.parametrize("name", [name for name, *_ in odd_tables()])
+def test_an_odd_table_trains_and_its_scores_add_up(net, name):
+    data, options = next(rest for own, *rest in odd_tables() if own == name)
     model = trained(data, "score", net=net, epochs=2, **options)
     with notes():
         found, reasons = model.predict(data).to_frame(), model.explain(data, row=2)
