@@ -38,8 +38,6 @@ class Run:
             tell(f"note: There is no checkpoint in {self.checkpoint}, so training starts afresh.")
         elif self._files() and not self.resume:
             tell("note: An earlier run did not finish. This one replaces it; --resume would not.")
-            for file in self._files():
-                file.unlink()
         try:
             yield
         except KeyboardInterrupt:
