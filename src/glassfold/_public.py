@@ -47,6 +47,7 @@ from glassfold.verification.bounds import bounds
 from glassfold.verification.claims import in_range, keeps_class, satisfies
 from glassfold.verification.refinement import refines
 from glassfold.verification.regions import around, box, union
+from glassfold.verification.relations import decreasing, ignores, increasing
 from glassfold.verification.verify import Verifier, verify
 
 __all__ = [
@@ -54,12 +55,13 @@ __all__ = [
     "Model", "Network", "Padded", "Seq", "Token", "Tree", "TreeValue", "Verifier", "activation",
     "alignment", "ana", "around", "as_sequence", "attention", "avg_pool", "backprop", "bahdanau",
     "batch_norm", "bidirectional", "bounds", "box", "cata", "check_explanations", "concat", "conv",
-    "cross_entropy", "decode", "dense", "depthwise_conv", "dot_attention", "draw", "dropout",
-    "embedding", "encoder_decoder", "explain", "feed", "fit", "flatten", "fold", "from_onnx",
-    "graph", "gru", "identity", "in_range", "inspect", "keeps_class", "layer", "layer_gradient",
-    "lenet5", "load", "log_probability", "lstm", "map", "map_accum", "max_pool", "maxout", "named",
-    "one_hot", "pull_erosion", "reading", "recursive", "reduce", "refines", "relu", "reshape",
-    "residual", "rnn", "root", "satisfies", "save", "scan", "separable_conv", "sigmoid", "softmax",
-    "squared_error", "tanh", "to_onnx", "train", "training_mode", "tree", "tree_fold", "tree_lstm",
-    "unfold", "union", "verify", "windows", "with_statistics", "zip",
+    "cross_entropy", "decode", "decreasing", "dense", "depthwise_conv", "dot_attention", "draw",
+    "dropout", "embedding", "encoder_decoder", "explain", "feed", "fit", "flatten", "fold",
+    "from_onnx", "graph", "gru", "identity", "ignores", "in_range", "increasing", "inspect",
+    "keeps_class", "layer", "layer_gradient", "lenet5", "load", "log_probability", "lstm", "map",
+    "map_accum", "max_pool", "maxout", "named", "one_hot", "pull_erosion", "reading", "recursive",
+    "reduce", "refines", "relu", "reshape", "residual", "rnn", "root", "satisfies", "save", "scan",
+    "separable_conv", "sigmoid", "softmax", "squared_error", "tanh", "to_onnx", "train",
+    "training_mode", "tree", "tree_fold", "tree_lstm", "unfold", "union", "verify", "windows",
+    "with_statistics", "zip",
 ]  # fmt: skip

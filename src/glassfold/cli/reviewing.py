@@ -10,6 +10,12 @@ from glassfold.cli.flags import AnyModel, Data, Json, ModelPath, option
 from glassfold.cli.printing import say_result, tell
 from glassfold.cli.verifying import prove
 from glassfold.files import check_writable
+from glassfold.tasks.options import VARY
+
+Columns = list[str] | None
+Where = Annotated[
+    Columns, option("CONDITION", 'Narrow the domain, as in "age>=60" or "region=north,east".')
+]
 
 
 @flags.reads_tables
@@ -48,14 +54,40 @@ def explain(
     rule: Annotated[str | None, option("NAME", "For lrp: epsilon, gamma or z_plus.")] = None,
     steps: Annotated[int | None, option("N", "For integrated_gradients; 64 by default.")] = None,
     samples: Annotated[int | None, option("N", "For shapley: how many orders to draw.")] = None,
+    sufficient: Annotated[
+        bool, typer.Option("--sufficient", help="Prove which columns alone fix the row's decision.")
+    ] = False,
+    within: Annotated[
+        float | None, option("AMOUNT", "With --sufficient: how far the prediction may move.")
+    ] = None,
+    radius: Annotated[
+        float | None, option("AMOUNT", "With --sufficient: how far the other pixels may move.")
+    ] = None,
+    counterfactual: Annotated[
+        bool, typer.Option("--counterfactual", help="Find the nearest row with another outcome.")
+    ] = False,
+    to: Annotated[
+        str | None, option("LABEL|LOW:HIGH", "That outcome; by default any other class.")
+    ] = None,
+    fixed: Annotated[Columns, option("COLUMN", "A counterfactual may not change it.")] = None,
+    only_up: Annotated[Columns, option("COLUMN", "A counterfactual may only raise it.")] = None,
+    only_down: Annotated[Columns, option("COLUMN", "A counterfactual may only lower it.")] = None,
+    where: Where = None,
+    timeout: Annotated[
+        float | None, option("SECONDS", "For --sufficient or --counterfactual.")
+    ] = None,
     seed: Annotated[int, option("N", "For whatever is drawn at random; 0 by default.")] = 0,
     as_json: Json = False,
 ) -> None:
-    """Score what each column, word or pixel contributes."""
+    """Score what each column, word or pixel contributes; or prove what decided one row, or what
+    would change it."""
     from glassfold.model.bare import opened
 
     asked: Any = {"row": row, "sample": sample, "output": output, "baseline": baseline}
     how: Any = {"method": method, "rule": rule, "steps": steps, "samples": samples, "seed": seed}
+    asked |= {"sufficient": sufficient, "within": within, "radius": radius, "timeout": timeout}
+    asked |= {"counterfactual": counterfactual, "to": to, "fixed": fixed, "where": where}
+    asked |= {"only_up": only_up, "only_down": only_down}
     reasons = opened(model).explain(data, check=check, **asked, **how)
     say_result(reasons, as_json)
 
@@ -63,11 +95,41 @@ def explain(
 @flags.reads_tables
 def verify(
     model: AnyModel,
-    data: Annotated[Path, typer.Argument(metavar="DATA", help="The rows, or a .vnnlib property.")],
+    data: Annotated[
+        Path | None,
+        typer.Argument(
+            metavar="[DATA]", help="The rows, or a .vnnlib property; by default the whole domain."
+        ),
+    ] = None,
+    increasing: Annotated[
+        Columns, option("COLUMN", "Claim that the prediction never falls as it rises.")
+    ] = None,
+    decreasing: Annotated[
+        Columns, option("COLUMN", "Claim that the prediction never rises as it rises.")
+    ] = None,
+    ignores: Annotated[
+        Columns, option("COLUMN", "Claim that it never changes the decision or the quantity.")
+    ] = None,
+    range_: Annotated[
+        str | None,
+        option("LOW:HIGH", "Claim that the quantity or probability is in it.", "--range"),
+    ] = None,
+    always: Annotated[str | None, option("LABEL", "Claim that this is the decision.")] = None,
+    agrees_with: Annotated[
+        Path | None, option("MODEL", "Claim that this model makes the same predictions.")
+    ] = None,
+    where: Where = None,
+    output: Annotated[
+        str | None, option("CLASS", "Whose probability is meant; by default the positive one's.")
+    ] = None,
     row: Annotated[int | None, option("N", "The row, counted from 1; by default all.")] = None,
-    vary: flags.Vary = None,
+    vary: Annotated[
+        list[str] | None, option(VARY[0], f"{VARY[1]} For a text model, a FILE of substitutions.")
+    ] = None,
     radius: flags.Radius = None,
-    within: flags.Within = None,
+    within: Annotated[
+        float | None, option("AMOUNT", "Claim that a prediction moves or differs by at most this.")
+    ] = None,
     timeout: Annotated[float | None, option("SECONDS", "For all the rows; 120 by default.")] = None,
     out: Annotated[
         Path | None,
@@ -79,12 +141,16 @@ def verify(
     seed: Annotated[int, option("N", "For the search; 0 by default.")] = 0,
     as_json: Json = False,
 ) -> None:
-    """Prove that a prediction holds when its inputs vary, or find an input that breaks it.
+    """Prove a claim about all inputs, or that a row's prediction holds when its inputs vary; or
+    find an input that breaks it.
 
-    Exits with 1 if anything is refuted, and else with 3 if anything is undecided.
+    With no DATA and no claim, it proves what the model was trained for. Exits with 1 if anything is refuted, and else with 3 if anything is undecided.
     """
     asked = row, vary, radius, within
-    raise typer.Exit(prove(model, data, *asked, timeout, out, results, seed, as_json))
+    claims: Any = {"increasing": increasing, "decreasing": decreasing, "ignores": ignores}
+    claims |= {"range": range_, "always": always, "agrees_with": agrees_with}
+    claims |= {"where": where, "output": output}
+    raise typer.Exit(prove(model, data, *asked, timeout, out, results, seed, as_json, **claims))
 
 
 @flags.reads_tables

@@ -48,7 +48,7 @@ def plain_query(words: list[str]) -> dict[str, Any] | None:
 
 def prove(
     model: Path,
-    data: Path,
+    data: Path | None,
     row: int | None = None,
     vary: list[str] | None = None,
     radius: float | None = None,
@@ -58,15 +58,16 @@ def prove(
     results: Path | None = None,
     seed: int = 0,
     as_json: bool = False,
+    **claims: Any,
 ) -> int:
     """Gives the exit status."""
     started = time.monotonic()
     from glassfold.review import competition, proof_files
 
     timeout = competition.TIMEOUT if timeout is None else timeout
-    competition.check_options(data, [row, vary or None, radius, within], results)
+    competition.check_options(data, [row, vary or None, radius, within, *claims.values()], results)
     for path in filter(None, (out, results)):
-        check_writable(path, [model, data])
+        check_writable(path, [model, data, claims.get("agrees_with"), *(vary or ())])
     if out and results and out.resolve() == results.resolve():
         raise GlassfoldError("Give --out and --results a file each.")
     if competition.is_property(data):
@@ -75,7 +76,18 @@ def prove(
         net = model if is_onnx(model) else _opened(model).net
         proofs = competition.prove_file(net, data, timeout, seed, started)
     else:
-        proofs = _opened(model)._verify_rows(data, row, vary, radius, within, timeout, seed, out)
+        opened, asked = (
+            _opened(model),
+            {"row": row, "vary": vary, "radius": radius, "within": within},
+        )
+        is_claimed = any(own is not None for own in claims.values()) or (
+            vary and opened._swaps_words
+        )
+        if data is None or is_claimed:
+            return _guarantee(
+                opened, data, out, as_json, timeout=timeout, seed=seed, **asked, **claims
+            )
+        proofs = opened._verify_rows(data, row, vary, radius, within, timeout, seed, out)
     try:
         if results is not None:
             proof_files.save_results(proofs, results)
@@ -85,6 +97,23 @@ def prove(
     finally:  # a file that cannot be written must not cost the result
         say_result(proofs, as_json)
     return _EXIT_STATUS.get(str(proofs.verdict), 0)
+
+
+def _guarantee(
+    model: "Reviewable", data: Path | None, out: Path | None, as_json: bool, **options: Any
+) -> int:
+    from glassfold.review import proof_files
+
+    if out is not None:
+        proof_files.ending_of(out, proof_files.OF_ROWS)
+    found: Any = model.verify(data, **options)
+    try:
+        if out is not None and found.counterexample is not None:
+            proof_files.save_rows(found._rows_to_save, out)
+            tell(f"Wrote the counterexample to {out}.")
+    finally:
+        say_result(found, as_json)
+    return _EXIT_STATUS.get(found.verdict, 0)
 
 
 def _opened(model: Path) -> "Reviewable":

@@ -20,7 +20,8 @@ from glassfold.formats.pickles import pickle_by_tag
 from glassfold.model.reviewable import NOTHING_VARIES, Reviewable
 from glassfold.review.evaluation import Evaluation, all_answers
 from glassfold.review.findings import Record, findings
-from glassfold.review.origin import Origin
+from glassfold.review.guarantees.judged import Judged
+from glassfold.review.origin import Origin, name_of
 from glassfold.review.scores import evaluate
 from glassfold.tasks.deployment import deploy
 from glassfold.tasks.options import Vary
@@ -209,6 +210,20 @@ class Model(Reviewable):
                 yield from self._task.predict_in_parts(self.net, data)
             else:
                 yield from self._task.annotated(self.net, data, reasons, coverage)
+
+    def _judged(self) -> Judged:
+        return Judged(self._task, self.net, self._origin.columns)
+
+    def _other(self, other: Reviewable | PathLike | None) -> Judged | None:
+        if other is None or isinstance(other, Reviewable):
+            return other and other._judged()
+        if not isinstance(other, str | os.PathLike):
+            raise GlassfoldError(f"agrees_with is a Model or its file, not {type(other).__name__}.")
+        return replace(Model.load(other)._judged(), name=name_of(other))
+
+    @property
+    def _swaps_words(self) -> bool:
+        return self._task.swaps_words
 
     def _shapes(self) -> list[Shape]:
         return self._task.shapes(self.net)

@@ -14,10 +14,17 @@ from glassfold.data.kinds import Data
 from glassfold.data.notes import keeping_notes
 from glassfold.drawing.diagram import Diagram, drawn
 from glassfold.drawing.shapes import Shape, as_svg, as_text
-from glassfold.errors import GlassfoldError
+from glassfold.errors import GlassfoldError, whole_number
 from glassfold.files import PathLike
 from glassfold.review.competition import TIMEOUT, check_options, is_property, prove_file
 from glassfold.review.explainer import Explainer, with_background
+from glassfold.review.guarantees.cases import Case
+from glassfold.review.guarantees.claims import Claims, Columns, guarantees
+from glassfold.review.guarantees.counterfactual import Counterfactual
+from glassfold.review.guarantees.guarantee import Guarantee
+from glassfold.review.guarantees.judged import Judged
+from glassfold.review.guarantees.sufficient import SufficientReason
+from glassfold.review.guarantees.words import under_substitutions
 from glassfold.review.origin import name_of
 from glassfold.review.proof_files import ending_of, endings_for, save_results
 from glassfold.review.proofs import Proofs
@@ -26,6 +33,7 @@ from glassfold.review.reasons import Reasons
 from glassfold.tasks.options import Vary
 from glassfold.tasks.subject import Subject
 from glassfold.tasks.variation import Perturbation, Variation
+from glassfold.verification.clock import shown_clock
 from glassfold.verification.regions import batch_of
 
 NOTHING_VARIES = "Say what may vary: --vary COLUMN=AMOUNT, --vary COLUMN=any or --radius AMOUNT."
@@ -53,9 +61,20 @@ class Reviewable(abc.ABC):
         check: bool = False,
         seed: int = 0,
         progress: bool | None = None,
+        sufficient: bool = False,
+        counterfactual: bool = False,
+        within: float | None = None,
+        radius: float | None = None,
+        to: object = None,
+        fixed: Columns = None,
+        only_up: Columns = None,
+        only_down: Columns = None,
+        where: Columns = None,
+        timeout: float | None = None,
         **options: Any,
-    ) -> Reasons:
-        """The score of each feature in one `row`, counted from 1; or a ranking over all the rows.
+    ) -> Reasons | SufficientReason | Counterfactual:
+        """The score of each feature in one `row`, counted from 1; or a ranking over all the rows;
+        or for one row, a sufficient reason or a counterfactual, with a proof.
 
         Args:
             data: A file, a folder or a DataFrame like the training data. It needs no labels.
@@ -70,6 +89,16 @@ class Reviewable(abc.ABC):
             seed: The seed of the sample, of the checks and of the method's own draws.
             progress: Whether a ranking shows a progress bar. By default it does in a terminal or a
                 notebook.
+            sufficient: Whether to find columns whose values alone fix the row's decision.
+            counterfactual: Whether to find the nearest row with another outcome.
+            within: For a sufficient reason: how far the quantity, or the decision's probability,
+                may move.
+            radius: For a picture's sufficient reason: how far the other pixels may move.
+            to: For a counterfactual: the class to reach, or a range such as "100:200" or a pair.
+            fixed, only_up, only_down: Columns that a counterfactual may not change, lower or raise.
+            where: Conditions such as "age>=60" or "region=north,east", which narrow the domain.
+            timeout: The seconds to spend on either. By default a sufficient reason gets 8, or 60
+                for a picture. A counterfactual gets up to 10, but stops early if its bound is loose.
             **options: The method's own options, as in `gf.explain`.
 
         Returns:
@@ -77,6 +106,11 @@ class Reviewable(abc.ABC):
             `feature` and `score`, and `to_frame()` gives them as a DataFrame. `explained` names the
             output. A row's scores share out `output − baseline_output`, if the method promises a
             sum, and `residual` is what they miss.
+
+            A sufficient reason has the names as `sufficient`, and `minimal` says whether it is
+            proved that none can be dropped. A counterfactual has the row as `counterfactual`, or
+            None, with its `prediction`, its `changes` and its `distance`; and `least_distance` is
+            a proved bound on how near any can be.
 
         Example:
             >>> import pandas as pd
@@ -87,6 +121,16 @@ class Reviewable(abc.ABC):
             >>> kg["feature"], abs(reasons.baseline_output + kg["score"] - reasons.output) < 1e-4
             ('kg', True)
         """
+        asked = within, radius, to, fixed, only_up, only_down, where, timeout
+        if case := Case(sufficient, counterfactual, *asked):
+            scoring = output, baseline, sample, check or None, *options.values()
+            if row is None or method != "deeplift" or any(own is not None for own in scoring):
+                raise GlassfoldError(
+                    "A sufficient reason or a counterfactual is of one row, so name it with --row. "
+                    "It takes none of the options for scores."
+                )
+            with self._reading():
+                return case.of(self._judged(), data, row, whole_number("seed", seed, least=0))
         if row is not None and sample is not None:
             raise GlassfoldError("Give a row or a sample, not both.")
         check_baseline(method, method_for(method, **options), baseline)
@@ -151,6 +195,16 @@ class Reviewable(abc.ABC):
     @abc.abstractmethod
     def _perturbation(self, variation: Variation | None) -> Perturbation: ...
 
+    def _judged(self) -> Judged:
+        raise GlassfoldError(
+            "A bare network has no columns and no domain. From Python, gf.verify takes the claims "
+            "gf.increasing, gf.decreasing, gf.ignores, gf.in_range, gf.keeps_class and gf.refines."
+        )
+
+    @property
+    def _swaps_words(self) -> bool:
+        return False
+
     def _shapes(self) -> list[Shape]:
         return []
 
@@ -159,7 +213,7 @@ class Reviewable(abc.ABC):
 
     def verify(
         self,
-        data: Data,
+        data: Data | None = None,
         *,
         row: int | None = None,
         vary: Vary | None = None,
@@ -168,22 +222,43 @@ class Reviewable(abc.ABC):
         timeout: float = TIMEOUT,
         seed: int = 0,
         results: PathLike | None = None,
-    ) -> Proofs:
-        """Prove that the class of one `row`, or of each, does not change when its inputs vary.
+        increasing: Columns = None,
+        decreasing: Columns = None,
+        ignores: Columns = None,
+        range: str | tuple[float | None, float | None] | None = None,
+        always: object = None,
+        agrees_with: "Reviewable | PathLike | None" = None,
+        where: Columns = None,
+        output: object = None,
+    ) -> Proofs | Guarantee:
+        """Prove a claim about every input of the model's domain, or about each row; or that the
+        prediction of a row holds when its inputs vary. With no arguments, prove what the model was
+        trained for.
 
         Args:
             data: A file, a folder or a DataFrame like the training data. It may be a VNN-LIB file
-                instead, which states its own region and property.
+                instead, which states its own region and property. With a claim, the region is each
+                row with the claim's column free; without data, it is the model's whole domain.
             row: The row to verify, counted from 1. By default every row is.
             vary: Maps a column to the amount that it may move by, or to "any" for a category.
+                For a text model it is a file of substitutions, or maps a word to its substitutes.
             radius: How far every other number may move. By default, `vary` and `radius` are what
                 the model was trained for.
             within: For a numeric output, the claim that it moves by at most this much. With or
-                without it, the result gives the output's range.
+                without it, the result gives the output's range. With `ignores` or `agrees_with`, it
+                is how far the quantity or a probability may differ.
             timeout: The time limit in seconds, for all the rows. If you give one and claim nothing
                 of one row, its range narrows until then.
             seed: The seed of the search for counterexamples.
             results: For a VNN-LIB file, where to write the competition's result file.
+            increasing, decreasing: Columns, as each of which rises the quantity or the positive
+                class's probability never falls, or never rises.
+            ignores: Columns, each of which never changes the decision, or the quantity.
+            range: "LOW:HIGH" or a pair, which always holds that quantity or probability.
+            always: The class that is always the decision.
+            agrees_with: Another model or its file, which makes the same decisions.
+            where: Conditions such as "age>=60" or "region=north,east", which narrow the region.
+            output: The class whose probability is meant, in place of the positive one.
 
         Returns:
             A result whose `verdict` is "proved", "refuted" or "unknown", or None if nothing was
@@ -192,6 +267,10 @@ class Reviewable(abc.ABC):
             holds every output, and `found_range` is what search reached. If time ran out,
             `proved_share` says how much of the region is proved.
 
+            A claim about two inputs is refuted by a `counterexample_pair`. Its result has the size
+            of the `breach`, and the greatest difference as `found_difference` and
+            `proved_difference`. Of several claims, `guarantees` has the result of each.
+
         Example:
             >>> import pandas as pd
             >>> data = pd.DataFrame({"kg": np.arange(60) / 4, "pet": ["cat"] * 30 + ["dog"] * 30})
@@ -199,7 +278,14 @@ class Reviewable(abc.ABC):
             >>> proofs = model.verify(data, row=1, vary={"kg": 0.1})
             >>> proofs.region, proofs.verdict
             (['kg moves by up to 0.1'], 'proved')
+            >>> model.verify(always="dog", where="kg>=12").verdict
+            'proved'
         """
+        claimed = increasing, decreasing, ignores, range, always, self._other(agrees_with)
+        claims = Claims(*claimed, within, where, output)
+        if claims or data is None or where or output is not None or (vary and self._swaps_words):
+            check_options(data, [True], results)
+            return self._guarantee(claims, data, row, vary, radius, timeout, seed)
         check_options(data, [row, vary or None, radius, within], results)
         if not is_property(data):
             return self._verify_rows(data, row, vary, radius, within, timeout, seed)
@@ -207,6 +293,31 @@ class Reviewable(abc.ABC):
         if results is not None:
             save_results(proofs, results)
         return proofs
+
+    def _other(self, other: "Reviewable | PathLike | None") -> Judged | None:
+        return None if other is None else self._judged()
+
+    def _guarantee(
+        self,
+        claims: Claims,
+        data: Data | None,
+        row: int | None,
+        vary: Vary | None,
+        radius: float | None,
+        timeout: float,
+        seed: int,
+    ) -> Guarantee:
+        model, seed = self._judged(), whole_number("seed", seed, least=0)
+        is_plain = not claims and not claims.where and claims.output is None and radius is None
+        with self._reading(), shown_clock(timeout) as clock:
+            if self._swaps_words and vary and data is not None and is_plain:
+                return under_substitutions(model, data, row, vary, claims.within, clock, seed)
+            if vary or radius is not None:
+                raise GlassfoldError(
+                    "--vary and --radius move the rows of DATA. They go with no claim, no --where "
+                    "and no --output."
+                )
+            return guarantees(model, claims, data, row, clock, seed)
 
     def _verify_rows(
         self,

@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,8 +14,8 @@ from glassfold.files import PathLike, write_atomically
 from glassfold.review.proofs import Proofs, is_picture
 
 # In each, the first is for a name with no ending.
-_OF_ROWS = (".csv", ".json")
-_OF_ARRAYS = (".npy", ".npz", *_OF_ROWS)
+OF_ROWS = (".csv", ".json")
+_OF_ARRAYS = (".npy", ".npz", *OF_ROWS)
 _OF_PICTURES = (".png", *_OF_ARRAYS)
 OF_PROPERTIES = (*_OF_ARRAYS, ".txt", ".counterexample")
 
@@ -22,7 +23,7 @@ OF_PROPERTIES = (*_OF_ARRAYS, ".txt", ".counterexample")
 def endings_for(example: object) -> tuple[str, ...]:
     """Those that can hold an input like this one, in the user's terms."""
     if not isinstance(example, np.ndarray):
-        return _OF_ROWS
+        return OF_ROWS
     return _OF_PICTURES if is_picture(example) else _OF_ARRAYS
 
 
@@ -39,6 +40,11 @@ def ending_of(path: PathLike, endings: tuple[str, ...]) -> str:
 def save_counterexample(proofs: Proofs, path: PathLike) -> None:
     endings = OF_PROPERTIES if proofs._witness else endings_for(proofs.counterexample)
     _write(path, _content(proofs, ending_of(path, endings)))
+
+
+def save_rows(rows: dict[str, Any] | list[dict[str, Any]], path: PathLike) -> None:
+    is_json = ending_of(path, OF_ROWS) == ".json"
+    _write(path, (json.dumps(rows) + "\n" if is_json else _csv_of_rows(rows)).encode())
 
 
 def save_results(proofs: Proofs, path: PathLike) -> None:
@@ -87,8 +93,12 @@ def _csv(proofs: Proofs) -> str:
         rows = [proofs._entry_names(), list(map(str, x.ravel()))]
         csv.writer(text := io.StringIO(), lineterminator="\n").writerows(rows)
         return text.getvalue()
+    return _csv_of_rows(x)
+
+
+def _csv_of_rows(rows: dict[str, Any] | list[dict[str, Any]]) -> str:
     import pandas as pd
 
     from glassfold.data.writing import as_csv
 
-    return as_csv(pd.DataFrame(x if isinstance(x, list) else [x]))
+    return as_csv(pd.DataFrame(rows if isinstance(rows, list) else [rows], dtype=object))

@@ -121,9 +121,7 @@ class Proofs:
             }
 
         old, new = entries(self._original), entries(self.counterexample)
-        return [
-            [name, _cell(old[name]), _cell(new[name])] for name in new if old[name] != new[name]
-        ]
+        return [[name, cell(old[name]), cell(new[name])] for name in new if old[name] != new[name]]
 
     def __repr__(self) -> str:
         region = "; ".join(self.region[:MOST_LINES]) + "; …" * (len(self.region) > MOST_LINES)
@@ -141,13 +139,13 @@ class Proofs:
         (row,), lines = self.rows, []
         if "row" in row:
             name = f"Row {row['row']}{named(row.get('ids', {}))}"
-            lines.append(f"{name}: the model says {_cell(row['prediction'])}.")
+            lines.append(f"{name}: the model says {cell(row['prediction'])}.")
         if self.proved_range is not None:
             table = [["", "low", "high", "width"]]
             for key, name in [("proved_range", "proved range"), ("found_range", "found by search")]:
                 each = np.reshape(row[key], (2, -1)).T
                 for i, (low, high) in enumerate(each[:MOST_LINES]):
-                    ends = _spelt(low, high, outward=key == "proved_range")
+                    ends = spelt_range(low, high, outward=key == "proved_range")
                     table.append(
                         [name + f", output {i}" * (len(each) > 1), *ends, _figure(high - low)]
                     )
@@ -177,7 +175,7 @@ class Proofs:
             f" near row {details['counterexample_row']}" if "counterexample_row" in details else ""
         )
         near += named(details.get("counterexample_ids", {}))
-        said = _cell(details["counterexample_prediction"])
+        said = cell(details["counterexample_prediction"])
         heading = f"A counterexample{near}, on which the model says {said}:"
         if self._is_picture:
             from glassfold.drawing.pictures import as_text
@@ -186,7 +184,7 @@ class Proofs:
             return "\n".join([heading, *map("   ".join, zip(*pictures, strict=True))])
         if self._original is None:
             pairs = zip(self._entry_names(), self.counterexample.ravel(), strict=True)
-            rows = [[name, _cell(x)] for name, x in pairs]
+            rows = [[name, cell(x)] for name, x in pairs]
         else:
             rows = [["", "was", "becomes"], *self._changes()]
         rest = f"\n… and {len(rows) - MOST_LINES:,} more" * (len(rows) > MOST_LINES)
@@ -204,15 +202,15 @@ def _figure(value: float) -> str:
     return figure(value)
 
 
-def _cell(value: float | str) -> str:
+def cell(value: float | str) -> str:
     if isinstance(value, list):
-        return f"[{', '.join(map(_cell, value[:MOST_LINES]))}{', …' * (len(value) > MOST_LINES)}]"
+        return f"[{', '.join(map(cell, value[:MOST_LINES]))}{', …' * (len(value) > MOST_LINES)}]"
     if isinstance(value, float):
         return f"{value:.15g}" if len(f"{value:.15g}") < 12 else f"{value:.9g}"
     return "(missing)" if value in (None, "") else str(value)
 
 
-def _spelt(low: float, high: float, outward: bool) -> list[str]:
+def spelt_range(low: float, high: float, outward: bool) -> list[str]:
     """With digits enough to show the width. A proved range is rounded outward, to stay true."""
     if not (math.isfinite(low) and math.isfinite(high)):
         return ["no bound"] * 2

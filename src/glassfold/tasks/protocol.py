@@ -21,6 +21,7 @@ from glassfold.tasks.options import Options
 from glassfold.tasks.outputs import Outcomes
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.recipe import Recipe
+from glassfold.tasks.spaces.space import Space
 from glassfold.tasks.subject import Subject, picked
 from glassfold.tasks.variation import Perturbation, Variation
 
@@ -74,6 +75,7 @@ class Task(abc.ABC):
     name: ClassVar[str]
 
     reads_tables: ClassVar[bool] = False
+    swaps_words: ClassVar[bool] = False  # whether what may vary is a list of substitutions
     steps_ahead: ClassVar[int | None] = None  # of the answers that are scored, if they are a series
 
     target: Any  # it can `describe` itself; by default it is a Target
@@ -108,6 +110,25 @@ class Task(abc.ABC):
             "gf.verify takes the model's network, and lets a token be any from one number to "
             "another."
         )
+
+    def space(self, data: Data | None, row: int | None, other: Any = None) -> Space:
+        """The domain, with all the data's rows or one. `other` is a like task, to compare with."""
+        raise GlassfoldError(
+            f"This is asked of a model of a table or a forecast, and not of the {self.name} task."
+        )
+
+    def substituted(self, data: Data, row: int | None, vary: Any) -> dict[int, Space | None]:
+        """By its number, what each text may become; None if it has no word with a substitute."""
+        raise GlassfoldError(f"Words are swapped in the text task, not in the {self.name} task.")
+
+    @property
+    def schema(self) -> object:
+        """Two tasks in which this is equal read a row, and decide, in the same way."""
+        return self
+
+    def promises(self) -> dict[str, Any]:
+        """The claims that the model was trained to keep: for each option of `verify`, columns."""
+        return {}
 
     def usual_variation(self) -> Variation | None:
         """A small one, for a report that is given none."""

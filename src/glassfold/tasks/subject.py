@@ -54,19 +54,23 @@ class Subject:
         return np.split(positions, range(_EMBEDDED_AT_ONCE, len(positions), _EMBEDDED_AT_ONCE))
 
     def position_of(self, row: int) -> int:
-        if whole_number("The row", row) > len(self.keys):
-            raise GlassfoldError(
-                f"There is no row {row}: the data has {counted(len(self.keys), 'row')}."
-            )
-        if reason := self.unusable(row - 1):
+        (position,) = positions_of(row, len(self.keys)).tolist()
+        if reason := self.unusable(position):
             raise GlassfoldError(f"Row {row} cannot be used: {reason}.")
-        return int(row) - 1
+        return position
 
     def usable(self) -> np.ndarray:
         reasons = list(map(self.unusable, range(len(self.keys))))
         if all(reasons):
             raise GlassfoldError(f"No row can be used. As for the last, {reasons[-1]}.")
         return np.flatnonzero([reason is None for reason in reasons])
+
+
+def positions_of(row: int | None, count: int) -> Ints:
+    """Of one row, counted from 1, or of all."""
+    if row is not None and whole_number("The row", row) > count:
+        raise GlassfoldError(f"There is no row {row}: the data has {counted(count, 'row')}.")
+    return np.arange(count) if row is None else np.array([row - 1])
 
 
 def picked(values: Value, positions: Ints) -> Value:

@@ -1,6 +1,7 @@
 """The time limit of a proof, and the cores that share its work."""
 
 import contextlib
+import copy
 import functools
 import numbers
 import os
@@ -41,7 +42,8 @@ class Clock:
     def __init__(self, timeout: float, progress: Callable[[float], None] | None = None) -> None:
         if not isinstance(timeout, numbers.Real) or not float(timeout) > 0:
             raise GlassfoldError(f"The timeout is a number of seconds above 0, not {timeout!r}.")
-        self.deadline: float = monotonic() + float(timeout)
+        self.timeout: float = float(timeout)
+        self.deadline: float = monotonic() + self.timeout
         self.progress: Callable[[float], None] | None = progress
         self.is_chosen: bool = not isinstance(timeout, Usual)
         self._next_report: float = monotonic() + _QUIET
@@ -53,6 +55,16 @@ class Clock:
     @property
     def is_up(self) -> bool:
         return monotonic() >= self.deadline
+
+    def restart(self) -> None:
+        self.deadline = monotonic() + self.timeout
+
+    def share(self, of_what_is_left: float, is_chosen: bool = True) -> "Clock":
+        """For one job of several. Unless it `is_chosen`, it counts as a limit that nobody chose."""
+        shared = copy.copy(self)
+        shared.deadline -= (1 - of_what_is_left) * max(self.left, 0)
+        shared.is_chosen &= is_chosen
+        return shared
 
     def check(self) -> None:
         if self.is_up:

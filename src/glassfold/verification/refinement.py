@@ -18,6 +18,9 @@ from glassfold.layers.shapes import flatten, reduce
 from glassfold.ndarrays import Bools, Floats
 from glassfold.verification.bounds import check_boundable
 from glassfold.verification.claims import SLACK, Goals, around_values, numbers_in
+from glassfold.verification.graph.building import Builder
+from glassfold.verification.graph.dag import Graph
+from glassfold.verification.graph.differences import side_by_side
 from glassfold.verification.regions import Placed, batch_of, entries_of
 
 _NORMS = {"max": np.inf, "sum": 1, "euclidean": 2}
@@ -95,11 +98,22 @@ class Comparison:
             )
         self.net = graph(lambda x: self._measured(flatten()(net(x) - other(x)))).init(net.dom)
 
+    def carried(self, first: Graph, second: Graph) -> Graph:
+        """From the two networks' graphs: `net` again, with the difference carried through them."""
+        builder = Builder(first.inputs, first.dtype)
+        *_, difference = side_by_side(builder, (second, first), (builder.inputs, builder.inputs))
+        if self.claim.distance != "max":
+            difference = builder.summed(builder.activated(difference, self._size)[:, None], 0)
+        return builder.graph(difference)
+
+    @property
+    def _size(self) -> str:
+        return "abs" if self.claim.distance == "sum" else "square"
+
     def _measured(self, difference: Wire) -> Wire:
         if self.claim.distance == "max":
             return difference
-        each = activation("abs" if self.claim.distance == "sum" else "square")(difference)
-        return reduce("sum")(each)
+        return reduce("sum")(activation(self._size)(difference))
 
     def goals(self, live: Bools) -> Goals:
         self.origin = np.zeros(live.shape)

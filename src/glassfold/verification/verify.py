@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, final
 
 import numpy as np
@@ -19,9 +19,11 @@ from glassfold.verification.bounds import bounds_by, check_boundable
 from glassfold.verification.claims import Claim, KeepsClass
 from glassfold.verification.clock import Clock, OutOfTime, Usual, shown_clock
 from glassfold.verification.graph.dag import Graph
+from glassfold.verification.graph.differences import are_near
 from glassfold.verification.graphs import Graphs, blank, structure
 from glassfold.verification.refinement import Comparison, Refinement
 from glassfold.verification.regions import Placed, Region, batch_of, entries_of, value_of
+from glassfold.verification.relations import Relation, related
 from glassfold.verification.solver.deciding import (
     PROVED,
     REFUTED,
@@ -55,6 +57,7 @@ class Verification:
     # From an example and an end of a found range to the input that gave it.
     _witness: Callable[[int, int], Value] | None = None
     proved_share: float = 0.0
+    counterexample_pairs: dict[int, tuple[Value, Value]] = field(default_factory=dict, kw_only=True)
 
     @property
     def verdict(self) -> str | None:
@@ -64,6 +67,12 @@ class Verification:
     @property
     def counterexample(self) -> Value | None:
         return self.counterexamples[min(self.counterexamples)] if self.counterexamples else None
+
+    @property
+    def counterexample_pair(self) -> tuple[Value, Value] | None:
+        """Of a claim about two inputs. The second is the `counterexample`."""
+        pairs = self.counterexample_pairs
+        return pairs[min(pairs)] if pairs else None
 
     @property
     def counts(self) -> dict[str, int]:
@@ -84,7 +93,7 @@ class Verification:
 def verify(
     net: Network,
     region: Region,
-    claim: Claim | Refinement,
+    claim: Claim | Refinement | Relation,
     *,
     timeout: float = _TIMEOUT,
     seed: int = 0,
@@ -99,7 +108,8 @@ def verify(
         net: The network. It cannot hold a Python function as an activation.
         region: The inputs, from `gf.box`, `gf.union` or `gf.around`.
         claim: What is to hold of the output, from `gf.in_range`, `gf.keeps_class`, `gf.satisfies`
-            or `gf.refines`.
+            or `gf.refines`; or of pairs of inputs, from `gf.increasing`, `gf.decreasing` or
+            `gf.ignores`.
         timeout: The time limit in seconds. If you give one and claim nothing of a range, the range
             narrows until then, or until it is within 1% of what search found.
         seed: The seed of the search for counterexamples.
@@ -109,7 +119,8 @@ def verify(
         A result whose `verdict` is "proved", "refuted" or "unknown", with a `counterexample` if it
         is refuted. Around many examples, `verdicts` and `counterexamples` go by position, and
         `counts` sums them up. For `gf.in_range`, `proved_range` holds every output, and
-        `found_range` is what search reached. For `gf.refines`, see `least_epsilon`.
+        `found_range` is what search reached. For `gf.refines`, see `least_epsilon`. A claim
+        about pairs that is refuted has a `counterexample_pair`.
         `proved_share` is how much of the region was proved in the time.
 
     Example:
@@ -159,7 +170,7 @@ class Verifier:
     def verify(
         self,
         region: Region,
-        claim: Claim | Refinement,
+        claim: Claim | Refinement | Relation,
         *,
         timeout: float = _TIMEOUT,
         seed: int = 0,
@@ -177,13 +188,16 @@ class Verifier:
             >>> gf.Verifier(gf.relu.init(gf.Array(1))).verify(gf.box([-1], [2]), gf.in_range(0, 2))
             <Verification proved>
         """
-        if not isinstance(claim, Claim | Refinement):
+        if not isinstance(claim, Claim | Refinement | Relation):
             raise GlassfoldError(
-                "A claim comes from gf.in_range, gf.keeps_class, gf.satisfies or gf.refines."
+                "A claim comes from gf.in_range, gf.keeps_class, gf.satisfies, gf.refines, "
+                "gf.increasing, gf.decreasing or gf.ignores."
             )
         with shown_clock(timeout, progress) as clock:
             graphs = self._graphs
             seed = whole_number("seed", seed, least=0)
+            if isinstance(claim, Relation):
+                return self._related(region, claim, clock, seed)
             placed, is_union = Placed.of(region, graphs.net.dom, graphs.dtype), not region._is_many
             if is_union and len(placed.boxes) > 1:
                 _check_for_a_union(claim)
@@ -194,12 +208,40 @@ class Verifier:
                 placed = asked.placed
                 graphs = graphs if asked.net is graphs.net else Graphs(asked.net, graphs.dtype)
             try:
-                lowered, live = _lowered(graphs, placed, Clock(max(clock.left, _GRACE)))
+                lowered, live = _lowered(graphs, placed, graced := Clock(max(clock.left, _GRACE)))
+                if isinstance(asked, Comparison) and asked.targets is None:
+                    lowered = self._carried(asked, lowered, graced)
             except OutOfTime:
                 return Verification([UNKNOWN] * (1 if is_union else len(placed.boxes)), {})
             prover = _prover(graphs.net, placed, lowered, live, asked, clock, seed, is_union)
             settle(prover)
         return _result(prover, placed, asked if isinstance(asked, Comparison) else None)
+
+    def _carried(
+        self, compared: Comparison, lowered: list[tuple[Graph, Ints]], clock: Clock
+    ) -> list[tuple[Graph, Ints]]:
+        """If the two networks are much alike, graphs that bound their difference more closely."""
+        both = self._graphs, Graphs(compared.claim.specification, self._graphs.dtype)
+        pairs = zip(*(_lowered(own, compared.placed, clock)[0] for own in both), strict=True)
+        return [
+            (compared.carried(first, second), rows) if are_near(first, second) else plain
+            for ((first, rows), (second, _)), plain in zip(pairs, lowered, strict=True)
+        ]
+
+    def _related(self, region: Region, claim: Relation, clock: Clock, seed: int) -> Verification:
+        placed = Placed.of(region, self._graphs.net.dom, self._graphs.dtype)
+        if not region._is_many and len(placed.boxes) > 1:
+            raise GlassfoldError("A claim about pairs of inputs takes one box, and not a union.")
+        graphs, _ = _lowered(self._graphs, placed, Clock(math.inf))
+        found = related(self._graphs.net, placed, graphs, claim, clock, seed)
+        seconds = {row: pair[1] for row, pair in found.pairs.items()}
+        return Verification(
+            found.verdicts,
+            seconds,
+            least_epsilon=found.effect,
+            proved_share=found.share,
+            counterexample_pairs=found.pairs,
+        )
 
     def _graph(self) -> Graph:
         """Of a network whose input has a fixed size."""

@@ -154,10 +154,12 @@ class DateColumn:
     def encode(self, cells: Cells) -> Encoded:
         days = days_of(cells, self.day_first, self.zone)
         filled = _filled(cells, days, self.median, self.has_missing)
-        when = pd.DatetimeIndex(np.round(filled * 86400).astype("datetime64[s]"))
-        calendar = [when.month - 1, when.day_of_week] + [when.hour] * self.has_hours
-        tokens = [part.to_numpy() for part in calendar] + [np.isnan(days)] * self.has_missing
-        return [filled - self.median], tokens
+        return [filled - self.median], self.calendar(filled) + [np.isnan(days)] * self.has_missing
+
+    def calendar(self, days: Floats) -> list[np.ndarray]:
+        when = pd.DatetimeIndex(np.round(days * 86400).astype("datetime64[s]"))
+        parts = [when.month - 1, when.day_of_week] + [when.hour] * self.has_hours
+        return [part.to_numpy() for part in parts]
 
     def doubts(self, cells: Cells) -> Bools:
         with silence():
@@ -233,17 +235,15 @@ class CategoryColumn:
         rare = dict.fromkeys(self.rare, len(self.levels))
         return rare | {level: token for token, level in enumerate(self.levels)}
 
-    def _tokens(self, cells: Cells) -> np.ndarray:
+    def token_of(self, text: str) -> int:
         """−1 for a value that training did not see."""
-        places = self._places
+        level, places = category_key(text), self._places
+        level = FLAGS.get(level, level) if self.is_flag else level
+        spellings = key(text), level, level.rstrip(".") or level  # a level may be "#num!"
+        return next((places[spelling] for spelling in spellings if spelling in places), -1)
 
-        def token(text: str) -> int:
-            level = category_key(text)
-            level = FLAGS.get(level, level) if self.is_flag else level
-            spellings = key(text), level, level.rstrip(".") or level  # a level may be "#num!"
-            return next((places[spelling] for spelling in spellings if spelling in places), -1)
-
-        return cells.each(token, int)
+    def _tokens(self, cells: Cells) -> np.ndarray:
+        return cells.each(self.token_of, int)
 
     def substitutes(self, cells: Cells) -> np.ndarray:
         is_other = np.isin(self._tokens(cells), (-1, len(self.levels)))

@@ -28,12 +28,14 @@ from glassfold.tasks.architectures import chosen_network
 from glassfold.tasks.deployment import Deployment
 from glassfold.tasks.forecast import networks, onnx_inputs
 from glassfold.tasks.forecast.networks import RECIPE
+from glassfold.tasks.forecast.space import Windows, window_space
 from glassfold.tasks.options import Options
 from glassfold.tasks.outputs import Outcomes
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.preprocessing import moments
 from glassfold.tasks.protocol import Examples, Setup, Task
 from glassfold.tasks.rows import target_column
+from glassfold.tasks.spaces.space import Space
 from glassfold.tasks.subject import Subject
 from glassfold.tasks.variation import (
     ANY,
@@ -64,6 +66,7 @@ class Reading:
     median: float
     origin: float
     wild_jump: float | None
+    range: tuple[float, float] | None = None  # of its sane values in training
 
 
 @final
@@ -151,9 +154,14 @@ class ForecastTask(Task):
         stand_in = Quantity(columns[0].name, columns[0].origin, 0.0, 1.0)
         cycles = tuple(frequency.cycles(len(training)))
         task = cls(stand_in, history.clock, frequency, columns, cycles, window, (0.0,) * horizon)
-        sane = task._cleaned(training, keep_from=math.inf, quietly=True).values[:, 0]
-        target = Quantity.of(stand_in.name, sane[~np.isnan(sane)], stand_in.origin)
-        return replace(task, target=target)
+        cleaned = task._cleaned(training, keep_from=math.inf, quietly=True).values.T
+        sane = [values[~np.isnan(values)] for values in cleaned]
+        ranged = (
+            replace(column, range=(float(own.min()), float(own.max())))
+            for column, own in zip(columns, sane, strict=True)
+        )
+        target = Quantity.of(stand_in.name, sane[0], stand_in.origin)
+        return replace(task, target=target, readings=tuple(ranged))
 
     def choose(self, losses: Mapping[str, float]) -> list[str]:
         """The ways to the change that do about equally well; or the level, if it clearly wins.
@@ -203,10 +211,8 @@ class ForecastTask(Task):
 
     def subject(self, net: Network, data: Data) -> Subject:
         """A row's forecast is from the rows before it, so its own target may be blank."""
-        table = read_table(data)
-        positions = self.frequency.positions(self.frequency.on_clock(self.clock.stamps(table)))
-        series = self._with_memory(self._series(table))
-        rows, count = self._rows(self._cleaned(series, keep_from=-math.inf)), len(self.readings)
+        positions, series = self._placed(data)
+        rows, count = self._rows(series), len(self.readings)
         earlier, lags = positions - series.start, np.arange(-self.window, 0)
         columns = [reading.name for reading in self.readings] + ["calendar"] * bool(self.cycles)
         groups = (
@@ -259,6 +265,32 @@ class ForecastTask(Task):
         calendar = [0] * self.frequency.calendar(np.zeros(1, int), self.cycles).shape[1]
         near = Neighbourhood(np.array([amounts.get(name, 0) for name in names] + calendar))
         return Perturbation(near, [f"{line} at each step" for line in described(amounts)], readable)
+
+    def _placed(self, data: Data) -> tuple[Ints, Series]:
+        """The position of each row, and the series that their windows come from."""
+        table = read_table(data)
+        positions = self.frequency.positions(self.frequency.on_clock(self.clock.stamps(table)))
+        series = self._with_memory(self._series(table))
+        return positions, self._cleaned(series, keep_from=-math.inf)
+
+    def space(self, data: Data | None, row: int | None, other: Any = None) -> Space:
+        """With no data, it is that of the first forecast after training."""
+        models, memory = [own for own in (self, other) if own], np.array(self.memory)
+        if len({(m.frequency, m.window, *(r.name for r in m.readings)) for m in models}) > 1:
+            raise GlassfoldError("The two forecasts must have the same steps, window and columns.")
+        if self.readings[0].range is None:
+            note("This model was saved without its training ranges, so its last rows' are used.")
+        ranges = {
+            reading.name: reading.range or (recent.min(), recent.max())
+            for reading, recent in zip(self.readings, memory.T, strict=True)
+        }
+        if data is None:
+            windows = Windows.of_memory(Series(self.memory_start, memory), self.window)
+        else:
+            positions, series = self._placed(data)
+            windows = Windows.before(self._filled(series), self.window, positions, row)
+        ways = [(np.array([r.origin for r in own.readings]), own.cycles) for own in models]
+        return window_space(self.clock.name, self.frequency, ranges, ways, windows)
 
     def usual_variation(self) -> Variation | None:
         recent = zip(self.readings, np.transpose(self.memory), strict=True)

@@ -27,7 +27,8 @@ from glassfold.tasks.deployment import Deployment
 from glassfold.tasks.options import Options
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.protocol import Examples, Learnt, Setup
-from glassfold.tasks.subject import Subject, picked
+from glassfold.tasks.spaces.space import Space
+from glassfold.tasks.subject import Subject, picked, positions_of
 from glassfold.tasks.table import annotations, boosting, learning, onnx_inputs
 from glassfold.tasks.table.calibration import calibrated, calibration
 from glassfold.tasks.table.features import bin_edges, features
@@ -39,6 +40,7 @@ from glassfold.tasks.table.networks.mlp import RECIPE, mlp
 from glassfold.tasks.table.perturbation import MISSING, table_perturbation, usual_table_variation
 from glassfold.tasks.table.roles import NO_ROLES, Roles, with_decision
 from glassfold.tasks.table.shapes import Terms, shapes_of
+from glassfold.tasks.table.space import Inputs, table_space
 from glassfold.tasks.variation import Perturbation, Variation
 
 
@@ -228,6 +230,24 @@ class TableTask(rows.RowByRow):
     def perturbation(self, variation: Variation) -> Perturbation:
         layout = self._layout
         return table_perturbation(self.columns, layout.owners, layout.known_sizes, variation)
+
+    def space(self, data: Data | None, row: int | None, other: Any = None) -> Space:
+        models = [Inputs(own._layout, np.hstack(own.stand_ins)) for own in (self, other) if own]
+        if data is None:
+            return table_space(models, None)
+        ids = self.roles.ids(table := read_table(data))
+        space = table_space(models, table.rows(positions_of(row, len(table))))
+        return replace(space, ids=lambda row: {name: own[row - 1] for name, own in ids.items()})
+
+    @property
+    def schema(self) -> object:
+        return self.target, self.columns
+
+    def promises(self) -> dict[str, Any]:
+        roles = self.roles
+        given = {"increasing": roles.increasing, "decreasing": roles.decreasing}
+        kept = {way: [n for n in own if n in self._layout.names] for way, own in given.items()}
+        return {**kept, "ignores": roles.protected}
 
     def usual_variation(self) -> Variation | None:
         return usual_table_variation(self.columns, self.stand_ins[0])

@@ -1,7 +1,7 @@
 """The text task: predict one column from the words of another."""
 
 from dataclasses import dataclass
-from typing import final
+from typing import Any, final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,8 +23,11 @@ from glassfold.tasks.deployment import Deployment
 from glassfold.tasks.options import Options
 from glassfold.tasks.protocol import Setup
 from glassfold.tasks.rows import RowByRow, three_parts
-from glassfold.tasks.subject import Subject, picked
+from glassfold.tasks.spaces.space import Space
+from glassfold.tasks.subject import Subject, picked, positions_of
 from glassfold.tasks.text.networks import RECIPE, named_networks
+from glassfold.tasks.text.space import substitutes_of, text_space
+from glassfold.tasks.variation import Perturbation, Variation
 
 
 @final
@@ -33,7 +36,7 @@ class TextTask(RowByRow):
     """The network's input is a sequence of tokens, one for each word or mark."""
 
     name = "text"
-    reads_tables = True
+    reads_tables = swaps_words = True
 
     column: str
     vocabulary: Vocabulary
@@ -75,6 +78,24 @@ class TextTask(RowByRow):
             lambda rows: picked((xs, groups), rows),
             lambda row: Words(words[row]),
             "the same text with every word blanked out",
+        )
+
+    def substituted(self, data: Data, row: int | None, vary: Any) -> dict[int, Space | None]:
+        table, substitutes = read_table(data), substitutes_of(vary, self.column)
+        table.require([self.column])
+        table, how = table.rows(positions_of(row, len(table))), (self.vocabulary, self.is_bag)
+        texts = zip(table.index, map(words_of, table.column(self.column).texts()), strict=True)
+        return {
+            number: text_space(self.column, words, number, substitutes, *how)
+            if any(len(substitutes.get(word, ())) > 1 for word in words)
+            else None
+            for number, words in texts
+        }
+
+    def perturbation(self, variation: Variation) -> Perturbation:
+        raise GlassfoldError(
+            "Words cannot move by an amount. To verify a text model, list substitutions in a file, "
+            "and give that as --vary FILE."
         )
 
     def _groups(self, count: int) -> np.ndarray:

@@ -15,7 +15,7 @@ import numpy as np
 from glassfold.ndarrays import Floats, Ints
 from glassfold.verification.boxes import Box
 from glassfold.verification.clock import Clock, in_pieces, shared_out
-from glassfold.verification.graph.crown import Answer, Dual, Query, Relaxed
+from glassfold.verification.graph.crown import Answer, Dual, Query, Relaxed, Shape
 from glassfold.verification.graph.dag import Graph
 from glassfold.verification.graph.lookup import Lookup, Sets
 from glassfold.verification.graph.maps import Matrix
@@ -46,9 +46,11 @@ def most_queries(graph: Graph) -> float:
     return min(_IN_CACHE / graph.widest, _IN_MEMORY / graph.entries, _AT_ONCE / graph.work)
 
 
-def tightened(graph: Graph, known: Box, sets: Sets, effort: Effort, clock: Clock) -> Relaxed:
+def tightened(
+    graph: Graph, known: Box, sets: Sets, effort: Effort, clock: Clock, shape: Shape | None = None
+) -> Relaxed:
     """The relaxed graph, with the boxes of its sites cut by back-substitution, in order."""
-    relaxed = Relaxed(graph, sets, clock)
+    relaxed = Relaxed(graph, sets, clock, shape)
     each = effort.work / max(1, sum(site.is_loose for site in graph.sites.values()))
     # In a long graph a query goes back only so far, so that time grows with the length alone.
     reach = max(_SHORTEST_REACH, each // _AT_A_NODE)
@@ -191,8 +193,7 @@ def worst_point(
         if isinstance(node := nodes[i], Lookup):
             points[i] = node.cheapest(a, relaxed.operands(i)[0], relaxed.sets)
         else:
-            span = relaxed.span(i)
-            points[i] = span.centre - np.copysign(span.radius, a)
+            points[i] = relaxed.shape_of(i).corner(a)
     for i, a in reversed(answer.passed.items()):
         xs = [points[source] for source in nodes[i].sources]
         if i in dual.alphas:

@@ -83,8 +83,8 @@ class Builder:
         def made() -> tuple[Floats, Maps, int]:
             counts = np.count_nonzero(weight, axis=1)
             if weight.size < _SPARSE_SIZE or counts.sum() > _SPARSE_SHARE * weight.size:
-                return weight, self._maps(Matrix(weight)), weight.shape[1]
-            return weight, self._maps(Sparse(weight)), int(counts.max())  # adding 0 rounds nothing
+                return weight, self.maps(Matrix(weight)), weight.shape[1]
+            return weight, self.maps(Sparse(weight)), int(counts.max())  # adding 0 rounds nothing
 
         _, maps, terms = self.shared(id(weight), made)
         return self._affine([x], (*x.shape[:-1], len(weight)), maps, bias, terms)
@@ -105,7 +105,7 @@ class Builder:
 
         def made() -> tuple[Floats, Maps]:
             weight = np.moveaxis(kernel.reshape(groups, -1, *kernel.shape[1:]), 1, -1)
-            return kernel, self._maps(Convolution(weight, places, stride, tuple(padding)))
+            return kernel, self.maps(Convolution(weight, places, stride, tuple(padding)))
 
         maps = self.shared((id(kernel), places, stride, repr(padding), groups), made)[1]
         shape = len(x), *maps.exact.counts, channels
@@ -135,7 +135,7 @@ class Builder:
     def summed(self, x: Ints, axis: int, mean: bool = False) -> Ints:
         parts = np.moveaxis(x, axis, 0)
         divisor = len(parts) if mean else 1
-        maps = self._maps(Total(np.full(len(parts), 1 / divisor)))
+        maps = self.maps(Total(np.full(len(parts), 1 / divisor)))
         return self._affine([parts], parts.shape[1:], maps, None, len(parts), divisor)
 
     def activated(self, x: Ints, function: str) -> Ints:
@@ -165,6 +165,23 @@ class Builder:
         node = Lookup((self._operand(tokens),), tokens.size * units, table, count, tokens.ravel())
         return self._add(node).reshape(*tokens.shape, units)
 
+    def copied(self, node: Node, operands: Sequence[Ints]) -> Ints:
+        """A node of another graph, on these operands."""
+        if isinstance(node, Gather):
+            return node.evaluate(operands)  # type: ignore[arg-type, return-value]
+        if isinstance(node, Constant):
+            return self._add(node)
+        if isinstance(node, Lookup):
+            node = replace(node, entries=operands[0])
+        return self._add(replace(node, sources=tuple(map(self._operand, operands))))
+
+    def grafted(self, graph: Graph, inputs: Ints) -> list[Ints]:
+        """Another graph, on these inputs: the ids of each of its nodes."""
+        found = [inputs]
+        for node in graph.nodes[1:]:
+            found.append(self.copied(node, [found[source] for source in node.sources]))
+        return found
+
     def shared(self, key: object, make: Callable[[], Any]) -> Any:
         if key not in self._shared:
             self._shared[key] = make()
@@ -183,7 +200,7 @@ class Builder:
         check_limit(what, self.starts[-1], GRAPH_ENTRIES, "inner values to bound")
         return np.arange(*self.starts[-2:])
 
-    def _maps(self, map_: Map) -> Maps:
+    def maps(self, map_: Map) -> Maps:
         with np.errstate(all="ignore"):
             exact = map_.weight.astype(DOUBLE, "C")
             sizes = self.rounding.size(exact)
@@ -211,7 +228,7 @@ class Builder:
 
     def _diagonal(self, x: Ints, constants: scalings.Scaling) -> Ints:
         def scale(x: Ints, gain: Floats, gain_size: Floats, bias: Floats, size: Floats) -> Ints:
-            maps = self._maps(Diagonal(gain))._replace(absolute=Diagonal(gain_size))
+            maps = self.maps(Diagonal(gain))._replace(absolute=Diagonal(gain_size))
             return self._affine([x], x.shape, maps, bias, constants.terms, bias_size=size)
 
         return self._entrywise(scale, x, *constants[:4])

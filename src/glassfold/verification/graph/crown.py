@@ -6,9 +6,9 @@ the end is concretised: each coefficient takes the worst end of its box.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, cast, final
+from typing import NamedTuple, Protocol, cast, final
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from glassfold.verification.graph import forward
 from glassfold.verification.graph.dag import Coefficients, Graph
 from glassfold.verification.graph.envelopes import Envelope
 from glassfold.verification.graph.lookup import Lookup, Sets
-from glassfold.verification.graph.nodes import Affine, Gather, Nonlinear, Softmax
+from glassfold.verification.graph.nodes import Affine, Gather, Nonlinear, Pulled, Softmax
 
 _UNDERFLOW = 2**16 * float(np.finfo(float).tiny)
 
@@ -31,6 +31,7 @@ class Query(NamedTuple):
     coefficients: Floats  # queries × rows × entries
     constant: Floats | float = 0.0
     reach: float = math.inf  # the nonlinear nodes that it passes; it takes the boxes of the rest
+    others: Sequence[Pulled] = ()  # terms in other nodes
 
 
 class Dual(NamedTuple):
@@ -47,12 +48,24 @@ class Answer(NamedTuple):
     concretised: dict[int, Floats]  # and on those whose box was taken: the input, above all
 
 
+class Shape(Protocol):
+    """A set of values, on which a linear function can be concretised."""
+
+    def least(self, a: Floats) -> Floats: ...
+
+    def corner(self, a: Floats) -> Floats:
+        """Where it is least."""
+
+
 class Span(NamedTuple):
     centre: Floats
     radius: Floats
 
     def least(self, a: Floats) -> Floats:
         return np.vecdot(a, self.centre) - np.vecdot(abs(a), self.radius)
+
+    def corner(self, a: Floats) -> Floats:
+        return self.centre - np.copysign(self.radius, a)
 
 
 @final
@@ -63,6 +76,7 @@ class Relaxed:
     graph: Graph
     sets: Sets
     clock: Clock
+    shape: Shape | None = None  # of the input, if it is less than its box
     boxes: list[Box] = field(default_factory=list)
     _envelopes: dict[int, Envelope] = field(default_factory=dict)
     _offsets: dict[int, Span] = field(default_factory=dict)
@@ -144,6 +158,9 @@ class Relaxed:
             self._spans[i] = Span(box.centre, box.radius + self.own_share * size)
         return self._spans[i]
 
+    def shape_of(self, i: int) -> Shape:
+        return self.span(i) if i or self.shape is None else self.shape
+
     def query(self, i: int, coefficients: Floats, reach: float = math.inf) -> Query:
         """A query's own coefficients are added to others, and so rounded."""
         charge = self.own_share * np.vecdot(abs(coefficients), self.boxes[i].magnitude)
@@ -152,7 +169,7 @@ class Relaxed:
     def crown(self, query: Query, dual: Dual | None = None, keep: bool = False) -> Answer:
         """With a `dual`, a node that has no alphas yet gets those of its starting planes."""
         least, reach = query.constant + np.zeros(query.coefficients.shape[:2]), query.reach
-        pending = Coefficients(self.graph, [(query.node, None, query.coefficients)])
+        pending = Coefficients(self.graph, [(query.node, None, query.coefficients), *query.others])
         passed = {}
         concretised = {}
         for i, beta in dual.betas.items() if dual else ():
@@ -180,7 +197,7 @@ class Relaxed:
                 concretised[i] = a
                 continue
             else:
-                least += self.span(i).least(a)
+                least += self.shape_of(i).least(a)
                 concretised[i] = a
                 continue
             if keep:

@@ -41,6 +41,7 @@ class Graph:
 
     nodes: tuple[Node, ...]
     rounding: Rounding
+    inputs_are_free: bool = True  # whether each varies on its own, so that a box says all
 
     @property
     def dtype(self) -> Float:
@@ -99,7 +100,7 @@ class Graph:
 
     def _independent(self) -> set[int]:
         """The nodes whose entries vary independently, so that a box says all about them."""
-        found = {0}
+        found = {0} if self.inputs_are_free else set()
         for i, node in enumerate(self.nodes):
             is_entrywise = (
                 isinstance(node, Constant)

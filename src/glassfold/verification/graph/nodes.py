@@ -171,11 +171,13 @@ class Nonlinear(Node):
         return terms
 
 
-@final
 @dataclass(frozen=True, eq=False)
-class Activation(Nonlinear):
-    function: str
+class Entrywise(Nonlinear):
+    function: str  # an activation's name
 
+
+@final
+class Activation(Entrywise):
     def evaluate(self, xs: Sequence[Floats]) -> Floats:
         return value(self.function, xs[0])
 
@@ -191,7 +193,7 @@ class Activation(Nonlinear):
 
 def is_relu(node: Node) -> bool:
     """Whether it is linear on each side of 0, so that splitting there makes it exact."""
-    return isinstance(node, Activation) and node.function in curves.RELU_LIKE
+    return isinstance(node, Entrywise) and node.function in curves.RELU_LIKE
 
 
 @final

@@ -115,6 +115,20 @@ def image(name: str, x: Box, rounding: Rounding) -> Box:
     )
 
 
+def steepness(name: str, x: Box) -> Box:
+    """The slopes that a function has in a box. Within a piece, its slope only rises or falls."""
+    curve = CURVES[name]
+    if curve.phase is not None:
+        turned = _image("cos" if name == "sin" else "sin", x)
+        return turned if name == "sin" else Box(-turned.upper, -turned.lower)
+    marks = [x.lower, *(x.xp.clip(joint, x.lower, x.upper) for joint in curve.joints), x.upper]
+    middles = [a / 2 + b / 2 for a, b in itertools.pairwise(marks)]
+    # At a kink the derivative is that of one side only, so a straight piece is read in its middle.
+    points = middles if set(curve.pieces) == {STRAIGHT} else marks + middles
+    slopes, y = hull(*(derivative(name, at) for at in points)), _image(name, x)
+    return slopes.mapped(lambda end: x.xp.where(x.xp.isnan(y.magnitude), np.nan, end))
+
+
 def _stacked(values: ArrayLike, like: Numbers) -> Floats:
     """Constants along a new first axis, to broadcast against `like[None]`."""
     return np.reshape(values, (-1,) + (1,) * like.ndim).astype(like.dtype)

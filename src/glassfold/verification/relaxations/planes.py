@@ -82,6 +82,16 @@ def product_image(gate: Box, signal: Box, rounding: Rounding) -> Box:
     return rounding.checked(y.widened(rounding.share(1) * rounding.size(y.magnitude)))
 
 
+def scaled(slopes: Box, x: Box) -> tuple[tuple[Numbers, Numbers], Numbers]:
+    """For `x` times any of the slopes: those of the chords below and above, and how far from 0
+    each of them passes."""
+    xp, is_unstable = x.xp, (x.lower < 0) & (x.upper > 0)
+    width = xp.where(is_unstable, x.upper - x.lower, 1)
+    rightward = xp.where(is_unstable, x.upper / width, x.upper > 0)
+    height = 2 * slopes.radius * rightward * xp.maximum(-x.lower, 0)
+    return (slopes.between(1 - rightward), slopes.between(rightward)), height
+
+
 def mccormick(g: Box, s: Box, rounding: Rounding) -> Relaxation:
     """McCormick's envelope of a product: mixtures of the tangent planes at two opposite corners."""
     size = rounding.size(g.magnitude * s.magnitude)

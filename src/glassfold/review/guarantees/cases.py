@@ -1,0 +1,77 @@
+"""What a customer asks of one row: which of its values decided it, and what would change it."""
+
+from dataclasses import dataclass, fields
+from typing import Any, final
+
+from glassfold.data.kinds import Data
+from glassfold.errors import GlassfoldError
+from glassfold.review.guarantees import counterfactual, sufficient
+from glassfold.review.guarantees.claims import Columns, names_in
+from glassfold.review.guarantees.counterfactual import Constraints, Counterfactual
+from glassfold.review.guarantees.judged import Judged
+from glassfold.review.guarantees.sufficient import SufficientReason
+from glassfold.tasks.spaces.conditions import conditions_of
+from glassfold.tasks.variation import Variation
+from glassfold.verification.clock import Clock, Usual
+
+_OPTIONS = {
+    "sufficient": ("within", "radius", "where", "timeout"),
+    "counterfactual": ("to", "fixed", "only_up", "only_down", "where", "timeout"),
+}
+
+
+@final
+@dataclass(frozen=True)
+class Case:
+    """The options of `explain` that ask for a proof."""
+
+    sufficient: bool = False
+    counterfactual: bool = False
+    within: float | None = None
+    radius: float | None = None
+    to: Any = None
+    fixed: Columns = None
+    only_up: Columns = None
+    only_down: Columns = None
+    where: Columns = None
+    timeout: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.sufficient and self.counterfactual:
+            raise GlassfoldError("Ask for a sufficient reason or a counterfactual, not both.")
+        for name in (own.name for own in fields(self)[2:] if getattr(self, own.name) is not None):
+            kinds = [kind for kind, options in _OPTIONS.items() if name in options]
+            if not any(getattr(self, kind) for kind in kinds):
+                raise GlassfoldError(f"The option {name} goes with {' or '.join(kinds)}.")
+
+    def __bool__(self) -> bool:
+        return bool(self.sufficient or self.counterfactual)
+
+    def _clock(self, usual: float) -> Clock:
+        return Clock(Usual(usual) if self.timeout is None else self.timeout)
+
+    def of(
+        self, model: Judged, data: Data, row: int, seed: int
+    ) -> SufficientReason | Counterfactual:
+        task = model.task
+        if self.sufficient and task.name == "image":
+            if self.radius is None or self.within is not None or self.where is not None:
+                raise GlassfoldError(
+                    "For a picture, give --radius AMOUNT: how far a pixel may move."
+                )
+            near = task.perturbation(Variation.of(None, self.radius) or Variation())
+            subject, clock = (
+                task.subject(model.net, data),
+                self._clock(sufficient.SECONDS_FOR_A_PICTURE),
+            )
+            return sufficient.sufficient_pixels(model.net, subject, row, near, clock, seed)
+        if self.radius is not None:
+            raise GlassfoldError("A radius is for pictures. A column varies over its whole domain.")
+        space = model.space(data, row)
+        conditions = conditions_of(space, self.where)
+        if self.sufficient:
+            clock = self._clock(sufficient.SECONDS)
+            return sufficient.sufficient_columns(model, space, conditions, self.within, clock, seed)
+        constraints = Constraints(*map(names_in, (self.fixed, self.only_up, self.only_down)))
+        given = self.to, constraints, conditions, self._clock(counterfactual.SECONDS)
+        return counterfactual.counterfactual(model, space, *given, seed)

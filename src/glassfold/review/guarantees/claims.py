@@ -1,0 +1,272 @@
+"""From a reviewer's claims, in the model's own columns, to guarantees."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, final
+
+import numpy as np
+
+from glassfold.data.kinds import Data
+from glassfold.errors import GlassfoldError, listed
+from glassfold.review.guarantees.guarantee import Guarantee
+from glassfold.review.guarantees.judged import Judged, range_in_words, range_of
+from glassfold.review.guarantees.regions import Region, region_of
+from glassfold.review.guarantees.stating import EVERY_RUN, stated
+from glassfold.review.origin import name_of
+from glassfold.tasks.spaces.conditions import Condition, conditions_of
+from glassfold.tasks.spaces.space import Space, name_among
+from glassfold.tasks.variation import amount
+from glassfold.verification.clock import Clock
+from glassfold.verification.guarantees import asking, specifications
+from glassfold.verification.guarantees.asking import Answer, Asked
+from glassfold.verification.solver.deciding import UNKNOWN, overall
+
+Columns = str | Sequence[str] | None
+_EXACT = (
+    "Order is proved of exact arithmetic. Rounding may still swap two predictions that are all but "
+    "equal."
+)
+_UNREAD = "The model never reads this column, so rounding plays no part."
+
+
+def names_in(columns: Columns) -> list[str]:
+    return [] if columns is None else [*map(str, columns if np.ndim(columns) else [columns])]
+
+
+@final
+@dataclass(frozen=True)
+class Claims:
+    """The options of `verify` that state claims, and those that go with them."""
+
+    increasing: Columns = None
+    decreasing: Columns = None
+    ignores: Columns = None
+    range: Any = None
+    always: Any = None
+    agrees_with: Judged | None = None
+    within: float | None = None
+    where: Columns = None
+    output: Any = None
+
+    def __bool__(self) -> bool:
+        columns = self.increasing, self.decreasing, self.ignores
+        others = self.range, self.always, self.agrees_with
+        return any(map(names_in, columns)) or any(own is not None for own in others)
+
+
+def guarantees(
+    model: Judged, claims: Claims, data: Data | None, row: int | None, clock: Clock, seed: int
+) -> Guarantee:
+    """The claims share the time. If there are none, they are those that training promised."""
+    if claims.within is not None and not (names_in(claims.ignores) or claims.agrees_with):
+        raise GlassfoldError("Of these claims, `within` goes only with ignores and agrees_with.")
+    is_measured = (
+        names_in(claims.increasing) + names_in(claims.decreasing) or claims.range is not None
+    )
+    if claims.output is not None and not is_measured:
+        raise GlassfoldError("`output` goes only with increasing, decreasing and range.")
+    if row is not None and data is None:
+        raise GlassfoldError("A row needs the data that it is a row of.")
+    if not claims and not (claims := replace(claims, **model.task.promises())):
+        raise GlassfoldError(
+            "Say what is claimed: --increasing, --decreasing, --ignores, --range, --always or "
+            "--agrees-with. Or give DATA, and say how its rows may vary."
+        )
+    other = claims.agrees_with
+    if other is not None:
+        _check_comparable(model, other)
+    space = model.space(data, row, other)
+    source = None if data is None else name_of(data)
+    court = _Court(model, claims, space, conditions_of(space, claims.where), source, seed)
+    hearings, found = list(court.hearings()), list[Guarantee]()
+    clock.restart()
+    for done, hear in enumerate(hearings):
+        found.append(hear(clock.share(1 / (len(hearings) - done))))
+    verdict = overall([own.verdict for own in found])
+    first = next(own for own in found if own.verdict == verdict)
+    return replace(first, _all=tuple(found)) if len(found) > 1 else first
+
+
+def _check_comparable(model: Judged, other: Judged) -> None:
+    kinds = [each.classes.labels if each.classes else () for each in (model, other)]
+    if type(model.task) is not type(other.task) or kinds[0] != kinds[1]:
+        said = (
+            f"a {m.task.name} model of {listed(own) or 'a number'}"
+            for m, own in zip((model, other), kinds, strict=True)
+        )
+        raise GlassfoldError(
+            "These models cannot be compared: one is {}, and the other {}.".format(*said)
+        )
+
+
+@final
+@dataclass(frozen=True)
+class _Court:
+    """Each claim is checked, and its region made, before any is heard."""
+
+    model: Judged
+    claims: Claims
+    space: Space
+    conditions: list[Condition]
+    source: str | None
+    seed: int
+
+    def hearings(self) -> Iterator[Callable[[Clock], Guarantee]]:
+        claims, model = self.claims, self.model
+        for sign, columns in (1, claims.increasing), (-1, claims.decreasing), (0, claims.ignores):
+            for given in names_in(columns):
+                if unread := name_among(given, self.space.unread):
+                    yield partial(self._unread, unread, sign)
+                elif sign:
+                    column, label = self.space.column(given), model.label(claims.output)
+                    yield partial(self._ordered, self._in_order(column), column, sign, label)
+                else:
+                    column = self.space.column(given)
+                    yield partial(self._ignoring, self._region(column), column, self._within)
+        if claims.range is not None:
+            ends = range_of(claims.range)
+            model.scored(*ends)
+            yield partial(self._ranged, self._region(), *ends, model.label(claims.output))
+        if claims.always is not None:
+            yield partial(self._always, self._region(), model.label(claims.always))
+        if claims.agrees_with is not None:
+            yield partial(self._agreeing, self._region(), claims.agrees_with, self._within)
+
+    @property
+    def _within(self) -> float | None:
+        """None for the same decision."""
+        if self.claims.within is None:
+            return None if self.model.classes else 0.0
+        return amount("within", self.claims.within)
+
+    def _region(self, free: str | None = None, space: Space | None = None) -> Region:
+        return region_of(space or self.space, self.conditions, free, self.source)
+
+    def _in_order(self, column: str) -> Region:
+        places = self.space.columns[column]
+        field = self.space.fields[places[0]]
+        if field.seconds or (field.labels and not field.is_flag):
+            why = "a date, whose month and weekday come round" if field.seconds else "a category"
+            raise GlassfoldError(f"{column!r} is {why}, so it has no order for the model to keep.")
+        return self._region(column, self.space.changed(places, lambda _, own: own.present))
+
+    def _asked(self, region: Region, clock: Clock, decides: bool = False) -> Asked:
+        space, reader = region.space, self.model.reader(region.space.encoders[0], decides)
+        is_lone_row = space.numbers is not None and len(space.numbers) == 1
+        rows = region.roots.lower if is_lone_row else space.rows
+        return Asked(space.domain, reader, region.roots, rows, clock, self.seed)
+
+    def _claim(self, column: str, sign: int) -> str:
+        if sign:
+            measure = self.model.measure(self.model.label(self.claims.output))
+            return f"{measure} never {'falls' if sign > 0 else 'rises'} as {column} rises"
+        if (within := self._within) is None:
+            return f"{column} never changes the decision"
+        return f"{column} never moves {self._compared}" + f" by more than {within:g}" * (within > 0)
+
+    @property
+    def _compared(self) -> str:
+        if self.model.classes is None or self.model.has_odds:
+            return self.model.measure(self.model.label(None))
+        return "any class's probability"
+
+    def _unread(self, column: str, sign: int, _: Clock) -> Guarantee:
+        region = self._region()
+        answer = Answer.trivial(len(region.roots.lower))
+        return stated([self.model], self._claim(column, sign), region, answer, _UNREAD)
+
+    def _ordered(
+        self, region: Region, column: str, sign: int, label: int | None, clock: Clock
+    ) -> Guarantee:
+        model, places = self.model, region.space.columns[column]
+        answer = asking.rising(self._asked(region, clock), places, sign * model.scores(label))
+        found = stated([self.model], self._claim(column, sign), region, answer, _EXACT, label)
+        if found.verdict != UNKNOWN or answer.effect is None:
+            return found
+        # A probability's slope is at most a quarter of that of its log-odds.
+        width = np.ptp(region.space.fields[places[0]].variable.ends) / (4 if model.has_odds else 1)
+        most = min(answer.effect[1] * width, np.inf if model.classes is None else 1.0)
+        measure = f"the wrong way, {found._measure}"
+        return replace(found, proved_difference=most, found_difference=0.0, _measure=measure)
+
+    def _ignoring(
+        self, region: Region, column: str, within: float | None, clock: Clock
+    ) -> Guarantee:
+        def ask(within: float | None, clock: Clock) -> Answer:
+            asked, closeness = (
+                self._asked(region, clock, within is None),
+                self.model.closeness(within),
+            )
+            return asking.ignoring(asked, region.space.columns[column], closeness)
+
+        return self._differing(self._claim(column, 0), region, ask, within, clock)
+
+    def _agreeing(
+        self, region: Region, other: Judged, within: float | None, clock: Clock
+    ) -> Guarantee:
+        def ask(within: float | None, clock: Clock) -> Answer:
+            asked, theirs = self._asked(region, clock, within is None), region.space.encoders[1]
+            if self.model.is_same_as(other):
+                return Answer.trivial(len(region.roots.lower))
+            reader = other.from_origin_of(self.model).reader(theirs, within is None)
+            return asking.agreeing(asked, reader, self.model.closeness(within))
+
+        claim = f"{other.name} makes the same decision"
+        if within is not None:
+            claim = f"{self._compared} is within {within:g} of that of {other.name}"
+        return self._differing(claim, region, ask, within, clock, other)
+
+    def _differing(
+        self,
+        claim: str,
+        region: Region,
+        ask: Callable[[float | None, Clock], Answer],
+        within: float | None,
+        clock: Clock,
+        *others: Judged,
+    ) -> Guarantee:
+        """Of one region, a claim about decisions also gets the greatest difference in probability."""
+        is_one = len(region.roots.lower) == 1
+        answer = sized = ask(within, clock.share(0.9) if is_one and within is None else clock)
+        if is_one and within is None:
+            sized = ask(np.inf, clock.share(1, is_chosen=False))
+        found = stated([self.model, *others], claim, region, answer, EVERY_RUN)
+        if found.breach is not None:
+            found = replace(found, breach=None if within is None else found.breach - within)
+        if not is_one or sized.effect is None:
+            return found
+        seen, most = np.clip(sized.effect, 0, 1 if self.model.classes else np.inf).tolist()
+        return replace(
+            found, found_difference=seen, proved_difference=most, _measure=self._compared
+        )
+
+    def _ranged(
+        self, region: Region, low: float, high: float, label: int | None, clock: Clock
+    ) -> Guarantee:
+        model = self.model
+        specification = specifications.between(model.scores(label), *model.scored(low, high))
+        answer = asking.holding(self._asked(region, clock), specification)
+        claim = f"{model.measure(label)} is always {range_in_words(low, high)}"
+        found = stated([self.model], claim, region, answer, EVERY_RUN, label)
+        if found.counterexample is not None:
+            (value,) = found._answers[-1][1]
+            found = replace(found, breach=max(low - value, value - high))
+        if answer.found is None or answer.proved is None:
+            return found
+        seen, proved = (model.measured(own * [1, -1]) for own in (answer.found, answer.proved))
+        proved = np.nextafter(proved, [-np.inf, np.inf]).clip(
+            *(0, 1) if model.classes else (None, np.inf)
+        )
+        return replace(found, found_range=seen.tolist(), proved_range=proved.tolist())
+
+    def _always(self, region: Region, label: int, clock: Clock) -> Guarantee:
+        target: Any = self.model.target
+        specification = specifications.always(label, target.outputs)
+        answer = asking.holding(self._asked(region, clock.share(0.9), True), specification)
+        claim = f"the decision is always {target.labels[label]!r}"
+        found = stated([self.model], claim, region, answer, EVERY_RUN, label)
+        if len(region.roots.lower) > 1:
+            return found
+        sized = self._ranged(region, -np.inf, np.inf, label, clock.share(1, is_chosen=False))
+        return replace(found, found_range=sized.found_range, proved_range=sized.proved_range)

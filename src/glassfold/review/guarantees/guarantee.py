@@ -1,0 +1,170 @@
+"""What was proved of a claim about all of a model's inputs, or about each row."""
+
+import json
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, final
+
+import pandas as pd
+
+from glassfold.drawing.markup import figure
+from glassfold.errors import aligned, counted, named
+from glassfold.review.proofs import MOST_LINES, cell, spelt_range
+from glassfold.verification.solver.deciding import PROVED, REFUTED, UNKNOWN
+
+_SAID = {
+    PROVED: "Proved.",
+    REFUTED: "Refuted.",
+    UNKNOWN: "Unknown: neither a proof nor a counterexample was found. More time may settle it, "
+    "and so may a smaller region.",
+}
+
+
+def as_json(found: dict[str, Any]) -> dict[str, Any]:
+    """An infinite number becomes null."""
+    text = json.dumps(found, default=lambda value: value.tolist())
+    return json.loads(text, parse_constant=lambda _: None)
+
+
+def cells_of(row: Any) -> dict[str, Any]:
+    """A row as it is; a forecast's window with a name for each of its readings."""
+    if isinstance(row, dict):
+        return row
+    steps = (iter(step.items()) for step in row)
+    return {f"{name} on {date}": x for (_, date), *readings in steps for name, x in readings}
+
+
+@final
+@dataclass(frozen=True, eq=False, repr=False)
+class Guarantee:
+    """What `Model.verify` gives for a claim. Of several claims, it is the first that is refuted, or
+    else the first that is unknown, or else the first; and `guarantees` has them all."""
+
+    verdict: str
+    claim: str
+    region: list[str]
+    rounding: str
+    proved_share: float = 1.0
+    rows: list[dict[str, Any]] = field(default_factory=list)  # each one's number and verdict
+    counterexample: Any = None
+    counterexample_pair: list[Any] | None = None
+    breach: float | None = None  # by how much the counterexample breaks the claim
+    proved_range: list[float] | None = None  # of a value
+    found_range: list[float] | None = None
+    proved_difference: float | None = None  # the greatest, between two runs
+    found_difference: float | None = None
+    _details: dict[str, Any] = field(default_factory=dict)
+    _measure: str = ""  # what the ranges, the differences and the breach are of
+    _answers: list[tuple[str, list[Any]]] = field(default_factory=list)  # for the counterexample
+    _all: tuple["Guarantee", ...] = ()
+
+    @property
+    def guarantees(self) -> list["Guarantee"]:
+        return list(self._all or [self])
+
+    @property
+    def counts(self) -> dict[str, int]:
+        found = Counter([row["verdict"] for row in self.rows] or [self.verdict])
+        return {word: found[word] for word in (PROVED, REFUTED, UNKNOWN)}
+
+    @property
+    def _rows_to_save(self) -> Any:
+        """Both rows of a pair. Two windows would repeat their dates, so only the second."""
+        is_row = isinstance(self.counterexample, dict)
+        return (
+            self.counterexample_pair if is_row and self.counterexample_pair else self.counterexample
+        )
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each row of the data; or with no data or several claims, for each claim."""
+        claims = [{"claim": own.claim, "verdict": own.verdict} for own in self.guarantees]
+        return pd.DataFrame(self.rows if self.rows and not self._all else claims)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `glassfold verify --json` prints. An end with no bound is null."""
+        keys = [
+            "verdict",
+            "claim",
+            "region",
+            "rounding",
+            "counts",
+            "proved_share",
+            "counterexample",
+        ]
+        keys += ["counterexample_pair", "breach"]
+        keys += ["proved_range", "found_range"] * (self.proved_range is not None)
+        keys += ["proved_difference", "found_difference"] * (self.proved_difference is not None)
+        found = {key: getattr(self, key) for key in keys} | self._details | {"rows": self.rows}
+        return as_json(
+            found | ({"guarantees": [*map(Guarantee.to_dict, self._all)]} if self._all else {})
+        )
+
+    def __repr__(self) -> str:
+        if self._all:
+            return "\n\n\n".join(map(repr, self._all))
+        heading, *columns = self.region
+        rest = [f"… and {len(columns) - MOST_LINES:,} more"] * (len(columns) > MOST_LINES)
+        lines = [f"Claim: {self.claim}.", f"Region: {heading}."]
+        lines += [f"  {line}" for line in columns[:MOST_LINES] + rest]
+        parts = ["\n".join(lines), "\n".join(filter(None, [self._outcome(), self._extent]))]
+        if self.counterexample is not None:
+            parts.append(f"{self._refutation}\n{aligned(self._table)}")
+        return "\n\n".join([*parts, self.rounding] if self.verdict != REFUTED else parts)
+
+    def _outcome(self) -> str:
+        if (total := len(self.rows)) <= 1:
+            return _SAID[self.verdict]
+        table = [
+            [word, f"{count:,}", f"{count / total:.1%}"] for word, count in self.counts.items()
+        ]
+        return aligned([[f"Of {counted(total, 'row')}", "rows", "share"], *table])
+
+    @property
+    def _extent(self) -> str:
+        """The worst case, and the share that is proved."""
+        lines = []
+        if self.verdict == UNKNOWN:
+            share = min(math.floor(self.proved_share * 1000), 999) / 1000  # never rounded up
+            lines.append(f"The claim is proved on {share:.1%} of the region.")
+        measure = self._measure[:1].upper() + self._measure[1:]
+        if self.proved_range is not None and self.found_range is not None:
+            proved, found = (
+                spelt_range(*self.proved_range, True),
+                spelt_range(*self.found_range, False),
+            )
+            bounded = f"No bound is proved on {self._measure}."
+            if all(map(math.isfinite, self.proved_range)):
+                bounded = "{} is proved to lie from {} to {}.".format(measure, *proved)
+            lines.append(bounded + " Search found from {} to {}.".format(*found))
+        if self.proved_difference is not None and self.found_difference is not None:
+            most = spelt_range(0, self.proved_difference, True)[1]
+            bounded = f"{measure} is proved to move by at most {most}."
+            bounded = bounded if math.isfinite(self.proved_difference) else "No bound is proved."
+            lines.append(
+                f"{bounded} The most that search found is {figure(self.found_difference, 4)}."
+            )
+        return "\n".join(lines)
+
+    @property
+    def _refutation(self) -> str:
+        details = self._details
+        where = (
+            f" at row {details['counterexample_row']}" if "counterexample_row" in details else ""
+        )
+        where += named(details.get("counterexample_ids", {}))
+        size = f", which breaks the claim by {figure(self.breach)}" if self.breach else ""
+        return f"A counterexample{where}{size}:"
+
+    @property
+    def _table(self) -> list[list[str]]:
+        """The counterexample, with the cells that differ first; and then what the model says."""
+        rows = [*map(cells_of, self.counterexample_pair or [self.counterexample])]
+        names = sorted(rows[0], key=lambda name: rows[0][name] == rows[-1][name])
+        table = [[name, *(cell(row[name]) for row in rows)] for name in names]
+        table = [line[:2] + [""] if line[1:2] == line[2:] else line for line in table]
+        if len(table) > 2 * MOST_LINES:
+            table[2 * MOST_LINES :] = [
+                [f"… and {len(table) - 2 * MOST_LINES:,} more", *[""] * len(rows)]
+            ]
+        return table + [[f"→ {name}", *map(cell, values)] for name, values in self._answers]

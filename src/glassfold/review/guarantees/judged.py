@@ -1,0 +1,162 @@
+"""A model as the claims see it: its decision, and the one number that they measure."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, final
+
+import numpy as np
+from scipy.special import expit, logit
+
+from glassfold.core.primitives.affine import Rescale
+from glassfold.core.primitives.weighted import precision_of
+from glassfold.core.term import Network
+from glassfold.core.values import Fixed
+from glassfold.data.kinds import Data
+from glassfold.data.schema.targets import Classes, Target
+from glassfold.errors import GlassfoldError
+from glassfold.layers.activations import softmax
+from glassfold.ndarrays import Floats
+from glassfold.tasks import outputs
+from glassfold.tasks.protocol import Task
+from glassfold.tasks.spaces.space import Encoder, Space
+from glassfold.verification.bounds import check_boundable
+from glassfold.verification.clock import Clock
+from glassfold.verification.graphs import Graphs
+from glassfold.verification.guarantees.frontier import Reader
+from glassfold.verification.guarantees.sweeps import Closeness
+from glassfold.verification.relations import runner
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class Judged:
+    """What is measured is the quantity, or a class's probability. Of two classes that is a function
+    of the log-odds, which keeps a claim about it linear; of more, the network ends in a softmax."""
+
+    task: Task
+    net: Network
+    trained_on: Sequence[str] = ()  # the columns of its training table
+    name: str = "the other model"
+    _graphs: dict[bool, Graphs] = field(default_factory=dict)
+
+    @property
+    def target(self) -> Target:
+        return self.task.target
+
+    @property
+    def classes(self) -> Classes | None:
+        return self.target if isinstance(self.target, Classes) else None
+
+    @property
+    def has_odds(self) -> bool:
+        return self.classes is not None and self.classes.outputs == 2
+
+    @functools.cached_property
+    def _measuring(self) -> Network:
+        return self.net if self.target.outputs <= 2 else (self.net >> softmax).init()
+
+    def space(self, data: Data | None, row: int | None, other: "Judged | None" = None) -> Space:
+        space = self.task.space(data, row, other and other.task)
+        read = {self.target.name, *(own.column for own in space.fields)}
+        return replace(space, unread=[name for name in self.trained_on if name not in read])
+
+    def reader(self, encoder: Encoder, decides: bool = False) -> Reader:
+        if decides not in self._graphs:
+            net = outputs.deciding(self.target, self.net) if decides else self._measuring
+            self._graphs[decides] = Graphs(check_boundable(net), precision_of(net))
+        graphs = self._graphs[decides]
+        graph, run = (
+            graphs.at(encoder.frame, Clock(math.inf)).graph,
+            runner(graphs.net, encoder.frame),
+        )
+        return Reader(graph, encoder.owners, encoder.encode, lambda x: run(encoder.encode(x)))
+
+    def is_same_as(self, other: "Judged") -> bool:
+        return bool(self.net == other.net) and self.task.schema == other.task.schema
+
+    def from_origin_of(self, other: "Judged") -> "Judged":
+        """With a network whose quantity is measured from where the other's is."""
+        shift = self.measured(0.0) - other.measured(0.0)
+        if not shift:
+            return self
+        return Judged(self.task, self.net >> Rescale(self.net.cod, Fixed(1.0), Fixed(shift)))
+
+    def label(self, given: object) -> int | None:
+        """The class whose probability is measured; None for a quantity."""
+        if self.classes is None:
+            if given is not None:
+                raise GlassfoldError(f"{self.target.name!r} is a quantity, so it has no classes.")
+            return None
+        if given is not None:
+            return self.classes.named(given)
+        if self.classes.positive_class is None:
+            raise GlassfoldError("Name the class whose probability is meant, with --output.")
+        return self.classes.positive_class
+
+    def measure(self, label: int | None) -> str:
+        if self.classes is None or label is None:
+            return f"the predicted {self.target.name}"
+        return f"the probability of {self.classes.labels[label]!r}"
+
+    def scores(self, label: int | None) -> Floats:
+        own = np.eye(self.target.outputs)[label or 0]
+        return 2 * own - 1 if self.has_odds else own
+
+    def closeness(self, amount: float | None) -> Closeness:
+        """With no amount, of the decisions."""
+        if amount is not None and self.has_odds:
+            return Closeness(self.scores(1)[None], amount, True)
+        return Closeness(np.eye(self.target.outputs), amount)
+
+    def measured(self, scores: Any) -> Any:
+        """From scores to the user's numbers."""
+        if not isinstance(self.target, Classes):
+            return scores + self.target.origin
+        return expit(scores) if self.has_odds else np.clip(scores, 0, 1)
+
+    def scored(self, low: float, high: float) -> tuple[float, float]:
+        """From a range of the user's numbers to one of scores."""
+        if not isinstance(self.target, Classes):
+            return low - self.target.origin, high - self.target.origin
+        if low > 1 or high < 0 or 1 < high < np.inf:
+            raise GlassfoldError("A model of classes gives a probability, which is from 0 to 1.")
+        ends = logit(np.clip([low, high], 0, 1)) if self.has_odds else (low, high)
+        return ends[0] if low > 0 else -np.inf, ends[1] if high < 1 else np.inf
+
+    def said(self, encoder: Encoder, points: Floats) -> tuple[list[Any], Floats]:
+        """The prediction at each point; and each class's probability there, or the quantity."""
+        ys = runner(self.net, encoder.frame)(encoder.encode(points))
+        found = outputs.predictions(self.target, ys)
+        if self.classes is None:
+            return list(found), np.array(found)[:, None]
+        return list(found), outputs.probabilities(ys)
+
+
+def range_of(given: Any) -> tuple[float, float]:
+    """From "LOW:HIGH" or a pair, where an end may be left out."""
+    ends = (
+        given.replace("−", "-").split(":") if isinstance(given, str) else np.ravel(given).tolist()
+    )
+    try:
+        low, high = (
+            side if end is None or not str(end).strip() else float(end)
+            for end, side in zip(ends, (-math.inf, math.inf), strict=True)
+        )
+    except (TypeError, ValueError):
+        low = high = math.nan
+    if not (low <= high and low < math.inf and high > -math.inf):
+        raise GlassfoldError(
+            f"Write a range as LOW:HIGH with the lower end first, such as 0:0.5 or 100:, and not "
+            f"as {given!r}."
+        )
+    return low, high
+
+
+def range_in_words(low: float, high: float) -> str:
+    if math.isinf(low) and math.isinf(high):
+        return "any number"
+    if math.isinf(low) or math.isinf(high):
+        return f"at most {high:.12g}" if math.isinf(low) else f"at least {low:.12g}"
+    return f"from {low:.12g} to {high:.12g}"

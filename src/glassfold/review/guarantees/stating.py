@@ -1,0 +1,66 @@
+"""From the verifier's answer to a guarantee, in the user's terms."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from glassfold.ndarrays import Floats
+from glassfold.review.guarantees.guarantee import Guarantee
+from glassfold.review.guarantees.judged import Judged
+from glassfold.review.guarantees.regions import Region
+from glassfold.verification.guarantees.asking import Answer
+from glassfold.verification.solver.deciding import overall
+
+EVERY_RUN = (
+    "A proof covers the rounding of every run. Inputs that are few enough to be listed are run "
+    "instead, as predict runs them."
+)
+
+
+def stated(
+    models: list[Judged],
+    claim: str,
+    region: Region,
+    answer: Answer,
+    rounding: str,
+    label: int | None = None,
+) -> Guarantee:
+    """The breach is the difference between the two answers, if there are two."""
+    space, model, verdicts = region.space, models[0], answer.verdicts.tolist()
+    numbers = [] if space.numbers is None else space.numbers.tolist()
+    rows = [
+        {"row": number, "verdict": verdict} | ({"ids": ids} if (ids := space.ids(number)) else {})
+        for number, verdict in zip(numbers, verdicts, strict=False)
+    ]
+    share = float(answer.shares.mean())
+    found = Guarantee(str(overall(verdicts)), claim, region.words, rounding, share, rows)
+    if not answer.counterexamples:
+        return replace(found, _measure=model.measure(label))
+    first = min(answer.counterexamples)
+    points, ids = answer.counterexamples[first], space.ids(numbers[first]) if numbers else {}
+    each = [own.said(encoder, points) for own, encoder in zip(models, space.encoders, strict=False)]
+    predictions: list[Any] = [said for own, _ in each for said in own]
+    values: Floats = np.vstack([own for _, own in each])
+    if label is None and model.classes:
+        label = model.label(None) if model.has_odds else int(np.ptp(values, axis=0).argmax())
+    measured = values[:, label or 0].tolist()
+    answers = [("the decision", predictions)] * bool(model.classes) + [
+        (model.measure(label), measured)
+    ]
+    if len(models) > 1:
+        whose = "", f" of {models[1].name}"
+        answers = [(name + whose[i], [own[i]]) for i in (0, 1) for name, own in answers]
+    written = [ids | row if ids else row for row in map(space.written, points)]
+    details = {"counterexample_prediction": predictions[len(points) - 1]}
+    details |= {"counterexample_predictions": predictions} if len(predictions) > 1 else {}
+    details |= {"counterexample_row": numbers[first]} if numbers else {}
+    return replace(
+        found,
+        counterexample=written[-1],
+        counterexample_pair=written if len(written) > 1 else None,
+        breach=abs(measured[0] - measured[-1]) if len(measured) > 1 else None,
+        _details=details | ({"counterexample_ids": ids} if ids else {}),
+        _measure=model.measure(label),
+        _answers=answers,
+    )

@@ -1,0 +1,170 @@
+"""`explain --sufficient`: the columns, or the pixels, whose values alone fix a prediction."""
+
+from dataclasses import dataclass, field
+from typing import Any, final
+
+import numpy as np
+
+from glassfold.core.term import Network
+from glassfold.drawing.pictures import as_text
+from glassfold.errors import GlassfoldError, aligned, counted, named
+from glassfold.ndarrays import Floats
+from glassfold.review.guarantees.guarantee import as_json
+from glassfold.review.guarantees.judged import Judged
+from glassfold.review.proofs import cell
+from glassfold.tasks.spaces.conditions import Condition, narrowed
+from glassfold.tasks.spaces.space import Space
+from glassfold.tasks.subject import Subject
+from glassfold.tasks.variation import Perturbation, amount
+from glassfold.verification.claims import keeps_class
+from glassfold.verification.clock import Clock
+from glassfold.verification.guarantees import specifications
+from glassfold.verification.guarantees.abduction import abduced, sufficient
+from glassfold.verification.guarantees.frontier import Frontier, Reader
+from glassfold.verification.guarantees.specifications import Specification
+from glassfold.verification.regions import around
+from glassfold.verification.verify import Verifier
+
+SECONDS, SECONDS_FOR_A_PICTURE = 8.0, 60.0
+
+
+@final
+@dataclass(frozen=True, eq=False, repr=False)
+class SufficientReason:
+    """What `Model.explain` gives with `sufficient`. While the `sufficient` features keep their
+    values, the `claim` holds wherever in the `region` the others are."""
+
+    sufficient: list[str]
+    minimal: bool  # whether it is proved that none of them can be dropped
+    needed: list[str]  # those of which that is proved
+    row: int
+    prediction: Any
+    claim: str
+    region: list[str]
+    values: dict[str, Any]  # of the sufficient features
+    _features: int = 0
+    _ids: dict[str, Any] = field(default_factory=dict)
+    _picture: Floats | None = None  # with the sufficient pixels beside it
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `glassfold explain --sufficient --json` prints."""
+        found = {key: value for key, value in vars(self).items() if not key.startswith("_")}
+        return as_json(found | ({"ids": self._ids} if self._ids else {}))
+
+    def __repr__(self) -> str:
+        noun = "column" if self._picture is None else "pixel"
+        lines = [f"Row {self.row}{named(self._ids)}: the model says {cell(self.prediction)}."]
+        if not self.sufficient:
+            return f"{lines[0]}\nIt is proved that {self.claim} for {self.region[0]}."
+        lines.append(
+            f"It is proved that {self.claim} while these {len(self.sufficient):,} of "
+            f"{counted(self._features, noun)} keep their values, for {self.region[0]}:\n"
+        )
+        if self._picture is None:
+            marks = ("" if name in self.needed else "  (may not be needed)" for name in self.values)
+            table = aligned([[f"  {name}", cell(x)] for name, x in self.values.items()]).split("\n")
+            lines += [line + mark for line, mark in zip(table, marks, strict=True)]
+        else:
+            lines += map("   ".join, zip(*map(as_text, self._picture), strict=True))
+        ending = "None can be dropped: each has a counterexample."
+        doubt = f"{len(self.needed):,} are proved to be needed. More time may drop some others."
+        return "\n".join([*lines, "", ending if self.minimal else doubt])
+
+
+def steadiness(model: Judged, space: Space, within: float | None) -> tuple[Reader, Specification]:
+    """That the decision stays as it is at the space's one row; or if there is an amount, that the
+    quantity or the decision's probability stays so near."""
+    (encoder,), count = space.encoders, model.target.outputs
+    deciding = model.reader(encoder, decides=True)
+    label = int(deciding.run(space.rows).argmax()) if model.classes else None
+    if within is None and label is not None:
+        return deciding, specifications.always(label, count)
+    if within is None:
+        raise GlassfoldError("Say how far the prediction may move, with --within AMOUNT.")
+    reader, scores, within = model.reader(encoder), model.scores(label), amount("within", within)
+    value = float(model.measured(reader.run(space.rows)[0] @ scores))
+    ends = value - within, min(value + within, 1 if model.classes else np.inf)
+    return reader, specifications.between(scores, *model.scored(*ends))
+
+
+def around_the_row(space: Space) -> Space:
+    """With the row's own values in the domain, even those that training did not see."""
+    (row,) = space.rows
+    return space.changed(range(len(row)), lambda i, own: own.variable.including(row[i]))
+
+
+def sufficient_columns(
+    model: Judged,
+    space: Space,
+    conditions: list[Condition],
+    within: float | None,
+    clock: Clock,
+    seed: int,
+) -> SufficientReason:
+    (row,), number, columns = space.rows, int(np.ravel(space.numbers)[0]), space.columns
+    for condition in conditions:
+        if not condition.holds(row[columns[condition.column]]).all():
+            raise GlassfoldError(f"Row {number} does not meet {condition.text!r}.")
+    space = narrowed(around_the_row(space), conditions)
+    reader, specification = steadiness(model, space, within)
+    (prediction,), _ = model.said(space.encoders[0], space.rows)
+    frontier, names = Frontier(space.domain, reader), list(columns)
+    kept, needed = sufficient(frontier, specification, row, [*columns.values()], clock, seed)
+    values = {
+        names[i]: [space.fields[at].written(row[at]) for at in columns[names[i]]] for i in kept
+    }
+    claim = f"the decision is {prediction!r}"
+    if within is not None:
+        what = f"the probability of {prediction!r}" if model.classes else "the prediction"
+        claim = f"{what} stays within {within:g} of what it is"
+    others = space.described(name for name in names if name not in values)
+    return SufficientReason(
+        list(values),
+        kept == needed,
+        [names[i] for i in needed],
+        number,
+        prediction,
+        claim,
+        ["any values of the others in the model's domain", *others],
+        {name: own[0] if len(own) == 1 else own for name, own in values.items()},
+        len(names),
+        space.ids(number),
+    )
+
+
+def sufficient_pixels(
+    net: Network, subject: Subject, row: int, perturbation: Perturbation, clock: Clock, seed: int
+) -> SufficientReason:
+    """The pixels that the class's lead depends on least are freed first."""
+    position, verifier = subject.position_of(row), Verifier(net)
+    (picture,), (radius, *limits) = subject.inputs(np.array([position]))[0], perturbation.near
+    scores, graph = np.asarray(net(picture)), verifier._graph()
+    rival, label = np.argsort(scores, kind="stable")[-2], int(scores.argmax())
+    lead = np.eye(len(scores))[[label]] - np.eye(len(scores))[[rival]]
+    slopes = graph.gradient(graph.values(picture.reshape(1, -1).astype(float)), lead)
+    slopes = slopes.reshape(picture.shape)
+    harms = abs(slopes * (np.clip(picture - radius * np.sign(slopes), *limits) - picture)).sum(-1)
+
+    def mask(pixels: list[int]) -> Floats:
+        return 1.0 * np.isin(np.arange(harms.size), pixels).reshape(*harms.shape, 1)
+
+    def ask(free: list[int], seconds: float) -> str:
+        region = around(picture[None], radius * mask(free), limits=(limits[0], limits[1]))
+        how: Any = {"timeout": seconds, "seed": seed, "progress": False}
+        return str(verifier.verify(region, keeps_class(label), **how).verdict)
+
+    kept, needed = abduced(np.argsort(harms, axis=None, kind="stable").tolist(), ask, clock)
+    features, classes = subject.picture(position).features(), subject.outputs.labels
+    prediction = label if classes is None else classes.values()[label]
+    return SufficientReason(
+        [features[i].name for i in kept],
+        kept == needed,
+        [features[i].name for i in needed],
+        row,
+        prediction,
+        f"the class is {prediction!r}",
+        [f"any change of the others by up to {radius:g}"],
+        {features[i].name: float(picture.reshape(harms.size, -1)[i].mean()) for i in kept},
+        harms.size,
+        _picture=np.array([picture, np.broadcast_to(mask(kept), picture.shape)]),
+    )

@@ -1,0 +1,66 @@
+"""Whether a text's prediction holds when its words are swapped for listed substitutes."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from glassfold.data.kinds import Data
+from glassfold.errors import GlassfoldError, counted
+from glassfold.review.guarantees.guarantee import Guarantee
+from glassfold.review.guarantees.judged import Judged
+from glassfold.review.guarantees.regions import Region
+from glassfold.review.guarantees.stating import EVERY_RUN, stated
+from glassfold.review.guarantees.sufficient import steadiness
+from glassfold.review.origin import name_of
+from glassfold.tasks.spaces.space import Space
+from glassfold.verification.clock import Clock
+from glassfold.verification.guarantees.asking import Answer, Asked, holding
+from glassfold.verification.solver.deciding import PROVED, REFUTED, overall
+
+_TURNS = 10  # a text may take so many times its even share of the time that is left
+
+
+def under_substitutions(
+    model: Judged,
+    data: Data,
+    row: int | None,
+    vary: Any,
+    within: float | None,
+    clock: Clock,
+    seed: int,
+) -> Guarantee:
+    if model.classes is None and within is None:
+        raise GlassfoldError("Say how far the prediction may move, with --within AMOUNT.")
+    spaces = model.task.substituted(data, row, vary)
+    clock.restart()
+    varying = [space for space in spaces.values() if space is not None]
+    answers: dict[int, tuple[Space, Answer]] = {}
+    for done, space in enumerate(varying):
+        share = clock.share(min(1, _TURNS / (len(varying) - done)), is_chosen=False)
+        answers[int(np.ravel(space.numbers)[0])] = space, _answer(model, space, within, share, seed)
+    verdicts = {n: answers[n][1].verdicts[0] if n in answers else PROVED for n in spaces}
+    which = f"row {row}" if row else f"each of {counted(len(spaces), 'row')}"
+    words = [f"{which} of {name_of(data)}, with any of its words swapped for listed substitutes"]
+    words += [f"{len(varying):,} of them have such words"] * (row is None)
+    claim = "the predicted class does not change"
+    if within is not None:
+        claim = f"the prediction moves by at most {within:g}"
+    share = float(np.mean([answers[n][1].shares[0] if n in answers else 1 for n in spaces]))
+    rows = [{"row": number, "verdict": verdict} for number, verdict in verdicts.items()]
+    found = Guarantee(str(overall([*verdicts.values()])), claim, words, EVERY_RUN, share, rows)
+    if found.verdict != REFUTED:
+        return found
+    space, answer = next(each for each in answers.values() if each[1].counterexamples)
+    answer.counterexamples[0] = np.vstack([space.rows, answer.counterexamples[0]])
+    found = stated([model], claim, Region(space, space.domain.box, words), answer, EVERY_RUN)
+    breach = None if within is None or found.breach is None else found.breach - within
+    return replace(found, rows=rows, proved_share=share, breach=breach)
+
+
+def _answer(model: Judged, space: Space, within: float | None, clock: Clock, seed: int) -> Answer:
+    if clock.is_up:
+        return Answer.unknown(1)
+    reader, specification = steadiness(model, space, within)
+    asked = Asked(space.domain, reader, space.domain.box, space.rows, clock, seed)
+    return holding(asked, replace(specification, aims=None))

@@ -1,0 +1,1 @@
+"""A model's domain in the user's own columns."""

@@ -1,0 +1,113 @@
+"""`--where`: conditions such as "age>=60" and "region=north,east", which narrow a domain."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from glassfold.errors import GlassfoldError
+from glassfold.ndarrays import Bools, Floats
+from glassfold.tasks.spaces.fields import DAY, Field
+from glassfold.tasks.spaces.space import Space, name_among
+from glassfold.verification.guarantees.domain import ABSENT, Variable
+
+_SIGNS = {"≥": ">=", "≤": "<=", "≠": "!=", "<>": "!=", "==": "=", "=>": ">=", "=<": "<="}
+_OPERATOR = re.compile(r">=|<=|!=|<>|==|[≥≤≠<>=]")
+
+
+class Condition(NamedTuple):
+    text: str
+    column: str
+    allowed: Variable  # whatever the domain
+
+    def holds(self, values: Floats) -> Bools:
+        return self.allowed.holds(values)
+
+    def narrowed(self, variable: Variable) -> Variable:
+        if not variable.has_spans:
+            return Variable.among(variable.starts[self.holds(variable.starts)])
+        pieces = (variable.between(*ends) for ends in zip(*self.allowed[:2], strict=True))
+        return variable.between(np.inf, -np.inf).joined(*pieces)
+
+
+def conditions_of(space: Space, where: str | Sequence[str] | None) -> list[Condition]:
+    texts = [where] if isinstance(where, str) else list(where or ())
+    return [_condition(space, str(text)) for text in texts]
+
+
+def _condition(space: Space, text: str) -> Condition:
+    """A column's name and a category may hold the operators' characters too."""
+    splits = [
+        (text[: sign.start()], sign[0], text[sign.end() :]) for sign in _OPERATOR.finditer(text)
+    ]
+    if not splits:
+        raise GlassfoldError(
+            f'Write a condition as "age>=60" or "region=north,east", not {text!r}.'
+        )
+    known = (
+        each for each in splits if name_among(each[0].strip(), [*space.columns, *space.unread])
+    )
+    given, sign, values = next(known, splits[0])
+    if unread := name_among(given.strip(), space.unread):
+        raise GlassfoldError(
+            f"{unread!r} is no input of the model, so it cannot narrow its domain."
+        )
+    column = space.column(given.strip())
+    field = space.fields[space.columns[column][0]]
+    return Condition(text.strip(), column, _allowed(field, _SIGNS.get(sign, sign), values))
+
+
+def _values(field: Field, text: str) -> list[str]:
+    """The commas that lie within a category's name do not part it."""
+    pieces, found = text.split(","), []
+    if not field.labels and re.fullmatch(r"\s*-?\d{1,3}(,\d{3})+(\.\d*)?\s*", text):
+        raise GlassfoldError(
+            f"{text.strip()!r} may be one number or several. Leave its commas out."
+        )
+    while pieces:
+        counts = range(len(pieces) * bool(field.labels), 1, -1)
+        count = next((n for n in counts if field.place_of(",".join(pieces[:n])) is not None), 1)
+        found.append(",".join(pieces[:count]))
+        del pieces[:count]
+    return found
+
+
+def _extent(field: Field, text: str) -> tuple[float, float]:
+    """A date with no time stands for its whole day."""
+    first = field.parsed(text)
+    is_day = field.seconds and first != ABSENT and ":" not in text
+    return first, np.nextafter(first + DAY / field.seconds, first) if is_day else first
+
+
+def _allowed(field: Field, sign: str, text: str) -> Variable:
+    if not text.strip():
+        raise GlassfoldError(
+            f"The condition on {field.column!r} has no value. A blank is 'missing'."
+        )
+    if sign in ("=", "!="):
+        starts, stops = np.unique([_extent(field, each) for each in _values(field, text)], axis=0).T
+        if sign == "!=":
+            gaps = np.append(-np.inf, np.nextafter(stops, np.inf))
+            starts, stops = gaps, np.append(np.nextafter(starts, -np.inf), np.inf)
+        return Variable(starts, stops)
+    if field.labels:
+        raise GlassfoldError(
+            f"{field.column!r} is a category, which has no order. List its values after = or !=."
+        )
+    first, last = _extent(field, text)
+    if first == ABSENT:
+        raise GlassfoldError(f"A missing value has no order. Write {field.column}=missing.")
+    low = {">=": first, ">": np.nextafter(last, np.inf)}.get(sign, -np.inf)
+    high = {"<=": last, "<": np.nextafter(first, -np.inf)}.get(sign, ABSENT / 2)
+    return Variable.span(low, high)
+
+
+def narrowed(space: Space, conditions: Sequence[Condition]) -> Space:
+    for condition in conditions:
+        (before,) = space.described([condition.column])
+        places = space.columns[condition.column]
+        space = space.changed(places, lambda _, f, by=condition: by.narrowed(f.variable))  # type: ignore[misc]
+        if any(space.fields[i].variable.is_empty for i in places):
+            raise GlassfoldError(f"No input meets {condition.text!r}: in the region, {before}.")
+    return space

@@ -1,0 +1,118 @@
+"""A variable of a model's domain, and how the user reads and writes its values."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Any, final
+
+import numpy as np
+import pandas as pd
+
+from glassfold.data.readers.cells import FLAGS, Cells, category_key, key
+from glassfold.data.schema.columns import days_of
+from glassfold.errors import GlassfoldError, counted, listed, unknown
+from glassfold.verification.guarantees.domain import ABSENT, Variable
+
+DAY = 86_400
+_BLANKS = ("", "missing", "(missing)")
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class Field:
+    """A number's coordinate is itself, and a category's is the place of its label. A date's counts
+    from 1970, in steps of so many `seconds`."""
+
+    column: str
+    variable: Variable
+    labels: tuple[str, ...] = ()  # "" is the missing one. The last may be in no domain
+    seconds: int = 0
+    is_flag: bool = False
+    is_shown: bool = True  # false for what only follows from other fields, or from the row
+
+    @staticmethod
+    def of_numbers(
+        column: str, ends: tuple[float, float], is_whole: bool, has_missing: bool, seconds: int = 0
+    ) -> "Field":
+        variable = Variable.span(*ends, is_whole).joined(Variable.among([ABSENT] * has_missing))
+        return Field(column, variable, seconds=seconds)
+
+    @property
+    def present(self) -> Variable:
+        """Without the missing value."""
+        if self.labels:
+            places = self.variable.starts
+            return Variable.among(places[[self.labels[int(i)] != "" for i in places]])
+        return self.variable.between(-np.inf, ABSENT / 2)
+
+    @property
+    def scale(self) -> float:
+        """A number's range; 0 for a category."""
+        return 0.0 if self.labels else float(np.ptp(self.present.ends))
+
+    def over(self, variable: Variable) -> "Field":
+        return replace(self, variable=variable)
+
+    def written(self, coordinate: float) -> Any:
+        """As `predict` reads it back."""
+        if self.labels:
+            label = self.labels[int(coordinate)]
+            return int(label) if re.fullmatch(r"0|-?[1-9]\d{0,14}", label) else label or None
+        if coordinate == ABSENT:
+            return None
+        if self.seconds:
+            when = np.datetime64(round(coordinate * self.seconds), "s")
+            return str(when).replace("T", " ").removesuffix(" 00:00:00" * (self.seconds == DAY))
+        is_whole = self.variable.is_whole and coordinate % 1 == 0
+        return int(coordinate) if is_whole else float(coordinate)
+
+    def place_of(self, text: str) -> int | None:
+        """Of a category's label, however it is spelt."""
+
+        def spelling(text: str) -> str:
+            level = category_key(text)
+            return FLAGS.get(level, level) if self.is_flag else level
+
+        places = {spelling(label): i for i, label in reversed([*enumerate(self.labels)])}
+        return places.get(spelling(text), places.get("") if key(text) in _BLANKS else None)
+
+    def parsed(self, text: str) -> float:
+        """The coordinate of a value that the user typed."""
+        if self.labels:
+            if (place := self.place_of(text)) is None:
+                labels = (label or "missing" for label in self.labels)
+                raise unknown(f"value of {self.column!r} like", text.strip(), labels)
+            return place
+        if key(text) in _BLANKS[1:]:
+            return ABSENT
+        cells = Cells(self.column, pd.Series([text.strip()], [1], object), "the condition")
+        if self.seconds:
+            is_number = cells.are_numbers()[0]
+            found = np.nan if is_number else days_of(cells, None, None)[0] * DAY / self.seconds
+        else:
+            found = cells.numbers()[0]
+        if np.isnan(found):
+            kind = "a date, such as 2024-01-31" if self.seconds else "a number"
+            raise GlassfoldError(f"A value of {self.column!r} is {kind}, and not {text.strip()!r}.")
+        return float(np.round(found, 6) if self.seconds else found)
+
+    def described(self) -> str:
+        variable = self.variable
+        if self.labels:
+            names = [self.labels[int(i)] or "(missing)" for i in variable.starts]
+            many = f"any of {counted(len(names), 'value')}: " * (len(names) > 1)
+            return f"{self.column} is {many}{listed(names, most=4)}"
+        kind = "date" if self.seconds else "whole number" if variable.is_whole else "number"
+        each = [
+            f"any {kind} from {self._end(low)} to {self._end(high)}"
+            if low < high
+            else self._end(low)
+            for low, high in zip(variable.starts.tolist(), variable.stops.tolist(), strict=True)
+        ]
+        return f"{self.column} is {', or '.join(each)}"
+
+    def _end(self, coordinate: float) -> str:
+        if coordinate == ABSENT or self.seconds:
+            return str(self.written(coordinate) or "missing")
+        short = float(f"{coordinate:.13g}") if abs(coordinate) > 1e-300 else 0.0
+        is_open = short != coordinate and np.nextafter(short, coordinate) == coordinate
+        return f"just {'above' if coordinate > short else 'below'} " * is_open + f"{short:.13g}"

@@ -1,0 +1,81 @@
+"""A model's inputs as a domain of fields, with some rows of it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, final
+
+import numpy as np
+
+from glassfold.core.values import Value
+from glassfold.data.readers.cells import name_key
+from glassfold.errors import unknown
+from glassfold.ndarrays import Floats, Ints
+from glassfold.tasks.spaces.fields import Field
+from glassfold.verification.guarantees.domain import Domain, Tie, Variable
+
+TYPICAL_ROWS = 512
+
+
+class Encoder(NamedTuple):
+    """From points to the entries of one network's input."""
+
+    owners: Ints  # the field of each entry
+    encode: Callable[[Floats], Floats]
+    frame: Value  # a batch of one input
+
+
+def name_among(given: object, names: Iterable[str]) -> str | None:
+    """Under the model's own spelling."""
+    alike = {name for name in names if name_key(name) == name_key(str(given))}
+    return str(given) if given in alike else alike.pop() if len(alike) == 1 else None
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class Space:
+    """The rows are those of some data, which have `numbers`; or else typical ones, made up."""
+
+    fields: tuple[Field, ...]
+    encoders: tuple[Encoder, ...]  # for the model, and for any other that it is compared with
+    rows: Floats
+    numbers: Ints | None
+    written: Callable[[Floats], Any]  # a point, as `predict` takes it
+    ties: tuple[Tie, ...] = ()
+    ids: Callable[[int], dict[str, Any]] = lambda number: {}
+    unread: Sequence[str] = ()  # the other columns of the training table
+    scope: str = ""  # what more the region's description must say
+
+    @property
+    def domain(self) -> Domain:
+        return Domain(tuple(own.variable for own in self.fields), self.ties)
+
+    @property
+    def columns(self) -> dict[str, list[int]]:
+        """The fields of each."""
+        found: dict[str, list[int]] = {}
+        for i, own in enumerate(self.fields):
+            if own.is_shown:
+                found.setdefault(own.column, []).append(i)
+        return found
+
+    def column(self, given: object) -> str:
+        if (name := name_among(given, self.columns)) is None:
+            raise unknown("input of this model named", given, self.columns)
+        return name
+
+    def changed(self, places: Sequence[int], change: Callable[[int, Field], Variable]) -> "Space":
+        own = enumerate(self.fields)
+        return replace(
+            self, fields=tuple(f.over(change(i, f)) if i in places else f for i, f in own)
+        )
+
+    def at(self, rows: Ints | np.ndarray) -> "Space":
+        numbers = None if self.numbers is None else self.numbers[rows]
+        return replace(self, rows=self.rows[rows], numbers=numbers)
+
+    def described(self, columns: Iterable[str] | None = None) -> list[str]:
+        each = self.columns
+        return [
+            self.fields[each[name][0]].described() + ", at each step" * (len(each[name]) > 1)
+            for name in (each if columns is None else columns)
+        ]

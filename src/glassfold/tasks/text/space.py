@@ -1,0 +1,100 @@
+"""The texts that one text becomes when words are swapped for their listed substitutes."""
+
+import itertools
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from glassfold.core.types import Seq, Token
+from glassfold.data.readers.substitutions import read_substitutions
+from glassfold.data.schema.words import Vocabulary, with_stems_and_pairs, words_of
+from glassfold.errors import GlassfoldError
+from glassfold.ndarrays import Floats
+from glassfold.tasks.spaces.fields import Field
+from glassfold.tasks.spaces.space import Encoder, Space, name_among
+from glassfold.verification.guarantees.domain import Tie, Variable
+from glassfold.verification.regions import batch_of
+
+Substitutes = dict[str, list[str]]  # by word
+
+
+def _lines(vary: Any, column: str) -> Iterable[tuple[str, Iterable[str], Iterable[str]]]:
+    if isinstance(vary, Mapping):
+        for word, others in vary.items():
+            if isinstance(others, str) or not isinstance(others, Iterable):
+                raise GlassfoldError(f"Give the substitutes of {word!r} as a list of words.")
+            yield f"The entry for {word!r}", [word], others
+        return
+    for given in [vary] if isinstance(vary, str | os.PathLike) else vary:
+        name, _, path = str(given).partition("=")
+        yield from read_substitutions(path if path and name_among(name, [column]) else given)
+
+
+def substitutes_of(vary: Any, column: str) -> Substitutes:
+    """From files, or from a mapping of each word to a list."""
+
+    def word(place: str, text: object) -> str:
+        if len(found := words_of(str(text))) != 1:
+            raise GlassfoldError(
+                f"{place} has {text!r}, which the model reads as {len(found)} words. Only one word "
+                "can stand for another."
+            )
+        return found[0]
+
+    found: dict[str, dict[str, None]] = {}
+    for place, *sides in _lines(vary, column):
+        words, others = (dict.fromkeys(word(place, text) for text in side) for side in sides)
+        for own in words:
+            found.setdefault(own, {own: None}).update(others)
+    if not found:
+        raise GlassfoldError("No substitution is listed.")
+    return {own: list(others) for own, others in found.items()}
+
+
+def text_space(
+    column: str,
+    words: list[str],
+    number: int,
+    substitutes: Substitutes,
+    vocabulary: Vocabulary,
+    is_bag: bool,
+) -> Space:
+    """A field for each word, whose first label is the word itself. A bag's token for a pair of
+    words follows from two fields, so it is tied to them."""
+    choices = [substitutes.get(word, [word]) for word in words]
+    fields = [
+        Field(f"word {i}", Variable.among(range(len(own))), tuple(own))
+        for i, own in enumerate(choices, 1)
+    ]
+    ties, entries = list[Tie](), list[tuple[int, Any]]()
+    for i, own in enumerate(choices):
+        pieces = zip(*(with_stems_and_pairs([word])[: 1 + is_bag] for word in own), strict=True)
+        entries += [(i, vocabulary.encode(piece)) for piece in pieces]
+        if is_bag and i:
+            pairs = (
+                with_stems_and_pairs([*two])[-1] for two in itertools.product(choices[i - 1], own)
+            )
+            tokens, places = np.unique(vocabulary.encode(pairs), return_inverse=True)
+
+            def place(*both: Floats, places: Any = places.reshape(-1, len(own))) -> Floats:
+                return places[tuple(x.astype(int) for x in both)].astype(float)
+
+            entries.append((len(fields), tokens))
+            ties.append(Tie(len(fields), (i - 1, i), place))
+            fields.append(Field(column, Variable.among(range(len(tokens))), is_shown=False))
+    frame = batch_of(Seq(Token(vocabulary.size)), [np.zeros(len(entries), np.int32)])
+    entries += [(0, np.zeros(len(choices[0])))] * (frame.values.shape[1] - len(entries))
+
+    def encode(points: Floats) -> Floats:
+        return np.array([tokens[points[:, i].astype(int)] for i, tokens in entries], float).T
+
+    def written(point: Floats) -> dict[str, str]:
+        return {column: " ".join(own[int(x)] for own, x in zip(choices, point, strict=False))}
+
+    encoder = Encoder(np.array([owner for owner, _ in entries]), encode, frame)
+    rows = np.zeros((1, len(fields)))
+    space = Space(tuple(fields), (encoder,), rows, np.array([number]), written, tuple(ties))
+    rows[:] = space.domain.tied(rows)
+    return space

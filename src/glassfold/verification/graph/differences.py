@@ -1,0 +1,206 @@
+"""Two graphs side by side, with the difference between them carried from node to node.
+
+Bounds on two outputs that are taken apart are each as wide as the region makes them, however alike
+the two are. So as in ReluDiff (Paulsen, Wang and Wang, 2020), each pair of nodes gets a third for
+their difference. An affine pair gives `W′·Δx + (W′ − W)·x`, and an activation scales the difference
+by one of its slopes.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import final
+
+import numpy as np
+
+from glassfold.ndarrays import Floats, Ints
+from glassfold.verification.boxes import Box, Rounding, hull
+from glassfold.verification.graph.building import Builder
+from glassfold.verification.graph.dag import Graph
+from glassfold.verification.graph.errors import own_error
+from glassfold.verification.graph.lookup import Lookup
+from glassfold.verification.graph.nodes import (
+    Activation,
+    Affine,
+    Entrywise,
+    Gather,
+    Node,
+    Product,
+    Pulled,
+)
+from glassfold.verification.relaxations import curves, planes
+from glassfold.verification.relaxations.derivatives import derivative, value
+from glassfold.verification.relaxations.planes import Alpha, Planes, Relaxation, Slopes
+
+_NEAR = 0.5  # weights that differ by more than this share of their size have nothing to cancel
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class Slack(Node):
+    """What rounding adds to the difference of two nodes. Its sources are those of both."""
+
+    pair: tuple[Node, Node]
+
+    def evaluate(self, xs: Sequence[Floats]) -> Floats:
+        return np.zeros((*xs[0].shape[:-1], self.size), xs[0].dtype)
+
+    def gradient(self, a: Floats, xs: Sequence[Floats]) -> Iterator[Pulled]:
+        yield from ()
+
+    def interval(self, xs: Sequence[Box], rounding: Rounding) -> Box:
+        half, (first, second) = len(xs) // 2, self.pair
+        error = own_error(first, xs[:half], rounding) + own_error(second, xs[half:], rounding)
+        return Box(-error, error)
+
+
+@final
+class Secant(Entrywise):
+    """`f(z′) − f(z)`, from `z`, `z′` and their difference."""
+
+    def evaluate(self, xs: Sequence[Floats]) -> Floats:
+        return value(self.function, xs[1]) - value(self.function, xs[0])
+
+    def gradient(self, a: Floats, xs: Sequence[Floats]) -> Iterator[Pulled]:
+        for source, x, sign in zip(self.sources, xs, (-1, 1), strict=False):
+            yield source, None, sign * a * derivative(self.function, x)
+
+    def _slopes(self, xs: Sequence[Box], rounding: Rounding) -> tuple[Box, Floats]:
+        """Those between `z` and `z′`, and the error of the two values."""
+        between = hull(xs[0].lower, xs[0].upper, xs[1].lower, xs[1].upper)
+        slopes = curves.steepness(self.function, between)
+        error = 2 * curves.error(self.function, between, rounding)
+        return slopes.widened(1e-14 * (1 + slopes.magnitude)), error
+
+    def interval(self, xs: Sequence[Box], rounding: Rounding) -> Box:
+        slopes, error = self._slopes(xs, rounding)
+        first, second = (curves.image(self.function, x, rounding) for x in xs[:2])
+        apart = Box(second.lower - first.upper, second.upper - first.lower)
+        apart = apart.widened(1e-15 * apart.magnitude)
+        return apart.cut(planes.product_image(slopes, xs[2], rounding).widened(error))
+
+    def relaxation(self, xs: Sequence[Box], rounding: Rounding) -> Relaxation:
+        """Mixtures of the planes in the difference and the two activations' own planes."""
+        slopes, error = self._slopes(xs, rounding)
+        (below, above), height = planes.scaled(slopes, xs[2])
+        each = [planes.pointwise(self.function, x, rounding) for x in xs[:2]]
+        first, second = (own.planes(own.start) for own in each)
+        gaps = [own.gaps()[0] for own in each]
+        is_known = np.isfinite(height + error)  # it is not, with a pole between the two
+        below, above, height = (np.where(is_known, a, 0) for a in (below, above, height + error))
+        size = first.size + second.size + 3 * (abs(below) + abs(above)) * xs[2].magnitude
+
+        def mixed(alpha: Alpha) -> Planes:
+            apart, (down, up, _), (under, over, _) = alpha[0], first.slopes, second.slopes
+            near = 1 - apart
+            lower = apart * (second.offset.lower - first.offset.upper) - near * height
+            upper = apart * (second.offset.upper - first.offset.lower) + near * height
+            both = Slopes(
+                (-apart * up[0], apart * under[0], near * below),
+                (-apart * down[0], apart * over[0], near * above),
+            )
+            return Planes(both, Box(lower, upper), size)
+
+        gap = 2 * height + (above - below) * xs[2].centre
+        start = 1.0 * ((gaps[0] + gaps[1] < gap) | ~is_known)
+        least = np.where(start, gaps[0] + gaps[1], gap)
+        by_operand = *(np.minimum(own, least) for own in gaps), 2 * height * (1 - start)
+        other = np.where(is_known, 1 - start, 1)
+        return Relaxation(mixed, (start,), lambda: by_operand, lambda: [(other,)])
+
+
+def _is_same(one: object, other: object) -> bool:
+    if isinstance(one, tuple) and isinstance(other, tuple):
+        return len(one) == len(other) and all(map(_is_same, one, other))
+    return np.array_equal(one, other)  # type: ignore[arg-type]
+
+
+def _are_alike(one: Node, other: Node) -> bool:
+    """Whether they differ in their weights alone."""
+    if (type(one), one.sources, one.size) != (type(other), other.sources, other.size):
+        return False
+    if isinstance(one, Affine) and isinstance(other, Affine):
+        first, second = one.maps.exact, other.maps.exact
+        if (type(first), first.weight.shape) != (type(second), second.weight.shape):
+            return False
+        return all(getattr(first, f.name) == getattr(second, f.name) for f in fields(first)[1:])
+    return all(
+        _is_same(getattr(one, name, None), getattr(other, name, None))
+        for name in ("parts", "function", "count")
+    )
+
+
+def are_near(first: Graph, second: Graph) -> bool:
+    """Whether they have one shape, and weights that are close enough for the difference to pay."""
+    if len(first.nodes) != len(second.nodes) or not all(map(_are_alike, first.nodes, second.nodes)):
+        return False
+    weights = (
+        (one.maps.exact.weight, other.maps.exact.weight)
+        for one, other in zip(first.nodes, second.nodes, strict=True)
+        if isinstance(one, Affine) and isinstance(other, Affine)
+    )
+    return all(abs(a - b).sum() <= _NEAR * abs(a).sum() for a, b in weights)
+
+
+def side_by_side(
+    builder: Builder,
+    graphs: tuple[Graph, Graph],
+    inputs: tuple[Ints, Ints],
+    plain: Collection[int] | None = (),
+) -> tuple[Ints, Ints, Ints]:
+    """The two outputs, and the second less the first. The difference is a mere subtraction at the
+    `plain` nodes; if that is None, only the outputs are subtracted, and the graphs may be unlike."""
+    first, second = (builder.grafted(*each) for each in zip(graphs, inputs, strict=True))
+    if plain is None:
+        return first[-1], second[-1], _subtracted(builder, first[-1], second[-1])
+    differences: list[Ints] = []
+    for i, (one, other) in enumerate(zip(*(graph.nodes for graph in graphs), strict=True)):
+        xs, others, deltas = ([ids[s] for s in one.sources] for ids in (first, second, differences))
+        found = None
+        if not i and np.array_equal(*inputs):
+            found = builder.constant(np.zeros(one.size))
+        elif i and i not in plain:
+            is_shared = np.array_equal(*inputs)
+            found = _difference(builder, (one, other), xs, others, deltas, is_shared)
+        differences.append(_subtracted(builder, first[i], second[i]) if found is None else found)
+    return first[-1], second[-1], differences[-1]
+
+
+def _subtracted(builder: Builder, first: Ints, second: Ints) -> Ints:
+    return builder.added([second, builder.scaled(first, -1.0, 0.0)])
+
+
+def _difference(
+    builder: Builder,
+    pair: tuple[Node, Node],
+    xs: list[Ints],
+    others: list[Ints],
+    deltas: list[Ints],
+    is_shared: bool,
+) -> Ints | None:
+    """None where nothing is better than a subtraction. If it `is_shared`, the input is one."""
+    one, other = pair
+    if isinstance(one, Gather):
+        return builder.copied(one, deltas)
+    if isinstance(one, Activation):
+        return builder.copied(Secant((), one.size, one.function), [*xs, *others, *deltas])
+    if isinstance(one, Lookup) and isinstance(other, Lookup):
+        is_token = (one.entries < len(builder.inputs)).all()
+        if one.table is None or other.table is None or not (is_shared and is_token):
+            return None
+        terms = [builder.copied(replace(one, table=other.table.astype(float) - one.table), xs)]
+    elif isinstance(one, Affine) and isinstance(other, Affine):
+        zeros, bias = np.zeros(one.size), other.bias - one.bias
+        terms = [builder.copied(replace(other, bias=zeros, bias_size=zeros), deltas)]
+        change = other.maps.exact.weight - one.maps.exact.weight
+        if change.any():
+            maps = builder.maps(replace(one.maps.exact, weight=change))
+            terms.append(
+                builder.copied(replace(one, maps=maps, bias=bias, bias_size=abs(bias)), xs)
+            )
+        elif bias.any():
+            terms[0] = builder.scaled(terms[0], 1.0, bias)
+    elif isinstance(one, Product):
+        terms = [builder.multiplied(others[0], deltas[1]), builder.multiplied(xs[1], deltas[0])]
+    else:
+        return None
+    return builder.added([*terms, builder.copied(Slack((), one.size, pair), [*xs, *others])])

@@ -1,0 +1,96 @@
+"""A set of features whose values alone fix an outcome: an abductive explanation (Ignatiev,
+Narodytska and Marques-Silva, 2019), found by freeing one feature after another as in VeriX (Wu, Wu
+and Barrett, 2023).
+
+A feature is freed only by a proof, so the set is sufficient whenever the search stops. One that a
+counterexample keeps stays needed as more are freed, so the set is minimal if all are kept so.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from glassfold.ndarrays import Floats
+from glassfold.verification.clock import Clock, on_all_cores
+from glassfold.verification.guarantees.frontier import Frontier
+from glassfold.verification.guarantees.pairwise import bounder_of
+from glassfold.verification.guarantees.questions import Claimed
+from glassfold.verification.guarantees.search import along
+from glassfold.verification.guarantees.specifications import Specification
+from glassfold.verification.guarantees.tree import Tree, settle
+from glassfold.verification.solver.deciding import PROVED, REFUTED
+
+_FEWEST_TURNS = 24  # a question gets at least this share of the time, however many are waiting
+
+
+class Abduced(NamedTuple):
+    kept: list[int]
+    needed: list[int]  # those of them that are proved to be
+
+
+def abduced(order: Sequence[int], ask: Callable[[list[int], float], str], clock: Clock) -> Abduced:
+    """`ask` gives the verdict with these features free, in so many seconds. They are tried in runs,
+    which grow while they succeed; and what ran out of time is tried again with what time is left."""
+    free, needed, waiting, shortest = (
+        list[int](),
+        list[int](),
+        list(order),
+        clock.left / _FEWEST_TURNS,
+    )
+    while waiting and not clock.is_up:
+        undecided, size, before = list[int](), 1, (len(free) + len(needed), clock.left)
+        while waiting and (left := clock.left) > 0:
+            run = waiting[:size]
+            verdict = ask([*free, *run], min(left, max(shortest, left * len(run) / len(waiting))))
+            if verdict == PROVED or len(run) == 1:
+                {PROVED: free, REFUTED: needed}.get(verdict, undecided).extend(run)
+                del waiting[: len(run)]
+            size = 2 * len(run) if verdict == PROVED else max(1, len(run) // 2)
+        waiting += undecided
+        if len(free) + len(needed) == before[0] and clock.left < before[1] - clock.left:
+            break  # another round would have less time than this one had
+        if before[1] - clock.left < shortest / 2 and len(free) + len(needed) == before[0]:
+            break  # and if it was not time that they lacked, more will not help
+    return Abduced(sorted([*needed, *waiting]), sorted(needed))
+
+
+def sufficient(
+    frontier: Frontier,
+    specification: Specification,
+    point: Floats,
+    features: Sequence[Sequence[int]],
+    clock: Clock,
+    seed: int,
+) -> Abduced:
+    """A feature is some variables. Those that can do the least harm alone are freed first."""
+    domain, bounder = frontier.domain, bounder_of(frontier)
+    whole = domain.box
+    judge = Claimed(frontier, bounder, specification, whole)
+
+    def alone(variables: Sequence[int]) -> Floats:
+        return domain.tied(
+            np.vstack([along(point[None], i, frontier.grid(i, 8)) for i in variables])
+        )
+
+    def ask(free: list[int], seconds: float) -> str:
+        variables = [i for feature in free for i in features[feature]]
+        is_free = (np.isin(np.arange(len(domain)), variables) | domain.is_tied)[None]
+        root = domain.narrowed(whole.mapped(lambda end: np.where(is_free, end, point[None])))
+        question = Claimed(frontier, bounder, replace(specification, aims=None), root)
+        # The worst values of the features, all at once, are often a counterexample.
+        for tried in worsts[free[-1]], np.where(is_free[0], jointly, point):
+            clauses = np.arange(len(question.needed))
+            question.offer(domain.tied(np.tile(tried, (len(clauses), 1))), 0 * clauses, clauses)
+        settle([tree := Tree(question, seed)], Clock(seconds))
+        return tree.verdicts[0]
+
+    with on_all_cores():
+        harms, worsts, jointly = [], [], point.copy()
+        for variables in features:
+            breaches = judge.breaches(tried := alone(variables))
+            harms.append(breaches.max())
+            worsts.append(tried[breaches.argmax()])
+            jointly[list(variables)] = worsts[-1][list(variables)]
+        return abduced(np.argsort(harms, kind="stable").tolist(), ask, clock)

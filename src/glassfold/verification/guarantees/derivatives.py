@@ -1,0 +1,125 @@
+"""Bounds on a derivative, in exact arithmetic.
+
+Intervals on the tangent go forward beside those on the values, with the positive and the negative
+weights kept apart, so that a sign that follows from the weights' signs is never lost. Then a
+linear inequality on the tangent goes backward, as CROWN's does on the values.
+"""
+
+import functools
+from dataclasses import replace
+
+import numpy as np
+
+from glassfold.ndarrays import Floats
+from glassfold.verification.boxes import Box, hull
+from glassfold.verification.graph.crown import Query, Relaxed
+from glassfold.verification.graph.dag import Coefficients
+from glassfold.verification.graph.maps import Identity, Map
+from glassfold.verification.graph.nodes import (
+    Activation,
+    Affine,
+    Gather,
+    Max,
+    Node,
+    Product,
+    Pulled,
+    Softmax,
+    joined,
+)
+from glassfold.verification.relaxations import curves, planes
+
+
+@functools.lru_cache(256)
+def _signed(weights: Map) -> tuple[Map, Map]:
+    rising, falling = np.maximum(weights.weight, 0), np.minimum(weights.weight, 0)
+    return replace(weights, weight=rising), replace(weights, weight=falling)
+
+
+def _times(a: Box, b: Box) -> Box:
+    return hull(*(x * y for x in (a.lower, a.upper) for y in (b.lower, b.upper)))
+
+
+def _plus(*boxes: Box) -> Box:
+    return Box(sum(box.lower for box in boxes), sum(box.upper for box in boxes))
+
+
+def _greatest_of_the_others(parts: Floats) -> Floats:
+    ranked = np.sort(parts, axis=-2)
+    return np.where(parts == ranked[:, -1:], ranked[:, -2:-1], ranked[:, -1:])
+
+
+def _tangent(node: Node, xs: list[Box], y: Box, dxs: list[Box]) -> Box:
+    if isinstance(node, Gather):
+        return Box(node.evaluate([x.lower for x in dxs]), node.evaluate([x.upper for x in dxs]))
+    dx = dxs[0]
+    if isinstance(node, Affine):
+        dx = _plus(*dxs)
+        if isinstance(node.maps.exact, Identity):
+            return dx
+        rising, falling = (each.apply for each in _signed(node.maps.exact))
+        return Box(rising(dx.lower) + falling(dx.upper), rising(dx.upper) + falling(dx.lower))
+    if isinstance(node, Activation):
+        return _times(curves.steepness(node.function, xs[0]), dx)
+    if isinstance(node, Product):
+        return _plus(_times(xs[0], dxs[1]), _times(xs[1], dx))
+    assert isinstance(node, Max | Softmax)
+    dx = dx.mapped(node.parted)
+    if isinstance(node, Max):
+        x = xs[0].mapped(node.parted)
+        has_lost = x.upper < x.lower.max(-2, keepdims=True)
+        lower, upper = np.where(has_lost, np.inf, dx.lower), np.where(has_lost, -np.inf, dx.upper)
+        return Box(lower.min(-2), upper.max(-2))
+    if node.span == 1:
+        return y.mapped(lambda end: 0 * end)
+    # A log-probability moves by 1 − p times its own change less a mean of the others'.
+    leads = Box(
+        dx.lower - _greatest_of_the_others(dx.upper), dx.upper + _greatest_of_the_others(-dx.lower)
+    ).mapped(joined)
+    p = y.mapped(lambda end: np.clip(np.exp(end) if node.is_log else end, 0, 1))
+    of_logs = _times(Box(1 - p.upper, 1 - p.lower), leads)
+    return of_logs if node.is_log else _times(p, of_logs)
+
+
+def tangents(relaxed: Relaxed, direction: Box) -> list[Box]:
+    """For each node: how fast it moves as the input moves in any of these directions."""
+    found = [direction]
+    for i, node in list(enumerate(relaxed.graph.nodes))[1:]:
+        relaxed.clock.check()
+        dxs = [found[source] for source in node.sources]
+        is_unknown = np.isnan(relaxed.boxes[i].lower)
+        own = _tangent(node, relaxed.operands(i), relaxed.boxes[i], dxs)
+        found.append(own.mapped(lambda end, lost=is_unknown: np.where(lost, np.nan, end)))
+    return found
+
+
+def _least(a: Floats, box: Box) -> Floats:
+    return np.vecdot(a, box.corner(a))
+
+
+def least_slope(relaxed: Relaxed, direction: Box, coefficients: Floats) -> Floats:
+    """For each row, of `coefficients · output`."""
+    graph, moves = relaxed.graph, tangents(relaxed, direction)
+    last, a = len(graph.nodes) - 1, np.tile(coefficients, (len(direction.lower), 1))
+    forward, least = _least(a, moves[last]), np.zeros(len(a))
+    if (forward >= 0).all():
+        return forward
+    pending, on_values = Coefficients(graph, [(last, None, a)]), list[Pulled]()
+    for i, node, a in pending:
+        if isinstance(node, Gather | Affine):
+            pending.add(node.gradient(a))
+        elif isinstance(node, Activation):
+            slopes = curves.steepness(node.function, relaxed.operands(i)[0])
+            (below, above), height = planes.scaled(slopes, moves[node.sources[0]])
+            pending.add([(node.sources[0], None, a * np.where(a > 0, below, above))])
+            least -= np.vecdot(abs(a), height)
+        elif isinstance(node, Product):
+            # With one factor's change at its middle, a term is linear in the other's value.
+            for moved, other in (node.sources, node.sources[::-1]):
+                on_values.append((other, None, (a * moves[moved].centre)[None]))
+                least -= np.vecdot(abs(a) * moves[moved].radius, relaxed.boxes[other].magnitude)
+        else:
+            least += _least(a, moves[i])
+    if on_values:
+        (i, _, first), *others = on_values
+        least += relaxed.crown(Query(i, first, others=others)).least[0]
+    return np.nan_to_num(np.fmax(forward, least), nan=-np.inf, neginf=-np.inf)

@@ -1,0 +1,232 @@
+"""A domain: a set of values for each variable. A point has one coordinate for each variable, and a
+part of the domain is all its points that lie in a box."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, final
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from glassfold.ndarrays import Bools, Floats, Ints
+from glassfold.verification.boxes import Box
+
+ABSENT = 2.0**1000  # the coordinate of a missing number, which lies past all others
+_CONTINUUM = 1000  # the values that an unbroken interval counts as, in a share of the domain
+
+
+class Variable(NamedTuple):
+    """Intervals, in order. A category has one of no width for each of its values."""
+
+    starts: Floats
+    stops: Floats
+    is_whole: bool = False  # whether an interval that has a width holds only whole numbers
+
+    @staticmethod
+    def span(low: float, high: float, is_whole: bool = False) -> "Variable":
+        return Variable(np.array([low], float), np.array([high], float), is_whole)
+
+    @staticmethod
+    def among(values: ArrayLike) -> "Variable":
+        distinct = np.unique(np.asarray(values, float))
+        return Variable(distinct, distinct)
+
+    @property
+    def is_empty(self) -> bool:
+        return not len(self.starts)
+
+    @property
+    def ends(self) -> Floats:
+        return np.union1d(self.starts, self.stops)
+
+    @property
+    def has_spans(self) -> bool:
+        return bool(np.any(self.starts < self.stops))
+
+    def holds(self, values: Floats) -> Bools:
+        """Whether each lies in an interval, whole or not."""
+        return values <= np.append(-np.inf, self.stops)[self.starts.searchsorted(values, "right")]
+
+    def between(self, low: float, high: float) -> "Variable":
+        starts, stops = np.maximum(self.starts, low), np.minimum(self.stops, high)
+        is_rounded = self.is_whole & (self.starts < self.stops)
+        starts, stops = (
+            np.ceil(starts, starts, where=is_rounded),
+            np.floor(stops, stops, where=is_rounded),
+        )
+        return Variable(starts[starts <= stops], stops[starts <= stops], self.is_whole)
+
+    def joined(self, *others: "Variable") -> "Variable":
+        """Of intervals that are apart, or the same."""
+        both = np.vstack([np.column_stack(each[:2]) for each in (self, *others)])
+        starts, stops = np.unique(both, axis=0).T
+        return Variable(starts, stops, self.is_whole)
+
+    def including(self, value: float) -> "Variable":
+        if not self.between(value, value).is_empty:
+            return self
+        return self.between(-np.inf, value).joined(
+            Variable.among([value]), self.between(value, np.inf)
+        )
+
+    def covering(self, values: Floats) -> "Variable":
+        """Of the same kind, with all these values."""
+        present = values[values != ABSENT]
+        if not self.has_spans or not len(present):
+            return Variable.among(values)
+        absent = Variable.among(values[values == ABSENT])
+        return Variable.span(present.min(), present.max()).joined(absent)
+
+
+class Tie(NamedTuple):
+    """A variable that follows from others, as a month does from a date. A bound lets it vary on its
+    own until its parents are within `reach`, over which it rises, or falls back at most once."""
+
+    variable: int
+    parents: tuple[int, ...]
+    function: Callable[..., Floats]
+    reach: float = 0.0
+
+
+def keyed(variables: Ints, coordinates: Floats) -> np.ndarray:
+    """Complex numbers are ordered by their real part first, so one search serves all variables."""
+    keys = np.empty(coordinates.shape, complex)
+    keys.real, keys.imag = variables, coordinates
+    return keys
+
+
+class _Intervals(NamedTuple):
+    """Those of all the variables, end to end."""
+
+    owners: Ints
+    starts: Floats
+    stops: Floats
+    is_whole: Bools
+    scales: Floats  # ranks for each unit
+    before: Floats  # the rank of the start, within its variable
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class Domain:
+    variables: tuple[Variable, ...]
+    ties: tuple[Tie, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.variables)
+
+    @cached_property
+    def _intervals(self) -> _Intervals:
+        def columns(i: int, variable: Variable) -> _Intervals:
+            widths = variable.stops - variable.starts
+            is_whole = variable.is_whole & (widths > 0)
+            scales = np.where(is_whole | (widths == 0), 1, _CONTINUUM / (widths + (widths == 0)))
+            before = np.cumsum(np.append(0, widths * scales + 1))[:-1]
+            return _Intervals(np.full(len(widths), i), *variable[:2], is_whole, scales, before)
+
+        each = (columns(i, variable) for i, variable in enumerate(self.variables))
+        return _Intervals(*map(np.concatenate, zip(*each, strict=True)))
+
+    @cached_property
+    def _keys(self) -> list[np.ndarray]:
+        own = self._intervals
+        return [keyed(own.owners, column) for column in (own.starts, own.stops, own.before)]
+
+    @cached_property
+    def is_tied(self) -> Bools:
+        return np.isin(np.arange(len(self)), [tie.variable for tie in self.ties])
+
+    @cached_property
+    def _is_continuous(self) -> Bools:
+        return np.array([each.has_spans and not each.is_whole for each in self.variables])
+
+    @property
+    def box(self) -> Box:
+        """All of it, as one part."""
+        ends = np.array([(each.starts[0], each.stops[-1]) for each in self.variables])
+        return self.narrowed(Box(*ends.T[:, None]))
+
+    def with_copies(self, variables: Sequence[int]) -> tuple["Domain", Ints]:
+        """For a second input that differs in these variables, and in those that follow from them;
+        and which variable stands for each in that input."""
+        ties = [tie for tie in self.ties if not set(tie.parents).isdisjoint(variables)]
+        copied, second = [*variables, *(tie.variable for tie in ties)], np.arange(len(self))
+        second[copied] = len(self) + np.arange(len(copied))
+        more = (
+            tie._replace(variable=second[tie.variable], parents=tuple(second[[*tie.parents]]))
+            for tie in ties
+        )
+        variables_ = (*self.variables, *(self.variables[i] for i in copied))
+        return Domain(variables_, (*self.ties, *more)), second
+
+    def _last_start(self, points: Floats, by: int = 0) -> Ints:
+        return self._keys[by].searchsorted(keyed(np.arange(len(self)), points), "right") - 1
+
+    def _up(self, points: Floats) -> Floats:
+        own, variables = self._intervals, np.arange(len(self))[None]
+        at = np.minimum(self._keys[1].searchsorted(keyed(variables, points)), len(own.owners) - 1)
+        found = np.maximum(np.where(own.is_whole[at], np.ceil(points), points), own.starts[at])
+        return np.where((own.owners[at] == variables) & (found <= own.stops[at]), found, np.inf)
+
+    def _down(self, points: Floats) -> Floats:
+        own, at = self._intervals, self._last_start(points)
+        found = np.minimum(np.where(own.is_whole[at], np.floor(points), points), own.stops[at])
+        return np.where((at >= 0) & (own.owners[at] == np.arange(len(self))), found, -np.inf)
+
+    def narrowed(self, box: Box) -> Box:
+        """With its ends moved inward to values of the domain. An empty one has them crossed."""
+        lower, upper = self._up(box.lower), self._down(box.upper)
+        for variable, parents, function, reach in self.ties:
+            widths = upper[:, parents] - lower[:, parents]
+            near = np.flatnonzero(((widths >= 0) & (widths <= reach)).all(1))
+            first, last = (function(*end[near][:, parents].T) for end in (lower, upper))
+            rows, first, last = (each[first <= last] for each in (near, first, last))
+            lower[rows, variable] = np.maximum(lower[rows, variable], first)
+            upper[rows, variable] = np.minimum(upper[rows, variable], last)
+        return Box(lower, upper)
+
+    def snapped(self, points: Floats, parts: Box, is_up: Bools | bool = False) -> Floats:
+        """For each, the next point of its part, upward or downward."""
+        inside = np.minimum(np.maximum(points, parts.lower), parts.upper)
+        return self.tied(np.where(is_up, self._up(inside), self._down(inside)))
+
+    def tied(self, points: Floats) -> Floats:
+        points = points.copy()
+        for variable, parents, function, _ in self.ties:
+            points[:, variable] = function(*points[:, parents].T)
+        return points
+
+    def ranks(self, points: Floats) -> Floats:
+        """How many of its variable's values lie below each coordinate."""
+        own, at = self._intervals, self._last_start(points)
+        return own.before[at] + (points - own.starts[at]) * own.scales[at]
+
+    def at_ranks(self, ranks: Floats) -> Floats:
+        own, at = self._intervals, self._last_start(ranks, by=2)
+        return np.minimum(own.starts[at] + (ranks - own.before[at]) / own.scales[at], own.stops[at])
+
+    def sizes(self, parts: Box) -> Floats:
+        """For each part and variable, how many values it has. One that is tied counts as one."""
+        sizes = self.ranks(parts.upper) - self.ranks(parts.lower) + 1
+        return np.where(self.is_tied[None], 1, sizes)
+
+    def counts(self, parts: Box) -> Floats:
+        """How many points each has, which may be infinite."""
+        is_endless = (self._is_continuous[None] & (parts.lower < parts.upper)).any(1)
+        with np.errstate(over="ignore"):
+            return np.where(is_endless, np.inf, self.sizes(parts).prod(1))
+
+    def enumerated(self, part: Box) -> Floats:
+        """All the points of one finite part."""
+        sizes = np.rint(self.sizes(part)[0]).astype(int)
+        free, steps = np.flatnonzero(sizes > 1), np.zeros((sizes.prod(), len(self)))
+        steps[:, free] = np.indices(sizes[free]).reshape(len(free), len(steps)).T
+        points = self.at_ranks(self.ranks(part.lower) + steps)
+        return self.tied(np.where(sizes[None] > 1, points, part.lower))
+
+    def drawn(self, parts: Box, random: np.random.Generator) -> Floats:
+        first, last = self.ranks(parts.lower), self.ranks(parts.upper)
+        # A whole value takes up one rank, where a number that is not whole takes up none.
+        widths = last - first + ~self._is_continuous[None]
+        return self.snapped(self.at_ranks(first + widths * random.random(first.shape)), parts)

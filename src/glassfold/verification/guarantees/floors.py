@@ -1,0 +1,72 @@
+"""Floors under a margin, for any body: CROWN, concretised on the hull and not on a box."""
+
+import abc
+from typing import final
+
+import numpy as np
+
+from glassfold.ndarrays import Floats
+from glassfold.verification.clock import Clock
+from glassfold.verification.graph.alpha_crown import Effort, ascent, most_queries, tightened
+from glassfold.verification.graph.crown import Relaxed
+from glassfold.verification.guarantees.frontier import Frontier
+from glassfold.verification.guarantees.hull import Floor, Hull
+
+_ASCENT_STEPS, _INNER_QUERIES = 6, 64
+
+
+class Floors(abc.ABC):
+    """Of one hull."""
+
+    @abc.abstractmethod
+    def under(self, coefficients: Floats, tilt: Floats | None = None) -> Floor:
+        """Of `coefficients · output`, with a row of them for each part. If the `tilt` on the slots
+        is to be added to the floor's costs, the floor may be made to suit that sum."""
+
+
+class Bounder(abc.ABC):
+    width: int  # how many parts to take at once
+    is_tight: bool  # whether splitting soon closes the gap
+
+    @abc.abstractmethod
+    def over(self, hull: Hull, clock: Clock) -> Floors: ...
+
+
+def relaxed_over(hull: Hull, effort: Effort, clock: Clock) -> Relaxed:
+    return tightened(hull.frontier.body, hull.box, {}, effort, clock, hull)
+
+
+def most_parts(frontier: Frontier) -> int:
+    by_slots = 2**20 / len(frontier.coordinates)
+    return max(1, int(min(most_queries(frontier.body), by_slots) / _INNER_QUERIES))
+
+
+@final
+class Crown(Bounder):
+    is_tight = False
+
+    def __init__(self, frontier: Frontier) -> None:
+        self.width = most_parts(frontier)
+
+    def over(self, hull: Hull, clock: Clock) -> Floors:
+        return _Planes(hull, relaxed_over(hull, Effort(), clock))
+
+
+@final
+class _Planes(Floors):
+    def __init__(self, hull: Hull, relaxed: Relaxed) -> None:
+        self.hull, self.relaxed = hull, relaxed
+
+    def under(self, coefficients: Floats, tilt: Floats | None = None) -> Floor:
+        hull, relaxed = self.hull, self.relaxed
+        query = relaxed.query(len(relaxed.boxes) - 1, coefficients[None])
+        first = relaxed.crown(query)
+        last = ascent(relaxed, query, _ASCENT_STEPS).last
+        is_better = last.least > first.least
+        costs = hull.costs(
+            np.where(is_better[..., None], last.concretised[0], first.concretised[0])
+        )
+        costs = np.nan_to_num(costs[0], posinf=0, neginf=0)
+        constant = np.maximum(first.least, last.least)[0] - hull.lowest(costs).sum(1)
+        points = hull.cheapest(costs if tilt is None else costs + tilt)
+        return Floor(constant, costs, hull.widths, points)

@@ -1,0 +1,270 @@
+"""A network cut in two where it first mixes its variables.
+
+Before that *frontier*, each value is a piecewise-linear curve in one variable, or a table of its
+categories. So all of it is known from its *vertices*, the coordinates at which any curve bends, and
+a linear function of the frontier is least at a vertex of each variable. The rest is the *body*.
+"""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple, final
+
+import numpy as np
+
+from glassfold.ndarrays import Bools, Floats, Ints
+from glassfold.verification.boxes import Box
+from glassfold.verification.graph.building import Builder
+from glassfold.verification.graph.dag import Coefficients, Graph
+from glassfold.verification.graph.errors import carried_error
+from glassfold.verification.graph.lookup import Lookup
+from glassfold.verification.graph.nodes import Activation, Affine, Constant, Gather, Node, Nonlinear
+from glassfold.verification.guarantees.domain import Domain, Variable, keyed
+from glassfold.verification.relaxations.curves import RELU_LIKE
+
+_KINKS = dict.fromkeys(RELU_LIKE, (0.0,)) | {"ramp": (0.0, 1.0)}
+_MOST_VERTICES = 1024  # of a number; the body starts at the node that would bring more
+_NOBODY = -1
+_ENTRIES_AT_ONCE = 2**22
+
+
+class Reader(NamedTuple):
+    """A network as a function of a domain's points. Each entry of its input follows from one
+    variable, its owner, and is affine in it along each interval."""
+
+    graph: Graph
+    owners: Ints
+    encode: Callable[[Floats], Floats]
+    run: Callable[[Floats], Floats]  # the outputs of the network itself, in float64
+
+
+def _owners_of(node: Node, xs: list[Ints]) -> Ints | None:
+    """For each entry, its one variable. None if it mixes them, or is not piecewise linear."""
+    if isinstance(node, Constant):
+        return np.full(node.size, _NOBODY)
+    if isinstance(node, Gather):
+        return node.evaluate(xs)  # type: ignore[arg-type, return-value]
+    if isinstance(node, Lookup):
+        return np.repeat(xs[0], node.size // len(xs[0]))
+    if isinstance(node, Activation):
+        return xs[0] if node.function in _KINKS else None
+    if not isinstance(node, Affine):
+        return None
+    # The terms of an entry have one owner if the owners' numbers have no variance.
+    reads = replace(node.maps.exact, weight=1.0 * (node.maps.exact.weight != 0))
+    moments = sum((x != _NOBODY) * np.array([x**0, x, x**2], float) for x in xs)
+    count, total, squares = reads.apply(np.asarray(moments))
+    owners = np.rint(total / np.maximum(count, 1))
+    is_one = np.array_equal(total, count * owners) and np.array_equal(squares, count * owners**2)
+    return np.where(count > 0, owners, _NOBODY).astype(int) if is_one else None
+
+
+def separable(
+    reader: Reader, admits: Callable[[Mapping[int, Ints]], bool] = lambda _: True
+) -> dict[int, Ints]:
+    """The nodes before the frontier, with their owners. `admits` may turn the latest one away."""
+    found = {0: reader.owners}
+    for i, node in enumerate(reader.graph.nodes):
+        if i and all(source in found for source in node.sources):
+            owners = _owners_of(node, [found[source] for source in node.sources])
+            if owners is not None:
+                found[i] = owners
+                if not admits(found):
+                    del found[i]
+    return found
+
+
+def _values(reader: Reader, nodes: Mapping[int, Ints], points: Floats) -> dict[int, Floats]:
+    values = {0: reader.encode(points)}
+    for i, node in ((i, reader.graph.nodes[i]) for i in nodes if i):
+        values[i] = node.evaluate([values[source] for source in node.sources])
+    return values
+
+
+def _side_by_side(columns: list[Floats], rows: Ints) -> Floats:
+    """Before the frontier no variable meets another, so one run has a vertex of each."""
+    return np.column_stack([own[np.minimum(rows, len(own) - 1)] for own in columns])
+
+
+def _has_points_between(variable: Variable, vertices: Floats) -> Bools:
+    """For each vertex and the next."""
+    interval = variable.starts.searchsorted(vertices, "right")
+    return np.append((np.diff(interval) == 0) & (np.diff(vertices) > variable.is_whole), False)
+
+
+def _with_kinks(
+    domain: Domain, reader: Reader, nodes: Mapping[int, Ints], vertices: list[Floats], kink: float
+) -> list[Floats]:
+    """With the coordinates at which the last of the nodes has its kink."""
+    last, pairs = max(nodes), list(zip(domain.variables, vertices, strict=True))
+    rows = np.arange(max([2, *(len(own) for variable, own in pairs if variable.has_spans)]))
+    points, owners = _side_by_side(vertices, rows), nodes[last]
+    is_open = _side_by_side([_has_points_between(*pair) for pair in pairs], rows)[:-1, owners]  # type: ignore[misc]
+    heights = _values(reader, nodes, points)[reader.graph.nodes[last].sources[0]] - kink
+    # One ramp ends within rounding of where the next begins.
+    signs = np.sign(heights) * (abs(heights) > 4 * np.finfo(reader.graph.dtype).eps * kink)
+    row, entry = np.nonzero(is_open.astype(bool) & (signs[:-1] * signs[1:] < 0))
+    ends = Box(points[row, owners[entry]], points[row + 1, owners[entry]])
+    crossings = ends.between(heights[row, entry] / (heights[row, entry] - heights[row + 1, entry]))
+    found = list(vertices)
+    for owner in np.unique(owners[entry]).tolist():
+        own = np.clip(crossings, ends.lower, ends.upper)[owners[entry] == owner]
+        if domain.variables[owner].is_whole:
+            own = np.append(np.floor(own + 1e-9), np.ceil(own - 1e-9))
+        found[owner] = np.union1d(found[owner], own)
+    return found
+
+
+@final
+class Frontier:
+    """`tables` has, for each variable, its vertices × its entries of the frontier. Any run gives
+    values within `error` of the straight lines between those. `marks` are further vertices."""
+
+    def __init__(self, domain: Domain, reader: Reader, marks: Floats | None = None) -> None:
+        self.domain, self.reader = domain, reader
+        self.vertices = [variable.ends for variable in domain.variables]
+        for i, mark in enumerate([] if marks is None else marks):
+            if domain.variables[i].holds(mark):
+                self.vertices[i] = np.union1d(self.vertices[i], mark)
+        with np.errstate(all="ignore"):
+            nodes = separable(reader, self._bent)
+            graph = reader.graph
+            read = {s for i, n in enumerate(graph.nodes) if i not in nodes for s in n.sources}
+            cut = [i for i in nodes if i in read or i == len(graph.nodes) - 1]
+            owners = np.maximum(np.concatenate([nodes[i] for i in cut]), 0)
+            order = np.argsort(owners, kind="stable")
+            self.owners, self.body = owners[order], _body(graph, nodes, cut, np.argsort(order))
+            firsts = self.owners.searchsorted(np.arange(len(domain) + 1)).tolist()
+            self.entries = list(map(slice, firsts, firsts[1:]))
+            self.tables, self.error = self._tabulated(nodes, cut, order)
+        self._index()
+
+    def _index(self) -> None:
+        self.coordinates = np.concatenate(self.vertices)
+        self.firsts = np.cumsum([0, *map(len, self.vertices)])
+        variables = np.repeat(np.arange(len(self.vertices)), np.diff(self.firsts))
+        self._keys = keyed(variables, self.coordinates)
+
+    def with_copy(self, variable: int) -> "Frontier":
+        """With a last variable like this one, which the network does not read."""
+        twin, run, vertices = copy.copy(self), self.reader.run, self.vertices[variable]
+        twin.domain = self.domain.with_copies([variable])[0]
+        twin.reader = self.reader._replace(run=lambda points: run(points[:, :-1]))
+        twin.vertices, twin.entries = [*self.vertices, vertices], [*self.entries, slice(0)]
+        twin.tables = [*self.tables, np.zeros((len(vertices), 0))]
+        twin._index()
+        return twin
+
+    def _bent(self, nodes: Mapping[int, Ints]) -> bool:
+        node, vertices = self.reader.graph.nodes[max(nodes)], self.vertices
+        for kink in _KINKS[node.function] if isinstance(node, Activation) else ():
+            vertices = _with_kinks(self.domain, self.reader, nodes, vertices, kink)
+            pairs = zip(vertices, self.vertices, strict=True)
+            if any(len(new) > max(len(old), _MOST_VERTICES) for new, old in pairs):
+                return False
+        self.vertices = vertices
+        return True
+
+    def _segments(self, entries: int) -> Iterator[tuple[Ints, Box]]:
+        """Some rows of vertices at a time, each with the next if there are points between."""
+        pairs = zip(self.domain.variables, self.vertices, strict=True)
+        nexts = [own[np.arange(len(own)) + _has_points_between(v, own)] for v, own in pairs]
+        count, each = max(map(len, self.vertices)), max(1, _ENTRIES_AT_ONCE // entries)
+        for rows in np.split(np.arange(count), range(each, count, each)):
+            yield rows, Box(_side_by_side(self.vertices, rows), _side_by_side(nexts, rows))
+
+    def _tabulated(
+        self, nodes: Mapping[int, Ints], cut: list[int], order: Ints
+    ) -> tuple[list[Floats], Floats]:
+        blocks, error = [list[Floats]() for _ in self.vertices], np.zeros(len(order))
+        for rows, ends in self._segments(sum(map(len, nodes.values()))):
+            first, last = (_values(self.reader, nodes, end) for end in (ends.lower, ends.upper))
+            errors = _errors(self.reader.graph, first, last)
+            error = np.maximum(error, np.hstack([errors[i].max(0) for i in cut])[order])
+            values = np.hstack([first[i] for i in cut])[:, order]
+            for own, vertices, entries in zip(blocks, self.vertices, self.entries, strict=True):
+                own.append(values[rows < len(vertices), entries])
+        return list(map(np.vstack, blocks)), error
+
+    def located(self, points: Floats) -> tuple[Ints, Floats]:
+        """For each coordinate, the last of all the vertices that is not above it, and the share of
+        the way from there to the next."""
+        at = self._keys.searchsorted(keyed(np.arange(len(self.domain)), points), "right") - 1
+        rises, gaps = points - self.coordinates[at], np.diff(self.coordinates, append=0)[at]
+        return at, np.divide(rises, gaps, np.zeros(points.shape), where=rises > 0)
+
+    def at(self, points: Floats) -> Floats:
+        """The body's input."""
+        at, shares = self.located(points)
+        at, found = at - self.firsts[None, :-1], np.empty((len(points), self.body.inputs))
+        for i, is_between in enumerate(shares.any(0).tolist()):
+            table, entries = self.tables[i], self.entries[i]
+            found[:, entries] = table[at[:, i]]
+            if is_between:
+                share = shares[:, i, None]
+                found[:, entries] *= 1 - share
+                found[:, entries] += share * table.take(at[:, i] + 1, 0, mode="clip")
+        return found
+
+    def outputs(self, points: Floats) -> Floats:
+        """In float64, and so all but exact."""
+        each = max(1, _ENTRIES_AT_ONCE // 4 // self.body.entries)
+        pieces = np.split(points, range(each, len(points), each))
+        return np.vstack([self.body.evaluate(self.at(piece)) for piece in pieces])
+
+    def grid(self, variable: int, count: int = 32) -> Floats:
+        """Its vertices, and so many more of its values, evenly spread."""
+        alone = Domain((self.domain.variables[variable],))
+        ranks = np.linspace(0, alone.ranks(alone.box.upper)[0], count)
+        return np.union1d(self.vertices[variable], alone.snapped(alone.at_ranks(ranks), alone.box))
+
+    @cached_property
+    def magnitude(self) -> Floats:
+        return np.concatenate([abs(table).max(0) for table in self.tables])
+
+    @cached_property
+    def influence(self) -> Floats:
+        """For each entry, the sum over its paths to the output of the sizes of their weights."""
+        body = self.body
+        pending = Coefficients(body, [(len(body.nodes) - 1, None, np.ones(body.outputs))])
+        for i, node, a in pending:
+            if not i:
+                return np.nan_to_num(a)
+            if isinstance(node, Affine):
+                pending.add((s, None, node.maps.absolute.transposed(a)) for s in node.sources)
+            elif isinstance(node, Gather):
+                pending.add(node.gradient(a))
+            elif isinstance(node, Nonlinear):
+                pending.add((source, None, node.spread(a)) for source in node.sources)
+        return np.ones(body.inputs)
+
+
+def _body(graph: Graph, nodes: Mapping[int, Ints], cut: list[int], places: Ints) -> Graph:
+    builder = Builder(len(places), graph.dtype)
+    sizes = np.cumsum([graph.nodes[i].size for i in cut])
+    ids = dict(zip(cut, np.split(places, sizes[:-1]), strict=True))
+    for i, node in enumerate(graph.nodes):
+        if i not in nodes:
+            ids[i] = builder.copied(node, [ids[source] for source in node.sources])
+    return replace(builder.graph(ids[len(graph.nodes) - 1]), inputs_are_free=False)
+
+
+def _errors(
+    graph: Graph, first: Mapping[int, Floats], last: Mapping[int, Floats]
+) -> dict[int, Floats]:
+    """By node: how far a run may lie from the straight line between the two ends of a segment."""
+    errors, boxes, rounding = dict[int, Floats](), dict[int, Box](), graph.rounding
+    for i in first:
+        node, box = graph.nodes[i], Box(*np.sort([first[i], last[i]], axis=0))
+        if i:
+            xs = [boxes[source] for source in node.sources]
+            errors[i] = carried_error(node, xs, [errors[s] for s in node.sources], rounding)
+        else:
+            errors[i] = rounding.share(1) * rounding.size(box.magnitude)
+        for kink in _KINKS[node.function] if isinstance(node, Activation) else ():
+            low, high = np.sort([first[node.sources[0]], last[node.sources[0]]], axis=0)
+            errors[i] = errors[i] + 2 * np.minimum(kink - low, high - kink).clip(0)
+        boxes[i] = rounding.checked(box.widened(errors[i]))
+        errors[i] = np.where(np.isnan(boxes[i].lower), np.nan, errors[i])
+    return errors

@@ -1,0 +1,111 @@
+"""Whether a score never falls as one variable rises; and whether some variables move it at all."""
+
+from collections.abc import Sequence
+from typing import final
+
+import numpy as np
+
+from glassfold.ndarrays import Bools, Floats, Ints
+from glassfold.verification.boxes import Box
+from glassfold.verification.clock import Clock
+from glassfold.verification.graph.alpha_crown import Effort
+from glassfold.verification.guarantees.derivatives import least_slope, tangents
+from glassfold.verification.guarantees.floors import most_parts, relaxed_over
+from glassfold.verification.guarantees.frontier import Frontier
+from glassfold.verification.guarantees.hull import Hull
+from glassfold.verification.guarantees.questions import Bound, Question
+from glassfold.verification.guarantees.sweeps import greatest_fall
+
+_NOISE = 1e-13  # of float64, as a share of a value's size
+
+
+def is_deaf(frontier: Frontier, variables: Sequence[int], parts: Box, clock: Clock) -> Bools:
+    """For each part, whether no path from these variables to the output carries any change."""
+    hull = Hull(frontier, parts, is_exact=True)
+    reach = hull.box.radius * np.isin(frontier.owners, variables)[None]
+    moves = tangents(relaxed_over(hull, Effort(work=0), clock), Box(-reach, reach))
+    return (moves[-1].magnitude == 0).all(1)
+
+
+@final
+class Rising(Question):
+    """A point stands for a pair: its last variable is a second value of the ordered one. The one
+    clause is the slope of `scores · output` between the two."""
+
+    ordered: int
+
+    def __init__(self, frontier: Frontier, variable: int, scores: Floats, roots: Box) -> None:
+        super().__init__(frontier, roots, np.zeros(1), False)
+        self.ordered, self.scores, self.width = variable, scores, most_parts(frontier)
+        table, self.steps = frontier.tables[variable], frontier.grid(variable)
+        rises = np.diff(table, axis=0)
+        rises[abs(rises) <= _NOISE * abs(table).max(0, keepdims=True)] = 0
+        self.directions = rises / np.diff(frontier.vertices[variable])[:, None]
+
+    def pairs(self, points: Floats) -> tuple[Floats, Floats]:
+        """The lower input of each, and the higher."""
+        both = np.array([points, points])
+        both[:, :, self.ordered] = np.sort(points[:, [self.ordered, -1]], axis=1).T
+        return both[0], both[1]
+
+    def _scores(self, points: Floats) -> Floats:
+        return self.frontier.outputs(points) @ self.scores
+
+    def breaches(self, points: Floats) -> Floats:
+        lower, higher = self._scores(np.vstack(self.pairs(points))).reshape(2, -1)
+        return np.where(abs(lower - higher) > _NOISE * (1 + abs(lower)), lower - higher, 0)
+
+    def values(self, points: Floats, clauses: Ints) -> Floats:
+        slopes = -self.breaches(points) / abs(points[:, self.ordered] - points[:, -1])
+        return np.where(np.isfinite(slopes) & (slopes != 0), slopes, np.inf)
+
+    def favoured(self, hull: Hull, points: Floats, clauses: Ints) -> Floats:
+        body = self.frontier.body
+        values = body.values(self.frontier.at(np.vstack(self.pairs(points))))
+        gradients = body.gradient(values, np.tile(self.scores, (2 * len(points), 1)))
+        lower, higher = np.split(np.nan_to_num(gradients, posinf=0, neginf=0), 2)
+        found = hull.cheapest(hull.costs((higher - lower)[None])[0])
+        found[:, [self.ordered, -1]] = points[:, [self.ordered, -1]]
+        return found
+
+    def sharpened(self, points: Floats, roots: Ints) -> Floats:
+        """The two values between which the score falls most."""
+        ends, both = self.roots[roots][:, [self.ordered]], [self.ordered, -1]
+        values = np.hstack([np.tile(self.steps, (len(points), 1)), points[:, both]])
+        values = np.sort(np.clip(values, ends.lower, ends.upper), axis=1)
+        tried, found = np.repeat(points, values.shape[1], 0), points.copy()
+        tried[:, self.ordered] = values.ravel()
+        *chosen, _ = greatest_fall(self._scores(tried).reshape(values.shape))
+        found[:, both] = np.take_along_axis(values, np.transpose(chosen), 1)
+        return found
+
+    def breaks(self, points: Floats) -> Bools:
+        """A fall that rounding alone makes is none."""
+        lower, higher = np.split(self.frontier.reader.run(np.vstack(self.pairs(points))), 2)
+        return (lower @ self.scores > higher @ self.scores) & (self.breaches(points) > 0)
+
+    def exhausted(self, points: Floats, clause: int, enough: float) -> tuple[float, Floats]:
+        slopes = self.values(points, np.zeros(len(points), int))
+        is_known = np.isfinite(self.frontier.outputs(points)).all()
+        return min(slopes.min(), 0) if is_known else -np.inf, points[[slopes.argmin()]]
+
+    def bound(self, parts: Box, clauses: Ints, enough: Floats, clock: Clock) -> Bound:
+        frontier, variable = self.frontier, self.ordered
+        hull, ends = Hull(frontier, parts, is_exact=True), parts[:, [variable]]
+        vertices = frontier.vertices[variable][None]
+        is_met = ((vertices[:, :-1] < ends.upper) & (vertices[:, 1:] > ends.lower))[..., None]
+        direction = Box(*np.zeros((2, len(clauses), frontier.body.inputs)))
+        for end, sign in (direction.lower, 1), (direction.upper, -1):
+            least = np.where(is_met, sign * self.directions[None], np.inf).min(1, initial=np.inf)
+            end[:, frontier.entries[variable]] = np.where(is_met.any(1), sign * least, 0)
+        for effort in Effort(work=0), Effort():
+            least = least_slope(relaxed_over(hull, effort, clock), direction, self.scores)
+            if (least >= 0).all() or not frontier.body.work_of_sites:
+                break
+        # Within one segment the direction is known exactly, so that comes first.
+        gains = hull.widths.copy()
+        gains[is_met.sum((1, 2)) > 1, variable] = np.inf
+        points = self.domain.snapped(parts.centre, parts)
+        points[:, variable], points[:, -1] = ends.lower[:, 0], ends.upper[:, 0]
+        points = self.domain.tied(self.favoured(hull, points, clauses))
+        return Bound(least, parts, gains, points[None])

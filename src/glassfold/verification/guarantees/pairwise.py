@@ -1,0 +1,249 @@
+"""Floors under a body that is a sum of terms in one variable or in two, as an additive network is.
+
+Such a sum is least at a vertex of each variable, so its least value is that of a pairwise Markov
+random field. Message passing (TRW-S; Kolmogorov, 2006) moves cost from the pairs to the variables.
+Any messages give a true floor, and good ones give a high one.
+"""
+
+import functools
+from collections.abc import Collection
+from typing import NamedTuple, final
+
+import numpy as np
+
+from glassfold.ndarrays import Bools, Floats, Ints
+from glassfold.verification.clock import Clock
+from glassfold.verification.graph.alpha_crown import Effort
+from glassfold.verification.graph.dag import Coefficients, Graph
+from glassfold.verification.graph.errors import carried_error
+from glassfold.verification.graph.nodes import Affine, Gather, Product
+from glassfold.verification.guarantees.floors import Bounder, Crown, Floors, relaxed_over
+from glassfold.verification.guarantees.frontier import Frontier
+from glassfold.verification.guarantees.hull import Floor, Hull
+
+_MOST_VERTICES, _KEPT_BYTES = 4096, 2**28
+_MOST_ROUNDS, _WORTH_A_ROUND = 12, 0.1  # the share of the gap that the last round must have closed
+Factors = dict[int, tuple[Ints, Ints]]  # by product: the entries of the frontier that it multiplies
+
+
+def bounder_of(frontier: Frontier) -> Bounder:
+    factors = _factors(frontier)
+    if factors is None or (factors and len(frontier.coordinates) > _MOST_VERTICES):
+        return Crown(frontier)
+    return Pairwise(frontier, factors)
+
+
+def is_pairwise(graph: Graph, copies: Collection[int]) -> bool:
+    """Whether, past these nodes, it is affine but for products of their entries."""
+    copies = set(copies)
+    for i, node in enumerate(graph.nodes):
+        is_copy = copies.issuperset(node.sources)
+        if isinstance(node, Gather) and is_copy:
+            copies.add(i)
+        elif not (i in copies or isinstance(node, Affine | Gather)):
+            if not (isinstance(node, Product) and is_copy):
+                return False
+    return True
+
+
+def _factors(frontier: Frontier) -> Factors | None:
+    if not is_pairwise(frontier.body, {0}):
+        return None
+    copies, factors = {0: np.arange(frontier.body.inputs)}, Factors()
+    for i, node in list(enumerate(frontier.body.nodes))[1:]:
+        is_copy = all(source in copies for source in node.sources)
+        if isinstance(node, Gather) and is_copy:
+            copies[i] = node.evaluate([copies[source] for source in node.sources])  # type: ignore[assignment, misc]
+        elif isinstance(node, Product):
+            factors[i] = copies[node.sources[0]], copies[node.sources[1]]
+    # A product of two curves in one variable is no straight line.
+    is_sloped = np.concatenate(
+        [
+            (np.diff(table, axis=0)[variable.holds(own[:-1] / 2 + own[1:] / 2)] != 0).any(0)
+            for table, own, variable in zip(
+                frontier.tables, frontier.vertices, frontier.domain.variables, strict=True
+            )
+        ]
+    )
+    owners = frontier.owners
+    is_curved = (
+        is_sloped[g] & is_sloped[s] & (owners[g] == owners[s]) for g, s in factors.values()
+    )
+    return None if any(map(np.any, is_curved)) else factors
+
+
+class Field(NamedTuple):
+    """A margin at the vertices: the constant, each variable's cost, and each pair's."""
+
+    constant: float  # less what rounding may take
+    singles: Floats
+    pairs: Floats | None  # vertices × vertices, symmetric
+    messages: Floats  # vertices × variables: the last that were passed, to start from
+
+
+@final
+class Pairwise(Bounder):
+    width, is_tight = 1, True
+
+    def __init__(self, frontier: Frontier, factors: Factors) -> None:
+        self.frontier, self.factors = frontier, factors
+        whole = Hull(frontier, frontier.domain.box)
+        self.relaxed, self.error = relaxed_over(whole, Effort(work=0), Clock(np.inf)), whole.error
+        size = 8 * len(frontier.coordinates) ** (1 + bool(factors))
+        self.field = functools.lru_cache(max(3, _KEPT_BYTES // size))(self._field)
+
+    def over(self, hull: Hull, clock: Clock) -> Floors:
+        clock.check()
+        return _Messages(self, hull)
+
+    def _field(self, coefficients: tuple[float, ...]) -> Field:
+        frontier, relaxed, count = self.frontier, self.relaxed, len(self.frontier.coordinates)
+        body, a = frontier.body, np.array(coefficients)[None, None]
+        constant = float(np.sum(relaxed.query(len(body.nodes) - 1, a).constant))
+        singles, pairs = np.zeros(count), np.zeros((count, count)) if self.factors else None
+        pending = Coefficients(body, [(len(body.nodes) - 1, None, a)])
+        for i, node, own in pending:
+            if isinstance(node, Affine | Gather):
+                pending.add(node.gradient(own))
+                constant += relaxed.offset(i).least(own).item() if isinstance(node, Affine) else 0
+            elif pairs is not None and i:
+                errors = [self.error[None, entries] for entries in self.factors[i]]
+                error = carried_error(node, relaxed.operands(i), errors, body.rounding)
+                error += relaxed.own_share * relaxed.boxes[i].magnitude
+                constant -= abs(own[0, 0]) @ error[0]
+                self._add_products(singles, pairs, own[0, 0], *self.factors[i])
+            else:
+                constant -= abs(own[0, 0]) @ self.error
+                each = zip(frontier.tables, frontier.entries, strict=True)
+                singles += np.concatenate([table @ own[0, 0, entries] for table, entries in each])
+        messages = np.zeros((count, len(frontier.domain) * bool(self.factors)))
+        return Field(np.nan_to_num(constant, nan=-np.inf), singles, pairs, messages)
+
+    def _add_products(
+        self, singles: Floats, pairs: Floats, weights: Floats, *factors: Ints
+    ) -> None:
+        frontier = self.frontier
+        owners = frontier.owners[np.array(factors)]
+        for pair in np.unique(owners[:, weights != 0], axis=1).T:
+            own = np.flatnonzero((owners == pair[:, None]).all(0))
+            first, second = (
+                frontier.tables[i][:, entries[own] - frontier.entries[i].start]
+                for i, entries in zip(pair, factors, strict=True)
+            )
+            rows, columns = (slice(*frontier.firsts[i : i + 2]) for i in pair)
+            if rows == columns:
+                singles[rows] += (first * second) @ weights[own]
+            else:
+                block = (first * weights[own]) @ second.T
+                pairs[rows, columns] += block
+                pairs[columns, rows] += block.T
+
+
+@final
+class _Messages(Floors):
+    """Of one part. A variable that is fixed there leaves the field."""
+
+    def __init__(self, bounder: Pairwise, hull: Hull) -> None:
+        self.bounder, self.hull = bounder, hull
+        is_free = (hull.parts.lower < hull.parts.upper)[0]
+        self.free, self.slots = np.flatnonzero(is_free), np.flatnonzero(is_free[hull.owners])
+        self.fixed = hull.starts[~is_free]
+        self.local = functools.cache(self._local)
+
+    def _local(self, coefficients: tuple[float, ...]) -> tuple[Field, Floats, "_Field | None"]:
+        field, hull = self.bounder.field(coefficients), self.hull
+        costs = hull.at_slots(field.singles[None, None, hull.vertices])[0, 0]
+        if field.pairs is None:
+            return field, costs, None
+        pairs = field.pairs[hull.vertices][:, hull.vertices]
+        if (hull.coordinates[0] != hull.frontier.coordinates[hull.vertices]).any():
+            pairs = hull.at_slots(hull.at_slots(pairs[:, None])[:, 0].T[:, None])[:, 0]
+        with_fixed = pairs[self.fixed].sum(0)
+        costs += np.where(np.isin(hull.owners, self.free), with_fixed, with_fixed / 2)
+        if len(self.free) < 2:
+            return field, costs, None
+        owners = self.free.searchsorted(hull.owners[self.slots])
+        return field, costs, _Field(pairs[self.slots][:, self.slots], owners)
+
+    def under(self, coefficients: Floats, tilt: Floats | None = None) -> Floor:
+        hull, slots = self.hull, self.slots
+        field, costs, free = self.local(tuple(coefficients[0].tolist()))
+        tilted, gains = costs + (0 if tilt is None else tilt[0]), np.zeros(hull.parts.lower.shape)
+        points, constant = hull.cheapest(tilted[None]), field.constant
+        if free is not None:
+            kept = np.ix_(hull.vertices[slots], self.free)
+            messages, costs = field.messages[kept], costs.copy()
+            moved, chosen, gains[0, self.free] = free.solved(tilted[slots], messages)
+            field.messages[kept], points[0, self.free] = (
+                messages,
+                hull.coordinates[0, slots[chosen]],
+            )
+            costs[slots] += moved
+            constant -= 1e-14 * len(self.free) * abs(messages).max(0).sum()  # their own rounding
+        return Floor(np.array([constant]), np.nan_to_num(costs)[None], gains, points)
+
+
+@final
+class _Field:
+    """The pairs among the free variables. A message at a slot and a variable is cost that has
+    moved to that slot from its pair with that variable."""
+
+    def __init__(self, pairs: Floats, owners: Ints) -> None:
+        self.pairs, self.owners = pairs, owners
+        self.starts = np.flatnonzero(np.diff(owners, prepend=-1))
+        stops = [*self.starts[1:].tolist(), len(owners)]
+        self.blocks = list(map(slice, self.starts.tolist(), stops))
+        sizes = np.maximum.reduceat(np.maximum.reduceat(abs(pairs), self.starts), self.starts, 1)
+        self.is_pair: Bools = sizes > 1e-10 * sizes.max()
+        later, earlier = np.triu(self.is_pair), np.tril(self.is_pair)
+        most = np.maximum(np.maximum(later.sum(1), earlier.sum(1)), 1)[:, None]
+        self.shares = later / most, earlier / most
+
+    def _least(self, costs: Floats) -> Floats:
+        return np.minimum.reduceat(costs, self.starts, axis=0)
+
+    def _pass(self, singles: Floats, messages: Floats) -> None:
+        """Each variable in turn takes all it can from its pairs, and hands it on to those ahead."""
+        order = np.flatnonzero(self.is_pair.any(1)).tolist()
+        for shares, variables in zip(self.shares, (order, order[::-1]), strict=True):
+            for i in variables:
+                own = self.blocks[i]
+                taken = np.minimum.reduceat(self.pairs[own] - messages[:, i], self.starts, axis=1)
+                taken *= self.is_pair[i]
+                belief = singles[own] + taken.sum(1)
+                messages[own] = taken - np.multiply.outer(belief - belief.min(), shares[i])
+
+    def _moved(self, messages: Floats) -> Floats:
+        """By slot and variable. Each end of a pair takes half of what is left, so that no pair
+        has a cost below 0."""
+        left = np.minimum.reduceat(self.pairs - messages.T[self.owners], self.starts, axis=1)
+        moved = (left + messages) / 2
+        moved[np.arange(len(moved)), self.owners] = 0
+        return moved
+
+    def _improved(self, singles: Floats, beliefs: Floats) -> Ints:
+        """From the cheapest slots, by iterated conditional modes."""
+        chosen = np.array([own.start + beliefs[own].argmin() for own in self.blocks])
+        for _ in range(2):
+            for i, own in enumerate(self.blocks):
+                chosen[i] = own.start + (singles[own] + self.pairs[chosen, own].sum(0)).argmin()
+        return chosen
+
+    def solved(self, singles: Floats, messages: Floats) -> tuple[Floats, Ints, Floats]:
+        """The cost that moves to each slot; a good slot for each variable; and how much of the gap
+        between the floor and those slots lies at each. The messages are changed in place."""
+        messages *= self.is_pair[self.owners]
+        before, found, chosen = -np.inf, np.inf, self.starts
+        for _ in range(_MOST_ROUNDS):
+            self._pass(singles, messages)
+            moved = self._moved(messages)
+            beliefs = singles + moved.sum(1)
+            least, tried = self._least(beliefs), self._improved(singles, beliefs)
+            cost = singles[tried].sum() + self.pairs[tried][:, tried].sum() / 2
+            found, chosen = (cost, tried) if cost < found else (found, chosen)
+            gap = found - least.sum()
+            if not gap > 1e-9 * abs(found) or least.sum() - before < _WORTH_A_ROUND * gap:
+                break
+            before = least.sum()
+        in_pairs = self.pairs[chosen][:, chosen] - moved[chosen] - moved[chosen].T
+        return moved.sum(1), chosen, beliefs[chosen] - least + in_pairs.sum(1) / 2

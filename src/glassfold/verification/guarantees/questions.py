@@ -1,0 +1,201 @@
+"""A question about some parts of a domain, its *roots*, and the worst that has been found there."""
+
+import abc
+from typing import NamedTuple
+
+import numpy as np
+
+from glassfold.ndarrays import Bools, Floats, Ints
+from glassfold.verification.boxes import Box, least_over
+from glassfold.verification.clock import Clock, in_pieces, shared_out
+from glassfold.verification.guarantees.floors import Bounder
+from glassfold.verification.guarantees.frontier import Frontier
+from glassfold.verification.guarantees.hull import Hull
+from glassfold.verification.guarantees.search import descended, drawn
+from glassfold.verification.guarantees.specifications import Specification
+
+_CONFIRMED_AT_ONCE = 1024
+
+
+class Bound(NamedTuple):
+    """Of one clause on each of some parts."""
+
+    least: Floats
+    left: Box  # of each part: outside it, the clause is above what was enough
+    gains: Floats  # parts × variables
+    points: Floats  # any number × parts × variables: those worth trying
+    cuts: Floats | None = None  # parts × variables: where to split, if not NaN
+
+
+class Question(abc.ABC):
+    """Each clause has a value at each point. A claim holds where all reach what is `needed`."""
+
+    width = 1  # how many parts to bound at once
+    is_tight = False  # whether splitting soon closes the gap
+    searching = 0.5  # the seconds of search for each second of bounding
+    ordered: int | None = None  # a variable whose halves overlap. The last one shares its box
+
+    def __init__(self, frontier: Frontier, roots: Box, needed: Floats, is_strict: bool) -> None:
+        self.frontier, self.domain, self.roots = frontier, frontier.domain, roots
+        self.needed, self.is_strict = needed, is_strict
+        self.found = np.full((len(roots.lower), len(needed)), np.inf)
+        self.witnesses: dict[tuple[int, int], Floats] = {}  # by root and clause: where it was found
+        self.counterexamples: dict[int, Floats] = {}
+
+    @abc.abstractmethod
+    def values(self, points: Floats, clauses: Ints) -> Floats: ...
+
+    @abc.abstractmethod
+    def favoured(self, hull: Hull, points: Floats, clauses: Ints) -> Floats:
+        """For each point, where in its part the clause's tangent there is least."""
+
+    @abc.abstractmethod
+    def bound(self, parts: Box, clauses: Ints, enough: Floats, clock: Clock) -> Bound: ...
+
+    @abc.abstractmethod
+    def exhausted(self, points: Floats, clause: int, enough: float) -> tuple[float, Floats]:
+        """A bound on the clause at all these points, and those of them that are worth trying."""
+
+    @abc.abstractmethod
+    def breaks(self, points: Floats) -> Bools:
+        """By running the network itself."""
+
+    def aims(self) -> Floats | None:
+        """If the least values are wanted for their own sake, the bounds that are near enough."""
+        return None
+
+    def sharpened(self, points: Floats, roots: Ints) -> Floats:
+        """Points that seem to break the claim, made to break it more plainly."""
+        return points
+
+    def breaches(self, points: Floats) -> Floats:
+        """By how much each point breaks the claim."""
+        clauses = np.repeat(np.arange(len(self.needed)), len(points))
+        values = self.values(np.tile(points, (len(self.needed), 1)), clauses)
+        return (self.needed[:, None] - values.reshape(len(self.needed), -1)).max(0)
+
+    def holds(self, bounds: Floats, needed: Floats) -> Bools:
+        return bounds > needed if self.is_strict else (bounds >= needed) & (bounds > -np.inf)
+
+    def offer(self, points: Floats, roots: Ints, clauses: Ints) -> None:
+        """Take note of what these points give."""
+        values, suspects = self.values(points, clauses), {}
+        better = np.flatnonzero(values < self.found[roots, clauses])
+        for i in better[np.argsort(values[better])].tolist():
+            root, clause = goal = int(roots[i]), int(clauses[i])
+            if values[i] < self.found[goal]:
+                self.found[goal], self.witnesses[goal] = values[i], points[i].copy()
+                if values[i] <= self.needed[clause] and root not in self.counterexamples:
+                    suspects[goal] = i
+        chosen = np.array([*suspects.values()], int)
+        for own in (chosen[piece] for piece in in_pieces(len(chosen), _CONFIRMED_AT_ONCE, np.inf)):
+            tried = self.sharpened(points[own], roots[own])
+            is_real = self.breaks(tried)
+            self.counterexamples |= zip(roots[own][is_real].tolist(), tried[is_real], strict=True)
+
+    def search(
+        self, roots: Ints, clauses: Ints, steps: int, random: np.random.Generator, clock: Clock
+    ) -> None:
+        """One descent for each. Some go on from the worst point so far."""
+
+        def descend(task: tuple[slice, np.random.Generator]) -> Floats:
+            own, random = task
+            hull, goals = Hull(self.frontier, self.roots[roots[own]]), clauses[own]
+            starts = drawn(hull, random)
+            for i in np.flatnonzero(random.random(len(starts)) < 0.25).tolist():
+                starts[i] = self.witnesses.get((roots[own][i], goals[i]), starts[i])
+            return descended(
+                hull,
+                starts,
+                lambda points: self.values(points, goals),
+                lambda points: self.favoured(hull, points, goals),
+                steps,
+                random,
+                clock,
+            )
+
+        pieces = in_pieces(len(roots), min(256, 2**20 / self.frontier.body.entries), 16)
+        tasks = list(zip(pieces, random.spawn(len(pieces)), strict=True))
+        self.offer(np.vstack([*shared_out(descend, tasks)]), roots, clauses)
+
+
+def at_each(frontier: Frontier, points: Floats, coefficients: Floats) -> Floats:
+    """Margins × points: lower bounds that hold for every run."""
+    x = frontier.at(points)
+    boxes = [Box(x, x).widened(frontier.error[None])]
+    for node in frontier.body.nodes[1:]:
+        boxes.append(node.interval([boxes[s] for s in node.sources], frontier.body.rounding))
+    return least_over(boxes[-1][None], coefficients[:, None])
+
+
+class Claimed(Question):
+    """Whether a specification holds."""
+
+    def __init__(
+        self, frontier: Frontier, bounder: Bounder, specification: Specification, roots: Box
+    ) -> None:
+        super().__init__(frontier, roots, specification.needed, specification.is_strict)
+        self.bounder, self.specification = bounder, specification
+        self.width, self.is_tight = bounder.width, bounder.is_tight
+        if self.is_tight:  # the bound points to the worst inputs itself
+            self.searching = 0.05
+
+    def margins(self, points: Floats, clauses: Ints) -> Floats:
+        return self.specification.margins(self.frontier.outputs(points), clauses)
+
+    def values(self, points: Floats, clauses: Ints) -> Floats:
+        values = self.specification.combined(self.margins(points, clauses))
+        return np.where(np.isfinite(values), values, np.inf)
+
+    def tangent(self, points: Floats, clauses: Ints) -> Floats:
+        """Of each clause, at the frontier."""
+        body, specification = self.frontier.body, self.specification
+        values = body.values(self.frontier.at(points))
+        weights = specification.weights(specification.margins(values[-1], clauses))
+        a = np.einsum("mr,rmo->ro", weights, specification.coefficients[clauses])
+        return np.nan_to_num(body.gradient(values, a), posinf=0, neginf=0)
+
+    def favoured(self, hull: Hull, points: Floats, clauses: Ints) -> Floats:
+        return hull.cheapest(hull.costs(self.tangent(points, clauses)[None])[0])
+
+    def aims(self) -> Floats | None:
+        aims = self.specification.aims
+        return aims and aims(np.where(np.isfinite(self.found), self.found, -np.inf))
+
+    def breaks(self, points: Floats) -> Bools:
+        return self.specification.breaks(self.frontier.reader.run(points))
+
+    def bound(self, parts: Box, clauses: Ints, enough: Floats, clock: Clock) -> Bound:
+        hull, specification = Hull(self.frontier, parts), self.specification
+        floors = self.bounder.over(hull, clock)
+        each = [floors.under(own) for own in specification.coefficients[clauses].swapaxes(0, 1)]
+        margins = np.array([floor.constant + hull.lowest(floor.costs).sum(1) for floor in each])
+        margins += specification.constants[clauses].T
+        left = parts
+        if type(specification) is Specification:  # any one margin is enough
+            for floor, margin in zip(each, margins, strict=True):
+                left = left.cut(
+                    hull.clipped(floor.costs, np.nan_to_num(enough - margin, nan=np.inf))
+                )
+        weights = specification.weights(margins) + 1e-3
+        gains = np.einsum("mr,mrv->rv", weights, np.array([floor.gains for floor in each]))
+        if not gains.any():
+            gains = hull.widths
+        points = np.array([floor.points for floor in each])
+        return Bound(specification.combined(margins), left, gains, points)
+
+    def bounds_at(self, points: Floats, clause: int) -> Floats:
+        """For each point. Where rounding could decide the claim, a run of the network does."""
+        specification, needed = self.specification, self.needed[clause]
+        margins = at_each(self.frontier, points, specification.coefficients[clause])
+        least = specification.combined(margins + specification.constants[clause, :, None])
+        if len(unsure := np.flatnonzero(~self.holds(least, needed) & (least > -np.inf))):
+            ys = self.frontier.reader.run(points[unsure])
+            values = specification.combined(specification.margins(ys, np.full(len(ys), clause)))
+            is_kept = (self.holds(values, needed) | ~specification.breaks(ys)) & np.isfinite(values)
+            least[unsure[is_kept]] = np.nextafter(needed, np.inf) if self.is_strict else needed
+        return least
+
+    def exhausted(self, points: Floats, clause: int, enough: float) -> tuple[float, Floats]:
+        least = self.bounds_at(points, clause)
+        return least.min(), points[np.argsort(least)[:16]]

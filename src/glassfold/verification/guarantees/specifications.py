@@ -1,0 +1,137 @@
+"""What is claimed of a network's outputs over a domain: clauses, each made of some margins.
+
+A claim about two runs has three blocks of outputs: the first run's, the second's, and the second
+less the first.
+"""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import final
+
+import numpy as np
+from scipy.special import expit
+
+from glassfold.ndarrays import Bools, Floats, Ints
+from glassfold.verification.claims import SLACK
+
+
+@dataclass(frozen=True, eq=False)
+class Specification:
+    """A clause's value is its greatest margin, and must reach what is `needed`."""
+
+    coefficients: Floats  # clauses × margins × outputs
+    constants: Floats  # clauses × margins
+    needed: Floats  # by clause
+    is_strict: bool = False
+    # By row of outputs, if ties need care.
+    is_broken: Callable[[Floats], Bools] | None = None
+    # If the clauses' least values are wanted too: from those found, the bounds that are enough.
+    aims: Callable[[Floats], Floats] | None = None
+
+    def margins(self, ys: Floats, clauses: Ints) -> Floats:
+        """Margins × rows."""
+        return (np.vecdot(self.coefficients[clauses], ys[:, None]) + self.constants[clauses]).T
+
+    def combined(self, margins: Floats) -> Floats:
+        """It never falls as a margin rises, so bounds on the margins give one on the clause."""
+        return np.fmax.reduce(margins)
+
+    def weights(self, margins: Floats) -> Floats:
+        """The slope of `combined` in each."""
+        return 1.0 * (np.arange(len(margins))[:, None] == margins.argmax(0))
+
+    def breaks(self, ys: Floats) -> Bools:
+        is_finite = np.isfinite(ys).all(1)
+        if self.is_broken is not None:
+            return self.is_broken(ys) & is_finite
+        margins = np.einsum("cmo,ro->mrc", self.coefficients, ys) + self.constants.T[:, None]
+        return (self.combined(margins) < self.needed).any(1) & is_finite
+
+
+@final
+class _Rise(Specification):
+    """Minus the rise of a probability from one run to the other. The margins are the first run's
+    log-odds, minus the second's, and minus their difference."""
+
+    def combined(self, margins: Floats) -> Floats:
+        least, most, step = np.clip([margins[0], -margins[1], -margins[2]], -1e4, 1e4)
+        last = np.maximum(least, most - step)
+        starts = np.array([least, last, np.clip(-step / 2, least, last)])
+        return (expit(starts) - expit(np.minimum(starts + step, most))).min(0)
+
+    def weights(self, margins: Floats) -> Floats:
+        first, second = expit(margins[:2]) * expit(-margins[:2]) + 1e-30
+        shared = np.minimum(first, second)
+        return np.array([first - shared, second - shared, shared])
+
+
+def between(scores: Floats, low: float, high: float) -> Specification:
+    """Of one score, which is `scores · outputs`. The first clause is its lower end."""
+
+    def aims(found: Floats) -> Floats:
+        width = np.maximum(-found.sum(1, keepdims=True), 1e-3 * abs(found[:, :1]))
+        return found - SLACK * width
+
+    both = np.array([[scores], [-scores]])
+    return Specification(both, np.zeros((2, 1)), np.array([low, -high]), aims=aims)
+
+
+def outside(scores: Floats, low: float, high: float) -> Specification:
+    def is_inside(ys: Floats) -> Bools:
+        return (low <= ys @ scores) & (ys @ scores <= high)
+
+    constants = np.array([low, -high])
+    own = np.isfinite(constants)
+    both = np.array([-scores, scores])
+    return Specification(both[None, own], constants[None, own], np.zeros(1), True, is_inside)
+
+
+def always(label: int, classes: int) -> Specification:
+    leads = np.delete(np.eye(classes)[label][None] - np.eye(classes), label, 0)[:, None]
+    zeros = np.zeros(classes - 1)
+    return Specification(leads, zeros[:, None], zeros, True, lambda ys: ys.argmax(1) != label)
+
+
+def never(label: int, classes: int) -> Specification:
+    leads = -always(label, classes).coefficients.swapaxes(0, 1)
+    zeros = np.zeros((1, classes - 1))
+    return Specification(leads, zeros, np.zeros(1), True, lambda ys: ys.argmax(1) == label)
+
+
+def same_class(classes: int, is_symmetric: bool) -> Specification:
+    """A clause says that the first run does not choose one class while the second chooses another.
+    If it `is_symmetric`, the runs can be swapped."""
+    units, zeros = np.eye(classes), np.zeros((classes - 1, classes))
+    beats = [never(label, classes).coefficients[0] for label in range(classes)]
+    pairs = (itertools.combinations if is_symmetric else itertools.permutations)(range(classes), 2)
+    clauses = [
+        np.block(
+            [
+                [beats[i], zeros, zeros],
+                [zeros, beats[j], zeros],
+                [zeros[:1], zeros[:1], units[[i]] - units[[j]]],
+            ]
+        )
+        for i, j in pairs
+    ]
+
+    def differ(ys: Floats) -> Bools:
+        return ys[:, :classes].argmax(1) != ys[:, classes : 2 * classes].argmax(1)
+
+    constants = np.zeros((len(clauses), 2 * classes - 1))
+    return Specification(np.array(clauses), constants, constants[:, 0], True, differ)
+
+
+def within(scores: Floats, amount: float, is_symmetric: bool, are_odds: bool) -> Specification:
+    """Each of the scores differs by at most the amount; if they `are_odds`, each probability."""
+
+    def aims(found: Floats) -> Floats:  # only the greatest difference of all matters
+        return np.full(found.shape, (1 + SLACK) * found.min())
+
+    ways = [[(1, 0, 0), (0, -1, 0), (0, 0, -1)], [(0, 1, 0), (-1, 0, 0), (0, 0, 1)]]
+    blocks = np.array(ways[: 2 - is_symmetric])[:, 0 if are_odds else 2 :]
+    coefficients = np.einsum("wmb,so->wsmbo", blocks, scores)
+    coefficients = coefficients.reshape(-1, blocks.shape[1], 3 * scores.shape[1])
+    kind, needed = _Rise if are_odds else Specification, np.full(len(coefficients), -amount)
+    return kind(coefficients, np.zeros(coefficients.shape[:2]), needed, aims=aims)

@@ -1,0 +1,68 @@
+"""One variable at many values, for many rows at once. Most claims about pairs that fail, fail here;
+and if the variable has no other values, what is left is proved."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import expit
+
+from glassfold.ndarrays import Floats, Ints
+from glassfold.verification.guarantees import specifications
+from glassfold.verification.guarantees.domain import Domain
+from glassfold.verification.guarantees.search import along
+
+# From rows × values × outputs, and the value that is nearest each row's own: the two values that are
+# worst for the claim, and by how much they break it.
+Worst = Callable[[Floats, Ints], tuple[Ints, Ints, Floats]]
+
+
+def greatest_fall(scores: Floats) -> tuple[Ints, Ints, Floats]:
+    """In each row: where it starts, where it ends, and its size."""
+    falls = np.maximum.accumulate(scores, axis=1) - scores
+    last = np.nan_to_num(falls).argmax(1)
+    before = np.where(np.arange(scores.shape[1])[None] <= last[:, None], scores, -np.inf)
+    return before.argmax(1), last, falls.max(1)
+
+
+class Closeness(NamedTuple):
+    """How alike two runs are to be: each of the `scores · outputs` within the `amount`, as a
+    probability if they `are_odds`. With no amount, their greatest outputs are at one place."""
+
+    scores: Floats
+    amount: float | None
+    are_odds: bool = False
+
+    def specification(self, is_symmetric: bool) -> specifications.Specification:
+        if self.amount is None:
+            return specifications.same_class(self.scores.shape[1], is_symmetric)
+        return specifications.within(self.scores, self.amount, is_symmetric, self.are_odds)
+
+    def worst(self, ys: Floats, own: Ints) -> tuple[Ints, Ints, Floats]:
+        rows = np.arange(len(ys))
+        if self.amount is None:
+            labels = ys[rows, own].argmax(1)
+            leads = ys.max(2) - ys[rows, :, labels]
+            leads = np.where(ys.argmax(2) != labels[:, None], leads + 1e-300, 0 * leads)
+            return own, leads.argmax(1), leads.max(1)
+        scores = expit(ys @ self.scores.T) if self.are_odds else ys @ self.scores.T
+        widest = scores[rows, :, np.ptp(scores, axis=1).argmax(1)]
+        return widest.argmin(1), widest.argmax(1), np.ptp(widest, axis=1) - self.amount
+
+
+def swept(
+    domain: Domain,
+    outputs: Callable[[Floats], Floats],
+    rows: Floats,
+    variable: int,
+    values: Floats,
+    worst: Worst,
+) -> tuple[Floats, Floats]:
+    """The worst pair of each row, as 2 × rows × variables; and its breach, or NaN if an output is
+    not finite."""
+    ys = outputs(domain.tied(along(rows, variable, values))).reshape(len(rows), len(values), -1)
+    *chosen, breaches = worst(ys, abs(rows[:, [variable]] - values[None]).argmin(1))
+    pairs = np.array([rows, rows])
+    pairs[:, :, variable] = values[chosen]
+    is_finite = np.isfinite(ys).all((1, 2))
+    return np.array([*map(domain.tied, pairs)]), np.where(is_finite, breaches, np.nan)

@@ -1,0 +1,203 @@
+"""Claims about pairs of inputs, for any network: `gf.increasing`, `gf.decreasing`, `gf.ignores`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, final
+
+import jax
+import numpy as np
+from numpy.typing import ArrayLike
+
+from glassfold.core.batches.entries import flat, live_entries
+from glassfold.core.precision import DOUBLE
+from glassfold.core.primitives.weighted import precision_of
+from glassfold.core.term import Network
+from glassfold.core.types import has_fixed_size
+from glassfold.core.values import Value
+from glassfold.errors import GlassfoldError, counted, whole_number
+from glassfold.ndarrays import Floats, Ints
+from glassfold.verification.claims import numbers_in
+from glassfold.verification.clock import Clock
+from glassfold.verification.graph.dag import Graph
+from glassfold.verification.guarantees import asking
+from glassfold.verification.guarantees.domain import Domain, Variable
+from glassfold.verification.guarantees.frontier import Reader
+from glassfold.verification.guarantees.sweeps import Closeness
+from glassfold.verification.regions import Placed, value_of
+
+_FEW, _MANY = 16, 1024  # the two sizes of batch that are compiled
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class Relation:
+    entries: tuple[int, ...]
+    direction: int = 0  # 1 or −1 for a claim of order
+    output: Floats | int = 0
+    within: float | None = None  # None if only the class is to stay
+
+
+def _entries(given: int | Sequence[int]) -> tuple[int, ...]:
+    each = list(given) if np.iterable(given) else [given]  # type: ignore[arg-type]
+    if not each:
+        raise GlassfoldError("Name at least one entry of the input.")
+    return tuple(dict.fromkeys(whole_number("An entry", entry, least=0) for entry in each))
+
+
+def _order(entries: int | Sequence[int], direction: int, output: int | ArrayLike) -> Relation:
+    if np.ndim(output):
+        return Relation(_entries(entries), direction, numbers_in("The output", output).ravel())
+    return Relation(_entries(entries), direction, whole_number("The output", output, least=0))
+
+
+def increasing(entries: int | Sequence[int], *, output: int | ArrayLike = 0) -> Relation:
+    """An output never falls as one entry of the input rises, while the others stay as they are.
+
+    It is proved of exact arithmetic, so rounding may still put two outputs that are all but equal
+    in the wrong order. A counterexample falls both in exact arithmetic and in a plain call.
+
+    Args:
+        entries: The position of the entry, counted as for `gf.box`; or several, each on its own.
+        output: The position of the output; or a weight for each output, to speak of their sum. So
+            `[-1, 1]` is the log-odds of the second of two classes.
+
+    Returns:
+        A claim for `gf.verify`. If it is refuted, `counterexample_pair` has the lower input first.
+
+    Example:
+        >>> net = gf.layer([[1.0, -1, 0]], "relu")  # max(a − b, 0)
+        >>> square = gf.box([0, 0], [1, 1])
+        >>> [gf.verify(net, square, gf.increasing(entry)).verdict for entry in (0, 1)]
+        ['proved', 'refuted']
+    """
+    return _order(entries, 1, output)
+
+
+def decreasing(entries: int | Sequence[int], *, output: int | ArrayLike = 0) -> Relation:
+    """An output never rises as one entry of the input does: the reverse of `gf.increasing`.
+
+    Args:
+        entries, output: As for `gf.increasing`.
+
+    Returns:
+        A claim for `gf.verify`.
+
+    Example:
+        >>> net = gf.layer([[1.0, -1, 0]], "relu")  # max(a − b, 0)
+        >>> gf.verify(net, gf.box([0, 0], [1, 1]), gf.decreasing(1)).verdict
+        'proved'
+    """
+    return _order(entries, -1, output)
+
+
+def ignores(
+    entries: int | Sequence[int], within: float = 0.0, *, only_class: bool = False
+) -> Relation:
+    """Two inputs that differ only in some entries have outputs that differ by at most `within`.
+
+    A proof covers the rounding of both runs. A difference of 0 is proved only where no path
+    from the entries carries any change, or where the inputs are few enough to be run.
+
+    Args:
+        entries: The position of an entry, counted as for `gf.box`; or several, which vary together.
+        within: How far each number of the output may move.
+        only_class: Whether to claim instead that the largest output stays at one place.
+
+    Returns:
+        A claim for `gf.verify`. For one box, `least_epsilon` then has the greatest difference that
+        was found and the greatest that is possible.
+
+    Example:
+        >>> net = gf.layer([[1.0, 0.1, 0]], "relu")  # max(a + b / 10, 0)
+        >>> result = gf.verify(net, gf.box([-9, 0], [9, 1]), gf.ignores(1, within=0.11))
+        >>> result.verdict, [round(end, 2) for end in result.least_epsilon]
+        ('proved', [0.1, 0.1])
+    """
+    if not numbers_in("within", within) >= 0 or (within and only_class):
+        raise GlassfoldError("`within` is a number of at least 0, and does not go with only_class.")
+    return Relation(_entries(entries), within=None if only_class else float(within))
+
+
+def runner(net: Network, frame: Value) -> Callable[[Floats], Floats]:
+    """The network, from rows of entries to rows of outputs. `frame` is a batch of one input."""
+
+    def run(entries: Floats) -> Floats:
+        size = _FEW if len(entries) <= _FEW else _MANY
+        filled = np.resize(entries, (-(-len(entries) // size) * size, entries.shape[1]))
+        frames = jax.tree.map(lambda a: np.broadcast_to(a, (len(filled), *a.shape[1:])), frame)
+        with np.errstate(over="ignore"):
+            xs = value_of(net.dom, frames, filled.astype(precision_of(net)))
+        ys = jax.device_get(net.batch(xs, batch_size=size))
+        return flat(net.cod, ys)[: len(entries)].astype(DOUBLE)
+
+    return run
+
+
+class Related(NamedTuple):
+    verdicts: list[str | None]
+    pairs: dict[int, tuple[Value, Value]]
+    share: float
+    effect: tuple[float, float] | None
+
+
+def _domain(placed: Placed, rows: Ints, graph: Graph) -> Domain:
+    boxes, variables = placed.boxes, []
+    ends = zip(boxes.exact.lower[rows].min(0), boxes.exact.upper[rows].max(0), strict=True)
+    for entry, (low, high) in enumerate(ends):
+        if entry in boxes.sets or graph.is_token[entry]:
+            values = boxes.sets.get(entry, np.arange(low, high + 1))
+            variables.append(Variable.among(values).between(low, high))
+        else:
+            variables.append(Variable.span(low, high, bool(boxes.is_whole[entry])))
+    return Domain(tuple(variables))
+
+
+def _answer(asked: asking.Asked, claim: Relation, variables: list[int]) -> asking.Answer:
+    count = asked.reader.graph.outputs
+    if not claim.direction:
+        if claim.within is None and count < 2:
+            raise GlassfoldError("A class needs an output of at least 2 numbers.")
+        return asking.ignoring(asked, variables, Closeness(np.eye(count), claim.within))
+    output = claim.output
+    scores = 1.0 * (np.arange(count) == output) if isinstance(output, int) else output
+    if len(scores) != count or not scores.any() or not np.isfinite(scores).all():
+        raise GlassfoldError(
+            f"The network has {counted(count, 'output')}. Give the position of one, counted from "
+            "0, or a finite weight for each."
+        )
+    return asking.rising(asked, variables, claim.direction * scores)
+
+
+def related(
+    net: Network,
+    placed: Placed,
+    graphs: list[tuple[Graph, Ints]],
+    claim: Relation,
+    clock: Clock,
+    seed: int,
+) -> Related:
+    """Each graph serves the rows that it is paired with."""
+    if not has_fixed_size(net.cod):
+        raise GlassfoldError(f"A claim about pairs needs an output of a fixed size, not {net.cod}.")
+    verdicts, shares = np.empty(len(placed.boxes), object), np.zeros(len(placed.boxes))
+    pairs, effect = {}, None
+    for done, (graph, rows) in enumerate(graphs):
+        frame = placed.frame_of(rows[:1])
+        places = np.flatnonzero(live_entries(net.dom, frame)[0])
+        if max(claim.entries) >= len(places):
+            raise GlassfoldError(
+                f"The input's entries are numbered from 0 to {len(places) - 1}; none is "
+                f"{max(claim.entries)}."
+            )
+        reader = Reader(graph, np.arange(graph.inputs), lambda points: points, runner(net, frame))
+        share = clock.share(1 / (len(graphs) - done))
+        region = _domain(placed, rows, graph), reader, placed.boxes.exact[rows]
+        asked = asking.Asked(*region, np.zeros((0, graph.inputs)), share, seed)
+        answer = _answer(asked, claim, places[list(claim.entries)].tolist())
+        verdicts[rows], shares[rows] = answer.verdicts, answer.shares
+        for root, (first, second) in answer.counterexamples.items():
+            row = int(rows[root])
+            pairs[row] = placed.example(row, first), placed.example(row, second)
+        if len(placed.boxes) == 1 and claim.within is not None:
+            effect = answer.effect
+    return Related(verdicts.tolist(), dict(sorted(pairs.items())), float(shares.mean()), effect)
