@@ -146,7 +146,7 @@ def members(name, kind):
 
 def returned(function):
     kind = typing.get_type_hints(function)["return"]
-    return typing.get_args(kind)[0] if typing.get_origin(kind) is list else kind
+    return typing.get_args(kind)[0] if typing.get_args(kind) else kind
 
 
 def result_classes():
@@ -155,6 +155,9 @@ def result_classes():
     found = {f"gf.{name}()": returned(getattr(gf, name)) for name in calls}
     for name in ["evaluate", "explain", "predict", "verify"]:
         found[f"gf.Model.{name}()"] = returned(getattr(gf.Model, name))
+    for name, options in ("explain", ["sufficient", "counterfactual"]), ("verify", ["claim"]):
+        _, *others = typing.get_args(typing.get_type_hints(getattr(gf.Model, name))["return"])
+        found |= {f"gf.Model.{name}({o})": kind for o, kind in zip(options, others, strict=True)}
     found["gf.decode().best"] = returned(found["gf.decode()"].best.fget)
     return found | {"gf.inspect()[]": returned(returned(gf.inspect).__getitem__)}
 
@@ -190,11 +193,20 @@ def surface():
             "evaluate": table.evaluate(data_for(path)),
             "explain": table.explain(data_for(path), row=1),
             "verify": forecast.verify(data_for(other), row=20, radius=0.0, within=100),
+            "verify --range": forecast.verify(range=":", timeout=1),
+            "verify --ignores": forecast.verify(ignores=forecast._task.target.name, timeout=1),
+            "explain --sufficient": table.explain(
+                data_for(path), row=1, sufficient=True, timeout=1
+            ),
+            "explain --counterfactual": table.explain(
+                data_for(path), row=1, counterfactual=True, timeout=1
+            ),
         }
     yield from (
         f"glassfold {name} --json: {key}"
         for name, result in results.items()
         for key in result.to_dict()
+        if name == "verify" or not key.startswith("counterexample_")  # only if one is found in time
     )
 
 

@@ -12,6 +12,8 @@ from glassfold.cli.reviewing import report
 from glassfold.cli.runs import Run
 from glassfold.files import check_writable
 
+_DEMO_SECONDS = 3
+
 
 def demo(
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where to put the files.")] = Path(
@@ -19,19 +21,30 @@ def demo(
     ),
     as_json: Json = False,
 ) -> None:
-    """Train a model on real data that needs no download, and write its report."""
-    from glassfold.model.demo import TARGET, write_demo_table
+    """Train a model on real data that needs no download, question it, and write its report."""
+    from glassfold.model.demo import INCREASING, POSITIVE, TARGET, write_demo_table
+    from glassfold.model.model import Model
 
-    table, model, page = write_demo_table(out), out / "model.gf", out / "report.html"
-    data, saved = shlex.quote(str(table)), shlex.quote(str(model))
-    tell(f"Wrote 569 breast tumour samples to {table}. Now running:")
-    tell(f"  glassfold train {data} --target {TARGET} --out {saved}\n")
-    train(table, model, target=TARGET, as_json=as_json)
-    tell(f"\nAnd:\n  glassfold report {saved} {data} --out {shlex.quote(str(page))}\n")
-    report(model, table, page)
-    tell("\nOpen it in a browser. Its last section says what was proved. Try next:")
-    tell(f"  glassfold explain {saved} {data} --row 1")
-    tell(f"  glassfold verify {saved} {data} --row 1 --vary 'mean radius=2'")
+    table, saved, page = write_demo_table(out), out / "model.gf", out / "report.html"
+
+    def run(what: str, *words: object) -> None:
+        tell(f"\n{what}:\n  glassfold {shlex.join(map(str, words))}\n")
+
+    options: Any = {"target": TARGET, "positive": POSITIVE, "increasing": INCREASING}
+    flags = [word for name, value in options.items() for word in (f"--{name}", value)]
+    tell(f"Wrote 569 breast tumour samples to {table}.")
+    run("Training", "train", table, *flags, "--out", saved)
+    train(table, saved, **options, as_json=as_json)
+    model, show, one = Model.load(saved), tell if as_json else say, [saved, table, "--row", 1]
+    run("The guarantee that it was trained for, over all inputs", "verify", saved)
+    show(str(model.verify()))
+    run("What decided one case", "explain", *one, "--sufficient", "--timeout", _DEMO_SECONDS)
+    show(str(model.explain(table, row=1, sufficient=True, timeout=_DEMO_SECONDS)))
+    run("What would change it", "explain", *one, "--counterfactual")
+    show(str(model.explain(table, row=1, counterfactual=True)))
+    run("A report for a reviewer", "report", saved, table, "--out", page)
+    report(saved, table, page)
+    run("Open it in a browser. Try next", "verify", saved, "--increasing", "mean texture")
 
 
 @reads_tables

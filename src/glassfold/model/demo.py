@@ -6,7 +6,7 @@ from sklearn.datasets import load_breast_cancer
 
 from glassfold.files import make_folder, write_atomically
 
-TARGET = "diagnosis"
+TARGET, POSITIVE, INCREASING = "diagnosis", "malignant", "worst radius"
 
 
 def write_demo_table(folder: Path) -> Path:

@@ -97,7 +97,7 @@ class Reviewable(abc.ABC):
             to: For a counterfactual: the class to reach, or a range such as "100:200" or a pair.
             fixed, only_up, only_down: Columns that a counterfactual may not change, lower or raise.
             where: Conditions such as "age>=60" or "region=north,east", which narrow the domain.
-            timeout: The seconds to spend on either. By default a sufficient reason gets 8, or 60
+            timeout: The seconds to spend on either. By default a sufficient reason gets 5, or 60
                 for a picture. A counterfactual gets up to 10, but stops early if its bound is loose.
             **options: The method's own options, as in `gf.explain`.
 

@@ -34,6 +34,7 @@ def page(record: Record, found: Findings, notes: list[str]) -> str:
         **vars(found),
         **_errors(found.outcomes, name),
         record=record,
+        domain=found.guarantees and record.task.space(None, None).described(),
         name=name,
         notes=notes,
         diagram=Markup(draw(record.net).svg.replace(' xmlns="http://www.w3.org/2000/svg"', "")),

@@ -15,6 +15,9 @@ from glassfold.errors import GlassfoldError
 from glassfold.review.bootstrap import middle_95, resampled
 from glassfold.review.evaluation import NETWORK, Evaluation, all_answers
 from glassfold.review.explainer import Explainer
+from glassfold.review.guarantees.claims import Claims, guarantees
+from glassfold.review.guarantees.guarantee import Guarantee
+from glassfold.review.guarantees.judged import Judged
 from glassfold.review.origin import Origin, fingerprint, name_of
 from glassfold.review.proofs import Proofs
 from glassfold.review.proving import prove_rows
@@ -24,6 +27,7 @@ from glassfold.tasks.outputs import Outcomes
 from glassfold.tasks.protocol import Examples, Task
 from glassfold.tasks.variation import Perturbation
 from glassfold.verification.bounds import check_boundable
+from glassfold.verification.clock import Clock
 
 RANKED_ROWS, EXAMPLES_OF_A_KIND = 1000, 3
 PROVED_ROWS, PROOF_SECONDS = 200, 30.0
@@ -60,6 +64,7 @@ class Findings:
     worked: dict[str, list[Worked]]
     checks: Checks | None
     proofs: Proofs | None
+    guarantees: list[Guarantee]  # that the model was trained for
 
 
 def findings(
@@ -97,10 +102,27 @@ def findings(
     except GlassfoldError as error:
         note(f"The explanations were not checked. {error}")
     overall = explainer.overall(explainer.sampled(positions, RANKED_ROWS))
-    worked = _worked(explainer, positions, outcomes)
+    worked, promised = _worked(explainer, positions, outcomes), _promised(record)
     return Findings(
-        name_of(data), is_test, whole, intervals, outcomes, overall, worked, checks, proofs
+        name_of(data),
+        is_test,
+        whole,
+        intervals,
+        outcomes,
+        overall,
+        worked,
+        checks,
+        proofs,
+        promised,
     )
+
+
+def _promised(record: Record) -> list[Guarantee]:
+    """Each is proved again, from the weights."""
+    if not (claims := Claims(**record.task.promises())):
+        return []
+    model = Judged(record.task, record.net, record.origin.columns)
+    return guarantees(model, claims, None, None, Clock(PROOF_SECONDS), 0).guarantees
 
 
 def _test_rows(examples: Examples, data: Data, origin: Origin) -> tuple[Examples, bool]:

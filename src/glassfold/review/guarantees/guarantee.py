@@ -13,6 +13,7 @@ from glassfold.errors import aligned, counted, named
 from glassfold.review.proofs import MOST_LINES, cell, spelt_range
 from glassfold.verification.solver.deciding import PROVED, REFUTED, UNKNOWN
 
+_FEW_COLUMNS = 6
 _SAID = {
     PROVED: "Proved.",
     REFUTED: "Refuted.",
@@ -33,6 +34,14 @@ def cells_of(row: Any) -> dict[str, Any]:
         return row
     steps = (iter(step.items()) for step in row)
     return {f"{name} on {date}": x for (_, date), *readings in steps for name, x in readings}
+
+
+def _apart(values: list[Any]) -> list[str]:
+    """Numbers with digits enough to tell them apart."""
+    if not isinstance(values[0], float):
+        return [*map(cell, values)]
+    spelt = ([f"{value:.{digits}g}" for value in values] for digits in range(6, 18))
+    return next(each for each in spelt if len(set(each)) == len(set(values)))
 
 
 @final
@@ -57,6 +66,7 @@ class Guarantee:
     _details: dict[str, Any] = field(default_factory=dict)
     _measure: str = ""  # what the ranges, the differences and the breach are of
     _answers: list[tuple[str, list[Any]]] = field(default_factory=list)  # for the counterexample
+    _named: int = 0  # how many of the region's columns the question names
     _all: tuple["Guarantee", ...] = ()
 
     @property
@@ -103,14 +113,24 @@ class Guarantee:
     def __repr__(self) -> str:
         if self._all:
             return "\n\n\n".join(map(repr, self._all))
-        heading, *columns = self.region
-        rest = [f"… and {len(columns) - MOST_LINES:,} more"] * (len(columns) > MOST_LINES)
-        lines = [f"Claim: {self.claim}.", f"Region: {heading}."]
-        lines += [f"  {line}" for line in columns[:MOST_LINES] + rest]
+        lines = [f"Claim: {self.claim}.", f"Region: {self.region[0]}."]
+        lines += [f"  {line}" for line in self._columns]
         parts = ["\n".join(lines), "\n".join(filter(None, [self._outcome(), self._extent]))]
         if self.counterexample is not None:
             parts.append(f"{self._refutation}\n{aligned(self._table)}")
         return "\n\n".join([*parts, self.rounding] if self.verdict != REFUTED else parts)
+
+    @property
+    def _columns(self) -> list[str]:
+        """Of many columns, only those that the question names."""
+        columns = self.region[1:]
+        if len(columns) <= max(self._named, _FEW_COLUMNS):
+            return columns
+        which = "each other" if self._named else "each"
+        usual = (
+            f"{which} number is in its training range, and {which} category was seen in training"
+        )
+        return [*columns[: self._named], usual]
 
     def _outcome(self) -> str:
         if (total := len(self.rows)) <= 1:
@@ -167,4 +187,4 @@ class Guarantee:
             table[2 * MOST_LINES :] = [
                 [f"… and {len(table) - 2 * MOST_LINES:,} more", *[""] * len(rows)]
             ]
-        return table + [[f"→ {name}", *map(cell, values)] for name, values in self._answers]
+        return table + [[f"→ {name}", *_apart(values)] for name, values in self._answers]

@@ -55,7 +55,7 @@ class Judged:
 
     @functools.cached_property
     def _measuring(self) -> Network:
-        return self.net if self.target.outputs <= 2 else (self.net >> softmax).init()
+        return self.net if self.target.outputs <= 2 else (self.net >> softmax()).init()
 
     def space(self, data: Data | None, row: int | None, other: "Judged | None" = None) -> Space:
         space = self.task.space(data, row, other and other.task)

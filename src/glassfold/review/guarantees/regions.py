@@ -16,7 +16,8 @@ WHOLE = "every input in the model's domain"
 class Region(NamedTuple):
     space: Space
     roots: Box
-    words: list[str]
+    words: list[str]  # a heading, and then a line for each column that varies
+    named: int = 0  # how many of those columns the question names
 
 
 def region_of(
@@ -26,9 +27,10 @@ def region_of(
     stated = f" where {in_prose(c.text for c in conditions)}" if conditions else ""
     if space.numbers is None:
         space = narrowed(space, conditions)
-        first = dict.fromkeys([*(c.column for c in conditions), *space.columns])
+        named = dict.fromkeys([*(c.column for c in conditions), *[free] * bool(free)])
+        each = space.described(named | dict.fromkeys(space.columns))  # type: ignore[arg-type]
         heading = f"{WHOLE}{stated}" + f", in {space.scope}" * bool(space.scope)
-        return Region(space, space.domain.box, [heading, *space.described(first)])
+        return Region(space, space.domain.box, [heading, *each], len(named))
     space = narrowed(space, [each for each in conditions if each.column == free])
     for condition in (each for each in conditions if each.column != free):
         space = space.at(condition.holds(space.rows[:, space.columns[condition.column]]).all(1))
@@ -44,4 +46,4 @@ def region_of(
         np.flatnonzero(is_fixed).tolist(), lambda i, f: f.variable.covering(rows[:, i])
     )
     roots = space.domain.box.mapped(lambda end: np.where(is_fixed[None], rows, end))
-    return Region(space, space.domain.narrowed(roots), words)
+    return Region(space, space.domain.narrowed(roots), words, len(words) - 1)

@@ -34,7 +34,9 @@ def stated(
         for number, verdict in zip(numbers, verdicts, strict=False)
     ]
     share = float(answer.shares.mean())
-    found = Guarantee(str(overall(verdicts)), claim, region.words, rounding, share, rows)
+    found = Guarantee(
+        str(overall(verdicts)), claim, region.words, rounding, share, rows, _named=region.named
+    )
     if not answer.counterexamples:
         return replace(found, _measure=model.measure(label))
     first = min(answer.counterexamples)

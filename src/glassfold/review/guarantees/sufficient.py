@@ -25,7 +25,7 @@ from glassfold.verification.guarantees.specifications import Specification
 from glassfold.verification.regions import around
 from glassfold.verification.verify import Verifier
 
-SECONDS, SECONDS_FOR_A_PICTURE = 8.0, 60.0
+SECONDS, SECONDS_FOR_A_PICTURE = 5.0, 60.0
 
 
 @final

@@ -48,7 +48,9 @@ def under_substitutions(
         claim = f"the prediction moves by at most {within:g}"
     share = float(np.mean([answers[n][1].shares[0] if n in answers else 1 for n in spaces]))
     rows = [{"row": number, "verdict": verdict} for number, verdict in verdicts.items()]
-    found = Guarantee(str(overall([*verdicts.values()])), claim, words, EVERY_RUN, share, rows)
+    found = Guarantee(
+        str(overall([*verdicts.values()])), claim, words, EVERY_RUN, share, rows, _named=1
+    )
     if found.verdict != REFUTED:
         return found
     space, answer = next(each for each in answers.values() if each[1].counterexamples)

@@ -127,7 +127,8 @@ class Graph:
     @functools.cached_property
     def is_smooth(self) -> bool:
         """Whether it has curves or products, and not only ReLUs."""
-        return any(isinstance(node, Nonlinear) and not is_relu(node) for node in self.nodes)
+        bent = (node for node in self.nodes if isinstance(node, Nonlinear))
+        return any(len(node.sources) > 1 or not is_relu(node) for node in bent)
 
     @property
     def site_entries(self) -> int:

@@ -148,7 +148,7 @@ def side_by_side(
     plain: Collection[int] | None = (),
 ) -> tuple[Ints, Ints, Ints]:
     """The two outputs, and the second less the first. The difference is a mere subtraction at the
-    `plain` nodes; if that is None, only the outputs are subtracted, and the graphs may be unlike."""
+    `plain` nodes. If that is None, only the outputs are subtracted, and any two graphs will do."""
     first, second = (builder.grafted(*each) for each in zip(graphs, inputs, strict=True))
     if plain is None:
         return first[-1], second[-1], _subtracted(builder, first[-1], second[-1])

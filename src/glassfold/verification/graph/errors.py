@@ -1,20 +1,38 @@
 """How far a node's computed value may lie from its true one."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from glassfold.ndarrays import Floats
 from glassfold.verification.boxes import Box, Rounding
+from glassfold.verification.graph.maps import Diagonal
 from glassfold.verification.graph.nodes import Activation, Affine, Gather, Node, Product
 from glassfold.verification.relaxations import curves
+from glassfold.verification.relaxations.scalings import BESIDE_THE_SUM, RESCALING_TERMS
+
+
+def _affine_error(node: Affine, xs: Sequence[Box], rounding: Rounding) -> Floats:
+    """Closer than the node's own share, since a narrow ramp magnifies what comes before it."""
+    sizes, weights = node.term_sizes(xs, rounding), node.maps.exact
+    if not isinstance(weights, Diagonal):  # adding 0 rounds nothing
+        reads = replace(weights, weight=1.0 * (weights.weight != 0))
+        terms = np.minimum(len(xs) * reads.apply(np.ones((1, xs[0].lower.shape[1]))), node.terms)
+        error = node.share * sizes * (terms + BESIDE_THE_SUM) / (node.terms + BESIDE_THE_SUM)
+    elif node.terms == RESCALING_TERMS and np.all(weights.weight == 1):  # one sum, of a constant
+        bias, held = node.bias[None], node.bias[None].astype(rounding.network)
+        sums = xs[0].mapped(lambda end: end + bias).magnitude + abs(bias - held)
+        error = abs(bias - held) + rounding.share(1) * (sums + 3 * rounding.floor)
+    else:
+        error = node.share * sizes
+    return np.where(sizes * node.divisor < rounding.most, error, np.nan)
 
 
 def own_error(node: Node, xs: Sequence[Box], rounding: Rounding) -> Floats:
-    """Of an affine node, an activation or a product; or of a table's entry, which may be flushed."""
+    """Of an affine node, an activation or a product; or of a constant, which may be flushed."""
     if isinstance(node, Affine):
-        sizes = node.term_sizes(xs, rounding)
-        return np.where(sizes * node.divisor < rounding.most, node.share * sizes, np.nan)
+        return _affine_error(node, xs, rounding)
     if isinstance(node, Activation):
         return curves.error(node.function, xs[0], rounding)
     if isinstance(node, Product):

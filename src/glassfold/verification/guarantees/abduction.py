@@ -20,7 +20,7 @@ from glassfold.verification.guarantees.questions import Claimed
 from glassfold.verification.guarantees.search import along
 from glassfold.verification.guarantees.specifications import Specification
 from glassfold.verification.guarantees.tree import Tree, settle
-from glassfold.verification.solver.deciding import PROVED, REFUTED
+from glassfold.verification.solver.deciding import PROVED, REFUTED, UNKNOWN
 
 _FEWEST_TURNS = 24  # a question gets at least this share of the time, however many are waiting
 
@@ -32,27 +32,24 @@ class Abduced(NamedTuple):
 
 def abduced(order: Sequence[int], ask: Callable[[list[int], float], str], clock: Clock) -> Abduced:
     """`ask` gives the verdict with these features free, in so many seconds. They are tried in runs,
-    which grow while they succeed; and what ran out of time is tried again with what time is left."""
-    free, needed, waiting, shortest = (
-        list[int](),
-        list[int](),
-        list(order),
-        clock.left / _FEWEST_TURNS,
-    )
-    while waiting and not clock.is_up:
-        undecided, size, before = list[int](), 1, (len(free) + len(needed), clock.left)
+    which grow while they succeed. What ran out of time is tried again, if it can then have more."""
+    free, needed, waiting = list[int](), list[int](), list(order)
+    shortest, spent = clock.left / _FEWEST_TURNS, 0.0  # on the features that stayed undecided
+    while waiting and clock.left > 2 * spent:
+        undecided, size, spent, is_late = list[int](), 1, 0.0, False
         while waiting and (left := clock.left) > 0:
             run = waiting[:size]
-            verdict = ask([*free, *run], min(left, max(shortest, left * len(run) / len(waiting))))
+            seconds = min(left, max(shortest, left * len(run) / len(waiting)))
+            verdict = ask([*free, *run], seconds)
+            if verdict == UNKNOWN and len(run) == 1:
+                spent, is_late = spent + left - clock.left, is_late or left - clock.left >= seconds
             if verdict == PROVED or len(run) == 1:
                 {PROVED: free, REFUTED: needed}.get(verdict, undecided).extend(run)
                 del waiting[: len(run)]
             size = 2 * len(run) if verdict == PROVED else max(1, len(run) // 2)
         waiting += undecided
-        if len(free) + len(needed) == before[0] and clock.left < before[1] - clock.left:
-            break  # another round would have less time than this one had
-        if before[1] - clock.left < shortest / 2 and len(free) + len(needed) == before[0]:
-            break  # and if it was not time that they lacked, more will not help
+        if not is_late:
+            break
     return Abduced(sorted([*needed, *waiting]), sorted(needed))
 
 

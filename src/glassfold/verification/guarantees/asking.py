@@ -26,8 +26,8 @@ from glassfold.verification.solver.deciding import PROVED, REFUTED, UNKNOWN
 
 _MOST_LISTED, _COARSE = 512, 9  # values of a variable that is swept
 _RUN_AT_ONCE, _GOALS_AT_ONCE, _TYPICAL_RUNS = 2**15, 512, 2**13
-_SPARE, _SPARE_IF_TIGHT = 2.0, 20.0  # seconds, to narrow the worst case once there is a verdict
-_BRIEFLY = 1.0  # the seconds that a nearest point gets by default, if its bound is loose
+_SPARE, _SPARE_IF_TIGHT = 2.0, 10.0  # seconds, to narrow the worst case once there is a verdict
+_BRIEFLY = 0.9  # the seconds that a nearest point gets by default, if its bound is loose
 _KEPT_BREACH = 0.05  # the share that a counterexample keeps as it is made more typical
 
 
@@ -75,7 +75,7 @@ class Answer:
 
     @property
     def effect(self) -> tuple[float, float] | None:
-        """If the clauses are of a difference: the greatest that was found, and that there may be."""
+        """If the clauses are of a difference: the greatest found, and the greatest possible."""
         if self.found is None or self.proved is None:
             return None
         found = max(0.0, -float(self.found.min()))
@@ -353,16 +353,21 @@ def nearest(
     clock: Clock,
     seed: int,
 ) -> tuple[Floats | None, float]:
-    """The nearest point that was found to break the specification, and a bound on any's distance."""
+    """The nearest point found that breaks the specification, and a bound on how near any is."""
     with on_all_cores():
-        frontier, briefly = Frontier(domain, reader, metric.origin), Clock(_BRIEFLY)
+        frontier = Frontier(domain, reader, metric.origin)
         tree = Tree(
             question := Nearest(frontier, bounder_of(frontier), specification, metric), seed
         )
         is_brief = not (clock.is_chosen or question.is_tight)
+        least = question.distance_of(question.start[0])
         with contextlib.suppress(OutOfTime):
+            tree.advance(True, clock)
+            briefly = clock.share(min(1, _BRIEFLY / clock.left))
+            if not question.is_tight:
+                least = max(least, question.clear_within(briefly.share(0.5) if is_brief else clock))
             while tree.advance(True, briefly if is_brief and question.best is not None else clock):
                 pass
         point = question.tidied()
-    least = max(float(tree.proved.min()), question.distance_of(question.start[0]))
+    least = max(least, float(tree.proved.min()))
     return point, least if point is None else min(least, question.distance_of(point))

@@ -63,10 +63,9 @@ class _Planes(Floors):
         first = relaxed.crown(query)
         last = ascent(relaxed, query, _ASCENT_STEPS).last
         is_better = last.least > first.least
-        costs = hull.costs(
-            np.where(is_better[..., None], last.concretised[0], first.concretised[0])
-        )
-        costs = np.nan_to_num(costs[0], posinf=0, neginf=0)
-        constant = np.maximum(first.least, last.least)[0] - hull.lowest(costs).sum(1)
+        a = np.where(is_better[..., None], last.concretised[0], first.concretised[0])
+        costs = np.nan_to_num(hull.costs(a)[0], posinf=0, neginf=0)
+        constant = (np.maximum(first.least, last.least) - hull.least(a) - abs(a) @ hull.error)[0]
+        constant = np.nan_to_num(constant, nan=-np.inf, neginf=-np.inf)
         points = hull.cheapest(costs if tilt is None else costs + tilt)
         return Floor(constant, costs, hull.widths, points)

@@ -1,5 +1,6 @@
 """The convex hull of what some parts of a domain give at the frontier, and floors on it."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple, final
 
@@ -18,9 +19,9 @@ class Floor(NamedTuple):
     costs: Floats  # parts × slots
     gains: Floats  # parts × variables: roughly what splitting each may add to the bound
     points: Floats  # where the margin is thought to be least
+    is_tuned: bool = False  # whether another tilt would give another floor
 
 
-@final
 class Hull:
     """A *slot* is a vertex that one of the parts reaches. In a part that ends before it, the slot
     stands for that end. If it `is_exact`, the network's rounding is left out."""
@@ -138,3 +139,29 @@ class Hull:
             return np.nextafter(first + share * (last - first), -sign * np.inf)
 
         return self.parts.cut(Box(end(1, self.starts), end(-1, stops)))
+
+
+@final
+class Ball(Hull):
+    """Only those points of the parts whose `distances`, a sum over the variables, are within a
+    radius. So few variables can move far at once, which a box cannot say."""
+
+    def __init__(
+        self, frontier: Frontier, parts: Box, distances: Callable[[Hull], Floats], radii: Floats
+    ) -> None:
+        super().__init__(frontier, parts)
+        self.distances = distances(self)
+        self._beyond = self.distances - self.lowest(self.distances)[:, self.owners]
+        self._room = np.maximum(radii - self.lowest(self.distances).sum(1), 0)
+
+    def least(self, a: Floats) -> Floats:
+        """By Lagrange's method, at a few prices. At the highest, no move is worth its distance."""
+        costs, beyond = self.costs(a), self._beyond[None]
+        least = self.lowest(costs).sum(-1)
+        if np.isfinite(self._room).all():
+            staying = self.lowest(np.where(beyond > 0, np.inf, costs))[..., self.owners]
+            dearest = ((staying - costs) / np.where(beyond > 0, beyond, np.inf)).max(-1).clip(0)
+            for price in (dearest * share for share in (0.6, 0.2, 0.05)):
+                found = self.lowest(costs + price[..., None] * beyond).sum(-1)
+                least = np.fmax(least, found - price * self._room[None] * (1 + 1e-9))
+        return least - abs(a) @ self.error

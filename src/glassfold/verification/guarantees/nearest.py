@@ -5,23 +5,25 @@ distance is at least the least of `distance + λ · margin` over the whole part.
 of the margin, that is a sum over the variables, and each is least at a slot.
 """
 
+import contextlib
 from typing import NamedTuple, final
 
 import numpy as np
 
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.boxes import Box
-from glassfold.verification.clock import Clock
+from glassfold.verification.clock import Clock, OutOfTime
 from glassfold.verification.guarantees.domain import ABSENT
 from glassfold.verification.guarantees.floors import Bounder, Floors
 from glassfold.verification.guarantees.frontier import Frontier
-from glassfold.verification.guarantees.hull import Floor, Hull
-from glassfold.verification.guarantees.questions import Bound, Claimed
+from glassfold.verification.guarantees.hull import Ball, Floor, Hull
+from glassfold.verification.guarantees.questions import FEW_POINTS, Bound, Claimed
 from glassfold.verification.guarantees.search import along, descended
 from glassfold.verification.guarantees.specifications import Specification
 from glassfold.verification.guarantees.tidying import rounded_off
 
-_SLACK, _FEW = 0.01, 1e7  # the gap that is near enough, unless the domain has so few points
+_SLACK = 0.01  # the gap that is near enough
+_BISECTIONS = 5
 _PRICINGS, _ZOOMS, _GRID = 4, 5, np.linspace(0, 1, 17)
 _CLEARANCE = 2e-5  # how far past the edge a point is sought, as a share of the outputs' size
 
@@ -56,14 +58,30 @@ class Nearest(Claimed):
         self.needed, self.is_strict = np.full(len(self.needed), -np.inf), False
         self.best: Floats | None = None
         self.distance, self.rounds = np.inf, 0
-        self.slack = _SLACK if self.domain.counts(self.roots)[0] > _FEW else 1e-9
+        self.slack = _SLACK if self.domain.counts(self.roots)[0] > FEW_POINTS else 1e-9
         self.start = self._nearest_of(self.roots)
         self.clearance = _CLEARANCE * float(abs(frontier.outputs(self.start)).max() + 1e-30)
         self.searching = self.searching if self.is_tight else 2.0
-        self.price = 1.0  # the last that was of use
+        self.price = 0.0  # the last that was of use, if any
 
     def _nearest_of(self, parts: Box) -> Floats:
         return self.domain.snapped(np.tile(self.metric.origin, (len(parts.lower), 1)), parts)
+
+    def _distances(self, hull: Hull) -> Floats:
+        return self.metric.each(hull.coordinates, hull.owners)
+
+    def clear_within(self, clock: Clock) -> float:
+        """A distance within which nothing breaks the specification, by bisection. Splitting raises
+        a loose bound only once most of the way to the best point is done, and this is quick."""
+        clauses, cleared = np.arange(len(self.needed)), 0.0
+        most = radius = min(self.distance, len(self.domain))
+        with contextlib.suppress(OutOfTime):
+            for _ in range(_BISECTIONS * (most > 0)):
+                radius = (cleared * most) ** 0.5 if cleared else radius / 3
+                each = ((self.roots, clauses[[i]], np.array([radius]), clock) for i in clauses)
+                is_clear = all(self.bound(*asked).least >= radius for asked in each)
+                cleared, most = (radius, most) if is_clear else (cleared, radius)
+        return cleared
 
     def aims(self) -> Floats:
         return np.full(self.found.shape, self.distance * (1 - self.slack))
@@ -76,10 +94,26 @@ class Nearest(Claimed):
         return np.nan_to_num(values.min(1), nan=np.inf) + self.clearance
 
     def offer(self, points: Floats, roots: Ints | None = None, clauses: Ints | None = None) -> None:
-        points = points[self.metric(points) < 1.05 * self.distance]
-        if len(points) and len(points := points[self._excess(points) <= self.clearance]):
-            point = points[self.metric(points).argmin()]
+        if not len(points := points[self.metric(points) < 1.05 * self.distance]):
+            return
+        excess, distances = self._excess(points), self.metric(points)
+        if np.any(is_past := excess <= self.clearance):
+            point = points[is_past][distances[is_past].argmin()]
             self._accept(np.array([self._drawn_back(point), point]))
+        if np.any(is_short := (excess >= 0) & (distances < self.aims()[0, 0])):
+            self._push_on(points[is_short][excess[is_short].argmin()])
+
+    def _push_on(self, point: Floats) -> None:
+        """A near miss may get there by one more number, with the distance that is left."""
+        scales, so_far = self.metric.scales, self.distance_of(point)
+        numbers = np.flatnonzero((scales > 0) & ~self.domain.is_tied & (point != ABSENT))
+        left = min(self.distance - so_far, so_far / 2)
+        steps = np.zeros((len(numbers), len(point)))
+        steps[np.arange(len(numbers)), numbers] = left * scales[numbers]
+        steps = np.vstack([share * steps for share in (1, -1, 0.2, -0.2)])
+        tried = self.domain.snapped(point[None] + steps, self.roots, steps < 0)
+        if len(tried) and (excess := self._excess(tried)).min() < 0:
+            self._accept(self._drawn_back(self._edge(point, tried[excess.argmin()]))[None])
 
     def _accept(self, points: Floats) -> None:
         distances = self.metric(points)
@@ -133,7 +167,7 @@ class Nearest(Claimed):
             self._greedy(clock)
             return
         hull = Hull(self.frontier, self.roots[roots])
-        distances = self.metric.each(hull.coordinates, hull.owners)
+        distances = self._distances(hull)
         scale = min(self.distance, len(self.domain)) / max(self._excess(self.start)[0], 1e-30)
         prices = scale * 10 ** random.uniform(-0.2, 1.2, len(roots))
 
@@ -195,22 +229,34 @@ class Nearest(Claimed):
         return distances.min(), points[np.argsort(distances)[:4]]
 
     def bound(self, parts: Box, clauses: Ints, enough: Floats, clock: Clock) -> Bound:
+        """It says nothing past what is `enough`, since points that are further are left out."""
         hull, specification = Hull(self.frontier, parts), self.specification
+        distances = self._distances(hull)
+        left = hull.clipped(distances, enough - hull.lowest(distances).sum(1))
+        left = self.domain.narrowed(left)
+        is_gone = (left.lower > left.upper).any(1, keepdims=True)  # as a tie may make it
+        left = Box(*np.where(is_gone[None], [parts.lower, parts.upper], [left.lower, left.upper]))
+        hull = Ball(self.frontier, left, self._distances, enough)
         floors, rows = self.bounder.over(hull, clock), np.arange(len(clauses))
-        distances = self.metric.each(hull.coordinates, hull.owners)
+        distances = hull.distances
         constants = specification.constants[clauses] - specification.needed[clauses, None]
         each = zip(specification.coefficients[clauses].swapaxes(0, 1), constants.T, strict=True)
         found = [
             own for margin in each for own in self._priced(hull, floors, distances, *margin, enough)
         ]
-        left = parts.cut(hull.clipped(distances, enough - hull.lowest(distances).sum(1)))
         for own in found:
             left = left.cut(hull.clipped(own.costs, np.nan_to_num(enough - own.least, nan=np.inf)))
         best = np.argmax([own.least for own in found], axis=0)
         columns = zip(*((own.least, own.gains, own.cuts) for own in found), strict=True)
         least, gains, cuts = (np.array(column)[best, rows] for column in columns)
         points = np.concatenate([own.points for own in found])
-        return Bound(least, left, gains + 1e-12 * hull.widths, points, cuts)
+        # What is then left of the gap is the allowance for rounding, which no split removes.
+        is_futile = (
+            self.is_tight & (gains.sum(1) < self.slack / 50 * least) & (self.slack == _SLACK)
+        )
+        is_futile &= specification.constants.shape[1] == 1
+        gains = np.where(is_futile[:, None], -1, gains + 1e-12 * hull.widths)
+        return Bound(np.minimum(least, enough), left, gains, points, cuts)
 
     def _priced(
         self,
@@ -223,23 +269,26 @@ class Nearest(Claimed):
     ) -> list["_Priced"]:
         """A floor that suits its price is closest near that price, so the price is sought by
         cutting planes: between a point that breaks the margin and one that does not."""
-        found, price, sides = [], self.price, {}
+        found, sides = list[_Priced](), dict[bool, tuple[float, float]]()
+        price = self.price or min(self.distance, 1) / max(self._excess(self.start)[0], 1e-30)
         for _ in range(_PRICINGS if self.is_tight else 1):
             floor = floors.under(coefficients, distances / price)
             found.append(self._knapsack(hull, floor, distances, constant))
-            if not self.is_tight or found[-1].least >= enough:
+            if not self.is_tight or found[-1].least >= enough or not floor.is_tuned:
                 break
             point = self.domain.tied(floor.points)
             margin = (self.frontier.outputs(point)[0] @ coefficients[0] + constant).item()
             sides[margin < 0] = self.metric(point)[0], margin
-            before, price = price, price * (1 / 3 if margin < 0 else 3)
+            before, best = price, float(found[-1].price[0])
+            price = np.clip(
+                best, *(price / 8, price / 1.5) if margin < 0 else (1.5 * price, 8 * price)
+            )
             if len(sides) == 2:
                 (near, above), (far, below) = sides[False], sides[True]
-                self.price = price = float(np.clip((far - near) / (above - below), 1e-15, 1e15))
-                if abs(price / before - 1) < 0.02:
+                price = np.clip((far - near) / (above - below), before / 8, before * 8)
+                self.price = float(price)
+                if abs(price / before - 1) < 0.05:
                     break
-            elif np.isinf(enough).all() or self.price == 1:
-                price *= 30.0 ** (-1 if margin < 0 else 1)
         return found
 
     def _knapsack(self, hull: Hull, floor: Floor, distances: Floats, constant: Floats) -> "_Priced":
@@ -267,17 +316,28 @@ class Nearest(Claimed):
         share = np.nan_to_num((above + 2 * self.clearance) / (above - below), nan=1).clip(0, 1)
         first, last = (hull.coordinates[rows[:, None], at] for at in (near, far))
         between = Box(first, last).between(share[:, None])
-        lengths = (distances[rows[:, None], far] - distances[rows[:, None], near]).clip(0)
-        gains = price[:, None] * floor.gains + lengths * np.minimum(share, 1 - share)[:, None]
-        points = np.array(
-            [last, self.domain.snapped(between, hull.parts, last > first), floor.points]
+        # The bound draws a chord between the two slots, so split at the vertex nearest its point.
+        is_inside = (np.minimum(near, far)[:, hull.owners] < np.arange(len(hull.owners))[None]) & (
+            np.maximum(near, far)[:, hull.owners] > np.arange(len(hull.owners))[None]
         )
-        cuts = np.where(first != last, between, np.nan)
-        return _Priced(least, distances + price[:, None] * floor.costs, gains, cuts, points)
+        gaps = np.where(is_inside, abs(hull.coordinates - between[:, hull.owners]), np.inf)
+        has_vertex, snapped = (
+            abs(near - far) > 1,
+            self.domain.snapped(between, hull.parts, last > first),
+        )
+        cuts = np.where(has_vertex, hull.cheapest(gaps), np.where(first != last, between, np.nan))
+        lengths = (distances[rows[:, None], far] - distances[rows[:, None], near]).clip(0)
+        torn = lengths * np.minimum(share, 1 - share)[:, None]
+        overshoots = abs(self.metric.each(snapped) - self.metric.each(between))
+        is_number = (self.metric.scales[None] > 0) & (np.maximum(first, last) != ABSENT)
+        gains = price[:, None] * floor.gains + np.where(has_vertex | ~is_number, torn, overshoots)
+        costs = distances + price[:, None] * floor.costs
+        return _Priced(least, price, costs, gains, cuts, np.array([last, snapped, floor.points]))
 
 
 class _Priced(NamedTuple):
     least: Floats
+    price: Floats
     costs: Floats  # of the slots: their distance, and their floor at the price
     gains: Floats
     cuts: Floats

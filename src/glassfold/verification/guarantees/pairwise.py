@@ -38,11 +38,11 @@ def is_pairwise(graph: Graph, copies: Collection[int]) -> bool:
     copies = set(copies)
     for i, node in enumerate(graph.nodes):
         is_copy = copies.issuperset(node.sources)
+        allowed = Affine | Gather | Product if is_copy else Affine | Gather
         if isinstance(node, Gather) and is_copy:
             copies.add(i)
-        elif not (i in copies or isinstance(node, Affine | Gather)):
-            if not (isinstance(node, Product) and is_copy):
-                return False
+        elif not (i in copies or isinstance(node, allowed)):
+            return False
     return True
 
 
@@ -180,7 +180,9 @@ class _Messages(Floors):
             )
             costs[slots] += moved
             constant -= 1e-14 * len(self.free) * abs(messages).max(0).sum()  # their own rounding
-        return Floor(np.array([constant]), np.nan_to_num(costs)[None], gains, points)
+        return Floor(
+            np.array([constant]), np.nan_to_num(costs)[None], gains, points, free is not None
+        )
 
 
 @final
@@ -246,4 +248,4 @@ class _Field:
                 break
             before = least.sum()
         in_pairs = self.pairs[chosen][:, chosen] - moved[chosen] - moved[chosen].T
-        return moved.sum(1), chosen, beliefs[chosen] - least + in_pairs.sum(1) / 2
+        return moved.sum(1), chosen, (beliefs[chosen] - least + in_pairs.sum(1) / 2).clip(0)

@@ -14,6 +14,7 @@ from glassfold.verification.guarantees.hull import Hull
 from glassfold.verification.guarantees.search import descended, drawn
 from glassfold.verification.guarantees.specifications import Specification
 
+FEW_POINTS = 1e7  # a region that has no more gets exact answers, if there is time
 _CONFIRMED_AT_ONCE = 1024
 
 
@@ -22,7 +23,7 @@ class Bound(NamedTuple):
 
     least: Floats
     left: Box  # of each part: outside it, the clause is above what was enough
-    gains: Floats  # parts × variables
+    gains: Floats  # parts × variables; below 0 where a split would be of no use
     points: Floats  # any number × parts × variables: those worth trying
     cuts: Floats | None = None  # parts × variables: where to split, if not NaN
 
@@ -167,22 +168,37 @@ class Claimed(Question):
 
     def bound(self, parts: Box, clauses: Ints, enough: Floats, clock: Clock) -> Bound:
         hull, specification = Hull(self.frontier, parts), self.specification
-        floors = self.bounder.over(hull, clock)
-        each = [floors.under(own) for own in specification.coefficients[clauses].swapaxes(0, 1)]
-        margins = np.array([floor.constant + hull.lowest(floor.costs).sum(1) for floor in each])
-        margins += specification.constants[clauses].T
-        left = parts
-        if type(specification) is Specification:  # any one margin is enough
-            for floor, margin in zip(each, margins, strict=True):
-                left = left.cut(
-                    hull.clipped(floor.costs, np.nan_to_num(enough - margin, nan=np.inf))
-                )
-        weights = specification.weights(margins) + 1e-3
-        gains = np.einsum("mr,mrv->rv", weights, np.array([floor.gains for floor in each]))
-        if not gains.any():
-            gains = hull.widths
-        points = np.array([floor.points for floor in each])
-        return Bound(specification.combined(margins), left, gains, points)
+        floors, left = self.bounder.over(hull, clock), parts
+        coefficients, constants = (
+            specification.coefficients[clauses],
+            specification.constants[clauses],
+        )
+        margins, seen = np.full(constants.T.shape, -np.inf), np.full(constants.T.shape, np.inf)
+        gains, points = np.zeros((len(margins), *parts.lower.shape)), []
+        for i in range(len(margins)):
+            # No bound on a margin is above what it is at a point, so that one may be of no use.
+            at_best = np.where(np.arange(len(margins))[:, None] == i, seen, margins)
+            least = specification.combined(margins)
+            if i and not np.any((specification.combined(at_best) > least) & ~(least > enough)):
+                continue
+            floor = floors.under(coefficients[:, i])
+            margins[i] = floor.constant + hull.lowest(floor.costs).sum(1) + constants[:, i]
+            gains[i] = floor.gains
+            points.append(floor.points)
+            if i + 1 < len(margins):
+                seen = np.fmin(seen, self.margins(floor.points, clauses))
+            if type(specification) is Specification:  # any one margin is enough
+                room = np.nan_to_num(enough - margins[i], nan=np.inf)
+                left = left.cut(hull.clipped(floor.costs, room))
+        gains = np.einsum("mr,mrv->rv", specification.weights(margins) + 1e-3, gains)
+        if self.is_tight:
+            # With exact floors, the gap is that the margins are least at different points; or if
+            # there is only one, the allowance for rounding, which only a list of the points removes.
+            is_exact = gains.sum(1, keepdims=True) <= 1e-9 * (1 + abs(margins[0, :, None]))
+            is_futile = len(margins) == 1 and self.domain.counts(parts)[0] > FEW_POINTS
+            apart = hull.widths * ((np.ptp(points, axis=0) > 0) + 0.01)
+            gains = np.where(is_exact, -1 if is_futile else apart, gains)
+        return Bound(specification.combined(margins), left, gains, np.array(points))
 
     def bounds_at(self, points: Floats, clause: int) -> Floats:
         """For each point. Where rounding could decide the claim, a run of the network does."""

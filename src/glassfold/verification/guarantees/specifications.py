@@ -4,16 +4,19 @@ A claim about two runs has three blocks of outputs: the first run's, the second'
 less the first.
 """
 
+import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import final
 
 import numpy as np
-from scipy.special import expit
+from scipy.special import expit, logit
 
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.claims import SLACK
+
+_TILTS = np.array([0.8, 1.25, 0.6, 1.67, 0.4, 2.5, 0.2, 5.0])
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,21 +52,45 @@ class Specification:
         return (self.combined(margins) < self.needed).any(1) & is_finite
 
 
+@functools.cache
+def _least_rises() -> tuple[Floats, Floats]:
+    """Some rises of a probability; and for each tilt, the least that `z′ − tilt · z` is over all
+    log-odds z and z′ that rise so much. Those make a convex set, so it is where the slopes match."""
+    rises, tilts = expit(np.linspace(-25, 25, 25_001))[None], _TILTS[:, None]
+    # p (1 − p) = tilt · q (1 − q), where q = p + rise, is a quadratic in p.
+    a, b, c = tilts - 1, 1 - tilts * (1 - 2 * rises), -tilts * rises * (1 - rises)
+    root = np.sqrt(b * b - 4 * a * c)
+    p = np.where(b > 0, -2 * c / (b + root), (root - b) / (2 * a))
+    return rises[0], np.maximum.accumulate(logit(p + rises) - tilts * logit(p), axis=1) - 1e-4
+
+
 @final
 class _Rise(Specification):
-    """Minus the rise of a probability from one run to the other. The margins are the first run's
-    log-odds, minus the second's, and minus their difference."""
+    """Minus the rise of a probability from one run to the other, whose log-odds are z and z′. The
+    margins are z − z′, z and −z′; and then `tilt · z − z′` for some tilts, which show that a great
+    rise of the log-odds lies only where the probability is flat."""
 
-    def combined(self, margins: Floats) -> Floats:
-        least, most, step = np.clip([margins[0], -margins[1], -margins[2]], -1e4, 1e4)
+    @staticmethod
+    def _each(margins: Floats) -> Floats:
+        """What the first three show together, and then what each other shows."""
+        step, least, most = np.clip([-margins[0], margins[1], -margins[2]], -1e4, 1e4)
         last = np.maximum(least, most - step)
         starts = np.array([least, last, np.clip(-step / 2, least, last)])
-        return (expit(starts) - expit(np.minimum(starts + step, most))).min(0)
+        found = [(expit(starts) - expit(np.minimum(starts + step, most))).min(0)]
+        rises, needs = _least_rises()
+        for margin, own in zip(margins[3:], needs, strict=True):
+            at = own.searchsorted(-margin, "right")
+            found.append(np.where(at < len(rises), -rises.take(at, mode="clip"), -1))
+        return np.array(found)
+
+    def combined(self, margins: Floats) -> Floats:
+        return self._each(margins).max(0)
 
     def weights(self, margins: Floats) -> Floats:
-        first, second = expit(margins[:2]) * expit(-margins[:2]) + 1e-30
-        shared = np.minimum(first, second)
-        return np.array([first - shared, second - shared, shared])
+        first, second = expit(margins[1:3]) * expit(-margins[1:3]) + 1e-30
+        shared, best = np.minimum(first, second), super().weights(self._each(margins))
+        slopes = np.array([shared, first - shared, second - shared]) / np.maximum(first, second)
+        return np.vstack([slopes * best[:1], best[1:]])
 
 
 def between(scores: Floats, low: float, high: float) -> Specification:
@@ -71,7 +98,7 @@ def between(scores: Floats, low: float, high: float) -> Specification:
 
     def aims(found: Floats) -> Floats:
         width = np.maximum(-found.sum(1, keepdims=True), 1e-3 * abs(found[:, :1]))
-        return found - SLACK * width
+        return found - SLACK / 2 * width
 
     both = np.array([[scores], [-scores]])
     return Specification(both, np.zeros((2, 1)), np.array([low, -high]), aims=aims)
@@ -129,8 +156,9 @@ def within(scores: Floats, amount: float, is_symmetric: bool, are_odds: bool) ->
     def aims(found: Floats) -> Floats:  # only the greatest difference of all matters
         return np.full(found.shape, (1 + SLACK) * found.min())
 
-    ways = [[(1, 0, 0), (0, -1, 0), (0, 0, -1)], [(0, 1, 0), (-1, 0, 0), (0, 0, 1)]]
-    blocks = np.array(ways[: 2 - is_symmetric])[:, 0 if are_odds else 2 :]
+    rising = np.array([(0, 0, -1), (1, 0, 0), (0, -1, 0), *((t - 1, 0, -1) for t in _TILTS)])
+    falling = rising[:, [1, 0, 2]] * np.array([[1, 1, -1]])
+    blocks = np.array([rising, falling])[: 2 - is_symmetric, : None if are_odds else 1]
     coefficients = np.einsum("wmb,so->wsmbo", blocks, scores)
     coefficients = coefficients.reshape(-1, blocks.shape[1], 3 * scores.shape[1])
     kind, needed = _Rise if are_odds else Specification, np.full(len(coefficients), -amount)

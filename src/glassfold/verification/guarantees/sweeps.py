@@ -12,8 +12,8 @@ from glassfold.verification.guarantees import specifications
 from glassfold.verification.guarantees.domain import Domain
 from glassfold.verification.guarantees.search import along
 
-# From rows × values × outputs, and the value that is nearest each row's own: the two values that are
-# worst for the claim, and by how much they break it.
+# From rows × values × outputs, and the value that is nearest each row's own: the two values that
+# are worst for the claim, and by how much they break it.
 Worst = Callable[[Floats, Ints], tuple[Ints, Ints, Floats]]
 
 

@@ -192,7 +192,7 @@ class Tree:
         return _Step(halves, settled, lost, points, np.resize(np.arange(len(bound)), len(points)))
 
     def _cuts(self, box: Box, found: Bound, own: Ints) -> tuple[Ints, Floats]:
-        """For each part, the variable to split, or −1; and where: by default at its middle vertex."""
+        """For each part, the variable to split, or −1; and where, by default a middle vertex."""
         frontier, domain, ordered = (
             self.question.frontier,
             self.question.domain,
@@ -206,7 +206,7 @@ class Tree:
         if found.cuts is not None:
             given = found.cuts[own]
             cuts = np.where((box.lower < given) & (given < box.upper), given, cuts)
-        can_split = (box.lower < box.upper) & (cuts < box.upper)
+        can_split = (box.lower < box.upper) & (cuts < box.upper) & ~(found.gains[own] < 0)
         if ordered is not None:
             cuts[:, ordered] = domain.snapped(cuts, box)[:, ordered]
             can_split[:, ordered] &= cuts[:, ordered] > box.lower[:, ordered]

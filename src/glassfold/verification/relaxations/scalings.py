@@ -7,6 +7,7 @@ import numpy as np
 from glassfold.verification.boxes import Box, Numbers, Rounding, namespace
 
 BESIDE_THE_SUM = 6  # the roundings of a term: its constant's, a product, a division
+RESCALING_TERMS = 2
 
 
 class Scaling(NamedTuple):
@@ -25,7 +26,7 @@ def _held(constant: Numbers, rounding: Rounding) -> Numbers:
 
 def rescaling(scale: Numbers, shift: Numbers, rounding: Rounding) -> Scaling:
     scale, shift = _held(scale, rounding), _held(shift, rounding)
-    return Scaling(scale, rounding.size(scale), shift, rounding.size(shift), 2)
+    return Scaling(scale, rounding.size(scale), shift, rounding.size(shift), RESCALING_TERMS)
 
 
 def normalising(constants: tuple[Numbers, ...], epsilon: float, rounding: Rounding) -> Scaling:

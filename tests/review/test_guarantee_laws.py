@@ -1,0 +1,248 @@
+"""On models that are small enough to enumerate, every answer is that of brute force by `predict`.
+
+A model here is a trained one with new random weights, so that models of a kind share a program.
+"""
+
+import functools
+import itertools
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from samples import notes, trained
+
+from glassfold.verification.guarantees import tree
+
+pytestmark = pytest.mark.law
+VALUES = {
+    "visits": list(range(7)),
+    "age": [20, 21, 22, 23, 24, None],
+    "colour": ["blue", "green", "red"],
+    "member": ["no", "yes"],
+}
+GRID = pd.DataFrame(itertools.product(*VALUES.values()), columns=list(VALUES))
+SHAPE = [len(own) for own in VALUES.values()]
+KINDS = [
+    ("additive", "two"),
+    ("additive", "amount"),
+    ("ensemble", "two"),
+    ("mlp", "amount"),
+    ("mlp", "three"),
+]
+MODELS = pytest.mark.parametrize(
+    ("net", "target", "seed"), [(*k, s) for k in KINDS for s in (0, 1)]
+)
+
+
+@functools.cache
+def base(net, target):
+    rows = GRID.sample(1500, replace=True, random_state=0, ignore_index=True)
+    score = (rows.visits - 3) * np.where(rows.colour == "red", 1, -0.5) + (rows.member == "yes")
+    score += (rows.age.fillna(26) - 22) * (rows.visits - 2) / 4
+    ys = {"amount": score, "two": np.where(score > 0.5, "b", "a")}
+    ys["three"] = np.array(list("abc"))[np.digitize(score, [-0.5, 1.5])]
+    options = {"kind": "regression"} if target == "amount" else {"positive": "b"}
+    options |= {"threshold": 0.4} if target == "two" else {}
+    return trained(rows.assign(y=ys[target]), "y", net=net, epochs=8, **options)
+
+
+def shaken(model, seed, size):
+    random = np.random.default_rng(seed)
+
+    def moved(leaf):
+        return leaf * (1 + size * random.normal(size=leaf.shape).astype(leaf.dtype))
+
+    return replace(model, net=jax.tree.map(moved, model.net))
+
+
+def answers(model, rows):
+    """The predictions; and the quantity, or each class's probability."""
+    with notes():
+        found = model.predict(pd.DataFrame(rows)).to_dict()
+    measures = found.get("probabilities") or np.transpose([found["predictions"]])
+    return np.array(found["predictions"]), np.array(measures)
+
+
+def measure(model, rows):
+    """The quantity, or the probability of "b"."""
+    return answers(model, rows)[1][:, min(1, model.net.cod.size - 1)]
+
+
+@pytest.fixture
+def case(net, target, seed, monkeypatch):
+    """With odd seeds next to nothing is listed, so that the bounds do the work."""
+    if seed % 2:
+        monkeypatch.setattr(tree, "_WORK_OF_A_LIST", 0)
+    model = shaken(base(net, target), seed, 0.4)
+    return model, answers(model, GRID)[0].reshape(SHAPE), measure(model, GRID).reshape(SHAPE)
+
+
+def narrowings(seed):
+    """Conditions, each with the part of the grid that it keeps."""
+    random = np.random.default_rng(seed)
+    for _ in range(3):
+        least, colour = random.integers(6), random.integers(3)
+        where = [f"visits>={least}", f"visits<{least + 3}", f"colour={VALUES['colour'][colour]}"]
+        yield [*where, "age<=22"], np.s_[least : least + 3, :3, colour : colour + 1]
+    yield None, np.s_[:]
+
+
+def verdict(holds):
+    return "proved" if holds else "refuted"
+
+
+def differing(pair):
+    return [name for name in VALUES if pair[0][name] != pair[1][name]]
+
+
+@MODELS
+def test_order_is_as_brute_force_has_it(case, seed):
+    model, _, measures = case
+    for (where, part), (axis, column) in itertools.product(
+        narrowings(seed), [(0, "visits"), (1, "age"), (3, "member")]
+    ):
+        own = measures[part][:, :5] if column == "age" else measures[part]
+        for way, sign in ("increasing", 1), ("decreasing", -1):
+            found = model.verify(**{way: column}, where=where)
+            falls = -(sign * np.diff(own, axis=axis)).min()
+            if abs(falls) > 1e-6:  # a probability that is next to 0 or 1 shows no order
+                assert found.verdict == verdict(falls < 0), (where, column, way)
+            if found.verdict == "refuted":
+                lower, higher = pair = found.counterexample_pair
+                assert differing(pair) == [column]
+                assert lower[column] < higher[column]
+                first, second = measure(model, pair)
+                assert sign * (first - second) == pytest.approx(found.breach, abs=1e-5)
+
+
+@MODELS
+def test_ranges_and_decisions_are_as_brute_force_has_them(case, seed, target):
+    model, said, measures = case
+    for where, part in narrowings(seed):
+        low, high = measures[part].min(), measures[part].max()
+        margin = 1e-4 * (1 if target != "amount" else np.ptp(measures))
+        outer = (low - margin, high + margin if target == "amount" else min(high + margin, 1))
+        found = model.verify(range=outer, where=where)
+        assert found.verdict == "proved"
+        assert found.proved_range[0] <= low + 1e-7
+        assert found.proved_range[1] >= high - 1e-7
+        assert low - 1e-5 <= found.found_range[0] <= found.found_range[1] <= high + 1e-5
+        if high - low > 2 * margin:
+            found = model.verify(range=(low + margin, None), where=where)
+            assert found.verdict == "refuted"
+            assert measure(model, [found.counterexample]) < low + margin
+        for label in () if target == "amount" else "ab":
+            found = model.verify(always=label, where=where)
+            assert found.verdict == verdict(np.all(said[part] == label))
+            assert not found.counterexample or answers(model, [found.counterexample])[0] != label
+
+
+@MODELS
+def test_a_column_s_effect_is_as_brute_force_has_it(case, seed, target):
+    model, said, _ = case
+    every = answers(model, GRID)[1].reshape(*SHAPE, -1)
+    for (where, part), axis in itertools.product([*narrowings(seed)][2:], (1, 3)):
+        column, effect = [*VALUES][axis], np.ptp(every[part], axis=axis).max()
+        for factor in (0.98, 1.02) if effect > 1e-3 else ():
+            found = model.verify(ignores=column, within=factor * effect, where=where)
+            assert found.verdict == verdict(factor > 1)
+            assert found.found_difference - 1e-5 <= effect <= found.proved_difference + 1e-6
+        if target != "amount":
+            found = model.verify(ignores=column, where=where)
+            assert found.verdict == verdict(np.all(said[part] == said[part].take([0], axis)))
+            if found.verdict == "refuted":
+                assert differing(found.counterexample_pair) == [column]
+                assert len(set(answers(model, found.counterexample_pair)[0])) == 2
+
+
+@MODELS
+def test_each_row_s_verdict_is_as_brute_force_has_it(case, target):
+    model, said, measures = case
+    with notes():
+        found = model.verify(GRID, increasing="visits")
+    falls = np.broadcast_to(-np.diff(measures, axis=0).min(0), SHAPE).ravel()
+    is_clear = abs(falls) > 1e-6
+    assert (found.to_frame().verdict == "proved")[is_clear].tolist() == (falls < 0)[
+        is_clear
+    ].tolist()
+    within = None if target != "amount" else float(np.median(np.ptp(measures, axis=2))) + 1e-4
+    found = model.verify(GRID, ignores="colour", within=within)
+    holds = np.ptp(measures, axis=2) <= within if within else (said == said[:, :, :1]).all(2)
+    assert [row["verdict"] for row in found.rows] == [
+        *map(verdict, np.broadcast_to(holds[:, :, None], SHAPE).ravel())
+    ]
+
+
+@MODELS
+def test_agreement_is_as_brute_force_has_it(case, seed, net, target):
+    model, said, _ = case
+    unlike = base("mlp" if net != "mlp" else "additive", target) if target != "three" else None
+    for other in filter(None, [shaken(model, seed + 9, 0.01), unlike]):
+        theirs, measures = answers(other, GRID)
+        gap = abs(measures - answers(model, GRID)[1]).max()
+        for factor in 0.98, 1.02:
+            found = model.verify(agrees_with=other, within=factor * gap)
+            assert found.verdict == verdict(factor > 1)
+            assert found.found_difference - 1e-5 <= gap <= found.proved_difference + 1e-6
+        if target != "amount":
+            assert model.verify(agrees_with=other).verdict == verdict(
+                (theirs == said.ravel()).all()
+            )
+
+
+@MODELS
+def test_a_sufficient_reason_is_sufficient_and_minimal(case, seed, target):
+    model, said, measures = case
+    within = None if target != "amount" else np.ptp(measures) / 4
+
+    def is_sufficient(at, names):
+        part = tuple(
+            i if name in names else slice(None) for i, name in zip(at, VALUES, strict=True)
+        )
+        if within is None:
+            return np.all(said[part] == said[at])
+        return np.all(abs(measures[part] - measures[at]) <= within)
+
+    for row in np.random.default_rng(seed).integers(len(GRID), size=5):
+        found = model.explain(GRID, row=row + 1, sufficient=True, within=within, timeout=120)
+        at, kept = np.unravel_index(row, SHAPE), set(found.sufficient)
+        assert is_sufficient(at, kept)
+        assert found.minimal
+        assert not any(is_sufficient(at, kept - {name}) for name in kept)
+
+
+def distances(row):
+    age = np.where(
+        GRID.age.isna() | pd.isna(row.age),
+        GRID.age.isna() != pd.isna(row.age),
+        abs(GRID.age - row.age) / 4,
+    )
+    changed = (GRID.colour != row.colour) * 1 + (GRID.member != row.member)
+    return (abs(GRID.visits - row.visits) / 6 + age + changed).to_numpy()
+
+
+@MODELS
+def test_a_counterfactual_is_the_nearest_that_brute_force_finds(case, seed, target):
+    model, said, measures = case
+    said, measures, random = said.ravel(), measures.ravel(), np.random.default_rng(seed)
+    for turn, position in enumerate(random.integers(len(GRID), size=8)):
+        row, options = GRID.iloc[position], {}
+        reaches = said != said[position]
+        if target == "amount" or turn == 1:
+            ends = np.sort(random.uniform(measures.min(), measures.max(), 2))
+            options["to"], reaches = tuple(ends), (ends[0] <= measures) & (measures <= ends[1])
+        elif turn % 4 == 3:
+            options["to"], reaches = "b", said == "b"
+        if turn % 2 == 0:
+            options |= {"fixed": "colour", "only_up": ["visits"], "where": "age!=missing"}
+            reaches &= (GRID.colour == row.colour) & (GRID.visits >= row.visits) & GRID.age.notna()
+        found = model.explain(GRID, row=position + 1, counterfactual=True, timeout=120, **options)
+        least = distances(row)[reaches].min(initial=np.inf)
+        assert found.least_distance == pytest.approx(least), (position, options)
+        assert found.impossible == (found.counterfactual is None) == np.isinf(least)
+        if found.counterfactual is not None:
+            cells = [own.index(found.counterfactual[name]) for name, own in VALUES.items()]
+            assert reaches[at := np.ravel_multi_index(cells, SHAPE)]
+            assert found.distance == pytest.approx(least) == distances(row)[at]
