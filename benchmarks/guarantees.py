@@ -2,8 +2,8 @@
 
     python benchmarks/guarantees.py DATA_FOLDER MODEL_FOLDER [--parts NAME ...] [--rows N]
 
-Models are trained into MODEL_FOLDER if they are not there. Times are of the Python call. The peer is
-not installed with glassfold: pip install dice-ml
+Models are trained into MODEL_FOLDER if they are not there. Times are of the Python call. The peer
+is not installed with glassfold: pip install dice-ml
 """
 
 import argparse
@@ -65,7 +65,7 @@ def trained_monotone(case):
     numbers = [name for name, kind in kept._task.inputs() if "number" in kind]
     blocks = np.array(slopes).reshape(len(numbers), -1)
     own = blocks[numbers.index(column)]
-    own[abs(own).argmax()] *= -1
+    own[abs(own[: slopes.shape[-1]]).argmax()] *= -1  # in its first unit: an additive one's shape
     broken = replace(kept, net=structure.unflatten([blocks.reshape(slopes.shape), *rest]))
     flipped = broken.verify(increasing=column, timeout=5).verdict
     return {"verdict": proof.verdict, "seconds": seconds, "one sign flipped": flipped}
@@ -91,7 +91,7 @@ def sex(case):
 
 
 def extremes(case):
-    """Proved over found. A probability's range is compared in log-odds, where it cannot saturate."""
+    """Proved over found. A probability's range is compared in log-odds, which do not saturate."""
     if case.net != "additive":
         return None
     whole, seconds = timed(case.model.verify, range=":")
@@ -122,7 +122,7 @@ class AsEstimator:
 
 
 def by_dice(case):
-    """From a row and the range to reach, the distance of the nearest of its five counterfactuals."""
+    """From a row and the range to reach, the distance of the nearest of five counterfactuals."""
     import dice_ml
 
     def filled(rows):
@@ -138,7 +138,7 @@ def by_dice(case):
     )
     kind = "regressor" if case.is_quantity else "classifier"
     peer = dice_ml.Dice(
-        data, dice_ml.Model(AsEstimator(case), "sklearn", model_type=kind), "random"
+        data, dice_ml.Model(AsEstimator(case), backend="sklearn", model_type=kind), "random"
     )
     free = [name for name in case.inputs if name not in FIXED[case.table]]
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import terms
 from hypothesis import given
+from scipy.special import expit
 
 import glassfold as gf
 from glassfold.core.precision import DOUBLE
@@ -15,12 +16,13 @@ from glassfold.verification.graph.alpha_crown import Effort, output_box
 from glassfold.verification.graph.building import Builder
 from glassfold.verification.graph.differences import are_near, side_by_side
 from glassfold.verification.graphs import Graphs
-from glassfold.verification.guarantees.derivatives import least_slope
+from glassfold.verification.guarantees.bounds.derivatives import least_slope
+from glassfold.verification.guarantees.bounds.floors import relaxed_over
+from glassfold.verification.guarantees.bounds.frontier import Frontier, Reader
+from glassfold.verification.guarantees.bounds.hull import Hull
+from glassfold.verification.guarantees.bounds.pairwise import bounder_of
 from glassfold.verification.guarantees.domain import ABSENT, Domain, Variable
-from glassfold.verification.guarantees.floors import relaxed_over
-from glassfold.verification.guarantees.frontier import Frontier, Reader
-from glassfold.verification.guarantees.hull import Hull
-from glassfold.verification.guarantees.pairwise import bounder_of
+from glassfold.verification.guarantees.specifications import within
 from glassfold.verification.regions import Placed
 from glassfold.verification.relaxations.curves import steepness
 from glassfold.verification.relaxations.derivatives import value
@@ -203,3 +205,12 @@ def test_two_networks_that_are_nearly_alike_are_bounded_by_their_difference():
 def test_a_claim_that_does_not_fit_is_refused(region, claim, message):
     with pytest.raises(gf.GlassfoldError, match=message):
         gf.verify(perceptron(0), region, claim())
+
+
+def test_at_a_point_the_bound_on_a_probability_s_rise_is_that_rise():
+    first, second = np.random.default_rng(0).normal(0, 4, (2, 5000))
+    specification = within(np.ones((1, 1)), 0.1, is_symmetric=False, are_odds=True)
+    ys = np.column_stack([first, second, second - first])
+    for clause, sign in enumerate((1, -1)):
+        found = specification.combined(specification.margins(ys, np.full(len(ys), clause)))
+        np.testing.assert_allclose(-found, sign * (expit(second) - expit(first)), atol=1e-12)

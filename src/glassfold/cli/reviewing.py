@@ -144,7 +144,8 @@ def verify(
     """Prove a claim about all inputs, or that a row's prediction holds when its inputs vary; or
     find an input that breaks it.
 
-    With no DATA and no claim, it proves what the model was trained for. Exits with 1 if anything is refuted, and else with 3 if anything is undecided.
+    With no DATA and no claim, it proves what the model was trained for. Exits with 1 if anything
+    is refuted, and else with 3 if anything is undecided.
     """
     asked = row, vary, radius, within
     claims: Any = {"increasing": increasing, "decreasing": decreasing, "ignores": ignores}

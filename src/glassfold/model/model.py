@@ -216,7 +216,7 @@ class Model(Reviewable):
 
     def _other(self, other: Reviewable | PathLike | None) -> Judged | None:
         if other is None or isinstance(other, Reviewable):
-            return other and other._judged()
+            return None if other is None else other._judged()
         if not isinstance(other, str | os.PathLike):
             raise GlassfoldError(f"agrees_with is a Model or its file, not {type(other).__name__}.")
         return replace(Model.load(other)._judged(), name=name_of(other))

@@ -98,7 +98,7 @@ class Reviewable(abc.ABC):
             fixed, only_up, only_down: Columns that a counterfactual may not change, lower or raise.
             where: Conditions such as "age>=60" or "region=north,east", which narrow the domain.
             timeout: The seconds to spend on either. By default a sufficient reason gets 5, or 60
-                for a picture. A counterfactual gets up to 10, but stops early if its bound is loose.
+                for a picture. A counterfactual gets up to 10, and less if its bound is loose.
             **options: The method's own options, as in `gf.explain`.
 
         Returns:

@@ -15,7 +15,6 @@ from glassfold.core.values import Value
 from glassfold.data.conventions import assuming
 from glassfold.data.notes import keeping_notes
 from glassfold.data.readers.tables import Table, read_table
-from glassfold.data.schema.targets import UNSEEN, Classes
 from glassfold.errors import GlassfoldError, GlassfoldWarning, whole_number
 from glassfold.files import make_folder
 from glassfold.model.model import Model
@@ -26,7 +25,6 @@ from glassfold.tasks import outputs
 from glassfold.tasks.options import Options
 from glassfold.tasks.protocol import Examples, Learnt, Setup, Task
 from glassfold.tasks.registry import task_for
-from glassfold.tasks.subject import picked
 from glassfold.tasks.variation import Variation
 from glassfold.training.fit import FitResult, fit
 from glassfold.training.objectives import weighted
@@ -134,11 +132,10 @@ def _fit_candidates(
     def pairs(examples: Examples) -> tuple[Value, Value]:
         if examples.training_ys is not None:
             return examples.xs, examples.training_ys
+        examples = examples.known_to(target)
         xs, ys = examples.xs, cast(Value, outputs.standardised(target, examples.ys))
         if is_weighted:
             ys = ys, np.ones(len(ys)) if examples.weights is None else examples.weights
-        if isinstance(target, Classes) and np.any(examples.ys == UNSEEN):
-            xs, ys = picked((xs, ys), np.flatnonzero(examples.ys != UNSEEN))
         return xs, ys
 
     arguments = setup.recipe.arguments(len(setup.train.ys), options.epochs)

@@ -11,6 +11,7 @@ import numpy as np
 from glassfold.core.term import Network
 from glassfold.core.values import Value
 from glassfold.data.kinds import Data
+from glassfold.data.schema.targets import UNSEEN, Classes
 from glassfold.drawing.shapes import Shape
 from glassfold.errors import GlassfoldError
 from glassfold.ndarrays import Floats, Ints
@@ -38,6 +39,11 @@ class Examples:
 
     def at(self, positions: Ints) -> "Examples":
         return Examples(*picked(tuple(vars(self).values()), positions))
+
+    def known_to(self, target: object) -> "Examples":
+        """Without those of a class that training never saw."""
+        is_unseen = isinstance(target, Classes) and np.any(self.ys == UNSEEN)
+        return self.at(np.flatnonzero(self.ys != UNSEEN)) if is_unseen else self
 
     def followed_by(self, other: "Examples") -> "Examples":
         """For examples that are arrays. Those without weights count as average ones."""

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import final
 
 import jax
@@ -22,7 +21,6 @@ from glassfold.progress import progress_bar
 from glassfold.training import steps
 from glassfold.training.backprop import Optimizer, optimizer_or
 from glassfold.training.certified import CertifiedLoss, GrowingBoxes
-from glassfold.training.checkpoints import Checkpoint
 from glassfold.training.devices import Devices, digest
 from glassfold.training.feeding import Held, Streamed
 from glassfold.training.mode import statistics_of, with_statistics
@@ -158,17 +156,15 @@ def fit(
         key = np.random.SeedSequence(seed).generate_state(2)
         start = steps.start(method, net, statistics_of(net, dtype), key, boxes)
         trainer = Trainer(method, epoch_plan, start, training, held_out)
-        if checkpoint is not None or method.devices.span_processes:
+
+        def run() -> str:
             data = [examples.fingerprint() for examples in (training, held_out) if examples]
             shape = [(path, node.label) for path, node in nodes(net)]
             named_loss = isinstance(loss, str) and loss
             options = epoch_plan, batch_size, buckets, average, proof_weight, named_loss
-            run = digest((start, data, repr((shape, options))))
-            if checkpoint is not None:
-                trainer.checkpoint = Checkpoint(checkpoint, run, method.devices.may_write)
-                if resume and Path(checkpoint).exists():
-                    trainer.resume(trainer.checkpoint)
-            method.devices.check_agreement(run, trainer.progress.epoch, trainer.progress.steps)
+            return digest((start, data, repr((shape, options))))
+
+        trainer.take_up(run, checkpoint, resume)
         with progress_bar(progress if method.devices.may_write else False) as show:
             trained, statistics = trainer.run(show)
         trained = jax.device_put(trained)

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import final
 
 import jax
@@ -11,6 +12,7 @@ import numpy as np
 
 from glassfold.core.term import Network
 from glassfold.errors import GlassfoldError
+from glassfold.files import PathLike
 from glassfold.training import steps
 from glassfold.training.checkpoints import Checkpoint, Progress
 from glassfold.training.feeding import Held, Streamed
@@ -49,9 +51,19 @@ class Trainer:
         self.kept = self._snapshot() if epoch_plan.patience else None
         self.checkpoint: Checkpoint | None = None
 
-    def resume(self, checkpoint: Checkpoint) -> None:
-        self.progress, (state, self.kept) = checkpoint.load((self.state, self.kept))
-        self.state = self.method.devices.everywhere(state)
+    def take_up(self, run: Callable[[], str], path: PathLike | None, resume: bool) -> None:
+        """Keep a checkpoint, or go on from it, and check that all processes are on the same run.
+        `run` gives a digest of all that decides the run, and is slow."""
+        devices = self.method.devices
+        if path is None and not devices.span_processes:
+            return
+        digest = run()
+        if path is not None:
+            self.checkpoint = Checkpoint(path, digest, devices.may_write)
+            if resume and Path(path).exists():
+                self.progress, (state, self.kept) = self.checkpoint.load((self.state, self.kept))
+                self.state = devices.everywhere(state)
+        devices.check_agreement(digest, self.progress.epoch, self.progress.steps)
 
     def run(self, show: Callable[[int, int | None, str], None]) -> tuple[Network, Statistics]:
         progress, epoch_plan = self.progress, self.epoch_plan

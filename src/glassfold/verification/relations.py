@@ -19,9 +19,9 @@ from glassfold.ndarrays import Floats, Ints
 from glassfold.verification.claims import numbers_in
 from glassfold.verification.clock import Clock
 from glassfold.verification.graph.dag import Graph
-from glassfold.verification.guarantees import asking
+from glassfold.verification.guarantees import asking, pairs
+from glassfold.verification.guarantees.bounds.frontier import Reader
 from glassfold.verification.guarantees.domain import Domain, Variable
-from glassfold.verification.guarantees.frontier import Reader
 from glassfold.verification.guarantees.sweeps import Closeness
 from glassfold.verification.regions import Placed, value_of
 
@@ -38,7 +38,7 @@ class Relation:
 
 
 def _entries(given: int | Sequence[int]) -> tuple[int, ...]:
-    each = list(given) if np.iterable(given) else [given]  # type: ignore[arg-type]
+    each = list(given) if np.iterable(given) else [given]
     if not each:
         raise GlassfoldError("Name at least one entry of the input.")
     return tuple(dict.fromkeys(whole_number("An entry", entry, least=0) for entry in each))
@@ -157,7 +157,7 @@ def _answer(asked: asking.Asked, claim: Relation, variables: list[int]) -> askin
     if not claim.direction:
         if claim.within is None and count < 2:
             raise GlassfoldError("A class needs an output of at least 2 numbers.")
-        return asking.ignoring(asked, variables, Closeness(np.eye(count), claim.within))
+        return pairs.ignoring(asked, variables, Closeness(np.eye(count), claim.within))
     output = claim.output
     scores = 1.0 * (np.arange(count) == output) if isinstance(output, int) else output
     if len(scores) != count or not scores.any() or not np.isfinite(scores).all():
@@ -165,7 +165,7 @@ def _answer(asked: asking.Asked, claim: Relation, variables: list[int]) -> askin
             f"The network has {counted(count, 'output')}. Give the position of one, counted from "
             "0, or a finite weight for each."
         )
-    return asking.rising(asked, variables, claim.direction * scores)
+    return pairs.rising(asked, variables, claim.direction * scores)
 
 
 def related(
@@ -180,7 +180,7 @@ def related(
     if not has_fixed_size(net.cod):
         raise GlassfoldError(f"A claim about pairs needs an output of a fixed size, not {net.cod}.")
     verdicts, shares = np.empty(len(placed.boxes), object), np.zeros(len(placed.boxes))
-    pairs, effect = {}, None
+    found, effect = {}, None
     for done, (graph, rows) in enumerate(graphs):
         frame = placed.frame_of(rows[:1])
         places = np.flatnonzero(live_entries(net.dom, frame)[0])
@@ -197,7 +197,7 @@ def related(
         verdicts[rows], shares[rows] = answer.verdicts, answer.shares
         for root, (first, second) in answer.counterexamples.items():
             row = int(rows[root])
-            pairs[row] = placed.example(row, first), placed.example(row, second)
+            found[row] = placed.example(row, first), placed.example(row, second)
         if len(placed.boxes) == 1 and claim.within is not None:
             effect = answer.effect
-    return Related(verdicts.tolist(), dict(sorted(pairs.items())), float(shares.mean()), effect)
+    return Related(verdicts.tolist(), dict(sorted(found.items())), float(shares.mean()), effect)

@@ -18,7 +18,7 @@ from glassfold.tasks.spaces.conditions import Condition, conditions_of
 from glassfold.tasks.spaces.space import Space, name_among
 from glassfold.tasks.variation import amount
 from glassfold.verification.clock import Clock
-from glassfold.verification.guarantees import asking, specifications
+from glassfold.verification.guarantees import asking, pairs, specifications
 from glassfold.verification.guarantees.asking import Answer, Asked
 from glassfold.verification.solver.deciding import UNKNOWN, overall
 
@@ -78,11 +78,11 @@ def guarantees(
         _check_comparable(model, other)
     space = model.space(data, row, other)
     source = None if data is None else name_of(data)
-    court = _Court(model, claims, space, conditions_of(space, claims.where), source, seed)
-    hearings, found = list(court.hearings()), list[Guarantee]()
+    prover = _Prover(model, claims, space, conditions_of(space, claims.where), source, seed)
+    proofs, found = list(prover.proofs()), list[Guarantee]()
     clock.restart()
-    for done, hear in enumerate(hearings):
-        found.append(hear(clock.share(1 / (len(hearings) - done))))
+    for done, prove in enumerate(proofs):
+        found.append(prove(clock.share(1 / (len(proofs) - done))))
     verdict = overall([own.verdict for own in found])
     first = next(own for own in found if own.verdict == verdict)
     return replace(first, _all=tuple(found)) if len(found) > 1 else first
@@ -102,8 +102,8 @@ def _check_comparable(model: Judged, other: Judged) -> None:
 
 @final
 @dataclass(frozen=True)
-class _Court:
-    """Each claim is checked, and its region made, before any is heard."""
+class _Prover:
+    """Each claim is checked, and its region made, before any proof starts."""
 
     model: Judged
     claims: Claims
@@ -112,7 +112,7 @@ class _Court:
     source: str | None
     seed: int
 
-    def hearings(self) -> Iterator[Callable[[Clock], Guarantee]]:
+    def proofs(self) -> Iterator[Callable[[Clock], Guarantee]]:
         claims, model = self.claims, self.model
         for sign, columns in (1, claims.increasing), (-1, claims.decreasing), (0, claims.ignores):
             for given in names_in(columns):
@@ -129,7 +129,7 @@ class _Court:
             model.scored(*ends)
             yield partial(self._ranged, self._region(), *ends, model.label(claims.output))
         if claims.always is not None:
-            yield partial(self._always, self._region(), model.label(claims.always))
+            yield partial(self._always, self._region(), model.label(claims.always) or 0)
         if claims.agrees_with is not None:
             yield partial(self._agreeing, self._region(), claims.agrees_with, self._within)
 
@@ -153,7 +153,7 @@ class _Court:
 
     def _asked(self, region: Region, clock: Clock, decides: bool = False) -> Asked:
         space, reader = region.space, self.model.reader(region.space.encoders[0], decides)
-        is_lone_row = space.numbers is not None and len(space.numbers) == 1
+        is_lone_row = len(space.numbers) == 1
         rows = region.roots.lower if is_lone_row else space.rows
         return Asked(space.domain, reader, region.roots, rows, clock, self.seed)
 
@@ -180,25 +180,23 @@ class _Court:
         self, region: Region, column: str, sign: int, label: int | None, clock: Clock
     ) -> Guarantee:
         model, places = self.model, region.space.columns[column]
-        answer = asking.rising(self._asked(region, clock), places, sign * model.scores(label))
+        answer = pairs.rising(self._asked(region, clock), places, sign * model.scores(label))
         found = stated([self.model], self._claim(column, sign), region, answer, _EXACT, label)
         if found.verdict != UNKNOWN or answer.effect is None:
             return found
         # A probability's slope is at most a quarter of that of its log-odds.
         width = np.ptp(region.space.fields[places[0]].variable.ends) / (4 if model.has_odds else 1)
-        most = min(answer.effect[1] * width, np.inf if model.classes is None else 1.0)
-        measure = f"the wrong way, {found._measure}"
+        most = min(answer.effect[1] * float(width), np.inf if model.classes is None else 1.0)
+        measure = f"in the wrong direction, {found._measure}"
         return replace(found, proved_difference=most, found_difference=0.0, _measure=measure)
 
     def _ignoring(
         self, region: Region, column: str, within: float | None, clock: Clock
     ) -> Guarantee:
         def ask(within: float | None, clock: Clock) -> Answer:
-            asked, closeness = (
-                self._asked(region, clock, within is None),
-                self.model.closeness(within),
-            )
-            return asking.ignoring(asked, region.space.columns[column], closeness)
+            asked = self._asked(region, clock, within is None)
+            closeness = self.model.closeness(within)
+            return pairs.ignoring(asked, region.space.columns[column], closeness)
 
         return self._differing(self._claim(column, 0), region, ask, within, clock)
 
@@ -210,7 +208,7 @@ class _Court:
             if self.model.is_same_as(other):
                 return Answer.trivial(len(region.roots.lower))
             reader = other.from_origin_of(self.model).reader(theirs, within is None)
-            return asking.agreeing(asked, reader, self.model.closeness(within))
+            return pairs.agreeing(asked, reader, self.model.closeness(within))
 
         claim = f"{other.name} makes the same decision"
         if within is not None:
@@ -226,7 +224,7 @@ class _Court:
         clock: Clock,
         *others: Judged,
     ) -> Guarantee:
-        """Of one region, a claim about decisions also gets the greatest difference in probability."""
+        """Of one region, a claim about decisions also gets the greatest gap in probability."""
         is_one = len(region.roots.lower) == 1
         answer = sized = ask(within, clock.share(0.9) if is_one and within is None else clock)
         if is_one and within is None:

@@ -17,10 +17,10 @@ from glassfold.tasks.spaces.conditions import Condition, narrowed
 from glassfold.tasks.spaces.space import Space, name_among
 from glassfold.verification.clock import Clock
 from glassfold.verification.guarantees import specifications
-from glassfold.verification.guarantees.asking import nearest
+from glassfold.verification.guarantees.bounds.frontier import Reader
+from glassfold.verification.guarantees.bounds.knapsack import Metric
 from glassfold.verification.guarantees.domain import Variable
-from glassfold.verification.guarantees.frontier import Reader
-from glassfold.verification.guarantees.nearest import Metric
+from glassfold.verification.guarantees.nearest import nearest
 from glassfold.verification.guarantees.specifications import Specification
 
 SECONDS = 10.0
@@ -112,11 +112,11 @@ def _goal(model: Judged, space: Space, to: Any) -> tuple[Reader, Specification, 
             return reader, specifications.never(label, classes.outputs), goal
         label = int(reader.run(space.rows).argmax())
         return reader, specifications.always(label, classes.outputs), "another decision"
-    (low, high), label = range_of(to), model.label(None)
+    (low, high), positive = range_of(to), model.label(None)
     if not np.isfinite(ends := model.scored(low, high)).any():
         raise GlassfoldError("Every prediction is in that range. Give an end that rules some out.")
-    goal = f"{model.measure(label)} {range_in_words(low, high)}"
-    return model.reader(encoder), specifications.outside(model.scores(label), *ends), goal
+    goal = f"{model.measure(positive)} {range_in_words(low, high)}"
+    return model.reader(encoder), specifications.outside(model.scores(positive), *ends), goal
 
 
 def counterfactual(
@@ -128,7 +128,7 @@ def counterfactual(
     clock: Clock,
     seed: int,
 ) -> Counterfactual:
-    (row,), number = space.rows, int(np.ravel(space.numbers)[0])
+    (row,), number = space.rows, int(space.numbers[0])
     metric = Metric(row, np.array([own.scale if own.is_shown else np.inf for own in space.fields]))
     reader, specification, goal = _goal(model, space, to)
     is_hidden = [not own.is_shown for own in space.fields] & ~space.domain.is_tied

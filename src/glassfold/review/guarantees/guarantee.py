@@ -149,10 +149,8 @@ class Guarantee:
             lines.append(f"The claim is proved on {share:.1%} of the region.")
         measure = self._measure[:1].upper() + self._measure[1:]
         if self.proved_range is not None and self.found_range is not None:
-            proved, found = (
-                spelt_range(*self.proved_range, True),
-                spelt_range(*self.found_range, False),
-            )
+            (low, high), (least, most_found) = self.proved_range, self.found_range
+            proved, found = spelt_range(low, high, True), spelt_range(least, most_found, False)
             bounded = f"No bound is proved on {self._measure}."
             if all(map(math.isfinite, self.proved_range)):
                 bounded = "{} is proved to lie from {} to {}.".format(measure, *proved)
@@ -182,7 +180,7 @@ class Guarantee:
         rows = [*map(cells_of, self.counterexample_pair or [self.counterexample])]
         names = sorted(rows[0], key=lambda name: rows[0][name] == rows[-1][name])
         table = [[name, *(cell(row[name]) for row in rows)] for name in names]
-        table = [line[:2] + [""] if line[1:2] == line[2:] else line for line in table]
+        table = [[*line[:2], ""] if line[1:2] == line[2:] else line for line in table]
         if len(table) > 2 * MOST_LINES:
             table[2 * MOST_LINES :] = [
                 [f"… and {len(table) - 2 * MOST_LINES:,} more", *[""] * len(rows)]

@@ -24,7 +24,7 @@ from glassfold.tasks.spaces.space import Encoder, Space
 from glassfold.verification.bounds import check_boundable
 from glassfold.verification.clock import Clock
 from glassfold.verification.graphs import Graphs
-from glassfold.verification.guarantees.frontier import Reader
+from glassfold.verification.guarantees.bounds.frontier import Reader
 from glassfold.verification.guarantees.sweeps import Closeness
 from glassfold.verification.relations import runner
 

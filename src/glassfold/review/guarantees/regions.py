@@ -25,7 +25,7 @@ def region_of(
 ) -> Region:
     """With rows, a condition on another column than the `free` one picks some of them."""
     stated = f" where {in_prose(c.text for c in conditions)}" if conditions else ""
-    if space.numbers is None:
+    if not len(space.numbers):
         space = narrowed(space, conditions)
         named = dict.fromkeys([*(c.column for c in conditions), *[free] * bool(free)])
         each = space.described(named | dict.fromkeys(space.columns))  # type: ignore[arg-type]
@@ -36,7 +36,7 @@ def region_of(
         space = space.at(condition.holds(space.rows[:, space.columns[condition.column]]).all(1))
         if not len(space.rows):
             raise GlassfoldError(f"No row of {source} is left{stated}.")
-    numbers, places = np.ravel(space.numbers), space.columns.get(free or "", [])
+    numbers, places = space.numbers, space.columns.get(free or "", [])
     which = f"row {numbers[0]}" if len(numbers) == 1 else f"each of {counted(len(numbers), 'row')}"
     words = [f"{which} of {source}{stated}" + (f", with {free} free" if free else ", as it is")]
     words += space.described([free] if free else [])

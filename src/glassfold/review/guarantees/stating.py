@@ -28,7 +28,7 @@ def stated(
 ) -> Guarantee:
     """The breach is the difference between the two answers, if there are two."""
     space, model, verdicts = region.space, models[0], answer.verdicts.tolist()
-    numbers = [] if space.numbers is None else space.numbers.tolist()
+    numbers = space.numbers.tolist()
     rows = [
         {"row": number, "verdict": verdict} | ({"ids": ids} if (ids := space.ids(number)) else {})
         for number, verdict in zip(numbers, verdicts, strict=False)

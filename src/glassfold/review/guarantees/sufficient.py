@@ -20,7 +20,7 @@ from glassfold.verification.claims import keeps_class
 from glassfold.verification.clock import Clock
 from glassfold.verification.guarantees import specifications
 from glassfold.verification.guarantees.abduction import abduced, sufficient
-from glassfold.verification.guarantees.frontier import Frontier, Reader
+from glassfold.verification.guarantees.bounds.frontier import Frontier, Reader
 from glassfold.verification.guarantees.specifications import Specification
 from glassfold.verification.regions import around
 from glassfold.verification.verify import Verifier
@@ -101,7 +101,7 @@ def sufficient_columns(
     clock: Clock,
     seed: int,
 ) -> SufficientReason:
-    (row,), number, columns = space.rows, int(np.ravel(space.numbers)[0]), space.columns
+    (row,), number, columns = space.rows, int(space.numbers[0]), space.columns
     for condition in conditions:
         if not condition.holds(row[columns[condition.column]]).all():
             raise GlassfoldError(f"Row {number} does not meet {condition.text!r}.")

@@ -37,8 +37,8 @@ def under_substitutions(
     varying = [space for space in spaces.values() if space is not None]
     answers: dict[int, tuple[Space, Answer]] = {}
     for done, space in enumerate(varying):
-        share = clock.share(min(1, _TURNS / (len(varying) - done)), is_chosen=False)
-        answers[int(np.ravel(space.numbers)[0])] = space, _answer(model, space, within, share, seed)
+        turn = clock.share(min(1, _TURNS / (len(varying) - done)), is_chosen=False)
+        answers[int(space.numbers[0])] = space, _answer(model, space, within, turn, seed)
     verdicts = {n: answers[n][1].verdicts[0] if n in answers else PROVED for n in spaces}
     which = f"row {row}" if row else f"each of {counted(len(spaces), 'row')}"
     words = [f"{which} of {name_of(data)}, with any of its words swapped for listed substitutes"]

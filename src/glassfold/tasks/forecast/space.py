@@ -1,6 +1,6 @@
 """A forecast's domain: each reading of the window in its training range, for a given date."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,13 +21,13 @@ from glassfold.verification.guarantees.domain import Variable
 class Windows(NamedTuple):
     readings: Floats  # rows × steps × columns, in the user's units
     positions: Ints  # of the steps that are forecast
-    numbers: Ints | None  # of the rows in their file; None if they are only typical
+    numbers: Ints  # of the rows in their file; none if they are only typical
 
     @staticmethod
     def of_memory(memory: Series, steps: int) -> "Windows":
         """Each stretch of it, as if it came just before the next step."""
         stretches = sliding_window_view(memory.values, steps, axis=0).swapaxes(1, 2)[::-1]
-        return Windows(stretches, np.full(len(stretches), memory.stop), None)
+        return Windows(stretches, np.full(len(stretches), memory.stop), np.zeros(0, int))
 
     @staticmethod
     def before(series: Series, steps: int, positions: Ints, row: int | None) -> "Windows":
@@ -68,7 +68,7 @@ def window_space(
     rows = np.column_stack(
         [windows.readings.reshape(len(windows.positions), -1), windows.positions]
     )
-    spell: Callable[[Any], Any] = frequency.spell
+    spell = frequency.spell
 
     def written(point: Floats) -> list[dict[str, Any]]:
         dates, readings = (
@@ -81,5 +81,5 @@ def window_space(
         ]
 
     encoders = tuple(_encoder(frequency, steps, *model) for model in models)
-    scope = f"the forecast for {spell(windows.positions[:1])[0]}" * (windows.numbers is None)
+    scope = f"the forecast for {spell(windows.positions[:1])[0]}" * (not len(windows.numbers))
     return Space(tuple(fields), encoders, rows, windows.numbers, written, scope=scope)

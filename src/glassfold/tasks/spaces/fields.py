@@ -1,5 +1,6 @@
 """A variable of a model's domain, and how the user reads and writes its values."""
 
+import math
 import re
 from dataclasses import dataclass, replace
 from typing import Any, final
@@ -114,5 +115,5 @@ class Field:
         if coordinate == ABSENT or self.seconds:
             return str(self.written(coordinate) or "missing")
         short = float(f"{coordinate:.13g}") if abs(coordinate) > 1e-300 else 0.0
-        is_open = short != coordinate and np.nextafter(short, coordinate) == coordinate
+        is_open = short != coordinate and math.nextafter(short, coordinate) == coordinate
         return f"just {'above' if coordinate > short else 'below'} " * is_open + f"{short:.13g}"

@@ -4,8 +4,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, final
 
-import numpy as np
-
 from glassfold.core.values import Value
 from glassfold.data.readers.cells import name_key
 from glassfold.errors import unknown
@@ -33,12 +31,13 @@ def name_among(given: object, names: Iterable[str]) -> str | None:
 @final
 @dataclass(frozen=True, eq=False)
 class Space:
-    """The rows are those of some data, which have `numbers`; or else typical ones, made up."""
+    """The rows are those of some data, which have `numbers`; or if there are none of those, the
+    rows are typical ones, made up."""
 
     fields: tuple[Field, ...]
     encoders: tuple[Encoder, ...]  # for the model, and for any other that it is compared with
     rows: Floats
-    numbers: Ints | None
+    numbers: Ints
     written: Callable[[Floats], Any]  # a point, as `predict` takes it
     ties: tuple[Tie, ...] = ()
     ids: Callable[[int], dict[str, Any]] = lambda number: {}
@@ -69,9 +68,8 @@ class Space:
             self, fields=tuple(f.over(change(i, f)) if i in places else f for i, f in own)
         )
 
-    def at(self, rows: Ints | np.ndarray) -> "Space":
-        numbers = None if self.numbers is None else self.numbers[rows]
-        return replace(self, rows=self.rows[rows], numbers=numbers)
+    def at(self, rows: Any) -> "Space":
+        return replace(self, rows=self.rows[rows], numbers=self.numbers[rows])
 
     def described(self, columns: Iterable[str] | None = None) -> list[str]:
         each = self.columns

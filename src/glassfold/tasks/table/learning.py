@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from glassfold.data.schema.splits import Rows, folds
-from glassfold.data.schema.targets import UNSEEN, Classes, Target
+from glassfold.data.schema.targets import Classes, Target
 from glassfold.errors import GlassfoldError, choose
 from glassfold.progress import progress_bar
 from glassfold.tasks.options import Options
@@ -33,14 +33,6 @@ def bagged_name(options: Options) -> str | None:
     if not name and (options.increasing or options.decreasing):
         raise GlassfoldError("Only the ensemble and additive networks can be made monotone.")
     return name
-
-
-def with_known_labels(target: Target, examples: Examples) -> Examples:
-    return (
-        examples.at(np.flatnonzero(examples.ys != UNSEEN))
-        if isinstance(target, Classes)
-        else examples
-    )
 
 
 def members_folds(

@@ -1,4 +1,4 @@
-"""A table model's domain: each number in its training range, and each category that training saw."""
+"""A table model's domain: each number in its training range, and each category that it saw."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -153,6 +153,6 @@ def table_space(models: Sequence[Inputs], table: Table | None) -> Space:
     def written(point: Floats) -> dict[str, Any]:
         return {field.column: field.written(x) for field, x in zip(shown, point, strict=False)}
 
-    numbers = None if table is None else table.index.to_numpy()
+    numbers = np.zeros(0, int) if table is None else table.index.to_numpy()
     space = Space(tuple(fields), encoders, rows, numbers, written, tuple(ties))
     return replace(space, rows=space.domain.tied(rows))

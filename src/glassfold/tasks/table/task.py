@@ -102,7 +102,7 @@ class TableTask(rows.RowByRow):
     def _bagged(
         self, train: Examples, validation: Examples, blocks: Rows | None, options: Options
     ) -> Learnt:
-        given = learning.with_known_labels(self.target, validation)
+        given = validation.known_to(self.target)
         known = train.followed_by(given) if len(given.ys) else train
         folds = learning.members_folds(self.target, known.ys, len(given.ys), blocks, options.seed)
         found = learning.bagged(self.target, self._layout, self.roles, known, folds, options)
@@ -116,7 +116,7 @@ class TableTask(rows.RowByRow):
 
     def finish(self, chosen: Mapping[str, Network], setup: Setup) -> tuple["TableTask", Network]:
         _, net = super().finish(chosen, setup)
-        held = learning.with_known_labels(self.target, setup.validation)
+        held = setup.validation.known_to(self.target)
         answers = self.answers(net, held)
         if not isinstance(self.target, Classes):
             return self._with_intervals(answers, held), net

@@ -1,5 +1,6 @@
 """The texts that one text becomes when words are swapped for their listed substitutes."""
 
+import functools
 import itertools
 import os
 from collections.abc import Iterable, Mapping
@@ -11,7 +12,7 @@ from glassfold.core.types import Seq, Token
 from glassfold.data.readers.substitutions import read_substitutions
 from glassfold.data.schema.words import Vocabulary, with_stems_and_pairs, words_of
 from glassfold.errors import GlassfoldError
-from glassfold.ndarrays import Floats
+from glassfold.ndarrays import Floats, Ints
 from glassfold.tasks.spaces.fields import Field
 from glassfold.tasks.spaces.space import Encoder, Space, name_among
 from glassfold.verification.guarantees.domain import Tie, Variable
@@ -53,6 +54,10 @@ def substitutes_of(vary: Any, column: str) -> Substitutes:
     return {own: list(others) for own, others in found.items()}
 
 
+def _place_of_pair(places: Ints, first: Floats, second: Floats) -> Floats:
+    return places[first.astype(int), second.astype(int)].astype(float)
+
+
 def text_space(
     column: str,
     words: list[str],
@@ -77,10 +82,7 @@ def text_space(
                 with_stems_and_pairs([*two])[-1] for two in itertools.product(choices[i - 1], own)
             )
             tokens, places = np.unique(vocabulary.encode(pairs), return_inverse=True)
-
-            def place(*both: Floats, places: Any = places.reshape(-1, len(own))) -> Floats:
-                return places[tuple(x.astype(int) for x in both)].astype(float)
-
+            place = functools.partial(_place_of_pair, places.reshape(-1, len(own)))
             entries.append((len(fields), tokens))
             ties.append(Tie(len(fields), (i - 1, i), place))
             fields.append(Field(column, Variable.among(range(len(tokens))), is_shown=False))

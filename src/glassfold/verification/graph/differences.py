@@ -2,7 +2,7 @@
 
 Bounds on two outputs that are taken apart are each as wide as the region makes them, however alike
 the two are. So as in ReluDiff (Paulsen, Wang and Wang, 2020), each pair of nodes gets a third for
-their difference. An affine pair gives `W′·Δx + (W′ − W)·x`, and an activation scales the difference
+their difference. An affine pair gives `W'·Δx + (W' − W)·x`, and an activation scales the difference
 by one of its slopes.
 """
 
@@ -55,7 +55,7 @@ class Slack(Node):
 
 @final
 class Secant(Entrywise):
-    """`f(z′) − f(z)`, from `z`, `z′` and their difference."""
+    """`f(z') − f(z)`, from `z`, `z'` and their difference."""
 
     def evaluate(self, xs: Sequence[Floats]) -> Floats:
         return value(self.function, xs[1]) - value(self.function, xs[0])
@@ -65,7 +65,7 @@ class Secant(Entrywise):
             yield source, None, sign * a * derivative(self.function, x)
 
     def _slopes(self, xs: Sequence[Box], rounding: Rounding) -> tuple[Box, Floats]:
-        """Those between `z` and `z′`, and the error of the two values."""
+        """Those between `z` and `z'`, and the error of the two values."""
         between = hull(xs[0].lower, xs[0].upper, xs[1].lower, xs[1].upper)
         slopes = curves.steepness(self.function, between)
         error = 2 * curves.error(self.function, between, rounding)

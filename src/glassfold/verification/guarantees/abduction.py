@@ -14,8 +14,8 @@ import numpy as np
 
 from glassfold.ndarrays import Floats
 from glassfold.verification.clock import Clock, on_all_cores
-from glassfold.verification.guarantees.frontier import Frontier
-from glassfold.verification.guarantees.pairwise import bounder_of
+from glassfold.verification.guarantees.bounds.frontier import Frontier
+from glassfold.verification.guarantees.bounds.pairwise import bounder_of
 from glassfold.verification.guarantees.questions import Claimed
 from glassfold.verification.guarantees.search import along
 from glassfold.verification.guarantees.specifications import Specification

@@ -181,7 +181,8 @@ class Domain:
             widths = upper[:, parents] - lower[:, parents]
             near = np.flatnonzero(((widths >= 0) & (widths <= reach)).all(1))
             first, last = (function(*end[near][:, parents].T) for end in (lower, upper))
-            rows, first, last = (each[first <= last] for each in (near, first, last))
+            is_rising = first <= last
+            rows, first, last = near[is_rising], first[is_rising], last[is_rising]
             lower[rows, variable] = np.maximum(lower[rows, variable], first)
             upper[rows, variable] = np.minimum(upper[rows, variable], last)
         return Box(lower, upper)
@@ -196,6 +197,13 @@ class Domain:
         for variable, parents, function, _ in self.ties:
             points[:, variable] = function(*points[:, parents].T)
         return points
+
+    def strays(self, points: Floats) -> Bools:
+        """For each coordinate, whether a variable that is tied to it fails to follow it."""
+        found, is_off = np.zeros(points.shape, bool), self.tied(points) != points
+        for variable, parents, *_ in self.ties:
+            found[:, parents] |= is_off[:, [variable]]
+        return found
 
     def ranks(self, points: Floats) -> Floats:
         """How many of its variable's values lie below each coordinate."""

@@ -9,13 +9,14 @@ from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.boxes import Box
 from glassfold.verification.clock import Clock
 from glassfold.verification.graph.alpha_crown import Effort
-from glassfold.verification.guarantees.derivatives import least_slope, tangents
-from glassfold.verification.guarantees.floors import most_parts, relaxed_over
-from glassfold.verification.guarantees.frontier import Frontier
-from glassfold.verification.guarantees.hull import Hull
-from glassfold.verification.guarantees.questions import Bound, Question
+from glassfold.verification.guarantees.bounds.derivatives import least_slope, tangents
+from glassfold.verification.guarantees.bounds.floors import most_parts, relaxed_over
+from glassfold.verification.guarantees.bounds.frontier import Frontier
+from glassfold.verification.guarantees.bounds.hull import Hull
+from glassfold.verification.guarantees.questions import Bound, Refutable
 from glassfold.verification.guarantees.sweeps import greatest_fall
 
+_SEGMENTS = 8
 _NOISE = 1e-13  # of float64, as a share of a value's size
 
 
@@ -28,7 +29,7 @@ def is_deaf(frontier: Frontier, variables: Sequence[int], parts: Box, clock: Clo
 
 
 @final
-class Rising(Question):
+class Rising(Refutable):
     """A point stands for a pair: its last variable is a second value of the ordered one. The one
     clause is the slope of `scores · output` between the two."""
 
@@ -38,6 +39,7 @@ class Rising(Question):
         super().__init__(frontier, roots, np.zeros(1), False)
         self.ordered, self.scores, self.width = variable, scores, most_parts(frontier)
         table, self.steps = frontier.tables[variable], frontier.grid(variable)
+        self._random = np.random.default_rng(0)
         rises = np.diff(table, axis=0)
         rises[abs(rises) <= _NOISE * abs(table).max(0, keepdims=True)] = 0
         self.directions = rises / np.diff(frontier.vertices[variable])[:, None]
@@ -60,9 +62,18 @@ class Rising(Question):
         return np.where(np.isfinite(slopes) & (slopes != 0), slopes, np.inf)
 
     def favoured(self, hull: Hull, points: Floats, clauses: Ints) -> Floats:
-        body = self.frontier.body
-        values = body.values(self.frontier.at(np.vstack(self.pairs(points))))
-        gradients = body.gradient(values, np.tile(self.scores, (2 * len(points), 1)))
+        """Between two close inputs no ReLU turns, and the slope has no gradient. So it is taken
+        between two that lie further apart on the same line."""
+        frontier, body = self.frontier, self.frontier.body
+        pair = Box(*np.split(frontier.at(np.vstack(self.pairs(points))), 2))
+        size = np.linalg.norm(frontier.magnitude[frontier.entries[self.ordered]])
+        reach = size * 10 ** self._random.uniform(-2, -0.5, (len(points), 1))
+        factors = reach / (np.linalg.norm(pair.radius, axis=1, keepdims=True) + 1e-300)
+        pair = pair.widened(pair.radius * np.maximum(factors - 1, 0))
+        values = body.values(np.vstack([pair.lower, pair.upper]).astype(body.dtype))
+        gradients = body.gradient(
+            values, np.tile(self.scores.astype(body.dtype), (2 * len(points), 1))
+        )
         lower, higher = np.split(np.nan_to_num(gradients, posinf=0, neginf=0), 2)
         found = hull.cheapest(hull.costs((higher - lower)[None])[0])
         found[:, [self.ordered, -1]] = points[:, [self.ordered, -1]]
@@ -78,6 +89,16 @@ class Rising(Question):
         *chosen, _ = greatest_fall(self._scores(tried).reshape(values.shape))
         found[:, both] = np.take_along_axis(values, np.transpose(chosen), 1)
         return found
+
+    def started(self, points: Floats, parts: Box) -> Floats:
+        """With the pair on the segment where the score rises least, of some that are drawn."""
+        vertices, both = self.frontier.vertices[self.ordered], [self.ordered, -1]
+        firsts = self._random.integers(max(len(vertices) - 1, 1), size=(len(points), _SEGMENTS))
+        tried = np.repeat(points[:, None], _SEGMENTS + 1, 1)
+        tried[:, 1:, both] = vertices.take(np.dstack([firsts, firsts + 1]), mode="clip")
+        tried = np.clip(tried, parts.lower[:, None], parts.upper[:, None])
+        slopes = self.values(tried.reshape(-1, points.shape[1]), firsts).reshape(len(points), -1)
+        return tried[np.arange(len(points)), slopes.argmin(1)]
 
     def breaks(self, points: Floats) -> Bools:
         """A fall that rounding alone makes is none."""

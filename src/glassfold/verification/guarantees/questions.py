@@ -1,16 +1,17 @@
 """A question about some parts of a domain, its *roots*, and the worst that has been found there."""
 
 import abc
-from typing import NamedTuple
+from typing import NamedTuple, final
 
 import numpy as np
 
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.boxes import Box, least_over
 from glassfold.verification.clock import Clock, in_pieces, shared_out
-from glassfold.verification.guarantees.floors import Bounder
-from glassfold.verification.guarantees.frontier import Frontier
-from glassfold.verification.guarantees.hull import Hull
+from glassfold.verification.guarantees.bounds.floors import Bounder
+from glassfold.verification.guarantees.bounds.frontier import Frontier
+from glassfold.verification.guarantees.bounds.hull import Hull
+from glassfold.verification.guarantees.domain import Domain
 from glassfold.verification.guarantees.search import descended, drawn
 from glassfold.verification.guarantees.specifications import Specification
 
@@ -36,19 +37,12 @@ class Question(abc.ABC):
     searching = 0.5  # the seconds of search for each second of bounding
     ordered: int | None = None  # a variable whose halves overlap. The last one shares its box
 
-    def __init__(self, frontier: Frontier, roots: Box, needed: Floats, is_strict: bool) -> None:
+    def __init__(
+        self, frontier: Frontier, roots: Box, needed: Floats, is_strict: bool = False
+    ) -> None:
         self.frontier, self.domain, self.roots = frontier, frontier.domain, roots
         self.needed, self.is_strict = needed, is_strict
-        self.found = np.full((len(roots.lower), len(needed)), np.inf)
-        self.witnesses: dict[tuple[int, int], Floats] = {}  # by root and clause: where it was found
         self.counterexamples: dict[int, Floats] = {}
-
-    @abc.abstractmethod
-    def values(self, points: Floats, clauses: Ints) -> Floats: ...
-
-    @abc.abstractmethod
-    def favoured(self, hull: Hull, points: Floats, clauses: Ints) -> Floats:
-        """For each point, where in its part the clause's tangent there is least."""
 
     @abc.abstractmethod
     def bound(self, parts: Box, clauses: Ints, enough: Floats, clock: Clock) -> Bound: ...
@@ -58,12 +52,44 @@ class Question(abc.ABC):
         """A bound on the clause at all these points, and those of them that are worth trying."""
 
     @abc.abstractmethod
-    def breaks(self, points: Floats) -> Bools:
-        """By running the network itself."""
+    def offer(self, points: Floats, roots: Ints, clauses: Ints) -> None:
+        """Take note of what these points give."""
+
+    @abc.abstractmethod
+    def search(
+        self, roots: Ints, clauses: Ints, steps: int, random: np.random.Generator, clock: Clock
+    ) -> None: ...
 
     def aims(self) -> Floats | None:
         """If the least values are wanted for their own sake, the bounds that are near enough."""
         return None
+
+    def holds(self, bounds: Floats, needed: Floats) -> Bools:
+        return bounds > needed if self.is_strict else (bounds >= needed) & (bounds > -np.inf)
+
+
+class Refutable(Question):
+    """`found` has the least value that each clause of each root was seen to take."""
+
+    def __init__(self, frontier: Frontier, roots: Box, needed: Floats, is_strict: bool) -> None:
+        super().__init__(frontier, roots, needed, is_strict)
+        self.found = np.full((len(roots.lower), len(needed)), np.inf)
+        self.witnesses: dict[tuple[int, int], Floats] = {}  # by root and clause: where it was found
+
+    @abc.abstractmethod
+    def values(self, points: Floats, clauses: Ints) -> Floats: ...
+
+    @abc.abstractmethod
+    def favoured(self, hull: Hull, points: Floats, clauses: Ints) -> Floats:
+        """For each point, where in its part the clause's tangent there is least."""
+
+    @abc.abstractmethod
+    def breaks(self, points: Floats) -> Bools:
+        """By running the network itself."""
+
+    def started(self, points: Floats, parts: Box) -> Floats:
+        """Where to begin descents that were drawn to begin at these points."""
+        return points
 
     def sharpened(self, points: Floats, roots: Ints) -> Floats:
         """Points that seem to break the claim, made to break it more plainly."""
@@ -75,11 +101,7 @@ class Question(abc.ABC):
         values = self.values(np.tile(points, (len(self.needed), 1)), clauses)
         return (self.needed[:, None] - values.reshape(len(self.needed), -1)).max(0)
 
-    def holds(self, bounds: Floats, needed: Floats) -> Bools:
-        return bounds > needed if self.is_strict else (bounds >= needed) & (bounds > -np.inf)
-
     def offer(self, points: Floats, roots: Ints, clauses: Ints) -> None:
-        """Take note of what these points give."""
         values, suspects = self.values(points, clauses), {}
         better = np.flatnonzero(values < self.found[roots, clauses])
         for i in better[np.argsort(values[better])].tolist():
@@ -107,7 +129,7 @@ class Question(abc.ABC):
                 starts[i] = self.witnesses.get((roots[own][i], goals[i]), starts[i])
             return descended(
                 hull,
-                starts,
+                self.started(starts, hull.parts),
                 lambda points: self.values(points, goals),
                 lambda points: self.favoured(hull, points, goals),
                 steps,
@@ -129,7 +151,14 @@ def at_each(frontier: Frontier, points: Floats, coefficients: Floats) -> Floats:
     return least_over(boxes[-1][None], coefficients[:, None])
 
 
-class Claimed(Question):
+def untying(domain: Domain, gains: Floats, points: Floats) -> Floats:
+    """A floor that is least at no real input rises only if a tie is drawn tighter."""
+    strays = domain.strays(points)
+    return np.where(strays, np.maximum(gains, 0) + abs(gains).max(1, keepdims=True) + 1e-9, gains)
+
+
+@final
+class Claimed(Refutable):
     """Whether a specification holds."""
 
     def __init__(
@@ -193,11 +222,12 @@ class Claimed(Question):
         gains = np.einsum("mr,mrv->rv", specification.weights(margins) + 1e-3, gains)
         if self.is_tight:
             # With exact floors, the gap is that the margins are least at different points; or if
-            # there is only one, the allowance for rounding, which only a list of the points removes.
+            # there is only one, the allowance for rounding, which only a listing removes.
             is_exact = gains.sum(1, keepdims=True) <= 1e-9 * (1 + abs(margins[0, :, None]))
             is_futile = len(margins) == 1 and self.domain.counts(parts)[0] > FEW_POINTS
             apart = hull.widths * ((np.ptp(points, axis=0) > 0) + 0.01)
             gains = np.where(is_exact, -1 if is_futile else apart, gains)
+            gains = untying(self.domain, gains, points[0])
         return Bound(specification.combined(margins), left, gains, np.array(points))
 
     def bounds_at(self, points: Floats, clause: int) -> Floats:

@@ -11,7 +11,7 @@ import numpy as np
 
 from glassfold.ndarrays import Floats
 from glassfold.verification.clock import Clock
-from glassfold.verification.guarantees.hull import Hull
+from glassfold.verification.guarantees.bounds.hull import Hull
 
 
 def drawn(hull: Hull, random: np.random.Generator) -> Floats:

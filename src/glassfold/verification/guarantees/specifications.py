@@ -49,13 +49,13 @@ class Specification:
         if self.is_broken is not None:
             return self.is_broken(ys) & is_finite
         margins = np.einsum("cmo,ro->mrc", self.coefficients, ys) + self.constants.T[:, None]
-        return (self.combined(margins) < self.needed).any(1) & is_finite
+        return np.any(self.combined(margins) < self.needed, axis=1) & is_finite
 
 
 @functools.cache
 def _least_rises() -> tuple[Floats, Floats]:
-    """Some rises of a probability; and for each tilt, the least that `z′ − tilt · z` is over all
-    log-odds z and z′ that rise so much. Those make a convex set, so it is where the slopes match."""
+    """Some rises of a probability; and for each tilt, the least that `z' − tilt · z` is over all
+    log-odds z and z' that rise so much. Those are a convex set, so it is where slopes match."""
     rises, tilts = expit(np.linspace(-25, 25, 25_001))[None], _TILTS[:, None]
     # p (1 − p) = tilt · q (1 − q), where q = p + rise, is a quadratic in p.
     a, b, c = tilts - 1, 1 - tilts * (1 - 2 * rises), -tilts * rises * (1 - rises)
@@ -66,8 +66,8 @@ def _least_rises() -> tuple[Floats, Floats]:
 
 @final
 class _Rise(Specification):
-    """Minus the rise of a probability from one run to the other, whose log-odds are z and z′. The
-    margins are z − z′, z and −z′; and then `tilt · z − z′` for some tilts, which show that a great
+    """Minus the rise of a probability from one run to the other, whose log-odds are z and z'. The
+    margins are z − z', z and −z'; and then `tilt · z − z'` for some tilts, which show that a great
     rise of the log-odds lies only where the probability is flat."""
 
     @staticmethod

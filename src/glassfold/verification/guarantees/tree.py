@@ -17,7 +17,7 @@ from glassfold.verification.solver.pool import Parts, joined, picked
 _MOST_BYTES = 2**28
 _DEEPEST = 400
 _WORK_OF_A_LIST = 2e8  # a part whose points take no more multiplications is tried point by point
-_DESCENTS, _STEPS = 48, 30
+_DESCENTS, _STEPS, _BARREN = 48, 30, 6
 
 
 class _Step(NamedTuple):
@@ -34,7 +34,9 @@ class Tree:
 
     def __init__(self, question: Question, seed: int) -> None:
         self.question, self.random = question, np.random.default_rng(seed)
-        roots, clauses = np.indices(shape := question.found.shape).reshape(2, -1)
+        roots, clauses = np.indices(
+            shape := (len(question.roots.lower), len(question.needed))
+        ).reshape(2, -1)
         box = question.roots[roots]
         self.parts: Parts = {
             "root": roots,
@@ -103,7 +105,10 @@ class Tree:
         if not wanted.any() or (not len(due) and self.searches > 2):
             return False
         is_first = question.aims() is None and not self.bounding
-        if not len(due) or (self.searching <= question.searching * self.bounding and not is_first):
+        # If splitting has proved next to nothing so far, search is the likelier way to a verdict.
+        is_barren = not question.is_tight and is_undecided.any() and self.proved_shares.max() < 1e-3
+        share = question.searching * (_BARREN if is_barren and self.spent.sum() > 4 else 1)
+        if not len(due) or (self.searching <= share * self.bounding and not is_first):
             self._search(np.argwhere(wanted), clock)
             self.searching += monotonic() - started
         else:
@@ -116,7 +121,7 @@ class Tree:
         self.searches += 1
         chosen = np.resize(self.random.permutation(len(goals)), np.clip(len(goals), _DESCENTS, 512))
         steps = _STEPS * min(self.searches, 4)
-        self.question.search(*goals[chosen].T, steps, self.random, clock)
+        self.question.search(goals[chosen, 0], goals[chosen, 1], steps, self.random, clock)
 
     def _chosen(self, due: Ints, aims: Floats) -> Ints:
         """The worst parts of the roots that have had the least."""
@@ -180,24 +185,19 @@ class Tree:
             halves, picked(kept, is_again := ~can_split & is_cut[own] & (variables < 0))
         )
 
-        settled, lost = bound.copy(), np.zeros(len(bound))
+        # What is clipped off has a bound past enough.
         past = np.maximum(np.nextafter(enough, np.inf) if question.is_strict else enough, bound)
-        is_stuck = ~can_split & ~is_again
-        settled[own[~is_stuck]], settled[is_gone] = (
-            np.where(is_cut, past, np.inf)[own[~is_stuck]],
-            past[is_gone],
-        )
+        is_stuck, settled, lost = ~can_split & ~is_again, bound.copy(), np.zeros(len(bound))
+        settled[own[~is_stuck]] = np.where(is_cut, past, np.inf)[own[~is_stuck]]
+        settled[is_gone] = past[is_gone]
         lost[own] = share * is_stuck * ~question.holds(bound[own], question.needed[kept["clause"]])
         points = domain.tied(found.points.reshape(-1, len(domain)))
         return _Step(halves, settled, lost, points, np.resize(np.arange(len(bound)), len(points)))
 
     def _cuts(self, box: Box, found: Bound, own: Ints) -> tuple[Ints, Floats]:
         """For each part, the variable to split, or −1; and where, by default a middle vertex."""
-        frontier, domain, ordered = (
-            self.question.frontier,
-            self.question.domain,
-            self.question.ordered,
-        )
+        question = self.question
+        frontier, domain, ordered = question.frontier, question.domain, question.ordered
         first, (last, beyond) = frontier.located(box.lower)[0] + 1, frontier.located(box.upper)
         last = last - (beyond == 0)
         cuts = np.where(

@@ -26,7 +26,6 @@ from glassfold.tasks.subject import picked
 from glassfold.tasks.table.networks.likelihoods import Likelihood, Truth
 from glassfold.tasks.table.networks.optimiser import OPTIMISER, Steering
 from glassfold.training import steps
-from glassfold.training.checkpoints import Checkpoint
 from glassfold.training.devices import Devices, digest
 from glassfold.training.feeding import Held
 from glassfold.training.trainer import EpochPlan, Trainer
@@ -176,14 +175,13 @@ class Bagging:
             plan = EpochPlan(epochs, int(random.integers(2**32)), True, None, 0)
             training = held(fold.learnt, each * size, size)
             trainer = Trainer(method, plan, state._replace(memory=memory), training, validation)
-            if options.checkpoint is not None or method.devices.span_processes:
-                run = digest((trainer.state, training.fingerprint(), repr(plan)))
-                if options.checkpoint is not None:
-                    path = Path(options.checkpoint) / f"{number}.progress"
-                    trainer.checkpoint = Checkpoint(path, run, method.devices.may_write)
-                    if options.resume and path.exists():
-                        trainer.resume(trainer.checkpoint)
-                method.devices.check_agreement(run, trainer.progress.epoch, trainer.progress.steps)
+            trainer.take_up(
+                lambda: digest((trainer.state, training.fingerprint(), repr(plan))),
+                None
+                if options.checkpoint is None
+                else Path(options.checkpoint) / f"{number}.progress",
+                options.resume,
+            )
             net = jax.device_put(trainer.run(show)[0])
 
         def at(rows: Ints) -> Floats:

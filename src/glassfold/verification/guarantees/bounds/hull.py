@@ -8,7 +8,7 @@ import numpy as np
 
 from glassfold.ndarrays import Floats, Ints
 from glassfold.verification.boxes import Box
-from glassfold.verification.guarantees.frontier import Frontier
+from glassfold.verification.guarantees.bounds.frontier import Frontier
 
 
 class Floor(NamedTuple):
@@ -118,7 +118,7 @@ class Hull:
     def chosen(self, costs: Floats) -> Ints:
         """The slot of each variable that costs least."""
         is_dearer = costs > self.lowest(costs)[..., self.owners]
-        return self.lowest(np.where(is_dearer, len(self.owners), np.arange(len(self.owners))))  # type: ignore[return-value, arg-type]
+        return self.lowest(np.where(is_dearer, len(self.owners), np.arange(len(self.owners))))  # type: ignore[return-value]
 
     def cheapest(self, costs: Floats) -> Floats:
         """The point that costs least."""
@@ -131,7 +131,7 @@ class Hull:
         stops = np.append(self.starts[1:], len(slots)) - 1
 
         def end(sign: int, outermost: Ints) -> Floats:
-            kept = sign * self.lowest(np.where(excess > 0, len(slots), sign * slots)).astype(int)  # type: ignore[arg-type]
+            kept = sign * self.lowest(np.where(excess > 0, len(slots), sign * slots)).astype(int)
             beyond = kept - sign * (kept != outermost[None])
             inner, outer = excess[rows, kept], excess[rows, beyond]
             share = np.nan_to_num(inner / (inner - outer) + 1e-9, nan=1).clip(0, 1)

@@ -9,8 +9,8 @@ from glassfold.ndarrays import Floats
 from glassfold.verification.clock import Clock
 from glassfold.verification.graph.alpha_crown import Effort, ascent, most_queries, tightened
 from glassfold.verification.graph.crown import Relaxed
-from glassfold.verification.guarantees.frontier import Frontier
-from glassfold.verification.guarantees.hull import Floor, Hull
+from glassfold.verification.guarantees.bounds.frontier import Frontier
+from glassfold.verification.guarantees.bounds.hull import Floor, Hull
 
 _ASCENT_STEPS, _INNER_QUERIES = 6, 64
 

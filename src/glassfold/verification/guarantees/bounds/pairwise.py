@@ -17,9 +17,9 @@ from glassfold.verification.graph.alpha_crown import Effort
 from glassfold.verification.graph.dag import Coefficients, Graph
 from glassfold.verification.graph.errors import carried_error
 from glassfold.verification.graph.nodes import Affine, Gather, Product
-from glassfold.verification.guarantees.floors import Bounder, Crown, Floors, relaxed_over
-from glassfold.verification.guarantees.frontier import Frontier
-from glassfold.verification.guarantees.hull import Floor, Hull
+from glassfold.verification.guarantees.bounds.floors import Bounder, Crown, Floors, relaxed_over
+from glassfold.verification.guarantees.bounds.frontier import Frontier
+from glassfold.verification.guarantees.bounds.hull import Floor, Hull
 
 _MOST_VERTICES, _KEPT_BYTES = 4096, 2**28
 _MOST_ROUNDS, _WORTH_A_ROUND = 12, 0.1  # the share of the gap that the last round must have closed
@@ -235,7 +235,8 @@ class _Field:
         """The cost that moves to each slot; a good slot for each variable; and how much of the gap
         between the floor and those slots lies at each. The messages are changed in place."""
         messages *= self.is_pair[self.owners]
-        before, found, chosen = -np.inf, np.inf, self.starts
+        before, found = -np.inf, np.inf
+        chosen: Ints = self.starts
         for _ in range(_MOST_ROUNDS):
             self._pass(singles, messages)
             moved = self._moved(messages)

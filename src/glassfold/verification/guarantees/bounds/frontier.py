@@ -124,9 +124,9 @@ class Frontier:
     def __init__(self, domain: Domain, reader: Reader, marks: Floats | None = None) -> None:
         self.domain, self.reader = domain, reader
         self.vertices = [variable.ends for variable in domain.variables]
-        for i, mark in enumerate([] if marks is None else marks):
-            if domain.variables[i].holds(mark):
-                self.vertices[i] = np.union1d(self.vertices[i], mark)
+        for i, variable in enumerate(domain.variables):
+            if marks is not None and variable.holds(marks[i]):
+                self.vertices[i] = np.union1d(self.vertices[i], marks[i])
         with np.errstate(all="ignore"):
             nodes = separable(reader, self._bent)
             graph = reader.graph
@@ -198,7 +198,7 @@ class Frontier:
         """The body's input."""
         at, shares = self.located(points)
         at, found = at - self.firsts[None, :-1], np.empty((len(points), self.body.inputs))
-        for i, is_between in enumerate(shares.any(0).tolist()):
+        for i, is_between in enumerate(shares.max(0, initial=0) > 0):
             table, entries = self.tables[i], self.entries[i]
             found[:, entries] = table[at[:, i]]
             if is_between:

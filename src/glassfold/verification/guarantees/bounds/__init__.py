@@ -1,0 +1,1 @@
+"""Lower bounds over a part of a domain."""

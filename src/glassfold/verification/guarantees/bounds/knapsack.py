@@ -1,0 +1,94 @@
+"""A bound on how near a point can be at which a margin is 0 or less.
+
+For any price λ ≥ 0, such a point's distance is at least the least of `distance + λ · margin` over
+the whole part. With a floor in place of the margin, that is a sum over the variables, and each is
+least at a slot. The best price solves a multiple-choice knapsack problem, in fractions.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from glassfold.ndarrays import Floats, Ints
+from glassfold.verification.boxes import Box
+from glassfold.verification.guarantees.bounds.hull import Ball, Floor, Hull
+from glassfold.verification.guarantees.domain import ABSENT
+
+_ZOOMS, _GRID = 5, np.linspace(0, 1, 17)
+
+
+class Metric(NamedTuple):
+    """The sum over the variables of each one's change over its scale. With a scale of 0, as for a
+    category, any change counts as 1, and so does one to or from a missing value."""
+
+    origin: Floats
+    scales: Floats
+
+    def each(self, coordinates: Floats, variables: Ints | slice = slice(None)) -> Floats:
+        origin, scales = self.origin[None, variables], self.scales[None, variables]
+        is_number = (scales > 0) & (coordinates != ABSENT) & (origin != ABSENT)
+        changes = abs(coordinates - origin) / np.where(is_number, scales, 1)
+        return np.where(is_number, changes, changes > 0)
+
+    def __call__(self, points: Floats) -> Floats:
+        return self.each(points).sum(1)
+
+    def at(self, point: Floats) -> float:
+        return float(self(point[None])[0])
+
+    def of_slots(self, hull: Hull) -> Floats:
+        return self.each(hull.coordinates, hull.owners)
+
+
+class Priced(NamedTuple):
+    least: Floats
+    price: Floats
+    costs: Floats  # of the slots: their distance, and their floor at the price
+    gains: Floats
+    cuts: Floats
+    points: Floats
+
+
+def _best_price(ball: Ball, costs: Floats, constant: Floats) -> tuple[Floats, Floats, Box]:
+    """The bound, its price, and the prices just below and above. The bound is concave in those."""
+    rows, spread = np.arange(len(costs)), np.ptp(costs, axis=1) + 1e-30
+    prices = Box(1e-7 / spread, 1e7 / spread)
+    for _ in range(_ZOOMS):
+        grid = np.exp(prices.mapped(np.log)[None].between(_GRID[:, None]))
+        sums = ball.lowest(ball.distances[None] + grid[..., None] * costs[None]).sum(2)
+        best = (bounds := sums + grid * constant[None]).argmax(0)
+        prices = Box(*(grid[np.clip(best + k, 0, len(grid) - 1), rows] for k in (-1, 1)))
+    price = grid[best, rows]
+    least = bounds[best, rows] - 1e-12 * (abs(sums[best, rows]) + abs(price * constant))
+    least = np.fmax(least, ball.lowest(ball.distances).sum(1))
+    return np.where(constant + ball.lowest(costs).sum(1) > 0, np.inf, least), price, prices
+
+
+def priced(ball: Ball, floor: Floor, metric: Metric, constant: Floats, clearance: float) -> Priced:
+    """Of the margin plus the `constant`. At the best price one variable is torn between two slots,
+    and the point between them that has the `clearance` is worth trying."""
+    constant, distances = constant + floor.constant, ball.distances
+    least, price, prices = _best_price(ball, floor.costs, constant)
+    ends = (distances + own[:, None] * floor.costs for own in (prices.lower, prices.upper))
+    near, far = map(ball.chosen, ends)
+
+    def at_both(values: Floats) -> list[Floats]:
+        return [np.take_along_axis(values, slots, 1) for slots in (near, far)]
+
+    above, below = (constant + own.sum(1) for own in at_both(floor.costs))
+    share = np.nan_to_num((above + clearance) / (above - below), nan=1).clip(0, 1)[:, None]
+    first, last = at_both(ball.coordinates)
+    between = Box(first, last).between(share)
+    snapped = ball.frontier.domain.snapped(between, ball.parts, last > first)
+
+    # The bound draws a chord between the two slots, so split at the vertex nearest its point.
+    slots, has_vertex = np.arange(len(ball.owners))[None], abs(near - far) > 1
+    is_inside = (slots - near[:, ball.owners]) * (slots - far[:, ball.owners]) < 0
+    gaps = np.where(is_inside, abs(ball.coordinates - between[:, ball.owners]), np.inf)
+    cuts = np.where(has_vertex, ball.cheapest(gaps), np.where(first != last, between, np.nan))
+    torn = np.diff(at_both(distances), axis=0)[0].clip(0) * np.minimum(share, 1 - share)
+    overshoots = abs(metric.each(snapped) - metric.each(between))
+    is_number = (metric.scales[None] > 0) & (np.maximum(first, last) != ABSENT)
+    gains = price[:, None] * floor.gains + np.where(has_vertex | ~is_number, torn, overshoots)
+    costs = distances + price[:, None] * floor.costs
+    return Priced(least, price, costs, gains, cuts, np.array([last, snapped, floor.points]))
