@@ -12,8 +12,6 @@ from glassfold.cli.reviewing import report
 from glassfold.cli.runs import Run
 from glassfold.files import check_writable
 
-_DEMO_SECONDS = 3
-
 
 def demo(
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where to put the files.")] = Path(
@@ -21,30 +19,36 @@ def demo(
     ),
     as_json: Json = False,
 ) -> None:
-    """Train a model on real data that needs no download, question it, and write its report."""
+    """Train models on real data that needs no download, write a report, and prove some things."""
+    import glassfold as gf
     from glassfold.model.demo import INCREASING, POSITIVE, TARGET, write_demo_table
-    from glassfold.model.model import Model
 
-    table, saved, page = write_demo_table(out), out / "model.gf", out / "report.html"
+    table, page = write_demo_table(out), out / "report.html"
+    saved, provable = out / "model.gf", out / "additive.gf"
 
     def run(what: str, *words: object) -> None:
         tell(f"\n{what}:\n  glassfold {shlex.join(map(str, words))}\n")
 
-    options: Any = {"target": TARGET, "positive": POSITIVE, "increasing": INCREASING}
-    flags = [word for name, value in options.items() for word in (f"--{name}", value)]
     tell(f"Wrote 569 breast tumour samples to {table}.")
-    run("Training", "train", table, *flags, "--out", saved)
-    train(table, saved, **options, as_json=as_json)
-    model, show, one = Model.load(saved), tell if as_json else say, [saved, table, "--row", 1]
-    run("The guarantee that it was trained for, over all inputs", "verify", saved)
-    show(str(model.verify()))
-    run("What decided one case", "explain", *one, "--sufficient", "--timeout", _DEMO_SECONDS)
-    show(str(model.explain(table, row=1, sufficient=True, timeout=_DEMO_SECONDS)))
-    run("What would change it", "explain", *one, "--counterfactual")
-    show(str(model.explain(table, row=1, counterfactual=True)))
+    run("Training", "train", table, "--target", TARGET, "--out", saved)
+    train(table, saved, target=TARGET, as_json=as_json)
     run("A report for a reviewer", "report", saved, table, "--out", page)
     report(saved, table, page)
-    run("Open it in a browser. Try next", "verify", saved, "--increasing", "mean texture")
+
+    options: Any = {"target": TARGET, "net": "additive", "increasing": INCREASING}
+    options["positive"] = POSITIVE
+    flags = [word for name, value in options.items() for word in (f"--{name}", value)]
+    run("A second model, which can be proved whole", "train", table, *flags, "--out", provable)
+    (model := gf.train(table, **options)).save(provable)
+    show, one = tell if as_json else say, ["explain", provable, table, "--row", 1]
+    show(model.evaluation.verdict)
+    run("The guarantee that it was trained for", "verify", provable)
+    show(str(model.verify()))
+    run("What decided one case", *one, "--sufficient")
+    show(str(model.explain(table, row=1, sufficient=True)))
+    run("What would change it", *one, "--counterfactual")
+    show(str(model.explain(table, row=1, counterfactual=True)))
+    run(f"Open {page} in a browser, and try", "verify", provable, "--increasing", "mean texture")
 
 
 @reads_tables

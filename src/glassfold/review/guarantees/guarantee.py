@@ -126,10 +126,8 @@ class Guarantee:
         columns = self.region[1:]
         if len(columns) <= max(self._named, _FEW_COLUMNS):
             return columns
-        which = "each other" if self._named else "each"
-        usual = (
-            f"{which} number is in its training range, and {which} category was seen in training"
-        )
+        which = "any other" if self._named else "each"
+        usual = f"{which} column has any value within what training saw"
         return [*columns[: self._named], usual]
 
     def _outcome(self) -> str:

@@ -67,7 +67,9 @@ class SufficientReason:
         else:
             lines += map("   ".join, zip(*map(as_text, self._picture), strict=True))
         ending = "None can be dropped: each has a counterexample."
-        doubt = f"{len(self.needed):,} are proved to be needed. More time may drop some others."
+        doubt = (
+            f"It is proved of {len(self.needed):,} that they are needed. More time may drop others."
+        )
         return "\n".join([*lines, "", ending if self.minimal else doubt])
 
 

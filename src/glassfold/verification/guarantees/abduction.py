@@ -6,6 +6,7 @@ A feature is freed only by a proof, so the set is sufficient whenever the search
 counterexample keeps stays needed as more are freed, so the set is minimal if all are kept so.
 """
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from glassfold.ndarrays import Floats
-from glassfold.verification.clock import Clock, on_all_cores
+from glassfold.verification.clock import Clock, OutOfTime, on_all_cores
 from glassfold.verification.guarantees.bounds.frontier import Frontier
 from glassfold.verification.guarantees.bounds.pairwise import bounder_of
 from glassfold.verification.guarantees.questions import Claimed
@@ -80,7 +81,11 @@ def sufficient(
         for tried in worsts[free[-1]], np.where(is_free[0], jointly, point):
             clauses = np.arange(len(question.needed))
             question.offer(domain.tied(np.tile(tried, (len(clauses), 1))), 0 * clauses, clauses)
-        settle([tree := Tree(question, seed)], Clock(seconds))
+        tree, turn = Tree(question, seed), Clock(seconds)
+        with contextlib.suppress(OutOfTime):
+            tree.advance(False, clock)  # on a slow machine, one bound may take longer than a turn
+            if not turn.is_up:
+                settle([tree], turn)
         return tree.verdicts[0]
 
     with on_all_cores():
