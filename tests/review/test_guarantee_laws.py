@@ -246,3 +246,32 @@ def test_a_counterfactual_is_the_nearest_that_brute_force_finds(case, seed, targ
             cells = [own.index(found.counterfactual[name]) for name, own in VALUES.items()]
             assert reaches[at := np.ravel_multi_index(cells, SHAPE)]
             assert found.distance == pytest.approx(least) == distances(row)[at]
+
+
+@functools.cache
+def on_a_plane(net):
+    """Its numbers lie far from 0, where float32 is coarse beside a bin."""
+    random = np.random.default_rng(0)
+    east, north = random.uniform(-1, 1, (2, 1500))
+    rows = pd.DataFrame({"east": east - 120, "north": 1000 * north, "y": np.sin(5 * east * north)})
+    return trained(rows, "y", net=net, epochs=8)
+
+
+@pytest.mark.parametrize("net", ["additive", "mlp"])
+@pytest.mark.parametrize("seed", range(2))
+def test_on_a_continuum_no_point_of_a_fine_grid_passes_a_proved_bound(net, seed):
+    model = shaken(on_a_plane(net), seed, 0.2)
+    ends = [column.range for column in model._task.columns]
+    east, north = np.meshgrid(*(np.linspace(*own, 300) for own in ends), indexing="ij")
+    grid = pd.DataFrame({"east": east.ravel(), "north": north.ravel()})
+    ys = measure(model, grid).reshape(300, 300)
+    low, high = model.verify(range=":").proved_range
+    assert low <= ys.min() <= ys.max() <= high
+    assert np.ptp(ys, axis=1).max() <= model.verify(ignores="north").proved_difference
+    for at in np.random.default_rng(seed).integers(len(grid), size=4):
+        goal = float(np.quantile(ys, 0.98))
+        found = model.explain(grid.iloc[[at]], row=1, counterfactual=True, to=(goal, None))
+        gaps = (abs(grid - grid.iloc[at]) / np.ptp(ends, axis=1)).sum(axis=1)
+        assert found.least_distance <= gaps[ys.ravel() >= goal].min()
+        assert found.distance <= 1.02 * gaps[ys.ravel() >= goal].min()
+        assert measure(model, [found.counterfactual]) >= goal

@@ -136,6 +136,7 @@ def counterfactual(
     space, words = _constrained(around_the_row(space), constraints)
     space, words = narrowed(space, conditions), words + [each.text for each in conditions]
     heading = "the rows of the model's domain" + f" where {', '.join(words)}" * bool(words)
+    clock.restart()
     point, least = nearest(space.domain, reader, specification, metric, clock, seed)
     points, ids = np.array([row, row if point is None else point]), space.ids(number)
     (before, after), _ = model.said(space.encoders[0], points)

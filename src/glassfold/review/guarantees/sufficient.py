@@ -111,6 +111,7 @@ def sufficient_columns(
     reader, specification = steadiness(model, space, within)
     (prediction,), _ = model.said(space.encoders[0], space.rows)
     frontier, names = Frontier(space.domain, reader), list(columns)
+    clock.restart()
     kept, needed = sufficient(frontier, specification, row, [*columns.values()], clock, seed)
     values = {
         names[i]: [space.fields[at].written(row[at]) for at in columns[names[i]]] for i in kept

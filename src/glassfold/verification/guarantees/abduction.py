@@ -78,9 +78,8 @@ def sufficient(
         root = domain.narrowed(whole.mapped(lambda end: np.where(is_free, end, point[None])))
         question = Claimed(frontier, bounder, replace(specification, aims=None), root)
         # The worst values of the features, all at once, are often a counterexample.
-        for tried in worsts[free[-1]], np.where(is_free[0], jointly, point):
-            clauses = np.arange(len(question.needed))
-            question.offer(domain.tied(np.tile(tried, (len(clauses), 1))), 0 * clauses, clauses)
+        tried = np.array([worsts[free[-1]], np.where(is_free[0], jointly, point)])
+        question.offer_for_all(domain.tied(tried))
         tree, turn = Tree(question, seed), Clock(seconds)
         with contextlib.suppress(OutOfTime):
             tree.advance(False, clock)  # on a slow machine, one bound may take longer than a turn

@@ -135,8 +135,8 @@ def branched(
         each = questions(asked.roots[roots])
         typical = [seeds(q) if asked.is_one and len(asked.rows) else np.zeros(0) for q in each]
         for question, points in zip(each, typical, strict=True):
-            for clause in range(len(question.needed) * bool(len(points))):
-                question.offer(points, np.zeros(len(points), int), np.full(len(points), clause))
+            if len(points):
+                question.offer_for_all(points)
         are_typical = [bool(question.counterexamples) for question in each]
         trees = [Tree(question, asked.seed) for question in each]
         is_sought = clock.is_chosen and bool(np.all(each[0].needed == -np.inf))
@@ -178,7 +178,7 @@ def holding(asked: Asked, specification: Specification) -> Answer:
             answer,
             lambda roots: [Claimed(frontier, bounder, specification, roots)],
             lambda _, point: point[None],
-            lambda _: asked.typical(TYPICAL_RUNS / 16 / len(specification.needed) ** 0.5),
+            lambda _: asked.typical(TYPICAL_RUNS / 16),
         )
 
     return answering(asked, work)

@@ -95,11 +95,18 @@ class Refutable(Question):
         """Points that seem to break the claim, made to break it more plainly."""
         return points
 
+    def all_values(self, points: Floats) -> Floats:
+        """Clauses × points."""
+        return self.values(points, np.zeros(len(points), int))[None]
+
     def breaches(self, points: Floats) -> Floats:
         """By how much each point breaks the claim."""
-        clauses = np.repeat(np.arange(len(self.needed)), len(points))
-        values = self.values(np.tile(points, (len(self.needed), 1)), clauses)
-        return (self.needed[:, None] - values.reshape(len(self.needed), -1)).max(0)
+        return (self.needed[:, None] - self.all_values(points)).max(0)
+
+    def offer_for_all(self, points: Floats) -> None:
+        """Points of the first root, each to whichever clauses it is the worst for."""
+        clauses = np.arange(len(self.needed))
+        self.offer(points[self.all_values(points).argmin(1)], 0 * clauses, clauses)
 
     def offer(self, points: Floats, roots: Ints, clauses: Ints) -> None:
         values, suspects = self.values(points, clauses), {}
@@ -177,6 +184,10 @@ class Claimed(Refutable):
         values = self.specification.combined(self.margins(points, clauses))
         return np.where(np.isfinite(values), values, np.inf)
 
+    def all_values(self, points: Floats) -> Floats:
+        values = self.specification.of_each_clause(self.frontier.outputs(points))
+        return np.where(np.isfinite(values), values, np.inf)
+
     def tangent(self, points: Floats, clauses: Ints) -> Floats:
         """Of each clause, at the frontier."""
         body, specification = self.frontier.body, self.specification
@@ -210,6 +221,7 @@ class Claimed(Refutable):
             least = specification.combined(margins)
             if i and not np.any((specification.combined(at_best) > least) & ~(least > enough)):
                 continue
+            clock.check()
             floor = floors.under(coefficients[:, i])
             margins[i] = floor.constant + hull.lowest(floor.costs).sum(1) + constants[:, i]
             gains[i] = floor.gains

@@ -39,10 +39,8 @@ class Seeker:
 
     def excess(self, points: Floats) -> Floats:
         """Below 0 where some clause is plainly broken."""
-        specification, ys = self.claimed.specification, self.frontier.outputs(points)
-        margins = np.einsum("cmo,ro->rcm", specification.coefficients, ys)
-        values = (margins + specification.constants[None]).max(2) - specification.needed[None]
-        return np.nan_to_num(values.min(1), nan=np.inf) + self.clearance
+        values = self.claimed.all_values(points) - self.claimed.needed[:, None]
+        return values.min(0) + self.clearance
 
     def offer(self, points: Floats) -> None:
         if not len(points := points[self.metric(points) < 1.05 * self.distance]):

@@ -40,6 +40,11 @@ class Specification:
         """It never falls as a margin rises, so bounds on the margins give one on the clause."""
         return np.fmax.reduce(margins)
 
+    def of_each_clause(self, ys: Floats) -> Floats:
+        """Clauses × rows: their values."""
+        each = zip(self.coefficients, self.constants, strict=True)
+        return np.array([self.combined(own @ ys.T + constants[:, None]) for own, constants in each])
+
     def weights(self, margins: Floats) -> Floats:
         """The slope of `combined` in each."""
         return 1.0 * (np.arange(len(margins))[:, None] == margins.argmax(0))
@@ -48,8 +53,7 @@ class Specification:
         is_finite = np.isfinite(ys).all(1)
         if self.is_broken is not None:
             return self.is_broken(ys) & is_finite
-        margins = np.einsum("cmo,ro->mrc", self.coefficients, ys) + self.constants.T[:, None]
-        return np.any(self.combined(margins) < self.needed, axis=1) & is_finite
+        return np.any(self.of_each_clause(ys) < self.needed[:, None], axis=0) & is_finite
 
 
 @functools.cache
