@@ -24,6 +24,7 @@ import glassfold as gf
 FIXED = {"german": ["age", "personal_status"], "adult": ["age", "sex", "race"]}
 FIXED |= {"credit": ["Gender", "Race"], "california": ["longitude", "latitude"]}
 DOLLARS_MORE, DOLLARS_WITHIN = 50_000, 100_000  # of California's prices
+FLIPS = 5  # the largest slopes of a monotone column, whose signs are flipped one at a time
 COMPLETIONS, SEARCHED = 100_000, 20_000
 
 
@@ -63,12 +64,21 @@ def trained_monotone(case):
     # The first weights are the slopes of the numbers' embeddings, a block for each number.
     (slopes, *rest), structure = jax.tree.flatten(kept.net)
     numbers = [name for name, kind in kept._task.inputs() if "number" in kind]
-    blocks = np.array(slopes).reshape(len(numbers), -1)
-    own = blocks[numbers.index(column)]
-    own[abs(own[: slopes.shape[-1]]).argmax()] *= -1  # in its first unit: an additive one's shape
-    broken = replace(kept, net=structure.unflatten([blocks.reshape(slopes.shape), *rest]))
-    flipped = broken.verify(increasing=column, timeout=5).verdict
-    return {"verdict": proof.verdict, "seconds": seconds, "one sign flipped": flipped}
+    block, values = numbers.index(column), case.inputs[column].quantile(np.linspace(0, 1, 200))
+    lines = case.some.loc[case.some.index.repeat(200)].assign(
+        **{column: np.tile(values, len(case.some))}
+    )
+    verdicts, falls = [], []
+    for weight in np.argsort(-abs(np.reshape(slopes, (len(numbers), -1))[block]))[:FLIPS]:
+        flipped = np.array(slopes)
+        flipped.reshape(len(numbers), -1)[block, weight] *= -1
+        case.model = replace(kept, net=structure.unflatten([flipped, *rest]))
+        verdicts.append(case.model.verify(increasing=column, timeout=2).verdict)
+        measures = case.measure(lines).reshape(-1, 200)
+        falls.append(np.diff(measures).min() < -1e-6 * abs(measures).max())
+    is_proved = np.array(verdicts) == "proved"
+    found = {"verdict": proof.verdict, "seconds": seconds, "flips still proved": is_proved.sum()}
+    return found | {"flips that fall": sum(falls), "both": np.sum(is_proved & falls)}
 
 
 def ordinary_monotone(case):

@@ -13,6 +13,7 @@ from tiny_models import MATH, TAG, model_and_data
 
 import glassfold as gf
 from glassfold.cli import main
+from glassfold.data.schema.words import words_of
 
 ROWS = customers().assign(sex=lambda rows: np.where(rows.spend > 90, "f", "m"))
 ROWS["colour"] = ROWS.colour.replace("red", "red, < dark")
@@ -110,6 +111,12 @@ def test_times_of_day_are_in_the_domain():
         ("colour=Red, < dark", "colour is 'red, < dark'"),
         ("colour==blue,red, < dark", "colour is any of 2 values: 'blue', 'red, < dark'"),
         ("member!=true", "member is 'No'"),
+        ("joined=March 2021", "joined is any date from 2021-03-01 to 2021-03-31"),
+        (["joined>2021-01", "joined<=2021-02"], "joined is any date from 2021-02-01 to 2021-02-28"),
+        (
+            ["joined=2021-02-05,2021-02,2021-02-01"],
+            "joined is any date from 2021-02-01 to 2021-02-28",
+        ),
         ("joined=3 March 2021", "joined is 2021-03-03"),
     ],
 )
@@ -117,8 +124,43 @@ def test_a_condition_narrows_the_domain(where, line):
     assert churn().verify(ignores="sex", where=where).region[1] == line
 
 
+def test_names_marks_and_zones_are_read_as_the_model_has_them(tmp_path):
+    rows = pd.DataFrame({"rate": np.arange(200) / 50, "Rate": 1, "y": np.arange(200) // 100})
+    rows.to_csv(tmp_path / "rows.csv", sep=";", decimal=",", index=False)
+    model = trained(tmp_path / "rows.csv", "y", net="mlp", epochs=20)
+    assert [model.verify(ignores=name).verdict for name in ("rate", "Rate")] == [
+        "refuted",
+        "proved",
+    ]
+    assert model.explain(rows, row=1, counterfactual=True, fixed="rate").impossible
+    assert model.verify(ignores="Rate", where="rate=1.5, 2").region[1] == "rate is 1.5, or 2"
+    for where in "rate=1,5", "rate<=2,500", "rate>=1.500":
+        with pytest.raises(gf.GlassfoldError, match=r"or several|or thousands"):
+            model.verify(always=0, where=where)
+    times = pd.date_range("2024-01-01", periods=200, freq="h", tz="America/New_York")
+    model = trained(rows.assign(at=times), "y", net="mlp", epochs=1)
+    found = model.verify(ignores="Rate", where="at=2024-01-03T14:00:00Z")
+    assert found.region[1] == "at is 2024-01-03 09:00:00"
+
+
+def test_a_range_holds_what_predict_prints():
+    model, rows = churn(), ROWS[:16]
+    printed = chances(model, rows)
+    for row, chance in enumerate(printed):
+        ends = [(chance, chance), (np.nextafter(chance, 1), 1), (0, np.nextafter(chance, 0))]
+        verdicts = [model.verify(rows, range=own).rows[row]["verdict"] for own in ends]
+        assert verdicts == ["proved", "refuted", "refuted"]
+
+
+def test_a_text_is_written_so_that_it_is_read_back_as_the_same_words():
+    task, text = model_and_data("text")[0]._task, "C'est l'hôtel, isn't it 'good'?"
+    (space,) = task.substituted(pd.DataFrame({"said": [text]}), None, {"good": ["bad"]}).values()
+    assert words_of(space.written(space.rows[0])["said"]) == words_of(text)
+
+
 def test_a_condition_picks_rows_and_narrows_the_free_column():
-    found = churn().verify(ROWS, increasing="spend", where=["age>=80", "spend>=120"])
+    with pytest.warns(gf.GlassfoldWarning, match="'spend' has a value outside the region"):
+        found = churn().verify(ROWS, increasing="spend", where=["age>=80", "spend>=120"])
     assert [row["row"] - 1 for row in found.rows] == list(ROWS.index[ROWS.age >= 80])
     assert found.rows[0]["ids"] == {"code": ROWS.code[found.rows[0]["row"] - 1]}
     assert min(row["spend"] for row in found.counterexample_pair) >= 120
@@ -140,6 +182,7 @@ def test_a_condition_picks_rows_and_narrows_the_free_column():
         ({"always": "left", "where": "age"}, "Write a condition as"),
         ({"always": "left", "where": "age>old"}, "is a number, and not 'old'"),
         ({"always": "left", "where": "spend=1,000"}, "one number or several"),
+        ({"always": "left", "where": "age>30,40"}, "decimals or thousands"),
         ({"always": "left", "where": "colour>blue"}, "has no order"),
         ({"always": "left", "where": "colour=blu"}, "Did you mean 'blue'"),
         ({"always": "left", "where": "joined>2021"}, "is a date, such as"),
@@ -275,7 +318,8 @@ def test_a_forecast_takes_the_claims():
             first, second = found.to_dict()["counterexample_predictions"]
             assert sign * (first - second) > 0
     assert found.verdict == "refuted"
-    assert model.verify(rows, ignores="pressure", within=1e3).counts["proved"] == 117
+    with notes():
+        assert model.verify(rows, ignores="pressure", within=1e3).counts["proved"] == 117
     assert model.explain(rows, row=50, sufficient=True, within=1e3).sufficient == []
     goal = model.explain(rows, row=50).output + 0.1
     assert model.explain(rows, row=50, counterfactual=True, to=(goal, None)).prediction >= goal

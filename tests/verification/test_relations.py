@@ -173,6 +173,14 @@ def test_an_entry_that_no_path_carries_is_ignored_exactly():
     assert verdicts == ["proved", "refuted", "proved"]
 
 
+def test_paths_that_cancel_only_in_exact_arithmetic_are_not_ignored():
+    layers = [[1, 1e6], [1, 0]], [[1, 0, -1e6], [0, 1, 0]], [[1, -1, 1]]
+    first, second, third = (gf.layer(np.array(own, np.float32), "relu") for own in layers)
+    net = first >> second >> third
+    assert np.ptp(net.batch(np.linspace(0, 1, 99)[:, None])) > 0.05
+    assert gf.verify(net, gf.box([0], [1]), gf.ignores(0, 0.01), timeout=1).verdict != "proved"
+
+
 def test_each_example_of_a_sequence_network_gets_a_verdict():
     net = (gf.map(gf.activation("abs")) >> gf.reduce("sum")).init(gf.Seq(gf.Array(1)))
     xs = [np.array([[2.0], [0.0]]), np.array([[0.1], [1.0], [1.0]]), np.array([[-3.0]])]

@@ -50,6 +50,16 @@ def looks_like_date(text: str) -> bool:
     return _match(text) is not None
 
 
+def finest_unit(text: str) -> str:
+    """Of a date, as NumPy names it.
+
+    >>> [finest_unit(text) for text in ("March 2024", "3/3/2024", "2024-03-03 9am")]
+    ['M', 'D', 's']
+    """
+    parts = match.groupdict() if (match := _match(text)) else {}
+    return "s" if parts.get("time") else "D" if parts.get("day") or parts.get("first") else "M"
+
+
 def look_like_dates(cells: Cells) -> Bools:
     return cells.each(looks_like_date, bool)
 

@@ -15,7 +15,7 @@ from glassfold.review.guarantees.regions import Region, region_of
 from glassfold.review.guarantees.stating import EVERY_RUN, stated
 from glassfold.review.origin import name_of
 from glassfold.tasks.spaces.conditions import Condition, conditions_of
-from glassfold.tasks.spaces.space import Space, name_among
+from glassfold.tasks.spaces.space import Space
 from glassfold.tasks.variation import amount
 from glassfold.verification.clock import Clock
 from glassfold.verification.guarantees import asking, pairs, specifications
@@ -115,14 +115,13 @@ class _Prover:
     def proofs(self) -> Iterator[Callable[[Clock], Guarantee]]:
         claims, model = self.claims, self.model
         for sign, columns in (1, claims.increasing), (-1, claims.decreasing), (0, claims.ignores):
-            for given in names_in(columns):
-                if unread := name_among(given, self.space.unread):
-                    yield partial(self._unread, unread, sign)
+            for column in map(self.space.column, names_in(columns)):
+                if column in self.space.unread:
+                    yield partial(self._unread, column, sign)
                 elif sign:
-                    column, label = self.space.column(given), model.label(claims.output)
+                    label = model.label(claims.output)
                     yield partial(self._ordered, self._in_order(column), column, sign, label)
                 else:
-                    column = self.space.column(given)
                     yield partial(self._ignoring, self._region(column), column, self._within)
         if claims.range is not None:
             ends = range_of(claims.range)

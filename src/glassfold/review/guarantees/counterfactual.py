@@ -14,7 +14,7 @@ from glassfold.review.guarantees.judged import Judged, range_in_words, range_of
 from glassfold.review.guarantees.sufficient import around_the_row
 from glassfold.review.proofs import cell, spelt_range
 from glassfold.tasks.spaces.conditions import Condition, narrowed
-from glassfold.tasks.spaces.space import Space, name_among
+from glassfold.tasks.spaces.space import Space
 from glassfold.verification.clock import Clock
 from glassfold.verification.guarantees import specifications
 from glassfold.verification.guarantees.bounds.frontier import Reader
@@ -82,7 +82,7 @@ def _constrained(space: Space, constraints: Constraints) -> tuple[Space, list[st
     (row,), words = space.rows, []
     ways = ("stays as it is", 0, 0), ("only goes up", 0, np.inf), ("only goes down", -np.inf, 0)
     for columns, (said, down, up) in zip(constraints, ways, strict=True):
-        for column in (space.column(own) for own in columns if not name_among(own, space.unread)):
+        for column in (own for own in map(space.column, columns) if own not in space.unread):
             own = space.fields[space.columns[column][0]]
             if down != up and own.labels and not own.is_flag:
                 raise GlassfoldError(f"{column!r} is a category, so it has no up and down.")
@@ -113,7 +113,7 @@ def _goal(model: Judged, space: Space, to: Any) -> tuple[Reader, Specification, 
         label = int(reader.run(space.rows).argmax())
         return reader, specifications.always(label, classes.outputs), "another decision"
     (low, high), positive = range_of(to), model.label(None)
-    if not np.isfinite(ends := model.scored(low, high)).any():
+    if (ends := model.scored(low, high)) == (-np.inf, np.inf):
         raise GlassfoldError("Every prediction is in that range. Give an end that rules some out.")
     goal = f"{model.measure(positive)} {range_in_words(low, high)}"
     return model.reader(encoder), specifications.outside(model.scores(positive), *ends), goal

@@ -119,10 +119,13 @@ class Judged:
     def scored(self, low: float, high: float) -> tuple[float, float]:
         """From a range of the user's numbers to one of scores."""
         if not isinstance(self.target, Classes):
-            return low - self.target.origin, high - self.target.origin
+            return _as_printed(low, -1, self.target.origin), _as_printed(
+                high, 1, self.target.origin
+            )
         if low > 1 or high < 0 or 1 < high < np.inf:
             raise GlassfoldError("A model of classes gives a probability, which is from 0 to 1.")
-        ends = logit(np.clip([low, high], 0, 1)) if self.has_odds else (low, high)
+        ends = np.clip([_as_printed(low, -1), _as_printed(high, 1)], 0, 1)
+        ends = logit(ends) if self.has_odds else ends
         return ends[0] if low > 0 else -np.inf, ends[1] if high < 1 else np.inf
 
     def said(self, encoder: Encoder, points: Floats) -> tuple[list[Any], Floats]:
@@ -132,6 +135,17 @@ class Judged:
         if self.classes is None:
             return list(found), np.array(found)[:, None]
         return list(found), outputs.probabilities(ys)
+
+
+def _as_printed(end: float, outward: int, origin: float = 0.0) -> float:
+    """`predict` rounds to float32 and prints its shortest decimal. This is the value at which
+    what it prints passes the end of a range."""
+    if not abs(end - origin) < np.finfo(np.float32).max / 2:
+        return end - origin
+    near, beyond = np.float32(end - origin), np.float32(outward * np.inf)
+    if outward * (outputs.shortest(np.array([near]), origin)[0] - end) > 0:
+        near = np.nextafter(near, -beyond)
+    return (float(near) + float(np.nextafter(near, beyond))) / 2
 
 
 def range_of(given: Any) -> tuple[float, float]:

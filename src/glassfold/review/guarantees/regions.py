@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from glassfold.data.notes import note
 from glassfold.errors import GlassfoldError, counted, in_prose
 from glassfold.tasks.spaces.conditions import Condition, narrowed
 from glassfold.tasks.spaces.space import Space
@@ -40,6 +41,12 @@ def region_of(
     which = f"row {numbers[0]}" if len(numbers) == 1 else f"each of {counted(len(numbers), 'row')}"
     words = [f"{which} of {source}{stated}" + (f", with {free} free" if free else ", as it is")]
     words += space.described([free] if free else [])
+    is_inside = [space.fields[i].variable.holds(space.rows[:, i]) for i in places]
+    if outside := np.count_nonzero(~np.all(is_inside, axis=0)):
+        note(
+            f"In {counted(outside, 'row')}, {free!r} has a value outside the region. The claim is "
+            "about the values inside it, and does not compare those with the row's own."
+        )
     is_fixed = ~np.isin(np.arange(len(space.fields)), places) & ~space.domain.is_tied
     rows = space.rows
     space = space.changed(

@@ -57,13 +57,13 @@ def _encoder(frequency: Frequency, steps: int, origins: Floats, cycles: tuple[st
 def window_space(
     clock: str,
     frequency: Frequency,
-    ranges: dict[str, tuple[float, float]],
+    columns: list[Field],
     models: Sequence[tuple[Floats, tuple[str, ...]]],
     windows: Windows,
 ) -> Space:
     """Each model has the origins of its readings, and its cycles. The last field is the date."""
     steps = windows.readings.shape[1]
-    fields = [Field.of_numbers(name, ends, False, False) for name, ends in ranges.items()] * steps
+    fields = columns * steps
     fields.append(Field(clock, Variable.among(windows.positions), is_shown=False))
     rows = np.column_stack(
         [windows.readings.reshape(len(windows.positions), -1), windows.positions]
@@ -76,7 +76,7 @@ def window_space(
             point[:-1].reshape(steps, -1),
         )
         return [
-            {clock: date} | dict(zip(ranges, own.tolist(), strict=True))
+            {clock: date} | {f.column: f.written(x) for f, x in zip(columns, own, strict=True)}
             for date, own in zip(dates, readings, strict=True)
         ]
 

@@ -35,6 +35,7 @@ from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.preprocessing import moments
 from glassfold.tasks.protocol import Examples, Setup, Task
 from glassfold.tasks.rows import target_column
+from glassfold.tasks.spaces.fields import Field
 from glassfold.tasks.spaces.space import Space
 from glassfold.tasks.subject import Subject
 from glassfold.tasks.variation import (
@@ -67,6 +68,7 @@ class Reading:
     origin: float
     wild_jump: float | None
     range: tuple[float, float] | None = None  # of its sane values in training
+    whole: bool = False  # whether those were whole numbers
 
 
 @final
@@ -157,7 +159,7 @@ class ForecastTask(Task):
         cleaned = task._cleaned(training, keep_from=math.inf, quietly=True).values.T
         sane = [values[~np.isnan(values)] for values in cleaned]
         ranged = (
-            replace(column, range=(float(own.min()), float(own.max())))
+            replace(column, range=(float(own.min()), float(own.max())), whole=not np.any(own % 1))
             for column, own in zip(columns, sane, strict=True)
         )
         target = Quantity.of(stand_in.name, sane[0], stand_in.origin)
@@ -280,17 +282,17 @@ class ForecastTask(Task):
             raise GlassfoldError("The two forecasts must have the same steps, window and columns.")
         if self.readings[0].range is None:
             note("This model was saved without its training ranges, so its last rows' are used.")
-        ranges = {
-            reading.name: reading.range or (recent.min(), recent.max())
-            for reading, recent in zip(self.readings, memory.T, strict=True)
-        }
+        fields = [
+            Field.of_numbers(own.name, own.range or (recent.min(), recent.max()), own.whole, False)
+            for own, recent in zip(self.readings, memory.T, strict=True)
+        ]
         if data is None:
             windows = Windows.of_memory(Series(self.memory_start, memory), self.window)
         else:
             positions, series = self._placed(data)
             windows = Windows.before(self._filled(series), self.window, positions, row)
         ways = [(np.array([r.origin for r in own.readings]), own.cycles) for own in models]
-        return window_space(self.clock.name, self.frequency, ranges, ways, windows)
+        return window_space(self.clock.name, self.frequency, fields, ways, windows)
 
     def usual_variation(self) -> Variation | None:
         recent = zip(self.readings, np.transpose(self.memory), strict=True)

@@ -6,13 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from glassfold.data.readers.dates import finest_unit
+from glassfold.data.readers.decimals import COMMA
 from glassfold.errors import GlassfoldError
 from glassfold.ndarrays import Bools, Floats
-from glassfold.tasks.spaces.fields import DAY, Field
+from glassfold.tasks.spaces.fields import Field
 from glassfold.tasks.spaces.space import Space, name_among
 from glassfold.verification.guarantees.domain import ABSENT, Variable
 
-_SIGNS = {"≥": ">=", "≤": "<=", "≠": "!=", "<>": "!=", "==": "=", "=>": ">=", "=<": "<="}
+_SIGNS = {"≥": ">=", "≤": "<=", "≠": "!=", "<>": "!=", "==": "="}
 _OPERATOR = re.compile(r">=|<=|!=|<>|==|[≥≤≠<>=]")
 
 
@@ -49,11 +51,10 @@ def _condition(space: Space, text: str) -> Condition:
         each for each in splits if name_among(each[0].strip(), [*space.columns, *space.unread])
     )
     given, sign, values = next(known, splits[0])
-    if unread := name_among(given.strip(), space.unread):
+    if (column := space.column(given.strip())) in space.unread:
         raise GlassfoldError(
-            f"{unread!r} is no input of the model, so it cannot narrow its domain."
+            f"{column!r} is no input of the model, so it cannot narrow its domain."
         )
-    column = space.column(given.strip())
     field = space.fields[space.columns[column][0]]
     return Condition(text.strip(), column, _allowed(field, _SIGNS.get(sign, sign), values))
 
@@ -61,9 +62,11 @@ def _condition(space: Space, text: str) -> Condition:
 def _values(field: Field, text: str) -> list[str]:
     """The commas that lie within a category's name do not part it."""
     pieces, found = text.split(","), []
-    if not field.labels and re.fullmatch(r"\s*-?\d{1,3}(,\d{3})+(\.\d*)?\s*", text):
+    marks = r"\d,\d" if field.decimal == COMMA else r"^\s*-?\d{1,3}(,\d{3})+(\.\d*)?\s*$"
+    if not field.labels and re.search(marks, text):
         raise GlassfoldError(
-            f"{text.strip()!r} may be one number or several. Leave its commas out."
+            f"{text.strip()!r} may be one number or several. Write a number with a point and no "
+            "comma, and put a space after each comma of a list."
         )
     while pieces:
         counts = range(len(pieces) * bool(field.labels), 1, -1)
@@ -74,10 +77,13 @@ def _values(field: Field, text: str) -> list[str]:
 
 
 def _extent(field: Field, text: str) -> tuple[float, float]:
-    """A date with no time stands for its whole day."""
+    """A date with no time stands for its whole day, and one with no day for its whole month."""
     first = field.parsed(text)
-    is_day = field.seconds and first != ABSENT and ":" not in text
-    return first, np.nextafter(first + DAY / field.seconds, first) if is_day else first
+    if not field.seconds or first == ABSENT or (unit := finest_unit(text.strip())) == "s":
+        return first, first
+    start = np.datetime64(round(first * field.seconds), "s")
+    length = (start.astype(f"M8[{unit}]") + 1 - start) / np.timedelta64(field.seconds, "s")
+    return first, np.nextafter(first + length, first)
 
 
 def _allowed(field: Field, sign: str, text: str) -> Variable:
@@ -87,6 +93,10 @@ def _allowed(field: Field, sign: str, text: str) -> Variable:
         )
     if sign in ("=", "!="):
         starts, stops = np.unique([_extent(field, each) for each in _values(field, text)], axis=0).T
+        is_new = stops > np.append(-np.inf, np.maximum.accumulate(stops)[:-1])
+        starts, stops = starts[is_new], stops[is_new]  # a time may lie within a day that is listed
+        is_widest = np.append(starts[:-1] < starts[1:], True)
+        starts, stops = starts[is_widest], stops[is_widest]
         if sign == "!=":
             gaps = np.append(-np.inf, np.nextafter(stops, np.inf))
             starts, stops = gaps, np.append(np.nextafter(starts, -np.inf), np.inf)

@@ -8,7 +8,9 @@ from typing import Any, final
 import numpy as np
 import pandas as pd
 
+from glassfold.data.conventions import assuming
 from glassfold.data.readers.cells import FLAGS, Cells, category_key, key
+from glassfold.data.readers.decimals import COMMA, POINT
 from glassfold.data.schema.columns import days_of
 from glassfold.errors import GlassfoldError, counted, listed, unknown
 from glassfold.verification.guarantees.domain import ABSENT, Variable
@@ -29,6 +31,10 @@ class Field:
     seconds: int = 0
     is_flag: bool = False
     is_shown: bool = True  # false for what only follows from other fields, or from the row
+    # How the training file was written.
+    decimal: str | None = None
+    day_first: bool | None = None
+    zone: str | None = None
 
     @staticmethod
     def of_numbers(
@@ -88,9 +94,18 @@ class Field:
         cells = Cells(self.column, pd.Series([text.strip()], [1], object), "the condition")
         if self.seconds:
             is_number = cells.are_numbers()[0]
-            found = np.nan if is_number else days_of(cells, None, None)[0] * DAY / self.seconds
+            days = np.nan if is_number else days_of(cells, self.day_first, self.zone)[0]
+            found = days * DAY / self.seconds
+        elif "," in text or (self.decimal == COMMA and cells.votes().either[0]):
+            raise GlassfoldError(
+                f"The mark in {text.strip()!r} could be for decimals or thousands. In a condition, "
+                "write a number as 1500 or as 1.5."
+            )
+        elif self.variable.is_whole and self.scale == 1 and key(text) in FLAGS:
+            found = float(FLAGS[key(text)] == "yes")
         else:
-            found = cells.numbers()[0]
+            with assuming(decimal=POINT):
+                found = cells.numbers()[0]
         if np.isnan(found):
             kind = "a date, such as 2024-01-31" if self.seconds else "a number"
             raise GlassfoldError(f"A value of {self.column!r} is {kind}, and not {text.strip()!r}.")

@@ -58,7 +58,8 @@ class Space:
         return found
 
     def column(self, given: object) -> str:
-        if (name := name_among(given, self.columns)) is None:
+        """Under the model's own spelling. It may be one that is `unread`."""
+        if (name := name_among(given, [*self.columns, *self.unread])) is None:
             raise unknown("input of this model named", given, self.columns)
         return name
 

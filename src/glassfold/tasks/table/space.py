@@ -54,10 +54,12 @@ def _field(column: Column, typical: Floats) -> tuple[Field, Floats]:
         present = np.append(typical[typical != ABSENT], column.median)
         ends = present.min(), present.max()
     if isinstance(column, NumberColumn):
-        return Field.of_numbers(column.name, ends, column.whole, column.has_missing), typical
+        field = Field.of_numbers(column.name, ends, column.whole, column.has_missing)
+        return replace(field, decimal=column.decimal), typical
     seconds = 1 if column.has_hours else DAY
     first, last = np.round(_in_steps(np.array(ends), seconds))
     field = Field.of_numbers(column.name, (first, last), True, column.has_missing, seconds)
+    field = replace(field, day_first=column.day_first, zone=column.zone)
     return field, np.round(_in_steps(typical, seconds))
 
 

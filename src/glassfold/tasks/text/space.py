@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -93,7 +94,8 @@ def text_space(
         return np.array([tokens[points[:, i].astype(int)] for i, tokens in entries], float).T
 
     def written(point: Floats) -> dict[str, str]:
-        return {column: " ".join(own[int(x)] for own, x in zip(choices, point, strict=False))}
+        text = " ".join(own[int(x)] for own, x in zip(choices, point, strict=False))
+        return {column: re.sub(r" (?='\w)", "", text)}  # "c 'est" would be read as three words
 
     encoder = Encoder(np.array([owner for owner, _ in entries]), encode, frame)
     rows = np.zeros((1, len(fields)))

@@ -6,9 +6,9 @@ from typing import final
 import numpy as np
 
 from glassfold.ndarrays import Bools, Floats, Ints
-from glassfold.verification.boxes import Box
+from glassfold.verification.boxes import Box, rounded
 from glassfold.verification.clock import Clock
-from glassfold.verification.graph.alpha_crown import Effort
+from glassfold.verification.graph.alpha_crown import Effort, tightened
 from glassfold.verification.guarantees.bounds.derivatives import least_slope, tangents
 from glassfold.verification.guarantees.bounds.floors import most_parts, relaxed_over
 from glassfold.verification.guarantees.bounds.frontier import Frontier
@@ -20,12 +20,19 @@ _SEGMENTS = 8
 _NOISE = 1e-13  # of float64, as a share of a value's size
 
 
-def is_deaf(frontier: Frontier, variables: Sequence[int], parts: Box, clock: Clock) -> Bools:
-    """For each part, whether no path from these variables to the output carries any change."""
-    hull = Hull(frontier, parts, is_exact=True)
-    reach = hull.box.radius * np.isin(frontier.owners, variables)[None]
-    moves = tangents(relaxed_over(hull, Effort(work=0), clock), Box(-reach, reach))
-    return (moves[-1].magnitude == 0).all(1)
+def is_deaf(frontier: Frontier, variables: Sequence[int], part: Box, clock: Clock) -> bool:
+    """Whether no path from these variables to the output carries any change, in any run. Paths
+    that cancel in exact arithmetic do not count, so it goes by the whole graph."""
+    reader, rows = frontier.reader, np.arange(max(map(len, frontier.vertices)))
+    points = np.column_stack([own.take(rows, mode="clip") for own in frontier.vertices])
+    entries, graph = reader.encode(np.clip(points, part.lower, part.upper)), reader.graph
+    ends = (
+        rounded(end(entries, 0)[None], graph.dtype, way) for end, way in ((np.min, -1), (np.max, 1))
+    )
+    box = Box(*(end.astype(float) for end in ends))
+    reach = 1.0 * (np.isin(reader.owners, variables) & (np.ptp(entries, axis=0) > 0))[None]
+    moves = tangents(tightened(graph, box, {}, Effort(work=0), clock), Box(-reach, reach))
+    return bool(np.all(moves[-1].magnitude == 0))
 
 
 @final

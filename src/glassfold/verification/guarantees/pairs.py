@@ -143,7 +143,7 @@ def ignoring(asked: Asked, variables: Sequence[int], closeness: Closeness) -> An
 
     def work(answer: Answer) -> None:
         frontier, whole = Frontier(asked.domain, asked.reader), asked.hull
-        if is_deaf(frontier, originals[len(first) :].tolist(), whole, asked.clock).all():
+        if is_deaf(frontier, originals[len(first) :].tolist(), whole, asked.clock):
             answer.prove(answer.undecided)
             answer.found = answer.proved = np.zeros(1)
         elif not asked.is_one:

@@ -14,10 +14,12 @@ from glassfold.ndarrays import Floats
 from glassfold.verification.boxes import Box, hull
 from glassfold.verification.graph.crown import Query, Relaxed
 from glassfold.verification.graph.dag import Coefficients
+from glassfold.verification.graph.lookup import Lookup
 from glassfold.verification.graph.maps import Identity, Map
 from glassfold.verification.graph.nodes import (
     Activation,
     Affine,
+    Constant,
     Gather,
     Max,
     Node,
@@ -52,6 +54,12 @@ def _tangent(node: Node, xs: list[Box], y: Box, dxs: list[Box]) -> Box:
     if isinstance(node, Gather):
         return Box(node.evaluate([x.lower for x in dxs]), node.evaluate([x.upper for x in dxs]))
     dx = dxs[0]
+    if isinstance(node, Constant):
+        return y.mapped(np.zeros_like)
+    if isinstance(node, Lookup):  # a token that moves at all may make any jump
+        moves = np.repeat(dx.magnitude > 0, node.size // len(node.entries), axis=-1)
+        jump = 2 * y.radius * (moves & (y.radius > 2 * np.finfo(np.float32).tiny))
+        return Box(-jump, jump)
     if isinstance(node, Affine):
         dx = _plus(*dxs)
         if isinstance(node.maps.exact, Identity):
