@@ -25,7 +25,7 @@ _WORTH_PAIRS = (
     0.997  # the most of the loss that may be left, since they make a model harder to read
 )
 _WORK = 5e10
-_FEWEST_STEPS, _MONOTONE_STEPS = 16, 5  # of a pair's grid
+_FEWEST_STEPS, _COARSEST_STEPS, _MONOTONE_STEPS = 16, 8, 5  # of a pair's grid
 _MOST_PAIRS, _MOST_PAIR_WEIGHTS = 40, 120_000
 
 
@@ -41,7 +41,10 @@ def additive(bagging: Bagging, entries: Entries, sizes: list[int], directions: F
     )
     is_free, all_pairs, sums, grids = directions == 0, list[tuple[int, int]](), [], []
 
-    grid = Grid.of(bins, shapes, int(np.clip(np.sqrt(bagging.rows) / 3, _FEWEST_STEPS, 32)))
+    # Many classes make each pair dear, and more pairs are worth more than a finer grid.
+    affordable = max(np.sqrt(_MOST_PAIR_WEIGHTS / (units * _MOST_PAIRS)), _COARSEST_STEPS)
+    steps = min(np.clip(np.sqrt(bagging.rows) / 3, _FEWEST_STEPS, 32), affordable)
+    grid = Grid.of(bins, shapes, int(steps))
     if found := _paired(bagging, grid, entries, members, np.outer(is_free, is_free)):
         pairs, members = found
         all_pairs, sums, grids = [*pairs], [_mean(members)[-1]], [grid]
