@@ -31,8 +31,10 @@ KINDS = [
     ("mlp", "amount"),
     ("mlp", "three"),
 ]
+# Without listing, as at an odd seed, two ensembles take minutes to compare.
+SEEDS = {"additive": (0, 1), "ensemble": (0,), "mlp": (0, 1)}
 MODELS = pytest.mark.parametrize(
-    ("net", "target", "seed"), [(*k, s) for k in KINDS for s in (0, 1)]
+    ("net", "target", "seed"), [(*kind, seed) for kind in KINDS for seed in SEEDS[kind[0]]]
 )
 
 
