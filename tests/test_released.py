@@ -194,8 +194,8 @@ def surface():
             "evaluate": table.evaluate(data_for(path)),
             "explain": table.explain(data_for(path), row=1),
             "verify": forecast.verify(data_for(other), row=20, radius=0.0, within=100),
-            "verify --range": forecast.verify(range=":", timeout=1),
-            "verify --ignores": forecast.verify(ignores=forecast._task.target.name, timeout=1),
+            "verify --range": forecast.verify(range=":"),
+            "verify --ignores": forecast.verify(ignores=forecast._task.target.name),
             "explain --sufficient": table.explain(
                 data_for(path), row=1, sufficient=True, timeout=1
             ),

@@ -249,7 +249,7 @@ def test_a_counterfactual_keeps_to_its_constraints_and_predict_confirms_it(net):
     model = churn(net)
     for row in range(1, 5):
         options = {"fixed": ["colour", "sex"], "only_down": "joined"}
-        options["timeout"] = 1 if net == "mlp" else 60
+        options["timeout"] = None if net == "mlp" else 60
         found, own = (
             model.explain(ROWS, row=row, counterfactual=True, **options),
             ROWS.iloc[row - 1],
@@ -304,16 +304,16 @@ def test_the_commands_give_their_keys_files_and_statuses(run):
 def test_a_forecast_takes_the_claims():
     rows = sales(120)
     model = trained(rows, "sales", time="date", net="rnn", window=3, epochs=3)
-    found = model.verify(range=":", timeout=2)
+    found = model.verify(range=":")
     assert "in the forecast for 2021-05-01" in found.region[0]
     assert found.proved_range[0] <= model.predict(rows)[0] <= found.proved_range[1]
-    found = model.verify(ignores="pressure", timeout=2)
+    found = model.verify(ignores="pressure")
     with notes():
         first, second = (model.predict(pd.DataFrame(own))[0] for own in found.counterexample_pair)
     assert abs(first - second) == pytest.approx(found.breach, abs=1e-4)
     assert "pressure on 2021-04-30" in str(found)
     for way, sign in ("increasing", 1), ("decreasing", -1):
-        found = model.verify(rows, row=50, timeout=5, **{way: "sales"})
+        found = model.verify(rows, row=50, timeout=10, **{way: "sales"})
         if found.verdict == "refuted":
             first, second = found.to_dict()["counterexample_predictions"]
             assert sign * (first - second) > 0

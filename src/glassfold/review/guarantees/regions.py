@@ -42,7 +42,7 @@ def region_of(
     words = [f"{which} of {source}{stated}" + (f", with {free} free" if free else ", as it is")]
     words += space.described([free] if free else [])
     is_inside = [space.fields[i].variable.holds(space.rows[:, i]) for i in places]
-    if outside := np.count_nonzero(~np.all(is_inside, axis=0)):
+    if outside := int(np.count_nonzero(~np.all(is_inside, axis=0))):
         note(
             f"In {counted(outside, 'row')}, {free!r} has a value outside the region. The claim is "
             "about the values inside it, and does not compare those with the row's own."
