@@ -74,8 +74,7 @@ class Proofs:
         keys = ["verdict", "claim", "region", "counts", "counterexample", "proved_share"]
         keys += ["proved_range", "found_range"] * (self.proved_range is not None)
         found = {**{key: getattr(self, key) for key in keys}, **self._details, "rows": self.rows}
-        text = json.dumps(found, default=lambda value: value.tolist())
-        return json.loads(text, parse_constant=lambda _: None)
+        return as_json(found)
 
     @property
     def _is_picture(self) -> bool:
@@ -129,8 +128,7 @@ class Proofs:
         parts = ["\n".join(lines), self._one() if len(self.rows) == 1 else self._many()]
         parts.append(self._caveat)
         if self.verdict == UNKNOWN and self.proved_share is not None:
-            share = min(math.floor(self.proved_share * 1000), 999) / 1000  # never rounded up
-            parts.append(f"The claim is proved on {share:.1%} of the region.")
+            parts.append(share_in_words(self.proved_share))
         if self.counterexample is not None:
             parts.append(self._refutation())
         return "\n\n".join(filter(None, parts))
@@ -159,8 +157,7 @@ class Proofs:
         counts, total = self.counts if self.verdict else {}, len(self.rows)
         if "correct_and_proved" in self._details:
             counts["correct and proved"] = self._details["correct_and_proved"]
-        table = [[word, f"{count:,}", f"{count / total:.1%}"] for word, count in counts.items()]
-        lines = [aligned([[f"Of {counted(total, 'row')}", "rows", "share"], *table])] * bool(table)
+        lines = [table_of_counts(counts, total)] * bool(counts)
         if self.proved_range is not None:
             proved, found = map(_figure, self._widths)
             lines.append(
@@ -189,6 +186,22 @@ class Proofs:
             rows = [["", "was", "becomes"], *self._changes()]
         rest = f"\n… and {len(rows) - MOST_LINES:,} more" * (len(rows) > MOST_LINES)
         return f"{heading}\n{aligned(rows[:MOST_LINES])}{rest}"
+
+
+def as_json(found: dict[str, Any]) -> dict[str, Any]:
+    """An infinite number becomes null."""
+    text = json.dumps(found, default=lambda value: value.tolist())
+    return json.loads(text, parse_constant=lambda _: None)
+
+
+def share_in_words(proved: float) -> str:
+    share = min(math.floor(proved * 1000), 999) / 1000  # never rounded up
+    return f"The claim is proved on {share:.1%} of the region."
+
+
+def table_of_counts(counts: dict[str, int], total: int) -> str:
+    table = [[word, f"{count:,}", f"{count / total:.1%}"] for word, count in counts.items()]
+    return aligned([[f"Of {counted(total, 'row')}", "rows", "share"], *table])
 
 
 def is_picture(x: object) -> bool:

@@ -9,10 +9,10 @@ import numpy as np
 
 from glassfold.drawing.markup import figure
 from glassfold.errors import GlassfoldError, aligned, named
-from glassfold.review.guarantees.guarantee import as_json, cells_of
+from glassfold.review.guarantees.guarantee import cells_of
 from glassfold.review.guarantees.judged import Judged, range_in_words, range_of
 from glassfold.review.guarantees.sufficient import around_the_row
-from glassfold.review.proofs import cell, spelt_range
+from glassfold.review.proofs import as_json, cell, spelt_range
 from glassfold.tasks.spaces.conditions import Condition, narrowed
 from glassfold.tasks.spaces.space import Space
 from glassfold.verification.clock import Clock

@@ -1,6 +1,5 @@
 """What was proved of a claim about all of a model's inputs, or about each row."""
 
-import json
 import math
 from collections import Counter
 from dataclasses import dataclass, field
@@ -9,8 +8,15 @@ from typing import Any, final
 import pandas as pd
 
 from glassfold.drawing.markup import figure
-from glassfold.errors import aligned, counted, named
-from glassfold.review.proofs import MOST_LINES, cell, spelt_range
+from glassfold.errors import aligned, named
+from glassfold.review.proofs import (
+    MOST_LINES,
+    as_json,
+    cell,
+    share_in_words,
+    spelt_range,
+    table_of_counts,
+)
 from glassfold.verification.solver.deciding import PROVED, REFUTED, UNKNOWN
 
 _FEW_COLUMNS = 6
@@ -20,12 +26,6 @@ _SAID = {
     UNKNOWN: "Unknown: neither a proof nor a counterexample was found. More time may settle it, "
     "and so may a smaller region.",
 }
-
-
-def as_json(found: dict[str, Any]) -> dict[str, Any]:
-    """An infinite number becomes null."""
-    text = json.dumps(found, default=lambda value: value.tolist())
-    return json.loads(text, parse_constant=lambda _: None)
 
 
 def cells_of(row: Any) -> dict[str, Any]:
@@ -131,20 +131,15 @@ class Guarantee:
         return [*columns[: self._named], usual]
 
     def _outcome(self) -> str:
-        if (total := len(self.rows)) <= 1:
-            return _SAID[self.verdict]
-        table = [
-            [word, f"{count:,}", f"{count / total:.1%}"] for word, count in self.counts.items()
-        ]
-        return aligned([[f"Of {counted(total, 'row')}", "rows", "share"], *table])
+        total = len(self.rows)
+        return table_of_counts(self.counts, total) if total > 1 else _SAID[self.verdict]
 
     @property
     def _extent(self) -> str:
         """The worst case, and the share that is proved."""
         lines = []
         if self.verdict == UNKNOWN:
-            share = min(math.floor(self.proved_share * 1000), 999) / 1000  # never rounded up
-            lines.append(f"The claim is proved on {share:.1%} of the region.")
+            lines.append(share_in_words(self.proved_share))
         measure = self._measure[:1].upper() + self._measure[1:]
         if self.proved_range is not None and self.found_range is not None:
             (low, high), (least, most_found) = self.proved_range, self.found_range

@@ -9,9 +9,8 @@ from glassfold.core.term import Network
 from glassfold.drawing.pictures import as_text
 from glassfold.errors import GlassfoldError, aligned, counted, named
 from glassfold.ndarrays import Floats
-from glassfold.review.guarantees.guarantee import as_json
 from glassfold.review.guarantees.judged import Judged
-from glassfold.review.proofs import cell
+from glassfold.review.proofs import as_json, cell
 from glassfold.tasks.spaces.conditions import Condition, narrowed
 from glassfold.tasks.spaces.space import Space
 from glassfold.tasks.subject import Subject

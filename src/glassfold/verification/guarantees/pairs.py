@@ -113,8 +113,7 @@ def rising(asked: Asked, variables: Sequence[int], scores: Floats) -> Answer:
             assert isinstance(question, Rising)
             rows = asked.typical(TYPICAL_RUNS / len(question.steps) / len(variables))
             points = np.hstack([rows, rows[:, [question.ordered]]])
-            points = question.sharpened(points, np.zeros(len(points), int))
-            return points[np.argsort(-question.breaches(points))]
+            return question.sharpened(points, np.zeros(len(points), int))
 
         def confirms(pairs: Floats) -> Bools:
             return frontier.outputs(pairs[0]) @ scores > frontier.outputs(pairs[1]) @ scores
