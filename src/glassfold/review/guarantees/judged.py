@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, final
 
 import numpy as np
-from scipy.special import expit, logit
+import scipy  # its `special` is slow to import, and is loaded on first use
 
 from glassfold.core.primitives.affine import Rescale
 from glassfold.core.primitives.weighted import precision_of
@@ -114,7 +114,7 @@ class Judged:
         """From scores to the user's numbers."""
         if not isinstance(self.target, Classes):
             return scores + self.target.origin
-        return expit(scores) if self.has_odds else np.clip(scores, 0, 1)
+        return scipy.special.expit(scores) if self.has_odds else np.clip(scores, 0, 1)
 
     def scored(self, low: float, high: float) -> tuple[float, float]:
         """From a range of the user's numbers to one of scores."""
@@ -125,7 +125,7 @@ class Judged:
         if low > 1 or high < 0 or 1 < high < np.inf:
             raise GlassfoldError("A model of classes gives a probability, which is from 0 to 1.")
         ends = np.clip([_as_printed(low, -1), _as_printed(high, 1)], 0, 1)
-        ends = logit(ends) if self.has_odds else ends
+        ends = scipy.special.logit(ends) if self.has_odds else ends
         return ends[0] if low > 0 else -np.inf, ends[1] if high < 1 else np.inf
 
     def said(self, encoder: Encoder, points: Floats) -> tuple[list[Any], Floats]:

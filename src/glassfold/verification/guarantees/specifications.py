@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import final
 
 import numpy as np
-from scipy.special import expit, logit
+import scipy  # its `special` is slow to import, and is loaded on first use
 
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.claims import SLACK
@@ -60,12 +60,14 @@ class Specification:
 def _least_rises() -> tuple[Floats, Floats]:
     """Some rises of a probability; and for each tilt, the least that `z' − tilt · z` is over all
     log-odds z and z' that rise so much. Those are a convex set, so it is where slopes match."""
-    rises, tilts = expit(np.linspace(-25, 25, 25_001))[None], _TILTS[:, None]
+    rises, tilts = scipy.special.expit(np.linspace(-25, 25, 25_001))[None], _TILTS[:, None]
     # p (1 − p) = tilt · q (1 − q), where q = p + rise, is a quadratic in p.
     a, b, c = tilts - 1, 1 - tilts * (1 - 2 * rises), -tilts * rises * (1 - rises)
     root = np.sqrt(b * b - 4 * a * c)
     p = np.where(b > 0, -2 * c / (b + root), (root - b) / (2 * a))
-    return rises[0], np.maximum.accumulate(logit(p + rises) - tilts * logit(p), axis=1) - 1e-4
+    return rises[0], np.maximum.accumulate(
+        scipy.special.logit(p + rises) - tilts * scipy.special.logit(p), axis=1
+    ) - 1e-4
 
 
 @final
@@ -80,7 +82,11 @@ class _Rise(Specification):
         step, least, most = np.clip([-margins[0], margins[1], -margins[2]], -1e4, 1e4)
         last = np.maximum(least, most - step)
         starts = np.array([least, last, np.clip(-step / 2, least, last)])
-        found = [(expit(starts) - expit(np.minimum(starts + step, most))).min(0)]
+        found = [
+            (
+                scipy.special.expit(starts) - scipy.special.expit(np.minimum(starts + step, most))
+            ).min(0)
+        ]
         rises, needs = _least_rises()
         for margin, own in zip(margins[3:], needs, strict=True):
             at = own.searchsorted(-margin, "right")
@@ -91,7 +97,9 @@ class _Rise(Specification):
         return self._each(margins).max(0)
 
     def weights(self, margins: Floats) -> Floats:
-        first, second = expit(margins[1:3]) * expit(-margins[1:3]) + 1e-30
+        first, second = (
+            scipy.special.expit(margins[1:3]) * scipy.special.expit(-margins[1:3]) + 1e-30
+        )
         shared, best = np.minimum(first, second), super().weights(self._each(margins))
         slopes = np.array([shared, first - shared, second - shared]) / np.maximum(first, second)
         return np.vstack([slopes * best[:1], best[1:]])

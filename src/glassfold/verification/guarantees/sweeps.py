@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit
+import scipy  # its `special` is slow to import, and is loaded on first use
 
 from glassfold.ndarrays import Floats, Ints
 from glassfold.verification.guarantees import specifications
@@ -45,7 +45,7 @@ class Closeness(NamedTuple):
             leads = ys.max(2) - ys[rows, :, labels]
             leads = np.where(ys.argmax(2) != labels[:, None], leads + 1e-300, 0 * leads)
             return own, leads.argmax(1), leads.max(1)
-        scores = expit(ys @ self.scores.T) if self.are_odds else ys @ self.scores.T
+        scores = scipy.special.expit(ys @ self.scores.T) if self.are_odds else ys @ self.scores.T
         widest = scores[rows, :, np.ptp(scores, axis=1).argmax(1)]
         return widest.argmin(1), widest.argmax(1), np.ptp(widest, axis=1) - self.amount
 
