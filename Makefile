@@ -28,10 +28,10 @@ lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# PyTorch with its ONNX exporter, and Captum, which some tests and the benchmarks compare with.
+# PyTorch with its ONNX exporter, Captum and transformers, which some tests and the benchmarks compare with.
 peers: $(VENV)/.product
 	$(BIN)/pip install -q torch==2.13.0
-	$(BIN)/pip install -q "captum>=0.9" onnxscript
+	$(BIN)/pip install -q "captum>=0.9" onnxscript "transformers>=4.45"
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "glassfold needs Python 3.11 or later. Try: make PYTHON=python3.12")'

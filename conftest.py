@@ -76,6 +76,17 @@ def onnxruntime():
     return pytest.importorskip("onnxruntime")
 
 
+@pytest.fixture(scope="session")
+def transformers(torch):
+    return pytest.importorskip("transformers")
+
+
+@pytest.fixture(autouse=True)
+def peer_of_an_example(request):
+    if request.node.name == "glassfold.formats.pytorch.from_torch":
+        pytest.importorskip("torch")
+
+
 def pytest_sessionfinish(session):
     """In CI nothing may be skipped: a test that never runs protects nothing."""
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")

@@ -24,7 +24,7 @@ TOPICS = {
     "Explaining and drawing": ("attribution", "drawing"),
     "Verifying": ("verification",),
     "Decoding": ("decoding",),
-    "Files": ("formats",),
+    "Files, and other libraries": ("formats",),
 }
 # These are layers as they stand, so they have no docstring.
 LAYERS = {

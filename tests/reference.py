@@ -82,7 +82,33 @@ def batch_norm(node, x):
     return np.asarray(node.scale) * z + np.asarray(node.shift)
 
 
+def matmul(node, x):
+    a, b = x
+    if isinstance(node.cod, gf.Array):
+        return a @ b
+    if isinstance(node.cod.item, gf.Seq):
+        return [[np.sum(query * key, axis=-1) for key in b] for query in a]
+    nothing = np.zeros(node.cod.item.shape)
+    return [
+        sum((np.multiply(np.expand_dims(w, -1), v) for w, v in zip(row, b, strict=False)), nothing)
+        for row in a
+    ]
+
+
+def transpose(node, x):
+    return (
+        [*map(list, zip(*x, strict=False))] if node.order is None else np.transpose(x, node.order)
+    )
+
+
+def scale_shift(node, x):
+    scaled = x if node.scale is None else x * np.asarray(node.scale)
+    return scaled if node.shift is None else scaled + np.asarray(node.shift)
+
+
 def zeros(type_):
+    if isinstance(type_, gf.Seq):
+        return []
     if isinstance(type_, tuple):
         return tuple(map(zeros, type_))
     return np.int32(0) if isinstance(type_, gf.Token) else np.zeros(type_.shape)
@@ -152,6 +178,14 @@ RULES = {
     "conv": conv,
     "embedding": lambda node, x: np.asarray(node.table)[x],
     "batch_norm": batch_norm,
+    "scale_shift": scale_shift,
+    "matmul": matmul,
+    "transpose": transpose,
+    "step": lambda node, x: x[node.position] if node.position < len(x) else zeros(node.cod),
+    "positions": lambda node, x: list(np.arange(len(x), dtype=np.int32)),
+    "mask": lambda node, x: np.eye(2)[int(node.on.array[x])],
+    "impute": lambda node, x: np.where(np.isnan(x), node.fill.array, x),
+    "frozen": lambda node, x: run(node.body, x),
     "zeros": lambda node, x: zeros(node.cod),
     "tokens": lambda node, x: list(node.sentence.array),
     "rescale": lambda node, x: x * node.scale.array + node.shift.array,

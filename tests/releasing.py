@@ -10,6 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import checkpoints
 import numpy as np
 import pandas as pd
 import terms
@@ -58,6 +59,12 @@ def networks():
     yield "activations", (masked >> each).init(gf.Array(2)), np.array([0.3, 1.1])
     waves = gf.dense(3, "sin") >> gf.dense(2, "cos")
     yield "waves", waves.init(gf.Array(2)), np.array([0.3, 1.1])
+    places = terms.primitive(terms.Positions, 8) >> gf.map(gf.embedding(2))
+    mask = terms.primitive(terms.Mask, terms.Fixed([False, True, True]))
+    fill = terms.primitive(terms.Impute, terms.Fixed([1.0, 2.0]))
+    words = gf.graph(lambda xs: gf.map(gf.concat)(gf.zip(gf.map(mask >> fill)(xs), places(xs))))
+    reader = gf.frozen(gf.transformer(1, heads=2, causal=True)) >> terms.primitive(terms.Step, 1)
+    yield "attention", (words >> reader).init(gf.Seq(gf.Token(3))), [2, 0, 1]
 
 
 def estimators():
@@ -120,6 +127,9 @@ def trainings(scratch):
     stars = texts.assign(mood=(texts.mood == "good") + texts.index / 100)
     yield "text-ordered", texts, {"target": "mood", "text": "said", "net": reader}
     yield "text-regression", stars, {"target": "mood", "text": "said", "kind": "regression"}
+    yield "text-transformer", texts, {"target": "mood", "text": "said", "net": "transformer"}
+    tuned = {"net": str(checkpoints.bert(scratch / ".bert")), "fine_tune": True}
+    yield "text-pretrained", texts, {"target": "mood", "text": "said", **tuned}
 
     lines = [f"({m} (_ {a}) ({m} (_ {b}) (_ {c})))" for (a, b, c), m in sentences(80)]
     leaf, node = gf.tree_lstm(2)
@@ -128,6 +138,8 @@ def trainings(scratch):
 
     strided = gf.conv(2, 2, "relu", stride=2) >> gf.max_pool(2) >> gf.flatten()
     yield "image-radius", pictures(scratch), {"net": strided, "radius": 0.01}
+    tuned = {"net": str(checkpoints.resnet(scratch / ".resnet")), "fine_tune": True}
+    yield "image-pretrained", pictures(scratch), tuned
 
     pairs = [(f"{a} {b} {c}", f"{c} {a}") for (a, b, c), _ in sentences(80)]
     for attention, source, target in [("dot", "word", "char"), (None, "char", "word")]:
@@ -160,7 +172,7 @@ def said_by(path):
     kept = {
         "evaluation": model.evaluation.to_dict(),
         "notes": model.notes,
-        "history": model.history[-1],
+        "history": model.history[-1] if model.history else None,
     }
     return {"predict": predicted, "weights": model.net.weight_count, **kept}
 
@@ -200,6 +212,10 @@ def write(folder):
                 write_data(data, path)
                 has_units = model.task in ("table", "forecast", "image")
                 record(path, said_by(path) | ({"lrp": relevance_in(path)} if has_units else {}))
+        if path := new("options", "text-imported.gf"):
+            gf.import_model(checkpoints.bert(Path(scratch) / ".encoder")).save(path)
+            write_data(pd.DataFrame({"text": ["the good film", "bad"]}), path)
+            record(path, said_by(path))
 
 
 if __name__ == "__main__":

@@ -14,12 +14,15 @@ from hypothesis import strategies as st
 
 import glassfold as gf
 from glassfold.core.paths import spell
+from glassfold.core.primitives.affine import Impute, Mask
+from glassfold.core.primitives.matrices import MatMul, Transpose
 from glassfold.core.primitives.nonlinear import ACTIVATIONS
-from glassfold.core.primitives.routing import AsArray
+from glassfold.core.primitives.routing import AsArray, Positions, Step
 from glassfold.core.recursion import nodes
+from glassfold.core.values import Fixed
 
 POSITIVE_ONLY = ("log", "sqrt", "reciprocal")
-COVERING = {False: [298, 112, 38, 19, 27], True: [298, 112, 38, 19]}
+COVERING = {False: [298, 112, 8, 182, 306, 19, 24, 50], True: [298, 112, 8, 182, 19, 24, 34, 50]}
 
 
 def bent(x):
@@ -28,6 +31,22 @@ def bent(x):
 
 def stacking(length):
     return gf.Architecture("as_array", lambda dom, _: AsArray(dom, length))
+
+
+def primitive(kind, *settings):
+    return gf.Architecture(kind.kind, lambda dom, _: kind(dom, *settings))
+
+
+def gram(x):
+    """A matrix times its own transpose, or each of several."""
+    *side, rows, columns = range(len(x.shape))
+    return primitive(MatMul)(gf.tanh(x), primitive(Transpose, (*side, columns, rows))(x))
+
+
+def attending(xs):
+    """With the last axis of a step as that of one head."""
+    weights = gf.map(gf.softmax())(primitive(MatMul)(gf.map(gf.tanh)(xs), xs))
+    return primitive(MatMul)(weights, xs)
 
 
 class Maker:
@@ -109,7 +128,9 @@ class Maker:
     def layer(self, dom, depth):
         match dom:
             case gf.Token():
-                return self.pick([gf.embedding(self.size()), gf.one_hot()])
+                mask = primitive(Mask, Fixed(self.random.random(dom.count) < 0.5))
+                masked = gf.graph(lambda token: mask(token)[:1] * gf.embedding(2)(token))
+                return self.pick([gf.embedding(self.size()), gf.one_hot(), masked])
             case gf.Array():
                 return self.pick(self.on_array(dom, depth))()
             case gf.Seq():
@@ -145,6 +166,18 @@ class Maker:
             lambda: gf.map_accum(self.cell(depth), reverse=self.flip()),
             lambda: gf.bidirectional(self.cell(0), self.cell(0)),
         ]
+        places = primitive(Positions, 64) >> gf.map(gf.embedding(2))
+        options += [
+            lambda: gf.graph(lambda xs: gf.zip(gf.map(self.summary(dom.item))(xs), places(xs)))
+        ]
+        if isinstance(dom.item, gf.Seq):
+            options += 2 * [lambda: primitive(Transpose, None)]
+        if (
+            isinstance(dom.item, gf.Array | gf.Seq)
+            and "Tree" not in str(dom)
+            and "Token" not in str(dom)
+        ):
+            options += [lambda: primitive(Step, self.pick([0, 2]))]
         if isinstance(dom.item, gf.Token) and depth > 1:
             model = gf.bahdanau(2, embedding=2).init((dom, gf.Seq(gf.Token(3))))
             options += [lambda: gf.log_probability(model, [2, 1])]
@@ -156,7 +189,13 @@ class Maker:
                 lambda: gf.windows(self.size(), stride=self.pick([1, 2]), padding=padding),
             ]
             if len(dom.item.shape) == 1:
-                options += [lambda: gf.conv(2, self.size(), "tanh", padding=padding)]
+                heads = self.pick([1, dom.item.size])
+                options += [
+                    lambda: gf.conv(2, self.size(), "tanh", padding=padding),
+                    lambda: gf.self_attention(heads, causal=self.flip()),
+                ]
+            if dom.item.shape:
+                options += [lambda: gf.graph(attending)]
         return options
 
     def on_array(self, dom, depth):
@@ -164,6 +203,7 @@ class Maker:
         options = [
             self.activation,
             lambda: gf.dropout(0.5),
+            lambda: primitive(Impute, Fixed(self.random.normal(size=shape))),
             lambda: gf.graph(lambda x: (x * self.random.normal(size=shape) - 1, gf.tanh(x) * x)),
         ]
         if not shape:
@@ -171,6 +211,7 @@ class Maker:
         axis = int(self.random.integers(len(shape)))
         options += [
             gf.batch_norm,
+            lambda: gf.layer_norm(epsilon=0.1),
             gf.as_sequence,
             lambda: gf.as_sequence() >> gf.map(gf.tanh) >> stacking(shape[0]),
             lambda: gf.softmax(axis=axis, log=self.flip()),
@@ -185,6 +226,7 @@ class Maker:
                 *options,
                 lambda: gf.dense(self.size(), self.activation(), bias=self.flip()),
                 lambda: gf.layer(self.random.normal(size=mask.shape), "sigmoid", mask),
+                lambda: gf.frozen(gf.dense(self.size(), "tanh")),
                 lambda: gf.residual(self.to_vector(shape[0], depth)),
                 lambda: gf.graph(lambda x: twice(twice(x)) + x),
                 lambda: gf.unfold(self.pick([step, gf.gru(shape[0])]), self.size()),
@@ -193,6 +235,7 @@ class Maker:
         sliding = {"stride": self.pick([1, 2, size]), "padding": self.pick(["valid", "same"])}
         return options + 2 * [
             gf.flatten,
+            lambda: gf.graph(gram),
             lambda: gf.conv(self.size(), size, **sliding),
             lambda: gf.depthwise_conv(size, multiplier=2, **sliding),
             lambda: self.pick([gf.max_pool, gf.avg_pool])(size, **sliding),
@@ -255,7 +298,7 @@ class Case:
 def case(seed, saveable=False):
     maker = Maker(seed, saveable)
     net = maker.network(maker.type())
-    if not net.weight_count:  # so that it has a precision, and something to learn
+    if not jax.tree.leaves(net):  # so that it has a precision, and something to learn
         net = net >> maker.to_vector(2, 0).init(net.cod, dtype="float64")
     net = maker.shaken(net)
     return Case(net, [maker.value(net.dom) for _ in range(3)], maker)

@@ -3,7 +3,7 @@
 from glassfold.attribution.checks import check_explanations
 from glassfold.attribution.explain import explain
 from glassfold.attribution.inside import inspect
-from glassfold.core.composition import identity, named
+from glassfold.core.composition import frozen, identity, named
 from glassfold.core.losses import Loss, cross_entropy, squared_error
 from glassfold.core.recursion import ana, cata
 from glassfold.core.semantics.erosion import pull_erosion
@@ -18,8 +18,10 @@ from glassfold.decoding.parts import alignment, log_probability
 from glassfold.drawing.diagram import draw
 from glassfold.errors import GlassfoldError, GlassfoldWarning
 from glassfold.formats import pickles as pickles
+from glassfold.formats.estimators import from_sklearn
 from glassfold.formats.model_file import load, save
 from glassfold.formats.onnx import from_onnx, to_onnx
+from glassfold.formats.pytorch import from_torch
 from glassfold.layers.activations import activation, relu, sigmoid, softmax, tanh
 from glassfold.layers.attention import attention, dot_attention, maxout
 from glassfold.layers.convolution import (
@@ -38,6 +40,8 @@ from glassfold.layers.schemes import bidirectional, fold, map_accum, root, scan,
 from glassfold.layers.schemes import map_ as map
 from glassfold.layers.shapes import as_sequence, concat, flatten, one_hot, reduce, reshape
 from glassfold.layers.shapes import zip_ as zip
+from glassfold.layers.transformer import layer_norm, self_attention, transformer
+from glassfold.model.importing.sources import import_model
 from glassfold.model.model import Model
 from glassfold.model.train import train
 from glassfold.training.backprop import Learner, backprop, feed, layer_gradient
@@ -57,11 +61,12 @@ __all__ = [
     "batch_norm", "bidirectional", "bounds", "box", "cata", "check_explanations", "concat", "conv",
     "cross_entropy", "decode", "decreasing", "dense", "depthwise_conv", "dot_attention", "draw",
     "dropout", "embedding", "encoder_decoder", "explain", "feed", "fit", "flatten", "fold",
-    "from_onnx", "graph", "gru", "identity", "ignores", "in_range", "increasing", "inspect",
-    "keeps_class", "layer", "layer_gradient", "lenet5", "load", "log_probability", "lstm", "map",
-    "map_accum", "max_pool", "maxout", "named", "one_hot", "pull_erosion", "reading", "recursive",
-    "reduce", "refines", "relu", "reshape", "residual", "rnn", "root", "satisfies", "save", "scan",
+    "from_onnx", "from_sklearn", "from_torch", "frozen", "graph", "gru", "identity", "ignores",
+    "import_model", "in_range", "increasing", "inspect", "keeps_class", "layer", "layer_gradient",
+    "layer_norm", "lenet5", "load", "log_probability", "lstm", "map", "map_accum", "max_pool",
+    "maxout", "named", "one_hot", "pull_erosion", "reading", "recursive", "reduce", "refines",
+    "relu", "reshape", "residual", "rnn", "root", "satisfies", "save", "scan", "self_attention",
     "separable_conv", "sigmoid", "softmax", "squared_error", "tanh", "to_onnx", "train",
-    "training_mode", "tree", "tree_fold", "tree_lstm", "unfold", "union", "verify", "windows",
-    "with_statistics", "zip",
+    "training_mode", "transformer", "tree", "tree_fold", "tree_lstm", "unfold", "union", "verify",
+    "windows", "with_statistics", "zip",
 ]  # fmt: skip

@@ -1,10 +1,12 @@
 """What every explanation promises, on random terms in float64."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import reference
 from hypothesis import example, given
-from terms import assert_close, case, cases, covering_seeds, few, numbers
+from terms import Case, Maker, assert_close, case, cases, covering_seeds, few, numbers
 
 import glassfold as gf
 from glassfold.core.recursion import nodes
@@ -81,20 +83,15 @@ def test_both_hold_on_terms_that_cover_every_node(check):
         check(case(seed))
 
 
-TWICE_COMPUTED = 2415  # the seed of a term with a maximum whose operand XLA computes twice
-
-
-def test_the_chosen_seed_still_gives_its_term():
-    assert [layer.label for layer in case(TWICE_COMPUTED).net] == [
-        "max_pool",
-        "conv",
-        "log_softmax",
-    ]
+def twice_computed():
+    """A term with a maximum whose operand XLA computes twice."""
+    net, maker = gf.load(Path(__file__).with_name("twice_computed.gf")), Maker(0)
+    return Case(net, [maker.value(net.dom)], maker)
 
 
 @few
 @given(cases())
-@example(case(TWICE_COMPUTED))
+@example(twice_computed())
 def test_shapley_values_and_integrated_gradients_add_up_too(c):
     net = explainable(c)
     baseline = other(c, net.dom, c.x)

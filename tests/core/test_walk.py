@@ -8,6 +8,7 @@ from hypothesis import given
 from terms import assert_close, case, cases, covering_seeds, kinds, numbers
 
 import glassfold as gf
+from glassfold.core.recursion import nodes
 from glassfold.core.semantics import tuning
 from glassfold.formats.term_json import NODES
 
@@ -84,4 +85,5 @@ def test_float32_follows_float64(c):
 
 @given(cases())
 def test_any_term_prints_with_its_weight_count(c):
-    assert str(c.net).endswith(f"{len(numbers(c.net)):,} weights")
+    held = [node.body for _, node in nodes(c.net) if node.kind == "frozen"]
+    assert str(c.net).endswith(f"{len(numbers([c.net, held])):,} weights")

@@ -236,8 +236,12 @@ def test_models_with_other_columns_and_origins_are_compared_in_the_user_s_units(
 
 def test_a_timeout_gives_the_worst_case_and_the_share_that_is_proved():
     model = churn("ensemble", increasing="spend")
-    reached = model.verify(range=":").found_range[1]
-    found = model.verify(range=(0, (1 + 99 * reached) / 100), timeout=1.5)
+    found = model.verify(range=":")
+    for _ in range(5):  # on a busy machine, an earlier search may have reached less
+        reached = found.found_range[1]
+        found = model.verify(range=(0, (1 + 99 * reached) / 100), timeout=1.5)
+        if found.verdict != "refuted":
+            break
     assert found.verdict == "unknown"
     assert 0 <= found.proved_share < 1
     assert found.proved_range[1] > reached

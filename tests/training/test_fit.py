@@ -195,3 +195,33 @@ def test_whole_dropout_drops_whole_words():
     net = gf.map(gf.dropout(0.5, whole=True)).init(gf.Seq(gf.Array(6)))
     ys, _ = gf.training_mode(net, np.ones((3, 20, 6), np.float32), jax.random.key(0))
     assert set(np.unique(ys.sum(-1))) == {0, 12}
+
+
+def stepped(net, xs, ys, **options):
+    return gf.fit(net, xs, ys, optimizer=optax.sgd(0.1), epochs=1, batch_size=99, **options)
+
+
+@pytest.mark.parametrize(("loss", "units"), [("cross_entropy", 2), ("binary_cross_entropy", 1)])
+def test_a_class_weight_counts_as_copies_of_its_examples(loss, units):
+    net, xs = gf.dense(units).init(gf.Array(2)), np.random.default_rng(0).normal(size=(4, 2))
+    ys, copies = np.array([0, 1, 0, 0]), [0, 1, 1, 1, 2, 3]
+    weighed = stepped(net, xs, ys, loss=loss, class_weights=[4 / 6, 3 * 4 / 6])
+    assert_close(weighed.net, stepped(net, xs[copies], ys[copies], loss=loss).net, 1e-6)
+    by_name, in_order = (stepped(net, xs, ys, loss=loss, class_weights=w) for w in ({1: 3}, [1, 3]))
+    assert by_name.history == in_order.history
+    for wrong in ([1], {2: 1}, [-1, 2], "balanced"):
+        with pytest.raises(gf.GlassfoldError, match="each of the 2 classes"):
+            stepped(net, xs, ys, loss=loss, class_weights=wrong)
+
+
+def test_each_output_may_have_its_own_loss():
+    heads = gf.dense(3).init(gf.Array(2)), gf.dense(1).init(gf.Array(2))
+    net = gf.graph(lambda x: (heads[0](x), heads[1](x))).init(gf.Array(2))
+    xs, ys = np.random.default_rng(0).normal(size=(3, 2)), ([0, 2, 1], [0.5, -1.0, 2.0])
+    options = {"loss": ("cross_entropy", "mae"), "class_weights": ([1, 2, 3], None)}
+    each = zip(heads, ys, *options.values(), strict=True)
+    apart = [stepped(head, xs, y, loss=loss, class_weights=w).net for head, y, loss, w in each]
+    assert_close(stepped(net, xs, ys, **options).net, apart, 1e-6)
+    assert_close(stepped(net, xs, list(zip(*ys, strict=True)), **options).net, apart, 1e-6)
+    with pytest.raises(gf.GlassfoldError, match="one for each output"):
+        stepped(net, xs, ys, loss=["mse"])

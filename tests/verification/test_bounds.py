@@ -15,6 +15,7 @@ import glassfold as gf
 from glassfold.core.batches.entries import flat, live_entries
 from glassfold.core.precision import DOUBLE, SINGLE
 from glassfold.core.primitives.families import Move, Primitive
+from glassfold.core.primitives.matrices import MatMul
 from glassfold.core.primitives.nonlinear import ACTIVATIONS
 from glassfold.formats.term_json import NODES
 from glassfold.verification import lowering
@@ -89,7 +90,8 @@ def test_every_primitive_and_activation_has_its_rules():
     def leaves(kind):
         return [leaf for sub in kind.__subclasses__() for leaf in leaves(sub)] or [kind]
 
-    for primitive in set(leaves(Primitive)) & set(NODES.values()):
+    # A product of matrices is bounded as the term that defines it.
+    for primitive in set(leaves(Primitive)) & set(NODES.values()) - {MatMul}:
         assert issubclass(primitive, tuple(ibp.RULES))
         assert issubclass(primitive, (Move, *relaxations.RULES))
         assert primitive in lowering.RULES

@@ -14,9 +14,11 @@ import jax.numpy as jnp
 
 from glassfold.attribution.blends import blended, chosen, ends, numbers_of
 from glassfold.core.batches.entries import over
+from glassfold.core.paths import Path, spelt_within
 from glassfold.core.precision import Float
 from glassfold.core.primitives.families import Rows
 from glassfold.core.semantics.compiling import program
+from glassfold.core.semantics.large import stages
 from glassfold.core.semantics.probe import Probe
 from glassfold.core.semantics.tuning import recomputing, tuned
 from glassfold.core.semantics.walk import Rule, Scope, walk
@@ -57,7 +59,12 @@ class Backward(Method):
     def __call__(
         self, net: Network, x: Value, baseline: Value, index: Ints, features: Features, dtype: Float
     ) -> Found:
-        return jax.device_get(_compiled(self, net, x, baseline, index, dtype))
+        run = _in_stages if stages(net) else _compiled
+        return jax.device_get(run(self, net, x, baseline, index, dtype))
+
+    def within(self, path: Path) -> "Backward":
+        """The method for the part at `path`, taken as a network of its own."""
+        return self
 
     def start(self, type_: Type, baseline: Value, x: Value) -> Value:
         """What goes forward."""
@@ -71,7 +78,7 @@ class Backward(Method):
         """Zeros, whose cotangents are what the rules absorb."""
         return {}
 
-    def rule(self, sinks: Sinks) -> Rule:
+    def rule(self, net: Network, sinks: Sinks) -> Rule:
         return blended
 
     def seed(self, output: jax.Array) -> jax.Array:
@@ -90,12 +97,8 @@ def backward_pass(
 
     def output(start: Value, sinks: Sinks, nudges: Value) -> tuple[jax.Array, Value]:
         probe = Probe() if nudges is None else Probe(True, nudges=nudges)
-        y = walk(net, start, Scope(method.rule(sinks), rows, probe=probe))
-        at_baseline, y = method.sides(net.cod, y)
-        mask, found, value = chosen(net.cod, y, index)
-        if at_baseline is not None:
-            at_baseline = jnp.where(mask, numbers_of(net.cod, at_baseline)[0], 0).sum(1)
-        return value, (found, at_baseline)
+        y = walk(net, start, Scope(method.rule(net, sinks), rows, probe=probe))
+        return _chosen(method, net.cod, y, index)
 
     value, pull, (found, at_baseline) = jax.vjp(
         output, start, method.sinks(net, rows), nudges, has_aux=True
@@ -103,6 +106,15 @@ def backward_pass(
     at_input, absorbed, inside = pull(method.seed(value))
     scores = relevance(method, net.dom, start, at_input)
     return Found(scores, found, value, at_baseline, absorbed or None), inside
+
+
+def _chosen(method: Backward, cod: Type, y: Value, index: Numeric) -> tuple[jax.Array, Value]:
+    """The output that is explained; and its index, and its value at the baseline."""
+    at_baseline, y = method.sides(cod, y)
+    mask, found, value = chosen(cod, y, index)
+    if at_baseline is not None:
+        at_baseline = jnp.where(mask, numbers_of(cod, at_baseline)[0], 0).sum(1)
+    return value, (found, at_baseline)
 
 
 def relevance(method: Backward, type_: Type, value: Value, cotangent: Value) -> Value:
@@ -115,6 +127,38 @@ def _compiled(
 ) -> Found:
     start = method.start(net.dom, *ends(net.dom, baseline, x, dtype))
     return backward_pass(method, net, start, index, Rows(len(index), dtype))[0]
+
+
+def _in_stages(
+    method: Backward, net: Network, x: Value, baseline: Value, index: Numeric, dtype: Float
+) -> Found:
+    """The same pass over a program for each stage. JAX derives the backward ones from those."""
+    rows, parts = Rows(len(index), dtype), stages(net)
+    start = method.start(net.dom, *ends(net.dom, baseline, x, dtype))
+
+    def output(value: Value, sinks: list[Sinks]) -> tuple[jax.Array, Value]:
+        for (path, stage), own in zip(parts, sinks, strict=True):
+            value = _through(method.within(path), stage, value, own, rows)
+        return _chosen_at_once(method, net.cod, value, index)
+
+    sinks = [method.sinks(stage, rows) for _, stage in parts]
+    value, pull, (found, at_baseline) = jax.vjp(output, start, sinks, has_aux=True)
+    at_input, taken = pull(method.seed(value))
+    absorbed = {
+        (spelt_within(path, place), cause): amount
+        for (path, _), own in zip(parts, taken, strict=True)
+        for (place, cause), amount in own.items()
+    }
+    scores = relevance(method, net.dom, start, at_input)
+    return Found(scores, found, value, at_baseline, absorbed or None)
+
+
+@program("method", "rows")
+def _through(method: Backward, stage: Network, value: Value, sinks: Sinks, rows: Rows) -> Value:
+    return walk(stage, value, Scope(method.rule(stage, sinks), rows))
+
+
+_chosen_at_once = jax.jit(_chosen, static_argnums=(0, 1))
 
 
 def steered(y: Value, x: Value, pull: jax.tree_util.Partial) -> Value:

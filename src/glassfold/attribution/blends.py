@@ -9,8 +9,9 @@ import numpy as np
 
 from glassfold.core.batches.entries import flat, live_entries, over
 from glassfold.core.precision import Float
-from glassfold.core.primitives.affine import Tokens, Zeros
+from glassfold.core.primitives.affine import Mask, Tokens, Zeros
 from glassfold.core.primitives.families import Primitive, Rows
+from glassfold.core.primitives.routing import Positions
 from glassfold.core.semantics.walk import Scope
 from glassfold.core.types import Token, Type
 from glassfold.core.values import Numeric, Value, is_traced
@@ -60,12 +61,17 @@ def amount(value: jax.Array | Blend) -> jax.Array:
 
 def apply(node: Primitive, x: Value, rows: Rows) -> Value:
     """`node.apply`, on blends. An embedding is affine in the presence."""
+    if isinstance(node, Mask):  # a token that is merely taken away leaves its mask as it was
+        tokens = x.token, jnp.where(x.other == ABSENT, x.token, x.other)
+        own, other = (node.apply(token, rows) for token in tokens)
+        return jnp.where(own == other, own, other + x.presence[:, None] * (own - other))
     if isinstance(node.dom, Token):
         other = node.apply(jnp.maximum(x.other, 0), rows)
         other = jnp.where(x.other[:, None] == ABSENT, 0, other)
         return x.presence[:, None] * node.apply(x.token, rows) + (1 - x.presence[:, None]) * other
     y = node.apply(x, rows)
-    return ends(node.cod, y, y, rows.dtype)[1] if isinstance(node, Zeros | Tokens) else y
+    is_made = isinstance(node, Zeros | Tokens | Positions)
+    return ends(node.cod, y, y, rows.dtype)[1] if is_made else y
 
 
 def blended(node: Primitive, x: Value, scope: Scope) -> Value:

@@ -22,8 +22,10 @@ from glassfold.attribution.blends import amount, apply
 from glassfold.core.batches.entries import over
 from glassfold.core.primitives.along import Along
 from glassfold.core.primitives.families import Activation, Affine, Primitive, Rows, rule_for
+from glassfold.core.primitives.matrices import MatMul
 from glassfold.core.primitives.nonlinear import Max, Product, Softmax
 from glassfold.core.semantics.walk import Rule, Scope
+from glassfold.core.term import Network
 from glassfold.core.types import Type
 from glassfold.core.values import Value
 
@@ -44,7 +46,7 @@ class DeepLift(Backward):
         baseline = over(type_, lambda _, pair: jax.lax.stop_gradient(pair.baseline), value)
         return baseline, over(type_, lambda _, pair: pair.point, value)
 
-    def rule(self, sinks: Sinks) -> Rule:
+    def rule(self, net: Network, sinks: Sinks) -> Rule:
         def through(node: Primitive, pairs: Value, scope: Scope) -> Value:
             b, x = self.sides(node.dom, pairs)
             fb, fx = (apply(node, side, scope.rows) for side in (b, x))
@@ -77,6 +79,19 @@ def _product(
     """`Δ(g·s) = s̄·Δg + ḡ·Δs`, with the means of the two ends: the Shapley values of the pair."""
     means = [(one + other) / 2 for one, other in zip(b, x, strict=True)]
     return Partial(lambda gate, signal, back: (back * signal, back * gate), *means)
+
+
+def _matmul(node: MatMul, rows: Rows, b: Value, x: Value, fb: Value, fx: Value) -> Partial:
+    """`Δ(A·B) = ΔA·B̄ + Ā·ΔB`, as for numbers: the derivative at the means of the two ends."""
+    means = jax.tree.map(lambda one, other: (one + other) / 2, floats(b), floats(x))
+
+    def pull(means: Value, back: Value) -> Value:
+        def product(factors: Value) -> Value:
+            return floats(node.apply(eqx.combine(factors, means), Rows(rows.count, rows.dtype)))
+
+        return jax.vjp(product, floats(means))[1](back)[0]
+
+    return Partial(pull, eqx.combine(means, x))
 
 
 def _max(node: Max, rows: Rows, b: Value, x: Value, fb: jax.Array, fx: jax.Array) -> Partial:
@@ -115,6 +130,7 @@ def _softmax(node: Softmax, rows: Rows, b: Value, x: Value, fb: Value, fx: Value
 RULES: dict[type, Callable[..., Partial]] = {
     Activation: _rescale,
     Product: _product,
+    MatMul: _matmul,
     Max: _max,
     Softmax: _softmax,
 }

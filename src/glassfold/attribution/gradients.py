@@ -19,6 +19,7 @@ from glassfold.attribution.blends import amount, between, ends
 from glassfold.core.batches.entries import over
 from glassfold.core.precision import Float
 from glassfold.core.semantics.compiling import program
+from glassfold.core.semantics.large import rows_at_once
 from glassfold.core.term import Network
 from glassfold.core.types import Type
 from glassfold.core.values import Numeric, Value
@@ -55,7 +56,8 @@ class IntegratedGradients(Method):
     def __call__(
         self, net: Network, x: Value, baseline: Value, index: Ints, features: Features, dtype: Float
     ) -> Found:
-        points, weights = _quadrature(self.steps, max(1, _ROWS_AT_ONCE // len(index)))
+        most = rows_at_once(net, x, _ROWS_AT_ONCE)
+        points, weights = _quadrature(self.steps, max(1, most // len(index)))
         line = points.astype(dtype), weights.astype(dtype)
         return jax.device_get(_integrated(net, x, baseline, index, line, dtype))
 

@@ -229,7 +229,7 @@ def _relevance(
 ) -> dict[str, Value]:
     rows, probe = Rows(1, dtype), Probe(True)
     start = method.start(net.dom, *ends(net.dom, baseline, x, dtype))
-    walk(net, start, Scope(method.rule(method.sinks(net, rows)), rows, probe=probe))
+    walk(net, start, Scope(method.rule(net, method.sinks(net, rows)), rows, probe=probe))
     nudges = jax.tree.map(jnp.zeros_like, probe.seen)
     back = eqx.combine(floats(backward_pass(method, net, start, index, rows, nudges)[1]), nudges)
     return {

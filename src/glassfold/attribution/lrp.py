@@ -1,7 +1,8 @@
 """LRP, layer-wise relevance propagation (Bach et al., 2015).
 
 A point goes forward, and relevance goes backward. The ε, γ and z⁺ rules are as in Montavon et al.
-(2019), and a gate passes all relevance to its signal, as in Arras et al. (2017).
+(2019), and a gate passes all relevance to its signal, as in Arras et al. (2017). A product of
+matrices, and a softmax that comes before one, follow AttnLRP (Achtibat et al., 2024).
 
 The cotangent is the relevance itself. What a rule does not pass on, it books to a sink by a
 formula of its own, so the sum of the two is a check on the rules and no tautology.
@@ -23,6 +24,7 @@ from glassfold.core.primitives import families
 from glassfold.core.primitives.affine import Rescale, Zeros
 from glassfold.core.primitives.along import Along
 from glassfold.core.primitives.families import Primitive, Rows, rule_for
+from glassfold.core.primitives.matrices import MatMul
 from glassfold.core.primitives.nonlinear import Max, Product, Softmax
 from glassfold.core.primitives.weighted import Conv, Dense
 from glassfold.core.recursion import nodes
@@ -45,6 +47,10 @@ class Lrp(Backward):
     gamma: float = 0.25
     preprocessing: tuple[Path, ...] = ()  # in these parts, a shift is a unit and no bias
 
+    def within(self, path: Path) -> "Lrp":
+        near = (part for part in self.preprocessing if part[: len(path)] == path[: len(part)])
+        return replace(self, preprocessing=tuple(part[len(path) :] for part in near))
+
     def sinks(self, net: Network, rows: Rows) -> Sinks:
         return {
             (spell(path), cause): jnp.zeros(rows.count, rows.dtype)
@@ -53,7 +59,9 @@ class Lrp(Backward):
             for cause in _causes(node)
         }
 
-    def rule(self, sinks: Sinks) -> Rule:
+    def rule(self, net: Network, sinks: Sinks) -> Rule:
+        attending = _before_a_product(net)
+
         def through(node: Primitive, x: Value, scope: Scope) -> Value:
             own = [sinks[spell(scope.path), cause] for cause in _causes(node)]
             examples, rows = len(own[0]), Rows(scope.rows.count, scope.rows.dtype)
@@ -61,6 +69,7 @@ class Lrp(Backward):
                 scope.path[: len(part)] == part for part in self.preprocessing
             )
             share = _pass_on if is_unit else rule_for(RULES, node, scope.path)
+            share = _attention_weights if scope.path in attending else share
 
             def pull(
                 node: Primitive, arrays: list[jax.Array], x: Value, relevance: Value
@@ -87,6 +96,18 @@ class Lrp(Backward):
         return amount(cotangent)
 
 
+def _before_a_product(net: Network) -> set[Path]:
+    """The softmaxes that give the weights of attention."""
+    found: set[Path] = set()
+    waiting: set[Path] = set()
+    for path, node in nodes(net):
+        if isinstance(node, Softmax) and not node.log:
+            waiting.add(path)
+        elif isinstance(node, MatMul):
+            found |= waiting
+    return found
+
+
 def _causes(node: Primitive) -> tuple[str, str]:
     return "bias", "initial state" if isinstance(node, Zeros) else "stabiliser"
 
@@ -97,20 +118,28 @@ def _affine(lrp: Lrp, node: Primitive, rows: Rows, x: Value, relevance: Value) -
     total, pull = jax.vjp(weigh, floats(x))
     bias = weigh(jax.tree.map(jnp.zeros_like, floats(x)))
     epsilon = lrp.epsilon if isinstance(node, families.Summing) else 0.0
+    rate, stabilised = _rates(relevance, total, epsilon)
+    return _times(floats(x), pull(rate)[0]), _times(bias, rate), stabilised
+
+
+def _times(terms: Value, rates: Value) -> Value:
+    """Padding has a rate of 0, and may be NaN."""
+    return jax.tree.map(lambda term, rate: jnp.where(rate == 0, 0, term * rate), terms, rates)
+
+
+def _rates(relevance: Value, total: Value, epsilon: float) -> tuple[Value, Value]:
+    """The relevance for each unit of a sum, and what the stabiliser absorbs."""
     margin = jax.tree.map(lambda z: jnp.where(z < 0, -epsilon, epsilon).astype(z.dtype), total)
 
     def per_unit(r: jax.Array, z: jax.Array, margin: jax.Array) -> jax.Array:
-        return jnp.where(z + margin == 0, 0, r / jnp.where(z + margin == 0, 1, z + margin))
+        is_void = (z + margin == 0) | (r == 0)
+        return jnp.where(is_void, 0, r / jnp.where(is_void, 1, z + margin))
 
     def stabilised(r: jax.Array, z: jax.Array, margin: jax.Array, rate: jax.Array) -> jax.Array:
         return jnp.where(z + margin == 0, r, margin * rate)  # a sum of zero has nothing to share by
 
     rate = jax.tree.map(per_unit, relevance, total, margin)
-    return (
-        jax.tree.map(jnp.multiply, floats(x), pull(rate)[0]),
-        jax.tree.map(jnp.multiply, bias, rate),
-        jax.tree.map(stabilised, relevance, total, margin, rate),
-    )
+    return rate, jax.tree.map(stabilised, relevance, total, margin, rate)
 
 
 def _weighing(lrp: Lrp, node: Primitive, rows: Rows, x: Value) -> Callable[[Value], Value]:
@@ -147,6 +176,25 @@ def _to_signal(lrp: Lrp, node: Primitive, rows: Rows, x: Value, relevance: Value
     return (jnp.zeros_like(relevance), relevance), (), ()
 
 
+def _matmul(lrp: Lrp, node: Primitive, rows: Rows, x: Value, relevance: Value) -> Passed:
+    """The ε rule over the sum, and then half to each factor of a term: `Rⱼᵢ = Σₚ AⱼᵢVᵢₚ Rⱼₚ /
+    (2Oⱼₚ + ε)`."""
+    total, pull = jax.vjp(lambda both: floats(node.apply(eqx.combine(both, x), rows)), floats(x))
+    rate, stabilised = _rates(relevance, jax.tree.map(lambda z: 2 * z, total), lrp.epsilon)
+    return _times(floats(x), pull(rate)[0]), (), stabilised
+
+
+def _attention_weights(lrp: Lrp, node: Primitive, rows: Rows, x: Value, relevance: Value) -> Passed:
+    """Taylor's decomposition at the input, `Rᵢ = xᵢ(Rᵢ − sᵢΣⱼRⱼ)`. Its constant term, `1 − (xᵢ −
+    Σⱼsⱼxⱼ)` of each output, is a bias."""
+    along = Along.of(node, x)
+    scores, weights = along.values(x), along.values(node.apply(x, rows))
+    own = along.masked(along.values(relevance))
+    passed = scores * (own - weights * own.sum(along.axis, keepdims=True))
+    centred = scores - (weights * scores).sum(along.axis, keepdims=True)
+    return floats(along.like(passed)), own * (1 - centred), ()
+
+
 def _to_winner(lrp: Lrp, node: Primitive, rows: Rows, x: Value, relevance: Value) -> Passed:
     along = Along.of(node, x)
     winner = along.winner(x)
@@ -158,6 +206,7 @@ RULES: dict[type, Callable[..., Any]] = {
     families.Affine: _affine,
     families.Activation: _pass_on,
     Product: _to_signal,
+    MatMul: _matmul,
     Max: _to_winner,
     Softmax: _pass_on,
 }

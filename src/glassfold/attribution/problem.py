@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, final
 
 import jax
@@ -14,6 +14,7 @@ from glassfold.core.batches.entries import arrays, as_numbers, flat, live_entrie
 from glassfold.core.batches.packing import Ragged, Store, pack, size
 from glassfold.core.batches.padding import batches, take
 from glassfold.core.precision import DOUBLE, Float
+from glassfold.core.semantics.large import pace
 from glassfold.core.semantics.running import dtype_for
 from glassfold.core.term import Network, check_network
 from glassfold.core.types import Array, Seq, Token, Tree, Type, atoms
@@ -92,7 +93,9 @@ class Problem:
         return len(self) > 1 and _are_even(self.xs)
 
     def batches(self) -> Iterator[Batch]:
-        for rows, filled, pick in batches(self.xs, len(self), BATCH_SIZE, not self.is_even):
+        # A pass backward is slower to compile than a run, and so gets fewer lengths.
+        how = BATCH_SIZE, replace(pace(self.net), step=16), not self.is_even
+        for rows, filled, pick in batches(self.xs, len(self), *how):
             yield self._batch(rows, filled, pick)
 
     def alone(self) -> Batch:

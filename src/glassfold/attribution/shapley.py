@@ -21,6 +21,7 @@ from glassfold.attribution.problem import NO_FEATURE
 from glassfold.core.batches.entries import flat, unflat
 from glassfold.core.precision import Float
 from glassfold.core.semantics.compiling import program
+from glassfold.core.semantics.large import rows_at_once
 from glassfold.core.term import Network
 from glassfold.core.values import Numeric, Value
 from glassfold.ndarrays import Bools, Floats, Ints
@@ -44,7 +45,7 @@ class Game:
         self.seats = np.where(is_played, np.searchsorted(self.players, features), len(self))
         x, baseline = jax.device_put((x, baseline))
         self._play = functools.partial(outputs_with, net, x, baseline, dtype=dtype)
-        self.index = index
+        self.index, self._most = index, rows_at_once(net, x, _MOST_AT_ONCE)
         self.index, self.output = (side[0] for side in self._call(np.ones((1, len(self)), bool)))
 
     def __len__(self) -> int:
@@ -52,13 +53,13 @@ class Game:
 
     def worth(self, coalitions: Bools) -> Floats:
         """The output with each coalition of players present."""
-        starts = range(0, len(coalitions), _MOST_AT_ONCE)
-        blocks = [self._call(coalitions[start : start + _MOST_AT_ONCE])[1] for start in starts]
+        starts = range(0, len(coalitions), self._most)
+        blocks = [self._call(coalitions[start : start + self._most])[1] for start in starts]
         return np.concatenate([np.zeros(0), *blocks])
 
     def _call(self, coalitions: Bools) -> tuple[Ints, Floats]:
         count = len(coalitions)
-        width = _FEWEST_AT_ONCE if count <= _FEWEST_AT_ONCE else _MOST_AT_ONCE
+        width = min(self._most, _FEWEST_AT_ONCE if count <= _FEWEST_AT_ONCE else _MOST_AT_ONCE)
         present = np.ones((width, len(self) + 1), bool)
         present[:count, :-1] = coalitions
         found = self._play(present[None, :, self.seats], np.array([self.index], np.int32))

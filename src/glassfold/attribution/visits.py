@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from glassfold.core.combinators import Graph, Map, Named, Scan, TreeFold, Unfold
+from glassfold.core.combinators import Frozen, Graph, Map, Named, Scan, TreeFold, Unfold
 from glassfold.core.paths import Path, spell
 from glassfold.core.recursion import nodes
 from glassfold.core.semantics.probe import onward
@@ -60,8 +60,8 @@ def resolve(net: Network, where: Where) -> Path:
 
 def _numbered(net: Network, number: object, at: Path) -> Path:
     path: Path = ()
-    while isinstance(net, Named) and at:
-        path, net = (*path, net.name), net.body
+    while isinstance(net, Named | Frozen) and at:
+        path, net = (*path, net.label), net.body
     count = len(net.parts) if 0 in net.parts else 1
     if not isinstance(number, int) or not -count <= number < count:
         raise GlassfoldError(f"{spell(at)} has no part {number!r}: they run from 0 to {count - 1}.")

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from glassfold.cli.cache import use_cache
+from glassfold.cli.importing import import_
 from glassfold.cli.learning import demo, train
 from glassfold.cli.printing import say
 from glassfold.cli.reviewing import evaluate, explain, report, verify
@@ -20,8 +21,8 @@ app = typer.Typer(
 )
 
 
-for command in (demo, train, predict, evaluate, explain, verify, report, show, export):
-    app.command()(command)  # type: ignore[type-var, unused-ignore]
+for command in (demo, train, import_, predict, evaluate, explain, verify, report, show, export):
+    app.command(command.__name__.rstrip("_"))(command)  # type: ignore[type-var, unused-ignore]
 
 
 def _print_version(wanted: bool) -> None:

@@ -71,14 +71,14 @@ def _with_flags(command: F, flags: list[inspect.Parameter], position: int) -> F:
     return command
 
 
-def trains(command: F) -> F:
-    """Gives a command the flags of the training options, after its own first two."""
+def with_options(names: str = "", position: int = 2) -> Callable[[F], F]:
+    """Gives a command the flags of these training options, or of all, after so many of its own."""
     flags = [
         _flag(each.name, each.metadata["metavar"], each.metadata["help"], each.default)
         for each in fields(Options)
-        if each.metadata.get("metavar") is not None
+        if each.metadata.get("metavar") is not None and (not names or each.name in names.split())
     ]
-    return _with_flags(command, flags, 2)
+    return lambda command: _with_flags(command, flags, position)
 
 
 def reads_tables(command: F) -> F:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from glassfold.cli.flags import Data, Json, option, reads_tables, trains
+from glassfold.cli.flags import Data, Json, option, reads_tables, with_options
 from glassfold.cli.printing import say, say_json, tell
 from glassfold.cli.reviewing import report
 from glassfold.cli.runs import Run
@@ -52,7 +52,7 @@ def demo(
 
 
 @reads_tables
-@trains
+@with_options()
 def train(
     data: Data,
     out: Annotated[Path, option("MODEL", "The model file to write.")],

@@ -1,16 +1,17 @@
 """The closed set of nodes that hold other networks. Each checks its own types when it is made."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, Self, TypeAlias, final
 
 import equinox as eqx
+import jax
 
 from glassfold.core.paths import Key
 from glassfold.core.term import Network
 from glassfold.core.types import Seq, Tree, Type, atoms, has_fixed_size, map_atoms
-from glassfold.core.values import Value
-from glassfold.errors import GlassfoldError
+from glassfold.core.values import Fixed, Value
+from glassfold.errors import GlassfoldError, listed
 
 # A wire's number, or nested tuples of them.
 Pattern: TypeAlias = "int | tuple[Pattern, ...]"
@@ -130,9 +131,53 @@ class Named(Network):
         return replace(self, body=parts[0])
 
 
+@final
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Hole:
+    """Where a frozen part had a weight."""
+
+
+@final
+class Frozen(Network):
+    """A part that training leaves alone, and that always runs as in inference.
+
+    Its weights are held as constants, so it has no leaves for an optimiser to reach.
+    """
+
+    kind = "frozen"
+    shell: Network  # the part, with a hole for each weight
+    weights: tuple[Fixed, ...]
+
+    @staticmethod
+    def of(body: Network) -> "Frozen":
+        weights = (Fixed(weight, as_it_is=True) for weight in jax.tree.leaves(body))
+        return Frozen(jax.tree.map(lambda _: Hole(), body), tuple(weights))
+
+    @property
+    def body(self) -> Network:
+        weights = (weight.array for weight in self.weights)
+        return jax.tree.map(lambda _: next(weights), self.shell, is_leaf=lambda p: type(p) is Hole)
+
+    @property
+    def dom(self) -> Type:
+        return self.shell.dom
+
+    @property
+    def cod(self) -> Type:
+        return self.shell.cod
+
+    @property
+    def parts(self) -> Mapping[Key, Network]:
+        return {"frozen": self.body}
+
+    def with_parts(self, *parts: Network) -> Any:
+        return Frozen.of(parts[0])
+
+
 def last_layer(net: Network) -> Network:
-    while isinstance(net, Named) or len(net) > 1:
-        net = net.body if isinstance(net, Named) else net[-1]
+    while isinstance(net, Named | Frozen) or len(net) > 1:
+        net = net.body if isinstance(net, Named | Frozen) else net[-1]
     return net
 
 
@@ -152,8 +197,11 @@ class Graph(Network):
     result: Pattern = eqx.field(static=True)
     dom: Type = eqx.field(static=True)
     cod: Type = eqx.field(static=True)
+    inputs: tuple[str, ...] = eqx.field(static=True, default=())  # their names, if a file gave any
 
     def __check_init__(self) -> None:
+        if len(set(self.inputs)) not in (0, len([*atoms(self.dom)])):
+            raise GlassfoldError("Each input of a graph needs a name of its own.")
         if len(set(self.names)) != len(self.boxes):
             raise GlassfoldError("Each box of a graph needs a name of its own.")
         wires = list(atoms(self.dom))
@@ -169,6 +217,18 @@ class Graph(Network):
 
     def with_parts(self, *parts: Network) -> Self:
         return replace(self, boxes=parts)
+
+
+def by_position(net: Network, given: Value) -> Value:
+    """Inputs that are given by the names that a file had for them, as a tuple."""
+    if not (isinstance(given, Mapping) and isinstance(net, Graph) and net.inputs):
+        return given
+    if set(given) != set(net.inputs):
+        raise GlassfoldError(
+            f"This network's inputs are {listed(net.inputs)}, not {listed(given)}."
+        )
+    names = iter(net.inputs)
+    return map_atoms(lambda _: given[next(names)], net.dom)
 
 
 @final
@@ -290,4 +350,4 @@ def _pair(what: str, given: Type) -> tuple[Type, Type]:
     return given[0], given[1]
 
 
-Combinator: TypeAlias = Chain | Parallel | Named | Graph | Map | Scan | Unfold | TreeFold
+Combinator: TypeAlias = Chain | Parallel | Named | Frozen | Graph | Map | Scan | Unfold | TreeFold

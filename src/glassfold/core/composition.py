@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import overload
 
-from glassfold.core.combinators import Chain, Named, Parallel, chain
+from glassfold.core.combinators import Chain, Frozen, Named, Parallel, chain
 from glassfold.core.term import Architecture, Network, Site, Term, check_term, label_of, place
 from glassfold.core.types import Mismatch, Type, check_type
 from glassfold.errors import GlassfoldError
@@ -109,3 +109,36 @@ def named(name: str, body: Term) -> Term:
         return Named(name, place(body, dom, site.at(name)))
 
     return Architecture(name, build, state=getattr(body, "state", None))
+
+
+@overload
+def frozen(part: Architecture) -> Architecture: ...
+@overload
+def frozen(part: Network) -> Network: ...
+def frozen(part: Term) -> Term:
+    """`part` as one layer that training leaves alone.
+
+    Its weights are no leaves of the network, so no optimiser can change them, weight decay
+    included. It runs as in inference even while the rest trains: its batch norms keep their
+    statistics, and its dropout is off. `frozen(part)["frozen"]` is the part again, free to train.
+
+    Args:
+        part: The layer, chain or network to hold.
+
+    Returns:
+        An architecture if `part` is one, and otherwise a network. It computes what `part` does.
+
+    Example:
+        >>> encoder = (gf.dense(8) >> gf.batch_norm()).init(gf.Array(4))
+        >>> net = (gf.frozen(encoder) >> gf.dense(2)).init()
+        >>> trained = gf.fit(net, np.eye(4), [0, 1, 0, 1], epochs=1).net
+        >>> trained["frozen"] == encoder, trained[1] == net[1]
+        (True, False)
+    """
+    if isinstance(part := check_term(part), Network):
+        return Frozen.of(part)
+
+    def build(dom: Type, site: Site) -> Network:
+        return Frozen.of(place(part, dom, site.at("frozen")))
+
+    return Architecture("frozen", build, state=part.state)

@@ -1,8 +1,9 @@
 """Each piece of notation, such as `net(x)`, `f >> g` or `net << loss`, and what it stands for."""
 
+from glassfold.core.combinators import by_position
 from glassfold.core.composition import in_series, segment, side_by_side
 from glassfold.core.outline import outline
-from glassfold.core.primitives.weighted import converted, sole_dense
+from glassfold.core.primitives.weighted import converted, precision_of, sole_dense
 from glassfold.core.semantics.erosion import pull_loss
 from glassfold.core.semantics.running import run_many, run_one
 from glassfold.core.term import Architecture, Term, meaning
@@ -19,16 +20,17 @@ def _call(term: Term, arguments: tuple[Value, ...]) -> Value:
             f"{term.name} is an architecture and cannot run yet: call .init(input_type) first. "
             "Inside gf.graph it takes wires."
         )
-    return run_one(term, arguments[0] if len(arguments) == 1 else arguments)
+    return run_one(term, by_position(term, arguments[0] if len(arguments) == 1 else arguments))
 
 
 meaning.call = _call
-meaning.batch = run_many
+meaning.batch = lambda net, xs, most: run_many(net, by_position(net, xs), most)
 meaning.in_series = in_series
 meaning.side_by_side = side_by_side
 meaning.segment = segment
 meaning.pull_loss = pull_loss
 meaning.astype = converted
+meaning.precision = precision_of
 meaning.transition = lambda net: sole_dense(net).matrix()
 meaning.mask = lambda net: sole_dense(net).mutable_entries()
 meaning.outline = outline

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from glassfold.core.combinators import Chain, Graph, Named, Scan, Unfold
+from glassfold.core.combinators import Chain, Frozen, Graph, Named, Scan, Unfold
 from glassfold.core.paths import Key
 from glassfold.core.primitives.families import Activation, Primitive
 from glassfold.core.primitives.nonlinear import Softmax
@@ -27,7 +27,8 @@ def outline(net: Network, depth: int | None = None) -> str:
     total                                                       1,361 weights
     """
     levels = math.inf if depth is None else whole_number("depth", depth, least=0)
-    rows = [("input", _brief(net.dom), "")]
+    names = zip(net.inputs, atoms(net.dom), strict=False) if isinstance(net, Graph) else ()
+    rows = [(name, _brief(type_), "") for name, type_ in names] or [("input", _brief(net.dom), "")]
     rows += _rows(dict(enumerate(net.layers)), "", levels)
     rows.append(("total", "", f"{net.weight_count:,} weights"))
     return aligned([list(row) for row in rows], left=2)
@@ -73,7 +74,7 @@ def _is_activation(node: Network) -> bool:
 def _shown_parts(node: Network) -> dict[Key, Network]:
     if is_one_layer(node) or not node.weight_count:
         return {}
-    if isinstance(node, Named):
+    if isinstance(node, Named | Frozen):
         body = node.body
         return _shown_parts(body) if isinstance(body, Chain | Graph) else {0: body}
     is_graph = isinstance(node, Graph)

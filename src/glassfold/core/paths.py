@@ -13,3 +13,12 @@ def spell(path: Path) -> str:
     """
     text = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in path)
     return text[1:] if text.startswith(".") else "net" + text
+
+
+def spelt_within(outer: Path, place: str) -> str:
+    """
+    >>> spelt_within((0,), "encoder[2]"), spelt_within(("encoder",), "net[2]")
+    ('net[0].encoder[2]', 'encoder[2]')
+    """
+    is_numbered = place == "net" or place.startswith("net[")
+    return spell(outer) + (place.removeprefix("net") if is_numbered else f".{place}")

@@ -59,6 +59,8 @@ def handed_over(result: Value) -> Value:
 
 def as_weights(values: ArrayLike, dtype: Float) -> jax.Array:
     with computing_in(dtype, values):
+        if isinstance(values, jax.Array) and values.dtype == dtype:
+            return values
         if is_traced(values):
             return jnp.asarray(values).astype(dtype)
         return jax.device_put(np.array(values, dtype))

@@ -1,5 +1,8 @@
 """The fold and the unfold over terms, from which a new interpretation is a few lines."""
 
+import functools
+import operator
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -79,8 +82,27 @@ def rewrite(net: Network, change: Callable[[Path, Network], Network]) -> Network
 
     def grow(seed: tuple[Path, Network]) -> Any:
         path, node = seed
-        if not node.parts:
+        if not (parts := node.parts):
             return change(path, node)
-        return node.with_parts, [((*path, key), part) for key, part in node.parts.items()]
+
+        def join(*new: Network) -> Network:
+            is_same = all(map(operator.is_, new, parts.values()))  # then it need not be checked
+            return node if is_same else node.with_parts(*new)
+
+        return join, [((*path, key), part) for key, part in parts.items()]
 
     return ana(grow, ((), net))
+
+
+def once_for_each_network(function: Callable[[Network], R]) -> Callable[[Network], R]:
+    """Remembers the result while the network lives. It must not hold the network itself."""
+    known: dict[int, R] = {}
+
+    @functools.wraps(function)
+    def call(net: Network) -> R:
+        if id(net) not in known:
+            known[id(net)] = function(net)
+            weakref.finalize(net, known.pop, id(net), None)
+        return known[id(net)]
+
+    return call

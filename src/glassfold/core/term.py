@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from glassfold.core.losses import Loss, LossLike
 from glassfold.core.paths import Key, Path, spell
-from glassfold.core.precision import DOUBLE, SINGLE, Float, as_weights, check_float, widest
+from glassfold.core.precision import DOUBLE, SINGLE, Float, as_weights, check_float
 from glassfold.core.types import Array, Mismatch, Type, check_type, flattening, remedy
 from glassfold.core.values import Numeric, Value, is_traced
 from glassfold.errors import GlassfoldError, unknown, whole_number
@@ -119,7 +119,7 @@ class Architecture:
         random = np.random.default_rng(whole_number("seed", seed, least=0))
         drawn_as = SINGLE if dtype is None else check_float(dtype)
         net = place(self, check_type(dom), Site(random, drawn_as))
-        return net.astype(widest(net) if dtype is None else dtype)
+        return net.astype(meaning.precision(net) if dtype is None else dtype)
 
     def __call__(self, *wires: Any) -> Any:
         """Apply this layer to wires, inside `gf.graph`."""
@@ -212,6 +212,8 @@ class Network(eqx.Module):
 
     @property
     def weight_count(self) -> int:
+        if parts := self.parts:  # a frozen part has weights, though no leaves
+            return sum(part.weight_count for part in parts.values())
         return sum(leaf.size for leaf in jax.tree.leaves(self))
 
     @property
@@ -350,7 +352,7 @@ class Network(eqx.Module):
         restore_fields(self, state)
 
     def __repr__(self) -> str:
-        precision = ", float64" if widest(self) == DOUBLE else ""
+        precision = ", float64" if meaning.precision(self) == DOUBLE else ""
         return f"<Network {self.label}: {self.dom} -> {self.cod}{precision}>"
 
     def __str__(self) -> str:
@@ -375,6 +377,7 @@ class Meanings:
     segment: Callable[[Network, slice], Network]
     pull_loss: Callable[[Network, Callable[[Value], object]], Loss]
     astype: Callable[[Network, Float], Network]
+    precision: Callable[[Network], Float]
     transition: Callable[[Network], Numeric]
     mask: Callable[[Network], Bools]
     outline: Callable[[Network], str]

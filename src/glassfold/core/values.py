@@ -113,14 +113,19 @@ class Fixed:
 
     __slots__ = ("_key", "array")
 
-    def __init__(self, array: ArrayLike) -> None:
-        if is_traced(array):
-            self.array, self._key = cast(np.ndarray, array), cast(object, id(self))
-            return
-        self.array = np.array(array, order="C")
-        self.array.flags.writeable = False
-        digest = hashlib.blake2b(self.array.tobytes(), digest_size=16).digest()
-        self._key = (self.array.shape, self.array.dtype.str, digest)
+    def __init__(self, array: ArrayLike, as_it_is: bool = False) -> None:
+        """A weight is immutable and on its device already, so it may be kept `as_it_is`."""
+        self._key: object = id(self) if is_traced(array) else None
+        self.array = cast(np.ndarray, array)
+        if not (is_traced(array) or (as_it_is and isinstance(array, jax.Array))):
+            self.array = np.array(array, order="C")
+            self.array.flags.writeable = False
+
+    def _hashed(self) -> object:
+        if self._key is None:
+            content = hashlib.blake2b(self.array.tobytes(), digest_size=16).digest()
+            self._key = self.array.shape, self.array.dtype.str, content
+        return self._key
 
     def like(self, x: jax.Array) -> jax.Array:
         """The constant in the dtype of `x`, with leading axes so that it broadcasts against it."""
@@ -128,10 +133,10 @@ class Fixed:
         return jnp.asarray(self.array.astype(x.dtype).reshape(shape))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Fixed) and self._key == other._key
+        return isinstance(other, Fixed) and self._hashed() == other._hashed()
 
     def __hash__(self) -> int:
-        return hash(self._key)
+        return hash(self._hashed())
 
     def __repr__(self) -> str:
         return f"Fixed({self.array.dtype}{list(self.array.shape)})"

@@ -17,4 +17,4 @@ class Lazy(Protocol):
     def collect_schema(self) -> object: ...
 
 
-Data: TypeAlias = PathLike | Shaped | Lazy | Sequence[str | Sequence[str]]
+Data: TypeAlias = PathLike | Shaped | Lazy | Sequence[object]

@@ -113,9 +113,8 @@ def decode(
             each = (example(take(store, np.array([row])), 0) for row in range(len(limits)))
             return [_exact(*networks, *pair) for pair in zip(each, limits, strict=True)]
         key = jax.random.key(whole_number("seed", seed, least=0))
-        for rows, filled, x in chunks(
-            store, len(limits), max(1, _HYPOTHESES_PER_CALL // chosen.width)
-        ):
+        most = max(1, _HYPOTHESES_PER_CALL // chosen.width)
+        for rows, filled, x in chunks(store, len(limits), most):
             capacity, own_key = bucket(limits[filled].max()), jax.random.fold_in(key, len(found))
             ends = jax.device_get(
                 search(chosen, capacity, dtype, networks, x, limits[filled], own_key)

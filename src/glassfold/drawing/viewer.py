@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, final
 
 from glassfold.core.combinators import (
     Chain,
+    Frozen,
     Graph,
     Map,
     Named,
@@ -92,8 +93,8 @@ class Viewer:
         if self.depth < 1 or not node.parts or is_one_layer(node):
             return box
         inner = replace(self, depth=self.depth - 1)
-        if isinstance(node, Named):
-            trail, node = onward(trail, node.name), node.body
+        if isinstance(node, Named | Frozen):
+            trail, node = onward(trail, node.label), node.body
             # A scheme's own name is on its scan, so opening it costs no depth.
             is_scheme = any(isinstance(p, Scan | Unfold | TreeFold) for p in node.parts.values())
             inner = self if is_scheme and node.weight_count else inner

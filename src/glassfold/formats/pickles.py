@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 
 import cloudpickle
 
+from glassfold.core.combinators import Frozen
 from glassfold.core.primitives.nonlinear import Custom
 from glassfold.core.term import Architecture, restore_fields
 from glassfold.core.types import Array
@@ -35,6 +36,8 @@ def pickle_by_tag(records: Mapping[str, type]) -> None:
 
 
 def _reduced(value: Any, tag: str) -> tuple[Any, tuple[Record, int]]:
+    if isinstance(value, Frozen):
+        return _unpickle, ({"is": tag, "body": value.body}, FORMAT)
     names = ["array"] if isinstance(value, Fixed) else [field.name for field in fields(value)]
     return _unpickle, ({"is": tag} | {name: getattr(value, name) for name in names}, FORMAT)
 
@@ -45,6 +48,8 @@ def _unpickle(record: Record, version: int) -> object:
     parts = migrated(record, version)
     if (kind := _RECORDS[parts.pop("is")]) is Fixed:
         return Fixed(parts["array"])
+    if kind is Frozen:
+        return Frozen.of(parts["body"])
     value: object = object.__new__(kind)
     restore_fields(value, parts)
     return value

@@ -10,8 +10,8 @@ import numpy as np
 
 from glassfold.core import combinators
 from glassfold.core.precision import as_weights, check_float
-from glassfold.core.primitives import affine, nonlinear, routing, weighted, windows
-from glassfold.core.term import Network
+from glassfold.core.primitives import affine, matrices, nonlinear, routing, weighted, windows
+from glassfold.core.term import Network, check_network
 from glassfold.core.types import Array, Seq, Token, Tree, atoms
 from glassfold.core.values import Fixed
 
@@ -19,7 +19,7 @@ Tensors = dict[str, np.ndarray]
 
 NODES: dict[str, type[Network]] = {
     node.kind: node
-    for module in (combinators, affine, nonlinear, routing, weighted, windows)
+    for module in (combinators, affine, matrices, nonlinear, routing, weighted, windows)
     for node in vars(module).values()
     if isinstance(node, type) and issubclass(node, Network) and "kind" in vars(node)
     if node is not nonlinear.Custom
@@ -46,8 +46,10 @@ def _encode(value: Any, name: str, tensors: Tensors) -> Any:
     if isinstance(value, Array):
         return {"is": "Array", "shape": list(value.shape)}
     if isinstance(value, Fixed | jax.Array | np.ndarray):
-        tensors[name] = np.array(value.array if isinstance(value, Fixed) else value, order="C")
+        tensors[name] = np.asarray(value.array if isinstance(value, Fixed) else value, order="C")
         return {"is": "constant" if isinstance(value, Fixed) else "weights", "tensor": name}
+    if isinstance(value, combinators.Frozen):
+        return {"is": "frozen", "body": _encode(value.body, f"{name}.body", tensors)}
     if type(value) in _TAGS:
         parts = {field.name: getattr(value, field.name) for field in fields(value)}
         encoded = {key: _encode(part, f"{name}.{key}", tensors) for key, part in parts.items()}
@@ -69,6 +71,8 @@ def decode(value: Any, tensors: Tensors) -> Any:
         case "weights":
             array = tensors[parts["tensor"]]
             return as_weights(array, check_float(array.dtype))
+        case "frozen":
+            return combinators.Frozen.of(check_network(parts["body"]))
         case tag:
             for field in fields(RECORDS[tag]):
                 if field.name in parts and not _fits(parts[field.name], field.type):
@@ -77,11 +81,13 @@ def decode(value: Any, tensors: Tensors) -> Any:
 
 
 def _fits(value: Any, annotation: Any) -> bool:
+    if isinstance(annotation, UnionType):
+        return any(_fits(value, option) for option in get_args(annotation))
     if get_origin(annotation) is tuple:
         first, *rest = get_args(annotation)
         kinds = itertools.repeat(first) if rest == [...] else (first, *rest)
         return isinstance(value, tuple) and all(map(_fits, value, kinds))
-    if annotation is not Any and isinstance(annotation, type | UnionType):
+    if annotation is not Any and isinstance(annotation, type):
         kind = {float: float | int, bool: int}.get(annotation, annotation)  # type: ignore[arg-type]
         return isinstance(value, kind) and not (isinstance(value, int) and value < 0)
     return all(isinstance(atom, int | Array | Token | Seq | Tree) for atom in atoms(value))

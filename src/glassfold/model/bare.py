@@ -17,6 +17,7 @@ from glassfold.data.readers.arrays import read_array
 from glassfold.drawing.pictures import Columns, Feature
 from glassfold.errors import GlassfoldError
 from glassfold.files import PathLike, is_onnx
+from glassfold.formats.model_file import save
 from glassfold.formats.onnx import from_onnx_as_it_fits
 from glassfold.model.model import Model, load_either
 from glassfold.model.reviewable import Reviewable
@@ -52,13 +53,7 @@ class Bare(Reviewable):
         xs, _ = self._examples(data)
         parts = jax.tree.leaves(self.net.batch(xs))
         ys = np.hstack([np.reshape(part, (len(xs), -1)) for part in parts])
-        values = outputs.shortest(ys) if ys.dtype == np.float32 else outputs.finite(ys).tolist()
-        if ys.shape[1] == 1:
-            return Predictions([row[0] for row in values])
-        columns = {f"output {i}": column for i, column in enumerate(zip(*values, strict=True))}
-        return Predictions(
-            values, {"largest": ys.argmax(1).tolist()}, columns, {"largest": ys.argmax(1)}
-        )
+        return outputs.vectors(ys)
 
     def _predict_in_parts(
         self, data: Data, reasons: int | None = None, coverage: float | None = None
@@ -67,6 +62,9 @@ class Bare(Reviewable):
 
     def show(self, *, depth: int | None = None) -> str:
         return outline(self.net, depth)
+
+    def save(self, path: PathLike) -> None:
+        save(self.net, path)
 
     def export(self, path: PathLike) -> float | None:
         return deploy(Deployment(self.net), path)

@@ -77,8 +77,9 @@ class Model(Reviewable):
         """A prediction for each row of a file or a DataFrame. Columns are matched by name.
 
         Args:
-            data: The inputs, in the form that the model was trained on. They need no labels. A
-                forecast takes the series so far, and predicts the steps after its end.
+            data: The inputs, in the form that the model was trained on, or as a list: of texts, of
+                pictures (files, Pillow images or arrays), or of dicts by column. They need no
+                labels. A forecast takes the series so far, and predicts the steps after its end.
             best: For a translation, how many of the likeliest translations to list for each source.
             alignment: For a translation, whether to give the attention over the source of each
                 token of the first translation.
@@ -130,7 +131,8 @@ class Model(Reviewable):
         with self._reading():
             task, examples = self._task, self._task.examples(data)
             answers = all_answers(task, self.net, self._baselines, examples)
-            return evaluate(task, answers, examples, self._origin.has_seen(task, examples, data))
+            found = evaluate(task, answers, examples, self._origin.has_seen(task, examples, data))
+        return replace(found, is_imported=bool(self._origin.imported))
 
     def report(
         self,
@@ -277,6 +279,7 @@ class Model(Reviewable):
             "Trained to be provable when": "\n".join(
                 self._perturbation(None).description if self._trained_for else []
             ),
+            "Imported from": self._origin.imported,
             "Test": repr(self.evaluation),
             "Notes": "\n".join(self.notes),
         }

@@ -47,7 +47,7 @@ def page(record: Record, found: Findings, notes: list[str]) -> str:
         tested=tested,
         tested_scores=_scores(tested, {}),
         resamples=RESAMPLES,
-        learning=plots.learning_curves(record.history),
+        learning=record.history and plots.learning_curves(record.history),
         deletion=found.checks and plots.deletion(found.checks),
         png=png,
         counted=counted,

@@ -41,6 +41,7 @@ class Evaluation:
     unseen: "Evaluation | None" = None  # without those rows, if enough are left
     # `folds`; the mean `metrics` and `baselines`; and as `spread`, the deviation of each metric.
     cross_validation: dict[str, Any] | None = None
+    is_imported: bool = False  # then rows that were `seen` are those that the baselines learnt from
 
     @staticmethod
     def _of(saved: Mapping[str, Any], task: Task) -> "Evaluation":
@@ -53,8 +54,17 @@ class Evaluation:
         )
 
     @property
+    def _learner(self) -> str:
+        return "The baselines" if self.is_imported else "The model"
+
+    @property
     def verdict(self) -> str:
         """In plain words, whether the network beats its baselines."""
+        if not self.baselines:
+            return "There are no baselines to compare with, since it was imported without data."
+        if self.is_imported:
+            plain = replace(self, is_imported=False).verdict
+            return f"{plain} It was trained elsewhere, so it may have seen any of these rows."
         if self.unseen:
             without = f"Without the {counted(self.seen, 'row')} seen in training, the"
             return without + self.unseen.verdict.removeprefix("The")
@@ -112,10 +122,12 @@ class Evaluation:
         return _table(title, {NETWORK: self.metrics}, self.baselines)
 
     def __repr__(self) -> str:
+        if not self.rows:
+            return "It was imported without data, and has not been scored."
         parts = [self._table()]
         if self.seen:
             rest = "Without them:" if self.unseen else "Too few others are left to score."
-            parts.append(f"The model saw {self.seen:,} of these rows in training. {rest}")
+            parts.append(f"{self._learner} saw {self.seen:,} of these rows in training. {rest}")
         if self.unseen:
             parts.append(self.unseen._table())
         if self.cross_validation:

@@ -16,6 +16,7 @@ from glassfold.attribution.problem import BATCH_SIZE, Problem
 from glassfold.attribution.scoring import method_for, scored
 from glassfold.core.combinators import Named
 from glassfold.core.recursion import nodes
+from glassfold.core.semantics.large import stages
 from glassfold.core.types import Array
 from glassfold.drawing.pictures import Columns, Feature, Picture, Scores
 from glassfold.errors import GlassfoldError, counted, whole_number
@@ -48,6 +49,10 @@ class Explainer:
     def sampled(self, positions: np.ndarray, most: int) -> np.ndarray:
         random = np.random.default_rng(whole_number("seed", self.seed, least=0))
         return np.sort(random.permutation(positions)[: whole_number("The sample", most)])
+
+    def affordable(self, rows: int) -> int:
+        """A large network takes about a second for each row, so it gets a tenth of them."""
+        return rows // 10 if stages(self.subject.outputs.net) else rows
 
     def one(self, position: int) -> Reasons:
         picture = self.subject.picture(position)
@@ -122,7 +127,7 @@ class Explainer:
 
     def checked(self, positions: np.ndarray) -> Checks:
         explainer = self._whole if self.subject.is_additive else self  # with weights to scramble
-        problem = explainer._problem(self.sampled(positions, CHECKED_ROWS), None)
+        problem = explainer._problem(self.sampled(positions, self.affordable(CHECKED_ROWS)), None)
         return check(problem, self.method, self._method(problem), self.seed)
 
     def inside(self, position: int) -> Inside:

@@ -1,7 +1,7 @@
 """All that a report says of a model on some data, as plain data."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, final
 
 import numpy as np
@@ -74,10 +74,13 @@ def findings(
     examples, is_test = _test_rows(task.examples(data), data, origin)
     answers = all_answers(task, net, baselines, examples)
     is_seen = origin.has_seen(task, examples, data)
-    whole = evaluate(task, answers, examples, is_seen)
+    whole = replace(evaluate(task, answers, examples, is_seen), is_imported=bool(origin.imported))
     if whole.seen:
         sequel = "keeps to the others" if whole.unseen else "may flatter it"
-        warn(f"The model saw {whole.seen:,} of these rows in training, so the report {sequel}.")
+        warn(
+            f"{whole._learner} saw {whole.seen:,} of these rows in training, so the report "
+            f"{sequel}."
+        )
     if whole.unseen:
         new = np.flatnonzero(~is_seen)
         examples, answers = examples.at(new), answers_at(answers, new)
@@ -101,7 +104,7 @@ def findings(
         checks = explainer.checked(positions)
     except GlassfoldError as error:
         note(f"The explanations were not checked. {error}")
-    overall = explainer.overall(explainer.sampled(positions, RANKED_ROWS))
+    overall = explainer.overall(explainer.sampled(positions, explainer.affordable(RANKED_ROWS)))
     worked, promised = _worked(explainer, positions, outcomes), _promised(record)
     return Findings(
         name_of(data),

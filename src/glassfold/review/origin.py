@@ -32,6 +32,7 @@ class Origin:
     columns: list[str]  # of a table, in order: what a later file without a header is taken to have
     had_header: bool
     checksums: str = ""  # of the training and validation rows, in base 64
+    imported: str = ""  # the network's source, if only the baselines learnt from this data
 
     @staticmethod
     def of(

@@ -18,6 +18,8 @@ from glassfold.data.schema.targets import UNSEEN, Classes, Target
 from glassfold.data.schema.words import UNKNOWN
 from glassfold.errors import GlassfoldError
 from glassfold.layers.dense import layer
+from glassfold.layers.schemes import map_
+from glassfold.layers.shapes import reduce
 from glassfold.ndarrays import Floats, Ints
 from glassfold.tasks import outputs
 from glassfold.tasks.protocol import Examples
@@ -52,9 +54,24 @@ def linear(
     fitting, choosing = (
         Design(np.asarray(features.batch(e.xs)), e.ys) for e in (train, validation)
     )
+    return on(target, features, fitting, choosing)
+
+
+def on(target: Target, features: Network, fitting: Design, choosing: Design) -> dict[str, Network]:
+    """The same, where `features` has been run already."""
     return {
         "linear": outputs.in_units(target, features >> layer(linear_map(target, fitting, choosing)))
     }
+
+
+def for_words(
+    target: Target, dom: Any, train: Examples, validation: Examples
+) -> dict[str, Network]:
+    """Both baselines, on a sequence of tokens."""
+    texts = (train.xs, train.ys), (validation.xs, validation.ys)
+    weights, bias = bag_of_words(target, dom.item.count, *texts)
+    bag = (map_(weights) >> reduce("sum") >> graph(lambda total: total + bias)).init(dom)
+    return trivial(target, dom, train.ys) | {"linear": outputs.in_units(target, bag)}
 
 
 def bag_of_words(
@@ -79,14 +96,18 @@ def bag_of_words(
 
 
 def linear_map(
-    target: Target, train: Design, validation: Design, final: Callable[[], Design] | None = None
+    target: Target,
+    train: Design,
+    validation: Design,
+    final: Callable[[], Design] | None = None,
+    is_thorough: bool = False,
 ) -> NDArray[np.float32]:
     """The transition, with the penalty that does best on the validation rows. If there are
-    `final` rows, it is then fitted to those."""
+    `final` rows, it is then fitted to those. Unless it `is_thorough`, much data gets one try."""
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.linear_model import LogisticRegression, Ridge
 
-    is_quick = train.x.size * math.sqrt(target.outputs) < _QUICK
+    is_quick = is_thorough or train.x.size * math.sqrt(target.outputs) < _QUICK
     classifier = LogisticRegression(max_iter=500 if is_quick else 100, warm_start=True)
     has_alpha = "alpha" in classifier.get_params()  # it replaces C from scikit-learn 1.10 on
 

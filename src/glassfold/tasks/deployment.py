@@ -15,8 +15,8 @@ from glassfold.decoding.decode import decode
 from glassfold.decoding.parts import parts_of
 from glassfold.errors import GlassfoldError, require_extra
 from glassfold.files import PathLike, check_writable, write_atomically
+from glassfold.formats.agreement import largest_difference
 from glassfold.formats.onnx.exporting import trial
-from glassfold.formats.onnx.exporting.tensors import DOUBLE, Tensor
 from glassfold.tasks.outputs import probabilities
 
 if TYPE_CHECKING:
@@ -46,31 +46,25 @@ def deploy(deployment: Deployment, path: PathLike) -> float | None:
     if isinstance(target, Classes) and target.threshold:
         positive = target.values()[target.positive_class or 0]
         described |= {"positive": positive, "threshold": target.threshold}
-    finish = (lambda g, y: _outputs(g, y, target)) if described else None
     texts = {key: json.dumps(value) for key, value in {**deployment.metadata, **described}.items()}
-    prepare = deployment.prepare
-    content = exported(net, greedy=greedy, prepare=prepare, finish=finish, metadata=texts)
+    ending: Any = {
+        "classifies": isinstance(target, Classes),
+        "origin": getattr(target, "origin", None),
+    }
+    content = exported(net, greedy=greedy, prepare=deployment.prepare, metadata=texts, **ending)
     difference = None
     if trial.can_run():
         made_up = trial.made_up(
             parts_of(net).encoder.dom if greedy else net.dom, np.random.default_rng(0)
         )
         given, xs = deployment.sample or (made_up, made_up)
-        difference = trial.largest_difference(trial.run(content, given), _expected(deployment, xs))
+        difference = largest_difference(trial.run(content, given), _expected(deployment, xs))
         if not np.isfinite(difference):
             raise GlassfoldError(
                 "In onnxruntime the export gives another result, so it was not written."
             )
     write_atomically(path, content)
     return difference
-
-
-def _outputs(g: "Builder", y: Tensor, target: Any) -> dict[str, Tensor]:
-    if isinstance(target, Classes):
-        return {"logits": y, "probabilities": Tensor(g.Softmax(y), y.tail)}
-    return {
-        "prediction": Tensor(g.Add(g.Cast(y, to=DOUBLE), np.float64(target.origin)), y.tail, DOUBLE)
-    }
 
 
 def _expected(deployment: Deployment, xs: Value) -> list[Numeric]:

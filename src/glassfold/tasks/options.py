@@ -55,7 +55,11 @@ class Options:
     validation: Data | None = option(
         "DATA", "Rows to choose by; by default some are set aside.", _SPLIT_AT_RANDOM
     )
-    net: Choice = option("NAME|FILE.py:FUNCTION", "The network, such as additive, mlp or lstm.")
+    net: Choice = option(
+        "NAME|FILE.py:FUNCTION",
+        "The network, such as additive, mlp or lstm; or a pretrained one, as hf:NAME or a folder.",
+    )
+    fine_tune: bool = option("", "Also train a pretrained network's own weights.", default=False)
     ignore: Names | None = option(COLUMNS, "A column that is no input.", "table")
     id: Names | None = option(COLUMNS, "No input; copied to predictions and reasons.", "table")
     protected: Names | None = option(COLUMNS, "No input; recorded as protected.", "table")

@@ -1,6 +1,6 @@
 """Between a target and a network's output: the loss, the units, predictions and metrics."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, final
 
@@ -151,3 +151,18 @@ def predictions(
     if target.threshold is not None:
         details |= {"positive": labels[target.positive_class or 0], "threshold": target.threshold}
     return Predictions([labels[i] for i in decisions(target, outputs)], details, names, columns)
+
+
+def vectors(
+    ys: np.ndarray, labels: Sequence[str] = (), names: Mapping[str, Any] | None = None
+) -> Predictions:
+    """All the numbers of each output, where no target says what they mean."""
+    names = {key: list(values) for key, values in (names or {}).items()}
+    details: dict[str, Any] = {f"{key}s": values for key, values in names.items()}
+    values = shortest(ys) if ys.dtype == np.float32 else finite(ys).tolist()
+    if ys.shape[1] == 1:
+        return Predictions([row[0] for row in values], details, names)
+    titles = labels or [f"output {i}" for i in range(ys.shape[1])]
+    columns = dict(zip(titles, zip(*values, strict=True), strict=True))
+    details |= {"largest": ys.argmax(1).tolist()} | ({"classes": list(labels)} if labels else {})
+    return Predictions(values, details, names | columns, {"largest": ys.argmax(1)})

@@ -4,17 +4,23 @@ from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
+from glassfold.data.readers.framing import Framing
 from glassfold.data.schema.columns import CategoryColumn, DateColumn, NumberColumn
 from glassfold.data.schema.frequency import Frequency
 from glassfold.data.schema.languages import Language
+from glassfold.data.schema.pieces import Pieces
 from glassfold.data.schema.series import Clock
 from glassfold.data.schema.targets import Classes, Quantity
 from glassfold.data.schema.words import Vocabulary
-from glassfold.errors import choose
+from glassfold.errors import GlassfoldError, choose
 from glassfold.formats.pickles import pickle_by_tag
+from glassfold.formats.pretrained.checkpoint import is_checkpoint
 from glassfold.tasks.forecast.task import ForecastTask, Reading
 from glassfold.tasks.image.task import ImageTask
 from glassfold.tasks.options import Options
+from glassfold.tasks.pretrained.heads import Vector
+from glassfold.tasks.pretrained.image import PretrainedImageTask
+from glassfold.tasks.pretrained.text import PretrainedTextTask
 from glassfold.tasks.protocol import Task
 from glassfold.tasks.table.boosting import Trees
 from glassfold.tasks.table.intervals import Intervals
@@ -33,6 +39,11 @@ TASKS: dict[str, type[Task]] = {
 # A record's tag in the model file. The tags and the records' fields are part of its format.
 RECORDS: dict[str, Any] = {
     **TASKS,
+    "pretrained_text": PretrainedTextTask,
+    "pretrained_image": PretrainedImageTask,
+    "pieces": Pieces,
+    "framing": Framing,
+    "vector": Vector,
     "classes": Classes,
     "quantity": Quantity,
     "number": NumberColumn,
@@ -59,7 +70,18 @@ def task_for(options: Options) -> type[Task]:
     implied = next((name for name, sign in signs.items() if sign), "table")
     task = choose("task", implied if options.task is None else options.task, TASKS)
     options.check(task.name)
-    return task
+    if not is_checkpoint(options.net):
+        if options.fine_tune:
+            raise GlassfoldError(
+                "Only a pretrained network is fine-tuned. Name one: --net hf:NAME."
+            )
+        return task
+    if task.name not in ("text", "image") or (task.name == "text" and options.text is None):
+        raise GlassfoldError(
+            "A pretrained network learns from text or from pictures. Name the column of text with "
+            "--text, or give a folder of pictures."
+        )
+    return PretrainedTextTask if task.name == "text" else PretrainedImageTask
 
 
 def to_json(value: Any) -> Any:

@@ -46,12 +46,11 @@ class Subject:
     # training rows, so an explanation takes one pass.
     embedded: "Subject | None" = None
     is_additive: bool = False  # then what it learnt lies in the embeddings, and not after them
+    at_once: int | None = None  # the most inputs to make at a time, if they are large
 
     def in_parts(self, positions: Ints) -> list[Ints]:
-        """Embeddings are far larger than rows, so only some are made at a time."""
-        if self.embedded is None:
-            return [positions]
-        return np.split(positions, range(_EMBEDDED_AT_ONCE, len(positions), _EMBEDDED_AT_ONCE))
+        most = self.at_once if self.embedded is None else _EMBEDDED_AT_ONCE
+        return np.split(positions, range(most, len(positions), most) if most else [])
 
     def position_of(self, row: int) -> int:
         (position,) = positions_of(row, len(self.keys)).tolist()

@@ -106,3 +106,14 @@ class Perturbation:
     readable: Callable[[Value, Value, Picture], object] = lambda x, *_: np.asarray(x)
     frozen: Callable[[Value], Bools] | None = None  # by row and entry: what cannot vary after all
     is_whole: Bools | bool = False  # by entry: what moves in whole steps only
+
+
+def around_pixels(variation: Variation) -> Perturbation:
+    radius = variation.only_radius("A picture")
+    if radius > 1:
+        raise GlassfoldError(
+            f"Pixels run from 0 to 1. For {radius:g} of 255, give {radius / 255:.3g}."
+        )
+    return Perturbation(
+        Neighbourhood(radius, 0, 1), [f"each pixel, from 0 to 1, moves by up to {radius:g}"]
+    )

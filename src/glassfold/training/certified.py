@@ -39,7 +39,7 @@ class GrowingBoxes(NamedTuple):
 
 def _is_class(net: Network, objective: Objective) -> bool:
     is_vector = isinstance(net.cod, Array) and len(net.cod.shape) == 1
-    return is_vector and objective is OBJECTIVES["cross_entropy"]
+    return is_vector and objective.check is OBJECTIVES["cross_entropy"].check
 
 
 @final

@@ -3,13 +3,13 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import final
+from typing import TypeAlias, final
 
 import jax
 import numpy as np
 import optax
 
-from glassfold.core.combinators import Map, Named
+from glassfold.core.combinators import Frozen, Map, Named
 from glassfold.core.precision import computing_in
 from glassfold.core.primitives.weighted import precision_of
 from glassfold.core.recursion import nodes
@@ -28,6 +28,7 @@ from glassfold.training.objectives import OBJECTIVES, Objective, objective_for
 from glassfold.training.steps import Method
 from glassfold.training.trainer import EpochPlan, Trainer
 
+Loss: TypeAlias = str | Callable[[Value, Value], Value]
 _ADAM = optax.adam(1e-3)
 _BATCH, _VALIDATION_BATCH = 64, 256
 _GROWING = 0.4  # the share of the epochs
@@ -48,7 +49,8 @@ def fit(
     xs: Value,
     ys: Value = None,
     *,
-    loss: str | Callable[[Value, Value], Value] = "cross_entropy",
+    loss: Loss | Sequence[Loss] = "cross_entropy",
+    class_weights: Value = None,
     optimizer: Optimizer | None = None,
     epochs: int = 5,
     batch_size: int | None = None,
@@ -75,7 +77,11 @@ def fit(
         ys: The targets, in any of the forms of the inputs. An output that is a sequence or a tree
             has a target at each place, and the label −1 there means unlabelled.
         loss: "cross_entropy" or "binary_cross_entropy" (both take logits), "squared_error" (half
-            the sum of squares), "mse", "mae", or a function of one output and its target.
+            the sum of squares), "mse", "mae", or a function of one output and its target. For a
+            network that gives a tuple, it may be a tuple of these, and their sum is minimised.
+        class_weights: For a cross-entropy, what each class's examples count for: a number for each
+            class, or a dict from some classes to numbers. With a tuple of losses it is a tuple too,
+            with None for an output that has no weights.
         optimizer: Any Optax optimiser, by default Adam at 0.001.
         epochs: The number of passes over the examples, unless `patience` stops it sooner.
         batch_size: The number of examples in a step, by default 64. Each batch of a source is one
@@ -119,7 +125,7 @@ def fit(
     batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
     if buckets is not None and whole_number("buckets", buckets) and ys is None:
         raise GlassfoldError("buckets is for data in memory. A source has its own.")
-    dtype, objective = precision_of(check_network(net)), objective_for(loss, net.cod)
+    dtype, objective = precision_of(check_network(net)), objective_for(loss, net.cod, class_weights)
     _check_options(net, objective, validation, patience, average)
     if (radius is None and proof_weight is not None) or (resume and checkpoint is None):
         raise GlassfoldError("proof_weight needs a radius, and resume needs a checkpoint.")
@@ -160,7 +166,8 @@ def fit(
         def run() -> str:
             data = [examples.fingerprint() for examples in (training, held_out) if examples]
             shape = [(path, node.label) for path, node in nodes(net)]
-            named_loss = isinstance(loss, str) and loss
+            named_loss: object = isinstance(loss, str) and loss
+            named_loss = named_loss if class_weights is None else (named_loss, class_weights)
             options = epoch_plan, batch_size, buckets, average, proof_weight, named_loss
             return digest((start, data, repr((shape, options))))
 
@@ -176,16 +183,17 @@ def fit(
 def _check_options(
     net: Network, loss: Objective, validation: Value, patience: int | None, average: float | None
 ) -> None:
-    if not net.weight_count:
-        raise GlassfoldError("This network has no weights to train.")
+    if not jax.tree.leaves(net):
+        frozen = ": all of them are frozen" * bool(net.weight_count)
+        raise GlassfoldError(f"This network has no weights to train{frozen}.")
     if patience is not None and whole_number("patience", patience) and validation is None:
         raise GlassfoldError("Stopping early with patience needs validation=(xs, ys).")
     if average is not None and not 0 <= average < 1:
         raise GlassfoldError(f"average is a decay of at least 0 and less than 1, not {average}.")
-    while isinstance(net, Named | Map) or len(net) > 1:
+    while isinstance(net, Named | Frozen | Map) or len(net) > 1:
         net = [*net.parts.values()][-1]
     squashed = {"cross_entropy": "softmax", "binary_cross_entropy": "sigmoid"}
     for name, last in squashed.items():
-        if loss is OBJECTIVES[name] and net.label == last:
+        if loss.check is OBJECTIVES[name].check and net.label == last:
             message = f"{name} takes logits, but this network ends in a {last}. Train without it."
             warnings.warn(message, GlassfoldWarning, stacklevel=3)

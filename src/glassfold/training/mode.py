@@ -9,6 +9,7 @@ import numpy as np
 
 from glassfold.core.batches.packing import pack, size
 from glassfold.core.batches.padding import stacked, take
+from glassfold.core.combinators import Frozen
 from glassfold.core.paths import Path, spell
 from glassfold.core.precision import Float, computing_in, handed_over
 from glassfold.core.primitives.affine import Dropout
@@ -85,7 +86,7 @@ def run_inference(net: Network, x: Value, rows: Rows, statistics: Statistics) ->
     """Inference with statistics that are not in the term yet, so that nothing is recompiled."""
 
     def rule(node: Primitive, x: Value, scope: Scope) -> Value:
-        if isinstance(node, BatchNorm):
+        if isinstance(node, BatchNorm) and not scope.is_frozen:
             return node.normalise(x, *statistics[spell(scope.path)])
         return point(node, x, scope)
 
@@ -93,6 +94,8 @@ def run_inference(net: Network, x: Value, rows: Rows, statistics: Statistics) ->
 
 
 def _training_rule(node: Primitive, x: Value, scope: Scope) -> Value:
+    if scope.is_frozen:
+        return point(node, x, scope)
     if isinstance(node, Dropout) and node.rate:
         shape = (len(x),) + (1,) * (x.ndim - 1) if node.whole else x.shape
         kept = jax.random.bernoulli(scope.fresh_key(), np.float32(1 - node.rate), shape)
@@ -125,7 +128,13 @@ def _moved(
 
 
 def _batch_norms(net: Network) -> dict[str, BatchNorm]:
-    return {spell(path): node for path, node in nodes(net) if isinstance(node, BatchNorm)}
+    """Those that are not frozen."""
+    held = [path for path, node in nodes(net) if isinstance(node, Frozen)]
+    return {
+        spell(path): node
+        for path, node in nodes(net)
+        if isinstance(node, BatchNorm) and not any(path[: len(part)] == part for part in held)
+    }
 
 
 def statistics_of(net: Network, dtype: Float) -> Statistics:
@@ -154,8 +163,10 @@ def with_statistics(net: Network, statistics: Statistics) -> Network:
         3.0
     """
 
+    changing = _batch_norms(net)
+
     def settle(path: Path, node: Network) -> Network:
-        if not isinstance(node, BatchNorm):
+        if not isinstance(node, BatchNorm) or spell(path) not in changing:
             return node
         mean, variance = (Fixed(np.asarray(a, np.float64)) for a in statistics[spell(path)])
         return replace(node, mean=mean, variance=variance)

@@ -2,8 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, final
 
 import jax
@@ -67,10 +67,14 @@ class Objective:
     )
     skips_unlabelled: bool = False
     classes: int | None = None  # how many, if a user's own loss reads its target as a class
+    parts: tuple["Objective", ...] = ()  # if each of the outputs has its own
 
     def targets(self, cod: Type, ys: Value, dtype: Float, role: str) -> Store:
         """The targets, packed and checked against the network's output type."""
         ys = jax.tree.map(_without_children, ys, is_leaf=lambda y: isinstance(y, TreeValue))
+        if self.parts and isinstance(cod, tuple):
+            each = zip(self.parts, cod, _by_output(ys, cod, role), strict=True)
+            return tuple(part.targets(own, given, dtype, role) for part, own, given in each)
         is_free = self.check is None and has_fixed_size(cod)
         if not is_free and isinstance(cod, tuple) and not isinstance(ys, tuple | list):
             raise GlassfoldError(
@@ -99,7 +103,8 @@ class Objective:
                 except GlassfoldError as error:
                     raise GlassfoldError(
                         f"In output {i} of {cod}: {error} A named loss applies to every output; "
-                        "to treat them apart, give a loss function (outputs, targets)."
+                        "to treat them apart, give a loss for each, or a loss "
+                        "function (outputs, targets)."
                     ) from None
         elif isinstance(store, Ragged) and isinstance(cod, Seq | Tree):
             self._check(cod.item, store.values, inside=True)
@@ -115,8 +120,9 @@ class Objective:
         if isinstance(y, Padded | TreeValue):
             return self._mean_over_places(y, target, live)
         is_ragged = any(isinstance(part, Padded | TreeValue) for part in atoms(y))
-        if isinstance(y, tuple) and (self.check is not None or is_ragged):
-            parts = [self.mean(*pair, live) for pair in zip(y, target, strict=True)]
+        if isinstance(y, tuple) and (self.check is not None or is_ragged or self.parts):
+            each = zip(self.parts or [self] * len(y), y, target, strict=True)
+            parts = [objective.mean(own, wanted, live) for objective, own, wanted in each]
             means, counts, agree = zip(*parts, strict=True)
             return sum(means), counts[0], jnp.stack(agree).all()
         if self.classes and _labels(target) is not None:
@@ -142,6 +148,17 @@ class Objective:
         )
         mean, count, agree = self.mean(ys, targets, None if real is None else real.ravel())
         return mean, count, agree & ~select(live, lengths_of(y) != lengths_of(target)).any()
+
+
+def _by_output(ys: Value, cod: tuple[Type, ...], role: str) -> Value:
+    """From a tuple of batches, or from a list of tuples."""
+    is_listed = isinstance(ys, list) and all(
+        isinstance(y, tuple) and len(y) == len(cod) for y in ys
+    )
+    parts = [*map(list, zip(*ys, strict=True))] if is_listed else ys
+    if not isinstance(parts, tuple | list) or len(parts) != len(cod):
+        raise GlassfoldError(f"Give the {role} targets as a tuple, with a part for each of {cod}.")
+    return parts
 
 
 def _labels(targets: Store) -> Numeric | None:
@@ -180,7 +197,59 @@ def weighted(name: str) -> Callable[[Value, Value], jax.Array]:
     return lambda y, target: target[1] * OBJECTIVES[name].each(y, target[0])
 
 
-def objective_for(loss: object, cod: Type) -> Objective:
+def _by_class(objective: Objective, class_weights: object, cod: Type) -> Objective:
+    """Each term times the weight of its class, as in scikit-learn and Keras."""
+    while isinstance(cod, Seq | Tree):
+        cod = cod.item
+    is_binary = objective is OBJECTIVES["binary_cross_entropy"] and getattr(cod, "size", 0) == 1
+    is_plain = objective is OBJECTIVES["cross_entropy"] and len(getattr(cod, "shape", ())) == 1
+    if not (is_binary or is_plain):
+        raise GlassfoldError(
+            'class_weights are for "cross_entropy" on a vector of logits, or for '
+            '"binary_cross_entropy" on one logit.'
+        )
+    count = 2 if is_binary else cod.size  # type: ignore[union-attr]
+    if isinstance(class_weights, Mapping) and set(class_weights) <= set(range(count)):
+        class_weights = [class_weights.get(label, 1) for label in range(count)]
+    try:
+        weights = np.asarray(class_weights, float)
+    except (TypeError, ValueError):
+        weights = np.zeros(0)
+    if weights.shape != (count,) or not (np.all(weights >= 0) and 0 < weights.sum() < np.inf):
+        raise GlassfoldError(
+            f"class_weights is a number of at least 0 for each of the {count} classes, or a dict "
+            "from some of them, counted from 0, to such numbers."
+        )
+
+    def each(y: jax.Array, target: jax.Array) -> jax.Array:
+        if is_binary:
+            shares = jnp.stack([1 - target.ravel()[0], target.ravel()[0]])
+        else:  # a label, or a probability for each class
+            shares = (
+                jax.nn.one_hot(target.ravel()[0], count) if target.size == 1 else target.ravel()
+            )
+        return objective.each(y, target) * (shares.astype(y.dtype) * weights.astype(y.dtype)).sum()
+
+    return replace(objective, each=each)
+
+
+def objective_for(loss: object, cod: Type, class_weights: Any = None) -> Objective:
+    if isinstance(loss, tuple | list):
+        weights = [None] * len(loss) if class_weights is None else class_weights
+        is_each = isinstance(weights, tuple | list) and len(weights) == len(loss)
+        if not (isinstance(cod, tuple) and len(cod) == len(loss) and is_each):
+            raise GlassfoldError(
+                f"The network gives {cod}. With several losses it needs one for each output, and "
+                "class_weights needs an entry for each too, which may be None."
+            )
+        parts = tuple(map(objective_for, loss, cod, weights))
+
+        def total(y: Value, target: Value) -> Any:
+            return sum(part.each(*pair) for part, *pair in zip(parts, y, target, strict=True))
+
+        return Objective(total, parts=parts)
+    if class_weights is not None:
+        return _by_class(objective_for(loss, cod), class_weights, cod)
     if hasattr(loss, "erosion") or loss is cross_entropy or loss is squared_error:
         name = getattr(loss, "__name__", "mse")
         raise GlassfoldError(

@@ -17,6 +17,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from glassfold.core.combinators import (
     Chain,
     Combinator,
+    Frozen,
     Graph,
     Map,
     Named,
@@ -28,11 +29,13 @@ from glassfold.core.combinators import (
     with_context,
 )
 from glassfold.core.paths import Key, Path
-from glassfold.core.primitives import affine, nonlinear, routing, weighted, windows
+from glassfold.core.primitives import affine, matrices, nonlinear, routing, weighted, windows
 from glassfold.core.primitives.families import Primitive, rule_for
 from glassfold.core.term import Network
 from glassfold.core.types import Array, Seq, Token, Tree, Type, atoms, has_fixed_size, map_atoms
 from glassfold.core.values import Value, extent
+from glassfold.errors import GlassfoldError
+from glassfold.layers.products import by_definition
 from glassfold.ndarrays import Floats, Ints
 from glassfold.verification.clock import Clock
 from glassfold.verification.graph.building import Builder
@@ -85,11 +88,16 @@ class Lowering:
             return self.walk(part, x, rows, (*path, key))
 
         match node := cast(Primitive | Combinator, net):
+            case matrices.MatMul():
+                return self.walk(by_definition(node.dom), x, rows, path)
             case Primitive():
                 self.clock.check()
                 return rule_for(RULES, node, path)(self, node, x, rows)
             case Named():
                 return through(node.body, node.name, x)
+            case Frozen():  # thawed once, since weights are shared by their node's identity
+                _, body = self.builder.shared(("thawed", id(node)), lambda: (node, node.body))
+                return through(body, "frozen", x)
             case Chain():
                 for position, layer in enumerate(node.links):
                     x = through(layer, position, x)
@@ -228,6 +236,27 @@ def _as_array(at: Lowering, node: routing.AsArray, x: list[Ints], rows: int) -> 
     return np.stack(x, 1) if len(x) == node.length else at.filled(node.cod, rows, np.nan)
 
 
+def _scale_shift(at: Lowering, node: weighted.ScaleShift, x: Ints, rows: int) -> Ints:
+    scale, shift = at.weights(node, "scale", "shift")
+    return at.builder.scaled(x, 1.0 if scale is None else scale, 0.0 if shift is None else shift)
+
+
+def _transpose(at: Lowering, node: matrices.Transpose, x: Value, rows: int) -> Value:
+    if node.order is None:
+        return [list(column) for column in zip(*x, strict=False)]
+    return x.transpose(0, *(axis + 1 for axis in node.order))
+
+
+def _step(at: Lowering, node: routing.Step, x: list[Value], rows: int) -> Value:
+    return x[node.position] if node.position < len(x) else at.filled(node.cod, rows)
+
+
+def _positions(at: Lowering, node: routing.Positions, x: list[Value], rows: int) -> Value:
+    if len(x) > node.count:
+        raise GlassfoldError(f"This network reads up to {node.count:,} steps, not {len(x):,}.")
+    return [np.broadcast_to(at.builder.constant(step), rows) for step in range(len(x))]
+
+
 RULES: dict[type, Callable[[Lowering, Any, Any, int], Value]] = {
     weighted.Dense: lambda at, node, x, _: at.builder.dense(x, *at.weights(node, "weight", "bias")),
     weighted.Conv: _conv,
@@ -235,6 +264,8 @@ RULES: dict[type, Callable[[Lowering, Any, Any, int], Value]] = {
     weighted.Embedding: lambda at, node, x, _: at.builder.looked_up(
         x, at.weights(node, "table")[0], node.dom.count
     ),
+    weighted.ScaleShift: _scale_shift,
+    affine.Mask: lambda at, node, x, _: at.builder.looked_up(x, node.table, node.dom.count),
     affine.OneHot: lambda at, node, x, _: at.builder.looked_up(x, None, node.dom.count),
     affine.Rescale: lambda at, node, x, _: at.builder.scaled(x, node.scale.array, node.shift.array),
     affine.Add: lambda at, node, x, _: at.builder.added(x),
@@ -250,6 +281,10 @@ RULES: dict[type, Callable[[Lowering, Any, Any, int], Value]] = {
         at.builder.constant(np.tile(node.sentence.array, (rows, 1)).T)
     ),
     affine.Dropout: lambda at, node, x, _: x,
+    affine.Impute: lambda at, node, x, _: x,
+    matrices.Transpose: _transpose,
+    routing.Step: _step,
+    routing.Positions: _positions,
     routing.Concat: lambda at, node, x, _: np.concatenate(x, node.axis + 1),
     routing.Take: lambda at, node, x, _: np.take(x, node.positions.array, node.axis + 1),
     routing.Reshape: lambda at, node, x, rows: x.reshape(rows, *node.shape),

@@ -1,9 +1,9 @@
 """From a store to padded rows of a few shapes, so that few programs are compiled; and back."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, final
 
 import jax
 import jax.numpy as jnp
@@ -85,26 +85,58 @@ def take(store: Store, rows: Numeric, reach: int | None = None) -> Value:
     return gather(store, rows, reach)
 
 
+@final
+@dataclass(frozen=True)
+class Pace:
+    """How much one batch may hold, where a network needs a limit."""
+
+    places: int | None = None  # its examples times their length
+    pairs: int | None = None  # its examples times the square of that
+    step: int = 4  # the least by which two padded lengths differ, if places are limited
+
+    def reach(self, length: int) -> int:
+        """Where each place is costly, padding costs more than compiling further lengths does."""
+        if self.places is None:
+            return bucket(length)
+        step = max(self.step, power_of_two(length) // 16)
+        return min(bucket(length), max(1, -(-int(length) // step)) * step)
+
+    def rows(self, reach: int, most: int) -> int:
+        limits = (self.places and self.places // reach), (self.pairs and self.pairs // reach**2)
+        return max(1, min(limit for limit in (most, *limits) if limit is not None))
+
+
+ANY_PACE = Pace()
+
+
 def batches(
-    store: Store, count: int, most: int, loosen: bool = True
+    store: Store, count: int, most: int, pace: Pace, loosen: bool = True
 ) -> Iterator[tuple[Ints, Ints, Callable[[Store, Ints], Value]]]:
     """The examples by length, in batches of few shapes: their positions, those positions repeated
     to fill the batch, and a function that takes rows from any such store at the batch's shape."""
-    lengths = np.resize(spans(loosened(store) if loosen else store), count)
+    lengths = np.resize(spans(loosened(store)), count)
+    is_sequence = any(isinstance(part, Ragged) for part in atoms(store))
 
     def pick(store: Store, rows: Ints, reach: int) -> Value:
         return take(loosened(store) if loosen else store, rows, reach)
 
-    for group, width in giants_apart(lengths, min(most, power_of_two(count))):
+    for group, widest in giants_apart(lengths * loosen, min(most, power_of_two(count))):
         order = group[np.argsort(lengths[group], kind="stable")]
-        for start in range(0, len(order), width):
-            rows = order[start : start + width]
-            reach = bucket(lengths[rows].max())
+        while len(order):
+            width = widest
+            while True:  # halved until the longest example that it would hold fits the pace
+                reach = pace.reach(lengths[order[:width]].max())
+                if width <= pace.rows(reach if is_sequence else 1, widest):
+                    break
+                width //= 2
+            rows, order = order[:width], order[width:]
             yield rows, np.resize(rows, width), partial(pick, reach=reach)
 
 
-def chunks(store: Store, count: int, most: int) -> Iterator[tuple[np.ndarray, np.ndarray, Value]]:
-    for rows, filled, pick in batches(store, count, most):
+def chunks(
+    store: Store, count: int, most: int, pace: Pace = ANY_PACE
+) -> Iterator[tuple[np.ndarray, np.ndarray, Value]]:
+    for rows, filled, pick in batches(store, count, most, pace):
         yield rows, filled, pick(store, filled)
 
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from glassfold.core import types
 from glassfold.core.primitives.families import Lookup, Move, Rows, Scaling, Summing, without_axis
-from glassfold.core.primitives.weighted import token_count
+from glassfold.core.primitives.weighted import rows_of, token_count
 from glassfold.core.types import Array, Mismatch, Seq, Token, Type
-from glassfold.core.values import Fixed, Padded, Value, lengths_of
+from glassfold.core.values import Fixed, Numeric, Padded, Value, lengths_of
 
 
 @final
@@ -131,6 +131,49 @@ class OneHot(Lookup):
         count = token_count(self.dom)
         in_range = ((x >= 0) & (x < count))[:, None]
         return jnp.where(in_range, jax.nn.one_hot(x, count, dtype=rows.dtype), np.nan)
+
+
+@final
+class Mask(Lookup):
+    """`Token(n) → Array(2)`: (0, 1) for the tokens that are `on`, and (1, 0) for the others.
+
+    A mask says where to look, and is no evidence. So an explanation holds it as the input has it,
+    unless the baseline has tokens of its own.
+    """
+
+    kind = "mask"
+    on: Fixed
+
+    @property
+    def cod(self) -> Type:
+        if self.on.array.shape != (token_count(self.dom),):
+            raise Mismatch(Token(self.on.array.size))
+        return Array(2)
+
+    @property
+    def table(self) -> Numeric:
+        on = self.on.array.astype(np.float32)[:, None]
+        return on * np.array([[-1, 1]], on.dtype) + np.array([[1, 0]], on.dtype)
+
+    def apply(self, x: Value, rows: Rows) -> Value:
+        return rows_of(jnp.asarray(self.table), x).astype(rows.dtype)
+
+
+@final
+class Impute(Move):
+    """`fill` in place of NaN. On real numbers, and so on bounds, it is the identity."""
+
+    kind = "impute"
+    fill: Fixed
+
+    @property
+    def cod(self) -> Type:
+        if types.expect_array(self.dom).shape != self.fill.array.shape:
+            raise Mismatch(Array(*self.fill.array.shape))
+        return self.dom
+
+    def apply(self, x: Value, rows: Rows) -> Value:
+        return jnp.where(jnp.isnan(x), self.fill.like(x), x)
 
 
 @final

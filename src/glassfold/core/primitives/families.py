@@ -1,7 +1,7 @@
 """What every primitive has, and the families that an interpretation chooses its rule by.
 
-The five families are `Affine`, `Activation`, and `Product`, `Max` and `Softmax`, which have one
-member each. A primitive of no family can be run, and every other interpretation refuses it.
+The families are `Affine`, `Activation`, and `Product`, `MatMul`, `Max` and `Softmax`, which have
+one member each. A primitive of no family can be run, and every other interpretation refuses it.
 """
 
 import abc

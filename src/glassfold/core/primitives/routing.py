@@ -9,7 +9,17 @@ import numpy as np
 
 from glassfold.core.primitives.affine import joint_shape
 from glassfold.core.primitives.families import Move, Rows, without_axis
-from glassfold.core.types import Array, Mismatch, Seq, Tree, Type, expect_array, expect_arrays
+from glassfold.core.types import (
+    Array,
+    Mismatch,
+    Seq,
+    Token,
+    Tree,
+    Type,
+    expect_array,
+    expect_arrays,
+    expect_seq,
+)
 from glassfold.core.values import (
     Fixed,
     Padded,
@@ -150,6 +160,44 @@ class Zip(Move):
             return Padded(values)
         lengths = jnp.stack([lengths_of(part) for part in x]).min(0)
         return Padded(select(live_places(Padded(values, lengths)), values), lengths)
+
+
+@final
+class Step(Move):
+    """`Seq(a) → a`: the item at a position. A sequence that is too short gives zeros.
+
+    A token there may be one of a smaller `count`. Any other then embeds as NaN.
+    """
+
+    kind = "step"
+    position: int = eqx.field(static=True)
+    count: int | None = eqx.field(static=True, default=None)
+
+    @property
+    def cod(self) -> Type:
+        item = expect_seq(self.dom).item
+        return Token(self.count) if self.count and isinstance(item, Token) else item
+
+    def apply(self, x: Value, rows: Rows) -> Value:
+        values = with_capacity(x.values, max(extent(x)[1], self.position + 1))
+        return jax.tree.map(lambda leaf: leaf[:, self.position], values)
+
+
+@final
+class Positions(Move):
+    """`Seq(a) → Seq(Token(count))`: the place of each step. One past the count embeds as NaN."""
+
+    kind = "positions"
+    count: int = eqx.field(static=True)
+
+    @property
+    def cod(self) -> Type:
+        expect_seq(self.dom)
+        return Seq(Token(self.count))
+
+    def apply(self, x: Value, rows: Rows) -> Value:
+        places = jax.lax.broadcasted_iota(jnp.int32, extent(x), 1)
+        return Padded(select(live_places(x), places), x.lengths)
 
 
 @final

@@ -151,15 +151,42 @@ class Embedding(Weighted, Lookup):
         return Array(self.units)
 
     def apply(self, x: Value, rows: Rows) -> Value:
-        # Inside jit a token cannot be refused, so one out of range gives NaN and not a neighbour.
-        found = self.table.at[x].get(mode="fill", fill_value=np.nan, wrap_negative_indices=False)
-        return found.astype(rows.dtype)
+        return rows_of(self.table, x).astype(rows.dtype)
+
+
+def rows_of(table: jax.Array, tokens: jax.Array) -> jax.Array:
+    # Inside jit a token cannot be refused, so one out of range gives NaN and not a neighbour.
+    return table.at[tokens].get(mode="fill", fill_value=np.nan, wrap_negative_indices=False)
 
 
 def token_count(dom: Type) -> int:
     if not isinstance(dom, Token):
         raise Mismatch("a Token", "" if isinstance(dom, Array) else remedy(dom))
     return dom.count
+
+
+@final
+class ScaleShift(Weighted, Scaling):
+    """`scale · x + shift` on the last axes, with weights that are trained: the end of a norm."""
+
+    kind = "scale_shift"
+    scale: jax.Array | None
+    shift: jax.Array | None
+
+    def __check_init__(self) -> None:
+        shape = expect_array(self.dom).shape
+        for array in (self.scale, self.shift):
+            if array is not None:
+                _check_shape("scale or shift", array, *shape[max(0, len(shape) - array.ndim) :])
+
+    @property
+    def cod(self) -> Type:
+        return expect_array(self.dom)
+
+    def apply(self, x: Value, rows: Rows) -> Value:
+        if self.scale is not None:
+            x = x * jnp.broadcast_to(self.scale.astype(x.dtype), x.shape)
+        return biased(x, self.shift)
 
 
 @final
@@ -212,6 +239,9 @@ def converted(net: Network, dtype: Float) -> Network:
             for field in fields(node)
             if isinstance(value := getattr(node, field.name), jax.Array | np.ndarray)
         }
+        is_same = all(weight is getattr(node, name) for name, weight in weights.items())
+        if is_same and node.double == (dtype == DOUBLE):
+            return node
         return replace(node, double=bool(dtype == DOUBLE), **weights)  # type: ignore[arg-type]
 
     return rewrite(net, convert)

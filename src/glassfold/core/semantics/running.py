@@ -6,11 +6,13 @@ import jax
 import numpy as np
 
 from glassfold.core.batches.packing import Store, pack, size
-from glassfold.core.batches.padding import chunks, example, loosened, stacked, take
+from glassfold.core.batches.padding import ANY_PACE, Pace, chunks, example, stacked, take
 from glassfold.core.precision import SINGLE, Float, computing_in, handed_over, widest, x64_is_on
 from glassfold.core.primitives.families import Primitive, Rows
 from glassfold.core.primitives.weighted import precision_of
+from glassfold.core.recursion import once_for_each_network
 from glassfold.core.semantics.compiling import program, sealed
+from glassfold.core.semantics.large import pace, stages
 from glassfold.core.semantics.tuning import tuned
 from glassfold.core.semantics.walk import Scope, walk
 from glassfold.core.term import Network
@@ -28,22 +30,35 @@ def rounded_once(node: Primitive, x: Value, scope: Scope) -> Value:
     return sealed(y) if node.rounds else y
 
 
-@program("count", "dtype")
 def forward(net: Network, x: Value, count: int, dtype: Float) -> Value:
+    for _, stage in stages(net) or [((), net)]:
+        x = _forward(stage, x, count, dtype)
+    return x
+
+
+@program("count", "dtype")
+def _forward(net: Network, x: Value, count: int, dtype: Float) -> Value:
     return walk(tuned(net), sealed(x), Scope(rounded_once, Rows(count, dtype)))
+
+
+@once_for_each_network
+def _own_precision(net: Network) -> Float | None:
+    return precision_of(net) if net.weight_count else None
 
 
 def dtype_for(net: Network, x: Value) -> Float:
     """A network without weights has no precision of its own, so it follows its input."""
-    if jax.tree.leaves(net):
-        return precision_of(net)
+    if (own := _own_precision(net)) is not None:
+        return own
     return widest(x) if x64_is_on() or not is_traced(x) else SINGLE
 
 
-def one_row(type_: Type, x: Value, dtype: Float, exact: bool) -> Value:
+def one_row(type_: Type, x: Value, dtype: Float, exact: bool, at: Pace = ANY_PACE) -> Value:
     """One example as the walk takes it: padded to a bucket, unless its shape must be `exact`."""
     store = pack(type_, [x], dtype)
-    return take(store if exact else loosened(store), np.zeros(1, np.int32))
+    if exact:
+        return take(store, np.zeros(1, np.int32))
+    return next(chunks(store, 1, 1, at))[2]
 
 
 def only_example(y: Value) -> Value:
@@ -54,7 +69,7 @@ def only_example(y: Value) -> Value:
 def run_one(net: Network, x: Value) -> Value:
     dtype = dtype_for(net, x)
     with computing_in(dtype, net, x):
-        y = forward(net, one_row(net.dom, x, dtype, exact=is_traced((net, x))), 1, dtype)
+        y = forward(net, one_row(net.dom, x, dtype, is_traced((net, x)), pace(net)), 1, dtype)
     return only_example(y)
 
 
@@ -76,7 +91,7 @@ def run_many(net: Network, xs: Value, batch_size: int) -> Value:
 def _in_chunks(net: Network, store: Store, count: int, batch_size: int, dtype: Float) -> Value:
     done = [
         (rows, jax.device_get(forward(net, x, len(filled), dtype)))
-        for rows, filled, x in chunks(store, count, batch_size)
+        for rows, filled, x in chunks(store, count, batch_size, pace(net))
     ]
     if not has_fixed_size(net.cod):
         found = {row: example(ys, i) for rows, ys in done for i, row in enumerate(rows)}

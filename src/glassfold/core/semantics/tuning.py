@@ -14,16 +14,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from glassfold.core.combinators import Chain, Graph, Named, Pattern, Scan, TreeFold, Unfold, chain
+from glassfold.core.combinators import (
+    Chain,
+    Graph,
+    Map,
+    Named,
+    Parallel,
+    Pattern,
+    Scan,
+    TreeFold,
+    Unfold,
+    chain,
+)
 from glassfold.core.paths import Path
 from glassfold.core.primitives.families import Move, Rows, Summing
+from glassfold.core.primitives.matrices import MatMul
 from glassfold.core.primitives.nonlinear import Max, Pointwise
 from glassfold.core.primitives.routing import Reshape, Take
 from glassfold.core.primitives.weighted import Conv, Dense, biased
 from glassfold.core.primitives.windows import Patches
 from glassfold.core.recursion import cata, rewrite
 from glassfold.core.term import Network
-from glassfold.core.types import Array, Type, expect_array
+from glassfold.core.types import Array, Seq, Type, expect_array
 from glassfold.core.values import Value
 
 _RISING = ("relu", "leaky_relu", "ramp")  # even as they are computed, which tanh is not
@@ -32,7 +44,7 @@ _RISING = ("relu", "leaky_relu", "ramp")  # even as they are computed, which tan
 def tuned(net: Network) -> Network:
     def rewritten(node: Network, parts: object) -> Network:
         node = node.with_parts(*parts.values()) if parts else node  # type: ignore[attr-defined]
-        for law in (pool_by_axes, pool_first, split_once, transpose_outside):
+        for law in (pool_by_axes, pool_first, split_once, transpose_outside, head_by_head):
             node = law(node)
         return node
 
@@ -157,3 +169,15 @@ def transpose_outside(node: Network) -> Network:
         return RowTimes(part.dom, weight.T, bias)
 
     return rewrite(node, transposed) if isinstance(node, Scan | Unfold | TreeFold) else node
+
+
+def head_by_head(node: Network) -> Network:
+    """A map is a scan with no state. Over the heads of attention, the scan keeps each head's
+    scores in the processor's cache."""
+    if not (isinstance(node, Map) and isinstance(node.dom, Seq)) or node.weight_count:
+        return node
+    body = node.each.body if isinstance(node.each, Named) else node.each
+    if not any(isinstance(part, MatMul) and part.is_of_steps for part in body.parts.values()):
+        return node
+    heads = Scan(Parallel((Chain((), ()), node.each)), False, ((), node.dom))
+    return Graph((heads,), ("heads",), ((0, ((), 0)),), 1, node.dom, node.cod)

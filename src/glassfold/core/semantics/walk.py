@@ -18,6 +18,7 @@ from glassfold.core.batches.places import Places, picked
 from glassfold.core.combinators import (
     Chain,
     Combinator,
+    Frozen,
     Graph,
     Map,
     Named,
@@ -65,6 +66,7 @@ class Scope:
     draws: "count[int]" = field(default_factory=count)
     probe: Probe = field(default_factory=Probe)
     each_step: Change = lambda step: step  # wraps the body of every loop
+    is_frozen: bool = False
 
     def at(self, key: Key, call: int | None = None) -> "Scope":
         return replace(self, path=(*self.path, key), probe=self.probe.at(key, call))
@@ -103,6 +105,8 @@ def _through(node: Primitive | Combinator, x: Value, scope: Scope) -> Value:
             return scope.rule(node, x, scope)
         case Named():
             return walk(node.body, x, scope.at(node.name))
+        case Frozen():
+            return walk(node.body, x, replace(scope.at("frozen"), is_frozen=True))
         case Chain():
             for position, layer in enumerate(node.links):
                 x = walk(layer, x, scope.at(position))

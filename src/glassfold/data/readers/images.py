@@ -1,10 +1,12 @@
 """Pictures, from IDX files or from folders, as numbers from 0 to 1 with the channels last."""
 
+import contextlib
 import math
+import os
 import re
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, final
@@ -32,7 +34,7 @@ _UNSIGNED = 1  # of a TIFF's sample formats
 @final
 @dataclass(frozen=True)
 class Pictures:
-    """Pixels in one array, or files that have not been opened yet."""
+    """Pixels in one array; or one by one, files that have not been opened yet, and the like."""
 
     content: np.ndarray
     names: np.ndarray
@@ -46,13 +48,16 @@ class Pictures:
         labels = None if self.labels is None else self.labels[positions]
         return Pictures(self.content[positions], self.names[positions], labels, self.source)
 
+    def opened(self) -> Iterator[Image.Image]:
+        return map(_open, self.content)
+
     def usual_shape(self) -> Shape:
         """The commonest size, within the limit for files; grey if they all are."""
         if self.content.dtype != object:
             height, width, channels = self.content.shape[1:]
             return height, width, channels
         sizes, coloured = Counter[tuple[int, int]](), False
-        for picture in map(_open, self.content):
+        for picture in self.opened():
             sizes[picture.size] += 1
             coloured = coloured or bool(np.ptp(np.asarray(picture), axis=-1).any())
         width, height = sizes.most_common(1)[0][0]
@@ -96,10 +101,12 @@ def read_pictures(data: Any) -> tuple[Pictures, Pictures | None]:
     """The pictures; and apart from them a test set, if the folder has one."""
     if isinstance(data, np.ndarray):
         return _from_array(data, None, "the array"), None
-    if not isinstance(data, str) and not hasattr(data, "__fspath__"):
-        raise GlassfoldError(f"Pictures are a path or an array, not {type(data).__name__}.")
+    if isinstance(data, list | tuple | Image.Image):
+        return _from_list([data] if isinstance(data, Image.Image) else data), None
+    if not isinstance(data, str | os.PathLike):
+        raise GlassfoldError(f"Pictures are a path, an array or a list, not {type(data).__name__}.")
     if str(data) == STANDARD_INPUT:
-        return _from_array(read_idx(data), None, source_name(data)), None
+        return _from_array(read_idx(Path(data)), None, source_name(data)), None
     path = existing(data)
     if path.is_file():
         is_picture = path.suffix.lower() in _picture_suffixes()
@@ -147,6 +154,35 @@ def _from_array(pixels: np.ndarray, labels: np.ndarray | None, source: str) -> P
     return Pictures(pixels, np.arange(1, len(pixels) + 1), labels, source)
 
 
+def _from_list(given: Sequence[Any]) -> Pictures:
+    """Of files, Pillow's images or arrays, which may differ in size."""
+    if not given:
+        raise GlassfoldError("The list holds no pictures.")
+    kinds = {(each.shape, each.dtype) if isinstance(each, np.ndarray) else None for each in given}
+    if len(kinds) == 1 and None not in kinds:
+        return _from_array(np.stack(given), None, "the list")
+    content = np.empty(len(given), object)
+    for row, each in enumerate(given):
+        if not isinstance(each, str | os.PathLike | Image.Image | np.ndarray):
+            raise GlassfoldError(
+                f"A picture is a file, a Pillow image or an array, not {type(each).__name__}."
+            )
+        content[row] = existing(each) if isinstance(each, str | os.PathLike) else each
+    are_files = all(isinstance(each, Path) for each in content)
+    names = np.array([*map(str, content)], object) if are_files else np.arange(1, len(given) + 1)
+    return Pictures(content, names, None, "the list")
+
+
+def _as_image(pixels: np.ndarray) -> Image.Image:
+    if pixels.shape[2:] not in [(), (1,), (3,), (4,)] or pixels.ndim < 2 or not pixels.size:
+        raise ValueError(f"it is {_size(pixels.shape)}, and not height × width × channels")
+    if pixels.dtype != np.uint8:
+        if pixels.dtype.kind not in "fiub" or not 0 <= pixels.min() <= pixels.max() <= 1:
+            raise ValueError("its pixels must be bytes (uint8), or from 0 to 1")
+        pixels = np.round(255 * pixels.astype(float)).astype(np.uint8)
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
+
+
 def _picture_suffixes() -> set[str]:
     return {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
 
@@ -187,12 +223,16 @@ def _listing(files: list[Path], folder: Path, labels: list[str] | None) -> Pictu
     return Pictures(np.array(files, object), names, classes, str(folder))
 
 
-def _open(path: Path) -> Image.Image:
+def _open(given: Path | Image.Image | np.ndarray) -> Image.Image:
     """The picture upright, in 8-bit colour, on white where it is transparent."""
+    path = given if isinstance(given, Path) else "that was given"
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path) as opened:
+        with warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as files:
+            opened = _as_image(given) if isinstance(given, np.ndarray) else given
+            if isinstance(opened, Path):
+                opened = files.enter_context(Image.open(opened))
+                _scale_transparent_colour(opened)
             check_limit(f"The picture {path}", math.prod(opened.size), PICTURE_PIXELS, "pixels")
-            _scale_transparent_colour(opened)
             picture = ImageOps.exif_transpose(opened)
             tags = getattr(opened, "tag_v2", {})
         picture = _in_bytes(picture, tags) if picture.mode[0] in "IF" else picture

@@ -3,7 +3,7 @@
 import decimal
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, final
 
@@ -90,14 +90,26 @@ def read_table(data: Data) -> Table:
 
 
 def as_pandas(data: Data) -> Any:
-    """Another library's data frame as one of pandas. Anything else is left as it is."""
+    """Another library's data frame, or a list of records, as a data frame of pandas. Anything else
+    is left as it is."""
     if isinstance(data, pd.DataFrame):
         return data
+    if isinstance(data, list | tuple) and all(isinstance(row, Mapping) for row in data):
+        return pd.DataFrame([dict(row) for row in data]) if data else data
     frame = nw.from_native(data, pass_through=True)
     if not isinstance(frame, nw.DataFrame | nw.LazyFrame):
         return data
     require_extra("pyarrow", "parquet")
     return (frame.collect() if isinstance(frame, nw.LazyFrame) else frame).to_pandas()
+
+
+def as_column(data: Data, name: str) -> Data:
+    """A list of texts as a table of one column. Anything else is left as it is."""
+    is_listed = isinstance(data, list | tuple | pd.Series) or getattr(data, "ndim", 0) == 1
+    if not is_listed or any(isinstance(row, Mapping) for row in data):  # type: ignore[union-attr]
+        return data
+    index = data.index if isinstance(data, pd.Series) else None
+    return pd.DataFrame({name: list(data)}, index, dtype=object)  # type: ignore[arg-type]
 
 
 def read_parts(data: Data, cells: int = PART_CELLS, is_whole: bool = False) -> Iterator[Table]:
@@ -117,7 +129,10 @@ def read_parts(data: Data, cells: int = PART_CELLS, is_whole: bool = False) -> I
             source_name(data),
         )
     else:
-        raise GlassfoldError(f"A table is a path or a DataFrame, not {type(data).__name__}.")
+        raise GlassfoldError(
+            f"A table is a path or a DataFrame, not {type(data).__name__}. A list will do if it "
+            "holds a dict for each row."
+        )
     done, earlier = 0, dict[tuple[str, str], Any]()
     for frame in (frame for frame in frames if not frame.empty):
         limits.check_limit(source, frame.shape[1], limits.COLUMNS, "columns")

@@ -89,6 +89,17 @@ class Classes:
             )
         return numbers
 
+    def by_number(self, cells: Cells) -> np.ndarray:
+        """As `encode`. But a file may give another maker's classes by their numbers, from 0."""
+        numbers, texts = [*map(str, range(self.outputs))], set(cells.texts())
+        if not texts <= set(numbers) or any(self.number_of()(text) != UNSEEN for text in texts):
+            return self.encode(cells)
+        pairs = (
+            f"{number} as {self.labels[int(number)]!r}" for number in sorted(texts, key=int)[:3]
+        )
+        note(f"The labels in {cells.source} were read as numbers of classes: {', '.join(pairs)}.")
+        return cells.each(int, np.int32)
+
     def describe(self) -> str:
         classes = f"{counted(len(self.labels), 'class')}, {listed(self.labels, most=10)}"
         rule = f"; the decision is {self.decision()}" if self.threshold else ""

@@ -16,9 +16,9 @@ from glassfold.data.readers.cells import normal
 MOST_WORDS = 50_000
 UNKNOWN = 0
 
-_UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # Japanese and Chinese, read a character at a time
-_MARKS = "\u0300-\u036f\u0900-\u0dff\u0e30-\u0e4e"  # vowel signs, which \w leaves out
-_WORD = re.compile(rf"[{_UNSPACED}]|n't|'\w+|(?:(?!n't\b|[{_UNSPACED}])[\w{_MARKS}])+|\S")
+UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # Japanese and Chinese, read a character at a time
+VOWEL_SIGNS = "\u0300-\u036f\u0900-\u0dff\u0e30-\u0e4e"  # which \w leaves out
+_WORD = re.compile(rf"[{UNSPACED}]|n't|'\w+|(?:(?!n't\b|[{UNSPACED}])[\w{VOWEL_SIGNS}])+|\S")
 
 
 def words_of(text: str) -> list[str]:

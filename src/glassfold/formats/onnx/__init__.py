@@ -3,14 +3,18 @@ imported only on use."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from glassfold.errors import require_extra
+from glassfold.errors import GlassfoldError, require_extra
 from glassfold.files import PathLike, check_writable, write_atomically
 
 if TYPE_CHECKING:
     from glassfold.core.term import Network
+    from glassfold.formats.agreement import Agreement
+    from glassfold.formats.onnx.importing.importer import Importer
+
+T = TypeVar("T")
 
 
 def to_onnx(
@@ -67,15 +71,60 @@ def from_onnx(
         >>> gf.from_onnx("net.onnx")([3.0]).tolist()
         [7.0]
     """
-    require_extra("onnx", "onnx")
-    from glassfold.formats.onnx.importing.importer import imported
-
-    return imported(path, batch_axis, shape)
+    if batch_axis == 0 and shape is None:
+        return _or_as_it_was(path, lambda importer: importer.at_axis(0, None).net)
+    return _importer(path).at_axis(batch_axis, shape).net
 
 
 def from_onnx_as_it_fits(path: PathLike) -> Network:
     """For the commands, which are not told whether the inputs have a batch axis."""
-    require_extra("onnx", "onnx")
-    from glassfold.formats.onnx.importing.importer import imported
+    return _or_as_it_was(path, lambda importer: importer.as_it_fits().net)
 
-    return imported(path, 0, None, is_guess=True)
+
+def _importer(path: PathLike, codes_as_numbers: bool = False, ones: Sequence[str] = ()) -> Importer:
+    require_extra("onnx", "onnx")
+    from glassfold.formats.onnx.importing.importer import Importer
+    from glassfold.formats.onnx.importing.protobuf import read_model
+
+    return Importer(read_model(path), str(path), codes_as_numbers, ones)
+
+
+def _or_as_it_was(path: PathLike, read: Callable[[Importer], T]) -> T | Network:
+    importer = _importer(path)
+    try:
+        return read(importer)
+    except GlassfoldError:
+        from glassfold.formats.onnx.exporting.exporter import as_it_was
+
+        if (net := as_it_was(_importer(path).model)) is None:  # afresh, since reading fixes sizes
+            raise
+        return net
+
+
+class Checked(NamedTuple):
+    net: Network
+    agreement: Agreement | None
+    codes: Mapping[int, int] = {}  # for each input number that is looked up, among how many
+    blanks: Mapping[int, int] = {}  # for each that may be blank, the later one that flags that
+    metadata: Mapping[str, str] = {}  # of a file that we wrote
+
+
+def checked_from_onnx(path: PathLike, codes_as_numbers: bool, ones: Sequence[str] = ()) -> Checked:
+    """As the commands read it, and tried in onnxruntime."""
+    from glassfold.formats.agreement import Agreement
+
+    def checked(importer: Importer) -> Checked:
+        from glassfold.formats.onnx.importing.inputs import with_flags_for_blanks
+        from glassfold.formats.onnx.trying import in_onnxruntime
+
+        blanks = with_flags_for_blanks(importer.model) if codes_as_numbers else {}
+        model, read = importer.model, importer.as_it_fits()
+        own = model.metadata_props if model.producer_name == "glassfold" else []
+        metadata = {entry.key: entry.value for entry in own}
+        return Checked(read.net, in_onnxruntime(model, read, ones), read.codes, blanks, metadata)
+
+    if codes_as_numbers or ones:
+        return checked(_importer(path, codes_as_numbers, ones))
+    if isinstance(found := _or_as_it_was(path, checked), Checked):
+        return found
+    return Checked(found, Agreement("the file", 0.0, "exporting it again"))

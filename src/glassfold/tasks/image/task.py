@@ -9,24 +9,20 @@ from glassfold.core.term import Network
 from glassfold.core.types import Array
 from glassfold.core.wiring import Wire, graph
 from glassfold.data.kinds import Data
-from glassfold.data.readers.cells import Cells
-from glassfold.data.readers.images import Pictures, Shape, read_pictures
-from glassfold.data.schema.splits import split
-from glassfold.data.schema.targets import classes_of, in_natural_order, label_cells
+from glassfold.data.readers.images import Pictures, Shape
 from glassfold.drawing.pictures import Pixels
-from glassfold.errors import GlassfoldError
 from glassfold.layers.convolution import lenet5
 from glassfold.layers.shapes import flatten
 from glassfold.tasks import baselines, outputs
 from glassfold.tasks.architectures import chosen_network
 from glassfold.tasks.image.networks import PROOF_RECIPE, RECIPE, cnn, mlp, strided
+from glassfold.tasks.image.sets import labels_of, three_sets, to_score
 from glassfold.tasks.options import Options
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.preprocessing import moments, preprocessing
 from glassfold.tasks.protocol import Examples, Setup, Task
 from glassfold.tasks.subject import Subject
-from glassfold.tasks.variation import USUAL_SHARE, Perturbation, Variation
-from glassfold.verification.regions import Neighbourhood
+from glassfold.tasks.variation import USUAL_SHARE, Perturbation, Variation, around_pixels
 
 
 @final
@@ -41,21 +37,13 @@ class ImageTask(Task):
 
     @classmethod
     def set_up(cls, data: Data, options: Options) -> Setup:
-        pictures, own_test = read_pictures(data)
-        tested = own_test if options.test is None else _to_score(options.test)
-        labels = _labels(pictures)
-        target = classes_of("label", in_natural_order(labels.texts()))
-        needs = {"test": tested is None, "validation": options.validation is None}
-        rows = split(len(pictures), target.encode(labels), options.seed, **needs)
-        parts = [pictures.rows(positions) for positions in rows]
-        if options.validation is not None:
-            parts[1] = _to_score(options.validation)
+        target, parts = three_sets(data, options)
         task = cls(target, parts[0].usual_shape())
         named = {"cnn": lambda n: cnn(n, min(task.shape[:2])), "mlp": mlp, "lenet5": lenet5}
         for_proof = {"strided": lambda n: strided(n, min(task.shape[:2]))}
         named = for_proof | named if options.is_for_proof else named | for_proof
         head = chosen_network(options.net, named, target.outputs, cls.name)
-        train, validation, test = map(task._examples, [*parts[:2], tested or parts[2]])
+        train, validation, test = map(task._examples, parts)
         # By channel and not by pixel: a pixel may be blank in every training picture.
         sample = train.xs[:: 1 + len(train.xs) // 5000]
         mean, spread = moments(sample, axis=(0, 1, 2))
@@ -72,15 +60,15 @@ class ImageTask(Task):
         return Setup(task, train, validation, test, {head.name: net}, recipe, rivals)
 
     def examples(self, data: Data) -> Examples:
-        return self._examples(_to_score(data))
+        return self._examples(to_score(data))
 
     def predict(self, net: Network, data: Data) -> Predictions:
-        pictures = _to_score(data)
+        pictures = to_score(data)
         names = {"file": pictures.names} if pictures.names.dtype == object else None
         return outputs.predictions(self.target, net.batch(pictures.pixels(self.shape)), names)
 
     def subject(self, net: Network, data: Data) -> Subject:
-        pictures, (height, width, _) = _to_score(data), self.shape
+        pictures, (height, width, _) = to_score(data), self.shape
         pixels = pictures.pixels(self.shape)
         groups = np.broadcast_to(np.arange(height * width).reshape(height, width, 1), self.shape)
         shade = ", ".join(f"{channel:.2g}" for channel in self.blank)
@@ -95,14 +83,7 @@ class ImageTask(Task):
         )
 
     def perturbation(self, variation: Variation) -> Perturbation:
-        radius = variation.only_radius("A picture")
-        if radius > 1:
-            raise GlassfoldError(
-                f"Pixels run from 0 to 1. For {radius:g} of 255, give {radius / 255:.3g}."
-            )
-        return Perturbation(
-            Neighbourhood(radius, 0, 1), [f"each pixel, from 0 to 1, moves by up to {radius:g}"]
-        )
+        return around_pixels(variation)
 
     def usual_variation(self) -> Variation | None:
         return Variation(radius=USUAL_SHARE)
@@ -114,23 +95,5 @@ class ImageTask(Task):
 
     def _examples(self, pictures: Pictures) -> Examples:
         return Examples(
-            pictures.pixels(self.shape), self.target.encode(_labels(pictures)), pictures.names
+            pictures.pixels(self.shape), self.target.encode(labels_of(pictures)), pictures.names
         )
-
-
-def _to_score(data: Data) -> Pictures:
-    """A folder's test set, if it has one."""
-    pictures, test = read_pictures(data)
-    return test or pictures
-
-
-def _labels(pictures: Pictures) -> Cells:
-    if pictures.labels is None:
-        raise GlassfoldError(
-            f"The pictures in {pictures.source} have no labels. Put them in a folder for each "
-            "class, or put an IDX file of labels beside that of the images."
-        )
-    loose = pictures.names[pictures.labels == ""] if pictures.labels.dtype == object else []
-    if len(loose):
-        raise GlassfoldError(f"{loose[0]} in {pictures.source} is in no class's folder.")
-    return label_cells(pictures.labels, pictures.source)

@@ -86,18 +86,25 @@ class TableTask(rows.RowByRow):
             fitted, chosen_by = (train.at(np.flatnonzero(own)) for own in (~is_held, is_held))
         else:
             fitted, chosen_by = train, (validation := task._examples(choosing))
-        rivals = baselines.trivial(target, layout.dom, train.ys, train.weights)
-        rivals["linear"] = linear(target, layout, fitted, chosen_by, train)
-        given = Entries.of(train.xs), layout.sizes, train.ys, train.weights, options.seed
-        task = replace(
-            task, stand_ins=layout.stand_ins(train.xs), trees=boosting.baseline(target, *given)
-        )
+        task, rivals = task.with_baselines(layout, fitted, chosen_by, train, options.seed)
         if head is not None:
             net = (_prepared(layout, train, task) >> head).init(seed=options.seed)
             return Setup(task, train, validation, test, {head.name: net}, RECIPE, rivals)
         blocks = rows.blocks_of(learnt, options)
         learn = functools.partial(task._bagged, train, validation, blocks, options)
         return Setup(task, train, validation, test, {}, RECIPE, rivals, learn)
+
+    def with_baselines(
+        self, layout: Layout, fitted: Examples, chosen_by: Examples, train: Examples, seed: int
+    ) -> tuple["TableTask", dict[str, Network]]:
+        """They learn from `train`. The other two choose the linear one's penalty. Unlike a binned
+        network, that one needs a `layout` that still knows the wild numbers."""
+        target = self.target
+        rivals = baselines.trivial(target, layout.dom, train.ys, train.weights)
+        rivals["linear"] = linear(target, layout, fitted, chosen_by, train)
+        given = Entries.of(train.xs), layout.sizes, train.ys, train.weights, seed
+        trees = boosting.baseline(target, *given)
+        return replace(self, stand_ins=layout.stand_ins(train.xs), trees=trees), rivals
 
     def _bagged(
         self, train: Examples, validation: Examples, blocks: Rows | None, options: Options
@@ -111,7 +118,7 @@ class TableTask(rows.RowByRow):
             replace(self, average=Fixed(found.average), terms=terms),
             found.held_out,
         )
-        task = task._with_intervals(guesses, known.at(held), found.ambiguity)
+        task = task.with_intervals(guesses, known.at(held), found.ambiguity)
         return Learnt(task, found.net, found.history)
 
     def finish(self, chosen: Mapping[str, Network], setup: Setup) -> tuple["TableTask", Network]:
@@ -119,11 +126,11 @@ class TableTask(rows.RowByRow):
         held = setup.validation.known_to(self.target)
         answers = self.answers(net, held)
         if not isinstance(self.target, Classes):
-            return self._with_intervals(answers, held), net
+            return self.with_intervals(answers, held), net
         weights = np.ones(len(held.ys)) if held.weights is None else held.weights
         return self, calibrated(net, calibration(answers, held.ys, weights))
 
-    def _with_intervals(
+    def with_intervals(
         self, answers: Floats, held: Examples, ambiguity: Callable[[Ints], Floats] | None = None
     ) -> "TableTask":
         if not isinstance(self.target, Quantity):

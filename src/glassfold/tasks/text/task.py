@@ -1,5 +1,6 @@
 """The text task: predict one column from the words of another."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, final
 
@@ -8,24 +9,22 @@ from numpy.typing import NDArray
 
 from glassfold.core.term import Network
 from glassfold.core.types import Seq, Token
-from glassfold.core.wiring import graph
 from glassfold.data.kinds import Data
 from glassfold.data.notes import tally
-from glassfold.data.readers.tables import Table, read_table
+from glassfold.data.readers.tables import Table, as_column, read_table
 from glassfold.data.schema.words import UNKNOWN, Vocabulary, with_stems_and_pairs, words_of
 from glassfold.drawing.pictures import Words
 from glassfold.errors import GlassfoldError, counted
-from glassfold.layers.schemes import map_
-from glassfold.layers.shapes import reduce
 from glassfold.tasks import baselines, outputs
 from glassfold.tasks.architectures import chosen_network
 from glassfold.tasks.deployment import Deployment
 from glassfold.tasks.options import Options
+from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.protocol import Setup
 from glassfold.tasks.rows import RowByRow, three_parts
 from glassfold.tasks.spaces.space import Space
 from glassfold.tasks.subject import Subject, picked, positions_of
-from glassfold.tasks.text.networks import RECIPE, named_networks
+from glassfold.tasks.text.networks import MOST_ATTENDED, RECIPE, named_networks
 from glassfold.tasks.text.space import substitutes_of, text_space
 from glassfold.tasks.variation import Perturbation, Variation
 
@@ -41,6 +40,7 @@ class TextTask(RowByRow):
     column: str
     vocabulary: Vocabulary
     is_bag: bool  # a bag has no order, so it gets tokens for stems and for pairs of words too
+    longest: int | None = None  # the most words that are read, since attention costs their square
 
     @classmethod
     def set_up(cls, data: Data, options: Options) -> Setup:
@@ -50,27 +50,26 @@ class TextTask(RowByRow):
         cells = tables[0].column(options.text)
         if cells.name == target.name:
             raise GlassfoldError("The target and the text must be different columns.")
-        is_bag = options.net is None or (isinstance(options.net, str) and options.net == "bag")
+        named = options.net if isinstance(options.net, str | None) else ""
+        is_bag, attends = named in (None, "bag"), named == "transformer"
         vocabulary = Vocabulary.of(_pieces(text, is_bag) for text in cells.texts())
-        task = cls(target, cells.name, vocabulary, is_bag)
+        task = cls(target, cells.name, vocabulary, is_bag, MOST_ATTENDED if attends else None)
         if not task.vocabulary.words:
             raise GlassfoldError(f"The text column {cells.name!r} is empty in every training row.")
         head = chosen_network(options.net, named_networks(), target.outputs, cls.name)
         train, validation, test = map(task._examples, tables)
         dom = Seq(Token(task.vocabulary.size))
-        weights, bias = baselines.bag_of_words(
-            target, task.vocabulary.size, (train.xs, train.ys), (validation.xs, validation.ys)
-        )
-        bag = (map_(weights) >> reduce("sum") >> graph(lambda total: total + bias)).init(dom)
-        rivals = baselines.trivial(target, dom, train.ys) | {
-            "linear": outputs.in_units(target, bag)
-        }
+        rivals = baselines.for_words(target, dom, train, validation)
         net = head.init(dom, seed=options.seed)
         return Setup(task, train, validation, test, {head.name: net}, RECIPE, rivals)
 
+    def predict_in_parts(self, net: Network, data: Data) -> Iterator[Predictions]:
+        return super().predict_in_parts(net, as_column(data, self.column))
+
     def subject(self, net: Network, data: Data) -> Subject:
-        table = read_table(data)
-        xs, words = self._encode(table), list(map(words_of, table.column(self.column).texts()))
+        table = read_table(as_column(data, self.column))
+        xs, texts = self._encode(table), table.column(self.column).texts()
+        words = [words_of(text)[: self.longest] for text in texts]
         groups = [self._groups(len(text)) for text in words]
         return Subject(
             outputs.explained(self.target, net),
@@ -81,10 +80,14 @@ class TextTask(RowByRow):
         )
 
     def substituted(self, data: Data, row: int | None, vary: Any) -> dict[int, Space | None]:
-        table, substitutes = read_table(data), substitutes_of(vary, self.column)
+        table, substitutes = (
+            read_table(as_column(data, self.column)),
+            substitutes_of(vary, self.column),
+        )
         table.require([self.column])
         table, how = table.rows(positions_of(row, len(table))), (self.vocabulary, self.is_bag)
-        texts = zip(table.index, map(words_of, table.column(self.column).texts()), strict=True)
+        read = (words_of(text) for text in table.column(self.column).texts())
+        texts = zip(table.index, (words[: self.longest] for words in read), strict=True)
         return {
             number: text_space(self.column, words, number, substitutes, *how)
             if any(len(substitutes.get(word, ())) > 1 for word in words)
@@ -122,7 +125,10 @@ class TextTask(RowByRow):
             source, example = table.source, cells.example(blind)
             what = f"no word known from training, such as {example}"
             tally("blind", blind.sum(), lambda n: f"{source} has {counted(n, 'text')} with {what}.")
-        return texts
+        if self.longest and (long := sum(len(tokens) > self.longest for tokens in texts)):
+            cut = f"of over {self.longest:,} words, of which only the start is read"
+            tally("long", long, lambda n: f"{table.source} has {counted(n, 'text')} {cut}.")
+        return [tokens[: self.longest] for tokens in texts]
 
 
 def _pieces(text: str, is_bag: bool) -> list[str]:

@@ -13,6 +13,7 @@ from glassfold.layers.schemes import map_
 from glassfold.layers.shapes import concat, reduce
 from glassfold.tasks.architectures import Maker
 from glassfold.tasks.recipe import Recipe
+from glassfold.tasks.translation.transformer import translator
 
 UNITS = 128
 # The default epochs make about this many products of a weight and a token, whatever the data.
@@ -24,13 +25,15 @@ LINEAR_RECIPE = Recipe(rate=1e-2, weight_decay=0.0, batch_size=128, epochs=1, fe
 def named_networks(pairs: int) -> dict[str, Maker]:
     """Many pairs get few epochs, so no dropout. An alphabet needs only a narrow embedding."""
 
+    rate = 0.0 if pairs > _MANY_PAIRS else 0.1
+
     def maker(kind: str | None) -> Maker:
-        rate = 0.0 if pairs > _MANY_PAIRS else 0.1
         return lambda tokens: bahdanau(
             UNITS, embedding=32 if tokens <= 64 else 64, attention=kind, dropout=rate
         )
 
-    return {"attention": maker("additive"), "dot-attention": maker("dot"), "gru": maker(None)}
+    recurrent = {"attention": maker("additive"), "dot-attention": maker("dot"), "gru": maker(None)}
+    return recurrent | {"transformer": lambda _: translator(UNITS, 4, 2, rate)}
 
 
 def linear() -> Architecture:

@@ -7,6 +7,7 @@ from glassfold.verification.relaxations.axes import Axis
 from glassfold.verification.relaxations.derivatives import value
 
 _ABSENT = -1e30  # as a logit. Minus infinity would breed NaN.
+_UNDERFLOW = 800  # the exponential of minus this is 0 even in float64
 
 
 def total(axis: Axis, logits: Numbers) -> Numbers:
@@ -43,13 +44,23 @@ def log_range(axis: Axis, x: Box, rounding: Rounding) -> Box:
     return Box(lower, upper).widened(log_error(axis, x, rounding))
 
 
+def without_hidden(axis: Axis, x: Box) -> tuple[Axis, Box]:
+    """An entry that is always far below another has a probability of exactly 0, as one that a mask
+    hides has. It is taken as padding, so that its size is no part of the others' errors."""
+    top = axis.masked(x.lower, -np.inf).max(axis.position, keepdims=True)
+    is_seen = ~(x.upper < top - _UNDERFLOW)
+    axis = Axis(axis.position, is_seen if axis.live is None else is_seen & axis.live)
+    return axis, axis.masked(x)
+
+
 def image(axis: Axis, x: Box, is_log: bool, rounding: Rounding) -> Box:
-    y, xp = log_range(axis, x, rounding), x.xp
-    if not is_log:
-        most = 1 + rounding.share(y.lower.shape[axis.position] + 32)
-        lower = xp.maximum(xp.exp(y.lower) - rounding.tiny, 0)
-        y = Box(lower, xp.minimum(xp.exp(xp.minimum(y.upper, 1)) + rounding.tiny, most))
-    return axis.masked(y)
+    if is_log:
+        return axis.masked(log_range(axis, x, rounding))
+    (seen, x), xp = without_hidden(axis, x), x.xp
+    logs, most = log_range(seen, x, rounding), 1 + rounding.share(x.lower.shape[axis.position] + 32)
+    y = seen.masked(Box(xp.exp(logs.lower), xp.exp(xp.minimum(logs.upper, 1))))
+    lower = xp.maximum(y.lower - rounding.tiny, 0)
+    return axis.masked(Box(lower, xp.minimum(y.upper + rounding.tiny, most)))
 
 
 def tangent(axis: Axis, x: Box, rounding: Rounding) -> tuple[Numbers, Box]:

@@ -67,7 +67,8 @@ def triangle(name: str, x: Box, rounding: Rounding) -> Relaxation:
     rightward = xp.where(is_unstable, x.upper / width, x.upper > 0)
     chord = left + (1 - left) * rightward
     height = (left - 1) * rightward * xp.minimum(x.lower, 0)
-    error, size = curves.error(name, x, rounding), 3 * x.magnitude
+    is_flat = (x.upper <= 0) & (left == 0)  # then it has no terms, however large a mask scales it
+    error, size = curves.error(name, x, rounding), 3 * x.magnitude * (~is_flat).astype(width.dtype)
     offset, start = Box(-error, height + error), (x.upper > -x.lower).astype(height.dtype)
 
     def planes(alpha: Alpha) -> Planes:
@@ -137,6 +138,7 @@ def maximum(axis: Axis, x: Box) -> Relaxation:
 
 def softmax(axis: Axis, x: Box, is_log: bool, rounding: Rounding) -> Relaxation:
     """A probability is the exponential of a log-probability, so the two relaxations compose."""
+    axis, x = (axis, x) if is_log else log_softmax.without_hidden(axis, x)
     (weights, rest), xp = log_softmax.tangent(axis, x, rounding), x.xp
     size, ones = 1 + 4 * log_softmax.largest(axis, x), axis.masked(xp.ones_like(x.lower))
     if is_log:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from glassfold.core.batches.entries import over
 from glassfold.core.primitives.affine import Add, Rescale, Sum
 from glassfold.core.primitives.families import Primitive, Rows
-from glassfold.core.primitives.weighted import BatchNorm, Conv, Dense
+from glassfold.core.primitives.weighted import BatchNorm, Conv, Dense, ScaleShift
 from glassfold.core.values import Numeric, Value
 from glassfold.errors import GlassfoldError
 from glassfold.verification.boxes import Rounding
@@ -68,6 +68,10 @@ def affine(
             return diagonal(scalings.normalising(constants, node.epsilon, rounding))
         case Rescale():
             scale, shift = (jnp.asarray(c.array, rows.dtype) for c in (node.scale, node.shift))
+            return diagonal(scalings.rescaling(scale, shift, rounding))
+        case ScaleShift():
+            given = 1 if node.scale is None else node.scale, 0 if node.shift is None else node.shift
+            scale, shift = (jnp.asarray(part, rows.dtype) for part in given)
             return diagonal(scalings.rescaling(scale, shift, rounding))
         case Add():
             terms = len(x)

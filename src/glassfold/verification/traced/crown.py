@@ -20,7 +20,9 @@ import numpy as np
 
 from glassfold.core.batches.entries import arrays, flat, over, unflat
 from glassfold.core.precision import Float
+from glassfold.core.primitives.affine import Impute
 from glassfold.core.primitives.families import Lookup, Move, Primitive, Rows
+from glassfold.core.primitives.matrices import MatMul
 from glassfold.core.primitives.nonlinear import Softmax
 from glassfold.core.primitives.weighted import Conv
 from glassfold.core.semantics.probe import Probe
@@ -28,6 +30,7 @@ from glassfold.core.semantics.walk import Scope, walk
 from glassfold.core.term import Network
 from glassfold.core.types import Array, Token, Type
 from glassfold.core.values import Value
+from glassfold.layers.products import by_definition
 from glassfold.verification.boxes import Box
 from glassfold.verification.relaxations.planes import Alpha, Planes, Relaxation, Slopes
 from glassfold.verification.traced.affine_maps import affine
@@ -144,9 +147,13 @@ class Relaxed:
         net, places, dtype = self.net, self.intervals.places, self.setting.rounding.own
 
         def rule(node: Primitive, x: Value, scope: Scope) -> Value:
+            if isinstance(node, MatMul):
+                return walk(by_definition(node.dom), x, scope)
             trail = scope.probe.trail
             if trail in {trail for trail, _ in query.sites}:
                 scope.probe.seen[trail] = tuple(arrays(node.dom, x))
+            if isinstance(node, Impute):
+                return x
             if isinstance(node, Move) or trail not in planes:  # the second lie past the query
                 return node.apply(x, scope.rows)
             slopes, offset = scope.probe.nudges[trail]

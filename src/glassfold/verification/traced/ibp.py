@@ -16,9 +16,10 @@ import numpy as np
 from glassfold.core.batches.entries import arrays, over
 from glassfold.core.paths import spell
 from glassfold.core.primitives import families
-from glassfold.core.primitives.affine import Dropout, OneHot
+from glassfold.core.primitives.affine import Dropout, Impute, OneHot
 from glassfold.core.primitives.along import Along
 from glassfold.core.primitives.families import Affine, Move, Primitive, Rows, rule_for
+from glassfold.core.primitives.matrices import MatMul
 from glassfold.core.primitives.nonlinear import Max, Pointwise, Product, Softmax
 from glassfold.core.primitives.routing import Reshape
 from glassfold.core.semantics.compiling import program
@@ -26,6 +27,7 @@ from glassfold.core.semantics.probe import Probe
 from glassfold.core.semantics.walk import Scope, walk
 from glassfold.core.term import Network
 from glassfold.core.values import Padded, TreeValue, Value, select
+from glassfold.layers.products import by_definition
 from glassfold.verification.boxes import Box, Rounding
 from glassfold.verification.relaxations import curves, log_softmax, planes
 from glassfold.verification.traced.affine_maps import Moments, affine
@@ -103,6 +105,8 @@ def ibp(
     quality = _Quality(arrays(net.dom, x))
 
     def rule(node: Primitive, x: Value, scope: Scope) -> Value:
+        if isinstance(node, MatMul):
+            return walk(by_definition(node.dom), x, scope)
         trail, live, given = scope.probe.trail, scope.rows.live, arrays(node.dom, x)
         if (cut := scope.probe.nudges.get(trail)) is not None:
             boxes = (select(live, box.cut(by), box) for box, by in zip(given, cut, strict=True))
@@ -235,6 +239,7 @@ def _softmax(node: Softmax, x: Value, at: _At) -> Value:
 
 RULES: dict[type, Callable[[Any, Any, _At], Value]] = {
     Move: _moved,
+    Impute: lambda node, x, at: x,  # in a box, NaN stands for a bound that is lost
     families.Summing: _affine,
     families.Lookup: _looked_up,
     Pointwise: _pointwise,

@@ -31,7 +31,7 @@ class Builder:
         self.nodes: list[onnx.NodeProto] = []
         self.inputs: list[Tensor] = []
         self._count: Any = parent._count if parent else itertools.count()
-        self._constants: dict[Fixed, str] = parent._constants if parent else {}
+        self.constants: dict[Fixed, str] = parent.constants if parent else {}
 
     def fresh(self, hint: str) -> str:
         return f"{hint}/{next(self._count)}"
@@ -44,9 +44,9 @@ class Builder:
             array = array.astype(np.int64)
         elif not hasattr(given, "dtype") and array.dtype.kind == "f":
             array = array.astype(np.float32)
-        if (key := Fixed(array)) not in self._constants:
-            self._constants[key] = self.fresh("constant")
-        return self._constants[key]
+        if (key := Fixed(array)) not in self.constants:
+            self.constants[key] = self.fresh("constant")
+        return self.constants[key]
 
     def node(
         self, kind: str, inputs: Sequence[object], outputs: list[str], **attributes: Any
@@ -91,7 +91,7 @@ class Builder:
         inputs = [_described(tensor, "batch") for tensor in self.inputs]
         named = (replace(t, name=name, tail=_own_axes(name, t.tail)) for name, t in outputs.items())
         results = [_described(tensor, "batch") for tensor in named]
-        constants = [numpy_helper.from_array(c.array, name) for c, name in self._constants.items()]
+        constants = [numpy_helper.from_array(c.array, name) for c, name in self.constants.items()]
         graph = helper.make_graph(self.nodes, "glassfold", inputs, results, constants)
         model = helper.make_model(
             graph,

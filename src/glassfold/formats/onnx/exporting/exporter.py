@@ -5,10 +5,14 @@ from dataclasses import replace
 from typing import assert_never, cast
 
 import jax
+import numpy as np
+import onnx
+from safetensors import SafetensorError
 
 from glassfold.core.combinators import (
     Chain,
     Combinator,
+    Frozen,
     Graph,
     Map,
     Named,
@@ -22,13 +26,16 @@ from glassfold.core.combinators import (
 from glassfold.core.primitives.families import Primitive
 from glassfold.core.primitives.nonlinear import check_no_code
 from glassfold.core.term import Network
-from glassfold.core.types import Array, Seq, Token, Tree, Type, atoms, map_atoms
+from glassfold.core.types import Array, Mismatch, Seq, Token, Tree, Type, atoms, map_atoms
 from glassfold.core.values import Padded, TreeValue, Value
+from glassfold.core.wiring import graph
 from glassfold.decoding.parts import one_step, parts_of
-from glassfold.errors import GlassfoldError, whole_number
+from glassfold.errors import MALFORMED, GlassfoldError, whole_number
+from glassfold.formats.onnx.exporting import kept
 from glassfold.formats.onnx.exporting.builder import Builder
 from glassfold.formats.onnx.exporting.rules import pooled, primitive
-from glassfold.formats.onnx.exporting.tensors import BOOL, WHOLE, Tensor
+from glassfold.formats.onnx.exporting.tensors import BOOL, DOUBLE, WHOLE, Tensor
+from glassfold.layers.activations import softmax
 from glassfold.layers.encoder_decoder import END
 
 
@@ -38,20 +45,57 @@ def exported(
     lengths: bool = False,
     greedy: int | None = None,
     prepare: Callable[[Builder], Value] | None = None,
-    finish: Callable[[Builder, Value], dict[str, Tensor]] | None = None,
+    classifies: bool = False,
+    origin: float | None = None,
     metadata: dict[str, str] | None = None,
 ) -> bytes:
-    """`prepare` makes the network's input from inputs of its own; `finish` names the outputs."""
+    """`prepare` makes the network's input from inputs of its own. The outputs are named for a model
+    if it `classifies`, or if it predicts a quantity less its `origin`."""
     check_no_code(net, "export", "an ONNX file")
     net, g = net.astype("float32"), Builder()
     dom = net.dom if greedy is None else parts_of(net).encoder.dom
-    x = prepare(g) if prepare else _inputs(g, dom, "input", (), lengths)
+    if prepare is None and isinstance(net, Graph) and net.inputs:
+        names = iter(net.inputs)
+        x = map_atoms(lambda atom: _inputs(g, atom, next(names), (), lengths), dom)
+    else:
+        x = prepare(g) if prepare else _inputs(g, dom, "input", (), lengths)
     if not g.inputs:
         raise GlassfoldError("A network with no input cannot be exported.")
     rows = g.Shape(g.inputs[0], end=1)
     steps = None if greedy is None else whole_number("greedy", greedy)
     y = emit(g, net, x, rows) if steps is None else _greedy(g, net, x, rows, steps)
-    return g.file(finish(g, y) if finish else _outputs(g, y, "output", lengths), metadata or {})
+    if classifies:
+        outputs = {"logits": y, "probabilities": Tensor(g.Softmax(y), y.tail)}
+    elif origin is not None:
+        whole = g.Add(g.Cast(y, to=DOUBLE), np.float64(origin))
+        outputs = {"prediction": Tensor(whole, y.tail, DOUBLE)}
+    else:
+        outputs = _outputs(g, y, "output", lengths)
+    options = {
+        "lengths": bool(lengths),
+        "greedy": steps,
+        "classifies": classifies,
+        "origin": origin,
+    }
+    term = {} if prepare else {kept.KEY: kept.described(net, g.constants, options)}
+    return g.file(outputs, (metadata or {}) | term)
+
+
+def as_it_was(model: onnx.ModelProto) -> Network | None:
+    """The term of a file that we exported, and that no one has changed since."""
+    if not (texts := [entry.value for entry in model.metadata_props if entry.key == kept.KEY]):
+        return None
+    try:
+        constants = {t.name: onnx.numpy_helper.to_array(t) for t in model.graph.initializer}
+        net, options = kept.restored(texts[0], constants)
+        again = onnx.load_model_from_string(exported(net, **options))
+    except (*MALFORMED, GlassfoldError, Mismatch, RecursionError, SafetensorError):
+        return None
+    if (again.graph, again.opset_import) != (model.graph, model.opset_import) or model.functions:
+        return None
+    if options["classifies"]:
+        return (net >> graph(lambda logits: (logits, softmax()(logits)))).init()
+    return (net >> graph(lambda y: y + options["origin"])).init() if options["origin"] else net
 
 
 def _inputs(g: Builder, type_: Type, name: str, axes: tuple[str, ...], lengths: bool) -> Value:
@@ -98,6 +142,8 @@ def emit(g: Builder, net: Network, x: Value, rows: str) -> Value:
             return primitive(g, node, x, rows)
         case Named():
             return pooled(g, node.body.layers, x) or emit(g, node.body, x, rows)
+        case Frozen():
+            return emit(g, node.body, x, rows)
         case Chain():
             for layer in node.links:
                 x = emit(g, layer, x, rows)
@@ -188,9 +234,9 @@ def _loop(
     output: Value,
     go_on: str | None = None,
 ) -> Value:
-    graph = body.body(jax.tree.leaves((state, output)), is_loop=True, go_on=go_on)
+    steps = body.body(jax.tree.leaves((state, output)), is_loop=True, go_on=go_on)
     last, outputs = _results(
-        g, "Loop", [*limits, *jax.tree.leaves(start)], state, output, body=graph
+        g, "Loop", [*limits, *jax.tree.leaves(start)], state, output, body=steps
     )
     return last, Padded(outputs)
 

@@ -11,10 +11,21 @@ import numpy as np
 from onnx import numpy_helper
 
 from glassfold.core.primitives import routing
-from glassfold.core.primitives.affine import Add, Dropout, OneHot, Rescale, Sum, Tokens, Zeros
+from glassfold.core.primitives.affine import (
+    Add,
+    Dropout,
+    Impute,
+    Mask,
+    OneHot,
+    Rescale,
+    Sum,
+    Tokens,
+    Zeros,
+)
 from glassfold.core.primitives.families import Primitive, rule_for
+from glassfold.core.primitives.matrices import MatMul, Transpose
 from glassfold.core.primitives.nonlinear import Max, Pointwise, Product, Softmax
-from glassfold.core.primitives.weighted import BatchNorm, Conv, Dense, Embedding
+from glassfold.core.primitives.weighted import BatchNorm, Conv, Dense, Embedding, ScaleShift
 from glassfold.core.primitives.windows import Patches, Sliding, Windows
 from glassfold.core.term import Network
 from glassfold.core.types import Array, Token, expect_array, expect_seq, map_atoms
@@ -207,6 +218,72 @@ def _root(g: Builder, node: routing.Root, x: Value, rows: str) -> Value:
     )
 
 
+def _scale_shift(g: Builder, node: ScaleShift, x: Value, rows: str) -> str:
+    scaled = x.name if node.scale is None else g.Mul(x, _single(node.scale))
+    return scaled if node.shift is None else g.Add(scaled, _single(node.shift))
+
+
+def _step(g: Builder, node: routing.Step, x: Value, rows: str) -> Value:
+    def at(t: Tensor) -> Tensor:
+        padded = g.Pad(t, [0, node.position + 1], "", [1])
+        return Tensor(g.Gather(padded, node.position, axis=1), t.tail[1:], t.dtype)
+
+    return jax.tree.map(at, x.values)
+
+
+def _positions(g: Builder, node: routing.Positions, x: Value, rows: str) -> Value:
+    places = g.Expand(g.counting(g.capacity(x)), g.Concat(rows, g.capacity(x), axis=0))
+    return Padded(g.select(g.live(x), Tensor(places, ("time",), WHOLE)), x.lengths)
+
+
+def _for_each_step(g: Builder, x: Padded, lengths: Tensor | None, rows: str) -> Tensor | None:
+    if lengths is None:
+        return None
+    spread = g.Expand(g.Unsqueeze(lengths, [1]), g.Concat(rows, g.capacity(x), axis=0))
+    return g.select(g.live(x), Tensor(spread, ("time",), WHOLE))
+
+
+def _transpose(g: Builder, node: Transpose, x: Value, rows: str) -> Value:
+    if node.order is not None:
+        return g.Transpose(x, perm=[0, *(axis + 1 for axis in node.order)])
+
+    def swapped(t: Tensor) -> Tensor:
+        return replace(t, name=g.Transpose(t, perm=[0, 2, 1, *range(3, len(t.tail) + 1)]))
+
+    inner, lengths = x.values, None
+    values = jax.tree.map(swapped, inner.values)
+    if inner.lengths is not None or x.lengths is not None:
+        shape, counts = g.Concat(rows, g.capacity(x), axis=0), _lengths(g, x, rows)
+        widest = Tensor(g.Expand(g.capacity(Padded(values)), shape), ("time",), WHOLE)
+        widths = g.select(g.live(x), inner.lengths or widest, widest)
+        shortest = g.ReduceMin(widths, [1], keepdims=0)
+        lengths = Tensor(g.Where(g.Greater(counts, 0), shortest, 0), (), WHOLE)
+    columns = Padded(values, lengths)
+    values = g.select(g.live(columns), values)
+    return Padded(Padded(values, _for_each_step(g, columns, x.lengths, rows)), lengths)
+
+
+def _matmul(g: Builder, node: MatMul, x: Value, rows: str) -> Value:
+    a, b = x
+    if not isinstance(a, Padded):
+        return g.MatMul(a, b)
+    *side, _ = b.values.tail[1:]
+    count = len(side)
+
+    def moved(t: Tensor | str, source: list[int], destination: list[int]) -> str:
+        order = np.moveaxis(np.empty(range(count + 3)), source, destination).shape
+        return g.Transpose(t, perm=order)
+
+    if isinstance(a.values, Padded):
+        shorter = g.Min(g.Shape(a.values.values, start=2, end=3), g.capacity(b))
+        weights = moved(g.Slice(a.values.values, [0], shorter, [2]), [1, 2], [-2, -1])
+        mixed = g.MatMul(weights, moved(g.Slice(b.values, [0], shorter, [1]), [1], [-2]))
+        return Padded(replace(b.values, name=moved(mixed, [-2], [1])), a.lengths)
+    scores = g.MatMul(moved(a.values, [1], [-2]), moved(b.values, [1], [-1]))
+    each = Tensor(moved(scores, [-2, -1], [1, 2]), ("time", "time", *side))
+    return Padded(Padded(each, _for_each_step(g, a, b.lengths, rows)), a.lengths)
+
+
 # A rule for a node that gives an Array may give only the tensor's name.
 RULES: dict[type, Callable[[Builder, Any, Value, str], Value]] = {
     Zeros: _zeros,
@@ -217,6 +294,13 @@ RULES: dict[type, Callable[[Builder, Any, Value, str], Value]] = {
     OneHot: lambda g, node, x, rows: g.Cast(
         g.Equal(g.Unsqueeze(x, [1]), np.arange(node.dom.count)), to=FLOAT
     ),
+    Mask: lambda g, node, x, rows: g.Gather(node.table, x),
+    Impute: lambda g, node, x, rows: g.Where(g.IsNaN(x), _single(node.fill.array), x),
+    ScaleShift: _scale_shift,
+    MatMul: _matmul,
+    Transpose: _transpose,
+    routing.Step: _step,
+    routing.Positions: _positions,
     Dropout: lambda g, node, x, rows: x,
     routing.Concat: lambda g, node, x, rows: g.Concat(*x, axis=node.axis + 1),
     routing.Take: _take,

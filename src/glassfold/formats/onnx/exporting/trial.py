@@ -6,8 +6,7 @@ import jax
 import numpy as np
 
 from glassfold.core.types import Array, Seq, Token, Tree, Type
-from glassfold.core.values import Numeric, Padded, TreeValue, Value, tree
-from glassfold.ndarrays import Floats
+from glassfold.core.values import Padded, TreeValue, Value, tree
 
 ROWS, LENGTH = 8, 7
 
@@ -43,23 +42,11 @@ def run(content: bytes, inputs: Value, as_written: bool = False) -> list[np.ndar
     if as_written:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
-    dtypes = {"tensor(float)": np.float32, "tensor(double)": np.float64, "tensor(int64)": np.int64}
+    dtypes: dict[str, type] = {
+        "tensor(float)": np.float32,
+        "tensor(double)": np.float64,
+        "tensor(int64)": np.int64,
+    }
+    dtypes |= {"tensor(int32)": np.int32, "tensor(bool)": np.bool_}
     given = zip(session.get_inputs(), jax.tree.leaves(inputs), strict=True)
     return session.run(None, {i.name: np.array(a, dtypes[i.type]) for i, a in given})
-
-
-def largest_difference(found: list[np.ndarray], expected: list[Numeric]) -> float:
-    """Infinite where the shapes differ, or where only one side is NaN."""
-
-    def gap(one: Floats, other: Floats) -> float:
-        if np.shape(one) != np.shape(other):
-            return np.inf
-        is_same = (one == other) | (np.isnan(one) & np.isnan(other))
-        with np.errstate(invalid="ignore"):
-            gaps = np.nan_to_num(np.abs(one - other), nan=np.inf, posinf=np.inf)
-        return float(np.where(is_same, 0, gaps).max(initial=0))
-
-    return max(
-        gap(np.asarray(a, float), np.asarray(b, float))
-        for a, b in zip(found, expected, strict=False)
-    )

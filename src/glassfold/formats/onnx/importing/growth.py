@@ -25,7 +25,7 @@ def check_entries(count: float) -> None:
 
 
 def check_growth(node: Node, inputs: list[Operand | None]) -> None:
-    shapes = [x.shape for x in inputs if x is not None]
+    shapes = [x.shape for x in inputs if hasattr(x, "shape")]  # type: ignore[union-attr]
     if (entries := _predicted(node, inputs, shapes)) > max(map(math.prod, shapes), default=0):
         check_entries(entries)
 
@@ -49,8 +49,14 @@ def _predicted(node: Node, inputs: list[Any], shapes: list[tuple[int, ...]]) -> 
         case "Concat":
             return sum(map(math.prod, shapes))
         case "Gather":
-            each = math.prod(first) // max(1, first[node.attributes.get("axis", 0)])
-            return each * math.prod(shapes[1])
+            entries = math.prod(first) // max(1, first[node.attributes.get("axis", 0)])
+            return entries * math.prod(shapes[1])
+        case "GatherND":
+            return math.prod(shapes[1][:-1]) * math.prod(first[shapes[1][-1] :])
+        case "Einsum":
+            given, _, result = node.attributes["equation"].replace(" ", "").partition("->")
+            each = dict(zip(given.replace(",", ""), itertools.chain(*shapes), strict=False))
+            return math.prod(each.get(letter, 1) for letter in result or each)
         case "MatMul" | "Gemm":
             inner = first[0 if node.attributes.get("transA") else -1]
             batch = _broadcast([first[:-2], shapes[1][:-2]])

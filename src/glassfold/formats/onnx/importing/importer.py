@@ -1,253 +1,202 @@
-"""`gf.from_onnx`: the file's inputs as types, and its graph as a term.
+"""`gf.from_onnx`: the file's graph as a term.
 
 The graph is evaluated with its free axes at one pair of sizes, and again at another. It is taken
 to work at all sizes only if both give the same term.
 """
 
 import contextlib
-import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, final
 
 import numpy as np
 import onnx
-from onnx import ModelProto, helper
+from onnx import ModelProto, helper, numpy_helper
 
 from glassfold.core.combinators import Graph, chain
 from glassfold.core.precision import DOUBLE, SINGLE, Float
 from glassfold.core.term import Network
-from glassfold.core.types import Array, Seq, Token, Type
-from glassfold.core.wiring import Wire, Wires, graph
+from glassfold.core.types import Seq, atoms
+from glassfold.core.wiring import Wires, graph
 from glassfold.errors import GlassfoldError, whole_number
-from glassfold.files import PathLike
-from glassfold.formats.onnx.importing.growth import check_entries
+from glassfold.formats.onnx.importing.inputs import HINTS, Input, input_of, sizes_of
 from glassfold.formats.onnx.importing.interpreter import evaluated, unsupported
-from glassfold.formats.onnx.importing.operators import OPERATORS
-from glassfold.formats.onnx.importing.protobuf import needed_nodes, read_model
+from glassfold.formats.onnx.importing.outputs import only_at, output_of
+from glassfold.formats.onnx.importing.protobuf import needed_nodes
 from glassfold.formats.onnx.importing.views import (
     MISFIT,
     MIXES_EXAMPLES,
     MIXES_STEPS,
     Refusal,
-    View,
     World,
-    lifted,
-    moved,
-    settled,
 )
+from glassfold.formats.onnx.runtime import declared_inputs
 from glassfold.formats.sizes import check_size
 
 OLDEST_OPSET, _NEWEST_OPSET = 7, onnx.defs.onnx_opset_version()
-_TRIALS = (2, 11), (3, 19)  # examples and steps
-_HINTS = {
-    MIXES_EXAMPLES: "If the batch is not first, give gf.from_onnx its batch_axis, or None.",
-    MIXES_STEPS: "To fix the length, give gf.from_onnx the shape of one example.",
-}
+_EXAMPLES = 2, 3
+# The first that fit: a table of positions may be short, and many strides need a long sequence.
+_LENGTHS = (11, 19), (5, 7), (131, 259)
 
 
-class _Input(NamedTuple):
+class Read(NamedTuple):
+    net: Network
+    inputs: list[Input]
+    steps: int  # a length that the graph takes
+    codes: dict[int, int]  # for each of the input's numbers that is looked up, among how many
+
+
+@final
+@dataclass(frozen=True)
+class Importer:
+    model: ModelProto
     name: str
-    examples: int | None  # None where the size is free
-    shape: list[int | None]
-    dtype: Any
-    tokens: int | None
+    codes_as_numbers: bool = False  # whether an input of whole numbers is an Array, and no token
+    ones: Sequence[str] = ()  # the inputs that are all 1, and so no inputs of the network
+    keeps_lengths: bool = False  # whether tokens of another length than the file's always give NaN
 
-    def type(self) -> Type:
-        if self.tokens:
-            is_many = math.prod(n or 2 for n in self.shape) > 1
-            return Seq(Token(self.tokens)) if is_many else Token(self.tokens)
-        sizes = [size for size in self.shape if size]
-        return Seq(Array(*sizes)) if None in self.shape else Array(*sizes)
+    def at_axis(self, batch_axis: int | None, shape: Sequence[int] | None) -> Read:
+        batch_axis = None if batch_axis is None else whole_number("batch_axis", batch_axis, least=0)
+        shapes = map(sizes_of, declared_inputs(self.model))
+        if batch_axis == 0 and shape is None and all(len(s) <= 1 and None not in s for s in shapes):
+            return self._batched_or_whole()
+        return self.read(batch_axis, shape)
 
+    def as_it_fits(self) -> Read:
+        """The inputs may turn out to have no batch axis."""
+        declared = declared_inputs(self.model)
+        shapes = [*map(sizes_of, declared)]
+        if any(None in own[1:] for own in shapes):  # sequences
+            return self.read(0)
+        if shapes and all(own[:1] == [None] for own in shapes):
+            try:
+                return self.read(0)
+            except GlassfoldError as error:
+                if MISFIT not in str(error):  # else it may call its batch free, and need it to be 1
+                    raise
+        for given, own in zip(declared, shapes, strict=True):
+            if own[:1] == [None]:
+                given.type.tensor_type.shape.dim[0].dim_value = 1
+        if any(len(own) == 1 and own[0] not in (None, 1) for own in shapes):  # a vector is no batch
+            return self.read(None)
+        return self._batched_or_whole()
 
-def imported(
-    path: PathLike, batch_axis: int | None, shape: Sequence[int] | None, is_guess: bool = False
-) -> Network:
-    """If the batch axis `is_guess`, the inputs may turn out to have none."""
-    model = read_model(path)
-    batch_axis = None if batch_axis is None else whole_number("batch_axis", batch_axis, least=0)
-    constants = {tensor.name for tensor in model.graph.initializer}
-    declared = [given for given in model.graph.input if given.name not in constants]
-    if is_guess:
-        return _as_it_fits(model, path, declared)
-    are_vectors = all(len(own) <= 1 and None not in own for own in map(_sizes, declared))
-    if batch_axis == 0 and shape is None and are_vectors:
-        return _batched_or_whole(model, path, declared)
-    return _network(model, path, declared, batch_axis, shape)
+    def _batched_or_whole(self) -> Read:
+        with contextlib.suppress(GlassfoldError):
+            return self.read(0)
+        return self.read(None)
 
-
-def _as_it_fits(model: ModelProto, path: PathLike, declared: list[onnx.ValueInfoProto]) -> Network:
-    shapes = [*map(_sizes, declared)]
-    if any(None in own[1:] for own in shapes):  # sequences
-        return _network(model, path, declared, 0, None)
-    if shapes and all(own[:1] == [None] for own in shapes):
+    def read(self, batch_axis: int | list[int] | None, shape: Sequence[int] | None = None) -> Read:
+        """There may be a batch axis for each input."""
         try:
-            return _network(model, path, declared, 0, None)
-        except GlassfoldError as error:
-            if MISFIT not in str(error):  # else it may call its batch free, and yet need it to be 1
-                raise
-    for given, own in zip(declared, shapes, strict=True):
-        if own[:1] == [None]:
-            given.type.tensor_type.shape.dim[0].dim_value = 1
-    if any(len(own) == 1 and own[0] not in (None, 1) for own in shapes):  # a vector is no batch
-        return _network(model, path, declared, None, None)
-    return _batched_or_whole(model, path, declared)
+            found = self._at_any_size(self._inputs(batch_axis, shape))
+        except Refusal as refusal:
+            hint = next((f" {hint}" for cause, hint in HINTS.items() if cause in str(refusal)), "")
+            raise GlassfoldError(f"Cannot import {self.name}: {refusal}.{hint}") from refusal
+        except KeyError as error:
+            problem = f"it uses {error} without defining it"
+            raise GlassfoldError(f"{self.name} is damaged: {problem}.") from error
+        except (ValueError, TypeError, IndexError, AttributeError, MemoryError) as error:
+            raise GlassfoldError(
+                f"{self.name} is damaged: its parts do not fit together."
+            ) from error
+        check_size(found.net, self.name)
+        return found
 
+    @property
+    def _opset(self) -> int:
+        standard = (o.version for o in self.model.opset_import if o.domain in ("", "ai.onnx"))
+        return max(standard, default=OLDEST_OPSET)
 
-def _batched_or_whole(
-    model: ModelProto, path: PathLike, declared: list[onnx.ValueInfoProto]
-) -> Network:
-    with contextlib.suppress(GlassfoldError):
-        return _network(model, path, declared, 0, None)
-    return _network(model, path, declared, None, None)
-
-
-def _sizes(given: onnx.ValueInfoProto) -> list[int | None]:
-    """None where an axis is free."""
-    dims = given.type.tensor_type.shape.dim
-    return [d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else None for d in dims]
-
-
-def _network(
-    model: ModelProto,
-    path: PathLike,
-    declared: list[onnx.ValueInfoProto],
-    batch_axis: int | None,
-    shape: Sequence[int] | None,
-) -> Network:
-    opset = max(
-        (o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=OLDEST_OPSET
-    )
-    try:
-        if missing := sorted(set(unsupported(model.graph, {given.name for given in declared}))):
+    def _inputs(self, axis: int | list[int] | None, shape: Sequence[int] | None) -> list[Input]:
+        declared, body, opset = declared_inputs(self.model), self.model.graph, self._opset
+        if missing := sorted(set(unsupported(body, {given.name for given in declared}))):
             raise Refusal(f"these are not supported: {'; '.join(missing)}")
         if not OLDEST_OPSET <= opset <= _NEWEST_OPSET:
             raise Refusal(f"its opset is {opset}, and not from {OLDEST_OPSET} to {_NEWEST_OPSET}")
         if not declared or (shape is not None and len(declared) > 1):
             raise Refusal("a shape needs a file with one input" if declared else "it has no input")
-        inputs = [_input(given, model.graph, batch_axis, shape) for given in declared]
-        is_free = any(None in (given.examples, *given.shape) for given in inputs)
-        first, *others = (
-            _term(model, opset, inputs, batch_axis, *sizes) for sizes in _TRIALS[: 1 + is_free]
-        )
-        if others and first != others[0]:
-            raise Refusal(f"it depends on the size of a free axis. {_HINTS[MIXES_STEPS][:-1]}")
-    except Refusal as refusal:
-        hint = next((f" {hint}" for cause, hint in _HINTS.items() if cause in str(refusal)), "")
-        raise GlassfoldError(f"Cannot import {path}: {refusal}.{hint}") from refusal
-    except KeyError as error:
-        raise GlassfoldError(f"{path} is damaged: it uses {error} without defining it.") from error
-    except (ValueError, TypeError, IndexError, AttributeError, MemoryError) as error:
-        raise GlassfoldError(f"{path} is damaged: its parts do not fit together.") from error
-    check_size(first, str(path))
-    return first
+        axes = axis if isinstance(axis, list) else [axis] * len(declared)
+        pairs = zip(declared, axes, strict=True)
+        return [input_of(given, body, own, shape, self.codes_as_numbers) for given, own in pairs]
+
+    def _at_any_size(self, inputs: list[Input]) -> Read:
+        has_lengths = any(None in given.shape for given in inputs)
+        trials = 1 + (has_lengths or any(given.examples is None for given in inputs))
+        stored = {t.name: numpy_helper.to_array(t) for t in self.model.graph.initializer}
+        refusals = []
+        for lengths in _LENGTHS:
+            try:
+                sizes = [*zip(_EXAMPLES, lengths, strict=True)][:trials]
+                first, *others = (self._term(inputs, stored, *pair) for pair in sizes)
+            except Refusal as refusal:
+                refusals.append(refusal)
+                if has_lengths and (MISFIT in str(refusal) or "wider" in str(refusal)):
+                    continue
+                break
+            if others and first.net != others[0].net:
+                raise Refusal(f"it depends on the size of a free axis. {HINTS[MIXES_STEPS][:-1]}")
+            return first
+        raise refusals[0]
+
+    def _precision(self, inputs: list[Input]) -> list[Float]:
+        """That of the network, and any other that the file may convert to."""
+        kinds = [given.dtype for given in inputs if np.dtype(given.dtype).kind == "f"]
+        stored = [
+            helper.tensor_dtype_to_np_dtype(t.data_type) for t in self.model.graph.initializer
+        ]
+        if any(kind == np.float16 for kind in kinds or stored):
+            raise Refusal("it computes in float16")
+        if self.model.producer_name == "glassfold":  # its columns and predictions are float64
+            return [SINGLE, DOUBLE]
+        return [DOUBLE if any(kind == DOUBLE for kind in kinds or stored) else SINGLE]
+
+    def _tables(self, stored: dict[str, np.ndarray]) -> list[tuple[np.ndarray, bool]]:
+        nodes = needed_nodes(self.model.graph)[0]
+        held = {n.outputs[0]: n.attributes.get("value") for n in nodes if n.kind == "Constant"}
+        arrays = stored | {k: numpy_helper.to_array(t) for k, t in held.items() if t is not None}
+        looked_up = {node.inputs[0] for node in nodes if node.kind == "Gather"}
+        matrices = {name: np.squeeze(a) for name, a in arrays.items() if a.dtype.kind == "f"}
+        return [(a, name in looked_up) for name, a in matrices.items() if a.ndim == 2 and a.size]
+
+    def _term(
+        self, inputs: list[Input], stored: dict[str, np.ndarray], examples: int, steps: int
+    ) -> Read:
+        sizes = {given.examples for given in inputs} - {None} or {examples}
+        if len(sizes) > 1:
+            raise Refusal(f"its inputs differ in their batch sizes. {HINTS[MIXES_EXAMPLES][:-1]}")
+        is_time_free, floats = any(None in given.shape for given in inputs), self._precision(inputs)
+        tables = self._tables(stored) if is_time_free else []
+        world = World(sizes.pop() or 1, is_time_free, floats[0], self._opset, floats, tables)
+        real, codes = [given for given in inputs if given.name not in self.ones], dict[int, int]()
+
+        def wiring(given: Any) -> Wires:
+            wires = given if len(real) > 1 else (given,)
+            known = {i.name: np.ones_like(i.numbered(world, steps), i.dtype) for i in inputs}
+            views = {
+                i.name: i.view(world, wire, steps) for i, wire in zip(real, wires, strict=True)
+            }
+            ys = evaluated(self.model.graph, world, stored | known | views)
+            firsts = np.cumsum([0, *(getattr(wire.type, "size", 0) for wire in wires)]).tolist()
+            for wire, entry, count in world.codes:
+                if wire.tape is wires[0].tape and wire.number < len(wires):
+                    codes[firsts[wire.number] + entry] = count
+            results = tuple(output_of(world, y, inputs[0].batch_axis) for y in ys)
+            for own, wire in zip(real, wires, strict=True):
+                if self.keeps_lengths and isinstance(wire.type, Seq) and None not in own.shape:
+                    results = tuple(only_at(own.shape[0] or 0, wire, y) for y in results)
+            return results if len(results) > 1 else results[0]
+
+        dom = tuple(given.type() for given in real)
+        whole = graph(lambda given: wiring(given))
+        net = _straightened(whole.init(dom if len(dom) > 1 else dom[0], dtype=world.dtype))
+        names = tuple(given.name for given in real)
+        is_named = isinstance(net, Graph) and names not in (("input",), _numbered(net))
+        return Read(replace(net, inputs=names) if is_named else net, inputs, steps, codes)  # type: ignore[call-arg]
 
 
-def _input(
-    given: onnx.ValueInfoProto, graph: onnx.GraphProto, batch_axis: int | None, shape: Any
-) -> _Input:
-    tensor = given.type.tensor_type
-    dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type) if tensor.elem_type else "no tensor"
-    if dtype not in (SINGLE, DOUBLE, np.int32, np.int64):
-        raise Refusal(f"its input {given.name!r} is {dtype}, and not float32, float64 or tokens")
-    if 0 in (sizes := _sizes(given)):
-        raise Refusal(f"its input {given.name!r} is empty")
-    if not tensor.HasField("shape") and shape is not None:
-        sizes = [None] * (len(shape) + (batch_axis is not None))
-    elif not tensor.HasField("shape") or (batch_axis is not None and batch_axis >= len(sizes)):
-        raise Refusal(f"its input {given.name!r} has no batch axis. {_HINTS[MIXES_EXAMPLES][:-1]}")
-    examples = 1 if batch_axis is None else sizes.pop(batch_axis)
-    if shape is not None:
-        if len(shape) != len(sizes) or any(
-            own not in (None, n) for own, n in zip(sizes, shape, strict=True)
-        ):
-            own = ", ".join(str(size or "any") for size in sizes)
-            raise Refusal(f"an example has the shape ({own}), and not {tuple(shape)}")
-        sizes = list(Array(*shape).shape)
-    if None in sizes[1:]:
-        raise Refusal(f"only the first axis of an example may be free. {_HINTS[MIXES_STEPS][:-1]}")
-    tokens = _vocabulary(given.name, graph) if np.dtype(dtype).kind == "i" else None
-    if tokens and any(size != 1 for size in sizes[1:]):
-        raise Refusal(f"its input {given.name!r} must be one token or a sequence of them")
-    return _Input(given.name, examples, sizes, dtype, tokens)
-
-
-def _vocabulary(name: str, graph: onnx.GraphProto) -> int:
-    """The rows of the smallest table that these whole numbers are looked up in."""
-    tables, carriers, counts = {t.name: t.dims for t in graph.initializer}, {name}, []
-    for node in needed_nodes(graph)[0]:
-        if node.kind == "Gather" and node.inputs[1] in carriers:
-            counts += tables.get(node.inputs[0], [])[:1]
-        elif node.kind in OPERATORS and not carriers.isdisjoint(node.inputs[:1]):
-            carriers.update(node.outputs)
-    if not counts:
-        raise Refusal(f"its input {name!r} is whole numbers, but they are looked up in no table")
-    return int(min(counts))
-
-
-def _precision(model: ModelProto, inputs: list[_Input]) -> Float:
-    kinds = [given.dtype for given in inputs if not given.tokens]
-    kinds = kinds or [helper.tensor_dtype_to_np_dtype(t.data_type) for t in model.graph.initializer]
-    if any(kind == np.float16 for kind in kinds):
-        raise Refusal("it computes in float16")
-    return DOUBLE if any(kind == DOUBLE for kind in kinds) else SINGLE
-
-
-def _term(
-    model: ModelProto,
-    opset: int,
-    inputs: list[_Input],
-    batch_axis: int | None,
-    examples: int,
-    steps: int,
-) -> Network:
-    sizes = {given.examples for given in inputs} - {None} or {examples}
-    if len(sizes) > 1:
-        raise Refusal(f"its inputs differ in their batch sizes. {_HINTS[MIXES_EXAMPLES][:-1]}")
-    is_time_free = any(None in given.shape for given in inputs)
-    world = World(sizes.pop() or 1, is_time_free, _precision(model, inputs), opset)
-
-    def view(given: _Input, wire: Wire) -> View:
-        shape = [size or steps for size in given.shape]
-        check_entries(world.examples * math.prod(shape))
-        ids = np.arange(world.examples * math.prod(shape)).reshape(world.examples, *shape)
-        ids = ids[0] if batch_axis is None else np.moveaxis(ids, 0, batch_axis)
-        return View(wire, ids, shape[0] if isinstance(wire.type, Seq) else 1)
-
-    def wiring(given: Any) -> Wires:
-        wires = given if len(inputs) > 1 else (given,)
-        views = {one.name: view(one, wire) for one, wire in zip(inputs, wires, strict=True)}
-        results = tuple(_output(world, y, batch_axis) for y in evaluated(model.graph, world, views))
-        return results if len(results) > 1 else results[0]
-
-    dom = tuple(given.type() for given in inputs)
-    net = graph(lambda given: wiring(given)).init(
-        dom if len(dom) > 1 else dom[0], dtype=world.dtype
-    )
-    return _straightened(net)
-
-
-def _output(world: World, y: View, batch_axis: int | None) -> Wire:
-    """One example's part of an output."""
-    if not isinstance(y, View):
-        raise Refusal("an output does not depend on the input's values")
-    y, count = settled(y), world.examples
-    if batch_axis is None:
-        y = moved(y, lambda ids: ids[None])
-    else:
-        owners = y.places()[0]
-
-        def is_batch(axis: int) -> bool:
-            each = np.moveaxis(owners, axis, 0).reshape(count, -1)
-            return bool(np.all(each == np.arange(count)[:, None]))
-
-        tried = sorted(range(y.ndim), key=lambda axis: axis != batch_axis)
-        axes = [axis for axis in tried if y.shape[axis] == count and is_batch(axis)]
-        if not axes and count > 1:
-            raise Refusal(f"in an output, {MIXES_EXAMPLES}")
-        y = moved(y, lambda ids: np.moveaxis(ids, axes[0], 0) if axes else ids[None])
-    outer = 2 if y.ndim > 1 and y.is_time(1) else 1
-    return lifted(world, lambda wire: wire, [y], [y.ndim - outer]).wire
+def _numbered(net: Network) -> tuple[str, ...]:
+    return tuple(f"input_{i}" for i, _ in enumerate(atoms(net.dom)))
 
 
 def _straightened(net: Network) -> Network:

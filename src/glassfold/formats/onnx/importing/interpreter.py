@@ -1,7 +1,7 @@
 """An ONNX graph run on views, which records the term. Whatever is constant is folded away."""
 
+import functools
 import math
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,23 +9,37 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from glassfold.core.types import Mismatch, Token
+from glassfold.core.types import Mismatch, atoms
+from glassfold.core.values import Fixed
 from glassfold.errors import MALFORMED, GlassfoldError
-from glassfold.formats.onnx.importing import (
-    arithmetic_ops,
-    moving_ops,
-    recurrent_ops,
-    resizing_ops,
-    sliding_ops,
-    weighted_ops,
-)
+from glassfold.formats.onnx.importing.fusing import WEIGHTS, fused, ties, values_read, varying_in
 from glassfold.formats.onnx.importing.growth import FOLDABLE, check_growth
+from glassfold.formats.onnx.importing.masks import ENTRYWISE, folded_by_cases
 from glassfold.formats.onnx.importing.operators import OPERATORS, Call
+from glassfold.formats.onnx.importing.ops import (
+    arithmetic,
+    logic,
+    lookups,
+    moving,
+    norms,
+    products,
+    recurrent,
+    resizing,
+    sliding,
+)
 from glassfold.formats.onnx.importing.protobuf import Node, needed_nodes, subgraphs
-from glassfold.formats.onnx.importing.views import DISPUTED, MISFIT, Operand, Refusal, View, World
+from glassfold.formats.onnx.importing.views import (
+    DISPUTED,
+    MISFIT,
+    ONLY_LOOKED_UP,
+    Operand,
+    Refusal,
+    View,
+    World,
+)
 
 # Imported to register their rules.
-_RULES = arithmetic_ops, moving_ops, recurrent_ops, resizing_ops, sliding_ops, weighted_ops
+_RULES = arithmetic, logic, lookups, moving, norms, products, recurrent, resizing, sliding
 _OF_SHAPES = ("Shape", "Size")
 _FAULTS = (*MALFORMED, Refusal, Mismatch, GlassfoldError, RuntimeError, AssertionError)
 
@@ -35,7 +49,7 @@ def unsupported(graph: onnx.GraphProto, varying: set[str]) -> Iterator[str]:
     varying = set(varying)
     for node in needed_nodes(graph)[0]:
         is_foldable = node.kind in FOLDABLE or (node.kind in OPERATORS and node.kind != "Scan")
-        if node.kind in _OF_SHAPES or (is_foldable and varying.isdisjoint(node.inputs)):
+        if node.kind in _OF_SHAPES or (is_foldable and varying.isdisjoint(values_read(node))):
             continue
         varying.update(filter(None, node.outputs))
         if node.kind not in OPERATORS:
@@ -50,23 +64,40 @@ def unsupported(graph: onnx.GraphProto, varying: set[str]) -> Iterator[str]:
 def evaluated(
     graph: onnx.GraphProto, world: World, known: Mapping[str, Operand | None]
 ) -> list[Any]:
-    values = {**known, **{t.name: numpy_helper.to_array(t) for t in graph.initializer}, "": None}
+    values: dict[str, Any] = {
+        **{t.name: numpy_helper.to_array(t) for t in graph.initializer if t.name not in known},
+        **known,
+    }
+    values[""] = None
     nodes, reads = needed_nodes(graph)
 
     def inside(body: onnx.GraphProto, given: list[View]) -> list[View]:
-        outer = {name: values[name] for name in needed_nodes(body)[1] if name in values}
+        own = {t.name for t in body.initializer}
+        outer = {
+            name: values[name] for name in needed_nodes(body)[1].keys() - own if name in values
+        }
         if any(isinstance(value, View) for value in outer.values()):
             raise Refusal("its body reads a value from outside that depends on the input")
         return evaluated(
             body, world, outer | {i.name: v for i, v in zip(body.input, given, strict=True)}
         )
 
-    for node in _with_biases(nodes, reads, values):
+    stored = set(values)
+    varying = varying_in(nodes, [name for name, x in values.items() if isinstance(x, View)])
+    nodes = list(fused(nodes, reads, varying))
+    weights = [
+        name for name, x in values.items() if isinstance(x, np.ndarray) and x.dtype.kind == "f"
+    ]
+    for node, tie in zip(nodes, ties(nodes, varying, weights), strict=True):
+        if tie is not None:  # two nodes may take different slices of one tensor
+            given = (values[name] for name in node.inputs[WEIGHTS])
+            tie = tie, *(Fixed(x) if isinstance(x, np.ndarray) else None for x in given)
         wanted = [bool(reads[name]) for name in node.outputs]
+        at = Call(world, wanted, inside, tie, [name not in stored for name in node.inputs])
+        if node.kind == "Identity" and node.inputs[0] in stored:
+            stored.update(node.outputs)
         try:
-            results = _result(
-                node, [values[name] for name in node.inputs], Call(world, wanted, inside)
-            )
+            results = _result(node, [values[name] for name in node.inputs], at)
             if any(wanted[len(results) :]):
                 raise Refusal(f"its output {node.outputs[-1]!r} is not supported")
         except _FAULTS as error:
@@ -80,50 +111,51 @@ def evaluated(
     return [values[output.name] for output in graph.output]
 
 
-def _with_biases(
-    nodes: list[Node], reads: Counter[str], constants: dict[str, Operand | None]
-) -> Iterator[Node]:
-    """A MatMul and the Add of a constant that alone reads it, as one node."""
-    adds = {name: node for node in nodes if node.kind == "Add" for name in node.inputs}
-    merged: set[str] = set()
-    for node in nodes:
-        add = adds.get(node.outputs[0]) if node.kind == "MatMul" else None
-        rest = [name for name in add.inputs if name != node.outputs[0]] if add else []
-        is_varying = any(isinstance(constants.get(name), View) for name in node.inputs)
-        if (
-            add
-            and is_varying
-            and reads[node.outputs[0]] == 1
-            and isinstance(constants.get(rest[0]), np.ndarray)
-        ):
-            merged.add(add.outputs[0])
-            yield node._replace(inputs=node.inputs + rest, outputs=add.outputs)
-        elif node.outputs[0] not in merged:
-            yield node
-
-
-def _result(node: Node, inputs: list[Any], at: Call) -> list[Operand | None]:
-    views = [x for x in inputs if isinstance(x, View)]
+def _result(node: Node, inputs: list[Any], at: Call) -> list[Any]:
     if node.kind in _OF_SHAPES:
         shape = inputs[0].shape[node.attributes.get("start") : node.attributes.get("end")]
         return [np.array(shape if node.kind == "Shape" else math.prod(shape), np.int64)]
+    if node.kind == "CastLike" and isinstance(like := inputs[1], View):
+        dtype = np.int64 if like.is_token or like.is_whole else at.world.dtype
+        inputs[1] = np.zeros((), like.cases[0].dtype if like.cases else dtype)
     check_growth(node, inputs)
+    views = [x for x in atoms(tuple(inputs)) if isinstance(x, View)]
     if not views and node.kind != "Scan":
         return _folded(node, inputs, at.world.opset)
+    fold = functools.partial(_folded, node, opset=at.world.opset)
+    if node.kind in ENTRYWISE and (mask := folded_by_cases(inputs, lambda case: fold(case)[0])):
+        return [mask]
     operator = OPERATORS[node.kind]
-    if not operator.takes_tokens and any(isinstance(x.item, Token) for x in views):
-        raise Refusal("it computes with whole numbers, which are only looked up as tokens")
+    if not operator.takes_tokens or node.kind == "Add":
+        is_shift = node.kind == "Add" and len(views) == 1 and any(map(_is_integer, inputs))
+        if not is_shift and any(x.is_token or x.is_rounded or x.shift is not None for x in views):
+            raise Refusal(ONLY_LOOKED_UP)
+    if not operator.takes_tokens and node.kind not in ENTRYWISE:
+        inputs = [_as_numbers(at, x) for x in inputs]
     results = operator(at, inputs, node.attributes)
     return results if isinstance(results, list) else [results]
 
 
-def _folded(node: Node, inputs: list[np.ndarray], opset: int) -> list[Operand | None]:
+def _is_integer(x: Any) -> bool:
+    return isinstance(x, np.ndarray) and x.dtype.kind == "i"
+
+
+def _as_numbers(at: Call, x: Any) -> Any:
+    is_mask = isinstance(x, View) and x.cases is not None
+    return arithmetic.elementwise(at, lambda x: x, x) if is_mask else x
+
+
+def _folded(node: Node, inputs: list[Any], opset: int) -> list[Any]:
     from onnx.reference import ReferenceEvaluator  # slow to import, and most files fold nothing
 
     if node.kind in ("ConvTranspose", "Resize", "Upsample"):  # that evaluator is not onnxruntime
         raise Refusal(f"applying it to a constant {DISPUTED}")
-    if node.kind == "Dropout":
-        return [OPERATORS["Dropout"].rule(None, *inputs)]
+    if node.kind in ("Dropout", "Identity", "SplitToSequence", "SequenceAt"):
+        return [OPERATORS[node.kind](None, inputs, node.attributes)]  # type: ignore[arg-type]
+    if node.kind == "CastLike":
+        return [inputs[0].astype(inputs[1].dtype)]
+    if node.kind == "Constant" and "value" in node.attributes:  # most nodes, so a short cut
+        return [numpy_helper.to_array(node.attributes["value"])]
     feeds = {name: value for name, value in zip(node.inputs, inputs, strict=True) if name}
     given, results = (
         [helper.make_empty_tensor_value_info(n) for n in names if n]

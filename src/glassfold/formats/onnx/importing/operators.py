@@ -1,7 +1,7 @@
 """The table of operators. A rule's keyword-only parameters are the attributes that it knows."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, final
 
@@ -20,6 +20,8 @@ class Call:
     world: World
     wanted: list[bool]  # for each output of the node, whether anything reads it
     evaluate: Callable[[Any, list[Any]], list[Any]]  # a subgraph, on inputs
+    tie: Hashable = None  # the same for the nodes that have the same weights
+    is_computed: Sequence[bool] = ()  # for each input, whether a node makes it
 
 
 @final

@@ -36,7 +36,7 @@ def read_model(path: PathLike) -> onnx.ModelProto:
         for tensor in _tensors(model):
             if external_data_helper.uses_external_data(tensor):
                 _load_beside(tensor, Path(path))
-        model = onnx.inliner.inline_local_functions(model) if model.functions else model
+        model = inlined(model)
         for tensor in _tensors(model):
             numpy_helper.to_array(tensor)
     except (
@@ -50,6 +50,10 @@ def read_model(path: PathLike) -> onnx.ModelProto:
     ) as error:
         raise GlassfoldError(f"{path} is damaged: its weights cannot be read ({error}).") from None
     return model
+
+
+def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+    return onnx.inliner.inline_local_functions(model) if model.functions else model
 
 
 def _check_nodes(model: onnx.ModelProto, what: str) -> None:

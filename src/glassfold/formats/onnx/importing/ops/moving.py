@@ -1,26 +1,18 @@
 """The operators that only move numbers about."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from onnx import helper
 
-from glassfold.core.precision import DOUBLE, as_weights
 from glassfold.core.primitives.routing import Concat
-from glassfold.core.primitives.weighted import Embedding
-from glassfold.core.types import Token
 from glassfold.core.wiring import Wire, record
+from glassfold.formats.onnx.importing.lifting import lifted
+from glassfold.formats.onnx.importing.masks import mask_of
 from glassfold.formats.onnx.importing.operators import Call, Given, Wholes, fixed, operator, wholes
-from glassfold.formats.onnx.importing.views import (
-    Operand,
-    Part,
-    Refusal,
-    View,
-    as_wire,
-    lifted,
-    moved,
-)
+from glassfold.formats.onnx.importing.views import Operand, Part, Refusal, View, as_wire, moved
 
 _ENDLESS = 2**31 - 1
 
@@ -42,9 +34,22 @@ def _dropout(
 @operator("Cast", takes_tokens=True)
 def _cast(at: Call, x: View, *, to: int, saturate: int = 1) -> View:
     dtype = helper.tensor_dtype_to_np_dtype(to)
-    if dtype not in ((np.int32, np.int64) if isinstance(x.item, Token) else (at.world.dtype,)):
+    if x.is_token and dtype == np.bool_ and x.shift is None:
+        return mask_of(at.world, x, np.arange(x.item.count) > 0, bool)
+    if dtype in (np.int32, np.int64):
+        return (
+            x
+            if x.is_token
+            else replace(x, is_whole=True, is_rounded=not x.is_whole or x.is_rounded)
+        )
+    if x.is_token or x.is_rounded or x.shift is not None or dtype not in at.world.floats:
         raise Refusal(f"it converts to {dtype}")
-    return x
+    return replace(x, is_whole=False)
+
+
+@operator("CastLike", takes_tokens=True)
+def _cast_like(at: Call, x: View, like: np.ndarray, *, saturate: int = 1) -> View:
+    return _cast(at, x, to=helper.np_dtype_to_tensor_dtype(like.dtype))
 
 
 @operator("Transpose", takes_tokens=True)
@@ -82,7 +87,7 @@ def _expand(at: Call, x: View, shape: Operand) -> View:
     return moved(x, lambda ids: np.broadcast_to(ids, sizes))
 
 
-@operator("Tile")
+@operator("Tile", takes_tokens=True)
 def _tile(at: Call, x: View, repeats: Operand) -> View:
     counts = wholes(repeats, "repeats")
     return moved(x, lambda ids: np.tile(ids, counts))
@@ -104,7 +109,7 @@ def _slice(
     return moved(x, lambda ids: ids[tuple(keys)])
 
 
-@operator("Split")
+@operator("Split", takes_tokens=True)
 def _split(
     at: Call,
     x: View,
@@ -116,22 +121,24 @@ def _split(
 ) -> list[View]:
     sizes = split if given is None else wholes(given, "sizes")
     sizes = sizes or [math.ceil(x.shape[axis] / len(at.wanted))] * len(at.wanted)
-    parts = np.split(x.ids, np.cumsum(sizes[:-1], dtype=int), axis)
-    return [moved(x, lambda _, part=part: part) for part in parts]
+    places = np.split(np.arange(x.shape[axis]), np.cumsum(sizes[:-1], dtype=int))
+    return [moved(x, lambda ids, own=own: np.take(ids, own, axis)) for own in places]
 
 
-@operator("Gather", takes_tokens=True)
-def _gather(at: Call, x: Operand, indices: Operand, *, axis: int = 0) -> Operand:
-    if not isinstance(indices, View):
-        return moved(x, lambda ids: np.take(ids, indices, axis))
-    table, token = fixed(x, "table"), indices.item
-    if not isinstance(token, Token) or axis or table.ndim != 2 or table.dtype.kind != "f":
-        raise Refusal("only tokens are looked up, and only in the rows of a matrix of numbers")
-    dtype = at.world.dtype
-    embed = Embedding(
-        token, dtype == DOUBLE, table.shape[1], as_weights(table[: token.count], dtype)
-    )
-    return lifted(at.world, embed, [indices], [0])
+@operator("SplitToSequence", takes_tokens=True)
+def _split_to_sequence(
+    at: Call, x: View, given: Given = None, *, axis: int = 0, keepdims: int = 1
+) -> tuple[View, ...]:
+    length, sizes = x.shape[axis], 1 if given is None else fixed(given, "sizes")
+    cuts = np.cumsum(sizes)[:-1] if np.ndim(sizes) else range(int(sizes), length, int(sizes))
+    places = np.split(np.arange(length), cuts)
+    picks = places if keepdims or given is not None else range(length)
+    return tuple(moved(x, lambda a, own=own: np.take(a, own, axis)) for own in picks)
+
+
+@operator("SequenceAt", takes_tokens=True)
+def _sequence_at(at: Call, parts: tuple[View, ...], position: Operand) -> View:
+    return parts[wholes(position, "position")[0]]
 
 
 @operator("Concat")

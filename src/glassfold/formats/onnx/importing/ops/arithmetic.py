@@ -11,27 +11,32 @@ import numpy as np
 from glassfold.core.primitives.routing import Concat
 from glassfold.core.types import Array
 from glassfold.core.wiring import Wire, record
+from glassfold.formats.onnx.importing.lifting import lifted
+from glassfold.formats.onnx.importing.masks import finite, spelt_out
 from glassfold.formats.onnx.importing.operators import Call, Given, fixed, operator, wholes
 from glassfold.formats.onnx.importing.views import (
+    ONLY_LOOKED_UP,
     Operand,
     Part,
     Refusal,
     View,
     as_wire,
-    lifted,
     moved,
     reshaped,
 )
 from glassfold.layers.activations import activation, relu, softmax, tanh
 from glassfold.layers.shapes import reduce
+from glassfold.layers.transformer import HIDDEN
 from glassfold.ndarrays import Floats
 
 
 def elementwise(at: Call, function: Callable[..., Any], *xs: Operand) -> View:
-    def compute(*parts: Part) -> Wire:
-        return function(*(part if isinstance(part, Wire) else _compact(part) for part in parts))
+    flat, joined = spelt_out(xs)
 
-    return lifted(at.world, compute, xs, [0] * len(xs), is_wide=True)
+    def compute(*parts: Part) -> Wire:
+        return function(*joined(*(x if isinstance(x, Wire) else _compact(x) for x in parts)))
+
+    return lifted(at.world, compute, flat, [0] * len(flat), is_wide=True)
 
 
 def _compact(constant: Floats) -> Floats:
@@ -43,6 +48,17 @@ def _compact(constant: Floats) -> Floats:
 
 
 def add(at: Call, a: Operand, b: Operand) -> View:
+    x, constant = (a, b) if isinstance(a, View) else (b, a)
+    if isinstance(x, View) and not isinstance(constant, View):
+        if constant.dtype.kind == "i" and (x.is_token or x.is_whole):
+            ids, shift = np.broadcast_arrays(
+                x.ids, constant if x.shift is None else constant + x.shift
+            )
+            return replace(x, ids=ids, shift=shift)
+        is_mask = constant.min() < HIDDEN and constant.max() == 0
+        a, b = x, finite(constant) if is_mask else constant
+    if any(isinstance(x, View) and x.is_token for x in (a, b)):
+        raise Refusal(ONLY_LOOKED_UP)
     return elementwise(at, lambda a, b: a + b, a, b)
 
 
@@ -58,6 +74,7 @@ def _maximum(a: Any, b: Any) -> Wire:
     if not isinstance(a, Wire):
         return np.maximum(a, b)
     if not isinstance(b, Wire):
+        b = b if b.dtype.kind == "f" else b.astype(float)
         lowest = np.finfo(b.dtype).min  # which is how a file says that there is no limit
         if not np.any(b) or np.all(b <= lowest):
             return a if np.any(b) else relu(a)
@@ -78,15 +95,21 @@ def _variadic(name: str, join: Callable[[Wire, Wire], Wire]) -> None:
     )
 
 
-operator("Add")(add)
+operator("Add", takes_tokens=True)(add)
 operator("Mul")(multiply)
 operator("Sub")(lambda at, a, b: elementwise(at, lambda a, b: a - b, a, b))
-operator("Div")(lambda at, a, b: elementwise(at, lambda a, b: a / b, a, b))
 operator("Neg")(lambda at, x: elementwise(at, lambda x: -x, x))
 operator("Mean")(lambda at, *xs: elementwise(at, lambda *parts: sum(parts) / len(parts), *xs))
 _variadic("Sum", lambda a, b: a + b)
 _variadic("Max", _maximum)
 _variadic("Min", _minimum)
+
+
+@operator("Div")
+def _div(at: Call, a: Operand, b: Operand) -> View:
+    if any(not isinstance(x, View) and x.dtype.kind == "i" for x in (a, b)):
+        raise Refusal("dividing whole numbers is not supported")
+    return elementwise(at, lambda a, b: a / b, a, b)
 
 
 def _pointwise(name: str) -> None:
@@ -182,10 +205,21 @@ def _last(x: View, axes: list[int]) -> View:
     return moved(x, lambda ids: np.moveaxis(ids, axes, range(-len(axes), 0)).reshape(*kept, -1))
 
 
+def _with_time_apart(x: View, axes: list[int]) -> View | None:
+    """These axes as two, time and the rest, if a reshape has mixed time into them."""
+    if not x.is_sequence or x.steps == 1 or (last := _last(x, axes)).shape[-1] % x.steps:
+        return None
+    apart = moved(last, lambda ids: np.sort(ids).reshape(*ids.shape[:-1], x.steps, -1))
+    return apart if apart.is_time(-2) else None
+
+
 def reduced(at: Call, how: str, x: View, axes: Sequence[int], keepdims: bool = True) -> View:
     axes = sorted({range(x.ndim)[axis] for axis in axes})
     dropped = [size for axis, size in enumerate(x.shape) if axis not in axes]
     times = [axis for axis in axes if x.is_time(axis)][:1]
+    if axes and not times and (whole := _with_time_apart(x, axes)):
+        y = reduced(at, how, whole, [-2, -1], keepdims=False)
+        return moved(y, lambda ids: np.expand_dims(ids, axes)) if keepdims else y
     for some in (times, [axis for axis in axes if axis not in times]):
         if some:
             steps = x.steps if some is times else None
@@ -194,8 +228,11 @@ def reduced(at: Call, how: str, x: View, axes: Sequence[int], keepdims: bool = T
     return x if keepdims else moved(x, lambda ids: ids.reshape(dropped))
 
 
-def _reduction(name: str, how: str, before: Any = None, after: Any = None) -> None:
-    """`before` and `after` are functions of each number."""
+def _reduction(
+    name: str, how: str, before: Any = None, after: Any = None, is_shifted: bool = False
+) -> None:
+    """`before` and `after` are functions of each number. If it `is_shifted`, the maximum is taken
+    off first and put back last, so that nothing overflows."""
 
     def rule(
         at: Call,
@@ -209,9 +246,13 @@ def _reduction(name: str, how: str, before: Any = None, after: Any = None) -> No
         axes = (axes if given is None else wholes(given, "axes")) or range(
             0 if noop_with_empty_axes else x.ndim
         )
+        if is_shifted:
+            greatest = reduced(at, "max", x, axes)
+            x = elementwise(at, lambda x, greatest: x - greatest, x, greatest)
         x = x if before is None else elementwise(at, before, x)
         y = reduced(at, how, x, axes, bool(keepdims))
-        return y if after is None else elementwise(at, after, y)
+        y = y if after is None else elementwise(at, after, y)
+        return add(at, y, moved(greatest, lambda ids: ids.reshape(y.shape))) if is_shifted else y
 
     operator(name)(rule)
 
@@ -222,6 +263,8 @@ _reduction("ReduceMax", "max")
 _reduction("ReduceMin", "max", lambda x: -x, lambda x: -x)
 _reduction("ReduceL1", "sum", activation("abs"))
 _reduction("ReduceL2", "sum", activation("square"), activation("sqrt"))
+_reduction("ReduceLogSum", "sum", None, activation("log"))
+_reduction("ReduceLogSumExp", "sum", activation("exp"), activation("log"), is_shifted=True)
 _reduction("ReduceSumSquare", "sum", activation("square"))
 operator("GlobalAveragePool")(lambda at, x: reduced(at, "mean", x, range(2, x.ndim)))
 operator("GlobalMaxPool")(lambda at, x: reduced(at, "max", x, range(2, x.ndim)))
@@ -243,16 +286,3 @@ def _normalising(name: str, log: bool) -> None:
 
 _normalising("Softmax", log=False)
 _normalising("LogSoftmax", log=True)
-
-
-@operator("LayerNormalization", stash_type=lambda kind: kind == 1)
-def _layer_norm(
-    at: Call, x: View, scale: Operand, shift: Given = None, *, axis: int = -1, epsilon: float = 1e-5
-) -> list[View]:
-    axes = range(range(x.ndim)[axis], x.ndim)
-    mean = reduced(at, "mean", x, axes)
-    centred = elementwise(at, lambda x, mean: x - mean, x, mean)
-    variance = reduced(at, "mean", elementwise(at, lambda x: x**2, centred), axes)
-    gain = elementwise(at, lambda v: 1 / activation("sqrt")(v + epsilon), variance)
-    y = multiply(at, scale, multiply(at, gain, centred))
-    return [y if shift is None else add(at, y, shift), mean, gain]

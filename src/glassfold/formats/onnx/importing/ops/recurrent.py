@@ -13,8 +13,10 @@ from glassfold.core.recursion import rewrite
 from glassfold.core.term import Architecture, Network
 from glassfold.core.types import Array, Seq
 from glassfold.core.wiring import Wire, Wires, graph
-from glassfold.formats.onnx.importing.moving_ops import concat
+from glassfold.formats.onnx.importing.lifting import lifted
 from glassfold.formats.onnx.importing.operators import Call, Given, Wholes, fixed, is_off, operator
+from glassfold.formats.onnx.importing.ops.moving import concat
+from glassfold.formats.onnx.importing.ops.products import dense
 from glassfold.formats.onnx.importing.views import (
     MIXES_EXAMPLES,
     Operand,
@@ -24,10 +26,8 @@ from glassfold.formats.onnx.importing.views import (
     as_array,
     as_sequence,
     as_wire,
-    lifted,
     moved,
 )
-from glassfold.formats.onnx.importing.weighted_ops import dense
 from glassfold.layers import recurrent, shapes
 from glassfold.layers.schemes import map_accum, scan
 from glassfold.ndarrays import Floats
@@ -175,7 +175,8 @@ def _scanned(at: Call, cell: Network, reverse: bool, x: View, starts: list[Opera
         return ys if is_free else as_array(ys, x.shape[1])
 
     steps = x.steps if x.is_time(1) else None
-    return lifted(at.world, run, [x, *starts], [2] + [1] * len(starts), new_steps=steps)
+    tie = None if at.tie is None else (at.tie, reverse)
+    return lifted(at.world, run, [x, *starts], [2] + [1] * len(starts), new_steps=steps, tie=tie)
 
 
 def _are_alike(directions: list[int]) -> bool:

@@ -21,15 +21,15 @@ from glassfold.core.term import Network
 from glassfold.core.types import Array, Seq
 from glassfold.core.values import Fixed
 from glassfold.formats.onnx.importing.growth import check_entries
-from glassfold.formats.onnx.importing.moving_ops import concat
+from glassfold.formats.onnx.importing.lifting import lifted
 from glassfold.formats.onnx.importing.operators import Call, Given, Wholes, fixed, is_off, operator
+from glassfold.formats.onnx.importing.ops.moving import concat
 from glassfold.formats.onnx.importing.views import (
     DISPUTED,
     MIXES_STEPS,
     Operand,
     Refusal,
     View,
-    lifted,
     moved,
 )
 from glassfold.ndarrays import Ints
@@ -97,7 +97,7 @@ def _gathered(at: Call, x: View, places: Sequence[Ints]) -> View:
 
 def _channels_last(at: Call, layer: Network, x: View, steps: int | None = None) -> View:
     last = moved(x, lambda ids: np.moveaxis(ids, 1, -1))
-    y = lifted(at.world, layer, [last], [x.ndim - 1], new_steps=steps)
+    y = lifted(at.world, layer, [last], [x.ndim - 1], new_steps=steps, tie=at.tie)
     return moved(y, lambda ids: np.moveaxis(ids, -1, 1))
 
 
@@ -196,6 +196,14 @@ def _pool(
     """`counts_padding` is None for a maximum."""
     gaps, is_max = dilations or [1] * len(size), counts_padding is None
     sliding = _sliding(x, _spans(size, gaps), strides, pads, auto_pad)
+    is_plain = sliding.size == tuple(size) and not ceil_mode and not auto_pad.startswith("SAME")
+    is_plain &= bool(counts_padding) or not np.any(sliding.padding)
+    if is_plain and at.world.is_time_free and x.ndim == 3 and x.is_time(2):
+        slide = Windows(Seq(Array(x.shape[1])), sliding)
+        window = Array(*size, x.shape[1])
+        pool = Map(Max(window, 0) if is_max else Sum(window, 0, True), slide.cod)
+        over_time = Named("max_pool" if is_max else "avg_pool", chain(slide, pool))
+        return _channels_last(at, over_time, x, sliding.count(0, x.steps))
     places, padding, counts = [], [], list[Any]()
     for axis, (length, span, stride, (before, after)) in enumerate(
         zip(x.shape[2:], sliding.size, sliding.stride, sliding.padding, strict=True)

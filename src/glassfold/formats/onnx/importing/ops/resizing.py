@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from glassfold.formats.onnx.importing.arithmetic_ops import multiply, reduced
 from glassfold.formats.onnx.importing.growth import check_entries
 from glassfold.formats.onnx.importing.operators import Call, Given, Wholes, fixed, is_off, operator
+from glassfold.formats.onnx.importing.ops.arithmetic import multiply, reduced
 from glassfold.formats.onnx.importing.views import DISPUTED, MIXES_STEPS, Refusal, View, moved
 from glassfold.ndarrays import Floats, Ints
 

@@ -1,0 +1,48 @@
+"""The command that brings in someone else's model."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from glassfold.cli.flags import Json, option, reads_tables, with_options
+from glassfold.cli.printing import say, say_json, tell
+from glassfold.files import check_writable
+from glassfold.tasks.options import Options
+
+
+@reads_tables
+@with_options("target kind ignore id protected categorical positive threshold seed", position=4)
+def import_(
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="SOURCE",
+            help="An ONNX file, a folder that transformers or timm saved, or hf:NAME.",
+        ),
+    ],
+    out: Annotated[Path, option("MODEL", "The model file to write.")],
+    data: Annotated[
+        Path | None, option("DATA", "Labelled data, for the columns and the baselines.", "--data")
+    ] = None,
+    text: Annotated[
+        str | None, option("COLUMN", "What a model of text reads; by default the column text.")
+    ] = None,
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Make a model file of a network that was trained elsewhere, checked against its source."""
+    check_writable(out, [source, data])
+    from glassfold.model.importing.sources import imported
+
+    model, agreement = imported(source, Options(data, text=text, **options))  # type: ignore[arg-type]
+    model.save(out)
+    tell(f"Saved the model to {out}.")
+    scores = getattr(model, "evaluation", None) if data is not None else None
+    if as_json:
+        found = {"largest_difference": agreement and agreement.difference}
+        say_json(
+            found | (scores.to_dict() if scores else {}) | {"notes": getattr(model, "notes", [])}
+        )
+    elif agreement or scores:
+        say("\n\n".join(str(part) for part in (agreement, scores) if part))

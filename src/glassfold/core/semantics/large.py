@@ -1,0 +1,49 @@
+"""How a large network is run: layer by layer, on few examples at once, with little padding."""
+
+from collections.abc import Iterator
+
+from glassfold.core.batches.padding import Pace
+from glassfold.core.combinators import Chain, Frozen, Named
+from glassfold.core.paths import Path
+from glassfold.core.primitives.matrices import MatMul
+from glassfold.core.recursion import nodes, once_for_each_network
+from glassfold.core.term import Network
+from glassfold.core.types import Array, atoms
+from glassfold.core.values import Padded, Value, extent
+
+_LARGE = 2**22  # weights
+_PLACES_AT_ONCE = 512  # enough rows for a product of matrices to reach its full speed
+_ENTRIES_OF_A_PLACE = 1024  # so a picture counts as about as many places as it has patches
+_PAIRS_AT_ONCE = 2**21  # of steps, in attention
+
+
+@once_for_each_network
+def stages(net: Network) -> list[tuple[Path, Network]]:
+    """The layers of a large network, each to be a program of its own: then layers of one shape
+    compile once. Any other network has none, and is one program."""
+
+    def opened(path: Path, part: Network) -> Iterator[tuple[Path, Network]]:
+        if isinstance(part, Chain | Named | Frozen) and part.weight_count >= _LARGE:
+            for key, inner in part.parts.items():
+                yield from opened((*path, key), inner)
+        else:
+            yield path, part
+
+    found = list(opened((), net))
+    return found if len(found) > 1 else []
+
+
+@once_for_each_network
+def pace(net: Network) -> Pace:
+    attends = any(isinstance(n, MatMul) and n.is_of_steps for _, n in nodes(net))
+    pairs = _PAIRS_AT_ONCE if attends else None
+    if net.weight_count < _LARGE:
+        return Pace(pairs=pairs)
+    entries = sum(atom.size for atom in atoms(net.dom) if isinstance(atom, Array))
+    return Pace(max(1, _PLACES_AT_ONCE // max(1, entries // _ENTRIES_OF_A_PLACE)), pairs)
+
+
+def rows_at_once(net: Network, x: Value, most: int) -> int:
+    """How many examples, padded as those of this batch are, may run together."""
+    reach = max((extent(part)[1] for part in atoms(x) if isinstance(part, Padded)), default=1)
+    return pace(net).rows(reach, most)

@@ -1,0 +1,126 @@
+"""What a pipeline does to a row before its last step.
+
+Every step that is taken here keeps the result a sum over the columns. So the pipeline itself can be
+asked what each column adds, one probe at a time, and none of its arithmetic is written again.
+"""
+
+import warnings
+from dataclasses import dataclass, field
+from typing import Any, final
+
+import numpy as np
+import pandas as pd
+from sklearn import compose, decomposition, feature_selection, impute, pipeline, preprocessing
+from sklearn.utils import _safe_indexing
+
+from glassfold.errors import GlassfoldError
+from glassfold.formats.shares import Share
+from glassfold.ndarrays import Floats
+
+_FAR = 2.0**40  # so that a large mean leaves the slope all its digits
+_SCALERS = (
+    *(preprocessing.StandardScaler, preprocessing.MinMaxScaler),
+    *(preprocessing.MaxAbsScaler, preprocessing.RobustScaler),
+)
+_ENCODERS = preprocessing.OneHotEncoder, preprocessing.OrdinalEncoder, preprocessing.TargetEncoder
+_PROJECTIONS = decomposition.PCA, decomposition.TruncatedSVD
+Origins = list[int | None]  # for each column in flight, the row's column that it still is, if any
+
+
+def refusal(what: str) -> GlassfoldError:
+    return GlassfoldError(
+        f"Cannot import this estimator: {what}. gf.from_sklearn takes multi-layer perceptrons and "
+        "linear models, after scalers, simple imputers, encoders of categories, PCA and selectors."
+    )
+
+
+@final
+@dataclass
+class _Uses:
+    categories: dict[int, list[Any]] = field(default_factory=dict)
+    numbers: set[int | None] = field(default_factory=set)
+
+    def follow(self, step: Any, origins: Origins) -> Origins:
+        kind = type(step)  # a subclass may do anything
+        is_plain = kind is preprocessing.FunctionTransformer and step.func is None
+        if is_plain or step in (None, "passthrough"):
+            return origins
+        if step == "drop" or not origins:
+            return []
+        if kind is pipeline.Pipeline:
+            for _, inner in step.steps:
+                origins = self.follow(inner, origins)
+            return origins
+        if kind is compose.ColumnTransformer:
+            names = getattr(step, "feature_names_in_", None)
+            places = pd.DataFrame([range(len(origins))], columns=names)
+            return [
+                origin
+                for _, inner, key in step.transformers_
+                for chosen in [np.ravel(_safe_indexing(places, key, axis=1)).astype(int)]
+                for origin in self.follow(inner, [origins[i] for i in chosen])
+            ]
+        if kind is impute.SimpleImputer and pd.isna(step.missing_values):
+            kept = step.keep_empty_features | ~pd.isna(step.statistics_)
+            flags = len(step.indicator_.features_) if step.add_indicator else 0
+            return [origins[i] for i in np.flatnonzero(kept)] + [None] * flags
+        if isinstance(step, feature_selection.SelectorMixin):
+            return [origins[i] for i in step.get_support(indices=True)]
+        if kind in _ENCODERS:
+            for origin, values in zip(origins, step.categories_, strict=True):
+                if origin is None:
+                    raise refusal(f"its {kind.__name__} reads a column that was computed")
+                known = self.categories.setdefault(origin, [])
+                known += [value for value in values if not pd.isna(value) and value not in known]
+        elif kind in (*_SCALERS, *_PROJECTIONS) and not getattr(step, "clip", False):
+            self.numbers.update(origins)
+        else:
+            raise refusal(f"it has the step {step!r}")
+        return [None] * len(step.get_feature_names_out())
+
+
+@final
+class Preparation:
+    def __init__(self, steps: Any, names: list[str] | None, count: int) -> None:
+        """`steps` is a pipeline, or None."""
+        self.steps, self.names, uses = steps, names, _Uses()
+        uses.numbers.update(uses.follow(steps, [*range(count)]))
+        if uses.numbers & uses.categories.keys():
+            raise refusal("it reads one column both as a number and as a category")
+        self.categories = uses.categories
+        self._first = [(self.categories.get(i) or [0.0])[0] for i in range(count)]
+        self.constant: Floats = self._probed(0, self._first[:1])[0]
+        # A column that nothing reads may hold anything, so it needs no place in a model.
+        self.is_read = [i in uses.numbers or i in uses.categories for i in range(count)]
+        self.shares = [self._share(i) for i in range(count)]
+
+    def table(self, columns: list[Any]) -> Any:
+        """In the form that the estimator was fitted on."""
+        frame = pd.DataFrame(dict(enumerate(columns)))
+        return frame.to_numpy() if self.names is None else frame.set_axis(self.names, axis=1)
+
+    def _probed(self, column: int, values: list[Any]) -> Floats:
+        """The result with each of these values in one column, and the others at their first."""
+        columns = [[value] * len(values) for value in self._first]
+        is_text = isinstance(self._first[column], str)
+        columns[column] = pd.Series(values, dtype=object if is_text else None)  # type: ignore[call-overload]
+        with warnings.catch_warnings(action="ignore"):  # of unknown categories
+            found = self.table(columns)
+            found = found if self.steps is None else self.steps.transform(found)
+        return np.asarray(found.toarray() if hasattr(found, "toarray") else found, float)
+
+    def _if_taken(self, column: int, value: Any) -> Floats | None:
+        try:
+            added = self._probed(column, [value])[0] - self.constant
+        except (ValueError, TypeError):
+            return None
+        return added if np.isfinite(added).all() else None
+
+    def _share(self, column: int) -> Share:
+        name, blank = self.names and self.names[column], self._if_taken(column, np.nan)
+        if not (known := self.categories.get(column)):
+            slope = (self._probed(column, [_FAR])[0] - self.constant) / _FAR
+            return Share(name or None, slope, blank=blank)
+        other = "".join(map(str, known)) + "?" if isinstance(known[0], str) else max(known) + 1
+        rows = self._probed(column, known) - self.constant
+        return Share(name or None, None, tuple(known), rows, blank, self._if_taken(column, other))

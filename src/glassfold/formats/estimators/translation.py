@@ -1,0 +1,196 @@
+"""An estimator as its preparation of a row, and a network on what that gives."""
+
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any, final
+
+import numpy as np
+from scipy.special import expit, softmax
+from sklearn import base, exceptions, neural_network, pipeline
+from sklearn.utils.validation import check_is_fitted
+
+from glassfold.core.combinators import chain
+from glassfold.core.primitives.affine import Impute
+from glassfold.core.term import Network, Term
+from glassfold.core.types import Array, Token
+from glassfold.core.values import Fixed
+from glassfold.core.wiring import Wire, graph
+from glassfold.errors import GlassfoldError
+from glassfold.formats.agreement import Agreement
+from glassfold.formats.estimators.preparation import Preparation, refusal
+from glassfold.formats.shares import Share, lookup, summed
+from glassfold.layers.activations import activation, relu
+from glassfold.layers.dense import layer
+from glassfold.layers.shapes import concat
+from glassfold.ndarrays import Floats
+
+_PERCEPTRONS = neural_network.MLPClassifier, neural_network.MLPRegressor
+_LINEAR = "sklearn.linear_model.", "sklearn.svm.", "sklearn.discriminant_analysis"
+_TRIAL_ROWS = 32
+
+
+@final
+@dataclass(frozen=True)
+class Translated:
+    estimator: Any
+    preparation: Preparation
+    body: Network
+
+    @property
+    def has_probabilities(self) -> bool:
+        return hasattr(self.estimator, "predict_proba")
+
+    def compared(self, ys: Any, table: Any, rows: str = "made-up rows") -> Agreement:
+        """`ys` are a network's outputs for the table."""
+        estimator, ys = self.estimator, np.asarray(ys, float)
+        with warnings.catch_warnings(action="ignore"):
+            if self.has_probabilities:
+                expected = estimator.predict_proba(table)
+                is_many = getattr(_last(estimator), "out_activation_", "") == "logistic"
+                ys = expit(ys) if is_many and _last(estimator).n_outputs_ > 1 else softmax(ys, 1)
+            elif base.is_classifier(estimator):
+                expected = estimator.decision_function(table)
+                ys = ys[:, 1] if expected.ndim == 1 else ys
+            else:
+                expected = estimator.predict(table).reshape(len(ys), -1)
+        return Agreement.of("scikit-learn", ys, expected, rows)
+
+    def network(self) -> Network:
+        preparation, shares = self.preparation, self.preparation.shares
+        net = self.body if preparation.steps is None else _first_layer(preparation) >> self.body
+        random, columns = np.random.default_rng(0), list[Any]()
+        for share in shares:
+            if share.slope is None:
+                columns.append(random.integers(len(share.categories), size=_TRIAL_ROWS))
+                continue
+            # About where the pipeline's result is 0, and as far from there as it takes to be 1.
+            size = share.slope @ share.slope or 1
+            middle = -(share.slope @ preparation.constant) / size
+            columns.append(middle + random.normal(size=_TRIAL_ROWS) / np.sqrt(size))
+        pairs = [*zip(shares, columns, strict=True)]
+        values = [[s.categories[i] for i in own] if s.categories else own for s, own in pairs]
+        numbers = [own for share, own in zip(shares, values, strict=True) if not _is_text(share)]
+        tokens = [own for share, own in pairs if _is_text(share)]
+        xs = (*[np.array(numbers, float).T] * bool(numbers), *tokens)
+        self.compared(net.batch(xs if tokens else xs[0]), preparation.table(values))
+        return net
+
+
+def _last(estimator: Any) -> Any:
+    return _last(estimator[-1]) if isinstance(estimator, pipeline.Pipeline) else estimator
+
+
+def translated(estimator: Any) -> Translated:
+    estimator = getattr(estimator, "best_estimator_", estimator)
+    if not isinstance(estimator, base.BaseEstimator):
+        raise GlassfoldError(
+            f"Expected an estimator of scikit-learn, not {type(estimator).__name__}."
+        )
+    try:
+        check_is_fitted(estimator)
+    except exceptions.NotFittedError:
+        raise GlassfoldError("This estimator is not fitted yet: call its fit first.") from None
+    steps, last = list[Any](), estimator
+    while isinstance(last, pipeline.Pipeline):
+        steps, last = steps + [step for _, step in last.steps[:-1]], last[-1]
+    body = _body(last)
+    first = next(step for step in [*steps, last] if step not in (None, "passthrough"))
+    names = [*map(str, first.feature_names_in_)] if hasattr(first, "feature_names_in_") else None
+    before = pipeline.Pipeline([*((f"step{i}", s) for i, s in enumerate(steps))]) if steps else None
+    found = Translated(estimator, Preparation(before, names, first.n_features_in_), body)
+    return _with_its_link(found, last)
+
+
+def _transition(weight: Any, bias: Any) -> Floats:
+    weight = np.atleast_2d(weight.toarray() if hasattr(weight, "toarray") else weight)
+    return np.column_stack([weight, np.broadcast_to(bias, len(weight))]).astype(float)
+
+
+def _body(estimator: Any) -> Network:
+    """Two classes have one logit there. Here the first class's is 0."""
+    kind = type(estimator)
+    if hasattr(estimator, "decision_function_shape") and len(estimator.classes_) > 2:
+        raise refusal(f"its {kind.__name__} decides by a vote between pairs of classes")
+    if kind in _PERCEPTRONS:
+        weights = (weight.T for weight in estimator.coefs_)
+        *hidden, last = map(_transition, weights, estimator.intercepts_)
+        bend = {"logistic": "sigmoid"}.get(estimator.activation, estimator.activation)
+    elif kind.__module__.startswith(_LINEAR) and hasattr(estimator, "coef_"):
+        hidden, last, bend = [], _transition(estimator.coef_, estimator.intercept_), None
+    else:
+        raise refusal(f"it is a {kind.__name__}")
+    if base.is_classifier(estimator) and len(last) == 1:
+        last = np.vstack([np.zeros_like(last), last])
+    return chain(*(layer(each, bend) for each in hidden), layer(last))
+
+
+def _with_its_link(found: Translated, last: Any) -> Translated:
+    """Some regressors predict the exponential of their sum. Some classifiers set each class
+    against the rest, and then scale the sigmoids to add up to 1."""
+    random, bare = np.random.default_rng(0), replace(found, estimator=last)
+    xs = random.normal(size=(_TRIAL_ROWS, last.n_features_in_))
+    if type(last) not in _PERCEPTRONS:  # where the sums are small, so that no link is saturated
+        transition = np.asarray(found.body.transition)
+        sums = random.normal(size=(_TRIAL_ROWS, len(transition))) - transition[None, :, -1]
+        xs = sums @ np.linalg.pinv(transition[:, :-1]).T
+    link: Term = activation("exp")
+    if base.is_classifier(last):
+        link = graph(lambda logits: -activation("softplus")(-logits))
+    for body in (found.body, (found.body >> link).init()):
+        try:
+            bare.compared(body.batch(xs), xs)
+        except GlassfoldError:
+            continue
+        return replace(found, body=body)
+    raise refusal(f"the predictions of its {type(last).__name__} do not follow from its weights")
+
+
+def _is_text(share: Share) -> bool:
+    return any(isinstance(value, str) for value in share.categories)
+
+
+def _first_layer(preparation: Preparation) -> Network:
+    zeros = np.zeros_like(preparation.constant)
+    numbers = [share for share in preparation.shares if not _is_text(share)]
+    parts = [_on_numbers(numbers)] if numbers else []
+    for share in filter(_is_text, preparation.shares):
+        others = (zeros if row is None else row for row in (share.blank, share.unseen))
+        parts.append(lookup(np.vstack([share.rows, *others])))  # type: ignore[list-item]
+    doms = tuple(part.dom for part in parts)
+    has_tokens = any(isinstance(dom, Token) for dom in doms)
+    return summed(parts, preparation.constant, doms if has_tokens else doms[0])
+
+
+def _on_numbers(shares: list[Share]) -> Network:
+    """A dense layer on the numbers, a flag for each blank, and a flag for each category."""
+    dom = Array(len(shares))
+    takes_blank = np.array([share.blank is not None for share in shares])
+    as_zero, as_one = (Impute(dom, Fixed(np.where(takes_blank, n, np.nan))) for n in (0.0, 1.0))
+
+    def numbers(given: Wire) -> Wire:
+        x = as_zero(given) if takes_blank.any() else given
+        plain = [i for i, share in enumerate(shares) if share.slope is not None]
+        terms: list[tuple[Wire, Any]] = []
+        terms += [(x[plain], [shares[i].slope for i in plain])] if plain else []
+        if takes_blank.any():
+            is_blank, blanks = as_one(given * 0.0), np.flatnonzero(takes_blank)
+            terms.append(
+                (is_blank[blanks], [_beyond_unseen(shares[i], shares[i].blank) for i in blanks])
+            )
+        for i, share in enumerate(shares):
+            if share.categories:
+                values = np.array(share.categories, float)
+                width = np.diff(np.sort(values)).min(initial=1) / 1024
+                is_each = relu(1 - activation("abs")(x[[i] * len(values)] - values) / width)
+                is_each = relu(is_each - is_blank[[i]]) if takes_blank[i] else is_each
+                terms.append((is_each, _beyond_unseen(share, share.rows)))
+        unseen = sum(share.unseen for share in shares if share.unseen is not None)
+        weight = np.vstack([rows for _, rows in terms]).T
+        return layer(_transition(weight, unseen))(concat(tuple(wire for wire, _ in terms)))
+
+    return graph(numbers).init(dom)
+
+
+def _beyond_unseen(share: Share, rows: Any) -> Floats:
+    """A number that is no category raises no flag, so what it adds is counted from the start."""
+    return rows if share.unseen is None else rows - share.unseen

@@ -1,0 +1,109 @@
+"""What is seen in the graph as a whole: nodes that are one layer together, and tied weights."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterator
+
+from glassfold.formats.onnx.importing.protobuf import Node
+
+SCALE_SHIFT, IMPUTE = "glassfold.ScaleShift", "glassfold.Impute"
+_WEIGHTED = ("MatMul", "Gemm", "Conv", "Gather", "LSTM", "GRU", "RNN", "Normalization", SCALE_SHIFT)
+WEIGHTS = slice(5)  # among a node's inputs. A recurrent cell's first state comes later
+_ONLY_MOVES = ("Reshape", "Cast", "Identity", "Reciprocal", "Expand")
+
+
+def values_read(node: Node) -> list[str]:
+    """Of its second input, a CastLike reads only the type."""
+    return node.inputs[:1] if node.kind == "CastLike" else node.inputs
+
+
+def varying_in(nodes: list[Node], given: Collection[str]) -> set[str]:
+    """The tensors whose values depend on these."""
+    varying = set(given)
+    for node in nodes:
+        if node.kind == "Scan" or (
+            node.kind not in ("Shape", "Size") and varying.intersection(values_read(node))
+        ):
+            varying.update(filter(None, node.outputs))
+    return varying
+
+
+def fused(nodes: list[Node], reads: Counter[str], varying: set[str]) -> Iterator[Node]:
+    """A MatMul takes the Add of its bias. A norm's last Mul and Add are weights, and no constants.
+    A Where that replaces NaN is an imputer."""
+    made = {name: node for node in nodes for name in node.outputs}
+
+    def source(name: str) -> Node | None:
+        node = made.get(name)
+        return source(node.inputs[0]) if node and node.kind in _ONLY_MOVES else node
+
+    def is_normalised(name: str) -> bool:
+        if (node := source(name)) is None or node.kind not in ("Div", "Mul"):
+            return node is not None and node.kind == "InstanceNormalization"
+        roots = [source(each) for each in node.inputs if each in varying]
+        return len(roots) == 2 and any(root and root.kind == "Sqrt" for root in roots)
+
+    def split(node: Node) -> list[str]:
+        """The operand that varies and then the constant, if there is one of each."""
+        pair = sorted(node.inputs, key=lambda name: name not in varying)
+        return pair if len(pair) == 2 and pair[0] in varying and pair[1] not in varying else []
+
+    def with_earlier_type(node: Node) -> Node:
+        """A CastLike reads only a type, and must not keep a product apart from its sum."""
+        like = made.get(node.inputs[1]) if node.kind == "CastLike" else None
+        if like is None or like.kind not in ("Mul", "MatMul") or not (pair := split(like)):
+            return node
+        reads.subtract(like.outputs), reads.update(pair[:1])
+        return node._replace(inputs=[node.inputs[0], pair[0]])
+
+    nodes, found = [*map(with_earlier_type, nodes)], dict[str, Node]()
+    for node in nodes:
+        if node.kind == "Mul" and (pair := split(node)) and is_normalised(pair[0]):
+            node = node._replace(kind=SCALE_SHIFT, inputs=pair)
+        elif node.kind == "Add" and (pair := split(node)) and reads[pair[0]] == 1:
+            before = found.get(pair[0])
+            if before and before.kind in ("MatMul", SCALE_SHIFT) and len(before.inputs) == 2:
+                inputs = [*found.pop(pair[0]).inputs, pair[1]]
+                node = before._replace(inputs=inputs, outputs=node.outputs)
+        elif node.kind == "Where" and (test := made.get(node.inputs[0])) and test.kind == "IsNaN":
+            x, fill = node.inputs[2], node.inputs[1]
+            if test.inputs == [x] and x in varying and fill not in varying:
+                # A softmax is NaN only where all is masked, and here a mask is finite.
+                is_safe = x in made and made[x].kind == "Softmax"
+                kind, inputs = ("Identity", [x]) if is_safe else (IMPUTE, [x, fill])
+                node = node._replace(kind=kind, inputs=inputs)
+        found[next(filter(None, node.outputs))] = node
+    needed = Counter(name for node in found.values() for name in node.inputs)
+    was_read = Counter(name for node in nodes for name in node.inputs)
+    for name, node in found.items():
+        if node.kind != "IsNaN" or needed[name] or reads[name] > was_read[name]:
+            yield node
+
+
+def ties(nodes: list[Node], varying: set[str], stored: Collection[str]) -> list[Hashable | None]:
+    """For each node whose weights come from the same tensors as another's, those tensors.
+
+    An Identity makes a new weight: that is how PyTorch stores two that merely have equal values.
+    """
+    sources: dict[str, frozenset[str]] = {name: frozenset([name]) for name in stored}
+    keys: list[Hashable | None] = []
+    for node in nodes:
+        read = node.inputs if node.kind == "Concat" else values_read(node)[WEIGHTS]
+        own = frozenset().union(*(sources.get(name, ()) for name in read))
+        if varying.isdisjoint(node.outputs) and node.kind not in ("Shape", "Size"):
+            is_new = node.kind == "Identity" or _holds_weights(node)
+            sources |= {name: frozenset([name]) if is_new else own for name in node.outputs}
+        has_weights = own and node.kind.endswith(_WEIGHTED) and not varying.isdisjoint(node.outputs)
+        keys.append((node.kind, repr(node.attributes), own) if has_weights else None)
+    uses = Counter(keys)
+    return [key if uses[key] > 1 else None for key in keys]
+
+
+def _holds_weights(node: Node) -> bool:
+    """One number is more likely a setting."""
+    dims = getattr(node.attributes.get("value"), "dims", ())
+    return (
+        node.kind == "Constant"
+        and math.prod(dims) > 1
+        and node.attributes["value"].data_type in (1, 11)
+    )

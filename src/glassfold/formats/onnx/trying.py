@@ -1,0 +1,83 @@
+"""An imported graph's network, run on the batches that its source was run on."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from onnx import ModelProto
+
+from glassfold.core.primitives.routing import Step
+from glassfold.core.recursion import nodes
+from glassfold.core.types import Seq, Token, atoms
+from glassfold.formats.agreement import Agreement
+from glassfold.formats.onnx.exporting import trial
+from glassfold.formats.onnx.importing.importer import Read
+from glassfold.formats.onnx.importing.inputs import Input
+
+Trial = tuple[list[np.ndarray], list[np.ndarray]]  # the source's inputs and its outputs
+
+
+def compared(
+    read: Read, trials: Sequence[Trial], source: str, inputs: str, ones: Sequence[str] = ()
+) -> Agreement:
+    found, expected = list[Any](), list[Any]()
+    for xs, ys in trials:
+        pairs = (pair for pair in zip(read.inputs, xs, strict=True) if pair[0].name not in ones)
+        given = tuple(_examples_first(*pair) for pair in pairs)
+        ours = jax.tree.leaves(read.net.batch(given if len(given) > 1 else given[0]))
+        found += ours
+        expected += [_like(y, np.asarray(own)) for y, own in zip(ys, ours, strict=False)]
+    return Agreement.of(source, found, expected, inputs)
+
+
+def _examples_first(given: Input, x: np.ndarray) -> np.ndarray:
+    x = x[None] if given.batch_axis is None else np.moveaxis(x, given.batch_axis, 0)
+    type_ = given.type()
+    if given.tokens:
+        return x.reshape(len(x), *[-1] * isinstance(type_, Seq)).astype(np.int32)
+    return x
+
+
+def _like(y: np.ndarray, ours: np.ndarray) -> np.ndarray:
+    """The source may have its examples on any axis, or have no axis for them."""
+    if y.ndim != ours.ndim:
+        return y.reshape(ours.shape) if y.size == ours.size else y
+    moves = (np.moveaxis(y, axis, 0) for axis in range(y.ndim))
+    fitting = [each for each in moves if each.shape == ours.shape]
+    return min(fitting, key=lambda each: np.abs(np.nan_to_num(each - ours)).max(), default=y)
+
+
+def in_onnxruntime(model: ModelProto, read: Read, ones: Sequence[str]) -> Agreement:
+    if not trial.can_run():
+        return Agreement("onnxruntime", None)
+    random, narrowest = np.random.default_rng(0), _fewest_tokens(read)
+
+    def made_up(given: Input) -> np.ndarray:
+        shape = [size or read.steps + 2 for size in given.shape]
+        if given.batch_axis is not None:
+            shape.insert(given.batch_axis, given.examples or 3)
+        if given.is_mask or given.name in ones:
+            # It has some padding, which is true if it is a flag.
+            is_padding = random.random(shape) < 0.3 * (given.name not in ones)
+            is_padding[..., 0] = False
+            return (is_padding if given.dtype == np.bool_ else ~is_padding).astype(given.dtype)
+        if np.dtype(given.dtype).kind == "f" and not read.codes:
+            return random.random(shape).astype(given.dtype)
+        return random.integers(min(given.tokens or narrowest, narrowest), size=shape).astype(
+            given.dtype
+        )
+
+    xs = [*map(made_up, read.inputs)]
+    try:
+        ys = trial.run(model.SerializeToString(), xs)
+    except Exception as error:  # its errors have no class in common
+        return Agreement("onnxruntime", None, hindrance=f"that failed with {type(error).__name__}")
+    return compared(read, [(xs, ys)], "onnxruntime", "made-up inputs", ones)
+
+
+def _fewest_tokens(read: Read) -> int:
+    """So many are valid in any column."""
+    steps = [n.count for _, n in nodes(read.net) if isinstance(n, Step) and n.count]
+    has_tokens = any(isinstance(getattr(a, "item", a), Token) for a in atoms(read.net.dom))
+    return min([*steps, *read.codes.values()], default=2**31 if has_tokens else 2)

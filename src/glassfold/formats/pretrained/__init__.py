@@ -1,0 +1,1 @@
+"""Pretrained models, read from their safetensors and their configuration into ordinary terms."""

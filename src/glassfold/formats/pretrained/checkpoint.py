@@ -1,0 +1,110 @@
+"""A model's folder, here or on the Hugging Face hub. Only data is read from it, and never code."""
+
+import functools
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, final
+
+from glassfold.errors import GlassfoldError, require_extra
+from glassfold.files import PathLike, existing, read_bytes
+
+HUB = "hf:"
+ONNX_ROUTE = (
+    "Export it to ONNX, as with `optimum-cli export onnx --model NAME FOLDER` or "
+    "`torch.onnx.export`, and import that file."
+)
+_DESCRIPTIONS = [
+    *(f"{name}.json" for name in ("config", "preprocessor_config", "modules", "vocab")),
+    *("tokenizer.json", "tokenizer_config.json", "sentence_bert_config.json", "added_tokens.json"),
+    *("special_tokens_map.json", "?_Pooling/config.json", "vocab.txt", "merges.txt"),
+]
+_WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"]
+_ONNX = ["model.onnx", "onnx/model.onnx"]
+
+
+def is_checkpoint(source: object) -> bool:
+    if not isinstance(source, str | os.PathLike):
+        return False
+    return str(source).startswith(HUB) or (Path(source) / "config.json").is_file()
+
+
+@final
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str  # as the user gave it
+    folder: Path
+
+    @staticmethod
+    def at(source: PathLike) -> "Checkpoint":
+        """Its descriptions. The weights are fetched later, once they are known to be of use."""
+        name = str(source)
+        if name.startswith(HUB):
+            return Checkpoint(name, _fetched(name, _DESCRIPTIONS))
+        return Checkpoint(name, existing(source))
+
+    def described(self, file: str) -> Any:
+        """The contents of a JSON file, or None if there is none."""
+        if not (path := self.folder / file).is_file():
+            return None
+        try:
+            return json.loads(read_bytes(path))
+        except (ValueError, RecursionError) as error:
+            raise GlassfoldError(f"The {file} of {self.name} is damaged: {error}.") from None
+
+    @functools.cached_property
+    def config(self) -> dict[str, Any]:
+        if not isinstance(config := self.described("config.json"), dict):
+            raise GlassfoldError(
+                f"{self.name} has no config.json, so it is not a model that transformers or timm "
+                "saved."
+            )
+        return config
+
+    def weight_files(self) -> list[Path]:
+        self._fetch(_WEIGHTS)
+        if (whole := self.folder / _WEIGHTS[0]).is_file():
+            return [whole]
+        index = self.described(_WEIGHTS[1])
+        shards = sorted({Path(name).name for name in index["weight_map"].values()} if index else ())
+        return [existing(self.folder / name) for name in shards]
+
+    def onnx_file(self) -> Path | None:
+        self._fetch([*_ONNX, *(f"{name}?data" for name in _ONNX)])
+        return next((path for name in _ONNX if (path := self.folder / name).is_file()), None)
+
+    def refusal(self, problem: str) -> GlassfoldError:
+        return GlassfoldError(f"Cannot import {self.name}: {problem}. {ONNX_ROUTE}")
+
+    def _fetch(self, patterns: list[str]) -> None:
+        if self.name.startswith(HUB):  # from the same commit, which the folder is named for
+            _fetched(self.name, patterns, self.folder.name)
+
+
+def _fetched(name: str, patterns: list[str], commit: str | None = None) -> Path:
+    require_extra("huggingface_hub", "pretrained")
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import tqdm  # type: ignore[attr-defined, unused-ignore]
+
+    class Patient(tqdm):
+        """It shows only if there is something to wait for."""
+
+        def __init__(self, *given: Any, **named: Any) -> None:
+            super().__init__(*given, **named | {"delay": 2, "leave": False})  # type: ignore[no-untyped-call, unused-ignore]
+
+    repository, _, revision = name.removeprefix(HUB).partition("@")
+    try:
+        found = snapshot_download(
+            repository,
+            revision=commit or revision or None,
+            allow_patterns=patterns,
+            tqdm_class=Patient,
+        )
+    except Exception as error:  # of the hub, of the connection or of the name
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise GlassfoldError(
+            f"Cannot fetch {name}: {cause}. Check the name, which is as in hf:OWNER/MODEL, or give "
+            "a folder that holds the model."
+        ) from None
+    return Path(found)

@@ -1,0 +1,73 @@
+"""Which reader a checkpoint needs."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from glassfold.core.types import Array
+from glassfold.errors import MALFORMED, GlassfoldError
+from glassfold.formats.pretrained import bert, resnet, vit
+from glassfold.formats.pretrained.checkpoint import Checkpoint
+from glassfold.formats.pretrained.parts import Pretrained
+from glassfold.formats.pretrained.weights import Weights
+
+_KNOWN = "BERT, DistilBERT, RoBERTa, MiniLM, ResNet and ViT"
+_READ_ARGUMENTS = {  # of timm's models
+    *("depth", "layers", "embed_dim", "num_classes"),
+    *("img_size", "in_chans", "global_pool"),
+}
+Reader = Callable[[Checkpoint, Weights, Array], Pretrained]
+
+
+def reads_text(checkpoint: Checkpoint) -> bool:
+    """Or else pictures. Any other architecture is refused."""
+    config = checkpoint.config
+    if "auto_map" in config:
+        raise checkpoint.refusal("it needs code of its own, which glassfold never runs")
+    if not (is_text := str(config.get("model_type")) in bert.FAMILIES):
+        _picture_reader(checkpoint)
+    return is_text
+
+
+def _picture_reader(checkpoint: Checkpoint) -> Reader:
+    config = checkpoint.config
+    name = str(config.get("architecture") or config.get("model_type") or "not stated")
+    if "architecture" not in config and name in ("resnet", "vit"):
+        return resnet.resnet if name == "resnet" else vit.vit
+    arguments = config.get("model_args") or {}
+    pooling = (config | arguments).get("global_pool", "avg")
+    if set(arguments) - _READ_ARGUMENTS or pooling not in ("avg", "token"):
+        name += " with changes"
+    for pattern, reader in [(resnet.TIMM_RESNET, resnet.timm_resnet), (vit.TIMM_VIT, vit.timm_vit)]:
+        if pattern.fullmatch(name):
+            return reader
+    raise checkpoint.refusal(f"its architecture is {name}, and glassfold reads {_KNOWN}")
+
+
+@contextlib.contextmanager
+def described_by(checkpoint: Checkpoint) -> Iterator[None]:
+    """Whatever is missing from the files, or does not fit the rest, gives one message."""
+    try:
+        yield
+    except MALFORMED as error:
+        cause = f"{error} is not given" if isinstance(error, KeyError) else error
+        raise GlassfoldError(
+            f"Cannot import {checkpoint.name}: its files do not describe one model ({cause})."
+        ) from error
+
+
+def _weights(checkpoint: Checkpoint) -> Weights:
+    if not (weights := Weights.of(checkpoint)).unread:
+        raise GlassfoldError(
+            f"{checkpoint.name} has no model.safetensors. Weights in a pickle, such as "
+            "pytorch_model.bin, are never read, since loading one can run code. If you trust it, "
+            "load it with its own library and save it again."
+        )
+    return weights
+
+
+def text_model(checkpoint: Checkpoint) -> Pretrained:
+    return bert.bert(checkpoint, _weights(checkpoint))
+
+
+def picture_model(checkpoint: Checkpoint, shape: tuple[int, int, int]) -> Pretrained:
+    return _picture_reader(checkpoint)(checkpoint, _weights(checkpoint), Array(*shape))

@@ -1,0 +1,247 @@
+"""A PyTorch module as a term, by way of PyTorch's own ONNX exporter."""
+
+import bisect
+import contextlib
+import inspect
+import io
+import logging
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from glassfold.core.term import Network
+from glassfold.errors import GlassfoldError, require_extra, whole_number
+from glassfold.formats.onnx import Checked
+
+Axes = list[int | None]  # one of each tensor, or none
+_MOST_ROWS = 16
+_LONGEST_TRIAL = 1024
+
+
+def from_torch(module: Any, example: Any, *, batch_axis: int | None = None) -> Network:
+    """A PyTorch module as a network, with its weights, as it runs in evaluation mode.
+
+    The network is checked against the module on the example, and at other lengths. This needs the
+    onnx and onnxscript packages. The module is left as it is.
+
+    Args:
+        module: A `torch.nn.Module` that treats each example of a batch on its own.
+        example: One batch of inputs, as for `torch.onnx.export`: a tensor, a tuple of the
+            arguments, or a dict of them by name. Whatever is no tensor is held at its value here.
+        batch_axis: The tensors' axis of examples. By default it is found by running the module.
+
+    Returns:
+        A network on one example, which has each tensor without its batch axis, and a tuple for
+        several. Integers are tokens, and so is a mask, with 1 for true. If the module takes other
+        lengths than the example's, so does the network, wherever a term can say how.
+
+    Example:
+        >>> import torch
+        >>> gf.from_torch(torch.nn.Linear(4, 2), torch.zeros(8, 4))
+        <Network dense: Array(4) -> Array(2)>
+    """
+    return checked_from_torch(module, example, batch_axis).net
+
+
+def checked_from_torch(module: Any, example: Any, batch_axis: int | None) -> Checked:
+    for package in ("torch", "onnx", "onnxscript"):
+        require_extra(package, "torch")
+    import torch
+
+    from glassfold.formats.onnx.importing.importer import Importer
+    from glassfold.formats.onnx.importing.protobuf import inlined
+    from glassfold.formats.onnx.trying import compared
+
+    if not isinstance(module, torch.nn.Module):
+        raise GlassfoldError(f"gf.from_torch takes a torch.nn.Module, not {type(module).__name__}.")
+    name = type(module).__name__
+    with _evaluating(module):
+        call, names, xs = _on_tensors(module, example)
+        try:
+            ys = call(*xs)
+        except Exception as error:
+            raise GlassfoldError(f"{name} does not run on this example: {error}") from error
+        if not ys:
+            raise GlassfoldError(f"{name} gives no tensor.")
+        if batch_axis is None:
+            batch = _batch_axes(call, xs)
+        else:
+            batch = [whole_number("batch_axis", batch_axis, least=0)] * len(xs)
+        if any(x.ndim <= axis for x, axis in zip(xs, batch, strict=True)):
+            raise GlassfoldError("Each tensor of the example needs an axis for the batch.")
+        # A graph of several examples shows that they are kept apart, even if it fixes their number.
+        tried, xs = (_resized(xs, [*batch], rows) for rows in _rows(xs[0].shape[batch[0]]))
+        if not _runs(call, xs):
+            raise GlassfoldError(
+                f"{name} does not run on another number of examples. The example must be a batch: "
+                "if it is one input, give it an axis with `example[None]`."
+            )
+        time, other = _free_length(call, xs, batch)
+        graph = inlined(_exported(call, names, xs, time, name))
+        importer = Importer(graph, name, keeps_lengths=True)
+
+        def checked(batches: Sequence[Any]) -> Checked:
+            read = importer.read(batch)
+            trials = [(_as_arrays(some), _as_arrays(call(*some))) for some in batches]
+            return Checked(read.net, compared(read, trials, "PyTorch", "the example"), read.codes)
+
+        if other is not None:
+            with contextlib.suppress(GlassfoldError):
+                return checked([tried, other, _longest(call, _resized(other, [*batch], 1), time)])
+            for given, x, axis in zip(importer.model.graph.input, xs, time, strict=True):
+                if axis is not None:
+                    given.type.tensor_type.shape.dim[axis].dim_value = x.shape[axis]
+        try:
+            return checked([tried])
+        except GlassfoldError as error:
+            raise GlassfoldError(str(error).replace("gf.from_onnx", "gf.from_torch")) from error
+
+
+@contextlib.contextmanager
+def _evaluating(module: Any) -> Iterator[None]:
+    """Without attention's fast path, which gives other values at padding, and is not exported."""
+    import torch
+
+    modes, attention = [(part, part.training) for part in module.modules()], torch.backends.mha
+    was_fast = attention.get_fastpath_enabled()
+    try:
+        attention.set_fastpath_enabled(False)
+        module.eval()
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        attention.set_fastpath_enabled(was_fast)
+        for part, mode in modes:
+            part.training = mode
+
+
+def _on_tensors(module: Any, example: Any) -> tuple[Any, list[str], list[Any]]:
+    """The module as one from tensors to a tuple of tensors; their names; and the example's."""
+    import torch
+    from torch.utils._pytree import tree_leaves
+
+    given = list(example) if isinstance(example, tuple | list) else [example]
+    by_name = dict(given.pop()) if given and isinstance(given[-1], Mapping) else {}
+    declared = inspect.signature(module.forward).parameters.values()
+    own = [each.name for each in declared if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    unnamed = [*own, *(f"input_{i}" for i in range(len(own), len(given)))][: len(given)]
+    weight = next((w for w in module.parameters() if w.is_floating_point()), torch.zeros(()))
+
+    def as_tensor(value: Any) -> Any:
+        if not isinstance(value, np.ndarray):
+            return value
+        return torch.tensor(value, dtype=weight.dtype if value.dtype.kind == "f" else None)
+
+    values = {k: as_tensor(v) for k, v in [*zip(unnamed, given, strict=True), *by_name.items()]}
+    if not (names := [name for name, value in values.items() if torch.is_tensor(value)]):
+        raise GlassfoldError("The example must hold a tensor: one batch of the module's inputs.")
+
+    class OnTensors(torch.nn.Module):  # type: ignore[misc]
+        def __init__(self) -> None:
+            super().__init__()
+            self.module = module
+
+        def forward(self, *tensors: Any) -> tuple[Any, ...]:
+            now = values | dict(zip(names, tensors, strict=True))
+            ys = self.module(*(now[name] for name in unnamed), **{k: now[k] for k in by_name})
+            return tuple(y for y in tree_leaves(ys) if torch.is_tensor(y))
+
+    return OnTensors().eval(), names, [values[name].detach().to(weight.device) for name in names]
+
+
+def _as_arrays(tensors: Sequence[Any]) -> list[np.ndarray]:
+    return [tensor.cpu().numpy() for tensor in tensors]
+
+
+def _resized(xs: list[Any], axes: Axes, size: int, first: int = 0) -> list[Any]:
+    """Cut, or repeated, along these axes."""
+    import torch
+
+    places = torch.arange(first, first + size, device=xs[0].device)
+    return [
+        x if axis is None else x.index_select(axis, places % x.shape[axis])
+        for x, axis in zip(xs, axes, strict=True)
+    ]
+
+
+def _rows(count: int) -> tuple[int, int]:
+    """How many examples are compared, and another number to export with."""
+    return min(count, _MOST_ROWS), 2 if count == 3 else 3
+
+
+def _batch_axes(call: Any, xs: list[Any]) -> list[int]:
+    """Those along which leaving the first entry out changes none of the others' results.
+
+    PyTorch's own sequence layers take time first by default, but their masks with the batch first.
+    """
+    import torch
+
+    whole, ranks = call(*xs)[0], [x.ndim for x in xs]
+    are_steps = [x.ndim > 1 + x.is_floating_point() for x in xs]  # of vectors, or of tokens
+    for axes in ([0] * len(xs), [int(n > 2) for n in ranks], [*map(int, are_steps)]):
+        with contextlib.suppress(Exception):
+            if (count := xs[0].shape[axes[0]]) == 1:
+                return axes
+            rest = call(*_resized(xs, [*axes], count - 1, first=1))[0]
+            parts = (whole.narrow(i, 1, n - 1) for i, n in enumerate(whole.shape) if n == count)
+            if any(p.shape == rest.shape and torch.allclose(p, rest, 1e-3, 1e-4) for p in parts):
+                return axes
+    return [0] * len(xs)
+
+
+def _free_length(call: Any, xs: list[Any], batch: list[int]) -> tuple[Axes, list[Any] | None]:
+    """The axes of time, if the module runs at another length; and the example at that length."""
+    rest = [[i for i in range(x.ndim) if i != own] for x, own in zip(xs, batch, strict=True)]
+    leaders = [
+        (x, own) for x, own in zip(xs, rest, strict=True) if len(own) == 1 + x.is_floating_point()
+    ]
+    for leader, side in ((pair, side) for pair in leaders[:1] for side in (0, -1)):
+        length = leader[0].shape[leader[1][side]]
+        time = [
+            own[side] if 0 < len(own) < 3 and x.shape[own[side]] == length > 1 else None
+            for x, own in zip(xs, rest, strict=True)
+        ]
+        for size in (length + 3, length - 1) if length > 1 else ():
+            if _runs(call, other := _resized(xs, time, size)):
+                return time, other
+    return [None] * len(xs), None
+
+
+def _longest(call: Any, xs: list[Any], time: Axes) -> list[Any]:
+    """As long as the module takes: a window, or a cut to the last steps, shows only there."""
+    length = max(x.shape[axis] for x, axis in zip(xs, time, strict=True) if axis is not None)
+    if _runs(call, longest := _resized(xs, time, _LONGEST_TRIAL)):
+        return longest
+    sizes = range(length + 1, _LONGEST_TRIAL)
+    more = bisect.bisect(sizes, False, key=lambda size: not _runs(call, _resized(xs, time, size)))
+    return _resized(xs, time, length + more)
+
+
+def _runs(call: Any, xs: list[Any]) -> bool:
+    with contextlib.suppress(Exception):
+        return bool(call(*xs))
+    return False
+
+
+def _exported(call: Any, names: list[str], xs: list[Any], time: Axes, name: str) -> Any:
+    """Unoptimised, since the optimiser folds norms into other weights and ties equal ones."""
+    import torch
+
+    free = tuple(None if axis is None else {axis: torch.export.Dim.AUTO} for axis in time)
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with contextlib.redirect_stderr(io.StringIO()), torch.enable_grad():
+            how: Any = {"dynamo": True, "optimize": False, "verbose": False, "input_names": names}
+            program: Any = torch.onnx.export(call, tuple(xs), dynamic_shapes=(free,), **how)
+        return program.model_proto
+    except Exception as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise GlassfoldError(
+            f"PyTorch cannot export {name}: {cause}\nA module whose steps depend on the values of "
+            "its input, as through `if x.sum() > 0`, is not one network."
+        ) from error
+    finally:
+        logging.disable(level)

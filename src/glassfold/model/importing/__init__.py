@@ -1,0 +1,1 @@
+"""Someone else's model as a Model."""

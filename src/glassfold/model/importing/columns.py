@@ -1,0 +1,207 @@
+"""A network or an estimator that was trained elsewhere, on the columns of the user's table."""
+
+import json
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from glassfold.core.composition import identity
+from glassfold.core.primitives.families import Move, Primitive
+from glassfold.core.recursion import nodes, rewrite
+from glassfold.core.term import Network
+from glassfold.core.types import Array, Type, atoms, map_atoms
+from glassfold.core.wiring import Wire, Wires, graph
+from glassfold.data.notes import note
+from glassfold.data.readers.cells import FLAGS, Cells, category_key, key
+from glassfold.data.readers.tables import Table
+from glassfold.data.schema.columns import CategoryColumn, Column, NumberColumn, are_flags
+from glassfold.data.schema.inference import infer_column
+from glassfold.data.schema.targets import Classes, Quantity, Target
+from glassfold.errors import GlassfoldError, counted, listed
+from glassfold.formats.onnx import Checked
+from glassfold.formats.shares import Share, lookup, summed
+from glassfold.layers.activations import activation
+from glassfold.layers.dense import layer
+from glassfold.layers.shapes import concat, flatten, reshape
+from glassfold.ndarrays import Floats
+from glassfold.tasks.outputs import probabilities
+from glassfold.tasks.table.layout import Layout
+
+
+class Reading(NamedTuple):
+    """How a source reads a row: `body` of the constant and of what each column adds."""
+
+    shares: list[Share]
+    constant: Floats
+    body: Network
+
+
+def in_order(file: Checked, table: Table, names: list[str]) -> Reading:
+    """For a network that takes numbers, and perhaps a flag for each that is blank."""
+    net, codes, flags = file.net, file.codes, file.blanks
+    if not all(isinstance(atom, Array) for atom in atoms(net.dom)):
+        raise GlassfoldError(
+            f"This network takes {net.dom}, which is not one row of numbers. If it looks columns "
+            "up in embeddings, import its ONNX file."
+        )
+    units = np.eye(sum(atom.size for atom in atoms(net.dom)))
+    size = len(units) - len(flags)
+    ours = [*json.loads(file.metadata.get("inputs", "{}")).values()]
+    own_names = [each["column"] for each in ours] or [*getattr(net, "inputs", ())][:size]
+    if ours or (len(own_names) == size > 1 and any(map(table.matches, own_names))):
+        table.require(names := own_names)
+    elif len(names) != size:
+        raise GlassfoldError(
+            f"The network takes {counted(size, 'number')}, but {table.source} has "
+            f"{counted(len(names), 'column')} beside the target: {listed(names)}. Give the table "
+            "as the network reads it, in the same order, and name any other column with --ignore."
+        )
+    elif size > 1:
+        note(f"The network's inputs were taken to be {listed(names, most=12)}, in this order.")
+    shares = []
+    for i, (name, unit) in enumerate(zip(names, units, strict=False)):
+        if ours and "levels" in ours[i]:
+            *levels, _ = ours[i]["levels"]
+            rows = np.outer(range(len(levels) + 1), unit)
+            shares.append(Share(name, None, tuple(levels), rows[:-1], rows[-1], rows[-1]))
+        elif i in codes:
+            rows = np.outer(range(codes[i]), unit)
+            shares.append(Share(name, None, tuple(range(codes[i])), rows, unseen=-unit))
+        else:
+            shares.append(Share(name, unit, blank=units[flags[i]] if i in flags else None))
+    return Reading(shares, 0 * units[0], (_parted(net.dom) >> net).init(Array(len(units))))
+
+
+def _parted(dom: Type) -> Any:
+    def inputs(row: Wire) -> Wires:
+        ends = np.cumsum([0, *(atom.size for atom in atoms(dom))]).tolist()
+        cuts = iter(map(slice, ends, ends[1:]))
+        return map_atoms(lambda atom: reshape(*atom.shape)(row[next(cuts)]), dom)
+
+    return identity() if isinstance(dom, Array) and len(dom.shape) == 1 else graph(inputs)
+
+
+def column_of(share: Share, cells: Cells, is_categorical: bool) -> tuple[Column, Share]:
+    """The column's schema, and its share with a category for each level."""
+    if share.slope is None:
+        return _categories(share, cells), share
+    is_word = ~cells.are_numbers() & ~cells.blank()
+    if is_categorical or (is_word.any() and are_flags(cells.keys())):
+        numbers = np.unique(cells.numbers()[cells.are_numbers()])
+        values = [0.0, 1.0] if is_word.any() else numbers.tolist()
+        rows = np.outer(values, share.slope)
+        share = share._replace(slope=None, categories=tuple(values), rows=rows)
+        return _categories(share, cells), share
+    if is_word.mean() > 0.5:
+        raise GlassfoldError(
+            f"The network takes a number for column {cells.name!r}, which has "
+            f"{cells.example(is_word)}. Nothing says how such words were turned into numbers. Give "
+            "the table as the network reads it, or import the pipeline that encodes it."
+        )
+    column = infer_column(cells, False, "numeric")
+    if not isinstance(column, NumberColumn):  # it never varies, but the network reads it
+        value = float(np.nan_to_num(cells.numbers()[0]))
+        column = NumberColumn(cells.name, value, 0.0, False, range=(value, value))
+    return replace(column, has_missing=share.blank is not None), share
+
+
+def _categories(share: Share, cells: Cells) -> CategoryColumn:
+    spelt = [f"{v:.15g}" if isinstance(v, float) else str(v).strip() for v in share.categories]
+    levels = [category_key(text) or key(text) for text in spelt]  # to the source, "?" is no blank
+    if is_flag := are_flags(levels) and len(set(levels) - {""}) == 2:
+        levels = [FLAGS.get(level, level) for level in levels]
+    if len(set(levels)) < len(levels):
+        alike = [text for text, level in zip(spelt, levels, strict=True) if levels.count(level) > 1]
+        raise GlassfoldError(
+            f"The model tells apart {listed(alike)} in column {cells.name!r}, which glassfold "
+            "reads as one value. Spell them alike, and fit it again."
+        )
+    blank = [""] * (share.blank is not None and "" not in levels and "" in cells.keys())  # noqa: SIM118
+    blank = blank or [""] * ("" not in levels and not _is_unseen(share))
+    is_new_word = cells.typed is None and "none" not in levels and "None" in cells.texts()
+    if is_new_word and not _is_unseen(share):
+        note(f"In column {cells.name!r}, 'None' was taken as a blank, as pandas reads it.")
+        blank.append("None")
+    levels += map(key, blank)
+    column = CategoryColumn(cells.name, tuple(levels), is_flag, False, (*spelt, *blank))
+    is_unknown = (cells.each(column.token_of, int) < 0) & ~cells.blank()
+    if is_unknown.mean() > 0.5:  # then it is more likely another column
+        raise GlassfoldError(
+            f"For column {cells.name!r} the model takes one of {listed(spelt, most=4)}, but "
+            f"{cells.source} has {cells.example(is_unknown)}. Are the columns in the model's order?"
+        )
+    return column
+
+
+def _is_unseen(share: Share) -> bool:
+    """Whether a blank is to the source as any category that it does not know."""
+    return share.blank is None or np.array_equal(share.blank, share.unseen)  # type: ignore[arg-type]
+
+
+def first_layer(layout: Layout, shares: list[Share], constant: Floats) -> Network:
+    """From the model's input to that of the source's body."""
+    slopes, tables = list[Any](), list[Floats]()
+    for column, share in zip(layout.columns, shares, strict=True):
+        rows: Any = share.rows
+        if isinstance(column, NumberColumn):
+            slopes.append(slope := np.asarray(share.slope))
+            constant = constant + column.origin * slope
+            if share.blank is not None:  # the schema has put the median there
+                tables.append(np.stack([0 * slope, share.blank - column.median * slope]))
+            continue
+        unseen = rows.mean(0) if share.unseen is None else share.unseen
+        blank: list[Any] = [share.blank] * (column.token_counts[0] - len(rows) - 1)
+        tables.append(np.vstack([rows, *blank, unseen]))
+    numbers = [layer(np.vstack([*slopes, 0 * constant]).T)] if slopes else []
+    return summed([*numbers, *map(lookup, tables)], constant, layout.dom)
+
+
+def one_output(net: Network) -> Network:
+    """Of several outputs the first, as a vector."""
+    if not isinstance(first := next(atoms(net.cod)), Array):
+        raise GlassfoldError(f"This network gives {net.cod}, and not a prediction for a row.")
+    if isinstance(net.cod, tuple):
+        net = (net >> graph(lambda ys: next(atoms(ys)))).init()
+    return net if len(first.shape) == 1 else (net >> flatten()).init()
+
+
+def in_targets_terms(net: Network, target: Target, run: Callable[[Network], Floats]) -> Network:
+    """A logit for each class, or the quantity less its origin. `run` tries a network on rows."""
+    count = math.prod(net.cod.shape)  # type: ignore[union-attr]
+    if count != target.outputs and (count, target.outputs) != (1, 2):
+        raise GlassfoldError(
+            f"The network gives {counted(count, 'number')}, but the target is {target.describe()}."
+            + " If that is a quantity, choose the kind regression." * isinstance(target, Classes)
+        )
+    if isinstance(target, Quantity):
+        return (net >> graph(lambda y: y - target.origin)).init() if target.origin else net
+    ys, pair = run(net), graph(lambda logit: concat(logit * 0.0, logit))
+    chances = np.column_stack([1 - ys, ys]) if count == 1 else ys
+    are_chances = chances.min() >= 0 and np.allclose(chances.sum(1), 1, atol=1e-4)
+    logits = _unsquashed(net) if are_chances else net
+    logits = (logits >> pair).init() if count == 1 else logits
+    if are_chances and not np.allclose(probabilities(run(logits)), chances, atol=1e-4):
+        if count == 1:
+            raise GlassfoldError(
+                "The network's output stays between 0 and 1, but it does not end in a sigmoid, so "
+                "it may be a probability or a logit. To take it as it is, choose the kind "
+                "regression."
+            )
+        logits = (net >> graph(lambda p: activation("log")(p + 1e-30))).init()
+    what = "probability" if are_chances else "logit"
+    order = f"of {target.labels[1]!r}" if count == 1 else f"of {listed(target.labels)}, in turn"
+    note(f"The network's output was taken as the {what} {order}.")
+    return logits
+
+
+def _unsquashed(net: Network) -> Network:
+    """Without the softmax or the sigmoid that it ends in, if it does."""
+    computing = [
+        (p, n) for p, n in nodes(net) if isinstance(n, Primitive) and not isinstance(n, Move)
+    ]
+    if not computing or computing[-1][1].label not in ("softmax", "sigmoid"):
+        return net
+    return rewrite(net, lambda path, n: identity(n.dom) if path == computing[-1][0] else n)

@@ -1,0 +1,111 @@
+"""A checkpoint of text or of pictures, as a task and its network."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from glassfold.core.term import Network
+from glassfold.data.notes import note
+from glassfold.data.schema.splits import split
+from glassfold.data.schema.targets import Classes, Quantity
+from glassfold.errors import GlassfoldError
+from glassfold.files import is_onnx
+from glassfold.formats.pretrained import peers
+from glassfold.formats.pretrained.checkpoint import Checkpoint, is_checkpoint
+from glassfold.formats.pretrained.exported import exported_text_model
+from glassfold.formats.pretrained.families import described_by, reads_text, text_model
+from glassfold.model.importing.found import Found
+from glassfold.tasks import baselines
+from glassfold.tasks.options import Options
+from glassfold.tasks.pretrained import heads
+from glassfold.tasks.pretrained.image import PretrainedImageTask
+from glassfold.tasks.pretrained.text import PretrainedTextTask
+from glassfold.tasks.protocol import Examples, Setup, Task
+
+_FOR_TABLES = "kind", "ignore", "id", "protected", "categorical", "positive", "threshold"
+
+
+def _folder_of(source: Any) -> Path | None:
+    """Optimum leaves the tokenizer beside an ONNX file, or beside the file's folder."""
+    if not (isinstance(source, str | os.PathLike) and is_onnx(source)):
+        return None
+    folder = Path(source).absolute().parent
+    near = [folder, folder.parent] if folder.name == "onnx" else [folder]
+    files = "config.json", "tokenizer.json"
+    return next((each for each in near if all((each / f).is_file() for f in files)), None)
+
+
+def has_one(source: Any) -> bool:
+    return is_checkpoint(source) or _folder_of(source) is not None
+
+
+def read(source: Any, options: Options) -> Found:
+    for name in _FOR_TABLES:
+        if getattr(options, name) is not None:
+            raise GlassfoldError(f"The option {name} is for a model of a table.")
+    folder = _folder_of(source)
+    checkpoint = Checkpoint.at(source) if folder is None else Checkpoint(str(source), folder)
+    with described_by(checkpoint):
+        onnx = Path(source) if folder else _onnx_instead(checkpoint)
+        if onnx is not None or reads_text(checkpoint):
+            found = _of_text(checkpoint, onnx, options)
+        else:
+            found = _of_pictures(checkpoint, options)
+    return found if options.data is None else _with_baselines(found, options)
+
+
+def _onnx_instead(checkpoint: Checkpoint) -> Path | None:
+    """The checkpoint's ONNX file, if it has one, and we cannot read its safetensors."""
+    try:
+        is_read = not reads_text(checkpoint) or bool(checkpoint.weight_files())
+    except GlassfoldError:
+        is_read = False
+    is_text = (checkpoint.folder / "tokenizer.json").is_file()
+    return checkpoint.onnx_file() if is_text and not is_read else None
+
+
+def _of_text(checkpoint: Checkpoint, onnx: Path | None, options: Options) -> Found:
+    model, agreement = (
+        (text_model(checkpoint), None) if onnx is None else exported_text_model(checkpoint, onnx)
+    )
+    net, target = heads.own_head(model, options.target)
+    task = PretrainedTextTask.of(checkpoint, net, target, options.text or "text")
+    if not task.pieces.described:
+        note(f"{checkpoint.name} has no tokenizer, so only the model's network can be used.")
+    tokens = task.pieces.encode([peers.SENTENCE])[0][0] if task.pieces.described else None
+    is_whole = tokens is not None and len(tokens) < task.pieces.longest
+    return Found(net, agreement or peers.compared(model, tokens if is_whole else None), task)
+
+
+def _of_pictures(checkpoint: Checkpoint, options: Options) -> Found:
+    if options.text is not None:
+        raise GlassfoldError(f"{checkpoint.name} reads pictures, and not text.")
+    task, start, model = PretrainedImageTask.read(checkpoint)
+    net, target = heads.own_head(model, None)
+    whole = (start >> net).init(net.dom)
+    return Found(whole, peers.compared(model), replace(task, target=target))
+
+
+def _with_baselines(found: Found, options: Options) -> Found:
+    task: Any = found.task
+    if isinstance(task, PretrainedTextTask) and options.target is None:
+        raise GlassfoldError("Name the column of the data that has the labels, as the target.")
+    examples: Examples = task.examples(options.data)
+    if isinstance(target := task.target, Quantity):
+        task = replace(task, target=Quantity.of(target.name, examples.ys, 0.0))
+    groups = examples.ys if isinstance(target, Classes) else None
+    rows = split(len(examples.ys), groups, options.seed, test=True, validation=True)
+    train, validation, test = map(examples.at, map(np.asarray, rows))
+    train, validation = train.known_to(target), validation.known_to(target)
+    rivals = _rivals(task, found.net, train, validation)
+    setup = Setup(task, train, validation, test, {}, heads.FINE_TUNING, rivals)
+    return found._replace(task=task, setup=setup)
+
+
+def _rivals(task: Task, net: Network, train: Examples, validation: Examples) -> dict[str, Network]:
+    if isinstance(task, PretrainedImageTask):
+        return task.rivals(train, validation)
+    return baselines.for_words(task.target, net.dom, train, validation)

@@ -1,0 +1,126 @@
+"""`gf.import_model`: each kind of source, read, checked, and scored beside baselines."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from glassfold.core.term import Network
+from glassfold.data.conventions import assuming
+from glassfold.data.kinds import Data
+from glassfold.data.notes import keeping_notes
+from glassfold.data.readers.tables import Table, read_table
+from glassfold.errors import GlassfoldError, whole_number
+from glassfold.files import existing
+from glassfold.formats.agreement import Agreement
+from glassfold.formats.pretrained.checkpoint import is_checkpoint
+from glassfold.model.bare import Bare
+from glassfold.model.importing import pretrained, tabular
+from glassfold.model.importing.found import Found
+from glassfold.model.model import Model
+from glassfold.review.evaluation import Evaluation, all_answers
+from glassfold.review.origin import Origin, name_of
+from glassfold.review.scores import evaluate
+from glassfold.tasks.options import Names, Options
+
+
+class Imported(NamedTuple):
+    model: Model | Bare
+    agreement: Agreement | None
+
+
+def import_model(
+    source: Any,
+    data: Data | None = None,
+    target: str | None = None,
+    *,
+    text: str | None = None,
+    kind: str | None = None,
+    ignore: Names | None = None,
+    id: Names | None = None,
+    protected: Names | None = None,
+    categorical: Names | None = None,
+    positive: object = None,
+    threshold: float | None = None,
+    seed: int = 0,
+) -> Model:
+    """A model that was trained elsewhere, as a Model: to predict, explain, verify and report on.
+
+    It is checked against its source wherever that is installed, and refused if they differ. The
+    Model's `notes` give the largest difference. No code of a saved model is run, and no pickle is
+    loaded.
+
+    Args:
+        source: "hf:NAME" for a model on the Hugging Face hub, a folder that transformers or timm
+            saved, or an ONNX file. With `data` it may also be a network, a file from `gf.save`, a
+            PyTorch module, or whatever `gf.from_sklearn` takes.
+        data: Labelled data. A network for tables reads its columns in their order here, unless it
+            has names for them, and takes its domain from them. Baselines learn from four fifths
+            of the rows, and they and the network are scored on the rest.
+        target: The column of `data` that the model predicts.
+        text: The column that a model of text reads, by default "text".
+        kind: For a table, "classification" or "regression". By default the target decides.
+        ignore, id, protected: For a table, the columns that are no inputs, as for `gf.train`.
+        categorical: For a table, numeric columns that take only the values that they have here.
+        positive, threshold: For a table, the class that is looked for, and the probability above
+            which it is predicted.
+        seed: The seed of the split of `data`.
+
+    Returns:
+        The Model, which holds its tokenizer or its preparation of pictures, and so needs no
+        connection again. An ONNX file of numbers needs `data` to be one: without, the result takes
+        arrays, and has only `net`, `predict`, `explain`, `verify`, `show`, `export` and `save`.
+
+    Example:
+        >>> import pandas as pd
+        >>> from sklearn.linear_model import LogisticRegression
+        >>> data = pd.DataFrame({"kg": np.arange(60) / 4, "pet": ["cat"] * 30 + ["dog"] * 30})
+        >>> theirs = LogisticRegression().fit(data[["kg"]], data["pet"])
+        >>> model = gf.import_model(theirs, data, "pet")
+        >>> list(model.predict([{"kg": 14.0}])), model.verify(increasing="kg").verdict
+        (['dog'], 'proved')
+    """
+    roles = {"ignore": ignore, "id": id, "protected": protected, "categorical": categorical}
+    asked: Any = {"text": text, "kind": kind, "positive": positive, "threshold": threshold}
+    return imported(source, Options(data, target, seed=seed, **asked | roles)).model  # type: ignore[arg-type, return-value]
+
+
+def imported(source: Any, options: Options) -> Imported:
+    """`options.data` may be None."""
+    data: Any = options.data
+    whole_number("seed", options.seed, least=0)
+    is_named = isinstance(source, str | os.PathLike)
+    if is_named and not is_checkpoint(source) and existing(source).is_dir():
+        raise GlassfoldError(
+            f"{source} has no config.json, so it is not a model that transformers or timm saved."
+        )
+    with keeping_notes() as notes:
+        is_table = data is not None and not (isinstance(data, str | Path) and Path(data).is_dir())
+        given = read_table(data) if is_table and options.target is not None else data
+        layout = (list(given.names), given.has_header) if isinstance(given, Table) else ([], True)
+        with assuming(trained_on=tuple(layout[0]), had_header=layout[1]):
+            read = pretrained.read if pretrained.has_one(source) else tabular.read
+            found: Found = read(source, replace(options, data=given))
+            if found.task is None:
+                return Imported(Bare(found.net), found.agreement)
+            evaluation, origin = _scored(found, data, layout)
+    notes += [str(found.agreement)] if found.agreement else []
+    name = type(source).__name__ if not is_named else str(source)
+    name = name_of(source) if is_named and not name.startswith("hf:") else name
+    evaluation, origin = replace(evaluation, is_imported=True), replace(origin, imported=name)
+    rivals: dict[str, Network] = dict(found.setup.baselines) if found.setup else {}
+    model = Model(found.net, evaluation, [], notes, found.task, rivals, origin, None)
+    return Imported(model, found.agreement)
+
+
+def _scored(found: Found, data: Data, layout: tuple[list[str], bool]) -> tuple[Evaluation, Origin]:
+    task, setup = found.task, found.setup
+    assert task is not None
+    if setup is None:
+        return Evaluation(task.name, 0, {}, {}), Origin("", "", {}, [], [], True)
+    origin = Origin.of(data, setup, False, layout)
+    answers = all_answers(task, found.net, setup.baselines, setup.test)
+    is_seen = np.asarray(origin.has_seen(task, setup.test, data))
+    return evaluate(task, answers, setup.test, is_seen), origin

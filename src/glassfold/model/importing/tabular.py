@@ -1,0 +1,220 @@
+"""A source that reads numbers: as it is, or with the schema and the baselines of a table."""
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from glassfold.core.primitives.weighted import precision_of
+from glassfold.core.term import Network
+from glassfold.data.notes import note
+from glassfold.data.readers.tables import Table
+from glassfold.data.schema import targets
+from glassfold.data.schema.columns import CategoryColumn
+from glassfold.data.schema.targets import Classes, Target
+from glassfold.errors import GlassfoldError, counted, listed
+from glassfold.files import is_onnx
+from glassfold.formats.estimators import from_sklearn
+from glassfold.formats.model_file import load
+from glassfold.formats.onnx import Checked, checked_from_onnx
+from glassfold.formats.pytorch import checked_from_torch
+from glassfold.formats.shares import Share
+from glassfold.model.importing import columns
+from glassfold.model.importing.columns import Reading
+from glassfold.model.importing.found import Found
+from glassfold.tasks import outputs, rows
+from glassfold.tasks.options import Options
+from glassfold.tasks.protocol import Setup
+from glassfold.tasks.table.layout import Layout
+from glassfold.tasks.table.networks.mlp import RECIPE
+from glassfold.tasks.table.roles import Roles, with_decision
+from glassfold.tasks.table.task import TableTask
+
+_TRIAL_ROWS = 1000
+
+
+def read(source: Any, options: Options) -> Found:
+    if options.text is not None:
+        raise GlassfoldError(
+            "A model of text needs its tokenizer. Keep its config.json and tokenizer.json in the "
+            "folder of the ONNX file."
+        )
+    if options.data is not None:
+        return _on_a_table(source, options)
+    if any(value is not None for value in (options.target, options.kind, options.ignore)):
+        raise GlassfoldError("The target and the other columns are those of the data: give --data.")
+    if _is_module(source):
+        raise GlassfoldError("A module needs data, or an example: gf.from_torch(module, example).")
+    if _is_estimator(source):
+        return Found(from_sklearn(source), None)
+    if isinstance(source, str | os.PathLike) and is_onnx(source):
+        file = checked_from_onnx(source, codes_as_numbers=False)
+        return Found(file.net, file.agreement)
+    return Found(_network(source), None)
+
+
+def _is_module(source: Any) -> bool:
+    return "torch" in sys.modules and isinstance(source, sys.modules["torch"].nn.Module)
+
+
+def _is_estimator(source: Any) -> bool:
+    return hasattr(source, "get_params")
+
+
+def _network(source: Any) -> Network:
+    if isinstance(source, Network):
+        return source
+    if not isinstance(source, str | os.PathLike):
+        raise GlassfoldError(f"Cannot import a {type(source).__name__}.")
+    if str(source).endswith((".pt", ".pth", ".bin", ".pkl", ".pickle", ".joblib", ".ckpt")):
+        raise GlassfoldError(
+            f"{source} is a pickle, and loading one can run code. If you trust it, load it in "
+            "Python and give the result to gf.import_model."
+        )
+    return load(source)
+
+
+def _on_a_table(source: Any, options: Options) -> Found:
+    if not isinstance(table := options.data, Table):
+        raise GlassfoldError("Name the column of the table that the model predicts, as the target.")
+    roles = Roles.of(table, name := rows.target_column(table, options), options)
+    names = [each for each in table.names if each != name and each not in roles.left_out()]
+    if _is_estimator(source):
+        return _of_estimator(source, table, names, roles, options)
+    if _is_module(source):
+        numbers = [np.nan_to_num(table.column(each).numbers()[:8]) for each in names]
+        file = checked_from_torch(source, np.column_stack(numbers), 0)
+    elif isinstance(source, str | os.PathLike) and is_onnx(source):
+        file = checked_from_onnx(source, codes_as_numbers=True)
+    else:
+        file = Checked(_network(source), None)
+    reading = columns.in_order(file, table, names)
+    reading = reading._replace(body=columns.one_output(reading.body))
+    is_single = reading.body.cod.size == 1  # type: ignore[union-attr]
+    cells = table.column(name)
+    is_graded = is_single and len(np.unique(cells.numbers()[cells.are_numbers()])) > 2
+    kind = options.kind or ("classification" if not is_single else is_graded and "regression")
+    options = replace(options, kind=kind or None)
+
+    def finish(net: Network, target: Target, xs: Any) -> Network:
+        return columns.in_targets_terms(net, target, lambda each: outputs.finite(each.batch(xs)))
+
+    found = _with_schema(reading, roles, options, None, finish, "classes" in file.metadata)
+    return found._replace(agreement=file.agreement)
+
+
+def _of_estimator(
+    estimator: Any, table: Table, names: list[str], roles: Roles, options: Options
+) -> Found:
+    from glassfold.formats.estimators.translation import translated
+
+    found = translated(estimator)
+    shares, is_read = found.preparation.shares, found.preparation.is_read
+    if found.preparation.names is None:
+        if len(names) != len(shares):
+            raise GlassfoldError(
+                f"The estimator was fitted on {counted(len(shares), 'column')} without names, but "
+                f"{table.source} has {len(names):,} beside the target: {listed(names)}."
+            )
+        shares = [share._replace(name=name) for share, name in zip(shares, names, strict=True)]
+    read = [share for share, is_used in zip(shares, is_read, strict=True) if is_used]
+    labels = getattr(found.estimator, "classes_", None)
+    options = replace(options, kind="regression" if labels is None else "classification")
+    if labels is not None and not found.has_probabilities:
+        note("The estimator gives no probabilities, so those shown are a softmax of its scores.")
+
+    def finish(net: Network, target: Target, xs: Any) -> Network:
+        if labels is None or net.cod.size != len(labels):  # type: ignore[union-attr]
+            return columns.in_targets_terms(net, target, lambda each: np.asarray(each.batch(xs)))
+        return net
+
+    reading = Reading(read, found.preparation.constant, found.body)
+    result = _with_schema(reading, roles, options, labels, finish)
+    task: Any = result.task
+    some = _as_the_source_takes(table, task.columns, shares, is_read)
+    ys = np.asarray(result.net.batch(Layout(task.columns).encode(some[0])), float)
+    ys += getattr(task.target, "origin", 0)
+    given = found.preparation.table(some[1])
+    tried = min(len(table), _TRIAL_ROWS)
+    which = f" (it takes no others of the first {tried:,})" * (len(ys) < tried)
+    agreement = found.compared(ys, given, f"{counted(len(ys), 'row')} of {table.source}{which}")
+    return result._replace(agreement=agreement)
+
+
+def _as_the_source_takes(
+    table: Table, schema: Any, shares: list[Share], is_read: list[bool]
+) -> tuple[Table, list[Any]]:
+    """Some rows that the estimator accepts, and their columns. A data frame's cells stay as they
+    are, so that the comparison covers our reading of them too."""
+    table, each, values = table.rows(np.arange(min(len(table), _TRIAL_ROWS))), iter(schema), []
+    is_taken = np.ones(len(table), bool)
+    for share, is_used in zip(shares, is_read, strict=True):
+        if not is_used:
+            values.append(np.zeros(len(table)))
+            continue
+        column, cells = next(each), table.column(str(share.name))
+        if isinstance(column, CategoryColumn) and share.categories:
+            known = np.array([*share.categories, np.nan, np.nan, np.nan], object)
+            tokens = cells.each(column.token_of, int)
+            own, is_taken = known[tokens], is_taken & (tokens >= 0)
+        elif isinstance(column, CategoryColumn):
+            numbers = [float(name or "nan") for name in column.names]
+            own = np.array([*numbers, np.nan])[cells.each(column.token_of, int)]
+        else:
+            own = column.read(cells)
+        is_taken &= ~pd.isna(own) | (share.blank is not None)
+        values.append(own if cells.typed is None else cells.typed.to_numpy())
+    if not is_taken.any():
+        raise GlassfoldError(f"The estimator could take none of the first rows of {table.source}.")
+    kept = np.flatnonzero(is_taken)
+    return table.rows(kept), [pd.Series(own[kept]).infer_objects() for own in values]
+
+
+def _in_label_encoders_order(target: Classes) -> Classes:
+    """It has words by their code points, and so capitals first. Numbers are in order already."""
+    values = target.typed or [pd.to_numeric(label, "coerce") for label in target.labels]
+    if not any(isinstance(value, str) or pd.isna(value) for value in values):
+        return target
+    order = sorted(range(target.outputs), key=target.labels.__getitem__)
+    typed = target.typed and tuple(target.typed[i] for i in order)
+    return replace(target, labels=tuple(sorted(target.labels)), typed=typed)
+
+
+def _with_schema(
+    reading: Reading,
+    roles: Roles,
+    options: Options,
+    labels: Any,
+    finish: Callable[[Network, Target, Any], Network],
+    is_our_own: bool = False,
+) -> Found:
+    """`labels` are the source's classes in the order of its outputs, if it knows them."""
+    target, fitting, choosing, tested = rows.three_parts(options.data, options)
+    if labels is not None and isinstance(target, Classes):
+        typed = tuple(np.asarray(labels).tolist())
+        target = replace(targets.classes_of(target.name, [*map(str, typed)]), typed=typed)
+    elif isinstance(target, Classes) and not is_our_own:
+        target = _in_label_encoders_order(target)
+    target, learnt = with_decision(target, options), fitting.merged(choosing)
+    learnt.require(names := [str(share.name) for share in reading.shares])
+    cells = [*map(learnt.column, names)]
+    if clashes := [own.name for own in cells if own.name in {*roles.left_out(), target.name}]:
+        raise GlassfoldError(f"The model reads {listed(clashes)}, so that must stay an input.")
+    pairs = zip(reading.shares, cells, strict=True)
+    schema, shares = zip(
+        *(columns.column_of(s, c, c.name in roles.categorical) for s, c in pairs), strict=True
+    )
+    layout, task = Layout(schema), TableTask(target, schema, roles=roles)
+    train, validation, test = map(task._examples, (fitting, choosing, tested))
+    train, validation = train.known_to(target), validation.known_to(target)
+    whole = train.followed_by(validation)
+    task, rivals = task.with_baselines(layout, train, validation, whole, options.seed)
+    first = columns.first_layer(layout, list(shares), reading.constant)
+    net = first.astype(precision_of(reading.body)) >> reading.body
+    net = finish(net, target, whole.xs)
+    task = task.with_intervals(task.answers(net, whole), whole)
+    return Found(net, None, task, Setup(task, train, validation, test, {}, RECIPE, rivals))

@@ -1,0 +1,40 @@
+"""The pictures that a task learns from, and those that it scores."""
+
+from glassfold.data.kinds import Data
+from glassfold.data.readers.cells import Cells
+from glassfold.data.readers.images import Pictures, read_pictures
+from glassfold.data.schema.splits import split
+from glassfold.data.schema.targets import Classes, classes_of, in_natural_order, label_cells
+from glassfold.errors import GlassfoldError
+from glassfold.tasks.options import Options
+
+
+def three_sets(data: Data, options: Options) -> tuple[Classes, list[Pictures]]:
+    """The classes, and the training, validation and test pictures."""
+    pictures, own_test = read_pictures(data)
+    tested = own_test if options.test is None else to_score(options.test)
+    labels = labels_of(pictures)
+    target = classes_of("label", in_natural_order(labels.texts()))
+    needs = {"test": tested is None, "validation": options.validation is None}
+    rows = split(len(pictures), target.encode(labels), options.seed, **needs)
+    train, validation, test = map(pictures.rows, rows)
+    validation = validation if options.validation is None else to_score(options.validation)
+    return target, [train, validation, tested or test]
+
+
+def to_score(data: Data) -> Pictures:
+    """A folder's test set, if it has one."""
+    pictures, test = read_pictures(data)
+    return test or pictures
+
+
+def labels_of(pictures: Pictures) -> Cells:
+    if pictures.labels is None:
+        raise GlassfoldError(
+            f"The pictures in {pictures.source} have no labels. Put them in a folder for each "
+            "class, or put an IDX file of labels beside that of the images."
+        )
+    loose = pictures.names[pictures.labels == ""] if pictures.labels.dtype == object else []
+    if len(loose):
+        raise GlassfoldError(f"{loose[0]} in {pictures.source} is in no class's folder.")
+    return label_cells(pictures.labels, pictures.source)

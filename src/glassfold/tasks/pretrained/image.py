@@ -1,0 +1,158 @@
+"""The image task, for a model that brings its own way of preparing a picture."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, final
+
+import numpy as np
+
+from glassfold.core.term import Architecture, Network
+from glassfold.core.types import Array
+from glassfold.core.values import Numeric
+from glassfold.core.wiring import Wire, graph
+from glassfold.data.kinds import Data
+from glassfold.data.notes import note
+from glassfold.data.readers.framing import Framing
+from glassfold.data.readers.images import Pictures
+from glassfold.data.schema.targets import Classes
+from glassfold.drawing.pictures import Pixels
+from glassfold.errors import GlassfoldError
+from glassfold.formats.pretrained.checkpoint import Checkpoint
+from glassfold.formats.pretrained.families import described_by, picture_model, reads_text
+from glassfold.formats.pretrained.inputs import as_they_are, picture_input
+from glassfold.formats.pretrained.parts import Pretrained
+from glassfold.layers.convolution import avg_pool
+from glassfold.layers.shapes import flatten
+from glassfold.ndarrays import Floats
+from glassfold.tasks import baselines, outputs
+from glassfold.tasks.image.sets import labels_of, three_sets, to_score
+from glassfold.tasks.options import Options
+from glassfold.tasks.predictions import Predictions
+from glassfold.tasks.preprocessing import preprocessing
+from glassfold.tasks.pretrained import heads
+from glassfold.tasks.protocol import Examples, Setup, Task
+from glassfold.tasks.subject import Subject
+from glassfold.tasks.variation import Perturbation, Variation, around_pixels
+
+_AT_ONCE, _COARSE_SIDE = 64, 28
+
+
+def _shades(pixels: np.ndarray) -> Floats:
+    return pixels / np.float32(255)
+
+
+@final
+@dataclass(frozen=True)
+class PretrainedImageTask(Task):
+    """The network's input is height × width × channels, with pixels from 0 to 1. Pictures of this
+    size are large, so examples hold them as bytes."""
+
+    name = "image"
+
+    framing: Framing
+    blank: tuple[float, ...]  # the shade that the network's normalisation takes to 0
+
+    @staticmethod
+    def read(checkpoint: Checkpoint) -> tuple["PretrainedImageTask", Architecture, Pretrained]:
+        """The task, with no target yet; the first layer; and the model that follows that."""
+        if (given := picture_input(checkpoint)) is None:
+            given = as_they_are(checkpoint)
+            note(
+                f"{checkpoint.name} has no preprocessor_config.json, so pictures are stretched to "
+                f"{given.shape[0]} × {given.shape[1]} and are not normalised."
+            )
+        mean, deviation = (np.broadcast_to(part, given.shape[-1]) for part in given[-2:])
+
+        def standardise(pixels: Wire) -> Wire:
+            return (pixels - mean) / deviation
+
+        task = PretrainedImageTask(None, Framing(*given[:4]), tuple(mean.tolist()))
+        return task, preprocessing(graph(standardise)), picture_model(checkpoint, given.shape)
+
+    @classmethod
+    def set_up(cls, data: Data, options: Options) -> Setup:
+        heads.check_options(options)
+        target, parts = three_sets(data, options)
+        with described_by(checkpoint := Checkpoint.at(str(options.net))):
+            if reads_text(checkpoint):
+                raise GlassfoldError(f"{checkpoint.name} reads text, and not pictures.")
+            task, start, model = cls.read(checkpoint)
+        task = cls(target, task.framing, task.blank)
+        train, validation, test = map(task._examples, parts)
+        features = (start >> model.encoder >> model.pool).init(model.encoder.dom)
+
+        def batches(xs: np.ndarray, ys: Numeric, size: int) -> Any:
+            random = np.random.default_rng(options.seed)
+
+            def epoch() -> Iterator[tuple[Floats, Numeric]]:
+                for rows in np.split(random.permutation(len(xs)), range(size, len(xs), size)):
+                    yield _shades(xs[rows]), ys[rows]
+
+            return epoch
+
+        given = task, features, (train, validation), options, batches
+        rivals, learn = (
+            task.rivals(train, validation),
+            functools.partial(heads.with_new_head, *given),
+        )
+        return Setup(task, train, validation, test, {}, heads.FINE_TUNING, rivals, learn)
+
+    def rivals(self, train: Examples, validation: Examples) -> dict[str, Network]:
+        """The linear baseline reads a coarse picture."""
+        dom = Array(*self.framing.shape)
+        coarse = (avg_pool(max(1, min(dom.shape[:2]) // _COARSE_SIDE)) >> flatten()).init(dom)
+        fitting, choosing = (
+            baselines.Design(self.answers(coarse, part), part.ys) for part in (train, validation)
+        )
+        linear = baselines.on(self.target, coarse, fitting, choosing)
+        return baselines.trivial(self.target, dom, train.ys) | linear
+
+    def examples(self, data: Data) -> Examples:
+        heads.scored(self.target)
+        return self._examples(to_score(data))
+
+    def answers(self, net: Network, examples: Examples) -> Floats:
+        parts = np.split(examples.xs, range(_AT_ONCE, len(examples.xs), _AT_ONCE))
+        return outputs.finite(np.concatenate([net.batch(_shades(part)) for part in parts]))
+
+    def predict(self, net: Network, data: Data) -> Predictions:
+        pictures = to_score(data)
+        parts = np.split(np.arange(len(pictures)), range(_AT_ONCE, len(pictures), _AT_ONCE))
+        ys = [net.batch(_shades(self.framing.of(pictures.rows(rows)))) for rows in parts]
+        names = {"file": pictures.names} if pictures.names.dtype == object else None
+        return heads.predictions(self.target, np.concatenate(ys), names)
+
+    def subject(self, net: Network, data: Data) -> Subject:
+        pictures, (height, width, _) = to_score(data), (shape := self.framing.shape)
+        groups = np.broadcast_to(np.arange(height * width).reshape(height, width, 1), shape)
+
+        def pixels(rows: Any) -> Floats:
+            return _shades(self.framing.of(pictures.rows(np.asarray(rows))))
+
+        shade = ", ".join(f"{channel:.2g}" for channel in self.blank)
+        return Subject(
+            heads.explained(self.target, net),
+            pictures.names,
+            lambda rows: (pixels(rows), groups),
+            lambda row: Pixels(pixels([row])[0]),
+            f"a blank picture in the shade that the model takes as average ({shade})",
+            np.broadcast_to(self.blank, (1, *shape)),
+            Pixels(pixels(range(min(len(pictures), _AT_ONCE))).mean(0), has_values=False),
+            at_once=_AT_ONCE,
+        )
+
+    def perturbation(self, variation: Variation) -> Perturbation:
+        return around_pixels(variation)
+
+    def inputs(self) -> list[tuple[str, str]]:
+        return [("picture", f"{self.framing.describe()}, pixels from 0 to 1")]
+
+    @property
+    def usual_depth(self) -> int:
+        return 1
+
+    def _examples(self, pictures: Pictures) -> Examples:
+        target, labels = self.target, labels_of(pictures)
+        encode = target.by_number if isinstance(target, Classes) else target.encode
+        return Examples(self.framing.of(pictures), encode(labels), pictures.names)

@@ -1,0 +1,125 @@
+"""The text task, for a model that brings its own tokenizer."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from glassfold.core.primitives.routing import Positions
+from glassfold.core.recursion import nodes
+from glassfold.core.term import Network
+from glassfold.data.kinds import Data
+from glassfold.data.notes import tally
+from glassfold.data.readers.tables import Table, as_column, read_parts, read_table
+from glassfold.data.schema.pieces import Pieces
+from glassfold.data.schema.targets import Classes
+from glassfold.drawing.pictures import Words
+from glassfold.errors import GlassfoldError, counted
+from glassfold.formats.pretrained.checkpoint import Checkpoint
+from glassfold.formats.pretrained.families import described_by, reads_text, text_model
+from glassfold.formats.pretrained.inputs import tokenizer_of
+from glassfold.tasks import baselines, outputs
+from glassfold.tasks.deployment import Deployment
+from glassfold.tasks.options import Options
+from glassfold.tasks.predictions import Predictions
+from glassfold.tasks.pretrained import heads
+from glassfold.tasks.protocol import Examples, Setup
+from glassfold.tasks.rows import RowByRow, three_parts
+from glassfold.tasks.subject import Subject, picked
+from glassfold.tasks.variation import Perturbation, Variation
+
+_LONGEST = 512  # where a network does not say
+
+
+@final
+@dataclass(frozen=True)
+class PretrainedTextTask(RowByRow):
+    """The network's input is the tokenizer's sequence of tokens, with the marks that it adds."""
+
+    name = "text"
+    reads_tables = True
+
+    column: str
+    pieces: Pieces
+
+    @staticmethod
+    def of(checkpoint: Checkpoint, net: Network, target: Any, column: str) -> "PretrainedTextTask":
+        places = [node.count for _, node in nodes(net) if isinstance(node, Positions)]
+        stated = (checkpoint.described("sentence_bert_config.json") or {}).get("max_seq_length")
+        longest = min([*places, *filter(None, [stated])], default=_LONGEST)
+        return PretrainedTextTask(target, column, Pieces(tokenizer_of(checkpoint), longest))
+
+    @classmethod
+    def set_up(cls, data: Data, options: Options) -> Setup:
+        heads.check_options(options)
+        target, *tables = three_parts(data, options)
+        if (column := tables[0].column(str(options.text)).name) == target.name:
+            raise GlassfoldError("The target and the text must be different columns.")
+        with described_by(checkpoint := Checkpoint.at(str(options.net))):
+            if not reads_text(checkpoint):
+                raise GlassfoldError(f"{checkpoint.name} reads pictures, and not text.")
+            model = text_model(checkpoint)
+            task = cls.of(checkpoint, model.encoder, target, column)
+        train, validation, test = map(task._examples, tables)
+        features = (model.encoder >> model.pool).init()
+        learn = functools.partial(heads.with_new_head, task, features, (train, validation), options)
+        rivals = baselines.for_words(target, features.dom, train, validation)
+        return Setup(task, train, validation, test, {}, heads.FINE_TUNING, rivals, learn)
+
+    def examples(self, data: Data) -> Examples:
+        heads.scored(self.target)
+        return super().examples(data)
+
+    def _examples(self, table: Table) -> Examples:
+        cells = table.column(self.target.name)
+        encode = self.target.by_number if isinstance(self.target, Classes) else self.target.encode
+        return Examples(self._encode(table), encode(cells), table.index.to_numpy())
+
+    def predict_in_parts(self, net: Network, data: Data) -> Iterator[Predictions]:
+        for table in read_parts(as_column(data, self.column)):
+            ys = outputs.finite(net.batch(self._encode(table)), first_row=table.index[0])
+            yield heads.predictions(self.target, ys)
+
+    def subject(self, net: Network, data: Data) -> Subject:
+        table = read_table(as_column(data, self.column))
+        xs, texts = self._encode(table), table.column(self.column).texts()
+        return Subject(
+            heads.explained(self.target, net),
+            table.index.to_numpy(),
+            lambda rows: (picked(xs, rows), [self.pieces.words(texts[row])[1] for row in rows]),
+            lambda row: Words(self.pieces.words(texts[row])[0]),
+            "the same text with every word blanked out",
+        )
+
+    def perturbation(self, variation: Variation) -> Perturbation:
+        raise GlassfoldError(
+            "Words cannot move by an amount, and a pretrained transformer is too deep for useful "
+            "bounds. Its predictions can be explained, but not proved."
+        )
+
+    def substituted(self, data: Data, row: int | None, vary: Any) -> Any:
+        self.perturbation(Variation())
+
+    def deployment(self, net: Network) -> Deployment:
+        metadata = {"tokenizer": self.pieces.described, "longest": self.pieces.longest}
+        return replace(super().deployment(net), metadata=metadata)
+
+    def inputs(self) -> list[tuple[str, str]]:
+        return [(self.column, f"text, of which up to {self.pieces.longest:,} tokens are read")]
+
+    @property
+    def usual_depth(self) -> int:
+        return 1
+
+    def _encode(self, table: Table) -> list[NDArray[np.int32]]:
+        table.require([self.column])
+        xs, are_long = self.pieces.encode(list(table.column(self.column).texts()))
+        if any(are_long):
+            where = f"of over {self.pieces.longest:,} tokens, of which only the start is read"
+            tally(
+                "long", sum(are_long), lambda n: f"{table.source} has {counted(n, 'text')} {where}."
+            )
+        return xs
