@@ -15,6 +15,7 @@ TERM_DEPTH, TERM_NODES = 64, 1_000_000  # a tied part counts each time that it i
 ARRAY_ENTRIES = 2**26  # of any one value inside a network that is read from a file
 STEPS = 1_000_000  # of an unfold that is read from a file
 GRAPH_NODES, GRAPH_ENTRIES = 2_000_000, 2**26  # of a network that is unrolled, to be bounded
+WINDOW_ENTRIES = 2**26  # of the windows of a forecast that are proved together
 ONNX_NODES = 100_000
 PROPERTY_DEPTH, PROPERTY_CASES, PROPERTY_TERMS = 64, 10_000, 20_000_000
 

@@ -29,8 +29,9 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Vary = Annotated[list[str] | None, option(*VARY)]
 Radius = Annotated[float | None, option(*RADIUS)]
 Within = Annotated[
-    float | None, option("AMOUNT", "Claim that a numeric prediction moves by at most this.")
+    str | None, option("AMOUNT|N%", "Claim that a numeric prediction moves by at most this.")
 ]
+Step = Annotated[int | None, option("N", "For a forecast: how many steps ahead; 1 by default.")]
 _TYPES = {
     "N": int,
     "AMOUNT": float,

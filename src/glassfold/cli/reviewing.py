@@ -13,6 +13,7 @@ from glassfold.files import check_writable
 from glassfold.tasks.options import VARY
 
 Columns = list[str] | None
+_MORE_TO_VARY = "An amount may be a percentage. For a text model, give a FILE of substitutions."
 Where = Annotated[
     Columns, option("CONDITION", 'Narrow the domain, as in "age>=60" or "region=north,east".')
 ]
@@ -76,6 +77,7 @@ def explain(
     timeout: Annotated[
         float | None, option("SECONDS", "For --sufficient or --counterfactual.")
     ] = None,
+    step: flags.Step = None,
     seed: Annotated[int, option("N", "For whatever is drawn at random; 0 by default.")] = 0,
     as_json: Json = False,
 ) -> None:
@@ -87,7 +89,7 @@ def explain(
     how: Any = {"method": method, "rule": rule, "steps": steps, "samples": samples, "seed": seed}
     asked |= {"sufficient": sufficient, "within": within, "radius": radius, "timeout": timeout}
     asked |= {"counterfactual": counterfactual, "to": to, "fixed": fixed, "where": where}
-    asked |= {"only_up": only_up, "only_down": only_down}
+    asked |= {"only_up": only_up, "only_down": only_down, "step": step}
     reasons = opened(model).explain(data, check=check, **asked, **how)
     say_result(reasons, as_json)
 
@@ -123,13 +125,12 @@ def verify(
         str | None, option("CLASS", "Whose probability is meant; by default the positive one's.")
     ] = None,
     row: Annotated[int | None, option("N", "The row, counted from 1; by default all.")] = None,
-    vary: Annotated[
-        list[str] | None, option(VARY[0], f"{VARY[1]} For a text model, a FILE of substitutions.")
-    ] = None,
+    vary: Annotated[list[str] | None, option(VARY[0], f"{VARY[1]} {_MORE_TO_VARY}")] = None,
     radius: flags.Radius = None,
     within: Annotated[
-        float | None, option("AMOUNT", "Claim that a prediction moves or differs by at most this.")
+        str | None, option("AMOUNT|N%", "Claim that a prediction moves or differs by at most this.")
     ] = None,
+    step: flags.Step = None,
     timeout: Annotated[float | None, option("SECONDS", "For all the rows; 120 by default.")] = None,
     out: Annotated[
         Path | None,
@@ -150,7 +151,7 @@ def verify(
     asked = row, vary, radius, within
     claims: Any = {"increasing": increasing, "decreasing": decreasing, "ignores": ignores}
     claims |= {"range": range_, "always": always, "agrees_with": agrees_with}
-    claims |= {"where": where, "output": output}
+    claims |= {"where": where, "output": output, "step": step}
     raise typer.Exit(prove(model, data, *asked, timeout, out, results, seed, as_json, **claims))
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from glassfold.cli.flags import AnyModel, Data, Json, ModelPath, option, reads_tables
+from glassfold.cli.flags import AnyModel, Data, Json, ModelPath, Step, option, reads_tables
 from glassfold.cli.printing import say, say_json, tell
 from glassfold.errors import GlassfoldError
 from glassfold.files import check_writable, write_atomically
@@ -24,19 +24,30 @@ def predict(
     coverage: Annotated[
         float | None, option("P", "Of a quantity's intervals; 0.9 by default.")
     ] = None,
+    future: Annotated[
+        Path | None, option("DATA", "For a forecast: the known columns over the horizon.")
+    ] = None,
+    plot: Annotated[
+        Path | None, option("FILE.svg|png", "Draw a forecast after its history.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Predict for each row, as CSV."""
-    if out is not None:
-        check_writable(out, [model, data])
+    for path in filter(None, (out, plot)):
+        check_writable(path, [model, data, future])
+    if out and plot and out.resolve() == plot.resolve():
+        raise GlassfoldError("Give --out and --plot a file each.")
     from glassfold.data.writing import as_csv
     from glassfold.model.bare import opened
 
     loaded = opened(model)
-    if is_whole := as_json or best is not None or alignment:
+    if is_whole := as_json or best is not None or alignment or future or plot:
         whole = loaded.predict(
-            data, best=best, alignment=alignment, reasons=reasons, coverage=coverage
+            data, best=best, alignment=alignment, reasons=reasons, coverage=coverage, future=future
         )
+    if plot is not None:
+        whole.plot(plot)
+        tell(f"Wrote the plot to {plot}.")
     parts = [whole] if is_whole else loaded._predict_in_parts(data, reasons, coverage)
     tables = (as_csv(part.to_frame(), header=not i) for i, part in enumerate(parts))
     if out is not None:
@@ -61,31 +72,37 @@ def show(
         Path | None, option("DATA", "With --row: colour the wires by relevance.", "--data")
     ] = None,
     row: Annotated[int | None, option("N", "The row of --data, counted from 1.")] = None,
+    step: Step = None,
 ) -> None:
     """Describe a model: its target, inputs, network and test scores. Or draw it."""
     if out is not None:
         check_writable(out, [model, data])
-    elif (unroll, data, row) != (None, None, None):
-        raise GlassfoldError("--unroll, --data and --row are for a drawing: add --out FILE.svg.")
+    elif (unroll, data, row, step) != (None,) * 4:
+        raise GlassfoldError(
+            "--unroll, --data, --row and --step are for a drawing: add --out FILE.svg."
+        )
     from glassfold.model.bare import opened
 
     if out is None:
         say(opened(model).show(depth=depth))
     else:
-        opened(model).draw(data, row=row, depth=depth, unroll=unroll).save(out)
+        opened(model).draw(data, row=row, depth=depth, unroll=unroll, step=step).save(out)
         tell(f"Wrote the diagram to {out}.")
 
 
 def export(
     model: ModelPath,
     out: Annotated[Path, option("FILE.onnx", "The file to write.")],
+    whole_horizon: Annotated[
+        bool, typer.Option("--whole-horizon", help="Unfold a recurrent forecast of one series.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Write a model as ONNX, and try the file in onnxruntime."""
     check_writable(out, [model])
     from glassfold.model.bare import opened
 
-    difference = opened(model).export(out)
+    difference = opened(model).export(out, whole_horizon=whole_horizon)
     tell(f"Wrote the model to {out}.")
     if as_json:
         say_json({"largest_difference": difference})

@@ -52,12 +52,13 @@ def prove(
     row: int | None = None,
     vary: list[str] | None = None,
     radius: float | None = None,
-    within: float | None = None,
+    within: str | None = None,
     timeout: float | None = None,
     out: Path | None = None,
     results: Path | None = None,
     seed: int = 0,
     as_json: bool = False,
+    step: int | None = None,
     **claims: Any,
 ) -> int:
     """Gives the exit status."""
@@ -65,7 +66,8 @@ def prove(
     from glassfold.review import competition, proof_files
 
     timeout = competition.TIMEOUT if timeout is None else timeout
-    competition.check_options(data, [row, vary or None, radius, within, *claims.values()], results)
+    on_rows = [row, vary or None, radius, within, step, *claims.values()]
+    competition.check_options(data, on_rows, results)
     for path in filter(None, (out, results)):
         check_writable(path, [model, data, claims.get("agrees_with"), *(vary or ())])
     if out and results and out.resolve() == results.resolve():
@@ -78,7 +80,7 @@ def prove(
     else:
         opened, asked = (
             _opened(model),
-            {"row": row, "vary": vary, "radius": radius, "within": within},
+            {"row": row, "vary": vary, "radius": radius, "within": within, "step": step},
         )
         is_claimed = any(own is not None for own in claims.values()) or (
             vary and opened._swaps_words
@@ -87,6 +89,7 @@ def prove(
             return _guarantee(
                 opened, data, out, as_json, timeout=timeout, seed=seed, **asked, **claims
             )
+        opened = opened._at(opened._step(step, data, row))
         proofs = opened._verify_rows(data, row, vary, radius, within, timeout, seed, out)
     try:
         if results is not None:

@@ -12,7 +12,7 @@ from markupsafe import Markup
 from PIL import Image
 
 from glassfold.drawing.markup import AGAINST, FOR, macro, strengths
-from glassfold.ndarrays import Floats
+from glassfold.ndarrays import Floats, Ints
 
 MOST_BARS, MOST_STEPS = 15, 60
 _DEEPEST_PHRASE = 30
@@ -68,26 +68,40 @@ class Columns(Picture):
 @final
 @dataclass(frozen=True)
 class Window(Picture):
-    """Steps × columns. `joint` joins a column's name to its step's."""
+    """Some cells of steps × columns. `joint` joins a column's name to its step's."""
 
     columns: list[str]
     steps: list[str]
-    values: list[list[str | None]] | None = None
+    cells: Ints  # the step and the column of each feature. A constant's step is −1
+    values: list[str | None] | None = None
+    groups: Ints | None = None  # of each feature, if some groups have none
     joint: str = " on "
+    source: object = None  # what it was read from
 
     def features(self) -> list[Feature]:
         return [
-            Feature(column + self.joint + step, self.values[i][j] if self.values else None)
-            for i, step in enumerate(self.steps)
-            for j, column in enumerate(self.columns)
+            Feature(
+                self.columns[column] + (self.joint + self.steps[step]) * (step >= 0),
+                self.values[i] if self.values else None,
+            )
+            for i, (step, column) in enumerate(self.cells.tolist())
         ]
 
+    def gathered(self, by_group: Scores) -> Scores:
+        return by_group if self.groups is None else by_group[self.groups]
+
     def html(self, scores: Scores, by_part: Sequence[Scores] = ()) -> Markup:
-        grid = scores.reshape(len(self.steps), -1)
-        totals = np.abs(grid).sum(0) if self.values is None else grid.sum(0)
-        shown = slice(-MOST_STEPS, None)
-        rows = self.columns, self.steps[shown], grid[shown].T, strengths(grid)[shown].T
-        return macro("window", *rows, totals, len(self.steps))
+        """A long window has several steps in a stripe, and a constant is spread over them all."""
+        (steps, columns), count = self.cells.T, len(self.columns)
+        is_dated = steps >= 0
+        first, last = steps[is_dated].min(), steps.max()
+        each = (last - first) // MOST_STEPS + 1
+        grid = np.zeros((count, (last - first) // each + 1))
+        np.add.at(grid, (columns[is_dated], (steps[is_dated] - first) // each), scores[is_dated])
+        grid[columns[~is_dated]] = scores[~is_dated, None] / grid.shape[1]
+        stripes = self.steps[first : last + 1 : each], grid, strengths(grid)
+        totals = np.bincount(columns, scores, count)
+        return macro("window", self.columns, *stripes, totals, self.steps[last], each)
 
 
 @final

@@ -42,8 +42,11 @@ class Bare(Reviewable):
         alignment: bool = False,
         reasons: int | None = None,
         coverage: float | None = None,
+        future: Data | None = None,
     ) -> Predictions:
         """Each example's output: a number, or all its numbers in a list."""
+        if future is not None:
+            raise GlassfoldError("A future is for a forecast, not for a bare network.")
         if best is not None or alignment:
             raise GlassfoldError("Only a translation model has an n best and an alignment.")
         if reasons is not None or coverage is not None:
@@ -66,7 +69,9 @@ class Bare(Reviewable):
     def save(self, path: PathLike) -> None:
         save(self.net, path)
 
-    def export(self, path: PathLike) -> float | None:
+    def export(self, path: PathLike, *, whole_horizon: bool = False) -> float | None:
+        if whole_horizon:
+            raise GlassfoldError("Only a forecast has a horizon, and this is a bare network.")
         return deploy(Deployment(self.net), path)
 
     def _subject(self, data: Data) -> Subject:

@@ -73,6 +73,7 @@ class Model(Reviewable):
         alignment: bool = False,
         reasons: int | None = None,
         coverage: float | None = None,
+        future: Data | None = None,
     ) -> Predictions:
         """A prediction for each row of a file or a DataFrame. Columns are matched by name.
 
@@ -88,6 +89,8 @@ class Model(Reviewable):
                 that move its quantity most.
             coverage: For a table's quantity, the share of rows whose interval is to hold the
                 truth. By default it is 0.9.
+            future: For a forecast, the known columns at each step of the horizon, unless the last
+                rows of `data` give them beside a blank target.
 
         Returns:
             The labels or numbers in order, which read as a list and as a NumPy array. Their
@@ -106,6 +109,8 @@ class Model(Reviewable):
                 return self._task.alternatives(self.net, data, best, alignment)
             if reasons is not None or coverage is not None:
                 return joined(self._task.annotated(self.net, data, reasons, coverage), data)
+            if future is not None:
+                return self._task.forecast(self.net, data, future)
             return self._task.predict(self.net, data)
 
     def evaluate(self, data: Data) -> Evaluation:
@@ -118,7 +123,8 @@ class Model(Reviewable):
             An evaluation, which prints as a table. `metrics` has the network's scores by name,
             `baselines` has those of each baseline, and `verdict` compares them in a sentence. Of
             the `rows` scored, it counts those that were `seen` in training, and `unseen` scores the
-            others if enough are left.
+            others if enough are left. A forecast's `metrics` are one step ahead, and its
+            `horizon_metrics` are over the whole horizon, with their details in `backtest`.
 
         Example:
             >>> import pandas as pd
@@ -131,7 +137,8 @@ class Model(Reviewable):
         with self._reading():
             task, examples = self._task, self._task.examples(data)
             answers = all_answers(task, self.net, self._baselines, examples)
-            found = evaluate(task, answers, examples, self._origin.has_seen(task, examples, data))
+            is_seen = self._origin.has_seen(task, examples, data)
+            found = evaluate(task, answers, examples, is_seen, (self.net, self._baselines))
         return replace(found, is_imported=bool(self._origin.imported))
 
     def report(
@@ -141,7 +148,7 @@ class Model(Reviewable):
         *,
         vary: Vary | None = None,
         radius: float | None = None,
-        within: float | None = None,
+        within: float | str | None = None,
     ) -> None:
         """Write one HTML file that describes the model, and scores, explains and verifies it on
         `data`. The options are those of `verify`; by default the inputs vary a little.
@@ -173,13 +180,15 @@ class Model(Reviewable):
             found = findings(record, data, variation and self._perturbation(variation), within)
         write_atomically(path, page(record, found, notes).encode())
 
-    def export(self, path: PathLike) -> float | None:
+    def export(self, path: PathLike, *, whole_horizon: bool = False) -> float | None:
         """Write the model as ONNX, with its numeric preprocessing, vocabularies and labels.
 
         This needs the onnx package.
 
         Args:
             path: The file to write, such as "model.onnx".
+            whole_horizon: Whether a recurrent forecast of one series gives every step, as all other
+                forecasts do, and not only the first.
 
         Returns:
             The largest difference from the model in a trial run, if onnxruntime is installed, and
@@ -193,7 +202,8 @@ class Model(Reviewable):
             >>> difference is None or difference < 1e-4
             True
         """
-        deployment = self._task.deployment(self.net)
+        task = self._task
+        deployment = (task.horizon_deployment if whole_horizon else task.deployment)(self.net)
         return deploy(
             replace(deployment, metadata={"task": self.task, **deployment.metadata}), path
         )
@@ -216,12 +226,20 @@ class Model(Reviewable):
     def _judged(self) -> Judged:
         return Judged(self._task, self.net, self._origin.columns)
 
-    def _other(self, other: Reviewable | PathLike | None) -> Judged | None:
+    def _step(self, step: int | None, data: Data | None, row: int | None) -> int:
+        with self._reading():
+            return self._task.step_asked(step, data, row)
+
+    def _at(self, step: int) -> "Model":
+        task, net = self._task.at_step(self.net, step)
+        return replace(self, net=net, _task=task)
+
+    def _other(self, other: Reviewable | PathLike | None, step: int) -> Judged | None:
         if other is None or isinstance(other, Reviewable):
-            return None if other is None else other._judged()
+            return None if other is None else other._at(step)._judged()
         if not isinstance(other, str | os.PathLike):
             raise GlassfoldError(f"agrees_with is a Model or its file, not {type(other).__name__}.")
-        return replace(Model.load(other)._judged(), name=name_of(other))
+        return replace(Model.load(other)._at(step)._judged(), name=name_of(other))
 
     @property
     def _swaps_words(self) -> bool:

@@ -31,6 +31,7 @@ from glassfold.review.proofs import Proofs
 from glassfold.review.proving import prove_rows
 from glassfold.review.reasons import Reasons
 from glassfold.tasks.options import Vary
+from glassfold.tasks.protocol import no_step
 from glassfold.tasks.subject import Subject
 from glassfold.tasks.variation import Perturbation, Variation
 from glassfold.verification.clock import shown_clock
@@ -71,6 +72,7 @@ class Reviewable(abc.ABC):
         only_down: Columns = None,
         where: Columns = None,
         timeout: float | None = None,
+        step: int | None = None,
         **options: Any,
     ) -> Reasons | SufficientReason | Counterfactual:
         """The score of each feature in one `row`, counted from 1; or a ranking over all the rows;
@@ -99,6 +101,8 @@ class Reviewable(abc.ABC):
             where: Conditions such as "age>=60" or "region=north,east", which narrow the domain.
             timeout: The seconds to spend on either. By default a sufficient reason gets 5, or 60
                 for a picture. A counterfactual gets up to 10, and less if its bound is loose.
+            step: For a forecast, how many steps ahead each row is forecast. By default it is 1, but
+                a row after its series' last target is forecast from there.
             **options: The method's own options, as in `gf.explain`.
 
         Returns:
@@ -121,6 +125,7 @@ class Reviewable(abc.ABC):
             >>> kg["feature"], abs(reasons.baseline_output + kg["score"] - reasons.output) < 1e-4
             ('kg', True)
         """
+        model = self._at(self._step(step, data, row))
         asked = within, radius, to, fixed, only_up, only_down, where, timeout
         if case := Case(sufficient, counterfactual, *asked):
             scoring = output, baseline, sample, check or None, *options.values()
@@ -130,14 +135,14 @@ class Reviewable(abc.ABC):
                     "It takes none of the options for scores."
                 )
             with self._reading():
-                return case.of(self._judged(), data, row, whole_number("seed", seed, least=0))
+                return case.of(model._judged(), data, row, whole_number("seed", seed, least=0))
         if row is not None and sample is not None:
             raise GlassfoldError("Give a row or a sample, not both.")
         check_baseline(method, method_for(method, **options), baseline)
         with self._reading():
-            subject = self._subject(data)
+            subject = model._subject(data)
             if baseline is not None:
-                subject = with_background(subject, self._subject(baseline), name_of(baseline))
+                subject = with_background(subject, model._subject(baseline), name_of(baseline))
             explainer = Explainer(
                 subject, method, options, output, seed, progress if row is None else False
             )
@@ -157,6 +162,7 @@ class Reviewable(abc.ABC):
         row: int | None = None,
         depth: int | None = None,
         unroll: int | None = None,
+        step: int | None = None,
     ) -> Diagram:
         """The network as a diagram. With `data` and a `row`, wires are coloured by relevance.
 
@@ -167,6 +173,7 @@ class Reviewable(abc.ABC):
             row: The row of `data` whose prediction the colours explain, counted from 1.
             depth: How many levels of parts are opened; by default, as many as stay readable.
             unroll: How many steps of each scan to show one after another.
+            step: For a forecast, how many steps ahead the row is forecast, as in `explain`.
 
         Returns:
             A diagram, as from `gf.draw`. It prints as a text tree, and `save(path)` writes the
@@ -183,17 +190,27 @@ class Reviewable(abc.ABC):
         """
         if (data is None) != (row is None):
             raise GlassfoldError("Colouring the wires needs both the data and a row of it.")
+        if step is not None and row is None:
+            raise GlassfoldError("A step goes with the data and a row of it.")
         if data is None and depth is None and unroll is None and (shapes := self._shapes()):
             return Diagram(as_text(shapes), as_svg(shapes))
         if data is None or row is None:
             return drawn(self.net, None, depth, unroll)
+        model = self._at(self._step(step, data, row))
         with self._reading():
-            explainer = Explainer(self._subject(data))
+            explainer = Explainer(model._subject(data))
             inside = explainer.inside(explainer.subject.position_of(row))
         return drawn(explainer.subject.outputs.net, inside, depth, unroll)
 
     @abc.abstractmethod
     def _perturbation(self, variation: Variation | None) -> Perturbation: ...
+
+    def _step(self, step: int | None, data: Data | None, row: int | None) -> int:
+        return no_step(step)
+
+    def _at(self, step: int) -> "Reviewable":
+        """What is explained or proved: of a forecast, one step of its horizon."""
+        return self
 
     def _judged(self) -> Judged:
         raise GlassfoldError(
@@ -218,7 +235,7 @@ class Reviewable(abc.ABC):
         row: int | None = None,
         vary: Vary | None = None,
         radius: float | None = None,
-        within: float | None = None,
+        within: float | str | None = None,
         timeout: float = TIMEOUT,
         seed: int = 0,
         results: PathLike | None = None,
@@ -230,6 +247,7 @@ class Reviewable(abc.ABC):
         agrees_with: "Reviewable | PathLike | None" = None,
         where: Columns = None,
         output: object = None,
+        step: int | None = None,
     ) -> Proofs | Guarantee:
         """Prove a claim about every input of the model's domain, or about each row; or that the
         prediction of a row holds when its inputs vary. With no arguments, prove what the model was
@@ -240,13 +258,15 @@ class Reviewable(abc.ABC):
                 instead, which states its own region and property. With a claim, the region is each
                 row with the claim's column free; without data, it is the model's whole domain.
             row: The row to verify, counted from 1. By default every row is.
-            vary: Maps a column to the amount that it may move by, or to "any" for a category.
+            vary: Maps a column to the amount that it may move by, to a percentage of its value
+                such as "2%", or to "any" for a category.
                 For a text model it is a file of substitutions, or maps a word to its substitutes.
             radius: How far every other number may move. By default, `vary` and `radius` are what
                 the model was trained for.
-            within: For a numeric output, the claim that it moves by at most this much. With or
-                without it, the result gives the output's range. With `ignores` or `agrees_with`, it
-                is how far the quantity or a probability may differ.
+            within: For a numeric output, the claim that it moves by at most this much, or by a
+                percentage such as "5%". With or without it, the result gives the output's range.
+                With `ignores` or `agrees_with`, it is the amount by which the quantity or a
+                probability may differ.
             timeout: The time limit in seconds, for all the rows. If you give one and claim nothing
                 of one row, its range narrows until then.
             seed: The seed of the search for counterexamples.
@@ -259,6 +279,7 @@ class Reviewable(abc.ABC):
             agrees_with: Another model or its file, which makes the same decisions.
             where: Conditions such as "age>=60" or "region=north,east", which narrow the region.
             output: The class whose probability is meant, in place of the positive one.
+            step: For a forecast, how many steps ahead each row is forecast, as in `explain`.
 
         Returns:
             A result whose `verdict` is "proved", "refuted" or "unknown", or None if nothing was
@@ -281,20 +302,23 @@ class Reviewable(abc.ABC):
             >>> model.verify(always="dog", where="kg>=12").verdict
             'proved'
         """
-        claimed = increasing, decreasing, ignores, range, always, self._other(agrees_with)
+        if is_property(data):
+            check_options(data, [row, step], results)
+        step = self._step(step, data, row)
+        claimed = increasing, decreasing, ignores, range, always, self._other(agrees_with, step)
         claims = Claims(*claimed, within, where, output)
         if claims or data is None or where or output is not None or (vary and self._swaps_words):
             check_options(data, [True], results)
-            return self._guarantee(claims, data, row, vary, radius, timeout, seed)
+            return self._at(step)._guarantee(claims, data, row, vary, radius, timeout, seed)
         check_options(data, [row, vary or None, radius, within], results)
         if not is_property(data):
-            return self._verify_rows(data, row, vary, radius, within, timeout, seed)
+            return self._at(step)._verify_rows(data, row, vary, radius, within, timeout, seed)
         proofs = prove_file(self.net, data, timeout, seed)
         if results is not None:
             save_results(proofs, results)
         return proofs
 
-    def _other(self, other: "Reviewable | PathLike | None") -> Judged | None:
+    def _other(self, other: "Reviewable | PathLike | None", step: int) -> Judged | None:
         return None if other is None else self._judged()
 
     def _guarantee(
@@ -325,7 +349,7 @@ class Reviewable(abc.ABC):
         row: int | None,
         vary: Vary | None,
         radius: float | None,
-        within: float | None,
+        within: float | str | None,
         timeout: float,
         seed: int,
         out: PathLike | None = None,

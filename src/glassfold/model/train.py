@@ -74,6 +74,10 @@ def train(options: Options) -> Model:
         ('table', 12, ['majority', 'linear', 'boosting'])
     """
     data, variation = options.data, Variation.of(options.vary, options.radius)
+    if variation is not None and variation.has_shares:
+        raise GlassfoldError(
+            "Training for proof takes an amount for each column, not a percentage."
+        )
     if options.folds is not None:
         whole_number("folds", options.folds, least=2)
     with keeping_notes() as notes:
@@ -93,7 +97,7 @@ def train(options: Options) -> Model:
         answers = all_answers(fitted, trained, setup.baselines, setup.test)
     origin = Origin.of(data, setup, options.test is not None, layout)
     is_seen = origin.has_seen(setup.task, setup.test, data)
-    evaluation = evaluate(fitted, answers, setup.test, is_seen)
+    evaluation = evaluate(fitted, answers, setup.test, is_seen, (trained, setup.baselines))
     evaluation = replace(evaluation, cross_validation=averaged(scores) if scores else None)
     return Model(trained, evaluation, history, notes, fitted, setup.baselines, origin, variation)
 
@@ -118,9 +122,8 @@ def _learnt(setup: Setup, options: Options, variation: Variation | None) -> Lear
     if setup.learn is not None:
         return setup.learn()
     results = _fit_candidates(setup, options, variation)
-    chosen = setup.task.choose({name: _validation_loss(r) for name, r in results.items()})
-    fitted, trained = setup.task.finish({name: results[name].net for name in chosen}, setup)
-    return Learnt(fitted, trained, results[chosen[0]].history)
+    best = min(results, key=lambda name: _validation_loss(results[name]))
+    return Learnt(*setup.task.finish({best: results[best].net}, setup), results[best].history)
 
 
 def _fit_candidates(

@@ -49,6 +49,8 @@ def page(record: Record, found: Findings, notes: list[str]) -> str:
         resamples=RESAMPLES,
         learning=record.history and plots.learning_curves(record.history),
         deletion=found.checks and plots.deletion(found.checks),
+        plots=plots,
+        spelt=spelt,
         png=png,
         counted=counted,
         title_of=title_of,
@@ -88,10 +90,12 @@ def _errors(outcomes: Outcomes, name: str) -> dict[str, Any]:
     if outcomes.numbers is not None:
         found["fit"] = plots.against_truth(*outcomes.numbers, name)
         found["residuals"] = plots.residuals(*outcomes.numbers, name)
-        if outcomes.series is not None:
-            dates, margin, promised = outcomes.series
-            found["fit"] = plots.forecast(dates, *outcomes.numbers, margin, name)
-            found["coverage"] = promised, float(np.mean(outcomes.badness <= margin))
+        if (dated := outcomes.series) is not None:
+            values = outcomes.numbers[1]
+            if len(set(dated.names)) == 1:
+                found["fit"] = plots.forecast(dated, *outcomes.numbers, name)
+            held = (dated.lower <= values) & (values <= dated.upper)
+            found["coverage"] = dated.coverage, float(held.mean())
     return found | {"mistakes": int(outcomes.is_mistake.sum())}
 
 

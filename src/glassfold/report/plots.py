@@ -2,25 +2,22 @@
 
 import functools
 import re
-import textwrap
-from collections.abc import Callable, Sequence
-from typing import Any, Concatenate, ParamSpec
+from collections.abc import Callable
+from typing import Concatenate, ParamSpec
 
 import numpy as np
-import pandas as pd
 from markupsafe import Markup
 from matplotlib.axes import Axes
-from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from glassfold.attribution.checks import Checks
+from glassfold.drawing.fans import MAIN, OTHER, QUIET, draw_fan, label, on_time_axis
 from glassfold.drawing.figures import styled, svg_of
-from glassfold.drawing.markup import printable
 from glassfold.ndarrays import Bools, Floats
+from glassfold.tasks.outputs import Dated
 
 P = ParamSpec("P")
-MAIN, OTHER, QUIET = "#d95f02", "#2171b5", "#7c8791"
 _MOST_POINTS, _MOST_DATES = 1500, 365
 
 
@@ -37,10 +34,6 @@ def _plot(draw: Callable[Concatenate[Axes, P], None]) -> Callable[P, Markup]:
         return Markup(f'<svg class="plot" role="img" {box}>{rest}')
 
     return plotted
-
-
-def _label(text: str) -> str:
-    return "\n".join(textwrap.wrap(printable(text), 34, max_lines=2, placeholder="…"))
 
 
 @_plot
@@ -66,7 +59,7 @@ def calibration(axes: Axes, stated: Floats, happened: Bools, event: str) -> None
     axes.plot([0, 1], [0, 1], color=QUIET, linestyle="--", label="perfect")
     axes.vlines(said, middle - half, middle + half, color=MAIN, alpha=0.5)
     axes.plot(said, share, "o", color=MAIN, label="network", markersize=4)
-    axes.set(xlabel=_label(f"stated chance {event}"), ylabel="how often it was so")
+    axes.set(xlabel=label(f"stated chance {event}"), ylabel="how often it was so")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(PercentFormatter(1))
 
@@ -83,7 +76,7 @@ def against_truth(axes: Axes, guesses: Floats, truths: Floats, name: str) -> Non
     )
     axes.plot(*_some(guesses, truths), ".", color=MAIN, alpha=0.5, markersize=4)
     axes.xaxis.set_major_locator(MaxNLocator(4))
-    axes.set(xlabel=_label(f"predicted {name}"), ylabel=_label(f"true {name}"))
+    axes.set(xlabel=label(f"predicted {name}"), ylabel=label(f"true {name}"))
 
 
 @_plot
@@ -91,24 +84,31 @@ def residuals(axes: Axes, guesses: Floats, truths: Floats, name: str) -> None:
     axes.axhline(0, color=QUIET, linestyle="--")
     axes.plot(*_some(guesses, truths - guesses), ".", color=MAIN, alpha=0.5, markersize=4)
     axes.xaxis.set_major_locator(MaxNLocator(4))
-    axes.set(xlabel=_label(f"predicted {name}"), ylabel="truth less prediction")
+    axes.set(xlabel=label(f"predicted {name}"), ylabel="truth less prediction")
 
 
 @_plot
-def forecast(
-    axes: Axes, dates: Sequence[Any], guesses: Floats, truths: Floats, margin: float, name: str
-) -> None:
+def forecast(axes: Axes, dated: Dated, guesses: Floats, truths: Floats, name: str) -> None:
     last = slice(-_MOST_DATES, None)
-    times: Any = dates[last]
-    if isinstance(dates[0], str):
-        times = pd.to_datetime([time[:19] for time in times])  # local, without the offsets
-        locator = AutoDateLocator(minticks=2, maxticks=6)  # type: ignore[no-untyped-call]
-        axes.xaxis.set(major_locator=locator, major_formatter=ConciseDateFormatter(locator))  # type: ignore[no-untyped-call]
-    band = guesses[last] - margin, guesses[last] + margin
+    times, band = on_time_axis(axes, dated.dates[last]), (dated.lower[last], dated.upper[last])
     axes.fill_between(times, *band, color=MAIN, alpha=0.18, linewidth=0, label="interval")
     axes.plot(times, truths[last], color=OTHER, linewidth=1, label="truth")
     axes.plot(times, guesses[last], color=MAIN, linewidth=1, label="forecast")
-    axes.set(ylabel=_label(name))
+    axes.set(ylabel=label(name))
+
+
+fan = _plot(draw_fan)
+
+
+@_plot
+def by_step(axes: Axes, steps: list[dict[str, float]], metric: str, title: str) -> None:
+    scores = [own.get(metric, np.nan) for own in steps]
+    axes.plot([own["step"] for own in steps], scores, color=MAIN, marker="." * (len(steps) < 30))
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+    axes.set(xlabel="steps ahead", ylabel=title, ylim=(0, 1.02 if metric == "coverage" else None))
+    if metric == "coverage":
+        axes.axhline(0.9, color=QUIET, linestyle="--")
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 
 @_plot

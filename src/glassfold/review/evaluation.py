@@ -4,12 +4,16 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, final
 
+import numpy as np
+
 from glassfold.core.term import Network
 from glassfold.drawing.markup import figure
 from glassfold.errors import aligned, counted, in_prose
 from glassfold.tasks.protocol import Examples, Task
 
 NETWORK = "network"
+_STEPS_SHOWN = 6
+_OF_HORIZON = ("mase", "rmse", "smape")  # in a verdict, the main one first
 
 RATES = (
     "accuracy",
@@ -20,8 +24,8 @@ RATES = (
     "recall",
     "r2",
 )  # else less is better
-_TITLES = {"brier": "Brier score", "r2": "R²"} | {
-    m: m.upper() for m in ("auc", "bleu", "rmse", "mae")
+_TITLES = {"brier": "Brier score", "r2": "R²", "smape": "sMAPE"} | {
+    m: m.upper() for m in ("auc", "bleu", "rmse", "mae", "mase")
 }
 # A rule that ignores its input is well calibrated, and can have all the recall. The rest of these
 # say again what another metric says.
@@ -42,6 +46,9 @@ class Evaluation:
     # `folds`; the mean `metrics` and `baselines`; and as `spread`, the deviation of each metric.
     cross_validation: dict[str, Any] | None = None
     is_imported: bool = False  # then rows that were `seen` are those that the baselines learnt from
+    horizon_metrics: dict[str, float] | None = None  # of a forecast, over all its steps
+    # Those scores' `horizon`, `origins`, `series`, `baselines`, `steps` and `worst_series`.
+    backtest: dict[str, Any] | None = None
 
     @staticmethod
     def _of(saved: Mapping[str, Any], task: Task) -> "Evaluation":
@@ -70,7 +77,31 @@ class Evaluation:
             return without + self.unseen.verdict.removeprefix("The")
         flattered = " Rows seen in training may flatter it." * bool(self.seen)
         standing = self._standing()
-        return f"The network {standing}{self._beside_boosting(standing)}.{flattered}"
+        return f"The network {standing}{self._beside_boosting(standing)}.{self._horizon}{flattered}"
+
+    @property
+    def _horizon(self) -> str:
+        if not self.horizon_metrics or not self.backtest or self.backtest["horizon"] == 1:
+            return ""
+        rivals = self.backtest["baselines"]
+        own = {m: self.horizon_metrics[m] for m in _OF_HORIZON if m in self.horizon_metrics}
+        standing = Evaluation(self.task, self.rows, own, rivals)._standing()
+        return f" That is one step ahead. Over all {self.backtest['horizon']:,} steps, it {standing}."
+
+    def _backtest_tables(self) -> list[str]:
+        if not self.horizon_metrics or not self.backtest or self.backtest["horizon"] == 1:
+            return []
+        own, steps = self.backtest, self.backtest["steps"]
+        title = f"{counted(own['origins'], 'forecast')} of {own['horizon']:,} steps"
+        some = np.unique(np.geomspace(1, len(steps), _STEPS_SHOWN).round().astype(int)) - 1
+        worst = {each["series"]: each for each in own["worst_series"]} if own["series"] > 1 else {}
+        tables = {
+            title: {NETWORK: self.horizon_metrics} | _as_baselines(own["baselines"]),
+            "steps ahead": {f"{steps[i]['step']:,}": steps[i] for i in some},
+            f"the worst of {own['series']:,} series": worst,
+        }
+        metrics = list(self.horizon_metrics)
+        return [aligned(_rows(heading, metrics, rows)) for heading, rows in tables.items() if rows]
 
     def _beside_boosting(self, said: str) -> str:
         """Boosting is what a user would have instead, so the verdict always names it."""
@@ -130,6 +161,7 @@ class Evaluation:
             parts.append(f"{self._learner} saw {self.seen:,} of these rows in training. {rest}")
         if self.unseen:
             parts.append(self.unseen._table())
+        parts += (self.unseen or self)._backtest_tables()
         if self.cross_validation:
             each = self.cross_validation
             scores = {NETWORK: each["metrics"], "± deviation": each["spread"]}
@@ -142,11 +174,19 @@ def _table(
 ) -> str:
     """A row for each model; or a column, if the metrics are too many for a line."""
     metrics, is_wide = list(own[NETWORK]), len(own[NETWORK]) > 4
-    rivals = {f"{name.replace('_', ' ')} baseline": each for name, each in baselines.items()}
-    rows = [[title, *map(title_of, metrics)]]
-    for name, scores in {**own, **rivals}.items():
-        rows.append([name, *(spelt(metric, scores[metric]) for metric in metrics)])
+    rows = _rows(title, metrics, {**own, **_as_baselines(baselines)})
     return aligned([*map(list, zip(*rows, strict=True))] if is_wide else rows)
+
+
+def _as_baselines(scores: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"{name.replace('_', ' ')} baseline": each for name, each in scores.items()}
+
+
+def _rows(title: str, metrics: list[str], scores: Mapping[str, Any]) -> list[list[str]]:
+    return [[title, *map(title_of, metrics)]] + [
+        [name, *(spelt(metric, own[metric]) if metric in own else "" for metric in metrics)]
+        for name, own in scores.items()
+    ]
 
 
 def _named(baselines: list[str]) -> str:
@@ -158,7 +198,7 @@ def title_of(metric: str) -> str:
 
 
 def spelt(metric: str, value: float) -> str:
-    if metric in (*RATES, "log_loss", "brier") or metric.endswith("_error"):
+    if metric in (*RATES, "log_loss", "brier", "coverage") or metric.endswith("_error"):
         return f"{value:.4f}"
     return f"{value:,.0f}" if value >= 1000 else f"{value:#.4g}"
 

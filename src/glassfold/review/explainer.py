@@ -167,10 +167,9 @@ class Explainer:
 
     def _problem(self, positions: np.ndarray, outputs: list[int] | None) -> Problem:
         xs, groups = self._view.inputs(positions)
-        net, background = self._view.outputs.net, self._view.background
-        return Problem.of(
-            net, xs, background=background, groups=groups, output=outputs or self._output()
-        )
+        net, own = self._view.outputs.net, self._view.own_baselines
+        against = {"baseline": own(positions)} if own else {"background": self._view.background}
+        return Problem.of(net, xs, **against, groups=groups, output=outputs or self._output())
 
     def _method(self, problem: Problem) -> Method:
         method = method_for(self.method, len(problem.baselines), self.seed, **self.options)
@@ -219,9 +218,8 @@ def with_background(subject: Subject, reference: Subject, name: str) -> Subject:
     rows = Explainer(reference)
     positions = rows.sampled(rows.subject.usable(), MOST_BASELINES)
     described = f"the average over {counted(len(positions), 'row')} of {name}"
-    return replace(
-        subject, baseline=described, background=reference.inputs(positions)[0], embedded=None
-    )
+    subject = replace(subject, embedded=None, own_baselines=None)
+    return replace(subject, baseline=described, background=reference.inputs(positions)[0])
 
 
 def _as_used(feature: Feature, substitute: str) -> Feature:

@@ -11,6 +11,7 @@ from glassfold.attribution.checks import Checks
 from glassfold.core.term import Network
 from glassfold.data.kinds import Data
 from glassfold.data.notes import note, warn
+from glassfold.drawing.fans import Fan
 from glassfold.errors import GlassfoldError
 from glassfold.review.bootstrap import middle_95, resampled
 from glassfold.review.evaluation import NETWORK, Evaluation, all_answers
@@ -65,16 +66,18 @@ class Findings:
     checks: Checks | None
     proofs: Proofs | None
     guarantees: list[Guarantee]  # that the model was trained for
+    fans: list[Fan]
 
 
 def findings(
-    record: Record, data: Data, perturbation: Perturbation | None, within: float | None
+    record: Record, data: Data, perturbation: Perturbation | None, within: float | str | None
 ) -> Findings:
     task, net, baselines, origin, *_ = record
     examples, is_test = _test_rows(task.examples(data), data, origin)
     answers = all_answers(task, net, baselines, examples)
     is_seen = origin.has_seen(task, examples, data)
-    whole = replace(evaluate(task, answers, examples, is_seen), is_imported=bool(origin.imported))
+    whole = evaluate(task, answers, examples, is_seen, (net, baselines))
+    whole = replace(whole, is_imported=bool(origin.imported))
     if whole.seen:
         sequel = "keeps to the others" if whole.unseen else "may flatter it"
         warn(
@@ -86,6 +89,8 @@ def findings(
         examples, answers = examples.at(new), answers_at(answers, new)
     outcomes = task.outcomes(answers[NETWORK], examples)
     intervals = {at: middle_95(each) for at, each in resampled(task, answers, examples).items()}
+    fans = task.fans(net, examples)
+    task, net = task.at_step(net, 1)
     explainer = Explainer(task.subject(net, data))
     position = {key: i for i, key in enumerate(explainer.subject.keys.tolist())}
     positions = np.array([position[key] for key in examples.keys.tolist()])
@@ -117,6 +122,7 @@ def findings(
         checks,
         proofs,
         promised,
+        fans,
     )
 
 
@@ -147,7 +153,9 @@ def _worked(
 
     def example(i: int) -> Worked:
         key = explainer.subject.keys[positions[i]]
-        name = outcomes.series[0][i] if outcomes.series else key if isinstance(key, str) else None
+        name = key if isinstance(key, str) else None
+        if (dated := outcomes.series) is not None:
+            name = f"{dated.names[i]}, {dated.dates[i]}".removeprefix(", ")
         return Worked(
             explainer.one(int(positions[i])), name, outcomes.guesses[i], outcomes.truths[i]
         )

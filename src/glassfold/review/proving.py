@@ -18,7 +18,7 @@ from glassfold.review.proofs import Proofs
 from glassfold.review.whole_steps import in_whole_steps
 from glassfold.tasks.outputs import deciding
 from glassfold.tasks.subject import Subject
-from glassfold.tasks.variation import Perturbation, amount, in_units
+from glassfold.tasks.variation import Perturbation, amount_and_share, amount_or_share, in_units
 from glassfold.verification.claims import NearCentre, in_range, keeps_class
 from glassfold.verification.regions import Ends, Given, Region, batch_of
 from glassfold.verification.solver.deciding import PROVED
@@ -30,7 +30,7 @@ def prove_rows(
     subject: Subject,
     positions: Ints,
     perturbation: Perturbation,
-    within: float | None,
+    within: float | str | None,
     timeout: float,
     seed: int,
     truths: dict[Any, int] | None = None,
@@ -45,10 +45,11 @@ def prove_rows(
     is_class = within is None and net.cod.size > 1
     labels = range(net.cod.size) if classes is None else classes.values()
     xs = batch_of(net.dom, subject.inputs(positions)[0], precision_of(net))
-    within = None if within is None else amount("within", within)
-    claim = keeps_class() if is_class else in_range() if within is None else NearCentre(within)
+    within = None if within is None else amount_or_share("within", within)
+    near = None if within is None else NearCentre(*amount_and_share(within), -origin)
+    claim = keeps_class() if is_class else near or in_range()
     found = verify(net, _region(net, xs, perturbation), claim, timeout=timeout, seed=seed)
-    found = in_whole_steps(found, net, xs, perturbation, within)
+    found = in_whole_steps(found, net, xs, perturbation, near)
 
     def numbers(y: Floats) -> float:
         return (np.asarray(y, DOUBLE).ravel() + origin).squeeze().tolist()
@@ -62,7 +63,7 @@ def prove_rows(
     def readable(i: int, x: Value) -> Any:
         position = int(positions[i])
         written: Any = perturbation.readable(x, example(xs, i), subject.picture(position))
-        return ids | written if (ids := subject.ids(position)) else written
+        return subject.ids(position) | written if isinstance(written, dict) else written
 
     verdicts = found.verdicts if is_class or within is not None else [None] * len(positions)
     ys = np.asarray(net.batch(subject.inputs(positions)[0]))
@@ -94,7 +95,8 @@ def prove_rows(
         counterexample, original = readable(i, x), readable(i, example(xs, i))
         details |= {"counterexample_row": rows[i]["row"], "counterexample_prediction": said(net(x))}
         details |= {"counterexample_ids": rows[i]["ids"]} if "ids" in rows[i] else {}
-    stated = None if within is None else f"the prediction moves by at most {within:g}"
+    most = f"{within:g}" if isinstance(within, float) else within
+    stated = None if within is None else f"the prediction moves by at most {most}"
     stated = "the predicted class does not change" if is_class else stated
     if classes is not None and classes.threshold:
         stated = f"the decision, {classes.decision()}, does not change"
@@ -117,7 +119,7 @@ def _region(net: Network, xs: Value, perturbation: Perturbation) -> Region:
     """The numbers in the file were rounded on their way to the network. So what is proved reaches
     a little further than asked, and counterexamples stay a little further in."""
     wide = jax.tree.map(lambda a: a.astype(DOUBLE) if a.dtype.kind == "f" else a, xs)
-    near, centres = perturbation.near.spread(net.dom, DOUBLE), flat(net.dom, wide)
+    near, centres = perturbation.around(net.dom, wide), flat(net.dom, wide)
     frozen = np.zeros((1, 1), bool) if perturbation.frozen is None else perturbation.frozen(xs)
 
     def ends(direction: int) -> list[Floats]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from glassfold.core.term import Network
 from glassfold.ndarrays import Bools
 from glassfold.review.bootstrap import resampled
 from glassfold.review.evaluation import NETWORK, Evaluation
@@ -18,17 +19,22 @@ _RESAMPLES = 50  # enough for a standard error
 
 
 def evaluate(
-    task: Task, answers: Mapping[str, Any], examples: Examples, is_seen: Bools
+    task: Task,
+    answers: Mapping[str, Any],
+    examples: Examples,
+    is_seen: Bools,
+    nets: tuple[Network, Mapping[str, Network]],
 ) -> Evaluation:
-    """`answers` are those of the network and of each baseline."""
+    """`answers` are those of the `nets`: the network, and each baseline."""
     ys = examples.ys
     scores = {
         name: task.measure(own, ys, weights=examples.weights) for name, own in answers.items()
     }
     found = Evaluation(task.name, len(ys), scores.pop(NETWORK), scores, (), task.steps_ahead)
+    found = replace(found, **task.backtest(*nets, examples))
     found, new = replace(found, seen=int(is_seen.sum())), np.flatnonzero(~is_seen)
     if found.seen and len(new) >= FEWEST_ROWS:
-        rest = evaluate(task, answers_at(answers, new), examples.at(new), is_seen[new])
+        rest = evaluate(task, answers_at(answers, new), examples.at(new), is_seen[new], nets)
         return replace(found, unseen=rest)
     if len(ys) < FEWEST_ROWS:
         return replace(found, within_luck=tuple(scores))

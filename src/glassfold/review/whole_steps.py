@@ -11,6 +11,7 @@ from glassfold.core.precision import DOUBLE
 from glassfold.core.term import Network
 from glassfold.core.values import Value
 from glassfold.tasks.variation import Perturbation
+from glassfold.verification.claims import NearCentre
 from glassfold.verification.regions import batch_of, value_of
 from glassfold.verification.solver.deciding import UNKNOWN
 from glassfold.verification.verify import Verification
@@ -19,13 +20,17 @@ ROUNDINGS = 64
 
 
 def in_whole_steps(
-    found: Verification, net: Network, xs: Value, perturbation: Perturbation, within: float | None
+    found: Verification,
+    net: Network,
+    xs: Value,
+    perturbation: Perturbation,
+    within: NearCentre | None,
 ) -> Verification:
     """A row is unknown if no rounding changes its class, or moves its output past `within`."""
     if not np.any(perturbation.is_whole) or not found.counterexamples:
         return found
     wide = jax.tree.map(lambda a: a.astype(DOUBLE), xs)
-    ends = perturbation.near.spread(net.dom, DOUBLE).ends(net.dom, wide)
+    ends = perturbation.around(net.dom, wide).ends(net.dom, wide)
     centres, lows, highs = (flat(net.dom, value) for value in (wide, *ends))
     usual, verdicts, kept = np.asarray(net.batch(xs)), list(found.verdicts), {}
     # Adding a share before rounding down: to the nearest first, and then up or down at random.
@@ -41,7 +46,7 @@ def in_whole_steps(
         if within is None:
             breaks = ys.argmax(1) != usual[row].argmax()
         else:
-            breaks = np.abs(ys - usual[[row]]).max(1) > within
+            breaks = (np.abs(ys - usual[[row]]) > within.allowed(usual[[row]])).any(1)
         if breaks.any():
             kept[row] = example(tried, int(breaks.argmax()))
         else:

@@ -1,7 +1,7 @@
 """The options of training, as one record. A field is an argument of `gf.train` and, with a
 metavar, a flag of `glassfold train`. This module needs no JAX, so that `--help` is quick."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import TYPE_CHECKING, Any, TypeAlias, final
 
@@ -21,6 +21,12 @@ _SPLIT_AT_RANDOM = "table image text tree translation"
 VARY = "COLUMN=AMOUNT|any", "How far a number may move, or any for a category. Repeat it."
 COLUMNS = "COLUMN ..."  # the placeholder of a flag that may be repeated
 RADIUS = "AMOUNT", "How far every number may move. Pixels run from 0 to 1."
+
+
+def names_in(columns: Any) -> list[str]:
+    """Of no column, of one, or of several."""
+    is_one = isinstance(columns, str) or not isinstance(columns, Iterable)
+    return [] if columns is None else [*map(str, [columns] if is_one else columns)]
 
 
 def option(metavar: str | None, text: str, tasks: str = "", default: object = None) -> Any:
@@ -44,6 +50,9 @@ class Options:
     time: str | None = option("COLUMN", "The dates: makes it a forecast.", "forecast")
     window: int | None = option("N", "How many past rows a forecast reads.", "forecast")
     horizon: int | None = option("N", "How many steps a forecast gives.", "forecast")
+    series: Names | None = option(COLUMNS, "Names the series, in a file of several.", "forecast")
+    known: Names | None = option(COLUMNS, "A column whose future is given.", "forecast")
+    season: int | None = option("N", "Its length in steps; by default it is found.", "forecast")
     text: str | None = option("COLUMN", "The text: makes it a text task.", "text")
     source_tokens: str | None = option(
         "char|word", "What a source is cut into; word by default.", "translation"

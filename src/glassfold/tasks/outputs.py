@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, final
+from typing import Any, NamedTuple, final
 
 import numpy as np
 
@@ -19,6 +19,16 @@ from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.subject import Outputs
 
 
+class Dated(NamedTuple):
+    """For each forecast of one step: its date, the name of its series, and its interval."""
+
+    dates: list[Any]
+    names: list[str]
+    lower: Floats
+    upper: Floats
+    coverage: float
+
+
 @final
 @dataclass(frozen=True)
 class Outcomes:
@@ -30,9 +40,7 @@ class Outcomes:
     is_mistake: Bools
     classes: tuple[list[str], Floats, Ints, Ints] | None = None  # labels, chances, truths, picks
     numbers: tuple[Floats, Floats] | None = None  # guesses and truths
-    series: tuple[list[str] | list[int], float, float] | None = (
-        None  # dates, an interval's margin and coverage
-    )
+    series: Dated | None = None
 
 
 def loss_for(target: Target) -> str:

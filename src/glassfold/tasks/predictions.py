@@ -8,6 +8,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import DTypeLike
 
+from glassfold.drawing.fans import Fan, save_fans
+from glassfold.errors import GlassfoldError
+from glassfold.files import PathLike
+
 _OF_ALL_ROWS = ("classes", "positive", "threshold", "coverage")  # the other details have rows
 
 
@@ -21,15 +25,16 @@ class Predictions(Sequence[Any]):
     _before: Mapping[str, Any] = field(default_factory=dict)  # further columns of the table
     _after: Mapping[str, Any] = field(default_factory=dict)
     _index: pd.Index | None = None  # of the DataFrame that they are for
+    _fans: Sequence[Fan] = ()
 
     def to_frame(self) -> pd.DataFrame:
         """The predictions with what goes with them: probabilities, or dates and intervals.
 
         Returns:
             A pandas DataFrame with a row for each prediction. Beside `prediction`, classes have a
-            column `p(label)` each, and a forecast has `date`, `lower` and `upper`. A table's have
-            its id columns, `lower` and `upper` for a quantity, any reasons, and `flags`. The
-            predictions for a DataFrame's rows have its index.
+            column `p(label)` each, and a forecast has the columns that name its series, `date`,
+            `lower` and `upper`. A table's have its id columns, `lower` and `upper` for a quantity,
+            any reasons, and `flags`. The predictions for a DataFrame's rows have its index.
 
         Example:
             >>> import pandas as pd
@@ -46,6 +51,22 @@ class Predictions(Sequence[Any]):
     def to_dict(self) -> dict[str, Any]:
         """What `glassfold predict --json` prints."""
         return {"predictions": list(self._values), **self._details}
+
+    def plot(self, path: PathLike) -> None:
+        """Draw a forecast: the history, forecast and interval of each of its first 12 series.
+
+        Args:
+            path: The file to write, which ends in .svg or .png.
+
+        Example:
+            >>> import pandas as pd
+            >>> data = pd.DataFrame({"week": range(80), "sold": np.arange(80) % 4})
+            >>> model = gf.train(data, target="sold", time="week", horizon=4, epochs=1)
+            >>> model.predict(data).plot("sold.svg")
+        """
+        if not self._fans:
+            raise GlassfoldError("Only a forecast has a plot.")
+        save_fans(self._fans, path)
 
     def __getitem__(self, index: int | slice) -> Any:
         return self._values[index]

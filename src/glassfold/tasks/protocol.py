@@ -12,6 +12,7 @@ from glassfold.core.term import Network
 from glassfold.core.values import Value
 from glassfold.data.kinds import Data
 from glassfold.data.schema.targets import UNSEEN, Classes
+from glassfold.drawing.fans import Fan
 from glassfold.drawing.shapes import Shape
 from glassfold.errors import GlassfoldError
 from glassfold.ndarrays import Floats, Ints
@@ -72,6 +73,12 @@ class Setup:
     recipe: Recipe
     baselines: Mapping[str, Network] = field(default_factory=dict)
     learn: Callable[[], Learnt] | None = None  # in place of the candidates and their recipe
+
+
+def no_step(step: int | None) -> int:
+    if step is not None:
+        raise GlassfoldError("A step is of a forecast's horizon, and this model is no forecast.")
+    return 1
 
 
 @dataclass(frozen=True)
@@ -153,6 +160,31 @@ class Task(abc.ABC):
         """Predictions in parts, with so many `reasons`, or with intervals of this `coverage`."""
         raise GlassfoldError(f"Reasons and coverage are for tables, not for the {self.name} task.")
 
+    def forecast(self, net: Network, data: Data, future: Data | None) -> Predictions:
+        """Predictions of what follows the data, given the `future` of the known columns."""
+        raise GlassfoldError(f"A future is for a forecast, not for the {self.name} task.")
+
+    def horizon_deployment(self, net: Network) -> Deployment:
+        raise GlassfoldError(f"Only a forecast has a horizon, and this is the {self.name} task.")
+
+    def step_asked(self, step: int | None, data: Data | None, row: int | None) -> int:
+        """Which step of the horizon is to be explained or proved."""
+        return no_step(step)
+
+    def at_step(self, net: Network, step: int) -> tuple["Task", Network]:
+        """What `subject`, `perturbation` and `space` speak of: the network for that step alone."""
+        return self, net
+
+    def backtest(
+        self, net: Network, baselines: Mapping[str, Network], examples: Examples
+    ) -> dict[str, Any]:
+        """The fields of an evaluation that score the whole horizon."""
+        return {}
+
+    def fans(self, net: Network, examples: Examples) -> list[Fan]:
+        """Some forecasts of the whole horizon, to be drawn."""
+        return []
+
     def rounds(self, data: Data, options: Options) -> Iterator[tuple[Data, Data]]:
         """For each round of cross-validation, the rows to learn from and the rows to score."""
         raise GlassfoldError(f"The {self.name} task has no cross-validation.")
@@ -177,10 +209,6 @@ class Task(abc.ABC):
     def other_baselines(self, examples: Examples) -> dict[str, Any]:
         """The answers of baselines that are no networks."""
         return {}
-
-    def choose(self, losses: Mapping[str, float]) -> list[str]:
-        """Which candidates to keep, the best first, given the validation loss of each."""
-        return [min(losses, key=losses.__getitem__)]
 
     def finish(self, chosen: Mapping[str, Network], setup: Setup) -> tuple["Task", Network]:
         """The task and the network that the model keeps, given the chosen candidates, trained."""

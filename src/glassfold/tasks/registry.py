@@ -15,7 +15,10 @@ from glassfold.data.schema.words import Vocabulary
 from glassfold.errors import GlassfoldError, choose
 from glassfold.formats.pickles import pickle_by_tag
 from glassfold.formats.pretrained.checkpoint import is_checkpoint
-from glassfold.tasks.forecast.task import ForecastTask, Reading
+from glassfold.tasks.forecast.layout import Reading
+from glassfold.tasks.forecast.scaling import Scaling
+from glassfold.tasks.forecast.task import ForecastTask
+from glassfold.tasks.forecast.windowed import Memories
 from glassfold.tasks.image.task import ImageTask
 from glassfold.tasks.options import Options
 from glassfold.tasks.pretrained.heads import Vector
@@ -50,6 +53,8 @@ RECORDS: dict[str, Any] = {
     "date": DateColumn,
     "category": CategoryColumn,
     "reading": Reading,
+    "memories": Memories,
+    "scaling": Scaling,
     "clock": Clock,
     "frequency": Frequency,
     "vocabulary": Vocabulary,

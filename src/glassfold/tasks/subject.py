@@ -47,6 +47,7 @@ class Subject:
     embedded: "Subject | None" = None
     is_additive: bool = False  # then what it learnt lies in the embeddings, and not after them
     at_once: int | None = None  # the most inputs to make at a time, if they are large
+    own_baselines: Callable[[Ints], Value] | None = None  # of some positions, if each has its own
 
     def in_parts(self, positions: Ints) -> list[Ints]:
         most = self.at_once if self.embedded is None else _EMBEDDED_AT_ONCE

@@ -5,8 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, final
 
+import jax
 import numpy as np
 
+from glassfold.core.precision import DOUBLE
+from glassfold.core.types import Type
 from glassfold.core.values import Value
 from glassfold.data.readers.cells import name_key
 from glassfold.drawing.markup import figure
@@ -22,7 +25,7 @@ USUAL_SHARE = 0.01  # of an input's usual range: what a report varies it by, unl
 @final
 @dataclass(frozen=True)
 class Variation:
-    """An amount, or "any", for some columns; and a radius for every other number."""
+    """An amount, a percentage such as "2%", or "any", for some columns; and a radius for every other number."""
 
     vary: tuple[tuple[str, float | str], ...] = ()
     radius: float | None = None
@@ -41,12 +44,16 @@ class Variation:
 
         def read(name: object, by: object) -> float | str:
             is_any = str(by).strip().lower() == ANY
-            return ANY if is_any else amount(f"The amount for {name!r}", by)
+            return ANY if is_any else amount_or_share(f"The amount for {name!r}", by)
 
         given = vary.items() if isinstance(vary, Mapping) else vary
         pairs = tuple((str(name).strip(), read(name, by)) for name, by in given)
         radius = None if radius is None else amount("The radius", radius)
         return Variation(pairs, radius) if pairs or radius is not None else None
+
+    @property
+    def has_shares(self) -> bool:
+        return any(str(by).endswith("%") for _, by in self.vary)
 
     def by_column(self, names: Sequence[str]) -> dict[str, float | str]:
         """Under the model's own spelling of each name."""
@@ -76,6 +83,21 @@ def amount(what: str, given: Any) -> float:
     return number
 
 
+def amount_or_share(what: str, given: Any) -> float | str:
+    """A number; or a percentage of the value's own size, which stays a text.
+
+    >>> amount_or_share("It", " 2.50 %"), amount_or_share("It", "3")
+    ('2.5%', 3.0)
+    """
+    if not (text := str(given).strip()).endswith("%"):
+        return amount(what, given)
+    return f"{amount(what, text[:-1]):.15g}%"
+
+
+def amount_and_share(by: float | str) -> tuple[float, float]:
+    return (0.0, float(by[:-1]) / 100) if isinstance(by, str) else (by, 0.0)
+
+
 def usual_amount(values: np.ndarray) -> float:
     """A small share of the values' range, to one digit; but whole numbers move by at least 1."""
     share = float(f"{USUAL_SHARE * np.ptp(values):.0e}")
@@ -84,7 +106,9 @@ def usual_amount(values: np.ndarray) -> float:
 
 def described(amounts: Mapping[str, float | str]) -> list[str]:
     return [
-        f"{name} takes any value" if by == ANY else f"{name} moves by up to {figure(float(by), 6)}"
+        f"{name} takes any value"
+        if by == ANY
+        else f"{name} moves by up to {by if isinstance(by, str) else figure(float(by), 6)}"
         for name, by in amounts.items()
     ]
 
@@ -106,6 +130,14 @@ class Perturbation:
     readable: Callable[[Value, Value, Picture], object] = lambda x, *_: np.asarray(x)
     frozen: Callable[[Value], Bools] | None = None  # by row and entry: what cannot vary after all
     is_whole: Bools | bool = False  # by entry: what moves in whole steps only
+    further: Callable[[Value], Value] | None = None  # of a batch: what its shares add to the radius
+
+    def around(self, dom: Type, xs: Value) -> Neighbourhood:
+        """Spread over a batch in float64."""
+        near = self.near.spread(dom, DOUBLE)
+        if self.further is None:
+            return near
+        return near._replace(radius=jax.tree.map(np.add, near.radius, self.further(xs)))
 
 
 def around_pixels(variation: Variation) -> Perturbation:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, final
 
 import jax
@@ -25,6 +25,15 @@ PART_BYTES, PART_STEPS = 2**22, 256  # of a source, at a time
 class Shard(NamedTuple):
     data: Store
     plan: Schedule
+
+
+@final
+@dataclass(frozen=True)
+class Draws:
+    """A source whose batches follow from each epoch's own generator, so that a run can resume."""
+
+    batches: Callable[[np.random.Generator], Iterable[Any]]
+    data: Value  # all that they are drawn from
 
 
 def _packed(role: str, net: Network, method: Method, xs: Value, ys: Value) -> Store:
@@ -83,7 +92,8 @@ class Streamed:
     def __init__(
         self, role: str, net: Network, method: Method, source: Any, cut: int | None, passes: int
     ) -> None:
-        if hasattr(source, "shape") or not (callable(source) or isinstance(source, Iterable)):
+        is_source = callable(source) or isinstance(source, Iterable | Draws)
+        if hasattr(source, "shape") or not is_source:
             raise GlassfoldError(
                 f"Give the {role} targets too, or else a source of batches (xs, ys)."
             )
@@ -93,18 +103,23 @@ class Streamed:
                 "function that makes it."
             )
         self.role, self.net, self.method, self.batch_size = role, net, method, cut
-        self.source: Callable[[], Any] = source if callable(source) else lambda: source
+        self.source = source
         self.steps: int | None = None  # known after one pass
         self._room: Any = None
 
     def fingerprint(self) -> str:
-        return "a source"
+        return digest(self.source.data) if isinstance(self.source, Draws) else "a source"
+
+    def _batches(self, random: np.random.Generator | None) -> Iterable[Any]:
+        if isinstance(self.source, Draws):
+            return self.source.batches(random or np.random.default_rng(0))
+        return self.source() if callable(self.source) else self.source
 
     def shards(self, random: np.random.Generator | None, is_ordered: bool) -> Iterator[Shard]:
         stores: list[Store] = []
         batches: list[Any] = []
         steps = held = 0
-        for given in self.source():
+        for given in self._batches(random):
             if not isinstance(given, tuple | list) or len(given) != 2:
                 raise GlassfoldError(
                     f"Give the {self.role} targets too, or else a source of batches (xs, ys)."

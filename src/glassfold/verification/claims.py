@@ -83,7 +83,7 @@ def between(lower: Floats, upper: Floats, live: Bools) -> Goals:
     return Goals(margins, needed, aims=aims)
 
 
-def around_values(centres: Floats, amount: float, live: Bools) -> Goals:
+def around_values(centres: Floats, amount: float | Floats, live: Bools) -> Goals:
     """Within the amount of each centre, with the ends rounded inward."""
 
     def end(sign: int) -> Floats:
@@ -113,12 +113,19 @@ class InRange(Claim):
 @final
 @dataclass(frozen=True, eq=False)
 class NearCentre(Claim):
-    """The output moves by at most `amount` from what it is at the region's centre."""
+    """The output moves by at most `amount` from what it is at the region's centre, and by a
+    `share` of its size there. Its size is measured from `zero`."""
 
     amount: float
+    share: float = 0.0
+    zero: float = 0.0
+
+    def allowed(self, centres: Floats) -> Floats:
+        return self.amount + self.share * np.abs(np.asarray(centres, float) - self.zero)
 
     def _goals(self, live: Bools, at_centres: Callable[[], Floats]) -> Goals:
-        return around_values(at_centres(), self.amount, live)
+        centres = at_centres()
+        return around_values(centres, self.allowed(centres), live)
 
 
 @final

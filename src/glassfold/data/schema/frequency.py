@@ -16,7 +16,7 @@ Roll = Literal["forward", "backward"]
 
 HOUR, DAY, WEEK, YEAR = 3600, 86400, 7 * 86400, 365.2425 * 86400
 MONDAY_TO_FRIDAY = "1111100"
-_CYCLES = {"day": DAY, "week": WEEK, "year": YEAR}
+CYCLES = {"day": DAY, "week": WEEK, "year": YEAR}
 _MONDAY = np.datetime64("1970-01-05")
 _DAY_NAMES = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
 
@@ -122,18 +122,18 @@ class Frequency:
             times = np.array(self.slots)
             hours, days = len(np.unique(times % DAY)), len(np.unique(times // DAY))
             return hours if hours > 1 and hours * days == len(times) else len(times)
-        steps = (period / self.seconds for period in _CYCLES.values())
+        steps = (period / self.seconds for period in CYCLES.values())
         return next((round(n) for n in steps if n > 1.5 and abs(n - round(n)) < 0.2), None)
 
     def cycles(self, steps: int) -> list[str]:
         """The cycles that a series this long samples several times each, and goes round twice."""
         span = steps * self.seconds
-        return [name for name, period in _CYCLES.items() if 2 * self.seconds < period < span / 1.9]
+        return [name for name, period in CYCLES.items() if 2 * self.seconds < period < span / 1.9]
 
     @staticmethod
     def periods(cycles: tuple[str, ...]) -> list[float]:
         """In seconds."""
-        return [_CYCLES[name] for name in cycles]
+        return [CYCLES[name] for name in cycles]
 
     def calendar(self, positions: Ticks, cycles: tuple[str, ...]) -> Floats:
         """For each position, the sine and cosine of its phase in each cycle."""

@@ -1,106 +1,189 @@
-"""A split by time: training first, then validation, then test."""
+"""A split by time, of each series: training first, then validation, then test."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import final
+from typing import Literal, NamedTuple, final
 
 import numpy as np
+import pandas as pd
 
 from glassfold.data.kinds import Data
-from glassfold.data.notes import note
+from glassfold.data.notes import note, silence
 from glassfold.data.readers.tables import Table, read_table
 from glassfold.data.schema.calendars import infer_frequency
 from glassfold.data.schema.columns import CategoryColumn, NumberColumn
 from glassfold.data.schema.frequency import Frequency
 from glassfold.data.schema.inference import infer_column
-from glassfold.data.schema.series import Clock, Series, readings, regular
+from glassfold.data.schema.panels import Name, Panel, of_series, owners_of, regular
+from glassfold.data.schema.series import Clock, readings
 from glassfold.data.schema.splits import TEST_SHARE
+from glassfold.data.schema.zones import Stamps
 from glassfold.errors import GlassfoldError, counted
+from glassfold.ndarrays import Ints
 
 VALIDATION_SHARE = 0.2
 FEWEST_STEPS = 20
+_ENOUGH_ROWS = 2000  # in a part of many series
+
+# A column is read up to the origin; or past it too; or it is the same all along a series.
+Role = Literal["past", "known", "constant"]
+
+
+class Input(NamedTuple):
+    role: Role
+    category: CategoryColumn | None = None  # None for a number or a flag
 
 
 @final
 @dataclass(frozen=True)
 class History:
-    """The training file as a series, where its parts begin, and the test file if there is one."""
+    """The training file's series, each up to its last target, and the size of their last parts."""
 
     clock: Clock
     frequency: Frequency
-    names: list[str]
-    series: Series
-    validation_start: int
-    test_start: int
-    separate_test: Series | None
+    naming: tuple[str, ...]  # the columns that name a series
+    columns: dict[str, Input]  # the target first, and then in the order of the roles
+    panel: Panel
+    validation_steps: int
+    test_steps: int
+    separate_test: Table | None
 
     @staticmethod
-    def read(table: Table, target: str, time: str, test_data: Data | None) -> "History":
-        cells = table.column(time)
-        clock = Clock.of(cells)
-        if clock.name == target:
-            raise GlassfoldError("The target and the time must be different columns.")
-        stamps = clock.stamps(table)
-        if len(np.unique(stamps.utc(None))) < 2:
-            raise GlassfoldError(f"{table.source} has only one date, so it is no series.")
-        frequency = infer_frequency(stamps, clock.are_dates, stamps.zone(cells.typed))
+    def read(
+        table: Table,
+        target: str,
+        time: str,
+        test_data: Data | None,
+        series: Sequence[str] = (),
+        known: Sequence[str] = (),
+        horizon: int = 1,
+    ) -> "History":
+        clock = Clock.of(cells := table.column(time))
+        naming, known = (tuple({table.column(n).name: 0 for n in own}) for own in (series, known))
+        _check_apart({"target": [target], "time": [clock.name], "series": naming, "known": known})
+        stamps, (owners, names) = clock.stamps(table), owners_of(table, naming)
+        # Series may lie on different days of a week or a month, so the longest shows the grid.
+        longest = Stamps(*(own[owners == np.bincount(owners).argmax()] for own in stamps))
+        if len(np.unique(longest.utc(None))) < 2:
+            each = " for each series" * bool(naming)
+            raise GlassfoldError(f"{table.source} has only one date{each}, so it is no series.")
+        frequency = infer_frequency(longest, clock.are_dates, stamps.zone(cells.typed))
         times = frequency.on_clock(stamps)
         positions = frequency.positions(times)
-        start, stop = int(positions.min()), int(positions.max()) + 1
-        if test_data is None:
-            test_start = stop - round(TEST_SHARE * (stop - start))
-        else:
-            tested = read_table(test_data)
-            test_times = frequency.on_clock(clock.stamps(tested))
-            test_start = stop = _clear_of(start, stop, frequency.positions(test_times), frequency)
-        validation_start = test_start - round(VALIDATION_SHARE * (test_start - start))
-        names = _reading_names(table.rows(positions < validation_start), target, clock.name)
-        kept = positions < stop
-        series = regular(table.rows(kept), times[kept], frequency, names).up_to_last_target()
-        if (
-            len(series) < FEWEST_STEPS
-            or series.stop < test_start - (test_start - validation_start) / 2
-        ):
+        with silence():
+            has_target = ~np.isnan(readings(table.column(target)))
+        starts = pd.Series(positions).groupby(owners).min().to_numpy()
+        stops = starts.copy()
+        np.maximum.at(stops, owners[has_target], positions[has_target] + 1)
+        tested = None if test_data is None else read_table(test_data)
+        if tested is not None:
+            tested.require([clock.name, *naming])
+            later = frequency.positions(frequency.on_clock(clock.stamps(tested)))
+            stops = _clear_of(tested, later, naming, names, (starts, stops), frequency)
+        kept = positions < stops[owners]
+        if not kept.any() or has_target[kept].mean() < 0.5:
+            raise GlassfoldError(f"A forecast needs numbers, and most of {target!r} is not.")
+        lengths = (stops - starts)[stops > starts]
+        test = _held_out(lengths, TEST_SHARE, horizon) if tested is None else 0
+        validation = _held_out(lengths - test, VALIDATION_SHARE, horizon)
+        is_training = positions < stops[owners] - test - validation
+        if not is_training.any():
+            raise too_far(horizon, lengths.max())
+        columns = {target: Input("past")} | _inputs(
+            table.rows(is_training), owners[is_training], (target, clock.name), naming, known
+        )
+        categories = {name: own.category for name, own in columns.items()}
+        panel = regular(table.rows(kept), times[kept], frequency, categories, naming)
+        if (steps := sum(map(len, panel.values()))) < FEWEST_STEPS:
             raise GlassfoldError(
-                f"{table.source} has {target!r} for {counted(len(series), 'step')}. Training, "
+                f"{table.source} has {target!r} for {counted(steps, 'step')}. Training, "
                 f"validating and testing needs at least {FEWEST_STEPS}, up to its last date."
             )
-        test = None
-        if test_data is not None:
-            tested.require(names)
-            test = regular(tested, test_times, frequency, names)
-        test_start = min(test_start, series.stop)
-        return History(clock, frequency, names, series, validation_start, test_start, test)
+        return History(clock, frequency, naming, columns, panel, validation, test, tested)
 
 
-def _clear_of(start: int, stop: int, tested: np.ndarray, frequency: Frequency) -> int:
-    """Where training must stop, so as to see none of the test file's dates."""
-    first = int(tested.min())
-    if first >= stop or tested.max() < start:
-        return stop
-    if first - start < FEWEST_STEPS:
-        raise GlassfoldError(
-            "The test file covers the training file's dates. It must come after them."
-        )
-    note(
-        f"The test file begins on {frequency.spell(first)[0]}, so training does not see "
-        f"{counted(stop - first, 'step')} of its own file from there on."
+def without_last(panel: Panel, steps: int) -> Panel:
+    shortened = {name: series.before(series.stop - steps) for name, series in panel.items()}
+    return {name: series for name, series in shortened.items() if len(series)}
+
+
+def too_far(horizon: int, longest: int) -> GlassfoldError:
+    return GlassfoldError(
+        f"A horizon of {horizon} cannot be checked on series of at most "
+        f"{counted(longest, 'step')}. Choose a shorter one, or give longer series."
     )
-    return first
 
 
-def _reading_names(training: Table, target: str, time: str) -> list[str]:
-    if not len(training) or np.isnan(readings(training.column(target))).mean() > 0.5:
-        raise GlassfoldError(f"A forecast needs numbers, and most of {target!r} is not.")
-    names = [target]
-    for name in (name for name in training.names if name not in (target, time)):
-        column = infer_column(training.column(name))
+def _held_out(lengths: Ints, share: float, horizon: int) -> int:
+    """The last steps of each series that make a part. Many series give enough rows in a few."""
+    steps = max(0, round(share * float(np.median(lengths))))
+    if len(lengths) == 1:
+        return steps
+    return max(horizon, min(steps, max(2 * horizon, _ENOUGH_ROWS // len(lengths))))
+
+
+def _check_apart(roles: dict[str, Sequence[str]]) -> None:
+    taken: dict[str, str] = {}
+    for role, names in roles.items():
+        for name in names:
+            if taken.setdefault(name, role) != role:
+                raise GlassfoldError(
+                    f"The {taken[name]} and the {role} must be different columns, but both are "
+                    f"{name!r}."
+                )
+
+
+def _clear_of(
+    tested: Table,
+    positions: Ints,
+    naming: Sequence[str],
+    names: list[Name],
+    ends: tuple[Ints, Ints],
+    frequency: Frequency,
+) -> Ints:
+    """Where each series' training must stop, so as to see none of the test file's dates."""
+    (owners, theirs), (starts, stops) = owners_of(tested, naming), ends
+    spans = pd.Series(positions).groupby(owners).agg(["min", "max"]).to_numpy()
+    by_name = dict(zip(theirs, spans, strict=True))
+    first, last = np.array([by_name.get(n, (s, s)) for n, s in zip(names, stops, strict=True)]).T
+    clear = np.where((first < stops) & (last >= starts), np.maximum(first, starts), stops)
+    if hidden := (stops - clear).sum():
+        if (clear - starts).sum() < FEWEST_STEPS:
+            raise GlassfoldError(
+                "The test file covers the training file's dates. It must come after them."
+            )
+        i = int(np.argmax(clear < stops))
+        note(
+            f"The test file begins on {frequency.spell(first[i])[0]}{of_series(names[i])}, so "
+            f"training does not see {counted(hidden, 'step')} of its own file from there on."
+        )
+    return clear
+
+
+def _inputs(
+    training: Table, owners: Ints, used: Sequence[str], naming: Sequence[str], known: Sequence[str]
+) -> dict[str, Input]:
+    found, count = {}, len(np.unique(owners))
+    for name in (name for name in training.names if name not in used):
+        if name in naming and len(naming) == 1:
+            continue
+        cells = training.column(name)
+        role: Role = "known" if name in known else "past"
+        if naming and name not in known:
+            filled = ~cells.blank()
+            changes = pd.Series(cells.keys()[filled]).groupby(owners[filled]).nunique()
+            role = "past" if changes.gt(1).any() else "constant"
+        column = infer_column(cells, role == "past", "categorical" if name in naming else None)
         if isinstance(column, NumberColumn) or (
             isinstance(column, CategoryColumn) and column.is_flag
         ):
-            names.append(name)
-        else:
-            reason = (
-                column if isinstance(column, str) else "a forecast reads only numbers and flags"
-            )
-            note(f"Left out column {name!r}: {reason}.")
-    return names
+            found[name] = Input(role)
+        elif not isinstance(column, CategoryColumn) or role == "past":
+            reason = "a forecast reads only numbers and flags, and categories that are known ahead"
+            note(f"Left out column {name!r}: {column if isinstance(column, str) else reason}.")
+        elif role == "known" or len(column.levels) + len(column.rare) < count:
+            found[name] = Input(role, column)
+        elif name not in naming:
+            note(f"Left out column {name!r}: each series has a value of its own, as in a name.")
+    order = "past", "known", "constant"
+    return dict(sorted(found.items(), key=lambda pair: order.index(pair[1].role)))

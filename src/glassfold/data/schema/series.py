@@ -1,4 +1,4 @@
-"""A dated table as a regular series. Every repair is named, and none looks into the future."""
+"""The time column of a table, and one regular series of readings."""
 
 from dataclasses import dataclass, replace
 from typing import final
@@ -12,9 +12,9 @@ from glassfold.data.readers.dates import day_first, local_dates, look_like_dates
 from glassfold.data.readers.tables import Table
 from glassfold.data.schema.columns import are_flags, read_numbers
 from glassfold.data.schema.frequency import Frequency
-from glassfold.data.schema.zones import Stamps, Ticks, seconds_of
+from glassfold.data.schema.zones import Stamps, seconds_of
 from glassfold.errors import GlassfoldError, counted
-from glassfold.ndarrays import Bools, Floats, Ints
+from glassfold.ndarrays import Floats
 
 _RECENT = 5  # a reading is judged against the median of this many before it
 _WILD_SPREADS = 2.0
@@ -125,69 +125,16 @@ class Series:
         """Both as one series. Where both have a date, this one's row stands."""
         return Series(earlier.start, np.vstack([earlier.before(self.start).values, self.values]))
 
+    def from_first_target(self) -> "Series":
+        first = int(np.argmax(~np.isnan(self.values[:, 0])))
+        return Series(self.start + first, self.values[first:])
 
-def regular(table: Table, times: Ticks, frequency: Frequency, names: list[str]) -> Series:
-    """The columns on the grid: sorted, repeats averaged, and NaN in the gaps."""
-    source = table.source
-    if np.any(np.diff(times) < 0):
-        note(f"The rows of {source} were not in order of time, and were sorted.")
-    is_open = _checked_against_grid(table, times, frequency)
-    table, positions = table.rows(is_open), frequency.positions(times[is_open])
-    values = pd.DataFrame(np.column_stack([readings(table.column(name)) for name in names]))
-    distinct, counts = np.unique(positions, return_counts=True)
-    if np.mean(counts > 1) > 0.5:
-        raise GlassfoldError(
-            f"Most dates of {source} occur more than once, so it holds several series. "
-            "Keep the rows of one, or add them up by date."
-        )
-    if np.any(counts > 1):
-        repeated = _some(frequency, distinct[counts > 1])
-        note(f"{source} repeats {repeated}: the rows of each were averaged.")
-    start, stop = int(distinct[0]), int(distinct[-1]) + 1
-    breaks = np.flatnonzero(np.diff(distinct) > 1)
-    if len(breaks):
-        gaps = [frequency.spell([distinct[i] + 1, distinct[i + 1] - 1]) for i in breaks[:4]]
-        named = ", ".join(f"{a}" if a == b else f"{a} to {b}" for a, b in gaps)
-        found = (
-            f"{source} has a row {frequency.describe()}, but {counted(len(breaks), 'gap')} with "
-            f"{counted(stop - start - len(distinct), 'step')} missing: {named}"
-            + (", …" if len(breaks) > 4 else "")
-        )
-        if stop - start > 2 * len(distinct) + 10:
-            raise GlassfoldError(f"{found}. That is more than it has rows, and too much to fill.")
-        note(f"{found}. The last reading was carried forward, and those steps are no targets.")
-    grid = values.groupby(positions).mean().reindex(range(start, stop))
-    for name, column in zip(names, grid.loc[distinct].to_numpy().T, strict=True):
-        if np.isnan(column).any():
-            blank = _some(frequency, distinct[np.isnan(column)])
-            note(
-                f"{name!r} of {source} is missing on {blank}: the last reading was carried forward."
-            )
-    return Series(start, grid.to_numpy(float))
-
-
-def _checked_against_grid(table: Table, times: Ticks, frequency: Frequency) -> Bools:
-    """Which rows to keep. One from a day off has no step near enough to be moved to."""
-    astray, closed = frequency.astray(times), frequency.closed(times)
-    for odd, most, action in [
-        (closed, 0.2, "left out"),
-        (astray & ~closed, 0.6, "moved to the nearest"),
-    ]:
-        if odd.any():
-            found = (
-                f"{table.source} should have a row {frequency.describe()}, but has "
-                f"{counted(odd.sum(), 'row')} between those times, such as row "
-                f"{table.index[int(np.argmax(odd))]}"
-            )
-            if np.mean(odd) > most:
-                raise GlassfoldError(f"{found}. Resample it to regular times.")
-            note(f"{found}. Each was {action}.")
-    return ~closed
-
-
-def _some(frequency: Frequency, positions: Ints) -> str:
-    shown = ", ".join(map(str, frequency.spell(positions[:4])))
-    return f"{counted(len(positions), 'date')} ({shown}{', …' * (len(positions) > 4)})"
+    def between(self, start: int, stop: int) -> Floats:
+        """The rows at those positions, with NaN where the series has none."""
+        rows = np.full((stop - start, self.values.shape[1]), np.nan)
+        own = self.before(stop).values[max(0, start - self.start) :]
+        rows[max(0, self.start - start) :][: len(own)] = own
+        return rows
 
 
 def wild_jump(column: Floats) -> float | None:

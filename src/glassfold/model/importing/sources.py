@@ -123,4 +123,4 @@ def _scored(found: Found, data: Data, layout: tuple[list[str], bool]) -> tuple[E
     origin = Origin.of(data, setup, False, layout)
     answers = all_answers(task, found.net, setup.baselines, setup.test)
     is_seen = np.asarray(origin.has_seen(task, setup.test, data))
-    return evaluate(task, answers, setup.test, is_seen), origin
+    return evaluate(task, answers, setup.test, is_seen, (found.net, setup.baselines)), origin

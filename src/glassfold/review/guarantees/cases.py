@@ -6,10 +6,11 @@ from typing import Any, final
 from glassfold.data.kinds import Data
 from glassfold.errors import GlassfoldError
 from glassfold.review.guarantees import counterfactual, sufficient
-from glassfold.review.guarantees.claims import Columns, names_in
+from glassfold.review.guarantees.claims import Columns
 from glassfold.review.guarantees.counterfactual import Constraints, Counterfactual
 from glassfold.review.guarantees.judged import Judged
 from glassfold.review.guarantees.sufficient import SufficientReason
+from glassfold.tasks.options import names_in
 from glassfold.tasks.spaces.conditions import conditions_of
 from glassfold.tasks.variation import Variation
 from glassfold.verification.clock import Clock, Usual

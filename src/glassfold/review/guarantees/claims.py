@@ -14,6 +14,7 @@ from glassfold.review.guarantees.judged import Judged, range_in_words, range_of
 from glassfold.review.guarantees.regions import Region, region_of
 from glassfold.review.guarantees.stating import EVERY_RUN, stated
 from glassfold.review.origin import name_of
+from glassfold.tasks.options import names_in
 from glassfold.tasks.spaces.conditions import Condition, conditions_of
 from glassfold.tasks.spaces.space import Space
 from glassfold.tasks.variation import amount
@@ -30,10 +31,6 @@ _EXACT = (
 _UNREAD = "The model never reads this column, so rounding plays no part."
 
 
-def names_in(columns: Columns) -> list[str]:
-    return [] if columns is None else [*map(str, columns if np.ndim(columns) else [columns])]
-
-
 @final
 @dataclass(frozen=True)
 class Claims:
@@ -45,7 +42,7 @@ class Claims:
     range: Any = None
     always: Any = None
     agrees_with: Judged | None = None
-    within: float | None = None
+    within: Any = None
     where: Columns = None
     output: Any = None
 

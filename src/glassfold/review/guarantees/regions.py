@@ -40,6 +40,7 @@ def region_of(
     numbers, places = space.numbers, space.columns.get(free or "", [])
     which = f"row {numbers[0]}" if len(numbers) == 1 else f"each of {counted(len(numbers), 'row')}"
     words = [f"{which} of {source}{stated}" + (f", with {free} free" if free else ", as it is")]
+    words[0] += f", in {space.scope}" * bool(space.scope)
     words += space.described([free] if free else [])
     is_inside = [space.fields[i].variable.holds(space.rows[:, i]) for i in places]
     if outside := int(np.count_nonzero(~np.all(is_inside, axis=0))):

@@ -6,21 +6,77 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from glassfold.core.term import Network
 from glassfold.formats.onnx.exporting.tensors import DOUBLE, FLOAT, Tensor
+from glassfold.ndarrays import Floats, Ints
+from glassfold.tasks.deployment import Deployment
+from glassfold.tasks.forecast.layout import NUMBER
+from glassfold.tasks.forecast.origins import Origins
+from glassfold.tasks.forecast.windowed import Windowed
 
 if TYPE_CHECKING:
     from glassfold.formats.onnx.exporting.builder import Builder
 
 
-def from_window(
-    g: "Builder", window: int, origins: Sequence[float], periods: Sequence[float]
-) -> Tensor:
-    readings = g.input("readings", (window, len(origins)), DOUBLE)
-    parts: list[Any] = [g.Cast(g.Sub(readings, np.array(origins, float)), to=FLOAT)]
-    if periods:
-        times = g.Unsqueeze(g.input("next_times", (window,), DOUBLE), [2])
-        for period in periods:
-            turn = g.Mod(g.Div(times, np.float64(period)), np.float64(1), fmod=1)
-            angle = g.Cast(g.Mul(turn, np.float64(2 * math.pi)), to=FLOAT)
-            parts += [g.Sin(angle), g.Cos(angle)]
-    return Tensor(g.Concat(*parts, axis=2), (window, len(origins) + 2 * len(periods)))
+def _numbers(g: "Builder", name: str, origins: Floats) -> Any:
+    return g.Cast(g.Sub(g.input(name, origins.shape, DOUBLE), origins), to=FLOAT)
+
+
+def _waves(g: "Builder", name: str, steps: int, periods: Sequence[float]) -> list[Any]:
+    times, found = g.Unsqueeze(g.input(name, (steps,), DOUBLE), [2]) if periods else None, []
+    for period in periods:
+        turn = g.Mod(g.Div(times, np.float64(period)), np.float64(1), fmod=1)
+        angle = g.Cast(g.Mul(turn, np.float64(2 * math.pi)), to=FLOAT)
+        found += [g.Sin(angle), g.Cos(angle)]
+    return found
+
+
+def _titles(task: Windowed, places: Ints) -> list[str]:
+    """Of some entries of one step. A category has one for each level."""
+    entries = task.layout.entries
+    return [
+        task.readings[i].name + ("" if level == NUMBER else f"={task.readings[i].labels[level]}")
+        for i, level in zip(entries.columns[places], entries.levels[places], strict=True)
+    ]
+
+
+def _metadata(task: Windowed) -> dict[str, Any]:
+    found = {"readings": _titles(task, task.layout.past[0]), "frequency": task.frequency.describe()}
+    return found | ({"margin": task.margins[0]} if task.scaling is None else {})
+
+
+def of_one_step(task: Windowed, net: Network, sample: Origins) -> Deployment:
+    layout, periods = task.layout, task.frequency.periods(task.cycles)
+
+    def prepare(g: "Builder") -> Tensor:
+        readings = _numbers(g, "readings", layout.origins[layout.past])
+        waves = _waves(g, "next_times", task.window, periods)
+        return Tensor(g.Concat(readings, *waves, axis=2), layout.rows.shape)
+
+    times = task.frequency.local_times(sample.positions[0] + np.arange(1 - task.window, 1))
+    given = [sample.values()[:, : task.window], *[times[None]] * bool(periods)]
+    return Deployment(
+        net, _metadata(task), task.target, prepare, (given, sample.inputs()[:, layout.rows])
+    )
+
+
+def of_horizon(task: Windowed, net: Network, sample: Origins) -> Deployment:
+    layout, periods = task.layout, task.frequency.periods(task.cycles)
+    known = layout.given[:, : layout.given.shape[1] - 2 * len(periods)]
+    blocks = {"readings": layout.past, "known": known, "constants": layout.constants}
+    blocks = {name: places for name, places in blocks.items() if places.size}
+
+    def prepare(g: "Builder") -> Tensor:
+        own = {name: _numbers(g, name, layout.origins[places]) for name, places in blocks.items()}
+        given = [own["known"]] if known.size else []
+        given += _waves(g, "times", layout.span, periods)
+        parts = [own["readings"], *([g.Concat(*given, axis=2)] if given else [])]
+        parts += [own["constants"]] if layout.constants.size else []
+        return Tensor(g.Concat(*map(g.Flatten, parts), axis=1), layout.dom.shape)
+
+    raw = layout.encoded(sample.values(), layout.calendar(sample.positions)) + layout.origins[None]
+    times = task.frequency.local_times(sample.positions[0] + np.arange(-task.window, task.horizon))
+    given = [*(raw[:, places] for places in blocks.values()), *[times[None]] * bool(periods)]
+    titles = {name: _titles(task, np.atleast_2d(places)[0]) for name, places in blocks.items()}
+    metadata = _metadata(task) | titles | {"horizon": task.horizon}
+    return Deployment(net, metadata, task.target, prepare, (given, sample.inputs()))

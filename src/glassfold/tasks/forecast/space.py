@@ -1,85 +1,116 @@
-"""A forecast's domain: each reading of the window in its training range, for a given date."""
+"""A forecast's domain: each reading in its training range, for a given date."""
 
+import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
-from glassfold.core.types import Array
-from glassfold.data.schema.frequency import Frequency
-from glassfold.data.schema.series import Series
-from glassfold.errors import GlassfoldError, counted
-from glassfold.ndarrays import Floats, Ints
+from glassfold.data.kinds import Data
+from glassfold.data.notes import note
+from glassfold.errors import GlassfoldError
+from glassfold.ndarrays import Bools, Floats
+from glassfold.tasks.forecast.layout import Reading
+from glassfold.tasks.forecast.networks.linear import sample_of
+from glassfold.tasks.forecast.origins import Origins
+from glassfold.tasks.forecast.subject import Asked, ahead_in_words, check_size, column_names
+from glassfold.tasks.forecast.windowed import Windowed
 from glassfold.tasks.spaces.fields import Field
-from glassfold.tasks.spaces.space import Encoder, Space
+from glassfold.tasks.spaces.space import TYPICAL_ROWS, Encoder, Space
 from glassfold.tasks.subject import positions_of
 from glassfold.verification.graphs import blank
 from glassfold.verification.guarantees.domain import Variable
 
 
-class Windows(NamedTuple):
-    readings: Floats  # rows × steps × columns, in the user's units
-    positions: Ints  # of the steps that are forecast
-    numbers: Ints  # of the rows in their file; none if they are only typical
-
-    @staticmethod
-    def of_memory(memory: Series, steps: int) -> "Windows":
-        """Each stretch of it, as if it came just before the next step."""
-        stretches = sliding_window_view(memory.values, steps, axis=0).swapaxes(1, 2)[::-1]
-        return Windows(stretches, np.full(len(stretches), memory.stop), np.zeros(0, int))
-
-    @staticmethod
-    def before(series: Series, steps: int, positions: Ints, row: int | None) -> "Windows":
-        """Of the rows that have so many steps before them."""
-        rows = positions_of(row, len(positions))
-        if not len(rows := rows[positions[rows] - series.start >= steps]):
-            which = "No row has" if row is None else f"Row {row} does not have"
-            raise GlassfoldError(f"{which} the {counted(steps, 'step')} before it that it needs.")
-        lags = positions[rows, None] - series.start + np.arange(-steps, 0)[None]
-        return Windows(series.values[lags], positions[rows], rows + 1)
+def _is_field(task: Windowed) -> Bools:
+    """The span's steps × the readings."""
+    (steps, columns, _), count = task.layout.entries, len(task.readings)
+    found = np.zeros((task.layout.span, count), bool)
+    found[steps[columns < count], columns[columns < count]] = True
+    return found
 
 
-def _encoder(frequency: Frequency, steps: int, origins: Floats, cycles: tuple[str, ...]) -> Encoder:
+def _values(points: Floats, is_field: Bools) -> Floats:
+    values = np.zeros((len(points), *is_field.shape))
+    values[:, is_field] = points[:, :-2]
+    return values
+
+
+def _encoder(task: Windowed) -> Encoder:
+    layout, is_field = task.layout, _is_field(task)
+
     def encode(points: Floats) -> Floats:
-        following = points[:, -1:].astype(int) + np.arange(1 - steps, 1)[None]
-        distinct, which = np.unique(following, return_inverse=True)
-        calendar = frequency.calendar(distinct, cycles)[which.reshape(following.shape)]
-        readings = points[:, :-1].reshape(len(points), steps, -1) - origins[None, None]
-        return np.dstack([readings, calendar]).reshape(len(points), -1)
+        return layout.encoded(_values(points, is_field), layout.calendar(points[:, -1].astype(int)))
 
-    count, more = len(origins), frequency.calendar(np.zeros(1, int), cycles).shape[1]
-    owners = np.arange(steps * count).reshape(steps, count)
-    owners = np.hstack([owners, np.full((steps, more), owners.size)])
-    return Encoder(owners.ravel(), encode, blank(Array(*owners.shape)))
+    fields = np.cumsum(is_field).reshape(is_field.shape) - 1
+    date = np.full((layout.span, 2 * len(task.cycles)), is_field.sum() + 1)
+    owners = np.hstack([fields, date])[layout.entries.steps, layout.entries.columns]
+    return Encoder(owners, encode, blank(layout.dom))
 
 
-def window_space(
-    clock: str,
-    frequency: Frequency,
-    columns: list[Field],
-    models: Sequence[tuple[Floats, tuple[str, ...]]],
-    windows: Windows,
-) -> Space:
-    """Each model has the origins of its readings, and its cycles. The last field is the date."""
-    steps = windows.readings.shape[1]
-    fields = columns * steps
-    fields.append(Field(clock, Variable.among(windows.positions), is_shown=False))
-    rows = np.column_stack(
-        [windows.readings.reshape(len(windows.positions), -1), windows.positions]
+def _field(name: str, reading: Reading, recent: Floats) -> Field:
+    if reading.category is not None:
+        return Field(name, Variable.among(reading.levels), reading.labels)
+    return Field.of_numbers(
+        name, reading.range or (recent.min(), recent.max()), reading.whole, False
     )
-    spell = frequency.spell
+
+
+def _check_alike(models: Sequence[Windowed]) -> None:
+    def shape(task: Windowed) -> object:
+        columns = [(r.name, r.role, r.labels) for r in task.readings]
+        return task.frequency, task.window, task.naming, columns, task.known and task.horizon
+
+    if any(shape(own) != shape(models[0]) for own in models):
+        raise GlassfoldError("The two forecasts must have the same steps, window and columns.")
+
+
+def window_space(models: Sequence[Windowed], data: Data | None, row: int | None) -> Space:
+    """With no data, it is that of the first forecast after training. Its last two fields, which are
+    not shown, are the series and the origin."""
+    _check_alike(models)
+    task, is_field = models[0], _is_field(models[0])
+    if task.readings[0].range is None:
+        note("This model was saved without its training ranges, so its last rows' are used.")
+    memory = task.stacked(task.remembered, math.inf, quietly=True)
+    scope = f"the forecast made {ahead_in_words(task)}" * (task.step > 1)
+    if data is None:  # stretches of what is remembered stand for typical windows
+        stretches = memory.origins(min(task.window, int(np.diff(memory.firsts).max()) - 1))
+        typical = sample_of(stretches, TYPICAL_ROWS, 0)[::-1]
+        latest = np.full(len(typical) + 1, memory.stops.argmax())
+        origins, numbers = Origins(memory, latest, memory.stops[latest]), np.zeros(0, int)
+        values = np.vstack([origins[:1].values(), typical.values()])
+        (date,) = task.frequency.spell(origins.positions[0] + task.step - 1)
+        scope = f"the forecast for {date}" + f", {ahead_in_words(task)}" * (task.step > 1)
+    else:
+        asked = Asked.of(task, data)
+        rows = positions_of(row, len(asked.keys))
+        if not asked.is_usable[rows].any():
+            which = (
+                "No row can be used. As for the last,"
+                if row is None
+                else f"Row {row} cannot be used:"
+            )
+            raise GlassfoldError(f"{which} {asked.why_not(task, rows[-1])}.")
+        rows = rows[asked.is_usable[rows]]
+        origins, numbers = check_size(asked.origins[rows]), rows + 1
+        values = origins.values()
+    names, which = column_names(task)
+    sources = [*range(len(task.readings)), *task.known]
+    each = [
+        _field(name, task.readings[i], memory.values[:, i])
+        for name, i in zip(names, sources, strict=True)
+    ]
+    places = origins.owners, origins.positions
+    fields = [each[i] for i in which[is_field]]
+    fields += [
+        replace(Field(task.clock.name, Variable.among(own)), is_shown=False) for own in places
+    ]
 
     def written(point: Floats) -> list[dict[str, Any]]:
-        dates, readings = (
-            spell(int(point[-1]) + np.arange(-steps, 0)),
-            point[:-1].reshape(steps, -1),
-        )
-        return [
-            {clock: date} | {f.column: f.written(x) for f, x in zip(columns, own, strict=True)}
-            for date, own in zip(dates, readings, strict=True)
-        ]
+        name, (own,) = origins.stack.names[int(point[-2])], _values(point[None], is_field)
+        return task.written(name, int(point[-1]), own)
 
-    encoders = tuple(_encoder(frequency, steps, *model) for model in models)
-    scope = f"the forecast for {spell(windows.positions[:1])[0]}" * (not len(windows.numbers))
-    return Space(tuple(fields), encoders, rows, windows.numbers, written, scope=scope)
+    points = np.column_stack([values[:, is_field], *places])
+    return Space(tuple(fields), tuple(map(_encoder, models)), points, numbers, written, scope=scope)

@@ -14,6 +14,7 @@ from glassfold.tasks.variation import (
     ANY,
     Perturbation,
     Variation,
+    amount_and_share,
     described,
     in_units,
     usual_amount,
@@ -58,14 +59,16 @@ def table_perturbation(
             raise GlassfoldError(f"{column.name!r} is a {kind}, so vary it as {column.name}={how}.")
     has_numbers = len(owners) > len(known)
     numbers, tokens = list(owners[0]) if has_numbers else [], owners[has_numbers:]
-    radius: list[Any] = [np.array([amounts.get(columns[i].name, 0) for i in numbers])] * has_numbers
+    each = [amount_and_share(amounts.get(columns[i].name, 0)) for i in numbers]
+    plain, shares = np.reshape(each, (-1, 2)).T
+    radius: list[Any] = [plain] * has_numbers
     radius += [amounts.get(columns[i].name) == ANY for i in tokens]
     lines = dict(zip(amounts, described(amounts), strict=True))
     limits = {name: np.array(ends) for name, *ends in variation.limits}
     ends = np.tile([-np.inf, np.inf], (len(numbers), 1))
     is_whole = np.zeros(len(numbers) + len(tokens), bool)
     for entry, column in enumerate(columns[i] for i in numbers):
-        if isinstance(column, NumberColumn) and column.whole and (by := amounts.get(column.name)):
+        if isinstance(column, NumberColumn) and column.whole and (by := plain[entry]):
             is_whole[entry] = by % 1 == 0  # an amount with a fraction asks for fractions
             lines[column.name] += ", in whole steps" * (by % 1 == 0)
             if column.name in limits:
@@ -99,5 +102,9 @@ def table_perturbation(
                     row[column.name] = in_units(new, column.origin)
         return row
 
-    near = Neighbourhood(tuple(radius), tuple(least), tuple(most))
-    return Perturbation(near, list(lines.values()), readable, frozen, is_whole)
+    def further(xs: Value) -> Value:
+        origins = np.array([[getattr(columns[i], "origin", 0.0) for i in numbers]])
+        return shares[None] * np.abs(xs[0] + origins), *[0] * len(tokens)
+
+    near, said = Neighbourhood(tuple(radius), tuple(least), tuple(most)), list(lines.values())
+    return Perturbation(near, said, readable, frozen, is_whole, further if shares.any() else None)

@@ -1,0 +1,176 @@
+"""A long table as a panel of regular series. Every repair is named, and none looks ahead."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from glassfold.data.notes import note
+from glassfold.data.readers.cells import Cells
+from glassfold.data.readers.tables import Table
+from glassfold.data.schema.columns import CategoryColumn
+from glassfold.data.schema.frequency import Frequency
+from glassfold.data.schema.series import Series, readings
+from glassfold.data.schema.zones import Ticks
+from glassfold.errors import GlassfoldError, counted, in_prose
+from glassfold.ndarrays import Bools, Floats, Ints
+
+Name: TypeAlias = tuple[str, ...]  # a series' cell in each naming column; () for a lone series
+Panel: TypeAlias = dict[Name, Series]
+_MOST_SUSPECTS = 8  # columns whose combinations are tried as the name of a series
+
+
+def spelt(name: Name) -> str:
+    return "/".join(name)
+
+
+def of_series(name: Name) -> str:
+    """What a message adds to a date, to say whose it is."""
+    return f" of series {spelt(name)!r}" if name else ""
+
+
+def owners_of(table: Table, naming: Sequence[str]) -> tuple[Ints, list[Name]]:
+    """The series of each row, and their names in the order that they first occur."""
+    if not naming:
+        return np.zeros(len(table), int), [()]
+    texts = []
+    for cells in map(table.column, naming):
+        texts.append(cells.texts())
+        if (is_blank := (texts[-1] == "") | cells.values.isna().to_numpy()).any():
+            raise GlassfoldError(
+                f"{cells.name!r} names the series, but is blank in row "
+                f"{table.index[int(is_blank.argmax())]} of {table.source}."
+            )
+    owners, names = pd.MultiIndex.from_arrays(texts).factorize()
+    return owners, list(names)
+
+
+def regular(
+    table: Table,
+    times: Ticks,
+    frequency: Frequency,
+    columns: Mapping[str, CategoryColumn | None],
+    naming: Sequence[str] = (),
+    is_future: bool = False,
+) -> Panel:
+    """The columns on the grid: sorted, repeats averaged, and NaN in the gaps. The target comes
+    first, and a category is the number of its level. What `is_future` may lack columns."""
+    is_open = _checked_against_grid(table, times, frequency)
+    table, times = table.rows(is_open), times[is_open]
+    (owners, names), positions = owners_of(table, naming), frequency.positions(times)
+    if pd.Series(times).groupby(owners).diff().lt(0).any():
+        note(f"The rows of {table.source} were not in order of time, and were sorted.")
+    cells = {
+        name: np.full(len(table), np.nan)
+        if is_future and not table.matches(name)
+        else _coded(table.column(name), category)
+        for name, category in columns.items()
+    }
+    groups = pd.DataFrame(cells).groupby([owners, positions])
+    merged = groups.agg({name: "first" if own else "mean" for name, own in columns.items()})
+    owner, position = (merged.index.get_level_values(i).to_numpy() for i in (0, 1))
+    values, is_repeated = merged.to_numpy(float), groups.size().to_numpy() > 1
+
+    def dated(where: Bools) -> str:
+        first = np.flatnonzero(where)[:4]
+        dates = zip(frequency.spell(position[first]), owner[first], strict=True)
+        shown = ", ".join(f"{date}{of_series(names[i])}" for date, i in dates)
+        return f"{counted(where.sum(), 'date')} ({shown}{', …' * int(where.sum() > 4)})"
+
+    if is_repeated.any():
+        others = [name for name in table.names if name not in (*naming, next(iter(columns)))]
+        flags = " ".join(f"--series {n!r}" for n in _namers(table, others, owners, positions))
+        if is_repeated.mean() > 0.5:
+            remedy = f"To forecast them all, train with {flags}{' too' * bool(naming)}."
+            raise GlassfoldError(
+                f"Most dates of {table.source} occur more than once"
+                f"{f' for one {in_prose(naming)}' if naming else ''}, so it holds several series. "
+                + (remedy if flags else "Name the column that tells them apart with --series.")
+            )
+        hint = f" If they are of different series, train with {flags}." * bool(flags)
+        note(f"{table.source} repeats {dated(is_repeated)}: the rows of each were averaged.{hint}")
+    firsts = owner.searchsorted(np.arange(len(names) + 1))
+    starts, stops = position[firsts[:-1]], position[firsts[1:] - 1] + 1
+    has_target = pd.Series(~np.isnan(values[::-1, 0]))
+    is_past = has_target.groupby(owner[::-1]).cummax().to_numpy()[::-1]
+    _check_gaps(table.source, frequency, names, owner, position, is_past)
+    for name, is_blank in zip(columns, (np.isnan(values) & is_past[:, None]).T, strict=True):
+        if is_blank.any():
+            done = "the last reading was carried forward"
+            note(f"{name!r} of {table.source} is missing on {dated(is_blank)}: {done}.")
+    edges = np.cumsum([0, *(stops - starts)])
+    grid = np.full((edges[-1], len(columns)), np.nan)
+    grid[edges[owner] + position - starts[owner]] = values
+    each = zip(names, starts.tolist(), np.split(grid, edges[1:-1]), strict=True)
+    return {name: Series(start, own) for name, start, own in each}
+
+
+def _coded(cells: Cells, category: CategoryColumn | None) -> Floats:
+    if category is None:
+        return readings(cells)
+    is_missing = (cells.keys() == "") & ("" not in category.levels)
+    codes = np.full(len(is_missing), np.nan)
+    codes[~is_missing] = category.encode(cells.at(np.flatnonzero(~is_missing)))[1][0]
+    return codes
+
+
+def _namers(table: Table, others: list[str], owners: Ints, positions: Ints) -> tuple[str, ...]:
+    """The fewest further columns that tell the rows of a date apart, as few series."""
+    codes = {name: pd.factorize(table.column(name).values)[0] for name in others}
+    suspects = sorted(others, key=lambda name: codes[name].max())[:_MOST_SUSPECTS]
+    for size in (1, 2, 3):
+        counts = {}
+        for names in itertools.combinations(suspects, size):
+            rows = pd.DataFrame(dict(enumerate([owners, *map(codes.get, names)])))
+            count = len(rows.drop_duplicates())
+            if 3 * count <= len(rows) and not rows.assign(at=positions).duplicated().any():
+                counts[names] = count
+        if counts:
+            return tuple(sorted(min(counts, key=counts.__getitem__), key=others.index))
+    return ()
+
+
+def _check_gaps(
+    source: str, frequency: Frequency, names: list[Name], owner: Ints, at: Ints, is_past: Bools
+) -> None:
+    missing = (np.diff(at) - 1) * (np.diff(owner) == 0)
+    if not len(breaks := np.flatnonzero(missing)):
+        return
+    ends = (frequency.spell([at[i] + 1, at[i + 1] - 1]) for i in breaks[:4])
+    shown = ", ".join(
+        (f"{a}" if a == b else f"{a} to {b}") + of_series(names[owner[i]])
+        for (a, b), i in zip(ends, breaks, strict=False)
+    )
+    found = (
+        f"{source} has a row {frequency.describe()}, but {counted(len(breaks), 'gap')} with "
+        f"{counted(missing.sum(), 'step')} missing: {shown}{', …' * (len(breaks) > 4)}"
+    )
+    zeros = " If a missing row means zero, add it." * (len(names) > 1)
+    if missing.sum() > len(at) + 10:
+        raise GlassfoldError(
+            f"{found}. That is more than it has rows, and too much to fill.{zeros}"
+        )
+    if is_past[breaks + 1].any():
+        done = "The last reading was carried forward, and those steps are no targets."
+        note(f"{found}. {done}{zeros}")
+
+
+def _checked_against_grid(table: Table, times: Ticks, frequency: Frequency) -> Bools:
+    """Which rows to keep. One from a day off has no step near enough to be moved to."""
+    astray, closed = frequency.astray(times), frequency.closed(times)
+    for odd, most, action in [
+        (closed, 0.2, "left out"),
+        (astray & ~closed, 0.6, "moved to the nearest"),
+    ]:
+        if odd.any():
+            found = (
+                f"{table.source} should have a row {frequency.describe()}, but has "
+                f"{counted(odd.sum(), 'row')} between those times, such as row "
+                f"{table.index[int(np.argmax(odd))]}"
+            )
+            if np.mean(odd) > most:
+                raise GlassfoldError(f"{found}. Resample it to regular times.")
+            note(f"{found}. Each was {action}.")
+    return ~closed

@@ -1,0 +1,67 @@
+"""The seasons of some series, found where their variogram dips: the lags at which they repeat."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from glassfold.data.schema.frequency import CYCLES, Frequency
+from glassfold.ndarrays import Floats
+
+LONGEST = 1000
+_MOST_SERIES, _MOST_STEPS = 300, 20_000
+
+
+def seasons_of(each: Iterable[Floats], frequency: Frequency, given: int | None) -> tuple[int, ...]:
+    """The season, in steps, and then a longer one if the series repeat better at a multiple of it.
+
+    The calendar's own season stands, unless the series clearly have one that is not made of it.
+    """
+    gaps, pairs = _variogram(sorted(each, key=len)[-_MOST_SERIES:])
+    season, found = given or frequency.season, _first_dip(gaps, pairs)
+    if found and frequency.seconds:  # a long season is found only to within a few steps
+        steps = (period / frequency.seconds for period in CYCLES.values())
+        found = next((round(n) for n in steps if abs(found - n) < 0.03 * n), found)
+    if found and not given and (not season or (found % season and found < 20 * season)):
+        season = found
+    if not season or season == 1:
+        return ()
+    for lag in range(2 * season, len(gaps) - season, season):
+        dip = 1 - gaps[lag] / max(min(gaps[lag - season], gaps[lag + season]), 1e-9)
+        if min(gaps[lag - season], gaps[lag + season]) > 1e-6 and dip > _luck(lag, pairs[lag]):
+            return season, lag
+    return (season, found) if found and found > season and not given else (season,)
+
+
+def _variogram(each: list[Floats]) -> tuple[Floats, Floats]:
+    """By lag, the mean squared difference of the standardised series, and how many pairs it is of."""
+    lags = min(3 * LONGEST // 2, len(each[-1]) // 2) + 1
+    squares, pairs = np.zeros(lags), np.zeros(lags)
+    for values in (own[-_MOST_STEPS:] for own in each if np.isfinite(own).sum() > 3):
+        is_known, steps = np.isfinite(values), np.arange(len(values))
+        x = np.clip(values[is_known], *np.quantile(values[is_known], [0.005, 0.995]))
+        spread = x.std()
+        x = x - np.polyval(np.polyfit(steps[is_known], x - x.mean(), 1), steps[is_known]) - x.mean()
+        if x.std() <= 1e-6 * spread or not spread:
+            continue
+        full = np.zeros(len(values))
+        full[is_known] = x / x.std()
+        size, own = 2 * len(values), slice(min(lags, len(values) // 2 + 1))
+        mask, value, square = np.fft.rfft([is_known, full, full**2], size)
+        squares[own] += 2 * np.fft.irfft((mask.conj() * square).real - abs(value) ** 2, size)[own]
+        pairs[own] += np.fft.irfft(abs(mask) ** 2, size)[own].round()
+    return squares / np.maximum(pairs, 1), np.maximum(pairs, 1)
+
+
+def _luck(lag: int, pairs: float) -> float:
+    """How deep a dip noise can make, or a random walk over so few cycles."""
+    return max(0.08, 4.5 / np.sqrt(pairs), 1.3 * np.sqrt(lag / pairs))
+
+
+def _first_dip(gaps: Floats, pairs: Floats) -> int | None:
+    depths = {}
+    for lag in range(2, 2 * (len(gaps) - 1) // 3 + 1):
+        around = gaps[lag - lag // 2 : lag + lag // 2 + 1]
+        if gaps[lag] == around.min() < around.mean():
+            depths[lag] = 1 - gaps[lag] / around.mean()
+    clear = {lag: depth for lag, depth in depths.items() if depth > _luck(lag, pairs[lag])}
+    return next((lag for lag, depth in clear.items() if depth > 0.7 * max(clear.values())), None)

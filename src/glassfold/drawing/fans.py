@@ -1,0 +1,93 @@
+"""Fan charts: a series' history, and its forecast within an interval."""
+
+import io
+import math
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, final
+
+import numpy as np
+import pandas as pd
+
+from glassfold.drawing.figures import styled, svg_of
+from glassfold.drawing.markup import printable
+from glassfold.errors import GlassfoldError
+from glassfold.files import PathLike, write_atomically
+from glassfold.ndarrays import Floats
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+MOST_FANS = 12
+MAIN, OTHER, QUIET = "#d95f02", "#2171b5", "#7c8791"
+
+
+@final
+@dataclass(frozen=True)
+class Fan:
+    title: str
+    target: str
+    dates: list[Any]  # of the history, and then of the forecast
+    history: Floats
+    forecast: Floats
+    lower: Floats
+    upper: Floats
+    truth: Floats  # NaN where it is not known
+
+
+def label(text: str) -> str:
+    return "\n".join(textwrap.wrap(printable(text), 34, max_lines=2, placeholder="…"))
+
+
+def on_time_axis(axes: "Axes", dates: Sequence[Any]) -> Any:
+    from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+    from matplotlib.ticker import MaxNLocator
+
+    if not isinstance(dates[0], str):
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        return np.array(dates)
+    locator = AutoDateLocator(minticks=2, maxticks=6)  # type: ignore[no-untyped-call]
+    axes.xaxis.set(major_locator=locator, major_formatter=ConciseDateFormatter(locator))  # type: ignore[no-untyped-call]
+    return pd.to_datetime([date[:19] for date in dates])  # local, without the offsets
+
+
+def draw_fan(axes: "Axes", fan: Fan) -> None:
+    times = on_time_axis(axes, fan.dates)
+    past, ahead = times[: len(fan.history)], times[len(fan.history) :]
+    line: Any = {"linewidth": 1.2, "marker": "." * (len(ahead) < 10)}
+    axes.plot(past, fan.history, color=OTHER, label="history", **line)
+    if len(ahead) == 1:
+        axes.vlines(ahead, fan.lower, fan.upper, MAIN, alpha=0.3, lw=5, label="90% interval")
+    else:
+        band = fan.lower, fan.upper
+        axes.fill_between(ahead, *band, color=MAIN, alpha=0.18, lw=0, label="90% interval")
+    if np.isfinite(fan.truth).any():
+        axes.plot(ahead, fan.truth, color=OTHER, **line)
+    axes.plot(ahead, fan.forecast, color=MAIN, label="forecast", **line)
+    axes.set_ylabel(label(fan.target))
+    axes.set_title(label(fan.title), loc="left", fontsize="medium")
+
+
+def check_ending(path: PathLike) -> str:
+    if (ending := Path(path).suffix.lower()) not in (".svg", ".png"):
+        raise GlassfoldError(f"A plot is written as .svg or .png, and not as {Path(path).name}.")
+    return ending
+
+
+def save_fans(fans: Sequence[Fan], path: PathLike) -> None:
+    from matplotlib.figure import Figure  # slow to import
+
+    ending, columns = check_ending(path), min(3, math.ceil(len(fans) / 3))
+    rows = math.ceil(len(fans) / columns)
+    with styled(font_size=10):
+        size = max(8, 4.4 * columns), max(3.6, 2.5 * rows)
+        figure = Figure(figsize=size, layout="constrained")
+        for i, fan in enumerate(fans, 1):
+            draw_fan(axes := figure.add_subplot(rows, columns, i), fan)
+        keys = axes.get_legend_handles_labels()
+        figure.legend(*keys, loc="outside upper center", ncols=3, frameon=False)
+        if ending == ".png":
+            figure.savefig(file := io.BytesIO(), format="png", dpi=130)
+        write_atomically(path, file.getvalue() if ending == ".png" else svg_of(figure).encode())

@@ -1,0 +1,116 @@
+"""Backtests: forecasts of the whole horizon from several origins, beside what then happened."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, final
+
+import numpy as np
+import pandas as pd
+
+from glassfold.data.schema.panels import Name, spelt
+from glassfold.ndarrays import Bools, Floats
+from glassfold.tasks.forecast.origins import Origins, Stack
+
+MOST_FORECASTS = 500_000
+_FEWEST_ORIGINS, _WORST = 256, 5
+
+
+def spread_out(origins: Origins, most: int = MOST_FORECASTS) -> Origins:
+    """Few enough to make about so many forecasts: each series' first, and others at even steps."""
+    wanted = max(_FEWEST_ORIGINS, most // origins.layout.horizon)
+    if len(origins) <= wanted:
+        return origins
+    ranks = pd.Series(origins.owners).groupby(origins.owners).cumcount().to_numpy()
+    # A step that is no whole number does not meet the same point of a season each time.
+    step = len(origins) / wanted + (np.sqrt(5) - 2)
+    return origins[ranks % step < 1]
+
+
+def with_whole_horizons(scored: Origins) -> Origins:
+    """Those whose horizon ends within the scored steps; or if a series has none, its first."""
+    positions = pd.Series(scored.positions).groupby(scored.owners)
+    last = np.maximum(
+        positions.transform("max") + 1 - scored.layout.horizon, positions.transform("min")
+    )
+    return scored[scored.positions <= np.asarray(last)]
+
+
+def naive_errors(stack: Stack, stops: np.ndarray | None = None) -> list[float | None]:
+    """MASE's scale: each series' mean absolute change over a season, before its stop. None if it
+    never changes."""
+    found = []
+    for owner, length in enumerate((stack.stops if stops is None else stops) - stack.starts):
+        ys = stack.targets(owner, filled=False)[:length]
+        lag = next((season for season in stack.layout.seasons[:1] if season < length), 1)
+        changes = np.abs(ys[lag:] - ys[:-lag])
+        changes = changes[~np.isnan(changes)]
+        found.append(float(changes.mean()) if changes.any() else None)
+    return found
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class Errors:
+    """Scores as in the M4 competition (Makridakis et al., 2020): sMAPE and MASE are taken for each
+    series, and then averaged. RMSE and coverage are over all the forecasts."""
+
+    naive: Mapping[Name, float | None]
+    is_non_negative: bool
+    is_squared: bool = False  # whether the mean is forecast, and not the median
+
+    def sums(self, origins: Origins, guesses: Floats, held: Bools | None = None) -> "Sums":
+        """The origins are in the order of their series. `held` says which intervals held."""
+        zero, truths = origins.layout.readings[0].origin, origins.truths()
+        guesses = np.maximum(guesses, 0) if self.is_non_negative else guesses
+        is_known = ~np.isnan(truths)
+        errors = np.where(is_known, np.abs(guesses - truths), 0)
+        sizes = np.abs(guesses + zero) + np.abs(truths + zero)
+        each = {"count": is_known, "smape": 200 * errors / np.where(errors > 0, sizes, 1)}
+        each |= {"absolute": errors, "squared": errors**2}
+        each |= {} if held is None else {"held": held & is_known}
+        owners, firsts = np.unique(origins.owners, return_index=True)
+        names = [origins.stack.names[owner] for owner in owners]
+        totals = {key: np.add.reduceat(own.astype(float), firsts) for key, own in each.items()}
+        return Sums(names, np.array([self.naive.get(name) for name in names], float), totals)
+
+    def overall(self, origins: Origins, guesses: Floats) -> float:
+        """One figure to choose by."""
+        sums = self.sums(origins, guesses)
+        scores = sums.scores()
+        if self.is_squared and "mase" in scores:  # the root mean squared scaled error
+            squares, counts = (sums.totals[key].sum(1) for key in ("squared", "count"))
+            return float(np.nanmean(np.sqrt(squares / np.maximum(counts, 1)) / sums.naive))
+        return float(np.sqrt(scores["smape"] * scores.get("mase", scores["smape"])))
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class Sums:
+    """Of each kind of error: series × steps."""
+
+    names: list[Name]
+    naive: Floats
+    totals: dict[str, Floats]
+
+    def scores(self, series: Any = slice(None), steps: Any = slice(None)) -> dict[str, float]:
+        own = {key: total[series, steps].sum(1) for key, total in self.totals.items()}
+        counts = np.where(own["count"] > 0, own["count"], np.nan)
+        scaled = own["absolute"] / counts / self.naive[series]
+        found = {"smape": np.nanmean(own["smape"] / counts)}
+        found |= {"mase": np.nanmean(scaled)} if np.isfinite(scaled).any() else {}
+        found |= {"rmse": np.sqrt(own["squared"].sum() / np.nansum(counts))}
+        found |= {"coverage": own["held"].sum() / np.nansum(counts)} if "held" in own else {}
+        return {metric: float(score) for metric, score in found.items()}
+
+    def by_step(self) -> list[dict[str, float]]:
+        steps = np.flatnonzero(self.totals["count"].any(0)).tolist()
+        return [{"step": i + 1, **self.scores(steps=slice(i, i + 1))} for i in steps]
+
+    def worst(self) -> list[int]:
+        """By MASE. A series that never changed in training comes last."""
+        means = self.totals["absolute"].sum(1) / np.maximum(self.totals["count"].sum(1), 1)
+        return np.argsort(-means / self.naive, kind="stable")[:_WORST].tolist()
+
+    def worst_series(self) -> list[dict[str, Any]]:
+        named = (i for i in self.worst() if self.names[i])
+        return [{"series": spelt(self.names[i]), **self.scores(slice(i, i + 1))} for i in named]

@@ -1,0 +1,241 @@
+"""From a history to a trained forecast: the schema, the baselines, the networks and the intervals."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, final
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy
+
+from glassfold.core.term import Network
+from glassfold.core.types import Array
+from glassfold.data.notes import note
+from glassfold.layers.activations import relu
+from glassfold.layers.shapes import flatten
+from glassfold.ndarrays import Floats
+from glassfold.tasks import baselines, outputs
+from glassfold.tasks.architectures import chosen_network
+from glassfold.tasks.forecast.backtests import Errors, spread_out
+from glassfold.tasks.forecast.networks import direct, unfolds
+from glassfold.tasks.forecast.networks.linear import Linear, Weighted, sample_of
+from glassfold.tasks.forecast.origins import Origins
+from glassfold.tasks.forecast.scaling import Scaling
+from glassfold.tasks.forecast.windowed import COVERAGE, Windowed
+from glassfold.tasks.options import Options
+from glassfold.tasks.preprocessing import moments
+from glassfold.tasks.protocol import Examples, Learnt
+from glassfold.tasks.recipe import Recipe
+from glassfold.tasks.variation import Variation
+from glassfold.training.certified import WIDTH_WEIGHT
+from glassfold.training.feeding import Draws
+from glassfold.training.fit import FitResult, fit
+
+DIRECT = {"mlp": "a linear path and a perceptron", "linear": "the linear path alone"}
+_LUCK = 1.1  # the losses of recurrent networks within this factor count as equal
+_WAYS = {
+    "level": "the level of {}",
+    "change": "the change in {}, from the levels of the readings",
+    "both": "the change in {}, as the mean of a network on levels and one on changes",
+    "change_from_changes": "the change in {}, from the changes in the readings",
+}
+_MOST_WINDOWS = 20_000  # that a recurrent network of many series is trained on
+_MANY = 20_000  # origins, which repay a larger network and batch
+_EPOCHS, _RATE, _DECAY = 20, 2e-3, 0.05
+_FEWEST_DRAWS, _MOST_DRAWS, _MOST_DRAWN_ENTRIES = 2_000, 128_000, 2**26  # in an epoch
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class Parts:
+    """The origins of each stage. None can see a target past the end of its own part."""
+
+    training: Origins
+    validation: Origins
+    both: Origins
+
+
+def _fit(number: int, options: Options, *given: Any, **arguments: Any) -> FitResult:
+    kept = options.checkpoint and Path(options.checkpoint) / f"{number}.progress"
+    run: Any = {"seed": options.seed, "progress": options.progress, "resume": options.resume}
+    return fit(*given, **arguments, **run, checkpoint=kept)
+
+
+def _radius(task: Windowed, options: Options) -> Floats | None:
+    variation = Variation.of(options.vary, options.radius)
+    return None if variation is None else task.perturbation(variation).near.radius
+
+
+def _least_loss(result: FitResult) -> float:
+    return result.history[result.epoch - 1]["validation_loss"]
+
+
+def _absolute(ys: jax.Array, wanted: tuple[jax.Array, jax.Array]) -> jax.Array:
+    return jnp.abs((ys - wanted[0]) * wanted[1]).mean()
+
+
+def _squared(ys: jax.Array, wanted: tuple[jax.Array, jax.Array]) -> jax.Array:
+    return jnp.square((ys - wanted[0]) * wanted[1]).mean()
+
+
+def _labelled(origins: Origins, scaling: Scaling) -> tuple[Any, tuple[Floats, Floats]]:
+    xs = origins.inputs()
+    return xs, Weighted.of(origins, xs.take(origins.layout.past[:, 0], axis=1), scaling)[1:]
+
+
+def learn_direct(
+    task: Windowed, parts: Parts, linear: Linear, errors: Errors, options: Options
+) -> Learnt:
+    """Each network is trained and backtested. The best sets the intervals, and then learns from the
+    validation rows too, since the latest rows say most about what comes next."""
+    scaling, is_large = linear.scaling, len(parts.training) >= _MANY
+    maker = direct.Direct(sample_of(parts.training, 500, options.seed), scaling, linear.weights)
+    batch, epochs = 256 if is_large else 64, options.epochs or _EPOCHS
+    most = min(_MOST_DRAWS, _MOST_DRAWN_ENTRIES // task.layout.dom.size)
+    steps = math.ceil(max(_FEWEST_DRAWS, min(len(parts.training), most)) / batch)
+    held = spread_out(parts.validation)
+    checked = spread_out(parts.validation, 2**22 * task.horizon // task.layout.dom.size)
+    common: dict[str, Any] = {"loss": _squared if errors.is_squared else _absolute}
+    if (radius := _radius(task, options)) is not None:
+        unit = float(np.median(scaling.units_at(maker.sample)))
+        common |= {"radius": radius, "proof_weight": WIDTH_WEIGHT / unit}
+
+    def trained(number: int, net: Network, origins: Origins, recipe: Recipe, **more: Any) -> Any:
+        def batches(random: np.random.Generator) -> Iterator[Any]:
+            for chosen in random.integers(len(origins), size=(steps, batch)):
+                yield _labelled(origins[chosen], scaling)
+
+        source = Draws(batches, (origins.stack.values, origins.owners, origins.positions))
+        optimizer = recipe.arguments(steps * batch, None)["optimizer"]
+        return _fit(
+            number,
+            options,
+            net,
+            source,
+            optimizer=optimizer,
+            epochs=recipe.epochs,
+            **common,
+            **more,
+        )
+
+    def finished(net: Network) -> Network:
+        return direct.in_units(net, scaling, task.is_non_negative)
+
+    recipe, results = Recipe(_RATE, _DECAY, batch, epochs, clip=1.0), {}
+    stopping = {"validation": _labelled(checked, scaling), "patience": max(5, epochs // 2)}
+    for i, name in enumerate([str(options.net)] if options.net else DIRECT):
+        net = maker.network(256 if is_large else 64, 0 if name == "linear" else 3, options.seed)
+        results[name] = trained(i, net, parts.training, recipe, **stopping)
+    guesses = {name: held.forecasts(finished(own.net)) for name, own in results.items()}
+    best = min(guesses, key=lambda name: errors.overall(held, guesses[name]))
+    if len(results) > 1 or options.window is None:
+        of = "the logarithm of " * (scaling.shift is not None) + repr(task.target.name)
+        note(f"Backtests chose {DIRECT[best]}, over the last {task.window} steps of {of}.")
+    again = replace(recipe, rate=_RATE / 2, epochs=math.ceil(results[best].epoch / 2))
+    net = trained(len(DIRECT), results[best].net, parts.both, again).net
+    return Learnt(calibrated(task, held, guesses[best]), finished(net), results[best].history)
+
+
+def learn_unfolded(task: Windowed, parts: Parts, options: Options) -> Learnt:
+    layout, scaling = task.layout, task.scaling
+    head = chosen_network(options.net, unfolds.named_networks(), 1, task.name)
+    training, validation = parts.training, parts.validation
+    if scaling is not None:
+        training = sample_of(training, _MOST_WINDOWS, options.seed)
+        validation = sample_of(validation, _MOST_WINDOWS // 4, options.seed)
+
+    def pairs(origins: Origins) -> tuple[Any, Any]:
+        own = one_step(origins)
+        if scaling is None:
+            return own.xs, outputs.standardised(task.target, own.ys)
+        return own.xs, (own.ys[:, None], 1 / scaling.units_at(origins)[:, None])
+
+    xs, ys = pairs(training)
+    mean, spread = _moments(task, xs)
+    arguments = unfolds.RECIPE.arguments(len(xs), options.epochs)
+    arguments |= {"loss": "mse" if scaling is None else _squared, "validation": pairs(validation)}
+    if (radius := _radius(task, options)) is not None:
+        arguments["radius"] = radius[layout.rows]
+    if scaling is None:
+        ways = unfolds.candidates(head, mean, spread, _moves(training))
+    else:
+        ways = {"rescaled": unfolds.rescaled(head, mean, spread, scaling.floor)}
+    results = {
+        name: _fit(
+            i, options, way.init(Array(*xs.shape[1:]), seed=options.seed), xs, ys, **arguments
+        )
+        for i, (name, way) in enumerate(ways.items())
+    }
+    chosen = _chosen({name: _least_loss(own) for name, own in results.items()})
+    net = unfolds.mean_of([results[name].net for name in chosen])
+    if scaling is None:
+        what = _WAYS[chosen[0] if len(chosen) == 1 else "both"].format(repr(task.target.name))
+        note(f"Validation chose to predict {what}.")
+        net = outputs.in_units(task.target, net)
+    net, held = (net >> relu).init() if task.is_non_negative else net, spread_out(parts.validation)
+    guesses = held.forecasts(unfolds.over_horizon(net, layout, task.horizon))
+    return Learnt(calibrated(task, held, guesses), net, results[chosen[0]].history)
+
+
+def _chosen(losses: Mapping[str, float]) -> list[str]:
+    """The ways to the change that do about equally well; or the level, if it clearly wins.
+
+    A model of the level fails when the level drifts, so it must win by more than luck.
+    """
+    changes = sorted(losses.keys() - {"level"}, key=losses.__getitem__)
+    least = losses[changes[0]]
+    if _LUCK * losses.get("level", math.inf) < least:
+        return ["level"]
+    return [way for way in changes if losses[way] <= _LUCK * least]
+
+
+def one_step(origins: Origins) -> Examples:
+    """As a recurrent network reads them."""
+    xs = np.concatenate([part.inputs()[:, part.layout.rows] for part in origins.in_parts()])
+    return Examples(xs, origins.truths(1)[:, 0], origins.positions)
+
+
+def _moments(task: Windowed, windows: Floats) -> tuple[Floats, Floats]:
+    (mean, spread), layout = moments(windows[:, -1]), task.layout
+    is_wave = layout.entries.columns[layout.rows[0]] >= len(task.readings)
+    mean[0], spread[0] = task.target.mean, task.target.scale
+    return np.where(is_wave, 0, mean), np.where(is_wave, 1, spread)
+
+
+def _moves(training: Origins) -> Floats:
+    """How far each reading that stops at the origin moves in a step."""
+    layout = training.layout
+    count = layout.past.shape[1]
+    values = training.stack.values[:, :count] - layout.origins[None, :count]
+    return moments(np.diff(values.astype(np.float32), axis=0))[1]
+
+
+def one_step_ridge(task: Windowed, parts: Parts) -> dict[str, Network]:
+    training, validation = one_step(parts.training), one_step(parts.validation)
+    lagged = unfolds.standardised(*_moments(task, training.xs)) >> flatten()
+    features = lagged.init(Array(*training.xs.shape[1:]))
+    return baselines.linear(task.target, features, training, validation)
+
+
+def calibrated(task: Windowed, origins: Origins, guesses: Floats) -> Windowed:
+    """With a margin for each step, from the backtest's errors. Margins never shrink further ahead."""
+    scaling = task.scaling or Scaling(None)
+    errors = np.abs(scaling.forward(guesses) - scaling.forward(origins.truths()))
+    if task.scaling is not None:
+        errors /= scaling.units_at(origins)[:, None]
+    counts = np.isfinite(errors).sum(0)
+    margins = scipy.optimize.isotonic_regression(
+        [*map(_conformal, errors.T)], weights=np.maximum(counts, 1e-9)
+    )
+    return replace(task, margins=tuple(margins.x.tolist()))
+
+
+def _conformal(errors: Floats) -> float:
+    """Split conformal prediction (Lei et al., 2018): the error that the next one exceeds with
+    chance 1 − COVERAGE, if it is like these."""
+    known = np.sort(errors[~np.isnan(errors)])
+    rank = min(len(known), math.ceil(COVERAGE * (len(known) + 1)))
+    return float(known[rank - 1]) if rank else 0.0

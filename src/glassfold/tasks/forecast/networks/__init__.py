@@ -1,0 +1,1 @@
+"""The networks of a forecast: those for the whole horizon, and those that are unfolded."""

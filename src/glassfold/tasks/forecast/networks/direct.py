@@ -1,0 +1,173 @@
+"""Networks that give the whole horizon at once.
+
+The target's window is centred, and no layer after that has a bias. So a series twice the size gets
+twice the forecast, with no division by its scale: the network stays piecewise linear in the window,
+which keeps its bounds tight and its scores free of cancelling terms.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, final
+
+import jax
+import numpy as np
+
+from glassfold.core.composition import frozen
+from glassfold.core.precision import SINGLE, as_weights
+from glassfold.core.primitives.routing import Broadcast
+from glassfold.core.term import Architecture, Network
+from glassfold.core.wiring import Wire, graph, record
+from glassfold.layers.activations import activation, relu
+from glassfold.layers.convolution import conv
+from glassfold.layers.dense import dense, residual
+from glassfold.layers.shapes import concat, reduce
+from glassfold.ndarrays import Floats, Ints
+from glassfold.tasks.forecast.layout import NUMBER, Layout
+from glassfold.tasks.forecast.origins import Origins
+from glassfold.tasks.forecast.scaling import Scaling
+from glassfold.tasks.preprocessing import moments
+
+_EFFECT_UNITS = 32
+_RECENT = 7  # steps of the columns, other than the target, that stop at the origin
+_WILD = 5  # standard deviations, at which such a column is cut off
+_GENTLY = 0.3
+
+mean = reduce("mean", axis=0)
+
+
+def _with_weights(layer: Architecture, change: Callable[[Any], Any]) -> Architecture:
+    def changed(weights: Any) -> Any:
+        return as_weights(change(np.asarray(weights)), SINGLE)
+
+    return Architecture(layer.name, lambda *where: jax.tree.map(changed, layer.build(*where)))
+
+
+def _at_zero(layer: Architecture) -> Architecture:
+    return _with_weights(layer, np.zeros_like)
+
+
+def _matrix(weights: Floats) -> Architecture:
+    return _with_weights(dense(len(weights), bias=False), lambda _: weights)
+
+
+def autoregression(layout: Layout, scaling: Scaling, weights: Floats) -> Network:
+    """One linear map from the centred window to the horizon, after the transform."""
+    linear = _matrix(weights)
+
+    def autoregression(x: Wire) -> Wire:
+        history = scaling.wired_forward(x[layout.past[:, 0]])
+        level = mean(history)
+        return level + linear(history - level)
+
+    return graph(autoregression).init(layout.dom)
+
+
+def in_units(net: Network, scaling: Scaling, is_non_negative: bool) -> Network:
+    def in_units(ys: Wire) -> Wire:
+        return scaling.wired_backward(ys)
+
+    net = net if scaling.shift is None else (net >> graph(in_units)).init()
+    return (net >> relu).init() if is_non_negative else net
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class Direct:
+    """What a network's fixed parts are made from. `sample` has some of the training origins."""
+
+    sample: Origins
+    scaling: Scaling
+    weights: Floats  # of the ridge regression that the linear path starts from
+
+    def network(self, units: int, blocks: int, seed: int) -> Network:
+        """Regression on what is given, with autoregressive errors. With `blocks`, each of the two
+        gains a perceptron. It gives the horizon after the transform."""
+        layout, xs = self.sample.layout, self.sample.inputs()
+        window, horizon, lag = layout.window, layout.horizon, layout.lag
+        linear, correction = frozen(_matrix(self.weights)), _at_zero(dense(horizon, bias=False))
+        block = dense(units, "relu", bias=False) >> _with_weights(
+            dense(units, bias=False), lambda weights: _GENTLY * weights
+        )
+        perceptron = dense(units, bias=False)
+        for _ in range(blocks):
+            perceptron = perceptron >> residual(block)
+        perceptron = perceptron >> relu >> _at_zero(dense(horizon, bias=False))
+        effects = self._effects(xs, bool(blocks))
+
+        def forecast(x: Wire) -> Wire:
+            history = self.scaling.wired_forward(x[layout.past[:, 0]])
+            level = mean(history)
+            history = history - level
+            size = self._size() or mean(activation("abs")(history)) + self.scaling.floor
+            if layout.given.size:
+                effect = effects(x)
+                effect = (effect - mean(effect[:window])) * size
+                history, level = history - effect[:window], level + effect[window:]
+            parts = [history[lag:] - history[:-lag]] if lag < window else []
+            parts += [_GENTLY * history[-lag:]]
+            parts += [_GENTLY * size * own for own in self._context(x, xs)]
+            features = concat(tuple(parts)) if len(parts) > 1 else parts[0]
+            ys = level + linear(history) + _GENTLY * correction(features)
+            return ys + perceptron(features) if blocks else ys
+
+        return graph(forecast).init(layout.dom, seed=seed)
+
+    @property
+    def _has_many(self) -> bool:
+        return self.sample.stack.names != [()]
+
+    def _size(self) -> float | None:
+        """How far the transformed target usually strays; None if each window must say."""
+        if self._has_many and self.scaling.shift is None:
+            return None
+        history = self.scaling.forward(self.sample.history())
+        return float(np.abs(history - history.mean(1, keepdims=True)).mean()) + self.scaling.floor
+
+    def _standardised(self, x: Wire, xs: Floats, places: Ints) -> Wire:
+        """The last axis of `places` runs over columns. A one-hot entry is only centred."""
+        centre, spread = moments(xs[:, places].reshape(-1, places.shape[-1]))
+        is_number = self.sample.layout.entries.levels[places.reshape(-1, len(centre))[0]] == NUMBER
+        return (x[places] - centre) / np.where(is_number, spread, 1)
+
+    def _context(self, x: Wire, xs: Floats) -> list[Wire]:
+        layout, found = self.sample.layout, []
+        if (recent := layout.past[-_RECENT:, 1:]).size:
+            cut = activation("ramp")(self._standardised(x, xs, recent) / (2 * _WILD) + 0.5)
+            found += [(2 * _WILD * (cut[step] - 0.5)) for step in range(len(recent))]
+        if layout.constants.size:
+            found.append(self._standardised(x, xs, layout.constants))
+        return found
+
+    def _effects(self, xs: Floats, is_deep: bool) -> Architecture:
+        """What each step's known columns and calendar add to the target there."""
+        layout = self.sample.layout
+        hidden = conv(_EFFECT_UNITS, 1, "relu")
+        linear, perceptron = _at_zero(conv(1, 1)), hidden >> hidden >> _at_zero(conv(1, 1))
+
+        def effects(x: Wire) -> Wire:
+            parts = [self._standardised(x, xs, layout.given), *self._within_series(x, xs)]
+            if layout.constants.size and is_deep:
+                constants = self._standardised(x, xs, layout.constants)
+                shape = layout.span, *constants.shape
+                parts.append(record(Broadcast(constants.type, shape), (constants,)))
+            rows = concat(tuple(parts)) if len(parts) > 1 else parts[0]
+            return (linear(rows) + perceptron(rows) if is_deep else linear(rows))[:, 0]
+
+        return graph(effects)
+
+    def _within_series(self, x: Wire, xs: Floats) -> list[Wire]:
+        """Each known number against its own window, since one product's low price is another's
+        high one. A number that is always positive is compared by its ratio."""
+        layout, found = self.sample.layout, []
+        for places in layout.given.T if self._has_many else ():
+            if (column := layout.entries.columns[places[0]]) >= len(layout.readings):
+                break
+            reading = layout.readings[column]
+            if reading.category is None and reading.range and reading.range != (0, 1):
+                least = 0 if reading.origin else reading.range[0]
+                scaling = Scaling(least / 100 if least > 0 else None)
+                seen = scaling.forward(xs[:, places[: layout.window]])
+                _, spread = moments((seen - seen.mean(1, keepdims=True)).ravel())
+                own = scaling.wired_forward(x[places[:, None]])
+                found.append((own - mean(own[: layout.window])) / spread)
+        return found

@@ -1,0 +1,136 @@
+"""Recurrent networks that predict one step from a window's rows, and their unfold."""
+
+from typing import Any
+
+import numpy as np
+
+from glassfold.core.primitives.routing import Concat
+from glassfold.core.term import Architecture, Network
+from glassfold.core.types import expect_array
+from glassfold.core.wiring import Wire, graph, record
+from glassfold.layers.activations import activation
+from glassfold.layers.dense import dense
+from glassfold.layers.schemes import unfold
+from glassfold.layers.shapes import as_sequence, concat, reduce, reshape
+from glassfold.ndarrays import Floats
+from glassfold.tasks.architectures import Maker, sequence_readers
+from glassfold.tasks.forecast.layout import Layout
+from glassfold.tasks.preprocessing import preprocessing
+from glassfold.tasks.recipe import Recipe
+
+UNITS = 16
+
+
+def named_networks() -> dict[str, Maker]:
+    return {
+        name: lambda outputs, reader=reader: reader >> dense(outputs)  # type: ignore[misc]
+        for name, reader in sequence_readers(UNITS).items()
+    }
+
+
+def standardised(mean: Floats, spread: Floats) -> Architecture:
+    def standardise(window: Wire) -> Wire:
+        return (window - mean) / spread
+
+    return preprocessing(graph(standardise))
+
+
+def candidates(
+    head: Architecture, mean: Floats, spread: Floats, moves: Floats
+) -> dict[str, Architecture]:
+    """Three ways to the next standardised target. `moves` is how far each reading moves in a step.
+
+    The last way sees only how the readings changed, so it carries over to levels that training
+    never reached.
+    """
+    reader, scaled = as_sequence() >> head, standardised(mean, spread)
+    is_reading = np.arange(len(mean)) < len(moves)
+    gain = np.append(0.5 / moves, np.ones(len(mean) - len(moves)))
+
+    def from_last(window: Wire, step: Wire) -> Wire:
+        return (window[-1, :1] + moves[0] * step - mean[0]) / spread[0]
+
+    def level(window: Wire) -> Wire:
+        return reader(scaled(window))
+
+    def change(window: Wire) -> Wire:
+        return from_last(window, reader(scaled(window)))
+
+    def change_from_changes(window: Wire) -> Wire:
+        later, earlier = (window[1:], window[:-1]) if window.shape[0] > 1 else (window, window)
+        return from_last(window, reader((later - earlier * is_reading) * gain))
+
+    return {way.__name__: graph(way) for way in (level, change, change_from_changes)}
+
+
+def mean_of(nets: list[Network]) -> Network:
+    def mean(window: Wire) -> Any:
+        return sum(net(window) for net in nets) / len(nets)
+
+    return nets[0] if len(nets) == 1 else graph(mean).init(nets[0].dom)
+
+
+def rescaled(head: Architecture, mean: Floats, spread: Floats, floor: float) -> Architecture:
+    """For many series: the target is standardised by its own window, and so is its next change."""
+    reader, average = as_sequence() >> head, reduce("mean", axis=0)
+
+    def rescaled(window: Wire) -> Wire:
+        centred = window[:, :1] - average(window[:, :1])
+        size = average(activation("abs")(centred)) + floor
+        rows = centred / size
+        if len(mean) > 1:
+            rows = concat(rows, (window[:, 1:] - mean[1:]) / spread[1:])
+        return window[-1, :1] + size * reader(rows)
+
+    return graph(rescaled)
+
+
+def is_of_one_step(net: Network) -> bool:
+    """Whether it reads a window's rows, and not the layout's vector."""
+    return len(expect_array(net.dom).shape) == 2
+
+
+def over_horizon(net: Network, layout: Layout, steps: int) -> Network:
+    """From the layout's vector to the first `steps` of the horizon, or more.
+
+    A network of one step is unfolded. Each prediction is fed back as the next target, beside what
+    is given of the step after it. The other readings are not predicted, and keep their last values.
+    """
+    if not is_of_one_step(net):
+        return net
+    readings, given = layout.past.shape[1], layout.given.shape[1]
+
+    def step(state: Any) -> tuple[tuple[Wire, ...], Wire]:
+        window, made, *ahead = state
+        y = net(window)
+        parts = [y, *([window[-1, 1:readings]] if readings > 1 else [])]
+        parts += [own[0] for own in ahead]
+        parts += [window[-1, readings + given :]] if layout.constants.size else []
+        newest = reshape(1, -1)(concat(tuple(parts)))
+        rest = (_pushed(own, own[-1:]) for own in ahead)
+        return (_pushed(window, newest), _pushed(made, y), *rest), y
+
+    unfolded = unfold(graph(step), steps, final_state=True)
+
+    def horizon(x: Wire) -> Wire:
+        if steps == 1:
+            return net(x[layout.rows])
+        later = np.minimum(layout.window + 1 + np.arange(steps), layout.span - 1)
+        ahead = [x[layout.given[later]]] if given else []
+        last, _ = unfolded((x[layout.rows], 0.0 * x[np.zeros(steps, int)], *ahead))
+        return last[1]
+
+    return graph(horizon).init(layout.dom)
+
+
+def _pushed(rows: Wire, newest: Wire) -> Wire:
+    """With `newest` at the end, and without the first."""
+    if rows.shape[0] == 1:
+        return newest
+    kept = rows[1:]
+    return record(Concat((kept.type, newest.type), 0), ((kept, newest),))
+
+
+RECIPE = Recipe(
+    rate=3e-3, weight_decay=0.1, batch_size=32, epochs=100, fewest_steps=2000, patience=15
+)

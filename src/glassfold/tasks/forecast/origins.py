@@ -1,0 +1,156 @@
+"""Forecast origins, whose windows are made only when they are asked for."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, final
+
+import numpy as np
+import pandas as pd
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from glassfold.core.term import Network
+from glassfold.data.schema.panels import Name, Panel
+from glassfold.ndarrays import Floats, Ints
+from glassfold.tasks.forecast.layout import Layout
+from glassfold.tasks.outputs import finite
+
+_ENTRIES_AT_ONCE = 2**20
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class Stack:
+    """A panel's series, end to end."""
+
+    layout: Layout
+    names: list[Name]
+    starts: Ints  # the position of each series' first step
+    stops: Ints
+    raw: Floats  # with NaN for what is not known
+    values: Floats  # with the last reading carried forward
+
+    @staticmethod
+    def of(panel: Panel, layout: Layout) -> "Stack":
+        starts, stops = np.array([(own.start, own.stop) for own in panel.values()]).T
+        raw = pd.DataFrame(np.vstack([own.values for own in panel.values()]))
+        medians = {i: reading.median for i, reading in enumerate(layout.readings)}
+        filled = raw.groupby(np.repeat(np.arange(len(starts)), stops - starts)).ffill()
+        values = np.ascontiguousarray(filled.fillna(medians))
+        return Stack(layout, list(panel), starts, stops, raw.to_numpy(), values)
+
+    @cached_property
+    def firsts(self) -> Ints:
+        """The first row of each series, and then the end."""
+        return np.cumsum([0, *(self.stops - self.starts)])
+
+    @cached_property
+    def ends(self) -> Ints:
+        """The position after each series' last target."""
+        known, ends = self.origins(), self.starts.copy()
+        np.maximum.at(ends, known.owners, known.positions + 1)
+        return ends
+
+    @cached_property
+    def _calendar(self) -> tuple[Ints, Floats]:
+        layout, spans = self.layout, np.unique(np.column_stack([self.starts, self.stops]), axis=0)
+        each = [np.arange(a - layout.span, b + layout.span) for a, b in spans.tolist()]
+        dates = np.unique(np.concatenate(each))
+        return dates, layout.frequency.calendar(dates, layout.cycles)
+
+    def origins(self, least: int = 0, since: Ints | None = None) -> "Origins":
+        """Each step that has a target and at least so many steps before it, from `since` on."""
+        owners = np.repeat(np.arange(len(self.names)), self.stops - self.starts)
+        positions = np.arange(len(owners)) + (self.starts - self.firsts[:-1])[owners]
+        first = self.starts + least if since is None else np.maximum(self.starts + least, since)
+        kept = ~np.isnan(self.raw[:, 0]) & (positions >= first[owners])
+        return Origins(self, owners[kept], positions[kept])
+
+    def targets(self, owner: int, filled: bool = True) -> Floats:
+        return (self.values if filled else self.raw)[self.firsts[owner] : self.firsts[owner + 1], 0]
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class Origins:
+    """For each, a series and the position of the first step that is forecast."""
+
+    stack: Stack
+    owners: Ints
+    positions: Ints
+
+    def __len__(self) -> int:
+        return len(self.owners)
+
+    def __getitem__(self, chosen: Any) -> "Origins":
+        return Origins(self.stack, self.owners[chosen], self.positions[chosen])
+
+    @property
+    def layout(self) -> Layout:
+        return self.stack.layout
+
+    def under(self, layout: Layout) -> "Origins":
+        return replace(self, stack=replace(self.stack, layout=layout))
+
+    def in_parts(self) -> Iterator["Origins"]:
+        each = max(1, _ENTRIES_AT_ONCE // self.layout.dom.size)
+        return (self[first : first + each] for first in range(0, len(self), each))
+
+    @property
+    def lengths(self) -> Ints:
+        """How many steps lie before each."""
+        return self.positions - self.stack.starts[self.owners]
+
+    @property
+    def keys(self) -> Ints:
+        """The same for the same date of the same series, in any file."""
+
+        def hashed(name: Name) -> int:
+            digest = hashlib.blake2b(repr(name).encode(errors="replace"), digest_size=7).digest()
+            return int.from_bytes(digest) if name else 0
+
+        return np.array([*map(hashed, self.stack.names)], np.int64)[self.owners] + self.positions
+
+    def sources(self) -> Ints:
+        """Which step of its series each step of the span is read from. A series that is shorter
+        than the window is taken to have repeated its first season, or its first value."""
+        layout, lengths, periods = self.layout, self.lengths, np.array([1, *self.layout.seasons])
+        steps = np.arange(-layout.window, layout.span)[None]
+        lines = np.where(steps < 0, steps % periods[:, None], steps)
+        period = periods.searchsorted(np.maximum(lengths, 1), "right") - 1
+        own = np.minimum(lengths, layout.window)
+        return sliding_window_view(lines, layout.span, axis=1)[period, own] + (lengths - own)[:, None]
+
+    def _rows(self, steps: Ints) -> Ints:
+        firsts = self.stack.firsts
+        return np.minimum(firsts[self.owners, None] + steps, firsts[self.owners + 1, None] - 1)
+
+    def values(self) -> Floats:
+        """Origins × the span's steps × the readings, in the user's units."""
+        return self.stack.values.take(self._rows(self.sources()), axis=0)
+
+    def history(self) -> Floats:
+        """The target's window, less its origin."""
+        rows = self._rows(self.sources()[:, : self.layout.window])
+        return self.stack.values[rows, 0] - self.layout.readings[0].origin
+
+    def inputs(self) -> NDArray[np.float32]:
+        layout, (dates, waves) = self.layout, self.stack._calendar
+        at = dates.searchsorted(self.positions - layout.window)[:, None]
+        calendar = waves.take(at + np.arange(layout.span)[None], axis=0)
+        return layout.encoded(self.values(), calendar).astype(np.float32)
+
+    def ahead(self, steps: int | None = None, column: Any = 0) -> Floats:
+        """A column from each origin on, in the user's units, with NaN where it is not known."""
+        later = self.lengths[:, None] + np.arange(steps or self.layout.horizon)[None]
+        rows, sizes = self._rows(later), np.diff(self.stack.firsts)[self.owners, None]
+        return np.where(later < sizes, self.stack.raw[rows, column], np.nan)
+
+    def truths(self, steps: int | None = None) -> Floats:
+        return self.ahead(steps) - self.layout.readings[0].origin
+
+    def forecasts(self, net: Network, steps: int | None = None) -> Floats:
+        """Of a network that reads the layout's vector: its first steps, or all."""
+        return finite(np.vstack([net.batch(part.inputs())[:, :steps] for part in self.in_parts()]))

@@ -1,0 +1,67 @@
+"""How series of different sizes are put on one footing: a transform, and a unit of error."""
+
+from dataclasses import dataclass
+from typing import final
+
+import numpy as np
+
+from glassfold.core.wiring import Wire
+from glassfold.layers.activations import activation, relu
+from glassfold.ndarrays import Floats, Ints
+from glassfold.tasks.forecast.origins import Origins
+
+_PRIOR_STEPS = 2  # what the typical unit counts for, beside a short series' own steps
+_OF_DEVIATION = 0.1  # so that a series that repeats exactly still has a unit
+
+
+@final
+@dataclass(frozen=True)
+class Scaling:
+    """The transform is `log(y + shift)`, or none. An origin's unit is the mean size of the seasonal
+    changes in its window, after the transform."""
+
+    shift: float | None
+    typical: float = 0.0  # a unit; without the logarithm, as a share of the series' size
+    floor: float = 0.0
+
+    @staticmethod
+    def fitted(shift: float | None, origins: Origins) -> "Scaling":
+        bare, history = Scaling(shift), origins.history()
+        units = bare.units(bare.forward(history), origins.lengths, origins.layout.lag)
+        sizes = bare._sizes(history)
+        if not (moves := (units > 0) & (sizes > 0)).any():
+            return Scaling(shift, 0.0, 1.0)
+        typical, small = np.median(units[moves] / sizes[moves]), np.quantile(units[moves], 0.05)
+        return Scaling(shift, float(typical), float(small / 10))
+
+    def forward(self, ys: Floats) -> Floats:
+        return ys if self.shift is None else np.log(np.maximum(ys, 0) + self.shift)
+
+    def backward(self, ys: Floats) -> Floats:
+        return ys if self.shift is None else np.exp(np.minimum(ys, 85)) - self.shift
+
+    def wired_forward(self, ys: Wire) -> Wire:
+        return ys if self.shift is None else activation("log")(relu(ys) + self.shift)
+
+    def wired_backward(self, ys: Wire) -> Wire:
+        return ys if self.shift is None else activation("exp")(ys) - self.shift
+
+    def _sizes(self, history: Floats) -> Floats:
+        return np.abs(history).mean(1) if self.shift is None else np.ones(len(history))
+
+    def units(self, history: Floats, lengths: Ints, lag: int) -> Floats:
+        """Of transformed windows. Only the last `lengths` steps of each are its series' own."""
+        window = history.shape[1]
+        changes = np.abs(history[:, lag:] - history[:, :-lag])
+        pairs = np.clip(lengths - lag, 0, max(0, window - lag))
+        changes *= np.arange(changes.shape[1])[None] >= (changes.shape[1] - pairs)[:, None]
+        prior = _PRIOR_STEPS * self.typical * self._sizes(history)
+        deviation = np.abs(history - history.mean(1, keepdims=True)).mean(1)
+        change = (changes.sum(1) + prior) / (pairs + _PRIOR_STEPS)
+        return change + _OF_DEVIATION * deviation + self.floor
+
+    def units_at(self, origins: Origins) -> Floats:
+        lag, parts = origins.layout.lag, origins.in_parts()
+        return np.concatenate(
+            [self.units(self.forward(p.history()), p.lengths, lag) for p in parts]
+        )

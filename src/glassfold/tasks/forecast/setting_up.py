@@ -1,0 +1,204 @@
+"""What a forecast takes from its training rows before any network is trained."""
+
+import functools
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from glassfold.core.term import Network
+from glassfold.core.wiring import Wire, graph
+from glassfold.data.kinds import Data
+from glassfold.data.notes import note
+from glassfold.data.readers.tables import read_table
+from glassfold.data.schema.columns import origin_for
+from glassfold.data.schema.history import History, Input, too_far, without_last
+from glassfold.data.schema.panels import Panel
+from glassfold.data.schema.seasons import seasons_of
+from glassfold.data.schema.series import Series, wild_jump
+from glassfold.data.schema.targets import Quantity
+from glassfold.errors import GlassfoldError, choose, counted, whole_number
+from glassfold.ndarrays import Floats
+from glassfold.tasks.forecast import learning
+from glassfold.tasks.forecast.backtests import Errors, naive_errors
+from glassfold.tasks.forecast.layout import Layout, Reading
+from glassfold.tasks.forecast.networks import direct, unfolds
+from glassfold.tasks.forecast.networks.linear import best_linear, seasonal_naive, windows_for
+from glassfold.tasks.forecast.origins import Stack
+from glassfold.tasks.forecast.windowed import Memories, Windowed, examples_of
+from glassfold.tasks.options import Options, names_in
+from glassfold.tasks.protocol import Setup
+from glassfold.tasks.rows import target_column
+
+_USUAL_WINDOW = 14
+_INTERMITTENT = 0.3  # past this share of zeros, the median says little, and the mean is forecast
+_FEWEST_REMEMBERED = 200  # steps, which exponential smoothing needs
+
+
+def set_up(kind: type[Windowed], data: Data, options: Options) -> Setup:
+    horizon = whole_number("horizon", 1 if options.horizon is None else options.horizon)
+    if options.time is None:
+        raise GlassfoldError("A forecast needs the name of the time column.")
+    table = read_table(data)
+    roles = names_in(options.series), names_in(options.known), horizon
+    history = History.read(table, target_column(table, options), options.time, options.test, *roles)
+    before_test = without_last(history.panel, history.test_steps)
+    task = _fitted_to(kind, history, options, horizon)
+    test_start = max(series.stop for series in before_test.values())
+    whole = task.stacked(history.panel, keep_from=test_start)
+    both = task.stacked(before_test, keep_from=math.inf, quietly=True)
+    training = task.stacked(without_last(before_test, history.validation_steps), math.inf, True)
+    fewest = task.needed_to_score
+    parts = learning.Parts(
+        training.origins(task.needed),
+        both.origins(fewest, both.stops - history.validation_steps),
+        both.origins(task.needed),
+    )
+    if not len(parts.training) or not len(parts.validation):
+        if task.naming:
+            raise too_far(horizon, int((whole.stops - whole.starts).max()))
+        raise _too_sparse(task)
+    naive = dict(zip(both.names, naive_errors(both), strict=True))
+    errors = Errors(naive, task.is_non_negative, _is_intermittent(training.raw[:, 0]))
+
+    if task.is_direct or task.naming:
+        is_free = task.is_direct and options.window is None
+        longest = int(np.quantile(training.stops - training.starts, 0.75))
+        windows = windows_for(task.layout, longest) if is_free else [task.window]
+        shifts = _shifts(task, training) if task.is_direct else [None]
+        linear = best_linear(
+            parts.training, parts.validation, windows, shifts, errors, options.seed
+        )
+        task = replace(task, window=linear.layout.window, scaling=linear.scaling)
+        if task.is_direct and not task.known:  # the window shows any cycle that it holds
+            steps = task.window * task.frequency.seconds
+            cycles = zip(task.cycles, task.frequency.periods(task.cycles), strict=True)
+            task = replace(task, cycles=tuple(name for name, period in cycles if period > steps))
+        parts = learning.Parts(*(own.under(task.layout) for own in vars(parts).values()))
+        ridge = direct.autoregression(task.layout, linear.scaling, linear.weights)
+        rivals = {"linear": direct.in_units(ridge, linear.scaling, task.is_non_negative)}
+    else:
+        rivals = learning.one_step_ridge(task, parts)
+    whole = replace(whole, layout=task.layout)
+    task = replace(_remembering(task, whole), naive_errors=tuple(map(naive.get, whole.names)))
+
+    if history.separate_test is None:
+        test = examples_of(whole.origins(fewest, whole.stops - history.test_steps))
+    else:
+        test = task.examples(history.separate_test)
+    if not len(test.ys):
+        raise _too_sparse(task)
+    if task.is_direct:
+        learn = functools.partial(learning.learn_direct, task, parts, linear, errors, options)
+    else:
+        learn = functools.partial(learning.learn_unfolded, task, parts, options)
+    seen = examples_of(parts.training), examples_of(parts.validation)
+    return Setup(task, *seen, test, {}, unfolds.RECIPE, _naive(task.layout) | rivals, learn)
+
+
+def _too_sparse(task: Windowed) -> GlassfoldError:
+    return GlassfoldError(f"{task.target.name!r} is missing on too many dates to learn from.")
+
+
+def _is_direct(options: Options, history: History, horizon: int) -> bool:
+    """One step of one series, with nothing known of it, is the recurrent networks' own ground."""
+    if isinstance(options.net, str) and ".py" not in options.net:
+        choose("forecast network named", options.net, learning.DIRECT | unfolds.named_networks())
+    if options.net is not None:
+        return isinstance(options.net, str) and options.net in learning.DIRECT
+    has_known = any(own.role == "known" for own in history.columns.values())
+    return bool(history.naming) or has_known or (horizon > 1 and not options.is_for_proof)
+
+
+def _fitted_to(kind: type[Windowed], history: History, options: Options, horizon: int) -> Windowed:
+    training = without_last(history.panel, history.validation_steps + history.test_steps)
+    frequency, longest = history.frequency, max(map(len, training.values()))
+    given = None if options.season is None else whole_number("season", options.season)
+    seasons = seasons_of((own.values[:, 0] for own in training.values()), frequency, given)
+    if seasons and seasons[0] != (given or frequency.season):
+        note(f"The series repeat every {seasons[0]} steps, which was taken as the season.")
+    season = (*seasons, 0)[0]
+    usual = max(1, min(max(_USUAL_WINDOW, season + 2), longest // 3))
+    window = usual if options.window is None else whole_number("window", options.window)
+    if window > longest - 4 and (options.window or not history.naming):
+        raise GlassfoldError(
+            f"A window of {window} is too long for {counted(longest, 'training step')}."
+        )
+    if horizon > (held := history.validation_steps) - 1 and not history.naming:
+        raise GlassfoldError(
+            f"A horizon of {horizon} cannot be checked on {counted(held, 'validation step')}. "
+            "Choose a shorter one, or give a longer series."
+        )
+    is_direct = _is_direct(options, history, horizon)
+    if season > window and (options.window or not is_direct):
+        note(f"The window holds no season of {season} steps: no seasonal baseline.")
+    columns = _readings(history, training)
+    stand_in = Quantity(columns[0].name, columns[0].origin, 0.0, 1.0)
+    cycles, margins = tuple(frequency.cycles(longest)), (0.0,) * horizon
+    task = kind(stand_in, history.clock, frequency, columns, cycles, window, margins)
+    fewest = 1 if history.naming else min(usual, window) if is_direct else None
+    task = replace(task, naming=history.naming, seasons=seasons, fewest=fewest, is_direct=is_direct)
+    cleaned = task.stacked(training, keep_from=math.inf, quietly=True).raw.T
+    sane = [values[~np.isnan(values)] for values in cleaned]
+    ranged = (
+        replace(column, range=(float(own.min()), float(own.max())), whole=not np.any(own % 1))
+        for column, own in zip(columns, sane, strict=True)
+    )
+    seen = without_last(history.panel, history.test_steps).values()
+    is_non_negative = not stand_in.origin and not any(np.any(s.values[:, 0] < 0) for s in seen)
+    target = Quantity.of(stand_in.name, sane[0], stand_in.origin)
+    return replace(task, target=target, readings=tuple(ranged), is_non_negative=is_non_negative)
+
+
+def _readings(history: History, training: Panel) -> tuple[Reading, ...]:
+    """Among many series, or with a known cause, or among zeros, a jump may be no fault."""
+    columns = np.vstack([series.values for series in training.values()]).T
+    has_known = any(own.role == "known" for own in history.columns.values())
+
+    def reading(i: int, name: str, own: Input) -> Reading:
+        if not len(values := columns[i][~np.isnan(columns[i])]):
+            raise GlassfoldError(
+                f"A forecast needs numbers, and the first rows of {name!r} have none."
+            )
+        if own.category is not None:
+            commonest = float(np.bincount(values.astype(int)).argmax())
+            return Reading(name, commonest, 0.0, None, role=own.role, category=own.category)
+        may_jump = history.naming or own.role != "past"
+        may_jump = may_jump or (not i and (has_known or _is_intermittent(values)))
+        jump = None if may_jump else wild_jump(values)
+        return Reading(name, float(np.median(values)), origin_for(values), jump, role=own.role)
+
+    return tuple(reading(i, *pair) for i, pair in enumerate(history.columns.items()))
+
+
+def _is_intermittent(ys: Floats) -> bool:
+    return bool(np.mean(ys[~np.isnan(ys)] == 0) > _INTERMITTENT)
+
+
+def _shifts(task: Windowed, training: Stack) -> list[float | None]:
+    """No transform; and a logarithm, shifted so that it takes the zeros that there are."""
+    ys = training.raw[:, 0]
+    if not task.is_non_negative or _is_intermittent(ys):
+        return [None]
+    return [None, float(ys[ys > 0].min()) * (1 if np.any(ys == 0) else 0.1)]
+
+
+def _naive(layout: Layout) -> dict[str, Network]:
+    def repeating(lag: int) -> Network:
+        def persistence(x: Wire) -> Wire:
+            return x[layout.past[seasonal_naive(layout, lag), 0]]
+
+        return graph(persistence).init(layout.dom)
+
+    lags = dict(zip(["persistence", "seasonal_persistence"], [1, *layout.seasons], strict=False))
+    return {name: repeating(lag) for name, lag in lags.items() if lag <= layout.window}
+
+
+def _remembering(task: Windowed, whole: Stack) -> Windowed:
+    rows = max(2 * task.window + 5, _FEWEST_REMEMBERED)
+    each = zip(whole.starts.tolist(), np.split(whole.values, whole.firsts[1:-1]), strict=True)
+    last = dict(zip(whole.names, (Series(*own).last(rows) for own in each), strict=True))
+    if task.naming:
+        return replace(task, memories=Memories.of(last))
+    memory = tuple(map(tuple, last[()].values.tolist()))
+    return replace(task, memory_start=last[()].start, memory=memory)

@@ -1,0 +1,217 @@
+"""A file's rows as forecasts to explain or to verify, each at one step of the horizon."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from glassfold import limits
+from glassfold.attribution.problem import BATCH_SIZE, NO_FEATURE
+from glassfold.core.term import Network
+from glassfold.data.kinds import Data
+from glassfold.drawing.pictures import Window
+from glassfold.errors import GlassfoldError, counted
+from glassfold.ndarrays import Bools, Floats, Ints
+from glassfold.tasks import outputs
+from glassfold.tasks.forecast.layout import NUMBER
+from glassfold.tasks.forecast.origins import Origins
+from glassfold.tasks.forecast.windowed import Windowed
+from glassfold.tasks.subject import Subject
+from glassfold.tasks.variation import ANY, Perturbation, Variation, amount_and_share, described
+from glassfold.verification.regions import Neighbourhood
+
+_ROWS_AT_ONCE = 8 * BATCH_SIZE
+
+
+class Asked(NamedTuple):
+    """For each row of a file, the origin from which it is the task's step."""
+
+    origins: Origins
+    keys: Ints
+    is_usable: Bools
+    is_given: Bools  # whether its known columns are
+
+    @staticmethod
+    def of(task: Windowed, data: Data) -> "Asked":
+        rows = task.placed(data)
+        origins = replace(rows, positions=rows.positions - task.step + 1)
+        late = origins.positions - rows.stack.ends[rows.owners]
+        is_usable, is_given = origins.lengths >= task.needed, np.ones(len(rows), bool)
+        # A lone series that is forecast one step ahead has its last reading carried forward.
+        is_usable &= (late <= 0) | (task.horizon == 1 and not task.naming)
+        future = np.flatnonzero(is_usable & (late + task.step > 0))
+        for column in task.known:
+            is_given[future] &= ~np.isnan(origins[future].ahead(task.step, column)).any(1)
+        return Asked(origins, rows.keys, is_usable & is_given, is_given)
+
+    def why_not(self, task: Windowed, row: int) -> str | None:
+        if self.is_usable[row]:
+            return None
+        own = self.origins[[row]]
+        if not self.is_given[row]:
+            return "a known column is blank in it, or in a future row before it"
+        if (length := int(own.lengths[0])) < task.needed:
+            have = counted(max(0, length + task.step - 1), "step")
+            return f"it has {have} before it, and needs {task.needed + task.step - 1}"
+        lead = int(own.positions[0] - own.stack.ends[own.owners[0]]) + task.step
+        return (
+            f"it lies {counted(lead, 'step')} after the last {task.target.name!r}, and the forecast "
+            f"is of {counted(task.step, 'step')} ahead"
+        )
+
+
+def check_size(origins: Origins) -> Origins:
+    if len(origins) * origins.layout.dom.size > limits.WINDOW_ENTRIES:
+        raise GlassfoldError(
+            f"The windows of {counted(len(origins), 'row')} are too many to prove at once. Choose "
+            "one with --row, or give only the rows that follow the training file."
+        )
+    return origins
+
+
+def ahead_in_words(task: Windowed) -> str:
+    return f"{counted(task.step, 'step')} ahead" * (task.step > 1)
+
+
+def _cells(task: Windowed) -> tuple[Ints, Ints]:
+    """The step and the column of each feature, and the feature of each entry. A constant's step is
+    −1. What the network does not read for this step of the horizon is no feature."""
+    layout, last = task.layout, task.window + task.step - 1
+    steps, columns = (
+        layout.entries.steps.copy(),
+        np.minimum(layout.entries.columns, len(task.readings)),
+    )
+    if task.is_direct:
+        is_read = (steps < task.window) | (steps == last)
+    else:
+        is_read = steps <= last
+        is_read[layout.given[0]] = False
+        steps -= columns == len(task.readings)  # a row holds the calendar of the step after it
+    steps[layout.constants] = -1
+    groups = np.full(len(steps), NO_FEATURE)
+    cells, groups[is_read] = np.unique(
+        np.column_stack([steps, columns])[is_read], axis=0, return_inverse=True
+    )
+    return cells, groups
+
+
+def rows_of(task: Windowed, net: Network, data: Data) -> Subject:
+    """A row's forecast is from the rows before it, so its own target may be blank."""
+    asked, layout, (cells, groups) = Asked.of(task, data), task.layout, _cells(task)
+    origins, count = asked.origins, len(task.readings)
+    columns = [reading.name for reading in task.readings] + ["calendar"] * bool(task.cycles)
+    features = np.full((layout.span + 1, count + 1), NO_FEATURE)
+    features[*cells.T] = np.arange(len(cells))
+    is_repeated = (groups != NO_FEATURE) & (layout.entries.columns < count)
+    is_repeated[layout.constants] = False
+
+    def inputs(chosen: Ints) -> tuple[Floats, Ints]:
+        """A value that was repeated, to fill a short series' window, counts for its own date."""
+        own = check_size(origins[chosen])
+        if own.lengths.min() >= task.window:
+            return own.inputs(), groups
+        steps = (own.sources() - own.lengths[:, None] + task.window)[:, layout.entries.steps]
+        moved = features[steps, np.minimum(layout.entries.columns, count)[None]]
+        return own.inputs(), np.where(is_repeated[None], moved, groups[None])
+
+    def picture(row: int) -> Window:
+        own = origins[[row]]
+        (values,), first = own.values(), task.window - own.lengths[0]
+        kept = np.flatnonzero((cells[:, 0] >= first) | (cells[:, 0] < 0) | (cells[:, 1] == count))
+        dates = task.frequency.spell(own.positions[0] - task.window + np.arange(layout.span))
+
+        def shown(step: int, column: int) -> str | None:
+            if column == count:
+                return None
+            value = task.readings[column].written(
+                values[task.window - 1 if step < 0 else step, column]
+            )
+            return f"{value:.6g}" if isinstance(value, float) else value or "(blank)"
+
+        texts = [shown(*cell) for cell in cells[kept].tolist()]
+        return Window(columns, [*map(str, dates)], cells[kept], texts, kept, source=own)
+
+    medians = np.array([[[reading.median for reading in task.readings]]])
+    no_season = np.zeros((1, layout.span, 2 * len(task.cycles)))
+
+    def flat(levels: Floats) -> Floats:
+        calendar = np.repeat(no_season, len(levels), 0)
+        return layout.encoded(np.repeat(levels, layout.span, 1), calendar)
+
+    def own_baselines(chosen: Ints) -> Floats:
+        levels = np.median(origins[chosen].values()[:, : task.window], 1, keepdims=True)
+        is_own = [r.role != "constant" and r.category is None for r in task.readings]
+        return flat(np.where([[is_own]], levels, medians))
+
+    def ids(row: int) -> dict[str, Any]:
+        return dict(zip(task.naming, origins.stack.names[origins.owners[row]], strict=True))
+
+    last = task.window + task.step - 1
+    ago = [f"{counted(last - i, 'step')} before" for i in range(last)] + ["at that step"]
+    explained, ahead = outputs.explained(task.target, net), ahead_in_words(task)
+    meaning = f"the predicted {task.target.name}" + f" {ahead}" * bool(ahead)
+    median = "its median in that window" if task.naming else "its training median"
+    return Subject(
+        replace(explained, meanings=[meaning]),
+        asked.keys,
+        inputs,
+        picture,
+        f"a window with every reading at {median}, and no season",
+        flat(medians),
+        Window(columns, ago, cells, joint=", "),
+        unusable=lambda row: asked.why_not(task, row),
+        ids=ids,
+        at_once=max(1, min(_ROWS_AT_ONCE, limits.WINDOW_ENTRIES // 16 // layout.dom.size)),
+        own_baselines=own_baselines if task.naming else None,
+    )
+
+
+def column_names(task: Windowed) -> tuple[list[str], Ints]:
+    """The names that a claim can use, and which one each step of each reading has. A known
+    column's own name stands for its future, since what is past is no longer a choice."""
+    names = [reading.name for reading in task.readings]
+    which = np.tile(np.arange(len(names)), (task.layout.span, 1))
+    which[: task.window, task.known] = len(names) + np.arange(len(task.known))[None]
+    return names + [f"{names[i]} (past)" for i in task.known], which
+
+
+def perturbation(task: Windowed, variation: Variation) -> Perturbation:
+    layout, (names, which) = task.layout, column_names(task)
+    readings = dict(
+        zip(names, [*task.readings, *(task.readings[i] for i in task.known)], strict=True)
+    )
+    numbers = (name for name in names if readings[name].category is None)
+    amounts: dict[str, Any] = dict.fromkeys(
+        numbers if variation.radius is not None else (), variation.radius
+    )
+    amounts |= variation.by_column(names)
+    for name, by in amounts.items():
+        if readings[name].category is not None:
+            raise GlassfoldError(
+                f"{name!r} is a category. To let it take any value, use --ignores."
+            )
+        if by == ANY:
+            raise GlassfoldError("A forecast reads numbers, so each varies by an amount.")
+    steps, columns, levels = layout.entries
+    is_number = (levels == NUMBER) & (columns < len(task.readings))
+    each = np.array([amount_and_share(amounts.get(name, 0)) for name in names])
+    radius, share = each[which[steps, columns * is_number]].T * is_number[None]
+
+    def readable(x: Floats, _: Floats, picture: Any) -> list[dict[str, Any]]:
+        own: Origins = picture.source
+        values = layout.decoded(np.asarray(x), own.values()[0])
+        return task.written(own.stack.names[own.owners[0]], own.positions[0], values)
+
+    where = {"past": " at each step", "known": " at each step ahead", "constant": ""}
+    lines = [
+        line + where[readings[name].role if name == readings[name].name else "past"]
+        for name, line in zip(amounts, described(amounts), strict=True)
+    ]
+    lines += [f"the forecast is made {ahead_in_words(task)}"] * (task.step > 1)
+
+    def further(xs: Floats) -> Floats:
+        return share[None] * np.abs(xs + layout.origins[None])
+
+    return Perturbation(
+        Neighbourhood(radius), lines, readable, further=further if share.any() else None
+    )

@@ -1,0 +1,214 @@
+"""What a forecast keeps of its training, and how it reads a later file with that."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, final
+
+import numpy as np
+
+from glassfold.core.values import Fixed
+from glassfold.data.kinds import Data
+from glassfold.data.notes import note
+from glassfold.data.readers.tables import Table, read_table
+from glassfold.data.schema.frequency import Frequency
+from glassfold.data.schema.panels import Name, Panel, of_series, owners_of, regular, spelt
+from glassfold.data.schema.series import Clock, Series, tamed
+from glassfold.data.schema.targets import Quantity
+from glassfold.errors import GlassfoldError, counted, listed
+from glassfold.ndarrays import Floats, Ints
+from glassfold.tasks.forecast.layout import Layout, Reading
+from glassfold.tasks.forecast.origins import Origins, Stack
+from glassfold.tasks.forecast.scaling import Scaling
+from glassfold.tasks.protocol import Examples, Task
+
+COVERAGE = 0.9
+_FEWEST_TO_SCORE = 7
+
+
+@final
+@dataclass(frozen=True)
+class Memories:
+    """The last rows of many series, end to end."""
+
+    names: tuple[Name, ...]
+    starts: Fixed
+    lengths: Fixed
+    values: Fixed
+
+    @staticmethod
+    def of(panel: Panel) -> "Memories":
+        starts, lengths = np.array([(own.start, len(own)) for own in panel.values()]).T
+        values = np.vstack([own.values for own in panel.values()])
+        return Memories(tuple(panel), *map(Fixed, (starts, lengths, values)))
+
+    def panel(self) -> Panel:
+        each = np.split(self.values.array, np.cumsum(self.lengths.array)[:-1])
+        series = map(Series, self.starts.array.tolist(), each)
+        return dict(zip(self.names, series, strict=True))
+
+
+@dataclass(frozen=True)
+class Windowed(Task):
+    target: Quantity
+    clock: Clock
+    frequency: Frequency
+    readings: tuple[Reading, ...]
+    cycles: tuple[str, ...]
+    window: int
+    margins: tuple[float, ...]  # half the interval's width at each step, in `scaling`'s units
+    memory_start: int = 0
+    memory: tuple[tuple[float, ...], ...] = ()  # the last rows of the training file's one series
+    naming: tuple[str, ...] = ()  # the columns that name a series
+    memories: Memories | None = None  # in place of `memory`, if there are such columns
+    naive_errors: tuple[float | None, ...] = ()  # MASE's scale, for each series that is remembered
+    seasons: tuple[int, ...] | None = None  # None for the calendar's
+    fewest: int | None = None  # the steps that a forecast needs, if fewer than the window will do
+    scaling: Scaling | None = None  # None if the margins are in the target's own units
+    is_non_negative: bool = False
+    is_direct: bool = False  # whether the network gives the whole horizon, and is not unfolded
+    step: int = 1  # the step of the horizon that is explained or proved
+
+    @property
+    def horizon(self) -> int:
+        return len(self.margins)
+
+    @cached_property
+    def layout(self) -> Layout:
+        usual = () if self.frequency.season is None else (self.frequency.season,)
+        seasons = usual if self.seasons is None else self.seasons
+        return Layout(
+            self.readings, self.frequency, self.cycles, seasons, self.window, self.horizon
+        )
+
+    @cached_property
+    def remembered(self) -> Panel:
+        if self.memories is not None:
+            return self.memories.panel()
+        return {(): Series(self.memory_start, np.array(self.memory))} if self.memory else {}
+
+    @property
+    def known(self) -> list[int]:
+        return [i for i, reading in enumerate(self.readings) if reading.role == "known"]
+
+    @property
+    def needed(self) -> int:
+        """The steps before an origin that a forecast needs."""
+        return self.fewest or self.window
+
+    @property
+    def needed_to_score(self) -> int:
+        """The first steps of a file say too little of how a forecast usually does."""
+        usual = min(self.window, max(_FEWEST_TO_SCORE, 2 * self.layout.lag))
+        return usual if self.naming else self.needed
+
+    def panel(self, table: Table, is_future: bool = False) -> Panel:
+        """A file that has the known columns and no target is the future alone."""
+        is_future = is_future or (bool(self.known) and not table.matches(self.target.name))
+        wanted = (r.name for r in self.readings if r.role == "known" or not is_future)
+        table.require([self.clock.name, *self.naming, *wanted])
+        columns = {reading.name: reading.category for reading in self.readings}
+        return regular(table, self._times(table), self.frequency, columns, self.naming, is_future)
+
+    def _times(self, table: Table) -> Ints:
+        return self.frequency.on_clock(self.clock.stamps(table))
+
+    def with_memory(self, panel: Panel) -> Panel:
+        """Each series after what is remembered of it, if it goes on from there."""
+        if new := [spelt(name) for name in panel if name not in self.remembered]:
+            are = "is" if len(new) == 1 else "are"
+            note(f"{len(new):,} of the series {are} new since training: {listed(new, most=4)}.")
+
+        def joined(series: Series, memory: Series | None) -> Series:
+            if memory is None:
+                return series
+            if np.isnan(series.values[:, 0]).all() and series.start <= memory.stop < series.stop:
+                series = series.last(series.stop - memory.stop)  # it has only the future to add
+            return series.after(memory) if series.continues(memory) else series
+
+        return {name: joined(own, self.remembered.get(name)) for name, own in panel.items()}
+
+    def stacked(self, panel: Panel, keep_from: float = -math.inf, quietly: bool = False) -> Stack:
+        """Without wild readings. From `keep_from` on, the target is the truth, wild or not."""
+        if self.naming:
+            panel = {name: series.from_first_target() for name, series in panel.items()}
+        for i, reading in enumerate(self.readings):
+            if reading.wild_jump is not None:
+                name, kept = None if quietly else reading.name, math.inf if i else keep_from
+                panel = {(): tamed(panel[()], i, reading.wild_jump, name, self.frequency, kept)}
+        return Stack.of(panel, self.layout)
+
+    def examples(self, data: Data | Table) -> Examples:
+        """Each row that has enough before it, from the model's memory where that joins on."""
+        (table := read_table(data)).require([self.target.name])
+        own = self.panel(table)
+        stack = self.stacked(self.with_memory(own))
+        starts = np.array([series.start for series in own.values()])
+        scored = stack.origins(self.needed_to_score, starts)
+        if not len(scored):
+            longest = int(np.argmax(stack.stops - stack.starts))
+            raise self.too_short(stack, longest, stack.stops[longest], self.needed_to_score + 1)
+        if unscored := len(stack.origins(0, starts)) - len(scored):
+            some = f"The first {counted(unscored, 'step')}"
+            some = (
+                f"At the start of their series, {counted(unscored, 'step')}"
+                if self.naming
+                else some
+            )
+            note(
+                f"{some} only fill the window and are not scored, since the file does not continue "
+                "from the end of the training file."
+            )
+        return examples_of(scored)
+
+    def too_short(self, stack: Stack, owner: int, stop: int, needed: int) -> GlassfoldError:
+        name, other = stack.names[owner], ""
+        if name in self.remembered:
+            (resumes,) = self.frequency.spell(self.remembered[name].stop)
+            other = f", or a file that continues the training file at {resumes}"
+        return GlassfoldError(
+            f"This needs {counted(needed, 'step')} with {self.target.name!r}{of_series(name)}"
+            f"{other}. This one has {stop - stack.starts[owner]}."
+        )
+
+    def placed(self, data: Data) -> Origins:
+        """Each row of the file, as the origin of a forecast of it."""
+        table = read_table(data)
+        stack, (owners, names) = (
+            self.stacked(self.with_memory(self.panel(table))),
+            owners_of(table, self.naming),
+        )
+        places = {name: i for i, name in enumerate(stack.names)}
+        owners = np.array([places[name] for name in names])[owners]
+        return Origins(stack, owners, self.frequency.positions(self._times(table)))
+
+    def interval(self, guesses: Floats, origins: Origins) -> tuple[Floats, Floats]:
+        margins = np.array(self.margins[: guesses.shape[1]])[None]
+        scaling = self.scaling or Scaling(None)
+        if self.scaling is not None:
+            margins = margins * scaling.units_at(origins)[:, None]
+        lower, upper = (scaling.backward(scaling.forward(guesses) + s * margins) for s in (-1, 1))
+        lower = np.minimum(np.maximum(lower, 0) if self.is_non_negative else lower, guesses)
+        return lower, np.maximum(upper, guesses)
+
+    def written(self, name: Name, origin: int, values: Floats) -> list[dict[str, Any]]:
+        """A span's values as rows that `predict` takes: the window, and then any known future."""
+        steps = self.layout.span if self.known else self.window
+        dates = self.frequency.spell(origin - self.window + np.arange(steps))
+
+        def cell(step: int, i: int, reading: Reading) -> Any:
+            if reading.role == "constant":
+                return reading.written(values[self.window - 1, i])
+            is_unknown = step >= self.window and reading.role == "past"
+            return None if is_unknown else reading.written(values[step, i])
+
+        return [
+            {self.clock.name: date}
+            | {r.name: cell(step, i, r) for i, r in enumerate(self.readings)}
+            | dict(zip(self.naming, name, strict=True))
+            for step, date in enumerate(dates)
+        ]
+
+
+def examples_of(origins: Origins) -> Examples:
+    return Examples(origins, origins.truths(1)[:, 0], origins.keys)
