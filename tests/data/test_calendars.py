@@ -9,7 +9,7 @@ from samples import notes, told, trained
 import glassfold as gf
 from glassfold.data.readers.tables import read_table
 from glassfold.data.schema.history import History
-from glassfold.data.schema.series import regular
+from glassfold.data.schema.panels import regular
 
 BERLIN = "Europe/Berlin"
 
@@ -24,13 +24,13 @@ def read(dates):
 
 
 def future(history, steps):
-    return history.frequency.spell(history.series.stop + np.arange(steps))
+    return history.frequency.spell(history.panel[()].stop + np.arange(steps))
 
 
 def assert_continues(dates, known):
     history, said = read(dates[:known])
     assert not said
-    assert len(history.series) == known
+    assert len(history.panel[()]) == known
     ahead = future(history, len(dates) - known)
     assert [pd.Timestamp(date[:19]) for date in ahead] == list(dates[known:].tz_localize(None))
     return history
@@ -119,7 +119,7 @@ def test_a_spreadsheets_day_numbers_are_pointed_out():
 def test_the_day_in_the_calendar_is_the_local_one():
     dates = pd.date_range("2023-03-20", periods=400, freq="h", tz=BERLIN)
     history, _ = read(dates)
-    waves = history.frequency.calendar(history.series.start + np.arange(400), ("day",))
+    waves = history.frequency.calendar(history.panel[()].start + np.arange(400), ("day",))
     np.testing.assert_allclose(waves[:, 1], np.cos(2 * np.pi * dates.hour / 24), atol=1e-6)
 
 
@@ -129,8 +129,8 @@ def test_a_later_file_may_be_in_summer_time_or_in_another_zone(zone):
     later = dates[900:950].tz_convert(zone) if zone else dates[900:950].tz_localize(None)
     history, _ = read(dates[: 500 if zone == "UTC" else 100].astype(str))
     table, grid = read_table(frame(later)), history.frequency
-    series = regular(table, grid.on_clock(history.clock.stamps(table)), grid, ["y"])
-    assert (series.start, len(series)) == (history.series.start + 900, 50)
+    series = regular(table, grid.on_clock(history.clock.stamps(table)), grid, {"y": None})[()]
+    assert (series.start, len(series)) == (history.panel[()].start + 900, 50)
 
 
 @pytest.mark.parametrize(
@@ -148,7 +148,7 @@ def test_a_real_gap_is_still_named(dates, gone, named):
     history, said = read(dates.delete(gone))
     assert len(said) == 1
     assert told(said, "1 gap", named)
-    assert len(history.series) == len(dates)
+    assert len(history.panel[()]) == len(dates)
 
 
 def test_one_saturday_does_not_change_the_working_week():

@@ -86,7 +86,9 @@ class Evaluation:
         rivals = self.backtest["baselines"]
         own = {m: self.horizon_metrics[m] for m in _OF_HORIZON if m in self.horizon_metrics}
         standing = Evaluation(self.task, self.rows, own, rivals)._standing()
-        return f" That is one step ahead. Over all {self.backtest['horizon']:,} steps, it {standing}."
+        return (
+            f" That is one step ahead. Over all {self.backtest['horizon']:,} steps, it {standing}."
+        )
 
     def _backtest_tables(self) -> list[str]:
         if not self.horizon_metrics or not self.backtest or self.backtest["horizon"] == 1:

@@ -121,7 +121,9 @@ class Origins:
         lines = np.where(steps < 0, steps % periods[:, None], steps)
         period = periods.searchsorted(np.maximum(lengths, 1), "right") - 1
         own = np.minimum(lengths, layout.window)
-        return sliding_window_view(lines, layout.span, axis=1)[period, own] + (lengths - own)[:, None]
+        return (
+            sliding_window_view(lines, layout.span, axis=1)[period, own] + (lengths - own)[:, None]
+        )
 
     def _rows(self, steps: Ints) -> Ints:
         firsts = self.stack.firsts

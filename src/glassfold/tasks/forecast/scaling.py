@@ -10,6 +10,9 @@ from glassfold.layers.activations import activation, relu
 from glassfold.ndarrays import Floats, Ints
 from glassfold.tasks.forecast.origins import Origins
 
+# Of a logarithm, so that no input makes a forecast overflow, and a proof need not allow for that.
+_CEILING = 44.0
+LARGEST = 1e15  # of a target whose logarithm is taken: far below the ceiling
 _PRIOR_STEPS = 2  # what the typical unit counts for, beside a short series' own steps
 _OF_DEVIATION = 0.1  # so that a series that repeats exactly still has a unit
 
@@ -38,13 +41,15 @@ class Scaling:
         return ys if self.shift is None else np.log(np.maximum(ys, 0) + self.shift)
 
     def backward(self, ys: Floats) -> Floats:
-        return ys if self.shift is None else np.exp(np.minimum(ys, 85)) - self.shift
+        return ys if self.shift is None else np.exp(np.minimum(ys, _CEILING)) - self.shift
 
     def wired_forward(self, ys: Wire) -> Wire:
         return ys if self.shift is None else activation("log")(relu(ys) + self.shift)
 
     def wired_backward(self, ys: Wire) -> Wire:
-        return ys if self.shift is None else activation("exp")(ys) - self.shift
+        if self.shift is None:
+            return ys
+        return activation("exp")(_CEILING - relu(_CEILING - ys)) - self.shift
 
     def _sizes(self, history: Floats) -> Floats:
         return np.abs(history).mean(1) if self.shift is None else np.ones(len(history))

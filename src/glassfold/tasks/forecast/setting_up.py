@@ -25,6 +25,7 @@ from glassfold.tasks.forecast.layout import Layout, Reading
 from glassfold.tasks.forecast.networks import direct, unfolds
 from glassfold.tasks.forecast.networks.linear import best_linear, seasonal_naive, windows_for
 from glassfold.tasks.forecast.origins import Stack
+from glassfold.tasks.forecast.scaling import LARGEST
 from glassfold.tasks.forecast.windowed import Memories, Windowed, examples_of
 from glassfold.tasks.options import Options, names_in
 from glassfold.tasks.protocol import Setup
@@ -178,7 +179,7 @@ def _is_intermittent(ys: Floats) -> bool:
 def _shifts(task: Windowed, training: Stack) -> list[float | None]:
     """No transform; and a logarithm, shifted so that it takes the zeros that there are."""
     ys = training.raw[:, 0]
-    if not task.is_non_negative or _is_intermittent(ys):
+    if not task.is_non_negative or _is_intermittent(ys) or np.nanmax(ys) > LARGEST:
         return [None]
     return [None, float(ys[ys > 0].min()) * (1 if np.any(ys == 0) else 0.1)]
 

@@ -14,7 +14,13 @@ from glassfold.ndarrays import Bools, Floats
 from glassfold.tasks.forecast.layout import Reading
 from glassfold.tasks.forecast.networks.linear import sample_of
 from glassfold.tasks.forecast.origins import Origins
-from glassfold.tasks.forecast.subject import Asked, ahead_in_words, check_size, column_names
+from glassfold.tasks.forecast.subject import (
+    Asked,
+    ahead_in_words,
+    check_size,
+    column_names,
+    entries_read,
+)
 from glassfold.tasks.forecast.windowed import Windowed
 from glassfold.tasks.spaces.fields import Field
 from glassfold.tasks.spaces.space import TYPICAL_ROWS, Encoder, Space
@@ -23,9 +29,10 @@ from glassfold.verification.graphs import blank
 from glassfold.verification.guarantees.domain import Variable
 
 
-def _is_field(task: Windowed) -> Bools:
-    """The span's steps × the readings."""
-    (steps, columns, _), count = task.layout.entries, len(task.readings)
+def _is_field(task: Windowed, entries: Bools | slice = slice(None)) -> Bools:
+    """The span's steps × the readings: those that one of the entries is from."""
+    steps, columns, _ = (own[entries] for own in task.layout.entries)
+    count = len(task.readings)
     found = np.zeros((task.layout.span, count), bool)
     found[steps[columns < count], columns[columns < count]] = True
     return found
@@ -103,7 +110,10 @@ def window_space(models: Sequence[Windowed], data: Data | None, row: int | None)
         for name, i in zip(names, sources, strict=True)
     ]
     places = origins.owners, origins.positions
-    fields = [each[i] for i in which[is_field]]
+    is_shown = _is_field(task, np.any([*map(entries_read, models)], axis=0))[is_field]
+    fields = [
+        replace(each[i], is_shown=own) for i, own in zip(which[is_field], is_shown, strict=True)
+    ]
     fields += [
         replace(Field(task.clock.name, Variable.among(own)), is_shown=False) for own in places
     ]

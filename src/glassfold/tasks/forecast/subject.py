@@ -73,20 +73,21 @@ def ahead_in_words(task: Windowed) -> str:
     return f"{counted(task.step, 'step')} ahead" * (task.step > 1)
 
 
+def entries_read(task: Windowed) -> Bools:
+    """Which entries the task's step of the horizon depends on."""
+    steps, last = task.layout.entries.steps, task.window + task.step - 1
+    if task.is_direct:
+        return (steps < task.window) | (steps == last)
+    return (steps <= last) & ~np.isin(np.arange(len(steps)), task.layout.given[0])
+
+
 def _cells(task: Windowed) -> tuple[Ints, Ints]:
     """The step and the column of each feature, and the feature of each entry. A constant's step is
-    −1. What the network does not read for this step of the horizon is no feature."""
-    layout, last = task.layout, task.window + task.step - 1
-    steps, columns = (
-        layout.entries.steps.copy(),
-        np.minimum(layout.entries.columns, len(task.readings)),
-    )
-    if task.is_direct:
-        is_read = (steps < task.window) | (steps == last)
-    else:
-        is_read = steps <= last
-        is_read[layout.given[0]] = False
-        steps -= columns == len(task.readings)  # a row holds the calendar of the step after it
+    −1. What is not read is no feature."""
+    layout, is_read = task.layout, entries_read(task)
+    columns = np.minimum(layout.entries.columns, len(task.readings))
+    # A recurrent network's row holds the calendar of the step after it.
+    steps = layout.entries.steps - ((columns == len(task.readings)) & (not task.is_direct))
     steps[layout.constants] = -1
     groups = np.full(len(steps), NO_FEATURE)
     cells, groups[is_read] = np.unique(
@@ -193,7 +194,7 @@ def perturbation(task: Windowed, variation: Variation) -> Perturbation:
         if by == ANY:
             raise GlassfoldError("A forecast reads numbers, so each varies by an amount.")
     steps, columns, levels = layout.entries
-    is_number = (levels == NUMBER) & (columns < len(task.readings))
+    is_number = (levels == NUMBER) & (columns < len(task.readings)) & entries_read(task)
     each = np.array([amount_and_share(amounts.get(name, 0)) for name in names])
     radius, share = each[which[steps, columns * is_number]].T * is_number[None]
 

@@ -268,9 +268,10 @@ class ForecastTask(Windowed):
         window = f"the last {counted(self.window, 'reading')}, one {self.frequency.describe()}"
         known = f"{window}, and the next {self.horizon:,}"
         roles = {"past": window, "known": known, "constant": "one value for each series"}
-        calendar = [(self.clock.name, f"its place in the {in_prose(self.cycles)}")]
         found = [(reading.name, roles[reading.role]) for reading in self.readings]
-        return found + calendar * bool(self.cycles)
+        if self.cycles:
+            found.append((self.clock.name, f"its place in the {in_prose(self.cycles)}"))
+        return found
 
     def left_out(self) -> list[tuple[str, str]]:
         read = {reading.name for reading in self.readings}
