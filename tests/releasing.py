@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 import terms
 from PIL import Image
-from samples import customers, notes, sales, trained
+from samples import customers, notes, sales, shops, trained
 from tiny_models import sentences
 
 import glassfold as gf
@@ -121,6 +121,11 @@ def trainings(scratch):
     yield "forecast-month-ends", sales(90, frequency="ME"), forecast | {"net": "brnn"}
     years = sales(90).assign(date=range(1900, 1990))
     yield "forecast-years", years[:80], forecast | {"net": "rnn", "test": years[80:]}
+    many = {"target": "sold", "time": "date", "series": ["shop", "item"], "window": 8, "horizon": 2}
+    yield "forecast-series", shops(40, ["a", "b"], [1, 2]), many | {"season": 7}
+    ahead = shops(40, ["a", "b"], [1, 2]).assign(sold=lambda t: t.sold.mask(t.date >= "2024-02-08"))
+    yield "forecast-known", ahead, many | {"known": ["price", "event"]}
+    yield "forecast-unfolded", ahead, many | {"known": ["price", "event"], "net": "gru"}
 
     texts = pd.DataFrame([(" ".join(w), m) for w, m in sentences(80)], columns=["said", "mood"])
     reader = gf.map(gf.embedding(2)) >> gf.conv(2, 2, "relu", padding="same") >> gf.reduce("max")
@@ -150,7 +155,8 @@ def trainings(scratch):
 
 def write_data(data, path):
     if isinstance(data, pd.DataFrame):
-        data[:8].to_csv(path.with_suffix(".csv"), index=False)
+        rows = data[28:40] if "event" in data else data[:8]  # up to a series' future
+        rows.to_csv(path.with_suffix(".csv"), index=False)
     elif isinstance(data, list):
         lines = (line if isinstance(line, str) else "\t".join(line) for line in data[:3])
         path.with_suffix(".txt").write_text("\n".join(lines) + "\n")

@@ -1,6 +1,7 @@
 """Small made-up data sets with a known signal."""
 
 import contextlib
+import itertools
 import warnings
 
 import numpy as np
@@ -38,6 +39,22 @@ def sales(days=300, start="2021-01-01", frequency="D"):
             "pressure": random.normal(1000, 5, days).round(1),
         }
     )
+
+
+def shops(days=150, names=("north", "south", "east"), items=(1, 2, 3)):
+    """Series of many sizes, which fall by 1.5% as the price rises by 1%, and double at a fair."""
+    random, t, each = np.random.default_rng(0), np.arange(days), []
+    for size, (shop, item) in enumerate(itertools.product(names, items)):
+        price = (2 + size) * np.exp(random.normal(0, 0.15, days)).round(2)
+        event = random.choice(["", "fair", "rain"], days, p=[0.8, 0.1, 0.1])
+        usual = 20 * 2.4 ** (size % 9) * (1 + 0.3 * np.sin(2 * np.pi * t / 7))
+        usual *= (price / (2 + size)) ** -1.5 * np.where(event == "fair", 2, 1)
+        sold = (usual * np.exp(random.normal(0, 0.05, days))).round(1)
+        dates = pd.date_range("2024-01-01", periods=days)
+        columns = {"date": dates, "shop": shop, "item": item, "floor": 50.0 * len(shop) + item}
+        columns |= {"price": price.round(2), "event": event, "visits": random.poisson(30, days)}
+        each.append(pd.DataFrame(columns | {"sold": sold}))
+    return pd.concat(each, ignore_index=True)
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from samples import customers, notes, sales
+from samples import customers, notes, sales, shops
 
 import glassfold as gf
 from glassfold.formats.term_json import NODES
@@ -40,7 +40,11 @@ assert set(model.predict("customers.csv")) <= {"left", "stayed"} and len(model.h
     "forecasts": """
 ahead = model.predict("sales.csv").to_frame()
 assert list(ahead) == ["date", "prediction", "lower", "upper"] and len(ahead) == 7
-assert (ahead.lower < ahead.prediction).all() and (ahead.prediction < ahead.upper).all()""",
+assert (ahead.lower < ahead.prediction).all() and (ahead.prediction < ahead.upper).all()
+assert list(forecasts.to_frame())[:3] == ["shop", "item", "date"] and len(forecasts) == 9 * 7
+assert "north/1" in open("shops.svg", encoding="utf-8").read()
+assert abs(reasons.output / forecasts[6] - 1) < 1e-4 and proofs.verdict == "proved"
+""",
     "predictions": """
 frame = predictions.to_frame()
 assert frame.columns[0] == "code" and frame["reason 1"].isin(["spend", "colour"]).mean() > 0.9
@@ -70,6 +74,9 @@ def test_the_code_on_a_page_runs_and_does_what_it_says(page, tmp_path, monkeypat
     monkeypatch.chdir(tmp_path)
     customers().to_csv("customers.csv", index=False)
     sales().to_csv("sales.csv", index=False)
+    is_later = (many := shops()).date >= "2024-05-23"
+    many[~is_later].to_csv("shops.csv", index=False)
+    many[is_later].drop(columns=["sold", "visits"]).to_csv("plans.csv", index=False)
     code, scope = "\n".join(blocks(page)), {}
     assert "assert " in code or page.stem in OUTCOMES, "say in OUTCOMES what its code must give"
     with notes():

@@ -49,7 +49,8 @@ def test_the_last_window_is_used_only_by_a_file_that_continues(model):
     assert told(said, "14 steps only fill the window")
 
 
-def test_the_horizon_feeds_back_only_the_target_and_the_calendar(model):
+def test_an_unfold_feeds_back_only_the_target_and_the_calendar():
+    model = trained(PAST, **COLUMNS, horizon=3, net="gru", epochs=2)
     result, history = model.predict(DATA[:350]).to_dict(), DATA[:350]
     assert result["dates"] == ["2021-12-17", "2021-12-18", "2021-12-19"]
     for date, value in zip(result["dates"], result["predictions"], strict=True):
@@ -58,7 +59,7 @@ def test_the_horizon_feeds_back_only_the_target_and_the_calendar(model):
 
 
 def test_the_intervals_cover_about_nine_in_ten(model):
-    results = [model.predict(DATA[day - 14 : day]).to_dict() for day in range(320, 397)]
+    results = [model.predict(DATA[200:day]).to_dict() for day in range(320, 397)]
     lower, upper = (np.array([result[side] for result in results]) for side in ("lower", "upper"))
     truth = DATA["sales"].to_numpy()[np.arange(320, 397)[:, None] + np.arange(3)]
     assert 0.8 < np.mean((lower <= truth) & (truth <= upper)) < 0.98
@@ -90,8 +91,9 @@ def test_each_repair_is_named():
     assert told(said, "1 gap", "2021-01-03 to 2021-01-04") and told(said, "sorted")
     assert told(said, "repeats", "2021-01-10", "averaged") and told(said, "7679 on 2021-02-10")
     expected = DATA["sales"].to_numpy()[[0, 1, 1, 1, 4, 5, 6, 7, 8, 9]] + ([0] * 9 + [1])
-    assert_close(setup.train.xs[0, :10, 0], expected, 1e-6)
-    assert setup.train.xs[..., 1].max() < 1100
+    windows = setup.train.xs.values()
+    assert_close(windows[0, :10, 0], expected, 1e-6)
+    assert windows[..., 1].max() < 1100
 
 
 def test_a_gap_is_no_target():
@@ -106,8 +108,8 @@ def test_the_gap_in_three_days_is_named_even_though_they_are_too_few():
 
 
 def test_weekdays_and_plain_years_are_series_without_gaps():
-    assert not set_up(sales(100, frequency="B"))[1]
-    assert not set_up(sales(60).assign(date=range(1950, 2010)))[1]
+    assert not set_up(sales(100, frequency="B"), season=7)[1]
+    assert not set_up(sales(60).assign(date=range(1950, 2010)), season=7)[1]
 
 
 @pytest.mark.parametrize(

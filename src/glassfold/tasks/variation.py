@@ -25,7 +25,7 @@ USUAL_SHARE = 0.01  # of an input's usual range: what a report varies it by, unl
 @final
 @dataclass(frozen=True)
 class Variation:
-    """An amount, a percentage such as "2%", or "any", for some columns; and a radius for every other number."""
+    """An amount, a percentage or "any", for some columns; and a radius for every other number."""
 
     vary: tuple[tuple[str, float | str], ...] = ()
     radius: float | None = None

@@ -84,8 +84,8 @@ class History:
         if not kept.any() or has_target[kept].mean() < 0.5:
             raise GlassfoldError(f"A forecast needs numbers, and most of {target!r} is not.")
         lengths = (stops - starts)[stops > starts]
-        test = _held_out(lengths, TEST_SHARE, horizon) if tested is None else 0
-        validation = _held_out(lengths - test, VALIDATION_SHARE, horizon)
+        test = _held_out(lengths, TEST_SHARE, horizon, 2) if tested is None else 0
+        validation = _held_out(lengths - test, VALIDATION_SHARE, horizon, 4)
         is_training = positions < stops[owners] - test - validation
         if not is_training.any():
             raise too_far(horizon, lengths.max())
@@ -114,12 +114,13 @@ def too_far(horizon: int, longest: int) -> GlassfoldError:
     )
 
 
-def _held_out(lengths: Ints, share: float, horizon: int) -> int:
-    """The last steps of each series that make a part. Many series give enough rows in a few."""
+def _held_out(lengths: Ints, share: float, horizon: int, most: int) -> int:
+    """The last steps of each series that make a part. Many series give enough rows in the
+    `most` horizons."""
     steps = max(0, round(share * float(np.median(lengths))))
     if len(lengths) == 1:
         return steps
-    return max(horizon, min(steps, max(2 * horizon, _ENOUGH_ROWS // len(lengths))))
+    return max(horizon, min(steps, max(most * horizon, _ENOUGH_ROWS // len(lengths))))
 
 
 def _check_apart(roles: dict[str, Sequence[str]]) -> None:

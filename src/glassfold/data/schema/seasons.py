@@ -33,7 +33,7 @@ def seasons_of(each: Iterable[Floats], frequency: Frequency, given: int | None) 
 
 
 def _variogram(each: list[Floats]) -> tuple[Floats, Floats]:
-    """By lag, the mean squared difference of the standardised series, and how many pairs it is of."""
+    """By lag, the mean squared difference of the standardised series, and its count of pairs."""
     lags = min(3 * LONGEST // 2, len(each[-1]) // 2) + 1
     squares, pairs = np.zeros(lags), np.zeros(lags)
     for values in (own[-_MOST_STEPS:] for own in each if np.isfinite(own).sum() > 3):

@@ -147,6 +147,11 @@ class Guarantee:
             bounded = f"No bound is proved on {self._measure}."
             if all(map(math.isfinite, self.proved_range)):
                 bounded = "{} is proved to lie from {} to {}.".format(measure, *proved)
+            elif math.isfinite(end := low if math.isfinite(low) else high):
+                side, word = (0, "least") if end == low else (1, "most")
+                bounded = (
+                    f"{measure} is proved to be at {word} {spelt_range(end, end, True)[side]}."
+                )
             lines.append(bounded + " Search found from {} to {}.".format(*found))
         if self.proved_difference is not None and self.found_difference is not None:
             most = spelt_range(0, self.proved_difference, True)[1]

@@ -1,4 +1,4 @@
-"""From a history to a trained forecast: the schema, the baselines, the networks and the intervals."""
+"""Training a forecast's networks, choosing among them by backtest, and calibrating intervals."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -58,10 +58,10 @@ class Parts:
     both: Origins
 
 
-def _fit(number: int, options: Options, *given: Any, **arguments: Any) -> FitResult:
+def _fit(number: int, options: Options, net: Network, *given: Any, **arguments: Any) -> FitResult:
     kept = options.checkpoint and Path(options.checkpoint) / f"{number}.progress"
     run: Any = {"seed": options.seed, "progress": options.progress, "resume": options.resume}
-    return fit(*given, **arguments, **run, checkpoint=kept)
+    return fit(net, *given, **arguments, **run, checkpoint=kept)
 
 
 def _radius(task: Windowed, options: Options) -> Floats | None:
@@ -134,7 +134,7 @@ def learn_direct(
     if len(results) > 1 or options.window is None:
         of = "the logarithm of " * (scaling.shift is not None) + repr(task.target.name)
         note(f"Backtests chose {DIRECT[best]}, over the last {task.window} steps of {of}.")
-    again = replace(recipe, rate=_RATE / 2, epochs=math.ceil(results[best].epoch / 2))
+    again = replace(recipe, rate=_RATE / 2, epochs=results[best].epoch)
     net = trained(len(DIRECT), results[best].net, parts.both, again).net
     return Learnt(calibrated(task, held, guesses[best]), finished(net), results[best].history)
 
@@ -221,7 +221,7 @@ def one_step_ridge(task: Windowed, parts: Parts) -> dict[str, Network]:
 
 
 def calibrated(task: Windowed, origins: Origins, guesses: Floats) -> Windowed:
-    """With a margin for each step, from the backtest's errors. Margins never shrink further ahead."""
+    """With a margin for each step, from the backtest's errors. No later one is smaller."""
     scaling = task.scaling or Scaling(None)
     errors = np.abs(scaling.forward(guesses) - scaling.forward(origins.truths()))
     if task.scaling is not None:

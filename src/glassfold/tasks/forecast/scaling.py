@@ -1,6 +1,6 @@
 """How series of different sizes are put on one footing: a transform, and a unit of error."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import final
 
 import numpy as np
@@ -26,16 +26,17 @@ class Scaling:
     shift: float | None
     typical: float = 0.0  # a unit; without the logarithm, as a share of the series' size
     floor: float = 0.0
+    order: int = 1  # of that mean: 2 where the changes are rare, and their variance says more
 
     @staticmethod
-    def fitted(shift: float | None, origins: Origins) -> "Scaling":
-        bare, history = Scaling(shift), origins.history()
+    def fitted(shift: float | None, order: int, origins: Origins) -> "Scaling":
+        bare, history = Scaling(shift, order=order), origins.history()
         units = bare.units(bare.forward(history), origins.lengths, origins.layout.lag)
         sizes = bare._sizes(history)
         if not (moves := (units > 0) & (sizes > 0)).any():
-            return Scaling(shift, 0.0, 1.0)
+            return replace(bare, floor=1.0)
         typical, small = np.median(units[moves] / sizes[moves]), np.quantile(units[moves], 0.05)
-        return Scaling(shift, float(typical), float(small / 10))
+        return replace(bare, typical=float(typical), floor=float(small / 10))
 
     def forward(self, ys: Floats) -> Floats:
         return ys if self.shift is None else np.log(np.maximum(ys, 0) + self.shift)
@@ -57,12 +58,12 @@ class Scaling:
     def units(self, history: Floats, lengths: Ints, lag: int) -> Floats:
         """Of transformed windows. Only the last `lengths` steps of each are its series' own."""
         window = history.shape[1]
-        changes = np.abs(history[:, lag:] - history[:, :-lag])
+        changes = np.abs(history[:, lag:] - history[:, :-lag], dtype=float) ** self.order
         pairs = np.clip(lengths - lag, 0, max(0, window - lag))
         changes *= np.arange(changes.shape[1])[None] >= (changes.shape[1] - pairs)[:, None]
-        prior = _PRIOR_STEPS * self.typical * self._sizes(history)
+        prior = _PRIOR_STEPS * (self.typical * self._sizes(history).astype(float)) ** self.order
         deviation = np.abs(history - history.mean(1, keepdims=True)).mean(1)
-        change = (changes.sum(1) + prior) / (pairs + _PRIOR_STEPS)
+        change = ((changes.sum(1) + prior) / (pairs + _PRIOR_STEPS)) ** (1 / self.order)
         return change + _OF_DEVIATION * deviation + self.floor
 
     def units_at(self, origins: Origins) -> Floats:

@@ -94,12 +94,12 @@ def window_space(models: Sequence[Windowed], data: Data | None, row: int | None)
         asked = Asked.of(task, data)
         rows = positions_of(row, len(asked.keys))
         if not asked.is_usable[rows].any():
-            which = (
+            said = (
                 "No row can be used. As for the last,"
                 if row is None
                 else f"Row {row} cannot be used:"
             )
-            raise GlassfoldError(f"{which} {asked.why_not(task, rows[-1])}.")
+            raise GlassfoldError(f"{said} {asked.why_not(task, rows[-1])}.")
         rows = rows[asked.is_usable[rows]]
         origins, numbers = check_size(asked.origins[rows]), rows + 1
         values = origins.values()

@@ -37,9 +37,11 @@ class Asked(NamedTuple):
         origins = replace(rows, positions=rows.positions - task.step + 1)
         late = origins.positions - rows.stack.ends[rows.owners]
         is_usable, is_given = origins.lengths >= task.needed, np.ones(len(rows), bool)
-        # A lone series that is forecast one step ahead has its last reading carried forward.
-        is_usable &= (late <= 0) | (task.horizon == 1 and not task.naming)
-        future = np.flatnonzero(is_usable & (late + task.step > 0))
+        # A row after the last target is forecast from there, as `predict` does. But with one step
+        # of one series, the last reading is carried forward to it.
+        is_future = late + task.step > 0
+        is_usable &= ~is_future | (late == 0) | (task.horizon == 1 and not task.naming)
+        future = np.flatnonzero(is_usable & is_future)
         for column in task.known:
             is_given[future] &= ~np.isnan(origins[future].ahead(task.step, column)).any(1)
         return Asked(origins, rows.keys, is_usable & is_given, is_given)
@@ -55,8 +57,8 @@ class Asked(NamedTuple):
             return f"it has {have} before it, and needs {task.needed + task.step - 1}"
         lead = int(own.positions[0] - own.stack.ends[own.owners[0]]) + task.step
         return (
-            f"it lies {counted(lead, 'step')} after the last {task.target.name!r}, and the forecast "
-            f"is of {counted(task.step, 'step')} ahead"
+            f"it lies {counted(lead, 'step')} after the last {task.target.name!r}, but the step "
+            f"that is asked about is {task.step}"
         )
 
 

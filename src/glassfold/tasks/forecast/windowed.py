@@ -15,8 +15,9 @@ from glassfold.data.schema.frequency import Frequency
 from glassfold.data.schema.panels import Name, Panel, of_series, owners_of, regular, spelt
 from glassfold.data.schema.series import Clock, Series, tamed
 from glassfold.data.schema.targets import Quantity
+from glassfold.data.schema.zones import Ticks
 from glassfold.errors import GlassfoldError, counted, listed
-from glassfold.ndarrays import Floats, Ints
+from glassfold.ndarrays import Floats
 from glassfold.tasks.forecast.layout import Layout, Reading
 from glassfold.tasks.forecast.origins import Origins, Stack
 from glassfold.tasks.forecast.scaling import Scaling
@@ -110,7 +111,7 @@ class Windowed(Task):
         columns = {reading.name: reading.category for reading in self.readings}
         return regular(table, self._times(table), self.frequency, columns, self.naming, is_future)
 
-    def _times(self, table: Table) -> Ints:
+    def _times(self, table: Table) -> Ticks:
         return self.frequency.on_clock(self.clock.stamps(table))
 
     def with_memory(self, panel: Panel) -> Panel:

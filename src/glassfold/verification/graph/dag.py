@@ -103,7 +103,7 @@ class Graph:
         found = {0} if self.inputs_are_free else set()
         for i, node in enumerate(self.nodes):
             is_entrywise = (
-                isinstance(node, Constant)
+                isinstance(node, Constant | Activation)
                 or (isinstance(node, Gather) and all(part.runs is None for part in node.parts))
                 or (isinstance(node, Affine) and isinstance(node.maps.exact, Diagonal))
             )

@@ -93,6 +93,9 @@ class Direct:
             perceptron = perceptron >> residual(block)
         perceptron = perceptron >> relu >> _at_zero(dense(horizon, bias=False))
         effects = self._effects(xs, bool(blocks))
+        # One reading near 0 is a huge outlier among logarithms, and could send the forecast far up.
+        # So it rises over the window's mean only so far as a trend could, and a little more.
+        reach = 1.5 + 3 * horizon / window
 
         def forecast(x: Wire) -> Wire:
             history = self.scaling.wired_forward(x[layout.past[:, 0]])
@@ -107,8 +110,11 @@ class Direct:
             parts += [_GENTLY * history[-lag:]]
             parts += [_GENTLY * size * own for own in self._context(x, xs)]
             features = concat(tuple(parts)) if len(parts) > 1 else parts[0]
-            ys = level + linear(history) + _GENTLY * correction(features)
-            return ys + perceptron(features) if blocks else ys
+            ys = linear(history) + _GENTLY * correction(features)
+            ys = ys + perceptron(features) if blocks else ys
+            if self.scaling.shift is not None:
+                ys = ys - relu(ys - reach * reduce("max")(history))
+            return level + ys
 
         return graph(forecast).init(layout.dom, seed=seed)
 

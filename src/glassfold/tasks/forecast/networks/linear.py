@@ -71,7 +71,7 @@ def best_linear(
         for window in windows:
             layout = replace(training.layout, window=window)
             own, held = training.under(layout), validation.under(layout)
-            scaling = Scaling.fitted(shift, sample_of(own, 2000, seed))
+            scaling = Scaling.fitted(shift, 1 + errors.is_squared, sample_of(own, 2000, seed))
             history = scaling.forward(held.history())
             level = history.mean(1, keepdims=True)
             score, weights = min(
@@ -93,7 +93,7 @@ def seasonal_naive(layout: Layout, lag: int) -> np.ndarray:
 
 
 def _ridges(origins: Origins, scaling: Scaling) -> Iterator[Floats]:
-    """For each penalty: shrunk towards the window's mean, and towards the seasonal naive forecast."""
+    """For each penalty: shrunk to the window's mean, and to the seasonal naive forecast."""
     layout = origins.layout
     is_whole = np.concatenate([~np.isnan(part.truths()[:, -1]) for part in origins.in_parts()])
     gram, cross = np.zeros((layout.window,) * 2), np.zeros((layout.window, layout.horizon))

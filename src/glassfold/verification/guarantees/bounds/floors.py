@@ -6,6 +6,7 @@ from typing import final
 import numpy as np
 
 from glassfold.ndarrays import Floats
+from glassfold.verification.boxes import least_over
 from glassfold.verification.clock import Clock
 from glassfold.verification.graph.alpha_crown import Effort, ascent, most_queries, tightened
 from glassfold.verification.graph.crown import Relaxed
@@ -68,4 +69,8 @@ class _Planes(Floors):
         constant = (np.maximum(first.least, last.least) - hull.least(a) - abs(a) @ hull.error)[0]
         constant = np.nan_to_num(constant, nan=-np.inf, neginf=-np.inf)
         points = hull.cheapest(costs if tilt is None else costs + tilt)
+        if tilt is None:  # where planes lie far apart, the output's own box may say more
+            level = least_over(relaxed.boxes[-1], coefficients[None])[0]
+            is_flat = level > constant + hull.lowest(costs).sum(1)
+            constant, costs = np.where(is_flat, level, constant), costs * ~is_flat[:, None]
         return Floor(constant, costs, hull.widths, points)
