@@ -1,6 +1,7 @@
 """Forecasts of many series, with known columns, over the whole horizon."""
 
 import functools
+import itertools
 import json
 import pickle
 
@@ -227,6 +228,74 @@ def test_one_reading_near_zero_sends_no_forecast_far_up():
         assert ratios.max() < 20
 
 
+def test_every_future_row_is_proved_at_its_own_step():
+    model, plans = model_of(), PLANS[:HORIZON]
+    found = model.verify(plans, vary="price=2%", within="5%")
+    assert [row["prediction"] for row in found.rows] == pytest.approx(list(model.predict(plans)))
+    assert found.counts["proved"] == HORIZON
+    found = model.verify(plans[:2], ignores="price", within=1e6, timeout=20)
+    assert [own.rows[0]["row"] for own in found.guarantees] == [1, 2]
+    assert found.claim.startswith("price (future) never") and found.verdict == "proved"
+
+
+def test_a_short_series_is_refuted_only_by_rows_that_it_has():
+    given = pd.concat([PAST[142:145].assign(shop="new"), PLANS[:HORIZON].assign(shop="new")])
+    model, sold = model_of(), given["sold"].to_numpy()
+    corners = itertools.product(*[(0.99, 1.01)] * 3, *[[1]] * HORIZON)
+    reached = [model.predict(given.assign(sold=sold * each))[0] for each in corners]
+    most = np.abs(np.array(reached) / model.predict(given)[0] - 1).max()
+    found = model.verify(given, row=4, vary="sold=1%", within=f"{105 * most}%", timeout=5)
+    assert found.verdict != "refuted" and found.found_range[1] <= max(reached) * 1.0001
+    found = model.verify(given, row=4, vary="sold=1%", within=f"{10 * most}%", timeout=5)
+    assert len(found.counterexample) == 3 + HORIZON
+    assert model.predict(pd.DataFrame(found.counterexample))[0] == pytest.approx(
+        found.to_dict()["counterexample_prediction"], rel=1e-5
+    )
+
+
+def test_intervals_cover_a_series_that_has_not_had_a_season_yet():
+    random, t = np.random.default_rng(0), np.arange(120)
+    waves = np.sin(2 * np.pi * (t[None] / 7 + random.random((130, 1))))
+    each = dict(enumerate(100 * np.exp(0.3 * waves + random.normal(0, 0.03, waves.shape))))
+    rows = long(each)
+    model = trained(rows[rows["id"] < 30], "y", time="ds", series="id", horizon=3, epochs=3)
+    for length in (1, 3, 8):
+        new = rows[rows["id"] >= 30].groupby("id").head(length + 3)
+        found = model.predict(new.groupby("id").head(length)).to_frame()
+        truths = new.groupby("id").tail(3)["y"].reset_index(drop=True)
+        assert truths.between(found["lower"], found["upper"]).mean() > 0.8
+
+
+@pytest.mark.parametrize("rules", [("W-MON", "W-WED", "W-FRI"), ("MS", "ME"), ("B", "D")])
+def test_each_series_keeps_its_own_days_and_its_exact_name(rules):
+    dates = [pd.date_range("2020-01-01", periods=62 - n, freq=rule) for n, rule in enumerate(rules)]
+    each = (
+        pd.DataFrame({"id": 2**60 + n, "ds": own[:-2], "y": np.sin(np.arange(len(own) - 2))})
+        for n, own in enumerate(dates)
+    )
+    rows = pd.concat(each)
+    model = trained(rows, "y", time="ds", series="id", horizon=2, net="linear", epochs=1)
+    found = model.predict(rows).to_dict()
+    assert found["series"][::2] == [str(2**60 + n) for n in range(len(rules))]
+    expected = [str(date.date()) for own in dates for date in own[-2:]]
+    assert found["dates"][2:] == expected[2:] and not told(model.notes, "left out")
+    assert found["dates"][:2] == expected[:2] or rules[0] == "B"
+
+
+def test_a_target_that_turns_negative_among_the_test_rows_is_not_held_at_zero():
+    rows = long({"a": 90 - np.arange(200) / 2 + np.sin(np.arange(200))}).drop(columns="id")
+    assert trained(rows, "y", time="ds", horizon=2, epochs=1).predict(rows)[0] < -5
+
+
+def test_what_is_left_out_or_cut_short_is_said():
+    with notes() as said:
+        found = model_of().predict(pd.concat([PAST, PLANS, PLANS[:5].assign(shop="soon")]))
+    assert len(found) == 45 and told(said, "cannot be forecast", "'soon/1'")
+    assert (
+        "3 of the 5 steps" in model_of().evaluate(LATER.groupby(["shop", "item"]).head(3)).verdict
+    )
+
+
 STEPS, NOISE = np.arange(1400), np.random.default_rng(0).normal(size=(20, 1400))
 DAILY, HOURLY = Frequency("second", 86400, 0), Frequency("second", 3600, 0)
 NUMBERED = Frequency("number", 1, 0)
@@ -304,6 +373,7 @@ def test_what_cannot_be_trained_is_refused(data, options, message):
         (lambda m: m.predict(PAST, future=PLANS[:-1]), "for 2024-05-29 of series 'east/3'"),
         (lambda m: m.predict(PAST, future=PLANS.drop(columns="event")), "lacks.*'event'"),
         (lambda m: m.predict(PLANS.assign(shop=PLANS["shop"] + "x")), "'northx/1'. This one has 0"),
+        (lambda m: m.predict(ALL.rename(columns={"sold": "sales"})), "lacks.*'sold'"),
         (lambda m: m.explain(PLANS, row=1, step=6), "no step 6"),
         (lambda m: m.explain(PLANS, row=4, step=2), "4 steps after the last 'sold'"),
         (lambda m: m.explain(PLANS.assign(price=None), row=2), "known column is blank"),

@@ -38,6 +38,7 @@ def predict(
     if out and plot and out.resolve() == plot.resolve():
         raise GlassfoldError("Give --out and --plot a file each.")
     from glassfold.data.writing import as_csv
+    from glassfold.drawing.fans import MOST_FANS
     from glassfold.model.bare import opened
 
     loaded = opened(model)
@@ -47,7 +48,7 @@ def predict(
         )
     if plot is not None:
         whole.plot(plot)
-        tell(f"Wrote the plot to {plot}.")
+        tell(f"Wrote the plot to {plot}. It has up to {MOST_FANS} series, the first in the data.")
     parts = [whole] if is_whole else loaded._predict_in_parts(data, reasons, coverage)
     tables = (as_csv(part.to_frame(), header=not i) for i, part in enumerate(parts))
     if out is not None:

@@ -89,8 +89,7 @@ def prove(
             return _guarantee(
                 opened, data, out, as_json, timeout=timeout, seed=seed, **asked, **claims
             )
-        opened = opened._at(opened._step(step, data, row))
-        proofs = opened._verify_rows(data, row, vary, radius, within, timeout, seed, out)
+        proofs = opened._verify_rows(data, row, vary, radius, within, timeout, seed, step, out)
     try:
         if results is not None:
             proof_files.save_results(proofs, results)

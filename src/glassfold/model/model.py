@@ -226,12 +226,11 @@ class Model(Reviewable):
     def _judged(self) -> Judged:
         return Judged(self._task, self.net, self._origin.columns)
 
-    def _step(self, step: int | None, data: Data | None, row: int | None) -> int:
-        with self._reading():
-            return self._task.step_asked(step, data, row)
+    def _steps(self, step: int | None, data: Data | None, row: int | None) -> list[int]:
+        return self._task.steps_asked(step, data, row)
 
-    def _at(self, step: int) -> "Model":
-        task, net = self._task.at_step(self.net, step)
+    def _at(self, step: int, future_only: bool = False) -> "Model":
+        task, net = self._task.at_step(self.net, step, future_only)
         return replace(self, net=net, _task=task)
 
     def _other(self, other: Reviewable | PathLike | None, step: int) -> Judged | None:

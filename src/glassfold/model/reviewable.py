@@ -1,6 +1,7 @@
 """Explaining, drawing and verifying, for whatever can read a file as the rows of a network."""
 
 import abc
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
@@ -11,30 +12,30 @@ from glassfold.attribution.scoring import check_baseline, method_for
 from glassfold.core.batches.padding import example
 from glassfold.core.term import Network
 from glassfold.data.kinds import Data
-from glassfold.data.notes import keeping_notes
+from glassfold.data.notes import keeping_notes, warn
 from glassfold.drawing.diagram import Diagram, drawn
 from glassfold.drawing.shapes import Shape, as_svg, as_text
-from glassfold.errors import GlassfoldError, whole_number
+from glassfold.errors import GlassfoldError, counted, whole_number
 from glassfold.files import PathLike
 from glassfold.review.competition import TIMEOUT, check_options, is_property, prove_file
 from glassfold.review.explainer import Explainer, with_background
 from glassfold.review.guarantees.cases import Case
 from glassfold.review.guarantees.claims import Claims, Columns, guarantees
 from glassfold.review.guarantees.counterfactual import Counterfactual
-from glassfold.review.guarantees.guarantee import Guarantee
+from glassfold.review.guarantees.guarantee import Guarantee, together
 from glassfold.review.guarantees.judged import Judged
 from glassfold.review.guarantees.sufficient import SufficientReason
 from glassfold.review.guarantees.words import under_substitutions
 from glassfold.review.origin import name_of
 from glassfold.review.proof_files import ending_of, endings_for, save_results
 from glassfold.review.proofs import Proofs
-from glassfold.review.proving import prove_rows
+from glassfold.review.proving import merged, prove_rows
 from glassfold.review.reasons import Reasons
 from glassfold.tasks.options import Vary
 from glassfold.tasks.protocol import no_step
 from glassfold.tasks.subject import Subject
 from glassfold.tasks.variation import Perturbation, Variation
-from glassfold.verification.clock import shown_clock
+from glassfold.verification.clock import Clock, Usual, shown_clock
 from glassfold.verification.regions import batch_of
 
 NOTHING_VARIES = "Say what may vary: --vary COLUMN=AMOUNT, --vary COLUMN=any or --radius AMOUNT."
@@ -125,7 +126,6 @@ class Reviewable(abc.ABC):
             >>> kg["feature"], abs(reasons.baseline_output + kg["score"] - reasons.output) < 1e-4
             ('kg', True)
         """
-        model = self._at(self._step(step, data, row))
         asked = within, radius, to, fixed, only_up, only_down, where, timeout
         if case := Case(sufficient, counterfactual, *asked):
             scoring = output, baseline, sample, check or None, *options.values()
@@ -135,12 +135,13 @@ class Reviewable(abc.ABC):
                     "It takes none of the options for scores."
                 )
             with self._reading():
+                model = self._at_one_step(step, data, row)
                 return case.of(model._judged(), data, row, whole_number("seed", seed, least=0))
         if row is not None and sample is not None:
             raise GlassfoldError("Give a row or a sample, not both.")
         check_baseline(method, method_for(method, **options), baseline)
         with self._reading():
-            subject = model._subject(data)
+            subject = (model := self._at_one_step(step, data, row))._subject(data)
             if baseline is not None:
                 subject = with_background(subject, model._subject(baseline), name_of(baseline))
             explainer = Explainer(
@@ -196,8 +197,8 @@ class Reviewable(abc.ABC):
             return Diagram(as_text(shapes), as_svg(shapes))
         if data is None or row is None:
             return drawn(self.net, None, depth, unroll)
-        model = self._at(self._step(step, data, row))
         with self._reading():
+            model = self._at_one_step(step, data, row)
             explainer = Explainer(model._subject(data))
             inside = explainer.inside(explainer.subject.position_of(row))
         return drawn(explainer.subject.outputs.net, inside, depth, unroll)
@@ -205,12 +206,29 @@ class Reviewable(abc.ABC):
     @abc.abstractmethod
     def _perturbation(self, variation: Variation | None) -> Perturbation: ...
 
-    def _step(self, step: int | None, data: Data | None, row: int | None) -> int:
+    def _steps(self, step: int | None, data: Data | None, row: int | None) -> list[int]:
         return no_step(step)
 
-    def _at(self, step: int) -> "Reviewable":
+    def _at(self, step: int, future_only: bool = False) -> "Reviewable":
         """What is explained or proved: of a forecast, one step of its horizon."""
         return self
+
+    def _at_one_step(self, step: int | None, data: Data, row: int | None) -> "Reviewable":
+        first, *later = self._steps(step, data, row)
+        if later:
+            warn(
+                f"Rows that lie more than {counted(first, 'step')} ahead are left out. See --step."
+            )
+        return self._at(first)
+
+    def _at_each_step(
+        self, step: int | None, data: Data | None, row: int | None, timeout: float
+    ) -> Iterator[tuple[int, "Reviewable", float]]:
+        """With its share of the time that is left. Rows with a target go with the first step."""
+        steps, clock = self._steps(step, data, row), Clock(timeout)
+        for done, own in enumerate(steps):
+            share = max(clock.left, 1e-3) / (len(steps) - done) if steps[1:] else timeout
+            yield own, self._at(own, done > 0), Usual(share) if steps[1:] else share
 
     def _judged(self) -> Judged:
         raise GlassfoldError(
@@ -302,17 +320,19 @@ class Reviewable(abc.ABC):
             >>> model.verify(always="dog", where="kg>=12").verdict
             'proved'
         """
-        if is_property(data):
-            check_options(data, [row, step], results)
-        step = self._step(step, data, row)
-        claimed = increasing, decreasing, ignores, range, always, self._other(agrees_with, step)
-        claims = Claims(*claimed, within, where, output)
-        if claims or data is None or where or output is not None or (vary and self._swaps_words):
+        claims = Claims(increasing, decreasing, ignores, range, always, None, within, where, output)
+        is_claimed = claims or agrees_with is not None or where or output is not None
+        if is_claimed or data is None or (vary and self._swaps_words):
             check_options(data, [True], results)
-            return self._at(step)._guarantee(claims, data, row, vary, radius, timeout, seed)
-        check_options(data, [row, vary or None, radius, within], results)
+            found = []
+            with self._reading():
+                for at, model, share in self._at_each_step(step, data, row, timeout):
+                    own = replace(claims, agrees_with=self._other(agrees_with, at))
+                    found.append(model._guarantee(own, data, row, vary, radius, share, seed))
+            return together(found)
+        check_options(data, [row, vary or None, radius, within, step], results)
         if not is_property(data):
-            return self._at(step)._verify_rows(data, row, vary, radius, within, timeout, seed)
+            return self._verify_rows(data, row, vary, radius, within, timeout, seed, step)
         proofs = prove_file(self.net, data, timeout, seed)
         if results is not None:
             save_results(proofs, results)
@@ -333,7 +353,7 @@ class Reviewable(abc.ABC):
     ) -> Guarantee:
         model, seed = self._judged(), whole_number("seed", seed, least=0)
         is_plain = not claims and not claims.where and claims.output is None and radius is None
-        with self._reading(), shown_clock(timeout) as clock:
+        with shown_clock(timeout) as clock:
             if self._swaps_words and vary and data is not None and is_plain:
                 return under_substitutions(model, data, row, vary, claims.within, clock, seed)
             if vary or radius is not None:
@@ -352,15 +372,18 @@ class Reviewable(abc.ABC):
         within: float | str | None,
         timeout: float,
         seed: int,
+        step: int | None,
         out: PathLike | None = None,
     ) -> Proofs:
         """A name `out` that could hold no counterexample is refused before the proof."""
-        perturbation = self._perturbation(Variation.of(vary, radius))
+        found, variation = [], Variation.of(vary, radius)
         with self._reading():
-            subject = self._subject(data)
-            positions = subject.usable() if row is None else np.array([subject.position_of(row)])
-            truths = self._truths(data) if row is None and subject.outputs.labels else None
-        if out is not None:
-            x = example(batch_of(self.net.dom, subject.inputs(positions[:1])[0]), 0)
-            ending_of(out, endings_for(perturbation.readable(x, x, subject.picture(positions[0]))))
-        return prove_rows(self.net, subject, positions, perturbation, within, timeout, seed, truths)
+            for _, model, share in self._at_each_step(step, data, row, timeout):
+                net, near, subject = model.net, model._perturbation(variation), model._subject(data)
+                rows = subject.usable() if row is None else np.array([subject.position_of(row)])
+                truths = self._truths(data) if row is None and subject.outputs.labels else None
+                if out is not None:
+                    x = example(batch_of(net.dom, subject.inputs(rows[:1])[0]), 0)
+                    ending_of(out, endings_for(near.readable(x, x, subject.picture(rows[0]))))
+                found.append(prove_rows(net, subject, rows, near, within, share, seed, truths))
+        return merged(found)

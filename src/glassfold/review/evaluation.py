@@ -86,15 +86,23 @@ class Evaluation:
         rivals = self.backtest["baselines"]
         own = {m: self.horizon_metrics[m] for m in _OF_HORIZON if m in self.horizon_metrics}
         standing = Evaluation(self.task, self.rows, own, rivals)._standing()
+        return f" That is one step ahead. Over {self._steps_scored}, it {standing}."
+
+    @property
+    def _steps_scored(self) -> str:
+        own: Any = self.backtest
+        scored, horizon = len(own["steps"]), own["horizon"]
         return (
-            f" That is one step ahead. Over all {self.backtest['horizon']:,} steps, it {standing}."
+            f"all {horizon:,} steps"
+            if scored == horizon
+            else f"{scored:,} of the {horizon:,} steps"
         )
 
     def _backtest_tables(self) -> list[str]:
         if not self.horizon_metrics or not self.backtest or self.backtest["horizon"] == 1:
             return []
         own, steps = self.backtest, self.backtest["steps"]
-        title = f"{counted(own['origins'], 'forecast')} of {own['horizon']:,} steps"
+        title = f"{counted(own['origins'], 'forecast')}, {self._steps_scored}"
         some = np.unique(np.geomspace(1, len(steps), _STEPS_SHOWN).round().astype(int)) - 1
         worst = {each["series"]: each for each in own["worst_series"]} if own["series"] > 1 else {}
         tables = {

@@ -1,5 +1,6 @@
 """From a model's rows and a variation to a claim and its verdict."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from glassfold.core.types import Array
 from glassfold.core.values import Numeric, Value
 from glassfold.errors import GlassfoldError
 from glassfold.ndarrays import Floats, Ints
+from glassfold.review.copies import with_copies_equal
 from glassfold.review.proofs import Proofs
 from glassfold.review.whole_steps import in_whole_steps
 from glassfold.tasks.outputs import deciding
@@ -21,7 +23,7 @@ from glassfold.tasks.subject import Subject
 from glassfold.tasks.variation import Perturbation, amount_and_share, amount_or_share, in_units
 from glassfold.verification.claims import NearCentre, in_range, keeps_class
 from glassfold.verification.regions import Ends, Given, Region, batch_of
-from glassfold.verification.solver.deciding import PROVED
+from glassfold.verification.solver.deciding import PROVED, overall
 from glassfold.verification.verify import verify
 
 
@@ -50,6 +52,8 @@ def prove_rows(
     claim = keeps_class() if is_class else near or in_range()
     found = verify(net, _region(net, xs, perturbation), claim, timeout=timeout, seed=seed)
     found = in_whole_steps(found, net, xs, perturbation, near)
+    if subject.originals is not None:
+        found = with_copies_equal(found, net, np.asarray(xs), subject.originals(positions), near)
 
     def numbers(y: Floats) -> float:
         return (np.asarray(y, DOUBLE).ravel() + origin).squeeze().tolist()
@@ -113,6 +117,19 @@ def prove_rows(
         spread,
         proved_share=found.proved_share,
     )
+
+
+def merged(each: list[Proofs]) -> Proofs:
+    """Of different rows of one file, each at its own step of a forecast's horizon."""
+    if len(each) == 1:
+        return each[0]
+    rows = sorted((row for own in each for row in own.rows), key=lambda row: row["row"])
+    first = min(each, key=lambda own: own._details.get("counterexample_row", np.inf))
+    details = {key: value for key, value in first._details.items() if key != "found_at"}
+    region = [*each[0].region, "a row after its series' last target is forecast from there"]
+    share = sum((own.proved_share or 0) * len(own.rows) for own in each) / len(rows)
+    whole = replace(first, verdict=overall([own.verdict for own in each]), rows=rows)
+    return replace(whole, region=region, _details=details, proved_share=share)
 
 
 def _region(net: Network, xs: Value, perturbation: Perturbation) -> Region:

@@ -75,10 +75,10 @@ class Setup:
     learn: Callable[[], Learnt] | None = None  # in place of the candidates and their recipe
 
 
-def no_step(step: int | None) -> int:
+def no_step(step: int | None) -> list[int]:
     if step is not None:
         raise GlassfoldError("A step is of a forecast's horizon, and this model is no forecast.")
-    return 1
+    return [1]
 
 
 @dataclass(frozen=True)
@@ -167,11 +167,11 @@ class Task(abc.ABC):
     def horizon_deployment(self, net: Network) -> Deployment:
         raise GlassfoldError(f"Only a forecast has a horizon, and this is the {self.name} task.")
 
-    def step_asked(self, step: int | None, data: Data | None, row: int | None) -> int:
-        """Which step of the horizon is to be explained or proved."""
+    def steps_asked(self, step: int | None, data: Data | None, row: int | None) -> list[int]:
+        """Which steps of the horizon are to be explained or proved."""
         return no_step(step)
 
-    def at_step(self, net: Network, step: int) -> tuple["Task", Network]:
+    def at_step(self, net: Network, step: int, future_only: bool = False) -> tuple["Task", Network]:
         """What `subject`, `perturbation` and `space` speak of: the network for that step alone."""
         return self, net
 

@@ -48,6 +48,7 @@ class Subject:
     is_additive: bool = False  # then what it learnt lies in the embeddings, and not after them
     at_once: int | None = None  # the most inputs to make at a time, if they are large
     own_baselines: Callable[[Ints], Value] | None = None  # of some positions, if each has its own
+    originals: Callable[[Ints], Ints] | None = None  # for each entry, the one that it is a copy of
 
     def in_parts(self, positions: Ints) -> list[Ints]:
         most = self.at_once if self.embedded is None else _EMBEDDED_AT_ONCE

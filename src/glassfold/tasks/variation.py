@@ -74,6 +74,8 @@ class Variation:
 
 
 def amount(what: str, given: Any) -> float:
+    if str(given).endswith("%"):
+        raise GlassfoldError(f"{what} is an amount here, and cannot be a percentage.")
     try:
         number = float(given)
     except (TypeError, ValueError):

@@ -14,7 +14,8 @@ from glassfold.data.schema.calendars import infer_frequency
 from glassfold.data.schema.columns import CategoryColumn, NumberColumn
 from glassfold.data.schema.frequency import Frequency
 from glassfold.data.schema.inference import infer_column
-from glassfold.data.schema.panels import Name, Panel, of_series, owners_of, regular
+from glassfold.data.schema.panels import Panel, regular
+from glassfold.data.schema.placing import Name, Placed, of_series, owners_of
 from glassfold.data.schema.series import Clock, readings
 from glassfold.data.schema.splits import TEST_SHARE
 from glassfold.data.schema.zones import Stamps
@@ -68,8 +69,10 @@ class History:
             each = " for each series" * bool(naming)
             raise GlassfoldError(f"{table.source} has only one date{each}, so it is no series.")
         frequency = infer_frequency(longest, clock.are_dates, stamps.zone(cells.typed))
+        if naming and frequency.closed(frequency.on_clock(stamps)).any():  # others open more often
+            frequency = infer_frequency(stamps, clock.are_dates, frequency.zone)
         times = frequency.on_clock(stamps)
-        positions = frequency.positions(times)
+        positions = frequency.positions(Placed.of(table, times, frequency, naming).times)
         with silence():
             has_target = ~np.isnan(readings(table.column(target)))
         starts = pd.Series(positions).groupby(owners).min().to_numpy()
@@ -78,8 +81,8 @@ class History:
         tested = None if test_data is None else read_table(test_data)
         if tested is not None:
             tested.require([clock.name, *naming])
-            later = frequency.positions(frequency.on_clock(clock.stamps(tested)))
-            stops = _clear_of(tested, later, naming, names, (starts, stops), frequency)
+            later = Placed.of(tested, frequency.on_clock(clock.stamps(tested)), frequency, naming)
+            stops = _clear_of(later, names, (starts, stops), frequency)
         kept = positions < stops[owners]
         if not kept.any() or has_target[kept].mean() < 0.5:
             raise GlassfoldError(f"A forecast needs numbers, and most of {target!r} is not.")
@@ -135,16 +138,11 @@ def _check_apart(roles: dict[str, Sequence[str]]) -> None:
 
 
 def _clear_of(
-    tested: Table,
-    positions: Ints,
-    naming: Sequence[str],
-    names: list[Name],
-    ends: tuple[Ints, Ints],
-    frequency: Frequency,
+    tested: Placed, names: list[Name], ends: tuple[Ints, Ints], frequency: Frequency
 ) -> Ints:
     """Where each series' training must stop, so as to see none of the test file's dates."""
-    (owners, theirs), (starts, stops) = owners_of(tested, naming), ends
-    spans = pd.Series(positions).groupby(owners).agg(["min", "max"]).to_numpy()
+    (owners, theirs, times, _), (starts, stops) = tested, ends
+    spans = pd.Series(frequency.positions(times)).groupby(owners).agg(["min", "max"]).to_numpy()
     by_name = dict(zip(theirs, spans, strict=True))
     first, last = np.array([by_name.get(n, (s, s)) for n, s in zip(names, stops, strict=True)]).T
     clear = np.where((first < stops) & (last >= starts), np.maximum(first, starts), stops)

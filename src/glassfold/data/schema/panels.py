@@ -12,39 +12,14 @@ from glassfold.data.readers.cells import Cells
 from glassfold.data.readers.tables import Table
 from glassfold.data.schema.columns import CategoryColumn
 from glassfold.data.schema.frequency import Frequency
+from glassfold.data.schema.placing import Name, Placed, of_series
 from glassfold.data.schema.series import Series, readings
 from glassfold.data.schema.zones import Ticks
 from glassfold.errors import GlassfoldError, counted, in_prose
 from glassfold.ndarrays import Bools, Floats, Ints
 
-Name: TypeAlias = tuple[str, ...]  # a series' cell in each naming column; () for a lone series
 Panel: TypeAlias = dict[Name, Series]
 _MOST_SUSPECTS = 8  # columns whose combinations are tried as the name of a series
-
-
-def spelt(name: Name) -> str:
-    return "/".join(name)
-
-
-def of_series(name: Name) -> str:
-    """What a message adds to a date, to say whose it is."""
-    return f" of series {spelt(name)!r}" if name else ""
-
-
-def owners_of(table: Table, naming: Sequence[str]) -> tuple[Ints, list[Name]]:
-    """The series of each row, and their names in the order that they first occur."""
-    if not naming:
-        return np.zeros(len(table), int), [()]
-    texts = []
-    for cells in map(table.column, naming):
-        texts.append(cells.texts())
-        if (is_blank := (texts[-1] == "") | cells.values.isna().to_numpy()).any():
-            raise GlassfoldError(
-                f"{cells.name!r} names the series, but is blank in row "
-                f"{table.index[int(is_blank.argmax())]} of {table.source}."
-            )
-    owners, names = pd.MultiIndex.from_arrays(texts).factorize()
-    return owners, list(names)
 
 
 def regular(
@@ -53,18 +28,22 @@ def regular(
     frequency: Frequency,
     columns: Mapping[str, CategoryColumn | None],
     naming: Sequence[str] = (),
-    is_future: bool = False,
 ) -> Panel:
     """The columns on the grid: sorted, repeats averaged, and NaN in the gaps. The target comes
-    first, and a category is the number of its level. What `is_future` may lack columns."""
+    first, and a category is the number of its level. A column that the table lacks is blank."""
+    owners, names, times, grids = Placed.of(table, times, frequency, naming)
     is_open = _checked_against_grid(table, times, frequency)
-    table, times = table.rows(is_open), times[is_open]
-    (owners, names), positions = owners_of(table, naming), frequency.positions(times)
+    table, times, (owners, kept) = (
+        table.rows(is_open),
+        times[is_open],
+        pd.factorize(owners[is_open]),
+    )
+    names, positions = [names[i] for i in kept], frequency.positions(times)
     if pd.Series(times).groupby(owners).diff().lt(0).any():
         note(f"The rows of {table.source} were not in order of time, and were sorted.")
     cells = {
         name: np.full(len(table), np.nan)
-        if is_future and not table.matches(name)
+        if not table.matches(name)
         else _coded(table.column(name), category)
         for name, category in columns.items()
     }
@@ -104,7 +83,7 @@ def regular(
     grid = np.full((edges[-1], len(columns)), np.nan)
     grid[edges[owner] + position - starts[owner]] = values
     each = zip(names, starts.tolist(), np.split(grid, edges[1:-1]), strict=True)
-    return {name: Series(start, own) for name, start, own in each}
+    return {name: Series(start, own, grids.get(name)) for name, start, own in each}
 
 
 def _coded(cells: Cells, category: CategoryColumn | None) -> Floats:

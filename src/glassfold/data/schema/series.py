@@ -98,6 +98,7 @@ class Series:
 
     start: int
     values: Floats
+    grid: Frequency | None = None  # which gives its dates, if the other series' does not
 
     def __len__(self) -> int:
         return len(self.values)
@@ -107,10 +108,10 @@ class Series:
         return self.start + len(self)
 
     def before(self, position: int) -> "Series":
-        return Series(self.start, self.values[: max(0, position - self.start)])
+        return replace(self, values=self.values[: max(0, position - self.start)])
 
     def last(self, rows: int) -> "Series":
-        return Series(max(self.start, self.stop - rows), self.values[-rows:])
+        return Series(max(self.start, self.stop - rows), self.values[-rows:], self.grid)
 
     def up_to_last_target(self) -> "Series":
         """Rows at the end whose first column is blank are the future, and no history."""
@@ -123,11 +124,12 @@ class Series:
 
     def after(self, earlier: "Series") -> "Series":
         """Both as one series. Where both have a date, this one's row stands."""
-        return Series(earlier.start, np.vstack([earlier.before(self.start).values, self.values]))
+        values = np.vstack([earlier.before(self.start).values, self.values])
+        return Series(earlier.start, values, self.grid)
 
     def from_first_target(self) -> "Series":
         first = int(np.argmax(~np.isnan(self.values[:, 0])))
-        return Series(self.start + first, self.values[first:])
+        return Series(self.start + first, self.values[first:], self.grid)
 
     def between(self, start: int, stop: int) -> Floats:
         """The rows at those positions, with NaN where the series has none."""

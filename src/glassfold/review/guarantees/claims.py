@@ -9,7 +9,7 @@ import numpy as np
 
 from glassfold.data.kinds import Data
 from glassfold.errors import GlassfoldError, listed
-from glassfold.review.guarantees.guarantee import Guarantee
+from glassfold.review.guarantees.guarantee import Guarantee, together
 from glassfold.review.guarantees.judged import Judged, range_in_words, range_of
 from glassfold.review.guarantees.regions import Region, region_of
 from glassfold.review.guarantees.stating import EVERY_RUN, stated
@@ -21,7 +21,7 @@ from glassfold.tasks.variation import amount
 from glassfold.verification.clock import Clock
 from glassfold.verification.guarantees import asking, pairs, specifications
 from glassfold.verification.guarantees.asking import Answer, Asked
-from glassfold.verification.solver.deciding import UNKNOWN, overall
+from glassfold.verification.solver.deciding import UNKNOWN
 
 Columns = str | Sequence[str] | None
 _EXACT = (
@@ -80,9 +80,7 @@ def guarantees(
     clock.restart()
     for done, prove in enumerate(proofs):
         found.append(prove(clock.share(1 / (len(proofs) - done))))
-    verdict = overall([own.verdict for own in found])
-    first = next(own for own in found if own.verdict == verdict)
-    return replace(first, _all=tuple(found)) if len(found) > 1 else first
+    return together(found)
 
 
 def _check_comparable(model: Judged, other: Judged) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, final
 
 import pandas as pd
@@ -17,7 +17,7 @@ from glassfold.review.proofs import (
     spelt_range,
     table_of_counts,
 )
-from glassfold.verification.solver.deciding import PROVED, REFUTED, UNKNOWN
+from glassfold.verification.solver.deciding import PROVED, REFUTED, UNKNOWN, overall
 
 _FEW_COLUMNS = 6
 _SAID = {
@@ -184,3 +184,10 @@ class Guarantee:
                 [f"… and {len(table) - 2 * MOST_LINES:,} more", *[""] * len(rows)]
             ]
         return table + [[f"→ {name}", *_apart(values)] for name, values in self._answers]
+
+
+def together(found: list[Guarantee]) -> Guarantee:
+    each = tuple(one for own in found for one in own.guarantees)
+    verdict = overall([own.verdict for own in each])
+    first = next(own for own in each if own.verdict == verdict)
+    return replace(first, _all=each) if len(each) > 1 else first

@@ -59,7 +59,7 @@ class Judged:
 
     def space(self, data: Data | None, row: int | None, other: "Judged | None" = None) -> Space:
         space = self.task.space(data, row, other and other.task)
-        read = {self.target.name, *(own.column for own in space.fields)}
+        read = {self.target.name, *space.aliases, *(own.column for own in space.fields)}
         return replace(space, unread=[name for name in self.trained_on if name not in read])
 
     def reader(self, encoder: Encoder, decides: bool = False) -> Reader:

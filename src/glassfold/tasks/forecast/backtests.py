@@ -7,7 +7,7 @@ from typing import Any, final
 import numpy as np
 import pandas as pd
 
-from glassfold.data.schema.panels import Name, spelt
+from glassfold.data.schema.placing import Name, spelt
 from glassfold.ndarrays import Bools, Floats
 from glassfold.tasks.forecast.origins import Origins, Stack
 

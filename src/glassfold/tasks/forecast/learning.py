@@ -9,7 +9,6 @@ from typing import Any, final
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy
 
 from glassfold.core.term import Network
 from glassfold.core.types import Array
@@ -20,11 +19,12 @@ from glassfold.ndarrays import Floats
 from glassfold.tasks import baselines, outputs
 from glassfold.tasks.architectures import chosen_network
 from glassfold.tasks.forecast.backtests import Errors, spread_out
+from glassfold.tasks.forecast.intervals import calibrated
 from glassfold.tasks.forecast.networks import direct, unfolds
 from glassfold.tasks.forecast.networks.linear import Linear, Weighted, sample_of
 from glassfold.tasks.forecast.origins import Origins
 from glassfold.tasks.forecast.scaling import Scaling
-from glassfold.tasks.forecast.windowed import COVERAGE, Windowed
+from glassfold.tasks.forecast.windowed import Windowed
 from glassfold.tasks.options import Options
 from glassfold.tasks.preprocessing import moments
 from glassfold.tasks.protocol import Examples, Learnt
@@ -58,10 +58,12 @@ class Parts:
     both: Origins
 
 
-def _fit(number: int, options: Options, net: Network, *given: Any, **arguments: Any) -> FitResult:
+def _fit(
+    number: int, options: Options, net: Network, xs: Any, ys: Any = None, **arguments: Any
+) -> FitResult:
     kept = options.checkpoint and Path(options.checkpoint) / f"{number}.progress"
     run: Any = {"seed": options.seed, "progress": options.progress, "resume": options.resume}
-    return fit(net, *given, **arguments, **run, checkpoint=kept)
+    return fit(net, xs, ys, **arguments, **run, checkpoint=kept)
 
 
 def _radius(task: Windowed, options: Options) -> Floats | None:
@@ -129,14 +131,17 @@ def learn_direct(
     for i, name in enumerate([str(options.net)] if options.net else DIRECT):
         net = maker.network(256 if is_large else 64, 0 if name == "linear" else 3, options.seed)
         results[name] = trained(i, net, parts.training, recipe, **stopping)
-    guesses = {name: held.forecasts(finished(own.net)) for name, own in results.items()}
-    best = min(guesses, key=lambda name: errors.overall(held, guesses[name]))
+    best = min(
+        results, key=lambda n: errors.overall(held, held.forecasts(finished(results[n].net)))
+    )
     if len(results) > 1 or options.window is None:
         of = "the logarithm of " * (scaling.shift is not None) + repr(task.target.name)
         note(f"Backtests chose {DIRECT[best]}, over the last {task.window} steps of {of}.")
-    again = replace(recipe, rate=_RATE / 2, epochs=results[best].epoch)
+    new = 1 - len(parts.training) / len(parts.both)
+    again = replace(recipe, rate=_RATE / 2, epochs=max(results[best].epoch, round(epochs * new)))
     net = trained(len(DIRECT), results[best].net, parts.both, again).net
-    return Learnt(calibrated(task, held, guesses[best]), finished(net), results[best].history)
+    task = calibrated(task, finished(results[best].net), held)
+    return Learnt(task, finished(net), results[best].history)
 
 
 def learn_unfolded(task: Windowed, parts: Parts, options: Options) -> Learnt:
@@ -176,8 +181,8 @@ def learn_unfolded(task: Windowed, parts: Parts, options: Options) -> Learnt:
         note(f"Validation chose to predict {what}.")
         net = outputs.in_units(task.target, net)
     net, held = (net >> relu).init() if task.is_non_negative else net, spread_out(parts.validation)
-    guesses = held.forecasts(unfolds.over_horizon(net, layout, task.horizon))
-    return Learnt(calibrated(task, held, guesses), net, results[chosen[0]].history)
+    whole = unfolds.over_horizon(net, layout, task.horizon)
+    return Learnt(calibrated(task, whole, held), net, results[chosen[0]].history)
 
 
 def _chosen(losses: Mapping[str, float]) -> list[str]:
@@ -218,24 +223,3 @@ def one_step_ridge(task: Windowed, parts: Parts) -> dict[str, Network]:
     lagged = unfolds.standardised(*_moments(task, training.xs)) >> flatten()
     features = lagged.init(Array(*training.xs.shape[1:]))
     return baselines.linear(task.target, features, training, validation)
-
-
-def calibrated(task: Windowed, origins: Origins, guesses: Floats) -> Windowed:
-    """With a margin for each step, from the backtest's errors. No later one is smaller."""
-    scaling = task.scaling or Scaling(None)
-    errors = np.abs(scaling.forward(guesses) - scaling.forward(origins.truths()))
-    if task.scaling is not None:
-        errors /= scaling.units_at(origins)[:, None]
-    counts = np.isfinite(errors).sum(0)
-    margins = scipy.optimize.isotonic_regression(
-        [*map(_conformal, errors.T)], weights=np.maximum(counts, 1e-9)
-    )
-    return replace(task, margins=tuple(margins.x.tolist()))
-
-
-def _conformal(errors: Floats) -> float:
-    """Split conformal prediction (Lei et al., 2018): the error that the next one exceeds with
-    chance 1 − COVERAGE, if it is like these."""
-    known = np.sort(errors[~np.isnan(errors)])
-    rank = min(len(known), math.ceil(COVERAGE * (len(known) + 1)))
-    return float(known[rank - 1]) if rank else 0.0

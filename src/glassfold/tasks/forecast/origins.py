@@ -12,7 +12,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from glassfold.core.term import Network
-from glassfold.data.schema.panels import Name, Panel
+from glassfold.data.schema.frequency import Frequency
+from glassfold.data.schema.panels import Panel
+from glassfold.data.schema.placing import Name
 from glassfold.ndarrays import Floats, Ints
 from glassfold.tasks.forecast.layout import Layout
 from glassfold.tasks.outputs import finite
@@ -31,6 +33,7 @@ class Stack:
     stops: Ints
     raw: Floats  # with NaN for what is not known
     values: Floats  # with the last reading carried forward
+    grids: list[Frequency]  # of each series
 
     @staticmethod
     def of(panel: Panel, layout: Layout) -> "Stack":
@@ -38,8 +41,9 @@ class Stack:
         raw = pd.DataFrame(np.vstack([own.values for own in panel.values()]))
         medians = {i: reading.median for i, reading in enumerate(layout.readings)}
         filled = raw.groupby(np.repeat(np.arange(len(starts)), stops - starts)).ffill()
+        grids = [own.grid or layout.frequency for own in panel.values()]
         values = np.ascontiguousarray(filled.fillna(medians))
-        return Stack(layout, list(panel), starts, stops, raw.to_numpy(), values)
+        return Stack(layout, list(panel), starts, stops, raw.to_numpy(), values, grids)
 
     @cached_property
     def firsts(self) -> Ints:
@@ -80,12 +84,13 @@ class Origins:
     stack: Stack
     owners: Ints
     positions: Ints
+    most: int | None = None  # the steps before each that may be read, to stand for a short series
 
     def __len__(self) -> int:
         return len(self.owners)
 
     def __getitem__(self, chosen: Any) -> "Origins":
-        return Origins(self.stack, self.owners[chosen], self.positions[chosen])
+        return replace(self, owners=self.owners[chosen], positions=self.positions[chosen])
 
     @property
     def layout(self) -> Layout:
@@ -101,7 +106,19 @@ class Origins:
     @property
     def lengths(self) -> Ints:
         """How many steps lie before each."""
-        return self.positions - self.stack.starts[self.owners]
+        lengths = self.positions - self.stack.starts[self.owners]
+        return lengths if self.most is None else np.minimum(lengths, self.most)
+
+    def dates(self, first: int, stop: int) -> list[Any]:
+        """Of the steps from `first` up to `stop`, counted from each origin in turn."""
+        positions = self.positions[:, None] + np.arange(first, stop)[None]
+        found, grids = np.empty(positions.shape, object), self.stack.grids
+        for grid in {grids[owner] for owner in np.unique(self.owners)}:
+            is_own = np.array([own == grid for own in grids])[self.owners]
+            found[is_own] = np.array(grid.spell(positions[is_own].ravel()), object).reshape(
+                -1, stop - first
+            )
+        return found.ravel().tolist()
 
     @property
     def keys(self) -> Ints:
@@ -127,6 +144,7 @@ class Origins:
 
     def _rows(self, steps: Ints) -> Ints:
         firsts = self.stack.firsts
+        steps = steps + (self.positions - self.stack.starts[self.owners] - self.lengths)[:, None]
         return np.minimum(firsts[self.owners, None] + steps, firsts[self.owners + 1, None] - 1)
 
     def values(self) -> Floats:
@@ -147,8 +165,8 @@ class Origins:
     def ahead(self, steps: int | None = None, column: Any = 0) -> Floats:
         """A column from each origin on, in the user's units, with NaN where it is not known."""
         later = self.lengths[:, None] + np.arange(steps or self.layout.horizon)[None]
-        rows, sizes = self._rows(later), np.diff(self.stack.firsts)[self.owners, None]
-        return np.where(later < sizes, self.stack.raw[rows, column], np.nan)
+        left = self.lengths + self.stack.stops[self.owners] - self.positions
+        return np.where(later < left[:, None], self.stack.raw[self._rows(later), column], np.nan)
 
     def truths(self, steps: int | None = None) -> Floats:
         return self.ahead(steps) - self.layout.readings[0].origin

@@ -64,7 +64,7 @@ def set_up(kind: type[Windowed], data: Data, options: Options) -> Setup:
 
     if task.is_direct or task.naming:
         is_free = task.is_direct and options.window is None
-        longest = int(np.quantile(training.stops - training.starts, 0.75))
+        longest = int(np.quantile(np.diff((both if task.naming else training).firsts), 0.75))
         windows = windows_for(task.layout, longest) if is_free else [task.window]
         shifts = _shifts(task, training) if task.is_direct else [None]
         linear = best_linear(
@@ -119,7 +119,13 @@ def _fitted_to(kind: type[Windowed], history: History, options: Options, horizon
     if seasons and seasons[0] != (given or frequency.season):
         note(f"The series repeat every {seasons[0]} steps, which was taken as the season.")
     season = (*seasons, 0)[0]
-    usual = max(1, min(max(_USUAL_WINDOW, season + 2), longest // 3))
+    room = longest + history.validation_steps * bool(history.naming)
+    usual = max(2, min(max(_USUAL_WINDOW, season + 2), room // 3))
+    if history.naming and longest <= horizon:
+        note(
+            "The series are short for this horizon. Once the validation and test steps are set "
+            f"aside, the longest has {counted(longest, 'step')} left, so the network may do poorly."
+        )
     window = usual if options.window is None else whole_number("window", options.window)
     if window > longest - 4 and (options.window or not history.naming):
         raise GlassfoldError(
@@ -131,7 +137,7 @@ def _fitted_to(kind: type[Windowed], history: History, options: Options, horizon
             "Choose a shorter one, or give a longer series."
         )
     is_direct = _is_direct(options, history, horizon)
-    if season > window and (options.window or not is_direct):
+    if season > window and (options.window or not is_direct or 2 * season > room):
         note(f"The window holds no season of {season} steps: no seasonal baseline.")
     columns = _readings(history, training)
     stand_in = Quantity(columns[0].name, columns[0].origin, 0.0, 1.0)
@@ -145,8 +151,9 @@ def _fitted_to(kind: type[Windowed], history: History, options: Options, horizon
         replace(column, range=(float(own.min()), float(own.max())), whole=not np.any(own % 1))
         for column, own in zip(columns, sane, strict=True)
     )
-    seen = without_last(history.panel, history.test_steps).values()
-    is_non_negative = not stand_in.origin and not any(np.any(s.values[:, 0] < 0) for s in seen)
+    # A target that can be negative is so whichever part of the file shows it.
+    goes_negative = any(np.any(own.values[:, 0] < 0) for own in history.panel.values())
+    is_non_negative = not stand_in.origin and not goes_negative
     target = Quantity.of(stand_in.name, sane[0], stand_in.origin)
     return replace(task, target=target, readings=tuple(ranged), is_non_negative=is_non_negative)
 

@@ -103,7 +103,14 @@ def window_space(models: Sequence[Windowed], data: Data | None, row: int | None)
         rows = rows[asked.is_usable[rows]]
         origins, numbers = check_size(asked.origins[rows]), rows + 1
         values = origins.values()
+        if origins.lengths.min() < task.window:
+            note(
+                "A series is shorter than the window. The steps that fill it count as readings of "
+                "their own here, so what is found may add rows before the series' first."
+            )
     names, which = column_names(task)
+    aliases = {names[i]: f"{names[i]} (future)" for i in task.known}
+    names = [aliases.get(name, name) for name in names]
     sources = [*range(len(task.readings)), *task.known]
     each = [
         _field(name, task.readings[i], memory.values[:, i])
@@ -119,8 +126,9 @@ def window_space(models: Sequence[Windowed], data: Data | None, row: int | None)
     ]
 
     def written(point: Floats) -> list[dict[str, Any]]:
-        name, (own,) = origins.stack.names[int(point[-2])], _values(point[None], is_field)
-        return task.written(name, int(point[-1]), own)
+        origin = Origins(origins.stack, *point[-2:, None].astype(int))
+        return task.written(origin, _values(point[None], is_field)[0])
 
     points = np.column_stack([values[:, is_field], *places])
-    return Space(tuple(fields), tuple(map(_encoder, models)), points, numbers, written, scope=scope)
+    space = Space(tuple(fields), tuple(map(_encoder, models)), points, numbers, written)
+    return replace(space, scope=scope, aliases=aliases)

@@ -41,6 +41,7 @@ class Asked(NamedTuple):
         # of one series, the last reading is carried forward to it.
         is_future = late + task.step > 0
         is_usable &= ~is_future | (late == 0) | (task.horizon == 1 and not task.naming)
+        is_usable &= is_future | (not task.is_future_only)
         future = np.flatnonzero(is_usable & is_future)
         for column in task.known:
             is_given[future] &= ~np.isnan(origins[future].ahead(task.step, column)).any(1)
@@ -103,25 +104,27 @@ def rows_of(task: Windowed, net: Network, data: Data) -> Subject:
     asked, layout, (cells, groups) = Asked.of(task, data), task.layout, _cells(task)
     origins, count = asked.origins, len(task.readings)
     columns = [reading.name for reading in task.readings] + ["calendar"] * bool(task.cycles)
-    features = np.full((layout.span + 1, count + 1), NO_FEATURE)
-    features[*cells.T] = np.arange(len(cells))
-    is_repeated = (groups != NO_FEATURE) & (layout.entries.columns < count)
-    is_repeated[layout.constants] = False
+
+    def originals(chosen: Ints) -> Ints:
+        """For each entry, the one that it repeats to fill a short series' window; or itself."""
+        own, entries = origins[chosen], np.arange(layout.dom.size)
+        moved = (own.sources() - own.lengths[:, None] + task.window)[:, layout.entries.steps]
+        widths = np.where(entries < layout.past.size, layout.past.shape[1], layout.given.shape[1])
+        is_reading = layout.entries.columns < count  # the calendar is that of the dates themselves
+        return entries[None] + (moved - layout.entries.steps[None]) * (widths * is_reading)[None]
 
     def inputs(chosen: Ints) -> tuple[Floats, Ints]:
-        """A value that was repeated, to fill a short series' window, counts for its own date."""
+        """A value that was repeated counts for its own date."""
         own = check_size(origins[chosen])
         if own.lengths.min() >= task.window:
             return own.inputs(), groups
-        steps = (own.sources() - own.lengths[:, None] + task.window)[:, layout.entries.steps]
-        moved = features[steps, np.minimum(layout.entries.columns, count)[None]]
-        return own.inputs(), np.where(is_repeated[None], moved, groups[None])
+        return own.inputs(), np.where(groups[None] < 0, NO_FEATURE, groups[originals(chosen)])
 
     def picture(row: int) -> Window:
         own = origins[[row]]
         (values,), first = own.values(), task.window - own.lengths[0]
         kept = np.flatnonzero((cells[:, 0] >= first) | (cells[:, 0] < 0) | (cells[:, 1] == count))
-        dates = task.frequency.spell(own.positions[0] - task.window + np.arange(layout.span))
+        dates = own.dates(-task.window, task.horizon)
 
         def shown(step: int, column: int) -> str | None:
             if column == count:
@@ -165,6 +168,7 @@ def rows_of(task: Windowed, net: Network, data: Data) -> Subject:
         unusable=lambda row: asked.why_not(task, row),
         ids=ids,
         at_once=max(1, min(_ROWS_AT_ONCE, limits.WINDOW_ENTRIES // 16 // layout.dom.size)),
+        originals=originals if task.needed < task.window else None,
         own_baselines=own_baselines if task.naming else None,
     )
 
@@ -203,7 +207,7 @@ def perturbation(task: Windowed, variation: Variation) -> Perturbation:
     def readable(x: Floats, _: Floats, picture: Any) -> list[dict[str, Any]]:
         own: Origins = picture.source
         values = layout.decoded(np.asarray(x), own.values()[0])
-        return task.written(own.stack.names[own.owners[0]], own.positions[0], values)
+        return task.written(own, values, first=task.window - own.lengths[0])
 
     where = {"past": " at each step", "known": " at each step ahead", "constant": ""}
     lines = [

@@ -2,7 +2,6 @@
 
 import math
 import re
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, final
@@ -14,10 +13,11 @@ from glassfold.core.wiring import Wire, graph
 from glassfold.data.kinds import Data
 from glassfold.data.notes import note
 from glassfold.data.readers.tables import read_table
-from glassfold.data.schema.panels import Name, Panel, of_series, spelt
+from glassfold.data.schema.panels import Panel
+from glassfold.data.schema.placing import Name, of_series, spelt
 from glassfold.data.schema.series import Series
 from glassfold.drawing.fans import MOST_FANS, Fan
-from glassfold.errors import GlassfoldError, GlassfoldWarning, counted, in_prose, whole_number
+from glassfold.errors import GlassfoldError, counted, in_prose, listed, whole_number
 from glassfold.ndarrays import Floats, Ints
 from glassfold.tasks import outputs
 from glassfold.tasks.deployment import Deployment
@@ -60,7 +60,7 @@ class ForecastTask(Windowed):
         origins: Origins = examples.xs
         lower, upper = (end[:, 0] + self.target.origin for end in self.interval(answers, origins))
         names = [spelt(origins.stack.names[owner]) for owner in origins.owners]
-        series = Dated(self.frequency.spell(origins.positions), names, lower, upper, COVERAGE)
+        series = Dated(origins.dates(0, 1), names, lower, upper, COVERAGE)
         return replace(outputs.outcomes(self.target, answers, examples.ys), series=series)
 
     def _forecasts(self, net: Network, origins: Origins) -> Floats:
@@ -114,10 +114,10 @@ class ForecastTask(Windowed):
         shown = max(_HORIZONS_SHOWN * max(self.horizon, self.layout.lag), 30)
         bands = zip(guesses, *self.interval(guesses, origins), origins.truths(), strict=True)
         fans = []
-        for owner, length, band in zip(origins.owners, origins.lengths, bands, strict=True):
-            history = stack.targets(owner, filled=False)[:length][-shown:]
-            dates = stack.starts[owner] + length + np.arange(-len(history), self.horizon)
-            where = spelt(stack.names[owner]), self.target.name, self.frequency.spell(dates)
+        for i, (owner, band) in enumerate(zip(origins.owners, bands, strict=True)):
+            history = stack.targets(owner, filled=False)[: origins.lengths[i]][-shown:]
+            dates = origins[[i]].dates(-len(history), self.horizon)
+            where = spelt(stack.names[owner]), self.target.name, dates
             fans.append(Fan(*where, history, *(own + zero for own in band)))
         return fans
 
@@ -126,6 +126,13 @@ class ForecastTask(Windowed):
 
     def forecast(self, net: Network, data: Data, future: Data | None) -> Predictions:
         panel = self.with_memory(self.panel(read_table(data)))
+        empty = {name: 0 for name, own in panel.items() if np.isnan(own.values[:, 0]).all()}
+        if 0 < len(empty) < len(panel):
+            note(
+                f"{len(empty):,} of the series cannot be forecast, having no {self.target.name!r} "
+                f"yet: {listed(map(spelt, empty), most=4)}."
+            )
+            panel = {name: series for name, series in panel.items() if name not in empty}
         stack = self.stacked(panel if future is None else self._with_future(panel, future))
         origins = Origins(stack, np.arange(len(stack.names)), stack.ends)
         if origins.lengths[shortest := int(origins.lengths.argmin())] < self.needed:
@@ -137,7 +144,7 @@ class ForecastTask(Windowed):
             outputs.shortest(own.ravel(), self.target.origin)
             for own in (guesses, *self.interval(guesses, origins))
         )
-        dates = self.frequency.spell((stack.ends[:, None] + np.arange(self.horizon)[None]).ravel())
+        dates = origins.dates(0, self.horizon)
         interval, names = {"lower": lower, "upper": upper}, self._names(stack.names)
         details = {"dates": dates, **interval, "coverage": COVERAGE}
         if self.naming:
@@ -160,9 +167,8 @@ class ForecastTask(Windowed):
     def _with_future(self, panel: Panel, future: Data) -> Panel:
         """Only its known columns are read, and only after each series' last target."""
         if not self.known:
-            raise GlassfoldError(
-                "This model has no use for a future, since it was trained with no --known column."
-            )
+            note("This model reads no known column, so the future that was given is not used.")
+            return panel
         later = self.panel(table := read_table(future), is_future=True)
         if others := [name for name in later if name not in panel]:
             note(
@@ -177,7 +183,7 @@ class ForecastTask(Windowed):
                 given = ahead.between(end, end + self.horizon)[:, self.known]
                 own = rows[-self.horizon :, self.known]
                 rows[-self.horizon :, self.known] = np.where(np.isnan(given), own, given)
-            return Series(series.start, rows)
+            return replace(series, values=rows)
 
         return {name: joined(series, later.get(name)) for name, series in panel.items()}
 
@@ -186,7 +192,7 @@ class ForecastTask(Windowed):
         for column, places in zip(self.known, missing, strict=True):
             if len(places):
                 (owner, step), more = places[0], sum(map(len, missing)) - 1
-                (date,) = self.frequency.spell(origins.positions[owner] + step)
+                (date,) = origins[[owner]].dates(step, step + 1)
                 how = "with --future, or in last rows whose target is blank"
                 raise GlassfoldError(
                     f"The forecast needs {self.readings[column].name!r} for {date}"
@@ -206,19 +212,21 @@ class ForecastTask(Windowed):
         if self.is_non_negative and min(part.history().min() for part in origins.in_parts()) < 0:
             note(
                 f"{self.target.name!r} has negative values. It had none in training, so this model "
-                "never forecasts one. Train it again on these rows."
+                "never forecasts one. Train it again with these rows."
             )
 
-    def step_asked(self, step: int | None, data: Data | None, row: int | None) -> int:
+    def steps_asked(self, step: int | None, data: Data | None, row: int | None) -> list[int]:
         """By default the first; but a row after its series' last target is at its own step."""
-        if step is None and data is not None and row is not None and self.horizon > 1:
-            with warnings.catch_warnings(action="ignore", category=GlassfoldWarning):  # read again
-                rows = self.placed(data)
-            own = rows[positions_of(row, len(rows))]
-            return int(np.clip(own.positions - own.stack.ends[own.owners] + 1, 1, self.horizon)[0])
-        return 1 if step is None else whole_number("step", step)
+        if step is not None or data is None or self.horizon == 1:
+            return [1 if step is None else whole_number("step", step)]
+        rows = self.placed(data)
+        own = rows[positions_of(row, len(rows))]
+        leads = own.positions - own.stack.ends[own.owners] + 1
+        if row is None and (beyond := int(np.sum(leads > self.horizon))):
+            note(f"Left out {counted(beyond, 'row')} beyond the horizon.")
+        return np.unique(np.clip(leads, 1, self.horizon)).tolist()
 
-    def at_step(self, net: Network, step: int) -> tuple[Task, Network]:
+    def at_step(self, net: Network, step: int, future_only: bool = False) -> tuple[Task, Network]:
         if step > self.horizon:
             raise GlassfoldError(
                 f"There is no step {step}: the horizon has {counted(self.horizon, 'step')}."
@@ -229,7 +237,7 @@ class ForecastTask(Windowed):
 
         net = over_horizon(net, self.layout, step)
         one = net if net.cod.size == 1 else (net >> graph(one_step)).init()  # type: ignore[union-attr]
-        return replace(self, step=step), one
+        return replace(self, step=step, is_future_only=future_only), one
 
     def subject(self, net: Network, data: Data) -> Subject:
         return subject.rows_of(self, net, data)

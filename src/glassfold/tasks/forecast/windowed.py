@@ -12,7 +12,8 @@ from glassfold.data.kinds import Data
 from glassfold.data.notes import note
 from glassfold.data.readers.tables import Table, read_table
 from glassfold.data.schema.frequency import Frequency
-from glassfold.data.schema.panels import Name, Panel, of_series, owners_of, regular, spelt
+from glassfold.data.schema.panels import Panel, regular
+from glassfold.data.schema.placing import Name, Placed, of_series, spelt
 from glassfold.data.schema.series import Clock, Series, tamed
 from glassfold.data.schema.targets import Quantity
 from glassfold.data.schema.zones import Ticks
@@ -68,7 +69,11 @@ class Windowed(Task):
     scaling: Scaling | None = None  # None if the margins are in the target's own units
     is_non_negative: bool = False
     is_direct: bool = False  # whether the network gives the whole horizon, and is not unfolded
-    step: int = 1  # the step of the horizon that is explained or proved
+    # From each of some lengths on, the factor on the margins of a series that is so short.
+    widenings: tuple[tuple[int, float], ...] = ()
+    # What is explained or proved: the step of the horizon, and whether of future rows alone.
+    step: int = 1
+    is_future_only: bool = False
 
     @property
     def horizon(self) -> int:
@@ -105,11 +110,20 @@ class Windowed(Task):
 
     def panel(self, table: Table, is_future: bool = False) -> Panel:
         """A file that has the known columns and no target is the future alone."""
-        is_future = is_future or (bool(self.known) and not table.matches(self.target.name))
-        wanted = (r.name for r in self.readings if r.role == "known" or not is_future)
+        is_alone = not is_future and bool(self.known) and not table.matches(self.target.name)
+        wanted = (r.name for r in self.readings if r.role == "known" or not (is_future or is_alone))
         table.require([self.clock.name, *self.naming, *wanted])
         columns = {reading.name: reading.category for reading in self.readings}
-        return regular(table, self._times(table), self.frequency, columns, self.naming, is_future)
+        panel = regular(table, self._times(table), self.frequency, columns, self.naming)
+        if is_alone:
+            ends = {name: memory.stop for name, memory in self.remembered.items()}
+            if any(series.start < ends.get(name, series.start) for name, series in panel.items()):
+                table.require([self.target.name])
+            note(
+                f"{table.source} has no {self.target.name!r}, so it was read as the future that "
+                "follows the training file."
+            )
+        return panel
 
     def _times(self, table: Table) -> Ticks:
         return self.frequency.on_clock(self.clock.stamps(table))
@@ -175,27 +189,27 @@ class Windowed(Task):
     def placed(self, data: Data) -> Origins:
         """Each row of the file, as the origin of a forecast of it."""
         table = read_table(data)
-        stack, (owners, names) = (
-            self.stacked(self.with_memory(self.panel(table))),
-            owners_of(table, self.naming),
-        )
+        stack = self.stacked(self.with_memory(self.panel(table)))
+        owners, names, times, _ = Placed.of(table, self._times(table), self.frequency, self.naming)
         places = {name: i for i, name in enumerate(stack.names)}
         owners = np.array([places[name] for name in names])[owners]
-        return Origins(stack, owners, self.frequency.positions(self._times(table)))
+        return Origins(stack, owners, self.frequency.positions(times))
 
     def interval(self, guesses: Floats, origins: Origins) -> tuple[Floats, Floats]:
         margins = np.array(self.margins[: guesses.shape[1]])[None]
         scaling = self.scaling or Scaling(None)
         if self.scaling is not None:
-            margins = margins * scaling.units_at(origins)[:, None]
+            lengths, factors = np.transpose([(0, 1.0), *self.widenings])
+            widening = factors[lengths.searchsorted(origins.lengths, "right") - 1]
+            margins = margins * (widening * scaling.units_at(origins))[:, None]
         lower, upper = (scaling.backward(scaling.forward(guesses) + s * margins) for s in (-1, 1))
         lower = np.minimum(np.maximum(lower, 0) if self.is_non_negative else lower, guesses)
         return lower, np.maximum(upper, guesses)
 
-    def written(self, name: Name, origin: int, values: Floats) -> list[dict[str, Any]]:
+    def written(self, origin: Origins, values: Floats, first: int = 0) -> list[dict[str, Any]]:
         """A span's values as rows that `predict` takes: the window, and then any known future."""
-        steps = self.layout.span if self.known else self.window
-        dates = self.frequency.spell(origin - self.window + np.arange(steps))
+        dates = origin.dates(-self.window, self.horizon if self.known else 0)
+        name = origin.stack.names[origin.owners[0]]
 
         def cell(step: int, i: int, reading: Reading) -> Any:
             if reading.role == "constant":
@@ -208,6 +222,7 @@ class Windowed(Task):
             | {r.name: cell(step, i, r) for i, r in enumerate(self.readings)}
             | dict(zip(self.naming, name, strict=True))
             for step, date in enumerate(dates)
+            if step >= first
         ]
 
 

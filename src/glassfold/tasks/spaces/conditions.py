@@ -47,9 +47,7 @@ def _condition(space: Space, text: str) -> Condition:
         raise GlassfoldError(
             f'Write a condition as "age>=60" or "region=north,east", not {text!r}.'
         )
-    known = (
-        each for each in splits if name_among(each[0].strip(), [*space.columns, *space.unread])
-    )
+    known = (each for each in splits if name_among(each[0].strip(), space.names))
     given, sign, values = next(known, splits[0])
     if (column := space.column(given.strip())) in space.unread:
         raise GlassfoldError(

@@ -1,7 +1,7 @@
 """A model's inputs as a domain of fields, with some rows of it."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, final
 
 from glassfold.core.values import Value
@@ -43,6 +43,7 @@ class Space:
     ids: Callable[[int], dict[str, Any]] = lambda number: {}
     unread: Sequence[str] = ()  # the other columns of the training table
     scope: str = ""  # what more the region's description must say
+    aliases: Mapping[str, str] = field(default_factory=dict)  # a column, by a shorter name for it
 
     @property
     def domain(self) -> Domain:
@@ -57,11 +58,16 @@ class Space:
                 found.setdefault(own.column, []).append(i)
         return found
 
+    @property
+    def names(self) -> list[str]:
+        """All that a question may call a column."""
+        return [*self.columns, *self.aliases, *self.unread]
+
     def column(self, given: object) -> str:
         """Under the model's own spelling. It may be one that is `unread`."""
-        if (name := name_among(given, [*self.columns, *self.unread])) is None:
+        if (name := name_among(given, self.names)) is None:
             raise unknown("input of this model named", given, self.columns)
-        return name
+        return self.aliases.get(name, name)
 
     def changed(self, places: Sequence[int], change: Callable[[int, Field], Variable]) -> "Space":
         own = enumerate(self.fields)

@@ -1,0 +1,47 @@
+"""Intervals by split conformal prediction (Lei et al., 2018), on the validation backtests."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import scipy
+
+from glassfold.core.term import Network
+from glassfold.ndarrays import Floats
+from glassfold.tasks.forecast.networks.linear import sample_of
+from glassfold.tasks.forecast.origins import Origins
+from glassfold.tasks.forecast.scaling import Scaling
+from glassfold.tasks.forecast.windowed import COVERAGE, Windowed
+
+_ORIGINS_CUT_SHORT = 512
+
+
+def calibrated(task: Windowed, net: Network, origins: Origins) -> Windowed:
+    """With a margin for each step, of which no later one is smaller. Short series err more, and
+    by how much is found by forecasting from only the last steps of longer ones."""
+
+    def errors_at(own: Origins) -> Floats:
+        scaling = task.scaling or Scaling(None)
+        errors = np.abs(scaling.forward(own.forecasts(net)) - scaling.forward(own.truths()))
+        return errors if task.scaling is None else errors / scaling.units_at(own)[:, None]
+
+    errors = errors_at(origins)
+    counts = np.maximum(np.isfinite(errors).sum(0), 1e-9)
+    margins = scipy.optimize.isotonic_regression([*map(_conformal, errors.T)], weights=counts).x
+    widenings, usual = [], max(1, int(min(task.window, np.quantile(origins.lengths, 0.25))))
+    edges = {task.needed, *(2**n for n in range(usual.bit_length())), *task.layout.seasons}
+    for length in sorted(n for n in edges if task.needed <= n < usual and margins.any()):
+        short = replace(sample_of(origins, _ORIGINS_CUT_SHORT, 0), most=length)
+        factor = _conformal(
+            (errors_at(short) / np.maximum(margins, margins[-1] / 1e3)[None]).ravel()
+        )
+        widenings.append((length, max(1.0, factor)))
+    widenings += [(usual, 1.0)] * bool(widenings)
+    return replace(task, margins=tuple(margins.tolist()), widenings=tuple(widenings))
+
+
+def _conformal(errors: Floats) -> float:
+    """The error that the next one exceeds with chance 1 − COVERAGE, if it is like these."""
+    known = np.sort(errors[~np.isnan(errors)])
+    rank = min(len(known), math.ceil(COVERAGE * (len(known) + 1)))
+    return float(known[rank - 1]) if rank else 0.0
