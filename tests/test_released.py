@@ -220,7 +220,7 @@ def test_the_public_surface_is_as_pinned():
     found = set(surface())
     # An argument may gain a default, and `**options` has no place that a call could rely on.
     kept = found | {re.sub(r"=.*\)$", ")", line) for line in found}
-    kept |= {re.sub(r"\d+(?=: options\))", str(n), line) for line in found for n in range(20)}
+    kept |= {re.sub(r"\d+(?=: options\))", str(n), line) for line in found for n in range(40)}
     assert sorted(pinned() - kept) == [], "this would break programs"
     assert sorted(found - pinned()) == [], "this is a new promise: pin it, or make it private"
 

@@ -88,6 +88,16 @@ def test_over_many_rows_the_verdicts_are_counted(churn, verify):
     )
 
 
+def test_a_table_s_number_may_move_by_a_percentage_of_each_row_s_own(churn):
+    rows = pd.concat([one(spend=150), one(spend=-150), one(spend=1)], ignore_index=True)
+    for row, amount in enumerate([90, 90, 0.6], 1):
+        found, expected = (
+            churn.verify(rows, row=row, vary={"spend": by}) for by in ("60%", amount)
+        )
+        assert found.verdict == expected.verdict and found.region == ["spend moves by up to 60%"]
+    assert 60 <= churn.verify(rows, vary="spend=60%").counterexample["spend"] <= 240
+
+
 def test_a_forecast_trained_for_proof_gives_ranges_whose_ends_the_model_reproduces(verify):
     data = sales(120)
     flat = gf.reduce("mean") >> gf.dense(4, "relu")

@@ -105,7 +105,8 @@ def by_step(axes: Axes, steps: list[dict[str, float]], metric: str, title: str) 
     scores = [own.get(metric, np.nan) for own in steps]
     axes.plot([own["step"] for own in steps], scores, color=MAIN, marker="." * (len(steps) < 30))
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
-    axes.set(xlabel="steps ahead", ylabel=title, ylim=(0, 1.02 if metric == "coverage" else None))
+    top = 1.02 if metric == "coverage" else 1.1 * np.nanmax(scores) or 1
+    axes.set(xlabel="steps ahead", ylabel=title, ylim=(0, top))
     if metric == "coverage":
         axes.axhline(0.9, color=QUIET, linestyle="--")
         axes.yaxis.set_major_formatter(PercentFormatter(1))

@@ -101,7 +101,8 @@ def findings(
         except GlassfoldError as error:
             note(f"Nothing was proved. {error}")
         else:
-            rows = explainer.sampled(positions, PROVED_ROWS)
+            most = min(PROVED_ROWS, explainer.subject.most_proved or PROVED_ROWS)
+            rows = explainer.sampled(positions, most)
             proofs = prove_rows(
                 net, explainer.subject, rows, perturbation, within, PROOF_SECONDS, 0
             )

@@ -49,6 +49,7 @@ class Subject:
     at_once: int | None = None  # the most inputs to make at a time, if they are large
     own_baselines: Callable[[Ints], Value] | None = None  # of some positions, if each has its own
     originals: Callable[[Ints], Ints] | None = None  # for each entry, the one that it is a copy of
+    most_proved: int | None = None  # of the rows in a report, if each takes long
 
     def in_parts(self, positions: Ints) -> list[Ints]:
         most = self.at_once if self.embedded is None else _EMBEDDED_AT_ONCE

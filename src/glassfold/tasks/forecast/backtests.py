@@ -77,9 +77,9 @@ class Errors:
         """One figure to choose by."""
         sums = self.sums(origins, guesses)
         scores = sums.scores()
-        if self.is_squared and "mase" in scores:  # the root mean squared scaled error
+        if self.is_squared and "mase" in scores:  # a count's variance grows with its mean
             squares, counts = (sums.totals[key].sum(1) for key in ("squared", "count"))
-            return float(np.nanmean(np.sqrt(squares / np.maximum(counts, 1)) / sums.naive))
+            return float(np.nanmean(squares / np.maximum(counts, 1) / sums.naive))
         return float(np.sqrt(scores["smape"] * scores.get("mase", scores["smape"])))
 
 

@@ -21,6 +21,7 @@ from glassfold.tasks.variation import ANY, Perturbation, Variation, amount_and_s
 from glassfold.verification.regions import Neighbourhood
 
 _ROWS_AT_ONCE = 8 * BATCH_SIZE
+_ENTRIES_PROVED = 6000
 
 
 class Asked(NamedTuple):
@@ -153,7 +154,7 @@ def rows_of(task: Windowed, net: Network, data: Data) -> Subject:
         return dict(zip(task.naming, origins.stack.names[origins.owners[row]], strict=True))
 
     last = task.window + task.step - 1
-    ago = [f"{counted(last - i, 'step')} before" for i in range(last)] + ["at that step"]
+    ago = [f"{counted(last - i, 'step')} before" for i in range(last)] + ["the step itself"]
     explained, ahead = outputs.explained(task.target, net), ahead_in_words(task)
     meaning = f"the predicted {task.target.name}" + f" {ahead}" * bool(ahead)
     median = "its median in that window" if task.naming else "its training median"
@@ -168,6 +169,7 @@ def rows_of(task: Windowed, net: Network, data: Data) -> Subject:
         unusable=lambda row: asked.why_not(task, row),
         ids=ids,
         at_once=max(1, min(_ROWS_AT_ONCE, limits.WINDOW_ENTRIES // 16 // layout.dom.size)),
+        most_proved=max(3, _ENTRIES_PROVED // layout.dom.size) if task.is_direct else None,
         originals=originals if task.needed < task.window else None,
         own_baselines=own_baselines if task.naming else None,
     )

@@ -68,7 +68,7 @@ def table_perturbation(
     ends = np.tile([-np.inf, np.inf], (len(numbers), 1))
     is_whole = np.zeros(len(numbers) + len(tokens), bool)
     for entry, column in enumerate(columns[i] for i in numbers):
-        if isinstance(column, NumberColumn) and column.whole and (by := plain[entry]):
+        if isinstance(column, NumberColumn) and column.whole and (by := float(plain[entry])):
             is_whole[entry] = by % 1 == 0  # an amount with a fraction asks for fractions
             lines[column.name] += ", in whole steps" * (by % 1 == 0)
             if column.name in limits:

@@ -14,7 +14,7 @@ from glassfold.tasks.forecast.origins import Origins
 from glassfold.tasks.forecast.scaling import Scaling
 
 _MOST_ROWS, _MOST_SCORED = 30_000, 200_000  # origins to fit on, and forecasts to choose by
-_PENALTIES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)  # as shares of a column's mean sum of squares
+_PENALTIES = (1e-4, 1e-3, 1e-2, 1e-1, 1, 10, 100)  # as shares of a column's mean sum of squares
 _MULTIPLES, _LONG = (1, 2, 3, 6, 12), 600
 _JUMP = 10  # a horizon whose mean error exceeds so many units counts as if it did not
 _LUCK = 1.005  # a longer window or a logarithm must win by this factor
