@@ -7,7 +7,7 @@ SOUNDNESS := tests/verification/test_soundness.py
 EXAMPLES ?= 30
 TERMS ?= 5000
 
-.PHONY: demo test fuzz lint peers
+.PHONY: demo test fuzz lint docs peers
 
 demo: $(VENV)/.product
 	$(BIN)/glassfold demo
@@ -28,10 +28,14 @@ lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# PyTorch with its ONNX exporter, Captum and transformers, which some tests and the benchmarks compare with.
+# The manual as a site, in site/.
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build --strict
+
+# PyTorch with its ONNX exporter, Captum, transformers and Fairlearn, which some tests and the benchmarks compare with.
 peers: $(VENV)/.product
 	$(BIN)/pip install -q torch==2.13.0
-	$(BIN)/pip install -q "captum>=0.9" onnxscript "transformers>=4.45"
+	$(BIN)/pip install -q "captum>=0.9" onnxscript "transformers>=4.45" "fairlearn>=0.12"
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "glassfold needs Python 3.11 or later. Try: make PYTHON=python3.12")'
@@ -41,6 +45,6 @@ $(VENV)/.product: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -q -e .
 	@touch $@
 
-$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.product
+$(VENV)/.test $(VENV)/.lint $(VENV)/.docs: $(VENV)/.%: $(VENV)/.product
 	$(BIN)/pip install -q -e '.[$*]'
 	@touch $@

@@ -8,7 +8,7 @@ from glassfold.cli.cache import use_cache
 from glassfold.cli.importing import import_
 from glassfold.cli.learning import demo, train
 from glassfold.cli.printing import say
-from glassfold.cli.reviewing import evaluate, explain, report, verify
+from glassfold.cli.reviewing import compare, drift, evaluate, explain, report, verify
 from glassfold.cli.using import export, predict, show
 
 app = typer.Typer(
@@ -21,7 +21,8 @@ app = typer.Typer(
 )
 
 
-for command in (demo, train, import_, predict, evaluate, explain, verify, report, show, export):
+_REVIEWING = evaluate, explain, verify, report, drift, compare
+for command in (demo, train, import_, predict, *_REVIEWING, show, export):
     app.command(command.__name__.rstrip("_"))(command)  # type: ignore[type-var, unused-ignore]
 
 

@@ -8,7 +8,6 @@ import typer
 
 from glassfold.cli.flags import Data, Json, option, reads_tables, with_options
 from glassfold.cli.printing import say, say_json, tell
-from glassfold.cli.reviewing import report
 from glassfold.cli.runs import Run
 from glassfold.files import check_writable
 
@@ -33,14 +32,16 @@ def demo(
     run("Training", "train", table, "--target", TARGET, "--out", saved)
     train(table, saved, target=TARGET, as_json=as_json)
     run("A report for a reviewer", "report", saved, table, "--out", page)
-    report(saved, table, page)
+    show = tell if as_json else say
+    show(str(gf.Model.load(saved).report(table, page)))
+    tell(f"Wrote the report to {page}.")
 
     options: Any = {"target": TARGET, "net": "additive", "increasing": INCREASING}
     options["positive"] = POSITIVE
     flags = [word for name, value in options.items() for word in (f"--{name}", value)]
     run("A second model, which can be proved whole", "train", table, *flags, "--out", provable)
     (model := gf.train(table, **options)).save(provable)
-    show, one = tell if as_json else say, ["explain", provable, table, "--row", 1]
+    one = ["explain", provable, table, "--row", 1]
     show(model.evaluation.verdict)
     run("The guarantee that it was trained for", "verify", provable)
     show(str(model.verify()))

@@ -9,7 +9,7 @@ from glassfold.cli import flags
 from glassfold.cli.flags import AnyModel, Data, Json, ModelPath, option
 from glassfold.cli.printing import say_result, tell
 from glassfold.cli.verifying import prove
-from glassfold.files import check_writable
+from glassfold.files import check_writable, write_atomically
 from glassfold.tasks.options import VARY
 
 Columns = list[str] | None
@@ -163,10 +163,52 @@ def report(
     vary: flags.Vary = None,
     radius: flags.Radius = None,
     within: flags.Within = None,
+    protected: Annotated[Columns, option("COLUMN", "Compare its groups too.")] = None,
+    no_rows: Annotated[
+        bool, typer.Option("--no-rows", help="Leave out every row of the data.")
+    ] = False,
+    as_json: Json = False,
 ) -> None:
-    """Write one HTML file for a reviewer: scores, mistakes, explanations and proofs."""
+    """Write one HTML file for a reviewer: findings, scores, groups, explanations and proofs."""
     check_writable(out, [model, data])
     from glassfold.model.model import Model
 
-    Model.load(model).report(data, out, vary=vary, radius=radius, within=within)
+    asked: Any = {"vary": vary, "radius": radius, "within": within, "protected": protected}
+    found = Model.load(model).report(data, out, no_rows=no_rows, **asked)
     tell(f"Wrote the report to {out}.")
+    say_result(found, as_json)
+
+
+@flags.reads_tables
+def drift(model: ModelPath, data: Data, as_json: Json = False) -> None:
+    """Say how far new rows have shifted from the training rows. They need no labels."""
+    from glassfold.model.model import Model
+
+    say_result(Model.load(model).drift(data), as_json)
+
+
+@flags.reads_tables
+def compare(
+    model: ModelPath,
+    other: Annotated[
+        Path, typer.Argument(metavar="OTHER_MODEL", help="A model of the same target.")
+    ],
+    data: Data,
+    within: Annotated[
+        float | None, option("AMOUNT", "How far a quantity may move and count as the same.")
+    ] = None,
+    out: Annotated[Path | None, option("FILE.csv", "Write the rows whose answers changed.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Score two models on the same rows, and say whose answers changed."""
+    if out is not None:
+        check_writable(out, [model, other, data])
+    from glassfold.data.writing import as_csv
+    from glassfold.model.model import Model
+
+    names = [path.name if model.name != other.name else str(path) for path in (model, other)]
+    found = Model.load(model)._compared(other, data, within, names)
+    if out is not None:
+        write_atomically(out, as_csv(found.to_frame()).encode())
+        tell(f"Wrote the rows whose answers changed to {out}.")
+    say_result(found, as_json)

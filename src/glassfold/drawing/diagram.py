@@ -17,7 +17,7 @@ from glassfold.errors import GlassfoldError, whole_number
 from glassfold.files import PathLike, write_atomically
 
 _ENOUGH_BOXES, _DEEPEST = 16, 8
-_FILLS = {"weighted": "#e3edf7", "plain": "#fff", "frame": "#fafbfc", "scheme": "#f3f6ef"}
+_FILLS = {"weighted": "#ebe3f5", "plain": "#fff", "frame": "#fafbfc", "scheme": "#f3f6ef"}
 _KEY = [(1, "raises the output"), (-1, "lowers the output")]
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from glassfold.drawing.figures import styled, svg_of
-from glassfold.drawing.markup import printable
+from glassfold.drawing.markup import MODEL, OTHER, printable
 from glassfold.errors import GlassfoldError
 from glassfold.files import PathLike, write_atomically
 from glassfold.ndarrays import Floats
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 MOST_FANS = 12
-MAIN, OTHER, QUIET = "#d95f02", "#2171b5", "#7c8791"
 
 
 @final
@@ -59,13 +58,13 @@ def draw_fan(axes: "Axes", fan: Fan) -> None:
     line: Any = {"linewidth": 1.2, "marker": "." * (len(ahead) < 10)}
     axes.plot(past, fan.history, color=OTHER, label="history", **line)
     if len(ahead) == 1:
-        axes.vlines(ahead, fan.lower, fan.upper, MAIN, alpha=0.3, lw=5, label="90% interval")
+        axes.vlines(ahead, fan.lower, fan.upper, MODEL, alpha=0.3, lw=5, label="90% interval")
     else:
         band = fan.lower, fan.upper
-        axes.fill_between(ahead, *band, color=MAIN, alpha=0.18, lw=0, label="90% interval")
+        axes.fill_between(ahead, *band, color=MODEL, alpha=0.18, lw=0, label="90% interval")
     if np.isfinite(fan.truth).any():
         axes.plot(ahead, fan.truth, color=OTHER, **line)
-    axes.plot(ahead, fan.forecast, color=MAIN, label="forecast", **line)
+    axes.plot(ahead, fan.forecast, color=MODEL, label="forecast", **line)
     axes.set_ylabel(label(fan.target))
     axes.set_title(label(fan.title), loc="left", fontsize="medium")
 

@@ -13,6 +13,9 @@ from glassfold.errors import spelt_out
 from glassfold.ndarrays import Floats
 
 FOR, AGAINST = (217, 95, 2), (33, 113, 181)  # orange and blue, which most colour blindness spares
+# Those two are kept for what raises and lowers an output. These are for what is the model's, for
+# what it is set beside, and for guide lines.
+MODEL, OTHER, QUIET = "#6a3d9a", "#3c4650", "#9aa3ab"
 
 
 def printable(text: Any) -> Any:

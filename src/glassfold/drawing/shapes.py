@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, final
 import numpy as np
 
 from glassfold.drawing.figures import styled, svg_of
-from glassfold.drawing.markup import AGAINST, FOR, figure, printable
+from glassfold.drawing.markup import AGAINST, FOR, MODEL, figure, printable
 from glassfold.errors import aligned
 from glassfold.ndarrays import Floats, Ints
 
@@ -86,8 +86,7 @@ def as_svg(shapes: list[Shape]) -> str:
 
     widest = sorted(shapes, key=lambda shape: -np.ptp(shape.values))[:MOST_DRAWN]
     drawn = _by_reach(widest)
-    low, high = min(s.values.min() for s in drawn), max(s.values.max() for s in drawn)
-    margin, across = 0.05 * (high - low) or 1, min(_ACROSS, max(2, len(drawn)))
+    limits, across = limits_of(drawn), min(_ACROSS, max(2, len(drawn)))
     with styled(font_size=8):
         down = math.ceil(len(drawn) / across)
         width, height = 3.1 * across, 2.6 * down + 0.6
@@ -105,14 +104,21 @@ def as_svg(shapes: list[Shape]) -> str:
         title = printable(f"What each column, and each pair, adds to {drawn[0].meaning}.{some}")
         page.suptitle(textwrap.fill(title, 34 * across, max_lines=2), y=1 - 0.1 / height, size=11)
         for place, shape in enumerate(drawn):
-            axes = page.add_subplot(grid[divmod(place, across)])
-            if len(shape.axes) == 2:
-                _pair(axes, shape)
-            else:
-                (_curve if shape.axes[0].is_ordered else _bars)(
-                    axes, shape, (low - margin, high + margin)
-                )
+            draw_shape(page.add_subplot(grid[divmod(place, across)]), shape, limits)
         return svg_of(page)
+
+
+def limits_of(shapes: list[Shape]) -> tuple[float, float]:
+    low, high = min(s.values.min() for s in shapes), max(s.values.max() for s in shapes)
+    margin = 0.05 * (high - low) or 1
+    return low - margin, high + margin
+
+
+def draw_shape(axes: "Axes", shape: Shape, limits: tuple[float, float]) -> None:
+    if len(shape.axes) == 2:
+        _pair(axes, shape)
+    else:
+        (_curve if shape.axes[0].is_ordered else _bars)(axes, shape, limits)
 
 
 def _marks(axis: Axis, most: int) -> tuple[Ints, list[str]]:
@@ -124,7 +130,7 @@ def _curve(axes: "Axes", shape: Shape, limits: tuple[float, float]) -> None:
     """Each bin is as wide as the others, so that the picture is where the rows are."""
     (axis,) = shape.axes
     axes.axhline(0, color="#bbb", linewidth=0.6)
-    axes.plot(shape.values, color=_UP)
+    axes.plot(shape.values, color=MODEL)
     axes.set_xticks(*_marks(axis, 3 if len(axis.label(-1)) > 5 else 5))
     axes.set(ylim=limits, title=_short(axis.name, 30))
 

@@ -10,7 +10,7 @@ from glassfold.core.outline import outline
 from glassfold.core.term import Network
 from glassfold.data.conventions import assuming
 from glassfold.data.kinds import Data
-from glassfold.data.notes import adding_up, keeping_notes
+from glassfold.data.notes import adding_up, keeping_notes, warn
 from glassfold.drawing.shapes import Shape, as_text
 from glassfold.errors import GlassfoldError, aligned
 from glassfold.files import PathLike, check_writable, write_atomically
@@ -19,12 +19,15 @@ from glassfold.formats.model_file import MAIN, Contents
 from glassfold.formats.pickles import pickle_by_tag
 from glassfold.model.reviewable import NOTHING_VARIES, Reviewable
 from glassfold.review.evaluation import Evaluation, all_answers
-from glassfold.review.findings import Record, findings
 from glassfold.review.guarantees.judged import Judged
 from glassfold.review.origin import Origin, name_of
 from glassfold.review.scores import evaluate
+from glassfold.review.validation.comparison import Comparison, Contender, check_alike, compare
+from glassfold.review.validation.dossier import Asked, Record, Report, dossier
+from glassfold.review.validation.drift import Drift, drift
+from glassfold.review.validation.profile import Profile
 from glassfold.tasks.deployment import deploy
-from glassfold.tasks.options import Vary
+from glassfold.tasks.options import Names, Vary, names_in
 from glassfold.tasks.predictions import Predictions, joined
 from glassfold.tasks.protocol import Task
 from glassfold.tasks.registry import from_json, to_json
@@ -149,36 +152,126 @@ class Model(Reviewable):
         vary: Vary | None = None,
         radius: float | None = None,
         within: float | str | None = None,
-    ) -> None:
-        """Write one HTML file that describes the model, and scores, explains and verifies it on
-        `data`. The options are those of `verify`; by default the inputs vary a little.
-
-        The page holds rows of `data`, as its worked examples.
+        protected: Names | None = None,
+        no_rows: bool = False,
+    ) -> Report:
+        """Write one HTML file for a reviewer. It opens with its findings, and then checks the data,
+        and scores, explains and verifies the model on it.
 
         Args:
             data: A file, a folder or a DataFrame like the training data, with its targets. Rows
                 that were seen in training are left out, unless too few others remain.
             path: The HTML file to write.
-            vary, radius: How far the named columns may move, and how far every other number may.
-                Without either, a model that was trained for proof uses what it was trained for.
+            vary, radius: How far the named columns may move, and how far every other number may,
+                as in `verify`. Without either, a model that was trained for proof uses what it was
+                trained for, and any other lets its inputs vary a little.
             within: For a numeric output, the claim that it moves by at most this much.
+            protected: Columns whose groups to compare, beside those that training named.
+            no_rows: Whether to leave out every row of `data`, such as the worked examples.
+
+        Returns:
+            The report's `findings`, worst first: each a dict of `kind`, `columns`, `message` and
+            `severity`.
 
         Example:
             >>> import pandas as pd
             >>> data = pd.DataFrame({"kg": np.arange(60) / 4, "pet": ["cat"] * 30 + ["dog"] * 30})
             >>> model = gf.train(data, target="pet", epochs=1)
             >>> new = data.assign(kg=data["kg"] + 0.1)
-            >>> model.report(new, "pets.html", vary={"kg": 0.5})  # doctest: +SKIP
+            >>> model.report(new, "pets.html", vary={"kg": 0.5}).findings  # doctest: +SKIP
         """
         from glassfold.report.page import page  # only this needs Matplotlib
 
         check_writable(path, [data if isinstance(data, str | os.PathLike) else None])
         variation = Variation.of(vary, radius) or self._trained_for or self._task.usual_variation()
-        kept = self._origin, self.evaluation, self.history, self.notes
+        kept = self._origin, self.evaluation, self.history, self.notes, self._profile()
         record = Record(self._task, self.net, self._baselines, *kept)
         with self._reading() as notes:
-            found = findings(record, data, variation and self._perturbation(variation), within)
+            near = variation and self._perturbation(variation)
+            found = dossier(record, data, Asked(near, within, names_in(protected), not no_rows))
         write_atomically(path, page(record, found, notes).encode())
+        return Report([own.to_dict() for own in found.findings], found.whole.verdict)
+
+    def drift(self, data: Data) -> Drift:
+        """How far new rows have shifted from the training rows. It needs no labels.
+
+        Args:
+            data: A file, a folder or a DataFrame like the training data.
+
+        Returns:
+            A result that prints as a table. Each of its `columns` has the `column`, its population
+            stability index `psi`, and whether it has `drifted`. `predictions` says the same of the
+            model's answers, with the columns that account for their shift. `outside_domain` is the
+            share of the rows that the model's guarantees do not reach.
+
+        Example:
+            >>> import pandas as pd
+            >>> data = pd.DataFrame({"kg": np.arange(60) / 4, "pet": ["cat"] * 30 + ["dog"] * 30})
+            >>> model = gf.train(data, target="pet", epochs=1)
+            >>> model.drift(data).drifted, model.drift(data.assign(kg=data["kg"] + 9)).drifted
+            ([], ['kg'])
+        """
+        if (profile := self._profile()) is None:
+            raise GlassfoldError(
+                "This model keeps no profile of its training data to compare with. Train it again, "
+                "or import it again with --data."
+            )
+        if self._origin.profile is None:
+            warn(
+                "This model was saved without a profile of its training rows, so a few stand-ins "
+                "were used. Only a large shift will show, until it is trained again."
+            )
+        with self._reading():
+            return drift(self._task, self.net, profile, data)
+
+    def compare(
+        self, other: "Model | PathLike", data: Data, *, within: float | None = None
+    ) -> Comparison:
+        """This model beside another on the same rows: which is better, and whose answers differ.
+
+        Args:
+            other: A model of the same target, or its file.
+            data: A file, a folder or a DataFrame that both can read, with its targets.
+            within: How far a quantity may move and still count as the same answer. By default it
+                is a tenth of the target's standard deviation.
+
+        Returns:
+            A comparison, which prints as a table. `metrics` has the scores of each model.
+            `difference` is the other's score less this one's on the main `metric`, and `interval`
+            is its paired 95% interval. `changed` is the share of the rows whose answer differs,
+            `to_frame()` lists them, and `slices` says where they gather.
+
+        Example:
+            >>> import pandas as pd
+            >>> data = pd.DataFrame({"kg": np.arange(60) / 4, "pet": ["cat"] * 30 + ["dog"] * 30})
+            >>> model = gf.train(data, target="pet", epochs=1)
+            >>> same = model.compare(model, data)
+            >>> same.metric, same.difference, same.interval, same.changed
+            ('auc', 0.0, [0.0, 0.0], 0.0)
+        """
+        return self._compared(other, data, within, None)
+
+    def _compared(
+        self, other: "Model | PathLike", data: Data, within: float | None, paths: list[str] | None
+    ) -> Comparison:
+        if not isinstance(other, Model | str | os.PathLike):
+            raise GlassfoldError(f"The other is a Model or its file, not {type(other).__name__}.")
+        other = other if isinstance(other, Model) else Model.load(other)
+        names = paths or ["the first model", "the second model"]
+        both = [
+            Contender(n, m._task, m.net, m._origin)
+            for n, m in zip(names, (self, other), strict=True)
+        ]
+        check_alike(self._task, other._task)
+        with self._reading():
+            read = self._task.read(data)
+        with other._reading():  # each names the columns of a file with no header in its own way
+            again = read if getattr(read, "has_header", False) else other._task.read(data)
+            return compare(both, data, [read, again], within)
+
+    def _profile(self) -> Profile | None:
+        saved = self._origin.profile
+        return Profile.of_stand_ins(self._task) if saved is None else Profile.from_json(saved)
 
     def export(self, path: PathLike, *, whole_horizon: bool = False) -> float | None:
         """Write the model as ONNX, with its numeric preprocessing, vocabularies and labels.

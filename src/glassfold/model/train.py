@@ -19,8 +19,8 @@ from glassfold.errors import GlassfoldError, GlassfoldWarning, whole_number
 from glassfold.files import make_folder
 from glassfold.model.model import Model
 from glassfold.review.evaluation import all_answers
-from glassfold.review.origin import Origin
 from glassfold.review.scores import averaged, evaluate
+from glassfold.review.validation.provenance import Provenance
 from glassfold.tasks import outputs
 from glassfold.tasks.options import Options
 from glassfold.tasks.protocol import Examples, Learnt, Setup, Task
@@ -92,12 +92,12 @@ def train(options: Options) -> Model:
                 _round(kind_of_task, replace(options, data=rows, test=held), variation)
                 for rows, held in rounds
             ]
+            known = Provenance.of(options, given, setup, layout)
         del given, rounds  # cells take far more memory than their numbers do
         fitted, trained, history = _learnt(setup, options, variation)
         answers = all_answers(fitted, trained, setup.baselines, setup.test)
-    origin = Origin.of(data, setup, options.test is not None, layout)
-    is_seen = origin.has_seen(setup.task, setup.test, data)
-    evaluation = evaluate(fitted, answers, setup.test, is_seen, (trained, setup.baselines))
+        origin = known.of_network(fitted, trained, setup)
+    evaluation = evaluate(fitted, answers, setup.test, known.is_seen, (trained, setup.baselines))
     evaluation = replace(evaluation, cross_validation=averaged(scores) if scores else None)
     return Model(trained, evaluation, history, notes, fitted, setup.baselines, origin, variation)
 

@@ -1,8 +1,8 @@
-"""Findings as a page. The template has the words."""
+"""A dossier as a page. The templates have the words."""
 
 import re
+import shlex
 from collections.abc import Mapping
-from importlib.metadata import version
 from typing import Any
 
 import numpy as np
@@ -10,51 +10,59 @@ from markupsafe import Markup
 
 from glassfold.data.schema.targets import UNSEEN, Classes
 from glassfold.drawing.diagram import draw
-from glassfold.drawing.markup import environment
+from glassfold.drawing.markup import environment, figure
 from glassfold.drawing.pictures import png
-from glassfold.drawing.shapes import as_svg
+from glassfold.drawing.shapes import as_svg, limits_of
 from glassfold.errors import counted
-from glassfold.ndarrays import Ints
 from glassfold.report import plots
 from glassfold.review.bootstrap import RESAMPLES
 from glassfold.review.evaluation import NETWORK, Evaluation, spelt, title_of
-from glassfold.review.findings import Findings, Record
+from glassfold.review.origin import Origin
+from glassfold.review.proofs import cell
+from glassfold.review.validation.dossier import Dossier, Record
+from glassfold.review.validation.evidence import percent
 from glassfold.tasks.outputs import Outcomes
 
 _MOST_CLASSES, _MOST_CONFUSIONS = 10, 12
+_HELPERS = figure, spelt, png, counted, title_of, percent, cell, limits_of
 
 
-def page(record: Record, found: Findings, notes: list[str]) -> str:
+def page(record: Record, found: Dossier, notes: list[str]) -> str:
     """`notes` say what was done to the report's own data."""
     evaluation, tested = (each.unseen or each for each in (found.whole, record.tested))
     target, shapes = record.task.target, record.task.shapes(record.net)
-    name = getattr(target, "name", "")
-    template = environment("report").get_template("report.html")
-    return template.render(
-        **vars(found),
-        **_errors(found.outcomes, name),
-        record=record,
-        domain=found.guarantees and record.task.space(None, None).described(),
-        name=name,
-        notes=notes,
-        diagram=Markup(draw(record.net).svg.replace(' xmlns="http://www.w3.org/2000/svg"', "")),
-        shapes=shapes and Markup(re.sub(r' xmlns(:xlink)?="[^"]*"', "", as_svg(shapes))),
-        positive=repr(target.labels[target.positive_class or 0])
-        if isinstance(target, Classes)
-        else "",
-        evaluation=evaluation,
-        scores=_scores(evaluation, found.intervals),
-        tested=tested,
-        tested_scores=_scores(tested, {}),
-        resamples=RESAMPLES,
-        learning=record.history and plots.learning_curves(record.history),
-        deletion=found.checks and plots.deletion(found.checks),
-        plots=plots,
-        spelt=spelt,
-        png=png,
-        counted=counted,
-        title_of=title_of,
-        version=version("glassfold"),
+    is_classes, said = isinstance(target, Classes), {own.message for own in found.findings}
+
+    def shown(notes: list[str]) -> list[str]:
+        """Almost any note may quote a cell."""
+        notes = [own for own in notes if own not in said]
+        kept = [own for own in notes if found.shows_rows or own.startswith("Left out column ")]
+        rest = f"Not shown, since notes quote the data: {counted(len(notes) - len(kept), 'note')}."
+        return kept + [rest] * (len(kept) < len(notes))
+
+    return (
+        environment("report")
+        .get_template("report.html")
+        .render(
+            **vars(found),
+            **{helper.__name__: helper for helper in _HELPERS},
+            record=record,
+            name=getattr(target, "name", ""),
+            positive=repr(target.labels[target.positive_class or 0]) if is_classes else "",
+            domain=found.guarantees and record.task.space(None, None).described(),
+            training_notes=shown(record.notes),
+            notes=shown([own for own in notes if own not in record.notes]),
+            diagram=Markup(draw(record.net).svg.replace(' xmlns="http://www.w3.org/2000/svg"', "")),
+            shapes=shapes and Markup(re.sub(r' xmlns(:xlink)?="[^"]*"', "", as_svg(shapes))),
+            evaluation=evaluation,
+            scores=_scores(evaluation, found.intervals),
+            tested=tested,
+            tested_scores=_scores(tested, {}),
+            confusion=_confusion(found.outcomes),
+            command=_command(record.origin),
+            resamples=RESAMPLES,
+            plots=plots,
+        )
     )
 
 
@@ -72,35 +80,24 @@ def _scores(
     ]
 
 
-def _errors(outcomes: Outcomes, name: str) -> dict[str, Any]:
-    found: dict[str, Any] = dict.fromkeys(
-        ["confusion", "calibration", "fit", "residuals", "coverage"]
-    )
-    if outcomes.classes is not None:
-        labels, chances, truths, picks = outcomes.classes
-        known = truths != UNSEEN
-        counts = np.zeros((len(labels), len(labels)), int)
-        np.add.at(counts, (truths[known], picks[known]), 1)
-        found["confusion"] = _confusion(labels, counts)
-        if len(labels) == 2:
-            stated = chances[:, 1], truths == 1, f"of {labels[1]}"
-        else:
-            stated = chances.max(axis=1), truths == chances.argmax(axis=1), "of being right"
-        found["calibration"] = plots.calibration(*stated)
-    if outcomes.numbers is not None:
-        found["fit"] = plots.against_truth(*outcomes.numbers, name)
-        found["residuals"] = plots.residuals(*outcomes.numbers, name)
-        if (dated := outcomes.series) is not None:
-            values = outcomes.numbers[1]
-            if len(set(dated.names)) == 1:
-                found["fit"] = plots.forecast(dated, *outcomes.numbers, name)
-            held = (dated.lower <= values) & (values <= dated.upper)
-            found["coverage"] = dated.coverage, float(held.mean())
-    return found | {"mistakes": int(outcomes.is_mistake.sum())}
+def _command(origin: Origin) -> str:
+    if origin.recipe is None:
+        return ""
+    words = ["import", origin.imported, "--data"] if origin.imported else ["train"]
+    words.append(origin.name)
+    for name, values in origin.recipe["options"].items():
+        flag = f"--{name.replace('_', '-')}"
+        words += [word for value in values for word in (flag, value)] or [flag]
+    return shlex.join(["glassfold", *words, "--out", "model.gf"])
 
 
-def _confusion(labels: list[str], counts: Ints) -> dict[str, Any]:
+def _confusion(outcomes: Outcomes) -> dict[str, Any] | None:
     """The whole table if it is small, and else the commonest confusions."""
+    if outcomes.classes is None:
+        return None
+    labels, _, truths, picks = outcomes.classes
+    counts, known = np.zeros((len(labels), len(labels)), int), truths != UNSEEN
+    np.add.at(counts, (truths[known], picks[known]), 1)
     wrong = counts * (1 - np.eye(len(labels), dtype=int))
     commonest = zip(*np.unravel_index(np.argsort(-wrong, None, "stable"), wrong.shape), strict=True)
     return {

@@ -82,7 +82,7 @@ class Explainer:
             **row.sums,
         )
 
-    def overall(self, positions: np.ndarray) -> Reasons:
+    def overall(self, positions: np.ndarray, names_rare_words: bool = True) -> Reasons:
         picture, indices = self.subject.overall, set()
         sums: dict[str, list[float]] = defaultdict(list)
         counts: Counter[str] = Counter()
@@ -99,6 +99,8 @@ class Explainer:
                 totals[name] += abs(score)
                 counts[name] += 1
         if picture is None:
+            if not names_rare_words:
+                totals = {word: total for word, total in totals.items() if counts[word] >= DAMPING}
             picture = Columns([Feature(name) for name in totals], is_signed=False)
             means = np.array([total / (counts[word] + DAMPING) for word, total in totals.items()])
         else:

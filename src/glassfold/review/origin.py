@@ -33,6 +33,8 @@ class Origin:
     had_header: bool
     checksums: str = ""  # of the training and validation rows, in base 64
     imported: str = ""  # the network's source, if only the baselines learnt from this data
+    recipe: dict[str, Any] | None = None  # the `options` that were given, and the `versions`
+    profile: dict[str, Any] | None = None  # what a `Profile` of the training rows holds
 
     @staticmethod
     def of(

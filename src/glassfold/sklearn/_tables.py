@@ -1,6 +1,7 @@
 """The estimators' other way of fitting: `gf.train` on a table, with all its rows."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -79,7 +80,9 @@ def fitted(
     table = frame.assign(**{_TARGET: ys}, **({} if weights is None else {_WEIGHT: weights}))
     weight = None if weights is None else _WEIGHT
     given = {**options, **named}
-    return train(table, _TARGET, test=table[:2000], weight=weight, progress=False, **given)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* test rows .* repeat a row")
+        return train(table, _TARGET, test=table[:2000], weight=weight, progress=False, **given)
 
 
 def outputs_of(model: Model, frame: pd.DataFrame) -> Floats:

@@ -20,10 +20,18 @@ from glassfold.tasks.subject import Outputs
 
 
 class Dated(NamedTuple):
-    """For each forecast of one step: its date, the name of its series, and its interval."""
+    """For each forecast of one step: its date, and the name of its series."""
 
     dates: list[Any]
     names: list[str]
+
+    def spelt(self, i: int) -> str:
+        return f"{self.names[i]}, {self.dates[i]}".removeprefix(", ")
+
+
+class Band(NamedTuple):
+    """The interval around each prediction."""
+
     lower: Floats
     upper: Floats
     coverage: float
@@ -41,6 +49,7 @@ class Outcomes:
     classes: tuple[list[str], Floats, Ints, Ints] | None = None  # labels, chances, truths, picks
     numbers: tuple[Floats, Floats] | None = None  # guesses and truths
     series: Dated | None = None
+    band: Band | None = None
 
 
 def loss_for(target: Target) -> str:

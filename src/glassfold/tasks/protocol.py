@@ -1,7 +1,7 @@
 """What every task must answer, so that the commands need no case for any of them."""
 
 import abc
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, final
 
@@ -11,11 +11,12 @@ import numpy as np
 from glassfold.core.term import Network
 from glassfold.core.values import Value
 from glassfold.data.kinds import Data
+from glassfold.data.readers.tables import read_table
 from glassfold.data.schema.targets import UNSEEN, Classes
 from glassfold.drawing.fans import Fan
 from glassfold.drawing.shapes import Shape
 from glassfold.errors import GlassfoldError
-from glassfold.ndarrays import Floats, Ints
+from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.tasks import outputs
 from glassfold.tasks.deployment import Deployment
 from glassfold.tasks.metrics import metrics
@@ -25,6 +26,7 @@ from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.recipe import Recipe
 from glassfold.tasks.spaces.space import Space
 from glassfold.tasks.subject import Subject, picked
+from glassfold.tasks.traits import Trait
 from glassfold.tasks.variation import Perturbation, Variation
 
 
@@ -88,6 +90,7 @@ class Task(abc.ABC):
     name: ClassVar[str]
 
     reads_tables: ClassVar[bool] = False
+    is_tabular: ClassVar[bool] = False  # whether its traits are all that the network reads
     swaps_words: ClassVar[bool] = False  # whether what may vary is a list of substitutions
     steps_ahead: ClassVar[int | None] = None  # of the answers that are scored, if they are a series
 
@@ -112,6 +115,36 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def subject(self, net: Network, data: Data) -> Subject:
         """Data, labelled or not, to be explained."""
+
+    def read(self, data: Data) -> Data:
+        """The data in a form that the other methods take without reading a file again."""
+        return read_table(data)
+
+    @abc.abstractmethod
+    def unlabelled(self, data: Data) -> Examples:
+        """Every row, with no `ys`."""
+
+    @abc.abstractmethod
+    def traits(self, examples: Examples, data: Data) -> list[Trait]:
+        """Of some examples from `data`."""
+
+    def typical_traits(self) -> list[Trait]:
+        """Of made-up rows that are like the training rows, trait by trait."""
+        return []
+
+    def protected(self, examples: Examples, data: Data, more: Sequence[str]) -> list[Trait]:
+        """The columns whose groups are compared: those that training named, and `more`."""
+        if more:
+            raise GlassfoldError(f"The {self.name} task has no columns to group its rows by.")
+        return []
+
+    def ids(self, examples: Examples, data: Data) -> dict[str, list[Any]]:
+        """By column, what names each example."""
+        return {}
+
+    def mixed(self, xs: Value, others: Value, is_taken: Bools) -> Value:
+        """If it `is_tabular`: the inputs, with those of `others` where rows × traits says so."""
+        raise NotImplementedError
 
     def predict_in_parts(self, net: Network, data: Data) -> Iterator[Predictions]:
         """A task that reads a table row by row need not hold it all."""

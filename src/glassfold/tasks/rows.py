@@ -1,7 +1,7 @@
 """The labelled rows of a table, in three parts: what the table and text tasks share."""
 
 import abc
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
@@ -9,6 +9,7 @@ import pandas as pd
 from glassfold.core.term import Network
 from glassfold.core.values import Value
 from glassfold.data.kinds import Data
+from glassfold.data.notes import note
 from glassfold.data.readers.tables import Table, read_parts, read_table
 from glassfold.data.schema import targets
 from glassfold.data.schema.columns import times_of
@@ -16,9 +17,11 @@ from glassfold.data.schema.splits import Rows, folds, split
 from glassfold.data.schema.targets import Classes, Quantity, Target
 from glassfold.errors import GlassfoldError, listed
 from glassfold.tasks import outputs
+from glassfold.tasks.column_traits import unread_trait
 from glassfold.tasks.options import Options
 from glassfold.tasks.predictions import Predictions, joined
 from glassfold.tasks.protocol import Examples, Task
+from glassfold.tasks.traits import Trait
 
 
 class RowByRow(Task):
@@ -34,6 +37,21 @@ class RowByRow(Task):
     def examples(self, data: Data) -> Examples:
         return self._examples(labelled(self.target, data))
 
+    def unlabelled(self, data: Data) -> Examples:
+        table = read_table(data)
+        return Examples(self._encode(table), None, table.index.to_numpy())
+
+    def protected(self, examples: Examples, data: Data, more: Sequence[str]) -> list[Trait]:
+        table, named = rows_of(examples, data), self._protected
+        if absent := [name for name in named if not table.matches(name)]:
+            note(f"{table.source} lacks {listed(absent)}, so those groups were not compared.")
+        columns = map(table.column, [*filter(table.matches, named), *more])
+        return [*map(unread_trait, {cells.name: cells for cells in columns}.values())]
+
+    @property
+    def _protected(self) -> Sequence[str]:
+        return ()
+
     def predict(self, net: Network, data: Data) -> Predictions:
         return joined(self.predict_in_parts(net, data), data)
 
@@ -41,6 +59,11 @@ class RowByRow(Task):
         for table in read_parts(data):
             ys = outputs.finite(net.batch(self._encode(table)), first_row=table.index[0])
             yield outputs.predictions(self.target, ys)
+
+
+def rows_of(examples: Examples, data: Data) -> Table:
+    table = read_table(data)
+    return table.rows(table.index.get_indexer(pd.Index(examples.keys)))
 
 
 def target_column(table: Table, options: Options) -> str:

@@ -44,6 +44,10 @@ class Pictures:
     def __len__(self) -> int:
         return len(self.content)
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.content.shape
+
     def rows(self, positions: Ints) -> "Pictures":
         labels = None if self.labels is None else self.labels[positions]
         return Pictures(self.content[positions], self.names[positions], labels, self.source)
@@ -99,6 +103,8 @@ def read_idx(path: Path) -> np.ndarray:
 
 def read_pictures(data: Any) -> tuple[Pictures, Pictures | None]:
     """The pictures; and apart from them a test set, if the folder has one."""
+    if isinstance(data, Pictures):
+        return data, None
     if isinstance(data, np.ndarray):
         return _from_array(data, None, "the array"), None
     if isinstance(data, list | tuple | Image.Image):

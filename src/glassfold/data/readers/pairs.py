@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from glassfold.data.kinds import Data
 from glassfold.data.notes import note
-from glassfold.data.readers.sources import is_path, read_lines
+from glassfold.data.readers.sources import read_lines
 from glassfold.errors import GlassfoldError, counted
 
 _INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u200b\ufeff"))
@@ -78,7 +78,9 @@ def read_sources(data: Data) -> tuple[list[str], str]:
 def read_pairs(data: Data) -> tuple[list[Pair], str]:
     lines, name = read_lines(data)
     pairs, longer = [], []
-    for number, cells in _rows(lines, name, may_be_csv=is_path(data), least=2).items():
+    for number, cells in _rows(
+        lines, name, may_be_csv=not isinstance(data, list | tuple), least=2
+    ).items():
         if not any(cells):
             continue
         if len(cells) < 2:

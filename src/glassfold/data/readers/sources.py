@@ -3,8 +3,9 @@
 import io
 import os
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
-from typing import TypeGuard
+from typing import TypeGuard, final
 
 import chardet
 
@@ -54,8 +55,27 @@ def read_text(path: PathLike) -> str:
     return "".join(lines_of(path))
 
 
+@final
+@dataclass(frozen=True)
+class Lines:
+    """A file that has been read."""
+
+    lines: list[str]
+    source: str
+
+    @staticmethod
+    def of(data: Data) -> Data:
+        return Lines(*read_lines(data)) if is_path(data) else data
+
+    @property
+    def shape(self) -> tuple[int]:
+        return (len(self.lines),)
+
+
 def read_lines(data: Data) -> tuple[list[str], str]:
     """The lines of a file or of a list, and what to call their source."""
+    if isinstance(data, Lines):
+        return list(data.lines), data.source
     if isinstance(data, list | tuple):
         as_lines = ("\t".join(map(str, x)) if isinstance(x, tuple | list) else str(x) for x in data)
         return list(as_lines), "the list"

@@ -103,7 +103,7 @@ class NumberColumn:
     def doubts(self, cells: Cells) -> Bools:
         """Which cells are blank, unreadable or out of range."""
         values = cells.numbers(*self._written(cells))
-        return _outside(values, self.range) | (self.are_wild(values) & (self.range is None))
+        return outside(values, self.range) | (self.are_wild(values) & (self.range is None))
 
     def are_wild(self, values: Floats) -> Bools:
         middle, reach = self.usual or (0.0, np.inf)
@@ -163,7 +163,7 @@ class DateColumn:
 
     def doubts(self, cells: Cells) -> Bools:
         with silence():
-            return _outside(days_of(cells, self.day_first, self.zone), self.range)
+            return outside(days_of(cells, self.day_first, self.zone), self.range)
 
     def substitutes(self, cells: Cells) -> np.ndarray:
         dates, _ = local_dates(cells, self.day_first)
@@ -174,7 +174,7 @@ class DateColumn:
         return parts + f", in {self.zone}" * bool(self.zone)
 
 
-def _outside(values: Floats, ends: tuple[float, float] | None) -> Bools:
+def outside(values: Floats, ends: tuple[float, float] | None) -> Bools:
     """NaN is outside any range."""
     low, high = ends or (-np.inf, np.inf)
     return ~((low <= values) & (values <= high))

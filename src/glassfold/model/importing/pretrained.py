@@ -83,7 +83,7 @@ def _of_text(checkpoint: Checkpoint, onnx: Path | None, options: Options) -> Fou
 def _of_pictures(checkpoint: Checkpoint, options: Options) -> Found:
     if options.text is not None:
         raise GlassfoldError(f"{checkpoint.name} reads pictures, and not text.")
-    task, start, model = PretrainedImageTask.read(checkpoint)
+    task, start, model = PretrainedImageTask.of(checkpoint)
     net, target = heads.own_head(model, None)
     whole = (start >> net).init(net.dom)
     return Found(whole, peers.compared(model), replace(task, target=target))

@@ -5,8 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from glassfold.core.term import Network
 from glassfold.data.conventions import assuming
 from glassfold.data.kinds import Data
@@ -23,6 +21,7 @@ from glassfold.model.model import Model
 from glassfold.review.evaluation import Evaluation, all_answers
 from glassfold.review.origin import Origin, name_of
 from glassfold.review.scores import evaluate
+from glassfold.review.validation.provenance import Provenance
 from glassfold.tasks.options import Names, Options
 
 
@@ -105,7 +104,7 @@ def imported(source: Any, options: Options) -> Imported:
             found: Found = read(source, replace(options, data=given))
             if found.task is None:
                 return Imported(Bare(found.net), found.agreement)
-            evaluation, origin = _scored(found, data, layout)
+            evaluation, origin = _scored(found, options, given, layout)
     notes += [str(found.agreement)] if found.agreement else []
     name = type(source).__name__ if not is_named else str(source)
     name = name_of(source) if is_named and not name.startswith("hf:") else name
@@ -115,12 +114,14 @@ def imported(source: Any, options: Options) -> Imported:
     return Imported(model, found.agreement)
 
 
-def _scored(found: Found, data: Data, layout: tuple[list[str], bool]) -> tuple[Evaluation, Origin]:
+def _scored(
+    found: Found, options: Options, given: Data, layout: tuple[list[str], bool]
+) -> tuple[Evaluation, Origin]:
     task, setup = found.task, found.setup
     assert task is not None
     if setup is None:
         return Evaluation(task.name, 0, {}, {}), Origin("", "", {}, [], [], True)
-    origin = Origin.of(data, setup, False, layout)
+    known = Provenance.of(options, given, setup, layout)
     answers = all_answers(task, found.net, setup.baselines, setup.test)
-    is_seen = np.asarray(origin.has_seen(task, setup.test, data))
-    return evaluate(task, answers, setup.test, is_seen, (found.net, setup.baselines)), origin
+    scores = evaluate(task, answers, setup.test, known.is_seen, (found.net, setup.baselines))
+    return scores, known.of_network(task, found.net, setup)

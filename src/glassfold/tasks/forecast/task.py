@@ -23,16 +23,18 @@ from glassfold.tasks import outputs
 from glassfold.tasks.deployment import Deployment
 from glassfold.tasks.forecast import backtests, onnx_inputs, setting_up, space, subject
 from glassfold.tasks.forecast.backtests import Errors
+from glassfold.tasks.forecast.layout import Reading
 from glassfold.tasks.forecast.networks.unfolds import over_horizon
 from glassfold.tasks.forecast.origins import Origins
 from glassfold.tasks.forecast.smoothing import smoothed
 from glassfold.tasks.forecast.windowed import COVERAGE, Windowed
 from glassfold.tasks.options import Options
-from glassfold.tasks.outputs import Dated, Outcomes
+from glassfold.tasks.outputs import Band, Dated, Outcomes
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.protocol import Examples, Setup, Task
 from glassfold.tasks.spaces.space import Space
 from glassfold.tasks.subject import Subject, positions_of
+from glassfold.tasks.traits import MISSING, Trait
 from glassfold.tasks.variation import Perturbation, Variation, usual_amount
 
 _HORIZONS_SHOWN = 3  # of history, in a picture
@@ -60,8 +62,27 @@ class ForecastTask(Windowed):
         origins: Origins = examples.xs
         lower, upper = (end[:, 0] + self.target.origin for end in self.interval(answers, origins))
         names = [spelt(origins.stack.names[owner]) for owner in origins.owners]
-        series = Dated(origins.dates(0, 1), names, lower, upper, COVERAGE)
-        return replace(outputs.outcomes(self.target, answers, examples.ys), series=series)
+        series, band = Dated(origins.dates(0, 1), names), Band(lower, upper, COVERAGE)
+        found = outputs.outcomes(self.target, answers, examples.ys)
+        return replace(found, series=series, band=band)
+
+    def unlabelled(self, data: Data) -> Examples:
+        origins = self.placed(data)
+        origins = origins[np.lexsort((origins.positions, origins.owners))]
+        return Examples(origins, None, origins.keys)
+
+    def traits(self, examples: Examples, data: Data) -> list[Trait]:
+        """Each reading, at the step that is forecast."""
+
+        def trait(column: int, reading: Reading) -> Trait:
+            values = examples.xs.ahead(1, column)[:, 0]
+            if not (labels := tuple(label or MISSING for label in reading.labels)):
+                low, high = reading.range or (-np.inf, np.inf)
+                return Trait(reading.name, values, is_outside=(values < low) | (values > high))
+            values = np.nan_to_num(values, nan=len(labels))
+            return Trait(reading.name, values, "category", (*labels, MISSING))
+
+        return [trait(*pair) for pair in enumerate(self.readings)]
 
     def _forecasts(self, net: Network, origins: Origins) -> Floats:
         return origins.forecasts(over_horizon(net, self.layout, self.horizon))

@@ -22,6 +22,7 @@ from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.preprocessing import moments, preprocessing
 from glassfold.tasks.protocol import Examples, Setup, Task
 from glassfold.tasks.subject import Subject
+from glassfold.tasks.traits import Trait, of_pictures
 from glassfold.tasks.variation import USUAL_SHARE, Perturbation, Variation, around_pixels
 
 
@@ -61,6 +62,17 @@ class ImageTask(Task):
 
     def examples(self, data: Data) -> Examples:
         return self._examples(to_score(data))
+
+    def read(self, data: Data) -> Data:
+        pictures = to_score(data)
+        return replace(pictures, content=pictures.pixels(self.shape))
+
+    def unlabelled(self, data: Data) -> Examples:
+        pictures = to_score(data)
+        return Examples(pictures.pixels(self.shape), None, pictures.names)
+
+    def traits(self, examples: Examples, data: Data) -> list[Trait]:
+        return of_pictures(examples.xs)
 
     def predict(self, net: Network, data: Data) -> Predictions:
         pictures = to_score(data)

@@ -33,6 +33,7 @@ from glassfold.tasks.preprocessing import preprocessing
 from glassfold.tasks.pretrained import heads
 from glassfold.tasks.protocol import Examples, Setup, Task
 from glassfold.tasks.subject import Subject
+from glassfold.tasks.traits import Trait, of_pictures
 from glassfold.tasks.variation import Perturbation, Variation, around_pixels
 
 _AT_ONCE, _COARSE_SIDE = 64, 28
@@ -54,7 +55,7 @@ class PretrainedImageTask(Task):
     blank: tuple[float, ...]  # the shade that the network's normalisation takes to 0
 
     @staticmethod
-    def read(checkpoint: Checkpoint) -> tuple["PretrainedImageTask", Architecture, Pretrained]:
+    def of(checkpoint: Checkpoint) -> tuple["PretrainedImageTask", Architecture, Pretrained]:
         """The task, with no target yet; the first layer; and the model that follows that."""
         if (given := picture_input(checkpoint)) is None:
             given = as_they_are(checkpoint)
@@ -77,7 +78,7 @@ class PretrainedImageTask(Task):
         with described_by(checkpoint := Checkpoint.at(str(options.net))):
             if reads_text(checkpoint):
                 raise GlassfoldError(f"{checkpoint.name} reads text, and not pictures.")
-            task, start, model = cls.read(checkpoint)
+            task, start, model = cls.of(checkpoint)
         task = cls(target, task.framing, task.blank)
         train, validation, test = map(task._examples, parts)
         features = (start >> model.encoder >> model.pool).init(model.encoder.dom)
@@ -111,6 +112,16 @@ class PretrainedImageTask(Task):
     def examples(self, data: Data) -> Examples:
         heads.scored(self.target)
         return self._examples(to_score(data))
+
+    def read(self, data: Data) -> Data:
+        return to_score(data)
+
+    def unlabelled(self, data: Data) -> Examples:
+        pictures = to_score(data)
+        return Examples(self.framing.of(pictures), None, pictures.names)
+
+    def traits(self, examples: Examples, data: Data) -> list[Trait]:
+        return of_pictures(examples.xs, white=255)
 
     def answers(self, net: Network, examples: Examples) -> Floats:
         parts = np.split(examples.xs, range(_AT_ONCE, len(examples.xs), _AT_ONCE))

@@ -29,6 +29,7 @@ from glassfold.tasks.pretrained import heads
 from glassfold.tasks.protocol import Examples, Setup
 from glassfold.tasks.rows import RowByRow, three_parts
 from glassfold.tasks.subject import Subject, picked
+from glassfold.tasks.traits import Trait, lengths
 from glassfold.tasks.variation import Perturbation, Variation
 
 _LONGEST = 512  # where a network does not say
@@ -82,6 +83,12 @@ class PretrainedTextTask(RowByRow):
         for table in read_parts(as_column(data, self.column)):
             ys = outputs.finite(net.batch(self._encode(table)), first_row=table.index[0])
             yield heads.predictions(self.target, ys)
+
+    def read(self, data: Data) -> Data:
+        return read_table(as_column(data, self.column))
+
+    def traits(self, examples: Examples, data: Data) -> list[Trait]:
+        return [lengths("tokens", examples.xs)]
 
     def subject(self, net: Network, data: Data) -> Subject:
         table = read_table(as_column(data, self.column))

@@ -18,6 +18,7 @@ from glassfold.tasks.spaces.fields import DAY, Field
 from glassfold.tasks.spaces.space import TYPICAL_ROWS, Encoder, Space, name_among
 from glassfold.tasks.table.layout import Layout
 from glassfold.tasks.table.perturbation import OTHER
+from glassfold.tasks.traits import MISSING, Trait
 from glassfold.verification.graphs import blank
 from glassfold.verification.guarantees.domain import ABSENT, Tie, Variable
 
@@ -37,6 +38,18 @@ def _typical(column: Column, entries: Floats) -> Floats:
     origin = column.origin if isinstance(column, NumberColumn) else column.median
     is_missing = column.has_missing & (entries[:, -1] == 1)
     return np.where(is_missing, ABSENT, shortest(entries[:, 0], origin))
+
+
+def typical_traits(inputs: Inputs) -> list[Trait]:
+    def trait(place: int, column: Column) -> Trait:
+        values = _typical(column, inputs.stand_ins[:, inputs.layout.flat_owners == place])
+        if isinstance(column, CategoryColumn):
+            labels = (*(name or MISSING for name in column.names), OTHER)
+            return Trait(column.name, values, "category", labels)
+        values = np.where(values == ABSENT, np.nan, values)
+        return Trait(column.name, values, "date" if isinstance(column, DateColumn) else "number")
+
+    return [trait(*pair) for pair in enumerate(inputs.layout.columns)]
 
 
 def _in_steps(days: Floats, seconds: int) -> Floats:

@@ -2,7 +2,7 @@
 
 import functools
 import numbers
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, final
 
@@ -20,11 +20,13 @@ from glassfold.data.schema.targets import Classes, Quantity
 from glassfold.drawing.pictures import Columns, Feature
 from glassfold.drawing.shapes import Shape
 from glassfold.errors import GlassfoldError, whole_number
-from glassfold.ndarrays import Floats, Ints
+from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.tasks import baselines, outputs, rows
 from glassfold.tasks.architectures import chosen_network
+from glassfold.tasks.column_traits import trait_of
 from glassfold.tasks.deployment import Deployment
 from glassfold.tasks.options import Options
+from glassfold.tasks.outputs import Band, Outcomes
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.protocol import Examples, Learnt, Setup
 from glassfold.tasks.spaces.space import Space
@@ -40,7 +42,8 @@ from glassfold.tasks.table.networks.mlp import RECIPE, mlp
 from glassfold.tasks.table.perturbation import MISSING, table_perturbation, usual_table_variation
 from glassfold.tasks.table.roles import NO_ROLES, Roles, with_decision
 from glassfold.tasks.table.shapes import Terms, shapes_of
-from glassfold.tasks.table.space import Inputs, table_space
+from glassfold.tasks.table.space import Inputs, table_space, typical_traits
+from glassfold.tasks.traits import Trait
 from glassfold.tasks.variation import Perturbation, Variation
 
 
@@ -50,7 +53,7 @@ class TableTask(rows.RowByRow):
     """The network's input is `(numbers, token, token, …)`, with the numbers in their own units."""
 
     name = "table"
-    reads_tables = True
+    reads_tables = is_tabular = True
 
     columns: tuple[Column, ...]
     stand_ins: tuple[tuple[tuple[float, ...], ...], ...] = ()  # by part of the input, by row
@@ -148,6 +151,32 @@ class TableTask(rows.RowByRow):
 
     def _encode(self, table: Table) -> Value:
         return self._layout.encode(table)
+
+    def traits(self, examples: Examples, data: Data) -> list[Trait]:
+        cells = self._layout.cells(rows.rows_of(examples, data))
+        return [trait_of(*pair) for pair in zip(self.columns, cells, strict=True)]
+
+    def typical_traits(self) -> list[Trait]:
+        return typical_traits(Inputs(self._layout, np.hstack(self.stand_ins)))
+
+    @property
+    def _protected(self) -> Sequence[str]:
+        return self.roles.protected
+
+    def ids(self, examples: Examples, data: Data) -> dict[str, list[Any]]:
+        return self.roles.ids(rows.rows_of(examples, data))
+
+    def mixed(self, xs: Value, others: Value, is_taken: Bools) -> Value:
+        parts = zip(self._layout.owners, others, xs, strict=True)
+        return tuple(np.where(is_taken[:, owner], other, own) for owner, other, own in parts)
+
+    def outcomes(self, answers: Floats, examples: Examples) -> Outcomes:
+        found = super().outcomes(answers, examples)
+        if (own := self.intervals) is None:
+            return found
+        ends = own.around(Entries.of(examples.xs), answers[:, 0], own.usual_coverage)
+        lower, upper = (end + self.target.origin for end in ends)
+        return replace(found, band=Band(lower, upper, own.usual_coverage))
 
     def rounds(self, data: Data, options: Options) -> Iterator[tuple[Data, Data]]:
         return rows.rounds(self.roles.counting(read_table(data)), options)

@@ -20,12 +20,13 @@ from glassfold.tasks.architectures import chosen_network
 from glassfold.tasks.deployment import Deployment
 from glassfold.tasks.options import Options
 from glassfold.tasks.predictions import Predictions
-from glassfold.tasks.protocol import Setup
-from glassfold.tasks.rows import RowByRow, three_parts
+from glassfold.tasks.protocol import Examples, Setup
+from glassfold.tasks.rows import RowByRow, rows_of, three_parts
 from glassfold.tasks.spaces.space import Space
 from glassfold.tasks.subject import Subject, picked, positions_of
 from glassfold.tasks.text.networks import MOST_ATTENDED, RECIPE, named_networks
 from glassfold.tasks.text.space import substitutes_of, text_space
+from glassfold.tasks.traits import Trait, lengths
 from glassfold.tasks.variation import Perturbation, Variation
 
 
@@ -65,6 +66,13 @@ class TextTask(RowByRow):
 
     def predict_in_parts(self, net: Network, data: Data) -> Iterator[Predictions]:
         return super().predict_in_parts(net, as_column(data, self.column))
+
+    def read(self, data: Data) -> Data:
+        return read_table(as_column(data, self.column))
+
+    def traits(self, examples: Examples, data: Data) -> list[Trait]:
+        texts = rows_of(examples, data).column(self.column).texts()
+        return [lengths("words", map(words_of, texts))]
 
     def subject(self, net: Network, data: Data) -> Subject:
         table = read_table(as_column(data, self.column))

@@ -15,6 +15,7 @@ from glassfold.core.types import Seq, Token, Type
 from glassfold.data.kinds import Data
 from glassfold.data.notes import note
 from glassfold.data.readers.pairs import Pair, read_pairs, read_sources
+from glassfold.data.readers.sources import Lines
 from glassfold.data.schema.languages import Language, pieces, split_pairs
 from glassfold.data.schema.words import UNKNOWN
 from glassfold.decoding.decode import Decoding, Sentence, decode
@@ -30,6 +31,7 @@ from glassfold.tasks.outputs import Outcomes
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.protocol import Examples, Setup, Task
 from glassfold.tasks.subject import Outputs, Subject
+from glassfold.tasks.traits import Trait, lengths
 from glassfold.tasks.translation.metrics import compared, translation_metrics
 from glassfold.tasks.translation.networks import LINEAR_RECIPE, linear, named_networks, recipe_for
 from glassfold.training.fit import fit
@@ -79,6 +81,16 @@ class TranslationTask(Task):
 
     def examples(self, data: Data) -> Examples:
         return self._examples(read_pairs(data)[0])
+
+    def read(self, data: Data) -> Data:
+        return Lines.of(data)
+
+    def unlabelled(self, data: Data) -> Examples:
+        sources, _ = read_sources(data)
+        return Examples((self._encode(sources), None), None, np.arange(len(sources)) + 1)
+
+    def traits(self, examples: Examples, data: Data) -> list[Trait]:
+        return [lengths("tokens", examples.xs[0])]
 
     def answers(self, net: Network, examples: Examples) -> pd.DataFrame:
         sources = list(dict.fromkeys(examples.context))

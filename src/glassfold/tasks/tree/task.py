@@ -13,6 +13,7 @@ from glassfold.core.values import TreeValue
 from glassfold.core.wiring import graph
 from glassfold.data.kinds import Data
 from glassfold.data.notes import note
+from glassfold.data.readers.sources import Lines
 from glassfold.data.readers.trees import UNLABELLED, ParsedTree, read_trees
 from glassfold.data.schema.splits import split
 from glassfold.data.schema.targets import UNSEEN, Classes, classes_of, in_natural_order, label_cells
@@ -27,6 +28,7 @@ from glassfold.tasks.options import Options
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.protocol import Examples, Setup, Task
 from glassfold.tasks.subject import Subject
+from glassfold.tasks.traits import Trait, lengths
 from glassfold.tasks.tree.networks import RECIPE, named_networks
 
 
@@ -80,6 +82,17 @@ class TreeTask(Task):
 
     def examples(self, data: Data) -> Examples:
         return self._examples(*_with_root_labels(data))
+
+    def read(self, data: Data) -> Data:
+        return Lines.of(data)
+
+    def unlabelled(self, data: Data) -> Examples:
+        trees, _ = read_trees(data)
+        return Examples([*map(self._encode, trees)], None, np.array([t.line for t in trees]))
+
+    def traits(self, examples: Examples, data: Data) -> list[Trait]:
+        leaves = (np.flatnonzero(tree.children[:, 0] < 0) for tree in examples.xs)
+        return [lengths("words", leaves)]
 
     def predict(self, net: Network, data: Data) -> Predictions:
         trees, source = read_trees(data)

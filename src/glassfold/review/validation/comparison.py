@@ -1,0 +1,285 @@
+"""`glassfold compare`: two models on the same rows."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, final
+
+import numpy as np
+import pandas as pd
+
+from glassfold.core.term import Network
+from glassfold.data.kinds import Data
+from glassfold.data.notes import note
+from glassfold.data.readers.cells import name_key
+from glassfold.data.schema.targets import UNSEEN, Classes, Quantity
+from glassfold.drawing.markup import figure
+from glassfold.errors import GlassfoldError, aligned, counted
+from glassfold.ndarrays import Bools, Ints
+from glassfold.review.bootstrap import middle_95, resampled
+from glassfold.review.evaluation import RATES, spelt, title_of
+from glassfold.review.origin import Origin
+from glassfold.review.scores import FEWEST_ROWS
+from glassfold.review.validation.evidence import percent
+from glassfold.review.validation.slices import slices
+from glassfold.tasks.outputs import Outcomes
+from glassfold.tasks.protocol import Examples, Task
+from glassfold.tasks.traits import Trait
+from glassfold.tasks.variation import amount
+
+_USUAL_SHARE, _MOST_MOVES, _MOST_SHOWN = 0.1, 20, 5
+
+
+class Contender(NamedTuple):
+    name: str
+    task: Task
+    net: Network
+    origin: Origin
+
+
+@final
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """What `Model.compare` gives. A difference is the second model's score less the first's."""
+
+    models: list[str]
+    rows: int
+    metrics: list[dict[str, float]]  # one for each model
+    differences: dict[str, dict[str, Any]]  # by metric, its `difference` and that one's `interval`
+    changed: float  # the share of the rows
+    changes: list[
+        dict[str, Any]
+    ]  # each such row, with what it "was" and "becomes", and its "truth"
+    slices: list[dict[str, Any]]  # where answers change most
+    within: float | None = None  # by how much a quantity may move and count as the same
+    seen: int = 0  # how many of the rows either model saw in training
+    unseen: "Comparison | None" = None  # without those, if enough are left
+
+    @property
+    def metric(self) -> str:
+        return next(iter(self.differences))
+
+    @property
+    def difference(self) -> float:
+        return self.differences[self.metric]["difference"]
+
+    @property
+    def interval(self) -> list[float] | None:
+        """The middle 95% of a paired bootstrap; None if the rows are too few."""
+        return self.differences[self.metric]["interval"]
+
+    @property
+    def verdict(self) -> str:
+        """In plain words, which model is better on the main metric."""
+        if self.unseen:
+            return (
+                f"Without the {counted(self.seen, 'row')} seen in training: {self.unseen.verdict}"
+            )
+        lead, on = self.difference * (1 if self.metric in RATES else -1), title_of(self.metric)
+        flattered = " Rows seen in training may flatter them." * bool(self.seen)
+        if not lead:
+            return f"They are level on {on}.{flattered}"
+        better, worse = self.models[:: -1 if lead > 0 else 1]
+        is_luck = self.interval is None or self.interval[0] <= 0 <= self.interval[1]
+        luck = "which may be luck" if is_luck else "which is more than luck would explain"
+        return f"{better} leads {worse} by {figure(abs(lead), 2)} on {on}, {luck}.{flattered}"
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `glassfold compare --json` prints."""
+        main = {key: getattr(self, key) for key in ("metric", "difference", "interval", "verdict")}
+        return vars(self) | main | {"unseen": self.unseen and self.unseen.to_dict()}
+
+    def to_frame(self) -> pd.DataFrame:
+        """The rows whose answers changed."""
+        rows = [{"row": own["row"], **own.get("ids", {}), **own} for own in self.changes]
+        frame = pd.DataFrame(rows, columns=None if rows else ["row", "was", "becomes", "truth"])
+        return frame.drop(columns="ids", errors="ignore")
+
+    def _table(self) -> str:
+        rows = [[f"{counted(self.rows, 'row')} scored", *self.models, "difference", "95% interval"]]
+        for metric, own in self.differences.items():
+            difference, *ends = (
+                figure(x, 3, True) for x in (own["difference"], *(own["interval"] or ()))
+            )
+            scores = (spelt(metric, each[metric]) for each in self.metrics)
+            rows.append([title_of(metric), *scores, difference, " to ".join(ends)])
+        return aligned(rows)
+
+    def _whose(self) -> str:
+        moved = "changed" if self.within is None else f"moved by more than {figure(self.within)}"
+        if not self.changes:
+            return f"No answer {moved}."
+        lines = [
+            f"The answer {moved} for {counted(len(self.changes), 'row')} ({percent(self.changed)})."
+        ]
+        moves = Counter((own["was"], own["becomes"]) for own in self.changes)
+        if self.within is None and len(moves) <= max(_MOST_MOVES, len(self.changes) / 3):
+            right = Counter(
+                (c["was"], c["becomes"]) for c in self.changes if c["becomes"] == c["truth"]
+            )
+            table = [
+                [f"  {move[0]} → {move[1]}", f"{count:,}", f"{right[move]:,}"]
+                for move, count in moves.most_common(_MOST_SHOWN)
+            ]
+            lines.append(aligned([["", "rows", "now right"], *table]))
+        lines += [
+            f"It did for {percent(own['changed'])} of the {counted(own['rows'], 'row')} where "
+            f"{own['where']}."
+            for own in self.slices[:_MOST_SHOWN]
+        ]
+        return "\n".join(lines)
+
+    def __repr__(self) -> str:
+        parts = [self._table()]
+        if self.seen:
+            rest = "Without them:" if self.unseen else "Too few others are left to score."
+            parts.append(f"One model or both saw {self.seen:,} of these rows in training. {rest}")
+        return "\n\n".join(
+            [*parts, *([self.unseen._table()] if self.unseen else []), self._whose(), self.verdict]
+        )
+
+
+class _Scored(NamedTuple):
+    task: Task
+    examples: Examples
+    answers: Any
+
+    def at(self, rows: Ints) -> "_Scored":
+        return _Scored(self.task, self.examples.at(rows), self.answers.take(rows, axis=0))
+
+
+def compare(
+    both: list[Contender], data: Data, reads: list[Data], within: float | None
+) -> Comparison:
+    """`reads` is the data as each model read it."""
+    first, second = (own.task for own in both)
+    if within is not None and not isinstance(first.target, Quantity):
+        raise GlassfoldError(
+            "`within` is for a quantity. Any other answer is the same or it is not."
+        )
+    if isinstance(first.target, Quantity):
+        within = _USUAL_SHARE * first.target.scale if within is None else amount("within", within)
+    each = [own.task.examples(read) for own, read in zip(both, reads, strict=True)]
+    _, *places = np.intersect1d(each[0].keys, each[1].keys, return_indices=True)
+    order = np.argsort(places[0])
+    if (lone := max(len(own.keys) for own in each) - len(order)) and not len(order):
+        raise GlassfoldError("No row can be scored by both models.")
+    if lone:
+        note(f"Left out {counted(lone, 'row')} that only one of the models can score.")
+    each = [own.at(rows[order]) for own, rows in zip(each, places, strict=True)]
+    weights = next((own.weights for own in each if own.weights is not None), None)
+    scored = [
+        _Scored(own.task, replace(rows, weights=weights), own.task.answers(own.net, rows))
+        for own, rows in zip(both, each, strict=True)
+    ]
+    is_seen = np.any(
+        [
+            own.origin.has_seen(s.task, s.examples, data)
+            for own, s in zip(both, scored, strict=True)
+        ],
+        axis=0,
+    )
+    traits = {
+        trait.name: trait
+        for (task, rows, _), read in zip(scored, reads, strict=True)
+        for trait in task.traits(rows, read) + task.protected(rows, read, ())
+        if not task.steps_ahead  # neighbouring rows go together, so chance cannot be ruled out
+    }
+    names, ids = (
+        [own.name for own in both],
+        first.ids(each[0], reads[0]) | second.ids(each[1], reads[1]),
+    )
+    found = replace(
+        _compared(names, scored, [*traits.values()], within, ids), seen=int(is_seen.sum())
+    )
+    if not found.seen or len(new := np.flatnonzero(~is_seen)) < FEWEST_ROWS:
+        return found
+    ids = {name: [own[i] for i in new] for name, own in ids.items()}
+    rest = [own.at(new) for own in scored], [own.at(new) for own in traits.values()]
+    return replace(found, unseen=_compared(names, *rest, within, ids))
+
+
+def check_alike(first: Task, second: Task) -> None:
+    def kind(task: Task) -> object:
+        target = task.target
+        rows = task.reads_tables and not task.steps_ahead
+        return rows or task.name, type(target), name_key(getattr(target, "name", ""))
+
+    is_alike = kind(first) == kind(second)
+    if is_alike and isinstance(first.target, Classes):
+        numbers = [*map(first.target.number_of(), second.target.labels)]
+        is_alike = first.target.outputs == len(numbers) and UNSEEN not in numbers
+        if (
+            is_alike
+            and (positive := second.target.positive_class) is not None
+            and numbers[positive] != first.target.positive_class
+        ):
+            note(
+                "The models look for different classes, so their precision and recall are not "
+                "alike."
+            )
+    if not is_alike:
+        said = (f"a {task.name} model of {task.target.describe()}" for task in (first, second))
+        raise GlassfoldError(
+            "These models cannot be compared: one is {}; the other is {}.".format(*said)
+        )
+
+
+def _compared(
+    names: list[str],
+    scored: list[_Scored],
+    traits: list[Trait],
+    within: float | None,
+    ids: dict[str, list[Any]],
+) -> Comparison:
+    count = len(scored[0].examples.keys)
+    metrics = [
+        task.measure(answers, rows.ys, weights=rows.weights) for task, rows, answers in scored
+    ]
+    # Both get the same resamples, which pairs them.
+    draws = [
+        resampled(task, {"": answers}, rows) if count >= FEWEST_ROWS else None
+        for task, rows, answers in scored
+    ]
+    differences = {
+        metric: {
+            "difference": metrics[1][metric] - score,
+            "interval": draws[0]
+            and draws[1]
+            and [*middle_95(draws[1]["", metric] - draws[0]["", metric])],
+        }
+        for metric, score in metrics[0].items()
+        if metric in metrics[1]
+    }
+    was, becomes = (task.outcomes(answers, rows) for task, rows, answers in scored)
+    before, after, truths, is_changed = _answers(scored[0].task, was, becomes, within)
+    keys, dated = scored[0].examples.keys.tolist(), was.series
+    if dated is not None:
+        keys = [*map(dated.spelt, range(count))]
+    changes = [
+        {"row": keys[i], "was": before[i], "becomes": after[i], "truth": truths[i]}
+        | ({"ids": {name: own[i] for name, own in ids.items()}} if ids else {})
+        for i in np.flatnonzero(is_changed).tolist()
+    ]
+    where = [
+        {"columns": own.columns, "where": own.where, "rows": own.rows, "changed": own.inside.value}
+        for own in slices(traits, is_changed)
+    ]
+    return Comparison(
+        names, count, metrics, differences, float(is_changed.mean()), changes, where, within
+    )
+
+
+def _answers(
+    task: Task, was: Outcomes, becomes: Outcomes, within: float | None
+) -> tuple[Any, Any, Any, Bools]:
+    """Each model's answers, the truths, and which answers differ."""
+    if was.numbers is not None and becomes.numbers is not None:
+        (before, truths), (after, _) = was.numbers, becomes.numbers
+        return before.tolist(), after.tolist(), truths.tolist(), np.abs(after - before) > within
+    before, after, truths = was.guesses, becomes.guesses, was.truths
+    if was.classes is not None and becomes.classes is not None:
+        labels = np.array([*task.target.values(), None], object)
+        ours = np.array([*map(task.target.number_of(), becomes.classes[0])])
+        each = was.classes[3], ours[becomes.classes[3]], was.classes[2]
+        before, after, truths = (labels[own].tolist() for own in each)
+    return before, after, truths, np.array([a != b for a, b in zip(before, after, strict=True)])

@@ -1,0 +1,120 @@
+"""How a table's main columns move the output: Friedman's partial dependence."""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from glassfold.core.term import Network
+from glassfold.data.schema.targets import Classes
+from glassfold.drawing.shapes import Axis, Shape
+from glassfold.ndarrays import Floats, Ints
+from glassfold.review.validation.profile import some
+from glassfold.tasks import outputs
+from glassfold.tasks.protocol import Examples, Task
+from glassfold.tasks.subject import picked
+from glassfold.tasks.traits import Trait
+
+_COLUMNS, _PAIRS, _ROWS, _POINTS, _POINTS_OF_A_PAIR = 8, 4, 200, 20, 8
+_LEAST_SHARE = 0.02  # of the output's deviation; less is rounding, or of no account
+
+
+class Pair(NamedTuple):
+    shape: Shape  # what the two add together, beyond what each adds alone
+    strength: float  # the deviation of that, over the output's
+
+
+class Effects(NamedTuple):
+    shapes: list[Shape]
+    pairs: list[Pair]
+    rows: int
+
+
+class _Prober(NamedTuple):
+    """Runs some rows, each with a few of its columns taken from other rows."""
+
+    task: Task
+    net: Network
+    examples: Examples
+    traits: list[Trait]
+    output: int
+
+    def run(self, rows: Ints, donors: dict[int, Ints]) -> Floats:
+        xs = picked(self.examples.xs, rows)
+        for column, own in donors.items():
+            is_taken = (np.arange(len(self.traits)) == column)[None]
+            xs = self.task.mixed(xs, picked(self.examples.xs, own), is_taken)
+        ys = self.task.answers(self.net, Examples(xs, None, rows))
+        others = np.delete(ys, self.output, axis=1)
+        return ys[:, self.output] - (others.mean(axis=1) if others.size else 0)
+
+    def dependence(self, rows: Ints, grids: dict[int, Ints]) -> Floats:
+        *donors, own = np.meshgrid(*grids.values(), rows, indexing="ij")
+        given = {column: each.ravel() for column, each in zip(grids, donors, strict=True)}
+        return self.run(own.ravel(), given).reshape(own.shape).mean(axis=-1)
+
+    def grid(self, column: int, most: int) -> tuple[Axis, Ints]:
+        """Quantiles, or the commonest categories; and a row that has each."""
+        trait = self.traits[column]
+        present = np.flatnonzero(~np.isnan(trait.values))
+        if trait.kind == "category":
+            _, firsts, counts = np.unique(trait.values, return_index=True, return_counts=True)
+            donors = firsts[np.argsort(-counts, kind="stable")[:most]]
+            return Axis(
+                trait.name, np.array([*map(trait.spelt, trait.values[donors])], object)
+            ), donors
+        _, firsts = np.unique(trait.values[present], return_index=True)
+        donors = present[firsts]
+        if len(donors) > most:
+            ordered = present[np.argsort(trait.values[present], kind="stable")]
+            if 2 * np.unique(trait.values[present], return_counts=True)[1].max() > len(present):
+                ordered = donors  # one value would take most of the points
+            donors = ordered[((np.arange(most) + 0.5) / most * len(ordered)).astype(int)]
+            donors = donors[np.unique(trait.values[donors], return_index=True)[1]]
+        points = trait.values[donors]
+        return Axis(
+            trait.name, (points * 86400).astype("M8[s]") if trait.kind == "date" else points
+        ), donors
+
+
+def effects(
+    task: Task, net: Network, examples: Examples, traits: list[Trait], ranked: list[str]
+) -> Effects:
+    """Of many classes, for the positive one, or else the first."""
+    target, places = task.target, {own.name: i for i, own in enumerate(traits)}
+    output = (target.positive_class or 0) if isinstance(target, Classes) else 0
+    meaning = (outputs.explained(target, net).meanings or [""])[output].partition(
+        ", measured from"
+    )[0]
+    prober, rows = _Prober(task, net, examples, traits, output), some(len(examples.keys), _ROWS)
+    main = [i for i in map(places.__getitem__, ranked) if len(prober.grid(i, _POINTS)[1]) > 1][
+        :_COLUMNS
+    ]
+    plain, shapes = prober.run(rows, {}), []
+    for column in main:
+        axis, donors = prober.grid(column, _POINTS)
+        shapes.append(
+            Shape((axis,), prober.dependence(rows, {column: donors}) - plain.mean(), meaning)
+        )
+    return Effects(shapes, _pairs(prober, main, rows, meaning) if np.ptp(plain) else [], len(rows))
+
+
+def _pairs(prober: _Prober, main: list[int], rows: Ints, meaning: str) -> list[Pair]:
+    """A pair's strength is the size of the second difference, between each row and another."""
+    rows = np.tile(rows, 4)
+    donors = np.random.default_rng(0).integers(len(prober.examples.keys), size=len(rows))
+    plain, alone = prober.run(rows, {}), {i: prober.run(rows, {i: donors}) for i in main}
+    strengths = {}
+    for i, j in itertools.combinations(main, 2):
+        both = prober.run(rows, {i: donors, j: donors})
+        strengths[i, j] = float(
+            np.sqrt(np.mean((both - alone[i] - alone[j] + plain) ** 2)) / 2 / plain.std()
+        )
+    found = []
+    for pair in sorted(strengths, key=lambda pair: -strengths[pair])[:_PAIRS]:
+        if strengths[pair] >= _LEAST_SHARE:
+            axes, grids = zip(*(prober.grid(i, _POINTS_OF_A_PAIR) for i in pair), strict=True)
+            both = prober.dependence(rows[: _ROWS // 2], dict(zip(pair, grids, strict=True)))
+            rest = both - both.mean(0, keepdims=True) - both.mean(1, keepdims=True) + both.mean()
+            found.append(Pair(Shape(axes, rest, meaning), strengths[pair]))
+    return found

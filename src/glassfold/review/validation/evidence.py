@@ -1,0 +1,96 @@
+"""What counts as evidence, and what is made of it: a finding."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeAlias, final
+
+import numpy as np
+import scipy  # its `stats` is slow to import, and is loaded on first use
+
+from glassfold.ndarrays import Floats
+
+ALPHA = 0.01  # the chance of a false finding that each check allows itself, over all it compares
+_Z_95 = 1.959963984540054
+Severity: TypeAlias = Literal["high", "medium", "low"]
+
+
+@final
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    columns: list[str]
+    message: str
+    severity: Severity
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+
+def worst_first(findings: list[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: ("high", "medium", "low").index(finding.severity))
+
+
+def is_beyond_chance(p: Any, comparisons: float = 1) -> Any:
+    """Bonferroni's correction."""
+    return p * comparisons < ALPHA
+
+
+def p_of(z: Any) -> Any:
+    """One-sided."""
+    return scipy.special.ndtr(-z)
+
+
+def p_of_count(count: int, rows: int, chance: float) -> float:
+    """Two-sided and exact."""
+    binomial = scipy.stats.binom
+    return 2 * min(binomial.cdf(count, rows, chance), binomial.sf(count - 1, rows, chance))
+
+
+def wilson(share: Any, rows: Any, z: float = _Z_95) -> tuple[Any, Any]:
+    spread = z**2 / rows
+    middle = (share + spread / 2) / (1 + spread)
+    half = np.sqrt(spread * share * (1 - share) + spread**2 / 4) / (1 + spread)
+    return np.maximum(middle - half, 0), np.minimum(middle + half, 1)
+
+
+class Estimate(NamedTuple):
+    """A mean with its 95% interval. Weighted rows are worth Kish's effective number of `rows`."""
+
+    value: float
+    low: float
+    high: float
+    rows: float
+    error: float  # the standard error
+
+    @staticmethod
+    def of(values: np.ndarray, weights: Floats | None = None) -> "Estimate | None":
+        """Of booleans, a share."""
+        if not len(values):
+            return None
+        weights = np.ones(len(values)) if weights is None else weights
+        rows, mean = weights.sum() ** 2 / (weights @ weights), np.average(values, weights=weights)
+        variance = np.average((values - mean) ** 2, weights=weights)
+        error = math.sqrt(variance / (rows - 1)) if rows > 1.01 else math.inf
+        half = error * scipy.special.stdtrit(max(rows - 1, 1), 0.975)
+        low, high = wilson(mean, rows) if values.dtype == bool else (mean - half, mean + half)
+        return Estimate(*map(float, (mean, low, high, rows, error)))
+
+
+def worth(values: Floats, is_series: bool) -> float:
+    """How many independent rows each of these is worth. In a series, neighbours go together."""
+    present = values[~np.isnan(values)]
+    if not is_series or len(present) < 3 or not np.ptp(present):
+        return 1.0
+    centred = present - present.mean()
+    likeness = max(0.0, float(centred[1:] @ centred[:-1] / (centred @ centred)))
+    return (1 - likeness) / (1 + likeness)
+
+
+def percent(share: float) -> str:
+    """
+    >>> [percent(share) for share in (0, 0.00004, 0.034, 0.5, 0.9996, 1)]
+    ['0%', '0.004%', '3.4%', '50%', '99.96%', '100%']
+    """
+    rest = min(abs(share), abs(1 - share))
+    digits = 0 if not 0 < rest < 0.0995 else max(1, -math.floor(math.log10(100 * rest)))
+    return f"{share:.{min(digits, 6)}%}".replace("-", "−")

@@ -1,0 +1,66 @@
+"""Two ways in which the answers leak into a test: by a column, and by rows that repeat."""
+
+from itertools import pairwise
+
+import numpy as np
+import pandas as pd
+import scipy
+
+from glassfold.review.validation.association import Association
+from glassfold.review.validation.evidence import Finding, is_beyond_chance, percent
+from glassfold.tasks.traits import Trait
+
+_NEARLY_CERTAIN, _STRONG, _FAR_AHEAD, _MOST_LEAKS = 0.98, 0.84, 3, 3
+_LEAST_REPEATED, _MANY_REPEATED, _ROWS_TRIED = 0.005, 0.05, 5000
+
+
+def leaks(ranked: list[Association]) -> list[Association]:
+    """The columns that alone all but fix the target, or that do far better than all the others.
+    Where a model has only one, it is meant to."""
+    count = sum(own.strength >= _NEARLY_CERTAIN for own in ranked) if ranked[1:] else 0
+    for place, (own, following) in enumerate(pairwise(ranked[: _MOST_LEAKS + 1])):
+        left, left_by_others = 1 - own.strength, 1 - max(following.strength, 0)
+        if own.strength >= _STRONG and _FAR_AHEAD * left < left_by_others:
+            count = max(count, place + 1)
+    return [own for own in ranked[:count] if is_beyond_chance(own.p, len(ranked))]
+
+
+def leakage(leak: Association, target: str) -> Finding:
+    return Finding(
+        "leakage",
+        [leak.column],
+        f"Column {leak.column!r} may leak the target: alone it predicts {target!r}, with "
+        f"{leak.in_words}. If it is not known before the outcome, the scores flatter the model. "
+        "Then train again, and leave it out with --ignore.",
+        "high",
+    )
+
+
+def chance_of_repeats(traits: list[Trait]) -> float:
+    """The share of rows that would be among the others even if none had been copied.
+
+    Where rows repeat by chance, so do rows that differ in one value; and a copy has no such
+    neighbours. So each column in turn is given another row's value, and the matches are counted."""
+    hashes = [pd.util.hash_array(own.values) * np.uint64(2 * i + 1) for i, own in enumerate(traits)]
+    whole, random = sum(hashes[1:], hashes[0]), np.random.default_rng(0)
+    rows, donors = random.integers(len(whole), size=(2, _ROWS_TRIED))
+    known, most = np.unique(whole), 0.0
+    for own in hashes:
+        moved = (whole[rows] - own[rows] + own[donors])[own[rows] != own[donors]]
+        is_known = known[known.searchsorted(moved) % len(known)] == moved
+        most = max(most, is_known.sum() / max(len(moved), _ROWS_TRIED / 10))
+    return float(most)
+
+
+def overlap(seen: int, rows: int, chance: float | None, which: str, sequel: str) -> list[Finding]:
+    """A row is likelier than its neighbours to be a common one, so the chance is doubled. Only for
+    a table is it known."""
+    p = scipy.stats.binom.sf(seen - 1, rows, min(1, 2 * (chance or 0) + 1e-3)) if seen else 1
+    if seen < _LEAST_REPEATED * rows or not is_beyond_chance(p):
+        return []
+    beyond = ", which is more than chance would give" * (chance is not None)
+    message = (
+        f"{seen:,} of the {rows:,} {which} ({percent(seen / rows)}) repeat a row that was seen in "
+        f"training{beyond}. {sequel}"
+    )
+    return [Finding("overlap", [], message, "high" if seen >= _MANY_REPEATED * rows else "medium")]

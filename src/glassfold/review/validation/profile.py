@@ -1,0 +1,106 @@
+"""What a model keeps of its training rows, to check other data by. It holds no row."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, final
+
+import numpy as np
+
+from glassfold.core.semantics.large import stages
+from glassfold.core.term import Network
+from glassfold.data.kinds import Data
+from glassfold.data.schema.targets import UNSEEN, Classes, Quantity
+from glassfold.ndarrays import Floats, Ints
+from glassfold.review.validation.association import Association, associations
+from glassfold.review.validation.histograms import Histogram
+from glassfold.review.validation.leakage import chance_of_repeats, leaks
+from glassfold.tasks.outputs import decisions, probabilities
+from glassfold.tasks.protocol import Examples, Setup, Task
+from glassfold.tasks.traits import Trait
+
+_MOST_ROWS, _MOST_PREDICTED, _MOST_OF_A_LARGE_NETWORK = 100_000, 5000, 200
+
+
+@final
+@dataclass(frozen=True)
+class Profile:
+    inputs: list[Histogram]
+    target: Histogram | None = None
+    predictions: Histogram | None = None
+    mean_prediction: float | None = None
+    leaks: list[Association] = field(default_factory=list)
+    chance_of_repeats: float | None = None
+
+    @staticmethod
+    def of(setup: Setup, data: Data) -> "Profile":
+        task, count = setup.task, len(setup.train.ys)
+        examples = setup.train if count <= _MOST_ROWS else setup.train.at(some(count, _MOST_ROWS))
+        traits, target = task.traits(examples, data), target_trait(task, examples)
+        inputs = [Histogram.of(own, bool(task.steps_ahead)) for own in traits]
+        found = Profile(inputs, target and Histogram.of(target))
+        if target is None or not task.is_tabular:
+            return found
+        chance = chance_of_repeats([*traits, target]) * count / len(examples.ys)
+        return replace(found, leaks=leaks(associations(traits, target)), chance_of_repeats=chance)
+
+    def with_predictions(self, task: Task, net: Network, setup: Setup) -> "Profile":
+        """A network is surer of the rows that it was fitted to, so others are used if there are."""
+        if self.target is None:
+            return self
+        examples = setup.validation if len(setup.validation.ys) else setup.train
+        rows = some(len(examples.ys), affordable(net, _MOST_PREDICTED))
+        predicted = prediction_trait(task, task.answers(net, examples.at(rows)))
+        mean = None if predicted.kind == "category" else float(predicted.values.mean())
+        return replace(self, predictions=Histogram.of(predicted), mean_prediction=mean)
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self) | {"leaks": [*map(list, self.leaks)]}
+
+    @staticmethod
+    def from_json(own: Mapping[str, Any]) -> "Profile":
+        lone = {key: own[key] and Histogram(**own[key]) for key in ("target", "predictions")}
+        inputs, found = (
+            [Histogram(**h) for h in own["inputs"]],
+            [Association(*a) for a in own["leaks"]],
+        )
+        return Profile(**{**own, **lone, "inputs": inputs, "leaks": found})
+
+    @staticmethod
+    def of_stand_ins(task: Task) -> "Profile | None":
+        """For a model that was saved without one."""
+        traits = task.typical_traits()
+        return Profile([*map(Histogram.of, traits)]) if traits else None
+
+
+def some(count: int, most: int) -> Ints:
+    return np.sort(np.random.default_rng(0).permutation(count)[:most])
+
+
+def affordable(net: Network, rows: int) -> int:
+    return min(rows, _MOST_OF_A_LARGE_NETWORK) if stages(net) else rows
+
+
+def target_trait(task: Task, examples: Examples) -> Trait | None:
+    """None for a translation, and for a forecast, whose target is among its inputs."""
+    target, ys = task.target, examples.ys
+    if isinstance(target, Classes):
+        labels = (*target.labels, "a class not seen in training")
+        return Trait(
+            target.name, np.where(ys == UNSEEN, target.outputs, ys) * 1.0, "category", labels
+        )
+    is_plain = isinstance(target, Quantity) and not task.steps_ahead
+    return Trait(target.name, ys + target.origin) if is_plain else None
+
+
+def prediction_trait(task: Task, answers: Floats) -> Trait:
+    """The quantity, or the positive class's probability, or else the class. A probability is
+    rounded, so that a move among the all but certain is no shift."""
+    target = task.target
+    if not isinstance(target, Classes):
+        return Trait(f"the predicted {target.name}", answers[:, 0] + target.origin)
+    if (positive := target.positive_class) is not None:
+        return Trait(
+            f"the probability of {target.labels[positive]!r}",
+            probabilities(answers)[:, positive].round(3),
+        )
+    return Trait("the predicted class", decisions(target, answers) * 1.0, "category", target.labels)

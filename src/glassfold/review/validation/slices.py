@@ -1,0 +1,179 @@
+"""The slices of the rows in which some loss is highest: one or two conditions on their traits."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import scipy
+
+from glassfold.drawing.markup import figure
+from glassfold.errors import counted
+from glassfold.ndarrays import Bools, Floats, Ints
+from glassfold.review.validation.evidence import (
+    Estimate,
+    Finding,
+    is_beyond_chance,
+    p_of,
+    percent,
+    wilson,
+)
+from glassfold.tasks.traits import Trait
+
+_BINS, _MOST_LEVELS, _FEWEST_ROWS, _LARGEST_SHARE = 10, 100, 10, 0.6
+_BEAM, _MOST_SLICES, _LEAST_RATIO, _MARGIN = 8, 6, 1.25, 3.0
+
+
+class Slice(NamedTuple):
+    columns: list[str]
+    conditions: list[str]
+    rows: int
+    inside: Estimate
+    outside: Estimate
+
+    @property
+    def where(self) -> str:
+        return ", and ".join(self.conditions)
+
+
+class _Conditions(NamedTuple):
+    """All those on one trait. Each is a run of its bins, from a start up to a stop."""
+
+    trait: Trait
+    cuts: Floats
+    bins: Ints
+    starts: Ints
+    stops: Ints
+
+    @staticmethod
+    def on(trait: Trait) -> "_Conditions":
+        cuts = trait.cuts(_BINS)
+        bins = trait.binned(cuts)
+        if trait.kind == "category":
+            starts = np.argsort(-np.bincount(bins), kind="stable")[:_MOST_LEVELS]
+            return _Conditions(trait, cuts, bins, starts, starts + 1)
+        starts, stops = np.triu_indices(missing := len(cuts) + 2, 1)
+        return _Conditions(
+            trait, cuts, bins, np.append(starts, missing - 1), np.append(stops, missing)
+        )
+
+    def sums(self, rows: Ints, values: Floats) -> Floats:
+        totals = np.bincount(self.bins[rows], values[rows], self.stops.max())
+        running = np.append(0, totals.cumsum())
+        return running[self.stops] - running[self.starts]
+
+    def holds(self, i: int) -> Bools:
+        return (self.starts[i] <= self.bins) & (self.bins < self.stops[i])
+
+    def in_words(self, i: int) -> str:
+        trait, start, ends = self.trait, self.starts[i], [-np.inf, *self.cuts, np.inf]
+        if trait.kind == "category":
+            return f"{trait.name} is {trait.spelt(start)!r}"
+        if start > len(self.cuts):
+            return f"{trait.name} is missing"
+        return trait.between(ends[start], ends[self.stops[i]])
+
+
+class _Candidate(NamedTuple):
+    floor: float  # what its mean loss is at least, by a wide margin
+    parts: tuple[tuple[_Conditions, int], ...]
+
+    def holds(self) -> Bools:
+        return np.logical_and.reduce([own.holds(i) for own, i in self.parts])
+
+
+class _Loss:
+    """Of mistakes, Fisher's exact test decides; of sizes, Wilcoxon's test of their ranks."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self.is_share, self.values = values.dtype == bool, values.astype(float)
+        self.ones, self.squares = np.ones(len(values)), self.values**2
+        self.scores = self.values if self.is_share else pd.Series(values).rank().to_numpy()
+
+    def p(self, among: Ints | Bools, counts: Floats, sums: Floats) -> Floats:
+        """That so many rows from `among` these have scores with such a sum, or more."""
+        scores = self.scores[among]
+        total = len(scores)
+        if self.is_share:
+            return scipy.stats.hypergeom.sf(
+                sums.round() - 1, total, round(scores.sum()), counts.round()
+            )
+        variance = counts * (total - counts) / max(total - 1, 1) * scores.var()
+        return p_of((sums - counts * scores.mean()) / np.sqrt(np.maximum(variance, 1e-12)))
+
+    def stands_out(self, inside: Bools, among: Bools, comparisons: float = 1) -> bool:
+        own = self.scores[inside & among]
+        sums = np.array([[len(own)], [own.sum()]], float)
+        return bool(len(own) and is_beyond_chance(self.p(among, *sums)[0], comparisons))
+
+    def floor(self, counts: Floats, sums: Floats, squares: Floats) -> Floats:
+        means = sums / counts
+        if self.is_share:
+            return wilson(means.clip(0, 1), counts, _MARGIN)[0]
+        return means - _MARGIN * np.sqrt(np.maximum(squares / counts - means**2, 0) / counts)
+
+
+def slices(traits: list[Trait], losses: np.ndarray) -> list[Slice]:
+    """The worst first. Each stands out even among the rows that those before it leave."""
+    loss, everyone = _Loss(losses), np.ones(len(losses), bool)
+    if not np.ptp(loss.values):
+        return []
+    each = [*map(_Conditions.on, traits)]
+    count = sum(len(own.starts) for own in each)
+
+    def best(parent: _Candidate | None, comparisons: float) -> Iterator[_Candidate]:
+        """For each trait, the condition that does most within the parent."""
+        parts = parent.parts if parent else ()
+        rows = np.flatnonzero(parent.holds() if parent else everyone)
+        for own in (own for own in each if not any(own is other for other, _ in parts)):
+            given = loss.ones, loss.values, loss.squares, loss.scores
+            counts, sums, squares, scores = (own.sums(rows, values) for values in given)
+            elsewhere = (loss.values.sum() - sums) / np.maximum(len(losses) - counts, 1)
+            is_sized = (counts >= _FEWEST_ROWS) & (counts <= _LARGEST_SHARE * len(losses))
+            kept = np.flatnonzero(is_sized & (sums >= _LEAST_RATIO * elsewhere * counts))
+            floors = loss.floor(counts[kept], sums[kept], squares[kept])
+            for i, floor in sorted(zip(kept, floors, strict=True), key=lambda pair: -pair[1])[:3]:
+                p = loss.p(everyone, counts[[i]], scores[[i]])[0]
+                if not comparisons or is_beyond_chance(p, comparisons):
+                    yield _Candidate(floor, (*parts, (own, i)))
+                    break
+
+    # Single conditions and pairs get half of the allowance each. The pairs that a parent could
+    # have led to count too, since the parents were chosen on the same rows.
+    parents = sorted(best(None, 0), key=lambda own: -own.floor)[:_BEAM]
+    pairs = (pair for parent in parents for pair in best(parent, count**2))
+    found = [*best(None, 2 * count)] + [
+        pair
+        for pair in pairs
+        if all(loss.stands_out(pair.holds(), own.holds(i), count) for own, i in pair.parts)
+    ]
+    chosen, left = list[Slice](), everyone
+    for candidate in sorted(found, key=lambda own: -own.floor):
+        inside = candidate.holds()
+        is_new = np.sum(inside & left) > inside.sum() / 2 or len(candidate.parts) == 1
+        if len(chosen) < _MOST_SLICES and is_new and loss.stands_out(inside, left, count):
+            chosen.append(_slice(candidate, inside, losses))
+            left = left & ~inside
+    return chosen
+
+
+def _slice(candidate: _Candidate, inside: Bools, losses: np.ndarray) -> Slice:
+    names = [own.trait.name for own, _ in candidate.parts]
+    words = [own.in_words(i) for own, i in candidate.parts]
+    means = Estimate.of(losses[inside]), Estimate.of(losses[~inside])
+    assert means[0] and means[1]
+    return Slice(names, words, int(inside.sum()), means[0], means[1])
+
+
+def weak_slice(own: Slice, is_share: bool) -> Finding:
+    inside, outside = (
+        percent(x) if is_share else figure(x) for x in (own.inside.value, own.outside.value)
+    )
+    said = f"the model is wrong on {inside} of them" if is_share else f"the mean error is {inside}"
+    return Finding(
+        "weak_slice",
+        own.columns,
+        f"In the {counted(own.rows, 'row')} where {own.where}, {said}, against {outside} "
+        "elsewhere.",
+        "medium" if own.inside.low >= 2 * own.outside.high else "low",
+    )

@@ -1,0 +1,73 @@
+"""Worked examples: a few rows, each with its scores, and for a table with what is proved of it."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from glassfold.data.kinds import Data
+from glassfold.data.notes import note
+from glassfold.errors import GlassfoldError
+from glassfold.ndarrays import Ints
+from glassfold.review.explainer import Explainer
+from glassfold.review.guarantees.cases import Case
+from glassfold.review.guarantees.judged import Judged
+from glassfold.review.reasons import Reasons
+from glassfold.tasks.outputs import Outcomes
+from glassfold.verification.clock import Usual
+
+_OF_A_KIND, _SECONDS = 3, Usual(1.5)
+
+
+class Worked(NamedTuple):
+    reasons: Reasons
+    name: object  # its date or its file, if it has one
+    guess: str
+    truth: str
+    sufficient: Any = None
+    counterfactual: Any = None
+
+
+def worked(
+    model: Judged, data: Data, explainer: Explainer, positions: Ints, outcomes: Outcomes
+) -> dict[str, list[Worked]]:
+    """The worst mistakes, and rows drawn at random from the others."""
+    order = np.argsort(-outcomes.badness, kind="stable")
+    worst = order[outcomes.is_mistake[order]][:_OF_A_KIND]
+    usual = explainer.sampled(np.setdiff1d(order, worst), _OF_A_KIND)
+
+    def example(i: int) -> Worked:
+        key, position = explainer.subject.keys[positions[i]], int(positions[i])
+        name = (
+            outcomes.series.spelt(i) if outcomes.series else key if isinstance(key, str) else None
+        )
+        found = Worked(explainer.one(position), name, outcomes.guesses[i], outcomes.truths[i])
+        if not model.task.is_tabular:
+            return found
+        try:
+            reason, other = (case.of(model, data, position + 1, 0) for case in _cases(outcomes, i))
+        except GlassfoldError as error:
+            note(f"Nothing was proved of the worked examples. {error}")
+            return found
+        return found._replace(sufficient=reason, counterfactual=other)
+
+    return {
+        "Rows drawn at random": [*map(example, usual)],
+        "The worst mistakes": [*map(example, worst)],
+    }
+
+
+def _cases(outcomes: Outcomes, i: int) -> tuple[Case, Case]:
+    """A quantity is to stay within the mean error, and to move by that towards the truth."""
+    if outcomes.numbers is None:
+        return Case(sufficient=True, timeout=_SECONDS), Case(counterfactual=True, timeout=_SECONDS)
+    guess, truth = (own[i] for own in outcomes.numbers)
+    error = float(f"{outcomes.badness.mean() or 1:.2g}")
+    digits = 1 - int(np.floor(np.log10(error)))
+    to = (
+        (round(guess + error, digits), None)
+        if truth > guess
+        else (None, round(guess - error, digits))
+    )
+    return Case(sufficient=True, within=error, timeout=_SECONDS), Case(
+        counterfactual=True, to=to, timeout=_SECONDS
+    )
