@@ -3,6 +3,7 @@
 import inspect
 import re
 import runpy
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +12,12 @@ import pytest
 from samples import customers, notes, sales, shops
 
 import glassfold as gf
+from glassfold.cli import main
 from glassfold.formats.term_json import NODES
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+GUIDES = [page for page in PAGES if page.parent.name == "guides"]
 
 
 def blocks(page):
@@ -52,6 +55,8 @@ assert (frame["prediction"] == "left").equals(frame["p(left)"] > 0.2)""",
     "table-networks": """
 assert "spend × colour" in model.show()
 assert "colour" in open("shapes.svg", encoding="utf-8").read()""",
+    "reviewing": """
+assert "leakage" not in str(findings) and shifted.drifted == [] and both.unseen.rows == 80""",
     "scaling": """
 first, second = gf.fit(net, batches, epochs=2).history
 assert second["loss"] < first["loss"]""",
@@ -69,7 +74,9 @@ assert 0 < np.min(result.least_epsilon) <= np.max(result.least_epsilon) < 1""",
 }
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page) and page not in GUIDES], ids=lambda p: p.name
+)
 def test_the_code_on_a_page_runs_and_does_what_it_says(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     customers().to_csv("customers.csv", index=False)
@@ -82,6 +89,39 @@ def test_the_code_on_a_page_runs_and_does_what_it_says(page, tmp_path, monkeypat
     with notes():
         exec(compile(code, page.name, "exec"), scope)
         exec(OUTCOMES.get(page.stem, ""), {"np": np, "pd": pd} | scope)
+
+
+# What each guide says that its commands will tell, in order.
+TOLD = {
+    "credit": [
+        "'reminders' may leak",
+        "never rises as income rises.*Proved",
+        "results differ by 'sex'.* for 'female' and .* for 'male'.*In the data itself",
+        "Its mean went from .*:\n  income +\\+",
+        "'income' has drifted",
+        "Wrote the rows whose answers changed",
+    ],
+    "pytorch": ["largest difference", "Proved", "is proved to move by at most", "Wrote the report"],
+    "many-series": ["exponential smoothing", "price on 2025-07-26", "Proved", "Wrote the report"],
+}
+
+
+@pytest.mark.parametrize("page", GUIDES, ids=lambda p: p.name)
+def test_a_guide_runs_from_top_to_bottom(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    if page.stem == "pytorch":
+        pytest.importorskip("torch")
+    text, scope, said = page.read_text(encoding="utf-8"), {}, ""
+    for language, code in re.findall(r"```(python|sh)\n(.*?)```", text, re.DOTALL):
+        if language == "python":
+            with notes():
+                exec(compile(code, page.name, "exec"), scope)
+        for line in code.replace("\\\n", "").splitlines() * (language == "sh"):
+            with pytest.raises(SystemExit) as stopped:
+                main(shlex.split(line, comments=True)[1:])
+            said += "".join(reversed(capsys.readouterr()))
+            assert stopped.value.code == int(line.partition("# exits with ")[2] or 0), said[-2000:]
+    assert re.search(".*".join(TOLD[page.stem]), said, re.DOTALL), said
 
 
 def test_every_public_name_is_in_a_guide():

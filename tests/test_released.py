@@ -25,6 +25,7 @@ from glassfold.cli import app
 from glassfold.core.recursion import nodes
 from glassfold.formats import term_json
 from glassfold.formats.migrations import FORMAT, migrated
+from glassfold.review.validation.dossier import Report
 from glassfold.tasks import registry
 
 RELEASED = Path(__file__).parent / "released"
@@ -154,7 +155,7 @@ def result_classes():
     """By the call that gives each, since their own names are private."""
     calls = ["check_explanations", "decode", "draw", "explain", "fit", "verify"]
     found = {f"gf.{name}()": returned(getattr(gf, name)) for name in calls}
-    for name in ["evaluate", "explain", "predict", "verify"]:
+    for name in ["evaluate", "explain", "predict", "verify", "report", "drift", "compare"]:
         found[f"gf.Model.{name}()"] = returned(getattr(gf.Model, name))
     for name, options in ("explain", ["sufficient", "counterfactual"]), ("verify", ["claim"]):
         _, *others = typing.get_args(typing.get_type_hints(getattr(gf.Model, name))["return"])
@@ -192,6 +193,9 @@ def surface():
     with notes():
         results = {
             "evaluate": table.evaluate(data_for(path)),
+            "drift": table.drift(data_for(path)),
+            "compare": table.compare(table, data_for(path)),
+            "report": Report([], ""),
             "explain": table.explain(data_for(path), row=1),
             "verify": forecast.verify(data_for(other), row=20, radius=0.0, within=100),
             "verify --range": forecast.verify(range=":"),

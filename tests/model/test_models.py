@@ -111,6 +111,7 @@ def test_the_report_is_whole_inert_and_about_the_test_rows(task, tmp_path):
     assert model.evaluation.verdict in page.text and "Deletion:" in page.text
     assert "script" not in page.tags and not re.search(r"https?:|@import|url\([^#]", html)
     assert all(address.startswith(("data:", "#")) for address in page.addresses)
+    assert page.text.index("Findings") < page.text.index("What the model is")
     assert task == "translation" or (TAG in page.text and MATH in page.text)
     if task == "forecast":
         assert re.search(rf"<text[^>]*>predicted {re.escape(MATH)}</text>", html)

@@ -71,7 +71,7 @@ class Options:
     fine_tune: bool = option("", "Also train a pretrained network's own weights.", default=False)
     ignore: Names | None = option(COLUMNS, "A column that is no input.", "table")
     id: Names | None = option(COLUMNS, "No input; copied to predictions and reasons.", "table")
-    protected: Names | None = option(COLUMNS, "No input; recorded as protected.", "table")
+    protected: Names | None = option(COLUMNS, "No input; reports compare its groups.", "table")
     weight: str | None = option("COLUMN", "No input; how much each row counts.", "table")
     categorical: Names | None = option(COLUMNS, "Categories, even if they are numbers.", "table")
     numeric: Names | None = option(COLUMNS, "Numbers, even if some cells are not.", "table")
