@@ -28,7 +28,7 @@ lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The manual as a site, in site/.
+# The manual as a site, in site/. Its search needs a server, such as `mkdocs serve`.
 docs: $(VENV)/.docs
 	$(BIN)/mkdocs build --strict
 

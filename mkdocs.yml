@@ -3,12 +3,7 @@ site_description: Neural networks that you can justify
 use_directory_urls: false
 exclude_docs: "*.py"
 hooks: [docs/first_page.py]
-theme:
-  name: material
-  font: false
-  palette: { primary: deep purple, accent: deep purple }
-  features: [navigation.sections, content.code.copy, search.highlight]
-markdown_extensions: [pymdownx.superfences, toc: { permalink: true }]
+theme: { name: readthedocs, highlightjs: false }
 validation: { omitted_files: warn, anchors: warn }
 nav:
   - index.md

@@ -36,6 +36,7 @@ def associations(traits: list[Trait], target: Trait) -> list[Association]:
     target = target.at(rows := rows[:MOST_ROWS])
     if len(rows) < _FEWEST_ROWS or not np.ptp(target.values):
         return []
+    ys: np.ndarray
     if target.kind == "category":
         ys = _commonest(target.values.astype(int))
     else:

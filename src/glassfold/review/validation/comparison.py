@@ -274,8 +274,8 @@ def _answers(
 ) -> tuple[Any, Any, Any, Bools]:
     """Each model's answers, the truths, and which answers differ."""
     if was.numbers is not None and becomes.numbers is not None:
-        (before, truths), (after, _) = was.numbers, becomes.numbers
-        return before.tolist(), after.tolist(), truths.tolist(), np.abs(after - before) > within
+        (old, right), (new, _) = was.numbers, becomes.numbers
+        return old.tolist(), new.tolist(), right.tolist(), np.abs(new - old) > (within or 0)
     before, after, truths = was.guesses, becomes.guesses, was.truths
     if was.classes is not None and becomes.classes is not None:
         labels = np.array([*task.target.values(), None], object)

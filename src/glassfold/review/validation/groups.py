@@ -64,8 +64,9 @@ def measures_of(target: Target, outcomes: Outcomes) -> list[Measure]:
     wrong = Measure("error rate", outcomes.is_mistake)
     if not isinstance(target, Classes) or (positive := target.positive_class) is None:
         return [wrong]
-    _, _, truths, picks = outcomes.classes  # type: ignore[misc]
-    is_so, is_said, label = truths == positive, picks == positive, target.labels[positive]
+    assert outcomes.classes is not None
+    is_so, is_said = (classes == positive for classes in outcomes.classes[2:])
+    label = target.labels[positive]
     return [
         Measure(f"share that are {label!r}", is_so, is_of_model=False),
         Measure(f"share predicted {label!r}", is_said),

@@ -1,5 +1,6 @@
 """A trait's spread over the training rows, and how far other rows have shifted from that."""
 
+import math
 import zlib
 from collections import Counter
 from dataclasses import dataclass
@@ -49,10 +50,8 @@ class Histogram:
             common = (x for x, count in counts.items() if count >= _LEAST_SHARE * len(trait.values))
             cuts, quantiles = sorted(map(trait.spelt, common)), [*map(trait.spelt, some)]
         else:
-            cuts, quantiles = (
-                trait.cuts(_BINS).tolist(),
-                np.where(np.isnan(some), None, some).tolist(),
-            )  # type: ignore[call-overload]
+            cuts = trait.cuts(_BINS).tolist()
+            quantiles = [None if math.isnan(value) else value for value in some.tolist()]
         bare = Histogram(trait.name, trait.kind, cuts, [], [])
         counted = bare._counted(trait).tolist()
         return Histogram(

@@ -105,5 +105,5 @@ def _reading() -> dict[str, list[str]]:
         "sheet": own.sheet,
         "encoding": own.encoding,
     }
-    header = {True: {"header": list[str]()}, False: {"no_header": []}, None: {}}[own.header]
+    header = {} if own.header is None else {"header" if own.header else "no_header": list[str]()}
     return {name: [str(word)] for name, word in said.items() if word} | header

@@ -135,7 +135,7 @@ def slices(traits: list[Trait], losses: np.ndarray) -> list[Slice]:
             for i, floor in sorted(zip(kept, floors, strict=True), key=lambda pair: -pair[1])[:3]:
                 p = loss.p(everyone, counts[[i]], scores[[i]])[0]
                 if not comparisons or is_beyond_chance(p, comparisons):
-                    yield _Candidate(floor, (*parts, (own, i)))
+                    yield _Candidate(floor, (*parts, (own, int(i))))
                     break
 
     # Single conditions and pairs get half of the allowance each. The pairs that a parent could
