@@ -13,9 +13,10 @@ from glassfold.errors import spelt_out
 from glassfold.ndarrays import Floats
 
 FOR, AGAINST = (217, 95, 2), (33, 113, 181)  # orange and blue, which most colour blindness spares
-# Those two are kept for what raises and lowers an output. These are for what is the model's, for
-# what it is set beside, and for guide lines.
-MODEL, OTHER, QUIET = "#6a3d9a", "#3c4650", "#9aa3ab"
+# Those two are kept for what raises and lowers an output. These are for a size with no sign
+# and all else that is the model's, for what it is set beside, and for guide lines.
+SIZE = 106, 61, 154
+MODEL, OTHER, QUIET = "#{:02x}{:02x}{:02x}".format(*SIZE), "#8d979f", "#b4bcc4"
 
 
 def printable(text: Any) -> Any:
@@ -40,8 +41,8 @@ def strengths(scores: ArrayLike) -> Floats:
     return scores / (np.abs(scores).max(initial=0) or 1)
 
 
-def tint(strength: float, most: float = 0.75) -> str:
-    red, green, blue = FOR if strength > 0 else AGAINST
+def tint(strength: float, most: float = 0.75, is_signed: bool = True) -> str:
+    red, green, blue = SIZE if not is_signed else FOR if strength > 0 else AGAINST
     return f"rgba({red},{green},{blue},{most * min(1, abs(strength)):.2f})"
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from markupsafe import Markup
 from PIL import Image
 
-from glassfold.drawing.markup import AGAINST, FOR, macro, strengths
+from glassfold.drawing.markup import AGAINST, FOR, SIZE, macro, strengths
 from glassfold.ndarrays import Floats, Ints
 
 MOST_BARS, MOST_STEPS = 15, 60
@@ -101,7 +101,15 @@ class Window(Picture):
         grid[columns[~is_dated]] = scores[~is_dated, None] / grid.shape[1]
         stripes = self.steps[first : last + 1 : each], grid, strengths(grid)
         totals = np.bincount(columns, scores, count)
-        return macro("window", self.columns, *stripes, totals, self.steps[last], each)
+        return macro(
+            "window",
+            self.columns,
+            *stripes,
+            totals,
+            self.steps[last],
+            each,
+            self.values is not None,
+        )
 
 
 @final
@@ -118,13 +126,13 @@ class Pixels(Picture):
         ]
 
     def html(self, scores: Scores, by_part: Sequence[Scores] = ()) -> Markup:
-        heat = heat_map(scores.reshape(self.pixels.shape[:2]))
+        heat = heat_map(scores.reshape(self.pixels.shape[:2]), self.has_values)
         return macro("pixels", png(self.pixels), png(heat))
 
 
-def heat_map(scores: Scores) -> np.ndarray:
+def heat_map(scores: Scores, is_signed: bool = True) -> np.ndarray:
     share = strengths(scores)[..., None]
-    colour = np.where(share > 0, np.array(FOR), np.array(AGAINST)) / 255
+    colour = np.where(share > 0, np.array(FOR if is_signed else SIZE), np.array(AGAINST)) / 255
     return 1 + np.abs(share) ** 0.75 * (colour - 1)
 
 

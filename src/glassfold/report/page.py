@@ -21,6 +21,7 @@ from glassfold.review.origin import Origin
 from glassfold.review.proofs import cell
 from glassfold.review.validation.dossier import Dossier, Record
 from glassfold.review.validation.evidence import percent
+from glassfold.review.validation.provenance import SCORED_APART
 from glassfold.tasks.outputs import Outcomes
 
 _MOST_CLASSES, _MOST_CONFUSIONS = 10, 12
@@ -35,7 +36,7 @@ def page(record: Record, found: Dossier, notes: list[str]) -> str:
 
     def shown(notes: list[str]) -> list[str]:
         """Almost any note may quote a cell."""
-        notes = [own for own in notes if own not in said]
+        notes = [own for own in notes if own not in said and not own.endswith(SCORED_APART)]
         kept = [own for own in notes if found.shows_rows or own.startswith("Left out column ")]
         rest = f"Not shown, since notes quote the data: {counted(len(notes) - len(kept), 'note')}."
         return kept + [rest] * (len(kept) < len(notes))

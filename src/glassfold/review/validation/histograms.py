@@ -98,7 +98,7 @@ class Histogram:
             )
         name, bins = max(sets, key=lambda own: abs(after[own[1]].sum() - before[own[1]].sum()))
         was, now = (percent(own[bins].sum().round(9)) for own in (before, after))
-        return f"the share of {name} went from {was} to {now}"
+        return "next to none" if was == now else f"the share of {name} went from {was} to {now}"
 
     def _end(self, cut: float) -> str:
         if self.kind == "date":
