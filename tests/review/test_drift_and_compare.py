@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
-from samples import customers, notes, told, trained
+from samples import customers, notes, shops, told, trained
 from sklearn.metrics import roc_auc_score
 from tiny_models import TASKS, model_and_data
 
@@ -109,6 +109,25 @@ def test_every_task_is_like_its_own_data_and_level_with_itself(task):
     with notes():
         same = model.compare(model, data)
     assert (same.difference, same.interval, same.changed) == (0, [0, 0], 0) and str(same)
+
+
+def test_a_rare_value_that_grows_has_drifted():
+    before = np.random.default_rng(0).exponential(size=3000) * (np.arange(3000) % 12 == 0)
+    assert Histogram.of(Trait("x", before)).shift(Trait("x", 1000 * before[:800])).has_drifted(1)
+
+
+def test_series_that_grow_have_drifted():
+    rows = shops(60)
+    model = trained(rows, "sold", time="date", series=["shop", "item"], net="linear", horizon=2)
+    with notes():
+        found = model.drift(rows.assign(sold=1000 * rows.sold))
+    assert found.drifted == ["sold"] and "most often by 'sold'" in str(found)
+
+
+def test_a_few_wild_rows_are_not_called_stable(rent):
+    with notes():
+        verdict = rent.drift(flats(3, 1).assign(area=900)).verdict
+    assert "too few to rule out chance" in verdict and "miss 100% of the rows" in verdict
 
 
 def test_longer_texts_have_drifted():

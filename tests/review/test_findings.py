@@ -139,6 +139,18 @@ def test_rows_that_repeat_by_chance_are_no_overlap_but_copies_are():
     assert chance_of_repeats(twice) == 0 and overlap(10, 500, 0.0, "", "")
 
 
+def test_rows_that_repeat_by_chance_are_scored_as_new_ones(tmp_path):
+    def flags(seed):
+        rows = loans(1500, seed)
+        return rows.assign(pay=rows.pay > 50, age=rows.age > 40, debts=rows.debts.clip(0, 3))
+
+    model, found = found_in(flags(0), tmp_path, flags(1))
+    assert {kind for kind, _ in found} <= {"weak_slice"}
+    with notes():
+        seen = [model.evaluate(rows).seen for rows in (flags(0), flags(1))]
+    assert (model.evaluation.seen, seen) == (0, [1200, 0])
+
+
 def test_a_slice_is_described_as_it_was_counted():
     random, traits = np.random.default_rng(0), noise(8000, 0)
     rows = pd.DataFrame({own.name: own.values for own in traits})

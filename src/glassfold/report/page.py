@@ -103,6 +103,8 @@ def _confusion(outcomes: Outcomes) -> dict[str, Any] | None:
     commonest = zip(*np.unravel_index(np.argsort(-wrong, None, "stable"), wrong.shape), strict=True)
     return {
         "labels": labels,
+        "wrong": int(wrong.sum()),
+        "unseen": int(np.sum(~known)),
         "counts": counts.tolist() if len(labels) <= _MOST_CLASSES else None,
         "is_numbered": len(labels) > 3 and max(map(len, labels)) > 2,
         "pairs": [(labels[i], labels[j], wrong[i, j]) for i, j in commonest if wrong[i, j]][

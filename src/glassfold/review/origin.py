@@ -9,17 +9,21 @@ from typing import Any, cast, final
 import jax
 import numpy as np
 import pandas as pd
+import scipy
 from numpy.typing import NDArray
 
 from glassfold.core.types import atoms
 from glassfold.data.kinds import Data
+from glassfold.data.notes import note
 from glassfold.data.readers.sources import is_path
 from glassfold.data.readers.tables import as_pandas
+from glassfold.errors import counted
 from glassfold.files import STANDARD_INPUT, opened, source_name
 from glassfold.ndarrays import Bools
 from glassfold.tasks.protocol import Examples, Setup, Task
 
 MOST_CHECKSUMS = 5_000_000  # safetensors limits a file's header to 100 MB
+_OFTEN = 0.02  # a share of rows that repeat by chance
 
 
 @final
@@ -50,11 +54,35 @@ class Origin:
         return Origin(name_of(data), fingerprint(data), rows, set_aside, *layout, checksums)
 
     def has_seen(self, task: Task, examples: Examples, data: Data) -> Bools:
-        """For each of the examples from `data`, whether training or validation had the same."""
-        if not self.checksums:  # an older model knows only the very file that it learnt from
+        """For each of the examples from `data`, whether training or validation had the same.
+
+        Where few rows are possible, new ones match by chance. Those that did not would be the odd
+        ones, so to score them apart would wrong the model."""
+
+        def by_keys() -> Bools:
             return ~np.isin(examples.keys, self.set_aside) & (fingerprint(data) == self.fingerprint)
+
+        if not self.checksums:  # an older model knows only the very file that it learnt from
+            return by_keys()
         seen = np.frombuffer(base64.b64decode(self.checksums), "<u8")
-        return np.isin(row_checksums(task, examples), seen)
+        matches = np.isin(row_checksums(task, examples), seen)
+        if (chance := (self.profile or {}).get("chance_of_repeats") or 0) < _OFTEN:
+            return matches
+        others = matches[~(known := by_keys())]
+        if is_beyond_repeating(int(others.sum()), len(others), chance):
+            return matches
+        if others.any():
+            note(
+                f"{counted(others.sum(), 'row')} of {len(others):,} match a training row. Rows of "
+                "this data do that by chance, so they were scored as new ones."
+            )
+        return known
+
+
+def is_beyond_repeating(matches: int, rows: int, chance: float) -> bool:
+    """At the 1% level. The `chance` is that of a row's neighbours, and a row is likelier than
+    those to be a common one, so it is doubled."""
+    return matches > 0 and scipy.special.bdtrc(matches - 1, rows, min(1, 2 * chance + 1e-3)) < 0.01
 
 
 def row_checksums(task: Task, examples: Examples) -> NDArray[np.uint64]:

@@ -27,6 +27,7 @@ from glassfold.tasks.traits import Trait
 from glassfold.tasks.variation import amount
 
 _USUAL_SHARE, _MOST_MOVES, _MOST_SHOWN = 0.1, 20, 5
+_OF_A_CLASS = "precision", "recall", "average_precision", "cost"
 
 
 class Contender(NamedTuple):
@@ -53,6 +54,7 @@ class Comparison:
     within: float | None = None  # by how much a quantity may move and count as the same
     seen: int = 0  # how many of the rows either model saw in training
     unseen: "Comparison | None" = None  # without those, if enough are left
+    _imported: tuple[str, ...] = ()
 
     @property
     def metric(self) -> str:
@@ -70,6 +72,10 @@ class Comparison:
     @property
     def verdict(self) -> str:
         """In plain words, which model is better on the main metric."""
+        if self._imported:
+            who = " and ".join(self._imported) + (" were" if self._imported[1:] else " was")
+            plain = replace(self, _imported=()).verdict
+            return f"{plain} But {who} trained elsewhere, and may have seen any of these rows."
         if self.unseen:
             return (
                 f"Without the {counted(self.seen, 'row')} seen in training: {self.unseen.verdict}"
@@ -86,13 +92,15 @@ class Comparison:
     def to_dict(self) -> dict[str, Any]:
         """What `glassfold compare --json` prints."""
         main = {key: getattr(self, key) for key in ("metric", "difference", "interval", "verdict")}
-        return vars(self) | main | {"unseen": self.unseen and self.unseen.to_dict()}
+        public = {key: value for key, value in vars(self).items() if not key.startswith("_")}
+        return public | main | {"unseen": self.unseen and self.unseen.to_dict()}
 
     def to_frame(self) -> pd.DataFrame:
         """The rows whose answers changed."""
-        rows = [{"row": own["row"], **own.get("ids", {}), **own} for own in self.changes]
-        frame = pd.DataFrame(rows, columns=None if rows else ["row", "was", "becomes", "truth"])
-        return frame.drop(columns="ids", errors="ignore")
+        frame = pd.DataFrame(self.changes, columns=["row", "was", "becomes", "truth"])
+        ids = pd.DataFrame([own.get("ids", {}) for own in self.changes])
+        ids = ids.rename(columns=lambda name: name + " (id)" * (name in frame))
+        return pd.concat([frame[["row"]], ids, frame.iloc[:, 1:]], axis=1)
 
     def _table(self) -> str:
         rows = [[f"{counted(self.rows, 'row')} scored", *self.models, "difference", "95% interval"]]
@@ -167,6 +175,9 @@ def compare(
         note(f"Left out {counted(lone, 'row')} that only one of the models can score.")
     each = [own.at(rows[order]) for own, rows in zip(each, places, strict=True)]
     weights = next((own.weights for own in each if own.weights is not None), None)
+    if not np.array_equal(*(np.zeros(0) if own.weights is None else own.weights for own in each)):
+        whose = both[each[0].weights is None].name
+        note(f"The models weigh rows differently, so both were scored with the weights of {whose}.")
     scored = [
         _Scored(own.task, replace(rows, weights=weights), own.task.answers(own.net, rows))
         for own, rows in zip(both, each, strict=True)
@@ -191,6 +202,7 @@ def compare(
     found = replace(
         _compared(names, scored, [*traits.values()], within, ids), seen=int(is_seen.sum())
     )
+    found = replace(found, _imported=tuple(own.name for own in both if own.origin.imported))
     if not found.seen or len(new := np.flatnonzero(~is_seen)) < FEWEST_ROWS:
         return found
     ids = {name: [own[i] for i in new] for name, own in ids.items()}
@@ -208,15 +220,6 @@ def check_alike(first: Task, second: Task) -> None:
     if is_alike and isinstance(first.target, Classes):
         numbers = [*map(first.target.number_of(), second.target.labels)]
         is_alike = first.target.outputs == len(numbers) and UNSEEN not in numbers
-        if (
-            is_alike
-            and (positive := second.target.positive_class) is not None
-            and numbers[positive] != first.target.positive_class
-        ):
-            note(
-                "The models look for different classes, so their precision and recall are not "
-                "alike."
-            )
     if not is_alike:
         said = (f"a {task.name} model of {task.target.describe()}" for task in (first, second))
         raise GlassfoldError(
@@ -248,7 +251,7 @@ def _compared(
             and [*middle_95(draws[1]["", metric] - draws[0]["", metric])],
         }
         for metric, score in metrics[0].items()
-        if metric in metrics[1]
+        if metric in metrics[1] and (metric not in _OF_A_CLASS or _share_a_positive(scored))
     }
     was, becomes = (task.outcomes(answers, rows) for task, rows, answers in scored)
     before, after, truths, is_changed = _answers(scored[0].task, was, becomes, within)
@@ -267,6 +270,11 @@ def _compared(
     return Comparison(
         names, count, metrics, differences, float(is_changed.mean()), changes, where, within
     )
+
+
+def _share_a_positive(scored: list[_Scored]) -> bool:
+    first, second = (own.task.target for own in scored)
+    return first.number_of()(second.labels[second.positive_class]) == first.positive_class
 
 
 def _answers(

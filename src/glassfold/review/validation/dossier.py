@@ -23,7 +23,7 @@ from glassfold.review.origin import Origin, fingerprint, name_of
 from glassfold.review.proofs import Proofs
 from glassfold.review.proving import prove_rows
 from glassfold.review.reasons import Reasons
-from glassfold.review.scores import answers_at, evaluate
+from glassfold.review.scores import FEWEST_ROWS, answers_at, evaluate
 from glassfold.review.validation import standing
 from glassfold.review.validation.audit import Audit, DataChecks
 from glassfold.review.validation.effects import Effects, effects
@@ -128,6 +128,11 @@ def dossier(record: Record, data: Data, asked: Asked) -> Dossier:
         examples, answers = examples.at(new), answers_at(answers, new)
         traits, protected = ([own.at(new) for own in each] for each in (traits, protected))
     outcomes, draws = task.outcomes(answers[NETWORK], examples), resampled(task, answers, examples)
+    if (is_tiny := len(examples.keys) < FEWEST_ROWS) and not asked.shows_rows:
+        raise GlassfoldError(
+            f"Figures of under {FEWEST_ROWS} rows would give those rows away, so a report without "
+            "rows needs more."
+        )
     audit = Audit.of(task, outcomes, traits, protected, examples.weights)
 
     model, (one_step, its_net) = Judged(task, net, origin.columns), task.at_step(net, 1)
@@ -135,7 +140,10 @@ def dossier(record: Record, data: Data, asked: Asked) -> Dossier:
     position = {key: i for i, key in enumerate(explainer.subject.keys.tolist())}
     positions = np.array([position[key] for key in examples.keys.tolist()])
     ranked = explainer.sampled(positions, explainer.affordable(RANKED_ROWS))
-    overall, checks = explainer.overall(ranked, asked.shows_rows), _checks(explainer, positions)
+    overall, checks = (
+        explainer.overall(ranked, asked.shows_rows),
+        None if is_tiny else _checks(explainer, positions),
+    )
     main, promised = [own["feature"] for own in overall.scores], _promised(model)
 
     name, where = getattr(task.target, "name", ""), "the test rows" if is_test else source
@@ -152,7 +160,7 @@ def dossier(record: Record, data: Data, asked: Asked) -> Dossier:
         asked.shows_rows,
         examples.weights is not None,
         whole,
-        {at: middle_95(each) for at, each in draws.items()},
+        {at: middle_95(each) for at, each in draws.items() if not is_tiny},
         examples.keys.tolist(),
         outcomes,
         data_checks,

@@ -20,6 +20,7 @@ from glassfold.tasks.protocol import Examples, Task
 from glassfold.tasks.traits import Trait
 
 _MOST_PREDICTED, _MOST_RESTORED, _MOST_TRACED, _MOST_NEW, _MOST_LINES = 20_000, 4000, 12, 20, 20
+_MANY_OUTSIDE = 0.1
 
 
 @final
@@ -39,16 +40,19 @@ class Drift:
     @property
     def verdict(self) -> str:
         """In plain words, what has drifted."""
-        names = self.drifted
-        said = f"{listed(names, most=6)} {'has' if len(names) == 1 else 'have'} drifted"
-        said = said if names else "No input has drifted by an amount that matters"
-        if self.predictions is None:
-            return f"{said}."
-        if self.predictions["drifted"]:
-            return (
-                f"{said}, {'and so have the predictions' if names else 'but the predictions have'}."
+        names, predictions = self.drifted, self.predictions
+        said = [f"{listed(names, most=6)} {'has' if len(names) == 1 else 'have'} drifted."]
+        said = said if names else ["No input is shown to have drifted."]
+        if predictions is not None:
+            said.append(
+                f"The predictions {'have' if predictions['drifted'] else 'are not shown to have'} "
+                "drifted."
             )
-        return f"{said}, {'but the predictions have not' if names else 'nor have the predictions'}."
+        if not names and any(own["psi"] >= LARGE_PSI for own in self.columns):
+            said.append("Some inputs differ much, but the rows are too few to rule out chance.")
+        if self.outside_domain and self.outside_domain >= _MANY_OUTSIDE:
+            said.append(f"The model's guarantees miss {percent(self.outside_domain)} of the rows.")
+        return " ".join(said)
 
     def to_dict(self) -> dict[str, Any]:
         """What `glassfold drift --json` prints."""
@@ -68,7 +72,9 @@ class Drift:
 
     def _new(self) -> str:
         return "\n".join(
-            f"New in {own['column']!r}: {listed(own['new_categories'], most=5)}."
+            f"New in {own['column']!r}: {listed([*own['new_categories']][:5])}"
+            + " and others" * (len(own["new_categories"]) > 5)
+            + f", in {percent(own['outside_domain'])} of the rows."
             for own in self.columns
             if own.get("new_categories")
         )
@@ -76,7 +82,9 @@ class Drift:
     def _of_predictions(self) -> str:
         if (own := self.predictions) is None:
             return ""
-        lines = [f"The PSI of {own['measure']} is {own['psi']:.3f}, {_remark(own) or 'stable'}."]
+        lines = [
+            f"The PSI of {own['measure']} is {own['psi']:.3f}, {_remark(own) or 'which is small'}."
+        ]
         if "mean" in own:
             was, now = (figure(own[key], 4) for key in ("training_mean", "mean"))
             lines.append(f"Its mean went from {was} to {now}" + ".:"[bool(own["causes"])])
@@ -89,12 +97,9 @@ class Drift:
     def _outside(self) -> str:
         if not self.outside_domain:
             return "Every row is inside the model's domain." * (self.outside_domain is not None)
-        ranked = sorted(self.columns, key=lambda own: -own["outside_domain"])[:4]
-        each = (
-            f"{o['column']!r} ({percent(o['outside_domain'])})"
-            for o in ranked
-            if o["outside_domain"]
-        )
+        shares = {own["column"]: own.get("outside_domain", 0) for own in self.columns}
+        ranked = sorted(filter(shares.get, shares), key=lambda name: -shares[name])[:4]
+        each = (f"{name!r} ({percent(shares[name])})" for name in ranked)
         return (
             f"{percent(self.outside_domain)} of the rows are outside the model's domain, where its "
             f"guarantees do not reach, most often by {in_prose(each)}."
@@ -104,7 +109,7 @@ class Drift:
 def _remark(own: dict[str, Any]) -> str:
     if own["drifted"]:
         return f"drifted: {own['change']}"
-    return "within chance for so few rows" * (own["psi"] >= LEAST_PSI)
+    return "may be chance" * (own["psi"] >= LEAST_PSI)
 
 
 def shifts(profile: Profile, traits: list[Trait], is_series: bool) -> list[Shift]:

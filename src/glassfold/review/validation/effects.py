@@ -16,6 +16,7 @@ from glassfold.tasks.subject import picked
 from glassfold.tasks.traits import Trait
 
 _COLUMNS, _PAIRS, _ROWS, _POINTS, _POINTS_OF_A_PAIR = 8, 4, 200, 20, 8
+_FEWEST = 5  # rows of a category that is named
 _LEAST_SHARE = 0.02  # of the output's deviation; less is rounding, or of no account
 
 
@@ -59,7 +60,9 @@ class _Prober(NamedTuple):
         present = np.flatnonzero(~np.isnan(trait.values))
         if trait.kind == "category":
             _, firsts, counts = np.unique(trait.values, return_index=True, return_counts=True)
-            donors = firsts[np.argsort(-counts, kind="stable")[:most]]
+            donors = firsts[
+                np.argsort(-counts, kind="stable")[: min(most, np.sum(counts >= _FEWEST))]
+            ]
             return Axis(
                 trait.name, np.array([*map(trait.spelt, trait.values[donors])], object)
             ), donors

@@ -10,6 +10,7 @@ import scipy  # its `stats` is slow to import, and is loaded on first use
 from glassfold.ndarrays import Floats
 
 ALPHA = 0.01  # the chance of a false finding that each check allows itself, over all it compares
+_LEAST_WORTH = 30  # rows of a series, however closely they follow each other
 _Z_95 = 1.959963984540054
 Severity: TypeAlias = Literal["high", "medium", "low"]
 
@@ -83,7 +84,7 @@ def worth(values: Floats, is_series: bool) -> float:
         return 1.0
     centred = present - present.mean()
     likeness = max(0.0, float(centred[1:] @ centred[:-1] / (centred @ centred)))
-    return (1 - likeness) / (1 + likeness)
+    return min(1.0, max((1 - likeness) / (1 + likeness), _LEAST_WORTH / len(present)))
 
 
 def percent(share: float) -> str:

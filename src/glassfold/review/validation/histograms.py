@@ -50,7 +50,7 @@ class Histogram:
             common = (x for x, count in counts.items() if count >= _LEAST_SHARE * len(trait.values))
             cuts, quantiles = sorted(map(trait.spelt, common)), [*map(trait.spelt, some)]
         else:
-            cuts = trait.cuts(_BINS).tolist()
+            cuts = _cuts(trait).tolist()
             quantiles = [None if math.isnan(value) else value for value in some.tolist()]
         bare = Histogram(trait.name, trait.kind, cuts, [], [])
         counted = bare._counted(trait).tolist()
@@ -112,6 +112,14 @@ class Histogram:
         if self.kind == "category":
             return Trait(self.name, places.astype(float), self.kind, tuple(self.quantiles))
         return Trait(self.name, np.array(self.quantiles, float)[places], self.kind)
+
+
+def _cuts(trait: Trait) -> Floats:
+    """Where most rows have one value, the others still get some bins."""
+    middle = np.nanmedian(trait.values) if not np.isnan(trait.values).all() else np.nan
+    is_other = trait.values != middle
+    rest = trait.at(is_other).cuts(_BINS // 2) if is_other.mean() < 0.5 else []
+    return np.union1d(trait.cuts(_BINS), rest)
 
 
 def _order(trait: Trait) -> Ints:

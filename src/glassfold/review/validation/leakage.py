@@ -4,8 +4,8 @@ from itertools import pairwise
 
 import numpy as np
 import pandas as pd
-import scipy
 
+from glassfold.review.origin import is_beyond_repeating
 from glassfold.review.validation.association import Association
 from glassfold.review.validation.evidence import Finding, is_beyond_chance, percent
 from glassfold.tasks.traits import Trait
@@ -53,10 +53,8 @@ def chance_of_repeats(traits: list[Trait]) -> float:
 
 
 def overlap(seen: int, rows: int, chance: float | None, which: str, sequel: str) -> list[Finding]:
-    """A row is likelier than its neighbours to be a common one, so the chance is doubled. Only for
-    a table is it known."""
-    p = scipy.stats.binom.sf(seen - 1, rows, min(1, 2 * (chance or 0) + 1e-3)) if seen else 1
-    if seen < _LEAST_REPEATED * rows or not is_beyond_chance(p):
+    """Only for a table is the `chance` known."""
+    if seen < _LEAST_REPEATED * rows or not is_beyond_repeating(seen, rows, chance or 0):
         return []
     beyond = ", which is more than chance would give" * (chance is not None)
     message = (

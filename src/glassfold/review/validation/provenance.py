@@ -36,9 +36,12 @@ class Provenance(NamedTuple):
         options: Options, read: Data, setup: Setup, layout: tuple[list[str], bool]
     ) -> "Provenance":
         origin = Origin.of(options.data, setup, options.test is not None, layout)
-        is_seen, profile = (
-            origin.has_seen(setup.task, setup.test, options.data),
+        profile, tested = (
             Profile.of(setup, read),
+            options.data if options.test is None else options.test,
+        )
+        is_seen = replace(origin, profile=profile.to_json()).has_seen(
+            setup.task, setup.test, tested
         )
         found = [leakage(leak, setup.task.target.name) for leak in profile.leaks]
         counts = int(is_seen.sum()), len(is_seen), profile.chance_of_repeats

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from glassfold.data.schema.targets import Classes
+from glassfold.data.schema.targets import UNSEEN, Classes
 from glassfold.errors import counted
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.review.validation.evidence import (
@@ -100,7 +100,9 @@ def thresholds(
 
     def at(value: float) -> Threshold:
         is_said = picks == positive if value == chosen else chances[:, positive] > value
-        counts = np.bincount(2 * ~is_said + ~is_so, weights, 4).tolist()
+        counts = np.bincount(np.where(truths == UNSEEN, 4, 2 * ~is_said + ~is_so), weights, 4)[
+            :4
+        ].tolist()
         return Threshold(value, value == chosen, *counts)
 
     return [*map(at, sorted({*_THRESHOLDS, chosen}))]
