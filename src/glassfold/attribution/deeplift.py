@@ -17,9 +17,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from glassfold.attribution.backward import Backward, Sinks, floats, steered
+from glassfold.attribution import direct
+from glassfold.attribution.backward import Backward, Features, Found, Sinks, floats, steered
 from glassfold.attribution.blends import amount, apply
 from glassfold.core.batches.entries import over
+from glassfold.core.precision import Float
 from glassfold.core.primitives.along import Along
 from glassfold.core.primitives.families import Activation, Affine, Primitive, Rows, rule_for
 from glassfold.core.primitives.matrices import MatMul
@@ -28,6 +30,7 @@ from glassfold.core.semantics.walk import Rule, Scope
 from glassfold.core.term import Network
 from glassfold.core.types import Type
 from glassfold.core.values import Value
+from glassfold.ndarrays import Ints
 
 
 @final
@@ -39,6 +42,12 @@ class Pair(eqx.Module):
 @final
 @dataclass(frozen=True)
 class DeepLift(Backward):
+    def __call__(
+        self, net: Network, x: Value, baseline: Value, index: Ints, features: Features, dtype: Float
+    ) -> Found:
+        found = direct.deeplift(net, x, baseline, index, dtype)
+        return found or super().__call__(net, x, baseline, index, features, dtype)
+
     def start(self, type_: Type, baseline: Value, x: Value) -> Value:
         return over(type_, lambda _, *both: Pair(*both), baseline, x)
 

@@ -11,6 +11,7 @@ from glassfold.core.precision import SINGLE, Float, computing_in, handed_over, w
 from glassfold.core.primitives.families import Primitive, Rows
 from glassfold.core.primitives.weighted import precision_of
 from glassfold.core.recursion import once_for_each_network
+from glassfold.core.semantics import direct
 from glassfold.core.semantics.compiling import program, sealed
 from glassfold.core.semantics.large import pace, stages
 from glassfold.core.semantics.tuning import tuned
@@ -66,10 +67,25 @@ def only_example(y: Value) -> Value:
     return handed_over(example(y if is_traced(y) else jax.device_get(y), 0))
 
 
+@once_for_each_network
+def _is_traced(net: Network) -> bool:
+    return is_traced(net)
+
+
+def direct_line(net: Network, x: Value, count: int, dtype: Float) -> direct.Line | None:
+    """If the work is too little to repay compiling. That never depends on what ran before."""
+    if dtype != SINGLE or not count or _is_traced(net) or is_traced(x) or stages(net):
+        return None
+    line = direct.line_of(net)
+    return line if line and line.work * count <= direct.MOST_WORK else None
+
+
 def run_one(net: Network, x: Value) -> Value:
     dtype = dtype_for(net, x)
     with computing_in(dtype, net, x):
-        y = forward(net, one_row(net.dom, x, dtype, is_traced((net, x)), pace(net)), 1, dtype)
+        row = one_row(net.dom, x, dtype, _is_traced(net) or is_traced(x), pace(net))
+        line = direct_line(net, row, 1, dtype)
+        y = line(row) if line else forward(net, row, 1, dtype)
     return only_example(y)
 
 
@@ -80,7 +96,9 @@ def run_many(net: Network, xs: Value, batch_size: int) -> Value:
         store = pack(net.dom, xs, dtype)
         count = len(xs) if isinstance(xs, list) else size(store)
         is_listed = any(isinstance(part, list) for part in atoms(xs))
-        if is_traced((net, xs)) or not (is_listed or has_fixed_size(net.cod)):
+        if line := direct_line(net, store, count, dtype):
+            ys = line(store)
+        elif is_traced((net, xs)) or not (is_listed or has_fixed_size(net.cod)):
             rows = take(store, np.arange(count, dtype=np.int32))
             ys = stacked(forward(net, rows, count, dtype))
         else:
