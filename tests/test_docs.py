@@ -59,7 +59,8 @@ assert "colour" in open("shapes.svg", encoding="utf-8").read()""",
 assert "leakage" not in str(findings) and shifted.drifted == [] and both.unseen.rows == 80""",
     "scaling": """
 first, second = gf.fit(net, batches, epochs=2).history
-assert second["loss"] < first["loss"]""",
+assert second["loss"] < first["loss"] and model.task == "table"
+""",
     "sklearn": """
 assert classifier.score(xs, ys) > 0.95 and additive.score(rows, churn) > 0.9
 assert abs(e.scores.sum() - (e.output - e.baseline_output)) < 1e-3""",

@@ -25,8 +25,15 @@ from glassfold.cli import app
 from glassfold.core.recursion import nodes
 from glassfold.formats import term_json
 from glassfold.formats.migrations import FORMAT, migrated
+from glassfold.review.guarantees.counterfactual import Counterfactual
+from glassfold.review.guarantees.guarantee import Guarantee
+from glassfold.review.guarantees.sufficient import SufficientReason
+from glassfold.review.proofs import Proofs
+from glassfold.review.reasons import Reasons
+from glassfold.review.validation.comparison import Comparison
 from glassfold.review.validation.dossier import Report
-from glassfold.tasks import registry
+from glassfold.review.validation.drift import Drift
+from glassfold.tasks import records
 
 RELEASED = Path(__file__).parent / "released"
 MODELS = sorted([*RELEASED.glob("format-*/*.gf"), *RELEASED.glob("format-*/options/*.gf")])
@@ -36,7 +43,7 @@ ESTIMATORS = sorted(
     for path in RELEASED.glob("format-*/estimators/*.pickle")
     if "python" not in path.stem or path.stem.endswith(PYTHON)
 )
-RECORDS = term_json.RECORDS | registry.RECORDS
+RECORDS = term_json.RECORDS | {tag: records.record(tag) for tag in records.PLACES}
 
 
 def each(paths):
@@ -109,7 +116,7 @@ def tags_in(value):
 
 def test_this_format_has_a_model_with_each_task_and_each_record():
     own = [document for document in map(document_in, MODELS) if document["format"] == FORMAT]
-    assert set(registry.RECORDS) - tags_in(own) == set(), "add it to trainings() in releasing.py"
+    assert set(records.PLACES) - tags_in(own) == set(), "add it to trainings() in releasing.py"
 
 
 def test_every_option_of_training_is_in_a_released_model(tmp_path):
@@ -146,8 +153,25 @@ def members(name, kind):
                 yield from described(f"{name}.{key}", member) if is_method else [f"{name}.{key}"]
 
 
+def result_of(function):
+    """A module imports the classes of its results only when they are asked for."""
+    results = (
+        Reasons,
+        SufficientReason,
+        Counterfactual,
+        Proofs,
+        Guarantee,
+        Report,
+        Drift,
+        Comparison,
+    )
+    hint = function.__annotations__["return"]
+    names = function.__globals__ | {kind.__name__: kind for kind in results}
+    return eval(hint, names) if isinstance(hint, str) else typing.get_type_hints(function)["return"]
+
+
 def returned(function):
-    kind = typing.get_type_hints(function)["return"]
+    kind = result_of(function)
     return typing.get_args(kind)[0] if typing.get_args(kind) else kind
 
 
@@ -158,7 +182,7 @@ def result_classes():
     for name in ["evaluate", "explain", "predict", "verify", "report", "drift", "compare"]:
         found[f"gf.Model.{name}()"] = returned(getattr(gf.Model, name))
     for name, options in ("explain", ["sufficient", "counterfactual"]), ("verify", ["claim"]):
-        _, *others = typing.get_args(typing.get_type_hints(getattr(gf.Model, name))["return"])
+        _, *others = typing.get_args(result_of(getattr(gf.Model, name)))
         found |= {f"gf.Model.{name}({o})": kind for o, kind in zip(options, others, strict=True)}
     found["gf.decode().best"] = returned(found["gf.decode()"].best.fget)
     return found | {"gf.inspect()[]": returned(returned(gf.inspect).__getitem__)}

@@ -44,6 +44,9 @@ from glassfold.layers.transformer import layer_norm, self_attention, transformer
 from glassfold.model.importing.sources import import_model
 from glassfold.model.model import Model
 from glassfold.model.train import train
+from glassfold.review.evaluation import Evaluation as _Evaluation
+from glassfold.review.origin import Origin as _Origin
+from glassfold.tasks import records as _records
 from glassfold.training.backprop import Learner, backprop, feed, layer_gradient
 from glassfold.training.fit import fit
 from glassfold.training.mode import training_mode, with_statistics
@@ -53,6 +56,9 @@ from glassfold.verification.refinement import refines
 from glassfold.verification.regions import around, box, union
 from glassfold.verification.relations import decreasing, ignores, increasing
 from glassfold.verification.verify import Verifier, verify
+
+pickles.pickle_by_tag({tag: _records.record(tag) for tag in _records.PLACES})
+pickles.pickle_by_tag({"model": Model, "evaluation": _Evaluation, "origin": _Origin})
 
 __all__ = [
     "Architecture", "Array", "Dist", "GlassfoldError", "GlassfoldWarning", "Learner", "Loss",

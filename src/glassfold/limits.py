@@ -1,6 +1,8 @@
 """How large an input may be. Each limit lies far above honest use. A size that a file states is
 checked before its memory is asked for; any other is counted as the file is read."""
 
+from typing import final
+
 from glassfold.errors import GlassfoldError
 
 FILE_BYTES = 2**32  # of a file that is read whole, once it is unzipped
@@ -18,6 +20,14 @@ GRAPH_NODES, GRAPH_ENTRIES = 2_000_000, 2**26  # of a network that is unrolled, 
 WINDOW_ENTRIES = 2**26  # of the windows of a forecast that are proved together
 ONNX_NODES = 100_000
 PROPERTY_DEPTH, PROPERTY_CASES, PROPERTY_TERMS = 64, 10_000, 20_000_000
+
+
+@final
+class Usual(float):
+    """A time limit that nobody chose. Only a chosen one is used up on narrowing a range."""
+
+
+TIMEOUT = Usual(120)  # of `verify` on a model or a file, in seconds
 
 
 def check_limit(what: str, amount: int, most: int, unit: str) -> None:

@@ -15,9 +15,16 @@ def progress_bar(wanted: bool | None) -> Iterator[Callable[[int, int | None, str
         return
 
     from rich.console import Console
-    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+    from rich.progress import (
+        BarColumn,
+        Progress,
+        TextColumn,
+        TimeElapsedColumn,
+        TimeRemainingColumn,
+    )
 
-    columns = BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
+    times = TimeElapsedColumn(), TextColumn("left:"), TimeRemainingColumn()
+    columns = BarColumn(), *times, TextColumn("{task.description}")
     with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
         task = bar.add_task("compiling", total=None)
         yield lambda done, total, caption: bar.update(

@@ -23,7 +23,8 @@ def table_model(seed):
         return gf.train(frame.assign(y=frame.a - frame.b), "y", epochs=2), frame
 
 
-def test_two_table_models_of_one_shape_share_their_programs(caplog):
+def test_two_table_models_of_one_shape_share_their_programs(caplog, monkeypatch):
+    monkeypatch.setattr("glassfold.core.semantics.direct.MOST_WORK", 0)
     (first, rows), (second, _) = table_model(1), table_model(2)
 
     def compiled(model):

@@ -16,7 +16,7 @@ from glassfold.data.schema.targets import Classes, Quantity
 from glassfold.tasks.metrics import metrics
 from glassfold.tasks.table import boosting
 from glassfold.tasks.table.calibration import Calibration, calibrated, calibration
-from glassfold.tasks.table.networks.embeddings import Entries
+from glassfold.tasks.table.layout import Entries
 
 
 def applications(rows, seed=0):

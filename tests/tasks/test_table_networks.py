@@ -11,8 +11,9 @@ import pytest
 from samples import notes, told, trained
 
 import glassfold as gf
+from glassfold.tasks.table.layout import Entries
 from glassfold.tasks.table.networks.bagging import Bagging
-from glassfold.tasks.table.networks.embeddings import Bins, Entries, Weights, knots_of
+from glassfold.tasks.table.networks.embeddings import Bins, Weights, knots_of
 from glassfold.training.trainer import Trainer
 
 NETS = ("ensemble", "additive")

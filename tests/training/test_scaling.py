@@ -176,7 +176,7 @@ def test_an_interrupted_run_resumes_to_the_same_weights(data, tmp_path, monkeypa
     options |= {"average": 0.9, "checkpoint": tmp_path / "progress"}
     whole, honest = gf.fit(NET, *data, **options), checkpoints.Checkpoint.save
 
-    def dying(self, progress, arrays):
+    def dying(self, progress, arrays, is_due):
         self.due = 0
         honest(self, progress, arrays)
         if progress.epoch == 2 and progress.steps:
@@ -266,6 +266,50 @@ def test_when_a_process_dies_the_other_fails_and_the_run_resumes(tmp_path, proce
     unbroken = trained(data, "churn", epochs=40)
     assert json.loads(out)["rows"] == 80 and not (tmp_path / "0.gf.checkpoint").exists()
     terms.assert_close(gf.load(tmp_path / "0.gf"), unbroken.net, 1e-4)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_worker_that_is_told_to_stop_leaves_a_checkpoint_and_so_do_the_others(
+    count, tmp_path, processes
+):
+    customers().to_csv(data := tmp_path / "data.csv", index=False)
+    command = "-m", "glassfold", "train", data, "--target", "churn", "--out", tmp_path / "model.gf"
+    command += "--net", "additive", "--epochs", 10**5
+    together = ("--coordinator", loopback(), "--processes", 2, "--process") * (count > 1)
+    each = [processes(*command, *together, *[i] * (count > 1)) for i in range(count)]
+    wait_for(tmp_path / "model.gf.checkpoint" / "0.progress", each[0])
+    each[-1].terminate()
+    said = [process.communicate(timeout=300)[1] for process in each]
+    assert [process.returncode for process in each] == [143] * count, said
+    assert "--resume" in said[0] and (tmp_path / "model.gf.checkpoint" / "0.progress").exists()
+
+
+@pytest.mark.parametrize("process", [0, 1])
+def test_a_peer_that_never_comes_gives_one_message(process, tmp_path, processes):
+    together = "--coordinator", loopback(), "--processes", 2, "--process", process, "--wait", 2
+    alone = processes("-m", "glassfold", "train", "data.csv", "--out", tmp_path / "m.gf", *together)
+    (said,) = alone.communicate(timeout=120)[1].splitlines()
+    assert alone.returncode == 2 and said.startswith("error: After 2 seconds, not all 2 processes")
+
+
+def test_an_ensembles_members_take_a_device_each_and_learn_the_same(tmp_path, processes):
+    script = """
+import sys, jax
+jax.config.update("jax_num_cpu_devices", 2)
+from training.test_scaling import *
+from glassfold.training.trainer import Trainer
+used, run = set(), Trainer.run
+Trainer.run = lambda own, show: used.add(tuple(own.method.devices.mesh.devices)) or run(own, show)
+trained(customers(), "churn", epochs=3).save(sys.argv[1])
+assert used == {(device,) for device in jax.devices()}
+"""
+    process = processes("-c", script, tmp_path / "model.gf")
+    alone, (_, complaints) = (
+        trained(customers(), "churn", epochs=3),
+        process.communicate(timeout=300),
+    )
+    assert process.returncode == 0, complaints
+    terms.assert_close(gf.load(tmp_path / "model.gf"), alone.net, 1e-4)
 
 
 def test_the_commands_keep_a_cache_that_only_its_owner_can_reach(tmp_path, monkeypatch, processes):

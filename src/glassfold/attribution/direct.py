@@ -31,6 +31,10 @@ _SLOPES: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
     "exp": lambda x, y: y,
     "log": lambda x, y: 1 / x,
     "tanh": lambda x, y: 1 - y * y,
+    "sigmoid": lambda x, y: y * (1 - y),
+    "softplus": lambda x, y: direct.sigmoid(x),
+    "silu": lambda x, y: y + direct.sigmoid(x) * (1 - y),
+    "gelu": lambda x, y: direct.normal_cdf(x) + x * np.exp(-x * x / 2) / np.sqrt(2 * np.pi),
 }
 
 

@@ -11,8 +11,9 @@ from glassfold.cli.cache import forget_damaged, use_cache
 from glassfold.cli.printing import tell
 from glassfold.cli.verifying import plain_query, prove
 from glassfold.errors import GlassfoldError, GlassfoldWarning
+from glassfold.stopping import Stopped
 
-BAD_INPUT, INTERNAL_FAILURE, INTERRUPTED = 2, 70, 130
+BAD_INPUT, INTERNAL_FAILURE, INTERRUPTED, STOPPED = 2, 70, 130, 143
 
 
 def __getattr__(name: str) -> object:
@@ -34,6 +35,8 @@ def main(arguments: list[str] | None = None) -> None:
             _run(arguments)
         except KeyboardInterrupt:
             _leave(INTERRUPTED)
+        except Stopped:
+            _leave(STOPPED)
         except GlassfoldError as error:
             tell(f"error: {error}")
             _leave(BAD_INPUT)
@@ -48,12 +51,12 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 def _run(arguments: list[str] | None) -> None:
-    if query := plain_query(sys.argv[1:] if arguments is None else arguments):
+    if query := plain_query(words := sys.argv[1:] if arguments is None else arguments):
         use_cache()
         sys.exit(prove(**query))
-    from glassfold.cli.commands import app
+    from glassfold.cli.commands import app_for
 
-    app(arguments, prog_name="glassfold")
+    app_for(*words[:1])(arguments, prog_name="glassfold")
 
 
 def _leave(status: int) -> None:

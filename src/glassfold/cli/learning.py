@@ -64,6 +64,7 @@ def train(
     process: Annotated[
         int | None, option("N", "Which this is, from 0. The first writes the model.")
     ] = None,
+    wait: Annotated[int, option("SECONDS", "For the other processes; 120 by default.")] = 120,
     as_json: Json = False,
     **options: Any,
 ) -> None:
@@ -71,7 +72,7 @@ def train(
 
     With --vary or --radius it is trained to be provable over that variation.
     """
-    run = Run(out, options.get("resume", False), coordinator, processes, process)
+    run = Run(out, options.get("resume", False), coordinator, processes, process, wait)
     if run.may_write:
         files = [given for given in options.values() if isinstance(given, Path)]
         check_writable(out, [data, *files, (options.get("net") or "").rpartition(":")[0]])

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import final
 
+from glassfold import stopping
 from glassfold.cli.printing import tell
 from glassfold.errors import GlassfoldError
 
@@ -18,6 +19,7 @@ class Run:
     coordinator: str | None
     processes: int | None
     process: int | None
+    wait: int
 
     @property
     def may_write(self) -> bool:
@@ -39,8 +41,9 @@ class Run:
         elif self._files() and not self.resume:
             tell("note: An earlier run did not finish. This one replaces it; --resume would not.")
         try:
-            yield
-        except KeyboardInterrupt:
+            with stopping.on_request():  # after joining, since JAX then takes the signal for itself
+                yield
+        except (KeyboardInterrupt, stopping.Stopped):
             if self._files():
                 tell("Interrupted. To go on from here, repeat the command with --resume.")
             raise
@@ -56,6 +59,6 @@ class Run:
         if self.coordinator is not None and self.processes is not None and self.process is not None:
             from glassfold.training.devices import join
 
-            join(self.coordinator, self.processes, self.process)
+            join(self.coordinator, self.processes, self.process, self.wait)
         elif (self.coordinator, self.processes, self.process) != (None, None, None):
             raise GlassfoldError("--coordinator, --processes and --process go together.")

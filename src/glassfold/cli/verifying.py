@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from glassfold.cli.printing import say_result, tell
 from glassfold.errors import GlassfoldError
 from glassfold.files import check_writable, is_onnx
+from glassfold.limits import TIMEOUT
 
 if TYPE_CHECKING:
     from glassfold.model.reviewable import Reviewable
@@ -65,7 +66,7 @@ def prove(
     started = time.monotonic()
     from glassfold.review import competition, proof_files
 
-    timeout = competition.TIMEOUT if timeout is None else timeout
+    timeout = TIMEOUT if timeout is None else timeout
     on_rows = [row, vary or None, radius, within, step, *claims.values()]
     competition.check_options(data, on_rows, results)
     for path in filter(None, (out, results)):

@@ -1,16 +1,20 @@
 """What HTML and SVG share: templates that escape everything, colours, and numbers as text."""
 
+from __future__ import annotations
+
 import functools
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import jinja2
 import numpy as np
 from markupsafe import Markup
 from numpy.typing import ArrayLike
 
 from glassfold.errors import spelt_out
 from glassfold.ndarrays import Floats
+
+if TYPE_CHECKING:
+    import jinja2
 
 FOR, AGAINST = (217, 95, 2), (33, 113, 181)  # orange and blue, which most colour blindness spares
 # Those two are kept for what raises and lowers an output. These are for a size with no sign
@@ -49,6 +53,8 @@ def tint(strength: float, most: float = 0.75, is_signed: bool = True) -> str:
 @functools.cache
 def environment(*packages: str) -> jinja2.Environment:
     """With the templates of these packages, beside those here."""
+    import jinja2
+
     loaders = [jinja2.PackageLoader(f"glassfold.{name}") for name in ("drawing", *packages)]
     templates = jinja2.Environment(
         loader=jinja2.ChoiceLoader(loaders),

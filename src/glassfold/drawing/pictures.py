@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, final
 
 import numpy as np
 from markupsafe import Markup
-from PIL import Image
 
 from glassfold.drawing.markup import AGAINST, FOR, SIZE, macro, strengths
 from glassfold.ndarrays import Floats, Ints
@@ -158,6 +157,8 @@ def as_text(pixels: np.ndarray) -> list[str]:
 
 
 def _png_file(pixels: np.ndarray) -> bytes:
+    from PIL import Image
+
     shades = pixels if pixels.shape[-1] == 3 else pixels.mean(-1)
     file = io.BytesIO()
     Image.fromarray(np.round(255 * np.clip(shades, 0, 1)).astype(np.uint8)).save(file, "PNG")

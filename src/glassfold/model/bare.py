@@ -13,20 +13,16 @@ from glassfold.core.outline import outline
 from glassfold.core.term import Network
 from glassfold.core.types import Array, Seq, Token
 from glassfold.data.kinds import Data
-from glassfold.data.readers.arrays import read_array
 from glassfold.drawing.pictures import Columns, Feature
 from glassfold.errors import GlassfoldError
 from glassfold.files import PathLike, is_onnx
 from glassfold.formats.model_file import save
-from glassfold.formats.onnx import from_onnx_as_it_fits
 from glassfold.model.model import Model, load_either
 from glassfold.model.reviewable import Reviewable
 from glassfold.tasks import outputs
-from glassfold.tasks.deployment import Deployment, deploy
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.subject import Outputs, Subject
 from glassfold.tasks.variation import Perturbation, Variation
-from glassfold.verification.regions import Neighbourhood
 
 
 @final
@@ -70,6 +66,8 @@ class Bare(Reviewable):
         save(self.net, path)
 
     def export(self, path: PathLike, *, whole_horizon: bool = False) -> float | None:
+        from glassfold.tasks.deployment import Deployment, deploy
+
         if whole_horizon:
             raise GlassfoldError("Only a forecast has a horizon, and this is a bare network.")
         return deploy(Deployment(self.net), path)
@@ -95,6 +93,8 @@ class Bare(Reviewable):
         )
 
     def _perturbation(self, variation: Variation | None) -> Perturbation:
+        from glassfold.verification.regions import Neighbourhood
+
         if variation is None:
             raise GlassfoldError("Say how far each input may move, with --radius AMOUNT.")
         radius = variation.only_radius("A bare network")
@@ -103,6 +103,8 @@ class Bare(Reviewable):
         return Perturbation(Neighbourhood(radius), [f"each input moves by up to {radius:g}"])
 
     def _examples(self, data: Any) -> tuple[Any, list[str] | None]:
+        from glassfold.data.readers.arrays import read_array
+
         dom = self.net.dom
         item = dom.item if isinstance(dom, Seq) else dom
         if not isinstance(item, Array | Token):
@@ -127,5 +129,7 @@ class Bare(Reviewable):
 
 def opened(path: PathLike) -> Model | Bare:
     """A model file, or an ONNX file, which may be gzipped."""
+    from glassfold.formats.onnx import from_onnx_as_it_fits
+
     loaded = from_onnx_as_it_fits(path) if is_onnx(path) else load_either(path)
     return loaded if isinstance(loaded, Model) else Bare(loaded)

@@ -1,38 +1,39 @@
 """A network together with its schema, its preprocessing and its baselines."""
 
+from __future__ import annotations
+
 import contextlib
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
-from typing import Any, final
+from typing import TYPE_CHECKING, Any, final
 
-from glassfold.core.outline import outline
 from glassfold.core.term import Network
 from glassfold.data.conventions import assuming
 from glassfold.data.kinds import Data
 from glassfold.data.notes import adding_up, keeping_notes, warn
-from glassfold.drawing.shapes import Shape, as_text
-from glassfold.errors import GlassfoldError, aligned
+from glassfold.errors import GlassfoldError, GlassfoldWarning, aligned
 from glassfold.files import PathLike, check_writable, write_atomically
 from glassfold.formats import model_file
 from glassfold.formats.model_file import MAIN, Contents
-from glassfold.formats.pickles import pickle_by_tag
 from glassfold.model.reviewable import NOTHING_VARIES, Reviewable
 from glassfold.review.evaluation import Evaluation, all_answers
-from glassfold.review.guarantees.judged import Judged
 from glassfold.review.origin import Origin, name_of
-from glassfold.review.scores import evaluate
-from glassfold.review.validation.comparison import Comparison, Contender, check_alike, compare
-from glassfold.review.validation.dossier import Asked, Record, Report, dossier
-from glassfold.review.validation.drift import Drift, drift
-from glassfold.review.validation.profile import Profile
-from glassfold.tasks.deployment import deploy
 from glassfold.tasks.options import Names, Vary, names_in
 from glassfold.tasks.predictions import Predictions, joined
 from glassfold.tasks.protocol import Task
-from glassfold.tasks.registry import from_json, to_json
+from glassfold.tasks.records import from_json, to_json
 from glassfold.tasks.subject import Subject
 from glassfold.tasks.variation import Perturbation, Variation
+
+if TYPE_CHECKING:
+    from glassfold.drawing.shapes import Shape
+    from glassfold.review.guarantees.judged import Judged
+    from glassfold.review.validation.comparison import Comparison
+    from glassfold.review.validation.dossier import Report
+    from glassfold.review.validation.drift import Drift
+    from glassfold.review.validation.profile import Profile
 
 _BASELINE = "baseline."
 
@@ -116,6 +117,26 @@ class Model(Reviewable):
                 return self._task.forecast(self.net, data, future)
             return self._task.predict(self.net, data)
 
+    def warm_up(self, data: Data | None = None, **options: Any) -> None:
+        """Do ahead of time whatever a first prediction would wait for, such as compiling.
+
+        Args:
+            data: Inputs like those that are to come, as many as a call will have. A model of a
+                table needs none for a single record.
+            **options: Those that `predict` will get, such as `reasons`.
+
+        Example:
+            >>> import pandas as pd
+            >>> data = pd.DataFrame({"kg": np.arange(60) / 4, "pet": ["cat"] * 30 + ["dog"] * 30})
+            >>> model = gf.train(data, target="pet", epochs=30)
+            >>> model.warm_up()
+            >>> list(model.predict([{"kg": 14.0}]))
+            ['dog']
+        """
+        with warnings.catch_warnings(action="ignore", category=GlassfoldWarning):
+            for each in self._task.rehearsals(data):
+                self.predict(each, **options)
+
     def evaluate(self, data: Data) -> Evaluation:
         """The scores of the network and of its baselines, on labelled data.
 
@@ -137,6 +158,8 @@ class Model(Reviewable):
             >>> scores.rows, scores.seen, scores.baselines["majority"]["accuracy"]
             (60, 48, 0.5)
         """
+        from glassfold.review.scores import evaluate
+
         with self._reading():
             task, examples = self._task, self._task.examples(data)
             answers = all_answers(task, self.net, self._baselines, examples)
@@ -181,6 +204,7 @@ class Model(Reviewable):
             >>> model.report(new, "pets.html", vary={"kg": 0.5}).findings  # doctest: +SKIP
         """
         from glassfold.report.page import page  # only this needs Matplotlib
+        from glassfold.review.validation.dossier import Asked, Record, Report, dossier
 
         check_writable(path, [data if isinstance(data, str | os.PathLike) else None])
         variation = Variation.of(vary, radius) or self._trained_for or self._task.usual_variation()
@@ -211,6 +235,8 @@ class Model(Reviewable):
             >>> model.drift(data).drifted, model.drift(data.assign(kg=data["kg"] + 9)).drifted
             ([], ['kg'])
         """
+        from glassfold.review.validation.drift import drift
+
         if (profile := self._profile()) is None:
             raise GlassfoldError(
                 "This model keeps no profile of its training data to compare with. Train it again, "
@@ -225,7 +251,7 @@ class Model(Reviewable):
             return drift(self._task, self.net, profile, data)
 
     def compare(
-        self, other: "Model | PathLike", data: Data, *, within: float | None = None
+        self, other: Model | PathLike, data: Data, *, within: float | None = None
     ) -> Comparison:
         """This model beside another on the same rows: which is better, and whose answers differ.
 
@@ -252,8 +278,10 @@ class Model(Reviewable):
         return self._compared(other, data, within, None)
 
     def _compared(
-        self, other: "Model | PathLike", data: Data, within: float | None, paths: list[str] | None
+        self, other: Model | PathLike, data: Data, within: float | None, paths: list[str] | None
     ) -> Comparison:
+        from glassfold.review.validation.comparison import Contender, check_alike, compare
+
         if not isinstance(other, Model | str | os.PathLike):
             raise GlassfoldError(f"The other is a Model or its file, not {type(other).__name__}.")
         other = other if isinstance(other, Model) else Model.load(other)
@@ -270,6 +298,8 @@ class Model(Reviewable):
             return compare(both, data, [read, again], within)
 
     def _profile(self) -> Profile | None:
+        from glassfold.review.validation.profile import Profile
+
         saved = self._origin.profile
         return Profile.of_stand_ins(self._task) if saved is None else Profile.from_json(saved)
 
@@ -295,6 +325,8 @@ class Model(Reviewable):
             >>> difference is None or difference < 1e-4
             True
         """
+        from glassfold.tasks.deployment import deploy
+
         task = self._task
         deployment = (task.horizon_deployment if whole_horizon else task.deployment)(self.net)
         return deploy(
@@ -317,12 +349,14 @@ class Model(Reviewable):
                 yield from self._task.annotated(self.net, data, reasons, coverage)
 
     def _judged(self) -> Judged:
+        from glassfold.review.guarantees.judged import Judged
+
         return Judged(self._task, self.net, self._origin.columns)
 
     def _steps(self, step: int | None, data: Data | None, row: int | None) -> list[int]:
         return self._task.steps_asked(step, data, row)
 
-    def _at(self, step: int, future_only: bool = False) -> "Model":
+    def _at(self, step: int, future_only: bool = False) -> Model:
         task, net = self._task.at_step(self.net, step, future_only)
         return replace(self, net=net, _task=task)
 
@@ -379,6 +413,9 @@ class Model(Reviewable):
             Network
             ...
         """
+        from glassfold.core.outline import outline
+        from glassfold.drawing.shapes import as_text
+
         shapes = self._shapes()
         sections = {
             f"Target of this {self.task} model": self._task.target.describe(),
@@ -425,7 +462,7 @@ class Model(Reviewable):
         model_file.write(path, Contents({MAIN: self.net, **baselines}, description))
 
     @staticmethod
-    def load(path: PathLike) -> "Model":
+    def load(path: PathLike) -> Model:
         """The model in a file from `save`. No code in the file is run.
 
         Args:
@@ -452,9 +489,6 @@ class Model(Reviewable):
 
     def __repr__(self) -> str:
         return f"<Model: {self.task} task, {self._task.target.describe()}>\n{self.evaluation}"
-
-
-pickle_by_tag({"model": Model, "evaluation": Evaluation, "origin": Origin})
 
 
 def load_either(path: PathLike) -> Model | Network:

@@ -1,42 +1,38 @@
 """Explaining, drawing and verifying, for whatever can read a file as the rows of a network."""
 
+from __future__ import annotations
+
 import abc
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from glassfold.attribution.scoring import check_baseline, method_for
 from glassfold.core.batches.padding import example
 from glassfold.core.term import Network
 from glassfold.data.kinds import Data
 from glassfold.data.notes import keeping_notes, warn
-from glassfold.drawing.diagram import Diagram, drawn
-from glassfold.drawing.shapes import Shape, as_svg, as_text
 from glassfold.errors import GlassfoldError, counted, whole_number
 from glassfold.files import PathLike
-from glassfold.review.competition import TIMEOUT, check_options, is_property, prove_file
-from glassfold.review.explainer import Explainer, with_background
-from glassfold.review.guarantees.cases import Case
-from glassfold.review.guarantees.claims import Claims, Columns, guarantees
-from glassfold.review.guarantees.counterfactual import Counterfactual
-from glassfold.review.guarantees.guarantee import Guarantee, together
-from glassfold.review.guarantees.judged import Judged
-from glassfold.review.guarantees.sufficient import SufficientReason
-from glassfold.review.guarantees.words import under_substitutions
+from glassfold.limits import TIMEOUT
 from glassfold.review.origin import name_of
-from glassfold.review.proof_files import ending_of, endings_for, save_results
-from glassfold.review.proofs import Proofs
-from glassfold.review.proving import merged, prove_rows
-from glassfold.review.reasons import Reasons
 from glassfold.tasks.options import Vary
 from glassfold.tasks.protocol import no_step
 from glassfold.tasks.subject import Subject
 from glassfold.tasks.variation import Perturbation, Variation
-from glassfold.verification.clock import Clock, Usual, shown_clock
-from glassfold.verification.regions import batch_of
+
+if TYPE_CHECKING:
+    from glassfold.drawing.diagram import Diagram
+    from glassfold.drawing.shapes import Shape
+    from glassfold.review.guarantees.claims import Claims, Columns
+    from glassfold.review.guarantees.counterfactual import Counterfactual
+    from glassfold.review.guarantees.guarantee import Guarantee
+    from glassfold.review.guarantees.judged import Judged
+    from glassfold.review.guarantees.sufficient import SufficientReason
+    from glassfold.review.proofs import Proofs
+    from glassfold.review.reasons import Reasons
 
 NOTHING_VARIES = "Say what may vary: --vary COLUMN=AMOUNT, --vary COLUMN=any or --radius AMOUNT."
 
@@ -126,17 +122,14 @@ class Reviewable(abc.ABC):
             >>> kg["feature"], abs(reasons.baseline_output + kg["score"] - reasons.output) < 1e-4
             ('kg', True)
         """
+        from glassfold.attribution.scoring import check_baseline, method_for
+        from glassfold.review.explainer import Explainer, with_background
+
         asked = within, radius, to, fixed, only_up, only_down, where, timeout
-        if case := Case(sufficient, counterfactual, *asked):
+        if sufficient or counterfactual or any(own is not None for own in asked):
             scoring = output, baseline, sample, check or None, *options.values()
-            if row is None or method != "deeplift" or any(own is not None for own in scoring):
-                raise GlassfoldError(
-                    "A sufficient reason or a counterfactual is of one row, so name it with --row. "
-                    "It takes none of the options for scores."
-                )
-            with self._reading():
-                model = self._at_one_step(step, data, row)
-                return case.of(model._judged(), data, row, whole_number("seed", seed, least=0))
+            is_plain = method == "deeplift" and all(own is None for own in scoring)
+            return self._case((sufficient, counterfactual, *asked), data, row, is_plain, step, seed)
         if row is not None and sample is not None:
             raise GlassfoldError("Give a row or a sample, not both.")
         check_baseline(method, method_for(method, **options), baseline)
@@ -155,6 +148,21 @@ class Reviewable(abc.ABC):
                 positions = np.array([subject.position_of(row)])
                 reasons = explainer.one(int(positions[0]))
             return replace(reasons, checks=explainer.checked(positions)) if check else reasons
+
+    def _case(
+        self, asked: Any, data: Data, row: int | None, is_plain: bool, step: int | None, seed: int
+    ) -> SufficientReason | Counterfactual:
+        from glassfold.review.guarantees.cases import Case
+
+        case = Case(*asked)
+        if row is None or not is_plain:
+            raise GlassfoldError(
+                "A sufficient reason or a counterfactual is of one row, so name it with --row. "
+                "It takes none of the options for scores."
+            )
+        with self._reading():
+            model = self._at_one_step(step, data, row)
+            return case.of(model._judged(), data, row, whole_number("seed", seed, least=0))
 
     def draw(
         self,
@@ -189,6 +197,10 @@ class Reviewable(abc.ABC):
             >>> "raises the output" in model.draw(data, row=1).svg  # the key to the colours
             True
         """
+        from glassfold.drawing.diagram import Diagram, drawn
+        from glassfold.drawing.shapes import as_svg, as_text
+        from glassfold.review.explainer import Explainer
+
         if (data is None) != (row is None):
             raise GlassfoldError("Colouring the wires needs both the data and a row of it.")
         if step is not None and row is None:
@@ -209,11 +221,11 @@ class Reviewable(abc.ABC):
     def _steps(self, step: int | None, data: Data | None, row: int | None) -> list[int]:
         return no_step(step)
 
-    def _at(self, step: int, future_only: bool = False) -> "Reviewable":
+    def _at(self, step: int, future_only: bool = False) -> Reviewable:
         """What is explained or proved: of a forecast, one step of its horizon."""
         return self
 
-    def _at_one_step(self, step: int | None, data: Data, row: int | None) -> "Reviewable":
+    def _at_one_step(self, step: int | None, data: Data, row: int | None) -> Reviewable:
         first, *later = self._steps(step, data, row)
         if later:
             warn(
@@ -223,8 +235,11 @@ class Reviewable(abc.ABC):
 
     def _at_each_step(
         self, step: int | None, data: Data | None, row: int | None, timeout: float
-    ) -> Iterator[tuple[int, "Reviewable", float]]:
+    ) -> Iterator[tuple[int, Reviewable, float]]:
         """With its share of the time that is left. Rows with a target go with the first step."""
+        from glassfold.limits import Usual
+        from glassfold.verification.clock import Clock
+
         steps, clock = self._steps(step, data, row), Clock(timeout)
         for done, own in enumerate(steps):
             share = max(clock.left, 1e-3) / (len(steps) - done) if steps[1:] else timeout
@@ -262,7 +277,7 @@ class Reviewable(abc.ABC):
         ignores: Columns = None,
         range: str | tuple[float | None, float | None] | None = None,
         always: object = None,
-        agrees_with: "Reviewable | PathLike | None" = None,
+        agrees_with: Reviewable | PathLike | None = None,
         where: Columns = None,
         output: object = None,
         step: int | None = None,
@@ -320,6 +335,11 @@ class Reviewable(abc.ABC):
             >>> model.verify(always="dog", where="kg>=12").verdict
             'proved'
         """
+        from glassfold.review.competition import check_options, is_property, prove_file
+        from glassfold.review.guarantees.claims import Claims
+        from glassfold.review.guarantees.guarantee import together
+        from glassfold.review.proof_files import save_results
+
         claims = Claims(increasing, decreasing, ignores, range, always, None, within, where, output)
         is_claimed = claims or agrees_with is not None or where or output is not None
         if is_claimed or data is None or (vary and self._swaps_words):
@@ -338,7 +358,7 @@ class Reviewable(abc.ABC):
             save_results(proofs, results)
         return proofs
 
-    def _other(self, other: "Reviewable | PathLike | None", step: int) -> Judged | None:
+    def _other(self, other: Reviewable | PathLike | None, step: int) -> Judged | None:
         return None if other is None else self._judged()
 
     def _guarantee(
@@ -351,6 +371,10 @@ class Reviewable(abc.ABC):
         timeout: float,
         seed: int,
     ) -> Guarantee:
+        from glassfold.review.guarantees.claims import guarantees
+        from glassfold.review.guarantees.words import under_substitutions
+        from glassfold.verification.clock import shown_clock
+
         model, seed = self._judged(), whole_number("seed", seed, least=0)
         is_plain = not claims and not claims.where and claims.output is None and radius is None
         with shown_clock(timeout) as clock:
@@ -376,6 +400,10 @@ class Reviewable(abc.ABC):
         out: PathLike | None = None,
     ) -> Proofs:
         """A name `out` that could hold no counterexample is refused before the proof."""
+        from glassfold.review.proof_files import ending_of, endings_for
+        from glassfold.review.proving import merged, prove_rows
+        from glassfold.verification.regions import batch_of
+
         found, variation = [], Variation.of(vary, radius)
         with self._reading():
             for _, model, share in self._at_each_step(step, data, row, timeout):

@@ -18,7 +18,7 @@ from glassfold.ndarrays import Floats
 from glassfold.review.proofs import Proofs
 from glassfold.verification.boxes import Box
 from glassfold.verification.claims import Clauses
-from glassfold.verification.clock import Clock, Usual, shown_clock
+from glassfold.verification.clock import Clock, shown_clock
 from glassfold.verification.domains import Boxes
 from glassfold.verification.graph.dag import Graph
 from glassfold.verification.solver.deciding import PROVED, REFUTED, UNKNOWN, decide
@@ -26,7 +26,6 @@ from glassfold.verification.solver.deciding import PROVED, REFUTED, UNKNOWN, dec
 if TYPE_CHECKING:
     from glassfold.core.term import Network
 
-TIMEOUT = Usual(120)
 _WORDS = {PROVED: "unsat", REFUTED: "sat", UNKNOWN: "unknown"}
 _FIRST_LOOK = 0.1  # the share of the time in which several claims are each tried briefly
 

@@ -9,7 +9,6 @@ from typing import Any, cast, final
 import jax
 import numpy as np
 import pandas as pd
-import scipy
 from numpy.typing import NDArray
 
 from glassfold.core.types import atoms
@@ -82,6 +81,8 @@ class Origin:
 def is_beyond_repeating(matches: int, rows: int, chance: float) -> bool:
     """At the 1% level. The `chance` is that of a row's neighbours, and a row is likelier than
     those to be a common one, so it is doubled."""
+    import scipy
+
     return matches > 0 and scipy.special.bdtrc(matches - 1, rows, min(1, 2 * chance + 1e-3)) < 0.01
 
 

@@ -1,9 +1,11 @@
 """What every task must answer, so that the commands need no case for any of them."""
 
+from __future__ import annotations
+
 import abc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple, final
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, final
 
 import jax
 import numpy as np
@@ -13,21 +15,23 @@ from glassfold.core.values import Value
 from glassfold.data.kinds import Data
 from glassfold.data.readers.tables import read_table
 from glassfold.data.schema.targets import UNSEEN, Classes
-from glassfold.drawing.fans import Fan
-from glassfold.drawing.shapes import Shape
 from glassfold.errors import GlassfoldError
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.tasks import outputs
-from glassfold.tasks.deployment import Deployment
 from glassfold.tasks.metrics import metrics
 from glassfold.tasks.options import Options
 from glassfold.tasks.outputs import Outcomes
 from glassfold.tasks.predictions import Predictions
-from glassfold.tasks.recipe import Recipe
-from glassfold.tasks.spaces.space import Space
 from glassfold.tasks.subject import Subject, picked
 from glassfold.tasks.traits import Trait
 from glassfold.tasks.variation import Perturbation, Variation
+
+if TYPE_CHECKING:
+    from glassfold.drawing.fans import Fan
+    from glassfold.drawing.shapes import Shape
+    from glassfold.tasks.deployment import Deployment
+    from glassfold.tasks.recipe import Recipe
+    from glassfold.tasks.spaces.space import Space
 
 
 @final
@@ -40,15 +44,15 @@ class Examples:
     context: Any = None  # whatever else the task wants back in `finish`
     weights: Floats | None = None  # how much each counts, if not all alike
 
-    def at(self, positions: Ints) -> "Examples":
+    def at(self, positions: Ints) -> Examples:
         return Examples(*picked(tuple(vars(self).values()), positions))
 
-    def known_to(self, target: object) -> "Examples":
+    def known_to(self, target: object) -> Examples:
         """Without those of a class that training never saw."""
         is_unseen = isinstance(target, Classes) and np.any(self.ys == UNSEEN)
         return self.at(np.flatnonzero(self.ys != UNSEEN)) if is_unseen else self
 
-    def followed_by(self, other: "Examples") -> "Examples":
+    def followed_by(self, other: Examples) -> Examples:
         """For examples that are arrays. Those without weights count as average ones."""
         mine, theirs = ((e.xs, e.ys, e.keys) for e in (self, other))
         both = Examples(*jax.tree.map(lambda *parts: np.concatenate(parts), mine, theirs))
@@ -59,7 +63,7 @@ class Examples:
 
 
 class Learnt(NamedTuple):
-    task: "Task"
+    task: Task
     net: Network
     history: list[dict[str, float]]
 
@@ -67,7 +71,7 @@ class Learnt(NamedTuple):
 @final
 @dataclass(frozen=True)
 class Setup:
-    task: "Task"
+    task: Task
     train: Examples
     validation: Examples
     test: Examples
@@ -128,6 +132,14 @@ class Task(abc.ABC):
     def traits(self, examples: Examples, data: Data) -> list[Trait]:
         """Of some examples from `data`."""
 
+    def rehearsals(self, data: Data | None) -> Iterator[Data]:
+        """Inputs after which a prediction for the like of `data` compiles nothing."""
+        if data is None:
+            raise GlassfoldError(
+                f"To warm up, the {self.name} task needs some data like what is to come."
+            )
+        yield data
+
     def typical_traits(self) -> list[Trait]:
         """Of made-up rows that are like the training rows, trait by trait."""
         return []
@@ -181,6 +193,8 @@ class Task(abc.ABC):
         return None
 
     def deployment(self, net: Network) -> Deployment:
+        from glassfold.tasks.deployment import Deployment
+
         return Deployment(net, target=self.target)
 
     def alternatives(self, net: Network, data: Data, best: int | None, align: bool) -> Predictions:
@@ -204,7 +218,7 @@ class Task(abc.ABC):
         """Which steps of the horizon are to be explained or proved."""
         return no_step(step)
 
-    def at_step(self, net: Network, step: int, future_only: bool = False) -> tuple["Task", Network]:
+    def at_step(self, net: Network, step: int, future_only: bool = False) -> tuple[Task, Network]:
         """What `subject`, `perturbation` and `space` speak of: the network for that step alone."""
         return self, net
 
@@ -243,7 +257,7 @@ class Task(abc.ABC):
         """The answers of baselines that are no networks."""
         return {}
 
-    def finish(self, chosen: Mapping[str, Network], setup: Setup) -> tuple["Task", Network]:
+    def finish(self, chosen: Mapping[str, Network], setup: Setup) -> tuple[Task, Network]:
         """The task and the network that the model keeps, given the chosen candidates, trained."""
         (net,) = chosen.values()
         return self, outputs.in_units(self.target, net)

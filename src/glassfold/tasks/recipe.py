@@ -4,8 +4,6 @@ import math
 from dataclasses import dataclass
 from typing import Any, final
 
-import optax
-
 
 @final
 @dataclass(frozen=True)
@@ -25,6 +23,8 @@ class Recipe:
 
     def arguments(self, rows: int, epochs: int | None) -> dict[str, Any]:
         """For `fit`. `epochs` is the user's own number, if they gave one."""
+        import optax
+
         per_epoch = math.ceil(rows / self.batch_size)
         stretch = max(1.0, self.fewest_steps / (per_epoch * self.epochs))
         epochs = epochs or math.ceil(self.epochs * stretch)

@@ -9,7 +9,7 @@ import numpy as np
 from glassfold.ndarrays import Bools, Floats, Ints
 
 Kind: TypeAlias = Literal["number", "date", "category"]
-MISSING = "(missing)"
+OTHER, MISSING = "(any other)", "(missing)"
 _PICTURES_AT_ONCE = 256
 
 

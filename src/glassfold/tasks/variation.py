@@ -1,9 +1,11 @@
 """How the inputs may vary, in the user's own columns and units."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, final
+from typing import TYPE_CHECKING, Any, final
 
 import jax
 import numpy as np
@@ -16,7 +18,9 @@ from glassfold.drawing.markup import figure
 from glassfold.drawing.pictures import Picture
 from glassfold.errors import GlassfoldError, unknown
 from glassfold.ndarrays import Bools
-from glassfold.verification.regions import Neighbourhood
+
+if TYPE_CHECKING:
+    from glassfold.verification.regions import Neighbourhood
 
 ANY = "any"
 USUAL_SHARE = 0.01  # of an input's usual range: what a report varies it by, unless it is told
@@ -32,7 +36,7 @@ class Variation:
     limits: tuple[tuple[str, float, float], ...] = ()  # that some columns do not move out past
 
     @staticmethod
-    def of(vary: Any, radius: float | None) -> "Variation | None":
+    def of(vary: Any, radius: float | None) -> Variation | None:
         """`vary` is a mapping, or texts such as "age=2"."""
         if not isinstance(vary, Mapping):
             texts = [vary] if isinstance(vary, str) else list(vary or ())
@@ -143,6 +147,8 @@ class Perturbation:
 
 
 def around_pixels(variation: Variation) -> Perturbation:
+    from glassfold.verification.regions import Neighbourhood
+
     radius = variation.only_radius("A picture")
     if radius > 1:
         raise GlassfoldError(

@@ -45,9 +45,9 @@ class Checkpoint:
         self.path, self.run, self.may_write = Path(path), run, may_write
         self.due = 0.0
 
-    def save(self, progress: Progress, arrays: Value) -> None:
+    def save(self, progress: Progress, arrays: Value, is_due: bool = False) -> None:
         began = time.monotonic()
-        if self.may_write and (began >= self.due or progress.is_over):
+        if self.may_write and (is_due or began >= self.due or progress.is_over):
             leaves = [np.array(leaf, order="C") for leaf in jax.tree.leaves(arrays)]
             state = json.dumps(asdict(progress))
             about = {"run": self.run, "progress": state, "checksum": digest((state, leaves))}

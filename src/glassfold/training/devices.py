@@ -4,7 +4,9 @@ devices, and several devices compute what one does."""
 
 import contextlib
 import hashlib
+import threading
 from collections.abc import Iterator
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any, final
 
@@ -77,13 +79,30 @@ class Devices:
         """Each process computes a share from its own copy, so unlike copies would go unnoticed."""
         if self.span_processes:
             own = np.frombuffer(bytes.fromhex(digest(values)), np.uint8)[None]
-            shared = NamedSharding(self.mesh, PartitionSpec(_ROWS))
-            each = jax.make_array_from_callback((self.count, own.size), shared, lambda _: own)
-            if np.any(np.asarray(_gathered(self, each)) != own):
+            if np.any(self._of_each(own) != own):
                 raise GlassfoldError(
                     "The processes differ in their data, weights, options or checkpoints. Each "
                     "must be given the whole data, and run the same command."
                 )
+
+    def any(self, holds: bool) -> bool:
+        """Whether it holds in any process. They must all ask."""
+        return (
+            bool(self._of_each(np.array([[holds]], np.uint8)).any())
+            if self.span_processes
+            else holds
+        )
+
+    def _of_each(self, row: np.ndarray) -> np.ndarray:
+        shared = NamedSharding(self.mesh, PartitionSpec(_ROWS))
+        each = jax.make_array_from_callback((self.count, row.size), shared, lambda _: row)
+        return np.asarray(_gathered(self, each))
+
+    @staticmethod
+    def for_member(member: int) -> "Devices":
+        """Members are independent, so within one process each is best given a device to itself."""
+        own = jax.devices()
+        return Devices.of(None if jax.process_count() > 1 else [own[member % len(own)]])
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
@@ -115,12 +134,28 @@ def join(coordinator: str, processes: int, process: int, seconds: int = 120) -> 
         raise GlassfoldError(f"Give the coordinator as HOST:PORT, not {coordinator!r}.")
     if whole_number("The process", process, least=0) >= whole_number("The processes", processes):
         raise GlassfoldError(f"The {processes} processes count from 0 to {processes - 1}.")
-    jax.distributed.initialize(
-        coordinator,
-        processes,
-        process,
-        coordinator_bind_address=coordinator,
-        cluster_detection_method="deactivate",
-        initialization_timeout=seconds,
-        heartbeat_timeout_seconds=60,
-    )
+    whole_number("The wait", seconds)
+    joined: Future[None] = Future()
+
+    def initialise() -> None:
+        try:
+            jax.distributed.initialize(
+                coordinator,
+                processes,
+                process,
+                coordinator_bind_address=coordinator,
+                cluster_detection_method="deactivate",
+                initialization_timeout=10 * seconds,  # at its own limit, JAX aborts the process
+                heartbeat_timeout_seconds=60,
+            )
+            joined.set_result(None)
+        except Exception as error:
+            joined.set_exception(error)
+
+    threading.Thread(target=initialise, daemon=True).start()
+    if not wait([joined], seconds).done:
+        raise GlassfoldError(
+            f"After {seconds} seconds, not all {processes} processes had met at {coordinator}. "
+            f"Start each, with --process from 0 to {processes - 1}, and see that they can reach it."
+        )
+    joined.result()

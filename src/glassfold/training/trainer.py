@@ -10,6 +10,7 @@ from typing import final
 import jax
 import numpy as np
 
+from glassfold import stopping
 from glassfold.core.term import Network
 from glassfold.errors import GlassfoldError
 from glassfold.files import PathLike
@@ -66,6 +67,10 @@ class Trainer:
         devices.check_agreement(digest, self.progress.epoch, self.progress.steps)
 
     def run(self, show: Callable[[int, int | None, str], None]) -> tuple[Network, Statistics]:
+        with stopping.put_off():
+            return self._run(show)
+
+    def _run(self, show: Callable[[int, int | None, str], None]) -> tuple[Network, Statistics]:
         progress, epoch_plan = self.progress, self.epoch_plan
         while not progress.is_over:
             self._epoch(show)
@@ -115,6 +120,9 @@ class Trainer:
                     if not devices.span_processes:
                         pace = (stop - first) / max(time.perf_counter() - began, 1e-6)
                         self.steps_per_call = max(1, int(pace * _SECONDS_PER_CALL))
+                    if devices.any(stopping.is_asked.is_set()):
+                        self._save(is_due=True)
+                        raise stopping.Stopped
                     self._save()
                     each = self.training.steps
                     done = (progress.epoch - 1) * (each or 0) + progress.steps
@@ -143,9 +151,9 @@ class Trainer:
         """A copy of the model, since the next step reuses its buffers."""
         return jax.tree.map(np.array, self._model)
 
-    def _save(self) -> None:
+    def _save(self, is_due: bool = False) -> None:
         if self.checkpoint is not None:
-            self.checkpoint.save(self.progress, (self.state, self.kept))
+            self.checkpoint.save(self.progress, (self.state, self.kept), is_due)
 
     def _caption(self) -> str:
         progress = self.progress

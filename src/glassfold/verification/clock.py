@@ -15,6 +15,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from glassfold.errors import GlassfoldError
+from glassfold.limits import Usual
 from glassfold.progress import progress_bar
 
 S = TypeVar("S")
@@ -28,11 +29,6 @@ CORES = min(
 
 class OutOfTime(Exception):
     """Leaves a step unfinished. What was known before the step still holds."""
-
-
-@final
-class Usual(float):
-    """A time limit that nobody chose. Only a chosen one is used up on narrowing a range."""
 
 
 @final

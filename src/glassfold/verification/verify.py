@@ -14,10 +14,11 @@ from glassfold.core.primitives.weighted import precision_of
 from glassfold.core.term import Network
 from glassfold.core.values import Value
 from glassfold.errors import GlassfoldError, counted, whole_number
+from glassfold.limits import Usual
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.bounds import bounds_by, check_boundable
 from glassfold.verification.claims import Claim, KeepsClass
-from glassfold.verification.clock import Clock, OutOfTime, Usual, shown_clock
+from glassfold.verification.clock import Clock, OutOfTime, shown_clock
 from glassfold.verification.graph.dag import Graph
 from glassfold.verification.graph.differences import are_near
 from glassfold.verification.graphs import Graphs, blank, structure

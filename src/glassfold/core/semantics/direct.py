@@ -34,6 +34,16 @@ def _rounded(function: Function) -> Function:
     return lambda x: function(x.astype(float)).astype(SINGLE)
 
 
+def sigmoid(x: np.ndarray) -> np.ndarray:
+    return 1 / (1 + np.exp(-x))
+
+
+def normal_cdf(x: np.ndarray) -> np.ndarray:
+    from scipy.special import ndtr  # slow to import
+
+    return ndtr(x)
+
+
 ACTIVATIONS: dict[str, Function] = {
     "relu": lambda x: np.maximum(x, 0),
     "ramp": lambda x: np.minimum(np.maximum(x, 0), 1),
@@ -42,6 +52,10 @@ ACTIVATIONS: dict[str, Function] = {
     "exp": _rounded(np.exp),
     "log": _rounded(np.log),
     "tanh": _rounded(np.tanh),
+    "sigmoid": _rounded(sigmoid),
+    "softplus": _rounded(lambda x: np.logaddexp(x, 0)),
+    "silu": _rounded(lambda x: x * sigmoid(x)),
+    "gelu": _rounded(lambda x: x * normal_cdf(x)),
 }
 
 

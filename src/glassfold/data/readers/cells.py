@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 import re
 import unicodedata
 from collections.abc import Callable, Iterator
@@ -33,6 +34,7 @@ FLAGS = {
     **dict.fromkeys(["0", "false", "f", "no", "n", "off"], "no"),
 }
 
+_FEW = 8
 _CURRENCY = r"(?:us|[acr])?[$€£¥₹₩₽₺₪¢]|usd|eur|gbp|chf|jpy|inr|cad|aud|kr\.?|zł"
 _DECORATION = re.compile(rf"^([-+]?)\s*(?:{_CURRENCY})\s*|\s*(?:{_CURRENCY}|%)$")
 _PLAIN = re.compile(r"-?(?:0\.\d+|\d+(?:\.(?!\d{3}$)\d+)?)", re.ASCII)  # most numbers: a short cut
@@ -83,6 +85,21 @@ def _readings(text: str) -> tuple[float, float]:
     return point, comma
 
 
+def _all_readings(texts: np.ndarray) -> Floats:
+    """`_readings` of each, as two rows. The plain ones are read together, which is much quicker."""
+    both = np.empty((2, len(texts)))
+    is_plain = np.fromiter(map(_PLAIN.fullmatch, texts), bool, len(texts))
+    if Stored in set(map(type, texts)):
+        is_plain[:] = False
+    both[0, is_plain] = numbers = (plain := texts[is_plain]).astype(float)
+    has_point = np.fromiter(
+        map(operator.contains, plain, itertools.repeat(POINT)), bool, len(plain)
+    )
+    both[1, is_plain] = np.where(has_point, np.nan, numbers)
+    both[:, ~is_plain] = np.reshape([*map(_readings, texts[~is_plain])], (-1, 2)).T
+    return both
+
+
 def looks_numeric(text: str) -> bool:
     return not all(map(math.isnan, _readings(text)))
 
@@ -120,23 +137,37 @@ class Cells:
     values: pd.Series  # floats, or stripped text
     source: str
     writing: Writing = field(default_factory=Writing)
-    typed: pd.Series | None = None  # as a data frame held them, with the same index
+    frame: pd.DataFrame | None = None  # that they are from, if they came with dtypes
     is_as_read: bool = False  # whether the values are still those of `writing`
+
+    @cached_property
+    def typed(self) -> pd.Series | None:
+        """As the data frame held them, with the same index."""
+        return None if self.frame is None else self.frame[self.name].loc[self.values.index]
 
     @property
     def is_categorical(self) -> bool:
         return self.typed is not None and isinstance(self.typed.dtype, pd.CategoricalDtype)
 
     def at(self, positions: Ints) -> "Cells":
-        return replace(self, values=self.values.iloc[positions], typed=None)
+        return replace(self, values=self.values.iloc[positions], frame=None)
 
     def each(self, function: Callable[[str], object], dtype: DTypeLike = object) -> np.ndarray:
         """`function` of each cell's text, called once for each distinct one."""
-        codes, distinct = pd.factorize(self.values, use_na_sentinel=False)
-        texts = distinct if self.values.dtype == object else map(plain_number, distinct)
+        codes, distinct = self._distinct()
+        texts = distinct if distinct.dtype == object else map(plain_number, distinct)
         results = np.empty(len(distinct), dtype)
         results[:] = [function(text) for text in texts]
         return results[codes]
+
+    def _distinct(self) -> tuple[Ints | slice, np.ndarray]:
+        """Some values, and where among them each cell is. Of a few cells, repeats may stay."""
+        values = self.values.to_numpy()
+        return (
+            (slice(None), values)
+            if len(values) < _FEW
+            else pd.factorize(values, use_na_sentinel=False)
+        )
 
     def texts(self) -> np.ndarray:
         return self.each(str)
@@ -174,8 +205,8 @@ class Cells:
         if self.values.dtype != object:
             both = [self.values.to_numpy(float)] * 2
         else:
-            read = self.each(_readings, [(POINT, float), (COMMA, float)])
-            both = [read[POINT], read[COMMA]]
+            codes, texts = self._distinct()
+            both = [own[codes] for own in _all_readings(texts)]
         point, comma = (np.where(np.isfinite(numbers), numbers, np.nan) for numbers in both)
         return point, comma
 

@@ -76,7 +76,7 @@ def _is_value(cell: str) -> bool:
 
 
 def _mostly_values(cells: Collection[str]) -> bool:
-    return 2 * sum(map(_is_value, cells)) > len(cells)
+    return 2 * sum(count for cell, count in Counter(cells).items() if _is_value(cell)) > len(cells)
 
 
 def _is_header(first: list[str], rows: list[list[str]], source: str) -> bool:
@@ -145,10 +145,13 @@ def _are_units(rows: list[list[str]]) -> bool:
     if len(rows) > 1 and len(rows[0]) > 1 and not "".join(rows[0]).strip("-–—"):
         return True
     columns = [(cells[0], [*filter(None, cells[1:])]) for cells in zip(*rows, strict=False)]
-    over_numbers = [top for top, filled in columns if len(filled) >= 5 and _mostly_values(filled)]
+    columns = [(top, filled) for top, filled in columns if len(filled) >= 5]
+    if any(_is_value(top) and _mostly_values(filled) for top, filled in columns):
+        return False
+    over_numbers = [top for top, filled in columns if _mostly_values(filled)]
     blanks = ("-", "none", "unknown", "missing")
     words = [cell for cell in over_numbers if category_key(cell) and cell.lower() not in blanks]
-    return len(words) > 1 and not any(map(_is_value, over_numbers))
+    return len(words) > 1
 
 
 def _checked(records: Iterator[Record], width: int, source: str) -> Iterator[list[str]]:

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, final
 
-import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 
@@ -62,9 +61,8 @@ class Table:
         found = self.matches(name)
         if len(found) != 1:
             raise unknown(f"column of {self.source} named", name, self.names)
-        typed = None if self.typed is None else self.typed[found[0]].loc[self.index]
         values = self.writing.values(found[0], self.index)
-        return Cells(found[0], values, self.source, self.writing, typed, is_as_read=True)
+        return Cells(found[0], values, self.source, self.writing, self.typed, is_as_read=True)
 
     def require(self, names: list[str]) -> None:
         absent = [name for name in names if not self.matches(name)]
@@ -92,6 +90,8 @@ def read_table(data: Data) -> Table:
 def as_pandas(data: Data) -> Any:
     """Another library's data frame, or a list of records, as a data frame of pandas. Anything else
     is left as it is."""
+    import narwhals.stable.v2 as nw
+
     if isinstance(data, pd.DataFrame):
         return data
     if isinstance(data, list | tuple) and all(isinstance(row, Mapping) for row in data):
@@ -142,7 +142,7 @@ def read_parts(data: Data, cells: int = PART_CELLS, is_whole: bool = False) -> I
         rows = pd.RangeIndex(done + 1, (done := done + len(frame)) + 1)
         frame = frame.set_axis(names, axis=1).set_axis(rows)
         kept = _plain if delimiter is None else _compact if is_whole else _as_they_are
-        columns = {name: kept(frame[name]) for name in names}
+        columns = {str(name): kept(column) for name, column in frame.items()}
         writing = Writing(columns, rows, "," if delimiter is None else delimiter, earlier)
         yield Table(rows, source, has_header, writing, frame if delimiter is None else None)
     if not done:
@@ -183,7 +183,8 @@ def _compact(column: pd.Series) -> np.ndarray:
 
 def _plain(column: pd.Series) -> np.ndarray:
     if column.dtype.kind not in "iuf":
-        cells = zip(column.astype(object), column.isna(), strict=True)
+        held = column.to_numpy(object)
+        cells = zip(held, pd.isna(held), strict=True)
         return np.array(["" if gone else _text(x) for x, gone in cells], object)
     values = column.to_numpy(float, na_value=np.nan)
     if column.dtype.kind == "f" and getattr(column.dtype, "itemsize", 8) == 4:

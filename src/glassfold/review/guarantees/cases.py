@@ -5,6 +5,7 @@ from typing import Any, final
 
 from glassfold.data.kinds import Data
 from glassfold.errors import GlassfoldError
+from glassfold.limits import Usual
 from glassfold.review.guarantees import counterfactual, sufficient
 from glassfold.review.guarantees.claims import Columns
 from glassfold.review.guarantees.counterfactual import Constraints, Counterfactual
@@ -13,7 +14,7 @@ from glassfold.review.guarantees.sufficient import SufficientReason
 from glassfold.tasks.options import names_in
 from glassfold.tasks.spaces.conditions import conditions_of
 from glassfold.tasks.variation import Variation
-from glassfold.verification.clock import Clock, Usual
+from glassfold.verification.clock import Clock
 
 _OPTIONS = {
     "sufficient": ("within", "radius", "where", "timeout"),

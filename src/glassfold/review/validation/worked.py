@@ -7,13 +7,13 @@ import numpy as np
 from glassfold.data.kinds import Data
 from glassfold.data.notes import note
 from glassfold.errors import GlassfoldError
+from glassfold.limits import Usual
 from glassfold.ndarrays import Ints
 from glassfold.review.explainer import Explainer
 from glassfold.review.guarantees.cases import Case
 from glassfold.review.guarantees.judged import Judged
 from glassfold.review.reasons import Reasons
 from glassfold.tasks.outputs import Outcomes
-from glassfold.verification.clock import Usual
 
 _OF_A_KIND, _SECONDS = 3, Usual(1.5)
 

@@ -5,10 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from glassfold.attribution.deeplift import DeepLift
-from glassfold.attribution.embedded import scores_of_embeddings
-from glassfold.attribution.problem import Problem
-from glassfold.attribution.scoring import scored
 from glassfold.core.batches.entries import flat
 from glassfold.core.values import Value
 from glassfold.data.readers.cells import Cells
@@ -18,8 +14,8 @@ from glassfold.tasks.outputs import decisions, shortest
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.subject import Subject
 from glassfold.tasks.table.intervals import Intervals
-from glassfold.tasks.table.networks.embeddings import Entries
-from glassfold.tasks.table.perturbation import MISSING
+from glassfold.tasks.table.layout import Entries
+from glassfold.tasks.traits import MISSING
 
 
 def _extended(found: Predictions, details: dict[str, Any], columns: dict[str, Any]) -> Predictions:
@@ -106,6 +102,11 @@ def with_reasons(
 
 def _scores(subject: Subject, outputs: Ints) -> Floats:
     """Rows × columns."""
+    from glassfold.attribution.deeplift import DeepLift
+    from glassfold.attribution.embedded import scores_of_embeddings
+    from glassfold.attribution.problem import Problem
+    from glassfold.attribution.scoring import scored
+
     net, (xs, owners) = subject.outputs.net, subject.inputs(np.arange(len(outputs)))
     if subject.embedded is not None:
         entries = scores_of_embeddings(net, xs, subject.embedded.background[0], outputs)

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from typing import Any, final
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from glassfold.core.values import Fixed
 from glassfold.data.schema.targets import Classes, Target
 from glassfold.ndarrays import Floats, Ints
-from glassfold.tasks.table.networks.embeddings import Entries
+from glassfold.tasks.table.layout import Entries
 
 _MOST_CATEGORIES = 255  # that scikit-learn takes. The rarest share the last
 _MOST_TREES = 5000  # it grows one for each class in each round
@@ -100,6 +99,8 @@ class Trees:
 
 def on_one_core() -> AbstractContextManager[object]:
     """Its threads wait for each other by spinning, which on a busy machine is many times slower."""
+    from threadpoolctl import threadpool_limits
+
     return threadpool_limits(1, "openmp")
 
 

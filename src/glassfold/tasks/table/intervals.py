@@ -15,7 +15,7 @@ from glassfold.core.values import Fixed
 from glassfold.errors import GlassfoldError, counted
 from glassfold.ndarrays import Floats, Ints
 from glassfold.tasks.table import boosting
-from glassfold.tasks.table.networks.embeddings import Entries
+from glassfold.tasks.table.layout import Entries
 
 COVERAGE = 0.9
 _LEAST_LEFT = 0.5  # of a member's squared error

@@ -1,7 +1,7 @@
 """How a table's columns lie in its network's input, `(numbers, token, token, …)`."""
 
 from dataclasses import dataclass, replace
-from typing import Any, final
+from typing import Any, NamedTuple, final
 
 import numpy as np
 
@@ -13,10 +13,23 @@ from glassfold.data.readers.tables import Table
 from glassfold.data.schema.columns import CategoryColumn, Column, NumberColumn
 from glassfold.data.schema.inference import infer_column
 from glassfold.errors import GlassfoldError
-from glassfold.ndarrays import Ints
+from glassfold.ndarrays import Floats, Ints
 from glassfold.tasks.table.roles import Roles
 
 STAND_INS = 32
+
+
+class Entries(NamedTuple):
+    """Rows of the network's input as two matrices. The numbers are the first entries."""
+
+    numbers: Floats
+    tokens: Ints
+
+    @staticmethod
+    def of(xs: Value) -> "Entries":
+        first = int(xs[0].ndim == 2)
+        numbers = xs[0] if first else np.zeros((len(xs[0]), 0), np.float32)
+        return Entries(numbers, np.array(xs[first:], np.int32).reshape(-1, len(numbers)).T)
 
 
 @final

@@ -9,10 +9,9 @@ from glassfold.errors import GlassfoldError, choose
 from glassfold.progress import progress_bar
 from glassfold.tasks.options import Options
 from glassfold.tasks.protocol import Examples
-from glassfold.tasks.table.layout import Layout
+from glassfold.tasks.table.layout import Entries, Layout
 from glassfold.tasks.table.networks.additive import additive
 from glassfold.tasks.table.networks.bagging import MEMBERS, Bagged, Bagging, Fold
-from glassfold.tasks.table.networks.embeddings import Entries
 from glassfold.tasks.table.networks.ensemble import ensemble
 from glassfold.tasks.table.networks.likelihoods import likelihood_for
 from glassfold.tasks.table.roles import Roles

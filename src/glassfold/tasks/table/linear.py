@@ -9,8 +9,8 @@ from glassfold.layers.dense import layer
 from glassfold.tasks import baselines, outputs
 from glassfold.tasks.protocol import Examples
 from glassfold.tasks.table.features import features
-from glassfold.tasks.table.layout import Layout
-from glassfold.tasks.table.networks.embeddings import Entries, lookup
+from glassfold.tasks.table.layout import Entries, Layout
+from glassfold.tasks.table.networks.embeddings import lookup
 
 
 def linear(

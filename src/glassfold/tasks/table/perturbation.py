@@ -10,6 +10,7 @@ from glassfold.data.schema.columns import CategoryColumn, Column, DateColumn, Nu
 from glassfold.drawing.pictures import Picture
 from glassfold.errors import GlassfoldError
 from glassfold.ndarrays import Bools
+from glassfold.tasks.traits import MISSING, OTHER
 from glassfold.tasks.variation import (
     ANY,
     Perturbation,
@@ -20,8 +21,6 @@ from glassfold.tasks.variation import (
     usual_amount,
 )
 from glassfold.verification.regions import Neighbourhood
-
-OTHER, MISSING = "(any other)", "(missing)"
 
 
 def usual_table_variation(

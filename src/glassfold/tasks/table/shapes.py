@@ -13,7 +13,7 @@ from glassfold.drawing.shapes import Axis, Shape
 from glassfold.ndarrays import Floats
 from glassfold.tasks.outputs import explained
 from glassfold.tasks.table.layout import Layout
-from glassfold.tasks.table.perturbation import MISSING, OTHER
+from glassfold.tasks.traits import MISSING, OTHER
 
 _POINTS_OF_A_PAIR = 33
 

@@ -17,8 +17,7 @@ from glassfold.tasks.outputs import shortest
 from glassfold.tasks.spaces.fields import DAY, Field
 from glassfold.tasks.spaces.space import TYPICAL_ROWS, Encoder, Space, name_among
 from glassfold.tasks.table.layout import Layout
-from glassfold.tasks.table.perturbation import OTHER
-from glassfold.tasks.traits import MISSING, Trait
+from glassfold.tasks.traits import MISSING, OTHER, Trait
 from glassfold.verification.graphs import blank
 from glassfold.verification.guarantees.domain import ABSENT, Tie, Variable
 

@@ -1,10 +1,12 @@
 """The table task: predict one column from the others."""
 
+from __future__ import annotations
+
 import functools
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, final
+from typing import TYPE_CHECKING, Any, final
 
 import numpy as np
 
@@ -18,33 +20,27 @@ from glassfold.data.schema.inference import MOST_LEVELS
 from glassfold.data.schema.splits import Rows
 from glassfold.data.schema.targets import Classes, Quantity
 from glassfold.drawing.pictures import Columns, Feature
-from glassfold.drawing.shapes import Shape
 from glassfold.errors import GlassfoldError, whole_number
 from glassfold.ndarrays import Bools, Floats, Ints
-from glassfold.tasks import baselines, outputs, rows
-from glassfold.tasks.architectures import chosen_network
-from glassfold.tasks.column_traits import trait_of
-from glassfold.tasks.deployment import Deployment
+from glassfold.tasks import outputs, rows
+from glassfold.tasks.column_traits import as_frame, trait_of
 from glassfold.tasks.options import Options
 from glassfold.tasks.outputs import Band, Outcomes
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.protocol import Examples, Learnt, Setup
-from glassfold.tasks.spaces.space import Space
 from glassfold.tasks.subject import Subject, picked, positions_of
-from glassfold.tasks.table import annotations, boosting, learning, onnx_inputs
-from glassfold.tasks.table.calibration import calibrated, calibration
-from glassfold.tasks.table.features import bin_edges, features
+from glassfold.tasks.table import annotations, boosting
 from glassfold.tasks.table.intervals import Intervals
-from glassfold.tasks.table.layout import STAND_INS, Layout
-from glassfold.tasks.table.linear import linear
-from glassfold.tasks.table.networks.embeddings import Entries
-from glassfold.tasks.table.networks.mlp import RECIPE, mlp
-from glassfold.tasks.table.perturbation import MISSING, table_perturbation, usual_table_variation
+from glassfold.tasks.table.layout import STAND_INS, Entries, Layout
 from glassfold.tasks.table.roles import NO_ROLES, Roles, with_decision
-from glassfold.tasks.table.shapes import Terms, shapes_of
-from glassfold.tasks.table.space import Inputs, table_space, typical_traits
-from glassfold.tasks.traits import Trait
+from glassfold.tasks.traits import MISSING, Trait
 from glassfold.tasks.variation import Perturbation, Variation
+
+if TYPE_CHECKING:
+    from glassfold.drawing.shapes import Shape
+    from glassfold.tasks.deployment import Deployment
+    from glassfold.tasks.spaces.space import Space
+    from glassfold.tasks.table.shapes import Terms
 
 
 @final
@@ -69,6 +65,10 @@ class TableTask(rows.RowByRow):
 
     @classmethod
     def set_up(cls, data: Data, options: Options) -> Setup:
+        from glassfold.tasks.architectures import chosen_network
+        from glassfold.tasks.table import learning
+        from glassfold.tasks.table.networks.mlp import RECIPE, mlp
+
         table, bagged = read_table(data), learning.bagged_name(options)
         roles = Roles.of(table, rows.target_column(table, options), options)
         target, fitting, choosing, tested = rows.three_parts(roles.counting(table), options)
@@ -99,9 +99,12 @@ class TableTask(rows.RowByRow):
 
     def with_baselines(
         self, layout: Layout, fitted: Examples, chosen_by: Examples, train: Examples, seed: int
-    ) -> tuple["TableTask", dict[str, Network]]:
+    ) -> tuple[TableTask, dict[str, Network]]:
         """They learn from `train`. The other two choose the linear one's penalty. Unlike a binned
         network, that one needs a `layout` that still knows the wild numbers."""
+        from glassfold.tasks import baselines
+        from glassfold.tasks.table.linear import linear
+
         target = self.target
         rivals = baselines.trivial(target, layout.dom, train.ys, train.weights)
         rivals["linear"] = linear(target, layout, fitted, chosen_by, train)
@@ -112,6 +115,9 @@ class TableTask(rows.RowByRow):
     def _bagged(
         self, train: Examples, validation: Examples, blocks: Rows | None, options: Options
     ) -> Learnt:
+        from glassfold.tasks.table import learning
+        from glassfold.tasks.table.shapes import Terms
+
         given = validation.known_to(self.target)
         known = train.followed_by(given) if len(given.ys) else train
         folds = learning.members_folds(self.target, known.ys, len(given.ys), blocks, options.seed)
@@ -124,7 +130,9 @@ class TableTask(rows.RowByRow):
         task = task.with_intervals(guesses, known.at(held), found.ambiguity)
         return Learnt(task, found.net, found.history)
 
-    def finish(self, chosen: Mapping[str, Network], setup: Setup) -> tuple["TableTask", Network]:
+    def finish(self, chosen: Mapping[str, Network], setup: Setup) -> tuple[TableTask, Network]:
+        from glassfold.tasks.table.calibration import calibrated, calibration
+
         _, net = super().finish(chosen, setup)
         held = setup.validation.known_to(self.target)
         answers = self.answers(net, held)
@@ -135,7 +143,7 @@ class TableTask(rows.RowByRow):
 
     def with_intervals(
         self, answers: Floats, held: Examples, ambiguity: Callable[[Ints], Floats] | None = None
-    ) -> "TableTask":
+    ) -> TableTask:
         if not isinstance(self.target, Quantity):
             return self
         given = Entries.of(held.xs), self._layout.sizes, answers[:, 0], held.ys, self.target.origin
@@ -156,7 +164,15 @@ class TableTask(rows.RowByRow):
         cells = self._layout.cells(rows.rows_of(examples, data))
         return [trait_of(*pair) for pair in zip(self.columns, cells, strict=True)]
 
+    def rehearsals(self, data: Data | None) -> Iterator[Data]:
+        """Batches are padded to powers of two."""
+        table = read_table(as_frame(self.typical_traits())[:1] if data is None else data)
+        for doublings in range(len(table).bit_length() + 1):
+            yield table.rows(np.arange(min(len(table), 2**doublings)))
+
     def typical_traits(self) -> list[Trait]:
+        from glassfold.tasks.table.space import Inputs, typical_traits
+
         return typical_traits(Inputs(self._layout, np.hstack(self.stand_ins)))
 
     @property
@@ -259,15 +275,21 @@ class TableTask(rows.RowByRow):
         return replace(subject, embedded=embedded, is_additive=self.terms is not None)
 
     def shapes(self, net: Network) -> list[Shape]:
+        from glassfold.tasks.table.shapes import shapes_of
+
         if self.terms is None or self.average is None:
             return []
         return shapes_of(net, self.target, self._layout, self.terms, self.average.array)
 
     def perturbation(self, variation: Variation) -> Perturbation:
+        from glassfold.tasks.table.perturbation import table_perturbation
+
         layout = self._layout
         return table_perturbation(self.columns, layout.owners, layout.known_sizes, variation)
 
     def space(self, data: Data | None, row: int | None, other: Any = None) -> Space:
+        from glassfold.tasks.table.space import Inputs, table_space
+
         models = [Inputs(own._layout, np.hstack(own.stand_ins)) for own in (self, other) if own]
         if data is None:
             return table_space(models, None)
@@ -286,9 +308,14 @@ class TableTask(rows.RowByRow):
         return {**kept, "ignores": roles.protected}
 
     def usual_variation(self) -> Variation | None:
+        from glassfold.tasks.table.perturbation import usual_table_variation
+
         return usual_table_variation(self.columns, self.stand_ins[0])
 
     def deployment(self, net: Network) -> Deployment:
+        from glassfold.tasks.deployment import Deployment
+        from glassfold.tasks.table import onnx_inputs
+
         inputs = {
             onnx_inputs.input_name(column): onnx_inputs.described(column) for column in self.columns
         }
@@ -316,6 +343,8 @@ class TableTask(rows.RowByRow):
 
 
 def _prepared(layout: Layout, train: Examples, task: TableTask) -> Network:
+    from glassfold.tasks.table.features import bin_edges, features
+
     numbers = Entries.of(train.xs).numbers
     edges = [bin_edges(column, train.ys, task.target) for column in numbers.T]
     return features(numbers, edges, layout.known_sizes, layout.wild()).init(layout.dom)

@@ -13,8 +13,9 @@ from glassfold.core.wiring import Wire, graph
 from glassfold.layers.dense import layer
 from glassfold.layers.shapes import reduce, reshape
 from glassfold.ndarrays import Bools, Floats
+from glassfold.tasks.table.layout import Entries
 from glassfold.tasks.table.networks.bagging import Bagged, Bagging, Learner, Member, finished
-from glassfold.tasks.table.networks.embeddings import Bins, Entries, Weights, blockwise, ramps
+from glassfold.tasks.table.networks.embeddings import Bins, Weights, blockwise, ramps
 from glassfold.tasks.table.networks.monotone_pairs import MonotonePairs
 from glassfold.tasks.table.networks.optimiser import Steering
 from glassfold.tasks.table.networks.pairs import Grid, Pairs, strongest_pairs

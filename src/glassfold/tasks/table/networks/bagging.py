@@ -137,7 +137,8 @@ class Bagging:
     def _members(self, learner: Learner, epochs: int, which: range) -> list[Member]:
         """Side by side, since one small network cannot keep two cores busy."""
         numbers = [next(self._numbers) for _ in which]
-        workers = min(MEMBERS, os.cpu_count() or 1) if jax.device_count() == 1 else 1
+        workers = min(MEMBERS, max(os.cpu_count() or 1, jax.device_count()))
+        workers = workers if jax.process_count() == 1 else 1  # processes must keep in step
         with ThreadPoolExecutor(workers) as pool:
             try:
                 return list(pool.map(lambda *at: self._one(learner, epochs, *at), which, numbers))
@@ -148,7 +149,9 @@ class Bagging:
     def _one(self, learner: Learner, epochs: int, member: int, number: int) -> Member:
         fold, options, size = self.folds[member], self.options, self.batch_size
         random = np.random.default_rng([options.seed, member])
-        method = steps.Method(self.likelihood.objective, OPTIMISER, None, SINGLE, Devices.of(None))
+        method = steps.Method(
+            self.likelihood.objective, OPTIMISER, None, SINGLE, Devices.for_member(member)
+        )
 
         def held(rows: Ints, count: int, batch_size: int) -> Held:
             """Rows of no weight fill it up, so that all members have one shape."""

@@ -20,28 +20,15 @@ from glassfold.core.primitives.weighted import Conv, Embedding
 from glassfold.core.primitives.windows import Sliding
 from glassfold.core.term import Network
 from glassfold.core.types import Array, Seq, Token, Type
-from glassfold.core.values import Value
 from glassfold.core.wiring import Wire, graph
 from glassfold.layers.activations import activation
 from glassfold.layers.schemes import map_
 from glassfold.layers.shapes import concat, flatten, reshape
 from glassfold.ndarrays import Floats, Ints
 from glassfold.tasks.preprocessing import preprocessing
+from glassfold.tasks.table.layout import Entries
 
 _WIDE_GAP = 1 / 8  # of a column's range
-
-
-class Entries(NamedTuple):
-    """Rows of the network's input as two matrices. The numbers are the first entries."""
-
-    numbers: Floats
-    tokens: Ints
-
-    @staticmethod
-    def of(xs: Value) -> "Entries":
-        first = int(xs[0].ndim == 2)
-        numbers = xs[0] if first else np.zeros((len(xs[0]), 0), np.float32)
-        return Entries(numbers, np.array(xs[first:], np.int32).reshape(-1, len(numbers)).T)
 
 
 class Weights(NamedTuple):

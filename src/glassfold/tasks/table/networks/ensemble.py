@@ -18,8 +18,9 @@ from glassfold.core.wiring import Wire, graph
 from glassfold.layers.dense import dropout, layer
 from glassfold.layers.shapes import flatten
 from glassfold.ndarrays import Floats, Ints
+from glassfold.tasks.table.layout import Entries
 from glassfold.tasks.table.networks.bagging import Bagged, Bagging, Learner, finished
-from glassfold.tasks.table.networks.embeddings import Bins, Entries, Weights
+from glassfold.tasks.table.networks.embeddings import Bins, Weights
 from glassfold.tasks.table.networks.optimiser import Steering
 
 RATE, DECAY, GAIN, DROPOUT = 0.01, 0.002, 2.0, 0.1

@@ -9,7 +9,8 @@ from typing import TypeAlias, final
 import numpy as np
 
 from glassfold.ndarrays import Bools, Floats
-from glassfold.tasks.table.networks.embeddings import Bins, Entries, Weights
+from glassfold.tasks.table.layout import Entries
+from glassfold.tasks.table.networks.embeddings import Bins, Weights
 
 Pairs: TypeAlias = tuple[tuple[int, int], ...]
 _MOST_WORK = 2e8  # of the search, in residuals that are counted into cells

@@ -1,0 +1,58 @@
+"""A fitted task as JSON. A record's module is imported only when a file has that record."""
+
+import importlib
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+# By its tag in the model file, where each record is. The tags and the records' fields are part of
+# the file's format.
+PLACES = {
+    "table": "tasks.table.task.TableTask",
+    "image": "tasks.image.task.ImageTask",
+    "forecast": "tasks.forecast.task.ForecastTask",
+    "text": "tasks.text.task.TextTask",
+    "tree": "tasks.tree.task.TreeTask",
+    "translation": "tasks.translation.task.TranslationTask",
+    "pretrained_text": "tasks.pretrained.text.PretrainedTextTask",
+    "pretrained_image": "tasks.pretrained.image.PretrainedImageTask",
+    "pieces": "data.schema.pieces.Pieces",
+    "framing": "data.readers.framing.Framing",
+    "vector": "tasks.pretrained.heads.Vector",
+    "classes": "data.schema.targets.Classes",
+    "quantity": "data.schema.targets.Quantity",
+    "number": "data.schema.columns.NumberColumn",
+    "date": "data.schema.columns.DateColumn",
+    "category": "data.schema.columns.CategoryColumn",
+    "reading": "tasks.forecast.layout.Reading",
+    "memories": "tasks.forecast.windowed.Memories",
+    "scaling": "tasks.forecast.scaling.Scaling",
+    "clock": "data.schema.series.Clock",
+    "frequency": "data.schema.frequency.Frequency",
+    "vocabulary": "data.schema.words.Vocabulary",
+    "language": "data.schema.languages.Language",
+    "variation": "tasks.variation.Variation",
+    "roles": "tasks.table.roles.Roles",
+    "trees": "tasks.table.boosting.Trees",
+    "intervals": "tasks.table.intervals.Intervals",
+    "terms": "tasks.table.shapes.Terms",
+}
+_TAGS = {f"glassfold.{place}": tag for tag, place in PLACES.items()}
+
+
+def record(tag: str) -> Any:
+    module, _, name = PLACES[tag].rpartition(".")
+    return getattr(importlib.import_module(f"glassfold.{module}"), name)
+
+
+def to_json(value: Any) -> Any:
+    if is_dataclass(value):
+        parts = {field.name: to_json(getattr(value, field.name)) for field in fields(value)}
+        return {"is": _TAGS[f"{type(value).__module__}.{type(value).__name__}"], **parts}
+    return [to_json(part) for part in value] if isinstance(value, tuple) else value
+
+
+def from_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        parts = {key: from_json(part) for key, part in value.items() if key != "is"}
+        return record(value["is"])(**parts)
+    return tuple(map(from_json, value)) if isinstance(value, list) else value
