@@ -175,7 +175,8 @@ def compare(
         note(f"Left out {counted(lone, 'row')} that only one of the models can score.")
     each = [own.at(rows[order]) for own, rows in zip(each, places, strict=True)]
     weights = next((own.weights for own in each if own.weights is not None), None)
-    if not np.array_equal(*(np.zeros(0) if own.weights is None else own.weights for own in each)):
+    mine, theirs = (np.zeros(0) if own.weights is None else own.weights for own in each)
+    if not np.array_equal(mine, theirs):
         whose = both[each[0].weights is None].name
         note(f"The models weigh rows differently, so both were scored with the weights of {whose}.")
     scored = [

@@ -45,6 +45,7 @@ class Histogram:
     def of(trait: Trait, is_series: bool = False) -> "Histogram":
         middles = ((np.arange(_QUANTILES) + 0.5) / _QUANTILES * len(trait.values)).astype(int)
         some = trait.values[_order(trait)[middles]]
+        quantiles: list[Any]
         if trait.kind == "category":
             counts = Counter(trait.values.tolist())
             common = (x for x, count in counts.items() if count >= _LEAST_SHARE * len(trait.values))
@@ -118,7 +119,7 @@ def _cuts(trait: Trait) -> Floats:
     """Where most rows have one value, the others still get some bins."""
     middle = np.nanmedian(trait.values) if not np.isnan(trait.values).all() else np.nan
     is_other = trait.values != middle
-    rest = trait.at(is_other).cuts(_BINS // 2) if is_other.mean() < 0.5 else []
+    rest = trait.at(is_other).cuts(_BINS // 2) if is_other.mean() < 0.5 else np.zeros(0)
     return np.union1d(trait.cuts(_BINS), rest)
 
 

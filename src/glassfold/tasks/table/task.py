@@ -29,7 +29,8 @@ from glassfold.tasks.outputs import Band, Outcomes
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.protocol import Examples, Learnt, Setup
 from glassfold.tasks.subject import Subject, picked, positions_of
-from glassfold.tasks.table import annotations, boosting
+from glassfold.tasks.table import boosting
+from glassfold.tasks.table.annotations import with_flags, with_ids, with_intervals, with_reasons
 from glassfold.tasks.table.intervals import Intervals
 from glassfold.tasks.table.layout import STAND_INS, Entries, Layout
 from glassfold.tasks.table.roles import NO_ROLES, Roles, with_decision
@@ -226,15 +227,13 @@ class TableTask(rows.RowByRow):
             ys = outputs.finite(net.batch(xs), first_row=table.index[0])
             found = outputs.predictions(self.target, ys)
             if self.intervals is not None:
-                found = annotations.with_intervals(
-                    found, self.intervals, xs, ys, self.target.origin, coverage
-                )
+                found = with_intervals(found, self.intervals, xs, ys, self.target.origin, coverage)
             if most is not None:
                 named = {column.name: own for column, own in cells}
                 subject = self._subject(net, table, xs)
-                found = annotations.with_reasons(found, subject, self.target, ys, named, most)
-            found = annotations.with_flags(found, {c.name: c.doubts(own) for c, own in cells})
-            yield annotations.with_ids(found, self.roles.ids(table))
+                found = with_reasons(found, subject, self.target, ys, named, most)
+            found = with_flags(found, {c.name: c.doubts(own) for c, own in cells})
+            yield with_ids(found, self.roles.ids(table))
 
     def subject(self, net: Network, data: Data) -> Subject:
         table = read_table(data)
