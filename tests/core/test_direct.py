@@ -78,6 +78,14 @@ def test_each_activation_and_its_slope_are_jaxs(name):
     np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-6)
 
 
+def test_a_row_gets_one_answer_wherever_it_is_in_a_batch():
+    net = (gf.dense(100, "relu") >> gf.dense(37, "relu") >> gf.dense(1)).init(gf.Array(50))
+    x = np.random.default_rng(0).normal(size=50)
+    assert {float(y) for n in (2, 7, 331) for y in net.batch(np.tile(x, (n, 1)))[:, 0]} == {
+        float(net(x)[0])
+    }
+
+
 def test_each_rule_is_in_that_law_or_reads_a_token():
     kinds = {type(node) for _, node in nodes(straight(np.random.default_rng(0)))}
     assert set(backward.RULES) <= kinds

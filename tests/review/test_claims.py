@@ -13,6 +13,7 @@ from glassfold.review.scores import evaluate
 from glassfold.review.whole_steps import in_whole_steps
 from glassfold.tasks.protocol import Examples
 from glassfold.tasks.variation import Perturbation, usual_amount
+from glassfold.verification.claims import NearCentre
 from glassfold.verification.regions import Neighbourhood
 
 RANDOM = np.random.default_rng(0)
@@ -79,7 +80,7 @@ def verdict_on(model, rows, noise):
     errors /= np.sqrt(np.mean(errors**2))
     answers = {"network": noise * errors, "linear": errors[::-1]}
     examples = Examples(rows, np.zeros(len(rows)), rows)
-    return evaluate(model._task, answers, examples, np.zeros(len(rows), bool)).verdict
+    return evaluate(model._task, answers, examples, np.zeros(len(rows), bool), (None, {})).verdict
 
 
 @pytest.mark.parametrize(
@@ -107,7 +108,7 @@ def test_the_usual_amount_is_a_hundredth_of_the_range_but_a_whole_step_at_least(
 
 def test_the_report_leaves_out_seen_rows_and_its_changes_can_occur(risk, tmp_path):
     page = page_of(risk, LOANS[::-1], tmp_path, within=1e-3)
-    summary = page[page.index('class="summary"') : page.index("<h2>")]
+    summary = page[page.index('class="summary"') : page.index("<nav>")]
     assert "on 40 rows" in summary and "It leaves out 160 rows" in page
     assert "For 0 of 40 rows it is proved" in summary and "refuted for 40 rows" in summary
     assert "debts moves by up to 1, in whole steps, but not out past 0 or 3" in page
@@ -131,5 +132,5 @@ def test_a_row_that_only_a_fraction_breaks_is_not_refuted():
     xs = np.zeros((1, 1))
     perturbation = Perturbation(Neighbourhood(1.0), [], is_whole=np.array([True]))
     found = gf.verify(spike, gf.around(xs, 1.0), gf.in_range(-0.5, 0.5))
-    kept = in_whole_steps(found, spike, xs, perturbation, 0.5)
+    kept = in_whole_steps(found, spike, xs, perturbation, NearCentre(0.5, 0.0, 0.0))
     assert (found.verdict, kept.verdict, kept.counterexample) == ("refuted", "unknown", None)

@@ -293,7 +293,10 @@ def test_a_plain_query_is_read_as_typer_reads_it(words, is_plain, monkeypatch):
         app(words, standalone_mode=False)
         own = inspect.signature(verifying.prove).bind(**query)
         own.apply_defaults()
-        assert own.args == spy.call_args.args
+        theirs = inspect.signature(verifying.prove).bind(
+            *spy.call_args.args, **spy.call_args.kwargs
+        )
+        assert own.args == theirs.args and not any(theirs.kwargs.values())
 
 
 def test_the_bar_opens_only_once_there_is_progress_to_show(monkeypatch):

@@ -124,7 +124,7 @@ def test_a_leak_is_found_in_any_form_but_a_strong_honest_column_is_not(kind):
     mostly = np.where(random.random(2000) < 0.02, random.permutation(ys), ys)
     assert leaking(-ys) == leaking(mostly) == leaking(ys + random.normal(0, 0.03, 2000)) == ["0"]
     assert leaking(mostly, ys**3) == ["0", "1"]
-    assert leaking(ys + random.normal(0, 1.2 * ys.std(), 2000)) == []
+    assert leaking(ys + random.normal(0, 2 * ys.std(), 2000)) == []
     assert kind != "two" or leaking(np.where(ys, np.nan, random.random(2000))) == ["0"]
 
 

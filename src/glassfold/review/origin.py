@@ -70,7 +70,7 @@ class Origin:
         others = matches[~(known := by_keys())]
         if is_beyond_repeating(int(others.sum()), len(others), chance):
             return matches
-        if others.any():
+        if others.any() and fingerprint(data) != self.fingerprint:
             note(
                 f"{counted(others.sum(), 'row')} of {len(others):,} match a training row. Rows of "
                 "this data do that by chance, so they were scored as new ones."

@@ -1,7 +1,8 @@
 """A point goes forward in NumPy, where that is quicker than compiling would be.
 
 A network without loops is a straight line of steps. As in the compiled run, each primitive rounds
-on its own, so the same bounds hold.
+on its own, so the same bounds hold. A product of matrices is rounded from float64: in float32, BLAS
+rounds a row differently by its place in the batch, and then equal rows get unequal answers.
 """
 
 import functools
@@ -10,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, final
 
+import jax
 import numpy as np
 
 from glassfold.core.combinators import Chain, Frozen, Graph, Named, Parallel
@@ -22,11 +24,12 @@ from glassfold.core.recursion import nodes, once_for_each_network
 from glassfold.core.semantics.walk import Scope, walk
 from glassfold.core.term import Network
 from glassfold.core.types import Array, Token, atoms, map_atoms
-from glassfold.core.values import Value
+from glassfold.core.values import Fixed, Value, is_traced
 
 Function: TypeAlias = Callable[..., np.ndarray]
 MOST_WORK = 2**32  # multiplications, which take about as long as compiling does
-_ENTRIES_AT_ONCE = 2**19  # of the widest wire, to stay in the processor's cache
+_ENTRIES_AT_ONCE = 2**18  # of the widest wire, to stay in the processor's cache
+_MOST_WEIGHTS = 2**22  # since they are copied
 _STEP_COST = 8  # of one entry of a wire, in multiplications
 
 
@@ -78,7 +81,8 @@ def dense_weights(node: Dense) -> tuple[np.ndarray, np.ndarray | None]:
 
 def _dense(node: Dense) -> Function:
     weight, bias = dense_weights(node)
-    return lambda x: _plus(x @ weight.T, bias)
+    matrix = weight.T.astype(float)
+    return lambda x: _plus(x.astype(float) @ matrix, bias).astype(SINGLE)
 
 
 def blocks_of(node: Conv) -> np.ndarray | None:
@@ -100,7 +104,10 @@ def _conv(node: Conv) -> Function | None:
     if (blocks := blocks_of(node)) is None:
         return None
     bias, shape = _floats(node.bias), node.cod.shape  # type: ignore[union-attr]
-    return lambda x: _plus(blockwise(x, blocks).reshape(len(x), *shape), bias)
+    wide = blocks.astype(float)
+    return lambda x: _plus(blockwise(x.astype(float), wide).reshape(len(x), *shape), bias).astype(
+        SINGLE
+    )
 
 
 def _embedding(node: Embedding) -> Function:
@@ -214,8 +221,10 @@ def lined_up(net: Network) -> tuple[list[tuple[Primitive, tuple[int, ...]]], Val
 
 @once_for_each_network
 def line_of(net: Network) -> Line | None:
-    """None if some part has no rule."""
-    if (lined := lined_up(net)) is None:
+    """None if some part has no rule, or the network is large or is being traced."""
+    constants = jax.tree.leaves(net, is_leaf=lambda part: isinstance(part, Fixed))
+    arrays = [own.array if isinstance(own, Fixed) else own for own in constants]
+    if net.weight_count > _MOST_WEIGHTS or is_traced(arrays) or (lined := lined_up(net)) is None:
         return None
     with np.errstate(over="ignore"):
         steps = [Step(RULES[type(node)](node), reads) for node, reads in lined[0]]  # type: ignore[arg-type]

@@ -67,14 +67,9 @@ def only_example(y: Value) -> Value:
     return handed_over(example(y if is_traced(y) else jax.device_get(y), 0))
 
 
-@once_for_each_network
-def _is_traced(net: Network) -> bool:
-    return is_traced(net)
-
-
 def direct_line(net: Network, x: Value, count: int, dtype: Float) -> direct.Line | None:
     """If the work is too little to repay compiling. That never depends on what ran before."""
-    if dtype != SINGLE or not count or _is_traced(net) or is_traced(x) or stages(net):
+    if dtype != SINGLE or not count or is_traced(x):
         return None
     line = direct.line_of(net)
     return line if line and line.work * count <= direct.MOST_WORK else None
@@ -83,7 +78,7 @@ def direct_line(net: Network, x: Value, count: int, dtype: Float) -> direct.Line
 def run_one(net: Network, x: Value) -> Value:
     dtype = dtype_for(net, x)
     with computing_in(dtype, net, x):
-        row = one_row(net.dom, x, dtype, _is_traced(net) or is_traced(x), pace(net))
+        row = one_row(net.dom, x, dtype, is_traced((net, x)), pace(net))
         line = direct_line(net, row, 1, dtype)
         y = line(row) if line else forward(net, row, 1, dtype)
     return only_example(y)
