@@ -12,6 +12,7 @@ from samples import notes, told, trained
 
 import glassfold as gf
 from glassfold.data.readers import tables
+from glassfold.data.readers.cells import Cells
 from glassfold.data.readers.tables import read_table
 
 NAMES = ["amount", "rate", "day", "shop"]
@@ -159,3 +160,10 @@ def test_one_stray_word_changes_no_layout(file, tmp_path):
     (tmp_path / "lone.csv").write_text("price\n1,5\n2,25\n3,5\nn/a\n")
     found = read_table(tmp_path / "lone.csv").column("price").numbers()
     np.testing.assert_array_equal(found, [1.5, 2.25, 3.5, np.nan])
+
+
+@given(st.lists(st.text("0123456789-.,+e ٣", max_size=7), min_size=40, max_size=40))
+def test_many_cells_are_read_as_each_is_alone(texts):
+    texts += ["1.234", "0.123", "-0.123", "00.123", "1234.567", "--1", "-", "1.", ".5", "9" * 400]
+    alone, together = (Cells.of("x", texts * times, "")._read() for times in (1, 30))
+    np.testing.assert_array_equal(together, np.tile(alone, 30))

@@ -19,6 +19,12 @@ def note(message: str) -> None:
     warn(message)
 
 
+def remark(message: str) -> None:
+    """Keeps a note of a choice that was made, and does not warn: nothing is amiss."""
+    if (kept := _kept.get()) is not None and message not in kept:
+        kept.append(message)
+
+
 def warn(message: str) -> None:
     """Tells the user, and keeps no note."""
     warnings.warn(message, GlassfoldWarning, stacklevel=3)

@@ -65,7 +65,7 @@ class Predictions(Sequence[Any]):
         Example:
             >>> import pandas as pd
             >>> data = pd.DataFrame({"week": range(80), "sold": np.arange(80) % 4})
-            >>> model = gf.train(data, "sold", time="week", horizon=4, season=4, epochs=1)
+            >>> model = gf.train(data, "sold", time="week", horizon=4, epochs=1)
             >>> model.predict(data).plot("sold.svg")
         """
         from glassfold.drawing.fans import save_fans

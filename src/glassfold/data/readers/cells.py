@@ -2,10 +2,9 @@
 
 import itertools
 import math
-import operator
 import re
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from typing import Any, final
@@ -34,7 +33,7 @@ FLAGS = {
     **dict.fromkeys(["0", "false", "f", "no", "n", "off"], "no"),
 }
 
-_FEW = 8
+_FEW, _MANY = 8, 1000
 _CURRENCY = r"(?:us|[acr])?[$€£¥₹₩₽₺₪¢]|usd|eur|gbp|chf|jpy|inr|cad|aud|kr\.?|zł"
 _DECORATION = re.compile(rf"^([-+]?)\s*(?:{_CURRENCY})\s*|\s*(?:{_CURRENCY}|%)$")
 _PLAIN = re.compile(r"-?(?:0\.\d+|\d+(?:\.(?!\d{3}$)\d+)?)", re.ASCII)  # most numbers: a short cut
@@ -85,18 +84,18 @@ def _readings(text: str) -> tuple[float, float]:
     return point, comma
 
 
-def _all_readings(texts: np.ndarray) -> Floats:
-    """`_readings` of each, as two rows. The plain ones are read together, which is much quicker."""
-    both = np.empty((2, len(texts)))
-    is_plain = np.fromiter(map(_PLAIN.fullmatch, texts), bool, len(texts))
-    if Stored in set(map(type, texts)):
-        is_plain[:] = False
-    both[0, is_plain] = numbers = (plain := texts[is_plain]).astype(float)
-    has_point = np.fromiter(
-        map(operator.contains, plain, itertools.repeat(POINT)), bool, len(plain)
-    )
-    both[1, is_plain] = np.where(has_point, np.nan, numbers)
-    both[:, ~is_plain] = np.reshape([*map(_readings, texts[~is_plain])], (-1, 2)).T
+def _plain_readings(texts: np.ndarray) -> Floats:
+    """`_readings` of many texts at once, as two rows; NaN twice for one that is not plain."""
+    strings, both = np.strings, np.full((2, len(texts)), np.nan)
+    bare = strings.lstrip(texts, "-")
+    length, point = strings.str_len(bare), strings.find(bare, POINT)
+    inner, decimals = strings.strip(bare, "0123456789"), length - point - 1
+    is_whole = (inner == "") & (length > 0)
+    is_clear = (decimals != 3) | strings.startswith(bare, "0.")
+    is_plain = is_whole | ((inner == POINT) & (point > 0) & (decimals > 0) & is_clear)
+    is_plain &= strings.str_len(texts) - length <= 1
+    both[0, is_plain] = texts[is_plain].astype(float)
+    both[1, is_whole] = both[0, is_whole]
     return both
 
 
@@ -124,45 +123,59 @@ class Writing:
     def positions(self, index: pd.Index) -> Ints:
         return index.to_numpy() - self.index[0]
 
-    def values(self, name: str, index: pd.Index) -> pd.Series:
-        column = self.columns[name][self.positions(index)]
-        kind = float if column.dtype.kind == "f" else object
-        return pd.Series(column.astype(kind, copy=False), index, kind, name, copy=False)
+    def held(self, name: str, index: pd.Index) -> np.ndarray:
+        column = self.columns[name]
+        return column if index is self.index else column[self.positions(index)]
 
 
 @final
 @dataclass(frozen=True)
 class Cells:
     name: str
-    values: pd.Series  # floats, or stripped text
+    held: np.ndarray  # floats, or stripped text: as objects, or as NumPy's far smaller strings
+    index: pd.Index  # the number of each one's row
     source: str
     writing: Writing = field(default_factory=Writing)
     frame: pd.DataFrame | None = None  # that they are from, if they came with dtypes
     is_as_read: bool = False  # whether the values are still those of `writing`
 
+    @staticmethod
+    def of(name: str, texts: Sequence[str], source: str) -> "Cells":
+        return Cells(name, np.array(texts, object), pd.RangeIndex(1, len(texts) + 1), source)
+
+    @property
+    def _is_text(self) -> bool:
+        return self.held.dtype.kind != "f"
+
+    @property
+    def values(self) -> pd.Series:
+        kind = object if self._is_text else float
+        return pd.Series(self.held.astype(kind, copy=False), self.index, kind, self.name)
+
     @cached_property
     def typed(self) -> pd.Series | None:
         """As the data frame held them, with the same index."""
-        return None if self.frame is None else self.frame[self.name].loc[self.values.index]
+        return None if self.frame is None else self.frame[self.name].loc[self.index]
 
     @property
     def is_categorical(self) -> bool:
         return self.typed is not None and isinstance(self.typed.dtype, pd.CategoricalDtype)
 
     def at(self, positions: Ints) -> "Cells":
-        return replace(self, values=self.values.iloc[positions], frame=None)
+        return replace(self, held=self.held[positions], index=self.index[positions], frame=None)
 
     def each(self, function: Callable[[str], object], dtype: DTypeLike = object) -> np.ndarray:
         """`function` of each cell's text, called once for each distinct one."""
-        codes, distinct = self._distinct()
+        codes, distinct = self._distinct
         texts = distinct if distinct.dtype == object else map(plain_number, distinct)
         results = np.empty(len(distinct), dtype)
         results[:] = [function(text) for text in texts]
         return results[codes]
 
+    @cached_property
     def _distinct(self) -> tuple[Ints | slice, np.ndarray]:
         """Some values, and where among them each cell is. Of a few cells, repeats may stay."""
-        values = self.values.to_numpy()
+        values = self.held.astype(object if self._is_text else float, copy=False)
         return (
             (slice(None), values)
             if len(values) < _FEW
@@ -184,31 +197,43 @@ class Cells:
 
     @cached_property
     def _both(self) -> tuple[Floats, Floats]:
-        if not self.is_as_read or self.values.dtype != object:
+        if not self.is_as_read or not self._is_text:
             return self._read()
         if self.name not in self.writing.readings:
             self.writing.readings[self.name] = self._whole(self.name)._read()
         point, comma = self.writing.readings[self.name]
-        positions = self.writing.positions(self.values.index)
+        positions = self.writing.positions(self.index)
         return point[positions], comma[positions]
 
     def _whole(self, name: str) -> "Cells":
         """A column with all the rows that were read."""
         if name == self.name and (
-            not self.writing.columns or self.values.index.equals(self.writing.index)
+            not self.writing.columns or self.index.equals(self.writing.index)
         ):
             return self
-        values = self.writing.values(name, self.writing.index)
-        return replace(self, name=name, values=values, is_as_read=True)
+        held, index = self.writing.columns[name], self.writing.index
+        return replace(self, name=name, held=held, index=index, is_as_read=True)
 
     def _read(self) -> tuple[Floats, Floats]:
-        if self.values.dtype != object:
-            both = [self.values.to_numpy(float)] * 2
+        both = np.full((2, len(self.held)), np.nan)
+        if not self._is_text:
+            both[:] = self.held
         else:
-            codes, texts = self._distinct()
-            both = [own[codes] for own in _all_readings(texts)]
+            if len(self.held) >= _MANY and self._is_from_a_text_file:
+                both = _plain_readings(self.held.astype(np.dtypes.StringDType(), copy=False))
+            rest = np.flatnonzero(np.isnan(both[0]))
+            others = self if len(rest) == len(self.held) else self.at(rest)
+            read = others.each(_readings, [(POINT, float), (COMMA, float)])
+            both[:, rest] = read[POINT], read[COMMA]
         point, comma = (np.where(np.isfinite(numbers), numbers, np.nan) for numbers in both)
         return point, comma
+
+    @property
+    def _is_from_a_text_file(self) -> bool:
+        """Then no cell is `Stored`, and all are valid Unicode."""
+        return self.held.dtype != object or (
+            self.frame is None and set(map(type, self.held)) == {str}
+        )
 
     def are_numbers(self) -> Bools:
         return ~np.isnan(np.fmax(*self._both))
@@ -282,7 +307,7 @@ class Cells:
     def example(self, where: Bools, most: int = 1) -> str:
         """The first such cells and their places, for a message."""
         some = self.at(np.flatnonzero(where)[:most] if where.any() else np.zeros(1, int))
-        places = zip(some.texts(), some.values.index, strict=True)
+        places = zip(some.texts(), some.index, strict=True)
         return in_prose(f"{text[:40]!r} in row {row}" for text, row in places)
 
 

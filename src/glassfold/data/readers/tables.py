@@ -61,8 +61,10 @@ class Table:
         found = self.matches(name)
         if len(found) != 1:
             raise unknown(f"column of {self.source} named", name, self.names)
-        values = self.writing.values(found[0], self.index)
-        return Cells(found[0], values, self.source, self.writing, self.typed, is_as_read=True)
+        held = self.writing.held(found[0], self.index)
+        return Cells(
+            found[0], held, self.index, self.source, self.writing, self.typed, is_as_read=True
+        )
 
     def require(self, names: list[str]) -> None:
         absent = [name for name in names if not self.matches(name)]
@@ -90,12 +92,12 @@ def read_table(data: Data) -> Table:
 def as_pandas(data: Data) -> Any:
     """Another library's data frame, or a list of records, as a data frame of pandas. Anything else
     is left as it is."""
-    import narwhals.stable.v2 as nw
-
-    if isinstance(data, pd.DataFrame):
+    if isinstance(data, pd.DataFrame | Table) or is_path(data):
         return data
     if isinstance(data, list | tuple) and all(isinstance(row, Mapping) for row in data):
         return pd.DataFrame([dict(row) for row in data]) if data else data
+    import narwhals.stable.v2 as nw
+
     frame = nw.from_native(data, pass_through=True)
     if not isinstance(frame, nw.DataFrame | nw.LazyFrame):
         return data

@@ -47,7 +47,11 @@ def infer_column(
         )
     is_numeric = np.mean(~words[filled]) >= MOSTLY or words.sum() == 1 < filled.sum() - 1
     is_category = kind == "categorical" or cells.is_categorical
-    is_plain = is_numeric and not is_category and cells.values.iloc[:1000].nunique() > 100
+    is_plain = (
+        is_numeric
+        and not is_category
+        and cells.at(np.arange(min(len(filled), 1000))).values.nunique() > 100
+    )
     if kind == "numeric" or is_plain:  # with so many values, it need not be tried as a flag
         return _number_column(cells, may_be_key and kind is None)
     counts, spellings = _levels(cells)

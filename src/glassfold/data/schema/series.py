@@ -72,12 +72,12 @@ class Clock:
 
 def _with_dashes(cells: Cells) -> Cells:
     """20200131 as 2020-01-31, and a quarter as its first day, if the whole column is written so."""
-    texts = pd.Series(cells.texts(), cells.values.index, object)
+    texts = pd.Series(cells.texts(), cells.index, object)
     for form in (form for form in _SHORT_DATES if texts.str.fullmatch(form).all()):
         parts = texts.str.extract(form)
         month = (3 * parts["q"].astype(int) - 2).astype(str) if "q" in parts else parts["month"]
         dashed = parts["year"] + "-" + month + "-" + parts.get("day", "1")
-        return replace(cells, values=dashed.astype(object), is_as_read=False)
+        return replace(cells, held=dashed.to_numpy(object), is_as_read=False)
     return cells
 
 

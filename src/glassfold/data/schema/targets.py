@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, final
 
 import numpy as np
-import pandas as pd
 
 from glassfold.data.notes import note
 from glassfold.data.readers.cells import FLAGS, Cells, category_key
@@ -192,10 +191,10 @@ def infer_classes(cells: Cells) -> Classes:
     for texts in spellings.values():
         if len(texts) > 1:
             note(f"The labels {listed(texts)} of {cells.name!r} were taken as one class.")
-    if len(spellings) > min(MOST_CLASSES, max(MOST_NUMBERED_CLASSES, len(cells.values) / 2)):
+    if len(spellings) > min(MOST_CLASSES, max(MOST_NUMBERED_CLASSES, len(cells.index) / 2)):
         raise GlassfoldError(
             f"The target {cells.name!r} has {len(spellings):,} different labels in "
-            f"{counted(len(cells.values), 'row')}: too many to be classes."
+            f"{counted(len(cells.index), 'row')}: too many to be classes."
         )
     order = in_natural_order(spellings)
     whole = {key: key for key in order if re.fullmatch(r"-?\d+", key)}  # "2.0" is named 2
@@ -228,5 +227,4 @@ def in_natural_order(labels: Iterable[str]) -> list[str]:
 
 def label_cells(labels: np.ndarray | Sequence[str], source: str) -> Cells:
     """Labels from outside a table, as a column."""
-    texts = pd.Series([str(label) for label in labels], range(1, len(labels) + 1), object)
-    return Cells("label", texts, source)
+    return Cells.of("label", [str(label) for label in labels], source)

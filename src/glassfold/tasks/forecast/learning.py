@@ -12,7 +12,7 @@ import numpy as np
 
 from glassfold.core.term import Network
 from glassfold.core.types import Array
-from glassfold.data.notes import note
+from glassfold.data.notes import note, remark
 from glassfold.layers.activations import relu
 from glassfold.layers.shapes import flatten
 from glassfold.ndarrays import Floats
@@ -136,7 +136,7 @@ def learn_direct(
     )
     if len(results) > 1 or options.window is None:
         of = "the logarithm of " * (scaling.shift is not None) + repr(task.target.name)
-        note(f"Backtests chose {DIRECT[best]}, over the last {task.window} steps of {of}.")
+        remark(f"Backtests chose {DIRECT[best]}, over the last {task.window} steps of {of}.")
     new = 1 - len(parts.training) / len(parts.both)
     again = replace(recipe, rate=_RATE / 2, epochs=max(results[best].epoch, round(epochs * new)))
     net = trained(len(DIRECT), results[best].net, parts.both, again).net

@@ -9,7 +9,7 @@ import numpy as np
 from glassfold.core.term import Network
 from glassfold.core.wiring import Wire, graph
 from glassfold.data.kinds import Data
-from glassfold.data.notes import note
+from glassfold.data.notes import note, remark
 from glassfold.data.readers.tables import read_table
 from glassfold.data.schema.columns import origin_for
 from glassfold.data.schema.history import History, Input, too_far, without_last
@@ -117,7 +117,7 @@ def _fitted_to(kind: type[Windowed], history: History, options: Options, horizon
     given = None if options.season is None else whole_number("season", options.season)
     seasons = seasons_of((own.values[:, 0] for own in training.values()), frequency, given)
     if seasons and seasons[0] != (given or frequency.season):
-        note(f"The series repeat every {seasons[0]} steps, which was taken as the season.")
+        remark(f"The series repeat every {seasons[0]} steps, which was taken as the season.")
     season = (*seasons, 0)[0]
     room = longest + history.validation_steps * bool(history.naming)
     usual = max(2, min(max(_USUAL_WINDOW, season + 2), room // 3))

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Any, final
 
 import numpy as np
-import pandas as pd
 
 from glassfold.data.conventions import assuming
 from glassfold.data.readers.cells import FLAGS, Cells, category_key, key
@@ -91,7 +90,7 @@ class Field:
             return place
         if key(text) in _BLANKS[1:]:
             return ABSENT
-        cells = Cells(self.column, pd.Series([text.strip()], [1], object), "the condition")
+        cells = Cells.of(self.column, [text.strip()], "the condition")
         if self.seconds:
             is_number = cells.are_numbers()[0]
             days = np.nan if is_number else days_of(cells, self.day_first, self.zone)[0]
