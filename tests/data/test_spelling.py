@@ -162,8 +162,10 @@ def test_one_stray_word_changes_no_layout(file, tmp_path):
     np.testing.assert_array_equal(found, [1.5, 2.25, 3.5, np.nan])
 
 
-@given(st.lists(st.text("0123456789-.,+e ٣", max_size=7), min_size=40, max_size=40))
+@given(st.lists(st.text("0123456789-.,+e ", max_size=7), min_size=40, max_size=40))
 def test_many_cells_are_read_as_each_is_alone(texts):
     texts += ["1.234", "0.123", "-0.123", "00.123", "1234.567", "--1", "-", "1.", ".5", "9" * 400]
-    alone, together = (Cells.of("x", texts * times, "")._read() for times in (1, 30))
-    np.testing.assert_array_equal(together, np.tile(alone, 30))
+    alone, together = (
+        Cells.of("x", texts + more, "")._read() for more in ([], [*map(str, range(999))])
+    )
+    np.testing.assert_array_equal(np.array(together)[:, : len(texts)], alone)

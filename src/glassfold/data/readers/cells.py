@@ -33,7 +33,7 @@ FLAGS = {
     **dict.fromkeys(["0", "false", "f", "no", "n", "off"], "no"),
 }
 
-_FEW, _MANY = 8, 1000
+_FEW, _MANY, _WIDEST = 8, 1000, 24
 _CURRENCY = r"(?:us|[acr])?[$€£¥₹₩₽₺₪¢]|usd|eur|gbp|chf|jpy|inr|cad|aud|kr\.?|zł"
 _DECORATION = re.compile(rf"^([-+]?)\s*(?:{_CURRENCY})\s*|\s*(?:{_CURRENCY}|%)$")
 _PLAIN = re.compile(r"-?(?:0\.\d+|\d+(?:\.(?!\d{3}$)\d+)?)", re.ASCII)  # most numbers: a short cut
@@ -87,13 +87,18 @@ def _readings(text: str) -> tuple[float, float]:
 def _plain_readings(texts: np.ndarray) -> Floats:
     """`_readings` of many texts at once, as two rows; NaN twice for one that is not plain."""
     strings, both = np.strings, np.full((2, len(texts)), np.nan)
-    bare = strings.lstrip(texts, "-")
-    length, point = strings.str_len(bare), strings.find(bare, POINT)
-    inner, decimals = strings.strip(bare, "0123456789"), length - point - 1
-    is_whole = (inner == "") & (length > 0)
-    is_clear = (decimals != 3) | strings.startswith(bare, "0.")
-    is_plain = is_whole | ((inner == POINT) & (point > 0) & (decimals > 0) & is_clear)
-    is_plain &= strings.str_len(texts) - length <= 1
+    widths = strings.str_len(texts)
+    try:  # bytes are twice as quick
+        texts = texts.astype(f"S{np.clip(widths.max(), 1, _WIDEST)}")
+    except UnicodeError:
+        return both
+    bare = strings.lstrip(texts, b"-")
+    length, point = strings.str_len(bare), strings.find(bare, b".")
+    inner, decimals = strings.strip(bare, b"0123456789"), length - point - 1
+    is_whole = (inner == b"") & (length > 0)
+    is_clear = (decimals != 3) | strings.startswith(bare, b"0.")
+    is_plain = is_whole | ((inner == b".") & (point > 0) & (decimals > 0) & is_clear)
+    is_plain &= (widths - length <= 1) & (widths <= _WIDEST)
     both[0, is_plain] = texts[is_plain].astype(float)
     both[1, is_whole] = both[0, is_whole]
     return both
@@ -125,7 +130,7 @@ class Writing:
 
     def held(self, name: str, index: pd.Index) -> np.ndarray:
         column = self.columns[name]
-        return column if index is self.index else column[self.positions(index)]
+        return column if index.equals(self.index) else column[self.positions(index)]
 
 
 @final
@@ -219,7 +224,10 @@ class Cells:
         if not self._is_text:
             both[:] = self.held
         else:
-            if len(self.held) >= _MANY and self._is_from_a_text_file:
+            is_varied = (
+                len(set(self.held[:_MANY].tolist())) > _MANY / 2
+            )  # or each value is read once
+            if is_varied and self._is_from_a_text_file:
                 both = _plain_readings(self.held.astype(np.dtypes.StringDType(), copy=False))
             rest = np.flatnonzero(np.isnan(both[0]))
             others = self if len(rest) == len(self.held) else self.at(rest)
