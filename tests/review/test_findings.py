@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from samples import notes, told, trained
 from sklearn.calibration import calibration_curve
-from sklearn.metrics import confusion_matrix
+from sklearn.metrics import average_precision_score, confusion_matrix, roc_auc_score
 
 import glassfold as gf
 from glassfold.data.schema.targets import Classes, Quantity
@@ -16,6 +16,7 @@ from glassfold.review.validation.histograms import Histogram
 from glassfold.review.validation.labels import label_findings, suspects
 from glassfold.review.validation.leakage import chance_of_repeats, leaks, overlap
 from glassfold.review.validation.slices import slices
+from glassfold.tasks.metrics import metrics
 from glassfold.tasks.outputs import outcomes, probabilities
 from glassfold.tasks.traits import Trait
 
@@ -187,10 +188,10 @@ def test_group_figures_are_fairlearns(scored):
             {1: fairlearn.mean_prediction, 3: mean_absolute_error},
         ),
     ]
-    for target, answers, guesses, metrics in cases:
+    for target, answers, guesses, peers in cases:
         measures = measures_of(target, outcomes(target, answers, truths))
         (own,) = groups([trait], [], measures, weights)
-        for at, metric in metrics.items():
+        for at, metric in peers.items():
             given = {"y_true": truths, "y_pred": guesses, "sensitive_features": trait.values}
             more = None if weights is None else {"sample_weight": weights}
             theirs = fairlearn.MetricFrame(metrics=metric, sample_params=more, **given).by_group
@@ -209,6 +210,15 @@ def test_calibration_and_thresholds_are_scikit_learns(scored):
     for own in reliability.thresholds(YES_NO, chances, truths, logits.argmax(1), weights):
         theirs = confusion_matrix(truths, chances[:, 1] > own.value, sample_weight=weights)
         assert own[2:] == pytest.approx(theirs.T.ravel()[::-1])
+
+
+@pytest.mark.parametrize("digits", [0, 9], ids=["tied", "distinct"])
+def test_the_scores_of_a_ranking_are_scikit_learns(scored, digits):
+    _, logits, truths, weights = scored
+    ours = metrics(YES_NO, logits.round(digits), truths, False, weights)
+    for name, peer in ("auc", roc_auc_score), ("average_precision", average_precision_score):
+        theirs = peer(truths, logits[:, 1].round(digits), sample_weight=weights)
+        assert ours[name] == pytest.approx(theirs, rel=1e-12)
 
 
 def test_flipped_labels_are_the_suspects():

@@ -31,10 +31,7 @@ def demo(
     tell(f"Wrote 569 breast tumour samples to {table}.")
     run("Training", "train", table, "--target", TARGET, "--out", saved)
     train(table, saved, target=TARGET, as_json=as_json)
-    run("A report for a reviewer", "report", saved, table, "--out", page)
     show = tell if as_json else say
-    show(str(gf.Model.load(saved).report(table, page)))
-    tell(f"Wrote the report to {page}.")
 
     options: Any = {"target": TARGET, "net": "additive", "increasing": INCREASING}
     options["positive"] = POSITIVE
@@ -49,6 +46,8 @@ def demo(
     show(str(model.explain(table, row=1, sufficient=True)))
     run("What would change it", *one, "--counterfactual")
     show(str(model.explain(table, row=1, counterfactual=True)))
+    run("A report for a reviewer", "report", provable, table, "--out", page)
+    show(str(model.report(table, page)))
     run(f"Open {page} in a browser, and try", "verify", provable, "--increasing", "mean texture")
 
 

@@ -34,8 +34,6 @@ def _of_quantity(guesses: Floats, ys: Floats, shares: Floats) -> dict[str, Any]:
 def _of_classes(
     target: Classes, logits: Floats, ys: Ints, main_only: bool, shares: Floats
 ) -> dict[str, float]:
-    from sklearn import metrics as measures  # slow to import, and predicting does without it
-
     picks, known = decisions(target, logits), ys != UNSEEN
     scores = {"accuracy": _share(picks == ys, shares)}
     if not known.any() or (main_only and target.outputs > 2):
@@ -46,7 +44,7 @@ def _of_classes(
     ranks = np.diff(logits) * [[-1, 1]] if target.outputs == 2 else chances
     if len(present) > 1:
         each = present[1:] if target.outputs == 2 else present
-        areas = (measures.roc_auc_score(ys == c, ranks[:, c], sample_weight=shares) for c in each)
+        areas = (_area(*_roc(ys == c, ranks[:, c], shares)) for c in each)
         auc = {"auc": np.mean(list(areas))}
         scores = auc | scores if target.outputs == 2 else scores | auc
     if main_only:
@@ -54,8 +52,9 @@ def _of_classes(
     scores |= _of_chances(chances, ys, shares / shares.sum())
     if positive in present and len(present) > 1:
         truth, said = ys == positive, picks == positive
-        scores["average_precision"] = measures.average_precision_score(
-            truth, ranks[:, positive], sample_weight=shares
+        found, alarms = _roc(truth, ranks[:, positive], shares)
+        scores["average_precision"] = (
+            np.diff(found) @ (found[1:] / (found + alarms)[1:]) / found[-1]
         )
         scores["precision"] = _share(truth[said], shares[said])
         scores["recall"] = _share(said[truth], shares[truth])
@@ -63,6 +62,20 @@ def _of_classes(
         costs = np.where(picks == positive, *target.costs) * (picks != ys)
         scores["cost"] = np.average(costs, weights=shares)
     return scores
+
+
+def _roc(truth: Bools, ranks: Floats, shares: Floats) -> tuple[Floats, Floats]:
+    """The true and the false positives at each threshold, from none. The bootstrap asks for this
+    a thousand times, and scikit-learn's checks of its input take far longer than it does."""
+    _, places = np.unique(-ranks, return_inverse=True)
+    found, alarms = (
+        np.append(0, np.bincount(places, shares * own).cumsum()) for own in (truth, ~truth)
+    )
+    return found, alarms
+
+
+def _area(found: Floats, alarms: Floats) -> float:
+    return float(np.trapezoid(found / found[-1], alarms / alarms[-1]))
 
 
 def _share(where: Bools, shares: Floats) -> float:

@@ -133,8 +133,8 @@ def slices(traits: list[Trait], losses: np.ndarray) -> list[Slice]:
             kept = np.flatnonzero(is_sized & (sums >= _LEAST_RATIO * elsewhere * counts))
             floors = loss.floor(counts[kept], sums[kept], squares[kept])
             for i, floor in sorted(zip(kept, floors, strict=True), key=lambda pair: -pair[1])[:3]:
-                p = loss.p(everyone, counts[[i]], scores[[i]])[0]
-                if not comparisons or is_beyond_chance(p, comparisons):
+                own_sums = counts[[i]], scores[[i]]
+                if not comparisons or is_beyond_chance(loss.p(everyone, *own_sums), comparisons):
                     yield _Candidate(floor, (*parts, (own, int(i))))
                     break
 
