@@ -45,7 +45,7 @@ def _of_classes(
     if len(present) > 1:
         each = present[1:] if target.outputs == 2 else present
         areas = (_area(*_roc(ys == c, ranks[:, c], shares)) for c in each)
-        auc = {"auc": np.mean(list(areas))}
+        auc = {"auc": float(np.mean(list(areas)))}
         scores = auc | scores if target.outputs == 2 else scores | auc
     if main_only:
         return scores
