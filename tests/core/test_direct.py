@@ -126,4 +126,4 @@ def test_a_command_on_a_table_imports_only_what_it_needs(command, spared, tmp_pa
     loaded = {line.rpartition("| ")[2].strip() for line in done.stderr.splitlines()}
     unwanted = {f"glassfold.{own}" for own in f"{spared} training tasks.forecast".split()}
     assert done.returncode < 2 and "glassfold.model.model" in loaded
-    assert loaded & (unwanted | {"optax", "sklearn", "matplotlib", "chardet"}) == set()
+    assert loaded & (unwanted | {"optax", "sklearn", "matplotlib"}) == set()

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeGuard, final
 
+import chardet
+
 import glassfold.limits as limits
 from glassfold.data.conventions import conventions
 from glassfold.data.kinds import Data
@@ -27,10 +29,6 @@ def first_block(path: PathLike) -> bytes:
 
 def _encoding(path: PathLike) -> str:
     sample = next((block for block in blocks(path) if not block.isascii()), first_block(path))
-    if sample.isascii() and b"\0" not in sample:  # which spares loading chardet's models
-        return "utf-8"
-    import chardet
-
     found = chardet.detect(sample, max_bytes=BLOCK, include_encodings=_ENCODINGS)
     return found["encoding"] or "utf-8"
 
