@@ -17,6 +17,7 @@ from glassfold.attribution import direct as backward
 from glassfold.core.primitives.nonlinear import ACTIVATIONS
 from glassfold.core.recursion import nodes
 from glassfold.core.semantics import direct
+from glassfold.data.readers.tables import read_parts
 from glassfold.tasks.table.networks.embeddings import blockwise
 
 
@@ -84,6 +85,17 @@ def test_a_row_gets_one_answer_wherever_it_is_in_a_batch():
     assert {float(y) for n in (2, 7, 331) for y in net.batch(np.tile(x, (n, 1)))[:, 0]} == {
         float(net(x)[0])
     }
+
+
+def test_every_part_of_a_file_is_run_in_one_way(tmp_path, monkeypatch):
+    model = trained(customers(), "spend", epochs=1)
+    customers().to_csv(file := tmp_path / "rows.csv", index=False)
+    monkeypatch.setattr(direct, "MOST_WORK", 200 * direct.line_of(model.net).work)
+    monkeypatch.setattr(
+        "glassfold.tasks.table.task.read_parts", lambda data: read_parts(data, 9 * 250)
+    )
+    with mock.patch.object(direct.Line, "__call__") as run, notes():
+        assert len(model.predict(file)) == 400 and not run.called
 
 
 def test_each_rule_is_in_that_law_or_reads_a_token():

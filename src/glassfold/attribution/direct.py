@@ -22,7 +22,7 @@ from glassfold.ndarrays import Ints
 # point, to the multipliers of each input.
 Ends: TypeAlias = Sequence[np.ndarray]
 Rule: TypeAlias = Callable[[Any, np.ndarray, Ends, Ends], Sequence[np.ndarray]]
-_PASSES, _EPSILON = 3, np.finfo(SINGLE).eps
+_MOST_ROWS, _PASSES, _EPSILON = 8, 3, np.finfo(SINGLE).eps
 _SLOPES: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
     "relu": lambda x, y: x > 0,
     "ramp": lambda x, y: (x > 0) * np.heaviside(1 - x, 0.5),
@@ -93,9 +93,9 @@ RULES: dict[type, Rule] = {
 
 
 def deeplift(net: Network, x: Value, baseline: Value, index: Ints, dtype: Float) -> Found | None:
-    """None unless the network is from an array to an array, and the work is little."""
-    are_arrays = isinstance(net.dom, Array) and isinstance(net.cod, Array)
-    if not are_arrays or not (line := direct_line(net, (x, baseline), _PASSES * len(index), dtype)):
+    """None unless the network is from an array to an array, and the rows are few."""
+    fits = isinstance(net.dom, Array) and isinstance(net.cod, Array) and len(index) <= _MOST_ROWS
+    if not fits or not (line := direct_line(net, (x, baseline), _PASSES * len(index), dtype)):
         return None
     before, after = (line.wires([np.asarray(own, SINGLE)]) for own in (baseline, x))
     rows, ys = np.arange(len(index)), after[line.result].reshape(len(index), -1)

@@ -84,14 +84,17 @@ def run_one(net: Network, x: Value) -> Value:
     return only_example(y)
 
 
-def run_many(net: Network, xs: Value, batch_size: int) -> Value:
-    """Stacked outputs; or for a list of examples whose outputs vary in size, a list."""
+def run_many(net: Network, xs: Value, batch_size: int = 256, as_if: int = 0) -> Value:
+    """Stacked outputs; or for a list of examples whose outputs vary in size, a list.
+
+    The last part of a file is run `as_if` it had as many rows as the first, to round alike.
+    """
     dtype = dtype_for(net, xs)
     with computing_in(dtype, net, xs):
         store = pack(net.dom, xs, dtype)
         count = len(xs) if isinstance(xs, list) else size(store)
         is_listed = any(isinstance(part, list) for part in atoms(xs))
-        if line := direct_line(net, store, count, dtype):
+        if line := direct_line(net, store, count and max(count, as_if), dtype):
             ys = line(store)
         elif is_traced((net, xs)) or not (is_listed or has_fixed_size(net.cod)):
             rows = take(store, np.arange(count, dtype=np.int32))

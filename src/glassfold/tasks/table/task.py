@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, final
 
 import numpy as np
 
+from glassfold.core.semantics.running import run_many
 from glassfold.core.term import Network
 from glassfold.core.types import Array
 from glassfold.core.values import Fixed, Value
@@ -221,10 +222,12 @@ class TableTask(rows.RowByRow):
             raise GlassfoldError(
                 f"The coverage is a share between 0 and 1, such as 0.9, not {coverage!r}."
             )
+        longest = 0
         for table in read_parts(data):
+            longest = max(longest, len(table))
             cells = list(zip(self.columns, self._layout.cells(table), strict=True))
             xs = Layout.joined([column.encode(own) for column, own in cells])
-            ys = outputs.finite(net.batch(xs), first_row=table.index[0])
+            ys = outputs.finite(run_many(net, xs, as_if=longest), first_row=table.index[0])
             found = outputs.predictions(self.target, ys)
             if self.intervals is not None:
                 found = with_intervals(found, self.intervals, xs, ys, self.target.origin, coverage)
