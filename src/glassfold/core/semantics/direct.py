@@ -27,7 +27,7 @@ from glassfold.core.types import Array, Token, atoms, map_atoms
 from glassfold.core.values import Fixed, Value, is_traced
 
 Function: TypeAlias = Callable[..., np.ndarray]
-MOST_WORK = 3e9  # multiplications, which take about as long as compiling does
+MOST_WORK = 2**32  # multiplications, which take about as long as compiling does
 _ENTRIES_AT_ONCE = 2**18  # of the widest wire, to stay in the processor's cache
 _MOST_WEIGHTS = 2**22  # since they are copied
 _STEP_COST = 8  # of one entry of a wire, in multiplications
