@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import final
 
-from glassfold import stopping
+import glassfold.stopping as stopping
 from glassfold.cli.printing import tell
 from glassfold.errors import GlassfoldError
 

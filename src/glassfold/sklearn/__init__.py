@@ -19,6 +19,7 @@ from sklearn.utils.validation import (
     validate_data,
 )
 
+import glassfold._public  # noqa: F401  (importing it settles how networks and models are pickled)
 from glassfold.core.primitives.affine import Rescale
 from glassfold.core.term import Architecture, Network
 from glassfold.core.types import Array
@@ -27,7 +28,6 @@ from glassfold.data.readers.tables import as_pandas
 from glassfold.data.schema.splits import FEWEST_ROWS
 from glassfold.data.schema.targets import UNSEEN
 from glassfold.errors import counted
-from glassfold.formats import pickles as pickles  # importing it settles how `net_` is pickled
 from glassfold.layers.dense import dense
 from glassfold.ndarrays import Floats
 from glassfold.sklearn import _tables

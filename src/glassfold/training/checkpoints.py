@@ -11,7 +11,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from glassfold import files
+import glassfold.files as files
 from glassfold.core.values import Value
 from glassfold.errors import GlassfoldError
 from glassfold.training.devices import digest

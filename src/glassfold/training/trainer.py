@@ -10,7 +10,7 @@ from typing import final
 import jax
 import numpy as np
 
-from glassfold import stopping
+import glassfold.stopping as stopping
 from glassfold.core.term import Network
 from glassfold.errors import GlassfoldError
 from glassfold.files import PathLike

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from glassfold import limits
+import glassfold.limits as limits
 from glassfold.attribution.problem import BATCH_SIZE, NO_FEATURE
 from glassfold.core.term import Network
 from glassfold.data.kinds import Data
