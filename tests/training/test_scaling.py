@@ -48,13 +48,16 @@ NET = (
         (gf.max_pool((2, 3)), pool_by_axes),
         (gf.conv(3, 2, "relu") >> gf.max_pool(2, stride=1, padding=1), pool_first),
         (gf.batch_norm() >> gf.activation("leaky_relu") >> gf.max_pool(2), pool_first),
-        (gf.conv(2, 1, "abs") >> gf.max_pool(3, stride=1), None),
+        (gf.max_pool((3, 2), stride=(2, 1), padding=1), pool_by_axes),
+        (gf.conv(2, 1, "abs") >> gf.avg_pool(3, stride=1), None),
         (gf.relu >> gf.avg_pool(2), None),
+        (gf.conv(2, 1, "abs") >> gf.max_pool(3, stride=1), tuned),
     ],
 )
 def test_a_rewrite_keeps_values_and_gradients_even_at_ties(arch, rewrite, x64):
     net = arch.init(gf.Array(4, 6, 2), dtype="float64")
     assert rewrite(net) != net if rewrite else tuned(net) == net
+    assert pool_first(net) == net or rewrite is pool_first
     xs = RANDOM.integers(-2, 3, (3, 4, 6, 2)) + 0.5
 
     def meaning(change):
@@ -95,9 +98,8 @@ def test_training_a_tuned_loop_has_the_values_and_gradients_of_the_plain_one(arc
     )
 
 
-def test_the_outermost_program_alone_instructs_the_compiler(monkeypatch):
-    monkeypatch.setattr(compiling, "compiler_options", lambda: {"no_such_option": 1})
-    negate = compiling.program(tune=True)(lambda x: -x)
+def test_the_outermost_program_alone_instructs_the_compiler():
+    negate = compiling.program(tune=lambda: {"no_such_option": 1})(lambda x: -x)
     assert jax.jit(lambda x: negate(x))(1.0) == -1
     with pytest.raises(Exception, match="no_such_option"):
         negate(1.0)

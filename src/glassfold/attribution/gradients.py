@@ -18,7 +18,7 @@ from glassfold.attribution.backward import Backward, Features, Found, Method, fl
 from glassfold.attribution.blends import amount, between, ends
 from glassfold.core.batches.entries import over
 from glassfold.core.precision import Float
-from glassfold.core.semantics.compiling import program
+from glassfold.core.semantics.compiling import for_gradients, program
 from glassfold.core.semantics.large import rows_at_once
 from glassfold.core.term import Network
 from glassfold.core.types import Type
@@ -76,7 +76,7 @@ def _quadrature(steps: int, most: int) -> tuple[Floats, Floats]:
     )
 
 
-@program("dtype", tune=True)
+@program("dtype", tune=for_gradients)
 def _integrated(
     net: Network, x: Value, baseline: Value, index: Numeric, line: Value, dtype: Float
 ) -> Found:

@@ -19,7 +19,7 @@ from glassfold.core.recursion import nodes, rewrite
 from glassfold.core.semantics.compiling import program
 from glassfold.core.semantics.running import dtype_for, point
 from glassfold.core.semantics.tuning import recomputing, tuned
-from glassfold.core.semantics.walk import Scope, walk
+from glassfold.core.semantics.walk import Preparation, Scope, unprepared, walk
 from glassfold.core.term import Network
 from glassfold.core.values import Fixed, Value, select
 
@@ -72,9 +72,14 @@ def _compiled(
 
 
 def run_training(
-    net: Network, x: Value, rows: Rows, key: jax.Array, statistics: Statistics
+    net: Network,
+    x: Value,
+    rows: Rows,
+    key: jax.Array,
+    statistics: Statistics,
+    before_loop: Preparation = unprepared,
 ) -> tuple[Value, Statistics]:
-    scope = Scope(_training_rule, rows, key, each_step=recomputing)
+    scope = Scope(_training_rule, rows, key, each_step=recomputing, before_loop=before_loop)
     y = walk(tuned(net), x, scope)
     return y, {
         place: _moved(statistics[place], scope.notes[place], norm.momentum)

@@ -14,7 +14,8 @@ from glassfold.core.batches.packing import Ragged, Store, size
 from glassfold.core.batches.padding import take
 from glassfold.core.precision import Float
 from glassfold.core.primitives.families import Rows
-from glassfold.core.semantics.compiling import program
+from glassfold.core.semantics.compiling import for_gradients, program
+from glassfold.core.semantics.walk import Preparation, unprepared
 from glassfold.core.term import Network
 from glassfold.core.types import atoms
 from glassfold.core.values import Numeric, Value
@@ -22,6 +23,7 @@ from glassfold.training.certified import CertifiedLoss, GrowingBoxes
 from glassfold.training.devices import Devices
 from glassfold.training.mode import Statistics, run_inference, run_training
 from glassfold.training.objectives import Objective
+from glassfold.training.outer_products import multiplied_once
 
 C = TypeVar("C")
 _GATHER_BYTES = 2**19
@@ -119,7 +121,7 @@ def _fold_batches(
     return jax.lax.fori_loop(0, -((first - stop) // together), block, carried)
 
 
-@program("method", donate="state", tune=True)
+@program("method", donate="state", tune=for_gradients)
 def advance(method: Method, state: State, span: Span) -> tuple[State, Tally]:
     """The training steps of a span."""
     optimizer = optax.with_extra_args_support(method.optimizer)
@@ -132,15 +134,16 @@ def advance(method: Method, state: State, span: Span) -> tuple[State, Tally]:
             jax.random.wrap_key_data(state.key, impl="threefry2x32"), state.step
         )
 
-        def loss(net: Network) -> tuple[Any, Any]:
-            y, statistics = run_training(net, x, rows, key, state.statistics)
+        def loss(net: Network, before_loop: Preparation = unprepared) -> tuple[Any, Any]:
+            y, statistics = run_training(net, x, rows, key, state.statistics, before_loop)
             mean, *rest = method.objective.mean(y, target, rows.live)
             if method.certified is not None and state.boxes is not None:
                 model, batch = (net, state.statistics), (x, target, rows)
                 mean = method.certified.loss(mean, model, batch, state.boxes, state.step)
             return mean, (rest, statistics)
 
-        (value, (rest, statistics)), gradient = jax.value_and_grad(loss, has_aux=True)(state.net)
+        with_gradient = jax.value_and_grad(loss, has_aux=True)
+        (value, (rest, statistics)), gradient = with_gradient(state.net, multiplied_once)
         for_line_search = {"value": value, "grad": gradient, "value_fn": lambda net: loss(net)[0]}
         updates, memory = optimizer.update(gradient, state.memory, state.net, **for_line_search)
         net = optax.apply_updates(state.net, updates)
@@ -160,7 +163,7 @@ def _averaged(method: Method, state: State, net: Network) -> Network | None:
     return jax.tree.map(lambda old, new: old + rate * (new - old), state.averaged, net)
 
 
-@program("method", tune=True)
+@program("method", tune=for_gradients)
 def measure(
     method: Method, model: tuple[Network, Statistics], boxes: GrowingBoxes | None, span: Span
 ) -> Tally:

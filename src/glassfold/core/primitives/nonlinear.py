@@ -123,9 +123,11 @@ def _through_the_winner(
     differently, and then that rule finds none and divides by zero."""
     (x,), (change,) = primals, tangents
     if x.shape[axis] == 2:  # as in pooling, where one comparison is much faster
-        (first, second), changes = (jnp.unstack(a, axis=axis) for a in (x, change))
-        return _maximum(x, axis), jnp.where(second > first, changes[1], changes[0])
-    return _maximum(x, axis), jnp.where(Along(axis, False).winner(x), change, 0).sum(axis)
+        first, second = jnp.split(x, 2, axis)
+        wins = (second > first) == (jax.lax.broadcasted_iota(jnp.int32, x.shape, axis) == 1)
+    else:
+        wins = Along(axis, False).winner(x)
+    return _maximum(x, axis), jnp.where(wins, change, 0).sum(axis)
 
 
 @final

@@ -10,6 +10,7 @@ import numpy as np
 
 from glassfold.core.paths import Path
 from glassfold.core.precision import DOUBLE, Float, as_weights, computing_in, handed_over, widest
+from glassfold.core.primitives.correlation import correlate
 from glassfold.core.primitives.families import Lookup, Primitive, Rows, Scaling, Summing
 from glassfold.core.primitives.windows import Sliding
 from glassfold.core.recursion import nodes, rewrite
@@ -32,11 +33,6 @@ def _check_shape(what: str, array: Numeric | None, *shape: int) -> None:
 
 def biased(y: jax.Array, bias: jax.Array | None) -> jax.Array:
     return y if bias is None else y + jnp.broadcast_to(bias.astype(y.dtype), y.shape)
-
-
-def _times_transposed(x: jax.Array, weight: jax.Array) -> jax.Array:
-    # The highest precision, or a GPU would round the operands to TF32.
-    return jnp.einsum("rn,kn->rk", x, weight.astype(x.dtype), precision="highest")
 
 
 def vector_size(dom: Type) -> int:
@@ -83,7 +79,8 @@ class Dense(Weighted, Summing):
 
     def apply(self, x: Value, rows: Rows) -> Value:
         weight, bias = self.effective()
-        return biased(_times_transposed(x, weight), bias)
+        # The highest precision, or a GPU would round the operands to TF32.
+        return biased(jnp.einsum("rn,kn->rk", x, weight.astype(x.dtype), precision="highest"), bias)
 
     def matrix(self) -> Numeric:
         with computing_in(precision_of(self), self):
@@ -122,17 +119,7 @@ class Conv(Weighted, Summing):
         return Array(*places, self.channels)
 
     def apply(self, x: Value, rows: Rows) -> Value:
-        # Windows times a matrix. On a CPU, lax.conv is some 25 times slower inside a loop.
-        windows = self.sliding.windows(x)
-        *places, span, inputs = windows.shape
-        if self.groups == 1:
-            flat = windows.reshape(-1, span * inputs)
-            y = _times_transposed(flat, self.kernel.reshape(self.channels, -1))
-        else:
-            grouped = windows.reshape(-1, span, self.groups, inputs // self.groups)
-            kernel = self.kernel.astype(x.dtype).reshape(self.groups, -1, span, grouped.shape[-1])
-            y = jnp.einsum("rsgn,gksn->rgk", grouped, kernel, precision="highest")
-        return biased(y.reshape(*places, self.channels), self.bias)
+        return biased(correlate(x, self.kernel.astype(x.dtype), self.sliding), self.bias)
 
 
 @final

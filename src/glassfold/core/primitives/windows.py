@@ -33,6 +33,14 @@ class Sliding:
                 "a window's size and stride are at least 1, and its padding at least 0"
             )
 
+    def along(self, axis: int) -> "Sliding":
+        """These windows on one axis, and single places on the others."""
+        axes = enumerate(zip(self.size, self.stride, self.padding, strict=True))
+        size, stride, padding = zip(
+            *(own if i == axis else (1, 1, (0, 0)) for i, own in axes), strict=True
+        )
+        return Sliding(size, stride, padding, self.repeat_edge)
+
     def count(self, axis: int, length: int) -> int:
         return (length + sum(self.padding[axis]) - self.size[axis]) // self.stride[axis] + 1
 

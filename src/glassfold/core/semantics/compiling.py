@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast, final
+from typing import Any, TypeAlias, TypeVar, cast, final
 
 import jax
 import jax.numpy as jnp
@@ -16,19 +16,30 @@ from glassfold.files import processor_features
 K = TypeVar("K")
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
+Options: TypeAlias = dict[str, Any]
+# What XLA leaves to its newer kernels. Their convolution takes up to twice as long as the older.
+_NEWER_KERNELS = "xla_cpu_experimental_ynn_fusion_type"
+_SUMS, _PRODUCTS = "LIBRARY_FUSION_TYPE_REDUCE", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
 # By the widest vectors that the processor has: what was measured to be faster than XLA's defaults.
-_WISHES: dict[str, dict[str, Any]] = {
-    "avx512f": {"xla_cpu_prefer_vector_width": 512},
-    # There, the older kernels multiply narrow matrices twice as fast.
-    "avx2": {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"},
+_WISHES: dict[str, Options] = {
+    "avx512f": {"xla_cpu_prefer_vector_width": 512, _NEWER_KERNELS: f"{_SUMS},{_PRODUCTS}"},
+    "avx2": {_NEWER_KERNELS: _SUMS},  # there, the older multiply narrow matrices twice as fast
 }
 
 
 @functools.cache
-def compiler_options() -> dict[str, Any] | None:
-    """The wishes for this processor, if this XLA knows them."""
+def for_gradients() -> Options | None:
     features = processor_features()
-    wishes = next((each for name, each in _WISHES.items() if name in features), None)
+    return _if_known(next((each for name, each in _WISHES.items() if name in features), None))
+
+
+@functools.cache
+def for_convolutions() -> Options | None:
+    is_measured = "avx2" in processor_features()
+    return _if_known({_NEWER_KERNELS: f"{_SUMS},{_PRODUCTS}"} if is_measured else None)
+
+
+def _if_known(wishes: Options | None) -> Options | None:
     if jax.default_backend() != "cpu" or wishes is None:
         return None
     try:
@@ -96,12 +107,35 @@ def filled(value: T, constants: list[Fixed]) -> T:
     return _swapped(Slot, lambda slot: constants[slot.position], value)
 
 
-def program(*static: str, donate: str | None = None, tune: bool = False) -> Callable[[F], F]:
+@final
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["leaves", "constants"], meta_fields=["shape"]
+)
+@dataclass(frozen=True)
+class Flat:
+    """A term taken apart beforehand. A program would do that several times at each call."""
+
+    leaves: list[jax.Array]
+    constants: list[np.ndarray]
+    shape: Any
+
+    @staticmethod
+    def of(term: object) -> "Flat":
+        constants: list[Fixed] = []
+        leaves, shape = jax.tree.flatten(hollowed(term, constants))
+        return Flat(leaves, [constant.array for constant in constants], shape)
+
+    def whole(self) -> Any:
+        return filled(jax.tree.unflatten(self.shape, self.leaves), [*map(Fixed, self.constants)])
+
+
+def program(
+    *static: str, donate: str | None = None, tune: Callable[[], Options | None] | None = None
+) -> Callable[[F], F]:
     """`jax.jit` for a function of networks, with the arguments that are `static` or donated.
 
     A network's constants go in as arguments, so one program serves every network of a shape.
-    `tune` asks for the compiler's options that suit this processor, as only an outermost program
-    can.
+    `tune` gives options for the compiler, which only an outermost program can have.
     """
 
     def decorate(function: F) -> F:
@@ -115,7 +149,7 @@ def program(*static: str, donate: str | None = None, tune: bool = False) -> Call
 
         @functools.cache
         def jitted(is_tuned: bool) -> Callable[..., object]:
-            wishes = compiler_options() if is_tuned else None
+            wishes = tune() if tune and is_tuned else None
             return jax.jit(
                 whole, static_argnames=static, donate_argnames=donate, compiler_options=wishes
             )
@@ -124,7 +158,7 @@ def program(*static: str, donate: str | None = None, tune: bool = False) -> Call
         def call(*unnamed: object, **named: object) -> object:
             constants: list[Fixed] = []
             given = hollowed(dict(signature.bind(*unnamed, **named).arguments), constants)
-            run = jitted(tune and not (is_staging() or is_traced(given)))
+            run = jitted(tune is not None and not (is_staging() or is_traced(given)))
             # A constant may overflow float32. Where warnings are errors, JAX crashes on that one.
             with np.errstate(over="ignore"):
                 result = run([constant.array for constant in constants], **given)

@@ -9,10 +9,10 @@ from glassfold.core.batches.packing import Store, pack, size
 from glassfold.core.batches.padding import ANY_PACE, Pace, chunks, example, stacked, take
 from glassfold.core.precision import SINGLE, Float, computing_in, handed_over, widest, x64_is_on
 from glassfold.core.primitives.families import Primitive, Rows
-from glassfold.core.primitives.weighted import precision_of
-from glassfold.core.recursion import once_for_each_network
+from glassfold.core.primitives.weighted import Conv, precision_of
+from glassfold.core.recursion import nodes, once_for_each_network
 from glassfold.core.semantics import direct
-from glassfold.core.semantics.compiling import program, sealed
+from glassfold.core.semantics.compiling import Flat, for_convolutions, program, sealed
 from glassfold.core.semantics.large import pace, stages
 from glassfold.core.semantics.tuning import tuned
 from glassfold.core.semantics.walk import Scope, walk
@@ -33,13 +33,22 @@ def rounded_once(node: Primitive, x: Value, scope: Scope) -> Value:
 
 def forward(net: Network, x: Value, count: int, dtype: Float) -> Value:
     for _, stage in stages(net) or [((), net)]:
-        x = _forward(stage, x, count, dtype)
+        x = (_convolving if _convolves(stage) else _plain)(_flat(stage), x, count, dtype)
     return x
 
 
-@program("count", "dtype")
-def _forward(net: Network, x: Value, count: int, dtype: Float) -> Value:
-    return walk(tuned(net), sealed(x), Scope(rounded_once, Rows(count, dtype)))
+def _forward(net: Flat, x: Value, count: int, dtype: Float) -> Value:
+    return walk(tuned(net.whole()), sealed(x), Scope(rounded_once, Rows(count, dtype)))
+
+
+_flat = once_for_each_network(Flat.of)
+_plain = program("count", "dtype")(_forward)
+_convolving = program("count", "dtype", tune=for_convolutions)(_forward)
+
+
+@once_for_each_network
+def _convolves(net: Network) -> bool:
+    return any(isinstance(node, Conv) and node.groups == 1 for _, node in nodes(net))
 
 
 @once_for_each_network
@@ -78,7 +87,7 @@ def direct_line(net: Network, x: Value, count: int, dtype: Float) -> direct.Line
 def run_one(net: Network, x: Value) -> Value:
     dtype = dtype_for(net, x)
     with computing_in(dtype, net, x):
-        row = one_row(net.dom, x, dtype, is_traced((net, x)), pace(net))
+        row = one_row(net.dom, x, dtype, is_traced((_flat(net), x)), pace(net))
         line = direct_line(net, row, 1, dtype)
         y = line(row) if line else forward(net, row, 1, dtype)
     return only_example(y)
@@ -96,7 +105,7 @@ def run_many(net: Network, xs: Value, batch_size: int = 256, as_if: int = 0) -> 
         is_listed = any(isinstance(part, list) for part in atoms(xs))
         if line := direct_line(net, store, count and max(count, as_if), dtype):
             ys = line(store)
-        elif is_traced((net, xs)) or not (is_listed or has_fixed_size(net.cod)):
+        elif is_traced((_flat(net), xs)) or not (is_listed or has_fixed_size(net.cod)):
             rows = take(store, np.arange(count, dtype=np.int32))
             ys = stacked(forward(net, rows, count, dtype))
         else:

@@ -59,7 +59,8 @@ def recomputing(step: Callable[..., Value]) -> Callable[..., Value]:
 
 
 def pool_by_axes(node: Network) -> Network:
-    """The maximum over tiles is one over each of their axes in turn, and that copies nothing."""
+    """The maximum over a window is one over each of its axes in turn. That copies less, and
+    nothing where the windows are tiles."""
     match node.body.layers if isinstance(node, Named) else ():
         case (Patches(sliding=sliding), Max(axis=axis)) if axis == len(sliding.size):
             *places, channels = expect_array(node.dom).shape
@@ -69,7 +70,13 @@ def pool_by_axes(node: Network) -> Network:
                 layers: list[Network] = [Reshape(node.dom, (*tiles, channels))]
                 for inner in range(len(tiles) - 1, 0, -2):
                     layers.append(Max(layers[-1].cod, inner))
-                return replace(node, body=chain(*layers))  # type: ignore[call-arg]
+            else:
+                layers, dom = [], node.dom
+                for along in reversed(range(axis)):
+                    lines = Patches(dom, sliding.along(along))
+                    layers += [lines, Max(lines.cod, axis)]
+                    dom = layers[-1].cod
+            return replace(node, body=chain(*layers))  # type: ignore[call-arg]
     return node
 
 

@@ -50,6 +50,12 @@ from glassfold.core.values import (
 
 Rule: TypeAlias = Callable[[Primitive, Value, "Scope"], Value]
 Change: TypeAlias = Callable[[Value], Value]
+# From a loop's body and length: a value for each step, and the rule of a step that has its own.
+Preparation: TypeAlias = Callable[[Network, int, "Scope"], tuple[Value, Callable[[Value], Rule]]]
+
+
+def unprepared(body: Network, length: int, scope: "Scope") -> tuple[None, Callable[[None], Rule]]:
+    return None, lambda _: scope.rule
 
 
 @final
@@ -66,6 +72,7 @@ class Scope:
     draws: "count[int]" = field(default_factory=count)
     probe: Probe = field(default_factory=Probe)
     each_step: Change = lambda step: step  # wraps the body of every loop
+    before_loop: Preparation = unprepared
     is_frozen: bool = False
 
     def at(self, key: Key, call: int | None = None) -> "Scope":
@@ -181,7 +188,7 @@ def _scan(node: Scan, x: Value, scope: Scope) -> Value:
 
     items = _filled(node.cell, sequence.values, live)
     inputs = items, live, both_live(scope.rows.live, live, capacity)
-    state, outputs = _loop(step, start, inputs, capacity, scope, node.reverse)
+    state, outputs = _loop(node.cell, step, start, inputs, capacity, scope, node.reverse)
     return state, Padded(outputs, sequence.lengths)
 
 
@@ -191,7 +198,7 @@ def _unfold(node: Unfold, x: Value, scope: Scope) -> Value:
     def step(seed: Value, _: None, scope: Scope) -> tuple[Value, Value]:
         return walk(node.step, with_context(seed, context), scope)
 
-    seed, outputs = _loop(step, start, None, node.length, scope)
+    seed, outputs = _loop(node.step, step, start, None, node.length, scope)
     return seed, Padded(outputs)
 
 
@@ -199,6 +206,8 @@ def _tree_fold(node: TreeFold, x: Value, scope: Scope) -> Value:
     """All leaves at once; then one step for each inner node, of every tree in the batch.
 
     The states are kept with the leaves' first, so a step writes to the same slot in every row.
+    It then fetches the children of the next step. Were it to read before it writes, XLA would copy
+    all the states at each step.
     """
     tree, context = split_context(x)
     (rows, capacity), sizes = extent(tree), lengths_of(tree)
@@ -217,23 +226,29 @@ def _tree_fold(node: TreeFold, x: Value, scope: Scope) -> Value:
     with part("leaf", leaves) as at:
         states = _at_each(node.leaf, leaves.gathered(tree.values), context, leaves.live, at)
 
-    def step(states: Value, now: Value, scope: Scope) -> tuple[Value, None]:
-        slot, children, counted = now
-        both = picked(states, children)
-        left, right = (jax.tree.map(lambda a, i=side: a[:, i], both) for side in (0, 1))
-        state = walk(node.node, (left, right, *context), scope.over(rows, counted))
+    def fetched(states: Value, children: jax.Array) -> Value:
+        return picked(states, children[:, 0]), picked(states, children[:, 1])
+
+    def step(carried: Value, now: Value, scope: Scope) -> tuple[Value, None]:
+        (states, pair), (slot, next_children, counted) = carried, now
+        state = walk(node.node, (*pair, *context), scope.over(rows, counted))
         # Each slot is written once, on zeros, so adding is setting; its gradient is cheaper.
-        return jax.tree.map(lambda a, b: a.at[:, slot[0]].add(b), states, state), None
+        states = jax.tree.map(lambda a, b: a.at[:, slot[0]].add(b), states, state)
+        return (states, fetched(states, next_children)), None
 
     children = select(inner.live, picked(slots, inner.gathered(tree.children)))  # or else leaf 0
+    children = with_capacity(children, inner.most + 1)
     written = leaves.most + jnp.arange(inner.most, dtype=jnp.int32)[None]
-    inputs = (written, children, both_live(scope.rows.live, inner.live, inner.most))
+    inputs = (written, children[:, 1:], both_live(scope.rows.live, inner.live, inner.most))
+    states = with_capacity(states, capacity)
     with part("node", inner) as at:
-        states, _ = _loop(step, with_capacity(states, capacity), inputs, inner.most, at)
+        start = states, fetched(states, children[:, 0])
+        (states, _), _ = _loop(node.node, step, start, inputs, inner.most, at)
     return replace(tree, values=select(real, picked(states, slots)))
 
 
 def _loop(
+    part: Network,
     step: Callable[[Value, Value, Scope], tuple[Value, Value]],
     start: Value,
     inputs: Value,
@@ -243,11 +258,12 @@ def _loop(
 ) -> tuple[Value, Value]:
     """`lax.scan` along the second axis, with a key for each step and the notes of them all."""
 
+    prepared, rule_with = scope.before_loop(part, length, scope)
+
     def body(state: Value, now: Value) -> tuple[Value, Value]:
-        key, (item, nudges) = now
-        inner = replace(
-            scope, key=key, notes={}, probe=replace(scope.probe, nudges=nudges, seen={})
-        )
+        key, own, (item, nudges) = now
+        probe = replace(scope.probe, nudges=nudges, seen={})
+        inner = replace(scope, rule=rule_with(own), key=key, notes={}, probe=probe)
         state, output = step(state, item, inner)
         return state, (output, inner.notes, inner.probe.seen)
 
@@ -255,7 +271,7 @@ def _loop(
         return jax.tree.map(lambda a: jnp.swapaxes(a, 0, 1), values)
 
     keys = None if scope.key is None else jax.random.split(scope.fresh_key(), length)
-    given = keys, swapped((inputs, scope.probe.nudges))
+    given = keys, prepared, swapped((inputs, scope.probe.nudges))
     state, (outputs, notes, seen) = jax.lax.scan(
         scope.each_step(body), start, given, length, reverse
     )
