@@ -1,16 +1,40 @@
-"""The progress bar, on standard error."""
+"""Progress bars, on standard error."""
 
 import contextlib
+import functools
 import sys
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import TypeAlias, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+Show: TypeAlias = Callable[[int, int | None, str], None]  # what is done, of how much, and a caption
+_PATIENCE = 2.0  # seconds
+_wanted: ContextVar[bool | None] = ContextVar("wanted", default=None)
 
 
 @contextlib.contextmanager
-def progress_bar(wanted: bool | None) -> Iterator[Callable[[int, int | None, str], None]]:
-    """Gives `update(done, total, caption)`. By default it shows in a terminal or a notebook."""
-    if wanted is None:
-        wanted = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-    if not wanted:
+def showing_progress(wanted: bool | None) -> Iterator[None]:
+    """Sets the default of the bars in the block."""
+    token = _wanted.set(_wanted.get() if wanted is None else wanted)
+    try:
+        yield
+    finally:
+        _wanted.reset(token)
+
+
+def _is_shown(wanted: bool | None = None) -> bool:
+    """By default a bar shows in a terminal or a notebook."""
+    if wanted is None and (wanted := _wanted.get()) is None:
+        return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    return wanted
+
+
+@contextlib.contextmanager
+def progress_bar(wanted: bool | None, is_kept: bool = True) -> Iterator[Show]:
+    if not _is_shown(wanted):
         yield lambda *_: None
         return
 
@@ -24,9 +48,34 @@ def progress_bar(wanted: bool | None) -> Iterator[Callable[[int, int | None, str
     )
 
     times = TimeElapsedColumn(), TextColumn("left:"), TimeRemainingColumn()
-    columns = BarColumn(), *times, TextColumn("{task.description}")
-    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
+    columns, console = (BarColumn(), *times, TextColumn("{task.description}")), Console(stderr=True)
+    with Progress(*columns, console=console, redirect_stdout=False, transient=not is_kept) as bar:
         task = bar.add_task("compiling", total=None)
         yield lambda done, total, caption: bar.update(
             task, completed=done, total=total, description=caption
         )
+
+
+@contextlib.contextmanager
+def long_work(is_long: bool = False) -> Iterator[Show]:
+    """A bar that comes once the work proves long, unless that is known, and goes when it is done.
+    The parts of the work get none of their own."""
+    wanted, due = _is_shown(), time.monotonic() + (0 if is_long else _PATIENCE)
+    with contextlib.ExitStack() as stack, showing_progress(False):
+        bar = functools.cache(lambda: stack.enter_context(progress_bar(wanted, is_kept=False)))
+
+        def show(done: int, total: int | None, caption: str) -> None:
+            if time.monotonic() >= due:
+                bar()(done, total, caption)
+
+        yield show
+
+
+def each_shown(function: Callable[[T], R], items: Sequence[T], caption: str) -> list[R]:
+    """`map`, as long work."""
+    results = []
+    with long_work() as show:
+        for done, item in enumerate(items):
+            show(done, len(items), caption)
+            results.append(function(item))
+    return results

@@ -37,8 +37,8 @@ def predict(
         check_writable(path, [model, data, future])
     if out and plot and out.resolve() == plot.resolve():
         raise GlassfoldError("Give --out and --plot a file each.")
+    from glassfold.data.readers.sources import reading_shown
     from glassfold.data.writing import as_csv
-    from glassfold.drawing.fans import MOST_FANS
     from glassfold.model.bare import opened
 
     loaded = opened(model)
@@ -47,12 +47,15 @@ def predict(
             data, best=best, alignment=alignment, reasons=reasons, coverage=coverage, future=future
         )
     if plot is not None:
+        from glassfold.drawing.fans import MOST_FANS
+
         whole.plot(plot)
         tell(f"Wrote the plot to {plot}. It has up to {MOST_FANS} series, the first in the data.")
     parts = [whole] if is_whole else loaded._predict_in_parts(data, reasons, coverage)
     tables = (as_csv(part.to_frame(), header=not i) for i, part in enumerate(parts))
     if out is not None:
-        write_atomically(out, map(str.encode, tables))
+        with reading_shown():
+            write_atomically(out, map(str.encode, tables))
         tell(f"Wrote the predictions to {out}.")
     if as_json:
         say_json(whole.to_dict())

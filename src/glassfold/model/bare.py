@@ -129,7 +129,9 @@ class Bare(Reviewable):
 
 def opened(path: PathLike) -> Model | Bare:
     """A model file, or an ONNX file, which may be gzipped."""
-    from glassfold.formats.onnx import from_onnx_as_it_fits
+    if is_onnx(path):
+        from glassfold.formats.onnx import from_onnx_as_it_fits
 
-    loaded = from_onnx_as_it_fits(path) if is_onnx(path) else load_either(path)
+        return Bare(from_onnx_as_it_fits(path))
+    loaded = load_either(path)
     return loaded if isinstance(loaded, Model) else Bare(loaded)

@@ -16,7 +16,7 @@ from glassfold.data.kinds import Data
 from glassfold.data.notes import keeping_notes, warn
 from glassfold.errors import GlassfoldError, counted, whole_number
 from glassfold.files import PathLike
-from glassfold.limits import TIMEOUT
+from glassfold.limits import TIMEOUT, Usual
 from glassfold.review.origin import name_of
 from glassfold.tasks.options import Vary
 from glassfold.tasks.protocol import no_step
@@ -237,7 +237,6 @@ class Reviewable(abc.ABC):
         self, step: int | None, data: Data | None, row: int | None, timeout: float
     ) -> Iterator[tuple[int, Reviewable, float]]:
         """With its share of the time that is left. Rows with a target go with the first step."""
-        from glassfold.limits import Usual
         from glassfold.verification.clock import Clock
 
         steps, clock = self._steps(step, data, row), Clock(timeout)

@@ -18,6 +18,7 @@ from glassfold.data.readers.tables import Table, read_table
 from glassfold.errors import GlassfoldError, GlassfoldWarning, whole_number
 from glassfold.files import make_folder
 from glassfold.model.model import Model
+from glassfold.progress import showing_progress
 from glassfold.review.evaluation import all_answers
 from glassfold.review.scores import averaged, evaluate
 from glassfold.review.validation.provenance import Provenance
@@ -73,6 +74,11 @@ def train(options: Options) -> Model:
         >>> model.task, model.evaluation.rows, list(model.evaluation.baselines)
         ('table', 12, ['majority', 'linear', 'boosting'])
     """
+    with showing_progress(options.progress):
+        return _trained(options)
+
+
+def _trained(options: Options) -> Model:
     data, variation = options.data, Variation.of(options.vary, options.radius)
     if variation is not None and variation.has_shares:
         raise GlassfoldError(

@@ -9,8 +9,10 @@ import numpy as np
 from glassfold.core.term import Network
 from glassfold.drawing.markup import figure
 from glassfold.errors import aligned, counted, in_prose
+from glassfold.progress import each_shown
 from glassfold.tasks.protocol import Examples, Task
 
+_ROWS_AT_ONCE = 2**15  # of a large table, between two reports of progress
 NETWORK = "network"
 _STEPS_SHOWN = 6
 _OF_HORIZON = ("mase", "rmse", "smape")  # in a verdict, the main one first
@@ -216,5 +218,12 @@ def spelt(metric: str, value: float) -> str:
 def all_answers(
     task: Task, net: Network, baselines: Mapping[str, Network], examples: Examples
 ) -> dict[str, Any]:
-    rivals = {name: task.answers(baseline, examples) for name, baseline in baselines.items()}
-    return {NETWORK: task.answers(net, examples), **rivals, **task.other_baselines(examples)}
+    def of(some: Examples) -> dict[str, Any]:
+        rivals = {name: task.answers(baseline, some) for name, baseline in baselines.items()}
+        return {NETWORK: task.answers(net, some), **rivals, **task.other_baselines(some)}
+
+    if not task.is_tabular or (count := len(examples.keys) // _ROWS_AT_ONCE) < 2:
+        return of(examples)
+    parts = np.array_split(np.arange(len(examples.keys)), count)
+    found = each_shown(lambda rows: of(examples.at(rows)), parts, "scoring the rows")
+    return {name: np.concatenate([own[name] for own in found]) for name in found[0]}

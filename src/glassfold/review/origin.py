@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast, final
@@ -22,6 +23,7 @@ from glassfold.ndarrays import Bools
 from glassfold.tasks.protocol import Examples, Setup, Task
 
 MOST_CHECKSUMS = 5_000_000  # safetensors limits a file's header to 100 MB
+_BYTES_AT_ONCE = 2**22
 _OFTEN = 0.02  # a share of rows that repeat by chance
 
 
@@ -89,12 +91,22 @@ def is_beyond_repeating(matches: int, rows: int, chance: float) -> bool:
 def row_checksums(task: Task, examples: Examples) -> NDArray[np.uint64]:
     """Of the rows as the model reads them, so that it does not matter how a file was saved."""
 
-    def checksum(row: object) -> bytes:
-        content = b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(row))
-        return hashlib.blake2b(content, digest_size=8).digest()
+    def checksum(content: bytes) -> int:
+        return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little")
 
-    rows = zip(*atoms(task.identity(examples)), strict=True)
-    return np.frombuffer(b"".join(map(checksum, rows)), "<u8")
+    return np.fromiter(map(checksum, _contents([*atoms(task.identity(examples))])), "<u8")
+
+
+def _contents(parts: list[Any]) -> Iterator[bytes]:
+    """Each row's numbers, one after another."""
+    if not all(isinstance(part, np.ndarray) and part.dtype.kind in "fiub" for part in parts):
+        for row in zip(*parts, strict=True):
+            yield b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(row))
+        return
+    at_once = max(1, _BYTES_AT_ONCE // max(1, sum(part[:1].nbytes for part in parts)))
+    for start in range(0, len(parts[0]), at_once):
+        some = (np.ascontiguousarray(part[start : start + at_once]) for part in parts)
+        yield from map(bytes, np.hstack([own.reshape(len(own), -1).view(np.uint8) for own in some]))
 
 
 def name_of(data: Data) -> str:

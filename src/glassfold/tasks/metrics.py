@@ -44,7 +44,7 @@ def _of_classes(
     ranks = np.diff(logits) * [[-1, 1]] if target.outputs == 2 else chances
     if len(present) > 1:
         each = present[1:] if target.outputs == 2 else present
-        areas = (_area(*_roc(ys == c, ranks[:, c], shares)) for c in each)
+        areas = (area_under_roc(ys == c, ranks[:, c], shares) for c in each)
         auc = {"auc": float(np.mean(list(areas)))}
         scores = auc | scores if target.outputs == 2 else scores | auc
     if main_only:
@@ -74,7 +74,8 @@ def _roc(truth: Bools, ranks: Floats, shares: Floats) -> tuple[Floats, Floats]:
     return found, alarms
 
 
-def _area(found: Floats, alarms: Floats) -> float:
+def area_under_roc(truth: Bools, ranks: Floats, shares: Floats) -> float:
+    found, alarms = _roc(truth, ranks, shares)
     return float(np.trapezoid(found / found[-1], alarms / alarms[-1]))
 
 

@@ -20,6 +20,9 @@ class Recipe:
     average: float = 0.99  # the decay of that average
     clip: float | None = None  # the greatest norm of a gradient
     proof_weight: float | None = None
+    # Whether the optimiser takes the weights as one vector. That copies them at each step, but for
+    # a network of many small layers it takes a third off the time to compile.
+    is_flat: bool = False
 
     def arguments(self, rows: int, epochs: int | None) -> dict[str, Any]:
         """For `fit`. `epochs` is the user's own number, if they gave one."""
@@ -35,7 +38,7 @@ class Recipe:
         if self.clip is not None:
             optimizer = optax.chain(optax.clip_by_global_norm(self.clip), optimizer)
         return {
-            "optimizer": optimizer,
+            "optimizer": optax.flatten(optimizer) if self.is_flat else optimizer,
             "epochs": epochs,
             "batch_size": self.batch_size,
             "patience": None if self.patience is None else math.ceil(self.patience * stretch),

@@ -52,7 +52,8 @@ def _packed(role: str, net: Network, method: Method, xs: Value, ys: Value) -> St
 
 @final
 class Held:
-    """`passes` is how often the examples will be used, which says how much compiling is worth."""
+    """`passes` is how often the examples will be used, which says how much compiling is worth. A
+    pass takes them all, or those at the `chosen` positions."""
 
     def __init__(
         self,
@@ -63,12 +64,14 @@ class Held:
         batch_size: int,
         passes: int,
         buckets: int | None = None,
+        chosen: Ints | None = None,
     ) -> None:
         data = _packed(role, net, method, *examples)
         self.spans, self.data = padding.spans(data), method.devices.everywhere(data)
+        used = np.asarray(np.arange(len(self.spans)) if chosen is None else chosen, np.int32)
         self.groups = [
-            (rows, width, capacities(self.spans[rows], passes, buckets))
-            for rows, width in padding.giants_apart(self.spans, min(batch_size, len(self.spans)))
+            (used[own], width, capacities(self.spans[used[own]], passes, buckets))
+            for own, width in padding.giants_apart(self.spans[used], min(batch_size, len(used)))
         ]
         self.steps: int | None = sum(math.ceil(len(rows) / width) for rows, width, _ in self.groups)
 

@@ -140,6 +140,11 @@ def _opened(type_: Seq | Tree, x: Value) -> Any:
 
 
 def _pack_listed(type_: Seq | Tree, examples: list[Value], dtype: Float) -> Ragged:
+    if isinstance(type_, Seq) and _are_alike(examples):  # so they are checked all at once
+        slots = np.array([*map(len, examples)], np.int32)
+        values = pack_plainly(type_.item, np.concatenate(examples), dtype)
+        starts = (np.cumsum(slots) - slots).astype(np.int32)
+        return _ragged(values, None, starts, slots, int(slots.max()))
     stores, links, lengths = [], [np.zeros((0, 2), np.int32)], []
     for example in examples:
         values, children, length = _opened(type_, example)
@@ -162,6 +167,13 @@ def _pack_listed(type_: Seq | Tree, examples: list[Value], dtype: Float) -> Ragg
     starts = (np.cumsum(slots) - slots).astype(np.int32)
     longest = int(slots.max(initial=0))
     return _ragged(values, children, starts, _xp(lengths).asarray(lengths, np.int32), longest)
+
+
+def _are_alike(examples: list[Value]) -> bool:
+    """Whether they are NumPy's arrays, and differ in their lengths alone."""
+    if not all(type(x) is np.ndarray and x.ndim and len(x) for x in examples):
+        return False
+    return len({(x.shape[1:], x.dtype) for x in examples}) == 1
 
 
 def _pack_stacked(type_: Seq | Tree, examples: Value, dtype: Float) -> Ragged:

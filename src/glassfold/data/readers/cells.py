@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
-from typing import Any, final
+from typing import Any, TypeAlias, final
 
 import numpy as np
 import pandas as pd
@@ -15,9 +15,11 @@ from numpy.typing import DTypeLike
 
 from glassfold.data.conventions import conventions
 from glassfold.data.readers.decimals import COMMA, OTHER, POINT, Votes, decimal_mark
+from glassfold.data.readers.packed import Packed, is_varied
 from glassfold.errors import GlassfoldError, in_prose
 from glassfold.ndarrays import Bools, Floats, Ints
 
+Held: TypeAlias = np.ndarray | Packed  # floats, or stripped text
 _ERROR_VALUES = (  # of spreadsheets, in English, German and French
     "#n/a #null! #value! #div/0! #ref! #num! #name? #spill! #calc! #field! #blocked! #connect! "
     "#busy! #unknown! #python! #timeout! #external! #getting_data #error! "
@@ -33,7 +35,7 @@ FLAGS = {
     **dict.fromkeys(["0", "false", "f", "no", "n", "off"], "no"),
 }
 
-_FEW, _MANY, _WIDEST = 8, 1000, 24
+_FEW = 8
 _CURRENCY = r"(?:us|[acr])?[$€£¥₹₩₽₺₪¢]|usd|eur|gbp|chf|jpy|inr|cad|aud|kr\.?|zł"
 _DECORATION = re.compile(rf"^([-+]?)\s*(?:{_CURRENCY})\s*|\s*(?:{_CURRENCY}|%)$")
 _PLAIN = re.compile(r"-?(?:0\.\d+|\d+(?:\.(?!\d{3}$)\d+)?)", re.ASCII)  # most numbers: a short cut
@@ -84,24 +86,10 @@ def _readings(text: str) -> tuple[float, float]:
     return point, comma
 
 
-def _plain_readings(texts: np.ndarray) -> Floats:
-    """`_readings` of many texts at once, as two rows; NaN twice for one that is not plain."""
-    strings, both = np.strings, np.full((2, len(texts)), np.nan)
-    widths = strings.str_len(texts)
-    try:  # bytes are twice as quick
-        texts = texts.astype(f"S{np.clip(widths.max(), 1, _WIDEST)}")
-    except UnicodeError:
-        return both
-    bare = strings.lstrip(texts, b"-")
-    length, point = strings.str_len(bare), strings.find(bare, b".")
-    inner, decimals = strings.strip(bare, b"0123456789"), length - point - 1
-    is_whole = (inner == b"") & (length > 0)
-    is_clear = (decimals != 3) | strings.startswith(bare, b"0.")
-    is_plain = is_whole | ((inner == b".") & (point > 0) & (decimals > 0) & is_clear)
-    is_plain &= (widths - length <= 1) & (widths <= _WIDEST)
-    both[0, is_plain] = texts[is_plain].astype(float)
-    both[1, is_whole] = both[0, is_whole]
-    return both
+def _all_readings(texts: np.ndarray) -> tuple[Floats, Floats]:
+    both = np.fromiter(map(_readings, texts), (float, 2), len(texts))
+    point, comma = np.where(np.isfinite(both), both, np.nan).T
+    return point, comma
 
 
 def looks_numeric(text: str) -> bool:
@@ -117,18 +105,19 @@ def plain_number(value: float) -> str:
 class Writing:
     """All the rows that were read together, and what has been settled of how they are written."""
 
-    columns: dict[str, np.ndarray] = field(default_factory=dict)
+    columns: dict[str, Held] = field(default_factory=dict)
     index: pd.Index = field(default_factory=lambda: pd.RangeIndex(0))  # consecutive row numbers
     delimiter: str = COMMA  # also of what is no text file: like a CSV, that suggests points
     earlier: dict[tuple[str, str], Any] = field(default_factory=dict)  # shared by a file's parts
     marks: dict[str, str | None] = field(default_factory=dict)
     votes: list[Votes] = field(default_factory=list)  # of all the columns, once they are counted
-    readings: dict[str, tuple[Floats, Floats]] = field(default_factory=dict)  # once they are read
+    # Of each column that has been read: those of its cells, or of its words if it is packed.
+    readings: dict[str, tuple[Floats, Floats]] = field(default_factory=dict)
 
     def positions(self, index: pd.Index) -> Ints:
         return index.to_numpy() - self.index[0]
 
-    def held(self, name: str, index: pd.Index) -> np.ndarray:
+    def held(self, name: str, index: pd.Index) -> Held:
         column = self.columns[name]
         return column if index.equals(self.index) else column[self.positions(index)]
 
@@ -137,7 +126,7 @@ class Writing:
 @dataclass(frozen=True)
 class Cells:
     name: str
-    held: np.ndarray  # floats, or stripped text: as objects, or as NumPy's far smaller strings
+    held: Held
     index: pd.Index  # the number of each one's row
     source: str
     writing: Writing = field(default_factory=Writing)
@@ -150,12 +139,12 @@ class Cells:
 
     @property
     def _is_text(self) -> bool:
-        return self.held.dtype.kind != "f"
+        return isinstance(self.held, Packed) or self.held.dtype.kind != "f"
 
     @property
     def values(self) -> pd.Series:
-        kind = object if self._is_text else float
-        return pd.Series(self.held.astype(kind, copy=False), self.index, kind, self.name)
+        held = self.texts() if isinstance(self.held, Packed) else self.held
+        return pd.Series(held, self.index, held.dtype, self.name)
 
     @cached_property
     def typed(self) -> pd.Series | None:
@@ -180,11 +169,10 @@ class Cells:
     @cached_property
     def _distinct(self) -> tuple[Ints | slice, np.ndarray]:
         """Some values, and where among them each cell is. Of a few cells, repeats may stay."""
-        values = self.held.astype(object if self._is_text else float, copy=False)
+        if isinstance(held := self.held, Packed):
+            return held.distinct()
         return (
-            (slice(None), values)
-            if len(values) < _FEW
-            else pd.factorize(values, use_na_sentinel=False)
+            (slice(None), held) if len(held) < _FEW else pd.factorize(held, use_na_sentinel=False)
         )
 
     def texts(self) -> np.ndarray:
@@ -202,11 +190,16 @@ class Cells:
 
     @cached_property
     def _both(self) -> tuple[Floats, Floats]:
+        held, known = self.held, self.writing.readings
         if not self.is_as_read or not self._is_text:
             return self._read()
-        if self.name not in self.writing.readings:
-            self.writing.readings[self.name] = self._whole(self.name)._read()
-        point, comma = self.writing.readings[self.name]
+        if isinstance(held, Packed):
+            if self.name not in known:
+                known[self.name] = _all_readings(held.words)
+            return held.readings(known[self.name])
+        if self.name not in known:
+            known[self.name] = self._whole(self.name)._read()
+        point, comma = known[self.name]
         positions = self.writing.positions(self.index)
         return point[positions], comma[positions]
 
@@ -220,28 +213,17 @@ class Cells:
         return replace(self, name=name, held=held, index=index, is_as_read=True)
 
     def _read(self) -> tuple[Floats, Floats]:
-        both = np.full((2, len(self.held)), np.nan)
-        if not self._is_text:
-            both[:] = self.held
-        else:
-            is_varied = (
-                len(set(self.held[:_MANY].tolist())) > _MANY / 2
-            )  # or each value is read once
-            if is_varied and self._is_from_a_text_file:
-                both = _plain_readings(self.held.astype(np.dtypes.StringDType(), copy=False))
-            rest = np.flatnonzero(np.isnan(both[0]))
-            others = self if len(rest) == len(self.held) else self.at(rest)
-            read = others.each(_readings, [(POINT, float), (COMMA, float)])
-            both[:, rest] = read[POINT], read[COMMA]
-        point, comma = (np.where(np.isfinite(numbers), numbers, np.nan) for numbers in both)
-        return point, comma
-
-    @property
-    def _is_from_a_text_file(self) -> bool:
-        """Then no cell is `Stored`, and all are valid Unicode."""
-        return self.held.dtype != object or (
-            self.frame is None and set(map(type, self.held)) == {str}
-        )
+        if not isinstance(held := self.held, Packed):
+            if not self._is_text:
+                numbers = np.where(np.isfinite(held), held, np.nan)
+                return numbers, numbers
+            # What is from a text file is valid Unicode, and has no cell that is `Stored`.
+            if self.frame is not None or not is_varied(held) or set(map(type, held)) != {str}:
+                places, texts = self._distinct
+                point, comma = _all_readings(texts)
+                return point[places], comma[places]
+            held = Packed.of(held)
+        return held.readings(_all_readings(held.words))
 
     def are_numbers(self) -> Bools:
         return ~np.isnan(np.fmax(*self._both))

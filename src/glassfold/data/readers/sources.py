@@ -1,8 +1,10 @@
 """From a path to bytes and lines. Libraries see to the compression, the encoding and line ends."""
 
+import contextlib
 import io
 import os
 from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeGuard, final
@@ -14,9 +16,12 @@ from glassfold.data.conventions import conventions
 from glassfold.data.kinds import Data
 from glassfold.errors import GlassfoldError
 from glassfold.files import BLOCK, PathLike, blocks, source_name, unzipped
+from glassfold.progress import Show, long_work
 
 # These can be told apart with certainty. Among the other code pages it would be a guess.
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+_LINES_AT_ONCE = 1000
+_show: ContextVar[Show | None] = ContextVar("show", default=None)
 
 
 def is_path(data: object) -> TypeGuard[PathLike]:
@@ -33,6 +38,17 @@ def _encoding(path: PathLike) -> str:
     return found["encoding"] or "utf-8"
 
 
+@contextlib.contextmanager
+def reading_shown() -> Iterator[None]:
+    """A long file that is read in the block gets a progress bar."""
+    with long_work() as show:
+        token = _show.set(show)
+        try:
+            yield
+        finally:
+            _show.reset(token)
+
+
 def lines_of(path: PathLike) -> Iterator[str]:
     """Each line, with "\\n" as its end."""
     name, most = source_name(path), limits.LINE_CHARACTERS
@@ -43,6 +59,10 @@ def lines_of(path: PathLike) -> Iterator[str]:
                 if "\0" in line:
                     raise GlassfoldError(f"{name} is not a text file: line {number} has a NUL.")
                 limits.check_limit(f"A line of {name}", len(line), most, "characters")
+                if not number % _LINES_AT_ONCE and (show := _show.get()):
+                    file = content.fileno()
+                    done, size = os.lseek(file, 0, os.SEEK_CUR), os.fstat(file).st_size
+                    show(done, size, f"reading line {number:,}")
                 yield line.strip("\ufeff\x1a\n") + "\n"
         except UnicodeError:
             raise GlassfoldError(

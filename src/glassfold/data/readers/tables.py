@@ -3,9 +3,9 @@
 import decimal
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, final
+from typing import Any, TypeAlias, final
 
 import numpy as np
 import pandas as pd
@@ -13,13 +13,15 @@ import pandas as pd
 import glassfold.limits as limits
 from glassfold.data.kinds import Data
 from glassfold.data.readers import workbooks
-from glassfold.data.readers.cells import Cells, Stored, Writing, name_key
+from glassfold.data.readers.cells import Cells, Held, Stored, Writing, name_key
 from glassfold.data.readers.delimited import records_of
 from glassfold.data.readers.headers import named_rows
-from glassfold.data.readers.sources import first_block, is_path
+from glassfold.data.readers.packed import Packed
+from glassfold.data.readers.sources import first_block, is_path, reading_shown
 from glassfold.errors import GlassfoldError, counted, listed, require_extra, unknown
 from glassfold.files import PathLike, source_name
 
+Keeping: TypeAlias = Callable[[pd.Series], Held]
 PART_CELLS = 2**18  # of a table that is read a part at a time
 
 
@@ -76,17 +78,29 @@ class Table:
 
 
 def read_table(data: Data) -> Table:
-    """A text file is gathered from its parts, in which a cell takes a quarter of the memory that
-    it does as a Python string."""
-    first, *rest = parts = list(read_parts(data, is_whole=True))
-    if not rest:
+    """A text file is gathered from its parts, each packed as soon as it is read."""
+    parts: list[Table] = []
+    with reading_shown():
+        for part in read_parts(data, is_whole=True):
+            parts.append(part)
+            # So that the memory of small parts is used again, and not left behind in the end.
+            if len(parts) > 8 and 4 * (part.index[-1] - len(parts[0])) > len(parts[0]):
+                parts = [_gathered(parts)]
+    return _gathered(parts)
+
+
+def _gathered(parts: list[Table]) -> Table:
+    first, index = parts[0], pd.RangeIndex(1, sum(map(len, parts)) + 1)
+    if len(parts) == 1:
         return first
-    index = pd.RangeIndex(1, parts[-1].index[-1] + 1)
     columns = {
-        name: np.concatenate([part.writing.columns.pop(name) for part in parts])
-        for name in first.names
+        name: _joined([part.writing.columns.pop(name) for part in parts]) for name in first.names
     }
     return replace(first, index=index, writing=Writing(columns, index, first.writing.delimiter))
+
+
+def _joined(parts: list[Any]) -> Held:
+    return Packed.joined(parts) if isinstance(parts[0], Packed) else np.concatenate(parts)
 
 
 def as_pandas(data: Data) -> Any:
@@ -125,11 +139,10 @@ def read_parts(data: Data, cells: int = PART_CELLS, is_whole: bool = False) -> I
         is_dated = isinstance(data.index, pd.DatetimeIndex) and data.index.name is not None
         frames = iter([data.reset_index() if is_dated and data.index.name not in data else data])
         source, delimiter, has_header = "the DataFrame", None, True
+        kept: Keeping = _plain
     elif is_path(data):
-        (frames, delimiter, has_header), source = (
-            _from_file(data, cells, is_whole),
-            source_name(data),
-        )
+        frames, kept, delimiter, has_header = _from_file(data, cells, is_whole)
+        source = source_name(data)
     else:
         raise GlassfoldError(
             f"A table is a path or a DataFrame, not {type(data).__name__}. A list will do if it "
@@ -143,7 +156,6 @@ def read_parts(data: Data, cells: int = PART_CELLS, is_whole: bool = False) -> I
             raise GlassfoldError(f"{source} has several columns named {listed(repeated)}.")
         rows = pd.RangeIndex(done + 1, (done := done + len(frame)) + 1)
         frame = frame.set_axis(names, axis=1).set_axis(rows)
-        kept = _plain if delimiter is None else _compact if is_whole else _as_they_are
         columns = {str(name): kept(column) for name, column in frame.items()}
         writing = Writing(columns, rows, "," if delimiter is None else delimiter, earlier)
         yield Table(rows, source, has_header, writing, frame if delimiter is None else None)
@@ -153,11 +165,13 @@ def read_parts(data: Data, cells: int = PART_CELLS, is_whole: bool = False) -> I
 
 def _from_file(
     path: PathLike, cells: int, is_whole: bool
-) -> tuple[Iterator[pd.DataFrame], str | None, bool]:
-    """The parts; the delimiter, or None if the parts have dtypes; whether it has a header."""
+) -> tuple[Iterator[pd.DataFrame], Keeping, str | None, bool]:
+    """The parts; how to keep their columns; the delimiter, or None if the parts have dtypes; and
+    whether it has a header."""
     start, source = first_block(path), source_name(path)
     if start.startswith(workbooks.PARQUET):
-        return workbooks.parquet_frames(path, None if is_whole else max(1, cells // 16)), None, True
+        rows_at_once = None if is_whole else max(1, cells // 16)
+        return workbooks.parquet_frames(path, rows_at_once), _plain, None, True
     if start.startswith(workbooks.OLD_EXCEL):
         raise GlassfoldError(
             f"{source} is an old or encrypted Excel file. Save it as .xlsx or CSV."
@@ -170,17 +184,16 @@ def _from_file(
         while part := list(itertools.islice(rows, max(1, cells // len(names)))):
             yield pd.DataFrame(part, columns=names, dtype=object)
 
-    return frames(), delimiter, has_header
+    # A workbook's numbers must stay `Stored`.
+    return frames(), _packed if is_whole and not is_excel else _as_they_are, delimiter, has_header
 
 
 def _as_they_are(column: pd.Series) -> np.ndarray:
     return column.to_numpy()
 
 
-def _compact(column: pd.Series) -> np.ndarray:
-    """A workbook's numbers stay `Stored`."""
-    texts = column.to_numpy()
-    return texts.astype(np.dtypes.StringDType()) if set(map(type, texts)) == {str} else texts
+def _packed(column: pd.Series) -> Packed:
+    return Packed.of(column.to_numpy())
 
 
 def _plain(column: pd.Series) -> np.ndarray:

@@ -46,9 +46,6 @@ class Case:
             if not any(getattr(self, kind) for kind in kinds):
                 raise GlassfoldError(f"The option {name} goes with {' or '.join(kinds)}.")
 
-    def __bool__(self) -> bool:
-        return bool(self.sufficient or self.counterfactual)
-
     def _clock(self, usual: float) -> Clock:
         return Clock(Usual(usual) if self.timeout is None else self.timeout)
 

@@ -8,6 +8,7 @@ import pandas as pd
 
 from glassfold.ndarrays import Floats, Ints
 from glassfold.review.validation.evidence import p_of, percent
+from glassfold.tasks.metrics import area_under_roc
 from glassfold.tasks.traits import Trait
 
 MOST_ROWS = 20_000
@@ -65,8 +66,7 @@ def _association(trait: Trait, ys: np.ndarray, classes: int) -> Association:
         strength = float(1 - np.mean((ys - guesses) ** 2) / np.var(ys))
         return Association(trait.name, strength, p_of(math.sqrt(max(strength, 0) * count)), False)
     rare = int(ys.sum())
-    pairs, ranks = rare * (count - rare), pd.Series(guesses).rank().to_numpy()
-    auc = float(ranks @ ys - rare * (rare + 1) / 2) / pairs
+    pairs, auc = rare * (count - rare), area_under_roc(ys == 1, guesses, np.ones(count))
     p = p_of((auc - 0.5) / math.sqrt((count + 1) / (12 * pairs)))  # Mann and Whitney
     return Association(trait.name, 2 * auc - 1, p, True)
 

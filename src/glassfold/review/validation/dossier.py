@@ -1,6 +1,7 @@
 """All that a report says of a model on some data, as plain data."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, final
 
@@ -13,6 +14,7 @@ from glassfold.data.notes import note, warn
 from glassfold.drawing.fans import Fan
 from glassfold.errors import GlassfoldError
 from glassfold.ndarrays import Ints
+from glassfold.progress import long_work
 from glassfold.review.bootstrap import middle_95, resampled
 from glassfold.review.evaluation import NETWORK, Evaluation, all_answers
 from glassfold.review.explainer import Explainer
@@ -39,6 +41,7 @@ from glassfold.verification.bounds import check_boundable
 from glassfold.verification.clock import Clock
 
 RANKED_ROWS, PROVED_ROWS, PROOF_SECONDS, GUARANTEE_SECONDS = 1000, 200, 15.0, 30.0
+_STAGES = 6
 
 
 class Record(NamedTuple):
@@ -107,12 +110,22 @@ class Report:
 
 
 def dossier(record: Record, data: Data, asked: Asked) -> Dossier:
+    read, stages = record.task.read(data), itertools.count()
+    with long_work() as show:
+        return _dossier(record, data, read, asked, lambda what: show(next(stages), _STAGES, what))
+
+
+def _dossier(
+    record: Record, data: Data, read: Data, asked: Asked, begin: Callable[[str], None]
+) -> Dossier:
     task, net, baselines, origin, *_ = record
-    read, checksum, source = task.read(data), fingerprint(data), name_of(data)
+    begin("checking the data")
+    checksum, source = fingerprint(data), name_of(data)
     examples, is_test = _test_rows(task.examples(read), checksum, origin)
     traits, protected = task.traits(examples, read), task.protected(examples, read, asked.protected)
     data_checks = DataChecks.of(task, record.profile, traits, target_trait(task, examples))
 
+    begin("scoring the rows")
     answers = all_answers(task, net, baselines, examples)
     is_seen = origin.has_seen(task, examples, data)
     whole = evaluate(task, answers, examples, is_seen, (net, baselines))
@@ -135,6 +148,7 @@ def dossier(record: Record, data: Data, asked: Asked) -> Dossier:
         )
     audit = Audit.of(task, outcomes, traits, protected, examples.weights)
 
+    begin("explaining the rows")
     model, (one_step, its_net) = Judged(task, net, origin.columns), task.at_step(net, 1)
     explainer = Explainer(one_step.subject(its_net, read))
     position = {key: i for i, key in enumerate(explainer.subject.keys.tolist())}
@@ -144,7 +158,13 @@ def dossier(record: Record, data: Data, asked: Asked) -> Dossier:
         explainer.overall(ranked, asked.shows_rows),
         None if is_tiny else _checks(explainer, positions),
     )
-    main, promised = [own["feature"] for own in overall.scores], _promised(model)
+    begin("tracing each input's effect")
+    main = [own["feature"] for own in overall.scores]
+    traced = effects(task, net, examples, traits, main) if task.is_tabular else None
+    begin("working through examples")
+    cases = worked(model, read, explainer, positions, outcomes) if asked.shows_rows else {}
+    begin("proving")
+    proofs, promised = _proofs(its_net, explainer, positions, asked), _promised(model)
 
     name, where = getattr(task.target, "name", ""), "the test rows" if is_test else source
     findings = _overlaps(record, whole, is_test, source) + data_checks.findings(name, where)
@@ -166,10 +186,10 @@ def dossier(record: Record, data: Data, asked: Asked) -> Dossier:
         data_checks,
         audit,
         overall,
-        effects(task, net, examples, traits, main) if task.is_tabular else None,
-        worked(model, read, explainer, positions, outcomes) if asked.shows_rows else {},
+        traced,
+        cases,
         checks,
-        _proofs(its_net, explainer, positions, asked),
+        proofs,
         promised,
         task.fans(net, examples) if asked.shows_rows else [],
     )

@@ -78,9 +78,9 @@ class Histogram:
         before, after = smoothed / smoothed.sum(axis=1, keepdims=True)
         psi = float((after - before) @ np.log(after / before))
         p = _g_test(used * np.array([[self.worth], [worth(trait.values, is_series)]]))
-        return Shift(self.name, psi, p, self._change(trait, *counts / counts.sum(1, keepdims=True)))
+        return Shift(self.name, psi, p, self._change(*counts / counts.sum(1, keepdims=True)))
 
-    def _change(self, trait: Trait, before: Floats, after: Floats) -> str:
+    def _change(self, before: Floats, after: Floats) -> str:
         """The set of values whose share changed most."""
         if self.kind == "category":
             sets = [(f"{label!r}", [i]) for i, label in enumerate(self.cuts)]

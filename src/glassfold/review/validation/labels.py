@@ -46,7 +46,6 @@ def label_findings(own: Suspects, target: str) -> list[Finding]:
     said = (
         f"{count:,} of {counted(own.rows, 'row')} have a label to which the model gives under "
         f"{UNLIKELY:.0%}, where its own chances allow for about {max(own.expected, 1):,.0f}. "
-        "Either "
-        "those labels are wrong, or it is too sure of itself."
+        "Either those labels are wrong, or it is too sure of itself."
     )
     return [Finding("labels", [target], said, "low")]

@@ -5,7 +5,7 @@ import numpy as np
 from glassfold.attribution.checks import Checks
 from glassfold.errors import counted
 from glassfold.ndarrays import Floats
-from glassfold.review.evaluation import NETWORK, RATES, Evaluation, spelt, title_of
+from glassfold.review.evaluation import NETWORK, Evaluation, spelt, title_of
 from glassfold.review.guarantees.guarantee import Guarantee
 from glassfold.review.scores import FEWEST_ROWS
 from glassfold.review.validation.evidence import Finding, is_beyond_chance, p_of
@@ -26,12 +26,11 @@ def baseline_findings(scores: Evaluation, draws: dict[tuple[str, str], Floats]) 
             "model by."
         )
         return [Finding("baseline", [], said, "high")]
-    for name, own in scores.baselines.items():
-        lead = (scores.metrics[main] - own[main]) * (1 if main in RATES else -1)
+    for name, lead in scores._leads(main).items():
         z = lead / (np.nanstd(draws[NETWORK, main] - draws[name, main], ddof=1) or 1e-300)
         both = (
             f"its {title_of(main)} is {spelt(main, scores.metrics[main])}, against "
-            f"{spelt(main, own[main])}"
+            f"{spelt(main, scores.baselines[name][main])}"
         )
         if is_beyond_chance(p_of(-z), len(scores.baselines)):
             said = (

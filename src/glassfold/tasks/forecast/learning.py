@@ -126,7 +126,7 @@ def learn_direct(
     def finished(net: Network) -> Network:
         return direct.in_units(net, scaling, task.is_non_negative)
 
-    recipe, results = Recipe(_RATE, _DECAY, batch, epochs, clip=1.0), {}
+    recipe, results = Recipe(_RATE, _DECAY, batch, epochs, clip=1.0, is_flat=True), {}
     stopping = {"validation": _labelled(checked, scaling), "patience": max(5, epochs // 2)}
     for i, name in enumerate([str(options.net)] if options.net else DIRECT):
         net = maker.network(256 if is_large else 64, 0 if name == "linear" else 3, options.seed)

@@ -1,5 +1,6 @@
 """How a table's columns lie in its network's input, `(numbers, token, token, …)`."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, final
 
@@ -14,6 +15,7 @@ from glassfold.data.schema.columns import CategoryColumn, Column, NumberColumn
 from glassfold.data.schema.inference import infer_column
 from glassfold.errors import GlassfoldError
 from glassfold.ndarrays import Floats, Ints
+from glassfold.progress import each_shown, long_work
 from glassfold.tasks.table.roles import Roles
 
 STAND_INS = 32
@@ -44,18 +46,20 @@ class Layout:
         train: Table, validation: Table, target: str, roles: Roles, most_levels: int
     ) -> "Layout":
         names = [n for n in train.names if n != target and n not in roles.left_out()]
-        columns: list[Column] = []
-        for name in names:
+
+        def inferred(name: str) -> Column | None:
             cells = train.column(name)
             column = infer_column(cells, len(names) > 1, roles.kind(name), most_levels)
             if isinstance(column, str):
                 note(f"Left out column {name!r}: {column}.")
-            elif isinstance(column, NumberColumn):
+                return None
+            if isinstance(column, NumberColumn):
                 validation.require([name])  # a wild value there would decide when training stops
                 held_out = column.read(validation.column(name)) if len(validation) else np.zeros(0)
-                columns.append(column.knowing(np.append(cells.numbers(), held_out)))
-            else:
-                columns.append(column)
+                return column.knowing(np.append(cells.numbers(), held_out))
+            return column
+
+        columns = [*filter(None, each_shown(inferred, names, "finding what each column is"))]
         if not columns:
             raise GlassfoldError(
                 f"{train.source} has no column to predict {target!r} from. "
@@ -67,20 +71,25 @@ class Layout:
     def names(self) -> list[str]:
         return [column.name for column in self.columns]
 
-    def cells(self, table: Table) -> list[Cells]:
+    def cells(self, table: Table) -> Iterator[Cells]:
         table.require(self.names)
-        return list(map(table.column, self.names))
+        return map(table.column, self.names)
 
     def encode(self, table: Table) -> Value:
-        table.require(self.names)
-        return self.joined([column.encode(table.column(column.name)) for column in self.columns])
+        return self.encode_cells(self.cells(table), len(table))
 
-    @staticmethod
-    def joined(encoded: list[Any]) -> Value:
-        """From what each column's `encode` gave."""
-        numbers = [array.astype(np.float32) for numbers, _ in encoded for array in numbers]
-        tokens = [array.astype(np.int32) for _, tokens in encoded for array in tokens]
-        return (*([np.column_stack(numbers)] if numbers else []), *tokens)
+    def encode_cells(self, cells: Iterable[Cells], rows: int) -> Value:
+        """A column at a time, since it takes twice the memory until it is encoded."""
+        numbers, tokens = np.empty((rows, len(self.numeric)), np.float32), []
+        places = iter(numbers.T)
+        with long_work() as show:
+            for done, (column, own) in enumerate(zip(self.columns, cells, strict=True)):
+                show(done, len(self.columns), "encoding the columns")
+                its_numbers, its_tokens = column.encode(own)
+                for values in its_numbers:
+                    next(places)[:] = values
+                tokens += [values.astype(np.int32) for values in its_tokens]
+        return (*([numbers] if self.numeric else []), *tokens)
 
     @property
     def numeric(self) -> list[int]:

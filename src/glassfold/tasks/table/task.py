@@ -23,6 +23,7 @@ from glassfold.data.schema.targets import Classes, Quantity
 from glassfold.drawing.pictures import Columns, Feature
 from glassfold.errors import GlassfoldError, whole_number
 from glassfold.ndarrays import Bools, Floats, Ints
+from glassfold.progress import long_work
 from glassfold.tasks import outputs, rows
 from glassfold.tasks.column_traits import as_frame, trait_of
 from glassfold.tasks.options import Options
@@ -43,6 +44,8 @@ if TYPE_CHECKING:
     from glassfold.tasks.deployment import Deployment
     from glassfold.tasks.spaces.space import Space
     from glassfold.tasks.table.shapes import Terms
+
+_MANY_CELLS = 2**21  # then the baselines take seconds
 
 
 @final
@@ -109,9 +112,12 @@ class TableTask(rows.RowByRow):
 
         target = self.target
         rivals = baselines.trivial(target, layout.dom, train.ys, train.weights)
-        rivals["linear"] = linear(target, layout, fitted, chosen_by, train)
         given = Entries.of(train.xs), layout.sizes, train.ys, train.weights, seed
-        trees = boosting.baseline(target, *given)
+        with long_work(len(train.ys) * len(layout.columns) > _MANY_CELLS) as show:
+            show(0, 2, "fitting the linear baseline")
+            rivals["linear"] = linear(target, layout, fitted, chosen_by, train)
+            show(1, 2, "fitting the boosting baseline")
+            trees = boosting.baseline(target, *given)
         return replace(self, stand_ins=layout.stand_ins(train.xs), trees=trees), rivals
 
     def _bagged(
@@ -184,6 +190,11 @@ class TableTask(rows.RowByRow):
     def ids(self, examples: Examples, data: Data) -> dict[str, list[Any]]:
         return self.roles.ids(rows.rows_of(examples, data))
 
+    def _ids_of(self, table: Table, position: int) -> dict[str, Any]:
+        return {
+            name: own for name, (own,) in self.roles.ids(table.rows(np.array([position]))).items()
+        }
+
     def mixed(self, xs: Value, others: Value, is_taken: Bools) -> Value:
         parts = zip(self._layout.owners, others, xs, strict=True)
         return tuple(np.where(is_taken[:, owner], other, own) for owner, other, own in parts)
@@ -226,7 +237,7 @@ class TableTask(rows.RowByRow):
         for table in read_parts(data):
             longest = max(longest, len(table))
             cells = list(zip(self.columns, self._layout.cells(table), strict=True))
-            xs = Layout.joined([column.encode(own) for column, own in cells])
+            xs = self._layout.encode_cells((own for _, own in cells), len(table))
             ys = outputs.finite(run_many(net, xs, as_if=longest), first_row=table.index[0])
             found = outputs.predictions(self.target, ys)
             if self.intervals is not None:
@@ -243,7 +254,7 @@ class TableTask(rows.RowByRow):
         return self._subject(net, table, self._encode(table))
 
     def _subject(self, net: Network, table: Table, xs: Value) -> Subject:
-        layout, ids = self._layout, self.roles.ids(table)
+        layout = self._layout
 
         def cells(row: int) -> Columns:
             own = layout.cells(table.rows(np.array([row])))
@@ -251,7 +262,10 @@ class TableTask(rows.RowByRow):
             return Columns([Feature(name, each.texts()[0] or MISSING) for name, each in pairs])
 
         def substitutes(row: int) -> list[str]:
-            return [column.substitutes(table.column(column.name))[row] for column in self.columns]
+            own = layout.cells(table.rows(np.array([row])))
+            return [
+                column.substitutes(one)[0] for column, one in zip(self.columns, own, strict=True)
+            ]
 
         subject = Subject(
             outputs.explained(self.target, net),
@@ -262,7 +276,7 @@ class TableTask(rows.RowByRow):
             self._background(),
             Columns([Feature(name) for name in layout.names], is_signed=False),
             substitutes=substitutes,
-            ids=lambda row: {name: values[row] for name, values in ids.items()},
+            ids=functools.partial(self._ids_of, table),
         )
         if self.average is None:
             return subject
@@ -295,9 +309,9 @@ class TableTask(rows.RowByRow):
         models = [Inputs(own._layout, np.hstack(own.stand_ins)) for own in (self, other) if own]
         if data is None:
             return table_space(models, None)
-        ids = self.roles.ids(table := read_table(data))
+        table = read_table(data)
         space = table_space(models, table.rows(positions_of(row, len(table))))
-        return replace(space, ids=lambda row: {name: own[row - 1] for name, own in ids.items()})
+        return replace(space, ids=lambda row: self._ids_of(table, row - 1))
 
     @property
     def schema(self) -> object:

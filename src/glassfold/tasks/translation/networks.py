@@ -17,7 +17,7 @@ from glassfold.tasks.translation.transformer import translator
 
 UNITS = 128
 # The default epochs make about this many products of a weight and a token, whatever the data.
-_WORK = 3.1e12
+_WORK = 5e12
 _MANY_PAIRS = 20_000
 LINEAR_RECIPE = Recipe(rate=1e-2, weight_decay=0.0, batch_size=128, epochs=1, fewest_steps=300)
 
@@ -54,4 +54,5 @@ def recipe_for(net: Network, pairs: int, tokens: int) -> Recipe:
         epochs=epochs,
         fewest_steps=600,
         clip=1.0,
+        is_flat=True,
     )

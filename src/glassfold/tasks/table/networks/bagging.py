@@ -114,6 +114,8 @@ class Bagging:
     def trained(self, learner: Learner) -> list[Member]:
         """A few pilots are trained afresh for twice as long each time, until they get worse. A run
         whose rate has fallen to zero ends better than a longer one that is stopped early."""
+        # Once it is in JAX's own memory, no member on the processor needs a copy.
+        learner = learner._replace(xs=jax.device_get(jax.device_put(learner.xs)))
         pilots = 2 * math.ceil(_ENOUGH_TO_CHOOSE / (2 * len(self.folds[0].held)))
         pilots, ladder = min(pilots, 4), self._ladder(learner)
         best, least, members = ladder[0], math.inf, []
@@ -153,14 +155,13 @@ class Bagging:
             self.likelihood.objective, OPTIMISER, None, SINGLE, Devices.for_member(member)
         )
 
-        def held(rows: Ints, count: int, batch_size: int) -> Held:
-            """Rows of no weight fill it up, so that all members have one shape."""
-            filled = np.resize(rows, count)
-            weights = self.likelihood.weights[filled] * (np.arange(count) < len(rows))
-            offsets = learner.offsets[member](filled)
-            truth = Truth(self.likelihood.ys[filled], weights / weights.mean(), offsets)
-            examples = picked(learner.xs, filled), tuple(truth)
-            return Held("training", net, method, examples, batch_size, epochs)
+        def held(
+            xs: Value, rows: Ints, weights: Floats, batch_size: int, chosen: Ints | None
+        ) -> Held:
+            scaled = weights / (weights if chosen is None else weights[chosen]).mean()
+            truth = Truth(self.likelihood.ys[rows], scaled, learner.offsets[member](rows))
+            examples = xs, tuple(truth)
+            return Held("training", net, method, examples, batch_size, epochs, chosen=chosen)
 
         def show(done: int, total: int | None, caption: str) -> None:
             if self._is_cancelled.is_set():
@@ -171,12 +172,23 @@ class Bagging:
         with computing_in(SINGLE), method.devices.watched():
             net, each = learner.start(random), math.ceil(self.rows / size)
             scored = fold.held[:_MOST_SCORED]
-            validation = None if member else held(scored, len(scored), 256)
+            weights = self.likelihood.weights
+            validation = (
+                None
+                if member
+                else held(picked(learner.xs, scored), scored, weights[scored], 256, None)
+            )
             state = steps.start(method, net, {}, random.integers(2**32, size=2, dtype="u4"), None)
             steering = jax.tree.map(np.array, learner.steering)  # a step takes over its buffers
             memory = state.memory._replace(steps=np.float32(epochs * each), steering=steering)
             plan = EpochPlan(epochs, int(random.integers(2**32)), True, None, 0)
-            training = held(fold.learnt, each * size, size)
+            # The members share one copy of all the rows. A row of no weight fills the last batch.
+            rows, filler = (
+                np.arange(len(weights)),
+                np.full(each * size - len(fold.learnt), fold.held[0]),
+            )
+            own = weights * np.isin(rows, fold.learnt)
+            training = held(learner.xs, rows, own, size, np.append(fold.learnt, filler))
             trainer = Trainer(method, plan, state._replace(memory=memory), training, validation)
             trainer.take_up(
                 lambda: digest((trainer.state, training.fingerprint(), repr(plan))),
