@@ -1,11 +1,12 @@
 """How long a user waits: whole commands with an empty cache, and one record from a warm model.
 
-    python benchmarks/first_answers.py DATA_FOLDER [commands] [serving]
+    python benchmarks/first_answers.py DATA_FOLDER [commands] [serving] [tasks] [demo]
 
 The package is first compiled to bytecode, as an installation does.
 """
 
 import compileall
+import gzip
 import os
 import statistics
 import subprocess
@@ -15,12 +16,32 @@ import time
 from pathlib import Path
 
 import pandas as pd
+from accuracy import sentences
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OrdinalEncoder
 
 import glassfold as gf
+
+# The command, and then how long a first call of the training steps took at most, with its set-up.
+TIMING_THE_FIRST_STEP = """
+import collections, sys, time
+from glassfold.cli import main
+from glassfold.training import steps
+most = collections.Counter()
+def timed(name, function):
+    def call(*given):
+        start, result = time.perf_counter(), function(*given)
+        most[name] = max(most[name], time.perf_counter() - start)
+        return result
+    return call
+steps.start, steps.advance = timed("start", steps.start), timed("advance", steps.advance)
+try:
+    main()
+finally:
+    print(most.total())
+"""
 
 
 def seconds(call):
@@ -40,33 +61,77 @@ def compared(calls, rounds, unit, scale):
         )
 
 
-def commands(model, table, folder):
-    compileall.compile_dir(Path(gf.__file__).parent, quiet=1)
-    model.save(saved := folder / "model.gf")
+def process(folder, *words):
+    """With an empty cache."""
+    cache = {"GLASSFOLD_CACHE": tempfile.mkdtemp(dir=folder)}
+    done = subprocess.run([sys.executable, *words], capture_output=True, env=os.environ | cache)
+    assert done.returncode in (0, 1, 3), done.stderr
+    return done.stdout
 
-    def process(*words):
-        def run():
-            cache = {"GLASSFOLD_CACHE": tempfile.mkdtemp(dir=folder)}
-            done = subprocess.run(
-                [sys.executable, *words], capture_output=True, env=os.environ | cache
-            )
-            assert done.returncode in (0, 1), done.stderr
 
-        return run
+def command(folder, *words):
+    return lambda: process(folder, "-m", "glassfold", *words)
 
-    def command(name, *flags):
-        return process("-m", "glassfold", name, saved, table, *flags)
 
+def telco(data):
+    return data / "tables" / "Telco-Customer-Churn.csv"
+
+
+def commands(data, folder):
+    gf.train(table := telco(data), "Churn").save(model := folder / "model.gf")
+    one = model, table, "--row", "1"
     calls = {
-        "import jax, pandas": process("-c", "import jax, pandas"),
-        "predict": command("predict"),
+        "import jax, pandas": lambda: process(folder, "-c", "import jax, pandas"),
+        "predict": command(folder, "predict", model, table),
+        "explain --row": command(folder, "explain", *one),
+        "verify --row": command(folder, "verify", *one, "--vary", "MonthlyCharges=5"),
     }
-    calls["explain --row"] = command("explain", "--row", "1")
-    calls["verify --row"] = command("verify", "--row", "1", "--vary", "MonthlyCharges=5")
     compared(calls, 7, "s", 1)
 
 
-def serving(model, table, _):
+def demo(_, folder):
+    calls = {"import jax, pandas": lambda: process(folder, "-c", "import jax, pandas")}
+    compared(calls | {"demo": command(folder, "demo", "--out", folder / "demo")}, 3, "s", 1)
+
+
+def small_tasks(data, folder):
+    """By task: the arguments of `train`, the data to answer on, and what may vary."""
+
+    def head(name, lines, count):
+        (folder / name).write_bytes(b"".join(lines.splitlines(keepends=True)[:count]))
+        return folder / name
+
+    trees = head("trees.txt", (data / "sst" / "train.txt").read_bytes(), 1000)
+    pairs = head("pairs.txt", gzip.decompress((data / "tatoeba" / "deu.txt.gz").read_bytes()), 2000)
+    texts, few = sentences(trees, folder), head("few.txt", trees.read_bytes(), 20)
+    delhi, mnist = data / "delhi" / "DailyDelhiClimateTrain.csv", data / "mnist"
+    return {
+        "table": ([telco(data), "--target", "Churn"], telco(data), "--radius=0.1"),
+        "forecast": ([delhi, "--target", "meantemp", "--time", "date"], delhi, "--radius=0.1"),
+        "image": ([mnist], mnist, "--radius=0.001"),
+        "text": ([texts, "--target", "sentiment", "--text", "sentence"], texts, None),
+        "tree": ([trees, "--task", "tree"], few, None),
+        "translation": (
+            [pairs, "--task", "translation"],
+            head("some.txt", pairs.read_bytes(), 20),
+            None,
+        ),
+    }
+
+
+def tasks(data, folder):
+    print("seconds        first step   predict   explain --row   verify --row")
+    for task, (arguments, rows, varying) in small_tasks(data, folder).items():
+        model, one = folder / f"{task}.gf", (rows, "--row", "20")
+        training = "train", *arguments, "--epochs", "1", "--out", model
+        first = float(process(folder, "-c", TIMING_THE_FIRST_STEP, *training).split()[-1])
+        asked = [("predict", rows), ("explain", *one), *[("verify", *one, varying)] * bool(varying)]
+        times = [first, *(seconds(command(folder, name, model, *rest)) for name, *rest in asked)]
+        print(f"{task:12}" + "".join(f"{each:13.1f}" for each in times), flush=True)
+
+
+def serving(data, _):
+    model = gf.train(table := telco(data), "Churn")
     rows = pd.read_csv(table, na_values=" ").drop(columns="customerID")
     ys, words = rows.pop("Churn"), list(rows.select_dtypes(exclude="number"))
     columns = make_column_transformer((OrdinalEncoder(), words), remainder="passthrough")
@@ -81,8 +146,8 @@ def serving(model, table, _):
 
 
 if __name__ == "__main__":
-    telco = Path(sys.argv[1]) / "tables" / "Telco-Customer-Churn.csv"
-    trained, runs = gf.train(telco, "Churn"), {run.__name__: run for run in (commands, serving)}
+    compileall.compile_dir(Path(gf.__file__).parent, quiet=1)
+    runs = {run.__name__: run for run in (commands, serving, tasks, demo)}
     with tempfile.TemporaryDirectory() as scratch:
         for each in sys.argv[2:] or runs:
-            runs[each](trained, telco, Path(scratch))
+            runs[each](Path(sys.argv[1]), Path(scratch))

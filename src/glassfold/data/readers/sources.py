@@ -20,6 +20,7 @@ from glassfold.progress import Show, long_work
 
 # These can be told apart with certainty. Among the other code pages it would be a guess.
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+_ENOUGH_ASCII = 4096  # bytes, to tell UTF-16 by its zeros
 _LINES_AT_ONCE = 1000
 _show: ContextVar[Show | None] = ContextVar("show", default=None)
 
@@ -33,7 +34,8 @@ def first_block(path: PathLike) -> bytes:
 
 
 def _encoding(path: PathLike) -> str:
-    sample = next((block for block in blocks(path) if not block.isascii()), first_block(path))
+    start = first_block(path)[:_ENOUGH_ASCII]
+    sample = next((block for block in blocks(path) if not block.isascii()), start)
     found = chardet.detect(sample, max_bytes=BLOCK, include_encodings=_ENCODINGS)
     return found["encoding"] or "utf-8"
 
