@@ -140,3 +140,8 @@ def test_the_verdict_always_names_boosting(linear, boosting, verdict):
 def test_real_tables_train_as_they_are(shared, file, target):
     result = trained(shared / "data" / "tables" / file, target=target, epochs=4).evaluation
     assert result.metrics["auc"] > result.baselines["linear"]["auc"] - 0.01 > 0.8
+
+
+def test_scores_that_differ_by_rounding_alone_are_a_tie():
+    rivals = {"linear": {"auc": 0.3}}
+    assert "does no better" in Evaluation("table", 99, {"auc": 0.1 + 0.2}, rivals).verdict

@@ -1,5 +1,6 @@
 """A network's scores beside those of its baselines."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, final
@@ -151,7 +152,11 @@ class Evaluation:
 
     def _leads(self, metric: str) -> dict[str, float]:
         sign, own = 1 if metric in RATES else -1, self.metrics[metric]
-        return {name: sign * (own - scores[metric]) for name, scores in self.baselines.items()}
+        rivals = {name: scores[metric] for name, scores in self.baselines.items()}
+        # Equal scores may have been summed in different orders.
+        return {
+            name: sign * (own - its) * (not math.isclose(own, its)) for name, its in rivals.items()
+        }
 
     def to_dict(self) -> dict[str, Any]:
         """What `glassfold evaluate --json` prints. A key that does not apply is left out."""

@@ -1,8 +1,9 @@
 """The compiled programs: many training steps, or many validation batches, in one call."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar, final
+from typing import Any, NamedTuple, TypeVar, cast, final
 
 import equinox as eqx
 import jax
@@ -14,7 +15,7 @@ from glassfold.core.batches.packing import Ragged, Store, size
 from glassfold.core.batches.padding import take
 from glassfold.core.precision import Float
 from glassfold.core.primitives.families import Rows
-from glassfold.core.semantics.compiling import for_gradients, program
+from glassfold.core.semantics.compiling import for_gradients, for_short_runs, program
 from glassfold.core.semantics.walk import Preparation, unprepared
 from glassfold.core.term import Network
 from glassfold.core.types import atoms
@@ -26,6 +27,7 @@ from glassfold.training.objectives import Objective
 from glassfold.training.outer_products import multiplied_once
 
 C = TypeVar("C")
+F = TypeVar("F", bound=Callable[..., Any])
 _GATHER_BYTES = 2**19
 
 
@@ -40,6 +42,7 @@ class Method:
     dtype: Float
     devices: Devices
     certified: CertifiedLoss | None = None
+    is_short: bool = False  # whether compiling takes longer than all the steps
 
 
 class State(NamedTuple):
@@ -121,7 +124,25 @@ def _fold_batches(
     return jax.lax.fori_loop(0, -((first - stop) // together), block, carried)
 
 
-@program("method", donate="state", tune=for_gradients)
+def _stepping(donate: str | None = None) -> Callable[[F], F]:
+    """A program that is compiled in the way that suits its method, the first argument."""
+
+    def decorate(function: F) -> F:
+        usual, short = (
+            program("method", donate=donate, tune=tune)(function)
+            for tune in (for_gradients, for_short_runs)
+        )
+
+        @functools.wraps(function)
+        def call(method: Method, *given: object) -> object:
+            return (short if method.is_short else usual)(method, *given)
+
+        return cast(F, call)
+
+    return decorate
+
+
+@_stepping(donate="state")
 def advance(method: Method, state: State, span: Span) -> tuple[State, Tally]:
     """The training steps of a span."""
     optimizer = optax.with_extra_args_support(method.optimizer)
@@ -163,7 +184,7 @@ def _averaged(method: Method, state: State, net: Network) -> Network | None:
     return jax.tree.map(lambda old, new: old + rate * (new - old), state.averaged, net)
 
 
-@program("method", tune=for_gradients)
+@_stepping()
 def measure(
     method: Method, model: tuple[Network, Statistics], boxes: GrowingBoxes | None, span: Span
 ) -> Tally:

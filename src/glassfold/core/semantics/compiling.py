@@ -34,6 +34,14 @@ def for_gradients() -> Options | None:
 
 
 @functools.cache
+def for_short_runs() -> Options | None:
+    """The older code generator compiles in half the time, and its steps take a fifth longer."""
+    if (usual := for_gradients()) is None or jax.__version_info__ >= (0, 11):
+        return usual
+    return _if_known(usual | {"xla_cpu_use_fusion_emitters": False}) or usual
+
+
+@functools.cache
 def for_convolutions() -> Options | None:
     is_measured = "avx2" in processor_features()
     return _if_known({_NEWER_KERNELS: f"{_SUMS},{_PRODUCTS}"} if is_measured else None)

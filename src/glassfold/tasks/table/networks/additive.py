@@ -120,7 +120,8 @@ def _paired(
     rates = np.tile(real / np.sqrt(real.sum((1, 2), keepdims=True)), (1, likelihood.units, 1))
     start, paces = (_sum_of_pairs(grid, pairs, rate * rates) for rate in (0, PAIR_RATE))
     steering, offsets = Steering.of(paces, None, PAIR_DECAY), [member.at for member in before]
-    members = bagging.trained(Learner(lambda _: start, steering, places, offsets, _WORK, True))
+    learner = Learner(lambda _: start, steering, places, offsets, _WORK, True, keeps_history=False)
+    members = bagging.trained(learner)
     return (pairs, members) if bagging.loss(members) < _WORTH_PAIRS * bagging.loss(before) else None
 
 

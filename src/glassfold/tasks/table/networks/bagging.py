@@ -33,6 +33,7 @@ from glassfold.training.trainer import EpochPlan, Trainer
 MEMBERS = 6
 _MOST_EPOCHS, _ENOUGH_EPOCHS = 250, 8
 _FEWEST_STEPS, _ENOUGH_STEPS = 24, 600
+_SHORT_RUN = 1500  # steps
 _ENOUGH_TO_CHOOSE = 2000  # rows that the pilots are scored on
 _OVERHEAD = 12_000_000  # of a step, as the multiplications that would take as long
 _LEAST_GAIN = 0.001
@@ -60,6 +61,7 @@ class Learner(NamedTuple):
     offsets: list[Callable[[Ints], Floats]]  # of each member, for some rows
     work: float  # the multiplications that the longest run may take, unless the rows are many
     is_convex: bool = False  # then a longer run that gains little is not followed by a better one
+    keeps_history: bool = True  # which costs a program of its own, for the validation loss
 
 
 @final
@@ -151,9 +153,9 @@ class Bagging:
     def _one(self, learner: Learner, epochs: int, member: int, number: int) -> Member:
         fold, options, size = self.folds[member], self.options, self.batch_size
         random = np.random.default_rng([options.seed, member])
-        method = steps.Method(
-            self.likelihood.objective, OPTIMISER, None, SINGLE, Devices.for_member(member)
-        )
+        each, devices = math.ceil(self.rows / size), Devices.for_member(member)
+        objective, is_short = self.likelihood.objective, epochs * each <= _SHORT_RUN
+        method = steps.Method(objective, OPTIMISER, None, SINGLE, devices, is_short=is_short)
 
         def held(
             xs: Value, rows: Ints, weights: Floats, batch_size: int, chosen: Ints | None
@@ -170,14 +172,11 @@ class Bagging:
                 self.show(done, total, f"member {member + 1} of {MEMBERS}, {caption}")
 
         with computing_in(SINGLE), method.devices.watched():
-            net, each = learner.start(random), math.ceil(self.rows / size)
+            net = learner.start(random)
             scored = fold.held[:_MOST_SCORED]
-            weights = self.likelihood.weights
-            validation = (
-                None
-                if member
-                else held(picked(learner.xs, scored), scored, weights[scored], 256, None)
-            )
+            weights, validation = self.likelihood.weights, None
+            if learner.keeps_history and not member:
+                validation = held(picked(learner.xs, scored), scored, weights[scored], 256, None)
             state = steps.start(method, net, {}, random.integers(2**32, size=2, dtype="u4"), None)
             steering = jax.tree.map(np.array, learner.steering)  # a step takes over its buffers
             memory = state.memory._replace(steps=np.float32(epochs * each), steering=steering)
