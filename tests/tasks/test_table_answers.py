@@ -13,9 +13,9 @@ from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostin
 import glassfold as gf
 from glassfold.data.readers import tables
 from glassfold.data.schema.targets import Classes, Quantity
+from glassfold.tasks.calibration import Calibration, calibrated, calibration
 from glassfold.tasks.metrics import metrics
 from glassfold.tasks.table import boosting
-from glassfold.tasks.table.calibration import Calibration, calibrated, calibration
 from glassfold.tasks.table.layout import Entries
 
 

@@ -139,7 +139,7 @@ class TableTask(rows.RowByRow):
         return Learnt(task, found.net, found.history)
 
     def finish(self, chosen: Mapping[str, Network], setup: Setup) -> tuple[TableTask, Network]:
-        from glassfold.tasks.table.calibration import calibrated, calibration
+        from glassfold.tasks.calibration import calibrated, calibration
 
         _, net = super().finish(chosen, setup)
         held = setup.validation.known_to(self.target)

@@ -7,14 +7,14 @@ from glassfold.layers.schemes import map_, tree_fold
 from glassfold.tasks.architectures import Maker
 from glassfold.tasks.recipe import Recipe
 
-UNITS = 64
+UNITS, EMBEDDING = 128, 64
 RECIPE = Recipe(
     3e-3, weight_decay=0.01, batch_size=25, epochs=14, fewest_steps=600, patience=3, average=0.998
 )
 
 
 def named_networks() -> dict[str, Maker]:
-    words = embedding(UNITS) >> dropout(0.5)
+    words = embedding(EMBEDDING) >> dropout(0.5)
 
     def maker(leaf: Architecture, node: Architecture) -> Maker:
         states = tree_fold(words >> leaf, node, every_node=True)

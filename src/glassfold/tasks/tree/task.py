@@ -23,6 +23,7 @@ from glassfold.errors import GlassfoldError, counted, listed
 from glassfold.layers.schemes import root, tree_fold
 from glassfold.tasks import baselines, outputs
 from glassfold.tasks.architectures import chosen_network
+from glassfold.tasks.calibration import calibrated, calibration
 from glassfold.tasks.deployment import Deployment
 from glassfold.tasks.options import Options
 from glassfold.tasks.predictions import Predictions
@@ -77,8 +78,13 @@ class TreeTask(Task):
         return Setup(task, train, validation, test, {head.name: net}, RECIPE, rivals)
 
     def finish(self, chosen: Mapping[str, Network], setup: Setup) -> tuple[Task, Network]:
-        (net,) = chosen.values()
-        return self, (net >> root).init()
+        """Most nodes are short phrases, whose labels are spread otherwise than the roots' are."""
+        (net,), held = chosen.values(), setup.validation.known_to(self.target)
+        net = (net >> root).init()
+        if not len(held.ys):
+            return self, net
+        found = calibration(self.answers(net, held), held.ys, np.ones(len(held.ys)))
+        return self, calibrated(net, found)
 
     def examples(self, data: Data) -> Examples:
         return self._examples(*_with_root_labels(data))

@@ -21,7 +21,7 @@ from glassfold.errors import counted
 from glassfold.layers.activations import activation
 from glassfold.ndarrays import Floats
 from glassfold.tasks import outputs
-from glassfold.tasks.table.calibration import calibration
+from glassfold.tasks.calibration import calibration
 from glassfold.training.objectives import Objective
 
 _SKEWED = 1.0  # the skewness from which a target that is never negative is taken to be like a count
