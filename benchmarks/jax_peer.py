@@ -16,7 +16,7 @@ from workloads import BUCKETS, padded
 
 from glassfold.core.batches.packing import pack
 from glassfold.core.batches.padding import spans
-from glassfold.core.semantics.compiling import for_gradients
+from glassfold.core.semantics.xla_options import for_gradients
 from glassfold.training.schedule import capacities, in_order
 
 
@@ -178,7 +178,7 @@ def trainer(work, weights, batches, optimizer, rate):
     advance = jax.jit(
         lambda *given: jax.lax.scan(step, *given),
         donate_argnums=0,
-        compiler_options=for_gradients(),
+        compiler_options=dict(for_gradients()),
     )
 
     def train(epochs):

@@ -99,7 +99,7 @@ def test_training_a_tuned_loop_has_the_values_and_gradients_of_the_plain_one(arc
 
 
 def test_the_outermost_program_alone_instructs_the_compiler():
-    negate = compiling.program(tune=lambda: {"no_such_option": 1})(lambda x: -x)
+    negate = compiling.program(tune=lambda x: (("no_such_option", 1),))(lambda x: -x)
     assert jax.jit(lambda x: negate(x))(1.0) == -1
     with pytest.raises(Exception, match="no_such_option"):
         negate(1.0)

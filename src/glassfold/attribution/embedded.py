@@ -10,10 +10,11 @@ from glassfold.attribution.deeplift import DeepLift
 from glassfold.attribution.problem import BATCH_SIZE
 from glassfold.core.precision import SINGLE, computing_in
 from glassfold.core.primitives.families import Rows
-from glassfold.core.semantics.compiling import for_gradients, program
+from glassfold.core.semantics.compiling import program
 from glassfold.core.semantics.running import point
 from glassfold.core.semantics.tuning import tuned
 from glassfold.core.semantics.walk import Scope, walk
+from glassfold.core.semantics.xla_options import for_gradients
 from glassfold.core.term import Network
 from glassfold.core.values import Numeric, Value
 from glassfold.ndarrays import Floats, Ints
@@ -32,7 +33,7 @@ def scores_of_embeddings(net: Network, xs: Value, baseline: Floats, outputs: Int
         return np.concatenate(jax.device_get(found))[:count]
 
 
-@program(tune=for_gradients)
+@program(tune=lambda **_: for_gradients())
 def _scores(
     first: Network, rest: Network, xs: Value, outputs: Numeric, baseline: Numeric
 ) -> jax.Array:

@@ -18,8 +18,9 @@ from glassfold.attribution.backward import Backward, Features, Found, Method, fl
 from glassfold.attribution.blends import amount, between, ends
 from glassfold.core.batches.entries import over
 from glassfold.core.precision import Float
-from glassfold.core.semantics.compiling import for_gradients, program
+from glassfold.core.semantics.compiling import program
 from glassfold.core.semantics.large import rows_at_once
+from glassfold.core.semantics.xla_options import for_gradients
 from glassfold.core.term import Network
 from glassfold.core.types import Type
 from glassfold.core.values import Numeric, Value
@@ -76,7 +77,7 @@ def _quadrature(steps: int, most: int) -> tuple[Floats, Floats]:
     )
 
 
-@program("dtype", tune=for_gradients)
+@program("dtype", tune=lambda **_: for_gradients())
 def _integrated(
     net: Network, x: Value, baseline: Value, index: Numeric, line: Value, dtype: Float
 ) -> Found:

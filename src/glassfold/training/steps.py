@@ -1,9 +1,8 @@
 """The compiled programs: many training steps, or many validation batches, in one call."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar, cast, final
+from typing import Any, NamedTuple, TypeVar, final
 
 import equinox as eqx
 import jax
@@ -15,8 +14,9 @@ from glassfold.core.batches.packing import Ragged, Store, size
 from glassfold.core.batches.padding import take
 from glassfold.core.precision import Float
 from glassfold.core.primitives.families import Rows
-from glassfold.core.semantics.compiling import for_gradients, for_short_runs, program
+from glassfold.core.semantics.compiling import program
 from glassfold.core.semantics.walk import Preparation, unprepared
+from glassfold.core.semantics.xla_options import Options, for_gradients, for_short_work
 from glassfold.core.term import Network
 from glassfold.core.types import atoms
 from glassfold.core.values import Numeric, Value
@@ -27,7 +27,6 @@ from glassfold.training.objectives import Objective
 from glassfold.training.outer_products import multiplied_once
 
 C = TypeVar("C")
-F = TypeVar("F", bound=Callable[..., Any])
 _GATHER_BYTES = 2**19
 
 
@@ -124,25 +123,11 @@ def _fold_batches(
     return jax.lax.fori_loop(0, -((first - stop) // together), block, carried)
 
 
-def _stepping(donate: str | None = None) -> Callable[[F], F]:
-    """A program that is compiled in the way that suits its method, the first argument."""
-
-    def decorate(function: F) -> F:
-        usual, short = (
-            program("method", donate=donate, tune=tune)(function)
-            for tune in (for_gradients, for_short_runs)
-        )
-
-        @functools.wraps(function)
-        def call(method: Method, *given: object) -> object:
-            return (short if method.is_short else usual)(method, *given)
-
-        return cast(F, call)
-
-    return decorate
+def _suited(method: Method, **_: object) -> Options:
+    return for_gradients() + (for_short_work() if method.is_short else ())
 
 
-@_stepping(donate="state")
+@program("method", donate="state", tune=_suited)
 def advance(method: Method, state: State, span: Span) -> tuple[State, Tally]:
     """The training steps of a span."""
     optimizer = optax.with_extra_args_support(method.optimizer)
@@ -184,7 +169,7 @@ def _averaged(method: Method, state: State, net: Network) -> Network | None:
     return jax.tree.map(lambda old, new: old + rate * (new - old), state.averaged, net)
 
 
-@_stepping()
+@program("method", tune=_suited)
 def measure(
     method: Method, model: tuple[Network, Statistics], boxes: GrowingBoxes | None, span: Span
 ) -> Tally:

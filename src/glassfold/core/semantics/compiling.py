@@ -4,57 +4,18 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar, cast, final
+from typing import Any, TypeVar, cast, final
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from glassfold.core.semantics.xla_options import Options
 from glassfold.core.values import Fixed, Value, is_traced
-from glassfold.files import processor_features
 
 K = TypeVar("K")
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
-Options: TypeAlias = dict[str, Any]
-# What XLA leaves to its newer kernels. Their convolution takes up to twice as long as the older.
-_NEWER_KERNELS = "xla_cpu_experimental_ynn_fusion_type"
-_SUMS, _PRODUCTS = "LIBRARY_FUSION_TYPE_REDUCE", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
-# By the widest vectors that the processor has: what was measured to be faster than XLA's defaults.
-_WISHES: dict[str, Options] = {
-    "avx512f": {"xla_cpu_prefer_vector_width": 512, _NEWER_KERNELS: f"{_SUMS},{_PRODUCTS}"},
-    "avx2": {_NEWER_KERNELS: _SUMS},  # there, the older multiply narrow matrices twice as fast
-}
-
-
-@functools.cache
-def for_gradients() -> Options | None:
-    features = processor_features()
-    return _if_known(next((each for name, each in _WISHES.items() if name in features), None))
-
-
-@functools.cache
-def for_short_runs() -> Options | None:
-    """The older code generator compiles in half the time, and its steps take a fifth longer."""
-    if (usual := for_gradients()) is None or jax.__version_info__ >= (0, 11):
-        return usual
-    return _if_known(usual | {"xla_cpu_use_fusion_emitters": False}) or usual
-
-
-@functools.cache
-def for_convolutions() -> Options | None:
-    is_measured = "avx2" in processor_features()
-    return _if_known({_NEWER_KERNELS: f"{_SUMS},{_PRODUCTS}"} if is_measured else None)
-
-
-def _if_known(wishes: Options | None) -> Options | None:
-    if jax.default_backend() != "cpu" or wishes is None:
-        return None
-    try:
-        jax.jit(lambda x: x).lower(np.float32(0)).compile(compiler_options=wishes)
-    except Exception:
-        return None
-    return wishes
 
 
 def sealed(value: Value) -> Value:
@@ -138,12 +99,13 @@ class Flat:
 
 
 def program(
-    *static: str, donate: str | None = None, tune: Callable[[], Options | None] | None = None
+    *static: str, donate: str | None = None, tune: Callable[..., Options] | None = None
 ) -> Callable[[F], F]:
     """`jax.jit` for a function of networks, with the arguments that are `static` or donated.
 
     A network's constants go in as arguments, so one program serves every network of a shape.
-    `tune` gives options for the compiler, which only an outermost program can have.
+    From the same arguments, by name, `tune` gives options for the compiler. Only an outermost
+    program can have any.
     """
 
     def decorate(function: F) -> F:
@@ -156,8 +118,8 @@ def program(
         whole.__name__ = whole.__qualname__ = function.__name__
 
         @functools.cache
-        def jitted(is_tuned: bool) -> Callable[..., object]:
-            wishes = tune() if tune and is_tuned else None
+        def jitted(options: Options) -> Callable[..., object]:
+            wishes = dict(options) or None
             return jax.jit(
                 whole, static_argnames=static, donate_argnames=donate, compiler_options=wishes
             )
@@ -166,7 +128,8 @@ def program(
         def call(*unnamed: object, **named: object) -> object:
             constants: list[Fixed] = []
             given = hollowed(dict(signature.bind(*unnamed, **named).arguments), constants)
-            run = jitted(tune is not None and not (is_staging() or is_traced(given)))
+            options = () if tune is None or is_staging() or is_traced(given) else tune(**given)
+            run = jitted(options)
             # A constant may overflow float32. Where warnings are errors, JAX crashes on that one.
             with np.errstate(over="ignore"):
                 result = run([constant.array for constant in constants], **given)

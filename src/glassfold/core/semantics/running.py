@@ -12,10 +12,11 @@ from glassfold.core.primitives.families import Primitive, Rows
 from glassfold.core.primitives.weighted import Conv, precision_of
 from glassfold.core.recursion import nodes, once_for_each_network
 from glassfold.core.semantics import direct
-from glassfold.core.semantics.compiling import Flat, for_convolutions, program, sealed
+from glassfold.core.semantics.compiling import Flat, program, sealed
 from glassfold.core.semantics.large import pace, stages
 from glassfold.core.semantics.tuning import tuned
 from glassfold.core.semantics.walk import Scope, walk
+from glassfold.core.semantics.xla_options import for_convolutions
 from glassfold.core.term import Network
 from glassfold.core.types import Type, atoms, has_fixed_size
 from glassfold.core.values import Value, is_traced
@@ -43,7 +44,7 @@ def _forward(net: Flat, x: Value, count: int, dtype: Float) -> Value:
 
 _flat = once_for_each_network(Flat.of)
 _plain = program("count", "dtype")(_forward)
-_convolving = program("count", "dtype", tune=for_convolutions)(_forward)
+_convolving = program("count", "dtype", tune=lambda **_: for_convolutions())(_forward)
 
 
 @once_for_each_network

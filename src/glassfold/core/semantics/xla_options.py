@@ -1,0 +1,48 @@
+"""Options for XLA on a processor, where they were measured to be faster than its defaults."""
+
+import functools
+from typing import TypeAlias
+
+import jax
+import numpy as np
+
+from glassfold.files import processor_features
+
+Options: TypeAlias = tuple[tuple[str, str | int], ...]
+# What XLA leaves to its newer kernels. Their convolution takes up to twice as long as the older.
+_NEWER_KERNELS = "xla_cpu_experimental_ynn_fusion_type"
+_SUMS, _PRODUCTS = "LIBRARY_FUSION_TYPE_REDUCE", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+_OLDER_CONVOLUTION = _NEWER_KERNELS, f"{_SUMS},{_PRODUCTS}"
+_BY_WIDEST_VECTORS: dict[str, Options] = {
+    "avx512f": (("xla_cpu_prefer_vector_width", 512), _OLDER_CONVOLUTION),
+    "avx2": ((_NEWER_KERNELS, _SUMS),),  # there, the older multiply narrow matrices twice as fast
+}
+
+
+@functools.cache
+def for_gradients() -> Options:
+    features = processor_features()
+    each = (own for name, own in _BY_WIDEST_VECTORS.items() if name in features)
+    return _if_known(next(each, ()))
+
+
+@functools.cache
+def for_convolutions() -> Options:
+    return _if_known((_OLDER_CONVOLUTION,)) if "avx2" in processor_features() else ()
+
+
+@functools.cache
+def for_short_work() -> Options:
+    """The older code generator compiles in half the time, and its code takes a fifth longer."""
+    is_there = jax.__version_info__ < (0, 11)
+    return _if_known((("xla_cpu_use_fusion_emitters", False),)) if is_there else ()
+
+
+def _if_known(options: Options) -> Options:
+    if jax.default_backend() != "cpu" or not options:
+        return ()
+    try:
+        jax.jit(lambda x: x).lower(np.float32(0)).compile(compiler_options=dict(options))
+    except Exception:
+        return ()
+    return options
