@@ -1,4 +1,4 @@
-"""The workloads in hand-written JAX, with the best lowering known here.
+"""The workloads in hand-written JAX, as one would tune them without a library.
 
 Many steps run in one scan, over batches that are on the device already. A convolution is patches
 times a matrix, pooled before its ReLU. A loop keeps only its products for the gradient, and has its

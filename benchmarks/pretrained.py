@@ -117,6 +117,20 @@ def speed(*_):
             yield f"{name} {x.shape}", {"seconds": ours, "over PyTorch": ours / theirs}
 
 
+def resnet18(_, scratch):
+    """ResNet-18's shapes with random weights, as transformers builds them. This needs no timm."""
+    import transformers
+
+    shape = {"depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512], "layer_type": "basic"}
+    config = transformers.ResNetConfig(**shape, num_labels=1000)
+    (peer := transformers.ResNetForImageClassification(config).eval()).save_pretrained(scratch)
+    transformers.ConvNextImageProcessor(size={"shortest_edge": 224}).save_pretrained(scratch)
+    net, x = gf.import_model(scratch).net[1:], RANDOM.random((224, 224, 3), np.float32)
+    np.testing.assert_allclose(net(x), run(peer, x), atol=1e-3)
+    ours, theirs = best_of(lambda: net(x), lambda: run(peer, x), rounds=25)
+    yield "ResNet-18", {"seconds": ours, "over PyTorch": ours / theirs}
+
+
 def deletion(peer, x, scores, blank):
     """The mean log-odds of the predicted class as the tokens go, the highest scores first. The
     tokenizer's own marks stay."""

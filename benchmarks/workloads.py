@@ -98,12 +98,12 @@ WORKLOADS = {
     "gru": ("GRU, the same size", 4, lambda _: recurrent("gru", 4, 32, 30, 32, 100)),
     "wide": (
         "LSTM 128→256, 50 steps, batch 64",
-        1,
+        1.3,
         lambda _: recurrent("lstm", 128, 256, 50, 64, 5),
     ),
-    "conv": ("Two 5×5 convolutions with pooling, batch 64", 1, lambda _: convolutions()),
+    "conv": ("Two 5×5 convolutions with pooling, batch 64", 1.1, lambda _: convolutions()),
     "attention": ("Attention decoder on cmudict, batch 128", 1.5, lambda _: attention()),
-    "trees": ("Tree-LSTM on SST, batch 25", 2, trees),
+    "trees": ("Tree-LSTM on SST, batch 25", 2.5, trees),
 }
 
 

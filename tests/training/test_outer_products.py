@@ -21,6 +21,7 @@ VECTORS = gf.Seq(gf.Array(2)), [RANDOM.normal(size=(n, 2)) for n in (4, 1, 3)]
 TREES = gf.Tree(gf.Token(5)), [gf.tree(t) for t in ([[1, 2], [3, [4, 0]]], 2, [1, 1])]
 PAIRS = (gf.Seq(gf.Token(4)),) * 2, [([1, 2, 3], [2, 0]), ([3], [1, 1, 0]), ([2, 2], [0])]
 TIED, MASKED = gf.dense(2, "tanh"), gf.dense(6, mask=np.arange(12).reshape(6, 2) % 3 > 0)
+SIDE_BY_SIDE = gf.concat @ gf.dense(2)
 INNER = gf.fold(gf.rnn(2))
 LEAF, NODE = gf.tree_lstm(3)
 
@@ -57,6 +58,7 @@ def gradients(net, xs):
         (gf.map_accum(gf.gru(3), reverse=True), VECTORS, 3),
         (gf.fold(cell(lambda h, x: MASKED(x) * h + 1, 6)), VECTORS, 1),
         (gf.fold(cell(lambda h, x: TIED(x) + TIED(h))), VECTORS, 0),
+        (gf.fold(cell(lambda h, x: gf.concat(SIDE_BY_SIDE((x, x), h)), 6)), VECTORS, 1),
         (gf.fold(gf.frozen(gf.rnn(2).init((gf.Array(2),) * 2))) >> gf.dense(2), VECTORS, 0),
         (gf.map(gf.unfold(gf.graph(lambda s: (TIED(s),) * 2), 3) >> INNER), VECTORS, 2),
         (gf.tree_fold(gf.embedding(2) >> LEAF, NODE, every_node=True), TREES, 1),

@@ -8,7 +8,7 @@ were the gradient of a blank that each step was given. Stacked, they multiply on
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +16,12 @@ import jax.numpy as jnp
 from glassfold.core.combinators import Chain, Graph, Named, Parallel
 from glassfold.core.paths import Path
 from glassfold.core.primitives.families import Primitive
+from glassfold.core.primitives.routing import Concat
 from glassfold.core.primitives.weighted import Dense, biased
 from glassfold.core.semantics.tuning import RowTimes
 from glassfold.core.semantics.walk import Rule, Scope
 from glassfold.core.term import Network
+from glassfold.core.types import atoms, expect_array
 from glassfold.core.values import Value
 
 Affine: TypeAlias = tuple[jax.Array, jax.Array | None]  # a weight, units × inputs, and its bias
@@ -34,36 +36,58 @@ def multiplied_once(
 
     The rule has no forward derivative, so it is only for a gradient that we take ourselves.
     """
+    rows, dtype = scope.rows.count, scope.rows.dtype
     layers = {
-        path: jax.tree.map(lambda a: a.astype(scope.rows.dtype), (weight, bias))
-        for path, (weight, bias) in _met_once(body, scope.path)
-        if weight.size > STACKING_COST * scope.rows.count * sum(weight.shape)
+        path: _Layer.of(jax.tree.map(lambda a: a.astype(dtype), (weight, bias)), sizes)
+        for path, (weight, bias), sizes in _met_once(body, scope.path)
+        if weight.size > STACKING_COST * rows * sum(weight.shape)
     }
-    transposes = {path: weight.T for path, (weight, _) in layers.items()}
+    # A layer of several parts joins them itself, in place of the link before it.
+    joinings = {(*at[:-1], int(at[-1]) - 1) for at, own in layers.items() if len(own.backward) > 1}
 
     def rule_with(blanks: list[Blank]) -> Rule:
         own = dict(zip(layers, blanks, strict=True))
 
         def rule(node: Primitive, x: Value, at: Scope) -> Value:
-            if at.path not in own:
-                return scope.rule(node, x, at)
-            return _dense(layers[at.path], transposes[at.path], x, own[at.path])
+            if at.path in own:
+                return _dense(layers[at.path], tuple(atoms(x)), own[at.path])
+            return x if at.path in joinings else scope.rule(node, x, at)
 
         return rule
 
-    return [_blanks(layer, length, scope.rows.count) for layer in layers.values()], rule_with
+    return [_blanks(layer.affine, length, rows) for layer in layers.values()], rule_with
 
 
-def _met_once(net: Network, path: Path) -> Iterator[tuple[Path, Affine]]:
-    """The dense layers that a walk meets just once. Two visits would add up their inputs."""
-    if isinstance(net, Dense):
-        yield path, net.effective()
-    elif isinstance(net, RowTimes):
-        yield path, (net.matrix.T, net.bias)
-    elif isinstance(net, Chain | Named | Parallel | Graph):
-        calls = Counter(net.names[box] for box, _ in net.steps) if isinstance(net, Graph) else {}
-        for key, part in net.parts.items():
-            if calls.get(key, 1) == 1:
+class _Layer(NamedTuple):
+    """Each direction has the matrix in its own order: on few rows that is up to 3 times as fast.
+    Backward it is cut by the parts of its input, since often one of them needs no erosion."""
+
+    affine: Affine
+    forward: jax.Array
+    backward: list[jax.Array]
+
+    @staticmethod
+    def of(affine: Affine, sizes: list[int]) -> "_Layer":
+        weight, _ = affine
+        return _Layer(affine, weight.T, [*jax.lax.split(weight, sizes, axis=1)])
+
+
+def _met_once(
+    net: Network, path: Path, before: Network | None = None
+) -> Iterator[tuple[Path, Affine, list[int]]]:
+    """The dense layers that a walk meets just once, since two visits would add up their inputs;
+    each with the sizes of the parts that are joined for it."""
+    if isinstance(net, Dense | RowTimes):
+        affine = net.effective() if isinstance(net, Dense) else (net.matrix.T, net.bias)
+        parts = atoms(before.dom if isinstance(before, Concat) else net.dom)
+        yield path, affine, [expect_array(part).size for part in parts]
+    elif isinstance(net, Chain):
+        for at, link in enumerate(net.links):
+            yield from _met_once(link, (*path, at), net.links[at - 1] if at else None)
+    elif isinstance(net, Named | Parallel | Graph):
+        calls = Counter(box for box, _ in net.steps) if isinstance(net, Graph) else Counter()
+        for box, (key, part) in enumerate(net.parts.items()):
+            if calls[box] <= 1:
                 yield from _met_once(part, (*path, key))
 
 
@@ -72,15 +96,21 @@ def _times(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 @jax.custom_vjp
-def _dense(layer: Affine, transpose: jax.Array, x: jax.Array, blank: Blank) -> jax.Array:
-    """Each direction has the matrix in its own order: on few rows that is up to 3 times as fast."""
-    return biased(_times(x, transpose), layer[1])
+def _dense(layer: _Layer, parts: tuple[jax.Array, ...], blank: Blank) -> jax.Array:
+    return _forward(layer, parts, blank)[0]
 
 
-_dense.defvjp(
-    lambda layer, transpose, x, blank: (_dense.fun(layer, transpose, x, blank), (layer[0], x)),
-    lambda kept, erosion: (None, None, _times(erosion, kept[0]), (kept[1], erosion)),
-)
+def _forward(layer: _Layer, parts: tuple[jax.Array, ...], _: Blank) -> tuple[jax.Array, Value]:
+    x = jnp.concatenate(parts, axis=1)
+    return biased(_times(x, layer.forward), layer.affine[1]), (layer.backward, x)
+
+
+def _backward(kept: Value, erosion: jax.Array) -> tuple[None, tuple[jax.Array, ...], Blank]:
+    matrices, x = kept
+    return None, tuple(_times(erosion, matrix) for matrix in matrices), (x, erosion)
+
+
+_dense.defvjp(_forward, _backward)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))

@@ -1,14 +1,14 @@
 """Options for XLA on a processor, where they were measured to be faster than its defaults."""
 
 import functools
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
 from glassfold.files import processor_features
 
-Options: TypeAlias = tuple[tuple[str, str | int], ...]
+Options: TypeAlias = tuple[tuple[str, Any], ...]
 # What XLA leaves to its newer kernels. Their convolution takes up to twice as long as the older.
 _NEWER_KERNELS = "xla_cpu_experimental_ynn_fusion_type"
 _SUMS, _PRODUCTS = "LIBRARY_FUSION_TYPE_REDUCE", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"

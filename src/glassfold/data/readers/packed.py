@@ -5,7 +5,7 @@ part of the file keeps once, however often it occurs there.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, final
 
 import numpy as np
@@ -66,8 +66,9 @@ class Packed:
         return len(self.codes)
 
     def __getitem__(self, positions: Ints | Bools) -> "Packed":
-        numbers, tails = (a if a is None else a[positions] for a in (self.numbers, self.tails))
-        return replace(self, codes=self.codes[positions], numbers=numbers, tails=tails)
+        numbers = None if self.numbers is None else self.numbers[positions]
+        tails = None if self.tails is None else self.tails[positions]
+        return Packed(self.codes[positions], self.words, numbers, tails)
 
     @property
     def are_words(self) -> Bools:
