@@ -1,7 +1,8 @@
 """Pretrained models beside transformers, timm and Captum. It downloads them, about 2.5 GB.
 
-    python benchmarks/pretrained.py DATA [agreement] [speed] [explanations] [memory] [sst]
+    python benchmarks/pretrained.py DATA [PART ...]
 
+The parts are agreement, speed, resnet18, explanations, memory and sst.
 DATA holds `sst/`. This needs transformers and Captum; timm, for its one model, is optional.
 """
 
@@ -123,7 +124,8 @@ def resnet18(_, scratch):
 
     shape = {"depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512], "layer_type": "basic"}
     config = transformers.ResNetConfig(**shape, num_labels=1000)
-    (peer := transformers.ResNetForImageClassification(config).eval()).save_pretrained(scratch)
+    peer, scratch = transformers.ResNetForImageClassification(config).eval(), scratch / "resnet"
+    peer.save_pretrained(scratch)
     transformers.ConvNextImageProcessor(size={"shortest_edge": 224}).save_pretrained(scratch)
     net, x = gf.import_model(scratch).net[1:], RANDOM.random((224, 224, 3), np.float32)
     np.testing.assert_allclose(net(x), run(peer, x), atol=1e-3)
@@ -240,7 +242,9 @@ def sst(_, scratch):
 
 
 def main():
-    parts = {part.__name__: part for part in (memory, sst, agreement, speed, explanations)}
+    parts = {
+        part.__name__: part for part in (memory, sst, agreement, speed, resnet18, explanations)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; by default all")
