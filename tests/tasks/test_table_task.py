@@ -145,3 +145,14 @@ def test_real_tables_train_as_they_are(shared, file, target):
 def test_scores_that_differ_by_rounding_alone_are_a_tie():
     rivals = {"linear": {"auc": 0.3}}
     assert "does no better" in Evaluation("table", 99, {"auc": 0.1 + 0.2}, rivals).verdict
+
+
+def test_one_row_is_read_and_named_as_it_is_among_the_others():
+    days = pd.date_range("2020-01-01", periods=60, freq="5D")
+    rows = pd.DataFrame({"day": days.strftime("%Y-%m-%d"), "key": range(60), "y": range(60)})
+    model = gf.train(rows, "y", id="key", net="mlp", epochs=1)
+    days, keys = ["03/04/2020", "25/04/2020", "26/04/2020"], pd.array([7, None, 9], "Int64")
+    new = pd.DataFrame({"day": days, "key": keys})
+    reasons, predicted = model.explain(new, row=1), model.predict(new)
+    assert reasons.output == pytest.approx(predicted[0], rel=1e-5)
+    assert reasons.to_dict()["ids"] == predicted.to_dict()["ids"][0]

@@ -99,7 +99,9 @@ def row_checksums(task: Task, examples: Examples) -> NDArray[np.uint64]:
 
 def _contents(parts: list[Any]) -> Iterator[bytes]:
     """Each row's numbers, one after another."""
-    if not all(isinstance(part, np.ndarray) and part.dtype.kind in "fiub" for part in parts):
+    if not all(
+        isinstance(p, np.ndarray) and p.dtype.kind in "fiub" and p.dtype.isnative for p in parts
+    ):
         for row in zip(*parts, strict=True):
             yield b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(row))
         return

@@ -114,12 +114,11 @@ class Roles:
         found = {}
         for name in filter(table.matches, self.id):
             cells = table.column(name)
-            is_whole = cells.typed is not None and cells.typed.dtype.kind in "iu"
-            held = cells.typed if is_whole and cells.typed is not None else None
-            if held is None or held.isna().any():
-                found[name] = [str(text) for text in cells.texts()]
+            whole = None if cells.frame is None else cells.frame[cells.name]
+            if whole is not None and whole.dtype.kind in "iu" and not whole.hasnans:
+                found[name] = whole.loc[cells.index].tolist()
             else:
-                found[name] = held.tolist()
+                found[name] = [str(text) for text in cells.texts()]
         return found
 
 

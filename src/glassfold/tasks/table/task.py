@@ -16,7 +16,7 @@ from glassfold.core.types import Array
 from glassfold.core.values import Fixed, Value
 from glassfold.data.kinds import Data
 from glassfold.data.readers.tables import Table, read_parts, read_table
-from glassfold.data.schema.columns import Column
+from glassfold.data.schema.columns import Column, DateColumn
 from glassfold.data.schema.inference import MOST_LEVELS
 from glassfold.data.schema.splits import Rows
 from glassfold.data.schema.targets import Classes, Quantity
@@ -262,10 +262,12 @@ class TableTask(rows.RowByRow):
             return Columns([Feature(name, each.texts()[0] or MISSING) for name, each in pairs])
 
         def substitutes(row: int) -> list[str]:
-            own = layout.cells(table.rows(np.array([row])))
-            return [
-                column.substitutes(one)[0] for column, one in zip(self.columns, own, strict=True)
-            ]
+            def of(column: Column) -> Any:
+                if isinstance(column, DateColumn):  # the other rows show whether the day is first
+                    return column.substitutes(table.column(column.name))[row]
+                return column.substitutes(table.rows(np.array([row])).column(column.name))[0]
+
+            return [*map(of, self.columns)]
 
         subject = Subject(
             outputs.explained(self.target, net),
