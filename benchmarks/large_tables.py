@@ -1,6 +1,6 @@
 """Time and memory on made-up tables that are large, each beside scikit-learn's boosting.
 
-    python benchmarks/large_tables.py [rows] [categories] [reasons]
+    python benchmarks/large_tables.py [rows] [categories] [reasons] [reviewing]
 
 Each figure is that of a whole command, which reads the same CSV file.
 """
@@ -79,10 +79,19 @@ def reasons(data, model):
     )
 
 
+def reviewing(data, model):
+    measured("-m", "glassfold", "train", data, "--target", "y", "--out", model, "--epochs", 1)
+    page = "--out", data.with_name("report.html")
+    for name, *more in [("evaluate",), ("explain",), ("report", *page)]:
+        seconds, peak = measured("-m", "glassfold", name, model, data, *more)
+        print(f"{name}: {seconds:.0f} seconds, {peak:.2f} GB", flush=True)
+
+
 BENCHMARKS = {
     "rows": (lambda: long_table(1_000_000), training),
     "categories": (table_of_categories, training),
     "reasons": (lambda: long_table(100_000), reasons),
+    "reviewing": (lambda: long_table(1_000_000), reviewing),
 }
 
 if __name__ == "__main__":
