@@ -9,7 +9,7 @@ import numpy as np
 from glassfold.files import processor_features
 
 Options: TypeAlias = tuple[tuple[str, Any], ...]
-# What XLA leaves to its newer kernels. Their convolution takes up to twice as long as the older.
+# What XLA leaves to its newer kernels. With AVX2 their convolution takes up to twice as long.
 _NEWER_KERNELS = "xla_cpu_experimental_ynn_fusion_type"
 _SUMS, _PRODUCTS = "LIBRARY_FUSION_TYPE_REDUCE", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
 _OLDER_CONVOLUTION = _NEWER_KERNELS, f"{_SUMS},{_PRODUCTS}"
@@ -33,7 +33,7 @@ def for_convolutions() -> Options:
 
 @functools.cache
 def for_short_work() -> Options:
-    """The older code generator compiles in half the time, and its code takes a fifth longer."""
+    """The older code generator compiles in half the time, and its code takes up to half longer."""
     is_there = jax.__version_info__ < (0, 11)
     return _if_known((("xla_cpu_use_fusion_emitters", False),)) if is_there else ()
 

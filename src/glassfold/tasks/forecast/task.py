@@ -147,15 +147,13 @@ class ForecastTask(Windowed):
 
     def forecast(self, net: Network, data: Data, future: Data | None) -> Predictions:
         panel = self.with_memory(self.panel(read_table(data)))
-        empty = [name for name, own in panel.items() if np.isnan(own.values[:, 0]).all()]
+        empty = {name: own for name, own in panel.items() if np.isnan(own.values[:, 0]).all()}
         if 0 < len(empty) < len(panel):
             note(
                 f"{len(empty):,} of the series cannot be forecast, having no {self.target.name!r} "
                 f"yet: {listed(map(spelt, empty), most=4)}."
             )
-            panel = {
-                name: own for name, own in panel.items() if not np.isnan(own.values[:, 0]).all()
-            }
+            panel = {name: series for name, series in panel.items() if name not in empty}
         stack = self.stacked(panel if future is None else self._with_future(panel, future))
         origins = Origins(stack, np.arange(len(stack.names)), stack.ends)
         if origins.lengths[shortest := int(origins.lengths.argmin())] < self.needed:

@@ -190,11 +190,6 @@ class TableTask(rows.RowByRow):
     def ids(self, examples: Examples, data: Data) -> dict[str, list[Any]]:
         return self.roles.ids(rows.rows_of(examples, data))
 
-    def _ids_of(self, table: Table, position: int) -> dict[str, Any]:
-        return {
-            name: own for name, (own,) in self.roles.ids(table.rows(np.array([position]))).items()
-        }
-
     def mixed(self, xs: Value, others: Value, is_taken: Bools) -> Value:
         parts = zip(self._layout.owners, others, xs, strict=True)
         return tuple(np.where(is_taken[:, owner], other, own) for owner, other, own in parts)
@@ -254,7 +249,7 @@ class TableTask(rows.RowByRow):
         return self._subject(net, table, self._encode(table))
 
     def _subject(self, net: Network, table: Table, xs: Value) -> Subject:
-        layout = self._layout
+        layout, ids = self._layout, self.roles.ids(table)
 
         def cells(row: int) -> Columns:
             own = layout.cells(table.rows(np.array([row])))
@@ -278,7 +273,7 @@ class TableTask(rows.RowByRow):
             self._background(),
             Columns([Feature(name) for name in layout.names], is_signed=False),
             substitutes=substitutes,
-            ids=functools.partial(self._ids_of, table),
+            ids=lambda row: {name: values[row] for name, values in ids.items()},
         )
         if self.average is None:
             return subject
@@ -311,9 +306,9 @@ class TableTask(rows.RowByRow):
         models = [Inputs(own._layout, np.hstack(own.stand_ins)) for own in (self, other) if own]
         if data is None:
             return table_space(models, None)
-        table = read_table(data)
+        ids = self.roles.ids(table := read_table(data))
         space = table_space(models, table.rows(positions_of(row, len(table))))
-        return replace(space, ids=lambda row: self._ids_of(table, row - 1))
+        return replace(space, ids=lambda row: {name: own[row - 1] for name, own in ids.items()})
 
     @property
     def schema(self) -> object:
