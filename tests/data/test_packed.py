@@ -1,8 +1,11 @@
 """A packed column gives back each text, and the numbers that the cells' own reader finds."""
 
+import functools
+
 import numpy as np
 import pytest
 
+from glassfold.data.readers import tables
 from glassfold.data.readers.cells import Cells, _all_readings
 from glassfold.data.readers.packed import Packed
 from glassfold.data.readers.tables import PART_CELLS, read_table
@@ -72,3 +75,13 @@ def test_a_long_file_takes_a_few_bytes_a_cell_and_reads_as_its_texts_do(tmp_path
     assert table.column("kind").texts().tolist() == kinds.tolist()
     held = [a for column in table.writing.columns.values() for a in vars(column).values()]
     assert sum(array.nbytes for array in held if array is not None) < 13 * rows
+
+
+def test_a_file_that_is_gathered_many_times_on_the_way_keeps_its_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "read_parts", functools.partial(tables.read_parts, cells=6))
+    numbers, names = [f"{n / 8}" for n in range(200)], [f"name {n % 7}" for n in range(200)]
+    lines = map(",".join, zip(numbers, names, strict=True))
+    (path := tmp_path / "parts.csv").write_text("\n".join(["x,name", *lines]))
+    table = read_table(path)
+    assert table.index.tolist() == [*range(1, 201)]
+    assert [table.column(name).texts().tolist() for name in table.names] == [numbers, names]

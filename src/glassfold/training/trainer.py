@@ -14,6 +14,7 @@ import glassfold.stopping as stopping
 from glassfold.core.term import Network
 from glassfold.errors import GlassfoldError
 from glassfold.files import PathLike
+from glassfold.progress import Show
 from glassfold.training import steps
 from glassfold.training.checkpoints import Checkpoint, Progress
 from glassfold.training.feeding import Held, Streamed
@@ -66,11 +67,11 @@ class Trainer:
                 self.state = devices.everywhere(state)
         devices.check_agreement(digest, self.progress.epoch, self.progress.steps)
 
-    def run(self, show: Callable[[int, int | None, str], None]) -> tuple[Network, Statistics]:
+    def run(self, show: Show) -> tuple[Network, Statistics]:
         with stopping.put_off():
             return self._run(show)
 
-    def _run(self, show: Callable[[int, int | None, str], None]) -> tuple[Network, Statistics]:
+    def _run(self, show: Show) -> tuple[Network, Statistics]:
         progress, epoch_plan = self.progress, self.epoch_plan
         while not progress.is_over:
             self._epoch(show)
@@ -97,7 +98,7 @@ class Trainer:
             raise _diverged("A weight", f"by the end of epoch {progress.kept_epoch}")
         return kept
 
-    def _epoch(self, show: Callable[[int, int | None, str], None]) -> None:
+    def _epoch(self, show: Show) -> None:
         progress = self.progress
         epoch_plan = self.epoch_plan
         devices = self.method.devices

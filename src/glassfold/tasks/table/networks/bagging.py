@@ -21,6 +21,7 @@ from glassfold.core.precision import SINGLE, computing_in
 from glassfold.core.term import Network
 from glassfold.core.values import Value
 from glassfold.ndarrays import Floats, Ints
+from glassfold.progress import Show
 from glassfold.tasks.options import Options
 from glassfold.tasks.subject import picked
 from glassfold.tasks.table.networks.likelihoods import Likelihood, Truth
@@ -70,7 +71,7 @@ class Bagging:
     likelihood: Likelihood
     folds: list[Fold]  # one for each member
     options: Options
-    show: Callable[[int, int | None, str], None]
+    show: Show
     _numbers: Iterator[int] = field(default_factory=itertools.count)
     _is_cancelled: threading.Event = field(default_factory=threading.Event)
 
