@@ -85,6 +85,9 @@ def agreement(texts, _):
         )
         residual = max(relative_residual(model.explain(texts, row=row)) for row in range(1, 9))
         yield name, dict(zip(["alone", "in a batch"], gaps, strict=True)) | {"residual": residual}
+        exact, longest = run(peer.double(), xs[-1]), {"PyTorch": expected[-1], "ours": alone[-1]}
+        gaps = {side: np.abs(np.asarray(y) - exact).max() for side, y in longest.items()}
+        yield f"{name} from PyTorch's float64, at {LENGTHS[-1]} tokens", gaps
     for name in available(PICTURES):
         model, peer = gf.import_model(f"hf:{name}"), peer_of(name)
         xs = photographs(model)

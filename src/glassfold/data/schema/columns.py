@@ -96,7 +96,7 @@ class NumberColumn:
         values = self.read(cells)
         if self.usual:
             apart = ". The model takes each as an average value, with a flag" * self.has_wild
-            _note_cells(cells, self.are_wild(values), "far beyond the usual values", apart)
+            _note_cells(cells, self.are_wild(values), "far beyond its other values", apart)
         filled = _filled(cells, values, self.median, self.has_missing)
         return [filled - self.origin], [np.isnan(values)] * self.has_missing
 
