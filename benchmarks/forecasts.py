@@ -77,6 +77,8 @@ def competitions(_, folder, which=COMPETITIONS):
         past.to_csv(file := folder / "past.csv", index=False)
         season = {"monthly": 12, "quarterly": 4, "yearly": 1}[kind]
         compete(f"{source} {kind}", file, truth, season, folder)
+        if kind == "yearly":  # where the backtest's choice is nearly a tie
+            compete(f"{source} {kind}, linear", file, truth, season, folder, "--net", "linear")
 
 
 def bike_rentals(data):
