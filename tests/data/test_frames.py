@@ -209,6 +209,7 @@ def test_a_few_wild_numbers_are_named_and_spoil_nothing(wild):
     assert model.evaluation.metrics["auc"] > 0.95
     assert model.evaluation.baselines["linear"]["auc"] > 0.95
     assert all(told(model.notes, "'a'", f"'{wild}' in row {row}") for row in (11, 101, 201))
+    assert told(model.notes, "'a'", "far beyond its other values")
 
 
 @pytest.mark.parametrize(
