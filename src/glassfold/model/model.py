@@ -502,8 +502,7 @@ def load_either(path: PathLike) -> Model | Network:
         evaluation = Evaluation._of(described["evaluation"], task)
         history, notes, origin = described["history"], described["notes"], described["origin"]
         trained_for = from_json(described["trained_for"])
-        return Model(
-            net, evaluation, history, notes, task, baselines, Origin(**origin), trained_for
-        )
+        origin = Origin.from_json(origin)
+        return Model(net, evaluation, history, notes, task, baselines, origin, trained_for)
 
     return model_file.read(path, interpret)

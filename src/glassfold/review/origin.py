@@ -3,7 +3,7 @@
 import base64
 import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast, final
 
@@ -40,6 +40,14 @@ class Origin:
     imported: str = ""  # the network's source, if only the baselines learnt from this data
     recipe: dict[str, Any] | None = None  # the `options` that were given, and the `versions`
     profile: dict[str, Any] | None = None  # what a `Profile` of the training rows holds
+    # For each protected column, the inputs that predict it, strongest first. A strength is 0 for
+    # guessing and 1 for certainty.
+    proxies: dict[str, list[tuple[str, float]]] = field(default_factory=dict)
+
+    @staticmethod
+    def from_json(saved: dict[str, Any]) -> "Origin":
+        proxies = {name: [*map(tuple, pairs)] for name, pairs in saved.get("proxies", {}).items()}
+        return Origin(**saved | {"proxies": proxies})
 
     @staticmethod
     def of(

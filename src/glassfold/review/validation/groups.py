@@ -12,13 +12,19 @@ from glassfold.drawing.markup import figure
 from glassfold.errors import in_prose
 from glassfold.ndarrays import Bools, Floats
 from glassfold.review.validation.association import Association, associations
-from glassfold.review.validation.evidence import Estimate, Finding, is_beyond_chance, percent
+from glassfold.review.validation.evidence import (
+    Estimate,
+    Finding,
+    Severity,
+    is_beyond_chance,
+    percent,
+)
 from glassfold.tasks.outputs import Outcomes
 from glassfold.tasks.traits import MISSING, Trait
 
 _BANDS, _MOST_GROUPS, _FEWEST_ROWS, _MOST_PROXIES = 5, 20, 5, 5
 _LEAST_GAP, _FOUR_FIFTHS, _LEAST_SPREADS = 0.05, 0.8, 0.1
-_SOME_PROXY, _STRONG_PROXY = 0.1, 0.5
+_SOME_PROXY, _STRONG_PROXY, _NEAR_COPY = 0.1, 0.5, 0.8
 
 
 class Measure(NamedTuple):
@@ -84,15 +90,21 @@ def groups(
         each = [_group(name, rows, measures, weights) for name, rows in _members(trait)]
         comparisons = len(protected) * len(measures) * math.comb(len(each), 2)
         widest = (_widest(each, i, measures, comparisons) for i in range(len(measures)))
-        others = [own for own in inputs if own.name != trait.name]
-        proxies = [
-            own
-            for own in associations(others, _as_flags(trait))[:_MOST_PROXIES]
-            if own.strength >= _SOME_PROXY and is_beyond_chance(own.p, len(others) * len(protected))
-        ]
-        gaps, is_read = [gap for gap in widest if gap], len(others) < len(inputs)
+        proxies = find_proxies(trait, inputs, len(protected))
+        gaps, is_read = [gap for gap in widest if gap], any(x.name == trait.name for x in inputs)
         found.append(Groups(trait.name, measures, each, gaps, proxies, is_read))
     return found
+
+
+def find_proxies(protected: Trait, inputs: list[Trait], protected_count: int) -> list[Association]:
+    """Return the inputs that predict a protected column beyond chance, strongest first."""
+    others = [trait for trait in inputs if trait.name != protected.name]
+    return [
+        proxy
+        for proxy in associations(others, _as_flags(protected))[:_MOST_PROXIES]
+        if proxy.strength >= _SOME_PROXY
+        and is_beyond_chance(proxy.p, len(others) * protected_count)
+    ]
 
 
 def _as_flags(trait: Trait) -> Trait:
@@ -189,5 +201,6 @@ def group_findings(own: Groups) -> list[Finding]:
             f"{'since' if own.is_read else 'but'} {names[0]!r} alone predicts it with "
             f"{strong[0].in_words}."
         )
-        found.append(Finding("proxy", [own.column, *names], said, "low"))
+        severity: Severity = "high" if strong[0].strength >= _NEAR_COPY else "medium"
+        found.append(Finding("proxy", [own.column, *names], said, severity))
     return found

@@ -16,8 +16,10 @@ from glassfold.data.kinds import Data
 from glassfold.data.notes import note
 from glassfold.ndarrays import Bools
 from glassfold.review.origin import Origin, fingerprint, name_of
+from glassfold.review.validation.association import MOST_ROWS
+from glassfold.review.validation.groups import find_proxies
 from glassfold.review.validation.leakage import leakage, overlap
-from glassfold.review.validation.profile import Profile
+from glassfold.review.validation.profile import Profile, some
 from glassfold.tasks.options import Options
 from glassfold.tasks.protocol import Setup, Task
 
@@ -47,12 +49,30 @@ class Provenance(NamedTuple):
         counts = int(is_seen.sum()), len(is_seen), profile.chance_of_repeats
         for finding in found + overlap(*counts, "test rows", SCORED_APART):
             note(finding.message)
-        return Provenance(replace(origin, recipe=_recipe(options)), profile, is_seen)
+        origin = replace(origin, recipe=_recipe(options), proxies=_proxies(setup, read))
+        return Provenance(origin, profile, is_seen)
 
     def of_network(self, task: Task, net: Network, setup: Setup) -> Origin:
         return replace(
             self.origin, profile=self.profile.with_predictions(task, net, setup).to_json()
         )
+
+
+def _proxies(setup: Setup, data: Data) -> dict[str, list[tuple[str, float]]]:
+    """Return the proxies of each protected column, as the training rows show them."""
+    task, examples = setup.task, setup.train
+    if not task.is_tabular:
+        return {}
+    examples = examples.at(some(len(examples.ys), MOST_ROWS))
+    protected = task.protected(examples, data, ())
+    inputs = task.traits(examples, data) if protected else []
+    return {
+        trait.name: [
+            (proxy.column, round(float(proxy.strength), 3))
+            for proxy in find_proxies(trait, inputs, len(protected))
+        ]
+        for trait in protected
+    }
 
 
 def versions() -> dict[str, str]:
