@@ -16,6 +16,7 @@ from numpy.typing import DTypeLike
 from glassfold.data.conventions import conventions
 from glassfold.data.readers.decimals import COMMA, OTHER, POINT, Votes, decimal_mark
 from glassfold.data.readers.packed import Packed, is_varied
+from glassfold.data.writing import unescape
 from glassfold.errors import GlassfoldError, in_prose
 from glassfold.ndarrays import Bools, Floats, Ints
 
@@ -56,7 +57,7 @@ def key(text: str) -> str:
 
 
 def name_key(name: str) -> str:
-    return key(str(name).replace("_", " "))
+    return key(unescape(str(name)).replace("_", " "))
 
 
 def _bare(text: str) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 import glassfold.limits as limits
 from glassfold.data.readers.cells import looks_numeric
 from glassfold.data.readers.sources import lines_of
+from glassfold.data.writing import unescape
 from glassfold.errors import GlassfoldError
 from glassfold.files import PathLike, source_name
 
@@ -68,7 +69,8 @@ def _records(lines: Iterable[str], delimiter: str, source: str) -> Iterator[Reco
         for row in reader:
             if len(read) > 1:
                 _check_quotes(read, delimiter, reader.line_num - len(read) + 1)
-            cells = list(map(str.strip, row))
+            may_be_escaped = len(read) > 1 or "'" in read[0]
+            cells = list(map(str.strip, map(unescape, row) if may_be_escaped else row))
             is_blank = not any(cells) and read[-1].strip() != '""'  # that is a lone missing cell
             if not is_blank and not _FENCE.fullmatch(read[0]):
                 yield reader.line_num, cells

@@ -11,6 +11,7 @@ import numpy as np
 from glassfold.data.notes import note
 from glassfold.data.readers.cells import FLAGS, Cells, category_key
 from glassfold.data.schema.columns import MOSTLY, are_flags, origin_for, read_numbers, without_stops
+from glassfold.data.writing import unescape
 from glassfold.errors import GlassfoldError, choose, counted, listed, unknown
 from glassfold.ndarrays import Floats
 
@@ -62,6 +63,8 @@ class Classes:
         exact = {label: number for number, label in enumerate(self.labels)}
         loose = {category_key(label): number for label, number in exact.items()}
         loose = {key.rstrip("."): number for key, number in loose.items()} | loose
+        # A label such as "'+ve", from a data frame, loses its apostrophe in another program's CSV.
+        loose = {unescape(key): number for key, number in loose.items()} | loose
         if are_flags(loose) and len(loose) == 2:
             meaning = {FLAGS[key]: number for key, number in loose.items()}
             loose = {key: meaning[flag] for key, flag in FLAGS.items()}
