@@ -1,0 +1,34 @@
+"""The rule of three: a model stores no value that fewer than three rows hold."""
+
+import numpy as np
+
+from glassfold.ndarrays import Floats
+
+FEWEST_HOLDERS = 3
+
+
+def microaggregate(values: Floats) -> Floats:
+    """Replace each number that fewer than three rows hold, so that a summary can be stored.
+
+    The numbers are taken in order, three at a time. A rare one becomes its group's mean; or, if
+    the group has a common number, that number, since a mean with it could be solved for the rare
+    one. Whole numbers stay whole, NaN stays NaN, and fewer than three numbers become NaN.
+
+    >>> microaggregate(np.array([0.5, 1.0, 3.0, 4.5, 7.0, 7.0, 7.0, np.nan])).tolist()
+    [1.5, 1.5, 1.5, 7.0, 7.0, 7.0, 7.0, nan]
+    """
+    result = np.full(len(values), np.nan)
+    order = np.argsort(values)[: np.count_nonzero(~np.isnan(values))]
+    if len(order) < FEWEST_HOLDERS:
+        return result
+    ordered = values[order].astype(float)
+    _, counts = np.unique(ordered, return_counts=True)
+    is_common = np.repeat(counts >= FEWEST_HOLDERS, counts)
+    starts = np.arange(len(order) // FEWEST_HOLDERS) * FEWEST_HOLDERS
+    sizes = np.diff(starts, append=len(order))
+    means = np.add.reduceat(ordered, starts) / sizes
+    means = means if np.any(ordered % 1) else means.round()
+    common = np.fmax.reduceat(np.where(is_common, ordered, np.nan), starts)
+    substitutes = np.repeat(np.where(np.isnan(common), means, common), sizes)
+    result[order] = np.where(is_common, ordered, substitutes)
+    return result
