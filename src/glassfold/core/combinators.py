@@ -67,7 +67,7 @@ class Chain(Network):
     def parts(self) -> Mapping[Key, Network]:
         return dict(enumerate(self.links))
 
-    def with_parts(self, *parts: Network) -> Any:
+    def _around(self, *parts: Network) -> Any:
         return chain(*parts, dom=self.dom)
 
 
@@ -98,7 +98,7 @@ class Parallel(Network):
     def parts(self) -> Mapping[Key, Network]:
         return dict(enumerate(self.lanes))
 
-    def with_parts(self, *parts: Network) -> Self:
+    def _around(self, *parts: Network) -> Self:
         return replace(self, lanes=parts)
 
 
@@ -127,7 +127,7 @@ class Named(Network):
     def parts(self) -> Mapping[Key, Network]:
         return {self.name: self.body}
 
-    def with_parts(self, *parts: Network) -> Self:
+    def _around(self, *parts: Network) -> Self:
         return replace(self, body=parts[0])
 
 
@@ -171,7 +171,7 @@ class Frozen(Network):
     def parts(self) -> Mapping[Key, Network]:
         return {"frozen": self.body}
 
-    def with_parts(self, *parts: Network) -> Any:
+    def _around(self, *parts: Network) -> Any:
         return Frozen.of(parts[0])
 
 
@@ -215,7 +215,7 @@ class Graph(Network):
     def parts(self) -> Mapping[Key, Network]:
         return dict(zip(self.names, self.boxes, strict=True))
 
-    def with_parts(self, *parts: Network) -> Self:
+    def _around(self, *parts: Network) -> Self:
         return replace(self, boxes=parts)
 
 
@@ -252,7 +252,7 @@ class Map(Network):
     def parts(self) -> Mapping[Key, Network]:
         return {"each": self.each}
 
-    def with_parts(self, *parts: Network) -> Self:
+    def _around(self, *parts: Network) -> Self:
         return replace(self, each=parts[0])
 
 
@@ -281,7 +281,7 @@ class Scan(Network):
     def parts(self) -> Mapping[Key, Network]:
         return {"cell": self.cell}
 
-    def with_parts(self, *parts: Network) -> Self:
+    def _around(self, *parts: Network) -> Self:
         return replace(self, cell=parts[0])
 
 
@@ -312,7 +312,7 @@ class Unfold(Network):
     def parts(self) -> Mapping[Key, Network]:
         return {"step": self.step}
 
-    def with_parts(self, *parts: Network) -> Self:
+    def _around(self, *parts: Network) -> Self:
         return replace(self, step=parts[0])
 
 
@@ -340,7 +340,7 @@ class TreeFold(Network):
     def parts(self) -> Mapping[Key, Network]:
         return {"leaf": self.leaf, "node": self.node}
 
-    def with_parts(self, *parts: Network) -> Self:
+    def _around(self, *parts: Network) -> Self:
         return replace(self, leaf=parts[0], node=parts[1])
 
 

@@ -14,7 +14,7 @@ from glassfold.core.paths import Key, Path, spell
 from glassfold.core.precision import DOUBLE, SINGLE, Float, as_weights, check_float
 from glassfold.core.types import Array, Mismatch, Type, check_type, flattening, remedy
 from glassfold.core.values import Numeric, Value, is_traced
-from glassfold.errors import GlassfoldError, unknown, whole_number
+from glassfold.errors import GlassfoldError, counted, unknown, whole_number
 from glassfold.ndarrays import Bools
 
 Term: TypeAlias = "Architecture | Network"
@@ -199,6 +199,15 @@ class Network(eqx.Module):
             >>> net.with_parts(linear, gf.tanh.init(linear.cod))
             <Network dense >> tanh: Array(4) -> Array(3)>
         """
+        if len(parts) != (count := len(self.parts)):
+            raise GlassfoldError(
+                f"with_parts was given {counted(len(parts), 'part')}, but this {self.kind} has "
+                f"{count:,}. Give one for each of .parts, in order, with those that stay as well."
+            )
+        return self._around(*parts)
+
+    def _around(self, *parts: "Network") -> Self:
+        """Build this node again, around as many parts as it has."""
         return self
 
     @property
