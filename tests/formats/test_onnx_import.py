@@ -327,3 +327,33 @@ def test_external_weights_are_read_only_from_the_models_folder(tmp_path):
             imported(location)
     with pytest.raises(gf.GlassfoldError, match="Put that file beside it"):
         imported("absent.bin")
+
+
+def test_a_hubs_cache_of_links_is_read_but_no_link_that_leaves_it(tmp_path):
+    repository = tmp_path / "hub" / "models--a--b"
+    snapshot, shared = repository / "snapshots" / "main" / "onnx", tmp_path / "hub" / "blobs" / "ab"
+    for folder in (snapshot, shared, repository / "blobs"):
+        folder.mkdir(parents=True)
+    model = onnx.load(written(tmp_path, AFFINE))
+    weights = model.graph.initializer[0]
+    weights.ClearField("float_data")
+    weights.data_location = onnx.TensorProto.EXTERNAL
+    for key, value in {"location": "model.onnx_data", "offset": "4", "length": "8"}.items():
+        weights.external_data.add(key=key, value=value)
+    (repository / "blobs" / "1").write_bytes(model.SerializeToString())
+    (snapshot / "model.onnx").symlink_to("../../../blobs/1")
+    (snapshot / "model.onnx_data").symlink_to("../../../blobs/2")
+    blob = repository / "blobs" / "2"
+
+    def imported(file):
+        blob.unlink(missing_ok=True)
+        np.array([0, 3, 4, 0], "<f4").tofile(file)
+        if file != blob:
+            blob.symlink_to(file)
+        return gf.from_onnx(snapshot / "model.onnx")
+
+    for file in (blob, shared / "abcd"):
+        assert imported(file).transition.tolist() == [[3, 4, 5]]
+    for file in (tmp_path / "private.bin", tmp_path / "hub" / "token"):
+        with pytest.raises(gf.GlassfoldError, match="outside its own folder"):
+            imported(file)

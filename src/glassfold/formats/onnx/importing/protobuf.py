@@ -1,6 +1,7 @@
 """An ONNX file as a checked model, with the nodes that its outputs need."""
 
 import functools
+import os
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +14,7 @@ from onnx import external_data_helper, helper, numpy_helper
 
 import glassfold.limits as limits
 from glassfold.errors import GlassfoldError
-from glassfold.files import PathLike, read_unzipped
+from glassfold.files import PathLike, opened, read_unzipped
 
 
 class Node(NamedTuple):
@@ -86,21 +87,37 @@ def _tensors(message: Any) -> Iterator[onnx.TensorProto]:
 
 
 def _load_beside(tensor: onnx.TensorProto, path: Path) -> None:
-    folder = path.absolute().parent.resolve()
-    locations = [entry.value for entry in tensor.external_data if entry.key == "location"]
-    for location in locations:
-        if not (file := (folder / location).resolve()).is_relative_to(folder):
-            raise GlassfoldError(
-                f"{path} keeps weights in {location!r}, outside its own folder. Move them in."
-            )
-        if not file.is_file():
-            raise GlassfoldError(
-                f"{path} keeps its weights in {location!r}. Put that file beside it."
-            )
-        limits.check_limit(str(file), file.stat().st_size, limits.FILE_BYTES, "bytes")
-    external_data_helper.load_external_data_for_tensor(tensor, str(folder))
+    """Read a tensor's bytes from the file that it names. ONNX's own loader refuses any link."""
+    stored = external_data_helper.ExternalDataInfo(tensor)
+    file = _file_of_weights(path, stored.location)
+    with opened(file, limits.FILE_BYTES) as content:
+        content.seek(stored.offset or 0)
+        tensor.raw_data = content.read(min(stored.length or limits.FILE_BYTES, file.stat().st_size))
     tensor.data_location = onnx.TensorProto.DEFAULT
     del tensor.external_data[:]
+
+
+def _file_of_weights(path: Path, location: str) -> Path:
+    """Find a file that the model names, unless the name or a link leads away from the model.
+
+    In a hub's cache each file of a snapshot is a link into a folder of blobs: that of its
+    repository, or the one that all the repositories share.
+    """
+    folder = path.absolute().parent.resolve()
+    repositories = [above.parent for above in folder.parents if above.name == "snapshots"]
+    blobs = [root / "blobs" for each in repositories for root in (each, each.parent)]
+    named = Path(os.path.normpath(folder / location))
+    file = named.resolve()
+    is_near = file.parent == path.resolve().parent or any(
+        map(file.is_relative_to, [folder, *blobs])
+    )
+    if not (named.is_relative_to(folder) and is_near):
+        raise GlassfoldError(
+            f"{path} keeps weights in {location!r}, outside its own folder. Move them in."
+        )
+    if not file.is_file():
+        raise GlassfoldError(f"{path} keeps its weights in {location!r}. Put that file beside it.")
+    return file
 
 
 def _attribute(attribute: onnx.AttributeProto) -> Any:
