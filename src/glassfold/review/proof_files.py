@@ -1,7 +1,6 @@
 """A counterexample in the format that its file name says, and the competition's result file."""
 
 import csv
-import gzip
 import io
 import json
 from pathlib import Path
@@ -10,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from glassfold.errors import GlassfoldError
-from glassfold.files import PathLike, write_atomically
+from glassfold.files import PathLike
+from glassfold.formats.endings import write_zipped_if_named
 from glassfold.review.proofs import Proofs, is_picture
 
 # In each, the first is for a name with no ending.
@@ -39,22 +39,21 @@ def ending_of(path: PathLike, endings: tuple[str, ...]) -> str:
 
 def save_counterexample(proofs: Proofs, path: PathLike) -> None:
     endings = OF_PROPERTIES if proofs._witness else endings_for(proofs.counterexample)
-    _write(path, _content(proofs, ending_of(path, endings)))
+    write_zipped_if_named(path, _content(proofs, ending_of(path, endings)))
 
 
 def save_rows(rows: dict[str, Any] | list[dict[str, Any]], path: PathLike) -> None:
     is_json = ending_of(path, OF_ROWS) == ".json"
-    _write(path, (json.dumps(rows) + "\n" if is_json else _csv_of_rows(rows)).encode())
+    write_zipped_if_named(
+        path, (json.dumps(rows) + "\n" if is_json else _csv_of_rows(rows)).encode()
+    )
 
 
 def save_results(proofs: Proofs, path: PathLike) -> None:
     word = "timeout" if proofs._is_late else proofs._details["result"]
-    _write(path, f"{word}\n{proofs._witness.text() if proofs._witness else ''}".encode())
-
-
-def _write(path: PathLike, content: bytes) -> None:
-    is_zipped = Path(path).suffix.lower() == ".gz"
-    write_atomically(path, gzip.compress(content, mtime=0) if is_zipped else content)
+    write_zipped_if_named(
+        path, f"{word}\n{proofs._witness.text() if proofs._witness else ''}".encode()
+    )
 
 
 def _content(proofs: Proofs, ending: str) -> bytes:

@@ -14,8 +14,9 @@ from glassfold.data.schema.targets import Classes, Quantity
 from glassfold.decoding.decode import decode
 from glassfold.decoding.parts import parts_of
 from glassfold.errors import GlassfoldError, require_extra
-from glassfold.files import PathLike, check_writable, write_atomically
+from glassfold.files import PathLike, check_writable
 from glassfold.formats.agreement import largest_difference
+from glassfold.formats.endings import ONNX, check_ending, write_zipped_if_named
 from glassfold.formats.onnx.exporting import trial
 from glassfold.tasks.outputs import probabilities
 
@@ -39,6 +40,7 @@ def deploy(deployment: Deployment, path: PathLike) -> float | None:
     require_extra("onnx", "onnx")
     from glassfold.formats.onnx.exporting.exporter import exported
 
+    check_ending(path, ONNX)
     check_writable(path)
     net, target, greedy = deployment.net, deployment.target, deployment.greedy
     described: dict[str, Any] = {"classes": target.values()} if isinstance(target, Classes) else {}
@@ -63,7 +65,7 @@ def deploy(deployment: Deployment, path: PathLike) -> float | None:
             raise GlassfoldError(
                 "In onnxruntime the export gives another result, so it was not written."
             )
-    write_atomically(path, content)
+    write_zipped_if_named(path, content)
     return difference
 
 

@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from glassfold.errors import GlassfoldError, require_extra
-from glassfold.files import PathLike, check_writable, write_atomically
+from glassfold.files import PathLike, check_writable
+from glassfold.formats.endings import ONNX, check_ending, write_zipped_if_named
 
 if TYPE_CHECKING:
     from glassfold.core.term import Network
@@ -26,7 +27,7 @@ def to_onnx(
 
     Args:
         net: The network. It cannot hold a Python function as an activation.
-        path: The file to write, such as "net.onnx".
+        path: The file to write, such as "net.onnx" or "net.onnx.gz".
         lengths: Whether to add an input for the length of each sequence or tree. Without it, those
             of one batch are equally long.
         greedy: A number of steps. With it, an encoder–decoder is written as the unfold from a
@@ -44,8 +45,9 @@ def to_onnx(
     from glassfold.formats.onnx.exporting.exporter import exported
 
     check_network(net)
+    check_ending(path, ONNX)
     check_writable(path)
-    write_atomically(path, exported(net, lengths=lengths, greedy=greedy))
+    write_zipped_if_named(path, exported(net, lengths=lengths, greedy=greedy))
 
 
 def from_onnx(

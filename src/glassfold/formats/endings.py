@@ -1,0 +1,39 @@
+"""The ending of a file's name says its format, so nothing is written under another format's."""
+
+import gzip
+from collections.abc import Sequence
+from pathlib import Path
+
+from glassfold.errors import GlassfoldError
+from glassfold.files import PathLike, write_atomically
+
+CSV, HTML, ONNX = (".csv", ".txt"), (".html", ".htm"), (".onnx", ".onnx.gz")
+# A model file may have any name but one of these.
+_OTHER_FORMATS = frozenset(
+    ".csv .gz .h5 .html .joblib .json .keras .mlmodel .npy .npz .onnx .parquet .pb .pdf .pickle "  # noqa: SIM905
+    ".pkl .pmml .pt .pth .py .skops .sql .svg .tflite .tsv .xlsx .xml .zip".split()
+)
+
+
+def check_ending(path: PathLike, endings: Sequence[str]) -> None:
+    """Refuse a name that has an ending, but none of these."""
+    if Path(path).suffix and not Path(path).name.lower().endswith(tuple(endings)):
+        raise GlassfoldError(
+            f"Cannot write {path}: this is only written as {endings[0][1:].upper()}, so the name "
+            f"must end in {' or '.join(endings)}."
+        )
+
+
+def check_model_ending(path: PathLike) -> None:
+    """Refuse a name for a model file that says another format."""
+    if (ending := Path(path).suffix.lower()) in _OTHER_FORMATS:
+        hint = " For ONNX, export the model." * (ending == ".onnx")
+        raise GlassfoldError(
+            f"Cannot write {path}: a model file is no {ending} file. End its name in .gf.{hint}"
+        )
+
+
+def write_zipped_if_named(path: PathLike, content: bytes) -> None:
+    """Write the file, with gzip if its name ends in .gz."""
+    is_zipped = Path(path).suffix.lower() == ".gz"
+    write_atomically(path, gzip.compress(content, mtime=0) if is_zipped else content)

@@ -1,0 +1,39 @@
+"""Nothing is written under a name that says another format."""
+
+import gzip
+
+import onnx
+import pytest
+
+import glassfold as gf
+from glassfold.cli import main
+from glassfold.model.bare import Bare
+
+NET = gf.layer([[2.0, 1.0]])
+
+
+def status_of(command):
+    with pytest.raises(SystemExit) as stopped:
+        main(command.split())
+    return stopped.value.code
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    gf.save(NET, "net.gf")
+
+
+@pytest.mark.parametrize("name", ["model.sql", "model.pmml", "model.onnx.json", "model.gz"])
+def test_onnx_is_not_written_under_another_formats_name(name, tmp_path, capsys):
+    for export in (Bare(NET).export, lambda path: gf.to_onnx(NET, path)):
+        with pytest.raises(gf.GlassfoldError, match="only written as ONNX"):
+            export(name)
+    assert status_of(f"export net.gf --out {name}") == 2
+    assert "must end in .onnx" in capsys.readouterr().err and not (tmp_path / name).exists()
+
+
+def test_an_export_is_gzipped_if_its_name_says_so(tmp_path):
+    Bare(NET).export("a.ONNX.gz"), gf.to_onnx(NET, "b.onnx.gz")
+    for name in ("a.ONNX.gz", "b.onnx.gz"):
+        assert onnx.load_from_string(gzip.decompress((tmp_path / name).read_bytes())).graph.node
