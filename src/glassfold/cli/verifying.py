@@ -5,6 +5,7 @@ Typer takes a third of the time of an easy query of the competition.
 
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -94,9 +95,7 @@ def prove(
     try:
         if results is not None:
             proof_files.save_results(proofs, results)
-        if out is not None and proofs.counterexample is not None:
-            proof_files.save_counterexample(proofs, out)
-            tell(f"Wrote the counterexample to {out}.")
+        _write_counterexample(proofs, out, partial(proof_files.save_counterexample, proofs))
     finally:  # a file that cannot be written must not cost the result
         say_result(proofs, as_json)
     return _EXIT_STATUS.get(str(proofs.verdict), 0)
@@ -111,12 +110,22 @@ def _guarantee(
         proof_files.ending_of(out, proof_files.OF_ROWS)
     found: Any = model.verify(data, **options)
     try:
-        if out is not None and found.counterexample is not None:
-            proof_files.save_rows(found._rows_to_save, out)
-            tell(f"Wrote the counterexample to {out}.")
+        _write_counterexample(found, out, partial(proof_files.save_rows, found._rows_to_save))
     finally:
         say_result(found, as_json)
     return _EXIT_STATUS.get(found.verdict, 0)
+
+
+def _write_counterexample(result: Any, out: Path | None, save: Callable[[Path], None]) -> None:
+    """If there is none, an earlier run's file is removed, since it would pass for this run's."""
+    if out is None:
+        return
+    if result.counterexample is not None:
+        save(out)
+        tell(f"Wrote the counterexample to {out}.")
+    elif out.is_file() and not out.absolute().is_relative_to("/dev"):
+        out.unlink()
+        tell(f"This run has no counterexample, so the earlier {out} was removed.")
 
 
 def _opened(model: Path) -> "Reviewable":

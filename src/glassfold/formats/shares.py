@@ -1,7 +1,7 @@
 """A first layer in which each column adds a vector of its own, as most preprocessing does."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,10 @@ class Share(NamedTuple):
     rows: Floats | None = None
     blank: Floats | None = None  # None if the source takes no blank
     unseen: Floats | None = None  # likewise, for any other category
+    blank_as: Any = np.nan  # what the source knows a blank as: NaN, or None
+    matching: Literal["loose", "exact", "number"] | None = (
+        None  # how a cell finds its category, if the source says so
+    )
 
 
 def lookup(rows: Floats) -> Network:

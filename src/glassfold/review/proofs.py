@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, final
 
 import numpy as np
 
-from glassfold.errors import aligned, counted, named
+from glassfold.errors import aligned, counted, listed, named
 from glassfold.formats.vnnlib.declarations import Witness
 from glassfold.verification.solver.deciding import PROVED, REFUTED, UNKNOWN
 
@@ -185,6 +185,10 @@ class Proofs:
         else:
             rows = [["", "was", "becomes"], *self._changes()]
         rest = f"\n… and {len(rows) - MOST_LINES:,} more" * (len(rows) > MOST_LINES)
+        if outside := details.get("counterexample_outside_domain"):
+            rest += (
+                f"\nIt is outside the model's domain in {listed(outside)}, so it may never occur."
+            )
         return f"{heading}\n{aligned(rows[:MOST_LINES])}{rest}"
 
 

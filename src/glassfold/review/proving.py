@@ -47,6 +47,10 @@ def prove_rows(
     is_class = within is None and net.cod.size > 1
     labels = range(net.cod.size) if classes is None else classes.values()
     xs = batch_of(net.dom, subject.inputs(positions)[0], precision_of(net))
+    if perturbation.check is not None:
+        for i, position in enumerate(positions.tolist()):
+            radius = perturbation.around(net.dom, xs[i : i + 1]).radius
+            perturbation.check(subject.picture(position), radius)
     within = None if within is None else amount_or_share("within", within)
     near = None if within is None else NearCentre(*amount_and_share(within), -origin)
     claim = keeps_class() if is_class else near or in_range()
@@ -67,7 +71,9 @@ def prove_rows(
     def readable(i: int, x: Value) -> Any:
         position = int(positions[i])
         written: Any = perturbation.readable(x, example(xs, i), subject.picture(position))
-        return subject.ids(position) | written if isinstance(written, dict) else written
+        if isinstance(written, dict):
+            return subject.ids(position) | subject.written(position) | written
+        return written
 
     verdicts = found.verdicts if is_class or within is not None else [None] * len(positions)
     ys = np.asarray(net.batch(subject.inputs(positions)[0]))
@@ -99,6 +105,8 @@ def prove_rows(
         counterexample, original = readable(i, x), readable(i, example(xs, i))
         details |= {"counterexample_row": rows[i]["row"], "counterexample_prediction": said(net(x))}
         details |= {"counterexample_ids": rows[i]["ids"]} if "ids" in rows[i] else {}
+        if outside := perturbation.outside(counterexample):
+            details["counterexample_outside_domain"] = outside
     most = f"{within:g}" if isinstance(within, float) else within
     stated = None if within is None else f"the prediction moves by at most {most}"
     stated = "the predicted class does not change" if is_class else stated

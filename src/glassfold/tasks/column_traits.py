@@ -4,46 +4,37 @@ import numpy as np
 import pandas as pd
 
 from glassfold.data.notes import silence
-from glassfold.data.readers.cells import Cells, category_key
-from glassfold.data.schema.columns import CategoryColumn, Column, NumberColumn, days_of, outside
+from glassfold.data.readers.cells import Cells
+from glassfold.data.schema.columns import CategoryColumn, Column, NumberColumn
 from glassfold.data.schema.inference import infer_column
-from glassfold.tasks.traits import MISSING, Trait
+from glassfold.tasks.traits import MISSING, Kind, Trait
 
 
 def trait_of(column: Column, cells: Cells) -> Trait:
     if isinstance(column, CategoryColumn):
         return _category(column, cells)
     with silence():  # encoding the cells has told of them
-        is_number = isinstance(column, NumberColumn)
-        values = (
-            column.read(cells)
-            if isinstance(column, NumberColumn)
-            else days_of(cells, column.day_first, column.zone)
-        )
-    is_outside = outside(values, column.range) & ~(np.isnan(values) & column.has_missing)
-    return Trait(column.name, values, "number" if is_number else "date", is_outside=is_outside)
+        values = column.read(cells)
+    kind: Kind = "number" if isinstance(column, NumberColumn) else "date"
+    return Trait(column.name, values, kind, is_outside=column.outside_domain(cells))
 
 
 def _category(column: CategoryColumn, cells: Cells) -> Trait:
-    """A value that training did not see gets a label after the others."""
+    """A value that the column has no name for gets a label after the others."""
     labels = [name or MISSING for name in (*column.names, *column.rare)]
-    known, others = (
-        len(labels),
-        {level: len(column.levels) + i for i, level in enumerate(column.rare)},
-    )
+    known, new = len(labels), dict[str, int]()
 
     def place(text: str) -> int:
-        if 0 <= (token := column.token_of(text)) < len(column.levels):
-            return token
-        key = category_key(text)
-        key = key.rstrip(".") if key not in others and key.rstrip(".") in others else key
-        if others.setdefault(key, len(labels)) == len(labels):
+        if (found := column.place_of(text)) >= 0:
+            return found
+        if (key := column.key_of(text)) not in new:
+            new[key] = len(labels)
             labels.append(text if key else MISSING)
-        return others[key]
+        return new[key]
 
-    places = cells.each(place, float)
-    is_outside = (places >= known) & (bool(column.rare) or not column.pools_rare)
-    return Trait(column.name, places, "category", tuple(labels), is_outside)
+    places = column.as_matched(cells).each(place, float)
+    is_outside = column.outside_domain(cells)
+    return Trait(column.name, places, "category", tuple(labels), is_outside, known)
 
 
 def unread_trait(cells: Cells) -> Trait:

@@ -81,10 +81,11 @@ def deciding(target: Target | None, net: Network) -> Network:
 
 
 def decisions(target: Classes, logits: Numeric) -> Ints:
-    """Rounded as in `deciding`, so that a proof is about this very choice."""
+    """Logits in the network's own precision round as in `deciding`, which a proof is about."""
     if target.threshold is None:
         return np.argmax(logits, axis=1)
-    return np.argmax(np.asarray(logits, np.float32) + _handicaps(target)[None], axis=1)
+    logits = np.asarray(logits)
+    return np.argmax(logits + _handicaps(target).astype(logits.dtype)[None], axis=1)
 
 
 def explained(target: Target, net: Network) -> Outputs:

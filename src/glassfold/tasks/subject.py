@@ -42,6 +42,7 @@ class Subject:
     unusable: Callable[[int], str | None] = lambda position: None  # why a row has no input
     substitutes: Callable[[int], list[str]] | None = None  # what was used for each cell of a row
     ids: Callable[[int], dict[str, Any]] = lambda position: {}  # by column, what names a row
+    written: Callable[[int], dict[str, Any]] = lambda position: {}  # a row, as `predict` reads it
     # The same from the network's embeddings onward. There one baseline can stand for all the
     # training rows, so an explanation takes one pass.
     embedded: "Subject | None" = None

@@ -24,6 +24,7 @@ class Trait:
     kind: Kind = "number"
     labels: tuple[str, ...] = ()
     is_outside: Bools | None = None  # of the model's domain, if this is one of its inputs
+    known_labels: int | None = None  # how many of the labels, from the first, the model names
 
     def at(self, positions: Ints | Bools) -> "Trait":
         is_outside = None if self.is_outside is None else self.is_outside[positions]

@@ -112,7 +112,7 @@ def usual_amount(values: np.ndarray) -> float:
 
 def described(amounts: Mapping[str, float | str]) -> list[str]:
     return [
-        f"{name} takes any value"
+        f"{name} takes any value that training saw"
         if by == ANY
         else f"{name} moves by up to {by if isinstance(by, str) else figure(float(by), 6)}"
         for name, by in amounts.items()
@@ -132,11 +132,15 @@ class Perturbation:
     near: Neighbourhood
     description: list[str]
     # From an input, the example that it is near and that one's picture, to what the user would
-    # write: a dict for a row, a list of them for a window, or an array.
+    # write: a dict of a row's changed cells, a list of them for a window, or an array.
     readable: Callable[[Value, Value, Picture], object] = lambda x, *_: np.asarray(x)
     frozen: Callable[[Value], Bools] | None = None  # by row and entry: what cannot vary after all
     is_whole: Bools | bool = False  # by entry: what moves in whole steps only
     further: Callable[[Value], Value] | None = None  # of a batch: what its shares add to the radius
+    # Of a row that the user would write: its columns whose values are outside the model's domain.
+    outside: Callable[[Any], list[str]] = lambda row: []
+    # Given a row's picture and its radius, this raises if `predict` could repair the varied row.
+    check: Callable[[Picture, Value], None] | None = None
 
     def around(self, dom: Type, xs: Value) -> Neighbourhood:
         """Spread over a batch in float64."""

@@ -1,26 +1,64 @@
-"""A table's schema: the kinds of column, and how each becomes numbers."""
+"""A table's schema: the kinds of column, how each becomes numbers, and which values it covers.
+
+Predictions, flags, drift and proofs all read a cell through its column, so they cannot disagree.
+"""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeAlias, final
+from typing import Literal, NamedTuple, TypeAlias, final
 
 import numpy as np
 import pandas as pd
 
 from glassfold.data.notes import silence, tally
-from glassfold.data.readers.cells import FLAGS, Cells, category_key, key
+from glassfold.data.readers.cells import FLAGS, Cells, category_key, key, plain_number
 from glassfold.data.readers.dates import day_first, local_dates
 from glassfold.data.readers.decimals import COMMA, OTHER, POINT
+from glassfold.data.writing import escape
 from glassfold.errors import GlassfoldError, counted, listed
-from glassfold.ndarrays import Bools, Floats
+from glassfold.ndarrays import Bools, Floats, Ints
 
+DAY = 86_400  # seconds
 MOSTLY = 0.8  # the share of a column's cells that must be numbers, or dates, for it to be such
 _LARGEST = 1e30  # leaves room to standardise in float32
 WILD = 20  # a wild number lies this many times further from the middle than any usual one
 
 # A column's numbers, and its tokens: arrays with an entry for each row.
 Encoded: TypeAlias = tuple[list[Floats], list[np.ndarray]]
+
+# How a cell finds its category: in any case and spacing, by its exact text, or by its value.
+Matching: TypeAlias = Literal["loose", "exact", "number"]
+# The texts of a file that `pandas.read_csv` hands to a pipeline as NaN.
+BLANK_TO_PANDAS = frozenset(
+    ["", "#N/A", "#N/A N/A", "#NA", "-1.#IND", "-1.#QNAN", "-NaN", "-nan", "1.#IND", "1.#QNAN"]
+) | {"<NA>", "N/A", "NA", "NULL", "NaN", "None", "n/a", "nan", "null"}
+
+
+class Extent(NamedTuple):
+    """The values of a number, or of a date in days, that are in a model's domain."""
+
+    low: float
+    high: float
+    is_whole: bool
+    allows_missing: bool
+
+    def excludes(self, values: Floats) -> Bools:
+        """Tell which values lie outside the domain. NaN stands for a missing value."""
+        is_inside = (self.low <= values) & (values <= self.high)
+        if self.is_whole:
+            is_inside &= values == np.floor(values)
+        return np.where(np.isnan(values), not self.allows_missing, ~is_inside)
+
+    def including(self, values: Floats) -> "Extent":
+        """Widen the extent until it holds these values."""
+        present = values[np.abs(values) <= _LARGEST]
+        return Extent(
+            float(present.min(initial=self.low)),
+            float(present.max(initial=self.high)),
+            self.is_whole and bool(np.all(present % 1 == 0)),
+            self.allows_missing or bool(np.isnan(values).any()),
+        )
 
 
 def origin_for(values: Floats) -> float:
@@ -81,6 +119,16 @@ class NumberColumn:
     has_wild: bool = False  # whether training had wild ones, which the network then sets apart
     range: tuple[float, float] | None = None  # the least and the greatest in training
     is_clipped: bool = False  # whether the network takes what is outside that as its nearer end
+    domain: tuple[float, float, bool, bool] | None = None  # the extent, if not that of training
+
+    @property
+    def extent(self) -> Extent:
+        trained = *(self.range or (-np.inf, np.inf)), self.whole, self.has_missing
+        return Extent(*(self.domain or trained))
+
+    def covering(self, cells: Cells) -> "NumberColumn":
+        """Widen the column's domain until it holds these cells."""
+        return replace(self, domain=self.extent.including(cells.numbers(*self._written(cells))))
 
     @property
     def token_counts(self) -> list[int]:
@@ -100,10 +148,12 @@ class NumberColumn:
         filled = _filled(cells, values, self.median, self.has_missing)
         return [filled - self.origin], [np.isnan(values)] * self.has_missing
 
-    def doubts(self, cells: Cells) -> Bools:
-        """Which cells are blank, unreadable or out of range."""
-        values = cells.numbers(*self._written(cells))
-        return outside(values, self.range) | (self.are_wild(values) & (self.range is None))
+    def outside_domain(self, cells: Cells) -> Bools:
+        return self.extent.excludes(cells.numbers(*self._written(cells)))
+
+    def unrecognised(self, cells: Cells) -> Bools:
+        """Tell which cells are blank or hold no number."""
+        return ~cells.are_numbers()
 
     def are_wild(self, values: Floats) -> Bools:
         middle, reach = self.usual or (0.0, np.inf)
@@ -121,7 +171,7 @@ class NumberColumn:
 
     def substitutes(self, cells: Cells) -> np.ndarray:
         """What the model uses in place of each cell; "" where it uses what the cell says."""
-        values = cells.numbers()
+        values = cells.numbers(*self._written(cells))
         wild = np.where(self.are_wild(values) & self.has_wild, "an average", "")
         if self.is_clipped and self.range:
             ends = [f"{end:.10g}" for end in self.range]
@@ -129,8 +179,8 @@ class NumberColumn:
         return np.where(np.isnan(values), f"{self.median:.6g}", wild)
 
     def describe(self) -> str:
-        kind = "whole number" if self.whole and self.range else "number"
-        kind += " from {:.10g} to {:.10g}".format(*self.range) if self.range else ""
+        kind = "whole number" if self.extent.is_whole and self.range else "number"
+        kind += " from {:.10g} to {:.10g}".format(*self.extent) if self.range else ""
         return kind + f", {self.median:.6g} and a flag where missing" * self.has_missing
 
 
@@ -146,24 +196,44 @@ class DateColumn:
     has_missing: bool
     zone: str | None = None  # whose clock and calendar count, if not those of UTC
     range: tuple[float, float] | None = None  # the first and the last in training, in days
+    domain: tuple[float, float, bool, bool] | None = None  # the extent, if not that of training
+
+    @property
+    def extent(self) -> Extent:
+        trained = *(self.range or (-np.inf, np.inf)), not self.has_hours, self.has_missing
+        return Extent(*(self.domain or trained))
+
+    def covering(self, cells: Cells) -> "DateColumn":
+        """Widen the column's domain until it holds these cells."""
+        with silence():
+            return replace(self, domain=self.extent.including(self.read(cells)))
+
+    def read(self, cells: Cells) -> Floats:
+        """Return the days since 1970, to the nearest second, with NaN for what is missing."""
+        return to_the_second(days_of(cells, self.day_first, self.zone))
 
     @property
     def token_counts(self) -> list[int]:
         return [12, 7] + [24] * self.has_hours + [2] * self.has_missing
 
     def encode(self, cells: Cells) -> Encoded:
-        days = days_of(cells, self.day_first, self.zone)
+        days = self.read(cells)
         filled = _filled(cells, days, self.median, self.has_missing)
         return [filled - self.median], self.calendar(filled) + [np.isnan(days)] * self.has_missing
 
     def calendar(self, days: Floats) -> list[np.ndarray]:
-        when = pd.DatetimeIndex(np.round(days * 86400).astype("datetime64[s]"))
+        when = pd.DatetimeIndex(np.round(days * DAY).astype("datetime64[s]"))
         parts = [when.month - 1, when.day_of_week] + [when.hour] * self.has_hours
         return [part.to_numpy() for part in parts]
 
-    def doubts(self, cells: Cells) -> Bools:
+    def outside_domain(self, cells: Cells) -> Bools:
         with silence():
-            return outside(days_of(cells, self.day_first, self.zone), self.range)
+            return self.extent.excludes(self.read(cells))
+
+    def unrecognised(self, cells: Cells) -> Bools:
+        """Tell which cells are blank or hold no date."""
+        with silence():
+            return np.isnan(self.read(cells))
 
     def substitutes(self, cells: Cells) -> np.ndarray:
         dates, _ = local_dates(cells, self.day_first)
@@ -171,13 +241,15 @@ class DateColumn:
 
     def describe(self) -> str:
         parts = "date: its place in time, month, weekday" + ", hour" * self.has_hours
-        return parts + f", in {self.zone}" * bool(self.zone)
+        parts += f", in {self.zone}" * bool(self.zone)
+        if self.range is None:
+            return parts
+        first, last = (np.datetime64(int(end // 1), "D") for end in self.extent[:2])
+        return f"{parts}; from {first} to {last}"
 
 
-def outside(values: Floats, ends: tuple[float, float] | None) -> Bools:
-    """NaN is outside any range."""
-    low, high = ends or (-np.inf, np.inf)
-    return ~((low <= values) & (values <= high))
+def to_the_second(days: Floats) -> Floats:
+    return np.round(days * DAY) / DAY
 
 
 def days_of(cells: Cells, trained: bool | None, zone: str | None) -> Floats:
@@ -220,7 +292,9 @@ class CategoryColumn:
     is_flag: bool
     pools_rare: bool  # whether training rows had other values too, so that the last token is known
     spellings: tuple[str, ...] = ()  # of each level, the one that the training rows used most
-    rare: tuple[str, ...] = ()  # those other values
+    rare: tuple[str, ...] = ()  # those other values, as far as enough rows held them to be named
+    has_unnamed: bool = False  # whether the model's file of data had values that are in neither
+    matching: Matching = "loose"  # an imported encoder's categories match as it matches them
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -230,39 +304,77 @@ class CategoryColumn:
     def token_counts(self) -> list[int]:
         return [len(self.levels) + 1]
 
+    @property
+    def allows_unnamed(self) -> bool:
+        """Whether the domain holds the values that the column has no name for."""
+        return self.has_unnamed or (self.pools_rare and not self.rare)
+
     @cached_property
     def _places(self) -> dict[str, int]:
-        rare = dict.fromkeys(self.rare, len(self.levels))
-        return rare | {level: token for token, level in enumerate(self.levels)}
+        return {level: place for place, level in enumerate((*self.levels, *self.rare))}
 
-    def token_of(self, text: str) -> int:
-        """−1 for a value that training did not see."""
-        level, places = category_key(text), self._places
+    def key_of(self, text: str) -> str:
+        """Return one spelling for all the texts that the column takes as the same value."""
+        if self.matching == "exact":
+            return text
+        level = category_key(text)
         level = FLAGS.get(level, level) if self.is_flag else level
-        spellings = key(text), level, level.rstrip(".") or level  # a level may be "#num!"
-        return next((places[spelling] for spelling in spellings if spelling in places), -1)
+        # A level may be "#num!", which is otherwise a blank, or begin with an apostrophe.
+        spellings = key(text), level, level.rstrip(".") or level, escape(level)
+        return next((spelling for spelling in spellings if spelling in self._places), level)
 
-    def _tokens(self, cells: Cells) -> np.ndarray:
-        return cells.each(self.token_of, int)
+    def place_of(self, text: str) -> int:
+        """Return a value's place among the levels and then the rare values, or −1 if in neither."""
+        return self._places.get(self.key_of(text), -1)
+
+    def as_matched(self, cells: Cells) -> Cells:
+        """Respell the cells as the texts that are looked up."""
+        if self.matching == "loose":
+            return cells
+        if self.matching == "number":
+            numbers = pd.Series(cells.numbers()).map(plain_number, na_action="ignore")
+            texts = np.where(numbers.isna(), cells.texts(), numbers)
+        elif cells.typed is not None:  # a data frame's text keeps its spaces
+            given = cells.typed.to_numpy(object)
+            texts = np.where([isinstance(cell, str) for cell in given], given, cells.texts())
+        else:  # a file's text has lost its spaces, and the apostrophe before a formula
+            known = {level.strip(): level for level in self.levels}
+            known = dict.fromkeys(BLANK_TO_PANDAS, "") | known
+            texts = cells.each(lambda text: known.get(text, known.get(escape(text), text)))
+        return Cells(cells.name, texts, cells.index, cells.source)
+
+    def places(self, cells: Cells) -> Ints:
+        return self.as_matched(cells).each(self.place_of, int)
+
+    def tokens_at(self, places: Ints) -> Ints:
+        return np.where(places < 0, len(self.levels), np.minimum(places, len(self.levels)))
+
+    def covering(self, cells: Cells) -> "CategoryColumn":
+        """Widen the column's domain until it holds these cells."""
+        return replace(self, has_unnamed=self.has_unnamed or bool(np.any(self.places(cells) < 0)))
+
+    def outside_domain(self, cells: Cells) -> Bools:
+        return (self.places(cells) < 0) & (not self.allows_unnamed)
+
+    def unrecognised(self, cells: Cells) -> Bools:
+        """Tell which cells are blank, or hold a value that the column has no name for."""
+        return (self.places(cells) < 0) | (cells.keys() == "")
 
     def substitutes(self, cells: Cells) -> np.ndarray:
-        is_other = np.isin(self._tokens(cells), (-1, len(self.levels)))
+        is_other = self.tokens_at(self.places(cells)) == len(self.levels)
         return np.where(is_other, "other" if self.pools_rare else "unknown", "")
 
-    def doubts(self, cells: Cells) -> Bools:
-        """Which cells are blank or unseen."""
-        return (self._tokens(cells) < 0) | cells.each(lambda text: not category_key(text), bool)
-
     def encode(self, cells: Cells) -> Encoded:
-        tokens = self._tokens(cells)
-        unseen = tokens < 0
-        if unseen.any() and not self.pools_rare:
+        places = self.places(cells)
+        if (unseen := places < 0).any():
             where = f"Column {cells.name!r} of {cells.source}"
             values = listed(sorted(set(cells.texts()[unseen])), most=3)
             what = f"a value not seen in training ({values}), handled as unknown"
+            if self.pools_rare:
+                what = f"a value seldom or never seen in training ({values}), taken as 'other'"
             about = where, "unseen"
             tally(about, unseen.sum(), lambda n: f"{where}: {counted(n, 'row')} with {what}.")
-        return [], [np.where(unseen, len(self.levels), tokens)]
+        return [], [self.tokens_at(places)]
 
     def describe(self) -> str:
         if self.is_flag:

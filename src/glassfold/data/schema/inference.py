@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from glassfold.data.anonymity import FEWEST_HOLDERS
 from glassfold.data.notes import note
 from glassfold.data.readers.cells import FLAGS, Cells, category_key
 from glassfold.data.readers.dates import day_first, look_like_dates
@@ -19,6 +20,7 @@ from glassfold.data.schema.columns import (
     are_flags,
     days_of,
     origin_for,
+    to_the_second,
     without_stops,
 )
 from glassfold.errors import GlassfoldError
@@ -77,15 +79,25 @@ def infer_column(
             f"Column {cells.name!r} mixes numbers with words, such as {cells.example(words)}: "
             "read as categories."
         )
-    ranked = list(counts)
+    return _category_column(cells.name, counts, spellings, most_levels)
+
+
+def _category_column(
+    name: str, counts: dict[str, int], spellings: dict[str, str], most_levels: int
+) -> CategoryColumn | str:
+    """A value that very few rows hold could give them away, so its name is not kept."""
+    ranked = [level for level, count in counts.items() if count >= FEWEST_HOLDERS or not level]
+    if not any(ranked):
+        return f"each of its values is in fewer than {FEWEST_HOLDERS} training rows"
     if len(ranked) > most_levels:
         note(
-            f"Column {cells.name!r} has {len(ranked):,} categories: the {most_levels:,} commonest "
+            f"Column {name!r} has {len(ranked):,} categories: the {most_levels:,} commonest "
             "were kept apart, and the rest taken as one."
         )
     levels, rare = tuple(sorted(ranked[:most_levels])), tuple(sorted(ranked[most_levels:]))
     names = tuple(map(spellings.__getitem__, levels))
-    return CategoryColumn(cells.name, levels, False, bool(rare), names, rare)
+    has_unnamed = len(ranked) < len(counts)
+    return CategoryColumn(name, levels, False, bool(rare) or has_unnamed, names, rare, has_unnamed)
 
 
 def _levels(cells: Cells) -> tuple[dict[str, int], dict[str, str]]:
@@ -103,7 +115,7 @@ def _date_column(cells: Cells, filled: Bools) -> DateColumn | None:
     if np.mean(look_like_dates(cells)[filled]) < MOSTLY:
         return None
     order, zone = day_first(cells), _zone(cells)
-    days = days_of(cells, order, zone)
+    days = to_the_second(days_of(cells, order, zone))
     if len(known := days[~np.isnan(days)]) < MOSTLY * filled.sum():
         return None
     has_hours, has_missing = bool(np.any(known % 1)), len(known) < len(days)

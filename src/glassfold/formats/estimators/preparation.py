@@ -4,6 +4,7 @@ Every step that is taken here keeps the result a sum over the columns. So the pi
 asked what each column adds, one probe at a time, and none of its arithmetic is written again.
 """
 
+import numbers
 import warnings
 from dataclasses import dataclass, field
 from typing import Any, final
@@ -39,6 +40,7 @@ def refusal(what: str) -> GlassfoldError:
 class _Uses:
     categories: dict[int, list[Any]] = field(default_factory=dict)
     numbers: set[int | None] = field(default_factory=set)
+    with_none: set[int] = field(default_factory=set)  # to an encoder, None is not NaN
 
     def follow(self, step: Any, origins: Origins) -> Origins:
         kind = type(step)  # a subclass may do anything
@@ -70,8 +72,10 @@ class _Uses:
             for origin, values in zip(origins, step.categories_, strict=True):
                 if origin is None:
                     raise refusal(f"its {kind.__name__} reads a column that was computed")
-                known = self.categories.setdefault(origin, [])
-                known += [value for value in values if not pd.isna(value) and value not in known]
+                if any(value is None for value in values):
+                    self.with_none.add(origin)
+                known = [*self.categories.get(origin, ()), *values[~pd.isna(values)]]
+                self.categories[origin] = list(dict.fromkeys(known))
         elif kind in (*_SCALERS, *_PROJECTIONS) and not getattr(step, "clip", False):
             self.numbers.update(origins)
         else:
@@ -87,7 +91,13 @@ class Preparation:
         uses.numbers.update(uses.follow(steps, [*range(count)]))
         if uses.numbers & uses.categories.keys():
             raise refusal("it reads one column both as a number and as a category")
-        self.categories = uses.categories
+        for column, values in uses.categories.items():
+            if odd := [v for v in values if not isinstance(v, str | numbers.Real | np.bool_)]:
+                raise refusal(
+                    f"it encodes column {names[column] if names else column!r}, whose categories "
+                    f"are neither text nor numbers, such as {odd[0]!r}. Turn them into text first"
+                )
+        self.categories, self._with_none = uses.categories, uses.with_none
         self._first = [(self.categories.get(i) or [0.0])[0] for i in range(count)]
         self.constant: Floats = self._probed(0, self._first[:1])[0]
         # A column that nothing reads may hold anything, so it needs no place in a model.
@@ -102,7 +112,7 @@ class Preparation:
     def _probed(self, column: int, values: list[Any]) -> Floats:
         """The result with each of these values in one column, and the others at their first."""
         columns = [[value] * len(values) for value in self._first]
-        is_text = isinstance(self._first[column], str)
+        is_text = isinstance(self._first[column], str) or column in self._with_none
         columns[column] = pd.Series(values, dtype=object if is_text else None)  # type: ignore[call-overload]
         with warnings.catch_warnings(action="ignore"):  # of unknown categories
             found = self.table(columns)
@@ -117,10 +127,12 @@ class Preparation:
         return added if np.isfinite(added).all() else None
 
     def _share(self, column: int) -> Share:
-        name, blank = self.names and self.names[column], self._if_taken(column, np.nan)
+        name = self.names[column] if self.names else None
+        blank_as = None if column in self._with_none else np.nan
+        blank = self._if_taken(column, blank_as)
         if not (known := self.categories.get(column)):
             slope = (self._probed(column, [_FAR])[0] - self.constant) / _FAR
-            return Share(name or None, slope, blank=blank)
+            return Share(name, slope, blank=blank)
         other = "".join(map(str, known)) + "?" if isinstance(known[0], str) else max(known) + 1
         rows = self._probed(column, known) - self.constant
-        return Share(name or None, None, tuple(known), rows, blank, self._if_taken(column, other))
+        return Share(name, None, tuple(known), rows, blank, self._if_taken(column, other), blank_as)

@@ -40,20 +40,27 @@ class Translated:
     def has_probabilities(self) -> bool:
         return hasattr(self.estimator, "predict_proba")
 
-    def compared(self, ys: Any, table: Any, rows: str = "made-up rows") -> Agreement:
-        """`ys` are a network's outputs for the table."""
-        estimator, ys = self.estimator, np.asarray(ys, float)
+    def run_source(self, table: Any) -> Floats:
+        """Return what the estimator itself gives: its probabilities, scores or predictions."""
+        if self.has_probabilities:
+            return self.estimator.predict_proba(table)
+        if base.is_classifier(self.estimator):
+            return self.estimator.decision_function(table).reshape(len(table), -1)
+        return self.estimator.predict(table).reshape(len(table), -1)
+
+    def in_source_terms(self, ys: Any) -> Floats:
+        """Turn a network's outputs into what `run_source` gives."""
+        ys, last = np.asarray(ys, float), _last(self.estimator)
+        if self.has_probabilities:
+            is_many = getattr(last, "out_activation_", "") == "logistic" and last.n_outputs_ > 1
+            return expit(ys) if is_many else softmax(ys, 1)
+        return ys[:, 1:] if base.is_classifier(self.estimator) and ys.shape[1] == 2 else ys
+
+    def compared(self, ys: Any, table: Any) -> Agreement:
+        """`ys` are a network's outputs for the table, whose rows are made up."""
         with warnings.catch_warnings(action="ignore"):
-            if self.has_probabilities:
-                expected = estimator.predict_proba(table)
-                is_many = getattr(_last(estimator), "out_activation_", "") == "logistic"
-                ys = expit(ys) if is_many and _last(estimator).n_outputs_ > 1 else softmax(ys, 1)
-            elif base.is_classifier(estimator):
-                expected = estimator.decision_function(table)
-                ys = ys[:, 1] if expected.ndim == 1 else ys
-            else:
-                expected = estimator.predict(table).reshape(len(ys), -1)
-        return Agreement.of("scikit-learn", ys, expected, rows)
+            expected = self.run_source(table)
+        return Agreement.of("scikit-learn", self.in_source_terms(ys), expected, "made-up rows")
 
     def network(self) -> Network:
         preparation, shares = self.preparation, self.preparation.shares
@@ -109,6 +116,8 @@ def _transition(weight: Any, bias: Any) -> Floats:
 def _body(estimator: Any) -> Network:
     """Two classes have one logit there. Here the first class's is 0."""
     kind = type(estimator)
+    if not (base.is_classifier(estimator) or base.is_regressor(estimator)):
+        raise refusal(f"its {kind.__name__} is neither a classifier nor a regressor")
     if hasattr(estimator, "decision_function_shape") and len(estimator.classes_) > 2:
         raise refusal(f"its {kind.__name__} decides by a vote between pairs of classes")
     if kind in _PERCEPTRONS:
@@ -116,7 +125,8 @@ def _body(estimator: Any) -> Network:
         *hidden, last = map(_transition, weights, estimator.intercepts_)
         bend = {"logistic": "sigmoid"}.get(estimator.activation, estimator.activation)
     elif kind.__module__.startswith(_LINEAR) and hasattr(estimator, "coef_"):
-        hidden, last, bend = [], _transition(estimator.coef_, estimator.intercept_), None
+        intercept = getattr(estimator, "intercept_", 0.0)  # the link's check would show a wrong 0
+        hidden, last, bend = [], _transition(estimator.coef_, intercept), None
     else:
         raise refusal(f"it is a {kind.__name__}")
     if base.is_classifier(estimator) and len(last) == 1:

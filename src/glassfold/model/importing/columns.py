@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -15,9 +16,9 @@ from glassfold.core.term import Network
 from glassfold.core.types import Array, Type, atoms, map_atoms
 from glassfold.core.wiring import Wire, Wires, graph
 from glassfold.data.notes import note
-from glassfold.data.readers.cells import FLAGS, Cells, category_key, key
+from glassfold.data.readers.cells import FLAGS, Cells, category_key, key, plain_number
 from glassfold.data.readers.tables import Table
-from glassfold.data.schema.columns import CategoryColumn, Column, NumberColumn, are_flags
+from glassfold.data.schema.columns import CategoryColumn, Column, Matching, NumberColumn, are_flags
 from glassfold.data.schema.inference import infer_column
 from glassfold.data.schema.targets import Classes, Quantity, Target
 from glassfold.errors import GlassfoldError, counted, listed
@@ -66,7 +67,8 @@ def in_order(file: Checked, table: Table, names: list[str]) -> Reading:
         if ours and "levels" in ours[i]:
             *levels, _ = ours[i]["levels"]
             rows = np.outer(range(len(levels) + 1), unit)
-            shares.append(Share(name, None, tuple(levels), rows[:-1], rows[-1], rows[-1]))
+            share = Share(name, None, tuple(levels), rows[:-1], rows[-1], rows[-1])
+            shares.append(share._replace(matching=ours[i].get("matching", "loose")))
         elif i in codes:
             rows = np.outer(range(codes[i]), unit)
             shares.append(Share(name, None, tuple(range(codes[i])), rows, unseen=-unit))
@@ -84,56 +86,79 @@ def _parted(dom: Type) -> Any:
     return identity() if isinstance(dom, Array) and len(dom.shape) == 1 else graph(inputs)
 
 
-def column_of(share: Share, cells: Cells, is_categorical: bool) -> tuple[Column, Share]:
-    """The column's schema, and its share with a category for each level."""
+def column_of(
+    share: Share, cells: Cells, whole: Cells, is_categorical: bool
+) -> tuple[Column, Share]:
+    """Return the column's schema, and its share with a category for each level. `cells` are those
+    of the rows that the baselines learn from, and `whole` has all the file's."""
     if share.slope is None:
-        return _categories(share, cells), share
-    is_word = ~cells.are_numbers() & ~cells.blank()
-    if is_categorical or (is_word.any() and are_flags(cells.keys())):
-        numbers = np.unique(cells.numbers()[cells.are_numbers()])
+        return _categories(share, whole), share
+    is_word = ~whole.are_numbers() & ~whole.blank()
+    if is_categorical or (is_word.any() and are_flags(whole.keys())):
+        numbers = np.unique(whole.numbers()[whole.are_numbers()])
         values = [0.0, 1.0] if is_word.any() else numbers.tolist()
         rows = np.outer(values, share.slope)
         share = share._replace(slope=None, categories=tuple(values), rows=rows)
-        return _categories(share, cells), share
+        return _categories(share, whole), share
     if is_word.mean() > 0.5:
         raise GlassfoldError(
             f"The network takes a number for column {cells.name!r}, which has "
-            f"{cells.example(is_word)}. Nothing says how such words were turned into numbers. Give "
+            f"{whole.example(is_word)}. Nothing says how such words were turned into numbers. Give "
             "the table as the network reads it, or import the pipeline that encodes it."
         )
     column = infer_column(cells, False, "numeric")
     if not isinstance(column, NumberColumn):  # it never varies, but the network reads it
         value = float(np.nan_to_num(cells.numbers()[0]))
         column = NumberColumn(cells.name, value, 0.0, False, range=(value, value))
-    return replace(column, has_missing=share.blank is not None), share
+    return replace(column, has_missing=share.blank is not None).covering(whole), share
 
 
 def _categories(share: Share, cells: Cells) -> CategoryColumn:
-    spelt = [f"{v:.15g}" if isinstance(v, float) else str(v).strip() for v in share.categories]
+    """Cells are matched as the source matches them. Only where it would refuse a cell is another
+    spelling of a category taken for that category."""
+    spelt = [_spelling(value) for value in share.categories]
     levels = [category_key(text) or key(text) for text in spelt]  # to the source, "?" is no blank
-    if is_flag := are_flags(levels) and len(set(levels) - {""}) == 2:
-        levels = [FLAGS.get(level, level) for level in levels]
-    if len(set(levels)) < len(levels):
-        alike = [text for text, level in zip(spelt, levels, strict=True) if levels.count(level) > 1]
+    is_flag = are_flags(levels) and len([*filter(None, levels)]) == 2
+    matching = share.matching or _matching(share, len(set(levels)) < len(levels))
+    if matching == "exact":
+        levels = list(spelt)
+    else:
+        spelt = [text.strip() for text in spelt]
+        levels = [FLAGS.get(level, level) if is_flag else level for level in levels]
+    if alike := [text for text, count in Counter(map(str.strip, levels)).items() if count > 1]:
         raise GlassfoldError(
-            f"The model tells apart {listed(alike)} in column {cells.name!r}, which glassfold "
-            "reads as one value. Spell them alike, and fit it again."
+            f"The model tells apart values of column {cells.name!r} that a file cannot, since they "
+            f"differ only in their type or the spaces around them: {listed(alike)}. Spell them "
+            "alike, and fit it again."
         )
-    blank = [""] * (share.blank is not None and "" not in levels and "" in cells.keys())  # noqa: SIM118
-    blank = blank or [""] * ("" not in levels and not _is_unseen(share))
+    has_blanks = share.blank is not None and "" in cells.keys()  # noqa: SIM118
+    blank = [""] * ("" not in levels and (has_blanks or not _is_unseen(share)))
     is_new_word = cells.typed is None and "none" not in levels and "None" in cells.texts()
-    if is_new_word and not _is_unseen(share):
+    if is_new_word and matching == "loose" and not _is_unseen(share):
         note(f"In column {cells.name!r}, 'None' was taken as a blank, as pandas reads it.")
         blank.append("None")
     levels += map(key, blank)
-    column = CategoryColumn(cells.name, tuple(levels), is_flag, False, (*spelt, *blank))
-    is_unknown = (cells.each(column.token_of, int) < 0) & ~cells.blank()
+    names = (*spelt, *blank)
+    column = CategoryColumn(cells.name, tuple(levels), is_flag, False, names, matching=matching)
+    is_unknown = (column.places(cells) < 0) & ~cells.blank()
     if is_unknown.mean() > 0.5:  # then it is more likely another column
         raise GlassfoldError(
             f"For column {cells.name!r} the model takes one of {listed(spelt, most=4)}, but "
             f"{cells.source} has {cells.example(is_unknown)}. Are the columns in the model's order?"
         )
-    return column
+    return column.covering(cells)
+
+
+def _spelling(category: Any) -> str:
+    """A float32 has the digits that a file would show of it."""
+    is_float = isinstance(category, float | np.floating)
+    return plain_number(float(str(category))) if is_float else str(category)
+
+
+def _matching(share: Share, has_lookalikes: bool) -> Matching:
+    if not any(isinstance(value, str) for value in share.categories):
+        return "loose" if isinstance(share.categories[0], bool | np.bool_) else "number"
+    return "exact" if has_lookalikes or share.unseen is not None else "loose"
 
 
 def _is_unseen(share: Share) -> bool:

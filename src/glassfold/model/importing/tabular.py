@@ -1,8 +1,9 @@
 """A source that reads numbers: as it is, or with the schema and the baselines of a table."""
 
+import importlib.util
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,10 +12,10 @@ import pandas as pd
 
 from glassfold.core.primitives.weighted import precision_of
 from glassfold.core.term import Network
-from glassfold.data.notes import note
-from glassfold.data.readers.tables import Table
+from glassfold.data.notes import note, silence
+from glassfold.data.readers.tables import Table, read_table
 from glassfold.data.schema import targets
-from glassfold.data.schema.columns import CategoryColumn
+from glassfold.data.schema.columns import Column
 from glassfold.data.schema.targets import Classes, Target
 from glassfold.errors import GlassfoldError, counted, listed
 from glassfold.files import is_onnx
@@ -23,9 +24,10 @@ from glassfold.formats.model_file import load
 from glassfold.formats.onnx import Checked, checked_from_onnx
 from glassfold.formats.pytorch import checked_from_torch
 from glassfold.formats.shares import Share
-from glassfold.model.importing import columns
+from glassfold.model.importing import checking, columns
 from glassfold.model.importing.columns import Reading
 from glassfold.model.importing.found import Found
+from glassfold.ndarrays import Floats, Ints
 from glassfold.tasks import outputs, rows
 from glassfold.tasks.options import Options
 from glassfold.tasks.protocol import Setup
@@ -33,8 +35,6 @@ from glassfold.tasks.table.layout import Layout
 from glassfold.tasks.table.networks.mlp import RECIPE
 from glassfold.tasks.table.roles import Roles, with_decision
 from glassfold.tasks.table.task import TableTask
-
-_TRIAL_ROWS = 1000
 
 
 def read(source: Any, options: Options) -> Found:
@@ -103,8 +103,31 @@ def _on_a_table(source: Any, options: Options) -> Found:
     def finish(net: Network, target: Target, xs: Any) -> Network:
         return columns.in_targets_terms(net, target, lambda each: outputs.finite(each.batch(xs)))
 
-    found = _with_schema(reading, roles, options, None, finish, "classes" in file.metadata)
-    return found._replace(agreement=file.agreement)
+    found, raw = _with_schema(reading, roles, options, None, finish, "classes" in file.metadata)
+    can_run = _is_module(source) or importlib.util.find_spec("onnxruntime")
+    if file.agreement is None or "inputs" in file.metadata or not can_run:
+        return found._replace(agreement=file.agreement)
+    schema = found.task.columns  # type: ignore[union-attr]
+    numbers = np.column_stack(_as_given(table, schema, reading.shares)).astype(float)
+    if _is_module(source):
+        run = checking.run_module(source, numbers)
+    else:
+        run = checking.run_onnx(source, numbers, [s.blank is not None for s in reading.shares])
+    ours = _outputs(raw, table, schema)
+    agreement = checking.compare_on_rows(file.agreement.source, run, ours, table, schema)
+    return found._replace(agreement=agreement)
+
+
+def _as_given(table: Table, schema: Sequence[Column], shares: list[Share]) -> list[pd.Series]:
+    with silence():
+        pairs = zip(schema, shares, strict=True)
+        return [checking.as_given(table.column(c.name), c, share) for c, share in pairs]
+
+
+def _outputs(net: Network, table: Table, schema: Sequence[Column]) -> Floats:
+    """Run the network on a table, encoded as `predict` encodes it."""
+    with silence():
+        return np.asarray(net.batch(Layout(tuple(schema)).encode(table, precision_of(net))), float)
 
 
 def _of_estimator(
@@ -133,45 +156,17 @@ def _of_estimator(
         return net
 
     reading = Reading(read, found.preparation.constant, found.body)
-    result = _with_schema(reading, roles, options, labels, finish)
-    task: Any = result.task
-    some = _as_the_source_takes(table, task.columns, shares, is_read)
-    ys = np.asarray(result.net.batch(Layout(task.columns).encode(some[0])), float)
-    ys += getattr(task.target, "origin", 0)
-    given = found.preparation.table(some[1])
-    tried = min(len(table), _TRIAL_ROWS)
-    which = f" (it takes no others of the first {tried:,})" * (len(ys) < tried)
-    agreement = found.compared(ys, given, f"{counted(len(ys), 'row')} of {table.source}{which}")
+    result, raw = _with_schema(reading, roles, options, labels, finish)
+    schema = result.task.columns  # type: ignore[union-attr]
+    used = iter(_as_given(table, schema, read))
+    given = found.preparation.table([next(used) if is_used else 0.0 for is_used in is_read])
+
+    def run(rows: Ints) -> Floats:
+        return found.run_source(given.iloc[rows] if hasattr(given, "iloc") else given[rows])
+
+    ours = found.in_source_terms(_outputs(raw, table, schema))
+    agreement = checking.compare_on_rows("scikit-learn", run, ours, table, schema)
     return result._replace(agreement=agreement)
-
-
-def _as_the_source_takes(
-    table: Table, schema: Any, shares: list[Share], is_read: list[bool]
-) -> tuple[Table, list[Any]]:
-    """Some rows that the estimator accepts, and their columns. A data frame's cells stay as they
-    are, so that the comparison covers our reading of them too."""
-    table, each, values = table.rows(np.arange(min(len(table), _TRIAL_ROWS))), iter(schema), []
-    is_taken = np.ones(len(table), bool)
-    for share, is_used in zip(shares, is_read, strict=True):
-        if not is_used:
-            values.append(np.zeros(len(table)))
-            continue
-        column, cells = next(each), table.column(str(share.name))
-        if isinstance(column, CategoryColumn) and share.categories:
-            known = np.array([*share.categories, np.nan, np.nan, np.nan], object)
-            tokens = cells.each(column.token_of, int)
-            own, is_taken = known[tokens], is_taken & (tokens >= 0)
-        elif isinstance(column, CategoryColumn):
-            numbers = [float(name or "nan") for name in column.names]
-            own = np.array([*numbers, np.nan])[cells.each(column.token_of, int)]
-        else:
-            own = column.read(cells)
-        is_taken &= ~pd.isna(own) | (share.blank is not None)
-        values.append(own if cells.typed is None else cells.typed.to_numpy())
-    if not is_taken.any():
-        raise GlassfoldError(f"The estimator could take none of the first rows of {table.source}.")
-    kept = np.flatnonzero(is_taken)
-    return table.rows(kept), [pd.Series(own[kept]).infer_objects() for own in values]
 
 
 def _in_label_encoders_order(target: Classes) -> Classes:
@@ -191,8 +186,9 @@ def _with_schema(
     labels: Any,
     finish: Callable[[Network, Target, Any], Network],
     is_our_own: bool = False,
-) -> Found:
-    """`labels` are the source's classes in the order of its outputs, if it knows them."""
+) -> tuple[Found, Network]:
+    """Return the model, and its network before it is put in the target's terms. `labels` are the
+    source's classes in the order of its outputs, if it knows them."""
     target, fitting, choosing, tested = rows.three_parts(options.data, options)
     if labels is not None and isinstance(target, Classes):
         typed = tuple(np.asarray(labels).tolist())
@@ -204,9 +200,13 @@ def _with_schema(
     cells = [*map(learnt.column, names)]
     if clashes := [own.name for own in cells if own.name in {*roles.left_out(), target.name}]:
         raise GlassfoldError(f"The model reads {listed(clashes)}, so that must stay an input.")
-    pairs = zip(reading.shares, cells, strict=True)
+    pairs, whole_table = zip(reading.shares, cells, strict=True), read_table(options.data)
     schema, shares = zip(
-        *(columns.column_of(s, c, c.name in roles.categorical) for s, c in pairs), strict=True
+        *(
+            columns.column_of(s, c, whole_table.column(c.name), c.name in roles.categorical)
+            for s, c in pairs
+        ),
+        strict=True,
     )
     layout, task = Layout(schema), TableTask(target, schema, roles=roles)
     train, validation, test = map(task._examples, (fitting, choosing, tested))
@@ -214,7 +214,7 @@ def _with_schema(
     whole = train.followed_by(validation)
     task, rivals = task.with_baselines(layout, train, validation, whole, options.seed)
     first = columns.first_layer(layout, list(shares), reading.constant)
-    net = first.astype(precision_of(reading.body)) >> reading.body
-    net = finish(net, target, whole.xs)
+    raw = first.astype(precision_of(reading.body)) >> reading.body
+    net = finish(raw, target, whole.xs)
     task = task.with_intervals(task.answers(net, whole), whole)
-    return Found(net, None, task, Setup(task, train, validation, test, {}, RECIPE, rivals))
+    return Found(net, None, task, Setup(task, train, validation, test, {}, RECIPE, rivals)), raw

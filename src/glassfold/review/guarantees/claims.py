@@ -11,7 +11,7 @@ from glassfold.data.kinds import Data
 from glassfold.errors import GlassfoldError, listed
 from glassfold.review.guarantees.guarantee import Guarantee, together
 from glassfold.review.guarantees.judged import Judged, range_in_words, range_of
-from glassfold.review.guarantees.regions import Region, region_of
+from glassfold.review.guarantees.regions import Group, Region, region_of
 from glassfold.review.guarantees.stating import EVERY_RUN, stated
 from glassfold.review.origin import name_of
 from glassfold.tasks.options import names_in
@@ -24,11 +24,11 @@ from glassfold.verification.guarantees.asking import Answer, Asked
 from glassfold.verification.solver.deciding import UNKNOWN
 
 Columns = str | Sequence[str] | None
+Proof = Callable[[Clock], Guarantee]
 _EXACT = (
     "Order is proved of exact arithmetic. Rounding may still swap two predictions that are all but "
     "equal."
 )
-_UNREAD = "The model never reads this column, so rounding plays no part."
 
 
 @final
@@ -70,20 +70,31 @@ def guarantees(
             "Say what is claimed: --increasing, --decreasing, --ignores, --range, --always or "
             "--agrees-with. Or give DATA, and say how its rows may vary."
         )
-    other = claims.agrees_with
-    if other is not None:
-        _check_comparable(model, other)
-    space = model.space(data, row, other)
-    source = None if data is None else name_of(data)
-    prover = _Prover(model, claims, space, conditions_of(space, claims.where), source, seed)
-    proofs, found = list(prover.proofs()), list[Guarantee]()
+    source, proofs = None if data is None else name_of(data), list[Proof]()
+    data = None if data is None else model.task.read(data)
+
+    def prover(other: Judged | None) -> _Prover:
+        space = model.space(data, row, other)
+        return _Prover(model, claims, space, conditions_of(space, claims.where), source, seed)
+
+    if replace(claims, agrees_with=None):
+        proofs += prover(None).proofs()
+    if (other := claims.agrees_with) is not None:
+        _check_comparable(model, other, data)
+        proofs.append(prover(other).agreement(other))
+    found = list[Guarantee]()
     clock.restart()
     for done, prove in enumerate(proofs):
         found.append(prove(clock.share(1 / (len(proofs) - done))))
     return together(found)
 
 
-def _check_comparable(model: Judged, other: Judged) -> None:
+def _check_comparable(model: Judged, other: Judged, data: Data | None) -> None:
+    if not getattr(data, "has_header", True) and list(model.trained_on) != list(other.trained_on):
+        raise GlassfoldError(
+            "The data has no header, and the two models would name its columns differently. Name "
+            "them with --columns."
+        )
     kinds = [each.classes.labels if each.classes else () for each in (model, other)]
     if type(model.task) is not type(other.task) or kinds[0] != kinds[1]:
         said = (
@@ -107,10 +118,10 @@ class _Prover:
     source: str | None
     seed: int
 
-    def proofs(self) -> Iterator[Callable[[Clock], Guarantee]]:
+    def proofs(self) -> Iterator[Proof]:
         claims, model = self.claims, self.model
         for sign, columns in (1, claims.increasing), (-1, claims.decreasing), (0, claims.ignores):
-            for column in map(self.space.column, names_in(columns)):
+            for column in map(self.space.free_column, names_in(columns)):
                 if column in self.space.unread:
                     yield partial(self._unread, column, sign)
                 elif sign:
@@ -124,8 +135,9 @@ class _Prover:
             yield partial(self._ranged, self._region(), *ends, model.label(claims.output))
         if claims.always is not None:
             yield partial(self._always, self._region(), model.label(claims.always) or 0)
-        if claims.agrees_with is not None:
-            yield partial(self._agreeing, self._region(), claims.agrees_with, self._within)
+
+    def agreement(self, other: Judged) -> Proof:
+        return partial(self._agreeing, self._region(), other, self._within)
 
     @property
     def _within(self) -> float | None:
@@ -134,8 +146,8 @@ class _Prover:
             return None if self.model.classes else 0.0
         return amount("within", self.claims.within)
 
-    def _region(self, free: str | None = None, space: Space | None = None) -> Region:
-        return region_of(space or self.space, self.conditions, free, self.source)
+    def _region(self, free: str | None = None, is_ordered: bool = False) -> Region:
+        return region_of(self.space, self.conditions, free, self.source, is_ordered)
 
     def _in_order(self, column: str) -> Region:
         places = self.space.columns[column]
@@ -143,13 +155,29 @@ class _Prover:
         if field.seconds or (field.labels and not field.is_flag):
             why = "a date, whose month and weekday come round" if field.seconds else "a category"
             raise GlassfoldError(f"{column!r} is {why}, so it has no order for the model to keep.")
-        return self._region(column, self.space.changed(places, lambda _, own: own.present))
+        return self._region(column, is_ordered=True)
 
-    def _asked(self, region: Region, clock: Clock, decides: bool = False) -> Asked:
-        space, reader = region.space, self.model.reader(region.space.encoders[0], decides)
-        is_lone_row = len(space.numbers) == 1
-        rows = region.roots.lower if is_lone_row else space.rows
-        return Asked(space.domain, reader, region.roots, rows, clock, self.seed)
+    def _answer(
+        self, region: Region, clock: Clock, ask: Callable[[Asked], Answer], decides: bool = False
+    ) -> Answer:
+        """Put the question to each group of the region's rows. The first group is the usual one,
+        and may take most of the time."""
+        reader, groups = self.model.reader(region.space.encoders[0], decides), region.groups
+
+        def of_group(group: Group, clock: Clock) -> Answer:
+            is_lone_row = region.size == len(group.space.numbers) == 1
+            rows = group.roots.lower if is_lone_row else group.space.rows
+            given = group.space.domain, reader, group.roots, rows, clock, self.seed
+            return ask(Asked(*given, is_part=len(groups) > 1))
+
+        if len(groups) == 1:
+            return of_group(groups[0], clock)
+        answer = Answer.unknown(region.size)
+        for done, group in enumerate(groups):
+            if not clock.is_up:
+                share = min(1, 4 / (len(groups) - done)) if done else 0.75
+                answer.take(group.positions, of_group(group, clock.share(share)))
+        return answer
 
     def _claim(self, column: str, sign: int) -> str:
         if sign:
@@ -166,20 +194,35 @@ class _Prover:
         return "any class's probability"
 
     def _unread(self, column: str, sign: int, _: Clock) -> Guarantee:
-        region = self._region()
-        answer = Answer.trivial(len(region.roots.lower))
-        return stated([self.model], self._claim(column, sign), region, answer, _UNREAD)
+        """A column that is no input cannot matter by itself, but others may stand in for it."""
+        region, proxies = self._region(), self.model.proxies.get(column)
+        names = [name for name, _ in proxies or ()]
+        remark = (
+            f"But {listed(names)} {'stands' if len(names) == 1 else 'stand'} in for it, so people "
+            f"who differ in {column} may still be treated differently."
+            if names
+            else "No single input was found to stand in for it in training."
+            if proxies is not None
+            else "Other inputs may stand in for it: `report --protected` names them."
+        )
+        claim = f"{column} is not an input, so with all inputs fixed, {self._claim(column, sign)}"
+        rounding = f"The model never reads {column}. {remark}"
+        found = stated([self.model], claim, region, Answer.trivial(region.size), rounding)
+        strengths = [{"column": name, "strength": strength} for name, strength in proxies or ()]
+        return replace(found, _details={"is_input": False, "proxies": strengths})
 
     def _ordered(
         self, region: Region, column: str, sign: int, label: int | None, clock: Clock
     ) -> Guarantee:
         model, places = self.model, region.space.columns[column]
-        answer = pairs.rising(self._asked(region, clock), places, sign * model.scores(label))
+        rising = partial(pairs.rising, variables=places, scores=sign * model.scores(label))
+        answer = self._answer(region, clock, rising)
         found = stated([self.model], self._claim(column, sign), region, answer, _EXACT, label)
         if found.verdict != UNKNOWN or answer.effect is None:
             return found
         # A probability's slope is at most a quarter of that of its log-odds.
-        width = np.ptp(region.space.fields[places[0]].variable.ends) / (4 if model.has_odds else 1)
+        width = max(np.ptp(region.groups[0].space.fields[i].variable.ends) for i in places)
+        width /= 4 if model.has_odds else 1
         most = min(answer.effect[1] * float(width), np.inf if model.classes is None else 1.0)
         measure = f"in the wrong direction, {found._measure}"
         return replace(found, proved_difference=most, found_difference=0.0, _measure=measure)
@@ -188,9 +231,9 @@ class _Prover:
         self, region: Region, column: str, within: float | None, clock: Clock
     ) -> Guarantee:
         def ask(within: float | None, clock: Clock) -> Answer:
-            asked = self._asked(region, clock, within is None)
-            closeness = self.model.closeness(within)
-            return pairs.ignoring(asked, region.space.columns[column], closeness)
+            places, closeness = region.space.columns[column], self.model.closeness(within)
+            ignoring = partial(pairs.ignoring, variables=places, closeness=closeness)
+            return self._answer(region, clock, ignoring, within is None)
 
         return self._differing(self._claim(column, 0), region, ask, within, clock)
 
@@ -198,11 +241,12 @@ class _Prover:
         self, region: Region, other: Judged, within: float | None, clock: Clock
     ) -> Guarantee:
         def ask(within: float | None, clock: Clock) -> Answer:
-            asked, theirs = self._asked(region, clock, within is None), region.space.encoders[1]
             if self.model.is_same_as(other):
-                return Answer.trivial(len(region.roots.lower))
+                return Answer.trivial(region.size)
+            theirs, closeness = region.space.encoders[1], self.model.closeness(within)
             reader = other.from_origin_of(self.model).reader(theirs, within is None)
-            return pairs.agreeing(asked, reader, self.model.closeness(within))
+            agreeing = partial(pairs.agreeing, other=reader, closeness=closeness)
+            return self._answer(region, clock, agreeing, within is None)
 
         claim = f"{other.name} makes the same decision"
         if within is not None:
@@ -219,7 +263,7 @@ class _Prover:
         *others: Judged,
     ) -> Guarantee:
         """Of one region, a claim about decisions also gets the greatest gap in probability."""
-        is_one = len(region.roots.lower) == 1
+        is_one = region.size == 1
         answer = sized = ask(within, clock.share(0.9) if is_one and within is None else clock)
         if is_one and within is None:
             sized = ask(np.inf, clock.share(1, is_chosen=False))
@@ -238,7 +282,7 @@ class _Prover:
     ) -> Guarantee:
         model = self.model
         specification = specifications.between(model.scores(label), *model.scored(low, high))
-        answer = asking.holding(self._asked(region, clock), specification)
+        answer = self._answer(region, clock, partial(asking.holding, specification=specification))
         claim = f"{model.measure(label)} is always {range_in_words(low, high)}"
         found = stated([self.model], claim, region, answer, EVERY_RUN, label)
         if found.counterexample is not None:
@@ -255,10 +299,11 @@ class _Prover:
     def _always(self, region: Region, label: int, clock: Clock) -> Guarantee:
         target: Any = self.model.target
         specification = specifications.always(label, target.outputs)
-        answer = asking.holding(self._asked(region, clock.share(0.9), True), specification)
+        holding = partial(asking.holding, specification=specification)
+        answer = self._answer(region, clock.share(0.9), holding, decides=True)
         claim = f"the decision is always {target.labels[label]!r}"
         found = stated([self.model], claim, region, answer, EVERY_RUN, label)
-        if len(region.roots.lower) > 1:
+        if region.size > 1:
             return found
         sized = self._ranged(region, -np.inf, np.inf, label, clock.share(1, is_chosen=False))
         return replace(found, found_range=sized.found_range, proved_range=sized.proved_range)

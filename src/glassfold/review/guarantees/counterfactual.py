@@ -89,7 +89,7 @@ def _constrained(space: Space, constraints: Constraints) -> tuple[Space, list[st
 
             def kept(i: int, own: Any, down: float = down, up: float = up) -> Variable:
                 """A missing value has no place in the order, so it stays."""
-                if not own.present.holds(row[i]):
+                if not own.has_order_at(row[i]):
                     return Variable.among([row[i]])
                 return own.present.between(row[i] + down, row[i] + up)
 
@@ -138,6 +138,7 @@ def counterfactual(
     heading = "the rows of the model's domain" + f" where {', '.join(words)}" * bool(words)
     clock.restart()
     point, least = nearest(space.domain, reader, specification, metric, clock, seed)
+    least /= space.most_copies  # the metric counts a cell once for each field that it fills
     points, ids = np.array([row, row if point is None else point]), space.ids(number)
     (before, after), _ = model.said(space.encoders[0], points)
     old, new = map(space.written, points)

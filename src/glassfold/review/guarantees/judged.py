@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, final
 
@@ -38,6 +38,8 @@ class Judged:
     task: Task
     net: Network
     trained_on: Sequence[str] = ()  # the columns of its training table
+    # For each protected column, the inputs that stand in for it, each with its strength.
+    proxies: Mapping[str, Sequence[tuple[str, float]]] = field(default_factory=dict)
     name: str = "the other model"
     _graphs: dict[bool, Graphs] = field(default_factory=dict)
 
@@ -131,7 +133,7 @@ class Judged:
     def said(self, encoder: Encoder, points: Floats) -> tuple[list[Any], Floats]:
         """The prediction at each point; and each class's probability there, or the quantity."""
         ys = runner(self.net, encoder.frame)(encoder.encode(points))
-        found = outputs.predictions(self.target, ys)
+        found = outputs.predictions(self.target, ys.astype(precision_of(self.net)))
         if self.classes is None:
             return list(found), np.array(found)[:, None]
         return list(found), outputs.probabilities(ys)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from glassfold.data.notes import note
 from glassfold.errors import GlassfoldError, counted, in_prose
+from glassfold.ndarrays import Floats, Ints
 from glassfold.tasks.spaces.conditions import Condition, narrowed
 from glassfold.tasks.spaces.space import Space
 from glassfold.verification.boxes import Box
@@ -14,44 +14,92 @@ from glassfold.verification.boxes import Box
 WHOLE = "every input in the model's domain"
 
 
+class Group(NamedTuple):
+    """Rows whose free column ranges over the same values, and so can be decided together."""
+
+    positions: Ints  # among the region's rows
+    space: Space
+    roots: Box  # one for each row
+
+
 class Region(NamedTuple):
     space: Space
-    roots: Box
+    groups: list[Group]  # the whole domain is one group, with one root
     words: list[str]  # a heading, and then a line for each column that varies
     named: int = 0  # how many of those columns the question names
 
+    @staticmethod
+    def whole(space: Space, words: list[str], named: int = 0) -> "Region":
+        return Region(space, [Group(np.zeros(1, int), space, space.domain.box)], words, named)
+
+    @property
+    def size(self) -> int:
+        """How many verdicts it gets."""
+        return sum(len(group.positions) for group in self.groups)
+
 
 def region_of(
-    space: Space, conditions: Sequence[Condition], free: str | None, source: str | None
+    space: Space,
+    conditions: Sequence[Condition],
+    free: str | None,
+    source: str | None,
+    is_ordered: bool = False,
 ) -> Region:
-    """With rows, a condition on another column than the `free` one picks some of them."""
+    """With rows, a condition on another column than the `free` one picks some of them. If the
+    claim `is_ordered`, the free column takes only the values that have a place in the order."""
+    places = space.columns.get(free or "", [])
+    if is_ordered:
+        space = space.changed(places, lambda _, field: field.present)
     stated = f" where {in_prose(c.text for c in conditions)}" if conditions else ""
     if not len(space.numbers):
         space = narrowed(space, conditions)
         named = dict.fromkeys([*(c.column for c in conditions), *[free] * bool(free)])
         each = space.described(named | dict.fromkeys(space.columns))  # type: ignore[arg-type]
         heading = f"{WHOLE}{stated}" + f", in {space.scope}" * bool(space.scope)
-        return Region(space, space.domain.box, [heading, *each], len(named))
+        return Region.whole(space, [heading, *each], len(named))
     space = narrowed(space, [each for each in conditions if each.column == free])
     for condition in (each for each in conditions if each.column != free):
         space = space.at(condition.holds(space.rows[:, space.columns[condition.column]]).all(1))
         if not len(space.rows):
             raise GlassfoldError(f"No row of {source} is left{stated}.")
-    numbers, places = space.numbers, space.columns.get(free or "", [])
+    numbers = space.numbers
     which = f"row {numbers[0]}" if len(numbers) == 1 else f"each of {counted(len(numbers), 'row')}"
     words = [f"{which} of {source}{stated}" + (f", with {free} free" if free else ", as it is")]
     words[0] += f", in {space.scope}" * bool(space.scope)
     words += space.described([free] if free else [])
-    is_inside = [space.fields[i].variable.holds(space.rows[:, i]) for i in places]
-    if outside := int(np.count_nonzero(~np.all(is_inside, axis=0))):
-        note(
-            f"In {counted(outside, 'row')}, {free!r} has a value outside the region. The claim is "
-            "about the values inside it, and does not compare those with the row's own."
-        )
+    extras = _values_outside(space, places, is_ordered)
+    if outside := int(np.isfinite(extras).any(1).sum()):
+        words[1] += f"; or the row's own value, which is outside that in {counted(outside, 'row')}"
+    # Sorted, so the rows that need nothing added come first.
+    kinds, of_rows = np.unique(extras, axis=0, return_inverse=True)
+    groups = [
+        _group(space, np.flatnonzero(of_rows == i), places, kind) for i, kind in enumerate(kinds)
+    ]
+    return Region(space, groups, words, len(words) - 1)
+
+
+def _values_outside(space: Space, places: list[int], is_ordered: bool) -> Floats:
+    """Return, by row and free field, the row's value if the field lacks it, and else −∞."""
+    extras = np.full((len(space.rows), len(places) + 1), -np.inf)  # never without a column
+    for column, place in enumerate(places):
+        field, values = space.fields[place], space.rows[:, place]
+        lacking = [
+            value
+            for value in np.unique(values[~field.variable.contains(values)]).tolist()
+            if not is_ordered or field.has_order_at(value)
+        ]
+        extras[:, column] = np.where(np.isin(values, lacking), values, -np.inf)
+    return extras
+
+
+def _group(space: Space, positions: Ints, places: list[int], extras: Floats) -> Group:
+    """Fix all but the free fields at these rows, and add the `extras` to the free ones."""
+    added = {place: x for place, x in zip(places, extras.tolist(), strict=False) if x > -np.inf}
+    space = space.at(positions).changed([*added], lambda i, f: f.variable.including(added[i]))
     is_fixed = ~np.isin(np.arange(len(space.fields)), places) & ~space.domain.is_tied
     rows = space.rows
     space = space.changed(
         np.flatnonzero(is_fixed).tolist(), lambda i, f: f.variable.covering(rows[:, i])
     )
     roots = space.domain.box.mapped(lambda end: np.where(is_fixed[None], rows, end))
-    return Region(space, space.domain.narrowed(roots), words, len(words) - 1)
+    return Group(positions, space, space.domain.narrowed(roots))

@@ -55,7 +55,7 @@ def under_substitutions(
         return found
     space, answer = next(each for each in answers.values() if each[1].counterexamples)
     answer.counterexamples[0] = np.vstack([space.rows, answer.counterexamples[0]])
-    found = stated([model], claim, Region(space, space.domain.box, words), answer, EVERY_RUN)
+    found = stated([model], claim, Region.whole(space, words), answer, EVERY_RUN)
     breach = None if within is None or found.breach is None else found.breach - within
     return replace(found, rows=rows, proved_share=share, breach=breach)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from glassfold.data.readers.dates import finest_unit
 from glassfold.data.readers.decimals import COMMA
-from glassfold.errors import GlassfoldError
+from glassfold.errors import GlassfoldError, unknown
 from glassfold.ndarrays import Bools, Floats
 from glassfold.tasks.spaces.fields import Field
 from glassfold.tasks.spaces.space import Space, name_among
@@ -68,7 +68,7 @@ def _values(field: Field, text: str) -> list[str]:
         )
     while pieces:
         counts = range(len(pieces) * bool(field.labels), 1, -1)
-        count = next((n for n in counts if field.place_of(",".join(pieces[:n])) is not None), 1)
+        count = next((n for n in counts if field.places_of(",".join(pieces[:n]))), 1)
         found.append(",".join(pieces[:count]))
         del pieces[:count]
     return found
@@ -84,13 +84,23 @@ def _extent(field: Field, text: str) -> tuple[float, float]:
     return first, np.nextafter(first + length, first)
 
 
+def _extents(field: Field, text: str) -> list[tuple[float, float]]:
+    if not field.labels:
+        return [_extent(field, text)]
+    if not (places := field.places_of(text)):
+        labels = (label or "missing" for label in field.labels)
+        raise unknown(f"value of {field.column!r} like", text.strip(), labels)
+    return [(place, place) for place in places]
+
+
 def _allowed(field: Field, sign: str, text: str) -> Variable:
     if not text.strip():
         raise GlassfoldError(
             f"The condition on {field.column!r} has no value. A blank is 'missing'."
         )
     if sign in ("=", "!="):
-        starts, stops = np.unique([_extent(field, each) for each in _values(field, text)], axis=0).T
+        extents = [ends for value in _values(field, text) for ends in _extents(field, value)]
+        starts, stops = np.unique(np.array(extents, float), axis=0).T
         is_new = stops > np.append(-np.inf, np.maximum.accumulate(stops)[:-1])
         starts, stops = starts[is_new], stops[is_new]  # a time may lie within a day that is listed
         is_widest = np.append(starts[:-1] < starts[1:], True)

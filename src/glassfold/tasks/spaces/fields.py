@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, final
 
@@ -10,11 +11,10 @@ import numpy as np
 from glassfold.data.conventions import assuming
 from glassfold.data.readers.cells import FLAGS, Cells, category_key, key
 from glassfold.data.readers.decimals import COMMA, POINT
-from glassfold.data.schema.columns import days_of
-from glassfold.errors import GlassfoldError, counted, listed, unknown
+from glassfold.data.schema.columns import DAY, days_of
+from glassfold.errors import GlassfoldError, counted, listed
 from glassfold.verification.guarantees.domain import ABSENT, Variable
 
-DAY = 86_400
 _BLANKS = ("", "missing", "(missing)")
 
 
@@ -30,6 +30,7 @@ class Field:
     seconds: int = 0
     is_flag: bool = False
     is_shown: bool = True  # false for what only follows from other fields, or from the row
+    key_of: Callable[[str], str] | None = None  # one spelling for all that mean one category
     # How the training file was written.
     decimal: str | None = None
     day_first: bool | None = None
@@ -44,11 +45,20 @@ class Field:
 
     @property
     def present(self) -> Variable:
-        """Without the missing value."""
+        """The values that have a place in the order: numbers, or a flag's no and yes."""
         if self.labels:
             places = self.variable.starts
-            return Variable.among(places[[self.labels[int(i)] != "" for i in places]])
+            return Variable.among(places[[self._is_answer(self.labels[int(i)]) for i in places]])
         return self.variable.between(-np.inf, ABSENT / 2)
+
+    def _is_answer(self, label: str) -> bool:
+        return category_key(label) in FLAGS if self.is_flag else label != ""
+
+    def has_order_at(self, coordinate: float) -> bool:
+        """Tell whether a value, in the domain or not, is a number or a flag's no or yes."""
+        return (
+            self._is_answer(self.labels[int(coordinate)]) if self.labels else coordinate != ABSENT
+        )
 
     @property
     def scale(self) -> float:
@@ -71,23 +81,32 @@ class Field:
         is_whole = self.variable.is_whole and coordinate % 1 == 0
         return int(coordinate) if is_whole else float(coordinate)
 
-    def place_of(self, text: str) -> int | None:
-        """Of a category's label, however it is spelt."""
+    def places_of(self, text: str) -> list[int]:
+        """Find the labels that a typed category means. In quotes it never means a blank, unless it
+        is empty; without them, a text that could mean two values is refused."""
+        text, key_of = text.strip(), self.key_of or self._loosely
 
-        def spelling(text: str) -> str:
-            level = category_key(text)
-            return FLAGS.get(level, level) if self.is_flag else level
+        def matching(text: str) -> list[int]:
+            same = [i for i, label in enumerate(self.labels) if key_of(label) == key_of(text)]
+            alike = [i for i, own in enumerate(self.labels) if key(own) == key(text)]
+            return same or (alike if len(alike) == 1 else [])
 
-        places = {spelling(label): i for i, label in reversed([*enumerate(self.labels)])}
-        return places.get(spelling(text), places.get("") if key(text) in _BLANKS else None)
+        if len(text) > 1 and text[0] == text[-1] == '"' and not matching(text):
+            return matching(text[1:-1])
+        found, blanks = matching(text), matching("") if key(text) in _BLANKS else []
+        if found and blanks and found != blanks:
+            raise GlassfoldError(
+                f"Column {self.column!r} has both blanks and the word {text!r}. In a condition, "
+                f'write "" for a blank, or "{text}" with its quotes for the word.'
+            )
+        return found or blanks
+
+    def _loosely(self, text: str) -> str:
+        level = category_key(text)
+        return FLAGS.get(level, level) if self.is_flag else level
 
     def parsed(self, text: str) -> float:
-        """The coordinate of a value that the user typed."""
-        if self.labels:
-            if (place := self.place_of(text)) is None:
-                labels = (label or "missing" for label in self.labels)
-                raise unknown(f"value of {self.column!r} like", text.strip(), labels)
-            return place
+        """Return the coordinate of a number or a date that the user typed."""
         if key(text) in _BLANKS[1:]:
             return ABSENT
         cells = Cells.of(self.column, [text.strip()], "the condition")

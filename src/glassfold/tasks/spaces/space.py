@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple, final
 
 from glassfold.core.values import Value
 from glassfold.data.readers.cells import name_key
-from glassfold.errors import unknown
+from glassfold.errors import GlassfoldError, unknown
 from glassfold.ndarrays import Floats, Ints
 from glassfold.tasks.spaces.fields import Field
 from glassfold.verification.guarantees.domain import Domain, Tie, Variable
@@ -44,12 +45,14 @@ class Space:
     unread: Sequence[str] = ()  # the other columns of the training table
     scope: str = ""  # what more the region's description must say
     aliases: Mapping[str, str] = field(default_factory=dict)  # a column, by a shorter name for it
+    refusals: Mapping[str, str] = field(default_factory=dict)  # why no claim can free a column
+    most_copies: int = 1  # how many fields one cell fills, as a reading does the gap after it
 
-    @property
+    @cached_property
     def domain(self) -> Domain:
         return Domain(tuple(own.variable for own in self.fields), self.ties)
 
-    @property
+    @cached_property
     def columns(self) -> dict[str, list[int]]:
         """The fields of each."""
         found: dict[str, list[int]] = {}
@@ -69,11 +72,17 @@ class Space:
             raise unknown("input of this model named", given, self.columns)
         return self.aliases.get(name, name)
 
+    def free_column(self, given: object) -> str:
+        """Return the column that a claim lets vary, unless a proof could not follow it."""
+        if name := name_among(given, self.refusals):
+            raise GlassfoldError(self.refusals[name])
+        return self.column(given)
+
     def changed(self, places: Sequence[int], change: Callable[[int, Field], Variable]) -> "Space":
-        own = enumerate(self.fields)
-        return replace(
-            self, fields=tuple(f.over(change(i, f)) if i in places else f for i, f in own)
-        )
+        fields = list(self.fields)
+        for i in places:
+            fields[i] = fields[i].over(change(i, fields[i]))
+        return replace(self, fields=tuple(fields))
 
     def at(self, rows: Any) -> "Space":
         return replace(self, rows=self.rows[rows], numbers=self.numbers[rows])

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, final
 
 import numpy as np
 
+from glassfold.core.precision import SINGLE, Float
 from glassfold.core.types import Array, Token, Type
 from glassfold.core.values import Value
 from glassfold.data.notes import note
@@ -75,12 +76,17 @@ class Layout:
         table.require(self.names)
         return map(table.column, self.names)
 
-    def encode(self, table: Table) -> Value:
-        return self.encode_cells(self.cells(table), len(table))
+    def covering(self, table: Table) -> "Layout":
+        """Widen the domain until it holds every row of the table. No prediction changes."""
+        pairs = zip(self.columns, self.cells(table), strict=True)
+        return Layout(tuple(column.covering(cells) for column, cells in pairs))
 
-    def encode_cells(self, cells: Iterable[Cells], rows: int) -> Value:
+    def encode(self, table: Table, dtype: Float = SINGLE) -> Value:
+        return self.encode_cells(self.cells(table), len(table), dtype)
+
+    def encode_cells(self, cells: Iterable[Cells], rows: int, dtype: Float) -> Value:
         """A column at a time, since it takes twice the memory until it is encoded."""
-        numbers, tokens = np.empty((rows, len(self.numeric)), np.float32), []
+        numbers, tokens = np.empty((rows, len(self.numeric)), dtype), []
         places = iter(numbers.T)
         with long_work() as show:
             for done, (column, own) in enumerate(zip(self.columns, cells, strict=True)):

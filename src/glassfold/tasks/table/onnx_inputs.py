@@ -27,7 +27,8 @@ def input_name(column: Column) -> str:
 
 def described(column: Column) -> dict[str, Any]:
     if isinstance(column, CategoryColumn):
-        return {"column": column.name, "kind": "category", "levels": [*column.levels, None]}
+        found = {"column": column.name, "kind": "category", "levels": [*column.levels, None]}
+        return found if column.matching == "loose" else found | {"matching": column.matching}
     return {"column": column.name, "kind": "date" if isinstance(column, DateColumn) else "number"}
 
 

@@ -10,7 +10,7 @@ from glassfold.data.schema.columns import CategoryColumn, Column, DateColumn, Nu
 from glassfold.drawing.pictures import Picture
 from glassfold.errors import GlassfoldError
 from glassfold.ndarrays import Bools
-from glassfold.tasks.traits import MISSING, OTHER
+from glassfold.tasks.table.space import unnamed_label
 from glassfold.tasks.variation import (
     ANY,
     Perturbation,
@@ -86,24 +86,33 @@ def table_perturbation(
                 mask[:, numbers.index(i)] = flags == 1
         return mask
 
-    def readable(x: Value, centre: Value, picture: Picture) -> dict[str, Any]:
-        row: dict[str, Any] = {
-            name: None if text == MISSING else text for name, text in picture.features()
-        }
-        for i, column in enumerate(columns):
-            if isinstance(column, CategoryColumn):
-                part = has_numbers + tokens.index(i)
-                if x[part] != centre[part]:
-                    row[column.name] = (*column.names, OTHER)[int(x[part])] or None
-            elif isinstance(column, NumberColumn):
-                new, old = (value[0][numbers.index(i)] for value in (x, centre))
-                if new != old or row[column.name] is not None:
-                    row[column.name] = in_units(new, column.origin)
+    def readable(x: Value, centre: Value, _: Picture) -> dict[str, Any]:
+        """Write the cells in which an input differs from its row."""
+        row: dict[str, Any] = {}
+        for i, new, old in zip(
+            numbers, x[0] if numbers else (), centre[0] if numbers else (), strict=True
+        ):
+            if isinstance(column := columns[i], NumberColumn) and new != old:
+                row[column.name] = in_units(new, column.origin)
+        for i, new, old in zip(tokens, x[has_numbers:], centre[has_numbers:], strict=True):
+            if isinstance(column := columns[i], CategoryColumn) and new != old:
+                row[column.name] = (*column.names, unnamed_label(column))[int(new)] or None
         return row
+
+    def outside(row: dict[str, Any]) -> list[str]:
+        """Name the columns of a written row that hold a number outside the model's domain."""
+        return [
+            column.name
+            for column in columns
+            if isinstance(column, NumberColumn)
+            and column.name in amounts
+            and column.extent.excludes(np.array(row[column.name], float))
+        ]
 
     def further(xs: Value) -> Value:
         origins = np.array([[getattr(columns[i], "origin", 0.0) for i in numbers]])
         return shares[None] * np.abs(xs[0] + origins), *[0] * len(tokens)
 
     near, said = Neighbourhood(tuple(radius), tuple(least), tuple(most)), list(lines.values())
-    return Perturbation(near, said, readable, frozen, is_whole, further if shares.any() else None)
+    by_share = further if shares.any() else None
+    return Perturbation(near, said, readable, frozen, is_whole, by_share, outside)

@@ -1,4 +1,4 @@
-"""A table model's domain: each number in its training range, and each category that it saw."""
+"""A table model's domain, as fields that a proof can range over."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -7,17 +7,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from glassfold.data.conventions import conventions
 from glassfold.data.notes import note
-from glassfold.data.readers.cells import Cells, category_key
+from glassfold.data.readers.cells import FLAGS, Cells, category_key
+from glassfold.data.readers.decimals import COMMA
 from glassfold.data.readers.tables import Table
-from glassfold.data.schema.columns import CategoryColumn, Column, DateColumn, NumberColumn, days_of
+from glassfold.data.schema.columns import DAY, CategoryColumn, Column, DateColumn, NumberColumn
 from glassfold.errors import GlassfoldError
-from glassfold.ndarrays import Floats
-from glassfold.tasks.outputs import shortest
-from glassfold.tasks.spaces.fields import DAY, Field
+from glassfold.ndarrays import Floats, Ints
+from glassfold.tasks.spaces.fields import Field
 from glassfold.tasks.spaces.space import TYPICAL_ROWS, Encoder, Space, name_among
 from glassfold.tasks.table.layout import Layout
-from glassfold.tasks.traits import MISSING, OTHER, Trait
+from glassfold.tasks.table.typical import typical_values
+from glassfold.tasks.traits import OTHER
 from glassfold.verification.graphs import blank
 from glassfold.verification.guarantees.domain import ABSENT, Tie, Variable
 
@@ -30,70 +32,108 @@ class Inputs(NamedTuple):
     stand_ins: Floats  # rows × entries
 
 
-def _typical(column: Column, entries: Floats) -> Floats:
-    """From a column's own entries of some rows. A date is in days."""
-    if isinstance(column, CategoryColumn):
-        return entries[:, 0]
-    origin = column.origin if isinstance(column, NumberColumn) else column.median
-    is_missing = column.has_missing & (entries[:, -1] == 1)
-    return np.where(is_missing, ABSENT, shortest(entries[:, 0], origin))
+class _Read(NamedTuple):
+    """One column of the data, as all the models that have it read it."""
+
+    field: Field
+    values: Floats  # the field's coordinate in each row
+    tokens: Sequence[Ints | None]  # of a category: for each model, the token of each label
 
 
-def typical_traits(inputs: Inputs) -> list[Trait]:
-    def trait(place: int, column: Column) -> Trait:
-        values = _typical(column, inputs.stand_ins[:, inputs.layout.flat_owners == place])
-        if isinstance(column, CategoryColumn):
-            labels = (*(name or MISSING for name in column.names), OTHER)
-            return Trait(column.name, values, "category", labels)
-        values = np.where(values == ABSENT, np.nan, values)
-        return Trait(column.name, values, "date" if isinstance(column, DateColumn) else "number")
-
-    return [trait(*pair) for pair in enumerate(inputs.layout.columns)]
+def unnamed_label(*columns: CategoryColumn) -> str:
+    """Return a text that stands for all the values that these columns have no name for."""
+    label = OTHER
+    while any(column.place_of(label) >= 0 for column in columns):
+        label += "*"
+    return label
 
 
-def _in_steps(days: Floats, seconds: int) -> Floats:
-    is_known = days < ABSENT
-    return np.where(is_known, np.round(np.where(is_known, days, 0) * DAY) / seconds, ABSENT)
+def _spellings(columns: Sequence[CategoryColumn]) -> list[str]:
+    """List texts enough to show each way in which the models together can read a cell."""
+    names = [name for column in columns for name in (*column.names, *column.rare)]
+    names.append(unnamed_label(*columns))
+    if len(columns) == 1:
+        return names
+    names += [*FLAGS, "?"]
+    variants = ((name.upper(), name.lower(), f"{name}.", f"{name}..") for name in names)
+    return names + [text for texts in variants for text in texts] + [f"{n}e0" for n in names]
 
 
-def _field(column: Column, typical: Floats) -> tuple[Field, Floats]:
-    if isinstance(column, CategoryColumn):
-        labels = column.names + (column.rare or (OTHER,) * column.pools_rare)
-        variable = Variable.among(range(len(labels)))
-        return Field(column.name, variable, labels, is_flag=column.is_flag), typical
-    if (ends := column.range) is None:
+def _read_category(
+    columns: Sequence[CategoryColumn], cells: Sequence[Cells], typical: Floats
+) -> _Read:
+    """A label stands for all the texts that each model reads as one value. The domain has those
+    that are in the first model's, and the rows may bring more."""
+    first, labels = columns[0], dict[tuple[Any, ...], str]()
+
+    def add_label(texts: Sequence[str]) -> tuple[Any, ...]:
+        places = tuple(column.place_of(text) for column, text in zip(columns, texts, strict=True))
+        meaning = first.key_of(texts[0]), *places
+        labels.setdefault(meaning, max(texts, key=len))
+        return meaning
+
+    seen = {}
+    for text in _spellings(columns):
+        places = tuple(column.place_of(text) for column in columns)
+        if (places[0] >= 0 or first.allows_unnamed) and places not in seen:
+            seen[places] = add_label([text] * len(columns))
+    of_rows = [column.as_matched(own).texts() for column, own in zip(columns, cells, strict=False)]
+    meanings = [*map(functools.cache(add_label), zip(*of_rows, strict=True))]
+    order = list(labels)
+    if first.is_flag:  # it rises from no to yes, whatever the order of its tokens
+        order.sort(key=lambda meaning: FLAGS.get(category_key(meaning[0]), ""))
+    index = {meaning: i for i, meaning in enumerate(order)}
+    variable = Variable.among([index[meaning] for meaning in seen.values()])
+    names = tuple(labels[meaning] for meaning in order)
+    field = Field(first.name, variable, names, is_flag=first.is_flag, key_of=first.key_of)
+    places = np.array([meaning[1:] for meaning in order]).T
+    tokens = [column.tokens_at(own) for column, own in zip(columns, places, strict=True)]
+    if cells:
+        return _Read(field, np.array([index[meaning] for meaning in meanings], float), tokens)
+    label_of = {token: label for label, token in reversed([*enumerate(tokens[0].tolist())])}
+    return _Read(field, np.array([label_of.get(token, 0) for token in typical], float), tokens)
+
+
+def _read_number(columns: Sequence[Any], cells: Sequence[Cells], typical: Floats) -> _Read:
+    """A number's coordinate is itself, and a date's counts days or seconds."""
+    first = columns[0]
+    if first.range is None:
         note("This model was saved without its training ranges, so their middle 97% is used.")
-        present = np.append(typical[typical != ABSENT], column.median)
-        ends = present.min(), present.max()
-    if isinstance(column, NumberColumn):
-        field = Field.of_numbers(column.name, ends, column.whole, column.has_missing)
-        return replace(field, decimal=column.decimal), typical
-    seconds = 1 if column.has_hours else DAY
-    first, last = np.round(_in_steps(np.array(ends), seconds))
-    field = Field.of_numbers(column.name, (first, last), True, column.has_missing, seconds)
-    field = replace(field, day_first=column.day_first, zone=column.zone)
-    return field, np.round(_in_steps(typical, seconds))
+    readings = [column.read(own) for column, own in zip(columns, cells, strict=False)]
+    if not cells:
+        _check_same_conventions(first, columns[-1])
+    elif (differs := np.nan_to_num(readings[0] - readings[-1]) != 0).any():
+        raise GlassfoldError(
+            f"The two models read {cells[0].example(differs)} of column {first.name!r} as "
+            "different values. Say how the file is written, with --decimal or --dates."
+        )
+    values, (low, high, is_whole, allows_missing) = readings[0] if cells else typical, first.extent
+    if isinstance(first, NumberColumn):
+        field = Field.of_numbers(first.name, (low, high), is_whole, allows_missing)
+        field = replace(field, decimal=first.decimal)
+    else:
+        seconds = DAY if is_whole else 1
+        values, ends = (
+            np.round(np.multiply(days, DAY)) / seconds for days in (values, [low, high])
+        )
+        field = Field.of_numbers(first.name, (ends[0], ends[1]), True, allows_missing, seconds)
+        field = replace(field, day_first=first.day_first, zone=first.zone)
+    return _Read(field, np.nan_to_num(values, nan=ABSENT), [None] * len(columns))
 
 
-def _read(column: Column, field: Field, cells: Cells) -> tuple[Field, Floats]:
-    """A category gets a label, outside its domain, for each value that training did not see."""
-    column.encode(cells)  # for its notes
-    if isinstance(column, NumberColumn):
-        return field, np.nan_to_num(column.read(cells), nan=ABSENT)
+def _check_same_conventions(column: NumberColumn | DateColumn, other: Any) -> None:
+    """Refuse two models that would take one text, such as 1.234 or 04/03/2020, for two values."""
     if isinstance(column, DateColumn):
-        return field, _in_steps(days_of(cells, column.day_first, column.zone), field.seconds)
-    labels = list(field.labels)
-    others = {category_key(label): i for i, label in enumerate(labels) if i >= len(column.levels)}
-
-    def place(text: str) -> int:
-        if 0 <= (token := column.token_of(text)) < len(column.levels):
-            return token
-        if others.setdefault(category_key(text), len(labels)) == len(labels):
-            labels.append(text if category_key(text) else "")
-        return others[category_key(text)]
-
-    places = cells.each(place, float)
-    return replace(field, labels=tuple(labels)), places
+        example, option, said = "04/03/2020", "--dates", conventions().day_first
+        differ = {column.day_first, other.day_first} == {True, False}
+    else:
+        example, option, said = "1.234", "--decimal", conventions().decimal
+        differ = len({c.delimiter if c.decimal == COMMA else None for c in (column, other)}) > 1
+    if differ and said is None:
+        raise GlassfoldError(
+            f"The two models may read a cell such as {example} in column {column.name!r} as "
+            f"different values. Say how your files are written, with {option}."
+        )
 
 
 def _check_alike(column: Column, other: Column) -> None:
@@ -105,13 +145,12 @@ def _check_alike(column: Column, other: Column) -> None:
 
 
 def _entries(
-    column: Column, place: int, fields: list[Field], ties: list[Tie]
+    column: Column, place: int, tokens: Ints | None, fields: list[Field], ties: list[Tie]
 ) -> tuple[list[Entry], list[Entry]]:
     """A column's numbers and its tokens. A date's calendar is added to the fields and the ties."""
     field = fields[place]
     if isinstance(column, CategoryColumn):
-        tokens = np.array([*map(column.token_of, field.labels)])
-        tokens[tokens < 0] = len(column.levels)
+        assert tokens is not None
         return [], [(place, lambda x: tokens[x.astype(int)])]
     flags: list[Entry] = [(place, lambda x: x == ABSENT)] * column.has_missing
     if isinstance(column, NumberColumn):
@@ -123,19 +162,17 @@ def _entries(
     def calendar(part: int, x: Floats) -> Floats:
         return column.calendar(days(x))[part].astype(float)
 
-    tokens_: list[Entry] = []
+    of_calendar: list[Entry] = []
     for part, (count, reach) in enumerate(_CALENDAR[: 2 + column.has_hours]):
-        tokens_.append((len(fields), np.asarray))
+        of_calendar.append((len(fields), np.asarray))
         function = functools.partial(calendar, part)
         ties.append(Tie(len(fields), (place,), function, reach * DAY / field.seconds))
         fields.append(Field(column.name, Variable.among(range(count)), is_shown=False))
-    return [(place, lambda x: days(x) - column.median)], tokens_ + flags
+    return [(place, lambda x: days(x) - column.median)], of_calendar + flags
 
 
-def _encoder(layout: Layout, names: list[str], fields: list[Field], ties: list[Tie]) -> Encoder:
-    places = (names.index(str(name_among(column.name, names))) for column in layout.columns)
-    each = [_entries(*pair, fields, ties) for pair in zip(layout.columns, places, strict=True)]
-    entries = [entry for side in zip(*each, strict=True) for own in side for entry in own]
+def _encoder(layout: Layout, of_columns: list[tuple[list[Entry], list[Entry]]]) -> Encoder:
+    entries = [entry for side in zip(*of_columns, strict=True) for some in side for entry in some]
     return Encoder(
         np.array([owner for owner, _ in entries]),
         lambda points: np.array([entry(points[:, i]) for i, entry in entries], float).T,
@@ -143,29 +180,54 @@ def _encoder(layout: Layout, names: list[str], fields: list[Field], ties: list[T
     )
 
 
+def _readers(models: Sequence[Inputs]) -> dict[str, list[tuple[int, int]]]:
+    """For each column of the data, list the models that read it, each with the column's place."""
+    first = models[0].layout.names
+    readers = {name: [(0, place)] for place, name in enumerate(first)}
+    for model, (layout, _) in enumerate(models[1:], 1):
+        spare = set(first) - set(layout.names)  # to match in another case or spacing
+        for place, name in enumerate(layout.names):
+            if name not in readers and (alike := name_among(name, spare)):
+                spare.remove(name := alike)
+            readers.setdefault(name, []).append((model, place))
+    return readers
+
+
 def table_space(models: Sequence[Inputs], table: Table | None) -> Space:
     """A column that several models read has the domain that it has in the first."""
-    columns, fields, values = dict[str, Column](), list[Field](), list[Floats]()
-    random = np.random.default_rng(0)
-    for layout, stand_ins in models:
-        if table is not None:
-            table.require(layout.names)
-        for i, column in enumerate(layout.columns):
-            if name := name_among(column.name, columns):
-                _check_alike(columns[name], column)
-                continue
-            field, own = _field(column, _typical(column, stand_ins[:, layout.flat_owners == i]))
-            if table is not None:
-                field, own = _read(column, field, table.column(column.name))
-            columns[column.name] = column
-            fields.append(field)
-            values.append(random.choice(own, TYPICAL_ROWS) if table is None else own)
-    shown, ties = list(fields), list[Tie]()
-    encoders = tuple(_encoder(layout, list(columns), fields, ties) for layout, _ in models)
+    tables = [] if table is None else [table]
+    # A table remembers what it has settled of how it is written, and each model settles that anew.
+    tables += [
+        replace(table, writing=replace(table.writing, earlier={}, marks={}))
+        for table in tables * (len(models) - 1)
+    ]
+    for (layout, _), given in zip(models, tables, strict=False):
+        layout.encode(given)  # for its notes and its errors
+    reads, sources = list[_Read](), dict[tuple[int, int], tuple[int, Ints | None]]()
+    for readers in _readers(models).values():
+        columns: list[Any] = [models[model].layout.columns[place] for model, place in readers]
+        _check_alike(columns[0], columns[-1])
+        cells = [
+            tables[m].column(c.name) for (m, _), c in zip(readers, columns, strict=True) if tables
+        ]
+        typical = typical_values(*models[readers[0][0]], readers[0][1])
+        read = _read_category if isinstance(columns[0], CategoryColumn) else _read_number
+        reads.append(read(columns, cells, typical))
+        sources |= {r: (len(reads) - 1, t) for r, t in zip(readers, reads[-1].tokens, strict=True)}
+    fields, ties, random = [read.field for read in reads], list[Tie](), np.random.default_rng(0)
+    encoders = tuple(
+        _encoder(
+            layout,
+            [_entries(c, *sources[model, i], fields, ties) for i, c in enumerate(layout.columns)],
+        )
+        for model, (layout, _) in enumerate(models)
+    )
+    values = [r.values if tables else random.choice(r.values, TYPICAL_ROWS) for r in reads]
     rows = np.column_stack(values + [0 * values[0]] * len(ties))
 
     def written(point: Floats) -> dict[str, Any]:
-        return {field.column: field.written(x) for field, x in zip(shown, point, strict=False)}
+        pairs = zip(reads, point, strict=False)
+        return {read.field.column: read.field.written(x) for read, x in pairs}
 
     numbers = np.zeros(0, int) if table is None else table.index.to_numpy()
     space = Space(tuple(fields), encoders, rows, numbers, written, tuple(ties))

@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Any, final
 
 import numpy as np
 
+from glassfold.core.primitives.weighted import precision_of
 from glassfold.core.semantics.running import run_many
 from glassfold.core.term import Network
 from glassfold.core.types import Array
 from glassfold.core.values import Fixed, Value
 from glassfold.data.kinds import Data
+from glassfold.data.notes import silence
 from glassfold.data.readers.tables import Table, read_parts, read_table
 from glassfold.data.schema.columns import Column, DateColumn
 from glassfold.data.schema.inference import MOST_LEVELS
@@ -36,6 +38,7 @@ from glassfold.tasks.table.annotations import with_flags, with_ids, with_interva
 from glassfold.tasks.table.intervals import Intervals
 from glassfold.tasks.table.layout import STAND_INS, Entries, Layout
 from glassfold.tasks.table.roles import NO_ROLES, Roles, with_decision
+from glassfold.tasks.table.typical import typical_traits, with_known_domains
 from glassfold.tasks.traits import MISSING, Trait
 from glassfold.tasks.variation import Perturbation, Variation
 
@@ -64,9 +67,11 @@ class TableTask(rows.RowByRow):
     average: Fixed | None = None  # of the embeddings, if the network's first layer gives those
     terms: Terms | None = None  # if the network is additive
 
-    @property
+    @functools.cached_property
     def _layout(self) -> Layout:
-        return Layout(self.columns)
+        if not self.stand_ins:  # it is still being set up
+            return Layout(self.columns)
+        return with_known_domains(Layout(self.columns), np.hstack(self.stand_ins))
 
     @classmethod
     def set_up(cls, data: Data, options: Options) -> Setup:
@@ -83,7 +88,7 @@ class TableTask(rows.RowByRow):
         learnt = fitting.merged(choosing) if takes_all else fitting
         besides = choosing.rows(np.arange(0)) if takes_all else choosing
         most_levels = learning.MOST_EMBEDDED if bagged else MOST_LEVELS
-        layout = Layout.of(learnt, besides, target.name, roles, most_levels)
+        layout = Layout.of(learnt, besides, target.name, roles, most_levels).covering(table)
         task = cls(target, (layout.binned() if bagged else layout).columns, roles=roles)
         head = (
             None if bagged else chosen_network(options.net, {"mlp": mlp}, target.outputs, cls.name)
@@ -170,7 +175,7 @@ class TableTask(rows.RowByRow):
 
     def traits(self, examples: Examples, data: Data) -> list[Trait]:
         cells = self._layout.cells(rows.rows_of(examples, data))
-        return [trait_of(*pair) for pair in zip(self.columns, cells, strict=True)]
+        return [trait_of(*pair) for pair in zip(self._layout.columns, cells, strict=True)]
 
     def rehearsals(self, data: Data | None) -> Iterator[Data]:
         """Batches are padded to powers of two."""
@@ -179,9 +184,7 @@ class TableTask(rows.RowByRow):
             yield table.rows(np.arange(min(len(table), 2**doublings)))
 
     def typical_traits(self) -> list[Trait]:
-        from glassfold.tasks.table.space import Inputs, typical_traits
-
-        return typical_traits(Inputs(self._layout, np.hstack(self.stand_ins)))
+        return typical_traits(self._layout, np.hstack(self.stand_ins))
 
     @property
     def _protected(self) -> Sequence[str]:
@@ -228,25 +231,26 @@ class TableTask(rows.RowByRow):
             raise GlassfoldError(
                 f"The coverage is a share between 0 and 1, such as 0.9, not {coverage!r}."
             )
-        longest = 0
+        longest, dtype = 0, precision_of(net)
         for table in read_parts(data):
             longest = max(longest, len(table))
-            cells = list(zip(self.columns, self._layout.cells(table), strict=True))
-            xs = self._layout.encode_cells((own for _, own in cells), len(table))
+            cells = list(zip(self._layout.columns, self._layout.cells(table), strict=True))
+            xs = self._layout.encode_cells((own for _, own in cells), len(table), dtype)
             ys = outputs.finite(run_many(net, xs, as_if=longest), first_row=table.index[0])
-            found = outputs.predictions(self.target, ys)
+            found = outputs.predictions(self.target, ys.astype(dtype))
             if self.intervals is not None:
                 found = with_intervals(found, self.intervals, xs, ys, self.target.origin, coverage)
             if most is not None:
                 named = {column.name: own for column, own in cells}
                 subject = self._subject(net, table, xs)
                 found = with_reasons(found, subject, self.target, ys, named, most)
-            found = with_flags(found, {c.name: c.doubts(own) for c, own in cells})
+            flags = {c.name: c.outside_domain(own) | c.unrecognised(own) for c, own in cells}
+            found = with_flags(found, flags)
             yield with_ids(found, self.roles.ids(table))
 
     def subject(self, net: Network, data: Data) -> Subject:
         table = read_table(data)
-        return self._subject(net, table, self._encode(table))
+        return self._subject(net, table, self._layout.encode(table, precision_of(net)))
 
     def _subject(self, net: Network, table: Table, xs: Value) -> Subject:
         layout, ids = self._layout, self.roles.ids(table)
@@ -264,6 +268,12 @@ class TableTask(rows.RowByRow):
 
             return [*map(of, self.columns)]
 
+        space = functools.cache(lambda: self.space(table, None))
+
+        def written(row: int) -> dict[str, Any]:
+            with silence():  # encoding the cells has told of them
+                return space().written(space().rows[row])
+
         subject = Subject(
             outputs.explained(self.target, net),
             table.index.to_numpy(),
@@ -274,6 +284,7 @@ class TableTask(rows.RowByRow):
             Columns([Feature(name) for name in layout.names], is_signed=False),
             substitutes=substitutes,
             ids=lambda row: {name: values[row] for name, values in ids.items()},
+            written=written,
         )
         if self.average is None:
             return subject
@@ -298,7 +309,7 @@ class TableTask(rows.RowByRow):
         from glassfold.tasks.table.perturbation import table_perturbation
 
         layout = self._layout
-        return table_perturbation(self.columns, layout.owners, layout.known_sizes, variation)
+        return table_perturbation(layout.columns, layout.owners, layout.known_sizes, variation)
 
     def space(self, data: Data | None, row: int | None, other: Any = None) -> Space:
         from glassfold.tasks.table.space import Inputs, table_space
@@ -307,7 +318,7 @@ class TableTask(rows.RowByRow):
         if data is None:
             return table_space(models, None)
         ids = self.roles.ids(table := read_table(data))
-        space = table_space(models, table.rows(positions_of(row, len(table))))
+        space = table_space(models, table).at(positions_of(row, len(table)))
         return replace(space, ids=lambda row: {name: own[row - 1] for name, own in ids.items()})
 
     @property

@@ -34,10 +34,11 @@ class Asked(NamedTuple):
     rows: Floats
     clock: Clock
     seed: int
+    is_part: bool = False  # whether these roots are only some of a question's
 
     @property
     def is_one(self) -> bool:
-        return len(self.roots.lower) == 1
+        return len(self.roots.lower) == 1 and not self.is_part
 
     @property
     def hull(self) -> Box:
@@ -81,6 +82,11 @@ class Answer:
 
     def prove(self, roots: Ints | Bools) -> None:
         self.verdicts[roots], self.shares[roots] = PROVED, 1
+
+    def take(self, roots: Ints, part: "Answer") -> None:
+        """Copy in the answer for some of the roots."""
+        self.verdicts[roots], self.shares[roots] = part.verdicts, part.shares
+        self.counterexamples |= {int(roots[i]): runs for i, runs in part.counterexamples.items()}
 
     def refute(self, roots: Ints, runs: Sequence[Floats] | Floats) -> None:
         self.verdicts[roots] = REFUTED

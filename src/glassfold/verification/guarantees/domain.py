@@ -48,6 +48,11 @@ class Variable(NamedTuple):
         """Whether each lies in an interval, whole or not."""
         return values <= np.append(-np.inf, self.stops)[self.starts.searchsorted(values, "right")]
 
+    def contains(self, values: Floats) -> Bools:
+        """Tell which are values of the variable. Unlike `holds`, it minds whole numbers."""
+        is_allowed = (not self.is_whole) | (values % 1 == 0) | np.isin(values, self.starts)
+        return self.holds(values) & is_allowed
+
     def between(self, low: float, high: float) -> "Variable":
         starts, stops = np.maximum(self.starts, low), np.minimum(self.stops, high)
         is_rounded = self.is_whole & (self.starts < self.stops)

@@ -16,7 +16,7 @@ from glassfold.verification.guarantees.search import descended, drawn
 from glassfold.verification.guarantees.specifications import Specification
 
 FEW_POINTS = 1e7  # a region that has no more gets exact answers, if there is time
-_CONFIRMED_AT_ONCE = 1024
+_CONFIRMED_AT_ONCE, _ENTRIES_AT_ONCE = 1024, 2**21
 
 
 class Bound(NamedTuple):
@@ -155,7 +155,8 @@ def at_each(frontier: Frontier, points: Floats, coefficients: Floats) -> Floats:
     boxes = [Box(x, x).widened(frontier.error[None])]
     for node in frontier.body.nodes[1:]:
         boxes.append(node.interval([boxes[s] for s in node.sources], frontier.body.rounding))
-    return least_over(boxes[-1][None], coefficients[:, None])
+    some = in_pieces(len(coefficients), _ENTRIES_AT_ONCE / boxes[-1].lower.size, np.inf)
+    return np.vstack([least_over(boxes[-1][None], coefficients[own, None]) for own in some])
 
 
 def untying(domain: Domain, gains: Floats, points: Floats) -> Floats:
@@ -193,7 +194,7 @@ class Claimed(Refutable):
         body, specification = self.frontier.body, self.specification
         values = body.values(self.frontier.at(points))
         weights = specification.weights(specification.margins(values[-1], clauses))
-        a = np.einsum("mr,rmo->ro", weights, specification.coefficients[clauses])
+        a = specification.gradient(weights, clauses)
         return np.nan_to_num(body.gradient(values, a), posinf=0, neginf=0)
 
     def favoured(self, hull: Hull, points: Floats, clauses: Ints) -> Floats:
@@ -209,29 +210,25 @@ class Claimed(Refutable):
     def bound(self, parts: Box, clauses: Ints, enough: Floats, clock: Clock) -> Bound:
         hull, specification = Hull(self.frontier, parts), self.specification
         floors, left = self.bounder.over(hull, clock), parts
-        coefficients, constants = (
-            specification.coefficients[clauses],
-            specification.constants[clauses],
-        )
+        constants = specification.constants[clauses]
         margins, seen = np.full(constants.T.shape, -np.inf), np.full(constants.T.shape, np.inf)
-        gains, points = np.zeros((len(margins), *parts.lower.shape)), []
+        gains_of, points = dict[int, Floats](), []
         for i in range(len(margins)):
-            # No bound on a margin is above what it is at a point, so that one may be of no use.
-            at_best = np.where(np.arange(len(margins))[:, None] == i, seen, margins)
-            least = specification.combined(margins)
-            if i and not np.any((specification.combined(at_best) > least) & ~(least > enough)):
+            least, best = specification.combined(margins), specification.best_with(i, margins, seen)
+            if i and not np.any((best > least) & ~(least > enough)):
                 continue
             clock.check()
-            floor = floors.under(coefficients[:, i])
+            floor = floors.under(specification.coefficients_of(clauses, np.array([i])))
             margins[i] = floor.constant + hull.lowest(floor.costs).sum(1) + constants[:, i]
-            gains[i] = floor.gains
+            gains_of[i] = floor.gains
             points.append(floor.points)
             if i + 1 < len(margins):
                 seen = np.fmin(seen, self.margins(floor.points, clauses))
-            if type(specification) is Specification:  # any one margin is enough
+            if specification.is_enough_alone(i):
                 room = np.nan_to_num(enough - margins[i], nan=np.inf)
                 left = left.cut(hull.clipped(floor.costs, room))
-        gains = np.einsum("mr,mrv->rv", specification.weights(margins) + 1e-3, gains)
+        weights = specification.weights(margins)[[*gains_of]] + 1e-3
+        gains = np.einsum("mr,mrv->rv", weights, np.array([*gains_of.values()]))
         if self.is_tight:
             # With exact floors, the gap is that the margins are least at different points; or if
             # there is only one, the allowance for rounding, which only a listing removes.
@@ -245,7 +242,9 @@ class Claimed(Refutable):
     def bounds_at(self, points: Floats, clause: int) -> Floats:
         """For each point. Where rounding could decide the claim, a run of the network does."""
         specification, needed = self.specification, self.needed[clause]
-        margins = at_each(self.frontier, points, specification.coefficients[clause])
+        every = np.arange(specification.constants.shape[1])
+        coefficients = specification.coefficients_of(np.array([clause]), every)
+        margins = at_each(self.frontier, points, coefficients)
         least = specification.combined(margins + specification.constants[clause, :, None])
         if len(unsure := np.flatnonzero(~self.holds(least, needed) & (least > -np.inf))):
             ys = self.frontier.reader.run(points[unsure])

@@ -5,7 +5,6 @@ less the first.
 """
 
 import functools
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import final
@@ -31,6 +30,23 @@ class Specification:
     is_broken: Callable[[Floats], Bools] | None = None
     # If the clauses' least values are wanted too: from those found, the bounds that are enough.
     aims: Callable[[Floats], Floats] | None = None
+
+    def coefficients_of(self, clauses: Ints, margins: Ints) -> Floats:
+        """Return the coefficients of one margin of each clause. The two indices broadcast."""
+        return self.coefficients[clauses, margins]
+
+    def gradient(self, weights: Floats, clauses: Ints) -> Floats:
+        """Return, by row, the coefficients of the clause's margins summed with these weights."""
+        return np.einsum("mr,rmo->ro", weights, self.coefficients[clauses])
+
+    def is_enough_alone(self, margin: int) -> bool:
+        """Tell whether a clause's value is always at least this margin."""
+        return True
+
+    def best_with(self, margin: int, bounds: Floats, seen: Floats) -> Floats:
+        """Return the most that bounding this margin can make of the clause's bound, given that no
+        bound on a margin is above a value that was `seen`."""
+        return self.combined(np.where(np.arange(len(bounds))[:, None] == margin, seen, bounds))
 
     def margins(self, ys: Floats, clauses: Ints) -> Floats:
         """Margins × rows."""
@@ -93,6 +109,9 @@ class _Rise(Specification):
             found.append(np.where(at < len(rises), -rises.take(at, mode="clip"), -1))
         return np.array(found)
 
+    def is_enough_alone(self, margin: int) -> bool:
+        return False
+
     def combined(self, margins: Floats) -> Floats:
         return self._each(margins).max(0)
 
@@ -138,28 +157,74 @@ def never(label: int, classes: int) -> Specification:
     return Specification(leads, zeros, np.zeros(1), True, lambda ys: ys.argmax(1) == label)
 
 
+@final
+class _SameClass(Specification):
+    """Clause i says that the first run does not choose class i, or else the second does too.
+
+    Its margins are in three blocks, each with one for every rival class: the rival's lead over i in
+    the first run; i's lead over the rival in the second; and how much that lead has grown. The
+    clause holds if any of the first block does, or if for every rival one of the other two does.
+    Each margin is one output less another, so no table of coefficients is kept.
+    """
+
+    @property
+    def _rivals(self) -> int:
+        return self.constants.shape[1] // 3
+
+    def _outputs(self, clauses: Ints, margins: Ints) -> tuple[Ints, Ints]:
+        """Return the output that each margin adds, and the one that it subtracts."""
+        block, rival = np.divmod(margins, self._rivals)
+        start = block * (self._rivals + 1)
+        own, rival = start + clauses, start + rival + (rival >= clauses)
+        return np.where(block == 0, rival, own), np.where(block == 0, own, rival)
+
+    def coefficients_of(self, clauses: Ints, margins: Ints) -> Floats:
+        added, subtracted = (own[..., None] for own in self._outputs(clauses, margins))
+        outputs = np.arange(3 * (self._rivals + 1))
+        return 1.0 * (outputs == added) - (outputs == subtracted)
+
+    def _of_all_margins(self, clauses: Ints) -> tuple[Ints, Ints]:
+        return self._outputs(clauses[None], np.arange(3 * self._rivals)[:, None])
+
+    def margins(self, ys: Floats, clauses: Ints) -> Floats:
+        (added, subtracted), rows = self._of_all_margins(clauses), np.arange(len(ys))[None]
+        return ys[rows, added] - ys[rows, subtracted]
+
+    def gradient(self, weights: Floats, clauses: Ints) -> Floats:
+        found, rows = np.zeros((len(clauses), 3 * (self._rivals + 1))), np.arange(len(clauses))
+        for outputs, sign in zip(self._of_all_margins(clauses), (1, -1), strict=True):
+            np.add.at(found, (rows[None], outputs), sign * weights)
+        return found
+
+    def of_each_clause(self, ys: Floats) -> Floats:
+        each = (self.margins(ys, np.array([clause])) for clause in range(len(self.needed)))
+        return np.array([self.combined(margins) for margins in each])
+
+    def combined(self, margins: Floats) -> Floats:
+        first, second, growth = np.split(margins, 3)
+        return np.fmax(np.fmax.reduce(first), np.fmax(second, growth).min(0))
+
+    def weights(self, margins: Floats) -> Floats:
+        is_deciding = margins == self.combined(margins)[None]
+        return super().weights(1.0 * is_deciding)
+
+    def is_enough_alone(self, margin: int) -> bool:
+        return margin < self._rivals or self._rivals == 1
+
+    def best_with(self, margin: int, bounds: Floats, seen: Floats) -> Floats:
+        """A margin of the later blocks may help only together with those that are still to come."""
+        hoped = np.where(np.arange(len(bounds))[:, None] >= margin, seen, bounds)
+        return np.minimum(seen[margin], self.combined(hoped))
+
+
 def same_class(classes: int, is_symmetric: bool) -> Specification:
-    """A clause says that the first run does not choose one class while the second chooses another.
-    If it `is_symmetric`, the runs can be swapped."""
-    units, zeros = np.eye(classes), np.zeros((classes - 1, classes))
-    beats = [never(label, classes).coefficients[0] for label in range(classes)]
-    pairs = (itertools.combinations if is_symmetric else itertools.permutations)(range(classes), 2)
-    clauses = [
-        np.block(
-            [
-                [beats[i], zeros, zeros],
-                [zeros, beats[j], zeros],
-                [zeros[:1], zeros[:1], units[[i]] - units[[j]]],
-            ]
-        )
-        for i, j in pairs
-    ]
+    """Both runs choose one class. If the runs can be swapped, the last class needs no clause."""
 
     def differ(ys: Floats) -> Bools:
         return ys[:, :classes].argmax(1) != ys[:, classes : 2 * classes].argmax(1)
 
-    constants = np.zeros((len(clauses), 2 * classes - 1))
-    return Specification(np.array(clauses), constants, constants[:, 0], True, differ)
+    constants = np.broadcast_to(0.0, (classes - is_symmetric, 3 * (classes - 1)))
+    return _SameClass(np.zeros(0), constants, constants[:, 0], True, differ)
 
 
 def within(scores: Floats, amount: float, is_symmetric: bool, are_odds: bool) -> Specification:

@@ -1,0 +1,136 @@
+"""An imported model of a table beside its source, on every row of the user's data.
+
+The source gets the cells as they are, and not as glassfold reads them, so a misreading shows.
+"""
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from glassfold.data.readers.cells import FLAGS, Cells, key
+from glassfold.data.readers.tables import Table
+from glassfold.data.schema.columns import BLANK_TO_PANDAS, CategoryColumn, Column, NumberColumn
+from glassfold.errors import GlassfoldError, counted
+from glassfold.files import PathLike
+from glassfold.formats.agreement import Agreement
+from glassfold.formats.pytorch import _evaluating, _on_tensors
+from glassfold.formats.shares import Share
+from glassfold.ndarrays import Floats, Ints
+
+Source = Callable[[Ints], Floats]  # from the positions of some rows to the source's outputs
+_FLAGS_AS_NUMBERS = {text: float(answer == "yes") for text, answer in FLAGS.items()}
+_MOST_KINDS = 256  # of odd rows, each of which takes a run of the source
+
+
+def as_given(cells: Cells, column: Column, share: Share) -> pd.Series:
+    """Return a column as the source's own user would pass it: a data frame's cells unchanged, and
+    a file's as pandas reads them. Numbers in text are read by our rules, which take more forms."""
+    is_text = any(isinstance(value, str) for value in share.categories)
+    given = pd.Series(cells.texts()) if cells.typed is None else cells.typed.reset_index(drop=True)
+    if not is_text and not pd.api.types.is_numeric_dtype(given):
+        numbers = column.read(cells) if isinstance(column, NumberColumn) else cells.numbers()
+        flags = cells.each(lambda text: _FLAGS_AS_NUMBERS.get(key(text), np.nan), float)
+        is_flag = isinstance(column, CategoryColumn) and column.is_flag
+        return pd.Series(np.where(np.isnan(numbers) & is_flag, flags, numbers))
+    if cells.typed is not None:
+        return given
+    known = {str(value).strip(): value for value in share.categories}
+    known = dict.fromkeys(BLANK_TO_PANDAS, share.blank_as) | known
+    return pd.Series([known.get(text, text) for text in given], dtype=object)
+
+
+def compare_on_rows(
+    name: str, source: Source, ours: Floats, table: Table, columns: Sequence[Column]
+) -> Agreement:
+    """Refuse the import unless it gives what the source does, on each row that the source takes."""
+    with warnings.catch_warnings(action="ignore"):
+        positions, theirs = _run_where_taken(name, source, table, columns)
+    is_answered = np.isfinite(theirs).reshape(len(theirs), -1).all(1)
+    if not is_answered.any():
+        raise GlassfoldError(f"{name} gives no finite output for any row of {table.source}.")
+    positions, theirs = positions[is_answered], theirs[is_answered]
+    rows = f"{counted(len(positions), 'row')} of {table.source}"
+    if others := len(table) - len(positions):
+        rows += f" (it gave no answer for the other {others:,})"
+    return Agreement.of(name, ours[positions], theirs, rows)
+
+
+def _run_where_taken(
+    name: str, source: Source, table: Table, columns: Sequence[Column]
+) -> tuple[Ints, Floats]:
+    """If the source refuses the whole table, it is asked about each kind of odd row on its own. So
+    a row is left out because the source refuses it, and never because we cannot read it."""
+    everything = np.arange(len(table))
+    try:
+        return everything, source(everything)
+    except Exception as error:  # each library has errors of its own
+        refusal = error
+    odd = {"": ""}
+    for column in columns:
+        cells = table.column(column.name)
+        odd[column.name] = np.where(column.unrecognised(cells), "odd: " + cells.texts(), "")  # type: ignore[assignment]
+    kinds = pd.DataFrame(odd).groupby(list(odd)).indices
+    answered: list[tuple[Ints, Floats]] = []
+    for cells_of_kind, positions in sorted(kinds.items(), key=lambda p: -len(p[1]))[:_MOST_KINDS]:
+        try:
+            answered.append((np.asarray(positions), source(np.asarray(positions))))
+        except Exception as error:
+            if not any(cells_of_kind):  # type: ignore[arg-type]
+                refusal, answered = error, []
+                break
+    if not answered:
+        raise GlassfoldError(
+            f"The import cannot be checked, since {name} does not take the rows of "
+            f"{table.source}: {refusal}"
+        ) from refusal
+    taken, outputs = zip(*answered, strict=True)
+    return np.concatenate(taken), np.concatenate(outputs)
+
+
+def run_module(module: Any, numbers: Floats) -> Source:
+    """Run a PyTorch module in evaluation mode, and keep its first output."""
+
+    def run(rows: Ints) -> Floats:
+        with _evaluating(module):
+            call, _, (batch,) = _on_tensors(module, numbers[rows])
+            ys = [call(part)[0].reshape(len(part), -1).cpu() for part in batch.split(4096)]
+        return np.vstack(ys)
+
+    return run
+
+
+def run_onnx(path: PathLike, numbers: Floats, takes_blank: Sequence[bool]) -> Source:
+    """Run an ONNX file in onnxruntime, and keep its first output. A graph that never asks whether
+    an input is NaN has no meaning for a blank, whatever the runtime makes of one."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    session = onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
+    inputs = session.get_inputs()
+    shapes = [[size if isinstance(size, int) else -1 for size in i.shape] for i in inputs]
+    has_batch = sum(abs(math.prod(shape[1:])) for shape in shapes) == numbers.shape[1]
+    examples = [[abs(size) for size in shape[has_batch:]] for shape in shapes]
+    cuts = np.cumsum([math.prod(shape) for shape in examples])[:-1]
+    at_once = shapes[0][0] if has_batch and shapes[0][0] > 0 else 4096 if has_batch else 1
+    dtypes = [i.type[len("tensor(") : -1].replace("float", "float32") for i in inputs]
+
+    def run_batch(batch: Floats) -> Floats:
+        count = at_once if shapes[0][0] > 0 else len(batch)
+        parts = np.split(np.resize(batch, (count, batch.shape[1])), cuts, axis=1)
+        feeds = {
+            given.name: part.reshape([count] * has_batch + shape).astype(dtype)
+            for given, part, shape, dtype in zip(inputs, parts, examples, dtypes, strict=True)
+        }
+        return session.run(None, feeds)[0].reshape(count, -1)[: len(batch)]
+
+    def run(rows: Ints) -> Floats:
+        batches = np.split(numbers[rows], range(at_once, len(rows), at_once))
+        is_undefined = (np.isnan(numbers[rows]) & ~np.array([takes_blank])).any(1, keepdims=True)
+        return np.where(is_undefined, np.nan, np.vstack([*map(run_batch, batches)]))
+
+    return run
