@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple, TypeAlias, final
 import numpy as np
 import pandas as pd
 
+from glassfold.data.anonymity import microaggregate
 from glassfold.data.notes import silence, tally
 from glassfold.data.readers.cells import FLAGS, Cells, category_key, key, plain_number
 from glassfold.data.readers.dates import day_first, local_dates
@@ -162,7 +163,9 @@ class NumberColumn:
     def knowing(self, values: Floats) -> "NumberColumn":
         """With the usual values told from the wild: a few, such as 999999, past a wide gap."""
         distinct = np.unique(values[~np.isnan(values)])
-        middle = float(distinct[(len(distinct) - 1) // 2])
+        # The middle is stored, so among many values it is the mean of three.
+        centres = microaggregate(distinct) if len(distinct) >= 9 else distinct
+        middle = float(centres[(len(centres) - 1) // 2])
         away = np.sort(np.abs(distinct - middle))
         fewest = max(len(away) - max(2, len(away) // 10), len(away) // 2 + 1)  # that are usual
         gaps = away[fewest - 1 : -1][away[fewest:] > WILD * away[fewest - 1 : -1]]

@@ -1,7 +1,7 @@
 """scikit-learn's histogram gradient boosting, kept as plain arrays so that it needs no pickle."""
 
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, final
 
 import numpy as np
@@ -116,6 +116,21 @@ def fitted(
     if not np.allclose(own, theirs):
         raise RuntimeError("This scikit-learn keeps its trees in a way that glassfold cannot read.")
     return trees
+
+
+def with_cuts_between_rows(trees: Trees, entries: Entries) -> Trees:
+    """scikit-learn often cuts at one row's own number, which a model file must not give away.
+    Halfway to the next number parts the same rows."""
+    xs = matrix(entries, trees.codes.array)
+    column, _, _, set_, _ = trees.nodes.array.T
+    numbers, is_cut = trees.numbers.array.copy(), (column != _LEAF) & (set_ == _NO_SET)
+    for place in np.unique(column[is_cut]):
+        nodes = np.flatnonzero(is_cut & (column == place))
+        values = np.unique(xs[~np.isnan(xs[:, place]), place]).astype(float)
+        at = np.minimum(values.searchsorted(numbers[nodes]), len(values) - 2)
+        halfway = (values[at] + values[at + 1]) / 2
+        numbers[nodes] = np.where(values[at] == numbers[nodes], halfway, numbers[nodes])
+    return replace(trees, numbers=Fixed(numbers))
 
 
 def baseline(

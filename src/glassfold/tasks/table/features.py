@@ -6,6 +6,7 @@ import numpy as np
 
 from glassfold.core.term import Architecture
 from glassfold.core.wiring import Wire, graph
+from glassfold.data.anonymity import FEWEST_HOLDERS
 from glassfold.data.schema.columns import WILD
 from glassfold.data.schema.inference import MOST_LEVELS
 from glassfold.data.schema.targets import Classes, Target
@@ -68,7 +69,8 @@ def one_hot_codes(numbers: np.ndarray, coded: list[int]) -> Architecture:
         parts = [x[plain]] if plain else []
         for column in coded:
             values, counts = np.unique(numbers[:, column], return_counts=True)
-            common = values[np.argsort(-counts, kind="stable")[:MOST_LEVELS]]
+            kept = np.clip(np.sum(counts >= FEWEST_HOLDERS), 1, MOST_LEVELS)
+            common = values[np.argsort(-counts, kind="stable")[:kept]]
             steps = (x[[column] * len(common)] - common) / np.diff(values).min(initial=1)
             parts.append(_ramp(steps + 1) - _ramp(steps))
         return concat(tuple(parts))

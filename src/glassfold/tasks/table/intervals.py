@@ -46,7 +46,7 @@ class Intervals:
         rows = np.random.default_rng(0).permutation(len(ys))[:_MOST_ROWS]
         errors = np.abs(guesses - ys)[rows]
         if len(rows) < _FEWEST_TO_VARY or not (typical := np.median(errors)):
-            return Intervals(None, Fixed(np.sort(errors)), floor)
+            return Intervals(None, Fixed(_rounded_up(np.sort(errors))), floor)
         known = _beside(Entries(entries.numbers[rows], entries.tokens[rows]), guesses[rows])
         codes = boosting.codes_for(known, sizes)
         xs, logs = boosting.matrix(known, codes), np.log(errors + typical / 20)
@@ -55,6 +55,7 @@ class Intervals:
             max_iter=30, max_depth=3, min_samples_leaf=leaf, early_stopping=False, random_state=0
         )
         log_size, expected = boosting.fitted(trees, xs, codes, logs, None), np.zeros(len(rows))
+        log_size = boosting.with_cuts_between_rows(log_size, known)
         # A row's own error must not size it, or the scores would be too small.
         with boosting.on_one_core():
             for held in (np.arange(len(rows)) % _FOLDS == fold for fold in range(_FOLDS)):
@@ -80,6 +81,12 @@ class Intervals:
             margins = margins * np.exp(self.log_size(_beside(entries, guesses))[:, 0])
         lowest = -np.inf if self.floor is None else np.minimum(self.floor, guesses)
         return np.maximum(guesses - margins, lowest), guesses + margins
+
+
+def _rounded_up(errors: Floats) -> Floats:
+    """Round up to the next power of 1.05. An exact error would confirm a guess at its row."""
+    with np.errstate(divide="ignore"):
+        return 1.05 ** np.ceil(np.log(errors.astype(float)) / np.log(1.05))
 
 
 def _beside(entries: Entries, guesses: Floats) -> Entries:

@@ -9,10 +9,11 @@ import numpy as np
 from glassfold.core.precision import SINGLE, Float
 from glassfold.core.types import Array, Token, Type
 from glassfold.core.values import Value
+from glassfold.data.anonymity import microaggregate
 from glassfold.data.notes import note
 from glassfold.data.readers.cells import Cells
 from glassfold.data.readers.tables import Table
-from glassfold.data.schema.columns import CategoryColumn, Column, NumberColumn
+from glassfold.data.schema.columns import CategoryColumn, Column, DateColumn, NumberColumn
 from glassfold.data.schema.inference import infer_column
 from glassfold.errors import GlassfoldError
 from glassfold.ndarrays import Floats, Ints
@@ -131,7 +132,8 @@ class Layout:
         return np.hstack(self.owners)
 
     def stand_ins(self, xs: Value) -> Any:
-        """Each column's quantiles, shuffled apart, so that the model file holds no real row."""
+        """Each column's quantiles, shuffled apart, so that the model file holds no real row and
+        no rare number."""
         entries, owner = (
             [*(xs[0].T if self.numeric else []), *xs[bool(self.numeric) :]],
             self.flat_owners,
@@ -140,6 +142,11 @@ class Layout:
         rows, random = np.zeros((STAND_INS, len(owner))), np.random.default_rng(0)
         for column in range(len(self.columns)):
             own = np.column_stack([entries[i] for i in np.flatnonzero(owner == column)])
+            if not isinstance(schema := self.columns[column], CategoryColumn):
+                own[:, 0] = np.nan_to_num(microaggregate(own[:, 0]))
+            if isinstance(schema, DateColumn):
+                calendar = np.column_stack(schema.calendar(own[:, 0] + schema.median))
+                own[:, 1 : 1 + calendar.shape[1]] = calendar
             rows[:, owner == column] = own[np.lexsort(own.T[::-1])[random.permutation(ranks)]]
         parts = np.split(rows, np.cumsum([np.size(part) for part in self.owners])[:-1], axis=1)
         return tuple(tuple(map(tuple, part.tolist())) for part in parts)

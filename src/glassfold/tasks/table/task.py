@@ -123,6 +123,7 @@ class TableTask(rows.RowByRow):
             rivals["linear"] = linear(target, layout, fitted, chosen_by, train)
             show(1, 2, "fitting the boosting baseline")
             trees = boosting.baseline(target, *given)
+            trees = trees and boosting.with_cuts_between_rows(trees, given[0])
         return replace(self, stand_ins=layout.stand_ins(train.xs), trees=trees), rivals
 
     def _bagged(

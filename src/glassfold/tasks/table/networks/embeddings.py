@@ -21,6 +21,7 @@ from glassfold.core.primitives.windows import Sliding
 from glassfold.core.term import Network
 from glassfold.core.types import Array, Seq, Token, Type
 from glassfold.core.wiring import Wire, graph
+from glassfold.data.anonymity import microaggregate
 from glassfold.layers.activations import activation
 from glassfold.layers.schemes import map_
 from glassfold.layers.shapes import concat, flatten, reshape
@@ -34,6 +35,13 @@ _WIDE_GAP = 1 / 8  # of a column's range
 class Weights(NamedTuple):
     slopes: Floats  # numbers × units × bins
     table: Floats  # the values of all the tokens, end to end, × units
+
+
+def _blurred_inside(column: Floats) -> Floats:
+    """Microaggregate the values between the least and the greatest, which the range has anyway."""
+    is_inside, blurred = (column.min() < column) & (column < column.max()), column.copy()
+    blurred[is_inside] = microaggregate(column[is_inside])
+    return blurred[~np.isnan(blurred)]
 
 
 def knots_of(column: Floats, bins: int) -> Floats:
@@ -89,7 +97,8 @@ class Bins:
     @staticmethod
     def of(entries: Entries, sizes: list[int], bins: int) -> "Bins":
         """`sizes` says how many values each token has."""
-        knots = [knots_of(column, bins).astype(float) for column in entries.numbers.T]
+        blurred = map(_blurred_inside, entries.numbers.T)  # the model file keeps the knots
+        knots = [knots_of(column, bins).astype(float) for column in blurred]
         # A round number of bins, so that like tables share their compiled programs.
         means = np.zeros((len(knots), 8 * math.ceil((max([2, *map(len, knots)]) - 1) / 8)))
         for mean, own, column in zip(means, knots, entries.numbers.T, strict=True):
