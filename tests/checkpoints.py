@@ -85,3 +85,28 @@ def resnet(folder, labels=("left", "right")):
     }
     pictures["image_processor_type"] = "ConvNextImageProcessor"
     return weights.saved(folder, config=config, preprocessor_config=pictures)
+
+
+def change(folder, file, **settings):
+    """Add settings to one of a checkpoint's JSON files, which need not exist yet."""
+    path = folder / file
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | settings))
+    return folder
+
+
+def sentence_encoder(folder, **pooling):
+    """BERT as sentence-transformers saves it, with its embeddings scaled to length 1."""
+    kinds = [("Transformer", ""), ("Pooling", "1_Pooling"), ("Normalize", "2_Normalize")]
+    modules = [{"type": f"sentence_transformers.models.{k}", "path": p} for k, p in kinds]
+    (bert(folder) / "modules.json").write_text(json.dumps(modules))
+    return change(folder, "1_Pooling/config.json", **pooling or {"pooling_mode_mean_tokens": True})
+
+
+def roberta(folder):
+    """A RoBERTa encoder with the files of its tokenizer as they were before tokenizer.json."""
+    (bert(folder, model_type="roberta") / "vocab.txt").unlink()
+    pieces = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", *"ĠĊabdgo.", "go", "Ġgo", "od", "ad", ".."]
+    change(folder, "vocab.json", **{piece: number for number, piece in enumerate(pieces)})
+    (folder / "merges.txt").write_text("#version: 0.2\ng o\nĠ go\no d\na d\n. .\n", "utf-8")
+    return folder

@@ -5,10 +5,12 @@ import importlib.util
 import numbers
 import re
 from collections.abc import Iterable, Mapping
+from types import ModuleType
 from typing import TypeVar
 
 T = TypeVar("T")
-# What code raises when a file's contents are not of the shape that it expects.
+# What code raises when a file's contents are not of the shape that it expects. A handler
+# that blames the file calls `raise_if_ours` first.
 MALFORMED = (ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError)
 
 
@@ -41,6 +43,26 @@ class GlassfoldWarning(UserWarning):
         ...     print(warning)
         cross_entropy takes logits, but this network ends in a softmax. Train without it.
     """
+
+
+_WRONG_CALL = re.compile(r"keyword argument|positional argument|keyword-only argument")
+
+
+def raise_if_ours(error: BaseException) -> None:
+    """Raise an error again if no file can have caused it, so that no file is blamed for it.
+
+    Such an error is a mistake in glassfold, or comes of a library that has changed: a name that
+    is not there, or a call with the wrong arguments. But a file may well hold a number where a
+    list should be, so an attribute that plain data lacks is the file's fault.
+    """
+    if isinstance(error, AttributeError):
+        is_data = type(error.obj).__module__ in ("builtins", "numpy") and error.name is not None
+        if not is_data or isinstance(error.obj, type | ModuleType):
+            raise error
+    if isinstance(error, ImportError | NameError):
+        raise error
+    if isinstance(error, TypeError) and _WRONG_CALL.search(str(error)):
+        raise error
 
 
 _UNPRINTABLE = re.compile(

@@ -143,11 +143,10 @@ def test_scores_are_for_whole_words_as_they_were_written(classifier, method):
 
 
 def test_a_token_that_spans_words_joins_them():
-    from tokenizers import Tokenizer, models, pre_tokenizers
-
-    tokenizer = Tokenizer(models.WordLevel({"well": 0, "...": 1, "3": 2, "?": 3}, "?"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    words, owners = Pieces(tokenizer.to_str(), 9).words("well... 3.5 映画")
+    vocabulary = {"well": 0, "...": 1, "3": 2, "?": 3}
+    model = {"type": "WordLevel", "vocab": vocabulary, "unk_token": "?"}
+    tokenizer = {"version": "1.0", "model": model, "pre_tokenizer": {"type": "Whitespace"}}
+    words, owners = Pieces(json.dumps(tokenizer), 9).words("well... 3.5 映画")
     assert (words, owners.tolist()) == (["well", "...", "3.5", "映画"], [0, 1, 2, 2, 2, 3])
 
 
@@ -191,7 +190,7 @@ def test_several_labels_at_once_get_no_softmax(tmp_path):
     [
         ({"model_type": "mpnet"}, "architecture is mpnet.*ONNX"),
         ({"auto_map": {"AutoModel": "evil.Model"}}, "never runs"),
-        ({"position_embedding_type": "relative_key"}, "relative"),
+        ({"position_embedding_type": "relative_key"}, "relative_key"),
         ({"num_hidden_layers": 1}, "weights that its architecture does not"),
         ({"num_hidden_layers": 3}, "no weights named"),
         ({"num_hidden_layers": None}, "do not describe one model"),
@@ -254,3 +253,71 @@ def test_a_large_network_runs_in_stages_with_the_same_results(tmp_path, monkeypa
         assert_close(found.scores, own.scores, 1e-4)
         for place, amount in own.absorbed_by.items():
             assert found.absorbed_by.get(place, 0) == pytest.approx(amount, abs=1e-4)
+
+
+@pytest.mark.parametrize("layer_type", ["basic", "bottleneck"])
+def test_a_resnet_applies_its_activation_where_transformers_does(
+    torch, transformers, tmp_path, layer_type
+):
+    sizes = {"embedding_size": 4, "hidden_sizes": [8], "depths": [2], "layer_type": layer_type}
+    config = transformers.ResNetConfig(hidden_act="silu", **sizes)
+    peer = saved(torch, transformers.ResNetForImageClassification(config), tmp_path)
+    x = RANDOM.random((1, 16, 16, 3), np.float32)
+    checkpoints.change(tmp_path, "preprocessor_config.json", size=16, do_normalize=False)
+    expected = peer(torch.tensor(x).permute(0, 3, 1, 2)).logits.detach().numpy()
+    assert_close(imported(tmp_path).net.batch(x), expected, 1e-4)
+
+
+LABELLED = pd.DataFrame({"text": ["good film", "bad", "the film is good "] * 9}).assign(
+    label=["YES", "NO", "YES"] * 9
+)
+
+
+def test_the_check_gives_the_source_every_text_of_the_data(transformers, tmp_path, monkeypatch):
+    folder = checkpoints.bert(tmp_path, ["NO", "YES"])
+    rows = pd.concat([LABELLED, pd.DataFrame({"text": ["bad films"], "label": ["NO"]})])
+    assert told(
+        imported(folder, rows, "label").notes, "transformers, on made-up texts and 28 texts"
+    )
+    encode = Pieces.encode
+    monkeypatch.setattr(
+        Pieces, "encode", lambda self, texts: encode(self, [t.removesuffix("films") for t in texts])
+    )
+    with pytest.raises(gf.GlassfoldError, match=r"differs.*'bad films'"):
+        imported(folder, rows, "label")
+
+
+def test_the_check_notices_a_limit_that_was_not_read(transformers, tmp_path, monkeypatch):
+    folder = checkpoints.bert(tmp_path, ["NO", "YES"])
+    checkpoints.change(folder, "tokenizer_config.json", model_max_length=15)
+    assert told(imported(folder).notes, "Against transformers, on made-up texts")
+    monkeypatch.setattr("glassfold.tasks.pretrained.text.stated_limit", lambda _: None)
+    with pytest.raises(gf.GlassfoldError, match="tokenizer differs"):
+        imported(folder)
+
+
+def test_the_check_notices_a_picture_that_is_cut_wrongly(transformers, tmp_path, monkeypatch):
+    folder = checkpoints.resnet(tmp_path / "resnet")
+    for number in range(20):
+        (place := tmp_path / "data" / ["left", "right"][number % 2]).mkdir(
+            parents=True, exist_ok=True
+        )
+        pixels = RANDOM.integers(256, size=(9 + 3 * number, 31, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(place / f"{number}.png")
+    assert told(imported(folder, tmp_path / "data").notes, "made-up pictures and 20 pictures")
+    monkeypatch.setattr(Framing, "_fitted", lambda _, picture: picture.resize((16, 16)))
+    with pytest.raises(gf.GlassfoldError, match="differs from transformers"):
+        imported(folder)
+
+
+def test_the_check_clears_a_setting_that_is_not_known(transformers, tmp_path):
+    assert told(imported(checkpoints.bert(tmp_path, trained_by="us")).notes, "Against transformers")
+
+
+def test_a_text_from_python_keeps_the_spaces_at_its_ends(torch, transformers, tmp_path):
+    folder, texts = checkpoints.roberta(tmp_path), ["good", " good", "good\n"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    peer = transformers.AutoModel.from_pretrained(folder).eval()
+    expected = [peer(**tokenizer(t, return_tensors="pt"))[0][0].mean(0).detach() for t in texts]
+    found = np.reshape(list(imported(folder).predict(texts)), (3, -1))
+    assert_close(found, np.array(expected), 1e-5)

@@ -13,7 +13,7 @@ import safetensors.numpy
 from glassfold.core.term import Network
 from glassfold.core.types import Mismatch
 from glassfold.core.values import Fixed
-from glassfold.errors import MALFORMED, GlassfoldError
+from glassfold.errors import MALFORMED, GlassfoldError, raise_if_ours
 from glassfold.files import PathLike, is_onnx, read_bytes, safetensors_metadata, write_atomically
 from glassfold.formats.migrations import FORMAT, migrated
 from glassfold.formats.sizes import check_size
@@ -103,6 +103,7 @@ def read(path: PathLike, interpret: Callable[[Contents], T]) -> T:
                 check_size(net, "it")
             return interpret(Contents(networks, _put_back(document["model"], tensors)))
     except _FAULTS as error:
+        raise_if_ours(error)
         is_clear = type(error) is ValueError or "glassfold's limit" in str(error)
         cause = str(error).rstrip(".") if is_clear else "it cannot be read to the end"
         raise GlassfoldError(f"{path} is damaged: {cause}. Use another copy of it.") from error

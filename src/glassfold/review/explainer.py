@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from os import PathLike
 from typing import Any, NamedTuple, final
 
 import numpy as np
@@ -18,11 +19,14 @@ from glassfold.core.combinators import Named
 from glassfold.core.recursion import nodes
 from glassfold.core.semantics.large import stages
 from glassfold.core.types import Array
+from glassfold.core.wiring import graph
 from glassfold.drawing.pictures import Columns, Feature, Picture, Scores
 from glassfold.errors import GlassfoldError, counted, whole_number
+from glassfold.formats.pretrained.parts import unit_length
+from glassfold.layers.dense import layer
 from glassfold.progress import progress_bar
 from glassfold.review.reasons import Reasons
-from glassfold.tasks.subject import Subject
+from glassfold.tasks.subject import Outputs, Subject
 
 DAMPING = 5  # added to a word's count, so that one occurrence cannot rank it first
 CHECKED_ROWS = MOST_BASELINES = 100
@@ -155,9 +159,15 @@ class Explainer:
 
     def _output(self) -> int | None:
         outputs = self.subject.outputs
+        if self.label is None and _is_embedding(outputs):
+            raise GlassfoldError(
+                "This model gives an embedding, and no one of its numbers means much. Say what to "
+                "compare each row with: --similar-to TEXT, or a picture's path, explains their "
+                "cosine similarity. --output N explains number N."
+            )
         if self.label is None:
             return outputs.default
-        if outputs.meanings is None:
+        if not outputs.meanings:
             if not str(self.label).isdecimal():
                 raise GlassfoldError(
                     f"This network's outputs are numbered from 0, not {self.label!r}."
@@ -222,6 +232,22 @@ def with_background(subject: Subject, reference: Subject, name: str) -> Subject:
     described = f"the average over {counted(len(positions), 'row')} of {name}"
     subject = replace(subject, embedded=None, own_baselines=None)
     return replace(subject, baseline=described, background=reference.inputs(positions)[0])
+
+
+def with_comparison(subject: Subject, other: Subject, name: object) -> Subject:
+    """Make the output to explain the cosine similarity of a row's embedding to that of `other`."""
+    if not _is_embedding(subject.outputs):
+        raise GlassfoldError("Only a model that gives an embedding takes --similar-to.")
+    net = subject.outputs.net
+    (vector,) = np.asarray(net.batch(other.inputs(np.array([0]))[0]))
+    direction = layer([[*vector / np.linalg.norm(vector), 0.0]])
+    cosine = (net >> graph(unit_length) >> direction).init()
+    named = repr(str(name)[:60]) if isinstance(name, str | PathLike) else "the picture given"
+    return replace(subject, outputs=Outputs(cosine, [f"the cosine similarity to {named}"]))
+
+
+def _is_embedding(outputs: Outputs) -> bool:
+    return outputs.meanings == ()
 
 
 def _as_used(feature: Feature, substitute: str) -> Feature:

@@ -1,8 +1,9 @@
 """Text as the word pieces of a pretrained model, and the whole words that those belong to."""
 
+import contextlib
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, final
 
@@ -16,12 +17,16 @@ from glassfold.ndarrays import Ints
 NO_WORD = -1  # of a mark that the tokenizer adds, such as [CLS]
 _LETTERS = rf"(?:(?![{UNSPACED}])[\w{VOWEL_SIGNS}])+"
 _WHOLE_WORD = re.compile(rf"{_LETTERS}(?:(?:['’]|(?<=\d)[.,](?=\d)){_LETTERS})*|\S")
-_CHARACTERS_OF_A_TOKEN = 200  # at most, so that the rest of a huge text need not be cut up
+_CHARACTERS_OF_A_TOKEN = 200  # seldom more, so the rest of a huge text need not be tokenized
+_AT_ONCE = 1024
 
 
 @final
 @dataclass(frozen=True)
 class Pieces:
+    """A tokenizer. It uses only what versions 0.20 and 1.0 of the tokenizers library share, which
+    leaves out truncation and each token's place in the text."""
+
     described: str = field(repr=False)  # the tokenizer, as the JSON of the tokenizers library
     longest: int  # the most tokens of one text, with its marks
 
@@ -35,42 +40,93 @@ class Pieces:
                 "This model came without a tokenizer, so it cannot read text. Save the tokenizer "
                 "in the model's folder, and import it again."
             )
-        try:
-            tokenizer = Tokenizer.from_str(self.described)
-        except Exception as error:  # the library raises nothing narrower
-            raise GlassfoldError(f"This model's tokenizer cannot be read: {error}.") from None
-        tokenizer.enable_truncation(self.longest)
-        return tokenizer
+        with _reporting_bad_tokenizer():
+            tokenizer: Any = Tokenizer.from_str(self.described)
+            return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
-    def _cut(self, texts: Sequence[str]) -> Any:
-        """A lone surrogate, which the library refuses, becomes one question mark."""
-        starts = (text[: _CHARACTERS_OF_A_TOKEN * self.longest] for text in texts)
-        return self._tokenizer.encode_batch([s.encode(errors="replace").decode() for s in starts])
+    def _tokens(self, texts: Sequence[str], with_marks: bool = False) -> list[list[int]]:
+        """Tokenize whole texts. A lone surrogate, which the library refuses, becomes a "?"."""
+        tokenizer, valid = self._tokenizer, [t.encode(errors="replace").decode() for t in texts]
+        with _reporting_bad_tokenizer():
+            found = tokenizer.encode_batch(valid, add_special_tokens=with_marks)
+        return [each.ids for each in found]
+
+    @functools.cached_property
+    def _marks(self) -> tuple[list[int], list[int]]:
+        """The tokens that the tokenizer adds before a text, and those that it adds after it."""
+        marks, around_text = self._tokens(["", "a 1 ."], with_marks=True)
+        before = next((i for i, mark in enumerate(marks) if mark != around_text[i]), len(marks))
+        return marks[:before], marks[before:]
+
+    @property
+    def _room(self) -> int:
+        """How many of a text's own tokens fit between the marks."""
+        return max(0, self.longest - sum(map(len, self._marks)))
+
+    def _leading_tokens(self, texts: Sequence[str]) -> list[list[int]]:
+        """Return all of each text's tokens, or else more of them than there is room for."""
+        most = _CHARACTERS_OF_A_TOKEN * self.longest
+        starts = self._tokens([text[:most] for text in texts])
+        return [
+            self._tokens([text])[0] if len(text) > most and len(start) < 2 * self.longest else start
+            for text, start in zip(texts, starts, strict=True)
+        ]
 
     def encode(self, texts: Sequence[str]) -> tuple[list[NDArray[np.int32]], list[bool]]:
         """The tokens of each text, and whether it was too long to be read to its end."""
-        cut = [
-            (np.array(each.ids, np.int32), bool(each.overflowing))
-            for start in range(0, len(texts), 1024)
-            for each in self._cut(texts[start : start + 1024])
-        ]
-        return [tokens for tokens, _ in cut], [is_long for _, is_long in cut]
+        (before, after), room = self._marks, self._room
+        encoded, are_long = [], []
+        for start in range(0, len(texts), _AT_ONCE):
+            for tokens in self._leading_tokens(texts[start : start + _AT_ONCE]):
+                encoded.append(np.array([*before, *tokens[:room], *after], np.int32))
+                are_long.append(len(tokens) > room)
+        return encoded, are_long
 
     def words(self, text: str) -> tuple[list[str], Ints]:
         """The words as they were written, and the word of each token. Words that share a token,
-        as the stops of "..." may, are one."""
-        (cut,) = self._cut([text])
-        end = max((stop for _, stop in cut.offsets), default=0)
-        found = re.finditer(_WHOLE_WORD, text[: end + _CHARACTERS_OF_A_TOKEN])
-        starts, stops = np.array([word.span() for word in found], int).reshape(-1, 2).T
-        spans: list[list[int]] = []  # the first and the last of the words in each feature
-        owners = np.full(len(cut.ids), NO_WORD)
-        for i, (start, stop) in enumerate(cut.offsets):
-            if cut.sequence_ids[i] is None or not len(starts):
+        as the stops of "..." may, are one.
+
+        A word ends between two tokens if the text up to there gives the first tokens of the whole.
+        """
+        (tokens,) = self._leading_tokens([text])
+        count = min(len(tokens), self._room)
+        spans: list[list[int]] = []  # where each feature starts and stops in the text
+        owners: list[int] = []
+        start = None
+        for word in _WHOLE_WORD.finditer(text):
+            is_attached = bool(spans) and spans[-1][1] == word.start()
+            if len(owners) >= count and not is_attached:
+                break
+            start = word.start() if start is None else start
+            (so_far,) = self._tokens([text[: word.end()]])
+            if so_far != tokens[: len(so_far)]:
                 continue
-            first = min(int(np.searchsorted(stops, start, "right")), len(starts) - 1)
-            last = max(first, int(np.searchsorted(starts, stop)) - 1)
-            if not spans or first > spans[-1][1]:
-                spans.append([first, last])
-            spans[-1][1], owners[i] = max(spans[-1][1], last), len(spans) - 1
-        return [text[starts[first] : stops[last]] for first, last in spans], owners
+            if len(so_far) > len(owners):
+                if len(owners) >= count:
+                    break
+                owners += [len(spans)] * (len(so_far) - len(owners))
+                spans.append([start, word.end()])
+            elif spans and spans[-1][1] == start:  # it is the rest of the last token
+                spans[-1][1] = word.end()
+            start = None
+        if start is not None and len(owners) < count:
+            spans.append([start, len(text.rstrip())])
+        owners += [len(spans) - 1 if spans else NO_WORD] * (count - len(owners))
+        before, after = ([NO_WORD] * len(marks) for marks in self._marks)
+        return [text[a:b] for a, b in spans], np.array([*before, *owners[:count], *after], int)
+
+
+@contextlib.contextmanager
+def _reporting_bad_tokenizer() -> Iterator[None]:
+    """The library reports one as a plain Exception, or since version 1.0 as a ValueError."""
+    try:
+        yield
+    except Exception as error:
+        if type(error) not in (Exception, ValueError):
+            raise
+        from tokenizers import __version__
+
+        raise GlassfoldError(
+            f"Version {__version__} of the tokenizers package cannot use this model's tokenizer: "
+            f"{error}. It is damaged, or a later version wrote it."
+        ) from error

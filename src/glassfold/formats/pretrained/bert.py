@@ -15,10 +15,11 @@ from glassfold.formats.pretrained.parts import (
     encoder_block,
     first_step,
 )
+from glassfold.formats.pretrained.sentences import pooling
 from glassfold.formats.pretrained.weights import Weights, lookup
-from glassfold.layers.activations import activation, relu, tanh
+from glassfold.layers.activations import relu, tanh
 from glassfold.layers.schemes import map_
-from glassfold.layers.shapes import reduce, zip_
+from glassfold.layers.shapes import zip_
 
 
 class Names(NamedTuple):
@@ -56,9 +57,8 @@ _FOR_PRETRAINING = r"(\w+\.)?pooler|cls\.|lm_head|vocab_"
 def bert(checkpoint: Checkpoint, weights: Weights) -> Pretrained:
     config = checkpoint.config
     names = FAMILIES[config["model_type"]]
-    if config.get("is_decoder") or config.get("position_embedding_type", "absolute") != "absolute":
-        raise checkpoint.refusal("it is a decoder, or its positions are relative")
-    own, epsilon = weights.within(names.encoder), config.get("layer_norm_eps", 1e-12)
+    own = weights.within(names.encoder)
+    epsilon = 1e-12 if names.encoder == "distilbert" else config.get("layer_norm_eps", 1e-12)
     bend = activation_named(checkpoint, config.get(names.activation, "gelu"))
     # RoBERTa counts positions from just past the number of its padding token.
     first = config.get("pad_token_id", 1) + 1 if names.encoder == "roberta" else 0
@@ -78,8 +78,7 @@ def bert(checkpoint: Checkpoint, weights: Weights) -> Pretrained:
     head = _head(names, weights) if "SequenceClassification" in made_for else None
     skipped = next((does for kind, does in _OTHER_HEADS.items() if kind in made_for), "")
     weights.check_all_read(besides=_FOR_PRETRAINING + "|classifier|qa_outputs" * bool(skipped))
-    pool = pooling(checkpoint) if head is None else reduce("mean")
-    return Pretrained(checkpoint, encoder, pool, head, skipped)
+    return Pretrained(checkpoint, encoder, pooling(checkpoint), head, skipped)
 
 
 def _embeddings(own: Weights, first: int, epsilon: float) -> tuple[Architecture, Seq]:
@@ -104,32 +103,3 @@ def _head(names: Names, weights: Weights) -> Term:
         "distilbert": ("pre_classifier", relu, "classifier"),
     }[names.encoder]
     return named("head", first_step >> weights.dense(inner) >> bend >> weights.dense(last))
-
-
-def _unit_length(x: Wire) -> Wire:
-    return x / activation("sqrt")(reduce("sum")(x**2) + 1e-24)
-
-
-def pooling(checkpoint: Checkpoint) -> Term:
-    """The mean of the tokens' states, unless sentence-transformers saved another way."""
-    ways = {"mean": reduce("mean"), "cls": first_step, "max": reduce("max")}
-    steps: list[Term] = []
-    if (checkpoint.described("config_sentence_transformers.json") or {}).get("default_prompt_name"):
-        raise checkpoint.refusal("it puts a prompt before each text")
-    for module in checkpoint.described("modules.json") or []:
-        kind = module["type"].rpartition(".")[2]
-        if kind == "Pooling":
-            config = checkpoint.described(f"{module['path']}/config.json") or {}
-            modes = [
-                key.removeprefix("pooling_mode_").removesuffix("s").removesuffix("_token")
-                for key, value in config.items()
-                if key.startswith("pooling_mode_") and value
-            ]
-            if (mode := config.get("pooling_mode") or " and ".join(modes) or "mean") not in ways:
-                raise checkpoint.refusal(f"it pools its tokens by {mode}")
-            steps.append(ways[mode])
-        elif kind == "Normalize":
-            steps.append(graph(_unit_length))
-        elif kind != "Transformer":
-            raise checkpoint.refusal(f"it has a {kind} module after its encoder")
-    return named("pooling", in_series(*steps or [ways["mean"]]))

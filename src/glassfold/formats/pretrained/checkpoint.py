@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, final
 
-from glassfold.errors import GlassfoldError, require_extra
+from glassfold.errors import GlassfoldError, raise_if_ours, require_extra
 from glassfold.files import PathLike, existing, read_bytes
 
 HUB = "hf:"
@@ -16,9 +16,8 @@ ONNX_ROUTE = (
     "`torch.onnx.export`, and import that file."
 )
 _DESCRIPTIONS = [
-    *(f"{name}.json" for name in ("config", "preprocessor_config", "modules", "vocab")),
-    *("tokenizer.json", "tokenizer_config.json", "sentence_bert_config.json", "added_tokens.json"),
-    *("special_tokens_map.json", "?_Pooling/config.json", "vocab.txt", "merges.txt"),
+    *("*config*.json", "modules.json", "tokenizer.json", "added_tokens.json"),
+    *("special_tokens_map.json", "vocab.json", "vocab.txt", "merges.txt"),
 ]
 _WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"]
 _ONNX = ["model.onnx", "onnx/model.onnx"]
@@ -53,6 +52,12 @@ class Checkpoint:
         except (ValueError, RecursionError) as error:
             raise GlassfoldError(f"The {file} of {self.name} is damaged: {error}.") from None
 
+    def settings(self, file: str) -> dict[str, Any]:
+        """The settings in a JSON file, or none if there is no such file."""
+        if not isinstance(found := self.described(file), dict | None):
+            raise GlassfoldError(f"The {file} of {self.name} is damaged: it holds no settings.")
+        return found or {}
+
     @functools.cached_property
     def config(self) -> dict[str, Any]:
         if not isinstance(config := self.described("config.json"), dict):
@@ -63,7 +68,7 @@ class Checkpoint:
         return config
 
     def weight_files(self) -> list[Path]:
-        self._fetch(_WEIGHTS)
+        self.fetch(_WEIGHTS)
         if (whole := self.folder / _WEIGHTS[0]).is_file():
             return [whole]
         index = self.described(_WEIGHTS[1])
@@ -71,13 +76,17 @@ class Checkpoint:
         return [existing(self.folder / name) for name in shards]
 
     def onnx_file(self) -> Path | None:
-        self._fetch([*_ONNX, *(f"{name}?data" for name in _ONNX)])
+        self.fetch(_ONNX)
         return next((path for name in _ONNX if (path := self.folder / name).is_file()), None)
 
     def refusal(self, problem: str) -> GlassfoldError:
         return GlassfoldError(f"Cannot import {self.name}: {problem}. {ONNX_ROUTE}")
 
-    def _fetch(self, patterns: list[str]) -> None:
+    def unreadable(self, problem: str) -> GlassfoldError:
+        """The error for a problem that exporting the model to ONNX would not solve."""
+        return GlassfoldError(f"Cannot import {self.name}: {problem}.")
+
+    def fetch(self, patterns: list[str]) -> None:
         if self.name.startswith(HUB):  # from the same commit, which the folder is named for
             _fetched(self.name, patterns, self.folder.name)
 
@@ -102,6 +111,7 @@ def _fetched(name: str, patterns: list[str], commit: str | None = None) -> Path:
             tqdm_class=Patient,
         )
     except Exception as error:  # of the hub, of the connection or of the name
+        raise_if_ours(error)
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise GlassfoldError(
             f"Cannot fetch {name}: {cause}. Check the name, which is as in hf:OWNER/MODEL, or give "

@@ -1,40 +1,119 @@
-"""A model of text that Optimum exported to ONNX, on its tokens alone."""
+"""A model of text that was exported to ONNX, as by Optimum, on its tokens alone."""
 
+import contextlib
+import glob
+import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from glassfold.core.composition import identity, named
 from glassfold.core.primitives.affine import Zeros
-from glassfold.core.types import Array, Seq, Token, atoms
+from glassfold.core.types import Array, Seq, Token, atoms, expect_array
 from glassfold.core.wiring import Wire, graph, record
-from glassfold.formats.agreement import Agreement
-from glassfold.formats.pretrained.bert import pooling
-from glassfold.formats.pretrained.checkpoint import Checkpoint
+from glassfold.errors import require_extra
+from glassfold.files import read_unzipped
+from glassfold.formats.pretrained.checkpoint import HUB, Checkpoint
 from glassfold.formats.pretrained.parts import Pretrained
+from glassfold.formats.pretrained.sentences import check_model_settings, pooling
+from glassfold.formats.pretrained.settings import unknown_settings
 from glassfold.layers.schemes import map_
 
+# The outputs in which sentence-transformers and CLIP give a whole text's finished embedding.
+_FINISHED = "sentence_embedding", "text_embeds"
+_EMBEDDING = re.compile("embed|pool|hidden|feature|vector", re.IGNORECASE)
+_SCORES = re.compile("logit|score", re.IGNORECASE)
 
-def exported_text_model(checkpoint: Checkpoint, path: Path) -> tuple[Pretrained, Agreement | None]:
+
+def exported_text_model(checkpoint: Checkpoint, path: Path) -> Pretrained:
     """A text is one segment with no padding, so its mask is all 1 and its segments are all 0."""
+    require_extra("onnx", "onnx")
     from glassfold.formats.onnx import checked_from_onnx
+    from glassfold.formats.onnx.importing.protobuf import read_model
 
-    file = checked_from_onnx(path, codes_as_numbers=False, ones=("attention_mask",))
-    net, names = file.net, getattr(file.net, "inputs", ()) or ("input_ids",)
+    check_model_settings(checkpoint)
+    unknown = unknown_settings(checkpoint, reads_text=True, is_onnx=True)
+    _fetch_weights_beside(checkpoint, path)
+    net = checked_from_onnx(path, codes_as_numbers=False, ones=("attention_mask",)).net
+    names = getattr(net, "inputs", ()) or ("input_ids",)
     doms = dict(zip(names, atoms(net.dom), strict=False))
     if set(doms) - {"token_type_ids"} != {"input_ids"} or not isinstance(doms["input_ids"], Seq):
         raise checkpoint.refusal(f"its ONNX file takes {', '.join(names)}, and not a text's tokens")
+    file = read_model(path)
+    outputs = [output.name for output in file.graph.output]
+    chosen = next((i for i, name in enumerate(outputs) if name in _FINISHED), 0)
 
     def zeros(token: Token) -> Any:
         return map_(graph(lambda _: record(Zeros((), token), ((),))))
 
     def on_tokens(tokens: Wire) -> Wire:
         given = (tokens if n == "input_ids" else zeros(dom.item)(tokens) for n, dom in doms.items())
-        return next(atoms(net(*given)))
+        return list(atoms(net(*given)))[chosen]
+
+    def run_file(tokens: np.ndarray) -> np.ndarray:
+        return _in_onnxruntime(file, tokens)[chosen][0]
 
     encoder = named("encoder", graph(lambda tokens: on_tokens(tokens))).init(doms["input_ids"])
-    if not isinstance(encoder.cod, Seq):
-        return Pretrained(checkpoint, encoder, identity(), identity()), file.agreement
     width = checkpoint.config.get("hidden_size") or checkpoint.config.get("dim")
-    if width and encoder.cod.item != Array(width):
+    if not isinstance(encoder.cod, Seq):
+        size = expect_array(encoder.cod).size
+        pool = identity()
+        head = identity() if _gives_scores(checkpoint, outputs[chosen], size, width) else None
+    elif _SCORES.search(outputs[chosen]) or (width and encoder.cod.item != Array(width)):
         raise checkpoint.refusal("its ONNX file gives scores for each token, and not their states")
-    return Pretrained(checkpoint, encoder, pooling(checkpoint), None), file.agreement
+    else:
+        pool, head = pooling(checkpoint), None
+    return Pretrained(checkpoint, encoder, pool, head, "", unknown, run_file)
+
+
+def _gives_scores(checkpoint: Checkpoint, output: str, size: int, width: int | None) -> bool:
+    """Say whether an output with one vector for a text holds the classes' scores, or embeds it."""
+    config = checkpoint.config
+    if _SCORES.search(output):
+        return True
+    if _EMBEDDING.search(output):
+        return False
+    is_classifier = "SequenceClassification" in "".join(config.get("architectures") or [])
+    if is_classifier and "prob" not in output.lower():
+        return True
+    if size in (width, config.get("projection_dim")):
+        return False
+    # transformers does not save the labels of a model that has the usual two.
+    if size in (1, len(config.get("id2label") or "01")) and "prob" not in output.lower():
+        return True
+    raise checkpoint.unreadable(
+        f"nothing shows its output {output!r} to be the logits of classes, or to be an embedding. "
+        "Export one of those, under the name logits or sentence_embedding"
+    )
+
+
+def _fetch_weights_beside(checkpoint: Checkpoint, path: Path) -> None:
+    """Fetch the files that a hub's ONNX file names as holding its weights."""
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    if not checkpoint.name.startswith(HUB):
+        return
+    with contextlib.suppress(DecodeError):  # the importer says what is wrong with it
+        tensors = onnx.load_model_from_string(read_unzipped(path)).graph.initializer
+        names = {e.value for tensor in tensors for e in tensor.external_data if e.key == "location"}
+        folder = path.parent.relative_to(checkpoint.folder)
+        patterns = [glob.escape((folder / name).as_posix()) for name in sorted(names)]
+        checkpoint.fetch([*patterns, (folder / f"{path.name}?data").as_posix()])
+
+
+def _in_onnxruntime(file: Any, tokens: np.ndarray) -> list[np.ndarray]:
+    from onnx.helper import tensor_dtype_to_np_dtype
+
+    from glassfold.formats.onnx.exporting import trial
+    from glassfold.formats.onnx.runtime import declared_inputs
+
+    fixed = {"attention_mask": np.ones_like(tokens), "token_type_ids": np.zeros_like(tokens)}
+    inputs = [
+        fixed.get(given.name, tokens)[None].astype(
+            tensor_dtype_to_np_dtype(given.type.tensor_type.elem_type)
+        )
+        for given in declared_inputs(file)
+    ]
+    return trial.run(file.SerializeToString(), inputs)

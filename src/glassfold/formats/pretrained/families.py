@@ -2,12 +2,15 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from glassfold.core.types import Array
-from glassfold.errors import MALFORMED, GlassfoldError
+from glassfold.errors import MALFORMED, GlassfoldError, in_prose, raise_if_ours
 from glassfold.formats.pretrained import bert, resnet, vit
 from glassfold.formats.pretrained.checkpoint import Checkpoint
 from glassfold.formats.pretrained.parts import Pretrained
+from glassfold.formats.pretrained.sentences import check_model_settings
+from glassfold.formats.pretrained.settings import unknown_settings
 from glassfold.formats.pretrained.weights import Weights
 
 _KNOWN = "BERT, DistilBERT, RoBERTa, MiniLM, ResNet and ViT"
@@ -35,8 +38,9 @@ def _picture_reader(checkpoint: Checkpoint) -> Reader:
         return resnet.resnet if name == "resnet" else vit.vit
     arguments = config.get("model_args") or {}
     pooling = (config | arguments).get("global_pool", "avg")
-    if set(arguments) - _READ_ARGUMENTS or pooling not in ("avg", "token"):
-        name += " with changes"
+    changes = sorted(set(arguments) - _READ_ARGUMENTS)
+    if changes := changes + ["global_pool"] * (pooling not in ("avg", "token")):
+        name += f" with another {in_prose(changes)}"
     for pattern, reader in [(resnet.TIMM_RESNET, resnet.timm_resnet), (vit.TIMM_VIT, vit.timm_vit)]:
         if pattern.fullmatch(name):
             return reader
@@ -49,6 +53,7 @@ def described_by(checkpoint: Checkpoint) -> Iterator[None]:
     try:
         yield
     except MALFORMED as error:
+        raise_if_ours(error)
         cause = f"{error} is not given" if isinstance(error, KeyError) else error
         raise GlassfoldError(
             f"Cannot import {checkpoint.name}: its files do not describe one model ({cause})."
@@ -66,8 +71,12 @@ def _weights(checkpoint: Checkpoint) -> Weights:
 
 
 def text_model(checkpoint: Checkpoint) -> Pretrained:
-    return bert.bert(checkpoint, _weights(checkpoint))
+    check_model_settings(checkpoint)
+    unknown = unknown_settings(checkpoint, reads_text=True)
+    return replace(bert.bert(checkpoint, _weights(checkpoint)), unknown_settings=unknown)
 
 
 def picture_model(checkpoint: Checkpoint, shape: tuple[int, int, int]) -> Pretrained:
-    return _picture_reader(checkpoint)(checkpoint, _weights(checkpoint), Array(*shape))
+    unknown = unknown_settings(checkpoint, reads_text=False)
+    model = _picture_reader(checkpoint)(checkpoint, _weights(checkpoint), Array(*shape))
+    return replace(model, unknown_settings=unknown)

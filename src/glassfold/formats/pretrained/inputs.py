@@ -1,129 +1,158 @@
-"""How a checkpoint wants its input: its tokenizer, or the way that it cuts and scales a picture."""
+"""How a checkpoint wants its text: its tokenizer, and the most tokens that it reads.
+
+The tokenizer is put together as JSON, since every version of the tokenizers library reads the same
+JSON, but each has other classes to build one with, and version 1.0 writes what 0.20 cannot read.
+"""
 
 import json
-from typing import Any, NamedTuple
+from typing import Any
 
-from glassfold.errors import GlassfoldError, require_extra
 from glassfold.files import read_bytes
 from glassfold.formats.pretrained.checkpoint import Checkpoint
+from glassfold.formats.pretrained.sentences import encoder_settings, lowers_texts
+from glassfold.formats.pretrained.settings import Settings, tokenizer_class
 
-_BILINEAR, _BICUBIC = 2, 3  # Pillow's numbers for them
-_FILTERS = {"nearest": 0, "lanczos": 1, "bilinear": _BILINEAR, "bicubic": _BICUBIC}
-_IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-_BERT_MARKS = {name: f"[{name.upper()}]" for name in ("unk", "sep", "cls", "pad", "mask")}
+_NO_LIMIT = 10**9  # transformers writes a far larger number where there is none
+_SPECIAL_TOKENS = {
+    "Bert": {f"{name}_token": f"[{name.upper()}]" for name in ("unk", "sep", "cls", "pad", "mask")},
+    "Roberta": {"cls_token": "<s>", "sep_token": "</s>"}
+    | {f"{name}_token": f"<{name}>" for name in ("unk", "pad", "mask")},
+}
+_FLAGS = "single_word", "lstrip", "rstrip", "normalized", "special"
+
+
+def stated_limit(checkpoint: Checkpoint) -> int | None:
+    """Return the most tokens that the checkpoint's own library would read of a text, if it says."""
+    config = checkpoint.settings("tokenizer_config.json")
+    stated = (
+        encoder_settings(checkpoint).get("max_seq_length")
+        or config.get("model_max_length")
+        or config.get("max_len")
+    )
+    return int(stated) if stated and stated < _NO_LIMIT else None
 
 
 def tokenizer_of(checkpoint: Checkpoint) -> str:
-    """As the JSON of the tokenizers library, which holds no code; "" if there is none."""
-    require_extra("tokenizers", "pretrained")
-    from tokenizers import Tokenizer
-
-    config = checkpoint.described("tokenizer_config.json") or {}
-    try:
-        if (whole := checkpoint.folder / "tokenizer.json").is_file():
-            tokenizer = Tokenizer.from_buffer(read_bytes(whole))
-        elif (tokenizer := _from_vocabulary(checkpoint, config)) is None:
-            return ""
-    except Exception as error:  # the library raises nothing narrower
-        raise GlassfoldError(f"The tokenizer of {checkpoint.name} is damaged: {error}.") from None
-    described = json.loads(tokenizer.to_str()) | {"padding": None, "truncation": None}
-    if (described["normalizer"] or {}).get("type") == "BertNormalizer":
-        # transformers lets these settings overrule the file.
-        pairs = {"do_lower_case": "lowercase", "strip_accents": "strip_accents"}
-        pairs["tokenize_chinese_chars"] = "handle_chinese_chars"
-        described["normalizer"] |= {own: config[key] for key, own in pairs.items() if key in config}
-    if "add_prefix_space" in (described["pre_tokenizer"] or {}) and "add_prefix_space" in config:
-        described["pre_tokenizer"]["add_prefix_space"] = bool(config["add_prefix_space"])
+    """Return the JSON of the tokenizer, which holds no code; or "" if there is none."""
+    config, kind = checkpoint.settings("tokenizer_config.json"), tokenizer_class(checkpoint)
+    if "added_tokens_decoder" not in config:  # which took the place of this file
+        config = config | checkpoint.settings("special_tokens_map.json")
+    config = _SPECIAL_TOKENS.get(kind, {}) | config
+    tokenizer = checkpoint.settings("tokenizer.json") or _from_vocabulary(checkpoint, kind, config)
+    if not tokenizer:
+        return ""
+    if (tokenizer.get("truncation") or {}).get("direction") == "Left":
+        raise checkpoint.refusal('its tokenizer.json has a truncation whose direction is "Left"')
+    if tokenizer["model"].get("dropout"):
+        raise checkpoint.refusal("its tokenizer.json has a dropout, which cuts words at random")
+    tokenizer = tokenizer | {"padding": None, "truncation": None}
+    tokenizer["added_tokens"] = _added_tokens(checkpoint, tokenizer, config)
+    # These classes of transformers let their settings, and even their defaults, overrule the file.
+    if kind == "Bert":
+        tokenizer["normalizer"] = _bert_normalizer(checkpoint, tokenizer, config)
+    elif kind == "Roberta":
+        tokenizer["pre_tokenizer"] = _roberta_pre_tokenizer(checkpoint, tokenizer, config)
     if lowers_texts(checkpoint):
-        steps = [{"type": "Lowercase"}, *filter(None, [described["normalizer"]])]
-        described["normalizer"] = {"type": "Sequence", "normalizers": steps}
-    return json.dumps(described, separators=(",", ":"))
+        steps = [{"type": "Lowercase"}, *filter(None, [tokenizer.get("normalizer")])]
+        tokenizer["normalizer"] = {"type": "Sequence", "normalizers": steps}
+    return json.dumps(tokenizer, separators=(",", ":"))
 
 
-def lowers_texts(checkpoint: Checkpoint) -> bool:
-    """sentence-transformers may do that itself, before the tokenizer sees them."""
-    return bool((checkpoint.described("sentence_bert_config.json") or {}).get("do_lower_case"))
+def _bert_normalizer(checkpoint: Checkpoint, tokenizer: Settings, config: Settings) -> Settings:
+    for part, usual in [("normalizer", "BertNormalizer"), ("pre_tokenizer", "BertPreTokenizer")]:
+        if (tokenizer.get(part) or {}).get("type") != usual:
+            raise _contradiction(checkpoint, part, "BertTokenizer")
+    return {
+        "type": "BertNormalizer",
+        "clean_text": True,
+        "handle_chinese_chars": config.get("tokenize_chinese_chars", True),
+        "strip_accents": config.get("strip_accents"),
+        "lowercase": config.get("do_lower_case", True),
+    }
 
 
-def _from_vocabulary(checkpoint: Checkpoint, config: dict[str, Any]) -> Any:
-    from tokenizers import BertWordPieceTokenizer, ByteLevelBPETokenizer, processors
+def _roberta_pre_tokenizer(checkpoint: Checkpoint, tokenizer: Settings, config: Settings) -> Any:
+    given = tokenizer.get("pre_tokenizer") or {}
+    adds_space = bool(config.get("add_prefix_space"))
+    if tokenizer.get("normalizer"):
+        raise _contradiction(checkpoint, "normalizer", "RobertaTokenizer")
+    if given.get("type") == "ByteLevel":
+        return given | {"add_prefix_space": adds_space}
+    # This is how version 1.0 of the library writes the same thing.
+    if tokenizer["model"].get("byte_level") and bool(tokenizer["piece_normalizer"]) == adds_space:
+        return given
+    raise _contradiction(checkpoint, "pre_tokenizer", "RobertaTokenizer")
 
-    words, pieces, merges = (
-        checkpoint.folder / name for name in ("vocab.txt", "vocab.json", "merges.txt")
+
+def _contradiction(checkpoint: Checkpoint, part: str, kind: str) -> Exception:
+    return checkpoint.unreadable(
+        f"the {part} in its tokenizer.json is not that of a {kind}, and versions of transformers "
+        "differ on which to follow. To follow the file, set tokenizer_class to "
+        '"PreTrainedTokenizerFast" in tokenizer_config.json'
     )
-    if words.is_file():
-        kind = config.get("tokenizer_class") or "BertTokenizer"
-        if not kind.removeprefix("Distil").startswith("BertTokenizer"):
-            raise ValueError(f"it is a {kind}, which needs a tokenizer.json")
-        given = {name: config.get(f"{name}_token") or mark for name, mark in _BERT_MARKS.items()}
-        marks = {f"{k}_token": v["content"] if isinstance(v, dict) else v for k, v in given.items()}
-        tokenizer = BertWordPieceTokenizer(str(words), **marks)
-    elif pieces.is_file() and merges.is_file():
-        tokenizer = ByteLevelBPETokenizer(str(pieces), str(merges))
-        tokenizer.add_special_tokens(["<s>", "<pad>", "</s>", "<unk>", "<mask>"])
-        end, start = [(mark, tokenizer.token_to_id(mark)) for mark in ("</s>", "<s>")]
-        tokenizer.post_processor = processors.RobertaProcessing(end, start, add_prefix_space=False)
+
+
+def _from_vocabulary(checkpoint: Checkpoint, kind: str, config: Settings) -> Settings:
+    """Describe the tokenizer of a checkpoint that is too old to have a tokenizer.json."""
+    words, merges = checkpoint.folder / "vocab.txt", checkpoint.folder / "merges.txt"
+    parts: Settings
+    if kind == "Bert" and words.is_file():
+        vocabulary = {word.rstrip(): i for i, word in enumerate(_lines(read_bytes(words)))}
+        model = {"type": "WordPiece", "unk_token": _content(config["unk_token"])}
+        parts = {
+            "model": model | {"continuing_subword_prefix": "##", "max_input_chars_per_word": 100},
+            "normalizer": {"type": "BertNormalizer"},
+            "pre_tokenizer": {"type": "BertPreTokenizer"},
+        }
+    elif kind == "Roberta" and merges.is_file():
+        vocabulary = checkpoint.settings("vocab.json")
+        pairs = [line for line in _lines(read_bytes(merges)) if not line.startswith("#version")]
+        parts = {
+            "model": {"type": "BPE", "merges": pairs},
+            "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True},
+        }
+    elif words.is_file() or merges.is_file():
+        raise checkpoint.unreadable(f"its tokenizer_class is {kind}, which needs a tokenizer.json")
     else:
-        return None
-    added: Any = checkpoint.described("added_tokens.json") or {}
-    tokenizer.add_tokens(
-        [w for w in sorted(added, key=added.get) if tokenizer.token_to_id(w) is None]
-    )
-    return tokenizer
+        return {}
+    parts["model"]["vocab"] = vocabulary
+    marks = {name: _content(config[f"{name}_token"]) for name in ("cls", "sep")}
+    ends = {name: [mark, vocabulary[mark]] for name, mark in marks.items()}
+    return {"version": "1.0", **parts, "post_processor": {"type": "BertProcessing", **ends}}
 
 
-class PictureInput(NamedTuple):
-    shape: tuple[int, int, int]
-    shorter_side: int | None  # before the centre is cut out; None to stretch the whole picture
-    filter: int
-    rounds: bool  # whether an odd margin is halved to the nearest even number, or else downward
-    mean: Any
-    deviation: Any
+def _lines(raw: bytes) -> list[str]:
+    """Split at line ends alone: a token may hold one of Unicode's other line separators."""
+    return [line.decode() for line in raw.splitlines()]
 
 
-def picture_input(checkpoint: Checkpoint) -> PictureInput | None:
-    """None if the checkpoint does not say."""
-    config = checkpoint.config
-    if "architecture" in config:
-        return _of_timm(config.get("pretrained_cfg", config), config.get("model_args") or {})
-    if (own := checkpoint.described("preprocessor_config.json")) is None:
-        return None
-    kind = own.get("image_processor_type") or own.get("feature_extractor_type") or ""
-    is_cropped = kind.startswith("ConvNext") if kind else config["model_type"] == "resnet"
-    if (kind and not kind.startswith(("ConvNext", "ViT"))) or own.get("do_center_crop"):
-        raise checkpoint.refusal(f"it prepares its pictures with a {kind} that crops them")
-    size = own.get("size", 384 if is_cropped else 224)
-    sides = [
-        *(size.values() if isinstance(size, dict) else size if isinstance(size, list) else [size])
-    ]
-    if isinstance(size, dict) and "height" in size:
-        sides = [size["height"], size["width"]]
-    height, width = (int(side) for side in (sides * 2)[:2])
-    shorter = int(height / own.get("crop_pct", 0.875)) if is_cropped and height < 384 else None
-    # Its own pixels run from 0 to `white`, and ours to 1.
-    white = 255 * own.get("rescale_factor", 1 / 255) if own.get("do_rescale", True) else 255
-    moments = own.get("image_mean", 0.5), own.get("image_std", 0.5)
-    mean, deviation = (
-        [each / white for each in (part if isinstance(part, list) else [part])]
-        for part in (moments if own.get("do_normalize", True) else (0, 1))
-    )
-    filter_ = own.get("resample", _BICUBIC if is_cropped else _BILINEAR)
-    shape = height, width, config.get("num_channels", 3)
-    return PictureInput(shape, shorter, filter_, False, mean, deviation)
+def _content(token: str | Settings) -> str:
+    return token if isinstance(token, str) else token["content"]
 
 
-def as_they_are(checkpoint: Checkpoint) -> PictureInput:
-    side, channels = checkpoint.config.get("image_size", 224), checkpoint.config.get("num_channels")
-    return PictureInput((side, side, channels or 3), None, _BILINEAR, False, 0.0, 1.0)
+def _added_tokens(checkpoint: Checkpoint, tokenizer: Settings, config: Settings) -> list[Settings]:
+    """Gather the tokens that are never cut up, from each of the files that may list them."""
+    added = {token["content"]: token for token in tokenizer.get("added_tokens") or []}
 
+    def entry(token: str | Settings, number: int, is_special: bool) -> Settings:
+        flags = dict.fromkeys(_FLAGS, False) | {"normalized": not is_special, "special": is_special}
+        flags |= {key: token[key] for key in _FLAGS if isinstance(token, dict) and key in token}
+        return {"id": number, "content": _content(token), **flags}
 
-def _of_timm(own: dict[str, Any], arguments: dict[str, Any]) -> PictureInput:
-    channels, height, width = own["input_size"]
-    channels, size = arguments.get("in_chans", channels), arguments.get("img_size", [height, width])
-    height, width = size if isinstance(size, list) else (size, size)
-    if height != width or own.get("crop_mode", "center") != "center":
-        raise ValueError("it takes something other than the square at a picture's centre")
-    shorter = int(height / own.get("crop_pct", 0.875))
-    moments = own.get("mean", _IMAGENET[0]), own.get("std", _IMAGENET[1])
-    filter_ = _FILTERS[own.get("interpolation", "bicubic")]
-    return PictureInput((height, width, channels), shorter, filter_, True, *moments)
+    special = [token for key, token in config.items() if key.endswith("_token")]
+    for key in ("additional_special_tokens", "extra_special_tokens"):
+        more = config.get(key) or []
+        special += more.values() if isinstance(more, dict) else more
+    by_content = {_content(token): token for token in special if isinstance(token, str | dict)}
+    for number, token in (config.get("added_tokens_decoder") or {}).items():
+        added[token["content"]] = entry(token, int(number), token.get("special", False))
+    if "added_tokens_decoder" not in config:
+        for word, number in checkpoint.settings("added_tokens.json").items():
+            added.setdefault(word, entry(word, number, word in by_content))
+    vocabulary = tokenizer["model"]["vocab"]
+    if isinstance(vocabulary, list):  # of a unigram model, with a score beside each piece
+        vocabulary = {piece: number for number, (piece, _) in enumerate(vocabulary)}
+    for word, token in by_content.items():
+        unused = max([len(vocabulary), *(each["id"] + 1 for each in added.values())])
+        added.setdefault(word, entry(token, vocabulary.get(word, unused), True))
+    return sorted(added.values(), key=lambda token: token["id"])

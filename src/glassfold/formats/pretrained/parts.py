@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, final
 
@@ -12,6 +13,7 @@ from glassfold.core.wiring import Wire, graph
 from glassfold.errors import whole_number
 from glassfold.formats.pretrained.checkpoint import Checkpoint
 from glassfold.layers.activations import activation, tanh
+from glassfold.layers.shapes import reduce
 from glassfold.layers.transformer import attend, block, multi_head
 
 first_step = Architecture("first", lambda dom, _: Step(dom, 0))
@@ -25,6 +27,8 @@ class Pretrained:
     pool: Term  # from those to one vector, for a new head
     head: "Term | None"  # from those to the logits, if the checkpoint has such a head
     skipped: str = ""  # the kind of head that it has instead
+    unknown_settings: Sequence[str] = ()  # which only a check against the source can clear
+    run_file: Callable[[Any], Any] | None = None  # its ONNX file, in onnxruntime
 
 
 def labels_of(config: dict[str, Any], count: int) -> list[str]:
@@ -38,6 +42,10 @@ def labels_of(config: dict[str, Any], count: int) -> list[str]:
     return [f"{label} ({i})" if uses[label] > 1 else label for i, label in enumerate(labels)]
 
 
+def unit_length(x: Wire) -> Wire:
+    return x / activation("sqrt")(reduce("sum")(x**2) + 1e-24)
+
+
 def _gelu_by_tanh(x: Wire) -> Wire:
     return (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2 * x
 
@@ -47,7 +55,7 @@ def activation_named(checkpoint: Checkpoint, name: str) -> Architecture:
         return graph(_gelu_by_tanh)
     known = {"gelu": "gelu", "relu": "relu", "silu": "silu", "swish": "silu", "tanh": "tanh"}
     if name not in known:
-        raise checkpoint.refusal(f"its activation is {name!r}")
+        raise checkpoint.refusal(f"its activation, or hidden_act, is {name!r}")
     return activation(known[name])
 
 

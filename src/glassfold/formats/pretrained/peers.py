@@ -1,90 +1,228 @@
-"""A checkpoint run by the library that saved it, if the user has that, to check our reading."""
+"""The check of an import: the library that saved a checkpoint is given the same texts or pictures.
+
+It prepares them itself. The prepared inputs are compared for every example, which is cheap, and the
+outputs for a few, since from there on both are functions of those inputs alone.
+"""
 
 import contextlib
+import functools
 import importlib.util
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from glassfold.core.term import Network
 from glassfold.core.types import Array, expect_seq
+from glassfold.errors import GlassfoldError, counted
 from glassfold.formats.agreement import Agreement
-from glassfold.formats.pretrained.inputs import lowers_texts
+from glassfold.formats.pretrained.checkpoint import Checkpoint
 from glassfold.formats.pretrained.parts import Pretrained
+from glassfold.formats.pretrained.sentences import encoder_settings, lowers_texts
+from glassfold.formats.pretrained.settings import is_bare_tokenizer, refuse_unknown
+from glassfold.ndarrays import Floats
 
-SENTENCE = "It isn't a Bad film: the naïve, unhurried 1970s plot works!"
+_SENTENCE = "It isn't a Bad film: the naïve, unhurried 1970s plot works!"
+_ODD_TEXTS = ["", "  Two\tspaces,  a LINE\nbreak ", "映画 ﬁlm Ünï 😀 [SEP] </s> 3.5%"]
+_RUN = 3  # how many of the user's examples are run through both networks
+_MOST_TOKENS_RUN = 1024  # attention takes memory as the square of the length
+_SAFELY = {"trust_remote_code": False, "local_files_only": True}
 
 
-def compared(model: Pretrained, tokens: np.ndarray | None = None) -> Agreement:
-    """`tokens` are those that our tokenizer makes of the sentence, if there is one."""
-    library = "timm" if "architecture" in model.checkpoint.config else "transformers"
-    if not all(map(importlib.util.find_spec, [library, "torch"])):
-        return Agreement(library, None)
-    net = model.encoder if model.head is None else (model.encoder >> model.head).init()
-    x = _made_up(net) if tokens is None else tokens
+class _SourceFailed(Exception):
+    """The source could not run these files. It may be too old or too new for them."""
+
+
+class Tokenized(NamedTuple):
+    """The made-up texts and then the user's, and what glassfold's tokenizer made of them."""
+
+    texts: Sequence[str]
+    tokens: Sequence[np.ndarray]
+    capacity: int  # the most tokens that the network has positions for
+
+
+def made_up_texts(longest: int) -> list[str]:
+    """Return texts that try a tokenizer. The first is plain, and the second is over the limit."""
+    return [_SENTENCE, f"{_SENTENCE} " * (longest // 8 + 1), *_ODD_TEXTS]
+
+
+def check_texts(model: Pretrained, given: Tokenized | None) -> Agreement:
+    """Compare a model of text with its source, and refuse it if they differ, or if it has unknown
+    settings and the source cannot be run. With no tokenizer, tokens are made up."""
+    has_same_tokens = given is None or _check_tokens(model.checkpoint, given)
+    agreement = _check_text_outputs(model, given if has_same_tokens or model.run_file else None)
+    if agreement.difference is None or not has_same_tokens:
+        _refuse_unchecked(model)
+    return agreement
+
+
+def _check_text_outputs(model: Pretrained, given: Tokenized | None) -> Agreement:
+    net = _compared_part(model)
+    if given is None:
+        count: int = expect_seq(net.dom).item.count  # type: ignore[union-attr, assignment]
+        xs, inputs = [np.random.default_rng(0).integers(count // 2, count, 6)], "made-up tokens"
+    else:
+        of_data = given.tokens[len(made_up_texts(0)) :]
+        xs = [x[:_MOST_TOKENS_RUN] for x in [*given.tokens[:2], *of_data[:_RUN]] if len(x)]
+        inputs = _described(len(of_data), "text")
+    source, needed = ("onnxruntime",) * 2 if model.run_file else ("transformers", "torch")
+    if not _has(source, needed):
+        return Agreement(source, None)
     try:
-        with warnings.catch_warnings(action="ignore"):
-            run = _in_timm if library == "timm" else _in_transformers
-            expected = run(model, x, tokens is not None)
-    except Exception as error:  # it may be too old or too new for these files
-        return Agreement(library, None, hindrance=f"that failed with {type(error).__name__}")
-    is_picture = expected.ndim == 3  # whose channels come first there
-    expected = np.moveaxis(expected, 0, -1) if is_picture else expected
-    return Agreement.of(library, net(x), expected, "made-up inputs")
+        with _running_source():
+            run = model.run_file or _in_transformers(model, "ForSequenceClassification")
+            expected = [run(x) for x in xs]
+    except _SourceFailed as failure:
+        return Agreement(source, None, hindrance=str(failure))
+    return Agreement.of(source, [net(x) for x in xs], expected, inputs)
 
 
-def _made_up(net: Network) -> np.ndarray:
-    random = np.random.default_rng(0)
-    if isinstance(net.dom, Array):
-        return random.normal(size=net.dom.shape).astype(np.float32)
-    count: int = expect_seq(net.dom).item.count  # type: ignore[union-attr, assignment]
-    return random.integers(count // 2, count, 6)
+def _check_tokens(checkpoint: Checkpoint, given: Tokenized) -> bool:
+    """Refuse the import if transformers makes other tokens of any text. Say whether it ran."""
+    if not _has("transformers"):
+        return False
+    stated = encoder_settings(checkpoint).get("max_seq_length")
+    texts = [text.encode(errors="replace").decode() for text in given.texts]
+    texts = [text.lower() for text in texts] if lowers_texts(checkpoint) else texts
+    try:
+        with _running_source(), _quiet_transformers() as transformers:
+            kind = "PreTrainedTokenizerFast" if is_bare_tokenizer(checkpoint) else "AutoTokenizer"
+            tokenizer = getattr(transformers, kind).from_pretrained(checkpoint.folder, **_SAFELY)
+            limit = min(given.capacity, stated or tokenizer.model_max_length)
+            expected = tokenizer(texts, truncation=True, max_length=limit).input_ids
+    except _SourceFailed:
+        return False
+    for text, ours, theirs in zip(given.texts, given.tokens, expected, strict=True):
+        if ours.tolist() != theirs:
+            raise GlassfoldError(
+                f"The imported tokenizer differs from that of transformers on the text "
+                f"{text[:60]!r}, so {checkpoint.name} was refused."
+            )
+    return True
 
 
-def _as_batch(x: np.ndarray) -> Any:
-    import torch
+def check_pictures(
+    model: Pretrained, pairs: Iterable[tuple[Image.Image, Floats]] | None
+) -> Agreement:
+    """Compare a model of pictures with its source. Each pair is a picture at its own size, and
+    the numbers that glassfold made of it. Without them, the numbers are made up."""
+    if (agreement := _check_picture_outputs(model, pairs)).difference is None:
+        _refuse_unchecked(model)
+    return agreement
 
-    return torch.tensor(np.moveaxis(x, -1, 0) if x.ndim == 3 else x.astype(np.int64))[None]
+
+def _refuse_unchecked(model: Pretrained) -> None:
+    remedy = "Where transformers can run the model, the import is checked against that instead. "
+    refuse_unknown(model.checkpoint, model.unknown_settings, remedy)
+
+
+def _check_picture_outputs(
+    model: Pretrained, pairs: Iterable[tuple[Image.Image, Floats]] | None
+) -> Agreement:
+    source = "timm" if "architecture" in model.checkpoint.config else "transformers"
+    if not _has(source, "torch"):
+        return Agreement(source, None)
+    net, xs, count = _compared_part(model), list[Floats](), 0
+    try:
+        with _running_source():
+            run, prepare = (_in_timm if source == "timm" else _with_processor)(model)
+        for count, (picture, ours) in enumerate(pairs or (), 1):
+            with _running_source():
+                theirs = np.moveaxis(np.asarray(prepare(picture)), 0, -1)
+            Agreement.of(source, ours, theirs, "a picture of {} × {}".format(*picture.size))
+            xs += [theirs] * (count <= len(made_up_pictures()) + _RUN)
+        if pairs is None and isinstance(net.dom, Array):
+            xs = [np.random.default_rng(0).normal(size=net.dom.shape).astype(np.float32)]
+        with _running_source():
+            ys = [run(np.moveaxis(x, -1, 0)) for x in xs]
+    except _SourceFailed as failure:
+        return Agreement(source, None, hindrance=str(failure))
+    expected = [np.moveaxis(y, 0, -1) if y.ndim == 3 else y for y in ys]
+    inputs = _described(count - len(made_up_pictures()), "picture") if count else "made-up inputs"
+    return Agreement.of(source, [net(x) for x in xs], expected, inputs)
+
+
+@functools.cache
+def made_up_pictures() -> list[Image.Image]:
+    """Return a wide picture that most models shrink, and a tall one that they enlarge."""
+    random, shapes = np.random.default_rng(0), [(301, 452, 3), (47, 30, 3)]
+    return [Image.fromarray(random.integers(256, size=shape, dtype=np.uint8)) for shape in shapes]
+
+
+def _described(count: int, noun: str) -> str:
+    return f"made-up {noun}s" + f" and {counted(count, noun)} of the data" * bool(count)
+
+
+def _has(*packages: str) -> bool:
+    return all(map(importlib.util.find_spec, packages))
+
+
+def _compared_part(model: Pretrained) -> Network:
+    return model.encoder if model.head is None else (model.encoder >> model.head).init()
 
 
 @contextlib.contextmanager
-def _quietly(logging: Any) -> Iterator[None]:
+def _running_source() -> Iterator[None]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except Exception as error:  # its errors have no class in common
+        raise _SourceFailed(f"that failed with {type(error).__name__}") from error
+
+
+@contextlib.contextmanager
+def _quiet_transformers() -> Iterator[Any]:
+    import transformers
+
+    logging = transformers.logging
     level, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error(), logging.disable_progress_bar()
     try:
-        yield
+        yield transformers
     finally:
         logging.set_verbosity(level)
         if had_bars:
             logging.enable_progress_bar()
 
 
-def _in_transformers(model: Pretrained, x: np.ndarray, is_sentence: bool) -> np.ndarray:
-    import transformers
+def _on_one_example(module: Callable[[Any], Any]) -> Callable[[np.ndarray], Floats]:
+    import torch
 
-    task = "ForImageClassification" if x.ndim == 3 else "ForSequenceClassification"
-    load: Callable[..., Any] = getattr(
-        transformers, "AutoModel" + task * (model.head is not None)
-    ).from_pretrained
-    folder, safely = model.checkpoint.folder, {"trust_remote_code": False, "local_files_only": True}
-    with _quietly(transformers.logging):
-        if is_sentence:
-            cut = transformers.AutoTokenizer.from_pretrained(folder, **safely)
-            sentence = SENTENCE.lower() if lowers_texts(model.checkpoint) else SENTENCE
-            x = np.array(cut(sentence).input_ids)
-        peer = load(folder, use_safetensors=True, **safely).float().eval()
-        return peer(_as_batch(x))[0][0].detach().numpy()
+    def run(x: np.ndarray) -> Floats:
+        with torch.no_grad():
+            batch = torch.tensor(x.astype(np.int64) if x.dtype.kind == "i" else x)[None]
+            return module(batch)[0].numpy()
+
+    return run
 
 
-def _in_timm(model: Pretrained, x: np.ndarray, _: bool) -> np.ndarray:
+def _in_transformers(model: Pretrained, head: str) -> Callable[[np.ndarray], Floats]:
+    with _quiet_transformers() as transformers:
+        kind = getattr(transformers, "AutoModel" + head * (model.head is not None))
+        peer = kind.from_pretrained(model.checkpoint.folder, use_safetensors=True, **_SAFELY)
+    peer = peer.float().eval()
+    return _on_one_example(lambda batch: peer(batch)[0])
+
+
+def _with_processor(model: Pretrained) -> tuple[Callable[[np.ndarray], Floats], Any]:
+    @functools.cache
+    def processor() -> Any:
+        with _quiet_transformers() as transformers:
+            # The other backend rounds each pixel in its own way, and needs torchvision.
+            load = transformers.AutoImageProcessor.from_pretrained
+            return load(model.checkpoint.folder, use_fast=False, **_SAFELY)
+
+    def prepare(picture: Image.Image) -> Floats:
+        return processor()(picture)["pixel_values"][0]
+
+    return _in_transformers(model, "ForImageClassification"), prepare
+
+
+def _in_timm(model: Pretrained) -> tuple[Callable[[np.ndarray], Floats], Any]:
     import timm
-    from safetensors.torch import load_file
 
-    config = model.checkpoint.config
-    sizes = {"num_classes": config.get("num_classes"), "in_chans": x.shape[-1]}
-    peer: Any = timm.create_model(config["architecture"], **sizes | config.get("model_args", {}))
-    peer.load_state_dict(load_file(model.checkpoint.weight_files()[0]))
-    run = peer.eval().forward_features if model.head is None else peer.eval()
-    return run(_as_batch(x))[0].detach().numpy()
+    peer: Any = timm.create_model(f"local-dir:{model.checkpoint.folder}", pretrained=True).eval()
+    prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(peer))
+    return _on_one_example(peer.forward_features if model.head is None else peer), prepare

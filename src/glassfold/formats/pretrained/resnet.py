@@ -20,7 +20,8 @@ _average = named("pooling", reduce("mean", axis=0) >> reduce("mean", axis=0))
 
 
 def _block(steps: list[Term], shortcut: Term, bend: Term) -> Architecture:
-    branch = in_series(*[layer for step in steps for layer in (bend, step)][1:])
+    """Whatever activation follows the sum, those inside the branch are ReLUs."""
+    branch = in_series(*[layer for step in steps for layer in (relu, step)][1:])
 
     def residual(x: Wire) -> Wire:
         return bend(shortcut(x) + branch(x))

@@ -13,7 +13,6 @@ from glassfold.data.schema.splits import split
 from glassfold.data.schema.targets import Classes, Quantity
 from glassfold.errors import GlassfoldError
 from glassfold.files import is_onnx
-from glassfold.formats.pretrained import peers
 from glassfold.formats.pretrained.checkpoint import Checkpoint, is_checkpoint
 from glassfold.formats.pretrained.exported import exported_text_model
 from glassfold.formats.pretrained.families import described_by, reads_text, text_model
@@ -68,16 +67,13 @@ def _onnx_instead(checkpoint: Checkpoint) -> Path | None:
 
 
 def _of_text(checkpoint: Checkpoint, onnx: Path | None, options: Options) -> Found:
-    model, agreement = (
-        (text_model(checkpoint), None) if onnx is None else exported_text_model(checkpoint, onnx)
-    )
+    model = text_model(checkpoint) if onnx is None else exported_text_model(checkpoint, onnx)
     net, target = heads.own_head(model, options.target)
     task = PretrainedTextTask.of(checkpoint, net, target, options.text or "text")
     if not task.pieces.described:
         note(f"{checkpoint.name} has no tokenizer, so only the model's network can be used.")
-    tokens = task.pieces.encode([peers.SENTENCE])[0][0] if task.pieces.described else None
-    is_whole = tokens is not None and len(tokens) < task.pieces.longest
-    return Found(net, agreement or peers.compared(model, tokens if is_whole else None), task)
+    task = replace(task, trims=False)  # its source would be given each text as it is
+    return Found(net, task.check(model, options.data), task)
 
 
 def _of_pictures(checkpoint: Checkpoint, options: Options) -> Found:
@@ -86,7 +82,12 @@ def _of_pictures(checkpoint: Checkpoint, options: Options) -> Found:
     task, start, model = PretrainedImageTask.of(checkpoint)
     net, target = heads.own_head(model, None)
     whole = (start >> net).init(net.dom)
-    return Found(whole, peers.compared(model), replace(task, target=target))
+    if not task.is_described:
+        note(
+            f"{checkpoint.name} has no preprocessor_config.json, so only the model's network can "
+            "be used."
+        )
+    return Found(whole, task.check(start, model, options.data), replace(task, target=target))
 
 
 def _with_baselines(found: Found, options: Options) -> Found:

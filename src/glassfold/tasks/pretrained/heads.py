@@ -78,7 +78,7 @@ def explained(target: Target | Vector, net: Network) -> Outputs:
     if not isinstance(target, Vector):
         return outputs.explained(target, net)
     if not target.labels:
-        return Outputs(net, None)
+        return Outputs(net, () if target.name == "embedding" else None)
     meanings = [f"the log-odds of {label!r}" for label in target.labels]
     return Outputs(net, meanings, Classes(target.name, target.labels))
 

@@ -18,10 +18,12 @@ from glassfold.data.readers.images import Pictures
 from glassfold.data.schema.targets import Classes
 from glassfold.drawing.pictures import Pixels
 from glassfold.errors import GlassfoldError
+from glassfold.formats.agreement import Agreement
+from glassfold.formats.pretrained import peers
 from glassfold.formats.pretrained.checkpoint import Checkpoint
 from glassfold.formats.pretrained.families import described_by, picture_model, reads_text
-from glassfold.formats.pretrained.inputs import as_they_are, picture_input
 from glassfold.formats.pretrained.parts import Pretrained
+from glassfold.formats.pretrained.pictures import as_they_are, picture_input
 from glassfold.layers.convolution import avg_pool
 from glassfold.layers.shapes import flatten
 from glassfold.ndarrays import Floats
@@ -53,23 +55,36 @@ class PretrainedImageTask(Task):
 
     framing: Framing
     blank: tuple[float, ...]  # the shade that the network's normalisation takes to 0
+    is_described: bool = True  # whether the checkpoint said how its pictures are prepared
 
     @staticmethod
     def of(checkpoint: Checkpoint) -> tuple["PretrainedImageTask", Architecture, Pretrained]:
         """The task, with no target yet; the first layer; and the model that follows that."""
-        if (given := picture_input(checkpoint)) is None:
-            given = as_they_are(checkpoint)
-            note(
-                f"{checkpoint.name} has no preprocessor_config.json, so pictures are stretched to "
-                f"{given.shape[0]} × {given.shape[1]} and are not normalised."
-            )
+        described = picture_input(checkpoint)
+        given = described or as_they_are(checkpoint)
         mean, deviation = (np.broadcast_to(part, given.shape[-1]) for part in given[-2:])
 
         def standardise(pixels: Wire) -> Wire:
             return (pixels - mean) / deviation
 
-        task = PretrainedImageTask(None, Framing(*given[:4]), tuple(mean.tolist()))
+        task = PretrainedImageTask(None, Framing(*given[:4]), tuple(mean.tolist()), bool(described))
         return task, preprocessing(graph(standardise)), picture_model(checkpoint, given.shape)
+
+    def check(self, start: Architecture, model: Pretrained, data: Data | None) -> Agreement:
+        """Compare the model with its source, on made-up pictures and on those of `data`."""
+        if not self.is_described:
+            return peers.check_pictures(model, None)
+        standardise, mode = start.init(model.encoder.dom), "L" if len(self.blank) == 1 else "RGB"
+        sets = [peers.made_up_pictures(), *([] if data is None else [data])]
+        pairs = (
+            (
+                picture.convert(mode),
+                standardise(_shades(self._framed(pictures.rows(np.array([row])))[0])),
+            )
+            for pictures in map(to_score, sets)
+            for row, picture in enumerate(pictures.opened())
+        )
+        return peers.check_pictures(model, pairs)
 
     @classmethod
     def set_up(cls, data: Data, options: Options) -> Setup:
@@ -79,6 +94,14 @@ class PretrainedImageTask(Task):
             if reads_text(checkpoint):
                 raise GlassfoldError(f"{checkpoint.name} reads text, and not pictures.")
             task, start, model = cls.of(checkpoint)
+        if model.unknown_settings:
+            task.check(start, model, None)
+        # A new head learns from the pictures in whatever way they are prepared.
+        if not task.is_described:
+            note(
+                f"{checkpoint.name} has no preprocessor_config.json, so pictures are "
+                f"{task.framing.describe()} and are not normalised."
+            )
         task = cls(target, task.framing, task.blank)
         train, validation, test = map(task._examples, parts)
         features = (start >> model.encoder >> model.pool).init(model.encoder.dom)
@@ -118,7 +141,7 @@ class PretrainedImageTask(Task):
 
     def unlabelled(self, data: Data) -> Examples:
         pictures = to_score(data)
-        return Examples(self.framing.of(pictures), None, pictures.names)
+        return Examples(self._framed(pictures), None, pictures.names)
 
     def traits(self, examples: Examples, data: Data) -> list[Trait]:
         return of_pictures(examples.xs, white=255)
@@ -130,7 +153,7 @@ class PretrainedImageTask(Task):
     def predict(self, net: Network, data: Data) -> Predictions:
         pictures = to_score(data)
         parts = np.split(np.arange(len(pictures)), range(_AT_ONCE, len(pictures), _AT_ONCE))
-        ys = [net.batch(_shades(self.framing.of(pictures.rows(rows)))) for rows in parts]
+        ys = [net.batch(_shades(self._framed(pictures.rows(rows)))) for rows in parts]
         names = {"file": pictures.names} if pictures.names.dtype == object else None
         return heads.predictions(self.target, np.concatenate(ys), names)
 
@@ -139,7 +162,7 @@ class PretrainedImageTask(Task):
         groups = np.broadcast_to(np.arange(height * width).reshape(height, width, 1), shape)
 
         def pixels(rows: Any) -> Floats:
-            return _shades(self.framing.of(pictures.rows(np.asarray(rows))))
+            return _shades(self._framed(pictures.rows(np.asarray(rows))))
 
         shade = ", ".join(f"{channel:.2g}" for channel in self.blank)
         return Subject(
@@ -163,7 +186,16 @@ class PretrainedImageTask(Task):
     def usual_depth(self) -> int:
         return 1
 
+    def _framed(self, pictures: Pictures) -> np.ndarray:
+        if not self.is_described:
+            raise GlassfoldError(
+                "This model came without a preprocessor_config.json, so nothing says how to scale "
+                "and normalise a picture for it. Save its image processor in the model's folder, "
+                "and import it again."
+            )
+        return self.framing.of(pictures)
+
     def _examples(self, pictures: Pictures) -> Examples:
         target, labels = self.target, labels_of(pictures)
         encode = target.by_number if isinstance(target, Classes) else target.encode
-        return Examples(self.framing.of(pictures), encode(labels), pictures.names)
+        return Examples(self._framed(pictures), encode(labels), pictures.names)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, final
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from glassfold.core.primitives.routing import Positions
@@ -18,9 +19,12 @@ from glassfold.data.schema.pieces import Pieces
 from glassfold.data.schema.targets import Classes
 from glassfold.drawing.pictures import Words
 from glassfold.errors import GlassfoldError, counted
+from glassfold.formats.agreement import Agreement
+from glassfold.formats.pretrained import peers
 from glassfold.formats.pretrained.checkpoint import Checkpoint
 from glassfold.formats.pretrained.families import described_by, reads_text, text_model
-from glassfold.formats.pretrained.inputs import tokenizer_of
+from glassfold.formats.pretrained.inputs import stated_limit, tokenizer_of
+from glassfold.formats.pretrained.parts import Pretrained
 from glassfold.tasks import baselines, outputs
 from glassfold.tasks.deployment import Deployment
 from glassfold.tasks.options import Options
@@ -33,6 +37,12 @@ from glassfold.tasks.traits import Trait, lengths
 from glassfold.tasks.variation import Perturbation, Variation
 
 _LONGEST = 512  # where a network does not say
+_ONE_TEXT = "The model reads one text for each row, and cannot score a pair of texts."
+
+
+def _positions(net: Network) -> int | None:
+    """Return how many tokens a network has positions for, if it has a limit."""
+    return min((node.count for _, node in nodes(net) if isinstance(node, Positions)), default=None)
 
 
 @final
@@ -45,13 +55,23 @@ class PretrainedTextTask(RowByRow):
 
     column: str
     pieces: Pieces
+    trims: bool = True  # whether a text from Python loses the spaces at its ends, as in a file
 
     @staticmethod
     def of(checkpoint: Checkpoint, net: Network, target: Any, column: str) -> "PretrainedTextTask":
-        places = [node.count for _, node in nodes(net) if isinstance(node, Positions)]
-        stated = (checkpoint.described("sentence_bert_config.json") or {}).get("max_seq_length")
-        longest = min([*places, *filter(None, [stated])], default=_LONGEST)
-        return PretrainedTextTask(target, column, Pieces(tokenizer_of(checkpoint), longest))
+        limits = filter(None, [_positions(net), stated_limit(checkpoint)])
+        pieces = Pieces(tokenizer_of(checkpoint), min(limits, default=_LONGEST))
+        return PretrainedTextTask(target, column, pieces)
+
+    def check(self, model: Pretrained, data: Data | None) -> Agreement:
+        """Compare the model with its source, on made-up texts and on those of `data`."""
+        if not self.pieces.described:
+            return peers.check_texts(model, None)
+        texts = peers.made_up_texts(self.pieces.longest)
+        texts += [] if data is None else self._texts(read_table(as_column(data, self.column)))
+        capacity = _positions(model.encoder) or self.pieces.longest
+        tokens, _ = self.pieces.encode(texts)
+        return peers.check_texts(model, peers.Tokenized(texts, tokens, capacity))
 
     @classmethod
     def set_up(cls, data: Data, options: Options) -> Setup:
@@ -64,6 +84,8 @@ class PretrainedTextTask(RowByRow):
                 raise GlassfoldError(f"{checkpoint.name} reads pictures, and not text.")
             model = text_model(checkpoint)
             task = cls.of(checkpoint, model.encoder, target, column)
+        if model.unknown_settings:
+            task.check(model, tables[0])
         train, validation, test = map(task._examples, tables)
         features = (model.encoder >> model.pool).init()
         learn = functools.partial(heads.with_new_head, task, features, (train, validation), options)
@@ -92,7 +114,7 @@ class PretrainedTextTask(RowByRow):
 
     def subject(self, net: Network, data: Data) -> Subject:
         table = read_table(as_column(data, self.column))
-        xs, texts = self._encode(table), table.column(self.column).texts()
+        xs, texts = self._encode(table), self._texts(table)
         return Subject(
             heads.explained(self.target, net),
             table.index.to_numpy(),
@@ -121,9 +143,25 @@ class PretrainedTextTask(RowByRow):
     def usual_depth(self) -> int:
         return 1
 
-    def _encode(self, table: Table) -> list[NDArray[np.int32]]:
+    def _texts(self, table: Table) -> list[str]:
+        """Return each row's text. A pair or a list is refused, or its `repr` would be read."""
         table.require([self.column])
-        xs, are_long = self.pieces.encode(list(table.column(self.column).texts()))
+        if self.column == "text" and table.matches("text_pair"):
+            raise GlassfoldError(f"{table.source} has a column text_pair. {_ONE_TEXT}")
+        cells = table.column(self.column)
+        if cells.typed is None:
+            return list(cells.texts())
+        for row, cell in cells.typed.items():
+            if not pd.api.types.is_scalar(cell):
+                raise GlassfoldError(
+                    f"Row {row} of {table.source} holds a {type(cell).__name__} where a text "
+                    f"should be. {_ONE_TEXT}"
+                )
+        pairs = zip(cells.typed, cells.texts(), strict=True)
+        return [cell if isinstance(cell, str) and not self.trims else text for cell, text in pairs]
+
+    def _encode(self, table: Table) -> list[NDArray[np.int32]]:
+        xs, are_long = self.pieces.encode(self._texts(table))
         if any(are_long):
             where = f"of over {self.pieces.longest:,} tokens, of which only the start is read"
             tally(

@@ -1,0 +1,102 @@
+"""What sentence-transformers does around an encoder, as its own files describe it."""
+
+from pathlib import Path
+
+from glassfold.core.composition import in_series, named
+from glassfold.core.term import Term
+from glassfold.core.wiring import graph
+from glassfold.formats.pretrained.checkpoint import Checkpoint
+from glassfold.formats.pretrained.parts import first_step, unit_length
+from glassfold.formats.pretrained.settings import NO_ACTIVATION, Known, Settings
+from glassfold.layers.shapes import reduce
+
+_MODEL = Known(
+    "__version__ prompts default_prompt_name similarity_fn_name keep_in_fp32_modules",
+    {
+        "model_type": ["SentenceTransformer", "CrossEncoder"],
+        "activation_fn": [NO_ACTIVATION],
+        "truncate_dim": [],
+    },
+)
+_ENCODER = Known(
+    "max_seq_length do_lower_case unpad_inputs backend",
+    {
+        "transformer_task": ["feature-extraction", "sequence-classification"],
+        "module_output_name": ["token_embeddings", "scores"],
+        "modality_config": [
+            {"text": {"method": "forward", "method_output_name": name}}
+            for name in ("last_hidden_state", "logits")
+        ],
+        **{f"{of}_{name}": [{}] for of in ("model", "config") for name in ("args", "kwargs")},
+        **{name: [{}] for name in ("tokenizer_args", "processor_kwargs", "processing_kwargs")},
+    },
+)
+_POOLING = Known(r"(word_)?embedding_dimension pooling_mode\w* include_prompt")
+_NORMALIZE = Known(
+    "", {f"module_{end}_name": ["sentence_embedding"] for end in ("input", "output")}
+)
+
+
+def encoder_settings(checkpoint: Checkpoint) -> Settings:
+    """Read sentence_bert_config.json, which older versions named for the encoder's family."""
+    names = sorted(path.name for path in checkpoint.folder.glob("sentence_*_config.json"))
+    if not names:
+        return {}
+    name = min(names, key=lambda name: name != "sentence_bert_config.json")
+    _ENCODER.require(checkpoint, name, settings := checkpoint.settings(name))
+    return settings
+
+
+def lowers_texts(checkpoint: Checkpoint) -> bool:
+    """Say whether sentence-transformers lowers a text itself, before the tokenizer sees it."""
+    return bool(encoder_settings(checkpoint).get("do_lower_case"))
+
+
+def check_model_settings(checkpoint: Checkpoint) -> None:
+    """Refuse what sentence-transformers would do before the tokenizer or after the last module."""
+    settings = checkpoint.settings(file := "config_sentence_transformers.json")
+    _MODEL.require(checkpoint, file, settings)
+    inner = checkpoint.config.get("sentence_transformers") or {}
+    _MODEL.plus("version").require(checkpoint, "config.json", inner)
+    name = settings.get("default_prompt_name")
+    if name and (settings.get("prompts") or {}).get(name) != "":
+        raise checkpoint.unreadable(
+            f"its {file} has a default_prompt_name, so it puts a prompt before each text. Take "
+            "that setting out of a copy of the folder, and put the prompt there yourself"
+        )
+
+
+def pooling(checkpoint: Checkpoint) -> Term:
+    """Return the mean of the tokens' states, unless sentence-transformers saved another way."""
+    steps: list[Term] = []
+    for position, module in enumerate(checkpoint.described("modules.json") or []):
+        library, *_, kind = module["type"].split(".")
+        expected = ["Transformer", "Pooling", "Normalize"][min(position, 2)]
+        if (library, kind) != ("sentence_transformers", expected):
+            raise checkpoint.refusal(f"its modules.json has a {module['type']} module")
+        file = Path(module["path"], "config.json").as_posix()
+        if kind == "Pooling":
+            steps.append(_pooling_step(checkpoint, file))
+        elif kind == "Normalize":
+            _NORMALIZE.require(checkpoint, file, checkpoint.settings(file))
+            steps.append(graph(unit_length))
+        elif module["path"] not in ("", "."):
+            raise checkpoint.refusal(f"its modules.json puts its encoder in {module['path']}")
+    return named("pooling", in_series(*steps or [reduce("mean")]))
+
+
+def _pooling_step(checkpoint: Checkpoint, file: str) -> Term:
+    if not (settings := checkpoint.settings(file)):
+        raise checkpoint.unreadable(f"it has no {file}, which says how its tokens are pooled")
+    _POOLING.require(checkpoint, file, settings)
+    flagged = [
+        key.removeprefix("pooling_mode_").removesuffix("s").removesuffix("_token")
+        for key, value in settings.items()
+        if key.startswith("pooling_mode_") and value
+    ]
+    stated = settings.get("pooling_mode") or flagged or "mean"
+    mode = stated if isinstance(stated, str) else " and ".join(stated)
+    ways = {"mean": reduce("mean"), "cls": first_step, "max": reduce("max")}
+    if mode not in ways:
+        raise checkpoint.refusal(f"the pooling_mode in its {file} is {mode}")
+    return ways[mode]
