@@ -14,7 +14,7 @@ from glassfold.data.schema.calendars import infer_frequency
 from glassfold.data.schema.columns import CategoryColumn, NumberColumn
 from glassfold.data.schema.frequency import Frequency
 from glassfold.data.schema.inference import infer_column
-from glassfold.data.schema.panels import Panel, regular
+from glassfold.data.schema.panels import Coding, Panel, regular
 from glassfold.data.schema.placing import Name, Placed, of_series, owners_of
 from glassfold.data.schema.series import Clock, readings
 from glassfold.data.schema.splits import TEST_SHARE
@@ -32,7 +32,7 @@ Role = Literal["past", "known", "constant"]
 
 class Input(NamedTuple):
     role: Role
-    category: CategoryColumn | None = None  # None for a number or a flag
+    coding: Coding = Coding()
 
 
 @final
@@ -95,8 +95,8 @@ class History:
         columns = {target: Input("past")} | _inputs(
             table.rows(is_training), owners[is_training], (target, clock.name), naming, known
         )
-        categories = {name: own.category for name, own in columns.items()}
-        panel = regular(table.rows(kept), times[kept], frequency, categories, naming)
+        codings = {name: own.coding for name, own in columns.items()}
+        panel = regular(table.rows(kept), times[kept], frequency, codings, naming)
         if (steps := sum(map(len, panel.values()))) < FEWEST_STEPS:
             raise GlassfoldError(
                 f"{table.source} has {target!r} for {counted(steps, 'step')}. Training, "
@@ -176,12 +176,12 @@ def _inputs(
         if isinstance(column, NumberColumn) or (
             isinstance(column, CategoryColumn) and column.is_flag
         ):
-            found[name] = Input(role)
+            found[name] = Input(role, Coding(is_flag=isinstance(column, CategoryColumn)))
         elif not isinstance(column, CategoryColumn) or role == "past":
             reason = "a forecast reads only numbers and flags, and categories that are known ahead"
             note(f"Left out column {name!r}: {column if isinstance(column, str) else reason}.")
         elif role == "known" or len(column.levels) + len(column.rare) < count:
-            found[name] = Input(role, column)
+            found[name] = Input(role, Coding(column))
         elif name not in naming:
             note(f"Left out column {name!r}: each series has a value of its own, as in a name.")
     order = "past", "known", "constant"

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -22,11 +22,27 @@ Panel: TypeAlias = dict[Name, Series]
 _MOST_SUSPECTS = 8  # columns whose combinations are tried as the name of a series
 
 
+class Coding(NamedTuple):
+    """How a column's cells become numbers."""
+
+    category: CategoryColumn | None = None  # None for a number or a flag
+    is_flag: bool | None = None  # None if the cells are to show it
+
+    def numbers(self, cells: Cells) -> Floats:
+        """Return the readings, or the places of a category's levels, with NaN for a blank."""
+        if self.category is None:
+            return readings(cells, self.is_flag)
+        is_missing = (cells.keys() == "") & ("" not in self.category.levels)
+        codes = np.full(len(is_missing), np.nan)
+        codes[~is_missing] = self.category.encode(cells.at(np.flatnonzero(~is_missing)))[1][0]
+        return codes
+
+
 def regular(
     table: Table,
     times: Ticks,
     frequency: Frequency,
-    columns: Mapping[str, CategoryColumn | None],
+    columns: Mapping[str, Coding],
     naming: Sequence[str] = (),
 ) -> Panel:
     """The columns on the grid: sorted, repeats averaged, and NaN in the gaps. The target comes
@@ -44,11 +60,11 @@ def regular(
     cells = {
         name: np.full(len(table), np.nan)
         if not table.matches(name)
-        else _coded(table.column(name), category)
-        for name, category in columns.items()
+        else coding.numbers(table.column(name))
+        for name, coding in columns.items()
     }
     groups = pd.DataFrame(cells).groupby([owners, positions])
-    merged = groups.agg({name: "first" if own else "mean" for name, own in columns.items()})
+    merged = groups.agg({name: "first" if c.category else "mean" for name, c in columns.items()})
     owner, position = (merged.index.get_level_values(i).to_numpy() for i in (0, 1))
     values, is_repeated = merged.to_numpy(float), groups.size().to_numpy() > 1
 
@@ -84,15 +100,6 @@ def regular(
     grid[edges[owner] + position - starts[owner]] = values
     each = zip(names, starts.tolist(), np.split(grid, edges[1:-1]), strict=True)
     return {name: Series(start, own, grids.get(name)) for name, start, own in each}
-
-
-def _coded(cells: Cells, category: CategoryColumn | None) -> Floats:
-    if category is None:
-        return readings(cells)
-    is_missing = (cells.keys() == "") & ("" not in category.levels)
-    codes = np.full(len(is_missing), np.nan)
-    codes[~is_missing] = category.encode(cells.at(np.flatnonzero(~is_missing)))[1][0]
-    return codes
 
 
 def _namers(table: Table, others: list[str], owners: Ints, positions: Ints) -> tuple[str, ...]:

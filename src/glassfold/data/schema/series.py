@@ -81,14 +81,20 @@ def _with_dashes(cells: Cells) -> Cells:
     return cells
 
 
-def readings(cells: Cells) -> Floats:
-    """A column's numbers, with flags as 0 and 1."""
-    keys = cells.keys()
-    if set(keys) <= {"", *FLAGS} and (are_flags(keys) or np.isnan(cells.numbers()).all()):
-        return np.array(
-            [{"yes": 1, "no": 0}.get(FLAGS.get(key, ""), np.nan) for key in keys], float
-        )
-    return read_numbers(cells)
+def readings(cells: Cells, is_flag: bool | None = None) -> Floats:
+    """Return a column's numbers. In a flag, each spelling of yes is 1 and each of no is 0.
+
+    If it is not said whether the column is a flag, its cells decide.
+    """
+    keys, are_numbers = cells.keys(), cells.are_numbers()
+    if is_flag is None:
+        is_flag = set(keys) <= {"", *FLAGS} and (are_flags(keys) or not are_numbers.any())
+    if not is_flag:
+        return read_numbers(cells)
+    values = np.array([{"yes": 1, "no": 0}.get(FLAGS.get(key, ""), np.nan) for key in keys], float)
+    if len(others := np.flatnonzero(np.isnan(values) & (keys != ""))):
+        values[others] = read_numbers(cells.at(others))
+    return values
 
 
 @final
@@ -148,10 +154,19 @@ def wild_jump(column: Floats) -> float | None:
     return float(_WILD_SPREADS * (high - low)) if upper > lower else None
 
 
+def jumps(column: Floats) -> Floats:
+    """Return how far each reading lies from the median of the few before it, or NaN if unknown."""
+    known, found = pd.Series(column).dropna(), np.full(len(column), np.nan)
+    if len(known) >= _RECENT:
+        recent = known.rolling(_RECENT).median().shift().fillna(known.iloc[:_RECENT].median())
+        found[known.index] = (known - recent).abs()
+    return found
+
+
 def tamed(
     series: Series,
     column: int,
-    limit: float | None,
+    limit: float,
     name: str | None,
     frequency: Frequency,
     keep_from: float,
@@ -160,12 +175,8 @@ def tamed(
 
     With a `name` for the column, they are reported.
     """
-    known = pd.Series(series.values[:, column]).dropna()
-    if limit is None or len(known) < _RECENT:
-        return series
-    recent = known.rolling(_RECENT).median().shift().fillna(known.iloc[:_RECENT].median())
-    wild = known.index[(known - recent).abs() > limit].to_numpy()
     values = series.values.copy()
+    wild = np.flatnonzero(jumps(values[:, column]) > limit)
     is_kept = series.start + wild >= keep_from
     for rows, action in [
         (wild[~is_kept], "replaced by the last sane one"),
@@ -174,7 +185,7 @@ def tamed(
         if name and len(rows):
             dates = frequency.spell(series.start + rows[:4])
             shown = ", ".join(
-                f"{known[row]:g} on {date}" for row, date in zip(rows, dates, strict=False)
+                f"{values[row, column]:g} on {date}" for row, date in zip(rows, dates, strict=False)
             )
             more = ", …" * (len(rows) > 4)
             note(f"{name!r} has {counted(len(rows), 'wild reading')} ({shown}{more}), {action}.")

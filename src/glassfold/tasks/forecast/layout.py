@@ -11,6 +11,7 @@ from glassfold.core.types import Array
 from glassfold.data.schema.columns import CategoryColumn
 from glassfold.data.schema.frequency import Frequency
 from glassfold.data.schema.history import Role
+from glassfold.data.schema.panels import Coding
 from glassfold.ndarrays import Floats, Ints
 
 NUMBER = -1  # the level of an entry that stands for no category
@@ -29,6 +30,15 @@ class Reading:
     whole: bool = False  # whether those were whole numbers
     role: Role = "past"
     category: CategoryColumn | None = None
+
+    @property
+    def is_flag(self) -> bool:
+        return self.category is None and self.whole and self.range == (0, 1)
+
+    @property
+    def coding(self) -> Coding:
+        """Repeated dates may have averaged a flag, and the oldest files have no range."""
+        return Coding(self.category, None if self.range is None else self.range == (0, 1))
 
     @property
     def levels(self) -> list[int]:

@@ -12,6 +12,7 @@ from glassfold.ndarrays import Floats, Ints
 from glassfold.tasks.deployment import Deployment
 from glassfold.tasks.forecast.layout import NUMBER
 from glassfold.tasks.forecast.origins import Origins
+from glassfold.tasks.forecast.outliers import with_outlier_layer
 from glassfold.tasks.forecast.windowed import Windowed
 
 if TYPE_CHECKING:
@@ -47,6 +48,8 @@ def _metadata(task: Windowed) -> dict[str, Any]:
 
 def of_one_step(task: Windowed, net: Network, sample: Origins) -> Deployment:
     layout, periods = task.layout, task.frequency.periods(task.cycles)
+
+    net = with_outlier_layer(net, layout, task.outlier_limits, layout.rows)
 
     def prepare(g: "Builder") -> Tensor:
         readings = _numbers(g, "readings", layout.origins[layout.past])

@@ -34,16 +34,20 @@ class Stack:
     raw: Floats  # with NaN for what is not known
     values: Floats  # with the last reading carried forward
     grids: list[Frequency]  # of each series
+    given: Floats  # `raw` before any outlier was blanked
 
     @staticmethod
-    def of(panel: Panel, layout: Layout) -> "Stack":
+    def of(panel: Panel, layout: Layout, before_repair: Panel) -> "Stack":
         starts, stops = np.array([(own.start, own.stop) for own in panel.values()]).T
         raw = pd.DataFrame(np.vstack([own.values for own in panel.values()]))
         medians = {i: reading.median for i, reading in enumerate(layout.readings)}
         filled = raw.groupby(np.repeat(np.arange(len(starts)), stops - starts)).ffill()
         grids = [own.grid or layout.frequency for own in panel.values()]
         values = np.ascontiguousarray(filled.fillna(medians))
-        return Stack(layout, list(panel), starts, stops, raw.to_numpy(), values, grids)
+        given = raw.to_numpy()
+        if before_repair is not panel:
+            given = np.vstack([series.values for series in before_repair.values()])
+        return Stack(layout, list(panel), starts, stops, raw.to_numpy(), values, grids, given)
 
     @cached_property
     def firsts(self) -> Ints:
@@ -147,9 +151,13 @@ class Origins:
         steps = steps + (self.positions - self.stack.starts[self.owners] - self.lengths)[:, None]
         return np.minimum(firsts[self.owners, None] + steps, firsts[self.owners + 1, None] - 1)
 
+    def rows(self) -> Ints:
+        """Return the stack's row for each origin and each step of its span."""
+        return self._rows(self.sources())
+
     def values(self) -> Floats:
         """Origins × the span's steps × the readings, in the user's units."""
-        return self.stack.values.take(self._rows(self.sources()), axis=0)
+        return self.stack.values.take(self.rows(), axis=0)
 
     def history(self) -> Floats:
         """The target's window, less its origin."""

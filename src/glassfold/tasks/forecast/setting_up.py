@@ -9,8 +9,8 @@ import numpy as np
 from glassfold.core.term import Network
 from glassfold.core.wiring import Wire, graph
 from glassfold.data.kinds import Data
-from glassfold.data.notes import note, remark
-from glassfold.data.readers.tables import read_table
+from glassfold.data.notes import note, remark, silence
+from glassfold.data.readers.tables import Table, read_table
 from glassfold.data.schema.columns import origin_for
 from glassfold.data.schema.history import History, Input, too_far, without_last
 from glassfold.data.schema.panels import Panel
@@ -25,6 +25,7 @@ from glassfold.tasks.forecast.layout import Layout, Reading
 from glassfold.tasks.forecast.networks import direct, unfolds
 from glassfold.tasks.forecast.networks.linear import best_linear, seasonal_naive, windows_for
 from glassfold.tasks.forecast.origins import Stack
+from glassfold.tasks.forecast.outliers import Limits, limits_around
 from glassfold.tasks.forecast.scaling import LARGEST
 from glassfold.tasks.forecast.windowed import Memories, Windowed, examples_of
 from glassfold.tasks.options import Options, names_in
@@ -81,6 +82,7 @@ def set_up(kind: type[Windowed], data: Data, options: Options) -> Setup:
     else:
         rivals = learning.one_step_ridge(task, parts)
     whole = replace(whole, layout=task.layout)
+    task = _with_domain(task, history, table, whole)
     task = replace(_remembering(task, whole), naive_errors=tuple(map(naive.get, whole.names)))
 
     if history.separate_test is None:
@@ -145,6 +147,7 @@ def _fitted_to(kind: type[Windowed], history: History, options: Options, horizon
     task = kind(stand_in, history.clock, frequency, columns, cycles, window, margins)
     fewest = 1 if history.naming else min(usual, window) if is_direct else None
     task = replace(task, naming=history.naming, seasons=seasons, fewest=fewest, is_direct=is_direct)
+    task = replace(task, repairs_outliers=False)
     cleaned = task.stacked(training, keep_from=math.inf, quietly=True).raw.T
     sane = [values[~np.isnan(values)] for values in cleaned]
     ranged = (
@@ -168,9 +171,9 @@ def _readings(history: History, training: Panel) -> tuple[Reading, ...]:
             raise GlassfoldError(
                 f"A forecast needs numbers, and the first rows of {name!r} have none."
             )
-        if own.category is not None:
+        if (category := own.coding.category) is not None:
             commonest = float(np.bincount(values.astype(int)).argmax())
-            return Reading(name, commonest, 0.0, None, role=own.role, category=own.category)
+            return Reading(name, commonest, 0.0, None, role=own.role, category=category)
         may_jump = history.naming or own.role != "past"
         may_jump = may_jump or (not i and (has_known or _is_intermittent(values)))
         jump = None if may_jump else wild_jump(values)
@@ -200,6 +203,31 @@ def _naive(layout: Layout) -> dict[str, Network]:
 
     lags = dict(zip(["persistence", "seasonal_persistence"], [1, *layout.seasons], strict=False))
     return {name: repeating(lag) for name, lag in lags.items() if lag <= layout.window}
+
+
+def _with_domain(task: Windowed, history: History, table: Table, whole: Stack) -> Windowed:
+    """Give the task a domain that holds every cell of the files, and what filled their gaps."""
+    tables = [table] if history.separate_test is None else [table, history.separate_test]
+
+    def extent(column: int, reading: Reading) -> tuple[float, float, bool]:
+        with silence():
+            files = (file for file in tables if file.matches(reading.name))
+            cells = [reading.coding.numbers(file.column(reading.name)) for file in files]
+        levels = reading.levels if reading.category else []
+        as_read = whole.values[:, column], whole.given[:, column]
+        values = np.concatenate([*cells, *as_read, levels])
+        values = values[~np.isnan(values)]
+        return float(values.min()), float(values.max()), not np.any(values % 1)
+
+    limits: list[Limits] = [None] * len(task.readings)
+    if any(reading.wild_jump for reading in task.readings[1:]):
+        sane = task.stacked(history.panel, keep_from=math.inf, quietly=True).raw.T
+        limits[1:] = [
+            limits_around(values) if reading.wild_jump else None
+            for reading, values in zip(task.readings[1:], sane[1:], strict=True)
+        ]
+    domain = tuple(extent(*pair) for pair in enumerate(task.readings))
+    return replace(task, domain=domain, outlier_limits=tuple(limits))
 
 
 def _remembering(task: Windowed, whole: Stack) -> Windowed:

@@ -1,6 +1,5 @@
-"""A forecast's domain: each reading in its training range, for a given date."""
+"""A forecast's domain: each reading in the range that its file had, for a given date."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,17 +8,20 @@ import numpy as np
 
 from glassfold.data.kinds import Data
 from glassfold.data.notes import note
-from glassfold.errors import GlassfoldError
-from glassfold.ndarrays import Bools, Floats
+from glassfold.data.schema.columns import Extent
+from glassfold.errors import GlassfoldError, counted
+from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.tasks.forecast.layout import Reading
 from glassfold.tasks.forecast.networks.linear import sample_of
 from glassfold.tasks.forecast.origins import Origins
+from glassfold.tasks.forecast.outliers import check_no_repair_among
 from glassfold.tasks.forecast.subject import (
     Asked,
     ahead_in_words,
     check_size,
     column_names,
     entries_read,
+    fixed_columns,
 )
 from glassfold.tasks.forecast.windowed import Windowed
 from glassfold.tasks.spaces.fields import Field
@@ -56,12 +58,10 @@ def _encoder(task: Windowed) -> Encoder:
     return Encoder(owners, encode, blank(layout.dom))
 
 
-def _field(name: str, reading: Reading, recent: Floats) -> Field:
+def _field(name: str, reading: Reading, extent: Extent) -> Field:
     if reading.category is not None:
-        return Field(name, Variable.among(reading.levels), reading.labels)
-    return Field.of_numbers(
-        name, reading.range or (recent.min(), recent.max()), reading.whole, False
-    )
+        return Field(name, Variable.among(range(int(extent.high) + 1)), reading.labels)
+    return Field.of_numbers(name, (extent.low, extent.high), extent.is_whole, False)
 
 
 def _check_alike(models: Sequence[Windowed]) -> None:
@@ -73,6 +73,37 @@ def _check_alike(models: Sequence[Windowed]) -> None:
         raise GlassfoldError("The two forecasts must have the same steps, window and columns.")
 
 
+def _check_same_windows(models: Sequence[Windowed], data: Data, rows: Ints, values: Floats) -> None:
+    """Each model fills a window from its own memory, and reads its cells in its own way."""
+    is_field = _is_field(models[0])
+    for other in models[1:]:
+        asked = Asked.of(other, data)
+        theirs = asked.origins[rows].values()[:, _is_field(other)]
+        differs = ~asked.is_usable[rows] | np.any(theirs != values[:, is_field], axis=1)
+        if differs.any():
+            raise GlassfoldError(
+                f"The two models read different windows for row {rows[differs][0] + 1}, since each "
+                "fills in what the file lacks from its own training. Give a file that has every "
+                f"reading of the {counted(other.window, 'step')} before it."
+            )
+
+
+def _check_no_repairs(models: Sequence[Windowed], given: Floats) -> None:
+    """`given` has the rows of the data, whose values count beside those of the domain."""
+    for task in models:
+        for column in task.repaired_columns:
+            values = np.append(models[0].extents[column][:2], given[:, column])
+            check_no_repair_among(task.readings[column], values)
+
+
+def _most_copies(origins: Origins) -> int:
+    """Count the most steps of a window that one cell fills, in a gap or in a short series."""
+    raw, rows = origins.stack.raw, origins[:1].rows()[0, : origins.layout.window]
+    last_known = np.maximum.accumulate(np.arange(len(raw))[:, None] * ~np.isnan(raw), axis=0)
+    each = zip(origins.layout.readings, last_known[rows].T, strict=True)
+    return max(int(np.bincount(cells).max()) for r, cells in each if r.role != "constant")
+
+
 def window_space(models: Sequence[Windowed], data: Data | None, row: int | None) -> Space:
     """With no data, it is that of the first forecast after training. Its last two fields, which are
     not shown, are the series and the origin."""
@@ -80,16 +111,17 @@ def window_space(models: Sequence[Windowed], data: Data | None, row: int | None)
     task, is_field = models[0], _is_field(models[0])
     if task.readings[0].range is None:
         note("This model was saved without its training ranges, so its last rows' are used.")
-    memory = task.stacked(task.remembered, math.inf, quietly=True)
     scope = f"the forecast made {ahead_in_words(task)}" * (task.step > 1)
     if data is None:  # stretches of what is remembered stand for typical windows
+        memory = task.stacked(task.remembered, quietly=True)
         stretches = memory.origins(min(task.window, int(np.diff(memory.firsts).max()) - 1))
         typical = sample_of(stretches, TYPICAL_ROWS, 0)[::-1]
         latest = np.full(len(typical) + 1, memory.stops.argmax())
         origins, numbers = Origins(memory, latest, memory.stops[latest]), np.zeros(0, int)
         values = np.vstack([origins[:1].values(), typical.values()])
         (date,) = task.frequency.spell(origins.positions[0] + task.step - 1)
-        scope = f"the forecast for {date}" + f", {ahead_in_words(task)}" * (task.step > 1)
+        ahead = f", {counted(task.step, 'step')} ahead" * (task.horizon > 1)
+        scope, given = f"the forecast for {date}{ahead}", memory.given[:0]
     else:
         asked = Asked.of(task, data)
         rows = positions_of(row, len(asked.keys))
@@ -102,18 +134,20 @@ def window_space(models: Sequence[Windowed], data: Data | None, row: int | None)
             raise GlassfoldError(f"{said} {asked.why_not(task, rows[-1])}.")
         rows = rows[asked.is_usable[rows]]
         origins, numbers = check_size(asked.origins[rows]), rows + 1
-        values = origins.values()
+        values, given = origins.values(), origins.stack.given
+        _check_same_windows(models, data, rows, values)
         if origins.lengths.min() < task.window:
             note(
                 "A series is shorter than the window. The steps that fill it count as readings of "
                 "their own here, so what is found may add rows before the series' first."
             )
+    _check_no_repairs(models, given)
     names, which = column_names(task)
     aliases = {names[i]: f"{names[i]} (future)" for i in task.known}
     names = [aliases.get(name, name) for name in names]
     sources = [*range(len(task.readings)), *task.known]
     each = [
-        _field(name, task.readings[i], memory.values[:, i])
+        _field(name, task.readings[i], task.extents[i])
         for name, i in zip(names, sources, strict=True)
     ]
     places = origins.owners, origins.positions
@@ -131,4 +165,5 @@ def window_space(models: Sequence[Windowed], data: Data | None, row: int | None)
 
     points = np.column_stack([values[:, is_field], *places])
     space = Space(tuple(fields), tuple(map(_encoder, models)), points, numbers, written)
-    return replace(space, scope=scope, aliases=aliases)
+    refusals, copies = fixed_columns(task), _most_copies(origins)
+    return replace(space, scope=scope, aliases=aliases, refusals=refusals, most_copies=copies)

@@ -13,9 +13,11 @@ from glassfold.drawing.pictures import Window
 from glassfold.errors import GlassfoldError, counted
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.tasks import outputs
-from glassfold.tasks.forecast.layout import NUMBER
+from glassfold.tasks.forecast.layout import NUMBER, Reading
 from glassfold.tasks.forecast.origins import Origins
+from glassfold.tasks.forecast.outliers import check_no_repair_near
 from glassfold.tasks.forecast.windowed import Windowed
+from glassfold.tasks.spaces.space import name_among
 from glassfold.tasks.subject import Subject
 from glassfold.tasks.variation import ANY, Perturbation, Variation, amount_and_share, described
 from glassfold.verification.regions import Neighbourhood
@@ -184,43 +186,83 @@ def column_names(task: Windowed) -> tuple[list[str], Ints]:
     return names + [f"{names[i]} (past)" for i in task.known], which
 
 
-def perturbation(task: Windowed, variation: Variation) -> Perturbation:
-    layout, (names, which) = task.layout, column_names(task)
-    readings = dict(
-        zip(names, [*task.readings, *(task.readings[i] for i in task.known)], strict=True)
-    )
-    numbers = (name for name in names if readings[name].category is None)
+def fixed_columns(task: Windowed) -> dict[str, str]:
+    """Return the columns that pick a window, each with the reason why no proof lets it vary."""
+    picks = dict.fromkeys(task.naming, "names the series, and so picks the history that is read")
+    picks[task.clock.name] = "is the time, and so picks the window and its calendar"
+    return {
+        name: f"{name!r} {why}. A proof cannot let it vary: make a claim about the other columns."
+        for name, why in picks.items()
+    }
+
+
+def _amounts(task: Windowed, readings: dict[str, Reading], variation: Variation) -> dict[str, Any]:
+    """Return how far each column moves, under the names that `readings` has."""
+    fixed = fixed_columns(task)
+    for given, _ in variation.vary:
+        if name := name_among(given, fixed):
+            raise GlassfoldError(fixed[name])
+    numbers = [name for name, r in readings.items() if r.category is None and not r.is_flag]
     amounts: dict[str, Any] = dict.fromkeys(
         numbers if variation.radius is not None else (), variation.radius
     )
-    amounts |= variation.by_column(names)
+    amounts |= variation.by_column(list(readings))
     for name, by in amounts.items():
         if readings[name].category is not None:
             raise GlassfoldError(
                 f"{name!r} is a category. To let it take any value, use --ignores."
             )
-        if by == ANY:
-            raise GlassfoldError("A forecast reads numbers, so each varies by an amount.")
-    steps, columns, levels = layout.entries
+        if by == ANY and not readings[name].is_flag:
+            raise GlassfoldError(
+                f"{name!r} is a number, so vary it as {name}=AMOUNT. To let it take any value in "
+                "its range, use --ignores."
+            )
+    return amounts
+
+
+def _in_words(task: Windowed, readings: dict[str, Reading], amounts: dict[str, Any]) -> list[str]:
+    def where(name: str) -> str:
+        if readings[name].role == "constant":
+            return ""
+        if readings[name].role == "past" or name != readings[name].name:
+            return " at each step"
+        stays = f"{name} (past)" not in amounts
+        return " at each step ahead" + ", and its past values stay as they are" * stays
+
+    lines = [line + where(name) for name, line in zip(amounts, described(amounts), strict=True)]
+    return lines + [f"the forecast is made {ahead_in_words(task)}"] * (task.step > 1)
+
+
+def perturbation(task: Windowed, variation: Variation) -> Perturbation:
+    layout, (names, which) = task.layout, column_names(task)
+    readings = dict(
+        zip(names, [*task.readings, *(task.readings[i] for i in task.known)], strict=True)
+    )
+    amounts, (steps, columns, levels) = _amounts(task, readings, variation), layout.entries
     is_number = (levels == NUMBER) & (columns < len(task.readings)) & entries_read(task)
-    each = np.array([amount_and_share(amounts.get(name, 0)) for name in names])
-    radius, share = each[which[steps, columns * is_number]].T * is_number[None]
+    named = which[steps, columns * is_number]
+    is_any = np.array([amounts.get(name) == ANY for name in names])[named] & is_number
+    sizes = (amounts.get(name, 0) for name in names)
+    each = np.array([amount_and_share(1.0 if by == ANY else by) for by in sizes])
+    radius, share = each[named].T * is_number[None]
 
     def readable(x: Floats, _: Floats, picture: Any) -> list[dict[str, Any]]:
-        own: Origins = picture.source
-        values = layout.decoded(np.asarray(x), own.values()[0])
-        return task.written(own, values, first=task.window - own.lengths[0])
-
-    where = {"past": " at each step", "known": " at each step ahead", "constant": ""}
-    lines = [
-        line + where[readings[name].role if name == readings[name].name else "past"]
-        for name, line in zip(amounts, described(amounts), strict=True)
-    ]
-    lines += [f"the forecast is made {ahead_in_words(task)}"] * (task.step > 1)
+        origin: Origins = picture.source
+        values = layout.decoded(np.asarray(x), origin.values()[0])
+        return task.written(origin, values, first=task.window - origin.lengths[0])
 
     def further(xs: Floats) -> Floats:
         return share[None] * np.abs(xs + layout.origins[None])
 
+    def check(picture: Any, radii: Floats) -> None:
+        for column in task.repaired_columns:
+            check_no_repair_near(picture.source, column, np.ravel(radii))
+
     return Perturbation(
-        Neighbourhood(radius), lines, readable, further=further if share.any() else None
+        Neighbourhood(radius, np.where(is_any, 0, -np.inf), np.where(is_any, 1, np.inf)),
+        _in_words(task, readings, amounts),
+        readable,
+        is_whole=is_any,
+        further=further if share.any() else None,
+        check=check if task.repaired_columns else None,
     )

@@ -1,6 +1,5 @@
 """The forecast task: the next values of one column, in one series or in many."""
 
-import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -18,13 +17,12 @@ from glassfold.data.schema.placing import Name, of_series, spelt
 from glassfold.data.schema.series import Series
 from glassfold.drawing.fans import MOST_FANS, Fan
 from glassfold.errors import GlassfoldError, counted, in_prose, listed, whole_number
-from glassfold.ndarrays import Floats, Ints
+from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.tasks import outputs
 from glassfold.tasks.deployment import Deployment
 from glassfold.tasks.forecast import backtests, onnx_inputs, setting_up, space, subject
 from glassfold.tasks.forecast.backtests import Errors
 from glassfold.tasks.forecast.layout import Reading
-from glassfold.tasks.forecast.networks.unfolds import over_horizon
 from glassfold.tasks.forecast.origins import Origins
 from glassfold.tasks.forecast.smoothing import smoothed
 from glassfold.tasks.forecast.windowed import COVERAGE, Windowed
@@ -34,6 +32,7 @@ from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.protocol import Examples, Setup, Task
 from glassfold.tasks.spaces.space import Space
 from glassfold.tasks.subject import Subject, positions_of
+from glassfold.tasks.table.annotations import with_flags
 from glassfold.tasks.traits import MISSING, Trait
 from glassfold.tasks.variation import Perturbation, Variation, usual_amount
 
@@ -56,7 +55,7 @@ class ForecastTask(Windowed):
         return examples.keys, examples.ys
 
     def answers(self, net: Network, examples: Examples) -> Floats:
-        return examples.xs.forecasts(over_horizon(net, self.layout, 1), 1)
+        return examples.xs.forecasts(self.over_steps(net, 1), 1)
 
     def outcomes(self, answers: Floats, examples: Examples) -> Outcomes:
         origins: Origins = examples.xs
@@ -72,20 +71,42 @@ class ForecastTask(Windowed):
         return Examples(origins, None, origins.keys)
 
     def traits(self, examples: Examples, data: Data) -> list[Trait]:
-        """Each reading, at the step that is forecast."""
+        """Return each reading at the step that is forecast. A number counts as outside the domain
+        if it is so there, or anywhere in the window before."""
+        origins: Origins = examples.xs
+        is_outside = self.outside_domain(origins.stack)
+        in_window = self._outside_in_window(origins, is_outside)
+        at_step = np.vstack(
+            [is_outside[part.rows()[:, self.window]] for part in origins.in_parts()]
+        )
 
         def trait(column: int, reading: Reading) -> Trait:
-            values = examples.xs.ahead(1, column)[:, 0]
+            values = origins.ahead(1, column)[:, 0]
             if not (labels := tuple(label or MISSING for label in reading.labels)):
-                low, high = reading.range or (-np.inf, np.inf)
-                return Trait(reading.name, values, is_outside=(values < low) | (values > high))
+                return Trait(reading.name, values, is_outside=(in_window | at_step)[:, column])
             values = np.nan_to_num(values, nan=len(labels))
-            return Trait(reading.name, values, "category", (*labels, MISSING))
+            return Trait(reading.name, values, "category", (*labels, MISSING), at_step[:, column])
 
         return [trait(*pair) for pair in enumerate(self.readings)]
 
+    def _outside_in_window(self, origins: Origins, is_outside: Bools) -> Bools:
+        """Say for each origin and reading whether any row of the window is outside the domain."""
+        counts = np.cumsum(np.vstack([np.zeros_like(is_outside[:1]), is_outside]), axis=0)
+        firsts, lengths = origins.stack.firsts[origins.owners], np.maximum(origins.lengths, 0)
+        ends = np.minimum(firsts + lengths, len(is_outside))
+        return np.asarray(counts[ends] > counts[np.maximum(firsts, ends - self.window)])
+
+    def _flags(self, origins: Origins) -> dict[str, Bools]:
+        """Say by column which forecasts read a value from outside the domain."""
+        is_outside = self.outside_domain(origins.stack)
+        found = np.repeat(self._outside_in_window(origins, is_outside)[:, None], self.horizon, 1)
+        ahead = is_outside[:, self.known][origins.rows()[:, self.window :]]
+        # An unfolded network carries each step's known columns on to the steps after it.
+        found[..., self.known] |= ahead if self.is_direct else np.logical_or.accumulate(ahead, 1)
+        return {reading.name: found[..., i].ravel() for i, reading in enumerate(self.readings)}
+
     def _forecasts(self, net: Network, origins: Origins) -> Floats:
-        return origins.forecasts(over_horizon(net, self.layout, self.horizon))
+        return origins.forecasts(self.over_steps(net, self.horizon))
 
     def _errors(self, origins: Origins) -> Errors:
         """A series that training did not score is scaled by its steps before the first origin."""
@@ -171,10 +192,11 @@ class ForecastTask(Windowed):
         if self.naming:
             joined = [spelt(name) for name in stack.names for _ in range(self.horizon)]
             details["series"] = joined if self.naming[1:] else names[self.naming[0]]
-        taken = {"date", "prediction", *interval}
+        taken = {"date", "prediction", "flags", *interval}
         before = {key + " (series)" * (key in taken): own for key, own in names.items()}
         fans = self._fans(origins[:MOST_FANS], guesses[:MOST_FANS])
-        return Predictions(middle, details, before | {"date": dates}, interval, None, fans)
+        found = Predictions(middle, details, before | {"date": dates}, interval, None, fans)
+        return with_flags(found, self._flags(origins))
 
     def _names(self, names: list[Name]) -> dict[str, list[Any]]:
         """Each naming column, for each forecast. Plain whole numbers stay numbers."""
@@ -256,7 +278,7 @@ class ForecastTask(Windowed):
         def one_step(ys: Wire) -> Wire:
             return ys[step - 1 : step]
 
-        net = over_horizon(net, self.layout, step)
+        net = self.over_steps(net, step)
         one = net if net.cod.size == 1 else (net >> graph(one_step)).init()  # type: ignore[union-attr]
         return replace(self, step=step, is_future_only=future_only), one
 
@@ -273,10 +295,12 @@ class ForecastTask(Windowed):
         """Among many series, no one amount would suit all."""
         recent = np.vstack([series.values for series in self.remembered.values()]).T
         amounts = {
-            reading.name: "1%" if self.naming else usual_amount(values)
-            for reading, values in zip(self.readings, recent, strict=True)
-            if reading.role == "past" or (reading.role == "known" and reading.range != (0, 1))
-            if reading.category is None
+            reading.name: "1%"
+            if self.naming
+            else usual_amount(np.append(recent[i], reading.range or ()))
+            for i, reading in enumerate(self.readings)
+            if reading.role != "constant" and reading.category is None and not reading.is_flag
+            if i not in self.repaired_columns
         }
         return Variation.of(amounts, None)
 
@@ -286,11 +310,11 @@ class ForecastTask(Windowed):
         return onnx_inputs.of_one_step(self, net, self._last_origin())
 
     def horizon_deployment(self, net: Network) -> Deployment:
-        whole = over_horizon(net, self.layout, self.horizon)
+        whole = self.over_steps(net, self.horizon)
         return onnx_inputs.of_horizon(self, whole, self._last_origin())
 
     def _last_origin(self) -> Origins:
-        stack = self.stacked(self.remembered, math.inf, quietly=True)
+        stack = self.stacked(self.remembered, quietly=True)
         return Origins(stack, np.zeros(1, int), stack.stops[:1])
 
     def inputs(self) -> list[tuple[str, str]]:

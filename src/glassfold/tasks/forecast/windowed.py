@@ -7,10 +7,12 @@ from typing import Any, final
 
 import numpy as np
 
+from glassfold.core.term import Network
 from glassfold.core.values import Fixed
 from glassfold.data.kinds import Data
 from glassfold.data.notes import note
 from glassfold.data.readers.tables import Table, read_table
+from glassfold.data.schema.columns import Extent
 from glassfold.data.schema.frequency import Frequency
 from glassfold.data.schema.panels import Panel, regular
 from glassfold.data.schema.placing import Name, Placed, of_series, spelt
@@ -18,9 +20,11 @@ from glassfold.data.schema.series import Clock, Series, tamed
 from glassfold.data.schema.targets import Quantity
 from glassfold.data.schema.zones import Ticks
 from glassfold.errors import GlassfoldError, counted, listed
-from glassfold.ndarrays import Floats
+from glassfold.ndarrays import Bools, Floats
 from glassfold.tasks.forecast.layout import Layout, Reading
+from glassfold.tasks.forecast.networks.unfolds import over_horizon
 from glassfold.tasks.forecast.origins import Origins, Stack
+from glassfold.tasks.forecast.outliers import Limits, with_outlier_layer
 from glassfold.tasks.forecast.scaling import Scaling
 from glassfold.tasks.protocol import Examples, Task
 
@@ -74,6 +78,9 @@ class Windowed(Task):
     # What is explained or proved: the step of the horizon, and whether of future rows alone.
     step: int = 1
     is_future_only: bool = False
+    domain: tuple[tuple[float, float, bool], ...] = ()  # each reading's extent over every row
+    outlier_limits: tuple[Limits, ...] = ()  # past which a reading is read as its median
+    repairs_outliers: bool = True  # whether `predict` replaces them, as it did for older files
 
     @property
     def horizon(self) -> int:
@@ -92,6 +99,41 @@ class Windowed(Task):
         if self.memories is not None:
             return self.memories.panel()
         return {(): Series(self.memory_start, np.array(self.memory))} if self.memory else {}
+
+    @cached_property
+    def extents(self) -> list[Extent]:
+        """Return each reading's part of the domain; for a category, the places of its labels.
+
+        Older files have only the ranges of the training rows, or only their last rows.
+        """
+
+        def of_older_file(column: int, reading: Reading) -> Extent:
+            if reading.category is not None:
+                return Extent(0, reading.levels[-1], True, False)
+            if reading.range is not None:
+                return Extent(*reading.range, reading.whole, False)
+            last = self.remembered[()].values[:, column]
+            return Extent(last.min(), last.max(), False, False)
+
+        saved = [Extent(*extent, allows_missing=False) for extent in self.domain]
+        return saved or [of_older_file(*pair) for pair in enumerate(self.readings)]
+
+    def outside_domain(self, stack: Stack) -> Bools:
+        """Say for each of the stack's rows and readings whether proofs over the domain miss it."""
+        each = zip(self.extents, stack.values.T, strict=True)
+        is_replaced = np.isnan(stack.raw) & ~np.isnan(stack.given)
+        return np.transpose([extent.excludes(values) for extent, values in each]) | is_replaced
+
+    @property
+    def repaired_columns(self) -> list[int]:
+        """The readings whose outliers `predict` replaces before the network sees them."""
+        may_jump = [i for i, reading in enumerate(self.readings) if i and reading.wild_jump]
+        return may_jump if self.repairs_outliers else []
+
+    def over_steps(self, net: Network, steps: int) -> Network:
+        """Return all that lies between the layout's vector and the forecasts of so many steps."""
+        unfolded, entries = over_horizon(net, self.layout, steps), np.arange(self.layout.dom.size)
+        return with_outlier_layer(unfolded, self.layout, self.outlier_limits, entries)
 
     @property
     def known(self) -> list[int]:
@@ -113,7 +155,7 @@ class Windowed(Task):
         is_alone = not is_future and bool(self.known) and not table.matches(self.target.name)
         wanted = (r.name for r in self.readings if r.role == "known" or not (is_future or is_alone))
         table.require([self.clock.name, *self.naming, *wanted])
-        columns = {reading.name: reading.category for reading in self.readings}
+        columns = {reading.name: reading.coding for reading in self.readings}
         panel = regular(table, self._times(table), self.frequency, columns, self.naming)
         if is_alone:
             ends = {name: memory.stop for name, memory in self.remembered.items()}
@@ -144,14 +186,28 @@ class Windowed(Task):
         return {name: joined(own, self.remembered.get(name)) for name, own in panel.items()}
 
     def stacked(self, panel: Panel, keep_from: float = -math.inf, quietly: bool = False) -> Stack:
-        """Without wild readings. From `keep_from` on, the target is the truth, wild or not."""
+        """Lay the series end to end, with outliers replaced before position `keep_from`."""
         if self.naming:
             panel = {name: series.from_first_target() for name, series in panel.items()}
+        before_repair = panel
         for i, reading in enumerate(self.readings):
             if reading.wild_jump is not None:
-                name, kept = None if quietly else reading.name, math.inf if i else keep_from
+                name = None if quietly else reading.name
+                kept = math.inf if i in self.repaired_columns else keep_from
                 panel = {(): tamed(panel[()], i, reading.wild_jump, name, self.frequency, kept)}
-        return Stack.of(panel, self.layout)
+        stack = Stack.of(panel, self.layout, before_repair)
+        if not quietly:
+            self._note_far_outliers(stack)
+        return stack
+
+    def _note_far_outliers(self, stack: Stack) -> None:
+        each = zip(self.readings, self.outlier_limits, stack.raw.T, strict=False)
+        for reading, limits, values in each:
+            if limits and (count := int(np.sum((values < limits[0]) | (values > limits[1])))):
+                note(
+                    f"{reading.name!r} has {counted(count, 'reading')} below {limits[0]:.6g} or "
+                    f"above {limits[1]:.6g}, which the model reads as at or near its median."
+                )
 
     def examples(self, data: Data | Table) -> Examples:
         """Each row that has enough before it, from the model's memory where that joins on."""
@@ -209,7 +265,11 @@ class Windowed(Task):
     def written(self, origin: Origins, values: Floats, first: int = 0) -> list[dict[str, Any]]:
         """A span's values as rows that `predict` takes: the window, and then any known future."""
         dates = origin.dates(-self.window, self.horizon if self.known else 0)
-        name = origin.stack.names[origin.owners[0]]
+        name = dict(zip(self.naming, origin.stack.names[origin.owners[0]], strict=True))
+        at_origin, as_read = values[self.window - 1], origin.values()[0, self.window - 1]
+        for reading, new, old in zip(self.readings, at_origin, as_read, strict=True):
+            if reading.name in name and new != old:  # a part of the name is an input too
+                name[reading.name] = reading.labels[int(new)] if reading.labels else f"{new:g}"
 
         def cell(step: int, i: int, reading: Reading) -> Any:
             if reading.role == "constant":
@@ -220,7 +280,7 @@ class Windowed(Task):
         return [
             {self.clock.name: date}
             | {r.name: cell(step, i, r) for i, r in enumerate(self.readings)}
-            | dict(zip(self.naming, name, strict=True))
+            | name
             for step, date in enumerate(dates)
             if step >= first
         ]

@@ -1,0 +1,81 @@
+"""Outliers among the columns that stop at the origin, and how proofs cover what is done to them.
+
+A layer before the network reads a far outlier as the column's median, so proofs see it. Models from
+older files have no such layer. Their `predict` replaces a reading that jumps by the one before it,
+which no proof can follow, so a claim is refused wherever that could happen.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from glassfold.core.term import Network
+from glassfold.core.wiring import Wire, graph
+from glassfold.data.schema.series import jumps
+from glassfold.errors import GlassfoldError
+from glassfold.layers.activations import activation, relu
+from glassfold.layers.shapes import concat, flatten
+from glassfold.ndarrays import Floats, Ints
+from glassfold.tasks.forecast.layout import Layout, Reading
+from glassfold.tasks.forecast.origins import Origins
+from glassfold.tasks.preprocessing import preprocessing
+
+Limits = tuple[float, float] | None
+_FADE = 0.1  # how far past a limit a reading has become the median, as a share of their distance
+
+
+def limits_around(sane_values: Floats) -> Limits:
+    """Return the range of the values, widened on each side by its own width."""
+    low, high = float(np.nanmin(sane_values)), float(np.nanmax(sane_values))
+    return 2 * low - high, 2 * high - low
+
+
+def with_outlier_layer(
+    net: Network, layout: Layout, limits: Sequence[Limits], entries: Ints
+) -> Network:
+    """Put the layer before a network whose input has these entries of the layout's vector."""
+    columns = layout.entries.columns[entries.ravel()]
+    limited = {
+        column: np.array([*ends, layout.readings[column].median]) - layout.readings[column].origin
+        for column, ends in enumerate(limits)
+        if ends is not None
+    }
+    if not len(places := np.flatnonzero(np.isin(columns, list(limited)))):
+        return net
+    low, high, median = np.transpose([limited[column] for column in columns[places]])
+    order, fade, ramp = np.arange(entries.size), _FADE * (high - low), activation("ramp")
+    order[places] = entries.size + np.arange(len(places))
+
+    def without_outliers(x: Wire) -> Wire:
+        """Between the limits every term but the first is zero, so nothing is even rounded."""
+        x = flatten()(x) if entries.ndim > 1 else x
+        above, below = x[places] - high, low - x[places]
+        clipped = x[places] - relu(above) + relu(below)
+        faded = clipped - ramp(above / fade) * (high - median) + ramp(below / fade) * (median - low)
+        return concat(x, faded)[order.reshape(entries.shape)]
+
+    return (preprocessing(graph(without_outliers)) >> net).init(net.dom)
+
+
+def check_no_repair_among(reading: Reading, values: Floats) -> None:
+    """Refuse a claim that lets a repaired column have these values, if two of them make a jump."""
+    if np.nanmax(values) - np.nanmin(values) > (reading.wild_jump or np.inf):
+        raise _repair_error(reading)
+
+
+def check_no_repair_near(origin: Origins, column: int, radius: Floats) -> None:
+    """Refuse to vary one origin's window by this radius if a repaired column could then jump."""
+    layout, stack = origin.layout, origin.stack
+    reading, reach = layout.readings[column], radius[layout.entries.columns == column].max()
+    given = stack.given[stack.firsts[origin.owners[0]] :][: origin.lengths[0], column]
+    # The reading may move one way, and those that it is judged against the other.
+    if reach and np.any(jumps(given)[-layout.window :] + 2 * reach > (reading.wild_jump or np.inf)):
+        raise _repair_error(reading)
+
+
+def _repair_error(reading: Reading) -> GlassfoldError:
+    return GlassfoldError(
+        f"This model is from an older file, and its `predict` replaces a reading of "
+        f"{reading.name!r} that jumps by more than {reading.wild_jump:.6g}. That can happen in "
+        "this region, and no proof covers it. Train the model again to prove this."
+    )
