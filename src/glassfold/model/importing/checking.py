@@ -43,12 +43,23 @@ def as_given(cells: Cells, column: Column, share: Share) -> pd.Series:
     return pd.Series([known.get(text, text) for text in given], dtype=object)
 
 
+def odd_cells(given: Sequence[pd.Series], shares: Sequence[Share]) -> pd.DataFrame:
+    """Spell out each blank and each category that the source does not list; the rest are ""."""
+
+    def spelt(cells: pd.Series, share: Share) -> pd.Series:
+        is_usual = cells.isin(share.categories) if share.categories else cells.notna()
+        return cells[~is_usual].astype(object).map(repr).reindex(cells.index, fill_value="")
+
+    return pd.DataFrame(dict(enumerate(map(spelt, given, shares))))
+
+
 def compare_on_rows(
-    name: str, source: Source, ours: Floats, table: Table, columns: Sequence[Column]
+    name: str, source: Source, ours: Floats, table: Table, odd: pd.DataFrame
 ) -> Agreement:
-    """Refuse the import unless it gives what the source does, on each row that the source takes."""
+    """Refuse the import unless it gives what the source does, on each row that the source takes.
+    `odd` is from `odd_cells`."""
     with warnings.catch_warnings(action="ignore"):
-        positions, theirs = _run_where_taken(name, source, table, columns)
+        positions, theirs = _run_where_taken(name, source, table, odd)
     is_answered = np.isfinite(theirs).reshape(len(theirs), -1).all(1)
     if not is_answered.any():
         raise GlassfoldError(f"{name} gives no finite output for any row of {table.source}.")
@@ -60,7 +71,7 @@ def compare_on_rows(
 
 
 def _run_where_taken(
-    name: str, source: Source, table: Table, columns: Sequence[Column]
+    name: str, source: Source, table: Table, odd: pd.DataFrame
 ) -> tuple[Ints, Floats]:
     """If the source refuses the whole table, it is asked about each kind of odd row on its own. So
     a row is left out because the source refuses it, and never because we cannot read it."""
@@ -69,11 +80,7 @@ def _run_where_taken(
         return everything, source(everything)
     except Exception as error:  # each library has errors of its own
         refusal = error
-    odd = {"": ""}
-    for column in columns:
-        cells = table.column(column.name)
-        odd[column.name] = np.where(column.unrecognised(cells), "odd: " + cells.texts(), "")  # type: ignore[assignment]
-    kinds = pd.DataFrame(odd).groupby(list(odd)).indices
+    kinds = odd.assign(always="").groupby([*odd.columns, "always"]).indices
     answered: list[tuple[Ints, Floats]] = []
     for cells_of_kind, positions in sorted(kinds.items(), key=lambda p: -len(p[1]))[:_MOST_KINDS]:
         try:

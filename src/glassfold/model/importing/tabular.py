@@ -108,13 +108,14 @@ def _on_a_table(source: Any, options: Options) -> Found:
     if file.agreement is None or "inputs" in file.metadata or not can_run:
         return found._replace(agreement=file.agreement)
     schema = found.task.columns  # type: ignore[union-attr]
-    numbers = np.column_stack(_as_given(table, schema, reading.shares)).astype(float)
+    given = _as_given(table, schema, reading.shares)
+    numbers, odd = np.column_stack(given).astype(float), checking.odd_cells(given, reading.shares)
     if _is_module(source):
         run = checking.run_module(source, numbers)
     else:
         run = checking.run_onnx(source, numbers, [s.blank is not None for s in reading.shares])
     ours = _outputs(raw, table, schema)
-    agreement = checking.compare_on_rows(file.agreement.source, run, ours, table, schema)
+    agreement = checking.compare_on_rows(file.agreement.source, run, ours, table, odd)
     return found._replace(agreement=agreement)
 
 
@@ -158,14 +159,15 @@ def _of_estimator(
     reading = Reading(read, found.preparation.constant, found.body)
     result, raw = _with_schema(reading, roles, options, labels, finish)
     schema = result.task.columns  # type: ignore[union-attr]
-    used = iter(_as_given(table, schema, read))
+    cells = _as_given(table, schema, read)
+    used, odd = iter(cells), checking.odd_cells(cells, read)
     given = found.preparation.table([next(used) if is_used else 0.0 for is_used in is_read])
 
     def run(rows: Ints) -> Floats:
         return found.run_source(given.iloc[rows] if hasattr(given, "iloc") else given[rows])
 
     ours = found.in_source_terms(_outputs(raw, table, schema))
-    agreement = checking.compare_on_rows("scikit-learn", run, ours, table, schema)
+    agreement = checking.compare_on_rows("scikit-learn", run, ours, table, odd)
     return result._replace(agreement=agreement)
 
 
