@@ -1,7 +1,7 @@
 """A term as JSON, with its arrays set aside by name. Reading one calls only node constructors."""
 
 import itertools
-from dataclasses import fields
+from dataclasses import MISSING, fields
 from types import UnionType
 from typing import Any, get_args, get_origin
 
@@ -74,6 +74,10 @@ def decode(value: Any, tensors: Tensors) -> Any:
         case "frozen":
             return combinators.Frozen.of(check_network(parts["body"]))
         case tag:
+            given = [field for field in fields(RECORDS[tag]) if field.init]
+            needed = {f.name for f in given if f.default is f.default_factory is MISSING}
+            if not needed <= set(parts) <= {field.name for field in given}:
+                raise ValueError(f"a {tag} has the wrong fields")
             for field in fields(RECORDS[tag]):
                 if field.name in parts and not _fits(parts[field.name], field.type):
                     raise ValueError(f"the {field.name} of a {tag} is of the wrong kind")

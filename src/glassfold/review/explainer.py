@@ -1,7 +1,7 @@
 """From a model's rows to its reasons: attributions, gathered by the features that a user knows."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from typing import Any, NamedTuple, final
@@ -234,12 +234,12 @@ def with_background(subject: Subject, reference: Subject, name: str) -> Subject:
     return replace(subject, baseline=described, background=reference.inputs(positions)[0])
 
 
-def with_comparison(subject: Subject, other: Subject, name: object) -> Subject:
-    """Make the output to explain the cosine similarity of a row's embedding to that of `other`."""
+def with_comparison(subject: Subject, read_other: Callable[[], Subject], name: object) -> Subject:
+    """Make the output to explain the cosine similarity of a row's embedding to another's."""
     if not _is_embedding(subject.outputs):
         raise GlassfoldError("Only a model that gives an embedding takes --similar-to.")
     net = subject.outputs.net
-    (vector,) = np.asarray(net.batch(other.inputs(np.array([0]))[0]))
+    (vector,) = np.asarray(net.batch(read_other().inputs(np.array([0]))[0]))
     direction = layer([[*vector / np.linalg.norm(vector), 0.0]])
     cosine = (net >> graph(unit_length) >> direction).init()
     named = repr(str(name)[:60]) if isinstance(name, str | PathLike) else "the picture given"
