@@ -15,6 +15,7 @@ from glassfold.core.types import Mismatch
 from glassfold.core.values import Fixed
 from glassfold.errors import MALFORMED, GlassfoldError, raise_if_ours
 from glassfold.files import PathLike, is_onnx, read_bytes, safetensors_metadata, write_atomically
+from glassfold.formats.endings import check_model_ending
 from glassfold.formats.migrations import FORMAT, migrated
 from glassfold.formats.sizes import check_size
 from glassfold.formats.term_json import Tensors, decode, encode
@@ -68,6 +69,7 @@ def load(path: PathLike) -> Network:
 
 
 def write(path: PathLike, contents: Contents) -> None:
+    check_model_ending(path)
     tensors: Tensors = {}
     for net in contents.networks.values():  # or the file would not open again
         check_size(net, "This network")
@@ -79,7 +81,13 @@ def write(path: PathLike, contents: Contents) -> None:
 
 
 def read(path: PathLike, interpret: Callable[[Contents], T]) -> T:
-    """`interpret` of the file's contents. Whatever is wrong with them gives one message."""
+    """Return `interpret` of the file's contents. By then the checksum has shown them to be whole,
+    so an error in interpreting them is not put down to damage."""
+    return interpret(_contents(path))
+
+
+def _contents(path: PathLike) -> Contents:
+    """Read the file. Whatever is wrong with it gives one message."""
     raw = read_bytes(path)
     if b'"glassfold"' not in raw[:64]:
         if is_onnx(path):
@@ -97,11 +105,11 @@ def read(path: PathLike, interpret: Callable[[Contents], T]) -> T:
             task = document["model"] and document["model"]["task"]["is"]
             document = migrated(document, document["format"], task)
             networks = {name: decode(term, tensors) for name, term in document["networks"].items()}
-            if not all(isinstance(net, Network) for net in networks.values()):
+            if MAIN not in networks or not all(isinstance(n, Network) for n in networks.values()):
                 raise ValueError("a network is missing")
             for net in networks.values():
                 check_size(net, "it")
-            return interpret(Contents(networks, _put_back(document["model"], tensors)))
+            return Contents(networks, _put_back(document["model"], tensors))
     except _FAULTS as error:
         raise_if_ours(error)
         is_clear = type(error) is ValueError or "glassfold's limit" in str(error)
