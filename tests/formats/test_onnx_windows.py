@@ -225,10 +225,9 @@ def on_a_constant(path):
     return path
 
 
-def test_a_constant_is_not_left_to_another_runtime(tmp_path):
-    path = on_a_constant(one_node(tmp_path, "ConvTranspose", (1, 6), KERNEL))
-    with pytest.raises(gf.GlassfoldError, match="applying it to a constant"):
-        gf.from_onnx(path)
+def test_a_constant_is_folded_by_the_operators_own_rule(tmp_path, onnxruntime):
+    path, x = on_a_constant(one_node(tmp_path, "ConvTranspose", (1, 6), KERNEL)), normal(2, 1, 6)
+    assert_close(gf.from_onnx(path).batch(x), trial.run(path.read_bytes(), x), 1e-6)
 
 
 HOSTILE = [

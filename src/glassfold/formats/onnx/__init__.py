@@ -13,7 +13,7 @@ from glassfold.formats.endings import ONNX, check_ending, write_zipped_if_named
 if TYPE_CHECKING:
     from glassfold.core.term import Network
     from glassfold.formats.agreement import Agreement
-    from glassfold.formats.onnx.importing.importer import Importer
+    from glassfold.formats.onnx.importing.importer import Importer, Read
 
 T = TypeVar("T")
 
@@ -55,7 +55,8 @@ def from_onnx(
 ) -> Network:
     """The network in an ONNX file, as an ordinary term on one example.
 
-    This needs the onnx package.
+    This needs the onnx package. Where onnxruntime is installed and runs the file, the two are
+    compared on a few made-up inputs, and a network that differs is refused.
 
     Args:
         path: The file to read.
@@ -73,14 +74,24 @@ def from_onnx(
         >>> gf.from_onnx("net.onnx")([3.0]).tolist()
         [7.0]
     """
-    if batch_axis == 0 and shape is None:
-        return _or_as_it_was(path, lambda importer: importer.at_axis(0, None).net)
-    return _importer(path).at_axis(batch_axis, shape).net
+
+    def read(importer: Importer) -> Network:
+        return _tried(importer, importer.at_axis(batch_axis, shape))
+
+    return _or_as_it_was(path, read) if batch_axis == 0 and shape is None else read(_importer(path))
 
 
 def from_onnx_as_it_fits(path: PathLike) -> Network:
     """For the commands, which are not told whether the inputs have a batch axis."""
-    return _or_as_it_was(path, lambda importer: importer.as_it_fits().net)
+    return _or_as_it_was(path, lambda importer: _tried(importer, importer.as_it_fits()))
+
+
+def _tried(importer: Importer, read: Read) -> Network:
+    """Give the network, unless it differs from onnxruntime's run of the file."""
+    from glassfold.formats.onnx.trying import in_onnxruntime
+
+    in_onnxruntime(importer.model, read)
+    return read.net
 
 
 def _importer(path: PathLike, codes_as_numbers: bool = False, ones: Sequence[str] = ()) -> Importer:

@@ -16,6 +16,7 @@ from onnx import numpy_helper
 
 from glassfold.errors import MALFORMED, GlassfoldError
 from glassfold.formats.onnx import moves
+from glassfold.formats.onnx.importing.opsets import violations
 from glassfold.formats.onnx.importing.protobuf import Node, needed_nodes
 from glassfold.formats.onnx.moves import Wholes, need
 from glassfold.formats.onnx.runtime import inputs_of
@@ -54,9 +55,18 @@ def lowered(model: onnx.ModelProto) -> Lowered | None:
         return None
 
 
-def _lowered(model: onnx.ModelProto) -> Lowered:
+def is_undefined(model: onnx.ModelProto) -> bool:
+    """Whether a model that was lowered has something that its opset does not define."""
+    return any(violations(model.graph, _opset(model)))
+
+
+def _opset(model: onnx.ModelProto) -> int:
     (opset,) = {o.version for o in model.opset_import if o.domain in ("", "ai.onnx")}
-    inputs = inputs_of(model)
+    return opset
+
+
+def _lowered(model: onnx.ModelProto) -> Lowered:
+    opset, inputs = _opset(model), inputs_of(model)
     (dtype,), count = {given.dtype for given in inputs}, sum(given.size for given in inputs)
     need(7 <= opset <= onnx.defs.onnx_opset_version() and dtype in (np.float32, np.float64))
     need(count <= ARRAY_ENTRIES)
@@ -82,7 +92,7 @@ def _with_biases(graph: onnx.GraphProto) -> list[Node]:
     constants.update(node.outputs[0] for node in nodes if node.kind == "Constant")
     found: dict[str, Node] = {}  # by their first outputs
     for node in nodes:
-        need(node.outputs[0] not in found)
+        need(node.outputs[0] not in found and (node.kind != "MatMul" or len(node.inputs) == 2))
         if node.kind == "Add" and not node.attributes:
             for name, bias in (node.inputs, node.inputs[::-1]):
                 product = found.get(name)
@@ -103,6 +113,7 @@ def _results(at: At, node: Node, operands: list[Any]) -> list[Operand]:
     if node.kind == "Shape":
         return [moves.shape_of(*map(_array, operands), **node.attributes)]
     if node.kind == "Concat":
+        need(node.attributes.keys() == {"axis"})
         if not any(isinstance(x, Ids) for x in operands):
             return [np.concatenate(operands, node.attributes["axis"])]
         parts = [x.array if isinstance(x, Ids) else _as_ids(at, x) for x in operands]

@@ -1,7 +1,9 @@
 """An ONNX model as a function of its inputs' entries, end to end, in onnxruntime."""
 
+import contextlib
 import functools
 import math
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,6 +11,8 @@ import numpy as np
 import onnx
 
 from glassfold.ndarrays import Floats
+
+_IR_VERSION = 10  # the newest that onnxruntime 1.20 reads
 
 
 class Input(NamedTuple):
@@ -40,29 +44,53 @@ def inputs_of(model: onnx.ModelProto) -> list[Input]:
     return found
 
 
+def shape_with_batch(output: onnx.ValueInfoProto, example: tuple[int, ...]) -> tuple[int, ...]:
+    """Give the output's declared shape, if that is one example's with a batch on some axis."""
+    declared = tuple(max(1, dim.dim_value) for dim in output.type.tensor_type.shape.dim)
+    is_same = [n for n in declared if n > 1] == [n for n in example if n > 1]
+    return declared if is_same else example
+
+
+def session_of(content: bytes, as_written: bool = True, threads: int = 0) -> Any:
+    """Load a model in onnxruntime. `as_written` turns its rewriting of the graph off."""
+    # Otherwise onnxruntime reports on each model to its makers, over the network.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, threads
+    if as_written:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+
+
+def serialised(model: onnx.ModelProto) -> bytes:
+    """Give the model's bytes with an IR version that onnxruntime takes, though it lags behind onnx.
+
+    That version changes no operator's meaning. Of a field that is written twice, the last counts.
+    """
+    older = onnx.ModelProto(ir_version=min(model.ir_version, _IR_VERSION))
+    return model.SerializeToString() + older.SerializeToString()
+
+
 def runner(model: onnx.ModelProto) -> Callable[[Floats], Floats | None]:
     """It gives None if onnxruntime is not installed, or cannot run the model on these entries."""
 
     @functools.cache
     def session() -> Any:
-        import onnxruntime
-
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level, options.intra_op_num_threads = 4, 1
-        return onnxruntime.InferenceSession(
-            model.SerializeToString(), options, providers=["CPUExecutionProvider"]
-        )
+        with contextlib.suppress(Exception):  # its errors have no class in common
+            return session_of(serialised(model), threads=1)
+        return None
 
     def run(entries: Floats) -> Floats | None:
-        try:
+        with contextlib.suppress(Exception):
             inputs = inputs_of(model)
             parts = np.split(entries, np.cumsum([given.size for given in inputs])[:-1])
             feeds = {
                 given.name: part.reshape(given.shape).astype(given.dtype)
                 for given, part in zip(inputs, parts, strict=True)
             }
-            return np.concatenate([np.ravel(y) for y in session().run(None, feeds)])
-        except Exception:  # its errors have no class in common
-            return None
+            return session() and np.concatenate([np.ravel(y) for y in session().run(None, feeds)])
+        return None
 
     return run

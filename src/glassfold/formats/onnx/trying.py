@@ -1,5 +1,6 @@
 """An imported graph's network, run on the batches that its source was run on."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from glassfold.formats.agreement import Agreement
 from glassfold.formats.onnx.exporting import trial
 from glassfold.formats.onnx.importing.importer import Read
 from glassfold.formats.onnx.importing.inputs import Input
+from glassfold.formats.onnx.runtime import serialised
 
 Trial = tuple[list[np.ndarray], list[np.ndarray]]  # the source's inputs and its outputs
 
@@ -48,7 +50,8 @@ def _like(y: np.ndarray, ours: np.ndarray) -> np.ndarray:
     return min(fitting, key=lambda each: np.abs(np.nan_to_num(each - ours)).max(), default=y)
 
 
-def in_onnxruntime(model: ModelProto, read: Read, ones: Sequence[str]) -> Agreement:
+def in_onnxruntime(model: ModelProto, read: Read, ones: Sequence[str] = ()) -> Agreement:
+    """Refuse a network that differs from onnxruntime's run of the file, on made-up inputs."""
     if not trial.can_run():
         return Agreement("onnxruntime", None)
     random, narrowest = np.random.default_rng(0), _fewest_tokens(read)
@@ -68,12 +71,20 @@ def in_onnxruntime(model: ModelProto, read: Read, ones: Sequence[str]) -> Agreem
             given.dtype
         )
 
+    def run(xs: list[np.ndarray]) -> Trial:
+        return xs, trial.run(serialised(model), xs, as_written=True)
+
     xs = [*map(made_up, read.inputs)]
     try:
-        ys = trial.run(model.SerializeToString(), xs)
+        trials = [run(xs)]
     except Exception as error:  # its errors have no class in common
         return Agreement("onnxruntime", None, hindrance=f"that failed with {type(error).__name__}")
-    return compared(read, [(xs, ys)], "onnxruntime", "made-up inputs", ones)
+    if not read.codes and any(x.dtype.kind == "f" for x in xs):
+        # Numbers from 0 to 1 would miss what happens below 0, but not every network takes those.
+        with contextlib.suppress(Exception):
+            signed = run([np.asarray(4 * x - 2) if x.dtype.kind == "f" else x for x in xs])
+            trials += [signed] * all(np.isfinite(y).all() for y in signed[1])
+    return compared(read, trials, "onnxruntime", "made-up inputs", ones)
 
 
 def _fewest_tokens(read: Read) -> int:

@@ -35,13 +35,9 @@ def run(content: bytes, inputs: Value, as_written: bool = False) -> list[np.ndar
 
     `as_written` turns the runtime's rewriting of the graph off, as a proof needs.
     """
-    import onnxruntime
+    from glassfold.formats.onnx.runtime import session_of  # which needs the onnx package
 
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3
-    if as_written:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+    session = session_of(content, as_written)
     dtypes: dict[str, type] = {
         "tensor(float)": np.float32,
         "tensor(double)": np.float64,

@@ -10,14 +10,6 @@ import glassfold.limits as limits
 from glassfold.formats.onnx.importing.protobuf import Node
 from glassfold.formats.onnx.importing.views import Operand, Refusal
 
-# Beside those that have a rule, the operators that are run on constants. All have a known growth.
-FOLDABLE = frozenset(
-    "And ArgMax ArgMin CastLike Ceil Constant ConstantOfShape CumSum Equal EyeLike Floor "  # noqa: SIM905
-    "GatherElements Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual Max Min Mod NonZero Not Or "
-    "Range ReduceMin ReduceProd Round ScatterElements ScatterND Sign Trilu "
-    "Where Xor DequantizeLinear".split()
-)
-
 
 def check_entries(count: float) -> None:
     if not count <= limits.ARRAY_ENTRIES:

@@ -18,9 +18,10 @@ from glassfold.core.precision import DOUBLE, SINGLE, Float
 from glassfold.core.term import Network
 from glassfold.core.types import Seq, atoms
 from glassfold.core.wiring import Wires, graph
-from glassfold.errors import GlassfoldError, whole_number
+from glassfold.errors import GlassfoldError, in_prose, whole_number
 from glassfold.formats.onnx.importing.inputs import HINTS, Input, input_of, sizes_of
 from glassfold.formats.onnx.importing.interpreter import evaluated, unsupported
+from glassfold.formats.onnx.importing.opsets import violations
 from glassfold.formats.onnx.importing.outputs import only_at, output_of
 from glassfold.formats.onnx.importing.protobuf import needed_nodes
 from glassfold.formats.onnx.importing.views import (
@@ -105,7 +106,9 @@ class Importer:
 
     @property
     def _opset(self) -> int:
-        standard = (o.version for o in self.model.opset_import if o.domain in ("", "ai.onnx"))
+        standard = {o.version for o in self.model.opset_import if o.domain in ("", "ai.onnx")}
+        if len(standard) > 1:
+            raise Refusal(f"it declares several opsets, {in_prose(map(str, sorted(standard)))}")
         return max(standard, default=OLDEST_OPSET)
 
     def _inputs(self, axis: int | list[int] | None, shape: Sequence[int] | None) -> list[Input]:
@@ -114,6 +117,8 @@ class Importer:
             raise Refusal(f"these are not supported: {'; '.join(missing)}")
         if not OLDEST_OPSET <= opset <= _NEWEST_OPSET:
             raise Refusal(f"its opset is {opset}, and not from {OLDEST_OPSET} to {_NEWEST_OPSET}")
+        if undefined := sorted(set(violations(body, opset))):
+            raise Refusal(f"these are not supported: {'; '.join(undefined)}")
         if not declared or (shape is not None and len(declared) > 1):
             raise Refusal("a shape needs a file with one input" if declared else "it has no input")
         axes = axis if isinstance(axis, list) else [axis] * len(declared)

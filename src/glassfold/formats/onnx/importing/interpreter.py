@@ -1,19 +1,19 @@
 """An ONNX graph run on views, which records the term. Whatever is constant is folded away."""
 
-import functools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 
 from glassfold.core.types import Mismatch, atoms
 from glassfold.core.values import Fixed
 from glassfold.errors import MALFORMED, GlassfoldError
+from glassfold.formats.onnx.importing.folding import BY_REFERENCE, folded
 from glassfold.formats.onnx.importing.fusing import WEIGHTS, fused, ties, values_read, varying_in
-from glassfold.formats.onnx.importing.growth import FOLDABLE, check_growth
+from glassfold.formats.onnx.importing.growth import check_growth
 from glassfold.formats.onnx.importing.masks import ENTRYWISE, folded_by_cases
 from glassfold.formats.onnx.importing.operators import OPERATORS, Call
 from glassfold.formats.onnx.importing.ops import (
@@ -27,9 +27,9 @@ from glassfold.formats.onnx.importing.ops import (
     resizing,
     sliding,
 )
+from glassfold.formats.onnx.importing.opsets import with_defaults
 from glassfold.formats.onnx.importing.protobuf import Node, needed_nodes, subgraphs
 from glassfold.formats.onnx.importing.views import (
-    DISPUTED,
     MISFIT,
     ONLY_LOOKED_UP,
     Operand,
@@ -45,13 +45,14 @@ _FAULTS = (*MALFORMED, Refusal, Mismatch, GlassfoldError, RuntimeError, Assertio
 
 
 def unsupported(graph: onnx.GraphProto, varying: set[str]) -> Iterator[str]:
-    """Each operator and attribute that the input reaches, and that has no rule."""
+    """Each operator and attribute that needs a rule, and has none."""
     varying = set(varying)
     for node in needed_nodes(graph)[0]:
-        is_foldable = node.kind in FOLDABLE or (node.kind in OPERATORS and node.kind != "Scan")
-        if node.kind in _OF_SHAPES or (is_foldable and varying.isdisjoint(values_read(node))):
+        is_constant = node.kind != "Scan" and varying.isdisjoint(values_read(node))
+        if node.kind in _OF_SHAPES or (is_constant and node.kind in BY_REFERENCE):
             continue
-        varying.update(filter(None, node.outputs))
+        if not is_constant:
+            varying.update(filter(None, node.outputs))
         if node.kind not in OPERATORS:
             yield node.kind
             continue
@@ -84,7 +85,7 @@ def evaluated(
 
     stored = set(values)
     varying = varying_in(nodes, [name for name, x in values.items() if isinstance(x, View)])
-    nodes = list(fused(nodes, reads, varying))
+    nodes = list(fused([with_defaults(node, world.opset) for node in nodes], reads, varying))
     weights = [
         name for name, x in values.items() if isinstance(x, np.ndarray) and x.dtype.kind == "f"
     ]
@@ -121,9 +122,10 @@ def _result(node: Node, inputs: list[Any], at: Call) -> list[Any]:
     check_growth(node, inputs)
     views = [x for x in atoms(tuple(inputs)) if isinstance(x, View)]
     if not views and node.kind != "Scan":
-        return _folded(node, inputs, at.world.opset)
-    fold = functools.partial(_folded, node, opset=at.world.opset)
-    if node.kind in ENTRYWISE and (mask := folded_by_cases(inputs, lambda case: fold(case)[0])):
+        return folded(node, inputs, at)
+    if node.kind in ENTRYWISE and (
+        mask := folded_by_cases(inputs, lambda case: folded(node, case, at)[0])
+    ):
         return [mask]
     operator = OPERATORS[node.kind]
     if not operator.takes_tokens or node.kind == "Add":
@@ -132,8 +134,7 @@ def _result(node: Node, inputs: list[Any], at: Call) -> list[Any]:
             raise Refusal(ONLY_LOOKED_UP)
     if not operator.takes_tokens and node.kind not in ENTRYWISE:
         inputs = [_as_numbers(at, x) for x in inputs]
-    results = operator(at, inputs, node.attributes)
-    return results if isinstance(results, list) else [results]
+    return operator(at, inputs, node.attributes)
 
 
 def _is_integer(x: Any) -> bool:
@@ -143,25 +144,3 @@ def _is_integer(x: Any) -> bool:
 def _as_numbers(at: Call, x: Any) -> Any:
     is_mask = isinstance(x, View) and x.cases is not None
     return arithmetic.elementwise(at, lambda x: x, x) if is_mask else x
-
-
-def _folded(node: Node, inputs: list[Any], opset: int) -> list[Any]:
-    from onnx.reference import ReferenceEvaluator  # slow to import, and most files fold nothing
-
-    if node.kind in ("ConvTranspose", "Resize", "Upsample"):  # that evaluator is not onnxruntime
-        raise Refusal(f"applying it to a constant {DISPUTED}")
-    if node.kind in ("Dropout", "Identity", "SplitToSequence", "SequenceAt"):
-        return [OPERATORS[node.kind](None, inputs, node.attributes)]  # type: ignore[arg-type]
-    if node.kind == "CastLike":
-        return [inputs[0].astype(inputs[1].dtype)]
-    if node.kind == "Constant" and "value" in node.attributes:  # most nodes, so a short cut
-        return [numpy_helper.to_array(node.attributes["value"])]
-    feeds = {name: value for name, value in zip(node.inputs, inputs, strict=True) if name}
-    given, results = (
-        [helper.make_empty_tensor_value_info(n) for n in names if n]
-        for names in (feeds, node.outputs)
-    )
-    graph = helper.make_graph([node.proto], "constant", given, results)
-    with np.errstate(all="ignore"):
-        found = iter(ReferenceEvaluator(graph, opsets={"": opset}).run(None, feeds))
-    return [np.asarray(next(found)) if name else None for name in node.outputs]

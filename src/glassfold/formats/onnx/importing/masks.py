@@ -10,11 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from glassfold.core.primitives.affine import Mask
+from glassfold.core.primitives.affine import Impute, Mask
 from glassfold.core.values import Fixed
+from glassfold.core.wiring import Wire
 from glassfold.formats.onnx.importing.lifting import lifted
 from glassfold.formats.onnx.importing.positions import as_triangle
-from glassfold.formats.onnx.importing.views import Operand, View, World
+from glassfold.formats.onnx.importing.views import Operand, Part, View, World
+from glassfold.layers.activations import activation
 from glassfold.layers.transformer import HIDDEN
 from glassfold.ndarrays import Bools, Floats
 
@@ -28,6 +30,30 @@ ENTRYWISE = frozenset(
 def finite(constant: np.ndarray) -> Floats:
     """Files hide a score with minus infinity or near it, which no explanation could pass."""
     return np.clip(constant.astype(float), HIDDEN, -HIDDEN)
+
+
+def imputed(x: Wire, fill: float) -> Wire:
+    """Put `fill` in place of each NaN."""
+    return Impute(x.type, Fixed(np.full(x.shape, fill)))(x)
+
+
+def nan_flags(x: Wire) -> Wire:
+    """Give 1 for each NaN and 0 for any other number, infinity included."""
+    return imputed(activation("ramp")(x) * 0.0, 1.0)
+
+
+def gated(flag: Part, x: Part) -> Part:
+    """Give `x` where the flag is 1, and 0 where it is 0, even if `x` is NaN or infinite there."""
+    if isinstance(x, Wire):
+        product, is_nan = imputed(flag * x, 0.0), nan_flags(x)
+    elif not isinstance(flag, Wire):
+        return np.where(flag, x, 0.0)
+    elif (is_nan := np.isnan(x).astype(float)).any():
+        product = flag * np.nan_to_num(x)
+    else:
+        return flag * x
+    # A NaN that is chosen must stay: 0 · log 0 is NaN, and 0 · log 1 is 0.
+    return product + activation("log")(1 - flag * is_nan) * 0.0
 
 
 def mask_of(world: World, tokens: View, on: Bools, dtype: Any) -> View:
@@ -62,12 +88,12 @@ def spelt_out(xs: Sequence[Operand]) -> tuple[list[Operand], Callable[..., list[
         if not isinstance(x, View) or x.cases is None:
             flat.append(x)
             return next
-        terms: list[Callable[[Iterator[Any]], Any]] = []
+        terms: list[tuple[Callable[[Any, Any], Any], Callable[[Iterator[Any]], Any]]] = []
         for side, case in enumerate(map(finite, x.cases)):
             if case.any() or (side and not terms):
                 flat.append(replace(x, ids=x.ids + side, cases=None))
-                terms.append(spell(case))
-        return lambda parts: sum(_times(next(parts), case(parts)) for case in terms)
+                terms.append((gated if np.isnan(case).any() else _times, spell(case)))
+        return lambda parts: sum(times(next(parts), case(parts)) for times, case in terms)
 
     readers = [*map(spell, xs)]
 

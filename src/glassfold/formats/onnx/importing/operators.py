@@ -40,9 +40,12 @@ class Operator:
             if not (self.allowed[name](value) if name in self.allowed else name in known)
         ]
 
-    def __call__(self, at: Call, inputs: list[Operand | None], attributes: dict[str, Any]) -> Any:
+    def __call__(
+        self, at: Call, inputs: list[Operand | None], attributes: dict[str, Any]
+    ) -> list[Any]:
         known = inspect.signature(self.rule).parameters
-        return self.rule(at, *inputs, **{k: v for k, v in attributes.items() if k in known})
+        results = self.rule(at, *inputs, **{k: v for k, v in attributes.items() if k in known})
+        return results if isinstance(results, list) else [results]
 
 
 OPERATORS: dict[str, Operator] = {}

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from glassfold.core.precision import SINGLE
 from glassfold.core.primitives.routing import Concat
 from glassfold.core.types import Array
 from glassfold.core.wiring import Wire, record
@@ -154,8 +155,8 @@ def _clip(
 
 
 @operator("LeakyRelu")
-def _leaky_relu(at: Call, x: View, *, alpha: float = 0.01) -> View:
-    if math.isclose(alpha, 0.01, rel_tol=1e-7):
+def _leaky_relu(at: Call, x: View, *, alpha: float) -> View:
+    if at.world.dtype == SINGLE and alpha == float(np.float32(0.01)):
         return elementwise(at, activation("leaky_relu"), x)
     return _prelu(at, x, np.asarray(alpha))
 
@@ -173,9 +174,7 @@ def _elu(at: Call, x: View, *, alpha: float = 1.0) -> View:
 
 
 @operator("Selu")
-def _selu(
-    at: Call, x: View, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805
-) -> View:
+def _selu(at: Call, x: View, *, alpha: float, gamma: float) -> View:
     return elementwise(
         at, lambda x: gamma * relu(x) + gamma * alpha * activation("elu")(-relu(-x)), x
     )

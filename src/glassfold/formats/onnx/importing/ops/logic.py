@@ -10,12 +10,11 @@ from glassfold.core.values import Fixed
 from glassfold.core.wiring import Wire
 from glassfold.formats.onnx.importing.fusing import IMPUTE
 from glassfold.formats.onnx.importing.lifting import lifted
-from glassfold.formats.onnx.importing.masks import finite, mask_of, with_cases
+from glassfold.formats.onnx.importing.masks import finite, gated, mask_of, nan_flags, with_cases
 from glassfold.formats.onnx.importing.operators import Call, operator
 from glassfold.formats.onnx.importing.ops.arithmetic import elementwise, multiply
 from glassfold.formats.onnx.importing.ops.lookups import looked_up
 from glassfold.formats.onnx.importing.views import Operand, Refusal, View, moved, reshaped
-from glassfold.layers.activations import activation
 
 
 def _comparison(name: str, compare: Callable[..., np.ndarray]) -> None:
@@ -62,9 +61,12 @@ operator("Or")(lambda at, a, b: _not(at, multiply(at, _not(at, a), _not(at, b)))
 @operator("Where")
 def _where(at: Call, condition: Operand, a: Operand, b: Operand) -> View:
     """Each side times its own exact flag, so that a huge constant leaves the other side alone."""
+    are_scores = any(isinstance(x, View) and x.queries for x in (a, b))
 
-    def choose(is_a: Any, a: Any, is_b: Any, b: Any) -> Wire:
-        return is_a * a + is_b * b
+    def choose(is_a: Any, a: Any, is_b: Any, b: Any) -> Any:
+        if are_scores:  # of attention, which are too many to guard against NaN
+            return is_a * a + is_b * b
+        return gated(is_a, a) + gated(is_b, b)
 
     a, b = (x if isinstance(x, View) else finite(x) for x in (a, b))
     return elementwise(at, choose, _as_numbers(condition), a, _not(at, condition), b)
@@ -81,8 +83,7 @@ def _impute(at: Call, x: View, fill: np.ndarray) -> View:
 @operator("IsNaN")
 def _is_nan(at: Call, x: View) -> View:
     def flags(wire: Wire) -> Wire:
-        nothing = activation("ramp")(reshaped(wire, *wire.shape, 1)) * 0.0  # an infinity too
-        is_nan = Impute(nothing.type, Fixed(np.ones(nothing.shape)))(nothing)
+        is_nan = nan_flags(reshaped(wire, *wire.shape, 1))
         return is_nan * np.array([-1.0, 1.0]) + np.array([1.0, 0.0])
 
     y = lifted(at.world, flags, [x], [0], is_wide=True)

@@ -12,7 +12,16 @@ from glassfold.core.wiring import Wire, record
 from glassfold.formats.onnx.importing.lifting import lifted
 from glassfold.formats.onnx.importing.masks import mask_of
 from glassfold.formats.onnx.importing.operators import Call, Given, Wholes, fixed, operator, wholes
-from glassfold.formats.onnx.importing.views import Operand, Part, Refusal, View, as_wire, moved
+from glassfold.formats.onnx.importing.views import (
+    DISPUTED,
+    MISFIT,
+    Operand,
+    Part,
+    Refusal,
+    View,
+    as_wire,
+    moved,
+)
 
 _ENDLESS = 2**31 - 1
 
@@ -22,7 +31,7 @@ def _identity(at: Call, x: View) -> View:
     return x
 
 
-@operator("Dropout", is_test=bool)
+@operator("Dropout")
 def _dropout(
     at: Call, x: View, _: Given = None, training: Given = None, *, ratio: float = 0, seed: int = 0
 ) -> View:
@@ -71,6 +80,8 @@ def _flatten(at: Call, x: View, *, axis: int = 1) -> View:
 @operator("Squeeze", takes_tokens=True)
 def _squeeze(at: Call, x: View, given: Given = None, *, axes: Wholes | None = None) -> View:
     axes = axes if given is None else wholes(given, "axes")
+    if axes is not None and not axes and 1 in x.shape:
+        raise Refusal(f"an empty list of axes {DISPUTED}")
     return moved(x, lambda ids: ids.squeeze(None if axes is None else tuple(axes)))
 
 
@@ -102,7 +113,8 @@ def _slice(
     keys = [slice(None)] * x.ndim
     for i, axis in enumerate(axes or range(len(starts))):
         size, step = x.shape[axis], steps[i] if steps else 1
-        is_free = at.world.is_time_free and np.diff(x.places()[1], axis=axis).any()
+        is_free = at.world.is_time_free and isinstance(x, View)
+        is_free = is_free and np.diff(x.places()[1], axis=axis).any()
         if is_free and any(size < abs(bound) < _ENDLESS for bound in (starts[i], ends[i])):
             raise Refusal("it cuts a sequence of free length at a fixed place")
         keys[axis] = slice(max(starts[i], -size), ends[i], step)
@@ -120,6 +132,8 @@ def _split(
     num_outputs: int = 0,
 ) -> list[View]:
     sizes = split if given is None else wholes(given, "sizes")
+    if num_outputs not in (0, len(at.wanted)) or (sizes and sum(sizes) != x.shape[axis]):
+        raise Refusal(f"{MISFIT}: its parts do not add up to the whole")
     sizes = sizes or [math.ceil(x.shape[axis] / len(at.wanted))] * len(at.wanted)
     places = np.split(np.arange(x.shape[axis]), np.cumsum(sizes[:-1], dtype=int))
     return [moved(x, lambda ids, own=own: np.take(ids, own, axis)) for own in places]

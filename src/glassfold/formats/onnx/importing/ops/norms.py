@@ -23,7 +23,7 @@ def _in_float32(kind: int) -> bool:
     return kind == 1
 
 
-@operator("BatchNormalization", training_mode=operators.is_off, spatial=bool, is_test=bool)
+@operator("BatchNormalization", training_mode=operators.is_off, spatial=bool)
 def _batch_norm(
     at: Call, x: View, *given: Operand, epsilon: float = 1e-5, momentum: float = 0.9
 ) -> View:

@@ -62,7 +62,7 @@ def _flipped(x: Any) -> Any:
     return moved(x, lambda values: values.swapaxes(-1, -2))
 
 
-@operator("Gemm", broadcast=bool)
+@operator("Gemm")
 def _gemm(
     at: Call,
     a: Operand,

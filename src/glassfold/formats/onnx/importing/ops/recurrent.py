@@ -33,10 +33,7 @@ from glassfold.layers.schemes import map_accum, scan
 from glassfold.ndarrays import Floats
 
 _DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
-_COMMON: dict[str, Any] = {
-    "direction": lambda way: way in _DIRECTIONS,
-    "hidden_size": lambda _: True,
-}
+_COMMON: dict[str, Any] = {"direction": lambda way: way in _DIRECTIONS}
 
 # From one direction's W, R and two biases, each split by gate: the cell, and the weight and bias
 # of its dense layers, in the order in which it calls them.
@@ -57,13 +54,14 @@ def _rnn(
     activations: Sequence[str] = ("Tanh", "Tanh"),
     direction: str = "forward",
     layout: int = 0,
+    hidden_size: int | None = None,
 ) -> Results:
     def make(side: int, *weights: Floats) -> Cell:
         return recurrent.rnn(weights[1].shape[1], activations[side].lower()), [
             _joint([0], *weights)
         ]
 
-    return _recurrent(at, make, 1, given, direction, layout)
+    return _recurrent(at, make, 1, given, direction, layout, hidden_size)
 
 
 @operator(
@@ -72,14 +70,20 @@ def _rnn(
     input_forget=is_off,
     **_COMMON,
 )
-def _lstm(at: Call, *given: Given, direction: str = "forward", layout: int = 0) -> Results:
+def _lstm(
+    at: Call,
+    *given: Given,
+    direction: str = "forward",
+    layout: int = 0,
+    hidden_size: int | None = None,
+) -> Results:
     if len(given) > 7 and given[7] is not None and fixed(given[7], "peepholes").any():
         raise Refusal("it has peepholes, P")
 
     def make(_: int, *weights: Floats) -> Cell:  # ONNX has the gates as input, output, forget, cell
         return recurrent.lstm(weights[1].shape[1]), [_joint([0, 2, 3, 1], *weights)]
 
-    return _recurrent(at, make, 2, given, direction, layout)
+    return _recurrent(at, make, 2, given, direction, layout, hidden_size)
 
 
 @operator(
@@ -90,6 +94,7 @@ def _gru(
     *given: Given,
     direction: str = "forward",
     layout: int = 0,
+    hidden_size: int | None = None,
     linear_before_reset: int = 0,
 ) -> Results:
     def make(_: int, w: Floats, r: Floats, wb: Floats, rb: Floats) -> Cell:  # update, reset, hidden
@@ -97,7 +102,7 @@ def _gru(
         layers = [_joint([1, 0], w, r, wb, rb), (w[2], biases[0]), (r[2], biases[1])]
         return recurrent.gru(r.shape[1], reset="after" if linear_before_reset else "before"), layers
 
-    return _recurrent(at, make, 1, given, direction, layout)
+    return _recurrent(at, make, 1, given, direction, layout, hidden_size)
 
 
 def _cell(at: Call, architecture: Architecture, layers: Layers, inputs: int) -> Network:
@@ -116,7 +121,13 @@ def _cell(at: Call, architecture: Architecture, layers: Layers, inputs: int) -> 
 
 
 def _recurrent(
-    at: Call, make: Maker, states: int, given: Any, direction: str, layout: int
+    at: Call,
+    make: Maker,
+    states: int,
+    given: Any,
+    direction: str,
+    layout: int,
+    hidden_size: int | None,
 ) -> Results:
     x, w, r, b, lengths, *starts = [*given, *[None] * 4][: 5 + states]
     if not layout:  # from here on the batch is first
@@ -129,6 +140,8 @@ def _recurrent(
         raise Refusal("it has sequence_lens")
     w, r = fixed(w, "weights"), fixed(r, "weights")
     units, gates = r.shape[2], r.shape[1] // r.shape[2]
+    if hidden_size not in (None, units):
+        raise Refusal(f"its hidden_size is {hidden_size}, but its weights have {units} units")
     b = np.zeros((len(w), 2 * gates * units)) if b is None else fixed(b, "biases")
     has_start = any(isinstance(s, View) or np.any(s) for s in starts)
     shows_c = any(at.wanted[2:])

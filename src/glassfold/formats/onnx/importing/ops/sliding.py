@@ -53,9 +53,20 @@ def _spans(size: Wholes, dilations: Wholes) -> tuple[int, ...]:
     return tuple((n - 1) * gap + 1 for n, gap in zip(size, dilations, strict=True))
 
 
+def _check_one_padding(pads: Wholes, auto_pad: str) -> None:
+    if any(pads) and auto_pad != "NOTSET":
+        raise Refusal(f"having both pads and {auto_pad} {DISPUTED}")
+
+
+def _check_kernel_shape(stated: Wholes | None, size: Wholes) -> None:
+    if stated is not None and tuple(stated) != tuple(size):
+        raise Refusal(f"its kernel_shape is {tuple(stated)}, but its weights have {tuple(size)}")
+
+
 def _sliding(x: View, spans: Wholes, strides: Wholes, pads: Wholes, auto_pad: str) -> Sliding:
     rank, strides = len(spans), strides or [1] * len(spans)
-    pads = pads if pads and auto_pad == "NOTSET" else [0] * 2 * rank
+    _check_one_padding(pads, auto_pad)
+    pads = pads or [0] * 2 * rank
     padding = list(zip(pads[:rank], pads[rank:], strict=True))
     if auto_pad.startswith("SAME"):
         padding = [
@@ -117,6 +128,7 @@ def _conv(
 ) -> View:
     kernel, dtype = np.moveaxis(fixed(weights, "weights"), 1, -1), at.world.dtype
     size, channels = kernel.shape[1:-1], x.shape[1]
+    _check_kernel_shape(kernel_shape, size)
     gaps = dilations or [1] * len(size)
     sliding = _sliding(x, _spans(size, gaps), strides, pads, auto_pad)
     start = None if bias is None else as_weights(fixed(bias, "bias"), dtype)
@@ -161,10 +173,12 @@ def _conv_transpose(
     """Zeros go between the places of the input, and the mirrored kernel slides over that."""
     kernel, rank = fixed(weights, "weights"), x.ndim - 2
     size = kernel.shape[2:]
+    _check_kernel_shape(kernel_shape, size)
+    _check_one_padding(pads, auto_pad)
     grouped = kernel.reshape(group, len(kernel) // group, *kernel.shape[1:]).swapaxes(1, 2)
     mirrored = np.flip(grouped.reshape(-1, *grouped.shape[2:]), tuple(range(2, x.ndim)))
     spans = _spans(size, dilations or [1] * rank)
-    sliding = _sliding(x, spans, strides, pads if auto_pad == "NOTSET" else (), "NOTSET")
+    sliding = _sliding(x, spans, strides, pads, "NOTSET")
     if len(output_shape) not in (0, rank):
         raise Refusal("its output_shape must leave out the batch and the channels")
     places = []
