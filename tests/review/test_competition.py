@@ -19,6 +19,7 @@ import pytest
 import glassfold as gf
 from glassfold.cli import app, main, reviewing, verifying
 from glassfold.formats import vnnlib
+from glassfold.formats.onnx import lowering
 from glassfold.model.bare import Bare, opened
 from glassfold.review import competition
 from glassfold.verification import clock as clocks
@@ -316,5 +317,89 @@ def test_the_command_on_a_plain_onnx_file_imports_nothing_heavy(verify, limit, s
     done = subprocess.run([sys.executable, *words.split()], capture_output=True, text=True)
     imported = set(re.findall(r"\| +(\w+)", done.stderr))
     heavy = {"jax", "equinox", "pandas", "sklearn", "matplotlib", "rich", "jinja2"}
-    heavy |= {"typer", "onnxruntime"}
+    heavy |= {"typer"}
     assert done.returncode == status and "numpy" in imported and imported & heavy == set()
+
+
+CUBE = "(float[N,2,3] x) => (float[N,2,3] y) {{ y = {} }}"
+
+
+def of_shapes(x, y, name=""):
+    text = network(f"(declare-input X float32 {x})", f"(declare-output Y float32 {y} {name})")
+    text += "".join(f"(assert (== X{[*place]} 1))" for place in np.ndindex(*x))
+    return text + f"(assert (> Y{[0] * len(y)} 2))"
+
+
+@pytest.mark.parametrize("node", ["Relu(x)", "Max(x, x)"])
+def test_version_2_must_declare_the_networks_own_shapes(verify, node):
+    graph, right = CUBE.format(node), [1, 2, 3]
+    for shape in ([1, 3, 2], [1, 6], [2, 1, 3]):
+        for shapes in [(shape, right), (right, shape)]:
+            status, error = verify(graph, of_shapes(*shapes))
+            assert status == 2 and f"with the shape {shape}, but the network's" in error
+    assert "ties Y to 'inner'" in verify(graph, of_shapes(right, right, '"inner"'))[1]
+    assert verify(graph, of_shapes([2, 3], right))[0] == 0
+    assert verify(graph, of_shapes(right, right, '"y"'))[0] == 0
+    Path("p.vnnlib").write_text(of_shapes([1, 3, 2], right))
+    with pytest.raises(gf.GlassfoldError, match=r"shape \[1, 3, 2\]"):
+        opened("n.onnx.gz").verify("p.vnnlib")
+
+
+def test_a_batch_may_lie_on_another_axis_of_an_output(verify):
+    graph = "(float[N,2,3] x) => (float[2,N,3] y) { h = Max(x, x) y = Transpose<perm=[1,0,2]>(h) }"
+    assert verify(graph, of_shapes([1, 2, 3], [2, 1, 3]))[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("element", "high", "unsafe", "status"),
+    [
+        ("float32", "(<= X[0] 0.1)", "(>= Y[0] 0.100000003)", 1),
+        ("real", "(<= X[0] 0.1)", "(>= Y[0] 0.100000003)", 0),
+        ("float32", "(<= X[0] 0.1)", "(>= Y[0] 0.1001)", 0),
+        ("float32", "(>= 0.699999985 X[0])", "(<= 0.7 Y[0])", 1),  # both are the same float
+        ("float32", "(<= (+ X[0] 1000) 1000)", "(>= Y[0] 0.00002)", 1),  # the sum rounds down
+        ("real", "(<= (+ X[0] 1000) 1000)", "(>= Y[0] 0.00002)", 0),
+        ("float32", "(<= X[0] 0.1)", "(<= (+ Y[0] 1e8 1) 1e8)", 1),
+        ("float32", "(<= X[0] 0.1)", "(>= (- (* 2 Y[0]) 0.1) 0.11)", 0),
+    ],
+)
+def test_version_2_reads_and_computes_in_the_declared_type(verify, element, high, unsafe, status):
+    text = network(f"(declare-input X {element} [1])", f"(declare-output Y {element} [1])")
+    text += f"(assert (>= X[0] 0)) (assert {high}) (assert {unsafe})"
+    assert (
+        verify("(float[1] x) => (float[1] y) { y = Relu(x) }", text, "--timeout", "9")[0] == status
+    )
+
+
+@pytest.mark.parametrize("relation", ["<", "<=", ">", ">="])
+@pytest.mark.parametrize(
+    ("term", "compute"),
+    [("X", lambda x: x), ("(- X)", lambda x: -x), ("(- 7 (* 0.3 X))", lambda x: 7 - 0.3 * x)],
+)
+def test_a_bound_on_a_float_is_the_last_one_that_meets_it(relation, term, compute):
+    text = network("(declare-input X float32 [])", "(declare-output Y float32 [])")
+    text += f"(assert (and (>= X -99) (<= X 99) ({relation} {term} 0.1) (> Y 0)))"
+    (unsafe,) = vnnlib.parse(text, "p", 1, 1)
+    (end,) = np.float32([end for end in unsafe.outer.ravel() if abs(end) < 99])
+    beyond = np.nextafter(end, np.float32(100 if end == unsafe.outer[1, 0] else -100))
+    meets = {"<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_equal}[relation]
+    assert meets(compute(end), np.float32(0.1)) and not meets(compute(beyond), np.float32(0.1))
+
+
+@pytest.mark.parametrize("unsafe", ["(>= Y_1 0.9)", "(<= Y_1 -0.5)", "(>= Y_1 9)"])
+def test_a_misreading_of_the_file_is_refused_whatever_the_verdict(
+    verify, monkeypatch, onnxruntime, unsafe
+):
+    monkeypatch.setitem(lowering.RULES, "Relu", lowering.RULES["Tanh"])
+    text = declared() + BOX + f"(assert {unsafe})"
+    status, error = verify(IDENTITY.replace("Identity", "Relu"), text, "--results", "r")
+    assert status == 2 and re.search(r"in onnxruntime Y_\d is \S+, and in glassfold", error)
+    assert not Path("r").exists()
+
+
+def test_a_verdict_needs_no_onnxruntime_but_a_file_that_keeps_to_its_opset(verify, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    text = declared() + BOX + "(assert (>= Y_1 {}))"
+    assert [verify(IDENTITY, text.format(limit))[0] for limit in (2, 0.5)] == [0, 1]
+    status, error = verify(IDENTITY.replace("Identity", "Squeeze<axes=[0]>"), text.format(2))
+    assert status == 2 and "Squeeze with axes, which opset 13 does not define" in error

@@ -16,6 +16,7 @@ from glassfold.formats.vnnlib.declarations import Misfit, Tensor, Witness
 from glassfold.formats.vnnlib.unsafe import Unsafe
 from glassfold.ndarrays import Floats
 from glassfold.review.proofs import Proofs
+from glassfold.review.runtime_check import check_verdict, interval_bounds
 from glassfold.verification.boxes import Box
 from glassfold.verification.claims import Clauses
 from glassfold.verification.clock import Clock, shown_clock
@@ -37,6 +38,7 @@ class _Subject(NamedTuple):
     run: Callable[[Floats], Floats]
     inputs: list[Tensor]
     outputs: list[Tensor]
+    in_runtime: Callable[[Floats], Floats | None] = lambda _: None  # its file, in onnxruntime
 
 
 def is_property(data: object) -> TypeGuard[PathLike]:
@@ -66,6 +68,8 @@ def prove_file(
         subject, stated = _read(net, path)
         verdict, values, share = _decided(subject, stated, clock, seed)
         is_late = verdict == UNKNOWN and clock.is_up
+    x = None if values is None else values[: subject.graph.inputs]
+    check_verdict(subject.graph, stated, subject.in_runtime, verdict == PROVED, x)
     claim, region = f"the unsafe case in {path} cannot occur", ["the file's bounds on the inputs"]
     rows, details = [{"verdict": verdict}], {"result": _WORDS[verdict]}
     proofs = Proofs(
@@ -73,7 +77,7 @@ def prove_file(
     )
     if values is None:
         return proofs
-    x, y = np.split(values, [subject.graph.inputs])
+    y = values[subject.graph.inputs :]
     said, witness = {"counterexample_prediction": y.tolist()}, Witness(stated.variables, values)
     return replace(proofs, counterexample=x, _details=details | said, _witness=witness)
 
@@ -116,13 +120,18 @@ def _of_onnx(path: PathLike) -> tuple[_Subject | None, Callable[[], _Subject]]:
             [Tensor("", graph.dtype.name, s, v.name) for s, v in zip(*side, strict=True)]
             for side in zip(shapes, values, strict=True)
         )
-        return _Subject(graph, run, inputs, outputs)
+        return _Subject(graph, run, inputs, outputs, in_runtime)
 
     def imported() -> _Subject:
-        graph, _, *sides = as_term()
-        return subject(graph, *([tensor.shape for tensor in side] for side in sides))
+        term = as_term()
+        stated = zip(term.outputs, model.graph.output, strict=True)
+        outputs = [runtime.shape_with_batch(value, tensor.shape) for tensor, value in stated]
+        return subject(term.graph, [tensor.shape for tensor in term.inputs], outputs)
 
     found = lowering.lowered(model)
+    # Loading a file in onnxruntime checks it against its opset, which takes as long to do here.
+    if found and in_runtime(np.zeros(found.graph.inputs)) is None and lowering.is_undefined(model):
+        found = None
     return found and subject(*found), imported
 
 
@@ -177,12 +186,14 @@ def _decided(
             if (left := min(limit, clock.left)) <= 0:
                 break
             first, own = groups[i][0], Clock(left, functools.partial(report, i))
-            found = decide(graph, _union(groups[i], graph), _claim(first), subject.run, own, seed)
+            boxes = _union(groups[i], graph)
+            found = decide(graph, boxes, _claim(first, graph, boxes), subject.run, own, seed)
             report(i, found.proved_share)
             if found.verdict == PROVED:
                 unproved.remove(i)
             if (x := found.counterexample) is not None:
-                y = graph.evaluate(x.astype(graph.dtype)[None])[0]
+                if (y := subject.in_runtime(x)) is None:
+                    y = graph.evaluate(x.astype(graph.dtype)[None])[0]
                 if first.holds_at(y) or first.holds_at(y := subject.run(x)):
                     return REFUTED, np.concatenate([x, y], dtype=float), overall()
     return UNKNOWN if unproved else PROVED, None, overall()
@@ -193,7 +204,12 @@ def _union(group: list[Unsafe], graph: Graph) -> Boxes:
     return Boxes.between(Box(*outer), Box(*exact), graph.dtype)
 
 
-def _claim(unsafe: Unsafe) -> Clauses:
+def _claim(unsafe: Unsafe, graph: Graph, boxes: Boxes) -> Clauses:
     """Where all that is unsafe is strict, a margin of 0 is safe."""
+    if unsafe.is_rounded:  # then the margins must be wider than the rounding
+        bounds = interval_bounds(graph, boxes.outer)
+        allowances = unsafe.allowances(np.abs([bounds.lower, bounds.upper]).max((0, 1)))
+        constants = np.nextafter(unsafe.constants - allowances, -np.inf)
+        return Clauses(unsafe.coefficients, constants, unsafe.holds_at)
     is_strict = all(condition.is_strict for case in unsafe.cases for condition in case)
     return Clauses(unsafe.coefficients, unsafe.constants, None if is_strict else unsafe.holds_at)

@@ -27,7 +27,7 @@ def parse(text: str, source: str, inputs: int, outputs: int) -> Property:
     """For a network with so many entries in all its inputs, and in all its outputs."""
     try:
         variables, formulas = declared(expressions(text), inputs, outputs)
-        shared, cases = Assertions(variables.numbered(), inputs).normal_form(formulas)
+        shared, cases = Assertions(variables, inputs).normal_form(formulas)
         return Property(variables, by_box(shared, cases, variables))
     except GlassfoldError as error:
         raise type(error)(f"Cannot read {source} as VNN-LIB: {error}") from None

@@ -7,8 +7,12 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import NamedTuple, TypeAlias, final
 
+import numpy as np
+
 from glassfold.errors import GlassfoldError
+from glassfold.formats.vnnlib.declarations import Variables
 from glassfold.formats.vnnlib.expressions import Expression, spelt
+from glassfold.formats.vnnlib.floating import Comparison, constant_in, frozen, words
 from glassfold.limits import PROPERTY_CASES, PROPERTY_TERMS
 
 _NUMBER = re.compile(r"[-+]?(\d{1,400}(\.\d{0,400})?|\.\d{1,400})([eE][-+]?\d{1,3})?", re.ASCII)
@@ -33,6 +37,10 @@ class Condition(NamedTuple):
     terms: tuple[tuple[int, Fraction], ...]
     constant: Fraction
     is_strict: bool
+    # Where its arithmetic is in floats: the comparison, and how far that may be from the exact
+    # sum, as coefficients of each |y| and of ONE.
+    rounded: Comparison | None = None
+    error: tuple[tuple[int, Fraction], ...] = ()
 
 
 Case: TypeAlias = list[Bound | Condition]
@@ -40,9 +48,10 @@ Case: TypeAlias = list[Bound | Condition]
 
 @final
 class Assertions:
-    def __init__(self, variables: dict[str, int], inputs: int) -> None:
+    def __init__(self, variables: Variables, inputs: int) -> None:
         """The variables are numbered from the inputs on to the outputs."""
-        self.variables, self.inputs = variables, inputs
+        self.variables, self.inputs = variables.numbered(), inputs
+        self.types = variables.float_types()
 
     def normal_form(self, formulas: list[Expression]) -> tuple[Case, list[Case]]:
         """What all cases share, which is mostly the whole box; and the rest of each."""
@@ -80,19 +89,73 @@ class Assertions:
             # Nearly all of a file is such bounds, and a Decimal is far quicker than a Fraction.
             entry = self.variables.get(left, self.inputs)
             if entry < self.inputs and _NUMBER.fullmatch(right):
-                return Bound(entry, is_less, Decimal(right), is_strict)
-        terms = self.sum(["-", left, right] if is_less else ["-", right, left])
+                dtype = self.types[entry]
+                end = Decimal(right if dtype is None else constant_in(right, dtype))
+                return self.bound(entry, is_less, end, is_strict)
+        sides = [left, right] if is_less else [right, left]
+        terms, rounded = self.sum(["-", *sides]), None
+        places = [(word, self.variables[word]) for word in words(sides) if word in self.variables]
+        error: Sum = {}
+        if dtype := next(filter(None, (self.types[place] for _, place in places)), None):
+            sums, errors = zip(*(self.rounded_sum(side, dtype) for side in sides), strict=True)
+            terms = _combined([(1, sums[0]), (-1, sums[1])])
+            if error := _combined([(1, errors[0]), (1, errors[1])]):
+                rounded = Comparison(relation, frozen(left), frozen(right), dtype, tuple(places))
         constant = terms.pop(ONE, Fraction())
-        if all(variable >= self.inputs for variable in terms):
-            on_outputs = sorted((variable - self.inputs, c) for variable, c in terms.items())
-            return Condition(tuple(on_outputs), constant, is_strict)
-        if len(terms) > 1:
+        read = [place for _, place in places] if rounded else list(terms)
+        if all(variable >= self.inputs for variable in read):
+            rounded = rounded and rounded.counted_from(self.inputs)
+            return Condition(
+                self.on_outputs(terms), constant, is_strict, rounded, self.on_outputs(error)
+            )
+        if len(read) > 1 or not terms:
             raise GlassfoldError(
                 f"{spelt([relation, left, right])} must compare an input with a number: only "
                 "boxes are read."
             )
         entry, coefficient = terms.popitem()
-        return Bound(entry, coefficient > 0, -constant / coefficient, is_strict)
+        if rounded:
+            return Bound(entry, coefficient > 0, rounded.last_float(coefficient > 0), False)
+        return self.bound(entry, coefficient > 0, -constant / coefficient, is_strict)
+
+    def bound(self, entry: int, is_upper: bool, end: Exact, is_strict: bool) -> Bound:
+        """Among floats, to be below a number is to be at most the one before it."""
+        if is_strict and (dtype := self.types[entry]):
+            inward = dtype(np.finfo(dtype).min if is_upper else np.finfo(dtype).max)
+            inner = Decimal(float(np.nextafter(dtype(float(end)), inward)))
+            return Bound(entry, is_upper, inner, False)
+        return Bound(entry, is_upper, end, is_strict)
+
+    def on_outputs(self, terms: Sum) -> tuple[tuple[int, Fraction], ...]:
+        """Number the variables from the first output."""
+        return tuple(sorted((i if i == ONE else i - self.inputs, c) for i, c in terms.items()))
+
+    def rounded_sum(self, term: Expression, dtype: type[np.floating]) -> tuple[Sum, Sum]:
+        """Read a linear term's constants in this type, and bound the error of its arithmetic."""
+        if self.variables.keys().isdisjoint(words(term)):
+            return {ONE: Fraction(constant_in(term, dtype))}, {}
+        if isinstance(term, str):
+            return self.sum(term), {}
+        sign, (total, error), *rest = term[0], *(self.rounded_sum(t, dtype) for t in term[1:])
+        if sign == "-" and not rest:
+            return _combined([(-1, total)]), error
+        unit = Fraction(float(np.finfo(dtype).eps))
+        underflow = {ONE: Fraction(float(np.finfo(dtype).smallest_subnormal))}
+        for part, part_error in rest:
+            if sign != "*":
+                total = _combined([(1, total), (1 if sign == "+" else -1, part)])
+                error = _combined([(1, error), (1, part_error)])
+            else:
+                if _varies(part) or part_error:
+                    total, error, part, part_error = part, part_error, total, error
+                if _varies(part) or part_error:
+                    raise GlassfoldError(f"{spelt(term)} is no linear term.")
+                factor = part.get(ONE, Fraction())
+                total, error = _combined([(factor, total)]), _combined([(abs(factor), error)])
+            sizes = {variable: abs(coefficient) for variable, coefficient in total.items()}
+            error = _combined([(1 + unit, error), (unit, sizes), (1, underflow)])
+            error = {i: Fraction(float(min(c * (1 + unit), 1e300))) for i, c in error.items()}
+        return total, error
 
     def sum(self, term: Expression) -> Sum:
         match term:

@@ -17,6 +17,7 @@ from glassfold.ndarrays import Floats
 _CONSTANT = re.compile(r"[XY]_(0|[1-9]\d{0,8})", re.ASCII)
 _NAME = re.compile(r"[A-Za-z]\w*", re.ASCII)
 _TYPE = re.compile(r"(\w+)\[((?:\d{1,9},){0,63}\d{1,9})?\]", re.ASCII)
+_FLOATS: dict[str, type[np.floating]] = {"float32": np.float32, "float64": np.float64}
 _VERSION = re.compile(r"<?[12]\.\d+>?", re.ASCII)
 
 
@@ -56,6 +57,11 @@ class Variables:
     def numbered(self) -> dict[str, int]:
         return {name: i for i, name in enumerate(self.names())}
 
+    def float_types(self) -> list[type[np.floating] | None]:
+        """List the declared type of each entry, with None for a real number."""
+        tensors = self.inputs + self.outputs
+        return [_FLOATS.get(t.element.lower()) for t in tensors for _ in range(t.size)]
+
     def check_fits(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         """Against the network's own tensors, which have as many entries in all."""
         for noun, own, real in [("input", self.inputs, inputs), ("output", self.outputs, outputs)]:
@@ -66,18 +72,31 @@ class Variables:
                         f"network computes in {real[0].element}."
                     )
             sizes = [[tensor.size for tensor in tensors] for tensors in (own, real)]
-            if len(own) > 1 and sizes[0] != sizes[1]:
+            if self.version == 1:
+                continue
+            if sizes[0] != sizes[1]:
                 raise Misfit(
                     f"The property's {noun}s have the sizes {sizes[0]}, but the network's have "
                     f"{sizes[1]}. They are matched by their order."
                 )
             for i, tensor in enumerate(own):
-                if len(real) > 1 and tensor.onnx_name not in (None, real[i].onnx_name):
+                if _without_batch(tensor.shape) != _without_batch(real[i].shape):
+                    raise Misfit(
+                        f"The property declares {tensor.name} with the shape {[*tensor.shape]}, "
+                        f"but the network's {noun} has the shape {[*real[i].shape]}."
+                    )
+                is_checked = len(real) > 1 or real[i].onnx_name is not None
+                if is_checked and tensor.onnx_name not in (None, real[i].onnx_name):
                     raise GlassfoldError(
                         f"The property ties {tensor.name} to {tensor.onnx_name!r}, which is not "
                         f"known to be {noun} {i + 1} of the network. Declare the {noun}s in the "
                         "network's order, without such names."
                     )
+
+
+def _without_batch(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Leave out the leading axes of one entry, which either side may have for a batch."""
+    return tuple(itertools.dropwhile(lambda size: size == 1, shape))
 
 
 class Witness(NamedTuple):
@@ -179,7 +198,7 @@ def _tensor(declaration: Expression) -> Tensor:
         case [_, str(name), str(type_), *rest] if _NAME.fullmatch(name):
             typed, label = _TYPE.fullmatch(type_), " ".join(map(str, rest))
             if typed and re.fullmatch(r'("\S*")?', label):
-                if typed[1].lower() not in ("real", "float32", "float64"):
+                if typed[1].lower() not in ("real", *_FLOATS):
                     raise GlassfoldError(f"{name} is {typed[1]}, and not real, float32 or float64.")
                 shape = tuple(map(int, typed[2].split(","))) if typed[2] else ()
                 if 0 in shape:

@@ -10,7 +10,7 @@ from typing import TypeAlias, final
 import numpy as np
 
 from glassfold.errors import GlassfoldError
-from glassfold.formats.vnnlib.assertions import Bound, Case, Condition, Exact, check_size
+from glassfold.formats.vnnlib.assertions import ONE, Bound, Case, Condition, Exact, check_size
 from glassfold.formats.vnnlib.declarations import Variables
 from glassfold.ndarrays import Floats
 
@@ -41,10 +41,26 @@ class Unsafe:
         """Where a counterexample may lie. An input that is fixed at 0.1 is that float."""
         return np.where(self.inner[0] <= self.inner[1], self.inner, self.nearest.mean(0))
 
+    @property
+    def is_rounded(self) -> bool:
+        """Whether any condition does arithmetic in floats."""
+        return any(condition.error for case in self.cases for condition in case)
+
+    def allowances(self, sizes: Floats) -> Floats:
+        """Bound how far rounding may move each condition, if no output is larger than its size."""
+        found = np.zeros_like(self.constants)
+        for i, case in enumerate(self.cases):
+            for j, condition in enumerate(case):
+                error = sum(float(c) * (1 if k == ONE else sizes[k]) for k, c in condition.error)
+                found[i, j] = error * _whole([c for _, c in condition.terms])
+        return np.nan_to_num(found, nan=_LARGEST, posinf=_LARGEST)
+
     def holds_at(self, y: Floats) -> bool:
-        """In exact arithmetic."""
+        """In exact arithmetic, or in that of the type that the outputs are declared with."""
 
         def is_met(condition: Condition) -> bool:
+            if condition.rounded is not None:
+                return condition.rounded.holds_at(y)
             terms = (c * Fraction(float(y[i])) for i, c in condition.terms)
             total = sum(terms, condition.constant)
             return total < 0 or (total == 0 and not condition.is_strict)
@@ -144,7 +160,7 @@ def _matrices(cases: tuple[Conditions, ...], outputs: int) -> tuple[Floats, Floa
     shape = len(cases), max(map(len, cases))
     coefficients, constants = np.zeros((*shape, outputs)), np.full(shape, -np.inf)
     for i, case in enumerate(cases):
-        for j, (terms, constant, _) in enumerate(case):
+        for j, (terms, constant, *_) in enumerate(case):
             factor = _whole([c for _, c in terms])
             near, excess = _nearest(constant * factor)
             constants[i, j] = math.nextafter(near, -math.inf) if excess > 0 else near

@@ -1,0 +1,77 @@
+"""A verdict on an ONNX file, held against onnxruntime at a few points of the property.
+
+The solver knows only our reading of the file. This is what stops a verdict if that is wrong.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from glassfold.errors import GlassfoldError
+from glassfold.formats.vnnlib import Property
+from glassfold.ndarrays import Floats
+from glassfold.verification.boxes import Box
+from glassfold.verification.clock import Clock
+from glassfold.verification.graph.crown import Relaxed
+from glassfold.verification.graph.dag import Graph
+
+_BOXES = 4  # the most that are tried, of a union
+_CLOSE = 1e-4  # a difference of this share of an output is taken for rounding
+_FAR = 1e-2  # and one of this share, or of 1, never is
+
+
+def check_verdict(
+    graph: Graph,
+    stated: Property,
+    in_runtime: Callable[[Floats], Floats | None],
+    is_proved: bool,
+    counterexample: Floats | None,
+) -> None:
+    """Refuse the file if onnxruntime computes something else, or breaks what was proved."""
+    random = np.random.default_rng(0)
+    for unsafe in stated.boxes[:: -(-len(stated.boxes) // _BOXES)]:
+        low, high = unsafe.witnesses
+        corner = random.random(len(low)) < 0.5
+        shares = np.stack([random.random(len(low)), corner, ~corner])
+        points = [*np.clip(low + shares * (high - low), low, high)]
+        points += [] if counterexample is None else [counterexample]
+        ys = [y for y in map(in_runtime, points) if y is not None]
+        if len(ys) < len(points):
+            return
+        _check_alike(graph, np.array(points, graph.dtype), np.array(ys, float), stated)
+        if is_proved and any(map(unsafe.holds_at, ys)):
+            raise _refusal("it reaches the unsafe case, which glassfold's reading cannot")
+
+
+def _check_alike(graph: Graph, points: Floats, theirs: Floats, stated: Property) -> None:
+    ours = graph.evaluate(points)
+    if ours.shape != theirs.shape:
+        raise _refusal(f"it gives {theirs.shape[1]:,} outputs, and in glassfold {graph.outputs:,}")
+    is_defined = np.isfinite(ours)  # elsewhere nothing is proved or refuted
+    ours, theirs = np.where(is_defined, ours, 0), np.where(is_defined, theirs, 0)
+    sizes, gaps = np.abs(ours).max(0), np.abs(ours - theirs)
+    if np.all(gaps <= _CLOSE * sizes):
+        return
+    bounds = interval_bounds(graph, Box(points, points))
+    # Constants that were folded carry some rounding of their own, which the bounds do not count.
+    rounding = np.fmin(8 * (bounds.upper - bounds.lower), _FAR * np.maximum(sizes, 1))
+    for point, output in np.argwhere(~(gaps <= _CLOSE * sizes + rounding))[:1]:
+        name = stated.variables.names()[graph.inputs + output]
+        raise _refusal(
+            f"{name} is {theirs[point, output]:.6g}, and in glassfold {ours[point, output]:.6g}"
+        )
+
+
+def interval_bounds(graph: Graph, boxes: Box) -> Box:
+    """Bound the outputs over each box, by IBP."""
+    relaxed = Relaxed(graph, {}, Clock(np.inf))
+    with np.errstate(all="ignore"):
+        list(relaxed.propagate(boxes.mapped(np.float64)))
+    return relaxed.boxes[-1]
+
+
+def _refusal(difference: str) -> GlassfoldError:
+    return GlassfoldError(
+        "There is no verdict, since onnxruntime and glassfold read this network differently. "
+        f"At a point of the property, in onnxruntime {difference}."
+    )
