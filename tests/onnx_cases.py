@@ -5,6 +5,7 @@ import functools
 import tempfile
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -12,6 +13,7 @@ import onnx
 from onnx.backend.test.case.node import collect_testcases
 
 import glassfold as gf
+from glassfold.formats.onnx.exporting import trial
 from glassfold.formats.onnx.importing.interpreter import OPERATORS
 
 PASSING = set((Path(__file__).parent / "released" / "onnx-cases.txt").read_text().split())
@@ -51,7 +53,9 @@ def outcome(case, path):
             model.graph.initializer[-1].name = declared.name
     onnx.save(model, path)
     try:
-        net = gf.from_onnx(path, batch_axis=None)
+        # The product's own comparison would turn a wrong answer into a refusal.
+        with mock.patch.object(trial, "can_run", return_value=False):
+            net = gf.from_onnx(path, batch_axis=None)
     except gf.GlassfoldError as error:
         return str(error).removeprefix(f"Cannot import {path}: ")
     for found, wanted in zip(jax.tree.leaves(net(*given)), expected, strict=True):

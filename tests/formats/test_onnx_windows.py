@@ -45,8 +45,9 @@ def one_node(folder, kind, shape, constants=(), opset=19, **attributes):
 
 
 @pytest.fixture
-def agreeing(tmp_path, onnxruntime):
+def agreeing(tmp_path, onnxruntime, monkeypatch):
     """The import of one node, once it has given what onnxruntime does."""
+    monkeypatch.setattr(trial, "can_run", lambda: False)  # the product's comparison would compile
 
     def check(kind, shape, *rest, **attributes):
         path, x = one_node(tmp_path, kind, shape, *rest, **attributes), normal(*shape)

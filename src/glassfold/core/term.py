@@ -405,6 +405,8 @@ def _settled(composite: Architecture, dom: Type, other: Term) -> Term:
 def restore_fields(record: Any, pickled: Mapping[str, object]) -> None:
     """A field that was added after the pickle was written takes its default."""
     defaults = {each.name: each.default for each in fields(record) if each.default is not MISSING}
+    makers = {each.name: each.default_factory for each in fields(record)}
+    defaults |= {name: make() for name, make in makers.items() if make is not MISSING}
     vars(record).update({**defaults, **pickled})
 
 

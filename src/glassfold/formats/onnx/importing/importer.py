@@ -18,7 +18,7 @@ from glassfold.core.precision import DOUBLE, SINGLE, Float
 from glassfold.core.term import Network
 from glassfold.core.types import Seq, atoms
 from glassfold.core.wiring import Wires, graph
-from glassfold.errors import GlassfoldError, in_prose, whole_number
+from glassfold.errors import GlassfoldError, in_prose, raise_if_ours, whole_number
 from glassfold.formats.onnx.importing.inputs import HINTS, Input, input_of, sizes_of
 from glassfold.formats.onnx.importing.interpreter import evaluated, unsupported
 from glassfold.formats.onnx.importing.opsets import violations
@@ -98,6 +98,7 @@ class Importer:
             problem = f"it uses {error} without defining it"
             raise GlassfoldError(f"{self.name} is damaged: {problem}.") from error
         except (ValueError, TypeError, IndexError, AttributeError, MemoryError) as error:
+            raise_if_ours(error)
             raise GlassfoldError(
                 f"{self.name} is damaged: its parts do not fit together."
             ) from error

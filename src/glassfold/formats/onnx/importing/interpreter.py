@@ -10,7 +10,7 @@ from onnx import numpy_helper
 
 from glassfold.core.types import Mismatch, atoms
 from glassfold.core.values import Fixed
-from glassfold.errors import MALFORMED, GlassfoldError
+from glassfold.errors import MALFORMED, GlassfoldError, raise_if_ours
 from glassfold.formats.onnx.importing.folding import BY_REFERENCE, folded
 from glassfold.formats.onnx.importing.fusing import WEIGHTS, fused, ties, values_read, varying_in
 from glassfold.formats.onnx.importing.growth import check_growth
@@ -102,6 +102,7 @@ def evaluated(
             if any(wanted[len(results) :]):
                 raise Refusal(f"its output {node.outputs[-1]!r} is not supported")
         except _FAULTS as error:
+            raise_if_ours(error)
             cause = error if isinstance(error, Refusal) else f"{MISFIT} ({error})"
             raise Refusal(
                 f"at {node.kind} {node.proto.name or node.outputs[0]!r}, {cause}"

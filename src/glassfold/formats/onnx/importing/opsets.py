@@ -29,6 +29,16 @@ def violations(graph: onnx.GraphProto, opset: int) -> Iterator[str]:
             continue
         for name in node.attributes.keys() - schema.attributes.keys():
             yield f"{node.kind} with {name}, which opset {opset} does not define"
+        for given in node.proto.attribute:
+            if given.name in schema.attributes and given.type != int(
+                schema.attributes[given.name].type
+            ):
+                yield f"{node.kind} with {given.name} of the wrong type"
+        for name, attribute in schema.attributes.items():
+            if attribute.required and name not in node.attributes:
+                yield f"{node.kind} without {name}"
+        if len(node.inputs) < schema.min_input:
+            yield f"{node.kind} with fewer inputs than opset {opset} needs"
         if len(node.inputs) > schema.max_input or len(node.outputs) > schema.max_output:
             yield f"{node.kind} with more inputs or outputs than opset {opset} defines"
         # Before opset 14, the outputs of statistics are all that says so.

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from onnx import external_data_helper, helper, numpy_helper
 
 import glassfold.limits as limits
-from glassfold.errors import GlassfoldError
+from glassfold.errors import GlassfoldError, raise_if_ours
 from glassfold.files import PathLike, opened, read_unzipped
 
 
@@ -49,6 +49,7 @@ def read_model(path: PathLike) -> onnx.ModelProto:
         RuntimeError,
         MemoryError,
     ) as error:
+        raise_if_ours(error)
         raise GlassfoldError(f"{path} is damaged: its weights cannot be read ({error}).") from None
     return model
 
