@@ -89,7 +89,7 @@ class Explainer:
     def overall(self, positions: np.ndarray, names_rare_words: bool = True) -> Reasons:
         picture, indices = self.subject.overall, set()
         sums: dict[str, list[float]] = defaultdict(list)
-        counts: Counter[str] = Counter()
+        counts, rows_holding = Counter[str](), Counter[str]()
         totals: Any = defaultdict(float) if picture is None else 0.0
         for row in self._rows(positions):
             indices.add(row.output_index)
@@ -102,9 +102,10 @@ class Explainer:
             for (name, _), score in zip(own.features(), _gathered(own, row.scores), strict=True):
                 totals[name] += abs(score)
                 counts[name] += 1
+            rows_holding.update({name for name, _ in own.features()})
         if picture is None:
             if not names_rare_words:
-                totals = {word: total for word, total in totals.items() if counts[word] >= DAMPING}
+                totals = {word: totals[word] for word in totals if rows_holding[word] >= DAMPING}
             picture = Columns([Feature(name) for name in totals], is_signed=False)
             means = np.array([total / (counts[word] + DAMPING) for word, total in totals.items()])
         else:
