@@ -17,6 +17,7 @@ from typing import BinaryIO, TextIO, cast
 
 import glassfold.limits as limits
 from glassfold.errors import GlassfoldError
+from glassfold.stopping import if_cut_short
 
 PathLike = str | os.PathLike[str]
 STANDARD_INPUT = "-"
@@ -187,7 +188,7 @@ def write_atomically(path: PathLike, content: bytes | Iterable[bytes]) -> None:
 def _draft_in(folder: Path) -> Iterator[Path]:
     """A new empty file, which no other save takes for stale while the block runs."""
     draft = folder / f".glassfold-{secrets.token_hex(6)}.part"
-    with contextlib.ExitStack() as stack:
+    with if_cut_short(draft.unlink), contextlib.ExitStack() as stack:
         stack.callback(draft.unlink, missing_ok=True)
         while not draft.exists():  # another save may remove it just before it is locked
             draft.touch(exist_ok=False)

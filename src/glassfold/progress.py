@@ -2,16 +2,20 @@
 
 import contextlib
 import functools
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import TypeAlias, TypeVar
 
+from glassfold.stopping import if_cut_short
+
 T = TypeVar("T")
 R = TypeVar("R")
 Show: TypeAlias = Callable[[int, int | None, str], None]  # what is done, of how much, and a caption
 _PATIENCE = 2.0  # seconds
+_SHOW_CURSOR = b"\x1b[?25h\n"  # which a bar hides
 _wanted: ContextVar[bool | None] = ContextVar("wanted", default=None)
 
 
@@ -49,7 +53,10 @@ def progress_bar(wanted: bool | None, is_kept: bool = True) -> Iterator[Show]:
 
     times = TimeElapsedColumn(), TextColumn("left:"), TimeRemainingColumn()
     columns, console = (BarColumn(), *times, TextColumn("{task.description}")), Console(stderr=True)
-    with Progress(*columns, console=console, redirect_stdout=False, transient=not is_kept) as bar:
+    with (
+        if_cut_short(lambda: console.is_terminal and os.write(2, _SHOW_CURSOR)),
+        Progress(*columns, console=console, redirect_stdout=False, transient=not is_kept) as bar,
+    ):
         task = bar.add_task("compiling", total=None)
         yield lambda done, total, caption: bar.update(
             task, completed=done, total=total, description=caption

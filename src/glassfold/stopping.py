@@ -1,12 +1,14 @@
-"""SIGTERM, as a scheduler sends it: training leaves a checkpoint, and all else ends at once."""
+"""Being told to stop. On SIGTERM, as a scheduler sends it, training leaves a checkpoint and all
+else ends at once. Ctrl-C ends a command without unwinding it, after the clean-ups kept here."""
 
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 is_asked = threading.Event()
 _trainers: list[object] = []
+_clean_ups: dict[object, Callable[[], object]] = {}
 
 
 class Stopped(BaseException):
@@ -41,3 +43,23 @@ def put_off() -> Iterator[None]:
         _trainers.pop()
     if is_asked.is_set():
         raise Stopped
+
+
+@contextlib.contextmanager
+def if_cut_short(clean_up: Callable[[], object]) -> Iterator[None]:
+    """Have `clean_up` called if the process is ended in this block, where no `finally` runs.
+
+    It may be called from another thread, so it must take no lock, as `print` does.
+    """
+    _clean_ups[key := object()] = clean_up
+    try:
+        yield
+    finally:
+        del _clean_ups[key]
+
+
+def clean_up() -> None:
+    """Call the clean-ups of all the blocks that are under way, the innermost first."""
+    for function in reversed([*_clean_ups.values()]):
+        with contextlib.suppress(OSError):
+            function()

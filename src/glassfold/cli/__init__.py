@@ -8,12 +8,13 @@ import traceback
 import warnings
 
 from glassfold.cli.cache import forget_damaged, use_cache
+from glassfold.cli.interrupts import INTERRUPTED, end_now, end_on_interrupt
 from glassfold.cli.printing import tell
 from glassfold.cli.verifying import plain_query, prove
 from glassfold.errors import GlassfoldError, GlassfoldWarning
 from glassfold.stopping import Stopped
 
-BAD_INPUT, INTERNAL_FAILURE, INTERRUPTED, STOPPED = 2, 70, 130, 143
+BAD_INPUT, INTERNAL_FAILURE, STOPPED = 2, 70, 143
 
 
 def __getattr__(name: str) -> object:
@@ -25,8 +26,9 @@ def __getattr__(name: str) -> object:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    if arguments is None:  # the process is ours, and a quarter of a short command is collection
-        gc.set_threshold(50_000)
+    if owns_process := arguments is None:
+        end_on_interrupt()
+        gc.set_threshold(50_000)  # a quarter of a short command is collection
         atexit.register(gc.freeze)
     with warnings.catch_warnings():
         warnings.simplefilter("always", GlassfoldWarning)
@@ -36,7 +38,7 @@ def main(arguments: list[str] | None = None) -> None:
         except KeyboardInterrupt:
             _leave(INTERRUPTED)
         except Stopped:
-            _leave(STOPPED)
+            (end_now if owns_process else _leave)(STOPPED)
         except GlassfoldError as error:
             tell(f"error: {error}")
             _leave(BAD_INPUT)
@@ -51,7 +53,9 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 def _run(arguments: list[str] | None) -> None:
-    if query := plain_query(words := sys.argv[1:] if arguments is None else arguments):
+    words = sys.argv[1:] if arguments is None else arguments
+    flags = [word for word in words if word.startswith("--")]
+    if len(set(flags)) == len(flags) and (query := plain_query(words)):
         use_cache()
         sys.exit(prove(**query))
     from glassfold.cli.commands import app_for

@@ -1,8 +1,10 @@
 """The program and its commands. Each is a call on `gf.train` or on a Model."""
 
-from typing import Annotated, Any
+from collections import Counter
+from typing import Annotated, Any, final
 
 import typer
+from typer.core import TyperCommand
 
 from glassfold.cli.cache import use_cache
 from glassfold.cli.importing import import_
@@ -10,12 +12,27 @@ from glassfold.cli.learning import demo, train
 from glassfold.cli.printing import say
 from glassfold.cli.reviewing import compare, drift, evaluate, explain, report, verify
 from glassfold.cli.using import export, predict, show
+from glassfold.errors import GlassfoldError
 
 _REVIEWING = evaluate, explain, verify, report, drift, compare
 _COMMANDS: dict[str, Any] = {
     command.__name__.rstrip("_"): command
     for command in (demo, train, import_, predict, *_REVIEWING, show, export)
 }
+
+
+@final
+class _Command(TyperCommand):
+    """A command that refuses a repeated option, of which typer would keep only the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        *_, given = self.make_parser(ctx).parse_args(list(args))
+        for option, count in Counter(given).items():
+            is_switch = getattr(option, "is_flag", False) and not option.secondary_opts
+            if count > 1 and not (option.multiple or is_switch):
+                name = " or ".join([*option.opts, *option.secondary_opts])
+                raise GlassfoldError(f"{name} was given {count} times, but it takes one value.")
+        return super().parse_args(ctx, args)
 
 
 def app_for(name: str | None = None) -> typer.Typer:
@@ -28,8 +45,8 @@ def app_for(name: str | None = None) -> typer.Typer:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    for own in [name] if name in _COMMANDS else _COMMANDS:
-        app.command(own)(_COMMANDS[own])
+    for command in [name] if name in _COMMANDS else _COMMANDS:
+        app.command(command, cls=_Command)(_COMMANDS[command])
     app.callback()(_options)
     return app
 

@@ -56,6 +56,9 @@ def demo(
 def train(
     data: Data,
     out: Annotated[Path, option("MODEL", "The model file to write.")],
+    restart: Annotated[
+        bool, typer.Option("--restart", help="Throw away the checkpoint of an interrupted run.")
+    ] = False,
     coordinator: Annotated[
         str | None, option("HOST:PORT", "To train in several processes: where the first listens.")
     ] = None,
@@ -71,7 +74,7 @@ def train(
 
     With --vary or --radius it is trained to be provable over that variation.
     """
-    run = Run(out, options.get("resume", False), coordinator, processes, process, wait)
+    run = Run(out, options.get("resume", False), restart, coordinator, processes, process, wait)
     if run.may_write:
         files = [given for given in options.values() if isinstance(given, Path)]
         check_writable(out, [data, *files, (options.get("net") or "").rpartition(":")[0]])

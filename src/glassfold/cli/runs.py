@@ -1,6 +1,7 @@
 """What surrounds a training command: its checkpoint, and the other processes of the run."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,9 @@ from typing import final
 import glassfold.stopping as stopping
 from glassfold.cli.printing import tell
 from glassfold.errors import GlassfoldError
+from glassfold.model.checkpoint_folder import CheckpointFolder
+
+_INTERRUPTED = "Interrupted. To go on from here, repeat the command with --resume."
 
 
 @final
@@ -16,6 +20,7 @@ from glassfold.errors import GlassfoldError
 class Run:
     out: Path
     resume: bool
+    restart: bool
     coordinator: str | None
     processes: int | None
     process: int | None
@@ -29,31 +34,51 @@ class Run:
     def checkpoint(self) -> Path:
         return self.out.with_name(self.out.name[:200] + ".checkpoint")
 
-    def _files(self) -> list[Path]:
-        return list(self.checkpoint.glob("[0-9]*.progress")) if self.may_write else []
+    @property
+    def _folder(self) -> CheckpointFolder:
+        return CheckpointFolder(self.checkpoint)
 
     @contextlib.contextmanager
     def under_way(self) -> Iterator[None]:
-        """The checkpoint goes only once the block has saved the model."""
+        """Run the block that trains and saves. The checkpoint goes only once that has ended."""
+        self._check_earlier_run()
         self._join()
-        if self.may_write and self.resume and not self._files():
+        if self.may_write and self.restart:
+            self._folder.empty()
+        if self.may_write and self.resume and not self._folder.files():
             tell(f"note: There is no checkpoint in {self.checkpoint}, so training starts afresh.")
-        elif self._files() and not self.resume:
-            tell("note: An earlier run did not finish. This one replaces it; --resume would not.")
         try:
-            with stopping.on_request():  # after joining, since JAX then takes the signal for itself
+            # SIGTERM is taken after joining, since JAX then takes the signal for itself.
+            with stopping.on_request(), stopping.if_cut_short(self._cut_short):
                 yield
         except (KeyboardInterrupt, stopping.Stopped):
-            if self._files():
-                tell("Interrupted. To go on from here, repeat the command with --resume.")
+            if self.may_write and self._folder.files():
+                tell(_INTERRUPTED)
             raise
         else:
-            for file in self._files():
-                file.unlink()
-        finally:
             if self.may_write:
-                with contextlib.suppress(OSError):  # it goes only if it is empty
-                    self.checkpoint.rmdir()
+                self._folder.empty()
+        finally:
+            self._remove_if_empty()
+
+    def _check_earlier_run(self) -> None:
+        if self.resume and self.restart:
+            raise GlassfoldError("Give --resume or --restart, not both.")
+        if self.may_write and self._folder.files() and not (self.resume or self.restart):
+            raise GlassfoldError(
+                f"An earlier run did not finish, and its progress is in {self.checkpoint}. Add "
+                "--resume to go on with it, or --restart to throw it away."
+            )
+
+    def _cut_short(self) -> None:
+        if self.may_write and self._folder.files():
+            os.write(2, f"{_INTERRUPTED}\n".encode())
+        self._remove_if_empty()
+
+    def _remove_if_empty(self) -> None:
+        if self.may_write:
+            with contextlib.suppress(OSError):
+                self.checkpoint.rmdir()
 
     def _join(self) -> None:
         if self.coordinator is not None and self.processes is not None and self.process is not None:

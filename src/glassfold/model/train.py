@@ -3,6 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields, replace
 from inspect import Signature, getdoc, signature
 from pathlib import Path
@@ -17,6 +18,7 @@ from glassfold.data.notes import keeping_notes
 from glassfold.data.readers.tables import Table, read_table
 from glassfold.errors import GlassfoldError, GlassfoldWarning, whole_number
 from glassfold.files import make_folder
+from glassfold.model.checkpoint_folder import CheckpointFolder
 from glassfold.model.model import Model
 from glassfold.progress import showing_progress
 from glassfold.review.evaluation import all_answers
@@ -74,8 +76,14 @@ def train(options: Options) -> Model:
         >>> model.task, model.evaluation.rows, list(model.evaluation.baselines)
         ('table', 12, ['majority', 'linear', 'boosting'])
     """
-    with showing_progress(options.progress):
+    with showing_progress(options.progress), _checkpoints_kept(options):
         return _trained(options)
+
+
+def _checkpoints_kept(options: Options) -> AbstractContextManager[None]:
+    if options.checkpoint is None or jax.process_index():
+        return nullcontext()
+    return CheckpointFolder(Path(options.checkpoint)).in_use(options.resume)
 
 
 def _trained(options: Options) -> Model:

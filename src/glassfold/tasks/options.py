@@ -1,7 +1,7 @@
 """The options of training, as one record. A field is an argument of `gf.train` and, with a
 metavar, a flag of `glassfold train`. This module needs no JAX, so that `--help` is quick."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import TYPE_CHECKING, Any, TypeAlias, final
 
@@ -20,6 +20,7 @@ Choice: TypeAlias = "str | Term | Callable[..., Term] | None"
 _SPLIT_AT_RANDOM = "table image text tree translation"
 VARY = "COLUMN=AMOUNT|any", "How far a number may move, or any for a category. Repeat it."
 COLUMNS = "COLUMN ..."  # the placeholder of a flag that may be repeated
+_SINGLE_VALUES = "COLUMN", "NAME", "LABEL", "N", "P", "char|word"  # placeholders
 RADIUS = "AMOUNT", "How far every number may move. Pixels run from 0 to 1."
 
 
@@ -97,6 +98,18 @@ class Options:
     progress: bool | None = option(
         None, "Whether to show a bar; by default in a terminal or a notebook."
     )
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            value = getattr(self, each.name)
+            is_several = isinstance(value, Collection) and getattr(value, "ndim", 1) > 0
+            is_single = each.metadata.get("metavar") in _SINGLE_VALUES
+            if is_single and is_several and not isinstance(value, str | bytes):
+                what = "column's name" if each.metadata["metavar"] == "COLUMN" else "value"
+                raise GlassfoldError(
+                    f"The option {each.name} takes one {what}, not a {type(value).__name__}."
+                    + " A model predicts one column." * (each.name == "target")
+                )
 
     @property
     def is_for_proof(self) -> bool:

@@ -15,7 +15,7 @@ from glassfold.data.schema import targets
 from glassfold.data.schema.columns import times_of
 from glassfold.data.schema.splits import Rows, folds, split
 from glassfold.data.schema.targets import Classes, Quantity, Target
-from glassfold.errors import GlassfoldError, listed
+from glassfold.errors import GlassfoldError, counted, listed
 from glassfold.tasks import outputs
 from glassfold.tasks.column_traits import unread_trait
 from glassfold.tasks.options import Options
@@ -79,6 +79,8 @@ def three_parts(data: Data, options: Options) -> tuple[Target, Table, Table, Tab
     """The target, and the training, validation and test rows that have one."""
     table = read_table(data)
     name = target_column(table, options)
+    if options.text is not None:
+        _note_unread_columns(table, name, table.column(options.text).name)
     as_classes = targets.is_classification(table.column(name), options.kind)
     table = table.rows(targets.labelled_rows(table.column(name), as_classes))
     classes = targets.infer_classes(table.column(name)) if as_classes else None
@@ -91,6 +93,14 @@ def three_parts(data: Data, options: Options) -> tuple[Target, Table, Table, Tab
         validation = labelled(target, options.validation)
     test = test if options.test is None else labelled(target, options.test)
     return target, train, validation, test
+
+
+def _note_unread_columns(table: Table, target: str, text: str) -> None:
+    if target != text and (others := [name for name in table.names if name not in (target, text)]):
+        note(
+            f"A text model reads only the column {text!r}, so it leaves out "
+            f"{counted(len(others), 'column')}: {listed(others, most=100)}."
+        )
 
 
 def blocks_of(table: Table, options: Options) -> Rows | None:

@@ -17,6 +17,7 @@ from glassfold.errors import GlassfoldError
 from glassfold.training.devices import digest
 
 SECONDS = 2.0  # between two checkpoints, or longer if writing one takes over a fiftieth of that
+_AFRESH = "To start afresh, delete it, or on the command line give --restart and not --resume."
 
 
 @final
@@ -37,12 +38,17 @@ class Progress:
 
 @final
 class Checkpoint:
-    """`run` stands for all that the result depends on, so no other run can take this one up."""
+    """`run` is a digest of the data, the first weights and the options, and `formulas` of the loss
+    and the optimiser. No run in which they differ can take this one up."""
 
-    def __init__(self, path: files.PathLike, run: str, may_write: bool) -> None:
+    def __init__(
+        self, path: files.PathLike, run: str, formulas: str | None, may_write: bool
+    ) -> None:
         if may_write:
             files.check_writable(path)
-        self.path, self.run, self.may_write = Path(path), run, may_write
+        self.path, self.may_write = Path(path), may_write
+        # Another version of JAX may spell the same formulas otherwise, so it does not compare them.
+        self.identity = {"run": run} | ({f"jax {jax.__version__}": formulas} if formulas else {})
         self.due = 0.0
 
     def save(self, progress: Progress, arrays: Value, is_due: bool = False) -> None:
@@ -50,12 +56,30 @@ class Checkpoint:
         if self.may_write and (is_due or began >= self.due or progress.is_over):
             leaves = [np.array(leaf, order="C") for leaf in jax.tree.leaves(arrays)]
             state = json.dumps(asdict(progress))
-            about = {"run": self.run, "progress": state, "checksum": digest((state, leaves))}
+            about = {**self.identity, "progress": state, "checksum": digest((state, leaves))}
             tensors = {str(i): leaf for i, leaf in enumerate(leaves)}
             files.write_atomically(self.path, safetensors.numpy.save(tensors, about))
             self.due = time.monotonic() + max(SECONDS, 50 * (time.monotonic() - began))
 
+    def check_replaceable(self) -> None:
+        """Refuse to write over anything but an empty file or the checkpoint of a finished run."""
+        if self.path.stat().st_size and not self._read()[0].is_over:
+            raise GlassfoldError(
+                f"An earlier run did not finish, and its progress is in {self.path}. Give "
+                "resume=True to go on with it, or delete that file to start afresh."
+            )
+
     def load(self, like: Value) -> tuple[Progress, Value]:
+        progress, leaves, about = self._read()
+        is_same = all(about.get(key, value) == value for key, value in self.identity.items())
+        if not is_same or "run" not in about:
+            raise GlassfoldError(
+                f"The checkpoint {self.path} is of a run with other data or options. Repeat that "
+                f"run exactly. {_AFRESH}"
+            )
+        return progress, jax.tree.unflatten(jax.tree.structure(like), leaves)
+
+    def _read(self) -> tuple[Progress, list[np.ndarray], dict[str, str]]:
         raw = files.read_bytes(self.path)
         try:
             tensors = safetensors.numpy.load(raw)
@@ -65,12 +89,5 @@ class Checkpoint:
         except (safetensors.SafetensorError, LookupError, ValueError):
             is_whole = False
         if not is_whole:
-            raise GlassfoldError(f"The checkpoint {self.path} is damaged. Train without resuming.")
-        if about.get("run") != self.run:
-            raise GlassfoldError(
-                f"The checkpoint {self.path} is of a run with other data or options. Repeat that "
-                "run exactly, or train without resuming."
-            )
-        return Progress(**json.loads(about["progress"])), jax.tree.unflatten(
-            jax.tree.structure(like), leaves
-        )
+            raise GlassfoldError(f"{self.path} is damaged, or is no checkpoint. {_AFRESH}")
+        return Progress(**json.loads(about["progress"])), leaves, about

@@ -23,6 +23,7 @@ from glassfold.training.backprop import Optimizer, optimizer_or
 from glassfold.training.certified import CertifiedLoss, GrowingBoxes
 from glassfold.training.devices import Devices, digest
 from glassfold.training.feeding import Held, Streamed
+from glassfold.training.formulas import digest_formulas
 from glassfold.training.mode import statistics_of, with_statistics
 from glassfold.training.objectives import OBJECTIVES, Objective, objective_for
 from glassfold.training.steps import Method
@@ -104,7 +105,8 @@ def fit(
             bounds, by default 0.02.
         devices: The devices among which each batch is shared out: a number, or a list from
             `jax.devices()`. By default they are all that JAX has, in all processes.
-        checkpoint: A file in which progress is kept.
+        checkpoint: A file in which progress is kept. One that an unfinished run left is never
+            written over: resume it, or delete it.
         resume: Whether the run goes on from `checkpoint`, if that file exists.
         progress: Whether to show a progress bar. By default it shows in a terminal or a notebook.
 
@@ -171,10 +173,14 @@ def fit(
             options = epoch_plan, batch_size, buckets, average, proof_weight, named_loss
             return digest((start, data, repr((shape, options))))
 
-        trainer.take_up(run, checkpoint, resume)
+        def formulas() -> str:
+            data = training.data if isinstance(training, Held) else None
+            return digest_formulas(method, start, data)
+
+        trainer.take_up(run, checkpoint, resume, formulas)
         with progress_bar(progress if method.devices.may_write else False) as show:
             trained, statistics = trainer.run(show)
-        trained = jax.device_put(trained)
+        trained = jax.block_until_ready(jax.device_put(trained))
     return FitResult(
         with_statistics(trained, statistics), trainer.progress.history, trainer.progress.kept_epoch
     )

@@ -53,18 +53,28 @@ class Trainer:
         self.kept = self._snapshot() if epoch_plan.patience else None
         self.checkpoint: Checkpoint | None = None
 
-    def take_up(self, run: Callable[[], str], path: PathLike | None, resume: bool) -> None:
+    def take_up(
+        self,
+        run: Callable[[], str],
+        path: PathLike | None,
+        resume: bool,
+        formulas: Callable[[], str] | None = None,
+    ) -> None:
         """Keep a checkpoint, or go on from it, and check that all processes are on the same run.
-        `run` gives a digest of all that decides the run, and is slow."""
+        `run` and `formulas` give the digests that a `Checkpoint` takes, and are slow."""
         devices = self.method.devices
         if path is None and not devices.span_processes:
             return
         digest = run()
         if path is not None:
-            self.checkpoint = Checkpoint(path, digest, devices.may_write)
+            self.checkpoint = Checkpoint(
+                path, digest, formulas() if formulas else None, devices.may_write
+            )
             if resume and Path(path).exists():
                 self.progress, (state, self.kept) = self.checkpoint.load((self.state, self.kept))
                 self.state = devices.everywhere(state)
+            elif devices.may_write and Path(path).exists():
+                self.checkpoint.check_replaceable()
         devices.check_agreement(digest, self.progress.epoch, self.progress.steps)
 
     def run(self, show: Show) -> tuple[Network, Statistics]:

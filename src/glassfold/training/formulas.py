@@ -1,0 +1,54 @@
+"""A digest of a run's optimiser and loss. They are functions, so their settings show only when
+they are traced."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+
+from glassfold.core.batches.packing import Store
+from glassfold.core.batches.padding import take
+from glassfold.core.primitives.families import Rows
+from glassfold.training.devices import digest
+from glassfold.training.mode import run_inference
+from glassfold.training.steps import Method, State
+
+
+def digest_formulas(method: Method, state: State, data: Store | None) -> str:
+    """Digest the optimiser's update, and the loss too if there is `data` to trace it on."""
+    optimizer = optax.with_extra_args_support(method.optimizer)
+
+    def formulas(state: State, example: Any) -> object:
+        net, zero = state.net, np.zeros((), method.dtype)
+        update = optimizer.update(
+            net, state.memory, net, value=zero, grad=net, value_fn=lambda _: zero
+        )
+        if example is None:
+            return update
+        y = run_inference(net, example[0], Rows(1, method.dtype), state.statistics)
+        return update, method.objective.mean(y, example[1], None)
+
+    example = None if data is None else take(jax.device_get(data), np.zeros(1, np.int32))
+    return digest([*_contents(jax.make_jaxpr(formulas)(jax.device_get(state), example))])
+
+
+def _contents(part: object) -> Iterator[object]:
+    """Yield the names of a traced program's operations and all its numbers, in order."""
+    if isinstance(part, ClosedJaxpr):
+        for constant in part.consts:
+            is_key = jax.dtypes.issubdtype(jax.typeof(constant).dtype, jax.dtypes.prng_key)
+            yield jax.random.key_data(constant) if is_key else constant
+        yield from _contents(part.jaxpr)
+    elif isinstance(part, Jaxpr):
+        for equation in part.eqns:
+            yield equation.primitive.name
+            yield from (given.val for given in equation.invars if isinstance(given, Literal))
+            yield from _contents([equation.params[name] for name in sorted(equation.params)])
+    elif isinstance(part, list | tuple):
+        for item in part:
+            yield from _contents(item)
+    elif isinstance(part, int | float):
+        yield repr(part)
