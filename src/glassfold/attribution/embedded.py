@@ -8,6 +8,7 @@ import numpy as np
 from glassfold.attribution.backward import backward_pass
 from glassfold.attribution.deeplift import DeepLift
 from glassfold.attribution.problem import BATCH_SIZE
+from glassfold.core.forking import served_after_fork
 from glassfold.core.precision import SINGLE, computing_in
 from glassfold.core.primitives.families import Rows
 from glassfold.core.semantics.compiling import program
@@ -20,6 +21,7 @@ from glassfold.core.values import Numeric, Value
 from glassfold.ndarrays import Floats, Ints
 
 
+@served_after_fork
 def scores_of_embeddings(net: Network, xs: Value, baseline: Floats, outputs: Ints) -> Floats:
     """The first layer gives a matrix. For each example, the score of each row of that matrix."""
     count, (first, rest) = len(outputs), (net[0], tuned(net[1:]))

@@ -18,7 +18,9 @@ from glassfold.attribution.lrp import RULE_NAMES, Lrp
 from glassfold.attribution.problem import NO_FEATURE, Batch, Problem
 from glassfold.attribution.shapley import DEFAULT_SAMPLES, Occlusion, Shapley
 from glassfold.core.batches.entries import flat, live_entries, over
-from glassfold.core.precision import computing_in
+from glassfold.core.forking import served_after_fork
+from glassfold.core.precision import Float, computing_in
+from glassfold.core.term import Network
 from glassfold.core.types import Type, has_fixed_size
 from glassfold.core.values import Value
 from glassfold.errors import GlassfoldError, GlassfoldWarning, choose, counted, whole_number
@@ -94,19 +96,22 @@ class Scored:
         ]
 
 
+@served_after_fork
+def _apply(method: Method, net: Network, batch: Batch, dtype: Float) -> Found:
+    """Apply the method to a batch, and average over its baselines."""
+
+    def features() -> Ints:
+        return batch.features(net.dom)[: len(batch.rows)]
+
+    with computing_in(dtype):
+        baselines = batch.baselines if method.uses_baseline else [_nothing(net.dom, batch)]
+        return _mean(method(net, batch.x, b, batch.index, features, dtype) for b in baselines)
+
+
 def scored(problem: Problem, method: Method, warns: bool = True) -> Iterator[Scored]:
     net, worst, large = problem.net, 0.0, 0
     for batch in problem.batches():
-        count = len(batch.rows)
-
-        def features(batch: Batch = batch, count: int = count) -> Ints:
-            return batch.features(net.dom)[:count]
-
-        with computing_in(problem.dtype):
-            baselines = batch.baselines if method.uses_baseline else [_nothing(net.dom, batch)]
-            found = _mean(
-                method(net, batch.x, b, batch.index, features, problem.dtype) for b in baselines
-            )
+        count, found = len(batch.rows), _apply(method, net, batch, problem.dtype)
         entries = flat(net.dom, found.scores)
         if not has_fixed_size(net.dom):
             entries = np.where(live_entries(net.dom, batch.x), entries, 0)

@@ -2,13 +2,14 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from glassfold.core.forking import is_forked, refuse_if_forked
 from glassfold.core.values import Numeric, Value, is_traced
 from glassfold.errors import GlassfoldError
 
@@ -33,7 +34,11 @@ def widest(values: Value) -> Float:
 
 @contextlib.contextmanager
 def computing_in(dtype: Float, *operands: object) -> Iterator[None]:
-    """Switch float64 on for the block if it is needed, or refuse if it is too late for that."""
+    """Switch float64 on for the block if it is needed, or refuse if it is too late for that.
+
+    All work for JAX begins here, so this is also where a forked process is refused.
+    """
+    refuse_if_forked()
     if dtype == SINGLE or x64_is_on():
         yield
     elif is_traced(operands):
@@ -50,7 +55,7 @@ def handed_over(result: Value) -> Value:
     """A result for the caller: JAX arrays, but NumPy's where JAX would truncate the next step."""
 
     def convert(leaf: Numeric) -> Numeric:
-        if leaf.dtype == DOUBLE and not x64_is_on():
+        if (leaf.dtype == DOUBLE and not x64_is_on()) or is_forked():
             return np.asarray(leaf)
         return leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf)
 
@@ -58,9 +63,12 @@ def handed_over(result: Value) -> Value:
 
 
 def as_weights(values: ArrayLike, dtype: Float) -> jax.Array:
+    if is_forked():
+        return cast(jax.Array, np.array(values, dtype))
     with computing_in(dtype, values):
         if isinstance(values, jax.Array) and values.dtype == dtype:
             return values
         if is_traced(values):
             return jnp.asarray(values).astype(dtype)
-        return jax.device_put(np.array(values, dtype))
+        # A copy that is still under way at a fork would never end in the new process.
+        return jax.device_put(np.array(values, dtype)).block_until_ready()

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from glassfold.core.batches.packing import pack, size
 from glassfold.core.batches.padding import bucket, chunks, example, take
+from glassfold.core.forking import served_after_fork
 from glassfold.core.precision import computing_in
 from glassfold.core.primitives.weighted import precision_of
 from glassfold.core.term import Network
@@ -56,6 +57,7 @@ class Decoding:
         return Dist.from_logs({(s.tokens, s.finished): s.log_probability for s in self.sentences})
 
 
+@served_after_fork
 def decode(
     net: Network,
     sources: Value,

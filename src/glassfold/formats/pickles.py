@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 import cloudpickle
 
 from glassfold.core.combinators import Frozen
+from glassfold.core.forking import home_process
 from glassfold.core.primitives.nonlinear import Custom
 from glassfold.core.term import Architecture, restore_fields
 from glassfold.core.types import Array
@@ -45,6 +46,7 @@ def _reduced(value: Any, tag: str) -> tuple[Any, tuple[Record, int]]:
 def _unpickle(record: Record, version: int) -> object:
     if version > FORMAT:
         raise GlassfoldError("This pickle is from a newer glassfold. Upgrade glassfold.")
+    home_process()  # unpickling the weights has started JAX
     parts = migrated(record, version)
     if (kind := _RECORDS[parts.pop("is")]) is Fixed:
         return Fixed(parts["array"])

@@ -12,6 +12,7 @@ from typing import Any, ParamSpec, cast
 import jax
 import numpy as np
 
+from glassfold.core.forking import refuse_if_forked
 from glassfold.core.values import Value
 from glassfold.data.conventions import assuming
 from glassfold.data.notes import keeping_notes
@@ -76,6 +77,7 @@ def train(options: Options) -> Model:
         >>> model.task, model.evaluation.rows, list(model.evaluation.baselines)
         ('table', 12, ['majority', 'linear', 'boosting'])
     """
+    refuse_if_forked()
     with showing_progress(options.progress), _checkpoints_kept(options):
         return _trained(options)
 

@@ -10,6 +10,7 @@ import numpy as np
 import optax
 
 from glassfold.core.combinators import Frozen, Map, Named
+from glassfold.core.forking import refuse_if_forked
 from glassfold.core.precision import computing_in
 from glassfold.core.primitives.weighted import precision_of
 from glassfold.core.recursion import nodes
@@ -123,6 +124,7 @@ def fit(
         >>> [round(weight, 3) for weight in result.net.transition[0].tolist()], len(result.history)
         ([2.0, 1.0], 2)
     """
+    refuse_if_forked()
     epochs, seed = whole_number("epochs", epochs), whole_number("seed", seed, least=0)
     batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
     if buckets is not None and whole_number("buckets", buckets) and ys is None:

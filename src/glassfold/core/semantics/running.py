@@ -7,6 +7,7 @@ import numpy as np
 
 from glassfold.core.batches.packing import Store, pack, size
 from glassfold.core.batches.padding import ANY_PACE, Pace, chunks, example, stacked, take
+from glassfold.core.forking import served_after_fork
 from glassfold.core.precision import SINGLE, Float, computing_in, handed_over, widest, x64_is_on
 from glassfold.core.primitives.families import Primitive, Rows
 from glassfold.core.primitives.weighted import Conv, precision_of
@@ -87,10 +88,16 @@ def direct_line(net: Network, x: Value, count: int, dtype: Float) -> direct.Line
 
 def run_one(net: Network, x: Value) -> Value:
     dtype = dtype_for(net, x)
+    if line := direct_line(net, x, 1, dtype):
+        return only_example(line(one_row(net.dom, x, dtype, False, pace(net))))
+    return _run_one_compiled(net, x, dtype)
+
+
+@served_after_fork
+def _run_one_compiled(net: Network, x: Value, dtype: Float) -> Value:
     with computing_in(dtype, net, x):
         row = one_row(net.dom, x, dtype, is_traced((_flat(net), x)), pace(net))
-        line = direct_line(net, row, 1, dtype)
-        y = line(row) if line else forward(net, row, 1, dtype)
+        y = forward(net, row, 1, dtype)
     return only_example(y)
 
 
@@ -100,13 +107,20 @@ def run_many(net: Network, xs: Value, batch_size: int = 256, as_if: int = 0) -> 
     The last part of a file is run `as_if` it had as many rows as the first, to round alike.
     """
     dtype = dtype_for(net, xs)
+    if direct_line(net, xs, 1, dtype):
+        store = pack(net.dom, xs, dtype)
+        if line := direct_line(net, store, size(store) and max(size(store), as_if), dtype):
+            return handed_over(line(store))
+    return _run_many_compiled(net, xs, batch_size, dtype)
+
+
+@served_after_fork
+def _run_many_compiled(net: Network, xs: Value, batch_size: int, dtype: Float) -> Value:
     with computing_in(dtype, net, xs):
         store = pack(net.dom, xs, dtype)
         count = len(xs) if isinstance(xs, list) else size(store)
         is_listed = any(isinstance(part, list) for part in atoms(xs))
-        if line := direct_line(net, store, count and max(count, as_if), dtype):
-            ys = line(store)
-        elif is_traced((_flat(net), xs)) or not (is_listed or has_fixed_size(net.cod)):
+        if is_traced((_flat(net), xs)) or not (is_listed or has_fixed_size(net.cod)):
             rows = take(store, np.arange(count, dtype=np.int32))
             ys = stacked(forward(net, rows, count, dtype))
         else:

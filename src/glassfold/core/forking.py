@@ -1,0 +1,131 @@
+"""Running in a process that was forked after JAX had started, as a web server's workers are.
+
+JAX's threads do not survive a fork, so there it would wait for them for ever. What runs in NumPy
+is unaffected. A function that is `served_after_fork` runs in a fresh interpreter instead, and all
+other work for JAX is refused.
+"""
+
+import contextlib
+import functools
+import io
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from typing import IO, Any, ParamSpec, TypeVar, cast, final
+
+import cloudpickle
+import jax
+import numpy as np
+
+from glassfold.errors import GlassfoldError
+
+P = ParamSpec("P")
+R = TypeVar("R")
+_REMEDY = (
+    "Load the model after the fork and not before it, or start processes with "
+    'multiprocessing.get_context("spawn").'
+)
+
+
+@functools.cache
+def home_process() -> int:
+    """Return the id of the process in which glassfold first used JAX. Call it at that first use."""
+    return os.getpid()
+
+
+def is_forked() -> bool:
+    return home_process() != os.getpid()
+
+
+def refuse_if_forked() -> None:
+    if is_forked():
+        raise GlassfoldError(
+            f"This needs JAX, which cannot run in a process forked after it started. {_REMEDY}"
+        )
+
+
+def served_after_fork(function: Callable[P, R]) -> Callable[P, R]:
+    """Decorate a function at a module's top level, whose arguments and result can be pickled."""
+
+    @functools.wraps(function)
+    def call(*unnamed: P.args, **named: P.kwargs) -> R:
+        if not is_forked():
+            return function(*unnamed, **named)
+        return cast(R, _server_of(os.getpid()).run(functools.partial(call, *unnamed, **named)))
+
+    return call
+
+
+@final
+class _Server:
+    """A fresh interpreter that runs one call after another, and ends when this process does."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.process: subprocess.Popen[bytes] | None = None
+
+    def run(self, call: Callable[[], object]) -> object:
+        request = cloudpickle.dumps(call)
+        with self.lock:
+            process = self.process = self.process or _start_server()
+            try:
+                _send(request, cast(IO[bytes], process.stdin))
+                result, error = pickle.load(cast(IO[bytes], process.stdout))
+            except BaseException as failure:
+                self.process = None  # or the next call would get this one's answer
+                process.kill()
+                process.wait()
+                if isinstance(failure, EOFError | BrokenPipeError | pickle.UnpicklingError):
+                    raise GlassfoldError(
+                        f"The process that runs JAX for this forked one has died. {_REMEDY}"
+                    ) from failure
+                raise
+        if error is not None:
+            raise error
+        return result
+
+
+@functools.cache
+def _server_of(_process_id: int) -> _Server:
+    return _Server()
+
+
+def _start_server() -> subprocess.Popen[bytes]:
+    code = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import _serve; _serve()"
+    return subprocess.Popen(
+        [sys.executable, "-c", code, *map(str, sys.path)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        start_new_session=True,  # Ctrl-C is for the caller
+    )
+
+
+def _send(message: bytes, pipe: IO[bytes]) -> None:
+    pipe.write(message)
+    pipe.flush()
+
+
+class _NumPyPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Writes JAX's arrays as NumPy's, which a forked process can read."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, jax.Array):
+            return np.array, (np.asarray(value),)
+        return super().reducer_override(value)
+
+
+def _serve() -> None:
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # so that nothing else is printed among the answers
+    with contextlib.suppress(BrokenPipeError):
+        while sys.stdin.buffer.peek(1):
+            call = pickle.load(sys.stdin.buffer)
+            try:
+                outcome = call(), None
+            except Exception as error:
+                outcome = None, error
+            _NumPyPickler(answer := io.BytesIO()).dump(outcome)
+            _send(answer.getvalue(), answers)
