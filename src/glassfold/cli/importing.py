@@ -8,6 +8,7 @@ import typer
 from glassfold.cli.flags import Json, option, reads_tables, with_options
 from glassfold.cli.printing import say, say_json, tell
 from glassfold.files import check_writable
+from glassfold.formats.endings import check_model_ending
 from glassfold.tasks.options import Options
 
 
@@ -32,6 +33,7 @@ def import_(
     **options: Any,
 ) -> None:
     """Make a model file of a network that was trained elsewhere, checked against its source."""
+    check_model_ending(out)
     check_writable(out, [source, data])
     from glassfold.model.importing.sources import imported
 

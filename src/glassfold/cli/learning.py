@@ -10,6 +10,7 @@ from glassfold.cli.flags import Data, Json, option, reads_tables, with_options
 from glassfold.cli.printing import say, say_json, tell
 from glassfold.cli.runs import Run
 from glassfold.files import check_writable
+from glassfold.formats.endings import check_model_ending
 
 
 def demo(
@@ -75,6 +76,7 @@ def train(
     With --vary or --radius it is trained to be provable over that variation.
     """
     run = Run(out, options.get("resume", False), restart, coordinator, processes, process, wait)
+    check_model_ending(out)
     if run.may_write:
         files = [given for given in options.values() if isinstance(given, Path)]
         check_writable(out, [data, *files, (options.get("net") or "").rpartition(":")[0]])

@@ -9,6 +9,7 @@ from glassfold.cli.flags import AnyModel, Data, Json, ModelPath, Step, option, r
 from glassfold.cli.printing import say, say_json, tell
 from glassfold.errors import GlassfoldError
 from glassfold.files import check_writable, write_atomically
+from glassfold.formats.endings import CSV, check_ending
 
 
 @reads_tables
@@ -35,6 +36,8 @@ def predict(
     """Predict for each row, as CSV."""
     for path in filter(None, (out, plot)):
         check_writable(path, [model, data, future])
+    if out is not None:
+        check_ending(out, CSV)
     if out and plot and out.resolve() == plot.resolve():
         raise GlassfoldError("Give --out and --plot a file each.")
     from glassfold.data.readers.sources import reading_shown

@@ -29,7 +29,7 @@ class Framing:
         height, width, _ = self.shape
         if self.shorter_side is None:
             return picture.resize((width, height), self.filter)
-        shorter, kept = min(picture.size), 16 * min(picture.size)
+        shorter, kept = min(picture.size), 256 * min(picture.size)
         if max(picture.size) > kept:  # a thin strip would grow huge, and only its centre is used
             picture = self._centre(picture, *(min(side, kept) for side in picture.size))
         across, down = (int(self.shorter_side * side / shorter) for side in picture.size)

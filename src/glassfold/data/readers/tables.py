@@ -136,7 +136,8 @@ def read_parts(data: Data, cells: int = PART_CELLS, is_whole: bool = False) -> I
         yield data
         return
     if isinstance(data := as_pandas(data), pd.DataFrame):
-        is_dated = isinstance(data.index, pd.DatetimeIndex) and data.index.name is not None
+        is_dated = isinstance(data.index, pd.DatetimeIndex | pd.PeriodIndex)
+        is_dated = is_dated and data.index.name is not None
         frames = iter([data.reset_index() if is_dated and data.index.name not in data else data])
         source, delimiter, has_header = "the DataFrame", None, True
         kept: Keeping = _plain

@@ -15,7 +15,7 @@ from glassfold.data.conventions import conventions
 from glassfold.data.notes import note
 from glassfold.data.readers.cells import Stored, plain_number
 from glassfold.data.readers.delimited import Record
-from glassfold.errors import GlassfoldError, counted, listed, require_extra, unknown
+from glassfold.errors import GlassfoldError, counted, listed, raise_if_ours, require_extra, unknown
 from glassfold.files import PathLike, opened, read_unzipped, source_name
 
 EXCEL, OLD_EXCEL, PARQUET = b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1"
@@ -45,6 +45,7 @@ def sheet_records(path: PathLike) -> Iterator[Record]:
     except GlassfoldError:
         raise
     except Exception as error:  # a zip and an XML parser, each with faults of its own
+        raise_if_ours(error)
         raise GlassfoldError(
             f"{source} is a zip file but no readable Excel workbook. Unzip it, or save it again."
         ) from error
