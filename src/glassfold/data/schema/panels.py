@@ -42,7 +42,7 @@ def regular(
     table: Table,
     times: Ticks,
     frequency: Frequency,
-    columns: Mapping[str, Coding],
+    columns: Mapping[str, Coding | None],
     naming: Sequence[str] = (),
 ) -> Panel:
     """The columns on the grid: sorted, repeats averaged, and NaN in the gaps. The target comes
@@ -57,14 +57,15 @@ def regular(
     names, positions = [names[i] for i in kept], frequency.positions(times)
     if pd.Series(times).groupby(owners).diff().lt(0).any():
         note(f"The rows of {table.source} were not in order of time, and were sorted.")
+    codings = {name: coding or Coding() for name, coding in columns.items()}
     cells = {
         name: np.full(len(table), np.nan)
         if not table.matches(name)
         else coding.numbers(table.column(name))
-        for name, coding in columns.items()
+        for name, coding in codings.items()
     }
     groups = pd.DataFrame(cells).groupby([owners, positions])
-    merged = groups.agg({name: "first" if c.category else "mean" for name, c in columns.items()})
+    merged = groups.agg({name: "first" if c.category else "mean" for name, c in codings.items()})
     owner, position = (merged.index.get_level_values(i).to_numpy() for i in (0, 1))
     values, is_repeated = merged.to_numpy(float), groups.size().to_numpy() > 1
 

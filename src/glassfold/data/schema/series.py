@@ -12,6 +12,7 @@ from glassfold.data.readers.dates import day_first, local_dates, look_like_dates
 from glassfold.data.readers.tables import Table
 from glassfold.data.schema.columns import are_flags, read_numbers
 from glassfold.data.schema.frequency import Frequency
+from glassfold.data.schema.periods import are_week_numbers, as_dates
 from glassfold.data.schema.zones import Stamps, seconds_of
 from glassfold.errors import GlassfoldError, counted
 from glassfold.ndarrays import Floats
@@ -19,11 +20,6 @@ from glassfold.ndarrays import Floats
 _RECENT = 5  # a reading is judged against the median of this many before it
 _WILD_SPREADS = 2.0
 _SERIALS = 25_569, 55_153  # the numbers that spreadsheets keep for 1970 and 2051
-_SHORT_DATES = (
-    r"(?P<year>(?:1[89]|2[01])\d\d)(?P<month>0[1-9]|1[0-2])(?P<day>[0-3]\d)",
-    r"(?P<year>\d{4})[ /-]?[Qq](?P<q>[1-4])",
-    r"[Qq](?P<q>[1-4])[ /-]?(?P<year>\d{4})",
-)
 
 
 @final
@@ -34,17 +30,20 @@ class Clock:
     name: str
     are_dates: bool
     day_first: bool | None
+    has_week_numbers: bool = False  # whether 201505 is a year's fifth week, and not its May
 
     @staticmethod
     def of(cells: Cells) -> "Clock":
-        cells = _with_dashes(cells)
+        has_weeks = are_week_numbers(cells)
+        cells = as_dates(cells, has_weeks)
         are_dates = bool(look_like_dates(cells).any())
-        return Clock(cells.name, are_dates, day_first(cells) if are_dates else None)
+        return Clock(cells.name, are_dates, day_first(cells) if are_dates else None, has_weeks)
 
     def stamps(self, table: Table) -> Stamps:
         """Seconds since 1970; or whole numbers, if the column counts years or steps."""
-        cells = _with_dashes(table.column(self.name))
+        cells = table.column(self.name)
         if self.are_dates:
+            cells = as_dates(cells, self.has_week_numbers)
             dates, ahead = local_dates(cells, self.day_first)
             unreadable, times = np.isnat(dates), seconds_of(dates)
             if len(np.unique(dates)) > 1.5 * len(np.unique(times)):
@@ -68,17 +67,6 @@ class Clock:
                 f"but has {cells.example(unreadable)}."
             )
         return Stamps(times, ahead)
-
-
-def _with_dashes(cells: Cells) -> Cells:
-    """20200131 as 2020-01-31, and a quarter as its first day, if the whole column is written so."""
-    texts = pd.Series(cells.texts(), cells.index, object)
-    for form in (form for form in _SHORT_DATES if texts.str.fullmatch(form).all()):
-        parts = texts.str.extract(form)
-        month = (3 * parts["q"].astype(int) - 2).astype(str) if "q" in parts else parts["month"]
-        dashed = parts["year"] + "-" + month + "-" + parts.get("day", "1")
-        return replace(cells, held=dashed.to_numpy(object), is_as_read=False)
-    return cells
 
 
 def readings(cells: Cells, is_flag: bool | None = None) -> Floats:
