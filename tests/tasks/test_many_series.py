@@ -43,7 +43,7 @@ def long(each, frequency="D"):
 
 def test_known_columns_are_learnt_for_series_of_every_size():
     found = model_of().predict(PAST, future=PLANS).to_frame()
-    assert list(found) == ["shop", "item", "date", "prediction", "lower", "upper"]
+    assert list(found) == ["shop", "item", "date", "prediction", "lower", "upper", "flags"]
     assert found[["shop", "item"]].values.tolist() == LATER[["shop", "item"]].values.tolist()
     assert found["date"].tolist() == LATER["date"].astype(str).tolist()
     assert np.abs(np.log(found["prediction"] / LATER["sold"].to_numpy())).mean() < 0.07

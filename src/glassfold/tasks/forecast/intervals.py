@@ -41,7 +41,14 @@ def calibrated(task: Windowed, net: Network, origins: Origins) -> Windowed:
 
 
 def _conformal(errors: Floats) -> float:
-    """The error that the next one exceeds with chance 1 − COVERAGE, if it is like these."""
-    known = np.sort(errors[~np.isnan(errors)])
-    rank = min(len(known), math.ceil(COVERAGE * (len(known) + 1)))
-    return float(known[rank - 1]) if rank else 0.0
+    """Return the error that the next one exceeds with chance 1 − COVERAGE, if it is like these.
+
+    Of under nine errors even the largest is exceeded more often. The margin is then at least that
+    of Student's prediction interval, which is exact if they are normal around zero.
+    """
+    if not (count := len(known := np.sort(errors[~np.isnan(errors)]))):
+        return 0.0
+    if (rank := math.ceil(COVERAGE * (count + 1))) <= count:
+        return float(known[rank - 1])
+    student = scipy.special.stdtrit(count, (1 + COVERAGE) / 2) * np.sqrt(np.mean(known**2))
+    return float(max(known[-1], student))

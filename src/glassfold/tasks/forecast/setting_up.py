@@ -8,6 +8,7 @@ import numpy as np
 
 from glassfold.core.term import Network
 from glassfold.core.wiring import Wire, graph
+from glassfold.data.anonymity import FEWEST_HOLDERS
 from glassfold.data.kinds import Data
 from glassfold.data.notes import note, remark, silence
 from glassfold.data.readers.tables import Table, read_table
@@ -27,6 +28,7 @@ from glassfold.tasks.forecast.networks.linear import best_linear, seasonal_naive
 from glassfold.tasks.forecast.origins import Stack
 from glassfold.tasks.forecast.outliers import Limits, limits_around
 from glassfold.tasks.forecast.scaling import LARGEST
+from glassfold.tasks.forecast.smoothing import smoother_for_last
 from glassfold.tasks.forecast.windowed import Memories, Windowed, examples_of
 from glassfold.tasks.options import Options, names_in
 from glassfold.tasks.protocol import Setup
@@ -34,7 +36,6 @@ from glassfold.tasks.rows import target_column
 
 _USUAL_WINDOW = 14
 _INTERMITTENT = 0.3  # past this share of zeros, the median says little, and the mean is forecast
-_FEWEST_REMEMBERED = 200  # steps, which exponential smoothing needs
 
 
 def set_up(kind: type[Windowed], data: Data, options: Options) -> Setup:
@@ -83,7 +84,8 @@ def set_up(kind: type[Windowed], data: Data, options: Options) -> Setup:
         rivals = learning.one_step_ridge(task, parts)
     whole = replace(whole, layout=task.layout)
     task = _with_domain(task, history, table, whole)
-    task = replace(_remembering(task, whole), naive_errors=tuple(map(naive.get, whole.names)))
+    task = _remembering(task, whole)
+    task = replace(task, naive_errors=tuple(map(naive.get, task.remembered)))
 
     if history.separate_test is None:
         test = examples_of(whole.origins(fewest, whole.stops - history.test_steps))
@@ -231,9 +233,17 @@ def _with_domain(task: Windowed, history: History, table: Table, whole: Stack) -
 
 
 def _remembering(task: Windowed, whole: Stack) -> Windowed:
-    rows = max(2 * task.window + 5, _FEWEST_REMEMBERED)
-    each = zip(whole.starts.tolist(), np.split(whole.values, whole.firsts[1:-1]), strict=True)
-    last = dict(zip(whole.names, (Series(*own).last(rows) for own in each), strict=True))
+    """Keep what it takes to forecast the next step of each series, from any step of the horizon.
+
+    A series of very few rows is not kept, since its name could give someone away.
+    """
+    rows, each = task.window + task.horizon - 1, np.split(whole.values, whole.firsts[1:-1])
+    counts = np.bincount(whole.origins().owners, minlength=len(whole.names))
+    owners = np.flatnonzero(counts >= FEWEST_HOLDERS).tolist()
+    if not owners:
+        raise _too_sparse(task)
+    last = {whole.names[i]: Series(int(whole.starts[i]), each[i]).last(rows) for i in owners}
+    task = replace(task, smoothers=tuple(smoother_for_last(whole, i, rows) for i in owners))
     if task.naming:
         return replace(task, memories=Memories.of(last))
     memory = tuple(map(tuple, last[()].values.tolist()))

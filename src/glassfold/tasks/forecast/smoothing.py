@@ -1,50 +1,110 @@
 """The exponential smoothing baseline: statsmodels' additive Holt-Winters with a damped trend."""
 
+import contextlib
 import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from glassfold.ndarrays import Floats, Ints
-from glassfold.tasks.forecast.origins import Origins
+from glassfold.tasks.forecast.origins import Origins, Stack
 
 _FEWEST_STEPS, _MOST_STEPS, _MOST_SEASONS = 10, 200, 8  # to fit to
+_RATES = "smoothing_level", "smoothing_trend", "damping_trend", "smoothing_seasonal"
+# The rates, and then the level, the trend and any season before some step. Empty if none fits.
+Smoother = tuple[float, ...]
 
 
-def smoothed(origins: Origins) -> Floats:
-    """Each series is fitted before its first origin. The origins are in order."""
+class _States(NamedTuple):
+    """Index i has the state before step i. For the season, that is the effect on step i."""
+
+    level: Floats
+    trend: Floats
+    season: Floats  # empty if there is none
+
+
+def smoothed(origins: Origins, saved: Mapping[int, Smoother]) -> Floats:
+    """Forecast from the origins, which are in order. Each series is fitted before its first one,
+    unless a smoother is `saved` under its number, to run from its first step."""
     layout, found = origins.layout, []
     owners, firsts = np.unique(origins.owners, return_index=True)
-    with warnings.catch_warnings(action="ignore"), threadpool_limits(1):  # it may not converge
+    with _quietly():
         for owner, lengths in zip(owners, np.split(origins.lengths, firsts[1:]), strict=True):
-            ys = origins.stack.targets(owner) - layout.readings[0].origin
-            found.append(_holt_winters(ys, lengths, (*layout.seasons, 1)[0], layout.horizon))
+            ys, season = _targets(origins.stack, owner)
+            found.append(_holt_winters(ys, lengths, season, layout.horizon, saved.get(owner, ())))
     return np.vstack(found)
 
 
-def _holt_winters(ys: Floats, lengths: Ints, season: int, horizon: int) -> Floats:
-    from statsmodels.tsa.holtwinters import ExponentialSmoothing  # slow to import
+def smoother_for_last(stack: Stack, owner: int, steps: int) -> Smoother:
+    """Fit to a series, and return the smoother as it stands before the last so many steps.
 
-    first = max(0, lengths[0] - max(_MOST_STEPS, _MOST_SEASONS * season))
+    It takes the place of the earlier steps, which a model file does not keep.
+    """
+    ys, season = _targets(stack, owner)
+    ys = ys[-max(_most_steps(season), steps) :]
+    with _quietly():
+        if (first := len(ys) - steps) <= 0 or not (smoother := _fit(ys, season)):
+            return ()
+        states, period = _run(smoother, ys), len(smoother) - len(_RATES) - 2
+    state = [states.level[first], states.trend[first], *states.season[first : first + period]]
+    return (*smoother[: len(_RATES)], *map(float, state)) if np.isfinite(state).all() else ()
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    with warnings.catch_warnings(action="ignore"), threadpool_limits(1):  # it may not converge
+        yield
+
+
+def _targets(stack: Stack, owner: int) -> tuple[Floats, int]:
+    return stack.targets(owner) - stack.layout.readings[0].origin, (*stack.layout.seasons, 1)[0]
+
+
+def _most_steps(season: int) -> int:
+    return max(_MOST_STEPS, _MOST_SEASONS * season)
+
+
+def _holt_winters(
+    ys: Floats, lengths: Ints, season: int, horizon: int, saved: Smoother = ()
+) -> Floats:
+    first = 0 if saved else max(0, lengths[0] - _most_steps(season))
     ys, lengths, ahead = ys[first : lengths[-1]], lengths - first, np.arange(horizon)
     naive = np.repeat(ys[lengths - 1, None], horizon, axis=1)
-    if lengths[0] < _FEWEST_STEPS or not (scale := ys[: lengths[0]].std()):
+    if not (smoother := saved or _fit(ys[: lengths[0]], season)):
         return naive
-    ys, is_seasonal = ys / scale, season > 1 and int(lengths[0]) >= max(2 * season, season + 10)
-    form = {"trend": "add", "damped_trend": True, "seasonal": "add" if is_seasonal else None}
-    form |= {"seasonal_periods": season} if is_seasonal else {}
-    model = ExponentialSmoothing(ys[: lengths[0]], **form, initialization_method="heuristic")
+    states, at = _run(smoother, ys), lengths[:, None]
+    found = states.level[at] + np.cumsum(smoother[2] ** (ahead + 1))[None] * states.trend[at]
+    if len(states.season):
+        found += states.season[at + ahead[None] % season]
+    return np.where(np.isfinite(found), found, naive)
+
+
+def _model(ys: Floats, season: int, **initial: Any) -> Any:
+    from statsmodels.tsa.holtwinters import ExponentialSmoothing  # slow to import
+
+    seasonal = {"seasonal": "add", "seasonal_periods": season} if season > 1 else {}
+    return ExponentialSmoothing(ys, trend="add", damped_trend=True, **seasonal, **initial)
+
+
+def _fit(ys: Floats, season: int) -> Smoother:
+    if len(ys) < _FEWEST_STEPS or not (scale := ys.std()):
+        return ()
+    season = season if len(ys) >= max(2 * season, season + 10) else 1
+    model = _model(ys / scale, season, initialization_method="heuristic")
     fitted = model.fit(use_brute=False).params
-    starts = ["initial_level", "initial_trend"]
-    rates = ["smoothing_level", "smoothing_trend", "damping_trend"]
-    initial = {name: fitted[name] for name in starts}
-    initial |= {"initial_seasonal": fitted["initial_seasons"]} if is_seasonal else {}
-    states = ExponentialSmoothing(ys, **form, initialization_method="known", **initial).fit(
-        **{name: fitted[name] for name in rates + ["smoothing_seasonal"] * is_seasonal},
-        optimized=False,
-    )
-    damping, last = np.cumsum(fitted["damping_trend"] ** (ahead + 1)), lengths[:, None] - 1
-    found = states.level[last] + damping[None] * states.trend[last]
-    if is_seasonal:
-        found += states.season[last + 1 - season + ahead[None] % season]
-    return np.where(np.isfinite(found), scale * found, naive)
+    rates = np.nan_to_num([fitted[name] for name in _RATES])  # no season has no rate
+    state = np.hstack([fitted["initial_level"], fitted["initial_trend"], fitted["initial_seasons"]])
+    return tuple(np.append(rates, scale * state).tolist())
+
+
+def _run(smoother: Smoother, ys: Floats) -> _States:
+    level, trend, *season = smoother[len(_RATES) :]
+    initial: dict[str, Any] = {"initial_level": level, "initial_trend": trend}
+    initial |= {"initial_seasonal": season} if season else {}
+    rates = dict(zip(_RATES[: 3 + bool(season)], smoother, strict=False))
+    model = _model(ys, len(season), initialization_method="known", **initial)
+    found = model.fit(**rates, optimized=False)
+    seasons = np.append(season, found.season) if season else np.zeros(0)
+    return _States(np.append(level, found.level), np.append(trend, found.trend), seasons)

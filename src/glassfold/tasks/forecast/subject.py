@@ -251,6 +251,14 @@ def perturbation(task: Windowed, variation: Variation) -> Perturbation:
         values = layout.decoded(np.asarray(x), origin.values()[0])
         return task.written(origin, values, first=task.window - origin.lengths[0])
 
+    def outside(rows: list[dict[str, Any]]) -> list[str]:
+        def leaves(name: str) -> bool:
+            values = np.array([row[name] for row in rows if row[name] is not None], float)
+            return bool(extents[name].excludes(values).any())
+
+        extents = dict(zip(names, task.extents, strict=False))
+        return [*filter(leaves, dict.fromkeys(readings[name].name for name in amounts))]
+
     def further(xs: Floats) -> Floats:
         return share[None] * np.abs(xs + layout.origins[None])
 
@@ -264,5 +272,6 @@ def perturbation(task: Windowed, variation: Variation) -> Perturbation:
         readable,
         is_whole=is_any,
         further=further if share.any() else None,
+        outside=outside,
         check=check if task.repaired_columns else None,
     )

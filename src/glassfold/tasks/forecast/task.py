@@ -24,7 +24,7 @@ from glassfold.tasks.forecast import backtests, onnx_inputs, setting_up, space, 
 from glassfold.tasks.forecast.backtests import Errors
 from glassfold.tasks.forecast.layout import Reading
 from glassfold.tasks.forecast.origins import Origins
-from glassfold.tasks.forecast.smoothing import smoothed
+from glassfold.tasks.forecast.smoothing import Smoother, smoothed
 from glassfold.tasks.forecast.windowed import COVERAGE, Windowed
 from glassfold.tasks.options import Options
 from glassfold.tasks.outputs import Band, Dated, Outcomes
@@ -116,6 +116,19 @@ class ForecastTask(Windowed):
         kept = dict(zip(self.remembered, self.naive_errors, strict=False))
         return Errors({name: kept.get(name) or error for name, error in own}, self.is_non_negative)
 
+    def _smoothers(self, origins: Origins) -> dict[int, Smoother]:
+        """Return the saved smoothers of the series whose history is their memory. None is used
+        from an origin within the training file, since it has seen what follows."""
+        stack, saved = origins.stack, dict(zip(self.remembered, self.smoothers, strict=False))
+        owners, firsts = np.unique(origins.owners, return_index=True)
+        return {
+            owner: saved[name]
+            for owner, first in zip(owners.tolist(), origins.positions[firsts], strict=True)
+            if (name := stack.names[owner]) in saved
+            if stack.starts[owner] == self.remembered[name].start
+            if first >= self.remembered[name].stop
+        }
+
     def backtest(
         self, net: Network, baselines: Mapping[str, Network], examples: Examples
     ) -> dict[str, Any]:
@@ -124,7 +137,7 @@ class ForecastTask(Windowed):
         (lower, upper), truths = self.interval(guesses, origins), origins.truths()
         sums = errors.sums(origins, guesses, (lower <= truths) & (truths <= upper))
         rivals = {name: self._forecasts(own, origins) for name, own in baselines.items()}
-        rivals["exponential_smoothing"] = smoothed(origins)
+        rivals["exponential_smoothing"] = smoothed(origins, self._smoothers(origins))
         return {
             "horizon_metrics": sums.scores(),
             "backtest": {
@@ -328,5 +341,5 @@ class ForecastTask(Windowed):
 
     def left_out(self) -> list[tuple[str, str]]:
         read = {reading.name for reading in self.readings}
-        role = f"names the series, of which training had {len(self.remembered):,}"
+        role = f"names the series, of which the model remembers {len(self.remembered):,}"
         return [(name, role) for name in self.naming if name not in read]

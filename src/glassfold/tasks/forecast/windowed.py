@@ -81,6 +81,7 @@ class Windowed(Task):
     domain: tuple[tuple[float, float, bool], ...] = ()  # each reading's extent over every row
     outlier_limits: tuple[Limits, ...] = ()  # past which a reading is read as its median
     repairs_outliers: bool = True  # whether `predict` replaces them, as it did for older files
+    smoothers: tuple[tuple[float, ...], ...] = ()  # that baseline's state before each memory
 
     @property
     def horizon(self) -> int:

@@ -23,6 +23,7 @@ from glassfold.layers.dense import dense, residual
 from glassfold.layers.shapes import concat, reduce
 from glassfold.ndarrays import Floats, Ints
 from glassfold.tasks.forecast.layout import NUMBER, Layout
+from glassfold.tasks.forecast.networks.linear import Weighted
 from glassfold.tasks.forecast.origins import Origins
 from glassfold.tasks.forecast.scaling import Scaling
 from glassfold.tasks.preprocessing import moments
@@ -149,9 +150,18 @@ class Direct:
         layout = self.sample.layout
         hidden = conv(_EFFECT_UNITS, 1, "relu")
         linear, perceptron = _at_zero(conv(1, 1)), hidden >> hidden >> _at_zero(conv(1, 1))
+        if any(reading.role == "known" for reading in layout.readings):
+            slopes = self._slopes(xs)
+
+            def starting(weights: Floats) -> Floats:
+                """The bias starts at zero, and so do the weights of the constants."""
+                first = np.pad(slopes, (0, weights.size - len(slopes))) if weights.ndim > 1 else 0
+                return np.reshape(first, weights.shape)
+
+            linear = _with_weights(conv(1, 1), starting)
 
         def effects(x: Wire) -> Wire:
-            parts = [self._standardised(x, xs, layout.given), *self._within_series(x, xs)]
+            parts = self._given(x, xs)
             if layout.constants.size and is_deep:
                 constants = self._standardised(x, xs, layout.constants)
                 shape = layout.span, *constants.shape
@@ -160,6 +170,33 @@ class Direct:
             return (linear(rows) + perceptron(rows) if is_deep else linear(rows))[:, 0]
 
         return graph(effects)
+
+    def _given(self, x: Wire, xs: Floats) -> list[Wire]:
+        return [self._standardised(x, xs, self.sample.layout.given), *self._within_series(x, xs)]
+
+    def _slopes(self, xs: Floats) -> Floats:
+        """Return the linear effects by ridge regression, with the autoregression held as it is.
+
+        From zero, gradient descent has too few steps to reach a large effect.
+        """
+        layout, window = self.sample.layout, self.sample.layout.window
+
+        def given(x: Wire) -> Wire:
+            parts = self._given(x, xs)
+            return concat(tuple(parts)) if len(parts) > 1 else parts[0]
+
+        rows = np.asarray(graph(given).init(layout.dom).batch(xs), float)
+        rows = rows - rows[:, :window].mean(1, keepdims=True)
+        history, ys, weights = Weighted.of(self.sample, self.sample.history(), self.scaling)
+        level = history.mean(1, keepdims=True)
+        size = self._size() or np.abs(history - level).mean(1, keepdims=True) + self.scaling.floor
+        errors = ((ys - level - (history - level) @ self.weights.T) * weights).ravel()
+        design = rows[:, window:] - self.weights[None] @ rows[:, :window]
+        design = (design * (size * weights)[..., None]).reshape(len(errors), -1)
+        unexplained = errors - design @ np.linalg.lstsq(design, errors, rcond=1e-6)[0]
+        # A slope is expected to be about 1, and the horizons overlap, so each step counts often.
+        penalty = (layout.horizon * np.mean(unexplained**2) + 1e-9) * np.eye(design.shape[1])
+        return np.linalg.solve(design.T @ design + penalty, design.T @ errors)
 
     def _within_series(self, x: Wire, xs: Floats) -> list[Wire]:
         """Each known number against its own window, since one product's low price is another's
