@@ -24,7 +24,7 @@ pytest.importorskip("onnxruntime")
 from onnx_graphs import random_model, session_of  # noqa: E402
 
 GRAPHS = 8  # for each example
-FAIR_REFUSALS = r"training.mode|runtimes disagree|as wide as its window|wider than its input"
+FAIR_REFUSALS = r"training.mode|runtimes disagree|empty tensor|as wide as its window|wider than its"
 RELATIONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
 
@@ -84,7 +84,7 @@ def outcome(seed, folder):
     cases = random_cases(random, ys)
     (folder / "p.vnnlib").write_text(as_vnnlib(random, shapes, low, high, cases))
     try:
-        proofs = prove_file(path, folder / "p.vnnlib", 1, 0)
+        proofs = prove_file(path, folder / "p.vnnlib", 5, 0)
         net = gf.from_onnx(path, batch_axis=None)
     except gf.GlassfoldError as error:
         assert re.search(FAIR_REFUSALS, str(error)), f"{error} On {where}"

@@ -243,9 +243,10 @@ def test_a_fixed_first_axis_is_a_batch_or_not_as_the_property_says(verify, count
     assert found["counterexample_prediction"] == [*range(count)]
 
 
-def test_a_property_may_be_in_another_encoding(verify):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
+def test_a_property_may_be_in_another_encoding(verify, encoding):
     text = f"; é\r{network(X, Y)}\r{BOX_2} (assert (> Y[0,0] 0.05))"
-    assert verify(IDENTITY, text.encode("utf-16"))[0] == 1
+    assert verify(IDENTITY, text.encode(encoding))[0] == 1
 
 
 TWO_CLAIMS = (
@@ -317,7 +318,7 @@ def test_the_command_on_a_plain_onnx_file_imports_nothing_heavy(verify, limit, s
     done = subprocess.run([sys.executable, *words.split()], capture_output=True, text=True)
     imported = set(re.findall(r"\| +(\w+)", done.stderr))
     heavy = {"jax", "equinox", "pandas", "sklearn", "matplotlib", "rich", "jinja2"}
-    heavy |= {"typer"}
+    heavy |= {"typer", "chardet"}
     assert done.returncode == status and "numpy" in imported and imported & heavy == set()
 
 

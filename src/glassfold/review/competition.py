@@ -1,6 +1,7 @@
 """From a network and a VNN-LIB file to a verdict. For a plain ONNX file, JAX is never imported."""
 
 import functools
+import json
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -8,9 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 import numpy as np
 
-from glassfold.data.readers.sources import read_text
 from glassfold.errors import GlassfoldError, require_extra
-from glassfold.files import PathLike, check_writable
+from glassfold.files import PathLike, check_writable, read_unzipped
 from glassfold.formats import vnnlib
 from glassfold.formats.vnnlib.declarations import Misfit, Tensor, Witness
 from glassfold.formats.vnnlib.unsafe import Unsafe
@@ -83,7 +83,10 @@ def prove_file(
 
 
 def _read(net: "Network | PathLike", path: PathLike) -> tuple[_Subject, vnnlib.Property]:
-    text = read_text(path)
+    # The syntax is ASCII, so only the kind of UTF matters. To tell code pages apart as well would
+    # take longer than most queries do.
+    raw = read_unzipped(path)
+    text = raw.decode(json.detect_encoding(raw), errors="replace")
 
     def stated_of(subject: _Subject) -> tuple[_Subject, vnnlib.Property]:
         stated = vnnlib.parse(text, str(path), subject.graph.inputs, subject.graph.outputs)

@@ -1,5 +1,6 @@
 """A counterexample in the format that its file name says, and the competition's result file."""
 
+import contextlib
 import csv
 import io
 import json
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from glassfold.errors import GlassfoldError
-from glassfold.files import PathLike
+from glassfold.files import PathLike, blocks
 from glassfold.formats.endings import write_zipped_if_named
 from glassfold.review.proofs import Proofs, is_picture
 
@@ -18,6 +19,7 @@ OF_ROWS = (".csv", ".json")
 _OF_ARRAYS = (".npy", ".npz", *OF_ROWS)
 _OF_PICTURES = (".png", *_OF_ARRAYS)
 OF_PROPERTIES = (*_OF_ARRAYS, ".txt", ".counterexample")
+_RESULTS = (b"sat\n", b"unsat\n", b"unknown\n", b"timeout\n")  # a result file's first line
 
 
 def endings_for(example: object) -> tuple[str, ...]:
@@ -47,6 +49,13 @@ def save_rows(rows: dict[str, Any] | list[dict[str, Any]], path: PathLike) -> No
     write_zipped_if_named(
         path, (json.dumps(rows) + "\n" if is_json else _csv_of_rows(rows)).encode()
     )
+
+
+def remove_old_results(path: PathLike) -> None:
+    """Remove an earlier run's result file, which would pass for this run's if that ends early."""
+    with contextlib.suppress(GlassfoldError, OSError):
+        if Path(path).is_file() and next(blocks(path), b"").startswith(_RESULTS):
+            Path(path).unlink()
 
 
 def save_results(proofs: Proofs, path: PathLike) -> None:
