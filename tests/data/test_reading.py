@@ -83,7 +83,7 @@ def test_an_apostrophe_is_no_quote(table_of):
         ("a,b\n", "no data rows"),
         ("a,a\n1,2\n", "several columns named 'a'"),
         ("a,b\n1,2\n1,2\n1,2,3\n", "Line 4"),
-        ("a,b\n1,2\n1\n1,2\n", "Line 3"),
+        ("a,b\n1,2\nx\n1,2\n", "Line 3"),
         ('a,b\n1,2\n3,"x\n4,y\n5,z\n', "quote opened on line 3"),
         ('a\tb\n"Good\t1\nbad\t0\nso "so\t1\nfine\t1\n', "quote opened on line 2"),
         ("2019,2020,2021\n5,3,8\n1,1,2\n", "--header or --no-header"),

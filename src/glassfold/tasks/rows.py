@@ -82,7 +82,8 @@ def three_parts(data: Data, options: Options) -> tuple[Target, Table, Table, Tab
     if options.text is not None:
         _note_unread_columns(table, name, table.column(options.text).name)
     as_classes = targets.is_classification(table.column(name), options.kind)
-    table = table.rows(targets.labelled_rows(table.column(name), as_classes))
+    labels = targets.classes_like_missing(table.column(name)) if as_classes else []
+    table = table.rows(targets.labelled_rows(table.column(name), as_classes, labels))
     classes = targets.infer_classes(table.column(name)) if as_classes else None
     groups = None if classes is None else classes.encode(table.column(name))
     needs = {"test": options.test is None, "validation": options.validation is None}
@@ -134,4 +135,5 @@ def rounds(data: Data, options: Options) -> Iterator[tuple[Table, Table]]:
 def labelled(target: Target, data: Data) -> Table:
     table = read_table(data)
     table.require([target.name])
-    return table.rows(targets.labelled_rows(table.column(target.name), isinstance(target, Classes)))
+    labels = target.labels if isinstance(target, Classes) else ()
+    return table.rows(targets.labelled_rows(table.column(target.name), bool(labels), labels))

@@ -71,7 +71,7 @@ class Stored(str):
     """The text of what was stored as a number, so that its point can only be a decimal point."""
 
 
-def _readings(text: str) -> tuple[float, float]:
+def readings(text: str) -> tuple[float, float]:
     """The number if the decimal mark is a point, and if it is a comma; NaN if there is none."""
     if isinstance(text, Stored):
         return float(text), float(text)
@@ -88,13 +88,18 @@ def _readings(text: str) -> tuple[float, float]:
 
 
 def _all_readings(texts: np.ndarray) -> tuple[Floats, Floats]:
-    both = np.fromiter(map(_readings, texts), (float, 2), len(texts))
+    both = np.fromiter(map(readings, texts), (float, 2), len(texts))
     point, comma = np.where(np.isfinite(both), both, np.nan).T
     return point, comma
 
 
 def looks_numeric(text: str) -> bool:
-    return not all(map(math.isnan, _readings(text)))
+    return not all(map(math.isnan, readings(text)))
+
+
+def is_blank(text: str) -> bool:
+    """Tell whether the text means that a number or a date is missing."""
+    return key(text) in _NO_VALUE
 
 
 def plain_number(value: float) -> str:
@@ -186,7 +191,7 @@ class Cells:
     def blank(self) -> Bools:
         blank = ~self.are_numbers()
         others = self.at(np.flatnonzero(blank))
-        blank[blank] = others.each(lambda text: key(text) in _NO_VALUE, bool)
+        blank[blank] = others.each(is_blank, bool)
         return blank
 
     @cached_property

@@ -61,7 +61,12 @@ def finest_unit(text: str) -> str:
 
 
 def look_like_dates(cells: Cells) -> Bools:
-    return cells.each(looks_like_date, bool)
+    """Tell which cells name a day that exists, as a time of day such as 18.00.00 does not."""
+    return cells.each(_names_a_day, bool)
+
+
+def _names_a_day(text: str) -> bool:
+    return (match := _match(text)) is not None and bool(_day(match, True) or _day(match, False))
 
 
 def _orders(text: str) -> str:

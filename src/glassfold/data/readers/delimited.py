@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 import glassfold.limits as limits
 from glassfold.data.readers.cells import looks_numeric
-from glassfold.data.readers.sources import lines_of
+from glassfold.data.readers.sources import written_lines
 from glassfold.data.writing import unescape
 from glassfold.errors import GlassfoldError
 from glassfold.files import PathLike, source_name
@@ -17,20 +17,29 @@ Record = tuple[int, list[str]]  # the line that a row ends on, and its cells
 _DELIMITERS = ",;\t|"
 _SAMPLE_LINES = 200
 _FENCE = re.compile(r"```\w*\s*")  # around a table that was copied from Markdown
+_SPACED_NAMES = re.compile(r'"[^"]*"( "[^"]*")+\s*')  # the header of R's write.table
 
 
 def records_of(path: PathLike) -> tuple[Iterator[Record], str]:
     """The rows that hold anything, and the delimiter; "" for a file of one column."""
     csv.field_size_limit(max(csv.field_size_limit(), limits.LINE_CHARACTERS))
-    lines = lines_of(path)
+    lines = written_lines(path)
     start = list(itertools.islice(lines, _SAMPLE_LINES))
     if start and start[0].lower().startswith("sep=") and len(start[0]) == 6:  # as Excel writes
         delimiter, start[0] = start[0][4], "\n"
+    elif start and _SPACED_NAMES.fullmatch(start[0]):
+        delimiter = " "
     else:
         fitness = {candidate: _fitness(start, candidate) for candidate in _DELIMITERS}
         delimiter = max(fitness, key=fitness.__getitem__)
         delimiter = "" if _is_one_column(start, delimiter, fitness[delimiter][0]) else delimiter
-    return _records(itertools.chain(start, lines), delimiter or "\0", source_name(path)), delimiter
+    records = _records(itertools.chain(start, lines), delimiter or "\0", source_name(path))
+    return records, delimiter
+
+
+def filled_width(row: list[str]) -> int:
+    """Count the cells up to the last that holds anything."""
+    return max((i + 1 for i, cell in enumerate(row) if cell), default=0)
 
 
 def _is_one_column(lines: list[str], delimiter: str, fitness: float) -> bool:
@@ -50,14 +59,20 @@ def _fitness(lines: list[str], delimiter: str) -> tuple[float, bool, int]:
     except csv.Error:
         return 0, False, 0
     width, count = Counter([width for width in widths if width > 1] or [1]).most_common(1)[0]
+    if widths and widths[0] == max(widths) > 1:  # the rows may leave off their empty last cells
+        width, count = widths[0], len(widths) - widths.count(1)
     is_usual = width > 1 and (
         2 * count > len(widths) or (set(widths[-count:]) == {width} and count > 1)
     )
-    return (count / len(widths), delimiter != ",", width) if is_usual else (0, delimiter == ",", 0)
+    if is_usual:
+        return count / len(widths), delimiter != ",", width
+    return 0, width > 1 and widths[0] > 1, delimiter == ","
 
 
 def _records(lines: Iterable[str], delimiter: str, source: str) -> Iterator[Record]:
     read: list[str] = []
+    widths: set[int] = set()  # of the rows since the first of the widest
+    widest = 0
 
     def noted() -> Iterator[str]:
         for line in lines:
@@ -67,12 +82,22 @@ def _records(lines: Iterable[str], delimiter: str, source: str) -> Iterator[Reco
     reader = csv.reader(noted(), delimiter=delimiter, skipinitialspace=True)
     try:
         for row in reader:
-            if len(read) > 1:
+            is_ended = read[-1].endswith("\n")
+            if len(read) > 1 or (not is_ended and read[0].count('"') % 2):
                 _check_quotes(read, delimiter, reader.line_num - len(read) + 1)
             may_be_escaped = len(read) > 1 or "'" in read[0]
             cells = list(map(str.strip, map(unescape, row) if may_be_escaped else row))
             is_blank = not any(cells) and read[-1].strip() != '""'  # that is a lone missing cell
             if not is_blank and not _FENCE.fullmatch(read[0]):
+                if len(cells) not in widths:
+                    if not is_ended and len(cells) < widest:
+                        raise GlassfoldError(
+                            f"{source} seems to be cut off: line {reader.line_num} stops after "
+                            f"{len(cells)} of {widest} cells. If that row is whole, end its line."
+                        )
+                    if filled_width(cells) > widest:
+                        widest, widths = filled_width(cells), set()
+                    widths.add(len(cells))
                 yield reader.line_num, cells
             read.clear()
     except csv.Error as error:

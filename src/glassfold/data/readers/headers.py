@@ -1,6 +1,7 @@
 """Which of a file's rows name the columns, and which are data."""
 
 import itertools
+import math
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -8,9 +9,9 @@ from collections.abc import Collection, Iterator
 import glassfold.limits as limits
 from glassfold.data.conventions import conventions
 from glassfold.data.notes import note
-from glassfold.data.readers.cells import category_key, looks_numeric, name_key
+from glassfold.data.readers.cells import category_key, is_blank, looks_numeric, name_key, readings
 from glassfold.data.readers.dates import looks_like_date
-from glassfold.data.readers.delimited import Record
+from glassfold.data.readers.delimited import Record, filled_width
 from glassfold.errors import GlassfoldError, counted, listed
 
 _SAMPLE_ROWS = 200
@@ -24,40 +25,79 @@ def named_rows(
     sample = list(itertools.islice(records, _SAMPLE_ROWS))
     if not sample:
         raise GlassfoldError(f"The table in {source} is empty: the file has no rows.")
-    sample = _below_the_title(sample, source)
+    if _lacks_cell_for_row_names([row for _, row in sample]):
+        note(
+            f"The header of {source} has one cell fewer than its rows, as R writes it. So the "
+            "first cell of each row was taken as the row's name."
+        )
+        sample[0][1].insert(0, "")
+    else:
+        sample = _below_the_title(sample, source)
     first, *others = (row for _, row in sample)
     has_header = _is_header(first, others, source)
-    width = max(map(_filled_width, [first, *others]))
-    width = max(_filled_width(first), min(width, len(first)))
+    cells = len(first) if has_header else _cells_without_header([first, *others])
+    width = min(max(map(filled_width, [first, *others])), cells)
     limits.check_limit(source, width, limits.COLUMNS, "columns")
-    names = _names(first[:width] if has_header else None, width, len(first), source)
+    names = _names(first[:width] if has_header else None, width, cells, source)
     if has_header and _are_units(others):
         note(
             f"Skipped line {sample[1][0]} of {source}, which seems to give units: "
             f"{listed(filter(None, others[0]), 4)}."
         )
         del sample[1]
-    rows = _checked(itertools.chain(sample[has_header:], records), len(names), source)
+    whole = [row for _, row in sample[has_header:] if len(row) >= len(names)]
+    rows = _checked(itertools.chain(sample[has_header:], records), names, whole, source)
     return names, has_header, _without_total(rows, source)
 
 
-def _filled_width(row: list[str]) -> int:
-    return max((i + 1 for i, cell in enumerate(row) if cell), default=0)
+def _lacks_cell_for_row_names(rows: list[list[str]]) -> bool:
+    """Tell whether each row begins with a name of its own, for which the header has no cell."""
+    header, *body = rows
+    if conventions().header is False or {len(row) for row in body} != {len(header) + 1}:
+        return False
+    if not all(header) or any(map(_is_value, header)):
+        return False
+    row_names = [row[0] for row in body]
+    are_counted = row_names == [str(n + 1) for n in range(len(body))]
+    if not any(row[-1] for row in body):  # each row ends in a delimiter
+        return False
+    if are_counted or len(header) == 1 or len(body) == 1:
+        return are_counted
+    are_names = all(name.isdigit() or (name and not looks_numeric(name)) for name in row_names)
+    if not are_names or len(set(row_names)) < len(body):
+        return False
+    # Under a title with a comma in it, the next row is the header. Here it must be data.
+    columns = list(zip(*body, strict=True))
+    is_alike = any(_is_value(top) or top in rest for top, *rest in columns)
+    return is_alike and not _heads_values(body[0], body[1:])
+
+
+def _cells_without_header(rows: list[list[str]]) -> int:
+    """Count a row's cells, given that the first may leave off its last ones."""
+    widest = max(map(len, rows))
+    return widest if sum(len(row) == widest for row in rows) > len(rows) / 4 else len(rows[0])
 
 
 def _below_the_title(records: list[Record], source: str) -> list[Record]:
     """A title fills one cell, or a few that do not reach across the table."""
-    widths = Counter(_filled_width(row) for _, row in records)
+    widths = Counter(filled_width(row) for _, row in records)
     usual = max(widths, key=lambda width: (widths[width] * (width > 1), width))
     if 2 * widths[1] > len(records) and len(records[0][1]) >= usual:
         return records
 
     def is_title(row: list[str]) -> bool:
         is_short = len(row) < usual or (usual > 2 and sum(map(bool, row)) == 1)
-        return _filled_width(row) < usual and (is_short or _filled_width(row) <= usual // 2)
+        return filled_width(row) < usual and (is_short or filled_width(row) <= usual // 2)
 
     start = next(i for i, (_, row) in enumerate(records) if not is_title(row))
     start += _names_groups([row[:usual] for _, row in records[start:]])
+    # Unless a header follows, a line of several cells is no title, but a header or a row itself.
+    first, *others = (row for _, row in records[start:])
+    if start and not _is_header(first, others, source):
+        while start and sum(map(bool, above := records[start - 1][1])) > 1:
+            if conventions().header is False and not any(map(_is_value, above)):
+                break
+            start -= 1
     if start:
         note(f"Skipped {counted(start, 'line')} above the table in {source}.")
     return records[start:]
@@ -79,6 +119,15 @@ def _mostly_values(cells: Collection[str]) -> bool:
     return 2 * sum(count for cell, count in Counter(cells).items() if _is_value(cell)) > len(cells)
 
 
+def _heads_values(first: list[str], rows: list[list[str]]) -> bool:
+    """Tell whether the first row has a word above a column of numbers or dates, as its name."""
+    columns = map(set, itertools.zip_longest(*rows, fillvalue=""))
+    return any(
+        category_key(name) and not _is_value(name) and name not in cells and _mostly_values(cells)
+        for name, cells in zip(first, columns, strict=False)
+    )
+
+
 def _is_header(first: list[str], rows: list[list[str]], source: str) -> bool:
     said, keys = conventions(), set(map(name_key, first))
     known = set(map(name_key, said.columns or said.trained_on))
@@ -93,12 +142,7 @@ def _is_header(first: list[str], rows: list[list[str]], source: str) -> bool:
     columns = list(itertools.zip_longest(*rows, fillvalue=""))
     pairs = [(name, set(cells)) for name, cells in zip(first, columns, strict=False) if name]
     recurs = sum(name in cells for name, cells in pairs)
-    # A word above a column of numbers or dates is its name.
-    heads_values = any(
-        category_key(name) and not _is_value(name) and name not in cells and _mostly_values(cells)
-        for name, cells in pairs
-    )
-    if heads_values or not (values or (recurs > 1 and 2 * recurs > len(pairs))):
+    if _heads_values(first, rows) or not (values or (recurs > 1 and 2 * recurs > len(pairs))):
         return True
     years = [int(cell) for cell in values if cell.isascii() and cell.isdigit() and len(cell) < 9]
     if (
@@ -148,34 +192,90 @@ def _are_units(rows: list[list[str]]) -> bool:
     columns = [(top, filled) for top, filled in columns if len(filled) >= 5]
     if any(_is_value(top) and _mostly_values(filled) for top, filled in columns):
         return False
+    if any(not is_blank(top) and top in filled for top, filled in columns):
+        return False  # it shares a category with other rows, so it is one of them
     over_numbers = [top for top, filled in columns if _mostly_values(filled)]
     blanks = ("-", "none", "unknown", "missing")
     words = [cell for cell in over_numbers if category_key(cell) and cell.lower() not in blanks]
     return len(words) > 1
 
 
-def _checked(records: Iterator[Record], width: int, source: str) -> Iterator[list[str]]:
+def _checked(
+    records: Iterator[Record], names: list[str], whole: list[list[str]], source: str
+) -> Iterator[list[str]]:
+    """Yield each row with a cell for each name. `whole` has some rows that lack no cell."""
+    width, short, first_short, kinds = len(names), 0, 0, None
     for line, row in records:
-        if len(row) != width and (len(row) < width or any(row[width:])):
+        if len(row) == width:
+            yield row
+            continue
+        problem = f"Line {line} of {source} has {counted(len(row), 'cell')}, but the table has"
+        if any(row[width:]):
             raise GlassfoldError(
-                f"Line {line} of {source} has {counted(len(row), 'cell')}, but the table has "
-                f"{width} columns. Each row needs them all; a cell with a delimiter needs quotes."
+                f"{problem} {width} columns. A cell with a delimiter needs quotes."
             )
-        yield row[:width]
+        if len(row) < width:
+            kinds = kinds or [_kind_of(cells) for cells in zip(*whole, strict=False)]
+            for name, cell, kind in zip(names, row, kinds, strict=False):
+                if kind is not None and _is_value(cell) != kind and not is_blank(cell):
+                    raise GlassfoldError(
+                        f"{problem} {width} columns, and {cell[:40]!r} is unlike the rest of "
+                        f"column {name!r}. Only a row's last cells may be left off."
+                    )
+            short, first_short = short + 1, first_short or line
+        yield row[:width] + [""] * (width - len(row))
+    if short:
+        note(
+            f"{source} has {counted(short, 'row')} with fewer than {width} cells, such as line "
+            f"{first_short}. The last cells were taken as empty."
+        )
+
+
+def _kind_of(cells: Collection[str]) -> bool | None:
+    """Return True for a column of numbers or dates, False for one with none, and else None."""
+    filled = [cell for cell in cells if not is_blank(cell)]
+    if _mostly_values(filled):
+        return True
+    return False if len(filled) >= 5 and not any(map(_is_value, filled)) else None
 
 
 def _without_total(rows: Iterator[list[str]], source: str) -> Iterator[list[str]]:
-    """A last row that begins with "Total", unless that is one of its column's categories."""
-    last, is_category = None, False
+    """Leave out a last row that begins with "Total", unless that is one of its column's values."""
+    last, is_category, above = None, False, list[list[str]]()
     for row in rows:
         if last is not None:
             is_category = is_category or bool(_TOTAL.fullmatch(last[0]))
+            if len(above) < _SAMPLE_ROWS:
+                above.append(last)
             yield last
         last = row
     if last is None:
         return
-    rest = [cell for cell in last[1:] if cell]
-    if not is_category and _TOTAL.fullmatch(last[0]) and rest and all(map(looks_numeric, rest)):
+    if not is_category and _TOTAL.fullmatch(last[0]) and _sums_up(last, above):
         note(f"Skipped the last row of {source}, {last[0]!r}, which sums up the others.")
     else:
         yield last
+
+
+def _sums_up(last: list[str], above: list[list[str]]) -> bool:
+    """In a short table "average" may be a category that occurs once, so there the row must leave
+    a gap where the others have none, or hold a column's sum or mean."""
+    rest = [cell for cell in last[1:] if cell]
+    if not rest or not above or not all(map(looks_numeric, rest)):
+        return False
+    first, *columns = zip(*above, strict=True)
+    if len(above) == _SAMPLE_ROWS or _kind_of(first):
+        return True
+    return any(
+        _is_sum_or_mean(cell, cells) if cell else _kind_of(cells) is False and all(cells)
+        for cell, cells in zip(last[1:], columns, strict=True)
+    )
+
+
+def _is_sum_or_mean(cell: str, cells: Collection[str]) -> bool:
+    for given, *numbers in zip(*map(readings, [cell, *cells]), strict=True):  # by either mark
+        known = [number for number in numbers if not math.isnan(number)]
+        candidates = [sum(known), sum(known) / len(known)] if len(set(known)) > 1 else []
+        if any(math.isclose(given, each, rel_tol=0.005) for each in candidates):
+            return True
+    return False

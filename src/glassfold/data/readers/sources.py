@@ -1,8 +1,10 @@
 """From a path to bytes and lines. Libraries see to the compression, the encoding and line ends."""
 
+import codecs
 import contextlib
 import io
 import os
+import re
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -21,6 +23,8 @@ from glassfold.progress import Show, long_work
 # These can be told apart with certainty. Among the other code pages it would be a guess.
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 _ENOUGH_ASCII = 4096  # bytes, to tell UTF-16 by its zeros
+# Cyrillic, Greek, Arabic or Chinese comes out of Windows-1252 as runs that no Western word has.
+_OTHER_SCRIPT = re.compile(r"([¡-ÿ])(?!\1{3})[¡-ÿ]{3}")
 _LINES_AT_ONCE = 1000
 _show: ContextVar[Show | None] = ContextVar("show", default=None)
 
@@ -53,19 +57,31 @@ def reading_shown() -> Iterator[None]:
 
 def lines_of(path: PathLike) -> Iterator[str]:
     """Each line, with "\\n" as its end."""
+    return (line.removesuffix("\n") + "\n" for line in written_lines(path))
+
+
+def written_lines(path: PathLike) -> Iterator[str]:
+    """Yield each line, with "\\n" for whichever end it has. The last may have none."""
     name, most = source_name(path), limits.LINE_CHARACTERS
     encoding = conventions().encoding or _encoding(path)
+    is_assumed = not conventions().encoding and codecs.lookup(encoding).name == "cp1252"
     with unzipped(path) as content, io.TextIOWrapper(content, encoding) as text:
         try:
             for number, line in enumerate(iter(partial(text.readline, most + 1), ""), 1):
                 if "\0" in line:
                     raise GlassfoldError(f"{name} is not a text file: line {number} has a NUL.")
+                if is_assumed and _OTHER_SCRIPT.search(line):
+                    raise GlassfoldError(
+                        f"{name} is not in UTF-8, and line {number} makes no sense in "
+                        "Windows-1252. Save it in UTF-8, or name its encoding with --encoding, "
+                        "such as cp1251 or gbk."
+                    )
                 limits.check_limit(f"A line of {name}", len(line), most, "characters")
                 if not number % _LINES_AT_ONCE and (show := _show.get()):
                     file = content.fileno()
                     done, size = os.lseek(file, 0, os.SEEK_CUR), os.fstat(file).st_size
                     show(done, size, f"reading line {number:,}")
-                yield line.strip("\ufeff\x1a\n") + "\n"
+                yield line.strip("\ufeff\x1a\n") + "\n" * line.endswith("\n")
         except UnicodeError:
             raise GlassfoldError(
                 f"{name} is not a text file in {encoding}. Save it as plain text or CSV in "

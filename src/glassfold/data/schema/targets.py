@@ -9,7 +9,7 @@ from typing import Any, TypeAlias, final
 import numpy as np
 
 from glassfold.data.notes import note
-from glassfold.data.readers.cells import FLAGS, Cells, category_key
+from glassfold.data.readers.cells import FLAGS, Cells, category_key, key, looks_numeric
 from glassfold.data.schema.columns import MOSTLY, are_flags, origin_for, read_numbers, without_stops
 from glassfold.data.writing import unescape
 from glassfold.errors import GlassfoldError, choose, counted, listed, unknown
@@ -18,6 +18,14 @@ from glassfold.ndarrays import Floats
 MOST_NUMBERED_CLASSES = 20
 MOST_CLASSES = 1000
 UNSEEN = -1
+# These usually mean that a label is missing, but each is also some people's name for a class.
+_MAY_BE_CLASS = re.compile(r"(?i:na|n/a|n\.a\.|null)|NAT|Nat|Nan")
+_COMMON = 0.1  # of the rows
+
+
+def label_key(text: str) -> str:
+    """Return one spelling for all those of a label. Unlike a category's, it keeps "NA" apart."""
+    return category_key(text) or key(text)
 
 
 @final
@@ -61,7 +69,7 @@ class Classes:
     def number_of(self) -> Any:
         """A function from a label's text to its class, that forgives case and a full stop."""
         exact = {label: number for number, label in enumerate(self.labels)}
-        loose = {category_key(label): number for label, number in exact.items()}
+        loose = {label_key(label): number for label, number in exact.items()}
         loose = {key.rstrip("."): number for key, number in loose.items()} | loose
         # A label such as "'+ve", from a data frame, loses its apostrophe in another program's CSV.
         loose = {unescape(key): number for key, number in loose.items()} | loose
@@ -70,8 +78,8 @@ class Classes:
             loose = {key: meaning[flag] for key, flag in FLAGS.items()}
 
         def number(text: str) -> int:
-            key = category_key(text)
-            return exact.get(text, loose.get(key, loose.get(key.rstrip("."), UNSEEN)))
+            spelt = label_key(text)
+            return exact.get(text, loose.get(spelt, loose.get(spelt.rstrip("."), UNSEEN)))
 
         return number
 
@@ -167,9 +175,43 @@ def is_classification(cells: Cells, kind: str | None) -> bool:
     return not kind and bool(distinct <= 2 or is_few)
 
 
-def labelled_rows(cells: Cells, as_classes: bool) -> np.ndarray:
-    """The positions of the rows that have a target."""
-    present = cells.keys() != "" if as_classes else ~np.isnan(read_numbers(cells))
+def classes_like_missing(cells: Cells) -> list[str]:
+    """Return the labels such as "NA" that name a class in this training column.
+
+    Among numbers or flags they are missing. Among words, one is a class if a data frame lists it
+    as a category, if it is common, or if it is "NA" among other codes of two letters.
+    """
+    counts = Counter(cells.texts())
+    candidates = [text for text in counts if _MAY_BE_CLASS.fullmatch(text)]
+    if not candidates or cells.is_categorical:
+        return candidates
+    others = [text for text in counts if category_key(text)]
+    keys = set(map(category_key, others))
+    if keys <= FLAGS.keys() or all(map(looks_numeric, others)):
+        return []
+    usual = sum(counts[text] for text in others) / len(keys)
+    fewest = max(_COMMON * counts.total(), usual / 2)
+
+    def is_class(text: str) -> bool:
+        alike = [c for c in others if len(c) == 2 and c.isalpha() and c.isupper() == text.isupper()]
+        is_code = len(text) == 2 and 2 * len(alike) > len(others)
+        return is_code or sum(counts[c] for c in candidates if key(c) == key(text)) >= fewest
+
+    if found := [*filter(is_class, candidates)]:
+        note(
+            f"In the target {cells.name!r}, {listed(found)} was taken as a class. If it means "
+            "that the label is missing, leave those cells empty."
+        )
+    return found
+
+
+def labelled_rows(cells: Cells, as_classes: bool, labels: Iterable[str] = ()) -> np.ndarray:
+    """Return the positions of the rows that have a target. `labels` are known to be classes."""
+    if as_classes:
+        known = set(map(key, labels)) - {""}
+        present = cells.each(lambda text: bool(category_key(text)) or key(text) in known, bool)
+    else:
+        present = ~np.isnan(read_numbers(cells))
     if not present.any():
         raise GlassfoldError(
             f"The target {cells.name!r} is missing in every row of {cells.source}."
@@ -186,7 +228,7 @@ def infer_classes(cells: Cells) -> Classes:
     """Spellings that differ only in case, spacing or a full stop are one class: the commonest."""
     spellings: dict[str, list[str]] = {}
     counts = Counter(cells.texts())
-    keys = dict(zip(counts, without_stops([*map(category_key, counts)]), strict=True))
+    keys = dict(zip(counts, without_stops([*map(label_key, counts)]), strict=True))
     if are_flags(keys.values()):
         keys = {text: FLAGS[key] for text, key in keys.items()}
     for text in sorted(counts, key=lambda text: (-counts[text], text)):
