@@ -183,7 +183,7 @@ def test_a_formula_needs_a_stored_value(tmp_path, kind, stored, expected):
 @pytest.mark.parametrize("error", ["#NUM!", "#NAME?", "#NULL!", "#SPILL!", "#WERT!", "Err:502"])
 def test_an_error_value_is_missing(tmp_path, error):
     assert read_table(workbook(tmp_path / "t.xlsx", error)).column("x").keys()[0] == ""
-    assert infer_column(cells(["a", "b", error])).levels == ("", "a", "b")
+    assert infer_column(cells(["a", "b", error] * 3)).levels == ("", "a", "b")
 
 
 def test_an_older_model_keeps_an_error_value_that_it_took_as_a_category():

@@ -153,7 +153,7 @@ def test_day_and_month_are_not_guessed(texts):
             CategoryColumn("x", ("", "no", "yes"), True, False, ("", "False", "True")),
         ),
         (
-            cells(" red", "Red", "None"),
+            cells(*[" red", "Red", "None"] * 3),
             CategoryColumn("x", ("none", "red"), False, False, ("None", "Red")),
         ),
         (cells("1970-01-02", "1970-01-04"), DateColumn("x", 2, None, False, False, range=(1, 3))),

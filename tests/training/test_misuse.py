@@ -132,3 +132,15 @@ def test_a_slip_is_named(words):
 def test_an_architecture_still_answers_hasattr():
     layer = copy.copy(gf.dense(3))
     assert not hasattr(layer, "batch") and not hasattr(layer, "nonsense") and layer.name == "dense"
+
+
+@pytest.mark.parametrize(
+    ("last", "units", "loss"),
+    [("softmax", 2, "cross_entropy"), ("sigmoid", 1, "binary_cross_entropy")],
+)
+def test_a_last_softmax_or_sigmoid_learns_the_true_probability(last, units, loss):
+    xs, ys = np.zeros((10, 1)), np.array([1] * 7 + [0] * 3)
+    net = gf.dense(units, last).init(gf.Array(1))
+    with pytest.warns(gf.GlassfoldWarning, match="takes logits"):
+        result = gf.fit(net, xs, ys, loss=loss, optimizer=optax.sgd(2.0), epochs=40)
+    assert float(result.net([0.0])[-1]) == pytest.approx(0.7, abs=1e-3)

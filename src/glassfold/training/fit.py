@@ -26,7 +26,7 @@ from glassfold.training.devices import Devices, digest
 from glassfold.training.feeding import Held, Streamed
 from glassfold.training.formulas import digest_formulas
 from glassfold.training.mode import statistics_of, with_statistics
-from glassfold.training.objectives import OBJECTIVES, Objective, objective_for
+from glassfold.training.objectives import OBJECTIVES, Objective, objective_for, on_probabilities
 from glassfold.training.steps import Method
 from glassfold.training.trainer import EpochPlan, Trainer
 
@@ -130,7 +130,8 @@ def fit(
     if buckets is not None and whole_number("buckets", buckets) and ys is None:
         raise GlassfoldError("buckets is for data in memory. A source has its own.")
     dtype, objective = precision_of(check_network(net)), objective_for(loss, net.cod, class_weights)
-    _check_options(net, objective, validation, patience, average)
+    _check_options(net, validation, patience, average)
+    objective = _suited_to_last_layer(objective, net, is_for_proof=radius is not None)
     if (radius is None and proof_weight is not None) or (resume and checkpoint is None):
         raise GlassfoldError("proof_weight needs a radius, and resume needs a checkpoint.")
     certified = near = None
@@ -189,7 +190,7 @@ def fit(
 
 
 def _check_options(
-    net: Network, loss: Objective, validation: Value, patience: int | None, average: float | None
+    net: Network, validation: Value, patience: int | None, average: float | None
 ) -> None:
     if not jax.tree.leaves(net):
         frozen = ": all of them are frozen" * bool(net.weight_count)
@@ -198,10 +199,18 @@ def _check_options(
         raise GlassfoldError("Stopping early with patience needs validation=(xs, ys).")
     if average is not None and not 0 <= average < 1:
         raise GlassfoldError(f"average is a decay of at least 0 and less than 1, not {average}.")
+
+
+def _suited_to_last_layer(objective: Objective, net: Network, is_for_proof: bool) -> Objective:
+    """Undo a last softmax or sigmoid before a cross-entropy, which would apply it a second time."""
     while isinstance(net, Named | Frozen | Map) or len(net) > 1:
         net = [*net.parts.values()][-1]
-    squashed = {"cross_entropy": "softmax", "binary_cross_entropy": "sigmoid"}
-    for name, last in squashed.items():
-        if loss.check is OBJECTIVES[name].check and net.label == last:
-            message = f"{name} takes logits, but this network ends in a {last}. Train without it."
-            warnings.warn(message, GlassfoldWarning, stacklevel=3)
+    name = {"softmax": "cross_entropy", "sigmoid": "binary_cross_entropy"}.get(net.label)
+    if name is None or objective.check is not OBJECTIVES[name].check:
+        return objective
+    problem = f"{name} takes logits, but this network ends in a {net.label}."
+    if is_for_proof:
+        raise GlassfoldError(f"{problem} Train without it.")
+    message = f"{problem} The loss undoes that, but is more accurate if you train without it."
+    warnings.warn(message, GlassfoldWarning, stacklevel=3)
+    return on_probabilities(objective, is_binary=net.label == "sigmoid")

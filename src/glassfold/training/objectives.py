@@ -197,6 +197,17 @@ def weighted(name: str) -> Callable[[Value, Value], jax.Array]:
     return lambda y, target: target[1] * OBJECTIVES[name].each(y, target[0])
 
 
+def on_probabilities(objective: Objective, is_binary: bool) -> Objective:
+    """Return the same cross-entropy, for outputs that are probabilities and not logits."""
+
+    def each(y: jax.Array, target: jax.Array) -> jax.Array:
+        least = 1e-12  # keeps the logarithm and its derivative finite
+        logits = jnp.log(y + least) - (jnp.log(jnp.maximum(1 - y, least)) if is_binary else 0)
+        return objective.each(logits, target)
+
+    return replace(objective, each=each)
+
+
 def _by_class(objective: Objective, class_weights: object, cod: Type) -> Objective:
     """Each term times the weight of its class, as in scikit-learn and Keras."""
     while isinstance(cod, Seq | Tree):
