@@ -13,7 +13,7 @@ nav:
        text.md, translation.md, scaling.md]
   - Justifying them:
       [reviewing.md, explaining.md, guarantees.md, proved-explanations.md, verifying.md, soundness.md,
-       competition.md]
+       competition.md, privacy.md]
   - Other people's models: [importing.md, pretrained.md, onnx.md, sklearn.md]
   - Networks: [networks.md, schemes.md, decoding.md, training.md, attribution.md, calculus.md]
   - Reference: [reference.md, model-file.md, benchmarks.md, architecture.md]

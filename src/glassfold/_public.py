@@ -1,5 +1,7 @@
 """Every public name. The package imports this on first use, so that `--help` needs no JAX."""
 
+import copyreg as _copyreg
+
 from glassfold.attribution.checks import check_explanations
 from glassfold.attribution.explain import explain
 from glassfold.attribution.inside import inspect
@@ -46,6 +48,8 @@ from glassfold.model.model import Model
 from glassfold.model.train import train
 from glassfold.review.evaluation import Evaluation as _Evaluation
 from glassfold.review.origin import Origin as _Origin
+from glassfold.review.origin import RowSet as _RowSet
+from glassfold.review.sketch import Sketch as _Sketch
 from glassfold.tasks import records as _records
 from glassfold.training.backprop import Learner, backprop, feed, layer_gradient
 from glassfold.training.fit import fit
@@ -59,6 +63,9 @@ from glassfold.verification.verify import Verifier, verify
 
 pickles.pickle_by_tag({tag: _records.record(tag) for tag in _records.PLACES})
 pickles.pickle_by_tag({"model": Model, "evaluation": _Evaluation, "origin": _Origin})
+pickles.pickle_by_tag({"row_set": _RowSet, "sketch": _Sketch})
+_reduce_model = _copyreg.dispatch_table[Model]
+_copyreg.pickle(Model, lambda model: _reduce_model(model._for_storage()))
 
 __all__ = [
     "Architecture", "Array", "Dist", "GlassfoldError", "GlassfoldWarning", "Learner", "Loss",

@@ -10,6 +10,7 @@ from glassfold.cli.flags import AnyModel, Data, Json, ModelPath, option
 from glassfold.cli.printing import say_result, tell
 from glassfold.cli.verifying import prove
 from glassfold.files import check_writable, write_atomically
+from glassfold.formats.endings import CSV, check_ending
 from glassfold.tasks.options import VARY
 
 Columns = list[str] | None
@@ -17,14 +18,20 @@ _MORE_TO_VARY = "An amount may be a percentage. For a text model, give a FILE of
 Where = Annotated[
     Columns, option("CONDITION", 'Narrow the domain, as in "age>=60" or "region=north,east".')
 ]
+TrainingData = Annotated[
+    Path | None,
+    option("DATA", "What the model was trained on, to tell exactly which rows it has seen."),
+]
 
 
 @flags.reads_tables
-def evaluate(model: ModelPath, data: Data, as_json: Json = False) -> None:
+def evaluate(
+    model: ModelPath, data: Data, training_data: TrainingData = None, as_json: Json = False
+) -> None:
     """Score a model and its baselines on labelled data."""
     from glassfold.model.model import Model
 
-    say_result(Model.load(model).evaluate(data), as_json)
+    say_result(Model.load(model).evaluate(data, training_data=training_data), as_json)
 
 
 @flags.reads_tables
@@ -47,6 +54,9 @@ def explain(
     ] = None,
     baseline: Annotated[
         Path | None, option("DATA", "Rows to compare with, in place of the default.")
+    ] = None,
+    similar_to: Annotated[
+        str | None, option("TEXT|PICTURE", "For an embedding: explain its similarity to this.")
     ] = None,
     sample: Annotated[int | None, option("N", "Rank over N random rows.")] = None,
     check: Annotated[
@@ -89,7 +99,7 @@ def explain(
     how: Any = {"method": method, "rule": rule, "steps": steps, "samples": samples, "seed": seed}
     asked |= {"sufficient": sufficient, "within": within, "radius": radius, "timeout": timeout}
     asked |= {"counterfactual": counterfactual, "to": to, "fixed": fixed, "where": where}
-    asked |= {"only_up": only_up, "only_down": only_down, "step": step}
+    asked |= {"only_up": only_up, "only_down": only_down, "step": step, "similar_to": similar_to}
     reasons = opened(model).explain(data, check=check, **asked, **how)
     say_result(reasons, as_json)
 
@@ -167,14 +177,17 @@ def report(
     no_rows: Annotated[
         bool, typer.Option("--no-rows", help="Leave out every row of the data.")
     ] = False,
+    training_data: TrainingData = None,
     as_json: Json = False,
 ) -> None:
     """Write one HTML file for a reviewer: findings, scores, groups, explanations and proofs."""
-    check_writable(out, [model, data])
+    check_writable(out, [model, data, training_data])
     from glassfold.model.model import Model
 
     asked: Any = {"vary": vary, "radius": radius, "within": within, "protected": protected}
-    found = Model.load(model).report(data, out, no_rows=no_rows, **asked)
+    found = Model.load(model).report(
+        data, out, no_rows=no_rows, training_data=training_data, **asked
+    )
     tell(f"Wrote the report to {out}.")
     say_result(found, as_json)
 
@@ -198,16 +211,22 @@ def compare(
         float | None, option("AMOUNT", "How far a quantity may move and count as the same.")
     ] = None,
     out: Annotated[Path | None, option("FILE.csv", "Write the rows whose answers changed.")] = None,
+    training_data: TrainingData = None,
+    other_training_data: Annotated[
+        Path | None, option("DATA", "What the other model was trained on, if that differs.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Score two models on the same rows, and say whose answers changed."""
     if out is not None:
-        check_writable(out, [model, other, data])
+        check_ending(out, CSV)
+        check_writable(out, [model, other, data, training_data, other_training_data])
     from glassfold.data.writing import as_csv
     from glassfold.model.model import Model
 
     names = [path.name if model.name != other.name else str(path) for path in (model, other)]
-    found = Model.load(model)._compared(other, data, within, names)
+    learnt_from = training_data, other_training_data
+    found = Model.load(model)._compared(other, data, within, names, learnt_from)
     if out is not None:
         write_atomically(out, as_csv(found.to_frame()).encode())
         tell(f"Wrote the rows whose answers changed to {out}.")

@@ -18,7 +18,7 @@ def microaggregate(values: Floats) -> Floats:
     [1.5, 1.5, 1.5, 7.0, 7.0, 7.0, 7.0, nan]
     """
     result = np.full(len(values), np.nan)
-    order = np.argsort(values)[: np.count_nonzero(~np.isnan(values))]
+    order = np.argsort(values, kind="stable")[: np.count_nonzero(~np.isnan(values))]
     if len(order) < FEWEST_HOLDERS:
         return result
     ordered = values[order].astype(float)
@@ -32,3 +32,9 @@ def microaggregate(values: Floats) -> Floats:
     substitutes = np.repeat(np.where(np.isnan(common), means, common), sizes)
     result[order] = np.where(is_common, ordered, substitutes)
     return result
+
+
+def round_up(errors: Floats) -> Floats:
+    """Round up to the next power of 1.05. An exact error would confirm a guess at its row."""
+    with np.errstate(divide="ignore"):
+        return 1.05 ** np.ceil(np.log(errors.astype(float)) / np.log(1.05))

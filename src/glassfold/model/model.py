@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
+import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, final
 
 from glassfold.core.term import Network
@@ -16,10 +18,12 @@ from glassfold.data.notes import adding_up, keeping_notes, warn
 from glassfold.errors import GlassfoldError, GlassfoldWarning, aligned
 from glassfold.files import PathLike, check_writable, write_atomically
 from glassfold.formats import model_file
+from glassfold.formats.endings import HTML, check_ending
 from glassfold.formats.model_file import MAIN, Contents
 from glassfold.model.reviewable import NOTHING_VARIES, Reviewable
 from glassfold.review.evaluation import Evaluation, all_answers
-from glassfold.review.origin import Origin, name_of
+from glassfold.review.origin import Origin, fingerprint, name_of
+from glassfold.review.redaction import redact_notes
 from glassfold.tasks.options import Names, Vary, names_in
 from glassfold.tasks.predictions import Predictions, joined
 from glassfold.tasks.protocol import Task
@@ -64,6 +68,8 @@ class Model(Reviewable):
     _baselines: Mapping[str, Network]
     _origin: Origin
     _trained_for: Variation | None
+    # The file that it was loaded from, with that file's `_stamp`. A changed copy has none.
+    _file: tuple[Path, object] | None = field(default=None, init=False)
 
     @property
     def task(self) -> str:
@@ -137,17 +143,20 @@ class Model(Reviewable):
             for each in self._task.rehearsals(data):
                 self.predict(each, **options)
 
-    def evaluate(self, data: Data) -> Evaluation:
+    def evaluate(self, data: Data, *, training_data: Data | None = None) -> Evaluation:
         """The scores of the network and of its baselines, on labelled data.
 
         Args:
             data: A file, a folder or a DataFrame like the training data, with its targets.
+            training_data: The data that the model was trained on. A model holds no row, so it needs
+                this to tell which rows of other data it has seen. Without, it estimates how many.
 
         Returns:
             An evaluation, which prints as a table. `metrics` has the network's scores by name,
             `baselines` has those of each baseline, and `verdict` compares them in a sentence. Of
             the `rows` scored, it counts those that were `seen` in training, and `unseen` scores the
-            others if enough are left. A forecast's `metrics` are one step ahead, and its
+            others if enough are left. `seen_estimate` counts, roughly, seen rows that it cannot
+            tell from the rest. A forecast's `metrics` are one step ahead, and its
             `horizon_metrics` are over the whole horizon, with their details in `backtest`.
 
         Example:
@@ -159,13 +168,15 @@ class Model(Reviewable):
             (60, 48, 0.5)
         """
         from glassfold.review.scores import evaluate
+        from glassfold.review.seen import find_seen, note_chance_repeats
 
         with self._reading():
             task, examples = self._task, self._task.examples(data)
             answers = all_answers(task, self.net, self._baselines, examples)
-            is_seen = self._origin.has_seen(task, examples, data)
-            found = evaluate(task, answers, examples, is_seen, (self.net, self._baselines))
-        return replace(found, is_imported=bool(self._origin.imported))
+            seen = find_seen(self._origin, task, examples, data, _as_list(training_data))
+            note_chance_repeats(seen.by_chance)
+            found = evaluate(task, answers, examples, seen.rows, (self.net, self._baselines))
+        return replace(found, is_imported=bool(self._origin.imported), seen_estimate=seen.estimate)
 
     def report(
         self,
@@ -177,6 +188,7 @@ class Model(Reviewable):
         within: float | str | None = None,
         protected: Names | None = None,
         no_rows: bool = False,
+        training_data: Data | None = None,
     ) -> Report:
         """Write one HTML file for a reviewer. It opens with its findings, and then checks the data,
         and scores, explains and verifies the model on it.
@@ -190,7 +202,9 @@ class Model(Reviewable):
                 trained for, and any other lets its inputs vary a little.
             within: For a numeric output, the claim that it moves by at most this much.
             protected: Columns whose groups to compare, beside those that training named.
-            no_rows: Whether to leave out every row of `data`, such as the worked examples.
+            no_rows: Whether to leave out every row of `data`, such as the worked examples, and
+                every cell, category or word that fewer than three rows hold.
+            training_data: The data that the model was trained on, as for `evaluate`.
 
         Returns:
             The report's `findings`, worst first: each a dict of `kind`, `columns`, `message` and
@@ -206,13 +220,15 @@ class Model(Reviewable):
         from glassfold.report.page import page  # only this needs Matplotlib
         from glassfold.review.validation.dossier import Asked, Record, Report, dossier
 
-        check_writable(path, [data if isinstance(data, str | os.PathLike) else None])
+        check_ending(path, HTML)
+        check_writable(path, [x for x in (data, training_data) if isinstance(x, str | os.PathLike)])
         variation = Variation.of(vary, radius) or self._trained_for or self._task.usual_variation()
         kept = self._origin, self.evaluation, self.history, self.notes, self._profile()
-        record = Record(self._task, self.net, self._baselines, *kept)
+        record = Record(self._task, self.net, self._baselines, *kept, self._file_checksum())
         with self._reading() as notes:
             near = variation and self._perturbation(variation)
-            found = dossier(record, data, Asked(near, within, names_in(protected), not no_rows))
+            asked = Asked(near, within, names_in(protected), not no_rows, _as_list(training_data))
+            found = dossier(record, data, asked)
         write_atomically(path, page(record, found, notes).encode())
         return Report([own.to_dict() for own in found.findings], found.whole.verdict)
 
@@ -251,7 +267,13 @@ class Model(Reviewable):
             return drift(self._task, self.net, profile, data)
 
     def compare(
-        self, other: Model | PathLike, data: Data, *, within: float | None = None
+        self,
+        other: Model | PathLike,
+        data: Data,
+        *,
+        within: float | None = None,
+        training_data: Data | None = None,
+        other_training_data: Data | None = None,
     ) -> Comparison:
         """This model beside another on the same rows: which is better, and whose answers differ.
 
@@ -260,6 +282,8 @@ class Model(Reviewable):
             data: A file, a folder or a DataFrame that both can read, with its targets.
             within: How far a quantity may move and still count as the same answer. By default it
                 is a tenth of the target's standard deviation.
+            training_data: The data that this model was trained on, as for `evaluate`.
+            other_training_data: The data that the other was trained on, if that is not the same.
 
         Returns:
             A comparison, which prints as a table. `metrics` has the scores of each model.
@@ -275,10 +299,15 @@ class Model(Reviewable):
             >>> same.metric, same.difference, same.interval, same.changed
             ('auc', 0.0, [0.0, 0.0], 0.0)
         """
-        return self._compared(other, data, within, None)
+        return self._compared(other, data, within, None, (training_data, other_training_data))
 
     def _compared(
-        self, other: Model | PathLike, data: Data, within: float | None, paths: list[str] | None
+        self,
+        other: Model | PathLike,
+        data: Data,
+        within: float | None,
+        paths: list[str] | None,
+        training_data: tuple[Data | None, Data | None],
     ) -> Comparison:
         from glassfold.review.validation.comparison import Contender, check_alike, compare
 
@@ -286,9 +315,10 @@ class Model(Reviewable):
             raise GlassfoldError(f"The other is a Model or its file, not {type(other).__name__}.")
         other = other if isinstance(other, Model) else Model.load(other)
         names = paths or ["the first model", "the second model"]
+        mine, theirs = map(_as_list, training_data)
         both = [
-            Contender(n, m._task, m.net, m._origin)
-            for n, m in zip(names, (self, other), strict=True)
+            Contender(names[0], self._task, self.net, self._origin, mine),
+            Contender(names[1], other._task, other.net, other._origin, theirs or mine),
         ]
         check_alike(self._task, other._task)
         with self._reading():
@@ -296,6 +326,21 @@ class Model(Reviewable):
         with other._reading():  # each names the columns of a file with no header in its own way
             again = read if getattr(read, "has_header", False) else other._task.read(data)
             return compare(both, data, [read, again], within)
+
+    def _file_checksum(self) -> str:
+        """Return the SHA-256 of the file that it was loaded from, or else of what `save` writes."""
+        if self._file and self._file[1] and _stamp(self._file[0]) == self._file[1]:
+            return fingerprint(self._file[0])
+        with tempfile.TemporaryDirectory() as folder:
+            self.save(path := Path(folder) / "model.gf")
+            return fingerprint(path)
+
+    def _for_storage(self) -> Model:
+        """Return the model as a file or a pickle holds it: its notes quote no cell. Those of an
+        older file stay as they are."""
+        if self._origin.sketch is None:
+            return replace(self)
+        return replace(self, notes=redact_notes(self.notes, self._origin, self._task.target))
 
     def _profile(self) -> Profile | None:
         from glassfold.review.validation.profile import Profile
@@ -415,6 +460,7 @@ class Model(Reviewable):
         """
         from glassfold.core.outline import outline
         from glassfold.drawing.shapes import as_text
+        from glassfold.model.cleaning import describe_kept
 
         shapes = self._shapes()
         sections = {
@@ -426,6 +472,7 @@ class Model(Reviewable):
             "Trained to be provable when": "\n".join(
                 self._perturbation(None).description if self._trained_for else []
             ),
+            "Kept from the training data": "\n".join(describe_kept(self._task, self._origin)),
             "Imported from": self._origin.imported,
             "Test": repr(self.evaluation),
             "Notes": "\n".join(self.notes),
@@ -435,6 +482,33 @@ class Model(Reviewable):
             for title, body in sections.items()
             if body
         )
+
+    def clean(self, training_data: Data | None = None) -> Model:
+        """A copy of a model from an earlier release, without what gave its training rows away.
+
+        Earlier releases stored a checksum of each row, notes that quote cells, and every category
+        and word. A model that was trained since needs no cleaning, and comes back as it is.
+
+        Args:
+            training_data: The data that it was trained on. Only with this can the categories and
+                words that fewer than three rows hold be found. They are then read as unknown ones.
+
+        Returns:
+            The Model to save and share. Its network is unchanged, so the edges of its bins are
+            still numbers that single rows held. Only training it again removes those.
+
+        Example:
+            >>> import pandas as pd
+            >>> data = pd.DataFrame({"kg": np.arange(60) / 4, "pet": ["cat"] * 30 + ["dog"] * 30})
+            >>> gf.train(data, target="pet", epochs=1).save("pets.gf")
+            >>> gf.Model.load("pets.gf").clean(data).save("shared.gf")
+        """
+        from glassfold.model.cleaning import clean
+
+        with self._reading():
+            task, origin, said = clean(self._task, self._origin, training_data)
+        notes = redact_notes(self.notes, origin, task.target)
+        return replace(self, notes=notes + said, _task=task, _origin=origin)
 
     def save(self, path: PathLike) -> None:
         """Write the model to one file. If that fails, what was at `path` is left as it was.
@@ -455,7 +529,7 @@ class Model(Reviewable):
             "task": to_json(self._task),
             "evaluation": asdict(self.evaluation),
             "history": self.history,
-            "notes": self.notes,
+            "notes": self._for_storage().notes,
             "origin": asdict(self._origin),
             "trained_for": to_json(self._trained_for),
         }
@@ -491,6 +565,15 @@ class Model(Reviewable):
         return f"<Model: {self.task} task, {self._task.target.describe()}>\n{self.evaluation}"
 
 
+def _as_list(data: Data | None) -> list[Data]:
+    return [] if data is None else [data]
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    """Return a file's size and time of change, by which to tell that it is still the same."""
+    return (path.stat().st_size, path.stat().st_mtime_ns) if path.is_file() else None
+
+
 def load_either(path: PathLike) -> Model | Network:
     def interpret(contents: Contents) -> Model | Network:
         net, described = contents.networks[MAIN], contents.model
@@ -503,6 +586,8 @@ def load_either(path: PathLike) -> Model | Network:
         history, notes, origin = described["history"], described["notes"], described["origin"]
         trained_for = from_json(described["trained_for"])
         origin = Origin.from_json(origin)
-        return Model(net, evaluation, history, notes, task, baselines, origin, trained_for)
+        model = Model(net, evaluation, history, notes, task, baselines, origin, trained_for)
+        object.__setattr__(model, "_file", (Path(path).absolute(), _stamp(Path(path))))
+        return model
 
     return model_file.read(path, interpret)

@@ -22,6 +22,7 @@ from glassfold.review.proofs import cell
 from glassfold.review.validation.dossier import Dossier, Record
 from glassfold.review.validation.evidence import percent
 from glassfold.review.validation.provenance import SCORED_APART
+from glassfold.review.validation.rare_names import hide_rare_names
 from glassfold.tasks.outputs import Outcomes
 
 _MOST_CLASSES, _MOST_CONFUSIONS = 10, 12
@@ -31,7 +32,8 @@ _HELPERS = figure, spelt, png, counted, title_of, percent, cell, limits_of
 def page(record: Record, found: Dossier, notes: list[str]) -> str:
     """`notes` say what was done to the report's own data."""
     evaluation, tested = (each.unseen or each for each in (found.whole, record.tested))
-    target, shapes = record.task.target, record.task.shapes(record.net)
+    task = record.task if found.shows_rows else hide_rare_names(record.task, record.profile)
+    target, shapes = task.target, task.shapes(record.net)
     is_classes, said = isinstance(target, Classes), {own.message for own in found.findings}
 
     def shown(notes: list[str]) -> list[str]:
@@ -48,9 +50,12 @@ def page(record: Record, found: Dossier, notes: list[str]) -> str:
             **vars(found),
             **{helper.__name__: helper for helper in _HELPERS},
             record=record,
+            task=task,
+            proxies=_proxies(record, found),
+            majority=is_classes and repr(target.labels[found.majority_class or 0]),
             name=getattr(target, "name", ""),
             positive=repr(target.labels[target.positive_class or 0]) if is_classes else "",
-            domain=found.guarantees and record.task.space(None, None).described(),
+            domain=found.guarantees and task.space(None, None).described(),
             training_notes=shown(record.notes),
             notes=shown([own for own in notes if own not in record.notes]),
             diagram=Markup(draw(record.net).svg.replace(' xmlns="http://www.w3.org/2000/svg"', "")),
@@ -59,7 +64,7 @@ def page(record: Record, found: Dossier, notes: list[str]) -> str:
             scores=_scores(evaluation, found.intervals),
             tested=tested,
             tested_scores=_scores(tested, {}),
-            confusion=_confusion(found.outcomes),
+            confusion=_confusion(found.outcomes, target),
             command=_command(record.origin),
             resamples=RESAMPLES,
             plots=plots,
@@ -81,6 +86,16 @@ def _scores(
     ]
 
 
+def _proxies(record: Record, found: Dossier) -> dict[str, list[str]]:
+    """Return the inputs that stand in for each protected column, in training or in these rows."""
+    here = {groups.column: [p.column for p in groups.proxies] for groups in found.audit.groups}
+    trained = {column: [*dict(pairs)] for column, pairs in record.origin.proxies.items()}
+    return {
+        column: [*dict.fromkeys(trained.get(column, []) + here.get(column, []))]
+        for column in record.task.promises().get("ignores", ())
+    }
+
+
 def _command(origin: Origin) -> str:
     if origin.recipe is None:
         return ""
@@ -92,11 +107,11 @@ def _command(origin: Origin) -> str:
     return shlex.join(["glassfold", *words, "--out", "model.gf"])
 
 
-def _confusion(outcomes: Outcomes) -> dict[str, Any] | None:
+def _confusion(outcomes: Outcomes, target: Classes) -> dict[str, Any] | None:
     """The whole table if it is small, and else the commonest confusions."""
     if outcomes.classes is None:
         return None
-    labels, _, truths, picks = outcomes.classes
+    labels, (*_, truths, picks) = target.labels, outcomes.classes
     counts, known = np.zeros((len(labels), len(labels)), int), truths != UNSEEN
     np.add.at(counts, (truths[known], picks[known]), 1)
     wrong = counts * (1 - np.eye(len(labels), dtype=int))

@@ -52,6 +52,7 @@ class Evaluation:
     horizon_metrics: dict[str, float] | None = None  # of a forecast, over all its steps
     # Those scores' `horizon`, `origins`, `series`, `baselines`, `steps` and `worst_series`.
     backtest: dict[str, Any] | None = None
+    seen_estimate: int = 0  # about how many more rows were seen, which cannot be told from the rest
 
     @staticmethod
     def _of(saved: Mapping[str, Any], task: Task) -> "Evaluation":
@@ -70,6 +71,9 @@ class Evaluation:
     @property
     def verdict(self) -> str:
         """In plain words, whether the network beats its baselines."""
+        if self.seen_estimate:
+            plain = replace(self, seen_estimate=0).verdict
+            return f"{plain} {describe_estimate(self.seen_estimate, self.rows - self.seen)}"
         if not self.baselines:
             return "There are no baselines to compare with, since it was imported without data."
         if self.is_imported:
@@ -184,6 +188,13 @@ class Evaluation:
             scores = {NETWORK: each["metrics"], "± deviation": each["spread"]}
             parts.append(_table(f"mean of {each['folds']} folds", scores, each["baselines"]))
         return "\n\n".join([*parts, self.verdict])
+
+
+def describe_estimate(seen: int, rows: int) -> str:
+    return (
+        f"About {seen:,} of the {counted(rows, 'row')} seem to have been seen in training, which "
+        "would flatter the scores. To set them apart, name the training file with --training-data."
+    )
 
 
 def _table(

@@ -1,30 +1,53 @@
-"""Which data a model learnt from, so that no score passes training rows off as new ones."""
+"""What a model keeps of the data that it learnt from: enough to recognise it, and no row."""
 
 import base64
 import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast, final
 
 import jax
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from glassfold.core.types import atoms
 from glassfold.data.kinds import Data
-from glassfold.data.notes import note
 from glassfold.data.readers.sources import is_path
 from glassfold.data.readers.tables import as_pandas
-from glassfold.errors import counted
 from glassfold.files import STANDARD_INPUT, opened, source_name
 from glassfold.ndarrays import Bools
-from glassfold.tasks.protocol import Examples, Setup, Task
+from glassfold.review.sketch import Checksums, Sketch, pack_bits, unpack_bits
+from glassfold.tasks.protocol import Examples, Task
 
-MOST_CHECKSUMS = 5_000_000  # safetensors limits a file's header to 100 MB
+FEWEST_TO_DIGEST = 8  # rows; a digest of fewer could confirm a guess at them
 _BYTES_AT_ONCE = 2**22
-_OFTEN = 0.02  # a share of rows that repeat by chance
+
+
+@final
+@dataclass(frozen=True)
+class RowSet:
+    """One digest of many rows, in any order. Only someone who has them all can match it."""
+
+    rows: int
+    digest: str
+    learnt: str  # in base 64: in the order of their checksums, whether each row was learnt from
+
+    @staticmethod
+    def of(checksums: Checksums, is_learnt: Bools) -> "RowSet":
+        in_order = is_learnt[np.argsort(checksums, kind="stable")]
+        return RowSet(len(checksums), _digest(checksums), pack_bits(in_order))
+
+    def is_of(self, checksums: Checksums) -> bool:
+        return len(checksums) == self.rows and _digest(checksums) == self.digest
+
+    def learnt_among(self, checksums: Checksums) -> Bools:
+        """Return whether each row of this set was learnt from, in the order given."""
+        return unpack_bits(self.learnt)[np.argsort(np.argsort(checksums, kind="stable"))]
+
+
+def _digest(checksums: Checksums) -> str:
+    return hashlib.sha256(np.sort(checksums).astype("<u8").tobytes()).hexdigest()
 
 
 @final
@@ -33,70 +56,35 @@ class Origin:
     name: str
     fingerprint: str
     rows: dict[str, int]
-    set_aside: list[int | str]  # the keys of the test rows, if they came from this data
+    # The numbers of the test rows, if they came from this data. Older files name pictures here.
+    set_aside: list[int | str]
     columns: list[str]  # of a table, in order: what a later file without a header is taken to have
     had_header: bool
-    checksums: str = ""  # of the training and validation rows, in base 64
+    checksums: str = ""  # in older files only: of each training and validation row, in base 64
     imported: str = ""  # the network's source, if only the baselines learnt from this data
     recipe: dict[str, Any] | None = None  # the `options` that were given, and the `versions`
     profile: dict[str, Any] | None = None  # what a `Profile` of the training rows holds
     # For each protected column, the inputs that predict it, strongest first. A strength is 0 for
     # guessing and 1 for certainty.
     proxies: dict[str, list[tuple[str, float]]] = field(default_factory=dict)
+    row_sets: tuple[RowSet, ...] = ()  # by which its files are recognised, however they are saved
+    sketch: Sketch | None = None  # of the training and validation rows
 
     @staticmethod
     def from_json(saved: dict[str, Any]) -> "Origin":
-        proxies = {name: [*map(tuple, pairs)] for name, pairs in saved.get("proxies", {}).items()}
-        return Origin(**saved | {"proxies": proxies})
-
-    @staticmethod
-    def of(
-        data: Data, setup: Setup, has_own_test: bool, layout: tuple[list[str], bool]
-    ) -> "Origin":
-        parts = {"training": setup.train, "validation": setup.validation, "test": setup.test}
-        rows = {name: len(part.ys) for name, part in parts.items()}
-        set_aside = [] if has_own_test else setup.test.keys.tolist()
-        seen = np.union1d(
-            *(row_checksums(setup.task, part) for part in (setup.train, setup.validation))
+        origin = Origin(**saved)
+        return replace(
+            origin,
+            proxies={name: [*map(tuple, pairs)] for name, pairs in origin.proxies.items()},
+            row_sets=tuple(RowSet(**fields) for fields in saved.get("row_sets", ())),
+            sketch=saved.get("sketch") and Sketch(**saved["sketch"]),
         )
-        checksums = base64.b64encode(seen[:MOST_CHECKSUMS].astype("<u8").tobytes()).decode()
-        return Origin(name_of(data), fingerprint(data), rows, set_aside, *layout, checksums)
 
-    def has_seen(self, task: Task, examples: Examples, data: Data) -> Bools:
-        """For each of the examples from `data`, whether training or validation had the same.
-
-        Where few rows are possible, new ones match by chance. Those that did not would be the odd
-        ones, so to score them apart would wrong the model."""
-
-        def by_keys() -> Bools:
-            return ~np.isin(examples.keys, self.set_aside) & (fingerprint(data) == self.fingerprint)
-
-        if not self.checksums:  # an older model knows only the very file that it learnt from
-            return by_keys()
-        seen = np.frombuffer(base64.b64decode(self.checksums), "<u8")
-        matches = np.isin(row_checksums(task, examples), seen)
-        if (chance := (self.profile or {}).get("chance_of_repeats") or 0) < _OFTEN:
-            return matches
-        others = matches[~(known := by_keys())]
-        if is_beyond_repeating(int(others.sum()), len(others), chance):
-            return matches
-        if others.any() and fingerprint(data) != self.fingerprint:
-            note(
-                f"{counted(others.sum(), 'row')} of {len(others):,} match a training row. Rows of "
-                "this data do that by chance, so they were scored as new ones."
-            )
-        return known
+    def old_checksums(self) -> Checksums:
+        return np.frombuffer(base64.b64decode(self.checksums), "<u8")
 
 
-def is_beyond_repeating(matches: int, rows: int, chance: float) -> bool:
-    """At the 1% level. The `chance` is that of a row's neighbours, and a row is likelier than
-    those to be a common one, so it is doubled."""
-    import scipy
-
-    return matches > 0 and scipy.special.bdtrc(matches - 1, rows, min(1, 2 * chance + 1e-3)) < 0.01
-
-
-def row_checksums(task: Task, examples: Examples) -> NDArray[np.uint64]:
+def row_checksums(task: Task, examples: Examples) -> Checksums:
     """Of the rows as the model reads them, so that it does not matter how a file was saved."""
 
     def checksum(content: bytes) -> int:

@@ -1,9 +1,8 @@
 """The two sides of a translation: sentences as tokens and back, and the split of their pairs."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import final
 
 import numpy as np
@@ -13,20 +12,21 @@ from glassfold.data.kinds import Data
 from glassfold.data.notes import note
 from glassfold.data.readers.pairs import Pair, read_pairs
 from glassfold.data.schema.splits import split
-from glassfold.data.schema.words import Vocabulary
+from glassfold.data.schema.words import Vocabulary, find_tokens
 from glassfold.errors import GlassfoldError, choose, counted
 from glassfold.limits import SENTENCE_TOKENS, check_limit
 
 _WORD = re.compile(r" ?(?:\w+(?:['’-]\w+)*|\S)")
 
 
-def pieces(text: str, unit: str) -> list[str]:
+def pieces(text: str, unit: str, by_cluster: bool = True) -> list[str]:
     """Characters; or words and marks, each with the space before it so that they join up again.
 
     >>> pieces("Geht's, Tom?", "word")
     [" Geht's", ',', ' Tom', '?']
     """
-    return _WORD.findall(" " + text) if choose("kind of token", unit, _IS_WORD) else list(text)
+    is_word = choose("kind of token", unit, _IS_WORD)
+    return find_tokens(_WORD, " " + text, by_cluster) if is_word else list(text)
 
 
 _IS_WORD = {"char": False, "word": True}
@@ -40,18 +40,19 @@ class Language:
     unit: str
     is_source: bool
     vocabulary: Vocabulary
+    by_cluster: bool = False  # whether scripts without spaces, such as Thai, are cut up
 
     @staticmethod
     def of(texts: Iterable[str], unit: str, is_source: bool, most: int) -> "Language":
-        """Among many words, those seen once stay unknown, so that the unknown token is learnt."""
-        blank = Language(unit, is_source, Vocabulary(()))
-        counts = Counter(piece for text in texts for piece in blank.pieces(text))
-        least = 2 if len(counts) > 1000 else 1
-        ranked = sorted((p for p in counts if counts[p] >= least), key=lambda p: (-counts[p], p))
-        return Language(unit, is_source, Vocabulary(tuple(ranked[:most])))
+        blank = Language(unit, is_source, Vocabulary(()), by_cluster=True)
+        return replace(blank, vocabulary=Vocabulary.of(map(blank.pieces, texts), most))
+
+    def shown(self, text: str) -> list[str]:
+        """Return the tokens of a text as it spells them."""
+        return self.bare(pieces(text, self.unit, self.by_cluster))
 
     def pieces(self, text: str) -> list[str]:
-        cut = pieces(text, self.unit)
+        cut = pieces(text, self.unit, self.by_cluster)
         check_limit(f"The sentence that begins {text[:40]!r}", len(cut), SENTENCE_TOKENS, "tokens")
         if self.is_source and self.unit == "word":
             return [piece.strip().casefold().replace("’", "'") for piece in cut]
@@ -71,7 +72,7 @@ def split_pairs(
 ) -> list[list[Pair]]:
     """Training, validation and test pairs. Sources with the same tokens stay on one side."""
     pairs, name = read_pairs(data)
-    cut = Language(unit, True, Vocabulary(())).pieces
+    cut = Language(unit, True, Vocabulary(()), by_cluster=True).pieces
     given = {1: validation, 2: test}
     own = {part: read_pairs(file)[0] for part, file in given.items() if file is not None}
     held_out = {tuple(cut(pair.source)) for part in own.values() for pair in part}

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import final
 import numpy as np
 from numpy.typing import NDArray
 
+from glassfold.data.anonymity import FEWEST_HOLDERS
 from glassfold.data.readers.cells import normal
 
 MOST_WORDS = 50_000
@@ -21,13 +23,45 @@ VOWEL_SIGNS = "\u0300-\u036f\u0900-\u0dff\u0e30-\u0e4e"  # which \w leaves out
 _WORD = re.compile(rf"[{UNSPACED}]|n't|'\w+|(?:(?!n't\b|[{UNSPACED}])[\w{VOWEL_SIGNS}])+|\S")
 
 
-def words_of(text: str) -> list[str]:
+# Thai, Lao, Tibetan, Myanmar, Khmer, the Tai scripts, Balinese, Javanese, Yi, and the rarer Chinese
+# characters. These have no spaces between words either.
+_OTHER_UNSPACED = (
+    "\u0e01-\u0fff\u1000-\u109f\u1780-\u17ff\u1950-\u19df\u1a00-\u1aaf\u1b00-\u1b7f\u3100-\u312f"
+    "\ua000-\ua48f\ua980-\ua9ff\uaa60-\uaadf\uf900-\ufaff\U00020000-\U0003ffff"
+)
+_VOWELS_BEFORE, _VOWELS_AFTER = "\u0e40-\u0e44\u0ec0-\u0ec4", "\u0e30\u0e32\u0e33\u0eb0\u0eb2\u0eb3"
+_STACKERS = "\u1039\u17d2\u1a60"  # which put the next consonant under the last
+
+
+@functools.cache
+def _cluster() -> re.Pattern[str]:
+    """Return the pattern of a letter of an unspaced script, with its vowels and marks."""
+    letter = f"[{UNSPACED}{_OTHER_UNSPACED}]"
+    candidates = map(chr, itertools.chain(range(0x0E00, 0x1B80), range(0xA980, 0xAAE0)))
+    marks = "".join(c for c in candidates if unicodedata.category(c).startswith("M"))
+    return re.compile(
+        f"( ?[{_VOWELS_BEFORE}]?{letter}(?:[{_STACKERS}]{letter}|[{marks}{_VOWELS_AFTER}])*)"
+    )
+
+
+def find_tokens(word: re.Pattern[str], text: str, by_cluster: bool) -> list[str]:
+    """Cut a text into words. With `by_cluster`, a script that has no spaces between its words is
+    cut into letters with their vowels and marks, each with any space that stands before it."""
+    if not by_cluster or text.isascii():
+        return word.findall(text)
+    parts = enumerate(_cluster().split(text))
+    return [token for i, part in parts for token in ([part] if i % 2 else word.findall(part))]
+
+
+def words_of(text: str, by_cluster: bool = True) -> list[str]:
     """
     >>> words_of("It isn’t BAD, it's 'fine'")
     ['it', 'is', "n't", 'bad', ',', 'it', "'s", "'", 'fine', "'"]
+    >>> words_of("ไม่ดีเลย ok")
+    ['ไม่', 'ดี', 'เล', 'ย', 'ok']
     """
     spaced = re.sub(r"(?<!\w)'(?!(?:s|re|ve|ll|d|m)\b)", "' ", normal(text))
-    return _WORD.findall(spaced)
+    return [token.lstrip(" ") for token in find_tokens(_WORD, spaced, by_cluster)]
 
 
 def with_stems_and_pairs(words: list[str]) -> list[str]:
@@ -50,11 +84,12 @@ class Vocabulary:
     words: tuple[str, ...]
 
     @staticmethod
-    def of(texts: Iterable[Iterable[str]]) -> "Vocabulary":
-        """The commonest words. A pair of words must occur twice."""
-        counts = Counter(word for words in texts for word in words)
-        kept = (word for word in counts if counts[word] > 1 or " " not in word)
-        return Vocabulary(tuple(sorted(kept, key=lambda w: (-counts[w], w))[:MOST_WORDS]))
+    def of(texts: Iterable[Iterable[str]], most: int = MOST_WORDS) -> "Vocabulary":
+        """The commonest of the words that at least three texts hold. A rarer one may be a name or
+        a card number, however often its own text repeats it."""
+        counts = Counter(word for words in texts for word in set(words))
+        kept = (word for word in counts if counts[word] >= FEWEST_HOLDERS)
+        return Vocabulary(tuple(sorted(kept, key=lambda word: (-counts[word], word))[:most]))
 
     @property
     def size(self) -> int:

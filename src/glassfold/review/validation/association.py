@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import scipy
 
 from glassfold.ndarrays import Floats, Ints
 from glassfold.review.validation.evidence import p_of, percent
@@ -13,6 +14,7 @@ from glassfold.tasks.traits import Trait
 
 MOST_ROWS = 20_000
 _FOLDS, _MOST_BINS, _MOST_LEVELS, _FEWEST_ROWS = 5, 64, 1000, 30
+_RANK_LEVELS = 32  # into which the test of significance cuts a number
 
 
 class Association(NamedTuple):
@@ -44,7 +46,6 @@ def associations(traits: list[Trait], target: Trait) -> list[Association]:
         ys = pd.Series(target.values).rank(pct=True).to_numpy()
     classes = int(ys.max()) + 1 if target.kind == "category" else 0
     found = (_association(trait.at(rows), ys, classes) for trait in traits)
-    found = (own._replace(p=float(own.p)) for own in found)
     return sorted(found, key=lambda own: -own.strength)
 
 
@@ -58,17 +59,53 @@ def _association(trait: Trait, ys: np.ndarray, classes: int) -> Association:
     count = len(ys)
     cuts = trait.cuts(min(_MOST_BINS, max(classes, math.isqrt(count))))
     bins, folds = _commonest(trait.binned(cuts)), np.arange(count) % _FOLDS
+    p = _p_of_no_association(bins, folds, ys, classes)
     if classes > 2:
-        strength = _of_classes(bins, folds, ys, classes)
-        return Association(trait.name, strength, p_of(math.sqrt(max(strength, 0) * count)), False)
+        return Association(trait.name, _of_classes(bins, folds, ys, classes), p, False)
     guesses = _means_elsewhere(bins, folds, ys.astype(float))
     if not classes:
         strength = float(1 - np.mean((ys - guesses) ** 2) / np.var(ys))
-        return Association(trait.name, strength, p_of(math.sqrt(max(strength, 0) * count)), False)
-    rare = int(ys.sum())
-    pairs, auc = rare * (count - rare), area_under_roc(ys == 1, guesses, np.ones(count))
-    p = p_of((auc - 0.5) / math.sqrt((count + 1) / (12 * pairs)))  # Mann and Whitney
+        return Association(trait.name, strength, p, False)
+    auc = area_under_roc(ys == 1, guesses, np.ones(count))
     return Association(trait.name, 2 * auc - 1, p, True)
+
+
+def _p_of_no_association(bins: Ints, folds: Ints, ys: np.ndarray, classes: int) -> float:
+    """Test whether earlier folds predict each later one (Dawid's prequential principle, 1984).
+
+    In cross-validation each fold also predicts those that predict it, so every coincidence counts
+    twice. Here a fold's targets are new to its predictions. Their agreement is set against all the
+    ways to shuffle those targets, by its first three moments (Hoeffding, 1951)."""
+    levels = ys.astype(int) if classes else (ys * _RANK_LEVELS).astype(int)
+    earlier = np.zeros((bins.max() + 1, levels.max() + 1))
+    agreement = variance = third_moment = 0.0
+    for fold in range(_FOLDS):
+        counts, rows = np.zeros_like(earlier), np.count_nonzero(folds == fold)
+        np.add.at(counts, (bins[folds == fold], levels[folds == fold]), 1)
+        if fold:
+            by_bin, by_level = counts.sum(axis=1), counts.sum(axis=0)
+            scores = _scores(earlier, is_ranked=not classes)
+            scores -= by_bin @ scores / rows
+            scores -= (scores @ by_level / rows)[:, None]
+            agreement += np.sum(counts * scores)
+            variance += by_bin @ scores**2 @ by_level / (rows - 1)
+            third_moment += by_bin @ scores**3 @ by_level * rows / ((rows - 1) * (rows - 2))
+        earlier += counts
+    if variance < 1e-12:
+        return 1.0
+    z, skewness = agreement / math.sqrt(variance), third_moment / variance**1.5
+    if skewness < 0.01:
+        return float(p_of(z))
+    shape = 4 / skewness**2  # of the gamma distribution that has these moments
+    return float(scipy.special.gammaincc(shape, max(shape + z * math.sqrt(shape), 0)))
+
+
+def _scores(counts: Floats, is_ranked: bool) -> Floats:
+    """Return bins × levels: how much these counts lead one to expect each level in each bin."""
+    usual = counts.sum(axis=0) / counts.sum()
+    shares = (counts + usual[None]) / (counts.sum(axis=1, keepdims=True) + 1)
+    ranks = np.arange(counts.shape[1])
+    return np.outer(shares @ ranks, ranks) if is_ranked else shares
 
 
 def _elsewhere(bins: Ints, folds: Ints, values: Floats) -> Floats:

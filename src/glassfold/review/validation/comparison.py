@@ -16,9 +16,10 @@ from glassfold.drawing.markup import figure
 from glassfold.errors import GlassfoldError, aligned, counted
 from glassfold.ndarrays import Bools, Ints
 from glassfold.review.bootstrap import middle_95, resampled
-from glassfold.review.evaluation import RATES, spelt, title_of
+from glassfold.review.evaluation import RATES, describe_estimate, spelt, title_of
 from glassfold.review.origin import Origin
 from glassfold.review.scores import FEWEST_ROWS
+from glassfold.review.seen import find_seen, note_chance_repeats
 from glassfold.review.validation.evidence import percent
 from glassfold.review.validation.slices import slices
 from glassfold.tasks.outputs import Outcomes
@@ -35,6 +36,7 @@ class Contender(NamedTuple):
     task: Task
     net: Network
     origin: Origin
+    training_data: list[Data]
 
 
 @final
@@ -55,6 +57,7 @@ class Comparison:
     seen: int = 0  # how many of the rows either model saw in training
     unseen: "Comparison | None" = None  # without those, if enough are left
     _imported: tuple[str, ...] = ()
+    seen_estimate: int = 0  # about how many more were seen, which cannot be told from the rest
 
     @property
     def metric(self) -> str:
@@ -72,6 +75,9 @@ class Comparison:
     @property
     def verdict(self) -> str:
         """In plain words, which model is better on the main metric."""
+        if self.seen_estimate:
+            plain = replace(self, seen_estimate=0).verdict
+            return f"{plain} {describe_estimate(self.seen_estimate, self.rows - self.seen)}"
         if self._imported:
             who = " and ".join(self._imported) + (" were" if self._imported[1:] else " was")
             plain = replace(self, _imported=()).verdict
@@ -166,7 +172,7 @@ def compare(
         )
     if isinstance(first.target, Quantity):
         within = _USUAL_SHARE * first.target.scale if within is None else amount("within", within)
-    each = [own.task.examples(read) for own, read in zip(both, reads, strict=True)]
+    whole = each = [own.task.examples(read) for own, read in zip(both, reads, strict=True)]
     _, *places = np.intersect1d(each[0].keys, each[1].keys, return_indices=True)
     order = np.argsort(places[0])
     if (lone := max(len(own.keys) for own in each) - len(order)) and not len(order):
@@ -183,13 +189,13 @@ def compare(
         _Scored(own.task, replace(rows, weights=weights), own.task.answers(own.net, rows))
         for own, rows in zip(both, each, strict=True)
     ]
-    is_seen = np.any(
-        [
-            own.origin.has_seen(s.task, s.examples, data)
-            for own, s in zip(both, scored, strict=True)
-        ],
-        axis=0,
-    )
+    seen = [
+        find_seen(model.origin, model.task, rows, data, model.training_data).at(kept[order])
+        for model, rows, kept in zip(both, whole, places, strict=True)
+    ]
+    is_seen = seen[0].rows | seen[1].rows
+    note_chance_repeats((seen[0].by_chance | seen[1].by_chance) & ~is_seen)
+    estimate = min(max(seen[0].estimate, seen[1].estimate), int(np.sum(~is_seen)))
     traits = {
         trait.name: trait
         for (task, rows, _), read in zip(scored, reads, strict=True)
@@ -201,7 +207,9 @@ def compare(
         first.ids(each[0], reads[0]) | second.ids(each[1], reads[1]),
     )
     found = replace(
-        _compared(names, scored, [*traits.values()], within, ids), seen=int(is_seen.sum())
+        _compared(names, scored, [*traits.values()], within, ids),
+        seen=int(is_seen.sum()),
+        seen_estimate=estimate,
     )
     found = replace(found, _imported=tuple(own.name for own in both if own.origin.imported))
     if not found.seen or len(new := np.flatnonzero(~is_seen)) < FEWEST_ROWS:

@@ -16,7 +16,7 @@ from glassfold.errors import GlassfoldError
 from glassfold.ndarrays import Ints
 from glassfold.progress import long_work
 from glassfold.review.bootstrap import middle_95, resampled
-from glassfold.review.evaluation import NETWORK, Evaluation, all_answers
+from glassfold.review.evaluation import NETWORK, Evaluation, all_answers, describe_estimate
 from glassfold.review.explainer import Explainer
 from glassfold.review.guarantees.claims import Claims, guarantees
 from glassfold.review.guarantees.guarantee import Guarantee
@@ -26,16 +26,20 @@ from glassfold.review.proofs import Proofs
 from glassfold.review.proving import prove_rows
 from glassfold.review.reasons import Reasons
 from glassfold.review.scores import FEWEST_ROWS, answers_at, evaluate
+from glassfold.review.seen import find_seen, find_test_rows, note_chance_repeats
 from glassfold.review.validation import standing
 from glassfold.review.validation.audit import Audit, DataChecks
 from glassfold.review.validation.effects import Effects, effects
 from glassfold.review.validation.evidence import Finding, worst_first
+from glassfold.review.validation.groups import stored_proxy_findings
+from glassfold.review.validation.histograms import without_rare_values
 from glassfold.review.validation.leakage import overlap
 from glassfold.review.validation.profile import Profile, target_trait
 from glassfold.review.validation.provenance import SCORED_APART, checksum_of_weights, versions
+from glassfold.review.validation.rare_names import hide_rare_names
 from glassfold.review.validation.worked import Worked, worked
-from glassfold.tasks.outputs import Outcomes
-from glassfold.tasks.protocol import Examples, Task
+from glassfold.tasks.outputs import Outcomes, decisions
+from glassfold.tasks.protocol import Task
 from glassfold.tasks.variation import Perturbation
 from glassfold.verification.bounds import check_boundable
 from glassfold.verification.clock import Clock
@@ -55,6 +59,7 @@ class Record(NamedTuple):
     history: list[dict[str, float]]
     notes: list[str]
     profile: Profile | None
+    file_checksum: str
 
 
 class Asked(NamedTuple):
@@ -62,6 +67,7 @@ class Asked(NamedTuple):
     within: float | str | None
     protected: Sequence[str]
     shows_rows: bool
+    training_data: Sequence[Data]
 
 
 @final
@@ -72,12 +78,14 @@ class Dossier:
     checksums: dict[str, str]  # of the "data" and of the "weights"
     versions: dict[str, str]
     is_test: bool  # whether the rows are those that training set aside
+    is_overlap_exact: bool  # whether each row was compared with the training rows
     shows_rows: bool
     is_weighted: bool
     whole: Evaluation
     intervals: dict[tuple[str, str], tuple[float, float]]  # by model and metric, on unseen rows
     keys: list[Any]  # of those rows
     outcomes: Outcomes
+    majority_class: int | None  # what the majority baseline always answers
     data_checks: DataChecks
     audit: Audit
     overall: Reasons
@@ -121,15 +129,20 @@ def _dossier(
     task, net, baselines, origin, *_ = record
     begin("checking the data")
     checksum, source = fingerprint(data), name_of(data)
-    examples, is_test = _test_rows(task.examples(read), checksum, origin)
+    examples = task.examples(read)
+    seen = find_seen(origin, task, examples, data, asked.training_data)
+    note_chance_repeats(seen.by_chance)
+    is_seen, set_aside = seen.rows, np.flatnonzero(find_test_rows(origin, task, examples, data))
+    if is_test := bool(len(set_aside)):
+        warn(f"This is the training data, so the report keeps to its {len(set_aside):,} test rows.")
+        examples, is_seen = examples.at(set_aside), is_seen[set_aside]
     traits, protected = task.traits(examples, read), task.protected(examples, read, asked.protected)
     data_checks = DataChecks.of(task, record.profile, traits, target_trait(task, examples))
 
     begin("scoring the rows")
     answers = all_answers(task, net, baselines, examples)
-    is_seen = origin.has_seen(task, examples, data)
     whole = evaluate(task, answers, examples, is_seen, (net, baselines))
-    whole = replace(whole, is_imported=bool(origin.imported))
+    whole = replace(whole, is_imported=bool(origin.imported), seen_estimate=seen.estimate)
     if whole.seen:
         sequel = "keeps to the others" if whole.unseen else "may flatter it"
         warn(
@@ -146,7 +159,10 @@ def _dossier(
             f"Figures of under {FEWEST_ROWS} rows would give those rows away, so a report without "
             "rows needs more."
         )
-    audit = Audit.of(task, outcomes, traits, protected, examples.weights)
+    shown = task if asked.shows_rows else hide_rare_names(task, record.profile)
+    if not asked.shows_rows:
+        traits, protected = ([*map(without_rare_values, each)] for each in (traits, protected))
+    audit = Audit.of(shown, outcomes, traits, protected, examples.weights)
 
     begin("explaining the rows")
     model, (one_step, its_net) = Judged(task, net, origin.columns), task.at_step(net, 1)
@@ -160,7 +176,7 @@ def _dossier(
     )
     begin("tracing each input's effect")
     main = [own["feature"] for own in overall.scores]
-    traced = effects(task, net, examples, traits, main) if task.is_tabular else None
+    traced = effects(shown, net, examples, traits, main) if task.is_tabular else None
     begin("working through examples")
     cases = worked(model, read, explainer, positions, outcomes) if asked.shows_rows else {}
     begin("proving")
@@ -171,18 +187,21 @@ def _dossier(
     findings += standing.guarantee_findings(promised)
     findings += standing.baseline_findings(whole.unseen or whole, draws)
     findings += audit.findings(name) + standing.explanation_findings(checks)
+    findings += stored_proxy_findings(origin.proxies, findings)
     return Dossier(
         worst_first(findings),
         source,
         {"data": checksum, "weights": checksum_of_weights(net)},
         versions(),
         is_test,
+        seen.is_exact,
         asked.shows_rows,
         examples.weights is not None,
         whole,
         {at: middle_95(each) for at, each in draws.items() if not is_tiny},
         examples.keys.tolist(),
         outcomes,
+        int(decisions(task.target, answers["majority"])[0]) if "majority" in answers else None,
         data_checks,
         audit,
         overall,
@@ -195,17 +214,11 @@ def _dossier(
     )
 
 
-def _test_rows(examples: Examples, checksum: str, origin: Origin) -> tuple[Examples, bool]:
-    """Of the very file that the model learnt from, those set aside; and whether it is that file."""
-    set_aside = np.flatnonzero(np.isin(examples.keys, origin.set_aside))
-    if not len(set_aside) or checksum != origin.fingerprint:
-        return examples, False
-    warn(f"This is the training data, so the report keeps to its {len(set_aside):,} test rows.")
-    return examples.at(set_aside), True
-
-
 def _overlaps(record: Record, whole: Evaluation, is_test: bool, source: str) -> list[Finding]:
     """Among the report's rows; or else among those that training was tested on."""
+    if whole.seen_estimate:
+        said = describe_estimate(whole.seen_estimate, whole.rows - whole.seen)
+        return [Finding("overlap", [], said, "high")]
     chance, tested = record.profile.chance_of_repeats if record.profile else None, record.tested
     sequel = (
         "The scores here leave them out."

@@ -201,6 +201,25 @@ def group_findings(own: Groups) -> list[Finding]:
             f"{'since' if own.is_read else 'but'} {names[0]!r} alone predicts it with "
             f"{strong[0].in_words}."
         )
-        severity: Severity = "high" if strong[0].strength >= _NEAR_COPY else "medium"
-        found.append(Finding("proxy", [own.column, *names], said, severity))
+        found.append(Finding("proxy", [own.column, *names], said, _severity(strong[0].strength)))
     return found
+
+
+def stored_proxy_findings(
+    proxies: dict[str, list[tuple[str, float]]], findings: list[Finding]
+) -> list[Finding]:
+    """Return findings for the proxies that training found, where the report's rows showed none."""
+    shown, found = {finding.columns[0] for finding in findings if finding.kind == "proxy"}, []
+    for column, pairs in proxies.items():
+        names = [name for name, strength in pairs if strength >= _STRONG_PROXY]
+        if names and column not in shown:
+            said = (
+                f"{in_prose(map(repr, names))} can stand in for {column!r}. The model never reads "
+                f"it, but in the training rows {names[0]!r} alone predicted it."
+            )
+            found.append(Finding("proxy", [column, *names], said, _severity(pairs[0][1])))
+    return found
+
+
+def _severity(strength: float) -> Severity:
+    return "high" if strength >= _NEAR_COPY else "medium"

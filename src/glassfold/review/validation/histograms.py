@@ -2,17 +2,17 @@
 
 import math
 import zlib
-from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, final
 
 import numpy as np
 import scipy
 
+from glassfold.data.anonymity import FEWEST_HOLDERS, microaggregate
 from glassfold.drawing.markup import figure
 from glassfold.ndarrays import Floats, Ints
 from glassfold.review.validation.evidence import is_beyond_chance, percent, worth
-from glassfold.tasks.traits import MISSING, Kind, Trait
+from glassfold.tasks.traits import MISSING, OTHER, Kind, Trait
 
 LEAST_PSI, LARGE_PSI = 0.1, 0.25  # the usual marks of credit scoring
 _BINS, _QUANTILES, _LEAST_SHARE, _POOLS = 10, 100, 0.02, 8
@@ -31,8 +31,9 @@ class Shift(NamedTuple):
 @final
 @dataclass(frozen=True)
 class Histogram:
-    """Each common category has a bin. The rest are dealt by their names into a few more, so that a
-    column of thousands can still be seen to shift."""
+    """Each common category has a bin. Less common ones are dealt by their names into a few more,
+    so that a column of thousands can still be seen to shift. A last bin is for the rare and the
+    new. No value that fewer than three rows hold is kept."""
 
     name: str
     kind: Kind
@@ -40,37 +41,80 @@ class Histogram:
     counts: list[int]
     quantiles: list[Any]  # values that are as common as each other, in order; None for missing
     worth: float = 1.0  # of each row, in independent ones
+    pooled: list[str] | None = None  # the less common categories; an older file has no last bin
+    borderline: int = 0  # the rows whose category would be rare without them
 
     @staticmethod
     def of(trait: Trait, is_series: bool = False) -> "Histogram":
+        blurred = without_rare_values(trait)
         middles = ((np.arange(_QUANTILES) + 0.5) / _QUANTILES * len(trait.values)).astype(int)
-        some = trait.values[_order(trait)[middles]]
-        quantiles: list[Any]
-        if trait.kind == "category":
-            counts = Counter(trait.values.tolist())
-            common = (x for x, count in counts.items() if count >= _LEAST_SHARE * len(trait.values))
-            cuts, quantiles = sorted(map(trait.spelt, common)), [*map(trait.spelt, some)]
-        else:
-            cuts = _cuts(trait).tolist()
+        some = blurred.values[_order(blurred)[middles]]
+        bare = Histogram(trait.name, trait.kind, [], [], [], worth(trait.values, is_series))
+        if trait.kind != "category":
             quantiles = [None if math.isnan(value) else value for value in some.tolist()]
-        bare = Histogram(trait.name, trait.kind, cuts, [], [])
-        counted = bare._counted(trait).tolist()
-        return Histogram(
-            trait.name, trait.kind, cuts, counted, quantiles, worth(trait.values, is_series)
+            bare = replace(bare, cuts=_cuts(blurred).tolist(), quantiles=quantiles)
+            return replace(bare, counts=bare._counted(trait).tolist())
+        codes = trait.values.astype(int)
+        counts = np.bincount(codes)
+        is_named, is_common = counts >= FEWEST_HOLDERS, counts >= _LEAST_SHARE * len(codes)
+        cuts, pooled = (
+            sorted(trait.labels[code] for code in np.flatnonzero(is_named & which))
+            for which in (is_common, ~is_common)
         )
+        bare = replace(bare, cuts=cuts, pooled=pooled, quantiles=[*map(blurred.spelt, some)])
+        borderline = int(np.sum(counts[codes] == FEWEST_HOLDERS))
+        return replace(bare, counts=bare._counted(trait).tolist(), borderline=borderline)
+
+    @property
+    def common_categories(self) -> set[str]:
+        """Those that are known to be held by at least three training rows."""
+        if self.pooled is not None:
+            return {*self.cuts, *self.pooled}
+        counts = zip(self.cuts, self.counts, strict=False)
+        return {label for label, count in counts if count >= FEWEST_HOLDERS}
 
     def _counted(self, trait: Trait) -> Ints:
         if self.kind != "category":
-            return np.bincount(trait.binned(np.array(self.cuts)), minlength=len(self.cuts) + 2)
-        own = {label: place for place, label in enumerate(self.cuts)}
-        pools = (zlib.crc32(label.encode(errors="replace")) % _POOLS for label in trait.labels)
-        bins = np.array(
-            [own.get(x, len(own) + pool) for x, pool in zip(trait.labels, pools, strict=True)]
-        )
-        return np.bincount(bins[trait.values.astype(int)], minlength=len(own) + _POOLS)
+            return np.bincount(trait.binned(self._edges()), minlength=len(self.cuts) + 2)
+        last = len(self.cuts) + _POOLS
+        pooled = trait.labels if self.pooled is None else self.pooled
+        places = {
+            label: len(self.cuts) + zlib.crc32(label.encode(errors="replace")) % _POOLS
+            for label in pooled
+        }
+        places |= {label: place for place, label in enumerate(self.cuts)}
+        bins = np.array([places.get(label, last) for label in trait.labels])
+        bins = bins[trait.values.astype(int)]
+        # An older file does not say how often to expect a new value, but it is not in most rows.
+        if self.pooled is None and trait.is_outside is not None and trait.is_outside.mean() > 0.5:
+            bins[trait.is_outside] = last
+        return np.bincount(bins, minlength=last + 1)
+
+    def _edges(self) -> Floats:
+        """Return the cuts, each a thousandth of the way to the next known value. A cut is often a
+        value that many rows have, and a rounding error must not take those into the next bin."""
+        cuts = np.array(self.cuts, float)
+        if self.kind == "date" or not len(cuts):
+            return cuts
+        known = np.union1d(cuts, [value for value in self.quantiles if value is not None])
+        noise = 1e-12 * np.maximum(np.abs(cuts), np.median(np.abs(known)))
+        following = np.append(known, np.nan)[known.searchsorted(cuts + noise, "right")]
+        slack = np.where(np.isnan(following), 1e3 * noise, 1e-3 * (following - cuts))
+        return np.maximum.accumulate(cuts + slack)
+
+    def _expected(self, now: Ints) -> Floats:
+        """Return the training counts, with as many borderline rows in the last bin as brings that
+        nearest to its share `now`. Fresh rows fall there as often as the training rows would if
+        each were left out of the count (Good, 1953), and the training rows themselves less."""
+        counts = np.pad(np.array(self.counts, float), (0, len(now) - len(self.counts)))
+        moved = np.clip(counts.sum() * now[-1] / now.sum() - counts[-1], 0, self.borderline)
+        if moved:
+            counts = np.append(counts[:-1] * (1 - moved / counts[:-1].sum()), counts[-1] + moved)
+        return counts.round()
 
     def shift(self, trait: Trait, is_series: bool = False) -> Shift:
-        counts = np.array([self.counts, self._counted(trait)])
+        now = self._counted(trait)
+        counts = np.array([self._expected(now), now])
         used = counts[:, counts.any(axis=0)]
         smoothed = np.where(
             used > 0, used, 0.5 * used.sum(axis=1, keepdims=True) / used.sum(axis=1).min()
@@ -84,7 +128,8 @@ class Histogram:
         """The set of values whose share changed most."""
         if self.kind == "category":
             sets = [(f"{label!r}", [i]) for i, label in enumerate(self.cuts)]
-            sets.append(("rare or new values", [*range(len(self.cuts), len(before))]))
+            sets.append(("rare or new values", [len(before) - 1]))
+            sets.append(("less common values", [*range(len(self.cuts), len(before))]))
         else:
             above, ends = (
                 "dates after" if self.kind == "date" else "values above",
@@ -113,6 +158,16 @@ class Histogram:
         if self.kind == "category":
             return Trait(self.name, places.astype(float), self.kind, tuple(self.quantiles))
         return Trait(self.name, np.array(self.quantiles, float)[places], self.kind)
+
+
+def without_rare_values(trait: Trait) -> Trait:
+    """Return the trait with its rare numbers microaggregated, or its rare categories as one."""
+    if trait.kind != "category":
+        return replace(trait, values=microaggregate(trait.values))
+    codes = trait.values.astype(int)
+    is_rare = np.bincount(codes)[codes] < FEWEST_HOLDERS
+    labels = trait.labels if OTHER in trait.labels else (*trait.labels, OTHER)
+    return replace(trait, values=np.where(is_rare, labels.index(OTHER), codes) * 1.0, labels=labels)
 
 
 def _cuts(trait: Trait) -> Floats:

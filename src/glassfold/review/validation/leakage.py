@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 
-from glassfold.review.origin import is_beyond_repeating
+from glassfold.review.seen import is_beyond_repeating
 from glassfold.review.validation.association import Association
 from glassfold.review.validation.evidence import Finding, is_beyond_chance, percent
 from glassfold.tasks.traits import Trait

@@ -13,9 +13,20 @@ import numpy as np
 from glassfold.core.term import Network
 from glassfold.data.conventions import conventions
 from glassfold.data.kinds import Data
-from glassfold.data.notes import note
+from glassfold.data.notes import note, warn
+from glassfold.data.schema.targets import Classes
+from glassfold.errors import counted
 from glassfold.ndarrays import Bools
-from glassfold.review.origin import Origin, fingerprint, name_of
+from glassfold.review.origin import (
+    FEWEST_TO_DIGEST,
+    Origin,
+    RowSet,
+    fingerprint,
+    name_of,
+    row_checksums,
+)
+from glassfold.review.seen import read_again, seen_beyond_chance
+from glassfold.review.sketch import Checksums, Sketch
 from glassfold.review.validation.association import MOST_ROWS
 from glassfold.review.validation.groups import find_proxies
 from glassfold.review.validation.leakage import leakage, overlap
@@ -32,29 +43,77 @@ class Provenance(NamedTuple):
     origin: Origin
     profile: Profile
     is_seen: Bools  # of each test row
+    series: Data | None  # the data, if the task is a forecast
 
     @staticmethod
     def of(
         options: Options, read: Data, setup: Setup, layout: tuple[list[str], bool]
     ) -> "Provenance":
-        origin = Origin.of(options.data, setup, options.test is not None, layout)
-        profile, tested = (
-            Profile.of(setup, read),
-            options.data if options.test is None else options.test,
+        task, profile = setup.task, Profile.of(setup, read)
+        parts = {"training": setup.train, "validation": setup.validation, "test": setup.test}
+        train, validation, test = (row_checksums(task, part) for part in parts.values())
+        learnt = np.append(train, validation)
+        is_seen = seen_beyond_chance(
+            np.isin(test, learnt), np.zeros(len(test), bool), profile.chance_of_repeats or 0
         )
-        is_seen = replace(origin, profile=profile.to_json()).has_seen(
-            setup.task, setup.test, tested
+        # A picture's key is the name of its file, which may be a person's.
+        has_numbers = options.test is None and setup.test.keys.dtype.kind in "iu"
+        origin = Origin(
+            name_of(options.data),
+            fingerprint(options.data),
+            {name: len(part.ys) for name, part in parts.items()},
+            setup.test.keys.tolist() if has_numbers else [],
+            *layout,
+            recipe=_recipe(options, {"validation": len(validation), "test": len(test)}),
+            proxies=_proxies(setup, read),
+            row_sets=_row_sets(options, setup, (train, validation, test), is_seen),
+            sketch=Sketch.of(learnt),
         )
         found = [leakage(leak, setup.task.target.name) for leak in profile.leaks]
         counts = int(is_seen.sum()), len(is_seen), profile.chance_of_repeats
         for finding in found + overlap(*counts, "test rows", SCORED_APART):
             note(finding.message)
-        origin = replace(origin, recipe=_recipe(options), proxies=_proxies(setup, read))
-        return Provenance(origin, profile, is_seen)
+        _warn_of_rare_classes(profile, task.target)
+        return Provenance(origin, profile, is_seen, read if task.steps_ahead else None)
 
     def of_network(self, task: Task, net: Network, setup: Setup) -> Origin:
-        return replace(
-            self.origin, profile=self.profile.with_predictions(task, net, setup).to_json()
+        profile = self.profile.with_predictions(task, net, setup)
+        origin = replace(self.origin, profile=profile.to_json())
+        if self.series is None:
+            return origin
+        # Which steps of a series can be scored depends on the window that training chose.
+        scored = row_checksums(task, read_again(task, self.series))
+        learnt = [row_checksums(setup.task, part) for part in (setup.train, setup.validation)]
+        whole = RowSet.of(scored, np.isin(scored, np.concatenate(learnt)))
+        return replace(origin, row_sets=(whole, *origin.row_sets[1:]))
+
+
+def _row_sets(
+    options: Options, setup: Setup, parts: tuple[Checksums, Checksums, Checksums], is_seen: Bools
+) -> tuple[RowSet, ...]:
+    """Return a digest for each file that the model was made with. The test rows and the others
+    also get one each, since a folder of pictures may keep them apart."""
+    checksums, sizes = np.concatenate(parts), [*map(len, parts)]
+    keys = np.concatenate([part.keys for part in (setup.train, setup.validation, setup.test)])
+    part = np.repeat(["train", "validation", "test"], sizes)
+    is_learnt = np.append(np.ones(sizes[0] + sizes[1], bool), is_seen)
+    apart = [name for name in ("validation", "test") if getattr(options, name) is not None]
+    in_data = ~np.isin(part, apart)
+    # In the order of the file, so that of two equal rows the right one is set aside.
+    order = np.flatnonzero(in_data)[np.argsort(keys[in_data], kind="stable")]
+    sets = [(checksums[order], part[order] != "test")]
+    others = in_data & (part != "test"), part == "test", ~in_data & (part == "validation")
+    sets += [(checksums[rows], is_learnt[rows]) for rows in others]
+    return tuple(RowSet.of(*pair) for pair in sets if len(pair[0]) >= FEWEST_TO_DIGEST)
+
+
+def _warn_of_rare_classes(profile: Profile, target: object) -> None:
+    if not isinstance(target, Classes) or profile.target is None:
+        return
+    if rare := len(set(target.labels) - profile.target.common_categories):
+        warn(
+            f"Fewer than three training rows have {counted(rare, 'class')} of {target.name!r}. A "
+            "model must name its classes, so its file holds those labels."
         )
 
 
@@ -86,7 +145,7 @@ def checksum_of_weights(net: Network) -> str:
     return digest.hexdigest()
 
 
-def _recipe(options: Options) -> dict[str, Any]:
+def _recipe(options: Options, rows: dict[str, int]) -> dict[str, Any]:
     """Options by their flags' names, each with its values as words. A file keeps only its name."""
     given = {
         own.name: value
@@ -98,7 +157,11 @@ def _recipe(options: Options) -> dict[str, Any]:
     words = {name: _in_words(name, value) for name, value in given.items()}
     return {
         "options": words | {name: [name_of(data)] for name, data in files.items()} | _reading(),
-        "checksums": {name: fingerprint(data) for name, data in files.items()},
+        "checksums": {
+            name: fingerprint(data)
+            for name, data in files.items()
+            if rows[name] >= FEWEST_TO_DIGEST
+        },
         "versions": versions(),
         "device": jax.default_backend(),
     }

@@ -12,7 +12,7 @@ from glassfold.review.validation.evidence import Finding, is_beyond_chance, p_of
 from glassfold.verification.solver.deciding import PROVED, REFUTED
 
 _TRIVIAL = {
-    "majority": "always answering with the commonest class",
+    "majority": "always giving the same answer",
     "mean": "always answering with the average",
 }
 

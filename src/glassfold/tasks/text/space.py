@@ -34,11 +34,11 @@ def _lines(vary: Any, column: str) -> Iterable[tuple[str, Iterable[str], Iterabl
         yield from read_substitutions(path if path and name_among(name, [column]) else given)
 
 
-def substitutes_of(vary: Any, column: str) -> Substitutes:
+def substitutes_of(vary: Any, column: str, by_cluster: bool) -> Substitutes:
     """From files, or from a mapping of each word to a list."""
 
     def word(place: str, text: object) -> str:
-        if len(found := words_of(str(text))) != 1:
+        if len(found := words_of(str(text), by_cluster)) != 1:
             raise GlassfoldError(
                 f"{place} has {text!r}, which the model reads as {len(found)} words. Only one word "
                 "can stand for another."

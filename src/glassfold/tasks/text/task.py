@@ -1,7 +1,7 @@
 """The text task: predict one column from the words of another."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, final
 
 import numpy as np
@@ -42,6 +42,7 @@ class TextTask(RowByRow):
     vocabulary: Vocabulary
     is_bag: bool  # a bag has no order, so it gets tokens for stems and for pairs of words too
     longest: int | None = None  # the most words that are read, since attention costs their square
+    by_cluster: bool = False  # whether scripts without spaces, such as Thai, are cut up
 
     @classmethod
     def set_up(cls, data: Data, options: Options) -> Setup:
@@ -53,10 +54,16 @@ class TextTask(RowByRow):
             raise GlassfoldError("The target and the text must be different columns.")
         named = options.net if isinstance(options.net, str | None) else ""
         is_bag, attends = named in (None, "bag"), named == "transformer"
-        vocabulary = Vocabulary.of(_pieces(text, is_bag) for text in cells.texts())
-        task = cls(target, cells.name, vocabulary, is_bag, MOST_ATTENDED if attends else None)
-        if not task.vocabulary.words:
+        longest = MOST_ATTENDED if attends else None
+        task = cls(target, cells.name, Vocabulary(()), is_bag, longest, by_cluster=True)
+        task = replace(task, vocabulary=Vocabulary.of(map(task._pieces, cells.texts())))
+        if not any(map(task._words, cells.texts())):
             raise GlassfoldError(f"The text column {cells.name!r} is empty in every training row.")
+        if not task.vocabulary.words:
+            raise GlassfoldError(
+                f"No word of column {cells.name!r} is in three training rows, and a model keeps no "
+                "rarer word. Give more rows."
+            )
         head = chosen_network(options.net, named_networks(), target.outputs, cls.name)
         train, validation, test = map(task._examples, tables)
         dom = Seq(Token(task.vocabulary.size))
@@ -72,12 +79,12 @@ class TextTask(RowByRow):
 
     def traits(self, examples: Examples, data: Data) -> list[Trait]:
         texts = rows_of(examples, data).column(self.column).texts()
-        return [lengths("words", map(words_of, texts))]
+        return [lengths("words", map(self._words, texts))]
 
     def subject(self, net: Network, data: Data) -> Subject:
         table = read_table(as_column(data, self.column))
         xs, texts = self._encode(table), table.column(self.column).texts()
-        words = [words_of(text)[: self.longest] for text in texts]
+        words = [self._words(text)[: self.longest] for text in texts]
         groups = [self._groups(len(text)) for text in words]
         return Subject(
             outputs.explained(self.target, net),
@@ -90,11 +97,11 @@ class TextTask(RowByRow):
     def substituted(self, data: Data, row: int | None, vary: Any) -> dict[int, Space | None]:
         table, substitutes = (
             read_table(as_column(data, self.column)),
-            substitutes_of(vary, self.column),
+            substitutes_of(vary, self.column, self.by_cluster),
         )
         table.require([self.column])
         table, how = table.rows(positions_of(row, len(table))), (self.vocabulary, self.is_bag)
-        read = (words_of(text) for text in table.column(self.column).texts())
+        read = (self._words(text) for text in table.column(self.column).texts())
         texts = zip(table.index, (words[: self.longest] for words in read), strict=True)
         return {
             number: text_space(self.column, words, number, substitutes, *how)
@@ -119,7 +126,7 @@ class TextTask(RowByRow):
 
     def deployment(self, net: Network) -> Deployment:
         metadata = {"vocabulary": [None, *self.vocabulary.words], "stems_and_pairs": self.is_bag}
-        return Deployment(net, metadata, self.target)
+        return Deployment(net, metadata | {"by_cluster": self.by_cluster}, self.target)
 
     def inputs(self) -> list[tuple[str, str]]:
         return [(self.column, f"text, with {counted(len(self.vocabulary.words), 'known token')}")]
@@ -127,7 +134,7 @@ class TextTask(RowByRow):
     def _encode(self, table: Table) -> list[NDArray[np.int32]]:
         table.require([self.column])
         cells = table.column(self.column)
-        texts = [self.vocabulary.encode(_pieces(text, self.is_bag)) for text in cells.texts()]
+        texts = [self.vocabulary.encode(self._pieces(text)) for text in cells.texts()]
         blind = np.array([not np.any(tokens != UNKNOWN) for tokens in texts])
         if blind.any():
             source, example = table.source, cells.example(blind)
@@ -138,6 +145,8 @@ class TextTask(RowByRow):
             tally("long", long, lambda n: f"{table.source} has {counted(n, 'text')} {cut}.")
         return [tokens[: self.longest] for tokens in texts]
 
+    def _words(self, text: str) -> list[str]:
+        return words_of(text, self.by_cluster)
 
-def _pieces(text: str, is_bag: bool) -> list[str]:
-    return with_stems_and_pairs(words_of(text)) if is_bag else words_of(text)
+    def _pieces(self, text: str) -> list[str]:
+        return with_stems_and_pairs(self._words(text)) if self.is_bag else self._words(text)

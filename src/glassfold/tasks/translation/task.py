@@ -16,12 +16,12 @@ from glassfold.data.kinds import Data
 from glassfold.data.notes import note
 from glassfold.data.readers.pairs import Pair, read_pairs, read_sources
 from glassfold.data.readers.sources import Lines
-from glassfold.data.schema.languages import Language, pieces, split_pairs
+from glassfold.data.schema.languages import Language, split_pairs
 from glassfold.data.schema.words import UNKNOWN
 from glassfold.decoding.decode import Decoding, Sentence, decode
 from glassfold.decoding.parts import alignment, has_alignment, parts_of, token_scores
 from glassfold.drawing.pictures import Translation
-from glassfold.errors import counted, whole_number
+from glassfold.errors import GlassfoldError, counted, whole_number
 from glassfold.layers.encoder_decoder import END
 from glassfold.ndarrays import Ints
 from glassfold.tasks.architectures import chosen_term
@@ -61,6 +61,11 @@ class TranslationTask(Task):
         sources, targets, _ = zip(*parts[0], strict=True)
         source = Language.of(sources, units[0], True, MOST_SOURCE_WORDS)
         target = Language.of(targets, units[1], False, MOST_TARGET_WORDS)
+        if not target.vocabulary.words:
+            raise GlassfoldError(
+                "No token of the translations is in three training pairs, and a model keeps no "
+                "rarer one. Give more pairs, or choose char target tokens."
+            )
         lengths = np.array([[len(source.pieces(s)), len(target.pieces(t))] for s, t, _ in parts[0]])
         if units[0] == "word" and lengths[:, 0].max() == 1:
             note("Every source is one word. To learn from its spelling, choose char source tokens.")
@@ -132,7 +137,7 @@ class TranslationTask(Task):
         def picture(row: int) -> Translation:
             (sentence,) = translated([row])
             target = self.target.bare(self._spelt(sentence)) + [END_MARK] * sentence.finished
-            return Translation(self.source.bare(pieces(sources[row], self.source.unit)), target)
+            return Translation(self.source.shown(sources[row]), target)
 
         return Subject(
             Outputs(token_scores(net), ["the log-probability of the translation"], default=0),
@@ -190,6 +195,7 @@ class TranslationTask(Task):
     def deployment(self, net: Network) -> Deployment:
         metadata = {
             "source_tokens": self.source.unit,
+            "by_cluster": self.source.by_cluster,
             "source_vocabulary": [None, *self.source.vocabulary.words],
             "target_vocabulary": ["", None, *self.target.vocabulary.words],
         }
@@ -242,7 +248,7 @@ class TranslationTask(Task):
         weights = aligner.batch((self._encode(sources), targets), batch_size=64)
         return [
             {
-                "source": self.source.bare(pieces(source, self.source.unit)),
+                "source": self.source.shown(source),
                 "target": self.target.bare(self._spelt(sentence)),
                 "weights": np.asarray(matrix).astype(float).round(4).tolist(),
             }

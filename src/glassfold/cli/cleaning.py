@@ -1,0 +1,26 @@
+"""The command that makes an older model file fit to share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from glassfold.cli import flags
+from glassfold.cli.flags import ModelPath, option
+from glassfold.cli.printing import tell
+from glassfold.files import check_writable
+
+
+@flags.reads_tables
+def clean(
+    model: ModelPath,
+    out: Annotated[Path, option("FILE.gf", "The file to write.")],
+    training_data: Annotated[
+        Path | None,
+        option("DATA", "What it was trained on, to find its rare categories and words."),
+    ] = None,
+) -> None:
+    """Copy a model from an earlier release, without what gives its training rows away."""
+    check_writable(out, [model, training_data])
+    from glassfold.model.model import Model
+
+    Model.load(model).clean(training_data).save(out)
+    tell(f"Wrote the cleaned model to {out}.")

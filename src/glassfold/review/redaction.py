@@ -1,0 +1,31 @@
+"""Taking out of a model's notes the cells that they quote."""
+
+import re
+from collections.abc import Iterable
+
+from glassfold.data.readers.cells import category_key
+from glassfold.review.origin import Origin
+
+# What `repr` makes of a text. An apostrophe in prose follows a letter, so it opens none.
+_QUOTED = re.compile(r"""(?<!\w)('(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")(?!\w)""")
+# The numbers that notes cite as wild, in a series and in a table's target.
+_WILD_NUMBER = re.compile(
+    r"(?:(?<=\()|(?<=, ))-?\d[\d.e+-]*(?= on )|(?<=as with )-?\d[\de+-]*(?:\.\d[\de+-]*)?"
+)
+
+
+def redact_notes(notes: Iterable[str], origin: Origin, target: object) -> list[str]:
+    """Return the notes with "…" for each cell that they quote, and files without their folders.
+
+    Whatever is in quotes goes, unless it names a column or a class, which the model holds anyway,
+    or is a word for a blank. The numbers of the rows stay, so that the cells can be looked up."""
+    public = {*origin.columns, getattr(target, "name", ""), *getattr(target, "labels", ())}
+    options = origin.recipe["options"] if origin.recipe else {}
+    files = [origin.name, *options.get("test", ()), *options.get("validation", ())]
+    folders = re.compile(rf"\S*[/\\](?=(?:{'|'.join(map(re.escape, files))})(?!\w))")
+
+    def redact(quoted: re.Match[str]) -> str:
+        is_public = quoted[0] in map(repr, public) or not category_key(quoted[0][1:-1])
+        return quoted[0] if is_public else "'…'"
+
+    return [folders.sub("", _WILD_NUMBER.sub("…", _QUOTED.sub(redact, note))) for note in notes]
