@@ -5,7 +5,7 @@ PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4
 # It runs apart from the other laws, since it has a number of terms of its own.
 SOUNDNESS := tests/verification/test_soundness.py
 # These train whole models, start processes or run peers.
-SLOW := $(addprefix tests/, test_docs.py cli/test_cli.py training/test_scaling.py \
+SLOW := $(addprefix tests/, test_dependencies.py test_docs.py cli/test_cli.py training/test_scaling.py \
 	$(addprefix formats/test_, from_torch.py pretrained.py) layers/test_transformer.py \
 	$(addprefix model/test_, importing.py models.py) \
 	$(addprefix review/test_, drift_and_compare.py findings.py guarantees.py) \
@@ -13,7 +13,7 @@ SLOW := $(addprefix tests/, test_docs.py cli/test_cli.py training/test_scaling.p
 EXAMPLES ?= 30
 TERMS ?= 5000
 
-.PHONY: demo test test-slow fuzz lint docs peers
+.PHONY: demo test test-slow test-install fuzz lint docs peers
 
 demo: $(VENV)/.product
 	$(BIN)/glassfold demo
@@ -26,6 +26,11 @@ test-slow: $(VENV)/.test
 	GLASSFOLD_UNOPTIMISED=1 $(PYTEST) -m "not law" --dist loadfile $(SLOW)
 	$(PYTEST) -m law --ignore $(SOUNDNESS)
 	$(PYTEST) $(SOUNDNESS) --maxschedchunk 1
+
+# The wheel in fresh environments: the README's commands, and the newest and oldest dependencies.
+test-install: | $(BIN)/pip
+	$(BIN)/pip install -q uv
+	.ci/install $(BIN)/uv
 
 # The laws and the parsers on new random cases: TERMS for soundness, and EXAMPLES for each other.
 fuzz: $(VENV)/.test

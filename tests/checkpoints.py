@@ -98,7 +98,9 @@ def change(folder, file, **settings):
 def sentence_encoder(folder, **pooling):
     """BERT as sentence-transformers saves it, with its embeddings scaled to length 1."""
     kinds = [("Transformer", ""), ("Pooling", "1_Pooling"), ("Normalize", "2_Normalize")]
-    modules = [{"type": f"sentence_transformers.models.{k}", "path": p} for k, p in kinds]
+    modules = [
+        {"name": k, "type": f"sentence_transformers.models.{k}", "path": p} for k, p in kinds
+    ]
     (bert(folder) / "modules.json").write_text(json.dumps(modules))
     return change(folder, "1_Pooling/config.json", **pooling or {"pooling_mode_mean_tokens": True})
 

@@ -35,6 +35,8 @@ def folder(tmp_path_factory):
         ("glassfold.formats.pretrained.bert.lookup", "import bert --out x.gf"),
         ("tokenizers.Tokenizer.from_str", "import bert --out x.gf"),
         ("huggingface_hub.snapshot_download", "import hf:owner/model --out x.gf"),
+        ("glassfold.formats.onnx.importing.interpreter._result", "show net.onnx"),
+        ("openpyxl.load_workbook", "train rows.xlsx --target a --out x.gf"),
     ],
 )
 def test_a_mistake_of_ours_is_an_internal_error(

@@ -88,7 +88,8 @@ class Checkpoint:
 
     def fetch(self, patterns: list[str]) -> None:
         if self.name.startswith(HUB):  # from the same commit, which the folder is named for
-            _fetched(self.name, patterns, self.folder.name)
+            # The hub's client complains if no pattern matches, and config.json always does.
+            _fetched(self.name, [*patterns, "config.json"], self.folder.name)
 
 
 def _fetched(name: str, patterns: list[str], commit: str | None = None) -> Path:
