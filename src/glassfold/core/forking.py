@@ -120,12 +120,14 @@ class _NumPyPickler(cloudpickle.Pickler):  # type: ignore[misc]
 def _serve() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # so that nothing else is printed among the answers
-    with contextlib.suppress(BrokenPipeError):
-        while sys.stdin.buffer.peek(1):
-            call = pickle.load(sys.stdin.buffer)
-            try:
-                outcome = call(), None
-            except Exception as error:
-                outcome = None, error
-            _NumPyPickler(answer := io.BytesIO()).dump(outcome)
+    with contextlib.suppress(EOFError, BrokenPipeError):  # the caller has ended
+        while True:
+            _NumPyPickler(answer := io.BytesIO()).dump(_outcome(pickle.load(sys.stdin.buffer)))
             _send(answer.getvalue(), answers)
+
+
+def _outcome(call: Callable[[], object]) -> tuple[object, Exception | None]:
+    try:
+        return call(), None
+    except Exception as error:
+        return None, error
