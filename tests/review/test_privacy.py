@@ -246,9 +246,23 @@ def language_data(task):
 @pytest.mark.parametrize("task", ["text", "tree", "translation"])
 def test_a_card_number_in_one_text_is_not_stored(task, tmp_path):
     data, options = language_data(task)
-    model = gf.train(data, epochs=1, **options)
+    small = {"net": gf.bahdanau(4, embedding=2)} if task == "translation" else {}
+    model = gf.train(data, epochs=1, **options, **small)
     assert 4 not in model._origin.set_aside
     assert holds(stored(model, tmp_path), CARD, CARD[:5] + "-", "plot") == ["plot"]
+
+
+@pytest.mark.parametrize("task", ["text", "tree", "table"])
+def test_rows_that_differ_only_in_rare_values_are_no_repeats(task):
+    names = [f"{n}x" if n % 5 < 2 else ["ann", "bob"][n % 2] for n in range(100)]
+    rows = pd.DataFrame({"name": names, "y": np.arange(100) % 3 == 0})
+    data, options = rows, {"target": "y", "net": "mlp"}
+    if task == "text":
+        data, options = rows.assign(name=[f"mr {n}x" for n in range(100)]), {"text": "name"}
+        options |= {"target": "y", "net": gf.map(gf.embedding(2)) >> gf.reduce("mean")}
+    if task == "tree":
+        data, options = [f"({n % 2} (_ mr) (_ {n}x))" for n in range(100)], {"task": task}
+    assert gf.train(data, epochs=1, **options).evaluation.seen == 0
 
 
 def test_a_report_without_rows_names_no_word_of_one_text(tmp_path):

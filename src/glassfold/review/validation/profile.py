@@ -12,7 +12,7 @@ from glassfold.data.kinds import Data
 from glassfold.data.schema.targets import UNSEEN, Classes, Quantity
 from glassfold.ndarrays import Floats, Ints
 from glassfold.review.validation.association import Association, associations
-from glassfold.review.validation.histograms import Histogram
+from glassfold.review.validation.histograms import Histogram, without_rare_values
 from glassfold.review.validation.leakage import chance_of_repeats, leaks
 from glassfold.tasks.outputs import decisions, probabilities
 from glassfold.tasks.protocol import Examples, Setup, Task
@@ -40,7 +40,9 @@ class Profile:
         found = Profile(inputs, target and Histogram.of(target))
         if target is None or not task.is_tabular:
             return found
-        chance = chance_of_repeats([*traits, target]) * count / len(examples.ys)
+        # The model reads all rare categories as one, so rows that differ only there are alike.
+        as_read = [without_rare_values(x) if x.kind == "category" else x for x in traits]
+        chance = chance_of_repeats([*as_read, target]) * count / len(examples.ys)
         return replace(found, leaks=leaks(associations(traits, target)), chance_of_repeats=chance)
 
     def with_predictions(self, task: Task, net: Network, setup: Setup) -> "Profile":

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from glassfold.core.term import Network
 from glassfold.core.types import Seq, Token
+from glassfold.core.values import Value
 from glassfold.data.kinds import Data
 from glassfold.data.notes import tally
 from glassfold.data.readers.tables import Table, as_column, read_table
@@ -43,6 +44,9 @@ class TextTask(RowByRow):
     is_bag: bool  # a bag has no order, so it gets tokens for stems and for pairs of words too
     longest: int | None = None  # the most words that are read, since attention costs their square
     by_cluster: bool = False  # whether scripts without spaces, such as Thai, are cut up
+    # Whether rows are told apart by their words. By their tokens, as in older files, all rare words
+    # would be alike.
+    identifies_by_words: bool = False
 
     @classmethod
     def set_up(cls, data: Data, options: Options) -> Setup:
@@ -56,7 +60,8 @@ class TextTask(RowByRow):
         is_bag, attends = named in (None, "bag"), named == "transformer"
         longest = MOST_ATTENDED if attends else None
         task = cls(target, cells.name, Vocabulary(()), is_bag, longest, by_cluster=True)
-        task = replace(task, vocabulary=Vocabulary.of(map(task._pieces, cells.texts())))
+        vocabulary = Vocabulary.of(map(task._pieces, cells.texts()))
+        task = replace(task, vocabulary=vocabulary, identifies_by_words=True)
         if not any(map(task._words, cells.texts())):
             raise GlassfoldError(f"The text column {cells.name!r} is empty in every training row.")
         if not task.vocabulary.words:
@@ -70,6 +75,14 @@ class TextTask(RowByRow):
         rivals = baselines.for_words(target, dom, train, validation)
         net = head.init(dom, seed=options.seed)
         return Setup(task, train, validation, test, {head.name: net}, RECIPE, rivals)
+
+    def _examples(self, table: Table) -> Examples:
+        return replace(super()._examples(table), context=list(table.column(self.column).texts()))
+
+    def identity(self, examples: Examples) -> Value:
+        if not self.identifies_by_words:
+            return super().identity(examples)
+        return [" ".join(self._words(text)) for text in examples.context], examples.ys
 
     def predict_in_parts(self, net: Network, data: Data) -> Iterator[Predictions]:
         return super().predict_in_parts(net, as_column(data, self.column))

@@ -9,7 +9,7 @@ import numpy as np
 from glassfold.attribution.problem import NO_FEATURE
 from glassfold.core.term import Network
 from glassfold.core.types import Token, Tree
-from glassfold.core.values import TreeValue
+from glassfold.core.values import TreeValue, Value
 from glassfold.core.wiring import graph
 from glassfold.data.kinds import Data
 from glassfold.data.notes import note
@@ -42,6 +42,9 @@ class TreeTask(Task):
 
     target: Classes
     vocabulary: Vocabulary
+    # Whether rows are told apart by their words. By their tokens, as in older files, all rare words
+    # would be alike.
+    identifies_by_words: bool = False
 
     @classmethod
     def set_up(cls, data: Data, options: Options) -> Setup:
@@ -58,7 +61,8 @@ class TreeTask(Task):
         target = classes_of(
             "label", in_natural_order(filter(None, (x for t in training for x in t.labels)))
         )
-        task = cls(target, Vocabulary.of(filter(None, tree.words) for tree in training))
+        vocabulary = Vocabulary.of(filter(None, tree.words) for tree in training)
+        task = cls(target, vocabulary, identifies_by_words=True)
         head = chosen_network(options.net, named_networks(), target.outputs, cls.name)
         train, validation, test = (task._examples(*part) for part in parts)
         # Training stops by what is scored: the loss at the leaves turns upward long before.
@@ -88,6 +92,11 @@ class TreeTask(Task):
 
     def examples(self, data: Data) -> Examples:
         return self._examples(*_with_root_labels(data))
+
+    def identity(self, examples: Examples) -> Value:
+        if not self.identifies_by_words:
+            return super().identity(examples)
+        return examples.xs, examples.context, examples.ys
 
     def read(self, data: Data) -> Data:
         return Lines.of(data)
@@ -140,7 +149,8 @@ class TreeTask(Task):
         at_nodes = [np.array([number.get(label, UNSEEN) for label in t.labels]) for t in trees]
         at_roots = self.target.encode(label_cells([tree.labels[-1] for tree in trees], source))
         lines = np.array([tree.line for tree in trees])
-        return Examples([self._encode(tree) for tree in trees], at_roots, lines, at_nodes)
+        texts = [" ".join(tree.words) for tree in trees]
+        return Examples([self._encode(tree) for tree in trees], at_roots, lines, at_nodes, texts)
 
 
 def _with_root_labels(data: Data) -> tuple[list[ParsedTree], str]:
