@@ -7,6 +7,7 @@ import typer
 from typer.core import TyperCommand
 
 from glassfold.cli.cache import use_cache
+from glassfold.cli.cleaning import clean
 from glassfold.cli.importing import import_
 from glassfold.cli.learning import demo, train
 from glassfold.cli.printing import say
@@ -17,7 +18,7 @@ from glassfold.errors import GlassfoldError
 _REVIEWING = evaluate, explain, verify, report, drift, compare
 _COMMANDS: dict[str, Any] = {
     command.__name__.rstrip("_"): command
-    for command in (demo, train, import_, predict, *_REVIEWING, show, export)
+    for command in (demo, train, import_, predict, *_REVIEWING, show, export, clean)
 }
 
 
