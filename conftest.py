@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 from pathlib import Path
 
 import jax
@@ -43,6 +44,9 @@ def pytest_terminal_summary(terminalreporter):
     passed = terminalreporter.stats.get("passed", [])
     if terms := sum(dict(report.user_properties).get("terms", 0) for report in passed):
         terminalreporter.write_line(f"No run left its bounds, on {terms:,} random terms.")
+    verdicts = Counter(v for r in passed for v in dict(r.user_properties).get("verdicts", ()))
+    if verdicts:
+        terminalreporter.write_line(f"`predict` contradicted no verdict of {dict(verdicts)}.")
 
 
 @pytest.fixture(autouse=True)

@@ -37,3 +37,22 @@ def test_an_export_is_gzipped_if_its_name_says_so(tmp_path):
     Bare(NET).export("a.ONNX.gz"), gf.to_onnx(NET, "b.onnx.gz")
     for name in ("a.ONNX.gz", "b.onnx.gz"):
         assert onnx.load_from_string(gzip.decompress((tmp_path / name).read_bytes())).graph.node
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("predict net.gf x.csv --out p.parquet", "only written as CSV"),
+        ("compare net.gf net.gf x.csv --out p.xlsx", "only written as CSV"),
+        ("train x.csv --target y --out m.onnx", "a model file is no .onnx file"),
+        ("import x.onnx --out m.pmml", "a model file is no .pmml file"),
+    ],
+)
+def test_no_command_writes_under_another_formats_name(command, message, tmp_path, capsys):
+    assert status_of(command) == 2 and message in capsys.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["net.gf"]
+
+
+def test_a_network_is_not_saved_under_another_formats_name():
+    with pytest.raises(gf.GlassfoldError, match=r"no \.onnx file"):
+        gf.save(NET, "net.onnx")

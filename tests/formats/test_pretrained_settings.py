@@ -10,6 +10,7 @@ import onnx
 import pandas as pd
 import pytest
 from checkpoints import change
+from numpy.linalg import norm
 from onnx import TensorProto, helper, numpy_helper
 from samples import notes, told
 from terms import assert_close
@@ -148,6 +149,10 @@ def test_an_embedding_is_not_explained_until_it_is_compared(tmp_path):
     with pytest.raises(gf.GlassfoldError, match="what to compare"):
         model.explain(["good film"], row=1)
     assert model.explain(["good film"], row=1, output=3).explained == "output 3"
+    reasons = model.explain(["good film"], row=1, similar_to="a bad film")
+    one, other = np.array(model.predict(["good film", "a bad film"]))
+    assert reasons.output == pytest.approx(one @ other / norm(one) / norm(other), abs=1e-5)
+    assert "cosine similarity" in reasons.explained and abs(reasons.residual) < 1e-4
 
 
 def exported(folder, outputs, **saving):

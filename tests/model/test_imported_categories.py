@@ -82,7 +82,7 @@ def test_the_check_sees_a_misreading_in_any_row(monkeypatch):
     data.loc[0, "c"] = "one that the pipeline refuses"
     place_of = CategoryColumn.place_of
     monkeypatch.setattr(CategoryColumn, "place_of", lambda c, x: -1 if x == "c" else place_of(c, x))
-    with pytest.raises(gf.GlassfoldError, match="1,600 rows .* differs from scikit-learn"):
+    with pytest.raises(gf.GlassfoldError, match=r"1,600 rows .* differs from scikit-learn"):
         gf.import_model(source, data, "y")
 
 
@@ -90,7 +90,7 @@ def test_what_cannot_be_imported_is_refused_with_its_cause():
     with pytest.raises(gf.GlassfoldError, match="neither a classifier nor a regressor"):
         gf.from_sklearn(SGDOneClassSVM().fit(np.eye(4)))
     source, data = fitted([*pd.date_range("2024-01-01", periods=3)], "datetime64[ns]")
-    with pytest.raises(gf.GlassfoldError, match="column 'c'.* neither text nor numbers"):
+    with pytest.raises(gf.GlassfoldError, match=r"column 'c'.* neither text nor numbers"):
         gf.import_model(source, data, "y")
 
 

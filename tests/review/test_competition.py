@@ -404,3 +404,11 @@ def test_a_verdict_needs_no_onnxruntime_but_a_file_that_keeps_to_its_opset(verif
     assert [verify(IDENTITY, text.format(limit))[0] for limit in (2, 0.5)] == [0, 1]
     status, error = verify(IDENTITY.replace("Identity", "Squeeze<axes=[0]>"), text.format(2))
     assert status == 2 and "Squeeze with axes, which opset 13 does not define" in error
+
+
+def test_a_run_that_is_refused_leaves_no_earlier_result_file(verify):
+    unsafe = "(assert (>= Y_0 1))"
+    assert verify(IDENTITY, declared() + BOX + unsafe, "--results", "r.txt")[0] == 0
+    assert Path("r.txt").read_text() == "unsat\n"
+    assert verify(IDENTITY, declared(3) + BOX + unsafe, "--results", "r.txt")[0] == 2
+    assert not Path("r.txt").exists()

@@ -1,6 +1,7 @@
 """Predictions, flags, drift and proofs all read a row in one way."""
 
 import tracemalloc
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -13,7 +14,10 @@ from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder
 
 import glassfold as gf
 from glassfold.cli import main
+from glassfold.review.proof_files import save_rows
+from glassfold.tasks.table.layout import Layout
 from glassfold.verification.guarantees import specifications
+from glassfold.verification.guarantees.bounds.frontier import Frontier
 
 pytestmark = pytest.mark.filterwarnings("ignore::glassfold.GlassfoldWarning")
 
@@ -204,3 +208,19 @@ def test_a_claim_about_a_hundred_classes_takes_little_memory():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert found.verdict == "refuted" and peak < 2e8
+
+
+def test_a_wide_table_is_laid_out_once_and_no_work_starts_after_the_time_limit(monkeypatch):
+    data = pd.DataFrame(np.random.default_rng(0).normal(size=(30, 201))).add_prefix("x")
+    with notes():
+        model = imported(data, LinearRegression())
+    listings = Mock(wraps=Layout.numeric.func)
+    monkeypatch.setattr(Layout.numeric, "func", listings)
+    monkeypatch.setattr(Frontier, "_tabulated", Mock(side_effect=AssertionError("too late")))
+    assert model.verify(ignores="x0", timeout=1e-9).verdict == "unknown"
+    assert listings.call_count < 10
+
+
+def test_a_counterexample_is_written_so_that_no_decimal_point_can_be_misread(tmp_path):
+    save_rows([{"a": 1.234, "b": 0.5}, {"a": -12.345, "b": 1.2345}], tmp_path / "pair.csv")
+    assert (tmp_path / "pair.csv").read_text() == "a,b\n1.2340,0.5\n-12.3450,1.2345\n"

@@ -20,6 +20,7 @@ from glassfold.cli import main
 
 pytestmark = pytest.mark.law
 TABLES = int(os.environ.get("GLASSFOLD_EXAMPLES", "6"))
+ROUNDS = 1 if TABLES < 10 else 4  # of every claim on each table, each time with new weights
 FIRST_SEED = unseeded.randrange(10**6) if "GLASSFOLD_UNSEEDED" in os.environ else 0
 KINDS = ["pipeline", "additive", "pipeline", "mlp", "pipeline", "pipeline", "ensemble", "pipeline"]
 SAMPLES, SECONDS = 400, 0.3
@@ -118,9 +119,8 @@ class Case:
         """Ask of the domain or of some rows. Return the answer, and rows that it calls proved."""
         if self.random.random() < 0.5:
             found = self.ask("verify", *claim)
-            return found, self.sample(allowed)[:40] if found and found[
-                "verdict"
-            ] == "proved" else []
+            is_proved = found and found["verdict"] == "proved"
+            return found, self.sample(allowed)[:40] if is_proved else []
         rows = self.odd_rows(8)
         found = self.ask("verify", self.as_file(rows, "data.csv"), *claim)
         verdicts = found["rows"] if found else []
@@ -313,18 +313,8 @@ def counterfactual(case, _):
     return found | {"verdict": "proved"}
 
 
-CLAIMS = [
-    order,
-    order,
-    ignoring,
-    ignoring,
-    ranged,
-    always,
-    agreeing,
-    varying,
-    sufficient,
-    counterfactual,
-]
+CLAIMS = [order, order, ignoring, ignoring, ranged, always, agreeing, varying]
+CLAIMS += [sufficient, counterfactual]
 
 
 @pytest.mark.parametrize("seed", range(FIRST_SEED, FIRST_SEED + TABLES))
@@ -345,7 +335,7 @@ def test_predict_breaks_nothing_that_is_proved(seed, tmp_path, record_property):
     its_kind = "mlp" if is_dated else "pipeline"
     other, _ = model_of(table.respelt(random), its_kind, tmp_path / "other.csv", random)
     verdicts = []
-    for claim in CLAIMS:
+    for claim in CLAIMS * ROUNDS:
         case = Case(table, model, tmp_path, random)
         try:
             found = claim(case, other)

@@ -87,7 +87,7 @@ def test_an_older_model_repairs_as_it_did_and_refuses_what_that_could_break():
         lambda: model.verify(LOADS, vary={"temp": 5}, **row),
         lambda: model.explain(LOADS, sufficient=True, **row),
     ):
-        with pytest.raises(gf.GlassfoldError, match="replaces a reading of 'temp'.*Train"):
+        with pytest.raises(gf.GlassfoldError, match=r"replaces a reading of 'temp'.*Train"):
             ask()
     assert model.verify(LOADS, vary={"temp": 0.1, "load": 50}, **row).verdict == "proved"
 
@@ -147,7 +147,7 @@ def test_models_that_remember_different_windows_are_compared_only_on_whole_ones(
     model = shop_model()
     memories = type(model._task.memories).of(
         {
-            name: replace(s, values=s.values + [9, 0, 0])
+            name: replace(s, values=s.values + np.array([9, 0, 0]))
             for name, s in model._task.remembered.items()
         }
     )

@@ -77,6 +77,8 @@ def prove(
     if competition.is_property(data):
         if out is not None:
             proof_files.ending_of(out, proof_files.OF_PROPERTIES)
+        if results is not None:
+            proof_files.remove_old_results(results)
         net = model if is_onnx(model) else _opened(model).net
         proofs = competition.prove_file(net, data, timeout, seed, started)
     else:

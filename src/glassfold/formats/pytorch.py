@@ -99,6 +99,13 @@ def checked_from_torch(module: Any, example: Any, batch_axis: int | None) -> Che
             raise GlassfoldError(str(error).replace("gf.from_onnx", "gf.from_torch")) from error
 
 
+def run_module(module: Any, numbers: np.ndarray) -> np.ndarray:
+    """Run a module on rows of numbers in evaluation mode, and return its first output."""
+    with _evaluating(module):
+        call, _, (batch,) = _on_tensors(module, numbers)
+        return np.vstack([call(part)[0].reshape(len(part), -1).cpu() for part in batch.split(4096)])
+
+
 @contextlib.contextmanager
 def _evaluating(module: Any) -> Iterator[None]:
     """Without attention's fast path, which gives other values at padding, and is not exported."""

@@ -84,6 +84,10 @@ def decode(value: Any, tensors: Tensors) -> Any:
             return RECORDS[tag](**parts)
 
 
+# In a forked process, weights stay NumPy's arrays.
+_ACCEPTED: dict[type, Any] = {float: float | int, bool: int, jax.Array: jax.Array | np.ndarray}
+
+
 def _fits(value: Any, annotation: Any) -> bool:
     if isinstance(annotation, UnionType):
         return any(_fits(value, option) for option in get_args(annotation))
@@ -92,6 +96,6 @@ def _fits(value: Any, annotation: Any) -> bool:
         kinds = itertools.repeat(first) if rest == [...] else (first, *rest)
         return isinstance(value, tuple) and all(map(_fits, value, kinds))
     if annotation is not Any and isinstance(annotation, type):
-        kind = {float: float | int, bool: int}.get(annotation, annotation)  # type: ignore[arg-type]
+        kind = _ACCEPTED.get(annotation, annotation)
         return isinstance(value, kind) and not (isinstance(value, int) and value < 0)
     return all(isinstance(atom, int | Array | Token | Seq | Tree) for atom in atoms(value))

@@ -396,7 +396,7 @@ class Model(Reviewable):
     def _judged(self) -> Judged:
         from glassfold.review.guarantees.judged import Judged
 
-        return Judged(self._task, self.net, self._origin.columns)
+        return Judged(self._task, self.net, self._origin.columns, self._origin.proxies)
 
     def _steps(self, step: int | None, data: Data | None, row: int | None) -> list[int]:
         return self._task.steps_asked(step, data, row)

@@ -55,6 +55,7 @@ class Reviewable(abc.ABC):
         method: str = "deeplift",
         output: str | int | None = None,
         baseline: Data | None = None,
+        similar_to: object = None,
         sample: int | None = None,
         check: bool = False,
         seed: int = 0,
@@ -83,6 +84,8 @@ class Reviewable(abc.ABC):
             baseline: Data whose rows to compare with, of which up to 100 are used. By default each
                 task has its own, such as stand-ins for the training rows of a table. A model that
                 reads words takes no other.
+            similar_to: For a model that gives an embedding, a text or a picture. What is explained
+                is then the cosine similarity of each row to it.
             sample: How many random rows to limit the ranking to. By default it is over them all.
             check: Whether to add a deletion curve and a randomisation test, as `checks`.
             seed: The seed of the sample, of the checks and of the method's own draws.
@@ -123,11 +126,11 @@ class Reviewable(abc.ABC):
             ('kg', True)
         """
         from glassfold.attribution.scoring import check_baseline, method_for
-        from glassfold.review.explainer import Explainer, with_background
+        from glassfold.review.explainer import Explainer, with_background, with_comparison
 
         asked = within, radius, to, fixed, only_up, only_down, where, timeout
         if sufficient or counterfactual or any(own is not None for own in asked):
-            scoring = output, baseline, sample, check or None, *options.values()
+            scoring = output, baseline, similar_to, sample, check or None, *options.values()
             is_plain = method == "deeplift" and all(own is None for own in scoring)
             return self._case((sufficient, counterfactual, *asked), data, row, is_plain, step, seed)
         if row is not None and sample is not None:
@@ -137,6 +140,8 @@ class Reviewable(abc.ABC):
             subject = (model := self._at_one_step(step, data, row))._subject(data)
             if baseline is not None:
                 subject = with_background(subject, model._subject(baseline), name_of(baseline))
+            if similar_to is not None:
+                subject = with_comparison(subject, lambda: model._subject([similar_to]), similar_to)
             explainer = Explainer(
                 subject, method, options, output, seed, progress if row is None else False
             )

@@ -75,7 +75,7 @@ class Origin:
         origin = Origin(**saved)
         return replace(
             origin,
-            proxies={name: [*map(tuple, pairs)] for name, pairs in origin.proxies.items()},
+            proxies={name: [(c, r) for c, r in pairs] for name, pairs in origin.proxies.items()},
             row_sets=tuple(RowSet(**fields) for fields in saved.get("row_sets", ())),
             sketch=saved.get("sketch") and Sketch(**saved["sketch"]),
         )

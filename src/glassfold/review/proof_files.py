@@ -4,6 +4,7 @@ import contextlib
 import csv
 import io
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -109,4 +110,11 @@ def _csv_of_rows(rows: dict[str, Any] | list[dict[str, Any]]) -> str:
 
     from glassfold.data.writing import as_csv
 
-    return as_csv(pd.DataFrame(rows if isinstance(rows, list) else [rows], dtype=object))
+    table = pd.DataFrame(rows if isinstance(rows, list) else [rows], dtype=object)
+    return as_csv(table.map(_unambiguous))
+
+
+def _unambiguous(cell: object) -> object:
+    """Write 1.234 as 1.2340, which no convention reads as a number in the thousands."""
+    has_three_decimals = isinstance(cell, float) and re.fullmatch(r"-?\d+\.\d{3}", str(cell))
+    return f"{cell}0" if has_three_decimals else cell

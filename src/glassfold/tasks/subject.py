@@ -22,7 +22,7 @@ class Outputs:
     """What can be explained: a network, and the meaning of each of its numbers."""
 
     net: Network
-    meanings: Sequence[str] | None  # None if they have only their indices
+    meanings: Sequence[str] | None  # None if they have only indices, and () for an embedding
     labels: Classes | None = None  # the Classes, if a user may choose among them
     origin: float = 0.0  # what the network's numbers leave out
     default: int | None = None  # None for the largest

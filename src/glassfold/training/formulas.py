@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
@@ -39,7 +40,7 @@ def _contents(part: object) -> Iterator[object]:
     """Yield the names of a traced program's operations and all its numbers, in order."""
     if isinstance(part, ClosedJaxpr):
         for constant in part.consts:
-            is_key = jax.dtypes.issubdtype(jax.typeof(constant).dtype, jax.dtypes.prng_key)
+            is_key = jnp.issubdtype(jax.typeof(constant).dtype, jax.dtypes.prng_key)
             yield jax.random.key_data(constant) if is_key else constant
         yield from _contents(part.jaxpr)
     elif isinstance(part, Jaxpr):

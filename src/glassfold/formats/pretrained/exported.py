@@ -10,6 +10,7 @@ import numpy as np
 
 from glassfold.core.composition import identity, named
 from glassfold.core.primitives.affine import Zeros
+from glassfold.core.term import Architecture, Network
 from glassfold.core.types import Array, Seq, Token, atoms, expect_array
 from glassfold.core.wiring import Wire, graph, record
 from glassfold.errors import require_extra
@@ -56,6 +57,7 @@ def exported_text_model(checkpoint: Checkpoint, path: Path) -> Pretrained:
 
     encoder = named("encoder", graph(lambda tokens: on_tokens(tokens))).init(doms["input_ids"])
     width = checkpoint.config.get("hidden_size") or checkpoint.config.get("dim")
+    pool: Architecture | Network
     if not isinstance(encoder.cod, Seq):
         size = expect_array(encoder.cod).size
         pool = identity()

@@ -154,7 +154,9 @@ class Assertions:
                 total, error = _combined([(factor, total)]), _combined([(abs(factor), error)])
             sizes = {variable: abs(coefficient) for variable, coefficient in total.items()}
             error = _combined([(1 + unit, error), (unit, sizes), (1, underflow)])
-            error = {i: Fraction(float(min(c * (1 + unit), 1e300))) for i, c in error.items()}
+            error = {
+                i: Fraction(float(min(c * (1 + unit), Fraction(1e300)))) for i, c in error.items()
+            }
         return total, error
 
     def sum(self, term: Expression) -> Sum:

@@ -6,7 +6,6 @@ The source gets the cells as they are, and not as glassfold reads them, so a mis
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,7 +16,6 @@ from glassfold.data.schema.columns import BLANK_TO_PANDAS, CategoryColumn, Colum
 from glassfold.errors import GlassfoldError, counted
 from glassfold.files import PathLike
 from glassfold.formats.agreement import Agreement
-from glassfold.formats.pytorch import _evaluating, _on_tensors
 from glassfold.formats.shares import Share
 from glassfold.ndarrays import Floats, Ints
 
@@ -96,18 +94,6 @@ def _run_where_taken(
         ) from refusal
     taken, outputs = zip(*answered, strict=True)
     return np.concatenate(taken), np.concatenate(outputs)
-
-
-def run_module(module: Any, numbers: Floats) -> Source:
-    """Run a PyTorch module in evaluation mode, and keep its first output."""
-
-    def run(rows: Ints) -> Floats:
-        with _evaluating(module):
-            call, _, (batch,) = _on_tensors(module, numbers[rows])
-            ys = [call(part)[0].reshape(len(part), -1).cpu() for part in batch.split(4096)]
-        return np.vstack(ys)
-
-    return run
 
 
 def run_onnx(path: PathLike, numbers: Floats, takes_blank: Sequence[bool]) -> Source:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from glassfold.core.forking import refuse_if_forked
 from glassfold.core.term import Network
 from glassfold.data.notes import note
 from glassfold.data.schema.splits import split
@@ -42,6 +43,7 @@ def has_one(source: Any) -> bool:
 
 
 def read(source: Any, options: Options) -> Found:
+    refuse_if_forked()
     for name in _FOR_TABLES:
         if getattr(options, name) is not None:
             raise GlassfoldError(f"The option {name} is for a model of a table.")

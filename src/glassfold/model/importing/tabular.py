@@ -22,7 +22,7 @@ from glassfold.files import is_onnx
 from glassfold.formats.estimators import from_sklearn
 from glassfold.formats.model_file import load
 from glassfold.formats.onnx import Checked, checked_from_onnx
-from glassfold.formats.pytorch import checked_from_torch
+from glassfold.formats.pytorch import checked_from_torch, run_module
 from glassfold.formats.shares import Share
 from glassfold.model.importing import checking, columns
 from glassfold.model.importing.columns import Reading
@@ -86,8 +86,8 @@ def _on_a_table(source: Any, options: Options) -> Found:
     if _is_estimator(source):
         return _of_estimator(source, table, names, roles, options)
     if _is_module(source):
-        numbers = [np.nan_to_num(table.column(each).numbers()[:8]) for each in names]
-        file = checked_from_torch(source, np.column_stack(numbers), 0)
+        first_rows = [np.nan_to_num(table.column(each).numbers()[:8]) for each in names]
+        file = checked_from_torch(source, np.column_stack(first_rows), 0)
     elif isinstance(source, str | os.PathLike) and is_onnx(source):
         file = checked_from_onnx(source, codes_as_numbers=True)
     else:
@@ -110,10 +110,11 @@ def _on_a_table(source: Any, options: Options) -> Found:
     schema = found.task.columns  # type: ignore[union-attr]
     given = _as_given(table, schema, reading.shares)
     numbers, odd = np.column_stack(given).astype(float), checking.odd_cells(given, reading.shares)
-    if _is_module(source):
-        run = checking.run_module(source, numbers)
-    else:
-        run = checking.run_onnx(source, numbers, [s.blank is not None for s in reading.shares])
+    run: checking.Source = (
+        (lambda rows: run_module(source, numbers[rows]))
+        if _is_module(source)
+        else checking.run_onnx(source, numbers, [s.blank is not None for s in reading.shares])
+    )
     ours = _outputs(raw, table, schema)
     agreement = checking.compare_on_rows(file.agreement.source, run, ours, table, odd)
     return found._replace(agreement=agreement)

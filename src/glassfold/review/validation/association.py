@@ -87,7 +87,7 @@ def _p_of_no_association(bins: Ints, folds: Ints, ys: np.ndarray, classes: int) 
             scores = _scores(earlier, is_ranked=not classes)
             scores -= by_bin @ scores / rows
             scores -= (scores @ by_level / rows)[:, None]
-            agreement += np.sum(counts * scores)
+            agreement += float(np.sum(counts * scores))
             variance += by_bin @ scores**2 @ by_level / (rows - 1)
             third_moment += by_bin @ scores**3 @ by_level * rows / ((rows - 1) * (rows - 2))
         earlier += counts

@@ -165,7 +165,8 @@ def _dossier(
     audit = Audit.of(shown, outcomes, traits, protected, examples.weights)
 
     begin("explaining the rows")
-    model, (one_step, its_net) = Judged(task, net, origin.columns), task.at_step(net, 1)
+    model = Judged(task, net, origin.columns, origin.proxies)
+    one_step, its_net = task.at_step(net, 1)
     explainer = Explainer(one_step.subject(its_net, read))
     position = {key: i for i, key in enumerate(explainer.subject.keys.tolist())}
     positions = np.array([position[key] for key in examples.keys.tolist()])

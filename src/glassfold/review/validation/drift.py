@@ -171,7 +171,8 @@ def _beyond(trait: Trait) -> dict[str, Any]:
         return {}
     found: dict[str, Any] = {"outside_domain": float(trait.is_outside.mean())}
     if trait.kind == "category":
-        new = Counter(trait.values[trait.is_outside].tolist()).most_common(_MOST_NEW)
+        is_new = trait.is_outside & (trait.values >= (trait.known_labels or 0))
+        new = Counter(trait.values[is_new].tolist()).most_common(_MOST_NEW)
         found["new_categories"] = {trait.spelt(value): count for value, count in new}
     return found
 

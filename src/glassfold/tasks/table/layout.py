@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple, final
 
 import numpy as np
@@ -98,12 +99,12 @@ class Layout:
                 tokens += [values.astype(np.int32) for values in its_tokens]
         return (*([numbers] if self.numeric else []), *tokens)
 
-    @property
+    @cached_property
     def numeric(self) -> list[int]:
         """The columns that have a number."""
         return [i for i, c in enumerate(self.columns) if not isinstance(c, CategoryColumn)]
 
-    @property
+    @cached_property
     def sizes(self) -> list[int]:
         """How many values each token has."""
         return [count for column in self.columns for count in column.token_counts]
@@ -121,13 +122,13 @@ class Layout:
     def dom(self) -> tuple[Type, ...]:
         return (*([Array(len(self.numeric))] if self.numeric else []), *map(Token, self.sizes))
 
-    @property
+    @cached_property
     def owners(self) -> Value:
         """The column that each entry comes from, in the shape of the input."""
         tokens = [i for i, column in enumerate(self.columns) for _ in column.token_counts]
         return (*([np.array(self.numeric)] if self.numeric else []), *tokens)
 
-    @property
+    @cached_property
     def flat_owners(self) -> Ints:
         return np.hstack(self.owners)
 

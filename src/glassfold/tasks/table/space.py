@@ -86,8 +86,8 @@ def _read_category(
     variable = Variable.among([index[meaning] for meaning in seen.values()])
     names = tuple(labels[meaning] for meaning in order)
     field = Field(first.name, variable, names, is_flag=first.is_flag, key_of=first.key_of)
-    places = np.array([meaning[1:] for meaning in order]).T
-    tokens = [column.tokens_at(own) for column, own in zip(columns, places, strict=True)]
+    by_model = np.array([meaning[1:] for meaning in order]).T
+    tokens = [column.tokens_at(at) for column, at in zip(columns, by_model, strict=True)]
     if cells:
         return _Read(field, np.array([index[meaning] for meaning in meanings], float), tokens)
     label_of = {token: label for label, token in reversed([*enumerate(tokens[0].tolist())])}
@@ -124,12 +124,12 @@ def _read_number(columns: Sequence[Any], cells: Sequence[Cells], typical: Floats
 def _check_same_conventions(column: NumberColumn | DateColumn, other: Any) -> None:
     """Refuse two models that would take one text, such as 1.234 or 04/03/2020, for two values."""
     if isinstance(column, DateColumn):
-        example, option, said = "04/03/2020", "--dates", conventions().day_first
+        example, option, is_said = "04/03/2020", "--dates", conventions().day_first is not None
         differ = {column.day_first, other.day_first} == {True, False}
     else:
-        example, option, said = "1.234", "--decimal", conventions().decimal
+        example, option, is_said = "1.234", "--decimal", conventions().decimal is not None
         differ = len({c.delimiter if c.decimal == COMMA else None for c in (column, other)}) > 1
-    if differ and said is None:
+    if differ and not is_said:
         raise GlassfoldError(
             f"The two models may read a cell such as {example} in column {column.name!r} as "
             f"different values. Say how your files are written, with {option}."

@@ -177,7 +177,7 @@ def holding(asked: Asked, specification: Specification) -> Answer:
                 answer.refute(own[is_broken], points[own[is_broken], None])
                 answer.prove(own[~is_broken & np.isfinite(ys).all(1)])
             return
-        frontier = Frontier(asked.domain, asked.reader)
+        frontier = Frontier(asked.domain, asked.reader, clock=asked.clock)
         bounder = bounder_of(frontier)
         branched(
             asked,

@@ -98,7 +98,7 @@ def rising(asked: Asked, variables: Sequence[int], scores: Floats) -> Answer:
         return greatest_fall(ys @ scores)
 
     def work(answer: Answer) -> None:
-        frontier = Frontier(asked.domain, asked.reader)
+        frontier = Frontier(asked.domain, asked.reader, clock=asked.clock)
         twins = {variable: frontier.with_copy(variable) for variable in variables}
 
         def questions(roots: Box) -> list[Refutable]:
@@ -141,7 +141,7 @@ def ignoring(asked: Asked, variables: Sequence[int], closeness: Closeness) -> An
     originals = np.append(first, first[second != first][np.argsort(second[second != first])])
 
     def work(answer: Answer) -> None:
-        frontier, whole = Frontier(asked.domain, asked.reader), asked.hull
+        frontier, whole = Frontier(asked.domain, asked.reader, clock=asked.clock), asked.hull
         if is_deaf(frontier, originals[len(first) :].tolist(), whole, asked.clock):
             answer.prove(answer.undecided)
             answer.found = answer.proved = np.zeros(1)
@@ -149,7 +149,8 @@ def ignoring(asked: Asked, variables: Sequence[int], closeness: Closeness) -> An
             _swept_rows(asked, answer, frontier, variables, closeness.worst)
         if not len(answer.undecided):
             return
-        twin = Frontier(domain, paired(*(_reading(asked.reader, own) for own in (first, second))))
+        both = paired(*(_reading(asked.reader, own) for own in (first, second)))
+        twin = Frontier(domain, both, clock=asked.clock)
         bounder, specification = bounder_of(twin), closeness.specification(is_symmetric=True)
 
         def seeds(question: Refutable) -> Floats:

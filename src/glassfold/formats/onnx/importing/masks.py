@@ -44,8 +44,9 @@ def nan_flags(x: Wire) -> Wire:
 
 def gated(flag: Part, x: Part) -> Part:
     """Give `x` where the flag is 1, and 0 where it is 0, even if `x` is NaN or infinite there."""
+    is_nan: Part
     if isinstance(x, Wire):
-        product, is_nan = imputed(flag * x, 0.0), nan_flags(x)
+        product, is_nan = imputed(x * flag, 0.0), nan_flags(x)
     elif not isinstance(flag, Wire):
         return np.where(flag, x, 0.0)
     elif (is_nan := np.isnan(x).astype(float)).any():

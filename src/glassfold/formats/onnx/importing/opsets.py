@@ -30,9 +30,8 @@ def violations(graph: onnx.GraphProto, opset: int) -> Iterator[str]:
         for name in node.attributes.keys() - schema.attributes.keys():
             yield f"{node.kind} with {name}, which opset {opset} does not define"
         for given in node.proto.attribute:
-            if given.name in schema.attributes and given.type != int(
-                schema.attributes[given.name].type
-            ):
+            declared = schema.attributes.get(given.name)
+            if declared is not None and given.type != declared.type.value:
                 yield f"{node.kind} with {given.name} of the wrong type"
         for name, attribute in schema.attributes.items():
             if attribute.required and name not in node.attributes:

@@ -15,6 +15,7 @@ import numpy as np
 
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.boxes import Box
+from glassfold.verification.clock import Clock
 from glassfold.verification.graph.building import Builder
 from glassfold.verification.graph.dag import Coefficients, Graph
 from glassfold.verification.graph.errors import carried_error
@@ -121,8 +122,14 @@ class Frontier:
     """`tables` has, for each variable, its vertices × its entries of the frontier. Any run gives
     values within `error` of the straight lines between those. `marks` are further vertices."""
 
-    def __init__(self, domain: Domain, reader: Reader, marks: Floats | None = None) -> None:
-        self.domain, self.reader = domain, reader
+    def __init__(
+        self,
+        domain: Domain,
+        reader: Reader,
+        marks: Floats | None = None,
+        clock: Clock | None = None,
+    ) -> None:
+        self.domain, self.reader, self._clock = domain, reader, clock or Clock(np.inf)
         self.vertices = [variable.ends for variable in domain.variables]
         for i, variable in enumerate(domain.variables):
             if marks is not None and variable.holds(marks[i]):
@@ -157,6 +164,7 @@ class Frontier:
         return twin
 
     def _bent(self, nodes: Mapping[int, Ints]) -> bool:
+        self._clock.check()
         node, vertices = self.reader.graph.nodes[max(nodes)], self.vertices
         for kink in _KINKS[node.function] if isinstance(node, Activation) else ():
             vertices = _with_kinks(self.domain, self.reader, nodes, vertices, kink)
@@ -172,6 +180,7 @@ class Frontier:
         nexts = [own[np.arange(len(own)) + _has_points_between(v, own)] for v, own in pairs]
         count, each = max(map(len, self.vertices)), max(1, _ENTRIES_AT_ONCE // entries)
         for rows in np.split(np.arange(count), range(each, count, each)):
+            self._clock.check()
             yield rows, Box(_side_by_side(self.vertices, rows), _side_by_side(nexts, rows))
 
     def _tabulated(

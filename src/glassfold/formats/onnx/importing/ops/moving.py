@@ -114,7 +114,7 @@ def _slice(
     for i, axis in enumerate(axes or range(len(starts))):
         size, step = x.shape[axis], steps[i] if steps else 1
         is_free = at.world.is_time_free and isinstance(x, View)
-        is_free = is_free and np.diff(x.places()[1], axis=axis).any()
+        is_free = is_free and bool(np.diff(x.places()[1], axis=axis).any())
         if is_free and any(size < abs(bound) < _ENDLESS for bound in (starts[i], ends[i])):
             raise Refusal("it cuts a sequence of free length at a fixed place")
         keys[axis] = slice(max(starts[i], -size), ends[i], step)
