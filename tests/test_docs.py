@@ -42,7 +42,7 @@ assert "lstm" in open("unrolled.svg", encoding="utf-8").read()""",
 assert set(model.predict("customers.csv")) <= {"left", "stayed"} and len(model.history) == 2""",
     "forecasts": """
 ahead = model.predict("sales.csv").to_frame()
-assert list(ahead) == ["date", "prediction", "lower", "upper"] and len(ahead) == 7
+assert list(ahead) == ["date", "prediction", "lower", "upper", "flags"] and len(ahead) == 7
 assert (ahead.lower < ahead.prediction).all() and (ahead.prediction < ahead.upper).all()
 assert list(forecasts.to_frame())[:3] == ["shop", "item", "date"] and len(forecasts) == 9 * 7
 assert "north/1" in open("shops.svg", encoding="utf-8").read()

@@ -121,7 +121,7 @@ def test_this_format_has_a_model_with_each_task_and_each_record():
 
 def test_every_option_of_training_is_in_a_released_model(tmp_path):
     used = {option for *_, options in releasing.trainings(tmp_path) for option in options}
-    of_the_run_only = {"data", "epochs", "checkpoint", "resume", "restart", "progress"}
+    of_the_run_only = {"data", "epochs", "checkpoint", "resume", "progress"}
     assert set(inspect.signature(gf.train).parameters) - used == of_the_run_only
 
 

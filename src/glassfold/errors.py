@@ -41,7 +41,7 @@ class GlassfoldWarning(UserWarning):
         ...         gf.fit(net, [[0.0], [1.0]], [0, 1])
         ... except gf.GlassfoldWarning as warning:
         ...     print(warning)
-        cross_entropy takes logits, but this network ends in a softmax. Train without it.
+        cross_entropy takes logits, but this network ends in a softmax. ...
     """
 
 

@@ -281,7 +281,8 @@ def test_a_hard_claim_does_not_hide_the_counterexample_of_another(verify, monkey
     ("words", "is_plain"),
     [
         ("", True),
-        ("--json --timeout 1e1 --seed 3 --results r --out c.txt --timeout 2", True),
+        ("--json --timeout 1e1 --seed 3 --results r --out c.txt", True),
+        ("--timeout 1 --timeout 2", False),
         *[(words, False) for words in ("--timeout=3", "--seed 1.5", "--seed", "--out --json")],
         *[(words, False) for words in ("--help", "--row 1", "extra")],
     ],

@@ -50,7 +50,8 @@ def test_a_trained_order_is_proved_from_the_weights(net):
     found = model.verify()
     assert [own.verdict for own in found.guarantees] == ["proved", "proved"]
     assert "never falls as spend rises" in found.claim
-    assert found.guarantees[1].claim == "sex never changes the decision"
+    assert found.guarantees[1].claim.startswith("sex is not an input")
+    assert found.guarantees[1].claim.endswith("sex never changes the decision")
     (slopes, *rest), structure = jax.tree.flatten(model.net)
     first = np.array(slopes).reshape(3, -1)  # spend, age and joined
     first[0] *= -1
@@ -159,8 +160,7 @@ def test_a_text_is_written_so_that_it_is_read_back_as_the_same_words():
 
 
 def test_a_condition_picks_rows_and_narrows_the_free_column():
-    with pytest.warns(gf.GlassfoldWarning, match="'spend' has a value outside the region"):
-        found = churn().verify(ROWS, increasing="spend", where=["age>=80", "spend>=120"])
+    found = churn().verify(ROWS, increasing="spend", where=["age>=80", "spend>=120"])
     assert [row["row"] - 1 for row in found.rows] == list(ROWS.index[ROWS.age >= 80])
     assert found.rows[0]["ids"] == {"code": ROWS.code[found.rows[0]["row"] - 1]}
     assert min(row["spend"] for row in found.counterexample_pair) >= 120

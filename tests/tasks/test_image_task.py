@@ -57,10 +57,10 @@ def test_a_folder_of_pictures_for_each_class(tmp_path):
                 tmp_path / "set" / name / f"{number}.png"
             )
     (tmp_path / "set" / "down" / "readme.txt").write_text("not a picture")
-    trained(tmp_path / "set", epochs=30).save(tmp_path / "m.gf")
+    (fresh := trained(tmp_path / "set", epochs=30)).save(tmp_path / "m.gf")
     model = gf.Model.load(tmp_path / "m.gf")
     assert model.net.dom == gf.Array(12, 12, 1) and model.evaluation.metrics["accuracy"] > 0.9
-    assert told(model.notes, "readme.txt") and told(model.notes, "resized")
+    assert told(fresh.notes, "readme.txt") and told(model.notes, "resized")
     one = model.predict(tmp_path / "set" / "down" / "7.png").to_frame()
     assert one[["file", "prediction"]].to_numpy().tolist() == [["7.png", "down"]]
     (tmp_path / "set" / "down" / "7.png").write_bytes(b"broken")

@@ -262,7 +262,9 @@ def test_each_doubtful_cell_is_flagged_however_the_file_is_cut_up(tmp_path, monk
 
 
 def test_a_rare_category_is_not_flagged_as_an_unseen_one_is():
-    data = pd.DataFrame({"shop": [f"s{n % 230}" for n in range(1000)], "y": np.sin(range(1000))})
+    data = pd.DataFrame({"shop": [f"s{n % 230}" for n in range(3000)], "y": np.sin(range(3000))})
     model = trained(data, "y", net=gf.dense(1), epochs=1)
     rare = model._task.columns[0].rare[0]
-    assert model.predict(pd.DataFrame({"shop": [rare, "new"]})).to_dict()["flags"] == [[], ["shop"]]
+    with notes():
+        found = model.predict(pd.DataFrame({"shop": [rare, "new"]}))
+    assert found.to_dict()["flags"] == [[], ["shop"]]

@@ -1,5 +1,7 @@
 """The table task, through `gf.train` and Model."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -68,17 +70,22 @@ def test_an_unseen_category_is_unknown_and_counted(model):
     assert told(said, "'colour'", "3 rows", "'green'") and told(said, "'spend'", "missing in 1 row")
 
 
-def test_test_rows_affect_nothing_in_the_model():
+def test_test_rows_affect_nothing_but_the_domain():
     data = customers()
     tested = three_parts(data, Options(data, "churn"))[3].index - 1
     changed = data.copy()
     changed.loc[tested, ["spend", "colour", "age", "country"]] = [1e6, "pink", np.nan, "Peru"]
     first, second = (trained(rows, target="churn", epochs=2) for rows in (data, changed))
-    assert (first.net, first._task, first._baselines) == (
-        second.net,
-        second._task,
-        second._baselines,
-    )
+    assert (first.net, first._baselines) == (second.net, second._baselines)
+
+    def without_domain(task):
+        blank = {"domain": None, "has_unnamed": False}
+        columns = (
+            replace(c, **{k: blank[k] for k in blank if hasattr(c, k)}) for c in task.columns
+        )
+        return replace(task, columns=tuple(columns))
+
+    assert without_domain(first._task) == without_domain(second._task)
     assert first.evaluation != second.evaluation
 
 

@@ -45,7 +45,8 @@ def plain_query(words: list[str]) -> dict[str, Any] | None:
                 found[flag[2:]] = _PLAIN_FLAGS[flag](values[-1])
     except (KeyError, StopIteration, ValueError):
         return None
-    return None if any(value.startswith("-") for value in values) else found
+    is_repeated = len(set(words[3:]) & set(_PLAIN_FLAGS)) < len(values) - 2
+    return None if is_repeated or any(value.startswith("-") for value in values) else found
 
 
 def prove(

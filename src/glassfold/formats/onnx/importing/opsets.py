@@ -31,7 +31,7 @@ def violations(graph: onnx.GraphProto, opset: int) -> Iterator[str]:
             yield f"{node.kind} with {name}, which opset {opset} does not define"
         for given in node.proto.attribute:
             declared = schema.attributes.get(given.name)
-            if declared is not None and given.type != declared.type.value:
+            if declared is not None and given.type != int(declared.type):  # type: ignore[call-overload]
                 yield f"{node.kind} with {given.name} of the wrong type"
         for name, attribute in schema.attributes.items():
             if attribute.required and name not in node.attributes:
