@@ -161,7 +161,9 @@ def test_a_text_is_written_so_that_it_is_read_back_as_the_same_words():
 
 def test_a_condition_picks_rows_and_narrows_the_free_column():
     found = churn().verify(ROWS, increasing="spend", where=["age>=80", "spend>=120"])
-    assert [row["row"] - 1 for row in found.rows] == list(ROWS.index[ROWS.age >= 80])
+    assert [row["row"] - 1 for row in found.rows] == list(
+        ROWS.query("age >= 80 and spend >= 120").index
+    )
     assert found.rows[0]["ids"] == {"code": ROWS.code[found.rows[0]["row"] - 1]}
     assert min(row["spend"] for row in found.counterexample_pair) >= 120
 
@@ -239,7 +241,7 @@ def test_a_timeout_gives_the_worst_case_and_the_share_that_is_proved():
     found = model.verify(range=":")
     for _ in range(5):  # on a busy machine, an earlier search may have reached less
         reached = found.found_range[1]
-        found = model.verify(range=(0, (1 + 99 * reached) / 100), timeout=1.5)
+        found = model.verify(range=(0, (1 + 9 * reached) / 10), timeout=1.5)
         if found.verdict != "refuted":
             break
     assert found.verdict == "unknown"

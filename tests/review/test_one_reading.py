@@ -60,8 +60,8 @@ def test_a_row_is_proved_only_with_its_own_value(loans):
     assert [row["verdict"] for row in found.rows] == ["refuted", "proved", "proved", "proved"]
     assert 95 in [row["age"] for row in found.counterexample_pair]
     assert loans.verify(rows, row=1, ignores="age").verdict == "refuted"
-    young = pd.DataFrame({"age": [20], "score": 0.0})
-    assert loans.verify(young, ignores="age", where="age>=65").verdict == "refuted"
+    both = pd.DataFrame({"age": [20, 66], "score": 0.0})
+    assert [row["row"] for row in loans.verify(both, ignores="age", where="age>=65").rows] == [2]
 
 
 def test_the_domain_holds_the_test_rows_and_those_without_a_target():

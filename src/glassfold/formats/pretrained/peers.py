@@ -85,11 +85,12 @@ def _check_tokens(checkpoint: Checkpoint, given: Tokenized) -> bool:
         return False
     stated = encoder_settings(checkpoint).get("max_seq_length")
     texts = [text.encode(errors="replace").decode() for text in given.texts]
-    texts = [text.lower() for text in texts] if lowers_texts(checkpoint) else texts
     try:
         with _running_source(), _quiet_transformers() as transformers:
             kind = "PreTrainedTokenizerFast" if is_bare_tokenizer(checkpoint) else "AutoTokenizer"
             tokenizer = getattr(transformers, kind).from_pretrained(checkpoint.folder, **_SAFELY)
+            if lowers_texts(checkpoint):
+                _lower_first(tokenizer.backend_tokenizer)
             limit = min(given.capacity, stated or tokenizer.model_max_length)
             expected = tokenizer(texts, truncation=True, max_length=limit).input_ids
     except _SourceFailed:
@@ -101,6 +102,14 @@ def _check_tokens(checkpoint: Checkpoint, given: Tokenized) -> bool:
                 f"{text[:60]!r}, so {checkpoint.name} was refused."
             )
     return True
+
+
+def _lower_first(tokenizer: Any) -> None:
+    """Make a tokenizer lower its texts as sentence-transformers does, sparing special tokens."""
+    from tokenizers import normalizers
+
+    steps = [normalizers.Lowercase(), tokenizer.normalizer]
+    tokenizer.normalizer = normalizers.Sequence([step for step in steps if step is not None])
 
 
 def check_pictures(

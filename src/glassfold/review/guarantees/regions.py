@@ -45,8 +45,8 @@ def region_of(
     source: str | None,
     is_ordered: bool = False,
 ) -> Region:
-    """With rows, a condition on another column than the `free` one picks some of them. If the
-    claim `is_ordered`, the free column takes only the values that have a place in the order."""
+    """With rows, each condition picks those that meet it, and one on the `free` column narrows
+    that too. If the claim `is_ordered`, the free column takes only values that have an order."""
     places = space.columns.get(free or "", [])
     if is_ordered:
         space = space.changed(places, lambda _, field: field.present)
@@ -58,7 +58,7 @@ def region_of(
         heading = f"{WHOLE}{stated}" + f", in {space.scope}" * bool(space.scope)
         return Region.whole(space, [heading, *each], len(named))
     space = narrowed(space, [each for each in conditions if each.column == free])
-    for condition in (each for each in conditions if each.column != free):
+    for condition in conditions:
         space = space.at(condition.holds(space.rows[:, space.columns[condition.column]]).all(1))
         if not len(space.rows):
             raise GlassfoldError(f"No row of {source} is left{stated}.")
