@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 import glassfold as gf
-from glassfold.data.readers.dates import local_dates
+from glassfold.data.readers.dates import parse_local_dates
 
 
 def customers(rows=400, seed=0):
@@ -78,7 +78,7 @@ def told(messages, *words):
 
 def read_dates(cells, known_order=None):
     """In UTC, where a time has a zone."""
-    dates, offsets = local_dates(cells, known_order)
+    dates, offsets = parse_local_dates(cells, known_order)
     return dates - np.nan_to_num(offsets).astype(np.int64).astype("timedelta64[s]")
 
 

@@ -9,7 +9,7 @@ from samples import notes, told, trained
 import glassfold as gf
 from glassfold.data.readers.tables import read_table
 from glassfold.data.schema.history import History
-from glassfold.data.schema.panels import regular
+from glassfold.data.schema.panels import build_panel
 
 BERLIN = "Europe/Berlin"
 
@@ -24,7 +24,7 @@ def read(dates):
 
 
 def future(history, steps):
-    return history.frequency.spell(history.panel[()].stop + np.arange(steps))
+    return history.frequency.format_positions(history.panel[()].stop + np.arange(steps))
 
 
 def assert_continues(dates, known):
@@ -129,7 +129,7 @@ def test_a_later_file_may_be_in_summer_time_or_in_another_zone(zone):
     later = dates[900:950].tz_convert(zone) if zone else dates[900:950].tz_localize(None)
     history, _ = read(dates[: 500 if zone == "UTC" else 100].astype(str))
     table, grid = read_table(frame(later)), history.frequency
-    series = regular(table, grid.on_clock(history.clock.stamps(table)), grid, {"y": None})[()]
+    series = build_panel(table, grid.on_clock(history.clock.stamps(table)), grid, {"y": None})[()]
     assert (series.start, len(series)) == (history.panel[()].start + 900, 50)
 
 

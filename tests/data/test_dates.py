@@ -9,7 +9,7 @@ from samples import read_dates
 
 import glassfold as gf
 from glassfold.data.notes import keeping_notes
-from glassfold.data.readers.dates import day_first
+from glassfold.data.readers.dates import infer_day_first
 from glassfold.data.readers.tables import read_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::glassfold.GlassfoldWarning")
@@ -66,7 +66,7 @@ DAILY = list(pd.date_range("2020-01-01", periods=60).strftime("%d/%m/%Y"))
 @pytest.mark.parametrize("trained", [None, True])
 def test_one_odd_cell_does_not_settle_the_order(trained):
     with pytest.raises(gf.GlassfoldError, match="'03/25/2020' in row 13"):
-        day_first(cells(*MONTHLY, "03/25/2020"), trained)
+        infer_day_first(cells(*MONTHLY, "03/25/2020"), trained)
 
 
 @pytest.mark.parametrize("trained", [None, True, False])

@@ -224,8 +224,8 @@ def test_a_few_wild_numbers_are_named_and_spoil_nothing(wild):
 )
 def test_wild_numbers_lie_past_a_wide_gap(values, wild):
     values = np.array(values, float)
-    column = NumberColumn("x", 0, 0, False).knowing(values)
-    assert values[column.are_wild(values)].tolist() == wild and column.has_wild == bool(wild)
+    column = NumberColumn("x", 0, 0, False).fit_outliers(values)
+    assert values[column.are_outliers(values)].tolist() == wild and column.has_wild == bool(wild)
 
 
 def test_long_numbers_that_never_repeat_look_like_a_key():

@@ -27,7 +27,7 @@ def next_time(data):
     with notes() as said:
         history = history_of(data)
     assert not said
-    return history.frequency.spell(history.panel[()].stop)[0]
+    return history.frequency.format_positions(history.panel[()].stop)[0]
 
 
 @pytest.mark.parametrize("step", ["W", "W-WED", "2W", "D", "h", "15min", "M", "Q"])

@@ -15,7 +15,7 @@ import glassfold as gf
 from glassfold.core.semantics import large, running
 from glassfold.data.readers.framing import Framing
 from glassfold.data.readers.images import read_pictures
-from glassfold.data.schema.pieces import Pieces
+from glassfold.data.schema.pieces import PretrainedTokenizer
 
 RANDOM = np.random.default_rng(0)
 SIZES = {
@@ -146,7 +146,7 @@ def test_a_token_that_spans_words_joins_them():
     vocabulary = {"well": 0, "...": 1, "3": 2, "?": 3}
     model = {"type": "WordLevel", "vocab": vocabulary, "unk_token": "?"}
     tokenizer = {"version": "1.0", "model": model, "pre_tokenizer": {"type": "Whitespace"}}
-    words, owners = Pieces(json.dumps(tokenizer), 9).words("well... 3.5 映画")
+    words, owners = PretrainedTokenizer(json.dumps(tokenizer), 9).words("well... 3.5 映画")
     assert (words, owners.tolist()) == (["well", "...", "3.5", "映画"], [0, 1, 2, 2, 2, 3])
 
 
@@ -279,9 +279,11 @@ def test_the_check_gives_the_source_every_text_of_the_data(transformers, tmp_pat
     assert told(
         imported(folder, rows, "label").notes, "transformers, on made-up texts and 28 texts"
     )
-    encode = Pieces.encode
+    encode = PretrainedTokenizer.encode
     monkeypatch.setattr(
-        Pieces, "encode", lambda self, texts: encode(self, [t.removesuffix("films") for t in texts])
+        PretrainedTokenizer,
+        "encode",
+        lambda self, texts: encode(self, [t.removesuffix("films") for t in texts]),
     )
     with pytest.raises(gf.GlassfoldError, match=r"differs.*'bad films'"):
         imported(folder, rows, "label")

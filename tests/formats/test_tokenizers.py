@@ -6,7 +6,7 @@ import checkpoints
 import pytest
 
 import glassfold as gf
-from glassfold.data.schema.pieces import Pieces
+from glassfold.data.schema.pieces import PretrainedTokenizer
 from glassfold.formats.pretrained.checkpoint import Checkpoint
 from glassfold.formats.pretrained.inputs import tokenizer_of
 
@@ -14,7 +14,7 @@ WORDS = checkpoints.WORDS.split()
 
 
 def pieces_of(folder, longest=16):
-    return Pieces(tokenizer_of(Checkpoint.at(folder)), longest)
+    return PretrainedTokenizer(tokenizer_of(Checkpoint.at(folder)), longest)
 
 
 def spelt(pieces, text, vocabulary=WORDS):
@@ -81,4 +81,4 @@ def test_the_stored_tokenizer_is_in_the_format_that_every_version_reads(tmp_path
 
 def test_a_tokenizer_that_the_library_refuses_gives_its_reason():
     with pytest.raises(gf.GlassfoldError, match="cannot use this model's tokenizer"):
-        Pieces('{"version": "1.0", "model": {"type": "Other"}}', 9).encode(["a"])
+        PretrainedTokenizer('{"version": "1.0", "model": {"type": "Other"}}', 9).encode(["a"])

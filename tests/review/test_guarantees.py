@@ -13,7 +13,7 @@ from tiny_models import MATH, TAG, model_and_data
 
 import glassfold as gf
 from glassfold.cli import main
-from glassfold.data.schema.words import words_of
+from glassfold.data.schema.words import split_words
 
 ROWS = customers().assign(sex=lambda rows: np.where(rows.spend > 90, "f", "m"))
 ROWS["colour"] = ROWS.colour.replace("red", "red, < dark")
@@ -156,7 +156,7 @@ def test_a_range_holds_what_predict_prints():
 def test_a_text_is_written_so_that_it_is_read_back_as_the_same_words():
     task, text = model_and_data("text")[0]._task, "C'est l'hôtel, isn't it 'good'?"
     (space,) = task.substituted(pd.DataFrame({"said": [text]}), None, {"good": ["bad"]}).values()
-    assert words_of(space.written(space.rows[0])["said"]) == words_of(text)
+    assert split_words(space.written(space.rows[0])["said"]) == split_words(text)
 
 
 def test_a_condition_picks_rows_and_narrows_the_free_column():

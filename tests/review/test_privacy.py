@@ -304,7 +304,7 @@ def test_many_series_are_recognised_in_another_order():
     [
         ("Column 'age' of b.csv has {} in row 3.", ['"O\'Neil"']),
         ("A spreadsheet's cells, {} and 'N/A'.", [repr('it\'s "x"')]),
-        ("'age' has 2 wild readings ({} on 2017-01-01, {} on 7), kept.", ["-5.5", "1e+09"]),
+        ("'age' has 2 outliers ({} on 2017-01-01, {} on 7), kept.", ["-5.5", "1e+09"]),
         ("In 2 rows, as with {}. So it was.", ["1.5e+09"]),
     ],
 )

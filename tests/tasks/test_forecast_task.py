@@ -135,4 +135,6 @@ def test_delhi_as_it_is(shared):
     persistence = model.evaluation.baselines["persistence"]["rmse"]
     assert model.evaluation.rows == 114 and persistence == pytest.approx(1.684, abs=1e-3)
     assert model.evaluation.metrics["rmse"] < persistence
-    assert told(model.notes, "'meanpressure' has 9 wild") and told(model.notes, "59 on 2017-01-01")
+    assert told(model.notes, "'meanpressure' has 9 outliers") and told(
+        model.notes, "59 on 2017-01-01"
+    )

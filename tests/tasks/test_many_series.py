@@ -13,7 +13,7 @@ from samples import notes, sales, shops, told, trained
 import glassfold as gf
 from glassfold.cli import main
 from glassfold.data.schema.frequency import Frequency
-from glassfold.data.schema.seasons import seasons_of
+from glassfold.data.schema.seasons import detect_seasons
 from glassfold.tasks.forecast.smoothing import _holt_winters
 
 pytestmark = pytest.mark.filterwarnings("ignore::glassfold.GlassfoldWarning")
@@ -313,8 +313,8 @@ NUMBERED = Frequency("number", 1, 0)
     ],
 )
 def test_seasons_are_found_where_there_are_some(each, frequency, expected):
-    assert seasons_of(each, frequency, None) == expected
-    assert seasons_of(each, frequency, 5)[0] == 5
+    assert detect_seasons(each, frequency, None) == expected
+    assert detect_seasons(each, frequency, 5)[0] == 5
 
 
 def test_exponential_smoothing_forecasts_as_statsmodels_does_and_never_looks_ahead():

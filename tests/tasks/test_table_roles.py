@@ -7,7 +7,7 @@ from samples import customers, notes, told, trained
 
 import glassfold as gf
 from glassfold.data.readers.tables import read_table
-from glassfold.data.schema.splits import folds
+from glassfold.data.schema.splits import assign_folds
 from glassfold.tasks.options import Options
 from glassfold.tasks.rows import rounds, three_parts
 
@@ -131,7 +131,7 @@ def test_in_time_each_part_is_later_than_those_that_it_learns_from(written):
 
 def test_folds_are_even_and_share_out_each_class():
     classes = np.repeat([0, 1, 2], [50, 10, 3])
-    counts = pd.crosstab(folds(63, classes, 0, 5, None), classes)
+    counts = pd.crosstab(assign_folds(63, classes, 0, 5, None), classes)
     assert np.ptp(counts.to_numpy(), axis=0).max() <= 1 and np.ptp(counts.sum(axis=1)) <= 1
 
 

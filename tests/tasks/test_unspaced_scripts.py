@@ -6,7 +6,7 @@ import pytest
 
 import glassfold as gf
 from glassfold.data.schema.languages import pieces
-from glassfold.data.schema.words import Vocabulary, words_of
+from glassfold.data.schema.words import Vocabulary, split_words
 from glassfold.tasks.records import from_json, to_json
 from glassfold.tasks.text.task import TextTask
 
@@ -33,7 +33,7 @@ def test_one_thai_word_decides_the_label():
     ],
 )
 def test_a_letter_keeps_its_vowels_and_marks(text, clusters):
-    assert words_of(f"Ok {text}!") == ["ok", *clusters, "!"]
+    assert split_words(f"Ok {text}!") == ["ok", *clusters, "!"]
     assert "".join(tokens := pieces(f"Ok {text} ok", "word")) == f" Ok {text} ok"
     assert [token.strip() for token in tokens] == ["Ok", *clusters, "ok"]
 

@@ -40,7 +40,7 @@ def predict(
         check_ending(out, CSV)
     if out and plot and out.resolve() == plot.resolve():
         raise GlassfoldError("Give --out and --plot a file each.")
-    from glassfold.data.readers.sources import reading_shown
+    from glassfold.data.readers.sources import reading_progress
     from glassfold.data.writing import as_csv
     from glassfold.model.bare import opened
 
@@ -57,7 +57,7 @@ def predict(
     parts = [whole] if is_whole else loaded._predict_in_parts(data, reasons, coverage)
     tables = (as_csv(part.to_frame(), header=not i) for i, part in enumerate(parts))
     if out is not None:
-        with reading_shown():
+        with reading_progress():
             write_atomically(out, map(str.encode, tables))
         tell(f"Wrote the predictions to {out}.")
     if as_json:

@@ -1,4 +1,4 @@
-"""What a user can say about their files, where the files themselves are ambiguous."""
+"""The user's options for reading files that are ambiguous by themselves."""
 
 import contextlib
 import contextvars
@@ -18,7 +18,7 @@ class Conventions:
     columns: tuple[str, ...] | None = None  # the names, for a file with no header
     sheet: str | None = None
     encoding: str | None = None
-    # Not the user's word, but what the training file had: the names of its columns in order.
+    # These come from the model and not from the user: the training file's columns, in order.
     trained_on: tuple[str, ...] = ()
     had_header: bool = True
 
@@ -45,13 +45,13 @@ def reading(
     sheet: str | None = None,
     encoding: str | None = None,
 ) -> contextlib.AbstractContextManager[None]:
-    """Within this `with` block, tables are read as is said here, and the rest is worked out.
+    """Say how tables are read within a `with` block. What is not given is detected.
 
     Args:
         decimal: the decimal mark, "point" or "comma".
         dates: "day-first" or "month-first".
         header: whether the first row names the columns.
-        columns: the names, for a file in which it does not.
+        columns: the names, for a file that has no header.
         sheet: the name of a workbook's sheet.
         encoding: any that Python knows, such as "cp1251". It holds for every text file.
 

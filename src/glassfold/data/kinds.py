@@ -1,4 +1,4 @@
-"""What a user may pass as data. Each reader says which of these it takes."""
+"""The types that a user may pass as data. Each reader says which of these it takes."""
 
 from collections.abc import Sequence
 from typing import Protocol, TypeAlias

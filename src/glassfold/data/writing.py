@@ -1,4 +1,4 @@
-"""A table as CSV in which text stays text, and which reads back as the same values."""
+"""Writes a table as CSV that a spreadsheet will not run, and that reads back unchanged."""
 
 import functools
 import re

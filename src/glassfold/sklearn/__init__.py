@@ -290,7 +290,7 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         self._fit_table(
             xs, np.array([*texts.values()])[labels], weights, kind="classification", **named
         )
-        self._places = np.array([*map(self.model_._task.target.number_of(), texts.values())])
+        self._places = np.array([*map(self.model_._task.target.label_lookup(), texts.values())])
         return self
 
     def predict_proba(self, X: ArrayLike) -> Floats:

@@ -12,8 +12,8 @@ from glassfold.data.kinds import Data
 from glassfold.data.notes import note
 from glassfold.data.readers.tables import Table, read_parts, read_table
 from glassfold.data.schema import targets
-from glassfold.data.schema.columns import times_of
-from glassfold.data.schema.splits import Rows, folds, split
+from glassfold.data.schema.columns import read_times
+from glassfold.data.schema.splits import Rows, assign_folds, split
 from glassfold.data.schema.targets import Classes, Quantity, Target
 from glassfold.errors import GlassfoldError, counted, listed
 from glassfold.tasks import outputs
@@ -109,7 +109,7 @@ def blocks_of(table: Table, options: Options) -> Rows | None:
     if options.split_by is not None and options.split_in_time is not None:
         raise GlassfoldError("The rows are split either by a column or in time, so give only one.")
     if options.split_in_time is not None:
-        return np.unique(times_of(table.column(options.split_in_time)), return_inverse=True)[1]
+        return np.unique(read_times(table.column(options.split_in_time)), return_inverse=True)[1]
     if options.split_by is None:
         return None
     codes, values = pd.factorize(table.column(options.split_by).keys(), sort=True)
@@ -122,7 +122,9 @@ def rounds(data: Data, options: Options) -> Iterator[tuple[Table, Table]]:
     table = table.merged(validation) if options.validation is None else table
     is_timed, count = options.split_in_time is not None, options.folds or 0
     classes = target.encode(table.column(target.name)) if isinstance(target, Classes) else None
-    fold = folds(len(table), classes, options.seed, count + is_timed, blocks_of(table, options))
+    fold = assign_folds(
+        len(table), classes, options.seed, count + is_timed, blocks_of(table, options)
+    )
     if fold.max() + 1 < count + is_timed:
         raise GlassfoldError(
             f"These rows make at most {fold.max() + 1 - is_timed} folds, not {count}."

@@ -1,1 +1,1 @@
-"""From bytes to cells, lines and pixels."""
+"""Readers that turn the bytes of a file into cells, lines or pixels."""

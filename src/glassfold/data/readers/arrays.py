@@ -1,4 +1,4 @@
-"""The input of a bare network: a NumPy file, or a table with one example in each row."""
+"""Reads the input of a bare network: a NumPy file, or a table with one example in each row."""
 
 import io
 import warnings
@@ -14,13 +14,13 @@ from glassfold.files import PathLike, read_unzipped
 
 
 def read_array(path: PathLike) -> tuple[np.ndarray, list[str] | None]:
-    """The numbers, and the names of the columns if the file is a table that has them."""
+    """Return a file's numbers, and its column names if it is a table."""
     if not first_block(path).startswith(b"\x93NUMPY"):
-        return _from_table(path)
+        return _read_numeric_table(path)
     file = io.BytesIO(raw := read_unzipped(path))
     try:  # np.load would first ask for all the memory that the header claims
-        is_first = npy.read_magic(file) == (1, 0)
-        read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+        is_version_1 = npy.read_magic(file) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_version_1 else npy.read_array_header_2_0
         with warnings.catch_warnings(action="ignore"):  # about a header that Python 2 wrote
             shape, is_fortran, dtype = read_header(file)
         flat = np.frombuffer(raw, dtype, offset=file.tell())
@@ -32,7 +32,7 @@ def read_array(path: PathLike) -> tuple[np.ndarray, list[str] | None]:
     return array.astype(dtype.newbyteorder("=")), None
 
 
-def _from_table(path: PathLike) -> tuple[np.ndarray, list[str] | None]:
+def _read_numeric_table(path: PathLike) -> tuple[np.ndarray, list[str] | None]:
     table = read_table(path)
     columns = [table.column(name) for name in table.names]
     numbers = [cells.numbers() for cells in columns]

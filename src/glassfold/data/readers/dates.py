@@ -1,4 +1,4 @@
-"""Dates as people write them. Day and month are never guessed."""
+"""Parses dates as people write them. The order of day and month is never guessed."""
 
 import datetime
 import re
@@ -51,7 +51,7 @@ def looks_like_date(text: str) -> bool:
 
 
 def finest_unit(text: str) -> str:
-    """Of a date, as NumPy names it.
+    """Return the finest unit of time that a date gives, as NumPy names it.
 
     >>> [finest_unit(text) for text in ("March 2024", "3/3/2024", "2024-03-03 9am")]
     ['M', 'D', 's']
@@ -61,39 +61,41 @@ def finest_unit(text: str) -> str:
 
 
 def look_like_dates(cells: Cells) -> Bools:
-    """Tell which cells name a day that exists, as a time of day such as 18.00.00 does not."""
+    """Tell which cells name a day that exists. A time of day such as 18.00.00 does not."""
     return cells.each(_names_a_day, bool)
 
 
 def _names_a_day(text: str) -> bool:
-    return (match := _match(text)) is not None and bool(_day(match, True) or _day(match, False))
+    return (match := _match(text)) is not None and bool(
+        _parse_day(match, True) or _parse_day(match, False)
+    )
 
 
-def _orders(text: str) -> str:
-    """Which can come first in a date such as 03/04/2020; "" if the order makes no difference."""
+def _possible_orders(text: str) -> str:
+    """Return which can come first: "day", "month", "day or month", or "" if it does not matter."""
     match = _FORMS[1].fullmatch(text)
     if not match or int(match["first"]) == int(match["second"]):
         return ""
-    possible = {"day": _day(match, True), "month": _day(match, False)}
+    possible = {"day": _parse_day(match, True), "month": _parse_day(match, False)}
     return " or ".join(name for name, day in possible.items() if day)
 
 
-def day_first(cells: Cells, otherwise: bool | None = None) -> bool | None:
-    """Whether dates such as 03/04/2020 have the day first; None if nothing depends on it.
+def infer_day_first(cells: Cells, otherwise: bool | None = None) -> bool | None:
+    """Tell whether dates such as 03/04/2020 have the day first, or None if it does not matter.
 
-    `otherwise` is the order that the training file had. Between evidence that keeps to it and
-    evidence that overturns it lies a refusal, so no one cell changes how the others are read.
+    `otherwise` is the training file's order. Evidence against it that is too weak to overturn it is
+    an error, so that no single cell changes how the others are read.
     """
-    orders, said = cells.each(_orders), conventions().day_first
-    shown = {True: orders == "day", False: orders == "month"}
-    votes, open_to_both = {k: int(v.sum()) for k, v in shown.items()}, orders == "day or month"
+    orders, declared = cells.each(_possible_orders), conventions().day_first
+    evidence = {True: orders == "day", False: orders == "month"}
+    votes, is_ambiguous = {k: int(v.sum()) for k, v in evidence.items()}, orders == "day or month"
     total, column = int(np.sum(orders != "")), f"{cells.name!r} of {cells.source}"
     order = votes[True] > votes[False]
-    if said is not None:
-        if _OUTWEIGHS * votes[not said] > total:
-            odd = cells.example(shown[not said])
+    if declared is not None:
+        if _OUTWEIGHS * votes[not declared] > total:
+            odd = cells.example(evidence[not declared])
             raise GlassfoldError(f"Column {column} has dates that are not as --dates says: {odd}.")
-        return said
+        return declared
     if not total:
         return otherwise
     if not votes[order] and otherwise is not None:
@@ -104,10 +106,10 @@ def day_first(cells: Cells, otherwise: bool | None = None) -> bool | None:
         return otherwise
     remedy = "Write them as year-month-day, or say --dates day-first or --dates month-first"
     if not votes[order]:
-        problem = f"that could have the day or the month first, as {cells.example(open_to_both)}"
+        problem = f"that could have the day or the month first, as {cells.example(is_ambiguous)}"
     elif votes[order] < _OUTWEIGHS * votes[not order]:
-        problem = f"in both orders: {cells.example(shown[not order])}, but "
-        problem, remedy = problem + cells.example(shown[order]), "Write them as year-month-day"
+        problem = f"in both orders: {cells.example(evidence[not order])}, but "
+        problem, remedy = problem + cells.example(evidence[order]), "Write them as year-month-day"
     elif (
         order == otherwise
         or total <= (2 if otherwise is None else 1)
@@ -117,37 +119,42 @@ def day_first(cells: Cells, otherwise: bool | None = None) -> bool | None:
     else:
         problem = (
             f"that could have the day or the month first. Too few show the "
-            f"{'day' if order else 'month'} first to settle it: {cells.example(shown[order])}"
+            f"{'day' if order else 'month'} first to settle it: {cells.example(evidence[order])}"
         )
     raise GlassfoldError(f"Column {column} has dates {problem}. {remedy}.")
 
 
-def local_dates(cells: Cells, known_order: bool | None = None) -> tuple[Dates, Floats]:
-    """Each time as its own clock shows it, and that clock's seconds ahead of UTC, or NaN."""
-    order = day_first(cells, known_order)
-    read = cells.each(
-        lambda text: _read(text, order), [("date", "M8[us]"), ("offset", float), ("doubt", bool)]
+def parse_local_dates(cells: Cells, known_order: bool | None = None) -> tuple[Dates, Floats]:
+    """Return each cell's local time, and its offset from UTC in seconds (NaN if it has none)."""
+    order = infer_day_first(cells, known_order)
+    parsed = cells.each(
+        lambda text: _parse_date(text, order),
+        [("date", "M8[us]"), ("offset", float), ("doubt", bool)],
     )
-    if read["doubt"].any():
+    if parsed["doubt"].any():
         note(
             f"Column {cells.name!r} of {cells.source} has years of two digits, such as "
-            f"{cells.example(read['doubt'])}. They were read as 1969 to 2068. "
+            f"{cells.example(parsed['doubt'])}. They were read as 1969 to 2068. "
             "Write all four digits if that is wrong."
         )
-    return read["date"], read["offset"]
+    return parsed["date"], parsed["offset"]
 
 
-def _read(text: str, is_day_first: bool | None) -> tuple[datetime.datetime | None, float, bool]:
-    """The local time, its offset, and whether a spreadsheet would take another century."""
-    if (match := _match(text)) and (day := _day(match, is_day_first)):
-        seconds, offset = _time(match["time"]) if match["time"] else (0, np.nan)
+def _parse_date(
+    text: str, is_day_first: bool | None
+) -> tuple[datetime.datetime | None, float, bool]:
+    """Return the local time, its UTC offset, and whether a spreadsheet would take another
+    century.
+    """
+    if (match := _match(text)) and (day := _parse_day(match, is_day_first)):
+        seconds, offset = _parse_time(match["time"]) if match["time"] else (0, np.nan)
         if seconds < 86400 or (seconds == 86400 and day.year < datetime.MAXYEAR):
             is_doubtful = len(match["year"]) == 2 and day.year >= 2030
             return day + datetime.timedelta(seconds=seconds), offset, is_doubtful
     return None, np.nan, False
 
 
-def _day(match: re.Match[str], is_day_first: bool | None) -> datetime.datetime | None:
+def _parse_day(match: re.Match[str], is_day_first: bool | None) -> datetime.datetime | None:
     parts, year = match.groupdict(), int(match["year"])
     day, month = parts.get("day") or "1", parts.get("month", "").lower()
     if "first" in parts:
@@ -161,8 +168,8 @@ def _day(match: re.Match[str], is_day_first: bool | None) -> datetime.datetime |
         return None
 
 
-def _time(text: str) -> tuple[float, float]:
-    """Seconds into the day, and ahead of UTC. NaN for what is not there, or cannot be read."""
+def _parse_time(text: str) -> tuple[float, float]:
+    """Return the seconds since midnight and the UTC offset. NaN marks one absent or unreadable."""
     if not (match := _TIME.fullmatch(text)):
         return np.nan, np.nan
     hour, minute, second, half, zone, sign, hours, minutes, seconds = match.groups("")

@@ -1,8 +1,8 @@
-"""Whether 1,234 is about one or about a thousand.
+"""Decides a column's decimal mark: whether 1,234 is about one or about a thousand.
 
-Most numbers can be read in one way only, and are. They vote on how the others are read. Between
-votes that keep the expected mark and votes that overturn it lies a refusal, too wide for one row to
-cross. So no row changes how another is read.
+Most numbers can be read in one way only, and they vote on how the others are read. Votes against
+the expected mark that are too few to overturn it are an error. That gap is too wide for one row to
+cross, so no single row changes how another is read.
 """
 
 from collections.abc import Callable
@@ -18,7 +18,7 @@ _FEW = 1 / 20
 
 
 class Votes(NamedTuple):
-    """For each row: whether it shows a decimal point, a decimal comma, and an unclear mark."""
+    """Marks the rows that show a decimal point, a decimal comma, and an ambiguous mark."""
 
     point: Bools
     comma: Bools
@@ -28,7 +28,7 @@ class Votes(NamedTuple):
         return self.point if mark == POINT else self.comma
 
     def proven(self, expected: str | None) -> str | None:
-        """The mark that these rows show beyond doubt. To overturn the expected one takes half."""
+        """Return the mark that the rows clearly show, if any. Overturning `expected` takes half."""
         fewest, marked = min(2, len(self.point)), np.any(self, axis=0).sum()
         for mark, other in OTHER.items():
             share = 0.5 if other == expected else _FEW
@@ -37,17 +37,17 @@ class Votes(NamedTuple):
         return None
 
     def kept(self, mark: str | None, expected: str | None) -> str | None:
-        """`mark`, if next to nothing speaks against it."""
+        """Return `mark` if almost no row contradicts it, and otherwise None."""
         if mark is None:
             return None
         support = self.for_(mark).sum() + self.either.sum() * (mark == expected)
         return mark if self.for_(OTHER[mark]).sum() <= _FEW * support else None
 
 
-def decimal_mark(
+def infer_decimal_mark(
     column: Votes, table: Callable[[], Votes], trained: str | None, usual: str | None, guess: bool
 ) -> str | None:
-    """The column's mark, or None if it is in doubt.
+    """Return the column's decimal mark, or None if it is in doubt.
 
     `trained` is the training file's mark, and `usual` the one that the kind of file suggests.
     `guess` allows a point where nothing suggests or shows a mark.

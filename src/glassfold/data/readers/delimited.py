@@ -1,4 +1,4 @@
-"""The rows of a text file, cut at whichever delimiter suits it."""
+"""Splits a text file into rows and cells, detecting its delimiter."""
 
 import csv
 import itertools
@@ -20,8 +20,8 @@ _FENCE = re.compile(r"```\w*\s*")  # around a table that was copied from Markdow
 _SPACED_NAMES = re.compile(r'"[^"]*"( "[^"]*")+\s*')  # the header of R's write.table
 
 
-def records_of(path: PathLike) -> tuple[Iterator[Record], str]:
-    """The rows that hold anything, and the delimiter; "" for a file of one column."""
+def read_records(path: PathLike) -> tuple[Iterator[Record], str]:
+    """Return the non-empty rows and the delimiter, which is "" for a file of one column."""
     csv.field_size_limit(max(csv.field_size_limit(), limits.LINE_CHARACTERS))
     lines = written_lines(path)
     start = list(itertools.islice(lines, _SAMPLE_LINES))
@@ -30,10 +30,10 @@ def records_of(path: PathLike) -> tuple[Iterator[Record], str]:
     elif start and _SPACED_NAMES.fullmatch(start[0]):
         delimiter = " "
     else:
-        fitness = {candidate: _fitness(start, candidate) for candidate in _DELIMITERS}
+        fitness = {candidate: _score_delimiter(start, candidate) for candidate in _DELIMITERS}
         delimiter = max(fitness, key=fitness.__getitem__)
         delimiter = "" if _is_one_column(start, delimiter, fitness[delimiter][0]) else delimiter
-    records = _records(itertools.chain(start, lines), delimiter or "\0", source_name(path))
+    records = _split_records(itertools.chain(start, lines), delimiter or "\0", source_name(path))
     return records, delimiter
 
 
@@ -43,16 +43,18 @@ def filled_width(row: list[str]) -> int:
 
 
 def _is_one_column(lines: list[str], delimiter: str, fitness: float) -> bool:
-    """Under a lone name, "1,5" is a number and not two cells."""
+    """Tell whether a file has one column. Under a single name, "1,5" is a number, not two cells."""
     name, *rest = [line.strip() for line in lines if line.strip()] or [""]
     is_lone = not any(candidate in name for candidate in _DELIMITERS)
     are_numbers = 2 * sum(map(looks_numeric, rest)) > len(rest)
     return is_lone and (not fitness or (delimiter == "," and are_numbers))
 
 
-def _fitness(lines: list[str], delimiter: str) -> tuple[float, bool, int]:
-    """How many of the first rows this delimiter cuts into one same number of cells, above 1. In a
-    tie the comma loses, since it may be a decimal mark."""
+def _score_delimiter(lines: list[str], delimiter: str) -> tuple[float, bool, int]:
+    """Score a delimiter by the share of rows that it splits into the same number of cells.
+
+    The rest of the tuple breaks ties. The comma loses them, since it may be a decimal mark.
+    """
     try:
         rows = filter(any, csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
         widths = [len(row) for row in rows]
@@ -69,26 +71,28 @@ def _fitness(lines: list[str], delimiter: str) -> tuple[float, bool, int]:
     return 0, width > 1 and widths[0] > 1, delimiter == ","
 
 
-def _records(lines: Iterable[str], delimiter: str, source: str) -> Iterator[Record]:
-    read: list[str] = []
+def _split_records(lines: Iterable[str], delimiter: str, source: str) -> Iterator[Record]:
+    row_lines: list[str] = []
     widths: set[int] = set()  # of the rows since the first of the widest
     widest = 0
 
-    def noted() -> Iterator[str]:
+    def record_lines() -> Iterator[str]:
         for line in lines:
-            read.append(line)
+            row_lines.append(line)
             yield line
 
-    reader = csv.reader(noted(), delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(record_lines(), delimiter=delimiter, skipinitialspace=True)
     try:
         for row in reader:
-            is_ended = read[-1].endswith("\n")
-            if len(read) > 1 or (not is_ended and read[0].count('"') % 2):
-                _check_quotes(read, delimiter, reader.line_num - len(read) + 1)
-            may_be_escaped = len(read) > 1 or "'" in read[0]
+            is_ended = row_lines[-1].endswith("\n")
+            if len(row_lines) > 1 or (not is_ended and row_lines[0].count('"') % 2):
+                _check_quotes(row_lines, delimiter, reader.line_num - len(row_lines) + 1)
+            may_be_escaped = len(row_lines) > 1 or "'" in row_lines[0]
             cells = list(map(str.strip, map(unescape, row) if may_be_escaped else row))
-            is_blank = not any(cells) and read[-1].strip() != '""'  # that is a lone missing cell
-            if not is_blank and not _FENCE.fullmatch(read[0]):
+            is_blank = (
+                not any(cells) and row_lines[-1].strip() != '""'
+            )  # that is a lone missing cell
+            if not is_blank and not _FENCE.fullmatch(row_lines[0]):
                 if len(cells) not in widths:
                     if not is_ended and len(cells) < widest:
                         raise GlassfoldError(
@@ -99,13 +103,13 @@ def _records(lines: Iterable[str], delimiter: str, source: str) -> Iterator[Reco
                         widest, widths = filled_width(cells), set()
                     widths.add(len(cells))
                 yield reader.line_num, cells
-            read.clear()
+            row_lines.clear()
     except csv.Error as error:
         raise GlassfoldError(f"{source} is not a well-formed table: {error}.") from None
 
 
 def _check_quotes(lines: list[str], delimiter: str, first: int) -> None:
-    """A stray quote would take the rows after it into one cell, and so lose them."""
+    """Refuse an unclosed quote, which would swallow the following rows into one cell."""
     try:
         list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True))
     except csv.Error:

@@ -1,4 +1,4 @@
-"""Which of a file's rows name the columns, and which are data."""
+"""Separates a file's header from its data rows, skipping titles, units and totals."""
 
 import itertools
 import math
@@ -9,7 +9,13 @@ from collections.abc import Collection, Iterator
 import glassfold.limits as limits
 from glassfold.data.conventions import conventions
 from glassfold.data.notes import note
-from glassfold.data.readers.cells import category_key, is_blank, looks_numeric, name_key, readings
+from glassfold.data.readers.cells import (
+    category_key,
+    is_blank,
+    looks_numeric,
+    name_key,
+    parse_number,
+)
 from glassfold.data.readers.dates import looks_like_date
 from glassfold.data.readers.delimited import Record, filled_width
 from glassfold.errors import GlassfoldError, counted, listed
@@ -18,10 +24,10 @@ _SAMPLE_ROWS = 200
 _TOTAL = re.compile(r"(?i)(grand |sub)?(totals?|sum|summe|gesamt|average|mean):?")
 
 
-def named_rows(
+def split_header(
     records: Iterator[Record], source: str
 ) -> tuple[list[str], bool, Iterator[list[str]]]:
-    """The names, whether the file gave them itself, and the data rows."""
+    """Return the column names, whether the file had a header, and the data rows."""
     sample = list(itertools.islice(records, _SAMPLE_ROWS))
     if not sample:
         raise GlassfoldError(f"The table in {source} is empty: the file has no rows.")
@@ -32,13 +38,13 @@ def named_rows(
         )
         sample[0][1].insert(0, "")
     else:
-        sample = _below_the_title(sample, source)
+        sample = _skip_title(sample, source)
     first, *others = (row for _, row in sample)
     has_header = _is_header(first, others, source)
     cells = len(first) if has_header else _cells_without_header([first, *others])
     width = min(max(map(filled_width, [first, *others])), cells)
     limits.check_limit(source, width, limits.COLUMNS, "columns")
-    names = _names(first[:width] if has_header else None, width, cells, source)
+    names = _choose_names(first[:width] if has_header else None, width, cells, source)
     if has_header and _are_units(others):
         note(
             f"Skipped line {sample[1][0]} of {source}, which seems to give units: "
@@ -46,12 +52,12 @@ def named_rows(
         )
         del sample[1]
     whole = [row for _, row in sample[has_header:] if len(row) >= len(names)]
-    rows = _checked(itertools.chain(sample[has_header:], records), names, whole, source)
-    return names, has_header, _without_total(rows, source)
+    rows = _pad_rows(itertools.chain(sample[has_header:], records), names, whole, source)
+    return names, has_header, _skip_total(rows, source)
 
 
 def _lacks_cell_for_row_names(rows: list[list[str]]) -> bool:
-    """Tell whether each row begins with a name of its own, for which the header has no cell."""
+    """Tell whether each row begins with a row name, for which the header has no cell."""
     header, *body = rows
     if conventions().header is False or {len(row) for row in body} != {len(header) + 1}:
         return False
@@ -69,17 +75,17 @@ def _lacks_cell_for_row_names(rows: list[list[str]]) -> bool:
     # Under a title with a comma in it, the next row is the header. Here it must be data.
     columns = list(zip(*body, strict=True))
     is_alike = any(_is_value(top) or top in rest for top, *rest in columns)
-    return is_alike and not _heads_values(body[0], body[1:])
+    return is_alike and not _has_name_above_values(body[0], body[1:])
 
 
 def _cells_without_header(rows: list[list[str]]) -> int:
-    """Count a row's cells, given that the first may leave off its last ones."""
+    """Return the number of cells in a row, allowing that the first row may omit its last ones."""
     widest = max(map(len, rows))
     return widest if sum(len(row) == widest for row in rows) > len(rows) / 4 else len(rows[0])
 
 
-def _below_the_title(records: list[Record], source: str) -> list[Record]:
-    """A title fills one cell, or a few that do not reach across the table."""
+def _skip_title(records: list[Record], source: str) -> list[Record]:
+    """Drop the title lines above a table: those whose few cells do not reach across it."""
     widths = Counter(filled_width(row) for _, row in records)
     usual = max(widths, key=lambda width: (widths[width] * (width > 1), width))
     if 2 * widths[1] > len(records) and len(records[0][1]) >= usual:
@@ -90,7 +96,7 @@ def _below_the_title(records: list[Record], source: str) -> list[Record]:
         return filled_width(row) < usual and (is_short or filled_width(row) <= usual // 2)
 
     start = next(i for i, (_, row) in enumerate(records) if not is_title(row))
-    start += _names_groups([row[:usual] for _, row in records[start:]])
+    start += _is_group_header([row[:usual] for _, row in records[start:]])
     # Unless a header follows, a line of several cells is no title, but a header or a row itself.
     first, *others = (row for _, row in records[start:])
     if start and not _is_header(first, others, source):
@@ -103,8 +109,8 @@ def _below_the_title(records: list[Record], source: str) -> list[Record]:
     return records[start:]
 
 
-def _names_groups(rows: list[list[str]]) -> bool:
-    """Whether the first row has gaps, as merged cells leave, and the second is a whole header."""
+def _is_group_header(rows: list[list[str]]) -> bool:
+    """Tell whether the first row has gaps, as merged cells leave, above a complete header."""
     if len(rows) < 7 or all(rows[0][1:]) or any(map(_is_value, rows[0] + rows[1])):
         return False
     columns = zip(*rows[2:], strict=False)
@@ -115,26 +121,29 @@ def _is_value(cell: str) -> bool:
     return looks_numeric(cell) or looks_like_date(cell)
 
 
-def _mostly_values(cells: Collection[str]) -> bool:
+def _are_mostly_values(cells: Collection[str]) -> bool:
     return 2 * sum(count for cell, count in Counter(cells).items() if _is_value(cell)) > len(cells)
 
 
-def _heads_values(first: list[str], rows: list[list[str]]) -> bool:
+def _has_name_above_values(first: list[str], rows: list[list[str]]) -> bool:
     """Tell whether the first row has a word above a column of numbers or dates, as its name."""
     columns = map(set, itertools.zip_longest(*rows, fillvalue=""))
     return any(
-        category_key(name) and not _is_value(name) and name not in cells and _mostly_values(cells)
+        category_key(name)
+        and not _is_value(name)
+        and name not in cells
+        and _are_mostly_values(cells)
         for name, cells in zip(first, columns, strict=False)
     )
 
 
 def _is_header(first: list[str], rows: list[list[str]], source: str) -> bool:
-    said, keys = conventions(), set(map(name_key, first))
-    known = set(map(name_key, said.columns or said.trained_on))
-    if said.header is not None:
-        return said.header
-    if said.columns or (known & keys and said.had_header):
-        return 2 * len(known & keys) > len(known) or not said.columns
+    options, keys = conventions(), set(map(name_key, first))
+    known = set(map(name_key, options.columns or options.trained_on))
+    if options.header is not None:
+        return options.header
+    if options.columns or (known & keys and options.had_header):
+        return 2 * len(known & keys) > len(known) or not options.columns
     values = [cell for cell in first if _is_value(cell)]
     if len(values) > 1 and [*filter(None, first)] == [str(i) for i in range(len(values))]:
         note(f"The first row of {source} only numbers the columns, so it was taken as a header.")
@@ -142,7 +151,9 @@ def _is_header(first: list[str], rows: list[list[str]], source: str) -> bool:
     columns = list(itertools.zip_longest(*rows, fillvalue=""))
     pairs = [(name, set(cells)) for name, cells in zip(first, columns, strict=False) if name]
     recurs = sum(name in cells for name, cells in pairs)
-    if _heads_values(first, rows) or not (values or (recurs > 1 and 2 * recurs > len(pairs))):
+    if _has_name_above_values(first, rows) or not (
+        values or (recurs > 1 and 2 * recurs > len(pairs))
+    ):
         return True
     years = [int(cell) for cell in values if cell.isascii() and cell.isdigit() and len(cell) < 9]
     if (
@@ -157,53 +168,54 @@ def _is_header(first: list[str], rows: list[list[str]], source: str) -> bool:
     return False
 
 
-def _names(header: list[str] | None, width: int, cells: int, source: str) -> list[str]:
-    said, numbered = conventions(), [f"column {i + 1}" for i in range(width)]
-    if header is not None and not said.columns:
+def _choose_names(header: list[str] | None, width: int, cells: int, source: str) -> list[str]:
+    options, numbered = conventions(), [f"column {i + 1}" for i in range(width)]
+    if header is not None and not options.columns:
         return [name or number for name, number in zip(header, numbered, strict=True)]
-    if said.columns:
-        if not width <= len(said.columns) <= cells:
+    if options.columns:
+        if not width <= len(options.columns) <= cells:
             raise GlassfoldError(
-                f"{source} has {counted(width, 'column')}, but --columns names {len(said.columns)}."
+                f"{source} has {counted(width, 'column')}, but --columns names "
+                f"{len(options.columns)}."
             )
-        return list(said.columns)
-    if not said.trained_on:
+        return list(options.columns)
+    if not options.trained_on:
         note(
             f"{source} has no header, so its columns are named 'column 1' and so on. "
             "--columns names them."
         )
         return numbered
-    if not width <= len(said.trained_on) <= cells:
+    if not width <= len(options.trained_on) <= cells:
         raise GlassfoldError(
             f"{source} has no header, and {counted(width, 'column')} where the training file had "
-            f"{len(said.trained_on)}. Name them with --columns, from {listed(said.trained_on, 25)}."
+            f"{len(options.trained_on)}. Name them with --columns, from "
+            f"{listed(options.trained_on, 25)}."
         )
-    if said.had_header:
+    if options.had_header:
         note(f"{source} has no header, so its columns were taken in the training file's order.")
-    return list(said.trained_on)
+    return list(options.trained_on)
 
 
 def _are_units(rows: list[list[str]]) -> bool:
-    """Whether the first row has a word, or nothing, over each of several columns of numbers; or
-    only dashes."""
+    """Tell whether the first row gives units: words above several numeric columns, or dashes."""
     if len(rows) > 1 and len(rows[0]) > 1 and not "".join(rows[0]).strip("-–—"):
         return True
     columns = [(cells[0], [*filter(None, cells[1:])]) for cells in zip(*rows, strict=False)]
     columns = [(top, filled) for top, filled in columns if len(filled) >= 5]
-    if any(_is_value(top) and _mostly_values(filled) for top, filled in columns):
+    if any(_is_value(top) and _are_mostly_values(filled) for top, filled in columns):
         return False
     if any(not is_blank(top) and top in filled for top, filled in columns):
         return False  # it shares a category with other rows, so it is one of them
-    over_numbers = [top for top, filled in columns if _mostly_values(filled)]
+    over_numbers = [top for top, filled in columns if _are_mostly_values(filled)]
     blanks = ("-", "none", "unknown", "missing")
     words = [cell for cell in over_numbers if category_key(cell) and cell.lower() not in blanks]
     return len(words) > 1
 
 
-def _checked(
+def _pad_rows(
     records: Iterator[Record], names: list[str], whole: list[list[str]], source: str
 ) -> Iterator[list[str]]:
-    """Yield each row with a cell for each name. `whole` has some rows that lack no cell."""
+    """Yield each row with a cell for each name. `whole` is a sample of complete rows."""
     width, short, first_short, kinds = len(names), 0, 0, None
     for line, row in records:
         if len(row) == width:
@@ -215,7 +227,7 @@ def _checked(
                 f"{problem} {width} columns. A cell with a delimiter needs quotes."
             )
         if len(row) < width:
-            kinds = kinds or [_kind_of(cells) for cells in zip(*whole, strict=False)]
+            kinds = kinds or [_is_value_column(cells) for cells in zip(*whole, strict=False)]
             for name, cell, kind in zip(names, row, kinds, strict=False):
                 if kind is not None and _is_value(cell) != kind and not is_blank(cell):
                     raise GlassfoldError(
@@ -231,15 +243,15 @@ def _checked(
         )
 
 
-def _kind_of(cells: Collection[str]) -> bool | None:
+def _is_value_column(cells: Collection[str]) -> bool | None:
     """Return True for a column of numbers or dates, False for one with none, and else None."""
     filled = [cell for cell in cells if not is_blank(cell)]
-    if _mostly_values(filled):
+    if _are_mostly_values(filled):
         return True
     return False if len(filled) >= 5 and not any(map(_is_value, filled)) else None
 
 
-def _without_total(rows: Iterator[list[str]], source: str) -> Iterator[list[str]]:
+def _skip_total(rows: Iterator[list[str]], source: str) -> Iterator[list[str]]:
     """Leave out a last row that begins with "Total", unless that is one of its column's values."""
     last, is_category, above = None, False, list[list[str]]()
     for row in rows:
@@ -251,29 +263,32 @@ def _without_total(rows: Iterator[list[str]], source: str) -> Iterator[list[str]
         last = row
     if last is None:
         return
-    if not is_category and _TOTAL.fullmatch(last[0]) and _sums_up(last, above):
+    if not is_category and _TOTAL.fullmatch(last[0]) and _is_total_row(last, above):
         note(f"Skipped the last row of {source}, {last[0]!r}, which sums up the others.")
     else:
         yield last
 
 
-def _sums_up(last: list[str], above: list[list[str]]) -> bool:
-    """In a short table "average" may be a category that occurs once, so there the row must leave
-    a gap where the others have none, or hold a column's sum or mean."""
+def _is_total_row(last: list[str], above: list[list[str]]) -> bool:
+    """Tell whether the last row sums up the rows above it.
+
+    In a short table "average" may be a category that occurs once, so there the row must leave a gap
+    where the others have none, or hold a column's sum or mean.
+    """
     rest = [cell for cell in last[1:] if cell]
     if not rest or not above or not all(map(looks_numeric, rest)):
         return False
     first, *columns = zip(*above, strict=True)
-    if len(above) == _SAMPLE_ROWS or _kind_of(first):
+    if len(above) == _SAMPLE_ROWS or _is_value_column(first):
         return True
     return any(
-        _is_sum_or_mean(cell, cells) if cell else _kind_of(cells) is False and all(cells)
+        _is_sum_or_mean(cell, cells) if cell else _is_value_column(cells) is False and all(cells)
         for cell, cells in zip(last[1:], columns, strict=True)
     )
 
 
 def _is_sum_or_mean(cell: str, cells: Collection[str]) -> bool:
-    for given, *numbers in zip(*map(readings, [cell, *cells]), strict=True):  # by either mark
+    for given, *numbers in zip(*map(parse_number, [cell, *cells]), strict=True):  # by either mark
         known = [number for number in numbers if not math.isnan(number)]
         candidates = [sum(known), sum(known) / len(known)] if len(set(known)) > 1 else []
         if any(math.isclose(given, each, rel_tol=0.005) for each in candidates):

@@ -1,4 +1,4 @@
-"""Pictures, from IDX files or from folders, as numbers from 0 to 1 with the channels last."""
+"""Reads pictures from IDX files or folders, as numbers from 0 to 1 with the channels last."""
 
 import contextlib
 import math
@@ -34,7 +34,7 @@ _UNSIGNED = 1  # of a TIFF's sample formats
 @final
 @dataclass(frozen=True)
 class Pictures:
-    """Pixels in one array; or one by one, files that have not been opened yet, and the like."""
+    """A set of pictures: one array of pixels, or an object array of paths, images or arrays."""
 
     content: np.ndarray
     names: np.ndarray
@@ -56,7 +56,9 @@ class Pictures:
         return map(_open, self.content)
 
     def usual_shape(self) -> Shape:
-        """The commonest size, within the limit for files; grey if they all are."""
+        """Return the commonest shape. That of files is capped, and has one channel if all are
+        grey.
+        """
         if self.content.dtype != object:
             height, width, channels = self.content.shape[1:]
             return height, width, channels
@@ -70,11 +72,11 @@ class Pictures:
 
     def pixels(self, shape: Shape) -> NDArray[np.float32]:
         if self.content.dtype == object:
-            return _from_files(self.content, shape, self.source)
+            return _load_pixels(self.content, shape, self.source)
         if self.content.shape[1:] != shape:
             raise GlassfoldError(
-                f"The pictures in {self.source} are {_size(self.content.shape[1:])}, but the "
-                f"model takes {_size(shape)}."
+                f"The pictures in {self.source} are {_format_shape(self.content.shape[1:])}, but "
+                f"the model takes {_format_shape(shape)}."
             )
         if self.content.dtype == np.uint8:
             return np.asarray(np.divide(self.content, np.float32(255), dtype=np.float32))
@@ -83,7 +85,7 @@ class Pictures:
         return self.content.astype(np.float32)
 
 
-def _size(shape: tuple[int, ...]) -> str:
+def _format_shape(shape: tuple[int, ...]) -> str:
     return " × ".join(map(str, shape))
 
 
@@ -95,14 +97,14 @@ def read_idx(path: Path) -> np.ndarray:
     shape = tuple(int.from_bytes(raw[i : i + 4]) for i in range(4, start, 4))
     if not all(shape) or len(raw) != start + math.prod(shape) * dtype.itemsize:
         raise GlassfoldError(
-            f"{path} is damaged: its header promises {_size(shape)} values, but it holds "
+            f"{path} is damaged: its header promises {_format_shape(shape)} values, but it holds "
             f"{max(0, len(raw) - start) // dtype.itemsize:,}."
         )
     return np.frombuffer(raw, dtype, offset=start).reshape(shape)
 
 
 def read_pictures(data: Any) -> tuple[Pictures, Pictures | None]:
-    """The pictures; and apart from them a test set, if the folder has one."""
+    """Return the pictures, and a separate test set if the folder has one."""
     if isinstance(data, Pictures):
         return data, None
     if isinstance(data, np.ndarray):
@@ -116,7 +118,9 @@ def read_pictures(data: Any) -> tuple[Pictures, Pictures | None]:
     path = existing(data)
     if path.is_file():
         is_picture = path.suffix.lower() in _picture_suffixes()
-        return (_listing([path], path.parent, None) if is_picture else _idx_pair(path)), None
+        return (
+            _from_paths([path], path.parent, None) if is_picture else _read_idx_with_labels(path)
+        ), None
     entries = sorted(entry for entry in path.iterdir() if not entry.name.startswith("."))
     idx = [entry for entry in entries if entry.is_file() and _IDX_IMAGES.search(entry.name)]
     idx = [entry for entry in idx if entry.suffix != ".gz" or entry.with_suffix("") not in idx]
@@ -125,27 +129,27 @@ def read_pictures(data: Any) -> tuple[Pictures, Pictures | None]:
         trains = [entry for entry in idx if entry not in tests]
         if len(tests) > 1 or len(trains) > 1:
             raise GlassfoldError(f"{path} holds several sets: {listed(e.name for e in idx)}.")
-        first, *second = map(_idx_pair, trains + tests)
+        first, *second = map(_read_idx_with_labels, trains + tests)
         return first, second[0] if second else None
     if (path / "train").is_dir() and (path / "test").is_dir() and _has_classes(path / "train"):
-        return _folder(path / "train"), _folder(path / "test")
-    return _folder(path), None
+        return _read_folder(path / "train"), _read_folder(path / "test")
+    return _read_folder(path), None
 
 
 def _has_classes(folder: Path) -> bool:
     return any(entry.is_dir() and not entry.name.startswith(".") for entry in folder.iterdir())
 
 
-def _idx_pair(images: Path) -> Pictures:
+def _read_idx_with_labels(images: Path) -> Pictures:
     stem = re.sub(r"images([-._]idx)[34]", r"labels\g<1>1", images.name.removesuffix(".gz"))
-    found = [
+    label_files = [
         path for path in (images.with_name(stem + end) for end in ("", ".gz")) if path.exists()
     ]
     pixels = read_idx(images)
-    labels = read_idx(found[0]) if found and found[0] != images else None
+    labels = read_idx(label_files[0]) if label_files and label_files[0] != images else None
     if labels is not None and labels.shape != pixels.shape[:1]:
         raise GlassfoldError(
-            f"{images} has {counted(len(pixels), 'picture')}, but {found[0].name} has "
+            f"{images} has {counted(len(pixels), 'picture')}, but {label_files[0].name} has "
             f"{counted(labels.size, 'label')}."
         )
     return _from_array(pixels, labels, str(images))
@@ -154,14 +158,14 @@ def _idx_pair(images: Path) -> Pictures:
 def _from_array(pixels: np.ndarray, labels: np.ndarray | None, source: str) -> Pictures:
     if pixels.ndim not in (3, 4) or not pixels.size or pixels.dtype.kind not in "fiub":
         raise GlassfoldError(
-            f"{source} is not pictures × height × width: it is {_size(pixels.shape)}."
+            f"{source} is not pictures × height × width: it is {_format_shape(pixels.shape)}."
         )
     pixels = pixels.reshape(*pixels.shape[:3], -1)
     return Pictures(pixels, np.arange(1, len(pixels) + 1), labels, source)
 
 
 def _from_list(given: Sequence[Any]) -> Pictures:
-    """Of files, Pillow's images or arrays, which may differ in size."""
+    """Collect a list of files, Pillow images or arrays, which may differ in size."""
     if not given:
         raise GlassfoldError("The list holds no pictures.")
     kinds = {(each.shape, each.dtype) if isinstance(each, np.ndarray) else None for each in given}
@@ -181,7 +185,7 @@ def _from_list(given: Sequence[Any]) -> Pictures:
 
 def _as_image(pixels: np.ndarray) -> Image.Image:
     if pixels.shape[2:] not in [(), (1,), (3,), (4,)] or pixels.ndim < 2 or not pixels.size:
-        raise ValueError(f"it is {_size(pixels.shape)}, and not height × width × channels")
+        raise ValueError(f"it is {_format_shape(pixels.shape)}, and not height × width × channels")
     if pixels.dtype != np.uint8:
         if pixels.dtype.kind not in "fiub" or not 0 <= pixels.min() <= pixels.max() <= 1:
             raise ValueError("its pixels must be bytes (uint8), or from 0 to 1")
@@ -193,8 +197,8 @@ def _picture_suffixes() -> set[str]:
     return {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
 
 
-def _files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Links are followed, but not in a circle."""
+def _walk_files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Yield the files under a folder, following links unless they form a cycle."""
     above = (*above, folder.resolve())
     for path in sorted(folder.iterdir()):
         if path.name.startswith((".", "__MACOSX")):
@@ -204,11 +208,11 @@ def _files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
         if path.is_file():
             yield path
         elif path.is_dir() and not any(one.is_relative_to(path.resolve()) for one in above):
-            yield from _files(path, above)
+            yield from _walk_files(path, above)
 
 
-def _folder(folder: Path) -> Pictures:
-    files = list(_files(folder))
+def _read_folder(folder: Path) -> Pictures:
+    files = list(_walk_files(folder))
     pictures = [path for path in files if path.suffix.lower() in _picture_suffixes()]
     if not pictures:
         raise GlassfoldError(
@@ -220,17 +224,17 @@ def _folder(folder: Path) -> Pictures:
             f"Skipped {counted(len(others), 'file')} in {folder} with no picture's ending: {names}."
         )
     parts = [path.relative_to(folder).parts for path in pictures]
-    return _listing(pictures, folder, [part[0] if len(part) > 1 else "" for part in parts])
+    return _from_paths(pictures, folder, [part[0] if len(part) > 1 else "" for part in parts])
 
 
-def _listing(files: list[Path], folder: Path, labels: list[str] | None) -> Pictures:
+def _from_paths(files: list[Path], folder: Path, labels: list[str] | None) -> Pictures:
     names = np.array([path.relative_to(folder).as_posix() for path in files], object)
     classes = np.array(labels, object) if labels and any(labels) else None
     return Pictures(np.array(files, object), names, classes, str(folder))
 
 
 def _open(given: Path | Image.Image | np.ndarray) -> Image.Image:
-    """The picture upright, in 8-bit colour, on white where it is transparent."""
+    """Open a picture upright and in 8-bit colour, with white where it is transparent."""
     path = given if isinstance(given, Path) else "that was given"
     try:
         with warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as files:
@@ -241,7 +245,7 @@ def _open(given: Path | Image.Image | np.ndarray) -> Image.Image:
             check_limit(f"The picture {path}", math.prod(opened.size), PICTURE_PIXELS, "pixels")
             picture = ImageOps.exif_transpose(opened)
             tags = getattr(opened, "tag_v2", {})
-        picture = _in_bytes(picture, tags) if picture.mode[0] in "IF" else picture
+        picture = _to_8_bits(picture, tags) if picture.mode[0] in "IF" else picture
         white = Image.new("RGBA", picture.size, "white")
         return Image.alpha_composite(white, picture.convert("RGBA")).convert("RGB")
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
@@ -249,7 +253,7 @@ def _open(given: Path | Image.Image | np.ndarray) -> Image.Image:
 
 
 def _scale_transparent_colour(opened: ImageFile.ImageFile) -> None:
-    """Pillow scales a PNG's pixels to 8 bits, but not the colour that stands for transparent."""
+    """Scale a PNG's transparent colour to 8 bits, which Pillow does only for the pixels."""
     if opened.format == "PNG" and "transparency" in opened.info and opened.tile:
         colour, stored = opened.info["transparency"], str(opened.tile[0].args)
         if stored == "RGB;16B":
@@ -258,15 +262,17 @@ def _scale_transparent_colour(opened: ImageFile.ImageFile) -> None:
             opened.info["transparency"] = colour * 255 // (2 ** int(stored[-1]) - 1)
 
 
-def _in_bytes(picture: Image.Image, tags: Mapping[int, Any]) -> Image.Image:
-    """A deep grey picture, which Pillow would clip at 255 rather than scale."""
+def _to_8_bits(picture: Image.Image, tags: Mapping[int, Any]) -> Image.Image:
+    """Scale a grey picture of over 8 bits down to 8. Pillow would clip it at 255."""
     (bits, *_), (form, *_) = tags.get(BITSPERSAMPLE, [16]), tags.get(SAMPLEFORMAT, [_UNSIGNED])
     deep = np.asarray(picture, float) % 2**32 if form == _UNSIGNED else np.asarray(picture, float)
     white = 1 if picture.mode == "F" else 2 ** (bits - (form != _UNSIGNED)) - 1
     # Programs often keep pixels of 8 or 16 bits in 32, where they would all look alike.
     if bits == 32 and (2 if picture.mode == "F" else 0) < deep.max() < 2**24:
         white = next(2**n - 1 for n in (8, 16, 20, 24) if deep.max() < 2**n)
-        note(f"In 32-bit pictures whose pixels go no higher, {white:,} was taken as white.")
+        note(
+            f"Some 32-bit pictures have no pixel above {white:,}, so {white:,} was taken as white."
+        )
     if not -0.1 * white <= deep.min() <= deep.max() <= 2 * white:
         raise ValueError("it has pixels that are negative, huge or NaN, which stand for no shade")
     grey = np.round(255 * np.clip(deep / white, 0, 1))
@@ -275,7 +281,7 @@ def _in_bytes(picture: Image.Image, tags: Mapping[int, Any]) -> Image.Image:
     return Image.fromarray(np.where(is_clear, 255, grey).astype(np.uint8))
 
 
-def _from_files(files: np.ndarray, shape: Shape, source: str) -> NDArray[np.float32]:
+def _load_pixels(files: np.ndarray, shape: Shape, source: str) -> NDArray[np.float32]:
     height, width, channels = shape
     pixels, resized = np.empty((len(files), *shape), np.float32), 0
     for row, picture in enumerate(map(_open, files)):

@@ -1,4 +1,4 @@
-"""A column of a text file in a few bytes a cell, from which each cell's text can be had again.
+"""Stores a text column in a few bytes a cell, without losing any cell's exact text.
 
 A plain number is kept as its value and its count of decimals. Any other text is a word, which a
 part of the file keeps once, however often it occurs there.
@@ -16,20 +16,23 @@ from glassfold.ndarrays import Bools, Floats, Ints
 _TEXT = np.dtypes.StringDType()
 _WIDEST = 24  # a plain number has fewer characters. A code below this counts decimals
 _POWERS = np.array([float(10**n) for n in range(_WIDEST)])
-_SURE_DIGITS, _MOST_DIGITS = 15, 19  # that a float keeps; and that it keeps with the help of a tail
+# Significant digits that a float keeps alone, and with its last digits (its tail) kept apart.
+_SURE_DIGITS, _MOST_DIGITS = 15, 19
 _TAIL = 4  # digits
 _SAMPLE = 1000
 
 
 def is_varied(texts: np.ndarray) -> bool:
-    """If not, it is quicker to read each distinct text than each cell."""
+    """Tell whether most texts are distinct. If not, it is quicker to parse each distinct one."""
     return len(set(texts[:_SAMPLE].tolist())) > _SAMPLE / 2
 
 
 @final
 @dataclass(frozen=True)
 class Packed:
-    codes: Ints  # a number's decimals, or `_WIDEST` more than a word's place
+    """A column of text cells, stored as plain numbers and as codes for all other texts."""
+
+    codes: Ints  # a number's count of decimals, or `_WIDEST` plus a word's index
     words: np.ndarray
     numbers: Floats | None = None
     tails: Ints | None = None  # the last digits of each number, if a float may not keep them all
@@ -38,28 +41,28 @@ class Packed:
     def of(texts: np.ndarray) -> "Packed":
         codes, numbers, tails = np.full(len(texts), _WIDEST), None, None
         if is_varied(texts):
-            codes, numbers, tails = _plain_numbers(texts)
+            codes, numbers, tails = _parse_plain_numbers(texts)
         is_word = codes == _WIDEST
         places, words = pd.factorize(texts[is_word])
         codes[is_word] += places
-        return Packed(_narrowed(codes), words.astype(_TEXT), numbers, tails)
+        return Packed(_to_smallest_dtype(codes), words.astype(_TEXT), numbers, tails)
 
     @staticmethod
     def joined(parts: Sequence["Packed"]) -> "Packed":
-        def gathered(each: list[Any], blank: np.generic) -> Any:
+        def concatenate(arrays: list[Any], blank: np.generic) -> Any:
             filled = (
-                np.full(len(part), blank) if own is None else own
-                for part, own in zip(parts, each, strict=True)
+                np.full(len(part), blank) if array is None else array
+                for part, array in zip(parts, arrays, strict=True)
             )
-            return None if all(own is None for own in each) else np.concatenate([*filled])
+            return None if all(array is None for array in arrays) else np.concatenate([*filled])
 
         firsts = np.cumsum([0, *(len(part.words) for part in parts)])
         codes = [p.codes + first * p.are_words for p, first in zip(parts, firsts, strict=False)]
         return Packed(
-            _narrowed(np.concatenate(codes)),
+            _to_smallest_dtype(np.concatenate(codes)),
             np.concatenate([part.words for part in parts]),
-            gathered([part.numbers for part in parts], np.float64("nan")),
-            gathered([part.tails for part in parts], np.int16(-1)),
+            concatenate([part.numbers for part in parts], np.float64("nan")),
+            concatenate([part.tails for part in parts], np.int16(-1)),
         )
 
     def __len__(self) -> int:
@@ -75,21 +78,25 @@ class Packed:
         return self.codes >= _WIDEST
 
     def distinct(self) -> tuple[Ints, np.ndarray]:
-        """Where each cell is among some texts, and those texts, in the order that they occur."""
+        """Return each cell's code, and the distinct texts that the codes index, in order of use."""
         keys, are_numbers = self.codes.astype(int), ~self.are_words
         keys[are_numbers] = -1 - np.arange(are_numbers.sum())
         places, keys = pd.factorize(keys)
-        texts, own = np.empty(len(keys), object), self[are_numbers]
+        texts, numeric = np.empty(len(keys), object), self[are_numbers]
         texts[keys >= 0] = self.words[keys[keys >= 0] - _WIDEST]
-        if own.numbers is not None:
-            tails = np.full(len(own), -1) if own.tails is None else own.tails
-            texts[keys < 0] = [*map(_spelt, *(a.tolist() for a in (own.numbers, own.codes, tails)))]
+        if numeric.numbers is not None:
+            tails = np.full(len(numeric), -1) if numeric.tails is None else numeric.tails
+            texts[keys < 0] = [
+                *map(_format_number, *(a.tolist() for a in (numeric.numbers, numeric.codes, tails)))
+            ]
         merged, texts = pd.factorize(texts)
         return merged[places], texts
 
     def readings(self, of_words: tuple[Floats, Floats]) -> tuple[Floats, Floats]:
-        """Each cell's number if the decimal mark is a point, and if it is a comma."""
-        point, comma = (np.append(np.full(_WIDEST, np.nan), own)[self.codes] for own in of_words)
+        """Return each cell's number under a decimal point, and under a decimal comma."""
+        point, comma = (
+            np.append(np.full(_WIDEST, np.nan), values)[self.codes] for values in of_words
+        )
         if (numbers := self.numbers) is None:
             return point, comma
         sizes = np.abs(numbers)
@@ -100,12 +107,15 @@ class Packed:
         return point, comma
 
 
-def _narrowed(codes: Ints) -> Ints:
+def _to_smallest_dtype(codes: Ints) -> Ints:
     return codes.astype(np.min_scalar_type(codes.max(initial=0)))
 
 
-def _plain_numbers(texts: np.ndarray) -> tuple[Ints, Floats | None, Ints | None]:
-    """Those with only a minus, digits and a point, and no zero in front that they do not need."""
+def _parse_plain_numbers(texts: np.ndarray) -> tuple[Ints, Floats | None, Ints | None]:
+    """Return the codes, values and tails of the texts that are plain numbers.
+
+    A plain number has only a minus, digits and a point, and no needless leading zero.
+    """
     lengths = np.fromiter(map(len, texts), int, len(texts))
     characters = _characters(texts, int(np.clip(lengths.max(), 2, _WIDEST - 1)))
     digits, are_points = characters - np.uint8(ord("0")), characters == ord(".")
@@ -132,16 +142,16 @@ def _plain_numbers(texts: np.ndarray) -> tuple[Ints, Floats | None, Ints | None]
 
 
 def _characters(texts: np.ndarray, width: int) -> np.ndarray:
-    """Places × texts, as bytes. Whatever is no ASCII becomes 255."""
+    """Return the texts as a byte array, with a column for each. Non-ASCII is 128 or more."""
     points = texts.astype(f"U{width}").view(np.uint32).reshape(len(texts), width)
     return np.ascontiguousarray(np.minimum(points, 255).astype(np.uint8).T)
 
 
-def _spelt(number: float, decimals: int, tail: int) -> str:
+def _format_number(number: float, decimals: int, tail: int) -> str:
     text = f"{number:.{decimals}f}"
     if tail < 0:
         return text
-    # The float is off by far less than half the tail's range, so the nearest with that tail is it.
+    # The float's error is far under half the tail's range, so take the nearest with that tail.
     digits, half = abs(int(text.replace(".", ""))), 10**_TAIL // 2
     whole, fraction = divmod(digits + (tail - digits + half) % 10**_TAIL - half, 10**decimals)
     return f"{'-' * (number < 0)}{whole}.{fraction:0{decimals}}"

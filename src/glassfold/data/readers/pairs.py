@@ -1,4 +1,4 @@
-"""Sentence pairs, one a line with a tab between them."""
+"""Reads sentence pairs, one a line with a tab between them."""
 
 import contextlib
 import csv
@@ -16,19 +16,19 @@ _INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u200b\ufeff"))
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
 
 
-class Pair(NamedTuple):
+class SentencePair(NamedTuple):
     source: str
     target: str
     line: int
 
 
 def tidy(text: str) -> str:
-    """In one Unicode form, with plain single spaces and no invisible characters."""
+    """Normalise Unicode and spaces, and remove invisible characters."""
     return " ".join(unicodedata.normalize("NFC", text).translate(_INVISIBLE).split())
 
 
-def _as_saved(lines: list[str], delimiter: str, least: int) -> dict[int, list[str]] | None:
-    """The rows, if the lines are a spreadsheet's: well quoted, and equally wide."""
+def _parse_as_csv(lines: list[str], delimiter: str, least: int) -> dict[int, list[str]] | None:
+    """Return the rows by line number, or None unless they are well quoted and equally wide."""
     reader = csv.reader((f"{line}\n" for line in lines), delimiter=delimiter, strict=True)
     with contextlib.suppress(csv.Error):
         rows = {reader.line_num: list(map(tidy, row)) or [""] for row in reader}  # noqa: B035
@@ -38,20 +38,23 @@ def _as_saved(lines: list[str], delimiter: str, least: int) -> dict[int, list[st
     return None
 
 
-def _rows(lines: list[str], name: str, may_be_csv: bool, least: int) -> dict[int, list[str]]:
-    """The cells, by line number. Tabs part them, unless only a spreadsheet's way makes sense."""
+def _split_lines(lines: list[str], name: str, may_be_csv: bool, least: int) -> dict[int, list[str]]:
+    """Return the cells by line number. They are split at tabs, unless only CSV makes sense."""
     tabs = {line.count("\t") for line in lines if line.strip()}
     ways = [("\t", 2)] if len(tabs) > 1 else [(";", 2), (",", least)] * (may_be_csv and tabs == {0})
     for delimiter, width in ways:
-        if rows := _as_saved(lines, delimiter, width):
+        if rows := _parse_as_csv(lines, delimiter, width):
             note(f"{name} was read as a spreadsheet saves it, with {delimiter!r} between cells.")
             return rows
-    return dict(enumerate(_between_tabs(lines, name), start=1))
+    return dict(enumerate(_split_at_tabs(lines, name), start=1))
 
 
-def _between_tabs(lines: list[str], name: str) -> list[list[str]]:
-    """A quote is text, unless a spreadsheet clearly put it there: round every cell of the file, or
-    round a cell whose own quotes are doubled."""
+def _split_at_tabs(lines: list[str], name: str) -> list[list[str]]:
+    """Split lines at tabs.
+
+    A quote is text, unless a spreadsheet clearly put it there: round every cell of the file, or
+    round a cell whose inner quotes are doubled.
+    """
     rows = [line.split("\t") for line in lines]
     filled = [cell for row in rows for cell in row if cell.strip()]
     is_all = len(filled) > 4 and all(map(_QUOTED.fullmatch, filled))
@@ -65,20 +68,20 @@ def _between_tabs(lines: list[str], name: str) -> list[list[str]]:
 
 
 def read_sources(data: Data) -> tuple[list[str], str]:
-    """What stands before any tab, on every line: a blank line is an empty source."""
+    """Return each line's text before any tab, and the file's name. A blank line stays, as ""."""
     lines, name = read_lines(data)
     while lines and not lines[-1] and not isinstance(data, list | tuple):
         lines.pop()
     if not lines:
         raise GlassfoldError(f"{name} is empty: it holds no sources.")
-    rows = _rows(lines, name, may_be_csv=name.lower().endswith(".csv"), least=1)
+    rows = _split_lines(lines, name, may_be_csv=name.lower().endswith(".csv"), least=1)
     return [source for source, *_ in rows.values()], name
 
 
-def read_pairs(data: Data) -> tuple[list[Pair], str]:
+def read_pairs(data: Data) -> tuple[list[SentencePair], str]:
     lines, name = read_lines(data)
     pairs, longer = [], []
-    for number, cells in _rows(
+    for number, cells in _split_lines(
         lines, name, may_be_csv=not isinstance(data, list | tuple), least=2
     ).items():
         if not any(cells):
@@ -88,7 +91,7 @@ def read_pairs(data: Data) -> tuple[list[Pair], str]:
                 f"Line {number} of {name} has no tab. Each line is a source, a tab and its target."
             )
         source, target, *rest = cells
-        pairs.append(Pair(source, target, number))
+        pairs.append(SentencePair(source, target, number))
         longer += [number] * any(rest)
     if longer:
         note(

@@ -1,4 +1,4 @@
-"""From a path to bytes and lines. Libraries see to the compression, the encoding and line ends."""
+"""Reads a path as bytes or lines, handling compression, encoding and line ends."""
 
 import codecs
 import contextlib
@@ -37,16 +37,16 @@ def first_block(path: PathLike) -> bytes:
     return next(blocks(path), b"")
 
 
-def _encoding(path: PathLike) -> str:
+def _detect_encoding(path: PathLike) -> str:
     start = first_block(path)[:_ENOUGH_ASCII]
     sample = next((block for block in blocks(path) if not block.isascii()), start)
-    found = chardet.detect(sample, max_bytes=BLOCK, include_encodings=_ENCODINGS)
-    return found["encoding"] or "utf-8"
+    detected = chardet.detect(sample, max_bytes=BLOCK, include_encodings=_ENCODINGS)
+    return detected["encoding"] or "utf-8"
 
 
 @contextlib.contextmanager
-def reading_shown() -> Iterator[None]:
-    """A long file that is read in the block gets a progress bar."""
+def reading_progress() -> Iterator[None]:
+    """Show a progress bar for any long file that is read inside this context."""
     with long_work() as show:
         token = _show.set(show)
         try:
@@ -56,14 +56,14 @@ def reading_shown() -> Iterator[None]:
 
 
 def lines_of(path: PathLike) -> Iterator[str]:
-    """Each line, with "\\n" as its end."""
+    """Yield each line, always ending in "\\n"."""
     return (line.removesuffix("\n") + "\n" for line in written_lines(path))
 
 
 def written_lines(path: PathLike) -> Iterator[str]:
     """Yield each line, with "\\n" for whichever end it has. The last may have none."""
     name, most = source_name(path), limits.LINE_CHARACTERS
-    encoding = conventions().encoding or _encoding(path)
+    encoding = conventions().encoding or _detect_encoding(path)
     is_assumed = not conventions().encoding and codecs.lookup(encoding).name == "cp1252"
     with unzipped(path) as content, io.TextIOWrapper(content, encoding) as text:
         try:
@@ -95,15 +95,15 @@ def read_text(path: PathLike) -> str:
 
 @final
 @dataclass(frozen=True)
-class Lines:
-    """A file that has been read."""
+class LoadedLines:
+    """The lines of a file, kept so that it need not be read again."""
 
     lines: list[str]
     source: str
 
     @staticmethod
     def of(data: Data) -> Data:
-        return Lines(*read_lines(data)) if is_path(data) else data
+        return LoadedLines(*read_lines(data)) if is_path(data) else data
 
     @property
     def shape(self) -> tuple[int]:
@@ -111,8 +111,8 @@ class Lines:
 
 
 def read_lines(data: Data) -> tuple[list[str], str]:
-    """The lines of a file or of a list, and what to call their source."""
-    if isinstance(data, Lines):
+    """Return the lines of a file or a list, and a name for their source."""
+    if isinstance(data, LoadedLines):
         return list(data.lines), data.source
     if isinstance(data, list | tuple):
         as_lines = ("\t".join(map(str, x)) if isinstance(x, tuple | list) else str(x) for x in data)

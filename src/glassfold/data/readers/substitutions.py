@@ -1,4 +1,4 @@
-"""A file that lists which words may stand for which."""
+"""Reads a file that lists which words may be substituted for which."""
 
 import re
 from collections.abc import Iterator
@@ -10,22 +10,22 @@ from glassfold.files import PathLike, source_name
 _ARROW, _MARKS = re.compile(r"->|=>|→|[:=]"), re.compile(r"[,;\t|]")
 
 
-def _items(text: str) -> list[str]:
-    """Spaces part the words only of a line that has no other marks."""
-    each = _MARKS.split(text) if _MARKS.search(text.strip()) else text.split()
-    return [item for item in (own.strip().strip('"').strip() for own in each) if item]
+def _split_words(text: str) -> list[str]:
+    """Split at commas and the like, or at spaces if the text has none of those."""
+    pieces = _MARKS.split(text) if _MARKS.search(text.strip()) else text.split()
+    return [item for item in (piece.strip().strip('"').strip() for piece in pieces) if item]
 
 
 def read_substitutions(path: PathLike) -> Iterator[tuple[str, list[str], list[str]]]:
-    """For each line: its place, some words, and what each of them may become.
+    """Yield each line's place (for messages), its words, and their substitutes.
 
     "good: fine, great" lets one word become others. In "good, fine, great" each may become any.
     """
     for number, line in enumerate(lines_of(path), 1):
-        if _items(line) and not line.lstrip().startswith("#"):
+        if _split_words(line) and not line.lstrip().startswith("#"):
             place, sides = (
                 f"Line {number} of {source_name(path)}",
-                [*map(_items, _ARROW.split(line))],
+                [*map(_split_words, _ARROW.split(line))],
             )
             if len(sides) > 2 or not all(sides) or sum(map(len, sides)) < 2:
                 raise GlassfoldError(

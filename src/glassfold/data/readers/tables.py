@@ -1,4 +1,4 @@
-"""A table from a file or a DataFrame, with its cells not yet interpreted."""
+"""Reads a table from a file or a DataFrame, without yet interpreting its cells."""
 
 import decimal
 import itertools
@@ -13,27 +13,27 @@ import pandas as pd
 import glassfold.limits as limits
 from glassfold.data.kinds import Data
 from glassfold.data.readers import workbooks
-from glassfold.data.readers.cells import Cells, Held, Stored, Writing, name_key
-from glassfold.data.readers.delimited import records_of
-from glassfold.data.readers.headers import named_rows
+from glassfold.data.readers.cells import Cells, CellStore, CellValues, NumberText, name_key
+from glassfold.data.readers.delimited import read_records
+from glassfold.data.readers.headers import split_header
 from glassfold.data.readers.packed import Packed
-from glassfold.data.readers.sources import first_block, is_path, reading_shown
+from glassfold.data.readers.sources import first_block, is_path, reading_progress
 from glassfold.errors import GlassfoldError, counted, listed, require_extra, unknown
 from glassfold.files import PathLike, source_name
 
-Keeping: TypeAlias = Callable[[pd.Series], Held]
+ColumnConverter: TypeAlias = Callable[[pd.Series], CellValues]
 PART_CELLS = 2**18  # of a table that is read a part at a time
 
 
 @final
 @dataclass(frozen=True)
 class Table:
-    """Some of the rows that were read. Each column is numbers or stripped text."""
+    """A selection of the rows that were read. Each column holds numbers or stripped text."""
 
     index: pd.Index  # the number of each row, counted from 1 among the data rows
     source: str
     has_header: bool
-    writing: Writing
+    writing: CellStore
     typed: pd.DataFrame | None  # the same cells, if they came with dtypes
 
     def __len__(self) -> int:
@@ -51,7 +51,7 @@ class Table:
         return replace(self, index=self.index[positions])
 
     def merged(self, other: "Table") -> "Table":
-        """With other rows of the same table, in their order there."""
+        """Return these rows together with `other` rows of the same table, in the table's order."""
         return replace(self, index=self.index.union(other.index))
 
     def matches(self, name: str) -> list[str]:
@@ -59,13 +59,13 @@ class Table:
         return [name] if name in names else [n for n in names if name_key(n) == name_key(name)]
 
     def column(self, name: str) -> Cells:
-        """The column with this name, in any letter case and spacing."""
-        found = self.matches(name)
-        if len(found) != 1:
+        """Return the column with this name, ignoring letter case and spacing."""
+        matches = self.matches(name)
+        if len(matches) != 1:
             raise unknown(f"column of {self.source} named", name, self.names)
-        held = self.writing.held(found[0], self.index)
+        held = self.writing.held(matches[0], self.index)
         return Cells(
-            found[0], held, self.index, self.source, self.writing, self.typed, is_as_read=True
+            matches[0], held, self.index, self.source, self.writing, self.typed, is_as_read=True
         )
 
     def require(self, names: list[str]) -> None:
@@ -78,34 +78,36 @@ class Table:
 
 
 def read_table(data: Data) -> Table:
-    """A text file is gathered from its parts, each packed as soon as it is read."""
+    """Read a whole table. A text file is read in parts, and each is packed at once to save
+    memory.
+    """
     parts: list[Table] = []
-    with reading_shown():
+    with reading_progress():
         for part in read_parts(data, is_whole=True):
             parts.append(part)
-            # So that the memory of small parts is used again, and not left behind in the end.
+            # Merge now and then, so that the memory of the small parts is reused.
             if len(parts) > 8 and 4 * (part.index[-1] - len(parts[0])) > len(parts[0]):
-                parts = [_gathered(parts)]
-    return _gathered(parts)
+                parts = [_concatenate_tables(parts)]
+    return _concatenate_tables(parts)
 
 
-def _gathered(parts: list[Table]) -> Table:
+def _concatenate_tables(parts: list[Table]) -> Table:
     first, index = parts[0], pd.RangeIndex(1, sum(map(len, parts)) + 1)
     if len(parts) == 1:
         return first
     columns = {
-        name: _joined([part.writing.columns.pop(name) for part in parts]) for name in first.names
+        name: _concatenate_columns([part.writing.columns.pop(name) for part in parts])
+        for name in first.names
     }
-    return replace(first, index=index, writing=Writing(columns, index, first.writing.delimiter))
+    return replace(first, index=index, writing=CellStore(columns, index, first.writing.delimiter))
 
 
-def _joined(parts: list[Any]) -> Held:
+def _concatenate_columns(parts: list[Any]) -> CellValues:
     return Packed.joined(parts) if isinstance(parts[0], Packed) else np.concatenate(parts)
 
 
 def as_pandas(data: Data) -> Any:
-    """Another library's data frame, or a list of records, as a data frame of pandas. Anything else
-    is left as it is."""
+    """Convert another library's data frame, or a list of dicts, to pandas. Leave anything else."""
     if isinstance(data, pd.DataFrame | Table) or is_path(data):
         return data
     if isinstance(data, list | tuple) and all(isinstance(row, Mapping) for row in data):
@@ -120,7 +122,7 @@ def as_pandas(data: Data) -> Any:
 
 
 def as_column(data: Data, name: str) -> Data:
-    """A list of texts as a table of one column. Anything else is left as it is."""
+    """Convert a list of texts to a table of one column. Leave anything else as it is."""
     is_listed = isinstance(data, list | tuple | pd.Series) or getattr(data, "ndim", 0) == 1
     if not is_listed or any(isinstance(row, Mapping) for row in data):  # type: ignore[union-attr]
         return data
@@ -129,9 +131,10 @@ def as_column(data: Data, name: str) -> Data:
 
 
 def read_parts(data: Data, cells: int = PART_CELLS, is_whole: bool = False) -> Iterator[Table]:
-    """The table in parts of about so many cells, so that a large file need not fit in memory.
+    """Yield the table in parts of about `cells` cells, so that a file need not fit in memory.
 
-    If it `is_whole`, only a file of text comes in parts."""
+    With `is_whole` the caller will keep every part, and only a text file is split.
+    """
     if isinstance(data, Table):
         yield data
         return
@@ -140,9 +143,9 @@ def read_parts(data: Data, cells: int = PART_CELLS, is_whole: bool = False) -> I
         is_dated = is_dated and data.index.name is not None
         frames = iter([data.reset_index() if is_dated and data.index.name not in data else data])
         source, delimiter, has_header = "the DataFrame", None, True
-        kept: Keeping = _plain
+        convert: ColumnConverter = _to_floats_or_text
     elif is_path(data):
-        frames, kept, delimiter, has_header = _from_file(data, cells, is_whole)
+        frames, convert, delimiter, has_header = _from_file(data, cells, is_whole)
         source = source_name(data)
     else:
         raise GlassfoldError(
@@ -157,8 +160,8 @@ def read_parts(data: Data, cells: int = PART_CELLS, is_whole: bool = False) -> I
             raise GlassfoldError(f"{source} has several columns named {listed(repeated)}.")
         rows = pd.RangeIndex(done + 1, (done := done + len(frame)) + 1)
         frame = frame.set_axis(names, axis=1).set_axis(rows)
-        columns = {str(name): kept(column) for name, column in frame.items()}
-        writing = Writing(columns, rows, "," if delimiter is None else delimiter, earlier)
+        columns = {str(name): convert(column) for name, column in frame.items()}
+        writing = CellStore(columns, rows, "," if delimiter is None else delimiter, earlier)
         yield Table(rows, source, has_header, writing, frame if delimiter is None else None)
     if not done:
         raise GlassfoldError(f"The table in {source} is empty: it has no data rows.")
@@ -166,38 +169,40 @@ def read_parts(data: Data, cells: int = PART_CELLS, is_whole: bool = False) -> I
 
 def _from_file(
     path: PathLike, cells: int, is_whole: bool
-) -> tuple[Iterator[pd.DataFrame], Keeping, str | None, bool]:
-    """The parts; how to keep their columns; the delimiter, or None if the parts have dtypes; and
-    whether it has a header."""
+) -> tuple[Iterator[pd.DataFrame], ColumnConverter, str | None, bool]:
+    """Return a file's parts, a converter for their columns, its delimiter, and if it has a header.
+
+    The delimiter is None if the parts have dtypes.
+    """
     start, source = first_block(path), source_name(path)
     if start.startswith(workbooks.PARQUET):
         rows_at_once = None if is_whole else max(1, cells // 16)
-        return workbooks.parquet_frames(path, rows_at_once), _plain, None, True
+        return workbooks.parquet_frames(path, rows_at_once), _to_floats_or_text, None, True
     if start.startswith(workbooks.OLD_EXCEL):
         raise GlassfoldError(
             f"{source} is an old or encrypted Excel file. Save it as .xlsx or CSV."
         )
     is_excel = start.startswith(workbooks.EXCEL)
-    records, delimiter = (workbooks.sheet_records(path), ",") if is_excel else records_of(path)
-    names, has_header, rows = named_rows(records, source)
+    records, delimiter = (workbooks.sheet_records(path), ",") if is_excel else read_records(path)
+    names, has_header, rows = split_header(records, source)
 
     def frames() -> Iterator[pd.DataFrame]:
         while part := list(itertools.islice(rows, max(1, cells // len(names)))):
             yield pd.DataFrame(part, columns=names, dtype=object)
 
-    # A workbook's numbers must stay `Stored`.
-    return frames(), _packed if is_whole and not is_excel else _as_they_are, delimiter, has_header
+    # A workbook is not packed, since its numbers must stay `NumberText`.
+    return frames(), _pack if is_whole and not is_excel else _to_array, delimiter, has_header
 
 
-def _as_they_are(column: pd.Series) -> np.ndarray:
+def _to_array(column: pd.Series) -> np.ndarray:
     return column.to_numpy()
 
 
-def _packed(column: pd.Series) -> Packed:
+def _pack(column: pd.Series) -> Packed:
     return Packed.of(column.to_numpy())
 
 
-def _plain(column: pd.Series) -> np.ndarray:
+def _to_floats_or_text(column: pd.Series) -> np.ndarray:
     if column.dtype.kind not in "iuf":
         held = column.to_numpy(object)
         cells = zip(held, pd.isna(held), strict=True)
@@ -210,7 +215,7 @@ def _plain(column: pd.Series) -> np.ndarray:
 
 def _text(cell: object) -> str:
     if isinstance(cell, float | np.floating | decimal.Decimal):
-        return Stored(cell)
+        return NumberText(cell)
     return (
         cell.decode(errors="backslashreplace") if isinstance(cell, bytes) else str(cell)
     ).strip()

@@ -1,24 +1,26 @@
-"""Bracketed trees, one a line: `(label child child)`, where a leaf is `(label word)`."""
+"""Reads bracketed trees, one a line: `(label child child)`, where a leaf is `(label word)`."""
 
 import re
 from dataclasses import dataclass, field
 from typing import final
 
 from glassfold.data.kinds import Data
-from glassfold.data.readers.cells import normal
+from glassfold.data.readers.cells import normalise_word
 from glassfold.data.readers.sources import read_lines
 from glassfold.errors import GlassfoldError
 from glassfold.limits import TREE_NODES
 
 UNLABELLED = "_"
-# Only ASCII space parts words: a token may hold a no-break space.
+# Only ASCII space separates words: a token may hold a no-break space.
 _PIECE = re.compile(r"[()]|[^() \t]+")
 
 
 @final
 @dataclass
 class ParsedTree:
-    """Binary, in post-order. Inner nodes have the word "", and unlabelled ones the label ""."""
+    """A binary tree in post-order. Inner nodes have the word "", and unlabelled ones the label
+    "".
+    """
 
     line: int
     words: list[str] = field(default_factory=list)
@@ -34,26 +36,28 @@ class ParsedTree:
 
 @final
 @dataclass
-class _Open:
+class _OpenBracket:
     label: str | None = None
     node: int | None = None  # its children so far, joined from the left
 
 
 def parse_tree(text: str, line: int = 1) -> ParsedTree:
-    """More than two children are joined from the left. Of one child, the outer label stands.
+    """Parse a bracketed tree, joining more than two children from the left.
+
+    A node with one child becomes that child, with the outer label.
 
     >>> tree = parse_tree("(3 (2 not) (1 bad))")
     >>> tree.words, tree.labels, tree.children
     (['not', 'bad', ''], ['2', '1', '3'], [(-1, -1), (-1, -1), (0, 1)])
     """
-    tree, stack = ParsedTree(line), list[_Open]()
+    tree, stack = ParsedTree(line), list[_OpenBracket]()
     for position, piece in enumerate(match[0] for match in _PIECE.finditer(text)):
         if max(len(tree.words), len(stack)) > TREE_NODES:
             raise ValueError(f"it has over {TREE_NODES:,} nodes, which is glassfold's limit")
         if not stack and (position or piece != "("):
             raise ValueError("it has text outside its outermost brackets")
         if piece == "(":
-            stack.append(_Open())
+            stack.append(_OpenBracket())
             continue
         top = stack[-1]
         if piece == ")":
@@ -67,7 +71,7 @@ def parse_tree(text: str, line: int = 1) -> ParsedTree:
             top.label = piece
             continue
         else:
-            node = tree.add(normal(piece))
+            node = tree.add(normalise_word(piece))
         if stack:
             parent = stack[-1]
             parent.node = node if parent.node is None else tree.add("", (parent.node, node))
@@ -77,7 +81,7 @@ def parse_tree(text: str, line: int = 1) -> ParsedTree:
 
 
 def read_trees(data: Data) -> tuple[list[ParsedTree], str]:
-    """The trees of a file or of a list of lines, and what to call their source."""
+    """Return the trees of a file or a list of lines, and a name for their source."""
     lines, source = read_lines(data)
     trees = []
     for number, line in enumerate(lines, start=1):

@@ -1,4 +1,4 @@
-"""Tables in binary files: an Excel sheet as rows of text, and Parquet as frames."""
+"""Reads tables from binary files: an Excel sheet as rows of text, and Parquet as data frames."""
 
 import datetime
 import io
@@ -13,7 +13,7 @@ import pandas as pd
 import glassfold.limits as limits
 from glassfold.data.conventions import conventions
 from glassfold.data.notes import note
-from glassfold.data.readers.cells import Stored, plain_number
+from glassfold.data.readers.cells import NumberText, plain_number
 from glassfold.data.readers.delimited import Record
 from glassfold.errors import GlassfoldError, counted, listed, raise_if_ours, require_extra, unknown
 from glassfold.files import PathLike, opened, read_unzipped, source_name
@@ -36,7 +36,7 @@ def sheet_records(path: PathLike) -> Iterator[Record]:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions
             book = openpyxl.load_workbook(io.BytesIO(raw), read_only=True, data_only=True)
-            sheet = _chosen_sheet(book, source)
+            sheet = _choose_sheet(book, source)
             rows = list(_rows(sheet, source))
             if any(_FORMULA.search(archive.read(name)) for name in archive.namelist()):
                 formulas = openpyxl.load_workbook(io.BytesIO(raw), read_only=True)[sheet.title]
@@ -54,7 +54,7 @@ def sheet_records(path: PathLike) -> Iterator[Record]:
     return ((line, cells[margin:] + [""] * (width - len(cells))) for line, cells in rows)
 
 
-def _chosen_sheet(book: Any, source: str) -> Any:
+def _choose_sheet(book: Any, source: str) -> Any:
     sheets = {sheet.title: sheet for sheet in book.worksheets}
     if (wanted := conventions().sheet) is not None:
         if wanted not in sheets:
@@ -89,7 +89,7 @@ def _rows(sheet: Any, source: str) -> Iterator[Record]:
 
 
 def _check_formulas(sheet: Any, formulas: Any, is_stale: bool, source: str) -> None:
-    """A script stores no value with a formula, or stores 0 and asks for a recalculation."""
+    """Refuse formulas with no computed value: scripts store none, or a 0 to be recalculated."""
     for rows in zip(_cells(sheet, source), _cells(formulas, source), strict=True):
         for cell, formula in zip(*rows, strict=True):
             is_unset = cell.value is None or (is_stale and cell.value == 0)
@@ -101,11 +101,11 @@ def _check_formulas(sheet: Any, formulas: Any, is_stale: bool, source: str) -> N
 
 
 def _text(cell: Any) -> str:
-    """A percentage is as the sheet shows it, and as its CSV would have it."""
+    """Return a cell's text. A percentage is as the sheet shows it, and as its CSV would have it."""
     value = cell.value
     if isinstance(value, int | float) and not isinstance(value, bool):
         is_percent = "%" in _LITERAL.sub("", cell.number_format or "")
-        return Stored(plain_number(float(f"{100 * value:.15g}" if is_percent else value)))
+        return NumberText(plain_number(float(f"{100 * value:.15g}" if is_percent else value)))
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return value.date().isoformat()
     return "#N/A" if cell.data_type == "e" else "" if value is None else str(value).strip()
@@ -126,14 +126,18 @@ def parquet_frames(path: PathLike, rows: int | None) -> Iterator[pd.DataFrame]:
                 limits.check_limit(source_name(path), cells, limits.FILE_BYTES // 8, "cells")
             stored, done = content.schema_arrow.pandas_metadata or {}, 0
             for part in [content.read()] if rows is None else content.iter_batches(rows):
-                yield _as_stored(part.to_pandas(), stored, done)
+                yield _restore_pandas_metadata(part.to_pandas(), stored, done)
                 done += part.num_rows
     except (pyarrow.ArrowException, ValueError, LookupError) as error:
         raise GlassfoldError(f"{source_name(path)} is a damaged Parquet file.") from error
 
 
-def _as_stored(frame: pd.DataFrame, stored: dict[str, Any], first: int) -> pd.DataFrame:
-    """With the categories and the index that pandas noted. Unnamed row numbers are no column."""
+def _restore_pandas_metadata(
+    frame: pd.DataFrame, stored: dict[str, Any], first: int
+) -> pd.DataFrame:
+    """Restore the categories and the index that pandas stored. Unnamed row numbers are no
+    column.
+    """
     for index in stored.get("index_columns", []):
         if isinstance(index, dict):  # a range, of which only the ends are stored
             numbers = index["start"] + index["step"] * pd.RangeIndex(first, first + len(frame))

@@ -1,1 +1,1 @@
-"""From cells to numbers: what training learns of its data, and the model file keeps."""
+"""Encodes cells as numbers, by what training learns of its data and the model file keeps."""

@@ -13,17 +13,19 @@ import pandas as pd
 
 from glassfold.data.anonymity import microaggregate
 from glassfold.data.notes import silence, tally
-from glassfold.data.readers.cells import FLAGS, Cells, category_key, key, plain_number
-from glassfold.data.readers.dates import day_first, local_dates
+from glassfold.data.readers.cells import FLAGS, Cells, category_key, plain_number, text_key
+from glassfold.data.readers.dates import infer_day_first, parse_local_dates
 from glassfold.data.readers.decimals import COMMA, OTHER, POINT
 from glassfold.data.writing import escape
 from glassfold.errors import GlassfoldError, counted, listed
 from glassfold.ndarrays import Bools, Floats, Ints
 
 DAY = 86_400  # seconds
-MOSTLY = 0.8  # the share of a column's cells that must be numbers, or dates, for it to be such
+MIN_TYPED_SHARE = (
+    0.8  # the share of cells that must be numbers, or dates, for the column to have that type
+)
 _LARGEST = 1e30  # leaves room to standardise in float32
-WILD = 20  # a wild number lies this many times further from the middle than any usual one
+OUTLIER_FACTOR = 20  # an outlier lies this many times further from the middle than any usual value
 
 # A column's numbers, and its tokens: arrays with an entry for each row.
 Encoded: TypeAlias = tuple[list[Floats], list[np.ndarray]]
@@ -62,14 +64,14 @@ class Extent(NamedTuple):
         )
 
 
-def origin_for(values: Floats) -> float:
-    """0, unless the values lie so far from it that float32 could not tell them apart."""
+def choose_origin(values: Floats) -> float:
+    """Return an offset to subtract: 0, unless float32 could not tell the values apart."""
     centre = float(np.median(values))
     return centre if abs(centre) > 1e4 * float(np.std(values)) else 0.0
 
 
 def read_numbers(cells: Cells, trained: str | None = None, whole: bool = False) -> Floats:
-    """The numbers, with NaN for what is missing, and a note of each kind of cell that is odd."""
+    """Return the numbers, with NaN where missing. Unreadable or inconsistent cells get a note."""
     numbers, votes = cells.numbers(trained, whole), cells.votes()
     _note_unreadable(cells, np.isnan(numbers), "number")
     if np.any(np.abs(numbers) > _LARGEST):
@@ -85,8 +87,8 @@ def read_numbers(cells: Cells, trained: str | None = None, whole: bool = False) 
 def _note_cells(cells: Cells, odd: Bools, what: str, done: str = "") -> None:
     if odd.any():
         where, examples = f"Column {cells.name!r} of {cells.source}", cells.example(odd, most=3)
-        said = f"{what}, such as {examples}{done}"
-        tally((where, what), odd.sum(), lambda n: f"{where}: {counted(n, 'cell')} {said}.")
+        detail = f"{what}, such as {examples}{done}"
+        tally((where, what), odd.sum(), lambda n: f"{where}: {counted(n, 'cell')} {detail}.")
 
 
 def _note_unreadable(cells: Cells, failed: Bools, kind: str) -> None:
@@ -94,7 +96,7 @@ def _note_unreadable(cells: Cells, failed: Bools, kind: str) -> None:
     _note_cells(cells, unreadable, f"with no {kind}", ", taken as missing")
 
 
-def _filled(cells: Cells, values: Floats, fill: float, expected: bool) -> Floats:
+def _fill_missing(cells: Cells, values: Floats, fill: float, expected: bool) -> Floats:
     missing = np.isnan(values)
     if missing.any() and not expected:
         where = f"Column {cells.name!r} of {cells.source}"
@@ -107,19 +109,23 @@ def _filled(cells: Cells, values: Floats, fill: float, expected: bool) -> Floats
 @final
 @dataclass(frozen=True)
 class NumberColumn:
-    """The number less `origin`; and if training rows had missing ones, a token that flags them."""
+    """A numeric column, encoded as its value less `origin`.
+
+    If some training rows had no value, a token flags the missing ones.
+    """
 
     name: str
     median: float
     origin: float
     has_missing: bool
     whole: bool = False  # whether the training rows had whole numbers only
-    decimal: str | None = None  # the training file's mark, which holds for files like it:
-    delimiter: str | None = None  # those with this delimiter
-    usual: tuple[float, float] | None = None  # the middle of the usual values, and their reach
-    has_wild: bool = False  # whether training had wild ones, which the network then sets apart
+    # the training file's decimal mark, assumed for files with its delimiter
+    decimal: str | None = None
+    delimiter: str | None = None  # the training file's
+    usual: tuple[float, float] | None = None  # their middle, and their greatest distance from it
+    has_wild: bool = False  # whether training had outliers, which the network then flags
     range: tuple[float, float] | None = None  # the least and the greatest in training
-    is_clipped: bool = False  # whether the network takes what is outside that as its nearer end
+    is_clipped: bool = False  # whether the network clips values to that range
     domain: tuple[float, float, bool, bool] | None = None  # the extent, if not that of training
 
     @property
@@ -129,57 +135,67 @@ class NumberColumn:
 
     def covering(self, cells: Cells) -> "NumberColumn":
         """Widen the column's domain until it holds these cells."""
-        return replace(self, domain=self.extent.including(cells.numbers(*self._written(cells))))
+        return replace(
+            self, domain=self.extent.including(cells.numbers(*self._number_format(cells)))
+        )
 
     @property
     def token_counts(self) -> list[int]:
         return [2] * self.has_missing
 
     def read(self, cells: Cells) -> Floats:
-        return read_numbers(cells, *self._written(cells))
+        return read_numbers(cells, *self._number_format(cells))
 
-    def _written(self, cells: Cells) -> tuple[str | None, bool]:
+    def _number_format(self, cells: Cells) -> tuple[str | None, bool]:
+        """Return the `trained` and `whole` arguments with which to parse these cells."""
         return self.decimal if cells.writing.delimiter == self.delimiter else None, self.whole
 
     def encode(self, cells: Cells) -> Encoded:
         values = self.read(cells)
         if self.usual:
-            apart = ". The model takes each as an average value, with a flag" * self.has_wild
-            _note_cells(cells, self.are_wild(values), "far beyond its other values", apart)
-        filled = _filled(cells, values, self.median, self.has_missing)
+            handling = ". The model takes each as an average value, with a flag" * self.has_wild
+            _note_cells(cells, self.are_outliers(values), "far beyond its other values", handling)
+        filled = _fill_missing(cells, values, self.median, self.has_missing)
         return [filled - self.origin], [np.isnan(values)] * self.has_missing
 
     def outside_domain(self, cells: Cells) -> Bools:
-        return self.extent.excludes(cells.numbers(*self._written(cells)))
+        return self.extent.excludes(cells.numbers(*self._number_format(cells)))
 
     def unrecognised(self, cells: Cells) -> Bools:
         """Tell which cells are blank or hold no number."""
         return ~cells.are_numbers()
 
-    def are_wild(self, values: Floats) -> Bools:
+    def are_outliers(self, values: Floats) -> Bools:
         middle, reach = self.usual or (0.0, np.inf)
-        return np.abs(values - middle) > WILD * reach
+        return np.abs(values - middle) > OUTLIER_FACTOR * reach
 
-    def knowing(self, values: Floats) -> "NumberColumn":
-        """With the usual values told from the wild: a few, such as 999999, past a wide gap."""
+    def fit_outliers(self, values: Floats) -> "NumberColumn":
+        """Return the column with its usual values recorded, so that it can detect outliers.
+
+        Outliers are a few values, such as 999999, that lie beyond a wide gap.
+        """
         distinct = np.unique(values[~np.isnan(values)])
         # The middle is stored, so among many values it is the mean of three.
         centres = microaggregate(distinct) if len(distinct) >= 9 else distinct
         middle = float(centres[(len(centres) - 1) // 2])
-        away = np.sort(np.abs(distinct - middle))
-        fewest = max(len(away) - max(2, len(away) // 10), len(away) // 2 + 1)  # that are usual
-        gaps = away[fewest - 1 : -1][away[fewest:] > WILD * away[fewest - 1 : -1]]
-        reach = float([*gaps, away[-1]][0])
+        distances = np.sort(np.abs(distinct - middle))
+        fewest = max(
+            len(distances) - max(2, len(distances) // 10), len(distances) // 2 + 1
+        )  # that are usual
+        gaps = distances[fewest - 1 : -1][
+            distances[fewest:] > OUTLIER_FACTOR * distances[fewest - 1 : -1]
+        ]
+        reach = float([*gaps, distances[-1]][0])
         return replace(self, usual=(middle, reach), has_wild=len(gaps) > 0) if reach else self
 
     def substitutes(self, cells: Cells) -> np.ndarray:
-        """What the model uses in place of each cell; "" where it uses what the cell says."""
-        values = cells.numbers(*self._written(cells))
-        wild = np.where(self.are_wild(values) & self.has_wild, "an average", "")
+        """Return what the model uses in place of each cell, or "" where it uses the cell itself."""
+        values = cells.numbers(*self._number_format(cells))
+        replacements = np.where(self.are_outliers(values) & self.has_wild, "an average", "")
         if self.is_clipped and self.range:
             ends = [f"{end:.10g}" for end in self.range]
-            wild = np.select([values < self.range[0], values > self.range[1]], ends, "")
-        return np.where(np.isnan(values), f"{self.median:.6g}", wild)
+            replacements = np.select([values < self.range[0], values > self.range[1]], ends, "")
+        return np.where(np.isnan(values), f"{self.median:.6g}", replacements)
 
     def describe(self) -> str:
         kind = "whole number" if self.extent.is_whole and self.range else "number"
@@ -190,14 +206,14 @@ class NumberColumn:
 @final
 @dataclass(frozen=True)
 class DateColumn:
-    """Days from the median date, with tokens for the month, the weekday, and perhaps the hour."""
+    """A date column, encoded as days from the median, with tokens for month, weekday and hour."""
 
     name: str
     median: float
     day_first: bool | None
     has_hours: bool
     has_missing: bool
-    zone: str | None = None  # whose clock and calendar count, if not those of UTC
+    zone: str | None = None  # the time zone of the calendar tokens; None for UTC
     range: tuple[float, float] | None = None  # the first and the last in training, in days
     domain: tuple[float, float, bool, bool] | None = None  # the extent, if not that of training
 
@@ -213,7 +229,7 @@ class DateColumn:
 
     def read(self, cells: Cells) -> Floats:
         """Return the days since 1970, to the nearest second, with NaN for what is missing."""
-        return to_the_second(days_of(cells, self.day_first, self.zone))
+        return round_to_second(read_days(cells, self.day_first, self.zone))
 
     @property
     def token_counts(self) -> list[int]:
@@ -221,7 +237,7 @@ class DateColumn:
 
     def encode(self, cells: Cells) -> Encoded:
         days = self.read(cells)
-        filled = _filled(cells, days, self.median, self.has_missing)
+        filled = _fill_missing(cells, days, self.median, self.has_missing)
         return [filled - self.median], self.calendar(filled) + [np.isnan(days)] * self.has_missing
 
     def calendar(self, days: Floats) -> list[np.ndarray]:
@@ -239,7 +255,7 @@ class DateColumn:
             return np.isnan(self.read(cells))
 
     def substitutes(self, cells: Cells) -> np.ndarray:
-        dates, _ = local_dates(cells, self.day_first)
+        dates, _ = parse_local_dates(cells, self.day_first)
         return np.where(np.isnat(dates), str(np.datetime64(int(self.median), "D")), "")
 
     def describe(self) -> str:
@@ -251,15 +267,15 @@ class DateColumn:
         return f"{parts}; from {first} to {last}"
 
 
-def to_the_second(days: Floats) -> Floats:
+def round_to_second(days: Floats) -> Floats:
     return np.round(days * DAY) / DAY
 
 
-def days_of(cells: Cells, trained: bool | None, zone: str | None) -> Floats:
-    """Since 1970, by the zone's clock. A time that names no zone is taken as it is written."""
-    order = day_first(cells, cells.writing.earlier.get((cells.name, "--dates"), trained))
-    dates, ahead = local_dates(cells, order)
-    cells.settle("--dates", order, ~np.isnat(dates))
+def read_days(cells: Cells, trained: bool | None, zone: str | None) -> Floats:
+    """Return the days since 1970 in `zone`. A time that names no zone is taken as it is written."""
+    order = infer_day_first(cells, cells.writing.earlier.get((cells.name, "--dates"), trained))
+    dates, ahead = parse_local_dates(cells, order)
+    cells.record_format("--dates", order, ~np.isnat(dates))
     zoned = ~np.isnan(ahead) & ~np.isnat(dates)
     utc = pd.DatetimeIndex(dates[zoned] - ahead[zoned].astype("m8[s]"), tz="UTC")
     dates[zoned] = utc.tz_convert(zone or "UTC").tz_localize(None)
@@ -273,10 +289,10 @@ def days_of(cells: Cells, trained: bool | None, zone: str | None) -> Floats:
     return (dates - np.datetime64("1970-01-01")) / np.timedelta64(1, "D")
 
 
-def times_of(cells: Cells) -> Floats:
-    """Dates, or numbers such as years, as numbers in their order."""
+def read_times(cells: Cells) -> Floats:
+    """Return a column of dates, or of numbers such as years, as numbers that sort in time order."""
     are_numbers = np.mean(cells.are_numbers()) > 0.5
-    times = read_numbers(cells) if are_numbers else days_of(cells, None, None)
+    times = read_numbers(cells) if are_numbers else read_days(cells, None, None)
     if np.isnan(times).any():
         raise GlassfoldError(
             f"To split in time, every row needs a date or a number in column {cells.name!r}, but "
@@ -288,15 +304,18 @@ def times_of(cells: Cells) -> Floats:
 @final
 @dataclass(frozen=True)
 class CategoryColumn:
-    """A token for each level, "" for missing among them, and a last one for all other values."""
+    """A categorical column, encoded as a token for each level and a last one for other values.
+
+    A missing value is the level "".
+    """
 
     name: str
     levels: tuple[str, ...]
     is_flag: bool
-    pools_rare: bool  # whether training rows had other values too, so that the last token is known
-    spellings: tuple[str, ...] = ()  # of each level, the one that the training rows used most
-    rare: tuple[str, ...] = ()  # those other values, as far as enough rows held them to be named
-    has_unnamed: bool = False  # whether the model's file of data had values that are in neither
+    pools_rare: bool  # whether training rows had other values, so that the last token is trained
+    spellings: tuple[str, ...] = ()  # each level's commonest spelling in training
+    rare: tuple[str, ...] = ()  # the pooled values that enough rows held for them to be named
+    has_unnamed: bool = False  # whether the data had values in neither `levels` nor `rare`
     matching: Matching = "loose"  # an imported encoder's categories match as it matches them
 
     @property
@@ -323,7 +342,7 @@ class CategoryColumn:
         level = category_key(text)
         level = FLAGS.get(level, level) if self.is_flag else level
         # A level may be "#num!", which is otherwise a blank, or begin with an apostrophe.
-        spellings = key(text), level, level.rstrip(".") or level, escape(level)
+        spellings = text_key(text), level, level.rstrip(".") or level, escape(level)
         return next((spelling for spelling in spellings if spelling in self._places), level)
 
     def place_of(self, text: str) -> int:
@@ -341,9 +360,9 @@ class CategoryColumn:
             given = cells.typed.to_numpy(object)
             texts = np.where([isinstance(cell, str) for cell in given], given, cells.texts())
         else:  # a file's text has lost its spaces, and the apostrophe before a formula
-            known = {level.strip(): level for level in self.levels}
-            known = dict.fromkeys(BLANK_TO_PANDAS, "") | known
-            texts = cells.each(lambda text: known.get(text, known.get(escape(text), text)))
+            by_text = {level.strip(): level for level in self.levels}
+            by_text = dict.fromkeys(BLANK_TO_PANDAS, "") | by_text
+            texts = cells.each(lambda text: by_text.get(text, by_text.get(escape(text), text)))
         return Cells(cells.name, texts, cells.index, cells.source)
 
     def places(self, cells: Cells) -> Ints:
@@ -386,10 +405,10 @@ class CategoryColumn:
         return f"category: {shown}" + ", and all others as one" * self.pools_rare
 
 
-def without_stops(keys: Collection[str]) -> list[str]:
-    """A key loses its full stop if it also occurs without one.
+def merge_full_stops(keys: Collection[str]) -> list[str]:
+    """Remove a key's final full stop if the key also occurs without one.
 
-    >>> without_stops(["no", "no.", "etc."])
+    >>> merge_full_stops(["no", "no.", "etc."])
     ['no', 'no', 'etc.']
     """
     present = set(keys) - {""}

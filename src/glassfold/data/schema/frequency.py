@@ -1,4 +1,4 @@
-"""The grid that a series' dates lie on, and the calendar along it."""
+"""The regular grid that a series' dates lie on, and its calendar features."""
 
 from dataclasses import dataclass
 from typing import Any, Literal, final
@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from glassfold.data.schema.zones import Stamps, Ticks, ahead_of_utc, seconds_of
+from glassfold.data.schema.zones import Stamps, Ticks, to_seconds, utc_offsets
 from glassfold.errors import counted, in_prose
 from glassfold.ndarrays import Bools, Floats
 
@@ -24,7 +24,7 @@ _DAY_NAMES = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday"
 @final
 @dataclass(frozen=True)
 class Frequency:
-    """Period p begins at `phase + p × step` units, and has a position for each of its slots.
+    """A time grid: period p begins at `phase + p × step` units, and has a position for each slot.
 
     Times are in seconds, or are plain numbers.
     """
@@ -40,22 +40,22 @@ class Frequency:
     is_local: bool = False  # whether the grid follows the zone's clocks when they change, or UTC
 
     def on_clock(self, stamps: Stamps) -> Ticks:
-        """The times on this grid's clock; or on their own, if more of those lie on the grid."""
+        """Return the times on this grid's clock, or as written if more of those lie on the grid."""
         utc = stamps.utc(self.zone)
         if not self.is_local:
             return utc
-        clocks = utc + ahead_of_utc(utc, self.zone), stamps.shown
-        return min(clocks, key=lambda times: np.count_nonzero(self.astray(times)))
+        clocks = utc + utc_offsets(utc, self.zone), stamps.shown
+        return min(clocks, key=lambda times: np.count_nonzero(self.are_off_grid(times)))
 
     def ticks(self, times: Ticks) -> Ticks:
-        """The times in whole units."""
+        """Convert times to whole numbers of the grid's unit."""
         dates = times.astype("M8[s]")
         if self.unit == "weekday":
             return np.busday_count(_MONDAY, dates.astype("M8[D]"), self.weekmask).astype(np.int64)
         return dates.astype("M8[M]").astype(np.int64) if self.unit == "month" else times
 
     def positions(self, times: Ticks) -> Ticks:
-        """The nearest position to each time. `times` gives it back only if it is on the grid."""
+        """Return the grid position that is nearest to each time."""
         periods = (self.ticks(times) - self.phase + self.step // 2) // self.step
         if (count := len(self.slots)) == 1 and not self.roll:
             return periods
@@ -69,20 +69,20 @@ class Frequency:
         ticks: Ticks = self.phase + periods * self.step
         into: Ticks = self.offset + np.array(self.slots)[slot]
         if self.unit == "weekday":
-            return seconds_of(np.busday_offset(_MONDAY, ticks, "forward", self.weekmask)) + into
+            return to_seconds(np.busday_offset(_MONDAY, ticks, "forward", self.weekmask)) + into
         if self.unit != "month":
             return ticks + into
         first, following = ((ticks + i).astype("M8[M]").astype("M8[D]") for i in (0, 1))
         last = following - np.timedelta64(1, "D")
         days = np.where(into < 0, last, np.minimum(first + (into // DAY).astype("m8[D]"), last))
         days = np.busday_offset(days, 0, self.roll, self.weekmask) if self.roll else days
-        return seconds_of(days) + into % DAY
+        return to_seconds(days) + into % DAY
 
-    def astray(self, times: Ticks) -> Bools:
+    def are_off_grid(self, times: Ticks) -> Bools:
         return np.asarray(self.times(self.positions(times)) != times)
 
-    def closed(self, times: Ticks) -> Bools:
-        """Which times fall on a day off, or outside the opening hours."""
+    def are_closed(self, times: Ticks) -> Bools:
+        """Tell which times fall on a day off, or outside the opening hours."""
         if self.unit == "weekday":
             return ~np.is_busday(times.astype("M8[s]").astype("M8[D]"), self.weekmask)
         shortest = np.diff(self.slots).min() if self.unit == "second" and self.slots[1:] else np.inf
@@ -90,10 +90,12 @@ class Frequency:
 
     def local_times(self, positions: ArrayLike) -> Ticks:
         times = self.times(positions)
-        return times + ahead_of_utc(times, None if self.is_local else self.zone)
+        return times + utc_offsets(times, None if self.is_local else self.zone)
 
-    def spell(self, positions: ArrayLike) -> list[Any]:
-        """Dates; or local times, with their offsets from UTC where those are known."""
+    def format_positions(self, positions: ArrayLike) -> list[Any]:
+        """Return each position's date, or its local time with its offset from UTC if that is
+        known.
+        """
         times = self.times(np.atleast_1d(positions))
         if self.unit == "number":
             return [int(time) for time in times]
@@ -108,7 +110,7 @@ class Frequency:
 
     @property
     def seconds(self) -> float:
-        """In a step, on average."""
+        """The average length of a step, in seconds."""
         workday = WEEK / self.weekmask.count("1")
         unit = {"second": 1, "weekday": workday, "month": YEAR / 12, "number": 0}[self.unit]
         return self.step * unit / len(self.slots)
@@ -126,17 +128,17 @@ class Frequency:
         return next((round(n) for n in steps if n > 1.5 and abs(n - round(n)) < 0.2), None)
 
     def cycles(self, steps: int) -> list[str]:
-        """The cycles that a series this long samples several times each, and goes round twice."""
+        """Return the calendar cycles that a series of `steps` resolves and goes round twice."""
         span = steps * self.seconds
         return [name for name, period in CYCLES.items() if 2 * self.seconds < period < span / 1.9]
 
     @staticmethod
     def periods(cycles: tuple[str, ...]) -> list[float]:
-        """In seconds."""
+        """Return the length of each cycle, in seconds."""
         return [CYCLES[name] for name in cycles]
 
     def calendar(self, positions: Ticks, cycles: tuple[str, ...]) -> Floats:
-        """For each position, the sine and cosine of its phase in each cycle."""
+        """Return the sine and cosine of each position's phase in each cycle."""
         turns = self.local_times(positions)[:, None] / np.array(self.periods(cycles))[None]
         waves = np.stack([np.sin(2 * np.pi * turns), np.cos(2 * np.pi * turns)], axis=-1)
         return waves.reshape(len(positions), 2 * len(cycles))

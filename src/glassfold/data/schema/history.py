@@ -1,4 +1,4 @@
-"""A split by time, of each series: training first, then validation, then test."""
+"""Reads a forecast's training file, and splits each series by time into three parts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,9 +14,9 @@ from glassfold.data.schema.calendars import infer_frequency
 from glassfold.data.schema.columns import CategoryColumn, NumberColumn
 from glassfold.data.schema.frequency import Frequency
 from glassfold.data.schema.inference import infer_column
-from glassfold.data.schema.panels import Coding, Panel, regular
-from glassfold.data.schema.placing import Name, Placed, of_series, owners_of
-from glassfold.data.schema.series import Clock, readings
+from glassfold.data.schema.panels import Coding, Panel, build_panel
+from glassfold.data.schema.placing import Name, RowPlacement, identify_series, of_series
+from glassfold.data.schema.series import TimeColumn, read_series_values
 from glassfold.data.schema.splits import TEST_SHARE
 from glassfold.data.schema.zones import Stamps
 from glassfold.errors import GlassfoldError, counted
@@ -26,11 +26,11 @@ VALIDATION_SHARE = 0.2
 FEWEST_STEPS = 20
 _ENOUGH_ROWS = 2000  # in a part of many series
 
-# A column is read up to the origin; or past it too; or it is the same all along a series.
+# A column is known up to the forecast origin, known in advance, or constant within a series.
 Role = Literal["past", "known", "constant"]
 
 
-class Input(NamedTuple):
+class InputColumn(NamedTuple):
     role: Role
     coding: Coding = Coding()
 
@@ -38,12 +38,14 @@ class Input(NamedTuple):
 @final
 @dataclass(frozen=True)
 class History:
-    """The training file's series, each up to its last target, and the size of their last parts."""
+    """The training file's series, each up to its last target, and the sizes of the held-out
+    parts.
+    """
 
-    clock: Clock
+    clock: TimeColumn
     frequency: Frequency
     naming: tuple[str, ...]  # the columns that name a series
-    columns: dict[str, Input]  # the target first, and then in the order of the roles
+    columns: dict[str, InputColumn]  # the target first, and then in the order of the roles
     panel: Panel
     validation_steps: int
     test_steps: int
@@ -59,44 +61,51 @@ class History:
         known: Sequence[str] = (),
         horizon: int = 1,
     ) -> "History":
-        clock = Clock.of(cells := table.column(time))
-        naming, known = (tuple({table.column(n).name: 0 for n in own}) for own in (series, known))
-        _check_apart({"target": [target], "time": [clock.name], "series": naming, "known": known})
-        stamps, (owners, names) = clock.stamps(table), owners_of(table, naming)
+        clock = TimeColumn.of(cells := table.column(time))
+        naming, known = (tuple({table.column(n).name: 0 for n in ns}) for ns in (series, known))
+        _check_distinct_columns(
+            {"target": [target], "time": [clock.name], "series": naming, "known": known}
+        )
+        stamps, (owners, names) = clock.stamps(table), identify_series(table, naming)
         # Series may lie on different days of a week or a month, so the longest shows the grid.
-        longest = Stamps(*(own[owners == np.bincount(owners).argmax()] for own in stamps))
+        longest = Stamps(*(part[owners == np.bincount(owners).argmax()] for part in stamps))
         if len(np.unique(longest.utc(None))) < 2:
             each = " for each series" * bool(naming)
             raise GlassfoldError(f"{table.source} has only one date{each}, so it is no series.")
         frequency = infer_frequency(longest, clock.are_dates, stamps.zone(cells.typed))
-        if naming and frequency.closed(frequency.on_clock(stamps)).any():  # others open more often
+        # Another series may be open on more days than the longest.
+        if naming and frequency.are_closed(frequency.on_clock(stamps)).any():
             frequency = infer_frequency(stamps, clock.are_dates, frequency.zone)
         times = frequency.on_clock(stamps)
-        positions = frequency.positions(Placed.of(table, times, frequency, naming).times)
+        positions = frequency.positions(RowPlacement.of(table, times, frequency, naming).times)
         with silence():
-            has_target = ~np.isnan(readings(table.column(target)))
+            has_target = ~np.isnan(read_series_values(table.column(target)))
         starts = pd.Series(positions).groupby(owners).min().to_numpy()
         stops = starts.copy()
         np.maximum.at(stops, owners[has_target], positions[has_target] + 1)
         tested = None if test_data is None else read_table(test_data)
         if tested is not None:
             tested.require([clock.name, *naming])
-            later = Placed.of(tested, frequency.on_clock(clock.stamps(tested)), frequency, naming)
-            stops = _clear_of(later, names, (starts, stops), frequency)
+            later = RowPlacement.of(
+                tested, frequency.on_clock(clock.stamps(tested)), frequency, naming
+            )
+            stops = _stop_before_test(later, names, (starts, stops), frequency)
         kept = positions < stops[owners]
         if not kept.any() or has_target[kept].mean() < 0.5:
-            raise GlassfoldError(f"A forecast needs numbers, and most of {target!r} is not.")
+            raise GlassfoldError(
+                f"A forecast needs numbers, but most cells of {target!r} have none."
+            )
         lengths = (stops - starts)[stops > starts]
-        test = _held_out(lengths, TEST_SHARE, horizon, 2) if tested is None else 0
-        validation = _held_out(lengths - test, VALIDATION_SHARE, horizon, 4)
+        test = _count_held_out_steps(lengths, TEST_SHARE, horizon, 2) if tested is None else 0
+        validation = _count_held_out_steps(lengths - test, VALIDATION_SHARE, horizon, 4)
         is_training = positions < stops[owners] - test - validation
         if not is_training.any():
-            raise too_far(horizon, lengths.max())
-        columns = {target: Input("past")} | _inputs(
+            raise horizon_error(horizon, lengths.max())
+        columns = {target: InputColumn("past")} | _infer_inputs(
             table.rows(is_training), owners[is_training], (target, clock.name), naming, known
         )
-        codings = {name: own.coding for name, own in columns.items()}
-        panel = regular(table.rows(kept), times[kept], frequency, codings, naming)
+        codings = {name: column.coding for name, column in columns.items()}
+        panel = build_panel(table.rows(kept), times[kept], frequency, codings, naming)
         if (steps := sum(map(len, panel.values()))) < FEWEST_STEPS:
             raise GlassfoldError(
                 f"{table.source} has {target!r} for {counted(steps, 'step')}. Training, "
@@ -110,23 +119,25 @@ def without_last(panel: Panel, steps: int) -> Panel:
     return {name: series for name, series in shortened.items() if len(series)}
 
 
-def too_far(horizon: int, longest: int) -> GlassfoldError:
+def horizon_error(horizon: int, longest: int) -> GlassfoldError:
     return GlassfoldError(
         f"A horizon of {horizon} cannot be checked on series of at most "
         f"{counted(longest, 'step')}. Choose a shorter one, or give longer series."
     )
 
 
-def _held_out(lengths: Ints, share: float, horizon: int, most: int) -> int:
-    """The last steps of each series that make a part. Many series give enough rows in the
-    `most` horizons."""
+def _count_held_out_steps(lengths: Ints, share: float, horizon: int, most: int) -> int:
+    """Return how many of each series' last steps to hold out.
+
+    Many series give enough rows within `most` horizons.
+    """
     steps = max(0, round(share * float(np.median(lengths))))
     if len(lengths) == 1:
         return steps
     return max(horizon, min(steps, max(most * horizon, _ENOUGH_ROWS // len(lengths))))
 
 
-def _check_apart(roles: dict[str, Sequence[str]]) -> None:
+def _check_distinct_columns(roles: dict[str, Sequence[str]]) -> None:
     taken: dict[str, str] = {}
     for role, names in roles.items():
         for name in names:
@@ -137,10 +148,10 @@ def _check_apart(roles: dict[str, Sequence[str]]) -> None:
                 )
 
 
-def _clear_of(
-    tested: Placed, names: list[Name], ends: tuple[Ints, Ints], frequency: Frequency
+def _stop_before_test(
+    tested: RowPlacement, names: list[Name], ends: tuple[Ints, Ints], frequency: Frequency
 ) -> Ints:
-    """Where each series' training must stop, so as to see none of the test file's dates."""
+    """Return where each series' training must stop, so as to see none of the test file's dates."""
     (owners, theirs, times, _), (starts, stops) = tested, ends
     spans = pd.Series(frequency.positions(times)).groupby(owners).agg(["min", "max"]).to_numpy()
     by_name = dict(zip(theirs, spans, strict=True))
@@ -152,17 +163,18 @@ def _clear_of(
                 "The test file covers the training file's dates. It must come after them."
             )
         i = int(np.argmax(clear < stops))
+        (date,) = frequency.format_positions(first[i])
         note(
-            f"The test file begins on {frequency.spell(first[i])[0]}{of_series(names[i])}, so "
+            f"The test file begins on {date}{of_series(names[i])}, so "
             f"training does not see {counted(hidden, 'step')} of its own file from there on."
         )
     return clear
 
 
-def _inputs(
+def _infer_inputs(
     training: Table, owners: Ints, used: Sequence[str], naming: Sequence[str], known: Sequence[str]
-) -> dict[str, Input]:
-    found, count = {}, len(np.unique(owners))
+) -> dict[str, InputColumn]:
+    inputs, count = {}, len(np.unique(owners))
     for name in (name for name in training.names if name not in used):
         if name in naming and len(naming) == 1:
             continue
@@ -176,13 +188,13 @@ def _inputs(
         if isinstance(column, NumberColumn) or (
             isinstance(column, CategoryColumn) and column.is_flag
         ):
-            found[name] = Input(role, Coding(is_flag=isinstance(column, CategoryColumn)))
+            inputs[name] = InputColumn(role, Coding(is_flag=isinstance(column, CategoryColumn)))
         elif not isinstance(column, CategoryColumn) or role == "past":
             reason = "a forecast reads only numbers and flags, and categories that are known ahead"
             note(f"Left out column {name!r}: {column if isinstance(column, str) else reason}.")
         elif role == "known" or len(column.levels) + len(column.rare) < count:
-            found[name] = Input(role, Coding(column))
+            inputs[name] = InputColumn(role, Coding(column))
         elif name not in naming:
             note(f"Left out column {name!r}: each series has a value of its own, as in a name.")
     order = "past", "known", "constant"
-    return dict(sorted(found.items(), key=lambda pair: order.index(pair[1].role)))
+    return dict(sorted(inputs.items(), key=lambda pair: order.index(pair[1].role)))

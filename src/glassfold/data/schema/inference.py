@@ -1,4 +1,4 @@
-"""What a column is, judged from its training cells."""
+"""Infers a column's type and encoding from its training cells."""
 
 import datetime
 import re
@@ -10,18 +10,18 @@ import numpy as np
 from glassfold.data.anonymity import FEWEST_HOLDERS
 from glassfold.data.notes import note
 from glassfold.data.readers.cells import FLAGS, Cells, category_key
-from glassfold.data.readers.dates import day_first, look_like_dates
+from glassfold.data.readers.dates import infer_day_first, look_like_dates
 from glassfold.data.schema.columns import (
-    MOSTLY,
+    MIN_TYPED_SHARE,
     CategoryColumn,
     Column,
     DateColumn,
     NumberColumn,
     are_flags,
-    days_of,
-    origin_for,
-    to_the_second,
-    without_stops,
+    choose_origin,
+    merge_full_stops,
+    read_days,
+    round_to_second,
 )
 from glassfold.errors import GlassfoldError
 from glassfold.ndarrays import Bools, Floats
@@ -30,15 +30,17 @@ MOST_LEVELS = 200  # that are one-hot
 _KEY_NAME = re.compile(
     r"(?i:(^|[^a-z])(id|key|index|idx|uuid|row ?(number|no)?)$|^unnamed|^column 1$)|[a-z](ID|Id)$"
 )
-_KEY = "it looks like a key, which names a row and says nothing about it"
+_KEY_REASON = "it looks like a key, which names a row and says nothing about it"
 _CODE_NAME = re.compile(r"(?i)(^|[^a-z])([a-z]id|no|nr|num|number|code|ref|sku)\.?$")
 
 
 def infer_column(
     cells: Cells, may_be_key: bool = True, kind: str | None = None, most_levels: int = MOST_LEVELS
 ) -> Column | str:
-    """What these training cells are; or why the column is left out. The user may have said that
-    their `kind` is "numeric" or "categorical"."""
+    """Return the column that these training cells make, or the reason to leave it out.
+
+    `kind` is "numeric" or "categorical" if the user declared it.
+    """
     filled = ~cells.blank()
     if not filled.any():
         return "it is empty"
@@ -47,7 +49,7 @@ def infer_column(
         raise GlassfoldError(
             f"Column {cells.name!r} must be numeric, but it has no numbers: {cells.example(words)}."
         )
-    is_numeric = np.mean(~words[filled]) >= MOSTLY or words.sum() == 1 < filled.sum() - 1
+    is_numeric = np.mean(~words[filled]) >= MIN_TYPED_SHARE or words.sum() == 1 < filled.sum() - 1
     is_category = kind == "categorical" or cells.is_categorical
     is_plain = (
         is_numeric
@@ -56,7 +58,7 @@ def infer_column(
     )
     if kind == "numeric" or is_plain:  # with so many values, it need not be tried as a flag
         return _number_column(cells, may_be_key and kind is None)
-    counts, spellings = _levels(cells)
+    counts, spellings = _count_levels(cells)
     if len(counts) == 1:
         return "it has the same value in every training row"
     if are_flags(counts):
@@ -67,7 +69,7 @@ def infer_column(
         )
     if is_category:
         if kind is None and len(counts) == len(filled) > 10:
-            return _KEY
+            return _KEY_REASON
     elif is_numeric:
         return _number_column(cells, may_be_key)
     elif column := _date_column(cells, filled):
@@ -85,7 +87,7 @@ def infer_column(
 def _category_column(
     name: str, counts: dict[str, int], spellings: dict[str, str], most_levels: int
 ) -> CategoryColumn | str:
-    """A value that very few rows hold could give them away, so its name is not kept."""
+    """Build a categorical column. A value that very few rows hold is not named, for privacy."""
     ranked = [level for level, count in counts.items() if count >= FEWEST_HOLDERS or not level]
     if not any(ranked):
         return f"each of its values is in fewer than {FEWEST_HOLDERS} training rows"
@@ -100,10 +102,10 @@ def _category_column(
     return CategoryColumn(name, levels, False, bool(rare) or has_unnamed, names, rare, has_unnamed)
 
 
-def _levels(cells: Cells) -> tuple[dict[str, int], dict[str, str]]:
-    """How often each level occurs, the commonest first; and its commonest spelling."""
+def _count_levels(cells: Cells) -> tuple[dict[str, int], dict[str, str]]:
+    """Return each level's count, commonest first, and each level's commonest spelling."""
     texts = sorted(Counter(cells.texts()).items(), key=lambda pair: (-pair[1], pair[0]))
-    keys = without_stops([category_key(text) for text, _ in texts])
+    keys = merge_full_stops([category_key(text) for text, _ in texts])
     counts, spellings = Counter[str](), {"": ""}
     for level, (text, count) in zip(keys, texts, strict=True):
         counts[level] += count
@@ -112,11 +114,11 @@ def _levels(cells: Cells) -> tuple[dict[str, int], dict[str, str]]:
 
 
 def _date_column(cells: Cells, filled: Bools) -> DateColumn | None:
-    if np.mean(look_like_dates(cells)[filled]) < MOSTLY:
+    if np.mean(look_like_dates(cells)[filled]) < MIN_TYPED_SHARE:
         return None
-    order, zone = day_first(cells), _zone(cells)
-    days = to_the_second(days_of(cells, order, zone))
-    if len(known := days[~np.isnan(days)]) < MOSTLY * filled.sum():
+    order, zone = infer_day_first(cells), _zone(cells)
+    days = round_to_second(read_days(cells, order, zone))
+    if len(known := days[~np.isnan(days)]) < MIN_TYPED_SHARE * filled.sum():
         return None
     has_hours, has_missing = bool(np.any(known % 1)), len(known) < len(days)
     median = float(np.median(known))
@@ -133,17 +135,19 @@ def _number_column(cells: Cells, may_be_key: bool) -> Column | str:
     if may_be_key and whole and len(known) >= 10:
         numbers_the_rows = distinct == len(numbers) >= 20 and np.ptp(known) < 2 * len(known)
         if numbers_the_rows or (_KEY_NAME.search(name) and distinct > 0.5 * len(known)):
-            return _KEY
+            return _KEY_REASON
         are_codes = distinct > 0.95 * len(known) and known.max() < 10 * known.min()
         if are_codes and known.min() >= 1e4 and _CODE_NAME.search(name):
-            return _KEY
+            return _KEY_REASON
         if are_codes and known.min() >= 1e6:
             note(
                 f"Column {name!r} looks like a key: its numbers are long, alike in length and "
                 "seldom repeat. It was kept as an input. If it only names the rows, remove it."
             )
     median, has_missing = float(np.median(known)), len(known) < len(numbers)
-    column = NumberColumn(name, median, origin_for(known), has_missing, whole, range=_range(known))
+    column = NumberColumn(
+        name, median, choose_origin(known), has_missing, whole, range=_range(known)
+    )
     mark = cells.mark()
     return replace(column, decimal=mark, delimiter=cells.writing.delimiter) if mark else column
 
@@ -153,7 +157,7 @@ def _range(known: Floats) -> tuple[float, float]:
 
 
 def _zone(cells: Cells) -> str | None:
-    """The name of the zone that a data frame gives its column."""
+    """Return the name of the time zone in the column's dtype, if it has one."""
     zone = None if cells.typed is None else getattr(cells.typed.dtype, "tz", None)
     if zone is None or (offset := zone.utcoffset(None)) is None:
         return getattr(zone, "key", None) or getattr(zone, "zone", None)  # of zoneinfo, of pytz

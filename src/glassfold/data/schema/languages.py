@@ -1,4 +1,4 @@
-"""The two sides of a translation: sentences as tokens and back, and the split of their pairs."""
+"""Tokenizes the source and target sentences of a translation, and splits their pairs into sets."""
 
 import re
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ import pandas as pd
 
 from glassfold.data.kinds import Data
 from glassfold.data.notes import note
-from glassfold.data.readers.pairs import Pair, read_pairs
+from glassfold.data.readers.pairs import SentencePair, read_pairs
 from glassfold.data.schema.splits import split
 from glassfold.data.schema.words import Vocabulary, find_tokens
 from glassfold.errors import GlassfoldError, choose, counted
@@ -20,7 +20,7 @@ _WORD = re.compile(r" ?(?:\w+(?:['’-]\w+)*|\S)")
 
 
 def pieces(text: str, unit: str, by_cluster: bool = True) -> list[str]:
-    """Characters; or words and marks, each with the space before it so that they join up again.
+    """Split a text into characters, or into words that keep their leading space.
 
     >>> pieces("Geht's, Tom?", "word")
     [" Geht's", ',', ' Tom', '?']
@@ -35,7 +35,10 @@ _IS_WORD = {"char": False, "word": True}
 @final
 @dataclass(frozen=True)
 class Language:
-    """One side's tokens. A source's words are folded to lower case, since none is written back."""
+    """The tokenizer of one side of a translation.
+
+    A source's words are folded to lower case, since they are never written back.
+    """
 
     unit: str
     is_source: bool
@@ -59,7 +62,7 @@ class Language:
         return cut
 
     def bare(self, pieces: list[str]) -> list[str]:
-        """Tokens as they are shown and compared: words without their spaces."""
+        """Return tokens as they are shown and compared: words without their spaces."""
         return [piece.strip() for piece in pieces] if self.unit == "word" else pieces
 
     def describe(self) -> str:
@@ -69,14 +72,14 @@ class Language:
 
 def split_pairs(
     data: Data, validation: Data | None, test: Data | None, unit: str, seed: int
-) -> list[list[Pair]]:
-    """Training, validation and test pairs. Sources with the same tokens stay on one side."""
+) -> list[list[SentencePair]]:
+    """Return the training, validation and test pairs. Equal sources stay in the same set."""
     pairs, name = read_pairs(data)
-    cut = Language(unit, True, Vocabulary(()), by_cluster=True).pieces
+    tokenize = Language(unit, True, Vocabulary(()), by_cluster=True).pieces
     given = {1: validation, 2: test}
-    own = {part: read_pairs(file)[0] for part, file in given.items() if file is not None}
-    held_out = {tuple(cut(pair.source)) for part in own.values() for pair in part}
-    keyed = [(key, pair) for pair in pairs if (key := tuple(cut(pair.source))) not in held_out]
+    from_files = {part: read_pairs(file)[0] for part, file in given.items() if file is not None}
+    held_out = {tuple(tokenize(pair.source)) for part in from_files.values() for pair in part}
+    keyed = [(key, pair) for pair in pairs if (key := tuple(tokenize(pair.source))) not in held_out]
     if not keyed:
         raise GlassfoldError(
             f"Every source of {name} is held out too, so none is left to train on."
@@ -84,6 +87,8 @@ def split_pairs(
     if shared := len(pairs) - len(keyed):
         note(f"Left out {counted(shared, 'pair')} of {name} with a source that is also held out.")
     groups, distinct = pd.factorize(pd.Series([key for key, _ in keyed]))
-    sides = split(len(distinct), None, seed, test=2 not in own, validation=1 not in own)
+    sides = split(
+        len(distinct), None, seed, test=2 not in from_files, validation=1 not in from_files
+    )
     parts = [[keyed[i][1] for i in np.flatnonzero(np.isin(groups, side))] for side in sides]
-    return [own.get(part, parts[part]) for part in range(3)]
+    return [from_files.get(part, parts[part]) for part in range(3)]

@@ -1,4 +1,4 @@
-"""A long table as a panel of regular series. Every repair is named, and none looks ahead."""
+"""Turns a long table into regular series. Each repair gets a note, and none looks ahead."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -12,8 +12,8 @@ from glassfold.data.readers.cells import Cells
 from glassfold.data.readers.tables import Table
 from glassfold.data.schema.columns import CategoryColumn
 from glassfold.data.schema.frequency import Frequency
-from glassfold.data.schema.placing import Name, Placed, of_series
-from glassfold.data.schema.series import Series, readings
+from glassfold.data.schema.placing import Name, RowPlacement, of_series
+from glassfold.data.schema.series import Series, read_series_values
 from glassfold.data.schema.zones import Ticks
 from glassfold.errors import GlassfoldError, counted, in_prose
 from glassfold.ndarrays import Bools, Floats, Ints
@@ -31,24 +31,27 @@ class Coding(NamedTuple):
     def numbers(self, cells: Cells) -> Floats:
         """Return the readings, or the places of a category's levels, with NaN for a blank."""
         if self.category is None:
-            return readings(cells, self.is_flag)
+            return read_series_values(cells, self.is_flag)
         is_missing = (cells.keys() == "") & ("" not in self.category.levels)
         codes = np.full(len(is_missing), np.nan)
         codes[~is_missing] = self.category.encode(cells.at(np.flatnonzero(~is_missing)))[1][0]
         return codes
 
 
-def regular(
+def build_panel(
     table: Table,
     times: Ticks,
     frequency: Frequency,
     columns: Mapping[str, Coding | None],
     naming: Sequence[str] = (),
 ) -> Panel:
-    """The columns on the grid: sorted, repeats averaged, and NaN in the gaps. The target comes
-    first, and a category is the number of its level. A column that the table lacks is blank."""
-    owners, names, times, grids = Placed.of(table, times, frequency, naming)
-    is_open = _checked_against_grid(table, times, frequency)
+    """Put each series on the grid: sorted, with repeated dates averaged and NaN in the gaps.
+
+    The target comes first, a category is the index of its level, and a column that the table lacks
+    is blank.
+    """
+    owners, names, times, grids = RowPlacement.of(table, times, frequency, naming)
+    is_open = _check_against_grid(table, times, frequency)
     table, times, (owners, kept) = (
         table.rows(is_open),
         times[is_open],
@@ -69,15 +72,17 @@ def regular(
     owner, position = (merged.index.get_level_values(i).to_numpy() for i in (0, 1))
     values, is_repeated = merged.to_numpy(float), groups.size().to_numpy() > 1
 
-    def dated(where: Bools) -> str:
+    def list_dates(where: Bools) -> str:
         first = np.flatnonzero(where)[:4]
-        dates = zip(frequency.spell(position[first]), owner[first], strict=True)
+        dates = zip(frequency.format_positions(position[first]), owner[first], strict=True)
         shown = ", ".join(f"{date}{of_series(names[i])}" for date, i in dates)
         return f"{counted(where.sum(), 'date')} ({shown}{', …' * int(where.sum() > 4)})"
 
     if is_repeated.any():
         others = [name for name in table.names if name not in (*naming, next(iter(columns)))]
-        flags = " ".join(f"--series {n!r}" for n in _namers(table, others, owners, positions))
+        flags = " ".join(
+            f"--series {n!r}" for n in _suggest_series_columns(table, others, owners, positions)
+        )
         if is_repeated.mean() > 0.5:
             remedy = f"To forecast them all, train with {flags}{' too' * bool(naming)}."
             raise GlassfoldError(
@@ -86,7 +91,10 @@ def regular(
                 + (remedy if flags else "Name the column that tells them apart with --series.")
             )
         hint = f" If they are of different series, train with {flags}." * bool(flags)
-        note(f"{table.source} repeats {dated(is_repeated)}: the rows of each were averaged.{hint}")
+        note(
+            f"{table.source} repeats {list_dates(is_repeated)}: the rows of each were "
+            f"averaged.{hint}"
+        )
     firsts = owner.searchsorted(np.arange(len(names) + 1))
     starts, stops = position[firsts[:-1]], position[firsts[1:] - 1] + 1
     has_target = pd.Series(~np.isnan(values[::-1, 0]))
@@ -95,16 +103,20 @@ def regular(
     for name, is_blank in zip(columns, (np.isnan(values) & is_past[:, None]).T, strict=True):
         if is_blank.any():
             done = "the last reading was carried forward"
-            note(f"{name!r} of {table.source} is missing on {dated(is_blank)}: {done}.")
+            note(f"{name!r} of {table.source} is missing on {list_dates(is_blank)}: {done}.")
     edges = np.cumsum([0, *(stops - starts)])
     grid = np.full((edges[-1], len(columns)), np.nan)
     grid[edges[owner] + position - starts[owner]] = values
-    each = zip(names, starts.tolist(), np.split(grid, edges[1:-1]), strict=True)
-    return {name: Series(start, own, grids.get(name)) for name, start, own in each}
+    parts = zip(names, starts.tolist(), np.split(grid, edges[1:-1]), strict=True)
+    return {name: Series(start, rows, grids.get(name)) for name, start, rows in parts}
 
 
-def _namers(table: Table, others: list[str], owners: Ints, positions: Ints) -> tuple[str, ...]:
-    """The fewest further columns that tell the rows of a date apart, as few series."""
+def _suggest_series_columns(
+    table: Table, others: list[str], owners: Ints, positions: Ints
+) -> tuple[str, ...]:
+    """Return the fewest further columns that tell apart rows with one date, in the fewest
+    series.
+    """
     codes = {name: pd.factorize(table.column(name).values)[0] for name in others}
     suspects = sorted(others, key=lambda name: codes[name].max())[:_MOST_SUSPECTS]
     for size in (1, 2, 3):
@@ -125,39 +137,42 @@ def _check_gaps(
     missing = (np.diff(at) - 1) * (np.diff(owner) == 0)
     if not len(breaks := np.flatnonzero(missing)):
         return
-    ends = (frequency.spell([at[i] + 1, at[i + 1] - 1]) for i in breaks[:4])
+    ends = (frequency.format_positions([at[i] + 1, at[i + 1] - 1]) for i in breaks[:4])
     shown = ", ".join(
         (f"{a}" if a == b else f"{a} to {b}") + of_series(names[owner[i]])
         for (a, b), i in zip(ends, breaks, strict=False)
     )
-    found = (
+    problem = (
         f"{source} has a row {frequency.describe()}, but {counted(len(breaks), 'gap')} with "
         f"{counted(missing.sum(), 'step')} missing: {shown}{', …' * (len(breaks) > 4)}"
     )
     zeros = " If a missing row means zero, add it." * (len(names) > 1)
     if missing.sum() > len(at) + 10:
         raise GlassfoldError(
-            f"{found}. That is more than it has rows, and too much to fill.{zeros}"
+            f"{problem}. That is more than it has rows, and too much to fill.{zeros}"
         )
     if is_past[breaks + 1].any():
-        done = "The last reading was carried forward, and those steps are no targets."
-        note(f"{found}. {done}{zeros}")
+        done = "The last reading was carried forward, and those steps are not predicted or scored."
+        note(f"{problem}. {done}{zeros}")
 
 
-def _checked_against_grid(table: Table, times: Ticks, frequency: Frequency) -> Bools:
-    """Which rows to keep. One from a day off has no step near enough to be moved to."""
-    astray, closed = frequency.astray(times), frequency.closed(times)
+def _check_against_grid(table: Table, times: Ticks, frequency: Frequency) -> Bools:
+    """Note or refuse rows that are off the grid, and return which rows to keep.
+
+    A row from a day off is dropped, since no step is near enough to move it to.
+    """
+    astray, closed = frequency.are_off_grid(times), frequency.are_closed(times)
     for odd, most, action in [
         (closed, 0.2, "left out"),
         (astray & ~closed, 0.6, "moved to the nearest"),
     ]:
         if odd.any():
-            found = (
+            problem = (
                 f"{table.source} should have a row {frequency.describe()}, but has "
                 f"{counted(odd.sum(), 'row')} between those times, such as row "
                 f"{table.index[int(np.argmax(odd))]}"
             )
             if np.mean(odd) > most:
-                raise GlassfoldError(f"{found}. Resample it to regular times.")
-            note(f"{found}. Each was {action}.")
+                raise GlassfoldError(f"{problem}. Resample it to regular times.")
+            note(f"{problem}. Each was {action}.")
     return ~closed

@@ -1,4 +1,4 @@
-"""Periods and compact dates in a time column, such as 2015Q1, 2015-W05 and 20150131."""
+"""Reads periods and compact dates in a time column, such as 2015Q1, 2015-W05 and 20150131."""
 
 import datetime
 import re
@@ -49,7 +49,7 @@ def as_dates(cells: Cells, has_week_numbers: bool) -> Cells:
 
 
 def _first_day(match: re.Match[str]) -> str:
-    """Weeks are those of ISO 8601. A period that the calendar lacks stays as it is written."""
+    """Return a period's first day, by ISO 8601 for weeks. An impossible period stays as written."""
     parts = {name: int(text) for name, text in match.groupdict().items() if text}
     if "quarter" in parts or "half" in parts:
         parts["month"] = 3 * parts["quarter"] - 2 if "quarter" in parts else 6 * parts["half"] - 5

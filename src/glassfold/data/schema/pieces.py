@@ -1,4 +1,4 @@
-"""Text as the word pieces of a pretrained model, and the whole words that those belong to."""
+"""Tokenizes text for a pretrained model, and maps its word pieces back to whole words."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ from glassfold.data.schema.words import UNSPACED, VOWEL_SIGNS
 from glassfold.errors import GlassfoldError, require_extra
 from glassfold.ndarrays import Ints
 
-NO_WORD = -1  # of a mark that the tokenizer adds, such as [CLS]
+NO_WORD = -1  # the word index of a special token, such as [CLS]
 _LETTERS = rf"(?:(?![{UNSPACED}])[\w{VOWEL_SIGNS}])+"
 _WHOLE_WORD = re.compile(rf"{_LETTERS}(?:(?:['’]|(?<=\d)[.,](?=\d)){_LETTERS})*|\S")
 _CHARACTERS_OF_A_TOKEN = 200  # seldom more, so the rest of a huge text need not be tokenized
@@ -23,12 +23,15 @@ _AT_ONCE = 1024
 
 @final
 @dataclass(frozen=True)
-class Pieces:
-    """A tokenizer. It uses only what versions 0.20 and 1.0 of the tokenizers library share, which
-    leaves out truncation and each token's place in the text."""
+class PretrainedTokenizer:
+    """A pretrained model's tokenizer.
+
+    It uses only what versions 0.20 and 1.0 of the tokenizers library share, which leaves out
+    truncation and each token's place in the text.
+    """
 
     described: str = field(repr=False)  # the tokenizer, as the JSON of the tokenizers library
-    longest: int  # the most tokens of one text, with its marks
+    longest: int  # the most tokens of one text, with its special tokens
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
@@ -48,11 +51,11 @@ class Pieces:
         """Tokenize whole texts. A lone surrogate, which the library refuses, becomes a "?"."""
         tokenizer, valid = self._tokenizer, [t.encode(errors="replace").decode() for t in texts]
         with _reporting_bad_tokenizer():
-            found = tokenizer.encode_batch(valid, add_special_tokens=with_marks)
-        return [each.ids for each in found]
+            encodings = tokenizer.encode_batch(valid, add_special_tokens=with_marks)
+        return [each.ids for each in encodings]
 
     @functools.cached_property
-    def _marks(self) -> tuple[list[int], list[int]]:
+    def _special_tokens(self) -> tuple[list[int], list[int]]:
         """The tokens that the tokenizer adds before a text, and those that it adds after it."""
         marks, around_text = self._tokens(["", "a 1 ."], with_marks=True)
         before = next((i for i, mark in enumerate(marks) if mark != around_text[i]), len(marks))
@@ -60,11 +63,11 @@ class Pieces:
 
     @property
     def _room(self) -> int:
-        """How many of a text's own tokens fit between the marks."""
-        return max(0, self.longest - sum(map(len, self._marks)))
+        """How many tokens of text fit between the special tokens."""
+        return max(0, self.longest - sum(map(len, self._special_tokens)))
 
     def _leading_tokens(self, texts: Sequence[str]) -> list[list[int]]:
-        """Return all of each text's tokens, or else more of them than there is room for."""
+        """Return each text's tokens. A huge text gives only its first, but more than can fit."""
         most = _CHARACTERS_OF_A_TOKEN * self.longest
         starts = self._tokens([text[:most] for text in texts])
         return [
@@ -73,8 +76,8 @@ class Pieces:
         ]
 
     def encode(self, texts: Sequence[str]) -> tuple[list[NDArray[np.int32]], list[bool]]:
-        """The tokens of each text, and whether it was too long to be read to its end."""
-        (before, after), room = self._marks, self._room
+        """Return each text's tokens, and whether each text was truncated."""
+        (before, after), room = self._special_tokens, self._room
         encoded, are_long = [], []
         for start in range(0, len(texts), _AT_ONCE):
             for tokens in self._leading_tokens(texts[start : start + _AT_ONCE]):
@@ -83,10 +86,10 @@ class Pieces:
         return encoded, are_long
 
     def words(self, text: str) -> tuple[list[str], Ints]:
-        """The words as they were written, and the word of each token. Words that share a token,
-        as the stops of "..." may, are one.
+        """Return the text's words as written, and the index of each token's word.
 
-        A word ends between two tokens if the text up to there gives the first tokens of the whole.
+        Words that share a token, as the dots of "..." may, are merged. A word ends between two
+        tokens if the text up to there gives the first tokens of the whole text.
         """
         (tokens,) = self._leading_tokens([text])
         count = min(len(tokens), self._room)
@@ -112,13 +115,13 @@ class Pieces:
         if start is not None and len(owners) < count:
             spans.append([start, len(text.rstrip())])
         owners += [len(spans) - 1 if spans else NO_WORD] * (count - len(owners))
-        before, after = ([NO_WORD] * len(marks) for marks in self._marks)
+        before, after = ([NO_WORD] * len(marks) for marks in self._special_tokens)
         return [text[a:b] for a, b in spans], np.array([*before, *owners[:count], *after], int)
 
 
 @contextlib.contextmanager
 def _reporting_bad_tokenizer() -> Iterator[None]:
-    """The library reports one as a plain Exception, or since version 1.0 as a ValueError."""
+    """Report a tokenizer that the library refuses, by plain Exception or (from 1.0) ValueError."""
     try:
         yield
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Where each row of a long table lies: in which series, and at which step of the grid."""
+"""Finds each row's series, and its step on the time grid, in a table of many series."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,17 +16,17 @@ from glassfold.ndarrays import Ints
 Name: TypeAlias = tuple[str, ...]  # a series' cell in each naming column; () for a lone series
 
 
-def spelt(name: Name) -> str:
+def format_series_name(name: Name) -> str:
     return "/".join(name)
 
 
 def of_series(name: Name) -> str:
-    """What a message adds to a date, to say whose it is."""
-    return f" of series {spelt(name)!r}" if name else ""
+    """Return " of series 'name'" to follow a date in a message, or "" for a single series."""
+    return f" of series {format_series_name(name)!r}" if name else ""
 
 
-def owners_of(table: Table, naming: Sequence[str]) -> tuple[Ints, list[Name]]:
-    """The series of each row, and their names in the order that they first occur."""
+def identify_series(table: Table, naming: Sequence[str]) -> tuple[Ints, list[Name]]:
+    """Return each row's series number, and the series' names in order of first occurrence."""
     if not naming:
         return np.zeros(len(table), int), [()]
     texts = []
@@ -43,9 +43,12 @@ def owners_of(table: Table, naming: Sequence[str]) -> tuple[Ints, list[Name]]:
     return owners, list(names)
 
 
-class Placed(NamedTuple):
-    """A series may keep the common step on days of its own, as Fridays among Mondays. It then has
-    a grid of its own, and its `times` are those of the same positions on the common one."""
+class RowPlacement(NamedTuple):
+    """Each row's series (`owners`) and its time on the common grid.
+
+    A series may keep the common step on other days, such as Fridays among Mondays. It then has an
+    entry in `grids`, and its `times` are those of the same positions on the common grid.
+    """
 
     owners: Ints
     names: list[Name]
@@ -53,18 +56,21 @@ class Placed(NamedTuple):
     grids: dict[Name, Frequency]
 
     @staticmethod
-    def of(table: Table, times: Ticks, frequency: Frequency, naming: Sequence[str]) -> "Placed":
-        (owners, names), times, grids = owners_of(table, naming), times.copy(), {}
-        if naming and (astray := np.unique(owners[frequency.astray(times)])).size:
+    def of(
+        table: Table, times: Ticks, frequency: Frequency, naming: Sequence[str]
+    ) -> "RowPlacement":
+        (owners, names), times, grids = identify_series(table, naming), times.copy(), {}
+        if naming and (astray := np.unique(owners[frequency.are_off_grid(times)])).size:
             rows = pd.Series(owners).groupby(owners).indices
             for owner in astray.tolist():
-                if (grid := _own_grid(frequency, own := times[rows[owner]])) is not None:
+                if (grid := _shift_grid(frequency, series_times := times[rows[owner]])) is not None:
                     grids[names[owner]] = grid
-                    times[rows[owner]] = frequency.times(grid.positions(own))
-        return Placed(owners, names, times, grids)
+                    times[rows[owner]] = frequency.times(grid.positions(series_times))
+        return RowPlacement(owners, names, times, grids)
 
 
-def _own_grid(common: Frequency, times: Ticks) -> Frequency | None:
+def _shift_grid(common: Frequency, times: Ticks) -> Frequency | None:
+    """Return the common grid shifted so that these times lie on it, or None if no shift does."""
     if common.slots[1:] or common.roll or common.unit == "weekday":
         return None
     grid = replace(common, phase=int(common.ticks(times)[0] % common.step))
@@ -72,4 +78,4 @@ def _own_grid(common: Frequency, times: Ticks) -> Frequency | None:
     if common.unit == "month":
         days = (times - times.astype("M8[s]").astype("M8[M]").astype("M8[s]").astype(int)) // DAY
         grids = [replace(grid, slots=(day * DAY,)) for day in (-1, int(days.max()))]
-    return next((own for own in grids if not own.astray(times).any()), None)
+    return next((candidate for candidate in grids if not candidate.are_off_grid(times).any()), None)

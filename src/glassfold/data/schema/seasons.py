@@ -1,4 +1,4 @@
-"""The seasons of some series, found where their variogram dips: the lags at which they repeat."""
+"""Detects the seasons of series, as the lags at which their variogram dips."""
 
 from collections.abc import Iterable
 
@@ -11,32 +11,36 @@ LONGEST = 1000
 _MOST_SERIES, _MOST_STEPS = 300, 20_000
 
 
-def seasons_of(each: Iterable[Floats], frequency: Frequency, given: int | None) -> tuple[int, ...]:
-    """The season, in steps, and then a longer one if the series repeat better at a multiple of it.
+def detect_seasons(
+    series: Iterable[Floats], frequency: Frequency, given: int | None
+) -> tuple[int, ...]:
+    """Return the season in steps, then a multiple of it if the series repeat better there.
 
     The calendar's own season stands, unless the series clearly have one that is not made of it.
     """
-    gaps, pairs = _variogram(sorted(each, key=len)[-_MOST_SERIES:])
-    season, found = given or frequency.season, _first_dip(gaps, pairs)
-    if found and frequency.seconds:  # a long season is found only to within a few steps
+    gaps, pairs = _variogram(sorted(series, key=len)[-_MOST_SERIES:])
+    season, detected = given or frequency.season, _first_dip(gaps, pairs)
+    if detected and frequency.seconds:  # a long season is found only to within a few steps
         steps = (period / frequency.seconds for period in CYCLES.values())
-        found = next((round(n) for n in steps if abs(found - n) < 0.03 * n), found)
-    if found and not given and (not season or (found % season and found < 20 * season)):
-        season = found
+        detected = next((round(n) for n in steps if abs(detected - n) < 0.03 * n), detected)
+    if detected and not given and (not season or (detected % season and detected < 20 * season)):
+        season = detected
     if not season or season == 1:
         return ()
     for lag in range(2 * season, len(gaps) - season, season):
         dip = 1 - gaps[lag] / max(min(gaps[lag - season], gaps[lag + season]), 1e-9)
-        if min(gaps[lag - season], gaps[lag + season]) > 1e-6 and dip > _luck(lag, pairs[lag]):
+        if min(gaps[lag - season], gaps[lag + season]) > 1e-6 and dip > _chance_depth(
+            lag, pairs[lag]
+        ):
             return season, lag
-    return (season, found) if found and found > season and not given else (season,)
+    return (season, detected) if detected and detected > season and not given else (season,)
 
 
-def _variogram(each: list[Floats]) -> tuple[Floats, Floats]:
-    """By lag, the mean squared difference of the standardised series, and its count of pairs."""
-    lags = min(3 * LONGEST // 2, len(each[-1]) // 2) + 1
+def _variogram(series: list[Floats]) -> tuple[Floats, Floats]:
+    """Return, for each lag, the standardised series' mean squared difference and count of pairs."""
+    lags = min(3 * LONGEST // 2, len(series[-1]) // 2) + 1
     squares, pairs = np.zeros(lags), np.zeros(lags)
-    for values in (own[-_MOST_STEPS:] for own in each if np.isfinite(own).sum() > 3):
+    for values in (one[-_MOST_STEPS:] for one in series if np.isfinite(one).sum() > 3):
         is_known, steps = np.isfinite(values), np.arange(len(values))
         x = np.clip(values[is_known], *np.quantile(values[is_known], [0.005, 0.995]))
         spread = x.std()
@@ -45,15 +49,17 @@ def _variogram(each: list[Floats]) -> tuple[Floats, Floats]:
             continue
         full = np.zeros(len(values))
         full[is_known] = x / x.std()
-        size, own = 2 * len(values), slice(min(lags, len(values) // 2 + 1))
+        size, covered = 2 * len(values), slice(min(lags, len(values) // 2 + 1))
         mask, value, square = np.fft.rfft([is_known, full, full**2], size)
-        squares[own] += 2 * np.fft.irfft((mask.conj() * square).real - abs(value) ** 2, size)[own]
-        pairs[own] += np.fft.irfft(abs(mask) ** 2, size)[own].round()
+        squares[covered] += (
+            2 * np.fft.irfft((mask.conj() * square).real - abs(value) ** 2, size)[covered]
+        )
+        pairs[covered] += np.fft.irfft(abs(mask) ** 2, size)[covered].round()
     return squares / np.maximum(pairs, 1), np.maximum(pairs, 1)
 
 
-def _luck(lag: int, pairs: float) -> float:
-    """How deep a dip noise can make, or a random walk over so few cycles."""
+def _chance_depth(lag: int, pairs: float) -> float:
+    """Return how deep a dip could come by chance, from noise or from a short random walk."""
     return max(0.08, 4.5 / np.sqrt(pairs), 1.3 * np.sqrt(lag / pairs))
 
 
@@ -63,5 +69,5 @@ def _first_dip(gaps: Floats, pairs: Floats) -> int | None:
         around = gaps[lag - lag // 2 : lag + lag // 2 + 1]
         if gaps[lag] == around.min() < around.mean():
             depths[lag] = 1 - gaps[lag] / around.mean()
-    clear = {lag: depth for lag, depth in depths.items() if depth > _luck(lag, pairs[lag])}
+    clear = {lag: depth for lag, depth in depths.items() if depth > _chance_depth(lag, pairs[lag])}
     return next((lag for lag, depth in clear.items() if depth > 0.7 * max(clear.values())), None)

@@ -1,4 +1,4 @@
-"""The time column of a table, and one regular series of readings."""
+"""Reads a table's time column, and holds one regularly spaced series."""
 
 from dataclasses import dataclass, replace
 from typing import final
@@ -8,24 +8,24 @@ import pandas as pd
 
 from glassfold.data.notes import note
 from glassfold.data.readers.cells import FLAGS, Cells
-from glassfold.data.readers.dates import day_first, local_dates, look_like_dates
+from glassfold.data.readers.dates import infer_day_first, look_like_dates, parse_local_dates
 from glassfold.data.readers.tables import Table
 from glassfold.data.schema.columns import are_flags, read_numbers
 from glassfold.data.schema.frequency import Frequency
 from glassfold.data.schema.periods import are_week_numbers, as_dates
-from glassfold.data.schema.zones import Stamps, seconds_of
+from glassfold.data.schema.zones import Stamps, to_seconds
 from glassfold.errors import GlassfoldError, counted
 from glassfold.ndarrays import Floats
 
 _RECENT = 5  # a reading is judged against the median of this many before it
-_WILD_SPREADS = 2.0
+_OUTLIER_SPREADS = 2.0
 _SERIALS = 25_569, 55_153  # the numbers that spreadsheets keep for 1970 and 2051
 
 
 @final
 @dataclass(frozen=True)
-class Clock:
-    """The time column, and how to read it."""
+class TimeColumn:
+    """A table's time column, and how to read it."""
 
     name: str
     are_dates: bool
@@ -33,19 +33,23 @@ class Clock:
     has_week_numbers: bool = False  # whether 201505 is a year's fifth week, and not its May
 
     @staticmethod
-    def of(cells: Cells) -> "Clock":
+    def of(cells: Cells) -> "TimeColumn":
         has_weeks = are_week_numbers(cells)
         cells = as_dates(cells, has_weeks)
         are_dates = bool(look_like_dates(cells).any())
-        return Clock(cells.name, are_dates, day_first(cells) if are_dates else None, has_weeks)
+        return TimeColumn(
+            cells.name, are_dates, infer_day_first(cells) if are_dates else None, has_weeks
+        )
 
     def stamps(self, table: Table) -> Stamps:
-        """Seconds since 1970; or whole numbers, if the column counts years or steps."""
+        """Return each row's time: seconds since 1970, or a whole number such as a year or a
+        step.
+        """
         cells = table.column(self.name)
         if self.are_dates:
             cells = as_dates(cells, self.has_week_numbers)
-            dates, ahead = local_dates(cells, self.day_first)
-            unreadable, times = np.isnat(dates), seconds_of(dates)
+            dates, ahead = parse_local_dates(cells, self.day_first)
+            unreadable, times = np.isnat(dates), to_seconds(dates)
             if len(np.unique(dates)) > 1.5 * len(np.unique(times)):
                 raise GlassfoldError(
                     f"The times of {table.source} are less than a second apart, which is "
@@ -69,7 +73,7 @@ class Clock:
         return Stamps(times, ahead)
 
 
-def readings(cells: Cells, is_flag: bool | None = None) -> Floats:
+def read_series_values(cells: Cells, is_flag: bool | None = None) -> Floats:
     """Return a column's numbers. In a flag, each spelling of yes is 1 and each of no is 0.
 
     If it is not said whether the column is a flag, its cells decide.
@@ -88,11 +92,11 @@ def readings(cells: Cells, is_flag: bool | None = None) -> Floats:
 @final
 @dataclass(frozen=True)
 class Series:
-    """Row i is at grid position `start + i`. NaN marks what is not known."""
+    """A regularly spaced series. Row i is at grid position `start + i`, and NaN means unknown."""
 
     start: int
     values: Floats
-    grid: Frequency | None = None  # which gives its dates, if the other series' does not
+    grid: Frequency | None = None  # its own grid of dates, if not the one that the series share
 
     def __len__(self) -> int:
         return len(self.values)
@@ -108,16 +112,16 @@ class Series:
         return Series(max(self.start, self.stop - rows), self.values[-rows:], self.grid)
 
     def up_to_last_target(self) -> "Series":
-        """Rows at the end whose first column is blank are the future, and no history."""
+        """Drop the last rows whose target, the first column, is blank: they are the future."""
         known = np.flatnonzero(~np.isnan(self.values[:, 0]))
         return self.before(self.start + (int(known[-1]) + 1 if len(known) else 0))
 
     def continues(self, earlier: "Series") -> bool:
-        """Whether `earlier` reaches up to the step before this one's first."""
+        """Tell whether `earlier` reaches up to the step before this series' first."""
         return earlier.start < self.start <= earlier.stop
 
     def after(self, earlier: "Series") -> "Series":
-        """Both as one series. Where both have a date, this one's row stands."""
+        """Append this series to `earlier`. Where both have a date, this one's row wins."""
         values = np.vstack([earlier.before(self.start).values, self.values])
         return Series(earlier.start, values, self.grid)
 
@@ -126,32 +130,32 @@ class Series:
         return Series(self.start + first, self.values[first:], self.grid)
 
     def between(self, start: int, stop: int) -> Floats:
-        """The rows at those positions, with NaN where the series has none."""
+        """Return the rows from position `start` to `stop`, with NaN where the series has none."""
         rows = np.full((stop - start, self.values.shape[1]), np.nan)
-        own = self.before(stop).values[max(0, start - self.start) :]
-        rows[max(0, self.start - start) :][: len(own)] = own
+        present = self.before(stop).values[max(0, start - self.start) :]
+        rows[max(0, self.start - start) :][: len(present)] = present
         return rows
 
 
-def wild_jump(column: Floats) -> float | None:
-    """How far a reading may lie from the recent ones: twice the spread of the middle 90%.
+def outlier_threshold(column: Floats) -> float | None:
+    """Return the largest jump that is not an outlier: twice the spread of the middle 90%.
 
-    None for a column that seldom moves, such as a flag or rainfall, where any event would be wild.
+    A column that seldom moves, such as a flag or rainfall, gives None: any event would be one.
     """
     low, lower, upper, high = np.nanquantile(column, [0.05, 0.25, 0.75, 0.95])
-    return float(_WILD_SPREADS * (high - low)) if upper > lower else None
+    return float(_OUTLIER_SPREADS * (high - low)) if upper > lower else None
 
 
-def jumps(column: Floats) -> Floats:
+def measure_jumps(column: Floats) -> Floats:
     """Return how far each reading lies from the median of the few before it, or NaN if unknown."""
-    known, found = pd.Series(column).dropna(), np.full(len(column), np.nan)
+    known, distances = pd.Series(column).dropna(), np.full(len(column), np.nan)
     if len(known) >= _RECENT:
         recent = known.rolling(_RECENT).median().shift().fillna(known.iloc[:_RECENT].median())
-        found[known.index] = (known - recent).abs()
-    return found
+        distances[known.index] = (known - recent).abs()
+    return distances
 
 
-def tamed(
+def remove_outliers(
     series: Series,
     column: int,
     limit: float,
@@ -159,23 +163,23 @@ def tamed(
     frequency: Frequency,
     keep_from: float,
 ) -> Series:
-    """The series with a column's wild readings blanked, except from position `keep_from` on.
+    """Return the series with a column's outliers blanked, except from position `keep_from` on.
 
     With a `name` for the column, they are reported.
     """
     values = series.values.copy()
-    wild = np.flatnonzero(jumps(values[:, column]) > limit)
-    is_kept = series.start + wild >= keep_from
+    outliers = np.flatnonzero(measure_jumps(values[:, column]) > limit)
+    is_kept = series.start + outliers >= keep_from
     for rows, action in [
-        (wild[~is_kept], "replaced by the last sane one"),
-        (wild[is_kept], "kept"),
+        (outliers[~is_kept], "replaced by the last normal value"),
+        (outliers[is_kept], "kept"),
     ]:
         if name and len(rows):
-            dates = frequency.spell(series.start + rows[:4])
+            dates = frequency.format_positions(series.start + rows[:4])
             shown = ", ".join(
                 f"{values[row, column]:g} on {date}" for row, date in zip(rows, dates, strict=False)
             )
             more = ", …" * (len(rows) > 4)
-            note(f"{name!r} has {counted(len(rows), 'wild reading')} ({shown}{more}), {action}.")
-    values[wild[~is_kept], column] = np.nan
+            note(f"{name!r} has {counted(len(rows), 'outlier')} ({shown}{more}), {action}.")
+    values[outliers[~is_kept], column] = np.nan
     return Series(series.start, values)

@@ -1,4 +1,4 @@
-"""Training rows fit, validation rows choose, and test rows are only scored."""
+"""Splits rows into training, validation and test sets, or into cross-validation folds."""
 
 from collections.abc import Sequence
 
@@ -26,41 +26,44 @@ def split(
     test: bool,
     validation: bool,
 ) -> tuple[Rows, Rows, Rows]:
-    """Training, validation and test positions, at random. Each group keeps a training row.
+    """Return random positions of the training, validation and test rows, stratified by `groups`.
 
-    With `blocks`, rows that have one number there stay together, and the highest are tested.
+    Each group keeps a training row. With `blocks`, rows that share a block number stay together,
+    and the highest numbers become the test rows.
     """
     if count < FEWEST_ROWS:
         raise GlassfoldError(
             f"{counted(count, 'labelled row')} cannot be split into training, validation and test "
             f"rows: at least {FEWEST_ROWS} are needed."
         )
-    order, spare = _evenly_mixed(np.zeros(count) if groups is None else groups, seed)
+    order, spare = _stratified_order(np.zeros(count) if groups is None else groups, seed)
     tested = round(TEST_SHARE * count) if test else 0
     share = VALIDATION_SHARE * (count - tested)
     held = np.clip(share, min(_ENOUGH_TO_CHOOSE, 2 * share), _PLENTY_TO_CHOOSE)
     validated = max(1, round(float(held))) if validation else 0
     if blocks is not None:
-        part = _cut(blocks, [count - tested - validated, validated, tested])
+        part = _assign_blocks(blocks, [count - tested - validated, validated, tested])
         return np.flatnonzero(part == 0), np.flatnonzero(part == 1), np.flatnonzero(part == 2)
     if tested + validated > spare:
-        raise GlassfoldError("Too few rows share a class to set any aside for testing.")
+        raise GlassfoldError("The classes have too few rows each to set any aside for testing.")
     parts = order[tested + validated :], order[tested : tested + validated], order[:tested]
     return np.sort(parts[0]), np.sort(parts[1]), np.sort(parts[2])
 
 
-def folds(count: int, groups: np.ndarray | None, seed: int, many: int, blocks: Rows | None) -> Rows:
-    """The fold of each row, from 0. There are fewer than `many` if the rows or blocks are."""
+def assign_folds(
+    count: int, groups: np.ndarray | None, seed: int, fold_count: int, blocks: Rows | None
+) -> Rows:
+    """Return each row's fold, from 0. Too few rows or blocks give fewer than `fold_count` folds."""
     if blocks is not None:
-        many = int(np.clip(len(np.unique(blocks)), 2, many))
-        return _cut(blocks, [count / many] * many)
+        fold_count = int(np.clip(len(np.unique(blocks)), 2, fold_count))
+        return _assign_blocks(blocks, [count / fold_count] * fold_count)
     shuffled = np.random.default_rng([seed, 1]).permutation(count)
     order = shuffled if groups is None else shuffled[np.argsort(groups[shuffled], kind="stable")]
-    return np.argsort(order) % many
+    return np.argsort(order) % fold_count
 
 
-def _cut(blocks: Rows, sizes: Sequence[float]) -> Rows:
-    """The part of each row. Parts take whole blocks in order, as near to their sizes as can be."""
+def _assign_blocks(blocks: Rows, sizes: Sequence[float]) -> Rows:
+    """Return each row's part. Parts take whole blocks in order, as near to `sizes` as they can."""
     _, block, counts = np.unique(blocks, return_inverse=True, return_counts=True)
     wanted, ends = np.flatnonzero(sizes), np.cumsum(counts)
     if len(counts) < len(wanted):
@@ -75,8 +78,11 @@ def _cut(blocks: Rows, sizes: Sequence[float]) -> Rows:
     return part[block]
 
 
-def _evenly_mixed(groups: np.ndarray, seed: int) -> tuple[Rows, int]:
-    """An order whose every stretch has the groups in proportion, but that ends in one of each."""
+def _stratified_order(groups: np.ndarray, seed: int) -> tuple[Rows, int]:
+    """Shuffle the rows so that every stretch has the groups in proportion.
+
+    One row of each group comes last. Also return the number of rows before those.
+    """
     shuffled = np.random.default_rng(seed).permutation(len(groups))
     by_group = pd.Series(np.asarray(groups)[shuffled]).pipe(lambda s: s.groupby(s))
     rank, sizes = by_group.cumcount().to_numpy(), by_group.transform("size").to_numpy()

@@ -1,4 +1,4 @@
-"""What is to be predicted: one of several classes, or a quantity."""
+"""The target to be predicted: one of several classes, or a quantity."""
 
 import re
 from collections import Counter
@@ -9,8 +9,14 @@ from typing import Any, TypeAlias, final
 import numpy as np
 
 from glassfold.data.notes import note
-from glassfold.data.readers.cells import FLAGS, Cells, category_key, key, looks_numeric
-from glassfold.data.schema.columns import MOSTLY, are_flags, origin_for, read_numbers, without_stops
+from glassfold.data.readers.cells import FLAGS, Cells, category_key, looks_numeric, text_key
+from glassfold.data.schema.columns import (
+    MIN_TYPED_SHARE,
+    are_flags,
+    choose_origin,
+    merge_full_stops,
+    read_numbers,
+)
 from glassfold.data.writing import unescape
 from glassfold.errors import GlassfoldError, choose, counted, listed, unknown
 from glassfold.ndarrays import Floats
@@ -25,32 +31,34 @@ _COMMON = 0.1  # of the rows
 
 def label_key(text: str) -> str:
     """Return one spelling for all those of a label. Unlike a category's, it keeps "NA" apart."""
-    return category_key(text) or key(text)
+    return category_key(text) or text_key(text)
 
 
 @final
 @dataclass(frozen=True)
 class Classes:
+    """A classification target: its labels, and the rule that chooses among them."""
+
     name: str
     labels: tuple[str, ...]
-    typed: tuple[bool | int | float | str, ...] = ()  # the same, as a data frame held them
-    positive: int | None = None  # the class that the user named as such
+    typed: tuple[bool | int | float | str, ...] = ()  # the labels, typed as in their data frame
+    positive: int | None = None  # the index of the positive class, if the user named one
     threshold: float | None = None  # its probability above which it is predicted
     costs: tuple[float, float] | None = None  # of a false positive and of a false negative
-    favourable: int | None = None  # the class that reasons speak against
+    favourable: int | None = None  # the desirable class: reasons explain why a row did not get it
 
     @property
     def positive_class(self) -> int | None:
-        """Of two classes it is the second, unless the user named one."""
+        """The index of the positive class: the one that the user named, or the second of two."""
         return 1 if self.positive is None and self.outputs == 2 else self.positive
 
     def named(self, label: object) -> int:
-        if (number := self.number_of()(str(label))) == UNSEEN:
+        if (number := self.label_lookup()(str(label))) == UNSEEN:
             raise unknown("class", label, self.labels)
         return int(number)
 
     def decision(self) -> str:
-        """The rule that a threshold gives, in words."""
+        """Describe the decision rule that the threshold gives."""
         label = self.labels[self.positive_class or 0]
         return f"{label!r} where its probability is above {self.threshold:.4g}"
 
@@ -59,15 +67,19 @@ class Classes:
         return len(self.labels)
 
     def values(self) -> list[Any]:
-        """The labels as predictions give them: in a text file, integers if they all are."""
+        """Return the labels as predictions give them. From a text file, all integers become
+        ints.
+        """
         if self.typed:
             return list(self.typed)
         if all(re.fullmatch(r"0|-?[1-9]\d{0,14}", label, re.ASCII) for label in self.labels):
             return [int(label) for label in self.labels]
         return list(self.labels)
 
-    def number_of(self) -> Any:
-        """A function from a label's text to its class, that forgives case and a full stop."""
+    def label_lookup(self) -> Any:
+        """Return a function from a label's text to its class index, ignoring case and full
+        stops.
+        """
         exact = {label: number for number, label in enumerate(self.labels)}
         loose = {label_key(label): number for label, number in exact.items()}
         loose = {key.rstrip("."): number for key, number in loose.items()} | loose
@@ -84,30 +96,30 @@ class Classes:
         return number
 
     def encode(self, cells: Cells) -> np.ndarray:
-        numbers = cells.each(self.number_of(), np.int32)
+        numbers = cells.each(self.label_lookup(), np.int32)
         unseen = numbers == UNSEEN
-        strangers = listed(sorted(set(cells.texts()[unseen])), most=4)
+        unseen_labels = listed(sorted(set(cells.texts()[unseen])), most=4)
         if unseen.all():
             raise GlassfoldError(
-                f"No label in {cells.source} is one that the model knows: it has {strangers}, "
+                f"No label in {cells.source} is one that the model knows: it has {unseen_labels}, "
                 f"and the model has {listed(self.labels)}."
             )
         if unseen.any():
             note(
                 f"{cells.source} has {counted(unseen.sum(), 'row')} with a label not seen in "
-                f"training ({strangers}). The model cannot get those right."
+                f"training ({unseen_labels}). The model cannot get those right."
             )
         return numbers
 
-    def by_number(self, cells: Cells) -> np.ndarray:
-        """As `encode`. But a file may give another maker's classes by their numbers, from 0."""
+    def encode_allowing_indices(self, cells: Cells) -> np.ndarray:
+        """Encode labels as `encode` does, but also accept class indices, counted from 0."""
         numbers, texts = [*map(str, range(self.outputs))], set(cells.texts())
-        if not texts <= set(numbers) or any(self.number_of()(text) != UNSEEN for text in texts):
+        if not texts <= set(numbers) or any(self.label_lookup()(text) != UNSEEN for text in texts):
             return self.encode(cells)
         pairs = (
             f"{number} as {self.labels[int(number)]!r}" for number in sorted(texts, key=int)[:3]
         )
-        note(f"The labels in {cells.source} were read as numbers of classes: {', '.join(pairs)}.")
+        note(f"The labels in {cells.source} were read as class numbers: {', '.join(pairs)}.")
         return cells.each(int, np.int32)
 
     def describe(self) -> str:
@@ -119,7 +131,7 @@ class Classes:
 @final
 @dataclass(frozen=True)
 class Quantity:
-    """The network gives the quantity less `origin`, and is trained on it standardised."""
+    """A regression target. The network predicts it less `origin`, and trains on it standardised."""
 
     name: str
     origin: float
@@ -133,7 +145,7 @@ class Quantity:
                 f"The target {name!r} is {values[0]:g} in every training row, so there is "
                 "nothing to learn."
             )
-        origin = origin_for(values) if origin is None else origin
+        origin = choose_origin(values) if origin is None else origin
         return Quantity(name, origin, float(values.mean()) - origin, float(values.std()))
 
     @property
@@ -151,7 +163,7 @@ Target: TypeAlias = Classes | Quantity
 
 
 def is_classification(cells: Cells, kind: str | None) -> bool:
-    """Words are classes. So are two values, and a few whole numbers that each occur often."""
+    """Tell whether a target is classes: words, two values, or a few frequent whole numbers."""
     filled = ~cells.blank()
     if not filled.any() and not any(cells.keys()):
         raise GlassfoldError(f"The target {cells.name!r} is missing in every row.")
@@ -159,7 +171,7 @@ def is_classification(cells: Cells, kind: str | None) -> bool:
     if choose("kind", kind, kinds) if kind else cells.is_categorical:
         return True
     are_numbers = cells.are_numbers()
-    if not are_numbers.any() or are_numbers.sum() < MOSTLY * filled.sum():
+    if not are_numbers.any() or are_numbers.sum() < MIN_TYPED_SHARE * filled.sum():
         if kind:
             words = cells.example(~are_numbers & (cells.keys() != ""))
             raise GlassfoldError(f"Regression needs numbers, but {cells.name!r} has {words}.")
@@ -195,21 +207,23 @@ def classes_like_missing(cells: Cells) -> list[str]:
     def is_class(text: str) -> bool:
         alike = [c for c in others if len(c) == 2 and c.isalpha() and c.isupper() == text.isupper()]
         is_code = len(text) == 2 and 2 * len(alike) > len(others)
-        return is_code or sum(counts[c] for c in candidates if key(c) == key(text)) >= fewest
+        return (
+            is_code or sum(counts[c] for c in candidates if text_key(c) == text_key(text)) >= fewest
+        )
 
-    if found := [*filter(is_class, candidates)]:
+    if classes := [*filter(is_class, candidates)]:
         note(
-            f"In the target {cells.name!r}, {listed(found)} was taken as a class. If it means "
+            f"In the target {cells.name!r}, {listed(classes)} was taken as a class. If it means "
             "that the label is missing, leave those cells empty."
         )
-    return found
+    return classes
 
 
 def labelled_rows(cells: Cells, as_classes: bool, labels: Iterable[str] = ()) -> np.ndarray:
     """Return the positions of the rows that have a target. `labels` are known to be classes."""
     if as_classes:
-        known = set(map(key, labels)) - {""}
-        present = cells.each(lambda text: bool(category_key(text)) or key(text) in known, bool)
+        known = set(map(text_key, labels)) - {""}
+        present = cells.each(lambda text: bool(category_key(text)) or text_key(text) in known, bool)
     else:
         present = ~np.isnan(read_numbers(cells))
     if not present.any():
@@ -225,10 +239,10 @@ def labelled_rows(cells: Cells, as_classes: bool, labels: Iterable[str] = ()) ->
 
 
 def infer_classes(cells: Cells) -> Classes:
-    """Spellings that differ only in case, spacing or a full stop are one class: the commonest."""
+    """Infer the classes. Spellings that differ only in case, spacing or a full stop are merged."""
     spellings: dict[str, list[str]] = {}
     counts = Counter(cells.texts())
-    keys = dict(zip(counts, without_stops([*map(label_key, counts)]), strict=True))
+    keys = dict(zip(counts, merge_full_stops([*map(label_key, counts)]), strict=True))
     if are_flags(keys.values()):
         keys = {text: FLAGS[key] for text, key in keys.items()}
     for text in sorted(counts, key=lambda text: (-counts[text], text)):
@@ -241,13 +255,13 @@ def infer_classes(cells: Cells) -> Classes:
             f"The target {cells.name!r} has {len(spellings):,} different labels in "
             f"{counted(len(cells.index), 'row')}: too many to be classes."
         )
-    order = in_natural_order(spellings)
+    order = sort_labels(spellings)
     whole = {key: key for key in order if re.fullmatch(r"-?\d+", key)}  # "2.0" is named 2
     classes = classes_of(cells.name, [whole.get(key, spellings[key][0]) for key in order])
     if cells.typed is None:
         return classes
-    held = dict(zip(cells.texts(), cells.typed.astype(object), strict=True))
-    typed = tuple(np.asarray(held[spellings[key][0]]).tolist() for key in order)
+    typed_labels = dict(zip(cells.texts(), cells.typed.astype(object), strict=True))
+    typed = tuple(np.asarray(typed_labels[spellings[key][0]]).tolist() for key in order)
     can_be_saved = all(isinstance(label, int | float | str) for label in typed)
     return replace(classes, typed=typed) if can_be_saved else classes
 
@@ -261,8 +275,8 @@ def classes_of(name: str, labels: list[str]) -> Classes:
     return Classes(name, tuple(labels))
 
 
-def in_natural_order(labels: Iterable[str]) -> list[str]:
-    """The distinct labels: numbers by size, then words."""
+def sort_labels(labels: Iterable[str]) -> list[str]:
+    """Return the distinct labels, with numbers first by size, and then words."""
 
     def size(label: str) -> float:
         return float(label) if re.fullmatch(r"-?\d+(\.\d+)?", label) else np.inf
@@ -271,5 +285,5 @@ def in_natural_order(labels: Iterable[str]) -> list[str]:
 
 
 def label_cells(labels: np.ndarray | Sequence[str], source: str) -> Cells:
-    """Labels from outside a table, as a column."""
+    """Wrap labels that come from outside a table as a column."""
     return Cells.of("label", [str(label) for label in labels], source)

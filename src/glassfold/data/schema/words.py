@@ -1,4 +1,4 @@
-"""Text as tokens."""
+"""Splits text into words, and maps words to tokens."""
 
 import functools
 import itertools
@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glassfold.data.anonymity import FEWEST_HOLDERS
-from glassfold.data.readers.cells import normal
+from glassfold.data.readers.cells import normalise_word
 
 MOST_WORDS = 50_000
 UNKNOWN = 0
@@ -53,21 +53,22 @@ def find_tokens(word: re.Pattern[str], text: str, by_cluster: bool) -> list[str]
     return [token for i, part in parts for token in ([part] if i % 2 else word.findall(part))]
 
 
-def words_of(text: str, by_cluster: bool = True) -> list[str]:
-    """
-    >>> words_of("It isn’t BAD, it's 'fine'")
+def split_words(text: str, by_cluster: bool = True) -> list[str]:
+    """Split a text into normalised words and punctuation marks.
+
+    >>> split_words("It isn’t BAD, it's 'fine'")
     ['it', 'is', "n't", 'bad', ',', 'it', "'s", "'", 'fine', "'"]
-    >>> words_of("ไม่ดีเลย ok")
+    >>> split_words("ไม่ดีเลย ok")
     ['ไม่', 'ดี', 'เล', 'ย', 'ok']
     """
-    spaced = re.sub(r"(?<!\w)'(?!(?:s|re|ve|ll|d|m)\b)", "' ", normal(text))
+    spaced = re.sub(r"(?<!\w)'(?!(?:s|re|ve|ll|d|m)\b)", "' ", normalise_word(text))
     return [token.lstrip(" ") for token in find_tokens(_WORD, spaced, by_cluster)]
 
 
-def with_stems_and_pairs(words: list[str]) -> list[str]:
-    """Each word, its first five letters, and its pair with the word before it.
+def add_stems_and_bigrams(words: list[str]) -> list[str]:
+    """Return each word, its first five letters, and its bigram with the word before it.
 
-    >>> with_stems_and_pairs(["not", "amusing"])
+    >>> add_stems_and_bigrams(["not", "amusing"])
     ['not', 'not-', 'amusing', 'amusi-', 'not amusing']
     """
     pairs = [[], *([f"{before} {word}"] for before, word in itertools.pairwise(words))]
@@ -79,14 +80,16 @@ def with_stems_and_pairs(words: list[str]) -> list[str]:
 @final
 @dataclass(frozen=True)
 class Vocabulary:
-    """Word i is token i + 1. Token 0 stands for every other word."""
+    """The known words. Word i is token i + 1, and token 0 stands for every other word."""
 
     words: tuple[str, ...]
 
     @staticmethod
     def of(texts: Iterable[Iterable[str]], most: int = MOST_WORDS) -> "Vocabulary":
-        """The commonest of the words that at least three texts hold. A rarer one may be a name or
-        a card number, however often its own text repeats it."""
+        """Keep the commonest of the words that occur in at least three texts.
+
+        A rarer word may be a name or a card number, however often one text repeats it.
+        """
         counts = Counter(word for words in texts for word in set(words))
         kept = (word for word in counts if counts[word] >= FEWEST_HOLDERS)
         return Vocabulary(tuple(sorted(kept, key=lambda word: (-counts[word], word))[:most]))

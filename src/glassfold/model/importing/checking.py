@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import pandas as pd
 
-from glassfold.data.readers.cells import FLAGS, Cells, key
+from glassfold.data.readers.cells import FLAGS, Cells, text_key
 from glassfold.data.readers.tables import Table
 from glassfold.data.schema.columns import BLANK_TO_PANDAS, CategoryColumn, Column, NumberColumn
 from glassfold.errors import GlassfoldError, counted
@@ -31,7 +31,7 @@ def as_given(cells: Cells, column: Column, share: Share) -> pd.Series:
     given = pd.Series(cells.texts()) if cells.typed is None else cells.typed.reset_index(drop=True)
     if not is_text and not pd.api.types.is_numeric_dtype(given):
         numbers = column.read(cells) if isinstance(column, NumberColumn) else cells.numbers()
-        flags = cells.each(lambda text: _FLAGS_AS_NUMBERS.get(key(text), np.nan), float)
+        flags = cells.each(lambda text: _FLAGS_AS_NUMBERS.get(text_key(text), np.nan), float)
         is_flag = isinstance(column, CategoryColumn) and column.is_flag
         return pd.Series(np.where(np.isnan(numbers) & is_flag, flags, numbers))
     if cells.typed is not None:

@@ -16,7 +16,7 @@ from glassfold.core.term import Network
 from glassfold.core.types import Array, Type, atoms, map_atoms
 from glassfold.core.wiring import Wire, Wires, graph
 from glassfold.data.notes import note
-from glassfold.data.readers.cells import FLAGS, Cells, category_key, key, plain_number
+from glassfold.data.readers.cells import FLAGS, Cells, category_key, plain_number, text_key
 from glassfold.data.readers.tables import Table
 from glassfold.data.schema.columns import CategoryColumn, Column, Matching, NumberColumn, are_flags
 from glassfold.data.schema.inference import infer_column
@@ -117,7 +117,9 @@ def _categories(share: Share, cells: Cells) -> CategoryColumn:
     """Cells are matched as the source matches them. Only where it would refuse a cell is another
     spelling of a category taken for that category."""
     spelt = [_spelling(value) for value in share.categories]
-    levels = [category_key(text) or key(text) for text in spelt]  # to the source, "?" is no blank
+    levels = [
+        category_key(text) or text_key(text) for text in spelt
+    ]  # to the source, "?" is no blank
     is_flag = are_flags(levels) and len([*filter(None, levels)]) == 2
     matching = share.matching or _matching(share, len(set(levels)) < len(levels))
     if matching == "exact":
@@ -137,7 +139,7 @@ def _categories(share: Share, cells: Cells) -> CategoryColumn:
     if is_new_word and matching == "loose" and not _is_unseen(share):
         note(f"In column {cells.name!r}, 'None' was taken as a blank, as pandas reads it.")
         blank.append("None")
-    levels += map(key, blank)
+    levels += map(text_key, blank)
     names = (*spelt, *blank)
     column = CategoryColumn(cells.name, tuple(levels), is_flag, False, names, matching=matching)
     is_unknown = (column.places(cells) < 0) & ~cells.blank()

@@ -227,7 +227,7 @@ def check_alike(first: Task, second: Task) -> None:
 
     is_alike = kind(first) == kind(second)
     if is_alike and isinstance(first.target, Classes):
-        numbers = [*map(first.target.number_of(), second.target.labels)]
+        numbers = [*map(first.target.label_lookup(), second.target.labels)]
         is_alike = first.target.outputs == len(numbers) and UNSEEN not in numbers
     if not is_alike:
         said = (f"a {task.name} model of {task.target.describe()}" for task in (first, second))
@@ -283,7 +283,7 @@ def _compared(
 
 def _share_a_positive(scored: list[_Scored]) -> bool:
     first, second = (own.task.target for own in scored)
-    return first.number_of()(second.labels[second.positive_class]) == first.positive_class
+    return first.label_lookup()(second.labels[second.positive_class]) == first.positive_class
 
 
 def _answers(
@@ -296,7 +296,7 @@ def _answers(
     before, after, truths = was.guesses, becomes.guesses, was.truths
     if was.classes is not None and becomes.classes is not None:
         labels = np.array([*task.target.values(), None], object)
-        ours = np.array([*map(task.target.number_of(), becomes.classes[0])])
+        ours = np.array([*map(task.target.label_lookup(), becomes.classes[0])])
         each = was.classes[3], ours[becomes.classes[3]], was.classes[2]
         before, after, truths = (labels[own].tolist() for own in each)
     return before, after, truths, np.array([a != b for a, b in zip(before, after, strict=True)])

@@ -7,7 +7,7 @@ from typing import Any, final
 import numpy as np
 import pandas as pd
 
-from glassfold.data.schema.placing import Name, spelt
+from glassfold.data.schema.placing import Name, format_series_name
 from glassfold.ndarrays import Bools, Floats
 from glassfold.tasks.forecast.origins import Origins, Stack
 
@@ -113,4 +113,7 @@ class Sums:
 
     def worst_series(self) -> list[dict[str, Any]]:
         named = (i for i in self.worst() if self.names[i])
-        return [{"series": spelt(self.names[i]), **self.scores(slice(i, i + 1))} for i in named]
+        return [
+            {"series": format_series_name(self.names[i]), **self.scores(slice(i, i + 1))}
+            for i in named
+        ]

@@ -119,9 +119,9 @@ class Origins:
         found, grids = np.empty(positions.shape, object), self.stack.grids
         for grid in {grids[owner] for owner in np.unique(self.owners)}:
             is_own = np.array([own == grid for own in grids])[self.owners]
-            found[is_own] = np.array(grid.spell(positions[is_own].ravel()), object).reshape(
-                -1, stop - first
-            )
+            found[is_own] = np.array(
+                grid.format_positions(positions[is_own].ravel()), object
+            ).reshape(-1, stop - first)
         return found.ravel().tolist()
 
     @property

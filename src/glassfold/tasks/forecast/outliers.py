@@ -11,7 +11,7 @@ import numpy as np
 
 from glassfold.core.term import Network
 from glassfold.core.wiring import Wire, graph
-from glassfold.data.schema.series import jumps
+from glassfold.data.schema.series import measure_jumps
 from glassfold.errors import GlassfoldError
 from glassfold.layers.activations import activation, relu
 from glassfold.layers.shapes import concat, flatten
@@ -69,7 +69,9 @@ def check_no_repair_near(origin: Origins, column: int, radius: Floats) -> None:
     reading, reach = layout.readings[column], radius[layout.entries.columns == column].max()
     given = stack.given[stack.firsts[origin.owners[0]] :][: origin.lengths[0], column]
     # The reading may move one way, and those that it is judged against the other.
-    if reach and np.any(jumps(given)[-layout.window :] + 2 * reach > (reading.wild_jump or np.inf)):
+    if reach and np.any(
+        measure_jumps(given)[-layout.window :] + 2 * reach > (reading.wild_jump or np.inf)
+    ):
         raise _repair_error(reading)
 
 

@@ -12,11 +12,11 @@ from glassfold.data.anonymity import FEWEST_HOLDERS
 from glassfold.data.kinds import Data
 from glassfold.data.notes import note, remark, silence
 from glassfold.data.readers.tables import Table, read_table
-from glassfold.data.schema.columns import origin_for
-from glassfold.data.schema.history import History, Input, too_far, without_last
+from glassfold.data.schema.columns import choose_origin
+from glassfold.data.schema.history import History, InputColumn, horizon_error, without_last
 from glassfold.data.schema.panels import Panel
-from glassfold.data.schema.seasons import seasons_of
-from glassfold.data.schema.series import Series, wild_jump
+from glassfold.data.schema.seasons import detect_seasons
+from glassfold.data.schema.series import Series, outlier_threshold
 from glassfold.data.schema.targets import Quantity
 from glassfold.errors import GlassfoldError, choose, counted, whole_number
 from glassfold.ndarrays import Floats
@@ -59,7 +59,7 @@ def set_up(kind: type[Windowed], data: Data, options: Options) -> Setup:
     )
     if not len(parts.training) or not len(parts.validation):
         if task.naming:
-            raise too_far(horizon, int((whole.stops - whole.starts).max()))
+            raise horizon_error(horizon, int((whole.stops - whole.starts).max()))
         raise _too_sparse(task)
     naive = dict(zip(both.names, naive_errors(both), strict=True))
     errors = Errors(naive, task.is_non_negative, _is_intermittent(training.raw[:, 0]))
@@ -119,7 +119,7 @@ def _fitted_to(kind: type[Windowed], history: History, options: Options, horizon
     training = without_last(history.panel, history.validation_steps + history.test_steps)
     frequency, longest = history.frequency, max(map(len, training.values()))
     given = None if options.season is None else whole_number("season", options.season)
-    seasons = seasons_of((own.values[:, 0] for own in training.values()), frequency, given)
+    seasons = detect_seasons((own.values[:, 0] for own in training.values()), frequency, given)
     if seasons and seasons[0] != (given or frequency.season):
         remark(f"The series repeat every {seasons[0]} steps, which was taken as the season.")
     season = (*seasons, 0)[0]
@@ -168,7 +168,7 @@ def _readings(history: History, training: Panel) -> tuple[Reading, ...]:
     columns = np.vstack([series.values for series in training.values()]).T
     has_known = any(own.role == "known" for own in history.columns.values())
 
-    def reading(i: int, name: str, own: Input) -> Reading:
+    def reading(i: int, name: str, own: InputColumn) -> Reading:
         if not len(values := columns[i][~np.isnan(columns[i])]):
             raise GlassfoldError(
                 f"A forecast needs numbers, and the first rows of {name!r} have none."
@@ -178,8 +178,8 @@ def _readings(history: History, training: Panel) -> tuple[Reading, ...]:
             return Reading(name, commonest, 0.0, None, role=own.role, category=category)
         may_jump = history.naming or own.role != "past"
         may_jump = may_jump or (not i and (has_known or _is_intermittent(values)))
-        jump = None if may_jump else wild_jump(values)
-        return Reading(name, float(np.median(values)), origin_for(values), jump, role=own.role)
+        jump = None if may_jump else outlier_threshold(values)
+        return Reading(name, float(np.median(values)), choose_origin(values), jump, role=own.role)
 
     return tuple(reading(i, *pair) for i, pair in enumerate(history.columns.items()))
 

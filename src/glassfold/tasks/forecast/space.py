@@ -119,7 +119,7 @@ def window_space(models: Sequence[Windowed], data: Data | None, row: int | None)
         latest = np.full(len(typical) + 1, memory.stops.argmax())
         origins, numbers = Origins(memory, latest, memory.stops[latest]), np.zeros(0, int)
         values = np.vstack([origins[:1].values(), typical.values()])
-        (date,) = task.frequency.spell(origins.positions[0] + task.step - 1)
+        (date,) = task.frequency.format_positions(origins.positions[0] + task.step - 1)
         ahead = f", {counted(task.step, 'step')} ahead" * (task.horizon > 1)
         scope, given = f"the forecast for {date}{ahead}", memory.given[:0]
     else:

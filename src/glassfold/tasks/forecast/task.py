@@ -13,7 +13,7 @@ from glassfold.data.kinds import Data
 from glassfold.data.notes import note
 from glassfold.data.readers.tables import read_table
 from glassfold.data.schema.panels import Panel
-from glassfold.data.schema.placing import Name, of_series, spelt
+from glassfold.data.schema.placing import Name, format_series_name, of_series
 from glassfold.data.schema.series import Series
 from glassfold.drawing.fans import MOST_FANS, Fan
 from glassfold.errors import GlassfoldError, counted, in_prose, listed, whole_number
@@ -60,7 +60,7 @@ class ForecastTask(Windowed):
     def outcomes(self, answers: Floats, examples: Examples) -> Outcomes:
         origins: Origins = examples.xs
         lower, upper = (end[:, 0] + self.target.origin for end in self.interval(answers, origins))
-        names = [spelt(origins.stack.names[owner]) for owner in origins.owners]
+        names = [format_series_name(origins.stack.names[owner]) for owner in origins.owners]
         series, band = Dated(origins.dates(0, 1), names), Band(lower, upper, COVERAGE)
         found = outputs.outcomes(self.target, answers, examples.ys)
         return replace(found, series=series, band=band)
@@ -172,7 +172,7 @@ class ForecastTask(Windowed):
         for i, (owner, band) in enumerate(zip(origins.owners, bands, strict=True)):
             history = stack.targets(owner, filled=False)[: origins.lengths[i]][-shown:]
             dates = origins[[i]].dates(-len(history), self.horizon)
-            where = spelt(stack.names[owner]), self.target.name, dates
+            where = format_series_name(stack.names[owner]), self.target.name, dates
             fans.append(Fan(*where, history, *(own + zero for own in band)))
         return fans
 
@@ -185,7 +185,7 @@ class ForecastTask(Windowed):
         if 0 < len(empty) < len(panel):
             note(
                 f"{len(empty):,} of the series cannot be forecast, having no {self.target.name!r} "
-                f"yet: {listed(map(spelt, empty), most=4)}."
+                f"yet: {listed(map(format_series_name, empty), most=4)}."
             )
             panel = {name: series for name, series in panel.items() if name not in empty}
         stack = self.stacked(panel if future is None else self._with_future(panel, future))
@@ -203,7 +203,7 @@ class ForecastTask(Windowed):
         interval, names = {"lower": lower, "upper": upper}, self._names(stack.names)
         details = {"dates": dates, **interval, "coverage": COVERAGE}
         if self.naming:
-            joined = [spelt(name) for name in stack.names for _ in range(self.horizon)]
+            joined = [format_series_name(name) for name in stack.names for _ in range(self.horizon)]
             details["series"] = joined if self.naming[1:] else names[self.naming[0]]
         taken = {"date", "prediction", "flags", *interval}
         before = {key + " (series)" * (key in taken): own for key, own in names.items()}
@@ -229,7 +229,7 @@ class ForecastTask(Windowed):
         if others := [name for name in later if name not in panel]:
             note(
                 f"{table.source} has {len(others):,} series with no history in the data, such as "
-                f"{spelt(others[0])!r}. Those were not forecast."
+                f"{format_series_name(others[0])!r}. Those were not forecast."
             )
 
         def joined(series: Series, ahead: Series | None) -> Series:

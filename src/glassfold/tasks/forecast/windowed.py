@@ -14,9 +14,9 @@ from glassfold.data.notes import note
 from glassfold.data.readers.tables import Table, read_table
 from glassfold.data.schema.columns import Extent
 from glassfold.data.schema.frequency import Frequency
-from glassfold.data.schema.panels import Panel, regular
-from glassfold.data.schema.placing import Name, Placed, of_series, spelt
-from glassfold.data.schema.series import Clock, Series, tamed
+from glassfold.data.schema.panels import Panel, build_panel
+from glassfold.data.schema.placing import Name, RowPlacement, format_series_name, of_series
+from glassfold.data.schema.series import Series, TimeColumn, remove_outliers
 from glassfold.data.schema.targets import Quantity
 from glassfold.data.schema.zones import Ticks
 from glassfold.errors import GlassfoldError, counted, listed
@@ -57,7 +57,7 @@ class Memories:
 @dataclass(frozen=True)
 class Windowed(Task):
     target: Quantity
-    clock: Clock
+    clock: TimeColumn
     frequency: Frequency
     readings: tuple[Reading, ...]
     cycles: tuple[str, ...]
@@ -157,7 +157,7 @@ class Windowed(Task):
         wanted = (r.name for r in self.readings if r.role == "known" or not (is_future or is_alone))
         table.require([self.clock.name, *self.naming, *wanted])
         columns = {reading.name: reading.coding for reading in self.readings}
-        panel = regular(table, self._times(table), self.frequency, columns, self.naming)
+        panel = build_panel(table, self._times(table), self.frequency, columns, self.naming)
         if is_alone:
             ends = {name: memory.stop for name, memory in self.remembered.items()}
             if any(series.start < ends.get(name, series.start) for name, series in panel.items()):
@@ -173,7 +173,7 @@ class Windowed(Task):
 
     def with_memory(self, panel: Panel) -> Panel:
         """Each series after what is remembered of it, if it goes on from there."""
-        if new := [spelt(name) for name in panel if name not in self.remembered]:
+        if new := [format_series_name(name) for name in panel if name not in self.remembered]:
             are = "is" if len(new) == 1 else "are"
             note(f"{len(new):,} of the series {are} new since training: {listed(new, most=4)}.")
 
@@ -195,7 +195,9 @@ class Windowed(Task):
             if reading.wild_jump is not None:
                 name = None if quietly else reading.name
                 kept = math.inf if i in self.repaired_columns else keep_from
-                panel = {(): tamed(panel[()], i, reading.wild_jump, name, self.frequency, kept)}
+                panel = {
+                    (): remove_outliers(panel[()], i, reading.wild_jump, name, self.frequency, kept)
+                }
         stack = Stack.of(panel, self.layout, before_repair)
         if not quietly:
             self._note_far_outliers(stack)
@@ -236,7 +238,7 @@ class Windowed(Task):
     def too_short(self, stack: Stack, owner: int, stop: int, needed: int) -> GlassfoldError:
         name, other = stack.names[owner], ""
         if name in self.remembered:
-            (resumes,) = self.frequency.spell(self.remembered[name].stop)
+            (resumes,) = self.frequency.format_positions(self.remembered[name].stop)
             other = f", or a file that continues the training file at {resumes}"
         return GlassfoldError(
             f"This needs {counted(needed, 'step')} with {self.target.name!r}{of_series(name)}"
@@ -247,7 +249,9 @@ class Windowed(Task):
         """Each row of the file, as the origin of a forecast of it."""
         table = read_table(data)
         stack = self.stacked(self.with_memory(self.panel(table)))
-        owners, names, times, _ = Placed.of(table, self._times(table), self.frequency, self.naming)
+        owners, names, times, _ = RowPlacement.of(
+            table, self._times(table), self.frequency, self.naming
+        )
         places = {name: i for i, name in enumerate(stack.names)}
         owners = np.array([places[name] for name in names])[owners]
         return Origins(stack, owners, self.frequency.positions(times))

@@ -4,7 +4,7 @@ from glassfold.data.kinds import Data
 from glassfold.data.readers.cells import Cells
 from glassfold.data.readers.images import Pictures, read_pictures
 from glassfold.data.schema.splits import split
-from glassfold.data.schema.targets import Classes, classes_of, in_natural_order, label_cells
+from glassfold.data.schema.targets import Classes, classes_of, label_cells, sort_labels
 from glassfold.errors import GlassfoldError
 from glassfold.tasks.options import Options
 
@@ -14,7 +14,7 @@ def three_sets(data: Data, options: Options) -> tuple[Classes, list[Pictures]]:
     pictures, own_test = read_pictures(data)
     tested = own_test if options.test is None else to_score(options.test)
     labels = labels_of(pictures)
-    target = classes_of("label", in_natural_order(labels.texts()))
+    target = classes_of("label", sort_labels(labels.texts()))
     needs = {"test": tested is None, "validation": options.validation is None}
     rows = split(len(pictures), target.encode(labels), options.seed, **needs)
     train, validation, test = map(pictures.rows, rows)

@@ -197,5 +197,5 @@ class PretrainedImageTask(Task):
 
     def _examples(self, pictures: Pictures) -> Examples:
         target, labels = self.target, labels_of(pictures)
-        encode = target.by_number if isinstance(target, Classes) else target.encode
+        encode = target.encode_allowing_indices if isinstance(target, Classes) else target.encode
         return Examples(self._framed(pictures), encode(labels), pictures.names)

@@ -15,7 +15,7 @@ from glassfold.core.term import Network
 from glassfold.data.kinds import Data
 from glassfold.data.notes import tally
 from glassfold.data.readers.tables import Table, as_column, read_parts, read_table
-from glassfold.data.schema.pieces import Pieces
+from glassfold.data.schema.pieces import PretrainedTokenizer
 from glassfold.data.schema.targets import Classes
 from glassfold.drawing.pictures import Words
 from glassfold.errors import GlassfoldError, counted
@@ -54,13 +54,13 @@ class PretrainedTextTask(RowByRow):
     reads_tables = True
 
     column: str
-    pieces: Pieces
+    pieces: PretrainedTokenizer
     trims: bool = True  # whether a text from Python loses the spaces at its ends, as in a file
 
     @staticmethod
     def of(checkpoint: Checkpoint, net: Network, target: Any, column: str) -> "PretrainedTextTask":
         limits = filter(None, [_positions(net), stated_limit(checkpoint)])
-        pieces = Pieces(tokenizer_of(checkpoint), min(limits, default=_LONGEST))
+        pieces = PretrainedTokenizer(tokenizer_of(checkpoint), min(limits, default=_LONGEST))
         return PretrainedTextTask(target, column, pieces)
 
     def check(self, model: Pretrained, data: Data | None) -> Agreement:
@@ -98,7 +98,11 @@ class PretrainedTextTask(RowByRow):
 
     def _examples(self, table: Table) -> Examples:
         cells = table.column(self.target.name)
-        encode = self.target.by_number if isinstance(self.target, Classes) else self.target.encode
+        encode = (
+            self.target.encode_allowing_indices
+            if isinstance(self.target, Classes)
+            else self.target.encode
+        )
         return Examples(self._encode(table), encode(cells), table.index.to_numpy())
 
     def predict_in_parts(self, net: Network, data: Data) -> Iterator[Predictions]:

@@ -9,9 +9,9 @@ from typing import Any, final
 import numpy as np
 
 from glassfold.data.conventions import assuming
-from glassfold.data.readers.cells import FLAGS, Cells, category_key, key
+from glassfold.data.readers.cells import FLAGS, Cells, category_key, text_key
 from glassfold.data.readers.decimals import COMMA, POINT
-from glassfold.data.schema.columns import DAY, days_of
+from glassfold.data.schema.columns import DAY, read_days
 from glassfold.errors import GlassfoldError, counted, listed
 from glassfold.verification.guarantees.domain import ABSENT, Variable
 
@@ -88,12 +88,12 @@ class Field:
 
         def matching(text: str) -> list[int]:
             same = [i for i, label in enumerate(self.labels) if key_of(label) == key_of(text)]
-            alike = [i for i, own in enumerate(self.labels) if key(own) == key(text)]
+            alike = [i for i, own in enumerate(self.labels) if text_key(own) == text_key(text)]
             return same or (alike if len(alike) == 1 else [])
 
         if len(text) > 1 and text[0] == text[-1] == '"' and not matching(text):
             return matching(text[1:-1])
-        found, blanks = matching(text), matching("") if key(text) in _BLANKS else []
+        found, blanks = matching(text), matching("") if text_key(text) in _BLANKS else []
         if found and blanks and found != blanks:
             raise GlassfoldError(
                 f"Column {self.column!r} has both blanks and the word {text!r}. In a condition, "
@@ -107,20 +107,20 @@ class Field:
 
     def parsed(self, text: str) -> float:
         """Return the coordinate of a number or a date that the user typed."""
-        if key(text) in _BLANKS[1:]:
+        if text_key(text) in _BLANKS[1:]:
             return ABSENT
         cells = Cells.of(self.column, [text.strip()], "the condition")
         if self.seconds:
             is_number = cells.are_numbers()[0]
-            days = np.nan if is_number else days_of(cells, self.day_first, self.zone)[0]
+            days = np.nan if is_number else read_days(cells, self.day_first, self.zone)[0]
             found = days * DAY / self.seconds
         elif "," in text or (self.decimal == COMMA and cells.votes().either[0]):
             raise GlassfoldError(
                 f"The mark in {text.strip()!r} could be for decimals or thousands. In a condition, "
                 "write a number as 1500 or as 1.5."
             )
-        elif self.variable.is_whole and self.scale == 1 and key(text) in FLAGS:
-            found = float(FLAGS[key(text)] == "yes")
+        elif self.variable.is_whole and self.scale == 1 and text_key(text) in FLAGS:
+            found = float(FLAGS[text_key(text)] == "yes")
         else:
             with assuming(decimal=POINT):
                 found = cells.numbers()[0]

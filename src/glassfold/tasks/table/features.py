@@ -7,7 +7,7 @@ import numpy as np
 from glassfold.core.term import Architecture
 from glassfold.core.wiring import Wire, graph
 from glassfold.data.anonymity import FEWEST_HOLDERS
-from glassfold.data.schema.columns import WILD
+from glassfold.data.schema.columns import OUTLIER_FACTOR
 from glassfold.data.schema.inference import MOST_LEVELS
 from glassfold.data.schema.targets import Classes, Target
 from glassfold.layers.activations import activation
@@ -44,7 +44,9 @@ def features(
             parts.insert(0, (given[0][tame] - mean) / spread)
         for column, (middle, reach) in usual.items():
             seen = (numbers[:, column] - middle) / reach
-            parts += _tamed((given[0][[column]] - middle) / reach, seen[np.abs(seen) < WILD])
+            parts += _tamed(
+                (given[0][[column]] - middle) / reach, seen[np.abs(seen) < OUTLIER_FACTOR]
+            )
         return concat(tuple(parts))
 
     return preprocessing(graph(prepare))
@@ -56,7 +58,7 @@ def _tamed(x: Wire, usual: np.ndarray) -> list[Wire]:
     From ±2 to where the wild values begin, the flag rises and the number sinks to its mean.
     """
     mean, spread = moments(usual)
-    above, below = _ramp((x - 2) / (WILD - 2)), _ramp((-x - 2) / (WILD - 2))
+    above, below = _ramp((x - 2) / (OUTLIER_FACTOR - 2)), _ramp((-x - 2) / (OUTLIER_FACTOR - 2))
     centred = 4 * _ramp((x + 2) / 4) - (2 + mean) - (2 - mean) * above + (2 + mean) * below
     return [centred / spread, above, below]
 

@@ -59,7 +59,7 @@ class Layout:
             if isinstance(column, NumberColumn):
                 validation.require([name])  # a wild value there would decide when training stops
                 held_out = column.read(validation.column(name)) if len(validation) else np.zeros(0)
-                return column.knowing(np.append(cells.numbers(), held_out))
+                return column.fit_outliers(np.append(cells.numbers(), held_out))
             return column
 
         columns = [*filter(None, each_shown(inferred, names, "finding what each column is"))]

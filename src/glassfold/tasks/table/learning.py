@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from glassfold.data.schema.splits import Rows, folds
+from glassfold.data.schema.splits import Rows, assign_folds
 from glassfold.data.schema.targets import Classes, Target
 from glassfold.errors import GlassfoldError, choose
 from glassfold.progress import progress_bar
@@ -40,7 +40,7 @@ def members_folds(
     """If the last rows were `given` for validation, all members hold those out."""
     if given:
         return [Fold(*np.split(np.arange(len(ys)), [len(ys) - given]))] * MEMBERS
-    fold = folds(len(ys), ys if isinstance(target, Classes) else None, seed, MEMBERS, blocks)
+    fold = assign_folds(len(ys), ys if isinstance(target, Classes) else None, seed, MEMBERS, blocks)
     is_held = (fold == member % (fold.max() + 1) for member in range(MEMBERS))
     return [Fold(np.flatnonzero(~own), np.flatnonzero(own)) for own in is_held]
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from glassfold.data.schema.columns import CategoryColumn, Column, DateColumn, to_the_second
+from glassfold.data.schema.columns import CategoryColumn, Column, DateColumn, round_to_second
 from glassfold.ndarrays import Floats
 from glassfold.tasks.outputs import shortest
 from glassfold.tasks.table.layout import Layout
@@ -41,7 +41,7 @@ def with_known_domains(layout: Layout, stand_ins: Floats) -> Layout:
         values = np.append(typical_values(layout, stand_ins, place), column.median)
         ends = np.array([np.nanmin(values), np.nanmax(values)])
         if isinstance(column, DateColumn):
-            ends = to_the_second(ends) if column.has_hours else np.round(ends)
+            ends = round_to_second(ends) if column.has_hours else np.round(ends)
         return replace(column, domain=column.extent._replace(low=ends[0], high=ends[1]))
 
     return Layout(tuple(with_domain(*pair) for pair in enumerate(layout.columns)))

@@ -11,7 +11,7 @@ import numpy as np
 
 from glassfold.core.types import Seq, Token
 from glassfold.data.readers.substitutions import read_substitutions
-from glassfold.data.schema.words import Vocabulary, with_stems_and_pairs, words_of
+from glassfold.data.schema.words import Vocabulary, add_stems_and_bigrams, split_words
 from glassfold.errors import GlassfoldError
 from glassfold.ndarrays import Floats, Ints
 from glassfold.tasks.spaces.fields import Field
@@ -38,7 +38,7 @@ def substitutes_of(vary: Any, column: str, by_cluster: bool) -> Substitutes:
     """From files, or from a mapping of each word to a list."""
 
     def word(place: str, text: object) -> str:
-        if len(found := words_of(str(text), by_cluster)) != 1:
+        if len(found := split_words(str(text), by_cluster)) != 1:
             raise GlassfoldError(
                 f"{place} has {text!r}, which the model reads as {len(found)} words. Only one word "
                 "can stand for another."
@@ -76,11 +76,11 @@ def text_space(
     ]
     ties, entries = list[Tie](), list[tuple[int, Any]]()
     for i, own in enumerate(choices):
-        pieces = zip(*(with_stems_and_pairs([word])[: 1 + is_bag] for word in own), strict=True)
+        pieces = zip(*(add_stems_and_bigrams([word])[: 1 + is_bag] for word in own), strict=True)
         entries += [(i, vocabulary.encode(piece)) for piece in pieces]
         if is_bag and i:
             pairs = (
-                with_stems_and_pairs([*two])[-1] for two in itertools.product(choices[i - 1], own)
+                add_stems_and_bigrams([*two])[-1] for two in itertools.product(choices[i - 1], own)
             )
             tokens, places = np.unique(vocabulary.encode(pairs), return_inverse=True)
             place = functools.partial(_place_of_pair, places.reshape(-1, len(own)))

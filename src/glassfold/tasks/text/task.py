@@ -13,7 +13,7 @@ from glassfold.core.values import Value
 from glassfold.data.kinds import Data
 from glassfold.data.notes import tally
 from glassfold.data.readers.tables import Table, as_column, read_table
-from glassfold.data.schema.words import UNKNOWN, Vocabulary, with_stems_and_pairs, words_of
+from glassfold.data.schema.words import UNKNOWN, Vocabulary, add_stems_and_bigrams, split_words
 from glassfold.drawing.pictures import Words
 from glassfold.errors import GlassfoldError, counted
 from glassfold.tasks import baselines, outputs
@@ -159,7 +159,7 @@ class TextTask(RowByRow):
         return [tokens[: self.longest] for tokens in texts]
 
     def _words(self, text: str) -> list[str]:
-        return words_of(text, self.by_cluster)
+        return split_words(text, self.by_cluster)
 
     def _pieces(self, text: str) -> list[str]:
-        return with_stems_and_pairs(self._words(text)) if self.is_bag else self._words(text)
+        return add_stems_and_bigrams(self._words(text)) if self.is_bag else self._words(text)

@@ -14,8 +14,8 @@ from glassfold.core.term import Network
 from glassfold.core.types import Seq, Token, Type
 from glassfold.data.kinds import Data
 from glassfold.data.notes import note
-from glassfold.data.readers.pairs import Pair, read_pairs, read_sources
-from glassfold.data.readers.sources import Lines
+from glassfold.data.readers.pairs import SentencePair, read_pairs, read_sources
+from glassfold.data.readers.sources import LoadedLines
 from glassfold.data.schema.languages import Language, split_pairs
 from glassfold.data.schema.words import UNKNOWN
 from glassfold.decoding.decode import Decoding, Sentence, decode
@@ -88,7 +88,7 @@ class TranslationTask(Task):
         return self._examples(read_pairs(data)[0])
 
     def read(self, data: Data) -> Data:
-        return Lines.of(data)
+        return LoadedLines.of(data)
 
     def unlabelled(self, data: Data) -> Examples:
         sources, _ = read_sources(data)
@@ -204,7 +204,7 @@ class TranslationTask(Task):
     def inputs(self) -> list[tuple[str, str]]:
         return [("source", self.source.describe())]
 
-    def _examples(self, pairs: list[Pair]) -> Examples:
+    def _examples(self, pairs: list[SentencePair]) -> Examples:
         sources, targets = [pair.source for pair in pairs], [pair.target for pair in pairs]
         encode = self.target.vocabulary.encode
         outputs = [np.append(encode(self.target.pieces(text)) + 1, END) for text in targets]

@@ -13,10 +13,10 @@ from glassfold.core.values import TreeValue, Value
 from glassfold.core.wiring import graph
 from glassfold.data.kinds import Data
 from glassfold.data.notes import note
-from glassfold.data.readers.sources import Lines
+from glassfold.data.readers.sources import LoadedLines
 from glassfold.data.readers.trees import UNLABELLED, ParsedTree, read_trees
 from glassfold.data.schema.splits import split
-from glassfold.data.schema.targets import UNSEEN, Classes, classes_of, in_natural_order, label_cells
+from glassfold.data.schema.targets import UNSEEN, Classes, classes_of, label_cells, sort_labels
 from glassfold.data.schema.words import Vocabulary
 from glassfold.drawing.pictures import Phrases
 from glassfold.errors import GlassfoldError, counted, listed
@@ -59,7 +59,7 @@ class TreeTask(Task):
             parts[position] = parts[position] if given is None else _with_root_labels(given)
         training = parts[0][0]
         target = classes_of(
-            "label", in_natural_order(filter(None, (x for t in training for x in t.labels)))
+            "label", sort_labels(filter(None, (x for t in training for x in t.labels)))
         )
         vocabulary = Vocabulary.of(filter(None, tree.words) for tree in training)
         task = cls(target, vocabulary, identifies_by_words=True)
@@ -99,7 +99,7 @@ class TreeTask(Task):
         return examples.xs, examples.context, examples.ys
 
     def read(self, data: Data) -> Data:
-        return Lines.of(data)
+        return LoadedLines.of(data)
 
     def unlabelled(self, data: Data) -> Examples:
         trees, _ = read_trees(data)

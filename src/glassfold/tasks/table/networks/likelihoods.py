@@ -154,8 +154,8 @@ def likelihood_for(target: Target, ys: np.ndarray, weights: Floats, may_bend: bo
 
 
 def _tamed(target: Quantity, ys: Floats) -> Floats:
-    column = NumberColumn(target.name, 0, 0, False).knowing(ys)
-    if not (wild := column.are_wild(ys)).any():
+    column = NumberColumn(target.name, 0, 0, False).fit_outliers(ys)
+    if not (wild := column.are_outliers(ys)).any():
         return ys
     note(
         f"The target {target.name!r} lies far beyond its usual values in "
