@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from glassfold.data.readers import tables
-from glassfold.data.readers.cells import Cells, _all_readings
+from glassfold.data.readers.cells import Cells, _parse_numbers
 from glassfold.data.readers.packed import Packed
 from glassfold.data.readers.tables import PART_CELLS, read_table
 
@@ -40,7 +40,7 @@ def assert_holds(packed, texts):
     assert distinct[places].tolist() == texts.tolist()
     assert distinct.tolist() == list(dict.fromkeys(texts))
     np.testing.assert_array_equal(
-        packed.readings(_all_readings(packed.words)), _all_readings(texts)
+        packed.readings(_parse_numbers(packed.words)), _parse_numbers(texts)
     )
 
 

@@ -166,6 +166,6 @@ def test_one_stray_word_changes_no_layout(file, tmp_path):
 def test_many_cells_are_read_as_each_is_alone(texts):
     texts += ["1.234", "0.123", "-0.123", "00.123", "1234.567", "--1", "-", "1.", ".5", "9" * 400]
     alone, together = (
-        Cells.of("x", texts + more, "")._read() for more in ([], [*map(str, range(999))])
+        Cells.of("x", texts + more, "")._parse() for more in ([], [*map(str, range(999))])
     )
     np.testing.assert_array_equal(np.array(together)[:, : len(texts)], alone)

@@ -307,7 +307,7 @@ def test_the_check_notices_a_picture_that_is_cut_wrongly(transformers, tmp_path,
         pixels = RANDOM.integers(256, size=(9 + 3 * number, 31, 3), dtype=np.uint8)
         Image.fromarray(pixels).save(place / f"{number}.png")
     assert told(imported(folder, tmp_path / "data").notes, "made-up pictures and 20 pictures")
-    monkeypatch.setattr(Framing, "_fitted", lambda _, picture: picture.resize((16, 16)))
+    monkeypatch.setattr(Framing, "_resize", lambda _, picture: picture.resize((16, 16)))
     with pytest.raises(gf.GlassfoldError, match="differs from transformers"):
         imported(folder)
 
