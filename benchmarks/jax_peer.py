@@ -17,7 +17,7 @@ from workloads import BUCKETS, padded
 from glassfold.core.batches.packing import pack
 from glassfold.core.batches.padding import spans
 from glassfold.core.semantics.xla_options import for_gradients
-from glassfold.training.schedule import capacities, in_order
+from glassfold.training.schedule import choose_capacities, in_order
 
 
 def linear(x, weight, bias=0):
@@ -157,7 +157,7 @@ def prepared(kind, xs, ys, reach):
 
 def reaches(work):
     lengths = spans(pack(work.net.dom, work.xs, np.dtype("float32")))
-    return in_order(lengths, work.batch, capacities(lengths, 1, BUCKETS)).reaches
+    return in_order(lengths, work.batch, choose_capacities(lengths, 1, BUCKETS)).reaches
 
 
 def trainer(work, weights, batches, optimizer, rate):

@@ -9,7 +9,7 @@ from terms import assert_close, numbers
 
 import glassfold as gf
 from glassfold.training import trainer
-from glassfold.training.schedule import capacities, shuffled
+from glassfold.training.schedule import choose_capacities, shuffled
 
 RANDOM = np.random.default_rng(0)
 XS = RANDOM.normal(size=(103, 4)).astype(np.float32)
@@ -45,7 +45,7 @@ def test_no_example_is_dropped_and_the_short_batch_is_a_plain_mean():
 
 def test_batches_of_unequal_lengths_hold_each_example_once():
     spans = RANDOM.integers(0, 200, 1001)
-    plan = shuffled(spans, 16, capacities(spans, 100), RANDOM)
+    plan = shuffled(spans, 16, choose_capacities(spans, 100), RANDOM)
     assert sorted(plan.batches[plan.batches >= 0]) == list(range(1001))
     assert (plan.batches[:, 0] >= 0).all() and len(plan.batches) == 63
     assert (np.where(plan.batches >= 0, spans[plan.batches], 0).max(1) <= plan.reaches).all()

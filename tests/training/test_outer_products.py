@@ -36,7 +36,7 @@ def gradients(net, xs):
     x = jax.device_put(take(pack(net.dom, xs, dtype), np.arange(len(xs), dtype=np.int32)))
 
     def counting(*loop):
-        blanks, rule = outer_products.multiplied_once(*loop)
+        blanks, rule = outer_products.defer_outer_products(*loop)
         layers.extend(blanks)
         return blanks, rule
 

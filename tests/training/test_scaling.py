@@ -32,7 +32,7 @@ from glassfold.core.semantics.tuning import (
 )
 from glassfold.core.semantics.walk import Scope, walk
 from glassfold.training import checkpoints, feeding
-from glassfold.training.schedule import capacities
+from glassfold.training.schedule import choose_capacities
 
 ADAM = optax.adam(1e-2)
 RANDOM = np.random.default_rng(0)
@@ -110,7 +110,7 @@ def test_buckets_change_the_padding_and_not_the_weights():
     xs, options = [XS[: 1 + n] for n in range(12)], {"epochs": 1, "batch_size": 4}
     one, two = (gf.fit(net, xs, YS[:12], buckets=n, **options).net for n in (1, 2))
     terms.assert_close(one, two, 1e-5)
-    assert [len(capacities(np.arange(1, 13), 1, n)) for n in (None, 2, 99)] == [1, 2, 12]
+    assert [len(choose_capacities(np.arange(1, 13), 1, n)) for n in (None, 2, 99)] == [1, 2, 12]
 
 
 def test_the_program_does_not_grow_with_the_length():
@@ -176,7 +176,7 @@ def test_an_interrupted_run_resumes_to_the_same_weights(data, tmp_path, monkeypa
         "patience": 2,
     }
     options |= {"average": 0.9, "checkpoint": tmp_path / "progress"}
-    whole, honest = gf.fit(NET, *data, **options), checkpoints.Checkpoint.save
+    whole, honest = gf.fit(NET, *data, **options), checkpoints.CheckpointFile.save
 
     def dying(self, progress, arrays, is_due):
         self.due = 0
@@ -185,7 +185,7 @@ def test_an_interrupted_run_resumes_to_the_same_weights(data, tmp_path, monkeypa
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(checkpoints.Checkpoint, "save", dying)
+        patch.setattr(checkpoints.CheckpointFile, "save", dying)
         patch.setattr("glassfold.training.trainer._SECONDS_PER_CALL", 0)
         gf.fit(NET, *data, **options)
     with pytest.raises(gf.GlassfoldError, match="other data or options"):
@@ -301,7 +301,7 @@ jax.config.update("jax_num_cpu_devices", 2)
 from training.test_scaling import *
 from glassfold.training.trainer import Trainer
 used, run = set(), Trainer.run
-Trainer.run = lambda own, show: used.add(tuple(own.method.devices.mesh.devices)) or run(own, show)
+Trainer.run = lambda self, show: used.add(tuple(self.settings.devices.mesh.devices)) or run(self, show)
 trained(customers(), "churn", epochs=3).save(sys.argv[1])
 assert used == {(device,) for device in jax.devices()}
 """

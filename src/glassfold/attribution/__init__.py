@@ -1,1 +1,1 @@
-"""Explanations: relevance, or multipliers, go backward through a term."""
+"""Attribution methods, which score each entry of an input by its effect on an output."""

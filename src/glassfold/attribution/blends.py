@@ -1,4 +1,4 @@
-"""Inputs made continuous, so that every method can treat a token as it treats a number."""
+"""Blends make tokens continuous, so that every method can treat a token as it treats a number."""
 
 from typing import final
 
@@ -17,20 +17,20 @@ from glassfold.core.types import Token, Type
 from glassfold.core.values import Numeric, Value, is_traced
 from glassfold.ndarrays import Bools
 
-ABSENT = -1  # as a baseline's token: none at all, so an embedding of zeros
+ABSENT = -1  # a baseline's token that stands for no token, with an embedding of zeros
 
 
 @final
 class Blend(eqx.Module):
-    """The token whose embedding is `presence` of the way from that of `other` to its own."""
+    """A mix of two tokens, whose embedding is `presence` of the way from `other`'s to `token`'s."""
 
     token: jax.Array
     other: jax.Array
     presence: jax.Array
 
 
-def between(type_: Type, baseline: Value, x: Value, share: Value) -> Value:
-    """The input that lies, entry by entry, `share` of the way from the baseline to `x`."""
+def interpolate(type_: Type, baseline: Value, x: Value, share: Value) -> Value:
+    """Return the input that lies, entry by entry, `share` of the way from the baseline to `x`."""
 
     def blend(atom: Type, x: jax.Array, baseline: jax.Array, share: jax.Array) -> jax.Array | Blend:
         if isinstance(atom, Token):
@@ -40,8 +40,8 @@ def between(type_: Type, baseline: Value, x: Value, share: Value) -> Value:
     return over(type_, blend, x, baseline, share)
 
 
-def ends(type_: Type, baseline: Value, x: Value, dtype: Float) -> tuple[Value, Value]:
-    """The baseline and `x`, as blends."""
+def endpoints(type_: Type, baseline: Value, x: Value, dtype: Float) -> tuple[Value, Value]:
+    """Return the baseline and `x`, with their tokens as blends."""
 
     def end(presence: int) -> Value:
         def blend(atom: Type, x: jax.Array, baseline: jax.Array) -> jax.Array | Blend:
@@ -55,34 +55,34 @@ def ends(type_: Type, baseline: Value, x: Value, dtype: Float) -> tuple[Value, V
 
 
 def amount(value: jax.Array | Blend) -> jax.Array:
-    """The number that a score belongs to: an array's own, or a token's presence."""
+    """Return the number that a score belongs to: an array itself, or a token's presence."""
     return value.presence if isinstance(value, Blend) else value
 
 
 def apply(node: Primitive, x: Value, rows: Rows) -> Value:
-    """`node.apply`, on blends. An embedding is affine in the presence."""
+    """Apply a primitive to a value that may hold blends. An embedding is affine in the presence."""
     if isinstance(node, Mask):  # a token that is merely taken away leaves its mask as it was
         tokens = x.token, jnp.where(x.other == ABSENT, x.token, x.other)
-        own, other = (node.apply(token, rows) for token in tokens)
-        return jnp.where(own == other, own, other + x.presence[:, None] * (own - other))
+        present, other = (node.apply(token, rows) for token in tokens)
+        return jnp.where(present == other, present, other + x.presence[:, None] * (present - other))
     if isinstance(node.dom, Token):
         other = node.apply(jnp.maximum(x.other, 0), rows)
         other = jnp.where(x.other[:, None] == ABSENT, 0, other)
         return x.presence[:, None] * node.apply(x.token, rows) + (1 - x.presence[:, None]) * other
     y = node.apply(x, rows)
     is_made = isinstance(node, Zeros | Tokens | Positions)
-    return ends(node.cod, y, y, rows.dtype)[1] if is_made else y
+    return endpoints(node.cod, y, y, rows.dtype)[1] if is_made else y
 
 
-def blended(node: Primitive, x: Value, scope: Scope) -> Value:
+def blend_rule(node: Primitive, x: Value, scope: Scope) -> Value:
     return apply(node, x, scope.rows)
 
 
-LARGEST = 2**31 - 1  # as an output's index
+LARGEST = 2**31 - 1  # the index that stands for the largest output
 
 
 def numbers_of(cod: Type, y: Value) -> tuple[jax.Array, jax.Array]:
-    """An output as rows × entries, and which of those are real numbers: no padding, no token."""
+    """Flatten an output to rows × entries, with a mask that leaves out padding and tokens."""
 
     def number(atom: Type, leaf: jax.Array) -> jax.Array:
         return amount(leaf)
@@ -94,9 +94,11 @@ def numbers_of(cod: Type, y: Value) -> tuple[jax.Array, jax.Array]:
     return flat(cod, values), live_entries(cod, values) & flat(cod, over(cod, is_number, y))
 
 
-def chosen(cod: Type, y: Value, index: Numeric) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """For each row: which entry `index` means, as a mask; that index counted from 0, or −1 if the
-    output has none such; and its value."""
+def select_output(cod: Type, y: Value, index: Numeric) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Find the entry of each row's output that `index` means.
+
+    Return a mask of it, its index counted from 0 (or −1 if there is none), and its value.
+    """
     values, real = numbers_of(cod, y)
     # XLA aborts on jnp.cumsum of some constants.
     count, ones = real.sum(1, dtype=np.int32), real.astype(np.int32)

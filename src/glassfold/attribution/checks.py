@@ -1,4 +1,4 @@
-"""`gf.check_explanations`: do the scores matter to the network, and follow its weights?
+"""`gf.check_explanations` tests whether scores matter to the network and follow its weights.
 
 The first is a deletion curve (Samek et al., 2017), and the second is the cascading randomisation
 test (Adebayo et al., 2018).
@@ -11,9 +11,9 @@ from typing import Any, final
 import jax
 import numpy as np
 
-from glassfold.attribution.backward import Method
+from glassfold.attribution.backward import AttributionMethod
 from glassfold.attribution.problem import NO_FEATURE, Batch, Output, Problem
-from glassfold.attribution.scoring import Scored, method_for, scored
+from glassfold.attribution.scoring import Scored, method_for, score_batches
 from glassfold.attribution.shapley import outputs_with
 from glassfold.core.batches.entries import flat
 from glassfold.core.paths import Path, spell
@@ -27,13 +27,17 @@ from glassfold.ndarrays import Floats, Ints
 
 SHARES = np.linspace(0, 1, 16)  # of the features that are deleted
 _MOST_STAGES = 6
-_STILL_ALIKE = 0.7
+_HIGH_CORRELATION = 0.7
 
 
 @final
 @dataclass(frozen=True, repr=False)
 class Checks:
-    """The curves say how much of the output's distance from the baseline's is left, from 1 to 0."""
+    """The results of the deletion test and the weight-randomisation test.
+
+    The curves give the share of the output's distance from the baseline's that is left, from 1 to
+    0.
+    """
 
     method: str
     rows: int
@@ -42,7 +46,8 @@ class Checks:
     at_random: list[float]
     advantage: float  # the area between the curves
     standard_error: float | None  # of that, over the rows
-    # With the weights redrawn from the output back to each place: the size of the rank correlation.
+    # For each place, the absolute rank correlation with the real scores once the weights from there
+    # to the output are drawn again.
     randomisation: dict[str, float | None]
 
     @property
@@ -52,7 +57,7 @@ class Checks:
     @property
     def follows_the_weights(self) -> bool | None:
         last = [*self.randomisation.values()][-1:] or [None]
-        return None if last[0] is None else last[0] < _STILL_ALIKE
+        return None if last[0] is None else last[0] < _HIGH_CORRELATION
 
     @property
     def verdicts(self) -> list[str]:
@@ -93,8 +98,10 @@ def check_explanations(
     seed: int = 0,
     **options: Any,
 ) -> Checks:
-    """A deletion curve and a weight-randomisation test, over a batch. The arguments are those of
-    `gf.explain`. Every method takes `baseline` and `groups` here: they say what deleting means.
+    """Test an attribution method on a batch, by a deletion curve and by randomising the weights.
+
+    The arguments are those of `gf.explain`. Every method takes `baseline` and `groups` here: they
+    say what deleting means.
 
     The first test asks whether deleting features in the order of their scores moves the output
     sooner than a random order does. The second, from Adebayo et al., 2018, asks whether the scores
@@ -131,16 +138,20 @@ def check_explanations(
     return check(problem, method, method_for(method, len(problem.baselines), seed, **options), seed)
 
 
-def check(problem: Problem, name: str, method: Method, seed: int) -> Checks:
+def check(problem: Problem, name: str, method: AttributionMethod, seed: int) -> Checks:
+    """Run both tests of a method on a problem."""
     random = np.random.default_rng(whole_number("seed", seed, least=0))
     index, curves = np.array(problem.index), []
-    real: dict[int, Any] = {}  # by row: its players, and their scores
-    for part in scored(problem, method):
+    real: dict[int, Any] = {}  # for each row, the features that can be deleted and their scores
+    for part in score_batches(problem, method):
         rows, players = part.batch.rows, _players(problem, part.batch)
-        index[rows] = part.found.index[: len(rows)]
-        scores = part.by_feature(problem, part.found.scores)
-        real |= {row: (who, own[who]) for row, who, own in zip(rows, players, scores, strict=True)}
-        curves.append(_deletion(problem, part, [real[row] for row in rows], random))
+        index[rows] = part.attribution.index[: len(rows)]
+        scores = part.by_feature(problem, part.attribution.scores)
+        real |= {
+            row: (features, row_scores[features])
+            for row, features, row_scores in zip(rows, players, scores, strict=True)
+        }
+        curves.append(_deletion_curves(problem, part, [real[row] for row in rows], random))
     by_score, at_random = np.concatenate(curves, axis=1)
     distance = by_score[:, 0].mean()
     if not distance > 0:
@@ -156,21 +167,24 @@ def check(problem: Problem, name: str, method: Method, seed: int) -> Checks:
         (at_random.mean(0) / distance).tolist(),
         float(areas.mean()),
         float(areas.std(ddof=1) / np.sqrt(len(areas))) if len(areas) > 1 else None,
-        _randomisation(replace(problem, index=index), method, real, random),
+        _randomisation_test(replace(problem, index=index), method, real, random),
     )
 
 
 def _players(problem: Problem, batch: Batch) -> list[np.ndarray]:
-    """For each row, the features that deleting would change."""
+    """Return, for each row, the features that differ from a baseline."""
     dom, features = problem.net.dom, batch.features(problem.net.dom)
     differs = np.any([flat(dom, batch.x) != flat(dom, b) for b in batch.baselines], axis=0)
     return [np.setdiff1d(features[i][differs[i]], NO_FEATURE) for i in range(len(batch.rows))]
 
 
-def _deletion(
+def _deletion_curves(
     problem: Problem, part: Scored, scores: list[tuple[Ints, Floats]], random: np.random.Generator
 ) -> Floats:
-    """By score and at random: each row's output less the baseline's, turned to start above zero."""
+    """Return each row's deletion curves, in the order of its scores and in a random order.
+
+    A curve is the output less the baseline's, with its sign chosen so that it starts above zero.
+    """
     batch, features = part.batch, part.batch.features(problem.net.dom)
 
     def curves(orders: list[Ints]) -> Floats:
@@ -181,48 +195,54 @@ def _deletion(
         with computing_in(problem.dtype):
             pieces = np.split(present, len(SHARES) // 2, axis=1)
             run = functools.partial(outputs_with, problem.net, batch.x)
-            worths = [
-                np.hstack([run(b, some, part.found.index, problem.dtype)[1] for some in pieces])
+            outputs = [
+                np.hstack(
+                    [run(b, some, part.attribution.index, problem.dtype)[1] for some in pieces]
+                )
                 for b in batch.baselines
             ]
-        mean = np.mean(worths, axis=0, dtype=float)[: len(orders)]
+        mean = np.mean(outputs, axis=0, dtype=float)[: len(orders)]
         return mean - mean[:, -1:]
 
     shuffles = [random.permutation(len(players)) for players, _ in scores]
-    shuffled = [(who[s], own[s]) for (who, own), s in zip(scores, shuffles, strict=True)]
+    shuffled = [
+        (deletable[s], values[s]) for (deletable, values), s in zip(scores, shuffles, strict=True)
+    ]
     at_random = (
-        curves([who for who, _ in shuffled]) + curves([who[::-1] for who, _ in shuffled])
+        curves([deletable for deletable, _ in shuffled])
+        + curves([deletable[::-1] for deletable, _ in shuffled])
     ) / 2
     signs = np.where(at_random[:, :1] < 0, -1, 1)
     ranked = [  # ties fall at random
-        who[np.argsort(-sign * own, kind="stable")]
-        for (who, own), sign in zip(shuffled, signs, strict=True)
+        deletable[np.argsort(-sign * values, kind="stable")]
+        for (deletable, values), sign in zip(shuffled, signs, strict=True)
     ]
     return np.stack([signs * curves(ranked), signs * at_random])
 
 
-def _randomisation(
-    problem: Problem, method: Method, real: dict[int, Any], random: np.random.Generator
+def _randomisation_test(
+    problem: Problem, method: AttributionMethod, real: dict[int, Any], random: np.random.Generator
 ) -> dict[str, float | None]:
+    """Redraw the weights from the output back, and correlate the scores with the real ones."""
     places = [path for path, node in nodes(problem.net) if isinstance(node, Weighted)][::-1]
-    net, found = problem.net, {}
+    net, by_place = problem.net, {}
     for stage in np.array_split(np.arange(len(places)), min(len(places), _MOST_STAGES) or 1):
         if not len(stage):
             break
-        net = _redrawn(net, [places[i] for i in stage], problem, random)
-        alike = [
+        net = _redraw_weights(net, [places[i] for i in stage], problem, random)
+        correlations = [
             _rank_correlation(real[row][1], scores[real[row][0]])
-            for part in scored(replace(problem, net=net), method, warns=False)
+            for part in score_batches(replace(problem, net=net), method, warns=False)
             for row, scores in zip(
-                part.batch.rows, part.by_feature(problem, part.found.scores), strict=True
+                part.batch.rows, part.by_feature(problem, part.attribution.scores), strict=True
             )
         ]
-        known = [value for value in alike if value is not None]
-        found[spell(places[stage[-1]])] = float(np.mean(known)) if known else None
-    return found
+        known = [value for value in correlations if value is not None]
+        by_place[spell(places[stage[-1]])] = float(np.mean(known)) if known else None
+    return by_place
 
 
-def _redrawn(
+def _redraw_weights(
     net: Network, places: list[Path], problem: Problem, random: np.random.Generator
 ) -> Network:
     def draw(weights: jax.Array) -> jax.Array:

@@ -18,7 +18,14 @@ import numpy as np
 from jax.tree_util import Partial
 
 from glassfold.attribution import direct
-from glassfold.attribution.backward import Backward, Features, Found, Sinks, floats, steered
+from glassfold.attribution.backward import (
+    Attribution,
+    Backward,
+    Features,
+    Sinks,
+    floats_of,
+    with_pullback,
+)
 from glassfold.attribution.blends import amount, apply
 from glassfold.core.batches.entries import over
 from glassfold.core.precision import Float
@@ -34,7 +41,9 @@ from glassfold.ndarrays import Ints
 
 
 @final
-class Pair(eqx.Module):
+class BaselineAndInput(eqx.Module):
+    """The values that the baseline and the input have at one place in the network."""
+
     baseline: Value
     point: Value
 
@@ -44,12 +53,12 @@ class Pair(eqx.Module):
 class DeepLift(Backward):
     def __call__(
         self, net: Network, x: Value, baseline: Value, index: Ints, features: Features, dtype: Float
-    ) -> Found:
-        found = direct.deeplift(net, x, baseline, index, dtype)
-        return found or super().__call__(net, x, baseline, index, features, dtype)
+    ) -> Attribution:
+        direct_result = direct.deeplift(net, x, baseline, index, dtype)
+        return direct_result or super().__call__(net, x, baseline, index, features, dtype)
 
     def start(self, type_: Type, baseline: Value, x: Value) -> Value:
-        return over(type_, lambda _, *both: Pair(*both), baseline, x)
+        return over(type_, lambda _, *both: BaselineAndInput(*both), baseline, x)
 
     def sides(self, type_: Type, value: Value) -> tuple[Value, Value]:
         baseline = over(type_, lambda _, pair: jax.lax.stop_gradient(pair.baseline), value)
@@ -61,7 +70,9 @@ class DeepLift(Backward):
             fb, fx = (apply(node, side, scope.rows) for side in (b, x))
             if not isinstance(node, Affine):  # an affine map is its own multiplier
                 known = jax.lax.stop_gradient((b, x, fb, fx))
-                fx = steered(fx, x, rule_for(RULES, node, scope.path)(node, scope.rows, *known))
+                fx = with_pullback(
+                    fx, x, rule_for(RULES, node, scope.path)(node, scope.rows, *known)
+                )
             return self.start(node.cod, fb, fx)
 
         return through
@@ -73,7 +84,10 @@ class DeepLift(Backward):
 def _rescale(
     node: Activation, rows: Rows, b: jax.Array, x: jax.Array, fb: jax.Array, fx: jax.Array
 ) -> Partial:
-    """The slope of the chord. The derivative stands in where rounding cannot tell them apart."""
+    """Apply the rescale rule: the multiplier is the slope of the chord from baseline to input.
+
+    The derivative stands in where rounding cannot tell the two apart.
+    """
     epsilon, run, rise = float(np.finfo(x.dtype).eps), x - b, fx - fb
     slope = jax.jvp(lambda x: node.apply(x, rows), (x,), (jnp.ones_like(x),))[1]
     slope = jnp.where(jnp.isfinite(slope), slope, 0)
@@ -85,26 +99,26 @@ def _rescale(
 def _product(
     node: Product, rows: Rows, b: Value, x: Value, fb: jax.Array, fx: jax.Array
 ) -> Partial:
-    """`Δ(g·s) = s̄·Δg + ḡ·Δs`, with the means of the two ends: the Shapley values of the pair."""
+    """Split a product's change by Shapley values: `Δ(g·s) = s̄·Δg + ḡ·Δs`, where bars are means."""
     means = [(one + other) / 2 for one, other in zip(b, x, strict=True)]
     return Partial(lambda gate, signal, back: (back * signal, back * gate), *means)
 
 
 def _matmul(node: MatMul, rows: Rows, b: Value, x: Value, fb: Value, fx: Value) -> Partial:
-    """`Δ(A·B) = ΔA·B̄ + Ā·ΔB`, as for numbers: the derivative at the means of the two ends."""
-    means = jax.tree.map(lambda one, other: (one + other) / 2, floats(b), floats(x))
+    """Split a matrix product's change as for numbers: `Δ(A·B) = ΔA·B̄ + Ā·ΔB`."""
+    means = jax.tree.map(lambda one, other: (one + other) / 2, floats_of(b), floats_of(x))
 
     def pull(means: Value, back: Value) -> Value:
         def product(factors: Value) -> Value:
-            return floats(node.apply(eqx.combine(factors, means), Rows(rows.count, rows.dtype)))
+            return floats_of(node.apply(eqx.combine(factors, means), Rows(rows.count, rows.dtype)))
 
-        return jax.vjp(product, floats(means))[1](back)[0]
+        return jax.vjp(product, floats_of(means))[1](back)[0]
 
     return Partial(pull, eqx.combine(means, x))
 
 
 def _max(node: Max, rows: Rows, b: Value, x: Value, fb: jax.Array, fx: jax.Array) -> Partial:
-    """The whole difference goes to the winner of the side with the greater maximum.
+    """Give a maximum's whole change to the entry that wins on the side with the greater maximum.
 
     That entry moved at least as far as the maximum did, so its multiplier lies in [0, 1].
     """
@@ -113,14 +127,15 @@ def _max(node: Max, rows: Rows, b: Value, x: Value, fb: jax.Array, fx: jax.Array
     winner = jnp.where(rise >= 0, along.winner(x), along.winner(b))
     multiplier = jnp.where(winner, jnp.where(run == 0, 1, rise / jnp.where(run == 0, 1, run)), 0)
     return Partial(
-        lambda along, m, back: floats(along.like(m * along.spread(back))), along, multiplier
+        lambda along, m, back: floats_of(along.like(m * along.spread(back))), along, multiplier
     )
 
 
 def _softmax(node: Softmax, rows: Rows, b: Value, x: Value, fb: Value, fx: Value) -> Partial:
-    """With m the logarithmic mean of the two probabilities, `Δpᵢ = mᵢ·Δlog pᵢ`. As `ΣΔp = 0`,
+    """Return the multipliers of a softmax.
 
-    Δlog pᵢ = Δxᵢ − Σⱼ mⱼΔxⱼ / Σⱼ mⱼ.
+    With m the logarithmic mean of the two probabilities, `Δpᵢ = mᵢ·Δlog pᵢ`. As `ΣΔp = 0`, `Δlog pᵢ
+    = Δxᵢ − Σⱼ mⱼΔxⱼ / Σⱼ mⱼ`.
     """
     along = Along.of(node, x)
     before, after = (jax.nn.log_softmax(along.lowest_padding(v), along.axis) for v in (b, x))
@@ -131,7 +146,7 @@ def _softmax(node: Softmax, rows: Rows, b: Value, x: Value, fb: Value, fx: Value
 
     def pull(along: Along, mean: jax.Array, share: jax.Array, back: Value) -> Value:
         at_logs = along.masked(along.values(back)) * (1 if node.log else mean)
-        return floats(along.like(at_logs - share * at_logs.sum(along.axis, keepdims=True)))
+        return floats_of(along.like(at_logs - share * at_logs.sum(along.axis, keepdims=True)))
 
     return Partial(pull, along, mean, mean / jnp.where(total == 0, 1, total))
 

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from glassfold.attribution.backward import Found
+from glassfold.attribution.backward import Attribution
 from glassfold.attribution.blends import LARGEST
 from glassfold.core.precision import SINGLE, Float
 from glassfold.core.primitives import affine, routing
@@ -92,7 +92,9 @@ RULES: dict[type, Rule] = {
 }
 
 
-def deeplift(net: Network, x: Value, baseline: Value, index: Ints, dtype: Float) -> Found | None:
+def deeplift(
+    net: Network, x: Value, baseline: Value, index: Ints, dtype: Float
+) -> Attribution | None:
     """None unless the network is from an array to an array, and the rows are few."""
     fits = isinstance(net.dom, Array) and isinstance(net.cod, Array) and len(index) <= _MOST_ROWS
     if not fits or not (line := direct_line(net, (x, baseline), _PASSES * len(index), dtype)):
@@ -114,4 +116,6 @@ def deeplift(net: Network, x: Value, baseline: Value, index: Ints, dtype: Float)
                 for read, back in zip(reads, backs, strict=True):
                     multipliers[read] = multipliers.get(read, 0) + back
         scores = multipliers[0] * (after[0] - before[0])
-    return Found(scores, index, ys[rows, index], before[line.result].reshape(ys.shape)[rows, index])
+    return Attribution(
+        scores, index, ys[rows, index], before[line.result].reshape(ys.shape)[rows, index]
+    )

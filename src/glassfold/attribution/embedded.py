@@ -1,4 +1,4 @@
-"""DeepLIFT for very many rows: from a network's first layer onward, against one baseline there."""
+"""Fast DeepLIFT for many rows, which starts after the first layer with one baseline there."""
 
 from operator import itemgetter
 
@@ -23,16 +23,16 @@ from glassfold.ndarrays import Floats, Ints
 
 @served_after_fork
 def scores_of_embeddings(net: Network, xs: Value, baseline: Floats, outputs: Ints) -> Floats:
-    """The first layer gives a matrix. For each example, the score of each row of that matrix."""
+    """Score each row of the embedding matrix that the first layer gives, for every example."""
     count, (first, rest) = len(outputs), (net[0], tuned(net[1:]))
     batches = np.resize(np.arange(count), (-(-count // BATCH_SIZE), BATCH_SIZE))
     with computing_in(SINGLE):
         each = (jax.tree.map(itemgetter(rows), xs) for rows in batches)
-        found = [
+        scores = [
             _scores(first, rest, x, index, baseline)
             for x, index in zip(each, outputs.astype(np.int32)[batches], strict=True)
         ]
-        return np.concatenate(jax.device_get(found))[:count]
+        return np.concatenate(jax.device_get(scores))[:count]
 
 
 @program(tune=lambda **_: for_gradients())
@@ -40,7 +40,7 @@ def _scores(
     first: Network, rest: Network, xs: Value, outputs: Numeric, baseline: Numeric
 ) -> jax.Array:
     def one(embeddings: jax.Array, output: Numeric) -> jax.Array:
-        """Mapped over the examples, so that the baseline goes through the network only once."""
+        """Score one example. Under `vmap`, the baseline goes through the network only once."""
         start = DeepLift().start(rest.dom, baseline[None], embeddings[None])
         return (
             backward_pass(DeepLift(), rest, start, output[None], Rows(1, SINGLE))[0]

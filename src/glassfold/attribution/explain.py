@@ -1,4 +1,4 @@
-"""`gf.explain`: a score for each entry of the input."""
+"""`gf.explain` gives each entry of an input a score for its effect on an output."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from glassfold.attribution.problem import Output, Problem
-from glassfold.attribution.scoring import Scored, check_baseline, method_for, scored
+from glassfold.attribution.scoring import Scored, check_baseline, method_for, score_batches
 from glassfold.core.batches.entries import as_numbers
 from glassfold.core.batches.packing import pack
 from glassfold.core.batches.padding import example, padded_as, stacked, take
@@ -24,7 +24,7 @@ from glassfold.ndarrays import Ints
 @final
 @dataclass(frozen=True, eq=False, repr=False)
 class Explanation:
-    """Why one output has its value. For a batch, each number here is an array of them.
+    """The scores that explain one output. For a batch, each number here is an array of them.
 
     Where the method promises a sum, `output = baseline_output + Σ scores + residual`; for LRP,
     `absorbed` stands in place of `baseline_output`.
@@ -80,7 +80,7 @@ def explain(
     samples: int | None = None,
     seed: int = 0,
 ) -> Explanation:
-    """How much each entry of `x` contributes to one output of the network.
+    """Score how much each entry of `x` contributes to one output of the network.
 
     - "deeplift" adds up exactly, at the cost of about two gradients (Shrikumar et al., 2017).
     - "lrp" is layer-wise relevance propagation, and takes no baseline (Bach et al., 2015).
@@ -129,11 +129,11 @@ def explain(
         net, xs, baseline=baseline, background=background, groups=groups, output=output
     )
     options = {"rule": rule, "epsilon": epsilon, "gamma": gamma, "steps": steps, "samples": samples}
-    chosen = method_for(method, len(problem.baselines), seed, **options)
-    check_baseline(method, chosen, baseline, background)
+    scorer = method_for(method, len(problem.baselines), seed, **options)
+    check_baseline(method, scorer, baseline, background)
     if groups is not None and method not in ("shapley", "occlusion"):
         raise GlassfoldError(f"The method {method} takes no groups: add up its scores instead.")
-    parts = list(scored(problem, chosen))
+    parts = list(score_batches(problem, scorer))
     order = np.argsort(np.concatenate([part.batch.rows for part in parts]))
 
     def rows(pick: Callable[..., Value]) -> Any:
@@ -146,14 +146,15 @@ def explain(
         return _shaped_like(problem, x, [(part, pick(part)) for part in parts], order, batch)
 
     sinks = {
-        at: rows(lambda p, at=at: p.found.absorbed[at]) for at in parts[0].found.absorbed or {}
+        at: rows(lambda p, at=at: p.attribution.absorbed[at])
+        for at in parts[0].attribution.absorbed or {}
     }
     return Explanation(
         method,
-        shaped(lambda part: part.found.scores),
-        rows(lambda part: part.found.index),
-        rows(lambda part: part.found.output),
-        rows(lambda part: part.found.baseline_output),
+        shaped(lambda part: part.attribution.scores),
+        rows(lambda part: part.attribution.index),
+        rows(lambda part: part.attribution.output),
+        rows(lambda part: part.attribution.baseline_output),
         rows(lambda part: part.residual),
         sum(np.float64(amount) for amount in sinks.values()) if method == "lrp" else None,
         {at: amount for at, amount in sinks.items() if np.any(amount)},
@@ -164,14 +165,15 @@ def explain(
 def _shaped_like(
     problem: Problem, x: Value, parts: list[tuple[Scored, Value]], order: Ints, batch: bool
 ) -> Value:
+    """Return the batches' values in the order and form in which the user gave `x`."""
     dom: Type = as_numbers(problem.net.dom)
     is_listed = any(isinstance(part, list) for part in atoms(x))
     if batch and (has_fixed_size(dom) or (problem.is_even and not is_listed)):
         cut = [jax.tree.map(itemgetter(slice(len(p.batch.rows))), values) for p, values in parts]
         joined = cut[0] if len(cut) == 1 else jax.tree.map(lambda *a: np.concatenate(a), *cut)
         return padded_as(x, stacked(joined))
-    found = [example(values, i) for part, values in parts for i in range(len(part.batch.rows))]
-    examples = [found[position] for position in order]
+    unordered = [example(values, i) for part, values in parts for i in range(len(part.batch.rows))]
+    examples = [unordered[position] for position in order]
     if not batch:
         return padded_as(x, examples[0])
     if is_listed:

@@ -14,8 +14,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from glassfold.attribution.backward import Backward, Features, Found, Method, floats, run
-from glassfold.attribution.blends import amount, between, ends
+from glassfold.attribution.backward import (
+    Attribution,
+    AttributionMethod,
+    Backward,
+    Features,
+    floats_of,
+    run_blended,
+)
+from glassfold.attribution.blends import amount, endpoints, interpolate
 from glassfold.core.batches.entries import over
 from glassfold.core.precision import Float
 from glassfold.core.semantics.compiling import program
@@ -49,23 +56,23 @@ class GradientTimesInput(Backward):
 
 @final
 @dataclass(frozen=True)
-class IntegratedGradients(Method):
-    """The gradient along the line from the baseline, by Gauss–Legendre quadrature."""
+class IntegratedGradients(AttributionMethod):
+    """Integrates the gradient from the baseline to the input, by Gauss–Legendre quadrature."""
 
     steps: int = 64
 
     def __call__(
         self, net: Network, x: Value, baseline: Value, index: Ints, features: Features, dtype: Float
-    ) -> Found:
+    ) -> Attribution:
         most = rows_at_once(net, x, _ROWS_AT_ONCE)
         points, weights = _quadrature(self.steps, max(1, most // len(index)))
         line = points.astype(dtype), weights.astype(dtype)
-        return jax.device_get(_integrated(net, x, baseline, index, line, dtype))
+        return jax.device_get(_integrate(net, x, baseline, index, line, dtype))
 
 
 @functools.cache
 def _quadrature(steps: int, most: int) -> tuple[Floats, Floats]:
-    """Points and weights on [0, 1], in blocks of equal size. A filler has no weight."""
+    """Return quadrature points and weights on [0, 1], in equal blocks padded with zero weights."""
     from scipy.special import roots_legendre
 
     points, weights = roots_legendre(steps)
@@ -78,28 +85,32 @@ def _quadrature(steps: int, most: int) -> tuple[Floats, Floats]:
 
 
 @program("dtype", tune=lambda **_: for_gradients())
-def _integrated(
+def _integrate(
     net: Network, x: Value, baseline: Value, index: Numeric, line: Value, dtype: Float
-) -> Found:
-    first, last = ends(net.dom, baseline, x, dtype)
-    index, output = run(net, last, index, dtype)
+) -> Attribution:
+    first, last = endpoints(net.dom, baseline, x, dtype)
+    index, output = run_blended(net, last, index, dtype)
     copies = line[0].shape[1]
     many = jax.tree.map(lambda a: jnp.repeat(a, copies, axis=0), (baseline, x, index))
 
-    def weighed_outputs(share: Value, points: jax.Array, weights: jax.Array) -> jax.Array:
+    def weighted_outputs(share: Value, points: jax.Array, weights: jax.Array) -> jax.Array:
         def spread(_: Type, share: jax.Array) -> jax.Array:
             along = jnp.tile(points, len(share)).reshape(-1, *[1] * (share.ndim - 1))
             return jnp.repeat(share, copies, axis=0) + along
 
         shares = over(net.dom, spread, eqx.combine(share, x))
-        outputs = run(net, between(net.dom, many[0], many[1], shares), many[2], dtype)[1]
+        outputs = run_blended(net, interpolate(net.dom, many[0], many[1], shares), many[2], dtype)[
+            1
+        ]
         return (outputs * jnp.tile(weights, len(index))).sum()
 
     # The derivative in the share is the gradient times the distance from the baseline.
     none = over(net.dom, lambda _, leaf: jnp.zeros(leaf.shape, dtype), x)
 
     def add(total: Value, block: tuple[jax.Array, jax.Array]) -> tuple[Value, None]:
-        return jax.tree.map(jnp.add, total, jax.grad(weighed_outputs)(floats(none), *block)), None
+        return jax.tree.map(
+            jnp.add, total, jax.grad(weighted_outputs)(floats_of(none), *block)
+        ), None
 
-    scores = eqx.combine(jax.lax.scan(add, floats(none), line)[0], x)
-    return Found(scores, index, output, run(net, first, index, dtype)[1])
+    scores = eqx.combine(jax.lax.scan(add, floats_of(none), line)[0], x)
+    return Attribution(scores, index, output, run_blended(net, first, index, dtype)[1])

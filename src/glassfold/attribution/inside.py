@@ -1,4 +1,7 @@
-"""`gf.inspect`: the state-and-effect triangle (Jacobs and Sprunger) at every place in a network."""
+"""`gf.inspect` shows the state, loss, erosion and relevance at every place in a network.
+
+The first three are the state-and-effect triangle of Jacobs and Sprunger.
+"""
 
 import functools
 from collections.abc import Callable
@@ -10,10 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from glassfold.attribution.backward import Backward, backward_pass, floats, relevance
-from glassfold.attribution.blends import chosen, ends
+from glassfold.attribution.backward import Backward, backward_pass, floats_of, relevance
+from glassfold.attribution.blends import endpoints, select_output
 from glassfold.attribution.problem import Output, Problem
-from glassfold.attribution.scoring import check_baseline, method_for, scored
+from glassfold.attribution.scoring import check_baseline, method_for, score_batches
 from glassfold.attribution.visits import Visit, Where, resolve, visits
 from glassfold.core.batches.entries import arrays, as_numbers, flat, live_entries, over, unflat
 from glassfold.core.batches.padding import example, resized
@@ -38,8 +41,10 @@ _HEADINGS = "|state|", "|erosion|", "relevance"
 @final
 @dataclass(frozen=True, eq=False, repr=False)
 class Triangle:
-    """What leaves one part. Inside a scheme, each value is a sequence or a tree: one item for each
-    step or node. For a part that a graph calls several times, it is a tuple with one for each call.
+    """The state, loss, erosion and relevance after one part of a network.
+
+    Inside a scheme, each value is a sequence or a tree, with one item for each step or node. For a
+    part that a graph calls several times, it is a tuple with one for each call.
     """
 
     place: str
@@ -55,17 +60,20 @@ class Triangle:
 
 @final
 class Inside:
-    """`inside[0]`, `inside["cell"]`, `inside[0, "gates"]` or `inside["net[0].fold"]` is the
-    Triangle after that part. Printed, it has a line for each layer."""
+    """The values inside a network for one input. Printed, it has a line for each layer.
+
+    `inside[0]`, `inside["cell"]`, `inside[0, "gates"]` or `inside["net[0].fold"]` is the Triangle
+    after that part.
+    """
 
     def __init__(self, problem: Problem, method: Backward, loss: LossLike | None) -> None:
         self._net, self._dtype = net, dtype = problem.net, problem.dtype
-        (answer,) = scored(problem, method)
-        self._index, self._loss = answer.found.index, None if loss is None else as_loss(loss)
+        (answer,) = score_batches(problem, method)
+        self._index, self._loss = answer.attribution.index, None if loss is None else as_loss(loss)
         batch = problem.alone()
         self._x = batch.x
         with computing_in(dtype):
-            self._states = jax.device_get(_probed(net, self._x, {}, dtype)[1])
+            self._states = jax.device_get(_run_with_probe(net, self._x, {}, dtype)[1])
             each = [
                 _relevance(method, net, self._x, b, self._index, dtype) for b in batch.baselines
             ]
@@ -79,8 +87,8 @@ class Inside:
         if not calls:
             raise GlassfoldError(f"{spell(path)} gives no value.")
 
-        def gathered(found: dict[str, Value]) -> Value:
-            each = tuple(example(found[call.trail + AFTER], 0) for call in calls)
+        def gathered(by_trail: dict[str, Value]) -> Value:
+            each = tuple(example(by_trail[call.trail + AFTER], 0) for call in calls)
             return each if len(each) > 1 else each[0]
 
         def pulled(state: Value) -> jax.Array:
@@ -101,30 +109,34 @@ class Inside:
         return erosion
 
     def _value(self, nudges: dict[str, Value]) -> jax.Array:
-        y = _probed(self._net, self._x, nudges, self._dtype)[0]
+        """Return the loss, or the explained output, with these amounts added to inner values."""
+        y = _run_with_probe(self._net, self._x, nudges, self._dtype)[0]
         if self._loss is None:
-            return chosen(self._net.cod, y, self._index)[2][0]
+            return select_output(self._net.cod, y, self._index)[2][0]
         return self._loss._value(example(y, 0))
 
     def _nudge(self, visit: Visit, state: Value) -> Value:
-        type_, own = visit.around(visit.node.cod), self._states[visit.trail + AFTER]
+        """Return the amount to add to the value at a visit, so that it becomes `state`."""
+        type_, current = visit.around(visit.node.cod), self._states[visit.trail + AFTER]
         given = one_row(type_, state, self._dtype, exact=True)
-        return over(type_, lambda _, old, new: resized(new, old.shape) - old, own, given)
+        return over(type_, lambda _, old, new: resized(new, old.shape) - old, current, given)
 
     def _figures(self, visit: Visit, step: int | None = None) -> list[str]:
+        """Format the norm of the state, the norm of the erosion and the total relevance."""
         type_, at = visit.around(visit.node.cod), visit.trail + AFTER
 
-        def numbers(found: dict[str, Value], type_: Type = type_) -> Floats:
-            real = over(type_, lambda atom, a: a * isinstance(atom, Array), found[at])
+        def numbers(by_trail: dict[str, Value], type_: Type = type_) -> Floats:
+            real = over(type_, lambda atom, a: a * isinstance(atom, Array), by_trail[at])
             if step is not None:
                 type_, real = type_.item, jax.tree.map(lambda a: a[:, step], real.values)  # type: ignore[union-attr]
             return flat(type_, real)[live_entries(type_, real)].astype(float)
 
-        sizes = (np.linalg.norm(numbers(found)) for found in (self._states, self._erosion))
+        sizes = (np.linalg.norm(numbers(by_trail)) for by_trail in (self._states, self._erosion))
         total = numbers(self._relevance, as_numbers(type_)).sum()
         return [*(f"{size:.3g}" for size in sizes), f"{total + 0:.4g}"]
 
     def _steps(self, calls: list[Visit]) -> str:
+        """Format a table with a line for each step, node or call of one part."""
         rows = []
         for number, call in enumerate(calls, start=1):
             prefix = f"call {number}, " * (len(calls) > 1)
@@ -153,21 +165,24 @@ class Inside:
 
 
 def wire_relevance(inside: Inside) -> Callable[[str, Side], list[Any] | None]:
-    """By trail and side: each wire's relevance, at each step of the innermost scheme around it."""
+    """Return a function that gives the relevance of the wires before or after a part.
+
+    It takes a trail and a side. Each wire has a total for each step of the innermost scheme.
+    """
     by_trail = {visit.trail: visit for visit in visits(inside._net)}
 
     def totals(trail: str, side: Side) -> list[Any] | None:
-        if (found := inside._relevance.get(trail + side)) is None:
+        if (scores := inside._relevance.get(trail + side)) is None:
             return None
         visit = by_trail[trail]
         depth, wires = len(visit.schemes), visit.node.dom if side == BEFORE else visit.node.cod
         whole = visit.around(wires)
-        found = unflat(whole, found, flat(whole, found) * live_entries(whole, found))
+        scores = unflat(whole, scores, flat(whole, scores) * live_entries(whole, scores))
         for _ in visit.schemes:
-            found = found.values
+            scores = scores.values
         return [
             sum(np.moveaxis(a, depth, 0).reshape(a.shape[depth], -1).sum(1) for a in arrays(*wire))
-            for wire in zip(atoms(wires), atoms(found), strict=True)
+            for wire in zip(atoms(wires), atoms(scores), strict=True)
         ]
 
     return totals
@@ -182,7 +197,7 @@ def inspect(
     baseline: Value = None,
     output: Output = None,
 ) -> Inside:
-    """The state, the pulled-back loss, its erosion and the relevance, after every part.
+    """Look at the state, the pulled-back loss, its erosion and the relevance after every part.
 
     Args:
         net: The network to look inside.
@@ -207,7 +222,7 @@ def inspect(
     """
     if method not in ("deeplift", "lrp", "gradient_x_input"):
         raise GlassfoldError(
-            f"Inside a network the method is deeplift, lrp or gradient_x_input, not {method}."
+            f"To look inside, the method must be deeplift, lrp or gradient_x_input, not {method}."
         )
     backward = method_for(method)
     assert isinstance(backward, Backward)
@@ -216,7 +231,7 @@ def inspect(
 
 
 @program("dtype")
-def _probed(
+def _run_with_probe(
     net: Network, x: Value, nudges: dict[str, Value], dtype: Float
 ) -> tuple[Value, dict[str, Value]]:
     probe = Probe(True, nudges=nudges)
@@ -228,10 +243,10 @@ def _relevance(
     method: Backward, net: Network, x: Value, baseline: Value, index: jax.Array, dtype: Float
 ) -> dict[str, Value]:
     rows, probe = Rows(1, dtype), Probe(True)
-    start = method.start(net.dom, *ends(net.dom, baseline, x, dtype))
+    start = method.start(net.dom, *endpoints(net.dom, baseline, x, dtype))
     walk(net, start, Scope(method.rule(net, method.sinks(net, rows)), rows, probe=probe))
     nudges = jax.tree.map(jnp.zeros_like, probe.seen)
-    back = eqx.combine(floats(backward_pass(method, net, start, index, rows, nudges)[1]), nudges)
+    back = eqx.combine(floats_of(backward_pass(method, net, start, index, rows, nudges)[1]), nudges)
     return {
         at: relevance(method, visit.around(wires), probe.seen[at], back[at])
         for visit in visits(net)

@@ -4,8 +4,8 @@ A point goes forward, and relevance goes backward. The ε, γ and z⁺ rules are
 (2019), and a gate passes all relevance to its signal, as in Arras et al. (2017). A product of
 matrices, and a softmax that comes before one, follow AttnLRP (Achtibat et al., 2024).
 
-The cotangent is the relevance itself. What a rule does not pass on, it books to a sink by a
-formula of its own, so the sum of the two is a check on the rules and no tautology.
+The cotangent is the relevance itself. What a rule does not pass on is computed separately and
+added to a sink, so checking that the two add up is a real test of the rules.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
-from glassfold.attribution.backward import Backward, Sinks, floats, steered
+from glassfold.attribution.backward import Backward, Sinks, floats_of, with_pullback
 from glassfold.attribution.blends import amount, apply
 from glassfold.core.paths import Path, spell
 from glassfold.core.primitives import families
@@ -45,7 +45,7 @@ class Lrp(Backward):
     rule_name: str = "epsilon"
     epsilon: float = 1e-9
     gamma: float = 0.25
-    preprocessing: tuple[Path, ...] = ()  # in these parts, a shift is a unit and no bias
+    preprocessing: tuple[Path, ...] = ()  # in these parts, a shift changes units and is not a bias
 
     def within(self, path: Path) -> "Lrp":
         near = (part for part in self.preprocessing if part[: len(path)] == path[: len(part)])
@@ -60,11 +60,11 @@ class Lrp(Backward):
         }
 
     def rule(self, net: Network, sinks: Sinks) -> Rule:
-        attending = _before_a_product(net)
+        attending = _attention_softmaxes(net)
 
         def through(node: Primitive, x: Value, scope: Scope) -> Value:
-            own = [sinks[spell(scope.path), cause] for cause in _causes(node)]
-            examples, rows = len(own[0]), Rows(scope.rows.count, scope.rows.dtype)
+            node_sinks = [sinks[spell(scope.path), cause] for cause in _causes(node)]
+            examples, rows = len(node_sinks[0]), Rows(scope.rows.count, scope.rows.dtype)
             is_unit = isinstance(node, Rescale) and any(
                 scope.path[: len(part)] == part for part in self.preprocessing
             )
@@ -76,7 +76,7 @@ class Lrp(Backward):
             ) -> tuple[Value, list[jax.Array]]:
                 node = filled(node, [Fixed(array) for array in arrays])
                 passed, *absorbed = share(self, node, rows, x, relevance)
-                # A map has many rows in flight for each example, and they lie together.
+                # Inside a map each example has many rows, which are adjacent.
                 each = [
                     [a.reshape(examples, -1).sum(1) for a in jax.tree.leaves(b)] for b in absorbed
                 ]
@@ -85,7 +85,7 @@ class Lrp(Backward):
             # A backward rule may not close over a program's arguments, as constants are.
             known, constants = jax.lax.stop_gradient(x), list[Fixed]()
             saved = hollowed(node, constants), [constant.array for constant in constants], known
-            return steered(apply(node, known, rows), (x, own), Partial(pull, *saved))
+            return with_pullback(apply(node, known, rows), (x, node_sinks), Partial(pull, *saved))
 
         return through
 
@@ -96,39 +96,40 @@ class Lrp(Backward):
         return amount(cotangent)
 
 
-def _before_a_product(net: Network) -> set[Path]:
-    """The softmaxes that give the weights of attention."""
-    found: set[Path] = set()
+def _attention_softmaxes(net: Network) -> set[Path]:
+    """Return the paths of the softmaxes that come before a matrix product, as in attention."""
+    paths: set[Path] = set()
     waiting: set[Path] = set()
     for path, node in nodes(net):
         if isinstance(node, Softmax) and not node.log:
             waiting.add(path)
         elif isinstance(node, MatMul):
-            found |= waiting
-    return found
+            paths |= waiting
+    return paths
 
 
 def _causes(node: Primitive) -> tuple[str, str]:
+    """Return the names of the two ways in which a primitive can absorb relevance."""
     return "bias", "initial state" if isinstance(node, Zeros) else "stabiliser"
 
 
 def _affine(lrp: Lrp, node: Primitive, rows: Rows, x: Value, relevance: Value) -> Passed:
-    """Each output shares out its relevance in proportion to the terms of its sum."""
-    weigh = _weighing(lrp, node, rows, x)
-    total, pull = jax.vjp(weigh, floats(x))
-    bias = weigh(jax.tree.map(jnp.zeros_like, floats(x)))
+    """Share out each output's relevance in proportion to the terms of its sum."""
+    weigh = _contribution_map(lrp, node, rows, x)
+    total, pull = jax.vjp(weigh, floats_of(x))
+    bias = weigh(jax.tree.map(jnp.zeros_like, floats_of(x)))
     epsilon = lrp.epsilon if isinstance(node, families.Summing) else 0.0
     rate, stabilised = _rates(relevance, total, epsilon)
-    return _times(floats(x), pull(rate)[0]), _times(bias, rate), stabilised
+    return _times(floats_of(x), pull(rate)[0]), _times(bias, rate), stabilised
 
 
 def _times(terms: Value, rates: Value) -> Value:
-    """Padding has a rate of 0, and may be NaN."""
+    """Multiply terms by rates, giving 0 wherever the rate is 0, since padding may be NaN."""
     return jax.tree.map(lambda term, rate: jnp.where(rate == 0, 0, term * rate), terms, rates)
 
 
 def _rates(relevance: Value, total: Value, epsilon: float) -> tuple[Value, Value]:
-    """The relevance for each unit of a sum, and what the stabiliser absorbs."""
+    """Return the relevance per unit of each sum, and what the stabiliser absorbs."""
     margin = jax.tree.map(lambda z: jnp.where(z < 0, -epsilon, epsilon).astype(z.dtype), total)
 
     def per_unit(r: jax.Array, z: jax.Array, margin: jax.Array) -> jax.Array:
@@ -142,11 +143,11 @@ def _rates(relevance: Value, total: Value, epsilon: float) -> tuple[Value, Value
     return rate, jax.tree.map(stabilised, relevance, total, margin, rate)
 
 
-def _weighing(lrp: Lrp, node: Primitive, rows: Rows, x: Value) -> Callable[[Value], Value]:
-    """The affine map whose terms are the contributions, as the rule weighs them at `x`."""
+def _contribution_map(lrp: Lrp, node: Primitive, rows: Rows, x: Value) -> Callable[[Value], Value]:
+    """Return the affine map whose terms are the contributions under the chosen rule at `x`."""
 
     def plain(values: Value) -> Value:
-        return floats(apply(node, eqx.combine(values, x), rows))
+        return floats_of(apply(node, eqx.combine(values, x), rows))
 
     if lrp.rule_name == "epsilon" or not isinstance(node, Dense | Conv):
         return plain
@@ -168,38 +169,47 @@ def _weighing(lrp: Lrp, node: Primitive, rows: Rows, x: Value) -> Callable[[Valu
 
 
 def _pass_on(lrp: Lrp, node: Primitive, rows: Rows, x: Value, relevance: Value) -> Passed:
-    """Entry by entry. For a softmax, that takes the normaliser as a gate."""
+    """Pass relevance on unchanged, entry by entry. A softmax's normaliser counts as a gate."""
     return relevance, (), ()
 
 
 def _to_signal(lrp: Lrp, node: Primitive, rows: Rows, x: Value, relevance: Value) -> Passed:
+    """Give all of a product's relevance to the signal, and none to the gate."""
     return (jnp.zeros_like(relevance), relevance), (), ()
 
 
 def _matmul(lrp: Lrp, node: Primitive, rows: Rows, x: Value, relevance: Value) -> Passed:
-    """The ε rule over the sum, and then half to each factor of a term: `Rⱼᵢ = Σₚ AⱼᵢVᵢₚ Rⱼₚ /
-    (2Oⱼₚ + ε)`."""
-    total, pull = jax.vjp(lambda both: floats(node.apply(eqx.combine(both, x), rows)), floats(x))
+    """Apply the ε rule to a matrix product, and give half of each term to each factor.
+
+    That is `Rⱼᵢ = Σₚ AⱼᵢVᵢₚ Rⱼₚ / (2Oⱼₚ + ε)`.
+    """
+    total, pull = jax.vjp(
+        lambda both: floats_of(node.apply(eqx.combine(both, x), rows)), floats_of(x)
+    )
     rate, stabilised = _rates(relevance, jax.tree.map(lambda z: 2 * z, total), lrp.epsilon)
-    return _times(floats(x), pull(rate)[0]), (), stabilised
+    return _times(floats_of(x), pull(rate)[0]), (), stabilised
 
 
 def _attention_weights(lrp: Lrp, node: Primitive, rows: Rows, x: Value, relevance: Value) -> Passed:
-    """Taylor's decomposition at the input, `Rᵢ = xᵢ(Rᵢ − sᵢΣⱼRⱼ)`. Its constant term, `1 − (xᵢ −
-    Σⱼsⱼxⱼ)` of each output, is a bias."""
+    """Pass relevance through attention's softmax, by Taylor decomposition at the input.
+
+    That is `Rᵢ = xᵢ(Rᵢ − sᵢΣⱼRⱼ)`. The constant term, `1 − (xᵢ − Σⱼsⱼxⱼ)` of each output, counts as
+    a bias.
+    """
     along = Along.of(node, x)
     scores, weights = along.values(x), along.values(node.apply(x, rows))
-    own = along.masked(along.values(relevance))
-    passed = scores * (own - weights * own.sum(along.axis, keepdims=True))
+    incoming = along.masked(along.values(relevance))
+    passed = scores * (incoming - weights * incoming.sum(along.axis, keepdims=True))
     centred = scores - (weights * scores).sum(along.axis, keepdims=True)
-    return floats(along.like(passed)), own * (1 - centred), ()
+    return floats_of(along.like(passed)), incoming * (1 - centred), ()
 
 
 def _to_winner(lrp: Lrp, node: Primitive, rows: Rows, x: Value, relevance: Value) -> Passed:
+    """Give all of a maximum's relevance to its largest input."""
     along = Along.of(node, x)
     winner = along.winner(x)
     passed = along.like(jnp.where(winner, along.spread(relevance), 0))
-    return floats(passed), (), jnp.where(winner.any(along.axis), 0, relevance)
+    return floats_of(passed), (), jnp.where(winner.any(along.axis), 0, relevance)
 
 
 RULES: dict[type, Callable[..., Any]] = {

@@ -30,7 +30,7 @@ Output = ArrayLike | None  # the position of a number of the output, or one for 
 @final
 @dataclass(frozen=True)
 class Batch:
-    """Some of the examples, padded. Those past `len(rows)` only fill the batch."""
+    """A padded batch of examples to explain. Those past `len(rows)` only fill the batch."""
 
     rows: Ints
     x: Value
@@ -39,7 +39,7 @@ class Batch:
     index: NDArray[np.int32]
 
     def features(self, dom: Type) -> np.ndarray:
-        """The feature of each entry of `flat`, counted from 0 in each row."""
+        """Return the feature of each flattened entry, counted from 0 in each row."""
         live = live_entries(dom, self.x)
         numbered = live.cumsum(1) - 1 if self.groups is None else flat(dom, self.groups)
         return np.where(live, numbered, NO_FEATURE).astype(np.int32)
@@ -48,6 +48,8 @@ class Batch:
 @final
 @dataclass(frozen=True)
 class Problem:
+    """The checked and packed arguments of `gf.explain`."""
+
     net: Network
     dtype: Float
     xs: Store
@@ -68,7 +70,7 @@ class Problem:
         check_network(net)
         if is_traced((net, xs)):
             raise GlassfoldError(
-                "An explanation is compiled already: call it outside jit and grad."
+                "Explanations compile their own programs, so call this outside jit and grad."
             )
         dtype = dtype_for(net, xs)
         store = pack(net.dom, xs, dtype)
@@ -79,9 +81,9 @@ class Problem:
             if not all(np.isfinite(leaf).all() for leaf in arrays(net.dom, given)):
                 raise GlassfoldError(f"The {what} holds NaN or infinite values.")
         if groups is not None:
-            groups = _beside(net.dom, store, groups, "The groups")
+            groups = _pack_like_input(net.dom, store, groups, "The groups")
             if any(np.any((g % 1 != 0) | (g < NO_FEATURE)) for g in arrays(net.dom, groups)):
-                raise GlassfoldError("A group is a whole number from 0, or −1 for none.")
+                raise GlassfoldError("Each group must be a whole number from 0, or −1 for none.")
         return Problem(net, dtype, store, baselines, groups, _indices(net.cod, output, size(store)))
 
     def __len__(self) -> int:
@@ -93,13 +95,13 @@ class Problem:
         return len(self) > 1 and _are_even(self.xs)
 
     def batches(self) -> Iterator[Batch]:
-        # A pass backward is slower to compile than a run, and so gets fewer lengths.
+        # A backward pass is slower to compile than a forward one, so it gets fewer padded lengths.
         how = BATCH_SIZE, replace(pace(self.net), step=16), not self.is_even
         for rows, filled, pick in batches(self.xs, len(self), *how):
             yield self._batch(rows, filled, pick)
 
     def alone(self) -> Batch:
-        """The first example, with no padding."""
+        """Return a batch of just the first example, with no padding."""
         first = np.zeros(1, np.int32)
         return self._batch(first, first, take)
 
@@ -107,12 +109,14 @@ class Problem:
         x, *baselines = (pick(store, filled % size(store)) for store in (self.xs, *self.baselines))
         groups = None if self.groups is None else pick(self.groups, filled % size(self.groups))
         if groups is not None:
-            baselines = [over(self.net.dom, _held, x, one, groups) for one in baselines]
+            baselines = [
+                over(self.net.dom, _hold_non_features, x, one, groups) for one in baselines
+            ]
         return Batch(rows, x, baselines, groups, self.index[filled])
 
 
-def _held(_: Type, x: np.ndarray, baseline: np.ndarray, group: Floats) -> np.ndarray:
-    """What is no feature keeps its value."""
+def _hold_non_features(_: Type, x: np.ndarray, baseline: np.ndarray, group: Floats) -> np.ndarray:
+    """Return the baseline, with the input's value at each entry that belongs to no feature."""
     return np.where(group == NO_FEATURE, x, baseline)
 
 
@@ -125,18 +129,18 @@ def _baselines(
         sample = pack(as_numbers(dom), background, DOUBLE)
         if not size(sample):
             raise GlassfoldError("The background holds no examples.")
-        stores = [_repacked(dom, sample, row) for row in range(size(sample))]
+        stores = [_repack_row(dom, sample, row) for row in range(size(sample))]
         for store in stores:
-            _check_alike(xs, store, "Each example of the background")
+            _check_same_structure(xs, store, "Each example of the background")
     elif baseline is None or isinstance(baseline, numbers.Real):
-        like = _repacked(dom, xs, 0) if _are_even(xs) else xs
+        like = _repack_row(dom, xs, 0) if _are_even(xs) else xs
 
         def fill(atom: Type, leaf: np.ndarray) -> Floats:
             return np.full(leaf.shape, ABSENT if isinstance(atom, Token) else baseline or 0, DOUBLE)
 
         stores = [over(dom, fill, like)]
     else:
-        stores = [_beside(dom, xs, baseline, "The baseline")]
+        stores = [_pack_like_input(dom, xs, baseline, "The baseline")]
 
     def typed(atom: Type, leaf: Floats) -> np.ndarray:
         if not isinstance(atom, Token):
@@ -150,12 +154,12 @@ def _baselines(
     return [over(dom, typed, store) for store in stores]
 
 
-def _repacked(dom: Type, store: Store, row: int) -> Store:
+def _repack_row(dom: Type, store: Store, row: int) -> Store:
     return pack(as_numbers(dom), take(store, np.array([row], np.int32)), DOUBLE)
 
 
-def _beside(dom: Type, xs: Store, given: Value, what: str) -> Store:
-    """Numbers shaped like the input: one example for all the rows, or one for each."""
+def _pack_like_input(dom: Type, xs: Store, given: Value, what: str) -> Store:
+    """Pack numbers that are shaped like the input: one example for all rows, or one for each."""
     try:
         store = pack(as_numbers(dom), [given], DOUBLE)
     except GlassfoldError as error:
@@ -166,12 +170,12 @@ def _beside(dom: Type, xs: Store, given: Value, what: str) -> Store:
     if size(store) not in (1, size(xs)):
         hint = " To average over several, give them as the background." * ("baseline" in what)
         raise GlassfoldError(f"{what} has {size(store):,} examples for {size(xs):,}.{hint}")
-    _check_alike(xs, store, what)
+    _check_same_structure(xs, store, what)
     return store
 
 
 def _structure(store: Store) -> list[Numeric]:
-    """The lengths and children at every level."""
+    """Return the lengths and the trees' children at every level of a store."""
     return [
         array
         for part in atoms(store)
@@ -185,10 +189,10 @@ def _are_even(store: Store) -> bool:
     return all(part.even and part.children is None and _are_even(part.values) for part in ragged)
 
 
-def _check_alike(xs: Store, other: Store, what: str) -> None:
+def _check_same_structure(xs: Store, other: Store, what: str) -> None:
     repeats = size(xs) // size(other)
-    for own, theirs in zip(_structure(xs), _structure(other), strict=True):
-        if not np.array_equal(own.ravel(), np.tile(theirs.ravel(), repeats)):
+    for ours, theirs in zip(_structure(xs), _structure(other), strict=True):
+        if not np.array_equal(ours.ravel(), np.tile(theirs.ravel(), repeats)):
             raise GlassfoldError(
                 f"{what} must have the input's lengths and tree shapes, since each entry is "
                 "compared with its own counterpart."
@@ -215,7 +219,7 @@ def _holds_numbers(atom: Type) -> bool:
 
 
 def _index(cod: Type, output: object) -> int:
-    """The position among the output's numbers. For a sequence, a negative step counts back."""
+    """Return the flat index of the output that the user chose. A negative step counts back."""
     if output is None:
         return LARGEST
     keys = np.asarray(output)

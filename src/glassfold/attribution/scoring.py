@@ -1,4 +1,4 @@
-"""A method run on a problem: batch by batch, averaged over the baselines, with its residual."""
+"""Run an attribution method batch by batch, average over baselines, and check the residual."""
 
 import math
 import numbers
@@ -10,7 +10,7 @@ from typing import Any, final
 import jax
 import numpy as np
 
-from glassfold.attribution.backward import Found, Method
+from glassfold.attribution.backward import Attribution, AttributionMethod
 from glassfold.attribution.blends import ABSENT
 from glassfold.attribution.deeplift import DeepLift
 from glassfold.attribution.gradients import Gradient, GradientTimesInput, IntegratedGradients
@@ -38,7 +38,8 @@ OPTIONS = {
 }
 
 
-def method_for(name: str, baselines: int = 1, seed: int = 0, **options: Any) -> Method:
+def method_for(name: str, baselines: int = 1, seed: int = 0, **options: Any) -> AttributionMethod:
+    """Return the attribution method with this name, after checking its options."""
     given = {option: value for option, value in options.items() if value is not None}
     if stray := given.keys() - choose("method", name, OPTIONS):
         raise GlassfoldError(f"The option {min(stray)} does not apply to the method {name}.")
@@ -51,7 +52,7 @@ def method_for(name: str, baselines: int = 1, seed: int = 0, **options: Any) -> 
             samples = whole_number("samples", given.get("samples", DEFAULT_SAMPLES), least=4)
             random = np.random.default_rng(whole_number("seed", seed, least=0))
             return Shapley(math.ceil(samples / baselines), "samples" in given, random)
-    plain: dict[str, Callable[[], Method]] = {
+    plain: dict[str, Callable[[], AttributionMethod]] = {
         "deeplift": DeepLift,
         "occlusion": Occlusion,
         "gradient": Gradient,
@@ -60,7 +61,7 @@ def method_for(name: str, baselines: int = 1, seed: int = 0, **options: Any) -> 
     return plain[name]()
 
 
-def check_baseline(name: str, method: Method, *baselines: Value) -> None:
+def check_baseline(name: str, method: AttributionMethod, *baselines: Value) -> None:
     if not method.uses_baseline and any(baseline is not None for baseline in baselines):
         raise GlassfoldError(f"The method {name} takes no baseline.")
 
@@ -78,58 +79,64 @@ def _lrp(rule: str = "epsilon", **amounts: float) -> Lrp:
 @final
 @dataclass(frozen=True)
 class Scored:
+    """One batch with its attribution, and the amount by which each row's scores miss their sum."""
+
     batch: Batch
-    found: Found
+    attribution: Attribution
     residual: Floats | None
 
     @property
     def errors(self) -> Value:
-        return jax.tree.map(lambda v: np.sqrt(v) if _is_float(v) else v, self.found.variance)
+        """The standard error of each score."""
+        return jax.tree.map(lambda v: np.sqrt(v) if _is_float(v) else v, self.attribution.variance)
 
     def by_feature(self, problem: Problem, values: Value) -> list[np.ndarray]:
-        """For each real row, the sum of the values over each feature's entries."""
+        """Add up the values of each feature's entries, for each row that is not padding."""
         dom, count = problem.net.dom, len(self.batch.rows)
         features, entries = self.batch.features(dom)[:count], flat(dom, values)[:count]
         return [
-            np.bincount(own - NO_FEATURE, row, minlength=1)[1:]
-            for own, row in zip(features, entries, strict=True)
+            np.bincount(row_features - NO_FEATURE, row, minlength=1)[1:]
+            for row_features, row in zip(features, entries, strict=True)
         ]
 
 
 @served_after_fork
-def _apply(method: Method, net: Network, batch: Batch, dtype: Float) -> Found:
+def _apply(method: AttributionMethod, net: Network, batch: Batch, dtype: Float) -> Attribution:
     """Apply the method to a batch, and average over its baselines."""
 
     def features() -> Ints:
         return batch.features(net.dom)[: len(batch.rows)]
 
     with computing_in(dtype):
-        baselines = batch.baselines if method.uses_baseline else [_nothing(net.dom, batch)]
+        baselines = batch.baselines if method.uses_baseline else [_absent_baseline(net.dom, batch)]
         return _mean(method(net, batch.x, b, batch.index, features, dtype) for b in baselines)
 
 
-def scored(problem: Problem, method: Method, warns: bool = True) -> Iterator[Scored]:
+def score_batches(
+    problem: Problem, method: AttributionMethod, warns: bool = True
+) -> Iterator[Scored]:
+    """Yield each batch with its scores, and warn at the end if any residual was large."""
     net, worst, large = problem.net, 0.0, 0
     for batch in problem.batches():
-        count, found = len(batch.rows), _apply(method, net, batch, problem.dtype)
-        entries = flat(net.dom, found.scores)
+        count, attribution = len(batch.rows), _apply(method, net, batch, problem.dtype)
+        entries = flat(net.dom, attribution.scores)
         if not has_fixed_size(net.dom):
             entries = np.where(live_entries(net.dom, batch.x), entries, 0)
         with np.errstate(invalid="ignore"):  # `_check` reports it
             total = entries.sum(1, dtype=np.float64)
-        _check(problem, batch, found, total)
+        _check(problem, batch, attribution, total)
         residual = None
         if method.promises_sum:
-            output = found.output.astype(np.float64)
-            start = sum(a.astype(np.float64) for a in (found.absorbed or {}).values())
-            start = start if found.baseline_output is None else found.baseline_output
+            output = attribution.output.astype(np.float64)
+            start = sum(a.astype(np.float64) for a in (attribution.absorbed or {}).values())
+            start = start if attribution.baseline_output is None else attribution.baseline_output
             residual = output - start - total
             rounding = 1e-5 * (np.abs(output) + np.abs(start) + np.minimum(np.abs(total), 1)) + 1e-7
-            gap = np.abs(output if found.baseline_output is None else output - start)
+            gap = np.abs(output if attribution.baseline_output is None else output - start)
             is_large = (np.abs(residual) > LARGE_RESIDUAL * gap + rounding)[:count]
             large = large + is_large.sum()
             worst = np.abs(residual[:count][is_large]).max(initial=worst)
-        yield Scored(batch, found, residual)
+        yield Scored(batch, attribution, residual)
     if large and warns:
         remedy = "more steps" if isinstance(method, IntegratedGradients) else "float64"
         warnings.warn(
@@ -140,8 +147,11 @@ def scored(problem: Problem, method: Method, warns: bool = True) -> Iterator[Sco
         )
 
 
-def _nothing(dom: Type, batch: Batch) -> Value:
-    """For a method that has no baseline: tokens are absent, unless they are no feature."""
+def _absent_baseline(dom: Type, batch: Batch) -> Value:
+    """Return the stand-in baseline for a method that has none, in which tokens are absent.
+
+    A token that belongs to no feature is kept.
+    """
 
     def absent(atom: Type, x: np.ndarray, group: np.ndarray) -> np.ndarray:
         return np.where(group == NO_FEATURE, x, ABSENT).astype(x.dtype)
@@ -149,7 +159,7 @@ def _nothing(dom: Type, batch: Batch) -> Value:
     return over(dom, absent, batch.x, batch.x if batch.groups is None else batch.groups)
 
 
-def _mean(answers: Iterator[Found]) -> Found:
+def _mean(answers: Iterator[Attribution]) -> Attribution:
     total, count = next(answers), 1
     for answer in answers:
         total = jax.tree.map(lambda a, b: a + b.astype(float) if _is_float(a) else a, total, answer)
@@ -160,7 +170,7 @@ def _mean(answers: Iterator[Found]) -> Found:
     def divided(values: Value, by: int) -> Value:
         return jax.tree.map(lambda a: a / by if _is_float(a) else a, values)
 
-    mean: Found = divided(total, count)
+    mean: Attribution = divided(total, count)
     return mean._replace(variance=divided(mean.variance, count))
 
 
@@ -168,11 +178,13 @@ def _is_float(array: np.ndarray) -> bool:
     return bool(array.dtype.kind == "f")
 
 
-def _check(problem: Problem, batch: Batch, found: Found, total: Floats) -> None:
-    at_baseline = found.output if found.baseline_output is None else found.baseline_output
+def _check(problem: Problem, batch: Batch, attribution: Attribution, total: Floats) -> None:
+    at_baseline = (
+        attribution.output if attribution.baseline_output is None else attribution.baseline_output
+    )
     faults = {
-        "has no such output": found.index < 0,
-        "has an output that is NaN or infinite": ~np.isfinite(found.output),
+        "has no such output": attribution.index < 0,
+        "has an output that is NaN or infinite": ~np.isfinite(attribution.output),
         "needs another baseline: the output there is NaN or infinite": ~np.isfinite(at_baseline),
         "has scores that are NaN or infinite, from a pole or an overflow": ~np.isfinite(total),
     }

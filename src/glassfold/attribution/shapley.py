@@ -15,8 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from glassfold.attribution.backward import Features, Found, Method, run
-from glassfold.attribution.blends import between
+from glassfold.attribution.backward import Attribution, AttributionMethod, Features, run_blended
+from glassfold.attribution.blends import interpolate
 from glassfold.attribution.problem import NO_FEATURE
 from glassfold.core.batches.entries import flat, unflat
 from glassfold.core.precision import Float
@@ -33,7 +33,10 @@ _FEWEST_AT_ONCE, _MOST_AT_ONCE = 32, 256
 
 @final
 class Game:
-    """One example against one baseline. The players are its features that differ from it."""
+    """The cooperative game of one example against one baseline.
+
+    The players are the features in which the two differ.
+    """
 
     def __init__(
         self, net: Network, x: Value, baseline: Value, index: int, features: Ints, dtype: Float
@@ -41,8 +44,11 @@ class Game:
         differs = (flat(net.dom, x) != flat(net.dom, baseline))[0] & (features != NO_FEATURE)
         self.players = np.unique(features[differs])
         is_played = np.isin(features, self.players)
-        # The last seat is for the entries that are always present.
-        self.seats = np.where(is_played, np.searchsorted(self.players, features), len(self))
+        # Each entry's player. One more, after the last, stands for the entries that are always
+        # present.
+        self.player_of_entry = np.where(
+            is_played, np.searchsorted(self.players, features), len(self)
+        )
         x, baseline = jax.device_put((x, baseline))
         self._play = functools.partial(outputs_with, net, x, baseline, dtype=dtype)
         self.index, self._most = index, rows_at_once(net, x, _MOST_AT_ONCE)
@@ -51,8 +57,8 @@ class Game:
     def __len__(self) -> int:
         return len(self.players)
 
-    def worth(self, coalitions: Bools) -> Floats:
-        """The output with each coalition of players present."""
+    def payoffs(self, coalitions: Bools) -> Floats:
+        """Return the network's output for each coalition of players that are present."""
         starts = range(0, len(coalitions), self._most)
         blocks = [self._call(coalitions[start : start + self._most])[1] for start in starts]
         return np.concatenate([np.zeros(0), *blocks])
@@ -62,100 +68,112 @@ class Game:
         width = min(self._most, _FEWEST_AT_ONCE if count <= _FEWEST_AT_ONCE else _MOST_AT_ONCE)
         present = np.ones((width, len(self) + 1), bool)
         present[:count, :-1] = coalitions
-        found = self._play(present[None, :, self.seats], np.array([self.index], np.int32))
-        index, outputs = jax.device_get(found)
+        result = self._play(
+            present[None, :, self.player_of_entry], np.array([self.index], np.int32)
+        )
+        index, outputs = jax.device_get(result)
         return index[0, :count], outputs[0, :count]
 
     def in_order(self, order: np.ndarray) -> Floats:
-        """The output as the players join one by one, from none to all."""
+        """Return the outputs as the players join in this order, from none to all."""
         rank, counts = np.argsort(order), np.arange(len(self) + 1)
         blocks = np.split(counts, range(_MOST_AT_ONCE, len(counts), _MOST_AT_ONCE))
-        return np.concatenate([self.worth(rank[None] < block[:, None]) for block in blocks])
+        return np.concatenate([self.payoffs(rank[None] < block[:, None]) for block in blocks])
 
-    def shared_out(self, values: Floats, power: int = 1) -> Floats:
-        """Each player's value in equal parts over its entries. A variance scales by the square."""
-        sizes = np.bincount(self.seats, minlength=len(self) + 1)
-        return (np.append(values, 0) / np.maximum(sizes, 1) ** power)[self.seats]
+    def spread_over_entries(self, values: Floats, power: int = 1) -> Floats:
+        """Divide each player's value equally among its entries. For a variance, `power` is 2."""
+        sizes = np.bincount(self.player_of_entry, minlength=len(self) + 1)
+        return (np.append(values, 0) / np.maximum(sizes, 1) ** power)[self.player_of_entry]
 
 
 @program("dtype")
 def outputs_with(
     net: Network, x: Value, baseline: Value, present: Numeric, index: Numeric, dtype: Float
 ) -> tuple[jax.Array, jax.Array]:
-    """`present` is rows × coalitions × entries. Gives the index and the output for each."""
+    """Run the network with only some entries present, and the rest at the baseline.
+
+    `present` is rows × coalitions × entries. Return the explained index and output for each.
+    """
     rows, copies, _ = present.shape
     x, baseline, index = jax.tree.map(lambda a: jnp.repeat(a, copies, axis=0), (x, baseline, index))
     share = unflat(net.dom, x, present.reshape(rows * copies, -1).astype(dtype))
-    index, outputs = run(net, between(net.dom, baseline, x, share), index, dtype)
+    index, outputs = run_blended(net, interpolate(net.dom, baseline, x, share), index, dtype)
     return index.reshape(rows, copies), outputs.reshape(rows, copies)
 
 
-class _Solution(Method):
+class _GameMethod(AttributionMethod):
+    """A method that scores the players of each example's game."""
+
     @abc.abstractmethod
     def values(self, game: Game) -> tuple[Floats, Floats | None]:
-        """Each player's score, and the variance of that if it is sampled."""
+        """Return each player's score, and its variance if it is sampled."""
 
     def __call__(
         self, net: Network, x: Value, baseline: Value, index: Ints, features: Features, dtype: Float
-    ) -> Found:
+    ) -> Attribution:
         scores, variances = np.zeros((2, *flat(net.dom, x).shape))
         index, (outputs, at_baseline) = np.array(index), np.zeros((2, len(index)))
-        for row, own in enumerate(features()):
+        for row, row_features in enumerate(features()):
             ends = jax.tree.map(lambda a, row=row: a[row : row + 1], (x, baseline))
-            game = Game(net, ends[0], ends[1], index[row], own, dtype)
+            game = Game(net, ends[0], ends[1], index[row], row_features, dtype)
             values, variance = self.values(game)
-            scores[row] = game.shared_out(values)
-            variances[row] = 0 if variance is None else game.shared_out(variance, power=2)
+            scores[row] = game.spread_over_entries(values)
+            variances[row] = 0 if variance is None else game.spread_over_entries(variance, power=2)
             index[row], outputs[row] = game.index, game.output
-            at_baseline[row] = game.worth(np.zeros((1, len(game)), bool))[0]
+            at_baseline[row] = game.payoffs(np.zeros((1, len(game)), bool))[0]
         spread = unflat(net.dom, x, variances) if self.promises_sum else None
-        return Found(unflat(net.dom, x, scores), index, outputs, at_baseline, variance=spread)
+        return Attribution(unflat(net.dom, x, scores), index, outputs, at_baseline, variance=spread)
 
 
 @final
 @dataclass(frozen=True)
-class Occlusion(_Solution):
-    """How much the output falls when one feature alone goes to its baseline."""
+class Occlusion(_GameMethod):
+    """Scores a feature by how much the output falls when it alone goes to its baseline."""
 
     promises_sum = False
 
     def values(self, game: Game) -> tuple[Floats, None]:
         players = np.arange(len(game))
         blocks = np.split(players, range(_MOST_AT_ONCE, len(game), _MOST_AT_ONCE))
-        without = [game.worth(players[None] != block[:, None]) for block in blocks]
+        without = [game.payoffs(players[None] != block[:, None]) for block in blocks]
         return game.output - np.concatenate(without), None
 
 
 @final
 @dataclass(frozen=True)
-class Shapley(_Solution):
-    """What a feature adds when it joins, averaged over the orders in which they can join."""
+class Shapley(_GameMethod):
+    """Scores a feature by what it adds on joining, averaged over all orders of joining."""
 
     samples: int
-    is_forced: bool  # to sample, though the players are few
+    is_forced: bool  # whether to sample even when the players are few
     random: np.random.Generator
 
     def values(self, game: Game) -> tuple[Floats, Floats | None]:
         if len(game) <= (1 if self.is_forced else MOST_EXACT):
-            return _exact(game), None
+            return _exact_shapley_values(game), None
         # An order and its reverse make one draw, which is exact for interactions of pairs.
         orders = [self.random.permutation(len(game)) for _ in range(max(2, self.samples // 2))]
-        draws = np.array([(_gains(game, o) + _gains(game, o[::-1])) / 2 for o in orders])
+        draws = np.array(
+            [
+                (_marginal_contributions(game, o) + _marginal_contributions(game, o[::-1])) / 2
+                for o in orders
+            ]
+        )
         return draws.mean(0), draws.var(0, ddof=1) / len(draws)
 
 
-def _gains(game: Game, order: np.ndarray) -> Floats:
+def _marginal_contributions(game: Game, order: np.ndarray) -> Floats:
     return np.diff(game.in_order(order))[np.argsort(order)]
 
 
-def _exact(game: Game) -> Floats:
+def _exact_shapley_values(game: Game) -> Floats:
     count = len(game)
     codes, bits = np.arange(2**count), 1 << np.arange(count)
     coalitions = (codes[:, None] & bits[None]) > 0
-    worth, sizes = game.worth(coalitions), coalitions.sum(1)
+    payoffs, sizes = game.payoffs(coalitions), coalitions.sum(1)
     weights = np.array([1 / (count * math.comb(count - 1, size)) for size in range(count)])
     lacking = [codes[codes & bit == 0] for bit in bits]
     pairs = zip(lacking, bits, strict=True)
     return np.array(
-        [weights[sizes[rest]] @ (worth[rest | bit] - worth[rest]) for rest, bit in pairs]
+        [weights[sizes[rest]] @ (payoffs[rest | bit] - payoffs[rest]) for rest, bit in pairs]
     )

@@ -1,4 +1,4 @@
-"""Every visit that a walk pays to a part, and the part that a user means by a few keys."""
+"""List the calls of a network's parts, and find the part that a user's index or name means."""
 
 import re
 from collections.abc import Iterator
@@ -16,13 +16,15 @@ Where = int | str | tuple[int | str, ...]
 
 
 class Visit(NamedTuple):
+    """One call of a part of a network. Its trail, unlike its path, tells apart a graph's calls."""
+
     trail: str
     path: Path
     node: Network
     schemes: tuple[type, ...]  # Seq or Tree, for each scheme around it from the outside in
 
     def around(self, type_: Type) -> Type:
-        """The type of all that a probe sees here, where each visit sees `type_`."""
+        """Wrap a type in the sequences and trees of the schemes around this visit."""
         for container in reversed(self.schemes):
             type_ = container(type_)
         return type_
@@ -31,6 +33,7 @@ class Visit(NamedTuple):
 def visits(
     net: Network, trail: str = "", path: Path = (), schemes: tuple[type, ...] = ()
 ) -> Iterator[Visit]:
+    """Yield a visit for the network and for every call of a part inside it."""
     yield Visit(trail, path, net, schemes)
     if isinstance(net, Scan | Unfold):
         schemes = (*schemes, Seq)
@@ -44,7 +47,10 @@ def visits(
 
 
 def resolve(net: Network, where: Where) -> Path:
-    """A number picks a layer or a lane, and a name the outermost part with that name."""
+    """Return the path of the part that the user's keys mean.
+
+    A number picks a layer or a parallel branch, and a name the outermost part with that name.
+    """
     keys = list(where) if isinstance(where, tuple) else [where]
     if isinstance(where, str) and all(where not in path for path, _ in nodes(net)):
         spelt = re.findall(r"\[(-?\d+)\]|([^.\[\]]+)", re.sub(r"^net\b", "", where))
@@ -70,10 +76,10 @@ def _numbered(net: Network, number: object, at: Path) -> Path:
 
 def _named(net: Network, name: str, at: Path) -> Path:
     paths = [path for path, _ in nodes(net) if path]
-    found = [path for path in paths if path[-1] == name]
-    if not found:
+    matches = [path for path in paths if path[-1] == name]
+    if not matches:
         raise unknown("part named", name, [p[-1] for p in paths if isinstance(p[-1], str)])
-    outermost = [path for path in found if len(path) == min(map(len, found))]
+    outermost = [path for path in matches if len(path) == min(map(len, matches))]
     if len(outermost) > 1:
         options = listed(spell(at + path) for path in outermost)
         raise GlassfoldError(f"Several parts are named {name!r}. Choose from {options}.")

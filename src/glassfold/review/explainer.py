@@ -8,13 +8,13 @@ from typing import Any, NamedTuple, final
 
 import numpy as np
 
-from glassfold.attribution.backward import Method
+from glassfold.attribution.backward import AttributionMethod
 from glassfold.attribution.checks import Checks, check
 from glassfold.attribution.deeplift import DeepLift
 from glassfold.attribution.inside import Inside
 from glassfold.attribution.lrp import Lrp
 from glassfold.attribution.problem import BATCH_SIZE, Problem
-from glassfold.attribution.scoring import method_for, scored
+from glassfold.attribution.scoring import method_for, score_batches
 from glassfold.core.combinators import Named
 from glassfold.core.recursion import nodes
 from glassfold.core.semantics.large import stages
@@ -184,7 +184,7 @@ class Explainer:
         against = {"baseline": own(positions)} if own else {"background": self._view.background}
         return Problem.of(net, xs, **against, groups=groups, output=outputs or self._output())
 
-    def _method(self, problem: Problem) -> Method:
+    def _method(self, problem: Problem) -> AttributionMethod:
         method = method_for(self.method, len(problem.baselines), self.seed, **self.options)
         if isinstance(method, Lrp):
             parts = (
@@ -207,8 +207,8 @@ class Explainer:
 
     def _scored(self, positions: np.ndarray, outputs: list[int] | None) -> Iterator[_Row]:
         problem, origin = self._problem(positions, outputs), self.subject.outputs.origin
-        for part in scored(problem, self._method(problem)):
-            found = part.found
+        for part in score_batches(problem, self._method(problem)):
+            found = part.attribution
             scores = part.by_feature(problem, found.scores)
             errors = None if part.errors is None else part.by_feature(problem, part.errors)
             sinks = [a.astype(float) for a in (found.absorbed or {}).values()]

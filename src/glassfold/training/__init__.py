@@ -1,1 +1,1 @@
-"""Training: the papers' backpropagation, and the compiled loop that is tested against it."""
+"""Training: backpropagation as the papers define it, and the fast compiled loop of `gf.fit`."""

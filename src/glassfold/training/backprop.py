@@ -30,14 +30,15 @@ _PLAIN_DESCENT = optax.sgd(1.0)
 Optimizer: TypeAlias = optax.GradientTransformation
 
 
-def optimizer_or(default: Optimizer, given: object) -> Optimizer:
+def choose_optimizer(default: Optimizer, given: object) -> Optimizer:
+    """Return the user's optimiser after checking it, or the default if none was given."""
     if given is not None and not (hasattr(given, "init") and hasattr(given, "update")):
         raise GlassfoldError("optimizer must be an Optax optimiser, such as optax.adam(1e-3).")
     return default if given is None else given
 
 
 def feed(net: Network, x: Value) -> list[Value]:
-    """The states `a₀ = x` and `aᵢ = ℓᵢ(aᵢ₋₁)` before, between and after the layers.
+    """Return the states `a₀ = x` and `aᵢ = ℓᵢ(aᵢ₋₁)` before, between and after the layers.
 
     Args:
         net: The network. Its layers are the links of its chain: `net[0]`, `net[1]` and so on.
@@ -58,10 +59,10 @@ def feed(net: Network, x: Value) -> list[Value]:
 
 
 def layer_gradient(layer: Network, x: Value, loss: LossLike) -> Floats:
-    """`∇₍ₓ,L₎(T) = s · (x, 1)ᵀ`, where s is the erosion before the activation (Lemma 4.2).
+    """Return the gradient of a loss in one dense layer's weights and biases.
 
-    The lemma is Jacobs and Sprunger's. The mask plays no part here. It is applied when T is
-    updated.
+    It is `∇₍ₓ,L₎(T) = s · (x, 1)ᵀ`, where s is the erosion before the activation (Jacobs and
+    Sprunger, Lemma 4.2). The mask plays no part here. It is applied when T is updated.
 
     Args:
         layer: A network of one dense layer and its activation, such as `net[0]`.
@@ -88,10 +89,10 @@ def layer_gradient(layer: Network, x: Value, loss: LossLike) -> Floats:
 
 
 def backprop(net: Network, x: Value, loss: LossLike) -> Network:
-    """Definition 5.1: each `Tᵢ` becomes `Tᵢ − Mᵢ ⊙ ∇(Tᵢ)`, at its own state and pulled-back loss.
+    """Return the network after one step of gradient descent on one example.
 
-    The definition is Jacobs and Sprunger's, and `gf.fit` is the fast way to train. It is a functor
-    (Theorem 5.2):
+    Each `Tᵢ` becomes `Tᵢ − Mᵢ ⊙ ∇(Tᵢ)`, at its own state and pulled-back loss (Jacobs and
+    Sprunger, Definition 5.1). `gf.fit` is the fast way to train. This is a functor (Theorem 5.2):
     `backprop(n >> p, x, loss) == backprop(n, x, p << loss) >> backprop(p, n(x), loss)`.
 
     Args:
@@ -116,7 +117,7 @@ def backprop(net: Network, x: Value, loss: LossLike) -> Network:
 class _LayerState:
     layer: Network
     optimizer: Optimizer
-    memory: optax.OptState
+    optimizer_state: optax.OptState
 
 
 @final
@@ -138,7 +139,7 @@ class Learner:
     """
 
     def __init__(self, net: Network, optimizer: Optimizer | None = None) -> None:
-        optimizer = optimizer_or(_PLAIN_DESCENT, optimizer)
+        optimizer = choose_optimizer(_PLAIN_DESCENT, optimizer)
         self._net = check_network(net)
         with computing_in(precision_of(net), net):
             self._layers = tuple(
@@ -153,7 +154,7 @@ class Learner:
         return _learner(self._net >> other._net, self._layers + other._layers)
 
     def step(self, x: Value, loss: LossLike) -> "Learner":
-        """Learn from one example: unfold the new layers from the last, passing the erosion back.
+        """Take one training step on one example, passing the erosion back from the last layer.
 
         Args:
             x: One input.
@@ -175,8 +176,10 @@ class Learner:
                 return []
             old = self._layers[remaining - 1]
             gradient, erosion = pull_back(old.layer, states[remaining - 1], erosion)
-            layer, memory = _descend(old.optimizer, old.layer, old.memory, gradient)
-            new = replace(old, layer=layer, memory=memory)
+            layer, optimizer_state = _descend(
+                old.optimizer, old.layer, old.optimizer_state, gradient
+            )
+            new = replace(old, layer=layer, optimizer_state=optimizer_state)
             return (lambda earlier: [*earlier, new]), [(remaining - 1, erosion)]
 
         with computing_in(dtype_for(self._net, x), self._net, x):
@@ -185,7 +188,7 @@ class Learner:
         return _learner(chain(*(each.layer for each in layers), dom=self._net.dom), tuple(layers))
 
     def train(self, examples: Iterable[tuple[Value, LossLike]]) -> "Learner":
-        """Fold `step` over pairs of an input and its loss.
+        """Take one training step for each pair of an input and its loss.
 
         Args:
             examples: The pairs `(x, loss)`. Each gives one step, in this order.
@@ -209,7 +212,7 @@ def _learner(net: Network, layers: tuple[_LayerState, ...]) -> Learner:
 
 @program("optimizer")
 def _descend(
-    optimizer: Optimizer, layer: Network, memory: optax.OptState, gradient: Network
+    optimizer: Optimizer, layer: Network, optimizer_state: optax.OptState, gradient: Network
 ) -> tuple[Network, optax.OptState]:
-    updates, memory = optimizer.update(gradient, memory, layer)
-    return optax.apply_updates(layer, updates), memory
+    updates, optimizer_state = optimizer.update(gradient, optimizer_state, layer)
+    return optax.apply_updates(layer, updates), optimizer_state

@@ -26,13 +26,15 @@ from glassfold.verification.traced.boxed import boxed
 from glassfold.verification.traced.ibp import Setting, ibp
 from glassfold.verification.traced.margins import ibp_margins
 
-# A class's loss is partly that of its worst case. Any other gains a share of the width of its
-# bounds: much more, and the network learns to ignore its input.
+# A classifier's loss is partly that of its worst case. Any other loss gains a penalty on the width
+# of the bounds. With a much larger penalty, the network learns to ignore its input.
 WORST_CASE_SHARE, WIDTH_WEIGHT = 0.5, 0.02
 OVERSHOOT = 1.1  # training on a slightly larger box proves more of the new examples
 
 
 class GrowingBoxes(NamedTuple):
+    """The boxes around the training examples, which grow as training goes on."""
+
     near: Neighbourhood
     ramp: Numeric  # the steps in which the boxes grow from points to their full size
 
@@ -45,7 +47,7 @@ def _is_class(net: Network, objective: Objective) -> bool:
 @final
 @dataclass(frozen=True)
 class CertifiedLoss:
-    """The loss with the bounds in it."""
+    """A training loss that also rewards tight IBP bounds around each example."""
 
     objective: Objective
     setting: Setting
@@ -55,6 +57,7 @@ class CertifiedLoss:
     def of(
         net: Network, objective: Objective, radius: Value, weight: float | None, dtype: Float
     ) -> tuple["CertifiedLoss", Neighbourhood]:
+        """Return the certified loss for this network, and the neighbourhood that it bounds."""
         near = radius if isinstance(radius, Neighbourhood) else Neighbourhood(radius)
         near = near.spread(check_boundable(net).dom, dtype)
         tokens_vary = any(r.dtype.kind == "i" and r.any() for r in jax.tree.leaves(near.radius))
@@ -63,7 +66,7 @@ class CertifiedLoss:
             weight = WORST_CASE_SHARE if is_class else WIDTH_WEIGHT
         if not 0 <= weight <= (1 if is_class else np.inf):
             raise GlassfoldError(
-                f"proof_weight is at least 0, and for classes at most 1, not {weight}."
+                f"proof_weight must be at least 0, and for classes at most 1, not {weight}."
             )
         setting = Setting(Rounding(dtype, dtype), tokens_vary)
         return CertifiedLoss(objective, setting, float(weight)), near
@@ -76,7 +79,10 @@ class CertifiedLoss:
         boxes: GrowingBoxes,
         step: Numeric,
     ) -> jax.Array:
-        """`plain` is the loss at the examples themselves. The bounds are those of inference."""
+        """Return the certified loss of a batch.
+
+        `plain` is the loss at the examples themselves. The bounds are of inference mode.
+        """
         (net, statistics), (x, target, rows) = model, batch
         grown = jnp.minimum(step / boxes.ramp, 1).astype(rows.dtype)
         grown = grown * grown * (3 - 2 * grown)
@@ -84,8 +90,8 @@ class CertifiedLoss:
         if _is_class(net, self.objective):
             units = jnp.eye(net.cod.size, dtype=rows.dtype)  # type: ignore[union-attr]
             labels = target.argmax(1) if target.ndim == 2 else target.astype(jnp.int32)
-            leads = units[labels][:, None] - units[None]
-            worst = -ibp_margins(net, box, leads, self.setting, statistics)
+            margins = units[labels][:, None] - units[None]
+            worst = -ibp_margins(net, box, margins, self.setting, statistics)
             robust = self.objective.mean(worst, target, rows.live)[0]
             # At a weight of 1 the plain pass is never used, and so never computed.
             return robust if self.weight == 1 else plain + self.weight * (robust - plain)

@@ -1,4 +1,4 @@
-"""A run's progress in a file, from which it can go on to the very same weights."""
+"""Checkpoints, from which an interrupted run resumes and reaches exactly the same weights."""
 
 import json
 import time
@@ -17,12 +17,14 @@ from glassfold.errors import GlassfoldError
 from glassfold.training.devices import digest
 
 SECONDS = 2.0  # between two checkpoints, or longer if writing one takes over a fiftieth of that
-_AFRESH = "To start afresh, delete it, or on the command line give --restart and not --resume."
+_RESTART = "To start afresh, delete it, or on the command line give --restart and not --resume."
 
 
 @final
 @dataclass
 class Progress:
+    """How far a training run has come, and its losses so far."""
+
     epoch: int = 1
     steps: int = 0  # taken in this epoch
     loss: float = 0.0  # summed over their terms
@@ -37,9 +39,12 @@ class Progress:
 
 
 @final
-class Checkpoint:
-    """`run` is a digest of the data, the first weights and the options, and `formulas` of the loss
-    and the optimiser. No run in which they differ can take this one up."""
+class CheckpointFile:
+    """The file in which a training run keeps its progress.
+
+    `run` is a digest of the data, the first weights and the options, and `formulas` is one of the
+    loss and the optimiser. Only a run with the same digests can resume from the file.
+    """
 
     def __init__(
         self, path: files.PathLike, run: str, formulas: str | None, may_write: bool
@@ -47,18 +52,20 @@ class Checkpoint:
         if may_write:
             files.check_writable(path)
         self.path, self.may_write = Path(path), may_write
-        # Another version of JAX may spell the same formulas otherwise, so it does not compare them.
+        # Another version of JAX may trace the same formulas differently, so they are compared only
+        # within one version.
         self.identity = {"run": run} | ({f"jax {jax.__version__}": formulas} if formulas else {})
         self.due = 0.0
 
     def save(self, progress: Progress, arrays: Value, is_due: bool = False) -> None:
+        """Write the checkpoint if enough time has passed, if `is_due`, or if the run is over."""
         began = time.monotonic()
         if self.may_write and (is_due or began >= self.due or progress.is_over):
             leaves = [np.array(leaf, order="C") for leaf in jax.tree.leaves(arrays)]
             state = json.dumps(asdict(progress))
-            about = {**self.identity, "progress": state, "checksum": digest((state, leaves))}
+            metadata = {**self.identity, "progress": state, "checksum": digest((state, leaves))}
             tensors = {str(i): leaf for i, leaf in enumerate(leaves)}
-            files.write_atomically(self.path, safetensors.numpy.save(tensors, about))
+            files.write_atomically(self.path, safetensors.numpy.save(tensors, metadata))
             self.due = time.monotonic() + max(SECONDS, 50 * (time.monotonic() - began))
 
     def check_replaceable(self) -> None:
@@ -70,12 +77,13 @@ class Checkpoint:
             )
 
     def load(self, like: Value) -> tuple[Progress, Value]:
-        progress, leaves, about = self._read()
-        is_same = all(about.get(key, value) == value for key, value in self.identity.items())
-        if not is_same or "run" not in about:
+        """Return the saved progress, and the saved arrays in the structure of `like`."""
+        progress, leaves, metadata = self._read()
+        is_same = all(metadata.get(key, value) == value for key, value in self.identity.items())
+        if not is_same or "run" not in metadata:
             raise GlassfoldError(
                 f"The checkpoint {self.path} is of a run with other data or options. Repeat that "
-                f"run exactly. {_AFRESH}"
+                f"run exactly. {_RESTART}"
             )
         return progress, jax.tree.unflatten(jax.tree.structure(like), leaves)
 
@@ -83,11 +91,11 @@ class Checkpoint:
         raw = files.read_bytes(self.path)
         try:
             tensors = safetensors.numpy.load(raw)
-            about = files.safetensors_metadata(raw)
+            metadata = files.safetensors_metadata(raw)
             leaves = [tensors[str(i)] for i in range(len(tensors))]
-            is_whole = about["checksum"] == digest((about["progress"], leaves))
+            is_intact = metadata["checksum"] == digest((metadata["progress"], leaves))
         except (safetensors.SafetensorError, LookupError, ValueError):
-            is_whole = False
-        if not is_whole:
-            raise GlassfoldError(f"{self.path} is damaged, or is no checkpoint. {_AFRESH}")
-        return Progress(**json.loads(about["progress"])), leaves, about
+            is_intact = False
+        if not is_intact:
+            raise GlassfoldError(f"{self.path} is damaged, or is no checkpoint. {_RESTART}")
+        return Progress(**json.loads(metadata["progress"])), leaves, metadata

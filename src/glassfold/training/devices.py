@@ -1,6 +1,9 @@
-"""Data parallelism. Every device holds the whole model and all the data, and takes a share of each
-batch. The step is written for the whole batch, and JAX splits it: so batch statistics span the
-devices, and several devices compute what one does."""
+"""Data-parallel training on several devices or processes.
+
+Every device holds the whole model and all the data, and takes a share of each batch. The step is
+written for the whole batch, and JAX splits it. So batch statistics span the devices, and several
+devices compute what one does.
+"""
 
 import contextlib
 import hashlib
@@ -23,21 +26,25 @@ _ROWS = "rows"
 @final
 @dataclass(frozen=True)
 class Devices:
+    """The devices among which each batch is divided."""
+
     mesh: Mesh
 
     @staticmethod
     def of(wanted: Any) -> "Devices":
-        """All that JAX has, or the first few, or a list of them."""
-        found = jax.devices()
+        """Choose devices: all that JAX has for None, the first few for a number, or a list."""
+        available = jax.devices()
         if isinstance(wanted, list | tuple):
-            if not wanted or not set(wanted) <= set(found):
-                raise GlassfoldError("devices is a number, or a list taken from jax.devices().")
-            found = list(dict.fromkeys(wanted))
+            if not wanted or not set(wanted) <= set(available):
+                raise GlassfoldError(
+                    "devices must be a number, or a list taken from jax.devices()."
+                )
+            available = list(dict.fromkeys(wanted))
         elif wanted is not None:
-            if whole_number("devices", wanted) > len(found):
-                raise GlassfoldError(f"JAX has {counted(len(found), 'device')}, not {wanted}.")
-            found = found[:wanted]
-        devices = Devices(Mesh(np.array(found), (_ROWS,)))
+            if whole_number("devices", wanted) > len(available):
+                raise GlassfoldError(f"JAX has {counted(len(available), 'device')}, not {wanted}.")
+            available = available[:wanted]
+        devices = Devices(Mesh(np.array(available), (_ROWS,)))
         if not devices.mesh.local_devices:
             raise GlassfoldError("None of these devices belongs to this process.")
         return devices
@@ -54,8 +61,8 @@ class Devices:
     def may_write(self) -> bool:
         return self.mesh.devices[0] in self.mesh.local_devices
 
-    def everywhere(self, values: Value) -> Value:
-        """A copy on each device, of values that each process has."""
+    def replicate(self, values: Value) -> Value:
+        """Copy values that every process holds onto each device."""
         whole = NamedSharding(self.mesh, PartitionSpec())
         if not self.span_processes:
             return jax.device_put(values, whole)
@@ -64,48 +71,58 @@ class Devices:
             values,
         )
 
-    def shared_out(self, rows: Value) -> Value:
-        return self._constrained(rows, PartitionSpec(_ROWS))
+    def shard_rows(self, rows: Value) -> Value:
+        """Have the compiler divide these rows among the devices."""
+        return self._constrain(rows, PartitionSpec(_ROWS))
 
-    def kept_whole(self, values: Value) -> Value:
-        return self._constrained(values, PartitionSpec())
+    def keep_replicated(self, values: Value) -> Value:
+        """Have the compiler keep a whole copy of these values on each device."""
+        return self._constrain(values, PartitionSpec())
 
-    def _constrained(self, values: Value, spec: PartitionSpec) -> Value:
+    def _constrain(self, values: Value, spec: PartitionSpec) -> Value:
         if self.count == 1:
             return values
         return jax.lax.with_sharding_constraint(values, NamedSharding(self.mesh, spec))
 
     def check_agreement(self, *values: object) -> None:
-        """Each process computes a share from its own copy, so unlike copies would go unnoticed."""
+        """Refuse to go on unless all processes hold the same values.
+
+        Each computes its share from its own copy, so a difference would otherwise go unnoticed.
+        """
         if self.span_processes:
-            own = np.frombuffer(bytes.fromhex(digest(values)), np.uint8)[None]
-            if np.any(self._of_each(own) != own):
+            checksum = np.frombuffer(bytes.fromhex(digest(values)), np.uint8)[None]
+            if np.any(self._all_gather(checksum) != checksum):
                 raise GlassfoldError(
                     "The processes differ in their data, weights, options or checkpoints. Each "
                     "must be given the whole data, and run the same command."
                 )
 
     def any(self, holds: bool) -> bool:
-        """Whether it holds in any process. They must all ask."""
+        """Return whether a condition holds in any process. Every process must call this."""
         return (
-            bool(self._of_each(np.array([[holds]], np.uint8)).any())
+            bool(self._all_gather(np.array([[holds]], np.uint8)).any())
             if self.span_processes
             else holds
         )
 
-    def _of_each(self, row: np.ndarray) -> np.ndarray:
+    def _all_gather(self, row: np.ndarray) -> np.ndarray:
+        """Gather one row from each device into a matrix."""
         shared = NamedSharding(self.mesh, PartitionSpec(_ROWS))
         each = jax.make_array_from_callback((self.count, row.size), shared, lambda _: row)
         return np.asarray(_gathered(self, each))
 
     @staticmethod
     def for_member(member: int) -> "Devices":
-        """Members are independent, so within one process each is best given a device to itself."""
-        own = jax.devices()
-        return Devices.of(None if jax.process_count() > 1 else [own[member % len(own)]])
+        """Choose the device for one member of an ensemble.
+
+        Members are independent, so within one process each is best given a device to itself.
+        """
+        devices = jax.devices()
+        return Devices.of(None if jax.process_count() > 1 else [devices[member % len(devices)]])
 
     @contextlib.contextmanager
-    def watched(self) -> Iterator[None]:
+    def catching_lost_processes(self) -> Iterator[None]:
+        """Report the loss of another process as a GlassfoldError."""
         try:
             yield
         except (jax.errors.JaxRuntimeError, ValueError) as error:
@@ -116,19 +133,20 @@ class Devices:
             ) from error
 
 
-_gathered = jax.jit(Devices.kept_whole, static_argnums=0)
+_gathered = jax.jit(Devices.keep_replicated, static_argnums=0)
 
 
 def digest(values: object) -> str:
-    found = hashlib.sha256()
+    """Return the SHA-256 digest of the arrays in a pytree, with their types and shapes."""
+    sha256 = hashlib.sha256()
     for leaf in map(np.asarray, jax.tree.leaves(values)):
-        found.update(f"{leaf.dtype}{leaf.shape}".encode())
-        found.update(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data)
-    return found.hexdigest()
+        sha256.update(f"{leaf.dtype}{leaf.shape}".encode())
+        sha256.update(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data)
+    return sha256.hexdigest()
 
 
 def join(coordinator: str, processes: int, process: int, seconds: int = 120) -> None:
-    """Become one of several processes. The first listens at that address, and at no other."""
+    """Join a run of several processes. The first listens at `coordinator`, and nowhere else."""
     host, _, port = coordinator.rpartition(":")
     if not host or not port.isdigit() or not 0 < int(port) < 2**16:
         raise GlassfoldError(f"Give the coordinator as HOST:PORT, not {coordinator!r}.")

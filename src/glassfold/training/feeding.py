@@ -1,4 +1,4 @@
-"""Examples on their way to the steps: all held in memory, or a part at a time from a source."""
+"""Feed examples to the training steps, from memory or a part at a time from a source."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -16,30 +16,32 @@ from glassfold.core.values import Value
 from glassfold.errors import GlassfoldError, counted
 from glassfold.ndarrays import Ints
 from glassfold.training.devices import digest
-from glassfold.training.schedule import Schedule, by_length, capacities, in_order, shuffled
-from glassfold.training.steps import Method
+from glassfold.training.schedule import Schedule, by_length, choose_capacities, in_order, shuffled
+from glassfold.training.steps import StepSettings
 
-PART_BYTES, PART_STEPS = 2**22, 256  # of a source, at a time
+PART_BYTES, PART_STEPS = 2**22, 256  # the most that is read from a source at a time
 
 
 class Shard(NamedTuple):
+    """Some packed examples, and the schedule of the batches to take from them."""
+
     data: Store
     plan: Schedule
 
 
 @final
 @dataclass(frozen=True)
-class Draws:
-    """A source whose batches follow from each epoch's own generator, so that a run can resume."""
+class RandomBatches:
+    """A source of batches drawn with each epoch's random generator, so that a run can resume."""
 
     batches: Callable[[np.random.Generator], Iterable[Any]]
     data: Value  # all that they are drawn from
 
 
-def _packed(role: str, net: Network, method: Method, xs: Value, ys: Value) -> Store:
+def _pack_examples(role: str, net: Network, settings: StepSettings, xs: Value, ys: Value) -> Store:
     data = (
-        pack(net.dom, xs, method.dtype),
-        method.objective.targets(net.cod, ys, method.dtype, role),
+        pack(net.dom, xs, settings.dtype),
+        settings.objective.targets(net.cod, ys, settings.dtype, role),
     )
     inputs, targets = map(size, data)
     if inputs != targets or not inputs:
@@ -51,27 +53,30 @@ def _packed(role: str, net: Network, method: Method, xs: Value, ys: Value) -> St
 
 
 @final
-class Held:
-    """`passes` is how often the examples will be used, which says how much compiling is worth. A
-    pass takes them all, or those at the `chosen` positions."""
+class InMemory:
+    """Examples that are all held in memory.
+
+    `passes` is how often they will be used, which decides how much compiling pays. A pass takes
+    them all, or those at the `chosen` positions.
+    """
 
     def __init__(
         self,
         role: str,
         net: Network,
-        method: Method,
+        settings: StepSettings,
         examples: Any,
         batch_size: int,
         passes: int,
         buckets: int | None = None,
         chosen: Ints | None = None,
     ) -> None:
-        data = _packed(role, net, method, *examples)
-        self.spans, self.data = padding.spans(data), method.devices.everywhere(data)
+        data = _pack_examples(role, net, settings, *examples)
+        self.spans, self.data = padding.spans(data), settings.devices.replicate(data)
         used = np.asarray(np.arange(len(self.spans)) if chosen is None else chosen, np.int32)
         self.groups = [
-            (used[own], width, capacities(self.spans[used[own]], passes, buckets))
-            for own, width in padding.giants_apart(self.spans[used], min(batch_size, len(used)))
+            (used[group], width, choose_capacities(self.spans[used[group]], passes, buckets))
+            for group, width in padding.giants_apart(self.spans[used], min(batch_size, len(used)))
         ]
         self.steps: int | None = sum(math.ceil(len(rows) / width) for rows, width, _ in self.groups)
 
@@ -79,23 +84,36 @@ class Held:
         return digest(self.data)
 
     def shards(self, random: np.random.Generator | None, is_ordered: bool) -> Iterator[Shard]:
-        """Shuffled by `random`; or else in their order if that matters, or by length."""
+        """Yield the shards of one pass over the examples.
+
+        They are shuffled if `random` is given. Otherwise they keep their order if `is_ordered`, and
+        are sorted by length if not.
+        """
         unshuffled = in_order if is_ordered else by_length
         for rows, width, edges in self.groups:
-            given = self.spans[rows], width, edges
-            plan = unshuffled(*given) if random is None else shuffled(*given, random)
+            arguments = self.spans[rows], width, edges
+            plan = unshuffled(*arguments) if random is None else shuffled(*arguments, random)
             batches = np.where(plan.batches < 0, plan.batches, rows[plan.batches])
             yield Shard(self.data, replace(plan, batches=batches))
 
 
 @final
 class Streamed:
-    """Each `(xs, ys)` of the source is one step; or is cut into steps of `cut` examples."""
+    """Examples that are read from a source of batches, a part at a time.
+
+    Each `(xs, ys)` of the source is one step, or is cut into steps of `cut` examples.
+    """
 
     def __init__(
-        self, role: str, net: Network, method: Method, source: Any, cut: int | None, passes: int
+        self,
+        role: str,
+        net: Network,
+        settings: StepSettings,
+        source: Any,
+        cut: int | None,
+        passes: int,
     ) -> None:
-        is_source = callable(source) or isinstance(source, Iterable | Draws)
+        is_source = callable(source) or isinstance(source, Iterable | RandomBatches)
         if hasattr(source, "shape") or not is_source:
             raise GlassfoldError(
                 f"Give the {role} targets too, or else a source of batches (xs, ys)."
@@ -105,30 +123,30 @@ class Streamed:
                 f"The {role} source is an iterator, and would be empty after one epoch. Pass the "
                 "function that makes it."
             )
-        self.role, self.net, self.method, self.batch_size = role, net, method, cut
+        self.role, self.net, self.settings, self.batch_size = role, net, settings, cut
         self.source = source
         self.steps: int | None = None  # known after one pass
         self._room: Any = None
 
     def fingerprint(self) -> str:
-        return digest(self.source.data) if isinstance(self.source, Draws) else "a source"
+        return digest(self.source.data) if isinstance(self.source, RandomBatches) else "a source"
 
     def _batches(self, random: np.random.Generator | None) -> Iterable[Any]:
-        if isinstance(self.source, Draws):
+        if isinstance(self.source, RandomBatches):
             return self.source.batches(random or np.random.default_rng(0))
         return self.source() if callable(self.source) else self.source
 
     def shards(self, random: np.random.Generator | None, is_ordered: bool) -> Iterator[Shard]:
         stores: list[Store] = []
         batches: list[Any] = []
-        steps = held = 0
-        for given in self._batches(random):
-            if not isinstance(given, tuple | list) or len(given) != 2:
+        steps = byte_count = 0
+        for pair in self._batches(random):
+            if not isinstance(pair, tuple | list) or len(pair) != 2:
                 raise GlassfoldError(
                     f"Give the {self.role} targets too, or else a source of batches (xs, ys)."
                 )
             # A source may fill the same buffer again.
-            store = jax.tree.map(np.copy, _packed(self.role, self.net, self.method, *given))
+            store = jax.tree.map(np.copy, _pack_examples(self.role, self.net, self.settings, *pair))
             start, count = sum(map(len, batches)), size(store)
             is_cut = self.batch_size is not None
             order = random.permutation(count) if is_cut and random else np.arange(count)
@@ -136,10 +154,10 @@ class Streamed:
                 start + order, range(self.batch_size or count, count, self.batch_size or count)
             )
             stores.append(store)
-            held += sum(leaf.nbytes for leaf in jax.tree.leaves(store))
-            if held >= PART_BYTES or len(batches) >= PART_STEPS:
+            byte_count += sum(leaf.nbytes for leaf in jax.tree.leaves(store))
+            if byte_count >= PART_BYTES or len(batches) >= PART_STEPS:
                 yield self._shard(stores, batches)
-                steps, stores, batches, held = steps + len(batches), [], [], 0
+                steps, stores, batches, byte_count = steps + len(batches), [], [], 0
         if stores:
             yield self._shard(stores, batches)
         self.steps = steps + len(batches)
@@ -149,7 +167,10 @@ class Streamed:
             )
 
     def _shard(self, stores: list[Store], batches: list[Ints]) -> Shard:
-        """Every size only grows, and most by doubling, so few programs are compiled."""
+        """Join some batches into one shard.
+
+        Its arrays only ever grow, mostly by doubling, so that few programs are compiled.
+        """
         data = padding.loosened(joined(stores))
         lengths, leaves = padding.spans(data), jax.tree.leaves(data)
         sizes = [len(batches), max(map(len, batches)), *map(len, leaves)]
@@ -157,19 +178,22 @@ class Streamed:
         steps, width, *room = self._room = np.maximum(
             self._room if self._room is not None else 1, room
         )
-        roomy = (
+        padded = (
             padding.resized(leaf, (size, *leaf.shape[1:]))
             for leaf, size in zip(leaves, room, strict=True)
         )
-        data = _unbounded(jax.tree.unflatten(jax.tree.structure(data), roomy))
+        data = _forget_longest(jax.tree.unflatten(jax.tree.structure(data), padded))
         table = np.full((steps, width), -1, np.int32)
         for row, batch in zip(table, batches, strict=False):
             row[: len(batch)] = batch
-        self.method.devices.check_agreement(data, table)
+        self.settings.devices.check_agreement(data, table)
         reaches = np.array([padding.bucket(lengths[batch].max()) for batch in batches])
-        return Shard(self.method.devices.everywhere(data), Schedule(table, reaches, True))
+        return Shard(self.settings.devices.replicate(data), Schedule(table, reaches, True))
 
 
-def _unbounded(store: Store) -> Store:
-    """A batch's own reach decides its capacity, so the store's longest need not shape a program."""
+def _forget_longest(store: Store) -> Store:
+    """Forget the longest length in a store, so that it does not cause a new compilation.
+
+    Each batch is padded to the length that the schedule gives it.
+    """
     return map_atoms(lambda s: replace(s, longest=2**30) if isinstance(s, Ragged) else s, store)

@@ -1,4 +1,4 @@
-"""`gf.fit`: epochs of compiled mini-batch steps, with validation and early stopping."""
+"""`gf.fit` runs epochs of compiled mini-batch steps, with validation and early stopping."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -20,26 +20,29 @@ from glassfold.errors import GlassfoldError, GlassfoldWarning, whole_number
 from glassfold.files import PathLike
 from glassfold.progress import progress_bar
 from glassfold.training import steps
-from glassfold.training.backprop import Optimizer, optimizer_or
+from glassfold.training.backprop import Optimizer, choose_optimizer
 from glassfold.training.certified import CertifiedLoss, GrowingBoxes
 from glassfold.training.devices import Devices, digest
-from glassfold.training.feeding import Held, Streamed
+from glassfold.training.feeding import InMemory, Streamed
 from glassfold.training.formulas import digest_formulas
 from glassfold.training.mode import statistics_of, with_statistics
 from glassfold.training.objectives import OBJECTIVES, Objective, objective_for, on_probabilities
-from glassfold.training.steps import Method
+from glassfold.training.steps import StepSettings
 from glassfold.training.trainer import EpochPlan, Trainer
 
 Loss: TypeAlias = str | Callable[[Value, Value], Value]
 _ADAM = optax.adam(1e-3)
 _BATCH, _VALIDATION_BATCH = 64, 256
-_GROWING = 0.4  # the share of the epochs
+_RAMP_SHARE = 0.4  # the share of the epochs in which certified training's boxes grow
 
 
 @final
 @dataclass(frozen=True)
 class FitResult:
-    """`history` has a dict for each epoch: `epoch`, `loss`, and `validation_loss` if measured."""
+    """A trained network and the history of its training.
+
+    `history` has a dict for each epoch: `epoch`, `loss`, and `validation_loss` if measured.
+    """
 
     net: Network
     history: list[dict[str, float]]
@@ -128,47 +131,52 @@ def fit(
     epochs, seed = whole_number("epochs", epochs), whole_number("seed", seed, least=0)
     batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
     if buckets is not None and whole_number("buckets", buckets) and ys is None:
-        raise GlassfoldError("buckets is for data in memory. A source has its own.")
+        raise GlassfoldError("buckets is for data in memory. Leave it out for a source of batches.")
     dtype, objective = precision_of(check_network(net)), objective_for(loss, net.cod, class_weights)
     _check_options(net, validation, patience, average)
-    objective = _suited_to_last_layer(objective, net, is_for_proof=radius is not None)
+    objective = _adapt_to_last_layer(objective, net, is_for_proof=radius is not None)
     if (radius is None and proof_weight is not None) or (resume and checkpoint is None):
         raise GlassfoldError("proof_weight needs a radius, and resume needs a checkpoint.")
     certified = near = None
     if radius is not None:
         certified, near = CertifiedLoss.of(net, objective, radius, proof_weight, dtype)
-    method = Method(
-        objective, optimizer_or(_ADAM, optimizer), average, dtype, Devices.of(devices), certified
+    settings = StepSettings(
+        objective,
+        choose_optimizer(_ADAM, optimizer),
+        average,
+        dtype,
+        Devices.of(devices),
+        certified,
     )
     epoch_plan = EpochPlan(
-        epochs, seed, bool(shuffle), patience, 0 if near is None else _GROWING * epochs
+        epochs, seed, bool(shuffle), patience, 0 if near is None else _RAMP_SHARE * epochs
     )
-    with computing_in(dtype, net, xs, ys), method.devices.watched():
-        training: Held | Streamed
+    with computing_in(dtype, net, xs, ys), settings.devices.catching_lost_processes():
+        training: InMemory | Streamed
         if ys is None:
             training = Streamed(
-                "training", net, method, xs, batch_size, epochs + (near is not None)
+                "training", net, settings, xs, batch_size, epochs + (near is not None)
             )
         else:
-            training = Held(
-                "training", net, method, (xs, ys), batch_size or _BATCH, epochs, buckets
+            training = InMemory(
+                "training", net, settings, (xs, ys), batch_size or _BATCH, epochs, buckets
             )
-        held_out: Held | Streamed | None = None
+        held_out: InMemory | Streamed | None = None
         if isinstance(validation, tuple | list) and len(validation) == 2:
-            held_out = Held("validation", net, method, validation, _VALIDATION_BATCH, epochs)
+            held_out = InMemory("validation", net, settings, validation, _VALIDATION_BATCH, epochs)
         elif validation is not None:
-            held_out = Streamed("validation", net, method, validation, None, epochs)
+            held_out = Streamed("validation", net, settings, validation, None, epochs)
         boxes = None
         if near is not None:
-            each = training.steps or sum(
+            steps_per_epoch = training.steps or sum(
                 len(plan.reaches) for _, plan in training.shards(None, True)
             )
-            boxes = GrowingBoxes(near, np.array(epoch_plan.grace * each, dtype))
+            boxes = GrowingBoxes(near, np.array(epoch_plan.grace * steps_per_epoch, dtype))
         key = np.random.SeedSequence(seed).generate_state(2)
-        start = steps.start(method, net, statistics_of(net, dtype), key, boxes)
-        trainer = Trainer(method, epoch_plan, start, training, held_out)
+        start = steps.start(settings, net, statistics_of(net, dtype), key, boxes)
+        trainer = Trainer(settings, epoch_plan, start, training, held_out)
 
-        def run() -> str:
+        def digest_run() -> str:
             data = [examples.fingerprint() for examples in (training, held_out) if examples]
             shape = [(path, node.label) for path, node in nodes(net)]
             named_loss: object = isinstance(loss, str) and loss
@@ -177,11 +185,11 @@ def fit(
             return digest((start, data, repr((shape, options))))
 
         def formulas() -> str:
-            data = training.data if isinstance(training, Held) else None
-            return digest_formulas(method, start, data)
+            data = training.data if isinstance(training, InMemory) else None
+            return digest_formulas(settings, start, data)
 
-        trainer.take_up(run, checkpoint, resume, formulas)
-        with progress_bar(progress if method.devices.may_write else False) as show:
+        trainer.open_checkpoint(digest_run, checkpoint, resume, formulas)
+        with progress_bar(progress if settings.devices.may_write else False) as show:
             trained, statistics = trainer.run(show)
         trained = jax.block_until_ready(jax.device_put(trained))
     return FitResult(
@@ -198,10 +206,12 @@ def _check_options(
     if patience is not None and whole_number("patience", patience) and validation is None:
         raise GlassfoldError("Stopping early with patience needs validation=(xs, ys).")
     if average is not None and not 0 <= average < 1:
-        raise GlassfoldError(f"average is a decay of at least 0 and less than 1, not {average}.")
+        raise GlassfoldError(
+            f"average must be a decay of at least 0 and less than 1, not {average}."
+        )
 
 
-def _suited_to_last_layer(objective: Objective, net: Network, is_for_proof: bool) -> Objective:
+def _adapt_to_last_layer(objective: Objective, net: Network, is_for_proof: bool) -> Objective:
     """Undo a last softmax or sigmoid before a cross-entropy, which would apply it a second time."""
     while isinstance(net, Named | Frozen | Map) or len(net) > 1:
         net = [*net.parts.values()][-1]

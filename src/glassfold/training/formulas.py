@@ -1,5 +1,7 @@
-"""A digest of a run's optimiser and loss. They are functions, so their settings show only when
-they are traced."""
+"""Digest a run's optimiser and loss, so that a checkpoint can tell whether they have changed.
+
+They are functions, so their settings show only when they are traced.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -15,22 +17,22 @@ from glassfold.core.batches.padding import take
 from glassfold.core.primitives.families import Rows
 from glassfold.training.devices import digest
 from glassfold.training.mode import run_inference
-from glassfold.training.steps import Method, State
+from glassfold.training.steps import State, StepSettings
 
 
-def digest_formulas(method: Method, state: State, data: Store | None) -> str:
+def digest_formulas(settings: StepSettings, state: State, data: Store | None) -> str:
     """Digest the optimiser's update, and the loss too if there is `data` to trace it on."""
-    optimizer = optax.with_extra_args_support(method.optimizer)
+    optimizer = optax.with_extra_args_support(settings.optimizer)
 
     def formulas(state: State, example: Any) -> object:
-        net, zero = state.net, np.zeros((), method.dtype)
+        net, zero = state.net, np.zeros((), settings.dtype)
         update = optimizer.update(
-            net, state.memory, net, value=zero, grad=net, value_fn=lambda _: zero
+            net, state.optimizer_state, net, value=zero, grad=net, value_fn=lambda _: zero
         )
         if example is None:
             return update
-        y = run_inference(net, example[0], Rows(1, method.dtype), state.statistics)
-        return update, method.objective.mean(y, example[1], None)
+        y = run_inference(net, example[0], Rows(1, settings.dtype), state.statistics)
+        return update, settings.objective.mean(y, example[1], None)
 
     example = None if data is None else take(jax.device_get(data), np.zeros(1, np.int32))
     return digest([*_contents(jax.make_jaxpr(formulas)(jax.device_get(state), example))])
@@ -46,7 +48,7 @@ def _contents(part: object) -> Iterator[object]:
     elif isinstance(part, Jaxpr):
         for equation in part.eqns:
             yield equation.primitive.name
-            yield from (given.val for given in equation.invars if isinstance(given, Literal))
+            yield from (operand.val for operand in equation.invars if isinstance(operand, Literal))
             yield from _contents([equation.params[name] for name in sorted(equation.params)])
     elif isinstance(part, list | tuple):
         for item in part:

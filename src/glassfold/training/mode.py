@@ -1,4 +1,4 @@
-"""Training mode: dropout draws, and batch norm reads the batch. Everything else is inference."""
+"""Training mode, in which dropout is random and batch norm uses the batch's statistics."""
 
 from dataclasses import replace
 from typing import Any, TypeAlias
@@ -30,7 +30,7 @@ Statistics: TypeAlias = dict[str, tuple[Any, Any]]
 def training_mode(
     net: Network, xs: Value, key: jax.Array, statistics: Statistics | None = None
 ) -> tuple[Value, Statistics]:
-    """A batch's outputs as training sees them, and the running statistics after that batch.
+    """Run a batch in training mode, and return its outputs and the new running statistics.
 
     This is for a training loop of your own: dropout draws, and batch norm reads the batch. Pass the
     statistics on from step to step, and at the end put them into the network with
@@ -79,16 +79,17 @@ def run_training(
     statistics: Statistics,
     before_loop: Preparation = unprepared,
 ) -> tuple[Value, Statistics]:
+    """Run a packed batch in training mode, and return its outputs and the new statistics."""
     scope = Scope(_training_rule, rows, key, each_step=recomputing, before_loop=before_loop)
     y = walk(tuned(net), x, scope)
     return y, {
-        place: _moved(statistics[place], scope.notes[place], norm.momentum)
+        place: _update_statistics(statistics[place], scope.notes[place], norm.momentum)
         for place, norm in _batch_norms(net).items()
     }
 
 
 def run_inference(net: Network, x: Value, rows: Rows, statistics: Statistics) -> Value:
-    """Inference with statistics that are not in the term yet, so that nothing is recompiled."""
+    """Run in inference mode with statistics kept outside the network, to avoid recompiling."""
 
     def rule(node: Primitive, x: Value, scope: Scope) -> Value:
         if isinstance(node, BatchNorm) and not scope.is_frozen:
@@ -117,12 +118,12 @@ def _training_rule(node: Primitive, x: Value, scope: Scope) -> Value:
     return point(node, x, scope)
 
 
-def _moved(
+def _update_statistics(
     running: tuple[jax.Array, jax.Array],
     visits: tuple[jax.Array, jax.Array, jax.Array],
     momentum: float,
 ) -> tuple[jax.Array, jax.Array]:
-    """Running statistics, moved toward those of all the visits to a batch norm, pooled."""
+    """Move a batch norm's running statistics toward the pooled ones of all its calls."""
     counts, means, variances = visits
     total, counts = counts.sum(), counts[:, None]
     mean = (counts * means).sum(0) / jnp.maximum(total, 1)
@@ -133,16 +134,17 @@ def _moved(
 
 
 def _batch_norms(net: Network) -> dict[str, BatchNorm]:
-    """Those that are not frozen."""
-    held = [path for path, node in nodes(net) if isinstance(node, Frozen)]
+    """Return the batch norms that are not frozen, by their places."""
+    frozen = [path for path, node in nodes(net) if isinstance(node, Frozen)]
     return {
         spell(path): node
         for path, node in nodes(net)
-        if isinstance(node, BatchNorm) and not any(path[: len(part)] == part for part in held)
+        if isinstance(node, BatchNorm) and not any(path[: len(part)] == part for part in frozen)
     }
 
 
 def statistics_of(net: Network, dtype: Float) -> Statistics:
+    """Return the running mean and variance of each batch norm that is not frozen."""
     return {
         place: (norm.mean.array.astype(dtype), norm.variance.array.astype(dtype))
         for place, norm in _batch_norms(net).items()
@@ -150,7 +152,7 @@ def statistics_of(net: Network, dtype: Float) -> Statistics:
 
 
 def with_statistics(net: Network, statistics: Statistics) -> Network:
-    """The network with these running statistics in its batch norms, for inference and saving.
+    """Return the network with these running statistics in its batch norms.
 
     Args:
         net: The network, with its trained weights.
@@ -170,10 +172,10 @@ def with_statistics(net: Network, statistics: Statistics) -> Network:
 
     changing = _batch_norms(net)
 
-    def settle(path: Path, node: Network) -> Network:
+    def set_statistics(path: Path, node: Network) -> Network:
         if not isinstance(node, BatchNorm) or spell(path) not in changing:
             return node
         mean, variance = (Fixed(np.asarray(a, np.float64)) for a in statistics[spell(path)])
         return replace(node, mean=mean, variance=variance)
 
-    return rewrite(net, settle) if statistics else net
+    return rewrite(net, set_statistics) if statistics else net

@@ -1,4 +1,7 @@
-"""What `gf.fit` minimises: a loss on each example, step or node, averaged over the real ones."""
+"""The objectives that `gf.fit` minimises.
+
+Each is a loss on every example, step or node, averaged over those that are not padding.
+"""
 
 import functools
 import inspect
@@ -38,10 +41,10 @@ def _check_values(targets: np.ndarray, shape: tuple[int, ...], _: bool) -> None:
         raise GlassfoldError(f"Each output has shape {shape}, but each target has shape {given}.")
 
 
-def _check_flags(targets: Floats, shape: tuple[int, ...], inside: bool) -> None:
+def _check_binary_targets(targets: Floats, shape: tuple[int, ...], inside: bool) -> None:
     _check_values(targets, shape, inside)
     if np.any((targets < 0) | (targets > 1)):
-        raise GlassfoldError("Targets for binary cross-entropy lie between 0 and 1.")
+        raise GlassfoldError("Targets for binary cross-entropy must lie between 0 and 1.")
 
 
 def _check_classes(targets: np.ndarray, shape: tuple[int, ...], inside: bool) -> None:
@@ -61,20 +64,22 @@ def _like(y: jax.Array, target: jax.Array) -> jax.Array:
 @final
 @dataclass(frozen=True)
 class Objective:
+    """A loss function, with the check of its targets."""
+
     each: Callable[[Value, Value], jax.Array]  # the loss of one output, given its target
     check: Callable[[np.ndarray, tuple[int, ...], bool], None] | None = (
-        None  # None for a user's own
+        None  # None for a function that the user gave
     )
     skips_unlabelled: bool = False
-    classes: int | None = None  # how many, if a user's own loss reads its target as a class
-    parts: tuple["Objective", ...] = ()  # if each of the outputs has its own
+    classes: int | None = None  # how many, if the user's function reads its target as a class
+    parts: tuple["Objective", ...] = ()  # one for each output, if they have separate losses
 
     def targets(self, cod: Type, ys: Value, dtype: Float, role: str) -> Store:
-        """The targets, packed and checked against the network's output type."""
+        """Pack the targets, and check them against the network's output type."""
         ys = jax.tree.map(_without_children, ys, is_leaf=lambda y: isinstance(y, TreeValue))
         if self.parts and isinstance(cod, tuple):
-            each = zip(self.parts, cod, _by_output(ys, cod, role), strict=True)
-            return tuple(part.targets(own, given, dtype, role) for part, own, given in each)
+            each = zip(self.parts, cod, _split_by_output(ys, cod, role), strict=True)
+            return tuple(part.targets(type_, given, dtype, role) for part, type_, given in each)
         is_free = self.check is None and has_fixed_size(cod)
         if not is_free and isinstance(cod, tuple) and not isinstance(ys, tuple | list):
             raise GlassfoldError(
@@ -87,11 +92,13 @@ class Objective:
         if not is_free:
             self._check(cod, store, inside=False)
         if self.classes and (labels := _labels(store)) is not None:
-            # A loss that gives nothing for a negative label of its own, such as −100, means it.
-            own = [
-                t for t in np.unique(labels[labels < -1]) if not _tried(self.each, self.classes, t)
+            # If the user's loss is 0 for a negative label, such as −100, that means unlabelled.
+            ignored = [
+                t
+                for t in np.unique(labels[labels < -1])
+                if not _sample_loss(self.each, self.classes, t)
             ]
-            labels = np.where(np.isin(labels, own), -1, labels).ravel()
+            labels = np.where(np.isin(labels, ignored), -1, labels).ravel()
             check_labels(labels, (len(labels), self.classes), unlabelled=True)
         return store
 
@@ -116,13 +123,13 @@ class Objective:
     def mean(
         self, y: Value, target: Value, live: jax.Array | None
     ) -> tuple[Any, jax.Array, jax.Array]:
-        """The mean loss of a batch, the number of terms in it, and whether the lengths agree."""
+        """Return a batch's mean loss, its number of terms, and whether its lengths agree."""
         if isinstance(y, Padded | TreeValue):
             return self._mean_over_places(y, target, live)
         is_ragged = any(isinstance(part, Padded | TreeValue) for part in atoms(y))
         if isinstance(y, tuple) and (self.check is not None or is_ragged or self.parts):
             each = zip(self.parts or [self] * len(y), y, target, strict=True)
-            parts = [objective.mean(own, wanted, live) for objective, own, wanted in each]
+            parts = [objective.mean(output, expected, live) for objective, output, expected in each]
             means, counts, agree = zip(*parts, strict=True)
             return sum(means), counts[0], jnp.stack(agree).all()
         if self.classes and _labels(target) is not None:
@@ -130,7 +137,9 @@ class Objective:
             live, target = is_labelled if live is None else live & is_labelled, target.clip(0)
         losses = jax.vmap(self.each)(y, target)
         if losses.size != len(losses):
-            raise GlassfoldError("A loss function gives one number for an output and its target.")
+            raise GlassfoldError(
+                "A loss function must give one number for an output and its target."
+            )
         count = jnp.asarray(len(losses) if live is None else live.sum(), losses.dtype)
         return select(live, losses.ravel()).sum() / jnp.maximum(count, 1), count, jnp.array(True)
 
@@ -150,8 +159,8 @@ class Objective:
         return mean, count, agree & ~select(live, lengths_of(y) != lengths_of(target)).any()
 
 
-def _by_output(ys: Value, cod: tuple[Type, ...], role: str) -> Value:
-    """From a tuple of batches, or from a list of tuples."""
+def _split_by_output(ys: Value, cod: tuple[Type, ...], role: str) -> Value:
+    """Return a batch of targets for each output, from a tuple of batches or a list of tuples."""
     is_listed = isinstance(ys, list) and all(
         isinstance(y, tuple) and len(y) == len(cod) for y in ys
     )
@@ -162,7 +171,7 @@ def _by_output(ys: Value, cod: tuple[Type, ...], role: str) -> Value:
 
 
 def _labels(targets: Store) -> Numeric | None:
-    """The targets' array, if each of them is one number."""
+    """Return the targets as an array if each is one number, and otherwise None."""
     if isinstance(targets, Ragged):
         return _labels(targets.values)
     return targets if hasattr(targets, "shape") and not squeezed(targets.shape[1:]) else None
@@ -184,7 +193,8 @@ def _target_type(cod: Type) -> Any:
 OBJECTIVES = {
     "cross_entropy": Objective(lambda y, t: surprise(y, t).mean(), _check_classes, True),
     "binary_cross_entropy": Objective(
-        lambda y, t: optax.sigmoid_binary_cross_entropy(y, _like(y, t)).mean(), _check_flags
+        lambda y, t: optax.sigmoid_binary_cross_entropy(y, _like(y, t)).mean(),
+        _check_binary_targets,
     ),
     "squared_error": Objective(lambda y, t: jnp.square(y - _like(y, t)).sum() / 2, _check_values),
     "mse": Objective(lambda y, t: jnp.square(y - _like(y, t)).mean(), _check_values),
@@ -193,7 +203,7 @@ OBJECTIVES = {
 
 
 def weighted(name: str) -> Callable[[Value, Value], jax.Array]:
-    """The named loss, for targets `(y, weight)`."""
+    """Return the named loss as a function whose targets are pairs `(y, weight)`."""
     return lambda y, target: target[1] * OBJECTIVES[name].each(y, target[0])
 
 
@@ -208,8 +218,8 @@ def on_probabilities(objective: Objective, is_binary: bool) -> Objective:
     return replace(objective, each=each)
 
 
-def _by_class(objective: Objective, class_weights: object, cod: Type) -> Objective:
-    """Each term times the weight of its class, as in scikit-learn and Keras."""
+def _weight_by_class(objective: Objective, class_weights: object, cod: Type) -> Objective:
+    """Weight each term of the loss by its class, as scikit-learn and Keras do."""
     while isinstance(cod, Seq | Tree):
         cod = cod.item
     is_binary = objective is OBJECTIVES["binary_cross_entropy"] and getattr(cod, "size", 0) == 1
@@ -228,8 +238,8 @@ def _by_class(objective: Objective, class_weights: object, cod: Type) -> Objecti
         weights = np.zeros(0)
     if weights.shape != (count,) or not (np.all(weights >= 0) and 0 < weights.sum() < np.inf):
         raise GlassfoldError(
-            f"class_weights is a number of at least 0 for each of the {count} classes, or a dict "
-            "from some of them, counted from 0, to such numbers."
+            f"class_weights must have a number of at least 0 for each of the {count} classes, or "
+            "be a dict from some of them, counted from 0, to such numbers."
         )
 
     def each(y: jax.Array, target: jax.Array) -> jax.Array:
@@ -245,6 +255,7 @@ def _by_class(objective: Objective, class_weights: object, cod: Type) -> Objecti
 
 
 def objective_for(loss: object, cod: Type, class_weights: Any = None) -> Objective:
+    """Return the objective for the `loss` and `class_weights` arguments of `gf.fit`."""
     if isinstance(loss, tuple | list):
         weights = [None] * len(loss) if class_weights is None else class_weights
         is_each = isinstance(weights, tuple | list) and len(weights) == len(loss)
@@ -260,7 +271,7 @@ def objective_for(loss: object, cod: Type, class_weights: Any = None) -> Objecti
 
         return Objective(total, parts=parts)
     if class_weights is not None:
-        return _by_class(objective_for(loss, cod), class_weights, cod)
+        return _weight_by_class(objective_for(loss, cod), class_weights, cod)
     if hasattr(loss, "erosion") or loss is cross_entropy or loss is squared_error:
         name = getattr(loss, "__name__", "mse")
         raise GlassfoldError(
@@ -280,22 +291,25 @@ def objective_for(loss: object, cod: Type, class_weights: Any = None) -> Objecti
 
 
 def _classes_read_by(loss: Callable[[Value, Value], Value], cod: Type) -> int | None:
-    """A loss that picks an output by its target cannot tell apart the targets past the last, and
-    takes −1 for the last or for none. One that reads a count or a sign does otherwise."""
+    """Return the number of classes if a user's loss reads its target as a class, or else None.
+
+    A loss that indexes the output by its target cannot tell apart the targets past the last class,
+    and takes −1 for the last or for none. One that reads a count or a sign does otherwise.
+    """
     while isinstance(cod, Seq | Tree):
         cod = cod.item
     if not isinstance(cod, Array) or len(cod.shape) != 1 or (count := cod.size) < 2:
         return None
     try:
         before, first, last, past, further = (
-            _tried(loss, count, target) for target in (-1, 0, count - 1, count, count + 1)
+            _sample_loss(loss, count, target) for target in (-1, 0, count - 1, count, count + 1)
         )
     except Exception:  # it takes another kind of target; training will show any fault of its own
         return None
     return count if past == further and first != last and before in (last, past, 0) else None
 
 
-def _tried(loss: Callable[[Value, Value], Value], outputs: int, target: float) -> float:
-    """The loss of a made-up output, with NaN as infinity so that it can be compared."""
+def _sample_loss(loss: Callable[[Value, Value], Value], outputs: int, target: float) -> float:
+    """Evaluate the loss on a made-up output, with NaN as infinity so that it can be compared."""
     value = float(jnp.reshape(loss(jnp.linspace(0.2, 0.9, outputs), jnp.int32(target)), ()))
     return np.inf if np.isnan(value) else value

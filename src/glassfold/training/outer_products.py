@@ -1,8 +1,8 @@
-"""The gradient of a loop's dense layers, as one product after the loop.
+"""Compute the gradient of a loop's dense layers as one matrix product after the loop.
 
 A dense layer's gradient is `Σₜ erosionₜ ⊗ inputₜ`. Left to itself, JAX adds each step's outer
-product to a whole matrix. Here the steps only hand back their inputs and erosions, as if those
-were the gradient of a blank that each step was given. Stacked, they multiply once.
+product to a whole matrix. Here each step is given a placeholder, and returns its input and erosion
+as if they were that placeholder's gradient. They are then stacked and multiplied once.
 """
 
 import functools
@@ -24,106 +24,124 @@ from glassfold.core.term import Network
 from glassfold.core.types import atoms, expect_array
 from glassfold.core.values import Value
 
-Affine: TypeAlias = tuple[jax.Array, jax.Array | None]  # a weight, units × inputs, and its bias
-Blank: TypeAlias = tuple[jax.Array, jax.Array]  # shaped like a layer's input and its output
-STACKING_COST = 2  # of a number that a step hands back, over that of a weight that it adds to
+WeightAndBias: TypeAlias = tuple[jax.Array, jax.Array | None]  # the weight is units × inputs
+Placeholder: TypeAlias = tuple[jax.Array, jax.Array]  # shaped like a layer's input and its output
+STACKING_COST = 2  # the cost of stacking one number, relative to that of updating one weight
 
 
-def multiplied_once(
+def defer_outer_products(
     body: Network, length: int, scope: Scope
-) -> tuple[list[Blank], Callable[[list[Blank]], Rule]]:
-    """The blanks of all the steps of a loop, and the rule of a step that has its own.
+) -> tuple[list[Placeholder], Callable[[list[Placeholder]], Rule]]:
+    """Return placeholders for every step of a loop, and a function from one step's to its rule.
 
     The rule has no forward derivative, so it is only for a gradient that we take ourselves.
     """
     rows, dtype = scope.rows.count, scope.rows.dtype
     layers = {
         path: _Layer.of(jax.tree.map(lambda a: a.astype(dtype), (weight, bias)), sizes)
-        for path, (weight, bias), sizes in _met_once(body, scope.path)
+        for path, (weight, bias), sizes in _dense_layers_called_once(body, scope.path)
         if weight.size > STACKING_COST * rows * sum(weight.shape)
     }
-    # A layer of several parts joins them itself, in place of the link before it.
-    joinings = {(*at[:-1], int(at[-1]) - 1) for at, own in layers.items() if len(own.backward) > 1}
+    # A layer whose input has several parts concatenates them itself, so the link before it is
+    # skipped.
+    concatenations = {
+        (*at[:-1], int(at[-1]) - 1) for at, layer in layers.items() if len(layer.backward) > 1
+    }
 
-    def rule_with(blanks: list[Blank]) -> Rule:
-        own = dict(zip(layers, blanks, strict=True))
+    def rule_with(placeholders: list[Placeholder]) -> Rule:
+        by_path = dict(zip(layers, placeholders, strict=True))
 
         def rule(node: Primitive, x: Value, at: Scope) -> Value:
-            if at.path in own:
-                return _dense(layers[at.path], tuple(atoms(x)), own[at.path])
-            return x if at.path in joinings else scope.rule(node, x, at)
+            if at.path in by_path:
+                return _dense(layers[at.path], tuple(atoms(x)), by_path[at.path])
+            return x if at.path in concatenations else scope.rule(node, x, at)
 
         return rule
 
-    return [_blanks(layer.affine, length, rows) for layer in layers.values()], rule_with
+    return [_placeholders(layer.affine, length, rows) for layer in layers.values()], rule_with
 
 
 class _Layer(NamedTuple):
-    """Each direction has the matrix in its own order: on few rows that is up to 3 times as fast.
-    Backward it is cut by the parts of its input, since often one of them needs no erosion."""
+    """A dense layer's weights, laid out once for the forward pass and once for the backward.
 
-    affine: Affine
+    On few rows that is up to 3 times as fast. The backward matrix is split by the parts of the
+    input, since often one of them needs no erosion.
+    """
+
+    affine: WeightAndBias
     forward: jax.Array
     backward: list[jax.Array]
 
     @staticmethod
-    def of(affine: Affine, sizes: list[int]) -> "_Layer":
+    def of(affine: WeightAndBias, sizes: list[int]) -> "_Layer":
         weight, _ = affine
         return _Layer(affine, weight.T, [*jax.lax.split(weight, sizes, axis=1)])
 
 
-def _met_once(
+def _dense_layers_called_once(
     net: Network, path: Path, before: Network | None = None
-) -> Iterator[tuple[Path, Affine, list[int]]]:
-    """The dense layers that a walk meets just once, since two visits would add up their inputs;
-    each with the sizes of the parts that are joined for it."""
+) -> Iterator[tuple[Path, WeightAndBias, list[int]]]:
+    """Yield each dense layer that is called just once, with the sizes of its input's parts.
+
+    Two calls would add up their inputs in one placeholder.
+    """
     if isinstance(net, Dense | RowTimes):
         affine = net.effective() if isinstance(net, Dense) else (net.matrix.T, net.bias)
         parts = atoms(before.dom if isinstance(before, Concat) else net.dom)
         yield path, affine, [expect_array(part).size for part in parts]
     elif isinstance(net, Chain):
         for at, link in enumerate(net.links):
-            yield from _met_once(link, (*path, at), net.links[at - 1] if at else None)
+            yield from _dense_layers_called_once(
+                link, (*path, at), net.links[at - 1] if at else None
+            )
     elif isinstance(net, Named | Parallel | Graph):
         calls = Counter(box for box, _ in net.steps) if isinstance(net, Graph) else Counter()
         for box, (key, part) in enumerate(net.parts.items()):
             if calls[box] <= 1:
-                yield from _met_once(part, (*path, key))
+                yield from _dense_layers_called_once(part, (*path, key))
 
 
-def _times(a: jax.Array, b: jax.Array) -> jax.Array:
+def _matmul(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.matmul(a, b, precision="highest")
 
 
 @jax.custom_vjp
-def _dense(layer: _Layer, parts: tuple[jax.Array, ...], blank: Blank) -> jax.Array:
-    return _forward(layer, parts, blank)[0]
+def _dense(layer: _Layer, parts: tuple[jax.Array, ...], placeholder: Placeholder) -> jax.Array:
+    return _forward(layer, parts, placeholder)[0]
 
 
-def _forward(layer: _Layer, parts: tuple[jax.Array, ...], _: Blank) -> tuple[jax.Array, Value]:
+def _forward(
+    layer: _Layer, parts: tuple[jax.Array, ...], _: Placeholder
+) -> tuple[jax.Array, Value]:
     x = jnp.concatenate(parts, axis=1)
-    return biased(_times(x, layer.forward), layer.affine[1]), (layer.backward, x)
+    return biased(_matmul(x, layer.forward), layer.affine[1]), (layer.backward, x)
 
 
-def _backward(kept: Value, erosion: jax.Array) -> tuple[None, tuple[jax.Array, ...], Blank]:
-    matrices, x = kept
-    return None, tuple(_times(erosion, matrix) for matrix in matrices), (x, erosion)
+def _backward(
+    residuals: Value, erosion: jax.Array
+) -> tuple[None, tuple[jax.Array, ...], Placeholder]:
+    matrices, x = residuals
+    return None, tuple(_matmul(erosion, matrix) for matrix in matrices), (x, erosion)
 
 
 _dense.defvjp(_forward, _backward)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
-def _blanks(layer: Affine, length: int, rows: int) -> Blank:
+def _placeholders(layer: WeightAndBias, length: int, rows: int) -> Placeholder:
     weight, _ = layer
     units, inputs = weight.shape
-    blank = functools.partial(jnp.zeros, dtype=weight.dtype)
-    return blank((length, rows, inputs)), blank((length, rows, units))
+    placeholder = functools.partial(jnp.zeros, dtype=weight.dtype)
+    return placeholder((length, rows, inputs)), placeholder((length, rows, units))
 
 
-def _gradient(length: int, rows: int, bias: jax.Array | None, stacked: Blank) -> tuple[Affine]:
+def _gradient(
+    length: int, rows: int, bias: jax.Array | None, stacked: Placeholder
+) -> tuple[WeightAndBias]:
     inputs, erosions = (jax.lax.collapse(each, 0, 2) for each in stacked)
-    return ((_times(erosions.T, inputs), None if bias is None else erosions.sum(0)),)
+    return ((_matmul(erosions.T, inputs), None if bias is None else erosions.sum(0)),)
 
 
-_blanks.defvjp(lambda layer, *extent: (_blanks.fun(layer, *extent), layer[1]), _gradient)
+_placeholders.defvjp(
+    lambda layer, *extent: (_placeholders.fun(layer, *extent), layer[1]), _gradient
+)

@@ -1,4 +1,4 @@
-"""Which examples go into which batch."""
+"""Schedules, which say which examples go into which batch and how far each is padded."""
 
 import itertools
 from collections.abc import Iterator
@@ -26,49 +26,55 @@ class Schedule:
     has_gaps: bool
 
     def divisible_by(self, devices: int) -> "Schedule":
+        """Widen the batches with gaps, so that they divide evenly among the devices."""
         if not (missing := -self.batches.shape[1] % devices):
             return self
         wider = np.pad(self.batches, [(0, 0), (0, missing)], constant_values=-1)
         return Schedule(wider, self.reaches, True)
 
     def runs(self) -> Iterator[tuple[int, int, int]]:
-        """`(start, stop, reach)` for each stretch of steps that one compiled program can take."""
+        """Yield `(start, stop, reach)` for each run of steps that have one padded length."""
         edges = [0, *(np.flatnonzero(np.diff(self.reaches)) + 1).tolist(), len(self.reaches)]
         for start, stop in itertools.pairwise(edges):
             yield start, stop, int(self.reaches[start])
 
 
-def in_order(spans: np.ndarray, batch_size: int, edges: Ints) -> Schedule:
-    return _cut(np.arange(len(spans)), spans, batch_size, edges)
+def in_order(sizes: np.ndarray, batch_size: int, edges: Ints) -> Schedule:
+    return _cut_into_batches(np.arange(len(sizes)), sizes, batch_size, edges)
 
 
-def by_length(spans: np.ndarray, batch_size: int, edges: Ints) -> Schedule:
-    return _cut(np.argsort(spans, kind="stable"), spans, batch_size, edges)
+def by_length(sizes: np.ndarray, batch_size: int, edges: Ints) -> Schedule:
+    return _cut_into_batches(np.argsort(sizes, kind="stable"), sizes, batch_size, edges)
 
 
 def shuffled(
-    spans: np.ndarray, batch_size: int, edges: Ints, random: np.random.Generator
+    sizes: np.ndarray, batch_size: int, edges: Ints, random: np.random.Generator
 ) -> Schedule:
-    order = random.permutation(len(spans))
-    if not spans.any():
-        return _cut(order, spans, batch_size, edges)
-    pools = np.arange(len(spans)) // (POOL * batch_size)
-    plan = _cut(order[np.lexsort((spans[order], pools))], spans, batch_size, edges)
+    """Return a random schedule in which each batch has examples of similar length."""
+    order = random.permutation(len(sizes))
+    if not sizes.any():
+        return _cut_into_batches(order, sizes, batch_size, edges)
+    pools = np.arange(len(sizes)) // (POOL * batch_size)
+    plan = _cut_into_batches(order[np.lexsort((sizes[order], pools))], sizes, batch_size, edges)
     mixed = random.permutation(len(plan.batches))
     return Schedule(plan.batches[mixed], plan.reaches[mixed], plan.has_gaps)
 
 
-def _cut(order: np.ndarray, spans: np.ndarray, batch_size: int, edges: Ints) -> Schedule:
+def _cut_into_batches(
+    order: np.ndarray, sizes: np.ndarray, batch_size: int, edges: Ints
+) -> Schedule:
     filled = np.pad(order, (0, -len(order) % batch_size), constant_values=-1)
     batches = filled.reshape(-1, batch_size).astype(np.int32)
-    longest = np.where(batches >= 0, spans[batches], 0).max(axis=1)
+    longest = np.where(batches >= 0, sizes[batches], 0).max(axis=1)
     return Schedule(batches, edges[np.searchsorted(edges, longest)], len(filled) > len(order))
 
 
-def capacities(spans: np.ndarray, passes: int, count: int | None = None) -> np.ndarray:
-    """The few lengths to pad to. Each costs a compilation, so it must save enough padding,
-    unless their `count` is given."""
-    lengths, counts = np.unique(np.maximum(spans, 1), return_counts=True)
+def choose_capacities(sizes: np.ndarray, passes: int, count: int | None = None) -> np.ndarray:
+    """Choose the few lengths that batches are padded to.
+
+    Each costs a compilation, so it must save enough padding, unless their `count` is given.
+    """
+    lengths, counts = np.unique(np.maximum(sizes, 1), return_counts=True)
     shorter, edges = np.cumsum(counts), np.array([len(lengths) - 1])
     while len(edges) < min(count or _MOST_CAPACITIES, len(lengths)):
         above = np.searchsorted(edges, np.arange(len(lengths)))

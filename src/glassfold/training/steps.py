@@ -24,7 +24,7 @@ from glassfold.training.certified import CertifiedLoss, GrowingBoxes
 from glassfold.training.devices import Devices
 from glassfold.training.mode import Statistics, run_inference, run_training
 from glassfold.training.objectives import Objective
-from glassfold.training.outer_products import multiplied_once
+from glassfold.training.outer_products import defer_outer_products
 
 C = TypeVar("C")
 _GATHER_BYTES = 2**19
@@ -32,8 +32,8 @@ _GATHER_BYTES = 2**19
 
 @final
 @dataclass(frozen=True)
-class Method:
-    """All that a step depends on and that stays the same. Equal methods share their programs."""
+class StepSettings:
+    """The settings of a training step. Runs with equal settings share their compiled programs."""
 
     objective: Objective
     optimizer: optax.GradientTransformation
@@ -45,8 +45,10 @@ class Method:
 
 
 class State(NamedTuple):
+    """Everything that one training step passes to the next."""
+
     net: Network
-    memory: optax.OptState  # the optimiser's
+    optimizer_state: optax.OptState
     statistics: Statistics
     averaged: Network | None
     step: jax.Array
@@ -55,6 +57,8 @@ class State(NamedTuple):
 
 
 class Tally(NamedTuple):
+    """The running total of the loss over some batches."""
+
     loss: jax.Array  # summed over the terms
     terms: jax.Array
     lengths_agree: jax.Array
@@ -65,23 +69,28 @@ class Tally(NamedTuple):
         return Tally(loss, terms, self.lengths_agree & lengths_agree)
 
 
-def _no_tally(dtype: Float) -> Tally:
+def _empty_tally(dtype: Float) -> Tally:
     return Tally(jnp.zeros((), dtype), jnp.zeros((), dtype), jnp.array(True))
 
 
-@program("method")
+@program("settings")
 def start(
-    method: Method, net: Network, statistics: Statistics, key: Numeric, boxes: GrowingBoxes | None
+    settings: StepSettings,
+    net: Network,
+    statistics: Statistics,
+    key: Numeric,
+    boxes: GrowingBoxes | None,
 ) -> State:
-    averaged = None if method.average is None else net
-    memory = method.optimizer.init(net)
-    state = State(net, memory, statistics, averaged, jnp.int32(0), jnp.asarray(key), boxes)
+    """Return the state before the first training step."""
+    averaged = None if settings.average is None else net
+    optimizer_state = settings.optimizer.init(net)
+    state = State(net, optimizer_state, statistics, averaged, jnp.int32(0), jnp.asarray(key), boxes)
     return jax.tree.map(jnp.copy, state)  # since `advance` takes over the buffers
 
 
 @final
-class Span(eqx.Module):
-    """The steps `first` to `stop` of a schedule. Those two are data, and no part of the program."""
+class StepRange(eqx.Module):
+    """The steps `first` to `stop` of a schedule. Changing those two causes no recompilation."""
 
     data: Store
     batches: jax.Array
@@ -92,7 +101,7 @@ class Span(eqx.Module):
 
 
 def _fold_batches(
-    step: Callable[[C, Value, Value, Rows], C], carried: C, span: Span, method: Method
+    step: Callable[[C, Value, Value, Rows], C], carried: C, span: StepRange, settings: StepSettings
 ) -> C:
     """Fold `step` over a span of the batches.
 
@@ -113,9 +122,9 @@ def _fold_batches(
 
         def one(index: jax.Array, carried: C) -> C:
             batch = jax.tree.map(lambda leaf: leaf[index], (gathered, live))
-            (x, target), real = method.devices.shared_out(batch)
-            return method.devices.kept_whole(
-                step(carried, x, target, Rows(width, method.dtype, real))
+            (x, target), real = settings.devices.shard_rows(batch)
+            return settings.devices.keep_replicated(
+                step(carried, x, target, Rows(width, settings.dtype, real))
             )
 
         return jax.lax.fori_loop(0, jnp.minimum(together, stop - start), one, carried)
@@ -123,14 +132,15 @@ def _fold_batches(
     return jax.lax.fori_loop(0, -((first - stop) // together), block, carried)
 
 
-def _suited(method: Method, **_: object) -> Options:
-    return for_gradients() + (for_short_work() if method.is_short else ())
+def _compiler_options(settings: StepSettings, **_: object) -> Options:
+    """Return the compiler's options for these settings."""
+    return for_gradients() + (for_short_work() if settings.is_short else ())
 
 
-@program("method", donate="state", tune=_suited)
-def advance(method: Method, state: State, span: Span) -> tuple[State, Tally]:
-    """The training steps of a span."""
-    optimizer = optax.with_extra_args_support(method.optimizer)
+@program("settings", donate="state", tune=_compiler_options)
+def advance(settings: StepSettings, state: State, span: StepRange) -> tuple[State, Tally]:
+    """Take the training steps in a range, and return the new state and their total loss."""
+    optimizer = optax.with_extra_args_support(settings.optimizer)
 
     def step(
         carried: tuple[State, Tally], x: Value, target: Value, rows: Rows
@@ -142,45 +152,53 @@ def advance(method: Method, state: State, span: Span) -> tuple[State, Tally]:
 
         def loss(net: Network, before_loop: Preparation = unprepared) -> tuple[Any, Any]:
             y, statistics = run_training(net, x, rows, key, state.statistics, before_loop)
-            mean, *rest = method.objective.mean(y, target, rows.live)
-            if method.certified is not None and state.boxes is not None:
+            mean, *rest = settings.objective.mean(y, target, rows.live)
+            if settings.certified is not None and state.boxes is not None:
                 model, batch = (net, state.statistics), (x, target, rows)
-                mean = method.certified.loss(mean, model, batch, state.boxes, state.step)
+                mean = settings.certified.loss(mean, model, batch, state.boxes, state.step)
             return mean, (rest, statistics)
 
         with_gradient = jax.value_and_grad(loss, has_aux=True)
-        (value, (rest, statistics)), gradient = with_gradient(state.net, multiplied_once)
+        (value, (rest, statistics)), gradient = with_gradient(state.net, defer_outer_products)
         for_line_search = {"value": value, "grad": gradient, "value_fn": lambda net: loss(net)[0]}
-        updates, memory = optimizer.update(gradient, state.memory, state.net, **for_line_search)
+        updates, optimizer_state = optimizer.update(
+            gradient, state.optimizer_state, state.net, **for_line_search
+        )
         net = optax.apply_updates(state.net, updates)
-        averaged = _averaged(method, state, net)
-        state = State(net, memory, statistics, averaged, state.step + 1, state.key, state.boxes)
+        averaged = _update_average(settings, state, net)
+        state = State(
+            net, optimizer_state, statistics, averaged, state.step + 1, state.key, state.boxes
+        )
         return state, tally.plus(value, *rest)
 
-    carried = state, _no_tally(method.dtype)
-    return _fold_batches(step, carried, span, method)
+    carried = state, _empty_tally(settings.dtype)
+    return _fold_batches(step, carried, span, settings)
 
 
-def _averaged(method: Method, state: State, net: Network) -> Network | None:
-    if method.average is None:
+def _update_average(settings: StepSettings, state: State, net: Network) -> Network | None:
+    """Return the exponential moving average of the weights after this step, if one is kept."""
+    if settings.average is None:
         return None
     # A shorter memory at first, so that the random start is soon forgotten.
-    rate = jnp.maximum(1 - method.average, 9 / (10 + state.step.astype(method.dtype)))
+    rate = jnp.maximum(1 - settings.average, 9 / (10 + state.step.astype(settings.dtype)))
     return jax.tree.map(lambda old, new: old + rate * (new - old), state.averaged, net)
 
 
-@program("method", tune=_suited)
+@program("settings", tune=_compiler_options)
 def measure(
-    method: Method, model: tuple[Network, Statistics], boxes: GrowingBoxes | None, span: Span
+    settings: StepSettings,
+    model: tuple[Network, Statistics],
+    boxes: GrowingBoxes | None,
+    span: StepRange,
 ) -> Tally:
-    """The loss in inference mode."""
-    (net, statistics), dtype = model, method.dtype
+    """Total the loss over a range of batches, in inference mode."""
+    (net, statistics), dtype = model, settings.dtype
 
     def step(tally: Tally, x: Value, target: Value, rows: Rows) -> Tally:
         y = run_inference(net, x, rows, statistics)
-        mean, *rest = method.objective.mean(y, target, rows.live)
-        if method.certified is not None and boxes is not None:
-            mean = method.certified.loss(mean, model, (x, target, rows), boxes, boxes.ramp)
+        mean, *rest = settings.objective.mean(y, target, rows.live)
+        if settings.certified is not None and boxes is not None:
+            mean = settings.certified.loss(mean, model, (x, target, rows), boxes, boxes.ramp)
         return tally.plus(mean, *rest)
 
-    return _fold_batches(step, _no_tally(dtype), span, method)
+    return _fold_batches(step, _empty_tally(dtype), span, settings)

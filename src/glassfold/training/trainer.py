@@ -16,10 +16,10 @@ from glassfold.errors import GlassfoldError
 from glassfold.files import PathLike
 from glassfold.progress import Show
 from glassfold.training import steps
-from glassfold.training.checkpoints import Checkpoint, Progress
-from glassfold.training.feeding import Held, Streamed
+from glassfold.training.checkpoints import CheckpointFile, Progress
+from glassfold.training.feeding import InMemory, Streamed
 from glassfold.training.mode import Statistics
-from glassfold.training.steps import Method, Span, State, Tally
+from glassfold.training.steps import State, StepRange, StepSettings, Tally
 
 _SECONDS_PER_CALL = 0.2  # long enough to hide the call, short enough for the bar and Ctrl-C
 _STEPS_PER_CALL = 16  # at first; and always across processes, which must keep in step
@@ -37,47 +37,52 @@ class EpochPlan:
 
 @final
 class Trainer:
+    """Runs the epochs of one training run."""
+
     def __init__(
         self,
-        method: Method,
+        settings: StepSettings,
         epoch_plan: EpochPlan,
         state: State,
-        training: Held | Streamed,
-        validation: Held | Streamed | None,
+        training: InMemory | Streamed,
+        validation: InMemory | Streamed | None,
     ) -> None:
-        self.method = method
+        self.settings = settings
         self.epoch_plan = epoch_plan
-        self.state = method.devices.everywhere(state)
+        self.state = settings.devices.replicate(state)
         self.training, self.validation = training, validation
         self.progress, self.steps_per_call = Progress(), _STEPS_PER_CALL
         self.kept = self._snapshot() if epoch_plan.patience else None
-        self.checkpoint: Checkpoint | None = None
+        self.checkpoint: CheckpointFile | None = None
 
-    def take_up(
+    def open_checkpoint(
         self,
         run: Callable[[], str],
         path: PathLike | None,
         resume: bool,
         formulas: Callable[[], str] | None = None,
     ) -> None:
-        """Keep a checkpoint, or go on from it, and check that all processes are on the same run.
-        `run` and `formulas` give the digests that a `Checkpoint` takes, and are slow."""
-        devices = self.method.devices
+        """Open the checkpoint, resuming from it if asked, and check that all processes agree.
+
+        `run` and `formulas` compute the digests that a `CheckpointFile` takes, and are slow.
+        """
+        devices = self.settings.devices
         if path is None and not devices.span_processes:
             return
         digest = run()
         if path is not None:
-            self.checkpoint = Checkpoint(
+            self.checkpoint = CheckpointFile(
                 path, digest, formulas() if formulas else None, devices.may_write
             )
             if resume and Path(path).exists():
                 self.progress, (state, self.kept) = self.checkpoint.load((self.state, self.kept))
-                self.state = devices.everywhere(state)
+                self.state = devices.replicate(state)
             elif devices.may_write and Path(path).exists():
                 self.checkpoint.check_replaceable()
         devices.check_agreement(digest, self.progress.epoch, self.progress.steps)
 
     def run(self, show: Show) -> tuple[Network, Statistics]:
+        """Train to the end, and return the network and batch-norm statistics that were kept."""
         with stopping.put_off():
             return self._run(show)
 
@@ -105,28 +110,28 @@ class Trainer:
             self._save()
         kept: tuple[Network, Statistics] = self.kept or self._snapshot()
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(kept)):
-            raise _diverged("A weight", f"by the end of epoch {progress.kept_epoch}")
+            raise _divergence_error("A weight", f"by the end of epoch {progress.kept_epoch}")
         return kept
 
     def _epoch(self, show: Show) -> None:
         progress = self.progress
         epoch_plan = self.epoch_plan
-        devices = self.method.devices
+        devices = self.settings.devices
         before = 0
         random = (
             np.random.default_rng([epoch_plan.seed, progress.epoch]) if epoch_plan.shuffle else None
         )
         for data, plan in self.training.shards(random, is_ordered=True):
             plan = plan.divisible_by(devices.count)
-            batches = devices.everywhere(plan.batches)
+            batches = devices.replicate(plan.batches)
             for first, end, reach in plan.runs():
                 while (first := max(first, progress.steps - before)) < end:
                     stop, began = min(end, first + self.steps_per_call), time.perf_counter()
-                    span = Span(data, batches, first, stop, reach, plan.has_gaps)
-                    self.state, tally = steps.advance(self.method, self.state, span)
+                    span = StepRange(data, batches, first, stop, reach, plan.has_gaps)
+                    self.state, tally = steps.advance(self.settings, self.state, span)
                     progress.steps = before + stop
                     when = f"by step {progress.steps:,} of epoch {progress.epoch}"
-                    loss, terms = _read(tally, "The loss", when)
+                    loss, terms = _read_tally(tally, "The loss", when)
                     progress.loss, progress.terms = progress.loss + loss, progress.terms + terms
                     if not devices.span_processes:
                         pace = (stop - first) / max(time.perf_counter() - began, 1e-6)
@@ -135,20 +140,24 @@ class Trainer:
                         self._save(is_due=True)
                         raise stopping.Stopped
                     self._save()
-                    each = self.training.steps
-                    done = (progress.epoch - 1) * (each or 0) + progress.steps
-                    show(done, each and each * epoch_plan.epochs, self._caption())
+                    steps_per_epoch = self.training.steps
+                    done = (progress.epoch - 1) * (steps_per_epoch or 0) + progress.steps
+                    show(
+                        done,
+                        steps_per_epoch and steps_per_epoch * epoch_plan.epochs,
+                        self._caption(),
+                    )
             before += len(plan.reaches)
 
-    def _validate(self, examples: Held | Streamed) -> float:
-        method, total, terms = replace(self.method, optimizer=None, average=None), 0.0, 0
+    def _validate(self, examples: InMemory | Streamed) -> float:
+        settings, total, terms = replace(self.settings, optimizer=None, average=None), 0.0, 0
         for data, plan in examples.shards(None, is_ordered=False):
-            plan = plan.divisible_by(method.devices.count)
-            batches = method.devices.everywhere(plan.batches)
+            plan = plan.divisible_by(settings.devices.count)
+            batches = settings.devices.replicate(plan.batches)
             for first, stop, reach in plan.runs():
-                span = Span(data, batches, first, stop, reach, plan.has_gaps)
-                tally = steps.measure(method, self._model, self.state.boxes, span)
-                loss, count = _read(
+                span = StepRange(data, batches, first, stop, reach, plan.has_gaps)
+                tally = steps.measure(settings, self._model, self.state.boxes, span)
+                loss, count = _read_tally(
                     tally, "The validation loss", f"after epoch {self.progress.epoch}"
                 )
                 total, terms = total + loss, terms + count
@@ -159,7 +168,7 @@ class Trainer:
         return self.state.averaged or self.state.net, self.state.statistics
 
     def _snapshot(self) -> tuple[Network, Statistics]:
-        """A copy of the model, since the next step reuses its buffers."""
+        """Copy the model, since the next step reuses its buffers."""
         return jax.tree.map(np.array, self._model)
 
     def _save(self, is_due: bool = False) -> None:
@@ -174,16 +183,17 @@ class Trainer:
         return caption
 
 
-def _read(tally: Tally, what: str, when: str) -> tuple[float, int]:
+def _read_tally(tally: Tally, what: str, when: str) -> tuple[float, int]:
+    """Return a tally's loss and number of terms, after checking that training is still sound."""
     loss, terms, lengths_agree = jax.device_get(tally)
     if not lengths_agree:
         raise GlassfoldError("A target is not as long as the network's output for its example.")
     if not np.isfinite(loss):
-        raise _diverged(what, when)
+        raise _divergence_error(what, when)
     return float(loss), int(terms)
 
 
-def _diverged(what: str, when: str) -> GlassfoldError:
+def _divergence_error(what: str, when: str) -> GlassfoldError:
     return GlassfoldError(
         f"{what} became NaN or infinite {when}, so training stopped. "
         "Try a lower learning rate, gradient clipping, or inputs on a smaller scale."

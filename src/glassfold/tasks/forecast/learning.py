@@ -31,7 +31,7 @@ from glassfold.tasks.protocol import Examples, Learnt
 from glassfold.tasks.recipe import Recipe
 from glassfold.tasks.variation import Variation
 from glassfold.training.certified import WIDTH_WEIGHT
-from glassfold.training.feeding import Draws
+from glassfold.training.feeding import RandomBatches
 from glassfold.training.fit import FitResult, fit
 
 DIRECT = {"mlp": "a linear path and a perceptron", "linear": "the linear path alone"}
@@ -110,7 +110,7 @@ def learn_direct(
             for chosen in random.integers(len(origins), size=(steps, batch)):
                 yield _labelled(origins[chosen], scaling)
 
-        source = Draws(batches, (origins.stack.values, origins.owners, origins.positions))
+        source = RandomBatches(batches, (origins.stack.values, origins.owners, origins.positions))
         optimizer = recipe.arguments(steps * batch, None)["optimizer"]
         return _fit(
             number,

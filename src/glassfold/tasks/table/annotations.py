@@ -105,7 +105,7 @@ def _scores(subject: Subject, outputs: Ints) -> Floats:
     from glassfold.attribution.deeplift import DeepLift
     from glassfold.attribution.embedded import scores_of_embeddings
     from glassfold.attribution.problem import Problem
-    from glassfold.attribution.scoring import scored
+    from glassfold.attribution.scoring import score_batches
 
     net, (xs, owners) = subject.outputs.net, subject.inputs(np.arange(len(outputs)))
     if subject.embedded is not None:
@@ -113,8 +113,10 @@ def _scores(subject: Subject, outputs: Ints) -> Floats:
     else:
         problem = Problem.of(net, xs, background=subject.background, output=outputs)
         entries = np.zeros((len(outputs), len(np.hstack(owners))))
-        for part in scored(problem, DeepLift()):
-            entries[part.batch.rows] = flat(net.dom, part.found.scores)[: len(part.batch.rows)]
+        for part in score_batches(problem, DeepLift()):
+            entries[part.batch.rows] = flat(net.dom, part.attribution.scores)[
+                : len(part.batch.rows)
+            ]
     owners = np.hstack(owners)
     scores = np.zeros((owners.max() + 1, len(outputs)))
     np.add.at(scores, owners, entries.T)

@@ -28,7 +28,7 @@ from glassfold.tasks.table.networks.likelihoods import Likelihood, Truth
 from glassfold.tasks.table.networks.optimiser import OPTIMISER, Steering
 from glassfold.training import steps
 from glassfold.training.devices import Devices, digest
-from glassfold.training.feeding import Held
+from glassfold.training.feeding import InMemory
 from glassfold.training.trainer import EpochPlan, Trainer
 
 MEMBERS = 6
@@ -156,15 +156,15 @@ class Bagging:
         random = np.random.default_rng([options.seed, member])
         each, devices = math.ceil(self.rows / size), Devices.for_member(member)
         objective, is_short = self.likelihood.objective, epochs * each <= _SHORT_RUN
-        method = steps.Method(objective, OPTIMISER, None, SINGLE, devices, is_short=is_short)
+        method = steps.StepSettings(objective, OPTIMISER, None, SINGLE, devices, is_short=is_short)
 
         def held(
             xs: Value, rows: Ints, weights: Floats, batch_size: int, chosen: Ints | None
-        ) -> Held:
+        ) -> InMemory:
             scaled = weights / (weights if chosen is None else weights[chosen]).mean()
             truth = Truth(self.likelihood.ys[rows], scaled, learner.offsets[member](rows))
             examples = xs, tuple(truth)
-            return Held("training", net, method, examples, batch_size, epochs, chosen=chosen)
+            return InMemory("training", net, method, examples, batch_size, epochs, chosen=chosen)
 
         def show(done: int, total: int | None, caption: str) -> None:
             if self._is_cancelled.is_set():
@@ -172,7 +172,7 @@ class Bagging:
             if member % 2 == 0:
                 self.show(done, total, f"member {member + 1} of {MEMBERS}, {caption}")
 
-        with computing_in(SINGLE), method.devices.watched():
+        with computing_in(SINGLE), method.devices.catching_lost_processes():
             net = learner.start(random)
             scored = fold.held[:_MOST_SCORED]
             weights, validation = self.likelihood.weights, None
@@ -180,7 +180,9 @@ class Bagging:
                 validation = held(picked(learner.xs, scored), scored, weights[scored], 256, None)
             state = steps.start(method, net, {}, random.integers(2**32, size=2, dtype="u4"), None)
             steering = jax.tree.map(np.array, learner.steering)  # a step takes over its buffers
-            memory = state.memory._replace(steps=np.float32(epochs * each), steering=steering)
+            memory = state.optimizer_state._replace(
+                steps=np.float32(epochs * each), steering=steering
+            )
             plan = EpochPlan(epochs, int(random.integers(2**32)), True, None, 0)
             # The members share one copy of all the rows. A row of no weight fills the last batch.
             rows, filler = (
@@ -189,8 +191,10 @@ class Bagging:
             )
             own = weights * np.isin(rows, fold.learnt)
             training = held(learner.xs, rows, own, size, np.append(fold.learnt, filler))
-            trainer = Trainer(method, plan, state._replace(memory=memory), training, validation)
-            trainer.take_up(
+            trainer = Trainer(
+                method, plan, state._replace(optimizer_state=memory), training, validation
+            )
+            trainer.open_checkpoint(
                 lambda: digest((trainer.state, training.fingerprint(), repr(plan))),
                 None
                 if options.checkpoint is None
