@@ -54,6 +54,11 @@ def recorded(path):
     return json.loads(path.with_suffix(".json").read_text())
 
 
+def unpickle(path):
+    is_first = path.is_relative_to(RELEASED / "format-1")
+    return gf.upgrade_pickle(path) if is_first else pickle.loads(path.read_bytes())
+
+
 def document_in(path):
     with safetensors.safe_open(path, "np") as file:
         return json.loads(file.metadata()["glassfold"])
@@ -92,14 +97,14 @@ def test_a_model_that_is_saved_again_loses_nothing(path, tmp_path):
 def test_a_saved_network_and_its_pickle_give_what_they_did(path):
     net, expected = gf.load(path), recorded(path)
     assert_holds(output_of(net, expected["input"]), expected["output"])
-    unpickled = pickle.loads(path.with_suffix(".pickle").read_bytes())
+    unpickled = unpickle(path.with_suffix(".pickle"))
     assert unpickled.astype("float32") == net.astype("float32")
     assert_holds(output_of(unpickled, expected["input"]), expected["output"])
 
 
 @each(ESTIMATORS)
 def test_a_pickled_estimator_predicts_what_it_did(path):
-    estimator = pickle.loads(path.read_bytes())
+    estimator = unpickle(path)
     assert_holds(answers_of(estimator), recorded(path))
     assert answers_of(pickle.loads(pickle.dumps(estimator))) == answers_of(estimator)
 

@@ -1,12 +1,7 @@
 """Neural networks as typed terms of folds, unfolds and maps, for models that must be justified."""
 
 import importlib as _importlib
-import sys as _sys
 import typing as _typing
-
-from glassfold._old_pickles import OldModules as _OldModules
-
-_sys.meta_path.insert(0, _OldModules())
 
 if _typing.TYPE_CHECKING:
     from glassfold._public import *  # noqa: F403

@@ -24,6 +24,7 @@ from glassfold.formats.estimators import from_sklearn
 from glassfold.formats.model_file import load, save
 from glassfold.formats.onnx import from_onnx, to_onnx
 from glassfold.formats.pytorch import from_torch
+from glassfold.formats.upgrading import upgrade_pickle
 from glassfold.layers.activations import activation, relu, sigmoid, softmax, tanh
 from glassfold.layers.attention import attention, dot_attention, maxout
 from glassfold.layers.convolution import (
@@ -80,6 +81,6 @@ __all__ = [
     "maxout", "named", "one_hot", "pull_erosion", "reading", "recursive", "reduce", "refines",
     "relu", "reshape", "residual", "rnn", "root", "satisfies", "save", "scan", "self_attention",
     "separable_conv", "sigmoid", "softmax", "squared_error", "tanh", "to_onnx", "train",
-    "training_mode", "transformer", "tree", "tree_fold", "tree_lstm", "unfold", "union", "verify",
-    "windows", "with_statistics", "zip",
+    "training_mode", "transformer", "tree", "tree_fold", "tree_lstm", "unfold", "union",
+    "upgrade_pickle", "verify", "windows", "with_statistics", "zip",
 ]  # fmt: skip

@@ -2,24 +2,25 @@
 
 import copy
 import importlib
-import os
 import pickle
 import pickletools
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import jax
 import numpy as np
+import pickled_values
 import pytest
-from releasing import PYTHON
+from pickled_values import PYTHON
+from releasing import data_for
 from terms import bent
 
 import glassfold as gf
-from glassfold import _old_pickles
+from glassfold.formats.pickled_names import FIRST_RELEASE_TAGS, MOVED, look_up
 
 RELEASED = Path(__file__).parents[1] / "released" / "format-1"
+PICKLES = sorted(RELEASED.parent.glob("pickles-*"))
 LAYERS = gf.as_sequence() >> gf.fold(gf.gru(2)) >> gf.dense(2, "relu")
 
 
@@ -37,7 +38,7 @@ def test_a_new_pickle_names_no_module_but_the_public_ones():
         assert modules_named_by(gf.load(path)) == {"glassfold"}
     for path in RELEASED.glob("*.gf"):
         assert modules_named_by(gf.Model.load(path)) == {"glassfold"}
-    estimator = pickle.loads((RELEASED / "estimators" / "regressor.pickle").read_bytes())
+    estimator = gf.upgrade_pickle(RELEASED / "estimators" / "regressor.pickle")
     assert modules_named_by(estimator) == {"glassfold", "glassfold.sklearn"}
 
 
@@ -59,12 +60,98 @@ def test_a_pickled_architecture_builds_the_same_network():
     assert pickle.loads(pickle.dumps(tied)).init(gf.Array(3, 2)) == tied.init(gf.Array(3, 2))
 
 
-def test_each_name_in_the_old_pickles_is_found():
-    for module, names in _old_pickles.MENTIONED.items():
-        for name in names:
-            found = getattr(importlib.import_module(module), name)
-            assert isinstance(found, type) if name[0].isupper() else callable(found), name
-    assert not hasattr(importlib.import_module("glassfold.core.values"), "Fixt")
+def unpickle(path):
+    is_first = path.parent.name == "pickles-1"
+    return gf.upgrade_pickle(path) if is_first else pickle.loads(path.read_bytes())
+
+
+def places_in(pattern):
+    files = RELEASED.parent.glob(pattern)
+    return sorted({tuple(line.rsplit(".", 1)) for f in files for line in f.read_text().split()})
+
+
+def test_each_name_that_a_released_pickle_can_mention_is_found():
+    missing = [
+        place
+        for module, name in places_in("pickles-*/names.txt")
+        if (place := f"{module}.{name}".removeprefix("glassfold.")) not in FIRST_RELEASE_TAGS
+        and not callable(look_up(module, name))
+    ]
+    assert missing == [], "add each to MOVED in formats/pickled_names.py"
+
+
+def is_in_place(module, name):
+    try:
+        return hasattr(importlib.import_module(module), name)
+    except ModuleNotFoundError:
+        return False
+
+
+def test_what_pickle_imports_by_itself_has_not_moved():
+    missing = [place for place in places_in("pickles-*/imported.txt") if not is_in_place(*place)]
+    assert missing == [], "no table can redirect these, so they must keep their places"
+
+
+def test_the_old_place_of_something_that_moved_holds_nothing_else():
+    for place in MOVED:
+        module, name = f"glassfold.{place}".rsplit(".", 1)
+        assert look_up(module, name) is not None, place
+        if is_in_place(module, name):
+            assert getattr(sys.modules[module], name) is look_up(module, name), place
+
+
+@pytest.mark.parametrize("folder", PICKLES, ids=lambda folder: folder.name)
+def test_released_architectures_build_what_they_did(folder):
+    if not (path := folder / f"architectures-{PYTHON}.pickle").exists():
+        pytest.skip("an architecture is pickled as the bytecode of one Python")
+    today = pickled_values.architectures()
+    for name, (architecture, dom) in unpickle(path).items():
+        again = pickle.loads(pickle.dumps(architecture))
+        assert architecture.init(dom) == again.init(dom) == today[name][0].init(dom), name
+
+
+@pytest.mark.parametrize("folder", PICKLES, ids=lambda folder: folder.name)
+def test_other_released_values_are_what_they_were(folder):
+    values, today = unpickle(folder / "values.pickle"), pickled_values.other_values()
+    assert values["loss"]([0.5]) == today["loss"]([0.5])
+    for name in values.keys() - {"loss"}:
+        assert type(values[name]) is type(today[name]) and repr(values[name]) == repr(today[name])
+
+
+@pytest.mark.parametrize("name", pickled_values.MODELS)
+@pytest.mark.parametrize("folder", PICKLES, ids=lambda folder: folder.name)
+def test_a_released_pickle_of_a_model_is_the_model_in_its_file(folder, name, tmp_path):
+    unpickle(folder / f"{name}.pickle").save(tmp_path / "unpickled.gf")
+    gf.Model.load(RELEASED / "options" / f"{name}.gf").save(tmp_path / "loaded.gf")
+    assert (tmp_path / "unpickled.gf").read_bytes() == (tmp_path / "loaded.gf").read_bytes()
+
+
+def test_upgrading_takes_a_later_pickle_too(tmp_path):
+    path = RELEASED / "options" / "forecast-years.gf"
+    model = gf.upgrade_pickle(RELEASED.parent / "pickles-1" / "forecast-years.pickle")
+    (tmp_path / "new.pickle").write_bytes(pickle.dumps({"model": model, "layers": LAYERS}))
+    again = gf.upgrade_pickle(tmp_path / "new.pickle")
+    assert again["model"].predict(data_for(path)) == gf.Model.load(path).predict(data_for(path))
+    assert again["layers"].init(gf.Array(3, 2)) == LAYERS.init(gf.Array(3, 2))
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "Ran out of input"),
+        (b"a,b\n1,2\n", "as a pickle"),
+        (b"cglassfold.core.term\nNothing\n.", "has no glassfold.core.term.Nothing"),
+    ],
+)
+def test_upgrading_says_why_a_file_cannot_be_loaded(content, cause, tmp_path):
+    (tmp_path / "bad.pickle").write_bytes(content)
+    with pytest.raises(gf.GlassfoldError, match=cause):
+        gf.upgrade_pickle(tmp_path / "bad.pickle")
+
+
+def test_importing_glassfold_installs_no_import_hook():
+    script = "import sys; was = [*sys.meta_path]; import glassfold; assert sys.meta_path == was"
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_a_function_that_is_gone_is_missed_only_when_it_is_called():
@@ -73,33 +160,12 @@ def test_a_function_that_is_gone_is_missed_only_when_it_is_called():
         missing()
 
 
-def test_old_and_new_pickles_load_after_modules_move_and_classes_are_renamed(tmp_path):
-    package = tmp_path / "glassfold"
-    shutil.copytree(Path(gf.__file__).parent, package, ignore=shutil.ignore_patterns("*.pyc"))
-    net = gf.load(RELEASED / "networks" / "activations.gf")
-    changes = {"Pointwise": "Renamed"}
-    for old in {type(net).__module__.split(".")[1], gf.dense.__module__.split(".")[1]}:
-        (package / old).rename(package / f"new_{old}")
-        changes[f"glassfold.{old}"] = f"glassfold.new_{old}"
-    for file in package.rglob("*.py"):
-        text = file.read_text(encoding="utf-8")
-        for old, new in changes.items() if file.name != "_old_pickles.py" else ():
-            text = text.replace(old, new)
-        file.write_text(text, encoding="utf-8")
-    (tmp_path / "new.pickle").write_bytes(pickle.dumps((net, LAYERS, LAYERS.init(gf.Array(3, 2)))))
-    estimators = [RELEASED / "estimators" / "regressor.pickle"]
-    estimators += RELEASED.glob(f"estimators/*-{PYTHON}.pickle")
-    script = """
-import pickle, sys
-old, (new, layers, built), *estimators = (pickle.load(open(path, "rb")) for path in sys.argv[1:])
-assert old == new and ".new_" in type(old).__module__ and layers.init(built.dom) == built
-assert all(estimator.net_.weight_count for estimator in estimators)"""
-    paths = [RELEASED / "networks" / "activations.pickle", tmp_path / "new.pickle", *estimators]
-    done = subprocess.run(
-        [sys.executable, "-c", script, *paths],
-        env=os.environ | {"PYTHONPATH": str(tmp_path)},
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    assert done.returncode == 0, done.stderr
+def test_one_line_in_the_table_redirects_an_architecture_to_a_renamed_function(monkeypatch):
+    stored = pickle.dumps(gf.dense(2))
+    expected, module = gf.dense(2).init(gf.Array(3)), sys.modules["glassfold.core.combinators"]
+    monkeypatch.setattr(module, "renamed", module.chain, raising=False)
+    monkeypatch.delattr(module, "chain")
+    with pytest.raises(gf.GlassfoldError, match="Build it again"):
+        pickle.loads(stored).init(gf.Array(3))
+    monkeypatch.setitem(MOVED, "core.combinators.chain", "core.combinators.renamed")
+    assert pickle.loads(stored).init(gf.Array(3)) == expected

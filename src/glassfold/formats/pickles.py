@@ -1,14 +1,13 @@
-"""Pickles that outlast a change of layout: they import nothing but the package `glassfold`.
+"""Pickling that survives a change of glassfold's layout, since it names no private module.
 
-A record is pickled as in the model file, by its tag and its fields. Unlike a file's, it is not
-checked, so that a gradient or a stack of networks can be pickled too.
+A network or a model is pickled as the model file stores it: each record as a tag and its fields.
+Unlike a file's records, these are not checked, so that a gradient or a stack of networks can be
+pickled too. An architecture is pickled as code, which finds glassfold's functions through `_find`.
 """
 
 import copyreg
-import difflib
 import io
 import pickle
-import sys
 from collections.abc import Mapping
 from dataclasses import fields
 from types import FunctionType
@@ -25,30 +24,30 @@ from glassfold.core.values import Fixed
 from glassfold.errors import GlassfoldError
 from glassfold.formats import term_json
 from glassfold.formats.migrations import FORMAT, Record, migrated
+from glassfold.formats.pickled_names import look_up
 
-_TERMS = {**term_json.RECORDS, "Array": Array, "Fixed": Fixed, "custom": Custom}
-_RECORDS: dict[str, type] = {}
-
-
-def pickle_by_tag(records: Mapping[str, type]) -> None:
-    _RECORDS.update(records)
-    for tag, kind in records.items():
-        copyreg.pickle(kind, lambda value, tag=tag: _reduced(value, tag))  # type: ignore[misc]
+CLASSES: dict[str, type] = {}  # by tag
 
 
-def _reduced(value: Any, tag: str) -> tuple[Any, tuple[Record, int]]:
+def pickle_by_tag(classes: Mapping[str, type]) -> None:
+    """Make `pickle` store each of these classes under its tag, and not under its module's path."""
+    CLASSES.update(classes)
+    for tag, kind in classes.items():
+        copyreg.pickle(kind, lambda value, tag=tag: (_unpickle, (to_record(value, tag), FORMAT)))  # type: ignore[misc]
+
+
+def to_record(value: Any, tag: str) -> Record:
+    """Return a value's tag and fields. The values of the fields are left as they are."""
     if isinstance(value, Frozen):
-        return _unpickle, ({"is": tag, "body": value.body}, FORMAT)
+        return {"is": tag, "body": value.body}
     names = ["array"] if isinstance(value, Fixed) else [field.name for field in fields(value)]
-    return _unpickle, ({"is": tag} | {name: getattr(value, name) for name in names}, FORMAT)
+    return {"is": tag} | {name: getattr(value, name) for name in names}
 
 
-def _unpickle(record: Record, version: int) -> object:
-    if version > FORMAT:
-        raise GlassfoldError("This pickle is from a newer glassfold. Upgrade glassfold.")
-    home_process()  # unpickling the weights has started JAX
-    parts = migrated(record, version)
-    if (kind := _RECORDS[parts.pop("is")]) is Fixed:
+def from_record(record: Record) -> Any:
+    """Return the value that a record of today's format describes, without checking its fields."""
+    parts = dict(record)
+    if (kind := CLASSES[parts.pop("is")]) is Fixed:
         return Fixed(parts["array"])
     if kind is Frozen:
         return Frozen.of(parts["body"])
@@ -57,42 +56,48 @@ def _unpickle(record: Record, version: int) -> object:
     return value
 
 
-def _find(name: str, last_seen: str) -> object:
-    """The class or function of this name, in the module most like the one it was last seen in."""
-    if classes := [kind for tag, kind in _TERMS.items() if tag.title().replace("_", "") == name]:
-        return classes[0]
-    found = {
-        path: vars(module)[name]
-        for path, module in [*sys.modules.items()]
-        if path.startswith("glassfold.") and callable(vars(module).get(name))
-    }
-    nearest = difflib.get_close_matches(last_seen, found, 1, cutoff=0)
-    return found[nearest[0]] if nearest else _gone
+def _unpickle(record: Record, version: int) -> object:
+    """Rebuild a value from its record in format `version`. Stored pickles call this by name."""
+    if version > FORMAT:
+        raise GlassfoldError("This pickle is from a newer glassfold. Upgrade glassfold.")
+    home_process()  # unpickling the weights has started JAX
+    return from_record(migrated(record, version))
 
 
-def _gone(*_: object, **__: object) -> NoReturn:
+def _find(name: str, module: str) -> object:
+    """Return a function or class that an architecture uses. Stored pickles call this by name.
+
+    One that is gone fails only when it is called, so that a fitted estimator still predicts.
+    """
+    return look_up(module, name) or _refuse_to_build
+
+
+def _refuse_to_build(*_: object, **__: object) -> NoReturn:
     raise GlassfoldError("This architecture was pickled by another glassfold. Build it again.")
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """An Architecture holds closures, which only cloudpickle can write. One pickle takes all the
-    architectures inside, so that a layer used twice stays one layer."""
+class _ArchitecturePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles an architecture with its closures, which only cloudpickle can write.
+
+    The architectures inside it go into the same pickle, so that a layer used twice stays one layer.
+    """
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Architecture):
             return object.__new__, (Architecture,), vars(value)
         if isinstance(value, type | FunctionType):
             name, module = value.__qualname__, value.__module__ or ""
-            if module.startswith("glassfold.") and _find(name, module) is value:
+            is_top_level = module.startswith("glassfold.") and name.isidentifier()
+            if is_top_level and look_up(module, name) is value:
                 return _find, (name, module)
         return super().reducer_override(value)
 
 
-def _reduced_architecture(architecture: Architecture) -> tuple[Any, tuple[bytes]]:
-    _Pickler(file := io.BytesIO()).dump(architecture)
+def _reduce_architecture(architecture: Architecture) -> tuple[Any, tuple[bytes]]:
+    _ArchitecturePickler(file := io.BytesIO()).dump(architecture)
     return pickle.loads, (file.getvalue(),)
 
 
-_unpickle.__module__ = _find.__module__ = "glassfold"  # which hands them out
-pickle_by_tag(_TERMS)
-copyreg.pickle(Architecture, _reduced_architecture)
+_unpickle.__module__ = _find.__module__ = "glassfold"  # so that pickles name only the package
+pickle_by_tag({**term_json.RECORDS, "Array": Array, "Fixed": Fixed, "custom": Custom})
+copyreg.pickle(Architecture, _reduce_architecture)
