@@ -8,7 +8,7 @@ import scipy
 
 from glassfold.core.term import Network
 from glassfold.ndarrays import Floats
-from glassfold.tasks.forecast.networks.linear import sample_of
+from glassfold.tasks.forecast.networks.linear import sample_origins
 from glassfold.tasks.forecast.origins import Origins
 from glassfold.tasks.forecast.scaling import Scaling
 from glassfold.tasks.forecast.windowed import COVERAGE, Windowed
@@ -31,7 +31,7 @@ def calibrated(task: Windowed, net: Network, origins: Origins) -> Windowed:
     widenings, usual = [], max(1, int(min(task.window, np.quantile(origins.lengths, 0.25))))
     edges = {task.needed, *(2**n for n in range(usual.bit_length())), *task.layout.seasons}
     for length in sorted(n for n in edges if task.needed <= n < usual and margins.any()):
-        short = replace(sample_of(origins, _ORIGINS_CUT_SHORT, 0), most=length)
+        short = replace(sample_origins(origins, _ORIGINS_CUT_SHORT, 0), most=length)
         factor = _conformal(
             (errors_at(short) / np.maximum(margins, margins[-1] / 1e3)[None]).ravel()
         )

@@ -21,7 +21,7 @@ from glassfold.tasks.architectures import chosen_network
 from glassfold.tasks.forecast.backtests import Errors, spread_out
 from glassfold.tasks.forecast.intervals import calibrated
 from glassfold.tasks.forecast.networks import direct, unfolds
-from glassfold.tasks.forecast.networks.linear import Linear, Weighted, sample_of
+from glassfold.tasks.forecast.networks.linear import LinearFit, WeightedExamples, sample_origins
 from glassfold.tasks.forecast.origins import Origins
 from glassfold.tasks.forecast.scaling import Scaling
 from glassfold.tasks.forecast.windowed import Windowed
@@ -85,16 +85,18 @@ def _squared(ys: jax.Array, wanted: tuple[jax.Array, jax.Array]) -> jax.Array:
 
 def _labelled(origins: Origins, scaling: Scaling) -> tuple[Any, tuple[Floats, Floats]]:
     xs = origins.inputs()
-    return xs, Weighted.of(origins, xs.take(origins.layout.past[:, 0], axis=1), scaling)[1:]
+    return xs, WeightedExamples.of(origins, xs.take(origins.layout.past[:, 0], axis=1), scaling)[1:]
 
 
 def learn_direct(
-    task: Windowed, parts: Parts, linear: Linear, errors: Errors, options: Options
+    task: Windowed, parts: Parts, linear: LinearFit, errors: Errors, options: Options
 ) -> Learnt:
     """Each network is trained and backtested. The best sets the intervals, and then learns from the
     validation rows too, since the latest rows say most about what comes next."""
     scaling, is_large = linear.scaling, len(parts.training) >= _MANY
-    maker = direct.Direct(sample_of(parts.training, 500, options.seed), scaling, linear.weights)
+    maker = direct.DirectForecaster(
+        sample_origins(parts.training, 500, options.seed), scaling, linear.weights
+    )
     batch, epochs = 256 if is_large else 64, options.epochs or _EPOCHS
     most = min(_MOST_DRAWS, _MOST_DRAWN_ENTRIES // task.layout.dom.size)
     steps = math.ceil(max(_FEWEST_DRAWS, min(len(parts.training), most)) / batch)
@@ -124,7 +126,7 @@ def learn_direct(
         )
 
     def finished(net: Network) -> Network:
-        return direct.in_units(net, scaling, task.is_non_negative)
+        return direct.undo_transform(net, scaling, task.is_non_negative)
 
     recipe, results = Recipe(_RATE, _DECAY, batch, epochs, clip=1.0, is_flat=True), {}
     stopping = {"validation": _labelled(checked, scaling), "patience": max(5, epochs // 2)}
@@ -149,8 +151,8 @@ def learn_unfolded(task: Windowed, parts: Parts, options: Options) -> Learnt:
     head = chosen_network(options.net, unfolds.named_networks(), 1, task.name)
     training, validation = parts.training, parts.validation
     if scaling is not None:
-        training = sample_of(training, _MOST_WINDOWS, options.seed)
-        validation = sample_of(validation, _MOST_WINDOWS // 4, options.seed)
+        training = sample_origins(training, _MOST_WINDOWS, options.seed)
+        validation = sample_origins(validation, _MOST_WINDOWS // 4, options.seed)
 
     def pairs(origins: Origins) -> tuple[Any, Any]:
         own = one_step(origins)

@@ -24,7 +24,11 @@ from glassfold.tasks.forecast import learning
 from glassfold.tasks.forecast.backtests import Errors, naive_errors
 from glassfold.tasks.forecast.layout import Layout, Reading
 from glassfold.tasks.forecast.networks import direct, unfolds
-from glassfold.tasks.forecast.networks.linear import best_linear, seasonal_naive, windows_for
+from glassfold.tasks.forecast.networks.linear import (
+    candidate_windows,
+    seasonal_naive,
+    select_linear,
+)
 from glassfold.tasks.forecast.origins import Stack
 from glassfold.tasks.forecast.outliers import Limits, limits_around
 from glassfold.tasks.forecast.scaling import LARGEST
@@ -67,9 +71,9 @@ def set_up(kind: type[Windowed], data: Data, options: Options) -> Setup:
     if task.is_direct or task.naming:
         is_free = task.is_direct and options.window is None
         longest = int(np.quantile(np.diff((both if task.naming else training).firsts), 0.75))
-        windows = windows_for(task.layout, longest) if is_free else [task.window]
+        windows = candidate_windows(task.layout, longest) if is_free else [task.window]
         shifts = _shifts(task, training) if task.is_direct else [None]
-        linear = best_linear(
+        linear = select_linear(
             parts.training, parts.validation, windows, shifts, errors, options.seed
         )
         task = replace(task, window=linear.layout.window, scaling=linear.scaling)
@@ -79,7 +83,7 @@ def set_up(kind: type[Windowed], data: Data, options: Options) -> Setup:
             task = replace(task, cycles=tuple(name for name, period in cycles if period > steps))
         parts = learning.Parts(*(own.under(task.layout) for own in vars(parts).values()))
         ridge = direct.autoregression(task.layout, linear.scaling, linear.weights)
-        rivals = {"linear": direct.in_units(ridge, linear.scaling, task.is_non_negative)}
+        rivals = {"linear": direct.undo_transform(ridge, linear.scaling, task.is_non_negative)}
     else:
         rivals = learning.one_step_ridge(task, parts)
     whole = replace(whole, layout=task.layout)

@@ -12,7 +12,7 @@ from glassfold.data.schema.columns import Extent
 from glassfold.errors import GlassfoldError, counted
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.tasks.forecast.layout import Reading
-from glassfold.tasks.forecast.networks.linear import sample_of
+from glassfold.tasks.forecast.networks.linear import sample_origins
 from glassfold.tasks.forecast.origins import Origins
 from glassfold.tasks.forecast.outliers import check_no_repair_among
 from glassfold.tasks.forecast.subject import (
@@ -115,7 +115,7 @@ def window_space(models: Sequence[Windowed], data: Data | None, row: int | None)
     if data is None:  # stretches of what is remembered stand for typical windows
         memory = task.stacked(task.remembered, quietly=True)
         stretches = memory.origins(min(task.window, int(np.diff(memory.firsts).max()) - 1))
-        typical = sample_of(stretches, TYPICAL_ROWS, 0)[::-1]
+        typical = sample_origins(stretches, TYPICAL_ROWS, 0)[::-1]
         latest = np.full(len(typical) + 1, memory.stops.argmax())
         origins, numbers = Origins(memory, latest, memory.stops[latest]), np.zeros(0, int)
         values = np.vstack([origins[:1].values(), typical.values()])

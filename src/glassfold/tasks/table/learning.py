@@ -10,13 +10,13 @@ from glassfold.progress import progress_bar
 from glassfold.tasks.options import Options
 from glassfold.tasks.protocol import Examples
 from glassfold.tasks.table.layout import Entries, Layout
-from glassfold.tasks.table.networks.additive import additive
-from glassfold.tasks.table.networks.bagging import MEMBERS, Bagged, Bagging, Fold
-from glassfold.tasks.table.networks.ensemble import ensemble
-from glassfold.tasks.table.networks.likelihoods import likelihood_for
+from glassfold.tasks.table.networks.additive import train_additive
+from glassfold.tasks.table.networks.bagging import MEMBERS, Bagging, Fold, TrainedEnsemble
+from glassfold.tasks.table.networks.ensemble import train_ensemble
+from glassfold.tasks.table.networks.likelihoods import choose_likelihood
 from glassfold.tasks.table.roles import Roles
 
-BAGGED = {"ensemble": ensemble, "additive": additive}
+BAGGED = {"ensemble": train_ensemble, "additive": train_additive}
 MOST_EMBEDDED = 10_000  # values of a category
 
 
@@ -47,10 +47,10 @@ def members_folds(
 
 def bagged(
     target: Target, layout: Layout, roles: Roles, rows: Examples, each: list[Fold], options: Options
-) -> Bagged:
+) -> TrainedEnsemble:
     name = str(bagged_name(options))
     weights = np.ones(len(rows.ys)) if rows.weights is None else rows.weights
-    likelihood = likelihood_for(target, rows.ys, weights, may_bend=name != "additive")
+    likelihood = choose_likelihood(target, rows.ys, weights, may_bend=name != "additive")
     directions = np.zeros(len(layout.flat_owners))
     directions[: len(layout.numeric)] = [roles.direction(layout.names[i]) for i in layout.numeric]
     with progress_bar(options.progress if jax.process_index() == 0 else False) as show:

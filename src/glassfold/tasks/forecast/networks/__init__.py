@@ -1,1 +1,1 @@
-"""The networks of a forecast: those for the whole horizon, and those that are unfolded."""
+"""Forecasting networks: those that give the whole horizon, and those that go step by step."""

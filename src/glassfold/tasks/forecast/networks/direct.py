@@ -23,15 +23,15 @@ from glassfold.layers.dense import dense, residual
 from glassfold.layers.shapes import concat, reduce
 from glassfold.ndarrays import Floats, Ints
 from glassfold.tasks.forecast.layout import NUMBER, Layout
-from glassfold.tasks.forecast.networks.linear import Weighted
+from glassfold.tasks.forecast.networks.linear import WeightedExamples
 from glassfold.tasks.forecast.origins import Origins
 from glassfold.tasks.forecast.scaling import Scaling
 from glassfold.tasks.preprocessing import moments
 
 _EFFECT_UNITS = 32
 _RECENT = 7  # steps of the columns, other than the target, that stop at the origin
-_WILD = 5  # standard deviations, at which such a column is cut off
-_GENTLY = 0.3
+_CLIP_DEVIATIONS = 5  # standard deviations, at which such a column is cut off
+_DAMPING = 0.3  # scales down the paths that are learnt, so that the linear one leads at first
 
 mean = reduce("mean", axis=0)
 
@@ -52,7 +52,7 @@ def _matrix(weights: Floats) -> Architecture:
 
 
 def autoregression(layout: Layout, scaling: Scaling, weights: Floats) -> Network:
-    """One linear map from the centred window to the horizon, after the transform."""
+    """Build one linear map from the centred window to the horizon, on the transformed scale."""
     linear = _matrix(weights)
 
     def autoregression(x: Wire) -> Wire:
@@ -63,7 +63,9 @@ def autoregression(layout: Layout, scaling: Scaling, weights: Floats) -> Network
     return graph(autoregression).init(layout.dom)
 
 
-def in_units(net: Network, scaling: Scaling, is_non_negative: bool) -> Network:
+def undo_transform(net: Network, scaling: Scaling, is_non_negative: bool) -> Network:
+    """Append the inverse of the target's transform, and a ReLU if it is never negative."""
+
     def in_units(ys: Wire) -> Wire:
         return scaling.wired_backward(ys)
 
@@ -73,21 +75,25 @@ def in_units(net: Network, scaling: Scaling, is_non_negative: bool) -> Network:
 
 @final
 @dataclass(frozen=True, eq=False)
-class Direct:
-    """What a network's fixed parts are made from. `sample` has some of the training origins."""
+class DirectForecaster:
+    """Builds a network for the whole horizon, with constants from a `sample` of training
+    origins.
+    """
 
     sample: Origins
     scaling: Scaling
     weights: Floats  # of the ridge regression that the linear path starts from
 
     def network(self, units: int, blocks: int, seed: int) -> Network:
-        """Regression on what is given, with autoregressive errors. With `blocks`, each of the two
-        gains a perceptron. It gives the horizon after the transform."""
+        """Build a regression on the known columns and the calendar, with autoregressive errors.
+
+        With `blocks`, each of the two gains a perceptron. The output is on the transformed scale.
+        """
         layout, xs = self.sample.layout, self.sample.inputs()
         window, horizon, lag = layout.window, layout.horizon, layout.lag
         linear, correction = frozen(_matrix(self.weights)), _at_zero(dense(horizon, bias=False))
         block = dense(units, "relu", bias=False) >> _with_weights(
-            dense(units, bias=False), lambda weights: _GENTLY * weights
+            dense(units, bias=False), lambda weights: _DAMPING * weights
         )
         perceptron = dense(units, bias=False)
         for _ in range(blocks):
@@ -102,16 +108,18 @@ class Direct:
             history = self.scaling.wired_forward(x[layout.past[:, 0]])
             level = mean(history)
             history = history - level
-            size = self._size() or mean(activation("abs")(history)) + self.scaling.floor
+            size = (
+                self._typical_deviation() or mean(activation("abs")(history)) + self.scaling.floor
+            )
             if layout.given.size:
                 effect = effects(x)
                 effect = (effect - mean(effect[:window])) * size
                 history, level = history - effect[:window], level + effect[window:]
             parts = [history[lag:] - history[:-lag]] if lag < window else []
-            parts += [_GENTLY * history[-lag:]]
-            parts += [_GENTLY * size * own for own in self._context(x, xs)]
+            parts += [_DAMPING * history[-lag:]]
+            parts += [_DAMPING * size * context for context in self._context(x, xs)]
             features = concat(tuple(parts)) if len(parts) > 1 else parts[0]
-            ys = linear(history) + _GENTLY * correction(features)
+            ys = linear(history) + _DAMPING * correction(features)
             ys = ys + perceptron(features) if blocks else ys
             if self.scaling.shift is not None:
                 ys = ys - relu(ys - reach * reduce("max")(history))
@@ -123,30 +131,32 @@ class Direct:
     def _has_many(self) -> bool:
         return self.sample.stack.names != [()]
 
-    def _size(self) -> float | None:
-        """How far the transformed target usually strays; None if each window must say."""
+    def _typical_deviation(self) -> float | None:
+        """Return the transformed target's usual deviation, or None if each window needs its own."""
         if self._has_many and self.scaling.shift is None:
             return None
         history = self.scaling.forward(self.sample.history())
         return float(np.abs(history - history.mean(1, keepdims=True)).mean()) + self.scaling.floor
 
-    def _standardised(self, x: Wire, xs: Floats, places: Ints) -> Wire:
-        """The last axis of `places` runs over columns. A one-hot entry is only centred."""
+    def _standardise(self, x: Wire, xs: Floats, places: Ints) -> Wire:
+        """Standardise `x[places]`, whose last axis is the columns. A one-hot is only centred."""
         centre, spread = moments(xs[:, places].reshape(-1, places.shape[-1]))
         is_number = self.sample.layout.entries.levels[places.reshape(-1, len(centre))[0]] == NUMBER
         return (x[places] - centre) / np.where(is_number, spread, 1)
 
     def _context(self, x: Wire, xs: Floats) -> list[Wire]:
-        layout, found = self.sample.layout, []
+        layout, parts = self.sample.layout, []
         if (recent := layout.past[-_RECENT:, 1:]).size:
-            cut = activation("ramp")(self._standardised(x, xs, recent) / (2 * _WILD) + 0.5)
-            found += [(2 * _WILD * (cut[step] - 0.5)) for step in range(len(recent))]
+            cut = activation("ramp")(
+                self._standardise(x, xs, recent) / (2 * _CLIP_DEVIATIONS) + 0.5
+            )
+            parts += [(2 * _CLIP_DEVIATIONS * (cut[step] - 0.5)) for step in range(len(recent))]
         if layout.constants.size:
-            found.append(self._standardised(x, xs, layout.constants))
-        return found
+            parts.append(self._standardise(x, xs, layout.constants))
+        return parts
 
     def _effects(self, xs: Floats, is_deep: bool) -> Architecture:
-        """What each step's known columns and calendar add to the target there."""
+        """Build the part that gives what each step's known columns and calendar add there."""
         layout = self.sample.layout
         hidden = conv(_EFFECT_UNITS, 1, "relu")
         linear, perceptron = _at_zero(conv(1, 1)), hidden >> hidden >> _at_zero(conv(1, 1))
@@ -154,7 +164,7 @@ class Direct:
             slopes = self._slopes(xs)
 
             def starting(weights: Floats) -> Floats:
-                """The bias starts at zero, and so do the weights of the constants."""
+                """Return the initial weights. The bias and the constants' weights are zero."""
                 first = np.pad(slopes, (0, weights.size - len(slopes))) if weights.ndim > 1 else 0
                 return np.reshape(first, weights.shape)
 
@@ -163,7 +173,7 @@ class Direct:
         def effects(x: Wire) -> Wire:
             parts = self._given(x, xs)
             if layout.constants.size and is_deep:
-                constants = self._standardised(x, xs, layout.constants)
+                constants = self._standardise(x, xs, layout.constants)
                 shape = layout.span, *constants.shape
                 parts.append(record(Broadcast(constants.type, shape), (constants,)))
             rows = concat(tuple(parts)) if len(parts) > 1 else parts[0]
@@ -172,7 +182,7 @@ class Direct:
         return graph(effects)
 
     def _given(self, x: Wire, xs: Floats) -> list[Wire]:
-        return [self._standardised(x, xs, self.sample.layout.given), *self._within_series(x, xs)]
+        return [self._standardise(x, xs, self.sample.layout.given), *self._within_series(x, xs)]
 
     def _slopes(self, xs: Floats) -> Floats:
         """Return the linear effects by ridge regression, with the autoregression held as it is.
@@ -187,9 +197,12 @@ class Direct:
 
         rows = np.asarray(graph(given).init(layout.dom).batch(xs), float)
         rows = rows - rows[:, :window].mean(1, keepdims=True)
-        history, ys, weights = Weighted.of(self.sample, self.sample.history(), self.scaling)
+        history, ys, weights = WeightedExamples.of(self.sample, self.sample.history(), self.scaling)
         level = history.mean(1, keepdims=True)
-        size = self._size() or np.abs(history - level).mean(1, keepdims=True) + self.scaling.floor
+        size = (
+            self._typical_deviation()
+            or np.abs(history - level).mean(1, keepdims=True) + self.scaling.floor
+        )
         errors = ((ys - level - (history - level) @ self.weights.T) * weights).ravel()
         design = rows[:, window:] - self.weights[None] @ rows[:, :window]
         design = (design * (size * weights)[..., None]).reshape(len(errors), -1)
@@ -199,9 +212,12 @@ class Direct:
         return np.linalg.solve(design.T @ design + penalty, design.T @ errors)
 
     def _within_series(self, x: Wire, xs: Floats) -> list[Wire]:
-        """Each known number against its own window, since one product's low price is another's
-        high one. A number that is always positive is compared by its ratio."""
-        layout, found = self.sample.layout, []
+        """Return each known number relative to its own window.
+
+        One product's low price is another's high one. A number that is always positive is compared
+        by its ratio.
+        """
+        layout, parts = self.sample.layout, []
         for places in layout.given.T if self._has_many else ():
             if (column := layout.entries.columns[places[0]]) >= len(layout.readings):
                 break
@@ -211,6 +227,6 @@ class Direct:
                 scaling = Scaling(least / 100 if least > 0 else None)
                 seen = scaling.forward(xs[:, places[: layout.window]])
                 _, spread = moments((seen - seen.mean(1, keepdims=True)).ravel())
-                own = scaling.wired_forward(x[places[:, None]])
-                found.append((own - mean(own[: layout.window])) / spread)
-        return found
+                values = scaling.wired_forward(x[places[:, None]])
+                parts.append((values - mean(values[: layout.window])) / spread)
+        return parts

@@ -1,5 +1,7 @@
-"""The global linear model: one ridge regression for all series. Being quick to fit, it also chooses
-the window and the transform, by its backtest."""
+"""The global linear model: one ridge regression for all series.
+
+It is quick to fit, so its backtest also chooses the window and the transform.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -16,89 +18,93 @@ from glassfold.tasks.forecast.scaling import Scaling
 _MOST_ROWS, _MOST_SCORED = 30_000, 200_000  # origins to fit on, and forecasts to choose by
 _PENALTIES = (1e-4, 1e-3, 1e-2, 1e-1, 1, 10, 100)  # as shares of a column's mean sum of squares
 _MULTIPLES, _LONG = (1, 2, 3, 6, 12), 600
-_JUMP = 10  # a horizon whose mean error exceeds so many units counts as if it did not
-_LUCK = 1.005  # a longer window or a logarithm must win by this factor
+_JUMP = 10  # a horizon is weighted down if its mean jump is over this many error units
+_MIN_IMPROVEMENT = 1.005  # a longer window or a logarithm must win by this factor
 
 
-class Linear(NamedTuple):
+class LinearFit(NamedTuple):
     layout: Layout
     scaling: Scaling
     weights: Floats  # horizon × window
 
 
-class Weighted(NamedTuple):
-    """Some origins' horizons, after the transform. An unknown target has the weight 0."""
+class WeightedExamples(NamedTuple):
+    """Some origins' windows and horizons, transformed. An unknown target has the weight 0."""
 
     history: Floats
     ys: Floats
     weights: Floats
 
     @staticmethod
-    def of(origins: Origins, history: Floats, scaling: Scaling) -> "Weighted":
+    def of(origins: Origins, history: Floats, scaling: Scaling) -> "WeightedExamples":
         history, ys = scaling.forward(history), scaling.forward(origins.truths())
         is_known, units = ~np.isnan(ys), scaling.units(history, origins.lengths, origins.layout.lag)
         ys = np.where(is_known, ys, history[:, -1:])
         jump = np.abs(ys - history[:, -1:]).mean(1) / _JUMP
-        return Weighted(history, ys, is_known / np.maximum(units, jump)[:, None])
+        return WeightedExamples(history, ys, is_known / np.maximum(units, jump)[:, None])
 
 
-def windows_for(layout: Layout, longest: int) -> list[int]:
-    """Whole numbers of the longest season, from the horizon up, that the series can fill."""
-    season = max([1, *(own for own in layout.seasons if 2 * own <= longest)])
+def candidate_windows(layout: Layout, longest: int) -> list[int]:
+    """Return window lengths to try: whole seasons, from the horizon up, that the series can
+    fill.
+    """
+    season = max([1, *(length for length in layout.seasons if 2 * length <= longest)])
     least = season * -(-max(layout.horizon, layout.window, season + 1) // season)
     tried = {n * least for n in _MULTIPLES} | {n * season for n in _MULTIPLES[:3]}
     fitting = sorted(n for n in tried if least <= n <= min(_LONG, 0.8 * longest))
     return fitting or [max(layout.window, min(least, longest // 2))]
 
 
-def sample_of(origins: Origins, most: int, seed: int) -> Origins:
+def sample_origins(origins: Origins, most: int, seed: int) -> Origins:
     return origins[np.sort(np.random.default_rng(seed).permutation(len(origins))[:most])]
 
 
-def best_linear(
+def select_linear(
     training: Origins,
     validation: Origins,
     windows: Sequence[int],
     shifts: Sequence[float | None],
     errors: Errors,
     seed: int,
-) -> Linear:
-    """`errors` scores forecasts from the validation origins."""
+) -> LinearFit:
+    """Fit ridge regressions for each window and transform, and return the best on validation."""
     best, least = None, np.inf
-    training = sample_of(training, _MOST_ROWS, seed)
+    training = sample_origins(training, _MOST_ROWS, seed)
     validation = spread_out(validation, _MOST_SCORED)
     for shift in shifts:
         for window in windows:
             layout = replace(training.layout, window=window)
-            own, held = training.under(layout), validation.under(layout)
-            scaling = Scaling.fitted(shift, 1 + errors.is_squared, sample_of(own, 2000, seed))
+            train, held = training.under(layout), validation.under(layout)
+            scaling = Scaling.fitted(
+                shift, 1 + errors.is_squared, sample_origins(train, 2000, seed)
+            )
             history = scaling.forward(held.history())
             level = history.mean(1, keepdims=True)
             score, weights = min(
                 (
                     (errors.overall(held, scaling.backward(level + (history - level) @ w.T)), w)
-                    for w in _ridges(own, scaling)
+                    for w in _fit_ridges(train, scaling)
                 ),
                 key=lambda pair: pair[0],
             )
-            if best is None or _LUCK * score < least:
-                best, least = Linear(layout, scaling, weights), score
+            if best is None or _MIN_IMPROVEMENT * score < least:
+                best, least = LinearFit(layout, scaling, weights), score
     assert best is not None
     return best
 
 
 def seasonal_naive(layout: Layout, lag: int) -> np.ndarray:
-    """For each step of the horizon, the step of the window that it repeats."""
+    """Return, for each step of the horizon, the step of the window that it repeats."""
     return layout.window - lag + np.arange(layout.horizon) % lag
 
 
-def _ridges(origins: Origins, scaling: Scaling) -> Iterator[Floats]:
-    """For each penalty: shrunk to the window's mean, and to the seasonal naive forecast."""
+def _fit_ridges(origins: Origins, scaling: Scaling) -> Iterator[Floats]:
+    """Yield weights for each penalty, shrunk to the window's mean and to the seasonal naive."""
     layout = origins.layout
     is_whole = np.concatenate([~np.isnan(part.truths()[:, -1]) for part in origins.in_parts()])
     gram, cross = np.zeros((layout.window,) * 2), np.zeros((layout.window, layout.horizon))
     for part in (origins[is_whole] if is_whole.any() else origins).in_parts():
-        history, ys, weights = Weighted.of(part, part.history(), scaling)
+        history, ys, weights = WeightedExamples.of(part, part.history(), scaling)
         level, weight = history.mean(1, keepdims=True), weights[:, :1]
         xs, ys = (history - level) * weight, (ys - level) * weight
         gram += xs.T @ xs

@@ -1,4 +1,4 @@
-"""Recurrent networks that predict one step from a window's rows, and their unfold."""
+"""Recurrent networks that predict one step from a window, and their unfolding over a horizon."""
 
 from typing import Any
 
@@ -38,7 +38,9 @@ def standardised(mean: Floats, spread: Floats) -> Architecture:
 def candidates(
     head: Architecture, mean: Floats, spread: Floats, moves: Floats
 ) -> dict[str, Architecture]:
-    """Three ways to the next standardised target. `moves` is how far each reading moves in a step.
+    """Return three architectures for the next standardised target.
+
+    `moves` is how far each column usually moves in a step.
 
     The last way sees only how the readings changed, so it carries over to levels that training
     never reached.
@@ -71,7 +73,7 @@ def mean_of(nets: list[Network]) -> Network:
 
 
 def rescaled(head: Architecture, mean: Floats, spread: Floats, floor: float) -> Architecture:
-    """For many series: the target is standardised by its own window, and so is its next change."""
+    """Wrap `head` for many series: each window standardises its own target and next change."""
     reader, average = as_sequence() >> head, reduce("mean", axis=0)
 
     def rescaled(window: Wire) -> Wire:
@@ -85,18 +87,18 @@ def rescaled(head: Architecture, mean: Floats, spread: Floats, floor: float) -> 
     return graph(rescaled)
 
 
-def is_of_one_step(net: Network) -> bool:
-    """Whether it reads a window's rows, and not the layout's vector."""
+def is_one_step(net: Network) -> bool:
+    """Tell whether a network predicts one step from a window's rows, and not a whole horizon."""
     return len(expect_array(net.dom).shape) == 2
 
 
 def over_horizon(net: Network, layout: Layout, steps: int) -> Network:
-    """From the layout's vector to the first `steps` of the horizon, or more.
+    """Return a network from the layout's vector to at least the horizon's first `steps`.
 
     A network of one step is unfolded. Each prediction is fed back as the next target, beside what
     is given of the step after it. The other readings are not predicted, and keep their last values.
     """
-    if not is_of_one_step(net):
+    if not is_one_step(net):
         return net
     readings, given = layout.past.shape[1], layout.given.shape[1]
 
@@ -104,11 +106,11 @@ def over_horizon(net: Network, layout: Layout, steps: int) -> Network:
         window, made, *ahead = state
         y = net(window)
         parts = [y, *([window[-1, 1:readings]] if readings > 1 else [])]
-        parts += [own[0] for own in ahead]
+        parts += [future[0] for future in ahead]
         parts += [window[-1, readings + given :]] if layout.constants.size else []
         newest = reshape(1, -1)(concat(tuple(parts)))
-        rest = (_pushed(own, own[-1:]) for own in ahead)
-        return (_pushed(window, newest), _pushed(made, y), *rest), y
+        rest = (_shift_in(future, future[-1:]) for future in ahead)
+        return (_shift_in(window, newest), _shift_in(made, y), *rest), y
 
     unfolded = unfold(graph(step), steps, final_state=True)
 
@@ -123,8 +125,8 @@ def over_horizon(net: Network, layout: Layout, steps: int) -> Network:
     return graph(horizon).init(layout.dom)
 
 
-def _pushed(rows: Wire, newest: Wire) -> Wire:
-    """With `newest` at the end, and without the first."""
+def _shift_in(rows: Wire, newest: Wire) -> Wire:
+    """Drop the first row, and append `newest`."""
     if rows.shape[0] == 1:
         return newest
     kept = rows[1:]

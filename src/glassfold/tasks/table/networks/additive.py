@@ -1,7 +1,8 @@
-"""A sum of one shape for each entry and one for each of a few pairs: a GA²M (Lou, Caruana, Gehrke
-and Hooker, 2013), as in an explainable boosting machine.
+"""The additive network: a sum of shape functions of single entries and of a few pairs.
 
-The shapes are trained first, and then the pairs on what those leave. The mean of such sums is
+This is a GA²M (Lou, Caruana, Gehrke and Hooker, 2013), as in an explainable boosting machine.
+
+The shapes are trained first, and then the pairs on their residuals. The mean of such sums is
 another, so the members become one by averaging their weights.
 """
 
@@ -14,76 +15,88 @@ from glassfold.layers.dense import layer
 from glassfold.layers.shapes import reduce, reshape
 from glassfold.ndarrays import Bools, Floats
 from glassfold.tasks.table.layout import Entries
-from glassfold.tasks.table.networks.bagging import Bagged, Bagging, Learner, Member, finished
+from glassfold.tasks.table.networks.bagging import (
+    Bagging,
+    Member,
+    MemberSpec,
+    TrainedEnsemble,
+    fit_last_layer,
+)
 from glassfold.tasks.table.networks.embeddings import Bins, Weights, blockwise, ramps
 from glassfold.tasks.table.networks.monotone_pairs import MonotonePairs
-from glassfold.tasks.table.networks.optimiser import Steering
+from glassfold.tasks.table.networks.optimiser import Hyperparameters
 from glassfold.tasks.table.networks.pairs import Grid, Pairs, strongest_pairs
 
 RATE, DECAY = 0.06, 0.0001
 PAIR_RATE, PAIR_DECAY = 0.02, 0.0007
-_WORTH_PAIRS = (
-    0.997  # the most of the loss that may be left, since they make a model harder to read
-)
+# Pairs make a model harder to read, so they must cut the loss to at most this share.
+_MAX_LOSS_WITH_PAIRS = 0.997
 _WORK = 5e10
 _FEWEST_STEPS, _COARSEST_STEPS, _MONOTONE_STEPS = 16, 8, 5  # of a pair's grid
 _MOST_PAIRS, _MOST_PAIR_WEIGHTS = 40, 120_000
 
 
-def additive(bagging: Bagging, entries: Entries, sizes: list[int], directions: Floats) -> Bagged:
-    """The arguments are those of `ensemble`."""
+def train_additive(
+    bagging: Bagging, entries: Entries, sizes: list[int], directions: Floats
+) -> TrainedEnsemble:
+    """Train an additive network. The arguments are those of `train_ensemble`."""
     likelihood, units = bagging.likelihood, bagging.likelihood.units
     bins = Bins.of(entries, sizes, int(np.clip(np.sqrt(bagging.rows), 32, 128)))
-    members = _shapes(bagging, bins, entries, directions)
-    mean, history = _mean(members), members[0].history
+    members = _train_shapes(bagging, bins, entries, directions)
+    mean, history = _average_weights(members), members[0].history
     shapes, constant = (
         bins.learnt(mean[0]),
         likelihood.prior + np.asarray(mean[-1].transition)[:, -1],
     )
     is_free, all_pairs, sums, grids = directions == 0, list[tuple[int, int]](), [], []
 
-    # Many classes make each pair dear, and more pairs are worth more than a finer grid.
+    # Many classes make each pair costly, and more pairs help more than a finer grid.
     affordable = max(np.sqrt(_MOST_PAIR_WEIGHTS / (units * _MOST_PAIRS)), _COARSEST_STEPS)
     steps = min(np.clip(np.sqrt(bagging.rows) / 3, _FEWEST_STEPS, 32), affordable)
     grid = Grid.of(bins, shapes, int(steps))
-    if found := _paired(bagging, grid, entries, members, np.outer(is_free, is_free)):
-        pairs, members = found
-        all_pairs, sums, grids = [*pairs], [_mean(members)[-1]], [grid]
+    if trained := _train_pairs(bagging, grid, entries, members, np.outer(is_free, is_free)):
+        pairs, members = trained
+        all_pairs, sums, grids = [*pairs], [_average_weights(members)[-1]], [grid]
 
-    # One entry's shape cannot be the steps for the shapes of many classes.
+    # With several classes, an entry has several shapes, so none can give the grid's steps.
     grid = Grid.of(bins, shapes, _MONOTONE_STEPS, along_shapes=~is_free)
     may_pair = np.outer(~is_free, np.full(len(is_free), units == 1))
-    if found := _paired(bagging, grid, entries, members, may_pair):
-        monotone = MonotonePairs(grid, found[0], shapes, directions * likelihood.signs[0])
-        forms = [monotone.shrunk(_forms(member.net, grid)) for member in found[1]]
-        nets = (_sum_of_pairs(grid, found[0], own) for own in forms)
+    if trained := _train_pairs(bagging, grid, entries, members, may_pair):
+        monotone = MonotonePairs(grid, trained[0], shapes, directions * likelihood.signs[0])
+        forms = [monotone.shrink(_bilinear_forms(member.net, grid)) for member in trained[1]]
+        nets = (_sum_of_pairs(grid, trained[0], form) for form in forms)
         places, held = grid.places(entries), (fold.held for fold in bagging.folds)
         members = [
             member._replace(zs=member.zs + np.asarray(net.batch(places[rows])))
             for member, net, rows in zip(members, nets, held, strict=True)
         ]
-        products, shapes = monotone.rewritten(np.mean(forms, axis=0))
-        all_pairs, sums, grids = [*all_pairs, *found[0]], [*sums, products], [*grids, grid]
+        products, shapes = monotone.rewrite(np.mean(forms, axis=0))
+        all_pairs, sums, grids = [*all_pairs, *trained[0]], [*sums, products], [*grids, grid]
 
     def additive(embeddings: Wire) -> Wire:
         total, first = reduce("sum", axis=0)(embeddings[:, :units]) + constant, units
-        for part, own in zip(sums, grids, strict=True):
-            total, first = total + part(embeddings[:, first : first + own.size]), first + own.size
+        for part, part_grid in zip(sums, grids, strict=True):
+            total, first = (
+                total + part(embeddings[:, first : first + part_grid.size]),
+                first + part_grid.size,
+            )
         return total
 
-    side_by_side = zip(shapes, *(own.ramps for own in grids), strict=True)
+    side_by_side = zip(shapes, *(part_grid.ramps for part_grid in grids), strict=True)
     embeddings, average = bins.network(Weights(*(np.concatenate(w, axis=1) for w in side_by_side)))
-    last, held_out = finished(bagging, members)
+    last, held_out = fit_last_layer(bagging, members)
     net = embeddings >> graph(additive).init(embeddings.cod) >> last
-    return Bagged(net, average, held_out, history, bins.knots, tuple(all_pairs))
+    return TrainedEnsemble(net, average, held_out, history, bins.knots, tuple(all_pairs))
 
 
-def _mean(members: list[Member]) -> Network:
+def _average_weights(members: list[Member]) -> Network:
     nets = (member.net for member in members)
     return jax.device_put(jax.tree.map(lambda *each: np.mean(each, axis=0), *nets))
 
 
-def _shapes(bagging: Bagging, bins: Bins, entries: Entries, directions: Floats) -> list[Member]:
+def _train_shapes(
+    bagging: Bagging, bins: Bins, entries: Entries, directions: Floats
+) -> list[Member]:
     units = bagging.likelihood.units
 
     def learner(weights: Weights, bias: float = 0.0) -> Network:
@@ -94,16 +107,20 @@ def _shapes(bagging: Bagging, bins: Bins, entries: Entries, directions: Floats) 
     rates = Weights(*(RATE * part for part in bins.rates(units, bagging.detail)))
     zeros = Weights(*map(np.zeros_like, rates))
     signs = directions[: len(bins.knots), None, None] * bagging.likelihood.signs[None, :, None]
-    keeping = learner(zeros._replace(slopes=zeros.slopes + signs))
-    steering = Steering.of(learner(rates, RATE), keeping if directions.any() else None, DECAY)
+    sign_constraints = learner(zeros._replace(slopes=zeros.slopes + signs))
+    hyperparameters = Hyperparameters.of(
+        learner(rates, RATE), sign_constraints if directions.any() else None, DECAY
+    )
     start, xs = learner(zeros), bins.packed(entries)
-    return bagging.trained(Learner(lambda _: start, steering, xs, bagging.priors, _WORK, True))
+    return bagging.train(
+        MemberSpec(lambda _: start, hyperparameters, xs, bagging.priors, _WORK, True)
+    )
 
 
-def _paired(
+def _train_pairs(
     bagging: Bagging, grid: Grid, entries: Entries, before: list[Member], may_pair: Bools
 ) -> tuple[Pairs, list[Member]] | None:
-    """Pairs that are trained on what the members `before` leave, if some are worth having."""
+    """Train pairs on the residuals of the members `before`. Return None if they gain too little."""
     if not may_pair.any():
         return None
     likelihood, places, (zs, rows) = (
@@ -118,16 +135,28 @@ def _paired(
     first, second = np.transpose(pairs)
     real = grid.are_real[second, :, None] * grid.are_real[first, None, :]
     rates = np.tile(real / np.sqrt(real.sum((1, 2), keepdims=True)), (1, likelihood.units, 1))
-    start, paces = (_sum_of_pairs(grid, pairs, rate * rates) for rate in (0, PAIR_RATE))
-    steering, offsets = Steering.of(paces, None, PAIR_DECAY), [member.at for member in before]
-    learner = Learner(lambda _: start, steering, places, offsets, _WORK, True, keeps_history=False)
-    members = bagging.trained(learner)
-    return (pairs, members) if bagging.loss(members) < _WORTH_PAIRS * bagging.loss(before) else None
+    start, rates_net = (_sum_of_pairs(grid, pairs, rate * rates) for rate in (0, PAIR_RATE))
+    hyperparameters, offsets = (
+        Hyperparameters.of(rates_net, None, PAIR_DECAY),
+        [member.at for member in before],
+    )
+    learner = MemberSpec(
+        lambda _: start, hyperparameters, places, offsets, _WORK, True, keeps_history=False
+    )
+    members = bagging.train(learner)
+    return (
+        (pairs, members)
+        if bagging.loss(members) < _MAX_LOSS_WITH_PAIRS * bagging.loss(before)
+        else None
+    )
 
 
 def _sum_of_pairs(grid: Grid, pairs: Pairs, forms: Floats) -> Network:
-    """From the places. A pair's shape is a bilinear form in the centred ramps of its two entries:
-    `forms` is pairs × (units · the second's ramps) × the first's."""
+    """Build the network from grid places to the sum of the pairs' shapes.
+
+    A pair's shape is a bilinear form in the centred ramps of its two entries: `forms` is pairs ×
+    (units · the second's ramps) × the first's.
+    """
     (first, second), means, form = np.transpose(pairs), grid.means, blockwise(forms)
     starts = np.tile(np.arange(grid.size, dtype=float), (len(means), 1))
 
@@ -141,5 +170,5 @@ def _sum_of_pairs(grid: Grid, pairs: Pairs, forms: Floats) -> Network:
     return (centred >> graph(sum_of_pairs)).init()
 
 
-def _forms(net: Network, grid: Grid) -> Floats:
+def _bilinear_forms(net: Network, grid: Grid) -> Floats:
     return np.asarray(jax.tree.leaves(net)[0], float).reshape(-1, grid.size, grid.size)

@@ -1,7 +1,7 @@
-"""Training the members of a model, each without one fold of the rows.
+"""Trains the members of an ensemble, each without one fold of the rows.
 
-So every row trains most members, and is new to one. That one's answers choose how long training
-is, calibrate the probabilities, and size the intervals.
+So every row trains most members and is new to one. That one's predictions choose the length of
+training, calibrate the probabilities, and size the intervals.
 """
 
 import itertools
@@ -25,7 +25,7 @@ from glassfold.progress import Show
 from glassfold.tasks.options import Options
 from glassfold.tasks.subject import picked
 from glassfold.tasks.table.networks.likelihoods import Likelihood, Truth
-from glassfold.tasks.table.networks.optimiser import OPTIMISER, Steering
+from glassfold.tasks.table.networks.optimiser import OPTIMISER, Hyperparameters
 from glassfold.training import steps
 from glassfold.training.devices import Devices, digest
 from glassfold.training.feeding import InMemory
@@ -35,39 +35,46 @@ MEMBERS = 6
 _MOST_EPOCHS, _ENOUGH_EPOCHS = 250, 8
 _FEWEST_STEPS, _ENOUGH_STEPS = 24, 600
 _SHORT_RUN = 1500  # steps
-_ENOUGH_TO_CHOOSE = 2000  # rows that the pilots are scored on
+_ENOUGH_TO_CHOOSE = 2000  # rows that the pilot runs are scored on
 _OVERHEAD = 12_000_000  # of a step, as the multiplications that would take as long
 _LEAST_GAIN = 0.001
 _MOST_SCORED = 20_000  # rows of a fold
 
 
 class Fold(NamedTuple):
+    """The positions of the rows that a member trains on, and of those that it holds out."""
+
     learnt: Ints
     held: Ints
 
 
 class Member(NamedTuple):
+    """One trained member of the ensemble."""
+
     net: Network
-    zs: Floats  # its numbers for the held rows of its fold, with their offsets
-    at: Callable[[Ints], Floats]  # the same for any rows
+    zs: Floats  # its raw outputs, with their offsets, on the rows that it held out
+    at: Callable[[Ints], Floats]  # gives the same for any rows
     history: list[dict[str, float]]
 
 
-class Learner(NamedTuple):
-    """What is to be trained."""
+class MemberSpec(NamedTuple):
+    """What each member is: its initial network, its hyperparameters, and its inputs."""
 
     start: Callable[[np.random.Generator], Network]
-    steering: Steering
+    hyperparameters: Hyperparameters
     xs: Value
-    offsets: list[Callable[[Ints], Floats]]  # of each member, for some rows
+    # for each member: from rows to what is added to its outputs
+    offsets: list[Callable[[Ints], Floats]]
     work: float  # the multiplications that the longest run may take, unless the rows are many
-    is_convex: bool = False  # then a longer run that gains little is not followed by a better one
-    keeps_history: bool = True  # which costs a program of its own, for the validation loss
+    is_convex: bool = False  # if so, the search for a length stops once the gain is small
+    keeps_history: bool = True  # whether to record validation loss, which compiles one more program
 
 
 @final
 @dataclass(frozen=True)
 class Bagging:
+    """Trains the members on their folds, and scores them on the rows that they held out."""
+
     likelihood: Likelihood
     folds: list[Fold]  # one for each member
     options: Options
@@ -86,7 +93,7 @@ class Bagging:
 
     @property
     def detail(self) -> float:
-        """How fast curves may bend. More rows can tell finer detail from noise."""
+        """A gain on the slopes' learning rate. More rows can tell finer detail from noise."""
         return float(np.clip((self.rows / 2500) ** 0.45, 0.8, 3))
 
     @property
@@ -94,7 +101,7 @@ class Bagging:
         return [lambda rows: np.tile(self.likelihood.prior, (len(rows), 1))] * MEMBERS
 
     def held_out(self, members: list[Member]) -> tuple[Floats, Ints]:
-        """The rows that the first few members held out, after the mean of their numbers there."""
+        """Return the members' mean raw outputs on the rows that they held out, and those rows."""
         held = np.concatenate([fold.held for fold in self.folds[: len(members)]])
         rows, which, counts = np.unique(held, return_inverse=True, return_counts=True)
         sums = np.zeros((len(rows), self.likelihood.units))
@@ -105,57 +112,67 @@ class Bagging:
         return self.likelihood.loss(*self.held_out(members))
 
     def ambiguity(self, members: list[Member], last: Network, rows: Ints) -> Floats:
-        """For each row, how much less squared error all the members have there than those that
-        held it out (Krogh and Vedelsby, 1995). It is judged from the others, who agree more on a
-        row that they trained on, so it errs low."""
+        """Estimate, for each row, how much less squared error the whole ensemble has.
+
+        The comparison is with the members that held the row out (Krogh and Vedelsby, 1995). It is
+        judged from the other members, which agree more on a row that they trained on, so it errs
+        low.
+        """
         zs = np.concatenate([member.at(rows) for member in members], dtype=np.float32)
         outputs = np.asarray(last.batch(zs, batch_size=4096), float).reshape(len(members), -1)
         saw = np.array([np.isin(rows, fold.learnt) for fold in self.folds])
         variance = np.ma.masked_array(outputs, ~saw).var(0, ddof=1).filled(0)
         return variance * (1 / np.sum(~saw, axis=0) - 1 / MEMBERS)
 
-    def trained(self, learner: Learner) -> list[Member]:
-        """A few pilots are trained afresh for twice as long each time, until they get worse. A run
-        whose rate has fallen to zero ends better than a longer one that is stopped early."""
+    def train(self, learner: MemberSpec) -> list[Member]:
+        """Choose the number of epochs by pilot runs, and train all the members.
+
+        The pilots are trained afresh for twice as long each time, until they get worse. A run whose
+        rate has fallen to zero ends better than a longer one that is stopped early.
+        """
         # Once it is in JAX's own memory, no member on the processor needs a copy.
         learner = learner._replace(xs=jax.device_get(jax.device_put(learner.xs)))
         pilots = 2 * math.ceil(_ENOUGH_TO_CHOOSE / (2 * len(self.folds[0].held)))
-        pilots, ladder = min(pilots, 4), self._ladder(learner)
+        pilots, ladder = min(pilots, 4), self._candidate_epochs(learner)
         best, least, members = ladder[0], math.inf, []
         for epochs in ladder:
-            tried = self._members(learner, epochs, range(pilots))
+            tried = self._train_members(learner, epochs, range(pilots))
             gain = 1 - (loss := self.loss(tried)) / max(least, 1e-30)
             if gain > 0:
                 best, least, members = epochs, loss, tried
             if gain < _LEAST_GAIN if learner.is_convex else gain < -0.05 or epochs > 3 * best:
                 break
-        return members + self._members(learner, best, range(len(members), MEMBERS))
+        return members + self._train_members(learner, best, range(len(members), MEMBERS))
 
-    def _ladder(self, learner: Learner) -> list[int]:
-        each = math.ceil(self.rows / self.batch_size)
-        cost = sum(rates.size for rates in learner.steering.rates) * self.batch_size + _OVERHEAD
-        affordable = max(learner.work / cost / each, _ENOUGH_EPOCHS)
-        longest = self.options.epochs or min(affordable, max(_MOST_EPOCHS, _ENOUGH_STEPS / each))
-        rungs = {math.ceil(longest / 2**halvings) for halvings in range(30)}
-        return sorted(n for n in rungs if n * each >= _FEWEST_STEPS or n == max(rungs))
+    def _candidate_epochs(self, learner: MemberSpec) -> list[int]:
+        batches = math.ceil(self.rows / self.batch_size)
+        cost = (
+            sum(rates.size for rates in learner.hyperparameters.rates) * self.batch_size + _OVERHEAD
+        )
+        affordable = max(learner.work / cost / batches, _ENOUGH_EPOCHS)
+        longest = self.options.epochs or min(affordable, max(_MOST_EPOCHS, _ENOUGH_STEPS / batches))
+        candidates = {math.ceil(longest / 2**halvings) for halvings in range(30)}
+        return sorted(n for n in candidates if n * batches >= _FEWEST_STEPS or n == max(candidates))
 
-    def _members(self, learner: Learner, epochs: int, which: range) -> list[Member]:
-        """Side by side, since one small network cannot keep two cores busy."""
+    def _train_members(self, learner: MemberSpec, epochs: int, which: range) -> list[Member]:
+        """Train members in parallel, since one small network cannot keep two cores busy."""
         numbers = [next(self._numbers) for _ in which]
         workers = min(MEMBERS, max(os.cpu_count() or 1, jax.device_count()))
         workers = workers if jax.process_count() == 1 else 1  # processes must keep in step
         with ThreadPoolExecutor(workers) as pool:
             try:
-                return list(pool.map(lambda *at: self._one(learner, epochs, *at), which, numbers))
+                return list(
+                    pool.map(lambda *at: self._train_member(learner, epochs, *at), which, numbers)
+                )
             except BaseException:
                 self._is_cancelled.set()
                 raise
 
-    def _one(self, learner: Learner, epochs: int, member: int, number: int) -> Member:
+    def _train_member(self, learner: MemberSpec, epochs: int, member: int, number: int) -> Member:
         fold, options, size = self.folds[member], self.options, self.batch_size
         random = np.random.default_rng([options.seed, member])
-        each, devices = math.ceil(self.rows / size), Devices.for_member(member)
-        objective, is_short = self.likelihood.objective, epochs * each <= _SHORT_RUN
+        batches, devices = math.ceil(self.rows / size), Devices.for_member(member)
+        objective, is_short = self.likelihood.objective, epochs * batches <= _SHORT_RUN
         method = steps.StepSettings(objective, OPTIMISER, None, SINGLE, devices, is_short=is_short)
 
         def held(
@@ -179,21 +196,19 @@ class Bagging:
             if learner.keeps_history and not member:
                 validation = held(picked(learner.xs, scored), scored, weights[scored], 256, None)
             state = steps.start(method, net, {}, random.integers(2**32, size=2, dtype="u4"), None)
-            steering = jax.tree.map(np.array, learner.steering)  # a step takes over its buffers
-            memory = state.optimizer_state._replace(
-                steps=np.float32(epochs * each), steering=steering
+            # A copy, since a step takes over its buffers.
+            hyperparameters = jax.tree.map(np.array, learner.hyperparameters)
+            optimiser_state = state.optimizer_state._replace(
+                steps=np.float32(epochs * batches), hyperparameters=hyperparameters
             )
+            state = state._replace(optimizer_state=optimiser_state)
             plan = EpochPlan(epochs, int(random.integers(2**32)), True, None, 0)
             # The members share one copy of all the rows. A row of no weight fills the last batch.
-            rows, filler = (
-                np.arange(len(weights)),
-                np.full(each * size - len(fold.learnt), fold.held[0]),
-            )
-            own = weights * np.isin(rows, fold.learnt)
-            training = held(learner.xs, rows, own, size, np.append(fold.learnt, filler))
-            trainer = Trainer(
-                method, plan, state._replace(optimizer_state=memory), training, validation
-            )
+            rows = np.arange(len(weights))
+            filler = np.full(batches * size - len(fold.learnt), fold.held[0])
+            masked = weights * np.isin(rows, fold.learnt)
+            training = held(learner.xs, rows, masked, size, np.append(fold.learnt, filler))
+            trainer = Trainer(method, plan, state, training, validation)
             trainer.open_checkpoint(
                 lambda: digest((trainer.state, training.fingerprint(), repr(plan))),
                 None
@@ -204,27 +219,26 @@ class Bagging:
             net = jax.device_put(trainer.run(show)[0])
 
         def at(rows: Ints) -> Floats:
-            return np.asarray(net.batch(picked(learner.xs, rows)), float) + learner.offsets[member](
-                rows
-            )
+            outputs = np.asarray(net.batch(picked(learner.xs, rows)), float)
+            return outputs + learner.offsets[member](rows)
 
         return Member(net, at(fold.held), at, trainer.progress.history)
 
 
-class Bagged(NamedTuple):
+class TrainedEnsemble(NamedTuple):
     """A trained model. The first layer of `net` is its embeddings."""
 
     net: Network
     average: Floats  # of the embeddings, over the training rows
-    held_out: tuple[Floats, Ints]  # the outputs of members for rows new to them, and those rows
+    held_out: tuple[Floats, Ints]  # the members' outputs on held-out rows, and those rows
     history: list[dict[str, float]]
     knots: list[Floats]
     pairs: tuple[tuple[int, int], ...] | None = None  # of entries, if it is additive
-    ambiguity: Callable[[Ints], Floats] | None = None  # of a quantity, at some of the held rows
+    ambiguity: Callable[[Ints], Floats] | None = None  # `Bagging.ambiguity`, by held-out position
 
 
-def finished(bagging: Bagging, members: list[Member]) -> tuple[Network, tuple[Floats, Ints]]:
-    """The last layer, and what it makes of the members' held rows."""
+def fit_last_layer(bagging: Bagging, members: list[Member]) -> tuple[Network, tuple[Floats, Ints]]:
+    """Fit the last layer. Return it, and its outputs on the held-out rows with those rows."""
     zs, rows = bagging.held_out(members)
     last = bagging.likelihood.last_layer(zs, rows)
     return last, (np.asarray(last.batch(zs.astype(np.float32), batch_size=4096), float), rows)

@@ -37,7 +37,7 @@ class Weights(NamedTuple):
     table: Floats  # the values of all the tokens, end to end, × units
 
 
-def _blurred_inside(column: Floats) -> Floats:
+def _anonymise_interior(column: Floats) -> Floats:
     """Microaggregate the values between the least and the greatest, which the range has anyway."""
     is_inside, blurred = (column.min() < column) & (column < column.max()), column.copy()
     blurred[is_inside] = microaggregate(column[is_inside])
@@ -45,8 +45,10 @@ def _blurred_inside(column: Floats) -> Floats:
 
 
 def knots_of(column: Floats, bins: int) -> Floats:
-    """Values that cut a column into bins of about equal counts. A common value counts for one bin
-    at most, and a wide gap, as before an outlier, is a bin of its own."""
+    """Return values that cut a column into bins of about equal counts.
+
+    A common value counts for one bin at most, and a wide gap, as before an outlier, is one bin.
+    """
     values, counts = np.unique(column, return_counts=True)
     if len(values) <= bins + 1:
         return values
@@ -62,7 +64,7 @@ def knots_of(column: Floats, bins: int) -> Floats:
 
 
 def blockwise(weights: Floats, bias: Floats | None = None) -> Network:
-    """A dense map for each row of a matrix: `weights` is rows × outputs × inputs."""
+    """Build a separate dense map for each row of a matrix. `weights` is rows × outputs × inputs."""
     rows, outputs, inputs = weights.shape
     kernel = as_weights(weights.reshape(-1, 1, inputs), SINGLE)
     shift = None if bias is None else as_weights(bias.ravel(), SINGLE)
@@ -73,7 +75,7 @@ def blockwise(weights: Floats, bias: Floats | None = None) -> Network:
 
 
 def ramps(starts: Floats, widths: Floats) -> Network:
-    """From a vector to how far each of its numbers has come through each of its bins."""
+    """Build the layer that says how far each number has come through each bin, from 0 to 1."""
 
     def ramps(x: Wire) -> Wire:
         return activation("ramp")((reshape(-1, 1)(x) - starts) / widths)
@@ -88,7 +90,7 @@ def lookup(table: Floats) -> Network:
 @final
 @dataclass(frozen=True)
 class Bins:
-    """What the training rows say of each entry, before any weight is learnt."""
+    """Each number's bins and each token's counts, taken from the training rows."""
 
     knots: list[Floats]  # of each number
     means: Floats  # of each ramp: numbers × bins, with zeros past a number's own bins
@@ -96,23 +98,23 @@ class Bins:
 
     @staticmethod
     def of(entries: Entries, sizes: list[int], bins: int) -> "Bins":
-        """`sizes` says how many values each token has."""
-        blurred = map(_blurred_inside, entries.numbers.T)  # the model file keeps the knots
+        """Bin the training rows. `sizes` says how many values each token has."""
+        blurred = map(_anonymise_interior, entries.numbers.T)  # the model file keeps the knots
         knots = [knots_of(column, bins).astype(float) for column in blurred]
-        # A round number of bins, so that like tables share their compiled programs.
+        # A round number of bins, so that similar tables share their compiled programs.
         means = np.zeros((len(knots), 8 * math.ceil((max([2, *map(len, knots)]) - 1) / 8)))
-        for mean, own, column in zip(means, knots, entries.numbers.T, strict=True):
-            full, part = np.divmod(np.interp(column, own, np.arange(len(own))), 1)
-            rows, parts = (np.bincount(full.astype(int), w, len(own)) for w in (None, part))
-            mean[: len(own) - 1] = 1 + (parts - np.cumsum(rows))[:-1] / len(column)
+        for mean, edges, column in zip(means, knots, entries.numbers.T, strict=True):
+            full, part = np.divmod(np.interp(column, edges, np.arange(len(edges))), 1)
+            rows, parts = (np.bincount(full.astype(int), w, len(edges)) for w in (None, part))
+            mean[: len(edges) - 1] = 1 + (parts - np.cumsum(rows))[:-1] / len(column)
         counts = [np.bincount(t, minlength=n) for t, n in zip(entries.tokens.T, sizes, strict=True)]
         return Bins(knots, means, [*counts])
 
     @cached_property
     def are_real(self) -> Floats:
-        """Numbers × bins: 1 for a number's own bins, and 0 for those that pad them."""
-        own = np.array([len(knots) - 1 for knots in self.knots]).reshape(-1, 1)
-        return 1.0 * (np.arange(self.means.shape[1])[None] < own)
+        """A mask of numbers × bins, with 1 for a real bin and 0 for padding."""
+        bin_counts = np.array([len(knots) - 1 for knots in self.knots]).reshape(-1, 1)
+        return 1.0 * (np.arange(self.means.shape[1])[None] < bin_counts)
 
     @cached_property
     def firsts(self) -> Ints:
@@ -124,13 +126,16 @@ class Bins:
         return len(self.knots) + len(self.counts)
 
     def packed(self, entries: Entries) -> tuple[np.ndarray, ...]:
-        """The input of `learner`."""
+        """Return the entries as the network from `learner` takes them."""
         parts = entries.numbers, (entries.tokens + self.firsts[:-1]).astype(np.int32)
         return tuple(part for part in parts if part.shape[1])
 
     def learner(self, weights: Weights) -> Network:
-        """The layer as it is trained. All the tokens share one lookup, which is much faster than
-        one each; and the ramps are centred, so that a slope does not move the whole curve."""
+        """Build the layer in the form that is trained.
+
+        All the tokens share one lookup, which is much faster than one each. The ramps are centred,
+        so that a slope does not move the whole curve.
+        """
         parts, tokens, units = [], len(self.counts), weights.table.shape[1]
         if self.knots:
             parts.append(
@@ -147,15 +152,19 @@ class Bins:
         return graph(embeddings).init((*self._numbers_type, *tokens_type))
 
     def learnt(self, learner: Network) -> Weights:
-        """The weights of a trained `learner`."""
+        """Extract the weights from a trained `learner`."""
         leaves, units = [*map(np.asarray, jax.tree.leaves(learner))], learner.cod.shape[1]  # type: ignore[union-attr]
         slopes = leaves[0] if self.knots else np.zeros(0)
         table = leaves[-1] if self.counts else np.zeros((0, units))
         return Weights(slopes.reshape(len(self.knots), units, self.means.shape[1]), table)
 
     def network(self, weights: Weights) -> tuple[Network, Floats]:
-        """The layer as the model keeps it, from `(numbers, token, …)` to entries × units; and its
-        average over the training rows. A token that training never had gets that average."""
+        """Build the layer in the form that is saved, and return its mean over the training rows
+        too.
+
+        It maps `(numbers, token, …)` to entries × units. A token that training never saw gets the
+        mean.
+        """
         units = weights.table.shape[1]
         average, lookups = np.zeros((self.entries, units), np.float32), []
         tables = np.split(weights.table, self.firsts[1:-1]) if self.counts else []
@@ -186,8 +195,11 @@ class Bins:
         return ramps(starts, widths)
 
     def rates(self, units: int, gain: float) -> Weights:
-        """How fast each weight learns. A curve moves by the sum of its slopes, so they are slower
-        the more there are; and a rare value is slow, or it would learn its rows by heart."""
+        """Return each weight's relative learning rate.
+
+        A curve moves by the sum of its slopes, so the more there are, the slower each is. A rare
+        value is slow too, or it would overfit its rows.
+        """
         slopes = gain * self.are_real / np.sqrt(np.maximum(self.are_real.sum(1, keepdims=True), 1))
         counts = np.concatenate([[], *self.counts])
         table = counts / (counts + RARE)

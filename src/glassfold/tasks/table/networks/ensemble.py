@@ -19,9 +19,14 @@ from glassfold.layers.dense import dropout, layer
 from glassfold.layers.shapes import flatten
 from glassfold.ndarrays import Floats, Ints
 from glassfold.tasks.table.layout import Entries
-from glassfold.tasks.table.networks.bagging import Bagged, Bagging, Learner, finished
+from glassfold.tasks.table.networks.bagging import (
+    Bagging,
+    MemberSpec,
+    TrainedEnsemble,
+    fit_last_layer,
+)
 from glassfold.tasks.table.networks.embeddings import Bins, Weights
-from glassfold.tasks.table.networks.optimiser import Steering
+from glassfold.tasks.table.networks.optimiser import Hyperparameters
 
 RATE, DECAY, GAIN, DROPOUT = 0.01, 0.002, 2.0, 0.1
 WIDTH, DEPTH = 128, 3
@@ -34,8 +39,14 @@ class _Parameters(NamedTuple):
     transitions: list[Floats]
 
 
-def ensemble(bagging: Bagging, entries: Entries, sizes: list[int], directions: Floats) -> Bagged:
-    """`sizes` has the number of values of each token, and `directions` a mark for each entry."""
+def train_ensemble(
+    bagging: Bagging, entries: Entries, sizes: list[int], directions: Floats
+) -> TrainedEnsemble:
+    """Train the ensemble.
+
+    `sizes` has each token's number of values, and `directions` each entry's monotone direction: 1,
+    −1, or 0 for none.
+    """
     bins = Bins.of(entries, sizes, int(np.clip(np.sqrt(bagging.rows) / 2, 24, 64)))
     units = int(np.clip(1000 // bins.entries, 2, 8))
     hidden = np.repeat([0, 1, -1], _MARKED_WIDTH) if directions.any() else np.zeros(WIDTH)
@@ -62,24 +73,30 @@ def ensemble(bagging: Bagging, entries: Entries, sizes: list[int], directions: F
         ).init()
 
     def start(random: np.random.Generator) -> Network:
-        return learner(_start(random, lines, rates, signs))
+        return learner(_initialise(random, lines, rates, signs))
 
-    lines = _lines(bins, entries)
-    steering = Steering.of(learner(rates), learner(signs) if directions.any() else None, DECAY)
-    members = bagging.trained(Learner(start, steering, bins.packed(entries), bagging.priors, _WORK))
+    lines = _linear_slopes(bins, entries)
+    hyperparameters = Hyperparameters.of(
+        learner(rates), learner(signs) if directions.any() else None, DECAY
+    )
+    members = bagging.train(
+        MemberSpec(start, hyperparameters, bins.packed(entries), bagging.priors, _WORK)
+    )
     each = zip(*(bins.learnt(member.net[0]) for member in members), strict=True)
     embeddings, average = bins.network(Weights(*(np.concatenate(part, axis=1) for part in each)))
-    last, held_out = finished(bagging, members)
-    mean = _mean([member.net[-1] for member in members], bagging.likelihood.prior, bins.entries)
+    last, held_out = fit_last_layer(bagging, members)
+    mean = _average_members(
+        [member.net[-1] for member in members], bagging.likelihood.prior, bins.entries
+    )
 
     def ambiguity(at: Ints) -> Floats:
         return bagging.ambiguity(members, last, held_out[1][at])
 
     net, history = embeddings >> mean >> last, members[0].history
-    return Bagged(net, average, held_out, history, bins.knots, ambiguity=ambiguity)
+    return TrainedEnsemble(net, average, held_out, history, bins.knots, ambiguity=ambiguity)
 
 
-def _mean(members: list[Network], prior: Floats, entries: int) -> Network:
+def _average_members(members: list[Network], prior: Floats, entries: int) -> Network:
     def ensemble(embeddings: Wire) -> Wire:
         shares = zip(members, embeddings.split(len(members)), strict=True)
         first, *rest = (member(flatten()(share)) for member, share in shares)
@@ -89,21 +106,21 @@ def _mean(members: list[Network], prior: Floats, entries: int) -> Network:
     return graph(ensemble).init(Array(entries, units))
 
 
-def _lines(bins: Bins, entries: Entries) -> Floats:
-    """For each number, the slopes of two curves of unit spread: the value itself, and its rank."""
+def _linear_slopes(bins: Bins, entries: Entries) -> Floats:
+    """Return, for each number, the slopes that give its value and its rank, at unit spread."""
     lines = np.zeros((len(bins.knots), 2, bins.means.shape[1]))
-    for own, knots, column in zip(lines, bins.knots, entries.numbers.T, strict=True):
+    for pair, knots, column in zip(lines, bins.knots, entries.numbers.T, strict=True):
         usual = np.clip(knots, *np.quantile(column, [0.005, 0.995]))
-        for line, heights in zip(own, (usual, np.arange(len(knots))), strict=True):
+        for line, heights in zip(pair, (usual, np.arange(len(knots))), strict=True):
             spread = max(np.interp(column, knots, heights).std(), 0.15 * np.ptp(heights))
             line[: len(knots) - 1] = np.diff(heights) / (spread or 1)
     return lines
 
 
-def _start(
+def _initialise(
     random: np.random.Generator, lines: Floats, rates: _Parameters, signs: _Parameters
 ) -> _Parameters:
-    """Each number starts as straight lines, so that a few rows are enough to learn a trend."""
+    """Draw initial weights. Each number starts linear, so that a few rows can teach a trend."""
 
     def signed(weights: Floats, signs: Floats, scale: Floats | float = 1.0) -> Floats:
         return np.where(signs == 0, weights, signs * np.abs(weights) * scale)

@@ -1,4 +1,4 @@
-"""What a member's numbers mean: its loss, and the layer that turns them into the model's output."""
+"""Likelihoods: a member's loss, and the layer from its raw outputs to the model's output."""
 
 import abc
 from dataclasses import dataclass
@@ -28,11 +28,11 @@ _SKEWED = 1.0  # the skewness from which a target that is never negative is take
 
 
 class Truth(NamedTuple):
-    """What training knows of each row."""
+    """What the loss needs of each row, besides the network's output."""
 
     y: np.ndarray
     weight: Floats
-    offset: Floats  # is added to the network's numbers: what is known without it
+    offset: Floats  # is added to the network's raw outputs: the prediction without it
 
 
 def _weighted(loss: Objective) -> Objective:
@@ -54,13 +54,16 @@ _CLASSES = _weighted(
 
 @dataclass(frozen=True)
 class Likelihood(abc.ABC):
-    """Below, `zs` are members' numbers with their offsets, for rows that they did not train on."""
+    """A model of the target, which gives the loss and the last layer.
+
+    In its methods, `zs` are members' raw outputs, with their offsets, on held-out `rows`.
+    """
 
     objective: Objective
     ys: np.ndarray  # as the objective takes them
     weights: Floats
-    prior: Floats  # the numbers of a model that ignores its input
-    signs: Floats  # for each number, 1 or −1: the way in which it raises what can be monotone
+    prior: Floats  # the raw outputs of a model that ignores its input
+    signs: Floats  # 1 or −1: whether each raw output raises or lowers the prediction
 
     @property
     def units(self) -> int:
@@ -71,24 +74,26 @@ class Likelihood(abc.ABC):
 
     @abc.abstractmethod
     def residuals(self, zs: Floats, rows: np.ndarray) -> Floats:
-        """The truth less its expected value, for each number."""
+        """Return the truth less its expected value, for each raw output."""
 
     @abc.abstractmethod
     def last_layer(self, zs: Floats, rows: np.ndarray) -> Network:
-        """From the numbers to calibrated logits, or to the target's own units."""
+        """Fit the layer from raw outputs to calibrated logits, or to the target's units."""
 
 
 @final
 @dataclass(frozen=True)
 class _Categorical(Likelihood):
-    """Two classes have one number, the log-odds of the second."""
+    """The likelihood of classes. Two classes have one raw output, the log-odds of the second."""
 
     def _logits(self, zs: Floats) -> Floats:
         return zs * [[-0.5, 0.5]] if self.units == 1 else zs
 
     def loss(self, zs: Floats, rows: np.ndarray) -> float:
-        """After calibration, so that overconfidence alone does not end training (Berta et al.,
-        2025)."""
+        """Return the loss after calibration.
+
+        Overconfidence alone then does not end training (Berta et al., 2025).
+        """
         return calibration(self._logits(zs), self.ys[rows], self.weights[rows]).loss
 
     def residuals(self, zs: Floats, rows: np.ndarray) -> Floats:
@@ -120,8 +125,11 @@ class _Normal(Likelihood):
 @final
 @dataclass(frozen=True)
 class _Poisson(Likelihood):
-    """Its deviance is least at the mean, as the squared error is, but the few large values do not
-    rule it. The softplus keeps a prediction positive, and cannot overshoot as `exp` can."""
+    """The Poisson likelihood, for a skewed target that is never negative.
+
+    Its deviance is least at the mean, as the squared error is, but a few large values do not
+    dominate it. The softplus keeps a prediction positive, and cannot overshoot as `exp` can.
+    """
 
     mean: float
 
@@ -137,15 +145,17 @@ class _Poisson(Likelihood):
         return graph(lambda z: activation("softplus")(z) * self.mean).init(Array(1))
 
 
-def likelihood_for(target: Target, ys: np.ndarray, weights: Floats, may_bend: bool) -> Likelihood:
-    """Unless it `may_bend`, the output is an affine function of the numbers."""
+def choose_likelihood(
+    target: Target, ys: np.ndarray, weights: Floats, may_bend: bool
+) -> Likelihood:
+    """Choose the target's likelihood. Unless `may_bend` is set, its last layer is affine."""
     if isinstance(target, Classes):
         logs = np.log(np.bincount(ys, weights, target.outputs) + 0.5)
         signs = np.where(np.arange(target.outputs) == target.positive_class, 1.0, -1.0)
         if target.outputs == 2:
             return _Categorical(_BINARY, ys, weights, np.diff(logs), signs[1:])
         return _Categorical(_CLASSES, ys, weights, logs - logs.mean(), signs)
-    ys = _tamed(target, ys)
+    ys = _clip_outliers(target, ys)
     mean, scale, up = float(np.average(ys, weights=weights)), float(ys.std()) or 1.0, np.ones(1)
     is_skewed = np.mean((ys - ys.mean()) ** 3) > _SKEWED * scale**3
     if may_bend and is_skewed and ys.min() >= 0 and not target.origin:
@@ -153,13 +163,13 @@ def likelihood_for(target: Target, ys: np.ndarray, weights: Floats, may_bend: bo
     return _Normal(_SQUARED, (ys - mean) / scale, weights, np.zeros(1), up, mean, scale)
 
 
-def _tamed(target: Quantity, ys: Floats) -> Floats:
+def _clip_outliers(target: Quantity, ys: Floats) -> Floats:
     column = NumberColumn(target.name, 0, 0, False).fit_outliers(ys)
-    if not (wild := column.are_outliers(ys)).any():
+    if not (is_outlier := column.are_outliers(ys)).any():
         return ys
     note(
         f"The target {target.name!r} lies far beyond its usual values in "
-        f"{counted(wild.sum(), 'row')}, as with {ys[wild][0] + target.origin:g}. The network was "
-        "trained on the nearest usual value instead."
+        f"{counted(is_outlier.sum(), 'row')}, as with {ys[is_outlier][0] + target.origin:g}. "
+        "The network was trained on the nearest usual value instead."
     )
-    return np.clip(ys, ys[~wild].min(), ys[~wild].max())
+    return np.clip(ys, ys[~is_outlier].min(), ys[~is_outlier].max())

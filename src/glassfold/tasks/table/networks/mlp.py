@@ -1,4 +1,4 @@
-"""One plain network on standardised numbers and one-hot categories."""
+"""A plain multilayer perceptron on standardised numbers and one-hot categories."""
 
 from glassfold.core.term import Architecture
 from glassfold.layers.dense import dense, dropout

@@ -1,4 +1,4 @@
-"""Pairs with a monotone entry, rewritten so that they are monotone term by term, as they round too.
+"""Rewrites pairs with a monotone entry so that each term is monotone, even after rounding.
 
 Such an entry's ramps `u` are equal steps of its own shape. A pair is trained as a bilinear form in
 centred ramps, `Σ W (u − m)(v − n)`. That is a sum of products that all rise with `u`, less a line:
@@ -26,14 +26,18 @@ from glassfold.tasks.table.networks.pairs import Grid, Pairs
 @final
 @dataclass(frozen=True)
 class MonotonePairs:
-    """Below, `forms` is pairs × the second entry's ramps × the first's. The first is monotone."""
+    """The pairs whose first entry is monotone, with the shapes of the single entries.
+
+    In its methods, `forms` is pairs × the second entry's ramps × the first's.
+    """
 
     grid: Grid
     pairs: Pairs
     shapes: Weights
     signs: Floats  # of each entry's slopes; 0 for a free one
 
-    def shrunk(self, forms: Floats) -> Floats:
+    def shrink(self, forms: Floats) -> Floats:
+        """Scale the forms down until each entry's shape stays monotone without their lines."""
         rises = np.zeros(len(self.signs))
         rises[: len(self.shapes.slopes)] = np.abs(self.shapes.slopes.sum((1, 2)))
         budget = np.where(self.signs == 0, np.inf, rises / self.grid.size)[:, None]
@@ -41,8 +45,11 @@ class MonotonePairs:
         first, second = np.transpose(self.pairs)
         return forms * np.minimum(shares[first, None, :], shares[second, :, None])
 
-    def rewritten(self, forms: Floats) -> tuple[Network, Weights]:
-        """The pairs, from the centred ramps; and the shapes, less the lines. `forms` is shrunk."""
+    def rewrite(self, forms: Floats) -> tuple[Network, Weights]:
+        """Return the pairs' network, on centred ramps, and the shapes less the lines.
+
+        `forms` must have been through `shrink`.
+        """
         (first, second), means, size = np.transpose(self.pairs), self.grid.means, self.grid.size
         both = np.zeros((len(forms), 2 * size, 2 * size))
         both[:, :size, :size], falling = np.maximum(forms, 0), np.maximum(-forms, 0)
@@ -67,7 +74,7 @@ class MonotonePairs:
         return graph(monotone_pairs).init(Array(*means.shape)), Weights(slopes, table)
 
     def _lines(self, forms: Floats) -> Floats:
-        """Entries × ramps: the slopes of the products where all ramps are at their means."""
+        """Return the products' slopes, as entries × ramps, where all ramps are at their means."""
         lines, means = np.zeros_like(self.grid.means), self.grid.means
         for (i, j), form in zip(self.pairs, forms, strict=True):
             rising, falling = np.maximum(form, 0), np.maximum(-form, 0)

@@ -1,6 +1,6 @@
 """AdamW with a rate for each weight, projected onto the signs that keep a network monotone.
 
-The length of the run is in its memory and not in its program, so runs of all lengths compile once.
+The length of the run is in its state and not in its program, so runs of all lengths compile once.
 """
 
 from typing import Any, NamedTuple
@@ -15,39 +15,43 @@ _WARM_UP = 0.05  # the share of the steps in which the rate rises. It then falls
 _ADAM = optax.chain(optax.clip_by_global_norm(1.0), optax.scale_by_adam(b2=0.99))
 
 
-class Steering(NamedTuple):
+class Hyperparameters(NamedTuple):
     rates: list[jax.Array]  # for each leaf of the network. A weight whose rate is 0 stays 0
     signs: list[jax.Array]  # 1 or −1 where a weight must keep that sign; empty if none must
     decay: jax.Array  # the share of each weight that a step takes off, at the peak of the rate
 
     @staticmethod
-    def of(rates: Network, signs: Network | None, decay: float) -> "Steering":
-        """From networks of the same shape as the one that is trained."""
-        return Steering(jax.tree.leaves(rates), jax.tree.leaves(signs), jnp.float32(decay))
+    def of(rates: Network, signs: Network | None, decay: float) -> "Hyperparameters":
+        """Take the rates and signs from networks of the same shape as the one to be trained."""
+        return Hyperparameters(jax.tree.leaves(rates), jax.tree.leaves(signs), jnp.float32(decay))
 
 
-class Memory(NamedTuple):
+class OptimiserState(NamedTuple):
     adam: optax.OptState
     step: jax.Array
     steps: Any = None
-    steering: Steering | None = None
+    hyperparameters: Hyperparameters | None = None
 
 
-def _update(gradient: Network, memory: Memory, net: Network) -> tuple[Network, Memory]:
-    assert memory.steering is not None
-    rates, signs, decay = memory.steering
-    direction, adam = _ADAM.update(gradient, memory.adam)
-    time = (memory.step + 0.5) / memory.steps
-    pace = jnp.minimum(time / _WARM_UP, (1 - time) / (1 - _WARM_UP))
+def _update(
+    gradient: Network, state: OptimiserState, net: Network
+) -> tuple[Network, OptimiserState]:
+    assert state.hyperparameters is not None
+    rates, signs, decay = state.hyperparameters
+    direction, adam = _ADAM.update(gradient, state.adam)
+    time = (state.step + 0.5) / state.steps
+    schedule = jnp.minimum(time / _WARM_UP, (1 - time) / (1 - _WARM_UP))
     (weights, structure), directions = jax.tree.flatten(net), jax.tree.leaves(direction)
-    moves = jax.tree.map(lambda d, r, w: -pace * (r * d + decay * w), directions, rates, weights)
+    moves = jax.tree.map(
+        lambda d, r, w: -schedule * (r * d + decay * w), directions, rates, weights
+    )
     if signs:
         moves = jax.tree.map(
             lambda m, s, w: jnp.where(s * (w + m) < 0, -w, m), moves, signs, weights
         )
-    return jax.tree.unflatten(structure, moves), memory._replace(adam=adam, step=memory.step + 1)
+    return jax.tree.unflatten(structure, moves), state._replace(adam=adam, step=state.step + 1)
 
 
 OPTIMISER = optax.GradientTransformation(
-    lambda net: Memory(_ADAM.init(net), jnp.zeros((), jnp.float32)), _update
+    lambda net: OptimiserState(_ADAM.init(net), jnp.zeros((), jnp.float32)), _update
 )

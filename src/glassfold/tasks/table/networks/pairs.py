@@ -1,4 +1,4 @@
-"""Which pairs of entries an additive network gets, and the coarse grid that their shapes lie on."""
+"""Chooses an additive network's pairs of entries, and the coarse grid for their shapes."""
 
 import itertools
 import math
@@ -21,7 +21,7 @@ _FEW_PAIRS = 28
 @final
 @dataclass(frozen=True)
 class Grid:
-    """Each entry has a place from 0 to `size`, and a ramp for each step of that."""
+    """A coarse grid on which each entry has a place from 0 to `size`, and a ramp for each step."""
 
     bins: Bins
     size: int
@@ -29,8 +29,11 @@ class Grid:
 
     @staticmethod
     def of(bins: Bins, shapes: Weights, size: int, along_shapes: Bools | None = None) -> "Grid":
-        """A token's values are put in the order of their own shape, so that like ones are near.
-        The numbers that go `along_shapes` have equal steps of theirs, which must be monotone."""
+        """Lay a grid of at most `size` steps over each entry.
+
+        A token's values are sorted by their shape, so that similar ones are near. A number that is
+        marked in `along_shapes` gets equal steps of its shape, which must be monotone.
+        """
         marks: list[Floats] = []
         for i, knots in enumerate(bins.knots):
             if along_shapes is not None and along_shapes[i]:
@@ -41,55 +44,57 @@ class Grid:
             marks.append(np.interp(np.arange(len(knots)), kept, np.arange(len(kept))))
         for counts, first in zip(bins.counts, bins.firsts, strict=False):
             order = np.argsort(shapes.table[first : first + len(counts), -1], kind="stable")
-            order, own = order[counts[order] > 0], np.zeros(len(counts))
+            order, places = order[counts[order] > 0], np.zeros(len(counts))
             shares = (np.cumsum(counts[order]) - counts[order] / 2) / counts.sum()
-            own[order] = np.arange(len(order)) if len(order) <= size + 1 else size * shares
-            marks.append(own)
+            places[order] = np.arange(len(order)) if len(order) <= size + 1 else size * shares
+            marks.append(places)
         return Grid(bins, math.ceil(np.hstack([1, *marks]).max()), marks)
 
     def places(self, entries: Entries) -> Floats:
-        """Rows × entries."""
+        """Return each entry's place on the grid, as rows × entries."""
         numbers = map(np.interp, entries.numbers.T, self.bins.knots, self.marks)
         tokens = map(np.take, self.marks[len(self.bins.knots) :], entries.tokens.T)
         return np.column_stack([each.astype(np.float32) for each in (*numbers, *tokens)])
 
     def _at_marks(self) -> list[Floats]:
-        return [np.clip(own[:, None] - np.arange(self.size)[None], 0, 1) for own in self.marks]
+        return [np.clip(marks[:, None] - np.arange(self.size)[None], 0, 1) for marks in self.marks]
 
     @property
     def are_real(self) -> Floats:
-        return np.array([np.ptp(own, axis=0) > 0 for own in self._at_marks()], float)
+        return np.array([np.ptp(ramps, axis=0) > 0 for ramps in self._at_marks()], float)
 
     @property
     def _slopes(self) -> Floats:
         slopes = np.zeros((len(self.bins.knots), self.size, self.bins.means.shape[1]))
-        for each, own in zip(slopes, self._at_marks(), strict=False):
-            each[:, : len(own) - 1] = np.diff(own, axis=0).T
+        for entry, ramps in zip(slopes, self._at_marks(), strict=False):
+            entry[:, : len(ramps) - 1] = np.diff(ramps, axis=0).T
         return slopes
 
     @cached_property
     def means(self) -> Floats:
-        """Of each ramp over the training rows: entries × size."""
+        """The mean of each ramp over the training rows, as entries × size."""
         at_marks, count = self._at_marks(), len(self.bins.knots)
         tokens, firsts = (
             zip(self.bins.counts, at_marks[count:], strict=True),
-            [own[0] for own in at_marks[:count]],
+            [ramps[0] for ramps in at_marks[:count]],
         )
         numbers = np.reshape(firsts, (count, self.size)) + np.einsum(
             "nub,nb->nu", self._slopes, self.bins.means
         )
-        return np.vstack([numbers, *(counts @ own / counts.sum() for counts, own in tokens)])
+        return np.vstack([numbers, *(counts @ ramps / counts.sum() for counts, ramps in tokens)])
 
     @property
     def ramps(self) -> Weights:
         """The weights of embeddings that give the ramps, less their means."""
-        centred = [own - mean[None] for own, mean in zip(self._at_marks(), self.means, strict=True)]
+        centred = [
+            ramps - mean[None] for ramps, mean in zip(self._at_marks(), self.means, strict=True)
+        ]
         tables = centred[len(self.bins.knots) :]
         return Weights(self._slopes, np.vstack([np.zeros((0, self.size)), *tables]))
 
 
 def strongest_pairs(places: Floats, residuals: Floats, may_pair: Bools, most: int) -> Pairs:
-    """The pairs whose cells explain more of the residuals than chance would, the strongest first.
+    """Return the pairs that explain more of the residuals than chance would, strongest first.
 
     Like FAST (Lou et al., 2013), it counts residuals into cells and fits no model. Each pair is
     tried on a coarse grid and on a finer one. A very wide table has only its first columns tried.
@@ -106,17 +111,17 @@ def strongest_pairs(places: Floats, residuals: Floats, may_pair: Bools, most: in
     for size in (3, 8):
         cells = np.minimum(scaled * size, size - 1).astype(int)
         for i, j in tried:
-            found = _strength(cells[i] * size + cells[j], errors)
-            strengths[i, j] = max(found, strengths.get((i, j), 0))
+            strength = _strength(cells[i] * size + cells[j], errors)
+            strengths[i, j] = max(strength, strengths.get((i, j), 0))
     ranked = sorted(strengths, key=lambda pair: -strengths[pair])
-    # The more that are tried, the stronger the best of those that only chance favours.
+    # The more pairs are tried, the stronger the best one looks by chance alone.
     least = np.clip(1.5 * np.log(max(len(tried), 1) / _FEW_PAIRS), 0, 3.5)
     return tuple(pair for pair in ranked[:most] if strengths[pair] > least)
 
 
 def _strength(cells: np.ndarray, errors: Floats) -> float:
-    """A χ² statistic of the cells' sums, in standard deviations above what chance would give."""
-    sums, squares = (np.array([np.bincount(cells, e) for e in own]) for own in (errors, errors**2))
+    """Return a χ² statistic of the cells' sums, in standard deviations above chance."""
+    sums, squares = (np.array([np.bincount(cells, e) for e in x]) for x in (errors, errors**2))
     variances = squares + np.mean(errors**2, axis=1, keepdims=True) + 1e-30
     expected = squares / variances
     return float(np.sum(sums**2 / variances - expected) / np.sqrt(2 * np.sum(expected**2) + 1e-30))
