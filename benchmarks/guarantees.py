@@ -63,7 +63,7 @@ def trained_monotone(case):
     proof, seconds = timed(kept.verify, increasing=column)
     # The first weights are the slopes of the numbers' embeddings, a block for each number.
     (slopes, *rest), structure = jax.tree.flatten(kept.net)
-    numbers = [name for name, kind in kept._task.inputs() if "number" in kind]
+    numbers = [name for name, kind in kept._task.describe_inputs() if "number" in kind]
     block, values = numbers.index(column), case.inputs[column].quantile(np.linspace(0, 1, 200))
     lines = case.some.loc[case.some.index.repeat(200)].assign(
         **{column: np.tile(values, len(case.some))}

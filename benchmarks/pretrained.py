@@ -180,7 +180,7 @@ def explanations(texts, _):
     def ours():
         """A word's score is shared among its tokens."""
         rows = sorted(
-            Explainer(model._subject(texts))._rows(np.arange(len(texts))), key=lambda r: r[0]
+            Explainer(model._parts.subject(texts))._rows(np.arange(len(texts))), key=lambda r: r[0]
         )
         owners = [model._task.pieces.words(text)[1] for text in texts]
         pairs = zip(rows, owners, strict=True)

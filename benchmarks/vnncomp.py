@@ -135,9 +135,9 @@ def by_command(instance, scratch):
 
 def inside(instance, scratch):
     """The network is open already. Reading the property is part of the time."""
-    from glassfold.model.bare import opened
+    from glassfold.model.bare import open_model
 
-    model, results = opened(instance.network), scratch / "results.txt"
+    model, results = open_model(instance.network), scratch / "results.txt"
     start = time.perf_counter()
     model.verify(instance.property, timeout=instance.limit, results=results)
     return from_results(instance, results, time.perf_counter() - start)

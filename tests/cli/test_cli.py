@@ -130,7 +130,7 @@ def test_a_forecast_gives_dates_and_intervals(run):
         ),
         ("train data.csv --target churn --net nets.py:unsaveable", "Cannot save"),
         ("train data.csv --task translation", "Line 1 of data.csv has no tab"),
-        ("predict model.gf data.csv --best 3", "no n best"),
+        ("predict model.gf data.csv --best 3", "is for a translation model"),
         ("predict damaged.gf data.csv", "damaged"),
         ("predict data.csv data.csv", "not a glassfold model file"),
         ("predict model.gf sales.csv", "lacks 5 columns"),

@@ -7,7 +7,7 @@ import pytest
 
 import glassfold as gf
 from glassfold.cli import main
-from glassfold.model.bare import Bare
+from glassfold.model.bare import bare_model
 
 NET = gf.layer([[2.0, 1.0]])
 
@@ -26,7 +26,7 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", ["model.sql", "model.pmml", "model.onnx.json", "model.gz"])
 def test_onnx_is_not_written_under_another_formats_name(name, tmp_path, capsys):
-    for export in (Bare(NET).export, lambda path: gf.to_onnx(NET, path)):
+    for export in (bare_model(NET).export, lambda path: gf.to_onnx(NET, path)):
         with pytest.raises(gf.GlassfoldError, match="only written as ONNX"):
             export(name)
     assert status_of(f"export net.gf --out {name}") == 2
@@ -34,7 +34,7 @@ def test_onnx_is_not_written_under_another_formats_name(name, tmp_path, capsys):
 
 
 def test_an_export_is_gzipped_if_its_name_says_so(tmp_path):
-    Bare(NET).export("a.ONNX.gz"), gf.to_onnx(NET, "b.onnx.gz")
+    bare_model(NET).export("a.ONNX.gz"), gf.to_onnx(NET, "b.onnx.gz")
     for name in ("a.ONNX.gz", "b.onnx.gz"):
         assert onnx.load_from_string(gzip.decompress((tmp_path / name).read_bytes())).graph.node
 

@@ -13,7 +13,7 @@ from terms import assert_close, numbers
 import glassfold as gf
 from glassfold.core.recursion import nodes
 from glassfold.formats.onnx.exporting import trial
-from glassfold.model.bare import opened
+from glassfold.model.bare import open_model
 
 RANDOM = np.random.default_rng(0)
 
@@ -142,7 +142,7 @@ def test_the_competitions_networks(shared, onnxruntime):
     paths = sorted(shared.glob("data/vnncomp/*/*.onnx.gz"))
     assert len(paths) == 56
     for path in paths:
-        net = opened(path).net
+        net = open_model(path).net
         xs = trial.made_up(net.dom, RANDOM, (1,))
         expected = trial.run(gzip.decompress(path.read_bytes()), xs)
         assert_close(net.batch(xs), expected, 1e-4)
@@ -237,7 +237,7 @@ def test_a_limit_just_short_of_the_largest_float_still_limits(tmp_path):
     ],
 )
 def test_the_commands_verify_a_network_with_or_without_a_batch_axis(tmp_path, shape, body, most):
-    model = opened(written(tmp_path, f"(float{shape} x) => (float y) {body}"))
+    model = open_model(written(tmp_path, f"(float{shape} x) => (float y) {body}"))
     given = "".join(f"(declare-const {name} Real)" for name in ("X_0", "X_1", "Y_0", "Y_1"))
     given += "(assert (and (>= X_0 0) (<= X_0 1) (>= X_1 0) (<= X_1 1)))"
     for limit, verdict in [(most + 0.1, "proved"), (most - 0.1, "refuted")]:
@@ -266,7 +266,7 @@ FLATTENED = """<int64[1] s = {2}, float[2, 2] w = {1, 2, 3, 4}>
 )
 def test_the_commands_open_several_inputs_of_any_ranks(tmp_path, onnxruntime, a, b, body, shapes):
     path = written(tmp_path, f"(float{a} a, float{b} b) => (float[] y, float[] z) {body}")
-    net = opened(path).net
+    net = open_model(path).net
     assert [part.shape for part in net.dom] == shapes
     xs = [RANDOM.normal(size=shape) for shape in shapes]
     declared = [json.loads(text.replace("N", "1") or "[]") for text in (a, b)]
@@ -275,7 +275,7 @@ def test_the_commands_open_several_inputs_of_any_ranks(tmp_path, onnxruntime, a,
 
 def test_the_commands_refuse_a_free_batch_that_is_mixed(tmp_path):
     with pytest.raises(gf.GlassfoldError, match="mixes the examples"):
-        opened(written(tmp_path, "(float[N, 3] x) => (float y) { y = Softmax<axis=0>(x) }"))
+        open_model(written(tmp_path, "(float[N, 3] x) => (float y) { y = Softmax<axis=0>(x) }"))
 
 
 def test_a_vector_whose_entries_are_combined_is_one_example(tmp_path):
@@ -295,7 +295,7 @@ def test_a_gzipped_file_is_read_within_the_limits(tmp_path, monkeypatch):
     path, zipped = tmp_path / "net.ONNX.gz", gzip.compress(written(tmp_path, AFFINE).read_bytes())
     path.write_bytes(zipped)
     assert gf.from_onnx(path).transition.tolist() == [[2, -1, 5]]
-    assert opened(path).net == gf.from_onnx(path)
+    assert open_model(path).net == gf.from_onnx(path)
     path.write_bytes(zipped[:-9])
     with pytest.raises(gf.GlassfoldError, match="damaged gzip"):
         gf.from_onnx(path)

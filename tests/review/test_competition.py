@@ -20,7 +20,7 @@ import glassfold as gf
 from glassfold.cli import app, main, reviewing, verifying
 from glassfold.formats import vnnlib
 from glassfold.formats.onnx import lowering
-from glassfold.model.bare import Bare, opened
+from glassfold.model.bare import bare_model, open_model
 from glassfold.review import competition
 from glassfold.verification import clock as clocks
 from glassfold.verification.solver.deciding import Decision, decide
@@ -77,7 +77,7 @@ BOX_2 = re.sub(r"X_(\d)", r"X[0, \1]", BOX)
 )
 def test_a_vnnlib_file_describes_the_unsafe_case(text, verdict, tmp_path):
     (path := tmp_path / "p.vnnlib").write_text(declared() + text)
-    assert Bare(gf.layer(np.float32(np.eye(2, 3)))).verify(path).verdict == verdict
+    assert bare_model(gf.layer(np.float32(np.eye(2, 3)))).verify(path).verdict == verdict
 
 
 @pytest.mark.parametrize(("threshold", "verdict"), [(199.6, "proved"), (199.4, "refuted")])
@@ -87,7 +87,7 @@ def test_a_union_of_boxes_is_one_problem(threshold, verdict, tmp_path, monkeypat
     text = f"(assert (or {' '.join(boxes)})) (assert (>= Y_0 {threshold}))"
     (path := tmp_path / "p.vnnlib").write_text(declared() + text)
     monkeypatch.setattr(competition, "decide", spy := Mock(wraps=decide))
-    proofs = Bare(gf.layer(np.float32(np.eye(2, 3)))).verify(path)
+    proofs = bare_model(gf.layer(np.float32(np.eye(2, 3)))).verify(path)
     assert (proofs.verdict, spy.call_count) == (verdict, 1)
     assert verdict == "proved" or 199.4 <= proofs.counterexample[0] <= 199.5
 
@@ -130,7 +130,7 @@ def test_the_competitions_verdicts(shared, folder, chosen):
     with (folder / "verdicts.csv").open() as file:
         rows = list(csv.DictReader(file))
     for row in (rows[i] for i in chosen):
-        proofs = opened(folder / row["network"]).verify(folder / row["property"], timeout=600)
+        proofs = open_model(folder / row["network"]).verify(folder / row["property"], timeout=600)
         assert proofs.to_dict()["result"] == row["verdict"]
 
 
@@ -209,10 +209,10 @@ def test_a_network_of_tuples_takes_a_property_from_python(verify):
     verify(PAIRS, of_pairs(0))
     for limit, word in [(-0.9, "unsat"), (-1.1, "sat")]:
         Path("p.vnnlib").write_text(of_pairs(limit, a=""))
-        proofs = opened("n.onnx.gz").verify("p.vnnlib", results="r.txt")
+        proofs = open_model("n.onnx.gz").verify("p.vnnlib", results="r.txt")
         assert proofs.to_dict()["result"] == Path("r.txt").read_text().split()[0] == word
     a0, a1, b = proofs.counterexample
-    run = competition._of_network(opened("n.onnx.gz").net).run
+    run = competition._of_network(open_model("n.onnx.gz").net).run
     assert run(proofs.counterexample) == pytest.approx([b, a0 - b, a1 - b])
 
 
@@ -292,11 +292,11 @@ def test_a_plain_query_is_read_as_typer_reads_it(words, is_plain, monkeypatch):
     query = verifying.plain_query(words)
     assert (query is not None) == is_plain
     if is_plain:
-        monkeypatch.setattr(reviewing, "prove", spy := Mock(return_value=0))
+        monkeypatch.setattr(reviewing, "run_verify", spy := Mock(return_value=0))
         app(words, standalone_mode=False)
-        own = inspect.signature(verifying.prove).bind(**query)
+        own = inspect.signature(verifying.run_verify).bind(**query)
         own.apply_defaults()
-        theirs = inspect.signature(verifying.prove).bind(
+        theirs = inspect.signature(verifying.run_verify).bind(
             *spy.call_args.args, **spy.call_args.kwargs
         )
         assert own.args == theirs.args and not any(theirs.kwargs.values())
@@ -344,7 +344,7 @@ def test_version_2_must_declare_the_networks_own_shapes(verify, node):
     assert verify(graph, of_shapes(right, right, '"y"'))[0] == 0
     Path("p.vnnlib").write_text(of_shapes([1, 3, 2], right))
     with pytest.raises(gf.GlassfoldError, match=r"shape \[1, 3, 2\]"):
-        opened("n.onnx.gz").verify("p.vnnlib")
+        open_model("n.onnx.gz").verify("p.vnnlib")
 
 
 def test_a_batch_may_lie_on_another_axis_of_an_output(verify):

@@ -155,7 +155,9 @@ def test_a_range_holds_what_predict_prints():
 
 def test_a_text_is_written_so_that_it_is_read_back_as_the_same_words():
     task, text = model_and_data("text")[0]._task, "C'est l'hôtel, isn't it 'good'?"
-    (space,) = task.substituted(pd.DataFrame({"said": [text]}), None, {"good": ["bad"]}).values()
+    (space,) = task.substitution_spaces(
+        pd.DataFrame({"said": [text]}), None, {"good": ["bad"]}
+    ).values()
     assert split_words(space.written(space.rows[0])["said"]) == split_words(text)
 
 
@@ -375,7 +377,10 @@ def test_a_picture_s_sufficient_pixels_fix_its_class():
     model, folder = model_and_data("image")
     found = model.explain(folder, row=1, sufficient=True, radius=0.9, timeout=5)
     assert 0 < len(found.sufficient) < 36
-    (picture,), random = model._subject(folder).inputs(np.array([0]))[0], np.random.default_rng(0)
+    (picture,), random = (
+        model._parts.subject(folder).inputs(np.array([0]))[0],
+        np.random.default_rng(0),
+    )
     is_free = np.array(
         [[[f"pixel ({y}, {x})" not in found.sufficient] for x in range(6)] for y in range(6)]
     )

@@ -70,7 +70,9 @@ def test_the_pairs_of_monotone_columns_are_learnt_and_keep_the_order():
     model = trained(
         data, "score", net="additive", increasing="income", decreasing="debt", epochs=16
     )
-    assert {"income × debt", "income × age"} <= {shape.name for shape in model._shapes()}
+    assert {"income × debt", "income × age"} <= {
+        shape.name for shape in model._task.shapes(model.net)
+    }
     assert model.evaluation.metrics["rmse"] < 0.07
     assert np.diff(along(model, "income", loans(200, 1))).min() >= 0
     assert np.diff(along(model, "debt", loans(200, 1))).max() <= 0
@@ -118,7 +120,7 @@ def test_the_scores_of_an_additive_model_are_its_shapley_values():
 
 def test_the_shapes_add_up_to_the_prediction():
     model, random = monotone("additive"), np.random.default_rng(0)
-    shapes = model._shapes()
+    shapes = model._task.shapes(model.net)
     assert "age × region" in [shape.name for shape in shapes]
     axes = {axis.name: axis.points for shape in shapes for axis in shape.axes}  # the coarsest
     rows = pd.DataFrame({name: random.choice(points, 30) for name, points in axes.items()})

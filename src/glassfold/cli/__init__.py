@@ -10,7 +10,7 @@ import warnings
 from glassfold.cli.cache import forget_damaged, use_cache
 from glassfold.cli.interrupts import INTERRUPTED, end_now, end_on_interrupt
 from glassfold.cli.printing import tell
-from glassfold.cli.verifying import plain_query, prove
+from glassfold.cli.verifying import plain_query, run_verify
 from glassfold.errors import GlassfoldError, GlassfoldWarning
 from glassfold.stopping import Stopped
 
@@ -57,7 +57,7 @@ def _run(arguments: list[str] | None) -> None:
     flags = [word for word in words if word.startswith("--")]
     if len(set(flags)) == len(flags) and (query := plain_query(words)):
         use_cache()
-        sys.exit(prove(**query))
+        sys.exit(run_verify(**query))
     from glassfold.cli.commands import app_for
 
     app_for(*words[:1])(arguments, prog_name="glassfold")

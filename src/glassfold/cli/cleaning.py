@@ -5,6 +5,7 @@ from typing import Annotated
 
 from glassfold.cli import flags
 from glassfold.cli.flags import ModelPath, option
+from glassfold.cli.loading import load_model
 from glassfold.cli.printing import tell
 from glassfold.files import check_writable
 
@@ -20,7 +21,5 @@ def clean(
 ) -> None:
     """Copy a model from an earlier release, without what gives its training rows away."""
     check_writable(out, [model, training_data])
-    from glassfold.model.model import Model
-
-    Model.load(model).clean(training_data).save(out)
+    load_model(model).clean(training_data).save(out)
     tell(f"Wrote the cleaned model to {out}.")

@@ -40,11 +40,9 @@ def import_(
     model, agreement = imported(source, Options(data, text=text, **options))  # type: ignore[arg-type]
     model.save(out)
     tell(f"Saved the model to {out}.")
-    scores = getattr(model, "evaluation", None) if data is not None else None
+    scores = None if data is None or model._is_bare else model.evaluation
     if as_json:
         found = {"largest_difference": agreement and agreement.difference}
-        say_json(
-            found | (scores.to_dict() if scores else {}) | {"notes": getattr(model, "notes", [])}
-        )
+        say_json(found | (scores.to_dict() if scores else {}) | {"notes": model.notes})
     elif agreement or scores:
         say("\n\n".join(str(part) for part in (agreement, scores) if part))

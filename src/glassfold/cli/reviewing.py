@@ -7,8 +7,9 @@ import typer
 
 from glassfold.cli import flags
 from glassfold.cli.flags import AnyModel, Data, Json, ModelPath, option
+from glassfold.cli.loading import load_any_model, load_model
 from glassfold.cli.printing import say_result, tell
-from glassfold.cli.verifying import prove
+from glassfold.cli.verifying import run_verify
 from glassfold.files import check_writable, write_atomically
 from glassfold.formats.endings import CSV, check_ending
 from glassfold.tasks.options import VARY
@@ -29,9 +30,7 @@ def evaluate(
     model: ModelPath, data: Data, training_data: TrainingData = None, as_json: Json = False
 ) -> None:
     """Score a model and its baselines on labelled data."""
-    from glassfold.model.model import Model
-
-    say_result(Model.load(model).evaluate(data, training_data=training_data), as_json)
+    say_result(load_model(model).evaluate(data, training_data=training_data), as_json)
 
 
 @flags.reads_tables
@@ -93,14 +92,12 @@ def explain(
 ) -> None:
     """Score what each column, word or pixel contributes; or prove what decided one row, or what
     would change it."""
-    from glassfold.model.bare import opened
-
     asked: Any = {"row": row, "sample": sample, "output": output, "baseline": baseline}
     how: Any = {"method": method, "rule": rule, "steps": steps, "samples": samples, "seed": seed}
     asked |= {"sufficient": sufficient, "within": within, "radius": radius, "timeout": timeout}
     asked |= {"counterfactual": counterfactual, "to": to, "fixed": fixed, "where": where}
     asked |= {"only_up": only_up, "only_down": only_down, "step": step, "similar_to": similar_to}
-    reasons = opened(model).explain(data, check=check, **asked, **how)
+    reasons = load_any_model(model).explain(data, check=check, **asked, **how)
     say_result(reasons, as_json)
 
 
@@ -158,11 +155,11 @@ def verify(
     With no DATA and no claim, it proves what the model was trained for. Exits with 1 if anything
     is refuted, and else with 3 if anything is undecided.
     """
-    asked = row, vary, radius, within
-    claims: Any = {"increasing": increasing, "decreasing": decreasing, "ignores": ignores}
-    claims |= {"range": range_, "always": always, "agrees_with": agrees_with}
-    claims |= {"where": where, "output": output, "step": step}
-    raise typer.Exit(prove(model, data, *asked, timeout, out, results, seed, as_json, **claims))
+    options: Any = {"row": row, "vary": vary or None, "radius": radius, "within": within}
+    options |= {"increasing": increasing, "decreasing": decreasing, "ignores": ignores}
+    options |= {"range": range_, "always": always, "agrees_with": agrees_with}
+    options |= {"where": where, "output": output, "step": step}
+    raise typer.Exit(run_verify(model, data, timeout, out, results, seed, as_json, **options))
 
 
 @flags.reads_tables
@@ -182,10 +179,8 @@ def report(
 ) -> None:
     """Write one HTML file for a reviewer: findings, scores, groups, explanations and proofs."""
     check_writable(out, [model, data, training_data])
-    from glassfold.model.model import Model
-
     asked: Any = {"vary": vary, "radius": radius, "within": within, "protected": protected}
-    found = Model.load(model).report(
+    found = load_model(model).report(
         data, out, no_rows=no_rows, training_data=training_data, **asked
     )
     tell(f"Wrote the report to {out}.")
@@ -195,9 +190,7 @@ def report(
 @flags.reads_tables
 def drift(model: ModelPath, data: Data, as_json: Json = False) -> None:
     """Say how far new rows have shifted from the training rows. They need no labels."""
-    from glassfold.model.model import Model
-
-    say_result(Model.load(model).drift(data), as_json)
+    say_result(load_model(model).drift(data), as_json)
 
 
 @flags.reads_tables
@@ -222,11 +215,10 @@ def compare(
         check_ending(out, CSV)
         check_writable(out, [model, other, data, training_data, other_training_data])
     from glassfold.data.writing import as_csv
-    from glassfold.model.model import Model
 
     names = [path.name if model.name != other.name else str(path) for path in (model, other)]
     learnt_from = training_data, other_training_data
-    found = Model.load(model)._compared(other, data, within, names, learnt_from)
+    found = load_model(model)._compared(other, data, within, names, learnt_from)
     if out is not None:
         write_atomically(out, as_csv(found.to_frame()).encode())
         tell(f"Wrote the rows whose answers changed to {out}.")

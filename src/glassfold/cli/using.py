@@ -1,11 +1,12 @@
 """The commands that run, describe and export a model."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from glassfold.cli.flags import AnyModel, Data, Json, ModelPath, Step, option, reads_tables
+from glassfold.cli.loading import load_any_model
 from glassfold.cli.printing import say, say_json, tell
 from glassfold.errors import GlassfoldError
 from glassfold.files import check_writable, write_atomically
@@ -42,19 +43,18 @@ def predict(
         raise GlassfoldError("Give --out and --plot a file each.")
     from glassfold.data.readers.sources import reading_progress
     from glassfold.data.writing import as_csv
-    from glassfold.model.bare import opened
 
-    loaded = opened(model)
-    if is_whole := as_json or best is not None or alignment or future or plot:
-        whole = loaded.predict(
-            data, best=best, alignment=alignment, reasons=reasons, coverage=coverage, future=future
-        )
+    options: dict[str, Any] = {"best": best, "alignment": alignment, "future": future}
+    options |= {"reasons": reasons, "coverage": coverage}
+    loaded = load_any_model(model)
+    if is_whole := as_json or plot:
+        whole = loaded.predict(data, **options)
     if plot is not None:
         from glassfold.drawing.fans import MOST_FANS
 
         whole.plot(plot)
         tell(f"Wrote the plot to {plot}. It has up to {MOST_FANS} series, the first in the data.")
-    parts = [whole] if is_whole else loaded._predict_in_parts(data, reasons, coverage)
+    parts = [whole] if is_whole else loaded._predict_in_parts(data, **options)
     tables = (as_csv(part.to_frame(), header=not i) for i, part in enumerate(parts))
     if out is not None:
         with reading_progress():
@@ -88,12 +88,10 @@ def show(
         raise GlassfoldError(
             "--unroll, --data, --row and --step are for a drawing: add --out FILE.svg."
         )
-    from glassfold.model.bare import opened
-
     if out is None:
-        say(opened(model).show(depth=depth))
+        say(load_any_model(model).show(depth=depth))
     else:
-        opened(model).draw(data, row=row, depth=depth, unroll=unroll, step=step).save(out)
+        load_any_model(model).draw(data, row=row, depth=depth, unroll=unroll, step=step).save(out)
         tell(f"Wrote the diagram to {out}.")
 
 
@@ -107,9 +105,7 @@ def export(
 ) -> None:
     """Write a model as ONNX, and try the file in onnxruntime."""
     check_writable(out, [model])
-    from glassfold.model.bare import opened
-
-    difference = opened(model).export(out, whole_horizon=whole_horizon)
+    difference = load_any_model(model).export(out, whole_horizon=whole_horizon)
     tell(f"Wrote the model to {out}.")
     if as_json:
         say_json({"largest_difference": difference})

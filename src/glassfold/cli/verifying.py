@@ -7,15 +7,13 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from glassfold.cli.loading import load_any_model
 from glassfold.cli.printing import say_result, tell
 from glassfold.errors import GlassfoldError
 from glassfold.files import check_writable, is_onnx
 from glassfold.limits import TIMEOUT
-
-if TYPE_CHECKING:
-    from glassfold.model.reviewable import Reviewable
 
 _EXIT_STATUS = {"refuted": 1, "unknown": 3}
 _PLAIN_FLAGS: dict[str, Callable[[str], object]] = {
@@ -27,7 +25,7 @@ _PLAIN_FLAGS: dict[str, Callable[[str], object]] = {
 
 
 def plain_query(words: list[str]) -> dict[str, Any] | None:
-    """The arguments of `prove`, if this is `verify NET.onnx DATA` with only the plainest flags.
+    """Parse `verify NET.onnx DATA` for `run_verify`. Return None if it needs the full parser.
 
     >>> plain_query("verify a.onnx p.vnnlib --seed 2".split())["seed"]
     2
@@ -49,78 +47,49 @@ def plain_query(words: list[str]) -> dict[str, Any] | None:
     return None if is_repeated or any(value.startswith("-") for value in values) else found
 
 
-def prove(
+def run_verify(
     model: Path,
     data: Path | None,
-    row: int | None = None,
-    vary: list[str] | None = None,
-    radius: float | None = None,
-    within: str | None = None,
     timeout: float | None = None,
     out: Path | None = None,
     results: Path | None = None,
     seed: int = 0,
     as_json: bool = False,
-    step: int | None = None,
-    **claims: Any,
+    **options: Any,
 ) -> int:
-    """Gives the exit status."""
+    """Run the command `verify`, and return its exit status. `options` go to `Model.verify`."""
     started = time.monotonic()
-    from glassfold.review import competition, proof_files
+    from glassfold.review import competition, proof_files  # `--help` needs neither
 
     timeout = TIMEOUT if timeout is None else timeout
-    on_rows = [row, vary or None, radius, within, step, *claims.values()]
-    competition.check_options(data, on_rows, results)
+    competition.check_options(data, options.values(), results)
     for path in filter(None, (out, results)):
-        check_writable(path, [model, data, claims.get("agrees_with"), *(vary or ())])
+        check_writable(
+            path, [model, data, options.get("agrees_with"), *(options.get("vary") or ())]
+        )
     if out and results and out.resolve() == results.resolve():
         raise GlassfoldError("Give --out and --results a file each.")
-    if competition.is_property(data):
+    result: Any
+    if competition.is_property(data):  # an ONNX file needs no Model for this, and so no JAX
         if out is not None:
             proof_files.ending_of(out, proof_files.OF_PROPERTIES)
         if results is not None:
             proof_files.remove_old_results(results)
-        net = model if is_onnx(model) else _opened(model).net
-        proofs = competition.prove_file(net, data, timeout, seed, started)
+        net = model if is_onnx(model) else load_any_model(model).net
+        result = competition.prove_file(net, data, timeout, seed, started)
     else:
-        opened, asked = (
-            _opened(model),
-            {"row": row, "vary": vary, "radius": radius, "within": within, "step": step},
-        )
-        is_claimed = any(own is not None for own in claims.values()) or (
-            vary and opened._swaps_words
-        )
-        if data is None or is_claimed:
-            return _guarantee(
-                opened, data, out, as_json, timeout=timeout, seed=seed, **asked, **claims
-            )
-        proofs = opened._verify_rows(data, row, vary, radius, within, timeout, seed, step, out)
+        result = load_any_model(model)._verify(data, timeout=timeout, seed=seed, out=out, **options)
     try:
         if results is not None:
-            proof_files.save_results(proofs, results)
-        _write_counterexample(proofs, out, partial(proof_files.save_counterexample, proofs))
+            proof_files.save_results(result, results)
+        _write_counterexample(result, out, partial(proof_files.save_counterexample, result))
     finally:  # a file that cannot be written must not cost the result
-        say_result(proofs, as_json)
-    return _EXIT_STATUS.get(str(proofs.verdict), 0)
-
-
-def _guarantee(
-    model: "Reviewable", data: Path | None, out: Path | None, as_json: bool, **options: Any
-) -> int:
-    from glassfold.review import proof_files
-
-    if out is not None:
-        proof_files.ending_of(out, proof_files.OF_ROWS)
-    found: Any = model.verify(data, **options)
-    try:
-        _write_counterexample(found, out, partial(proof_files.save_rows, found._rows_to_save))
-    finally:
-        say_result(found, as_json)
-    return _EXIT_STATUS.get(found.verdict, 0)
+        say_result(result, as_json)
+    return _EXIT_STATUS.get(str(result.verdict), 0)
 
 
 def _write_counterexample(result: Any, out: Path | None, save: Callable[[Path], None]) -> None:
-    """If there is none, an earlier run's file is removed, since it would pass for this run's."""
+    """Write the counterexample, or else remove an earlier run's, which would mislead."""
     if out is None:
         return
     if result.counterexample is not None:
@@ -129,10 +98,3 @@ def _write_counterexample(result: Any, out: Path | None, save: Callable[[Path], 
     elif out.is_file() and not out.absolute().is_relative_to("/dev"):
         out.unlink()
         tell(f"This run has no counterexample, so the earlier {out} was removed.")
-
-
-def _opened(model: Path) -> "Reviewable":
-    """This imports JAX."""
-    from glassfold.model.bare import opened
-
-    return opened(model)

@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, final
 
+from glassfold.core.outline import outline
 from glassfold.core.term import Network
 from glassfold.data.conventions import assuming
 from glassfold.data.kinds import Data
@@ -20,20 +21,26 @@ from glassfold.files import PathLike, check_writable, write_atomically
 from glassfold.formats import model_file
 from glassfold.formats.endings import HTML, check_ending
 from glassfold.formats.model_file import MAIN, Contents
-from glassfold.model.reviewable import NOTHING_VARIES, Reviewable
-from glassfold.review.evaluation import Evaluation, all_answers
-from glassfold.review.origin import Origin, fingerprint, name_of
+from glassfold.limits import TIMEOUT
+from glassfold.review.evaluation import Evaluation
+from glassfold.review.origin import Origin, fingerprint
+from glassfold.review.parts import ModelParts
 from glassfold.review.redaction import redact_notes
+from glassfold.tasks.capabilities import Forecasts, GivesReasons, RanksTranslations, shapes_of
 from glassfold.tasks.options import Names, Vary, names_in
 from glassfold.tasks.predictions import Predictions, joined
 from glassfold.tasks.protocol import Task
 from glassfold.tasks.records import from_json, to_json
-from glassfold.tasks.subject import Subject
-from glassfold.tasks.variation import Perturbation, Variation
+from glassfold.tasks.variation import Variation
 
 if TYPE_CHECKING:
-    from glassfold.drawing.shapes import Shape
-    from glassfold.review.guarantees.judged import Judged
+    from glassfold.drawing.diagram import Diagram
+    from glassfold.review.guarantees.claims import Columns
+    from glassfold.review.guarantees.counterfactual import Counterfactual
+    from glassfold.review.guarantees.guarantee import Guarantee
+    from glassfold.review.guarantees.sufficient import SufficientReason
+    from glassfold.review.proofs import Proofs
+    from glassfold.review.reasons import Reasons
     from glassfold.review.validation.comparison import Comparison
     from glassfold.review.validation.dossier import Report
     from glassfold.review.validation.drift import Drift
@@ -44,7 +51,7 @@ _BASELINE = "baseline."
 
 @final
 @dataclass(frozen=True, eq=False, repr=False)
-class Model(Reviewable):
+class Model:
     """What `gf.train` gives. `net` runs from the raw numbers to the target's own units.
 
     It holds the network together with its preprocessing and its baselines, so its methods take data
@@ -114,14 +121,34 @@ class Model(Reviewable):
             >>> list(model.predict(pd.DataFrame({"kg": [1.0, 14.0]})))
             ['cat', 'dog']
         """
+        task, net = self._task, self.net
         with self._reading(), adding_up():
             if best is not None or alignment:
-                return self._task.alternatives(self.net, data, best, alignment)
+                translator = RanksTranslations.require(task, "The option best or alignment")
+                return translator.predict_n_best(net, data, best, alignment)
             if reasons is not None or coverage is not None:
-                return joined(self._task.annotated(self.net, data, reasons, coverage), data)
+                return joined(self._predict_annotated(data, reasons, coverage), data)
             if future is not None:
-                return self._task.forecast(self.net, data, future)
-            return self._task.predict(self.net, data)
+                return Forecasts.require(task, "The option future").forecast(net, data, future)
+            return task.predict(net, data)
+
+    def _predict_in_parts(self, data: Data, **options: Any) -> Iterator[Predictions]:
+        """Yield the predictions of `predict` in parts, so that a large file is never held whole."""
+        if options.get("best") is not None or options.get("alignment") or options.get("future"):
+            yield self.predict(data, **options)
+            return
+        reasons, coverage = options.get("reasons"), options.get("coverage")
+        with self._reading(), adding_up():
+            if reasons is None and coverage is None:
+                yield from self._task.predict_in_parts(self.net, data)
+            else:
+                yield from self._predict_annotated(data, reasons, coverage)
+
+    def _predict_annotated(
+        self, data: Data, reasons: int | None, coverage: float | None
+    ) -> Iterator[Predictions]:
+        task = GivesReasons.require(self._task, "The option reasons or coverage")
+        return task.predict_annotated(self.net, data, reasons, coverage)
 
     def warm_up(self, data: Data | None = None, **options: Any) -> None:
         """Do ahead of time whatever a first prediction would wait for, such as compiling.
@@ -140,7 +167,7 @@ class Model(Reviewable):
             ['dog']
         """
         with warnings.catch_warnings(action="ignore", category=GlassfoldWarning):
-            for each in self._task.rehearsals(data):
+            for each in self._task.warm_up_inputs(data):
                 self.predict(each, **options)
 
     def evaluate(self, data: Data, *, training_data: Data | None = None) -> Evaluation:
@@ -167,16 +194,237 @@ class Model(Reviewable):
             >>> scores.rows, scores.seen, scores.baselines["majority"]["accuracy"]
             (60, 48, 0.5)
         """
-        from glassfold.review.scores import evaluate
-        from glassfold.review.seen import find_seen, note_chance_repeats
+        from glassfold.review.evaluating import evaluate_model
 
         with self._reading():
-            task, examples = self._task, self._task.examples(data)
-            answers = all_answers(task, self.net, self._baselines, examples)
-            seen = find_seen(self._origin, task, examples, data, _as_list(training_data))
-            note_chance_repeats(seen.by_chance)
-            found = evaluate(task, answers, examples, seen.rows, (self.net, self._baselines))
-        return replace(found, is_imported=bool(self._origin.imported), seen_estimate=seen.estimate)
+            return evaluate_model(self._parts, data, _as_list(training_data))
+
+    def explain(
+        self,
+        data: Data,
+        *,
+        row: int | None = None,
+        method: str = "deeplift",
+        output: str | int | None = None,
+        baseline: Data | None = None,
+        similar_to: object = None,
+        sample: int | None = None,
+        check: bool = False,
+        seed: int = 0,
+        progress: bool | None = None,
+        sufficient: bool = False,
+        counterfactual: bool = False,
+        within: float | None = None,
+        radius: float | None = None,
+        to: object = None,
+        fixed: Columns = None,
+        only_up: Columns = None,
+        only_down: Columns = None,
+        where: Columns = None,
+        timeout: float | None = None,
+        step: int | None = None,
+        **options: Any,
+    ) -> Reasons | SufficientReason | Counterfactual:
+        """The score of each feature in one `row`, counted from 1; or a ranking over all the rows;
+        or for one row, a sufficient reason or a counterfactual, with a proof.
+
+        Args:
+            data: A file, a folder or a DataFrame like the training data. It needs no labels.
+            row: The row to explain. Without it, features are ranked by their mean absolute score.
+            method: The method, by its name in `gf.explain`.
+            output: A class to explain in place of the predicted one.
+            baseline: Data whose rows to compare with, of which up to 100 are used. By default each
+                task has its own, such as stand-ins for the training rows of a table. A model that
+                reads words takes no other.
+            similar_to: For a model that gives an embedding, a text or a picture. What is explained
+                is then the cosine similarity of each row to it.
+            sample: How many random rows to limit the ranking to. By default it is over them all.
+            check: Whether to add a deletion curve and a randomisation test, as `checks`.
+            seed: The seed of the sample, of the checks and of the method's own draws.
+            progress: Whether a ranking shows a progress bar. By default it does in a terminal or a
+                notebook.
+            sufficient: Whether to find columns whose values alone fix the row's decision.
+            counterfactual: Whether to find the nearest row with another outcome.
+            within: For a sufficient reason: how far the quantity, or the decision's probability,
+                may move.
+            radius: For a picture's sufficient reason: how far the other pixels may move.
+            to: For a counterfactual: the class to reach, or a range such as "100:200" or a pair.
+            fixed, only_up, only_down: Columns that a counterfactual may not change, lower or raise.
+            where: Conditions such as "age>=60" or "region=north,east", which narrow the domain.
+            timeout: The seconds to spend on either. By default a sufficient reason gets 5, or 60
+                for a picture. A counterfactual gets up to 10, and less if its bound is loose.
+            step: For a forecast, how many steps ahead each row is forecast. By default it is 1, but
+                a row after its series' last target is forecast from there.
+            **options: The method's own options, as in `gf.explain`.
+
+        Returns:
+            The reasons, which print as a table. `scores` has a dict for each feature, with its
+            `feature` and `score`, and `to_frame()` gives them as a DataFrame. `explained` names the
+            output. A row's scores share out `output − baseline_output`, if the method promises a
+            sum, and `residual` is what they miss.
+
+            A sufficient reason has the names as `sufficient`, and `minimal` says whether it is
+            proved that none can be dropped. A counterfactual has the row as `counterfactual`, or
+            None, with its `prediction`, its `changes` and its `distance`; and `least_distance` is
+            a proved bound on how near any can be.
+
+        Example:
+            >>> import pandas as pd
+            >>> data = pd.DataFrame({"kg": np.arange(60) / 4, "pet": ["cat"] * 30 + ["dog"] * 30})
+            >>> model = gf.train(data, target="pet", epochs=1)
+            >>> reasons = model.explain(data, row=1)
+            >>> (kg,) = reasons.scores
+            >>> kg["feature"], abs(reasons.baseline_output + kg["score"] - reasons.output) < 1e-4
+            ('kg', True)
+        """
+        common: dict[str, Any] = {"row": row, "step": step, "seed": seed}
+        for_scores: dict[str, Any] = {"output": output, "baseline": baseline, "sample": sample}
+        for_scores |= {"similar_to": similar_to, "check": check or None}
+        for_proof: dict[str, Any] = {"within": within, "radius": radius, "to": to, "where": where}
+        for_proof |= {"fixed": fixed, "only_up": only_up, "only_down": only_down}
+        for_proof |= {"timeout": timeout}
+        with self._reading():
+            if sufficient or counterfactual or _is_any_given(for_proof):
+                from glassfold.review.proved_reasons import explain_with_proof
+
+                for_proof |= {"sufficient": sufficient, "counterfactual": counterfactual}
+                has_score_options = method != "deeplift" or _is_any_given(for_scores | options)
+                return explain_with_proof(
+                    self._parts, data, has_score_options=has_score_options, **common, **for_proof
+                )
+            from glassfold.review.explaining import score_features
+
+            return score_features(
+                self._parts, data, method, options, progress=progress, **common, **for_scores
+            )
+
+    def draw(
+        self,
+        data: Data | None = None,
+        *,
+        row: int | None = None,
+        depth: int | None = None,
+        unroll: int | None = None,
+        step: int | None = None,
+    ) -> Diagram:
+        """The network as a diagram. With `data` and a `row`, wires are coloured by relevance.
+
+        An additive model is drawn as its shapes, unless an argument is given.
+
+        Args:
+            data: A file, a folder or a DataFrame like the training data. It goes with `row`.
+            row: The row of `data` whose prediction the colours explain, counted from 1.
+            depth: How many levels of parts are opened; by default, as many as stay readable.
+            unroll: How many steps of each scan to show one after another.
+            step: For a forecast, how many steps ahead the row is forecast, as in `explain`.
+
+        Returns:
+            A diagram, as from `gf.draw`. It prints as a text tree, and `save(path)` writes the
+            picture as SVG.
+
+        Example:
+            >>> import pandas as pd
+            >>> data = pd.DataFrame({"kg": np.arange(60) / 4, "pet": ["cat"] * 30 + ["dog"] * 30})
+            >>> model = gf.train(data, target="pet", epochs=1)
+            >>> "raises the output" in model.draw().svg
+            False
+            >>> "raises the output" in model.draw(data, row=1).svg  # the key to the colours
+            True
+        """
+        from glassfold.review.diagrams import draw_model
+
+        with self._reading():
+            return draw_model(self._parts, data, row, depth, unroll, step)
+
+    def verify(
+        self,
+        data: Data | None = None,
+        *,
+        row: int | None = None,
+        vary: Vary | None = None,
+        radius: float | None = None,
+        within: float | str | None = None,
+        timeout: float = TIMEOUT,
+        seed: int = 0,
+        results: PathLike | None = None,
+        increasing: Columns = None,
+        decreasing: Columns = None,
+        ignores: Columns = None,
+        range: str | tuple[float | None, float | None] | None = None,
+        always: object = None,
+        agrees_with: Model | PathLike | None = None,
+        where: Columns = None,
+        output: object = None,
+        step: int | None = None,
+    ) -> Proofs | Guarantee:
+        """Prove a claim about every input of the model's domain, or about each row; or that the
+        prediction of a row holds when its inputs vary. With no arguments, prove what the model was
+        trained for.
+
+        Args:
+            data: A file, a folder or a DataFrame like the training data. It may be a VNN-LIB file
+                instead, which states its own region and property. With a claim, the region is each
+                row with the claim's column free; without data, it is the model's whole domain.
+            row: The row to verify, counted from 1. By default every row is.
+            vary: Maps a column to the amount that it may move by, to a percentage of its value
+                such as "2%", or to "any" for a category.
+                For a text model it is a file of substitutions, or maps a word to its substitutes.
+            radius: How far every other number may move. By default, `vary` and `radius` are what
+                the model was trained for.
+            within: For a numeric output, the claim that it moves by at most this much, or by a
+                percentage such as "5%". With or without it, the result gives the output's range.
+                With `ignores` or `agrees_with`, it is the amount by which the quantity or a
+                probability may differ.
+            timeout: The time limit in seconds, for all the rows. If you give one and claim nothing
+                of one row, its range narrows until then.
+            seed: The seed of the search for counterexamples.
+            results: For a VNN-LIB file, where to write the competition's result file.
+            increasing, decreasing: Columns, as each of which rises the quantity or the positive
+                class's probability never falls, or never rises.
+            ignores: Columns, each of which never changes the decision, or the quantity.
+            range: "LOW:HIGH" or a pair, which always holds that quantity or probability.
+            always: The class that is always the decision.
+            agrees_with: Another model or its file, which makes the same decisions.
+            where: Conditions such as "age>=60" or "region=north,east", which narrow the region.
+            output: The class whose probability is meant, in place of the positive one.
+            step: For a forecast, how many steps ahead each row is forecast, as in `explain`.
+
+        Returns:
+            A result whose `verdict` is "proved", "refuted" or "unknown", or None if nothing was
+            claimed. `rows` has each row's verdict, `counts` sums them up, and `counterexample` is
+            the first that was found, in the data's own terms. For a numeric output, `proved_range`
+            holds every output, and `found_range` is what search reached. If time ran out,
+            `proved_share` says how much of the region is proved.
+
+            A claim about two inputs is refuted by a `counterexample_pair`. Its result has the size
+            of the `breach`, and the greatest difference as `found_difference` and
+            `proved_difference`. Of several claims, `guarantees` has the result of each.
+
+        Example:
+            >>> import pandas as pd
+            >>> data = pd.DataFrame({"kg": np.arange(60) / 4, "pet": ["cat"] * 30 + ["dog"] * 30})
+            >>> model = gf.train(data, target="pet", epochs=30)
+            >>> proofs = model.verify(data, row=1, vary={"kg": 0.1})
+            >>> proofs.region, proofs.verdict
+            (['kg moves by up to 0.1'], 'proved')
+            >>> model.verify(always="dog", where="kg>=12").verdict
+            'proved'
+        """
+        options: dict[str, Any] = {"row": row, "vary": vary, "radius": radius, "within": within}
+        options |= {"increasing": increasing, "decreasing": decreasing, "ignores": ignores}
+        options |= {"range": range, "always": always, "agrees_with": agrees_with, "where": where}
+        options |= {"output": output, "step": step}
+        return self._verify(data, timeout=timeout, seed=seed, results=results, **options)
+
+    def _verify(self, data: Data | None, **options: Any) -> Proofs | Guarantee:
+        """Do as `verify` does, with the command line's option `out` too."""
+        from glassfold.review.verifying import VerifyOptions, verify_model
+
+        def load(other: Model | PathLike) -> ModelParts:
+            return _as_model(other, "agrees_with")._parts
+
+        with self._reading():
+            return verify_model(self._parts, data, VerifyOptions(**options), load)
 
     def report(
         self,
@@ -222,11 +470,13 @@ class Model(Reviewable):
 
         check_ending(path, HTML)
         check_writable(path, [x for x in (data, training_data) if isinstance(x, str | os.PathLike)])
-        variation = Variation.of(vary, radius) or self._trained_for or self._task.usual_variation()
+        variation = (
+            Variation.of(vary, radius) or self._trained_for or self._parts.default_variation()
+        )
         kept = self._origin, self.evaluation, self.history, self.notes, self._profile()
         record = Record(self._task, self.net, self._baselines, *kept, self._file_checksum())
         with self._reading() as notes:
-            near = variation and self._perturbation(variation)
+            near = variation and self._parts.perturbation(variation)
             asked = Asked(near, within, names_in(protected), not no_rows, _as_list(training_data))
             found = dossier(record, data, asked)
         write_atomically(path, page(record, found, notes).encode())
@@ -311,9 +561,7 @@ class Model(Reviewable):
     ) -> Comparison:
         from glassfold.review.validation.comparison import Contender, check_alike, compare
 
-        if not isinstance(other, Model | str | os.PathLike):
-            raise GlassfoldError(f"The other is a Model or its file, not {type(other).__name__}.")
-        other = other if isinstance(other, Model) else Model.load(other)
+        other = _as_model(other, "The other")
         names = paths or ["the first model", "the second model"]
         mine, theirs = map(_as_list, training_data)
         both = [
@@ -372,11 +620,13 @@ class Model(Reviewable):
         """
         from glassfold.tasks.deployment import deploy
 
-        task = self._task
-        deployment = (task.horizon_deployment if whole_horizon else task.deployment)(self.net)
-        return deploy(
-            replace(deployment, metadata={"task": self.task, **deployment.metadata}), path
-        )
+        if whole_horizon:
+            forecast = Forecasts.require(self._task, "The option whole_horizon")
+            deployment = forecast.horizon_deployment(self.net)
+        else:
+            deployment = self._task.deployment(self.net)
+        metadata = {} if self._is_bare else {"task": self.task, **deployment.metadata}
+        return deploy(replace(deployment, metadata=metadata), path)
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[list[str]]:
@@ -384,55 +634,14 @@ class Model(Reviewable):
         with assuming(**layout), keeping_notes() as notes:
             yield notes
 
-    def _predict_in_parts(
-        self, data: Data, reasons: int | None = None, coverage: float | None = None
-    ) -> Iterator[Predictions]:
-        with self._reading(), adding_up():
-            if reasons is None and coverage is None:
-                yield from self._task.predict_in_parts(self.net, data)
-            else:
-                yield from self._task.annotated(self.net, data, reasons, coverage)
-
-    def _judged(self) -> Judged:
-        from glassfold.review.guarantees.judged import Judged
-
-        return Judged(self._task, self.net, self._origin.columns, self._origin.proxies)
-
-    def _steps(self, step: int | None, data: Data | None, row: int | None) -> list[int]:
-        return self._task.steps_asked(step, data, row)
-
-    def _at(self, step: int, future_only: bool = False) -> Model:
-        task, net = self._task.at_step(self.net, step, future_only)
-        return replace(self, net=net, _task=task)
-
-    def _other(self, other: Reviewable | PathLike | None, step: int) -> Judged | None:
-        if other is None or isinstance(other, Reviewable):
-            return None if other is None else other._at(step)._judged()
-        if not isinstance(other, str | os.PathLike):
-            raise GlassfoldError(f"agrees_with is a Model or its file, not {type(other).__name__}.")
-        return replace(Model.load(other)._at(step)._judged(), name=name_of(other))
+    @property
+    def _parts(self) -> ModelParts:
+        return ModelParts(self._task, self.net, self._baselines, self._origin, self._trained_for)
 
     @property
-    def _swaps_words(self) -> bool:
-        return self._task.swaps_words
-
-    def _shapes(self) -> list[Shape]:
-        return self._task.shapes(self.net)
-
-    def _subject(self, data: Data) -> Subject:
-        return self._task.subject(self.net, data)
-
-    def _perturbation(self, variation: Variation | None) -> Perturbation:
-        if (variation := variation or self._trained_for) is None and self._task.usual_variation():
-            raise GlassfoldError(NOTHING_VARIES)
-        return self._task.perturbation(variation or Variation())
-
-    def _truths(self, data: Data) -> dict[Any, int] | None:
-        try:
-            examples = self._task.examples(data)
-        except GlassfoldError:  # it has no labels
-            return None
-        return dict(zip(examples.keys.tolist(), examples.ys.tolist(), strict=True))
+    def _is_bare(self) -> bool:
+        """Whether this only wraps a network that has no schema, as `bare_model` makes it."""
+        return self._task.target is None
 
     def show(self, *, depth: int | None = None) -> str:
         """The model as text: what it predicts and from what, its network, and its test scores.
@@ -458,19 +667,20 @@ class Model(Reviewable):
             Network
             ...
         """
-        from glassfold.core.outline import outline
         from glassfold.drawing.shapes import as_text
         from glassfold.model.cleaning import describe_kept
 
-        shapes = self._shapes()
+        if self._is_bare:
+            return outline(self.net, depth)
+        shapes = shapes_of(self._task, self.net)
         sections = {
             f"Target of this {self.task} model": self._task.target.describe(),
-            "Inputs": aligned([*map(list, self._task.inputs())], left=2),
-            "Not inputs": aligned([*map(list, self._task.left_out())], left=2),
+            "Inputs": aligned([*map(list, self._task.describe_inputs())], left=2),
+            "Not inputs": aligned([*map(list, self._task.describe_left_out())], left=2),
             "Shapes": as_text(shapes) if shapes else "",
-            "Network": outline(self.net, self._task.usual_depth if depth is None else depth),
+            "Network": outline(self.net, self._task.default_depth if depth is None else depth),
             "Trained to be provable when": "\n".join(
-                self._perturbation(None).description if self._trained_for else []
+                self._parts.perturbation(None).description if self._trained_for else []
             ),
             "Kept from the training data": "\n".join(describe_kept(self._task, self._origin)),
             "Imported from": self._origin.imported,
@@ -524,6 +734,9 @@ class Model(Reviewable):
             >>> gf.Model.load("pets.gf").net == model.net
             True
         """
+        if self._is_bare:
+            model_file.save(self.net, path)
+            return
         baselines = {_BASELINE + name: net for name, net in self._baselines.items()}
         description = {
             "task": to_json(self._task),
@@ -554,7 +767,7 @@ class Model(Reviewable):
             >>> gf.Model.load("pets.gf").predict(data) == model.predict(data)
             True
         """
-        model = load_either(path)
+        model = load_model_or_network(path)
         if not isinstance(model, Model):
             raise GlassfoldError(
                 f"{path} holds a bare network, with no columns or labels. Open it with gf.load."
@@ -562,7 +775,19 @@ class Model(Reviewable):
         return model
 
     def __repr__(self) -> str:
+        if self._is_bare:
+            return f"<Model: a bare network from {self.net.dom} to {self.net.cod}>"
         return f"<Model: {self.task} task, {self._task.target.describe()}>\n{self.evaluation}"
+
+
+def _as_model(given: Model | PathLike, argument: str) -> Model:
+    if not isinstance(given, Model | str | os.PathLike):
+        raise GlassfoldError(f"{argument} is a Model or its file, not {type(given).__name__}.")
+    return given if isinstance(given, Model) else Model.load(given)
+
+
+def _is_any_given(options: Mapping[str, object]) -> bool:
+    return any(value is not None for value in options.values())
 
 
 def _as_list(data: Data | None) -> list[Data]:
@@ -574,7 +799,7 @@ def _stamp(path: Path) -> tuple[int, int] | None:
     return (path.stat().st_size, path.stat().st_mtime_ns) if path.is_file() else None
 
 
-def load_either(path: PathLike) -> Model | Network:
+def load_model_or_network(path: PathLike) -> Model | Network:
     def interpret(contents: Contents) -> Model | Network:
         net, described = contents.networks[MAIN], contents.model
         if described is None:

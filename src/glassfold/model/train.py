@@ -15,6 +15,7 @@ import numpy as np
 from glassfold.core.forking import refuse_if_forked
 from glassfold.core.values import Value
 from glassfold.data.conventions import assuming
+from glassfold.data.kinds import Data
 from glassfold.data.notes import keeping_notes
 from glassfold.data.readers.tables import Table, read_table
 from glassfold.errors import GlassfoldError, GlassfoldWarning, whole_number
@@ -26,8 +27,9 @@ from glassfold.review.evaluation import all_answers
 from glassfold.review.scores import averaged, evaluate
 from glassfold.review.validation.provenance import Provenance
 from glassfold.tasks import outputs
+from glassfold.tasks.capabilities import Tabular, perturbation_of
 from glassfold.tasks.options import Options
-from glassfold.tasks.protocol import Examples, Learnt, Setup, Task
+from glassfold.tasks.protocol import Examples, Learnt, Setup, Task, Trainable
 from glassfold.tasks.registry import task_for
 from glassfold.tasks.variation import Variation
 from glassfold.training.fit import FitResult, fit
@@ -103,7 +105,7 @@ def _trained(options: Options) -> Model:
             layout = list(given.names), given.has_header
         with assuming(trained_on=tuple(layout[0]), had_header=layout[1]):
             setup = kind_of_task.set_up(given, options)
-            rounds = list(setup.task.rounds(given, options)) if options.folds else []
+            rounds = _cross_validation_rounds(setup.task, given, options)
             scores = [
                 _round(kind_of_task, replace(options, data=rows, test=held), variation)
                 for rows, held in rounds
@@ -118,16 +120,20 @@ def _trained(options: Options) -> Model:
     return Model(trained, evaluation, history, notes, fitted, setup.baselines, origin, variation)
 
 
-def _round(task: type[Task], options: Options, variation: Variation | None) -> dict[str, Any]:
+def _cross_validation_rounds(task: Task, data: Data, options: Options) -> list[tuple[Data, Data]]:
+    if not options.folds:
+        return []
+    return list(Tabular.require(task, "The option folds").cross_validation_rounds(data, options))
+
+
+def _round(task: type[Trainable], options: Options, variation: Variation | None) -> dict[str, Any]:
     """The scores of one round of cross-validation, in which all is learnt afresh."""
     options = replace(options, checkpoint=None, resume=False)
     with warnings.catch_warnings(action="ignore", category=GlassfoldWarning):  # they were given
         setup = task.set_up(options.data, options)
         fitted, net, _ = _learnt(setup, options, variation)
     answers, test = all_answers(fitted, net, setup.baselines, setup.test), setup.test
-    return {
-        name: fitted.measure(own, test.ys, weights=test.weights) for name, own in answers.items()
-    }
+    return {name: fitted.score(own, test.ys, weights=test.weights) for name, own in answers.items()}
 
 
 def _learnt(setup: Setup, options: Options, variation: Variation | None) -> Learnt:
@@ -139,7 +145,9 @@ def _learnt(setup: Setup, options: Options, variation: Variation | None) -> Lear
         return setup.learn()
     results = _fit_candidates(setup, options, variation)
     best = min(results, key=lambda name: _validation_loss(results[name]))
-    return Learnt(*setup.task.finish({best: results[best].net}, setup), results[best].history)
+    return Learnt(
+        *setup.task.finish_training({best: results[best].net}, setup), results[best].history
+    )
 
 
 def _fit_candidates(
@@ -163,7 +171,7 @@ def _fit_candidates(
         "validation": pairs(setup.validation),
     }
     if variation is not None:
-        arguments["radius"] = setup.task.perturbation(variation).near
+        arguments["radius"] = perturbation_of(setup.task, variation).near
     arguments |= {"seed": options.seed, "progress": options.progress, "resume": options.resume}
     results = {}
     for i, (name, net) in enumerate(setup.candidates.items()):

@@ -23,6 +23,7 @@ from glassfold.review.validation.dossier import Dossier, Record
 from glassfold.review.validation.evidence import percent
 from glassfold.review.validation.provenance import SCORED_APART
 from glassfold.review.validation.rare_names import hide_rare_names
+from glassfold.tasks.capabilities import HasDomain, shapes_of, trained_claims_of
 from glassfold.tasks.outputs import Outcomes
 
 _MOST_CLASSES, _MOST_CONFUSIONS = 10, 12
@@ -33,7 +34,7 @@ def page(record: Record, found: Dossier, notes: list[str]) -> str:
     """`notes` say what was done to the report's own data."""
     evaluation, tested = (each.unseen or each for each in (found.whole, record.tested))
     task = record.task if found.shows_rows else hide_rare_names(record.task, record.profile)
-    target, shapes = task.target, task.shapes(record.net)
+    target, shapes = task.target, shapes_of(task, record.net)
     is_classes, said = isinstance(target, Classes), {own.message for own in found.findings}
 
     def shown(notes: list[str]) -> list[str]:
@@ -55,7 +56,9 @@ def page(record: Record, found: Dossier, notes: list[str]) -> str:
             majority=is_classes and repr(target.labels[found.majority_class or 0]),
             name=getattr(target, "name", ""),
             positive=repr(target.labels[target.positive_class or 0]) if is_classes else "",
-            domain=found.guarantees and task.space(None, None).described(),
+            domain=task.input_space(None, None).described()
+            if found.guarantees and isinstance(task, HasDomain)
+            else [],
             training_notes=shown(record.notes),
             notes=shown([own for own in notes if own not in record.notes]),
             diagram=Markup(draw(record.net).svg.replace(' xmlns="http://www.w3.org/2000/svg"', "")),
@@ -92,7 +95,7 @@ def _proxies(record: Record, found: Dossier) -> dict[str, list[str]]:
     trained = {column: [*dict(pairs)] for column, pairs in record.origin.proxies.items()}
     return {
         column: [*dict.fromkeys(trained.get(column, []) + here.get(column, []))]
-        for column in record.task.promises().get("ignores", ())
+        for column in trained_claims_of(record.task).get("ignores", ())
     }
 
 

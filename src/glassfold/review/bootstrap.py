@@ -34,10 +34,10 @@ def resampled(
     found = {}
     for name, own in answers.items():
         scores = [
-            task.measure(own.take(rows, axis=0), picked(ys, rows), main_only, picked(weights, rows))
+            task.score(own.take(rows, axis=0), picked(ys, rows), main_only, picked(weights, rows))
             for rows in draws
         ]
-        for metric, whole in task.measure(own, ys, main_only, weights).items():
+        for metric, whole in task.score(own, ys, main_only, weights).items():
             each = np.array([score.get(metric, np.nan) for score in scores])
             found[name, metric] = whole + (each - whole) * np.sqrt(size / count)
     return found

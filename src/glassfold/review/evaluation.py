@@ -11,6 +11,7 @@ from glassfold.core.term import Network
 from glassfold.drawing.markup import figure
 from glassfold.errors import aligned, counted, in_prose
 from glassfold.progress import each_shown
+from glassfold.tasks.capabilities import Tabular
 from glassfold.tasks.protocol import Examples, Task
 
 _ROWS_AT_ONCE = 2**15  # of a large table, between two reports of progress
@@ -236,9 +237,9 @@ def all_answers(
 ) -> dict[str, Any]:
     def of(some: Examples) -> dict[str, Any]:
         rivals = {name: task.answers(baseline, some) for name, baseline in baselines.items()}
-        return {NETWORK: task.answers(net, some), **rivals, **task.other_baselines(some)}
+        return {NETWORK: task.answers(net, some), **rivals, **task.other_baseline_answers(some)}
 
-    if not task.is_tabular or (count := len(examples.keys) // _ROWS_AT_ONCE) < 2:
+    if not isinstance(task, Tabular) or (count := len(examples.keys) // _ROWS_AT_ONCE) < 2:
         return of(examples)
     parts = np.array_split(np.arange(len(examples.keys)), count)
     found = each_shown(lambda rows: of(examples.at(rows)), parts, "scoring the rows")

@@ -90,7 +90,7 @@ def row_checksums(task: Task, examples: Examples) -> Checksums:
     def checksum(content: bytes) -> int:
         return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little")
 
-    return np.fromiter(map(checksum, _contents([*atoms(task.identity(examples))])), "<u8")
+    return np.fromiter(map(checksum, _contents([*atoms(task.example_identity(examples))])), "<u8")
 
 
 def _contents(parts: list[Any]) -> Iterator[bytes]:

@@ -6,7 +6,7 @@ import io
 import json
 import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from glassfold.errors import GlassfoldError
 from glassfold.files import PathLike, blocks
 from glassfold.formats.endings import write_zipped_if_named
 from glassfold.review.proofs import Proofs, is_picture
+
+if TYPE_CHECKING:
+    from glassfold.review.guarantees.guarantee import Guarantee
 
 # In each, the first is for a name with no ending.
 OF_ROWS = (".csv", ".json")
@@ -40,7 +43,10 @@ def ending_of(path: PathLike, endings: tuple[str, ...]) -> str:
     return ending
 
 
-def save_counterexample(proofs: Proofs, path: PathLike) -> None:
+def save_counterexample(proofs: "Proofs | Guarantee", path: PathLike) -> None:
+    if not isinstance(proofs, Proofs):
+        save_rows(proofs._rows_to_save, path)
+        return
     endings = OF_PROPERTIES if proofs._witness else endings_for(proofs.counterexample)
     write_zipped_if_named(path, _content(proofs, ending_of(path, endings)))
 

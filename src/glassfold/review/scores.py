@@ -12,6 +12,7 @@ from glassfold.ndarrays import Bools
 from glassfold.review.bootstrap import resampled
 from glassfold.review.evaluation import NETWORK, Evaluation
 from glassfold.review.origin import row_checksums
+from glassfold.tasks.capabilities import Forecasts
 from glassfold.tasks.protocol import Examples, Task
 
 FEWEST_ROWS = 10  # a score on fewer rows says nothing
@@ -27,11 +28,10 @@ def evaluate(
 ) -> Evaluation:
     """`answers` are those of the `nets`: the network, and each baseline."""
     ys = examples.ys
-    scores = {
-        name: task.measure(own, ys, weights=examples.weights) for name, own in answers.items()
-    }
+    scores = {name: task.score(own, ys, weights=examples.weights) for name, own in answers.items()}
     found = Evaluation(task.name, len(ys), scores.pop(NETWORK), scores, (), task.steps_ahead)
-    found = replace(found, **task.backtest(*nets, examples))
+    if isinstance(task, Forecasts):
+        found = replace(found, **task.backtest(*nets, examples))
     found, new = replace(found, seen=int(is_seen.sum())), np.flatnonzero(~is_seen)
     if found.seen and len(new) >= FEWEST_ROWS:
         rest = evaluate(task, answers_at(answers, new), examples.at(new), is_seen[new], nets)

@@ -88,5 +88,5 @@ def fitted(
 def outputs_of(model: Model, frame: pd.DataFrame) -> Floats:
     """In float64, so that a row's answer does not depend on the rows beside it."""
     with refusing(), model._reading():
-        xs, _ = model._subject(frame).inputs(np.arange(len(frame)))
+        xs, _ = model._parts.subject(frame).inputs(np.arange(len(frame)))
     return np.asarray(model.net.astype("float64").batch(xs))

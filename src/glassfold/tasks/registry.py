@@ -5,13 +5,13 @@ from pathlib import Path
 from glassfold.errors import GlassfoldError, choose
 from glassfold.formats.pretrained.checkpoint import is_checkpoint
 from glassfold.tasks.options import Options
-from glassfold.tasks.protocol import Task
+from glassfold.tasks.protocol import Trainable
 from glassfold.tasks.records import record
 
 _TASKS = "table", "image", "forecast", "text", "tree", "translation"
 
 
-def task_for(options: Options) -> type[Task]:
+def task_for(options: Options) -> type[Trainable]:
     is_folder = isinstance(options.data, str | Path) and Path(options.data).is_dir()
     signs = {"forecast": options.time, "text": options.text, "image": is_folder}
     implied = next((name for name, sign in signs.items() if sign), "table")

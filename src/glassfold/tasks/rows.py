@@ -17,14 +17,15 @@ from glassfold.data.schema.splits import Rows, assign_folds, split
 from glassfold.data.schema.targets import Classes, Quantity, Target
 from glassfold.errors import GlassfoldError, counted, listed
 from glassfold.tasks import outputs
+from glassfold.tasks.capabilities import HasGroups
 from glassfold.tasks.column_traits import unread_trait
 from glassfold.tasks.options import Options
 from glassfold.tasks.predictions import Predictions, joined
-from glassfold.tasks.protocol import Examples, Task
+from glassfold.tasks.protocol import Examples, Trainable
 from glassfold.tasks.traits import Trait
 
 
-class RowByRow(Task):
+class RowByRow(Trainable, HasGroups):
     """A task in which each row of a table is an example."""
 
     def _examples(self, table: Table) -> Examples:
@@ -37,11 +38,11 @@ class RowByRow(Task):
     def examples(self, data: Data) -> Examples:
         return self._examples(labelled(self.target, data))
 
-    def unlabelled(self, data: Data) -> Examples:
+    def unlabelled_examples(self, data: Data) -> Examples:
         table = read_table(data)
         return Examples(self._encode(table), None, table.index.to_numpy())
 
-    def protected(self, examples: Examples, data: Data, more: Sequence[str]) -> list[Trait]:
+    def protected_traits(self, examples: Examples, data: Data, more: Sequence[str]) -> list[Trait]:
         table, named = rows_of(examples, data), self._protected
         if absent := [name for name in named if not table.matches(name)]:
             note(f"{table.source} lacks {listed(absent)}, so those groups were not compared.")

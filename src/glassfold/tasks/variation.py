@@ -150,14 +150,20 @@ class Perturbation:
         return near._replace(radius=jax.tree.map(np.add, near.radius, self.further(xs)))
 
 
-def around_pixels(variation: Variation) -> Perturbation:
-    from glassfold.verification.regions import Neighbourhood
+def around_numbers(radius: float) -> Perturbation:
+    return _around(f"each input moves by up to {radius:g}", radius)
 
+
+def around_pixels(variation: Variation) -> Perturbation:
     radius = variation.only_radius("A picture")
     if radius > 1:
         raise GlassfoldError(
             f"Pixels run from 0 to 1. For {radius:g} of 255, give {radius / 255:.3g}."
         )
-    return Perturbation(
-        Neighbourhood(radius, 0, 1), [f"each pixel, from 0 to 1, moves by up to {radius:g}"]
-    )
+    return _around(f"each pixel, from 0 to 1, moves by up to {radius:g}", radius, 0, 1)
+
+
+def _around(description: str, radius: float, *limits: float) -> Perturbation:
+    from glassfold.verification.regions import Neighbourhood  # `predict` loads no verifier
+
+    return Perturbation(Neighbourhood(radius, *limits), [description])

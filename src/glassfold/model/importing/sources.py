@@ -14,7 +14,7 @@ from glassfold.errors import GlassfoldError, whole_number
 from glassfold.files import existing
 from glassfold.formats.agreement import Agreement
 from glassfold.formats.pretrained.checkpoint import is_checkpoint
-from glassfold.model.bare import Bare
+from glassfold.model.bare import bare_model
 from glassfold.model.importing import pretrained, tabular
 from glassfold.model.importing.found import Found
 from glassfold.model.model import Model
@@ -26,7 +26,7 @@ from glassfold.tasks.options import Names, Options
 
 
 class Imported(NamedTuple):
-    model: Model | Bare
+    model: Model
     agreement: Agreement | None
 
 
@@ -83,7 +83,7 @@ def import_model(
     """
     roles = {"ignore": ignore, "id": id, "protected": protected, "categorical": categorical}
     asked: Any = {"text": text, "kind": kind, "positive": positive, "threshold": threshold}
-    return imported(source, Options(data, target, seed=seed, **asked | roles)).model  # type: ignore[arg-type, return-value]
+    return imported(source, Options(data, target, seed=seed, **asked | roles)).model  # type: ignore[arg-type]
 
 
 def imported(source: Any, options: Options) -> Imported:
@@ -103,7 +103,7 @@ def imported(source: Any, options: Options) -> Imported:
             read = pretrained.read if pretrained.has_one(source) else tabular.read
             found: Found = read(source, replace(options, data=given))
             if found.task is None:
-                return Imported(Bare(found.net), found.agreement)
+                return Imported(bare_model(found.net), found.agreement)
             evaluation, origin = _scored(found, options, given, layout)
     notes += [str(found.agreement)] if found.agreement else []
     name = type(source).__name__ if not is_named else str(source)

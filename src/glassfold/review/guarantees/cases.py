@@ -11,6 +11,7 @@ from glassfold.review.guarantees.claims import Columns
 from glassfold.review.guarantees.counterfactual import Constraints, Counterfactual
 from glassfold.review.guarantees.judged import Judged
 from glassfold.review.guarantees.sufficient import SufficientReason
+from glassfold.tasks.capabilities import perturbation_of
 from glassfold.tasks.options import names_in
 from glassfold.tasks.spaces.conditions import conditions_of
 from glassfold.tasks.variation import Variation
@@ -58,7 +59,7 @@ class Case:
                 raise GlassfoldError(
                     "For a picture, give --radius AMOUNT: how far a pixel may move."
                 )
-            near = task.perturbation(Variation.of(None, self.radius) or Variation())
+            near = perturbation_of(task, Variation.of(None, self.radius) or Variation())
             subject, clock = (
                 task.subject(model.net, data),
                 self._clock(sufficient.SECONDS_FOR_A_PICTURE),

@@ -14,6 +14,7 @@ from glassfold.review.guarantees.judged import Judged, range_in_words, range_of
 from glassfold.review.guarantees.regions import Group, Region, region_of
 from glassfold.review.guarantees.stating import EVERY_RUN, stated
 from glassfold.review.origin import name_of
+from glassfold.tasks.capabilities import trained_claims_of
 from glassfold.tasks.options import names_in
 from glassfold.tasks.spaces.conditions import Condition, conditions_of
 from glassfold.tasks.spaces.space import Space
@@ -65,7 +66,7 @@ def guarantees(
         raise GlassfoldError("`output` goes only with increasing, decreasing and range.")
     if row is not None and data is None:
         raise GlassfoldError("A row needs the data that it is a row of.")
-    if not claims and not (claims := replace(claims, **model.task.promises())):
+    if not claims and not (claims := replace(claims, **trained_claims_of(model.task))):
         raise GlassfoldError(
             "Say what is claimed: --increasing, --decreasing, --ignores, --range, --always or "
             "--agrees-with. Or give DATA, and say how its rows may vary."

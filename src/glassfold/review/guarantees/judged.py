@@ -19,6 +19,7 @@ from glassfold.errors import GlassfoldError
 from glassfold.layers.activations import softmax
 from glassfold.ndarrays import Floats
 from glassfold.tasks import outputs
+from glassfold.tasks.capabilities import HasDomain
 from glassfold.tasks.protocol import Task
 from glassfold.tasks.spaces.space import Encoder, Space
 from glassfold.verification.bounds import check_boundable
@@ -60,7 +61,8 @@ class Judged:
         return self.net if self.target.outputs <= 2 else (self.net >> softmax()).init()
 
     def space(self, data: Data | None, row: int | None, other: "Judged | None" = None) -> Space:
-        space = self.task.space(data, row, other and other.task)
+        task = HasDomain.require(self.task, "A proof over columns")
+        space = task.input_space(data, row, other and other.task)
         read = {self.target.name, *space.aliases, *(own.column for own in space.fields)}
         return replace(space, unread=[name for name in self.trained_on if name not in read])
 
@@ -76,7 +78,8 @@ class Judged:
         return Reader(graph, encoder.owners, encoder.encode, lambda x: run(encoder.encode(x)))
 
     def is_same_as(self, other: "Judged") -> bool:
-        return bool(self.net == other.net) and self.task.schema == other.task.schema
+        mine, theirs = (HasDomain.require(m.task, "Agreement").schema for m in (self, other))
+        return bool(self.net == other.net) and mine == theirs
 
     def from_origin_of(self, other: "Judged") -> "Judged":
         """With a network whose quantity is measured from where the other's is."""

@@ -13,6 +13,7 @@ from glassfold.review.guarantees.regions import Region
 from glassfold.review.guarantees.stating import EVERY_RUN, stated
 from glassfold.review.guarantees.sufficient import steadiness
 from glassfold.review.origin import name_of
+from glassfold.tasks.capabilities import SwapsWords
 from glassfold.tasks.spaces.space import Space
 from glassfold.verification.clock import Clock
 from glassfold.verification.guarantees.asking import Answer, Asked, holding
@@ -32,7 +33,7 @@ def under_substitutions(
 ) -> Guarantee:
     if model.classes is None and within is None:
         raise GlassfoldError("Say how far the prediction may move, with --within AMOUNT.")
-    spaces = model.task.substituted(data, row, vary)
+    spaces = SwapsWords.require(model.task, "Swapping words").substitution_spaces(data, row, vary)
     clock.restart()
     varying = [space for space in spaces.values() if space is not None]
     answers: dict[int, tuple[Space, Answer]] = {}

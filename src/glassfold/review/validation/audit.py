@@ -15,6 +15,7 @@ from glassfold.review.validation.leakage import leakage, leaks
 from glassfold.review.validation.profile import Profile
 from glassfold.review.validation.reliability import Calibration, Coverage, Threshold
 from glassfold.review.validation.slices import Slice, slices, weak_slice
+from glassfold.tasks.capabilities import Tabular
 from glassfold.tasks.outputs import Outcomes
 from glassfold.tasks.protocol import Task
 from glassfold.tasks.traits import Trait
@@ -36,7 +37,7 @@ class DataChecks:
         if profile and profile.target and target:
             moved.append(profile.target.shift(target))
         moved.sort(key=lambda own: -own.psi)
-        if target is None or not task.is_tabular:
+        if target is None or not isinstance(task, Tabular):
             return DataChecks([], [], moved)
         ranked = associations(traits, target)
         found = {own.column: own for own in leaks(ranked) + (profile.leaks if profile else [])}

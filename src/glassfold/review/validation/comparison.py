@@ -22,6 +22,7 @@ from glassfold.review.scores import FEWEST_ROWS
 from glassfold.review.seen import find_seen, note_chance_repeats
 from glassfold.review.validation.evidence import percent
 from glassfold.review.validation.slices import slices
+from glassfold.tasks.capabilities import Tabular, protected_traits_of
 from glassfold.tasks.outputs import Outcomes
 from glassfold.tasks.protocol import Examples, Task
 from glassfold.tasks.traits import Trait
@@ -199,13 +200,12 @@ def compare(
     traits = {
         trait.name: trait
         for (task, rows, _), read in zip(scored, reads, strict=True)
-        for trait in task.traits(rows, read) + task.protected(rows, read, ())
+        for trait in task.traits(rows, read) + protected_traits_of(task, rows, read)
         if not task.steps_ahead  # neighbouring rows go together, so chance cannot be ruled out
     }
-    names, ids = (
-        [own.name for own in both],
-        first.ids(each[0], reads[0]) | second.ids(each[1], reads[1]),
-    )
+    names, ids = [own.name for own in both], dict[str, list[Any]]()
+    for task, rows, read in zip((first, second), each, reads, strict=True):
+        ids |= task.id_columns(rows, read) if isinstance(task, Tabular) else {}
     found = replace(
         _compared(names, scored, [*traits.values()], within, ids),
         seen=int(is_seen.sum()),
@@ -244,9 +244,7 @@ def _compared(
     ids: dict[str, list[Any]],
 ) -> Comparison:
     count = len(scored[0].examples.keys)
-    metrics = [
-        task.measure(answers, rows.ys, weights=rows.weights) for task, rows, answers in scored
-    ]
+    metrics = [task.score(answers, rows.ys, weights=rows.weights) for task, rows, answers in scored]
     # Both get the same resamples, which pairs them.
     draws = [
         resampled(task, {"": answers}, rows) if count >= FEWEST_ROWS else None

@@ -38,6 +38,7 @@ from glassfold.review.validation.profile import Profile, target_trait
 from glassfold.review.validation.provenance import SCORED_APART, checksum_of_weights, versions
 from glassfold.review.validation.rare_names import hide_rare_names
 from glassfold.review.validation.worked import Worked, worked
+from glassfold.tasks.capabilities import Forecasts, Tabular, protected_traits_of, trained_claims_of
 from glassfold.tasks.outputs import Outcomes, decisions
 from glassfold.tasks.protocol import Task
 from glassfold.tasks.variation import Perturbation
@@ -136,7 +137,10 @@ def _dossier(
     if is_test := bool(len(set_aside)):
         warn(f"This is the training data, so the report keeps to its {len(set_aside):,} test rows.")
         examples, is_seen = examples.at(set_aside), is_seen[set_aside]
-    traits, protected = task.traits(examples, read), task.protected(examples, read, asked.protected)
+    traits, protected = (
+        task.traits(examples, read),
+        protected_traits_of(task, examples, read, asked.protected),
+    )
     data_checks = DataChecks.of(task, record.profile, traits, target_trait(task, examples))
 
     begin("scoring the rows")
@@ -166,7 +170,7 @@ def _dossier(
 
     begin("explaining the rows")
     model = Judged(task, net, origin.columns, origin.proxies)
-    one_step, its_net = task.at_step(net, 1)
+    one_step, its_net = task.at_step(net, 1) if isinstance(task, Forecasts) else (task, net)
     explainer = Explainer(one_step.subject(its_net, read))
     position = {key: i for i, key in enumerate(explainer.subject.keys.tolist())}
     positions = np.array([position[key] for key in examples.keys.tolist()])
@@ -177,7 +181,7 @@ def _dossier(
     )
     begin("tracing each input's effect")
     main = [own["feature"] for own in overall.scores]
-    traced = effects(shown, net, examples, traits, main) if task.is_tabular else None
+    traced = effects(shown, net, examples, traits, main) if isinstance(shown, Tabular) else None
     begin("working through examples")
     cases = worked(model, read, explainer, positions, outcomes) if asked.shows_rows else {}
     begin("proving")
@@ -211,7 +215,7 @@ def _dossier(
         checks,
         proofs,
         promised,
-        task.fans(net, examples) if asked.shows_rows else [],
+        task.fan_charts(net, examples) if isinstance(task, Forecasts) and asked.shows_rows else [],
     )
 
 
@@ -255,6 +259,6 @@ def _proofs(net: Network, explainer: Explainer, positions: Ints, asked: Asked) -
 
 def _promised(model: Judged) -> list[Guarantee]:
     """Each is proved again, from the weights."""
-    if not (claims := Claims(**model.task.promises())):
+    if not (claims := Claims(**trained_claims_of(model.task))):
         return []
     return guarantees(model, claims, None, None, Clock(GUARANTEE_SECONDS), 0).guarantees

@@ -15,6 +15,7 @@ from glassfold.errors import aligned, counted, in_prose, listed
 from glassfold.review.validation.evidence import Finding, percent
 from glassfold.review.validation.histograms import LARGE_PSI, LEAST_PSI, Histogram, Shift
 from glassfold.review.validation.profile import Profile, affordable, prediction_trait, some
+from glassfold.tasks.capabilities import Tabular
 from glassfold.tasks.column_traits import as_frame
 from glassfold.tasks.protocol import Examples, Task
 from glassfold.tasks.traits import Trait
@@ -134,7 +135,7 @@ def drift_findings(found: list[Shift], source: str) -> list[Finding]:
 
 
 def drift(task: Task, net: Network, profile: Profile, data: Data) -> Drift:
-    examples = task.unlabelled(data := task.read(data))
+    examples = task.unlabelled_examples(data := task.read(data))
     traits, count = task.traits(examples, data), len(examples.keys)
     each = shifts(profile, traits, bool(task.steps_ahead))
     comparisons, by_name = (
@@ -155,7 +156,11 @@ def drift(task: Task, net: Network, profile: Profile, data: Data) -> Drift:
     if profile.mean_prediction is not None:
         mean, rows = float(predicted.values.mean()), rows[some(len(rows), _MOST_RESTORED)]
         moved = [own for own in profile.inputs if own.name in found.drifted[:_MOST_TRACED]]
-        causes = _causes(task, net, [t.at(rows) for t in traits], moved) if task.is_tabular else {}
+        causes = (
+            _causes(task, net, [t.at(rows) for t in traits], moved)
+            if isinstance(task, Tabular)
+            else {}
+        )
         told |= {"training_mean": profile.mean_prediction, "mean": mean}
         told["causes"] = [{"column": name, "shift": by} for name, by in causes.items()]
         told["unexplained"] = mean - profile.mean_prediction - sum(causes.values())
@@ -178,7 +183,7 @@ def _beyond(trait: Trait) -> dict[str, Any]:
 
 
 def _causes(
-    task: Task, net: Network, traits: list[Trait], moved: list[Histogram]
+    task: Tabular, net: Network, traits: list[Trait], moved: list[Histogram]
 ) -> dict[str, float]:
     """Shapley values of the mean prediction's shift (Budhathoki et al., 2021). Each row has the
     drifted columns put back as they were in training, one at a time and in an order of its own."""
@@ -188,11 +193,13 @@ def _causes(
     restored = {own.name: own.restored(traits[places[own.name]]) for own in moved}
     with silence():
         frames = (as_frame([kept.get(t.name, t) for t in traits]) for kept in ({}, restored))
-        now, then = (task.unlabelled(frame).xs for frame in frames)
+        now, then = (task.unlabelled_examples(frame).xs for frame in frames)
     turns = np.full((count, len(traits)), len(moved))
     at = [places[name] for name in restored]
     turns[:, at] = np.random.default_rng(0).random((count, len(at))).argsort(axis=1)
-    mixes = (Examples(task.mixed(now, then, turns < n), None, turns) for n in range(len(at) + 1))
+    mixes = (
+        Examples(task.mix_columns(now, then, turns < n), None, turns) for n in range(len(at) + 1)
+    )
     steps = -np.diff(
         [prediction_trait(task, task.answers(net, own)).values for own in mixes], axis=0
     )

@@ -11,7 +11,8 @@ from glassfold.drawing.shapes import Axis, Shape
 from glassfold.ndarrays import Floats, Ints
 from glassfold.review.validation.profile import some
 from glassfold.tasks import outputs
-from glassfold.tasks.protocol import Examples, Task
+from glassfold.tasks.capabilities import Tabular
+from glassfold.tasks.protocol import Examples
 from glassfold.tasks.subject import picked
 from glassfold.tasks.traits import Trait
 
@@ -34,7 +35,7 @@ class Effects(NamedTuple):
 class _Prober(NamedTuple):
     """Runs some rows, each with a few of its columns taken from other rows."""
 
-    task: Task
+    task: Tabular
     net: Network
     examples: Examples
     traits: list[Trait]
@@ -44,7 +45,7 @@ class _Prober(NamedTuple):
         xs = picked(self.examples.xs, rows)
         for column, own in donors.items():
             is_taken = (np.arange(len(self.traits)) == column)[None]
-            xs = self.task.mixed(xs, picked(self.examples.xs, own), is_taken)
+            xs = self.task.mix_columns(xs, picked(self.examples.xs, own), is_taken)
         ys = self.task.answers(self.net, Examples(xs, None, rows))
         others = np.delete(ys, self.output, axis=1)
         return ys[:, self.output] - (others.mean(axis=1) if others.size else 0)
@@ -81,7 +82,7 @@ class _Prober(NamedTuple):
 
 
 def effects(
-    task: Task, net: Network, examples: Examples, traits: list[Trait], ranked: list[str]
+    task: Tabular, net: Network, examples: Examples, traits: list[Trait], ranked: list[str]
 ) -> Effects:
     """Of many classes, for the positive one, or else the first."""
     target, places = task.target, {own.name: i for i, own in enumerate(traits)}

@@ -14,6 +14,7 @@ from glassfold.ndarrays import Floats, Ints
 from glassfold.review.validation.association import Association, associations
 from glassfold.review.validation.histograms import Histogram, without_rare_values
 from glassfold.review.validation.leakage import chance_of_repeats, leaks
+from glassfold.tasks.capabilities import Tabular
 from glassfold.tasks.outputs import decisions, probabilities
 from glassfold.tasks.protocol import Examples, Setup, Task
 from glassfold.tasks.traits import Trait
@@ -38,7 +39,7 @@ class Profile:
         traits, target = task.traits(examples, data), target_trait(task, examples)
         inputs = [Histogram.of(own, bool(task.steps_ahead)) for own in traits]
         found = Profile(inputs, target and Histogram.of(target))
-        if target is None or not task.is_tabular:
+        if target is None or not isinstance(task, Tabular):
             return found
         # The model reads all rare categories as one, so rows that differ only there are alike.
         as_read = [without_rare_values(x) if x.kind == "category" else x for x in traits]
@@ -70,7 +71,7 @@ class Profile:
     @staticmethod
     def of_stand_ins(task: Task) -> "Profile | None":
         """For a model that was saved without one."""
-        traits = task.typical_traits()
+        traits = task.typical_traits() if isinstance(task, Tabular) else []
         return Profile([*map(Histogram.of, traits)]) if traits else None
 
 

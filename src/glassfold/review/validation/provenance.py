@@ -31,6 +31,7 @@ from glassfold.review.validation.association import MOST_ROWS
 from glassfold.review.validation.groups import find_proxies
 from glassfold.review.validation.leakage import leakage, overlap
 from glassfold.review.validation.profile import Profile, some
+from glassfold.tasks.capabilities import Tabular, protected_traits_of
 from glassfold.tasks.options import Options
 from glassfold.tasks.protocol import Setup, Task
 
@@ -120,10 +121,10 @@ def _warn_of_rare_classes(profile: Profile, target: object) -> None:
 def _proxies(setup: Setup, data: Data) -> dict[str, list[tuple[str, float]]]:
     """Return the proxies of each protected column, as the training rows show them."""
     task, examples = setup.task, setup.train
-    if not task.is_tabular:
+    if not isinstance(task, Tabular):
         return {}
     examples = examples.at(some(len(examples.ys), MOST_ROWS))
-    protected = task.protected(examples, data, ())
+    protected = protected_traits_of(task, examples, data)
     inputs = task.traits(examples, data) if protected else []
     return {
         trait.name: [

@@ -13,6 +13,7 @@ from glassfold.review.explainer import Explainer
 from glassfold.review.guarantees.cases import Case
 from glassfold.review.guarantees.judged import Judged
 from glassfold.review.reasons import Reasons
+from glassfold.tasks.capabilities import Tabular
 from glassfold.tasks.outputs import Outcomes
 
 _OF_A_KIND, _SECONDS = 3, Usual(1.5)
@@ -41,7 +42,7 @@ def worked(
             outcomes.series.spelt(i) if outcomes.series else key if isinstance(key, str) else None
         )
         found = Worked(explainer.one(position), name, outcomes.guesses[i], outcomes.truths[i])
-        if not model.task.is_tabular:
+        if not isinstance(model.task, Tabular):
             return found
         try:
             reason, other = (case.of(model, data, position + 1, 0) for case in _cases(outcomes, i))

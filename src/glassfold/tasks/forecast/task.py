@@ -51,7 +51,7 @@ class ForecastTask(Windowed):
     def set_up(cls, data: Data, options: Options) -> Setup:
         return setting_up.set_up(cls, data, options)
 
-    def identity(self, examples: Examples) -> tuple[Ints, Floats]:
+    def example_identity(self, examples: Examples) -> tuple[Ints, Floats]:
         return examples.keys, examples.ys
 
     def answers(self, net: Network, examples: Examples) -> Floats:
@@ -65,7 +65,7 @@ class ForecastTask(Windowed):
         found = outputs.outcomes(self.target, answers, examples.ys)
         return replace(found, series=series, band=band)
 
-    def unlabelled(self, data: Data) -> Examples:
+    def unlabelled_examples(self, data: Data) -> Examples:
         origins = self.placed(data)
         origins = origins[np.lexsort((origins.positions, origins.owners))]
         return Examples(origins, None, origins.keys)
@@ -150,7 +150,7 @@ class ForecastTask(Windowed):
             },
         }
 
-    def fans(self, net: Network, examples: Examples) -> list[Fan]:
+    def fan_charts(self, net: Network, examples: Examples) -> list[Fan]:
         """From the last origin of the worst series, and of some others."""
         origins = backtests.spread_out(backtests.with_whole_horizons(examples.xs))
         guesses = self._forecasts(net, origins)
@@ -271,7 +271,7 @@ class ForecastTask(Windowed):
                 "never forecasts one. Train it again with these rows."
             )
 
-    def steps_asked(self, step: int | None, data: Data | None, row: int | None) -> list[int]:
+    def steps_to_review(self, step: int | None, data: Data | None, row: int | None) -> list[int]:
         """By default the first; but a row after its series' last target is at its own step."""
         if step is not None or data is None or self.horizon == 1:
             return [1 if step is None else whole_number("step", step)]
@@ -301,10 +301,10 @@ class ForecastTask(Windowed):
     def perturbation(self, variation: Variation) -> Perturbation:
         return subject.perturbation(self, variation)
 
-    def space(self, data: Data | None, row: int | None, other: Any = None) -> Space:
+    def input_space(self, data: Data | None, row: int | None, other: Any = None) -> Space:
         return space.window_space([self, other] if other else [self], data, row)
 
-    def usual_variation(self) -> Variation | None:
+    def default_variation(self) -> Variation | None:
         """Among many series, no one amount would suit all."""
         recent = np.vstack([series.values for series in self.remembered.values()]).T
         amounts = {
@@ -330,7 +330,7 @@ class ForecastTask(Windowed):
         stack = self.stacked(self.remembered, quietly=True)
         return Origins(stack, np.zeros(1, int), stack.stops[:1])
 
-    def inputs(self) -> list[tuple[str, str]]:
+    def describe_inputs(self) -> list[tuple[str, str]]:
         window = f"the last {counted(self.window, 'reading')}, one {self.frequency.describe()}"
         known = f"{window}, and the next {self.horizon:,}"
         roles = {"past": window, "known": known, "constant": "one value for each series"}
@@ -339,7 +339,7 @@ class ForecastTask(Windowed):
             found.append((self.clock.name, f"its place in the {in_prose(self.cycles)}"))
         return found
 
-    def left_out(self) -> list[tuple[str, str]]:
+    def describe_left_out(self) -> list[tuple[str, str]]:
         read = {reading.name for reading in self.readings}
         role = f"names the series, of which the model remembers {len(self.remembered):,}"
         return [(name, role) for name in self.naming if name not in read]

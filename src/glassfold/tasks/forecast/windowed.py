@@ -21,12 +21,13 @@ from glassfold.data.schema.targets import Quantity
 from glassfold.data.schema.zones import Ticks
 from glassfold.errors import GlassfoldError, counted, listed
 from glassfold.ndarrays import Bools, Floats
+from glassfold.tasks.capabilities import Forecasts, HasDomain, Perturbable
 from glassfold.tasks.forecast.layout import Layout, Reading
 from glassfold.tasks.forecast.networks.unfolds import over_horizon
 from glassfold.tasks.forecast.origins import Origins, Stack
 from glassfold.tasks.forecast.outliers import Limits, with_outlier_layer
 from glassfold.tasks.forecast.scaling import Scaling
-from glassfold.tasks.protocol import Examples, Task
+from glassfold.tasks.protocol import Examples, Trainable
 
 COVERAGE = 0.9
 _FEWEST_TO_SCORE = 7
@@ -55,7 +56,7 @@ class Memories:
 
 
 @dataclass(frozen=True)
-class Windowed(Task):
+class Windowed(Trainable, Forecasts, HasDomain, Perturbable):
     target: Quantity
     clock: TimeColumn
     frequency: Frequency

@@ -15,12 +15,13 @@ from glassfold.layers.convolution import lenet5
 from glassfold.layers.shapes import flatten
 from glassfold.tasks import baselines, outputs
 from glassfold.tasks.architectures import chosen_network
+from glassfold.tasks.capabilities import Perturbable
 from glassfold.tasks.image.networks import PROOF_RECIPE, RECIPE, cnn, mlp, strided
 from glassfold.tasks.image.sets import labels_of, three_sets, to_score
 from glassfold.tasks.options import Options
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.preprocessing import moments, preprocessing
-from glassfold.tasks.protocol import Examples, Setup, Task
+from glassfold.tasks.protocol import Examples, Setup, Trainable
 from glassfold.tasks.subject import Subject
 from glassfold.tasks.traits import Trait, of_pictures
 from glassfold.tasks.variation import USUAL_SHARE, Perturbation, Variation, around_pixels
@@ -28,7 +29,7 @@ from glassfold.tasks.variation import USUAL_SHARE, Perturbation, Variation, arou
 
 @final
 @dataclass(frozen=True)
-class ImageTask(Task):
+class ImageTask(Trainable, Perturbable):
     """The network's input is height × width × channels, with pixels from 0 to 1."""
 
     name = "image"
@@ -67,7 +68,7 @@ class ImageTask(Task):
         pictures = to_score(data)
         return replace(pictures, content=pictures.pixels(self.shape))
 
-    def unlabelled(self, data: Data) -> Examples:
+    def unlabelled_examples(self, data: Data) -> Examples:
         pictures = to_score(data)
         return Examples(pictures.pixels(self.shape), None, pictures.names)
 
@@ -97,10 +98,10 @@ class ImageTask(Task):
     def perturbation(self, variation: Variation) -> Perturbation:
         return around_pixels(variation)
 
-    def usual_variation(self) -> Variation | None:
+    def default_variation(self) -> Variation | None:
         return Variation(radius=USUAL_SHARE)
 
-    def inputs(self) -> list[tuple[str, str]]:
+    def describe_inputs(self) -> list[tuple[str, str]]:
         height, width, channels = self.shape
         colour = {1: "grey", 3: "colour"}.get(channels, f"{channels} channels")
         return [("picture", f"{height} × {width}, {colour}, pixels from 0 to 1")]

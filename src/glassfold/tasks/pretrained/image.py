@@ -28,12 +28,13 @@ from glassfold.layers.convolution import avg_pool
 from glassfold.layers.shapes import flatten
 from glassfold.ndarrays import Floats
 from glassfold.tasks import baselines, outputs
+from glassfold.tasks.capabilities import Perturbable
 from glassfold.tasks.image.sets import labels_of, three_sets, to_score
 from glassfold.tasks.options import Options
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.preprocessing import preprocessing
 from glassfold.tasks.pretrained import heads
-from glassfold.tasks.protocol import Examples, Setup, Task
+from glassfold.tasks.protocol import Examples, Setup, Trainable
 from glassfold.tasks.subject import Subject
 from glassfold.tasks.traits import Trait, of_pictures
 from glassfold.tasks.variation import Perturbation, Variation, around_pixels
@@ -47,7 +48,7 @@ def _shades(pixels: np.ndarray) -> Floats:
 
 @final
 @dataclass(frozen=True)
-class PretrainedImageTask(Task):
+class PretrainedImageTask(Trainable, Perturbable):
     """The network's input is height × width × channels, with pixels from 0 to 1. Pictures of this
     size are large, so examples hold them as bytes."""
 
@@ -139,7 +140,7 @@ class PretrainedImageTask(Task):
     def read(self, data: Data) -> Data:
         return to_score(data)
 
-    def unlabelled(self, data: Data) -> Examples:
+    def unlabelled_examples(self, data: Data) -> Examples:
         pictures = to_score(data)
         return Examples(self._framed(pictures), None, pictures.names)
 
@@ -179,11 +180,11 @@ class PretrainedImageTask(Task):
     def perturbation(self, variation: Variation) -> Perturbation:
         return around_pixels(variation)
 
-    def inputs(self) -> list[tuple[str, str]]:
+    def describe_inputs(self) -> list[tuple[str, str]]:
         return [("picture", f"{self.framing.describe()}, pixels from 0 to 1")]
 
     @property
-    def usual_depth(self) -> int:
+    def default_depth(self) -> int:
         return 1
 
     def _framed(self, pictures: Pictures) -> np.ndarray:

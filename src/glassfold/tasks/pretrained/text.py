@@ -34,7 +34,6 @@ from glassfold.tasks.protocol import Examples, Setup
 from glassfold.tasks.rows import RowByRow, three_parts
 from glassfold.tasks.subject import Subject, picked
 from glassfold.tasks.traits import Trait, lengths
-from glassfold.tasks.variation import Perturbation, Variation
 
 _LONGEST = 512  # where a network does not say
 _ONE_TEXT = "The model reads one text for each row, and cannot score a pair of texts."
@@ -52,6 +51,10 @@ class PretrainedTextTask(RowByRow):
 
     name = "text"
     reads_tables = True
+    proof_advice = (
+        "A pretrained transformer is also too deep for useful bounds, so its predictions can be "
+        "explained, but not proved."
+    )
 
     column: str
     pieces: PretrainedTokenizer
@@ -127,24 +130,15 @@ class PretrainedTextTask(RowByRow):
             "the same text with every word blanked out",
         )
 
-    def perturbation(self, variation: Variation) -> Perturbation:
-        raise GlassfoldError(
-            "Words cannot move by an amount, and a pretrained transformer is too deep for useful "
-            "bounds. Its predictions can be explained, but not proved."
-        )
-
-    def substituted(self, data: Data, row: int | None, vary: Any) -> Any:
-        self.perturbation(Variation())
-
     def deployment(self, net: Network) -> Deployment:
         metadata = {"tokenizer": self.pieces.described, "longest": self.pieces.longest}
         return replace(super().deployment(net), metadata=metadata)
 
-    def inputs(self) -> list[tuple[str, str]]:
+    def describe_inputs(self) -> list[tuple[str, str]]:
         return [(self.column, f"text, of which up to {self.pieces.longest:,} tokens are read")]
 
     @property
-    def usual_depth(self) -> int:
+    def default_depth(self) -> int:
         return 1
 
     def _texts(self, table: Table) -> list[str]:

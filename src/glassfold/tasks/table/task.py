@@ -27,6 +27,7 @@ from glassfold.errors import GlassfoldError, whole_number
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.progress import long_work
 from glassfold.tasks import outputs, rows
+from glassfold.tasks.capabilities import GivesReasons, HasDomain, HasShapes, Perturbable, Tabular
 from glassfold.tasks.column_traits import as_frame, trait_of
 from glassfold.tasks.options import Options
 from glassfold.tasks.outputs import Band, Outcomes
@@ -53,11 +54,11 @@ _MANY_CELLS = 2**21  # then the baselines take seconds
 
 @final
 @dataclass(frozen=True)
-class TableTask(rows.RowByRow):
+class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Perturbable):
     """The network's input is `(numbers, token, token, …)`, with the numbers in their own units."""
 
     name = "table"
-    reads_tables = is_tabular = True
+    reads_tables = True
 
     columns: tuple[Column, ...]
     stand_ins: tuple[tuple[tuple[float, ...], ...], ...] = ()  # by part of the input, by row
@@ -144,10 +145,12 @@ class TableTask(rows.RowByRow):
         task = task.with_intervals(guesses, known.at(held), found.ambiguity)
         return Learnt(task, found.net, found.history)
 
-    def finish(self, chosen: Mapping[str, Network], setup: Setup) -> tuple[TableTask, Network]:
+    def finish_training(
+        self, chosen: Mapping[str, Network], setup: Setup
+    ) -> tuple[TableTask, Network]:
         from glassfold.tasks.calibration import calibrated, calibration
 
-        _, net = super().finish(chosen, setup)
+        _, net = super().finish_training(chosen, setup)
         held = setup.validation.known_to(self.target)
         answers = self.answers(net, held)
         if not isinstance(self.target, Classes):
@@ -178,7 +181,7 @@ class TableTask(rows.RowByRow):
         cells = self._layout.cells(rows.rows_of(examples, data))
         return [trait_of(*pair) for pair in zip(self._layout.columns, cells, strict=True)]
 
-    def rehearsals(self, data: Data | None) -> Iterator[Data]:
+    def warm_up_inputs(self, data: Data | None) -> Iterator[Data]:
         """Batches are padded to powers of two."""
         table = read_table(as_frame(self.typical_traits())[:1] if data is None else data)
         for doublings in range(len(table).bit_length() + 1):
@@ -191,10 +194,10 @@ class TableTask(rows.RowByRow):
     def _protected(self) -> Sequence[str]:
         return self.roles.protected
 
-    def ids(self, examples: Examples, data: Data) -> dict[str, list[Any]]:
+    def id_columns(self, examples: Examples, data: Data) -> dict[str, list[Any]]:
         return self.roles.ids(rows.rows_of(examples, data))
 
-    def mixed(self, xs: Value, others: Value, is_taken: Bools) -> Value:
+    def mix_columns(self, xs: Value, others: Value, is_taken: Bools) -> Value:
         parts = zip(self._layout.owners, others, xs, strict=True)
         return tuple(np.where(is_taken[:, owner], other, own) for owner, other, own in parts)
 
@@ -206,18 +209,18 @@ class TableTask(rows.RowByRow):
         lower, upper = (end + self.target.origin for end in ends)
         return replace(found, band=Band(lower, upper, own.usual_coverage))
 
-    def rounds(self, data: Data, options: Options) -> Iterator[tuple[Data, Data]]:
+    def cross_validation_rounds(self, data: Data, options: Options) -> Iterator[tuple[Data, Data]]:
         return rows.rounds(self.roles.counting(read_table(data)), options)
 
-    def other_baselines(self, examples: Examples) -> dict[str, Any]:
+    def other_baseline_answers(self, examples: Examples) -> dict[str, Any]:
         if self.trees is None:
             return {}
         return {"boosting": boosting.answers(self.trees, self.target, Entries.of(examples.xs))}
 
     def predict_in_parts(self, net: Network, data: Data) -> Iterator[Predictions]:
-        return self.annotated(net, data, None, None)
+        return self.predict_annotated(net, data, None, None)
 
-    def annotated(
+    def predict_annotated(
         self, net: Network, data: Data, reasons: int | None, coverage: float | None
     ) -> Iterator[Predictions]:
         most = None if reasons is None else whole_number("reasons", reasons)
@@ -269,7 +272,7 @@ class TableTask(rows.RowByRow):
 
             return [*map(of, self.columns)]
 
-        space = functools.cache(lambda: self.space(table, None))
+        space = functools.cache(lambda: self.input_space(table, None))
 
         def written(row: int) -> dict[str, Any]:
             with silence():  # encoding the cells has told of them
@@ -312,7 +315,7 @@ class TableTask(rows.RowByRow):
         layout = self._layout
         return table_perturbation(layout.columns, layout.owners, layout.known_sizes, variation)
 
-    def space(self, data: Data | None, row: int | None, other: Any = None) -> Space:
+    def input_space(self, data: Data | None, row: int | None, other: Any = None) -> Space:
         from glassfold.tasks.table.space import Inputs, table_space
 
         models = [Inputs(own._layout, np.hstack(own.stand_ins)) for own in (self, other) if own]
@@ -326,13 +329,13 @@ class TableTask(rows.RowByRow):
     def schema(self) -> object:
         return self.target, self.columns
 
-    def promises(self) -> dict[str, Any]:
+    def trained_claims(self) -> dict[str, Any]:
         roles = self.roles
         given = {"increasing": roles.increasing, "decreasing": roles.decreasing}
         kept = {way: [n for n in own if n in self._layout.names] for way, own in given.items()}
         return {**kept, "ignores": roles.protected}
 
-    def usual_variation(self) -> Variation | None:
+    def default_variation(self) -> Variation | None:
         from glassfold.tasks.table.perturbation import usual_table_variation
 
         return usual_table_variation(self.columns, self.stand_ins[0])
@@ -349,17 +352,17 @@ class TableTask(rows.RowByRow):
         prepare = functools.partial(onnx_inputs.from_columns, columns=self.columns)
         return Deployment(net, {"inputs": inputs}, self.target, prepare, sample)
 
-    def inputs(self) -> list[tuple[str, str]]:
+    def describe_inputs(self) -> list[tuple[str, str]]:
         promises = {1: "; increasing", -1: "; decreasing", 0: ""}
         return [
             (c.name, c.describe() + promises[self.roles.direction(c.name)]) for c in self.columns
         ]
 
     @property
-    def usual_depth(self) -> int | None:
+    def default_depth(self) -> int | None:
         return None if self.average is None else 0
 
-    def left_out(self) -> list[tuple[str, str]]:
+    def describe_left_out(self) -> list[tuple[str, str]]:
         return self.roles.described()
 
     def _background(self) -> Value:

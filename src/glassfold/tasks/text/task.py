@@ -18,6 +18,7 @@ from glassfold.drawing.pictures import Words
 from glassfold.errors import GlassfoldError, counted
 from glassfold.tasks import baselines, outputs
 from glassfold.tasks.architectures import chosen_network
+from glassfold.tasks.capabilities import SwapsWords
 from glassfold.tasks.deployment import Deployment
 from glassfold.tasks.options import Options
 from glassfold.tasks.predictions import Predictions
@@ -28,16 +29,18 @@ from glassfold.tasks.subject import Subject, picked, positions_of
 from glassfold.tasks.text.networks import MOST_ATTENDED, RECIPE, named_networks
 from glassfold.tasks.text.space import substitutes_of, text_space
 from glassfold.tasks.traits import Trait, lengths
-from glassfold.tasks.variation import Perturbation, Variation
 
 
 @final
 @dataclass(frozen=True)
-class TextTask(RowByRow):
+class TextTask(RowByRow, SwapsWords):
     """The network's input is a sequence of tokens, one for each word or mark."""
 
     name = "text"
-    reads_tables = swaps_words = True
+    reads_tables = True
+    proof_advice = (
+        "To verify a text model, list substitutions in a file, and give that as --vary FILE."
+    )
 
     column: str
     vocabulary: Vocabulary
@@ -79,9 +82,9 @@ class TextTask(RowByRow):
     def _examples(self, table: Table) -> Examples:
         return replace(super()._examples(table), context=list(table.column(self.column).texts()))
 
-    def identity(self, examples: Examples) -> Value:
+    def example_identity(self, examples: Examples) -> Value:
         if not self.identifies_by_words:
-            return super().identity(examples)
+            return super().example_identity(examples)
         return [" ".join(self._words(text)) for text in examples.context], examples.ys
 
     def predict_in_parts(self, net: Network, data: Data) -> Iterator[Predictions]:
@@ -107,7 +110,9 @@ class TextTask(RowByRow):
             "the same text with every word blanked out",
         )
 
-    def substituted(self, data: Data, row: int | None, vary: Any) -> dict[int, Space | None]:
+    def substitution_spaces(
+        self, data: Data, row: int | None, vary: Any
+    ) -> dict[int, Space | None]:
         table, substitutes = (
             read_table(as_column(data, self.column)),
             substitutes_of(vary, self.column, self.by_cluster),
@@ -123,12 +128,6 @@ class TextTask(RowByRow):
             for number, words in texts
         }
 
-    def perturbation(self, variation: Variation) -> Perturbation:
-        raise GlassfoldError(
-            "Words cannot move by an amount. To verify a text model, list substitutions in a file, "
-            "and give that as --vary FILE."
-        )
-
     def _groups(self, count: int) -> np.ndarray:
         """The feature of each token: its word, or past the words, its pair."""
         if not self.is_bag:
@@ -141,7 +140,7 @@ class TextTask(RowByRow):
         metadata = {"vocabulary": [None, *self.vocabulary.words], "stems_and_pairs": self.is_bag}
         return Deployment(net, metadata | {"by_cluster": self.by_cluster}, self.target)
 
-    def inputs(self) -> list[tuple[str, str]]:
+    def describe_inputs(self) -> list[tuple[str, str]]:
         return [(self.column, f"text, with {counted(len(self.vocabulary.words), 'known token')}")]
 
     def _encode(self, table: Table) -> list[NDArray[np.int32]]:

@@ -25,11 +25,12 @@ from glassfold.errors import GlassfoldError, counted, whole_number
 from glassfold.layers.encoder_decoder import END
 from glassfold.ndarrays import Ints
 from glassfold.tasks.architectures import chosen_term
+from glassfold.tasks.capabilities import RanksTranslations
 from glassfold.tasks.deployment import Deployment
 from glassfold.tasks.options import Options
 from glassfold.tasks.outputs import Outcomes
 from glassfold.tasks.predictions import Predictions
-from glassfold.tasks.protocol import Examples, Setup, Task
+from glassfold.tasks.protocol import Examples, Setup, Trainable
 from glassfold.tasks.subject import Outputs, Subject
 from glassfold.tasks.traits import Trait, lengths
 from glassfold.tasks.translation.metrics import compared, translation_metrics
@@ -43,7 +44,7 @@ UNKNOWN_MARK, END_MARK = "<unk>", "<end>"
 
 @final
 @dataclass(frozen=True)
-class TranslationTask(Task):
+class TranslationTask(Trainable, RanksTranslations):
     """The network is an encoder–decoder. Its output token is 0 for the end, and otherwise one
     more than the target vocabulary's."""
 
@@ -90,7 +91,7 @@ class TranslationTask(Task):
     def read(self, data: Data) -> Data:
         return LoadedLines.of(data)
 
-    def unlabelled(self, data: Data) -> Examples:
+    def unlabelled_examples(self, data: Data) -> Examples:
         sources, _ = read_sources(data)
         return Examples((self._encode(sources), None), None, np.arange(len(sources)) + 1)
 
@@ -103,10 +104,10 @@ class TranslationTask(Task):
         written = dict(zip(sources, self._written(net, sources, best), strict=True))
         return compared(self.target, [written[source] for source in examples.context], examples.ys)
 
-    def other_baselines(self, examples: Examples) -> dict[str, Any]:
+    def other_baseline_answers(self, examples: Examples) -> dict[str, Any]:
         return {"copy": compared(self.target, examples.context, examples.ys)}
 
-    def measure(
+    def score(
         self, answers: pd.DataFrame, ys: list[str], main_only: bool = False, weights: object = None
     ) -> dict[str, float]:
         return translation_metrics(answers)
@@ -149,9 +150,11 @@ class TranslationTask(Task):
         )
 
     def predict(self, net: Network, data: Data) -> Predictions:
-        return self.alternatives(net, data, None, False)
+        return self.predict_n_best(net, data, None, False)
 
-    def alternatives(self, net: Network, data: Data, best: int | None, align: bool) -> Predictions:
+    def predict_n_best(
+        self, net: Network, data: Data, best: int | None, align: bool
+    ) -> Predictions:
         sources, name = read_sources(data)
         count = 1 if best is None else whole_number("best", best)
         aligner = alignment(net) if align else None
@@ -201,7 +204,7 @@ class TranslationTask(Task):
         }
         return Deployment(net, metadata, greedy=self._limit(self.longest_source))
 
-    def inputs(self) -> list[tuple[str, str]]:
+    def describe_inputs(self) -> list[tuple[str, str]]:
         return [("source", self.source.describe())]
 
     def _examples(self, pairs: list[SentencePair]) -> Examples:

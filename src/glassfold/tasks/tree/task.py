@@ -27,7 +27,7 @@ from glassfold.tasks.calibration import calibrated, calibration
 from glassfold.tasks.deployment import Deployment
 from glassfold.tasks.options import Options
 from glassfold.tasks.predictions import Predictions
-from glassfold.tasks.protocol import Examples, Setup, Task
+from glassfold.tasks.protocol import Examples, Setup, Task, Trainable
 from glassfold.tasks.subject import Subject
 from glassfold.tasks.traits import Trait, lengths
 from glassfold.tasks.tree.networks import RECIPE, named_networks
@@ -35,7 +35,7 @@ from glassfold.tasks.tree.networks import RECIPE, named_networks
 
 @final
 @dataclass(frozen=True)
-class TreeTask(Task):
+class TreeTask(Trainable):
     """The network's input is a tree with a token at each leaf."""
 
     name = "tree"
@@ -81,7 +81,7 @@ class TreeTask(Task):
         rivals["linear"] = (total >> graph(lambda total: total + bias)).init(dom)
         return Setup(task, train, validation, test, {head.name: net}, RECIPE, rivals)
 
-    def finish(self, chosen: Mapping[str, Network], setup: Setup) -> tuple[Task, Network]:
+    def finish_training(self, chosen: Mapping[str, Network], setup: Setup) -> tuple[Task, Network]:
         """Most nodes are short phrases, whose labels are spread otherwise than the roots' are."""
         (net,), held = chosen.values(), setup.validation.known_to(self.target)
         net = (net >> root).init()
@@ -93,15 +93,15 @@ class TreeTask(Task):
     def examples(self, data: Data) -> Examples:
         return self._examples(*_with_root_labels(data))
 
-    def identity(self, examples: Examples) -> Value:
+    def example_identity(self, examples: Examples) -> Value:
         if not self.identifies_by_words:
-            return super().identity(examples)
+            return super().example_identity(examples)
         return examples.xs, examples.context, examples.ys
 
     def read(self, data: Data) -> Data:
         return LoadedLines.of(data)
 
-    def unlabelled(self, data: Data) -> Examples:
+    def unlabelled_examples(self, data: Data) -> Examples:
         trees, _ = read_trees(data)
         return Examples([*map(self._encode, trees)], None, np.array([t.line for t in trees]))
 
@@ -138,7 +138,7 @@ class TreeTask(Task):
     def deployment(self, net: Network) -> Deployment:
         return Deployment(net, {"vocabulary": [None, *self.vocabulary.words]}, self.target)
 
-    def inputs(self) -> list[tuple[str, str]]:
+    def describe_inputs(self) -> list[tuple[str, str]]:
         return [("tree", f"words at its leaves, of which {len(self.vocabulary.words):,} are known")]
 
     def _encode(self, tree: ParsedTree) -> TreeValue:

@@ -1,0 +1,25 @@
+"""The commands' way to a model.
+
+`model` loads JAX and pandas, which `--help` and a plain VNN-LIB query must not wait for. So these
+functions import it only when a command calls them.
+"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from glassfold.model.model import Model
+
+
+def load_model(path: Path) -> "Model":
+    """Open a model file. A bare network is refused."""
+    from glassfold.model.model import Model
+
+    return Model.load(path)
+
+
+def load_any_model(path: Path) -> "Model":
+    """Open a model file, a bare network or an ONNX file."""
+    from glassfold.model.bare import open_model
+
+    return open_model(path)

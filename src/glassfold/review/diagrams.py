@@ -1,0 +1,30 @@
+"""The work of `Model.draw`: a model's shapes, or its network, which one row may colour."""
+
+from glassfold.data.kinds import Data
+from glassfold.drawing.diagram import Diagram, drawn
+from glassfold.drawing.shapes import as_svg, as_text
+from glassfold.errors import GlassfoldError
+from glassfold.review.explainer import Explainer
+from glassfold.review.parts import ModelParts
+from glassfold.tasks.capabilities import shapes_of
+
+
+def draw_model(
+    model: ModelParts,
+    data: Data | None,
+    row: int | None,
+    depth: int | None,
+    unroll: int | None,
+    step: int | None,
+) -> Diagram:
+    if (data is None) != (row is None):
+        raise GlassfoldError("Colouring the wires needs both the data and a row of it.")
+    if step is not None and row is None:
+        raise GlassfoldError("A step goes with the data and a row of it.")
+    if data is None or row is None:
+        if depth is None and unroll is None and (shapes := shapes_of(model.task, model.net)):
+            return Diagram(as_text(shapes), as_svg(shapes))
+        return drawn(model.net, None, depth, unroll)
+    subject = model.at_first_step(step, data, row).subject(data)
+    inside = Explainer(subject).inside(subject.position_of(row))
+    return drawn(subject.outputs.net, inside, depth, unroll)

@@ -1,0 +1,58 @@
+"""The parts of a model that the functions of `review` work on."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from glassfold.core.term import Network
+from glassfold.data.kinds import Data
+from glassfold.data.notes import warn
+from glassfold.errors import GlassfoldError, counted
+from glassfold.review.origin import Origin
+from glassfold.tasks.capabilities import Forecasts, Perturbable, perturbation_of
+from glassfold.tasks.protocol import Task
+from glassfold.tasks.subject import Subject
+from glassfold.tasks.variation import Perturbation, Variation
+
+
+class ModelParts(NamedTuple):
+    task: Task
+    net: Network
+    baselines: Mapping[str, Network]
+    origin: Origin
+    trained_for: Variation | None  # the variation over which it was trained to be provable
+
+    def subject(self, data: Data) -> Subject:
+        return self.task.subject(self.net, data)
+
+    def default_variation(self) -> Variation | None:
+        return self.task.default_variation() if isinstance(self.task, Perturbable) else None
+
+    def perturbation(self, variation: Variation | None) -> Perturbation:
+        """Translate a variation to the network's inputs; by default, the one it was trained for."""
+        if (variation := variation or self.trained_for) is None and self.default_variation():
+            raise GlassfoldError(
+                "Say what may vary: --vary COLUMN=AMOUNT, --vary COLUMN=any or --radius AMOUNT."
+            )
+        return perturbation_of(self.task, variation or Variation())
+
+    def steps(self, step: int | None, data: Data | None, row: int | None) -> list[int]:
+        """Return the steps of a forecast to explain or verify. Any other model has one step."""
+        if step is None and not isinstance(self.task, Forecasts):
+            return [1]
+        return Forecasts.require(self.task, "The option step").steps_to_review(step, data, row)
+
+    def at_step(self, step: int, future_only: bool = False) -> "ModelParts":
+        """Narrow a forecast to one step of its horizon. Any other model stays as it is."""
+        if not isinstance(self.task, Forecasts):
+            return self
+        task, net = self.task.at_step(self.net, step, future_only)
+        return self._replace(task=task, net=net)
+
+    def at_first_step(self, step: int | None, data: Data, row: int | None) -> "ModelParts":
+        """Narrow a forecast to the first of its `steps`, and warn if that leaves rows out."""
+        first, *later = self.steps(step, data, row)
+        if later:
+            warn(
+                f"Rows that lie more than {counted(first, 'step')} ahead are left out. See --step."
+            )
+        return self.at_step(first)

@@ -1,0 +1,167 @@
+"""The work of `Model.verify`: choose the kind of proof that its options ask for, and run it."""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, final
+
+import numpy as np
+
+from glassfold.core.batches.padding import example
+from glassfold.data.kinds import Data
+from glassfold.errors import GlassfoldError, whole_number
+from glassfold.files import PathLike
+from glassfold.limits import TIMEOUT, Usual
+from glassfold.review.competition import check_options, is_property, prove_file
+from glassfold.review.guarantees.claims import Claims, Columns, guarantees
+from glassfold.review.guarantees.guarantee import Guarantee, together
+from glassfold.review.guarantees.judged import Judged
+from glassfold.review.guarantees.words import under_substitutions
+from glassfold.review.origin import name_of
+from glassfold.review.parts import ModelParts
+from glassfold.review.proof_files import OF_ROWS, ending_of, endings_for, save_results
+from glassfold.review.proofs import Proofs
+from glassfold.review.proving import merged, prove_rows
+from glassfold.tasks.capabilities import SwapsWords
+from glassfold.tasks.options import Vary
+from glassfold.tasks.variation import Variation
+from glassfold.verification.clock import Clock, shown_clock
+from glassfold.verification.regions import batch_of
+
+
+@final
+@dataclass(frozen=True, kw_only=True)
+class VerifyOptions:
+    """The options of `Model.verify`, which describes them."""
+
+    row: int | None = None
+    vary: Vary | None = None
+    radius: float | None = None
+    within: float | str | None = None
+    timeout: float = TIMEOUT
+    seed: int = 0
+    results: PathLike | None = None
+    increasing: Columns = None
+    decreasing: Columns = None
+    ignores: Columns = None
+    range: Any = None
+    always: object = None
+    agrees_with: Any = None
+    where: Columns = None
+    output: object = None
+    step: int | None = None
+    # Where the command will write a counterexample. A wrong ending is refused before the proof.
+    out: PathLike | None = None
+
+    @property
+    def claims(self) -> Claims:
+        """The claims, but for `agrees_with`, whose model is not loaded yet."""
+        about_columns = self.increasing, self.decreasing, self.ignores
+        return Claims(
+            *about_columns, self.range, self.always, None, self.within, self.where, self.output
+        )
+
+
+def verify_model(
+    model: ModelParts, data: Data | None, options: VerifyOptions, load: Callable[[Any], ModelParts]
+) -> Proofs | Guarantee:
+    """Prove claims, or the property in a VNN-LIB file, or that rows keep their predictions.
+
+    `load` opens the model that `agrees_with` names.
+    """
+    names_more = options.agrees_with is not None or options.where or options.output is not None
+    swaps_words = options.vary and isinstance(model.task, SwapsWords)
+    if data is None or options.claims or names_more or swaps_words:
+        check_options(data, [True], options.results)
+        return _verify_claims(model, data, options, load)
+    for_rows = options.row, options.vary or None, options.radius, options.within, options.step
+    check_options(data, for_rows, options.results)
+    if not is_property(data):
+        return _verify_near_rows(model, data, options)
+    proofs = prove_file(model.net, data, options.timeout, options.seed)
+    if options.results is not None:
+        save_results(proofs, options.results)
+    return proofs
+
+
+def as_judged(model: ModelParts) -> Judged:
+    """Return the model in the form that proofs about its columns take."""
+    if model.task.target is None:
+        raise GlassfoldError(
+            "A bare network has no columns and no domain. From Python, gf.verify takes the claims "
+            "gf.increasing, gf.decreasing, gf.ignores, gf.in_range, gf.keeps_class and gf.refines."
+        )
+    return Judged(model.task, model.net, model.origin.columns, model.origin.proxies)
+
+
+def _each_step(
+    model: ModelParts, data: Data | None, options: VerifyOptions
+) -> Iterator[tuple[int, ModelParts, float]]:
+    """Yield each step to verify, the model at that step, and its share of the remaining seconds.
+
+    Rows that have a target are verified at the first step only.
+    """
+    steps, clock = model.steps(options.step, data, options.row), Clock(options.timeout)
+    for done, step in enumerate(steps):
+        share = Usual(max(clock.left, 1e-3) / (len(steps) - done))
+        yield step, model.at_step(step, done > 0), share if steps[1:] else options.timeout
+
+
+def _verify_claims(
+    model: ModelParts, data: Data | None, options: VerifyOptions, load: Callable[[Any], ModelParts]
+) -> Guarantee:
+    if options.out is not None:
+        ending_of(options.out, OF_ROWS)
+    by_step = []
+    for step, at_step, seconds in _each_step(model, data, options):
+        judged, claims = as_judged(at_step), options.claims
+        if (source := options.agrees_with) is not None:
+            other = as_judged(load(source).at_step(step))
+            other = (
+                replace(other, name=name_of(source))
+                if isinstance(source, str | os.PathLike)
+                else other
+            )
+            claims = replace(claims, agrees_with=other)
+        by_step.append(_prove_claims(judged, claims, data, options, seconds))
+    return together(by_step)
+
+
+def _prove_claims(
+    model: Judged, claims: Claims, data: Data | None, options: VerifyOptions, seconds: float
+) -> Guarantee:
+    row, vary, seed = options.row, options.vary, whole_number("seed", options.seed, least=0)
+    only_varies = not (claims or claims.where) and claims.output is None and options.radius is None
+    with shown_clock(seconds) as clock:
+        if isinstance(model.task, SwapsWords) and vary and data is not None and only_varies:
+            return under_substitutions(model, data, row, vary, claims.within, clock, seed)
+        if vary or options.radius is not None:
+            raise GlassfoldError(
+                "--vary and --radius move the rows of DATA. They go with no claim, no --where "
+                "and no --output."
+            )
+        return guarantees(model, claims, data, row, clock, seed)
+
+
+def _verify_near_rows(model: ModelParts, data: Data, options: VerifyOptions) -> Proofs:
+    by_step, row, variation = [], options.row, Variation.of(options.vary, options.radius)
+    for _, at_step, seconds in _each_step(model, data, options):
+        net, near, subject = at_step.net, at_step.perturbation(variation), at_step.subject(data)
+        rows = subject.usable() if row is None else np.array([subject.position_of(row)])
+        labels = _labels(model, data) if row is None and subject.outputs.labels else None
+        if options.out is not None:
+            x = example(batch_of(net.dom, subject.inputs(rows[:1])[0]), 0)
+            ending_of(options.out, endings_for(near.readable(x, x, subject.picture(rows[0]))))
+        by_step.append(
+            prove_rows(net, subject, rows, near, options.within, seconds, options.seed, labels)
+        )
+    return merged(by_step)
+
+
+def _labels(model: ModelParts, data: Data) -> dict[Any, int] | None:
+    """Return the true class of each row by its key, or None if the data has no labels."""
+    try:
+        examples = model.task.examples(data)
+    except GlassfoldError:
+        return None
+    return dict(zip(examples.keys.tolist(), examples.ys.tolist(), strict=True))

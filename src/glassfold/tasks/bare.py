@@ -1,0 +1,110 @@
+"""The task of a bare network, from `gf.save` or from ONNX: arrays go in and numbers come out."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, final
+
+import jax
+import numpy as np
+
+from glassfold.core.batches.entries import as_numbers
+from glassfold.core.term import Network
+from glassfold.core.types import Array, Seq, Token, Type
+from glassfold.data.kinds import Data
+from glassfold.data.readers.arrays import read_array
+from glassfold.drawing.pictures import Columns, Feature
+from glassfold.errors import GlassfoldError
+from glassfold.tasks import outputs
+from glassfold.tasks.capabilities import Perturbable
+from glassfold.tasks.predictions import Predictions
+from glassfold.tasks.protocol import Examples
+from glassfold.tasks.subject import Outputs, Subject
+from glassfold.tasks.traits import Trait
+from glassfold.tasks.variation import Perturbation, Variation, around_numbers
+
+
+@final
+@dataclass(frozen=True)
+class BareTask(Perturbable):
+    """A network with no schema. It has no target, and knows only the type of its input."""
+
+    name = "bare"
+
+    dom: Type
+
+    @property
+    def title(self) -> str:
+        return "a bare network"
+
+    @property
+    def _has_tokens(self) -> bool:
+        return as_numbers(self.dom) != self.dom
+
+    def describe_inputs(self) -> list[tuple[str, str]]:
+        return [("x", str(self.dom))]
+
+    def examples(self, data: Data) -> Examples:
+        raise GlassfoldError("A bare network has no target, so it cannot be scored.")
+
+    def unlabelled_examples(self, data: Data) -> Examples:
+        xs, _ = self._read_inputs(data)
+        return Examples(xs, None, np.arange(1, len(xs) + 1))
+
+    def traits(self, examples: Examples, data: Data) -> list[Trait]:
+        return []
+
+    def predict(self, net: Network, data: Data) -> Predictions:
+        """Return each example's output: one number, or a list of all its numbers."""
+        xs, _ = self._read_inputs(data)
+        parts = jax.tree.leaves(net.batch(xs))
+        return outputs.vectors(np.hstack([np.reshape(part, (len(xs), -1)) for part in parts]))
+
+    def subject(self, net: Network, data: Data) -> Subject:
+        xs, names = self._read_inputs(data)
+        names = names or [f"x[{', '.join(map(str, at))}]" for at in np.ndindex(xs.shape[1:])]
+
+        def picture(row: int) -> Columns:
+            return Columns(
+                [Feature(n, f"{x:.6g}") for n, x in zip(names, xs[row].ravel(), strict=True)]
+            )
+
+        return Subject(
+            Outputs(net, None),
+            np.arange(1, len(xs) + 1),
+            lambda rows: (xs[rows], None),
+            picture,
+            "every token blanked out" if self._has_tokens else "an input of zeros",
+            None if self._has_tokens else np.zeros((1, *xs.shape[1:])),
+            Columns([Feature(name) for name in names], is_signed=False),
+        )
+
+    def perturbation(self, variation: Variation) -> Perturbation:
+        if variation == Variation():
+            raise GlassfoldError("Say how far each input may move, with --radius AMOUNT.")
+        radius = variation.only_radius("A bare network")
+        if self._has_tokens:
+            raise GlassfoldError("This network reads tokens. Use gf.verify on it, from Python.")
+        return around_numbers(radius)
+
+    def _read_inputs(self, data: Any) -> tuple[Any, list[str] | None]:
+        """Return the examples in the shape that the network takes, and any column names."""
+        dom = self.dom
+        item = dom.item if isinstance(dom, Seq) else dom
+        if not isinstance(item, Array | Token):
+            raise GlassfoldError(
+                f"This network takes {dom}, which one array cannot hold. Use it from Python."
+            )
+        (array, names), shape = read_array(data), item.shape if isinstance(item, Array) else ()
+        rank = len(shape) + isinstance(dom, Seq)
+        if names is None and array.ndim == rank and array.shape[rank - len(shape) :] == shape:
+            return array[None], None  # one example
+        width, size = math.prod(array.shape[1:]), math.prod(shape)
+        is_flat = array.ndim == 2 and (width % size == 0 if isinstance(dom, Seq) else width == size)
+        if not is_flat and (
+            array.ndim != rank + 1 or array.shape[array.ndim - len(shape) :] != shape
+        ):
+            raise GlassfoldError(
+                f"{data} has the shape {array.shape}, but this network takes {dom}. Give the "
+                "examples along the first axis, or each example's numbers in one row."
+            )
+        return array.reshape(len(array), *[-1] * isinstance(dom, Seq), *shape), names

@@ -1,0 +1,212 @@
+"""An interface for each thing that only some tasks can do.
+
+A task has a capability by inheriting from it. Code that can do without one tests for it with
+`isinstance`. Code that needs one calls its `require`, which refuses the user's request.
+"""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from glassfold.core.term import Network
+from glassfold.core.values import Value
+from glassfold.data.kinds import Data
+from glassfold.errors import GlassfoldError
+from glassfold.ndarrays import Bools
+from glassfold.tasks.options import Options
+from glassfold.tasks.predictions import Predictions
+from glassfold.tasks.protocol import Examples, Task
+from glassfold.tasks.traits import Trait
+from glassfold.tasks.variation import Perturbation, Variation
+
+if TYPE_CHECKING:
+    from glassfold.drawing.fans import Fan
+    from glassfold.drawing.shapes import Shape
+    from glassfold.tasks.deployment import Deployment
+    from glassfold.tasks.spaces.space import Space
+
+
+class Capability(Task):
+    offered_by: ClassVar[str]  # the models that have it, as a refusal names them
+
+    @classmethod
+    def require(cls, task: Task, request: str) -> Self:
+        """Return the task if it has this capability. If not, refuse `request`, a noun phrase."""
+        if not isinstance(task, cls):
+            raise GlassfoldError(f"{request} is for {cls.offered_by}, not for {task.title}.")
+        return task
+
+
+class Tabular(Capability):
+    """A task whose network reads only columns, each of which can be changed on its own."""
+
+    offered_by = "a model of a table"
+
+    @abc.abstractmethod
+    def mix_columns(self, xs: Value, others: Value, is_taken: Bools) -> Value:
+        """Return `xs` with the values of `others` wherever `is_taken`, by row and column, holds."""
+
+    @abc.abstractmethod
+    def typical_traits(self) -> list[Trait]:
+        """Return the features of made-up rows that mimic the training rows, column by column."""
+
+    @abc.abstractmethod
+    def id_columns(self, examples: Examples, data: Data) -> dict[str, list[Any]]:
+        """Return the examples' values in each column that was named as an id."""
+
+    @abc.abstractmethod
+    def cross_validation_rounds(self, data: Data, options: Options) -> Iterator[tuple[Data, Data]]:
+        """Yield the rows to train on and the rows to score, for each round."""
+
+
+class GivesReasons(Capability):
+    """A task that can add reasons and intervals to its predictions."""
+
+    offered_by = "a model of a table"
+
+    @abc.abstractmethod
+    def predict_annotated(
+        self, net: Network, data: Data, reasons: int | None, coverage: float | None
+    ) -> Iterator[Predictions]:
+        """Yield predictions in parts, with so many `reasons`, and intervals of this `coverage`."""
+
+
+class HasShapes(Capability):
+    """A task whose network may be additive: a sum of functions of one or two columns."""
+
+    offered_by = "a model of a table"
+
+    @abc.abstractmethod
+    def shapes(self, net: Network) -> list[Shape]:
+        """Return the network's shape functions. A network that is not additive has none."""
+
+
+class HasGroups(Capability):
+    """A task whose examples are rows of a table, so that a column can divide them into groups."""
+
+    offered_by = "a model of a table or of text"
+
+    @abc.abstractmethod
+    def protected_traits(self, examples: Examples, data: Data, more: Sequence[str]) -> list[Trait]:
+        """Return the columns whose groups are compared: those that training named, and `more`."""
+
+
+class RanksTranslations(Capability):
+    """A task that can list its likeliest translations, and align the first with its source."""
+
+    offered_by = "a translation model"
+
+    @abc.abstractmethod
+    def predict_n_best(
+        self, net: Network, data: Data, best: int | None, align: bool
+    ) -> Predictions:
+        """Return predictions with the `best` likeliest translations, and alignments if asked."""
+
+
+class Forecasts(Capability):
+    """A task that predicts each step of a horizon."""
+
+    offered_by = "a forecast"
+
+    @abc.abstractmethod
+    def forecast(self, net: Network, data: Data, future: Data | None) -> Predictions:
+        """Predict the steps after the end of `data`, given the `future` of the known columns."""
+
+    @abc.abstractmethod
+    def steps_to_review(self, step: int | None, data: Data | None, row: int | None) -> list[int]:
+        """Return the steps of the horizon that are to be explained or verified."""
+
+    @abc.abstractmethod
+    def at_step(self, net: Network, step: int, future_only: bool = False) -> tuple[Task, Network]:
+        """Return a task and a network that predict this step alone, to be explained or verified.
+
+        With `future_only`, that task leaves out the rows that already have a target.
+        """
+
+    @abc.abstractmethod
+    def backtest(
+        self, net: Network, baselines: Mapping[str, Network], examples: Examples
+    ) -> dict[str, Any]:
+        """Score the whole horizon, and return the result as fields of an `Evaluation`."""
+
+    @abc.abstractmethod
+    def fan_charts(self, net: Network, examples: Examples) -> list[Fan]:
+        """Return a few forecasts of the whole horizon, to be drawn in a report."""
+
+    @abc.abstractmethod
+    def horizon_deployment(self, net: Network) -> Deployment:
+        """Return what to export as ONNX, so that the file gives every step of the horizon."""
+
+
+class Perturbable(Capability):
+    """A task whose inputs are numbers, so that it can be verified near a row."""
+
+    offered_by = "a model that reads numbers"
+
+    @abc.abstractmethod
+    def perturbation(self, variation: Variation) -> Perturbation:
+        """Translate a variation, in the user's columns and units, to the network's inputs."""
+
+    def default_variation(self) -> Variation | None:
+        """Return a small variation for a report that is given none, if any is worth proving."""
+        return None
+
+
+class HasDomain(Capability):
+    """A task that knows which values its inputs can take, so that a claim can cover them all."""
+
+    offered_by = "a model of a table or a forecast"
+
+    @abc.abstractmethod
+    def input_space(self, data: Data | None, row: int | None, other: Any = None) -> Space:
+        """Return the domain, with the points in it of one row of `data`, or of all its rows.
+
+        If two models are compared, `other` is the task of the second.
+        """
+
+    @property
+    def schema(self) -> object:
+        """A value that is equal for two tasks if they read rows and decide in the same way."""
+        return self
+
+    def trained_claims(self) -> dict[str, Any]:
+        """Return the claims that the model was trained to keep, as options of `verify`."""
+        return {}
+
+
+class SwapsWords(Capability):
+    """A task that can be verified when words are swapped for listed substitutes."""
+
+    offered_by = "a text model"
+
+    @abc.abstractmethod
+    def substitution_spaces(
+        self, data: Data, row: int | None, vary: Any
+    ) -> dict[int, Space | None]:
+        """Return, by row number, what each text may become; None if no word has a substitute."""
+
+
+def perturbation_of(task: Task, variation: Variation) -> Perturbation:
+    """Return the task's perturbation. A task that reads words refuses, with its own advice."""
+    if not isinstance(task, Perturbable):
+        raise GlassfoldError(f"Words cannot move by an amount. {task.proof_advice}")
+    return task.perturbation(variation)
+
+
+def trained_claims_of(task: Task) -> dict[str, Any]:
+    return task.trained_claims() if isinstance(task, HasDomain) else {}
+
+
+def shapes_of(task: Task, net: Network) -> list[Shape]:
+    return task.shapes(net) if isinstance(task, HasShapes) else []
+
+
+def protected_traits_of(
+    task: Task, examples: Examples, data: Data, more: Sequence[str] = ()
+) -> list[Trait]:
+    """Return the columns whose groups are compared. A task with no columns refuses `more`."""
+    if not more and not isinstance(task, HasGroups):
+        return []
+    return HasGroups.require(task, "The option protected").protected_traits(examples, data, more)
