@@ -1,4 +1,4 @@
-"""The errors and warnings that a user can cause, and the words they share."""
+"""The errors and warnings that a user can cause, and helpers for wording their messages."""
 
 import difflib
 import importlib.util
@@ -15,7 +15,7 @@ MALFORMED = (ArithmeticError, AttributeError, LookupError, MemoryError, TypeErro
 
 
 class GlassfoldError(Exception):
-    """Bad input or bad usage. The message names the cause and, where it is certain, the remedy.
+    """An error of input or usage. Its message names the cause and, if certain, the remedy.
 
     Every error that a user can cause is one of these.
 
@@ -29,7 +29,7 @@ class GlassfoldError(Exception):
 
 
 class GlassfoldWarning(UserWarning):
-    """The work went on, but something about the input deserves a look.
+    """A warning that the work went on, but that something about the input deserves a look.
 
     It is a `UserWarning`, so Python's `warnings` module can silence it, or make it an error.
 
@@ -71,7 +71,7 @@ _UNPRINTABLE = re.compile(
 
 
 def spelt_out(text: str) -> str:
-    r"""Control characters as escapes: they would act on a terminal, and XML cannot hold them.
+    r"""Replace control characters by escapes: terminals act on them, and XML cannot hold them.
 
     >>> print(spelt_out("a\x1b[2Jb"))
     a\x1b[2Jb
@@ -80,7 +80,8 @@ def spelt_out(text: str) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    """
+    """Return a count with its noun, in the plural where needed.
+
     >>> counted(1, "row"), counted(1200, "row"), counted(2, "class")
     ('1 row', '1,200 rows', '2 classes')
     """
@@ -90,7 +91,8 @@ def counted(count: int, noun: str) -> str:
 
 
 def in_prose(words: Iterable[str]) -> str:
-    """
+    """Join words with commas and a final "and".
+
     >>> in_prose("abc")
     'a, b and c'
     """
@@ -99,7 +101,8 @@ def in_prose(words: Iterable[str]) -> str:
 
 
 def listed(items: Iterable[object], most: int = 8) -> str:
-    """
+    """Quote the first few items, and count the rest.
+
     >>> listed("abcd", most=2)
     "'a', 'b' and 2 more"
     """
@@ -108,8 +111,9 @@ def listed(items: Iterable[object], most: int = 8) -> str:
     return ", ".join(shown[:most]) + rest
 
 
-def named(ids: Mapping[str, object]) -> str:
-    """
+def format_ids(ids: Mapping[str, object]) -> str:
+    """Format a row's identifiers to follow its number.
+
     >>> "Row 3" + named({"account": "A-17"}), "Row 3" + named({})
     ('Row 3 (account A-17)', 'Row 3')
     """
@@ -117,7 +121,7 @@ def named(ids: Mapping[str, object]) -> str:
 
 
 def aligned(rows: list[list[str]], left: int = 1) -> str:
-    """A table as text: the first `left` columns flush left, and the rest flush right."""
+    """Format a table as text, with the first `left` columns flush left and the rest flush right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     pads = [str.ljust] * left + [str.rjust] * (len(widths) - left)
     lines = ("  ".join(map(lambda pad, *cell: pad(*cell), pads, row, widths)) for row in rows)
@@ -125,7 +129,7 @@ def aligned(rows: list[list[str]], left: int = 1) -> str:
 
 
 def unknown(what: str, name: object, known: Iterable[str]) -> GlassfoldError:
-    """The error for a name that is not among the known ones, with the nearest as a suggestion."""
+    """Return the error for an unknown name, suggesting the nearest known one."""
     by_case = {option.casefold(): option for option in known}
     nearest = difflib.get_close_matches(str(name).casefold(), by_case, n=1)
     if nearest:
@@ -136,12 +140,14 @@ def unknown(what: str, name: object, known: Iterable[str]) -> GlassfoldError:
 
 
 def choose(what: str, name: object, options: Mapping[str, T]) -> T:
+    """Return the option with this name, or raise an error that suggests the nearest."""
     if not isinstance(name, str) or name not in options:
         raise unknown(what, name, options)
     return options[name]
 
 
 def require_extra(package: str, extra: str) -> None:
+    """Raise an error that says how to install an optional package, if it is missing."""
     if importlib.util.find_spec(package) is None:
         raise GlassfoldError(
             f"This needs the {package} package. Install it with: pip install {package}\n"
@@ -150,6 +156,7 @@ def require_extra(package: str, extra: str) -> None:
 
 
 def whole_number(what: str, value: object, least: int = 1) -> int:
+    """Check that an argument is a whole number of at least `least`, and return it as an int."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise GlassfoldError(f"{what} must be a whole number of at least {least}, not {value!r}.")
     return int(value)

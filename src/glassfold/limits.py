@@ -1,12 +1,16 @@
-"""How large an input may be. Each limit lies far above honest use. A size that a file states is
-checked before its memory is asked for; any other is counted as the file is read."""
+"""Limits on the size of inputs, each far above ordinary use.
+
+A size that a file states is checked before its memory is allocated. Any other is counted as the
+file is read.
+"""
 
 from typing import final
 
 from glassfold.errors import GlassfoldError
 
 FILE_BYTES = 2**32  # of a file that is read whole, once it is unzipped
-GZIP_RATIO, GZIP_GRACE = 500, 2**26  # past the grace, a file may unzip to so many times its size
+# Beyond GZIP_GRACE bytes, a file may unzip to at most GZIP_RATIO times its size..
+GZIP_RATIO, GZIP_GRACE = 500, 2**26
 LINE_CHARACTERS = 2**24
 COLUMNS = 20_000
 SHEET_CELLS = 50_000_000
@@ -24,7 +28,10 @@ PROPERTY_DEPTH, PROPERTY_CASES, PROPERTY_TERMS = 64, 10_000, 20_000_000
 
 @final
 class Usual(float):
-    """A time limit that nobody chose. Only a chosen one is used up on narrowing a range."""
+    """A time limit that is only the default.
+
+    A limit that the user chose may all be spent on narrowing a range, and this one is not.
+    """
 
 
 TIMEOUT = Usual(120)  # of `verify` on a model or a file, in seconds

@@ -1,4 +1,4 @@
-"""NumPy's arrays by what they hold, for annotations."""
+"""Type aliases for NumPy arrays of floats, integers and booleans."""
 
 from typing import TypeAlias
 

@@ -14,14 +14,14 @@ from glassfold.stopping import if_cut_short
 T = TypeVar("T")
 R = TypeVar("R")
 Show: TypeAlias = Callable[[int, int | None, str], None]  # what is done, of how much, and a caption
-_PATIENCE = 2.0  # seconds
+_DELAY = 2.0  # seconds
 _SHOW_CURSOR = b"\x1b[?25h\n"  # which a bar hides
 _wanted: ContextVar[bool | None] = ContextVar("wanted", default=None)
 
 
 @contextlib.contextmanager
 def showing_progress(wanted: bool | None) -> Iterator[None]:
-    """Sets the default of the bars in the block."""
+    """Set whether progress bars show by default within a block."""
     token = _wanted.set(_wanted.get() if wanted is None else wanted)
     try:
         yield
@@ -30,7 +30,7 @@ def showing_progress(wanted: bool | None) -> Iterator[None]:
 
 
 def _is_shown(wanted: bool | None = None) -> bool:
-    """By default a bar shows in a terminal or a notebook."""
+    """Return whether to show a bar. By default one shows in a terminal or a notebook."""
     if wanted is None and (wanted := _wanted.get()) is None:
         return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
     return wanted
@@ -38,6 +38,7 @@ def _is_shown(wanted: bool | None = None) -> bool:
 
 @contextlib.contextmanager
 def progress_bar(wanted: bool | None, is_kept: bool = True) -> Iterator[Show]:
+    """Show a progress bar during a block, and yield the function that updates it."""
     if not _is_shown(wanted):
         yield lambda *_: None
         return
@@ -65,9 +66,11 @@ def progress_bar(wanted: bool | None, is_kept: bool = True) -> Iterator[Show]:
 
 @contextlib.contextmanager
 def long_work(is_long: bool = False) -> Iterator[Show]:
-    """A bar that comes once the work proves long, unless that is known, and goes when it is done.
-    The parts of the work get none of their own."""
-    wanted, due = _is_shown(), time.monotonic() + (0 if is_long else _PATIENCE)
+    """Show a temporary progress bar once a block has run for a while, or at once if `is_long`.
+
+    Work inside the block gets no bars of its own.
+    """
+    wanted, due = _is_shown(), time.monotonic() + (0 if is_long else _DELAY)
     with contextlib.ExitStack() as stack, showing_progress(False):
         bar = functools.cache(lambda: stack.enter_context(progress_bar(wanted, is_kept=False)))
 
@@ -79,7 +82,7 @@ def long_work(is_long: bool = False) -> Iterator[Show]:
 
 
 def each_shown(function: Callable[[T], R], items: Sequence[T], caption: str) -> list[R]:
-    """`map`, as long work."""
+    """Apply a function to each item, with a progress bar if that takes long."""
     results = []
     with long_work() as show:
         for done, item in enumerate(items):

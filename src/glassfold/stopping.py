@@ -1,28 +1,33 @@
-"""Being told to stop. On SIGTERM, as a scheduler sends it, training leaves a checkpoint and all
-else ends at once. Ctrl-C ends a command without unwinding it, after the clean-ups kept here."""
+"""Stopping on a signal.
+
+On SIGTERM, which job schedulers send, training writes a checkpoint first and anything else ends at
+once. Ctrl-C ends a command without unwinding it, after calling the clean-ups registered here.
+"""
 
 import contextlib
 import signal
 import threading
 from collections.abc import Callable, Iterator
 
-is_asked = threading.Event()
+is_requested = threading.Event()
 _trainers: list[object] = []
 _clean_ups: dict[object, Callable[[], object]] = {}
 
 
 class Stopped(BaseException):
-    """This process, or another of its run, was told to stop."""
+    """Raised when this process, or another in the same training run, is asked to stop."""
 
 
 @contextlib.contextmanager
 def on_request() -> Iterator[None]:
+    """Turn SIGTERM into `Stopped` within a block."""
+
     def stop(*_: object) -> None:
-        is_asked.set()
+        is_requested.set()
         if not _trainers:
             raise Stopped
 
-    if threading.current_thread() is not threading.main_thread():  # no other may take a signal
+    if threading.current_thread() is not threading.main_thread():  # only it can handle signals
         yield
         return
     before = signal.signal(signal.SIGTERM, stop)
@@ -30,18 +35,18 @@ def on_request() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, before or signal.SIG_DFL)
-        is_asked.clear()
+        is_requested.clear()
 
 
 @contextlib.contextmanager
-def put_off() -> Iterator[None]:
-    """For a block that itself looks at `is_asked`, often."""
+def deferred() -> Iterator[None]:
+    """Delay `Stopped` until the end of a block, which must itself check `is_requested` often."""
     _trainers.append(None)
     try:
         yield
     finally:
         _trainers.pop()
-    if is_asked.is_set():
+    if is_requested.is_set():
         raise Stopped
 
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from terms import assert_close, case, cases, covering_seeds
 
 import glassfold as gf
-from glassfold.drawing.layout import laid_out
+from glassfold.drawing.layout import lay_out
 from glassfold.drawing.viewer import BORDER, Viewer
 
 RANDOM = np.random.default_rng(0)
@@ -81,7 +81,7 @@ def check_layout(figure):
 
 def check_drawing(net):
     for depth, unroll in [(0, None), (9, None), (9, 2)]:
-        check_layout(laid_out(Viewer(depth, unroll, lambda *_: None).whole(net)))
+        check_layout(lay_out(Viewer(depth, unroll, lambda *_: None).whole(net)))
     assert texts(gf.draw(net).svg)
 
 

@@ -301,7 +301,7 @@ jax.config.update("jax_num_cpu_devices", 2)
 from training.test_scaling import *
 from glassfold.training.trainer import Trainer
 used, run = set(), Trainer.run
-Trainer.run = lambda self, show: used.add(tuple(self.settings.devices.mesh.devices)) or run(self, show)
+Trainer.run = lambda t, show: used.add(tuple(t.settings.devices.mesh.devices)) or run(t, show)
 trained(customers(), "churn", epochs=3).save(sys.argv[1])
 assert used == {(device,) for device in jax.devices()}
 """

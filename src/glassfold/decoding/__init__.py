@@ -1,1 +1,1 @@
-"""A distribution goes forward: decoding, as an unfold in the distribution monad."""
+"""Decoding: finding an encoder–decoder's likely outputs, as an unfold in the distribution monad."""

@@ -1,6 +1,6 @@
-"""Beam search and sampling, as one compiled unfold.
+"""Beam search and sampling, as one compiled loop.
 
-Each step extends every hypothesis, and a strategy says which live on. `top_p` is the nucleus
+Each step extends every hypothesis, and a strategy chooses which to keep. `top_p` is the nucleus
 sampling of Holtzman et al. (2020).
 """
 
@@ -18,20 +18,20 @@ from glassfold.core.values import Value
 from glassfold.layers.encoder_decoder import END
 
 
-class Frontier(NamedTuple):
-    """Sources × hypotheses. A slot that holds none has the log-probability −∞."""
+class Hypotheses(NamedTuple):
+    """The hypotheses so far, as sources × hypotheses. An empty slot has the log-probability −∞."""
 
     tokens: jax.Array  # with a third axis for time; the end token and what follows it are 0
     log_probability: jax.Array
     finished: jax.Array
     dropped: jax.Array  # for each source, the logarithm of all the mass pruned so far
-    best_dropped: jax.Array  # and that of the likeliest prefix among it
+    best_dropped: jax.Array  # the log-probability of the likeliest prefix that was pruned
 
 
 @final
 @dataclass(frozen=True)
 class Beam:
-    """Keeps the likeliest `width` of all extensions. A beam of 1 is greedy."""
+    """Beam search, which keeps the likeliest `width` extensions. A beam of 1 is greedy."""
 
     width: int
 
@@ -39,10 +39,13 @@ class Beam:
         return jnp.arange(self.width) == 0
 
     def choose(
-        self, so_far: jax.Array, moves: jax.Array, key: jax.Array
+        self, so_far: jax.Array, next_logs: jax.Array, key: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        """Which extensions survive, as `parent × vocabulary + token`; and those that do not."""
-        totals = (so_far[..., None] + moves).reshape(len(moves), -1)
+        """Return the extensions to keep, and the log-probabilities of those that are pruned.
+
+        An extension is numbered `parent × vocabulary + token`.
+        """
+        totals = (so_far[..., None] + next_logs).reshape(len(next_logs), -1)
         chosen = jax.lax.top_k(totals, self.width)[1]
         return chosen, totals.at[jnp.arange(len(totals))[:, None], chosen].set(-jnp.inf)
 
@@ -50,7 +53,7 @@ class Beam:
 @final
 @dataclass(frozen=True)
 class Sampling:
-    """Extends each of `width` hypotheses by a draw of its own."""
+    """Sampling, which extends each of `width` hypotheses by an independent random draw."""
 
     width: int
     temperature: float
@@ -61,9 +64,9 @@ class Sampling:
         return jnp.ones(self.width, bool)
 
     def choose(
-        self, so_far: jax.Array, moves: jax.Array, key: jax.Array
+        self, so_far: jax.Array, next_logs: jax.Array, key: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        logits, count = moves / self.temperature, moves.shape[-1]
+        logits, count = next_logs / self.temperature, next_logs.shape[-1]
         if self.top_k is not None or self.top_p is not None:
             ranked, order = jax.lax.top_k(logits, min(count, self.top_k or count))
             chances = jax.nn.softmax(ranked)
@@ -85,30 +88,36 @@ def search(
     sources: Value,
     limits: jax.Array,
     key: jax.Array,
-) -> Frontier:
-    """Unfolds until each hypothesis has ended or has as many tokens as its source's limit."""
+) -> Hypotheses:
+    """Extend the hypotheses until each has ended or has reached its source's step limit."""
     (encoder, step), rows, width = networks, len(limits), strategy.width
     encoded = forward(encoder, sources, rows, dtype)
     start, context = jax.tree.map(lambda leaf: jnp.repeat(leaf, width, axis=0), encoded)
     row = jnp.arange(rows)[:, None]
 
-    def is_stopped(time: jax.Array, frontier: Frontier) -> jax.Array:
+    def is_stopped(time: jax.Array, hypotheses: Hypotheses) -> jax.Array:
         return (
-            frontier.finished | (time >= limits)[:, None] | (frontier.log_probability == -jnp.inf)
+            hypotheses.finished
+            | (time >= limits)[:, None]
+            | (hypotheses.log_probability == -jnp.inf)
         )
 
-    def grow(carried: tuple[jax.Array, Value, Frontier]) -> tuple[jax.Array, Value, Frontier]:
+    def grow(carried: tuple[jax.Array, Value, Hypotheses]) -> tuple[jax.Array, Value, Hypotheses]:
         time, state, old = carried
         last = jnp.where(time > 0, old.tokens[:, :, time - 1], END).ravel()
-        state, moves = forward(step, (state, last, context), rows * width, dtype)
-        stopped, count = is_stopped(time, old), moves.shape[-1]
+        state, next_logs = forward(step, (state, last, context), rows * width, dtype)
+        stopped, count = is_stopped(time, old), next_logs.shape[-1]
         stay = jnp.where(jnp.arange(count) == END, 0, -jnp.inf).astype(dtype)
-        moves = jnp.where(stopped[..., None], stay[None, None], moves.reshape(rows, width, count))
-        chosen, pruned = strategy.choose(old.log_probability, moves, jax.random.fold_in(key, time))
+        next_logs = jnp.where(
+            stopped[..., None], stay[None, None], next_logs.reshape(rows, width, count)
+        )
+        chosen, pruned = strategy.choose(
+            old.log_probability, next_logs, jax.random.fold_in(key, time)
+        )
         parent, token = jnp.divmod(chosen.astype(jnp.int32), count)
-        new = Frontier(
+        new = Hypotheses(
             old.tokens[row, parent].at[:, :, time].set(token),
-            old.log_probability[row, parent] + moves[row, parent, token],
+            old.log_probability[row, parent] + next_logs[row, parent, token],
             jnp.where(stopped[row, parent], old.finished[row, parent], token == END),
             jnp.logaddexp(old.dropped, jax.nn.logsumexp(pruned, axis=1)),
             jnp.maximum(old.best_dropped, pruned.max(axis=1)),
@@ -118,7 +127,7 @@ def search(
     nothing = jnp.full(rows, -jnp.inf, dtype)
     tokens = jnp.zeros((rows, width, capacity), jnp.int32)
     scores = jnp.tile(jnp.where(strategy.start(), 0, -jnp.inf).astype(dtype), (rows, 1))
-    frontier = Frontier(tokens, scores, jnp.zeros((rows, width), bool), nothing, nothing)
-    first = jnp.int32(0), start, frontier
+    hypotheses = Hypotheses(tokens, scores, jnp.zeros((rows, width), bool), nothing, nothing)
+    first = jnp.int32(0), start, hypotheses
     final = jax.lax.while_loop(lambda now: ~is_stopped(now[0], now[2]).all(), grow, first)
     return final[2]

@@ -1,4 +1,4 @@
-"""`gf.decode`: from sources to sentences, exactly, by beam, greedily or by sampling."""
+"""`gf.decode` turns sources into sentences: exactly, by beam search, greedily or by sampling."""
 
 import math
 from collections.abc import Sequence
@@ -16,18 +16,18 @@ from glassfold.core.precision import computing_in
 from glassfold.core.primitives.weighted import precision_of
 from glassfold.core.term import Network
 from glassfold.core.values import Value
-from glassfold.decoding.beam_search import Beam, Frontier, Sampling, search
+from glassfold.decoding.beam_search import Beam, Hypotheses, Sampling, search
 from glassfold.decoding.dist import MOST_OUTCOMES, Dist
 from glassfold.decoding.parts import one_step, output_token, parts_of
 from glassfold.errors import GlassfoldError, choose, whole_number
 from glassfold.layers.encoder_decoder import END
 
 _HYPOTHESES_PER_CALL = 512
-_ROUNDING = 1e-4  # how far a log-probability must lead, for each token, to be sure of the lead
+_ROUNDING = 1e-4  # the allowance for rounding in a log-probability, for each token
 
 
 class Sentence(NamedTuple):
-    """`tokens` leaves out the end token. An unfinished sentence was cut at the step limit."""
+    """One decoded sentence, without its end token. It is unfinished if cut at the step limit."""
 
     tokens: tuple[int, ...]
     finished: bool
@@ -53,7 +53,7 @@ class Decoding:
 
     @property
     def distribution(self) -> Dist[tuple[tuple[int, ...], bool]]:
-        """Over `(tokens, finished)`, given that the outcome is one of those found."""
+        """The distribution of `(tokens, finished)`, given that the outcome is among `sentences`."""
         return Dist.from_logs({(s.tokens, s.finished): s.log_probability for s in self.sentences})
 
 
@@ -109,36 +109,39 @@ def decode(
     networks, dtype = (parts_of(net).encoder, one_step(net)), precision_of(net)
     with computing_in(dtype, net, sources):
         store = pack(networks[0].dom, sources, dtype)
-        limits, found = _limits(steps, size(store)), dict[int, Decoding]()
+        limits, decodings = _limits(steps, size(store)), dict[int, Decoding]()
         if chosen is None:
             _check_size(output_token(net).count, int(limits.max(initial=0)))
             each = (example(take(store, np.array([row])), 0) for row in range(len(limits)))
-            return [_exact(*networks, *pair) for pair in zip(each, limits, strict=True)]
+            return [_decode_exactly(*networks, *pair) for pair in zip(each, limits, strict=True)]
         key = jax.random.key(whole_number("seed", seed, least=0))
         most = max(1, _HYPOTHESES_PER_CALL // chosen.width)
         for rows, filled, x in chunks(store, len(limits), most):
-            capacity, own_key = bucket(limits[filled].max()), jax.random.fold_in(key, len(found))
+            capacity, chunk_key = (
+                bucket(limits[filled].max()),
+                jax.random.fold_in(key, len(decodings)),
+            )
             ends = jax.device_get(
-                search(chosen, capacity, dtype, networks, x, limits[filled], own_key)
+                search(chosen, capacity, dtype, networks, x, limits[filled], chunk_key)
             )
             for i, row in enumerate(rows):
-                found[row] = _decoding(Frontier(*(part[i] for part in ends)), chosen)
-    return [found[row] for row in range(len(limits))]
+                decodings[row] = _decoding(Hypotheses(*(part[i] for part in ends)), chosen)
+    return [decodings[row] for row in range(len(limits))]
 
 
-def _exact(encoder: Network, step: Network, source: Value, limit: int) -> Decoding:
-    """The dissertation's definition: a monadic unfold that stops at the end token or the limit."""
+def _decode_exactly(encoder: Network, step: Network, source: Value, limit: int) -> Decoding:
+    """List every outcome, by Esteves's monadic unfold, up to the end token or the step limit."""
     first, context = encoder(source)
 
-    def grow(seed: tuple[int, "_Opaque", int]) -> Dist[Any]:
+    def grow(seed: tuple[int, "_OpaqueState", int]) -> Dist[Any]:
         left, state, last = seed
         if not left or (last == END and left < limit):
             return Dist.unit(None)
         new, logs = step(state.value, last, context)
-        moves, following = enumerate(_finite(np.asarray(logs)).tolist()), _Opaque(new)
+        moves, following = enumerate(_check_not_nan(np.asarray(logs)).tolist()), _OpaqueState(new)
         return Dist.from_logs(((token, (left - 1, following, token)), log) for token, log in moves)
 
-    outcomes = Dist.unfold(grow, (int(limit), _Opaque(first), END))
+    outcomes = Dist.unfold(grow, (int(limit), _OpaqueState(first), END))
     sentences = [
         Sentence(
             tokens[:-1] if tokens[-1] == END else tokens,
@@ -147,19 +150,20 @@ def _exact(encoder: Network, step: Network, source: Value, limit: int) -> Decodi
         )
         for tokens, _ in outcomes.most_likely()
     ]
-    return Decoding(sentences, 0.0, _leads(sentences, -math.inf))
+    return Decoding(sentences, 0.0, _is_optimal(sentences, -math.inf))
 
 
 @final
 @dataclass(frozen=True, eq=False)
-class _Opaque:
-    """A state that Dist need not look into: the tokens already tell the outcomes apart."""
+class _OpaqueState:
+    """Wraps a decoder's state so that Dist does not compare it. The tokens tell outcomes apart."""
 
     value: Value
 
 
-def _decoding(ends: Frontier, strategy: Beam | Sampling) -> Decoding:
-    logs = _finite(np.asarray(ends.log_probability)).tolist()
+def _decoding(ends: Hypotheses, strategy: Beam | Sampling) -> Decoding:
+    """Turn one source's final hypotheses into its result."""
+    logs = _check_not_nan(np.asarray(ends.log_probability)).tolist()
     sentences = [
         Sentence(tuple(tokens[tokens != END].tolist()), bool(finished), log)
         for tokens, finished, log in zip(ends.tokens, ends.finished, logs, strict=True)
@@ -167,21 +171,25 @@ def _decoding(ends: Frontier, strategy: Beam | Sampling) -> Decoding:
     ]
     if isinstance(strategy, Beam):
         return Decoding(
-            sentences, math.exp(ends.dropped), _leads(sentences, float(ends.best_dropped))
+            sentences, math.exp(ends.dropped), _is_optimal(sentences, float(ends.best_dropped))
         )
     distinct = {(s.tokens, s.finished): s for s in sentences}
     dropped = max(0.0, 1 - sum(s.probability for s in distinct.values()))
-    return Decoding(sentences, dropped, _leads([*distinct.values()], math.log(dropped + 1e-5)))
+    return Decoding(sentences, dropped, _is_optimal([*distinct.values()], math.log(dropped + 1e-5)))
 
 
-def _leads(sentences: list[Sentence], best_dropped: float) -> bool:
-    """A prefix is likelier than any sentence that it begins, so the best one bounds them all."""
+def _is_optimal(sentences: list[Sentence], best_dropped: float) -> bool:
+    """Return whether the best sentence is provably likelier than any other, found or not.
+
+    A prefix is likelier than any sentence that it begins, so the best pruned prefix bounds all the
+    sentences that were not found.
+    """
     best, *others = sorted(sentences, key=lambda sentence: -sentence.log_probability)
     rival = max([best_dropped, *(sentence.log_probability for sentence in others[:1])])
     return best.finished and best.log_probability > rival + _ROUNDING * (len(best.tokens) + 1)
 
 
-def _finite(logs: np.ndarray) -> np.ndarray:
+def _check_not_nan(logs: np.ndarray) -> np.ndarray:
     if np.isnan(logs).any() or logs.max() == -np.inf:
         raise GlassfoldError("The network gives NaN, so it cannot be decoded.")
     return logs
@@ -209,6 +217,7 @@ def _check_size(vocabulary: int, steps: int) -> None:
 def _strategy(
     name: str, width: int | None, temperature: float | None, top_k: int | None, top_p: float | None
 ) -> Beam | Sampling | None:
+    """Check the options, and return the search strategy, or None for exact decoding."""
     options = {"width": width, "temperature": temperature, "top_k": top_k, "top_p": top_p}
     reads = {"exact": [], "beam": ["width"], "greedy": [], "sample": list(options)}
     for option, value in options.items():

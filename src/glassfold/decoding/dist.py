@@ -1,4 +1,4 @@
-"""The monad of finite distributions, which Esteves decodes in, kept in log space."""
+"""The monad of finite distributions, in which Esteves defines decoding."""
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
@@ -17,7 +17,7 @@ MOST_OUTCOMES = 100_000
 
 @final
 class Dist(Generic[A]):
-    """Outcomes with their probabilities. Weights are normalised, and equal outcomes are merged.
+    """A finite probability distribution. Weights are normalised, and equal outcomes are merged.
 
     Probabilities are kept as logarithms, so a long run of small ones does not vanish.
 
@@ -38,11 +38,11 @@ class Dist(Generic[A]):
         pairs = list(_pairs(weights))
         if not all(0 <= weight < math.inf for _, weight in pairs):
             raise GlassfoldError("The weights of a distribution must be finite and not negative.")
-        self._entries = _normalised((x, math.log(weight)) for x, weight in pairs if weight)
+        self._entries = _normalise((x, math.log(weight)) for x, weight in pairs if weight)
 
     @staticmethod
     def from_logs(logs: Mapping[B, float] | Iterable[tuple[B, float]]) -> "Dist[B]":
-        """From the logarithms of the weights, such as a network's logits.
+        """Make a distribution from the logarithms of its weights, such as a network's logits.
 
         Args:
             logs: A dict from each outcome to the natural logarithm of its weight, or pairs of
@@ -56,12 +56,12 @@ class Dist(Generic[A]):
             Dist({1: 0.8808, 0: 0.1192})
         """
         dist: Dist[B] = object.__new__(Dist)
-        dist._entries = _normalised(_pairs(logs))
+        dist._entries = _normalise(_pairs(logs))
         return dist
 
     @staticmethod
     def unit(outcome: B) -> "Dist[B]":
-        """The outcome with certainty.
+        """Return the distribution in which one outcome is certain.
 
         Args:
             outcome: The only value that can come out.
@@ -76,7 +76,7 @@ class Dist(Generic[A]):
         return Dist.from_logs([(outcome, 0.0)])
 
     def map(self, function: Callable[[A], B]) -> "Dist[B]":
-        """The distribution of `function(x)`, where `x` is drawn from this one.
+        """Return the distribution of `function(x)`, where `x` is drawn from this one.
 
         Args:
             function: A function from an outcome to a new outcome.
@@ -92,7 +92,7 @@ class Dist(Generic[A]):
         return Dist.from_logs((function(x), log) for x, log in self._entries.values())
 
     def bind(self, function: Callable[[A], "Dist[B]"]) -> "Dist[B]":
-        """Draw `x` from this, and then from `function(x)`.
+        """Return the distribution got by drawing `x` from this one, and then from `function(x)`.
 
         Args:
             function: A function from an outcome to the Dist of what follows it.
@@ -105,9 +105,10 @@ class Dist(Generic[A]):
             >>> gf.Dist({"fair": 1, "trick": 1}).bind(lambda name: coins[name])
             Dist({'heads': 0.75, 'tails': 0.25})
         """
-        return Dist.from_logs(self._continued(function))
+        return Dist.from_logs(self._joint_outcomes(function))
 
-    def _continued(self, function: Callable[[A], "Dist[B]"]) -> Iterator[tuple[B, float]]:
+    def _joint_outcomes(self, function: Callable[[A], "Dist[B]"]) -> Iterator[tuple[B, float]]:
+        """Yield each outcome of each `function(x)`, with its joint log-probability."""
         for x, log in self._entries.values():
             following = function(x)
             if not isinstance(following, Dist):
@@ -118,7 +119,9 @@ class Dist(Generic[A]):
     def unfold(
         step: Callable[[S], "Dist[tuple[B, S] | None]"], seed: S, *, most: int = MOST_OUTCOMES
     ) -> "Dist[tuple[B, ...]]":
-        """The monadic unfold: `step(seed)` gives None to stop, or an output and the next seed.
+        """Repeat a random step until it stops, and return the distribution of its outputs.
+
+        This is the monadic unfold.
 
         Args:
             step: A function from a seed to a Dist, each of whose outcomes is None or a pair
@@ -140,7 +143,7 @@ class Dist(Generic[A]):
         for _ in range(whole_number("most", most)):
             paths, going = going, []
             for outputs, state, log in paths:
-                for move, more in Dist.unit(state)._continued(step):
+                for move, more in Dist.unit(state)._joint_outcomes(step):
                     if move is None:
                         stopped.append((outputs, log + more))
                     else:
@@ -154,7 +157,7 @@ class Dist(Generic[A]):
         raise GlassfoldError(f"This unfold has more than {most:,} outcomes or steps.")
 
     def condition(self, evidence: Callable[[A], bool | float]) -> "Dist[A]":
-        """Bayes' rule. The evidence says if an outcome is possible, or gives its likelihood.
+        """Update the distribution on some evidence, by Bayes' rule.
 
         Args:
             evidence: A function from an outcome to True or False, or to a number of at least 0. It
@@ -176,7 +179,7 @@ class Dist(Generic[A]):
         return Dist.from_logs((x, log + math.log(weight)) for x, log, weight in weighed if weight)
 
     def expectation(self, function: Callable[[A], Any] = lambda x: x) -> Any:
-        """The mean of `function(x)`, with each outcome `x` weighed by its probability.
+        """Return the mean of `function(x)`, with each outcome `x` weighted by its probability.
 
         Args:
             function: A function from an outcome to a number or an array. By default it is the
@@ -193,7 +196,7 @@ class Dist(Generic[A]):
         return sum(probability * function(x) for x, probability in self.items())
 
     def sample(self, count: int, *, seed: int | np.random.Generator = 0) -> list[A]:
-        """Outcomes drawn at random by their probabilities, each independently of the others.
+        """Draw outcomes at random by their probabilities, each independently of the others.
 
         Args:
             count: How many to draw.
@@ -214,7 +217,7 @@ class Dist(Generic[A]):
         return [outcomes[draw] for draw in draws]
 
     def most_likely(self, count: int | None = None) -> list[tuple[A, float]]:
-        """Outcomes with their probabilities, the likeliest first.
+        """Return outcomes with their probabilities, the likeliest first.
 
         Args:
             count: The most outcomes to give. By default all are given.
@@ -232,7 +235,7 @@ class Dist(Generic[A]):
         return [(x, math.exp(log)) for x, log in ranked[:count]]
 
     def log_probability(self, outcome: A) -> float:
-        """The natural logarithm of an outcome's probability, even of one too small for a float.
+        """Return the natural logarithm of an outcome's probability, however small that is.
 
         Args:
             outcome: The value to look up.
@@ -245,10 +248,10 @@ class Dist(Generic[A]):
             >>> dist.log_probability("rare"), dist.probability("rare")
             (-1000.0, 0.0)
         """
-        return self._entries.get(_identity(outcome), (outcome, -math.inf))[1]
+        return self._entries.get(_outcome_key(outcome), (outcome, -math.inf))[1]
 
     def probability(self, outcome: A) -> float:
-        """The probability of one outcome.
+        """Return the probability of one outcome.
 
         Args:
             outcome: The value to look up.
@@ -264,7 +267,7 @@ class Dist(Generic[A]):
         return math.exp(self.log_probability(outcome))
 
     def items(self) -> list[tuple[A, float]]:
-        """Every outcome with its probability, in the order in which they first came.
+        """Return every outcome with its probability, in the order in which they first came.
 
         Returns:
             A list of pairs `(outcome, probability)`.
@@ -283,7 +286,7 @@ class Dist(Generic[A]):
         return len(self._entries)
 
     def __eq__(self, other: object) -> bool:
-        """The same outcomes, with probabilities that differ by no more than rounding."""
+        """Return whether the outcomes are the same and the probabilities agree up to rounding."""
         if not isinstance(other, Dist):
             return NotImplemented
         return self._entries.keys() == other._entries.keys() and all(
@@ -309,13 +312,13 @@ def _pairs(given: Mapping[A, float] | Iterable[tuple[A, float]]) -> Iterable[tup
     return given.items() if isinstance(given, Mapping) else given
 
 
-def _normalised(logs: Iterable[tuple[A, float]]) -> dict[Hashable, tuple[A, float]]:
+def _normalise(logs: Iterable[tuple[A, float]]) -> dict[Hashable, tuple[A, float]]:
     merged: dict[Hashable, tuple[A, float]] = {}
     for x, log in logs:
         if not log < math.inf:
             raise GlassfoldError(f"The logarithm of a weight cannot be {log}.")
         if log > -math.inf:
-            key = _identity(x)
+            key = _outcome_key(x)
             first, earlier = merged.get(key, (x, -math.inf))
             merged[key] = first, float(np.logaddexp(earlier, float(log)))
     if not merged:
@@ -324,12 +327,12 @@ def _normalised(logs: Iterable[tuple[A, float]]) -> dict[Hashable, tuple[A, floa
     return {key: (x, log - total) for key, (x, log) in merged.items()}
 
 
-def _identity(outcome: object) -> Hashable:
-    """What equal outcomes share, even where they hold lists or arrays."""
+def _outcome_key(outcome: object) -> Hashable:
+    """Return a hashable key that equal outcomes share, even if they hold lists or arrays."""
     if isinstance(outcome, tuple | list):
-        return isinstance(outcome, list), *map(_identity, outcome)
+        return isinstance(outcome, list), *map(_outcome_key, outcome)
     if isinstance(outcome, dict):
-        return dict, frozenset((key, _identity(value)) for key, value in outcome.items())
+        return dict, frozenset((key, _outcome_key(value)) for key, value in outcome.items())
     if hasattr(outcome, "shape") and hasattr(outcome, "tolist"):
         array = np.asarray(outcome)
         return (array.shape, *array.ravel().tolist()) if array.ndim else array.item()

@@ -1,4 +1,4 @@
-"""An encoder–decoder taken apart, and put together again as the networks that decoding needs."""
+"""Take an encoder–decoder apart, and build from its parts the networks that decoding needs."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -21,8 +21,8 @@ from glassfold.layers.shapes import flatten, one_hot, reduce, zip_
 _pick = graph(lambda y, logits: reduce("sum")(one_hot()(y) * softmax(log=True)(logits)))
 
 
-class Parts(NamedTuple):
-    """The boxes of `gf.encoder_decoder`, in the order in which it calls them."""
+class EncoderDecoderParts(NamedTuple):
+    """The parts of a `gf.encoder_decoder`, in the order in which it calls them."""
 
     encoder: Network
     delay: Network
@@ -32,10 +32,10 @@ class Parts(NamedTuple):
     logits: Network
 
 
-def parts_of(net: Network) -> Parts:
+def parts_of(net: Network) -> EncoderDecoderParts:
     if not isinstance(net, Network) or net.label != NAME:
         raise GlassfoldError("This needs a network from gf.bahdanau or gf.encoder_decoder.")
-    return Parts(*net.parts[NAME].parts.values())
+    return EncoderDecoderParts(*net.parts[NAME].parts.values())
 
 
 def output_token(net: Network) -> Token:
@@ -45,7 +45,10 @@ def output_token(net: Network) -> Token:
 
 
 def one_step(net: Network) -> Network:
-    """`(state, last token, context) → (state, log-probabilities of the next token)`."""
+    """Return the network of one decoding step.
+
+    It maps `(state, last token, context)` to `(state, log-probabilities of the next token)`.
+    """
     parts = parts_of(net)
     embed, cell, logits = (
         next(iter(scheme.parts.values())) for scheme in (parts.embed, parts.decoder, parts.logits)
@@ -60,7 +63,7 @@ def one_step(net: Network) -> Network:
 
 
 def log_probability(net: Network, tokens: Sequence[int], *, finished: bool = True) -> Network:
-    """The network from a source to `log p(tokens | source)`, which is `Array(1)`.
+    """Return the network from a source to `log p(tokens | source)`, which is `Array(1)`.
 
     A decoder's choice of token is not continuous, so this is the network to explain or to bound.
 
@@ -83,20 +86,23 @@ def log_probability(net: Network, tokens: Sequence[int], *, finished: bool = Tru
     target = pack(token, [*tokens, *[END] * finished], SINGLE)
     if np.any(target[: len(tokens)] == END) or not len(target):
         raise GlassfoldError(
-            "Give the sentence without its end token, 0; and if unfinished, not empty."
+            "Give the sentence without its end token, 0. An unfinished sentence cannot be empty."
         )
     sentence = Tokens((), token, Fixed(target))
     total = map_(_pick) >> reduce("sum") >> flatten()
 
     def score(source: Wire) -> Wire:
-        given = record(sentence, ((),))
-        return total(zip_(given, net(source, given)))
+        fixed_target = record(sentence, ((),))
+        return total(zip_(fixed_target, net(source, fixed_target)))
 
     return graph(score).init(parts_of(net).encoder.dom)
 
 
 def token_scores(net: Network) -> Network:
-    """From `(source, target)` to the target's log-probability, and that of each of its tokens."""
+    """Return the network from `(source, target)` to the log-probability of the target.
+
+    It gives a pair: the total, and the log-probability of each token.
+    """
 
     def score(source: Wire, target: Wire) -> tuple[Wire, Wire]:
         each = map_(_pick)(zip_(target, net(source, target)))
@@ -106,7 +112,7 @@ def token_scores(net: Network) -> Network:
 
 
 def alignment(net: Network) -> Network:
-    """The network from `(source, target)` to each target token's attention over the source.
+    """Return the network from `(source, target)` to each target token's attention weights.
 
     Args:
         net: A network from `gf.bahdanau` with attention, or from `gf.encoder_decoder` with a cell

@@ -1,1 +1,1 @@
-"""Terms as pictures."""
+"""Diagrams of networks, and pictures of scores, shapes and forecasts."""

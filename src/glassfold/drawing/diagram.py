@@ -1,4 +1,4 @@
-"""`gf.draw`: a term as a text tree and as a string diagram."""
+"""`gf.draw` shows a network as a text tree and as a string diagram."""
 
 import math
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from glassfold.core.term import Network, check_network
 from glassfold.core.values import Value
 from glassfold.drawing import layout
 from glassfold.drawing.markup import environment
-from glassfold.drawing.viewer import Box, Viewer
+from glassfold.drawing.viewer import DiagramBox, Viewer
 from glassfold.errors import GlassfoldError, whole_number
 from glassfold.files import PathLike, write_atomically
 
@@ -24,7 +24,7 @@ _KEY = [(1, "raises the output"), (-1, "lowers the output")]
 @final
 @dataclass(frozen=True, repr=False)
 class Diagram:
-    """It prints as the text tree, and displays in a notebook as the picture."""
+    """A drawing of a network, which prints as a text tree and displays in a notebook as SVG."""
 
     text: str
     svg: str
@@ -64,7 +64,7 @@ def draw(
     unroll: int | None = None,
     **explained: Any,
 ) -> Diagram:
-    """The network as boxes and typed wires, with each scheme as a frame.
+    """Draw the network as boxes and typed wires, with each scheme as a frame.
 
     Args:
         net: The network to draw.
@@ -93,11 +93,14 @@ def draw(
 
 
 def drawn(net: Network, inside: Inside | None, depth: int | None, unroll: int | None) -> Diagram:
+    """Draw a network, with its wires coloured by relevance if `inside` is given."""
     depth = None if depth is None else whole_number("depth", depth, least=0)
     unroll = None if unroll is None else whole_number("unroll", unroll)
     relevance = (lambda *_: None) if inside is None else wire_relevance(inside)
-    page = layout.laid_out(
-        Viewer(_readable(net, unroll) if depth is None else depth, unroll, relevance).whole(net)
+    page = layout.lay_out(
+        Viewer(_default_depth(net, unroll) if depth is None else depth, unroll, relevance).whole(
+            net
+        )
     )
     key = _KEY * (inside is not None)
     template = environment().get_template("diagram.svg")
@@ -116,20 +119,20 @@ def drawn(net: Network, inside: Inside | None, depth: int | None, unroll: int | 
     return Diagram(outline(net, depth), svg.strip() + "\n")
 
 
-def _readable(net: Network, unroll: int | None) -> int:
-    """The greatest depth with few boxes; but for an unrolled view, one that reaches a scan."""
+def _default_depth(net: Network, unroll: int | None) -> int:
+    """Return the greatest depth that shows few boxes, or the least that has a scan to unroll."""
     views = [Viewer(depth, None, lambda *_: None).whole(net) for depth in range(_DEEPEST)]
     few = max(
         (depth for depth, view in enumerate(views) if view.count() <= _ENOUGH_BOXES), default=0
     )
-    return next((depth for depth, view in enumerate(views) if unroll and _loops(view)), few)
+    return next((depth for depth, view in enumerate(views) if unroll and _has_loop(view)), few)
 
 
-def _loops(box: Box) -> bool:
-    return box.loops > 0 or any(map(_loops, box.boxes))
+def _has_loop(box: DiagramBox) -> bool:
+    return box.loops > 0 or any(map(_has_loop, box.boxes))
 
 
-def _relevances(box: Box) -> Iterator[float]:
+def _relevances(box: DiagramBox) -> Iterator[float]:
     yield from (wire.relevance for wire in box.wires if wire.relevance is not None)
     for inner in box.boxes:
         yield from _relevances(inner)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, final
 import numpy as np
 import pandas as pd
 
-from glassfold.drawing.figures import styled, svg_of
+from glassfold.drawing.figures import plot_style, svg_of
 from glassfold.drawing.markup import MODEL, OTHER, printable
 from glassfold.errors import GlassfoldError
 from glassfold.files import PathLike, write_atomically
@@ -26,6 +26,8 @@ MOST_FANS = 12
 @final
 @dataclass(frozen=True)
 class Fan:
+    """The data of one series' fan chart."""
+
     title: str
     target: str
     dates: list[Any]  # of the history, and then of the forecast
@@ -37,10 +39,12 @@ class Fan:
 
 
 def label(text: str) -> str:
+    """Make a text safe and short enough for a plot's title or axis."""
     return "\n".join(textwrap.wrap(printable(text), 34, max_lines=2, placeholder="…"))
 
 
-def on_time_axis(axes: "Axes", dates: Sequence[Any]) -> Any:
+def set_time_axis(axes: "Axes", dates: Sequence[Any]) -> Any:
+    """Set up the time axis for these dates, and return their positions on it."""
     from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
     from matplotlib.ticker import MaxNLocator
 
@@ -53,7 +57,7 @@ def on_time_axis(axes: "Axes", dates: Sequence[Any]) -> Any:
 
 
 def draw_fan(axes: "Axes", fan: Fan) -> None:
-    times = on_time_axis(axes, fan.dates)
+    times = set_time_axis(axes, fan.dates)
     past, ahead = times[: len(fan.history)], times[len(fan.history) :]
     line: Any = {"linewidth": 1.2, "marker": "." * (len(ahead) < 10)}
     axes.plot(past, fan.history, color=OTHER, label="history", **line)
@@ -70,6 +74,7 @@ def draw_fan(axes: "Axes", fan: Fan) -> None:
 
 
 def check_ending(path: PathLike) -> str:
+    """Return the ending of a plot's file name, which must be .svg or .png."""
     if (ending := Path(path).suffix.lower()) not in (".svg", ".png"):
         raise GlassfoldError(f"A plot is written as .svg or .png, and not as {Path(path).name}.")
     return ending
@@ -80,7 +85,7 @@ def save_fans(fans: Sequence[Fan], path: PathLike) -> None:
 
     ending, columns = check_ending(path), min(3, math.ceil(len(fans) / 3))
     rows = math.ceil(len(fans) / columns)
-    with styled(font_size=10):
+    with plot_style(font_size=10):
         size = max(8, 4.4 * columns), max(3.6, 2.5 * rows)
         figure = Figure(figsize=size, layout="constrained")
         for i, fan in enumerate(fans, 1):

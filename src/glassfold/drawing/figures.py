@@ -1,4 +1,7 @@
-"""Matplotlib figures as SVG, whatever the user's own settings. Text stays text, and no formula."""
+"""Write Matplotlib figures as SVG, in one style whatever the user's settings.
+
+Text stays text, and is never read as a formula.
+"""
 
 import contextlib
 import io
@@ -22,8 +25,8 @@ _STYLE: Any = {
 
 
 @contextlib.contextmanager
-def styled(font_size: int) -> Iterator[None]:
-    """The block in which a figure is made and written."""
+def plot_style(font_size: int) -> Iterator[None]:
+    """Apply glassfold's plot style within a block. Make and write the figure inside it."""
     import matplotlib  # slow to import, and most commands draw nothing
 
     with matplotlib.rc_context(), warnings.catch_warnings():

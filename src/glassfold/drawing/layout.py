@@ -1,4 +1,4 @@
-"""Positions for boxes and wires. Values flow down the page, through rows of boxes."""
+"""Compute the positions of a diagram's boxes and wires. Values flow down through rows of boxes."""
 
 import unicodedata
 from collections import defaultdict
@@ -7,7 +7,7 @@ from itertools import pairwise
 from statistics import fmean
 from typing import NamedTuple, final
 
-from glassfold.drawing.viewer import BORDER, Box, Port
+from glassfold.drawing.viewer import BORDER, DiagramBox, Port
 
 TITLE_SIZE, LABEL_SIZE = 12, 10
 _PAD, _GAP, _BEND, _LABEL, _LINE = 10, 14, 20, 15, 15
@@ -15,39 +15,41 @@ _PAD, _GAP, _BEND, _LABEL, _LINE = 10, 14, 20, 15, 15
 Point = tuple[float, float]
 
 
-class Curve(NamedTuple):
+class WireRoute(NamedTuple):
+    """The route of one wire on the page."""
+
     points: list[Point]  # it leaves and reaches each of them going straight down
     relevance: float | None
 
 
 @final
 @dataclass
-class Figure:
-    """A box with its size, and its contents relative to its own corner."""
+class PlacedBox:
+    """A box that has been laid out: its size, and its contents relative to its top left corner."""
 
-    box: Box
+    box: DiagramBox
     width: float
     height: float
     inputs: list[float]
     outputs: list[float]
-    inner: list[tuple[Point, "Figure"]] = field(default_factory=list)
-    curves: list[Curve] = field(default_factory=list)
+    inner: list[tuple[Point, "PlacedBox"]] = field(default_factory=list)
+    curves: list[WireRoute] = field(default_factory=list)
     loops: list[list[Point]] = field(default_factory=list)
     labels: list[tuple[Point, str]] = field(default_factory=list)
 
 
 def text_width(text: str, size: float) -> float:
-    """In a monospaced font."""
+    """Estimate the width of a text in a monospaced font."""
     return 0.61 * size * sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
 
 
 def _slots(labels: list[str]) -> list[float]:
-    """A label stands to the right of its wire."""
+    """Return the width that each wire needs, with its label to its right."""
     return [text_width(label, LABEL_SIZE) + _GAP for label in labels]
 
 
 def _ports(labels: list[str], width: float) -> list[float]:
-    """As near the middle as leaves room for the labels."""
+    """Place labelled wires as near the middle of a box as leaves room for the labels."""
     slots = _slots(labels)
     start = max(_PAD, min((width - sum(slots[:-1])) / 2, width - sum(slots)))
     return [start + sum(slots[:i]) for i in range(len(slots))]
@@ -57,24 +59,28 @@ def _evenly(count: int, width: float) -> list[float]:
     return [width * (i + 1) / (count + 1) for i in range(count)]
 
 
-def _heading_width(box: Box) -> float:
+def _heading_width(box: DiagramBox) -> float:
     return max(text_width(box.title, TITLE_SIZE), text_width(box.note, LABEL_SIZE)) + 2 * _PAD
 
 
-def laid_out(box: Box) -> Figure:
+def lay_out(box: DiagramBox) -> PlacedBox:
     if box.style in ("weighted", "plain"):
         width = max(_heading_width(box), sum(_slots(box.outputs)) + _PAD, _GAP * len(box.inputs))
         outputs = _ports(box.outputs, width)
         inputs = outputs if len(box.inputs) == len(outputs) else _evenly(len(box.inputs), width)
-        return Figure(box, width, 24 + _LINE * bool(box.note), inputs, outputs)
+        return PlacedBox(box, width, 24 + _LINE * bool(box.note), inputs, outputs)
     return _Frame(box).figure()
 
 
 class _Frame:
-    """A box goes in the row below all that feed it. A wire that passes a row has a place there."""
+    """Lays out the contents of a frame in rows.
 
-    def __init__(self, box: Box) -> None:
-        self.box, self.parts = box, [laid_out(part) for part in box.boxes]
+    A box goes in the row below all the boxes that feed it. A wire that crosses a row takes up a
+    place in it.
+    """
+
+    def __init__(self, box: DiagramBox) -> None:
+        self.box, self.parts = box, [lay_out(part) for part in box.boxes]
         level = {BORDER: 0}
         for index in range(len(self.parts)):
             feeders = [wire.source.box for wire in box.wires if wire.target.box == index]
@@ -87,11 +93,11 @@ class _Frame:
         for index in range(len(self.parts)):
             self.rows[level[index]].append(index)
         for source, target, _ in box.wires:
-            for row in self._passed(source, target):
+            for row in self._rows_crossed(source, target):
                 self.rows[row] += [source] * (source not in self.rows[row])
         self.left: dict[tuple[int, int | Port], float] = {}
 
-    def _passed(self, source: Port, target: Port) -> range:
+    def _rows_crossed(self, source: Port, target: Port) -> range:
         end = self.last if target.box == BORDER else self.level[target.box]
         return range(self.level[source.box] + 1, end)
 
@@ -99,15 +105,15 @@ class _Frame:
         return 0 if isinstance(item, Port) else self.parts[item].width
 
     def _x(self, source: Port, row: int) -> float:
-        """Where a wire is as it leaves a row."""
+        """Return the horizontal position of a wire as it leaves a row."""
         if row > self.level[source.box]:
             return self.left[row, source]
         if source.box == BORDER:
             return self.inputs[source.number]
         return self.left[row, source.box] + self.parts[source.box].outputs[source.number]
 
-    def _wish(self, item: int | Port, row: int) -> float:
-        """The left edge that would make the wires from above straightest."""
+    def _ideal_left(self, item: int | Port, row: int) -> float:
+        """Return the left edge that would make the wires from above straightest."""
         if isinstance(item, Port):
             return self._x(item, row - 1)
         fed = [wire for wire in self.box.wires if wire.target.box == item]
@@ -115,16 +121,17 @@ class _Frame:
         return fmean([self._x(w.source, row - 1) - inputs[w.target.number] for w in fed] or [0])
 
     def _place(self, row: int, least: float, most: float) -> None:
-        wishes = {item: self._wish(item, row) for item in self.rows[row]}
-        items = sorted(wishes, key=lambda item: wishes[item] + self._width(item) / 2)
+        """Position a row's items near their ideal places, without overlap and within the limits."""
+        ideal = {item: self._ideal_left(item, row) for item in self.rows[row]}
+        items = sorted(ideal, key=lambda item: ideal[item] + self._width(item) / 2)
         for item in items:
-            self.left[row, item] = max(least, wishes[item])
+            self.left[row, item] = max(least, ideal[item])
             least = self.left[row, item] + self._width(item) + _GAP
         for item in reversed(items):
             self.left[row, item] = min(self.left[row, item], most - self._width(item))
             most = self.left[row, item] - _GAP
 
-    def figure(self) -> Figure:
+    def figure(self) -> PlacedBox:
         box, is_page = self.box, self.box.style == "page"
         entering = box.entering or (box.inputs if is_page else [""] * len(box.inputs))
         rows = [sum(self._width(i) + _GAP for i in row) - _GAP for row in self.rows.values()]
@@ -135,7 +142,7 @@ class _Frame:
         # The wires enter to the right of the title, so that none crosses it.
         shift = max(0, heading + _PAD - min(_ports(entering, inside), default=inside))
         self.inputs = [x + shift for x in _ports(entering, inside)]
-        figure = Figure(box, inside + lanes, 0, self.inputs, _ports(box.outputs, inside))
+        figure = PlacedBox(box, inside + lanes, 0, self.inputs, _ports(box.outputs, inside))
         figure.labels += [
             ((x + 4, 15), text) for x, text in zip(self.inputs, entering, strict=True)
         ]
@@ -161,25 +168,25 @@ class _Frame:
 
     def _curve(
         self,
-        figure: Figure,
+        figure: PlacedBox,
         source: Port,
         target: Port,
         relevance: float | None,
         tops: dict[int, float],
         bottoms: dict[int, float],
-    ) -> Curve:
+    ) -> WireRoute:
         row = self.level[source.box]
         start = tops[row] + (0 if source.box == BORDER else self.parts[source.box].height)
         points = [(self._x(source, row), y) for y in (start, bottoms[row])]
-        for row in self._passed(source, target):
+        for row in self._rows_crossed(source, target):
             points += [(self._x(source, row), y) for y in (tops[row], bottoms[row])]
         if target.box == BORDER:
-            return Curve([*points, (figure.outputs[target.number], figure.height)], relevance)
+            return WireRoute([*points, (figure.outputs[target.number], figure.height)], relevance)
         (x, y), part = figure.inner[target.box]
-        return Curve([*points, (x + part.inputs[target.number], y)], relevance)
+        return WireRoute([*points, (x + part.inputs[target.number], y)], relevance)
 
-    def _loop(self, figure: Figure, lane: int) -> list[Point]:
-        """From an output of the last box, round its right side, to the input of the same number."""
+    def _loop(self, figure: PlacedBox, lane: int) -> list[Point]:
+        """Route a feedback wire from the last box's output, round its right side, to its input."""
         (x, y), part = figure.inner[-1]
         room = 6 * (self.box.loops - lane)
         start, end = x + part.outputs[lane], x + part.inputs[lane]
@@ -189,6 +196,7 @@ class _Frame:
 
 
 def path_of(points: list[Point]) -> str:
+    """Return the SVG path of a smooth curve through the points."""
     bends = (
         f"C{x0:.1f} {(y0 + y1) / 2:.1f} {x1:.1f} {(y0 + y1) / 2:.1f} {x1:.1f} {y1:.1f}"
         for (x0, y0), (x1, y1) in pairwise(points)

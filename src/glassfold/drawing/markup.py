@@ -1,4 +1,4 @@
-"""What HTML and SVG share: templates that escape everything, colours, and numbers as text."""
+"""Helpers for HTML and SVG: templates that escape everything, colours, and number formats."""
 
 from __future__ import annotations
 
@@ -17,20 +17,22 @@ if TYPE_CHECKING:
     import jinja2
 
 FOR, AGAINST = (217, 95, 2), (33, 113, 181)  # orange and blue, which most colour blindness spares
-# Those two are kept for what raises and lowers an output. These are for a size with no sign
-# and all else that is the model's, for what it is set beside, and for guide lines.
+# Those two are only for what raises and lowers an output. Purple is for unsigned sizes and the
+# model's own lines, grey for what the model is compared with, and pale grey for guide lines.
 SIZE = 106, 61, 154
 MODEL, OTHER, QUIET = "#{:02x}{:02x}{:02x}".format(*SIZE), "#8d979f", "#b4bcc4"
 
 
 def printable(text: Any) -> Any:
+    """Escape the control characters in a plain string, and leave any other value as it is."""
     if not isinstance(text, str) or isinstance(text, Markup):
         return text
     return spelt_out(text)
 
 
 def figure(value: float, digits: int = 3, signed: bool = False) -> str:
-    """
+    """Format a number for display, to a few significant digits.
+
     >>> figure(12345.6), figure(0.5, signed=True), figure(-0.00001234), figure(-0.0)
     ('12,346', '+0.5', '−1.23e-05', '0')
     """
@@ -40,19 +42,20 @@ def figure(value: float, digits: int = 3, signed: bool = False) -> str:
 
 
 def strengths(scores: ArrayLike) -> Floats:
-    """Scores from −1 to 1, as shares of the largest."""
+    """Scale scores to lie from −1 to 1, by dividing by the largest magnitude."""
     scores = np.asarray(scores, float)
     return scores / (np.abs(scores).max(initial=0) or 1)
 
 
 def tint(strength: float, most: float = 0.75, is_signed: bool = True) -> str:
+    """Return the CSS colour of a score from −1 to 1, with an opacity of at most `most`."""
     red, green, blue = SIZE if not is_signed else FOR if strength > 0 else AGAINST
     return f"rgba({red},{green},{blue},{most * min(1, abs(strength)):.2f})"
 
 
 @functools.cache
 def environment(*packages: str) -> jinja2.Environment:
-    """With the templates of these packages, beside those here."""
+    """Return a Jinja environment with the drawing templates and those of these packages."""
     import jinja2
 
     loaders = [jinja2.PackageLoader(f"glassfold.{name}") for name in ("drawing", *packages)]
@@ -69,5 +72,6 @@ def environment(*packages: str) -> jinja2.Environment:
 
 
 def macro(name: str, *arguments: object, **options: object) -> Markup:
+    """Render one macro of pictures.html."""
     pictures = environment().get_template("pictures.html").module
     return Markup(getattr(pictures, name)(*arguments, **options))

@@ -13,6 +13,7 @@ from glassfold.ndarrays import Floats
 
 
 def captioned(captions: Sequence[str], body: str = "") -> str:
+    """Return the HTML of some captions above a body, with its style sheet."""
     return str(macro("styled", macro("captioned", captions, body)))
 
 

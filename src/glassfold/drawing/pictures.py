@@ -1,4 +1,4 @@
-"""One input in the user's terms: its features by name, and how their scores are shown."""
+"""Pictures of one input in the user's terms: its named features, shown with their scores."""
 
 import abc
 import base64
@@ -24,20 +24,22 @@ class Feature(NamedTuple):
 
 
 class Picture(abc.ABC):
+    """One input as the user knows it, which can name its features and show their scores."""
+
     @property
     def parts(self) -> Sequence[str]:
-        """The names of this input's outputs from 1 on, each with scores of its own."""
+        """The names of any further outputs, numbered from 1, that each get their own scores."""
         return ()
 
     @abc.abstractmethod
     def features(self) -> list[Feature]: ...
 
     def gathered(self, by_group: Scores) -> Scores:
-        """A score for each feature."""
+        """Turn the scores of groups of entries into a score for each feature."""
         return by_group
 
     def details(self, scores: Scores) -> dict[str, Any]:
-        """Further keys of the JSON."""
+        """Return any further keys for the explanation's JSON."""
         return {}
 
     @abc.abstractmethod
@@ -47,6 +49,8 @@ class Picture(abc.ABC):
 @final
 @dataclass(frozen=True)
 class Columns(Picture):
+    """A row of a table, shown as a bar for each column."""
+
     columns: list[Feature]
     is_signed: bool = True
 
@@ -67,13 +71,16 @@ class Columns(Picture):
 @final
 @dataclass(frozen=True)
 class Window(Picture):
-    """Some cells of steps × columns. `joint` joins a column's name to its step's."""
+    """A forecast's input window, shown as steps × columns.
+
+    `joint` is the text between a column's name and its step's.
+    """
 
     columns: list[str]
     steps: list[str]
     cells: Ints  # the step and the column of each feature. A constant's step is −1
     values: list[str | None] | None = None
-    groups: Ints | None = None  # of each feature, if some groups have none
+    groups: Ints | None = None  # each feature's group, if some groups are not features
     joint: str = " on "
     source: object = None  # what it was read from
 
@@ -90,15 +97,22 @@ class Window(Picture):
         return by_group if self.groups is None else by_group[self.groups]
 
     def html(self, scores: Scores, by_part: Sequence[Scores] = ()) -> Markup:
-        """A long window has several steps in a stripe, and a constant is spread over them all."""
+        """Draw a line of stripes for each column.
+
+        In a long window a stripe covers several steps. A constant is spread over all stripes.
+        """
         (steps, columns), count = self.cells.T, len(self.columns)
         is_dated = steps >= 0
         first, last = steps[is_dated].min(), steps.max()
-        each = (last - first) // MOST_STEPS + 1
-        grid = np.zeros((count, (last - first) // each + 1))
-        np.add.at(grid, (columns[is_dated], (steps[is_dated] - first) // each), scores[is_dated])
+        steps_per_stripe = (last - first) // MOST_STEPS + 1
+        grid = np.zeros((count, (last - first) // steps_per_stripe + 1))
+        np.add.at(
+            grid,
+            (columns[is_dated], (steps[is_dated] - first) // steps_per_stripe),
+            scores[is_dated],
+        )
         grid[columns[~is_dated]] = scores[~is_dated, None] / grid.shape[1]
-        stripes = self.steps[first : last + 1 : each], grid, strengths(grid)
+        stripes = self.steps[first : last + 1 : steps_per_stripe], grid, strengths(grid)
         totals = np.bincount(columns, scores, count)
         return macro(
             "window",
@@ -106,7 +120,7 @@ class Window(Picture):
             *stripes,
             totals,
             self.steps[last],
-            each,
+            steps_per_stripe,
             self.values is not None,
         )
 
@@ -114,6 +128,8 @@ class Window(Picture):
 @final
 @dataclass(frozen=True)
 class Pixels(Picture):
+    """An image, shown beside a heat map of its scores."""
+
     pixels: np.ndarray  # height × width × channels, from 0 to 1
     has_values: bool = True
 
@@ -136,12 +152,12 @@ def heat_map(scores: Scores, is_signed: bool = True) -> np.ndarray:
 
 
 def png(pixels: np.ndarray) -> str:
-    """As a data address."""
+    """Encode an image as a PNG data URL."""
     return "data:image/png;base64," + base64.b64encode(_png_file(pixels)).decode()
 
 
 def compared_png(before: np.ndarray, after: np.ndarray) -> bytes:
-    """Two pictures and their difference side by side, enlarged."""
+    """Return a PNG file of two images and their difference, side by side and enlarged."""
     panels = [np.broadcast_to(x, (*x.shape[:2], 3)) for x in (before, after)]
     panels.append(heat_map((after - before).mean(-1)))
     joined = np.hstack([np.pad(x, [(1, 1), (1, 1), (0, 0)], constant_values=1) for x in panels])
@@ -150,7 +166,7 @@ def compared_png(before: np.ndarray, after: np.ndarray) -> bytes:
 
 
 def as_text(pixels: np.ndarray) -> list[str]:
-    """A picture for a terminal, at most 36 characters wide. A character is twice as tall."""
+    """Draw an image in lines of at most 36 characters, each twice as tall as it is wide."""
     step, shades = -(-pixels.shape[1] // 36), " .:-=+*#%@"
     levels = np.clip(pixels.mean(-1)[:: 2 * step, ::step], 0, 1) * (len(shades) - 1)
     return ["|" + "".join(shades[round(level)] for level in row) + "|" for row in levels]
@@ -168,7 +184,11 @@ def _png_file(pixels: np.ndarray) -> bytes:
 @final
 @dataclass(frozen=True)
 class Words(Picture):
-    """Group i is word i. A group n + i is the pair of words i and i + 1, and each gets half."""
+    """A text, shown as coloured words.
+
+    Of n words, group i is word i. Group n + i is the pair of words i and i + 1, and each of them
+    gets half of its score.
+    """
 
     words: list[str]
 
@@ -176,8 +196,8 @@ class Words(Picture):
         return [Feature(word) for word in self.words]
 
     def gathered(self, by_group: Scores) -> Scores:
-        own, halves = by_group[: len(self.words)], by_group[len(self.words) :] / 2
-        return own + np.append(halves, 0) + np.append(0, halves) if len(halves) else own
+        singles, halves = by_group[: len(self.words)], by_group[len(self.words) :] / 2
+        return singles + np.append(halves, 0) + np.append(0, halves) if len(halves) else singles
 
     def html(self, scores: Scores, by_part: Sequence[Scores] = ()) -> Markup:
         return macro("words", list(zip(self.words, scores, strengths(scores), strict=True)))
@@ -186,7 +206,7 @@ class Words(Picture):
 @final
 @dataclass(frozen=True)
 class Phrases(Picture):
-    """A tree in post-order, whose features are its leaves. A phrase scores the sum of its words."""
+    """A parse tree in post-order, whose features are its words. A phrase scores their sum."""
 
     words: list[str]  # for each node; "" at an inner one
     children: list[tuple[int, int]]
@@ -235,6 +255,8 @@ def _brief(words: list[str]) -> str:
 @final
 @dataclass(frozen=True)
 class Translation(Picture):
+    """A translation, shown with a line of scored source tokens for each target token."""
+
     source: list[str]
     target: list[str]
 

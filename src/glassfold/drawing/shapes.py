@@ -1,4 +1,4 @@
-"""The shapes of an additive model, as lines of text and as one picture."""
+"""Show the shape functions of an additive model, as lines of text or as one picture."""
 
 import math
 import textwrap
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple, final
 
 import numpy as np
 
-from glassfold.drawing.figures import styled, svg_of
+from glassfold.drawing.figures import plot_style, svg_of
 from glassfold.drawing.markup import AGAINST, FOR, MODEL, figure, printable
 from glassfold.errors import aligned
 from glassfold.ndarrays import Floats, Ints
@@ -21,6 +21,8 @@ _UP, _DOWN = (tuple(part / 255 for part in colour) for colour in (FOR, AGAINST))
 
 
 class Axis(NamedTuple):
+    """The values of one column at which a shape function is known."""
+
     name: str
     points: np.ndarray  # numbers or dates in order, with straight lines between; or else texts
 
@@ -35,12 +37,14 @@ class Axis(NamedTuple):
         point = self.points[position]
         if self.points.dtype.kind == "f":
             return figure(float(point), 4).replace(",", "" if abs(point) < 1e4 else ",")
-        return str(point)[:10] if self.is_ordered else _short(str(point), 16)
+        return str(point)[:10] if self.is_ordered else _shorten(str(point), 16)
 
 
 @final
 @dataclass(frozen=True)
 class Shape:
+    """What one column, or one pair of columns, adds to the model's output."""
+
     axes: tuple[Axis, ...]  # one, or two for a pair
     values: Floats  # what is added at each point
     meaning: str  # what they are added to
@@ -50,18 +54,19 @@ class Shape:
         return " × ".join(axis.name for axis in self.axes)
 
 
-def _short(text: str, width: int) -> str:
+def _shorten(text: str, width: int) -> str:
     text = printable(text)
     return text if len(text) <= width else text[: width - 1] + "…"
 
 
-def _by_reach(shapes: list[Shape]) -> list[Shape]:
+def _sort_by_range(shapes: list[Shape]) -> list[Shape]:
+    """Sort the shapes with single columns before pairs, and the widest range first."""
     return sorted(shapes, key=lambda shape: (len(shape.axes), -np.ptp(shape.values)))
 
 
 def as_text(shapes: list[Shape]) -> str:
     rows = [["", "", "least", "most"]]
-    for shape in _by_reach(shapes):
+    for shape in _sort_by_range(shapes):
         (axis, *others), values, sketch = shape.axes, shape.values, ""
         if not others and axis.is_ordered:
             some = np.interp(
@@ -76,18 +81,18 @@ def as_text(shapes: list[Shape]) -> str:
                 f"from {axis.label(int(values.argmin()))} up to {axis.label(int(values.argmax()))}"
             )
         ends = (figure(end, signed=True) for end in (values.min(), values.max()))
-        rows.append([_short(shape.name, 40), sketch, *ends])
+        rows.append([_shorten(shape.name, 40), sketch, *ends])
     return f"What each adds to {shapes[0].meaning}:\n{aligned(rows, left=2)}"
 
 
 def as_svg(shapes: list[Shape]) -> str:
-    """All on one scale, so that a flat shape looks flat."""
+    """Draw the shapes on one scale, so that a flat shape looks flat."""
     from matplotlib.figure import Figure
 
     widest = sorted(shapes, key=lambda shape: -np.ptp(shape.values))[:MOST_DRAWN]
-    drawn = _by_reach(widest)
+    drawn = _sort_by_range(widest)
     limits, across = limits_of(drawn), min(_ACROSS, max(2, len(drawn)))
-    with styled(font_size=8):
+    with plot_style(font_size=8):
         down = math.ceil(len(drawn) / across)
         width, height = 3.1 * across, 2.6 * down + 0.6
         page = Figure(figsize=(width, height))
@@ -116,26 +121,26 @@ def limits_of(shapes: list[Shape]) -> tuple[float, float]:
 
 def draw_shape(axes: "Axes", shape: Shape, limits: tuple[float, float]) -> None:
     if len(shape.axes) == 2:
-        _pair(axes, shape)
+        _draw_pair(axes, shape)
     else:
-        (_curve if shape.axes[0].is_ordered else _bars)(axes, shape, limits)
+        (_draw_curve if shape.axes[0].is_ordered else _draw_bars)(axes, shape, limits)
 
 
-def _marks(axis: Axis, most: int) -> tuple[Ints, list[str]]:
+def _ticks(axis: Axis, most: int) -> tuple[Ints, list[str]]:
     at = np.unique(np.linspace(0, len(axis.points) - 1, most).round().astype(int))
     return at, [axis.label(i) for i in at]
 
 
-def _curve(axes: "Axes", shape: Shape, limits: tuple[float, float]) -> None:
-    """Each bin is as wide as the others, so that the picture is where the rows are."""
+def _draw_curve(axes: "Axes", shape: Shape, limits: tuple[float, float]) -> None:
+    """Draw a numeric shape with bins of equal width, so that crowded ranges get the most room."""
     (axis,) = shape.axes
     axes.axhline(0, color="#bbb", linewidth=0.6)
     axes.plot(shape.values, color=MODEL)
-    axes.set_xticks(*_marks(axis, 3 if len(axis.label(-1)) > 5 else 5))
-    axes.set(ylim=limits, title=_short(axis.name, 30))
+    axes.set_xticks(*_ticks(axis, 3 if len(axis.label(-1)) > 5 else 5))
+    axes.set(ylim=limits, title=_shorten(axis.name, 30))
 
 
-def _bars(axes: "Axes", shape: Shape, limits: tuple[float, float]) -> None:
+def _draw_bars(axes: "Axes", shape: Shape, limits: tuple[float, float]) -> None:
     (axis,), order, half = shape.axes, np.argsort(shape.values, kind="stable"), _MOST_BARS // 2
     shown = order if len(order) <= _MOST_BARS else np.append(order[:half], order[-half:])
     values, places = shape.values[shown], np.arange(len(shown))
@@ -143,10 +148,10 @@ def _bars(axes: "Axes", shape: Shape, limits: tuple[float, float]) -> None:
     axes.set_yticks(places, [axis.label(i) for i in shown], size=7)
     axes.locator_params("x", nbins=3)
     ends = f"\nthe two ends of {len(order):,} values" * (len(shown) < len(order))
-    axes.set(xlim=limits, title=_short(axis.name, 30) + ends)
+    axes.set(xlim=limits, title=_shorten(axis.name, 30) + ends)
 
 
-def _pair(axes: "Axes", shape: Shape) -> None:
+def _draw_pair(axes: "Axes", shape: Shape) -> None:
     from matplotlib.colors import LinearSegmentedColormap
 
     (across, up), most = shape.axes, float(np.abs(shape.values).max()) or 1.0
@@ -160,10 +165,10 @@ def _pair(axes: "Axes", shape: Shape) -> None:
         aspect="auto",
         interpolation="none",
     )
-    axes.set_xticks(*_marks(across, 3), size=7)
-    axes.set_yticks(*_marks(up, 5 if up.is_ordered else _MOST_BARS), size=7)
+    axes.set_xticks(*_ticks(across, 3), size=7)
+    axes.set_yticks(*_ticks(up, 5 if up.is_ordered else _MOST_BARS), size=7)
     axes.set_title(
-        f"↑ {_short(up.name, 28)}\nblue {figure(-most, 2)} to orange {figure(most, 2, True)}",
+        f"↑ {_shorten(up.name, 28)}\nblue {figure(-most, 2)} to orange {figure(most, 2, True)}",
         size=8,
     )
-    axes.set_xlabel(f"{_short(across.name, 28)} →")
+    axes.set_xlabel(f"{_shorten(across.name, 28)} →")

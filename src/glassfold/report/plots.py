@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from glassfold.attribution.checks import Checks
-from glassfold.drawing.fans import draw_fan, label, on_time_axis
-from glassfold.drawing.figures import styled, svg_of
+from glassfold.drawing.fans import draw_fan, label, set_time_axis
+from glassfold.drawing.figures import plot_style, svg_of
 from glassfold.drawing.markup import MODEL, OTHER, QUIET
 from glassfold.drawing.shapes import draw_shape
 from glassfold.ndarrays import Floats
@@ -31,7 +31,7 @@ def _plot(
 ) -> Callable[P, Markup]:
     @functools.wraps(draw)
     def plotted(*arguments: P.args, **options: P.kwargs) -> Markup:
-        with styled(font_size):
+        with plot_style(font_size):
             figure = Figure(figsize=size, layout="constrained")
             draw(axes := figure.subplots(), *arguments, **options)
             if axes.get_legend_handles_labels()[0]:
@@ -99,7 +99,7 @@ def forecast(
     axes: Axes, dated: Dated, band: Band, guesses: Floats, truths: Floats, name: str
 ) -> None:
     last = slice(-_MOST_DATES, None)
-    times, ends = on_time_axis(axes, dated.dates[last]), (band.lower[last], band.upper[last])
+    times, ends = set_time_axis(axes, dated.dates[last]), (band.lower[last], band.upper[last])
     axes.fill_between(times, *ends, color=MODEL, alpha=0.18, linewidth=0, label="interval")
     axes.plot(times, truths[last], color=OTHER, linewidth=1, label="truth")
     axes.plot(times, guesses[last], color=MODEL, linewidth=1, label="forecast")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, final
 
 import numpy as np
 
-from glassfold.errors import aligned, counted, listed, named
+from glassfold.errors import aligned, counted, format_ids, listed
 from glassfold.formats.vnnlib.declarations import Witness
 from glassfold.verification.solver.deciding import PROVED, REFUTED, UNKNOWN
 
@@ -136,7 +136,7 @@ class Proofs:
     def _one(self) -> str:
         (row,), lines = self.rows, []
         if "row" in row:
-            name = f"Row {row['row']}{named(row.get('ids', {}))}"
+            name = f"Row {row['row']}{format_ids(row.get('ids', {}))}"
             lines.append(f"{name}: the model says {cell(row['prediction'])}.")
         if self.proved_range is not None:
             table = [["", "low", "high", "width"]]
@@ -171,7 +171,7 @@ class Proofs:
         near = (
             f" near row {details['counterexample_row']}" if "counterexample_row" in details else ""
         )
-        near += named(details.get("counterexample_ids", {}))
+        near += format_ids(details.get("counterexample_ids", {}))
         said = cell(details["counterexample_prediction"])
         heading = f"A counterexample{near}, on which the model says {said}:"
         if self._is_picture:

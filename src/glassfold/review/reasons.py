@@ -11,7 +11,7 @@ from markupsafe import Markup
 from glassfold.attribution.checks import Checks
 from glassfold.drawing.markup import figure
 from glassfold.drawing.notebook import captioned
-from glassfold.errors import aligned, counted, named
+from glassfold.errors import aligned, counted, format_ids
 
 MOST_LINES = 20
 
@@ -48,7 +48,7 @@ class Reasons:
         if self.row is None:
             lines = [f"What moves {self.explained}, over {counted(self.rows, 'row')}."]
         else:
-            name = f"Row {self.row}{named(self._details.get('ids', {}))}"
+            name = f"Row {self.row}{format_ids(self._details.get('ids', {}))}"
             lines = [f"{name}: {self.explained} is {figure(self.output, 4)}."]
         if self.baseline is not None and self.baseline_output is not None:
             at = "" if self.row is None else f" There it is {figure(self.baseline_output, 4)}."

@@ -83,7 +83,7 @@ class Trainer:
 
     def run(self, show: Show) -> tuple[Network, Statistics]:
         """Train to the end, and return the network and batch-norm statistics that were kept."""
-        with stopping.put_off():
+        with stopping.deferred():
             return self._run(show)
 
     def _run(self, show: Show) -> tuple[Network, Statistics]:
@@ -136,7 +136,7 @@ class Trainer:
                     if not devices.span_processes:
                         pace = (stop - first) / max(time.perf_counter() - began, 1e-6)
                         self.steps_per_call = max(1, int(pace * _SECONDS_PER_CALL))
-                    if devices.any(stopping.is_asked.is_set()):
+                    if devices.any(stopping.is_requested.is_set()):
                         self._save(is_due=True)
                         raise stopping.Stopped
                     self._save()

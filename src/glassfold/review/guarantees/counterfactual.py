@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, final
 import numpy as np
 
 from glassfold.drawing.markup import figure
-from glassfold.errors import GlassfoldError, aligned, named
+from glassfold.errors import GlassfoldError, aligned, format_ids
 from glassfold.review.guarantees.guarantee import cells_of
 from glassfold.review.guarantees.judged import Judged, range_in_words, range_of
 from glassfold.review.guarantees.sufficient import around_the_row
@@ -54,7 +54,8 @@ class Counterfactual:
         return as_json(found)
 
     def __repr__(self) -> str:
-        said = f"Row {self.row}{named(self._ids)}: the model says {cell(self.original_prediction)}."
+        row = f"Row {self.row}{format_ids(self._ids)}"
+        said = f"{row}: the model says {cell(self.original_prediction)}."
         lines = [said, f"Sought: {self.goal}, among {self.region[0]}.", ""]
         if self.impossible:
             return "\n".join([*lines, "It is proved that there is no such row."])

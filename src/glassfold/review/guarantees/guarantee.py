@@ -8,7 +8,7 @@ from typing import Any, final
 import pandas as pd
 
 from glassfold.drawing.markup import figure
-from glassfold.errors import aligned, named
+from glassfold.errors import aligned, format_ids
 from glassfold.review.proofs import (
     MOST_LINES,
     as_json,
@@ -168,7 +168,7 @@ class Guarantee:
         where = (
             f" at row {details['counterexample_row']}" if "counterexample_row" in details else ""
         )
-        where += named(details.get("counterexample_ids", {}))
+        where += format_ids(details.get("counterexample_ids", {}))
         size = f", which breaks the claim by {figure(self.breach)}" if self.breach else ""
         return f"A counterexample{where}{size}:"
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from glassfold.core.term import Network
 from glassfold.drawing.pictures import as_text
-from glassfold.errors import GlassfoldError, aligned, counted, named
+from glassfold.errors import GlassfoldError, aligned, counted, format_ids
 from glassfold.ndarrays import Floats
 from glassfold.review.guarantees.judged import Judged
 from glassfold.review.proofs import as_json, cell
@@ -52,7 +52,7 @@ class SufficientReason:
 
     def __repr__(self) -> str:
         noun = "column" if self._picture is None else "pixel"
-        lines = [f"Row {self.row}{named(self._ids)}: the model says {cell(self.prediction)}."]
+        lines = [f"Row {self.row}{format_ids(self._ids)}: the model says {cell(self.prediction)}."]
         if not self.sufficient:
             return f"{lines[0]}\nIt is proved that {self.claim} for {self.region[0]}."
         lines.append(
