@@ -8,7 +8,7 @@ from samples import notes, sales, trained
 import glassfold as gf
 from glassfold.data.readers.tables import read_table
 from glassfold.data.schema.history import History
-from glassfold.tasks.forecast.intervals import _conformal
+from glassfold.tasks.forecast.intervals import _conformal_margin
 from glassfold.tasks.forecast.smoothing import _holt_winters, smoother_for_last
 from glassfold.tasks.forecast.task import ForecastTask
 from glassfold.tasks.options import Options
@@ -31,7 +31,7 @@ def test_a_large_known_effect_is_learnt_from_few_rows(share):
 @pytest.mark.parametrize("count", [1, 2, 3, 5, 8, 9, 30])
 def test_an_interval_from_few_errors_covers_what_it_states(count):
     errors = np.abs(np.random.default_rng(0).normal(size=(10_000, count + 1)))
-    covered = np.mean([last <= _conformal(np.array(others)) for *others, last in errors])
+    covered = np.mean([last <= _conformal_margin(np.array(others)) for *others, last in errors])
     assert 0.89 < covered < 0.93
 
 

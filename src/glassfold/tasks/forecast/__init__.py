@@ -1,1 +1,1 @@
-"""Predict the next values of a dated column."""
+"""The forecast task, which predicts the next values of a dated column."""

@@ -1,4 +1,4 @@
-"""Backtests: forecasts of the whole horizon from several origins, beside what then happened."""
+"""Backtests: forecasts of the whole horizon from several origins, scored against the truth."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ _FEWEST_ORIGINS, _WORST = 256, 5
 
 
 def spread_out(origins: Origins, most: int = MOST_FORECASTS) -> Origins:
-    """Few enough to make about so many forecasts: each series' first, and others at even steps."""
+    """Keep enough origins for about `most` forecasts: each series' first, then evenly spaced."""
     wanted = max(_FEWEST_ORIGINS, most // origins.layout.horizon)
     if len(origins) <= wanted:
         return origins
@@ -27,7 +27,7 @@ def spread_out(origins: Origins, most: int = MOST_FORECASTS) -> Origins:
 
 
 def with_whole_horizons(scored: Origins) -> Origins:
-    """Those whose horizon ends within the scored steps; or if a series has none, its first."""
+    """Keep the origins whose horizon ends within the scored steps, and each series' first."""
     positions = pd.Series(scored.positions).groupby(scored.owners)
     last = np.maximum(
         positions.transform("max") + 1 - scored.layout.horizon, positions.transform("min")
@@ -36,45 +36,52 @@ def with_whole_horizons(scored: Origins) -> Origins:
 
 
 def naive_errors(stack: Stack, stops: np.ndarray | None = None) -> list[float | None]:
-    """MASE's scale: each series' mean absolute change over a season, before its stop. None if it
-    never changes."""
-    found = []
+    """Return MASE's scale: each series' mean absolute change over a season, before its stop.
+
+    A series that never changes gives None.
+    """
+    scales = []
     for owner, length in enumerate((stack.stops if stops is None else stops) - stack.starts):
         ys = stack.targets(owner, filled=False)[:length]
         lag = next((season for season in stack.layout.seasons[:1] if season < length), 1)
         changes = np.abs(ys[lag:] - ys[:-lag])
         changes = changes[~np.isnan(changes)]
-        found.append(float(changes.mean()) if changes.any() else None)
-    return found
+        scales.append(float(changes.mean()) if changes.any() else None)
+    return scales
 
 
 @final
 @dataclass(frozen=True, eq=False)
 class Errors:
-    """Scores as in the M4 competition (Makridakis et al., 2020): sMAPE and MASE are taken for each
-    series, and then averaged. RMSE and coverage are over all the forecasts."""
+    """Scores forecasts as in the M4 competition (Makridakis et al., 2020).
+
+    sMAPE and MASE are taken for each series, and then averaged. RMSE and coverage are over all the
+    forecasts.
+    """
 
     naive: Mapping[Name, float | None]
     is_non_negative: bool
     is_squared: bool = False  # whether the mean is forecast, and not the median
 
-    def sums(self, origins: Origins, guesses: Floats, held: Bools | None = None) -> "Sums":
-        """The origins are in the order of their series. `held` says which intervals held."""
+    def sums(self, origins: Origins, guesses: Floats, held: Bools | None = None) -> "ErrorSums":
+        """Sum the errors of origins that are sorted by series. `held` marks covered truths."""
         zero, truths = origins.layout.readings[0].origin, origins.truths()
         guesses = np.maximum(guesses, 0) if self.is_non_negative else guesses
         is_known = ~np.isnan(truths)
         errors = np.where(is_known, np.abs(guesses - truths), 0)
         sizes = np.abs(guesses + zero) + np.abs(truths + zero)
-        each = {"count": is_known, "smape": 200 * errors / np.where(errors > 0, sizes, 1)}
-        each |= {"absolute": errors, "squared": errors**2}
-        each |= {} if held is None else {"held": held & is_known}
+        by_kind = {"count": is_known, "smape": 200 * errors / np.where(errors > 0, sizes, 1)}
+        by_kind |= {"absolute": errors, "squared": errors**2}
+        by_kind |= {} if held is None else {"held": held & is_known}
         owners, firsts = np.unique(origins.owners, return_index=True)
         names = [origins.stack.names[owner] for owner in owners]
-        totals = {key: np.add.reduceat(own.astype(float), firsts) for key, own in each.items()}
-        return Sums(names, np.array([self.naive.get(name) for name in names], float), totals)
+        totals = {
+            key: np.add.reduceat(values.astype(float), firsts) for key, values in by_kind.items()
+        }
+        return ErrorSums(names, np.array([self.naive.get(name) for name in names], float), totals)
 
     def overall(self, origins: Origins, guesses: Floats) -> float:
-        """One figure to choose by."""
+        """Return one score for model selection. Lower is better."""
         sums = self.sums(origins, guesses)
         scores = sums.scores()
         if self.is_squared and "mase" in scores:  # a count's variance grows with its mean
@@ -85,29 +92,29 @@ class Errors:
 
 @final
 @dataclass(frozen=True, eq=False)
-class Sums:
-    """Of each kind of error: series × steps."""
+class ErrorSums:
+    """The sum of each kind of error, as series × steps."""
 
     names: list[Name]
     naive: Floats
     totals: dict[str, Floats]
 
     def scores(self, series: Any = slice(None), steps: Any = slice(None)) -> dict[str, float]:
-        own = {key: total[series, steps].sum(1) for key, total in self.totals.items()}
-        counts = np.where(own["count"] > 0, own["count"], np.nan)
-        scaled = own["absolute"] / counts / self.naive[series]
-        found = {"smape": np.nanmean(own["smape"] / counts)}
-        found |= {"mase": np.nanmean(scaled)} if np.isfinite(scaled).any() else {}
-        found |= {"rmse": np.sqrt(own["squared"].sum() / np.nansum(counts))}
-        found |= {"coverage": own["held"].sum() / np.nansum(counts)} if "held" in own else {}
-        return {metric: float(score) for metric, score in found.items()}
+        sums = {key: total[series, steps].sum(1) for key, total in self.totals.items()}
+        counts = np.where(sums["count"] > 0, sums["count"], np.nan)
+        scaled = sums["absolute"] / counts / self.naive[series]
+        scores = {"smape": np.nanmean(sums["smape"] / counts)}
+        scores |= {"mase": np.nanmean(scaled)} if np.isfinite(scaled).any() else {}
+        scores |= {"rmse": np.sqrt(sums["squared"].sum() / np.nansum(counts))}
+        scores |= {"coverage": sums["held"].sum() / np.nansum(counts)} if "held" in sums else {}
+        return {metric: float(score) for metric, score in scores.items()}
 
     def by_step(self) -> list[dict[str, float]]:
         steps = np.flatnonzero(self.totals["count"].any(0)).tolist()
         return [{"step": i + 1, **self.scores(steps=slice(i, i + 1))} for i in steps]
 
     def worst(self) -> list[int]:
-        """By MASE. A series that never changed in training comes last."""
+        """Return the series with the highest MASE. One that was constant in training comes last."""
         means = self.totals["absolute"].sum(1) / np.maximum(self.totals["count"].sum(1), 1)
         return np.argsort(-means / self.naive, kind="stable")[:_WORST].tolist()
 

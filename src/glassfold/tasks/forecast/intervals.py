@@ -1,4 +1,4 @@
-"""Intervals by split conformal prediction (Lei et al., 2018), on the validation backtests."""
+"""Sizes forecast intervals by split conformal prediction (Lei et al., 2018) on backtests."""
 
 import math
 from dataclasses import replace
@@ -16,23 +16,28 @@ from glassfold.tasks.forecast.windowed import COVERAGE, Windowed
 _ORIGINS_CUT_SHORT = 512
 
 
-def calibrated(task: Windowed, net: Network, origins: Origins) -> Windowed:
-    """With a margin for each step, of which no later one is smaller. Short series err more, and
-    by how much is found by forecasting from only the last steps of longer ones."""
+def calibrate_intervals(task: Windowed, net: Network, origins: Origins) -> Windowed:
+    """Return the task with an interval margin for each step, never shrinking with the horizon.
 
-    def errors_at(own: Origins) -> Floats:
+    Short series get wider intervals. The factor is measured by forecasting from only the last steps
+    of longer ones.
+    """
+
+    def errors_at(subset: Origins) -> Floats:
         scaling = task.scaling or Scaling(None)
-        errors = np.abs(scaling.forward(own.forecasts(net)) - scaling.forward(own.truths()))
-        return errors if task.scaling is None else errors / scaling.units_at(own)[:, None]
+        errors = np.abs(scaling.forward(subset.forecasts(net)) - scaling.forward(subset.truths()))
+        return errors if task.scaling is None else errors / scaling.units_at(subset)[:, None]
 
     errors = errors_at(origins)
     counts = np.maximum(np.isfinite(errors).sum(0), 1e-9)
-    margins = scipy.optimize.isotonic_regression([*map(_conformal, errors.T)], weights=counts).x
+    margins = scipy.optimize.isotonic_regression(
+        [*map(_conformal_margin, errors.T)], weights=counts
+    ).x
     widenings, usual = [], max(1, int(min(task.window, np.quantile(origins.lengths, 0.25))))
     edges = {task.needed, *(2**n for n in range(usual.bit_length())), *task.layout.seasons}
     for length in sorted(n for n in edges if task.needed <= n < usual and margins.any()):
         short = replace(sample_origins(origins, _ORIGINS_CUT_SHORT, 0), most=length)
-        factor = _conformal(
+        factor = _conformal_margin(
             (errors_at(short) / np.maximum(margins, margins[-1] / 1e3)[None]).ravel()
         )
         widenings.append((length, max(1.0, factor)))
@@ -40,7 +45,7 @@ def calibrated(task: Windowed, net: Network, origins: Origins) -> Windowed:
     return replace(task, margins=tuple(margins.tolist()), widenings=tuple(widenings))
 
 
-def _conformal(errors: Floats) -> float:
+def _conformal_margin(errors: Floats) -> float:
     """Return the error that the next one exceeds with chance 1 − COVERAGE, if it is like these.
 
     Of under nine errors even the largest is exceeded more often. The margin is then at least that

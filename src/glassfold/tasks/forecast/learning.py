@@ -1,4 +1,4 @@
-"""Training a forecast's networks, choosing among them by backtest, and calibrating intervals."""
+"""Trains a forecast's networks, chooses among them by backtest, and calibrates intervals."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -19,7 +19,7 @@ from glassfold.ndarrays import Floats
 from glassfold.tasks import baselines, outputs
 from glassfold.tasks.architectures import chosen_network
 from glassfold.tasks.forecast.backtests import Errors, spread_out
-from glassfold.tasks.forecast.intervals import calibrated
+from glassfold.tasks.forecast.intervals import calibrate_intervals
 from glassfold.tasks.forecast.networks import direct, unfolds
 from glassfold.tasks.forecast.networks.linear import LinearFit, WeightedExamples, sample_origins
 from glassfold.tasks.forecast.origins import Origins
@@ -35,23 +35,23 @@ from glassfold.training.feeding import RandomBatches
 from glassfold.training.fit import FitResult, fit
 
 DIRECT = {"mlp": "a linear path and a perceptron", "linear": "the linear path alone"}
-_LUCK = 1.1  # the losses of recurrent networks within this factor count as equal
-_WAYS = {
+_TIE_FACTOR = 1.1  # the losses of recurrent networks within this factor count as equal
+_DESCRIPTIONS = {
     "level": "the level of {}",
-    "change": "the change in {}, from the levels of the readings",
+    "change": "the change in {}, from the columns' levels",
     "both": "the change in {}, as the mean of a network on levels and one on changes",
-    "change_from_changes": "the change in {}, from the changes in the readings",
+    "change_from_changes": "the change in {}, from the columns' changes",
 }
 _MOST_WINDOWS = 20_000  # that a recurrent network of many series is trained on
-_MANY = 20_000  # origins, which repay a larger network and batch
+_MANY = 20_000  # from so many origins on, a larger network and batch pay off
 _EPOCHS, _RATE, _DECAY = 20, 2e-3, 0.05
 _FEWEST_DRAWS, _MOST_DRAWS, _MOST_DRAWN_ENTRIES = 2_000, 128_000, 2**26  # in an epoch
 
 
 @final
 @dataclass(frozen=True, eq=False)
-class Parts:
-    """The origins of each stage. None can see a target past the end of its own part."""
+class OriginSplit:
+    """The origins for training, for validation, and for both. None sees a later part's target."""
 
     training: Origins
     validation: Origins
@@ -83,16 +83,19 @@ def _squared(ys: jax.Array, wanted: tuple[jax.Array, jax.Array]) -> jax.Array:
     return jnp.square((ys - wanted[0]) * wanted[1]).mean()
 
 
-def _labelled(origins: Origins, scaling: Scaling) -> tuple[Any, tuple[Floats, Floats]]:
+def _inputs_and_targets(origins: Origins, scaling: Scaling) -> tuple[Any, tuple[Floats, Floats]]:
     xs = origins.inputs()
     return xs, WeightedExamples.of(origins, xs.take(origins.layout.past[:, 0], axis=1), scaling)[1:]
 
 
 def learn_direct(
-    task: Windowed, parts: Parts, linear: LinearFit, errors: Errors, options: Options
+    task: Windowed, parts: OriginSplit, linear: LinearFit, errors: Errors, options: Options
 ) -> Learnt:
-    """Each network is trained and backtested. The best sets the intervals, and then learns from the
-    validation rows too, since the latest rows say most about what comes next."""
+    """Train the whole-horizon networks, and return the best by backtest.
+
+    The best sets the intervals, and then learns from the validation rows too, since the latest rows
+    say most about what comes next.
+    """
     scaling, is_large = linear.scaling, len(parts.training) >= _MANY
     maker = direct.DirectForecaster(
         sample_origins(parts.training, 500, options.seed), scaling, linear.weights
@@ -107,10 +110,10 @@ def learn_direct(
         unit = float(np.median(scaling.units_at(maker.sample)))
         common |= {"radius": radius, "proof_weight": WIDTH_WEIGHT / unit}
 
-    def trained(number: int, net: Network, origins: Origins, recipe: Recipe, **more: Any) -> Any:
+    def train(number: int, net: Network, origins: Origins, recipe: Recipe, **more: Any) -> Any:
         def batches(random: np.random.Generator) -> Iterator[Any]:
             for chosen in random.integers(len(origins), size=(steps, batch)):
-                yield _labelled(origins[chosen], scaling)
+                yield _inputs_and_targets(origins[chosen], scaling)
 
         source = RandomBatches(batches, (origins.stack.values, origins.owners, origins.positions))
         optimizer = recipe.arguments(steps * batch, None)["optimizer"]
@@ -125,28 +128,31 @@ def learn_direct(
             **more,
         )
 
-    def finished(net: Network) -> Network:
+    def in_target_units(net: Network) -> Network:
         return direct.undo_transform(net, scaling, task.is_non_negative)
 
     recipe, results = Recipe(_RATE, _DECAY, batch, epochs, clip=1.0, is_flat=True), {}
-    stopping = {"validation": _labelled(checked, scaling), "patience": max(5, epochs // 2)}
+    stopping = {
+        "validation": _inputs_and_targets(checked, scaling),
+        "patience": max(5, epochs // 2),
+    }
     for i, name in enumerate([str(options.net)] if options.net else DIRECT):
         net = maker.network(256 if is_large else 64, 0 if name == "linear" else 3, options.seed)
-        results[name] = trained(i, net, parts.training, recipe, **stopping)
+        results[name] = train(i, net, parts.training, recipe, **stopping)
     best = min(
-        results, key=lambda n: errors.overall(held, held.forecasts(finished(results[n].net)))
+        results, key=lambda n: errors.overall(held, held.forecasts(in_target_units(results[n].net)))
     )
     if len(results) > 1 or options.window is None:
         of = "the logarithm of " * (scaling.shift is not None) + repr(task.target.name)
         remark(f"Backtests chose {DIRECT[best]}, over the last {task.window} steps of {of}.")
     new = 1 - len(parts.training) / len(parts.both)
     again = replace(recipe, rate=_RATE / 2, epochs=max(results[best].epoch, round(epochs * new)))
-    net = trained(len(DIRECT), results[best].net, parts.both, again).net
-    task = calibrated(task, finished(results[best].net), held)
-    return Learnt(task, finished(net), results[best].history)
+    net = train(len(DIRECT), results[best].net, parts.both, again).net
+    task = calibrate_intervals(task, in_target_units(results[best].net), held)
+    return Learnt(task, in_target_units(net), results[best].history)
 
 
-def learn_unfolded(task: Windowed, parts: Parts, options: Options) -> Learnt:
+def learn_unfolded(task: Windowed, parts: OriginSplit, options: Options) -> Learnt:
     layout, scaling = task.layout, task.scaling
     head = chosen_network(options.net, unfolds.named_networks(), 1, task.name)
     training, validation = parts.training, parts.validation
@@ -155,10 +161,10 @@ def learn_unfolded(task: Windowed, parts: Parts, options: Options) -> Learnt:
         validation = sample_origins(validation, _MOST_WINDOWS // 4, options.seed)
 
     def pairs(origins: Origins) -> tuple[Any, Any]:
-        own = one_step(origins)
+        stepped = one_step_examples(origins)
         if scaling is None:
-            return own.xs, outputs.standardised(task.target, own.ys)
-        return own.xs, (own.ys[:, None], 1 / scaling.units_at(origins)[:, None])
+            return stepped.xs, outputs.standardised(task.target, stepped.ys)
+        return stepped.xs, (stepped.ys[:, None], 1 / scaling.units_at(origins)[:, None])
 
     xs, ys = pairs(training)
     mean, spread = _moments(task, xs)
@@ -167,7 +173,7 @@ def learn_unfolded(task: Windowed, parts: Parts, options: Options) -> Learnt:
     if (radius := _radius(task, options)) is not None:
         arguments["radius"] = radius[layout.rows]
     if scaling is None:
-        ways = unfolds.candidates(head, mean, spread, _moves(training))
+        ways = unfolds.candidates(head, mean, spread, _step_deviations(training))
     else:
         ways = {"rescaled": unfolds.rescaled(head, mean, spread, scaling.floor)}
     results = {
@@ -176,31 +182,33 @@ def learn_unfolded(task: Windowed, parts: Parts, options: Options) -> Learnt:
         )
         for i, (name, way) in enumerate(ways.items())
     }
-    chosen = _chosen({name: _least_loss(own) for name, own in results.items()})
+    chosen = _select_candidates({name: _least_loss(result) for name, result in results.items()})
     net = unfolds.mean_of([results[name].net for name in chosen])
     if scaling is None:
-        what = _WAYS[chosen[0] if len(chosen) == 1 else "both"].format(repr(task.target.name))
+        what = _DESCRIPTIONS[chosen[0] if len(chosen) == 1 else "both"].format(
+            repr(task.target.name)
+        )
         note(f"Validation chose to predict {what}.")
         net = outputs.in_units(task.target, net)
     net, held = (net >> relu).init() if task.is_non_negative else net, spread_out(parts.validation)
     whole = unfolds.over_horizon(net, layout, task.horizon)
-    return Learnt(calibrated(task, whole, held), net, results[chosen[0]].history)
+    return Learnt(calibrate_intervals(task, whole, held), net, results[chosen[0]].history)
 
 
-def _chosen(losses: Mapping[str, float]) -> list[str]:
-    """The ways to the change that do about equally well; or the level, if it clearly wins.
+def _select_candidates(losses: Mapping[str, float]) -> list[str]:
+    """Choose the models of change that do about equally well, or of level if it clearly wins.
 
     A model of the level fails when the level drifts, so it must win by more than luck.
     """
     changes = sorted(losses.keys() - {"level"}, key=losses.__getitem__)
     least = losses[changes[0]]
-    if _LUCK * losses.get("level", math.inf) < least:
+    if _TIE_FACTOR * losses.get("level", math.inf) < least:
         return ["level"]
-    return [way for way in changes if losses[way] <= _LUCK * least]
+    return [way for way in changes if losses[way] <= _TIE_FACTOR * least]
 
 
-def one_step(origins: Origins) -> Examples:
-    """As a recurrent network reads them."""
+def one_step_examples(origins: Origins) -> Examples:
+    """Return examples for a recurrent network: each window's rows, and the next target."""
     xs = np.concatenate([part.inputs()[:, part.layout.rows] for part in origins.in_parts()])
     return Examples(xs, origins.truths(1)[:, 0], origins.positions)
 
@@ -212,16 +220,16 @@ def _moments(task: Windowed, windows: Floats) -> tuple[Floats, Floats]:
     return np.where(is_wave, 0, mean), np.where(is_wave, 1, spread)
 
 
-def _moves(training: Origins) -> Floats:
-    """How far each reading that stops at the origin moves in a step."""
+def _step_deviations(training: Origins) -> Floats:
+    """Return the usual change in one step of each column that stops at the origin."""
     layout = training.layout
     count = layout.past.shape[1]
     values = training.stack.values[:, :count] - layout.origins[None, :count]
     return moments(np.diff(values.astype(np.float32), axis=0))[1]
 
 
-def one_step_ridge(task: Windowed, parts: Parts) -> dict[str, Network]:
-    training, validation = one_step(parts.training), one_step(parts.validation)
+def one_step_ridge(task: Windowed, parts: OriginSplit) -> dict[str, Network]:
+    training, validation = one_step_examples(parts.training), one_step_examples(parts.validation)
     lagged = unfolds.standardised(*_moments(task, training.xs)) >> flatten()
     features = lagged.init(Array(*training.xs.shape[1:]))
     return baselines.linear(task.target, features, training, validation)

@@ -1,4 +1,4 @@
-"""What a forecast does to its window, as ONNX nodes. Raw numbers come in as float64."""
+"""A forecast's preprocessing of its window, as ONNX nodes. Raw numbers come in as float64."""
 
 import math
 from collections.abc import Sequence
@@ -24,16 +24,16 @@ def _numbers(g: "Builder", name: str, origins: Floats) -> Any:
 
 
 def _waves(g: "Builder", name: str, steps: int, periods: Sequence[float]) -> list[Any]:
-    times, found = g.Unsqueeze(g.input(name, (steps,), DOUBLE), [2]) if periods else None, []
+    times, waves = g.Unsqueeze(g.input(name, (steps,), DOUBLE), [2]) if periods else None, []
     for period in periods:
         turn = g.Mod(g.Div(times, np.float64(period)), np.float64(1), fmod=1)
         angle = g.Cast(g.Mul(turn, np.float64(2 * math.pi)), to=FLOAT)
-        found += [g.Sin(angle), g.Cos(angle)]
-    return found
+        waves += [g.Sin(angle), g.Cos(angle)]
+    return waves
 
 
 def _titles(task: Windowed, places: Ints) -> list[str]:
-    """Of some entries of one step. A category has one for each level."""
+    """Return the names of some entries of one step. A category has one for each level."""
     entries = task.layout.entries
     return [
         task.readings[i].name + ("" if level == NUMBER else f"={task.readings[i].labels[level]}")
@@ -42,8 +42,11 @@ def _titles(task: Windowed, places: Ints) -> list[str]:
 
 
 def _metadata(task: Windowed) -> dict[str, Any]:
-    found = {"readings": _titles(task, task.layout.past[0]), "frequency": task.frequency.describe()}
-    return found | ({"margin": task.margins[0]} if task.scaling is None else {})
+    metadata = {
+        "readings": _titles(task, task.layout.past[0]),
+        "frequency": task.frequency.describe(),
+    }
+    return metadata | ({"margin": task.margins[0]} if task.scaling is None else {})
 
 
 def of_one_step(task: Windowed, net: Network, sample: Origins) -> Deployment:
@@ -70,14 +73,16 @@ def of_horizon(task: Windowed, net: Network, sample: Origins) -> Deployment:
     blocks = {name: places for name, places in blocks.items() if places.size}
 
     def prepare(g: "Builder") -> Tensor:
-        own = {name: _numbers(g, name, layout.origins[places]) for name, places in blocks.items()}
-        given = [own["known"]] if known.size else []
+        tensors = {
+            name: _numbers(g, name, layout.origins[places]) for name, places in blocks.items()
+        }
+        given = [tensors["known"]] if known.size else []
         given += _waves(g, "times", layout.span, periods)
-        parts = [own["readings"], *([g.Concat(*given, axis=2)] if given else [])]
-        parts += [own["constants"]] if layout.constants.size else []
+        parts = [tensors["readings"], *([g.Concat(*given, axis=2)] if given else [])]
+        parts += [tensors["constants"]] if layout.constants.size else []
         return Tensor(g.Concat(*map(g.Flatten, parts), axis=1), layout.dom.shape)
 
-    raw = layout.encoded(sample.values(), layout.calendar(sample.positions)) + layout.origins[None]
+    raw = layout.encode(sample.values(), layout.calendar(sample.positions)) + layout.origins[None]
     times = task.frequency.local_times(sample.positions[0] + np.arange(-task.window, task.horizon))
     given = [*(raw[:, places] for places in blocks.values()), *[times[None]] * bool(periods)]
     titles = {name: _titles(task, np.atleast_2d(places)[0]) for name, places in blocks.items()}

@@ -25,7 +25,7 @@ _ENTRIES_AT_ONCE = 2**20
 @final
 @dataclass(frozen=True, eq=False)
 class Stack:
-    """A panel's series, end to end."""
+    """All the series of a panel, laid end to end in one array."""
 
     layout: Layout
     names: list[Name]
@@ -38,11 +38,11 @@ class Stack:
 
     @staticmethod
     def of(panel: Panel, layout: Layout, before_repair: Panel) -> "Stack":
-        starts, stops = np.array([(own.start, own.stop) for own in panel.values()]).T
-        raw = pd.DataFrame(np.vstack([own.values for own in panel.values()]))
+        starts, stops = np.array([(one.start, one.stop) for one in panel.values()]).T
+        raw = pd.DataFrame(np.vstack([one.values for one in panel.values()]))
         medians = {i: reading.median for i, reading in enumerate(layout.readings)}
         filled = raw.groupby(np.repeat(np.arange(len(starts)), stops - starts)).ffill()
-        grids = [own.grid or layout.frequency for own in panel.values()]
+        grids = [one.grid or layout.frequency for one in panel.values()]
         values = np.ascontiguousarray(filled.fillna(medians))
         given = raw.to_numpy()
         if before_repair is not panel:
@@ -69,7 +69,7 @@ class Stack:
         return dates, layout.frequency.calendar(dates, layout.cycles)
 
     def origins(self, least: int = 0, since: Ints | None = None) -> "Origins":
-        """Each step that has a target and at least so many steps before it, from `since` on."""
+        """Return the steps from `since` on that have a target, and `least` steps before them."""
         owners = np.repeat(np.arange(len(self.names)), self.stops - self.starts)
         positions = np.arange(len(owners)) + (self.starts - self.firsts[:-1])[owners]
         first = self.starts + least if since is None else np.maximum(self.starts + least, since)
@@ -83,12 +83,12 @@ class Stack:
 @final
 @dataclass(frozen=True, eq=False)
 class Origins:
-    """For each, a series and the position of the first step that is forecast."""
+    """A set of forecast origins: each is a series, and the position of the first step ahead."""
 
     stack: Stack
     owners: Ints
     positions: Ints
-    most: int | None = None  # the steps before each that may be read, to stand for a short series
+    most: int | None = None  # a cap on the steps read before each, to simulate a short series
 
     def __len__(self) -> int:
         return len(self.owners)
@@ -109,24 +109,23 @@ class Origins:
 
     @property
     def lengths(self) -> Ints:
-        """How many steps lie before each."""
+        """The number of steps of history before each origin."""
         lengths = self.positions - self.stack.starts[self.owners]
         return lengths if self.most is None else np.minimum(lengths, self.most)
 
     def dates(self, first: int, stop: int) -> list[Any]:
-        """Of the steps from `first` up to `stop`, counted from each origin in turn."""
+        """Return the dates of the steps from `first` up to `stop`, counted from each origin."""
         positions = self.positions[:, None] + np.arange(first, stop)[None]
-        found, grids = np.empty(positions.shape, object), self.stack.grids
+        dates, grids = np.empty(positions.shape, object), self.stack.grids
         for grid in {grids[owner] for owner in np.unique(self.owners)}:
-            is_own = np.array([own == grid for own in grids])[self.owners]
-            found[is_own] = np.array(
-                grid.format_positions(positions[is_own].ravel()), object
-            ).reshape(-1, stop - first)
-        return found.ravel().tolist()
+            on_grid = np.array([other == grid for other in grids])[self.owners]
+            texts = np.array(grid.format_positions(positions[on_grid].ravel()), object)
+            dates[on_grid] = texts.reshape(-1, stop - first)
+        return dates.ravel().tolist()
 
     @property
     def keys(self) -> Ints:
-        """The same for the same date of the same series, in any file."""
+        """An id for each origin, which is the same for one date of one series in any file."""
 
         def hashed(name: Name) -> int:
             digest = hashlib.blake2b(repr(name).encode(errors="replace"), digest_size=7).digest()
@@ -135,15 +134,19 @@ class Origins:
         return np.array([*map(hashed, self.stack.names)], np.int64)[self.owners] + self.positions
 
     def sources(self) -> Ints:
-        """Which step of its series each step of the span is read from. A series that is shorter
-        than the window is taken to have repeated its first season, or its first value."""
+        """Return which step of its series each step of the span is read from.
+
+        A series that is shorter than the window is padded by repeating its first season, or its
+        first value.
+        """
         layout, lengths, periods = self.layout, self.lengths, np.array([1, *self.layout.seasons])
         steps = np.arange(-layout.window, layout.span)[None]
         lines = np.where(steps < 0, steps % periods[:, None], steps)
         period = periods.searchsorted(np.maximum(lengths, 1), "right") - 1
-        own = np.minimum(lengths, layout.window)
+        real = np.minimum(lengths, layout.window)
         return (
-            sliding_window_view(lines, layout.span, axis=1)[period, own] + (lengths - own)[:, None]
+            sliding_window_view(lines, layout.span, axis=1)[period, real]
+            + (lengths - real)[:, None]
         )
 
     def _rows(self, steps: Ints) -> Ints:
@@ -156,11 +159,11 @@ class Origins:
         return self._rows(self.sources())
 
     def values(self) -> Floats:
-        """Origins × the span's steps × the readings, in the user's units."""
+        """Return the values as origins × the span's steps × columns, in the user's units."""
         return self.stack.values.take(self.rows(), axis=0)
 
     def history(self) -> Floats:
-        """The target's window, less its origin."""
+        """Return the target's values in each window, less the target's offset."""
         rows = self._rows(self.sources()[:, : self.layout.window])
         return self.stack.values[rows, 0] - self.layout.readings[0].origin
 
@@ -168,10 +171,10 @@ class Origins:
         layout, (dates, waves) = self.layout, self.stack._calendar
         at = dates.searchsorted(self.positions - layout.window)[:, None]
         calendar = waves.take(at + np.arange(layout.span)[None], axis=0)
-        return layout.encoded(self.values(), calendar).astype(np.float32)
+        return layout.encode(self.values(), calendar).astype(np.float32)
 
     def ahead(self, steps: int | None = None, column: Any = 0) -> Floats:
-        """A column from each origin on, in the user's units, with NaN where it is not known."""
+        """Return a column from each origin on, in the user's units, with NaN where unknown."""
         later = self.lengths[:, None] + np.arange(steps or self.layout.horizon)[None]
         left = self.lengths + self.stack.stops[self.owners] - self.positions
         return np.where(later < left[:, None], self.stack.raw[self._rows(later), column], np.nan)
@@ -180,5 +183,5 @@ class Origins:
         return self.ahead(steps) - self.layout.readings[0].origin
 
     def forecasts(self, net: Network, steps: int | None = None) -> Floats:
-        """Of a network that reads the layout's vector: its first steps, or all."""
+        """Run a network on the origins' input vectors, and return its first `steps`, or all."""
         return finite(np.vstack([net.batch(part.inputs())[:, :steps] for part in self.in_parts()]))

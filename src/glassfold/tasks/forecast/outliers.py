@@ -1,4 +1,4 @@
-"""Outliers among the columns that stop at the origin, and how proofs cover what is done to them.
+"""Handles outliers in the columns that stop at the origin, in a way that proofs can cover.
 
 A layer before the network reads a far outlier as the column's median, so proofs see it. Models from
 older files have no such layer. Their `predict` replaces a reading that jumps by the one before it,
@@ -24,16 +24,16 @@ Limits = tuple[float, float] | None
 _FADE = 0.1  # how far past a limit a reading has become the median, as a share of their distance
 
 
-def limits_around(sane_values: Floats) -> Limits:
+def limits_around(usual_values: Floats) -> Limits:
     """Return the range of the values, widened on each side by its own width."""
-    low, high = float(np.nanmin(sane_values)), float(np.nanmax(sane_values))
+    low, high = float(np.nanmin(usual_values)), float(np.nanmax(usual_values))
     return 2 * low - high, 2 * high - low
 
 
 def with_outlier_layer(
     net: Network, layout: Layout, limits: Sequence[Limits], entries: Ints
 ) -> Network:
-    """Put the layer before a network whose input has these entries of the layout's vector."""
+    """Prepend the outlier layer to a network that reads these entries of the input vector."""
     columns = layout.entries.columns[entries.ravel()]
     limited = {
         column: np.array([*ends, layout.readings[column].median]) - layout.readings[column].origin
@@ -58,7 +58,7 @@ def with_outlier_layer(
 
 
 def check_no_repair_among(reading: Reading, values: Floats) -> None:
-    """Refuse a claim that lets a repaired column have these values, if two of them make a jump."""
+    """Refuse a claim that lets a column take values far enough apart for `predict` to repair."""
     if np.nanmax(values) - np.nanmin(values) > (reading.wild_jump or np.inf):
         raise _repair_error(reading)
 

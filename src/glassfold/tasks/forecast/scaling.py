@@ -1,4 +1,4 @@
-"""How series of different sizes are put on one footing: a transform, and a unit of error."""
+"""Puts series of different sizes on one scale, by a transform and a unit of error."""
 
 from dataclasses import dataclass, replace
 from typing import final
@@ -10,7 +10,7 @@ from glassfold.layers.activations import activation, relu
 from glassfold.ndarrays import Floats, Ints
 from glassfold.tasks.forecast.origins import Origins
 
-# Of a logarithm, so that no input makes a forecast overflow, and a proof need not allow for that.
+# Caps a logarithm, so that no input makes a forecast overflow and no proof need allow for it.
 _CEILING = 44.0
 LARGEST = 1e15  # of a target whose logarithm is taken: far below the ceiling
 _PRIOR_STEPS = 2  # what the typical unit counts for, beside a short series' own steps
@@ -20,11 +20,13 @@ _OF_DEVIATION = 0.1  # so that a series that repeats exactly still has a unit
 @final
 @dataclass(frozen=True)
 class Scaling:
-    """The transform is `log(y + shift)`, or none. An origin's unit is the mean size of the seasonal
-    changes in its window, after the transform."""
+    """The target's transform, `log(y + shift)` or none, and the unit of its errors.
+
+    An origin's unit is the mean size of the seasonal changes in its window, after the transform.
+    """
 
     shift: float | None
-    typical: float = 0.0  # a unit; without the logarithm, as a share of the series' size
+    typical: float = 0.0  # the median unit; without the logarithm, as a share of series size
     floor: float = 0.0
     order: int = 1  # of that mean: 2 where the changes are rare, and their variance says more
 
@@ -56,7 +58,7 @@ class Scaling:
         return np.abs(history).mean(1) if self.shift is None else np.ones(len(history))
 
     def units(self, history: Floats, lengths: Ints, lag: int) -> Floats:
-        """Of transformed windows. Only the last `lengths` steps of each are its series' own."""
+        """Return each transformed window's unit. Only its last `lengths` steps are not padding."""
         window = history.shape[1]
         changes = np.abs(history[:, lag:] - history[:, :-lag], dtype=float) ** self.order
         pairs = np.clip(lengths - lag, 0, max(0, window - lag))

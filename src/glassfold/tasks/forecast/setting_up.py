@@ -1,4 +1,4 @@
-"""What a forecast takes from its training rows before any network is trained."""
+"""Sets up a forecast from its training rows, before any network is trained."""
 
 import functools
 import math
@@ -50,13 +50,13 @@ def set_up(kind: type[Windowed], data: Data, options: Options) -> Setup:
     roles = names_in(options.series), names_in(options.known), horizon
     history = History.read(table, target_column(table, options), options.time, options.test, *roles)
     before_test = without_last(history.panel, history.test_steps)
-    task = _fitted_to(kind, history, options, horizon)
+    task = _fit_task(kind, history, options, horizon)
     test_start = max(series.stop for series in before_test.values())
     whole = task.stacked(history.panel, keep_from=test_start)
     both = task.stacked(before_test, keep_from=math.inf, quietly=True)
     training = task.stacked(without_last(before_test, history.validation_steps), math.inf, True)
     fewest = task.needed_to_score
-    parts = learning.Parts(
+    parts = learning.OriginSplit(
         training.origins(task.needed),
         both.origins(fewest, both.stops - history.validation_steps),
         both.origins(task.needed),
@@ -64,7 +64,7 @@ def set_up(kind: type[Windowed], data: Data, options: Options) -> Setup:
     if not len(parts.training) or not len(parts.validation):
         if task.naming:
             raise horizon_error(horizon, int((whole.stops - whole.starts).max()))
-        raise _too_sparse(task)
+        raise _too_sparse_error(task)
     naive = dict(zip(both.names, naive_errors(both), strict=True))
     errors = Errors(naive, task.is_non_negative, _is_intermittent(training.raw[:, 0]))
 
@@ -72,7 +72,7 @@ def set_up(kind: type[Windowed], data: Data, options: Options) -> Setup:
         is_free = task.is_direct and options.window is None
         longest = int(np.quantile(np.diff((both if task.naming else training).firsts), 0.75))
         windows = candidate_windows(task.layout, longest) if is_free else [task.window]
-        shifts = _shifts(task, training) if task.is_direct else [None]
+        shifts = _candidate_shifts(task, training) if task.is_direct else [None]
         linear = select_linear(
             parts.training, parts.validation, windows, shifts, errors, options.seed
         )
@@ -81,14 +81,14 @@ def set_up(kind: type[Windowed], data: Data, options: Options) -> Setup:
             steps = task.window * task.frequency.seconds
             cycles = zip(task.cycles, task.frequency.periods(task.cycles), strict=True)
             task = replace(task, cycles=tuple(name for name, period in cycles if period > steps))
-        parts = learning.Parts(*(own.under(task.layout) for own in vars(parts).values()))
+        parts = learning.OriginSplit(*(part.under(task.layout) for part in vars(parts).values()))
         ridge = direct.autoregression(task.layout, linear.scaling, linear.weights)
-        rivals = {"linear": direct.undo_transform(ridge, linear.scaling, task.is_non_negative)}
+        baselines = {"linear": direct.undo_transform(ridge, linear.scaling, task.is_non_negative)}
     else:
-        rivals = learning.one_step_ridge(task, parts)
+        baselines = learning.one_step_ridge(task, parts)
     whole = replace(whole, layout=task.layout)
-    task = _with_domain(task, history, table, whole)
-    task = _remembering(task, whole)
+    task = _add_domain(task, history, table, whole)
+    task = _add_memory(task, whole)
     task = replace(task, naive_errors=tuple(map(naive.get, task.remembered)))
 
     if history.separate_test is None:
@@ -96,34 +96,36 @@ def set_up(kind: type[Windowed], data: Data, options: Options) -> Setup:
     else:
         test = task.examples(history.separate_test)
     if not len(test.ys):
-        raise _too_sparse(task)
+        raise _too_sparse_error(task)
     if task.is_direct:
         learn = functools.partial(learning.learn_direct, task, parts, linear, errors, options)
     else:
         learn = functools.partial(learning.learn_unfolded, task, parts, options)
     seen = examples_of(parts.training), examples_of(parts.validation)
-    return Setup(task, *seen, test, {}, unfolds.RECIPE, _naive(task.layout) | rivals, learn)
+    return Setup(
+        task, *seen, test, {}, unfolds.RECIPE, _naive_baselines(task.layout) | baselines, learn
+    )
 
 
-def _too_sparse(task: Windowed) -> GlassfoldError:
+def _too_sparse_error(task: Windowed) -> GlassfoldError:
     return GlassfoldError(f"{task.target.name!r} is missing on too many dates to learn from.")
 
 
 def _is_direct(options: Options, history: History, horizon: int) -> bool:
-    """One step of one series, with nothing known of it, is the recurrent networks' own ground."""
+    """Tell whether to forecast the whole horizon at once, and not with a recurrent network."""
     if isinstance(options.net, str) and ".py" not in options.net:
         choose("forecast network named", options.net, learning.DIRECT | unfolds.named_networks())
     if options.net is not None:
         return isinstance(options.net, str) and options.net in learning.DIRECT
-    has_known = any(own.role == "known" for own in history.columns.values())
+    has_known = any(column.role == "known" for column in history.columns.values())
     return bool(history.naming) or has_known or (horizon > 1 and not options.is_for_proof)
 
 
-def _fitted_to(kind: type[Windowed], history: History, options: Options, horizon: int) -> Windowed:
+def _fit_task(kind: type[Windowed], history: History, options: Options, horizon: int) -> Windowed:
     training = without_last(history.panel, history.validation_steps + history.test_steps)
     frequency, longest = history.frequency, max(map(len, training.values()))
     given = None if options.season is None else whole_number("season", options.season)
-    seasons = detect_seasons((own.values[:, 0] for own in training.values()), frequency, given)
+    seasons = detect_seasons((one.values[:, 0] for one in training.values()), frequency, given)
     if seasons and seasons[0] != (given or frequency.season):
         remark(f"The series repeat every {seasons[0]} steps, which was taken as the season.")
     season = (*seasons, 0)[0]
@@ -146,8 +148,8 @@ def _fitted_to(kind: type[Windowed], history: History, options: Options, horizon
         )
     is_direct = _is_direct(options, history, horizon)
     if season > window and (options.window or not is_direct or 2 * season > room):
-        note(f"The window holds no season of {season} steps: no seasonal baseline.")
-    columns = _readings(history, training)
+        note(f"The window is shorter than the season of {season} steps: no seasonal baseline.")
+    columns = _fit_columns(history, training)
     stand_in = Quantity(columns[0].name, columns[0].origin, 0.0, 1.0)
     cycles, margins = tuple(frequency.cycles(longest)), (0.0,) * horizon
     task = kind(stand_in, history.clock, frequency, columns, cycles, window, margins)
@@ -155,35 +157,38 @@ def _fitted_to(kind: type[Windowed], history: History, options: Options, horizon
     task = replace(task, naming=history.naming, seasons=seasons, fewest=fewest, is_direct=is_direct)
     task = replace(task, repairs_outliers=False)
     cleaned = task.stacked(training, keep_from=math.inf, quietly=True).raw.T
-    sane = [values[~np.isnan(values)] for values in cleaned]
+    usual_values = [values[~np.isnan(values)] for values in cleaned]
     ranged = (
-        replace(column, range=(float(own.min()), float(own.max())), whole=not np.any(own % 1))
-        for column, own in zip(columns, sane, strict=True)
+        replace(column, range=(float(x.min()), float(x.max())), whole=not np.any(x % 1))
+        for column, x in zip(columns, usual_values, strict=True)
     )
     # A target that can be negative is so whichever part of the file shows it.
-    goes_negative = any(np.any(own.values[:, 0] < 0) for own in history.panel.values())
+    goes_negative = any(np.any(one.values[:, 0] < 0) for one in history.panel.values())
     is_non_negative = not stand_in.origin and not goes_negative
-    target = Quantity.of(stand_in.name, sane[0], stand_in.origin)
+    target = Quantity.of(stand_in.name, usual_values[0], stand_in.origin)
     return replace(task, target=target, readings=tuple(ranged), is_non_negative=is_non_negative)
 
 
-def _readings(history: History, training: Panel) -> tuple[Reading, ...]:
-    """Among many series, or with a known cause, or among zeros, a jump may be no fault."""
-    columns = np.vstack([series.values for series in training.values()]).T
-    has_known = any(own.role == "known" for own in history.columns.values())
+def _fit_columns(history: History, training: Panel) -> tuple[Reading, ...]:
+    """Describe each input column from its training values.
 
-    def reading(i: int, name: str, own: InputColumn) -> Reading:
+    A jump counts as an outlier only in a single series, with no known cause and few zeros.
+    """
+    columns = np.vstack([series.values for series in training.values()]).T
+    has_known = any(spec.role == "known" for spec in history.columns.values())
+
+    def reading(i: int, name: str, spec: InputColumn) -> Reading:
         if not len(values := columns[i][~np.isnan(columns[i])]):
             raise GlassfoldError(
                 f"A forecast needs numbers, and the first rows of {name!r} have none."
             )
-        if (category := own.coding.category) is not None:
+        if (category := spec.coding.category) is not None:
             commonest = float(np.bincount(values.astype(int)).argmax())
-            return Reading(name, commonest, 0.0, None, role=own.role, category=category)
-        may_jump = history.naming or own.role != "past"
+            return Reading(name, commonest, 0.0, None, role=spec.role, category=category)
+        may_jump = history.naming or spec.role != "past"
         may_jump = may_jump or (not i and (has_known or _is_intermittent(values)))
         jump = None if may_jump else outlier_threshold(values)
-        return Reading(name, float(np.median(values)), choose_origin(values), jump, role=own.role)
+        return Reading(name, float(np.median(values)), choose_origin(values), jump, role=spec.role)
 
     return tuple(reading(i, *pair) for i, pair in enumerate(history.columns.items()))
 
@@ -192,15 +197,15 @@ def _is_intermittent(ys: Floats) -> bool:
     return bool(np.mean(ys[~np.isnan(ys)] == 0) > _INTERMITTENT)
 
 
-def _shifts(task: Windowed, training: Stack) -> list[float | None]:
-    """No transform; and a logarithm, shifted so that it takes the zeros that there are."""
+def _candidate_shifts(task: Windowed, training: Stack) -> list[float | None]:
+    """Return the transforms to try: none, and a logarithm that is shifted to allow zeros."""
     ys = training.raw[:, 0]
     if not task.is_non_negative or _is_intermittent(ys) or np.nanmax(ys) > LARGEST:
         return [None]
     return [None, float(ys[ys > 0].min()) * (1 if np.any(ys == 0) else 0.1)]
 
 
-def _naive(layout: Layout) -> dict[str, Network]:
+def _naive_baselines(layout: Layout) -> dict[str, Network]:
     def repeating(lag: int) -> Network:
         def persistence(x: Wire) -> Wire:
             return x[layout.past[seasonal_naive(layout, lag), 0]]
@@ -211,7 +216,7 @@ def _naive(layout: Layout) -> dict[str, Network]:
     return {name: repeating(lag) for name, lag in lags.items() if lag <= layout.window}
 
 
-def _with_domain(task: Windowed, history: History, table: Table, whole: Stack) -> Windowed:
+def _add_domain(task: Windowed, history: History, table: Table, whole: Stack) -> Windowed:
     """Give the task a domain that holds every cell of the files, and what filled their gaps."""
     tables = [table] if history.separate_test is None else [table, history.separate_test]
 
@@ -227,16 +232,16 @@ def _with_domain(task: Windowed, history: History, table: Table, whole: Stack) -
 
     limits: list[Limits] = [None] * len(task.readings)
     if any(reading.wild_jump for reading in task.readings[1:]):
-        sane = task.stacked(history.panel, keep_from=math.inf, quietly=True).raw.T
+        usual = task.stacked(history.panel, keep_from=math.inf, quietly=True).raw.T
         limits[1:] = [
             limits_around(values) if reading.wild_jump else None
-            for reading, values in zip(task.readings[1:], sane[1:], strict=True)
+            for reading, values in zip(task.readings[1:], usual[1:], strict=True)
         ]
     domain = tuple(extent(*pair) for pair in enumerate(task.readings))
     return replace(task, domain=domain, outlier_limits=tuple(limits))
 
 
-def _remembering(task: Windowed, whole: Stack) -> Windowed:
+def _add_memory(task: Windowed, whole: Stack) -> Windowed:
     """Keep what it takes to forecast the next step of each series, from any step of the horizon.
 
     A series of very few rows is not kept, since its name could give someone away.
@@ -245,7 +250,7 @@ def _remembering(task: Windowed, whole: Stack) -> Windowed:
     counts = np.bincount(whole.origins().owners, minlength=len(whole.names))
     owners = np.flatnonzero(counts >= FEWEST_HOLDERS).tolist()
     if not owners:
-        raise _too_sparse(task)
+        raise _too_sparse_error(task)
     last = {whole.names[i]: Series(int(whole.starts[i]), each[i]).last(rows) for i in owners}
     task = replace(task, smoothers=tuple(smoother_for_last(whole, i, rows) for i in owners))
     if task.naming:

@@ -18,7 +18,7 @@ Smoother = tuple[float, ...]
 
 
 class _States(NamedTuple):
-    """Index i has the state before step i. For the season, that is the effect on step i."""
+    """The smoother's states. Index i has the state before step i, or the season's effect on it."""
 
     level: Floats
     trend: Floats
@@ -26,19 +26,24 @@ class _States(NamedTuple):
 
 
 def smoothed(origins: Origins, saved: Mapping[int, Smoother]) -> Floats:
-    """Forecast from the origins, which are in order. Each series is fitted before its first one,
-    unless a smoother is `saved` under its number, to run from its first step."""
-    layout, found = origins.layout, []
+    """Forecast by exponential smoothing from sorted origins.
+
+    Each series is fitted before its first origin, unless `saved` has a smoother under its number,
+    which then runs from the series' first step.
+    """
+    layout, forecasts = origins.layout, []
     owners, firsts = np.unique(origins.owners, return_index=True)
     with _quietly():
         for owner, lengths in zip(owners, np.split(origins.lengths, firsts[1:]), strict=True):
             ys, season = _targets(origins.stack, owner)
-            found.append(_holt_winters(ys, lengths, season, layout.horizon, saved.get(owner, ())))
-    return np.vstack(found)
+            forecasts.append(
+                _holt_winters(ys, lengths, season, layout.horizon, saved.get(owner, ()))
+            )
+    return np.vstack(forecasts)
 
 
 def smoother_for_last(stack: Stack, owner: int, steps: int) -> Smoother:
-    """Fit to a series, and return the smoother as it stands before the last so many steps.
+    """Fit a smoother to a series, and return its state before the last `steps`.
 
     It takes the place of the earlier steps, which a model file does not keep.
     """
@@ -75,10 +80,10 @@ def _holt_winters(
     if not (smoother := saved or _fit(ys[: lengths[0]], season)):
         return naive
     states, at = _run(smoother, ys), lengths[:, None]
-    found = states.level[at] + np.cumsum(smoother[2] ** (ahead + 1))[None] * states.trend[at]
+    forecasts = states.level[at] + np.cumsum(smoother[2] ** (ahead + 1))[None] * states.trend[at]
     if len(states.season):
-        found += states.season[at + ahead[None] % season]
-    return np.where(np.isfinite(found), found, naive)
+        forecasts += states.season[at + ahead[None] % season]
+    return np.where(np.isfinite(forecasts), forecasts, naive)
 
 
 def _model(ys: Floats, season: int, **initial: Any) -> Any:
@@ -105,6 +110,6 @@ def _run(smoother: Smoother, ys: Floats) -> _States:
     initial |= {"initial_seasonal": season} if season else {}
     rates = dict(zip(_RATES[: 3 + bool(season)], smoother, strict=False))
     model = _model(ys, len(season), initialization_method="known", **initial)
-    found = model.fit(**rates, optimized=False)
-    seasons = np.append(season, found.season) if season else np.zeros(0)
-    return _States(np.append(level, found.level), np.append(trend, found.trend), seasons)
+    fitted = model.fit(**rates, optimized=False)
+    seasons = np.append(season, fitted.season) if season else np.zeros(0)
+    return _States(np.append(level, fitted.level), np.append(trend, fitted.trend), seasons)

@@ -1,4 +1,4 @@
-"""A forecast's domain: each reading in the range that its file had, for a given date."""
+"""A forecast's domain for proofs: each column in the range that its file had, at one date."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,10 +16,10 @@ from glassfold.tasks.forecast.networks.linear import sample_origins
 from glassfold.tasks.forecast.origins import Origins
 from glassfold.tasks.forecast.outliers import check_no_repair_among
 from glassfold.tasks.forecast.subject import (
-    Asked,
-    ahead_in_words,
+    ForecastRows,
     check_size,
     column_names,
+    describe_step,
     entries_read,
     fixed_columns,
 )
@@ -31,13 +31,13 @@ from glassfold.verification.graphs import blank
 from glassfold.verification.guarantees.domain import Variable
 
 
-def _is_field(task: Windowed, entries: Bools | slice = slice(None)) -> Bools:
-    """The span's steps × the readings: those that one of the entries is from."""
-    steps, columns, _ = (own[entries] for own in task.layout.entries)
+def _field_mask(task: Windowed, entries: Bools | slice = slice(None)) -> Bools:
+    """Return a mask of the span's steps × the columns, true where one of `entries` reads."""
+    steps, columns, _ = (part[entries] for part in task.layout.entries)
     count = len(task.readings)
-    found = np.zeros((task.layout.span, count), bool)
-    found[steps[columns < count], columns[columns < count]] = True
-    return found
+    mask = np.zeros((task.layout.span, count), bool)
+    mask[steps[columns < count], columns[columns < count]] = True
+    return mask
 
 
 def _values(points: Floats, is_field: Bools) -> Floats:
@@ -47,10 +47,10 @@ def _values(points: Floats, is_field: Bools) -> Floats:
 
 
 def _encoder(task: Windowed) -> Encoder:
-    layout, is_field = task.layout, _is_field(task)
+    layout, is_field = task.layout, _field_mask(task)
 
     def encode(points: Floats) -> Floats:
-        return layout.encoded(_values(points, is_field), layout.calendar(points[:, -1].astype(int)))
+        return layout.encode(_values(points, is_field), layout.calendar(points[:, -1].astype(int)))
 
     fields = np.cumsum(is_field).reshape(is_field.shape) - 1
     date = np.full((layout.span, 2 * len(task.cycles)), is_field.sum() + 1)
@@ -69,27 +69,27 @@ def _check_alike(models: Sequence[Windowed]) -> None:
         columns = [(r.name, r.role, r.labels) for r in task.readings]
         return task.frequency, task.window, task.naming, columns, task.known and task.horizon
 
-    if any(shape(own) != shape(models[0]) for own in models):
+    if any(shape(other) != shape(models[0]) for other in models):
         raise GlassfoldError("The two forecasts must have the same steps, window and columns.")
 
 
 def _check_same_windows(models: Sequence[Windowed], data: Data, rows: Ints, values: Floats) -> None:
-    """Each model fills a window from its own memory, and reads its cells in its own way."""
-    is_field = _is_field(models[0])
+    """Refuse rows for which the models, each with its own memory, read different windows."""
+    is_field = _field_mask(models[0])
     for other in models[1:]:
-        asked = Asked.of(other, data)
-        theirs = asked.origins[rows].values()[:, _is_field(other)]
-        differs = ~asked.is_usable[rows] | np.any(theirs != values[:, is_field], axis=1)
+        forecast_rows = ForecastRows.of(other, data)
+        theirs = forecast_rows.origins[rows].values()[:, _field_mask(other)]
+        differs = ~forecast_rows.is_usable[rows] | np.any(theirs != values[:, is_field], axis=1)
         if differs.any():
             raise GlassfoldError(
                 f"The two models read different windows for row {rows[differs][0] + 1}, since each "
                 "fills in what the file lacks from its own training. Give a file that has every "
-                f"reading of the {counted(other.window, 'step')} before it."
+                f"value of the {counted(other.window, 'step')} before it."
             )
 
 
 def _check_no_repairs(models: Sequence[Windowed], given: Floats) -> None:
-    """`given` has the rows of the data, whose values count beside those of the domain."""
+    """Refuse if `predict` could repair an outlier in the domain, or in the data rows `given`."""
     for task in models:
         for column in task.repaired_columns:
             values = np.append(models[0].extents[column][:2], given[:, column])
@@ -105,14 +105,16 @@ def _most_copies(origins: Origins) -> int:
 
 
 def window_space(models: Sequence[Windowed], data: Data | None, row: int | None) -> Space:
-    """With no data, it is that of the first forecast after training. Its last two fields, which are
-    not shown, are the series and the origin."""
+    """Return the space of windows for the data's rows, or else for the next forecast.
+
+    Its last two fields, which are hidden, are the series and the origin.
+    """
     _check_alike(models)
-    task, is_field = models[0], _is_field(models[0])
+    task, is_field = models[0], _field_mask(models[0])
     if task.readings[0].range is None:
-        note("This model was saved without its training ranges, so its last rows' are used.")
-    scope = f"the forecast made {ahead_in_words(task)}" * (task.step > 1)
-    if data is None:  # stretches of what is remembered stand for typical windows
+        note("This model was saved without its training ranges, so its last rows' ranges are used.")
+    scope = f"the forecast made {describe_step(task)}" * (task.step > 1)
+    if data is None:  # stretches of the stored rows stand in for typical windows
         memory = task.stacked(task.remembered, quietly=True)
         stretches = memory.origins(min(task.window, int(np.diff(memory.firsts).max()) - 1))
         typical = sample_origins(stretches, TYPICAL_ROWS, 0)[::-1]
@@ -123,41 +125,39 @@ def window_space(models: Sequence[Windowed], data: Data | None, row: int | None)
         ahead = f", {counted(task.step, 'step')} ahead" * (task.horizon > 1)
         scope, given = f"the forecast for {date}{ahead}", memory.given[:0]
     else:
-        asked = Asked.of(task, data)
-        rows = positions_of(row, len(asked.keys))
-        if not asked.is_usable[rows].any():
-            said = (
+        requested = ForecastRows.of(task, data)
+        rows = positions_of(row, len(requested.keys))
+        if not requested.is_usable[rows].any():
+            problem = (
                 "No row can be used. As for the last,"
                 if row is None
                 else f"Row {row} cannot be used:"
             )
-            raise GlassfoldError(f"{said} {asked.why_not(task, rows[-1])}.")
-        rows = rows[asked.is_usable[rows]]
-        origins, numbers = check_size(asked.origins[rows]), rows + 1
+            raise GlassfoldError(f"{problem} {requested.why_not(task, rows[-1])}.")
+        rows = rows[requested.is_usable[rows]]
+        origins, numbers = check_size(requested.origins[rows]), rows + 1
         values, given = origins.values(), origins.stack.given
         _check_same_windows(models, data, rows, values)
         if origins.lengths.min() < task.window:
             note(
-                "A series is shorter than the window. The steps that fill it count as readings of "
-                "their own here, so what is found may add rows before the series' first."
+                "A series is shorter than the window. The steps that pad it can vary here, so "
+                "an answer may include rows before the series' first."
             )
     _check_no_repairs(models, given)
     names, which = column_names(task)
     aliases = {names[i]: f"{names[i]} (future)" for i in task.known}
     names = [aliases.get(name, name) for name in names]
     sources = [*range(len(task.readings)), *task.known]
-    each = [
+    templates = [
         _field(name, task.readings[i], task.extents[i])
         for name, i in zip(names, sources, strict=True)
     ]
     places = origins.owners, origins.positions
-    is_shown = _is_field(task, np.any([*map(entries_read, models)], axis=0))[is_field]
+    is_shown = _field_mask(task, np.any([*map(entries_read, models)], axis=0))[is_field]
     fields = [
-        replace(each[i], is_shown=own) for i, own in zip(which[is_field], is_shown, strict=True)
+        replace(templates[i], is_shown=x) for i, x in zip(which[is_field], is_shown, strict=True)
     ]
-    fields += [
-        replace(Field(task.clock.name, Variable.among(own)), is_shown=False) for own in places
-    ]
+    fields += [replace(Field(task.clock.name, Variable.among(x)), is_shown=False) for x in places]
 
     def written(point: Floats) -> list[dict[str, Any]]:
         origin = Origins(origins.stack, *point[-2:, None].astype(int))

@@ -1,4 +1,4 @@
-"""A file's rows as forecasts to explain or to verify, each at one step of the horizon."""
+"""Presents a file's rows as forecasts to explain or verify, each at one step of the horizon."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -26,16 +26,16 @@ _ROWS_AT_ONCE = 8 * BATCH_SIZE
 _ENTRIES_PROVED = 6000
 
 
-class Asked(NamedTuple):
-    """For each row of a file, the origin from which it is the task's step."""
+class ForecastRows(NamedTuple):
+    """For each row of a file, the origin from which that row is the task's step ahead."""
 
     origins: Origins
     keys: Ints
     is_usable: Bools
-    is_given: Bools  # whether its known columns are
+    is_given: Bools  # whether its known columns have values
 
     @staticmethod
-    def of(task: Windowed, data: Data) -> "Asked":
+    def of(task: Windowed, data: Data) -> "ForecastRows":
         rows = task.placed(data)
         origins = replace(rows, positions=rows.positions - task.step + 1)
         late = origins.positions - rows.stack.ends[rows.owners]
@@ -48,18 +48,19 @@ class Asked(NamedTuple):
         future = np.flatnonzero(is_usable & is_future)
         for column in task.known:
             is_given[future] &= ~np.isnan(origins[future].ahead(task.step, column)).any(1)
-        return Asked(origins, rows.keys, is_usable & is_given, is_given)
+        return ForecastRows(origins, rows.keys, is_usable & is_given, is_given)
 
     def why_not(self, task: Windowed, row: int) -> str | None:
+        """Return why a row cannot be forecast, or None if it can."""
         if self.is_usable[row]:
             return None
-        own = self.origins[[row]]
+        origin = self.origins[[row]]
         if not self.is_given[row]:
             return "a known column is blank in it, or in a future row before it"
-        if (length := int(own.lengths[0])) < task.needed:
+        if (length := int(origin.lengths[0])) < task.needed:
             have = counted(max(0, length + task.step - 1), "step")
             return f"it has {have} before it, and needs {task.needed + task.step - 1}"
-        lead = int(own.positions[0] - own.stack.ends[own.owners[0]]) + task.step
+        lead = int(origin.positions[0] - origin.stack.ends[origin.owners[0]]) + task.step
         return (
             f"it lies {counted(lead, 'step')} after the last {task.target.name!r}, but the step "
             f"that is asked about is {task.step}"
@@ -75,21 +76,23 @@ def check_size(origins: Origins) -> Origins:
     return origins
 
 
-def ahead_in_words(task: Windowed) -> str:
+def describe_step(task: Windowed) -> str:
     return f"{counted(task.step, 'step')} ahead" * (task.step > 1)
 
 
 def entries_read(task: Windowed) -> Bools:
-    """Which entries the task's step of the horizon depends on."""
+    """Tell which entries of the input vector the task's step of the horizon depends on."""
     steps, last = task.layout.entries.steps, task.window + task.step - 1
     if task.is_direct:
         return (steps < task.window) | (steps == last)
     return (steps <= last) & ~np.isin(np.arange(len(steps)), task.layout.given[0])
 
 
-def _cells(task: Windowed) -> tuple[Ints, Ints]:
-    """The step and the column of each feature, and the feature of each entry. A constant's step is
-    −1. What is not read is no feature."""
+def _features(task: Windowed) -> tuple[Ints, Ints]:
+    """Return each feature's step and column, and each entry's feature.
+
+    A constant's step is −1. An entry that is not read belongs to no feature.
+    """
     layout, is_read = task.layout, entries_read(task)
     columns = np.minimum(layout.entries.columns, len(task.readings))
     # A recurrent network's row holds the calendar of the step after it.
@@ -103,31 +106,31 @@ def _cells(task: Windowed) -> tuple[Ints, Ints]:
 
 
 def rows_of(task: Windowed, net: Network, data: Data) -> Subject:
-    """A row's forecast is from the rows before it, so its own target may be blank."""
-    asked, layout, (cells, groups) = Asked.of(task, data), task.layout, _cells(task)
-    origins, count = asked.origins, len(task.readings)
+    """Return a file's rows as a subject. Each is forecast from earlier rows, so may be blank."""
+    requested, layout, (cells, groups) = ForecastRows.of(task, data), task.layout, _features(task)
+    origins, count = requested.origins, len(task.readings)
     columns = [reading.name for reading in task.readings] + ["calendar"] * bool(task.cycles)
 
     def originals(chosen: Ints) -> Ints:
-        """For each entry, the one that it repeats to fill a short series' window; or itself."""
-        own, entries = origins[chosen], np.arange(layout.dom.size)
-        moved = (own.sources() - own.lengths[:, None] + task.window)[:, layout.entries.steps]
+        """Return the entry that each one copies to pad a short series' window, or itself."""
+        subset, entries = origins[chosen], np.arange(layout.dom.size)
+        moved = (subset.sources() - subset.lengths[:, None] + task.window)[:, layout.entries.steps]
         widths = np.where(entries < layout.past.size, layout.past.shape[1], layout.given.shape[1])
         is_reading = layout.entries.columns < count  # the calendar is that of the dates themselves
         return entries[None] + (moved - layout.entries.steps[None]) * (widths * is_reading)[None]
 
     def inputs(chosen: Ints) -> tuple[Floats, Ints]:
-        """A value that was repeated counts for its own date."""
-        own = check_size(origins[chosen])
-        if own.lengths.min() >= task.window:
-            return own.inputs(), groups
-        return own.inputs(), np.where(groups[None] < 0, NO_FEATURE, groups[originals(chosen)])
+        """Return the inputs and their features. A copied value counts for its original date."""
+        subset = check_size(origins[chosen])
+        if subset.lengths.min() >= task.window:
+            return subset.inputs(), groups
+        return subset.inputs(), np.where(groups[None] < 0, NO_FEATURE, groups[originals(chosen)])
 
     def picture(row: int) -> Window:
-        own = origins[[row]]
-        (values,), first = own.values(), task.window - own.lengths[0]
+        subset = origins[[row]]
+        (values,), first = subset.values(), task.window - subset.lengths[0]
         kept = np.flatnonzero((cells[:, 0] >= first) | (cells[:, 0] < 0) | (cells[:, 1] == count))
-        dates = own.dates(-task.window, task.horizon)
+        dates = subset.dates(-task.window, task.horizon)
 
         def shown(step: int, column: int) -> str | None:
             if column == count:
@@ -138,37 +141,37 @@ def rows_of(task: Windowed, net: Network, data: Data) -> Subject:
             return f"{value:.6g}" if isinstance(value, float) else value or "(blank)"
 
         texts = [shown(*cell) for cell in cells[kept].tolist()]
-        return Window(columns, [*map(str, dates)], cells[kept], texts, kept, source=own)
+        return Window(columns, [*map(str, dates)], cells[kept], texts, kept, source=subset)
 
     medians = np.array([[[reading.median for reading in task.readings]]])
     no_season = np.zeros((1, layout.span, 2 * len(task.cycles)))
 
     def flat(levels: Floats) -> Floats:
         calendar = np.repeat(no_season, len(levels), 0)
-        return layout.encoded(np.repeat(levels, layout.span, 1), calendar)
+        return layout.encode(np.repeat(levels, layout.span, 1), calendar)
 
     def own_baselines(chosen: Ints) -> Floats:
         levels = np.median(origins[chosen].values()[:, : task.window], 1, keepdims=True)
-        is_own = [r.role != "constant" and r.category is None for r in task.readings]
-        return flat(np.where([[is_own]], levels, medians))
+        has_median = [r.role != "constant" and r.category is None for r in task.readings]
+        return flat(np.where([[has_median]], levels, medians))
 
     def ids(row: int) -> dict[str, Any]:
         return dict(zip(task.naming, origins.stack.names[origins.owners[row]], strict=True))
 
     last = task.window + task.step - 1
     ago = [f"{counted(last - i, 'step')} before" for i in range(last)] + ["the step itself"]
-    explained, ahead = outputs.explained(task.target, net), ahead_in_words(task)
+    explained, ahead = outputs.explained(task.target, net), describe_step(task)
     meaning = f"the predicted {task.target.name}" + f" {ahead}" * bool(ahead)
     median = "its median in that window" if task.naming else "its training median"
     return Subject(
         replace(explained, meanings=[meaning]),
-        asked.keys,
+        requested.keys,
         inputs,
         picture,
         f"a window with every reading at {median}, and no season",
         flat(medians),
         Window(columns, ago, cells, joint=", "),
-        unusable=lambda row: asked.why_not(task, row),
+        unusable=lambda row: requested.why_not(task, row),
         ids=ids,
         at_once=max(1, min(_ROWS_AT_ONCE, limits.WINDOW_ENTRIES // 16 // layout.dom.size)),
         most_proved=max(3, _ENTRIES_PROVED // layout.dom.size) if task.is_direct else None,
@@ -178,8 +181,10 @@ def rows_of(task: Windowed, net: Network, data: Data) -> Subject:
 
 
 def column_names(task: Windowed) -> tuple[list[str], Ints]:
-    """The names that a claim can use, and which one each step of each reading has. A known
-    column's own name stands for its future, since what is past is no longer a choice."""
+    """Return the names that a claim can use, and the name's index for each step and column.
+
+    A known column's plain name stands for its future, since its past is no longer a choice.
+    """
     names = [reading.name for reading in task.readings]
     which = np.tile(np.arange(len(names)), (task.layout.span, 1))
     which[: task.window, task.known] = len(names) + np.arange(len(task.known))[None]
@@ -220,7 +225,9 @@ def _amounts(task: Windowed, readings: dict[str, Reading], variation: Variation)
     return amounts
 
 
-def _in_words(task: Windowed, readings: dict[str, Reading], amounts: dict[str, Any]) -> list[str]:
+def _describe_amounts(
+    task: Windowed, readings: dict[str, Reading], amounts: dict[str, Any]
+) -> list[str]:
     def where(name: str) -> str:
         if readings[name].role == "constant":
             return ""
@@ -230,7 +237,7 @@ def _in_words(task: Windowed, readings: dict[str, Reading], amounts: dict[str, A
         return " at each step ahead" + ", and its past values stay as they are" * stays
 
     lines = [line + where(name) for name, line in zip(amounts, described(amounts), strict=True)]
-    return lines + [f"the forecast is made {ahead_in_words(task)}"] * (task.step > 1)
+    return lines + [f"the forecast is made {describe_step(task)}"] * (task.step > 1)
 
 
 def perturbation(task: Windowed, variation: Variation) -> Perturbation:
@@ -248,7 +255,7 @@ def perturbation(task: Windowed, variation: Variation) -> Perturbation:
 
     def readable(x: Floats, _: Floats, picture: Any) -> list[dict[str, Any]]:
         origin: Origins = picture.source
-        values = layout.decoded(np.asarray(x), origin.values()[0])
+        values = layout.decode(np.asarray(x), origin.values()[0])
         return task.written(origin, values, first=task.window - origin.lengths[0])
 
     def outside(rows: list[dict[str, Any]]) -> list[str]:
@@ -268,7 +275,7 @@ def perturbation(task: Windowed, variation: Variation) -> Perturbation:
 
     return Perturbation(
         Neighbourhood(radius, np.where(is_any, 0, -np.inf), np.where(is_any, 1, np.inf)),
-        _in_words(task, readings, amounts),
+        _describe_amounts(task, readings, amounts),
         readable,
         is_whole=is_any,
         further=further if share.any() else None,
