@@ -1,3 +1,3 @@
-"""Types, terms, wiring, the walk and losses: all that an interpretation stands on."""
+"""The core that everything else builds on: types, terms, wiring, the walk and losses."""
 
 from glassfold.core import notation as notation  # which gives the methods of a term their meaning

@@ -1,4 +1,4 @@
-"""The closed set of nodes that hold other networks. Each checks its own types when it is made."""
+"""The combinators: the nodes that hold other networks. Each checks its types when it is made."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ from glassfold.core.types import Seq, Tree, Type, atoms, has_fixed_size, map_ato
 from glassfold.core.values import Fixed, Value
 from glassfold.errors import GlassfoldError, listed
 
-# A wire's number, or nested tuples of them.
+# A pattern is a wire's number, or nested tuples of them.
 Pattern: TypeAlias = "int | tuple[Pattern, ...]"
 
 
@@ -28,18 +28,21 @@ def _check_state(state: Type) -> None:
 
 
 def with_context(item: Value, context: tuple[Value, ...]) -> Value:
-    """What a scheme hands to its part: the item alone, or paired with the read-only context."""
+    """Return the input of a scheme's part: the item alone, or paired with the read-only context."""
     return (item, *context) if context else item
 
 
 def split_context(given: Value) -> tuple[Value, tuple[Value, ...]]:
-    """The inverse of `with_context`, for an item that is no tuple."""
+    """Split a value into its item and its context, undoing `with_context`.
+
+    The item must not be a tuple.
+    """
     return (given[0], given[1:]) if isinstance(given, tuple) and len(given) == 2 else (given, ())
 
 
 @final
 class Chain(Network):
-    """Layers in series, never nested. With no layers it is the identity on `dom`."""
+    """A chain runs layers in series. It is never nested, and with no layers is the identity."""
 
     kind = "chain"
     links: tuple[Network, ...]
@@ -72,7 +75,7 @@ class Chain(Network):
 
 
 def chain(*nets: Network, dom: "Type | None" = None) -> Network:
-    """The flat chain of these networks, or the one layer that it would hold."""
+    """Join networks into one flat chain. A chain of one layer is returned as that layer."""
     links = tuple(layer for net in nets for layer in net.layers)
     if len(links) == 1:
         return links[0]
@@ -81,7 +84,7 @@ def chain(*nets: Network, dom: "Type | None" = None) -> Network:
 
 @final
 class Parallel(Network):
-    """Networks side by side: lane i maps part i of a tuple."""
+    """Runs networks side by side: lane i takes part i of a tuple."""
 
     kind = "parallel"
     lanes: tuple[Network, ...]
@@ -135,7 +138,7 @@ class Named(Network):
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class Hole:
-    """Where a frozen part had a weight."""
+    """Marks the place of a weight that was taken out of a frozen part."""
 
 
 @final
@@ -176,6 +179,7 @@ class Frozen(Network):
 
 
 def last_layer(net: Network) -> Network:
+    """Return the last layer of a network, looking inside names and frozen parts."""
     while isinstance(net, Named | Frozen) or len(net) > 1:
         net = net.body if isinstance(net, Named | Frozen) else net[-1]
     return net
@@ -183,7 +187,7 @@ def last_layer(net: Network) -> Network:
 
 @final
 class Graph(Network):
-    """Boxes joined by numbered wires.
+    """A network of boxes that are joined by numbered wires.
 
     The atoms of the input are the first wires. A step `(box, pattern)` applies a box to the wires
     in the pattern, and the atoms of its output become the next wires. A box that appears in two
@@ -220,7 +224,7 @@ class Graph(Network):
 
 
 def by_position(net: Network, given: Value) -> Value:
-    """Inputs that are given by the names that a file had for them, as a tuple."""
+    """Turn a dict of inputs, keyed by the names that an imported file gave them, into a tuple."""
     if not (isinstance(given, Mapping) and isinstance(net, Graph) and net.inputs):
         return given
     if set(given) != set(net.inputs):
@@ -233,7 +237,7 @@ def by_position(net: Network, given: Value) -> Value:
 
 @final
 class Map(Network):
-    """`each: a → b` at every place: `Seq(a) → Seq(b)`, or `Tree(a) → Tree(b)`."""
+    """Applies `each: a → b` to every item: `Seq(a) → Seq(b)`, or `Tree(a) → Tree(b)`."""
 
     kind = "map"
     each: Network
@@ -258,7 +262,7 @@ class Map(Network):
 
 @final
 class Scan(Network):
-    """The accumulating map of `cell: (s, a) → (s, b)`, of type `(s, Seq(a)) → (s, Seq(b))`."""
+    """Runs `cell: (s, a) → (s, b)` along a sequence, giving `(s, Seq(a)) → (s, Seq(b))`."""
 
     kind = "scan"
     cell: Network
@@ -287,7 +291,7 @@ class Scan(Network):
 
 @final
 class Unfold(Network):
-    """`step: s → (s, b)` repeated from a seed, of type `s → (s, Seq(b))`."""
+    """Repeats `step: s → (s, b)` from a seed, giving `s → (s, Seq(b))`."""
 
     kind = "unfold"
     step: Network
@@ -318,7 +322,7 @@ class Unfold(Network):
 
 @final
 class TreeFold(Network):
-    """`leaf: a → s` and `node: (s, s) → s` from the leaves up, of type `Tree(a) → Tree(s)`."""
+    """Folds a tree upward by `leaf: a → s` and `node: (s, s) → s`, giving `Tree(a) → Tree(s)`."""
 
     kind = "tree_fold"
     leaf: Network

@@ -1,4 +1,4 @@
-"""`>>`, `@`, the identity and names, for architectures and networks alike."""
+"""Composition in series (`>>`) and in parallel (`@`), with `identity`, `named` and `frozen`."""
 
 from dataclasses import replace
 from typing import overload
@@ -20,6 +20,7 @@ def lanes_of(term: Term) -> tuple[Term, ...]:
 
 
 def in_series(*terms: Term) -> Architecture:
+    """Compose terms in series, as `>>` does."""
     layers = tuple(layer for term in terms for layer in layers_of(check_term(term)))
 
     def build(dom: Type, site: Site) -> Network:
@@ -37,7 +38,7 @@ def in_series(*terms: Term) -> Architecture:
 
 
 def in_lanes(*lanes: Term) -> Architecture:
-    """One lane for each term, even for a term that has lanes of its own."""
+    """Compose terms in parallel with one lane each, even a term that has lanes of its own."""
 
     def build(dom: Type, site: Site) -> Network:
         if not isinstance(dom, tuple) or len(dom) != len(lanes):
@@ -48,10 +49,12 @@ def in_lanes(*lanes: Term) -> Architecture:
 
 
 def side_by_side(*terms: Term) -> Architecture:
+    """Compose terms in parallel, as `@` does, merging any lanes that they already have."""
     return in_lanes(*(lane for term in terms for lane in lanes_of(check_term(term))))
 
 
 def segment(net: Network, span: slice) -> Network:
+    """Return a slice of a network's layers as a network."""
     start, stop, stride = span.indices(len(net))
     if stride != 1:
         raise GlassfoldError("A slice of a network must keep neighbouring layers, in order.")
@@ -63,7 +66,7 @@ def identity() -> Architecture: ...
 @overload
 def identity(dom: Type) -> Network: ...
 def identity(dom: "Type | None" = None) -> Term:
-    """The chain of no layers: the unit of `>>`. With a type it is a Network already.
+    """Return the chain of no layers, the unit of `>>`. Given a type, it is a Network already.
 
     Args:
         dom: The type of the input, which is that of the output too.
@@ -85,7 +88,7 @@ def named(name: str, body: Architecture) -> Architecture: ...
 @overload
 def named(name: str, body: Network) -> Network: ...
 def named(name: str, body: Term) -> Term:
-    """`body` as one layer with a name, which drawings and errors use and `net[name]` finds.
+    """Make `body` one layer with a name, which drawings and errors use and `net[name]` finds.
 
     Args:
         name: Any text that is not empty.
@@ -116,7 +119,7 @@ def frozen(part: Architecture) -> Architecture: ...
 @overload
 def frozen(part: Network) -> Network: ...
 def frozen(part: Term) -> Term:
-    """`part` as one layer that training leaves alone.
+    """Make `part` one layer that training leaves alone.
 
     Its weights are no leaves of the network, so no optimiser can change them, weight decay
     included. It runs as in inference even while the rest trains: its batch norms keep their

@@ -1,4 +1,4 @@
-"""Running in a process that was forked after JAX had started, as a web server's workers are.
+"""Support for a process that was forked after JAX had started, as a web server's workers are.
 
 JAX's threads do not survive a fork, so there it would wait for them for ever. What runs in NumPy
 is unaffected. A function that is `served_after_fork` runs in a fresh interpreter instead, and all
@@ -48,7 +48,10 @@ def refuse_if_forked() -> None:
 
 
 def served_after_fork(function: Callable[P, R]) -> Callable[P, R]:
-    """Decorate a function at a module's top level, whose arguments and result can be pickled."""
+    """Make a function run in a fresh interpreter when it is called in a forked process.
+
+    It must be at a module's top level, and its arguments and result must be picklable.
+    """
 
     @functools.wraps(function)
     def call(*unnamed: P.args, **named: P.kwargs) -> R:

@@ -1,4 +1,4 @@
-"""Losses as values: the predicates of Jacobs and Sprunger, section 3."""
+"""Losses as values that can be added, scaled and pulled back (Jacobs and Sprunger, section 3)."""
 
 import abc
 import math
@@ -16,16 +16,16 @@ from glassfold.errors import GlassfoldError
 
 
 class TypedPredicate(eqx.Module):
-    """A function that knows the type of its states, as a loss does once it is pulled back."""
+    """A loss function that knows the type of its input, as one that was pulled back does."""
 
     @abc.abstractmethod
     def state(self, given: Value) -> tuple[Value, Float]:
-        """The state as arrays, and the dtype to compute in."""
+        """Return the given state as arrays, and the dtype to compute in."""
 
 
 @final
 class Loss(eqx.Module):
-    """A real-valued predicate on states. `loss(y)` is its value and `loss.erosion(y)` its gradient.
+    """A function from a state to a number. `loss(y)` is its value, `loss.erosion(y)` its gradient.
 
     Losses add, and scale by a number. `net << loss` pulls one back to a network's input.
 
@@ -54,7 +54,7 @@ class Loss(eqx.Module):
         return handed_over(value)
 
     def erosion(self, y: Value) -> Value:
-        """The gradient of the loss at a state, which Jacobs and Sprunger call its erosion.
+        """Return the gradient of the loss at a state, which Jacobs and Sprunger call its erosion.
 
         Args:
             y: The state. For a loss from `net << loss`, that is an input of the network.
@@ -76,7 +76,9 @@ class Loss(eqx.Module):
     def _value(self, y: Value) -> jax.Array:
         value = jnp.asarray(self.function(y))
         if value.size != 1:
-            raise GlassfoldError(f"A loss gives one number, but this gave shape {value.shape}.")
+            raise GlassfoldError(
+                f"A loss must give one number, but this one gave shape {value.shape}."
+            )
         return value.reshape(())
 
     def _state(self, y: Value) -> tuple[Value, Float]:
@@ -107,7 +109,7 @@ def _gradient(loss: Loss, y: Value) -> Value:
 
 
 def without_integers(cotangent: Value, x: Value) -> Value:
-    """The cotangent, with the integers of `x` (tokens, lengths, children) left as they are."""
+    """Return the cotangent, with the integers of `x` (tokens, lengths, children) copied into it."""
     return jax.tree.map(lambda d, a: a if d.dtype == jax.dtypes.float0 else d, cotangent, x)
 
 
@@ -121,7 +123,7 @@ class _Combination(eqx.Module):
 
 
 def as_arrays(x: Value) -> Value:
-    """Numbers, and nested lists of plain numbers, as arrays."""
+    """Convert numbers, and nested lists of numbers, to arrays."""
 
     def is_plain(part: object) -> bool:
         return isinstance(part, list) and all(
@@ -132,13 +134,13 @@ def as_arrays(x: Value) -> Value:
 
 
 def _real(y: Value) -> Value:
-    """A state written with whole numbers, such as [1, 2], still has a gradient."""
+    """Convert a state of whole numbers, such as [1, 2], to floats, so that it has a gradient."""
     is_whole = isinstance(y, np.ndarray) and y.dtype.kind in "iub"
     return y.astype(float) if is_whole else y
 
 
 def reals(y: Value) -> list[Numeric]:
-    """The arrays of a state or a target, without the lengths and children that shape them."""
+    """Return the arrays of a state or a target, without its lengths and children."""
     if isinstance(y, TreeValue):
         return reals(y.values)
     if isinstance(y, Padded):
@@ -174,7 +176,7 @@ class _SquaredError(eqx.Module):
 
 
 def squeezed(shape: tuple[int, ...]) -> list[int]:
-    """A target may leave out the axes of size 1."""
+    """Drop the axes of size 1 from a shape, since a target may leave them out."""
     return [size for size in shape if size != 1]
 
 
@@ -184,7 +186,9 @@ def _half_square(output: jax.Array, target: jax.Array, rate: float) -> jax.Array
 
 
 def squared_error(target: Value, *, rate: float = 1.0) -> Loss:
-    """`y ↦ ½ · rate · Σ (yᵢ − targetᵢ)²`. As in the paper, the learning rate is part of the loss.
+    """Return the loss `y ↦ ½ · rate · Σ (yᵢ − targetᵢ)²`.
+
+    As in Jacobs and Sprunger's paper, the learning rate is part of the loss.
 
     Args:
         target: The output that is wanted. It is shaped like the output, but may leave out axes of
@@ -216,7 +220,7 @@ class _CrossEntropy(eqx.Module):
 
 
 def cross_entropy(label: Value, *, rate: float = 1.0) -> Loss:
-    """`logits ↦ −rate · log softmax(logits)[label]`, summed over a sequence or a tree.
+    """Return the loss `logits ↦ −rate · log softmax(logits)[label]`, summed over steps or nodes.
 
     Args:
         label: A class number, counted from 0, or a distribution over the classes. A sequence or a
@@ -238,7 +242,7 @@ def cross_entropy(label: Value, *, rate: float = 1.0) -> Loss:
 
 @jax.jit
 def surprise(logits: jax.Array, label: jax.Array) -> jax.Array:
-    """The cross-entropy along the last axis. The label −1 gives zero."""
+    """Return the cross-entropy along the last axis. The label −1 gives zero."""
     if label.shape != logits.shape:
         label = jax.nn.one_hot(label.astype(np.int32), logits.shape[-1], dtype=logits.dtype)
     label = label.astype(logits.dtype)
@@ -246,6 +250,7 @@ def surprise(logits: jax.Array, label: jax.Array) -> jax.Array:
 
 
 def check_labels(labels: Numeric, logits: tuple[int, ...], unlabelled: bool) -> None:
+    """Refuse labels that do not suit logits of this shape. If `unlabelled`, −1 is allowed."""
     if not logits or logits[-1] < 2:
         raise GlassfoldError("Cross-entropy needs an output for each class, so at least 2.")
     if labels.shape not in (logits, logits[:-1]):

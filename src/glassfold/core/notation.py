@@ -1,4 +1,4 @@
-"""Each piece of notation, such as `net(x)`, `f >> g` or `net << loss`, and what it stands for."""
+"""Connect the notation of terms, such as `net(x)`, `f >> g` and `net << loss`, to its functions."""
 
 from glassfold.core.combinators import by_position
 from glassfold.core.composition import in_series, segment, side_by_side

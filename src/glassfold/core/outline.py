@@ -1,4 +1,4 @@
-"""A term as a text tree."""
+"""Print a network as a text tree."""
 
 import math
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ _WIDEST_TYPE = 44
 
 
 def outline(net: Network, depth: int | None = None) -> str:
-    """A line for each layer, with its output type and its weights. Bare wiring is left out.
+    """Return a line for each layer, with its output type and weights. Bare wiring is left out.
 
     >>> print((gf.fold(gf.lstm(16)) >> gf.dense(1)).init(gf.Seq(gf.Array(4))))
     input                     Seq(Array(4))
@@ -47,7 +47,7 @@ def _rows(parts: dict[Key, Network], indent: str, depth: float) -> Iterator[tupl
 
 
 def is_one_layer(node: Network) -> bool:
-    """A named run of primitives, such as a dense layer with its activation."""
+    """Return whether a node is a named run of primitives, such as a dense layer and activation."""
     if not isinstance(node, Named) or not all(isinstance(link, Primitive) for link in node.body):
         return False
     return sum(link.weight_count > 0 for link in node.body) <= 1

@@ -1,4 +1,4 @@
-"""Places in a term: the keys that lead from its root to a node."""
+"""Paths, which name a place in a term by the keys that lead to it from the root."""
 
 from typing import TypeAlias
 
@@ -7,7 +7,8 @@ Path: TypeAlias = tuple[Key, ...]
 
 
 def spell(path: Path) -> str:
-    """
+    """Format a path as the user would write it.
+
     >>> spell((0, "encoder", 2)), spell(("encoder", 2)), spell(())
     ('net[0].encoder[2]', 'encoder[2]', 'net')
     """
@@ -16,7 +17,8 @@ def spell(path: Path) -> str:
 
 
 def spelt_within(outer: Path, place: str) -> str:
-    """
+    """Put a path in front of a place that is already formatted.
+
     >>> spelt_within((0,), "encoder[2]"), spelt_within(("encoder",), "net[2]")
     ('net[0].encoder[2]', 'encoder[2]')
     """

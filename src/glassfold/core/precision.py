@@ -1,4 +1,4 @@
-"""Float64 without touching JAX's global setting, and without ever being truncated in silence."""
+"""Compute in float64 without changing JAX's global setting, and never truncate silently."""
 
 import contextlib
 from collections.abc import Iterator
@@ -28,6 +28,7 @@ def x64_is_on() -> bool:
 
 
 def widest(values: Value) -> Float:
+    """Return float64 if any of these arrays has that type, and otherwise float32."""
     leaves = jax.tree.leaves(values)
     return DOUBLE if any(getattr(leaf, "dtype", SINGLE) == DOUBLE for leaf in leaves) else SINGLE
 
@@ -52,7 +53,7 @@ def computing_in(dtype: Float, *operands: object) -> Iterator[None]:
 
 
 def handed_over(result: Value) -> Value:
-    """A result for the caller: JAX arrays, but NumPy's where JAX would truncate the next step."""
+    """Prepare a result for the caller: JAX arrays, or NumPy's where JAX would truncate them."""
 
     def convert(leaf: Numeric) -> Numeric:
         if (leaf.dtype == DOUBLE and not x64_is_on()) or is_forked():
@@ -63,6 +64,7 @@ def handed_over(result: Value) -> Value:
 
 
 def as_weights(values: ArrayLike, dtype: Float) -> jax.Array:
+    """Convert values to a JAX array of this dtype, to be a network's weights."""
     if is_forked():
         return cast(jax.Array, np.array(values, dtype))
     with computing_in(dtype, values):

@@ -1,4 +1,4 @@
-"""The fold and the unfold over terms, from which a new interpretation is a few lines."""
+"""The fold and the unfold over terms, with which a new interpretation takes a few lines."""
 
 import functools
 import operator
@@ -71,14 +71,14 @@ def ana(coalgebra: Callable[[S], Network | tuple[Callable[..., Any], Iterable[S]
 
 
 def nodes(net: Network, path: Path = ()) -> Iterator[tuple[Path, Network]]:
-    """Every node with its path, parents first."""
+    """Yield every node of a term with its path, parents first."""
     yield path, net
     for key, part in net.parts.items():
         yield from nodes(part, (*path, key))
 
 
 def rewrite(net: Network, change: Callable[[Path, Network], Network]) -> Network:
-    """The term with each primitive replaced by `change(path, primitive)`."""
+    """Return the term with each primitive replaced by `change(path, primitive)`."""
 
     def grow(seed: tuple[Path, Network]) -> Any:
         path, node = seed
@@ -95,7 +95,10 @@ def rewrite(net: Network, change: Callable[[Path, Network], Network]) -> Network
 
 
 def once_for_each_network(function: Callable[[Network], R]) -> Callable[[Network], R]:
-    """Remembers the result while the network lives. It must not hold the network itself."""
+    """Cache a function's result for as long as its network lives.
+
+    The result must not hold the network itself.
+    """
     known: dict[int, R] = {}
 
     @functools.wraps(function)

@@ -1,4 +1,4 @@
-"""Terms, before and after `init`: an Architecture says what to build, and a Network is built."""
+"""The two kinds of term: an Architecture says what to build, and `init` makes it a Network."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields, replace
@@ -23,7 +23,7 @@ Term: TypeAlias = "Architecture | Network"
 @final
 @dataclass(frozen=True)
 class Site:
-    """Where a part is being built, what feeds it, and how its weights are drawn."""
+    """The context in which a part is built: its path, what feeds it, and how weights are drawn."""
 
     random: np.random.Generator
     dtype: Float
@@ -44,13 +44,14 @@ class Site:
         return as_weights(np.broadcast_to(value, shape), self.dtype)
 
     def checked(self, make: Callable[[], "Network"]) -> "Network":
-        """A node made from parts that are built already, or its complaint with this place."""
+        """Call `make` to build a node, and add this place to any error that it raises."""
         try:
             return make()
         except GlassfoldError as error:
             raise GlassfoldError(f"In {spell(self.path)}: {error}") from None
 
     def refusal(self, name: str, given: Type, problem: Mismatch) -> GlassfoldError:
+        """Return the error for a layer that cannot take the type that it is given here."""
         if self.source is None:
             head, feeder, verb = f"Cannot build {spell(self.path)}:", "its input", "is"
         else:
@@ -66,7 +67,7 @@ class Site:
 
 
 class _NotBuilt(GlassfoldError, AttributeError):
-    """An AttributeError too, so that `hasattr` still answers."""
+    """The error for using an architecture as a network. As an AttributeError it suits `hasattr`."""
 
 
 @final
@@ -181,11 +182,11 @@ class Network(eqx.Module):
 
     @property
     def parts(self) -> Mapping[Key, "Network"]:
-        """The direct subterms, by position or by name. A primitive has none."""
+        """The direct subterms, keyed by position or by name. A primitive has none."""
         return {}
 
     def with_parts(self, *parts: "Network") -> Self:
-        """The same node around other subterms, given in the order of `parts`.
+        """Return the same kind of node around other subterms, given in the order of `parts`.
 
         Args:
             *parts: A network in place of each of the present parts. Their types must fit.
@@ -238,7 +239,7 @@ class Network(eqx.Module):
         return meaning.mask(self)
 
     def astype(self, dtype: DTypeLike) -> "Network":
-        """The same network in float32 or float64.
+        """Return the same network in float32 or float64.
 
         A float64 network switches JAX's float64 on for each of its own calls. Inside your own
         `jax.jit` or `jax.grad`, it needs `with jax.enable_x64(True):` around them.
@@ -284,12 +285,12 @@ class Network(eqx.Module):
         )
 
     def __call__(self, *x: Any) -> Any:
-        """State transformation: the output for one example. Several arguments form a tuple."""
+        """Return the output for one example. Several arguments form a tuple."""
 
         return meaning.call(self, x)
 
     def batch(self, xs: Value, *, batch_size: int = 256) -> Value:
-        """The outputs for a list of examples, for stacked examples, or for `gf.Padded` ones.
+        """Return the outputs for a list of examples, for stacked ones, or for `gf.Padded` ones.
 
         Args:
             xs: The examples. Sequences in a list may differ in length. If the input is a tuple,
@@ -328,7 +329,7 @@ class Network(eqx.Module):
         return _settled(both, doms, other)
 
     def __lshift__(self, loss: LossLike) -> Loss:
-        """Loss transformation: `(net << loss)(x) == loss(net(x))`."""
+        """Pull a loss back to the input, so that `(net << loss)(x) == loss(net(x))`."""
 
         return meaning.pull_loss(self, loss)
 
@@ -376,8 +377,10 @@ class Network(eqx.Module):
 
 @final
 class Meanings:
-    """What the notation above means. The meanings are themselves written in terms of the two
-    classes, so `core.notation` supplies them when the package is imported."""
+    """The functions behind the operators and methods of Architecture and Network.
+
+    They depend on those two classes, so `core.notation` fills them in when the package is imported.
+    """
 
     call: Callable[[Term, tuple[Value, ...]], Value]
     batch: Callable[[Network, Value, int], Value]
@@ -396,14 +399,14 @@ meaning = Meanings()
 
 
 def _settled(composite: Architecture, dom: Type, other: Term) -> Term:
-    """A network composed with a network has nothing left to draw, so it is built at once."""
+    """Build a composition at once if both sides are networks, since no weights are left to draw."""
     if isinstance(other, Architecture):
         return composite
     return place(composite, dom, Site(np.random.default_rng(0), SINGLE))
 
 
 def restore_fields(record: Any, pickled: Mapping[str, object]) -> None:
-    """A field that was added after the pickle was written takes its default."""
+    """Restore a record's fields from a pickle. A field that the pickle lacks takes its default."""
     defaults = {each.name: each.default for each in fields(record) if each.default is not MISSING}
     makers = {each.name: each.default_factory for each in fields(record)}
     defaults |= {name: make() for name, make in makers.items() if make is not MISSING}
@@ -432,7 +435,7 @@ def label_of(term: Term) -> str:
 
 
 def place(term: Term, dom: Type, site: Site) -> Network:
-    """The term as a network on `dom`, or an error that names the site."""
+    """Build a term on the input type `dom`, or raise an error that names the site."""
     try:
         if isinstance(term, Architecture):
             return term.build(dom, site)
@@ -444,6 +447,7 @@ def place(term: Term, dom: Type, site: Site) -> Network:
 
 
 def _bridge(given: Type, wanted: Type) -> str:
+    """Suggest a layer that turns the given type into the wanted one, if one certainly does."""
     if not isinstance(wanted, Array):
         return ""
     if isinstance(given, Array) and wanted.shape == (given.size,):
@@ -456,11 +460,11 @@ def _part_named(net: Network, name: str) -> Network:
     seen: dict[str, None] = {}
     while level:
         inside = [(key, part) for node in level for key, part in node.parts.items()]
-        found = [part for key, part in inside if key == name]
-        if len(found) > 1:
+        matches = [part for key, part in inside if key == name]
+        if len(matches) > 1:
             raise GlassfoldError(f"Several parts are named {name!r}. Pick a layer first: net[0].")
-        if found:
-            return found[0]
+        if matches:
+            return matches[0]
         seen |= dict.fromkeys(key for key, _ in inside if isinstance(key, str))
         level = [part for _, part in inside]
     raise unknown("part named", name, seen)

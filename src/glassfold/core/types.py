@@ -11,7 +11,7 @@ from glassfold.errors import GlassfoldError, whole_number
 @final
 @dataclass(frozen=True, init=False)
 class Array:
-    """Real numbers in a fixed shape. Channels come last: a picture is `Array(28, 28, 1)`.
+    """The type of real numbers in a fixed shape. Channels come last, as in `Array(28, 28, 1)`.
 
     Args:
         *shape: The size of each axis of one example, with no axis for the batch. With no sizes, it
@@ -40,7 +40,7 @@ class Array:
 @final
 @dataclass(frozen=True)
 class Token:
-    """One of `count` symbols, passed as an integer from 0 to `count - 1`.
+    """The type of one of `count` symbols, passed as an integer from 0 to `count - 1`.
 
     `gf.embedding` or `gf.one_hot` makes a token a vector.
 
@@ -65,7 +65,7 @@ class Token:
 @final
 @dataclass(frozen=True)
 class Numbers:
-    """In a target's type only: numbers of any one shape, which the loss then checks."""
+    """The type of a training target of any one shape, which the loss then checks."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class _Container:
 
 @final
 class Seq(_Container):
-    """A sequence of any length, passed as arrays whose first axis is time.
+    """The type of a sequence of any length, passed as arrays whose first axis is time.
 
     Args:
         item: The type of each step, such as `gf.Array(4)` or `gf.Token(1000)`.
@@ -96,7 +96,7 @@ class Seq(_Container):
 
 @final
 class Tree(_Container):
-    """A binary tree of any shape with an item at each node; `gf.tree` makes one.
+    """The type of a binary tree of any shape with an item at each node. `gf.tree` makes one.
 
     Args:
         item: The type of what each node holds, such as `gf.Array(4)` or `gf.Token(1000)`.
@@ -123,7 +123,7 @@ def check_type(candidate: Any) -> Type:
 
 
 def atoms(nested: Any) -> Iterator[Any]:
-    """What nested tuples hold, from left to right."""
+    """Yield the items of nested tuples, from left to right."""
     if isinstance(nested, tuple):
         for part in nested:
             yield from atoms(part)
@@ -142,7 +142,7 @@ def has_fixed_size(type_: Type) -> bool:
 
 
 class Mismatch(Exception):
-    """A node cannot take the type it was given. `init` adds the place and tells the user."""
+    """Raised when a node cannot take its input type. `init` adds the place and tells the user."""
 
     def __init__(self, expects: "Type | str", hint: str = "") -> None:
         super().__init__(f"expected {expects}")
@@ -157,7 +157,7 @@ def expect_array(given: Type, least_rank: int = 0) -> Array:
 
 
 def expect_arrays(given: Type) -> tuple[Array, ...]:
-    """The parts of a flat tuple of arrays."""
+    """Return the parts of a flat tuple of Arrays, or raise Mismatch for any other type."""
     parts = given if isinstance(given, tuple) else ()
     arrays = tuple(part for part in parts if isinstance(part, Array))
     if not parts or len(arrays) < len(parts):
@@ -172,7 +172,7 @@ def expect_seq(given: Type) -> Seq:
 
 
 def remedy(given: Type) -> str:
-    """How to get from this type to an Array, where that is certain."""
+    """Return advice on getting from this type to an Array, or "" if none is certain."""
     match given:
         case Token():
             return "A token has no size: put gf.embedding(n) or gf.one_hot() before it."

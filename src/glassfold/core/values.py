@@ -11,14 +11,15 @@ from numpy.typing import ArrayLike
 
 from glassfold.errors import GlassfoldError
 
-# Arrays, tuples, Padded or TreeValue, as a Type describes. Python's types cannot say more.
+# A value is made of arrays, tuples, Padded and TreeValue, as its Type describes. Python's types
+# cannot say more.
 Value: TypeAlias = Any
 Numeric: TypeAlias = jax.Array | np.ndarray  # inside a program or outside
 
 
 @final
 class Padded(eqx.Module):
-    """Sequences stored at a common capacity. What lies past a length never affects a result.
+    """Sequences padded to a common length. What lies past their real lengths affects no result.
 
     Args:
         values: The steps, with their padding. For one example time is first. For a batch the
@@ -60,7 +61,7 @@ class TreeValue(eqx.Module):
 
 
 def tree(nested: object) -> TreeValue:
-    """The tree whose branches are lists or tuples, and whose leaves are tokens or arrays.
+    """Make a tree whose branches are lists or tuples, and whose leaves are tokens or arrays.
 
     Args:
         nested: The branches, one inside another. A branch of more than two is grouped from the
@@ -114,7 +115,7 @@ class Fixed:
     __slots__ = ("_key", "array")
 
     def __init__(self, array: ArrayLike, as_it_is: bool = False) -> None:
-        """A weight is immutable and on its device already, so it may be kept `as_it_is`."""
+        """Keep a read-only copy of the array. With `as_it_is`, a JAX array is kept uncopied."""
         self._key: object = id(self) if is_traced(array) else None
         self.array = cast(np.ndarray, array)
         if not (is_traced(array) or (as_it_is and isinstance(array, jax.Array))):
@@ -128,7 +129,7 @@ class Fixed:
         return self._key
 
     def like(self, x: jax.Array) -> jax.Array:
-        """The constant in the dtype of `x`, with leading axes so that it broadcasts against it."""
+        """Return the constant in the dtype of `x`, with leading axes to broadcast against it."""
         shape = (1,) * (x.ndim - self.array.ndim) + self.array.shape
         return jnp.asarray(self.array.astype(x.dtype).reshape(shape))
 
@@ -147,7 +148,7 @@ def is_traced(value: object) -> bool:
 
 
 def extent(x: Padded | TreeValue) -> tuple[int, int]:
-    """The number of rows and the capacity of a batch of sequences or trees."""
+    """Return the number of rows and the padded length of a batch of sequences or trees."""
     rows, capacity = jax.tree.leaves(x.values)[0].shape[:2]
     return rows, capacity
 
@@ -158,14 +159,14 @@ def lengths_of(x: Padded | TreeValue) -> jax.Array:
 
 
 def live_places(x: Padded | TreeValue) -> jax.Array | None:
-    """Which of the rows × capacity places hold an item; None when they all do."""
+    """Return a rows × capacity mask of the places that are not padding, or None if none is."""
     if x.lengths is None:
         return None
     return jnp.arange(extent(x)[1], dtype=jnp.int32)[None] < jnp.asarray(x.lengths)[:, None]
 
 
 def select(keep: Numeric | None, value: Value, other: Value | None = None) -> Value:
-    """`value` where `keep` holds along the leading axes, and elsewhere `other`, or zeros."""
+    """Return `value` where the mask `keep` holds on the leading axes, and else `other` or zeros."""
     if keep is None:
         return value
 
@@ -178,7 +179,7 @@ def select(keep: Numeric | None, value: Value, other: Value | None = None) -> Va
 
 
 def with_capacity(values: Value, capacity: int) -> Value:
-    """Rows × time values, cut or padded with zeros to the capacity."""
+    """Cut rows × time values to this length of time, or pad them to it with zeros."""
 
     def resize(leaf: jax.Array) -> jax.Array:
         missing = max(0, capacity - leaf.shape[1])
@@ -188,7 +189,7 @@ def with_capacity(values: Value, capacity: int) -> Value:
 
 
 def unpadded(values: Value, live: jax.Array | None) -> Value:
-    """The values with a real item in place of the padding.
+    """Return the values with a copy of a real item in place of the padding.
 
     Zeros would not do: a function with a pole there, such as log, would give NaN gradients.
     """
@@ -199,7 +200,7 @@ def unpadded(values: Value, live: jax.Array | None) -> Value:
 
 
 def both_live(rows: jax.Array | None, places: jax.Array | None, capacity: int) -> jax.Array | None:
-    """Which places are real, in rows that are real."""
+    """Combine a mask of real rows with a mask of real places. None means that all are real."""
     if rows is None:
         return places
     spread = jnp.broadcast_to(rows[:, None], (len(rows), capacity))

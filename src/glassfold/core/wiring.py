@@ -1,4 +1,4 @@
-"""`gf.graph`: a plain function, run once over typed wires, recorded and thrown away."""
+"""`gf.graph` builds a network by running a Python function once on typed wires."""
 
 import contextvars
 import inspect
@@ -27,6 +27,8 @@ _recording: contextvars.ContextVar["_Tape | None"] = contextvars.ContextVar("tap
 @final
 @dataclass(eq=False)
 class _Tape:
+    """The record of the boxes and steps that a graph's function has applied so far."""
+
     site: Site
     variables: dict[int, str]  # by a term's id, the name that the function knows it by
     boxes: dict[str, Network] = field(default_factory=dict)
@@ -52,6 +54,7 @@ class _Tape:
         return map_atoms(number, given)
 
     def apply(self, term: Term, given: "Wires") -> Any:
+        """Record a call of a layer on some wires, and return its output wires."""
         pattern, dom = self.pattern(given), map_atoms(lambda wire: wire.type, given)
         if id(term) in self.tied:
             name = self.tied[id(term)][1]
@@ -74,7 +77,7 @@ class _Tape:
 
 
 def _gives_gate(box: Network, given: Wires) -> bool:
-    """Whether the output is a sigmoid or a softmax, perhaps sliced or taken from 1."""
+    """Return whether an output is a sigmoid or a softmax, perhaps sliced or taken from 1."""
     if isinstance(box := last_layer(box), Take | Rescale | Broadcast | Reshape):
         return isinstance(given, Wire) and given.is_gate
     return isinstance(box, Pointwise | Softmax) and box.label in ("sigmoid", "softmax")
@@ -102,7 +105,7 @@ class Wire:
         return self.type.shape
 
     def split(self, pieces: int) -> tuple["Wire", ...]:
-        """Equal pieces of the last axis."""
+        """Split the last axis into equal pieces."""
         if not self.shape or self.shape[-1] % whole_number("The number of pieces", pieces):
             self.tape.refuse(f"{self.type} does not split into {pieces} equal pieces.")
         width = self.shape[-1] // pieces
@@ -229,6 +232,7 @@ def record(term: Term, arguments: tuple[Wires, ...]) -> Any:
 
 
 def trace(function: Callable[..., Any], dom: Type, site: Site) -> Graph:
+    """Run a function on wires of type `dom`, and return the graph that it describes."""
     arity = _arity(function)
     if arity not in (1, None) and not (isinstance(dom, tuple) and len(dom) == arity):
         raise Mismatch(f"a tuple of {arity}, one for each argument")
@@ -257,7 +261,7 @@ def _arity(function: Callable[..., Any]) -> int | None:
 
 
 def _variables(function: Callable[..., Any]) -> dict[int, str]:
-    """By id, what the function and the helpers that it closes over call each value."""
+    """Map the id of each value that the function or its helpers close over to its name there."""
     names: dict[int, str] = {}
     functions = [function]
     for known in (inspect.getclosurevars(f) for f in functions if inspect.isfunction(f)):
@@ -274,7 +278,7 @@ def graph(function: Callable[..., Any], *, state: "Type | None" = None) -> Archi
 @overload
 def graph(*, state: "Type | None" = None) -> Callable[[Callable[..., Any]], Architecture]: ...
 def graph(function: Callable[..., Any] | None = None, *, state: "Type | None" = None) -> Any:
-    """The architecture that a function describes by calling layers on wires.
+    """Make an architecture from a Python function that calls layers on wires.
 
     A layer that is called twice has one set of weights.
 

@@ -1,1 +1,1 @@
-"""Layers as users name them. Each is a composition of the core, so it needs no rule of its own."""
+"""The layers that users name. Each is a composition of core nodes, so it needs no rules."""

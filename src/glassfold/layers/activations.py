@@ -18,7 +18,7 @@ Activation: TypeAlias = "str | Architecture | Callable[[Any], Any] | None"
 
 
 def activation(function: Activation) -> Architecture:
-    """A function `ℝ → ℝ` on each number: a name, an architecture, or a Python function.
+    """Apply a function to each number. It is given by name, as an architecture, or in Python.
 
     Args:
         function: What to apply. The names are "relu", "leaky_relu", "elu", "gelu", "silu",
@@ -62,7 +62,7 @@ def _check_scalar_function(function: Callable[[Any], Any]) -> None:
 
 
 def softmax(*, axis: int | None = None, log: bool = False) -> Architecture:
-    """`exp(xᵢ) / Σ exp(xⱼ)` along an axis: by default the last of an Array, or time of a Seq.
+    """Compute `exp(xᵢ) / Σ exp(xⱼ)` along an axis: by default an Array's last, or a Seq's time.
 
     The cross-entropy losses take logits, so a network to be trained with one should not end in
     this.
@@ -87,7 +87,7 @@ def softmax(*, axis: int | None = None, log: bool = False) -> Architecture:
 
 
 def activated(name: str, linear: Network, function: Architecture, site: Site) -> Network:
-    """A linear part and its activation as one layer."""
+    """Join a linear part and its activation into one named layer."""
     body = chain(linear, place(function, linear.cod, site.at(name).at(len(linear))))
     return Named(name, body) if len(body) > 1 else body
 

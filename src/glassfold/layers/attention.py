@@ -20,7 +20,7 @@ from glassfold.layers.shapes import flatten, reduce, reshape, zip_
 
 
 def attention(units: int, *, weights: bool = False) -> Architecture:
-    """Bahdanau's additive attention: `(query, memory) → Σ αⱼ hⱼ`, `α = softmax(vᵀ tanh(Ws + Uhⱼ))`.
+    """Additive attention computes `Σ αⱼ hⱼ` over a memory, with `α = softmax(vᵀ tanh(Ws + Uhⱼ))`.
 
     It follows Bahdanau, Cho and Bengio, 2015. The query `s` is a vector, and the memory is a
     sequence of vectors `hⱼ`. It may be a sequence of pairs `(Uhⱼ, hⱼ)` instead, to work out the
@@ -79,6 +79,7 @@ def dot_attention(*, weights: bool = False) -> Architecture:
 def _attending(
     name: str, scores: Callable[[Wire, Wire, bool], Wire], weights: bool
 ) -> Architecture:
+    """Build an attention layer from the function that scores each key against the query."""
     keys_of, values_of = (map_(graph(lambda pair, i=i: pair[i])) for i in (0, 1))
     weigh = map_(graph(lambda weight, value: weight * value)) >> reduce("sum")
 

@@ -53,7 +53,7 @@ def _sliding(dom: Type, size: Sizes, stride: Sizes, padding: Padding) -> Sliding
 
 
 def windows(size: int, *, stride: int = 1, padding: str | int = "valid") -> Architecture:
-    """`Seq(Array(…)) → Seq(Array(size, …))`: each run of `size` steps, padded with zeros.
+    """Cut a sequence into windows of `size` steps: `Seq(Array(…)) → Seq(Array(size, …))`.
 
     Args:
         size: The number of steps in a window.
@@ -92,7 +92,7 @@ def conv(
     groups: int = 1,
     bias: bool = True,
 ) -> Architecture:
-    """One dense layer on every window, with `channels` outputs.
+    """A convolution applies one dense layer, with `channels` outputs, to every window.
 
     It slides along one axis of `Array(length, channels)` or `Seq(Array(channels))`, and along two
     of `Array(height, width, channels)`.
@@ -150,7 +150,7 @@ def depthwise_conv(
     stride: Sizes = 1,
     padding: Padding = "valid",
 ) -> Architecture:
-    """`multiplier` kernels for each channel, which see that channel alone.
+    """A depthwise convolution has `multiplier` kernels for each channel, which see it alone.
 
     Args:
         size: The window's size: one number, or a tuple with one for each axis that it slides along.
@@ -213,7 +213,7 @@ def separable_conv(
 
 
 def max_pool(size: Sizes, *, stride: Sizes | None = None, padding: Padding = 0) -> Architecture:
-    """Each channel's maximum over a window. Padding is never the maximum.
+    """Take each channel's maximum over each window. Padding is never the maximum.
 
     Args:
         size: The window's size: one number, or a tuple with one for each axis that it slides along.
@@ -233,7 +233,7 @@ def max_pool(size: Sizes, *, stride: Sizes | None = None, padding: Padding = 0) 
 
 
 def avg_pool(size: Sizes, *, stride: Sizes | None = None, padding: Padding = 0) -> Architecture:
-    """Each channel's mean over a window. Padding counts as zeros.
+    """Take each channel's mean over each window. Padding counts as zeros.
 
     Args:
         size: The window's size: one number, or a tuple with one for each axis that it slides along.

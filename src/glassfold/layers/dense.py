@@ -24,7 +24,7 @@ from glassfold.ndarrays import Bools, Floats
 def layer(
     transition: ArrayLike, activation: Activation = None, mask: ArrayLike | None = None
 ) -> Network:
-    """Jacobs and Sprunger's layer `⟨T, M, α⟩ : n ⇒ k`, which computes `α(T(x, 1))`.
+    """Make a dense layer from given weights: Jacobs and Sprunger's `⟨T, M, α⟩`, or `α(T(x, 1))`.
 
     Args:
         transition: The matrix T, which is k × (n+1) with the biases last. Float64 stays float64,
@@ -61,7 +61,9 @@ def dense(
     bias: bool | ArrayLike = True,
     mask: ArrayLike | None = None,
 ) -> Architecture:
-    """`α(Wx + b)`, with W drawn from Glorot's uniform distribution. A tuple is concatenated first.
+    """A dense layer computes `α(Wx + b)`. If its input is a tuple, that is concatenated first.
+
+    W is drawn from Glorot's uniform distribution.
 
     Args:
         units: The number of outputs.
@@ -89,7 +91,9 @@ def dense(
         if mask is not None:
             weight = np.where(_full_mask(mask, units, inputs)[:, :-1], weight, 0)
         if np.shape(bias) not in ((), (1,), (units,)):
-            raise GlassfoldError(f"The bias is one number, or one for each of the {units} units.")
+            raise GlassfoldError(
+                f"The bias must be one number, or one for each of the {units} units."
+            )
         start = None if bias is False else np.broadcast_to(0 if bias is True else bias, units)
         return activated(
             "dense", chain(*joining, _linear(weight, start, mask, site)), function, site
@@ -117,12 +121,12 @@ def _full_mask(mask: ArrayLike, units: int, inputs: int) -> Bools:
             f"or {units} × {inputs + 1} to cover the biases too."
         )
     if not np.isin(entries, (0, 1)).all():
-        raise GlassfoldError("A mask holds only true and false, or 1 and 0.")
+        raise GlassfoldError("A mask must hold only true and false, or 1 and 0.")
     return np.column_stack([entries, np.ones(units)])[:, : inputs + 1].astype(bool)
 
 
 def embedding(units: int, *, scale: float = 0.1) -> Architecture:
-    """A trained vector for each token, drawn uniformly with standard deviation `scale`.
+    """An embedding maps each token to a trained vector, which starts uniformly at random.
 
     Args:
         units: The size of each vector.
@@ -149,7 +153,7 @@ def embedding(units: int, *, scale: float = 0.1) -> Architecture:
 
 
 def dropout(rate: float, *, whole: bool = False) -> Architecture:
-    """In training, zeroes each number with chance `rate` and scales up the rest; else nothing.
+    """In training, zero each number with chance `rate` and scale up the rest. Else do nothing.
 
     It follows Srivastava et al., 2014. Training here means `gf.fit` or `gf.training_mode`.
 
@@ -169,12 +173,12 @@ def dropout(rate: float, *, whole: bool = False) -> Architecture:
         ([0.0, 2.0], [1.0])
     """
     if not isinstance(rate, int | float | np.number) or not 0 <= rate < 1:
-        raise GlassfoldError(f"A dropout rate is at least 0 and less than 1, not {rate!r}.")
+        raise GlassfoldError(f"A dropout rate must be at least 0 and less than 1, not {rate!r}.")
     return Architecture("dropout", lambda dom, _: Dropout(dom, float(rate), bool(whole)))
 
 
 def batch_norm(*, momentum: float = 0.1, epsilon: float = 1e-5) -> Architecture:
-    """Standardises each channel, then applies a trained scale and shift.
+    """Standardise each channel, and then apply a trained scale and shift.
 
     It follows Ioffe and Szegedy, 2015. Training uses the batch's own mean and variance. Inference
     uses the running ones, so one example never affects another.
@@ -205,7 +209,7 @@ def batch_norm(*, momentum: float = 0.1, epsilon: float = 1e-5) -> Architecture:
 
 
 def residual(branch: Term) -> Architecture:
-    """`x + branch(x)`.
+    """Add a branch's output to its input: `x + branch(x)`.
 
     It is the skip connection of He et al., 2016.
 

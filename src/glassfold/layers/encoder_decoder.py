@@ -23,7 +23,9 @@ END = 0  # ends a sentence, and is fed to the decoder to begin one
 
 
 def encoder_decoder(encoder: Term, embedding: Term, cell: Term, readout: Term) -> Architecture:
-    """`(source, Seq(Token(n))) → Seq(Array(n))`: the logits of each token, given those before it.
+    """Make an encoder–decoder, which gives the logits of each target token from those before it.
+
+    Its type is `(source, Seq(Token(n))) → Seq(Array(n))`.
 
     A target ends with the end token, 0. The network reads the true earlier tokens, which is teacher
     forcing, so `gf.fit` trains it as it stands.
@@ -73,7 +75,7 @@ def encoder_decoder(encoder: Term, embedding: Term, cell: Term, readout: Term) -
 
 
 def is_aligned(output: Type) -> bool:
-    """Whether a cell's output is `(features, weights)`."""
+    """Return whether a cell's output type is `(features, attention weights)`."""
     return isinstance(output, tuple) and len(output) == 2 and output[1] == Seq(Array(1))
 
 
@@ -84,7 +86,7 @@ def features_of(output: Any) -> Wire:
 def bahdanau(
     units: int, *, embedding: int = 64, attention: str | None = "additive", dropout: float = 0.0
 ) -> Architecture:
-    """Bahdanau's model on a source of tokens, by the equations of Esteves, section 5.2.
+    """Make Bahdanau's translation model, by the equations of Esteves, section 5.2.
 
         hⱼ = the states of a bidirectional GRU at source token j
         cᵢ = attention(sᵢ₋₁, h)

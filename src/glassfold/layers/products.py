@@ -1,6 +1,6 @@
-"""The product of matrices by its definition: products of numbers, and sums of those.
+"""The matrix product written out as products of numbers and sums, so that it can be bounded.
 
-A bound on a sum holds for every order of adding, so a bound on this is one on the fast kernel.
+A bound on a sum holds for every order of adding, so a bound on this also holds for the fast kernel.
 """
 
 import functools
@@ -15,10 +15,10 @@ from glassfold.layers.shapes import reduce, reshape, zip_
 
 @functools.lru_cache(maxsize=256)
 def by_definition(dom: Type) -> Network:
-    """What `MatMul(dom)` computes, from the other primitives."""
+    """Return a network of other primitives that computes what `MatMul(dom)` does."""
 
     def spread(x: Wire, at: int) -> Wire:
-        """With an axis of size 1, so many from the end."""
+        """Insert an axis of size 1, with `at` axes after it."""
         cut = len(x.shape) - at
         return reshape(*x.shape[:cut], 1, *x.shape[cut:])(x)
 

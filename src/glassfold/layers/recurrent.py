@@ -17,7 +17,7 @@ from glassfold.layers.dense import dense
 
 
 def rnn(units: int, activation: Activation = "tanh") -> Architecture:
-    """Elman's cell: `h' = α(W(x, h) + b)`.
+    """The simplest recurrent cell computes `h' = α(W(x, h) + b)`.
 
     It is the simple recurrent network of Elman, 1990.
 
@@ -108,7 +108,7 @@ def gru(units: int, *, reset: str = "after") -> Architecture:
 
 
 def recursive(units: int, activation: Activation = "tanh") -> tuple[Architecture, Architecture]:
-    """The leaf and node of a plain recursive network, for `gf.tree_fold(*gf.recursive(n))`.
+    """Return the leaf and node of a plain recursive network, to pass to `gf.tree_fold`.
 
     Args:
         units: The size of the state at each node.
@@ -127,7 +127,7 @@ def recursive(units: int, activation: Activation = "tanh") -> tuple[Architecture
 
 
 def tree_lstm(units: int) -> tuple[Architecture, Architecture]:
-    """The leaf and node of the binary Tree-LSTM, which has a forget gate for each child.
+    """Return the leaf and node of the binary Tree-LSTM, which has a forget gate for each child.
 
     It follows Tai, Socher and Manning, 2015. The forget gates' biases start at 1.
 

@@ -26,7 +26,7 @@ from glassfold.layers.shapes import concat, zip_
 
 
 def map_(each: Term) -> Architecture:
-    """`each` at every step of a sequence, or every node of a tree, with the same weights.
+    """Apply `each` at every step of a sequence, or every node of a tree, with the same weights.
 
     Args:
         each: The layer or network for one item. If the input is a pair `(sequence, context)` or
@@ -51,7 +51,7 @@ def map_(each: Term) -> Architecture:
 
 
 def scan(cell: Term, *, reverse: bool = False) -> Architecture:
-    """`(state, sequence) → (state, outputs)`, from a given state and to the final one.
+    """Run a cell along a sequence from a given state, and give its final state and its outputs.
 
     `fold` and `map_accum` are this scheme started from zeros. Use it to continue a stream.
 
@@ -86,7 +86,7 @@ def scan(cell: Term, *, reverse: bool = False) -> Architecture:
 def fold(
     cell: Term, *, reverse: bool = False, state: "Type | None" = None, whole_state: bool = False
 ) -> Architecture:
-    """The encoding RNN: a sequence to the cell's last state.
+    """Run a cell along a sequence, and give its last state. This is the encoding RNN.
 
     The state starts at zeros.
 
@@ -112,7 +112,7 @@ def fold(
 
 
 def map_accum(cell: Term, *, reverse: bool = False, state: "Type | None" = None) -> Architecture:
-    """The general RNN: a sequence to the cell's outputs. In `reverse`, each sees the future.
+    """Run a cell along a sequence, and give its output at each step. This is the general RNN.
 
     The state starts at zeros.
 
@@ -136,7 +136,7 @@ def map_accum(cell: Term, *, reverse: bool = False, state: "Type | None" = None)
 
 
 def bidirectional(left: Term, right: Term) -> Architecture:
-    """Both accumulating maps, zipped. Outputs that are vectors are concatenated.
+    """Run one cell forward and one backward along a sequence, and join their outputs.
 
     So each output sees the whole sequence, as in Schuster and Paliwal, 1997.
 
@@ -168,7 +168,7 @@ def bidirectional(left: Term, right: Term) -> Architecture:
 def unfold(
     cell: Term, steps: int, *, context: bool = False, final_state: bool = False
 ) -> Architecture:
-    """The generating RNN: a seed to a sequence of `steps` outputs.
+    """Generate a sequence of `steps` outputs from a seed. This is the generating RNN.
 
     Args:
         cell: Any step `seed → (seed, output)`. A recurrent cell will do too: it is fed its own last
@@ -214,7 +214,7 @@ def unfold(
 def tree_fold(
     leaf: Term, node: Term, *, every_node: bool = False, whole_state: bool = False
 ) -> Architecture:
-    """The recursive network: `leaf` makes an item a state, and `node` makes two states one.
+    """Fold a tree from its leaves up: `leaf` makes an item a state, and `node` joins two states.
 
     If the input is a pair `(tree, context)`, both parts get the context after their other inputs.
 
@@ -291,7 +291,7 @@ def _from_zeros(
     start = _declared_state(cell) if state is None else check_type(state)
     if start is None:
         raise GlassfoldError(
-            f"{label_of(cell)} is no cell: it does not say what state it carries. Use gf.rnn, "
+            f"{label_of(cell)} is not a cell: it does not say what state it carries. Use gf.rnn, "
             "gf.lstm or gf.gru, or give state=gf.Array(n) here or to gf.graph."
         )
 

@@ -13,7 +13,7 @@ from glassfold.errors import GlassfoldError, choose
 
 
 def flatten() -> Architecture:
-    """All the numbers of an array, along one axis.
+    """Lay all the numbers of an array along one axis.
 
     Returns:
         An architecture without weights, from an Array to a vector. The last axis runs fastest.
@@ -27,7 +27,7 @@ def flatten() -> Architecture:
 
 
 def reshape(*shape: int) -> Architecture:
-    """The same numbers in another shape. One size may be −1, for what is left.
+    """Give an array's numbers another shape. One size may be −1, for what is left.
 
     Args:
         *shape: The size of each axis of one example's output.
@@ -53,7 +53,7 @@ def reshape(*shape: int) -> Architecture:
 
 
 def concatenation(dom: Type, site: Site) -> Network:
-    """Joins the arrays in nested tuples along their last axis."""
+    """Build the network that joins the arrays in nested tuples along their last axis."""
     parts = tuple(expect_array(part, least_rank=1) for part in atoms(dom))
     if not isinstance(dom, tuple) or not parts:
         raise Mismatch("a tuple of Arrays")
@@ -68,7 +68,7 @@ zip_ = Architecture("zip", lambda dom, _: Zip(dom))
 
 
 def one_hot() -> Architecture:
-    """`Token(n) → Array(n)`: 1 at the token's position and 0 elsewhere.
+    """Turn a `Token(n)` into an `Array(n)`, with 1 at the token's position and 0 elsewhere.
 
     Returns:
         An architecture without weights. For a sequence of tokens, put it in `gf.map`.
@@ -82,7 +82,7 @@ def one_hot() -> Architecture:
 
 
 def as_sequence() -> Architecture:
-    """`Array(n, …) → Seq(Array(…))`: the first axis read as time.
+    """Read an array's first axis as time: `Array(n, …) → Seq(Array(…))`.
 
     Returns:
         An architecture without weights, which lets a scheme such as `gf.fold` read an Array.
@@ -96,7 +96,7 @@ def as_sequence() -> Architecture:
 
 
 def reduce(how: str, *, axis: int | None = None) -> Architecture:
-    """The "sum", "mean" or "max" along an axis: by default the last of an Array, or time of a Seq.
+    """Take the sum, mean or maximum along an axis: by default an Array's last, or a Seq's time.
 
     An empty sequence gives zeros.
 

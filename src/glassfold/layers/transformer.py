@@ -30,7 +30,7 @@ step_numbers = map_accum(graph(lambda count, _: (count + 1, count), state=Array(
 
 
 def layer_norm(*, epsilon: float = 1e-5) -> Architecture:
-    """`scale · (x − mean) / √(variance + epsilon) + shift`, along the last axis of one example.
+    """Compute `scale · (x − mean) / √(variance + epsilon) + shift` along an example's last axis.
 
     It follows Ba, Kiros and Hinton, 2016. The scale starts at 1 and the shift at 0.
 
@@ -60,11 +60,11 @@ def layer_norm(*, epsilon: float = 1e-5) -> Architecture:
 
 
 def standardising(epsilon: float) -> Architecture:
-    """To a mean of 0 and a variance of 1 along the last axis. The deviation is a gate."""
+    """Standardise the last axis to mean 0 and variance 1. The standard deviation acts as a gate."""
 
     def mean(x: Wire) -> Wire:
-        found = reduce("mean")(x)
-        return reshape(*found.shape, 1)(found)
+        average = reduce("mean")(x)
+        return reshape(*average.shape, 1)(average)
 
     def standardise(x: Wire) -> Wire:
         centred = x - mean(x)
@@ -78,12 +78,12 @@ def normalising(epsilon: float, learnt: Term) -> Architecture:
 
 
 def in_heads(heads: int) -> Architecture:
-    """`Seq(Array(heads · n)) → Seq(Seq(Array(n)))`: a sequence for each head."""
+    """Split a sequence into one for each head: `Seq(Array(heads · n)) → Seq(Seq(Array(n)))`."""
     return map_(reshape(heads, -1) >> as_sequence()) >> transpose
 
 
 def attend(causal: bool = False, noise: "Term | None" = None) -> Architecture:
-    """One head, `(Q, K, V) → softmax(Q·Kᵀ)·V`."""
+    """Return one head of attention, `(Q, K, V) → softmax(Q·Kᵀ)·V`."""
     weigh = map_(softmax() if noise is None else softmax() >> map_(noise))
 
     def hide(key: tuple[Wire, Wire], now: Wire) -> Wire:
@@ -107,7 +107,7 @@ def attend(causal: bool = False, noise: "Term | None" = None) -> Architecture:
 def multi_head(
     projections: tuple[Term, Term, Term, Term], heads: int, one_head: Architecture
 ) -> Architecture:
-    """Self-attention, with these maps to the queries, keys and values, and from the heads."""
+    """Return multi-head self-attention. `projections` give the queries, keys, values and output."""
     scaled = graph(lambda query: query / math.sqrt(query.shape[-1] // heads))
     steps = projections[0] >> scaled, *projections[1:3]
     query, key, value = (map_(step) >> in_heads(heads) for step in steps)
@@ -123,7 +123,7 @@ def multi_head(
 
 
 def self_attention(heads: int = 1, *, causal: bool = False, dropout: float = 0.0) -> Architecture:
-    """Each step attends to all: `softmax(Q·Kᵀ / √n)·V` in each head, and then a dense layer.
+    """Let each step attend to all: `softmax(Q·Kᵀ / √n)·V` in each head, and then a dense layer.
 
     It follows Vaswani et al., 2017. Q, K and V are dense maps of the steps, of which each head
     takes n numbers. Padding is never attended to, so there is no mask to pass.
@@ -156,7 +156,7 @@ def self_attention(heads: int = 1, *, causal: bool = False, dropout: float = 0.0
 def block(
     attention: Term, feed_forward: Term, norms: tuple[Term, Term], norm_first: bool, noise: Term
 ) -> Architecture:
-    """Attention and then a map, each with a skip connection. The norms come first, or after."""
+    """Return a transformer block: attention and a feed-forward map, each with a skip connection."""
     first, second = norms
 
     def skip(norm: Term) -> Architecture:
@@ -173,7 +173,7 @@ def block(
 
 
 def sinusoids(time: Wire, width: int) -> Wire:
-    """Sines and cosines in turn, with wavelengths from 2π to 10,000 times that."""
+    """Encode a position as sines and cosines, with wavelengths from 2π to 10,000 times that."""
     entry = np.arange(width)
     angle = time * 1e4 ** -(entry // 2 * 2 / width) + entry % 2 * math.pi / 2
     return activations.activation("sin")(angle)
@@ -195,7 +195,7 @@ def transformer(
     positions: bool = True,
     norm_first: bool = True,
 ) -> Architecture:
-    """Blocks of self-attention and of two dense layers, each with a skip connection and a norm.
+    """A transformer stacks blocks of self-attention and dense layers, with skips and norms.
 
     It is the encoder of Vaswani et al., 2017.
 
@@ -236,7 +236,7 @@ def transformer(
 
 
 def _on_steps(name: str, of_width: Callable[[int], Architecture]) -> Architecture:
-    """For a sequence of vectors, or for the rows of a matrix."""
+    """Make a layer that takes either a sequence of vectors or a matrix with a vector in each row."""
 
     def build(dom: Any, site: Site) -> Network:
         match dom:

@@ -1,1 +1,1 @@
-"""Many examples at once: packed without padding, padded for the walk, or seen entry by entry."""
+"""Batches of examples: packed without padding, padded for the walk, or flattened to entries."""

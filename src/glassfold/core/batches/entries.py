@@ -1,4 +1,4 @@
-"""A batch of values seen by its arrays and tokens, or as one row of entries for each example."""
+"""Map over the arrays and tokens of a batch, or flatten it to one row for each example."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -14,7 +14,7 @@ from glassfold.core.values import Numeric, Value, is_traced
 
 
 def over(type_: Type, function: Callable[..., Value], *values: Value) -> Value:
-    """`function(atom, …)` at each Array and Token of values or stores that share one structure."""
+    """Apply `function(atom, …)` at each Array and Token of values that share one structure."""
     if isinstance(type_, tuple):
         return tuple(
             over(part, function, *inner) for part, *inner in zip(type_, *values, strict=True)
@@ -26,7 +26,7 @@ def over(type_: Type, function: Callable[..., Value], *values: Value) -> Value:
 
 
 def as_numbers(type_: Type) -> Type:
-    """The type with one number in place of each token: that of a score, a share or a label."""
+    """Return the type with one number in place of each token, as for scores or labels."""
     if isinstance(type_, tuple):
         return tuple(map(as_numbers, type_))
     if isinstance(type_, Seq | Tree):
@@ -35,18 +35,19 @@ def as_numbers(type_: Type) -> Type:
 
 
 def arrays(type_: Type, value: Value) -> list[Any]:
-    found: list[Any] = []
-    over(type_, lambda _, leaf: found.append(leaf), value)
-    return found
+    """Return the arrays of a value, including those of its tokens, from left to right."""
+    leaves: list[Any] = []
+    over(type_, lambda _, leaf: leaves.append(leaf), value)
+    return leaves
 
 
 def flat(type_: Type, value: Value) -> Any:
-    """Rows × entries, padding included."""
+    """Flatten a batch to rows × entries, padding included."""
     return _joined(arrays(type_, value))
 
 
 def unflat(type_: Type, like: Value, entries: Numeric) -> Value:
-    """The inverse of `flat`, in the shapes of `like`."""
+    """Undo `flat`, giving the entries the shapes of `like`."""
     start = 0
 
     def cut(_: Type, leaf: Numeric) -> Numeric:
@@ -58,7 +59,7 @@ def unflat(type_: Type, like: Value, entries: Numeric) -> Value:
 
 
 def live_entries(type_: Type, value: Value) -> Any:
-    """Which entries of `flat` are no padding."""
+    """Return a mask of the entries of `flat` that are not padding."""
 
     def masks(type_: Type, value: Value, live: Numeric) -> Iterator[Any]:
         if isinstance(type_, tuple):

@@ -1,4 +1,4 @@
-"""Examples as users pass them, checked against a type and packed without padding."""
+"""Check the examples that a user passes against a type, and pack them without padding."""
 
 from typing import Any, TypeAlias, final
 
@@ -13,7 +13,7 @@ from glassfold.core.values import Numeric, Padded, TreeValue, Value, is_traced
 from glassfold.errors import GlassfoldError
 from glassfold.ndarrays import Ints
 
-# Examples of a type, along a leading axis: an array, a tuple of stores, or a Ragged.
+# A store holds examples along a leading axis. It is an array, a Ragged, or a tuple of stores.
 Store: TypeAlias = Any
 
 
@@ -30,7 +30,7 @@ class Ragged(eqx.Module):
 
 
 def size(store: Store) -> int:
-    """How many examples a store holds."""
+    """Return the number of examples in a store."""
     parts = jax.tree.leaves(store, is_leaf=lambda part: isinstance(part, Ragged))
     sizes = {len(part.starts if isinstance(part, Ragged) else part) for part in parts}
     if len(sizes) > 1:
@@ -39,7 +39,10 @@ def size(store: Store) -> int:
 
 
 def pack(type_: Type, examples: Value, dtype: Float) -> Store:
-    """A list of examples, or stacked ones, as a store. It tells a batch from one example."""
+    """Pack listed or stacked examples into a store.
+
+    If one example was given for a batch, or a batch for one example, the error says so.
+    """
 
     def count(given: Value) -> int:
         try:
@@ -64,7 +67,7 @@ def pack(type_: Type, examples: Value, dtype: Float) -> Store:
 
 
 def pack_plainly(type_: "Type | Any", examples: Value, dtype: Float) -> Store:
-    """The same for a part of the examples, such as the items of a sequence, or for targets."""
+    """Pack examples, items of sequences or targets, without the hints that `pack` adds to errors."""
     if isinstance(type_, tuple):
         return _pack_tuples(type_, examples, dtype)
     if isinstance(type_, Seq | Tree):
@@ -130,7 +133,7 @@ def _tokens(array: Numeric, type_: Token) -> Numeric:
 
 
 def _opened(type_: Seq | Tree, x: Value) -> Any:
-    """The values, children and lengths of a sequence or a tree, or of a stack of them."""
+    """Return the values, children and lengths of a sequence or a tree, or of a stack of them."""
     if isinstance(type_, Tree) != isinstance(x, TreeValue):
         hint = " Make one with gf.tree." if isinstance(type_, Tree) else ""
         raise GlassfoldError(f"Expected {type_}, but got {_describe(x)}.{hint}")
@@ -170,7 +173,7 @@ def _pack_listed(type_: Seq | Tree, examples: list[Value], dtype: Float) -> Ragg
 
 
 def _are_alike(examples: list[Value]) -> bool:
-    """Whether they are NumPy's arrays, and differ in their lengths alone."""
+    """Return whether the examples are all NumPy arrays that differ only in length."""
     if not all(type(x) is np.ndarray and x.ndim and len(x) for x in examples):
         return False
     return len({(x.shape[1:], x.dtype) for x in examples}) == 1
@@ -213,6 +216,7 @@ def _ragged(
 
 
 def joined(stores: list[Store]) -> Store:
+    """Concatenate the examples of several stores."""
     first = stores[0]
     if len(stores) == 1:
         return first
@@ -233,25 +237,25 @@ def joined(stores: list[Store]) -> Store:
 
 
 def check_finite(store: Store, what: str) -> None:
-    if found := _first_not_finite(store):
+    if fault := _first_not_finite(store):
         raise GlassfoldError(
-            f"The {what} hold NaN or an infinite value in example {found[0]}{found[1]}, counting "
+            f"The {what} hold NaN or an infinite value in example {fault[0]}{fault[1]}, counting "
             "from 0. Drop such examples, or fill in their values."
         )
 
 
 def _first_not_finite(store: Store) -> tuple[int, str] | None:
-    """The row, and the place within it."""
+    """Return the row of the first NaN or infinity, and words for its place in the row, or None."""
     if isinstance(store, tuple):
         each = enumerate(map(_first_not_finite, store))
         return min(
-            ((found[0], f", part {i}{found[1]}") for i, found in each if found), default=None
+            ((fault[0], f", part {i}{fault[1]}") for i, fault in each if fault), default=None
         )
     if isinstance(store, Ragged):
-        if not (found := _first_not_finite(store.values)):
+        if not (fault := _first_not_finite(store.values)):
             return None
-        row = int(np.searchsorted(store.starts, found[0], "right")) - 1
-        return row, f", position {found[0] - store.starts[row]}{found[1]}"
+        row = int(np.searchsorted(store.starts, fault[0], "right")) - 1
+        return row, f", position {fault[0] - store.starts[row]}{fault[1]}"
     if np.isfinite([np.min(store, initial=0), np.max(store, initial=0)]).all():
         return None
     row, *entry = map(int, np.unravel_index(np.argmin(np.isfinite(store)), store.shape))
@@ -273,7 +277,7 @@ def _check_tree(children: Ints | None, nodes: int) -> None:
 
 
 def _as_arrays(x: Value) -> Value:
-    """Nested lists of numbers as arrays, inside tuples, Padded and TreeValue."""
+    """Convert nested lists of numbers to arrays, inside tuples, Padded and TreeValue."""
     return jax.tree.map(
         lambda leaf: _numeric(leaf, Numbers()), x, is_leaf=lambda part: isinstance(part, list)
     )

@@ -1,4 +1,4 @@
-"""From a store to padded rows of a few shapes, so that few programs are compiled; and back."""
+"""Pad packed examples to a few shapes, so that few programs are compiled, and unpad results."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -24,22 +24,23 @@ def power_of_two(least: int) -> int:
 
 
 def bucket(length: int) -> int:
-    """A power of two; or for a long sequence, where doubling wastes much, a step on the way."""
+    """Round a length up to a power of two, or to a finer step if doubling would waste much."""
     whole = max(SHORTEST_BUCKET, power_of_two(length))
     step = whole if whole <= _LONG else whole // 8
     return max(1, -(-int(length) // step)) * step
 
 
 def spans(store: Store) -> np.ndarray:
-    """For each example, the length of its longest sequence or tree among those that vary."""
+    """Return each example's longest length, among its sequences and trees whose lengths vary."""
     varying = [part.lengths for part in atoms(store) if isinstance(part, Ragged) and not part.even]
     return np.max([np.zeros(size(store), np.int32), *varying], axis=0)
 
 
 def giants_apart(lengths: np.ndarray, width: int) -> list[tuple[NDArray[np.int32], int]]:
-    """Groups of examples, each with the size of its batches.
+    """Separate the very long examples from the rest, and give each group its batch size.
 
-    A giant goes alone: a batch padded to its length would be several times all the data.
+    A very long example goes alone: a batch padded to its length would be several times all the
+    data.
     """
     is_giant = lengths > max(_FEW_PLACES, 4 * lengths.sum(dtype=np.int64)) / width
     rows = np.arange(len(lengths), dtype=np.int32)
@@ -48,7 +49,7 @@ def giants_apart(lengths: np.ndarray, width: int) -> list[tuple[NDArray[np.int32
 
 
 def loosened(store: Store) -> Store:
-    """The store with its capacities rounded up to buckets, whatever lengths it happens to hold."""
+    """Round a store's capacities up to buckets, so that they do not follow its exact lengths."""
 
     def loosen(part: Store) -> Store:
         if not isinstance(part, Ragged):
@@ -59,7 +60,7 @@ def loosened(store: Store) -> Store:
 
 
 def take(store: Store, rows: Numeric, reach: int | None = None) -> Value:
-    """These examples as the walk takes them. None of their sequences is longer than `reach`."""
+    """Gather these rows into a padded batch. None of their sequences may exceed `reach`."""
     xp: Any = jnp if is_traced((store, rows)) else np
 
     def pick(array: Numeric, where: Numeric) -> Numeric:
@@ -88,20 +89,25 @@ def take(store: Store, rows: Numeric, reach: int | None = None) -> Value:
 @final
 @dataclass(frozen=True)
 class Pace:
-    """How much one batch may hold, where a network needs a limit."""
+    """The limits on the size of one batch, for a network that needs any."""
 
     places: int | None = None  # its examples times their length
     pairs: int | None = None  # its examples times the square of that
     step: int = 4  # the least by which two padded lengths differ, if places are limited
 
     def reach(self, length: int) -> int:
-        """Where each place is costly, padding costs more than compiling further lengths does."""
+        """Return the length to pad to.
+
+        Where each place is costly the steps are finer, since padding then costs more than compiling
+        further lengths does.
+        """
         if self.places is None:
             return bucket(length)
         step = max(self.step, power_of_two(length) // 16)
         return min(bucket(length), max(1, -(-int(length) // step)) * step)
 
     def rows(self, reach: int, most: int) -> int:
+        """Return how many examples of this padded length fit in a batch, up to `most`."""
         limits = (self.places and self.places // reach), (self.pairs and self.pairs // reach**2)
         return max(1, min(limit for limit in (most, *limits) if limit is not None))
 
@@ -112,8 +118,11 @@ ANY_PACE = Pace()
 def batches(
     store: Store, count: int, most: int, pace: Pace, loosen: bool = True
 ) -> Iterator[tuple[Ints, Ints, Callable[[Store, Ints], Value]]]:
-    """The examples by length, in batches of few shapes: their positions, those positions repeated
-    to fill the batch, and a function that takes rows from any such store at the batch's shape."""
+    """Yield the examples in order of length, in batches of few shapes.
+
+    Each batch is its examples' positions, those positions repeated to fill it, and a function that
+    takes rows from any such store at the batch's shape.
+    """
     lengths = np.resize(spans(loosened(store)), count)
     is_sequence = any(isinstance(part, Ragged) for part in atoms(store))
 
@@ -136,19 +145,20 @@ def batches(
 def chunks(
     store: Store, count: int, most: int, pace: Pace = ANY_PACE
 ) -> Iterator[tuple[np.ndarray, np.ndarray, Value]]:
+    """Yield what `batches` does, with each padded batch in place of the function."""
     for rows, filled, pick in batches(store, count, most, pace):
         yield rows, filled, pick(store, filled)
 
 
 def resized(array: Numeric, shape: tuple[int, ...]) -> Numeric:
-    """Cut, or padded with zeros, on every axis."""
+    """Cut an array to this shape, or pad it with zeros, on every axis."""
     array = array[tuple(map(slice, shape))]
     xp: Any = np if isinstance(array, np.ndarray) else jnp
     return xp.pad(array, [(0, size - has) for size, has in zip(shape, array.shape, strict=True)])
 
 
 def example(batch: Value, row: int) -> Value:
-    """One row as the user would write it: without padding, where its lengths are known."""
+    """Return one row as the user would write it: without padding, where its lengths are known."""
     if isinstance(batch, tuple):
         return tuple(example(part, row) for part in batch)
     if not isinstance(batch, Padded | TreeValue):
@@ -165,7 +175,7 @@ def example(batch: Value, row: int) -> Value:
 
 
 def _evened(batch: Value) -> Value:
-    """Sequences that are all equally long need no padding, and no lengths."""
+    """Drop the padding and the lengths of sequences that are all equally long."""
 
     def even(part: Value) -> Value:
         if not isinstance(part, Padded) or part.lengths is None or is_traced(part.lengths):
@@ -179,7 +189,7 @@ def _evened(batch: Value) -> Value:
 
 
 def stacked(batch: Value) -> Value:
-    """Rows as the user would stack them: sequences that need no lengths are plain arrays."""
+    """Return a batch as the user would stack it: sequences without lengths become plain arrays."""
 
     def plain(part: Value) -> Value:
         if not isinstance(part, Padded | TreeValue):
@@ -192,7 +202,7 @@ def stacked(batch: Value) -> Value:
 
 
 def padded_as(x: Value, scores: Value) -> Value:
-    """Where the input came with padding, the `scores` or the erosion have zeros there."""
+    """Pad scores or erosions with zeros wherever the input `x` came with padding."""
     if isinstance(x, tuple) and isinstance(scores, tuple):
         return tuple(map(padded_as, x, scores))
     if not isinstance(x, Padded | TreeValue) or isinstance(scores, list):

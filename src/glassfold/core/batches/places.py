@@ -1,4 +1,4 @@
-"""Some of the places in each row, such as a tree's leaves, moved to the front and back again."""
+"""Gather some of the places in each row, such as a tree's leaves, and scatter them back."""
 
 from typing import NamedTuple
 
@@ -9,12 +9,14 @@ from glassfold.core.values import Value, select, with_capacity
 
 
 def picked(values: Value, positions: jax.Array) -> Value:
-    """From each row of the values, those at that row's positions."""
+    """Return, from each row of the values, those at that row's positions."""
     row = jax.lax.broadcasted_iota(jnp.int32, positions.shape, 0)
     return jax.tree.map(lambda a: a.at[row, positions].get(mode="clip"), values)
 
 
 class Places(NamedTuple):
+    """A selection of places in each row of a batch."""
+
     wanted: jax.Array  # rows × capacity
     ranks: jax.Array  # of each wanted place, among those in its row
     positions: jax.Array  # rows × most
@@ -37,5 +39,5 @@ class Places(NamedTuple):
         return picked(values, self.positions)
 
     def scattered(self, values: Value) -> Value:
-        """The inverse of `gathered`, with zeros at the other places."""
+        """Put gathered values back in their places, with zeros at the other places."""
         return select(self.wanted, picked(with_capacity(values, max(1, self.most)), self.ranks))

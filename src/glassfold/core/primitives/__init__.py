@@ -1,1 +1,1 @@
-"""The leaves of a term, in five families: affine, pointwise, product, max and softmax."""
+"""The primitives, or leaves of a term: affine maps, activations, products, max and softmax."""

@@ -18,7 +18,7 @@ from glassfold.core.values import Fixed, Numeric, Padded, Value, lengths_of
 
 @final
 class Zeros(Move):
-    """`() → cod`: where a state starts."""
+    """Gives zeros of type `cod` from no input. It is the initial state of a fold."""
 
     kind = "zeros"
     cod: Type = eqx.field(static=True)
@@ -34,7 +34,7 @@ class Zeros(Move):
 
 @final
 class Tokens(Move):
-    """`() → Seq(token)`: a fixed sentence."""
+    """Gives a fixed sequence of tokens from no input."""
 
     kind = "tokens"
     token: Token = eqx.field(static=True)
@@ -50,7 +50,7 @@ class Tokens(Move):
 
 @final
 class Rescale(Scaling):
-    """`scale · x + shift`, with constants that training leaves alone."""
+    """Computes `scale · x + shift`, with constants that training leaves alone."""
 
     kind = "rescale"
     scale: Fixed
@@ -69,7 +69,7 @@ class Rescale(Scaling):
 
 
 def joint_shape(*shapes: tuple[int, ...]) -> tuple[int, ...] | None:
-    """The shape that these broadcast to, if they do."""
+    """Return the shape that these shapes broadcast to, or None if they do not."""
     try:
         return np.broadcast_shapes(*shapes)
     except ValueError:
@@ -135,7 +135,7 @@ class OneHot(Lookup):
 
 @final
 class Mask(Lookup):
-    """`Token(n) → Array(2)`: (0, 1) for the tokens that are `on`, and (1, 0) for the others.
+    """Maps a token to (0, 1) if it is among those that are `on`, and otherwise to (1, 0).
 
     A mask says where to look, and is no evidence. So an explanation holds it as the input has it,
     unless the baseline has tokens of its own.
@@ -161,7 +161,7 @@ class Mask(Lookup):
 
 @final
 class Impute(Move):
-    """`fill` in place of NaN. On real numbers, and so on bounds, it is the identity."""
+    """Replaces NaN by `fill`. On real numbers, and so on bounds, it is the identity."""
 
     kind = "impute"
     fill: Fixed
@@ -178,7 +178,7 @@ class Impute(Move):
 
 @final
 class Dropout(Move):
-    """The identity. Training mode zeroes each number, or the `whole` array, with chance `rate`."""
+    """In training, zeroes each number or the `whole` array with chance `rate`. Else it copies."""
 
     kind = "dropout"
     rate: float = eqx.field(static=True)

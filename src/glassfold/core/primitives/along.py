@@ -1,4 +1,4 @@
-"""Max and softmax work along an axis or over time. This lets one rule serve both."""
+"""Max and softmax work along an array's axis or over time. `Along` lets one rule serve both."""
 
 from typing import Any, final
 
@@ -12,6 +12,8 @@ from glassfold.core.values import Padded, Value, live_places, select
 
 @final
 class Along(eqx.Module):
+    """The direction in which a max or a softmax reduces, with the lengths if that is time."""
+
     axis: int = eqx.field(static=True)
     is_time: bool = eqx.field(static=True)
     lengths: jax.Array | None = None
@@ -30,7 +32,7 @@ class Along(eqx.Module):
         return select(live_places(Padded(values, self.lengths)), values, padding)
 
     def lowest_padding(self, x: Value) -> jax.Array:
-        """The values with the lowest finite number as padding. Minus infinity would breed NaN."""
+        """Return the values, padded with the lowest finite number. Minus infinity would give NaN."""
         values = self.values(x)
         return self.masked(values, jnp.full_like(values, np.finfo(values.dtype).min))
 
@@ -38,7 +40,7 @@ class Along(eqx.Module):
         return jnp.expand_dims(reduced, self.axis)
 
     def winner(self, x: Value) -> jax.Array:
-        """The first of the greatest entries, as a mask. An empty sequence has none."""
+        """Return a mask of the first of the greatest entries. An empty sequence has none."""
         values = self.lowest_padding(x)
         place = jax.lax.broadcasted_iota(jnp.int32, values.shape, self.axis)
         if values.shape[self.axis] == 2:  # as in pooling, where one comparison is much faster

@@ -1,4 +1,4 @@
-"""A convolution's sums, in the form that is quickest for its shape.
+"""Compute a convolution in the form that is quickest for its shape.
 
 Windows times a matrix serves any shape, but copies each input once for every window that holds it.
 XLA's own convolution copies nothing. Inside a loop it is quick in one order of the axes only, and
@@ -21,7 +21,7 @@ _QUICK_BACK_TO_KERNEL = ("CHWN", "IHWO", "HWNC")
 
 
 def correlate(x: jax.Array, kernel: jax.Array, sliding: Sliding) -> jax.Array:
-    """From rows × places… × channels, by a kernel that is out × window… × (in / groups)."""
+    """Convolve rows × places… × channels with a kernel of out × window… × (in / groups)."""
     has_kernel = jax.default_backend() == "cpu" and x.dtype == jnp.float32 and x.ndim == 4
     is_worth_it = (
         has_kernel
@@ -35,6 +35,7 @@ def correlate(x: jax.Array, kernel: jax.Array, sliding: Sliding) -> jax.Array:
 
 
 def by_windows(x: jax.Array, kernel: jax.Array, sliding: Sliding) -> jax.Array:
+    """Convolve by copying out the windows and multiplying them by the kernel (im2col)."""
     windows = sliding.windows(x)
     *places, span, inputs = windows.shape
     if (groups := inputs // kernel.shape[-1]) == 1:

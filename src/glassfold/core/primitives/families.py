@@ -1,4 +1,4 @@
-"""What every primitive has, and the families that an interpretation chooses its rule by.
+"""The base class of the primitives, and the families by which interpretations choose rules.
 
 The families are `Affine`, `Activation`, and `Product`, `MatMul`, `Max` and `Softmax`, which have
 one member each. A primitive of no family can be run, and every other interpretation refuses it.
@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Rows:
-    """The examples in flight. Every array of a value has them as its leading axis."""
+    """Describes the batch that is being run. Its rows are the leading axis of every array."""
 
     count: int
     dtype: Float
@@ -32,6 +32,8 @@ class Rows:
 
 
 class Primitive(Network):
+    """A leaf of a term: one operation on a value of type `dom`."""
+
     rounds: ClassVar[bool] = True  # false if each output is a copy of an input or of a weight
     dom: Type = eqx.field(static=True)
 
@@ -40,39 +42,39 @@ class Primitive(Network):
 
     @abc.abstractmethod
     def apply(self, x: Value, rows: Rows) -> Value:
-        """The function that this primitive denotes, on each row."""
+        """Apply this primitive to each row of `x`."""
 
 
 class Affine(Primitive):
-    """`x ↦ Ax + b`, with a token read as its one-hot vector."""
+    """A primitive that computes `x ↦ Ax + b`, with a token read as its one-hot vector."""
 
 
 class Move(Affine):
-    """It only copies numbers, so it means the same on bounds, or on any other values."""
+    """A primitive that only copies numbers, and so acts alike on bounds or any other values."""
 
     rounds = False
 
 
 class Lookup(Affine):
-    """A token's row of a table."""
+    """A primitive that maps a token to its row of a table."""
 
     rounds = False
 
 
 class Summing(Affine):
-    """Each output is a sum of inputs, each times a constant, and of a bias."""
+    """A primitive whose outputs are weighted sums of its inputs, plus a bias."""
 
 
 class Scaling(Summing):
-    """A is diagonal."""
+    """A primitive that scales and shifts each number separately."""
 
 
 class Activation(Primitive):
-    """A function `ℝ → ℝ`, on each number."""
+    """A primitive that applies a function `ℝ → ℝ` to each number."""
 
 
 def rule_for(rules: Mapping[type, T], node: Primitive, path: Path) -> T:
-    """An interpretation's rule for the node's class, or else for its nearest family."""
+    """Return the rule for a node's class, or else that for its nearest family."""
     for family in type(node).__mro__:
         if family in rules:
             return rules[family]
@@ -80,7 +82,7 @@ def rule_for(rules: Mapping[type, T], node: Primitive, path: Path) -> T:
 
 
 def without_axis(dom: Type, axis: int | None) -> Array:
-    """What is left after reducing an Array along an axis, or a Seq along time (`None`)."""
+    """Return the type left by reducing an Array along an axis, or a Seq along time (`None`)."""
     if axis is None:
         if not (isinstance(dom, Seq) and isinstance(dom.item, Array)):
             raise Mismatch("a Seq of Arrays")
@@ -90,7 +92,10 @@ def without_axis(dom: Type, axis: int | None) -> Array:
 
 
 def axis_of(dom: Type, axis: int | None) -> int | None:
-    """An axis counted from 0. By default that is time for a Seq and the last axis of an Array."""
+    """Return an axis counted from 0, or None for time.
+
+    The default is time for a Seq, and the last axis of an Array.
+    """
     if axis is None and isinstance(dom, Seq):
         return None
     axis = -1 if axis is None else axis

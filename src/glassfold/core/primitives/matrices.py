@@ -1,4 +1,4 @@
-"""The product of two matrices that both vary, and the transpose: what attention is made of."""
+"""The primitives of attention: the product of two matrices that both vary, and the transpose."""
 
 from typing import final
 
@@ -21,7 +21,7 @@ from glassfold.core.values import (
 
 @final
 class MatMul(Primitive):
-    """A product of matrices, in the one of three forms that its input's type allows.
+    """Multiplies two matrices, in whichever of three forms its input's type allows.
 
         (Array(…, n, k), Array(…, k, m))       → Array(…, n, m)       A·B
         (Seq(Array(…, k)), Seq(Array(…, k)))   → Seq(Seq(Array(…)))   Q·Kᵀ, each step with each
@@ -45,6 +45,7 @@ class MatMul(Primitive):
 
     @property
     def is_of_steps(self) -> bool:
+        """Whether this multiplies sequences, as attention does, and not plain arrays."""
         return isinstance(self.cod, Seq)
 
     def apply(self, x: Value, rows: Rows) -> Value:
@@ -61,7 +62,7 @@ class MatMul(Primitive):
 
 
 def _for_each_step(x: Padded, lengths: jax.Array | None) -> jax.Array | None:
-    """The lengths of inner sequences that are alike within each row."""
+    """Repeat each row's inner length for each of its real steps."""
     if lengths is None:
         return None
     return select(live_places(x), jnp.broadcast_to(lengths[:, None], extent(x)))
@@ -69,8 +70,10 @@ def _for_each_step(x: Padded, lengths: jax.Array | None) -> jax.Array | None:
 
 @final
 class Transpose(Move):
-    """An Array with its axes in this `order`. Without one, `Seq(Seq(a))` with its two lengths
-    exchanged, as `zip(*rows)` gives it: as long as the shortest row."""
+    """Puts an Array's axes in this `order`, or without one swaps the levels of `Seq(Seq(a))`.
+
+    The swap is like `zip(*rows)`: its result is as long as the shortest row.
+    """
 
     kind = "transpose"
     order: tuple[int, ...] | None = eqx.field(static=True)

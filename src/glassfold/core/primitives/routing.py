@@ -54,7 +54,7 @@ class Concat(Move):
 
 @final
 class Take(Move):
-    """The entries at `positions` along an axis: a slice, or any other selection."""
+    """Selects the entries at `positions` along an axis: a slice, or any other selection."""
 
     kind = "take"
     positions: Fixed = eqx.field(static=True)
@@ -109,7 +109,7 @@ class Broadcast(Move):
 
 @final
 class AsSeq(Move):
-    """`Array(n, …) → Seq(Array(…))`: the first axis read as time."""
+    """Reads an array's first axis as time: `Array(n, …) → Seq(Array(…))`."""
 
     kind = "as_seq"
 
@@ -123,7 +123,7 @@ class AsSeq(Move):
 
 @final
 class AsArray(Move):
-    """`Seq(Array(…)) → Array(length, …)`, the inverse of `AsSeq`. Another length gives NaN."""
+    """Stacks a sequence of exactly `length` arrays into one array. Another length gives NaN."""
 
     kind = "as_array"
     length: int = eqx.field(static=True)
@@ -141,7 +141,7 @@ class AsArray(Move):
 
 @final
 class Zip(Move):
-    """`(Seq(a), Seq(b), …) → Seq((a, b, …))`, as long as the shortest."""
+    """Zips sequences into one sequence of tuples, as long as the shortest."""
 
     kind = "zip"
 
@@ -164,7 +164,7 @@ class Zip(Move):
 
 @final
 class Step(Move):
-    """`Seq(a) → a`: the item at a position. A sequence that is too short gives zeros.
+    """Takes the item at one position of a sequence. A sequence that is too short gives zeros.
 
     A token there may be one of a smaller `count`. Any other then embeds as NaN.
     """
@@ -185,7 +185,7 @@ class Step(Move):
 
 @final
 class Positions(Move):
-    """`Seq(a) → Seq(Token(count))`: the place of each step. One past the count embeds as NaN."""
+    """Gives each step's position as a `Token(count)`. A position past the count embeds as NaN."""
 
     kind = "positions"
     count: int = eqx.field(static=True)
@@ -202,7 +202,7 @@ class Positions(Move):
 
 @final
 class Root(Move):
-    """`Tree(a) → a`."""
+    """Takes the item at a tree's root."""
 
     kind = "root"
 

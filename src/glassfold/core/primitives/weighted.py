@@ -22,7 +22,10 @@ from glassfold.ndarrays import Bools
 
 
 class Weighted(Primitive):
-    # Kept beside the weights, which JAX truncates on their way into jit unless x64 is on.
+    """A primitive with trainable weights."""
+
+    # Whether the weights are float64. They cannot show it, since JAX truncates them on their way
+    # into jit unless x64 is on.
     double: bool = eqx.field(static=True)
 
 
@@ -45,7 +48,7 @@ def vector_size(dom: Type) -> int:
 
 @final
 class Dense(Weighted, Summing):
-    """`x ↦ T(x, 1)`, with `T = [weight | bias]`: the linear part of a layer.
+    """The linear part of a dense layer, `x ↦ T(x, 1)`, with `T = [weight | bias]`.
 
     Where `mutable` is false, T is read from `frozen` and not from the leaves. Such an entry
     survives any optimiser, since an optimiser only ever sees leaves.
@@ -70,6 +73,7 @@ class Dense(Weighted, Summing):
         return Array(self.units)
 
     def effective(self) -> tuple[jax.Array, jax.Array | None]:
+        """Return the weight and the bias, with their frozen entries in place."""
         if self.mutable is None or self.frozen is None:
             return self.weight, self.bias
         mutable, frozen = self.mutable.array, self.frozen.array.astype(self.weight.dtype)
@@ -97,7 +101,7 @@ class Dense(Weighted, Summing):
 
 @final
 class Conv(Weighted, Summing):
-    """One dense map applied to every window. `kernel` is out × window… × (in / groups)."""
+    """A convolution: one dense map on every window. `kernel` is out × window… × (in / groups)."""
 
     kind = "conv"
     channels: int = eqx.field(static=True)
@@ -124,7 +128,7 @@ class Conv(Weighted, Summing):
 
 @final
 class Embedding(Weighted, Lookup):
-    """A token's row of `table`: a dense map of its one-hot vector."""
+    """Looks up a token's row of `table`, which is a dense map of its one-hot vector."""
 
     kind = "embedding"
     units: int = eqx.field(static=True)
@@ -154,7 +158,7 @@ def token_count(dom: Type) -> int:
 
 @final
 class ScaleShift(Weighted, Scaling):
-    """`scale · x + shift` on the last axes, with weights that are trained: the end of a norm."""
+    """Computes `scale · x + shift` on the last axes, with trained weights, as a norm ends."""
 
     kind = "scale_shift"
     scale: jax.Array | None
@@ -178,7 +182,7 @@ class ScaleShift(Weighted, Scaling):
 
 @final
 class BatchNorm(Weighted, Scaling):
-    """`scale · (x − mean) / √(variance + epsilon) + shift` on each channel."""
+    """Computes `scale · (x − mean) / √(variance + epsilon) + shift` on each channel."""
 
     kind = "batch_norm"
     scale: jax.Array
@@ -213,11 +217,13 @@ def _declares_double(node: Network) -> bool:
 
 
 def precision_of(net: Network) -> Float:
-    """The dtype that a network computes in: the widest among its weights."""
+    """Return the dtype that a network computes in, which is the widest among its weights."""
     return DOUBLE if _declares_double(net) else widest(net)
 
 
 def converted(net: Network, dtype: Float) -> Network:
+    """Return the network with its weights converted to this dtype."""
+
     def convert(_: Path, node: Network) -> Network:
         if not isinstance(node, Weighted):
             return node
@@ -235,10 +241,10 @@ def converted(net: Network, dtype: Float) -> Network:
 
 
 def sole_dense(net: Network) -> Dense:
-    found = [node for _, node in nodes(net) if isinstance(node, Dense)]
-    if len(found) != 1:
+    layers = [node for _, node in nodes(net) if isinstance(node, Dense)]
+    if len(layers) != 1:
         raise GlassfoldError(
-            f"A transition belongs to one dense layer, and {net.label} has {len(found)}. "
+            f"A transition belongs to one dense layer, and {net.label} has {len(layers)}. "
             'Pick one, as in net[0] or net["name"].'
         )
-    return found[0]
+    return layers[0]

@@ -16,7 +16,7 @@ from glassfold.core.values import Padded, Value, extent, live_places, select, wi
 @final
 @dataclass(frozen=True)
 class Sliding:
-    """For each axis of places: a window's size, its stride, and the padding before and after."""
+    """The size, the stride and the padding (before and after) of a sliding window, on each axis."""
 
     size: tuple[int, ...]
     stride: tuple[int, ...]
@@ -34,10 +34,10 @@ class Sliding:
             )
 
     def along(self, axis: int) -> "Sliding":
-        """These windows on one axis, and single places on the others."""
+        """Return windows that slide along one axis only, and are one place wide on the others."""
         axes = enumerate(zip(self.size, self.stride, self.padding, strict=True))
         size, stride, padding = zip(
-            *(own if i == axis else (1, 1, (0, 0)) for i, own in axes), strict=True
+            *(settings if i == axis else (1, 1, (0, 0)) for i, settings in axes), strict=True
         )
         return Sliding(size, stride, padding, self.repeat_edge)
 
@@ -54,7 +54,7 @@ class Sliding:
         return counts
 
     def windows(self, x: jax.Array) -> jax.Array:
-        """From rows × places… × channels to rows × windows… × span × channels."""
+        """Cut rows × places… × channels into rows × windows… × span × channels."""
         rank, channels = len(self.size), x.shape[-1]
         counts = [self.count(axis, length) for axis, length in enumerate(x.shape[1:-1])]
         if any(map(any, self.padding)):
@@ -87,7 +87,7 @@ class Sliding:
 
 @final
 class Patches(Move):
-    """`Array(places…, channels) → Array(windows…, span, channels)`."""
+    """Cuts an array into windows: `Array(places…, channels) → Array(windows…, span, channels)`."""
 
     kind = "patches"
     sliding: Sliding = eqx.field(static=True)
@@ -103,7 +103,7 @@ class Patches(Move):
 
 @final
 class Windows(Move):
-    """`Seq(Array(…)) → Seq(Array(size, …))`. A sequence too short for a window gives none."""
+    """Cuts a sequence into windows of `size` steps. One too short for a window gives none."""
 
     kind = "windows"
     sliding: Sliding = eqx.field(static=True)

@@ -1,1 +1,1 @@
-"""The one walk over a term, and the first two interpretations of it: states and erosions."""
+"""The walk over a term, and its two basic interpretations: running it, and pulling losses back."""

@@ -1,4 +1,4 @@
-"""How programs are compiled: with a network's constants as arguments, and its values sealed."""
+"""Compile functions of networks, so that networks of one shape share a program."""
 
 import functools
 import inspect
@@ -19,7 +19,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def sealed(value: Value) -> Value:
-    """The same value, stored in memory, with the compiler unable to see how it was made.
+    """Return the same value, but stored in memory, so that the compiler cannot fuse across it.
 
     XLA otherwise merges the constants of neighbouring operations, and computes a value again for
     each of its uses, with other roundings. No bound covers that. On a CPU an optimisation barrier
@@ -38,7 +38,7 @@ _sealed.defjvp(lambda primals, tangents: (*primals, *tangents))  # training keep
 
 
 def is_staging() -> bool:
-    """Whether this runs inside a `jax.jit`, where even an operation on constants is recorded."""
+    """Return whether this runs inside `jax.jit`, where even operations on constants are traced."""
     return isinstance(jax.lax.neg(np.float32(0)), jax.core.Tracer)
 
 
@@ -60,7 +60,7 @@ def _swapped(kind: type[K], change: Callable[[K], object], value: T) -> T:
 
 
 def hollowed(value: T, constants: list[Fixed]) -> T:
-    """The value with a slot for each of its constants. Those that are new join `constants`."""
+    """Replace each constant in a value by a slot. Those that are new are added to `constants`."""
     positions = {id(constant): position for position, constant in enumerate(constants)}
 
     def slot(constant: Fixed) -> Slot:
@@ -72,7 +72,7 @@ def hollowed(value: T, constants: list[Fixed]) -> T:
 
 
 def filled(value: T, constants: list[Fixed]) -> T:
-    """The inverse of `hollowed`."""
+    """Put the constants back into a value's slots, undoing `hollowed`."""
     return _swapped(Slot, lambda slot: constants[slot.position], value)
 
 
@@ -82,7 +82,7 @@ def filled(value: T, constants: list[Fixed]) -> T:
 )
 @dataclass(frozen=True)
 class Flat:
-    """A term taken apart beforehand. A program would do that several times at each call."""
+    """A term that is flattened in advance, which a program would otherwise do at every call."""
 
     leaves: list[jax.Array]
     constants: list[np.ndarray]
@@ -101,7 +101,7 @@ class Flat:
 def program(
     *static: str, donate: str | None = None, tune: Callable[..., Options] | None = None
 ) -> Callable[[F], F]:
-    """`jax.jit` for a function of networks, with the arguments that are `static` or donated.
+    """Compile a function of networks, as `jax.jit` does, with `static` and donated arguments.
 
     A network's constants go in as arguments, so one program serves every network of a shape.
     From the same arguments, by name, `tune` gives options for the compiler. Only an outermost
@@ -119,9 +119,12 @@ def program(
 
         @functools.cache
         def jitted(options: Options) -> Callable[..., object]:
-            wishes = dict(options) or None
+            compiler_options = dict(options) or None
             return jax.jit(
-                whole, static_argnames=static, donate_argnames=donate, compiler_options=wishes
+                whole,
+                static_argnames=static,
+                donate_argnames=donate,
+                compiler_options=compiler_options,
             )
 
         @functools.wraps(function)

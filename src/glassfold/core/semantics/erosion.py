@@ -33,7 +33,7 @@ Erosion: TypeAlias = Callable[[Value], Value]
 
 
 def pull_erosion(net: Network, erosion: Erosion) -> Erosion:
-    """`net <<< erosion`, for any function, be it a gradient or not.
+    """Pull an erosion back through a network: `net <<< erosion`. It need not be a gradient.
 
     For one layer this is Jacobs and Sprunger's equation (8):
     `x ↦ (E(⟦T, α⟧(x)) ⊙ α'(T(x, 1))) · [T]`. In general it is `x ↦ E(net(x)) · J(x)`, where J is
@@ -64,7 +64,7 @@ def pull_erosion(net: Network, erosion: Erosion) -> Erosion:
 
 
 def pull_back(net: Network, x: Value, erosion: Value) -> tuple[Network, Value]:
-    """From the erosion at the output: the gradient in the weights, and the erosion at `x`."""
+    """Return the gradient in the weights and the erosion at `x`, from the erosion at the output."""
     dtype, exact = dtype_for(net, x), is_traced((net, x, erosion))
     problem = f"An erosion must be shaped like the network's output, {net.cod}."
     with computing_in(dtype, net, x, erosion):
@@ -94,7 +94,7 @@ def _pull_back(
 
 
 def _cotangent(y: Value, erosion: Value) -> Value:
-    """The erosion at the capacities of the output, with no derivative for its integers."""
+    """Resize an erosion to the output's padded shapes, with no derivative for its integers."""
     if isinstance(y, tuple):
         return tuple(map(_cotangent, y, erosion))
     if isinstance(y, Padded | TreeValue):
@@ -109,6 +109,8 @@ def _no_derivative(integers: jax.Array) -> np.ndarray:
 
 @final
 class _Pulled(TypedPredicate):
+    """A loss that has been pulled back through a network."""
+
     net: Network
     loss: Loss
 
@@ -120,12 +122,12 @@ class _Pulled(TypedPredicate):
 
 
 def pull_loss(net: Network, loss: LossLike) -> Loss:
-    """Definition 3.1: `N << L = L ∘ ⟦N⟧`."""
+    """Pull a loss back through a network: `N << L = L ∘ ⟦N⟧` (Definition 3.1)."""
     return Loss(_Pulled(net, as_loss(loss)))
 
 
 def state_of(net: Network, x: Value) -> Value:
-    """An input as a pytree of arrays, with real numbers wherever the type has them."""
+    """Convert an input to a pytree of arrays, with floats wherever the type has real numbers."""
     return _typed(net.dom, x, dtype_for(net, x))
 
 

@@ -19,8 +19,10 @@ _PAIRS_AT_ONCE = 2**21  # of steps, in attention
 
 @once_for_each_network
 def stages(net: Network) -> list[tuple[Path, Network]]:
-    """The layers of a large network, each to be a program of its own: then layers of one shape
-    compile once. Any other network has none, and is one program."""
+    """Split a large network into stages that are compiled separately, or else return [].
+
+    Stages of one shape then compile only once. A small network is one program.
+    """
 
     def opened(path: Path, part: Network) -> Iterator[tuple[Path, Network]]:
         if isinstance(part, Chain | Named | Frozen) and part.weight_count >= _LARGE:
@@ -29,12 +31,13 @@ def stages(net: Network) -> list[tuple[Path, Network]]:
         else:
             yield path, part
 
-    found = list(opened((), net))
-    return found if len(found) > 1 else []
+    layers = list(opened((), net))
+    return layers if len(layers) > 1 else []
 
 
 @once_for_each_network
 def pace(net: Network) -> Pace:
+    """Return the limits on a batch's size for this network."""
     attends = any(isinstance(n, MatMul) and n.is_of_steps for _, n in nodes(net))
     pairs = _PAIRS_AT_ONCE if attends else None
     if net.weight_count < _LARGE:
@@ -44,6 +47,6 @@ def pace(net: Network) -> Pace:
 
 
 def rows_at_once(net: Network, x: Value, most: int) -> int:
-    """How many examples, padded as those of this batch are, may run together."""
+    """Return how many examples, padded as those of this batch are, may run together."""
     reach = max((extent(part)[1] for part in atoms(x) if isinstance(part, Padded)), default=1)
     return pace(net).rows(reach, most)

@@ -1,4 +1,4 @@
-"""Reading the value on each side of every part during a walk, and adding a nudge to it.
+"""Probes, which record the value before and after every part in a walk, and can add to it.
 
 Inside a scheme a part is visited at each step or node, so what is seen there, and the nudge that
 goes with it, is itself a sequence or a tree.
@@ -19,13 +19,15 @@ AFTER: Side = ">"
 
 
 def onward(trail: str, key: Key, call: int | None = None) -> str:
-    """A trail is a path that tells apart the calls of a tied box, by their step in its graph."""
+    """Extend a trail by one key. A trail is a path that also tells apart a tied box's calls."""
     return f"{trail}/{key!r}" + ("" if call is None else f"#{call}")
 
 
 @final
 @dataclass(frozen=True)
 class Probe:
+    """Records the values of a walk in `seen`, after adding any `nudges` to them."""
+
     is_on: bool = False
     is_tapping: bool = True  # if not, a rule reads `nudges` and writes `seen` itself, by its trail
     trail: str = ""
@@ -36,6 +38,7 @@ class Probe:
         return replace(self, trail=onward(self.trail, key, call)) if self.is_on else self
 
     def tap(self, side: Side, value: Value) -> Value:
+        """Add the nudge for this side of the current part to a value, and record the result."""
         if not (self.is_on and self.is_tapping and jax.tree.leaves(value)):
             return value
         if (nudge := self.nudges.get(self.trail + side)) is not None:
@@ -44,9 +47,11 @@ class Probe:
         return value
 
     def inside(self, unwrap: Callable[[Value], Value]) -> "Probe":
-        """The probe for the part of a scheme."""
-        own = {at: unwrap(nudge) for at, nudge in self.nudges.items() if at.startswith(self.trail)}
-        return replace(self, nudges=own, seen={})
+        """Return the probe for a scheme's part, with the nudges unwrapped for it."""
+        nudges = {
+            at: unwrap(nudge) for at, nudge in self.nudges.items() if at.startswith(self.trail)
+        }
+        return replace(self, nudges=nudges, seen={})
 
     def collect(self, seen: dict[str, Value], wrap: Callable[[Value], Value]) -> None:
         self.seen.update({at: wrap(value) for at, value in seen.items()})

@@ -1,4 +1,4 @@
-"""Rewrites that keep a term's meaning and make it faster. Each is here because a profile said so.
+"""Rewrites that keep a term's meaning and make it faster. Profiling showed that each pays.
 
 They are applied inside a compiled program, so weights and gradients keep the user's own shape.
 No rewrite adds or removes a layer of a chain, so a batch norm keeps its path.
@@ -38,10 +38,12 @@ from glassfold.core.term import Network
 from glassfold.core.types import Array, Seq, Type, expect_array
 from glassfold.core.values import Value
 
-_RISING = ("relu", "leaky_relu", "ramp")  # even as they are computed, which tanh is not
+_RISING = ("relu", "leaky_relu", "ramp")  # monotone even after rounding, which tanh is not
 
 
 def tuned(net: Network) -> Network:
+    """Apply all the rewrites to a network."""
+
     def rewritten(node: Network, parts: object) -> Network:
         node = node.with_parts(*parts.values()) if parts else node  # type: ignore[attr-defined]
         for law in (pool_by_axes, pool_first, split_once, transpose_outside, head_by_head):
@@ -52,15 +54,19 @@ def tuned(net: Network) -> Network:
 
 
 def recomputing(step: Callable[..., Value]) -> Callable[..., Value]:
-    """A loop keeps only its costly values for the gradient: the rest are quicker to work out
-    again than to store and fetch."""
+    """Make a loop's step store only its costly values for the gradient.
+
+    The rest are quicker to compute again than to store and fetch.
+    """
     costly = ("dot_general", "gather", "random_bits")
     return jax.checkpoint(step, prevent_cse=False, policy=lambda op, *_, **__: op.name in costly)
 
 
 def pool_by_axes(node: Network) -> Network:
-    """The maximum over a window is one over each of its axes in turn. That copies less, and
-    nothing where the windows are tiles."""
+    """Rewrite max pooling as a maximum over each axis of the window in turn.
+
+    That copies less, and nothing where the windows are tiles.
+    """
     match node.body.layers if isinstance(node, Named) else ():
         case (Patches(sliding=sliding), Max(axis=axis)) if axis == len(sliding.size):
             *places, channels = expect_array(node.dom).shape
@@ -88,7 +94,7 @@ def _is_pooling(node: Network) -> bool:
 
 
 def pool_first(node: Network) -> Network:
-    """`max ∘ f = f ∘ max` for a rising f, which then has far fewer numbers to work on."""
+    """Move max pooling before a rising activation, which then has far fewer numbers to work on."""
     if not isinstance(node, Chain):
         return node
     links = list(node.links)
@@ -109,7 +115,7 @@ def pool_first(node: Network) -> Network:
 
 @final
 class Split(Move):
-    """Consecutive pieces of an axis. Only a tuned term has one, so it needs no other rule."""
+    """Splits an axis into consecutive pieces. Only tuned terms have it, so it needs no rules."""
 
     kind = "split"
     sizes: tuple[int, ...] = eqx.field(static=True)
@@ -125,8 +131,10 @@ class Split(Move):
 
 
 def split_once(node: Network) -> Network:
-    """Slices that part a wire, as gates do, are one split. Its gradient is a concatenation, where
-    theirs would each be padded and added."""
+    """Replace slices that partition a wire, as an LSTM's gates do, by one split.
+
+    Its gradient is a concatenation, where theirs would each be padded and added.
+    """
     if not isinstance(node, Graph):
         return node
     boxes, names, steps = list(node.boxes), list(node.names), []
@@ -151,7 +159,7 @@ def split_once(node: Network) -> Network:
 
 @final
 class RowTimes(Summing):
-    """`x ↦ x · matrix + bias`: a dense layer with its weights transposed, in a tuned term."""
+    """A dense layer with its weights transposed, `x ↦ x · matrix + bias`, in a tuned term."""
 
     kind = "row_times"
     matrix: jax.Array
@@ -166,8 +174,10 @@ class RowTimes(Summing):
 
 
 def transpose_outside(node: Network) -> Network:
-    """`Wx = x · Wᵀ`, with a tall W masked and transposed once for a whole loop. Each step then
-    adds to the gradient along its long side, the gates."""
+    """Mask and transpose a loop's tall weight matrices once, outside it: `Wx = x · Wᵀ`.
+
+    Each step then adds to the gradient along its long side, the gates.
+    """
 
     def transposed(_: Path, part: Network) -> Network:
         if not isinstance(part, Dense) or part.units <= part.weight.shape[1]:
@@ -179,8 +189,10 @@ def transpose_outside(node: Network) -> Network:
 
 
 def head_by_head(node: Network) -> Network:
-    """A map is a scan with no state. Over the heads of attention, the scan keeps each head's
-    scores in the processor's cache."""
+    """Run the heads of attention one by one, so that each head's scores stay in the cache.
+
+    The map over the heads becomes a scan with no state.
+    """
     if not (isinstance(node, Map) and isinstance(node.dom, Seq)) or node.weight_count:
         return node
     body = node.each.body if isinstance(node.each, Named) else node.each

@@ -1,6 +1,6 @@
-"""The one walk over the combinators. An interpretation supplies a rule for the primitives.
+"""The walk, which evaluates the combinators. An interpretation supplies a rule for primitives.
 
-Values have the rows in flight as their leading axis. What stands at an Array or a Token is the
+Values have the rows of the batch as their leading axis. What stands at an Array or a Token is the
 interpretation's choice (a point, a pair of points, a box) as long as it is a pytree and no tuple.
 Past its length, a sequence or a tree holds zeros.
 """
@@ -50,7 +50,8 @@ from glassfold.core.values import (
 
 Rule: TypeAlias = Callable[[Primitive, Value, "Scope"], Value]
 Change: TypeAlias = Callable[[Value], Value]
-# From a loop's body and length: a value for each step, and the rule of a step that has its own.
+# A preparation takes a loop's body and length. It returns a value for each step, and a function
+# from such a value to that step's rule.
 Preparation: TypeAlias = Callable[[Network, int, "Scope"], tuple[Value, Callable[[Value], Rule]]]
 
 
@@ -61,7 +62,7 @@ def unprepared(body: Network, length: int, scope: "Scope") -> tuple[None, Callab
 @final
 @dataclass(frozen=True)
 class Scope:
-    """What the walk carries beside the value."""
+    """The context that the walk carries beside the value."""
 
     rule: Rule
     rows: Rows
@@ -80,7 +81,7 @@ class Scope:
 
     @contextmanager
     def inside(self, unwrap: Change, wrap: Change) -> Iterator["Scope"]:
-        """The scope of a scheme's part, whose values the scheme unwraps and wraps like this."""
+        """Enter a scheme's part. `unwrap` and `wrap` convert the probe's values in and out of it."""
         inner = self.probe.inside(unwrap)
         yield replace(self, probe=inner)
         self.probe.collect(inner.seen, wrap)
@@ -102,6 +103,7 @@ class Scope:
 
 
 def walk(net: Network, x: Value, scope: Scope) -> Value:
+    """Evaluate a network on a batch, applying the scope's rule to each primitive."""
     y = _through(cast(Primitive | Combinator, net), scope.probe.tap(BEFORE, x), scope)
     return scope.probe.tap(AFTER, y)
 
@@ -141,7 +143,7 @@ def _through(node: Primitive | Combinator, x: Value, scope: Scope) -> Value:
 
 
 def _filled(net: Network, values: Value, live: jax.Array | None) -> Value:
-    """Zeros will do as padding, and cost nothing, unless the network may have a pole."""
+    """Replace padding by a real item if the network may have a pole. Otherwise zeros will do."""
     has_pole = any(getattr(node, "has_pole", False) for _, node in nodes(net))
     return unpadded(values, live) if has_pole else values
 
@@ -160,7 +162,7 @@ def _map(node: Map, x: Value, scope: Scope) -> Value:
 def _at_each(
     net: Network, values: Value, context: tuple[Value, ...], live: jax.Array | None, scope: Scope
 ) -> Value:
-    """`net` on rows × places values, with the places taken as further rows."""
+    """Apply `net` to rows × places values, by treating the places as further rows."""
     rows, places = extent(Padded(values))
 
     def merged(values: Value) -> Value:
@@ -203,7 +205,7 @@ def _unfold(node: Unfold, x: Value, scope: Scope) -> Value:
 
 
 def _tree_fold(node: TreeFold, x: Value, scope: Scope) -> Value:
-    """All leaves at once; then one step for each inner node, of every tree in the batch.
+    """Fold all the trees of a batch: all their leaves at once, and then an inner node a step.
 
     The states are kept with the leaves' first, so a step writes to the same slot in every row.
     It then fetches the children of the next step. Were it to read before it writes, XLA would copy
@@ -256,14 +258,14 @@ def _loop(
     scope: Scope,
     reverse: bool = False,
 ) -> tuple[Value, Value]:
-    """`lax.scan` along the second axis, with a key for each step and the notes of them all."""
+    """Run `lax.scan` along the second axis, with a random key for each step, and keep all notes."""
 
     prepared, rule_with = scope.before_loop(part, length, scope)
 
     def body(state: Value, now: Value) -> tuple[Value, Value]:
-        key, own, (item, nudges) = now
+        key, prepared_value, (item, nudges) = now
         probe = replace(scope.probe, nudges=nudges, seen={})
-        inner = replace(scope, rule=rule_with(own), key=key, notes={}, probe=probe)
+        inner = replace(scope, rule=rule_with(prepared_value), key=key, notes={}, probe=probe)
         state, output = step(state, item, inner)
         return state, (output, inner.notes, inner.probe.seen)
 

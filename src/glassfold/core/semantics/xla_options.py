@@ -1,4 +1,4 @@
-"""Options for XLA on a processor, where they were measured to be faster than its defaults."""
+"""Options for XLA on CPUs, where they were measured to be faster than its defaults."""
 
 import functools
 from typing import Any, TypeAlias
@@ -9,21 +9,23 @@ import numpy as np
 from glassfold.files import processor_features
 
 Options: TypeAlias = tuple[tuple[str, Any], ...]
-# What XLA leaves to its newer kernels. With AVX2 their convolution takes up to twice as long.
+# This option lists the operations that XLA leaves to its newer kernels. With AVX2 their convolution
+# takes up to twice as long.
 _NEWER_KERNELS = "xla_cpu_experimental_ynn_fusion_type"
 _SUMS, _PRODUCTS = "LIBRARY_FUSION_TYPE_REDUCE", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
 _OLDER_CONVOLUTION = _NEWER_KERNELS, f"{_SUMS},{_PRODUCTS}"
 _BY_WIDEST_VECTORS: dict[str, Options] = {
     "avx512f": (("xla_cpu_prefer_vector_width", 512), _OLDER_CONVOLUTION),
-    "avx2": ((_NEWER_KERNELS, _SUMS),),  # there, the older multiply narrow matrices twice as fast
+    # With AVX2, the older kernels multiply narrow matrices twice as fast.
+    "avx2": ((_NEWER_KERNELS, _SUMS),),
 }
 
 
 @functools.cache
 def for_gradients() -> Options:
     features = processor_features()
-    each = (own for name, own in _BY_WIDEST_VECTORS.items() if name in features)
-    return _if_known(next(each, ()))
+    matches = (options for name, options in _BY_WIDEST_VECTORS.items() if name in features)
+    return _if_known(next(matches, ()))
 
 
 @functools.cache
@@ -33,12 +35,13 @@ def for_convolutions() -> Options:
 
 @functools.cache
 def for_short_work() -> Options:
-    """The older code generator compiles in half the time, and its code takes up to half longer."""
+    """Choose the older code generator: it compiles in half the time, but runs up to 50% longer."""
     is_there = jax.__version_info__ < (0, 11)
     return _if_known((("xla_cpu_use_fusion_emitters", False),)) if is_there else ()
 
 
 def _if_known(options: Options) -> Options:
+    """Return the options if the backend is a CPU and its XLA accepts them, and otherwise none."""
     if jax.default_backend() != "cpu" or not options:
         return ()
     try:
