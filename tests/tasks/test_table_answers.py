@@ -13,7 +13,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostin
 import glassfold as gf
 from glassfold.data.readers import tables
 from glassfold.data.schema.targets import Classes, Quantity
-from glassfold.tasks.calibration import Calibration, calibrated, calibration
+from glassfold.tasks.calibration import TemperatureScaling, calibrated, calibration
 from glassfold.tasks.metrics import metrics
 from glassfold.tasks.table import boosting
 from glassfold.tasks.table.layout import Entries
@@ -64,7 +64,7 @@ def test_calibration_undoes_a_known_distortion(classes):
 @pytest.mark.parametrize("last", [gf.dense(2), gf.dense(2, "tanh"), gf.dense(2, bias=False)])
 def test_a_calibrated_network_gives_the_calibrated_logits(last):
     net, xs = (gf.dense(3, "relu") >> last).init(gf.Array(2)), np.array([[1.0, 2], [3, -1]])
-    found = calibrated(net, Calibration(0.5, np.array([1.0, -1]), 0)).batch(xs)
+    found = calibrated(net, TemperatureScaling(0.5, np.array([1.0, -1]), 0)).batch(xs)
     np.testing.assert_allclose(found, 0.5 * np.asarray(net.batch(xs)) + [[1, -1]], atol=1e-6)
 
 

@@ -13,7 +13,7 @@ from samples import notes, told, trained
 import glassfold as gf
 from glassfold.tasks.table.layout import Entries
 from glassfold.tasks.table.networks.bagging import Bagging
-from glassfold.tasks.table.networks.embeddings import Bins, Weights, knots_of
+from glassfold.tasks.table.networks.embeddings import Bins, EmbeddingWeights, choose_knots
 from glassfold.training.trainer import Trainer
 
 NETS = ("ensemble", "additive")
@@ -174,7 +174,7 @@ def test_the_kept_embeddings_are_those_that_were_trained(numbers, sizes):
     xs = [random.poisson([1, 30, 900][:numbers], (200, numbers)).astype(np.float32)]
     xs = tuple(xs * bool(numbers) + [random.integers(n, size=200, dtype=np.int32) for n in sizes])
     bins = Bins.of(Entries.of(xs), sizes, 8)
-    weights = Weights(*(random.normal(size=r.shape) * (r > 0) for r in bins.rates(3, 1)))
+    weights = EmbeddingWeights(*(random.normal(size=r.shape) * (r > 0) for r in bins.rates(3, 1)))
     learner = bins.learner(weights)
     kept, average = bins.network(bins.learnt(learner))
     found = np.asarray(kept.batch(xs))
@@ -183,7 +183,7 @@ def test_the_kept_embeddings_are_those_that_were_trained(numbers, sizes):
 
 
 def test_neither_a_common_value_nor_an_outlier_takes_the_bins_of_the_rest():
-    knots = knots_of(np.concatenate([np.zeros(9000), np.arange(1.0, 1000), [999_999]]), 20)
+    knots = choose_knots(np.concatenate([np.zeros(9000), np.arange(1.0, 1000), [999_999]]), 20)
     assert {0, 999, 999_999} <= set(knots) and np.diff(knots)[:-1].max() < 1000 / 14
 
 

@@ -28,7 +28,7 @@ from glassfold.review.parts import ModelParts
 from glassfold.review.redaction import redact_notes
 from glassfold.tasks.capabilities import Forecasts, GivesReasons, RanksTranslations, shapes_of
 from glassfold.tasks.options import Names, Vary, names_in
-from glassfold.tasks.predictions import Predictions, joined
+from glassfold.tasks.predictions import Predictions, concatenate_predictions
 from glassfold.tasks.protocol import Task
 from glassfold.tasks.records import from_json, to_json
 from glassfold.tasks.variation import Variation
@@ -127,7 +127,9 @@ class Model:
                 translator = RanksTranslations.require(task, "The option best or alignment")
                 return translator.predict_n_best(net, data, best, alignment)
             if reasons is not None or coverage is not None:
-                return joined(self._predict_annotated(data, reasons, coverage), data)
+                return concatenate_predictions(
+                    self._predict_annotated(data, reasons, coverage), data
+                )
             if future is not None:
                 return Forecasts.require(task, "The option future").forecast(net, data, future)
             return task.predict(net, data)

@@ -18,7 +18,7 @@ from glassfold.ndarrays import Floats, Ints
 from glassfold.review.copies import with_copies_equal
 from glassfold.review.proofs import Proofs
 from glassfold.review.whole_steps import in_whole_steps
-from glassfold.tasks.outputs import deciding
+from glassfold.tasks.outputs import apply_threshold
 from glassfold.tasks.subject import Subject
 from glassfold.tasks.variation import Perturbation, amount_and_share, amount_or_share, in_units
 from glassfold.verification.claims import NearCentre, in_range, keeps_class
@@ -39,7 +39,7 @@ def prove_rows(
 ) -> Proofs:
     """`truths` has the right class of some rows, by their keys."""
     classes, origin = subject.outputs.labels, subject.outputs.origin
-    net = deciding(classes, net)
+    net = apply_threshold(classes, net)
     if not isinstance(net.cod, Array):
         raise GlassfoldError(f"This network gives {net.cod}. Use gf.verify on it, from Python.")
     if classes is not None and within is not None:

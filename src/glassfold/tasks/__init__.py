@@ -1,1 +1,1 @@
-"""The jobs that users bring. Each answers the same questions, those of `protocol.Task`."""
+"""The tasks that a model can do, such as tables and forecasts. Each is a `protocol.Task`."""

@@ -1,4 +1,4 @@
-"""The network that the user asked for: by name, from their own file, or as an architecture."""
+"""Finds the network that the user asked for: by name, in a Python file, or as an architecture."""
 
 import inspect
 import re
@@ -24,10 +24,10 @@ Maker = Callable[[int], Term]
 _FROM_FILE = re.compile(r"(.+\.py)(?::(\w*))?")
 
 
-def chosen_term(
+def resolve_term(
     choice: Choice, named: Mapping[str, Maker], outputs: int, task: str
 ) -> Architecture:
-    """`named` has the task's own networks, the default first. A maker gets the output count."""
+    """Return the chosen architecture. `named` has the task's networks, the default first."""
     choice = next(iter(named)) if choice is None else choice
     from_file = _FROM_FILE.fullmatch(choice) if isinstance(choice, str) else None
     if from_file:
@@ -35,7 +35,7 @@ def chosen_term(
     elif isinstance(choice, Architecture | Network):
         term = choice
     elif callable(choice):
-        term = _made_by(choice, outputs)
+        term = _call_maker(choice, outputs)
     else:
         term = choose(f"{task} network named", choice, named)(outputs)
 
@@ -51,8 +51,10 @@ def chosen_term(
 def chosen_network(
     choice: Choice, named: Mapping[str, Maker], outputs: int, task: str, quietly: bool = False
 ) -> Architecture:
-    """The chosen term, ending in a vector of `outputs`."""
-    term = chosen_term(choice, named, outputs, task)
+    """Return the chosen architecture, with a dense layer added unless it gives `outputs`
+    numbers.
+    """
+    term = resolve_term(choice, named, outputs, task)
     return Architecture(
         term.name, lambda dom, site: _with_readout(place(term, dom, site), outputs, site, quietly)
     )
@@ -76,7 +78,7 @@ def _with_readout(net: Network, outputs: int, site: Site, quietly: bool) -> Netw
     )
 
 
-def _made_by(function: Callable[..., Any], outputs: int) -> Term:
+def _call_maker(function: Callable[..., Any], outputs: int) -> Term:
     first = next(iter(inspect.signature(function).parameters.values()), None)
     takes_outputs = first is not None and (first.default is first.empty or first.name == "outputs")
     term = function(outputs) if takes_outputs else function()
@@ -90,8 +92,8 @@ def _from_file(path: str, name: str | None, outputs: int) -> Term:
         raise GlassfoldError(f"Name the function that makes the network, as in {path}:build.")
     try:
         defined = runpy.run_path(str(existing(path)))
-        found = choose(f"function in {path} named", name, _public(defined))
-        return found if isinstance(found, Architecture | Network) else _made_by(found, outputs)
+        maker = choose(f"function in {path} named", name, _callables(defined))
+        return maker if isinstance(maker, Architecture | Network) else _call_maker(maker, outputs)
     except GlassfoldError:
         raise
     except Exception as error:
@@ -101,12 +103,12 @@ def _from_file(path: str, name: str | None, outputs: int) -> Term:
         raise GlassfoldError(f"{path}{line}: {type(error).__name__}: {error}") from error
 
 
-def _public(defined: Mapping[str, Any]) -> dict[str, Any]:
+def _callables(defined: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in defined.items() if callable(value)}
 
 
 def sequence_readers(units: int) -> dict[str, Architecture]:
-    """The recurrent networks, by name, each from a sequence to a vector."""
+    """Return the recurrent networks by name. Each maps a sequence to a vector."""
     forward, backward = fold(rnn(units)), fold(rnn(units), reverse=True)
 
     def brnn(xs: Wire) -> Wire:

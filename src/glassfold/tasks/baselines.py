@@ -38,7 +38,7 @@ class Design(NamedTuple):
 def trivial(
     target: Target, dom: Type, ys: np.ndarray, weights: Floats | None = None
 ) -> dict[str, Network]:
-    """What the training rows say if the input is ignored: the commonest class, or the mean."""
+    """Return the baseline that ignores its input, and predicts the commonest class or the mean."""
     if isinstance(target, Classes):
         name, answer = "majority", np.log(np.bincount(ys, weights, target.outputs) + 1e-9)
     else:
@@ -50,24 +50,28 @@ def trivial(
 def linear(
     target: Target, features: Network, train: Examples, validation: Examples
 ) -> dict[str, Network]:
-    """Logistic or ridge regression on what `features` gives."""
+    """Fit logistic or ridge regression to the outputs of `features`."""
     fitting, choosing = (
         Design(np.asarray(features.batch(e.xs)), e.ys) for e in (train, validation)
     )
-    return on(target, features, fitting, choosing)
+    return linear_from_designs(target, features, fitting, choosing)
 
 
-def on(target: Target, features: Network, fitting: Design, choosing: Design) -> dict[str, Network]:
-    """The same, where `features` has been run already."""
+def linear_from_designs(
+    target: Target, features: Network, fitting: Design, choosing: Design
+) -> dict[str, Network]:
+    """Fit the linear baseline, given the outputs of `features` as design matrices."""
     return {
-        "linear": outputs.in_units(target, features >> layer(linear_map(target, fitting, choosing)))
+        "linear": outputs.in_units(
+            target, features >> layer(fit_linear_map(target, fitting, choosing))
+        )
     }
 
 
-def for_words(
+def word_baselines(
     target: Target, dom: Any, train: Examples, validation: Examples
 ) -> dict[str, Network]:
-    """Both baselines, on a sequence of tokens."""
+    """Fit the trivial and the linear baseline on a sequence of tokens."""
     texts = (train.xs, train.ys), (validation.xs, validation.ys)
     weights, bias = bag_of_words(target, dom.item.count, *texts)
     bag = (map_(weights) >> reduce("sum") >> graph(lambda total: total + bias)).init(dom)
@@ -77,7 +81,7 @@ def for_words(
 def bag_of_words(
     target: Target, words: int, train: tuple[list[Ints], Ints], validation: tuple[list[Ints], Ints]
 ) -> tuple[Network, Any]:
-    """Logistic or ridge regression on word counts: a weight for each token, and the bias.
+    """Fit logistic or ridge regression on word counts. Return the tokens' weights and the bias.
 
     `train` and `validation` are pairs of token arrays and targets.
     """
@@ -90,20 +94,23 @@ def bag_of_words(
         return matrix
 
     fitting, choosing = (Design(counts(xs), ys) for xs, ys in (train, validation))
-    transition = linear_map(target, fitting, choosing)
+    transition = fit_linear_map(target, fitting, choosing)
     table = as_weights(transition[:, :-1].T, SINGLE)
     return Embedding(Token(words), False, target.outputs, table), transition[:, -1]
 
 
-def linear_map(
+def fit_linear_map(
     target: Target,
     train: Design,
     validation: Design,
     final: Callable[[], Design] | None = None,
     is_thorough: bool = False,
 ) -> NDArray[np.float32]:
-    """The transition, with the penalty that does best on the validation rows. If there are
-    `final` rows, it is then fitted to those. Unless it `is_thorough`, much data gets one try."""
+    """Fit a linear map, with the penalty that does best on the validation rows.
+
+    The bias is its last column. If there are `final` rows, it is then refitted to those. Unless
+    `is_thorough` is set, a large data set tries only one penalty.
+    """
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.linear_model import LogisticRegression, Ridge
 
@@ -123,7 +130,7 @@ def linear_map(
             warnings.simplefilter("ignore", UserWarning)  # "this may be regression"
             strength = {"alpha": penalty} if has_alpha else {"C": 1 / penalty}
             classifier.set_params(**strength).fit(*rows)
-        return _logits(classifier, target.outputs)
+        return _classifier_transition(classifier, target.outputs)
 
     def loss(transition: Floats) -> float:
         return _loss(target, validation.x @ transition[:, :-1].T + transition[:, -1], validation.y)
@@ -136,7 +143,7 @@ def linear_map(
     return (fitted(final(), best) if final else tried[best]).astype(np.float32)
 
 
-def _logits(classifier: Any, classes: int) -> np.ndarray:
+def _classifier_transition(classifier: Any, classes: int) -> np.ndarray:
     rows = np.column_stack([classifier.coef_, classifier.intercept_])
     transition = np.zeros((classes, rows.shape[1]))
     transition[:, -1] = -1e4  # for a class that no training row has

@@ -13,20 +13,20 @@ from glassfold.core.term import Network
 from glassfold.core.values import Fixed
 from glassfold.ndarrays import Floats, Ints
 
-# How far from no change a calibration is expected to be. With few rows it stays near that.
+# The priors' standard deviations. With few rows they keep the calibration near the identity.
 _SPREAD_OF_LOG_SCALE, _SPREAD_OF_SHIFT = 0.5, 0.2
 
 
-class Calibration(NamedTuple):
+class TemperatureScaling(NamedTuple):
     """Calibrated logits are `scale · logits + shift`. The scale is positive, so order is kept."""
 
     scale: float
     shift: Floats
-    loss: float  # the log loss that is left
+    loss: float  # the log loss after calibration
 
 
-def calibration(logits: Floats, ys: Ints, weights: Floats) -> Calibration:
-    """For the logits of rows that the network did not train on."""
+def calibration(logits: Floats, ys: Ints, weights: Floats) -> TemperatureScaling:
+    """Fit a calibration to the logits of rows that the network did not train on."""
     from scipy.optimize import minimize
     from scipy.special import log_softmax
 
@@ -43,16 +43,18 @@ def calibration(logits: Floats, ys: Ints, weights: Floats) -> Calibration:
         return pull @ at**2 / 2 - shares @ logs[rows, ys], pull * at + gradient
 
     limits = [(-10, 10)] * len(spreads)
-    found = minimize(penalised, np.zeros(len(spreads)), jac=True, method="L-BFGS-B", bounds=limits)
-    return Calibration(np.exp(found.x[0]), found.x[1:], found.fun - pull @ found.x**2 / 2)
+    result = minimize(penalised, np.zeros(len(spreads)), jac=True, method="L-BFGS-B", bounds=limits)
+    return TemperatureScaling(
+        np.exp(result.x[0]), result.x[1:], result.fun - pull @ result.x**2 / 2
+    )
 
 
-def calibrated(net: Network, found: Calibration) -> Network:
-    """A plain dense layer at the end takes the calibration in, so the network keeps its layers."""
+def calibrated(net: Network, scaling: TemperatureScaling) -> Network:
+    """Return the calibrated network. A last dense layer absorbs it, so that no layer is added."""
     last = end.body if isinstance(end := net[-1], Named) else end
     if not isinstance(last, Dense) or last.bias is None or last.mutable is not None:
-        return net >> Rescale(net.cod, Fixed(found.scale), Fixed(found.shift))
-    weight, bias = found.scale * np.asarray(last.weight), found.scale * np.asarray(last.bias)
-    weights = (as_weights(part, precision_of(last)) for part in (weight, bias + found.shift))
+        return net >> Rescale(net.cod, Fixed(scaling.scale), Fixed(scaling.shift))
+    weight, bias = scaling.scale * np.asarray(last.weight), scaling.scale * np.asarray(last.bias)
+    weights = (as_weights(part, precision_of(last)) for part in (weight, bias + scaling.shift))
     changed = Dense(last.dom, last.double, last.units, *weights)  # type: ignore[arg-type]
     return net[:-1] >> rewrite(end, lambda _, node: changed if isinstance(node, Dense) else node)

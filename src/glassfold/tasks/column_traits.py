@@ -1,4 +1,4 @@
-"""A table's columns as traits, from their cells."""
+"""Reads a table's columns as features, from their cells."""
 
 import numpy as np
 import pandas as pd
@@ -13,20 +13,20 @@ from glassfold.tasks.traits import MISSING, Kind, Trait
 def trait_of(column: Column, cells: Cells) -> Trait:
     if isinstance(column, CategoryColumn):
         return _category(column, cells)
-    with silence():  # encoding the cells has told of them
+    with silence():  # encoding the cells has already made these notes
         values = column.read(cells)
     kind: Kind = "number" if isinstance(column, NumberColumn) else "date"
     return Trait(column.name, values, kind, is_outside=column.outside_domain(cells))
 
 
 def _category(column: CategoryColumn, cells: Cells) -> Trait:
-    """A value that the column has no name for gets a label after the others."""
+    """Read a categorical column. A value that it does not name gets a label after the others."""
     labels = [name or MISSING for name in (*column.names, *column.rare)]
     known, new = len(labels), dict[str, int]()
 
     def place(text: str) -> int:
-        if (found := column.place_of(text)) >= 0:
-            return found
+        if (index := column.place_of(text)) >= 0:
+            return index
         if (key := column.key_of(text)) not in new:
             new[key] = len(labels)
             labels.append(text if key else MISSING)
@@ -38,7 +38,7 @@ def _category(column: CategoryColumn, cells: Cells) -> Trait:
 
 
 def unread_trait(cells: Cells) -> Trait:
-    """Of a column that the model has no schema for."""
+    """Read a column that the model has no schema for, inferring its type."""
     with silence():
         column = infer_column(cells, may_be_key=False)
     if isinstance(column, str):
@@ -47,7 +47,7 @@ def unread_trait(cells: Cells) -> Trait:
 
 
 def as_frame(traits: list[Trait]) -> pd.DataFrame:
-    """What a table model reads back as these traits."""
+    """Return a data frame that a table model would read back as these features."""
 
     def cells(trait: Trait) -> object:
         if trait.kind == "category":

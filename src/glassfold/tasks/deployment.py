@@ -1,4 +1,4 @@
-"""A model as an ONNX file: its network, what turns raw values into its input, and its metadata."""
+"""Exports a model to ONNX, with its preprocessing and its metadata."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 @final
 @dataclass(frozen=True)
 class Deployment:
+    """What goes into an ONNX file: a network, what prepares its input, and metadata."""
+
     net: Network
     metadata: Mapping[str, object] = field(default_factory=dict)
     target: object = None
@@ -36,7 +38,7 @@ class Deployment:
 
 
 def deploy(deployment: Deployment, path: PathLike) -> float | None:
-    """Write the file, and give its largest difference in onnxruntime, if that is installed."""
+    """Write the ONNX file. Return its largest difference in onnxruntime, if that is installed."""
     require_extra("onnx", "onnx")
     from glassfold.formats.onnx.exporting.exporter import exported
 
@@ -72,7 +74,9 @@ def deploy(deployment: Deployment, path: PathLike) -> float | None:
 def _expected(deployment: Deployment, xs: Value) -> list[Numeric]:
     net, target = deployment.net, deployment.target
     if deployment.greedy:
-        best = [found.best for found in decode(net, xs, strategy="greedy", steps=deployment.greedy)]
+        best = [
+            decoded.best for decoded in decode(net, xs, strategy="greedy", steps=deployment.greedy)
+        ]
         width = max(len(sentence.tokens) + sentence.finished for sentence in best)
         return [np.array([[*s.tokens, *[0] * (width - len(s.tokens))] for s in best])]
     ys = net.batch(xs)

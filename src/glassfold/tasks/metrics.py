@@ -1,4 +1,4 @@
-"""How good a network's outputs are, as the usual scores of classes and of quantities."""
+"""The usual metrics of classification and regression."""
 
 from typing import Any
 
@@ -15,23 +15,25 @@ _LEAST_CHANCE = 1e-15  # so that one certain mistake does not make the log loss 
 def metrics(
     target: Target, outputs: Floats, ys: np.ndarray, main_only: bool, weights: Floats | None = None
 ) -> dict[str, float]:
-    """The first is the one that decides whether the network beats a baseline. One that has no
-    meaning for these rows is left out."""
+    """Return the metrics by name, leaving out any that has no meaning for these rows.
+
+    The first decides whether the network beats a baseline.
+    """
     outputs, weights = finite(outputs), np.ones(len(ys)) if weights is None else weights
     if isinstance(target, Classes):
-        scores = _of_classes(target, outputs, ys, main_only, weights / weights.sum())
+        scores = _classification_metrics(target, outputs, ys, main_only, weights / weights.sum())
     else:
-        scores = _of_quantity(outputs[:, 0], ys, weights / weights.sum())
+        scores = _regression_metrics(outputs[:, 0], ys, weights / weights.sum())
     return {name: float(score) for name, score in scores.items()}
 
 
-def _of_quantity(guesses: Floats, ys: Floats, shares: Floats) -> dict[str, Any]:
+def _regression_metrics(guesses: Floats, ys: Floats, shares: Floats) -> dict[str, Any]:
     squared, variance = shares @ (guesses - ys) ** 2, shares @ (ys - shares @ ys) ** 2
     scores = {"rmse": np.sqrt(squared), "mae": shares @ np.abs(guesses - ys)}
     return scores | ({"r2": 1 - squared / variance} if np.ptp(ys) else {})
 
 
-def _of_classes(
+def _classification_metrics(
     target: Classes, logits: Floats, ys: Ints, main_only: bool, shares: Floats
 ) -> dict[str, float]:
     picks, known = decisions(target, logits), ys != UNSEEN
@@ -49,15 +51,13 @@ def _of_classes(
         scores = auc | scores if target.outputs == 2 else scores | auc
     if main_only:
         return scores
-    scores |= _of_chances(chances, ys, shares / shares.sum())
+    scores |= _probability_metrics(chances, ys, shares / shares.sum())
     if positive in present and len(present) > 1:
-        truth, said = ys == positive, picks == positive
-        found, alarms = _roc(truth, ranks[:, positive], shares)
-        scores["average_precision"] = (
-            np.diff(found) @ (found[1:] / (found + alarms)[1:]) / found[-1]
-        )
-        scores["precision"] = _share(truth[said], shares[said])
-        scores["recall"] = _share(said[truth], shares[truth])
+        truth, predicted = ys == positive, picks == positive
+        hits, alarms = _roc(truth, ranks[:, positive], shares)
+        scores["average_precision"] = np.diff(hits) @ (hits[1:] / (hits + alarms)[1:]) / hits[-1]
+        scores["precision"] = _share(truth[predicted], shares[predicted])
+        scores["recall"] = _share(predicted[truth], shares[truth])
     if target.costs is not None:
         costs = np.where(picks == positive, *target.costs) * (picks != ys)
         scores["cost"] = np.average(costs, weights=shares)
@@ -65,34 +65,38 @@ def _of_classes(
 
 
 def _roc(truth: Bools, ranks: Floats, shares: Floats) -> tuple[Floats, Floats]:
-    """The true and the false positives at each threshold, from none. The bootstrap asks for this
-    a thousand times, and scikit-learn's checks of its input take far longer than it does."""
+    """Return the true and the false positives at each threshold, starting from none.
+
+    The bootstrap calls this a thousand times, and scikit-learn's input checks would dominate.
+    """
     _, places = np.unique(-ranks, return_inverse=True)
-    found, alarms = (
-        np.append(0, np.bincount(places, shares * own).cumsum()) for own in (truth, ~truth)
+    hits, alarms = (
+        np.append(0, np.bincount(places, shares * mask).cumsum()) for mask in (truth, ~truth)
     )
-    return found, alarms
+    return hits, alarms
 
 
 def area_under_roc(truth: Bools, ranks: Floats, shares: Floats) -> float:
-    found, alarms = _roc(truth, ranks, shares)
-    return float(np.trapezoid(found / found[-1], alarms / alarms[-1]))
+    hits, alarms = _roc(truth, ranks, shares)
+    return float(np.trapezoid(hits / hits[-1], alarms / alarms[-1]))
 
 
 def _share(where: Bools, shares: Floats) -> float:
-    """0 of no rows, as scikit-learn has it."""
+    """Return the weighted share of true values, or 0 for no rows, as scikit-learn does."""
     return np.average(where, weights=shares / shares.max()) if len(where) else 0.0
 
 
-def _of_chances(chances: Floats, ys: Ints, shares: Floats) -> dict[str, float]:
-    """Of two classes the second is scored for calibration, and of more the likeliest."""
+def _probability_metrics(chances: Floats, ys: Ints, shares: Floats) -> dict[str, float]:
+    """Score the probabilities. Calibration is of the second of two classes, or of the likeliest."""
     rows, is_binary = np.arange(len(ys)), chances.shape[1] == 2
-    own, stated = chances[rows, ys], np.ones_like(ys) if is_binary else chances.argmax(axis=1)
-    said = chances[rows, stated]
-    bins = np.minimum(said * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
-    squares = np.square(chances).sum(axis=1) - own**2 + (1 - own) ** 2
+    of_truth, stated = chances[rows, ys], np.ones_like(ys) if is_binary else chances.argmax(axis=1)
+    confidence = chances[rows, stated]
+    bins = np.minimum(confidence * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
+    squares = np.square(chances).sum(axis=1) - of_truth**2 + (1 - of_truth) ** 2
     return {
-        "log_loss": -shares @ np.log(np.maximum(own, _LEAST_CHANCE)),
+        "log_loss": -shares @ np.log(np.maximum(of_truth, _LEAST_CHANCE)),
         "brier": shares @ squares / (1 + is_binary),
-        "calibration_error": np.abs(np.bincount(bins, shares * (said - (stated == ys)))).sum(),
+        "calibration_error": np.abs(
+            np.bincount(bins, shares * (confidence - (stated == ys)))
+        ).sum(),
     }

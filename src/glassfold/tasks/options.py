@@ -25,14 +25,17 @@ RADIUS = "AMOUNT", "How far every number may move. Pixels run from 0 to 1."
 
 
 def names_in(columns: Any) -> list[str]:
-    """Of no column, of one, or of several."""
+    """Return an option's column names as a list, whether it has none, one or several."""
     is_one = isinstance(columns, str) or not isinstance(columns, Iterable)
     return [] if columns is None else [*map(str, [columns] if is_one else columns)]
 
 
 def option(metavar: str | None, text: str, tasks: str = "", default: object = None) -> Any:
-    """`metavar` also decides the flag's type, and is None if there is no flag. `tasks` names those
-    that read the option, if not all do."""
+    """Declare a field of `Options`, with its help text.
+
+    `metavar` also decides the flag's type, and is None if there is no flag. `tasks` names those
+    that read the option, if not all do.
+    """
     return field(default=default, metadata={"metavar": metavar, "help": text, "tasks": tasks})
 
 
@@ -43,18 +46,18 @@ class Options:
     target: str | None = option("COLUMN", "The column to predict.", "table forecast text")
     _: KW_ONLY
     task: str | None = option(
-        "NAME", "tree or translation; the other tasks follow from the options."
+        "NAME", "tree or translation. The other tasks follow from the options."
     )
     kind: str | None = option(
         "NAME", "classification or regression; by default the target decides.", "table text"
     )
-    time: str | None = option("COLUMN", "The dates: makes it a forecast.", "forecast")
+    time: str | None = option("COLUMN", "The column of dates, for a forecast.", "forecast")
     window: int | None = option("N", "How many past rows a forecast reads.", "forecast")
     horizon: int | None = option("N", "How many steps a forecast gives.", "forecast")
     series: Names | None = option(COLUMNS, "Names the series, in a file of several.", "forecast")
     known: Names | None = option(COLUMNS, "A column whose future is given.", "forecast")
-    season: int | None = option("N", "Its length in steps; by default it is found.", "forecast")
-    text: str | None = option("COLUMN", "The text: makes it a text task.", "text")
+    season: int | None = option("N", "The season, in steps; by default it is detected.", "forecast")
+    text: str | None = option("COLUMN", "The column of free text, for a text model.", "text")
     source_tokens: str | None = option(
         "char|word", "What a source is cut into; word by default.", "translation"
     )
@@ -63,31 +66,43 @@ class Options:
     )
     test: Data | None = option("DATA", "Rows to score; by default a fifth is set aside.")
     validation: Data | None = option(
-        "DATA", "Rows to choose by; by default some are set aside.", _SPLIT_AT_RANDOM
+        "DATA",
+        "Rows for early stopping and model choice; by default some are set aside.",
+        _SPLIT_AT_RANDOM,
     )
     net: Choice = option(
         "NAME|FILE.py:FUNCTION",
         "The network, such as additive, mlp or lstm; or a pretrained one, as hf:NAME or a folder.",
     )
     fine_tune: bool = option("", "Also train a pretrained network's own weights.", default=False)
-    ignore: Names | None = option(COLUMNS, "A column that is no input.", "table")
-    id: Names | None = option(COLUMNS, "No input; copied to predictions and reasons.", "table")
-    protected: Names | None = option(COLUMNS, "No input; reports compare its groups.", "table")
-    weight: str | None = option("COLUMN", "No input; how much each row counts.", "table")
-    categorical: Names | None = option(COLUMNS, "Categories, even if they are numbers.", "table")
-    numeric: Names | None = option(COLUMNS, "Numbers, even if some cells are not.", "table")
-    increasing: Names | None = option(COLUMNS, "The prediction never falls as it rises.", "table")
-    decreasing: Names | None = option(COLUMNS, "The prediction never rises as it rises.", "table")
-    split_by: str | None = option("COLUMN", "Rows that share a value stay in one part.", "table")
-    split_in_time: str | None = option("COLUMN", "The test rows are the latest by it.", "table")
+    ignore: Names | None = option(COLUMNS, "A column to leave out of the inputs.", "table")
+    id: Names | None = option(COLUMNS, "Not an input; copied to predictions and reasons.", "table")
+    protected: Names | None = option(COLUMNS, "Not an input; reports compare its groups.", "table")
+    weight: str | None = option("COLUMN", "Not an input; how much each row counts.", "table")
+    categorical: Names | None = option(
+        COLUMNS, "Read as categories, even if it has numbers.", "table"
+    )
+    numeric: Names | None = option(COLUMNS, "Read as numbers, even if some cells are not.", "table")
+    increasing: Names | None = option(
+        COLUMNS, "The prediction never falls as this column rises.", "table"
+    )
+    decreasing: Names | None = option(
+        COLUMNS, "The prediction never rises as this column rises.", "table"
+    )
+    split_by: str | None = option(
+        "COLUMN", "Rows that share its value are not split between training and test.", "table"
+    )
+    split_in_time: str | None = option("COLUMN", "Test on the latest rows by this column.", "table")
     folds: int | None = option("N", "Also score by cross-validation.", "table")
-    positive: object = option("LABEL", "The class that is looked for; of two, the second.", "table")
-    threshold: float | None = option("P", "Predict that class above this probability.", "table")
+    positive: object = option("LABEL", "The positive class; by default the second of two.", "table")
+    threshold: float | None = option(
+        "P", "Predict the positive class above this probability.", "table"
+    )
     costs: Sequence[float] | str | None = option(
         "FALSE_POSITIVE:FALSE_NEGATIVE", "Set the threshold by what each mistake costs.", "table"
     )
     favourable: object = option(
-        "LABEL", "The class that each row's reasons speak against.", "table"
+        "LABEL", "The desirable class: reasons say why a row did not get it.", "table"
     )
     epochs: int | None = option("N", "The most passes over the data.")
     vary: Vary | None = option(*VARY)

@@ -1,4 +1,4 @@
-"""Between a target and a network's output: the loss, the units, predictions and metrics."""
+"""Converts between a target and a network's output: its loss, its units and its predictions."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ from glassfold.tasks.subject import Outputs
 
 
 class Dated(NamedTuple):
-    """For each forecast of one step: its date, and the name of its series."""
+    """The date and the series name of each one-step forecast."""
 
     dates: list[Any]
     names: list[str]
@@ -44,7 +44,7 @@ class Outcomes:
 
     guesses: list[str]
     truths: list[str]
-    badness: Floats  # the greater the worse
+    badness: Floats  # greater means worse
     is_mistake: Bools
     classes: tuple[list[str], Floats, Ints, Ints] | None = None  # labels, chances, truths, picks
     numbers: tuple[Floats, Floats] | None = None  # guesses and truths
@@ -61,36 +61,38 @@ def standardised(target: Target, ys: np.ndarray) -> np.ndarray:
 
 
 def in_units(target: Target, net: Network) -> Network:
-    """From a network trained on the standardised target to one that speaks the user's units."""
+    """Make a network that was trained on the standardised target give the target's own units."""
     if not isinstance(target, Quantity):
         return net
     return net >> Rescale(net.cod, Fixed(target.scale), Fixed(target.mean))
 
 
-def _handicaps(target: Classes) -> Floats:
-    """What to add to the logits, so that the greatest is the class that the threshold gives."""
+def _threshold_offsets(target: Classes) -> Floats:
+    """Return what to add to the logits, so that the greatest is the threshold's decision."""
     odds = 1.0 if target.threshold is None else target.threshold / (1 - target.threshold)
     return np.float32(-np.log(odds)) * (np.arange(target.outputs) == target.positive_class)
 
 
-def deciding(target: Target | None, net: Network) -> Network:
-    """The network whose greatest output is the decision."""
+def apply_threshold(target: Target | None, net: Network) -> Network:
+    """Return a network whose greatest output is the decision, under any threshold."""
     if not isinstance(target, Classes) or target.threshold is None:
         return net
-    return net >> Rescale(net.cod, Fixed(1.0), Fixed(_handicaps(target)))
+    return net >> Rescale(net.cod, Fixed(1.0), Fixed(_threshold_offsets(target)))
 
 
 def decisions(target: Classes, logits: Numeric) -> Ints:
-    """Logits in the network's own precision round as in `deciding`, which a proof is about."""
+    """Return each row's class, rounding as `apply_threshold` does, since proofs are about that."""
     if target.threshold is None:
         return np.argmax(logits, axis=1)
     logits = np.asarray(logits)
-    return np.argmax(logits + _handicaps(target).astype(logits.dtype)[None], axis=1)
+    return np.argmax(logits + _threshold_offsets(target).astype(logits.dtype)[None], axis=1)
 
 
 def explained(target: Target, net: Network) -> Outputs:
-    """A number as it is. For a class, its logit less the mean of the others: adding one number to
-    all the logits changes no prediction, so it must change no score."""
+    """Return what is explained: a quantity as it is, or a logit less the mean of the others.
+
+    Adding one number to all the logits changes no prediction, so it must change no score.
+    """
     if not isinstance(target, Classes):
         return Outputs(
             net, [f"the predicted {target.name}"], origin=target.origin, spread=target.scale
@@ -106,7 +108,7 @@ def explained(target: Target, net: Network) -> Outputs:
         f"the log-odds of {target.name} being {label!r} against {rival}{less}"
         for label, rival in zip(target.labels, rivals, strict=True)
     ]
-    return Outputs((deciding(target, net) >> graph(log_odds)).init(), meanings, target)
+    return Outputs((apply_threshold(target, net) >> graph(log_odds)).init(), meanings, target)
 
 
 def outcomes(target: Target, outputs: Floats, ys: np.ndarray) -> Outcomes:
@@ -150,14 +152,14 @@ def probabilities(logits: Numeric) -> Floats:
 
 
 def shortest(numbers: Floats, origin: float = 0.0) -> Any:
-    """Float32 results as Python numbers, without the digits that float32 never had."""
+    """Return float32 results as Python numbers, without the digits that float32 never had."""
     return (finite(numbers).astype(np.float32).astype(str).astype(float) + origin).tolist()
 
 
 def predictions(
     target: Target, outputs: Numeric, names: Mapping[str, Any] | None = None
 ) -> Predictions:
-    """`names` are columns that say which input each prediction is for."""
+    """Turn outputs into predictions. `names` are columns that identify each one's input."""
     names = {key: list(values) for key, values in (names or {}).items()}
     details: dict[str, Any] = {f"{key}s": values for key, values in names.items()}
     if not isinstance(target, Classes):
@@ -174,7 +176,7 @@ def predictions(
 def vectors(
     ys: np.ndarray, labels: Sequence[str] = (), names: Mapping[str, Any] | None = None
 ) -> Predictions:
-    """All the numbers of each output, where no target says what they mean."""
+    """Return each output's numbers as predictions, when no target says what they mean."""
     names = {key: list(values) for key, values in (names or {}).items()}
     details: dict[str, Any] = {f"{key}s": values for key, values in names.items()}
     values = shortest(ys) if ys.dtype == np.float32 else finite(ys).tolist()

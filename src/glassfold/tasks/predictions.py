@@ -1,4 +1,4 @@
-"""What `Model.predict` gives."""
+"""The result of `Model.predict`."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Predictions(Sequence[Any]):
     _fans: Sequence[Fan] = ()
 
     def to_frame(self) -> pd.DataFrame:
-        """The predictions with what goes with them: probabilities, or dates and intervals.
+        """Return the predictions as a table, with their probabilities, dates or intervals.
 
         Returns:
             A pandas DataFrame with a row for each prediction. Beside `prediction`, classes have a
@@ -49,11 +49,11 @@ class Predictions(Sequence[Any]):
             (['prediction', 'p(cat)', 'p(dog)', 'flags'], [58, 59])
         """
         is_wide = any(isinstance(value, list) for value in self._values[:1])
-        own = {} if is_wide else {"prediction": self._values}
-        return pd.DataFrame({**self._before, **own, **self._after}, self._index)
+        main = {} if is_wide else {"prediction": self._values}
+        return pd.DataFrame({**self._before, **main, **self._after}, self._index)
 
     def to_dict(self) -> dict[str, Any]:
-        """What `glassfold predict --json` prints."""
+        """Return what `glassfold predict --json` prints."""
         return {"predictions": list(self._values), **self._details}
 
     def plot(self, path: PathLike) -> None:
@@ -92,8 +92,8 @@ class Predictions(Sequence[Any]):
         return repr(self.to_frame())
 
 
-def joined(parts: Iterable[Predictions], data: object) -> Predictions:
-    """The predictions for the parts of a table, as one."""
+def concatenate_predictions(parts: Iterable[Predictions], data: object) -> Predictions:
+    """Join the predictions for the parts of a table."""
 
     def whole(each: list[Mapping[str, Any]]) -> dict[str, Any]:
         return {

@@ -13,7 +13,7 @@ from glassfold.ndarrays import Floats
 def moments(
     numbers: np.ndarray, axis: int | tuple[int, ...] = 0, weights: Floats | None = None
 ) -> tuple[Floats, Floats]:
-    """The mean and the standard deviation; 1 for the deviation of a constant."""
+    """Return the mean and the standard deviation, which is 1 for a constant."""
     if weights is None:
         mean, spread = numbers.mean(axis, dtype=np.float64), numbers.std(axis, dtype=np.float64)
     else:
@@ -24,7 +24,7 @@ def moments(
 
 
 def preprocessing(layer: Architecture) -> Architecture:
-    """The named layer, marked as one that only changes units."""
+    """Mark a named layer as one that only changes units."""
 
     def build(dom: Type, site: Site) -> Network:
         named = layer.build(dom, site)

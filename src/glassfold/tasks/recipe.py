@@ -1,4 +1,4 @@
-"""How a task's network is trained."""
+"""The hyperparameters with which a task's network is trained."""
 
 import math
 from dataclasses import dataclass
@@ -8,8 +8,11 @@ from typing import Any, final
 @final
 @dataclass(frozen=True)
 class Recipe:
-    """AdamW, at a rate that decays to zero. With `patience`, the rate holds until validation
-    stops the run, and the weights are averaged."""
+    """Settings for AdamW, at a rate that decays to zero.
+
+    With `patience`, the rate is constant until validation stops the run, and the weights are
+    averaged.
+    """
 
     rate: float
     weight_decay: float
@@ -25,7 +28,7 @@ class Recipe:
     is_flat: bool = False
 
     def arguments(self, rows: int, epochs: int | None) -> dict[str, Any]:
-        """For `fit`. `epochs` is the user's own number, if they gave one."""
+        """Return the keyword arguments of `fit`. `epochs` is the user's choice, if any."""
         import optax
 
         per_epoch = math.ceil(rows / self.batch_size)

@@ -1,4 +1,4 @@
-"""Which task some data and options mean."""
+"""Chooses the task that the data and the options imply."""
 
 from pathlib import Path
 

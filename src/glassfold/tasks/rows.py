@@ -1,4 +1,4 @@
-"""The labelled rows of a table, in three parts: what the table and text tasks share."""
+"""Reads and splits the labelled rows of a table, for the table and text tasks."""
 
 import abc
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ from glassfold.tasks import outputs
 from glassfold.tasks.capabilities import HasGroups
 from glassfold.tasks.column_traits import unread_trait
 from glassfold.tasks.options import Options
-from glassfold.tasks.predictions import Predictions, joined
+from glassfold.tasks.predictions import Predictions, concatenate_predictions
 from glassfold.tasks.protocol import Examples, Trainable
 from glassfold.tasks.traits import Trait
 
@@ -54,7 +54,7 @@ class RowByRow(Trainable, HasGroups):
         return ()
 
     def predict(self, net: Network, data: Data) -> Predictions:
-        return joined(self.predict_in_parts(net, data), data)
+        return concatenate_predictions(self.predict_in_parts(net, data), data)
 
     def predict_in_parts(self, net: Network, data: Data) -> Iterator[Predictions]:
         for table in read_parts(data):
@@ -77,7 +77,7 @@ def target_column(table: Table, options: Options) -> str:
 
 
 def three_parts(data: Data, options: Options) -> tuple[Target, Table, Table, Table]:
-    """The target, and the training, validation and test rows that have one."""
+    """Return the target, and the labelled training, validation and test rows."""
     table = read_table(data)
     name = target_column(table, options)
     if options.text is not None:
@@ -106,7 +106,7 @@ def _note_unread_columns(table: Table, target: str, text: str) -> None:
 
 
 def blocks_of(table: Table, options: Options) -> Rows | None:
-    """A number for each row, if some must stay together: in order of time, or else at random."""
+    """Number the blocks of rows that must stay together, in time order or at random, if any."""
     if options.split_by is not None and options.split_in_time is not None:
         raise GlassfoldError("The rows are split either by a column or in time, so give only one.")
     if options.split_in_time is not None:
@@ -118,7 +118,10 @@ def blocks_of(table: Table, options: Options) -> Rows | None:
 
 
 def rounds(data: Data, options: Options) -> Iterator[tuple[Table, Table]]:
-    """Cross-validation, without the test rows. In time, a round learns only from earlier rows."""
+    """Yield each fold's training and held-out rows, never the test rows.
+
+    With a split in time, a round learns only from earlier rows.
+    """
     target, table, validation, _ = three_parts(data, options)
     table = table.merged(validation) if options.validation is None else table
     is_timed, count = options.split_in_time is not None, options.folds or 0

@@ -32,9 +32,11 @@ class Outputs:
 @final
 @dataclass(frozen=True)
 class Subject:
+    """A file's rows as a network takes them, with what is needed to explain and show each."""
+
     outputs: Outputs
-    keys: np.ndarray  # of each data row, as `Examples.keys` knows it
-    inputs: Callable[[np.ndarray], tuple[Value, Value]]  # of some positions: xs and groups
+    keys: np.ndarray  # each row's id, as in `Examples.keys`
+    inputs: Callable[[np.ndarray], tuple[Value, Value]]  # positions to xs and groups
     picture: Callable[[int], Picture]
     baseline: str
     background: Value = None  # None for absent tokens
@@ -43,14 +45,14 @@ class Subject:
     substitutes: Callable[[int], list[str]] | None = None  # what was used for each cell of a row
     ids: Callable[[int], dict[str, Any]] = lambda position: {}  # by column, what names a row
     written: Callable[[int], dict[str, Any]] = lambda position: {}  # a row, as `predict` reads it
-    # The same from the network's embeddings onward. There one baseline can stand for all the
-    # training rows, so an explanation takes one pass.
+    # The same subject from the network's embeddings onward. There one baseline can stand for all
+    # the training rows, so an explanation takes one pass.
     embedded: "Subject | None" = None
     is_additive: bool = False  # then what it learnt lies in the embeddings, and not after them
     at_once: int | None = None  # the most inputs to make at a time, if they are large
-    own_baselines: Callable[[Ints], Value] | None = None  # of some positions, if each has its own
+    own_baselines: Callable[[Ints], Value] | None = None  # by position, if each has its own
     originals: Callable[[Ints], Ints] | None = None  # for each entry, the one that it is a copy of
-    most_proved: int | None = None  # of the rows in a report, if each takes long
+    most_proved: int | None = None  # a cap on the rows that a report proves, if each is slow
 
     def in_parts(self, positions: Ints) -> list[Ints]:
         most = self.at_once if self.embedded is None else _EMBEDDED_AT_ONCE
@@ -70,14 +72,14 @@ class Subject:
 
 
 def positions_of(row: int | None, count: int) -> Ints:
-    """Of one row, counted from 1, or of all."""
+    """Return the position of one row, counted from 1, or of all rows if it is None."""
     if row is not None and whole_number("The row", row) > count:
         raise GlassfoldError(f"There is no row {row}: the data has {counted(count, 'row')}.")
     return np.arange(count) if row is None else np.array([row - 1])
 
 
 def picked(values: Value, positions: Ints) -> Value:
-    """Some rows of a list, an array, or a tuple of these."""
+    """Select rows of a list, an array, or a tuple of these."""
     if isinstance(values, tuple):
         return tuple(picked(part, positions) for part in values)
     if isinstance(values, list):

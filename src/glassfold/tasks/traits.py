@@ -1,4 +1,4 @@
-"""What a review tells rows apart by: a table's columns, a text's length, a picture's shade."""
+"""Features by which a review groups rows: a table's columns, a text's length, and so on."""
 
 from collections.abc import Iterable, Sized
 from dataclasses import dataclass, replace
@@ -16,14 +16,16 @@ _PICTURES_AT_ONCE = 256
 @final
 @dataclass(frozen=True)
 class Trait:
-    """A value for each row: a number, a date in days, or the place of a category's label. NaN is a
-    missing number or date."""
+    """A value for each row: a number, a date in days, or the index of a category's label.
+
+    NaN is a missing number or date.
+    """
 
     name: str
     values: Floats
     kind: Kind = "number"
     labels: tuple[str, ...] = ()
-    is_outside: Bools | None = None  # of the model's domain, if this is one of its inputs
+    is_outside: Bools | None = None  # which rows are outside the model's domain, if it is an input
     known_labels: int | None = None  # how many of the labels, from the first, the model names
 
     def at(self, positions: Ints | Bools) -> "Trait":
@@ -38,7 +40,9 @@ class Trait:
         return str(np.datetime64(int(value // 1), "D")) if self.kind == "date" else f"{value:.10g}"
 
     def cuts(self, bins: int) -> Floats:
-        """Upper ends of about so many bins of equal size, with no more digits than that needs."""
+        """Return the upper ends of about `bins` equally full bins, with as few digits as will
+        do.
+        """
         if self.kind == "category":
             return np.zeros(0)
         present = np.sort(self.values[~np.isnan(self.values)])
@@ -59,13 +63,13 @@ class Trait:
         return np.unique([*map(short, ends)])
 
     def binned(self, cuts: Floats) -> Ints:
-        """The bin of each row. The last is for missing values, and a category is its own bin."""
+        """Return each row's bin. The last is for missing values, and a category is its own bin."""
         if self.kind == "category":
             return self.values.astype(int)
         return np.where(np.isnan(self.values), len(cuts) + 1, cuts.searchsorted(self.values))
 
     def between(self, low: float, high: float) -> str:
-        """In words, that the value is above `low` and at most `high`."""
+        """Describe in words that the value is above `low` and at most `high`."""
         inside = np.unique(self.values[(low < self.values) & (self.values <= high)])
         if len(inside) == 1:
             return f"{self.name} is {self.spelt(inside[0])}"
@@ -82,7 +86,7 @@ def lengths(unit: str, sequences: Iterable[Sized]) -> Trait:
     return Trait(f"length in {unit}", np.array([*map(len, sequences)], float))
 
 
-def of_pictures(pixels: np.ndarray, white: float = 1.0) -> list[Trait]:
+def picture_features(pixels: np.ndarray, white: float = 1.0) -> list[Trait]:
     parts = np.split(pixels, range(_PICTURES_AT_ONCE, len(pixels), _PICTURES_AT_ONCE))
     means, spreads = (
         np.concatenate([measure(part, axis=(1, 2, 3), dtype=float) for part in parts]) / white

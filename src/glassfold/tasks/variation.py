@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from glassfold.verification.regions import Neighbourhood
 
 ANY = "any"
-USUAL_SHARE = 0.01  # of an input's usual range: what a report varies it by, unless it is told
+USUAL_SHARE = 0.01  # of an input's usual range: a report's default variation
 
 
 @final
@@ -37,7 +37,7 @@ class Variation:
 
     @staticmethod
     def of(vary: Any, radius: float | None) -> Variation | None:
-        """`vary` is a mapping, or texts such as "age=2"."""
+        """Parse a variation, or return None. `vary` is a mapping, or texts such as "age=2"."""
         if not isinstance(vary, Mapping):
             texts = [vary] if isinstance(vary, str) else list(vary or ())
             if bad := [text for text in texts if not str(text).rpartition("=")[0]]:
@@ -60,16 +60,16 @@ class Variation:
         return any(str(by).endswith("%") for _, by in self.vary)
 
     def by_column(self, names: Sequence[str]) -> dict[str, float | str]:
-        """Under the model's own spelling of each name."""
-        found: dict[str, float | str] = {}
+        """Return each column's amount, under the model's spelling of its name."""
+        amounts: dict[str, float | str] = {}
         for given, by in self.vary:
             alike = [name for name in names if name_key(name) == name_key(given)]
             if given not in names and len(alike) != 1:
                 raise unknown("input of this model named", given, names)
-            if (name := given if given in names else alike[0]) in found:
+            if (name := given if given in names else alike[0]) in amounts:
                 raise GlassfoldError(f"{name!r} is varied twice.")
-            found[name] = by
-        return found
+            amounts[name] = by
+        return amounts
 
     def only_radius(self, what: str) -> float:
         if self.vary or self.radius is None:
@@ -90,7 +90,7 @@ def amount(what: str, given: Any) -> float:
 
 
 def amount_or_share(what: str, given: Any) -> float | str:
-    """A number; or a percentage of the value's own size, which stays a text.
+    """Parse a number, or a percentage of the value's own size, which stays a text.
 
     >>> amount_or_share("It", " 2.50 %"), amount_or_share("It", "3")
     ('2.5%', 3.0)
@@ -105,7 +105,7 @@ def amount_and_share(by: float | str) -> tuple[float, float]:
 
 
 def usual_amount(values: np.ndarray) -> float:
-    """A small share of the values' range, to one digit; but whole numbers move by at least 1."""
+    """Return a small share of the values' range, to one digit. Whole numbers get at least 1."""
     share = float(f"{USUAL_SHARE * np.ptp(values):.0e}")
     return max(share, 1.0) if share and np.all(np.diff(values) % 1 == 0) else share
 
@@ -120,30 +120,30 @@ def described(amounts: Mapping[str, float | str]) -> list[str]:
 
 
 def in_units(number: float, origin: float) -> float:
-    """The shortest decimal that the model reads back as this very number."""
+    """Return the shortest decimal that the model reads back as this very number."""
     return float(str(number)) + origin
 
 
 @final
 @dataclass(frozen=True)
 class Perturbation:
-    """A variation as one model's network takes it."""
+    """A variation, translated to one network's input."""
 
     near: Neighbourhood
     description: list[str]
-    # From an input, the example that it is near and that one's picture, to what the user would
-    # write: a dict of a row's changed cells, a list of them for a window, or an array.
+    # Given an input, the example that it is near, and that example's picture, this returns what the
+    # user would write: a dict of a row's changed cells, a list of them for a window, or an array.
     readable: Callable[[Value, Value, Picture], object] = lambda x, *_: np.asarray(x)
     frozen: Callable[[Value], Bools] | None = None  # by row and entry: what cannot vary after all
     is_whole: Bools | bool = False  # by entry: what moves in whole steps only
-    further: Callable[[Value], Value] | None = None  # of a batch: what its shares add to the radius
-    # Of a row that the user would write: its columns whose values are outside the model's domain.
+    further: Callable[[Value], Value] | None = None  # a batch's extra radius, from percentages
+    # Given a row as the user would write it, this names its columns that are outside the domain.
     outside: Callable[[Any], list[str]] = lambda row: []
     # Given a row's picture and its radius, this raises if `predict` could repair the varied row.
     check: Callable[[Picture, Value], None] | None = None
 
     def around(self, dom: Type, xs: Value) -> Neighbourhood:
-        """Spread over a batch in float64."""
+        """Return the neighbourhood of each input of a batch, in float64."""
         near = self.near.spread(dom, DOUBLE)
         if self.further is None:
             return near

@@ -70,7 +70,7 @@ def _onnx_instead(checkpoint: Checkpoint) -> Path | None:
 
 def _of_text(checkpoint: Checkpoint, onnx: Path | None, options: Options) -> Found:
     model = text_model(checkpoint) if onnx is None else exported_text_model(checkpoint, onnx)
-    net, target = heads.own_head(model, options.target)
+    net, target = heads.with_original_head(model, options.target)
     task = PretrainedTextTask.of(checkpoint, net, target, options.text or "text")
     if not task.pieces.described:
         note(f"{checkpoint.name} has no tokenizer, so only the model's network can be used.")
@@ -82,7 +82,7 @@ def _of_pictures(checkpoint: Checkpoint, options: Options) -> Found:
     if options.text is not None:
         raise GlassfoldError(f"{checkpoint.name} reads pictures, and not text.")
     task, start, model = PretrainedImageTask.of(checkpoint)
-    net, target = heads.own_head(model, None)
+    net, target = heads.with_original_head(model, None)
     whole = (start >> net).init(net.dom)
     if not task.is_described:
         note(
@@ -111,4 +111,4 @@ def _with_baselines(found: Found, options: Options) -> Found:
 def _rivals(task: Task, net: Network, train: Examples, validation: Examples) -> dict[str, Network]:
     if isinstance(task, PretrainedImageTask):
         return task.rivals(train, validation)
-    return baselines.for_words(task.target, net.dom, train, validation)
+    return baselines.word_baselines(task.target, net.dom, train, validation)

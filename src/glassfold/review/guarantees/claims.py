@@ -16,7 +16,7 @@ from glassfold.review.guarantees.stating import EVERY_RUN, stated
 from glassfold.review.origin import name_of
 from glassfold.tasks.capabilities import trained_claims_of
 from glassfold.tasks.options import names_in
-from glassfold.tasks.spaces.conditions import Condition, conditions_of
+from glassfold.tasks.spaces.conditions import ColumnCondition, conditions_of
 from glassfold.tasks.spaces.space import Space
 from glassfold.tasks.variation import amount
 from glassfold.verification.clock import Clock
@@ -115,7 +115,7 @@ class _Prover:
     model: Judged
     claims: Claims
     space: Space
-    conditions: list[Condition]
+    conditions: list[ColumnCondition]
     source: str | None
     seed: int
 

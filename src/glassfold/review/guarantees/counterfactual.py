@@ -13,7 +13,7 @@ from glassfold.review.guarantees.guarantee import cells_of
 from glassfold.review.guarantees.judged import Judged, range_in_words, range_of
 from glassfold.review.guarantees.sufficient import around_the_row
 from glassfold.review.proofs import as_json, cell, spelt_range
-from glassfold.tasks.spaces.conditions import Condition, narrowed
+from glassfold.tasks.spaces.conditions import ColumnCondition, narrowed
 from glassfold.tasks.spaces.space import Space
 from glassfold.verification.clock import Clock
 from glassfold.verification.guarantees import specifications
@@ -125,7 +125,7 @@ def counterfactual(
     space: Space,
     to: Any,
     constraints: Constraints,
-    conditions: list[Condition],
+    conditions: list[ColumnCondition],
     clock: Clock,
     seed: int,
 ) -> Counterfactual:

@@ -68,7 +68,7 @@ class Judged:
 
     def reader(self, encoder: Encoder, decides: bool = False) -> Reader:
         if decides not in self._graphs:
-            net = outputs.deciding(self.target, self.net) if decides else self._measuring
+            net = outputs.apply_threshold(self.target, self.net) if decides else self._measuring
             self._graphs[decides] = Graphs(check_boundable(net), precision_of(net))
         graphs = self._graphs[decides]
         graph, run = (

@@ -7,7 +7,7 @@ import numpy as np
 
 from glassfold.errors import GlassfoldError, counted, in_prose
 from glassfold.ndarrays import Floats, Ints
-from glassfold.tasks.spaces.conditions import Condition, narrowed
+from glassfold.tasks.spaces.conditions import ColumnCondition, narrowed
 from glassfold.tasks.spaces.space import Space
 from glassfold.verification.boxes import Box
 
@@ -40,7 +40,7 @@ class Region(NamedTuple):
 
 def region_of(
     space: Space,
-    conditions: Sequence[Condition],
+    conditions: Sequence[ColumnCondition],
     free: str | None,
     source: str | None,
     is_ordered: bool = False,

@@ -11,7 +11,7 @@ from glassfold.errors import GlassfoldError, aligned, counted, format_ids
 from glassfold.ndarrays import Floats
 from glassfold.review.guarantees.judged import Judged
 from glassfold.review.proofs import as_json, cell
-from glassfold.tasks.spaces.conditions import Condition, narrowed
+from glassfold.tasks.spaces.conditions import ColumnCondition, narrowed
 from glassfold.tasks.spaces.space import Space
 from glassfold.tasks.subject import Subject
 from glassfold.tasks.variation import Perturbation, amount
@@ -97,7 +97,7 @@ def around_the_row(space: Space) -> Space:
 def sufficient_columns(
     model: Judged,
     space: Space,
-    conditions: list[Condition],
+    conditions: list[ColumnCondition],
     within: float | None,
     clock: Clock,
     seed: int,

@@ -15,7 +15,7 @@ MOST_FORECASTS = 500_000
 _FEWEST_ORIGINS, _WORST = 256, 5
 
 
-def spread_out(origins: Origins, most: int = MOST_FORECASTS) -> Origins:
+def thin_origins(origins: Origins, most: int = MOST_FORECASTS) -> Origins:
     """Keep enough origins for about `most` forecasts: each series' first, then evenly spaced."""
     wanted = max(_FEWEST_ORIGINS, most // origins.layout.horizon)
     if len(origins) <= wanted:
@@ -26,7 +26,7 @@ def spread_out(origins: Origins, most: int = MOST_FORECASTS) -> Origins:
     return origins[ranks % step < 1]
 
 
-def with_whole_horizons(scored: Origins) -> Origins:
+def keep_whole_horizons(scored: Origins) -> Origins:
     """Keep the origins whose horizon ends within the scored steps, and each series' first."""
     positions = pd.Series(scored.positions).groupby(scored.owners)
     last = np.maximum(
@@ -52,7 +52,7 @@ def naive_errors(stack: Stack, stops: np.ndarray | None = None) -> list[float | 
 
 @final
 @dataclass(frozen=True, eq=False)
-class Errors:
+class BacktestScorer:
     """Scores forecasts as in the M4 competition (Makridakis et al., 2020).
 
     sMAPE and MASE are taken for each series, and then averaged. RMSE and coverage are over all the

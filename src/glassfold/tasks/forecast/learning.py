@@ -18,7 +18,7 @@ from glassfold.layers.shapes import flatten
 from glassfold.ndarrays import Floats
 from glassfold.tasks import baselines, outputs
 from glassfold.tasks.architectures import chosen_network
-from glassfold.tasks.forecast.backtests import Errors, spread_out
+from glassfold.tasks.forecast.backtests import BacktestScorer, thin_origins
 from glassfold.tasks.forecast.intervals import calibrate_intervals
 from glassfold.tasks.forecast.networks import direct, unfolds
 from glassfold.tasks.forecast.networks.linear import LinearFit, WeightedExamples, sample_origins
@@ -89,7 +89,7 @@ def _inputs_and_targets(origins: Origins, scaling: Scaling) -> tuple[Any, tuple[
 
 
 def learn_direct(
-    task: Windowed, parts: OriginSplit, linear: LinearFit, errors: Errors, options: Options
+    task: Windowed, parts: OriginSplit, linear: LinearFit, errors: BacktestScorer, options: Options
 ) -> Learnt:
     """Train the whole-horizon networks, and return the best by backtest.
 
@@ -103,8 +103,8 @@ def learn_direct(
     batch, epochs = 256 if is_large else 64, options.epochs or _EPOCHS
     most = min(_MOST_DRAWS, _MOST_DRAWN_ENTRIES // task.layout.dom.size)
     steps = math.ceil(max(_FEWEST_DRAWS, min(len(parts.training), most)) / batch)
-    held = spread_out(parts.validation)
-    checked = spread_out(parts.validation, 2**22 * task.horizon // task.layout.dom.size)
+    held = thin_origins(parts.validation)
+    checked = thin_origins(parts.validation, 2**22 * task.horizon // task.layout.dom.size)
     common: dict[str, Any] = {"loss": _squared if errors.is_squared else _absolute}
     if (radius := _radius(task, options)) is not None:
         unit = float(np.median(scaling.units_at(maker.sample)))
@@ -190,7 +190,10 @@ def learn_unfolded(task: Windowed, parts: OriginSplit, options: Options) -> Lear
         )
         note(f"Validation chose to predict {what}.")
         net = outputs.in_units(task.target, net)
-    net, held = (net >> relu).init() if task.is_non_negative else net, spread_out(parts.validation)
+    net, held = (
+        (net >> relu).init() if task.is_non_negative else net,
+        thin_origins(parts.validation),
+    )
     whole = unfolds.over_horizon(net, layout, task.horizon)
     return Learnt(calibrate_intervals(task, whole, held), net, results[chosen[0]].history)
 

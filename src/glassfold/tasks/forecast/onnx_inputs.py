@@ -49,7 +49,7 @@ def _metadata(task: Windowed) -> dict[str, Any]:
     return metadata | ({"margin": task.margins[0]} if task.scaling is None else {})
 
 
-def of_one_step(task: Windowed, net: Network, sample: Origins) -> Deployment:
+def one_step_deployment(task: Windowed, net: Network, sample: Origins) -> Deployment:
     layout, periods = task.layout, task.frequency.periods(task.cycles)
 
     net = with_outlier_layer(net, layout, task.outlier_limits, layout.rows)
@@ -66,7 +66,7 @@ def of_one_step(task: Windowed, net: Network, sample: Origins) -> Deployment:
     )
 
 
-def of_horizon(task: Windowed, net: Network, sample: Origins) -> Deployment:
+def horizon_deployment(task: Windowed, net: Network, sample: Origins) -> Deployment:
     layout, periods = task.layout, task.frequency.periods(task.cycles)
     known = layout.given[:, : layout.given.shape[1] - 2 * len(periods)]
     blocks = {"readings": layout.past, "known": known, "constants": layout.constants}

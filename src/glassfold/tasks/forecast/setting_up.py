@@ -21,7 +21,7 @@ from glassfold.data.schema.targets import Quantity
 from glassfold.errors import GlassfoldError, choose, counted, whole_number
 from glassfold.ndarrays import Floats
 from glassfold.tasks.forecast import learning
-from glassfold.tasks.forecast.backtests import Errors, naive_errors
+from glassfold.tasks.forecast.backtests import BacktestScorer, naive_errors
 from glassfold.tasks.forecast.layout import Layout, Reading
 from glassfold.tasks.forecast.networks import direct, unfolds
 from glassfold.tasks.forecast.networks.linear import (
@@ -66,7 +66,7 @@ def set_up(kind: type[Windowed], data: Data, options: Options) -> Setup:
             raise horizon_error(horizon, int((whole.stops - whole.starts).max()))
         raise _too_sparse_error(task)
     naive = dict(zip(both.names, naive_errors(both), strict=True))
-    errors = Errors(naive, task.is_non_negative, _is_intermittent(training.raw[:, 0]))
+    errors = BacktestScorer(naive, task.is_non_negative, _is_intermittent(training.raw[:, 0]))
 
     if task.is_direct or task.naming:
         is_free = task.is_direct and options.window is None

@@ -25,7 +25,7 @@ class _States(NamedTuple):
     season: Floats  # empty if there is none
 
 
-def smoothed(origins: Origins, saved: Mapping[int, Smoother]) -> Floats:
+def forecast_by_smoothing(origins: Origins, saved: Mapping[int, Smoother]) -> Floats:
     """Forecast by exponential smoothing from sorted origins.
 
     Each series is fitted before its first origin, unless `saved` has a smoother under its number,

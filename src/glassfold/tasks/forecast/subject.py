@@ -105,7 +105,7 @@ def _features(task: Windowed) -> tuple[Ints, Ints]:
     return cells, groups
 
 
-def rows_of(task: Windowed, net: Network, data: Data) -> Subject:
+def forecast_subject(task: Windowed, net: Network, data: Data) -> Subject:
     """Return a file's rows as a subject. Each is forecast from earlier rows, so may be blank."""
     requested, layout, (cells, groups) = ForecastRows.of(task, data), task.layout, _features(task)
     origins, count = requested.origins, len(task.readings)

@@ -21,10 +21,10 @@ from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.tasks import outputs
 from glassfold.tasks.deployment import Deployment
 from glassfold.tasks.forecast import backtests, onnx_inputs, setting_up, space, subject
-from glassfold.tasks.forecast.backtests import Errors
+from glassfold.tasks.forecast.backtests import BacktestScorer
 from glassfold.tasks.forecast.layout import Reading
 from glassfold.tasks.forecast.origins import Origins
-from glassfold.tasks.forecast.smoothing import Smoother, smoothed
+from glassfold.tasks.forecast.smoothing import Smoother, forecast_by_smoothing
 from glassfold.tasks.forecast.windowed import COVERAGE, Windowed
 from glassfold.tasks.options import Options
 from glassfold.tasks.outputs import Band, Dated, Outcomes
@@ -108,13 +108,15 @@ class ForecastTask(Windowed):
     def _forecasts(self, net: Network, origins: Origins) -> Floats:
         return origins.forecasts(self.over_steps(net, self.horizon))
 
-    def _errors(self, origins: Origins) -> Errors:
+    def _errors(self, origins: Origins) -> BacktestScorer:
         """A series that training did not score is scaled by its steps before the first origin."""
         stack, firsts = origins.stack, origins.stack.stops.copy()
         np.minimum.at(firsts, origins.owners, origins.positions)
         own = zip(stack.names, backtests.naive_errors(stack, firsts), strict=True)
         kept = dict(zip(self.remembered, self.naive_errors, strict=False))
-        return Errors({name: kept.get(name) or error for name, error in own}, self.is_non_negative)
+        return BacktestScorer(
+            {name: kept.get(name) or error for name, error in own}, self.is_non_negative
+        )
 
     def _smoothers(self, origins: Origins) -> dict[int, Smoother]:
         """Return the saved smoothers of the series whose history is their memory. None is used
@@ -132,12 +134,12 @@ class ForecastTask(Windowed):
     def backtest(
         self, net: Network, baselines: Mapping[str, Network], examples: Examples
     ) -> dict[str, Any]:
-        origins = backtests.spread_out(backtests.with_whole_horizons(examples.xs))
+        origins = backtests.thin_origins(backtests.keep_whole_horizons(examples.xs))
         errors, guesses = self._errors(origins), self._forecasts(net, origins)
         (lower, upper), truths = self.interval(guesses, origins), origins.truths()
         sums = errors.sums(origins, guesses, (lower <= truths) & (truths <= upper))
         rivals = {name: self._forecasts(own, origins) for name, own in baselines.items()}
-        rivals["exponential_smoothing"] = smoothed(origins, self._smoothers(origins))
+        rivals["exponential_smoothing"] = forecast_by_smoothing(origins, self._smoothers(origins))
         return {
             "horizon_metrics": sums.scores(),
             "backtest": {
@@ -152,7 +154,7 @@ class ForecastTask(Windowed):
 
     def fan_charts(self, net: Network, examples: Examples) -> list[Fan]:
         """From the last origin of the worst series, and of some others."""
-        origins = backtests.spread_out(backtests.with_whole_horizons(examples.xs))
+        origins = backtests.thin_origins(backtests.keep_whole_horizons(examples.xs))
         guesses = self._forecasts(net, origins)
         worst = self._errors(origins).sums(origins, guesses).worst()[:_WORST_SHOWN]
         lasts = np.flatnonzero(np.diff(origins.owners, append=-1))
@@ -296,7 +298,7 @@ class ForecastTask(Windowed):
         return replace(self, step=step, is_future_only=future_only), one
 
     def subject(self, net: Network, data: Data) -> Subject:
-        return subject.rows_of(self, net, data)
+        return subject.forecast_subject(self, net, data)
 
     def perturbation(self, variation: Variation) -> Perturbation:
         return subject.perturbation(self, variation)
@@ -320,11 +322,11 @@ class ForecastTask(Windowed):
     def deployment(self, net: Network) -> Deployment:
         if self.is_direct or self.naming or self.known:
             return self.horizon_deployment(net)
-        return onnx_inputs.of_one_step(self, net, self._last_origin())
+        return onnx_inputs.one_step_deployment(self, net, self._last_origin())
 
     def horizon_deployment(self, net: Network) -> Deployment:
         whole = self.over_steps(net, self.horizon)
-        return onnx_inputs.of_horizon(self, whole, self._last_origin())
+        return onnx_inputs.horizon_deployment(self, whole, self._last_origin())
 
     def _last_origin(self) -> Origins:
         stack = self.stacked(self.remembered, quietly=True)

@@ -1,1 +1,1 @@
-"""Classify pictures."""
+"""The image task, which classifies pictures."""

@@ -21,7 +21,10 @@ def mlp(outputs: int) -> Architecture:
 
 
 def cnn(outputs: int, side: int) -> Architecture:
-    """Convolution and pooling until a side is under 8. Pooling first halves the ReLU's work."""
+    """Build a CNN that convolves and pools until a side is under 8.
+
+    Pooling before the ReLU halves its work.
+    """
     blocks, channels = identity(), 16
     while side >= 8:
         size, padding = (5, "valid") if side >= 12 else (3, "same")
@@ -33,7 +36,7 @@ def cnn(outputs: int, side: int) -> Architecture:
 
 
 def strided(outputs: int, side: int) -> Architecture:
-    """For proofs: few layers, since intervals widen at each, and strides in place of pooling."""
+    """Build a CNN for proofs: few layers, since intervals widen at each, and no pooling."""
     blocks, channels = identity(), 16
     while side >= 8:
         blocks >>= conv(channels, 4, "relu", stride=2, padding=1)

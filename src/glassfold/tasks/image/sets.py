@@ -1,4 +1,4 @@
-"""The pictures that a task learns from, and those that it scores."""
+"""Reads an image task's training, validation and test pictures."""
 
 from glassfold.data.kinds import Data
 from glassfold.data.readers.cells import Cells
@@ -9,21 +9,23 @@ from glassfold.errors import GlassfoldError
 from glassfold.tasks.options import Options
 
 
-def three_sets(data: Data, options: Options) -> tuple[Classes, list[Pictures]]:
-    """The classes, and the training, validation and test pictures."""
-    pictures, own_test = read_pictures(data)
-    tested = own_test if options.test is None else to_score(options.test)
+def split_pictures(data: Data, options: Options) -> tuple[Classes, list[Pictures]]:
+    """Return the classes, and the training, validation and test pictures."""
+    pictures, folder_test = read_pictures(data)
+    tested = folder_test if options.test is None else read_test_pictures(options.test)
     labels = labels_of(pictures)
     target = classes_of("label", sort_labels(labels.texts()))
     needs = {"test": tested is None, "validation": options.validation is None}
     rows = split(len(pictures), target.encode(labels), options.seed, **needs)
     train, validation, test = map(pictures.rows, rows)
-    validation = validation if options.validation is None else to_score(options.validation)
+    validation = (
+        validation if options.validation is None else read_test_pictures(options.validation)
+    )
     return target, [train, validation, tested or test]
 
 
-def to_score(data: Data) -> Pictures:
-    """A folder's test set, if it has one."""
+def read_test_pictures(data: Data) -> Pictures:
+    """Read pictures to be scored: a folder's test set if it has one, or else all of them."""
     pictures, test = read_pictures(data)
     return test or pictures
 

@@ -17,13 +17,13 @@ from glassfold.tasks import baselines, outputs
 from glassfold.tasks.architectures import chosen_network
 from glassfold.tasks.capabilities import Perturbable
 from glassfold.tasks.image.networks import PROOF_RECIPE, RECIPE, cnn, mlp, strided
-from glassfold.tasks.image.sets import labels_of, three_sets, to_score
+from glassfold.tasks.image.sets import labels_of, read_test_pictures, split_pictures
 from glassfold.tasks.options import Options
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.preprocessing import moments, preprocessing
 from glassfold.tasks.protocol import Examples, Setup, Trainable
 from glassfold.tasks.subject import Subject
-from glassfold.tasks.traits import Trait, of_pictures
+from glassfold.tasks.traits import Trait, picture_features
 from glassfold.tasks.variation import USUAL_SHARE, Perturbation, Variation, around_pixels
 
 
@@ -39,7 +39,7 @@ class ImageTask(Trainable, Perturbable):
 
     @classmethod
     def set_up(cls, data: Data, options: Options) -> Setup:
-        target, parts = three_sets(data, options)
+        target, parts = split_pictures(data, options)
         task = cls(target, parts[0].usual_shape())
         named = {"cnn": lambda n: cnn(n, min(task.shape[:2])), "mlp": mlp, "lenet5": lenet5}
         for_proof = {"strided": lambda n: strided(n, min(task.shape[:2]))}
@@ -62,26 +62,26 @@ class ImageTask(Trainable, Perturbable):
         return Setup(task, train, validation, test, {head.name: net}, recipe, rivals)
 
     def examples(self, data: Data) -> Examples:
-        return self._examples(to_score(data))
+        return self._examples(read_test_pictures(data))
 
     def read(self, data: Data) -> Data:
-        pictures = to_score(data)
+        pictures = read_test_pictures(data)
         return replace(pictures, content=pictures.pixels(self.shape))
 
     def unlabelled_examples(self, data: Data) -> Examples:
-        pictures = to_score(data)
+        pictures = read_test_pictures(data)
         return Examples(pictures.pixels(self.shape), None, pictures.names)
 
     def traits(self, examples: Examples, data: Data) -> list[Trait]:
-        return of_pictures(examples.xs)
+        return picture_features(examples.xs)
 
     def predict(self, net: Network, data: Data) -> Predictions:
-        pictures = to_score(data)
+        pictures = read_test_pictures(data)
         names = {"file": pictures.names} if pictures.names.dtype == object else None
         return outputs.predictions(self.target, net.batch(pictures.pixels(self.shape)), names)
 
     def subject(self, net: Network, data: Data) -> Subject:
-        pictures, (height, width, _) = to_score(data), self.shape
+        pictures, (height, width, _) = read_test_pictures(data), self.shape
         pixels = pictures.pixels(self.shape)
         groups = np.broadcast_to(np.arange(height * width).reshape(height, width, 1), self.shape)
         shade = ", ".join(f"{channel:.2g}" for channel in self.blank)

@@ -1,4 +1,4 @@
-"""What a pretrained model predicts: with its own head, with none, or with a new one."""
+"""The head of a pretrained model: its original one, none, or one that is newly trained."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -43,8 +43,8 @@ class Vector:
         return f"{self.name}: {counted(self.outputs, 'number')}{each}"
 
 
-def own_head(model: Pretrained, name: str | None) -> tuple[Network, Target | Vector]:
-    """The network as its makers left it, and what it gives."""
+def with_original_head(model: Pretrained, name: str | None) -> tuple[Network, Target | Vector]:
+    """Return the network with the head that it was published with, and its target."""
     if model.skipped:
         note(f"The head of {model.checkpoint.name} {model.skipped}, so only its encoder was read.")
     net = (model.encoder >> (model.pool if model.head is None else model.head)).init()
@@ -66,6 +66,7 @@ def target_of(
 
 
 def scored(target: Target | Vector) -> Target:
+    """Return the target, or refuse if the output is a vector, which cannot be scored."""
     if isinstance(target, Vector):
         raise GlassfoldError(
             f"This model gives {counted(target.outputs, 'number')} for each input, and no one "
@@ -101,22 +102,22 @@ def check_options(options: Options) -> None:
         )
 
 
-def with_new_head(
+def train_new_head(
     task: Task,
     features: Network,
     parts: tuple[Examples, Examples],
     options: Options,
     batches: Callable[[Value, Numeric, int], Any] | None = None,
 ) -> Learnt:
-    """The encoder is run once on each example, and a linear head is fitted to what it gives.
+    """Fit a linear head to the encoder's outputs, and then fine-tune if that is asked for.
 
     Fine-tuning starts from that head, which spoils the encoder less than a random one does (Kumar
-    et al., 2022). `batches` makes a source for `fit`, where the inputs are not the network's own.
+    et al., 2022). `batches` makes a source for `fit`, if the inputs must first be converted.
     """
     target = task.target
     train, validation = (part.known_to(target) for part in parts)
     seen, held_out = (task.answers(features, part) for part in (train, validation))
-    head = _head(target, seen, held_out, train.ys, validation.ys)
+    head = _fit_head(target, seen, held_out, train.ys, validation.ys)
     if not options.fine_tune:
         return Learnt(task, outputs.in_units(target, frozen(features) >> head), [])
 
@@ -136,11 +137,11 @@ def with_new_head(
     return Learnt(task, outputs.in_units(target, result.net), result.history)
 
 
-def _head(target: Target, xs: Floats, held: Floats, ys: Floats, held_ys: Floats) -> Network:
+def _fit_head(target: Target, xs: Floats, held: Floats, ys: Floats, held_ys: Floats) -> Network:
     mean, spread = moments(xs)
     fitting = baselines.Design((xs - mean) / spread, ys)
     choosing = baselines.Design((held - mean) / spread, held_ys)
-    transition = baselines.linear_map(target, fitting, choosing, is_thorough=True)
+    transition = baselines.fit_linear_map(target, fitting, choosing, is_thorough=True)
     weight = transition[:, :-1] / spread
     bias = transition[:, -1] - weight @ mean
     return named("head", layer(np.column_stack([weight, bias]).astype(np.float32)))

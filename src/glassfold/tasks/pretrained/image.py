@@ -29,14 +29,14 @@ from glassfold.layers.shapes import flatten
 from glassfold.ndarrays import Floats
 from glassfold.tasks import baselines, outputs
 from glassfold.tasks.capabilities import Perturbable
-from glassfold.tasks.image.sets import labels_of, three_sets, to_score
+from glassfold.tasks.image.sets import labels_of, read_test_pictures, split_pictures
 from glassfold.tasks.options import Options
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.preprocessing import preprocessing
 from glassfold.tasks.pretrained import heads
 from glassfold.tasks.protocol import Examples, Setup, Trainable
 from glassfold.tasks.subject import Subject
-from glassfold.tasks.traits import Trait, of_pictures
+from glassfold.tasks.traits import Trait, picture_features
 from glassfold.tasks.variation import Perturbation, Variation, around_pixels
 
 _AT_ONCE, _COARSE_SIDE = 64, 28
@@ -82,7 +82,7 @@ class PretrainedImageTask(Trainable, Perturbable):
                 picture.convert(mode),
                 standardise(_shades(self._framed(pictures.rows(np.array([row])))[0])),
             )
-            for pictures in map(to_score, sets)
+            for pictures in map(read_test_pictures, sets)
             for row, picture in enumerate(pictures.opened())
         )
         return peers.check_pictures(model, pairs)
@@ -90,7 +90,7 @@ class PretrainedImageTask(Trainable, Perturbable):
     @classmethod
     def set_up(cls, data: Data, options: Options) -> Setup:
         heads.check_options(options)
-        target, parts = three_sets(data, options)
+        target, parts = split_pictures(data, options)
         with described_by(checkpoint := Checkpoint.at(str(options.net))):
             if reads_text(checkpoint):
                 raise GlassfoldError(f"{checkpoint.name} reads text, and not pictures.")
@@ -119,7 +119,7 @@ class PretrainedImageTask(Trainable, Perturbable):
         given = task, features, (train, validation), options, batches
         rivals, learn = (
             task.rivals(train, validation),
-            functools.partial(heads.with_new_head, *given),
+            functools.partial(heads.train_new_head, *given),
         )
         return Setup(task, train, validation, test, {}, heads.FINE_TUNING, rivals, learn)
 
@@ -130,36 +130,36 @@ class PretrainedImageTask(Trainable, Perturbable):
         fitting, choosing = (
             baselines.Design(self.answers(coarse, part), part.ys) for part in (train, validation)
         )
-        linear = baselines.on(self.target, coarse, fitting, choosing)
+        linear = baselines.linear_from_designs(self.target, coarse, fitting, choosing)
         return baselines.trivial(self.target, dom, train.ys) | linear
 
     def examples(self, data: Data) -> Examples:
         heads.scored(self.target)
-        return self._examples(to_score(data))
+        return self._examples(read_test_pictures(data))
 
     def read(self, data: Data) -> Data:
-        return to_score(data)
+        return read_test_pictures(data)
 
     def unlabelled_examples(self, data: Data) -> Examples:
-        pictures = to_score(data)
+        pictures = read_test_pictures(data)
         return Examples(self._framed(pictures), None, pictures.names)
 
     def traits(self, examples: Examples, data: Data) -> list[Trait]:
-        return of_pictures(examples.xs, white=255)
+        return picture_features(examples.xs, white=255)
 
     def answers(self, net: Network, examples: Examples) -> Floats:
         parts = np.split(examples.xs, range(_AT_ONCE, len(examples.xs), _AT_ONCE))
         return outputs.finite(np.concatenate([net.batch(_shades(part)) for part in parts]))
 
     def predict(self, net: Network, data: Data) -> Predictions:
-        pictures = to_score(data)
+        pictures = read_test_pictures(data)
         parts = np.split(np.arange(len(pictures)), range(_AT_ONCE, len(pictures), _AT_ONCE))
         ys = [net.batch(_shades(self._framed(pictures.rows(rows)))) for rows in parts]
         names = {"file": pictures.names} if pictures.names.dtype == object else None
         return heads.predictions(self.target, np.concatenate(ys), names)
 
     def subject(self, net: Network, data: Data) -> Subject:
-        pictures, (height, width, _) = to_score(data), (shape := self.framing.shape)
+        pictures, (height, width, _) = read_test_pictures(data), (shape := self.framing.shape)
         groups = np.broadcast_to(np.arange(height * width).reshape(height, width, 1), shape)
 
         def pixels(rows: Any) -> Floats:

@@ -91,8 +91,10 @@ class PretrainedTextTask(RowByRow):
             task.check(model, tables[0])
         train, validation, test = map(task._examples, tables)
         features = (model.encoder >> model.pool).init()
-        learn = functools.partial(heads.with_new_head, task, features, (train, validation), options)
-        rivals = baselines.for_words(target, features.dom, train, validation)
+        learn = functools.partial(
+            heads.train_new_head, task, features, (train, validation), options
+        )
+        rivals = baselines.word_baselines(target, features.dom, train, validation)
         return Setup(task, train, validation, test, {}, heads.FINE_TUNING, rivals, learn)
 
     def examples(self, data: Data) -> Examples:

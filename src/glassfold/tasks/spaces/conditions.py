@@ -1,4 +1,4 @@
-"""`--where`: conditions such as "age>=60" and "region=north,east", which narrow a domain."""
+"""Parses `--where` conditions, such as "age>=60" and "region=north,east", to narrow a domain."""
 
 import re
 from collections.abc import Sequence
@@ -18,10 +18,10 @@ _SIGNS = {"≥": ">=", "≤": "<=", "≠": "!=", "<>": "!=", "==": "="}
 _OPERATOR = re.compile(r">=|<=|!=|<>|==|[≥≤≠<>=]")
 
 
-class Condition(NamedTuple):
+class ColumnCondition(NamedTuple):
     text: str
     column: str
-    allowed: Variable  # whatever the domain
+    allowed: Variable  # the values that meet it, in the model's domain or not
 
     def holds(self, values: Floats) -> Bools:
         return self.allowed.holds(values)
@@ -33,13 +33,13 @@ class Condition(NamedTuple):
         return variable.between(np.inf, -np.inf).joined(*pieces)
 
 
-def conditions_of(space: Space, where: str | Sequence[str] | None) -> list[Condition]:
+def conditions_of(space: Space, where: str | Sequence[str] | None) -> list[ColumnCondition]:
     texts = [where] if isinstance(where, str) else list(where or ())
-    return [_condition(space, str(text)) for text in texts]
+    return [_parse_condition(space, str(text)) for text in texts]
 
 
-def _condition(space: Space, text: str) -> Condition:
-    """A column's name and a category may hold the operators' characters too."""
+def _parse_condition(space: Space, text: str) -> ColumnCondition:
+    """Parse one condition. A column's name or a category may itself contain an operator."""
     splits = [
         (text[: sign.start()], sign[0], text[sign.end() :]) for sign in _OPERATOR.finditer(text)
     ]
@@ -54,12 +54,14 @@ def _condition(space: Space, text: str) -> Condition:
             f"{column!r} is no input of the model, so it cannot narrow its domain."
         )
     field = space.fields[space.columns[column][0]]
-    return Condition(text.strip(), column, _allowed(field, _SIGNS.get(sign, sign), values))
+    return ColumnCondition(
+        text.strip(), column, _allowed_values(field, _SIGNS.get(sign, sign), values)
+    )
 
 
-def _values(field: Field, text: str) -> list[str]:
-    """The commas that lie within a category's name do not part it."""
-    pieces, found = text.split(","), []
+def _split_values(field: Field, text: str) -> list[str]:
+    """Split a list of values at its commas, except those within a category's name."""
+    pieces, values = text.split(","), []
     marks = r"\d,\d" if field.decimal == COMMA else r"^\s*-?\d{1,3}(,\d{3})+(\.\d*)?\s*$"
     if not field.labels and re.search(marks, text):
         raise GlassfoldError(
@@ -69,13 +71,13 @@ def _values(field: Field, text: str) -> list[str]:
     while pieces:
         counts = range(len(pieces) * bool(field.labels), 1, -1)
         count = next((n for n in counts if field.places_of(",".join(pieces[:n]))), 1)
-        found.append(",".join(pieces[:count]))
+        values.append(",".join(pieces[:count]))
         del pieces[:count]
-    return found
+    return values
 
 
 def _extent(field: Field, text: str) -> tuple[float, float]:
-    """A date with no time stands for its whole day, and one with no day for its whole month."""
+    """Return the range that a value stands for: a date is its whole day, a month all of it."""
     first = field.parsed(text)
     if not field.seconds or first == ABSENT or (unit := finest_unit(text.strip())) == "s":
         return first, first
@@ -93,13 +95,13 @@ def _extents(field: Field, text: str) -> list[tuple[float, float]]:
     return [(place, place) for place in places]
 
 
-def _allowed(field: Field, sign: str, text: str) -> Variable:
+def _allowed_values(field: Field, sign: str, text: str) -> Variable:
     if not text.strip():
         raise GlassfoldError(
             f"The condition on {field.column!r} has no value. A blank is 'missing'."
         )
     if sign in ("=", "!="):
-        extents = [ends for value in _values(field, text) for ends in _extents(field, value)]
+        extents = [ends for value in _split_values(field, text) for ends in _extents(field, value)]
         starts, stops = np.unique(np.array(extents, float), axis=0).T
         is_new = stops > np.append(-np.inf, np.maximum.accumulate(stops)[:-1])
         starts, stops = starts[is_new], stops[is_new]  # a time may lie within a day that is listed
@@ -121,7 +123,7 @@ def _allowed(field: Field, sign: str, text: str) -> Variable:
     return Variable.span(low, high)
 
 
-def narrowed(space: Space, conditions: Sequence[Condition]) -> Space:
+def narrowed(space: Space, conditions: Sequence[ColumnCondition]) -> Space:
     for condition in conditions:
         (before,) = space.described([condition.column])
         places = space.columns[condition.column]

@@ -21,12 +21,15 @@ _BLANKS = ("", "missing", "(missing)")
 @final
 @dataclass(frozen=True, eq=False)
 class Field:
-    """A number's coordinate is itself, and a category's is the place of its label. A date's counts
-    from 1970, in steps of so many `seconds`."""
+    """One variable of a model's domain, with the means to parse and print its values.
+
+    A number's coordinate is the number, and a category's is the index of its label. A date's counts
+    from 1970, in steps of `seconds`.
+    """
 
     column: str
     variable: Variable
-    labels: tuple[str, ...] = ()  # "" is the missing one. The last may be in no domain
+    labels: tuple[str, ...] = ()  # "" means missing. The last may be outside the domain
     seconds: int = 0
     is_flag: bool = False
     is_shown: bool = True  # false for what only follows from other fields, or from the row
@@ -69,7 +72,7 @@ class Field:
         return replace(self, variable=variable)
 
     def written(self, coordinate: float) -> Any:
-        """As `predict` reads it back."""
+        """Return a coordinate as the cell that `predict` would read back."""
         if self.labels:
             label = self.labels[int(coordinate)]
             return int(label) if re.fullmatch(r"0|-?[1-9]\d{0,14}", label) else label or None
@@ -82,24 +85,27 @@ class Field:
         return int(coordinate) if is_whole else float(coordinate)
 
     def places_of(self, text: str) -> list[int]:
-        """Find the labels that a typed category means. In quotes it never means a blank, unless it
-        is empty; without them, a text that could mean two values is refused."""
+        """Return the indices of the labels that a category typed by the user means.
+
+        In quotes it never means a blank, unless it is empty. Without them, a text that could mean
+        two values is refused.
+        """
         text, key_of = text.strip(), self.key_of or self._loosely
 
         def matching(text: str) -> list[int]:
             same = [i for i, label in enumerate(self.labels) if key_of(label) == key_of(text)]
-            alike = [i for i, own in enumerate(self.labels) if text_key(own) == text_key(text)]
+            alike = [i for i, name in enumerate(self.labels) if text_key(name) == text_key(text)]
             return same or (alike if len(alike) == 1 else [])
 
         if len(text) > 1 and text[0] == text[-1] == '"' and not matching(text):
             return matching(text[1:-1])
-        found, blanks = matching(text), matching("") if text_key(text) in _BLANKS else []
-        if found and blanks and found != blanks:
+        words, blanks = matching(text), matching("") if text_key(text) in _BLANKS else []
+        if words and blanks and words != blanks:
             raise GlassfoldError(
                 f"Column {self.column!r} has both blanks and the word {text!r}. In a condition, "
                 f'write "" for a blank, or "{text}" with its quotes for the word.'
             )
-        return found or blanks
+        return words or blanks
 
     def _loosely(self, text: str) -> str:
         level = category_key(text)
@@ -113,21 +119,21 @@ class Field:
         if self.seconds:
             is_number = cells.are_numbers()[0]
             days = np.nan if is_number else read_days(cells, self.day_first, self.zone)[0]
-            found = days * DAY / self.seconds
+            coordinate = days * DAY / self.seconds
         elif "," in text or (self.decimal == COMMA and cells.votes().either[0]):
             raise GlassfoldError(
                 f"The mark in {text.strip()!r} could be for decimals or thousands. In a condition, "
                 "write a number as 1500 or as 1.5."
             )
         elif self.variable.is_whole and self.scale == 1 and text_key(text) in FLAGS:
-            found = float(FLAGS[text_key(text)] == "yes")
+            coordinate = float(FLAGS[text_key(text)] == "yes")
         else:
             with assuming(decimal=POINT):
-                found = cells.numbers()[0]
-        if np.isnan(found):
+                coordinate = cells.numbers()[0]
+        if np.isnan(coordinate):
             kind = "a date, such as 2024-01-31" if self.seconds else "a number"
             raise GlassfoldError(f"A value of {self.column!r} is {kind}, and not {text.strip()!r}.")
-        return float(np.round(found, 6) if self.seconds else found)
+        return float(np.round(coordinate, 6) if self.seconds else coordinate)
 
     def described(self) -> str:
         variable = self.variable

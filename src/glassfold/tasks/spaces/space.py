@@ -1,4 +1,4 @@
-"""A model's inputs as a domain of fields, with some rows of it."""
+"""A model's input domain as named fields, with some rows that lie in it."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,7 +16,7 @@ TYPICAL_ROWS = 512
 
 
 class Encoder(NamedTuple):
-    """From points to the entries of one network's input."""
+    """Encodes points of the domain as the entries of one network's input."""
 
     owners: Ints  # the field of each entry
     encode: Callable[[Floats], Floats]
@@ -24,7 +24,7 @@ class Encoder(NamedTuple):
 
 
 def name_among(given: object, names: Iterable[str]) -> str | None:
-    """Under the model's own spelling."""
+    """Return the one name that `given` means, ignoring case and spacing, or None."""
     alike = {name for name in names if name_key(name) == name_key(str(given))}
     return str(given) if given in alike else alike.pop() if len(alike) == 1 else None
 
@@ -32,8 +32,11 @@ def name_among(given: object, names: Iterable[str]) -> str | None:
 @final
 @dataclass(frozen=True, eq=False)
 class Space:
-    """The rows are those of some data, which have `numbers`; or if there are none of those, the
-    rows are typical ones, made up."""
+    """A model's input domain in the user's columns, with some rows of it.
+
+    The rows come from data, with their row `numbers`. If that is empty, they are made-up typical
+    rows.
+    """
 
     fields: tuple[Field, ...]
     encoders: tuple[Encoder, ...]  # for the model, and for any other that it is compared with
@@ -43,31 +46,31 @@ class Space:
     ties: tuple[Tie, ...] = ()
     ids: Callable[[int], dict[str, Any]] = lambda number: {}
     unread: Sequence[str] = ()  # the other columns of the training table
-    scope: str = ""  # what more the region's description must say
+    scope: str = ""  # a phrase to add to the region's description
     aliases: Mapping[str, str] = field(default_factory=dict)  # a column, by a shorter name for it
     refusals: Mapping[str, str] = field(default_factory=dict)  # why no claim can free a column
-    most_copies: int = 1  # how many fields one cell fills, as a reading does the gap after it
+    most_copies: int = 1  # the most fields that one cell fills, as in a series with gaps
 
     @cached_property
     def domain(self) -> Domain:
-        return Domain(tuple(own.variable for own in self.fields), self.ties)
+        return Domain(tuple(each.variable for each in self.fields), self.ties)
 
     @cached_property
     def columns(self) -> dict[str, list[int]]:
-        """The fields of each."""
-        found: dict[str, list[int]] = {}
-        for i, own in enumerate(self.fields):
-            if own.is_shown:
-                found.setdefault(own.column, []).append(i)
-        return found
+        """The indices of each column's fields."""
+        indices: dict[str, list[int]] = {}
+        for i, each in enumerate(self.fields):
+            if each.is_shown:
+                indices.setdefault(each.column, []).append(i)
+        return indices
 
     @property
     def names(self) -> list[str]:
-        """All that a question may call a column."""
+        """Every name by which a claim may refer to a column."""
         return [*self.columns, *self.aliases, *self.unread]
 
     def column(self, given: object) -> str:
-        """Under the model's own spelling. It may be one that is `unread`."""
+        """Return the model's spelling of a column's name. The column may be `unread`."""
         if (name := name_among(given, self.names)) is None:
             raise unknown("input of this model named", given, self.columns)
         return self.aliases.get(name, name)

@@ -1,1 +1,1 @@
-"""Predict one column of a table from the others."""
+"""The table task, which predicts one column of a table from the others."""

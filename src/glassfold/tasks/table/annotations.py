@@ -1,4 +1,4 @@
-"""What goes with a table's predictions: intervals, reasons, flags and ids."""
+"""Adds intervals, reasons, flags and ids to a table's predictions."""
 
 from dataclasses import replace
 from typing import Any
@@ -18,14 +18,18 @@ from glassfold.tasks.table.layout import Entries
 from glassfold.tasks.traits import MISSING
 
 
-def _extended(found: Predictions, details: dict[str, Any], columns: dict[str, Any]) -> Predictions:
+def _extended(
+    predictions: Predictions, details: dict[str, Any], columns: dict[str, Any]
+) -> Predictions:
     return replace(
-        found, _details={**found._details, **details}, _after={**found._after, **columns}
+        predictions,
+        _details={**predictions._details, **details},
+        _after={**predictions._after, **columns},
     )
 
 
 def with_intervals(
-    found: Predictions,
+    predictions: Predictions,
     intervals: Intervals,
     xs: Value,
     ys: Floats,
@@ -37,37 +41,41 @@ def with_intervals(
         shortest(end, origin) for end in intervals.around(Entries.of(xs), ys[:, 0], coverage)
     )
     ends = {"lower": lower, "upper": upper}
-    return _extended(found, ends | {"coverage": coverage}, ends)
+    return _extended(predictions, ends | {"coverage": coverage}, ends)
 
 
-def with_flags(found: Predictions, doubts: dict[str, Bools]) -> Predictions:
-    flags: list[list[str]] = [[] for _ in range(len(found))]
+def with_flags(predictions: Predictions, doubts: dict[str, Bools]) -> Predictions:
+    flags: list[list[str]] = [[] for _ in range(len(predictions))]
     for name, where in doubts.items():
         for row in np.flatnonzero(where).tolist():
             flags[row].append(name)
-    return _extended(found, {"flags": flags}, {"flags": ["; ".join(names) for names in flags]})
+    return _extended(
+        predictions, {"flags": flags}, {"flags": ["; ".join(names) for names in flags]}
+    )
 
 
-def with_ids(found: Predictions, ids: dict[str, list[Any]]) -> Predictions:
+def with_ids(predictions: Predictions, ids: dict[str, list[Any]]) -> Predictions:
     if not ids:
-        return found
-    taken = {"prediction", *found._after}
+        return predictions
+    taken = {"prediction", *predictions._after}
     columns = {name + " (id)" * (name in taken): values for name, values in ids.items()}
-    rows = [dict(zip(ids, own, strict=True)) for own in zip(*ids.values(), strict=True)]
-    return replace(found, _details={**found._details, "ids": rows}, _before=columns)
+    rows = [dict(zip(ids, row, strict=True)) for row in zip(*ids.values(), strict=True)]
+    return replace(predictions, _details={**predictions._details, "ids": rows}, _before=columns)
 
 
 def with_reasons(
-    found: Predictions,
+    predictions: Predictions,
     subject: Subject,
     target: Target,
     ys: Floats,
     cells: dict[str, Cells],
     most: int,
 ) -> Predictions:
-    """The largest of the scores that `explain` gives. Of a quantity, those that move it most either
-    way. Of a class, those that speak for the decision, or against the favourable class if there is
-    one: so a score is then above 0."""
+    """Add each row's reasons: the `most` largest of the scores that `explain` gives.
+
+    For a quantity they are those that move it most either way. For a class they are those that
+    speak for the decision, or against the favourable class if there is one, and are positive.
+    """
     if not isinstance(target, Classes):
         strengths = np.abs(scores := _scores(subject, np.zeros(len(ys), int)))
     elif target.favourable is None:
@@ -80,9 +88,9 @@ def with_reasons(
     )
     is_reason, scores = strengths[rows, order] > 0, np.array(shortest(scores[rows, order]))
     names, values = np.full((2, *order.shape), "", object)
-    for column, (name, own) in enumerate(cells.items()):
+    for column, (name, column_cells) in enumerate(cells.items()):
         at = np.nonzero(is_reason & (order == column))
-        names[at], values[at] = name, own.at(at[0]).each(lambda text: str(text) or MISSING)
+        names[at], values[at] = name, column_cells.at(at[0]).each(lambda text: str(text) or MISSING)
     parts = {"": names, " value": values, " score": np.where(is_reason, scores, np.nan)}
     columns = {
         f"reason {n + 1}{key}": part[:, n]
@@ -97,11 +105,11 @@ def with_reasons(
         ]
         for row in zip(names.tolist(), values.tolist(), scores.tolist(), strict=True)
     ]
-    return _extended(found, {"reasons": reasons}, columns)
+    return _extended(predictions, {"reasons": reasons}, columns)
 
 
 def _scores(subject: Subject, outputs: Ints) -> Floats:
-    """Rows × columns."""
+    """Return each column's DeepLIFT score for the chosen outputs, as rows × columns."""
     from glassfold.attribution.deeplift import DeepLift
     from glassfold.attribution.embedded import scores_of_embeddings
     from glassfold.attribution.problem import Problem

@@ -17,26 +17,28 @@ _AT_ONCE = 2**18  # pairs of a row and a tree
 _LEAF = _NO_SET = -1
 
 
-def codes_for(entries: Entries, sizes: list[int]) -> Floats:
-    """Tokens × values: each value's rank by how common it is, and NaN for one that no row has."""
+def rank_categories(entries: Entries, sizes: list[int]) -> Floats:
+    """Return each token value's rank by frequency, as tokens × values. An unseen one is NaN."""
     codes = np.full((len(sizes), max(sizes, default=0)), np.nan, np.float32)
-    for own, tokens in zip(codes, entries.tokens.T, strict=True):
+    for ranks, tokens in zip(codes, entries.tokens.T, strict=True):
         counts = np.bincount(tokens)
         ranked = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
-        own[ranked] = np.minimum(np.arange(len(ranked)), _MOST_CATEGORIES - 1)
+        ranks[ranked] = np.minimum(np.arange(len(ranked)), _MOST_CATEGORIES - 1)
     return codes
 
 
-def matrix(entries: Entries, codes: Floats) -> Floats:
-    """With the categories first and counted from 0, scikit-learn's own encoding changes nothing."""
+def design_matrix(entries: Entries, codes: Floats) -> Floats:
+    """Return the trees' input. Category codes come first, so scikit-learn does not recode them."""
     return np.hstack([codes[np.arange(len(codes))[None], entries.tokens], entries.numbers])
 
 
 @final
 @dataclass(frozen=True)
 class Trees:
+    """A fitted ensemble of boosted trees, as flat arrays."""
+
     codes: Fixed
-    start: Fixed  # for each output
+    start: Fixed  # the initial prediction of each output
     roots: Fixed  # rounds × outputs
     nodes: Fixed  # each has its column, its two children, its set, and whether NaN goes left
     numbers: Fixed  # a leaf's value, or the greatest number that goes left
@@ -45,7 +47,7 @@ class Trees:
     def __post_init__(self) -> None:
         column, left, right, *_ = self.nodes.array.T
         if np.any((column != _LEAF) & (np.minimum(left, right) <= np.arange(len(column)))):
-            raise ValueError("a tree has a circle")
+            raise ValueError("a tree has a cycle")
 
     @staticmethod
     def of(fitted: Any, codes: Floats) -> "Trees":
@@ -73,8 +75,11 @@ class Trees:
         )
 
     def __call__(self, entries: Entries) -> Floats:
-        """Rows × outputs: the sums of the trees, before any link function."""
-        xs, step = matrix(entries, self.codes.array), max(1, _AT_ONCE // self.roots.array.size)
+        """Return the sums of the trees, before any link function, as rows × outputs."""
+        xs, step = (
+            design_matrix(entries, self.codes.array),
+            max(1, _AT_ONCE // self.roots.array.size),
+        )
         leaves = (self._leaves(xs[at : at + step]) for at in range(0, len(xs), step))
         return (
             np.concatenate([self.numbers.array[each].sum(1) for each in leaves]) + self.start.array
@@ -88,40 +93,45 @@ class Trees:
             node = at[moving]
             x = xs[moving // trees, column[node]]
             goes_left = x <= self.numbers.array[node]
-            if len(asked := np.flatnonzero(set_[node] != _NO_SET)):
-                own, code = node[asked], np.nan_to_num(x[asked]).astype(np.uint32)
-                is_in = self.sets.array[set_[own], code // 32] >> (code % 32) & 1
-                goes_left[asked] = np.where(np.isnan(x[asked]), takes_nan[own], is_in)
+            if len(by_set := np.flatnonzero(set_[node] != _NO_SET)):
+                set_node, code = node[by_set], np.nan_to_num(x[by_set]).astype(np.uint32)
+                is_in = self.sets.array[set_[set_node], code // 32] >> (code % 32) & 1
+                goes_left[by_set] = np.where(np.isnan(x[by_set]), takes_nan[set_node], is_in)
             at[moving] = node = np.where(goes_left, left[node], right[node])
             moving = moving[column[node] != _LEAF]
         return at.reshape(len(xs), *self.roots.array.shape)
 
 
 def on_one_core() -> AbstractContextManager[object]:
-    """Its threads wait for each other by spinning, which on a busy machine is many times slower."""
+    """Limit OpenMP to one thread. Its threads spin, which is very slow on a busy machine."""
     from threadpoolctl import threadpool_limits
 
     return threadpool_limits(1, "openmp")
 
 
-def fitted(
+def fit_trees(
     estimator: Any, xs: Floats, codes: Floats, ys: np.ndarray, weights: Floats | None
 ) -> Trees:
-    """The arrays are not scikit-learn's public interface, so what they give is checked."""
+    """Fit a scikit-learn estimator, and copy its trees.
+
+    Their arrays are not a public interface, so the copy is checked against the original.
+    """
     estimator.set_params(categorical_features=np.arange(xs.shape[1]) < len(codes))
     with on_one_core():
         trees, some = Trees.of(estimator.fit(xs, ys, sample_weight=weights), codes), xs[:200]
         theirs = estimator._raw_predict(some)
-    own = trees.numbers.array[trees._leaves(some)].sum(1) + trees.start.array
-    if not np.allclose(own, theirs):
+    ours = trees.numbers.array[trees._leaves(some)].sum(1) + trees.start.array
+    if not np.allclose(ours, theirs):
         raise RuntimeError("This scikit-learn keeps its trees in a way that glassfold cannot read.")
     return trees
 
 
 def with_cuts_between_rows(trees: Trees, entries: Entries) -> Trees:
-    """scikit-learn often cuts at one row's own number, which a model file must not give away.
-    Halfway to the next number parts the same rows."""
-    xs = matrix(entries, trees.codes.array)
+    """Move each threshold that equals a row's value to halfway to the next value.
+
+    That splits the rows alike, and the model file does not give the value away.
+    """
+    xs = design_matrix(entries, trees.codes.array)
     column, _, _, set_, _ = trees.nodes.array.T
     numbers, is_cut = trees.numbers.array.copy(), (column != _LEAF) & (set_ == _NO_SET)
     for place in np.unique(column[is_cut]):
@@ -141,7 +151,7 @@ def baseline(
     weights: Floats | None,
     seed: int,
 ) -> Trees | None:
-    """With scikit-learn's defaults. None if some class has no row, since it could not name that."""
+    """Fit boosting with scikit-learn's defaults. Return None if some class has no row."""
     from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
     estimator = HistGradientBoostingRegressor(random_state=seed % 2**32)
@@ -154,11 +164,11 @@ def baseline(
             early_stopping=stopping,
             random_state=seed % 2**32,
         )
-    codes = codes_for(entries, sizes)
-    return fitted(estimator, matrix(entries, codes), codes, ys, weights)
+    codes = rank_categories(entries, sizes)
+    return fit_trees(estimator, design_matrix(entries, codes), codes, ys, weights)
 
 
 def answers(trees: Trees, target: Target, entries: Entries) -> Floats:
-    """As a network would give them."""
+    """Return the trees' outputs in the form that a network would give them."""
     sums = trees(entries)
     return sums * [[-0.5, 0.5]] if target.outputs == 2 else sums

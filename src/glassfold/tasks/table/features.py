@@ -22,14 +22,14 @@ _ramp = activation("ramp")
 def features(
     numbers: Floats, edges: list[Floats], known: list[int], usual: Mapping[int, tuple[float, float]]
 ) -> Architecture:
-    """`(numbers, token, …)` as one vector.
+    """Build the preprocessing that turns `(numbers, token, …)` into one vector.
 
     A number is standardised, and also says how far it has come through each of its bins (a
     piecewise-linear encoding; Gorishniy, Rubachev and Babenko, 2022). A token is one-hot, and all
     zeros if it is past the `known` ones.
-    `usual` has the middle and the reach of the usual values, for each column with wild ones.
+    `usual` has the middle and the reach of the usual values, for each column with outliers.
     """
-    tame = [column for column in range(numbers.shape[1]) if column not in usual]
+    plain = [column for column in range(numbers.shape[1]) if column not in usual]
     binned = [column for column, cuts in enumerate(edges) for _ in cuts[1:]]
     starts = np.concatenate([[], *(cuts[:-1] for cuts in edges)])
     widths = np.concatenate([[], *(np.diff(cuts) for cuts in edges)])
@@ -39,12 +39,12 @@ def features(
         parts = [one_hot()(token)[:count] for token, count in zip(tokens, known, strict=True)]
         if binned:
             parts.insert(0, _ramp((given[0][binned] - starts) / widths))
-        if tame:
-            mean, spread = moments(numbers[:, tame])
-            parts.insert(0, (given[0][tame] - mean) / spread)
+        if plain:
+            mean, spread = moments(numbers[:, plain])
+            parts.insert(0, (given[0][plain] - mean) / spread)
         for column, (middle, reach) in usual.items():
             seen = (numbers[:, column] - middle) / reach
-            parts += _tamed(
+            parts += _encode_with_outliers(
                 (given[0][[column]] - middle) / reach, seen[np.abs(seen) < OUTLIER_FACTOR]
             )
         return concat(tuple(parts))
@@ -52,10 +52,10 @@ def features(
     return preprocessing(graph(prepare))
 
 
-def _tamed(x: Wire, usual: np.ndarray) -> list[Wire]:
-    """`x` standardised by its usual values, which lie within ±1, and a flag for each far side.
+def _encode_with_outliers(x: Wire, usual: np.ndarray) -> list[Wire]:
+    """Return `x` standardised by its usual values, within ±1, and an outlier flag for each side.
 
-    From ±2 to where the wild values begin, the flag rises and the number sinks to its mean.
+    From ±2 to where the outliers begin, the flag rises and the number sinks to its mean.
     """
     mean, spread = moments(usual)
     above, below = _ramp((x - 2) / (OUTLIER_FACTOR - 2)), _ramp((-x - 2) / (OUTLIER_FACTOR - 2))
@@ -64,7 +64,7 @@ def _tamed(x: Wire, usual: np.ndarray) -> list[Wire]:
 
 
 def one_hot_codes(numbers: np.ndarray, coded: list[int]) -> Architecture:
-    """A vector in which each of the `coded` columns gives way to a flag for each common value."""
+    """Build a layer that replaces each `coded` column by a flag for each common value."""
     plain = [column for column in range(numbers.shape[1]) if column not in coded]
 
     def one_hot_codes(x: Wire) -> Wire:
@@ -81,7 +81,7 @@ def one_hot_codes(numbers: np.ndarray, coded: list[int]) -> Architecture:
 
 
 def bin_edges(column: np.ndarray, ys: np.ndarray, target: Target) -> np.ndarray:
-    """Where a decision tree on this column alone would cut it; nowhere, if the rows are few."""
+    """Return where a decision tree on this column alone would cut it. Few rows give no cuts."""
     from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
     bins = min(MOST_BINS, len(column) // ROWS_PER_BIN)

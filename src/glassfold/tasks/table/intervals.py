@@ -1,7 +1,7 @@
 """Locally weighted conformal intervals (Papadopoulos et al., 2008; Lei et al., 2018).
 
-A few shallow trees say how large a row's error is likely to be. Errors on rows that were new to the
-network, in those units, then say how many of them an interval must reach.
+A few shallow trees predict the size of a row's error. The held-out errors, divided by their
+predicted sizes, then say how many times that size an interval must reach.
 """
 
 import math
@@ -12,19 +12,22 @@ from typing import final
 import numpy as np
 
 from glassfold.core.values import Fixed
+from glassfold.data.anonymity import round_up
 from glassfold.errors import GlassfoldError, counted
 from glassfold.ndarrays import Floats, Ints
 from glassfold.tasks.table import boosting
 from glassfold.tasks.table.layout import Entries
 
 COVERAGE = 0.9
-_LEAST_LEFT = 0.5  # of a member's squared error
+_LEAST_LEFT = 0.5  # the least share of a member's squared error that the ensemble keeps
 _MOST_ROWS, _FEWEST_TO_VARY, _FOLDS = 20_000, 100, 4
 
 
 @final
 @dataclass(frozen=True)
 class Intervals:
+    """Prediction intervals for a quantity, whose width varies from row to row."""
+
     log_size: boosting.Trees | None  # None if the rows were too few to tell where errors are large
     scores: Fixed  # each error over its expected size, in order
     floor: float | None  # 0 in the target's units, if no training row was below it
@@ -38,23 +41,28 @@ class Intervals:
         origin: float,
         ambiguity: Callable[[Ints], Floats] | None = None,
     ) -> "Intervals":
-        """`guesses` are of a network that did not train on these rows. If that is one member of an
-        ensemble, `ambiguity` gives for some of them how much less squared error the whole has."""
+        """Fit intervals to the `guesses` of a network that did not train on these rows.
+
+        If that network is one member of an ensemble, `ambiguity` gives, for some of the rows, how
+        much less squared error the whole ensemble has.
+        """
         from sklearn.ensemble import HistGradientBoostingRegressor
 
         floor = -origin if ys.min() + origin >= 0 else None
         rows = np.random.default_rng(0).permutation(len(ys))[:_MOST_ROWS]
         errors = np.abs(guesses - ys)[rows]
         if len(rows) < _FEWEST_TO_VARY or not (typical := np.median(errors)):
-            return Intervals(None, Fixed(_rounded_up(np.sort(errors))), floor)
-        known = _beside(Entries(entries.numbers[rows], entries.tokens[rows]), guesses[rows])
-        codes = boosting.codes_for(known, sizes)
-        xs, logs = boosting.matrix(known, codes), np.log(errors + typical / 20)
+            return Intervals(None, Fixed(round_up(np.sort(errors))), floor)
+        known = _append_prediction(
+            Entries(entries.numbers[rows], entries.tokens[rows]), guesses[rows]
+        )
+        codes = boosting.rank_categories(known, sizes)
+        xs, logs = boosting.design_matrix(known, codes), np.log(errors + typical / 20)
         leaf = max(20, len(rows) // 200)
         trees = HistGradientBoostingRegressor(
             max_iter=30, max_depth=3, min_samples_leaf=leaf, early_stopping=False, random_state=0
         )
-        log_size, expected = boosting.fitted(trees, xs, codes, logs, None), np.zeros(len(rows))
+        log_size, expected = boosting.fit_trees(trees, xs, codes, logs, None), np.zeros(len(rows))
         log_size = boosting.with_cuts_between_rows(log_size, known)
         # A row's own error must not size it, or the scores would be too small.
         with boosting.on_one_core():
@@ -78,16 +86,10 @@ class Intervals:
             )
         margins = self.scores.array[max(rank, 1) - 1]
         if self.log_size is not None:
-            margins = margins * np.exp(self.log_size(_beside(entries, guesses))[:, 0])
+            margins = margins * np.exp(self.log_size(_append_prediction(entries, guesses))[:, 0])
         lowest = -np.inf if self.floor is None else np.minimum(self.floor, guesses)
         return np.maximum(guesses - margins, lowest), guesses + margins
 
 
-def _rounded_up(errors: Floats) -> Floats:
-    """Round up to the next power of 1.05. An exact error would confirm a guess at its row."""
-    with np.errstate(divide="ignore"):
-        return 1.05 ** np.ceil(np.log(errors.astype(float)) / np.log(1.05))
-
-
-def _beside(entries: Entries, guesses: Floats) -> Entries:
+def _append_prediction(entries: Entries, guesses: Floats) -> Entries:
     return Entries(np.column_stack([entries.numbers, guesses.astype(np.float32)]), entries.tokens)

@@ -1,4 +1,4 @@
-"""How a table's columns lie in its network's input, `(numbers, token, token, …)`."""
+"""Lays out a table's columns as its network's input, `(numbers, token, token, …)`."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -40,7 +40,10 @@ class Entries(NamedTuple):
 @final
 @dataclass(frozen=True)
 class Layout:
-    """An entry is one of the numbers or of the tokens. A column may have several."""
+    """A table's input columns, and where each lies in the network's input.
+
+    An entry of the input is one number or one token. A column may have several.
+    """
 
     columns: tuple[Column, ...]
 
@@ -57,7 +60,7 @@ class Layout:
                 note(f"Left out column {name!r}: {column}.")
                 return None
             if isinstance(column, NumberColumn):
-                validation.require([name])  # a wild value there would decide when training stops
+                validation.require([name])  # an outlier there would decide when training stops
                 held_out = column.read(validation.column(name)) if len(validation) else np.zeros(0)
                 return column.fit_outliers(np.append(cells.numbers(), held_out))
             return column
@@ -87,13 +90,13 @@ class Layout:
         return self.encode_cells(self.cells(table), len(table), dtype)
 
     def encode_cells(self, cells: Iterable[Cells], rows: int, dtype: Float) -> Value:
-        """A column at a time, since it takes twice the memory until it is encoded."""
+        """Encode the cells a column at a time, to save memory."""
         numbers, tokens = np.empty((rows, len(self.numeric)), dtype), []
         places = iter(numbers.T)
         with long_work() as show:
-            for done, (column, own) in enumerate(zip(self.columns, cells, strict=True)):
+            for done, (column, column_cells) in enumerate(zip(self.columns, cells, strict=True)):
                 show(done, len(self.columns), "encoding the columns")
-                its_numbers, its_tokens = column.encode(own)
+                its_numbers, its_tokens = column.encode(column_cells)
                 for values in its_numbers:
                     next(places)[:] = values
                 tokens += [values.astype(np.int32) for values in its_tokens]
@@ -101,17 +104,17 @@ class Layout:
 
     @cached_property
     def numeric(self) -> list[int]:
-        """The columns that have a number."""
+        """The indices of the columns that are encoded with a number."""
         return [i for i, c in enumerate(self.columns) if not isinstance(c, CategoryColumn)]
 
     @cached_property
     def sizes(self) -> list[int]:
-        """How many values each token has."""
+        """The number of values of each token."""
         return [count for column in self.columns for count in column.token_counts]
 
     @property
     def known_sizes(self) -> list[int]:
-        """How many of those training can see: "unknown" is not one."""
+        """The number of values of each token that training can see, so without "unknown"."""
         return [
             count - (isinstance(column, CategoryColumn) and not column.pools_rare)
             for column in self.columns
@@ -133,8 +136,10 @@ class Layout:
         return np.hstack(self.owners)
 
     def stand_ins(self, xs: Value) -> Any:
-        """Each column's quantiles, shuffled apart, so that the model file holds no real row and
-        no rare number."""
+        """Return synthetic typical rows: each column's quantiles, shuffled independently.
+
+        So the model file holds no real row and no rare number.
+        """
         entries, owner = (
             [*(xs[0].T if self.numeric else []), *xs[bool(self.numeric) :]],
             self.flat_owners,
@@ -142,18 +147,18 @@ class Layout:
         ranks = ((np.arange(STAND_INS) + 0.5) / STAND_INS * len(xs[0])).astype(int)
         rows, random = np.zeros((STAND_INS, len(owner))), np.random.default_rng(0)
         for column in range(len(self.columns)):
-            own = np.column_stack([entries[i] for i in np.flatnonzero(owner == column)])
+            values = np.column_stack([entries[i] for i in np.flatnonzero(owner == column)])
             if not isinstance(schema := self.columns[column], CategoryColumn):
-                own[:, 0] = np.nan_to_num(microaggregate(own[:, 0]))
+                values[:, 0] = np.nan_to_num(microaggregate(values[:, 0]))
             if isinstance(schema, DateColumn):
-                calendar = np.column_stack(schema.calendar(own[:, 0] + schema.median))
-                own[:, 1 : 1 + calendar.shape[1]] = calendar
-            rows[:, owner == column] = own[np.lexsort(own.T[::-1])[random.permutation(ranks)]]
+                calendar = np.column_stack(schema.calendar(values[:, 0] + schema.median))
+                values[:, 1 : 1 + calendar.shape[1]] = calendar
+            rows[:, owner == column] = values[np.lexsort(values.T[::-1])[random.permutation(ranks)]]
         parts = np.split(rows, np.cumsum([np.size(part) for part in self.owners])[:-1], axis=1)
         return tuple(tuple(map(tuple, part.tolist())) for part in parts)
 
     def wild(self) -> dict[int, tuple[float, float]]:
-        """By its place among the numbers, the usual values of each column that has wild ones."""
+        """Return the usual middle and reach of each number that has outliers, by its index."""
         return {
             i: (column.usual[0] - column.origin, column.usual[1])
             for i, column in enumerate(self.columns[at] for at in self.numeric)
@@ -161,7 +166,7 @@ class Layout:
         }
 
     def binned(self) -> "Layout":
-        """For a network whose bins take a wild number as it is, and end where training did."""
+        """Return the layout for a binned network, which clips outliers and does not flag them."""
         return Layout(
             tuple(
                 replace(c, has_wild=False, is_clipped=True) if isinstance(c, NumberColumn) else c

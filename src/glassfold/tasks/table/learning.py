@@ -1,4 +1,4 @@
-"""From a table's rows to a trained ensemble or additive network."""
+"""Trains an ensemble or an additive network on a table's rows."""
 
 import jax
 import numpy as np
@@ -21,7 +21,7 @@ MOST_EMBEDDED = 10_000  # values of a category
 
 
 def bagged_name(options: Options) -> str | None:
-    """Which of those networks is asked for; None if it is the mlp or the user's own."""
+    """Return "ensemble" or "additive", or None if the options ask for another network."""
     net = options.net if options.net is not None else "mlp" if options.is_for_proof else "ensemble"
     if isinstance(net, str) and ".py" not in net:
         choose("table network named", net, BAGGED | {"mlp": None})
@@ -37,16 +37,21 @@ def bagged_name(options: Options) -> str | None:
 def members_folds(
     target: Target, ys: np.ndarray, given: int, blocks: Rows | None, seed: int
 ) -> list[Fold]:
-    """If the last rows were `given` for validation, all members hold those out."""
+    """Return each member's fold. If `given` last rows are for validation, all hold those out."""
     if given:
         return [Fold(*np.split(np.arange(len(ys)), [len(ys) - given]))] * MEMBERS
     fold = assign_folds(len(ys), ys if isinstance(target, Classes) else None, seed, MEMBERS, blocks)
     is_held = (fold == member % (fold.max() + 1) for member in range(MEMBERS))
-    return [Fold(np.flatnonzero(~own), np.flatnonzero(own)) for own in is_held]
+    return [Fold(np.flatnonzero(~mask), np.flatnonzero(mask)) for mask in is_held]
 
 
 def bagged(
-    target: Target, layout: Layout, roles: Roles, rows: Examples, each: list[Fold], options: Options
+    target: Target,
+    layout: Layout,
+    roles: Roles,
+    rows: Examples,
+    folds: list[Fold],
+    options: Options,
 ) -> TrainedEnsemble:
     name = str(bagged_name(options))
     weights = np.ones(len(rows.ys)) if rows.weights is None else rows.weights
@@ -54,5 +59,5 @@ def bagged(
     directions = np.zeros(len(layout.flat_owners))
     directions[: len(layout.numeric)] = [roles.direction(layout.names[i]) for i in layout.numeric]
     with progress_bar(options.progress if jax.process_index() == 0 else False) as show:
-        bagging = Bagging(likelihood, each, options, show)
+        bagging = Bagging(likelihood, folds, options, show)
         return BAGGED[name](bagging, Entries.of(rows.xs), layout.sizes, directions)

@@ -16,7 +16,7 @@ from glassfold.tasks.table.networks.embeddings import lookup
 def linear(
     target: Target, layout: Layout, train: Examples, validation: Examples, final: Examples
 ) -> Network:
-    """Logistic or ridge regression on the `final` rows, with the penalty that the others choose."""
+    """Fit logistic or ridge regression to the `final` rows, with a penalty set by validation."""
     from scipy.sparse import csr_array
 
     firsts, standardised = np.cumsum([0, *layout.sizes]), None
@@ -39,7 +39,7 @@ def linear(
         return baselines.Design(x, examples.ys, examples.weights)
 
     more = None if final is train else lambda: design(final)
-    transition = baselines.linear_map(target, design(train), design(validation), more)
+    transition = baselines.fit_linear_map(target, design(train), design(validation), more)
     width = transition.shape[1] - firsts[-1] - 1
     on_numbers, *on_tokens, bias = np.split(transition, width + firsts, axis=1)
     parts: list[Term] = [lookup(weights.T) for weights in on_tokens]

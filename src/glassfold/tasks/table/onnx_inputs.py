@@ -1,4 +1,4 @@
-"""What the schema does to a table's columns, as ONNX nodes.
+"""A table's preprocessing of its columns, as ONNX nodes.
 
 Raw numbers come in as float64, since one far from zero loses its digits in float32.
 """
@@ -27,13 +27,13 @@ def input_name(column: Column) -> str:
 
 def described(column: Column) -> dict[str, Any]:
     if isinstance(column, CategoryColumn):
-        found = {"column": column.name, "kind": "category", "levels": [*column.levels, None]}
-        return found if column.matching == "loose" else found | {"matching": column.matching}
+        metadata = {"column": column.name, "kind": "category", "levels": [*column.levels, None]}
+        return metadata if column.matching == "loose" else metadata | {"matching": column.matching}
     return {"column": column.name, "kind": "date" if isinstance(column, DateColumn) else "number"}
 
 
 def made_up(columns: Sequence[Column], numbers: Floats) -> dict[str, np.ndarray]:
-    """Raw inputs for a trial, from rows of the network's numbers, with some of them missing."""
+    """Make raw inputs to test an export, from rows of the network's numbers. Some are missing."""
     encoded, rows, raw = iter(np.transpose(numbers)), np.arange(len(numbers)), {}
     for column in columns:
         if isinstance(column, CategoryColumn):
@@ -76,7 +76,7 @@ def from_columns(g: "Builder", columns: Sequence[Column]) -> Value:
 
 
 def _calendar(g: "Builder", days: str) -> list[str]:
-    """The month, the weekday and the hour. Days count from 1 March 0000, so none is negative."""
+    """Return the month, weekday and hour. Days count from 1 March 0000, so none is negative."""
     seconds = g.Add(g.Cast(g.Round(g.Mul(days, np.float64(86_400))), to=WHOLE), 719_468 * 86_400)
     day = g.Div(seconds, 86_400)
     of_era = g.Mod(day, 146_097)  # the calendar repeats every 400 years

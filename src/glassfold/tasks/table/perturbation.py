@@ -1,4 +1,4 @@
-"""A variation of a table's columns, as a neighbourhood of its network's input."""
+"""Turns a variation of a table's columns into a neighbourhood of its network's input."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -26,8 +26,11 @@ from glassfold.verification.regions import Neighbourhood
 def usual_table_variation(
     columns: Sequence[Column], typical: tuple[tuple[float, ...], ...]
 ) -> Variation | None:
-    """`typical` has rows of the network's numbers. A step of a whole number may be large, so it
-    keeps to their range: no count turns negative, and no rating leaves its scale."""
+    """Return the default variation, from `typical` rows of the network's numbers.
+
+    A step of a whole number may be large, so it keeps to their range: no count turns negative, and
+    no rating leaves its scale.
+    """
     numeric = (column for column in columns if not isinstance(column, CategoryColumn))
     pairs = zip(numeric, np.transpose(typical), strict=False)
     moving = [(c, x) for c, x in pairs if isinstance(c, NumberColumn) and np.ptp(x)]
@@ -39,7 +42,10 @@ def usual_table_variation(
 def table_perturbation(
     columns: Sequence[Column], owners: Value, known: list[int], variation: Variation
 ) -> Perturbation:
-    """`owners` has the column of each entry of the input, and `known` the values of each token."""
+    """Return the perturbation that a variation makes of a table network's input.
+
+    `owners` has the column of each entry, and `known` each token's number of known values.
+    """
     amounts: dict[str, Any] = {
         c.name: variation.radius
         for c in columns
@@ -79,7 +85,7 @@ def table_perturbation(
     most = [ends[:, 1]] * has_numbers + [count - 1 for count in known]
 
     def frozen(xs: Value) -> Bools:
-        """A number that is flagged as missing stays missing."""
+        """Mark the numbers that are missing, which must not vary."""
         mask = np.zeros((len(xs[0]), len(numbers) + len(tokens)), bool)
         for i, flags in zip(tokens, xs[has_numbers:], strict=True):
             if isinstance(columns[i], NumberColumn):
@@ -113,6 +119,9 @@ def table_perturbation(
         origins = np.array([[getattr(columns[i], "origin", 0.0) for i in numbers]])
         return shares[None] * np.abs(xs[0] + origins), *[0] * len(tokens)
 
-    near, said = Neighbourhood(tuple(radius), tuple(least), tuple(most)), list(lines.values())
+    near, descriptions = (
+        Neighbourhood(tuple(radius), tuple(least), tuple(most)),
+        list(lines.values()),
+    )
     by_share = further if shares.any() else None
-    return Perturbation(near, said, readable, frozen, is_whole, by_share, outside)
+    return Perturbation(near, descriptions, readable, frozen, is_whole, by_share, outside)

@@ -1,4 +1,4 @@
-"""What the user said of a table's columns and of its classes."""
+"""The roles that the user gave to a table's columns, and the decision rule for its classes."""
 
 import math
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ _CLASHES = [
 @final
 @dataclass(frozen=True, repr=False)
 class Roles:
-    """For each option that names columns, those columns, as the table spells them."""
+    """The columns that each option names, as the table spells them."""
 
     ignore: tuple[str, ...] = ()
     id: tuple[str, ...] = ()
@@ -51,8 +51,8 @@ class Roles:
         for role in (field.name for field in fields(Roles)):
             given = getattr(options, role)
             names = given if np.iterable(given) and not isinstance(given, str) else [given]
-            found = (table.column(str(name)).name for name in names if name is not None)
-            named[role] = tuple(dict.fromkeys(found))
+            spelt = (table.column(str(name)).name for name in names if name is not None)
+            named[role] = tuple(dict.fromkeys(spelt))
             if target in named[role]:
                 raise GlassfoldError(f"{target!r} is the target, so it cannot be given as {role}.")
             if len(named[role]) > 1 and role in ("weight", "split_by", "split_in_time"):
@@ -70,7 +70,7 @@ class Roles:
         )
 
     def left_out(self) -> dict[str, str]:
-        """The columns that are no inputs, each with the option that says so."""
+        """Return the columns that are not inputs, each with the option that excludes it."""
         return {name: role for role in _NO_INPUTS for name in getattr(self, role)}
 
     def described(self) -> list[tuple[str, str]]:
@@ -85,7 +85,7 @@ class Roles:
         return (name in self.increasing) - (name in self.decreasing)
 
     def weights(self, table: Table) -> Floats | None:
-        """None if the table has no column of them."""
+        """Return the rows' weights, or None if the table has no column of them."""
         if not (self.weight and table.matches(self.weight[0])):
             return None
         cells = table.column(self.weight[0])
@@ -102,7 +102,6 @@ class Roles:
         return weights
 
     def counting(self, table: Table) -> Table:
-        """Without the rows of no weight."""
         weights = self.weights(table)
         if weights is None or weights.all():
             return table
@@ -110,23 +109,23 @@ class Roles:
         return table.rows(np.flatnonzero(weights))
 
     def ids(self, table: Table) -> dict[str, list[Any]]:
-        """Those that the table has: as a data frame held them, or else as they were written."""
-        found = {}
+        """Return the table's id columns: a data frame's integers as such, and all else as text."""
+        ids = {}
         for name in filter(table.matches, self.id):
             cells = table.column(name)
             whole = None if cells.frame is None else cells.frame[cells.name]
             if whole is not None and whole.dtype.kind in "iu" and not whole.hasnans:
-                found[name] = whole.loc[cells.index].tolist()
+                ids[name] = whole.loc[cells.index].tolist()
             else:
-                found[name] = [str(text) for text in cells.texts()]
-        return found
+                ids[name] = [str(text) for text in cells.texts()]
+        return ids
 
 
 NO_ROLES = Roles()
 
 
 def with_decision(target: Target, options: Options) -> Target:
-    """The target, with the positive class, the threshold and the favourable class that were set."""
+    """Return the target with the positive class, threshold and favourable class that were set."""
     given = [
         n
         for n in ("positive", "threshold", "costs", "favourable")
@@ -150,7 +149,7 @@ def with_decision(target: Target, options: Options) -> Target:
         )
     if options.positive is None and (threshold or options.increasing or options.decreasing):
         if target.outputs > 2:
-            raise GlassfoldError("Name the class whose probability is to be monotone as positive.")
+            raise GlassfoldError("Say with --positive which class's probability is to be monotone.")
         if not are_flags(label.casefold() for label in target.labels):
             note(f"The positive class is taken to be {target.labels[1]!r}, since none was named.")
     positive, favourable = (

@@ -1,4 +1,4 @@
-"""The shapes of an additive network, read off the network itself by running it."""
+"""Reads off the shape functions of an additive network, by running it."""
 
 import calendar
 from dataclasses import dataclass
@@ -33,18 +33,20 @@ class Terms:
 
     @staticmethod
     def of(knots: list[Floats], pairs: tuple[tuple[int, int], ...]) -> "Terms":
-        return Terms(tuple(tuple(own.tolist()) for own in knots), pairs)
+        return Terms(tuple(tuple(each.tolist()) for each in knots), pairs)
 
 
 def shapes_of(
     net: Network, target: Target, layout: Layout, terms: Terms, average: Floats
 ) -> list[Shape]:
-    """Each is what its entries add to the output, with all others at their average. Of many
-    classes, one is shown: the positive, or else the first."""
-    told = explained(target, net[1:])
+    """Return each shape: what its entries add to the output, with the others at their average.
+
+    Of several classes, the positive one is shown, or else the first.
+    """
+    outputs = explained(target, net[1:])
     output = (target.positive_class or 0) if isinstance(target, Classes) else 0
     meaning, entries = (
-        told.meanings[output] if told.meanings else "",
+        outputs.meanings[output] if outputs.meanings else "",
         _entries(net[0], layout, [*map(np.array, terms.knots)]),
     )
 
@@ -52,11 +54,11 @@ def shapes_of(
         rows = np.repeat(average[None], 1 + len(next(iter(at.values()))), axis=0)
         for entry, embeddings in at.items():
             rows[1:, entry] = embeddings
-        ys = np.asarray(told.net.batch(rows), float)[:, output]
+        ys = np.asarray(outputs.net.batch(rows), float)[:, output]
         return ys[1:] - ys[0]
 
     alone = [added({i: entry.embeddings}) for i, entry in enumerate(entries)]
-    shapes = [Shape((entry.axis,), own, meaning) for entry, own in zip(entries, alone, strict=True)]
+    shapes = [Shape((entry.axis,), x, meaning) for entry, x in zip(entries, alone, strict=True)]
     for pair in terms.pairs:
         kept = [
             np.unique(np.linspace(0, len(alone[i]) - 1, _POINTS_OF_A_PAIR).round().astype(int))
@@ -65,20 +67,20 @@ def shapes_of(
         grid = dict(zip(pair, np.meshgrid(*kept, indexing="ij"), strict=True))
         both = added({i: entries[i].embeddings[at.ravel()] for i, at in grid.items()})
         rest = both.reshape(*map(len, kept)) - sum(alone[i][at] for i, at in grid.items())
-        axes = (entries[i].axis.at(own) for i, own in zip(pair, kept, strict=True))
+        axes = (entries[i].axis.at(x) for i, x in zip(pair, kept, strict=True))
         shapes.append(Shape(tuple(axes), rest, meaning))
     return shapes
 
 
 def _entries(embeddings: Network, layout: Layout, knots: list[Floats]) -> list[_Entry]:
     numeric = (layout.columns[i] for i in layout.numeric)
-    axes = [_number_axis(column, own) for column, own in zip(numeric, knots, strict=True)]
+    axes = [_number_axis(column, points) for column, points in zip(numeric, knots, strict=True)]
     axes += [axis for column in layout.columns for axis in _token_axes(column)]
     count = max(len(axis.points) for axis in axes)
-    numbers = [np.column_stack([np.resize(own, count) for own in knots])] if knots else []
+    numbers = [np.column_stack([np.resize(points, count) for points in knots])] if knots else []
     tokens = (np.arange(count) % size for size in layout.known_sizes)
-    found = np.asarray(embeddings.batch((*numbers, *tokens)))
-    return [_Entry(axis, found[: len(axis.points), i]) for i, axis in enumerate(axes)]
+    vectors = np.asarray(embeddings.batch((*numbers, *tokens)))
+    return [_Entry(axis, vectors[: len(axis.points), i]) for i, axis in enumerate(axes)]
 
 
 def _number_axis(column: Column, knots: Floats) -> Axis:

@@ -1,1 +1,1 @@
-"""Predict one column from the words of another."""
+"""The text task, which predicts one column from the words of another."""

@@ -35,24 +35,24 @@ def _lines(vary: Any, column: str) -> Iterable[tuple[str, Iterable[str], Iterabl
 
 
 def substitutes_of(vary: Any, column: str, by_cluster: bool) -> Substitutes:
-    """From files, or from a mapping of each word to a list."""
+    """Read each word's substitutes from files, or from a mapping of words to lists."""
 
     def word(place: str, text: object) -> str:
-        if len(found := split_words(str(text), by_cluster)) != 1:
+        if len(parts := split_words(str(text), by_cluster)) != 1:
             raise GlassfoldError(
-                f"{place} has {text!r}, which the model reads as {len(found)} words. Only one word "
+                f"{place} has {text!r}, which the model reads as {len(parts)} words. Only one word "
                 "can stand for another."
             )
-        return found[0]
+        return parts[0]
 
-    found: dict[str, dict[str, None]] = {}
+    substitutes: dict[str, dict[str, None]] = {}
     for place, *sides in _lines(vary, column):
         words, others = (dict.fromkeys(word(place, text) for text in side) for side in sides)
-        for own in words:
-            found.setdefault(own, {own: None}).update(others)
-    if not found:
+        for original in words:
+            substitutes.setdefault(original, {original: None}).update(others)
+    if not substitutes:
         raise GlassfoldError("No substitution is listed.")
-    return {own: list(others) for own, others in found.items()}
+    return {original: list(others) for original, others in substitutes.items()}
 
 
 def _place_of_pair(places: Ints, first: Floats, second: Floats) -> Floats:
@@ -67,23 +67,28 @@ def text_space(
     vocabulary: Vocabulary,
     is_bag: bool,
 ) -> Space:
-    """A field for each word, whose first label is the word itself. A bag's token for a pair of
-    words follows from two fields, so it is tied to them."""
+    """Return a space with a field for each word, whose first label is the word itself.
+
+    A bag's token for a pair of words follows from two fields, so it is tied to them.
+    """
     choices = [substitutes.get(word, [word]) for word in words]
     fields = [
-        Field(f"word {i}", Variable.among(range(len(own))), tuple(own))
-        for i, own in enumerate(choices, 1)
+        Field(f"word {i}", Variable.among(range(len(options))), tuple(options))
+        for i, options in enumerate(choices, 1)
     ]
     ties, entries = list[Tie](), list[tuple[int, Any]]()
-    for i, own in enumerate(choices):
-        pieces = zip(*(add_stems_and_bigrams([word])[: 1 + is_bag] for word in own), strict=True)
+    for i, options in enumerate(choices):
+        pieces = zip(
+            *(add_stems_and_bigrams([word])[: 1 + is_bag] for word in options), strict=True
+        )
         entries += [(i, vocabulary.encode(piece)) for piece in pieces]
         if is_bag and i:
             pairs = (
-                add_stems_and_bigrams([*two])[-1] for two in itertools.product(choices[i - 1], own)
+                add_stems_and_bigrams([*two])[-1]
+                for two in itertools.product(choices[i - 1], options)
             )
             tokens, places = np.unique(vocabulary.encode(pairs), return_inverse=True)
-            place = functools.partial(_place_of_pair, places.reshape(-1, len(own)))
+            place = functools.partial(_place_of_pair, places.reshape(-1, len(options)))
             entries.append((len(fields), tokens))
             ties.append(Tie(len(fields), (i - 1, i), place))
             fields.append(Field(column, Variable.among(range(len(tokens))), is_shown=False))
@@ -94,7 +99,7 @@ def text_space(
         return np.array([tokens[points[:, i].astype(int)] for i, tokens in entries], float).T
 
     def written(point: Floats) -> dict[str, str]:
-        text = " ".join(own[int(x)] for own, x in zip(choices, point, strict=False))
+        text = " ".join(options[int(x)] for options, x in zip(choices, point, strict=False))
         return {column: re.sub(r" (?='\w)", "", text)}  # "c 'est" would be read as three words
 
     encoder = Encoder(np.array([owner for owner, _ in entries]), encode, frame)

@@ -75,7 +75,7 @@ class TextTask(RowByRow, SwapsWords):
         head = chosen_network(options.net, named_networks(), target.outputs, cls.name)
         train, validation, test = map(task._examples, tables)
         dom = Seq(Token(task.vocabulary.size))
-        rivals = baselines.for_words(target, dom, train, validation)
+        rivals = baselines.word_baselines(target, dom, train, validation)
         net = head.init(dom, seed=options.seed)
         return Setup(task, train, validation, test, {head.name: net}, RECIPE, rivals)
 

@@ -1,1 +1,1 @@
-"""From one sequence of words or characters to another."""
+"""The translation task, from one sequence of words or characters to another."""

@@ -1,4 +1,4 @@
-"""How far translations are from the truth: counts for each, and the metrics of their sums."""
+"""Scores translations: edit and n-gram counts for each, and metrics from their sums."""
 
 from typing import Any
 
@@ -10,16 +10,16 @@ from glassfold.data.schema.languages import Language
 _MATCHES, _NGRAMS = ([f"{name} {n}" for n in range(1, 5)] for name in ("matches", "n-grams"))
 
 
-def compared(language: Language, guesses: list[str], truths: list[str]) -> pd.DataFrame:
+def count_errors(language: Language, guesses: list[str], truths: list[str]) -> pd.DataFrame:
     from rapidfuzz.distance import Levenshtein  # predicting does without these
 
     bleu = _bleu()(tokenize="13a" if language.unit == "word" else "char", effective_order=True)
 
     def counts(guess: str, truth: str) -> list[Any]:
         mine, theirs = (language.bare(language.pieces(text)) for text in (guess, truth))
-        found = bleu.sentence_score(guess, [truth])
+        score = bleu.sentence_score(guess, [truth])
         edits = Levenshtein.distance(mine, theirs)
-        for_bleu = [found.sys_len, found.ref_len, *found.counts, *found.totals]
+        for_bleu = [score.sys_len, score.ref_len, *score.counts, *score.totals]
         return [guess, edits, len(theirs), *for_bleu]
 
     columns = ["text", "edits", "tokens", "written", "expected", *_MATCHES, *_NGRAMS]

@@ -23,7 +23,10 @@ LINEAR_RECIPE = Recipe(rate=1e-2, weight_decay=0.0, batch_size=128, epochs=1, fe
 
 
 def named_networks(pairs: int) -> dict[str, Maker]:
-    """Many pairs get few epochs, so no dropout. An alphabet needs only a narrow embedding."""
+    """Return the networks by name.
+
+    Many pairs get few epochs, and so no dropout. An alphabet needs only a narrow embedding.
+    """
 
     rate = 0.0 if pairs > _MANY_PAIRS else 0.1
 
@@ -37,7 +40,7 @@ def named_networks(pairs: int) -> dict[str, Maker]:
 
 
 def linear() -> Architecture:
-    """Logits that are linear, at a low rank, in the source's token shares and the last token."""
+    """Build the baseline: logits that are low-rank linear in the source and the last token."""
     shares = map_(embedding(32)) >> reduce("mean")
     encoder = graph(lambda source: ((), shares(source)))
     return encoder_decoder(encoder, embedding(32), graph(lambda s, x: (s, concat(x))), identity())

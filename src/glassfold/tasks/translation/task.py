@@ -24,7 +24,7 @@ from glassfold.drawing.pictures import Translation
 from glassfold.errors import GlassfoldError, counted, whole_number
 from glassfold.layers.encoder_decoder import END
 from glassfold.ndarrays import Ints
-from glassfold.tasks.architectures import chosen_term
+from glassfold.tasks.architectures import resolve_term
 from glassfold.tasks.capabilities import RanksTranslations
 from glassfold.tasks.deployment import Deployment
 from glassfold.tasks.options import Options
@@ -33,7 +33,7 @@ from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.protocol import Examples, Setup, Trainable
 from glassfold.tasks.subject import Outputs, Subject
 from glassfold.tasks.traits import Trait, lengths
-from glassfold.tasks.translation.metrics import compared, translation_metrics
+from glassfold.tasks.translation.metrics import count_errors, translation_metrics
 from glassfold.tasks.translation.networks import LINEAR_RECIPE, linear, named_networks, recipe_for
 from glassfold.training.fit import fit
 
@@ -73,7 +73,7 @@ class TranslationTask(Trainable, RanksTranslations):
         stretch = float(np.quantile(lengths[:, 1] / lengths[:, 0], 0.99))
         task = cls(target, source, int(lengths[:, 0].max()), stretch)
         dom: Type = Seq(Token(source.vocabulary.size)), Seq(Token(target.vocabulary.size + 1))
-        term = chosen_term(
+        term = resolve_term(
             options.net, named_networks(len(sources)), target.vocabulary.size + 1, cls.name
         )
         net = term.init(dom, seed=options.seed)
@@ -102,10 +102,12 @@ class TranslationTask(Trainable, RanksTranslations):
         sources = list(dict.fromkeys(examples.context))
         best = [decoding.best for decoding in self._decode(net, sources, BEAM)]
         written = dict(zip(sources, self._written(net, sources, best), strict=True))
-        return compared(self.target, [written[source] for source in examples.context], examples.ys)
+        return count_errors(
+            self.target, [written[source] for source in examples.context], examples.ys
+        )
 
     def other_baseline_answers(self, examples: Examples) -> dict[str, Any]:
-        return {"copy": compared(self.target, examples.context, examples.ys)}
+        return {"copy": count_errors(self.target, examples.context, examples.ys)}
 
     def score(
         self, answers: pd.DataFrame, ys: list[str], main_only: bool = False, weights: object = None

@@ -23,7 +23,7 @@ WINDOW = 8
 
 
 def translator(width: int, heads: int, layers: int, rate: float) -> Architecture:
-    """The encoder has so many `layers`, and the decoder one (Kasai et al., 2021)."""
+    """Build a transformer with `layers` encoder layers and one decoder (Kasai et al., 2021)."""
     noise = dropout(rate) if rate else identity()
     embed, in_heads = embedding(width, scale=0.7) >> noise, reshape(heads, -1)
     read = map_(embed) >> transformer(layers, heads=heads, hidden=2 * width, dropout=rate)
@@ -36,10 +36,8 @@ def translator(width: int, heads: int, layers: int, rate: float) -> Architecture
         return record(Zeros((), state), ((),)), (keys(states), values(states))
 
     scale = 1 / math.sqrt(width // heads)
-    own, ask = (
-        layer_norm() >> dense(3 * width) >> in_heads,
-        layer_norm() >> dense(width) >> in_heads,
-    )
+    to_qkv = layer_norm() >> dense(3 * width) >> in_heads
+    ask = layer_norm() >> dense(width) >> in_heads
     from_earlier, from_source = (flatten() >> dense(width) >> noise for _ in range(2))
     feed_forward = layer_norm() >> dense(2 * width, "gelu") >> dense(width) >> noise
     compare = map_(graph(lambda key, query: reduce("sum")(key * query)))
@@ -57,7 +55,7 @@ def translator(width: int, heads: int, layers: int, rate: float) -> Architecture
     def decoder(before: tuple[Wire, Wire], given: tuple[Wire, tuple[Wire, Wire]]) -> Wires:
         (time, cache), (word, (keys, values)) = before, given
         x = word + sinusoids(time, width)
-        query, key, value = own(x).split(3)
+        query, key, value = to_qkv(x).split(3)
         newest = reshape(1, heads, -1)(
             concat(key, value, record(Zeros((), Array(heads, 1)), ((),)) + 1)
         )

@@ -1,1 +1,1 @@
-"""Classify bracketed trees."""
+"""The tree task, which classifies bracketed trees."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from glassfold.ndarrays import Floats
-from glassfold.tasks.forecast.backtests import Errors, spread_out
+from glassfold.tasks.forecast.backtests import BacktestScorer, thin_origins
 from glassfold.tasks.forecast.layout import Layout
 from glassfold.tasks.forecast.origins import Origins
 from glassfold.tasks.forecast.scaling import Scaling
@@ -64,13 +64,13 @@ def select_linear(
     validation: Origins,
     windows: Sequence[int],
     shifts: Sequence[float | None],
-    errors: Errors,
+    errors: BacktestScorer,
     seed: int,
 ) -> LinearFit:
     """Fit ridge regressions for each window and transform, and return the best on validation."""
     best, least = None, np.inf
     training = sample_origins(training, _MOST_ROWS, seed)
-    validation = spread_out(validation, _MOST_SCORED)
+    validation = thin_origins(validation, _MOST_SCORED)
     for shift in shifts:
         for window in windows:
             layout = replace(training.layout, window=window)

@@ -22,7 +22,7 @@ from glassfold.tasks.table.networks.bagging import (
     TrainedEnsemble,
     fit_last_layer,
 )
-from glassfold.tasks.table.networks.embeddings import Bins, Weights, blockwise, ramps
+from glassfold.tasks.table.networks.embeddings import Bins, EmbeddingWeights, blockwise, ramps
 from glassfold.tasks.table.networks.monotone_pairs import MonotonePairs
 from glassfold.tasks.table.networks.optimiser import Hyperparameters
 from glassfold.tasks.table.networks.pairs import Grid, Pairs, strongest_pairs
@@ -83,7 +83,9 @@ def train_additive(
         return total
 
     side_by_side = zip(shapes, *(part_grid.ramps for part_grid in grids), strict=True)
-    embeddings, average = bins.network(Weights(*(np.concatenate(w, axis=1) for w in side_by_side)))
+    embeddings, average = bins.network(
+        EmbeddingWeights(*(np.concatenate(w, axis=1) for w in side_by_side))
+    )
     last, held_out = fit_last_layer(bagging, members)
     net = embeddings >> graph(additive).init(embeddings.cod) >> last
     return TrainedEnsemble(net, average, held_out, history, bins.knots, tuple(all_pairs))
@@ -99,13 +101,13 @@ def _train_shapes(
 ) -> list[Member]:
     units = bagging.likelihood.units
 
-    def learner(weights: Weights, bias: float = 0.0) -> Network:
+    def learner(weights: EmbeddingWeights, bias: float = 0.0) -> Network:
         transition = np.column_stack([np.eye(units), np.full(units, bias)]).astype(np.float32)
         shifted = layer(transition, mask=np.zeros((units, units)))
         return (bins.learner(weights) >> reduce("sum", axis=0) >> shifted).init()
 
-    rates = Weights(*(RATE * part for part in bins.rates(units, bagging.detail)))
-    zeros = Weights(*map(np.zeros_like, rates))
+    rates = EmbeddingWeights(*(RATE * part for part in bins.rates(units, bagging.detail)))
+    zeros = EmbeddingWeights(*map(np.zeros_like, rates))
     signs = directions[: len(bins.knots), None, None] * bagging.likelihood.signs[None, :, None]
     sign_constraints = learner(zeros._replace(slopes=zeros.slopes + signs))
     hyperparameters = Hyperparameters.of(

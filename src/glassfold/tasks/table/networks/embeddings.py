@@ -32,7 +32,7 @@ from glassfold.tasks.table.layout import Entries
 _WIDE_GAP = 1 / 8  # of a column's range
 
 
-class Weights(NamedTuple):
+class EmbeddingWeights(NamedTuple):
     slopes: Floats  # numbers × units × bins
     table: Floats  # the values of all the tokens, end to end, × units
 
@@ -44,7 +44,7 @@ def _anonymise_interior(column: Floats) -> Floats:
     return blurred[~np.isnan(blurred)]
 
 
-def knots_of(column: Floats, bins: int) -> Floats:
+def choose_knots(column: Floats, bins: int) -> Floats:
     """Return values that cut a column into bins of about equal counts.
 
     A common value counts for one bin at most, and a wide gap, as before an outlier, is one bin.
@@ -100,7 +100,7 @@ class Bins:
     def of(entries: Entries, sizes: list[int], bins: int) -> "Bins":
         """Bin the training rows. `sizes` says how many values each token has."""
         blurred = map(_anonymise_interior, entries.numbers.T)  # the model file keeps the knots
-        knots = [knots_of(column, bins).astype(float) for column in blurred]
+        knots = [choose_knots(column, bins).astype(float) for column in blurred]
         # A round number of bins, so that similar tables share their compiled programs.
         means = np.zeros((len(knots), 8 * math.ceil((max([2, *map(len, knots)]) - 1) / 8)))
         for mean, edges, column in zip(means, knots, entries.numbers.T, strict=True):
@@ -130,7 +130,7 @@ class Bins:
         parts = entries.numbers, (entries.tokens + self.firsts[:-1]).astype(np.int32)
         return tuple(part for part in parts if part.shape[1])
 
-    def learner(self, weights: Weights) -> Network:
+    def learner(self, weights: EmbeddingWeights) -> Network:
         """Build the layer in the form that is trained.
 
         All the tokens share one lookup, which is much faster than one each. The ramps are centred,
@@ -151,14 +151,14 @@ class Bins:
         tokens_type = [Seq(Token(len(weights.table)))] if tokens else []
         return graph(embeddings).init((*self._numbers_type, *tokens_type))
 
-    def learnt(self, learner: Network) -> Weights:
+    def learnt(self, learner: Network) -> EmbeddingWeights:
         """Extract the weights from a trained `learner`."""
         leaves, units = [*map(np.asarray, jax.tree.leaves(learner))], learner.cod.shape[1]  # type: ignore[union-attr]
         slopes = leaves[0] if self.knots else np.zeros(0)
         table = leaves[-1] if self.counts else np.zeros((0, units))
-        return Weights(slopes.reshape(len(self.knots), units, self.means.shape[1]), table)
+        return EmbeddingWeights(slopes.reshape(len(self.knots), units, self.means.shape[1]), table)
 
-    def network(self, weights: Weights) -> tuple[Network, Floats]:
+    def network(self, weights: EmbeddingWeights) -> tuple[Network, Floats]:
         """Build the layer in the form that is saved, and return its mean over the training rows
         too.
 
@@ -194,7 +194,7 @@ class Bins:
             starts[i, : len(knots) - 1], widths[i, : len(knots) - 1] = knots[:-1], np.diff(knots)
         return ramps(starts, widths)
 
-    def rates(self, units: int, gain: float) -> Weights:
+    def rates(self, units: int, gain: float) -> EmbeddingWeights:
         """Return each weight's relative learning rate.
 
         A curve moves by the sum of its slopes, so the more there are, the slower each is. A rare
@@ -203,7 +203,9 @@ class Bins:
         slopes = gain * self.are_real / np.sqrt(np.maximum(self.are_real.sum(1, keepdims=True), 1))
         counts = np.concatenate([[], *self.counts])
         table = counts / (counts + RARE)
-        return Weights(np.repeat(slopes[:, None], units, 1), np.repeat(table[:, None], units, 1))
+        return EmbeddingWeights(
+            np.repeat(slopes[:, None], units, 1), np.repeat(table[:, None], units, 1)
+        )
 
 
 RARE = 20  # a value with this many rows learns at half the rate

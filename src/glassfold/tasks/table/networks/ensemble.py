@@ -25,7 +25,7 @@ from glassfold.tasks.table.networks.bagging import (
     TrainedEnsemble,
     fit_last_layer,
 )
-from glassfold.tasks.table.networks.embeddings import Bins, Weights
+from glassfold.tasks.table.networks.embeddings import Bins, EmbeddingWeights
 from glassfold.tasks.table.networks.optimiser import Hyperparameters
 
 RATE, DECAY, GAIN, DROPOUT = 0.01, 0.002, 2.0, 0.1
@@ -35,7 +35,7 @@ _WORK = 1.5e11
 
 
 class _Parameters(NamedTuple):
-    embeddings: Weights
+    embeddings: EmbeddingWeights
     transitions: list[Floats]
 
 
@@ -56,12 +56,12 @@ def train_ensemble(
         (np.append(reads, 0)[None], gives[:, None]) for reads, gives in itertools.pairwise(marks)
     ]
     rates = _Parameters(
-        Weights(*(RATE * part for part in bins.rates(units, GAIN * bagging.detail))),
+        EmbeddingWeights(*(RATE * part for part in bins.rates(units, GAIN * bagging.detail))),
         [RATE * ((reads == 0) | (gives != 0)) for reads, gives in layers],
     )
     slopes, table = (np.zeros_like(part) for part in rates.embeddings)
     signs = _Parameters(
-        Weights(slopes + directions[: len(slopes), None, None], table),
+        EmbeddingWeights(slopes + directions[: len(slopes), None, None], table),
         [reads * gives for reads, gives in layers],
     )
 
@@ -83,7 +83,9 @@ def train_ensemble(
         MemberSpec(start, hyperparameters, bins.packed(entries), bagging.priors, _WORK)
     )
     each = zip(*(bins.learnt(member.net[0]) for member in members), strict=True)
-    embeddings, average = bins.network(Weights(*(np.concatenate(part, axis=1) for part in each)))
+    embeddings, average = bins.network(
+        EmbeddingWeights(*(np.concatenate(part, axis=1) for part in each))
+    )
     last, held_out = fit_last_layer(bagging, members)
     mean = _average_members(
         [member.net[-1] for member in members], bagging.likelihood.prior, bins.entries
@@ -136,4 +138,6 @@ def _initialise(
         marked = np.maximum(np.abs(sign).sum(1, keepdims=True), 4)
         transitions.append(signed(weights, sign, 2 / np.sqrt(marked)))
     transitions[-1] /= 10
-    return _Parameters(Weights(signed(slopes, signs.embeddings.slopes), table), transitions)
+    return _Parameters(
+        EmbeddingWeights(signed(slopes, signs.embeddings.slopes), table), transitions
+    )

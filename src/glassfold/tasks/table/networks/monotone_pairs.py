@@ -19,7 +19,7 @@ from glassfold.core.wiring import Wire, graph
 from glassfold.layers.activations import activation
 from glassfold.layers.shapes import concat, reduce
 from glassfold.ndarrays import Floats
-from glassfold.tasks.table.networks.embeddings import Weights, blockwise
+from glassfold.tasks.table.networks.embeddings import EmbeddingWeights, blockwise
 from glassfold.tasks.table.networks.pairs import Grid, Pairs
 
 
@@ -33,7 +33,7 @@ class MonotonePairs:
 
     grid: Grid
     pairs: Pairs
-    shapes: Weights
+    shapes: EmbeddingWeights
     signs: Floats  # of each entry's slopes; 0 for a free one
 
     def shrink(self, forms: Floats) -> Floats:
@@ -45,7 +45,7 @@ class MonotonePairs:
         first, second = np.transpose(self.pairs)
         return forms * np.minimum(shares[first, None, :], shares[second, :, None])
 
-    def rewrite(self, forms: Floats) -> tuple[Network, Weights]:
+    def rewrite(self, forms: Floats) -> tuple[Network, EmbeddingWeights]:
         """Return the pairs' network, on centred ramps, and the shapes less the lines.
 
         `forms` must have been through `shrink`.
@@ -71,7 +71,7 @@ class MonotonePairs:
         of_values = np.repeat(lines[numbers:], np.diff(self.grid.bins.firsts), axis=0)
         table = self.shapes.table - np.sum(of_values * ramps.table, axis=1, keepdims=True)
         slopes = np.where(self.signs[:numbers, None, None] * slopes < 0, 0, slopes)  # by rounding
-        return graph(monotone_pairs).init(Array(*means.shape)), Weights(slopes, table)
+        return graph(monotone_pairs).init(Array(*means.shape)), EmbeddingWeights(slopes, table)
 
     def _lines(self, forms: Floats) -> Floats:
         """Return the products' slopes, as entries × ramps, where all ramps are at their means."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from glassfold.ndarrays import Bools, Floats
 from glassfold.tasks.table.layout import Entries
-from glassfold.tasks.table.networks.embeddings import Bins, Weights
+from glassfold.tasks.table.networks.embeddings import Bins, EmbeddingWeights
 
 Pairs: TypeAlias = tuple[tuple[int, int], ...]
 _MOST_WORK = 2e8  # of the search, in residuals that are counted into cells
@@ -28,7 +28,9 @@ class Grid:
     marks: list[Floats]  # the place of each knot of a number, or of each value of a token
 
     @staticmethod
-    def of(bins: Bins, shapes: Weights, size: int, along_shapes: Bools | None = None) -> "Grid":
+    def of(
+        bins: Bins, shapes: EmbeddingWeights, size: int, along_shapes: Bools | None = None
+    ) -> "Grid":
         """Lay a grid of at most `size` steps over each entry.
 
         A token's values are sorted by their shape, so that similar ones are near. A number that is
@@ -84,13 +86,13 @@ class Grid:
         return np.vstack([numbers, *(counts @ ramps / counts.sum() for counts, ramps in tokens)])
 
     @property
-    def ramps(self) -> Weights:
+    def ramps(self) -> EmbeddingWeights:
         """The weights of embeddings that give the ramps, less their means."""
         centred = [
             ramps - mean[None] for ramps, mean in zip(self._at_marks(), self.means, strict=True)
         ]
         tables = centred[len(self.bins.knots) :]
-        return Weights(self._slopes, np.vstack([np.zeros((0, self.size)), *tables]))
+        return EmbeddingWeights(self._slopes, np.vstack([np.zeros((0, self.size)), *tables]))
 
 
 def strongest_pairs(places: Floats, residuals: Floats, may_pair: Bools, most: int) -> Pairs:
