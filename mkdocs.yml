@@ -2,18 +2,52 @@ site_name: glassfold
 site_description: Neural networks that you can justify
 use_directory_urls: false
 exclude_docs: "*.py"
-hooks: [docs/first_page.py]
 theme: { name: readthedocs, highlightjs: false }
 validation: { omitted_files: warn, anchors: warn }
 nav:
   - index.md
-  - Guides: [guides/credit.md, guides/pytorch.md, guides/many-series.md]
-  - Models:
-      [commands.md, files.md, tables.md, table-networks.md, predictions.md, forecasts.md, images.md,
-       text.md, translation.md, scaling.md]
-  - Justifying them:
-      [reviewing.md, explaining.md, guarantees.md, proved-explanations.md, verifying.md, soundness.md,
-       competition.md, privacy.md]
-  - Other people's models: [importing.md, pretrained.md, onnx.md, sklearn.md]
-  - Networks: [networks.md, schemes.md, decoding.md, training.md, attribution.md, calculus.md]
-  - Reference: [reference.md, model-file.md, benchmarks.md, architecture.md]
+  - Tutorials:
+      - tutorials/credit.md
+      - tutorials/many-series.md
+      - tutorials/pytorch.md
+      - tutorials/network.md
+  - How-to guides:
+      - how-to/tables.md
+      - how-to/forecasts.md
+      - how-to/images-and-text.md
+      - how-to/import.md
+      - how-to/explain.md
+      - how-to/prove.md
+      - how-to/review.md
+      - how-to/share.md
+      - how-to/scale.md
+      - how-to/sklearn.md
+      - how-to/build-networks.md
+      - how-to/recursion-schemes.md
+      - how-to/decode.md
+      - how-to/train-networks.md
+      - how-to/explain-networks.md
+      - how-to/verify-networks.md
+  - Reference:
+      - reference/api.md
+      - reference/files.md
+      - reference/training.md
+      - reference/tables.md
+      - reference/forecasts.md
+      - reference/images-and-text.md
+      - reference/explanations.md
+      - reference/proofs.md
+      - reference/reports.md
+      - reference/importing.md
+      - reference/model-file.md
+      - reference/onnx.md
+      - reference/vnnlib.md
+  - Explanation:
+      - explanation/table-networks.md
+      - explanation/forecast-networks.md
+      - explanation/attribution.md
+      - explanation/verifier.md
+      - explanation/soundness.md
+      - explanation/privacy.md
+      - explanation/calculus.md
+  - More: [glossary.md, benchmarks.md, architecture.md]

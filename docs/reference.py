@@ -1,4 +1,4 @@
-"""`python docs/reference.py` writes reference.md from the commands' options and the signatures."""
+"""`python docs/reference.py` writes reference/api.md from the options and the signatures."""
 
 import inspect
 import re
@@ -9,11 +9,11 @@ import typer
 import glassfold as gf
 from glassfold.cli import app
 
-PAGE = Path(__file__).with_suffix(".md")
-OPENING = """# Reference
+PAGE = Path(__file__).parent / "reference" / "api.md"
+OPENING = """# Commands and Python names
 
-Every command and public name. `help(gf.fit)` gives a name's whole description.
-`python docs/reference.py` writes this page.
+This page lists every command and public name, and `python docs/reference.py` writes it. For a
+name's arguments, result and an example, ask Python, as in `help(gf.fit)`.
 """
 # A heading for the names from each package, in the order of the page.
 TOPICS = {
@@ -36,10 +36,8 @@ LAYERS = {
 MADE_FOR_YOU = (gf.Architecture, gf.Model, gf.Network)
 
 
-def table(heading, rows):
-    cells = [(f"`{name}`", meaning) for name, meaning in rows]
-    lines = (" | ".join(cell.replace("|", "\\|") for cell in row) for row in cells)
-    return "\n".join([f"{heading}\n\n| | |\n| --- | --- |", *(f"| {line} |" for line in lines), ""])
+def section(heading, rows):
+    return "\n".join([f"{heading}\n", *(f"- `{name}`: {meaning}" for name, meaning in rows), ""])
 
 
 def summary(text):
@@ -61,10 +59,11 @@ def call(name, value):
 def entries(name, value):
     yield call(name, value), LAYERS.get(name) or summary(value.__doc__)
     for key, member in inspect.getmembers(value) if isinstance(value, type) else ():
-        own = getattr(member, "fget", member)
-        is_ours = inspect.isroutine(own) and "glassfold" in str(getattr(own, "__module__", ""))
-        if is_ours and not key.startswith("_") and own.__doc__:
-            yield call(f"{name.removeprefix('gf.')}.{key}", member), summary(own.__doc__)
+        method = getattr(member, "fget", member)
+        module = str(getattr(method, "__module__", ""))
+        is_ours = inspect.isroutine(method) and "glassfold" in module
+        if is_ours and not key.startswith("_") and method.__doc__:
+            yield call(f"{name.removeprefix('gf.')}.{key}", member), summary(method.__doc__)
 
 
 def options(command):
@@ -75,13 +74,13 @@ def options(command):
 
 
 def commands():
-    found = typer.main.get_command(app).commands
-    reading = [row for row in options(found["evaluate"]) if row[0] != "--json"]
-    for name, command in found.items():
+    by_name = typer.main.get_command(app).commands
+    reading = [row for row in options(by_name["drift"]) if row[0] != "--json"]
+    for name, command in by_name.items():
         arguments = [p.metavar for p in command.params if p.param_type_name == "argument"]
         heading = f"### {' '.join(['glassfold', name, *arguments])}\n\n{summary(command.help)}"
-        yield table(heading, [row for row in options(command) if row not in reading])
-    yield table("### Wherever a table is read", reading)
+        yield section(heading, [row for row in options(command) if row not in reading])
+    yield section("### Wherever a table is read", reading)
 
 
 def text():
@@ -92,7 +91,7 @@ def text():
         for name, value in public.items():
             if ("layers" if name in LAYERS else value.__module__.split(".")[1]) in packages:
                 rows += entries(name, value)
-        sections.append(table(f"### {topic}", rows))
+        sections.append(section(f"### {topic}", rows))
     return "\n".join(sections)
 
 

@@ -17,30 +17,38 @@ from glassfold.formats.term_json import NODES
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-GUIDES = [page for page in PAGES if page.parent.name == "guides"]
+TUTORIALS = [page for page in PAGES if page.parent.name == "tutorials"]
 
 
 def blocks(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
-# What must hold after the code of a page that asserts nothing itself.
+def name_of(page):
+    return page.relative_to(ROOT).with_suffix("").as_posix().removeprefix("docs/")
+
+
+# What must hold after the code of a page, beyond what the page asserts itself.
 OUTCOMES = {
-    "README": """
+    "tutorials/network": """
 e, (low, high) = gf.explain(net, xs[3]), gf.bounds(net, xs[3] - 0.1, xs[3] + 0.1, method="interval")
 assert abs(e.scores.sum() - (net(xs[3]) - net(0 * xs[3]))[e.index]) < 1e-5
 assert (low < net(xs[3])).all() and (net(xs[3]) < high).all()
 assert "lstm" in open("diagram.svg", encoding="utf-8").read()""",
-    "commands": """
+    "how-to/tables": """
 assert (np.array(predictions) == pd.read_csv("customers.csv").churn).mean() > 0.85
+assert "spend × colour" in additive.show()
+assert "colour" in open("shapes.svg", encoding="utf-8").read()
+frame = decisions.to_frame()
+assert frame.columns[0] == "code" and frame["reason 1"].isin(["spend", "colour"]).mean() > 0.9
+assert (frame["prediction"] == "left").equals(frame["p(left)"] > 0.2)
 assert "residual" in str(model.net) and len(model.history) <= 5""",
-    "explaining": """
+    "how-to/explain": """
 assert {score["feature"] for score in reasons.scores[:2]} == {"spend", "colour"}
-assert "raises the output" in open("churn.svg", encoding="utf-8").read()
+assert "raises the output" in open("churn.svg", encoding="utf-8").read()""",
+    "how-to/explain-networks": """
 assert "lstm" in open("unrolled.svg", encoding="utf-8").read()""",
-    "files": """
-assert set(model.predict("customers.csv")) <= {"left", "stayed"} and len(model.history) == 2""",
-    "forecasts": """
+    "how-to/forecasts": """
 ahead = model.predict("sales.csv").to_frame()
 assert list(ahead) == ["date", "prediction", "lower", "upper", "flags"] and len(ahead) == 7
 assert (ahead.lower < ahead.prediction).all() and (ahead.prediction < ahead.upper).all()
@@ -48,35 +56,31 @@ assert list(forecasts.to_frame())[:3] == ["shop", "item", "date"] and len(foreca
 assert "north/1" in open("shops.svg", encoding="utf-8").read()
 assert abs(reasons.output / forecasts[6] - 1) < 1e-4 and proofs.verdict == "proved"
 """,
-    "predictions": """
-frame = predictions.to_frame()
-assert frame.columns[0] == "code" and frame["reason 1"].isin(["spend", "colour"]).mean() > 0.9
-assert (frame["prediction"] == "left").equals(frame["p(left)"] > 0.2)""",
-    "table-networks": """
-assert "spend × colour" in model.show()
-assert "colour" in open("shapes.svg", encoding="utf-8").read()""",
-    "reviewing": """
+    "how-to/prove": """
+assert (proofs.verdict == "refuted") == (proofs.counterexample is not None)""",
+    "how-to/review": """
 assert "leakage" not in str(findings) and shifted.drifted == [] and both.unseen.rows == 80""",
-    "scaling": """
+    "how-to/scale": """
 first, second = gf.fit(net, batches, epochs=2).history
 assert second["loss"] < first["loss"] and model.task == "table"
 """,
-    "sklearn": """
+    "how-to/sklearn": """
 assert classifier.score(xs, ys) > 0.95 and additive.score(rows, churn) > 0.9
 assert abs(e.scores.sum() - (e.output - e.baseline_output)) < 1e-3""",
-    "training": """
+    "how-to/train-networks": """
 assert (result.net.batch(xs[500:]).argmax(1) == ys[500:]).mean() > 0.85
 assert (net.batch(xs).argmax(1) == ys).mean() > 0.85""",
-    "verifying": """
-assert (proofs.verdict == "refuted") == (proofs.counterexample is not None)
+    "how-to/verify-networks": """
 low, high = gf.bounds(net, lower, upper)
 assert (low <= net.batch(xs).min(0)).all() and (net.batch(xs).max(0) <= high).all()
 assert 0 < np.min(result.least_epsilon) <= np.max(result.least_epsilon) < 1""",
+    "reference/files": """
+assert set(model.predict("customers.csv")) <= {"left", "stayed"} and len(model.history) == 2""",
 }
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page) and page not in GUIDES], ids=lambda p: p.name
+    "page", [page for page in PAGES if blocks(page) and page not in TUTORIALS], ids=name_of
 )
 def test_the_code_on_a_page_runs_and_does_what_it_says(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -86,14 +90,14 @@ def test_the_code_on_a_page_runs_and_does_what_it_says(page, tmp_path, monkeypat
     many[~is_later].to_csv("shops.csv", index=False)
     many[is_later].drop(columns=["sold", "visits"]).to_csv("plans.csv", index=False)
     code, scope = "\n".join(blocks(page)), {}
-    assert "assert " in code or page.stem in OUTCOMES, "say in OUTCOMES what its code must give"
+    assert "assert " in code or name_of(page) in OUTCOMES, "say in OUTCOMES what its code must give"
     with notes():
         exec(compile(code, page.name, "exec"), scope)
-        exec(OUTCOMES.get(page.stem, ""), {"np": np, "pd": pd} | scope)
+        exec(OUTCOMES.get(name_of(page), ""), {"np": np, "pd": pd} | scope)
 
 
-# What each guide says that its commands will tell, in order.
-TOLD = {
+# What each tutorial says that its commands will print, in order.
+PRINTED = {
     "credit": [
         "'reminders' may leak",
         "never rises as income rises.*Proved",
@@ -104,15 +108,16 @@ TOLD = {
     ],
     "pytorch": ["largest difference", "Proved", "is proved to move by at most", "Wrote the report"],
     "many-series": ["exponential smoothing", "price on 2025-07-26", "Proved", "Wrote the report"],
+    "network": [],
 }
 
 
-@pytest.mark.parametrize("page", GUIDES, ids=lambda p: p.name)
-def test_a_guide_runs_from_top_to_bottom(page, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("page", TUTORIALS, ids=name_of)
+def test_a_tutorial_runs_from_top_to_bottom(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     if page.stem == "pytorch":
         pytest.importorskip("torch")
-    text, scope, said = page.read_text(encoding="utf-8"), {}, ""
+    text, scope, printed = page.read_text(encoding="utf-8"), {}, ""
     for language, code in re.findall(r"```(python|sh)\n(.*?)```", text, re.DOTALL):
         if language == "python":
             with notes():
@@ -120,13 +125,21 @@ def test_a_guide_runs_from_top_to_bottom(page, tmp_path, monkeypatch, capsys):
         for line in code.replace("\\\n", "").splitlines() * (language == "sh"):
             with pytest.raises(SystemExit) as stopped:
                 main(shlex.split(line, comments=True)[1:])
-            said += "".join(reversed(capsys.readouterr()))
-            assert stopped.value.code == int(line.partition("# exits with ")[2] or 0), said[-2000:]
-    assert re.search(".*".join(TOLD[page.stem]), said, re.DOTALL), said
+            printed += "".join(reversed(capsys.readouterr()))
+            assert stopped.value.code == int(line.partition("# exits with ")[2] or 0), printed[
+                -2000:
+            ]
+    assert re.search(".*".join(PRINTED[page.stem]), printed, re.DOTALL), printed
+    with notes():
+        exec(OUTCOMES.get(name_of(page), ""), scope)
+
+
+def test_every_outcome_belongs_to_a_page_with_code():
+    assert set(OUTCOMES) <= {name_of(page) for page in PAGES if blocks(page)}
 
 
 def test_every_public_name_is_in_a_guide():
-    guides = (page for page in PAGES if page.stem != "reference")
+    guides = (page for page in PAGES if name_of(page) != "reference/api")
     text = "".join(page.read_text(encoding="utf-8") for page in guides)
     assert [name for name in gf.__all__ if not re.search(rf"gf\.{name}\b", text)] == []
 
@@ -153,7 +166,7 @@ def test_every_link_leads_somewhere_and_every_page_has_a_link_to_it():
 
 
 def test_each_test_that_the_table_of_the_papers_names_exists():
-    page = (ROOT / "docs" / "calculus.md").read_text("utf-8")
+    page = (ROOT / "docs" / "explanation" / "calculus.md").read_text("utf-8")
     cells = [row.split(" | ")[-1] for row in page.splitlines() if row.endswith("` |")]
     names = re.findall(r"`(\w+)`", " ".join(cells))
     sources = "".join(path.read_text("utf-8") for path in (ROOT / "tests").rglob("test_*.py"))
@@ -162,7 +175,7 @@ def test_each_test_that_the_table_of_the_papers_names_exists():
 
 
 def test_the_table_of_nodes_lists_every_kind():
-    page = (ROOT / "docs" / "model-file.md").read_text("utf-8")
+    page = (ROOT / "docs" / "reference" / "model-file.md").read_text("utf-8")
     table = page.partition("## Nodes")[2].partition("\n## ")[0]
     assert [kind for kind in NODES if f"`{kind}`" not in table] == []
 
@@ -190,7 +203,7 @@ def test_every_path_in_the_architecture_exists():
 def test_a_public_docstring_gives_arguments_result_and_example(name):
     value = getattr(gf, name)
     if isinstance(value, gf.Architecture):  # a layer as it stands is in the reference
-        assert f"`gf.{name}`" in (ROOT / "docs" / "reference.md").read_text("utf-8")
+        assert f"`gf.{name}`" in (ROOT / "docs" / "reference" / "api.md").read_text("utf-8")
         return
     assert ">>> " in value.__doc__
     if inspect.isfunction(value):
