@@ -126,9 +126,8 @@ def test_a_tutorial_runs_from_top_to_bottom(page, tmp_path, monkeypatch, capsys)
             with pytest.raises(SystemExit) as stopped:
                 main(shlex.split(line, comments=True)[1:])
             printed += "".join(reversed(capsys.readouterr()))
-            assert stopped.value.code == int(line.partition("# exits with ")[2] or 0), printed[
-                -2000:
-            ]
+            status = int(line.partition("# exits with ")[2] or 0)
+            assert stopped.value.code == status, printed[-2000:]
     assert re.search(".*".join(PRINTED[page.stem]), printed, re.DOTALL), printed
     with notes():
         exec(OUTCOMES.get(name_of(page), ""), scope)

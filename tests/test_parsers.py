@@ -176,7 +176,7 @@ def test_a_damaged_tree_is_a_tree_or_is_refused(text):
         assert below == list(range(len(found.words) - 1))
 
 
-# The model file's terms, written here as docs/model-file.md describes them.
+# The model file's terms, written here as docs/reference/model-file.md describes them.
 
 
 @st.composite

@@ -24,7 +24,7 @@ def test_each_node_case_passes_or_is_refused_for_a_stated_reason():
 
 
 def test_the_docs_list_exactly_the_supported_operators():
-    page = (Path(__file__).parents[2] / "docs" / "onnx.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/reference/onnx.md").read_text(encoding="utf-8")
     table = page[page.index("| Operators |") :].split("\n\n")[0]
     listed = {
         name for row in table.split("\n")[2:] for name in re.findall(r"\w+", row.split("|")[1])
