@@ -124,7 +124,7 @@ def test_a_report_on_training_rows_says_so_and_its_intervals_are_right(tmp_path)
         model.report(table, tmp_path / "report.html")
         errors = np.abs(np.array(model.predict(table)) - table.spend)
     html = (tmp_path / "report.html").read_text(encoding="utf-8")
-    assert "flatter it" in html
+    assert "too optimistic" in html
     low, high = map(float, re.findall(r"<small>([\d.]+) to ([\d.]+)", html)[4])  # of the MAE
     assert (high - low) / 2 == pytest.approx(1.96 * pd.Series(errors).sem(), rel=0.2)
 

@@ -236,7 +236,7 @@ def transformer(
 
 
 def _on_steps(name: str, of_width: Callable[[int], Architecture]) -> Architecture:
-    """Make a layer that takes either a sequence of vectors or a matrix with a vector in each row."""
+    """Make a layer that takes a sequence of vectors, or a matrix with a vector in each row."""
 
     def build(dom: Any, site: Site) -> Network:
         match dom:

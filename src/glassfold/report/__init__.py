@@ -1,1 +1,1 @@
-"""One self-contained HTML page about a model, for a reviewer who does not program."""
+"""The report: one self-contained HTML page about a model, for a reviewer who does not program."""

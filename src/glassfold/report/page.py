@@ -1,4 +1,4 @@
-"""A dossier as a page. The templates have the words."""
+"""Render a model's dossier as an HTML page. The sentences are in the templates."""
 
 import re
 import shlex
@@ -30,17 +30,24 @@ _MOST_CLASSES, _MOST_CONFUSIONS = 10, 12
 _HELPERS = figure, spelt, png, counted, title_of, percent, cell, limits_of
 
 
-def page(record: Record, found: Dossier, notes: list[str]) -> str:
-    """`notes` say what was done to the report's own data."""
-    evaluation, tested = (each.unseen or each for each in (found.whole, record.tested))
-    task = record.task if found.shows_rows else hide_rare_names(record.task, record.profile)
+def page(record: Record, dossier: Dossier, notes: list[str]) -> str:
+    """Return the report's HTML. `notes` say what was done to the report's own data."""
+    evaluation, tested = (each.unseen or each for each in (dossier.whole, record.tested))
+    task = record.task if dossier.shows_rows else hide_rare_names(record.task, record.profile)
     target, shapes = task.target, shapes_of(task, record.net)
-    is_classes, said = isinstance(target, Classes), {own.message for own in found.findings}
+    is_classes, finding_messages = (
+        isinstance(target, Classes),
+        {finding.message for finding in dossier.findings},
+    )
 
     def shown(notes: list[str]) -> list[str]:
-        """Almost any note may quote a cell."""
-        notes = [own for own in notes if own not in said and not own.endswith(SCORED_APART)]
-        kept = [own for own in notes if found.shows_rows or own.startswith("Left out column ")]
+        """Return the notes to show: not those that are findings, nor any that may leak a cell."""
+        notes = [
+            note
+            for note in notes
+            if note not in finding_messages and not note.endswith(SCORED_APART)
+        ]
+        kept = [note for note in notes if dossier.shows_rows or note.startswith("Left out column ")]
         rest = f"Not shown, since notes quote the data: {counted(len(notes) - len(kept), 'note')}."
         return kept + [rest] * (len(kept) < len(notes))
 
@@ -48,26 +55,26 @@ def page(record: Record, found: Dossier, notes: list[str]) -> str:
         environment("report")
         .get_template("report.html")
         .render(
-            **vars(found),
+            **vars(dossier),
             **{helper.__name__: helper for helper in _HELPERS},
             record=record,
             task=task,
-            proxies=_proxies(record, found),
-            majority=is_classes and repr(target.labels[found.majority_class or 0]),
+            proxies=_proxies(record, dossier),
+            majority=is_classes and repr(target.labels[dossier.majority_class or 0]),
             name=getattr(target, "name", ""),
             positive=repr(target.labels[target.positive_class or 0]) if is_classes else "",
             domain=task.input_space(None, None).described()
-            if found.guarantees and isinstance(task, HasDomain)
+            if dossier.guarantees and isinstance(task, HasDomain)
             else [],
             training_notes=shown(record.notes),
-            notes=shown([own for own in notes if own not in record.notes]),
+            notes=shown([note for note in notes if note not in record.notes]),
             diagram=Markup(draw(record.net).svg.replace(' xmlns="http://www.w3.org/2000/svg"', "")),
             shapes=shapes and Markup(re.sub(r' xmlns(:xlink)?="[^"]*"', "", as_svg(shapes))),
             evaluation=evaluation,
-            scores=_scores(evaluation, found.intervals),
+            scores=_scores(evaluation, dossier.intervals),
             tested=tested,
             tested_scores=_scores(tested, {}),
-            confusion=_confusion(found.outcomes, target),
+            confusion=_confusion(dossier.outcomes, target),
             command=_command(record.origin),
             resamples=RESAMPLES,
             plots=plots,
@@ -78,6 +85,8 @@ def page(record: Record, found: Dossier, notes: list[str]) -> str:
 def _scores(
     evaluation: Evaluation, intervals: Mapping[tuple[str, str], tuple[float, float]]
 ) -> list[tuple[str, list[tuple[str, str]]]]:
+    """Format each predictor's scores, with their confidence intervals."""
+
     def cell(name: str, metric: str, score: float) -> tuple[str, str]:
         # Resampling adds noise, which can only raise a calibration error.
         ends = () if metric == "calibration_error" else intervals.get((name, metric), ())
@@ -89,9 +98,9 @@ def _scores(
     ]
 
 
-def _proxies(record: Record, found: Dossier) -> dict[str, list[str]]:
+def _proxies(record: Record, dossier: Dossier) -> dict[str, list[str]]:
     """Return the inputs that stand in for each protected column, in training or in these rows."""
-    here = {groups.column: [p.column for p in groups.proxies] for groups in found.audit.groups}
+    here = {groups.column: [p.column for p in groups.proxies] for groups in dossier.audit.groups}
     trained = {column: [*dict(pairs)] for column, pairs in record.origin.proxies.items()}
     return {
         column: [*dict.fromkeys(trained.get(column, []) + here.get(column, []))]
@@ -100,6 +109,7 @@ def _proxies(record: Record, found: Dossier) -> dict[str, list[str]]:
 
 
 def _command(origin: Origin) -> str:
+    """Return the command line that would make the model again, or "" if it is not recorded."""
     if origin.recipe is None:
         return ""
     words = ["import", origin.imported, "--data"] if origin.imported else ["train"]
@@ -111,7 +121,7 @@ def _command(origin: Origin) -> str:
 
 
 def _confusion(outcomes: Outcomes, target: Classes) -> dict[str, Any] | None:
-    """The whole table if it is small, and else the commonest confusions."""
+    """Return the confusion matrix if it is small, and the commonest confusions in any case."""
     if outcomes.classes is None:
         return None
     labels, (*_, truths, picks) = target.labels, outcomes.classes

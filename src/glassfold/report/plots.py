@@ -1,4 +1,4 @@
-"""The report's plots, as SVG to put in a page. Their text stays text, and is never mathematics."""
+"""The report's plots, as SVG to put in a page."""
 
 import functools
 import re
@@ -29,6 +29,8 @@ def _plot(
     size: tuple[float, float] = (4.4, 3.3),
     font_size: int = 10,
 ) -> Callable[P, Markup]:
+    """Turn a function that draws on some axes into one that returns the plot as SVG."""
+
     @functools.wraps(draw)
     def plotted(*arguments: P.args, **options: P.kwargs) -> Markup:
         with plot_style(font_size):
@@ -57,52 +59,54 @@ def learning_curves(axes: Axes, history: list[dict[str, float]]) -> None:
 
 
 @_plot
-def calibration(axes: Axes, own: Calibration) -> None:
-    said, share, low, high = np.array([(one.stated, *one.happened[:3]) for one in own.bins]).T
+def calibration(axes: Axes, curve: Calibration) -> None:
+    stated, share, low, high = np.array([(one.stated, *one.happened[:3]) for one in curve.bins]).T
     axes.plot([0, 1], [0, 1], color=QUIET, linestyle="--", label="perfect")
-    axes.vlines(said, low, high, color=MODEL, alpha=0.5)
-    axes.plot(said, share, "o", color=MODEL, label="model", markersize=4)
-    axes.set(xlabel=label(f"stated chance of {own.event}"), ylabel="how often it was so")
+    axes.vlines(stated, low, high, color=MODEL, alpha=0.5)
+    axes.plot(stated, share, "o", color=MODEL, label="model", markersize=4)
+    axes.set(xlabel=label(f"stated chance of {curve.event}"), ylabel="how often it happened")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(PercentFormatter(1))
 
 
 def _points(axes: Axes, xs: Floats, ys: Floats, shows_rows: bool) -> None:
-    """Some of the rows; or without them, the means of up to 20 groups of at least ten."""
+    """Plot a sample of the rows, or to hide them, the means of up to 20 groups of ten or more."""
     if shows_rows:
         rows = np.random.default_rng(0).permutation(len(xs))[:_MOST_POINTS]
         axes.plot(xs[rows], ys[rows], ".", color=MODEL, alpha=0.5, markersize=4)
     elif count := min(len(xs) // 10, 20):
         groups = np.array_split(np.argsort(xs, kind="stable"), count)
-        means = ([own[rows].mean() for rows in groups] for own in (xs, ys))
+        means = ([values[rows].mean() for rows in groups] for values in (xs, ys))
         axes.plot(*means, "o", color=MODEL, markersize=4, label="means of groups")
     axes.xaxis.set_major_locator(MaxNLocator(4))
 
 
 @_plot
-def against_truth(axes: Axes, guesses: Floats, truths: Floats, name: str, shows_rows: bool) -> None:
+def against_truth(
+    axes: Axes, predictions: Floats, truths: Floats, name: str, shows_rows: bool
+) -> None:
     middle = truths.mean(), truths.mean()
     axes.axline(middle, slope=1, color=QUIET, linestyle="--", label="perfect")
-    _points(axes, guesses, truths, shows_rows)
+    _points(axes, predictions, truths, shows_rows)
     axes.set(xlabel=label(f"predicted {name}"), ylabel=label(f"true {name}"))
 
 
 @_plot
-def residuals(axes: Axes, guesses: Floats, truths: Floats, name: str, shows_rows: bool) -> None:
+def residuals(axes: Axes, predictions: Floats, truths: Floats, name: str, shows_rows: bool) -> None:
     axes.axhline(0, color=QUIET, linestyle="--")
-    _points(axes, guesses, truths - guesses, shows_rows)
-    axes.set(xlabel=label(f"predicted {name}"), ylabel="truth less prediction")
+    _points(axes, predictions, truths - predictions, shows_rows)
+    axes.set(xlabel=label(f"predicted {name}"), ylabel="truth minus prediction")
 
 
 @_plot
 def forecast(
-    axes: Axes, dated: Dated, band: Band, guesses: Floats, truths: Floats, name: str
+    axes: Axes, dated: Dated, band: Band, predictions: Floats, truths: Floats, name: str
 ) -> None:
     last = slice(-_MOST_DATES, None)
     times, ends = set_time_axis(axes, dated.dates[last]), (band.lower[last], band.upper[last])
     axes.fill_between(times, *ends, color=MODEL, alpha=0.18, linewidth=0, label="interval")
     axes.plot(times, truths[last], color=OTHER, linewidth=1, label="truth")
-    axes.plot(times, guesses[last], color=MODEL, linewidth=1, label="forecast")
+    axes.plot(times, predictions[last], color=MODEL, linewidth=1, label="forecast")
     axes.set(ylabel=label(name))
 
 
@@ -112,8 +116,8 @@ shape = _plot(draw_shape, (3.3, 2.5), 9)
 
 @_plot
 def by_step(axes: Axes, steps: list[dict[str, float]], metric: str, title: str) -> None:
-    scores = [own.get(metric, np.nan) for own in steps]
-    axes.plot([own["step"] for own in steps], scores, color=MODEL, marker="." * (len(steps) < 30))
+    scores = [step.get(metric, np.nan) for step in steps]
+    axes.plot([step["step"] for step in steps], scores, color=MODEL, marker="." * (len(steps) < 30))
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
     top = 1.02 if metric == "coverage" else 1.1 * np.nanmax(scores) or 1
     axes.set(xlabel="steps ahead", ylabel=title, ylim=(0, top))

@@ -67,7 +67,7 @@ def pack(type_: Type, examples: Value, dtype: Float) -> Store:
 
 
 def pack_plainly(type_: "Type | Any", examples: Value, dtype: Float) -> Store:
-    """Pack examples, items of sequences or targets, without the hints that `pack` adds to errors."""
+    """Pack examples, items of sequences or targets, without `pack`'s hints in its errors."""
     if isinstance(type_, tuple):
         return _pack_tuples(type_, examples, dtype)
     if isinstance(type_, Seq | Tree):

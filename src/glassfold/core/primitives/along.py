@@ -32,7 +32,7 @@ class Along(eqx.Module):
         return select(live_places(Padded(values, self.lengths)), values, padding)
 
     def lowest_padding(self, x: Value) -> jax.Array:
-        """Return the values, padded with the lowest finite number. Minus infinity would give NaN."""
+        """Return the values, padded with the lowest finite number. −∞ would give NaN."""
         values = self.values(x)
         return self.masked(values, jnp.full_like(values, np.finfo(values.dtype).min))
 

@@ -81,7 +81,7 @@ class Scope:
 
     @contextmanager
     def inside(self, unwrap: Change, wrap: Change) -> Iterator["Scope"]:
-        """Enter a scheme's part. `unwrap` and `wrap` convert the probe's values in and out of it."""
+        """Enter a scheme's part. `unwrap` and `wrap` convert the probe's values in and out."""
         inner = self.probe.inside(unwrap)
         yield replace(self, probe=inner)
         self.probe.collect(inner.seen, wrap)
