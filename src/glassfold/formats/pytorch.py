@@ -13,7 +13,7 @@ import numpy as np
 
 from glassfold.core.term import Network
 from glassfold.errors import GlassfoldError, require_extra, whole_number
-from glassfold.formats.onnx import Checked
+from glassfold.formats.onnx.checked import Checked
 
 Axes = list[int | None]  # one of each tensor, or none
 _MOST_ROWS = 16
@@ -48,6 +48,7 @@ def from_torch(module: Any, example: Any, *, batch_axis: int | None = None) -> N
 def checked_from_torch(module: Any, example: Any, batch_axis: int | None) -> Checked:
     for package in ("torch", "onnx", "onnxscript"):
         require_extra(package, "torch")
+    # These need the extra, which a user of the rest of glassfold may lack.
     import torch
 
     from glassfold.formats.onnx.importing.importer import Importer

@@ -52,7 +52,7 @@ def _mlp(outputs: int) -> Architecture:
 
 @functools.lru_cache(maxsize=32)
 def _adamw(rate: float, weight_decay: float) -> optax.GradientTransformation:
-    """The same object for the same numbers, so that cross-validation compiles once."""
+    """Return one optimiser object for equal arguments, so that cross-validation compiles once."""
     return optax.adamw(rate, weight_decay=weight_decay)
 
 
@@ -81,34 +81,37 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         split_by: str | int | None = None,
         split_in_time: str | int | None = None,
     ) -> None:
-        self._keep(locals())
+        self._store_parameters(locals())
 
-    def _keep(self, arguments: dict[str, Any]) -> None:
+    def _store_parameters(self, arguments: dict[str, Any]) -> None:
         self.__dict__.update({name: given for name, given in arguments.items() if name != "self"})
 
     def _table_options(self) -> dict[str, Any]:
-        return {option: getattr(self, option) for option in _tables.NAMING_COLUMNS}
+        return {option: getattr(self, option) for option in _tables.COLUMN_OPTIONS}
 
-    def _asks_for_table(self) -> bool:
+    def _is_table_requested(self) -> bool:
         is_named = isinstance(self.architecture, str) and self.architecture in BAGGED
         return is_named or any(given is not None for given in self._table_options().values())
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = self._asks_for_table()
+        tags.input_tags.allow_nan = self._is_table_requested()
         return tags
 
-    def _checked(
-        self, X: Any, y: Any, sample_weight: Any, **how: bool
+    def _validate_training_data(
+        self, X: Any, y: Any, sample_weight: Any, **checks: bool
     ) -> tuple[Any, Any, Floats | None]:
-        """The inputs are a data frame if they are to be read as a table, and else an array."""
+        """Return the inputs, the targets and the weights, once they are checked.
+
+        The inputs are a data frame if they are to be read as a table, and otherwise an array.
+        """
         self.__dict__.pop("model_", None)
-        if self._asks_for_table() or _tables.is_mixed(X):
-            y = validate_data(self, y=y, y_numeric=how.get("y_numeric", False))
-            xs = self._frame(X, reset=True)
+        if self._is_table_requested() or _tables.has_text_or_dates(X):
+            y = validate_data(self, y=y, y_numeric=checks.get("y_numeric", False))
+            xs = self._validate_frame(X, reset=True)
             check_consistent_length(xs, y)
         else:
-            xs, y = validate_data(self, X, y, dtype=np.float64, **how)
+            xs, y = validate_data(self, X, y, dtype=np.float64, **checks)
         if sample_weight is None:
             return xs, y, None
         return (
@@ -117,7 +120,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             _check_sample_weight(sample_weight, xs, dtype=np.float64, ensure_non_negative=True),
         )
 
-    def _frame(self, X: Any, reset: bool = False) -> pd.DataFrame:
+    def _validate_frame(self, X: Any, reset: bool = False) -> pd.DataFrame:
         if isinstance(X := as_pandas(X), pd.DataFrame):
             validate_data(self, X, reset=reset, skip_check_array=True)
         else:
@@ -138,15 +141,20 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
                 f"A table needs {FEWEST_ROWS} rows, and this has {counted(len(frame), 'sample')}."
             )
         options = {"net": self.architecture, "epochs": self.epochs, "seed": self._seed()}
-        with _tables.refusing():
-            self.model_ = _tables.fitted(frame, ys, weights, options | self._table_options() | more)
+        with _tables.as_value_errors():
+            self.model_ = _tables.fit_table(
+                frame, ys, weights, options | self._table_options() | more
+            )
         self.net_, self.history_ = self.model_.net, self.model_.history
 
-    def _rows(
+    def _canonical_rows(
         self, xs: Floats, ys: np.ndarray, weights: Floats | None
     ) -> tuple[Floats, np.ndarray, Floats | None]:
-        """Without those of no weight. If they make one batch, their order means nothing; so copies
-        are merged and the rest sorted, and a weight of 2 is then the same as a copy to the bit."""
+        """Drop the rows whose weight is zero, and scale the weights to a mean of 1.
+
+        If the rest fit in one batch, their order does not matter. Then copies are merged and the
+        rows are sorted, so that a weight of 2 gives exactly the same result as a copy.
+        """
         if weights is not None:
             xs, ys, weights = (each[weights > 0] for each in (xs, ys, weights))
         if len(xs) <= self.batch_size:
@@ -154,7 +162,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             xs, ys, weights = xs[first], ys[first], np.bincount(which, weights).astype(float)
         return xs, ys, None if weights is None or not np.ptp(weights) else weights / weights.mean()
 
-    def _trained(
+    def _fit_network(
         self,
         X: ArrayLike | None,
         xs: Floats,
@@ -165,23 +173,25 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
     ) -> Network:
         dtypes = list(X.dtypes) if isinstance(X, pd.DataFrame) else []
         coded = [i for i, dtype in enumerate(dtypes) if isinstance(dtype, pd.CategoricalDtype)]
-        if coded and not isinstance(self.architecture, Network):  # whose width is settled
+        if coded and not isinstance(self.architecture, Network):  # its input size is fixed
             first = one_hot_codes(xs, coded).init(Array(xs.shape[1]))
             wide = np.asarray(first.astype("float64").batch(xs))
-            return first >> self._trained(None, wide, ys, weights, outputs, loss)
+            return first >> self._fit_network(None, wide, ys, weights, outputs, loss)
         seed = self._seed()
         mean, spread = moments(xs, weights=weights) if self.standardise else (0.0, 1.0)
         head = chosen_network(
             self.architecture, {"mlp": _mlp}, outputs, "scikit-learn", quietly=True
         )
-        enough = max(_FEWEST_EPOCHS, _FEWEST_STEPS // math.ceil(len(xs) / max(1, self.batch_size)))
+        default_epochs = max(
+            _FEWEST_EPOCHS, _FEWEST_STEPS // math.ceil(len(xs) / max(1, self.batch_size))
+        )
         result = fit(
             head.init(Array(xs.shape[1]), seed=seed),
             (xs - np.reshape(mean, (1, -1))) / np.reshape(spread, (1, -1)),
             ys if weights is None else (ys, weights),
             loss=loss if weights is None else weighted(loss),
             optimizer=_adamw(self.learning_rate, self.weight_decay),
-            epochs=enough if self.epochs is None else self.epochs,
+            epochs=default_epochs if self.epochs is None else self.epochs,
             batch_size=self.batch_size,
             seed=seed,
             progress=False,
@@ -190,11 +200,11 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         scaling = Rescale(result.net.dom, Fixed(1 / spread), Fixed(-mean / spread))
         return scaling >> result.net if self.standardise else result.net
 
-    def _outputs(self, X: ArrayLike) -> Floats:
-        """In float64, so that a row's answer does not depend on the rows beside it."""
+    def _run_network(self, X: ArrayLike) -> Floats:
+        """Run the network in float64, so that a row's answer does not depend on its batch."""
         check_is_fitted(self)
         if hasattr(self, "model_"):
-            return _tables.outputs_of(self.model_, self._frame(X))
+            return _tables.run_model(self.model_, self._validate_frame(X))
         xs = validate_data(self, X, reset=False, dtype=np.float64)
         return np.asarray(self.net_.astype("float64").batch(xs))
 
@@ -217,7 +227,7 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         epochs: The number of passes over the rows. By default it is 20, or enough for about 1,000
             steps if that is more. There is no early stopping.
         batch_size: The number of rows in a step.
-        learning_rate, weight_decay: Those of the AdamW optimiser.
+        learning_rate, weight_decay: The settings of the AdamW optimiser.
         standardise: Whether the features are scaled to mean 0 and variance 1, inside `net_`.
         random_state: The seed of the weights and of the order of the rows: a whole number, a NumPy
             `RandomState` or None.
@@ -225,7 +235,7 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
             column is given by its name or by its position.
         increasing, decreasing: Columns in which the prediction is monotone.
         split_by, split_in_time: A column that decides which rows each member holds out.
-        positive, threshold, costs, favourable: Those that set the decision, which `predict` gives.
+        positive, threshold, costs, favourable: The options of `gf.train` that set the decision.
 
     Example:
         >>> from glassfold.sklearn import Classifier
@@ -262,16 +272,16 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         favourable: object = None,
     ) -> None:
         # scikit-learn reads the parameters from this signature, so it must list them all.
-        self._keep(locals())
+        self._store_parameters(locals())
 
     def _table_options(self) -> dict[str, Any]:
-        own = {
+        decision = {
             name: getattr(self, name) for name in ("positive", "threshold", "costs", "favourable")
         }
-        return super()._table_options() | own
+        return super()._table_options() | decision
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
-        xs, checked, weights = self._checked(X, y, sample_weight)
+        xs, checked, weights = self._validate_training_data(X, y, sample_weight)
         check_classification_targets(checked)
         self.classes_, firsts, labels = np.unique(checked, return_index=True, return_inverse=True)
         if isinstance(y, pd.Series):  # checking turns nullable booleans and integers into floats
@@ -279,8 +289,8 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         if len(self.classes_) < 2:
             raise ValueError("The target has only 1 class, so there is nothing to tell apart.")
         if not isinstance(xs, pd.DataFrame):
-            rows = self._rows(xs, labels, weights)
-            self.net_ = self._trained(X, *rows, len(self.classes_), "cross_entropy")
+            rows = self._canonical_rows(xs, labels, weights)
+            self.net_ = self._fit_network(X, *rows, len(self.classes_), "cross_entropy")
             return self
         texts = dict(zip(self.classes_.tolist(), _tables.label_texts(self.classes_), strict=True))
         named = {
@@ -294,15 +304,15 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         return self
 
     def predict_proba(self, X: ArrayLike) -> Floats:
-        chances = probabilities(self._outputs(X))
+        by_class = probabilities(self._run_network(X))
         return (
-            chances[:, self._places] * (self._places != UNSEEN)
+            by_class[:, self._places] * (self._places != UNSEEN)
             if hasattr(self, "model_")
-            else chances
+            else by_class
         )
 
     def predict(self, X: ArrayLike) -> np.ndarray:
-        logits = self._outputs(X)
+        logits = self._run_network(X)
         if not hasattr(self, "model_"):
             return self.classes_[logits.argmax(axis=1)]
         picks = decisions(self.model_._task.target, logits)
@@ -310,11 +320,12 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
 
 
 class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
-    """As `Classifier`, for one target or several. `net_` gives them in their own units.
+    """A neural network as a scikit-learn regressor, for one target or several.
 
-    This is a neural network as a scikit-learn regressor. It is trained on the mean squared error of
-    the standardised targets, and `history_` has that loss for each epoch. Read as a table, the data
-    has one target, and `model_.predict` gives intervals too.
+    After `fit`, `net_` gives the targets in their own units. It is trained on the mean squared
+    error of the standardised targets, and `history_` has that loss for each epoch. The data is read
+    as a table in the same cases as for `Classifier`. It then has one target, and `model_.predict`
+    gives intervals too.
 
     Args:
         architecture: A term on a vector, or a function from the number of outputs to one. By
@@ -323,7 +334,7 @@ class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
         epochs: The number of passes over the rows. By default it is 20, or enough for about 1,000
             steps if that is more. There is no early stopping.
         batch_size: The number of rows in a step.
-        learning_rate, weight_decay: Those of the AdamW optimiser.
+        learning_rate, weight_decay: The settings of the AdamW optimiser.
         standardise: Whether the features are scaled to mean 0 and variance 1, inside `net_`.
         random_state: The seed of the weights and of the order of the rows: a whole number, a NumPy
             `RandomState` or None.
@@ -342,21 +353,25 @@ class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.target_tags.multi_output = not self._asks_for_table()
+        tags.target_tags.multi_output = not self._is_table_requested()
         return tags
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
-        xs, checked, weights = self._checked(X, y, sample_weight, multi_output=True, y_numeric=True)
+        xs, checked, weights = self._validate_training_data(
+            X, y, sample_weight, multi_output=True, y_numeric=True
+        )
         ys, self._tail = np.asarray(checked, float).reshape(len(xs), -1), np.shape(checked)[1:]
         if isinstance(xs, pd.DataFrame):
             self._fit_table(xs, ys[:, 0], weights, kind="regression")
             return self
-        xs, ys, weights = self._rows(xs, ys, weights)
+        xs, ys, weights = self._canonical_rows(xs, ys, weights)
         mean, spread = moments(ys, weights=weights)
-        net = self._trained(X, xs, (ys - mean[None]) / spread[None], weights, ys.shape[1], "mse")
+        net = self._fit_network(
+            X, xs, (ys - mean[None]) / spread[None], weights, ys.shape[1], "mse"
+        )
         self.net_ = net >> Rescale(net.cod, Fixed(spread), Fixed(mean))
         return self
 
     def predict(self, X: ArrayLike) -> Floats:
-        ys = self._outputs(X).reshape(-1, *self._tail)
+        ys = self._run_network(X).reshape(-1, *self._tail)
         return ys + self.model_._task.target.origin if hasattr(self, "model_") else ys

@@ -1,4 +1,4 @@
-"""The estimators' other way of fitting: `gf.train` on a table, with all its rows."""
+"""How the estimators fit data that is read as a table: by `gf.train`, on all its rows."""
 
 import contextlib
 import warnings
@@ -15,27 +15,27 @@ from glassfold.model.model import Model
 from glassfold.model.train import train
 from glassfold.ndarrays import Floats
 
-NAMING_COLUMNS = (
+COLUMN_OPTIONS = (
     *("ignore", "id", "protected", "categorical", "numeric"),
     *("increasing", "decreasing", "split_by", "split_in_time"),
 )
 _TARGET, _WEIGHT = "(target)", "(weight)"
 
 
-class _Refusal(GlassfoldError, ValueError):
-    """scikit-learn expects the second."""
+class _InputError(GlassfoldError, ValueError):
+    """A GlassfoldError that is also the ValueError which scikit-learn expects for bad input."""
 
 
 @contextlib.contextmanager
-def refusing() -> Iterator[None]:
+def as_value_errors() -> Iterator[None]:
     try:
         yield
     except GlassfoldError as error:
-        raise _Refusal(str(error)) from None
+        raise _InputError(str(error)) from None
 
 
-def is_mixed(X: Any) -> bool:
-    """Whether it is a data frame with a column of text or of dates."""
+def has_text_or_dates(X: Any) -> bool:
+    """Return whether `X` is a data frame with a column that cannot be read as numbers."""
     if not isinstance(frame := as_pandas(X), pd.DataFrame):
         return False
     try:
@@ -46,7 +46,7 @@ def is_mixed(X: Any) -> bool:
 
 
 def as_frame(X: Any, names: np.ndarray | None) -> pd.DataFrame:
-    """Columns without names are x0, x1 and so on."""
+    """Return `X` as a data frame with these column names, or else x0, x1 and so on."""
     frame = pd.DataFrame(as_pandas(X)).reset_index(drop=True)
     return frame.set_axis(
         [f"x{i}" for i in range(frame.shape[1])] if names is None else names, axis=1
@@ -54,23 +54,30 @@ def as_frame(X: Any, names: np.ndarray | None) -> pd.DataFrame:
 
 
 def label_texts(classes: np.ndarray) -> list[str]:
-    """With their numbers in front, if a table would take two as one class or one as missing."""
+    """Return the classes as texts for a table's target column.
+
+    Each gets its index in front if the table's reader would merge two classes, or take one for a
+    missing value.
+    """
     keys = {FLAGS.get(key, key).rstrip(".") for key in (category_key(str(c)) for c in classes)}
     are_clear = len(keys - {""}) == len(classes)
     return [str(label) if are_clear else f"{n}: {label}" for n, label in enumerate(classes)]
 
 
-def fitted(
+def fit_table(
     frame: pd.DataFrame, ys: np.ndarray, weights: Floats | None, options: Mapping[str, Any]
 ) -> Model:
-    """A column may be given by its position. One that has a numeric dtype is never left out as a
-    key. The model's own scores are of the rows that it learnt from, and say so."""
+    """Train a Model on all the rows. An option may name a column by its position.
+
+    A column with a numeric dtype is never left out as a key. No rows are held out, so the model's
+    test scores are of rows that it learnt from, and they say so.
+    """
 
     def names(given: Any) -> list[Any]:
         each: Any = [] if given is None else np.ravel(np.array(given, object))
         return [frame.columns[one] if one in range(frame.shape[1]) else one for one in each]
 
-    named: dict[str, Any] = {option: names(options[option]) for option in NAMING_COLUMNS}
+    named: dict[str, Any] = {option: names(options[option]) for option in COLUMN_OPTIONS}
     categories = {read_table(frame[:1]).column(str(name)).name for name in named["categorical"]}
     named["numeric"] += [
         name for name in frame.select_dtypes("number") if str(name).strip() not in categories
@@ -85,8 +92,8 @@ def fitted(
         return train(table, _TARGET, test=table[:2000], weight=weight, progress=False, **given)
 
 
-def outputs_of(model: Model, frame: pd.DataFrame) -> Floats:
-    """In float64, so that a row's answer does not depend on the rows beside it."""
-    with refusing(), model._reading():
+def run_model(model: Model, frame: pd.DataFrame) -> Floats:
+    """Run the model in float64, so that a row's answer does not depend on its batch."""
+    with as_value_errors(), model._reading():
         xs, _ = model._parts.subject(frame).inputs(np.arange(len(frame)))
     return np.asarray(model.net.astype("float64").batch(xs))

@@ -12,10 +12,7 @@ from glassfold.formats.endings import ONNX, check_ending, write_zipped_if_named
 
 if TYPE_CHECKING:
     from glassfold.core.term import Network
-    from glassfold.formats.agreement import Agreement
-    from glassfold.formats.onnx.importing.importer import Importer, Read
-
-T = TypeVar("T")
+    from glassfold.formats.onnx.checked import Checked
 
 
 def to_onnx(
@@ -74,70 +71,23 @@ def from_onnx(
         >>> gf.from_onnx("net.onnx")([3.0]).tolist()
         [7.0]
     """
+    require_extra("onnx", "onnx")
+    from glassfold.formats.onnx.reading import read_at_axis
 
-    def read(importer: Importer) -> Network:
-        return _tried(importer, importer.at_axis(batch_axis, shape))
-
-    return _or_as_it_was(path, read) if batch_axis == 0 and shape is None else read(_importer(path))
+    return read_at_axis(path, batch_axis, shape)
 
 
 def from_onnx_as_it_fits(path: PathLike) -> Network:
-    """For the commands, which are not told whether the inputs have a batch axis."""
-    return _or_as_it_was(path, lambda importer: _tried(importer, importer.as_it_fits()))
-
-
-def _tried(importer: Importer, read: Read) -> Network:
-    """Give the network, unless it differs from onnxruntime's run of the file."""
-    from glassfold.formats.onnx.trying import in_onnxruntime
-
-    in_onnxruntime(importer.model, read)
-    return read.net
-
-
-def _importer(path: PathLike, codes_as_numbers: bool = False, ones: Sequence[str] = ()) -> Importer:
+    """Read a file as the commands do, which must work out whether its inputs have a batch axis."""
     require_extra("onnx", "onnx")
-    from glassfold.formats.onnx.importing.importer import Importer
-    from glassfold.formats.onnx.importing.protobuf import read_model
+    from glassfold.formats.onnx.reading import read_as_it_fits
 
-    return Importer(read_model(path), str(path), codes_as_numbers, ones)
-
-
-def _or_as_it_was(path: PathLike, read: Callable[[Importer], T]) -> T | Network:
-    importer = _importer(path)
-    try:
-        return read(importer)
-    except GlassfoldError:
-        from glassfold.formats.onnx.exporting.exporter import as_it_was
-
-        if (net := as_it_was(_importer(path).model)) is None:  # afresh, since reading fixes sizes
-            raise
-        return net
-
-
-class Checked(NamedTuple):
-    net: Network
-    agreement: Agreement | None
-    codes: Mapping[int, int] = {}  # for each input number that is looked up, among how many
-    blanks: Mapping[int, int] = {}  # for each that may be blank, the later one that flags that
-    metadata: Mapping[str, str] = {}  # of a file that we wrote
+    return read_as_it_fits(path)
 
 
 def checked_from_onnx(path: PathLike, codes_as_numbers: bool, ones: Sequence[str] = ()) -> Checked:
-    """As the commands read it, and tried in onnxruntime."""
-    from glassfold.formats.agreement import Agreement
+    """Read a file as the commands do, and also say how closely it agrees with onnxruntime."""
+    require_extra("onnx", "onnx")
+    from glassfold.formats.onnx.reading import read_checked
 
-    def checked(importer: Importer) -> Checked:
-        from glassfold.formats.onnx.importing.inputs import with_flags_for_blanks
-        from glassfold.formats.onnx.trying import in_onnxruntime
-
-        blanks = with_flags_for_blanks(importer.model) if codes_as_numbers else {}
-        model, read = importer.model, importer.as_it_fits()
-        own = model.metadata_props if model.producer_name == "glassfold" else []
-        metadata = {entry.key: entry.value for entry in own}
-        return Checked(read.net, in_onnxruntime(model, read, ones), read.codes, blanks, metadata)
-
-    if codes_as_numbers or ones:
-        return checked(_importer(path, codes_as_numbers, ones))
-    if isinstance(found := _or_as_it_was(path, checked), Checked):
-        return found
-    return Checked(found, Agreement("the file", 0.0, "exporting it again"))
+    return read_checked(path, codes_as_numbers, ones)

@@ -15,6 +15,8 @@ from glassfold.core.types import Array, Seq, Token, atoms, expect_array
 from glassfold.core.wiring import Wire, graph, record
 from glassfold.errors import require_extra
 from glassfold.files import read_unzipped
+from glassfold.formats.onnx import checked_from_onnx
+from glassfold.formats.onnx.exporting import trial
 from glassfold.formats.pretrained.checkpoint import HUB, Checkpoint
 from glassfold.formats.pretrained.parts import Pretrained
 from glassfold.formats.pretrained.sentences import check_model_settings, pooling
@@ -30,8 +32,7 @@ _SCORES = re.compile("logit|score", re.IGNORECASE)
 def exported_text_model(checkpoint: Checkpoint, path: Path) -> Pretrained:
     """A text is one segment with no padding, so its mask is all 1 and its segments are all 0."""
     require_extra("onnx", "onnx")
-    from glassfold.formats.onnx import checked_from_onnx
-    from glassfold.formats.onnx.importing.protobuf import read_model
+    from glassfold.formats.onnx.importing.protobuf import read_model  # it needs the extra
 
     check_model_settings(checkpoint)
     unknown = unknown_settings(checkpoint, reads_text=True, is_onnx=True)
@@ -108,7 +109,6 @@ def _fetch_weights_beside(checkpoint: Checkpoint, path: Path) -> None:
 def _in_onnxruntime(file: Any, tokens: np.ndarray) -> list[np.ndarray]:
     from onnx.helper import tensor_dtype_to_np_dtype
 
-    from glassfold.formats.onnx.exporting import trial
     from glassfold.formats.onnx.runtime import declared_inputs
 
     fixed = {"attention_mask": np.ones_like(tokens), "token_type_ids": np.zeros_like(tokens)}

@@ -22,7 +22,7 @@ from glassfold.data.schema.columns import CategoryColumn, Column, Matching, Numb
 from glassfold.data.schema.inference import infer_column
 from glassfold.data.schema.targets import Classes, Quantity, Target
 from glassfold.errors import GlassfoldError, counted, listed
-from glassfold.formats.onnx import Checked
+from glassfold.formats.onnx.checked import Checked
 from glassfold.formats.shares import Share, lookup, summed
 from glassfold.layers.activations import activation
 from glassfold.layers.dense import layer

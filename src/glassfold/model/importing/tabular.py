@@ -21,7 +21,8 @@ from glassfold.errors import GlassfoldError, counted, listed
 from glassfold.files import is_onnx
 from glassfold.formats.estimators import from_sklearn
 from glassfold.formats.model_file import load
-from glassfold.formats.onnx import Checked, checked_from_onnx
+from glassfold.formats.onnx import checked_from_onnx
+from glassfold.formats.onnx.checked import Checked
 from glassfold.formats.pytorch import checked_from_torch, run_module
 from glassfold.formats.shares import Share
 from glassfold.model.importing import checking, columns
@@ -135,7 +136,7 @@ def _outputs(net: Network, table: Table, schema: Sequence[Column]) -> Floats:
 def _of_estimator(
     estimator: Any, table: Table, names: list[str], roles: Roles, options: Options
 ) -> Found:
-    from glassfold.formats.estimators.translation import translated
+    from glassfold.formats.estimators.translation import translated  # it loads scikit-learn
 
     found = translated(estimator)
     shares, is_read = found.preparation.shares, found.preparation.is_read
