@@ -3,10 +3,10 @@ imported only on use."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from glassfold.errors import GlassfoldError, require_extra
+from glassfold.errors import require_extra
 from glassfold.files import PathLike, check_writable
 from glassfold.formats.endings import ONNX, check_ending, write_zipped_if_named
 
