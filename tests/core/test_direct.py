@@ -13,11 +13,12 @@ from samples import customers, notes, trained
 from terms import seeds
 
 import glassfold as gf
-from glassfold.attribution import direct as backward
+from glassfold.core.primitives.families import Primitive
 from glassfold.core.primitives.nonlinear import ACTIVATIONS
 from glassfold.core.recursion import nodes
 from glassfold.core.semantics import direct
 from glassfold.data.readers.tables import read_parts
+from glassfold.flat_graph.activations import FUNCTIONS
 from glassfold.tasks.table.networks.embeddings import blockwise
 
 
@@ -37,6 +38,7 @@ def straight(random):
             gf.activation("exp")(gf.tanh(x)) + gf.activation("square")(x)
         ),
         lambda x: gf.activation("abs")(x) - x / 3,
+        lambda x: gf.softmax()(x) + gf.reduce("max")(x) + gf.softmax(log=True)(x) / 9,
     ]
     net = gf.identity()
     for at in random.permutation(len(steps)):
@@ -62,19 +64,18 @@ def test_a_direct_run_and_its_deeplift_are_the_compiled_ones(seed):
             *([*e.scores, e.output, e.baseline_output, e.index] for e in found),
         ]
 
-    assert direct.line_of(net) is not None
+    assert direct.work_per_row(net) < np.inf
     ours = answers()
     with compiled():
         for own, theirs in zip(ours, answers(), strict=True):
             np.testing.assert_allclose(own, theirs, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", direct.ACTIVATIONS)
+@pytest.mark.parametrize("name", ACTIVATIONS)
 def test_each_activation_and_its_slope_are_jaxs(name):
-    xs = np.float32([0.1, 0.5, 1, 3, 20] + [0, -0.5, -3, -100] * (name != "log"))
-    ys = direct.ACTIVATIONS[name](xs)
+    xs = np.float32([0.1, 0.5, 1, 3, 20] + [0, -0.5, -3, -100] * (not FUNCTIONS[name].has_pole))
     with np.errstate(over="ignore"):
-        ours = ys, backward._SLOPES[name](xs, ys)
+        ours = FUNCTIONS[name](xs), FUNCTIONS[name].derivative(xs)
     theirs = jax.vmap(jax.value_and_grad(ACTIVATIONS[name]))(xs)
     np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-6)
 
@@ -90,18 +91,22 @@ def test_a_row_gets_one_answer_wherever_it_is_in_a_batch():
 def test_every_part_of_a_file_is_run_in_one_way(tmp_path, monkeypatch):
     model = trained(customers(), "spend", epochs=1)
     customers().to_csv(file := tmp_path / "rows.csv", index=False)
-    monkeypatch.setattr(direct, "MOST_WORK", 200 * direct.line_of(model.net).work)
+    monkeypatch.setattr(direct, "MOST_WORK", 200 * direct.work_per_row(model.net))
     monkeypatch.setattr(
         "glassfold.tasks.table.task.read_parts", lambda data: read_parts(data, 9 * 250)
     )
-    with mock.patch.object(direct.Line, "__call__") as run, notes():
+    with mock.patch.object(direct.DirectRunner, "__call__") as run, notes():
         assert len(model.predict(file)) == 400 and not run.called
 
 
 def test_each_rule_is_in_that_law_or_reads_a_token():
     kinds = {type(node) for _, node in nodes(straight(np.random.default_rng(0)))}
-    assert set(backward.RULES) <= kinds
-    assert {kind.kind for kind in direct.RULES.keys() - backward.RULES} == {"embedding", "one_hot"}
+    untried = {kind.kind for kind in set(direct.KINDS) - kinds if issubclass(kind, Primitive)}
+    assert untried == {"embedding", "one_hot"}
+
+
+def test_a_constant_near_overflow_is_not_taken_as_unknown():
+    assert gf.graph(lambda x: x - 3e38).init(gf.Array(1))([1.0])[0] == np.float32(-3e38)
 
 
 @pytest.mark.parametrize("net", ["ensemble", "additive", "mlp"])

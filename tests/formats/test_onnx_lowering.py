@@ -8,11 +8,11 @@ import onnx
 import onnx.parser
 import pytest
 
+from glassfold.flat_graph.operations import AffineOp
 from glassfold.formats.onnx.importing.protobuf import read_model
 from glassfold.formats.onnx.lowering import RULES, lowered
 from glassfold.formats.onnx.moves import MOVES
 from glassfold.formats.onnx.runtime import runner
-from glassfold.verification.graph.nodes import Affine
 
 
 def model_of(inputs, body, opset=18):
@@ -132,7 +132,7 @@ def test_every_operator_in_the_tables_is_compared():
 
 def test_a_bias_is_part_of_its_product():
     nodes = lowered(model_of("float[N,3] x", "h = MatMul(x, w[3,2]); y = Add(w[2], h)")).graph.nodes
-    assert [type(node) for node in nodes[1:]] == [Affine]
+    assert [type(node) for node in nodes[1:]] == [AffineOp]
 
 
 @pytest.mark.parametrize(

@@ -17,14 +17,15 @@ from glassfold.core.precision import DOUBLE, SINGLE
 from glassfold.core.primitives.families import Move, Primitive
 from glassfold.core.primitives.matrices import MatMul
 from glassfold.core.primitives.nonlinear import ACTIVATIONS
+from glassfold.core.semantics import lowering
+from glassfold.flat_graph.activations import FUNCTIONS
+from glassfold.flat_graph.boxes import Box, Rounding
+from glassfold.flat_graph.operations import ActivationOp
+from glassfold.flat_graph.relaxations import curves, planes
 from glassfold.formats.term_json import NODES
-from glassfold.verification import lowering
-from glassfold.verification.boxes import Box, Rounding
 from glassfold.verification.clock import Clock
-from glassfold.verification.graph.nodes import Activation
 from glassfold.verification.graphs import Graphs
 from glassfold.verification.regions import Placed, batch_of, entries_of, value_of
-from glassfold.verification.relaxations import curves, derivatives, planes
 from glassfold.verification.solver import pgd
 from glassfold.verification.traced import ibp, relaxations
 
@@ -79,8 +80,8 @@ def test_a_broken_relaxation_is_caught(monkeypatch):
         flat_ = lambda alpha: (p := found.planes(alpha))._replace(offset=Box(*[p.offset.lower] * 2))  # noqa: E731
         return dataclasses.replace(found, planes=flat_)
 
-    honest = Activation.relaxation
-    monkeypatch.setattr(Activation, "relaxation", without_the_chord)
+    honest = ActivationOp.relaxation
+    monkeypatch.setattr(ActivationOp, "relaxation", without_the_chord)
     net = (gf.dense(7, "relu") >> gf.dense(3)).init(gf.Array(2))
     with pytest.raises(AssertionError, match="escaped"):
         check_laws(terms.Case(net, [np.zeros(2)], None), DOUBLE)
@@ -95,7 +96,7 @@ def test_every_primitive_and_activation_has_its_rules():
         assert issubclass(primitive, tuple(ibp.RULES))
         assert issubclass(primitive, (Move, *relaxations.RULES))
         assert primitive in lowering.RULES
-    assert curves.CURVES.keys() == derivatives.IN_NUMPY.keys() == ACTIVATIONS.keys()
+    assert FUNCTIONS.keys() == ACTIVATIONS.keys()
 
 
 @pytest.mark.parametrize("compiled", [jax.jit, lambda function: function], ids=["JAX", "NumPy"])
@@ -113,11 +114,11 @@ def test_an_activation_lies_between_its_lines_as_float32_computes_it(name, compi
     @np.errstate(all="ignore")
     def around(box):
         rounding = Rounding(SINGLE, DOUBLE)
-        found = planes.pointwise(name, box, rounding).planes(alphas)
+        found = planes.pointwise(FUNCTIONS[name], box, rounding).planes(alphas)
         offset = found.offset.widened(1e-14 * found.size)  # less than any inequality allows
         below, above = (s[0][None] * xs for s in (found.slopes.below, found.slopes.above))
         return (
-            curves.image(name, box, rounding),
+            curves.image(FUNCTIONS[name], box, rounding),
             below + offset.lower[None],
             above + offset.upper[None],
         )

@@ -10,13 +10,14 @@ import glassfold as gf
 from glassfold.core.precision import DOUBLE
 from glassfold.core.primitives.nonlinear import ACTIVATIONS
 from glassfold.core.recursion import nodes
+from glassfold.flat_graph.activations import FUNCTIONS
+from glassfold.flat_graph.builder import GraphBuilder
+from glassfold.flat_graph.linear_maps import Sparse
 from glassfold.verification import bounds
+from glassfold.verification.bounding import alpha_crown
 from glassfold.verification.clock import Clock
-from glassfold.verification.graph import alpha_crown, building
-from glassfold.verification.graph.maps import Sparse
 from glassfold.verification.graphs import Graphs
 from glassfold.verification.regions import Placed, entries_of
-from glassfold.verification.relaxations.derivatives import derivative, value
 from glassfold.verification.traced import bounds as traced
 
 COVERING = pytest.mark.parametrize("seed", terms.covering_seeds(saveable=True))
@@ -77,8 +78,8 @@ def test_the_two_paths_give_the_same_back_substitution(case):
 def test_numpy_and_jax_have_the_same_activations(name, x64):
     xs = np.random.default_rng(0).normal(size=200) * 4
     xs = np.abs(xs) if name in terms.POSITIVE_ONLY else xs
-    for function in (value, derivative):
-        terms.assert_close(function(name, xs), function(name, jax.numpy.asarray(xs)), 1e-12)
+    for function in (FUNCTIONS[name], FUNCTIONS[name].derivative):
+        terms.assert_close(function(xs), function(jax.numpy.asarray(xs)), 1e-12)
 
 
 def test_a_convolution_stays_one():
@@ -111,7 +112,7 @@ def test_forward_mode_closes_in_where_back_substitution_cannot_be_afforded(monke
 def test_a_sparse_matrix_is_the_matrix():
     random = np.random.default_rng(0)
     weight = random.normal(size=(300, 400)) * (random.random((300, 400)) < 0.01)
-    builder = building.Builder(800, DOUBLE)
+    builder = GraphBuilder(800, DOUBLE)
     graph = builder.graph(builder.dense(builder.inputs.reshape(2, 400), weight, None))
     assert isinstance(graph.nodes[-1].maps.exact, Sparse)
     x, a = random.normal(size=(3, 2, 400)), random.normal(size=(3, 2, 300))
@@ -124,8 +125,8 @@ def test_a_sparse_matrix_is_the_matrix():
 
 def test_a_verifier_lowers_once_for_each_length_and_compiles_nothing(monkeypatch):
     verifier = gf.Verifier((gf.fold(gf.rnn(3)) >> gf.dense(1)).init(gf.Seq(gf.Array(2))))
-    made, graph = [], building.Builder.graph
-    monkeypatch.setattr(building.Builder, "graph", lambda *given: made.append(1) or graph(*given))
+    made, graph = [], GraphBuilder.graph
+    monkeypatch.setattr(GraphBuilder, "graph", lambda *given: made.append(1) or graph(*given))
     with jax.no_tracing():
         for length in (2, 3, 2, 3):
             x = np.full((length, 2), len(made), float)

@@ -10,11 +10,13 @@ from scipy.special import expit
 import glassfold as gf
 from glassfold.core.precision import DOUBLE
 from glassfold.core.primitives.nonlinear import ACTIVATIONS
-from glassfold.verification.boxes import Box
+from glassfold.flat_graph.activations import FUNCTIONS
+from glassfold.flat_graph.boxes import Box
+from glassfold.flat_graph.builder import GraphBuilder
+from glassfold.flat_graph.differences import are_near, side_by_side
+from glassfold.flat_graph.relaxations.curves import steepness
+from glassfold.verification.bounding.alpha_crown import Effort, output_box
 from glassfold.verification.clock import Clock
-from glassfold.verification.graph.alpha_crown import Effort, output_box
-from glassfold.verification.graph.building import Builder
-from glassfold.verification.graph.differences import are_near, side_by_side
 from glassfold.verification.graphs import Graphs
 from glassfold.verification.guarantees.bounds.derivatives import least_slope
 from glassfold.verification.guarantees.bounds.floors import relaxed_over
@@ -24,8 +26,6 @@ from glassfold.verification.guarantees.bounds.pairwise import bounder_of
 from glassfold.verification.guarantees.domain import ABSENT, Domain, Variable
 from glassfold.verification.guarantees.specifications import within
 from glassfold.verification.regions import Placed
-from glassfold.verification.relaxations.curves import steepness
-from glassfold.verification.relaxations.derivatives import value
 
 FOREVER = Clock(np.inf)
 COVERING = pytest.mark.parametrize("seed", terms.covering_seeds(saveable=True))
@@ -61,7 +61,7 @@ def check_differences(case):
     other = jax.tree.map(lambda w: w * (1 + 0.01 * random.normal(size=w.shape)), case.net)
     (first, box, points), (second, *_) = lowered(case), lowered(case, other)
     assert are_near(first, second)
-    builder = Builder(first.inputs, DOUBLE)
+    builder = GraphBuilder(first.inputs, DOUBLE)
     graph = builder.graph(side_by_side(builder, (first, second), (builder.inputs,) * 2)[2])
     differences = second.evaluate(points) - first.evaluate(points)
     np.testing.assert_allclose(graph.evaluate(points), differences, atol=1e-9)
@@ -101,8 +101,8 @@ def test_random_terms_keep_the_law(check, case):
 def test_every_secant_s_slope_is_among_an_activation_s_slopes(name):
     random, least = np.random.default_rng(0), 0.1 if name in ("sqrt", "log", "reciprocal") else -6
     lower, first, second, upper = np.sort(random.uniform(least, 6, (4, 2000)), axis=0)
-    slopes = steepness(name, Box(lower, upper))
-    secants = (value(name, second) - value(name, first)) / (second - first)
+    slopes = steepness(FUNCTIONS[name], Box(lower, upper))
+    secants = (FUNCTIONS[name](second) - FUNCTIONS[name](first)) / (second - first)
     assert np.all((slopes.lower - 1e-7 <= secants) & (secants <= slopes.upper + 1e-7))
 
 

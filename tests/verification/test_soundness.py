@@ -17,9 +17,10 @@ from hypothesis import given, note, settings
 import glassfold as gf
 from glassfold.core.batches.entries import flat, live_entries
 from glassfold.core.batches.padding import example
+from glassfold.flat_graph import builder as building
 from glassfold.formats.onnx.exporting import trial
 from glassfold.formats.onnx.exporting.exporter import exported
-from glassfold.verification.graph import alpha_crown, building
+from glassfold.verification.bounding import alpha_crown
 from glassfold.verification.regions import Placed, batch_of, entries_of, value_of
 from glassfold.verification.solver import deciding
 

@@ -14,7 +14,6 @@ from typing import Any, final
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.tree_util import Partial
 
 from glassfold.attribution import direct
@@ -37,6 +36,7 @@ from glassfold.core.semantics.walk import Rule, Scope
 from glassfold.core.term import Network
 from glassfold.core.types import Type
 from glassfold.core.values import Value
+from glassfold.flat_graph import multipliers
 from glassfold.ndarrays import Ints
 
 
@@ -84,16 +84,8 @@ class DeepLift(Backward):
 def _rescale(
     node: Activation, rows: Rows, b: jax.Array, x: jax.Array, fb: jax.Array, fx: jax.Array
 ) -> Partial:
-    """Apply the rescale rule: the multiplier is the slope of the chord from baseline to input.
-
-    The derivative stands in where rounding cannot tell the two apart.
-    """
-    epsilon, run, rise = float(np.finfo(x.dtype).eps), x - b, fx - fb
     slope = jax.jvp(lambda x: node.apply(x, rows), (x,), (jnp.ones_like(x),))[1]
-    slope = jnp.where(jnp.isfinite(slope), slope, 0)
-    fits = jnp.abs(slope * run - rise) <= 4 * epsilon * (jnp.abs(fx) + jnp.abs(fb))
-    is_tangent = fits | (jnp.abs(run) <= 16 * epsilon * jnp.abs(x))
-    return Partial(jnp.multiply, jnp.where(is_tangent, slope, rise / jnp.where(is_tangent, 1, run)))
+    return Partial(jnp.multiply, multipliers.rescale(slope, b, x, fb, fx))
 
 
 def _product(
@@ -118,37 +110,24 @@ def _matmul(node: MatMul, rows: Rows, b: Value, x: Value, fb: Value, fx: Value) 
 
 
 def _max(node: Max, rows: Rows, b: Value, x: Value, fb: jax.Array, fx: jax.Array) -> Partial:
-    """Give a maximum's whole change to the entry that wins on the side with the greater maximum.
-
-    That entry moved at least as far as the maximum did, so its multiplier lies in [0, 1].
-    """
     along = Along.of(node, x)
-    rise, run = along.spread(fx - fb), along.values(x) - along.values(b)
-    winner = jnp.where(rise >= 0, along.winner(x), along.winner(b))
-    multiplier = jnp.where(winner, jnp.where(run == 0, 1, rise / jnp.where(run == 0, 1, run)), 0)
+    bare = Along(along.axis, False, along.lengths)  # for the values without their lengths
+    multiplier = multipliers.max_multipliers(bare, along.values(b), along.values(x), fx - fb)
     return Partial(
         lambda along, m, back: floats_of(along.like(m * along.spread(back))), along, multiplier
     )
 
 
 def _softmax(node: Softmax, rows: Rows, b: Value, x: Value, fb: Value, fx: Value) -> Partial:
-    """Return the multipliers of a softmax.
-
-    With m the logarithmic mean of the two probabilities, `Δpᵢ = mᵢ·Δlog pᵢ`. As `ΣΔp = 0`, `Δlog pᵢ
-    = Δxᵢ − Σⱼ mⱼΔxⱼ / Σⱼ mⱼ`.
-    """
     along = Along.of(node, x)
     before, after = (jax.nn.log_softmax(along.lowest_padding(v), along.axis) for v in (b, x))
-    gap = along.masked(jnp.abs(after - before))
-    shrink = jnp.where(gap == 0, 1, -jnp.expm1(-gap) / jnp.where(gap == 0, 1, gap))
-    mean = along.masked(jnp.exp(jnp.maximum(before, after)) * shrink)
-    total = mean.sum(along.axis, keepdims=True)
+    mean, share = multipliers.softmax_multipliers(along, along.axis, before, after)
 
     def pull(along: Along, mean: jax.Array, share: jax.Array, back: Value) -> Value:
         at_logs = along.masked(along.values(back)) * (1 if node.log else mean)
         return floats_of(along.like(at_logs - share * at_logs.sum(along.axis, keepdims=True)))
 
-    return Partial(pull, along, mean, mean / jnp.where(total == 0, 1, total))
+    return Partial(pull, along, mean, share)
 
 
 RULES: dict[type, Callable[..., Partial]] = {

@@ -11,17 +11,17 @@ import numpy as np
 
 from glassfold.errors import GlassfoldError, require_extra
 from glassfold.files import PathLike, check_writable, read_unzipped
+from glassfold.flat_graph.boxes import Box
+from glassfold.flat_graph.graph import FlatGraph
 from glassfold.formats import vnnlib
 from glassfold.formats.vnnlib.declarations import Misfit, Tensor, Witness
 from glassfold.formats.vnnlib.unsafe import Unsafe
 from glassfold.ndarrays import Floats
 from glassfold.review.proofs import Proofs
 from glassfold.review.runtime_check import check_verdict, interval_bounds
-from glassfold.verification.boxes import Box
 from glassfold.verification.claims import Clauses
 from glassfold.verification.clock import Clock, shown_clock
 from glassfold.verification.domains import Boxes
-from glassfold.verification.graph.dag import Graph
 from glassfold.verification.solver.deciding import PROVED, REFUTED, UNKNOWN, decide
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ _FIRST_LOOK = 0.1  # the share of the time in which several claims are each trie
 class _Subject(NamedTuple):
     """A network as a function of entries, end to end."""
 
-    graph: Graph
+    graph: FlatGraph
     run: Callable[[Floats], Floats]
     inputs: list[Tensor]
     outputs: list[Tensor]
@@ -117,7 +117,7 @@ def _of_onnx(path: PathLike) -> tuple[_Subject | None, Callable[[], _Subject]]:
     def run(x: Floats) -> Floats:
         return as_term().run(x) if (y := in_runtime(x)) is None else y
 
-    def subject(graph: Graph, *shapes: list[tuple[int, ...]]) -> _Subject:
+    def subject(graph: FlatGraph, *shapes: list[tuple[int, ...]]) -> _Subject:
         values = runtime.declared_inputs(model), model.graph.output
         inputs, outputs = (
             [Tensor("", graph.dtype.name, s, v.name) for s, v in zip(*side, strict=True)]
@@ -202,12 +202,12 @@ def _decided(
     return UNKNOWN if unproved else PROVED, None, overall()
 
 
-def _union(group: list[Unsafe], graph: Graph) -> Boxes:
+def _union(group: list[Unsafe], graph: FlatGraph) -> Boxes:
     outer, exact = np.stack([(box.outer, box.witnesses) for box in group], axis=2)
     return Boxes.between(Box(*outer), Box(*exact), graph.dtype)
 
 
-def _claim(unsafe: Unsafe, graph: Graph, boxes: Boxes) -> Clauses:
+def _claim(unsafe: Unsafe, graph: FlatGraph, boxes: Boxes) -> Clauses:
     """Where all that is unsafe is strict, a margin of 0 is safe."""
     if unsafe.is_rounded:  # then the margins must be wider than the rounding
         bounds = interval_bounds(graph, boxes.outer)

@@ -8,12 +8,12 @@ from collections.abc import Callable
 import numpy as np
 
 from glassfold.errors import GlassfoldError
+from glassfold.flat_graph.boxes import Box
+from glassfold.flat_graph.graph import FlatGraph
 from glassfold.formats.vnnlib import Property
 from glassfold.ndarrays import Floats
-from glassfold.verification.boxes import Box
+from glassfold.verification.bounding.crown import Relaxed
 from glassfold.verification.clock import Clock
-from glassfold.verification.graph.crown import Relaxed
-from glassfold.verification.graph.dag import Graph
 
 _BOXES = 4  # the most that are tried, of a union
 _CLOSE = 1e-4  # a difference of this share of an output is taken for rounding
@@ -21,7 +21,7 @@ _FAR = 1e-2  # and one of this share, or of 1, never is
 
 
 def check_verdict(
-    graph: Graph,
+    graph: FlatGraph,
     stated: Property,
     in_runtime: Callable[[Floats], Floats | None],
     is_proved: bool,
@@ -43,7 +43,7 @@ def check_verdict(
             raise _refusal("it reaches the unsafe case, which glassfold's reading cannot")
 
 
-def _check_alike(graph: Graph, points: Floats, theirs: Floats, stated: Property) -> None:
+def _check_alike(graph: FlatGraph, points: Floats, theirs: Floats, stated: Property) -> None:
     ours = graph.evaluate(points)
     if ours.shape != theirs.shape:
         raise _refusal(f"it gives {theirs.shape[1]:,} outputs, and in glassfold {graph.outputs:,}")
@@ -62,7 +62,7 @@ def _check_alike(graph: Graph, points: Floats, theirs: Floats, stated: Property)
         )
 
 
-def interval_bounds(graph: Graph, boxes: Box) -> Box:
+def interval_bounds(graph: FlatGraph, boxes: Box) -> Box:
     """Bound the outputs over each box, by IBP."""
     relaxed = Relaxed(graph, {}, Clock(np.inf))
     with np.errstate(all="ignore"):

@@ -17,10 +17,10 @@ from glassfold.core.term import Network
 from glassfold.core.types import Array
 from glassfold.core.values import Numeric, Value, select
 from glassfold.errors import GlassfoldError
+from glassfold.flat_graph.boxes import Rounding
 from glassfold.training.mode import Statistics
 from glassfold.training.objectives import OBJECTIVES, Objective
 from glassfold.verification.bounds import check_boundable
-from glassfold.verification.boxes import Rounding
 from glassfold.verification.regions import Neighbourhood
 from glassfold.verification.traced.boxed import boxed
 from glassfold.verification.traced.ibp import Setting, ibp

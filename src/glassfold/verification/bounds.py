@@ -15,9 +15,9 @@ from glassfold.core.term import Network, check_network
 from glassfold.core.types import Token, Type
 from glassfold.core.values import Numeric, Value, is_traced
 from glassfold.errors import GlassfoldError, choose
-from glassfold.verification.boxes import Box, Rounding, namespace, rounded
+from glassfold.flat_graph.boxes import Box, Rounding, namespace, rounded
+from glassfold.verification.bounding.alpha_crown import Effort, output_box
 from glassfold.verification.clock import Clock, on_all_cores
-from glassfold.verification.graph.alpha_crown import Effort, output_box
 from glassfold.verification.graphs import Graphs
 from glassfold.verification.regions import batch_of_ends, value_of
 from glassfold.verification.traced.bounds import traced_bounds

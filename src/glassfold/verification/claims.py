@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from glassfold.errors import GlassfoldError, counted
+from glassfold.flat_graph.boxes import DOUBLE
 from glassfold.ndarrays import Bools, Floats, Ints
-from glassfold.verification.boxes import DOUBLE
 
 MOST_ENTRIES = 2048
 SLACK = 0.01  # a range is tight enough once each end is within this share of what was found

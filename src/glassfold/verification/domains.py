@@ -6,9 +6,9 @@ from typing import final
 import numpy as np
 
 from glassfold.errors import GlassfoldError
+from glassfold.flat_graph.boxes import DOUBLE, Box, Float, end_to_end, rounded
+from glassfold.flat_graph.lookup import Sets
 from glassfold.ndarrays import Bools, Floats, Ints
-from glassfold.verification.boxes import DOUBLE, Box, Float, end_to_end, rounded
-from glassfold.verification.graph.lookup import Sets
 
 
 @final

@@ -9,16 +9,16 @@ import numpy as np
 from glassfold.core.batches.entries import flat, live_entries, over, unflat
 from glassfold.core.precision import Float, computing_in
 from glassfold.core.primitives.families import Rows
+from glassfold.core.semantics.lowering import Lowering, unpadded, write
 from glassfold.core.semantics.running import point
 from glassfold.core.semantics.walk import Scope, walk
 from glassfold.core.term import Network
 from glassfold.core.types import Array, Type, has_fixed_size, map_atoms
 from glassfold.core.values import Value
+from glassfold.flat_graph.builder import GraphBuilder
+from glassfold.flat_graph.graph import FlatGraph
 from glassfold.ndarrays import Bools
 from glassfold.verification.clock import Clock
-from glassfold.verification.graph.building import Builder
-from glassfold.verification.graph.dag import Graph
-from glassfold.verification.lowering import Lowering, unpadded, write
 from glassfold.verification.regions import value_of
 
 _MOST_KEPT = 64
@@ -27,7 +27,7 @@ _MOST_KEPT = 64
 class Lowered(NamedTuple):
     """The graph's inputs and outputs are padded rows of entries, as a batch has them."""
 
-    graph: Graph
+    graph: FlatGraph
     frame: Value  # of the output
     live: Bools
 
@@ -51,9 +51,9 @@ class Graphs:
 
     def _lowered(self, frame: Value, clock: Clock) -> Lowered:
         net = self.net
-        builder = Builder(flat(net.dom, frame).shape[1], self.dtype, self.shared)
+        builder = GraphBuilder(flat(net.dom, frame).shape[1], self.dtype, self.shared)
         x = unpadded(net.dom, unflat(net.dom, frame, builder.inputs[None]))
-        y, zero = Lowering(builder, clock).walk(net, x), builder.constant(0)
+        y, zero = Lowering(builder, clock.check).walk(net, x), builder.constant(0)
         batch = over(net.cod, lambda _, a: np.full(a.shape, zero), self._blank_output(frame))
         write(net.cod, y, batch)
         ids = flat(net.cod, batch)

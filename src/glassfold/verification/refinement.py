@@ -13,14 +13,14 @@ from glassfold.core.types import Array
 from glassfold.core.values import Value
 from glassfold.core.wiring import Wire, graph
 from glassfold.errors import GlassfoldError, choose, counted
+from glassfold.flat_graph.builder import GraphBuilder
+from glassfold.flat_graph.differences import side_by_side
+from glassfold.flat_graph.graph import FlatGraph
 from glassfold.layers.activations import activation
 from glassfold.layers.shapes import flatten, reduce
 from glassfold.ndarrays import Bools, Floats
 from glassfold.verification.bounds import check_boundable
 from glassfold.verification.claims import SLACK, Goals, around_values, numbers_in
-from glassfold.verification.graph.building import Builder
-from glassfold.verification.graph.dag import Graph
-from glassfold.verification.graph.differences import side_by_side
 from glassfold.verification.regions import Placed, batch_of, entries_of
 
 _NORMS = {"max": np.inf, "sum": 1, "euclidean": 2}
@@ -98,9 +98,9 @@ class Comparison:
             )
         self.net = graph(lambda x: self._measured(flatten()(net(x) - other(x)))).init(net.dom)
 
-    def carried(self, first: Graph, second: Graph) -> Graph:
+    def carried(self, first: FlatGraph, second: FlatGraph) -> FlatGraph:
         """From the two networks' graphs: `net` again, with the difference carried through them."""
-        builder = Builder(first.inputs, first.dtype)
+        builder = GraphBuilder(first.inputs, first.dtype)
         *_, difference = side_by_side(builder, (second, first), (builder.inputs, builder.inputs))
         if self.claim.distance != "max":
             difference = builder.summed(builder.activated(difference, self._size)[:, None], 0)

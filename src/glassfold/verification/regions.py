@@ -16,8 +16,8 @@ from glassfold.core.precision import DOUBLE, Float
 from glassfold.core.types import Array, Seq, Token, Tree, Type
 from glassfold.core.values import Numeric, Value, is_traced
 from glassfold.errors import GlassfoldError, whole_number
+from glassfold.flat_graph.boxes import Box
 from glassfold.ndarrays import Bools, Floats, Ints
-from glassfold.verification.boxes import Box
 from glassfold.verification.claims import numbers_in
 from glassfold.verification.domains import Boxes
 

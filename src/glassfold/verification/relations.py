@@ -15,10 +15,10 @@ from glassfold.core.term import Network
 from glassfold.core.types import has_fixed_size
 from glassfold.core.values import Value
 from glassfold.errors import GlassfoldError, counted, whole_number
+from glassfold.flat_graph.graph import FlatGraph
 from glassfold.ndarrays import Floats, Ints
 from glassfold.verification.claims import numbers_in
 from glassfold.verification.clock import Clock
-from glassfold.verification.graph.dag import Graph
 from glassfold.verification.guarantees import asking, pairs
 from glassfold.verification.guarantees.bounds.frontier import Reader
 from glassfold.verification.guarantees.domain import Domain, Variable
@@ -140,7 +140,7 @@ class Related(NamedTuple):
     effect: tuple[float, float] | None
 
 
-def _domain(placed: Placed, rows: Ints, graph: Graph) -> Domain:
+def _domain(placed: Placed, rows: Ints, graph: FlatGraph) -> Domain:
     boxes, variables = placed.boxes, []
     ends = zip(boxes.exact.lower[rows].min(0), boxes.exact.upper[rows].max(0), strict=True)
     for entry, (low, high) in enumerate(ends):
@@ -171,7 +171,7 @@ def _answer(asked: asking.Asked, claim: Relation, variables: list[int]) -> askin
 def related(
     net: Network,
     placed: Placed,
-    graphs: list[tuple[Graph, Ints]],
+    graphs: list[tuple[FlatGraph, Ints]],
     claim: Relation,
     clock: Clock,
     seed: int,

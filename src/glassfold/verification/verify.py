@@ -14,13 +14,13 @@ from glassfold.core.primitives.weighted import precision_of
 from glassfold.core.term import Network
 from glassfold.core.values import Value
 from glassfold.errors import GlassfoldError, counted, whole_number
+from glassfold.flat_graph.differences import are_near
+from glassfold.flat_graph.graph import FlatGraph
 from glassfold.limits import Usual
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.bounds import bounds_by, check_boundable
 from glassfold.verification.claims import Claim, KeepsClass
 from glassfold.verification.clock import Clock, OutOfTime, shown_clock
-from glassfold.verification.graph.dag import Graph
-from glassfold.verification.graph.differences import are_near
 from glassfold.verification.graphs import Graphs, blank, structure
 from glassfold.verification.refinement import Comparison, Refinement
 from glassfold.verification.regions import Placed, Region, batch_of, entries_of, value_of
@@ -219,8 +219,8 @@ class Verifier:
         return _result(prover, placed, asked if isinstance(asked, Comparison) else None)
 
     def _carried(
-        self, compared: Comparison, lowered: list[tuple[Graph, Ints]], clock: Clock
-    ) -> list[tuple[Graph, Ints]]:
+        self, compared: Comparison, lowered: list[tuple[FlatGraph, Ints]], clock: Clock
+    ) -> list[tuple[FlatGraph, Ints]]:
         """If the two networks are much alike, graphs that bound their difference more closely."""
         both = self._graphs, Graphs(compared.claim.specification, self._graphs.dtype)
         pairs = zip(*(_lowered(own, compared.placed, clock)[0] for own in both), strict=True)
@@ -244,7 +244,7 @@ class Verifier:
             counterexample_pairs=found.pairs,
         )
 
-    def _graph(self) -> Graph:
+    def _graph(self) -> FlatGraph:
         """Of a network whose input has a fixed size."""
         return self._graphs.at(blank(self._graphs.net.dom), Clock(math.inf)).graph
 
@@ -256,11 +256,11 @@ def _check_for_a_union(claim: Claim | Refinement) -> None:
 
 def _lowered(
     graphs: Graphs, placed: Placed, clock: Clock
-) -> tuple[list[tuple[Graph, Ints]], Bools]:
+) -> tuple[list[tuple[FlatGraph, Ints]], Bools]:
     """Each graph with the rows that it serves, and for each row, which outputs are no padding."""
     _, first, kinds = np.unique(structure(placed.type, placed.frame), True, True, axis=0)
     found = [graphs.at(placed.frame_of([row]), clock) for row in first]
-    paired: list[tuple[Graph, Ints]] = [
+    paired: list[tuple[FlatGraph, Ints]] = [
         (own.graph, np.flatnonzero(kinds == kind)) for kind, own in enumerate(found)
     ]
     return paired, np.stack([own.live for own in found])[kinds.ravel()]
@@ -269,7 +269,7 @@ def _lowered(
 def _prover(
     net: Network,
     placed: Placed,
-    graphs: list[tuple[Graph, Ints]],
+    graphs: list[tuple[FlatGraph, Ints]],
     live: Bools,
     claim: Claim | Comparison,
     clock: Clock,

@@ -17,6 +17,7 @@ from glassfold.core.term import Network
 from glassfold.core.types import Mismatch, Type, expect_array, expect_arrays
 from glassfold.core.values import Value, select
 from glassfold.errors import GlassfoldError, choose
+from glassfold.flat_graph.activations import FUNCTIONS
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,
@@ -58,7 +59,7 @@ class Pointwise(Activation):
 
     @property
     def has_pole(self) -> bool:
-        return self.function in ("sqrt", "reciprocal", "log", "exp")  # exp, by overflow
+        return FUNCTIONS[self.function].has_pole
 
     def apply(self, x: Value, rows: Rows) -> Value:
         return ACTIVATIONS[self.function](x)

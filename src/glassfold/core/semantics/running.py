@@ -78,18 +78,18 @@ def only_example(y: Value) -> Value:
     return handed_over(example(y if is_traced(y) else jax.device_get(y), 0))
 
 
-def direct_line(net: Network, x: Value, count: int, dtype: Float) -> direct.Line | None:
-    """If the work is too little to repay compiling. That never depends on what ran before."""
+def runs_directly(net: Network, x: Value, count: int, dtype: Float) -> bool:
+    """Tell whether `count` rows are too little work to repay compiling. The answer never depends
+    on what ran before."""
     if dtype != SINGLE or not count or is_traced(x):
-        return None
-    line = direct.line_of(net)
-    return line if line and line.work * count <= direct.MOST_WORK else None
+        return False
+    return direct.work_per_row(net) * count <= direct.MOST_WORK
 
 
 def run_one(net: Network, x: Value) -> Value:
     dtype = dtype_for(net, x)
-    if line := direct_line(net, x, 1, dtype):
-        return only_example(line(one_row(net.dom, x, dtype, False, pace(net))))
+    if runs_directly(net, x, 1, dtype):
+        return only_example(direct.direct_runner(net)(one_row(net.dom, x, dtype, False, pace(net))))
     return _run_one_compiled(net, x, dtype)
 
 
@@ -107,10 +107,10 @@ def run_many(net: Network, xs: Value, batch_size: int = 256, as_if: int = 0) -> 
     The last part of a file is run `as_if` it had as many rows as the first, to round alike.
     """
     dtype = dtype_for(net, xs)
-    if direct_line(net, xs, 1, dtype):
+    if runs_directly(net, xs, 1, dtype):
         store = pack(net.dom, xs, dtype)
-        if line := direct_line(net, store, size(store) and max(size(store), as_if), dtype):
-            return handed_over(line(store))
+        if runs_directly(net, store, size(store) and max(size(store), as_if), dtype):
+            return handed_over(direct.direct_runner(net)(store))
     return _run_many_compiled(net, xs, batch_size, dtype)
 
 

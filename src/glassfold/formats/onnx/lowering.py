@@ -15,6 +15,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from onnx import numpy_helper
 
 from glassfold.errors import MALFORMED, GlassfoldError
+from glassfold.flat_graph.builder import GraphBuilder
+from glassfold.flat_graph.graph import FlatGraph
 from glassfold.formats.onnx import moves
 from glassfold.formats.onnx.importing.opsets import violations
 from glassfold.formats.onnx.importing.protobuf import Node, needed_nodes
@@ -22,12 +24,10 @@ from glassfold.formats.onnx.moves import Wholes, need
 from glassfold.formats.onnx.runtime import inputs_of
 from glassfold.limits import ARRAY_ENTRIES
 from glassfold.ndarrays import Floats, Ints
-from glassfold.verification.graph.building import Builder
-from glassfold.verification.graph.dag import Graph
 
 
 class Lowered(NamedTuple):
-    graph: Graph
+    graph: FlatGraph
     input_shapes: list[tuple[int, ...]]
     output_shapes: list[tuple[int, ...]]
 
@@ -39,7 +39,7 @@ class Ids(NamedTuple):
 
 
 class At(NamedTuple):
-    builder: Builder
+    builder: GraphBuilder
     dtype: np.dtype[Any]
     opset: int
 
@@ -70,7 +70,7 @@ def _lowered(model: onnx.ModelProto) -> Lowered:
     (dtype,), count = {given.dtype for given in inputs}, sum(given.size for given in inputs)
     need(7 <= opset <= onnx.defs.onnx_opset_version() and dtype in (np.float32, np.float64))
     need(count <= ARRAY_ENTRIES)
-    at = At(Builder(count, dtype), dtype, opset)
+    at = At(GraphBuilder(count, dtype), dtype, opset)
     values: dict[str, Any] = {t.name: numpy_helper.to_array(t) for t in model.graph.initializer}
     ends = np.cumsum([given.size for given in inputs])
     for given, ids in zip(inputs, np.split(at.builder.inputs, ends[:-1]), strict=True):

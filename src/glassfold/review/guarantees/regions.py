@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from glassfold.errors import GlassfoldError, counted, in_prose
+from glassfold.flat_graph.boxes import Box
 from glassfold.ndarrays import Floats, Ints
 from glassfold.tasks.spaces.conditions import ColumnCondition, narrowed
 from glassfold.tasks.spaces.space import Space
-from glassfold.verification.boxes import Box
 
 WHOLE = "every input in the model's domain"
 

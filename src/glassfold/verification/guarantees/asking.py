@@ -7,8 +7,8 @@ from typing import NamedTuple, final
 
 import numpy as np
 
+from glassfold.flat_graph.boxes import Box
 from glassfold.ndarrays import Bools, Floats, Ints
-from glassfold.verification.boxes import Box
 from glassfold.verification.clock import Clock, OutOfTime, in_pieces, on_all_cores
 from glassfold.verification.guarantees.bounds.frontier import Frontier, Reader
 from glassfold.verification.guarantees.bounds.pairwise import bounder_of

@@ -9,8 +9,8 @@ from typing import NamedTuple, final
 import numpy as np
 from numpy.typing import ArrayLike
 
+from glassfold.flat_graph.boxes import Box
 from glassfold.ndarrays import Bools, Floats, Ints
-from glassfold.verification.boxes import Box
 
 ABSENT = 2.0**1000  # the coordinate of a missing number, which lies past all others
 _CONTINUUM = 1000  # the values that an unbroken interval counts as, in a share of the domain

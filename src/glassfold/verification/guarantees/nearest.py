@@ -5,8 +5,8 @@ from typing import final
 
 import numpy as np
 
+from glassfold.flat_graph.boxes import Box
 from glassfold.ndarrays import Bools, Floats, Ints
-from glassfold.verification.boxes import Box
 from glassfold.verification.clock import Clock, OutOfTime, on_all_cores
 from glassfold.verification.guarantees.bounds.floors import Floors
 from glassfold.verification.guarantees.bounds.frontier import Frontier, Reader

@@ -5,10 +5,10 @@ from typing import final
 
 import numpy as np
 
+from glassfold.flat_graph.boxes import Box, rounded
 from glassfold.ndarrays import Bools, Floats, Ints
-from glassfold.verification.boxes import Box, rounded
+from glassfold.verification.bounding.alpha_crown import Effort, tightened
 from glassfold.verification.clock import Clock
-from glassfold.verification.graph.alpha_crown import Effort, tightened
 from glassfold.verification.guarantees.bounds.derivatives import least_slope, tangents
 from glassfold.verification.guarantees.bounds.floors import most_parts, relaxed_over
 from glassfold.verification.guarantees.bounds.frontier import Frontier

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from glassfold.flat_graph.boxes import Box
+from glassfold.flat_graph.builder import GraphBuilder
+from glassfold.flat_graph.differences import are_near, side_by_side
 from glassfold.ndarrays import Bools, Floats, Ints
-from glassfold.verification.boxes import Box
-from glassfold.verification.graph.building import Builder
-from glassfold.verification.graph.differences import are_near, side_by_side
 from glassfold.verification.guarantees.asking import (
     RUN_AT_ONCE,
     TYPICAL_RUNS,
@@ -31,7 +31,7 @@ _MOST_LISTED, _COARSE = 512, 9  # values of a variable that is swept
 def paired(first: Reader, second: Reader) -> Reader:
     """Both outputs, and the second less the first."""
     graphs, count = (first.graph, second.graph), first.graph.inputs
-    builder = Builder(count + second.graph.inputs, first.graph.dtype)
+    builder = GraphBuilder(count + second.graph.inputs, first.graph.dtype)
     # In a sum of small terms, like ones cancel of themselves.
     plain = separable(first)
     is_carried = are_near(*graphs) and not is_pairwise(first.graph, plain)

@@ -5,8 +5,8 @@ from typing import NamedTuple, final
 
 import numpy as np
 
+from glassfold.flat_graph.boxes import Box, least_over
 from glassfold.ndarrays import Bools, Floats, Ints
-from glassfold.verification.boxes import Box, least_over
 from glassfold.verification.clock import Clock, in_pieces, shared_out
 from glassfold.verification.guarantees.bounds.floors import Bounder
 from glassfold.verification.guarantees.bounds.frontier import Frontier

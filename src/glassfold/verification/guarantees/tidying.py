@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from glassfold.flat_graph.boxes import Box
 from glassfold.ndarrays import Bools, Floats
-from glassfold.verification.boxes import Box
 from glassfold.verification.guarantees.domain import ABSENT, Domain
 from glassfold.verification.guarantees.search import along
 

@@ -7,8 +7,8 @@ from typing import NamedTuple, final
 
 import numpy as np
 
+from glassfold.flat_graph.boxes import Box
 from glassfold.ndarrays import Bools, Floats, Ints
-from glassfold.verification.boxes import Box
 from glassfold.verification.clock import CORES, Clock, OutOfTime, in_pieces, shared_out
 from glassfold.verification.guarantees.questions import Bound, Question
 from glassfold.verification.solver.deciding import PROVED, REFUTED, UNKNOWN

@@ -8,10 +8,10 @@ from typing import final
 
 import numpy as np
 
+from glassfold.flat_graph.graph import FlatGraph
 from glassfold.ndarrays import Bools, Floats, Ints
+from glassfold.verification.bounding.alpha_crown import most_queries
 from glassfold.verification.clock import CORES, in_pieces, shared_out
-from glassfold.verification.graph.alpha_crown import most_queries
-from glassfold.verification.graph.dag import Graph
 from glassfold.verification.solver.pool import Parts, Pool, picked
 from glassfold.verification.solver.prover import Prover, padded
 from glassfold.verification.solver.splitting import Splitter, box_of
@@ -26,7 +26,7 @@ class Tree:
     """The open parts of the goals of one graph. A goal is a clause of a row; here the rows count
     from 0 among the graph's own."""
 
-    def __init__(self, prover: Prover, graph: Graph, rows: Ints, by_inputs: bool) -> None:
+    def __init__(self, prover: Prover, graph: FlatGraph, rows: Ints, by_inputs: bool) -> None:
         self.prover, self.graph, self.rows, self.steps = prover, graph, rows, 0
         self.splitter, self.pool = Splitter(prover, graph, by_inputs), Pool()
         self.is_waiting = np.ones((len(rows), prover.clauses), bool)

@@ -10,11 +10,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from glassfold.flat_graph.boxes import Box, Float, rounded
+from glassfold.flat_graph.graph import Coefficients, FlatGraph
+from glassfold.flat_graph.operations import ActivationOp, GatherOp, NonlinearOp, is_relu
 from glassfold.ndarrays import Floats, Ints
-from glassfold.verification.boxes import Box, Float, rounded
-from glassfold.verification.graph.crown import Relaxed
-from glassfold.verification.graph.dag import Coefficients, Graph
-from glassfold.verification.graph.nodes import Activation, Gather, Nonlinear, is_relu
+from glassfold.verification.bounding.crown import Relaxed
 
 _MOST_SCORED_INPUTS, _EPSILON = 32, float(np.finfo(float).eps)
 
@@ -30,7 +30,7 @@ def costs(
     """
     graph, pending = relaxed.graph, Coefficients(relaxed.graph, [])
     for i, a in coefficients.items():
-        if isinstance(node := graph.nodes[i], Nonlinear):
+        if isinstance(node := graph.nodes[i], NonlinearOp):
             weight = node.spread(np.maximum(-a, a / 4) if is_relu(node) else abs(a)) + _EPSILON
             error: Floats | float = 0.0
             if solution:
@@ -45,14 +45,14 @@ def costs(
     for i, node, own in pending:
         if i in graph.sites:
             found[..., graph.sites[i].entries] = own
-        elif isinstance(node, Gather):
+        elif isinstance(node, GatherOp):
             pending.add(node.gradient(own))
-        elif isinstance(node, Activation):
+        elif isinstance(node, ActivationOp):
             pending.add([(node.sources[0], None, own)])
     return np.where(np.isfinite(found), found, 0)
 
 
-def input_gains(graph: Graph, box: Box, known: Box, cost: Floats, slopes: Floats) -> Floats:
+def input_gains(graph: FlatGraph, box: Box, known: Box, cost: Floats, slopes: Floats) -> Floats:
     """What halving each input may gain: its slope in the bound, and its share in the width of
     each costly inner value, which is read off by moving it alone from one end to the other."""
     gains, free = abs(slopes), np.flatnonzero((box.lower < box.upper).any(0))
@@ -74,7 +74,7 @@ def input_gains(graph: Graph, box: Box, known: Box, cost: Floats, slopes: Floats
     return gains
 
 
-def inner_points(graph: Graph, known: Box, solution: Floats, positions: Ints) -> Floats:
+def inner_points(graph: FlatGraph, known: Box, solution: Floats, positions: Ints) -> Floats:
     """Where to split the entries at rows × positions: at a ReLU's kink, or else halfway from the
     middle to the relaxed problem's solution."""
     starts = [site.entries.start for site in graph.sites.values()]

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from glassfold.flat_graph.graph import FlatGraph
 from glassfold.ndarrays import Floats
+from glassfold.verification.bounding.alpha_crown import NARROW, Effort
 from glassfold.verification.claims import Claim
 from glassfold.verification.clock import Clock, OutOfTime, on_all_cores
 from glassfold.verification.domains import Boxes
-from glassfold.verification.graph.alpha_crown import NARROW, Effort
-from glassfold.verification.graph.dag import Graph
 from glassfold.verification.solver.branch_and_bound import branch_and_bound
 from glassfold.verification.solver.prover import Prover
 
@@ -67,7 +67,7 @@ class Decision(NamedTuple):
 
 
 def decide(
-    graph: Graph,
+    graph: FlatGraph,
     boxes: Boxes,
     claim: Claim,
     run: Callable[[Floats], Floats],

@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from glassfold.flat_graph.boxes import Box
+from glassfold.flat_graph.graph import FlatGraph
 from glassfold.ndarrays import Floats
-from glassfold.verification.boxes import Box
 from glassfold.verification.clock import Clock
 from glassfold.verification.domains import Boxes
-from glassfold.verification.graph.dag import Graph
 
 
 def margins_at(ys: Floats, coefficients: Floats, constants: Floats) -> Floats:
@@ -16,7 +16,7 @@ def margins_at(ys: Floats, coefficients: Floats, constants: Floats) -> Floats:
 
 
 def attack(
-    graph: Graph,
+    graph: FlatGraph,
     box: Box,
     clause: tuple[Floats, Floats],
     boxes: Boxes,

@@ -6,14 +6,14 @@ from typing import final
 
 import numpy as np
 
+from glassfold.flat_graph.boxes import DOUBLE, Box, least_over, rounded
+from glassfold.flat_graph.graph import FlatGraph
 from glassfold.ndarrays import Bools, Floats, Ints
-from glassfold.verification.boxes import DOUBLE, Box, least_over, rounded
+from glassfold.verification.bounding.alpha_crown import Effort, ascent, most_queries, tightened
+from glassfold.verification.bounding.crown import Relaxed
 from glassfold.verification.claims import Goals, Margins
 from glassfold.verification.clock import CORES, Clock, in_pieces, shared_out
 from glassfold.verification.domains import Boxes
-from glassfold.verification.graph.alpha_crown import Effort, ascent, most_queries, tightened
-from glassfold.verification.graph.crown import Relaxed
-from glassfold.verification.graph.dag import Graph
 from glassfold.verification.solver import pgd
 
 _KEPT_BYTES = 2**28  # of intermediate bounds, from one move to the next
@@ -27,7 +27,7 @@ class Prover:
 
     def __init__(
         self,
-        graphs: Sequence[tuple[Graph, Ints]],
+        graphs: Sequence[tuple[FlatGraph, Ints]],
         boxes: Boxes,
         goals: Goals,
         breaks: Callable[[int, Floats], bool],
@@ -86,7 +86,7 @@ class Prover:
     def witness(self, row: int, clause: int) -> Floats:
         return self.boxes.as_given(row, self.witnesses.get((row, clause), self.boxes.centres[row]))
 
-    def _pieces(self, is_wanted: Bools, queries: float) -> Iterator[tuple[Graph, list[Ints]]]:
+    def _pieces(self, is_wanted: Bools, queries: float) -> Iterator[tuple[FlatGraph, list[Ints]]]:
         for graph, rows in self.graphs:
             if len(own := rows[is_wanted[rows]]):
                 most = min(
@@ -111,7 +111,7 @@ class Prover:
                 self.clock.check()
 
     def seen(
-        self, graph: Graph, rows: Ints, clauses: Ints, values: Floats, entries: Floats
+        self, graph: FlatGraph, rows: Ints, clauses: Ints, values: Floats, entries: Floats
     ) -> None:
         """Take note of the values that some inputs gave."""
         better = np.flatnonzero(values < self.found[rows, clauses])
@@ -122,7 +122,7 @@ class Prover:
                 if values[i] <= self.needed[goal]:
                     self._confirm(graph, *goal, entries[i])
 
-    def _confirm(self, graph: Graph, row: int, clause: int, entries: Floats) -> None:
+    def _confirm(self, graph: FlatGraph, row: int, clause: int, entries: Floats) -> None:
         """The bounds at one point hold every run, and mostly show that each breaks the claim."""
         if self.is_dropped[row]:
             return
@@ -144,7 +144,7 @@ class Prover:
         )
         for graph, pieces in self._pieces(np.any(wanted, axis=1), queries):
 
-            def bounded(rows: Ints, graph: Graph = graph) -> tuple[Ints, Box]:
+            def bounded(rows: Ints, graph: FlatGraph = graph) -> tuple[Ints, Box]:
                 relaxed = tightened(
                     graph, self.known_of(graph, rows), self.boxes.sets, effort, self.clock
                 )
@@ -184,7 +184,7 @@ class Prover:
         least = np.maximum(least, least_over(relaxed.boxes[-1], asked))
         return np.fmax.reduce(least.reshape(constants.shape) + constants)
 
-    def known_of(self, graph: Graph, rows: Ints) -> Box:
+    def known_of(self, graph: FlatGraph, rows: Ints) -> Box:
         """The boxes of the sites; or of the input alone, if no more is known."""
         outer = self.boxes.outer[rows].mapped(lambda end: end.astype(DOUBLE))
         if not any(row in self.known for row in rows.tolist()):
@@ -208,7 +208,7 @@ class Prover:
                 self.search(graph, own, clauses, self.boxes.inner[own], steps)
                 tasks = tasks if self.goals.aims else tasks[~self.is_dropped[tasks[:, 0]]]
 
-    def search(self, graph: Graph, rows: Ints, clauses: Ints, box: Box, steps: int) -> None:
+    def search(self, graph: FlatGraph, rows: Ints, clauses: Ints, box: Box, steps: int) -> None:
         """PGD for each goal, in a box of its own."""
         boxes, margins = self.boxes, self.margins_of(rows, clauses)
         box = box.mapped(lambda end: boxes.allowed(end, rows))

@@ -15,12 +15,12 @@ from typing import NamedTuple, final
 
 import numpy as np
 
+from glassfold.flat_graph.boxes import Box, least_over
+from glassfold.flat_graph.graph import FlatGraph
 from glassfold.ndarrays import Bools, Floats, Ints
-from glassfold.verification.boxes import Box, least_over
+from glassfold.verification.bounding.alpha_crown import Climb, Effort, ascent, tightened
+from glassfold.verification.bounding.crown import Dual, Relaxed
 from glassfold.verification.claims import Margins
-from glassfold.verification.graph.alpha_crown import Climb, Effort, ascent, tightened
-from glassfold.verification.graph.crown import Dual, Relaxed
-from glassfold.verification.graph.dag import Graph
 from glassfold.verification.solver import branching, pgd
 from glassfold.verification.solver.pool import Parts, joined, picked
 from glassfold.verification.solver.prover import Prover
@@ -60,7 +60,7 @@ def box_of(parts: Parts) -> Box:
 @dataclass(frozen=True)
 class Splitter:
     prover: Prover
-    graph: Graph
+    graph: FlatGraph
     by_inputs: bool
 
     def __call__(self, parts: Parts, enough: Floats) -> Step:

@@ -13,8 +13,8 @@ from glassfold.core.primitives.families import Primitive, Rows
 from glassfold.core.primitives.weighted import BatchNorm, Conv, Dense, ScaleShift
 from glassfold.core.values import Numeric, Value
 from glassfold.errors import GlassfoldError
-from glassfold.verification.boxes import Rounding
-from glassfold.verification.relaxations import scalings
+from glassfold.flat_graph.boxes import Rounding
+from glassfold.flat_graph.relaxations import scalings
 
 Moments = tuple[Numeric, Numeric]  # a batch norm's mean and variance
 
@@ -45,7 +45,7 @@ def affine(
         linear, absolute = (lambda x, map_=map_: map_.apply(x, rows) for map_ in maps)
         return AffineMap(linear, absolute, bias, rounding.size(bias), terms)
 
-    def diagonal(scaling: scalings.Scaling) -> AffineMap:
+    def diagonal(scaling: scalings.DiagonalConstants) -> AffineMap:
         gains = jax.lax.optimization_barrier(scaling.gain), scaling.gain_size
         linear, absolute = (lambda x, g=g: x * jnp.broadcast_to(g, x.shape) for g in gains)
         return AffineMap(linear, absolute, *scaling[2:])

@@ -18,9 +18,9 @@ from glassfold.core.primitives.nonlinear import Pointwise, Product
 from glassfold.core.recursion import nodes
 from glassfold.core.term import Network
 from glassfold.core.values import Numeric, Value, select
-from glassfold.verification.boxes import Box
-from glassfold.verification.relaxations.curves import RELU_LIKE
-from glassfold.verification.relaxations.planes import Alpha
+from glassfold.flat_graph.activations import FUNCTIONS
+from glassfold.flat_graph.boxes import Box
+from glassfold.flat_graph.relaxations.planes import Alpha
 from glassfold.verification.traced.boxed import ends
 from glassfold.verification.traced.crown import Query, Relaxed, Site, by_row, flat_box
 from glassfold.verification.traced.depths import depths
@@ -131,7 +131,8 @@ def _cut(relaxed: Relaxed, sites: list[Site], chosen: jax.Array, steps: int) -> 
     alphas = {
         t: relaxed.start[t]
         for t, n in nodes.items()
-        if isinstance(n, Product) or (isinstance(n, Pointwise) and n.function in RELU_LIKE)
+        if isinstance(n, Product)
+        or (isinstance(n, Pointwise) and FUNCTIONS[n.function].left_slope is not None)
     }
     box = joined(known, sites, relaxed.rows)
     box = _entrywise(

@@ -12,7 +12,7 @@ from glassfold.core.semantics.compiling import program
 from glassfold.core.term import Network
 from glassfold.core.types import Token, Type
 from glassfold.core.values import Value, is_traced
-from glassfold.verification.boxes import Box, Rounding
+from glassfold.flat_graph.boxes import Box, Rounding
 from glassfold.verification.regions import value_of
 from glassfold.verification.traced.alpha_crown import Effort, output_box, tightened
 from glassfold.verification.traced.boxed import boxed, ends

@@ -6,8 +6,8 @@ from glassfold.core.batches.entries import over
 from glassfold.core.primitives.along import Along
 from glassfold.core.types import Type
 from glassfold.core.values import Padded, Value, live_places
-from glassfold.verification.boxes import Box
-from glassfold.verification.relaxations.axes import Axis
+from glassfold.flat_graph.boxes import Box
+from glassfold.flat_graph.relaxations.axes import Axis
 
 jax.tree_util.register_dataclass(Box)
 

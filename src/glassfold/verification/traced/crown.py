@@ -30,9 +30,9 @@ from glassfold.core.semantics.walk import Scope, walk
 from glassfold.core.term import Network
 from glassfold.core.types import Array, Token, Type
 from glassfold.core.values import Value
+from glassfold.flat_graph.boxes import Box
+from glassfold.flat_graph.relaxations.planes import Alpha, Planes, Relaxation, Slopes
 from glassfold.layers.products import by_definition
-from glassfold.verification.boxes import Box
-from glassfold.verification.relaxations.planes import Alpha, Planes, Relaxation, Slopes
 from glassfold.verification.traced.affine_maps import affine
 from glassfold.verification.traced.boxed import ends
 from glassfold.verification.traced.ibp import Intervals, Setting

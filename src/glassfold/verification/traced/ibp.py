@@ -27,9 +27,10 @@ from glassfold.core.semantics.probe import Probe
 from glassfold.core.semantics.walk import Scope, walk
 from glassfold.core.term import Network
 from glassfold.core.values import Padded, TreeValue, Value, select
+from glassfold.flat_graph.activations import FUNCTIONS
+from glassfold.flat_graph.boxes import Box, Rounding
+from glassfold.flat_graph.relaxations import curves, log_softmax, planes
 from glassfold.layers.products import by_definition
-from glassfold.verification.boxes import Box, Rounding
-from glassfold.verification.relaxations import curves, log_softmax, planes
 from glassfold.verification.traced.affine_maps import Moments, affine
 from glassfold.verification.traced.boxed import axis_of, boxed, ends
 
@@ -217,7 +218,7 @@ def _looked_up(node: Any, x: Box, at: _At) -> Box:
 
 
 def _pointwise(node: Pointwise, x: Box, at: _At) -> Box:
-    return curves.image(node.function, x, at.setting.rounding)
+    return curves.image(FUNCTIONS[node.function], x, at.setting.rounding)
 
 
 def _product(node: Primitive, x: tuple[Box, Box], at: _At) -> Box:

@@ -10,7 +10,7 @@ from glassfold.core.primitives.families import Rows
 from glassfold.core.primitives.weighted import Dense
 from glassfold.core.term import Network
 from glassfold.core.values import Numeric, Value
-from glassfold.verification.boxes import least_over
+from glassfold.flat_graph.boxes import least_over
 from glassfold.verification.traced.affine_maps import Moments
 from glassfold.verification.traced.alpha_crown import in_chunks
 from glassfold.verification.traced.crown import Query, Relaxed, flat_box

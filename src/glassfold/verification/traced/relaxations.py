@@ -16,9 +16,10 @@ from glassfold.core.primitives.families import Lookup, Primitive, Rows, Summing,
 from glassfold.core.primitives.nonlinear import Max, Pointwise, Product, Softmax
 from glassfold.core.types import Token, Type
 from glassfold.core.values import Value, select
-from glassfold.verification.boxes import Box
-from glassfold.verification.relaxations import curves, planes
-from glassfold.verification.relaxations.planes import Relaxation, Slopes
+from glassfold.flat_graph.activations import FUNCTIONS
+from glassfold.flat_graph.boxes import Box
+from glassfold.flat_graph.relaxations import curves, planes
+from glassfold.flat_graph.relaxations.planes import Relaxation, Slopes
 from glassfold.verification.traced.affine_maps import affine, size_of
 from glassfold.verification.traced.boxed import axis_of
 from glassfold.verification.traced.ibp import Setting, Visits, allowed
@@ -57,7 +58,7 @@ def relaxed(
     alike: dict[str, list[str]] = {}
     found: dict[str, Relaxation | Linear] = {}
     for trail, (node, visits) in visited.items():
-        if isinstance(node, Pointwise) and node.function not in curves.RELU_LIKE:
+        if isinstance(node, Pointwise) and FUNCTIONS[node.function].left_slope is None:
             alike.setdefault(node.function, []).append(trail)
         else:
             rows = Rows(len(visits.counted), setting.rounding.own)
@@ -67,7 +68,7 @@ def relaxed(
             lambda *ends: jnp.concatenate([end.ravel() for end in ends]),
             *(boxes[t] for t in trails),
         )
-        curve, start = _surrounded(name, together, setting.rounding), 0
+        curve, start = _surrounded(FUNCTIONS[name], together, setting.rounding), 0
         for trail in trails:
             like = boxes[trail].lower
             own = jax.tree.map(functools.partial(_piece, start=start, like=like), curve)
@@ -113,7 +114,7 @@ def _looked_up(node: Any, x: Box, rows: Rows, setting: Setting) -> Linear:
 
 
 def _pointwise(node: Pointwise, x: Box, rows: Rows, setting: Setting) -> Relaxation:
-    return planes.pointwise(node.function, x, setting.rounding)
+    return planes.pointwise(FUNCTIONS[node.function], x, setting.rounding)
 
 
 def _product(node: Primitive, x: tuple[Box, Box], rows: Rows, setting: Setting) -> Relaxation:

@@ -10,29 +10,29 @@ from dataclasses import replace
 
 import numpy as np
 
-from glassfold.ndarrays import Floats
-from glassfold.verification.boxes import Box, hull
-from glassfold.verification.graph.crown import Query, Relaxed
-from glassfold.verification.graph.dag import Coefficients
-from glassfold.verification.graph.lookup import Lookup
-from glassfold.verification.graph.maps import Identity, Map
-from glassfold.verification.graph.nodes import (
-    Activation,
-    Affine,
-    Constant,
-    Gather,
-    Max,
-    Node,
-    Product,
+from glassfold.flat_graph.boxes import Box, hull
+from glassfold.flat_graph.graph import Coefficients
+from glassfold.flat_graph.linear_maps import IdentityMap, LinearMap
+from glassfold.flat_graph.lookup import LookupOp
+from glassfold.flat_graph.operations import (
+    ActivationOp,
+    AffineOp,
+    ConstantOp,
+    GatherOp,
+    MaxOp,
+    Operation,
+    ProductOp,
     Pulled,
-    Softmax,
-    joined,
+    SoftmaxOp,
+    join_parts,
 )
-from glassfold.verification.relaxations import curves, planes
+from glassfold.flat_graph.relaxations import curves, planes
+from glassfold.ndarrays import Floats
+from glassfold.verification.bounding.crown import Query, Relaxed
 
 
 @functools.lru_cache(256)
-def _signed(weights: Map) -> tuple[Map, Map]:
+def _signed(weights: LinearMap) -> tuple[LinearMap, LinearMap]:
     rising, falling = np.maximum(weights.weight, 0), np.minimum(weights.weight, 0)
     return replace(weights, weight=rising), replace(weights, weight=falling)
 
@@ -50,29 +50,29 @@ def _greatest_of_the_others(parts: Floats) -> Floats:
     return np.where(parts == ranked[:, -1:], ranked[:, -2:-1], ranked[:, -1:])
 
 
-def _tangent(node: Node, xs: list[Box], y: Box, dxs: list[Box]) -> Box:
-    if isinstance(node, Gather):
+def _tangent(node: Operation, xs: list[Box], y: Box, dxs: list[Box]) -> Box:
+    if isinstance(node, GatherOp):
         return Box(node.evaluate([x.lower for x in dxs]), node.evaluate([x.upper for x in dxs]))
     dx = dxs[0]
-    if isinstance(node, Constant):
+    if isinstance(node, ConstantOp):
         return y.mapped(np.zeros_like)
-    if isinstance(node, Lookup):  # a token that moves at all may make any jump
+    if isinstance(node, LookupOp):  # a token that moves at all may make any jump
         moves = np.repeat(dx.magnitude > 0, node.size // len(node.entries), axis=-1)
         jump = 2 * y.radius * (moves & (y.radius > 2 * np.finfo(np.float32).tiny))
         return Box(-jump, jump)
-    if isinstance(node, Affine):
+    if isinstance(node, AffineOp):
         dx = _plus(*dxs)
-        if isinstance(node.maps.exact, Identity):
+        if isinstance(node.maps.exact, IdentityMap):
             return dx
         rising, falling = (each.apply for each in _signed(node.maps.exact))
         return Box(rising(dx.lower) + falling(dx.upper), rising(dx.upper) + falling(dx.lower))
-    if isinstance(node, Activation):
+    if isinstance(node, ActivationOp):
         return _times(curves.steepness(node.function, xs[0]), dx)
-    if isinstance(node, Product):
+    if isinstance(node, ProductOp):
         return _plus(_times(xs[0], dxs[1]), _times(xs[1], dx))
-    assert isinstance(node, Max | Softmax)
+    assert isinstance(node, MaxOp | SoftmaxOp)
     dx = dx.mapped(node.parted)
-    if isinstance(node, Max):
+    if isinstance(node, MaxOp):
         x = xs[0].mapped(node.parted)
         has_lost = x.upper < x.lower.max(-2, keepdims=True)
         lower, upper = np.where(has_lost, np.inf, dx.lower), np.where(has_lost, -np.inf, dx.upper)
@@ -82,7 +82,7 @@ def _tangent(node: Node, xs: list[Box], y: Box, dxs: list[Box]) -> Box:
     # A log-probability moves by 1 − p times its own change less a mean of the others'.
     leads = Box(
         dx.lower - _greatest_of_the_others(dx.upper), dx.upper + _greatest_of_the_others(-dx.lower)
-    ).mapped(joined)
+    ).mapped(join_parts)
     p = y.mapped(lambda end: np.clip(np.exp(end) if node.is_log else end, 0, 1))
     of_logs = _times(Box(1 - p.upper, 1 - p.lower), leads)
     return of_logs if node.is_log else _times(p, of_logs)
@@ -113,14 +113,14 @@ def least_slope(relaxed: Relaxed, direction: Box, coefficients: Floats) -> Float
         return forward
     pending, on_values = Coefficients(graph, [(last, None, a)]), list[Pulled]()
     for i, node, a in pending:
-        if isinstance(node, Gather | Affine):
+        if isinstance(node, GatherOp | AffineOp):
             pending.add(node.gradient(a))
-        elif isinstance(node, Activation):
+        elif isinstance(node, ActivationOp):
             slopes = curves.steepness(node.function, relaxed.operands(i)[0])
             (below, above), height = planes.scaled(slopes, moves[node.sources[0]])
             pending.add([(node.sources[0], None, a * np.where(a > 0, below, above))])
             least -= np.vecdot(abs(a), height)
-        elif isinstance(node, Product):
+        elif isinstance(node, ProductOp):
             # With one factor's change at its middle, a term is linear in the other's value.
             for moved, other in (node.sources, node.sources[::-1]):
                 on_values.append((other, None, (a * moves[moved].centre)[None]))

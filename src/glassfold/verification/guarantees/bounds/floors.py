@@ -5,11 +5,11 @@ from typing import final
 
 import numpy as np
 
+from glassfold.flat_graph.boxes import least_over
 from glassfold.ndarrays import Floats
-from glassfold.verification.boxes import least_over
+from glassfold.verification.bounding.alpha_crown import Effort, ascent, most_queries, tightened
+from glassfold.verification.bounding.crown import Relaxed
 from glassfold.verification.clock import Clock
-from glassfold.verification.graph.alpha_crown import Effort, ascent, most_queries, tightened
-from glassfold.verification.graph.crown import Relaxed
 from glassfold.verification.guarantees.bounds.frontier import Frontier
 from glassfold.verification.guarantees.bounds.hull import Floor, Hull
 

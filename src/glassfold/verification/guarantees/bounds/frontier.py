@@ -13,18 +13,23 @@ from typing import NamedTuple, final
 
 import numpy as np
 
+from glassfold.flat_graph.boxes import Box
+from glassfold.flat_graph.builder import GraphBuilder
+from glassfold.flat_graph.graph import Coefficients, FlatGraph
+from glassfold.flat_graph.lookup import LookupOp
+from glassfold.flat_graph.operations import (
+    ActivationOp,
+    AffineOp,
+    ConstantOp,
+    GatherOp,
+    NonlinearOp,
+    Operation,
+)
+from glassfold.flat_graph.rounding_errors import carried_error
 from glassfold.ndarrays import Bools, Floats, Ints
-from glassfold.verification.boxes import Box
 from glassfold.verification.clock import Clock
-from glassfold.verification.graph.building import Builder
-from glassfold.verification.graph.dag import Coefficients, Graph
-from glassfold.verification.graph.errors import carried_error
-from glassfold.verification.graph.lookup import Lookup
-from glassfold.verification.graph.nodes import Activation, Affine, Constant, Gather, Node, Nonlinear
 from glassfold.verification.guarantees.domain import Domain, Variable, keyed
-from glassfold.verification.relaxations.curves import RELU_LIKE
 
-_KINKS = dict.fromkeys(RELU_LIKE, (0.0,)) | {"ramp": (0.0, 1.0)}
 _MOST_VERTICES = 1024  # of a number; the body starts at the node that would bring more
 _NOBODY = -1
 _ENTRIES_AT_ONCE = 2**22
@@ -34,23 +39,23 @@ class Reader(NamedTuple):
     """A network as a function of a domain's points. Each entry of its input follows from one
     variable, its owner, and is affine in it along each interval."""
 
-    graph: Graph
+    graph: FlatGraph
     owners: Ints
     encode: Callable[[Floats], Floats]
     run: Callable[[Floats], Floats]  # the outputs of the network itself, in float64
 
 
-def _owners_of(node: Node, xs: list[Ints]) -> Ints | None:
+def _owners_of(node: Operation, xs: list[Ints]) -> Ints | None:
     """For each entry, its one variable. None if it mixes them, or is not piecewise linear."""
-    if isinstance(node, Constant):
+    if isinstance(node, ConstantOp):
         return np.full(node.size, _NOBODY)
-    if isinstance(node, Gather):
+    if isinstance(node, GatherOp):
         return node.evaluate(xs)  # type: ignore[arg-type, return-value]
-    if isinstance(node, Lookup):
+    if isinstance(node, LookupOp):
         return np.repeat(xs[0], node.size // len(xs[0]))
-    if isinstance(node, Activation):
-        return xs[0] if node.function in _KINKS else None
-    if not isinstance(node, Affine):
+    if isinstance(node, ActivationOp):
+        return xs[0] if node.function.kinks else None
+    if not isinstance(node, AffineOp):
         return None
     # The terms of an entry have one owner if the owners' numbers have no variance.
     reads = replace(node.maps.exact, weight=1.0 * (node.maps.exact.weight != 0))
@@ -166,7 +171,7 @@ class Frontier:
     def _bent(self, nodes: Mapping[int, Ints]) -> bool:
         self._clock.check()
         node, vertices = self.reader.graph.nodes[max(nodes)], self.vertices
-        for kink in _KINKS[node.function] if isinstance(node, Activation) else ():
+        for kink in node.function.kinks if isinstance(node, ActivationOp) else ():
             vertices = _with_kinks(self.domain, self.reader, nodes, vertices, kink)
             pairs = zip(vertices, self.vertices, strict=True)
             if any(len(new) > max(len(old), _MOST_VERTICES) for new, old in pairs):
@@ -240,17 +245,17 @@ class Frontier:
         for i, node, a in pending:
             if not i:
                 return np.nan_to_num(a)
-            if isinstance(node, Affine):
+            if isinstance(node, AffineOp):
                 pending.add((s, None, node.maps.absolute.transposed(a)) for s in node.sources)
-            elif isinstance(node, Gather):
+            elif isinstance(node, GatherOp):
                 pending.add(node.gradient(a))
-            elif isinstance(node, Nonlinear):
+            elif isinstance(node, NonlinearOp):
                 pending.add((source, None, node.spread(a)) for source in node.sources)
         return np.ones(body.inputs)
 
 
-def _body(graph: Graph, nodes: Mapping[int, Ints], cut: list[int], places: Ints) -> Graph:
-    builder = Builder(len(places), graph.dtype)
+def _body(graph: FlatGraph, nodes: Mapping[int, Ints], cut: list[int], places: Ints) -> FlatGraph:
+    builder = GraphBuilder(len(places), graph.dtype)
     sizes = np.cumsum([graph.nodes[i].size for i in cut])
     ids = dict(zip(cut, np.split(places, sizes[:-1]), strict=True))
     for i, node in enumerate(graph.nodes):
@@ -260,7 +265,7 @@ def _body(graph: Graph, nodes: Mapping[int, Ints], cut: list[int], places: Ints)
 
 
 def _errors(
-    graph: Graph, first: Mapping[int, Floats], last: Mapping[int, Floats]
+    graph: FlatGraph, first: Mapping[int, Floats], last: Mapping[int, Floats]
 ) -> dict[int, Floats]:
     """By node: how far a run may lie from the straight line between the two ends of a segment."""
     errors, boxes, rounding = dict[int, Floats](), dict[int, Box](), graph.rounding
@@ -271,7 +276,7 @@ def _errors(
             errors[i] = carried_error(node, xs, [errors[s] for s in node.sources], rounding)
         else:
             errors[i] = rounding.share(1) * rounding.size(box.magnitude)
-        for kink in _KINKS[node.function] if isinstance(node, Activation) else ():
+        for kink in node.function.kinks if isinstance(node, ActivationOp) else ():
             low, high = np.sort([first[node.sources[0]], last[node.sources[0]]], axis=0)
             errors[i] = errors[i] + 2 * np.minimum(kink - low, high - kink).clip(0)
         boxes[i] = rounding.checked(box.widened(errors[i]))

@@ -6,8 +6,8 @@ from typing import NamedTuple, final
 
 import numpy as np
 
+from glassfold.flat_graph.boxes import Box
 from glassfold.ndarrays import Floats, Ints
-from glassfold.verification.boxes import Box
 from glassfold.verification.guarantees.bounds.frontier import Frontier
 
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from glassfold.flat_graph.boxes import Box
 from glassfold.ndarrays import Floats, Ints
-from glassfold.verification.boxes import Box
 from glassfold.verification.guarantees.bounds.hull import Ball, Floor, Hull
 from glassfold.verification.guarantees.domain import ABSENT
 

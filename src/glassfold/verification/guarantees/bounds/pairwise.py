@@ -11,12 +11,12 @@ from typing import NamedTuple, final
 
 import numpy as np
 
+from glassfold.flat_graph.graph import Coefficients, FlatGraph
+from glassfold.flat_graph.operations import AffineOp, GatherOp, ProductOp
+from glassfold.flat_graph.rounding_errors import carried_error
 from glassfold.ndarrays import Bools, Floats, Ints
+from glassfold.verification.bounding.alpha_crown import Effort
 from glassfold.verification.clock import Clock
-from glassfold.verification.graph.alpha_crown import Effort
-from glassfold.verification.graph.dag import Coefficients, Graph
-from glassfold.verification.graph.errors import carried_error
-from glassfold.verification.graph.nodes import Affine, Gather, Product
 from glassfold.verification.guarantees.bounds.floors import Bounder, Crown, Floors, relaxed_over
 from glassfold.verification.guarantees.bounds.frontier import Frontier
 from glassfold.verification.guarantees.bounds.hull import Floor, Hull
@@ -33,13 +33,13 @@ def bounder_of(frontier: Frontier) -> Bounder:
     return Pairwise(frontier, factors)
 
 
-def is_pairwise(graph: Graph, copies: Collection[int]) -> bool:
+def is_pairwise(graph: FlatGraph, copies: Collection[int]) -> bool:
     """Whether, past these nodes, it is affine but for products of their entries."""
     copies = set(copies)
     for i, node in enumerate(graph.nodes):
         is_copy = copies.issuperset(node.sources)
-        allowed = Affine | Gather | Product if is_copy else Affine | Gather
-        if isinstance(node, Gather) and is_copy:
+        allowed = AffineOp | GatherOp | ProductOp if is_copy else AffineOp | GatherOp
+        if isinstance(node, GatherOp) and is_copy:
             copies.add(i)
         elif not (i in copies or isinstance(node, allowed)):
             return False
@@ -52,9 +52,9 @@ def _factors(frontier: Frontier) -> Factors | None:
     copies, factors = {0: np.arange(frontier.body.inputs)}, Factors()
     for i, node in list(enumerate(frontier.body.nodes))[1:]:
         is_copy = all(source in copies for source in node.sources)
-        if isinstance(node, Gather) and is_copy:
+        if isinstance(node, GatherOp) and is_copy:
             copies[i] = node.evaluate([copies[source] for source in node.sources])  # type: ignore[assignment, misc]
-        elif isinstance(node, Product):
+        elif isinstance(node, ProductOp):
             factors[i] = copies[node.sources[0]], copies[node.sources[1]]
     # A product of two curves in one variable is no straight line.
     is_sloped = np.concatenate(
@@ -103,9 +103,9 @@ class Pairwise(Bounder):
         singles, pairs = np.zeros(count), np.zeros((count, count)) if self.factors else None
         pending = Coefficients(body, [(len(body.nodes) - 1, None, a)])
         for i, node, own in pending:
-            if isinstance(node, Affine | Gather):
+            if isinstance(node, AffineOp | GatherOp):
                 pending.add(node.gradient(own))
-                constant += relaxed.offset(i).least(own).item() if isinstance(node, Affine) else 0
+                constant += relaxed.offset(i).least(own).item() if isinstance(node, AffineOp) else 0
             elif pairs is not None and i:
                 errors = [self.error[None, entries] for entries in self.factors[i]]
                 error = carried_error(node, relaxed.operands(i), errors, body.rounding)

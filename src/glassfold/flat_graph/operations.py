@@ -1,4 +1,4 @@
-"""The nodes of a bound graph. A node's value is a flat array, and its `sources` come before it.
+"""The operations of a flat graph. Each gives a flat array, from the nodes that are its `sources`.
 
 Points and boxes are rows × entries. Coefficients have one more axis in front, of queries.
 """
@@ -10,21 +10,29 @@ from typing import NamedTuple, final
 
 import numpy as np
 
+from glassfold.flat_graph.activations import ScalarFunction
+from glassfold.flat_graph.boxes import DOUBLE, Box, Rounding
+from glassfold.flat_graph.linear_maps import Diagonal, IdentityMap, LinearMap
+from glassfold.flat_graph.multipliers import max_multipliers, rescale, softmax_multipliers
+from glassfold.flat_graph.relaxations import curves, log_softmax, planes
+from glassfold.flat_graph.relaxations.axes import Axis
+from glassfold.flat_graph.relaxations.planes import Relaxation
 from glassfold.ndarrays import Floats, Ints
-from glassfold.verification.boxes import DOUBLE, Box, Rounding
-from glassfold.verification.graph.maps import Map
-from glassfold.verification.relaxations import curves, log_softmax, planes
-from glassfold.verification.relaxations.axes import Axis
-from glassfold.verification.relaxations.derivatives import derivative, value
-from glassfold.verification.relaxations.planes import Relaxation
 
 Index = slice | Ints
 Pulled = tuple[int, Index | None, Floats]  # coefficients on some entries of a source, or on all
 _SPAN = Axis(1)
 
 
+class Evaluated(NamedTuple):
+    """An operation's operands and its value, in one run of the graph."""
+
+    xs: Sequence[Floats]
+    y: Floats
+
+
 @dataclass(frozen=True, eq=False)
-class Node(abc.ABC):
+class Operation(abc.ABC):
     sources: tuple[int, ...]
     size: int
 
@@ -36,16 +44,29 @@ class Node(abc.ABC):
     @abc.abstractmethod
     def evaluate(self, xs: Sequence[Floats]) -> Floats: ...
 
+    def run(self, xs: Sequence[Floats]) -> Floats:
+        """Evaluate it for a prediction, in which a row's result must not depend on its batch."""
+        return self.evaluate(xs)
+
+    def _run_in_float64(self, xs: Sequence[Floats]) -> Floats:
+        """BLAS and SIMD round a float32 row by its place in the batch. Rounding once hides that."""
+        return self.evaluate([x.astype(DOUBLE) for x in xs]).astype(xs[0].dtype)
+
     @abc.abstractmethod
     def gradient(self, a: Floats, xs: Sequence[Floats]) -> Iterator[Pulled]:
-        """The coefficients `a` on the value, carried back through its tangent at `xs`."""
+        """Carry the coefficients `a` on its value back to its sources, through its tangent."""
+
+    def multipliers(self, a: Floats, baseline: Evaluated, point: Evaluated) -> Iterator[Pulled]:
+        """Carry DeepLIFT's multipliers back to its sources, through a linear map that takes the
+        change in its operands to the change in its value. An affine operation is its own map."""
+        return self.gradient(a, point.xs)
 
     @abc.abstractmethod
     def interval(self, xs: Sequence[Box], rounding: Rounding) -> Box: ...
 
 
 @final
-class Input(Node):
+class InputOp(Operation):
     """The first node. Its operand is the graph's input itself."""
 
     def evaluate(self, xs: Sequence[Floats]) -> Floats:
@@ -60,7 +81,7 @@ class Input(Node):
 
 @final
 @dataclass(frozen=True, eq=False)
-class Constant(Node):
+class ConstantOp(Operation):
     """Its source is the input, which says only how many rows there are."""
 
     values: Floats
@@ -77,8 +98,8 @@ class Constant(Node):
         return rounding.checked(Box(y, y).widened(may_flush * rounding.tiny))
 
 
-class Part(NamedTuple):
-    """What a `Gather` copies from one source. An entry that it takes twice is taken in a run."""
+class GatherPart(NamedTuple):
+    """What a `GatherOp` copies from one source. An entry that it takes twice is taken in a run."""
 
     take: Index
     put: Index
@@ -88,10 +109,10 @@ class Part(NamedTuple):
 
 @final
 @dataclass(frozen=True, eq=False)
-class Gather(Node):
+class GatherOp(Operation):
     """Entries of other nodes, copied into place."""
 
-    parts: tuple[Part, ...]
+    parts: tuple[GatherPart, ...]
 
     def evaluate(self, xs: Sequence[Floats]) -> Floats:
         y = np.empty((*xs[0].shape[:-1], self.size), xs[0].dtype)
@@ -108,18 +129,18 @@ class Gather(Node):
         return Box(self.evaluate([x.lower for x in xs]), self.evaluate([x.upper for x in xs]))
 
 
-class Maps(NamedTuple):
-    exact: Map  # in float64
-    absolute: Map  # with the size of each weight
-    native: Map  # in the network's dtype, which is quicker to search in
+class AffineMaps(NamedTuple):
+    exact: LinearMap  # in float64
+    absolute: LinearMap  # with the size of each weight
+    native: LinearMap  # in the network's dtype, which is quicker to search in
 
 
 @final
 @dataclass(frozen=True, eq=False)
-class Affine(Node):
+class AffineOp(Operation):
     """`map(the sum of the sources) + bias`, where each output is a sum of so many `terms`."""
 
-    maps: Maps
+    maps: AffineMaps
     bias: Floats
     bias_size: Floats
     terms: int
@@ -134,11 +155,15 @@ class Affine(Node):
         x = sum(xs[1:], xs[0])
         return self._map(x).apply(x) + self.bias.astype(x.dtype, copy=False)
 
+    def run(self, xs: Sequence[Floats]) -> Floats:
+        is_entrywise = isinstance(self.maps.exact, IdentityMap | Diagonal)
+        return self.evaluate(xs) if is_entrywise else self._run_in_float64(xs)
+
     def gradient(self, a: Floats, xs: Sequence[Floats] = ()) -> Iterator[Pulled]:
         pulled = self._map(a).transposed(a)
         return ((source, None, pulled) for source in self.sources)
 
-    def _map(self, x: Floats) -> Map:
+    def _map(self, x: Floats) -> LinearMap:
         return self.maps.exact if x.dtype == DOUBLE else self.maps.native
 
     def interval(self, xs: Sequence[Box], rounding: Rounding) -> Box:
@@ -156,7 +181,7 @@ class Affine(Node):
         return self.maps.absolute.apply(sum(sizes[1:], sizes[0])) + self.bias_size
 
 
-class Nonlinear(Node):
+class NonlinearOp(Operation):
     """Its planes have a slope for each entry of each operand."""
 
     @abc.abstractmethod
@@ -172,17 +197,28 @@ class Nonlinear(Node):
 
 
 @dataclass(frozen=True, eq=False)
-class Entrywise(Nonlinear):
-    function: str  # an activation's name
+class EntrywiseOp(NonlinearOp):
+    function: ScalarFunction
 
 
 @final
-class Activation(Entrywise):
+class ActivationOp(EntrywiseOp):
     def evaluate(self, xs: Sequence[Floats]) -> Floats:
-        return value(self.function, xs[0])
+        return self.function(xs[0])
 
     def gradient(self, a: Floats, xs: Sequence[Floats]) -> Iterator[Pulled]:
-        yield self.sources[0], None, a * derivative(self.function, xs[0])
+        yield self.sources[0], None, a * self.function.derivative(xs[0])
+
+    def run(self, xs: Sequence[Floats]) -> Floats:
+        return self.evaluate(xs) if self.function.is_exact else self._run_in_float64(xs)
+
+    def multipliers(self, a: Floats, baseline: Evaluated, point: Evaluated) -> Iterator[Pulled]:
+        slope = self.function.derivative(point.xs[0])
+        yield (
+            self.sources[0],
+            None,
+            a * rescale(slope, baseline.xs[0], point.xs[0], baseline.y, point.y),
+        )
 
     def interval(self, xs: Sequence[Box], rounding: Rounding) -> Box:
         return curves.image(self.function, xs[0], rounding)
@@ -191,18 +227,22 @@ class Activation(Entrywise):
         return planes.pointwise(self.function, xs[0], rounding)
 
 
-def is_relu(node: Node) -> bool:
+def is_relu(node: Operation) -> bool:
     """Whether it is linear on each side of 0, so that splitting there makes it exact."""
-    return isinstance(node, Entrywise) and node.function in curves.RELU_LIKE
+    return isinstance(node, EntrywiseOp) and node.function.left_slope is not None
 
 
 @final
-class Product(Nonlinear):
+class ProductOp(NonlinearOp):
     def evaluate(self, xs: Sequence[Floats]) -> Floats:
         return xs[0] * xs[1]
 
     def gradient(self, a: Floats, xs: Sequence[Floats]) -> Iterator[Pulled]:
         return ((source, None, a * x) for source, x in zip(self.sources, xs[::-1], strict=True))
+
+    def multipliers(self, a: Floats, baseline: Evaluated, point: Evaluated) -> Iterator[Pulled]:
+        """Take the gradient halfway between the two runs, which gives the Shapley values."""
+        return self.gradient(a, [(b + x) / 2 for b, x in zip(baseline.xs, point.xs, strict=True)])
 
     def interval(self, xs: Sequence[Box], rounding: Rounding) -> Box:
         return planes.product_image(xs[0], xs[1], rounding)
@@ -212,30 +252,35 @@ class Product(Nonlinear):
 
 
 @dataclass(frozen=True, eq=False)
-class Across(Nonlinear):
+class AcrossOp(NonlinearOp):
     """Its operand is `span` equal parts, end to end, and it works across them."""
 
     span: int
 
     @property
     def work(self) -> int:
-        return 30 * self.size * (self.span if isinstance(self, Max) else 3)
+        return 30 * self.size * (self.span if isinstance(self, MaxOp) else 3)
 
     def parted(self, x: Floats) -> Floats:
         return x.reshape(*x.shape[:-1], self.span, -1)
 
 
-def joined(parts: Floats) -> Floats:
+def join_parts(parts: Floats) -> Floats:
     return parts.reshape(*parts.shape[:-2], -1)
 
 
 @final
-class Max(Across):
+class MaxOp(AcrossOp):
     def evaluate(self, xs: Sequence[Floats]) -> Floats:
         return self.parted(xs[0]).max(-2)
 
     def gradient(self, a: Floats, xs: Sequence[Floats]) -> Iterator[Pulled]:
-        yield self.sources[0], None, self.spread(a) * joined(_SPAN.winner(self.parted(xs[0])))
+        yield self.sources[0], None, self.spread(a) * join_parts(_SPAN.winner(self.parted(xs[0])))
+
+    def multipliers(self, a: Floats, baseline: Evaluated, point: Evaluated) -> Iterator[Pulled]:
+        b, x = self.parted(baseline.xs[0]), self.parted(point.xs[0])
+        shares = max_multipliers(_SPAN, b, x, point.y - baseline.y)
+        yield self.sources[0], None, self.spread(a) * join_parts(shares)
 
     def interval(self, xs: Sequence[Box], rounding: Rounding) -> Box:
         return xs[0].mapped(lambda end: self.evaluate([end]))
@@ -252,24 +297,33 @@ class Max(Across):
 
 @final
 @dataclass(frozen=True, eq=False)
-class Softmax(Across):
+class SoftmaxOp(AcrossOp):
     is_log: bool
 
     def _logs(self, x: Floats) -> Floats:
         return self.parted(x) - log_softmax.total(_SPAN, self.parted(x))
 
     def evaluate(self, xs: Sequence[Floats]) -> Floats:
-        logs = joined(self._logs(xs[0]))
+        logs = join_parts(self._logs(xs[0]))
         return logs if self.is_log else np.exp(logs)
 
     def gradient(self, a: Floats, xs: Sequence[Floats]) -> Iterator[Pulled]:
-        p = np.exp(self._logs(xs[0]))
+        return self._pull(a, p := np.exp(self._logs(xs[0])), p)
+
+    def _pull(self, a: Floats, p: Floats, shares: Floats) -> Iterator[Pulled]:
         on_logs = self.parted(a) * (1 if self.is_log else p)
-        yield self.sources[0], None, joined(on_logs - p * on_logs.sum(-2, keepdims=True))
+        yield self.sources[0], None, join_parts(on_logs - shares * on_logs.sum(-2, keepdims=True))
+
+    def run(self, xs: Sequence[Floats]) -> Floats:
+        return self._run_in_float64(xs)
+
+    def multipliers(self, a: Floats, baseline: Evaluated, point: Evaluated) -> Iterator[Pulled]:
+        logs = self._logs(baseline.xs[0]), self._logs(point.xs[0])
+        return self._pull(a, *softmax_multipliers(_SPAN, _SPAN.position, *logs))
 
     def interval(self, xs: Sequence[Box], rounding: Rounding) -> Box:
         x = xs[0].mapped(self.parted)
-        return log_softmax.image(_SPAN, x, self.is_log, rounding).mapped(joined)
+        return log_softmax.image(_SPAN, x, self.is_log, rounding).mapped(join_parts)
 
     def relaxation(self, xs: Sequence[Box], rounding: Rounding) -> Relaxation:
         return planes.softmax(_SPAN, xs[0].mapped(self.parted), self.is_log, rounding)

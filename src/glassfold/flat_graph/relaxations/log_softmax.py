@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from glassfold.verification.boxes import Box, Numbers, Rounding, held_still, namespace
-from glassfold.verification.relaxations.axes import Axis
-from glassfold.verification.relaxations.derivatives import value
+from glassfold.flat_graph.activations import FUNCTIONS
+from glassfold.flat_graph.boxes import Box, Numbers, Rounding, held_still, namespace
+from glassfold.flat_graph.relaxations.axes import Axis
 
 _ABSENT = -1e30  # as a logit. Minus infinity would breed NaN.
 _UNDERFLOW = 800  # the exponential of minus this is 0 even in float64
@@ -39,8 +39,8 @@ def log_error(axis: Axis, x: Box, rounding: Rounding) -> Numbers:
 
 def log_range(axis: Axis, x: Box, rounding: Rounding) -> Box:
     """An entry is least at its lower end with all others at their upper ends, and conversely."""
-    lower = -value("softplus", _others(axis, x.upper) - x.lower)
-    upper = -value("softplus", _others(axis, x.lower) - x.upper)
+    lower = -FUNCTIONS["softplus"](_others(axis, x.upper) - x.lower)
+    upper = -FUNCTIONS["softplus"](_others(axis, x.lower) - x.upper)
     return Box(lower, upper).widened(log_error(axis, x, rounding))
 
 

@@ -12,53 +12,54 @@ from typing import Any, final
 import numpy as np
 from numpy.typing import ArrayLike
 
-from glassfold.limits import GRAPH_ENTRIES, GRAPH_NODES, check_limit
-from glassfold.ndarrays import Floats, Ints
-from glassfold.verification.boxes import DOUBLE, Float, Rounding
-from glassfold.verification.graph.dag import Graph
-from glassfold.verification.graph.lookup import Lookup
-from glassfold.verification.graph.maps import (
+from glassfold.flat_graph.activations import FUNCTIONS
+from glassfold.flat_graph.boxes import DOUBLE, Float, Rounding
+from glassfold.flat_graph.graph import FlatGraph
+from glassfold.flat_graph.linear_maps import (
     Convolution,
     Diagonal,
-    Identity,
-    Map,
+    IdentityMap,
+    LinearMap,
     Matrix,
     Padding,
     Sizes,
     Sparse,
     Total,
 )
-from glassfold.verification.graph.nodes import (
-    Activation,
-    Affine,
-    Constant,
-    Gather,
+from glassfold.flat_graph.lookup import LookupOp
+from glassfold.flat_graph.operations import (
+    ActivationOp,
+    AffineMaps,
+    AffineOp,
+    ConstantOp,
+    GatherOp,
+    GatherPart,
     Index,
-    Input,
-    Maps,
-    Max,
-    Node,
-    Part,
-    Product,
-    Softmax,
+    InputOp,
+    MaxOp,
+    Operation,
+    ProductOp,
+    SoftmaxOp,
 )
-from glassfold.verification.relaxations import scalings
+from glassfold.flat_graph.relaxations import scalings
+from glassfold.limits import GRAPH_ENTRIES, GRAPH_NODES, check_limit
+from glassfold.ndarrays import Floats, Ints
 
 _SPARSE_SIZE, _SPARSE_SHARE = 2**16, 0.02  # the fewest entries, and the most that are not 0
 
 
 @final
-class Builder:
+class GraphBuilder:
     """Builders of one network may have their weights `shared`."""
 
     def __init__(self, inputs: int, dtype: Float, shared: dict[object, Any] | None = None) -> None:
         self.rounding, self.inputs = Rounding(np.dtype(dtype), DOUBLE), np.arange(inputs)
-        self.nodes: list[Node] = [Input((), inputs)]
+        self.nodes: list[Operation] = [InputOp((), inputs)]
         self.starts = [0, inputs]  # the first id of each node, and of the next to come
         self._made: dict[object, Any] = {}  # so that what is used twice is stored once
         self._shared = {} if shared is None else shared
 
-    def graph(self, outputs: Ints) -> Graph:
+    def graph(self, outputs: Ints) -> FlatGraph:
         """Without the nodes that the outputs do not depend on."""
         needed = {0, self._operand(outputs)}
         for i in range(max(needed), 0, -1):
@@ -66,21 +67,21 @@ class Builder:
         place = {old: new for new, old in enumerate(sorted(needed))}
         nodes = (self.nodes[i] for i in place)
         kept = (replace(node, sources=tuple(place[s] for s in node.sources)) for node in nodes)
-        return Graph(tuple(kept), self.rounding)
+        return FlatGraph(tuple(kept), self.rounding)
 
     def constant(self, values: ArrayLike) -> Ints:
         with np.errstate(over="ignore"):
             held = np.asarray(values, self.rounding.network).astype(DOUBLE)
         distinct, which = np.unique(held, return_inverse=True)
         made = self._once(
-            distinct.tobytes(), lambda: self._add(Constant((0,), len(distinct), distinct))
+            distinct.tobytes(), lambda: self._add(ConstantOp((0,), len(distinct), distinct))
         )
         return made[which.reshape(held.shape)]
 
     def dense(self, x: Ints, weight: Floats, bias: Floats | None) -> Ints:
         """On the last axis. `weight` is outputs × inputs."""
 
-        def made() -> tuple[Floats, Maps, int]:
+        def made() -> tuple[Floats, AffineMaps, int]:
             counts = np.count_nonzero(weight, axis=1)
             if weight.size < _SPARSE_SIZE or counts.sum() > _SPARSE_SHARE * weight.size:
                 return weight, self.maps(Matrix(weight)), weight.shape[1]
@@ -103,7 +104,7 @@ class Builder:
         # A stride past the end reads the first window only, as one to the end does.
         stride = tuple(min(s, n + sum(p)) for s, n, p in zip(stride, places, padding, strict=True))
 
-        def made() -> tuple[Floats, Maps]:
+        def made() -> tuple[Floats, AffineMaps]:
             weight = np.moveaxis(kernel.reshape(groups, -1, *kernel.shape[1:]), 1, -1)
             return kernel, self.maps(Convolution(weight, places, stride, tuple(padding)))
 
@@ -127,7 +128,7 @@ class Builder:
 
     def added(self, xs: Sequence[Ints]) -> Ints:
         def add(*xs: Ints) -> Ints:
-            maps = Maps(*[Identity(np.ones(1))] * 3)
+            maps = AffineMaps(*[IdentityMap(np.ones(1))] * 3)
             return self._affine(xs, xs[0].shape, maps, None, len(xs))
 
         return self._entrywise(add, *xs)
@@ -140,42 +141,42 @@ class Builder:
 
     def activated(self, x: Ints, function: str) -> Ints:
         return self._entrywise(
-            lambda x: self._add(Activation((self._operand(x),), x.size, function)), x
+            lambda x: self._add(ActivationOp((self._operand(x),), x.size, FUNCTIONS[function])), x
         )
 
     def multiplied(self, gate: Ints, signal: Ints) -> Ints:
         def multiply(*xs: Ints) -> Ints:
-            return self._add(Product(tuple(map(self._operand, xs)), xs[0].size))
+            return self._add(ProductOp(tuple(map(self._operand, xs)), xs[0].size))
 
         return self._entrywise(multiply, gate, signal)
 
     def greatest(self, x: Ints, axis: int) -> Ints:
         parts = np.moveaxis(x, axis, 0)
-        node = Max((self._operand(parts),), parts[0].size, len(parts))
+        node = MaxOp((self._operand(parts),), parts[0].size, len(parts))
         return self._add(node).reshape(parts.shape[1:])
 
     def softmax(self, x: Ints, axis: int, is_log: bool = False) -> Ints:
         parts = np.moveaxis(x, axis, 0)
-        node = Softmax((self._operand(parts),), x.size, len(parts), is_log)
+        node = SoftmaxOp((self._operand(parts),), x.size, len(parts), is_log)
         return np.moveaxis(self._add(node).reshape(parts.shape), 0, axis)
 
     def looked_up(self, tokens: Ints, table: Floats | None, count: int) -> Ints:
         """Each token's row of the table, or without one, its one-hot vector."""
         units = count if table is None else table.shape[1]
-        node = Lookup((self._operand(tokens),), tokens.size * units, table, count, tokens.ravel())
+        node = LookupOp((self._operand(tokens),), tokens.size * units, table, count, tokens.ravel())
         return self._add(node).reshape(*tokens.shape, units)
 
-    def copied(self, node: Node, operands: Sequence[Ints]) -> Ints:
+    def copied(self, node: Operation, operands: Sequence[Ints]) -> Ints:
         """A node of another graph, on these operands."""
-        if isinstance(node, Gather):
+        if isinstance(node, GatherOp):
             return node.evaluate(operands)  # type: ignore[arg-type, return-value]
-        if isinstance(node, Constant):
+        if isinstance(node, ConstantOp):
             return self._add(node)
-        if isinstance(node, Lookup):
+        if isinstance(node, LookupOp):
             node = replace(node, entries=operands[0])
         return self._add(replace(node, sources=tuple(map(self._operand, operands))))
 
-    def grafted(self, graph: Graph, inputs: Ints) -> list[Ints]:
+    def grafted(self, graph: FlatGraph, inputs: Ints) -> list[Ints]:
         """Another graph, on these inputs: the ids of each of its nodes."""
         found = [inputs]
         for node in graph.nodes[1:]:
@@ -192,7 +193,7 @@ class Builder:
             self._made[key] = make()
         return self._made[key]
 
-    def _add(self, node: Node) -> Ints:
+    def _add(self, node: Operation) -> Ints:
         self.nodes.append(node)
         self.starts.append(self.starts[-1] + node.size)
         what = "At these lengths, the network"
@@ -200,20 +201,20 @@ class Builder:
         check_limit(what, self.starts[-1], GRAPH_ENTRIES, "inner values to bound")
         return np.arange(*self.starts[-2:])
 
-    def maps(self, map_: Map) -> Maps:
+    def maps(self, map_: LinearMap) -> AffineMaps:
         with np.errstate(all="ignore"):
             exact = map_.weight.astype(DOUBLE, "C")
             sizes = self.rounding.size(exact)
             if isinstance(map_, Sparse):
                 sizes[exact == 0] = 0
             weights = exact, sizes, exact.astype(self.rounding.network)
-        return Maps(*(replace(map_, weight=weight) for weight in weights))
+        return AffineMaps(*(replace(map_, weight=weight) for weight in weights))
 
     def _affine(
         self,
         xs: Sequence[Ints],
         shape: Sizes,
-        maps: Maps,
+        maps: AffineMaps,
         bias: Floats | None,
         terms: int,
         divisor: int = 1,
@@ -223,10 +224,10 @@ class Builder:
         sizes = self.rounding.size(flat) if bias_size is None else bias_size
         share = self.rounding.share(terms + scalings.BESIDE_THE_SUM)
         sources = tuple(map(self._operand, xs))
-        node = Affine(sources, math.prod(shape), maps, flat, sizes, terms, share, divisor)
+        node = AffineOp(sources, math.prod(shape), maps, flat, sizes, terms, share, divisor)
         return self._add(node).reshape(shape)
 
-    def _diagonal(self, x: Ints, constants: scalings.Scaling) -> Ints:
+    def _diagonal(self, x: Ints, constants: scalings.DiagonalConstants) -> Ints:
         def scale(x: Ints, gain: Floats, gain_size: Floats, bias: Floats, size: Floats) -> Ints:
             maps = self.maps(Diagonal(gain))._replace(absolute=Diagonal(gain_size))
             return self._affine([x], x.shape, maps, bias, constants.terms, bias_size=size)
@@ -261,8 +262,8 @@ class Builder:
             distinct, runs = np.unique(take, return_index=True)
             repeats = runs if len(runs) < len(take) else None
             sources.append(source)
-            parts.append(Part(_index(take), _index(order[own]), _index(distinct), repeats))
-        self._add(Gather(tuple(sources), len(ids), tuple(parts)))
+            parts.append(GatherPart(_index(take), _index(order[own]), _index(distinct), repeats))
+        self._add(GatherOp(tuple(sources), len(ids), tuple(parts)))
         return len(self.nodes) - 1
 
 

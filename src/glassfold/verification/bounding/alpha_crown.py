@@ -12,14 +12,14 @@ from typing import NamedTuple, final
 
 import numpy as np
 
+from glassfold.flat_graph.boxes import Box
+from glassfold.flat_graph.graph import FlatGraph
+from glassfold.flat_graph.linear_maps import Matrix
+from glassfold.flat_graph.lookup import LookupOp, Sets
+from glassfold.flat_graph.operations import AffineOp
 from glassfold.ndarrays import Floats, Ints
-from glassfold.verification.boxes import Box
+from glassfold.verification.bounding.crown import Answer, Dual, Query, Relaxed, Shape
 from glassfold.verification.clock import Clock, in_pieces, shared_out
-from glassfold.verification.graph.crown import Answer, Dual, Query, Relaxed, Shape
-from glassfold.verification.graph.dag import Graph
-from glassfold.verification.graph.lookup import Lookup, Sets
-from glassfold.verification.graph.maps import Matrix
-from glassfold.verification.graph.nodes import Affine
 
 NARROW = 12  # free entries of the input
 _AT_A_NODE = 5e5  # what Python spends on passing a node, in multiplications
@@ -40,14 +40,19 @@ class Effort:
     reach: float = math.inf  # of the last bound
 
 
-def most_queries(graph: Graph) -> float:
+def most_queries(graph: FlatGraph) -> float:
     """How many to take backward together, counting every row's: few enough for the cache, for
     memory, and for the clock to be looked at often."""
     return min(_IN_CACHE / graph.widest, _IN_MEMORY / graph.entries, _AT_ONCE / graph.work)
 
 
 def tightened(
-    graph: Graph, known: Box, sets: Sets, effort: Effort, clock: Clock, shape: Shape | None = None
+    graph: FlatGraph,
+    known: Box,
+    sets: Sets,
+    effort: Effort,
+    clock: Clock,
+    shape: Shape | None = None,
 ) -> Relaxed:
     """The relaxed graph, with the boxes of its sites cut by back-substitution, in order."""
     relaxed = Relaxed(graph, sets, clock, shape)
@@ -67,7 +72,7 @@ def tightened(
     return relaxed
 
 
-def _free_for_forward(graph: Graph, known: Box, effort: Effort) -> Ints | None:
+def _free_for_forward(graph: FlatGraph, known: Box, effort: Effort) -> Ints | None:
     """The input's free entries, if they are few and the graph is large. Forward mode then shows
     most ReLUs to be stable, and so saves back-substitution for the rest."""
     if not effort.work or graph.work_of_sites < _LARGE:
@@ -94,7 +99,7 @@ def entrywise(relaxed: Relaxed, i: int, chosen: Ints, steps: int, reach: float =
 
     def bounded(piece: slice) -> Floats:
         own = chosen[piece]
-        if isinstance(node, Affine) and _is_dense(node):  # then the first step only picks rows
+        if isinstance(node, AffineOp) and _is_dense(node):  # then the first step only picks rows
             bias, error = relaxed.offset(i)
             start = node.sources[0]
             a = node.maps.exact.weight[own]
@@ -117,7 +122,7 @@ def entrywise(relaxed: Relaxed, i: int, chosen: Ints, steps: int, reach: float =
     return Box(lower, upper)
 
 
-def _is_dense(node: Affine) -> bool:
+def _is_dense(node: AffineOp) -> bool:
     return isinstance(node.maps.exact, Matrix) and len(node.maps.exact.weight) == node.size
 
 
@@ -190,7 +195,7 @@ def worst_point(
     """By node: its relaxed value where the bound is least, and the gradient in its alphas."""
     nodes, points, gradients = relaxed.graph.nodes, {}, {}
     for i, a in answer.concretised.items():
-        if isinstance(node := nodes[i], Lookup):
+        if isinstance(node := nodes[i], LookupOp):
             points[i] = node.cheapest(a, relaxed.operands(i)[0], relaxed.sets)
         else:
             points[i] = relaxed.shape_of(i).corner(a)
@@ -203,7 +208,7 @@ def worst_point(
     return points, gradients
 
 
-def output_box(graph: Graph, box: Box, sets: Sets, effort: Effort, clock: Clock) -> Box:
+def output_box(graph: FlatGraph, box: Box, sets: Sets, effort: Effort, clock: Clock) -> Box:
     """Of one row. If the entries are too many, the narrowest keep their intervals."""
     relaxed, last = tightened(graph, box, sets, effort, clock), len(graph.nodes) - 1
     affordable = max(1, int(2 * effort.work // graph.work)) if effort.work else 0

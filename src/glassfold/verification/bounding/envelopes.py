@@ -10,9 +10,9 @@ from typing import NamedTuple, cast, final
 
 import numpy as np
 
+from glassfold.flat_graph.operations import AcrossOp, NonlinearOp, join_parts
+from glassfold.flat_graph.relaxations.planes import Planes, Relaxation
 from glassfold.ndarrays import Floats
-from glassfold.verification.graph.nodes import Across, Nonlinear, joined
-from glassfold.verification.relaxations.planes import Planes, Relaxation
 
 
 class Stack(NamedTuple):
@@ -33,7 +33,7 @@ class Stack(NamedTuple):
 
 @final
 class Envelope:
-    def __init__(self, node: Nonlinear, relaxation: Relaxation, own_share: float) -> None:
+    def __init__(self, node: NonlinearOp, relaxation: Relaxation, own_share: float) -> None:
         self.node, self.relaxation = node, relaxation
         self.first = relaxation.planes(relaxation.start)
         charged = self.first.offset.widened(own_share * self.first.size)
@@ -66,15 +66,15 @@ class Envelope:
         constant = np.vecdot(shares, planes.offsets[:, None]).sum(0)
         pulled = np.einsum("pqrn,porn->oqrn", self.node.spread(shares), planes.slopes)
         if (weights := self.first.slopes.weights) is not None:
-            parts = cast(Across, self.node).parted(pulled)
-            pulled = joined(parts - weights * parts.sum(-2, keepdims=True))
+            parts = cast(AcrossOp, self.node).parted(pulled)
+            pulled = join_parts(parts - weights * parts.sum(-2, keepdims=True))
         return constant, pulled
 
     def push(self, xs: Sequence[Floats], a: Floats, alphas: Floats) -> tuple[Floats, Floats]:
         """The height at `xs` of the planes that `a` takes, and the bound's gradient in `alphas`."""
         if (weights := self.first.slopes.weights) is not None:
-            parts = cast(Across, self.node).parted(xs[0])
-            xs = [joined(parts - (weights * parts).sum(-2, keepdims=True))]
+            parts = cast(AcrossOp, self.node).parted(xs[0])
+            xs = [join_parts(parts - (weights * parts).sum(-2, keepdims=True))]
         planes, sides = self._turning
         terms = planes.slopes[:, 0, None] * xs[0]
         for operand in range(1, len(xs)):

@@ -17,7 +17,7 @@ Padding = tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True, eq=False)
-class Map(abc.ABC):
+class LinearMap(abc.ABC):
     weight: Floats
 
     @abc.abstractmethod
@@ -28,7 +28,7 @@ class Map(abc.ABC):
 
 
 @final
-class Identity(Map):
+class IdentityMap(LinearMap):
     def apply(self, x: Floats) -> Floats:
         return x
 
@@ -36,7 +36,7 @@ class Identity(Map):
 
 
 @final
-class Diagonal(Map):
+class Diagonal(LinearMap):
     def apply(self, x: Floats) -> Floats:
         return x * self.weight
 
@@ -44,7 +44,7 @@ class Diagonal(Map):
 
 
 @final
-class Total(Map):
+class Total(LinearMap):
     """The sum of equal parts that lie end to end. `weight` has the same number for each."""
 
     def apply(self, x: Floats) -> Floats:
@@ -54,7 +54,7 @@ class Total(Map):
         return np.tile(a * self.weight[0], len(self.weight))
 
 
-class Matrix(Map):
+class Matrix(LinearMap):
     """The same matrix on each run of entries that is as long as its rows."""
 
     def apply(self, x: Floats) -> Floats:
@@ -87,7 +87,7 @@ class Sparse(Matrix):
 
 @final
 @dataclass(frozen=True, eq=False)
-class Convolution(Map):
+class Convolution(LinearMap):
     """`weight` is groups × window… × inputs × outputs, with the channels of one group."""
 
     places: Sizes

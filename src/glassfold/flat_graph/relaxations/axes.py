@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from glassfold.verification.boxes import Box, Numbers, namespace
+from glassfold.flat_graph.boxes import Box, Numbers, namespace
 
 
 class Axis(NamedTuple):

@@ -1,10 +1,11 @@
-"""A term, at the lengths in hand, as a bound graph.
+"""A term, at the lengths in hand, as a flat graph.
 
 This is a walk of its own, since it unrolls what `core.semantics.walk` leaves to the compiler's
 loops. A value has arrays of ids, with rows as their first axis. A sequence is a list of items, and
 a tree is `Nodes`. The rows are the places of the maps around the value, so a map is one node.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from operator import itemgetter
@@ -29,16 +30,16 @@ from glassfold.core.combinators import (
     with_context,
 )
 from glassfold.core.paths import Key, Path
+from glassfold.core.precision import Float
 from glassfold.core.primitives import affine, matrices, nonlinear, routing, weighted, windows
 from glassfold.core.primitives.families import Primitive, rule_for
 from glassfold.core.term import Network
 from glassfold.core.types import Array, Seq, Token, Tree, Type, atoms, has_fixed_size, map_atoms
 from glassfold.core.values import Value, extent
 from glassfold.errors import GlassfoldError
-from glassfold.layers.products import by_definition
+from glassfold.flat_graph.builder import GraphBuilder
+from glassfold.flat_graph.graph import FlatGraph
 from glassfold.ndarrays import Floats, Ints
-from glassfold.verification.clock import Clock
-from glassfold.verification.graph.building import Builder
 
 
 @final
@@ -80,18 +81,18 @@ def unpadded(type_: Type, batch: Value) -> Value:
 
 @final
 class Lowering:
-    def __init__(self, builder: Builder, clock: Clock) -> None:
-        self.builder, self.clock = builder, clock
+    """Adds terms to a flat graph. It calls `check` before each primitive, which may stop it."""
+
+    def __init__(self, builder: GraphBuilder, check: Callable[[], None] = lambda: None) -> None:
+        self.builder, self.check = builder, check
 
     def walk(self, net: Network, x: Value, rows: int = 1, path: Path = ()) -> Value:
         def through(part: Network, key: Key, x: Value) -> Value:
             return self.walk(part, x, rows, (*path, key))
 
         match node := cast(Primitive | Combinator, net):
-            case matrices.MatMul():
-                return self.walk(by_definition(node.dom), x, rows, path)
             case Primitive():
-                self.clock.check()
+                self.check()
                 return rule_for(RULES, node, path)(self, node, x, rows)
             case Named():
                 return through(node.body, node.name, x)
@@ -179,6 +180,16 @@ class Lowering:
         return reduce(np.stack(x), 0) if x else self.filled(node.cod, rows)
 
 
+def lower_fixed_size(net: Network, dtype: Float) -> FlatGraph:
+    """Lower a network whose input and output are arrays and tokens, which lie end to end."""
+    shapes = [atom.shape if isinstance(atom, Array) else () for atom in atoms(net.dom)]
+    builder = GraphBuilder(sum(map(math.prod, shapes)), dtype)
+    ids = np.split(builder.inputs, np.cumsum([*map(math.prod, shapes)]))
+    parts = (part.reshape(1, *shape) for part, shape in zip(ids, shapes, strict=False))
+    y = Lowering(builder).walk(net, map_atoms(lambda _: next(parts), net.dom))
+    return builder.graph(np.hstack([part.ravel() for part in atoms(y)]))
+
+
 def _effective(node: weighted.Dense, weight: Floats, bias: Floats | None) -> list[Any]:
     if node.mutable is None or node.frozen is None:
         return [weight, bias]
@@ -247,6 +258,26 @@ def _transpose(at: Lowering, node: matrices.Transpose, x: Value, rows: int) -> V
     return x.transpose(0, *(axis + 1 for axis in node.order))
 
 
+def _matmul(at: Lowering, node: matrices.MatMul, x: Value, rows: int) -> Value:
+    """Write a product of matrices as products of numbers, and sums of those."""
+    (left, right), multiplied, summed = x, at.builder.multiplied, at.builder.summed
+    if not isinstance(left, list):
+        return summed(multiplied(left[..., None], right[..., None, :, :]), -2)
+    dom, cod = cast(Any, node.dom), cast(Seq, node.cod)
+    if not (left and right):
+        return [at.filled(cod.item, rows) for _ in left]
+    if not isinstance(dom[0].item, Seq):  # each query's score for each key
+        scores = summed(multiplied(np.stack(left)[:, None], np.stack(right)[None]), -1)
+        return [list(of_query) for of_query in scores]
+
+    def mixture(weights: list[Ints]) -> Ints:
+        if not (count := min(len(weights), len(right))):
+            return at.filled(cod.item, rows)
+        return summed(multiplied(np.stack(weights[:count])[..., None], np.stack(right[:count])), 0)
+
+    return list(map(mixture, left))
+
+
 def _step(at: Lowering, node: routing.Step, x: list[Value], rows: int) -> Value:
     return x[node.position] if node.position < len(x) else at.filled(node.cod, rows)
 
@@ -282,6 +313,7 @@ RULES: dict[type, Callable[[Lowering, Any, Any, int], Value]] = {
     ),
     affine.Dropout: lambda at, node, x, _: x,
     affine.Impute: lambda at, node, x, _: x,
+    matrices.MatMul: _matmul,
     matrices.Transpose: _transpose,
     routing.Step: _step,
     routing.Positions: _positions,

@@ -12,14 +12,14 @@ from typing import NamedTuple, Protocol, cast, final
 
 import numpy as np
 
+from glassfold.flat_graph.boxes import Box, end_to_end
+from glassfold.flat_graph.graph import Coefficients, FlatGraph
+from glassfold.flat_graph.lookup import LookupOp, Sets
+from glassfold.flat_graph.operations import AffineOp, GatherOp, NonlinearOp, Pulled, SoftmaxOp
 from glassfold.ndarrays import Bools, Floats, Ints
-from glassfold.verification.boxes import Box, end_to_end
+from glassfold.verification.bounding import forward
+from glassfold.verification.bounding.envelopes import Envelope
 from glassfold.verification.clock import Clock
-from glassfold.verification.graph import forward
-from glassfold.verification.graph.dag import Coefficients, Graph
-from glassfold.verification.graph.envelopes import Envelope
-from glassfold.verification.graph.lookup import Lookup, Sets
-from glassfold.verification.graph.nodes import Affine, Gather, Nonlinear, Pulled, Softmax
 
 _UNDERFLOW = 2**16 * float(np.finfo(float).tiny)
 
@@ -73,7 +73,7 @@ class Span(NamedTuple):
 class Relaxed:
     """A graph over some rows of boxes. It grows node by node, as `propagate` is iterated."""
 
-    graph: Graph
+    graph: FlatGraph
     sets: Sets
     clock: Clock
     shape: Shape | None = None  # of the input, if it is less than its box
@@ -94,7 +94,7 @@ class Relaxed:
         for i, node in enumerate(graph.nodes):
             self.clock.check()
             xs = self.operands(i) if i else [known[:, : graph.inputs]]
-            if isinstance(node, Lookup):
+            if isinstance(node, LookupOp):
                 boxes.append(node.interval(xs, graph.rounding, self.sets))
             else:
                 boxes.append(node.interval(xs, graph.rounding))
@@ -110,11 +110,11 @@ class Relaxed:
 
     def _form(self, i: int, xs: list[forward.Form], free: Ints) -> forward.Form:
         node, share = self.graph.nodes[i], self.own_share
-        if isinstance(node, Gather):
+        if isinstance(node, GatherOp):
             return forward.gathered(node, xs)
-        if isinstance(node, Affine):
+        if isinstance(node, AffineOp):
             return forward.mapped(node, xs, self.operands(i), self.graph.rounding, share)
-        if isinstance(node, Nonlinear) and not isinstance(node, Softmax):
+        if isinstance(node, NonlinearOp) and not isinstance(node, SoftmaxOp):
             return forward.relaxed(self.envelope(i), xs, share)
         return forward.Form.of(self.boxes[i], free, share, is_input=not i)
 
@@ -133,7 +133,7 @@ class Relaxed:
 
     def envelope(self, i: int) -> Envelope:
         if i not in self._envelopes:
-            node = cast(Nonlinear, self.graph.nodes[i])
+            node = cast(NonlinearOp, self.graph.nodes[i])
             xs = self.operands(i)
             # A split changes nothing before it, so the rows of early nodes are often all alike.
             if all((x.lower == x.lower[0]).all() and (x.upper == x.upper[0]).all() for x in xs):
@@ -145,7 +145,7 @@ class Relaxed:
     def offset(self, i: int) -> Span:
         """An affine node's bias, with the network's rounding and that of the coefficients."""
         if i not in self._offsets:
-            node = cast(Affine, self.graph.nodes[i])
+            node = cast(AffineOp, self.graph.nodes[i])
             sizes = node.term_sizes(self.operands(i), self.graph.rounding)
             self._offsets[i] = Span(node.bias, (node.share + self.own_share) * sizes)
         return self._offsets[i]
@@ -177,12 +177,12 @@ class Relaxed:
             least += self.span(i).least(-beta)
         for i, node, a in pending:
             self.clock.check()
-            if isinstance(node, Gather):
+            if isinstance(node, GatherOp):
                 pending.add(node.gradient(a))
-            elif isinstance(node, Affine):
+            elif isinstance(node, AffineOp):
                 least += self.offset(i).least(a)
                 pending.add(node.gradient(a))
-            elif isinstance(node, Nonlinear) and (reach := reach - 1) >= 0:
+            elif isinstance(node, NonlinearOp) and (reach := reach - 1) >= 0:
                 envelope, alphas = self.envelope(i), None
                 if dual is not None:
                     if i not in dual.alphas:
@@ -191,7 +191,7 @@ class Relaxed:
                 constant, pulled = envelope.pull(a, alphas)
                 least += constant
                 pending.add((s, None, own) for s, own in zip(node.sources, pulled, strict=True))
-            elif isinstance(node, Lookup):
+            elif isinstance(node, LookupOp):
                 error = self.own_share * self.boxes[i].magnitude + self.graph.rounding.tiny
                 least += Span(node.cheapest(a, self.operands(i)[0], self.sets), error).least(a)
                 concretised[i] = a

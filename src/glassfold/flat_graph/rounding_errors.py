@@ -5,15 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
+from glassfold.flat_graph.boxes import Box, Rounding
+from glassfold.flat_graph.linear_maps import Diagonal
+from glassfold.flat_graph.operations import ActivationOp, AffineOp, GatherOp, Operation, ProductOp
+from glassfold.flat_graph.relaxations import curves
+from glassfold.flat_graph.relaxations.scalings import BESIDE_THE_SUM, RESCALING_TERMS
 from glassfold.ndarrays import Floats
-from glassfold.verification.boxes import Box, Rounding
-from glassfold.verification.graph.maps import Diagonal
-from glassfold.verification.graph.nodes import Activation, Affine, Gather, Node, Product
-from glassfold.verification.relaxations import curves
-from glassfold.verification.relaxations.scalings import BESIDE_THE_SUM, RESCALING_TERMS
 
 
-def _affine_error(node: Affine, xs: Sequence[Box], rounding: Rounding) -> Floats:
+def _affine_error(node: AffineOp, xs: Sequence[Box], rounding: Rounding) -> Floats:
     """Closer than the node's own share, since a narrow ramp magnifies what comes before it."""
     sizes, weights = node.term_sizes(xs, rounding), node.maps.exact
     if not isinstance(weights, Diagonal):  # adding 0 rounds nothing
@@ -29,28 +29,28 @@ def _affine_error(node: Affine, xs: Sequence[Box], rounding: Rounding) -> Floats
     return np.where(sizes * node.divisor < rounding.most, error, np.nan)
 
 
-def own_error(node: Node, xs: Sequence[Box], rounding: Rounding) -> Floats:
+def own_error(node: Operation, xs: Sequence[Box], rounding: Rounding) -> Floats:
     """Of an affine node, an activation or a product; or of a constant, which may be flushed."""
-    if isinstance(node, Affine):
+    if isinstance(node, AffineOp):
         return _affine_error(node, xs, rounding)
-    if isinstance(node, Activation):
+    if isinstance(node, ActivationOp):
         return curves.error(node.function, xs[0], rounding)
-    if isinstance(node, Product):
+    if isinstance(node, ProductOp):
         return rounding.share(1) * rounding.size(xs[0].magnitude * xs[1].magnitude)
     return np.full((len(xs[0].lower), node.size), rounding.tiny)
 
 
 def carried_error(
-    node: Node, xs: Sequence[Box], errors: Sequence[Floats], rounding: Rounding
+    node: Operation, xs: Sequence[Box], errors: Sequence[Floats], rounding: Rounding
 ) -> Floats:
     """With what the `errors` of its operands become. The boxes hold both values of each operand."""
-    if isinstance(node, Gather):
+    if isinstance(node, GatherOp):
         return node.evaluate(errors)
     carried: Floats | float = 0.0
-    if isinstance(node, Affine):
+    if isinstance(node, AffineOp):
         carried = node.maps.absolute.apply(sum(errors[1:], errors[0]))
-    elif isinstance(node, Activation):
+    elif isinstance(node, ActivationOp):
         carried = curves.steepness(node.function, xs[0]).magnitude * errors[0]
-    elif isinstance(node, Product):
+    elif isinstance(node, ProductOp):
         carried = xs[0].magnitude * errors[1] + xs[1].magnitude * errors[0]
     return carried * (1 + 1e-9) + own_error(node, xs, rounding)

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from glassfold.flat_graph.boxes import Box, Rounding
+from glassfold.flat_graph.operations import AffineOp, GatherOp
 from glassfold.ndarrays import Floats, Ints
-from glassfold.verification.boxes import Box, Rounding
-from glassfold.verification.graph.envelopes import Envelope
-from glassfold.verification.graph.nodes import Affine, Gather
+from glassfold.verification.bounding.envelopes import Envelope
 
 _TINY = float(np.finfo(float).tiny)  # covers what the coefficients lose to underflow
 
@@ -47,12 +47,12 @@ class Form(NamedTuple):
         return Box(*ends).widened(share * self.size + _TINY)
 
 
-def gathered(node: Gather, xs: Sequence[Form]) -> Form:
+def gathered(node: GatherOp, xs: Sequence[Form]) -> Form:
     return Form(*(node.evaluate(side) for side in zip(*xs, strict=True)))
 
 
 def mapped(
-    node: Affine, xs: Sequence[Form], boxes: Sequence[Box], rounding: Rounding, share: float
+    node: AffineOp, xs: Sequence[Form], boxes: Sequence[Box], rounding: Rounding, share: float
 ) -> Form:
     centre, radius = (np.sum(side, 0) for side in zip(*xs, strict=True))
     for x, box in zip(xs, boxes, strict=True):

@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from glassfold.verification.boxes import Box, Numbers, Rounding, namespace
+from glassfold.flat_graph.boxes import Box, Numbers, Rounding, namespace
 
 BESIDE_THE_SUM = 6  # the roundings of a term: its constant's, a product, a division
 RESCALING_TERMS = 2
 
 
-class Scaling(NamedTuple):
+class DiagonalConstants(NamedTuple):
     gain: Numbers
     gain_size: Numbers
     bias: Numbers
@@ -24,12 +24,16 @@ def _held(constant: Numbers, rounding: Rounding) -> Numbers:
     return rounding.checked(Box(wide, wide)).lower
 
 
-def rescaling(scale: Numbers, shift: Numbers, rounding: Rounding) -> Scaling:
+def rescaling(scale: Numbers, shift: Numbers, rounding: Rounding) -> DiagonalConstants:
     scale, shift = _held(scale, rounding), _held(shift, rounding)
-    return Scaling(scale, rounding.size(scale), shift, rounding.size(shift), RESCALING_TERMS)
+    return DiagonalConstants(
+        scale, rounding.size(scale), shift, rounding.size(shift), RESCALING_TERMS
+    )
 
 
-def normalising(constants: tuple[Numbers, ...], epsilon: float, rounding: Rounding) -> Scaling:
+def normalising(
+    constants: tuple[Numbers, ...], epsilon: float, rounding: Rounding
+) -> DiagonalConstants:
     """A batch norm, from its mean, variance, scale and shift."""
     xp = namespace(*constants)
     mean, variance, scale, shift = (_held(xp.asarray(a), rounding) for a in constants)
@@ -39,4 +43,4 @@ def normalising(constants: tuple[Numbers, ...], epsilon: float, rounding: Roundi
     gain = _held(scale / deviation, rounding)
     gain_size = rounding.size(gain) + rounding.floor / deviation
     bias_size = rounding.size(abs(shift) + gain_size * rounding.size(mean))
-    return Scaling(gain, gain_size, shift - gain * mean, bias_size, 4)
+    return DiagonalConstants(gain, gain_size, shift - gain * mean, bias_size, 4)

@@ -12,34 +12,33 @@ from typing import final
 
 import numpy as np
 
-from glassfold.ndarrays import Floats, Ints
-from glassfold.verification.boxes import Box, Rounding, hull
-from glassfold.verification.graph.building import Builder
-from glassfold.verification.graph.dag import Graph
-from glassfold.verification.graph.errors import own_error
-from glassfold.verification.graph.lookup import Lookup
-from glassfold.verification.graph.nodes import (
-    Activation,
-    Affine,
-    Entrywise,
-    Gather,
-    Node,
-    Product,
+from glassfold.flat_graph.boxes import Box, Rounding, hull
+from glassfold.flat_graph.builder import GraphBuilder
+from glassfold.flat_graph.graph import FlatGraph
+from glassfold.flat_graph.lookup import LookupOp
+from glassfold.flat_graph.operations import (
+    ActivationOp,
+    AffineOp,
+    EntrywiseOp,
+    GatherOp,
+    Operation,
+    ProductOp,
     Pulled,
 )
-from glassfold.verification.relaxations import curves, planes
-from glassfold.verification.relaxations.derivatives import derivative, value
-from glassfold.verification.relaxations.planes import Alpha, Planes, Relaxation, Slopes
+from glassfold.flat_graph.relaxations import curves, planes
+from glassfold.flat_graph.relaxations.planes import Alpha, Planes, Relaxation, Slopes
+from glassfold.flat_graph.rounding_errors import own_error
+from glassfold.ndarrays import Floats, Ints
 
 _NEAR = 0.5  # weights that differ by more than this share of their size have nothing to cancel
 
 
 @final
 @dataclass(frozen=True, eq=False)
-class Slack(Node):
+class RoundingDifferenceOp(Operation):
     """What rounding adds to the difference of two nodes. Its sources are those of both."""
 
-    pair: tuple[Node, Node]
+    pair: tuple[Operation, Operation]
 
     def evaluate(self, xs: Sequence[Floats]) -> Floats:
         return np.zeros((*xs[0].shape[:-1], self.size), xs[0].dtype)
@@ -54,15 +53,15 @@ class Slack(Node):
 
 
 @final
-class Secant(Entrywise):
+class ActivationDifferenceOp(EntrywiseOp):
     """`f(z') − f(z)`, from `z`, `z'` and their difference."""
 
     def evaluate(self, xs: Sequence[Floats]) -> Floats:
-        return value(self.function, xs[1]) - value(self.function, xs[0])
+        return self.function(xs[1]) - self.function(xs[0])
 
     def gradient(self, a: Floats, xs: Sequence[Floats]) -> Iterator[Pulled]:
         for source, x, sign in zip(self.sources, xs, (-1, 1), strict=False):
-            yield source, None, sign * a * derivative(self.function, x)
+            yield source, None, sign * a * self.function.derivative(x)
 
     def _slopes(self, xs: Sequence[Box], rounding: Rounding) -> tuple[Box, Floats]:
         """Those between `z` and `z'`, and the error of the two values."""
@@ -114,11 +113,11 @@ def _is_same(one: object, other: object) -> bool:
     return np.array_equal(one, other)  # type: ignore[arg-type]
 
 
-def _are_alike(one: Node, other: Node) -> bool:
+def _are_alike(one: Operation, other: Operation) -> bool:
     """Whether they differ in their weights alone."""
     if (type(one), one.sources, one.size) != (type(other), other.sources, other.size):
         return False
-    if isinstance(one, Affine) and isinstance(other, Affine):
+    if isinstance(one, AffineOp) and isinstance(other, AffineOp):
         first, second = one.maps.exact, other.maps.exact
         if (type(first), first.weight.shape) != (type(second), second.weight.shape):
             return False
@@ -129,21 +128,21 @@ def _are_alike(one: Node, other: Node) -> bool:
     )
 
 
-def are_near(first: Graph, second: Graph) -> bool:
+def are_near(first: FlatGraph, second: FlatGraph) -> bool:
     """Whether they have one shape, and weights that are close enough for the difference to pay."""
     if len(first.nodes) != len(second.nodes) or not all(map(_are_alike, first.nodes, second.nodes)):
         return False
     weights = (
         (one.maps.exact.weight, other.maps.exact.weight)
         for one, other in zip(first.nodes, second.nodes, strict=True)
-        if isinstance(one, Affine) and isinstance(other, Affine)
+        if isinstance(one, AffineOp) and isinstance(other, AffineOp)
     )
     return all(abs(a - b).sum() <= _NEAR * abs(a).sum() for a, b in weights)
 
 
 def side_by_side(
-    builder: Builder,
-    graphs: tuple[Graph, Graph],
+    builder: GraphBuilder,
+    graphs: tuple[FlatGraph, FlatGraph],
     inputs: tuple[Ints, Ints],
     plain: Collection[int] | None = (),
 ) -> tuple[Ints, Ints, Ints]:
@@ -165,13 +164,13 @@ def side_by_side(
     return first[-1], second[-1], differences[-1]
 
 
-def _subtracted(builder: Builder, first: Ints, second: Ints) -> Ints:
+def _subtracted(builder: GraphBuilder, first: Ints, second: Ints) -> Ints:
     return builder.added([second, builder.scaled(first, -1.0, 0.0)])
 
 
 def _difference(
-    builder: Builder,
-    pair: tuple[Node, Node],
+    builder: GraphBuilder,
+    pair: tuple[Operation, Operation],
     xs: list[Ints],
     others: list[Ints],
     deltas: list[Ints],
@@ -179,16 +178,18 @@ def _difference(
 ) -> Ints | None:
     """None where nothing is better than a subtraction. If it `is_shared`, the input is one."""
     one, other = pair
-    if isinstance(one, Gather):
+    if isinstance(one, GatherOp):
         return builder.copied(one, deltas)
-    if isinstance(one, Activation):
-        return builder.copied(Secant((), one.size, one.function), [*xs, *others, *deltas])
-    if isinstance(one, Lookup) and isinstance(other, Lookup):
+    if isinstance(one, ActivationOp):
+        return builder.copied(
+            ActivationDifferenceOp((), one.size, one.function), [*xs, *others, *deltas]
+        )
+    if isinstance(one, LookupOp) and isinstance(other, LookupOp):
         is_token = (one.entries < len(builder.inputs)).all()
         if one.table is None or other.table is None or not (is_shared and is_token):
             return None
         terms = [builder.copied(replace(one, table=other.table.astype(float) - one.table), xs)]
-    elif isinstance(one, Affine) and isinstance(other, Affine):
+    elif isinstance(one, AffineOp) and isinstance(other, AffineOp):
         zeros, bias = np.zeros(one.size), other.bias - one.bias
         terms = [builder.copied(replace(other, bias=zeros, bias_size=zeros), deltas)]
         change = other.maps.exact.weight - one.maps.exact.weight
@@ -199,8 +200,10 @@ def _difference(
             )
         elif bias.any():
             terms[0] = builder.scaled(terms[0], 1.0, bias)
-    elif isinstance(one, Product):
+    elif isinstance(one, ProductOp):
         terms = [builder.multiplied(others[0], deltas[1]), builder.multiplied(xs[1], deltas[0])]
     else:
         return None
-    return builder.added([*terms, builder.copied(Slack((), one.size, pair), [*xs, *others])])
+    return builder.added(
+        [*terms, builder.copied(RoundingDifferenceOp((), one.size, pair), [*xs, *others])]
+    )

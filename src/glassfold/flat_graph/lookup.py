@@ -6,16 +6,16 @@ from typing import TypeAlias, final
 
 import numpy as np
 
+from glassfold.flat_graph.boxes import Box, Rounding
+from glassfold.flat_graph.operations import Operation, Pulled
 from glassfold.ndarrays import Floats, Ints
-from glassfold.verification.boxes import Box, Rounding
-from glassfold.verification.graph.nodes import Node, Pulled
 
 Sets: TypeAlias = Mapping[int, Ints]  # by entry of the input, in order: all the values it may take
 
 
 @final
 @dataclass(frozen=True, eq=False)
-class Lookup(Node):
+class LookupOp(Operation):
     table: Floats | None  # None for one-hot vectors
     count: int
     entries: Ints  # for each token, the entry of the input that it is a copy of, if any

@@ -3,26 +3,27 @@
 import functools
 import heapq
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, final
 
 import numpy as np
 
-from glassfold.ndarrays import Bools, Floats
-from glassfold.verification.boxes import Float, Rounding
-from glassfold.verification.graph.lookup import Lookup
-from glassfold.verification.graph.maps import Diagonal
-from glassfold.verification.graph.nodes import (
-    Activation,
-    Affine,
-    Constant,
-    Gather,
-    Node,
-    Nonlinear,
+from glassfold.flat_graph.boxes import Float, Rounding
+from glassfold.flat_graph.linear_maps import Diagonal
+from glassfold.flat_graph.lookup import LookupOp
+from glassfold.flat_graph.operations import (
+    ActivationOp,
+    AffineOp,
+    ConstantOp,
+    Evaluated,
+    GatherOp,
+    NonlinearOp,
+    Operation,
     Pulled,
     is_relu,
 )
+from glassfold.ndarrays import Bools, Floats
 
 
 class Site(NamedTuple):
@@ -36,10 +37,10 @@ class Site(NamedTuple):
 
 @final
 @dataclass(frozen=True, eq=False)
-class Graph:
+class FlatGraph:
     """The first node is the input, and the last is the output."""
 
-    nodes: tuple[Node, ...]
+    nodes: tuple[Operation, ...]
     rounding: Rounding
     inputs_are_free: bool = True  # whether each varies on its own, so that a box says all
 
@@ -82,17 +83,19 @@ class Graph:
     def sites(self) -> dict[int, Site]:
         is_kinked: dict[int, bool] = {}
         for i, node in reversed(list(enumerate(self.nodes))):
-            if isinstance(node, Nonlinear) or (isinstance(node, Gather) and i in is_kinked):
+            if isinstance(node, NonlinearOp) or (isinstance(node, GatherOp) and i in is_kinked):
                 own = (
                     is_kinked[i]
-                    if isinstance(node, Gather)
+                    if isinstance(node, GatherOp)
                     else is_relu(node) and i not in is_kinked
                 )
                 for source in node.sources:
                     is_kinked[source] = own and is_kinked.get(source, True)
         found, start, independent = {}, 0, self._independent()
         for i, node in enumerate(self.nodes):
-            if not i or (i in is_kinked and not isinstance(node, Gather | Activation | Constant)):
+            if not i or (
+                i in is_kinked and not isinstance(node, GatherOp | ActivationOp | ConstantOp)
+            ):
                 is_loose = not independent.issuperset(node.sources) or len(node.sources) > 1
                 entries = slice(start, start := start + node.size)
                 found[i] = Site(entries, is_kinked.get(i, False), is_loose)
@@ -103,11 +106,11 @@ class Graph:
         found = {0} if self.inputs_are_free else set()
         for i, node in enumerate(self.nodes):
             is_entrywise = (
-                isinstance(node, Constant | Activation)
-                or (isinstance(node, Gather) and all(part.runs is None for part in node.parts))
-                or (isinstance(node, Affine) and isinstance(node.maps.exact, Diagonal))
+                isinstance(node, ConstantOp | ActivationOp)
+                or (isinstance(node, GatherOp) and all(part.runs is None for part in node.parts))
+                or (isinstance(node, AffineOp) and isinstance(node.maps.exact, Diagonal))
             )
-            varying = [s for s in node.sources if not isinstance(self.nodes[s], Constant)]
+            varying = [s for s in node.sources if not isinstance(self.nodes[s], ConstantOp)]
             if is_entrywise and len(varying) <= 1 and found.issuperset(varying):
                 found.add(i)
         return found
@@ -121,13 +124,13 @@ class Graph:
     @functools.cached_property
     def is_token(self) -> Bools:
         """By entry of the input, whether it is looked up."""
-        read = [node.entries for node in self.nodes if isinstance(node, Lookup)]
+        read = [node.entries for node in self.nodes if isinstance(node, LookupOp)]
         return np.isin(np.arange(self.inputs), np.concatenate([[-1], *read]))
 
     @functools.cached_property
     def is_smooth(self) -> bool:
         """Whether it has curves or products, and not only ReLUs."""
-        bent = (node for node in self.nodes if isinstance(node, Nonlinear))
+        bent = (node for node in self.nodes if isinstance(node, NonlinearOp))
         return any(len(node.sources) > 1 or not is_relu(node) for node in bent)
 
     @property
@@ -145,21 +148,46 @@ class Graph:
         """In the network's dtype, or in float64 if the points are."""
         return self.values(points)[-1]
 
+    def run(self, points: Floats) -> list[Floats]:
+        """Return every node's value as a prediction computes it, whatever the batch."""
+        values = [points]
+        with np.errstate(all="ignore"):  # an overflow shows in the result
+            for node in self.nodes[1:]:
+                values.append(node.run([values[source] for source in node.sources]))
+        return values
+
     def gradient(self, values: list[Floats], a: Floats) -> Floats:
-        """Of `a · output`, in the input."""
+        """Return the gradient of `a · output` in the input, given every node's value."""
+        return self._backward(
+            a, lambda _, node, a: node.gradient(a, [values[source] for source in node.sources])
+        )
+
+    def multipliers(self, baseline: list[Floats], point: list[Floats], a: Floats) -> Floats:
+        """Return DeepLIFT's multipliers of `a · output` in the input, given two runs."""
+
+        def step(i: int, node: Operation, a: Floats) -> Iterator[Pulled]:
+            both = (Evaluated([run[s] for s in node.sources], run[i]) for run in (baseline, point))
+            return node.multipliers(a, *both)
+
+        with np.errstate(all="ignore"):
+            return self._backward(a, step)
+
+    def _backward(
+        self, a: Floats, step: Callable[[int, Operation, Floats], Iterator[Pulled]]
+    ) -> Floats:
         pending = Coefficients(self, [(len(self.nodes) - 1, None, a)])
         for i, node, on_node in pending:
             if not i:
                 return on_node
-            pending.add(node.gradient(on_node, [values[source] for source in node.sources]))
-        return np.zeros_like(values[0])
+            pending.add(step(i, node, on_node))
+        return np.zeros((*a.shape[:-1], self.inputs), a.dtype)
 
 
 @final
 class Coefficients:
     """A linear function of the nodes on its way backward. Iterating takes the last node from it."""
 
-    def __init__(self, graph: Graph, first: Iterable[Pulled]) -> None:
+    def __init__(self, graph: FlatGraph, first: Iterable[Pulled]) -> None:
         self.nodes, self.on, self.order = graph.nodes, dict[int, Floats](), list[int]()
         self.owned: set[int] = set()  # the arrays that nothing else refers to
         self.add(first)
@@ -177,7 +205,7 @@ class Coefficients:
             self.owned.add(i)
             self.on[i][..., slice(None) if entries is None else entries] += a
 
-    def __iter__(self) -> Iterator[tuple[int, Node, Floats]]:
+    def __iter__(self) -> Iterator[tuple[int, Operation, Floats]]:
         while self.order:
             i = -heapq.heappop(self.order)
             yield i, self.nodes[i], self.on.pop(i)

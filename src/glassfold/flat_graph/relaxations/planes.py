@@ -10,9 +10,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, final
 
-from glassfold.verification.boxes import Box, Numbers, Rounding, hull, namespace
-from glassfold.verification.relaxations import curves, log_softmax
-from glassfold.verification.relaxations.axes import Axis
+from glassfold.flat_graph.activations import FUNCTIONS, ScalarFunction
+from glassfold.flat_graph.boxes import Box, Numbers, Rounding, hull, namespace
+from glassfold.flat_graph.relaxations import curves, log_softmax
+from glassfold.flat_graph.relaxations.axes import Axis
 
 Alpha = tuple[Numbers, ...]  # for each plane that has a choice
 
@@ -40,10 +41,10 @@ class Relaxation:
     others: Callable[[], list[Alpha]] = list  # with the start, their mixtures span the family
 
 
-def pointwise(name: str, x: Box, rounding: Rounding) -> Relaxation:
-    if name in curves.RELU_LIKE:
-        return triangle(name, x, rounding)
-    return curved(curves.surrounded(name, x, rounding), x)
+def pointwise(f: ScalarFunction, x: Box, rounding: Rounding) -> Relaxation:
+    if f.left_slope is not None:
+        return triangle(f, x, rounding)
+    return curved(curves.surrounded(f, x, rounding), x)
 
 
 def curved(curve: curves.Surrounded, x: Box) -> Relaxation:
@@ -60,15 +61,15 @@ def curved(curve: curves.Surrounded, x: Box) -> Relaxation:
     return Relaxation(planes, (under.start, above.start), gaps, lambda: [(0, 0), (1, 1)])
 
 
-def triangle(name: str, x: Box, rounding: Rounding) -> Relaxation:
+def triangle(f: ScalarFunction, x: Box, rounding: Rounding) -> Relaxation:
     """Of an unstable ReLU: above, the chord; below, any line through 0 between its two slopes."""
-    xp, left, is_unstable = x.xp, curves.RELU_LIKE[name], (x.lower < 0) & (x.upper > 0)
+    xp, left, is_unstable = x.xp, f.left_slope or 0.0, (x.lower < 0) & (x.upper > 0)
     width = xp.where(is_unstable, x.upper - x.lower, 1)
     rightward = xp.where(is_unstable, x.upper / width, x.upper > 0)
     chord = left + (1 - left) * rightward
     height = (left - 1) * rightward * xp.minimum(x.lower, 0)
     is_flat = (x.upper <= 0) & (left == 0)  # then it has no terms, however large a mask scales it
-    error, size = curves.error(name, x, rounding), 3 * x.magnitude * (~is_flat).astype(width.dtype)
+    error, size = curves.error(f, x, rounding), 3 * x.magnitude * (~is_flat).astype(width.dtype)
     offset, start = Box(-error, height + error), (x.upper > -x.lower).astype(height.dtype)
 
     def planes(alpha: Alpha) -> Planes:
@@ -145,7 +146,7 @@ def softmax(axis: Axis, x: Box, is_log: bool, rounding: Rounding) -> Relaxation:
         whole = Planes(Slopes((ones,), (ones,), weights), axis.masked(rest), size)
         return Relaxation(lambda _: whole, (), lambda: (x.radius,))
     logs = axis.masked(log_softmax.log_range(axis, x, rounding))
-    curve = curves.surrounded("exp", logs, rounding)
+    curve = curves.surrounded(FUNCTIONS["exp"], logs, rounding)
     steepest = xp.maximum(abs(curve.below.slopes), abs(curve.above.slopes)).max(0)
     exponential = curved(curve, logs)
 

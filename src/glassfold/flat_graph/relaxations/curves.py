@@ -1,0 +1,196 @@
+"""The range of an activation over a box, and lines above and below it, from how it bends."""
+
+import functools
+import itertools
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from glassfold.flat_graph.activations import CONCAVE, CONVEX, FUNCTIONS, STRAIGHT, ScalarFunction
+from glassfold.flat_graph.boxes import Box, Numbers, Rounding, held_still, hull, namespace
+from glassfold.ndarrays import Floats
+
+ROUNDINGS = 16  # an activation's error, in roundings of its `error_scale`
+_HALVINGS, _GRID = 30, np.linspace(0, 1, 8)
+
+
+def _image(f: ScalarFunction, x: Box) -> Box:
+    xp = x.xp
+    if f.phase is not None:
+        return _offsets(f, x, *[xp.zeros_like(x.lower)] * 2)
+    first, last = f(x.lower), f(x.upper)
+    if f.minimum_at is not None:
+        return hull(first, last, f(xp.clip(f.minimum_at, x.lower, x.upper)))
+    if (is_continuous := f.is_continuous_on(x)) is None:
+        return Box(first, last)
+    return hull(first, last).mapped(lambda end: xp.where(is_continuous, end, np.nan))
+
+
+def error(f: ScalarFunction, x: Box, rounding: Rounding) -> Numbers:
+    """How far the computed function may lie from the true one, anywhere in the box."""
+    if f.is_exact:
+        return x.xp.zeros_like(x.lower)
+    scale = f.error_scale(x.magnitude, _image(f, x).magnitude)
+    return rounding.share(ROUNDINGS) * rounding.size(scale)
+
+
+def image(f: ScalarFunction, x: Box, rounding: Rounding) -> Box:
+    if f.is_exact:
+        return _image(f, x)
+    y = _image(f, x).widened(error(f, x, rounding))
+    return rounding.checked(Box(x.xp.maximum(y.lower, 0), y.upper) if f.is_nonnegative else y)
+
+
+def steepness(f: ScalarFunction, x: Box) -> Box:
+    """The slopes that a function has in a box. Within a piece, its slope only rises or falls."""
+    if f.phase is not None:
+        turned = _image(FUNCTIONS["cos" if f.name == "sin" else "sin"], x)
+        return turned if f.name == "sin" else Box(-turned.upper, -turned.lower)
+    marks = [x.lower, *(x.xp.clip(joint, x.lower, x.upper) for joint in f.joints), x.upper]
+    middles = [a / 2 + b / 2 for a, b in itertools.pairwise(marks)]
+    # At a kink the derivative is that of one side only, so a straight piece is read in its middle.
+    points = middles if set(f.pieces) == {STRAIGHT} else marks + middles
+    slopes, y = hull(*(f.derivative(at) for at in points)), _image(f, x)
+    return slopes.mapped(lambda end: x.xp.where(x.xp.isnan(y.magnitude), np.nan, end))
+
+
+def _stacked(values: ArrayLike, like: Numbers) -> Floats:
+    """Constants along a new first axis, to broadcast against `like[None]`."""
+    return np.reshape(values, (-1,) + (1,) * like.ndim).astype(like.dtype)
+
+
+class Lines(NamedTuple):
+    """Three lines on one side of a curve, by rising slope. Any mixture of them is one too."""
+
+    slopes: Numbers
+    offsets: Numbers
+    knot: Numbers  # the alpha of the second
+    start: Numbers  # the alpha to start from
+
+    def at(self, alpha: Numbers) -> tuple[Numbers, Numbers]:
+        where, is_early = namespace(self.slopes).where, alpha < self.knot
+        share = where(is_early, alpha / self.knot, (alpha - self.knot) / (1 - self.knot))
+
+        def mixed(three: Numbers) -> Numbers:
+            first, last = (where(is_early, three[i], three[i + 1]) for i in (0, 1))
+            return first + share * (last - first)
+
+        return mixed(self.slopes), mixed(self.offsets)
+
+
+class Surrounded(NamedTuple):
+    below: Lines
+    above: Lines
+    size: Numbers  # of the terms of any of these inequalities
+
+
+def surrounded(f: ScalarFunction, x: Box, rounding: Rounding) -> Surrounded:
+    """Lines below and above the function, true or computed."""
+    (span, usual), xp = _slopes(f, x), x.xp
+    start = (usual - span.lower) / xp.where(span.radius > 0, span.upper - span.lower, 1)
+    knot = xp.where(abs(start - 0.5) < 0.45, start, 0.5)
+    slopes = xp.stack([span.lower, span.between(knot), span.upper], 1)
+    offsets = _offsets(f, x[None], slopes[0], slopes[1])
+    margin = error(f, x, rounding)
+    # The error of the function's derivative decides where a line is thought to touch it.
+    size = image(f, x, rounding).magnitude + margin / rounding.share(1)
+    return Surrounded(
+        Lines(slopes[0], offsets.lower - margin[None], knot[0], start[0]),
+        Lines(slopes[1], offsets.upper + margin[None], knot[1], start[1]),
+        size + (1 + 2 * abs(slopes).max((0, 1))) * x.magnitude,
+    )
+
+
+def _slopes(f: ScalarFunction, x: Box) -> tuple[Box, Numbers]:
+    """For the line below and the line above: the slopes worth trying, and the one to start with.
+
+    The line that is closest at a point follows the lowest, or highest, chord across that point.
+    If that chord joins the two ends, no other slope is better anywhere. That point is not the
+    centre, but nearer the end where the bound will be tested.
+    """
+    width, xp = x.upper - x.lower, x.xp
+    inset = x.widened(-width / 1024)  # so that a corner at an end does not count
+    marks = [xp.clip(joint, inset.lower, inset.upper) for joint in f.joints]
+    steepness = f.derivative(xp.stack([inset.lower, inset.upper, *marks]))
+    values = f(x.lower[None] + _stacked(_GRID, width) * width[None])
+    rises, heights = xp.tensordot(_CHORDS.astype(width.dtype), values, 1)
+    heights *= _stacked([1, -1], heights[0])
+    best, epsilon = heights.argmin(1, keepdims=True), float(np.finfo(width.dtype).eps)
+    is_wide = (width > 64 * epsilon * x.magnitude)[None]
+    rise = xp.take_along_axis(rises, best, 1)[:, 0]
+    usual = xp.where(is_wide, rise / xp.where(is_wide, width[None], 1), steepness[:1])
+    is_free = heights[:, 0] - heights.min(1) > 16 * epsilon * abs(values).max(0, keepdims=True)
+    least, most = steepness.min(0, keepdims=True), steepness.max(0, keepdims=True)
+    span = Box(xp.minimum(least, usual), xp.maximum(most, usual))
+    return span.mapped(lambda end: xp.where(is_free, end, usual)), usual
+
+
+def _chords(point: float) -> Floats:
+    """The rise and the height at `point` of each chord across it, as weights on the grid's
+    values. The first chord joins the two ends."""
+    pairs = itertools.product(np.flatnonzero(point > _GRID), np.flatnonzero(point < _GRID)[::-1])
+    left, right = np.array([*pairs]).T
+    picks = np.eye(len(_GRID))
+    rise = (picks[right] - picks[left]) / (_GRID[right] - _GRID[left])[:, None]
+    return np.stack([rise, picks[left] + rise * (point - _GRID[left])[:, None]])
+
+
+_CHORDS = np.stack([_chords(0.3), _chords(0.7)], 1)
+
+
+def _offsets(f: ScalarFunction, x: Box, below: Numbers, above: Numbers) -> Box:
+    """The least of `f(x) − below · x` and the greatest of `f(x) − above · x`, for any slopes.
+
+    Each lies at the end of a piece, or where a piece that bends toward the line has its slope.
+    """
+    xp = namespace(x.lower, below)
+    marks = [x.lower, *(xp.clip(joint, x.lower, x.upper) for joint in f.joints), x.upper]
+    values = [f(mark) for mark in marks]
+    lows, highs = (
+        [y - m * at for at, y in zip(marks, values, strict=True)] for m in (below, above)
+    )
+    if f.phase is not None:
+        for found, bend, slope in (lows, CONVEX, below), (highs, CONCAVE, above):
+            found += [f(at) - slope * at for at in _crests(x, f.phase, bend, slope)]
+    if bent := [i for i, bend in enumerate(f.pieces) if bend]:
+        bends = [f.pieces[i] for i in bent]
+        slope = xp.stack([below if bend == CONVEX else above for bend in bends])
+        piece = Box(*(xp.stack([marks[i + side] for i in bent]) for side in (0, 1)))
+        signs = _stacked(bends, below)
+        touch = piece.between(_touching(f, signs, *held_still((piece, slope), slope)))
+        # Such a piece stays behind its tangent, so a point that is found roughly costs little.
+        excess = signs * (f.derivative(touch) - slope)
+        missed = held_still(excess * (touch - piece.corner(excess)), slope)
+        for bend, gap, miss in zip(bends, f(touch) - slope * touch, missed, strict=True):
+            (lows if bend == CONVEX else highs).append(gap - bend * miss)
+    return Box(functools.reduce(xp.minimum, lows), functools.reduce(xp.maximum, highs))
+
+
+def _touching(f: ScalarFunction, bend: Numbers, piece: Box, slope: Numbers) -> Numbers:
+    """The share of the way along a piece at which the function has the slope."""
+    xp, width = namespace(slope), piece.upper - piece.lower
+    if (point := f.point_with_slope(slope)) is not None:
+        return xp.clip((-bend * point - piece.lower) / xp.where(width > 0, width, 1), 0, 1)
+
+    def halved(bracket: tuple[Numbers, Numbers]) -> tuple[Numbers, Numbers]:
+        share, step = bracket
+        is_past = bend * (f.derivative(piece.lower + share * width) - slope) > 0
+        return xp.where(is_past, share - step, share + step), step / 2
+
+    middle = xp.full_like(slope, 0.5), xp.asarray(0.25, slope.dtype)
+    if xp is np:
+        return functools.reduce(lambda bracket, _: halved(bracket), range(_HALVINGS), middle)[0]
+    import jax
+
+    return jax.lax.fori_loop(0, _HALVINGS, lambda _, bracket: halved(bracket), middle)[0]
+
+
+def _crests(x: Box, phase: float, bend: int, slope: Numbers) -> list[Numbers]:
+    """The first and the last point of the box where a wave has the slope, and bends that way.
+    The points between them are evenly spaced, so none lies further from a line than both."""
+    xp, period = namespace(x.lower, slope), 2 * math.pi
+    one = held_still(-bend * xp.arccos(xp.clip(slope, -1, 1)) - phase, slope)
+    turns = xp.ceil((x.lower - one) / period), xp.floor((x.upper - one) / period)
+    return [xp.clip(one + period * turn, x.lower, x.upper) for turn in turns]

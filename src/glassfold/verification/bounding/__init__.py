@@ -1,0 +1,1 @@
+"""Bounding methods on the flat graph: IBP, forward mode, CROWN, α-CROWN and β-CROWN."""
