@@ -24,7 +24,7 @@ import glassfold.sklearn
 from glassfold.cli import app
 from glassfold.core.recursion import nodes
 from glassfold.formats import term_json
-from glassfold.formats.migrations import FORMAT, migrated
+from glassfold.formats.migrations import FORMAT, migrate
 from glassfold.review.guarantees.counterfactual import Counterfactual
 from glassfold.review.guarantees.guarantee import Guarantee
 from glassfold.review.guarantees.sufficient import SufficientReason
@@ -88,9 +88,9 @@ def test_a_saved_model_opens_whole_and_predicts_what_it_did(path):
 def test_a_model_that_is_saved_again_loses_nothing(path, tmp_path):
     model, old = gf.Model.load(path), document_in(path)
     model.save(tmp_path / "again.gf")
-    expected = migrated([old["model"], old["networks"]], old["format"], model.task)
+    expected = migrate([old["model"], old["networks"]], old["format"], model.task)
     new = document_in(tmp_path / "again.gf")
-    assert_holds([new["model"], new["networks"]], expected)
+    assert_holds([new["model"], new["networks"]], json.loads(json.dumps(expected)))
 
 
 @each(NETWORKS)

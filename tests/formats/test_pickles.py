@@ -1,6 +1,7 @@
 """Pickles outlast a change of layout. `test_released.py` loads the released ones."""
 
 import copy
+import dataclasses
 import importlib
 import pickle
 import pickletools
@@ -38,6 +39,8 @@ def test_a_new_pickle_names_no_module_but_the_public_ones():
         assert modules_named_by(gf.load(path)) == {"glassfold"}
     for path in RELEASED.glob("*.gf"):
         assert modules_named_by(gf.Model.load(path)) == {"glassfold"}
+    column = gf.Model.load(RELEASED / "options" / "table-vary.gf")._task.columns[0]
+    assert modules_named_by(dataclasses.replace(column, domain=column.extent)) == {"glassfold"}
     estimator = gf.upgrade_pickle(RELEASED / "estimators" / "regressor.pickle")
     assert modules_named_by(estimator) == {"glassfold", "glassfold.sklearn"}
 

@@ -9,6 +9,8 @@ import pytest
 from samples import trained
 
 import glassfold as gf
+from glassfold.formats.migrations import migrate
+from glassfold.tasks.records import to_json
 
 pytestmark = pytest.mark.filterwarnings("ignore::glassfold.GlassfoldWarning")
 
@@ -54,6 +56,7 @@ def shop_model():
 
 def as_in_older_files(model):
     older = {"domain": (), "outlier_limits": (), "repairs_outliers": True}
+    older["domain"] = migrate(to_json(model._task) | older, 2)["domain"]
     return replace(model, _task=replace(model._task, **older))
 
 

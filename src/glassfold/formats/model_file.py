@@ -16,7 +16,7 @@ from glassfold.core.values import Fixed
 from glassfold.errors import MALFORMED, GlassfoldError, raise_if_ours
 from glassfold.files import PathLike, is_onnx, read_bytes, safetensors_metadata, write_atomically
 from glassfold.formats.endings import check_model_ending
-from glassfold.formats.migrations import FORMAT, migrated
+from glassfold.formats.migrations import FORMAT, migrate
 from glassfold.formats.sizes import check_size
 from glassfold.formats.term_json import Tensors, decode, encode
 
@@ -103,7 +103,7 @@ def _contents(path: PathLike) -> Contents:
             if document.pop("checksum") != _checksum(document, tensors):
                 raise ValueError("its checksum does not match")
             task = document["model"] and document["model"]["task"]["is"]
-            document = migrated(document, document["format"], task)
+            document = migrate(document, document["format"], task)
             networks = {name: decode(term, tensors) for name, term in document["networks"].items()}
             if MAIN not in networks or not all(isinstance(n, Network) for n in networks.values()):
                 raise ValueError("a network is missing")

@@ -23,7 +23,7 @@ from glassfold.core.types import Array
 from glassfold.core.values import Fixed
 from glassfold.errors import GlassfoldError
 from glassfold.formats import term_json
-from glassfold.formats.migrations import FORMAT, Record, migrated
+from glassfold.formats.migrations import FORMAT, Record, migrate
 from glassfold.formats.pickled_names import look_up
 
 CLASSES: dict[str, type] = {}  # by tag
@@ -37,11 +37,16 @@ def pickle_by_tag(classes: Mapping[str, type]) -> None:
 
 
 def to_record(value: Any, tag: str) -> Record:
-    """Return a value's tag and fields. The values of the fields are left as they are."""
+    """Return a value's tag and fields. Its parts are not turned into records."""
     if isinstance(value, Frozen):
         return {"is": tag, "body": value.body}
     names = ["array"] if isinstance(value, Fixed) else [field.name for field in fields(value)]
-    return {"is": tag} | {name: getattr(value, name) for name in names}
+    return {"is": tag} | {name: _as_plain(getattr(value, name)) for name in names}
+
+
+def _as_plain(value: object) -> object:
+    """Turn a named tuple into a plain one, since a pickle would name the module of its class."""
+    return tuple(value) if isinstance(value, tuple) else value
 
 
 def from_record(record: Record) -> Any:
@@ -61,7 +66,7 @@ def _unpickle(record: Record, version: int) -> object:
     if version > FORMAT:
         raise GlassfoldError("This pickle is from a newer glassfold. Upgrade glassfold.")
     home_process()  # unpickling the weights has started JAX
-    return from_record(migrated(record, version))
+    return from_record(migrate(record, version))
 
 
 def _find(name: str, module: str) -> object:

@@ -9,7 +9,7 @@ from glassfold.core.forking import home_process
 from glassfold.core.term import Network
 from glassfold.errors import MALFORMED, GlassfoldError
 from glassfold.files import PathLike, read_bytes
-from glassfold.formats.migrations import Record, migrated
+from glassfold.formats.migrations import Record, migrate
 from glassfold.formats.pickled_names import FIRST_RELEASE_TAGS, look_up
 from glassfold.formats.pickles import CLASSES, from_record, to_record
 
@@ -76,7 +76,7 @@ def _migrating_class(tag: str) -> type:
     kind = CLASSES[tag]
 
     def set_state(self: object, state: Record) -> None:
-        record = migrated({"is": tag, **state}, _FIRST_FORMAT)
+        record = migrate({"is": tag, **state}, _FIRST_FORMAT)
         vars(self).update(vars(from_record(_upgrade_model(record) if tag == "model" else record)))
         object.__setattr__(self, "__class__", kind)
 
@@ -89,7 +89,7 @@ def _upgrade_model(model: Record) -> Record:
 
     def upgrade(net: Network) -> Network:
         net = net.with_parts(*map(upgrade, net.parts.values()))
-        return from_record(migrated(to_record(net, net.kind), _FIRST_FORMAT, task.name))
+        return from_record(migrate(to_record(net, net.kind), _FIRST_FORMAT, task.name))
 
     return model | {
         "net": upgrade(model["net"]),

@@ -14,6 +14,7 @@ from glassfold.data.schema.columns import CategoryColumn
 from glassfold.data.schema.targets import Classes
 from glassfold.data.schema.words import Vocabulary
 from glassfold.errors import GlassfoldError, counted, listed
+from glassfold.formats.migrations import infer_domains
 from glassfold.ndarrays import Ints
 from glassfold.review.origin import Origin, RowSet, name_of, row_checksums
 from glassfold.review.seen import find_seen
@@ -150,6 +151,7 @@ def _with_blurred_numbers(task: Any) -> Task:
     if task._layout.numeric:
         numbers = np.apply_along_axis(microaggregate, 0, np.array(task.stand_ins[0], float))
         task = replace(task, stand_ins=(tuple(map(tuple, numbers.tolist())), *task.stand_ins[1:]))
+        task = replace(task, columns=infer_domains(task.columns, task.stand_ins))
     if (intervals := task.intervals) is None:
         return task
     if (trees := intervals.log_size) is None:

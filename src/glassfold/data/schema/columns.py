@@ -326,11 +326,6 @@ class CategoryColumn:
     def token_counts(self) -> list[int]:
         return [len(self.levels) + 1]
 
-    @property
-    def allows_unnamed(self) -> bool:
-        """Whether the domain holds the values that the column has no name for."""
-        return self.has_unnamed or (self.pools_rare and not self.rare)
-
     @cached_property
     def _places(self) -> dict[str, int]:
         return {level: place for place, level in enumerate((*self.levels, *self.rare))}
@@ -376,7 +371,7 @@ class CategoryColumn:
         return replace(self, has_unnamed=self.has_unnamed or bool(np.any(self.places(cells) < 0)))
 
     def outside_domain(self, cells: Cells) -> Bools:
-        return (self.places(cells) < 0) & (not self.allows_unnamed)
+        return (self.places(cells) < 0) & (not self.has_unnamed)
 
     def unrecognised(self, cells: Cells) -> Bools:
         """Tell which cells are blank, or hold a value that the column has no name for."""

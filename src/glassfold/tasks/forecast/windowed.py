@@ -104,21 +104,8 @@ class Windowed(Trainable, Forecasts, HasDomain, Perturbable):
 
     @cached_property
     def extents(self) -> list[Extent]:
-        """Return each reading's part of the domain; for a category, the places of its labels.
-
-        Older files have only the ranges of the training rows, or only their last rows.
-        """
-
-        def of_older_file(column: int, reading: Reading) -> Extent:
-            if reading.category is not None:
-                return Extent(0, reading.levels[-1], True, False)
-            if reading.range is not None:
-                return Extent(*reading.range, reading.whole, False)
-            last = self.remembered[()].values[:, column]
-            return Extent(last.min(), last.max(), False, False)
-
-        saved = [Extent(*extent, allows_missing=False) for extent in self.domain]
-        return saved or [of_older_file(*pair) for pair in enumerate(self.readings)]
+        """Return each reading's part of the domain; for a category, the places of its labels."""
+        return [Extent(*extent, allows_missing=False) for extent in self.domain]
 
     def outside_domain(self, stack: Stack) -> Bools:
         """Say for each of the stack's rows and readings whether proofs over the domain miss it."""

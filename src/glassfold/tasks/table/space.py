@@ -75,7 +75,7 @@ def _read_category(
     seen = {}
     for text in _spellings(columns):
         places = tuple(column.place_of(text) for column in columns)
-        if (places[0] >= 0 or first.allows_unnamed) and places not in seen:
+        if (places[0] >= 0 or first.has_unnamed) and places not in seen:
             seen[places] = add_label([text] * len(columns))
     of_rows = [column.as_matched(own).texts() for column, own in zip(columns, cells, strict=False)]
     meanings = [*map(functools.cache(add_label), zip(*of_rows, strict=True))]

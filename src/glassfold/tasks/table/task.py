@@ -39,7 +39,7 @@ from glassfold.tasks.table.annotations import with_flags, with_ids, with_interva
 from glassfold.tasks.table.intervals import Intervals
 from glassfold.tasks.table.layout import STAND_INS, Entries, Layout
 from glassfold.tasks.table.roles import NO_ROLES, Roles, with_decision
-from glassfold.tasks.table.typical import typical_traits, with_known_domains
+from glassfold.tasks.table.typical import typical_traits
 from glassfold.tasks.traits import MISSING, Trait
 from glassfold.tasks.variation import Perturbation, Variation
 
@@ -70,9 +70,7 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
 
     @functools.cached_property
     def _layout(self) -> Layout:
-        if not self.stand_ins:  # it is still being set up
-            return Layout(self.columns)
-        return with_known_domains(Layout(self.columns), np.hstack(self.stand_ins))
+        return Layout(self.columns)
 
     @classmethod
     def set_up(cls, data: Data, options: Options) -> Setup:

@@ -1,10 +1,8 @@
 """A table model's stand-in rows, read back as values of its columns."""
 
-from dataclasses import replace
-
 import numpy as np
 
-from glassfold.data.schema.columns import CategoryColumn, Column, DateColumn, round_to_second
+from glassfold.data.schema.columns import CategoryColumn, Column, DateColumn
 from glassfold.ndarrays import Floats
 from glassfold.tasks.outputs import shortest
 from glassfold.tasks.table.layout import Layout
@@ -30,18 +28,3 @@ def typical_traits(layout: Layout, stand_ins: Floats) -> list[Trait]:
         return Trait(column.name, values, "date" if isinstance(column, DateColumn) else "number")
 
     return [trait(*pair) for pair in enumerate(layout.columns)]
-
-
-def with_known_domains(layout: Layout, stand_ins: Floats) -> Layout:
-    """Give each column that was saved without its range the range of its stand-ins as a domain."""
-
-    def with_domain(place: int, column: Column) -> Column:
-        if isinstance(column, CategoryColumn) or column.range is not None:
-            return column
-        values = np.append(typical_values(layout, stand_ins, place), column.median)
-        ends = np.array([np.nanmin(values), np.nanmax(values)])
-        if isinstance(column, DateColumn):
-            ends = round_to_second(ends) if column.has_hours else np.round(ends)
-        return replace(column, domain=column.extent._replace(low=ends[0], high=ends[1]))
-
-    return Layout(tuple(with_domain(*pair) for pair in enumerate(layout.columns)))

@@ -14,7 +14,7 @@ import safetensors.numpy
 
 from glassfold.core.term import Network, check_network
 from glassfold.core.values import Fixed
-from glassfold.formats.migrations import FORMAT, migrated
+from glassfold.formats.migrations import FORMAT, migrate
 from glassfold.formats.sizes import check_size
 from glassfold.formats.term_json import Tensors, decode, encode
 
@@ -42,6 +42,6 @@ def restored(text: str, constants: Mapping[str, np.ndarray]) -> tuple[Network, d
     for name, own in document["shared"].items():
         array = constants[own]
         tensors[name] = np.moveaxis(array, 1, -1) if name.endswith(".kernel") else array
-    net = check_network(decode(migrated(document["term"], document["format"]), tensors))
+    net = check_network(decode(migrate(document["term"], document["format"]), tensors))
     check_size(net, "It")
     return net, document["options"]
