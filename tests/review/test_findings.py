@@ -10,12 +10,12 @@ from sklearn.metrics import average_precision_score, confusion_matrix, roc_auc_s
 import glassfold as gf
 from glassfold.data.schema.targets import Classes, Quantity
 from glassfold.review.validation import reliability
-from glassfold.review.validation.association import associations
-from glassfold.review.validation.groups import group_findings, groups, measures_of
+from glassfold.review.validation.association import rank_associations
+from glassfold.review.validation.groups import compare_groups, group_findings, measures_of
 from glassfold.review.validation.histograms import Histogram
-from glassfold.review.validation.labels import label_findings, suspects
-from glassfold.review.validation.leakage import chance_of_repeats, leaks, overlap
-from glassfold.review.validation.slices import slices
+from glassfold.review.validation.labels import find_suspects, label_findings
+from glassfold.review.validation.leakage import chance_of_repeats, find_leaks, overlap_findings
+from glassfold.review.validation.slices import find_slices
 from glassfold.tasks.metrics import metrics
 from glassfold.tasks.outputs import outcomes, probabilities
 from glassfold.tasks.traits import Trait
@@ -99,14 +99,19 @@ def test_noise_seldom_gives_a_finding(count):
         truths = (random.random(count) < probabilities(logits)[:, 1]).astype(int)
         seen = outcomes(YES_NO, logits, truths)
         before = map(Histogram.of, noise(1000, seed + 1000))
-        stated = reliability.calibration(YES_NO, seen.classes[1], truths, None)
+        stated = reliability.measure_calibration(YES_NO, seen.classes[1], truths, None)
         alarms += [
-            bool(leaks(associations(traits, Trait("y", truths * 1.0, "category")))),
+            bool(find_leaks(rank_associations(traits, Trait("y", truths * 1.0, "category")))),
             any(h.shift(own).has_drifted(5) for h, own in zip(before, traits, strict=True)),
-            bool(slices(traits, seen.is_mistake) or slices(traits, random.lognormal(0, 2, count))),
-            any(own.gaps for own in groups(traits[3:], [], measures_of(YES_NO, seen), None)),
+            bool(
+                find_slices(traits, seen.is_mistake)
+                or find_slices(traits, random.lognormal(0, 2, count))
+            ),
+            any(
+                own.gaps for own in compare_groups(traits[3:], [], measures_of(YES_NO, seen), None)
+            ),
             bool(reliability.calibration_findings(stated)),
-            bool(label_findings(suspects(seen), "y")),
+            bool(label_findings(find_suspects(seen), "y")),
         ]
     assert alarms.max() <= 3, alarms
 
@@ -120,7 +125,7 @@ def test_a_leak_is_found_in_any_form_but_a_strong_honest_column_is_not(kind):
 
     def leaking(*columns):
         more = [Trait(str(i), values) for i, values in enumerate(columns)]
-        return sorted(own.column for own in leaks(associations(traits + more, target)))
+        return sorted(own.column for own in find_leaks(rank_associations(traits + more, target)))
 
     mostly = np.where(random.random(2000) < 0.02, random.permutation(ys), ys)
     assert leaking(-ys) == leaking(mostly) == leaking(ys + random.normal(0, 0.03, 2000)) == ["0"]
@@ -135,9 +140,11 @@ def test_rows_that_repeat_by_chance_are_no_overlap_but_copies_are():
     known = {tuple(row) for row in cells[:2000]}
     seen = sum(tuple(row) in known for row in cells[2000:])
     chance = chance_of_repeats([Trait("", own) for own in cells[:2000].T])
-    assert chance == pytest.approx(seen / 500, abs=0.03) and not overlap(seen, 500, chance, "", "")
+    assert chance == pytest.approx(seen / 500, abs=0.03) and not overlap_findings(
+        seen, 500, chance, "", ""
+    )
     twice = [Trait("", np.tile(own, 2)) for own in random.random((3, 1000))]
-    assert chance_of_repeats(twice) == 0 and overlap(10, 500, 0.0, "", "")
+    assert chance_of_repeats(twice) == 0 and overlap_findings(10, 500, 0.0, "", "")
 
 
 def test_rows_that_repeat_by_chance_are_scored_as_new_ones(tmp_path):
@@ -157,7 +164,7 @@ def test_a_slice_is_described_as_it_was_counted():
     rows = pd.DataFrame({own.name: own.values for own in traits})
     is_weak = (rows.few == 1) & rows.blanks.isna()
     wrong = (random.random(8000) < np.where(is_weak, 0.5, 0.1)) | (rows.number > 8)
-    first, second, *_ = slices(traits, wrong.to_numpy())
+    first, second, *_ = find_slices(traits, wrong.to_numpy())
     assert sorted(first.conditions) == ["blanks is missing", "few is 'v1'"]
     assert (first.rows, first.inside.value) == (is_weak.sum(), pytest.approx(wrong[is_weak].mean()))
     assert second.rows == (rows.number > float(second.where.removeprefix("number is above "))).sum()
@@ -190,7 +197,7 @@ def test_group_figures_are_fairlearns(scored):
     ]
     for target, answers, guesses, peers in cases:
         measures = measures_of(target, outcomes(target, answers, truths))
-        (own,) = groups([trait], [], measures, weights)
+        (own,) = compare_groups([trait], [], measures, weights)
         for at, metric in peers.items():
             given = {"y_true": truths, "y_pred": guesses, "sensitive_features": trait.values}
             more = None if weights is None else {"sample_weight": weights}
@@ -203,11 +210,11 @@ def test_group_figures_are_fairlearns(scored):
 def test_calibration_and_thresholds_are_scikit_learns(scored):
     _, logits, truths, weights = scored
     chances = probabilities(logits)
-    bins = reliability.calibration(YES_NO, chances, truths, None).bins
+    bins = reliability.measure_calibration(YES_NO, chances, truths, None).bins
     happened, stated = calibration_curve(truths, chances[:, 1], n_bins=10, strategy="quantile")
     assert [own.stated for own in bins] == pytest.approx(stated)
     assert [own.happened.value for own in bins] == pytest.approx(happened)
-    for own in reliability.thresholds(YES_NO, chances, truths, logits.argmax(1), weights):
+    for own in reliability.tabulate_thresholds(YES_NO, chances, truths, logits.argmax(1), weights):
         theirs = confusion_matrix(truths, chances[:, 1] > own.value, sample_weight=weights)
         assert own[2:] == pytest.approx(theirs.T.ravel()[::-1])
 
@@ -226,11 +233,13 @@ def test_flipped_labels_are_the_suspects():
     seen = outcomes(
         YES_NO, 8.0 * np.eye(2)[truths], np.where(np.arange(1000) < 20, 1 - truths, truths)
     )
-    assert sorted(suspects(seen).positions) == [*range(20)] and label_findings(suspects(seen), "y")
+    assert sorted(find_suspects(seen).positions) == [*range(20)] and label_findings(
+        find_suspects(seen), "y"
+    )
 
 
 def test_effects_and_pairs_are_those_of_the_function(tmp_path):
-    from glassfold.review.validation.effects import effects
+    from glassfold.review.validation.effects import partial_dependence
 
     rows = pd.DataFrame(np.random.default_rng(0).normal(size=(400, 3)), columns=[*"abc"])
     rows = rows.assign(y=rows.a * rows.b + 2 * rows.c)
@@ -238,7 +247,7 @@ def test_effects_and_pairs_are_those_of_the_function(tmp_path):
     with notes():
         model = gf.import_model(net, rows, "y")
     task, examples = model._task, model._task.examples(rows)
-    found = effects(task, model.net, examples, task.traits(examples, rows), [*"cab"])
+    found = partial_dependence(task, model.net, examples, task.traits(examples, rows), [*"cab"])
     (axis,), values = found.shapes[0].axes, found.shapes[0].values
     assert np.diff(values) == pytest.approx(2 * np.diff(axis.points), abs=1e-4)
     (pair,) = found.pairs

@@ -10,7 +10,7 @@ import pytest
 from samples import notes, told
 
 import glassfold as gf
-from glassfold.review.validation.association import associations
+from glassfold.review.validation.association import rank_associations
 from glassfold.review.validation.histograms import Histogram
 from glassfold.tasks.traits import Trait
 
@@ -107,7 +107,7 @@ def test_independent_columns_are_associated_in_one_trial_of_a_hundred(shares):
             target = category(random.choice(list("abc")[: len(shares)], 300, p=shares))
         columns = [Trait("x", random.normal(size=300)) for _ in range(50)]
         columns += [category(random.integers(n % 9 + 2, size=300).astype(str)) for n in range(50)]
-        found += [association.p < 0.01 for association in associations(columns, target)]
+        found += [association.p < 0.01 for association in rank_associations(columns, target)]
     assert 0.003 <= np.mean(found) <= 0.017  # three standard errors about 0.01
 
 

@@ -1,4 +1,4 @@
-"""How much of a score is luck: Efron's paired bootstrap, with the same resamples for each model."""
+"""Measures how much of a score is luck, by Efron's paired bootstrap."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,14 +14,14 @@ RESAMPLES = 200
 _LARGEST_RESAMPLE = 2000
 
 
-def resampled(
+def bootstrap_scores(
     task: Task,
     answers: Answers,
     examples: Examples,
     resamples: int = RESAMPLES,
     main_only: bool = False,
 ) -> dict[tuple[str, str], Floats]:
-    """By model and metric, the score in each resample; NaN where it has no meaning.
+    """Return the score in each resample, by model and metric, or NaN where it is undefined.
 
     A series is resampled in blocks, since neighbouring errors go together. A large file gets
     smaller resamples, whose spread is then scaled down by the root of the ratio.
@@ -31,16 +31,18 @@ def resampled(
     size, block = min(count, _LARGEST_RESAMPLE), round(count ** (1 / 3)) if task.steps_ahead else 1
     starts = random.integers(count, size=(resamples, -(-size // block), 1))
     draws = (starts + np.arange(block)[None, None]).reshape(resamples, -1)[:, :size] % count
-    found = {}
-    for name, own in answers.items():
+    results = {}
+    for name, answer in answers.items():
         scores = [
-            task.score(own.take(rows, axis=0), picked(ys, rows), main_only, picked(weights, rows))
+            task.score(
+                answer.take(rows, axis=0), picked(ys, rows), main_only, picked(weights, rows)
+            )
             for rows in draws
         ]
-        for metric, whole in task.score(own, ys, main_only, weights).items():
+        for metric, whole in task.score(answer, ys, main_only, weights).items():
             each = np.array([score.get(metric, np.nan) for score in scores])
-            found[name, metric] = whole + (each - whole) * np.sqrt(size / count)
-    return found
+            results[name, metric] = whole + (each - whole) * np.sqrt(size / count)
+    return results
 
 
 def middle_95(values: Floats) -> tuple[float, float]:

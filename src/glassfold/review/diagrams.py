@@ -1,4 +1,4 @@
-"""The work of `Model.draw`: a model's shapes, or its network, which one row may colour."""
+"""Implements `Model.draw`: a model's shapes, or its network, which one row may colour."""
 
 from glassfold.data.kinds import Data
 from glassfold.drawing.diagram import Diagram, drawn

@@ -1,4 +1,4 @@
-"""The work of `Model.evaluate`: score a model and its baselines on labelled data."""
+"""Implements `Model.evaluate`, which scores a model and its baselines on labelled data."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -19,26 +19,21 @@ NETWORK = "network"
 _STEPS_SHOWN = 6
 _OF_HORIZON = ("mase", "rmse", "smape")  # in a verdict, the main one first
 
-RATES = (
-    "accuracy",
-    "auc",
-    "bleu",
-    "average_precision",
-    "precision",
-    "recall",
-    "r2",
-)  # else less is better
+# The metrics for which more is better.
+RATES = ("accuracy", "auc", "bleu", "average_precision", "precision", "recall", "r2")
 _TITLES = {"brier": "Brier score", "r2": "R²", "smape": "sMAPE"} | {
     m: m.upper() for m in ("auc", "bleu", "rmse", "mae", "mase")
 }
-# A rule that ignores its input is well calibrated, and can have all the recall. The rest of these
-# say again what another metric says.
+# A rule that ignores its input is well calibrated, and can have full recall. The others here repeat
+# what another metric says.
 _NOT_IN_VERDICT = ("calibration_error", "precision", "recall", "average_precision", "brier", "r2")
 
 
 @final
 @dataclass(frozen=True, repr=False)
 class Evaluation:
+    """The result of `Model.evaluate`: the network's metrics, and those of its baselines."""
+
     task: str
     rows: int
     metrics: dict[str, float]
@@ -57,7 +52,7 @@ class Evaluation:
 
     @staticmethod
     def _of(saved: Mapping[str, Any], task: Task) -> "Evaluation":
-        """From what `dataclasses.asdict` gave."""
+        """Rebuild an evaluation from what `dataclasses.asdict` gave."""
         return replace(
             Evaluation(**saved),
             within_luck=tuple(saved.get("within_luck", ())),
@@ -71,7 +66,7 @@ class Evaluation:
 
     @property
     def verdict(self) -> str:
-        """In plain words, whether the network beats its baselines."""
+        """A sentence that says whether the network beats its baselines."""
         if self.seen_estimate:
             plain = replace(self, seen_estimate=0).verdict
             return f"{plain} {describe_estimate(self.seen_estimate, self.rows - self.seen)}"
@@ -92,14 +87,14 @@ class Evaluation:
         if not self.horizon_metrics or not self.backtest or self.backtest["horizon"] == 1:
             return ""
         rivals = self.backtest["baselines"]
-        own = {m: self.horizon_metrics[m] for m in _OF_HORIZON if m in self.horizon_metrics}
-        standing = Evaluation(self.task, self.rows, own, rivals)._standing()
+        metrics = {m: self.horizon_metrics[m] for m in _OF_HORIZON if m in self.horizon_metrics}
+        standing = Evaluation(self.task, self.rows, metrics, rivals)._standing()
         return f" That is one step ahead. Over {self._steps_scored}, it {standing}."
 
     @property
     def _steps_scored(self) -> str:
-        own: Any = self.backtest
-        scored, horizon = len(own["steps"]), own["horizon"]
+        backtest: Any = self.backtest
+        scored, horizon = len(backtest["steps"]), backtest["horizon"]
         return (
             f"all {horizon:,} steps"
             if scored == horizon
@@ -109,24 +104,28 @@ class Evaluation:
     def _backtest_tables(self) -> list[str]:
         if not self.horizon_metrics or not self.backtest or self.backtest["horizon"] == 1:
             return []
-        own, steps = self.backtest, self.backtest["steps"]
-        title = f"{counted(own['origins'], 'forecast')}, {self._steps_scored}"
+        backtest, steps = self.backtest, self.backtest["steps"]
+        title = f"{counted(backtest['origins'], 'forecast')}, {self._steps_scored}"
         some = np.unique(np.geomspace(1, len(steps), _STEPS_SHOWN).round().astype(int)) - 1
-        worst = {each["series"]: each for each in own["worst_series"]} if own["series"] > 1 else {}
+        worst = (
+            {each["series"]: each for each in backtest["worst_series"]}
+            if backtest["series"] > 1
+            else {}
+        )
         tables = {
-            title: {NETWORK: self.horizon_metrics} | _as_baselines(own["baselines"]),
+            title: {NETWORK: self.horizon_metrics} | _as_baselines(backtest["baselines"]),
             "steps ahead": {f"{steps[i]['step']:,}": steps[i] for i in some},
-            f"the worst of {own['series']:,} series": worst,
+            f"the worst of {backtest['series']:,} series": worst,
         }
         metrics = list(self.horizon_metrics)
         return [aligned(_rows(heading, metrics, rows)) for heading, rows in tables.items() if rows]
 
-    def _beside_boosting(self, said: str) -> str:
-        """Boosting is what a user would have instead, so the verdict always names it."""
+    def _beside_boosting(self, standing: str) -> str:
+        """Return a clause on the boosting baseline, which is what a user would have instead."""
         main = next(iter(self.metrics))
-        if "boosting" not in self.baselines or "boosting" in said:
+        if "boosting" not in self.baselines or "boosting" in standing:
             return ""
-        if said.endswith(f"every baseline on {title_of(main)}"):
+        if standing.endswith(f"every baseline on {title_of(main)}"):
             return ", boosting included"
         lead = self._leads(main)["boosting"]
         how = (
@@ -156,18 +155,19 @@ class Evaluation:
         return standing
 
     def _leads(self, metric: str) -> dict[str, float]:
-        sign, own = 1 if metric in RATES else -1, self.metrics[metric]
+        sign, score = 1 if metric in RATES else -1, self.metrics[metric]
         rivals = {name: scores[metric] for name, scores in self.baselines.items()}
         # Equal scores may have been summed in different orders.
         return {
-            name: sign * (own - its) * (not math.isclose(own, its)) for name, its in rivals.items()
+            name: sign * (score - its) * (not math.isclose(score, its))
+            for name, its in rivals.items()
         }
 
     def to_dict(self) -> dict[str, Any]:
-        """What `glassfold evaluate --json` prints. A key that does not apply is left out."""
-        found = asdict(self) | {"within_luck": list(self.within_luck), "verdict": self.verdict}
-        found["unseen"] = self.unseen and self.unseen.to_dict()
-        return {key: value for key, value in found.items() if value}
+        """Return what `glassfold evaluate --json` prints, without keys that do not apply."""
+        result = asdict(self) | {"within_luck": list(self.within_luck), "verdict": self.verdict}
+        result["unseen"] = self.unseen and self.unseen.to_dict()
+        return {key: value for key, value in result.items() if value}
 
     def _table(self) -> str:
         ahead = f", {counted(self.steps_ahead, 'step')} ahead" if self.steps_ahead else ""
@@ -199,11 +199,13 @@ def describe_estimate(seen: int, rows: int) -> str:
 
 
 def _table(
-    title: str, own: Mapping[str, Mapping[str, float]], baselines: Mapping[str, Mapping[str, float]]
+    title: str,
+    scores: Mapping[str, Mapping[str, float]],
+    baselines: Mapping[str, Mapping[str, float]],
 ) -> str:
-    """A row for each model; or a column, if the metrics are too many for a line."""
-    metrics, is_wide = list(own[NETWORK]), len(own[NETWORK]) > 4
-    rows = _rows(title, metrics, {**own, **_as_baselines(baselines)})
+    """Format scores with a row for each model, or a column if the metrics are too many."""
+    metrics, is_wide = list(scores[NETWORK]), len(scores[NETWORK]) > 4
+    rows = _rows(title, metrics, {**scores, **_as_baselines(baselines)})
     return aligned([*map(list, zip(*rows, strict=True))] if is_wide else rows)
 
 
@@ -213,8 +215,8 @@ def _as_baselines(scores: Mapping[str, Any]) -> dict[str, Any]:
 
 def _rows(title: str, metrics: list[str], scores: Mapping[str, Any]) -> list[list[str]]:
     return [[title, *map(title_of, metrics)]] + [
-        [name, *(spelt(metric, own[metric]) if metric in own else "" for metric in metrics)]
-        for name, own in scores.items()
+        [name, *(spelt(metric, row[metric]) if metric in row else "" for metric in metrics)]
+        for name, row in scores.items()
     ]
 
 
@@ -242,5 +244,5 @@ def all_answers(
     if not isinstance(task, Tabular) or (count := len(examples.keys) // _ROWS_AT_ONCE) < 2:
         return of(examples)
     parts = np.array_split(np.arange(len(examples.keys)), count)
-    found = each_shown(lambda rows: of(examples.at(rows)), parts, "scoring the rows")
-    return {name: np.concatenate([own[name] for own in found]) for name in found[0]}
+    results = each_shown(lambda rows: of(examples.at(rows)), parts, "scoring the rows")
+    return {name: np.concatenate([part[name] for part in results]) for name in results[0]}

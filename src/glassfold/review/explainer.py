@@ -1,4 +1,4 @@
-"""From a model's rows to its reasons: attributions, gathered by the features that a user knows."""
+"""Explains a model's rows by attribution, with the scores summed into the user's features."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -43,6 +43,8 @@ class _Row(NamedTuple):
 @final
 @dataclass(frozen=True)
 class Explainer:
+    """Scores the features of a subject's rows with one attribution method."""
+
     subject: Subject
     method: str = "deeplift"
     options: dict[str, Any] = field(default_factory=dict)
@@ -50,12 +52,12 @@ class Explainer:
     seed: int = 0
     progress: bool | None = False
 
-    def sampled(self, positions: np.ndarray, most: int) -> np.ndarray:
+    def sample(self, positions: np.ndarray, most: int) -> np.ndarray:
         random = np.random.default_rng(whole_number("seed", self.seed, least=0))
         return np.sort(random.permutation(positions)[: whole_number("The sample", most)])
 
     def affordable(self, rows: int) -> int:
-        """A large network takes about a second for each row, so it gets a tenth of them."""
+        """Return how many rows to explain: a tenth of `rows` for a large network, which is slow."""
         return rows // 10 if stages(self.subject.outputs.net) else rows
 
     def one(self, position: int) -> Reasons:
@@ -64,8 +66,8 @@ class Explainer:
             pairs = zip(picture.features(), self.subject.substitutes(position), strict=True)
             picture = Columns([_as_used(*pair) for pair in pairs])
         outputs = list(range(1 + len(picture.parts))) if picture.parts else None
-        found = self._rows(np.full(1 + len(picture.parts), position), outputs)
-        row, *parts = sorted(found, key=lambda part: part.output_index)
+        rows = self._rows(np.full(1 + len(picture.parts), position), outputs)
+        row, *parts = sorted(rows, key=lambda part: part.output_index)
         scores = _gathered(picture, row.scores)
         by_part = [_gathered(picture, p.scores) for p in parts]
         details = picture.details(scores)
@@ -98,11 +100,13 @@ class Explainer:
             if picture is not None:
                 totals = totals + np.abs(row.scores)
                 continue
-            own = self.subject.picture(row.position)
-            for (name, _), score in zip(own.features(), _gathered(own, row.scores), strict=True):
+            row_picture = self.subject.picture(row.position)
+            for (name, _), score in zip(
+                row_picture.features(), _gathered(row_picture, row.scores), strict=True
+            ):
                 totals[name] += abs(score)
                 counts[name] += 1
-            rows_holding.update({name for name, _ in own.features()})
+            rows_holding.update({name for name, _ in row_picture.features()})
         if picture is None:
             if not names_rare_words:
                 totals = {word: totals[word] for word in totals if rows_holding[word] >= DAMPING}
@@ -134,7 +138,7 @@ class Explainer:
 
     def checked(self, positions: np.ndarray) -> Checks:
         explainer = self._whole if self.subject.is_additive else self  # with weights to scramble
-        problem = explainer._problem(self.sampled(positions, self.affordable(CHECKED_ROWS)), None)
+        problem = explainer._problem(self.sample(positions, self.affordable(CHECKED_ROWS)), None)
         return check(problem, self.method, self._method(problem), self.seed)
 
     def inside(self, position: int) -> Inside:
@@ -142,12 +146,12 @@ class Explainer:
 
     @property
     def _whole(self) -> "Explainer":
-        """On the whole network, from its raw input."""
+        """This explainer on the whole network, from its raw input and not its embeddings."""
         return replace(self, subject=replace(self.subject, embedded=None))
 
     @property
     def _view(self) -> Subject:
-        """What the method runs on."""
+        """The subject that the method runs on: the embedded one, if it uses a baseline."""
         embedded = self.subject.embedded
         return embedded if embedded and method_for(self.method).uses_baseline else self.subject
 
@@ -162,9 +166,9 @@ class Explainer:
         outputs = self.subject.outputs
         if self.label is None and _is_embedding(outputs):
             raise GlassfoldError(
-                "This model gives an embedding, and no one of its numbers means much. Say what to "
-                "compare each row with: --similar-to TEXT, or a picture's path, explains their "
-                "cosine similarity. --output N explains number N."
+                "This model gives an embedding, and none of its numbers means much alone. Say "
+                "what to compare each row with: --similar-to TEXT, or a picture's path, explains "
+                "their cosine similarity. --output N explains number N."
             )
         if self.label is None:
             return outputs.default
@@ -180,8 +184,12 @@ class Explainer:
 
     def _problem(self, positions: np.ndarray, outputs: list[int] | None) -> Problem:
         xs, groups = self._view.inputs(positions)
-        net, own = self._view.outputs.net, self._view.own_baselines
-        against = {"baseline": own(positions)} if own else {"background": self._view.background}
+        net, baselines_of = self._view.outputs.net, self._view.own_baselines
+        against = (
+            {"baseline": baselines_of(positions)}
+            if baselines_of
+            else {"background": self._view.background}
+        )
         return Problem.of(net, xs, **against, groups=groups, output=outputs or self._output())
 
     def _method(self, problem: Problem) -> AttributionMethod:
@@ -208,28 +216,28 @@ class Explainer:
     def _scored(self, positions: np.ndarray, outputs: list[int] | None) -> Iterator[_Row]:
         problem, origin = self._problem(positions, outputs), self.subject.outputs.origin
         for part in score_batches(problem, self._method(problem)):
-            found = part.attribution
-            scores = part.by_feature(problem, found.scores)
+            attribution = part.attribution
+            scores = part.by_feature(problem, attribution.scores)
             errors = None if part.errors is None else part.by_feature(problem, part.errors)
-            sinks = [a.astype(float) for a in (found.absorbed or {}).values()]
+            sinks = [a.astype(float) for a in (attribution.absorbed or {}).values()]
             absorbed = np.sum(sinks, axis=0) if sinks else None
             ends = {
-                "output": found.output,
-                "baseline_output": found.baseline_output,
+                "output": attribution.output,
+                "baseline_output": attribution.baseline_output,
                 "absorbed": absorbed,
             }
             for i, row in enumerate(part.batch.rows):
                 sums = {k: None if v is None else float(v[i]) + origin for k, v in ends.items()}
                 sums["residual"] = None if part.residual is None else float(part.residual[i])
                 error = errors[i] if errors else None
-                yield _Row(int(positions[row]), scores[i], error, int(found.index[i]), sums)
+                yield _Row(int(positions[row]), scores[i], error, int(attribution.index[i]), sums)
 
 
 def with_background(subject: Subject, reference: Subject, name: str) -> Subject:
     if subject.background is None:
         raise GlassfoldError(f"Here the baseline can only be {subject.baseline}.")
     rows = Explainer(reference)
-    positions = rows.sampled(rows.subject.usable(), MOST_BASELINES)
+    positions = rows.sample(rows.subject.usable(), MOST_BASELINES)
     described = f"the average over {counted(len(positions), 'row')} of {name}"
     subject = replace(subject, embedded=None, own_baselines=None)
     return replace(subject, baseline=described, background=reference.inputs(positions)[0])

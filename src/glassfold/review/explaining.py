@@ -1,4 +1,4 @@
-"""The work of `Model.explain` when it scores features, for one row or over many."""
+"""Implements `Model.explain` when it scores features, for one row or over many."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -44,7 +44,7 @@ def score_features(
     explainer = Explainer(subject, method, dict(method_options), output, seed, progress)
     if row is None:
         positions = subject.usable()
-        positions = positions if sample is None else explainer.sampled(positions, sample)
+        positions = positions if sample is None else explainer.sample(positions, sample)
         reasons = explainer.overall(positions)
     else:
         positions = np.array([subject.position_of(row)])

@@ -1,4 +1,4 @@
-"""What a model keeps of the data that it learnt from: enough to recognise it, and no row."""
+"""What a model keeps of its training data: enough to recognise it, and no row."""
 
 import base64
 import hashlib
@@ -53,6 +53,8 @@ def _digest(checksums: Checksums) -> str:
 @final
 @dataclass(frozen=True)
 class Origin:
+    """Where a model came from: its data's name and digests, its options, and its profile."""
+
     name: str
     fingerprint: str
     rows: dict[str, int]
@@ -85,7 +87,7 @@ class Origin:
 
 
 def row_checksums(task: Task, examples: Examples) -> Checksums:
-    """Of the rows as the model reads them, so that it does not matter how a file was saved."""
+    """Hash each row as the model reads it, so that it does not matter how a file was saved."""
 
     def checksum(content: bytes) -> int:
         return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little")
@@ -94,7 +96,7 @@ def row_checksums(task: Task, examples: Examples) -> Checksums:
 
 
 def _contents(parts: list[Any]) -> Iterator[bytes]:
-    """Each row's numbers, one after another."""
+    """Yield each row's numbers as bytes."""
     if not all(
         isinstance(p, np.ndarray) and p.dtype.kind in "fiub" and p.dtype.isnative for p in parts
     ):
@@ -104,7 +106,9 @@ def _contents(parts: list[Any]) -> Iterator[bytes]:
     at_once = max(1, _BYTES_AT_ONCE // max(1, sum(part[:1].nbytes for part in parts)))
     for start in range(0, len(parts[0]), at_once):
         some = (np.ascontiguousarray(part[start : start + at_once]) for part in parts)
-        yield from map(bytes, np.hstack([own.reshape(len(own), -1).view(np.uint8) for own in some]))
+        yield from map(
+            bytes, np.hstack([block.reshape(len(block), -1).view(np.uint8) for block in some])
+        )
 
 
 def name_of(data: Data) -> str:

@@ -1,4 +1,4 @@
-"""A counterexample in the format that its file name says, and the competition's result file."""
+"""Writes counterexamples in the format that a file's name implies, and VNN-COMP result files."""
 
 import contextlib
 import csv
@@ -27,7 +27,7 @@ _RESULTS = (b"sat\n", b"unsat\n", b"unknown\n", b"timeout\n")  # a result file's
 
 
 def endings_for(example: object) -> tuple[str, ...]:
-    """Those that can hold an input like this one, in the user's terms."""
+    """Return the file endings that can hold an input like this one."""
     if not isinstance(example, np.ndarray):
         return OF_ROWS
     return _OF_PICTURES if is_picture(example) else _OF_ARRAYS
@@ -93,7 +93,7 @@ def _content(proofs: Proofs, ending: str) -> bytes:
 
 
 def _savez(file: io.BytesIO, arrays: dict[str, np.ndarray]) -> None:
-    """`np.savez` would take a variable that is named `file` for its own argument."""
+    """Write an .npz file. `np.savez` would take an array named `file` for its own argument."""
     import zipfile
 
     with zipfile.ZipFile(file, "w") as archive:

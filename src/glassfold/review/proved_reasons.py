@@ -1,4 +1,4 @@
-"""The work of `Model.explain` when it proves a sufficient reason or a counterfactual."""
+"""Implements `Model.explain` when it proves a sufficient reason or a counterfactual."""
 
 from typing import Any
 

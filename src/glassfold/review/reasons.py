@@ -19,8 +19,11 @@ MOST_LINES = 20
 @final
 @dataclass(frozen=True, eq=False, repr=False)
 class Reasons:
-    """What `Model.explain` gives. Over a file, a score is a mean absolute score, the outputs are
-    means, and the residual is the largest."""
+    """The result of `Model.explain`: a score for each feature.
+
+    Over a file, a score is a mean absolute score, the outputs are means, and the residual is the
+    largest.
+    """
 
     method: str
     row: int | None
@@ -37,7 +40,7 @@ class Reasons:
     _picture: Markup = field(default_factory=Markup)
 
     def to_dict(self) -> dict[str, Any]:
-        """What `glassfold explain --json` prints."""
+        """Return what `glassfold explain --json` prints."""
         public = {key: value for key, value in vars(self).items() if not key.startswith("_")}
         return {**public, **self._details, "checks": self.checks and self.checks.to_dict()}
 

@@ -1,4 +1,4 @@
-"""Taking out of a model's notes the cells that they quote."""
+"""Removes from a model's notes the cells that they quote."""
 
 import re
 from collections.abc import Iterable
@@ -8,8 +8,8 @@ from glassfold.review.origin import Origin
 
 # What `repr` makes of a text. An apostrophe in prose follows a letter, so it opens none.
 _QUOTED = re.compile(r"""(?<!\w)('(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")(?!\w)""")
-# The numbers that notes cite as wild, in a series and in a table's target.
-_WILD_NUMBER = re.compile(
+# The outliers that notes cite, in a series and in a table's target.
+_OUTLIER = re.compile(
     r"(?:(?<=\()|(?<=, ))-?\d[\d.e+-]*(?= on )|(?<=as with )-?\d[\de+-]*(?:\.\d[\de+-]*)?"
 )
 
@@ -28,4 +28,4 @@ def redact_notes(notes: Iterable[str], origin: Origin, target: object) -> list[s
         is_public = quoted[0] in map(repr, public) or not category_key(quoted[0][1:-1])
         return quoted[0] if is_public else "'…'"
 
-    return [folders.sub("", _WILD_NUMBER.sub("…", _QUOTED.sub(redact, note))) for note in notes]
+    return [folders.sub("", _OUTLIER.sub("…", _QUOTED.sub(redact, note))) for note in notes]

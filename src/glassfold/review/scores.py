@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from glassfold.core.term import Network
 from glassfold.ndarrays import Bools
-from glassfold.review.bootstrap import resampled
+from glassfold.review.bootstrap import bootstrap_scores
 from glassfold.review.evaluation import NETWORK, Evaluation
 from glassfold.review.origin import row_checksums
 from glassfold.tasks.capabilities import Forecasts
@@ -26,38 +26,47 @@ def evaluate(
     is_seen: Bools,
     nets: tuple[Network, Mapping[str, Network]],
 ) -> Evaluation:
-    """`answers` are those of the `nets`: the network, and each baseline."""
+    """Score the `answers` of the `nets`, which are the network and its baselines."""
     ys = examples.ys
-    scores = {name: task.score(own, ys, weights=examples.weights) for name, own in answers.items()}
-    found = Evaluation(task.name, len(ys), scores.pop(NETWORK), scores, (), task.steps_ahead)
+    scores = {
+        name: task.score(answer, ys, weights=examples.weights) for name, answer in answers.items()
+    }
+    evaluation = Evaluation(task.name, len(ys), scores.pop(NETWORK), scores, (), task.steps_ahead)
     if isinstance(task, Forecasts):
-        found = replace(found, **task.backtest(*nets, examples))
-    found, new = replace(found, seen=int(is_seen.sum())), np.flatnonzero(~is_seen)
-    if found.seen and len(new) >= FEWEST_ROWS:
+        evaluation = replace(evaluation, **task.backtest(*nets, examples))
+    evaluation, new = replace(evaluation, seen=int(is_seen.sum())), np.flatnonzero(~is_seen)
+    if evaluation.seen and len(new) >= FEWEST_ROWS:
         rest = evaluate(task, answers_at(answers, new), examples.at(new), is_seen[new], nets)
-        return replace(found, unseen=rest)
+        return replace(evaluation, unseen=rest)
     if len(ys) < FEWEST_ROWS:
-        return replace(found, within_luck=tuple(scores))
-    main, luck = next(iter(found.metrics)), resampled(task, answers, examples, _RESAMPLES, True)
+        return replace(evaluation, within_luck=tuple(scores))
+    main, luck = (
+        next(iter(evaluation.metrics)),
+        bootstrap_scores(task, answers, examples, _RESAMPLES, True),
+    )
     errors = {name: np.nanstd(luck[NETWORK, main] - luck[name, main], ddof=1) for name in scores}
     # Copies of a row count as one. Where nearly all rows are known ones, they repeat by chance.
     _, copies = np.unique(row_checksums(task, examples), return_counts=True)
-    reach = 2 if found.seen else 2 * np.sqrt(np.square(copies).sum() / len(ys))
-    close = (name for name, lead in found._leads(main).items() if abs(lead) <= reach * errors[name])
-    return replace(found, within_luck=tuple(close))
+    reach = 2 if evaluation.seen else 2 * np.sqrt(np.square(copies).sum() / len(ys))
+    close = (
+        name for name, lead in evaluation._leads(main).items() if abs(lead) <= reach * errors[name]
+    )
+    return replace(evaluation, within_luck=tuple(close))
 
 
 def answers_at(answers: Mapping[str, Any], rows: NDArray[np.intp]) -> dict[str, Any]:
-    return {name: own.take(rows, axis=0) for name, own in answers.items()}
+    return {name: answer.take(rows, axis=0) for name, answer in answers.items()}
 
 
 def averaged(rounds: list[dict[str, dict[str, float]]]) -> dict[str, Any]:
-    """From each round's scores by model to `Evaluation.cross_validation`. It has what all have."""
+    """Average the folds' scores for `Evaluation.cross_validation`, keeping what all have."""
     names = [name for name in rounds[0] if all(name in each for each in rounds)]
     metrics = [m for m in rounds[0][NETWORK] if all(m in each[NETWORK] for each in rounds)]
     scores = {name: {m: [each[name][m] for each in rounds] for m in metrics} for name in names}
-    means = {name: {m: float(np.mean(own[m])) for m in metrics} for name, own in scores.items()}
-    spread = {m: float(np.std(own, ddof=1)) for m, own in scores[NETWORK].items()}
+    means = {
+        name: {m: float(np.mean(values[m])) for m in metrics} for name, values in scores.items()
+    }
+    spread = {m: float(np.std(values, ddof=1)) for m, values in scores[NETWORK].items()}
     return {
         "folds": len(rounds),
         "metrics": means.pop(NETWORK),

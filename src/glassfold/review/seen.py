@@ -1,4 +1,4 @@
-"""Which rows of some data a model saw in training, so that no score passes them off as new."""
+"""Finds which rows of some data a model saw in training, so that none is scored as new."""
 
 import warnings
 from collections.abc import Sequence
@@ -83,8 +83,10 @@ def is_beyond_repeating(matches: int, rows: int, chance: float) -> bool:
 
 
 def _with_margin(chance: float) -> float:
-    """The chance of a repeat is measured on a row's neighbours, and a row is likelier than those to
-    be a common one. So it is doubled."""
+    """Return an upper estimate of the chance of a repeat: about double the measured one.
+
+    That is measured on a row's neighbours, and a row is likelier than those to be a common one.
+    """
     return min(1, 2 * chance + 1e-3)
 
 
@@ -119,7 +121,7 @@ def _knows_keys(origin: Origin, examples: Examples) -> bool:
 
 
 def read_again(task: Task, data: Data) -> Examples:
-    """Read the training data with no notes, since training has told of any repairs."""
+    """Read the training data with no notes, since training has already reported any repairs."""
     with keeping_notes(), warnings.catch_warnings(action="ignore", category=GlassfoldWarning):
         return task.examples(data)
 

@@ -30,8 +30,11 @@ class Sketch:
 
     @staticmethod
     def of(checksums: Checksums) -> "Sketch":
-        """The coins are seeded by all the rows together. That keeps training reproducible, and the
-        seed secret from anyone who lacks one of the rows."""
+        """Build the sketch of these rows.
+
+        The coins are seeded by all the rows together. That keeps training reproducible, and the
+        seed secret from anyone who lacks one of the rows.
+        """
         members = np.unique(checksums).astype("<u8")
         size = min(_BYTES_PER_ROW * len(members), _MOST_BYTES)
         buckets, votes = _votes(members, 8 * size)
@@ -73,5 +76,5 @@ def pack_bits(bits: Bools) -> str:
 
 
 def unpack_bits(text: str) -> Bools:
-    """The bits are padded to a multiple of eight."""
+    """Return the bits that `pack_bits` stored, padded to a multiple of eight."""
     return np.unpackbits(np.frombuffer(base64.b64decode(text), np.uint8)).astype(bool)

@@ -1,4 +1,4 @@
-"""The work of `Model.verify`: choose the kind of proof that its options ask for, and run it."""
+"""Implements `Model.verify`: chooses the kind of proof that its options ask for, and runs it."""
 
 import os
 from collections.abc import Callable, Iterator

@@ -1,1 +1,1 @@
-"""A validator's checks of a model and its data. Each gives plain data, and findings in words."""
+"""Statistical checks of a model and its data. Each gives plain data, and findings in words."""

@@ -1,4 +1,4 @@
-"""How well one column alone predicts another, on rows that the prediction did not learn from."""
+"""Measures how well one column alone predicts another, on held-out rows."""
 
 import math
 from typing import NamedTuple
@@ -8,7 +8,7 @@ import pandas as pd
 import scipy
 
 from glassfold.ndarrays import Floats, Ints
-from glassfold.review.validation.evidence import p_of, percent
+from glassfold.review.validation.evidence import normal_p_value, percent
 from glassfold.tasks.metrics import area_under_roc
 from glassfold.tasks.traits import Trait
 
@@ -18,8 +18,11 @@ _RANK_LEVELS = 32  # into which the test of significance cuts a number
 
 
 class Association(NamedTuple):
-    """The `strength` is 0 for guessing and 1 for certainty: of two classes it is 2 AUC − 1, and
-    otherwise the share of the variance that is accounted for, of the classes or of the ranks."""
+    """How well one column predicts a target.
+
+    The `strength` is 0 for guessing and 1 for certainty. For two classes it is 2 AUC − 1, and
+    otherwise the share of the variance explained, of the classes or of the ranks.
+    """
 
     column: str
     strength: float
@@ -33,24 +36,24 @@ class Association(NamedTuple):
         return f"{percent(self.strength)} of the variation accounted for"
 
 
-def associations(traits: list[Trait], target: Trait) -> list[Association]:
-    """The strongest first."""
+def rank_associations(traits: list[Trait], target: Trait) -> list[Association]:
+    """Return how well each feature alone predicts the target, strongest first."""
     rows = np.random.default_rng(0).permutation(np.flatnonzero(~np.isnan(target.values)))
     target = target.at(rows := rows[:MOST_ROWS])
     if len(rows) < _FEWEST_ROWS or not np.ptp(target.values):
         return []
     ys: np.ndarray
     if target.kind == "category":
-        ys = _commonest(target.values.astype(int))
+        ys = _rank_by_frequency(target.values.astype(int))
     else:
         ys = pd.Series(target.values).rank(pct=True).to_numpy()
     classes = int(ys.max()) + 1 if target.kind == "category" else 0
-    found = (_association(trait.at(rows), ys, classes) for trait in traits)
-    return sorted(found, key=lambda own: -own.strength)
+    results = (_association(trait.at(rows), ys, classes) for trait in traits)
+    return sorted(results, key=lambda result: -result.strength)
 
 
-def _commonest(codes: Ints) -> Ints:
-    """Numbered from 0, with the rarest of very many as one."""
+def _rank_by_frequency(codes: Ints) -> Ints:
+    """Renumber codes from 0 by frequency, merging the rarest if there are very many."""
     _, codes, counts = np.unique(codes, return_inverse=True, return_counts=True)
     return np.minimum(np.argsort(np.argsort(-counts, kind="stable"))[codes], _MOST_LEVELS)
 
@@ -58,11 +61,11 @@ def _commonest(codes: Ints) -> Ints:
 def _association(trait: Trait, ys: np.ndarray, classes: int) -> Association:
     count = len(ys)
     cuts = trait.cuts(min(_MOST_BINS, max(classes, math.isqrt(count))))
-    bins, folds = _commonest(trait.binned(cuts)), np.arange(count) % _FOLDS
+    bins, folds = _rank_by_frequency(trait.binned(cuts)), np.arange(count) % _FOLDS
     p = _p_of_no_association(bins, folds, ys, classes)
     if classes > 2:
-        return Association(trait.name, _of_classes(bins, folds, ys, classes), p, False)
-    guesses = _means_elsewhere(bins, folds, ys.astype(float))
+        return Association(trait.name, _brier_skill(bins, folds, ys, classes), p, False)
+    guesses = _out_of_fold_means(bins, folds, ys.astype(float))
     if not classes:
         strength = float(1 - np.mean((ys - guesses) ** 2) / np.var(ys))
         return Association(trait.name, strength, p, False)
@@ -95,7 +98,7 @@ def _p_of_no_association(bins: Ints, folds: Ints, ys: np.ndarray, classes: int) 
         return 1.0
     z, skewness = agreement / math.sqrt(variance), third_moment / variance**1.5
     if skewness < 0.01:
-        return float(p_of(z))
+        return float(normal_p_value(z))
     shape = 4 / skewness**2  # of the gamma distribution that has these moments
     return float(scipy.special.gammaincc(shape, max(shape + z * math.sqrt(shape), 0)))
 
@@ -108,19 +111,21 @@ def _scores(counts: Floats, is_ranked: bool) -> Floats:
     return np.outer(shares @ ranks, ranks) if is_ranked else shares
 
 
-def _elsewhere(bins: Ints, folds: Ints, values: Floats) -> Floats:
-    """For each row, the sum over its bin's rows in the other folds."""
+def _out_of_fold_sums(bins: Ints, folds: Ints, values: Floats) -> Floats:
+    """Return, for each row, the sum over its bin's rows in the other folds."""
     cells = bins * _FOLDS + folds
     return np.bincount(bins, values)[bins] - np.bincount(cells, values)[cells]
 
 
-def _means_elsewhere(bins: Ints, folds: Ints, ys: Floats) -> Floats:
-    counts = _elsewhere(bins, folds, np.ones(len(ys)))
-    return np.where(counts > 0, _elsewhere(bins, folds, ys) / np.maximum(counts, 1), ys.mean())
+def _out_of_fold_means(bins: Ints, folds: Ints, ys: Floats) -> Floats:
+    counts = _out_of_fold_sums(bins, folds, np.ones(len(ys)))
+    return np.where(
+        counts > 0, _out_of_fold_sums(bins, folds, ys) / np.maximum(counts, 1), ys.mean()
+    )
 
 
-def _of_classes(bins: Ints, folds: Ints, ys: Ints, classes: int) -> float:
-    """Brier's skill score."""
+def _brier_skill(bins: Ints, folds: Ints, ys: Ints, classes: int) -> float:
+    """Return the cross-validated Brier skill score of predicting the class from the bin."""
     usual, error = np.bincount(ys) / len(ys), 0.0
     for held in (folds == fold for fold in range(_FOLDS)):
         counts = np.tile(1e-6 * usual, (bins.max() + 1, 1))

@@ -1,20 +1,25 @@
-"""The statistical checks of a model's scored rows, run together, and what they find."""
+"""Runs the statistical checks on a model's scored rows, and collects their findings."""
 
 from dataclasses import dataclass, field, replace
 from typing import final
 
 from glassfold.ndarrays import Floats
 from glassfold.review.validation import reliability
-from glassfold.review.validation.association import Association, associations
+from glassfold.review.validation.association import Association, rank_associations
 from glassfold.review.validation.drift import drift_findings, shifts
 from glassfold.review.validation.evidence import Finding
-from glassfold.review.validation.groups import Groups, group_findings, groups, measures_of
+from glassfold.review.validation.groups import (
+    GroupComparison,
+    compare_groups,
+    group_findings,
+    measures_of,
+)
 from glassfold.review.validation.histograms import Shift
-from glassfold.review.validation.labels import Suspects, label_findings, suspects
-from glassfold.review.validation.leakage import leakage, leaks
+from glassfold.review.validation.labels import Suspects, find_suspects, label_findings
+from glassfold.review.validation.leakage import find_leaks, leakage_finding
 from glassfold.review.validation.profile import Profile
 from glassfold.review.validation.reliability import Calibration, Coverage, Threshold
-from glassfold.review.validation.slices import Slice, slices, weak_slice
+from glassfold.review.validation.slices import Slice, find_slices, slice_finding
 from glassfold.tasks.capabilities import Tabular
 from glassfold.tasks.outputs import Outcomes
 from glassfold.tasks.protocol import Task
@@ -24,35 +29,44 @@ from glassfold.tasks.traits import Trait
 @final
 @dataclass(frozen=True)
 class DataChecks:
+    """The checks of the data alone: columns that leak the target, and drift since training."""
+
     leaks: list[Association]
-    strongest: list[Association]  # the columns that alone say most of the target
+    strongest: list[Association]  # the columns that alone predict the target best
     shifts: list[Shift]  # the greatest first
 
     @staticmethod
     def of(
         task: Task, profile: Profile | None, traits: list[Trait], target: Trait | None
     ) -> "DataChecks":
-        """Later steps of a series are expected to differ from earlier ones."""
+        """Run the checks. A series is not checked for drift, since its later steps do differ."""
         moved = [] if profile is None or task.steps_ahead else shifts(profile, traits, False)
         if profile and profile.target and target:
             moved.append(profile.target.shift(target))
-        moved.sort(key=lambda own: -own.psi)
+        moved.sort(key=lambda result: -result.psi)
         if target is None or not isinstance(task, Tabular):
             return DataChecks([], [], moved)
-        ranked = associations(traits, target)
-        found = {own.column: own for own in leaks(ranked) + (profile.leaks if profile else [])}
-        return DataChecks([*found.values()], ranked, moved)
+        ranked = rank_associations(traits, target)
+        leaking = {
+            result.column: result
+            for result in find_leaks(ranked) + (profile.leaks if profile else [])
+        }
+        return DataChecks([*leaking.values()], ranked, moved)
 
     def findings(self, target: str, source: str) -> list[Finding]:
-        return [leakage(own, target) for own in self.leaks] + drift_findings(self.shifts, source)
+        return [leakage_finding(leak, target) for leak in self.leaks] + drift_findings(
+            self.shifts, source
+        )
 
 
 @final
 @dataclass(frozen=True)
 class Audit:
-    slices: list[Slice] | None  # None where they are not sought
-    counts_mistakes: bool  # in the slices, and does not measure them
-    groups: list[Groups]
+    """The checks of the predictions: weak slices, groups, wrong labels and calibration."""
+
+    slices: list[Slice] | None  # None for a series
+    counts_mistakes: bool  # whether a slice's loss is its error rate, and not its mean error
+    groups: list[GroupComparison]
     suspects: Suspects | None
     calibration: Calibration | None = None
     thresholds: list[Threshold] = field(default_factory=list)
@@ -67,28 +81,30 @@ class Audit:
         weights: Floats | None,
     ) -> "Audit":
         is_series, band, classes = bool(task.steps_ahead), outcomes.band, outcomes.classes
-        named = {own.name: own for own in protected + traits}
+        named = {trait.name: trait for trait in protected + traits}
         losses = outcomes.is_mistake if classes else outcomes.badness
-        found = Audit(
-            None if is_series else slices([*named.values()], losses),
+        audit = Audit(
+            None if is_series else find_slices([*named.values()], losses),
             classes is not None,
-            groups(protected, traits, measures_of(task.target, outcomes), weights),
-            None if is_series else suspects(outcomes),
+            compare_groups(protected, traits, measures_of(task.target, outcomes), weights),
+            None if is_series else find_suspects(outcomes),
         )
         if band is not None and outcomes.numbers is not None:
-            return replace(found, coverage=Coverage.of(outcomes.numbers[1], *band, is_series))
+            return replace(audit, coverage=Coverage.of(outcomes.numbers[1], *band, is_series))
         if classes is None:
-            return found
+            return audit
         _, chances, truths, picks = classes
         return replace(
-            found,
-            calibration=reliability.calibration(task.target, chances, truths, weights),
-            thresholds=reliability.thresholds(task.target, chances, truths, picks, weights),
+            audit,
+            calibration=reliability.measure_calibration(task.target, chances, truths, weights),
+            thresholds=reliability.tabulate_thresholds(
+                task.target, chances, truths, picks, weights
+            ),
         )
 
     def findings(self, target: str) -> list[Finding]:
-        found = [finding for own in self.groups for finding in group_findings(own)]
-        found += reliability.calibration_findings(self.calibration) if self.calibration else []
-        found += reliability.coverage_findings(self.coverage) if self.coverage else []
-        found += [weak_slice(own, self.counts_mistakes) for own in self.slices or []]
-        return found + (label_findings(self.suspects, target) if self.suspects else [])
+        findings = [finding for result in self.groups for finding in group_findings(result)]
+        findings += reliability.calibration_findings(self.calibration) if self.calibration else []
+        findings += reliability.coverage_findings(self.coverage) if self.coverage else []
+        findings += [slice_finding(result, self.counts_mistakes) for result in self.slices or []]
+        return findings + (label_findings(self.suspects, target) if self.suspects else [])

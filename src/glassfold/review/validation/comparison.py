@@ -1,4 +1,4 @@
-"""`glassfold compare`: two models on the same rows."""
+"""Compares two models on the same rows, for `glassfold compare`."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -15,13 +15,13 @@ from glassfold.data.schema.targets import UNSEEN, Classes, Quantity
 from glassfold.drawing.markup import figure
 from glassfold.errors import GlassfoldError, aligned, counted
 from glassfold.ndarrays import Bools, Ints
-from glassfold.review.bootstrap import middle_95, resampled
+from glassfold.review.bootstrap import bootstrap_scores, middle_95
 from glassfold.review.evaluation import RATES, describe_estimate, spelt, title_of
 from glassfold.review.origin import Origin
 from glassfold.review.scores import FEWEST_ROWS
 from glassfold.review.seen import find_seen, note_chance_repeats
 from glassfold.review.validation.evidence import percent
-from glassfold.review.validation.slices import slices
+from glassfold.review.validation.slices import find_slices
 from glassfold.tasks.capabilities import Tabular, protected_traits_of
 from glassfold.tasks.outputs import Outcomes
 from glassfold.tasks.protocol import Examples, Task
@@ -43,16 +43,15 @@ class Contender(NamedTuple):
 @final
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """What `Model.compare` gives. A difference is the second model's score less the first's."""
+    """The result of `Model.compare`. A difference is the second model's score less the first's."""
 
     models: list[str]
     rows: int
     metrics: list[dict[str, float]]  # one for each model
     differences: dict[str, dict[str, Any]]  # by metric, its `difference` and that one's `interval`
     changed: float  # the share of the rows
-    changes: list[
-        dict[str, Any]
-    ]  # each such row, with what it "was" and "becomes", and its "truth"
+    # Each row that changed, with what it "was", what it "becomes", and its "truth".
+    changes: list[dict[str, Any]]
     slices: list[dict[str, Any]]  # where answers change most
     within: float | None = None  # by how much a quantity may move and count as the same
     seen: int = 0  # how many of the rows either model saw in training
@@ -75,7 +74,7 @@ class Comparison:
 
     @property
     def verdict(self) -> str:
-        """In plain words, which model is better on the main metric."""
+        """A sentence that says which model is better on the main metric."""
         if self.seen_estimate:
             plain = replace(self, seen_estimate=0).verdict
             return f"{plain} {describe_estimate(self.seen_estimate, self.rows - self.seen)}"
@@ -90,43 +89,43 @@ class Comparison:
         lead, on = self.difference * (1 if self.metric in RATES else -1), title_of(self.metric)
         flattered = " Rows seen in training may flatter them." * bool(self.seen)
         if not lead:
-            return f"They are level on {on}.{flattered}"
+            return f"They are tied on {on}.{flattered}"
         better, worse = self.models[:: -1 if lead > 0 else 1]
         is_luck = self.interval is None or self.interval[0] <= 0 <= self.interval[1]
         luck = "which may be luck" if is_luck else "which is more than luck would explain"
         return f"{better} leads {worse} by {figure(abs(lead), 2)} on {on}, {luck}.{flattered}"
 
     def to_dict(self) -> dict[str, Any]:
-        """What `glassfold compare --json` prints."""
+        """Return what `glassfold compare --json` prints."""
         main = {key: getattr(self, key) for key in ("metric", "difference", "interval", "verdict")}
         public = {key: value for key, value in vars(self).items() if not key.startswith("_")}
         return public | main | {"unseen": self.unseen and self.unseen.to_dict()}
 
     def to_frame(self) -> pd.DataFrame:
-        """The rows whose answers changed."""
+        """Return the rows whose answers changed."""
         frame = pd.DataFrame(self.changes, columns=["row", "was", "becomes", "truth"])
-        ids = pd.DataFrame([own.get("ids", {}) for own in self.changes])
+        ids = pd.DataFrame([change.get("ids", {}) for change in self.changes])
         ids = ids.rename(columns=lambda name: name + " (id)" * (name in frame))
         return pd.concat([frame[["row"]], ids, frame.iloc[:, 1:]], axis=1)
 
     def _table(self) -> str:
         rows = [[f"{counted(self.rows, 'row')} scored", *self.models, "difference", "95% interval"]]
-        for metric, own in self.differences.items():
+        for metric, gap in self.differences.items():
             difference, *ends = (
-                figure(x, 3, True) for x in (own["difference"], *(own["interval"] or ()))
+                figure(x, 3, True) for x in (gap["difference"], *(gap["interval"] or ()))
             )
             scores = (spelt(metric, each[metric]) for each in self.metrics)
             rows.append([title_of(metric), *scores, difference, " to ".join(ends)])
         return aligned(rows)
 
-    def _whose(self) -> str:
+    def _describe_changes(self) -> str:
         moved = "changed" if self.within is None else f"moved by more than {figure(self.within)}"
         if not self.changes:
             return f"No answer {moved}."
         lines = [
             f"The answer {moved} for {counted(len(self.changes), 'row')} ({percent(self.changed)})."
         ]
-        moves = Counter((own["was"], own["becomes"]) for own in self.changes)
+        moves = Counter((entry["was"], entry["becomes"]) for entry in self.changes)
         if self.within is None and len(moves) <= max(_MOST_MOVES, len(self.changes) / 3):
             right = Counter(
                 (c["was"], c["becomes"]) for c in self.changes if c["becomes"] == c["truth"]
@@ -137,9 +136,9 @@ class Comparison:
             ]
             lines.append(aligned([["", "rows", "now right"], *table]))
         lines += [
-            f"It did for {percent(own['changed'])} of the {counted(own['rows'], 'row')} where "
-            f"{own['where']}."
-            for own in self.slices[:_MOST_SHOWN]
+            f"It did for {percent(entry['changed'])} of the {counted(entry['rows'], 'row')} where "
+            f"{entry['where']}."
+            for entry in self.slices[:_MOST_SHOWN]
         ]
         return "\n".join(lines)
 
@@ -149,7 +148,12 @@ class Comparison:
             rest = "Without them:" if self.unseen else "Too few others are left to score."
             parts.append(f"One model or both saw {self.seen:,} of these rows in training. {rest}")
         return "\n\n".join(
-            [*parts, *([self.unseen._table()] if self.unseen else []), self._whose(), self.verdict]
+            [
+                *parts,
+                *([self.unseen._table()] if self.unseen else []),
+                self._describe_changes(),
+                self.verdict,
+            ]
         )
 
 
@@ -165,30 +169,30 @@ class _Scored(NamedTuple):
 def compare(
     both: list[Contender], data: Data, reads: list[Data], within: float | None
 ) -> Comparison:
-    """`reads` is the data as each model read it."""
-    first, second = (own.task for own in both)
+    """Compare two models on the rows that both can score. `reads` is the data as each read it."""
+    first, second = (one.task for one in both)
     if within is not None and not isinstance(first.target, Quantity):
         raise GlassfoldError(
-            "`within` is for a quantity. Any other answer is the same or it is not."
+            "`within` is for a quantity. Any other answer is either the same or different."
         )
     if isinstance(first.target, Quantity):
         within = _USUAL_SHARE * first.target.scale if within is None else amount("within", within)
-    whole = each = [own.task.examples(read) for own, read in zip(both, reads, strict=True)]
+    whole = each = [one.task.examples(read) for one, read in zip(both, reads, strict=True)]
     _, *places = np.intersect1d(each[0].keys, each[1].keys, return_indices=True)
     order = np.argsort(places[0])
-    if (lone := max(len(own.keys) for own in each) - len(order)) and not len(order):
+    if (lone := max(len(one.keys) for one in each) - len(order)) and not len(order):
         raise GlassfoldError("No row can be scored by both models.")
     if lone:
         note(f"Left out {counted(lone, 'row')} that only one of the models can score.")
-    each = [own.at(rows[order]) for own, rows in zip(each, places, strict=True)]
-    weights = next((own.weights for own in each if own.weights is not None), None)
-    mine, theirs = (np.zeros(0) if own.weights is None else own.weights for own in each)
+    each = [one.at(rows[order]) for one, rows in zip(each, places, strict=True)]
+    weights = next((one.weights for one in each if one.weights is not None), None)
+    mine, theirs = (np.zeros(0) if one.weights is None else one.weights for one in each)
     if not np.array_equal(mine, theirs):
         whose = both[each[0].weights is None].name
         note(f"The models weigh rows differently, so both were scored with the weights of {whose}.")
     scored = [
-        _Scored(own.task, replace(rows, weights=weights), own.task.answers(own.net, rows))
-        for own, rows in zip(both, each, strict=True)
+        _Scored(one.task, replace(rows, weights=weights), one.task.answers(one.net, rows))
+        for one, rows in zip(both, each, strict=True)
     ]
     seen = [
         find_seen(model.origin, model.task, rows, data, model.training_data).at(kept[order])
@@ -203,20 +207,22 @@ def compare(
         for trait in task.traits(rows, read) + protected_traits_of(task, rows, read)
         if not task.steps_ahead  # neighbouring rows go together, so chance cannot be ruled out
     }
-    names, ids = [own.name for own in both], dict[str, list[Any]]()
+    names, ids = [one.name for one in both], dict[str, list[Any]]()
     for task, rows, read in zip((first, second), each, reads, strict=True):
         ids |= task.id_columns(rows, read) if isinstance(task, Tabular) else {}
-    found = replace(
-        _compared(names, scored, [*traits.values()], within, ids),
+    comparison = replace(
+        _build_comparison(names, scored, [*traits.values()], within, ids),
         seen=int(is_seen.sum()),
         seen_estimate=estimate,
     )
-    found = replace(found, _imported=tuple(own.name for own in both if own.origin.imported))
-    if not found.seen or len(new := np.flatnonzero(~is_seen)) < FEWEST_ROWS:
-        return found
-    ids = {name: [own[i] for i in new] for name, own in ids.items()}
-    rest = [own.at(new) for own in scored], [own.at(new) for own in traits.values()]
-    return replace(found, unseen=_compared(names, *rest, within, ids))
+    comparison = replace(
+        comparison, _imported=tuple(one.name for one in both if one.origin.imported)
+    )
+    if not comparison.seen or len(new := np.flatnonzero(~is_seen)) < FEWEST_ROWS:
+        return comparison
+    ids = {name: [one[i] for i in new] for name, one in ids.items()}
+    rest = [one.at(new) for one in scored], [one.at(new) for one in traits.values()]
+    return replace(comparison, unseen=_build_comparison(names, *rest, within, ids))
 
 
 def check_alike(first: Task, second: Task) -> None:
@@ -230,13 +236,13 @@ def check_alike(first: Task, second: Task) -> None:
         numbers = [*map(first.target.label_lookup(), second.target.labels)]
         is_alike = first.target.outputs == len(numbers) and UNSEEN not in numbers
     if not is_alike:
-        said = (f"a {task.name} model of {task.target.describe()}" for task in (first, second))
+        kinds = (f"a {task.name} model of {task.target.describe()}" for task in (first, second))
         raise GlassfoldError(
-            "These models cannot be compared: one is {}; the other is {}.".format(*said)
+            "These models cannot be compared: one is {}; the other is {}.".format(*kinds)
         )
 
 
-def _compared(
+def _build_comparison(
     names: list[str],
     scored: list[_Scored],
     traits: list[Trait],
@@ -247,7 +253,7 @@ def _compared(
     metrics = [task.score(answers, rows.ys, weights=rows.weights) for task, rows, answers in scored]
     # Both get the same resamples, which pairs them.
     draws = [
-        resampled(task, {"": answers}, rows) if count >= FEWEST_ROWS else None
+        bootstrap_scores(task, {"": answers}, rows) if count >= FEWEST_ROWS else None
         for task, rows, answers in scored
     ]
     differences = {
@@ -261,18 +267,18 @@ def _compared(
         if metric in metrics[1] and (metric not in _OF_A_CLASS or _share_a_positive(scored))
     }
     was, becomes = (task.outcomes(answers, rows) for task, rows, answers in scored)
-    before, after, truths, is_changed = _answers(scored[0].task, was, becomes, within)
+    before, after, truths, is_changed = _decoded_answers(scored[0].task, was, becomes, within)
     keys, dated = scored[0].examples.keys.tolist(), was.series
     if dated is not None:
         keys = [*map(dated.spelt, range(count))]
     changes = [
         {"row": keys[i], "was": before[i], "becomes": after[i], "truth": truths[i]}
-        | ({"ids": {name: own[i] for name, own in ids.items()}} if ids else {})
+        | ({"ids": {name: one[i] for name, one in ids.items()}} if ids else {})
         for i in np.flatnonzero(is_changed).tolist()
     ]
     where = [
-        {"columns": own.columns, "where": own.where, "rows": own.rows, "changed": own.inside.value}
-        for own in slices(traits, is_changed)
+        {"columns": one.columns, "where": one.where, "rows": one.rows, "changed": one.inside.value}
+        for one in find_slices(traits, is_changed)
     ]
     return Comparison(
         names, count, metrics, differences, float(is_changed.mean()), changes, where, within
@@ -280,14 +286,14 @@ def _compared(
 
 
 def _share_a_positive(scored: list[_Scored]) -> bool:
-    first, second = (own.task.target for own in scored)
+    first, second = (one.task.target for one in scored)
     return first.label_lookup()(second.labels[second.positive_class]) == first.positive_class
 
 
-def _answers(
+def _decoded_answers(
     task: Task, was: Outcomes, becomes: Outcomes, within: float | None
 ) -> tuple[Any, Any, Any, Bools]:
-    """Each model's answers, the truths, and which answers differ."""
+    """Return each model's answers, the truths, and which answers differ."""
     if was.numbers is not None and becomes.numbers is not None:
         (old, right), (new, _) = was.numbers, becomes.numbers
         return old.tolist(), new.tolist(), right.tolist(), np.abs(new - old) > (within or 0)
@@ -296,5 +302,5 @@ def _answers(
         labels = np.array([*task.target.values(), None], object)
         ours = np.array([*map(task.target.label_lookup(), becomes.classes[0])])
         each = was.classes[3], ours[becomes.classes[3]], was.classes[2]
-        before, after, truths = (labels[own].tolist() for own in each)
+        before, after, truths = (labels[classes].tolist() for classes in each)
     return before, after, truths, np.array([a != b for a, b in zip(before, after, strict=True)])

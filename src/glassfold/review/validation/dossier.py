@@ -1,4 +1,4 @@
-"""All that a report says of a model on some data, as plain data."""
+"""Gathers everything that a report says about a model on some data, as plain data."""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +15,7 @@ from glassfold.drawing.fans import Fan
 from glassfold.errors import GlassfoldError
 from glassfold.ndarrays import Ints
 from glassfold.progress import long_work
-from glassfold.review.bootstrap import middle_95, resampled
+from glassfold.review.bootstrap import bootstrap_scores, middle_95
 from glassfold.review.evaluation import NETWORK, Evaluation, all_answers, describe_estimate
 from glassfold.review.explainer import Explainer
 from glassfold.review.guarantees.claims import Claims, guarantees
@@ -29,15 +29,15 @@ from glassfold.review.scores import FEWEST_ROWS, answers_at, evaluate
 from glassfold.review.seen import find_seen, find_test_rows, note_chance_repeats
 from glassfold.review.validation import standing
 from glassfold.review.validation.audit import Audit, DataChecks
-from glassfold.review.validation.effects import Effects, effects
+from glassfold.review.validation.effects import Effects, partial_dependence
 from glassfold.review.validation.evidence import Finding, worst_first
 from glassfold.review.validation.groups import stored_proxy_findings
 from glassfold.review.validation.histograms import without_rare_values
-from glassfold.review.validation.leakage import overlap
+from glassfold.review.validation.leakage import overlap_findings
 from glassfold.review.validation.profile import Profile, target_trait
 from glassfold.review.validation.provenance import SCORED_APART, checksum_of_weights, versions
 from glassfold.review.validation.rare_names import hide_rare_names
-from glassfold.review.validation.worked import Worked, worked
+from glassfold.review.validation.worked import WorkedExample, work_examples
 from glassfold.tasks.capabilities import Forecasts, Tabular, protected_traits_of, trained_claims_of
 from glassfold.tasks.outputs import Outcomes, decisions
 from glassfold.tasks.protocol import Task
@@ -74,6 +74,8 @@ class Asked(NamedTuple):
 @final
 @dataclass(frozen=True)
 class Dossier:
+    """The contents of a report, before it is rendered."""
+
     findings: list[Finding]  # the worst first
     source: str
     checksums: dict[str, str]  # of the "data" and of the "weights"
@@ -91,7 +93,7 @@ class Dossier:
     audit: Audit
     overall: Reasons
     effects: Effects | None
-    worked: dict[str, list[Worked]]
+    worked: dict[str, list[WorkedExample]]
     checks: Checks | None
     proofs: Proofs | None
     guarantees: list[Guarantee]  # that the model was trained for
@@ -101,37 +103,41 @@ class Dossier:
 @final
 @dataclass(frozen=True, repr=False)
 class Report:
-    """What `Model.report` gives. Each finding has its `kind`, `columns`, `message` and `severity`,
-    and the worst come first."""
+    """The result of `Model.report`.
+
+    Each finding has its `kind`, `columns`, `message` and `severity`, and the worst come first.
+    """
 
     findings: list[dict[str, Any]]
     verdict: str
 
     def to_dict(self) -> dict[str, Any]:
-        """What `glassfold report --json` prints."""
+        """Return what `glassfold report --json` prints."""
         return dict(vars(self))
 
     def __repr__(self) -> str:
-        lines = [f"{own['severity']}: {own['message']}" for own in self.findings]
+        lines = [f"{finding['severity']}: {finding['message']}" for finding in self.findings]
         return "\n\n".join(
             ["\n".join(lines) or "No check found anything beyond chance.", self.verdict]
         )
 
 
-def dossier(record: Record, data: Data, asked: Asked) -> Dossier:
+def dossier(record: Record, data: Data, options: Asked) -> Dossier:
     read, stages = record.task.read(data), itertools.count()
     with long_work() as show:
-        return _dossier(record, data, read, asked, lambda what: show(next(stages), _STAGES, what))
+        return _run_checks(
+            record, data, read, options, lambda what: show(next(stages), _STAGES, what)
+        )
 
 
-def _dossier(
-    record: Record, data: Data, read: Data, asked: Asked, begin: Callable[[str], None]
+def _run_checks(
+    record: Record, data: Data, read: Data, options: Asked, begin: Callable[[str], None]
 ) -> Dossier:
     task, net, baselines, origin, *_ = record
     begin("checking the data")
     checksum, source = fingerprint(data), name_of(data)
     examples = task.examples(read)
-    seen = find_seen(origin, task, examples, data, asked.training_data)
+    seen = find_seen(origin, task, examples, data, options.training_data)
     note_chance_repeats(seen.by_chance)
     is_seen, set_aside = seen.rows, np.flatnonzero(find_test_rows(origin, task, examples, data))
     if is_test := bool(len(set_aside)):
@@ -139,7 +145,7 @@ def _dossier(
         examples, is_seen = examples.at(set_aside), is_seen[set_aside]
     traits, protected = (
         task.traits(examples, read),
-        protected_traits_of(task, examples, read, asked.protected),
+        protected_traits_of(task, examples, read, options.protected),
     )
     data_checks = DataChecks.of(task, record.profile, traits, target_trait(task, examples))
 
@@ -156,15 +162,18 @@ def _dossier(
     if whole.unseen:
         new = np.flatnonzero(~is_seen)
         examples, answers = examples.at(new), answers_at(answers, new)
-        traits, protected = ([own.at(new) for own in each] for each in (traits, protected))
-    outcomes, draws = task.outcomes(answers[NETWORK], examples), resampled(task, answers, examples)
-    if (is_tiny := len(examples.keys) < FEWEST_ROWS) and not asked.shows_rows:
+        traits, protected = ([one.at(new) for one in each] for each in (traits, protected))
+    outcomes, draws = (
+        task.outcomes(answers[NETWORK], examples),
+        bootstrap_scores(task, answers, examples),
+    )
+    if (is_tiny := len(examples.keys) < FEWEST_ROWS) and not options.shows_rows:
         raise GlassfoldError(
             f"Figures of under {FEWEST_ROWS} rows would give those rows away, so a report without "
             "rows needs more."
         )
-    shown = task if asked.shows_rows else hide_rare_names(task, record.profile)
-    if not asked.shows_rows:
+    shown = task if options.shows_rows else hide_rare_names(task, record.profile)
+    if not options.shows_rows:
         traits, protected = ([*map(without_rare_values, each)] for each in (traits, protected))
     audit = Audit.of(shown, outcomes, traits, protected, examples.weights)
 
@@ -174,21 +183,28 @@ def _dossier(
     explainer = Explainer(one_step.subject(its_net, read))
     position = {key: i for i, key in enumerate(explainer.subject.keys.tolist())}
     positions = np.array([position[key] for key in examples.keys.tolist()])
-    ranked = explainer.sampled(positions, explainer.affordable(RANKED_ROWS))
+    ranked = explainer.sample(positions, explainer.affordable(RANKED_ROWS))
     overall, checks = (
-        explainer.overall(ranked, asked.shows_rows),
-        None if is_tiny else _checks(explainer, positions),
+        explainer.overall(ranked, options.shows_rows),
+        None if is_tiny else _check_explanations(explainer, positions),
     )
     begin("tracing each input's effect")
-    main = [own["feature"] for own in overall.scores]
-    traced = effects(shown, net, examples, traits, main) if isinstance(shown, Tabular) else None
+    main = [one["feature"] for one in overall.scores]
+    traced = (
+        partial_dependence(shown, net, examples, traits, main)
+        if isinstance(shown, Tabular)
+        else None
+    )
     begin("working through examples")
-    cases = worked(model, read, explainer, positions, outcomes) if asked.shows_rows else {}
+    cases = work_examples(model, read, explainer, positions, outcomes) if options.shows_rows else {}
     begin("proving")
-    proofs, promised = _proofs(its_net, explainer, positions, asked), _promised(model)
+    proofs, promised = (
+        _prove_sample(its_net, explainer, positions, options),
+        _prove_trained_claims(model),
+    )
 
     name, where = getattr(task.target, "name", ""), "the test rows" if is_test else source
-    findings = _overlaps(record, whole, is_test, source) + data_checks.findings(name, where)
+    findings = _overlap_findings(record, whole, is_test, source) + data_checks.findings(name, where)
     findings += standing.guarantee_findings(promised)
     findings += standing.baseline_findings(whole.unseen or whole, draws)
     findings += audit.findings(name) + standing.explanation_findings(checks)
@@ -200,7 +216,7 @@ def _dossier(
         versions(),
         is_test,
         seen.is_exact,
-        asked.shows_rows,
+        options.shows_rows,
         examples.weights is not None,
         whole,
         {at: middle_95(each) for at, each in draws.items() if not is_tiny},
@@ -215,28 +231,32 @@ def _dossier(
         checks,
         proofs,
         promised,
-        task.fan_charts(net, examples) if isinstance(task, Forecasts) and asked.shows_rows else [],
+        task.fan_charts(net, examples)
+        if isinstance(task, Forecasts) and options.shows_rows
+        else [],
     )
 
 
-def _overlaps(record: Record, whole: Evaluation, is_test: bool, source: str) -> list[Finding]:
-    """Among the report's rows; or else among those that training was tested on."""
+def _overlap_findings(
+    record: Record, whole: Evaluation, is_test: bool, source: str
+) -> list[Finding]:
+    """Return any overlap with training: of the report's rows, or else of the test rows."""
     if whole.seen_estimate:
-        said = describe_estimate(whole.seen_estimate, whole.rows - whole.seen)
-        return [Finding("overlap", [], said, "high")]
+        message = describe_estimate(whole.seen_estimate, whole.rows - whole.seen)
+        return [Finding("overlap", [], message, "high")]
     chance, tested = record.profile.chance_of_repeats if record.profile else None, record.tested
     sequel = (
         "The scores here leave them out."
         if whole.unseen
         else "So the scores may flatter the model."
     )
-    here = overlap(
+    here = overlap_findings(
         whole.seen, whole.rows, chance, "test rows" if is_test else f"rows of {source}", sequel
     )
-    return here or overlap(tested.seen, tested.rows, chance, "test rows", SCORED_APART)
+    return here or overlap_findings(tested.seen, tested.rows, chance, "test rows", SCORED_APART)
 
 
-def _checks(explainer: Explainer, positions: Ints) -> Checks | None:
+def _check_explanations(explainer: Explainer, positions: Ints) -> Checks | None:
     try:
         return explainer.checked(positions)
     except GlassfoldError as error:
@@ -244,8 +264,10 @@ def _checks(explainer: Explainer, positions: Ints) -> Checks | None:
         return None
 
 
-def _proofs(net: Network, explainer: Explainer, positions: Ints, asked: Asked) -> Proofs | None:
-    if asked.perturbation is None:
+def _prove_sample(
+    net: Network, explainer: Explainer, positions: Ints, options: Asked
+) -> Proofs | None:
+    if options.perturbation is None:
         return None
     try:
         check_boundable(net)
@@ -253,12 +275,12 @@ def _proofs(net: Network, explainer: Explainer, positions: Ints, asked: Asked) -
         note(f"Nothing was proved. {error}")
         return None
     subject = explainer.subject
-    rows = explainer.sampled(positions, min(PROVED_ROWS, subject.most_proved or PROVED_ROWS))
-    return prove_rows(net, subject, rows, asked.perturbation, asked.within, PROOF_SECONDS, 0)
+    rows = explainer.sample(positions, min(PROVED_ROWS, subject.most_proved or PROVED_ROWS))
+    return prove_rows(net, subject, rows, options.perturbation, options.within, PROOF_SECONDS, 0)
 
 
-def _promised(model: Judged) -> list[Guarantee]:
-    """Each is proved again, from the weights."""
+def _prove_trained_claims(model: Judged) -> list[Guarantee]:
+    """Prove again, from the weights, each claim that the model was trained for."""
     if not (claims := Claims(**trained_claims_of(model.task))):
         return []
     return guarantees(model, claims, None, None, Clock(GUARANTEE_SECONDS), 0).guarantees

@@ -1,4 +1,4 @@
-"""How a table's main columns move the output: Friedman's partial dependence."""
+"""How a table's main columns move the output, by Friedman's partial dependence."""
 
 import itertools
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from glassfold.core.term import Network
 from glassfold.data.schema.targets import Classes
 from glassfold.drawing.shapes import Axis, Shape
 from glassfold.ndarrays import Floats, Ints
-from glassfold.review.validation.profile import some
+from glassfold.review.validation.profile import sample_positions
 from glassfold.tasks import outputs
 from glassfold.tasks.capabilities import Tabular
 from glassfold.tasks.protocol import Examples
@@ -18,22 +18,22 @@ from glassfold.tasks.traits import Trait
 
 _COLUMNS, _PAIRS, _ROWS, _POINTS, _POINTS_OF_A_PAIR = 8, 4, 200, 20, 8
 _FEWEST = 5  # rows of a category that is named
-_LEAST_SHARE = 0.02  # of the output's deviation; less is rounding, or of no account
+_LEAST_SHARE = 0.02  # of the output's deviation; a weaker interaction is not shown
 
 
-class Pair(NamedTuple):
+class Interaction(NamedTuple):
     shape: Shape  # what the two add together, beyond what each adds alone
     strength: float  # the deviation of that, over the output's
 
 
 class Effects(NamedTuple):
     shapes: list[Shape]
-    pairs: list[Pair]
+    pairs: list[Interaction]
     rows: int
 
 
 class _Prober(NamedTuple):
-    """Runs some rows, each with a few of its columns taken from other rows."""
+    """Runs the network on rows that each have a few columns taken from other rows."""
 
     task: Tabular
     net: Network
@@ -43,20 +43,20 @@ class _Prober(NamedTuple):
 
     def run(self, rows: Ints, donors: dict[int, Ints]) -> Floats:
         xs = picked(self.examples.xs, rows)
-        for column, own in donors.items():
+        for column, donor_rows in donors.items():
             is_taken = (np.arange(len(self.traits)) == column)[None]
-            xs = self.task.mix_columns(xs, picked(self.examples.xs, own), is_taken)
+            xs = self.task.mix_columns(xs, picked(self.examples.xs, donor_rows), is_taken)
         ys = self.task.answers(self.net, Examples(xs, None, rows))
         others = np.delete(ys, self.output, axis=1)
         return ys[:, self.output] - (others.mean(axis=1) if others.size else 0)
 
     def dependence(self, rows: Ints, grids: dict[int, Ints]) -> Floats:
-        *donors, own = np.meshgrid(*grids.values(), rows, indexing="ij")
+        *donors, base = np.meshgrid(*grids.values(), rows, indexing="ij")
         given = {column: each.ravel() for column, each in zip(grids, donors, strict=True)}
-        return self.run(own.ravel(), given).reshape(own.shape).mean(axis=-1)
+        return self.run(base.ravel(), given).reshape(base.shape).mean(axis=-1)
 
     def grid(self, column: int, most: int) -> tuple[Axis, Ints]:
-        """Quantiles, or the commonest categories; and a row that has each."""
+        """Return a column's quantiles or commonest categories, and a row that has each."""
         trait = self.traits[column]
         present = np.flatnonzero(~np.isnan(trait.values))
         if trait.kind == "category":
@@ -81,16 +81,19 @@ class _Prober(NamedTuple):
         ), donors
 
 
-def effects(
+def partial_dependence(
     task: Tabular, net: Network, examples: Examples, traits: list[Trait], ranked: list[str]
 ) -> Effects:
-    """Of many classes, for the positive one, or else the first."""
-    target, places = task.target, {own.name: i for i, own in enumerate(traits)}
+    """Return the effects of the `ranked` columns, on the positive class or else the first."""
+    target, places = task.target, {trait.name: i for i, trait in enumerate(traits)}
     output = (target.positive_class or 0) if isinstance(target, Classes) else 0
     meaning = (outputs.explained(target, net).meanings or [""])[output].partition(
         ", measured from"
     )[0]
-    prober, rows = _Prober(task, net, examples, traits, output), some(len(examples.keys), _ROWS)
+    prober, rows = (
+        _Prober(task, net, examples, traits, output),
+        sample_positions(len(examples.keys), _ROWS),
+    )
     main = [i for i in map(places.__getitem__, ranked) if len(prober.grid(i, _POINTS)[1]) > 1][
         :_COLUMNS
     ]
@@ -100,11 +103,15 @@ def effects(
         shapes.append(
             Shape((axis,), prober.dependence(rows, {column: donors}) - plain.mean(), meaning)
         )
-    return Effects(shapes, _pairs(prober, main, rows, meaning) if np.ptp(plain) else [], len(rows))
+    return Effects(
+        shapes, _find_interactions(prober, main, rows, meaning) if np.ptp(plain) else [], len(rows)
+    )
 
 
-def _pairs(prober: _Prober, main: list[int], rows: Ints, meaning: str) -> list[Pair]:
-    """A pair's strength is the size of the second difference, between each row and another."""
+def _find_interactions(
+    prober: _Prober, main: list[int], rows: Ints, meaning: str
+) -> list[Interaction]:
+    """Return the strongest interactions, by the second difference between each row and another."""
     rows = np.tile(rows, 4)
     donors = np.random.default_rng(0).integers(len(prober.examples.keys), size=len(rows))
     plain, alone = prober.run(rows, {}), {i: prober.run(rows, {i: donors}) for i in main}
@@ -114,11 +121,11 @@ def _pairs(prober: _Prober, main: list[int], rows: Ints, meaning: str) -> list[P
         strengths[i, j] = float(
             np.sqrt(np.mean((both - alone[i] - alone[j] + plain) ** 2)) / 2 / plain.std()
         )
-    found = []
+    interactions = []
     for pair in sorted(strengths, key=lambda pair: -strengths[pair])[:_PAIRS]:
         if strengths[pair] >= _LEAST_SHARE:
             axes, grids = zip(*(prober.grid(i, _POINTS_OF_A_PAIR) for i in pair), strict=True)
             both = prober.dependence(rows[: _ROWS // 2], dict(zip(pair, grids, strict=True)))
             rest = both - both.mean(0, keepdims=True) - both.mean(1, keepdims=True) + both.mean()
-            found.append(Pair(Shape(axes, rest, meaning), strengths[pair]))
-    return found
+            interactions.append(Interaction(Shape(axes, rest, meaning), strengths[pair]))
+    return interactions

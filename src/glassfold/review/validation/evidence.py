@@ -1,4 +1,4 @@
-"""What counts as evidence, and what is made of it: a finding."""
+"""Findings, and the significance tests and estimates that count as evidence for them."""
 
 import math
 from dataclasses import dataclass
@@ -9,8 +9,8 @@ import scipy  # its `stats` is slow to import, and is loaded on first use
 
 from glassfold.ndarrays import Floats
 
-ALPHA = 0.01  # the chance of a false finding that each check allows itself, over all it compares
-_LEAST_WORTH = 30  # rows of a series, however closely they follow each other
+ALPHA = 0.01  # each check's chance of a false finding, over all its comparisons
+_MIN_EFFECTIVE_ROWS = 30  # of a series, however autocorrelated it is
 _Z_95 = 1.959963984540054
 Severity: TypeAlias = Literal["high", "medium", "low"]
 
@@ -32,22 +32,22 @@ def worst_first(findings: list[Finding]) -> list[Finding]:
 
 
 def is_beyond_chance(p: Any, comparisons: float = 1) -> Any:
-    """Bonferroni's correction."""
+    """Tell whether a p-value is significant after Bonferroni's correction."""
     return p * comparisons < ALPHA
 
 
-def p_of(z: Any) -> Any:
-    """One-sided."""
+def normal_p_value(z: Any) -> Any:
+    """Return the one-sided p-value of a z-score."""
     return scipy.special.ndtr(-z)
 
 
-def p_of_count(count: int, rows: int, chance: float) -> float:
-    """Two-sided and exact."""
+def binomial_p_value(count: int, rows: int, chance: float) -> float:
+    """Return the exact two-sided p-value of `count` events in `rows` trials."""
     binomial = scipy.stats.binom
     return 2 * min(binomial.cdf(count, rows, chance), binomial.sf(count - 1, rows, chance))
 
 
-def wilson(share: Any, rows: Any, z: float = _Z_95) -> tuple[Any, Any]:
+def wilson_interval(share: Any, rows: Any, z: float = _Z_95) -> tuple[Any, Any]:
     spread = z**2 / rows
     middle = (share + spread / 2) / (1 + spread)
     half = np.sqrt(spread * share * (1 - share) + spread**2 / 4) / (1 + spread)
@@ -55,7 +55,7 @@ def wilson(share: Any, rows: Any, z: float = _Z_95) -> tuple[Any, Any]:
 
 
 class Estimate(NamedTuple):
-    """A mean with its 95% interval. Weighted rows are worth Kish's effective number of `rows`."""
+    """A mean with its 95% interval. With weights, `rows` is Kish's effective sample size."""
 
     value: float
     low: float
@@ -65,7 +65,7 @@ class Estimate(NamedTuple):
 
     @staticmethod
     def of(values: np.ndarray, weights: Floats | None = None) -> "Estimate | None":
-        """Of booleans, a share."""
+        """Estimate the mean of numbers, or the share of booleans. Return None if there are none."""
         if not len(values):
             return None
         weights = np.ones(len(values)) if weights is None else weights
@@ -73,22 +73,25 @@ class Estimate(NamedTuple):
         variance = np.average((values - mean) ** 2, weights=weights)
         error = math.sqrt(variance / (rows - 1)) if rows > 1.01 else math.inf
         half = error * scipy.special.stdtrit(max(rows - 1, 1), 0.975)
-        low, high = wilson(mean, rows) if values.dtype == bool else (mean - half, mean + half)
+        low, high = (
+            wilson_interval(mean, rows) if values.dtype == bool else (mean - half, mean + half)
+        )
         return Estimate(*map(float, (mean, low, high, rows, error)))
 
 
-def worth(values: Floats, is_series: bool) -> float:
-    """How many independent rows each of these is worth. In a series, neighbours go together."""
+def effective_sample_ratio(values: Floats, is_series: bool) -> float:
+    """Return how many independent rows each row is worth: under 1 in an autocorrelated series."""
     present = values[~np.isnan(values)]
     if not is_series or len(present) < 3 or not np.ptp(present):
         return 1.0
     centred = present - present.mean()
-    likeness = max(0.0, float(centred[1:] @ centred[:-1] / (centred @ centred)))
-    return min(1.0, max((1 - likeness) / (1 + likeness), _LEAST_WORTH / len(present)))
+    correlation = max(0.0, float(centred[1:] @ centred[:-1] / (centred @ centred)))
+    return min(1.0, max((1 - correlation) / (1 + correlation), _MIN_EFFECTIVE_ROWS / len(present)))
 
 
 def percent(share: float) -> str:
-    """
+    """Format a share as a percentage, with enough digits to tell it from 0% and 100%.
+
     >>> [percent(share) for share in (0, 0.00004, 0.034, 0.5, 0.9996, 1)]
     ['0%', '0.004%', '3.4%', '50%', '99.96%', '100%']
     """

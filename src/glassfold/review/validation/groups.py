@@ -1,4 +1,4 @@
-"""How a model treats the groups of a protected column, and which inputs stand in for that."""
+"""Compares a model's results across the groups of a protected column, and finds its proxies."""
 
 import itertools
 import math
@@ -11,7 +11,7 @@ from glassfold.data.schema.targets import Classes, Target
 from glassfold.drawing.markup import figure
 from glassfold.errors import in_prose
 from glassfold.ndarrays import Bools, Floats
-from glassfold.review.validation.association import Association, associations
+from glassfold.review.validation.association import Association, rank_associations
 from glassfold.review.validation.evidence import (
     Estimate,
     Finding,
@@ -31,13 +31,13 @@ class Measure(NamedTuple):
     title: str
     values: np.ndarray  # for each row: booleans for a rate
     among: Bools | None = None
-    is_of_model: bool = True  # and not of the data alone
+    is_of_model: bool = True  # false if it describes the data alone
 
     def spelt(self, value: float) -> str:
         return percent(value) if self.values.dtype == bool else figure(value, 4)
 
 
-class Group(NamedTuple):
+class ProtectedGroup(NamedTuple):
     name: str
     rows: int
     estimates: list[Estimate | None]  # one for each measure
@@ -45,14 +45,14 @@ class Group(NamedTuple):
 
 class Gap(NamedTuple):
     measure: int
-    high: Group
-    low: Group
+    high: ProtectedGroup
+    low: ProtectedGroup
 
 
-class Groups(NamedTuple):
+class GroupComparison(NamedTuple):
     column: str
     measures: list[Measure]
-    groups: list[Group]
+    groups: list[ProtectedGroup]
     gaps: list[Gap]
     proxies: list[Association]
     is_read: bool
@@ -71,29 +71,32 @@ def measures_of(target: Target, outcomes: Outcomes) -> list[Measure]:
     if not isinstance(target, Classes) or (positive := target.positive_class) is None:
         return [wrong]
     assert outcomes.classes is not None
-    is_so, is_said = (classes == positive for classes in outcomes.classes[2:])
+    is_positive, is_predicted = (classes == positive for classes in outcomes.classes[2:])
     label = target.labels[positive]
     return [
-        Measure(f"share that are {label!r}", is_so, is_of_model=False),
-        Measure(f"share predicted {label!r}", is_said),
-        Measure("true positive rate", is_said, is_so),
-        Measure("false positive rate", is_said, ~is_so),
+        Measure(f"share that are {label!r}", is_positive, is_of_model=False),
+        Measure(f"share predicted {label!r}", is_predicted),
+        Measure("true positive rate", is_predicted, is_positive),
+        Measure("false positive rate", is_predicted, ~is_positive),
         wrong,
     ]
 
 
-def groups(
+def compare_groups(
     protected: list[Trait], inputs: list[Trait], measures: list[Measure], weights: Floats | None
-) -> list[Groups]:
-    found = []
+) -> list[GroupComparison]:
+    results = []
     for trait in protected:
-        each = [_group(name, rows, measures, weights) for name, rows in _members(trait)]
+        each = [
+            _measure_group(name, rows, measures, weights)
+            for name, rows in _split_into_groups(trait)
+        ]
         comparisons = len(protected) * len(measures) * math.comb(len(each), 2)
-        widest = (_widest(each, i, measures, comparisons) for i in range(len(measures)))
+        widest = (_widest_gap(each, i, measures, comparisons) for i in range(len(measures)))
         proxies = find_proxies(trait, inputs, len(protected))
         gaps, is_read = [gap for gap in widest if gap], any(x.name == trait.name for x in inputs)
-        found.append(Groups(trait.name, measures, each, gaps, proxies, is_read))
-    return found
+        results.append(GroupComparison(trait.name, measures, each, gaps, proxies, is_read))
+    return results
 
 
 def find_proxies(protected: Trait, inputs: list[Trait], protected_count: int) -> list[Association]:
@@ -101,50 +104,54 @@ def find_proxies(protected: Trait, inputs: list[Trait], protected_count: int) ->
     others = [trait for trait in inputs if trait.name != protected.name]
     return [
         proxy
-        for proxy in associations(others, _as_flags(protected))[:_MOST_PROXIES]
+        for proxy in rank_associations(others, _binary_as_category(protected))[:_MOST_PROXIES]
         if proxy.strength >= _SOME_PROXY
         and is_beyond_chance(proxy.p, len(others) * protected_count)
     ]
 
 
-def _as_flags(trait: Trait) -> Trait:
-    """A number with two values is two classes."""
+def _binary_as_category(trait: Trait) -> Trait:
+    """Return a number with two values as a category, and any other feature as it is."""
     values, codes = np.unique(trait.values, return_inverse=True)
     return Trait(trait.name, codes * 1.0, "category") if len(values) == 2 else trait
 
 
-def _members(trait: Trait) -> list[tuple[str, Bools]]:
-    """A number with many values is cut into bands. The smallest groups are taken as one."""
+def _split_into_groups(trait: Trait) -> list[tuple[str, Bools]]:
+    """Return each group's name and rows. A number is cut into bands, and small groups merged."""
     is_coded = len(np.unique(trait.values)) <= 2 * _BANDS
     cuts = trait.cuts(2 * _BANDS if is_coded else _BANDS)
     bins, ends = trait.binned(cuts), [-np.inf, *cuts, np.inf]
 
-    def name(own: int) -> str:
+    def name(index: int) -> str:
         if trait.kind == "category":
-            return trait.labels[own]
-        words = MISSING if own > len(cuts) else trait.between(ends[own], ends[own + 1])
+            return trait.labels[index]
+        words = MISSING if index > len(cuts) else trait.between(ends[index], ends[index + 1])
         return words.removeprefix(f"{trait.name} is ")
 
     counts = np.bincount(bins)
     large = np.argsort(-counts, kind="stable")[: min(_MOST_GROUPS, np.sum(counts >= _FEWEST_ROWS))]
-    found = [(name(own), bins == own) for own in sorted(large)]
+    members = [(name(index), bins == index) for index in sorted(large)]
     rest = ~np.isin(bins, large)
-    return found + [("(all others)", rest)] * bool(rest.any())
+    return members + [("(all others)", rest)] * bool(rest.any())
 
 
-def _group(name: str, rows: Bools, measures: list[Measure], weights: Floats | None) -> Group:
+def _measure_group(
+    name: str, rows: Bools, measures: list[Measure], weights: Floats | None
+) -> ProtectedGroup:
     def estimate(measure: Measure) -> Estimate | None:
-        own = rows if measure.among is None else rows & measure.among
-        return Estimate.of(measure.values[own], None if weights is None else weights[own])
+        chosen = rows if measure.among is None else rows & measure.among
+        return Estimate.of(measure.values[chosen], None if weights is None else weights[chosen])
 
-    return Group(name, int(rows.sum()), [*map(estimate, measures)])
+    return ProtectedGroup(name, int(rows.sum()), [*map(estimate, measures)])
 
 
-def _widest(each: list[Group], at: int, measures: list[Measure], comparisons: int) -> Gap | None:
-    """Of the gaps in one measure that are both beyond chance and large enough to matter."""
+def _widest_gap(
+    each: list[ProtectedGroup], at: int, measures: list[Measure], comparisons: int
+) -> Gap | None:
+    """Return the widest gap in one measure that is significant and large enough to matter."""
     is_rate, spread = measures[at].values.dtype == bool, float(np.std(measures[0].values))
-    known = [(group, own) for group in each if (own := group.estimates[at]) is not None]
-    found = []
+    known = [(group, estimate) for group in each if (estimate := group.estimates[at]) is not None]
+    gaps = []
     for (upper, high), (lower, low) in itertools.permutations(known, 2):
         gap = high.value - low.value
         if is_rate:
@@ -156,13 +163,13 @@ def _widest(each: list[Group], at: int, measures: list[Measure], comparisons: in
         if matters and is_beyond_chance(
             (_fisher if is_rate else _welch)(high, low), 2 * comparisons
         ):
-            found.append((high.low - low.high, Gap(at, upper, lower)))
-    return max(found, key=lambda pair: pair[0])[1] if found else None
+            gaps.append((high.low - low.high, Gap(at, upper, lower)))
+    return max(gaps, key=lambda pair: pair[0])[1] if gaps else None
 
 
 def _fisher(high: Estimate, low: Estimate) -> float:
     (ones, rows), (more, others) = (
-        (round(own.value * own.rows), round(own.rows)) for own in (high, low)
+        (round(side.value * side.rows), round(side.rows)) for side in (high, low)
     )
     return scipy.stats.hypergeom.sf(ones - 1, rows + others, ones + more, rows)
 
@@ -174,51 +181,57 @@ def _welch(high: Estimate, low: Estimate) -> float:
     return scipy.special.stdtr(fewest - 1, (low.value - high.value) / error)
 
 
-def group_findings(own: Groups) -> list[Finding]:
-    def told(gap: Gap) -> str:
-        measure = own.measures[gap.measure]
+def group_findings(result: GroupComparison) -> list[Finding]:
+    def describe(gap: Gap) -> str:
+        measure = result.measures[gap.measure]
         high, low = (
             f"{measure.spelt(group.estimates[gap.measure].value)} for {group.name!r}"  # type: ignore[union-attr]
             for group in (gap.high, gap.low)
         )
         return f"{measure.title} is {high} and {low}"
 
-    found, gaps = [], [gap for gap in own.gaps if own.measures[gap.measure].is_of_model]
+    findings, gaps = [], [gap for gap in result.gaps if result.measures[gap.measure].is_of_model]
     if gaps:
-        said = (
-            f"The model's results differ by {own.column!r}: the {'; the '.join(map(told, gaps))}."
-        )
+        differences = "; the ".join(map(describe, gaps))
+        message = f"The model's results differ by {result.column!r}: the {differences}."
         in_data = "".join(
-            f" In the data itself, the {told(gap)}."
-            for gap in own.gaps[: len(own.gaps) - len(gaps)]
+            f" In the data itself, the {describe(gap)}."
+            for gap in result.gaps[: len(result.gaps) - len(gaps)]
         )
-        found.append(Finding("disparity", [own.column], said + in_data, "medium"))
-    if strong := [proxy for proxy in own.proxies if proxy.strength >= _STRONG_PROXY]:
+        findings.append(Finding("disparity", [result.column], message + in_data, "medium"))
+    if strong := [proxy for proxy in result.proxies if proxy.strength >= _STRONG_PROXY]:
         names = [proxy.column for proxy in strong]
-        reads = "Leaving it out would not hide it" if own.is_read else "The model never reads it"
-        said = (
-            f"{in_prose(map(repr, names))} can stand in for {own.column!r}. {reads}, "
-            f"{'since' if own.is_read else 'but'} {names[0]!r} alone predicts it with "
+        reads = "Leaving it out would not hide it" if result.is_read else "The model never reads it"
+        message = (
+            f"{in_prose(map(repr, names))} can stand in for {result.column!r}. {reads}, "
+            f"{'since' if result.is_read else 'but'} {names[0]!r} alone predicts it with "
             f"{strong[0].in_words}."
         )
-        found.append(Finding("proxy", [own.column, *names], said, _severity(strong[0].strength)))
-    return found
+        findings.append(
+            Finding("proxy", [result.column, *names], message, _severity(strong[0].strength))
+        )
+    return findings
 
 
 def stored_proxy_findings(
     proxies: dict[str, list[tuple[str, float]]], findings: list[Finding]
 ) -> list[Finding]:
     """Return findings for the proxies that training found, where the report's rows showed none."""
-    shown, found = {finding.columns[0] for finding in findings if finding.kind == "proxy"}, []
+    shown, proxy_findings = (
+        {finding.columns[0] for finding in findings if finding.kind == "proxy"},
+        [],
+    )
     for column, pairs in proxies.items():
         names = [name for name, strength in pairs if strength >= _STRONG_PROXY]
         if names and column not in shown:
-            said = (
+            message = (
                 f"{in_prose(map(repr, names))} can stand in for {column!r}. The model never reads "
                 f"it, but in the training rows {names[0]!r} alone predicted it."
             )
-            found.append(Finding("proxy", [column, *names], said, _severity(pairs[0][1])))
-    return found
+            proxy_findings.append(
+                Finding("proxy", [column, *names], message, _severity(pairs[0][1]))
+            )
+    return proxy_findings
 
 
 def _severity(strength: float) -> Severity:

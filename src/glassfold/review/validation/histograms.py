@@ -1,4 +1,4 @@
-"""A trait's spread over the training rows, and how far other rows have shifted from that."""
+"""Keeps a feature's distribution in training, and measures how far other rows have shifted."""
 
 import math
 import zlib
@@ -11,10 +11,10 @@ import scipy
 from glassfold.data.anonymity import FEWEST_HOLDERS, microaggregate
 from glassfold.drawing.markup import figure
 from glassfold.ndarrays import Floats, Ints
-from glassfold.review.validation.evidence import is_beyond_chance, percent, worth
+from glassfold.review.validation.evidence import effective_sample_ratio, is_beyond_chance, percent
 from glassfold.tasks.traits import MISSING, OTHER, Kind, Trait
 
-LEAST_PSI, LARGE_PSI = 0.1, 0.25  # the usual marks of credit scoring
+LEAST_PSI, LARGE_PSI = 0.1, 0.25  # the usual thresholds in credit scoring
 _BINS, _QUANTILES, _LEAST_SHARE, _POOLS = 10, 100, 0.02, 8
 
 
@@ -22,7 +22,7 @@ class Shift(NamedTuple):
     column: str
     psi: float  # the population stability index
     p: float
-    change: str  # the plainest part of it, in words
+    change: str  # its largest part, in words
 
     def has_drifted(self, comparisons: int) -> bool:
         return bool(self.psi >= LEAST_PSI and is_beyond_chance(self.p, comparisons))
@@ -31,16 +31,18 @@ class Shift(NamedTuple):
 @final
 @dataclass(frozen=True)
 class Histogram:
-    """Each common category has a bin. Less common ones are dealt by their names into a few more,
-    so that a column of thousands can still be seen to shift. A last bin is for the rare and the
-    new. No value that fewer than three rows hold is kept."""
+    """A feature's distribution over the training rows, with no value that under three rows hold.
+
+    Each common category has a bin. Less common ones are hashed into a few more, so that a column of
+    thousands can still be seen to shift. A last bin is for the rare and the new.
+    """
 
     name: str
     kind: Kind
     cuts: list[Any]  # the upper ends of the bins, or the common categories
     counts: list[int]
-    quantiles: list[Any]  # values that are as common as each other, in order; None for missing
-    worth: float = 1.0  # of each row, in independent ones
+    quantiles: list[Any]  # evenly spaced, in order; None for missing
+    worth: float = 1.0  # the effective sample size, per row
     pooled: list[str] | None = None  # the less common categories; an older file has no last bin
     borderline: int = 0  # the rows whose category would be rare without them
 
@@ -48,12 +50,14 @@ class Histogram:
     def of(trait: Trait, is_series: bool = False) -> "Histogram":
         blurred = without_rare_values(trait)
         middles = ((np.arange(_QUANTILES) + 0.5) / _QUANTILES * len(trait.values)).astype(int)
-        some = blurred.values[_order(blurred)[middles]]
-        bare = Histogram(trait.name, trait.kind, [], [], [], worth(trait.values, is_series))
+        some = blurred.values[_sort_order(blurred)[middles]]
+        bare = Histogram(
+            trait.name, trait.kind, [], [], [], effective_sample_ratio(trait.values, is_series)
+        )
         if trait.kind != "category":
             quantiles = [None if math.isnan(value) else value for value in some.tolist()]
-            bare = replace(bare, cuts=_cuts(blurred).tolist(), quantiles=quantiles)
-            return replace(bare, counts=bare._counted(trait).tolist())
+            bare = replace(bare, cuts=_choose_cuts(blurred).tolist(), quantiles=quantiles)
+            return replace(bare, counts=bare._count(trait).tolist())
         codes = trait.values.astype(int)
         counts = np.bincount(codes)
         is_named, is_common = counts >= FEWEST_HOLDERS, counts >= _LEAST_SHARE * len(codes)
@@ -63,17 +67,17 @@ class Histogram:
         )
         bare = replace(bare, cuts=cuts, pooled=pooled, quantiles=[*map(blurred.spelt, some)])
         borderline = int(np.sum(counts[codes] == FEWEST_HOLDERS))
-        return replace(bare, counts=bare._counted(trait).tolist(), borderline=borderline)
+        return replace(bare, counts=bare._count(trait).tolist(), borderline=borderline)
 
     @property
     def common_categories(self) -> set[str]:
-        """Those that are known to be held by at least three training rows."""
+        """The categories that at least three training rows are known to hold."""
         if self.pooled is not None:
             return {*self.cuts, *self.pooled}
         counts = zip(self.cuts, self.counts, strict=False)
         return {label for label, count in counts if count >= FEWEST_HOLDERS}
 
-    def _counted(self, trait: Trait) -> Ints:
+    def _count(self, trait: Trait) -> Ints:
         if self.kind != "category":
             return np.bincount(trait.binned(self._edges()), minlength=len(self.cuts) + 2)
         last = len(self.cuts) + _POOLS
@@ -91,8 +95,11 @@ class Histogram:
         return np.bincount(bins, minlength=last + 1)
 
     def _edges(self) -> Floats:
-        """Return the cuts, each a thousandth of the way to the next known value. A cut is often a
-        value that many rows have, and a rounding error must not take those into the next bin."""
+        """Return the cuts, each moved a thousandth of the way to the next known value.
+
+        A cut is often a value that many rows have, and a rounding error must not take those into
+        the next bin.
+        """
         cuts = np.array(self.cuts, float)
         if self.kind == "date" or not len(cuts):
             return cuts
@@ -103,9 +110,12 @@ class Histogram:
         return np.maximum.accumulate(cuts + slack)
 
     def _expected(self, now: Ints) -> Floats:
-        """Return the training counts, with as many borderline rows in the last bin as brings that
-        nearest to its share `now`. Fresh rows fall there as often as the training rows would if
-        each were left out of the count (Good, 1953), and the training rows themselves less."""
+        """Return the training counts, adjusted for how often fresh rows fall in the last bin.
+
+        As many borderline rows move there as brings it nearest to its share `now`. Fresh rows fall
+        there as often as the training rows would if each were left out (Good, 1953), and the
+        training rows themselves less.
+        """
         counts = np.pad(np.array(self.counts, float), (0, len(now) - len(self.counts)))
         moved = np.clip(counts.sum() * now[-1] / now.sum() - counts[-1], 0, self.borderline)
         if moved:
@@ -113,7 +123,7 @@ class Histogram:
         return counts.round()
 
     def shift(self, trait: Trait, is_series: bool = False) -> Shift:
-        now = self._counted(trait)
+        now = self._count(trait)
         counts = np.array([self._expected(now), now])
         used = counts[:, counts.any(axis=0)]
         smoothed = np.where(
@@ -121,11 +131,15 @@ class Histogram:
         )
         before, after = smoothed / smoothed.sum(axis=1, keepdims=True)
         psi = float((after - before) @ np.log(after / before))
-        p = _g_test(used * np.array([[self.worth], [worth(trait.values, is_series)]]))
-        return Shift(self.name, psi, p, self._change(*counts / counts.sum(1, keepdims=True)))
+        p = _g_test(
+            used * np.array([[self.worth], [effective_sample_ratio(trait.values, is_series)]])
+        )
+        return Shift(
+            self.name, psi, p, self._describe_change(*counts / counts.sum(1, keepdims=True))
+        )
 
-    def _change(self, before: Floats, after: Floats) -> str:
-        """The set of values whose share changed most."""
+    def _describe_change(self, before: Floats, after: Floats) -> str:
+        """Describe the set of values whose share changed most."""
         if self.kind == "category":
             sets = [(f"{label!r}", [i]) for i, label in enumerate(self.cuts)]
             sets.append(("rare or new values", [len(before) - 1]))
@@ -133,27 +147,28 @@ class Histogram:
         else:
             above, ends = (
                 "dates after" if self.kind == "date" else "values above",
-                map(self._end, self.cuts),
+                map(self._format_cut, self.cuts),
             )
             sets = [
                 (f"{above} {end}", [*range(i + 1, len(before) - 1)]) for i, end in enumerate(ends)
             ]
             sets.append(("missing values", [len(before) - 1]))
-            before, after = (  # so that more blanks are not told as fewer high values
-                (np.append(own[:-1] / (own[:-1].sum() or 1), own[-1])) for own in (before, after)
+            before, after = (  # so that more blanks are not reported as fewer high values
+                (np.append(part[:-1] / (part[:-1].sum() or 1), part[-1]))
+                for part in (before, after)
             )
-        name, bins = max(sets, key=lambda own: abs(after[own[1]].sum() - before[own[1]].sum()))
-        was, now = (percent(own[bins].sum().round(9)) for own in (before, after))
+        name, bins = max(sets, key=lambda part: abs(after[part[1]].sum() - before[part[1]].sum()))
+        was, now = (percent(part[bins].sum().round(9)) for part in (before, after))
         return "next to none" if was == now else f"the share of {name} went from {was} to {now}"
 
-    def _end(self, cut: float) -> str:
+    def _format_cut(self, cut: float) -> str:
         if self.kind == "date":
             return str(np.datetime64(int(cut // 1), "D"))
         return figure(cut, 4) if abs(cut) < 1000 else f"{cut:.10g}"
 
     def restored(self, trait: Trait) -> Trait:
-        """The rows in their order, with the values that training had at the same ranks."""
-        ranks = np.argsort(_order(trait))
+        """Return the feature with each value replaced by the training value of the same rank."""
+        ranks = np.argsort(_sort_order(trait))
         places = ((ranks + 0.5) / len(ranks) * len(self.quantiles)).astype(int)
         if self.kind == "category":
             return Trait(self.name, places.astype(float), self.kind, tuple(self.quantiles))
@@ -170,16 +185,16 @@ def without_rare_values(trait: Trait) -> Trait:
     return replace(trait, values=np.where(is_rare, labels.index(OTHER), codes) * 1.0, labels=labels)
 
 
-def _cuts(trait: Trait) -> Floats:
-    """Where most rows have one value, the others still get some bins."""
+def _choose_cuts(trait: Trait) -> Floats:
+    """Return the bins' cuts. Where most rows have one value, the others still get some bins."""
     middle = np.nanmedian(trait.values) if not np.isnan(trait.values).all() else np.nan
     is_other = trait.values != middle
     rest = trait.at(is_other).cuts(_BINS // 2) if is_other.mean() < 0.5 else np.zeros(0)
     return np.union1d(trait.cuts(_BINS), rest)
 
 
-def _order(trait: Trait) -> Ints:
-    """Categories by their labels, missing values last, and ties at random."""
+def _sort_order(trait: Trait) -> Ints:
+    """Return the order of the rows: categories by label, missing values last, ties at random."""
     values, shuffled = trait.values, np.random.default_rng(0).permutation(len(trait.values))
     if trait.kind == "category":
         labels = sorted(
@@ -190,7 +205,7 @@ def _order(trait: Trait) -> Ints:
 
 
 def _g_test(counts: Floats) -> float:
-    """That two rows of counts come from one distribution, with Williams's correction."""
+    """Return the p-value that two rows of counts share a distribution (Williams's correction)."""
     if (freedom := counts.shape[1] - 1) < 1:
         return 1.0
     rows, columns, total = counts.sum(1), counts.sum(0), counts.sum()

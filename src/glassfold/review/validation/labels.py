@@ -1,4 +1,4 @@
-"""Likely wrong labels: those that a model which never saw the row all but rules out."""
+"""Finds likely wrong labels: those that a model which never saw the row all but rules out."""
 
 from typing import NamedTuple
 
@@ -21,15 +21,15 @@ class Suspects(NamedTuple):
     rows: int
 
 
-def suspects(outcomes: Outcomes) -> Suspects | None:
+def find_suspects(outcomes: Outcomes) -> Suspects | None:
     if outcomes.classes is not None:
         _, chances, truths, _ = outcomes.classes
         is_doubted = (chances < UNLIKELY) & (chances.max(axis=1, keepdims=True) > 0.5)
         rows, known = np.arange(len(truths)), truths != UNSEEN
-        found = np.flatnonzero(is_doubted[rows, truths] & known)
-        order = np.argsort(chances[rows, truths][found], kind="stable")
+        doubted = np.flatnonzero(is_doubted[rows, truths] & known)
+        order = np.argsort(chances[rows, truths][doubted], kind="stable")
         return Suspects(
-            found[order], float(np.sum(chances * is_doubted, where=known[:, None])), len(rows)
+            doubted[order], float(np.sum(chances * is_doubted, where=known[:, None])), len(rows)
         )
     if (band := outcomes.band) is None:
         return None
@@ -37,15 +37,17 @@ def suspects(outcomes: Outcomes) -> Suspects | None:
     return Suspects(np.argsort(-sizes, kind="stable")[: np.sum(sizes > FAR)], None, len(sizes))
 
 
-def label_findings(own: Suspects, target: str) -> list[Finding]:
-    count = len(own.positions)
-    if own.expected is None or count < max(2 * own.expected, _LEAST_SHARE * own.rows):
+def label_findings(suspects: Suspects, target: str) -> list[Finding]:
+    count = len(suspects.positions)
+    if suspects.expected is None or count < max(
+        2 * suspects.expected, _LEAST_SHARE * suspects.rows
+    ):
         return []
-    if not is_beyond_chance(scipy.stats.poisson.sf(count - 1, max(own.expected, 1))):
+    if not is_beyond_chance(scipy.stats.poisson.sf(count - 1, max(suspects.expected, 1))):
         return []
-    said = (
-        f"{count:,} of {counted(own.rows, 'row')} have a label to which the model gives under "
-        f"{UNLIKELY:.0%}, where its own chances allow for about {max(own.expected, 1):,.0f}. "
+    message = (
+        f"{count:,} of {counted(suspects.rows, 'row')} have a label to which the model gives under "
+        f"{UNLIKELY:.0%}, where its own chances allow for about {max(suspects.expected, 1):,.0f}. "
         "Either those labels are wrong, or it is too sure of itself."
     )
-    return [Finding("labels", [target], said, "low")]
+    return [Finding("labels", [target], message, "low")]

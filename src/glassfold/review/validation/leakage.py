@@ -1,4 +1,4 @@
-"""Two ways in which the answers leak into a test: by a column, and by rows that repeat."""
+"""Detects two kinds of leakage: a column that gives the target away, and repeated rows."""
 
 from itertools import pairwise
 
@@ -14,18 +14,20 @@ _NEARLY_CERTAIN, _STRONG, _FAR_AHEAD, _MOST_LEAKS = 0.98, 0.84, 3, 3
 _LEAST_REPEATED, _MANY_REPEATED, _ROWS_TRIED = 0.005, 0.05, 5000
 
 
-def leaks(ranked: list[Association]) -> list[Association]:
-    """The columns that alone all but fix the target, or that do far better than all the others.
-    Where a model has only one, it is meant to."""
-    count = sum(own.strength >= _NEARLY_CERTAIN for own in ranked) if ranked[1:] else 0
-    for place, (own, following) in enumerate(pairwise(ranked[: _MOST_LEAKS + 1])):
-        left, left_by_others = 1 - own.strength, 1 - max(following.strength, 0)
-        if own.strength >= _STRONG and _FAR_AHEAD * left < left_by_others:
+def find_leaks(ranked: list[Association]) -> list[Association]:
+    """Return the columns that alone all but fix the target, or do far better than the others.
+
+    A model's only column is never a leak, since it is meant to predict the target.
+    """
+    count = sum(column.strength >= _NEARLY_CERTAIN for column in ranked) if ranked[1:] else 0
+    for place, (column, following) in enumerate(pairwise(ranked[: _MOST_LEAKS + 1])):
+        left, left_by_others = 1 - column.strength, 1 - max(following.strength, 0)
+        if column.strength >= _STRONG and _FAR_AHEAD * left < left_by_others:
             count = max(count, place + 1)
-    return [own for own in ranked[:count] if is_beyond_chance(own.p, len(ranked))]
+    return [column for column in ranked[:count] if is_beyond_chance(column.p, len(ranked))]
 
 
-def leakage(leak: Association, target: str) -> Finding:
+def leakage_finding(leak: Association, target: str) -> Finding:
     return Finding(
         "leakage",
         [leak.column],
@@ -37,23 +39,27 @@ def leakage(leak: Association, target: str) -> Finding:
 
 
 def chance_of_repeats(traits: list[Trait]) -> float:
-    """The share of rows that would be among the others even if none had been copied.
+    """Estimate the share of rows that would repeat another even if none had been copied.
 
     Where rows repeat by chance, so do rows that differ in one value; and a copy has no such
     neighbours. So each column in turn is given another row's value, and the matches are counted."""
-    hashes = [pd.util.hash_array(own.values) * np.uint64(2 * i + 1) for i, own in enumerate(traits)]
+    hashes = [
+        pd.util.hash_array(column.values) * np.uint64(2 * i + 1) for i, column in enumerate(traits)
+    ]
     whole, random = sum(hashes[1:], hashes[0]), np.random.default_rng(0)
     rows, donors = random.integers(len(whole), size=(2, _ROWS_TRIED))
     known, most = np.unique(whole), 0.0
-    for own in hashes:
-        moved = (whole[rows] - own[rows] + own[donors])[own[rows] != own[donors]]
+    for column in hashes:
+        moved = (whole[rows] - column[rows] + column[donors])[column[rows] != column[donors]]
         is_known = known[known.searchsorted(moved) % len(known)] == moved
         most = max(most, is_known.sum() / max(len(moved), _ROWS_TRIED / 10))
     return float(most)
 
 
-def overlap(seen: int, rows: int, chance: float | None, which: str, sequel: str) -> list[Finding]:
-    """Only for a table is the `chance` known."""
+def overlap_findings(
+    seen: int, rows: int, chance: float | None, which: str, sequel: str
+) -> list[Finding]:
+    """Report rows that repeat training rows beyond `chance`, which only a table knows."""
     if seen < _LEAST_REPEATED * rows or not is_beyond_repeating(seen, rows, chance or 0):
         return []
     beyond = ", which is more than chance would give" * (chance is not None)

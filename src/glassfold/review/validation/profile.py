@@ -1,4 +1,4 @@
-"""What a model keeps of its training rows, to check other data by. It holds no row."""
+"""Summaries of a model's training rows, against which other data is checked. They hold no row."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -11,9 +11,9 @@ from glassfold.core.term import Network
 from glassfold.data.kinds import Data
 from glassfold.data.schema.targets import UNSEEN, Classes, Quantity
 from glassfold.ndarrays import Floats, Ints
-from glassfold.review.validation.association import Association, associations
+from glassfold.review.validation.association import Association, rank_associations
 from glassfold.review.validation.histograms import Histogram, without_rare_values
-from glassfold.review.validation.leakage import chance_of_repeats, leaks
+from glassfold.review.validation.leakage import chance_of_repeats, find_leaks
 from glassfold.tasks.capabilities import Tabular
 from glassfold.tasks.outputs import decisions, probabilities
 from glassfold.tasks.protocol import Examples, Setup, Task
@@ -35,23 +35,32 @@ class Profile:
     @staticmethod
     def of(setup: Setup, data: Data) -> "Profile":
         task, count = setup.task, len(setup.train.ys)
-        examples = setup.train if count <= _MOST_ROWS else setup.train.at(some(count, _MOST_ROWS))
+        examples = (
+            setup.train
+            if count <= _MOST_ROWS
+            else setup.train.at(sample_positions(count, _MOST_ROWS))
+        )
         traits, target = task.traits(examples, data), target_trait(task, examples)
-        inputs = [Histogram.of(own, bool(task.steps_ahead)) for own in traits]
-        found = Profile(inputs, target and Histogram.of(target))
+        inputs = [Histogram.of(trait, bool(task.steps_ahead)) for trait in traits]
+        profile = Profile(inputs, target and Histogram.of(target))
         if target is None or not isinstance(task, Tabular):
-            return found
+            return profile
         # The model reads all rare categories as one, so rows that differ only there are alike.
         as_read = [without_rare_values(x) if x.kind == "category" else x for x in traits]
         chance = chance_of_repeats([*as_read, target]) * count / len(examples.ys)
-        return replace(found, leaks=leaks(associations(traits, target)), chance_of_repeats=chance)
+        return replace(
+            profile, leaks=find_leaks(rank_associations(traits, target)), chance_of_repeats=chance
+        )
 
     def with_predictions(self, task: Task, net: Network, setup: Setup) -> "Profile":
-        """A network is surer of the rows that it was fitted to, so others are used if there are."""
+        """Add the predictions' distribution, from validation rows if there are any.
+
+        A network is more confident on the rows that it was fitted to.
+        """
         if self.target is None:
             return self
         examples = setup.validation if len(setup.validation.ys) else setup.train
-        rows = some(len(examples.ys), affordable(net, _MOST_PREDICTED))
+        rows = sample_positions(len(examples.ys), affordable_rows(net, _MOST_PREDICTED))
         predicted = prediction_trait(task, task.answers(net, examples.at(rows)))
         mean = None if predicted.kind == "category" else float(predicted.values.mean())
         return replace(self, predictions=Histogram.of(predicted), mean_prediction=mean)
@@ -60,31 +69,31 @@ class Profile:
         return asdict(self) | {"leaks": [*map(list, self.leaks)]}
 
     @staticmethod
-    def from_json(own: Mapping[str, Any]) -> "Profile":
-        lone = {key: own[key] and Histogram(**own[key]) for key in ("target", "predictions")}
-        inputs, found = (
-            [Histogram(**h) for h in own["inputs"]],
-            [Association(*a) for a in own["leaks"]],
+    def from_json(saved: Mapping[str, Any]) -> "Profile":
+        lone = {key: saved[key] and Histogram(**saved[key]) for key in ("target", "predictions")}
+        inputs, leaking = (
+            [Histogram(**h) for h in saved["inputs"]],
+            [Association(*a) for a in saved["leaks"]],
         )
-        return Profile(**{**own, **lone, "inputs": inputs, "leaks": found})
+        return Profile(**{**saved, **lone, "inputs": inputs, "leaks": leaking})
 
     @staticmethod
     def of_stand_ins(task: Task) -> "Profile | None":
-        """For a model that was saved without one."""
+        """Make a profile from the task's typical rows, for a model that was saved without one."""
         traits = task.typical_traits() if isinstance(task, Tabular) else []
         return Profile([*map(Histogram.of, traits)]) if traits else None
 
 
-def some(count: int, most: int) -> Ints:
+def sample_positions(count: int, most: int) -> Ints:
     return np.sort(np.random.default_rng(0).permutation(count)[:most])
 
 
-def affordable(net: Network, rows: int) -> int:
+def affordable_rows(net: Network, rows: int) -> int:
     return min(rows, _MOST_OF_A_LARGE_NETWORK) if stages(net) else rows
 
 
 def target_trait(task: Task, examples: Examples) -> Trait | None:
-    """None for a translation, and for a forecast, whose target is among its inputs."""
+    """Return the target as a feature, or None for a translation or a forecast."""
     target, ys = task.target, examples.ys
     if isinstance(target, Classes):
         labels = (*target.labels, "a class not seen in training")
@@ -96,8 +105,10 @@ def target_trait(task: Task, examples: Examples) -> Trait | None:
 
 
 def prediction_trait(task: Task, answers: Floats) -> Trait:
-    """The quantity, or the positive class's probability, or else the class. A probability is
-    rounded, so that a move among the all but certain is no shift."""
+    """Return the predicted quantity, positive class's probability, or class, as a feature.
+
+    A probability is rounded, so that a move among near certainties is no shift.
+    """
     target = task.target
     if not isinstance(target, Classes):
         return Trait(f"the predicted {target.name}", answers[:, 0] + target.origin)

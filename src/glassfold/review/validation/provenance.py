@@ -1,4 +1,4 @@
-"""What training records for a later reviewer: its data, options and versions. It warns of leaks."""
+"""Records a model's data, options and versions during training, and warns of leaks."""
 
 import hashlib
 import os
@@ -29,8 +29,8 @@ from glassfold.review.seen import read_again, seen_beyond_chance
 from glassfold.review.sketch import Checksums, Sketch
 from glassfold.review.validation.association import MOST_ROWS
 from glassfold.review.validation.groups import find_proxies
-from glassfold.review.validation.leakage import leakage, overlap
-from glassfold.review.validation.profile import Profile, some
+from glassfold.review.validation.leakage import leakage_finding, overlap_findings
+from glassfold.review.validation.profile import Profile, sample_positions
 from glassfold.tasks.capabilities import Tabular, protected_traits_of
 from glassfold.tasks.options import Options
 from glassfold.tasks.protocol import Setup, Task
@@ -70,9 +70,9 @@ class Provenance(NamedTuple):
             row_sets=_row_sets(options, setup, (train, validation, test), is_seen),
             sketch=Sketch.of(learnt),
         )
-        found = [leakage(leak, setup.task.target.name) for leak in profile.leaks]
+        findings = [leakage_finding(leak, setup.task.target.name) for leak in profile.leaks]
         counts = int(is_seen.sum()), len(is_seen), profile.chance_of_repeats
-        for finding in found + overlap(*counts, "test rows", SCORED_APART):
+        for finding in findings + overlap_findings(*counts, "test rows", SCORED_APART):
             note(finding.message)
         _warn_of_rare_classes(profile, task.target)
         return Provenance(origin, profile, is_seen, read if task.steps_ahead else None)
@@ -92,8 +92,10 @@ class Provenance(NamedTuple):
 def _row_sets(
     options: Options, setup: Setup, parts: tuple[Checksums, Checksums, Checksums], is_seen: Bools
 ) -> tuple[RowSet, ...]:
-    """Return a digest for each file that the model was made with. The test rows and the others
-    also get one each, since a folder of pictures may keep them apart."""
+    """Return a digest for each file that the model was made with.
+
+    The test rows and the others also get one each, since a folder of pictures may keep them apart.
+    """
     checksums, sizes = np.concatenate(parts), [*map(len, parts)]
     keys = np.concatenate([part.keys for part in (setup.train, setup.validation, setup.test)])
     part = np.repeat(["train", "validation", "test"], sizes)
@@ -123,7 +125,7 @@ def _proxies(setup: Setup, data: Data) -> dict[str, list[tuple[str, float]]]:
     task, examples = setup.task, setup.train
     if not isinstance(task, Tabular):
         return {}
-    examples = examples.at(some(len(examples.ys), MOST_ROWS))
+    examples = examples.at(sample_positions(len(examples.ys), MOST_ROWS))
     protected = protected_traits_of(task, examples, data)
     inputs = task.traits(examples, data) if protected else []
     return {
@@ -147,17 +149,21 @@ def checksum_of_weights(net: Network) -> str:
 
 
 def _recipe(options: Options, rows: dict[str, int]) -> dict[str, Any]:
-    """Options by their flags' names, each with its values as words. A file keeps only its name."""
+    """Return the options as flags with their words, and the versions. A file keeps only its
+    name.
+    """
     given = {
-        own.name: value
-        for own in fields(options)
-        if (value := getattr(options, own.name)) is not None and value is not False
-        if own.name not in _OF_THE_RUN
+        option.name: value
+        for option in fields(options)
+        if (value := getattr(options, option.name)) is not None and value is not False
+        if option.name not in _OF_THE_RUN
     }
     files = {name: given.pop(name) for name in ("test", "validation") if name in given}
-    words = {name: _in_words(name, value) for name, value in given.items()}
+    words = {name: _flag_words(name, value) for name, value in given.items()}
     return {
-        "options": words | {name: [name_of(data)] for name, data in files.items()} | _reading(),
+        "options": words
+        | {name: [name_of(data)] for name, data in files.items()}
+        | _reading_flags(),
         "checksums": {
             name: fingerprint(data)
             for name, data in files.items()
@@ -168,11 +174,11 @@ def _recipe(options: Options, rows: dict[str, int]) -> dict[str, Any]:
     }
 
 
-def _in_words(name: str, value: Any) -> list[str]:
+def _flag_words(name: str, value: Any) -> list[str]:
     if name == "net":
         is_local = isinstance(value, str | os.PathLike) and not str(value).startswith("hf:")
-        own = getattr(value, "__name__", "(a network of your own)")
-        return [os.path.basename(value) if is_local else value if isinstance(value, str) else own]  # noqa: PTH119
+        label = getattr(value, "__name__", "(a network of your own)")
+        return [os.path.basename(value) if is_local else value if isinstance(value, str) else label]  # noqa: PTH119
     if isinstance(value, dict):
         return [f"{column}={by}" for column, by in value.items()]
     if name == "fine_tune":
@@ -183,14 +189,16 @@ def _in_words(name: str, value: Any) -> list[str]:
     return [":".join(words)] if name == "costs" else words
 
 
-def _reading() -> dict[str, list[str]]:
-    own = conventions()
-    said = {
-        "decimal": {".": "point", ",": "comma"}.get(own.decimal or ""),
-        "dates": {True: "day-first", False: "month-first", None: None}[own.day_first],
-        "columns": own.columns and ",".join(own.columns),
-        "sheet": own.sheet,
-        "encoding": own.encoding,
+def _reading_flags() -> dict[str, list[str]]:
+    options = conventions()
+    flags = {
+        "decimal": {".": "point", ",": "comma"}.get(options.decimal or ""),
+        "dates": {True: "day-first", False: "month-first", None: None}[options.day_first],
+        "columns": options.columns and ",".join(options.columns),
+        "sheet": options.sheet,
+        "encoding": options.encoding,
     }
-    header = {} if own.header is None else {"header" if own.header else "no_header": list[str]()}
-    return {name: [str(word)] for name, word in said.items() if word} | header
+    header = (
+        {} if options.header is None else {"header" if options.header else "no_header": list[str]()}
+    )
+    return {name: [str(word)] for name, word in flags.items() if word} | header

@@ -1,4 +1,4 @@
-"""Hiding the rare categories and classes that a model has to name, for a report without rows."""
+"""Hides the rare categories and classes that a model has to name, for a report without rows."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -36,7 +36,8 @@ def hide_rare_names(task: Task, profile: Profile | None) -> Task:
 
 
 def numbered_unless(common: Collection[str], names: Sequence[str]) -> tuple[str, ...]:
-    """
+    """Replace each name that is not `common` by its number.
+
     >>> numbered_unless({"red"}, ["", "red", "teal"])
     ('', 'red', '(rare 3)')
     """

@@ -1,4 +1,4 @@
-"""Whether stated chances and intervals hold, and what other thresholds would decide."""
+"""Checks that probabilities and intervals are calibrated, and tabulates other thresholds."""
 
 from typing import NamedTuple
 
@@ -10,10 +10,10 @@ from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.review.validation.evidence import (
     Estimate,
     Finding,
+    binomial_p_value,
+    effective_sample_ratio,
     is_beyond_chance,
-    p_of_count,
     percent,
-    worth,
 )
 
 _BINS, _ROWS_PER_BIN, _LEAST_GAP, _LARGE_GAP, _LEAST_SHORTFALL = 10, 20, 0.05, 0.15, 0.03
@@ -31,10 +31,10 @@ class Calibration(NamedTuple):
     overall: Bin
 
 
-def calibration(
+def measure_calibration(
     target: Classes, chances: Floats, truths: Ints, weights: Floats | None
 ) -> Calibration:
-    """Of two classes, for the positive one; of more, for the likeliest."""
+    """Bin the probabilities of the positive of two classes, or of the likeliest of more."""
     if target.outputs == 2 and (positive := target.positive_class) is not None:
         stated, happened, event = (
             chances[:, positive],
@@ -52,36 +52,40 @@ def calibration(
         assert share is not None
         return Bin(float(np.average(stated[rows], weights=weights[rows])), share)
 
-    return Calibration(event, [bin_of(bins == own) for own in np.unique(bins)], bin_of(bins >= 0))
+    return Calibration(
+        event, [bin_of(bins == index) for index in np.unique(bins)], bin_of(bins >= 0)
+    )
 
 
-def _p(own: Bin) -> float:
-    rows = round(own.happened.rows)
-    return p_of_count(round(own.happened.value * rows), rows, own.stated)
+def _p(group: Bin) -> float:
+    rows = round(group.happened.rows)
+    return binomial_p_value(round(group.happened.value * rows), rows, group.stated)
 
 
-def calibration_findings(own: Calibration) -> list[Finding]:
+def calibration_findings(calibration: Calibration) -> list[Finding]:
     def gap(one: Bin) -> float:
         return abs(one.stated - one.happened.value)
 
-    each = [own.overall, *own.bins]
+    each = [calibration.overall, *calibration.bins]
     off = [one for one in each if gap(one) >= _LEAST_GAP and is_beyond_chance(_p(one), len(each))]
     if not off:
         return []
     worst = max(off, key=gap)
     which = (
-        "Over all the rows" if worst is own.overall else "In the group of rows that is furthest off"
+        "Over all the rows"
+        if worst is calibration.overall
+        else "In the group of rows that is furthest off"
     )
-    said = (
-        f"The model's stated chances are off. {which}, it puts the chance of {own.event} at "
-        f"{percent(worst.stated)} on average, and that came true for "
+    message = (
+        f"The model's stated chances are off. {which}, it puts the chance of {calibration.event} "
+        f"at {percent(worst.stated)} on average, and that came true for "
         f"{percent(worst.happened.value)}."
     )
-    return [Finding("calibration", [], said, "medium" if gap(worst) >= _LARGE_GAP else "low")]
+    return [Finding("calibration", [], message, "medium" if gap(worst) >= _LARGE_GAP else "low")]
 
 
 class Threshold(NamedTuple):
-    """The weight of each cell of the confusion matrix, where an average row has a weight of 1."""
+    """The confusion matrix at one threshold, by weight. An average row has a weight of 1."""
 
     value: float
     is_chosen: bool
@@ -91,18 +95,18 @@ class Threshold(NamedTuple):
     true_negatives: float
 
 
-def thresholds(
+def tabulate_thresholds(
     target: Classes, chances: Floats, truths: Ints, picks: Ints, weights: Floats | None
 ) -> list[Threshold]:
     if target.outputs > 2 or (positive := target.positive_class) is None:
         return []
-    chosen, is_so = target.threshold or 0.5, truths == positive
+    chosen, is_positive = target.threshold or 0.5, truths == positive
 
     def at(value: float) -> Threshold:
-        is_said = picks == positive if value == chosen else chances[:, positive] > value
-        counts = np.bincount(np.where(truths == UNSEEN, 4, 2 * ~is_said + ~is_so), weights, 4)[
-            :4
-        ].tolist()
+        is_predicted = picks == positive if value == chosen else chances[:, positive] > value
+        counts = np.bincount(
+            np.where(truths == UNSEEN, 4, 2 * ~is_predicted + ~is_positive), weights, 4
+        )[:4].tolist()
         return Threshold(value, value == chosen, *counts)
 
     return [*map(at, sorted({*_THRESHOLDS, chosen}))]
@@ -111,7 +115,7 @@ def thresholds(
 class Coverage(NamedTuple):
     promised: float
     held: Estimate
-    independent: int  # how many independent rows they are worth
+    independent: int  # the effective sample size
     width: float  # the median
 
     @staticmethod
@@ -121,19 +125,21 @@ class Coverage(NamedTuple):
         is_held = (lower <= truths) & (truths <= upper)
         held, rows = (
             Estimate.of(is_held),
-            max(1, round(len(truths) * worth(is_held * 1.0, is_series))),
+            max(1, round(len(truths) * effective_sample_ratio(is_held * 1.0, is_series))),
         )
         assert held is not None
         return Coverage(promised, held, rows, float(np.median(upper - lower)))
 
 
-def coverage_findings(own: Coverage) -> list[Finding]:
-    shortfall = own.promised - own.held.value
-    p = p_of_count(round(own.held.value * own.independent), own.independent, own.promised)
+def coverage_findings(coverage: Coverage) -> list[Finding]:
+    shortfall = coverage.promised - coverage.held.value
+    p = binomial_p_value(
+        round(coverage.held.value * coverage.independent), coverage.independent, coverage.promised
+    )
     if shortfall < _LEAST_SHORTFALL or not is_beyond_chance(p):
         return []
-    said = (
-        f"The model's {percent(own.promised)} intervals are too narrow: they held the truth in "
-        f"{percent(own.held.value)} of {counted(round(own.held.rows), 'row')}."
+    message = (
+        f"The model's {percent(coverage.promised)} intervals are too narrow: they held the truth "
+        f"in {percent(coverage.held.value)} of {counted(round(coverage.held.rows), 'row')}."
     )
-    return [Finding("calibration", [], said, "medium" if shortfall >= _LARGE_GAP else "low")]
+    return [Finding("calibration", [], message, "medium" if shortfall >= _LARGE_GAP else "low")]

@@ -1,4 +1,4 @@
-"""The slices of the rows in which some loss is highest: one or two conditions on their traits."""
+"""Finds the slices of rows with the highest loss, each defined by one or two conditions."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -14,9 +14,9 @@ from glassfold.review.validation.evidence import (
     Estimate,
     Finding,
     is_beyond_chance,
-    p_of,
+    normal_p_value,
     percent,
-    wilson,
+    wilson_interval,
 )
 from glassfold.tasks.traits import Trait
 
@@ -37,7 +37,7 @@ class Slice(NamedTuple):
 
 
 class _Conditions(NamedTuple):
-    """All those on one trait. Each is a run of its bins, from a start up to a stop."""
+    """The candidate conditions on one feature. Each is a run of its bins, from start to stop."""
 
     trait: Trait
     cuts: Floats
@@ -75,15 +75,15 @@ class _Conditions(NamedTuple):
 
 
 class _Candidate(NamedTuple):
-    floor: float  # what its mean loss is at least, by a wide margin
+    floor: float  # a cautious lower bound on its mean loss
     parts: tuple[tuple[_Conditions, int], ...]
 
     def holds(self) -> Bools:
-        return np.logical_and.reduce([own.holds(i) for own, i in self.parts])
+        return np.logical_and.reduce([conditions.holds(i) for conditions, i in self.parts])
 
 
 class _Loss:
-    """Of mistakes, Fisher's exact test decides; of sizes, Wilcoxon's test of their ranks."""
+    """Each row's loss, with a test: Fisher's for mistakes, and Wilcoxon's for error sizes."""
 
     def __init__(self, values: np.ndarray) -> None:
         self.is_share, self.values = values.dtype == bool, values.astype(float)
@@ -91,7 +91,7 @@ class _Loss:
         self.scores = self.values if self.is_share else pd.Series(values).rank().to_numpy()
 
     def p(self, among: Ints | Bools, counts: Floats, sums: Floats) -> Floats:
-        """That so many rows from `among` these have scores with such a sum, or more."""
+        """Return the p-value that `counts` rows from `among` have scores of at least `sums`."""
         scores = self.scores[among]
         total = len(scores)
         if self.is_share:
@@ -99,56 +99,58 @@ class _Loss:
                 sums.round() - 1, total, round(scores.sum()), counts.round()
             )
         variance = counts * (total - counts) / max(total - 1, 1) * scores.var()
-        return p_of((sums - counts * scores.mean()) / np.sqrt(np.maximum(variance, 1e-12)))
+        return normal_p_value(
+            (sums - counts * scores.mean()) / np.sqrt(np.maximum(variance, 1e-12))
+        )
 
     def stands_out(self, inside: Bools, among: Bools, comparisons: float = 1) -> bool:
-        own = self.scores[inside & among]
-        sums = np.array([[len(own)], [own.sum()]], float)
-        return bool(len(own) and is_beyond_chance(self.p(among, *sums)[0], comparisons))
+        scores = self.scores[inside & among]
+        sums = np.array([[len(scores)], [scores.sum()]], float)
+        return bool(len(scores) and is_beyond_chance(self.p(among, *sums)[0], comparisons))
 
     def floor(self, counts: Floats, sums: Floats, squares: Floats) -> Floats:
         means = sums / counts
         if self.is_share:
-            return wilson(means.clip(0, 1), counts, _MARGIN)[0]
+            return wilson_interval(means.clip(0, 1), counts, _MARGIN)[0]
         return means - _MARGIN * np.sqrt(np.maximum(squares / counts - means**2, 0) / counts)
 
 
-def slices(traits: list[Trait], losses: np.ndarray) -> list[Slice]:
-    """The worst first. Each stands out even among the rows that those before it leave."""
+def find_slices(traits: list[Trait], losses: np.ndarray) -> list[Slice]:
+    """Return the weak slices, worst first. Each stands out even without the earlier ones' rows."""
     loss, everyone = _Loss(losses), np.ones(len(losses), bool)
     if not np.ptp(loss.values):
         return []
     each = [*map(_Conditions.on, traits)]
-    count = sum(len(own.starts) for own in each)
+    count = sum(len(one.starts) for one in each)
 
     def best(parent: _Candidate | None, comparisons: float) -> Iterator[_Candidate]:
-        """For each trait, the condition that does most within the parent."""
+        """Yield each feature's best condition within the parent slice."""
         parts = parent.parts if parent else ()
         rows = np.flatnonzero(parent.holds() if parent else everyone)
-        for own in (own for own in each if not any(own is other for other, _ in parts)):
+        for one in (one for one in each if not any(one is other for other, _ in parts)):
             given = loss.ones, loss.values, loss.squares, loss.scores
-            counts, sums, squares, scores = (own.sums(rows, values) for values in given)
+            counts, sums, squares, scores = (one.sums(rows, values) for values in given)
             elsewhere = (loss.values.sum() - sums) / np.maximum(len(losses) - counts, 1)
             is_sized = (counts >= _FEWEST_ROWS) & (counts <= _LARGEST_SHARE * len(losses))
             kept = np.flatnonzero(is_sized & (sums >= _LEAST_RATIO * elsewhere * counts))
             floors = loss.floor(counts[kept], sums[kept], squares[kept])
             for i, floor in sorted(zip(kept, floors, strict=True), key=lambda pair: -pair[1])[:3]:
-                own_sums = counts[[i]], scores[[i]]
-                if not comparisons or is_beyond_chance(loss.p(everyone, *own_sums), comparisons):
-                    yield _Candidate(floor, (*parts, (own, int(i))))
+                totals = counts[[i]], scores[[i]]
+                if not comparisons or is_beyond_chance(loss.p(everyone, *totals), comparisons):
+                    yield _Candidate(floor, (*parts, (one, int(i))))
                     break
 
     # Single conditions and pairs get half of the allowance each. The pairs that a parent could
     # have led to count too, since the parents were chosen on the same rows.
-    parents = sorted(best(None, 0), key=lambda own: -own.floor)[:_BEAM]
+    parents = sorted(best(None, 0), key=lambda one: -one.floor)[:_BEAM]
     pairs = (pair for parent in parents for pair in best(parent, count**2))
-    found = [*best(None, 2 * count)] + [
+    candidates = [*best(None, 2 * count)] + [
         pair
         for pair in pairs
-        if all(loss.stands_out(pair.holds(), own.holds(i), count) for own, i in pair.parts)
+        if all(loss.stands_out(pair.holds(), one.holds(i), count) for one, i in pair.parts)
     ]
     chosen, left = list[Slice](), everyone
-    for candidate in sorted(found, key=lambda own: -own.floor):
+    for candidate in sorted(candidates, key=lambda one: -one.floor):
         inside = candidate.holds()
         is_new = np.sum(inside & left) > inside.sum() / 2 or len(candidate.parts) == 1
         if len(chosen) < _MOST_SLICES and is_new and loss.stands_out(inside, left, count):
@@ -158,22 +160,24 @@ def slices(traits: list[Trait], losses: np.ndarray) -> list[Slice]:
 
 
 def _slice(candidate: _Candidate, inside: Bools, losses: np.ndarray) -> Slice:
-    names = [own.trait.name for own, _ in candidate.parts]
-    words = [own.in_words(i) for own, i in candidate.parts]
+    names = [conditions.trait.name for conditions, _ in candidate.parts]
+    words = [conditions.in_words(i) for conditions, i in candidate.parts]
     means = Estimate.of(losses[inside]), Estimate.of(losses[~inside])
     assert means[0] and means[1]
     return Slice(names, words, int(inside.sum()), means[0], means[1])
 
 
-def weak_slice(own: Slice, is_share: bool) -> Finding:
+def slice_finding(weak: Slice, is_share: bool) -> Finding:
     inside, outside = (
-        percent(x) if is_share else figure(x) for x in (own.inside.value, own.outside.value)
+        percent(x) if is_share else figure(x) for x in (weak.inside.value, weak.outside.value)
     )
-    said = f"the model is wrong on {inside} of them" if is_share else f"the mean error is {inside}"
+    result = (
+        f"the model is wrong on {inside} of them" if is_share else f"the mean error is {inside}"
+    )
     return Finding(
         "weak_slice",
-        own.columns,
-        f"In the {counted(own.rows, 'row')} where {own.where}, {said}, against {outside} "
+        weak.columns,
+        f"In the {counted(weak.rows, 'row')} where {weak.where}, {result}, against {outside} "
         "elsewhere.",
-        "medium" if own.inside.low >= 2 * own.outside.high else "low",
+        "medium" if weak.inside.low >= 2 * weak.outside.high else "low",
     )

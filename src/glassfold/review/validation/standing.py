@@ -1,4 +1,4 @@
-"""Findings on how a model stands: beside its baselines, its guarantees and its explanations."""
+"""Findings on a model's baselines, its guarantees and its explanations."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from glassfold.ndarrays import Floats
 from glassfold.review.evaluation import NETWORK, Evaluation, spelt, title_of
 from glassfold.review.guarantees.guarantee import Guarantee
 from glassfold.review.scores import FEWEST_ROWS
-from glassfold.review.validation.evidence import Finding, is_beyond_chance, p_of
+from glassfold.review.validation.evidence import Finding, is_beyond_chance, normal_p_value
 from glassfold.verification.solver.deciding import PROVED, REFUTED
 
 _TRIVIAL = {
@@ -18,49 +18,51 @@ _TRIVIAL = {
 
 
 def baseline_findings(scores: Evaluation, draws: dict[tuple[str, str], Floats]) -> list[Finding]:
-    """A loss that luck cannot explain; or no such win over a rule that reads nothing."""
-    found, main = [], next(iter(scores.metrics))
+    """Report a significant loss to any baseline, or no clear win over a trivial one."""
+    findings, main = [], next(iter(scores.metrics))
     if scores.rows < FEWEST_ROWS:
-        said = (
+        message = (
             f"Only {counted(scores.rows, 'row')} could be scored, which is too few to judge the "
             "model by."
         )
-        return [Finding("baseline", [], said, "high")]
+        return [Finding("baseline", [], message, "high")]
     for name, lead in scores._leads(main).items():
         z = lead / (np.nanstd(draws[NETWORK, main] - draws[name, main], ddof=1) or 1e-300)
         both = (
             f"its {title_of(main)} is {spelt(main, scores.metrics[main])}, against "
             f"{spelt(main, scores.baselines[name][main])}"
         )
-        if is_beyond_chance(p_of(-z), len(scores.baselines)):
-            said = (
+        if is_beyond_chance(normal_p_value(-z), len(scores.baselines)):
+            message = (
                 f"The model loses to the {name.replace('_', ' ')} baseline by more than luck "
                 f"would explain: {both}."
             )
-            found.append(Finding("baseline", [], said, "high" if name in _TRIVIAL else "medium"))
+            findings.append(
+                Finding("baseline", [], message, "high" if name in _TRIVIAL else "medium")
+            )
         elif name in _TRIVIAL and z <= 2:
-            said = f"These rows do not show that the model beats {_TRIVIAL[name]}: {both}."
-            found.append(Finding("baseline", [], said, "high"))
-    return found
+            message = f"These rows do not show that the model beats {_TRIVIAL[name]}: {both}."
+            findings.append(Finding("baseline", [], message, "high"))
+    return findings
 
 
 def guarantee_findings(guarantees: list[Guarantee]) -> list[Finding]:
-    def told(own: Guarantee) -> Finding:
-        trained = f"The model was trained so that {own.claim}"
-        if own.verdict == REFUTED:
+    def finding(guarantee: Guarantee) -> Finding:
+        trained = f"The model was trained so that {guarantee.claim}"
+        if guarantee.verdict == REFUTED:
             return Finding("guarantee", [], f"{trained}, but an input breaks that.", "high")
         return Finding(
             "guarantee", [], f"{trained}, but that was not proved in the time allowed.", "medium"
         )
 
-    return [told(own) for own in guarantees if own.verdict != PROVED]
+    return [finding(guarantee) for guarantee in guarantees if guarantee.verdict != PROVED]
 
 
 def explanation_findings(checks: Checks | None) -> list[Finding]:
     if checks is None or checks.follows_the_weights is not False:
         return []
-    said = (
+    message = (
         "The model's explanations change little when its weights are scrambled, so they may say "
         "more about the inputs than about what it learnt."
     )
-    return [Finding("explanation", [], said, "low")]
+    return [Finding("explanation", [], message, "low")]

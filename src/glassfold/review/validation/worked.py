@@ -19,7 +19,7 @@ from glassfold.tasks.outputs import Outcomes
 _OF_A_KIND, _SECONDS = 3, Usual(1.5)
 
 
-class Worked(NamedTuple):
+class WorkedExample(NamedTuple):
     reasons: Reasons
     name: object  # its date or its file, if it has one
     guess: str
@@ -28,28 +28,30 @@ class Worked(NamedTuple):
     counterfactual: Any = None
 
 
-def worked(
+def work_examples(
     model: Judged, data: Data, explainer: Explainer, positions: Ints, outcomes: Outcomes
-) -> dict[str, list[Worked]]:
-    """The worst mistakes, and rows drawn at random from the others."""
+) -> dict[str, list[WorkedExample]]:
+    """Explain a few rows drawn at random, and the worst mistakes."""
     order = np.argsort(-outcomes.badness, kind="stable")
     worst = order[outcomes.is_mistake[order]][:_OF_A_KIND]
-    usual = explainer.sampled(np.setdiff1d(order, worst), _OF_A_KIND)
+    usual = explainer.sample(np.setdiff1d(order, worst), _OF_A_KIND)
 
-    def example(i: int) -> Worked:
+    def example(i: int) -> WorkedExample:
         key, position = explainer.subject.keys[positions[i]], int(positions[i])
         name = (
             outcomes.series.spelt(i) if outcomes.series else key if isinstance(key, str) else None
         )
-        found = Worked(explainer.one(position), name, outcomes.guesses[i], outcomes.truths[i])
+        result = WorkedExample(
+            explainer.one(position), name, outcomes.guesses[i], outcomes.truths[i]
+        )
         if not isinstance(model.task, Tabular):
-            return found
+            return result
         try:
             reason, other = (case.of(model, data, position + 1, 0) for case in _cases(outcomes, i))
         except GlassfoldError as error:
             note(f"Nothing was proved of the worked examples. {error}")
-            return found
-        return found._replace(sufficient=reason, counterfactual=other)
+            return result
+        return result._replace(sufficient=reason, counterfactual=other)
 
     return {
         "Rows drawn at random": [*map(example, usual)],
@@ -58,10 +60,13 @@ def worked(
 
 
 def _cases(outcomes: Outcomes, i: int) -> tuple[Case, Case]:
-    """A quantity is to stay within the mean error, and to move by that towards the truth."""
+    """Return the requests for a row's sufficient reason and its counterfactual.
+
+    A quantity is to stay within the mean error, and to move by that towards the truth.
+    """
     if outcomes.numbers is None:
         return Case(sufficient=True, timeout=_SECONDS), Case(counterfactual=True, timeout=_SECONDS)
-    guess, truth = (own[i] for own in outcomes.numbers)
+    guess, truth = (side[i] for side in outcomes.numbers)
     error = float(f"{outcomes.badness.mean() or 1:.2g}")
     digits = 1 - int(np.floor(np.log10(error)))
     to = (
