@@ -58,7 +58,7 @@ def _run(arguments: list[str] | None) -> None:
     if len(set(flags)) == len(flags) and (query := plain_query(words)):
         use_cache()
         sys.exit(run_verify(**query))
-    from glassfold.cli.commands import app_for
+    from glassfold.cli.commands import app_for  # it loads typer, which a plain query does without
 
     app_for(*words[:1])(arguments, prog_name="glassfold")
 

@@ -35,7 +35,7 @@ def import_(
     """Make a model file of a network that was trained elsewhere, checked against its source."""
     check_model_ending(out)
     check_writable(out, [source, data])
-    from glassfold.model.importing.sources import imported
+    from glassfold.model.importing.sources import imported  # it loads JAX
 
     model, agreement = imported(source, Options(data, text=text, **options))  # type: ignore[arg-type]
     model.save(out)

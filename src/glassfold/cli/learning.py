@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+import glassfold as gf
 from glassfold.cli.flags import Data, Json, option, reads_tables, with_options
 from glassfold.cli.printing import say, say_json, tell
 from glassfold.cli.runs import Run
@@ -20,7 +21,7 @@ def demo(
     as_json: Json = False,
 ) -> None:
     """Train models on real data that needs no download, write a report, and prove some things."""
-    import glassfold as gf
+    # This loads scikit-learn, which `--help` must not wait for.
     from glassfold.model.demo import INCREASING, POSITIVE, TARGET, write_demo_table
 
     table, page = write_demo_table(out), out / "report.html"
@@ -81,8 +82,6 @@ def train(
         files = [given for given in options.values() if isinstance(given, Path)]
         check_writable(out, [data, *files, (options.get("net") or "").rpartition(":")[0]])
     with run.under_way():
-        import glassfold as gf
-
         model = gf.train(data, checkpoint=run.checkpoint, **options)
         if not run.may_write:
             return

@@ -214,7 +214,7 @@ def compare(
     if out is not None:
         check_ending(out, CSV)
         check_writable(out, [model, other, data, training_data, other_training_data])
-    from glassfold.data.writing import as_csv
+    from glassfold.data.writing import as_csv  # it loads pandas
 
     names = [path.name if model.name != other.name else str(path) for path in (model, other)]
     learnt_from = training_data, other_training_data

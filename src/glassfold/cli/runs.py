@@ -82,7 +82,7 @@ class Run:
 
     def _join(self) -> None:
         if self.coordinator is not None and self.processes is not None and self.process is not None:
-            from glassfold.training.devices import join
+            from glassfold.training.devices import join  # it loads JAX
 
             join(self.coordinator, self.processes, self.process, self.wait)
         elif (self.coordinator, self.processes, self.process) != (None, None, None):

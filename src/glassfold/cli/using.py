@@ -1,7 +1,7 @@
 """The commands that run, describe and export a model."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -9,7 +9,7 @@ from glassfold.cli.flags import AnyModel, Data, Json, ModelPath, Step, option, r
 from glassfold.cli.loading import load_any_model
 from glassfold.cli.printing import say, say_json, tell
 from glassfold.errors import GlassfoldError
-from glassfold.files import check_writable, write_atomically
+from glassfold.files import check_writable
 from glassfold.formats.endings import CSV, check_ending
 
 
@@ -41,30 +41,10 @@ def predict(
         check_ending(out, CSV)
     if out and plot and out.resolve() == plot.resolve():
         raise GlassfoldError("Give --out and --plot a file each.")
-    from glassfold.data.readers.sources import reading_progress
-    from glassfold.data.writing import as_csv
+    from glassfold.cli.predicting import run_predict  # it loads pandas, which `--help` must not
 
-    options: dict[str, Any] = {"best": best, "alignment": alignment, "future": future}
-    options |= {"reasons": reasons, "coverage": coverage}
-    loaded = load_any_model(model)
-    if is_whole := as_json or plot:
-        whole = loaded.predict(data, **options)
-    if plot is not None:
-        from glassfold.drawing.fans import MOST_FANS
-
-        whole.plot(plot)
-        tell(f"Wrote the plot to {plot}. It has up to {MOST_FANS} series, the first in the data.")
-    parts = [whole] if is_whole else loaded._predict_in_parts(data, **options)
-    tables = (as_csv(part.to_frame(), header=not i) for i, part in enumerate(parts))
-    if out is not None:
-        with reading_progress():
-            write_atomically(out, map(str.encode, tables))
-        tell(f"Wrote the predictions to {out}.")
-    if as_json:
-        say_json(whole.to_dict())
-    elif out is None:
-        for table in tables:
-            say(table.removesuffix("\n"))
+    options = {"best": best, "alignment": alignment, "reasons": reasons, "coverage": coverage}
+    run_predict(model, data, out, plot, as_json, future=future, **options)
 
 
 @reads_tables

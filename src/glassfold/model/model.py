@@ -1,4 +1,9 @@
-"""A network together with its schema, its preprocessing and its baselines."""
+"""`Model`: a network together with its schema, its preprocessing and its baselines.
+
+It is a facade over its task and over `review`. A method imports the module that does its work only
+when it is called. Those modules bring in the verifier, the explainers, SciPy or Matplotlib, and a
+first `predict` should wait for none of them.
+"""
 
 from __future__ import annotations
 
@@ -16,17 +21,18 @@ from glassfold.core.term import Network
 from glassfold.data.conventions import assuming
 from glassfold.data.kinds import Data
 from glassfold.data.notes import adding_up, keeping_notes, warn
-from glassfold.errors import GlassfoldError, GlassfoldWarning, aligned
+from glassfold.errors import GlassfoldError, GlassfoldWarning, require_extra
 from glassfold.files import PathLike, check_writable, write_atomically
 from glassfold.formats import model_file
 from glassfold.formats.endings import HTML, check_ending
 from glassfold.formats.model_file import MAIN, Contents
 from glassfold.limits import TIMEOUT
+from glassfold.review.evaluating import evaluate_model
 from glassfold.review.evaluation import Evaluation
 from glassfold.review.origin import Origin, fingerprint
 from glassfold.review.parts import ModelParts
 from glassfold.review.redaction import redact_notes
-from glassfold.tasks.capabilities import Forecasts, GivesReasons, RanksTranslations, shapes_of
+from glassfold.tasks.capabilities import Forecasts, GivesReasons, RanksTranslations
 from glassfold.tasks.options import Names, Vary, names_in
 from glassfold.tasks.predictions import Predictions, concatenate_predictions
 from glassfold.tasks.protocol import Task
@@ -196,7 +202,6 @@ class Model:
             >>> scores.rows, scores.seen, scores.baselines["majority"]["accuracy"]
             (60, 48, 0.5)
         """
-        from glassfold.review.evaluating import evaluate_model
 
         with self._reading():
             return evaluate_model(self._parts, data, _as_list(training_data))
@@ -467,7 +472,7 @@ class Model:
             >>> new = data.assign(kg=data["kg"] + 0.1)
             >>> model.report(new, "pets.html", vary={"kg": 0.5}).findings  # doctest: +SKIP
         """
-        from glassfold.report.page import page  # only this needs Matplotlib
+        from glassfold.report.page import page
         from glassfold.review.validation.dossier import Asked, Record, Report, dossier
 
         check_ending(path, HTML)
@@ -620,7 +625,8 @@ class Model:
             >>> difference is None or difference < 1e-4
             True
         """
-        from glassfold.tasks.deployment import deploy
+        require_extra("onnx", "onnx")
+        from glassfold.tasks.exporting import deploy
 
         if whole_horizon:
             forecast = Forecasts.require(self._task, "The option whole_horizon")
@@ -669,31 +675,11 @@ class Model:
             Network
             ...
         """
-        from glassfold.drawing.shapes import as_text
-        from glassfold.model.cleaning import describe_kept
+        from glassfold.model.summary import summarise
 
         if self._is_bare:
             return outline(self.net, depth)
-        shapes = shapes_of(self._task, self.net)
-        sections = {
-            f"Target of this {self.task} model": self._task.target.describe(),
-            "Inputs": aligned([*map(list, self._task.describe_inputs())], left=2),
-            "Not inputs": aligned([*map(list, self._task.describe_left_out())], left=2),
-            "Shapes": as_text(shapes) if shapes else "",
-            "Network": outline(self.net, self._task.default_depth if depth is None else depth),
-            "Trained to be provable when": "\n".join(
-                self._parts.perturbation(None).description if self._trained_for else []
-            ),
-            "Kept from the training data": "\n".join(describe_kept(self._task, self._origin)),
-            "Imported from": self._origin.imported,
-            "Test": repr(self.evaluation),
-            "Notes": "\n".join(self.notes),
-        }
-        return "\n\n".join(
-            "\n".join([title, *(f"  {line}".rstrip() for line in body.split("\n"))])
-            for title, body in sections.items()
-            if body
-        )
+        return summarise(self._parts, self.evaluation, self.notes, depth)
 
     def clean(self, training_data: Data | None = None) -> Model:
         """A copy of a model from an earlier release, without what gave its training rows away.

@@ -15,6 +15,7 @@ from glassfold.core.values import Value
 from glassfold.data.kinds import Data
 from glassfold.errors import GlassfoldError
 from glassfold.ndarrays import Bools
+from glassfold.tasks.deployment import Deployment
 from glassfold.tasks.options import Options
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.protocol import Examples, Task
@@ -24,7 +25,6 @@ from glassfold.tasks.variation import Perturbation, Variation
 if TYPE_CHECKING:
     from glassfold.drawing.fans import Fan
     from glassfold.drawing.shapes import Shape
-    from glassfold.tasks.deployment import Deployment
     from glassfold.tasks.spaces.space import Space
 
 

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, final
+from typing import Any, final
 
 import numpy as np
 import pandas as pd
 from numpy.typing import DTypeLike
 
+from glassfold.drawing.fans import Fan, save_fans
 from glassfold.errors import GlassfoldError
 from glassfold.files import PathLike
-
-if TYPE_CHECKING:
-    from glassfold.drawing.fans import Fan
 
 _OF_ALL_ROWS = ("classes", "positive", "threshold", "coverage")  # the other details have rows
 
@@ -68,7 +66,6 @@ class Predictions(Sequence[Any]):
             >>> model = gf.train(data, "sold", time="week", horizon=4, epochs=1)
             >>> model.predict(data).plot("sold.svg")
         """
-        from glassfold.drawing.fans import save_fans
 
         if not self._fans:
             raise GlassfoldError("Only a forecast has a plot.")

@@ -18,6 +18,7 @@ from glassfold.data.schema.targets import UNSEEN, Classes
 from glassfold.errors import GlassfoldError
 from glassfold.ndarrays import Floats, Ints
 from glassfold.tasks import outputs
+from glassfold.tasks.deployment import Deployment
 from glassfold.tasks.metrics import metrics
 from glassfold.tasks.options import Options
 from glassfold.tasks.outputs import Outcomes
@@ -26,7 +27,6 @@ from glassfold.tasks.subject import Subject, picked
 from glassfold.tasks.traits import Trait
 
 if TYPE_CHECKING:
-    from glassfold.tasks.deployment import Deployment
     from glassfold.tasks.recipe import Recipe
 
 
@@ -176,7 +176,6 @@ class Task(abc.ABC):
 
     def deployment(self, net: Network) -> Deployment:
         """Return what to export as ONNX: the network, its preprocessing and its metadata."""
-        from glassfold.tasks.deployment import Deployment
 
         return Deployment(net, target=self.target)
 

@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from glassfold.core.batches.entries import flat
 from glassfold.core.values import Value
 from glassfold.data.readers.cells import Cells
 from glassfold.data.schema.targets import Classes, Target
-from glassfold.ndarrays import Bools, Floats, Ints
+from glassfold.ndarrays import Bools, Floats
 from glassfold.tasks.outputs import decisions, shortest
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.subject import Subject
@@ -76,12 +75,14 @@ def with_reasons(
     For a quantity they are those that move it most either way. For a class they are those that
     speak for the decision, or against the favourable class if there is one, and are positive.
     """
+    from glassfold.tasks.table.reason_scores import score_columns  # it loads the explainers
+
     if not isinstance(target, Classes):
-        strengths = np.abs(scores := _scores(subject, np.zeros(len(ys), int)))
+        strengths = np.abs(scores := score_columns(subject, np.zeros(len(ys), int)))
     elif target.favourable is None:
-        scores = strengths = _scores(subject, decisions(target, ys))
+        scores = strengths = score_columns(subject, decisions(target, ys))
     else:
-        scores = strengths = -_scores(subject, np.full(len(ys), target.favourable))
+        scores = strengths = -score_columns(subject, np.full(len(ys), target.favourable))
     rows, order = (
         np.arange(len(ys))[:, None],
         np.argsort(-strengths, axis=1, kind="stable")[:, :most],
@@ -106,26 +107,3 @@ def with_reasons(
         for row in zip(names.tolist(), values.tolist(), scores.tolist(), strict=True)
     ]
     return _extended(predictions, {"reasons": reasons}, columns)
-
-
-def _scores(subject: Subject, outputs: Ints) -> Floats:
-    """Return each column's DeepLIFT score for the chosen outputs, as rows × columns."""
-    from glassfold.attribution.deeplift import DeepLift
-    from glassfold.attribution.embedded import scores_of_embeddings
-    from glassfold.attribution.problem import Problem
-    from glassfold.attribution.scoring import score_batches
-
-    net, (xs, owners) = subject.outputs.net, subject.inputs(np.arange(len(outputs)))
-    if subject.embedded is not None:
-        entries = scores_of_embeddings(net, xs, subject.embedded.background[0], outputs)
-    else:
-        problem = Problem.of(net, xs, background=subject.background, output=outputs)
-        entries = np.zeros((len(outputs), len(np.hstack(owners))))
-        for part in score_batches(problem, DeepLift()):
-            entries[part.batch.rows] = flat(net.dom, part.attribution.scores)[
-                : len(part.batch.rows)
-            ]
-    owners = np.hstack(owners)
-    scores = np.zeros((owners.max() + 1, len(outputs)))
-    np.add.at(scores, owners, entries.T)
-    return scores.T

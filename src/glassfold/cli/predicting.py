@@ -1,0 +1,34 @@
+"""What `predict` does once its flags are read."""
+
+from pathlib import Path
+from typing import Any
+
+from glassfold.cli.loading import load_any_model
+from glassfold.cli.printing import say, say_json, tell
+from glassfold.data.readers.sources import reading_progress
+from glassfold.data.writing import as_csv
+from glassfold.drawing.fans import MOST_FANS
+from glassfold.files import write_atomically
+
+
+def run_predict(
+    model: Path, data: Path, out: Path | None, plot: Path | None, as_json: bool, **options: Any
+) -> None:
+    """Print or write the predictions. `options` go to `Model.predict`."""
+    loaded = load_any_model(model)
+    if is_whole := as_json or plot:
+        whole = loaded.predict(data, **options)
+    if plot is not None:
+        whole.plot(plot)
+        tell(f"Wrote the plot to {plot}. It has up to {MOST_FANS} series, the first in the data.")
+    parts = [whole] if is_whole else loaded._predict_in_parts(data, **options)
+    tables = (as_csv(part.to_frame(), header=not i) for i, part in enumerate(parts))
+    if out is not None:
+        with reading_progress():
+            write_atomically(out, map(str.encode, tables))
+        tell(f"Wrote the predictions to {out}.")
+    if as_json:
+        say_json(whole.to_dict())
+    elif out is None:
+        for table in tables:
+            say(table.removesuffix("\n"))

@@ -1,0 +1,68 @@
+"""Writing a `Deployment` as an ONNX file, and trying that file in onnxruntime."""
+
+import json
+from typing import Any
+
+import jax
+import numpy as np
+
+from glassfold.core.values import Numeric, TreeValue, Value
+from glassfold.data.schema.targets import Classes, Quantity
+from glassfold.decoding.decode import decode
+from glassfold.decoding.parts import parts_of
+from glassfold.errors import GlassfoldError
+from glassfold.files import PathLike, check_writable
+from glassfold.formats.agreement import largest_difference
+from glassfold.formats.endings import ONNX, check_ending, write_zipped_if_named
+from glassfold.formats.onnx.exporting import trial
+from glassfold.formats.onnx.exporting.exporter import exported
+from glassfold.tasks.deployment import Deployment
+from glassfold.tasks.outputs import probabilities
+
+
+def deploy(deployment: Deployment, path: PathLike) -> float | None:
+    """Write the ONNX file. Return its largest difference in onnxruntime, if that is installed."""
+    check_ending(path, ONNX)
+    check_writable(path)
+    net, target, greedy = deployment.net, deployment.target, deployment.greedy
+    described: dict[str, Any] = {"classes": target.values()} if isinstance(target, Classes) else {}
+    described |= {"target": target.name} if isinstance(target, Classes | Quantity) else {}
+    if isinstance(target, Classes) and target.threshold:
+        positive = target.values()[target.positive_class or 0]
+        described |= {"positive": positive, "threshold": target.threshold}
+    texts = {key: json.dumps(value) for key, value in {**deployment.metadata, **described}.items()}
+    ending: Any = {
+        "classifies": isinstance(target, Classes),
+        "origin": getattr(target, "origin", None),
+    }
+    content = exported(net, greedy=greedy, prepare=deployment.prepare, metadata=texts, **ending)
+    difference = None
+    if trial.can_run():
+        made_up = trial.made_up(
+            parts_of(net).encoder.dom if greedy else net.dom, np.random.default_rng(0)
+        )
+        given, xs = deployment.sample or (made_up, made_up)
+        difference = largest_difference(trial.run(content, given), _expected(deployment, xs))
+        if not np.isfinite(difference):
+            raise GlassfoldError(
+                "In onnxruntime the export gives another result, so it was not written."
+            )
+    write_zipped_if_named(path, content)
+    return difference
+
+
+def _expected(deployment: Deployment, xs: Value) -> list[Numeric]:
+    net, target = deployment.net, deployment.target
+    if deployment.greedy:
+        best = [
+            decoded.best for decoded in decode(net, xs, strategy="greedy", steps=deployment.greedy)
+        ]
+        width = max(len(sentence.tokens) + sentence.finished for sentence in best)
+        return [np.array([[*s.tokens, *[0] * (width - len(s.tokens))] for s in best])]
+    ys = net.batch(xs)
+    if isinstance(target, Classes):
+        return [ys, probabilities(ys)]
+    if isinstance(target, Quantity):
+        return [np.asarray(ys, float) + target.origin]
+    parts = jax.tree.leaves(ys, is_leaf=lambda part: isinstance(part, TreeValue))
+    return jax.tree.leaves([part.values if isinstance(part, TreeValue) else part for part in parts])
