@@ -289,7 +289,7 @@ def test_a_hard_claim_does_not_hide_the_counterexample_of_another(verify, monkey
 )
 def test_a_plain_query_is_read_as_typer_reads_it(words, is_plain, monkeypatch):
     words = ["verify", "n.onnx", "p.vnnlib", *words.split()]
-    query = verifying.plain_query(words)
+    query = verifying.parse_plain_query(words)
     assert (query is not None) == is_plain
     if is_plain:
         monkeypatch.setattr(reviewing, "run_verify", spy := Mock(return_value=0))

@@ -7,10 +7,10 @@ import sys
 import traceback
 import warnings
 
-from glassfold.cli.cache import forget_damaged, use_cache
+from glassfold.cli.cache import remove_damaged_entry, use_cache
 from glassfold.cli.interrupts import INTERRUPTED, end_now, end_on_interrupt
-from glassfold.cli.printing import tell
-from glassfold.cli.verifying import plain_query, run_verify
+from glassfold.cli.printing import print_status
+from glassfold.cli.verifying import parse_plain_query, run_verify
 from glassfold.errors import GlassfoldError, GlassfoldWarning
 from glassfold.stopping import Stopped
 
@@ -28,7 +28,7 @@ def __getattr__(name: str) -> object:
 def main(arguments: list[str] | None = None) -> None:
     if owns_process := arguments is None:
         end_on_interrupt()
-        gc.set_threshold(50_000)  # a quarter of a short command is collection
+        gc.set_threshold(50_000)  # or garbage collection takes a quarter of a short command
         atexit.register(gc.freeze)
     with warnings.catch_warnings():
         warnings.simplefilter("always", GlassfoldWarning)
@@ -36,35 +36,37 @@ def main(arguments: list[str] | None = None) -> None:
         try:
             _run(arguments)
         except KeyboardInterrupt:
-            _leave(INTERRUPTED)
+            _exit(INTERRUPTED)
         except Stopped:
-            (end_now if owns_process else _leave)(STOPPED)
+            (end_now if owns_process else _exit)(STOPPED)
         except GlassfoldError as error:
-            tell(f"error: {error}")
-            _leave(BAD_INPUT)
+            print_status(f"error: {error}")
+            _exit(BAD_INPUT)
         except Exception as error:
             if os.environ.get("GLASSFOLD_DEBUG"):
                 traceback.print_exc()
-            tell(
+            print_status(
                 f"internal error: {type(error).__name__}: {error}\n"
                 "This is a fault in glassfold. GLASSFOLD_DEBUG=1 shows the traceback."
             )
-            _leave(INTERNAL_FAILURE)
+            _exit(INTERNAL_FAILURE)
 
 
 def _run(arguments: list[str] | None) -> None:
     words = sys.argv[1:] if arguments is None else arguments
     flags = [word for word in words if word.startswith("--")]
-    if len(set(flags)) == len(flags) and (query := plain_query(words)):
+    if len(set(flags)) == len(flags) and (query := parse_plain_query(words)):
         use_cache()
         sys.exit(run_verify(**query))
-    from glassfold.cli.commands import app_for  # it loads typer, which a plain query does without
+    from glassfold.cli.commands import build_app  # it loads typer, which a plain query does without
 
-    app_for(*words[:1])(arguments, prog_name="glassfold")
+    build_app(*words[:1])(arguments, prog_name="glassfold")
 
 
-def _leave(status: int) -> None:
-    """Among several processes, an orderly exit would wait for others that may be dead."""
+def _exit(status: int) -> None:
+    """Exit with this status. In distributed training, exit at once, since an orderly exit would
+    wait for other processes, which may be dead.
+    """
     if "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
         os._exit(status)
     sys.exit(status)
@@ -73,5 +75,7 @@ def _leave(status: int) -> None:
 def _show_warning(
     message: Warning | str, category: type[Warning], *_: object, **__: object
 ) -> None:
-    if not forget_damaged(str(message)):
-        tell(f"{'note' if issubclass(category, GlassfoldWarning) else 'warning'}: {message}")
+    if not remove_damaged_entry(str(message)):
+        print_status(
+            f"{'note' if issubclass(category, GlassfoldWarning) else 'warning'}: {message}"
+        )

@@ -6,7 +6,7 @@ from typing import Annotated
 from glassfold.cli import flags
 from glassfold.cli.flags import ModelPath, option
 from glassfold.cli.loading import load_model
-from glassfold.cli.printing import tell
+from glassfold.cli.printing import print_status
 from glassfold.files import check_writable
 
 
@@ -22,4 +22,4 @@ def clean(
     """Copy a model from an earlier release, without what gives its training rows away."""
     check_writable(out, [model, training_data])
     load_model(model).clean(training_data).save(out)
-    tell(f"Wrote the cleaned model to {out}.")
+    print_status(f"Wrote the cleaned model to {out}.")

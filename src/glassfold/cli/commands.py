@@ -1,4 +1,4 @@
-"""The program and its commands. Each is a call on `gf.train` or on a Model."""
+"""The program and its list of commands. Each command calls `gf.train` or a Model."""
 
 from collections import Counter
 from typing import Annotated, Any, final
@@ -10,7 +10,7 @@ from glassfold.cli.cache import use_cache
 from glassfold.cli.cleaning import clean
 from glassfold.cli.importing import import_
 from glassfold.cli.learning import demo, train
-from glassfold.cli.printing import say
+from glassfold.cli.printing import print_output
 from glassfold.cli.reviewing import compare, drift, evaluate, explain, report, verify
 from glassfold.cli.using import export, predict, show
 from glassfold.errors import GlassfoldError
@@ -36,8 +36,8 @@ class _Command(TyperCommand):
         return super().parse_args(ctx, args)
 
 
-def app_for(name: str | None = None) -> typer.Typer:
-    """With only the command of this name, if there is one, since each takes time to set up."""
+def build_app(name: str | None = None) -> typer.Typer:
+    """Build the program. Given a command's name, set up only that one, which is quicker."""
     app = typer.Typer(
         help="Train neural networks that you can justify. Start with: glassfold demo",
         add_completion=False,
@@ -52,11 +52,11 @@ def app_for(name: str | None = None) -> typer.Typer:
     return app
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
+def _print_version(is_requested: bool) -> None:
+    if is_requested:
         from importlib.metadata import version
 
-        say(f"glassfold {version('glassfold')}")
+        print_output(f"glassfold {version('glassfold')}")
         raise typer.Exit
 
 
@@ -68,4 +68,4 @@ def _options(
     use_cache()
 
 
-app = app_for()
+app = build_app()

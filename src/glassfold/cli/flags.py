@@ -43,7 +43,10 @@ _TYPES = {
 
 
 def _flag(name: str, metavar: str, help_: str, default: object = None) -> inspect.Parameter:
-    """With no metavar it is a switch; one that is off by default needs no --no- form."""
+    """Return a parameter that typer reads as a flag.
+
+    With no metavar it is a switch. A switch that is off by default gets no --no- form.
+    """
     spelt = [f"--{name.replace('_', '-')}"] * (default is False)
     kind = _TYPES.get(metavar, str) if metavar else bool
     annotation = Annotated[kind | None, option(metavar, help_, *spelt)]  # type: ignore[valid-type]
@@ -63,9 +66,9 @@ _READING = [
 
 
 def _with_flags(command: F, flags: list[inspect.Parameter], position: int) -> F:
-    """Typer reads a command's flags from its signature, and passes them all by name."""
-    own = inspect.signature(command).parameters.values()
-    named = [p.replace(kind=p.KEYWORD_ONLY) for p in own if p.kind is not p.VAR_KEYWORD]
+    """Insert flags into a command's signature, from which typer reads them."""
+    parameters = inspect.signature(command).parameters.values()
+    named = [p.replace(kind=p.KEYWORD_ONLY) for p in parameters if p.kind is not p.VAR_KEYWORD]
     named[position:position] = flags
     vars(command)["__signature__"] = inspect.Signature(named)
     command.__annotations__ = {p.name: p.annotation for p in named}
@@ -73,7 +76,10 @@ def _with_flags(command: F, flags: list[inspect.Parameter], position: int) -> F:
 
 
 def with_options(names: str = "", position: int = 2) -> Callable[[F], F]:
-    """Gives a command the flags of these training options, or of all, after so many of its own."""
+    """Make a decorator that gives a command the flags of the named training options, or of all.
+
+    They come after the command's first `position` parameters.
+    """
     flags = [
         _flag(each.name, each.metadata["metavar"], each.metadata["help"], each.default)
         for each in fields(Options)
@@ -83,6 +89,8 @@ def with_options(names: str = "", position: int = 2) -> Callable[[F], F]:
 
 
 def reads_tables(command: F) -> F:
+    """Give a command the flags that say how to read a table, such as --decimal."""
+
     @functools.wraps(command)
     def wrapped(*arguments: object, **options: Any) -> None:
         with reading(**{flag.name: options.pop(flag.name, None) for flag in _READING}):

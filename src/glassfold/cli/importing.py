@@ -1,4 +1,4 @@
-"""The command that brings in someone else's model."""
+"""The command `import`, which makes a model file of a network that was trained elsewhere."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from glassfold.cli.flags import Json, option, reads_tables, with_options
-from glassfold.cli.printing import say, say_json, tell
+from glassfold.cli.printing import print_json, print_output, print_status
 from glassfold.files import check_writable
 from glassfold.formats.endings import check_model_ending
 from glassfold.tasks.options import Options
@@ -39,10 +39,10 @@ def import_(
 
     model, agreement = imported(source, Options(data, text=text, **options))  # type: ignore[arg-type]
     model.save(out)
-    tell(f"Saved the model to {out}.")
+    print_status(f"Saved the model to {out}.")
     scores = None if data is None or model._is_bare else model.evaluation
     if as_json:
-        found = {"largest_difference": agreement and agreement.difference}
-        say_json(found | (scores.to_dict() if scores else {}) | {"notes": model.notes})
+        document = {"largest_difference": agreement and agreement.difference}
+        print_json(document | (scores.to_dict() if scores else {}) | {"notes": model.notes})
     elif agreement or scores:
-        say("\n\n".join(str(part) for part in (agreement, scores) if part))
+        print_output("\n\n".join(str(part) for part in (agreement, scores) if part))

@@ -27,7 +27,7 @@ def end_now(status: int) -> NoReturn:
 
 
 def end_on_interrupt() -> None:
-    """From now on, SIGINT ends the process with status 130, unless it was started to ignore it."""
+    """Make SIGINT end the process with status 130, unless the process was started ignoring it."""
     if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         return
     reader, writer = socket.socketpair()

@@ -1,4 +1,4 @@
-"""The commands that make a model."""
+"""The commands `train` and `demo`."""
 
 import shlex
 from pathlib import Path
@@ -8,7 +8,7 @@ import typer
 
 import glassfold as gf
 from glassfold.cli.flags import Data, Json, option, reads_tables, with_options
-from glassfold.cli.printing import say, say_json, tell
+from glassfold.cli.printing import print_json, print_output, print_status
 from glassfold.cli.runs import Run
 from glassfold.files import check_writable
 from glassfold.formats.endings import check_model_ending
@@ -27,30 +27,32 @@ def demo(
     table, page = write_demo_table(out), out / "report.html"
     saved, provable = out / "model.gf", out / "additive.gf"
 
-    def run(what: str, *words: object) -> None:
-        tell(f"\n{what}:\n  glassfold {shlex.join(map(str, words))}\n")
+    def announce(what: str, *words: object) -> None:
+        print_status(f"\n{what}:\n  glassfold {shlex.join(map(str, words))}\n")
 
-    tell(f"Wrote 569 breast tumour samples to {table}.")
-    run("Training", "train", table, "--target", TARGET, "--out", saved)
+    print_status(f"Wrote 569 breast tumour samples to {table}.")
+    announce("Training", "train", table, "--target", TARGET, "--out", saved)
     train(table, saved, target=TARGET, as_json=as_json)
-    show = tell if as_json else say
+    show = print_status if as_json else print_output
 
     options: Any = {"target": TARGET, "net": "additive", "increasing": INCREASING}
     options["positive"] = POSITIVE
     flags = [word for name, value in options.items() for word in (f"--{name}", value)]
-    run("A second model, which can be proved whole", "train", table, *flags, "--out", provable)
+    announce("A second model, which can be proved whole", "train", table, *flags, "--out", provable)
     (model := gf.train(table, **options)).save(provable)
-    one = ["explain", provable, table, "--row", 1]
+    explain_row = ["explain", provable, table, "--row", 1]
     show(model.evaluation.verdict)
-    run("The guarantee that it was trained for", "verify", provable)
+    announce("The guarantee that it was trained for", "verify", provable)
     show(str(model.verify()))
-    run("What decided one case", *one, "--sufficient")
+    announce("What decided one case", *explain_row, "--sufficient")
     show(str(model.explain(table, row=1, sufficient=True)))
-    run("What would change it", *one, "--counterfactual")
+    announce("What would change it", *explain_row, "--counterfactual")
     show(str(model.explain(table, row=1, counterfactual=True)))
-    run("A report for a reviewer", "report", provable, table, "--out", page)
+    announce("A report for a reviewer", "report", provable, table, "--out", page)
     show(str(model.report(table, page)))
-    run(f"Open {page} in a browser, and try", "verify", provable, "--increasing", "mean texture")
+    announce(
+        f"Open {page} in a browser, and try", "verify", provable, "--increasing", "mean texture"
+    )
 
 
 @reads_tables
@@ -81,13 +83,13 @@ def train(
     if run.may_write:
         files = [given for given in options.values() if isinstance(given, Path)]
         check_writable(out, [data, *files, (options.get("net") or "").rpartition(":")[0]])
-    with run.under_way():
+    with run.running():
         model = gf.train(data, checkpoint=run.checkpoint, **options)
         if not run.may_write:
             return
         model.save(out)
-    tell(f"Saved the model to {out}.")
+    print_status(f"Saved the model to {out}.")
     if as_json:
-        say_json({**model.evaluation.to_dict(), "notes": model.notes})
+        print_json({**model.evaluation.to_dict(), "notes": model.notes})
     else:
-        say(str(model.evaluation))
+        print_output(str(model.evaluation))

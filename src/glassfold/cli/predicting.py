@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from glassfold.cli.loading import load_any_model
-from glassfold.cli.printing import say, say_json, tell
+from glassfold.cli.printing import print_json, print_output, print_status
 from glassfold.data.readers.sources import reading_progress
 from glassfold.data.writing import as_csv
 from glassfold.drawing.fans import MOST_FANS
@@ -20,15 +20,17 @@ def run_predict(
         whole = loaded.predict(data, **options)
     if plot is not None:
         whole.plot(plot)
-        tell(f"Wrote the plot to {plot}. It has up to {MOST_FANS} series, the first in the data.")
+        print_status(
+            f"Wrote the plot to {plot}. It has up to {MOST_FANS} series, the first in the data."
+        )
     parts = [whole] if is_whole else loaded._predict_in_parts(data, **options)
     tables = (as_csv(part.to_frame(), header=not i) for i, part in enumerate(parts))
     if out is not None:
         with reading_progress():
             write_atomically(out, map(str.encode, tables))
-        tell(f"Wrote the predictions to {out}.")
+        print_status(f"Wrote the predictions to {out}.")
     if as_json:
-        say_json(whole.to_dict())
+        print_json(whole.to_dict())
     elif out is None:
         for table in tables:
-            say(table.removesuffix("\n"))
+            print_output(table.removesuffix("\n"))

@@ -1,4 +1,4 @@
-"""Results to standard output, and everything else to standard error."""
+"""Printing: results go to standard output, and everything else to standard error."""
 
 import json
 import os
@@ -12,16 +12,19 @@ _CLOSED_PIPE = 141
 
 
 def _printable(text: str, encoding: str | None) -> str:
-    """Text from the user's data must not act on the terminal, nor fail to encode for it."""
+    """Escape control characters, and whatever the terminal cannot encode.
+
+    Text from the user's data must not be able to act on the terminal.
+    """
     inert = spelt_out(text)
     return inert.encode(encoding or "utf-8", "backslashreplace").decode(encoding or "utf-8")
 
 
-def tell(text: str) -> None:
+def print_status(text: str) -> None:
     print(_printable(text, sys.stderr.encoding), file=sys.stderr, flush=True)
 
 
-def say(text: str) -> None:
+def print_output(text: str) -> None:
     try:
         print(_printable(text, sys.stdout.encoding), flush=True)
     except BrokenPipeError:  # as under `| head`
@@ -29,12 +32,12 @@ def say(text: str) -> None:
         sys.exit(_CLOSED_PIPE)
 
 
-def say_json(document: Mapping[str, object]) -> None:
-    say(json.dumps(document, allow_nan=False))
+def print_json(document: Mapping[str, object]) -> None:
+    print_output(json.dumps(document, allow_nan=False))
 
 
-def say_result(result: Any, as_json: bool) -> None:
+def print_result(result: Any, as_json: bool) -> None:
     if as_json:
-        say_json(result.to_dict())
+        print_json(result.to_dict())
     else:
-        say(str(result))
+        print_output(str(result))

@@ -1,4 +1,4 @@
-"""The commands that answer a reviewer."""
+"""The commands for reviewing a model: evaluate, explain, verify, report, drift and compare."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,7 +8,7 @@ import typer
 from glassfold.cli import flags
 from glassfold.cli.flags import AnyModel, Data, Json, ModelPath, option
 from glassfold.cli.loading import load_any_model, load_model
-from glassfold.cli.printing import say_result, tell
+from glassfold.cli.printing import print_result, print_status
 from glassfold.cli.verifying import run_verify
 from glassfold.files import check_writable, write_atomically
 from glassfold.formats.endings import CSV, check_ending
@@ -30,7 +30,7 @@ def evaluate(
     model: ModelPath, data: Data, training_data: TrainingData = None, as_json: Json = False
 ) -> None:
     """Score a model and its baselines on labelled data."""
-    say_result(load_model(model).evaluate(data, training_data=training_data), as_json)
+    print_result(load_model(model).evaluate(data, training_data=training_data), as_json)
 
 
 @flags.reads_tables
@@ -92,13 +92,19 @@ def explain(
 ) -> None:
     """Score what each column, word or pixel contributes; or prove what decided one row, or what
     would change it."""
-    asked: Any = {"row": row, "sample": sample, "output": output, "baseline": baseline}
-    how: Any = {"method": method, "rule": rule, "steps": steps, "samples": samples, "seed": seed}
-    asked |= {"sufficient": sufficient, "within": within, "radius": radius, "timeout": timeout}
-    asked |= {"counterfactual": counterfactual, "to": to, "fixed": fixed, "where": where}
-    asked |= {"only_up": only_up, "only_down": only_down, "step": step, "similar_to": similar_to}
-    reasons = load_any_model(model).explain(data, check=check, **asked, **how)
-    say_result(reasons, as_json)
+    options: Any = {"row": row, "sample": sample, "output": output, "baseline": baseline}
+    method_options: Any = {
+        "method": method,
+        "rule": rule,
+        "steps": steps,
+        "samples": samples,
+        "seed": seed,
+    }
+    options |= {"sufficient": sufficient, "within": within, "radius": radius, "timeout": timeout}
+    options |= {"counterfactual": counterfactual, "to": to, "fixed": fixed, "where": where}
+    options |= {"only_up": only_up, "only_down": only_down, "step": step, "similar_to": similar_to}
+    reasons = load_any_model(model).explain(data, check=check, **options, **method_options)
+    print_result(reasons, as_json)
 
 
 @flags.reads_tables
@@ -179,18 +185,18 @@ def report(
 ) -> None:
     """Write one HTML file for a reviewer: findings, scores, groups, explanations and proofs."""
     check_writable(out, [model, data, training_data])
-    asked: Any = {"vary": vary, "radius": radius, "within": within, "protected": protected}
-    found = load_model(model).report(
-        data, out, no_rows=no_rows, training_data=training_data, **asked
+    options: Any = {"vary": vary, "radius": radius, "within": within, "protected": protected}
+    summary = load_model(model).report(
+        data, out, no_rows=no_rows, training_data=training_data, **options
     )
-    tell(f"Wrote the report to {out}.")
-    say_result(found, as_json)
+    print_status(f"Wrote the report to {out}.")
+    print_result(summary, as_json)
 
 
 @flags.reads_tables
 def drift(model: ModelPath, data: Data, as_json: Json = False) -> None:
     """Say how far new rows have shifted from the training rows. They need no labels."""
-    say_result(load_model(model).drift(data), as_json)
+    print_result(load_model(model).drift(data), as_json)
 
 
 @flags.reads_tables
@@ -218,8 +224,8 @@ def compare(
 
     names = [path.name if model.name != other.name else str(path) for path in (model, other)]
     learnt_from = training_data, other_training_data
-    found = load_model(model)._compared(other, data, within, names, learnt_from)
+    comparison = load_model(model)._compare(other, data, within, names, learnt_from)
     if out is not None:
-        write_atomically(out, as_csv(found.to_frame()).encode())
-        tell(f"Wrote the rows whose answers changed to {out}.")
-    say_result(found, as_json)
+        write_atomically(out, as_csv(comparison.to_frame()).encode())
+        print_status(f"Wrote the rows whose answers changed to {out}.")
+    print_result(comparison, as_json)

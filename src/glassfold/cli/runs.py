@@ -1,4 +1,4 @@
-"""What surrounds a training command: its checkpoint, and the other processes of the run."""
+"""One run of `train`: its checkpoint, and the other processes that take part."""
 
 import contextlib
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import final
 
 import glassfold.stopping as stopping
-from glassfold.cli.printing import tell
+from glassfold.cli.printing import print_status
 from glassfold.errors import GlassfoldError
 from glassfold.model.checkpoint_folder import CheckpointFolder
 
@@ -39,21 +39,23 @@ class Run:
         return CheckpointFolder(self.checkpoint)
 
     @contextlib.contextmanager
-    def under_way(self) -> Iterator[None]:
-        """Run the block that trains and saves. The checkpoint goes only once that has ended."""
+    def running(self) -> Iterator[None]:
+        """Run the block that trains and saves, and remove the checkpoint only if it finishes."""
         self._check_earlier_run()
         self._join()
         if self.may_write and self.restart:
             self._folder.empty()
         if self.may_write and self.resume and not self._folder.files():
-            tell(f"note: There is no checkpoint in {self.checkpoint}, so training starts afresh.")
+            print_status(
+                f"note: There is no checkpoint in {self.checkpoint}, so training starts afresh."
+            )
         try:
-            # SIGTERM is taken after joining, since JAX then takes the signal for itself.
-            with stopping.on_request(), stopping.if_cut_short(self._cut_short):
+            # Joining makes JAX handle SIGTERM, so our handler must be installed after it.
+            with stopping.on_request(), stopping.if_cut_short(self._on_abrupt_exit):
                 yield
         except (KeyboardInterrupt, stopping.Stopped):
             if self.may_write and self._folder.files():
-                tell(_INTERRUPTED)
+                print_status(_INTERRUPTED)
             raise
         else:
             if self.may_write:
@@ -70,7 +72,7 @@ class Run:
                 "--resume to go on with it, or --restart to throw it away."
             )
 
-    def _cut_short(self) -> None:
+    def _on_abrupt_exit(self) -> None:
         if self.may_write and self._folder.files():
             os.write(2, f"{_INTERRUPTED}\n".encode())
         self._remove_if_empty()

@@ -7,7 +7,7 @@ import typer
 
 from glassfold.cli.flags import AnyModel, Data, Json, ModelPath, Step, option, reads_tables
 from glassfold.cli.loading import load_any_model
-from glassfold.cli.printing import say, say_json, tell
+from glassfold.cli.printing import print_json, print_output, print_status
 from glassfold.errors import GlassfoldError
 from glassfold.files import check_writable
 from glassfold.formats.endings import CSV, check_ending
@@ -69,10 +69,10 @@ def show(
             "--unroll, --data, --row and --step are for a drawing: add --out FILE.svg."
         )
     if out is None:
-        say(load_any_model(model).show(depth=depth))
+        print_output(load_any_model(model).show(depth=depth))
     else:
         load_any_model(model).draw(data, row=row, depth=depth, unroll=unroll, step=step).save(out)
-        tell(f"Wrote the diagram to {out}.")
+        print_status(f"Wrote the diagram to {out}.")
 
 
 def export(
@@ -86,10 +86,14 @@ def export(
     """Write a model as ONNX, and try the file in onnxruntime."""
     check_writable(out, [model])
     difference = load_any_model(model).export(out, whole_horizon=whole_horizon)
-    tell(f"Wrote the model to {out}.")
+    print_status(f"Wrote the model to {out}.")
     if as_json:
-        say_json({"largest_difference": difference})
+        print_json({"largest_difference": difference})
     elif difference is None:
-        say("It was not tried, since onnxruntime is not installed: pip install onnxruntime")
+        print_output(
+            "It was not tried, since onnxruntime is not installed: pip install onnxruntime"
+        )
     else:
-        say(f"In onnxruntime, on made-up inputs, the largest difference is {difference:.2g}.")
+        print_output(
+            f"In onnxruntime, on made-up inputs, the largest difference is {difference:.2g}."
+        )

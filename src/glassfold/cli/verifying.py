@@ -1,6 +1,6 @@
-"""What `verify` does once its flags are read, and a way there that needs no typer.
+"""What `verify` does once its flags are read, and a quick parser for its plainest form.
 
-Typer takes a third of the time of an easy query of the competition.
+That parser avoids importing typer, which takes a third of the time of an easy VNN-COMP query.
 """
 
 import time
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from glassfold.cli.loading import load_any_model
-from glassfold.cli.printing import say_result, tell
+from glassfold.cli.printing import print_result, print_status
 from glassfold.errors import GlassfoldError
 from glassfold.files import check_writable, is_onnx
 from glassfold.limits import TIMEOUT
@@ -24,7 +24,7 @@ _PLAIN_FLAGS: dict[str, Callable[[str], object]] = {
 }
 
 
-def plain_query(words: list[str]) -> dict[str, Any] | None:
+def parse_plain_query(words: list[str]) -> dict[str, Any] | None:
     """Parse `verify NET.onnx DATA` for `run_verify`. Return None if it needs the full parser.
 
     >>> plain_query("verify a.onnx p.vnnlib --seed 2".split())["seed"]
@@ -32,19 +32,19 @@ def plain_query(words: list[str]) -> dict[str, Any] | None:
     """
     if len(words) < 3 or words[0] != "verify" or not is_onnx(words[1]):
         return None
-    found: dict[str, Any] = {"model": Path(words[1]), "data": Path(words[2])}
+    arguments: dict[str, Any] = {"model": Path(words[1]), "data": Path(words[2])}
     values, rest = words[1:3], iter(words[3:])
     try:
         for flag in rest:
             if flag == "--json":
-                found["as_json"] = True
+                arguments["as_json"] = True
             else:
                 values.append(next(rest))
-                found[flag[2:]] = _PLAIN_FLAGS[flag](values[-1])
+                arguments[flag[2:]] = _PLAIN_FLAGS[flag](values[-1])
     except (KeyError, StopIteration, ValueError):
         return None
     is_repeated = len(set(words[3:]) & set(_PLAIN_FLAGS)) < len(values) - 2
-    return None if is_repeated or any(value.startswith("-") for value in values) else found
+    return None if is_repeated or any(value.startswith("-") for value in values) else arguments
 
 
 def run_verify(
@@ -84,7 +84,7 @@ def run_verify(
             proof_files.save_results(result, results)
         _write_counterexample(result, out, partial(proof_files.save_counterexample, result))
     finally:  # a file that cannot be written must not cost the result
-        say_result(result, as_json)
+        print_result(result, as_json)
     return _EXIT_STATUS.get(str(result.verdict), 0)
 
 
@@ -94,7 +94,7 @@ def _write_counterexample(result: Any, out: Path | None, save: Callable[[Path], 
         return
     if result.counterexample is not None:
         save(out)
-        tell(f"Wrote the counterexample to {out}.")
+        print_status(f"Wrote the counterexample to {out}.")
     elif out.is_file() and not out.absolute().is_relative_to("/dev"):
         out.unlink()
-        tell(f"This run has no counterexample, so the earlier {out} was removed.")
+        print_status(f"This run has no counterexample, so the earlier {out} was removed.")

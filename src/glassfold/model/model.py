@@ -58,10 +58,10 @@ _BASELINE = "baseline."
 @final
 @dataclass(frozen=True, eq=False, repr=False)
 class Model:
-    """What `gf.train` gives. `net` runs from the raw numbers to the target's own units.
+    """A trained network with its preprocessing and its baselines, as `gf.train` returns it.
 
-    It holds the network together with its preprocessing and its baselines, so its methods take data
-    in the form that it was trained on. `evaluation` has the scores on the test rows, `history` has
+    Its methods take data in the form that it was trained on. `net` is the network, from the raw
+    numbers to the target's own units. `evaluation` has the scores on the test rows, `history` has
     the losses of each epoch, `notes` says what was done to the data, and `task` names the kind of
     task.
 
@@ -98,7 +98,7 @@ class Model:
         coverage: float | None = None,
         future: Data | None = None,
     ) -> Predictions:
-        """A prediction for each row of a file or a DataFrame. Columns are matched by name.
+        """Predict for each row of a file or a DataFrame. Columns are matched by name.
 
         Args:
             data: The inputs, in the form that the model was trained on, or as a list: of texts, of
@@ -179,7 +179,7 @@ class Model:
                 self.predict(each, **options)
 
     def evaluate(self, data: Data, *, training_data: Data | None = None) -> Evaluation:
-        """The scores of the network and of its baselines, on labelled data.
+        """Score the network and its baselines on labelled data.
 
         Args:
             data: A file, a folder or a DataFrame like the training data, with its targets.
@@ -232,12 +232,14 @@ class Model:
         step: int | None = None,
         **options: Any,
     ) -> Reasons | SufficientReason | Counterfactual:
-        """The score of each feature in one `row`, counted from 1; or a ranking over all the rows;
-        or for one row, a sufficient reason or a counterfactual, with a proof.
+        """Explain one row's prediction by a score for each feature, or rank the features over all.
+
+        For one row it can instead find a sufficient reason or a counterfactual, with a proof.
 
         Args:
             data: A file, a folder or a DataFrame like the training data. It needs no labels.
-            row: The row to explain. Without it, features are ranked by their mean absolute score.
+            row: The row to explain, counted from 1. Without it, features are ranked by their mean
+                absolute score.
             method: The method, by its name in `gf.explain`.
             output: A class to explain in place of the predicted one.
             baseline: Data whose rows to compare with, of which up to 100 are used. By default each
@@ -314,7 +316,7 @@ class Model:
         unroll: int | None = None,
         step: int | None = None,
     ) -> Diagram:
-        """The network as a diagram. With `data` and a `row`, wires are coloured by relevance.
+        """Draw the network. With `data` and a `row`, its wires are coloured by relevance.
 
         An additive model is drawn as its shapes, unless an argument is given.
 
@@ -484,13 +486,13 @@ class Model:
         record = Record(self._task, self.net, self._baselines, *kept, self._file_checksum())
         with self._reading() as notes:
             near = variation and self._parts.perturbation(variation)
-            asked = Asked(near, within, names_in(protected), not no_rows, _as_list(training_data))
-            found = dossier(record, data, asked)
-        write_atomically(path, page(record, found, notes).encode())
-        return Report([own.to_dict() for own in found.findings], found.whole.verdict)
+            request = Asked(near, within, names_in(protected), not no_rows, _as_list(training_data))
+            contents = dossier(record, data, request)
+        write_atomically(path, page(record, contents, notes).encode())
+        return Report([finding.to_dict() for finding in contents.findings], contents.whole.verdict)
 
     def drift(self, data: Data) -> Drift:
-        """How far new rows have shifted from the training rows. It needs no labels.
+        """Measure how far new rows have shifted from the training rows. They need no labels.
 
         Args:
             data: A file, a folder or a DataFrame like the training data.
@@ -517,8 +519,8 @@ class Model:
             )
         if self._origin.profile is None:
             warn(
-                "This model was saved without a profile of its training rows, so a few stand-ins "
-                "were used. Only a large shift will show, until it is trained again."
+                "This model was saved without a profile of its training rows, so a few made-up "
+                "rows were used. Only a large shift will show, until it is trained again."
             )
         with self._reading():
             return drift(self._task, self.net, profile, data)
@@ -532,7 +534,7 @@ class Model:
         training_data: Data | None = None,
         other_training_data: Data | None = None,
     ) -> Comparison:
-        """This model beside another on the same rows: which is better, and whose answers differ.
+        """Score this model and another on the same rows, and find the rows whose answers differ.
 
         Args:
             other: A model of the same target, or its file.
@@ -556,9 +558,9 @@ class Model:
             >>> same.metric, same.difference, same.interval, same.changed
             ('auc', 0.0, [0.0, 0.0], 0.0)
         """
-        return self._compared(other, data, within, None, (training_data, other_training_data))
+        return self._compare(other, data, within, None, (training_data, other_training_data))
 
-    def _compared(
+    def _compare(
         self,
         other: Model | PathLike,
         data: Data,
@@ -583,7 +585,7 @@ class Model:
             return compare(both, data, [read, again], within)
 
     def _file_checksum(self) -> str:
-        """Return the SHA-256 of the file that it was loaded from, or else of what `save` writes."""
+        """Return the SHA-256 of the file that the model came from, or else of what `save` writes."""
         if self._file and self._file[1] and _stamp(self._file[0]) == self._file[1]:
             return fingerprint(self._file[0])
         with tempfile.TemporaryDirectory() as folder:
@@ -591,8 +593,10 @@ class Model:
             return fingerprint(path)
 
     def _for_storage(self) -> Model:
-        """Return the model as a file or a pickle holds it: its notes quote no cell. Those of an
-        older file stay as they are."""
+        """Return the model as a file or a pickle stores it, with notes that quote no cell.
+
+        The notes of a model from an earlier release stay as they are, until it is cleaned.
+        """
         if self._origin.sketch is None:
             return replace(self)
         return replace(self, notes=redact_notes(self.notes, self._origin, self._task.target))
@@ -638,6 +642,7 @@ class Model:
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[list[str]]:
+        """Read data in this block as the training file was read, and collect the notes."""
         layout = {"trained_on": tuple(self._origin.columns), "had_header": self._origin.had_header}
         with assuming(**layout), keeping_notes() as notes:
             yield notes
@@ -652,7 +657,7 @@ class Model:
         return self._task.target is None
 
     def show(self, *, depth: int | None = None) -> str:
-        """The model as text: what it predicts and from what, its network, and its test scores.
+        """Describe the model as text: its target, its inputs, its network and its test scores.
 
         Args:
             depth: How many levels of the network's parts are listed. By default all are, but for
@@ -682,7 +687,7 @@ class Model:
         return summarise(self._parts, self.evaluation, self.notes, depth)
 
     def clean(self, training_data: Data | None = None) -> Model:
-        """A copy of a model from an earlier release, without what gave its training rows away.
+        """Copy a model from an earlier release, without what gave its training rows away.
 
         Earlier releases stored a checksum of each row, notes that quote cells, and every category
         and word. A model that was trained since needs no cleaning, and comes back as it is.
@@ -738,7 +743,7 @@ class Model:
 
     @staticmethod
     def load(path: PathLike) -> Model:
-        """The model in a file from `save`. No code in the file is run.
+        """Read a model from a file that `save` wrote. No code in the file is run.
 
         Args:
             path: The file to read. A bare network from `gf.save` is refused: open that with
@@ -783,7 +788,7 @@ def _as_list(data: Data | None) -> list[Data]:
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:
-    """Return a file's size and time of change, by which to tell that it is still the same."""
+    """Return a file's size and time of modification, to tell later whether it has changed."""
     return (path.stat().st_size, path.stat().st_mtime_ns) if path.is_file() else None
 
 
