@@ -151,7 +151,7 @@ def probabilities(logits: Numeric) -> Floats:
     return odds / odds.sum(axis=1, keepdims=True)
 
 
-def shortest(numbers: Floats, origin: float = 0.0) -> Any:
+def shortest_decimals(numbers: Floats, origin: float = 0.0) -> Any:
     """Return float32 results as Python numbers, without the digits that float32 never had."""
     return (finite(numbers).astype(np.float32).astype(str).astype(float) + origin).tolist()
 
@@ -163,9 +163,11 @@ def predictions(
     names = {key: list(values) for key, values in (names or {}).items()}
     details: dict[str, Any] = {f"{key}s": values for key, values in names.items()}
     if not isinstance(target, Classes):
-        return Predictions(shortest(np.asarray(outputs)[:, 0], target.origin), details, names)
+        return Predictions(
+            shortest_decimals(np.asarray(outputs)[:, 0], target.origin), details, names
+        )
     chances, labels = probabilities(outputs), target.values()
-    rounded = np.array(shortest(chances))
+    rounded = np.array(shortest_decimals(chances))
     details |= {"classes": labels, "probabilities": rounded.tolist()}
     columns = {f"p({label})": rounded[:, i] for i, label in enumerate(target.labels)}
     if target.threshold is not None:
@@ -179,7 +181,7 @@ def vectors(
     """Return each output's numbers as predictions, when no target says what they mean."""
     names = {key: list(values) for key, values in (names or {}).items()}
     details: dict[str, Any] = {f"{key}s": values for key, values in names.items()}
-    values = shortest(ys) if ys.dtype == np.float32 else finite(ys).tolist()
+    values = shortest_decimals(ys) if ys.dtype == np.float32 else finite(ys).tolist()
     if ys.shape[1] == 1:
         return Predictions([row[0] for row in values], details, names)
     titles = labels or [f"output {i}" for i in range(ys.shape[1])]

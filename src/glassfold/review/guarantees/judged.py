@@ -148,7 +148,7 @@ def _as_printed(end: float, outward: int, origin: float = 0.0) -> float:
     if not abs(end - origin) < np.finfo(np.float32).max / 2:
         return end - origin
     near, beyond = np.float32(end - origin), np.float32(outward * np.inf)
-    if outward * (outputs.shortest(np.array([near]), origin)[0] - end) > 0:
+    if outward * (outputs.shortest_decimals(np.array([near]), origin)[0] - end) > 0:
         near = np.nextafter(near, -beyond)
     return (float(near) + float(np.nextafter(near, beyond))) / 2
 

@@ -9,7 +9,7 @@ import pandas as pd
 
 from glassfold.data.schema.placing import Name, format_series_name
 from glassfold.ndarrays import Bools, Floats
-from glassfold.tasks.forecast.origins import Origins, Stack
+from glassfold.tasks.forecast.origins import Origins, SeriesStack
 
 MOST_FORECASTS = 500_000
 _FEWEST_ORIGINS, _WORST = 256, 5
@@ -35,7 +35,7 @@ def keep_whole_horizons(scored: Origins) -> Origins:
     return scored[scored.positions <= np.asarray(last)]
 
 
-def naive_errors(stack: Stack, stops: np.ndarray | None = None) -> list[float | None]:
+def naive_errors(stack: SeriesStack, stops: np.ndarray | None = None) -> list[float | None]:
     """Return MASE's scale: each series' mean absolute change over a season, before its stop.
 
     A series that never changes gives None.

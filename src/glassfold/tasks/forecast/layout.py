@@ -69,7 +69,7 @@ class WindowEntries(NamedTuple):
 
 @final
 @dataclass(frozen=True)
-class Layout:
+class WindowLayout:
     """The layout of a forecast's input vector, which has three blocks.
 
     `past` is the window's steps × the columns that stop at the origin, target first. `given` is the

@@ -194,7 +194,7 @@ def learn_unfolded(task: Windowed, parts: OriginSplit, options: Options) -> Lear
         (net >> relu).init() if task.is_non_negative else net,
         thin_origins(parts.validation),
     )
-    whole = unfolds.over_horizon(net, layout, task.horizon)
+    whole = unfolds.unfold_over_horizon(net, layout, task.horizon)
     return Learnt(calibrate_intervals(task, whole, held), net, results[chosen[0]].history)
 
 

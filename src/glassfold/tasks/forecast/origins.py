@@ -16,7 +16,7 @@ from glassfold.data.schema.frequency import Frequency
 from glassfold.data.schema.panels import Panel
 from glassfold.data.schema.placing import Name
 from glassfold.ndarrays import Floats, Ints
-from glassfold.tasks.forecast.layout import Layout
+from glassfold.tasks.forecast.layout import WindowLayout
 from glassfold.tasks.outputs import finite
 
 _ENTRIES_AT_ONCE = 2**20
@@ -24,10 +24,10 @@ _ENTRIES_AT_ONCE = 2**20
 
 @final
 @dataclass(frozen=True, eq=False)
-class Stack:
+class SeriesStack:
     """All the series of a panel, laid end to end in one array."""
 
-    layout: Layout
+    layout: WindowLayout
     names: list[Name]
     starts: Ints  # the position of each series' first step
     stops: Ints
@@ -37,7 +37,7 @@ class Stack:
     given: Floats  # `raw` before any outlier was blanked
 
     @staticmethod
-    def of(panel: Panel, layout: Layout, before_repair: Panel) -> "Stack":
+    def of(panel: Panel, layout: WindowLayout, before_repair: Panel) -> "SeriesStack":
         starts, stops = np.array([(one.start, one.stop) for one in panel.values()]).T
         raw = pd.DataFrame(np.vstack([one.values for one in panel.values()]))
         medians = {i: reading.median for i, reading in enumerate(layout.readings)}
@@ -47,7 +47,7 @@ class Stack:
         given = raw.to_numpy()
         if before_repair is not panel:
             given = np.vstack([series.values for series in before_repair.values()])
-        return Stack(layout, list(panel), starts, stops, raw.to_numpy(), values, grids, given)
+        return SeriesStack(layout, list(panel), starts, stops, raw.to_numpy(), values, grids, given)
 
     @cached_property
     def firsts(self) -> Ints:
@@ -85,7 +85,7 @@ class Stack:
 class Origins:
     """A set of forecast origins: each is a series, and the position of the first step ahead."""
 
-    stack: Stack
+    stack: SeriesStack
     owners: Ints
     positions: Ints
     most: int | None = None  # a cap on the steps read before each, to simulate a short series
@@ -97,10 +97,10 @@ class Origins:
         return replace(self, owners=self.owners[chosen], positions=self.positions[chosen])
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> WindowLayout:
         return self.stack.layout
 
-    def under(self, layout: Layout) -> "Origins":
+    def under(self, layout: WindowLayout) -> "Origins":
         return replace(self, stack=replace(self.stack, layout=layout))
 
     def in_parts(self) -> Iterator["Origins"]:

@@ -16,7 +16,7 @@ from glassfold.errors import GlassfoldError
 from glassfold.layers.activations import activation, relu
 from glassfold.layers.shapes import concat, flatten
 from glassfold.ndarrays import Floats, Ints
-from glassfold.tasks.forecast.layout import Layout, Reading
+from glassfold.tasks.forecast.layout import Reading, WindowLayout
 from glassfold.tasks.forecast.origins import Origins
 from glassfold.tasks.preprocessing import preprocessing
 
@@ -31,7 +31,7 @@ def limits_around(usual_values: Floats) -> Limits:
 
 
 def with_outlier_layer(
-    net: Network, layout: Layout, limits: Sequence[Limits], entries: Ints
+    net: Network, layout: WindowLayout, limits: Sequence[Limits], entries: Ints
 ) -> Network:
     """Prepend the outlier layer to a network that reads these entries of the input vector."""
     columns = layout.entries.columns[entries.ravel()]

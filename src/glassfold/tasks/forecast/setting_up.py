@@ -22,14 +22,14 @@ from glassfold.errors import GlassfoldError, choose, counted, whole_number
 from glassfold.ndarrays import Floats
 from glassfold.tasks.forecast import learning
 from glassfold.tasks.forecast.backtests import BacktestScorer, naive_errors
-from glassfold.tasks.forecast.layout import Layout, Reading
+from glassfold.tasks.forecast.layout import Reading, WindowLayout
 from glassfold.tasks.forecast.networks import direct, unfolds
 from glassfold.tasks.forecast.networks.linear import (
     candidate_windows,
     seasonal_naive,
     select_linear,
 )
-from glassfold.tasks.forecast.origins import Stack
+from glassfold.tasks.forecast.origins import SeriesStack
 from glassfold.tasks.forecast.outliers import Limits, limits_around
 from glassfold.tasks.forecast.scaling import LARGEST
 from glassfold.tasks.forecast.smoothing import smoother_for_last
@@ -197,7 +197,7 @@ def _is_intermittent(ys: Floats) -> bool:
     return bool(np.mean(ys[~np.isnan(ys)] == 0) > _INTERMITTENT)
 
 
-def _candidate_shifts(task: Windowed, training: Stack) -> list[float | None]:
+def _candidate_shifts(task: Windowed, training: SeriesStack) -> list[float | None]:
     """Return the transforms to try: none, and a logarithm that is shifted to allow zeros."""
     ys = training.raw[:, 0]
     if not task.is_non_negative or _is_intermittent(ys) or np.nanmax(ys) > LARGEST:
@@ -205,7 +205,7 @@ def _candidate_shifts(task: Windowed, training: Stack) -> list[float | None]:
     return [None, float(ys[ys > 0].min()) * (1 if np.any(ys == 0) else 0.1)]
 
 
-def _naive_baselines(layout: Layout) -> dict[str, Network]:
+def _naive_baselines(layout: WindowLayout) -> dict[str, Network]:
     def repeating(lag: int) -> Network:
         def persistence(x: Wire) -> Wire:
             return x[layout.past[seasonal_naive(layout, lag), 0]]
@@ -216,7 +216,7 @@ def _naive_baselines(layout: Layout) -> dict[str, Network]:
     return {name: repeating(lag) for name, lag in lags.items() if lag <= layout.window}
 
 
-def _add_domain(task: Windowed, history: History, table: Table, whole: Stack) -> Windowed:
+def _add_domain(task: Windowed, history: History, table: Table, whole: SeriesStack) -> Windowed:
     """Give the task a domain that holds every cell of the files, and what filled their gaps."""
     tables = [table] if history.separate_test is None else [table, history.separate_test]
 
@@ -241,7 +241,7 @@ def _add_domain(task: Windowed, history: History, table: Table, whole: Stack) ->
     return replace(task, domain=domain, outlier_limits=tuple(limits))
 
 
-def _add_memory(task: Windowed, whole: Stack) -> Windowed:
+def _add_memory(task: Windowed, whole: SeriesStack) -> Windowed:
     """Keep what it takes to forecast the next step of each series, from any step of the horizon.
 
     A series of very few rows is not kept, since its name could give someone away.

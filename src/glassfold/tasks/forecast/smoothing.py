@@ -9,7 +9,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from glassfold.ndarrays import Floats, Ints
-from glassfold.tasks.forecast.origins import Origins, Stack
+from glassfold.tasks.forecast.origins import Origins, SeriesStack
 
 _FEWEST_STEPS, _MOST_STEPS, _MOST_SEASONS = 10, 200, 8  # to fit to
 _RATES = "smoothing_level", "smoothing_trend", "damping_trend", "smoothing_seasonal"
@@ -42,7 +42,7 @@ def forecast_by_smoothing(origins: Origins, saved: Mapping[int, Smoother]) -> Fl
     return np.vstack(forecasts)
 
 
-def smoother_for_last(stack: Stack, owner: int, steps: int) -> Smoother:
+def smoother_for_last(stack: SeriesStack, owner: int, steps: int) -> Smoother:
     """Fit a smoother to a series, and return its state before the last `steps`.
 
     It takes the place of the earlier steps, which a model file does not keep.
@@ -63,7 +63,7 @@ def _quietly() -> Iterator[None]:
         yield
 
 
-def _targets(stack: Stack, owner: int) -> tuple[Floats, int]:
+def _targets(stack: SeriesStack, owner: int) -> tuple[Floats, int]:
     return stack.targets(owner) - stack.layout.readings[0].origin, (*stack.layout.seasons, 1)[0]
 
 

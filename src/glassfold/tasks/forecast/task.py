@@ -198,7 +198,7 @@ class ForecastTask(Windowed):
         self._note_doubts(origins)
         guesses = self._forecasts(net, origins)
         middle, lower, upper = (
-            outputs.shortest(own.ravel(), self.target.origin)
+            outputs.shortest_decimals(own.ravel(), self.target.origin)
             for own in (guesses, *self.interval(guesses, origins))
         )
         dates = origins.dates(0, self.horizon)

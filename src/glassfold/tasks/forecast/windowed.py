@@ -22,9 +22,9 @@ from glassfold.data.schema.zones import Ticks
 from glassfold.errors import GlassfoldError, counted, listed
 from glassfold.ndarrays import Bools, Floats
 from glassfold.tasks.capabilities import Forecasts, HasDomain, Perturbable
-from glassfold.tasks.forecast.layout import Layout, Reading
-from glassfold.tasks.forecast.networks.unfolds import over_horizon
-from glassfold.tasks.forecast.origins import Origins, Stack
+from glassfold.tasks.forecast.layout import Reading, WindowLayout
+from glassfold.tasks.forecast.networks.unfolds import unfold_over_horizon
+from glassfold.tasks.forecast.origins import Origins, SeriesStack
 from glassfold.tasks.forecast.outliers import Limits, with_outlier_layer
 from glassfold.tasks.forecast.scaling import Scaling
 from glassfold.tasks.protocol import Examples, Trainable
@@ -89,10 +89,10 @@ class Windowed(Trainable, Forecasts, HasDomain, Perturbable):
         return len(self.margins)
 
     @cached_property
-    def layout(self) -> Layout:
+    def layout(self) -> WindowLayout:
         usual = () if self.frequency.season is None else (self.frequency.season,)
         seasons = usual if self.seasons is None else self.seasons
-        return Layout(
+        return WindowLayout(
             self.readings, self.frequency, self.cycles, seasons, self.window, self.horizon
         )
 
@@ -107,7 +107,7 @@ class Windowed(Trainable, Forecasts, HasDomain, Perturbable):
         """Return each reading's part of the domain; for a category, the places of its labels."""
         return [Extent(*extent, allows_missing=False) for extent in self.domain]
 
-    def outside_domain(self, stack: Stack) -> Bools:
+    def outside_domain(self, stack: SeriesStack) -> Bools:
         """Say for each of the stack's rows and readings whether proofs over the domain miss it."""
         each = zip(self.extents, stack.values.T, strict=True)
         is_replaced = np.isnan(stack.raw) & ~np.isnan(stack.given)
@@ -121,7 +121,10 @@ class Windowed(Trainable, Forecasts, HasDomain, Perturbable):
 
     def over_steps(self, net: Network, steps: int) -> Network:
         """Return all that lies between the layout's vector and the forecasts of so many steps."""
-        unfolded, entries = over_horizon(net, self.layout, steps), np.arange(self.layout.dom.size)
+        unfolded, entries = (
+            unfold_over_horizon(net, self.layout, steps),
+            np.arange(self.layout.dom.size),
+        )
         return with_outlier_layer(unfolded, self.layout, self.outlier_limits, entries)
 
     @property
@@ -174,7 +177,9 @@ class Windowed(Trainable, Forecasts, HasDomain, Perturbable):
 
         return {name: joined(own, self.remembered.get(name)) for name, own in panel.items()}
 
-    def stacked(self, panel: Panel, keep_from: float = -math.inf, quietly: bool = False) -> Stack:
+    def stacked(
+        self, panel: Panel, keep_from: float = -math.inf, quietly: bool = False
+    ) -> SeriesStack:
         """Lay the series end to end, with outliers replaced before position `keep_from`."""
         if self.naming:
             panel = {name: series.from_first_target() for name, series in panel.items()}
@@ -186,12 +191,12 @@ class Windowed(Trainable, Forecasts, HasDomain, Perturbable):
                 panel = {
                     (): remove_outliers(panel[()], i, reading.wild_jump, name, self.frequency, kept)
                 }
-        stack = Stack.of(panel, self.layout, before_repair)
+        stack = SeriesStack.of(panel, self.layout, before_repair)
         if not quietly:
             self._note_far_outliers(stack)
         return stack
 
-    def _note_far_outliers(self, stack: Stack) -> None:
+    def _note_far_outliers(self, stack: SeriesStack) -> None:
         each = zip(self.readings, self.outlier_limits, stack.raw.T, strict=False)
         for reading, limits, values in each:
             if limits and (count := int(np.sum((values < limits[0]) | (values > limits[1])))):
@@ -223,7 +228,7 @@ class Windowed(Trainable, Forecasts, HasDomain, Perturbable):
             )
         return examples_of(scored)
 
-    def too_short(self, stack: Stack, owner: int, stop: int, needed: int) -> GlassfoldError:
+    def too_short(self, stack: SeriesStack, owner: int, stop: int, needed: int) -> GlassfoldError:
         name, other = stack.names[owner], ""
         if name in self.remembered:
             (resumes,) = self.frequency.format_positions(self.remembered[name].stop)

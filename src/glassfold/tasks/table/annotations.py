@@ -9,7 +9,7 @@ from glassfold.core.values import Value
 from glassfold.data.readers.cells import Cells
 from glassfold.data.schema.targets import Classes, Target
 from glassfold.ndarrays import Bools, Floats
-from glassfold.tasks.outputs import decisions, shortest
+from glassfold.tasks.outputs import decisions, shortest_decimals
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.subject import Subject
 from glassfold.tasks.table.intervals import Intervals
@@ -37,7 +37,8 @@ def with_intervals(
 ) -> Predictions:
     coverage = intervals.usual_coverage if coverage is None else float(coverage)
     lower, upper = (
-        shortest(end, origin) for end in intervals.around(Entries.of(xs), ys[:, 0], coverage)
+        shortest_decimals(end, origin)
+        for end in intervals.around(Entries.of(xs), ys[:, 0], coverage)
     )
     ends = {"lower": lower, "upper": upper}
     return _extended(predictions, ends | {"coverage": coverage}, ends)
@@ -87,7 +88,7 @@ def with_reasons(
         np.arange(len(ys))[:, None],
         np.argsort(-strengths, axis=1, kind="stable")[:, :most],
     )
-    is_reason, scores = strengths[rows, order] > 0, np.array(shortest(scores[rows, order]))
+    is_reason, scores = strengths[rows, order] > 0, np.array(shortest_decimals(scores[rows, order]))
     names, values = np.full((2, *order.shape), "", object)
     for column, (name, column_cells) in enumerate(cells.items()):
         at = np.nonzero(is_reason & (order == column))

@@ -32,7 +32,7 @@ class Inputs(NamedTuple):
     stand_ins: Floats  # rows × entries
 
 
-class _Read(NamedTuple):
+class _ReadColumn(NamedTuple):
     """One column of the data, as all the models that have it read it."""
 
     field: Field
@@ -49,7 +49,7 @@ def unnamed_label(*columns: CategoryColumn) -> str:
 
 
 def _spellings(columns: Sequence[CategoryColumn]) -> list[str]:
-    """List texts enough to show each way in which the models together can read a cell."""
+    """List enough texts to show every way in which the models together can read a cell."""
     names = [name for column in columns for name in (*column.names, *column.rare)]
     names.append(unnamed_label(*columns))
     if len(columns) == 1:
@@ -61,9 +61,12 @@ def _spellings(columns: Sequence[CategoryColumn]) -> list[str]:
 
 def _read_category(
     columns: Sequence[CategoryColumn], cells: Sequence[Cells], typical: Floats
-) -> _Read:
-    """A label stands for all the texts that each model reads as one value. The domain has those
-    that are in the first model's, and the rows may bring more."""
+) -> _ReadColumn:
+    """Return a categorical column's field, and its rows' values.
+
+    A label stands for all the texts that each model reads as one value. The domain has those that
+    are in the first model's, and the rows may bring more.
+    """
     first, labels = columns[0], dict[tuple[Any, ...], str]()
 
     def add_label(texts: Sequence[str]) -> tuple[Any, ...]:
@@ -77,7 +80,10 @@ def _read_category(
         places = tuple(column.place_of(text) for column in columns)
         if (places[0] >= 0 or first.has_unnamed) and places not in seen:
             seen[places] = add_label([text] * len(columns))
-    of_rows = [column.as_matched(own).texts() for column, own in zip(columns, cells, strict=False)]
+    of_rows = [
+        column.as_matched(its_cells).texts()
+        for column, its_cells in zip(columns, cells, strict=False)
+    ]
     meanings = [*map(functools.cache(add_label), zip(*of_rows, strict=True))]
     order = list(labels)
     if first.is_flag:  # it rises from no to yes, whatever the order of its tokens
@@ -89,17 +95,19 @@ def _read_category(
     by_model = np.array([meaning[1:] for meaning in order]).T
     tokens = [column.tokens_at(at) for column, at in zip(columns, by_model, strict=True)]
     if cells:
-        return _Read(field, np.array([index[meaning] for meaning in meanings], float), tokens)
+        return _ReadColumn(field, np.array([index[meaning] for meaning in meanings], float), tokens)
     label_of = {token: label for label, token in reversed([*enumerate(tokens[0].tolist())])}
-    return _Read(field, np.array([label_of.get(token, 0) for token in typical], float), tokens)
+    return _ReadColumn(
+        field, np.array([label_of.get(token, 0) for token in typical], float), tokens
+    )
 
 
-def _read_number(columns: Sequence[Any], cells: Sequence[Cells], typical: Floats) -> _Read:
-    """A number's coordinate is itself, and a date's counts days or seconds."""
+def _read_number(columns: Sequence[Any], cells: Sequence[Cells], typical: Floats) -> _ReadColumn:
+    """Return the field and the rows' values of a number, or of a date in days or seconds."""
     first = columns[0]
     if first.range is None:
-        note("This model was saved without its training ranges, so their middle 97% is used.")
-    readings = [column.read(own) for column, own in zip(columns, cells, strict=False)]
+        note("This model was saved without its training ranges, so each is cut to its middle 97%.")
+    readings = [column.read(its_cells) for column, its_cells in zip(columns, cells, strict=False)]
     if not cells:
         _check_same_conventions(first, columns[-1])
     elif (differs := np.nan_to_num(readings[0] - readings[-1]) != 0).any():
@@ -118,18 +126,18 @@ def _read_number(columns: Sequence[Any], cells: Sequence[Cells], typical: Floats
         )
         field = Field.of_numbers(first.name, (ends[0], ends[1]), True, allows_missing, seconds)
         field = replace(field, day_first=first.day_first, zone=first.zone)
-    return _Read(field, np.nan_to_num(values, nan=ABSENT), [None] * len(columns))
+    return _ReadColumn(field, np.nan_to_num(values, nan=ABSENT), [None] * len(columns))
 
 
 def _check_same_conventions(column: NumberColumn | DateColumn, other: Any) -> None:
     """Refuse two models that would take one text, such as 1.234 or 04/03/2020, for two values."""
     if isinstance(column, DateColumn):
-        example, option, is_said = "04/03/2020", "--dates", conventions().day_first is not None
+        example, option, is_declared = "04/03/2020", "--dates", conventions().day_first is not None
         differ = {column.day_first, other.day_first} == {True, False}
     else:
-        example, option, is_said = "1.234", "--decimal", conventions().decimal is not None
+        example, option, is_declared = "1.234", "--decimal", conventions().decimal is not None
         differ = len({c.delimiter if c.decimal == COMMA else None for c in (column, other)}) > 1
-    if differ and not is_said:
+    if differ and not is_declared:
         raise GlassfoldError(
             f"The two models may read a cell such as {example} in column {column.name!r} as "
             f"different values. Say how your files are written, with {option}."
@@ -147,7 +155,7 @@ def _check_alike(column: Column, other: Column) -> None:
 def _entries(
     column: Column, place: int, tokens: Ints | None, fields: list[Field], ties: list[Tie]
 ) -> tuple[list[Entry], list[Entry]]:
-    """A column's numbers and its tokens. A date's calendar is added to the fields and the ties."""
+    """Return a column's numbers and tokens. A date's calendar is added to `fields` and `ties`."""
     field = fields[place]
     if isinstance(column, CategoryColumn):
         assert tokens is not None
@@ -194,16 +202,16 @@ def _readers(models: Sequence[Inputs]) -> dict[str, list[tuple[int, int]]]:
 
 
 def table_space(models: Sequence[Inputs], table: Table | None) -> Space:
-    """A column that several models read has the domain that it has in the first."""
+    """Return the models' joint input space. A shared column has the first model's domain."""
     tables = [] if table is None else [table]
-    # A table remembers what it has settled of how it is written, and each model settles that anew.
+    # A table remembers the formats that were decided for it, and each model must decide anew.
     tables += [
         replace(table, writing=replace(table.writing, earlier={}, marks={}))
         for table in tables * (len(models) - 1)
     ]
     for (layout, _), given in zip(models, tables, strict=False):
         layout.encode(given)  # for its notes and its errors
-    reads, sources = list[_Read](), dict[tuple[int, int], tuple[int, Ints | None]]()
+    reads, sources = list[_ReadColumn](), dict[tuple[int, int], tuple[int, Ints | None]]()
     for readers in _readers(models).values():
         columns: list[Any] = [models[model].layout.columns[place] for model, place in readers]
         _check_alike(columns[0], columns[-1])

@@ -4,7 +4,7 @@ import numpy as np
 
 from glassfold.data.schema.columns import CategoryColumn, Column, DateColumn
 from glassfold.ndarrays import Floats
-from glassfold.tasks.outputs import shortest
+from glassfold.tasks.outputs import shortest_decimals
 from glassfold.tasks.table.layout import Layout
 from glassfold.tasks.traits import MISSING, OTHER, Trait
 
@@ -16,7 +16,7 @@ def typical_values(layout: Layout, stand_ins: Floats, place: int) -> Floats:
         return entries[:, 0]
     origin = column.median if isinstance(column, DateColumn) else column.origin
     is_missing = column.has_missing & (entries[:, -1] == 1)
-    return np.where(is_missing, np.nan, shortest(entries[:, 0], origin))
+    return np.where(is_missing, np.nan, shortest_decimals(entries[:, 0], origin))
 
 
 def typical_traits(layout: Layout, stand_ins: Floats) -> list[Trait]:

@@ -22,7 +22,7 @@ from glassfold.layers.convolution import conv
 from glassfold.layers.dense import dense, residual
 from glassfold.layers.shapes import concat, reduce
 from glassfold.ndarrays import Floats, Ints
-from glassfold.tasks.forecast.layout import NUMBER, Layout
+from glassfold.tasks.forecast.layout import NUMBER, WindowLayout
 from glassfold.tasks.forecast.networks.linear import WeightedExamples
 from glassfold.tasks.forecast.origins import Origins
 from glassfold.tasks.forecast.scaling import Scaling
@@ -51,7 +51,7 @@ def _matrix(weights: Floats) -> Architecture:
     return _with_weights(dense(len(weights), bias=False), lambda _: weights)
 
 
-def autoregression(layout: Layout, scaling: Scaling, weights: Floats) -> Network:
+def autoregression(layout: WindowLayout, scaling: Scaling, weights: Floats) -> Network:
     """Build one linear map from the centred window to the horizon, on the transformed scale."""
     linear = _matrix(weights)
 

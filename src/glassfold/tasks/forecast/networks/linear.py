@@ -11,7 +11,7 @@ import numpy as np
 
 from glassfold.ndarrays import Floats
 from glassfold.tasks.forecast.backtests import BacktestScorer, thin_origins
-from glassfold.tasks.forecast.layout import Layout
+from glassfold.tasks.forecast.layout import WindowLayout
 from glassfold.tasks.forecast.origins import Origins
 from glassfold.tasks.forecast.scaling import Scaling
 
@@ -23,7 +23,7 @@ _MIN_IMPROVEMENT = 1.005  # a longer window or a logarithm must win by this fact
 
 
 class LinearFit(NamedTuple):
-    layout: Layout
+    layout: WindowLayout
     scaling: Scaling
     weights: Floats  # horizon × window
 
@@ -44,7 +44,7 @@ class WeightedExamples(NamedTuple):
         return WeightedExamples(history, ys, is_known / np.maximum(units, jump)[:, None])
 
 
-def candidate_windows(layout: Layout, longest: int) -> list[int]:
+def candidate_windows(layout: WindowLayout, longest: int) -> list[int]:
     """Return window lengths to try: whole seasons, from the horizon up, that the series can
     fill.
     """
@@ -93,7 +93,7 @@ def select_linear(
     return best
 
 
-def seasonal_naive(layout: Layout, lag: int) -> np.ndarray:
+def seasonal_naive(layout: WindowLayout, lag: int) -> np.ndarray:
     """Return, for each step of the horizon, the step of the window that it repeats."""
     return layout.window - lag + np.arange(layout.horizon) % lag
 

@@ -14,7 +14,7 @@ from glassfold.layers.schemes import unfold
 from glassfold.layers.shapes import as_sequence, concat, reduce, reshape
 from glassfold.ndarrays import Floats
 from glassfold.tasks.architectures import Maker, sequence_readers
-from glassfold.tasks.forecast.layout import Layout
+from glassfold.tasks.forecast.layout import WindowLayout
 from glassfold.tasks.preprocessing import preprocessing
 from glassfold.tasks.recipe import Recipe
 
@@ -92,7 +92,7 @@ def is_one_step(net: Network) -> bool:
     return len(expect_array(net.dom).shape) == 2
 
 
-def over_horizon(net: Network, layout: Layout, steps: int) -> Network:
+def unfold_over_horizon(net: Network, layout: WindowLayout, steps: int) -> Network:
     """Return a network from the layout's vector to at least the horizon's first `steps`.
 
     A network of one step is unfolded. Each prediction is fed back as the next target, beside what
