@@ -97,7 +97,7 @@ def test_a_model_without_a_profile_uses_its_stand_ins_or_says_so(rent):
 
     with notes() as said:
         found = older(rent).drift(flats(1000, 1).assign(km=lambda t: t.km + 8))
-    assert found.drifted == ["km"] and told(said, "stand-ins")
+    assert found.drifted == ["km"] and told(said, "made-up rows")
     with pytest.raises(gf.GlassfoldError, match="Train it again"):
         older(model_and_data("text")[0]).drift(["a film"])
 

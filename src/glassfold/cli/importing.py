@@ -35,9 +35,9 @@ def import_(
     """Make a model file of a network that was trained elsewhere, checked against its source."""
     check_model_ending(out)
     check_writable(out, [source, data])
-    from glassfold.model.importing.sources import imported  # it loads JAX
+    from glassfold.model.importing.sources import import_source  # it loads JAX
 
-    model, agreement = imported(source, Options(data, text=text, **options))  # type: ignore[arg-type]
+    model, agreement = import_source(source, Options(data, text=text, **options))  # type: ignore[arg-type]
     model.save(out)
     print_status(f"Saved the model to {out}.")
     scores = None if data is None or model._is_bare else model.evaluation

@@ -17,7 +17,10 @@ class CheckpointFolder:
 
     @property
     def _finished(self) -> Path:
-        """The file that marks a whole run as done. Between two networks, every checkpoint is."""
+        """The file that marks the whole run as finished.
+
+        The checkpoints cannot tell that: between two networks, each of them is complete.
+        """
         return self.path / "finished"
 
     def files(self) -> list[Path]:
@@ -31,7 +34,7 @@ class CheckpointFolder:
 
     @contextlib.contextmanager
     def in_use(self, resume: bool) -> Iterator[None]:
-        """Keep the folder for the run in this block, which may replace only a finished one."""
+        """Use the folder for the run in this block. Refuse to overwrite a run that did not finish."""
         if not resume:
             if self.files() and not self._finished.exists():
                 raise GlassfoldError(

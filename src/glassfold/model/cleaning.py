@@ -1,4 +1,4 @@
-"""What a model keeps of its training data, and taking out what earlier releases kept beside it."""
+"""Listing what a model keeps of its training data, and removing what earlier releases kept."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -63,7 +63,11 @@ def describe_kept(task: Any, origin: Origin) -> list[str]:
 
 
 def _keeps_only_common(origin: Origin) -> bool:
-    """Only a model that was made or cleaned with its data at hand has digests of that data."""
+    """Return whether the model keeps no category or word that too few rows hold.
+
+    That is so if it was trained or cleaned with its data at hand, and only then does it have
+    digests of that data.
+    """
     return bool(origin.row_sets)
 
 

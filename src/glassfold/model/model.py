@@ -585,7 +585,7 @@ class Model:
             return compare(both, data, [read, again], within)
 
     def _file_checksum(self) -> str:
-        """Return the SHA-256 of the file that the model came from, or else of what `save` writes."""
+        """Return the SHA-256 of the file that it was loaded from, or else of what `save` writes."""
         if self._file and self._file[1] and _stamp(self._file[0]) == self._file[1]:
             return fingerprint(self._file[0])
         with tempfile.TemporaryDirectory() as folder:

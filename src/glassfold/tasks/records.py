@@ -1,11 +1,14 @@
-"""A fitted task as JSON. A record's module is imported only when a file has that record."""
+"""Converting a fitted task to and from JSON.
+
+A record's module is imported only when a file has that record.
+"""
 
 import importlib
 from dataclasses import fields, is_dataclass
 from typing import Any
 
-# By its tag in the model file, where each record is. The tags and the records' fields are part of
-# the file's format.
+# The class of each record, by its tag in the model file. The tags and the classes' fields are part
+# of the file's format.
 PLACES = {
     "table": "tasks.table.task.TableTask",
     "image": "tasks.image.task.ImageTask",

@@ -1,1 +1,1 @@
-"""Someone else's model as a Model."""
+"""Importing a model that was trained elsewhere, as a Model."""

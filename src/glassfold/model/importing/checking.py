@@ -1,4 +1,4 @@
-"""An imported model of a table beside its source, on every row of the user's data.
+"""Comparing an imported model of a table with its source, on every row of the user's data.
 
 The source gets the cells as they are, and not as glassfold reads them, so a misreading shows.
 """
@@ -42,7 +42,7 @@ def as_given(cells: Cells, column: Column, share: Share) -> pd.Series:
 
 
 def odd_cells(given: Sequence[pd.Series], shares: Sequence[Share]) -> pd.DataFrame:
-    """Spell out each blank and each category that the source does not list; the rest are ""."""
+    """Return a frame with the `repr` of each blank or unknown category, and "" elsewhere."""
 
     def spelt(cells: pd.Series, share: Share) -> pd.Series:
         is_usual = cells.isin(share.categories) if share.categories else cells.notna()
@@ -57,7 +57,7 @@ def compare_on_rows(
     """Refuse the import unless it gives what the source does, on each row that the source takes.
     `odd` is from `odd_cells`."""
     with warnings.catch_warnings(action="ignore"):
-        positions, theirs = _run_where_taken(name, source, table, odd)
+        positions, theirs = _run_on_accepted_rows(name, source, table, odd)
     is_answered = np.isfinite(theirs).reshape(len(theirs), -1).all(1)
     if not is_answered.any():
         raise GlassfoldError(f"{name} gives no finite output for any row of {table.source}.")
@@ -68,11 +68,14 @@ def compare_on_rows(
     return Agreement.of(name, ours[positions], theirs, rows)
 
 
-def _run_where_taken(
+def _run_on_accepted_rows(
     name: str, source: Source, table: Table, odd: pd.DataFrame
 ) -> tuple[Ints, Floats]:
-    """If the source refuses the whole table, it is asked about each kind of odd row on its own. So
-    a row is left out because the source refuses it, and never because we cannot read it."""
+    """Return the positions of the rows that the source accepts, and its outputs for them.
+
+    If it refuses the whole table, each kind of odd row is tried alone. So a row is left out only
+    because the source refuses it, and never because we cannot read it.
+    """
     everything = np.arange(len(table))
     try:
         return everything, source(everything)

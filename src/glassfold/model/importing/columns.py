@@ -1,4 +1,4 @@
-"""A network or an estimator that was trained elsewhere, on the columns of the user's table."""
+"""Connecting an imported network or estimator to the columns of the user's table."""
 
 import json
 import math
@@ -32,16 +32,19 @@ from glassfold.tasks.outputs import probabilities
 from glassfold.tasks.table.layout import Layout
 
 
-class Reading(NamedTuple):
-    """How a source reads a row: `body` of the constant and of what each column adds."""
+class RowEncoding(NamedTuple):
+    """How a source reads a row: `body` runs on `constant` plus the share that each column adds."""
 
     shares: list[Share]
     constant: Floats
     body: Network
 
 
-def in_order(file: Checked, table: Table, names: list[str]) -> Reading:
-    """For a network that takes numbers, and perhaps a flag for each that is blank."""
+def encoding_by_position(file: Checked, table: Table, names: list[str]) -> RowEncoding:
+    """Match a table's columns to the inputs of a network that takes numbers.
+
+    The network may also take a flag for each number that is blank.
+    """
     net, codes, flags = file.net, file.codes, file.blanks
     if not all(isinstance(atom, Array) for atom in atoms(net.dom)):
         raise GlassfoldError(
@@ -74,10 +77,10 @@ def in_order(file: Checked, table: Table, names: list[str]) -> Reading:
             shares.append(Share(name, None, tuple(range(codes[i])), rows, unseen=-unit))
         else:
             shares.append(Share(name, unit, blank=units[flags[i]] if i in flags else None))
-    return Reading(shares, 0 * units[0], (_parted(net.dom) >> net).init(Array(len(units))))
+    return RowEncoding(shares, 0 * units[0], (_split_row(net.dom) >> net).init(Array(len(units))))
 
 
-def _parted(dom: Type) -> Any:
+def _split_row(dom: Type) -> Any:
     def inputs(row: Wire) -> Wires:
         ends = np.cumsum([0, *(atom.size for atom in atoms(dom))]).tolist()
         cuts = iter(map(slice, ends, ends[1:]))
@@ -114,8 +117,11 @@ def column_of(
 
 
 def _categories(share: Share, cells: Cells) -> CategoryColumn:
-    """Cells are matched as the source matches them. Only where it would refuse a cell is another
-    spelling of a category taken for that category."""
+    """Return a categorical column that matches cells as the source does.
+
+    Another spelling of a category counts as that category only where the source would refuse the
+    cell.
+    """
     spelt = [_spelling(value) for value in share.categories]
     levels = [
         category_key(text) or text_key(text) for text in spelt
@@ -134,9 +140,9 @@ def _categories(share: Share, cells: Cells) -> CategoryColumn:
             "alike, and fit it again."
         )
     has_blanks = share.blank is not None and "" in cells.keys()  # noqa: SIM118
-    blank = [""] * ("" not in levels and (has_blanks or not _is_unseen(share)))
+    blank = [""] * ("" not in levels and (has_blanks or not _is_blank_unknown(share)))
     is_new_word = cells.typed is None and "none" not in levels and "None" in cells.texts()
-    if is_new_word and matching == "loose" and not _is_unseen(share):
+    if is_new_word and matching == "loose" and not _is_blank_unknown(share):
         note(f"In column {cells.name!r}, 'None' was taken as a blank, as pandas reads it.")
         blank.append("None")
     levels += map(text_key, blank)
@@ -152,7 +158,7 @@ def _categories(share: Share, cells: Cells) -> CategoryColumn:
 
 
 def _spelling(category: Any) -> str:
-    """A float32 has the digits that a file would show of it."""
+    """Write a category as a file would, so a float32 gets only its significant digits."""
     is_float = isinstance(category, float | np.floating)
     return plain_number(float(str(category))) if is_float else str(category)
 
@@ -163,13 +169,13 @@ def _matching(share: Share, has_lookalikes: bool) -> Matching:
     return "exact" if has_lookalikes or share.unseen is not None else "loose"
 
 
-def _is_unseen(share: Share) -> bool:
-    """Whether a blank is to the source as any category that it does not know."""
+def _is_blank_unknown(share: Share) -> bool:
+    """Return whether the source treats a blank like any category that it does not know."""
     return share.blank is None or np.array_equal(share.blank, share.unseen)  # type: ignore[arg-type]
 
 
 def first_layer(layout: Layout, shares: list[Share], constant: Floats) -> Network:
-    """From the model's input to that of the source's body."""
+    """Return the layer that turns the model's input into the input of the source's body."""
     slopes, tables = list[Any](), list[Floats]()
     for column, share in zip(layout.columns, shares, strict=True):
         rows: Any = share.rows
@@ -186,8 +192,8 @@ def first_layer(layout: Layout, shares: list[Share], constant: Floats) -> Networ
     return summed([*numbers, *map(lookup, tables)], constant, layout.dom)
 
 
-def one_output(net: Network) -> Network:
-    """Of several outputs the first, as a vector."""
+def first_output(net: Network) -> Network:
+    """Return the network with only its first output, flattened to a vector."""
     if not isinstance(first := next(atoms(net.cod)), Array):
         raise GlassfoldError(f"This network gives {net.cod}, and not a prediction for a row.")
     if isinstance(net.cod, tuple):
@@ -195,8 +201,13 @@ def one_output(net: Network) -> Network:
     return net if len(first.shape) == 1 else (net >> flatten()).init()
 
 
-def in_targets_terms(net: Network, target: Target, run: Callable[[Network], Floats]) -> Network:
-    """A logit for each class, or the quantity less its origin. `run` tries a network on rows."""
+def fit_outputs_to_target(
+    net: Network, target: Target, run: Callable[[Network], Floats]
+) -> Network:
+    """Make the network give a logit for each class, or the quantity less its origin.
+
+    `run` tries a network on some rows, to tell probabilities from logits.
+    """
     count = math.prod(net.cod.shape)  # type: ignore[union-attr]
     if count != target.outputs and (count, target.outputs) != (1, 2):
         raise GlassfoldError(
@@ -208,7 +219,7 @@ def in_targets_terms(net: Network, target: Target, run: Callable[[Network], Floa
     ys, pair = run(net), graph(lambda logit: concat(logit * 0.0, logit))
     chances = np.column_stack([1 - ys, ys]) if count == 1 else ys
     are_chances = chances.min() >= 0 and np.allclose(chances.sum(1), 1, atol=1e-4)
-    logits = _unsquashed(net) if are_chances else net
+    logits = _without_final_squash(net) if are_chances else net
     logits = (logits >> pair).init() if count == 1 else logits
     if are_chances and not np.allclose(probabilities(run(logits)), chances, atol=1e-4):
         if count == 1:
@@ -224,8 +235,8 @@ def in_targets_terms(net: Network, target: Target, run: Callable[[Network], Floa
     return logits
 
 
-def _unsquashed(net: Network) -> Network:
-    """Without the softmax or the sigmoid that it ends in, if it does."""
+def _without_final_squash(net: Network) -> Network:
+    """Return the network without the softmax or sigmoid that it ends in, if it does."""
     computing = [
         (p, n) for p, n in nodes(net) if isinstance(n, Primitive) and not isinstance(n, Move)
     ]

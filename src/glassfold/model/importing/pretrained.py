@@ -1,4 +1,4 @@
-"""A checkpoint of text or of pictures, as a task and its network."""
+"""Importing a pretrained checkpoint for text or pictures, as a task and its network."""
 
 import os
 from dataclasses import replace
@@ -17,7 +17,7 @@ from glassfold.files import is_onnx
 from glassfold.formats.pretrained.checkpoint import Checkpoint, is_checkpoint
 from glassfold.formats.pretrained.exported import exported_text_model
 from glassfold.formats.pretrained.families import described_by, reads_text, text_model
-from glassfold.model.importing.found import Found
+from glassfold.model.importing.loaded import LoadedSource
 from glassfold.tasks import baselines
 from glassfold.tasks.options import Options
 from glassfold.tasks.pretrained import heads
@@ -29,7 +29,10 @@ _FOR_TABLES = "kind", "ignore", "id", "protected", "categorical", "positive", "t
 
 
 def _folder_of(source: Any) -> Path | None:
-    """Optimum leaves the tokenizer beside an ONNX file, or beside the file's folder."""
+    """Return the checkpoint folder of an ONNX file, or None if it has no tokenizer nearby.
+
+    Optimum leaves the tokenizer beside the file, or beside the file's folder.
+    """
     if not (isinstance(source, str | os.PathLike) and is_onnx(source)):
         return None
     folder = Path(source).absolute().parent
@@ -38,11 +41,11 @@ def _folder_of(source: Any) -> Path | None:
     return next((each for each in near if all((each / f).is_file() for f in files)), None)
 
 
-def has_one(source: Any) -> bool:
+def is_pretrained(source: Any) -> bool:
     return is_checkpoint(source) or _folder_of(source) is not None
 
 
-def read(source: Any, options: Options) -> Found:
+def read(source: Any, options: Options) -> LoadedSource:
     refuse_if_forked()
     for name in _FOR_TABLES:
         if getattr(options, name) is not None:
@@ -50,16 +53,16 @@ def read(source: Any, options: Options) -> Found:
     folder = _folder_of(source)
     checkpoint = Checkpoint.at(source) if folder is None else Checkpoint(str(source), folder)
     with described_by(checkpoint):
-        onnx = Path(source) if folder else _onnx_instead(checkpoint)
+        onnx = Path(source) if folder else _fallback_onnx_file(checkpoint)
         if onnx is not None or reads_text(checkpoint):
-            found = _of_text(checkpoint, onnx, options)
+            loaded = _load_text_model(checkpoint, onnx, options)
         else:
-            found = _of_pictures(checkpoint, options)
-    return found if options.data is None else _with_baselines(found, options)
+            loaded = _load_image_model(checkpoint, options)
+    return loaded if options.data is None else _with_baselines(loaded, options)
 
 
-def _onnx_instead(checkpoint: Checkpoint) -> Path | None:
-    """The checkpoint's ONNX file, if it has one, and we cannot read its safetensors."""
+def _fallback_onnx_file(checkpoint: Checkpoint) -> Path | None:
+    """Return the checkpoint's ONNX file, if it has one and its safetensors cannot be read."""
     try:
         is_read = not reads_text(checkpoint) or bool(checkpoint.weight_files())
     except GlassfoldError:
@@ -68,17 +71,17 @@ def _onnx_instead(checkpoint: Checkpoint) -> Path | None:
     return checkpoint.onnx_file() if is_text and not is_read else None
 
 
-def _of_text(checkpoint: Checkpoint, onnx: Path | None, options: Options) -> Found:
+def _load_text_model(checkpoint: Checkpoint, onnx: Path | None, options: Options) -> LoadedSource:
     model = text_model(checkpoint) if onnx is None else exported_text_model(checkpoint, onnx)
     net, target = heads.with_original_head(model, options.target)
     task = PretrainedTextTask.of(checkpoint, net, target, options.text or "text")
     if not task.pieces.described:
         note(f"{checkpoint.name} has no tokenizer, so only the model's network can be used.")
     task = replace(task, trims=False)  # its source would be given each text as it is
-    return Found(net, task.check(model, options.data), task)
+    return LoadedSource(net, task.check(model, options.data), task)
 
 
-def _of_pictures(checkpoint: Checkpoint, options: Options) -> Found:
+def _load_image_model(checkpoint: Checkpoint, options: Options) -> LoadedSource:
     if options.text is not None:
         raise GlassfoldError(f"{checkpoint.name} reads pictures, and not text.")
     task, start, model = PretrainedImageTask.of(checkpoint)
@@ -89,11 +92,11 @@ def _of_pictures(checkpoint: Checkpoint, options: Options) -> Found:
             f"{checkpoint.name} has no preprocessor_config.json, so only the model's network can "
             "be used."
         )
-    return Found(whole, task.check(start, model, options.data), replace(task, target=target))
+    return LoadedSource(whole, task.check(start, model, options.data), replace(task, target=target))
 
 
-def _with_baselines(found: Found, options: Options) -> Found:
-    task: Any = found.task
+def _with_baselines(loaded: LoadedSource, options: Options) -> LoadedSource:
+    task: Any = loaded.task
     if isinstance(task, PretrainedTextTask) and options.target is None:
         raise GlassfoldError("Name the column of the data that has the labels, as the target.")
     examples: Examples = task.examples(options.data)
@@ -103,12 +106,14 @@ def _with_baselines(found: Found, options: Options) -> Found:
     rows = split(len(examples.ys), groups, options.seed, test=True, validation=True)
     train, validation, test = map(examples.at, map(np.asarray, rows))
     train, validation = train.known_to(target), validation.known_to(target)
-    rivals = _rivals(task, found.net, train, validation)
+    rivals = _fit_baselines(task, loaded.net, train, validation)
     setup = Setup(task, train, validation, test, {}, heads.FINE_TUNING, rivals)
-    return found._replace(task=task, setup=setup)
+    return loaded._replace(task=task, setup=setup)
 
 
-def _rivals(task: Task, net: Network, train: Examples, validation: Examples) -> dict[str, Network]:
+def _fit_baselines(
+    task: Task, net: Network, train: Examples, validation: Examples
+) -> dict[str, Network]:
     if isinstance(task, PretrainedImageTask):
         return task.rivals(train, validation)
     return baselines.word_baselines(task.target, net.dom, train, validation)

@@ -1,4 +1,4 @@
-"""`gf.import_model`: each kind of source, read, checked, and scored beside baselines."""
+"""`gf.import_model`: read a source, check the result against it, and score it beside baselines."""
 
 import os
 from dataclasses import replace
@@ -16,7 +16,7 @@ from glassfold.formats.agreement import Agreement
 from glassfold.formats.pretrained.checkpoint import is_checkpoint
 from glassfold.model.bare import bare_model
 from glassfold.model.importing import pretrained, tabular
-from glassfold.model.importing.found import Found
+from glassfold.model.importing.loaded import LoadedSource
 from glassfold.model.model import Model
 from glassfold.review.evaluation import Evaluation, all_answers
 from glassfold.review.origin import Origin, name_of
@@ -25,7 +25,7 @@ from glassfold.review.validation.provenance import Provenance
 from glassfold.tasks.options import Names, Options
 
 
-class Imported(NamedTuple):
+class ImportResult(NamedTuple):
     model: Model
     agreement: Agreement | None
 
@@ -45,7 +45,7 @@ def import_model(
     threshold: float | None = None,
     seed: int = 0,
 ) -> Model:
-    """A model that was trained elsewhere, as a Model: to predict, explain, verify and report on.
+    """Import a model that was trained elsewhere, to predict, explain, verify and report with it.
 
     It is checked against its source wherever that is installed, and refused if they differ. The
     Model's `notes` give the largest difference. No code of a saved model is run, and no pickle is
@@ -82,12 +82,12 @@ def import_model(
         (['dog'], 'proved')
     """
     roles = {"ignore": ignore, "id": id, "protected": protected, "categorical": categorical}
-    asked: Any = {"text": text, "kind": kind, "positive": positive, "threshold": threshold}
-    return imported(source, Options(data, target, seed=seed, **asked | roles)).model  # type: ignore[arg-type]
+    options: Any = {"text": text, "kind": kind, "positive": positive, "threshold": threshold}
+    return import_source(source, Options(data, target, seed=seed, **options | roles)).model  # type: ignore[arg-type]
 
 
-def imported(source: Any, options: Options) -> Imported:
-    """`options.data` may be None."""
+def import_source(source: Any, options: Options) -> ImportResult:
+    """Do the work of `import_model`, and also return the agreement. `options.data` may be None."""
     data: Any = options.data
     whole_number("seed", options.seed, least=0)
     is_named = isinstance(source, str | os.PathLike)
@@ -100,28 +100,28 @@ def imported(source: Any, options: Options) -> Imported:
         given = read_table(data) if is_table and options.target is not None else data
         layout = (list(given.names), given.has_header) if isinstance(given, Table) else ([], True)
         with assuming(trained_on=tuple(layout[0]), had_header=layout[1]):
-            read = pretrained.read if pretrained.has_one(source) else tabular.read
-            found: Found = read(source, replace(options, data=given))
-            if found.task is None:
-                return Imported(bare_model(found.net), found.agreement)
-            evaluation, origin = _scored(found, options, given, layout)
-    notes += [str(found.agreement)] if found.agreement else []
+            read = pretrained.read if pretrained.is_pretrained(source) else tabular.read
+            loaded: LoadedSource = read(source, replace(options, data=given))
+            if loaded.task is None:
+                return ImportResult(bare_model(loaded.net), loaded.agreement)
+            evaluation, origin = _score(loaded, options, given, layout)
+    notes += [str(loaded.agreement)] if loaded.agreement else []
     name = type(source).__name__ if not is_named else str(source)
     name = name_of(source) if is_named and not name.startswith("hf:") else name
     evaluation, origin = replace(evaluation, is_imported=True), replace(origin, imported=name)
-    rivals: dict[str, Network] = dict(found.setup.baselines) if found.setup else {}
-    model = Model(found.net, evaluation, [], notes, found.task, rivals, origin, None)
-    return Imported(model, found.agreement)
+    rivals: dict[str, Network] = dict(loaded.setup.baselines) if loaded.setup else {}
+    model = Model(loaded.net, evaluation, [], notes, loaded.task, rivals, origin, None)
+    return ImportResult(model, loaded.agreement)
 
 
-def _scored(
-    found: Found, options: Options, given: Data, layout: tuple[list[str], bool]
+def _score(
+    loaded: LoadedSource, options: Options, given: Data, layout: tuple[list[str], bool]
 ) -> tuple[Evaluation, Origin]:
-    task, setup = found.task, found.setup
+    task, setup = loaded.task, loaded.setup
     assert task is not None
     if setup is None:
         return Evaluation(task.name, 0, {}, {}), Origin("", "", {}, [], [], True)
-    known = Provenance.of(options, given, setup, layout)
-    answers = all_answers(task, found.net, setup.baselines, setup.test)
-    scores = evaluate(task, answers, setup.test, known.is_seen, (found.net, setup.baselines))
-    return scores, known.of_network(task, found.net, setup)
+    provenance = Provenance.of(options, given, setup, layout)
+    answers = all_answers(task, loaded.net, setup.baselines, setup.test)
+    scores = evaluate(task, answers, setup.test, provenance.is_seen, (loaded.net, setup.baselines))
+    return scores, provenance.of_network(task, loaded.net, setup)

@@ -1,4 +1,4 @@
-"""A source that reads numbers: as it is, or with the schema and the baselines of a table."""
+"""Importing a model that reads numbers: as a bare network, or with a table's schema."""
 
 import importlib.util
 import os
@@ -26,8 +26,8 @@ from glassfold.formats.onnx.checked import Checked
 from glassfold.formats.pytorch import checked_from_torch, run_module
 from glassfold.formats.shares import Share
 from glassfold.model.importing import checking, columns
-from glassfold.model.importing.columns import Reading
-from glassfold.model.importing.found import Found
+from glassfold.model.importing.columns import RowEncoding
+from glassfold.model.importing.loaded import LoadedSource
 from glassfold.ndarrays import Floats, Ints
 from glassfold.tasks import outputs, rows
 from glassfold.tasks.options import Options
@@ -38,24 +38,24 @@ from glassfold.tasks.table.roles import Roles, with_decision
 from glassfold.tasks.table.task import TableTask
 
 
-def read(source: Any, options: Options) -> Found:
+def read(source: Any, options: Options) -> LoadedSource:
     if options.text is not None:
         raise GlassfoldError(
             "A model of text needs its tokenizer. Keep its config.json and tokenizer.json in the "
             "folder of the ONNX file."
         )
     if options.data is not None:
-        return _on_a_table(source, options)
+        return _load_with_table(source, options)
     if any(value is not None for value in (options.target, options.kind, options.ignore)):
-        raise GlassfoldError("The target and the other columns are those of the data: give --data.")
+        raise GlassfoldError("The options target, kind and ignore describe a table: give --data.")
     if _is_module(source):
         raise GlassfoldError("A module needs data, or an example: gf.from_torch(module, example).")
     if _is_estimator(source):
-        return Found(from_sklearn(source), None)
+        return LoadedSource(from_sklearn(source), None)
     if isinstance(source, str | os.PathLike) and is_onnx(source):
         file = checked_from_onnx(source, codes_as_numbers=False)
-        return Found(file.net, file.agreement)
-    return Found(_network(source), None)
+        return LoadedSource(file.net, file.agreement)
+    return LoadedSource(_network(source), None)
 
 
 def _is_module(source: Any) -> bool:
@@ -79,13 +79,13 @@ def _network(source: Any) -> Network:
     return load(source)
 
 
-def _on_a_table(source: Any, options: Options) -> Found:
+def _load_with_table(source: Any, options: Options) -> LoadedSource:
     if not isinstance(table := options.data, Table):
         raise GlassfoldError("Name the column of the table that the model predicts, as the target.")
     roles = Roles.of(table, name := rows.target_column(table, options), options)
     names = [each for each in table.names if each != name and each not in roles.left_out()]
     if _is_estimator(source):
-        return _of_estimator(source, table, names, roles, options)
+        return _load_estimator(source, table, names, roles, options)
     if _is_module(source):
         first_rows = [np.nan_to_num(table.column(each).numbers()[:8]) for each in names]
         file = checked_from_torch(source, np.column_stack(first_rows), 0)
@@ -93,32 +93,34 @@ def _on_a_table(source: Any, options: Options) -> Found:
         file = checked_from_onnx(source, codes_as_numbers=True)
     else:
         file = Checked(_network(source), None)
-    reading = columns.in_order(file, table, names)
-    reading = reading._replace(body=columns.one_output(reading.body))
-    is_single = reading.body.cod.size == 1  # type: ignore[union-attr]
+    encoding = columns.encoding_by_position(file, table, names)
+    encoding = encoding._replace(body=columns.first_output(encoding.body))
+    is_single = encoding.body.cod.size == 1  # type: ignore[union-attr]
     cells = table.column(name)
     is_graded = is_single and len(np.unique(cells.numbers()[cells.are_numbers()])) > 2
     kind = options.kind or ("classification" if not is_single else is_graded and "regression")
     options = replace(options, kind=kind or None)
 
     def finish(net: Network, target: Target, xs: Any) -> Network:
-        return columns.in_targets_terms(net, target, lambda each: outputs.finite(each.batch(xs)))
+        return columns.fit_outputs_to_target(
+            net, target, lambda each: outputs.finite(each.batch(xs))
+        )
 
-    found, raw = _with_schema(reading, roles, options, None, finish, "classes" in file.metadata)
+    loaded, raw = _with_schema(encoding, roles, options, None, finish, "classes" in file.metadata)
     can_run = _is_module(source) or importlib.util.find_spec("onnxruntime")
     if file.agreement is None or "inputs" in file.metadata or not can_run:
-        return found._replace(agreement=file.agreement)
-    schema = found.task.columns  # type: ignore[union-attr]
-    given = _as_given(table, schema, reading.shares)
-    numbers, odd = np.column_stack(given).astype(float), checking.odd_cells(given, reading.shares)
+        return loaded._replace(agreement=file.agreement)
+    schema = loaded.task.columns  # type: ignore[union-attr]
+    given = _as_given(table, schema, encoding.shares)
+    numbers, odd = np.column_stack(given).astype(float), checking.odd_cells(given, encoding.shares)
     run: checking.Source = (
         (lambda rows: run_module(source, numbers[rows]))
         if _is_module(source)
-        else checking.run_onnx(source, numbers, [s.blank is not None for s in reading.shares])
+        else checking.run_onnx(source, numbers, [s.blank is not None for s in encoding.shares])
     )
     ours = _outputs(raw, table, schema)
     agreement = checking.compare_on_rows(file.agreement.source, run, ours, table, odd)
-    return found._replace(agreement=agreement)
+    return loaded._replace(agreement=agreement)
 
 
 def _as_given(table: Table, schema: Sequence[Column], shares: list[Share]) -> list[pd.Series]:
@@ -133,14 +135,14 @@ def _outputs(net: Network, table: Table, schema: Sequence[Column]) -> Floats:
         return np.asarray(net.batch(Layout(tuple(schema)).encode(table, precision_of(net))), float)
 
 
-def _of_estimator(
+def _load_estimator(
     estimator: Any, table: Table, names: list[str], roles: Roles, options: Options
-) -> Found:
+) -> LoadedSource:
     from glassfold.formats.estimators.translation import translated  # it loads scikit-learn
 
-    found = translated(estimator)
-    shares, is_read = found.preparation.shares, found.preparation.is_read
-    if found.preparation.names is None:
+    translation = translated(estimator)
+    shares, is_read = translation.preparation.shares, translation.preparation.is_read
+    if translation.preparation.names is None:
         if len(names) != len(shares):
             raise GlassfoldError(
                 f"The estimator was fitted on {counted(len(shares), 'column')} without names, but "
@@ -148,33 +150,38 @@ def _of_estimator(
             )
         shares = [share._replace(name=name) for share, name in zip(shares, names, strict=True)]
     read = [share for share, is_used in zip(shares, is_read, strict=True) if is_used]
-    labels = getattr(found.estimator, "classes_", None)
+    labels = getattr(translation.estimator, "classes_", None)
     options = replace(options, kind="regression" if labels is None else "classification")
-    if labels is not None and not found.has_probabilities:
+    if labels is not None and not translation.has_probabilities:
         note("The estimator gives no probabilities, so those shown are a softmax of its scores.")
 
     def finish(net: Network, target: Target, xs: Any) -> Network:
         if labels is None or net.cod.size != len(labels):  # type: ignore[union-attr]
-            return columns.in_targets_terms(net, target, lambda each: np.asarray(each.batch(xs)))
+            return columns.fit_outputs_to_target(
+                net, target, lambda each: np.asarray(each.batch(xs))
+            )
         return net
 
-    reading = Reading(read, found.preparation.constant, found.body)
-    result, raw = _with_schema(reading, roles, options, labels, finish)
-    schema = result.task.columns  # type: ignore[union-attr]
+    encoding = RowEncoding(read, translation.preparation.constant, translation.body)
+    loaded, raw = _with_schema(encoding, roles, options, labels, finish)
+    schema = loaded.task.columns  # type: ignore[union-attr]
     cells = _as_given(table, schema, read)
     used, odd = iter(cells), checking.odd_cells(cells, read)
-    given = found.preparation.table([next(used) if is_used else 0.0 for is_used in is_read])
+    given = translation.preparation.table([next(used) if is_used else 0.0 for is_used in is_read])
 
     def run(rows: Ints) -> Floats:
-        return found.run_source(given.iloc[rows] if hasattr(given, "iloc") else given[rows])
+        return translation.run_source(given.iloc[rows] if hasattr(given, "iloc") else given[rows])
 
-    ours = found.in_source_terms(_outputs(raw, table, schema))
+    ours = translation.in_source_terms(_outputs(raw, table, schema))
     agreement = checking.compare_on_rows("scikit-learn", run, ours, table, odd)
-    return result._replace(agreement=agreement)
+    return loaded._replace(agreement=agreement)
 
 
 def _in_label_encoders_order(target: Classes) -> Classes:
-    """It has words by their code points, and so capitals first. Numbers are in order already."""
+    """Sort the classes as scikit-learn's LabelEncoder does: words by code point, capitals first.
+
+    Numbers are in order already.
+    """
     values = target.typed or [pd.to_numeric(label, "coerce") for label in target.labels]
     if not any(isinstance(value, str) or pd.isna(value) for value in values):
         return target
@@ -184,15 +191,18 @@ def _in_label_encoders_order(target: Classes) -> Classes:
 
 
 def _with_schema(
-    reading: Reading,
+    encoding: RowEncoding,
     roles: Roles,
     options: Options,
     labels: Any,
     finish: Callable[[Network, Target, Any], Network],
     is_our_own: bool = False,
-) -> tuple[Found, Network]:
-    """Return the model, and its network before it is put in the target's terms. `labels` are the
-    source's classes in the order of its outputs, if it knows them."""
+) -> tuple[LoadedSource, Network]:
+    """Fit a table's schema and baselines around the source's network.
+
+    Return the result, and also the network before `finish` fitted its outputs to the target.
+    `labels` are the source's classes in the order of its outputs, if it knows them.
+    """
     target, fitting, choosing, tested = rows.three_parts(options.data, options)
     if labels is not None and isinstance(target, Classes):
         typed = tuple(np.asarray(labels).tolist())
@@ -200,11 +210,13 @@ def _with_schema(
     elif isinstance(target, Classes) and not is_our_own:
         target = _in_label_encoders_order(target)
     target, learnt = with_decision(target, options), fitting.merged(choosing)
-    learnt.require(names := [str(share.name) for share in reading.shares])
+    learnt.require(names := [str(share.name) for share in encoding.shares])
     cells = [*map(learnt.column, names)]
-    if clashes := [own.name for own in cells if own.name in {*roles.left_out(), target.name}]:
+    if clashes := [
+        column.name for column in cells if column.name in {*roles.left_out(), target.name}
+    ]:
         raise GlassfoldError(f"The model reads {listed(clashes)}, so that must stay an input.")
-    pairs, whole_table = zip(reading.shares, cells, strict=True), read_table(options.data)
+    pairs, whole_table = zip(encoding.shares, cells, strict=True), read_table(options.data)
     schema, shares = zip(
         *(
             columns.column_of(s, c, whole_table.column(c.name), c.name in roles.categorical)
@@ -217,8 +229,10 @@ def _with_schema(
     train, validation = train.known_to(target), validation.known_to(target)
     whole = train.followed_by(validation)
     task, rivals = task.with_baselines(layout, train, validation, whole, options.seed)
-    first = columns.first_layer(layout, list(shares), reading.constant)
-    raw = first.astype(precision_of(reading.body)) >> reading.body
+    first = columns.first_layer(layout, list(shares), encoding.constant)
+    raw = first.astype(precision_of(encoding.body)) >> encoding.body
     net = finish(raw, target, whole.xs)
     task = task.with_intervals(task.answers(net, whole), whole)
-    return Found(net, None, task, Setup(task, train, validation, test, {}, RECIPE, rivals)), raw
+    return LoadedSource(
+        net, None, task, Setup(task, train, validation, test, {}, RECIPE, rivals)
+    ), raw

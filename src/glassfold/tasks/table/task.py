@@ -1,4 +1,8 @@
-"""The table task: predict one column from the others."""
+"""The table task: predict one column from the others.
+
+Some methods import their module only when they are called: `learning` brings in Optax, and
+`perturbation` and `space` bring in the verifier. A first `predict` should wait for neither.
+"""
 
 from __future__ import annotations
 
@@ -23,31 +27,36 @@ from glassfold.data.schema.inference import MOST_LEVELS
 from glassfold.data.schema.splits import Rows
 from glassfold.data.schema.targets import Classes, Quantity
 from glassfold.drawing.pictures import Columns, Feature
+from glassfold.drawing.shapes import Shape
 from glassfold.errors import GlassfoldError, whole_number
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.progress import long_work
-from glassfold.tasks import outputs, rows
+from glassfold.tasks import baselines, outputs, rows
+from glassfold.tasks.architectures import chosen_network
+from glassfold.tasks.calibration import calibrated, calibration
 from glassfold.tasks.capabilities import GivesReasons, HasDomain, HasShapes, Perturbable, Tabular
 from glassfold.tasks.column_traits import as_frame, trait_of
+from glassfold.tasks.deployment import Deployment
 from glassfold.tasks.options import Options
 from glassfold.tasks.outputs import Band, Outcomes
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.protocol import Examples, Learnt, Setup
 from glassfold.tasks.subject import Subject, picked, positions_of
-from glassfold.tasks.table import boosting
+from glassfold.tasks.table import boosting, onnx_inputs
 from glassfold.tasks.table.annotations import with_flags, with_ids, with_intervals, with_reasons
+from glassfold.tasks.table.features import bin_edges, features
 from glassfold.tasks.table.intervals import Intervals
 from glassfold.tasks.table.layout import STAND_INS, Entries, Layout
+from glassfold.tasks.table.linear import linear
+from glassfold.tasks.table.networks.mlp import RECIPE, mlp
 from glassfold.tasks.table.roles import NO_ROLES, Roles, with_decision
+from glassfold.tasks.table.shapes import Terms, shapes_of
 from glassfold.tasks.table.typical import typical_traits
 from glassfold.tasks.traits import MISSING, Trait
 from glassfold.tasks.variation import Perturbation, Variation
 
 if TYPE_CHECKING:
-    from glassfold.drawing.shapes import Shape
-    from glassfold.tasks.deployment import Deployment
     from glassfold.tasks.spaces.space import Space
-    from glassfold.tasks.table.shapes import Terms
 
 _MANY_CELLS = 2**21  # then the baselines take seconds
 
@@ -74,9 +83,7 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
 
     @classmethod
     def set_up(cls, data: Data, options: Options) -> Setup:
-        from glassfold.tasks.architectures import chosen_network
         from glassfold.tasks.table import learning
-        from glassfold.tasks.table.networks.mlp import RECIPE, mlp
 
         table, bagged = read_table(data), learning.bagged_name(options)
         roles = Roles.of(table, rows.target_column(table, options), options)
@@ -111,8 +118,6 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
     ) -> tuple[TableTask, dict[str, Network]]:
         """They learn from `train`. The other two choose the linear one's penalty. Unlike a binned
         network, that one needs a `layout` that still knows the wild numbers."""
-        from glassfold.tasks import baselines
-        from glassfold.tasks.table.linear import linear
 
         target = self.target
         rivals = baselines.trivial(target, layout.dom, train.ys, train.weights)
@@ -129,7 +134,6 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
         self, train: Examples, validation: Examples, blocks: Rows | None, options: Options
     ) -> Learnt:
         from glassfold.tasks.table import learning
-        from glassfold.tasks.table.shapes import Terms
 
         given = validation.known_to(self.target)
         known = train.followed_by(given) if len(given.ys) else train
@@ -146,7 +150,6 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
     def finish_training(
         self, chosen: Mapping[str, Network], setup: Setup
     ) -> tuple[TableTask, Network]:
-        from glassfold.tasks.calibration import calibrated, calibration
 
         _, net = super().finish_training(chosen, setup)
         held = setup.validation.known_to(self.target)
@@ -301,7 +304,6 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
         return replace(subject, embedded=embedded, is_additive=self.terms is not None)
 
     def shapes(self, net: Network) -> list[Shape]:
-        from glassfold.tasks.table.shapes import shapes_of
 
         if self.terms is None or self.average is None:
             return []
@@ -339,8 +341,6 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
         return usual_table_variation(self.columns, self.stand_ins[0])
 
     def deployment(self, net: Network) -> Deployment:
-        from glassfold.tasks.deployment import Deployment
-        from glassfold.tasks.table import onnx_inputs
 
         inputs = {
             onnx_inputs.input_name(column): onnx_inputs.described(column) for column in self.columns
@@ -369,7 +369,6 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
 
 
 def _prepared(layout: Layout, train: Examples, task: TableTask) -> Network:
-    from glassfold.tasks.table.features import bin_edges, features
 
     numbers = Entries.of(train.xs).numbers
     edges = [bin_edges(column, train.ys, task.target) for column in numbers.T]

@@ -1,4 +1,4 @@
-"""What reading a source gives."""
+"""The result of reading the source of an import, before it is scored and made a Model."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ from glassfold.formats.agreement import Agreement
 from glassfold.tasks.protocol import Setup, Task
 
 
-class Found(NamedTuple):
+class LoadedSource(NamedTuple):
     net: Network
     agreement: Agreement | None  # None if the source is a network already
     task: Task | None = None  # None if nothing says what its inputs are
