@@ -17,7 +17,7 @@ from glassfold.core.paths import spell
 from glassfold.core.primitives.affine import Impute, Mask
 from glassfold.core.primitives.matrices import MatMul, Transpose
 from glassfold.core.primitives.nonlinear import ACTIVATIONS
-from glassfold.core.primitives.routing import AsArray, Positions, Step
+from glassfold.core.primitives.routing import AsArray, ItemAt, Positions
 from glassfold.core.recursion import nodes
 from glassfold.core.values import Fixed
 
@@ -177,7 +177,7 @@ class Maker:
             and "Tree" not in str(dom)
             and "Token" not in str(dom)
         ):
-            options += [lambda: primitive(Step, self.pick([0, 2]))]
+            options += [lambda: primitive(ItemAt, self.pick([0, 2]))]
         if isinstance(dom.item, gf.Token) and depth > 1:
             model = gf.bahdanau(2, embedding=2).init((dom, gf.Seq(gf.Token(3))))
             options += [lambda: gf.log_probability(model, [2, 1])]

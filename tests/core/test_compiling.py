@@ -11,7 +11,7 @@ from samples import notes
 
 import glassfold as gf
 from glassfold.core.primitives.families import Primitive
-from glassfold.core.semantics.compiling import filled, hollowed
+from glassfold.core.semantics.compiling import with_constants, without_constants
 from glassfold.core.values import Fixed
 
 
@@ -42,11 +42,11 @@ def test_two_table_models_of_one_shape_share_their_programs(caplog, monkeypatch)
 def test_networks_with_different_constants_stack_under_vmap():
     nets = [gf.graph(lambda x, k=k: gf.tanh(x * k + k)).init(gf.Array(2)) for k in (2.0, 3.0)]
     constants = [[], []]
-    shapes = [hollowed(net, found) for net, found in zip(nets, constants, strict=True)]
+    shapes = [without_constants(net, found) for net, found in zip(nets, constants, strict=True)]
     assert jax.tree.structure(shapes[0]) == jax.tree.structure(shapes[1])
     stacked = [jnp.stack([a.array, b.array]) for a, b in zip(*constants, strict=True)]
     x = np.float32([0.1, -0.2])
-    ys = jax.vmap(lambda arrays: filled(shapes[0], [*map(Fixed, arrays)])(x))(stacked)
+    ys = jax.vmap(lambda arrays: with_constants(shapes[0], [*map(Fixed, arrays)])(x))(stacked)
     np.testing.assert_allclose(ys, [net(x) for net in nets], rtol=1e-6)
 
 

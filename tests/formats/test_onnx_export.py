@@ -11,7 +11,7 @@ from terms import assert_close, bent, case, cases, covering_seeds
 
 import glassfold as gf
 from glassfold.core.batches.packing import pack
-from glassfold.core.batches.padding import example, loosened, take
+from glassfold.core.batches.padding import example, round_capacities, take
 from glassfold.core.primitives.families import Primitive
 from glassfold.core.primitives.nonlinear import ACTIVATIONS
 from glassfold.core.semantics.running import forward
@@ -46,7 +46,7 @@ def rebuilt(y, arrays, has_lengths):
 def check_export(c):
     """A ragged batch with junk in its padding, and then even batches of other sizes."""
     net = c.net.astype("float32")
-    ragged = take(loosened(pack(net.dom, c.xs, SINGLE)), np.arange(3))
+    ragged = take(round_capacities(pack(net.dom, c.xs, SINGLE)), np.arange(3))
     junk = jax.tree.map(lambda a: np.where(a == 0, np.nan, a) if a.dtype.kind == "f" else a, ragged)
     runs = [(checked(net, lengths=True), ragged, junk if "Tree" not in str(net.dom) else ragged)]
     for rows, length in [(1, 7), (4, 3)][: 1 + ("Tree" not in str(net.dom))]:

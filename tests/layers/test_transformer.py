@@ -11,7 +11,7 @@ from tiny_models import sentences
 
 import glassfold as gf
 from glassfold.core.primitives.matrices import MatMul
-from glassfold.layers.products import by_definition
+from glassfold.layers.products import expand_matmul
 
 RANDOM, STEPS = np.random.default_rng(0), gf.Seq(gf.Array(4))
 
@@ -54,7 +54,7 @@ def test_a_causal_step_never_sees_a_later_one_and_a_matrix_is_its_rows():
 def test_the_product_of_matrices_is_its_definition(dom):
     maker = Maker(1)
     xs = [maker.value(dom) for _ in range(8)]
-    assert_close(MatMul(dom).batch(xs), by_definition(dom).batch(xs))
+    assert_close(MatMul(dom).batch(xs), expand_matmul(dom).batch(xs))
 
 
 @pytest.mark.parametrize("causal", [False, True])

@@ -12,7 +12,7 @@ import glassfold as gf
 from glassfold.core.batches.packing import pack
 from glassfold.core.batches.padding import take
 from glassfold.core.primitives.families import Rows
-from glassfold.core.semantics.walk import unprepared
+from glassfold.core.semantics.walk import no_preparation
 from glassfold.training import outer_products
 from glassfold.training.mode import run_training, statistics_of
 
@@ -47,7 +47,9 @@ def gradients(net, xs):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(outer_products, "STACKING_COST", 0)
-        both = [jax.jit(jax.grad(loss), static_argnums=1)(net, b) for b in (counting, unprepared)]
+        both = [
+            jax.jit(jax.grad(loss), static_argnums=1)(net, b) for b in (counting, no_preparation)
+        ]
     return *both, len(layers)
 
 

@@ -28,7 +28,7 @@ from glassfold.core.semantics.tuning import (
     pool_first,
     split_once,
     transpose_outside,
-    tuned,
+    tune_network,
 )
 from glassfold.core.semantics.walk import Scope, walk
 from glassfold.training import checkpoints, feeding
@@ -51,12 +51,12 @@ NET = (
         (gf.max_pool((3, 2), stride=(2, 1), padding=1), pool_by_axes),
         (gf.conv(2, 1, "abs") >> gf.avg_pool(3, stride=1), None),
         (gf.relu >> gf.avg_pool(2), None),
-        (gf.conv(2, 1, "abs") >> gf.max_pool(3, stride=1), tuned),
+        (gf.conv(2, 1, "abs") >> gf.max_pool(3, stride=1), tune_network),
     ],
 )
 def test_a_rewrite_keeps_values_and_gradients_even_at_ties(arch, rewrite, x64):
     net = arch.init(gf.Array(4, 6, 2), dtype="float64")
-    assert rewrite(net) != net if rewrite else tuned(net) == net
+    assert rewrite(net) != net if rewrite else tune_network(net) == net
     assert pool_first(net) == net or rewrite is pool_first
     xs = RANDOM.integers(-2, 3, (3, 4, 6, 2)) + 0.5
 
@@ -66,7 +66,7 @@ def test_a_rewrite_keeps_values_and_gradients_even_at_ties(arch, rewrite, x64):
 
         return jax.jit(jax.value_and_grad(loss, (0, 1)))(net, xs)
 
-    terms.assert_close(meaning(tuned), meaning(lambda net: net))
+    terms.assert_close(meaning(tune_network), meaning(lambda net: net))
 
 
 MASKED = gf.dense(6, mask=np.arange(12).reshape(6, 2) % 3 > 0)
@@ -146,14 +146,14 @@ def test_a_source_of_sequences():
 
 def test_a_source_is_not_kept(monkeypatch):
     monkeypatch.setattr(feeding, "PART_STEPS", 3)
-    made, alive, honest = [], [], feeding.joined
+    made, alive, honest = [], [], feeding.concatenate_stores
 
     def watched(stores):
         made.extend(weakref.ref(store[0]) for store in stores)
         alive.append(sum(ref() is not None for ref in made))
         return honest(stores)
 
-    monkeypatch.setattr(feeding, "joined", watched)
+    monkeypatch.setattr(feeding, "concatenate_stores", watched)
     gf.fit(NET, pieces(10) * 10, optimizer=ADAM, epochs=1)
     assert len(made) == 110 and max(alive) <= 6
 

@@ -14,13 +14,13 @@ import jax.numpy as jnp
 
 from glassfold.attribution.blends import blend_rule, endpoints, numbers_of, select_output
 from glassfold.core.batches.entries import over
-from glassfold.core.paths import Path, spelt_within
+from glassfold.core.paths import Path, spell_within
 from glassfold.core.precision import Float
 from glassfold.core.primitives.families import Rows
 from glassfold.core.semantics.compiling import program
 from glassfold.core.semantics.large import stages
 from glassfold.core.semantics.probe import Probe
-from glassfold.core.semantics.tuning import recomputing, tuned
+from glassfold.core.semantics.tuning import recomputing, tune_network
 from glassfold.core.semantics.walk import Rule, Scope, walk
 from glassfold.core.term import Network
 from glassfold.core.types import Type
@@ -150,7 +150,7 @@ def _in_stages(
     value, pull, (chosen_index, at_baseline) = jax.vjp(output, start, sinks, has_aux=True)
     at_input, stage_absorbed = pull(method.seed(value))
     absorbed = {
-        (spelt_within(path, place), cause): amount
+        (spell_within(path, place), cause): amount
         for (path, _), stage_sinks in zip(parts, stage_absorbed, strict=True)
         for (place, cause), amount in stage_sinks.items()
     }
@@ -191,4 +191,4 @@ def run_blended(
 ) -> tuple[jax.Array, jax.Array]:
     """Run the network on blended inputs, and return each row's explained index and output."""
     scope = Scope(blend_rule, Rows(len(index), dtype), each_step=recomputing)
-    return select_output(net.cod, walk(tuned(net), x, scope), index)[1:]
+    return select_output(net.cod, walk(tune_network(net), x, scope), index)[1:]

@@ -13,7 +13,7 @@ from glassfold.core.precision import SINGLE, computing_in
 from glassfold.core.primitives.families import Rows
 from glassfold.core.semantics.compiling import program
 from glassfold.core.semantics.running import point
-from glassfold.core.semantics.tuning import tuned
+from glassfold.core.semantics.tuning import tune_network
 from glassfold.core.semantics.walk import Scope, walk
 from glassfold.core.semantics.xla_options import for_gradients
 from glassfold.core.term import Network
@@ -24,7 +24,7 @@ from glassfold.ndarrays import Floats, Ints
 @served_after_fork
 def scores_of_embeddings(net: Network, xs: Value, baseline: Floats, outputs: Ints) -> Floats:
     """Score each row of the embedding matrix that the first layer gives, for every example."""
-    count, (first, rest) = len(outputs), (net[0], tuned(net[1:]))
+    count, (first, rest) = len(outputs), (net[0], tune_network(net[1:]))
     batches = np.resize(np.arange(count), (-(-count // BATCH_SIZE), BATCH_SIZE))
     with computing_in(SINGLE):
         each = (jax.tree.map(itemgetter(rows), xs) for rows in batches)

@@ -13,7 +13,7 @@ from glassfold.attribution.scoring import Scored, check_baseline, method_for, sc
 from glassfold.core.batches.entries import as_numbers
 from glassfold.core.batches.packing import pack
 from glassfold.core.batches.padding import example, padded_as, stacked, take
-from glassfold.core.combinators import by_position
+from glassfold.core.combinators import order_named_inputs
 from glassfold.core.term import Network
 from glassfold.core.types import Type, atoms, has_fixed_size
 from glassfold.core.values import Value
@@ -123,7 +123,7 @@ def explain(
         >>> e.scores.tolist(), e.baseline_output, e.output, e.residual
         ([6.0, -4.0], 5.0, 7.0, 0.0)
     """
-    x = by_position(net, x)
+    x = order_named_inputs(net, x)
     xs = x if batch else [x]
     problem = Problem.of(
         net, xs, baseline=baseline, background=background, groups=groups, output=output

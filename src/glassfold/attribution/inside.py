@@ -19,7 +19,7 @@ from glassfold.attribution.problem import Output, Problem
 from glassfold.attribution.scoring import check_baseline, method_for, score_batches
 from glassfold.attribution.visits import Visit, Where, resolve, visits
 from glassfold.core.batches.entries import arrays, as_numbers, flat, live_entries, over, unflat
-from glassfold.core.batches.padding import example, resized
+from glassfold.core.batches.padding import example, resize_array
 from glassfold.core.losses import Loss, LossLike, as_loss, without_integers
 from glassfold.core.paths import spell
 from glassfold.core.precision import Float, computing_in
@@ -119,7 +119,7 @@ class Inside:
         """Return the amount to add to the value at a visit, so that it becomes `state`."""
         type_, current = visit.around(visit.node.cod), self._states[visit.trail + AFTER]
         given = one_row(type_, state, self._dtype, exact=True)
-        return over(type_, lambda _, old, new: resized(new, old.shape) - old, current, given)
+        return over(type_, lambda _, old, new: resize_array(new, old.shape) - old, current, given)
 
     def _figures(self, visit: Visit, step: int | None = None) -> list[str]:
         """Format the norm of the state, the norm of the erosion and the total relevance."""

@@ -28,7 +28,7 @@ from glassfold.core.primitives.matrices import MatMul
 from glassfold.core.primitives.nonlinear import Max, Product, Softmax
 from glassfold.core.primitives.weighted import Conv, Dense
 from glassfold.core.recursion import nodes
-from glassfold.core.semantics.compiling import filled, hollowed
+from glassfold.core.semantics.compiling import with_constants, without_constants
 from glassfold.core.semantics.walk import Rule, Scope
 from glassfold.core.term import Network
 from glassfold.core.values import Fixed, Value
@@ -74,7 +74,7 @@ class Lrp(Backward):
             def pull(
                 node: Primitive, arrays: list[jax.Array], x: Value, relevance: Value
             ) -> tuple[Value, list[jax.Array]]:
-                node = filled(node, [Fixed(array) for array in arrays])
+                node = with_constants(node, [Fixed(array) for array in arrays])
                 passed, *absorbed = share(self, node, rows, x, relevance)
                 # Inside a map each example has many rows, which are adjacent.
                 each = [
@@ -84,7 +84,11 @@ class Lrp(Backward):
 
             # A backward rule may not close over a program's arguments, as constants are.
             known, constants = jax.lax.stop_gradient(x), list[Fixed]()
-            saved = hollowed(node, constants), [constant.array for constant in constants], known
+            saved = (
+                without_constants(node, constants),
+                [constant.array for constant in constants],
+                known,
+            )
             return with_pullback(apply(node, known, rows), (x, node_sinks), Partial(pull, *saved))
 
         return through

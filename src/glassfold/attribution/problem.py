@@ -14,7 +14,7 @@ from glassfold.core.batches.entries import arrays, as_numbers, flat, live_entrie
 from glassfold.core.batches.packing import Ragged, Store, pack, size
 from glassfold.core.batches.padding import batches, take
 from glassfold.core.precision import DOUBLE, Float
-from glassfold.core.semantics.large import pace
+from glassfold.core.semantics.large import batch_limits
 from glassfold.core.semantics.running import dtype_for
 from glassfold.core.term import Network, check_network
 from glassfold.core.types import Array, Seq, Token, Tree, Type, atoms
@@ -96,7 +96,7 @@ class Problem:
 
     def batches(self) -> Iterator[Batch]:
         # A backward pass is slower to compile than a forward one, so it gets fewer padded lengths.
-        how = BATCH_SIZE, replace(pace(self.net), step=16), not self.is_even
+        how = BATCH_SIZE, replace(batch_limits(self.net), step=16), not self.is_even
         for rows, filled, pick in batches(self.xs, len(self), *how):
             yield self._batch(rows, filled, pick)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from glassfold.core.combinators import Frozen, Graph, Map, Named, Scan, TreeFold, Unfold
 from glassfold.core.paths import Path, spell
 from glassfold.core.recursion import nodes
-from glassfold.core.semantics.probe import onward
+from glassfold.core.semantics.probe import extend_trail
 from glassfold.core.term import Network
 from glassfold.core.types import Seq, Type
 from glassfold.errors import GlassfoldError, listed, unknown
@@ -43,7 +43,7 @@ def visits(
     if isinstance(net, Graph):
         calls = [(net.names[box], call) for call, (box, _) in enumerate(net.steps)]
     for key, call in calls:
-        yield from visits(net.parts[key], onward(trail, key, call), (*path, key), schemes)
+        yield from visits(net.parts[key], extend_trail(trail, key, call), (*path, key), schemes)
 
 
 def resolve(net: Network, where: Where) -> Path:

@@ -17,7 +17,7 @@ from glassfold.errors import GlassfoldError, listed
 Pattern: TypeAlias = "int | tuple[Pattern, ...]"
 
 
-def _agree(what: str, actual: Type, needed: Type) -> None:
+def _check_same_type(what: str, actual: Type, needed: Type) -> None:
     if actual != needed:
         raise GlassfoldError(f"{what} is {actual}, but must be {needed}.")
 
@@ -51,7 +51,7 @@ class Chain(Network):
     def __check_init__(self) -> None:
         flowing = self.dom
         for position, link in enumerate(self.links):
-            _agree(f"The input of layer {position}", link.dom, flowing)
+            _check_same_type(f"The input of layer {position}", link.dom, flowing)
             flowing = link.cod
 
     @property
@@ -211,9 +211,9 @@ class Graph(Network):
         wires = list(atoms(self.dom))
         for index, pattern in self.steps:
             box, given = self.boxes[index], map_atoms(wires.__getitem__, pattern)
-            _agree(f"The input of {self.names[index]}", box.dom, given)
+            _check_same_type(f"The input of {self.names[index]}", box.dom, given)
             wires += atoms(box.cod)
-        _agree("The graph's output", map_atoms(wires.__getitem__, self.result), self.cod)
+        _check_same_type("The graph's output", map_atoms(wires.__getitem__, self.result), self.cod)
 
     @property
     def parts(self) -> Mapping[Key, Network]:
@@ -223,7 +223,7 @@ class Graph(Network):
         return replace(self, boxes=parts)
 
 
-def by_position(net: Network, given: Value) -> Value:
+def order_named_inputs(net: Network, given: Value) -> Value:
     """Turn a dict of inputs, keyed by the names that an imported file gave them, into a tuple."""
     if not (isinstance(given, Mapping) and isinstance(net, Graph) and net.inputs):
         return given
@@ -245,7 +245,7 @@ class Map(Network):
 
     def __check_init__(self) -> None:
         container, context = split_context(self.dom)
-        _agree("The mapped input", self.each.dom, with_context(container.item, context))
+        _check_same_type("The mapped input", self.each.dom, with_context(container.item, context))
 
     @property
     def cod(self) -> Type:
@@ -273,12 +273,12 @@ class Scan(Network):
         state, sequence, *context = self.dom
         _check_state(state)
         item = with_context(sequence.item, tuple(context))
-        _agree("The cell's input", self.cell.dom, (state, item))
-        _agree("The cell's new state", _pair("A cell", self.cell.cod)[0], state)
+        _check_same_type("The cell's input", self.cell.dom, (state, item))
+        _check_same_type("The cell's new state", _expect_pair("A cell", self.cell.cod)[0], state)
 
     @property
     def cod(self) -> Type:
-        state, output = _pair("A cell", self.cell.cod)
+        state, output = _expect_pair("A cell", self.cell.cod)
         return state, Seq(output)
 
     @property
@@ -299,9 +299,9 @@ class Unfold(Network):
     has_context: bool = eqx.field(static=True)
 
     def __check_init__(self) -> None:
-        seed = _pair("A step with a context", self.dom)[0] if self.has_context else self.dom
+        seed = _expect_pair("A step with a context", self.dom)[0] if self.has_context else self.dom
         _check_state(seed)
-        _agree("The step's new seed", _pair("A step", self.step.cod)[0], seed)
+        _check_same_type("The step's new seed", _expect_pair("A step", self.step.cod)[0], seed)
 
     @property
     def dom(self) -> Type:
@@ -309,7 +309,7 @@ class Unfold(Network):
 
     @property
     def cod(self) -> Type:
-        seed, output = _pair("A step", self.step.cod)
+        seed, output = _expect_pair("A step", self.step.cod)
         return seed, Seq(output)
 
     @property
@@ -332,9 +332,9 @@ class TreeFold(Network):
     def __check_init__(self) -> None:
         (tree, context), state = split_context(self.dom), self.leaf.cod
         _check_state(state)
-        _agree("The leaf's input", self.leaf.dom, with_context(tree.item, context))
-        _agree("The node's input", self.node.dom, (state, state, *context))
-        _agree("The node's output", self.node.cod, state)
+        _check_same_type("The leaf's input", self.leaf.dom, with_context(tree.item, context))
+        _check_same_type("The node's input", self.node.dom, (state, state, *context))
+        _check_same_type("The node's output", self.node.cod, state)
 
     @property
     def cod(self) -> Type:
@@ -348,7 +348,7 @@ class TreeFold(Network):
         return replace(self, leaf=parts[0], node=parts[1])
 
 
-def _pair(what: str, given: Type) -> tuple[Type, Type]:
+def _expect_pair(what: str, given: Type) -> tuple[Type, Type]:
     if not (isinstance(given, tuple) and len(given) == 2):
         raise GlassfoldError(f"{what} must have a pair (state, output) here, not {given}.")
     return given[0], given[1]

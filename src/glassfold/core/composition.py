@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import overload
 
 from glassfold.core.combinators import Chain, Frozen, Named, Parallel, chain
-from glassfold.core.term import Architecture, Network, Site, Term, check_term, label_of, place
+from glassfold.core.term import Architecture, BuildSite, Network, Term, check_term, label_of, place
 from glassfold.core.types import Mismatch, Type, check_type
 from glassfold.errors import GlassfoldError
 
@@ -23,7 +23,7 @@ def in_series(*terms: Term) -> Architecture:
     """Compose terms in series, as `>>` does."""
     layers = tuple(layer for term in terms for layer in layers_of(check_term(term)))
 
-    def build(dom: Type, site: Site) -> Network:
+    def build(dom: Type, site: BuildSite) -> Network:
         built: list[Network] = []
         for layer in layers:
             here = site if len(layers) == 1 else site.at(len(built))
@@ -40,7 +40,7 @@ def in_series(*terms: Term) -> Architecture:
 def in_lanes(*lanes: Term) -> Architecture:
     """Compose terms in parallel with one lane each, even a term that has lanes of its own."""
 
-    def build(dom: Type, site: Site) -> Network:
+    def build(dom: Type, site: BuildSite) -> Network:
         if not isinstance(dom, tuple) or len(dom) != len(lanes):
             raise Mismatch(f"a tuple of {len(lanes)}")
         return Parallel(tuple(place(lane, dom[i], site.at(i)) for i, lane in enumerate(lanes)))
@@ -108,7 +108,7 @@ def named(name: str, body: Term) -> Term:
     if isinstance(check_term(body), Network):
         return Named(name, body)  # type: ignore[arg-type]
 
-    def build(dom: Type, site: Site) -> Network:
+    def build(dom: Type, site: BuildSite) -> Network:
         return Named(name, place(body, dom, site.at(name)))
 
     return Architecture(name, build, state=getattr(body, "state", None))
@@ -141,7 +141,7 @@ def frozen(part: Term) -> Term:
     if isinstance(part := check_term(part), Network):
         return Frozen.of(part)
 
-    def build(dom: Type, site: Site) -> Network:
+    def build(dom: Type, site: BuildSite) -> Network:
         return Frozen.of(place(part, dom, site.at("frozen")))
 
     return Architecture("frozen", build, state=part.state)

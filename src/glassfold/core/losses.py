@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from glassfold.core.precision import Float, computing_in, handed_over, widest
+from glassfold.core.precision import Float, computing_in, to_caller, widest
 from glassfold.core.values import Numeric, Padded, TreeValue, Value, is_traced
 from glassfold.errors import GlassfoldError
 
@@ -51,7 +51,7 @@ class Loss(eqx.Module):
         y, dtype = self._state(y)
         with computing_in(dtype, y):
             value = self._value(y)
-        return handed_over(value)
+        return to_caller(value)
 
     def erosion(self, y: Value) -> Value:
         """Return the gradient of the loss at a state, which Jacobs and Sprunger call its erosion.
@@ -71,7 +71,7 @@ class Loss(eqx.Module):
         y, dtype = self._state(y)
         with computing_in(dtype, y):
             gradient = _gradient(self, y)
-        return handed_over(gradient)
+        return to_caller(gradient)
 
     def _value(self, y: Value) -> jax.Array:
         value = jnp.asarray(self.function(y))
@@ -84,7 +84,7 @@ class Loss(eqx.Module):
     def _state(self, y: Value) -> tuple[Value, Float]:
         if isinstance(self.function, TypedPredicate):
             return self.function.state(y)
-        y = _real(as_arrays(y))
+        y = _as_floats(as_arrays(y))
         return y, widest(y)
 
     def __add__(self, other: "Loss") -> "Loss":
@@ -133,27 +133,27 @@ def as_arrays(x: Value) -> Value:
     return jax.tree.map(lambda a: a if hasattr(a, "at") else np.asarray(a), x, is_leaf=is_plain)
 
 
-def _real(y: Value) -> Value:
+def _as_floats(y: Value) -> Value:
     """Convert a state of whole numbers, such as [1, 2], to floats, so that it has a gradient."""
     is_whole = isinstance(y, np.ndarray) and y.dtype.kind in "iub"
     return y.astype(float) if is_whole else y
 
 
-def reals(y: Value) -> list[Numeric]:
+def number_arrays(y: Value) -> list[Numeric]:
     """Return the arrays of a state or a target, without its lengths and children."""
     if isinstance(y, TreeValue):
-        return reals(y.values)
+        return number_arrays(y.values)
     if isinstance(y, Padded):
         if y.lengths is None:
-            return reals(y.values)
+            return number_arrays(y.values)
         raise GlassfoldError("This loss takes sequences without padding.")
     if isinstance(y, tuple | list):
-        return [array for part in y for array in reals(part)]
+        return [array for part in y for array in number_arrays(part)]
     return [y]
 
 
-def _matched(y: Value, target: Value) -> list[tuple[Numeric, Numeric]]:
-    ys, targets = reals(y), reals(target)
+def _pair_up(y: Value, target: Value) -> list[tuple[Numeric, Numeric]]:
+    ys, targets = number_arrays(y), number_arrays(target)
     if len(ys) != len(targets):
         raise GlassfoldError(f"The target has {len(targets)} parts, but the state has {len(ys)}.")
     return list(zip(ys, targets, strict=True))
@@ -166,8 +166,8 @@ class _SquaredError(eqx.Module):
 
     def __call__(self, y: Value) -> jax.Array:
         total: Any = 0
-        for output, target in _matched(y, self.target):
-            if squeezed(output.shape) != squeezed(target.shape):
+        for output, target in _pair_up(y, self.target):
+            if squeeze_shape(output.shape) != squeeze_shape(target.shape):
                 raise GlassfoldError(
                     f"The target has shape {target.shape}, but the state has {output.shape}."
                 )
@@ -175,7 +175,7 @@ class _SquaredError(eqx.Module):
         return total
 
 
-def squeezed(shape: tuple[int, ...]) -> list[int]:
+def squeeze_shape(shape: tuple[int, ...]) -> list[int]:
     """Drop the axes of size 1 from a shape, since a target may leave them out."""
     return [size for size in shape if size != 1]
 
@@ -203,7 +203,7 @@ def squared_error(target: Value, *, rate: float = 1.0) -> Loss:
         >>> float(loss([3.0, 1.0])), loss.erosion([3.0, 1.0]).tolist()
         (1.25, [1.0, 0.5])
     """
-    return Loss(_SquaredError(as_arrays(target), _rate(rate)))
+    return Loss(_SquaredError(as_arrays(target), _check_rate(rate)))
 
 
 @final
@@ -213,9 +213,9 @@ class _CrossEntropy(eqx.Module):
 
     def __call__(self, y: Value) -> jax.Array:
         total: Any = 0
-        for logits, label in _matched(y, self.label):
+        for logits, label in _pair_up(y, self.label):
             check_labels(label, logits.shape, unlabelled=label.ndim > 0)
-            total += surprise(jnp.asarray(logits), label).sum()
+            total += softmax_cross_entropy(jnp.asarray(logits), label).sum()
         return self.rate * total
 
 
@@ -237,11 +237,11 @@ def cross_entropy(label: Value, *, rate: float = 1.0) -> Loss:
         >>> loss.erosion([0.0, 0.0]).round(4).tolist()
         [0.5, -0.5]
     """
-    return Loss(_CrossEntropy(as_arrays(label), _rate(rate)))
+    return Loss(_CrossEntropy(as_arrays(label), _check_rate(rate)))
 
 
 @jax.jit
-def surprise(logits: jax.Array, label: jax.Array) -> jax.Array:
+def softmax_cross_entropy(logits: jax.Array, label: jax.Array) -> jax.Array:
     """Return the cross-entropy along the last axis. The label −1 gives zero."""
     if label.shape != logits.shape:
         label = jax.nn.one_hot(label.astype(np.int32), logits.shape[-1], dtype=logits.dtype)
@@ -277,7 +277,7 @@ def check_labels(labels: Numeric, logits: tuple[int, ...], unlabelled: bool) -> 
         )
 
 
-def _rate(rate: float) -> float:
+def _check_rate(rate: float) -> float:
     if not isinstance(rate, int | float | np.number) or not math.isfinite(rate):
         raise GlassfoldError(f"rate must be a finite number, not {rate!r}.")
     return float(rate)

@@ -1,9 +1,9 @@
 """Connect the notation of terms, such as `net(x)`, `f >> g` and `net << loss`, to its functions."""
 
-from glassfold.core.combinators import by_position
+from glassfold.core.combinators import order_named_inputs
 from glassfold.core.composition import in_series, segment, side_by_side
 from glassfold.core.outline import outline
-from glassfold.core.primitives.weighted import converted, precision_of, sole_dense
+from glassfold.core.primitives.weighted import convert_weights, precision_of, sole_dense
 from glassfold.core.semantics.erosion import pull_loss
 from glassfold.core.semantics.running import run_many, run_one
 from glassfold.core.term import Architecture, Term, meaning
@@ -20,16 +20,18 @@ def _call(term: Term, arguments: tuple[Value, ...]) -> Value:
             f"{term.name} is an architecture and cannot run yet: call .init(input_type) first. "
             "Inside gf.graph it takes wires."
         )
-    return run_one(term, by_position(term, arguments[0] if len(arguments) == 1 else arguments))
+    return run_one(
+        term, order_named_inputs(term, arguments[0] if len(arguments) == 1 else arguments)
+    )
 
 
 meaning.call = _call
-meaning.batch = lambda net, xs, most: run_many(net, by_position(net, xs), most)
+meaning.batch = lambda net, xs, most: run_many(net, order_named_inputs(net, xs), most)
 meaning.in_series = in_series
 meaning.side_by_side = side_by_side
 meaning.segment = segment
 meaning.pull_loss = pull_loss
-meaning.astype = converted
+meaning.astype = convert_weights
 meaning.precision = precision_of
 meaning.transition = lambda net: sole_dense(net).matrix()
 meaning.mask = lambda net: sole_dense(net).mutable_entries()

@@ -28,7 +28,9 @@ def outline(net: Network, depth: int | None = None) -> str:
     """
     levels = math.inf if depth is None else whole_number("depth", depth, least=0)
     names = zip(net.inputs, atoms(net.dom), strict=False) if isinstance(net, Graph) else ()
-    rows = [(name, _brief(type_), "") for name, type_ in names] or [("input", _brief(net.dom), "")]
+    rows = [(name, _short_type(type_), "") for name, type_ in names] or [
+        ("input", _short_type(net.dom), "")
+    ]
     rows += _rows(dict(enumerate(net.layers)), "", levels)
     rows.append(("total", "", f"{net.weight_count:,} weights"))
     return aligned([list(row) for row in rows], left=2)
@@ -41,7 +43,7 @@ def _rows(parts: dict[Key, Network], indent: str, depth: float) -> Iterator[tupl
         title = f"[{key}] {title}" if isinstance(key, int) else f"{key}: {title}"
         title = str(key) if title == f"{key}: {key}" else title
         weights = f"{part.weight_count:,}" if part.weight_count else ""
-        yield f"{indent}{'└─' if is_last else '├─'} {title}", _brief(part.cod), weights
+        yield f"{indent}{'└─' if is_last else '├─'} {title}", _short_type(part.cod), weights
         if depth > 0:
             yield from _rows(_shown_parts(part), indent + ("   " if is_last else "│  "), depth - 1)
 
@@ -81,6 +83,6 @@ def _shown_parts(node: Network) -> dict[Key, Network]:
     return {key: part for key, part in node.parts.items() if part.weight_count or not is_graph}
 
 
-def _brief(type_: Type) -> str:
+def _short_type(type_: Type) -> str:
     text = str(type_)
     return text if len(text) <= _WIDEST_TYPE else f"a tuple of {len(list(atoms(type_)))} values"

@@ -16,7 +16,7 @@ def spell(path: Path) -> str:
     return text[1:] if text.startswith(".") else "net" + text
 
 
-def spelt_within(outer: Path, place: str) -> str:
+def spell_within(outer: Path, place: str) -> str:
     """Put a path in front of a place that is already formatted.
 
     >>> spelt_within((0,), "encoder[2]"), spelt_within(("encoder",), "net[2]")

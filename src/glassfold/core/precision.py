@@ -52,7 +52,7 @@ def computing_in(dtype: Float, *operands: object) -> Iterator[None]:
             yield
 
 
-def handed_over(result: Value) -> Value:
+def to_caller(result: Value) -> Value:
     """Prepare a result for the caller: JAX arrays, or NumPy's where JAX would truncate them."""
 
     def convert(leaf: Numeric) -> Numeric:

@@ -94,7 +94,7 @@ def rewrite(net: Network, change: Callable[[Path, Network], Network]) -> Network
     return ana(grow, ((), net))
 
 
-def once_for_each_network(function: Callable[[Network], R]) -> Callable[[Network], R]:
+def cache_per_network(function: Callable[[Network], R]) -> Callable[[Network], R]:
     """Cache a function's result for as long as its network lives.
 
     The result must not hold the network itself.

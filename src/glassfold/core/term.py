@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 from glassfold.core.losses import Loss, LossLike
 from glassfold.core.paths import Key, Path, spell
 from glassfold.core.precision import DOUBLE, SINGLE, Float, as_weights, check_float
-from glassfold.core.types import Array, Mismatch, Type, check_type, flattening, remedy
+from glassfold.core.types import Array, Mismatch, Type, array_hint, check_type, flatten_hint
 from glassfold.core.values import Numeric, Value, is_traced
 from glassfold.errors import GlassfoldError, counted, unknown, whole_number
 from glassfold.ndarrays import Bools
@@ -22,7 +22,7 @@ Term: TypeAlias = "Architecture | Network"
 
 @final
 @dataclass(frozen=True)
-class Site:
+class BuildSite:
     """The context in which a part is built: its path, what feeds it, and how weights are drawn."""
 
     random: np.random.Generator
@@ -34,7 +34,7 @@ class Site:
     def double(self) -> bool:
         return bool(self.dtype == DOUBLE)
 
-    def at(self, key: Key) -> "Site":
+    def at(self, key: Key) -> "BuildSite":
         return replace(self, path=(*self.path, key), source=None)
 
     def uniform(self, bound: float, *shape: int) -> jax.Array:
@@ -87,7 +87,7 @@ class Architecture:
     """
 
     name: str
-    build: Callable[[Type, Site], "Network"]
+    build: Callable[[Type, BuildSite], "Network"]
     state: "Type | None" = None  # what it carries from step to step, if it is a cell
     layers: "tuple[Term, ...] | None" = None  # if it is a chain
     lanes: "tuple[Term, ...] | None" = None  # if it is a parallel composition
@@ -119,7 +119,7 @@ class Architecture:
             dom = self.layers[0].dom
         random = np.random.default_rng(whole_number("seed", seed, least=0))
         drawn_as = SINGLE if dtype is None else check_float(dtype)
-        net = place(self, check_type(dom), Site(random, drawn_as))
+        net = place(self, check_type(dom), BuildSite(random, drawn_as))
         return net.astype(meaning.precision(net) if dtype is None else dtype)
 
     def __call__(self, *wires: Any) -> Any:
@@ -316,7 +316,7 @@ class Network(eqx.Module):
     def __rshift__(self, other: Architecture) -> Architecture: ...
     def __rshift__(self, other: Term) -> Term:
 
-        return _settled(meaning.in_series(self, other), self.dom, other)
+        return _build_if_complete(meaning.in_series(self, other), self.dom, other)
 
     @overload
     def __matmul__(self, other: "Network") -> "Network": ...
@@ -326,7 +326,7 @@ class Network(eqx.Module):
 
         both = meaning.side_by_side(self, other)
         doms = tuple(lane.dom for lane in both.lanes or () if isinstance(lane, Network))
-        return _settled(both, doms, other)
+        return _build_if_complete(both, doms, other)
 
     def __lshift__(self, loss: LossLike) -> Loss:
         """Pull a loss back to the input, so that `(net << loss)(x) == loss(net(x))`."""
@@ -376,7 +376,7 @@ class Network(eqx.Module):
 
 
 @final
-class Meanings:
+class Notation:
     """The functions behind the operators and methods of Architecture and Network.
 
     They depend on those two classes, so `core.notation` fills them in when the package is imported.
@@ -395,14 +395,14 @@ class Meanings:
     outline: Callable[[Network], str]
 
 
-meaning = Meanings()
+meaning = Notation()
 
 
-def _settled(composite: Architecture, dom: Type, other: Term) -> Term:
+def _build_if_complete(composite: Architecture, dom: Type, other: Term) -> Term:
     """Build a composition at once if both sides are networks, since no weights are left to draw."""
     if isinstance(other, Architecture):
         return composite
-    return place(composite, dom, Site(np.random.default_rng(0), SINGLE))
+    return place(composite, dom, BuildSite(np.random.default_rng(0), SINGLE))
 
 
 def restore_fields(record: Any, pickled: Mapping[str, object]) -> None:
@@ -434,25 +434,25 @@ def label_of(term: Term) -> str:
     return term.name if isinstance(term, Architecture) else term.label
 
 
-def place(term: Term, dom: Type, site: Site) -> Network:
+def place(term: Term, dom: Type, site: BuildSite) -> Network:
     """Build a term on the input type `dom`, or raise an error that names the site."""
     try:
         if isinstance(term, Architecture):
             return term.build(dom, site)
         if term.dom != dom:
-            raise Mismatch(term.dom, _bridge(dom, term.dom))
+            raise Mismatch(term.dom, _conversion_hint(dom, term.dom))
         return term
     except Mismatch as problem:
         raise site.refusal(label_of(term), dom, problem) from None
 
 
-def _bridge(given: Type, wanted: Type) -> str:
+def _conversion_hint(given: Type, wanted: Type) -> str:
     """Suggest a layer that turns the given type into the wanted one, if one certainly does."""
     if not isinstance(wanted, Array):
         return ""
     if isinstance(given, Array) and wanted.shape == (given.size,):
-        return flattening(given)
-    return remedy(given)
+        return flatten_hint(given)
+    return array_hint(given)
 
 
 def _part_named(net: Network, name: str) -> Network:

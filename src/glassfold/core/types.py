@@ -153,7 +153,7 @@ def expect_array(given: Type, least_rank: int = 0) -> Array:
     if isinstance(given, Array) and len(given.shape) >= least_rank:
         return given
     axes = {0: "", 1: " with at least 1 axis"}.get(least_rank, f" with at least {least_rank} axes")
-    raise Mismatch(f"an Array{axes}", remedy(given))
+    raise Mismatch(f"an Array{axes}", array_hint(given))
 
 
 def expect_arrays(given: Type) -> tuple[Array, ...]:
@@ -171,7 +171,7 @@ def expect_seq(given: Type) -> Seq:
     raise Mismatch("a Seq")
 
 
-def remedy(given: Type) -> str:
+def array_hint(given: Type) -> str:
     """Return advice on getting from this type to an Array, or "" if none is certain."""
     match given:
         case Token():
@@ -183,6 +183,6 @@ def remedy(given: Type) -> str:
     return ""
 
 
-def flattening(given: Array) -> str:
+def flatten_hint(given: Array) -> str:
     product = " × ".join(map(str, given.shape)) + f" = {given.size}: " if given.shape else ""
     return f"{product}put gf.flatten() between them."

@@ -188,7 +188,7 @@ def with_capacity(values: Value, capacity: int) -> Value:
     return jax.tree.map(resize, values)
 
 
-def unpadded(values: Value, live: jax.Array | None) -> Value:
+def fill_padding(values: Value, live: jax.Array | None) -> Value:
     """Return the values with a copy of a real item in place of the padding.
 
     Zeros would not do: a function with a pole there, such as log, would give NaN gradients.

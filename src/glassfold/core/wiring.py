@@ -14,8 +14,17 @@ from glassfold.core.paths import spell
 from glassfold.core.primitives.affine import Add, Rescale, joint_shape
 from glassfold.core.primitives.nonlinear import Pointwise, Product, Softmax
 from glassfold.core.primitives.routing import Broadcast, Reshape, Take
-from glassfold.core.term import Architecture, Network, Site, Term, label_of, place
-from glassfold.core.types import Array, Atom, Mismatch, Type, atoms, check_type, map_atoms, remedy
+from glassfold.core.term import Architecture, BuildSite, Network, Term, label_of, place
+from glassfold.core.types import (
+    Array,
+    Atom,
+    Mismatch,
+    Type,
+    array_hint,
+    atoms,
+    check_type,
+    map_atoms,
+)
 from glassfold.core.values import Fixed
 from glassfold.errors import GlassfoldError, whole_number
 from glassfold.ndarrays import Floats
@@ -29,7 +38,7 @@ _recording: contextvars.ContextVar["_Tape | None"] = contextvars.ContextVar("tap
 class _Tape:
     """The record of the boxes and steps that a graph's function has applied so far."""
 
-    site: Site
+    site: BuildSite
     variables: dict[int, str]  # by a term's id, the name that the function knows it by
     boxes: dict[str, Network] = field(default_factory=dict)
     tied: dict[int, tuple[Term, str]] = field(default_factory=dict)
@@ -101,7 +110,7 @@ class Wire:
     @property
     def shape(self) -> tuple[int, ...]:
         if not isinstance(self.type, Array):
-            self.tape.refuse(f"arithmetic needs an Array, not {self.type}. {remedy(self.type)}")
+            self.tape.refuse(f"arithmetic needs an Array, not {self.type}. {array_hint(self.type)}")
         return self.type.shape
 
     def split(self, pieces: int) -> tuple["Wire", ...]:
@@ -231,7 +240,7 @@ def record(term: Term, arguments: tuple[Wires, ...]) -> Any:
     return tape.apply(term, arguments[0] if len(arguments) == 1 else arguments)
 
 
-def trace(function: Callable[..., Any], dom: Type, site: Site) -> Graph:
+def trace(function: Callable[..., Any], dom: Type, site: BuildSite) -> Graph:
     """Run a function on wires of type `dom`, and return the graph that it describes."""
     arity = _arity(function)
     if arity not in (1, None) and not (isinstance(dom, tuple) and len(dom) == arity):
@@ -310,7 +319,7 @@ def graph(function: Callable[..., Any] | None = None, *, state: "Type | None" = 
         raise GlassfoldError(f"gf.graph takes a Python function of wires, not {function!r}.")
     name = getattr(function, "__name__", "")
 
-    def build(dom: Type, site: Site) -> Network:
+    def build(dom: Type, site: BuildSite) -> Network:
         if not name.isidentifier():  # a lambda
             return trace(function, dom, site)
         return Named(name, trace(function, dom, site.at(name)))

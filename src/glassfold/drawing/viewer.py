@@ -17,7 +17,7 @@ from glassfold.core.combinators import (
     split_context,
 )
 from glassfold.core.outline import is_one_layer, title_of
-from glassfold.core.semantics.probe import AFTER, BEFORE, Side, onward
+from glassfold.core.semantics.probe import AFTER, BEFORE, Side, extend_trail
 from glassfold.core.term import Network
 from glassfold.core.types import Type, atoms
 from glassfold.errors import counted
@@ -101,7 +101,7 @@ class Viewer:
             return box
         inner = replace(self, depth=self.depth - 1)
         if isinstance(node, Named | Frozen):
-            trail, node = onward(trail, node.label), node.body
+            trail, node = extend_trail(trail, node.label), node.body
             # A scheme's own name is on its scan, so opening it costs no depth.
             is_scheme = any(isinstance(p, Scan | Unfold | TreeFold) for p in node.parts.values())
             inner = self if is_scheme and node.weight_count else inner
@@ -163,13 +163,13 @@ class Viewer:
             used = [box for box, _ in node.steps]
             for call, (index, pattern) in enumerate(node.steps):
                 name, part = node.names[index], node.boxes[index]
-                at = onward(trail, name, call)
+                at = extend_trail(trail, name, call)
                 box = self._box(part, at, name, used.count(index) > 1)
                 flowing += self._add(frame, box, [flowing[wire] for wire in atoms(pattern)], at)
             flowing = [flowing[wire] for wire in atoms(node.result)]
         else:  # each part takes the first wires, and its own join the end of the queue
             for key, part in node.parts.items():
-                at, taken = onward(trail, key), len(_types(part.dom))
+                at, taken = extend_trail(trail, key), len(_types(part.dom))
                 sources, flowing = flowing[:taken], flowing[taken:]
                 flowing += self._add(frame, self._box(part, at), sources, at)
         self._connect_outputs(frame, flowing, trail)
@@ -177,7 +177,7 @@ class Viewer:
     def _fill_scheme(self, frame: DiagramBox, node: Any, trail: str) -> None:
         border, inner = _border(frame), replace(self, step=None)
         (key, part), *_ = node.parts.items()
-        at = onward(trail, key)
+        at = extend_trail(trail, key)
         states = len(_types(part.cod[0])) if isinstance(node, Scan | Unfold) else 0
         sources = border
         if not isinstance(node, Unfold):
@@ -193,7 +193,7 @@ class Viewer:
             frame, inner._box(part, at, None if isinstance(node, Map) else key), sources, at
         )
         if isinstance(node, TreeFold):
-            at, states = onward(trail, "node"), len(outputs)
+            at, states = extend_trail(trail, "node"), len(outputs)
             box = inner._box(node.node, at, "node")
             outputs = inner._add(frame, box, outputs + outputs + border[1:], at)
         frame.loops = states

@@ -8,7 +8,7 @@ import numpy as np
 
 from glassfold.core.values import Numeric
 from glassfold.errors import GlassfoldError
-from glassfold.layers.transformer import HIDDEN
+from glassfold.layers.transformer import MASKED_SCORE
 from glassfold.ndarrays import Floats
 
 _TOLERANCE = 1e-3  # of the largest output, or of 1: far above rounding, and below any misreading
@@ -42,7 +42,7 @@ class Agreement(NamedTuple):
 
 def _unhidden(ys: Numeric) -> Floats:
     """An import writes a very low number where its source writes minus infinity."""
-    return np.where(np.asarray(ys, float) < HIDDEN / 2, -np.inf, ys)
+    return np.where(np.asarray(ys, float) < MASKED_SCORE / 2, -np.inf, ys)
 
 
 def largest_difference(found: Sequence[Numeric], expected: Sequence[Numeric]) -> float:

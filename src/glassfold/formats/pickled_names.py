@@ -8,6 +8,7 @@ MOVED: dict[str, str] = {
     "core.erosion.pull_erosion": "core.semantics.erosion.pull_erosion",
     "core.losses._Pulled": "core.semantics.erosion._Pulled",
     "core.primitives.base.axis_of": "core.primitives.families.axis_of",
+    "core.term.Site": "core.term.BuildSite",
     "layers.cells.gru": "layers.recurrent.gru",
     "layers.cells.lstm": "layers.recurrent.lstm",
     "layers.cells.recursive": "layers.recurrent.recursive",

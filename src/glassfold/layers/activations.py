@@ -10,7 +10,7 @@ from glassfold.core.combinators import Named, chain
 from glassfold.core.composition import identity
 from glassfold.core.primitives.families import axis_of
 from glassfold.core.primitives.nonlinear import ACTIVATIONS, Custom, Pointwise, Softmax
-from glassfold.core.term import Architecture, Network, Site, place
+from glassfold.core.term import Architecture, BuildSite, Network, place
 from glassfold.core.types import Type
 from glassfold.errors import GlassfoldError, choose
 
@@ -80,13 +80,13 @@ def softmax(*, axis: int | None = None, log: bool = False) -> Architecture:
         [0.25, 0.75]
     """
 
-    def build(dom: Type, _: Site) -> Network:
+    def build(dom: Type, _: BuildSite) -> Network:
         return Softmax(dom, axis_of(dom, axis), log)
 
     return Architecture("softmax", build)
 
 
-def activated(name: str, linear: Network, function: Architecture, site: Site) -> Network:
+def activated(name: str, linear: Network, function: Architecture, site: BuildSite) -> Network:
     """Join a linear part and its activation into one named layer."""
     body = chain(linear, place(function, linear.cod, site.at(name).at(len(linear))))
     return Named(name, body) if len(body) > 1 else body

@@ -9,7 +9,7 @@ from typing import Any
 
 from glassfold.core.combinators import Named
 from glassfold.core.composition import named
-from glassfold.core.term import Architecture, Network, Site
+from glassfold.core.term import Architecture, BuildSite, Network
 from glassfold.core.types import Array, Mismatch, Seq, Type, atoms
 from glassfold.core.wiring import Wire, Wires, graph, trace
 from glassfold.errors import whole_number
@@ -45,7 +45,7 @@ def attention(units: int, *, weights: bool = False) -> Architecture:
     def scores(query: Wire, given: Wire, has_keys: bool) -> Wire:
         return compare(given if has_keys else keys(given), ask(query))
 
-    return _attending("attention", scores, weights)
+    return _attention_layer("attention", scores, weights)
 
 
 def dot_attention(*, weights: bool = False) -> Architecture:
@@ -73,10 +73,10 @@ def dot_attention(*, weights: bool = False) -> Architecture:
         return flatten()(reduce("sum")(query * key)) / math.sqrt(key.type.size)
 
     compare = map_(graph(similarity))
-    return _attending("dot_attention", lambda query, keys, _: compare(keys, query), weights)
+    return _attention_layer("dot_attention", lambda query, keys, _: compare(keys, query), weights)
 
 
-def _attending(
+def _attention_layer(
     name: str, scores: Callable[[Wire, Wire, bool], Wire], weights: bool
 ) -> Architecture:
     """Build an attention layer from the function that scores each key against the query."""
@@ -90,7 +90,7 @@ def _attending(
         context = weigh(zip_(alpha, values))
         return (context, alpha) if weights else context
 
-    def build(dom: Type, site: Site) -> Network:
+    def build(dom: Type, site: BuildSite) -> Network:
         match dom:
             case (Array(), Seq(Array() | (Array(), Array()) as item)) if all(
                 len(part.shape) == 1 for part in atoms((dom[0], item))

@@ -16,7 +16,7 @@ from glassfold.core.primitives.nonlinear import Max
 from glassfold.core.primitives.routing import Reshape
 from glassfold.core.primitives.weighted import Conv
 from glassfold.core.primitives.windows import Patches, Sliding, Windows
-from glassfold.core.term import Architecture, Network, Site
+from glassfold.core.term import Architecture, BuildSite, Network
 from glassfold.core.types import Mismatch, Seq, Type, expect_array, expect_seq
 from glassfold.errors import GlassfoldError, choose, whole_number
 from glassfold.layers import activations
@@ -71,7 +71,7 @@ def windows(size: int, *, stride: int = 1, padding: str | int = "valid") -> Arch
         [[0.0, 1.0], [1.0, 2.0], [2.0, 3.0]]
     """
 
-    def build(dom: Type, _: Site) -> Network:
+    def build(dom: Type, _: BuildSite) -> Network:
         return Windows(dom, _sliding(expect_seq(dom), size, stride, padding))
 
     return Architecture("windows", build)
@@ -121,14 +121,14 @@ def conv(
     channels, groups = whole_number("channels", channels), whole_number("groups", groups)
     function = activations.activation(activation)
 
-    def on_array(dom: Type, sliding: Sliding, site: Site) -> Network:
+    def on_array(dom: Type, sliding: Sliding, site: BuildSite) -> Network:
         per_group = expect_array(dom).shape[-1] // groups
         bound = math.sqrt(6 / (math.prod(sliding.size) * (per_group + channels / groups)))
         kernel = site.uniform(bound, channels, *sliding.size, per_group)
         start = site.full(0, channels) if bias else None
         return Conv(dom, site.double, channels, sliding, groups, kernel, start)
 
-    def build(dom: Type, site: Site) -> Network:
+    def build(dom: Type, site: BuildSite) -> Network:
         sliding = _sliding(dom, size, stride, padding)
         if not isinstance(dom, Seq):
             return activated("conv", on_array(dom, sliding, site), function, site)
@@ -169,7 +169,7 @@ def depthwise_conv(
         (Array(26, 26, 6), 60)
     """
 
-    def build(dom: Type, site: Site) -> Network:
+    def build(dom: Type, site: BuildSite) -> Network:
         channels = expect_array(dom.item if isinstance(dom, Seq) else dom, least_rank=1).shape[-1]
         outputs = channels * whole_number("multiplier", multiplier)
         grouped = conv(outputs, size, activation, stride=stride, padding=padding, groups=channels)
@@ -255,7 +255,7 @@ def avg_pool(size: Sizes, *, stride: Sizes | None = None, padding: Padding = 0) 
 def _pool(
     name: str, reduction: Reduction, size: Sizes, stride: Sizes | None, padding: Padding
 ) -> Architecture:
-    def build(dom: Type, _: Site) -> Network:
+    def build(dom: Type, _: BuildSite) -> Network:
         sliding = _sliding(dom, size, size if stride is None else stride, padding)
         if any(max(pad) >= span for pad, span in zip(sliding.padding, sliding.size, strict=True)):
             raise GlassfoldError(f"The padding of {name} must be smaller than its window.")

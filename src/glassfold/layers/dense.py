@@ -10,7 +10,7 @@ from glassfold.core.combinators import chain
 from glassfold.core.precision import DOUBLE, SINGLE, as_weights
 from glassfold.core.primitives.affine import Dropout
 from glassfold.core.primitives.weighted import BatchNorm, Dense, Embedding, token_count, vector_size
-from glassfold.core.term import Architecture, Network, Site, Term, check_term
+from glassfold.core.term import Architecture, BuildSite, Network, Term, check_term
 from glassfold.core.types import Array, Mismatch, Type, expect_array
 from glassfold.core.values import Fixed, is_traced
 from glassfold.core.wiring import Wire, graph
@@ -49,7 +49,7 @@ def layer(
         matrix = np.zeros(0)
     if matrix.ndim != 2 or matrix.shape[1] < 2 or matrix.dtype.kind not in "fiub":
         raise GlassfoldError("A transition is a k × (n+1) matrix of numbers, with the biases last.")
-    site = Site(np.random.default_rng(0), DOUBLE if matrix.dtype == DOUBLE else SINGLE)
+    site = BuildSite(np.random.default_rng(0), DOUBLE if matrix.dtype == DOUBLE else SINGLE)
     linear = _linear(matrix[:, :-1], matrix[:, -1], mask, site)
     return activated("layer", linear, activations.activation(activation), site)
 
@@ -83,7 +83,7 @@ def dense(
     """
     units, function = whole_number("units", units), activations.activation(activation)
 
-    def build(dom: Type, site: Site) -> Network:
+    def build(dom: Type, site: BuildSite) -> Network:
         joining = [concatenation(dom, site)] if isinstance(dom, tuple) else []
         inputs = vector_size(joining[0].cod if joining else dom)
         bound = math.sqrt(6 / (inputs + units))
@@ -102,7 +102,9 @@ def dense(
     return Architecture("dense", build)
 
 
-def _linear(weight: Floats, bias: np.ndarray | None, mask: ArrayLike | None, site: Site) -> Dense:
+def _linear(
+    weight: Floats, bias: np.ndarray | None, mask: ArrayLike | None, site: BuildSite
+) -> Dense:
     units, inputs = weight.shape
     mutable = frozen = None
     if mask is not None:
@@ -145,7 +147,7 @@ def embedding(units: int, *, scale: float = 0.1) -> Architecture:
     if not 0 <= scale < math.inf:
         raise GlassfoldError(f"scale must be a finite number of at least 0, not {scale!r}.")
 
-    def build(dom: Type, site: Site) -> Network:
+    def build(dom: Type, site: BuildSite) -> Network:
         table = site.uniform(scale * math.sqrt(3), token_count(dom), units)
         return Embedding(dom, site.double, units, table)
 
@@ -199,7 +201,7 @@ def batch_norm(*, momentum: float = 0.1, epsilon: float = 1e-5) -> Architecture:
     if not 0 < momentum <= 1 or not epsilon > 0:
         raise GlassfoldError("Batch norm needs a momentum in (0, 1] and an epsilon above 0.")
 
-    def build(dom: Type, site: Site) -> Network:
+    def build(dom: Type, site: BuildSite) -> Network:
         channels = expect_array(dom, least_rank=1).shape[-1]
         weights = site.full(1, channels), site.full(0, channels)
         running = Fixed(np.zeros(channels)), Fixed(np.ones(channels))

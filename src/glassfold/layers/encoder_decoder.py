@@ -7,7 +7,7 @@ from typing import Any
 
 from glassfold.core.combinators import Named
 from glassfold.core.composition import identity
-from glassfold.core.term import Architecture, Network, Site, Term, check_term
+from glassfold.core.term import Architecture, BuildSite, Network, Term, check_term
 from glassfold.core.types import Array, Mismatch, Seq, Token, Type, map_atoms
 from glassfold.core.wiring import Wire, Wires, graph, trace
 from glassfold.errors import choose
@@ -52,7 +52,7 @@ def encoder_decoder(encoder: Term, embedding: Term, cell: Term, readout: Term) -
     for part in (encoder, embedding, cell, readout):
         check_term(part)
 
-    def build(dom: Type, site: Site) -> Network:
+    def build(dom: Type, site: BuildSite) -> Network:
         match dom:
             case (_, Seq(Token() as token)):
                 pass

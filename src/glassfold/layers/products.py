@@ -14,7 +14,7 @@ from glassfold.layers.shapes import reduce, reshape, zip_
 
 
 @functools.lru_cache(maxsize=256)
-def by_definition(dom: Type) -> Network:
+def expand_matmul(dom: Type) -> Network:
     """Return a network of other primitives that computes what `MatMul(dom)` does."""
 
     def spread(x: Wire, at: int) -> Wire:

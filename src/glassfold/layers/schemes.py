@@ -18,7 +18,7 @@ from glassfold.core.combinators import (
 )
 from glassfold.core.primitives.affine import Zeros
 from glassfold.core.primitives.routing import Root
-from glassfold.core.term import Architecture, Network, Site, Term, check_term, label_of, place
+from glassfold.core.term import Architecture, BuildSite, Network, Term, check_term, label_of, place
 from glassfold.core.types import Array, Mismatch, Seq, Tree, Type, check_type
 from glassfold.core.wiring import Wires, graph, record, trace
 from glassfold.errors import GlassfoldError, whole_number
@@ -43,7 +43,7 @@ def map_(each: Term) -> Architecture:
     """
     check_term(each)
 
-    def build(dom: Type, site: Site) -> Network:
+    def build(dom: Type, site: BuildSite) -> Network:
         container, context = _container(dom, Seq, Tree)
         return Map(place(each, with_context(container.item, context), site.at("each")), dom)
 
@@ -73,7 +73,7 @@ def scan(cell: Term, *, reverse: bool = False) -> Architecture:
     """
     check_term(cell)
 
-    def build(dom: Any, site: Site) -> Network:
+    def build(dom: Any, site: BuildSite) -> Network:
         if not (isinstance(dom, tuple) and len(dom) in (2, 3) and isinstance(dom[1], Seq)):
             raise Mismatch("(state, Seq) or (state, Seq, context)")
         state, sequence, *context = dom
@@ -193,7 +193,7 @@ def unfold(
         new, output = cell(old, with_context(last, extra))
         return (new, output), output
 
-    def build(dom: Type, site: Site) -> Network:
+    def build(dom: Type, site: BuildSite) -> Network:
         step = place(cell if state is None else graph(feedback), dom, site.at("step"))
         return site.checked(lambda: Unfold(step, steps, bool(context)))
 
@@ -237,7 +237,7 @@ def tree_fold(
     """
     check_term(leaf), check_term(node)
 
-    def build(dom: Type, site: Site) -> Network:
+    def build(dom: Type, site: BuildSite) -> Network:
         tree, context = split_context(dom)
         start = place(leaf, with_context(tree.item, context), site.at("leaf"))
         combine = place(node, (start.cod, start.cod, *context), site.at("node"))
@@ -259,7 +259,7 @@ root = Architecture("root", lambda dom, _: Root(dom))
 
 
 def _scheme(name: str, over: type | None, wiring: Callable[[Any], Wires]) -> Architecture:
-    def build(dom: Type, site: Site) -> Network:
+    def build(dom: Type, site: BuildSite) -> Network:
         if over is not None:
             _container(dom, over)
         return Named(name, trace(wiring, dom, site.at(name)))

@@ -6,7 +6,7 @@ from glassfold.core.primitives.affine import OneHot, Sum
 from glassfold.core.primitives.families import axis_of
 from glassfold.core.primitives.nonlinear import Max
 from glassfold.core.primitives.routing import AsSeq, Concat, Reshape, Zip
-from glassfold.core.term import Architecture, Network, Site
+from glassfold.core.term import Architecture, BuildSite, Network
 from glassfold.core.types import Array, Mismatch, Type, atoms, expect_array
 from glassfold.core.wiring import record, trace
 from glassfold.errors import GlassfoldError, choose
@@ -45,14 +45,14 @@ def reshape(*shape: int) -> Architecture:
         raise GlassfoldError("Only one size of a shape may be −1.")
     known = Array(*(1 if size == -1 else size for size in shape))
 
-    def build(dom: Type, _: Site) -> Network:
+    def build(dom: Type, _: BuildSite) -> Network:
         rest = max(1, expect_array(dom).size // math.prod(known.shape))
         return Reshape(dom, tuple(rest if size == -1 else int(size) for size in shape))
 
     return Architecture("reshape", build)
 
 
-def concatenation(dom: Type, site: Site) -> Network:
+def concatenation(dom: Type, site: BuildSite) -> Network:
     """Build the network that joins the arrays in nested tuples along their last axis."""
     parts = tuple(expect_array(part, least_rank=1) for part in atoms(dom))
     if not isinstance(dom, tuple) or not parts:
@@ -115,7 +115,7 @@ def reduce(how: str, *, axis: int | None = None) -> Architecture:
     """
     choose("reduction", how, dict.fromkeys(["sum", "mean", "max"]))
 
-    def build(dom: Type, _: Site) -> Network:
+    def build(dom: Type, _: BuildSite) -> Network:
         along = axis_of(dom, axis)
         return Max(dom, along) if how == "max" else Sum(dom, along, how == "mean")
 

@@ -11,7 +11,7 @@ from glassfold.core.composition import identity, in_series, named
 from glassfold.core.primitives.matrices import MatMul, Transpose
 from glassfold.core.primitives.routing import AsArray, AsSeq
 from glassfold.core.primitives.weighted import ScaleShift
-from glassfold.core.term import Architecture, Network, Site, Term, place
+from glassfold.core.term import Architecture, BuildSite, Network, Term, place
 from glassfold.core.types import Array, Mismatch, Seq, Type, expect_array
 from glassfold.core.wiring import Wire, graph
 from glassfold.errors import GlassfoldError, whole_number
@@ -22,7 +22,7 @@ from glassfold.layers.dense import dense
 from glassfold.layers.schemes import map_, map_accum
 from glassfold.layers.shapes import as_sequence, flatten, reduce, reshape, zip_
 
-HIDDEN = -1e30  # added to a score, it leaves a weight of exactly 0, and no bound overflows
+MASKED_SCORE = -1e30  # added to a score, it leaves a weight of exactly 0, and no bound overflows
 
 matmul = Architecture("matmul", lambda dom, _: MatMul(dom))
 transpose = Architecture("transpose", lambda dom, _: Transpose(dom, None))
@@ -49,7 +49,7 @@ def layer_norm(*, epsilon: float = 1e-5) -> Architecture:
     if not 0 < epsilon < math.inf:
         raise GlassfoldError(f"epsilon must be a number above 0, not {epsilon!r}.")
 
-    def build(dom: Type, site: Site) -> Network:
+    def build(dom: Type, site: BuildSite) -> Network:
         if isinstance(dom, Seq):
             return place(map_(layer_norm(epsilon=epsilon)), dom, site)
         width = expect_array(dom, least_rank=1).shape[-1]
@@ -59,7 +59,7 @@ def layer_norm(*, epsilon: float = 1e-5) -> Architecture:
     return Architecture("layer_norm", build)
 
 
-def standardising(epsilon: float) -> Architecture:
+def standardisation(epsilon: float) -> Architecture:
     """Standardise the last axis to mean 0 and variance 1. The standard deviation acts as a gate."""
 
     def mean(x: Wire) -> Wire:
@@ -74,10 +74,10 @@ def standardising(epsilon: float) -> Architecture:
 
 
 def normalising(epsilon: float, learnt: Term) -> Architecture:
-    return named("layer_norm", standardising(epsilon) >> learnt)
+    return named("layer_norm", standardisation(epsilon) >> learnt)
 
 
-def in_heads(heads: int) -> Architecture:
+def split_heads(heads: int) -> Architecture:
     """Split a sequence into one for each head: `Seq(Array(heads · n)) → Seq(Seq(Array(n)))`."""
     return map_(reshape(heads, -1) >> as_sequence()) >> transpose
 
@@ -88,7 +88,7 @@ def attend(causal: bool = False, noise: "Term | None" = None) -> Architecture:
 
     def hide(key: tuple[Wire, Wire], now: Wire) -> Wire:
         score, then = key
-        return score + HIDDEN * relu(then - now - 0.5)
+        return score + MASKED_SCORE * relu(then - now - 0.5)
 
     def up_to_now(query: tuple[Wire, Wire], times: Wire) -> Wire:
         scores, now = query
@@ -110,7 +110,7 @@ def multi_head(
     """Return multi-head self-attention. `projections` give the queries, keys, values and output."""
     scaled = graph(lambda query: query / math.sqrt(query.shape[-1] // heads))
     steps = projections[0] >> scaled, *projections[1:3]
-    query, key, value = (map_(step) >> in_heads(heads) for step in steps)
+    query, key, value = (map_(step) >> split_heads(heads) for step in steps)
     stack = Architecture("as_array", lambda dom, _: AsArray(dom, heads))
     # Padding has no heads, and so is NaN until the first map ends. No weight may meet that.
     each_head, joined = map_(one_head), transpose >> map_(stack >> flatten())
@@ -238,7 +238,7 @@ def transformer(
 def _on_steps(name: str, of_width: Callable[[int], Architecture]) -> Architecture:
     """Make a layer that takes a sequence of vectors, or a matrix with a vector in each row."""
 
-    def build(dom: Any, site: Site) -> Network:
+    def build(dom: Any, site: BuildSite) -> Network:
         match dom:
             case Seq(Array((width,))):
                 return place(of_width(width), dom, site)

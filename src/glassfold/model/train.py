@@ -33,7 +33,7 @@ from glassfold.tasks.protocol import Examples, Learnt, Setup, Task, Trainable
 from glassfold.tasks.registry import task_for
 from glassfold.tasks.variation import Variation
 from glassfold.training.fit import FitResult, fit
-from glassfold.training.objectives import weighted
+from glassfold.training.objectives import weighted_loss
 
 P = ParamSpec("P")
 
@@ -167,7 +167,7 @@ def _fit_candidates(
 
     arguments = setup.recipe.arguments(len(setup.train.ys), options.epochs)
     arguments |= {
-        "loss": weighted(loss) if is_weighted else loss,
+        "loss": weighted_loss(loss) if is_weighted else loss,
         "validation": pairs(setup.validation),
     }
     if variation is not None:

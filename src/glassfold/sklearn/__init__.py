@@ -38,7 +38,7 @@ from glassfold.tasks.preprocessing import moments
 from glassfold.tasks.table.features import one_hot_codes
 from glassfold.tasks.table.learning import BAGGED
 from glassfold.training.fit import fit
-from glassfold.training.objectives import weighted
+from glassfold.training.objectives import weighted_loss
 
 __all__ = ["Classifier", "Regressor"]
 
@@ -189,7 +189,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             head.init(Array(xs.shape[1]), seed=seed),
             (xs - np.reshape(mean, (1, -1))) / np.reshape(spread, (1, -1)),
             ys if weights is None else (ys, weights),
-            loss=loss if weights is None else weighted(loss),
+            loss=loss if weights is None else weighted_loss(loss),
             optimizer=_adamw(self.learning_rate, self.weight_decay),
             epochs=default_epochs if self.epochs is None else self.epochs,
             batch_size=self.batch_size,

@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from glassfold.core.term import Architecture, Network, Site, Term, label_of, place
+from glassfold.core.term import Architecture, BuildSite, Network, Term, label_of, place
 from glassfold.core.types import Array, Tree, Type
 from glassfold.core.wiring import Wire, graph
 from glassfold.data.notes import note
@@ -39,7 +39,7 @@ def resolve_term(
     else:
         term = choose(f"{task} network named", choice, named)(outputs)
 
-    def build(dom: Type, site: Site) -> Network:
+    def build(dom: Type, site: BuildSite) -> Network:
         net = place(term, dom, site)
         if from_file:
             encode(net, "net", {})  # refuse now what could not be saved after training
@@ -60,7 +60,7 @@ def chosen_network(
     )
 
 
-def _with_readout(net: Network, outputs: int, site: Site, quietly: bool) -> Network:
+def _with_readout(net: Network, outputs: int, site: BuildSite, quietly: bool) -> Network:
     cod = net.cod
     last = cod.item if isinstance(cod, Tree) else cod
     if last == Array(outputs):

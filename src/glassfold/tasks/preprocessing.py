@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from glassfold.core.combinators import Named
-from glassfold.core.term import Architecture, Network, Site
+from glassfold.core.term import Architecture, BuildSite, Network
 from glassfold.core.types import Type
 from glassfold.ndarrays import Floats
 
@@ -26,7 +26,7 @@ def moments(
 def preprocessing(layer: Architecture) -> Architecture:
     """Mark a named layer as one that only changes units."""
 
-    def build(dom: Type, site: Site) -> Network:
+    def build(dom: Type, site: BuildSite) -> Network:
         named = layer.build(dom, site)
         assert isinstance(named, Named)
         return replace(named, is_preprocessing=True)

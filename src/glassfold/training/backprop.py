@@ -14,7 +14,7 @@ import optax
 
 from glassfold.core.combinators import Named, chain
 from glassfold.core.losses import LossLike, as_loss
-from glassfold.core.precision import computing_in, handed_over
+from glassfold.core.precision import computing_in, to_caller
 from glassfold.core.primitives.weighted import Dense, precision_of
 from glassfold.core.recursion import ana
 from glassfold.core.semantics.compiling import program
@@ -55,7 +55,7 @@ def feed(net: Network, x: Value) -> list[Value]:
     x = state_of(check_network(net), x)
     with computing_in(dtype_for(net, x), net, x):
         states = functools.reduce(lambda states, layer: [*states, layer(states[-1])], net, [x])
-    return handed_over(states)
+    return to_caller(states)
 
 
 def layer_gradient(layer: Network, x: Value, loss: LossLike) -> Floats:
@@ -85,7 +85,7 @@ def layer_gradient(layer: Network, x: Value, loss: LossLike) -> Floats:
     with computing_in(precision_of(layer), layer, x):
         s = (activation << loss).erosion(linear(x))
         gradient = jnp.outer(s, jnp.concatenate([x, jnp.ones(1, x.dtype)]))
-    return handed_over(gradient)
+    return to_caller(gradient)
 
 
 def backprop(net: Network, x: Value, loss: LossLike) -> Network:

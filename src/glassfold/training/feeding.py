@@ -9,7 +9,14 @@ import jax
 import numpy as np
 
 from glassfold.core.batches import padding
-from glassfold.core.batches.packing import Ragged, Store, check_finite, joined, pack, size
+from glassfold.core.batches.packing import (
+    Ragged,
+    Store,
+    check_finite,
+    concatenate_stores,
+    pack,
+    size,
+)
 from glassfold.core.term import Network
 from glassfold.core.types import map_atoms
 from glassfold.core.values import Value
@@ -76,7 +83,9 @@ class InMemory:
         used = np.asarray(np.arange(len(self.spans)) if chosen is None else chosen, np.int32)
         self.groups = [
             (used[group], width, choose_capacities(self.spans[used[group]], passes, buckets))
-            for group, width in padding.giants_apart(self.spans[used], min(batch_size, len(used)))
+            for group, width in padding.separate_long_examples(
+                self.spans[used], min(batch_size, len(used))
+            )
         ]
         self.steps: int | None = sum(math.ceil(len(rows) / width) for rows, width, _ in self.groups)
 
@@ -171,7 +180,7 @@ class Streamed:
 
         Its arrays only ever grow, mostly by doubling, so that few programs are compiled.
         """
-        data = padding.loosened(joined(stores))
+        data = padding.round_capacities(concatenate_stores(stores))
         lengths, leaves = padding.spans(data), jax.tree.leaves(data)
         sizes = [len(batches), max(map(len, batches)), *map(len, leaves)]
         room = [size if i == 1 else padding.power_of_two(size) for i, size in enumerate(sizes)]
@@ -179,7 +188,7 @@ class Streamed:
             self._room if self._room is not None else 1, room
         )
         padded = (
-            padding.resized(leaf, (size, *leaf.shape[1:]))
+            padding.resize_array(leaf, (size, *leaf.shape[1:]))
             for leaf, size in zip(leaves, room, strict=True)
         )
         data = _forget_longest(jax.tree.unflatten(jax.tree.structure(data), padded))

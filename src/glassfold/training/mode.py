@@ -11,15 +11,15 @@ from glassfold.core.batches.packing import pack, size
 from glassfold.core.batches.padding import stacked, take
 from glassfold.core.combinators import Frozen
 from glassfold.core.paths import Path, spell
-from glassfold.core.precision import Float, computing_in, handed_over
+from glassfold.core.precision import Float, computing_in, to_caller
 from glassfold.core.primitives.affine import Dropout
 from glassfold.core.primitives.families import Primitive, Rows
 from glassfold.core.primitives.weighted import BatchNorm
 from glassfold.core.recursion import nodes, rewrite
 from glassfold.core.semantics.compiling import program
 from glassfold.core.semantics.running import dtype_for, point
-from glassfold.core.semantics.tuning import recomputing, tuned
-from glassfold.core.semantics.walk import Preparation, Scope, unprepared, walk
+from glassfold.core.semantics.tuning import recomputing, tune_network
+from glassfold.core.semantics.walk import Preparation, Scope, no_preparation, walk
 from glassfold.core.term import Network
 from glassfold.core.values import Fixed, Value, select
 
@@ -61,7 +61,7 @@ def training_mode(
         x = take(store, np.arange(size(store), dtype=np.int32))
         statistics = statistics_of(net, dtype) if statistics is None else statistics
         ys, statistics = _compiled(net, x, key, statistics, size(store), dtype)
-    return handed_over(stacked(ys)), handed_over(statistics)
+    return to_caller(stacked(ys)), to_caller(statistics)
 
 
 @program("count", "dtype")
@@ -77,11 +77,11 @@ def run_training(
     rows: Rows,
     key: jax.Array,
     statistics: Statistics,
-    before_loop: Preparation = unprepared,
+    before_loop: Preparation = no_preparation,
 ) -> tuple[Value, Statistics]:
     """Run a packed batch in training mode, and return its outputs and the new statistics."""
     scope = Scope(_training_rule, rows, key, each_step=recomputing, before_loop=before_loop)
-    y = walk(tuned(net), x, scope)
+    y = walk(tune_network(net), x, scope)
     return y, {
         place: _update_statistics(statistics[place], scope.notes[place], norm.momentum)
         for place, norm in _batch_norms(net).items()
@@ -96,7 +96,7 @@ def run_inference(net: Network, x: Value, rows: Rows, statistics: Statistics) ->
             return node.normalise(x, *statistics[spell(scope.path)])
         return point(node, x, scope)
 
-    return walk(tuned(net), x, Scope(rule, rows))
+    return walk(tune_network(net), x, Scope(rule, rows))
 
 
 def _training_rule(node: Primitive, x: Value, scope: Scope) -> Value:

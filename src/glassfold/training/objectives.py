@@ -14,8 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from glassfold.core.batches.packing import Ragged, Store, check_finite, pack_plainly
-from glassfold.core.losses import check_labels, cross_entropy, squared_error, squeezed, surprise
+from glassfold.core.batches.packing import Ragged, Store, check_finite, pack_without_hints
+from glassfold.core.losses import (
+    check_labels,
+    cross_entropy,
+    softmax_cross_entropy,
+    squared_error,
+    squeeze_shape,
+)
 from glassfold.core.precision import Float
 from glassfold.core.types import Array, Numbers, Seq, Tree, Type, atoms, has_fixed_size, map_atoms
 from glassfold.core.values import (
@@ -25,10 +31,10 @@ from glassfold.core.values import (
     Value,
     both_live,
     extent,
+    fill_padding,
     lengths_of,
     live_places,
     select,
-    unpadded,
     with_capacity,
 )
 from glassfold.errors import GlassfoldError, choose
@@ -37,7 +43,7 @@ from glassfold.ndarrays import Floats
 
 def _check_values(targets: np.ndarray, shape: tuple[int, ...], _: bool) -> None:
     given = targets.shape[1:]
-    if squeezed(given) != squeezed(shape):
+    if squeeze_shape(given) != squeeze_shape(shape):
         raise GlassfoldError(f"Each output has shape {shape}, but each target has shape {given}.")
 
 
@@ -87,7 +93,7 @@ class Objective:
                 "for each. Give them as a tuple, or give a loss function (outputs, target)."
             )
         type_ = map_atoms(lambda _: Numbers(), ys) if is_free else _target_type(cod)
-        store = pack_plainly(type_, ys, dtype)
+        store = pack_without_hints(type_, ys, dtype)
         check_finite(store, f"{role} targets")
         if not is_free:
             self._check(cod, store, inside=False)
@@ -153,7 +159,7 @@ class Objective:
             real = targets >= 0 if real is None else real & (targets >= 0)
         ys, targets = jax.tree.map(
             lambda a: a.reshape(rows * capacity, *a.shape[2:]),
-            [unpadded(v, real) for v in (y.values, targets)],
+            [fill_padding(v, real) for v in (y.values, targets)],
         )
         mean, count, agree = self.mean(ys, targets, None if real is None else real.ravel())
         return mean, count, agree & ~select(live, lengths_of(y) != lengths_of(target)).any()
@@ -174,7 +180,7 @@ def _labels(targets: Store) -> Numeric | None:
     """Return the targets as an array if each is one number, and otherwise None."""
     if isinstance(targets, Ragged):
         return _labels(targets.values)
-    return targets if hasattr(targets, "shape") and not squeezed(targets.shape[1:]) else None
+    return targets if hasattr(targets, "shape") and not squeeze_shape(targets.shape[1:]) else None
 
 
 def _without_children(y: Value) -> Value:
@@ -191,7 +197,9 @@ def _target_type(cod: Type) -> Any:
 
 
 OBJECTIVES = {
-    "cross_entropy": Objective(lambda y, t: surprise(y, t).mean(), _check_classes, True),
+    "cross_entropy": Objective(
+        lambda y, t: softmax_cross_entropy(y, t).mean(), _check_classes, True
+    ),
     "binary_cross_entropy": Objective(
         lambda y, t: optax.sigmoid_binary_cross_entropy(y, _like(y, t)).mean(),
         _check_binary_targets,
@@ -202,7 +210,7 @@ OBJECTIVES = {
 }
 
 
-def weighted(name: str) -> Callable[[Value, Value], jax.Array]:
+def weighted_loss(name: str) -> Callable[[Value, Value], jax.Array]:
     """Return the named loss as a function whose targets are pairs `(y, weight)`."""
     return lambda y, target: target[1] * OBJECTIVES[name].each(y, target[0])
 

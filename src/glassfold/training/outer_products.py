@@ -17,7 +17,7 @@ from glassfold.core.combinators import Chain, Graph, Named, Parallel
 from glassfold.core.paths import Path
 from glassfold.core.primitives.families import Primitive
 from glassfold.core.primitives.routing import Concat
-from glassfold.core.primitives.weighted import Dense, biased
+from glassfold.core.primitives.weighted import Dense, add_bias
 from glassfold.core.semantics.tuning import RowTimes
 from glassfold.core.semantics.walk import Rule, Scope
 from glassfold.core.term import Network
@@ -114,7 +114,7 @@ def _forward(
     layer: _Layer, parts: tuple[jax.Array, ...], _: Placeholder
 ) -> tuple[jax.Array, Value]:
     x = jnp.concatenate(parts, axis=1)
-    return biased(_matmul(x, layer.forward), layer.affine[1]), (layer.backward, x)
+    return add_bias(_matmul(x, layer.forward), layer.affine[1]), (layer.backward, x)
 
 
 def _backward(

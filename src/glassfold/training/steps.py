@@ -15,7 +15,7 @@ from glassfold.core.batches.padding import take
 from glassfold.core.precision import Float
 from glassfold.core.primitives.families import Rows
 from glassfold.core.semantics.compiling import program
-from glassfold.core.semantics.walk import Preparation, unprepared
+from glassfold.core.semantics.walk import Preparation, no_preparation
 from glassfold.core.semantics.xla_options import Options, for_gradients, for_short_work
 from glassfold.core.term import Network
 from glassfold.core.types import atoms
@@ -150,7 +150,7 @@ def advance(settings: StepSettings, state: State, span: StepRange) -> tuple[Stat
             jax.random.wrap_key_data(state.key, impl="threefry2x32"), state.step
         )
 
-        def loss(net: Network, before_loop: Preparation = unprepared) -> tuple[Any, Any]:
+        def loss(net: Network, before_loop: Preparation = no_preparation) -> tuple[Any, Any]:
             y, statistics = run_training(net, x, rows, key, state.statistics, before_loop)
             mean, *rest = settings.objective.mean(y, target, rows.live)
             if settings.certified is not None and state.boxes is not None:

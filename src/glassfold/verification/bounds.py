@@ -7,7 +7,7 @@ import numpy as np
 from glassfold.core.batches.entries import flat, over
 from glassfold.core.batches.padding import example
 from glassfold.core.paths import spell
-from glassfold.core.precision import DOUBLE, SINGLE, Float, computing_in, handed_over, x64_is_on
+from glassfold.core.precision import DOUBLE, SINGLE, Float, computing_in, to_caller, x64_is_on
 from glassfold.core.primitives.nonlinear import Custom
 from glassfold.core.recursion import nodes
 from glassfold.core.semantics.running import dtype_for
@@ -69,7 +69,7 @@ def bounds_by(graphs: Graphs, lower: Value, upper: Value, method: str) -> tuple[
         else:
             found = _on_the_graph(graphs, low, high, effort)
         low, high = (example(end, 0) for end in _outward(net.cod, *found, dtype))
-    return handed_over(low), handed_over(high)
+    return to_caller(low), to_caller(high)
 
 
 def _on_the_graph(graphs: Graphs, low: Value, high: Value, effort: Effort) -> tuple[Value, Value]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from glassfold.core.batches.entries import flat, live_entries, over, unflat
 from glassfold.core.batches.packing import pack, size
-from glassfold.core.batches.padding import example, loosened, take
+from glassfold.core.batches.padding import example, round_capacities, take
 from glassfold.core.precision import DOUBLE, Float
 from glassfold.core.types import Array, Seq, Token, Tree, Type
 from glassfold.core.values import Numeric, Value, is_traced
@@ -262,7 +262,9 @@ def batch_of(type_: Type, xs: Value, dtype: Float = DOUBLE) -> Value:
     store = pack(type_, xs, dtype)
     if not size(store):
         raise GlassfoldError("There are no examples.")
-    return take(store if is_traced(xs) else loosened(store), np.arange(size(store), dtype=np.int32))
+    return take(
+        store if is_traced(xs) else round_capacities(store), np.arange(size(store), dtype=np.int32)
+    )
 
 
 def batch_of_ends(

@@ -43,7 +43,7 @@ def arrays(type_: Type, value: Value) -> list[Any]:
 
 def flat(type_: Type, value: Value) -> Any:
     """Flatten a batch to rows × entries, padding included."""
-    return _joined(arrays(type_, value))
+    return _concatenate_rows(arrays(type_, value))
 
 
 def unflat(type_: Type, like: Value, entries: Numeric) -> Value:
@@ -75,9 +75,9 @@ def live_entries(type_: Type, value: Value) -> Any:
             spread = live.reshape(live.shape + (1,) * (value.ndim - live.ndim))
             yield (jnp if is_traced(spread) else np).broadcast_to(spread, value.shape)
 
-    return _joined(list(masks(type_, value, np.ones(1, bool))))
+    return _concatenate_rows(list(masks(type_, value, np.ones(1, bool))))
 
 
-def _joined(leaves: list[Numeric]) -> Numeric:
+def _concatenate_rows(leaves: list[Numeric]) -> Numeric:
     rows = [leaf.reshape(len(leaf), -1) for leaf in leaves]
     return rows[0] if len(rows) == 1 else (jnp if is_traced(rows) else np).concatenate(rows, axis=1)

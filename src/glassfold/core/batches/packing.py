@@ -46,12 +46,12 @@ def pack(type_: Type, examples: Value, dtype: Float) -> Store:
 
     def count(given: Value) -> int:
         try:
-            return size(pack_plainly(type_, given, dtype))
+            return size(pack_without_hints(type_, given, dtype))
         except (GlassfoldError, TypeError, IndexError):
             return 0
 
     try:
-        return pack_plainly(type_, examples, dtype)
+        return pack_without_hints(type_, examples, dtype)
     except GlassfoldError:
         if count([examples]):
             raise GlassfoldError(
@@ -66,7 +66,7 @@ def pack(type_: Type, examples: Value, dtype: Float) -> Store:
         raise
 
 
-def pack_plainly(type_: "Type | Any", examples: Value, dtype: Float) -> Store:
+def pack_without_hints(type_: "Type | Any", examples: Value, dtype: Float) -> Store:
     """Pack examples, items of sequences or targets, without `pack`'s hints in its errors."""
     if isinstance(type_, tuple):
         return _pack_tuples(type_, examples, dtype)
@@ -83,7 +83,7 @@ def _pack_tuples(type_: tuple[Type, ...], examples: Value, dtype: Float) -> Stor
         if not isinstance(given, tuple | list) or len(given) != len(type_):
             raise GlassfoldError(f"Expected a tuple {type_}, but got {_describe(given)}.")
     parts = [[x[i] for x in examples] for i in range(len(type_))] if listed else examples
-    store = tuple(pack_plainly(*pair, dtype) for pair in zip(type_, parts, strict=True))
+    store = tuple(pack_without_hints(*pair, dtype) for pair in zip(type_, parts, strict=True))
     size(store)
     return store
 
@@ -132,7 +132,7 @@ def _tokens(array: Numeric, type_: Token) -> Numeric:
     return array.astype(np.int32)
 
 
-def _opened(type_: Seq | Tree, x: Value) -> Any:
+def _unpack_container(type_: Seq | Tree, x: Value) -> Any:
     """Return the values, children and lengths of a sequence or a tree, or of a stack of them."""
     if isinstance(type_, Tree) != isinstance(x, TreeValue):
         hint = " Make one with gf.tree." if isinstance(type_, Tree) else ""
@@ -145,19 +145,19 @@ def _opened(type_: Seq | Tree, x: Value) -> Any:
 def _pack_listed(type_: Seq | Tree, examples: list[Value], dtype: Float) -> Ragged:
     if isinstance(type_, Seq) and _are_alike(examples):  # so they are checked all at once
         slots = np.array([*map(len, examples)], np.int32)
-        values = pack_plainly(type_.item, np.concatenate(examples), dtype)
+        values = pack_without_hints(type_.item, np.concatenate(examples), dtype)
         starts = (np.cumsum(slots) - slots).astype(np.int32)
         return _ragged(values, None, starts, slots, int(slots.max()))
     stores, links, lengths = [], [np.zeros((0, 2), np.int32)], []
     for example in examples:
-        values, children, length = _opened(type_, example)
+        values, children, length = _unpack_container(type_, example)
         if length is not None:
             stacked = jax.tree.map(lambda a: a[None], _as_arrays(example))
             one = _pack_stacked(type_, stacked, dtype)
             items, children, length = one.values, one.children, one.lengths[0]
         else:
             is_empty = hasattr(values, "shape") and values.shape == (0,)
-            items = pack_plainly(type_.item, [] if is_empty else values, dtype)
+            items = pack_without_hints(type_.item, [] if is_empty else values, dtype)
             length = size(items)
             _check_tree(children, length)
         stores.append(items)
@@ -165,7 +165,7 @@ def _pack_listed(type_: Seq | Tree, examples: list[Value], dtype: Float) -> Ragg
         lengths.append(length)
     slots = np.array([size(store) for store in stores], np.int32)
     filled = [store for store, slot in zip(stores, slots, strict=True) if slot]
-    values = joined(filled) if filled else pack_plainly(type_.item, [], dtype)
+    values = concatenate_stores(filled) if filled else pack_without_hints(type_.item, [], dtype)
     children = _xp(links).concatenate(links) if isinstance(type_, Tree) else None
     starts = (np.cumsum(slots) - slots).astype(np.int32)
     longest = int(slots.max(initial=0))
@@ -180,7 +180,7 @@ def _are_alike(examples: list[Value]) -> bool:
 
 
 def _pack_stacked(type_: Seq | Tree, examples: Value, dtype: Float) -> Ragged:
-    values, children, lengths = _opened(type_, examples)
+    values, children, lengths = _unpack_container(type_, examples)
     values = _as_arrays(values)
     leading = {leaf.shape[:2] for leaf in jax.tree.leaves((values, children))}
     if len(leading) != 1 or len(min(leading)) < 2:
@@ -204,7 +204,7 @@ def _pack_stacked(type_: Seq | Tree, examples: Value, dtype: Float) -> Ragged:
     if children is not None and not is_traced((children, lengths)):
         for start, length in zip(starts, lengths, strict=True):
             _check_tree(children[start : start + length], length)
-    items = pack_plainly(type_.item, values, dtype)
+    items = pack_without_hints(type_.item, values, dtype)
     return _ragged(items, children, starts, lengths.astype(np.int32), capacity)
 
 
@@ -215,23 +215,27 @@ def _ragged(
     return Ragged(values, children, starts, lengths, longest, even)
 
 
-def joined(stores: list[Store]) -> Store:
+def concatenate_stores(stores: list[Store]) -> Store:
     """Concatenate the examples of several stores."""
     first = stores[0]
     if len(stores) == 1:
         return first
     if isinstance(first, tuple):
-        return tuple(joined(list(parts)) for parts in zip(*stores, strict=True))
+        return tuple(concatenate_stores(list(parts)) for parts in zip(*stores, strict=True))
     if not isinstance(first, Ragged):
         if len({store.shape[1:] for store in stores}) > 1:
             raise GlassfoldError("The items of the sequences must all have the same shape.")
         return _xp(stores).concatenate(stores)
     offsets = np.cumsum([0] + [size(store.values) for store in stores], dtype=np.int32)
     return _ragged(
-        joined([store.values for store in stores]),
-        None if first.children is None else joined([store.children for store in stores]),
-        joined([store.starts + offset for store, offset in zip(stores, offsets, strict=False)]),
-        joined([store.lengths for store in stores]),
+        concatenate_stores([store.values for store in stores]),
+        None
+        if first.children is None
+        else concatenate_stores([store.children for store in stores]),
+        concatenate_stores(
+            [store.starts + offset for store, offset in zip(stores, offsets, strict=False)]
+        ),
+        concatenate_stores([store.lengths for store in stores]),
         max(store.longest for store in stores),
     )
 

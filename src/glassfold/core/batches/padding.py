@@ -36,7 +36,7 @@ def spans(store: Store) -> np.ndarray:
     return np.max([np.zeros(size(store), np.int32), *varying], axis=0)
 
 
-def giants_apart(lengths: np.ndarray, width: int) -> list[tuple[NDArray[np.int32], int]]:
+def separate_long_examples(lengths: np.ndarray, width: int) -> list[tuple[NDArray[np.int32], int]]:
     """Separate the very long examples from the rest, and give each group its batch size.
 
     A very long example goes alone: a batch padded to its length would be several times all the
@@ -48,13 +48,15 @@ def giants_apart(lengths: np.ndarray, width: int) -> list[tuple[NDArray[np.int32
     return [(rows, width) for rows, width in groups if len(rows)]
 
 
-def loosened(store: Store) -> Store:
+def round_capacities(store: Store) -> Store:
     """Round a store's capacities up to buckets, so that they do not follow its exact lengths."""
 
     def loosen(part: Store) -> Store:
         if not isinstance(part, Ragged):
             return part
-        return replace(part, values=loosened(part.values), longest=bucket(part.longest), even=False)
+        return replace(
+            part, values=round_capacities(part.values), longest=bucket(part.longest), even=False
+        )
 
     return map_atoms(loosen, store)
 
@@ -88,7 +90,7 @@ def take(store: Store, rows: Numeric, reach: int | None = None) -> Value:
 
 @final
 @dataclass(frozen=True)
-class Pace:
+class BatchLimits:
     """The limits on the size of one batch, for a network that needs any."""
 
     places: int | None = None  # its examples times their length
@@ -112,30 +114,30 @@ class Pace:
         return max(1, min(limit for limit in (most, *limits) if limit is not None))
 
 
-ANY_PACE = Pace()
+NO_LIMITS = BatchLimits()
 
 
 def batches(
-    store: Store, count: int, most: int, pace: Pace, loosen: bool = True
+    store: Store, count: int, most: int, limit: BatchLimits, loosen: bool = True
 ) -> Iterator[tuple[Ints, Ints, Callable[[Store, Ints], Value]]]:
     """Yield the examples in order of length, in batches of few shapes.
 
     Each batch is its examples' positions, those positions repeated to fill it, and a function that
     takes rows from any such store at the batch's shape.
     """
-    lengths = np.resize(spans(loosened(store)), count)
+    lengths = np.resize(spans(round_capacities(store)), count)
     is_sequence = any(isinstance(part, Ragged) for part in atoms(store))
 
     def pick(store: Store, rows: Ints, reach: int) -> Value:
-        return take(loosened(store) if loosen else store, rows, reach)
+        return take(round_capacities(store) if loosen else store, rows, reach)
 
-    for group, widest in giants_apart(lengths * loosen, min(most, power_of_two(count))):
+    for group, widest in separate_long_examples(lengths * loosen, min(most, power_of_two(count))):
         order = group[np.argsort(lengths[group], kind="stable")]
         while len(order):
             width = widest
-            while True:  # halved until the longest example that it would hold fits the pace
-                reach = pace.reach(lengths[order[:width]].max())
-                if width <= pace.rows(reach if is_sequence else 1, widest):
+            while True:  # halved until the longest example that it would hold fits
+                reach = limit.reach(lengths[order[:width]].max())
+                if width <= limit.rows(reach if is_sequence else 1, widest):
                     break
                 width //= 2
             rows, order = order[:width], order[width:]
@@ -143,14 +145,14 @@ def batches(
 
 
 def chunks(
-    store: Store, count: int, most: int, pace: Pace = ANY_PACE
+    store: Store, count: int, most: int, limit: BatchLimits = NO_LIMITS
 ) -> Iterator[tuple[np.ndarray, np.ndarray, Value]]:
     """Yield what `batches` does, with each padded batch in place of the function."""
-    for rows, filled, pick in batches(store, count, most, pace):
+    for rows, filled, pick in batches(store, count, most, limit):
         yield rows, filled, pick(store, filled)
 
 
-def resized(array: Numeric, shape: tuple[int, ...]) -> Numeric:
+def resize_array(array: Numeric, shape: tuple[int, ...]) -> Numeric:
     """Cut an array to this shape, or pad it with zeros, on every axis."""
     array = array[tuple(map(slice, shape))]
     xp: Any = np if isinstance(array, np.ndarray) else jnp
@@ -168,13 +170,13 @@ def example(batch: Value, row: int) -> Value:
         return one
     length = len(jax.tree.leaves(one.values)[0]) if one.lengths is None else int(one.lengths)
     one = jax.tree.map(lambda leaf: leaf[:length], replace(one, lengths=None))
-    values = stacked(_evened(one.values))
+    values = stacked(_drop_even_padding(one.values))
     if any(isinstance(part, Padded | TreeValue) for part in atoms(values)):
         values = [example(one.values, step) for step in range(length)]
     return TreeValue(values, one.children) if isinstance(one, TreeValue) else values
 
 
-def _evened(batch: Value) -> Value:
+def _drop_even_padding(batch: Value) -> Value:
     """Drop the padding and the lengths of sequences that are all equally long."""
 
     def even(part: Value) -> Value:
@@ -210,4 +212,6 @@ def padded_as(x: Value, scores: Value) -> Value:
     values = scores.values if isinstance(scores, Padded | TreeValue) else scores
     if isinstance(x.values, list) or any(isinstance(p, Padded | list) for p in atoms(values)):
         return scores
-    return replace(x, values=jax.tree.map(lambda a, s: resized(s, np.shape(a)), x.values, values))
+    return replace(
+        x, values=jax.tree.map(lambda a, s: resize_array(s, np.shape(a)), x.values, values)
+    )

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from glassfold.core.values import Value, select, with_capacity
 
 
-def picked(values: Value, positions: jax.Array) -> Value:
+def take_from_rows(values: Value, positions: jax.Array) -> Value:
     """Return, from each row of the values, those at that row's positions."""
     row = jax.lax.broadcasted_iota(jnp.int32, positions.shape, 0)
     return jax.tree.map(lambda a: a.at[row, positions].get(mode="clip"), values)
@@ -36,8 +36,10 @@ class Places(NamedTuple):
         return self.positions.shape[1]
 
     def gathered(self, values: Value) -> Value:
-        return picked(values, self.positions)
+        return take_from_rows(values, self.positions)
 
     def scattered(self, values: Value) -> Value:
         """Put gathered values back in their places, with zeros at the other places."""
-        return select(self.wanted, picked(with_capacity(values, max(1, self.most)), self.ranks))
+        return select(
+            self.wanted, take_from_rows(with_capacity(values, max(1, self.most)), self.ranks)
+        )

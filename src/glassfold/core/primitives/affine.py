@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from glassfold.core import types
-from glassfold.core.primitives.families import Lookup, Move, Rows, Scaling, Summing, without_axis
+from glassfold.core.primitives.families import Diagonal, Lookup, Move, Rows, Summing, without_axis
 from glassfold.core.primitives.weighted import rows_of, token_count
 from glassfold.core.types import Array, Mismatch, Seq, Token, Type
 from glassfold.core.values import Fixed, Numeric, Padded, Value, lengths_of
@@ -49,7 +49,7 @@ class Tokens(Move):
 
 
 @final
-class Rescale(Scaling):
+class Rescale(Diagonal):
     """Computes `scale · x + shift`, with constants that training leaves alone."""
 
     kind = "rescale"

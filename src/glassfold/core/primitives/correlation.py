@@ -29,9 +29,10 @@ def correlate(x: jax.Array, kernel: jax.Array, sliding: Sliding) -> jax.Array:
         and sliding.size != sliding.stride
         and not sliding.repeat_edge
         and math.prod(sliding.size) > 1
-        and len(x) * _windows(x, sliding) > len(kernel)  # else reordering the kernel copies more
+        and len(x) * _window_count(x, sliding)
+        > len(kernel)  # else reordering the kernel copies more
     )
-    return (_in_place if is_worth_it else by_windows)(x, kernel, sliding)
+    return (_convolve_directly if is_worth_it else by_windows)(x, kernel, sliding)
 
 
 def by_windows(x: jax.Array, kernel: jax.Array, sliding: Sliding) -> jax.Array:
@@ -48,11 +49,11 @@ def by_windows(x: jax.Array, kernel: jax.Array, sliding: Sliding) -> jax.Array:
     return y.reshape(*places, len(kernel))
 
 
-def _windows(x: jax.Array, sliding: Sliding) -> int:
+def _window_count(x: jax.Array, sliding: Sliding) -> int:
     return math.prod(sliding.count(axis, length) for axis, length in enumerate(x.shape[1:-1]))
 
 
-def _ordered(
+def _convolve_in_order(
     orders: tuple[str, str, str], x: jax.Array, kernel: jax.Array, sliding: Sliding
 ) -> jax.Array:
     x, kernel = jnp.einsum(f"NHWC->{orders[0]}", x), jnp.einsum(f"OHWI->{orders[1]}", kernel)
@@ -63,10 +64,10 @@ def _ordered(
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _in_place(x: jax.Array, kernel: jax.Array, sliding: Sliding) -> jax.Array:
+def _convolve_directly(x: jax.Array, kernel: jax.Array, sliding: Sliding) -> jax.Array:
     if x.shape[-1] == 1:  # XLA's kernel takes several channels at a time
         return by_windows(x, kernel, sliding)
-    return _ordered(_QUICK, x, kernel, sliding)
+    return _convolve_in_order(_QUICK, x, kernel, sliding)
 
 
 def _product_rule(
@@ -76,12 +77,16 @@ def _product_rule(
     changes = []
     if not isinstance(x_change, SymbolicZero):
         # On the way back XLA pads the output to the input's size, and multiplies the zeros too.
-        is_shrunk = 2 * _windows(x, sliding) * math.prod(sliding.stride) < math.prod(x.shape[1:-1])
-        form = by_windows if is_shrunk else functools.partial(_ordered, _QUICK_BACK_TO_INPUT)
+        is_shrunk = 2 * _window_count(x, sliding) * math.prod(sliding.stride) < math.prod(
+            x.shape[1:-1]
+        )
+        form = (
+            by_windows if is_shrunk else functools.partial(_convolve_in_order, _QUICK_BACK_TO_INPUT)
+        )
         changes.append(form(x_change, kernel, sliding))
     if not isinstance(kernel_change, SymbolicZero):
-        changes.append(_ordered(_QUICK_BACK_TO_KERNEL, x, kernel_change, sliding))
-    return _in_place(x, kernel, sliding), functools.reduce(jnp.add, changes)
+        changes.append(_convolve_in_order(_QUICK_BACK_TO_KERNEL, x, kernel_change, sliding))
+    return _convolve_directly(x, kernel, sliding), functools.reduce(jnp.add, changes)
 
 
-_in_place.defjvp(_product_rule, symbolic_zeros=True)
+_convolve_directly.defjvp(_product_rule, symbolic_zeros=True)

@@ -1,4 +1,4 @@
-"""The four families that are not affine: pointwise, product, max and softmax."""
+"""The primitives that are not affine: activations, products, max and softmax."""
 
 import functools
 from collections.abc import Callable
@@ -43,7 +43,7 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 @final
 class Pointwise(Activation):
-    """One of the named functions `ℝ → ℝ`, on each number."""
+    """Applies one of the named activation functions to each number."""
 
     kind = "pointwise"
     function: str = eqx.field(static=True)
@@ -67,7 +67,7 @@ class Pointwise(Activation):
 
 @final
 class Custom(Activation):
-    """Any differentiable Python function `ℝ → ℝ`, on each number. Being code, it is not saved."""
+    """Applies any differentiable Python function to each number. Being code, it cannot be saved."""
 
     kind = "custom"
     has_pole: ClassVar[bool] = True
@@ -86,6 +86,7 @@ class Custom(Activation):
 
 
 def check_no_code(net: Network, verb: str, file: str) -> None:
+    """Refuse to write a network that has a Python function as an activation to a file."""
     for path, node in nodes(net):
         if isinstance(node, Custom):
             raise GlassfoldError(
@@ -96,7 +97,7 @@ def check_no_code(net: Network, verb: str, file: str) -> None:
 
 @final
 class Product(Primitive):
-    """`(gate, signal) ↦ gate ⊙ signal`. The order says which factor carries the information."""
+    """Multiplies `(gate, signal)` entry by entry. The second factor carries the information."""
 
     kind = "product"
 
@@ -120,8 +121,11 @@ def _maximum(x: jax.Array, axis: int) -> jax.Array:
 def _through_the_winner(
     axis: int, primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
 ) -> tuple[jax.Array, jax.Array]:
-    """JAX's own rule finds the winner by equality. XLA may compute `x` twice and round it
-    differently, and then that rule finds none and divides by zero."""
+    """Differentiate a maximum through the position of its largest entry.
+
+    JAX's own rule finds that by equality. XLA may compute `x` twice and round it differently, and
+    then that rule finds none and divides by zero.
+    """
     (x,), (change,) = primals, tangents
     if x.shape[axis] == 2:  # as in pooling, where one comparison is much faster
         first, second = jnp.split(x, 2, axis)

@@ -32,7 +32,7 @@ from glassfold.core.values import (
 )
 
 
-def _resized(shape: tuple[int, ...], axis: int, size: int) -> Array:
+def _with_axis_size(shape: tuple[int, ...], axis: int, size: int) -> Array:
     return Array(*shape[:axis], size, *shape[axis + 1 :])
 
 
@@ -44,9 +44,9 @@ class Concat(Move):
     @property
     def cod(self) -> Type:
         shapes = [expect_array(part, self.axis + 1).shape for part in expect_arrays(self.dom)]
-        if len({_resized(shape, self.axis, 1) for shape in shapes}) > 1:
+        if len({_with_axis_size(shape, self.axis, 1) for shape in shapes}) > 1:
             raise Mismatch(f"Arrays whose shapes differ only on axis {self.axis}")
-        return _resized(shapes[0], self.axis, sum(shape[self.axis] for shape in shapes))
+        return _with_axis_size(shapes[0], self.axis, sum(shape[self.axis] for shape in shapes))
 
     def apply(self, x: Value, rows: Rows) -> Value:
         return jnp.concatenate(x, self.axis + 1)
@@ -65,7 +65,7 @@ class Take(Move):
         shape, positions = expect_array(self.dom, self.axis + 1).shape, self.positions.array
         if not positions.size or positions.min() < 0 or positions.max() >= shape[self.axis]:
             raise Mismatch(f"an Array that has the positions asked for on axis {self.axis}")
-        return _resized(shape, self.axis, positions.size)
+        return _with_axis_size(shape, self.axis, positions.size)
 
     def apply(self, x: Value, rows: Rows) -> Value:
         positions = self.positions.array
@@ -163,7 +163,7 @@ class Zip(Move):
 
 
 @final
-class Step(Move):
+class ItemAt(Move):
     """Takes the item at one position of a sequence. A sequence that is too short gives zeros.
 
     A token there may be one of a smaller `count`. Any other then embeds as NaN.

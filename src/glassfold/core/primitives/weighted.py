@@ -9,13 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from glassfold.core.paths import Path
-from glassfold.core.precision import DOUBLE, Float, as_weights, computing_in, handed_over, widest
+from glassfold.core.precision import DOUBLE, Float, as_weights, computing_in, to_caller, widest
 from glassfold.core.primitives.correlation import correlate
-from glassfold.core.primitives.families import Lookup, Primitive, Rows, Scaling, Summing
+from glassfold.core.primitives.families import Diagonal, Lookup, Primitive, Rows, Summing
 from glassfold.core.primitives.windows import Sliding
 from glassfold.core.recursion import nodes, rewrite
 from glassfold.core.term import Network
-from glassfold.core.types import Array, Mismatch, Token, Type, expect_array, flattening, remedy
+from glassfold.core.types import (
+    Array,
+    Mismatch,
+    Token,
+    Type,
+    array_hint,
+    expect_array,
+    flatten_hint,
+)
 from glassfold.core.values import Fixed, Numeric, Value
 from glassfold.errors import GlassfoldError
 from glassfold.ndarrays import Bools
@@ -34,15 +42,15 @@ def _check_shape(what: str, array: Numeric | None, *shape: int) -> None:
         raise GlassfoldError(f"The {what} has shape {array.shape}, but must have {shape}.")
 
 
-def biased(y: jax.Array, bias: jax.Array | None) -> jax.Array:
+def add_bias(y: jax.Array, bias: jax.Array | None) -> jax.Array:
     return y if bias is None else y + jnp.broadcast_to(bias.astype(y.dtype), y.shape)
 
 
 def vector_size(dom: Type) -> int:
     if isinstance(dom, Array) and len(dom.shape) != 1:
-        raise Mismatch(Array(dom.size), flattening(dom))
+        raise Mismatch(Array(dom.size), flatten_hint(dom))
     if not isinstance(dom, Array):
-        raise Mismatch("an Array with one axis", remedy(dom))
+        raise Mismatch("an Array with one axis", array_hint(dom))
     return dom.size
 
 
@@ -84,14 +92,16 @@ class Dense(Weighted, Summing):
     def apply(self, x: Value, rows: Rows) -> Value:
         weight, bias = self.effective()
         # The highest precision, or a GPU would round the operands to TF32.
-        return biased(jnp.einsum("rn,kn->rk", x, weight.astype(x.dtype), precision="highest"), bias)
+        return add_bias(
+            jnp.einsum("rn,kn->rk", x, weight.astype(x.dtype), precision="highest"), bias
+        )
 
     def matrix(self) -> Numeric:
         with computing_in(precision_of(self), self):
             weight, bias = self.effective()
             bias = jnp.zeros(self.units, weight.dtype) if bias is None else bias
             matrix = jnp.concatenate([weight, bias[:, None]], axis=1)
-        return handed_over(matrix)
+        return to_caller(matrix)
 
     def mutable_entries(self) -> Bools:
         everything = np.ones((self.units, vector_size(self.dom) + 1), bool)
@@ -123,7 +133,7 @@ class Conv(Weighted, Summing):
         return Array(*places, self.channels)
 
     def apply(self, x: Value, rows: Rows) -> Value:
-        return biased(correlate(x, self.kernel.astype(x.dtype), self.sliding), self.bias)
+        return add_bias(correlate(x, self.kernel.astype(x.dtype), self.sliding), self.bias)
 
 
 @final
@@ -152,12 +162,12 @@ def rows_of(table: jax.Array, tokens: jax.Array) -> jax.Array:
 
 def token_count(dom: Type) -> int:
     if not isinstance(dom, Token):
-        raise Mismatch("a Token", "" if isinstance(dom, Array) else remedy(dom))
+        raise Mismatch("a Token", "" if isinstance(dom, Array) else array_hint(dom))
     return dom.count
 
 
 @final
-class ScaleShift(Weighted, Scaling):
+class ScaleShift(Weighted, Diagonal):
     """Computes `scale · x + shift` on the last axes, with trained weights, as a norm ends."""
 
     kind = "scale_shift"
@@ -177,11 +187,11 @@ class ScaleShift(Weighted, Scaling):
     def apply(self, x: Value, rows: Rows) -> Value:
         if self.scale is not None:
             x = x * jnp.broadcast_to(self.scale.astype(x.dtype), x.shape)
-        return biased(x, self.shift)
+        return add_bias(x, self.shift)
 
 
 @final
-class BatchNorm(Weighted, Scaling):
+class BatchNorm(Weighted, Diagonal):
     """Computes `scale · (x − mean) / √(variance + epsilon) + shift` on each channel."""
 
     kind = "batch_norm"
@@ -207,7 +217,7 @@ class BatchNorm(Weighted, Scaling):
     def normalise(self, x: jax.Array, mean: Numeric, variance: Numeric) -> jax.Array:
         gain = self.scale.astype(x.dtype) / jnp.sqrt(variance + self.epsilon)
         centred = x - jnp.broadcast_to(mean, x.shape)
-        return biased(centred * jnp.broadcast_to(gain, x.shape), self.shift)
+        return add_bias(centred * jnp.broadcast_to(gain, x.shape), self.shift)
 
 
 def _declares_double(node: Network) -> bool:
@@ -221,7 +231,7 @@ def precision_of(net: Network) -> Float:
     return DOUBLE if _declares_double(net) else widest(net)
 
 
-def converted(net: Network, dtype: Float) -> Network:
+def convert_weights(net: Network, dtype: Float) -> Network:
     """Return the network with its weights converted to this dtype."""
 
     def convert(_: Path, node: Network) -> Network:

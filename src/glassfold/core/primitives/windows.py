@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from glassfold.core.primitives.families import Move, Rows
-from glassfold.core.types import Array, Mismatch, Seq, Type, expect_array, remedy
+from glassfold.core.types import Array, Mismatch, Seq, Type, array_hint, expect_array
 from glassfold.core.values import Padded, Value, extent, live_places, select, with_capacity
 
 
@@ -47,7 +47,7 @@ class Sliding:
     def places(self, dom: Type) -> tuple[int, ...]:
         rank = len(self.size)
         if not isinstance(dom, Array) or len(dom.shape) != rank + 1:
-            raise Mismatch(f"an Array with {rank + 1} axes, the channels last", remedy(dom))
+            raise Mismatch(f"an Array with {rank + 1} axes, the channels last", array_hint(dom))
         counts = tuple(self.count(axis, length) for axis, length in enumerate(dom.shape[:-1]))
         if min(counts) < 1:
             raise Mismatch(f"room for a window of {' × '.join(map(str, self.size))}")

@@ -51,7 +51,7 @@ class Slot:
     position: int
 
 
-def _swapped(kind: type[K], change: Callable[[K], object], value: T) -> T:
+def _replace_all(kind: type[K], change: Callable[[K], object], value: T) -> T:
     parts, structure = jax.tree.flatten(value, is_leaf=lambda part: isinstance(part, kind))
     if not any(isinstance(part, kind) for part in parts):
         return value
@@ -59,7 +59,7 @@ def _swapped(kind: type[K], change: Callable[[K], object], value: T) -> T:
     return cast(T, jax.tree.unflatten(structure, changed))
 
 
-def hollowed(value: T, constants: list[Fixed]) -> T:
+def without_constants(value: T, constants: list[Fixed]) -> T:
     """Replace each constant in a value by a slot. Those that are new are added to `constants`."""
     positions = {id(constant): position for position, constant in enumerate(constants)}
 
@@ -68,12 +68,12 @@ def hollowed(value: T, constants: list[Fixed]) -> T:
             constants.append(constant)
         return Slot(positions[id(constant)])
 
-    return _swapped(Fixed, slot, value)
+    return _replace_all(Fixed, slot, value)
 
 
-def filled(value: T, constants: list[Fixed]) -> T:
-    """Put the constants back into a value's slots, undoing `hollowed`."""
-    return _swapped(Slot, lambda slot: constants[slot.position], value)
+def with_constants(value: T, constants: list[Fixed]) -> T:
+    """Put the constants back into a value's slots, undoing `without_constants`."""
+    return _replace_all(Slot, lambda slot: constants[slot.position], value)
 
 
 @final
@@ -91,11 +91,13 @@ class Flat:
     @staticmethod
     def of(term: object) -> "Flat":
         constants: list[Fixed] = []
-        leaves, shape = jax.tree.flatten(hollowed(term, constants))
+        leaves, shape = jax.tree.flatten(without_constants(term, constants))
         return Flat(leaves, [constant.array for constant in constants], shape)
 
     def whole(self) -> Any:
-        return filled(jax.tree.unflatten(self.shape, self.leaves), [*map(Fixed, self.constants)])
+        return with_constants(
+            jax.tree.unflatten(self.shape, self.leaves), [*map(Fixed, self.constants)]
+        )
 
 
 def program(
@@ -113,7 +115,7 @@ def program(
 
         def whole(arrays: list[jax.Array], /, **given: object) -> object:
             constants = [Fixed(array) for array in arrays]
-            return hollowed(function(**filled(given, constants)), constants)
+            return without_constants(function(**with_constants(given, constants)), constants)
 
         whole.__name__ = whole.__qualname__ = function.__name__
 
@@ -130,13 +132,13 @@ def program(
         @functools.wraps(function)
         def call(*unnamed: object, **named: object) -> object:
             constants: list[Fixed] = []
-            given = hollowed(dict(signature.bind(*unnamed, **named).arguments), constants)
+            given = without_constants(dict(signature.bind(*unnamed, **named).arguments), constants)
             options = () if tune is None or is_staging() or is_traced(given) else tune(**given)
             run = jitted(options)
             # A constant may overflow float32. Where warnings are errors, JAX crashes on that one.
             with np.errstate(over="ignore"):
                 result = run([constant.array for constant in constants], **given)
-            return filled(result, constants) if constants else result
+            return with_constants(result, constants) if constants else result
 
         return cast(F, call)
 

@@ -16,7 +16,7 @@ from glassfold.core.primitives import affine, routing
 from glassfold.core.primitives.families import Primitive
 from glassfold.core.primitives.nonlinear import Max, Pointwise, Product, Softmax
 from glassfold.core.primitives.weighted import Conv, Dense, Embedding
-from glassfold.core.recursion import nodes, once_for_each_network
+from glassfold.core.recursion import cache_per_network, nodes
 from glassfold.core.semantics.lowering import lower_fixed_size
 from glassfold.core.term import Network
 from glassfold.core.types import Array, Token, Type, atoms, map_atoms
@@ -36,7 +36,7 @@ KINDS = (
 )
 
 
-@once_for_each_network
+@cache_per_network
 def work_per_row(net: Network) -> float:
     """Count the multiplications of a direct run, which are infinite if it can have none."""
     leaves = jax.tree.leaves(net, is_leaf=lambda part: isinstance(part, Fixed))
@@ -86,6 +86,6 @@ class DirectRunner:
         return np.cumsum([atom.size for atom in atoms(self.cod)]).tolist()
 
 
-@once_for_each_network
+@cache_per_network
 def direct_runner(net: Network) -> DirectRunner:
     return DirectRunner(lower_fixed_size(net, SINGLE), net.cod)

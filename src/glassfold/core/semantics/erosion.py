@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from glassfold.core.batches.padding import padded_as, resized
+from glassfold.core.batches.padding import padded_as, resize_array
 from glassfold.core.losses import (
     Loss,
     LossLike,
@@ -100,7 +100,7 @@ def _cotangent(y: Value, erosion: Value) -> Value:
     if isinstance(y, Padded | TreeValue):
         blank = jax.tree.map(_no_derivative, replace(y, values=None))
         return replace(blank, values=_cotangent(y.values, erosion.values))
-    return resized(erosion, y.shape) if y.dtype.kind == "f" else _no_derivative(y)
+    return resize_array(erosion, y.shape) if y.dtype.kind == "f" else _no_derivative(y)
 
 
 def _no_derivative(integers: jax.Array) -> np.ndarray:
@@ -128,22 +128,22 @@ def pull_loss(net: Network, loss: LossLike) -> Loss:
 
 def state_of(net: Network, x: Value) -> Value:
     """Convert an input to a pytree of arrays, with floats wherever the type has real numbers."""
-    return _typed(net.dom, x, dtype_for(net, x))
+    return _convert_to_type(net.dom, x, dtype_for(net, x))
 
 
-def _typed(type_: Type, x: Value, dtype: Float) -> Value:
+def _convert_to_type(type_: Type, x: Value, dtype: Float) -> Value:
     if isinstance(x, Padded | TreeValue) and isinstance(type_, Seq | Tree):
         x = as_arrays(x)
-        return eqx.tree_at(lambda x: x.values, x, _typed(type_.item, x.values, dtype))
+        return eqx.tree_at(lambda x: x.values, x, _convert_to_type(type_.item, x.values, dtype))
     if isinstance(type_, Seq | Tree):
         is_listed = isinstance(x, list) and not isinstance(type_.item, Array | Token)
         if is_listed:
-            return [_typed(type_.item, item, dtype) for item in x]
-        return _typed(type_.item, x, dtype)
+            return [_convert_to_type(type_.item, item, dtype) for item in x]
+        return _convert_to_type(type_.item, x, dtype)
     if isinstance(type_, tuple):
         if not isinstance(x, tuple | list) or len(x) != len(type_):
             raise GlassfoldError(f"Expected a tuple {type_}.")
-        return tuple(_typed(*pair, dtype) for pair in zip(type_, x, strict=True))
+        return tuple(_convert_to_type(*pair, dtype) for pair in zip(type_, x, strict=True))
     if is_traced(x):
         return jnp.asarray(x)
     try:

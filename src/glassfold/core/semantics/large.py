@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from glassfold.core.batches.padding import Pace
+from glassfold.core.batches.padding import BatchLimits
 from glassfold.core.combinators import Chain, Frozen, Named
 from glassfold.core.paths import Path
 from glassfold.core.primitives.matrices import MatMul
-from glassfold.core.recursion import nodes, once_for_each_network
+from glassfold.core.recursion import cache_per_network, nodes
 from glassfold.core.term import Network
 from glassfold.core.types import Array, atoms
 from glassfold.core.values import Padded, Value, extent
@@ -17,7 +17,7 @@ _ENTRIES_OF_A_PLACE = 1024  # so a picture counts as about as many places as it 
 _PAIRS_AT_ONCE = 2**21  # of steps, in attention
 
 
-@once_for_each_network
+@cache_per_network
 def stages(net: Network) -> list[tuple[Path, Network]]:
     """Split a large network into stages that are compiled separately, or else return [].
 
@@ -35,18 +35,18 @@ def stages(net: Network) -> list[tuple[Path, Network]]:
     return layers if len(layers) > 1 else []
 
 
-@once_for_each_network
-def pace(net: Network) -> Pace:
+@cache_per_network
+def batch_limits(net: Network) -> BatchLimits:
     """Return the limits on a batch's size for this network."""
     attends = any(isinstance(n, MatMul) and n.is_of_steps for _, n in nodes(net))
     pairs = _PAIRS_AT_ONCE if attends else None
     if net.weight_count < _LARGE:
-        return Pace(pairs=pairs)
+        return BatchLimits(pairs=pairs)
     entries = sum(atom.size for atom in atoms(net.dom) if isinstance(atom, Array))
-    return Pace(max(1, _PLACES_AT_ONCE // max(1, entries // _ENTRIES_OF_A_PLACE)), pairs)
+    return BatchLimits(max(1, _PLACES_AT_ONCE // max(1, entries // _ENTRIES_OF_A_PLACE)), pairs)
 
 
 def rows_at_once(net: Network, x: Value, most: int) -> int:
     """Return how many examples, padded as those of this batch are, may run together."""
     reach = max((extent(part)[1] for part in atoms(x) if isinstance(part, Padded)), default=1)
-    return pace(net).rows(reach, most)
+    return batch_limits(net).rows(reach, most)

@@ -278,7 +278,7 @@ def _matmul(at: Lowering, node: matrices.MatMul, x: Value, rows: int) -> Value:
     return list(map(mixture, left))
 
 
-def _step(at: Lowering, node: routing.Step, x: list[Value], rows: int) -> Value:
+def _step(at: Lowering, node: routing.ItemAt, x: list[Value], rows: int) -> Value:
     return x[node.position] if node.position < len(x) else at.filled(node.cod, rows)
 
 
@@ -315,7 +315,7 @@ RULES: dict[type, Callable[[Lowering, Any, Any, int], Value]] = {
     affine.Impute: lambda at, node, x, _: x,
     matrices.MatMul: _matmul,
     matrices.Transpose: _transpose,
-    routing.Step: _step,
+    routing.ItemAt: _step,
     routing.Positions: _positions,
     routing.Concat: lambda at, node, x, _: np.concatenate(x, node.axis + 1),
     routing.Take: lambda at, node, x, _: np.take(x, node.positions.array, node.axis + 1),

@@ -18,7 +18,7 @@ BEFORE: Side = "<"
 AFTER: Side = ">"
 
 
-def onward(trail: str, key: Key, call: int | None = None) -> str:
+def extend_trail(trail: str, key: Key, call: int | None = None) -> str:
     """Extend a trail by one key. A trail is a path that also tells apart a tied box's calls."""
     return f"{trail}/{key!r}" + ("" if call is None else f"#{call}")
 
@@ -35,14 +35,14 @@ class Probe:
     seen: dict[str, Value] = field(default_factory=dict)
 
     def at(self, key: Key, call: int | None) -> "Probe":
-        return replace(self, trail=onward(self.trail, key, call)) if self.is_on else self
+        return replace(self, trail=extend_trail(self.trail, key, call)) if self.is_on else self
 
     def tap(self, side: Side, value: Value) -> Value:
         """Add the nudge for this side of the current part to a value, and record the result."""
         if not (self.is_on and self.is_tapping and jax.tree.leaves(value)):
             return value
         if (nudge := self.nudges.get(self.trail + side)) is not None:
-            value = jax.tree.map(_nudged, value, nudge)
+            value = jax.tree.map(_add_nudge, value, nudge)
         self.seen[self.trail + side] = value
         return value
 
@@ -57,5 +57,5 @@ class Probe:
         self.seen.update({at: wrap(value) for at, value in seen.items()})
 
 
-def _nudged(leaf: jax.Array, nudge: jax.Array) -> jax.Array:
+def _add_nudge(leaf: jax.Array, nudge: jax.Array) -> jax.Array:
     return leaf + nudge if leaf.dtype.kind == "f" else leaf

@@ -6,16 +6,16 @@ import jax
 import numpy as np
 
 from glassfold.core.batches.packing import Store, pack, size
-from glassfold.core.batches.padding import ANY_PACE, Pace, chunks, example, stacked, take
+from glassfold.core.batches.padding import NO_LIMITS, BatchLimits, chunks, example, stacked, take
 from glassfold.core.forking import served_after_fork
-from glassfold.core.precision import SINGLE, Float, computing_in, handed_over, widest, x64_is_on
+from glassfold.core.precision import SINGLE, Float, computing_in, to_caller, widest, x64_is_on
 from glassfold.core.primitives.families import Primitive, Rows
 from glassfold.core.primitives.weighted import Conv, precision_of
-from glassfold.core.recursion import nodes, once_for_each_network
+from glassfold.core.recursion import cache_per_network, nodes
 from glassfold.core.semantics import direct
 from glassfold.core.semantics.compiling import Flat, program, sealed
-from glassfold.core.semantics.large import pace, stages
-from glassfold.core.semantics.tuning import tuned
+from glassfold.core.semantics.large import batch_limits, stages
+from glassfold.core.semantics.tuning import tune_network
 from glassfold.core.semantics.walk import Scope, walk
 from glassfold.core.semantics.xla_options import for_convolutions
 from glassfold.core.term import Network
@@ -40,20 +40,20 @@ def forward(net: Network, x: Value, count: int, dtype: Float) -> Value:
 
 
 def _forward(net: Flat, x: Value, count: int, dtype: Float) -> Value:
-    return walk(tuned(net.whole()), sealed(x), Scope(rounded_once, Rows(count, dtype)))
+    return walk(tune_network(net.whole()), sealed(x), Scope(rounded_once, Rows(count, dtype)))
 
 
-_flat = once_for_each_network(Flat.of)
+_flat = cache_per_network(Flat.of)
 _plain = program("count", "dtype")(_forward)
 _convolving = program("count", "dtype", tune=lambda **_: for_convolutions())(_forward)
 
 
-@once_for_each_network
+@cache_per_network
 def _convolves(net: Network) -> bool:
     return any(isinstance(node, Conv) and node.groups == 1 for _, node in nodes(net))
 
 
-@once_for_each_network
+@cache_per_network
 def _own_precision(net: Network) -> Float | None:
     return precision_of(net) if net.weight_count else None
 
@@ -65,7 +65,7 @@ def dtype_for(net: Network, x: Value) -> Float:
     return widest(x) if x64_is_on() or not is_traced(x) else SINGLE
 
 
-def one_row(type_: Type, x: Value, dtype: Float, exact: bool, at: Pace = ANY_PACE) -> Value:
+def one_row(type_: Type, x: Value, dtype: Float, exact: bool, at: BatchLimits = NO_LIMITS) -> Value:
     """One example as the walk takes it: padded to a bucket, unless its shape must be `exact`."""
     store = pack(type_, [x], dtype)
     if exact:
@@ -75,7 +75,7 @@ def one_row(type_: Type, x: Value, dtype: Float, exact: bool, at: Pace = ANY_PAC
 
 def only_example(y: Value) -> Value:
     # Cutting the padding off on the host saves a compilation for each length.
-    return handed_over(example(y if is_traced(y) else jax.device_get(y), 0))
+    return to_caller(example(y if is_traced(y) else jax.device_get(y), 0))
 
 
 def runs_directly(net: Network, x: Value, count: int, dtype: Float) -> bool:
@@ -89,14 +89,16 @@ def runs_directly(net: Network, x: Value, count: int, dtype: Float) -> bool:
 def run_one(net: Network, x: Value) -> Value:
     dtype = dtype_for(net, x)
     if runs_directly(net, x, 1, dtype):
-        return only_example(direct.direct_runner(net)(one_row(net.dom, x, dtype, False, pace(net))))
+        return only_example(
+            direct.direct_runner(net)(one_row(net.dom, x, dtype, False, batch_limits(net)))
+        )
     return _run_one_compiled(net, x, dtype)
 
 
 @served_after_fork
 def _run_one_compiled(net: Network, x: Value, dtype: Float) -> Value:
     with computing_in(dtype, net, x):
-        row = one_row(net.dom, x, dtype, is_traced((_flat(net), x)), pace(net))
+        row = one_row(net.dom, x, dtype, is_traced((_flat(net), x)), batch_limits(net))
         y = forward(net, row, 1, dtype)
     return only_example(y)
 
@@ -110,7 +112,7 @@ def run_many(net: Network, xs: Value, batch_size: int = 256, as_if: int = 0) -> 
     if runs_directly(net, xs, 1, dtype):
         store = pack(net.dom, xs, dtype)
         if runs_directly(net, store, size(store) and max(size(store), as_if), dtype):
-            return handed_over(direct.direct_runner(net)(store))
+            return to_caller(direct.direct_runner(net)(store))
     return _run_many_compiled(net, xs, batch_size, dtype)
 
 
@@ -125,13 +127,13 @@ def _run_many_compiled(net: Network, xs: Value, batch_size: int, dtype: Float) -
             ys = stacked(forward(net, rows, count, dtype))
         else:
             ys = _in_chunks(net, store, count, batch_size, dtype)
-    return handed_over(ys)
+    return to_caller(ys)
 
 
 def _in_chunks(net: Network, store: Store, count: int, batch_size: int, dtype: Float) -> Value:
     done = [
         (rows, jax.device_get(forward(net, x, len(filled), dtype)))
-        for rows, filled, x in chunks(store, count, batch_size, pace(net))
+        for rows, filled, x in chunks(store, count, batch_size, batch_limits(net))
     ]
     if not has_fixed_size(net.cod):
         found = {row: example(ys, i) for rows, ys in done for i, row in enumerate(rows)}

@@ -31,7 +31,7 @@ from glassfold.core.primitives.families import Move, Rows, Summing
 from glassfold.core.primitives.matrices import MatMul
 from glassfold.core.primitives.nonlinear import Max, Pointwise
 from glassfold.core.primitives.routing import Reshape, Take
-from glassfold.core.primitives.weighted import Conv, Dense, biased
+from glassfold.core.primitives.weighted import Conv, Dense, add_bias
 from glassfold.core.primitives.windows import Patches
 from glassfold.core.recursion import cata, rewrite
 from glassfold.core.term import Network
@@ -41,7 +41,7 @@ from glassfold.core.values import Value
 _RISING = ("relu", "leaky_relu", "ramp")  # monotone even after rounding, which tanh is not
 
 
-def tuned(net: Network) -> Network:
+def tune_network(net: Network) -> Network:
     """Apply all the rewrites to a network."""
 
     def rewritten(node: Network, parts: object) -> Network:
@@ -170,7 +170,7 @@ class RowTimes(Summing):
         return Array(self.matrix.shape[1])
 
     def apply(self, x: Value, rows: Rows) -> Value:
-        return biased(jnp.matmul(x, self.matrix.astype(x.dtype), precision="highest"), self.bias)
+        return add_bias(jnp.matmul(x, self.matrix.astype(x.dtype), precision="highest"), self.bias)
 
 
 def transpose_outside(node: Network) -> Network:

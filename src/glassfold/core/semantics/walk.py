@@ -14,7 +14,7 @@ from typing import Any, TypeAlias, assert_never, cast, final
 import jax
 import jax.numpy as jnp
 
-from glassfold.core.batches.places import Places, picked
+from glassfold.core.batches.places import Places, take_from_rows
 from glassfold.core.combinators import (
     Chain,
     Combinator,
@@ -41,10 +41,10 @@ from glassfold.core.values import (
     Value,
     both_live,
     extent,
+    fill_padding,
     lengths_of,
     live_places,
     select,
-    unpadded,
     with_capacity,
 )
 
@@ -55,7 +55,9 @@ Change: TypeAlias = Callable[[Value], Value]
 Preparation: TypeAlias = Callable[[Network, int, "Scope"], tuple[Value, Callable[[Value], Rule]]]
 
 
-def unprepared(body: Network, length: int, scope: "Scope") -> tuple[None, Callable[[None], Rule]]:
+def no_preparation(
+    body: Network, length: int, scope: "Scope"
+) -> tuple[None, Callable[[None], Rule]]:
     return None, lambda _: scope.rule
 
 
@@ -73,7 +75,7 @@ class Scope:
     draws: "count[int]" = field(default_factory=count)
     probe: Probe = field(default_factory=Probe)
     each_step: Change = lambda step: step  # wraps the body of every loop
-    before_loop: Preparation = unprepared
+    before_loop: Preparation = no_preparation
     is_frozen: bool = False
 
     def at(self, key: Key, call: int | None = None) -> "Scope":
@@ -104,11 +106,11 @@ class Scope:
 
 def walk(net: Network, x: Value, scope: Scope) -> Value:
     """Evaluate a network on a batch, applying the scope's rule to each primitive."""
-    y = _through(cast(Primitive | Combinator, net), scope.probe.tap(BEFORE, x), scope)
+    y = _walk_node(cast(Primitive | Combinator, net), scope.probe.tap(BEFORE, x), scope)
     return scope.probe.tap(AFTER, y)
 
 
-def _through(node: Primitive | Combinator, x: Value, scope: Scope) -> Value:
+def _walk_node(node: Primitive | Combinator, x: Value, scope: Scope) -> Value:
     match node:
         case Primitive():
             return scope.rule(node, x, scope)
@@ -142,10 +144,10 @@ def _through(node: Primitive | Combinator, x: Value, scope: Scope) -> Value:
             assert_never(node)
 
 
-def _filled(net: Network, values: Value, live: jax.Array | None) -> Value:
+def _safe_padding(net: Network, values: Value, live: jax.Array | None) -> Value:
     """Replace padding by a real item if the network may have a pole. Otherwise zeros will do."""
     has_pole = any(getattr(node, "has_pole", False) for _, node in nodes(net))
-    return unpadded(values, live) if has_pole else values
+    return fill_padding(values, live) if has_pole else values
 
 
 def _items(container: Padded | TreeValue) -> Value:
@@ -175,7 +177,9 @@ def _at_each(
     counted = both_live(scope.rows.live, live, places)
     spread = scope.over(rows * places, None if counted is None else counted.ravel())
     with spread.inside(merged, parted) as inner:
-        return parted(walk(net, with_context(merged(_filled(net, values, live)), context), inner))
+        return parted(
+            walk(net, with_context(merged(_safe_padding(net, values, live)), context), inner)
+        )
 
 
 def _scan(node: Scan, x: Value, scope: Scope) -> Value:
@@ -188,7 +192,7 @@ def _scan(node: Scan, x: Value, scope: Scope) -> Value:
         new_state, output = walk(node.cell, given, scope.over(rows, counted))
         return select(real, new_state, state), select(real, output)
 
-    items = _filled(node.cell, sequence.values, live)
+    items = _safe_padding(node.cell, sequence.values, live)
     inputs = items, live, both_live(scope.rows.live, live, capacity)
     state, outputs = _loop(node.cell, step, start, inputs, capacity, scope, node.reverse)
     return state, Padded(outputs, sequence.lengths)
@@ -229,7 +233,7 @@ def _tree_fold(node: TreeFold, x: Value, scope: Scope) -> Value:
         states = _at_each(node.leaf, leaves.gathered(tree.values), context, leaves.live, at)
 
     def fetched(states: Value, children: jax.Array) -> Value:
-        return picked(states, children[:, 0]), picked(states, children[:, 1])
+        return take_from_rows(states, children[:, 0]), take_from_rows(states, children[:, 1])
 
     def step(carried: Value, now: Value, scope: Scope) -> tuple[Value, None]:
         (states, pair), (slot, next_children, counted) = carried, now
@@ -238,7 +242,9 @@ def _tree_fold(node: TreeFold, x: Value, scope: Scope) -> Value:
         states = jax.tree.map(lambda a, b: a.at[:, slot[0]].add(b), states, state)
         return (states, fetched(states, next_children)), None
 
-    children = select(inner.live, picked(slots, inner.gathered(tree.children)))  # or else leaf 0
+    children = select(
+        inner.live, take_from_rows(slots, inner.gathered(tree.children))
+    )  # or else leaf 0
     children = with_capacity(children, inner.most + 1)
     written = leaves.most + jnp.arange(inner.most, dtype=jnp.int32)[None]
     inputs = (written, children[:, 1:], both_live(scope.rows.live, inner.live, inner.most))
@@ -246,7 +252,7 @@ def _tree_fold(node: TreeFold, x: Value, scope: Scope) -> Value:
     with part("node", inner) as at:
         start = states, fetched(states, children[:, 0])
         (states, _), _ = _loop(node.node, step, start, inputs, inner.most, at)
-    return replace(tree, values=select(real, picked(states, slots)))
+    return replace(tree, values=select(real, take_from_rows(states, slots)))
 
 
 def _loop(

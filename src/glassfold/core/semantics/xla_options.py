@@ -25,22 +25,22 @@ _BY_WIDEST_VECTORS: dict[str, Options] = {
 def for_gradients() -> Options:
     features = processor_features()
     matches = (options for name, options in _BY_WIDEST_VECTORS.items() if name in features)
-    return _if_known(next(matches, ()))
+    return _if_supported(next(matches, ()))
 
 
 @functools.cache
 def for_convolutions() -> Options:
-    return _if_known((_OLDER_CONVOLUTION,)) if "avx2" in processor_features() else ()
+    return _if_supported((_OLDER_CONVOLUTION,)) if "avx2" in processor_features() else ()
 
 
 @functools.cache
 def for_short_work() -> Options:
     """Choose the older code generator: it compiles in half the time, but runs up to 50% longer."""
     is_there = jax.__version_info__ < (0, 11)
-    return _if_known((("xla_cpu_use_fusion_emitters", False),)) if is_there else ()
+    return _if_supported((("xla_cpu_use_fusion_emitters", False),)) if is_there else ()
 
 
-def _if_known(options: Options) -> Options:
+def _if_supported(options: Options) -> Options:
     """Return the options if the backend is a CPU and its XLA accepts them, and otherwise none."""
     if jax.default_backend() != "cpu" or not options:
         return ()

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from onnx import ModelProto
 
-from glassfold.core.primitives.routing import Step
+from glassfold.core.primitives.routing import ItemAt
 from glassfold.core.recursion import nodes
 from glassfold.core.types import Seq, Token, atoms
 from glassfold.formats.agreement import Agreement
@@ -89,6 +89,6 @@ def in_onnxruntime(model: ModelProto, read: Read, ones: Sequence[str] = ()) -> A
 
 def _fewest_tokens(read: Read) -> int:
     """So many are valid in any column."""
-    steps = [n.count for _, n in nodes(read.net) if isinstance(n, Step) and n.count]
+    steps = [n.count for _, n in nodes(read.net) if isinstance(n, ItemAt) and n.count]
     has_tokens = any(isinstance(getattr(a, "item", a), Token) for a in atoms(read.net.dom))
     return min([*steps, *read.codes.values()], default=2**31 if has_tokens else 2)

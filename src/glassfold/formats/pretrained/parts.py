@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, final
 
 from glassfold.core.composition import identity
-from glassfold.core.primitives.routing import Step
+from glassfold.core.primitives.routing import ItemAt
 from glassfold.core.term import Architecture, Network, Term
 from glassfold.core.wiring import Wire, graph
 from glassfold.errors import whole_number
@@ -16,7 +16,7 @@ from glassfold.layers.activations import activation, tanh
 from glassfold.layers.shapes import reduce
 from glassfold.layers.transformer import attend, block, multi_head
 
-first_step = Architecture("first", lambda dom, _: Step(dom, 0))
+first_step = Architecture("first", lambda dom, _: ItemAt(dom, 0))
 
 
 @final

@@ -17,7 +17,7 @@ from glassfold.layers.dense import dense, dropout, embedding
 from glassfold.layers.encoder_decoder import encoder_decoder
 from glassfold.layers.schemes import map_
 from glassfold.layers.shapes import concat, flatten, reduce, reshape, zip_
-from glassfold.layers.transformer import HIDDEN, layer_norm, sinusoids, transformer
+from glassfold.layers.transformer import MASKED_SCORE, layer_norm, sinusoids, transformer
 
 WINDOW = 8
 
@@ -46,7 +46,7 @@ def translator(width: int, heads: int, layers: int, rate: float) -> Architecture
 
     def recalled(query: Wire, cache: Wire) -> Wire:
         size = width // heads
-        scores = reduce("sum")(cache[..., :size] * query) * scale + HIDDEN * relu(
+        scores = reduce("sum")(cache[..., :size] * query) * scale + MASKED_SCORE * relu(
             0.5 - cache[..., -1]
         )
         weights = reshape(WINDOW, heads, 1)(softmax(axis=0)(scores))

@@ -32,7 +32,7 @@ from glassfold.core.types import Array, Token, Type
 from glassfold.core.values import Value
 from glassfold.flat_graph.boxes import Box
 from glassfold.flat_graph.relaxations.planes import Alpha, Planes, Relaxation, Slopes
-from glassfold.layers.products import by_definition
+from glassfold.layers.products import expand_matmul
 from glassfold.verification.traced.affine_maps import affine
 from glassfold.verification.traced.boxed import ends
 from glassfold.verification.traced.ibp import Intervals, Setting
@@ -148,7 +148,7 @@ class Relaxed:
 
         def rule(node: Primitive, x: Value, scope: Scope) -> Value:
             if isinstance(node, MatMul):
-                return walk(by_definition(node.dom), x, scope)
+                return walk(expand_matmul(node.dom), x, scope)
             trail = scope.probe.trail
             if trail in {trail for trail, _ in query.sites}:
                 scope.probe.seen[trail] = tuple(arrays(node.dom, x))

@@ -30,7 +30,7 @@ from glassfold.core.values import Padded, TreeValue, Value, select
 from glassfold.flat_graph.activations import FUNCTIONS
 from glassfold.flat_graph.boxes import Box, Rounding
 from glassfold.flat_graph.relaxations import curves, log_softmax, planes
-from glassfold.layers.products import by_definition
+from glassfold.layers.products import expand_matmul
 from glassfold.verification.traced.affine_maps import Moments, affine
 from glassfold.verification.traced.boxed import axis_of, boxed, ends
 
@@ -107,7 +107,7 @@ def ibp(
 
     def rule(node: Primitive, x: Value, scope: Scope) -> Value:
         if isinstance(node, MatMul):
-            return walk(by_definition(node.dom), x, scope)
+            return walk(expand_matmul(node.dom), x, scope)
         trail, live, given = scope.probe.trail, scope.rows.live, arrays(node.dom, x)
         if (cut := scope.probe.nudges.get(trail)) is not None:
             boxes = (select(live, box.cut(by), box) for box, by in zip(given, cut, strict=True))
@@ -151,7 +151,7 @@ class _Quality:
         if not isinstance(y, Box) or len(given) != 1:
             return
         is_free = any(given[0] is other for other in self.independent)
-        is_entrywise = isinstance(node, families.Scaling | Reshape | Dropout | Pointwise)
+        is_entrywise = isinstance(node, families.Diagonal | Reshape | Dropout | Pointwise)
         if is_free and is_entrywise and isinstance(node, Affine):
             self.independent.append(y)
         keeps = (is_entrywise or isinstance(node, Move)) and not self.is_loose(given[0])

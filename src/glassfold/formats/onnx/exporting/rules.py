@@ -223,7 +223,7 @@ def _scale_shift(g: Builder, node: ScaleShift, x: Value, rows: str) -> str:
     return scaled if node.shift is None else g.Add(scaled, _single(node.shift))
 
 
-def _step(g: Builder, node: routing.Step, x: Value, rows: str) -> Value:
+def _step(g: Builder, node: routing.ItemAt, x: Value, rows: str) -> Value:
     def at(t: Tensor) -> Tensor:
         padded = g.Pad(t, [0, node.position + 1], "", [1])
         return Tensor(g.Gather(padded, node.position, axis=1), t.tail[1:], t.dtype)
@@ -299,7 +299,7 @@ RULES: dict[type, Callable[[Builder, Any, Value, str], Value]] = {
     ScaleShift: _scale_shift,
     MatMul: _matmul,
     Transpose: _transpose,
-    routing.Step: _step,
+    routing.ItemAt: _step,
     routing.Positions: _positions,
     Dropout: lambda g, node, x, rows: x,
     routing.Concat: lambda g, node, x, rows: g.Concat(*x, axis=node.axis + 1),

@@ -17,7 +17,7 @@ from glassfold.formats.onnx.importing.lifting import lifted
 from glassfold.formats.onnx.importing.positions import as_triangle
 from glassfold.formats.onnx.importing.views import Operand, Part, View, World
 from glassfold.layers.activations import activation
-from glassfold.layers.transformer import HIDDEN
+from glassfold.layers.transformer import MASKED_SCORE
 from glassfold.ndarrays import Bools, Floats
 
 # The folding of these is the same entry by entry.
@@ -29,7 +29,7 @@ ENTRYWISE = frozenset(
 
 def finite(constant: np.ndarray) -> Floats:
     """Files hide a score with minus infinity or near it, which no explanation could pass."""
-    return np.clip(constant.astype(float), HIDDEN, -HIDDEN)
+    return np.clip(constant.astype(float), MASKED_SCORE, -MASKED_SCORE)
 
 
 def imputed(x: Wire, fill: float) -> Wire:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from glassfold.core.composition import named
 from glassfold.core.precision import Float
 from glassfold.core.primitives.affine import Zeros
-from glassfold.core.primitives.routing import AsArray, AsSeq, Reshape, Step
+from glassfold.core.primitives.routing import AsArray, AsSeq, ItemAt, Reshape
 from glassfold.core.term import Term
 from glassfold.core.types import Array, Seq, Token, Type
 from glassfold.core.wiring import Wire, graph, record
@@ -167,7 +167,7 @@ def settled(x: Any) -> Any:
     if np.ptp(step) or x.steps == 1 or step.flat[0] not in (0, x.steps - 1):
         return x
     last = named("last", fold(graph(lambda _, item: (item, item), state=x.item)))
-    wire = (last if step.flat[0] else Step(x.wire.type, 0))(x.wire)
+    wire = (last if step.flat[0] else ItemAt(x.wire.type, 0))(x.wire)
     return View(wire, example * getattr(x.item, "size", 1) + entry, 1, x.is_gate)
 
 

@@ -27,7 +27,7 @@ from glassfold.formats.onnx.importing.views import (
 )
 from glassfold.layers.activations import activation, relu, softmax, tanh
 from glassfold.layers.shapes import reduce
-from glassfold.layers.transformer import HIDDEN
+from glassfold.layers.transformer import MASKED_SCORE
 from glassfold.ndarrays import Floats
 
 
@@ -56,7 +56,7 @@ def add(at: Call, a: Operand, b: Operand) -> View:
                 x.ids, constant if x.shift is None else constant + x.shift
             )
             return replace(x, ids=ids, shift=shift)
-        is_mask = constant.min() < HIDDEN and constant.max() == 0
+        is_mask = constant.min() < MASKED_SCORE and constant.max() == 0
         a, b = x, finite(constant) if is_mask else constant
     if any(isinstance(x, View) and x.is_token for x in (a, b)):
         raise Refusal(ONLY_LOOKED_UP)

@@ -8,7 +8,7 @@ import numpy as np
 
 from glassfold.core.composition import frozen
 from glassfold.core.precision import DOUBLE, as_weights
-from glassfold.core.primitives.routing import Step
+from glassfold.core.primitives.routing import ItemAt
 from glassfold.core.primitives.weighted import Embedding
 from glassfold.core.term import Term
 from glassfold.core.types import Token
@@ -111,7 +111,7 @@ def _by_column(at: Call, x: View, rows: Callable[[int, int], Term], size: int) -
         count = int(shift[shift > first].min(initial=size)) - first
         if x.is_token:
             count = min(count, x.item.count)
-            code = Step(x.wire.type, place, count)(x.wire)
+            code = ItemAt(x.wire.type, place, count)(x.wire)
         else:
             code = reshaped(x.wire, x.item.size)[place]
             at.world.codes.append((x.wire, place, count))

@@ -16,7 +16,7 @@ from glassfold.formats.onnx.importing.operators import Call, Given, fixed, opera
 from glassfold.formats.onnx.importing.ops.arithmetic import add, elementwise, multiply, reduced
 from glassfold.formats.onnx.importing.views import Operand, View, moved
 from glassfold.layers.activations import activation
-from glassfold.layers.transformer import standardising
+from glassfold.layers.transformer import standardisation
 
 
 def _in_float32(kind: int) -> bool:
@@ -85,7 +85,7 @@ def _standardised(at: Call, x: View, first: int, epsilon: float) -> list[View]:
     if any(at.wanted[1:]) or _spans_time(x, axes):
         return _by_moments(at, x, axes, epsilon, centres=True)
     rows = moved(x, lambda ids: ids.reshape(*x.shape[:first], -1))
-    y = lifted(at.world, standardising(epsilon), [rows], [1], is_wide=True)
+    y = lifted(at.world, standardisation(epsilon), [rows], [1], is_wide=True)
     return [moved(y, lambda ids: ids.reshape(x.shape))]
 
 
