@@ -475,7 +475,12 @@ class Model:
             >>> model.report(new, "pets.html", vary={"kg": 0.5}).findings  # doctest: +SKIP
         """
         from glassfold.report.page import page
-        from glassfold.review.validation.dossier import Asked, Record, Report, dossier
+        from glassfold.review.validation.dossier import (
+            Report,
+            ReportOptions,
+            TrainingRecord,
+            build_dossier,
+        )
 
         check_ending(path, HTML)
         check_writable(path, [x for x in (data, training_data) if isinstance(x, str | os.PathLike)])
@@ -483,11 +488,13 @@ class Model:
             Variation.of(vary, radius) or self._trained_for or self._parts.default_variation()
         )
         kept = self._origin, self.evaluation, self.history, self.notes, self._profile()
-        record = Record(self._task, self.net, self._baselines, *kept, self._file_checksum())
+        record = TrainingRecord(self._task, self.net, self._baselines, *kept, self._file_checksum())
         with self._reading() as notes:
             near = variation and self._parts.perturbation(variation)
-            request = Asked(near, within, names_in(protected), not no_rows, _as_list(training_data))
-            contents = dossier(record, data, request)
+            request = ReportOptions(
+                near, within, names_in(protected), not no_rows, _as_list(training_data)
+            )
+            contents = build_dossier(record, data, request)
         write_atomically(path, page(record, contents, notes).encode())
         return Report([finding.to_dict() for finding in contents.findings], contents.whole.verdict)
 
@@ -510,7 +517,7 @@ class Model:
             >>> model.drift(data).drifted, model.drift(data.assign(kg=data["kg"] + 9)).drifted
             ([], ['kg'])
         """
-        from glassfold.review.validation.drift import drift
+        from glassfold.review.validation.drift import measure_drift
 
         if (profile := self._profile()) is None:
             raise GlassfoldError(
@@ -523,7 +530,7 @@ class Model:
                 "rows were used. Only a large shift will show, until it is trained again."
             )
         with self._reading():
-            return drift(self._task, self.net, profile, data)
+            return measure_drift(self._task, self.net, profile, data)
 
     def compare(
         self,

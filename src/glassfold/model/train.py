@@ -24,7 +24,7 @@ from glassfold.model.checkpoint_folder import CheckpointFolder
 from glassfold.model.model import Model
 from glassfold.progress import showing_progress
 from glassfold.review.evaluation import all_answers
-from glassfold.review.scores import averaged, evaluate
+from glassfold.review.scores import evaluate, summarise_folds
 from glassfold.review.validation.provenance import Provenance
 from glassfold.tasks import outputs
 from glassfold.tasks.capabilities import Tabular, perturbation_of
@@ -116,7 +116,7 @@ def _trained(options: Options) -> Model:
         answers = all_answers(fitted, trained, setup.baselines, setup.test)
         origin = known.of_network(fitted, trained, setup)
     evaluation = evaluate(fitted, answers, setup.test, known.is_seen, (trained, setup.baselines))
-    evaluation = replace(evaluation, cross_validation=averaged(scores) if scores else None)
+    evaluation = replace(evaluation, cross_validation=summarise_folds(scores) if scores else None)
     return Model(trained, evaluation, history, notes, fitted, setup.baselines, origin, variation)
 
 

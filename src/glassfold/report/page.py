@@ -19,7 +19,7 @@ from glassfold.review.bootstrap import RESAMPLES
 from glassfold.review.evaluation import NETWORK, Evaluation, spelt, title_of
 from glassfold.review.origin import Origin
 from glassfold.review.proofs import cell
-from glassfold.review.validation.dossier import Dossier, Record
+from glassfold.review.validation.dossier import Dossier, TrainingRecord
 from glassfold.review.validation.evidence import percent
 from glassfold.review.validation.provenance import SCORED_APART
 from glassfold.review.validation.rare_names import hide_rare_names
@@ -30,7 +30,7 @@ _MOST_CLASSES, _MOST_CONFUSIONS = 10, 12
 _HELPERS = figure, spelt, png, counted, title_of, percent, cell, limits_of
 
 
-def page(record: Record, dossier: Dossier, notes: list[str]) -> str:
+def page(record: TrainingRecord, dossier: Dossier, notes: list[str]) -> str:
     """Return the report's HTML. `notes` say what was done to the report's own data."""
     evaluation, tested = (each.unseen or each for each in (dossier.whole, record.tested))
     task = record.task if dossier.shows_rows else hide_rare_names(record.task, record.profile)
@@ -98,7 +98,7 @@ def _scores(
     ]
 
 
-def _proxies(record: Record, dossier: Dossier) -> dict[str, list[str]]:
+def _proxies(record: TrainingRecord, dossier: Dossier) -> dict[str, list[str]]:
     """Return the inputs that stand in for each protected column, in training or in these rows."""
     here = {groups.column: [p.column for p in groups.proxies] for groups in dossier.audit.groups}
     trained = {column: [*dict(pairs)] for column, pairs in record.origin.proxies.items()}

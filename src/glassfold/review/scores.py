@@ -58,7 +58,7 @@ def answers_at(answers: Mapping[str, Any], rows: NDArray[np.intp]) -> dict[str, 
     return {name: answer.take(rows, axis=0) for name, answer in answers.items()}
 
 
-def averaged(rounds: list[dict[str, dict[str, float]]]) -> dict[str, Any]:
+def summarise_folds(rounds: list[dict[str, dict[str, float]]]) -> dict[str, Any]:
     """Average the folds' scores for `Evaluation.cross_validation`, keeping what all have."""
     names = [name for name in rounds[0] if all(name in each for each in rounds)]
     metrics = [m for m in rounds[0][NETWORK] if all(m in each[NETWORK] for each in rounds)]

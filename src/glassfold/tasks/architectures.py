@@ -51,9 +51,7 @@ def resolve_term(
 def chosen_network(
     choice: Choice, named: Mapping[str, Maker], outputs: int, task: str, quietly: bool = False
 ) -> Architecture:
-    """Return the chosen architecture, with a dense layer added unless it gives `outputs`
-    numbers.
-    """
+    """Return the chosen architecture, adding a dense layer to `outputs` numbers if needed."""
     term = resolve_term(choice, named, outputs, task)
     return Architecture(
         term.name, lambda dom, site: _with_readout(place(term, dom, site), outputs, site, quietly)

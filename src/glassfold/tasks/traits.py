@@ -40,9 +40,7 @@ class Trait:
         return str(np.datetime64(int(value // 1), "D")) if self.kind == "date" else f"{value:.10g}"
 
     def cuts(self, bins: int) -> Floats:
-        """Return the upper ends of about `bins` equally full bins, with as few digits as will
-        do.
-        """
+        """Return the upper ends of about `bins` equally full bins, rounded to few digits."""
         if self.kind == "category":
             return np.zeros(0)
         present = np.sort(self.values[~np.isnan(self.values)])

@@ -158,9 +158,7 @@ class Cells:
 
     @cached_property
     def typed(self) -> pd.Series | None:
-        """The cells with the dtype that their data frame gave them, or None if there was no
-        frame.
-        """
+        """The cells with their data frame's dtype, or None if there was no frame."""
         return None if self.frame is None else self.frame[self.name].loc[self.index]
 
     @property
@@ -180,9 +178,7 @@ class Cells:
 
     @cached_property
     def _distinct(self) -> tuple[Ints | slice, np.ndarray]:
-        """Each cell's code, and the values that the codes index. A short column keeps its
-        repeats.
-        """
+        """Each cell's code, and the values that codes index. A short column keeps repeats."""
         if isinstance(held := self.held, Packed):
             return held.distinct()
         return (

@@ -143,9 +143,7 @@ def parse_local_dates(cells: Cells, known_order: bool | None = None) -> tuple[Da
 def _parse_date(
     text: str, is_day_first: bool | None
 ) -> tuple[datetime.datetime | None, float, bool]:
-    """Return the local time, its UTC offset, and whether a spreadsheet would take another
-    century.
-    """
+    """Return the local time, its UTC offset, and whether its century is in doubt."""
     if (match := _match(text)) and (day := _parse_day(match, is_day_first)):
         seconds, offset = _parse_time(match["time"]) if match["time"] else (0, np.nan)
         if seconds < 86400 or (seconds == 86400 and day.year < datetime.MAXYEAR):

@@ -89,9 +89,8 @@ def _split_records(lines: Iterable[str], delimiter: str, source: str) -> Iterato
                 _check_quotes(row_lines, delimiter, reader.line_num - len(row_lines) + 1)
             may_be_escaped = len(row_lines) > 1 or "'" in row_lines[0]
             cells = list(map(str.strip, map(unescape, row) if may_be_escaped else row))
-            is_blank = (
-                not any(cells) and row_lines[-1].strip() != '""'
-            )  # that is a lone missing cell
+            # A line of only "" is one missing cell, and not a blank line.
+            is_blank = not any(cells) and row_lines[-1].strip() != '""'
             if not is_blank and not _FENCE.fullmatch(row_lines[0]):
                 if len(cells) not in widths:
                     if not is_ended and len(cells) < widest:

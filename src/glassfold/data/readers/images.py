@@ -56,9 +56,7 @@ class Pictures:
         return map(_open, self.content)
 
     def usual_shape(self) -> Shape:
-        """Return the commonest shape. That of files is capped, and has one channel if all are
-        grey.
-        """
+        """Return the commonest shape. For files it is capped, and grey if they all are."""
         if self.content.dtype != object:
             height, width, channels = self.content.shape[1:]
             return height, width, channels

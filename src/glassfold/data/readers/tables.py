@@ -78,9 +78,7 @@ class Table:
 
 
 def read_table(data: Data) -> Table:
-    """Read a whole table. A text file is read in parts, and each is packed at once to save
-    memory.
-    """
+    """Read a whole table. A text file is read and packed in parts, to save memory."""
     parts: list[Table] = []
     with reading_progress():
         for part in read_parts(data, is_whole=True):

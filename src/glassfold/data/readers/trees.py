@@ -18,9 +18,7 @@ _PIECE = re.compile(r"[()]|[^() \t]+")
 @final
 @dataclass
 class ParsedTree:
-    """A binary tree in post-order. Inner nodes have the word "", and unlabelled ones the label
-    "".
-    """
+    """A binary tree in post-order. An inner node's word is "", as is a missing label."""
 
     line: int
     words: list[str] = field(default_factory=list)

@@ -135,9 +135,7 @@ def parquet_frames(path: PathLike, rows: int | None) -> Iterator[pd.DataFrame]:
 def _restore_pandas_metadata(
     frame: pd.DataFrame, stored: dict[str, Any], first: int
 ) -> pd.DataFrame:
-    """Restore the categories and the index that pandas stored. Unnamed row numbers are no
-    column.
-    """
+    """Restore the categories and the index that pandas stored, except unnamed row numbers."""
     for index in stored.get("index_columns", []):
         if isinstance(index, dict):  # a range, of which only the ends are stored
             numbers = index["start"] + index["step"] * pd.RangeIndex(first, first + len(frame))

@@ -179,9 +179,8 @@ class NumberColumn:
         centres = microaggregate(distinct) if len(distinct) >= 9 else distinct
         middle = float(centres[(len(centres) - 1) // 2])
         distances = np.sort(np.abs(distinct - middle))
-        fewest = max(
-            len(distances) - max(2, len(distances) // 10), len(distances) // 2 + 1
-        )  # that are usual
+        count = len(distances)
+        fewest = max(count - max(2, count // 10), count // 2 + 1)  # that must be usual values
         gaps = distances[fewest - 1 : -1][
             distances[fewest:] > OUTLIER_FACTOR * distances[fewest - 1 : -1]
         ]

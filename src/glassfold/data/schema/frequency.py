@@ -93,9 +93,7 @@ class Frequency:
         return times + utc_offsets(times, None if self.is_local else self.zone)
 
     def format_positions(self, positions: ArrayLike) -> list[Any]:
-        """Return each position's date, or its local time with its offset from UTC if that is
-        known.
-        """
+        """Return each position's date, or its local time with any known offset from UTC."""
         times = self.times(np.atleast_1d(positions))
         if self.unit == "number":
             return [int(time) for time in times]

@@ -38,9 +38,7 @@ class InputColumn(NamedTuple):
 @final
 @dataclass(frozen=True)
 class History:
-    """The training file's series, each up to its last target, and the sizes of the held-out
-    parts.
-    """
+    """The training file's series, up to their last targets, and the held-out steps' counts."""
 
     clock: TimeColumn
     frequency: Frequency

@@ -114,9 +114,7 @@ def build_panel(
 def _suggest_series_columns(
     table: Table, others: list[str], owners: Ints, positions: Ints
 ) -> tuple[str, ...]:
-    """Return the fewest further columns that tell apart rows with one date, in the fewest
-    series.
-    """
+    """Return the fewest further columns that tell apart the rows that share a date."""
     codes = {name: pd.factorize(table.column(name).values)[0] for name in others}
     suspects = sorted(others, key=lambda name: codes[name].max())[:_MOST_SUSPECTS]
     for size in (1, 2, 3):

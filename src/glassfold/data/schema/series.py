@@ -42,9 +42,7 @@ class TimeColumn:
         )
 
     def stamps(self, table: Table) -> Stamps:
-        """Return each row's time: seconds since 1970, or a whole number such as a year or a
-        step.
-        """
+        """Return each row's time, as seconds since 1970 or as a count such as a year."""
         cells = table.column(self.name)
         if self.are_dates:
             cells = as_dates(cells, self.has_week_numbers)

@@ -67,9 +67,7 @@ class Classes:
         return len(self.labels)
 
     def values(self) -> list[Any]:
-        """Return the labels as predictions give them. From a text file, all integers become
-        ints.
-        """
+        """Return the labels as predictions give them: ints, if a file's all are integers."""
         if self.typed:
             return list(self.typed)
         if all(re.fullmatch(r"0|-?[1-9]\d{0,14}", label, re.ASCII) for label in self.labels):
@@ -77,9 +75,7 @@ class Classes:
         return list(self.labels)
 
     def label_lookup(self) -> Any:
-        """Return a function from a label's text to its class index, ignoring case and full
-        stops.
-        """
+        """Return a function from a label to its class index, ignoring case and full stops."""
         exact = {label: number for number, label in enumerate(self.labels)}
         loose = {label_key(label): number for label, number in exact.items()}
         loose = {key.rstrip("."): number for key, number in loose.items()} | loose

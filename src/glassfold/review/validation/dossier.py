@@ -49,7 +49,7 @@ RANKED_ROWS, PROVED_ROWS, PROOF_SECONDS, GUARANTEE_SECONDS = 1000, 200, 15.0, 30
 _STAGES = 6
 
 
-class Record(NamedTuple):
+class TrainingRecord(NamedTuple):
     """What was kept of a model's training."""
 
     task: Task
@@ -63,7 +63,7 @@ class Record(NamedTuple):
     file_checksum: str
 
 
-class Asked(NamedTuple):
+class ReportOptions(NamedTuple):
     perturbation: Perturbation | None
     within: float | str | None
     protected: Sequence[str]
@@ -122,7 +122,7 @@ class Report:
         )
 
 
-def dossier(record: Record, data: Data, options: Asked) -> Dossier:
+def build_dossier(record: TrainingRecord, data: Data, options: ReportOptions) -> Dossier:
     read, stages = record.task.read(data), itertools.count()
     with long_work() as show:
         return _run_checks(
@@ -131,7 +131,11 @@ def dossier(record: Record, data: Data, options: Asked) -> Dossier:
 
 
 def _run_checks(
-    record: Record, data: Data, read: Data, options: Asked, begin: Callable[[str], None]
+    record: TrainingRecord,
+    data: Data,
+    read: Data,
+    options: ReportOptions,
+    begin: Callable[[str], None],
 ) -> Dossier:
     task, net, baselines, origin, *_ = record
     begin("checking the data")
@@ -238,7 +242,7 @@ def _run_checks(
 
 
 def _overlap_findings(
-    record: Record, whole: Evaluation, is_test: bool, source: str
+    record: TrainingRecord, whole: Evaluation, is_test: bool, source: str
 ) -> list[Finding]:
     """Return any overlap with training: of the report's rows, or else of the test rows."""
     if whole.seen_estimate:
@@ -265,7 +269,7 @@ def _check_explanations(explainer: Explainer, positions: Ints) -> Checks | None:
 
 
 def _prove_sample(
-    net: Network, explainer: Explainer, positions: Ints, options: Asked
+    net: Network, explainer: Explainer, positions: Ints, options: ReportOptions
 ) -> Proofs | None:
     if options.perturbation is None:
         return None

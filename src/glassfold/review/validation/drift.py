@@ -147,7 +147,7 @@ def drift_findings(shifts: list[Shift], source: str) -> list[Finding]:
     ]
 
 
-def drift(task: Task, net: Network, profile: Profile, data: Data) -> Drift:
+def measure_drift(task: Task, net: Network, profile: Profile, data: Data) -> Drift:
     examples = task.unlabelled_examples(data := task.read(data))
     traits, count = task.traits(examples, data), len(examples.keys)
     each = shifts(profile, traits, bool(task.steps_ahead))

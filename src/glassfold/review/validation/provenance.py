@@ -149,9 +149,7 @@ def checksum_of_weights(net: Network) -> str:
 
 
 def _recipe(options: Options, rows: dict[str, int]) -> dict[str, Any]:
-    """Return the options as flags with their words, and the versions. A file keeps only its
-    name.
-    """
+    """Return the options as flags, and the versions. Of a file, only the name is kept."""
     given = {
         option.name: value
         for option in fields(options)

@@ -10,7 +10,7 @@ from glassfold.core.term import Network
 from glassfold.ndarrays import Floats
 from glassfold.tasks.forecast.networks.linear import sample_origins
 from glassfold.tasks.forecast.origins import Origins
-from glassfold.tasks.forecast.scaling import Scaling
+from glassfold.tasks.forecast.scaling import TargetScaling
 from glassfold.tasks.forecast.windowed import COVERAGE, Windowed
 
 _ORIGINS_CUT_SHORT = 512
@@ -24,7 +24,7 @@ def calibrate_intervals(task: Windowed, net: Network, origins: Origins) -> Windo
     """
 
     def errors_at(subset: Origins) -> Floats:
-        scaling = task.scaling or Scaling(None)
+        scaling = task.scaling or TargetScaling(None)
         errors = np.abs(scaling.forward(subset.forecasts(net)) - scaling.forward(subset.truths()))
         return errors if task.scaling is None else errors / scaling.units_at(subset)[:, None]
 

@@ -19,7 +19,7 @@ NUMBER = -1  # the level of an entry that stands for no category
 
 @final
 @dataclass(frozen=True)
-class Reading:
+class SeriesColumn:
     """A column of a forecast's input. A number is given less `origin`, and a category one-hot."""
 
     name: str
@@ -77,7 +77,7 @@ class WindowLayout:
     is the same all along a series.
     """
 
-    readings: tuple[Reading, ...]
+    readings: tuple[SeriesColumn, ...]
     frequency: Frequency
     cycles: tuple[str, ...]
     seasons: tuple[int, ...]

@@ -23,7 +23,7 @@ from glassfold.tasks.forecast.intervals import calibrate_intervals
 from glassfold.tasks.forecast.networks import direct, unfolds
 from glassfold.tasks.forecast.networks.linear import LinearFit, WeightedExamples, sample_origins
 from glassfold.tasks.forecast.origins import Origins
-from glassfold.tasks.forecast.scaling import Scaling
+from glassfold.tasks.forecast.scaling import TargetScaling
 from glassfold.tasks.forecast.windowed import Windowed
 from glassfold.tasks.options import Options
 from glassfold.tasks.preprocessing import moments
@@ -83,7 +83,9 @@ def _squared(ys: jax.Array, wanted: tuple[jax.Array, jax.Array]) -> jax.Array:
     return jnp.square((ys - wanted[0]) * wanted[1]).mean()
 
 
-def _inputs_and_targets(origins: Origins, scaling: Scaling) -> tuple[Any, tuple[Floats, Floats]]:
+def _inputs_and_targets(
+    origins: Origins, scaling: TargetScaling
+) -> tuple[Any, tuple[Floats, Floats]]:
     xs = origins.inputs()
     return xs, WeightedExamples.of(origins, xs.take(origins.layout.past[:, 0], axis=1), scaling)[1:]
 

@@ -16,7 +16,7 @@ from glassfold.errors import GlassfoldError
 from glassfold.layers.activations import activation, relu
 from glassfold.layers.shapes import concat, flatten
 from glassfold.ndarrays import Floats, Ints
-from glassfold.tasks.forecast.layout import Reading, WindowLayout
+from glassfold.tasks.forecast.layout import SeriesColumn, WindowLayout
 from glassfold.tasks.forecast.origins import Origins
 from glassfold.tasks.preprocessing import preprocessing
 
@@ -57,7 +57,7 @@ def with_outlier_layer(
     return (preprocessing(graph(without_outliers)) >> net).init(net.dom)
 
 
-def check_no_repair_among(reading: Reading, values: Floats) -> None:
+def check_no_repair_among(reading: SeriesColumn, values: Floats) -> None:
     """Refuse a claim that lets a column take values far enough apart for `predict` to repair."""
     if np.nanmax(values) - np.nanmin(values) > (reading.wild_jump or np.inf):
         raise _repair_error(reading)
@@ -75,7 +75,7 @@ def check_no_repair_near(origin: Origins, column: int, radius: Floats) -> None:
         raise _repair_error(reading)
 
 
-def _repair_error(reading: Reading) -> GlassfoldError:
+def _repair_error(reading: SeriesColumn) -> GlassfoldError:
     return GlassfoldError(
         f"This model is from an older file, and its `predict` replaces a reading of "
         f"{reading.name!r} that jumps by more than {reading.wild_jump:.6g}. That can happen in "

@@ -19,7 +19,7 @@ _OF_DEVIATION = 0.1  # so that a series that repeats exactly still has a unit
 
 @final
 @dataclass(frozen=True)
-class Scaling:
+class TargetScaling:
     """The target's transform, `log(y + shift)` or none, and the unit of its errors.
 
     An origin's unit is the mean size of the seasonal changes in its window, after the transform.
@@ -31,8 +31,8 @@ class Scaling:
     order: int = 1  # of that mean: 2 where the changes are rare, and their variance says more
 
     @staticmethod
-    def fitted(shift: float | None, order: int, origins: Origins) -> "Scaling":
-        bare, history = Scaling(shift, order=order), origins.history()
+    def fitted(shift: float | None, order: int, origins: Origins) -> "TargetScaling":
+        bare, history = TargetScaling(shift, order=order), origins.history()
         units = bare.units(bare.forward(history), origins.lengths, origins.layout.lag)
         sizes = bare._sizes(history)
         if not (moves := (units > 0) & (sizes > 0)).any():

@@ -22,7 +22,7 @@ from glassfold.errors import GlassfoldError, choose, counted, whole_number
 from glassfold.ndarrays import Floats
 from glassfold.tasks.forecast import learning
 from glassfold.tasks.forecast.backtests import BacktestScorer, naive_errors
-from glassfold.tasks.forecast.layout import Reading, WindowLayout
+from glassfold.tasks.forecast.layout import SeriesColumn, WindowLayout
 from glassfold.tasks.forecast.networks import direct, unfolds
 from glassfold.tasks.forecast.networks.linear import (
     candidate_windows,
@@ -169,7 +169,7 @@ def _fit_task(kind: type[Windowed], history: History, options: Options, horizon:
     return replace(task, target=target, readings=tuple(ranged), is_non_negative=is_non_negative)
 
 
-def _fit_columns(history: History, training: Panel) -> tuple[Reading, ...]:
+def _fit_columns(history: History, training: Panel) -> tuple[SeriesColumn, ...]:
     """Describe each input column from its training values.
 
     A jump counts as an outlier only in a single series, with no known cause and few zeros.
@@ -177,18 +177,20 @@ def _fit_columns(history: History, training: Panel) -> tuple[Reading, ...]:
     columns = np.vstack([series.values for series in training.values()]).T
     has_known = any(spec.role == "known" for spec in history.columns.values())
 
-    def reading(i: int, name: str, spec: InputColumn) -> Reading:
+    def reading(i: int, name: str, spec: InputColumn) -> SeriesColumn:
         if not len(values := columns[i][~np.isnan(columns[i])]):
             raise GlassfoldError(
                 f"A forecast needs numbers, and the first rows of {name!r} have none."
             )
         if (category := spec.coding.category) is not None:
             commonest = float(np.bincount(values.astype(int)).argmax())
-            return Reading(name, commonest, 0.0, None, role=spec.role, category=category)
+            return SeriesColumn(name, commonest, 0.0, None, role=spec.role, category=category)
         may_jump = history.naming or spec.role != "past"
         may_jump = may_jump or (not i and (has_known or _is_intermittent(values)))
         jump = None if may_jump else outlier_threshold(values)
-        return Reading(name, float(np.median(values)), choose_origin(values), jump, role=spec.role)
+        return SeriesColumn(
+            name, float(np.median(values)), choose_origin(values), jump, role=spec.role
+        )
 
     return tuple(reading(i, *pair) for i, pair in enumerate(history.columns.items()))
 
@@ -220,7 +222,7 @@ def _add_domain(task: Windowed, history: History, table: Table, whole: SeriesSta
     """Give the task a domain that holds every cell of the files, and what filled their gaps."""
     tables = [table] if history.separate_test is None else [table, history.separate_test]
 
-    def extent(column: int, reading: Reading) -> tuple[float, float, bool]:
+    def extent(column: int, reading: SeriesColumn) -> tuple[float, float, bool]:
         with silence():
             files = (file for file in tables if file.matches(reading.name))
             cells = [reading.coding.numbers(file.column(reading.name)) for file in files]

@@ -11,7 +11,7 @@ from glassfold.data.notes import note
 from glassfold.data.schema.columns import Extent
 from glassfold.errors import GlassfoldError, counted
 from glassfold.ndarrays import Bools, Floats, Ints
-from glassfold.tasks.forecast.layout import Reading
+from glassfold.tasks.forecast.layout import SeriesColumn
 from glassfold.tasks.forecast.networks.linear import sample_origins
 from glassfold.tasks.forecast.origins import Origins
 from glassfold.tasks.forecast.outliers import check_no_repair_among
@@ -58,7 +58,7 @@ def _encoder(task: Windowed) -> Encoder:
     return Encoder(owners, encode, blank(layout.dom))
 
 
-def _field(name: str, reading: Reading, extent: Extent) -> Field:
+def _field(name: str, reading: SeriesColumn, extent: Extent) -> Field:
     if reading.category is not None:
         return Field(name, Variable.among(range(int(extent.high) + 1)), reading.labels)
     return Field.of_numbers(name, (extent.low, extent.high), extent.is_whole, False)

@@ -13,7 +13,7 @@ from glassfold.drawing.pictures import Window
 from glassfold.errors import GlassfoldError, counted
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.tasks import outputs
-from glassfold.tasks.forecast.layout import NUMBER, Reading
+from glassfold.tasks.forecast.layout import NUMBER, SeriesColumn
 from glassfold.tasks.forecast.origins import Origins
 from glassfold.tasks.forecast.outliers import check_no_repair_near
 from glassfold.tasks.forecast.windowed import Windowed
@@ -201,7 +201,9 @@ def fixed_columns(task: Windowed) -> dict[str, str]:
     }
 
 
-def _amounts(task: Windowed, readings: dict[str, Reading], variation: Variation) -> dict[str, Any]:
+def _amounts(
+    task: Windowed, readings: dict[str, SeriesColumn], variation: Variation
+) -> dict[str, Any]:
     """Return how far each column moves, under the names that `readings` has."""
     fixed = fixed_columns(task)
     for given, _ in variation.vary:
@@ -226,7 +228,7 @@ def _amounts(task: Windowed, readings: dict[str, Reading], variation: Variation)
 
 
 def _describe_amounts(
-    task: Windowed, readings: dict[str, Reading], amounts: dict[str, Any]
+    task: Windowed, readings: dict[str, SeriesColumn], amounts: dict[str, Any]
 ) -> list[str]:
     def where(name: str) -> str:
         if readings[name].role == "constant":

@@ -22,7 +22,7 @@ from glassfold.tasks import outputs
 from glassfold.tasks.deployment import Deployment
 from glassfold.tasks.forecast import backtests, onnx_inputs, setting_up, space, subject
 from glassfold.tasks.forecast.backtests import BacktestScorer
-from glassfold.tasks.forecast.layout import Reading
+from glassfold.tasks.forecast.layout import SeriesColumn
 from glassfold.tasks.forecast.origins import Origins
 from glassfold.tasks.forecast.smoothing import Smoother, forecast_by_smoothing
 from glassfold.tasks.forecast.windowed import COVERAGE, Windowed
@@ -80,7 +80,7 @@ class ForecastTask(Windowed):
             [is_outside[part.rows()[:, self.window]] for part in origins.in_parts()]
         )
 
-        def trait(column: int, reading: Reading) -> Trait:
+        def trait(column: int, reading: SeriesColumn) -> Trait:
             values = origins.ahead(1, column)[:, 0]
             if not (labels := tuple(label or MISSING for label in reading.labels)):
                 return Trait(reading.name, values, is_outside=(in_window | at_step)[:, column])

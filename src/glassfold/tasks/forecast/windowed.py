@@ -22,11 +22,11 @@ from glassfold.data.schema.zones import Ticks
 from glassfold.errors import GlassfoldError, counted, listed
 from glassfold.ndarrays import Bools, Floats
 from glassfold.tasks.capabilities import Forecasts, HasDomain, Perturbable
-from glassfold.tasks.forecast.layout import Reading, WindowLayout
+from glassfold.tasks.forecast.layout import SeriesColumn, WindowLayout
 from glassfold.tasks.forecast.networks.unfolds import unfold_over_horizon
 from glassfold.tasks.forecast.origins import Origins, SeriesStack
 from glassfold.tasks.forecast.outliers import Limits, with_outlier_layer
-from glassfold.tasks.forecast.scaling import Scaling
+from glassfold.tasks.forecast.scaling import TargetScaling
 from glassfold.tasks.protocol import Examples, Trainable
 
 COVERAGE = 0.9
@@ -45,8 +45,8 @@ class Memories:
 
     @staticmethod
     def of(panel: Panel) -> "Memories":
-        starts, lengths = np.array([(own.start, len(own)) for own in panel.values()]).T
-        values = np.vstack([own.values for own in panel.values()])
+        starts, lengths = np.array([(one.start, len(one)) for one in panel.values()]).T
+        values = np.vstack([one.values for one in panel.values()])
         return Memories(tuple(panel), *map(Fixed, (starts, lengths, values)))
 
     def panel(self) -> Panel:
@@ -60,7 +60,7 @@ class Windowed(Trainable, Forecasts, HasDomain, Perturbable):
     target: Quantity
     clock: TimeColumn
     frequency: Frequency
-    readings: tuple[Reading, ...]
+    readings: tuple[SeriesColumn, ...]
     cycles: tuple[str, ...]
     window: int
     margins: tuple[float, ...]  # half the interval's width at each step, in `scaling`'s units
@@ -71,18 +71,19 @@ class Windowed(Trainable, Forecasts, HasDomain, Perturbable):
     naive_errors: tuple[float | None, ...] = ()  # MASE's scale, for each series that is remembered
     seasons: tuple[int, ...] | None = None  # None for the calendar's
     fewest: int | None = None  # the steps that a forecast needs, if fewer than the window will do
-    scaling: Scaling | None = None  # None if the margins are in the target's own units
+    scaling: TargetScaling | None = None  # None if the margins are in the target's own units
     is_non_negative: bool = False
     is_direct: bool = False  # whether the network gives the whole horizon, and is not unfolded
-    # From each of some lengths on, the factor on the margins of a series that is so short.
+    # Pairs of a series length and the factor that widens the margins from that length on.
     widenings: tuple[tuple[int, float], ...] = ()
-    # What is explained or proved: the step of the horizon, and whether of future rows alone.
+    # The step of the horizon that is explained or proved, and whether for future rows only.
     step: int = 1
     is_future_only: bool = False
     domain: tuple[tuple[float, float, bool], ...] = ()  # each reading's extent over every row
-    outlier_limits: tuple[Limits, ...] = ()  # past which a reading is read as its median
+    outlier_limits: tuple[Limits, ...] = ()  # past these, a value is read as its median
     repairs_outliers: bool = True  # whether `predict` replaces them, as it did for older files
-    smoothers: tuple[tuple[float, ...], ...] = ()  # that baseline's state before each memory
+    # exponential smoothing's state before each memory
+    smoothers: tuple[tuple[float, ...], ...] = ()
 
     @property
     def horizon(self) -> int:
@@ -104,23 +105,23 @@ class Windowed(Trainable, Forecasts, HasDomain, Perturbable):
 
     @cached_property
     def extents(self) -> list[Extent]:
-        """Return each reading's part of the domain; for a category, the places of its labels."""
+        """Each column's part of the domain. For a category, it is the indices of its labels."""
         return [Extent(*extent, allows_missing=False) for extent in self.domain]
 
     def outside_domain(self, stack: SeriesStack) -> Bools:
-        """Say for each of the stack's rows and readings whether proofs over the domain miss it."""
+        """Tell, for each row and column of the stack, whether it is outside the domain."""
         each = zip(self.extents, stack.values.T, strict=True)
         is_replaced = np.isnan(stack.raw) & ~np.isnan(stack.given)
         return np.transpose([extent.excludes(values) for extent, values in each]) | is_replaced
 
     @property
     def repaired_columns(self) -> list[int]:
-        """The readings whose outliers `predict` replaces before the network sees them."""
+        """The columns whose outliers `predict` replaces before the network sees them."""
         may_jump = [i for i, reading in enumerate(self.readings) if i and reading.wild_jump]
         return may_jump if self.repairs_outliers else []
 
     def over_steps(self, net: Network, steps: int) -> Network:
-        """Return all that lies between the layout's vector and the forecasts of so many steps."""
+        """Return the whole network from the input vector to the first `steps` forecasts."""
         unfolded, entries = (
             unfold_over_horizon(net, self.layout, steps),
             np.arange(self.layout.dom.size),
@@ -133,17 +134,17 @@ class Windowed(Trainable, Forecasts, HasDomain, Perturbable):
 
     @property
     def needed(self) -> int:
-        """The steps before an origin that a forecast needs."""
+        """The number of steps of history that a forecast needs."""
         return self.fewest or self.window
 
     @property
     def needed_to_score(self) -> int:
-        """The first steps of a file say too little of how a forecast usually does."""
+        """The number of steps of history that a forecast needs before it is scored."""
         usual = min(self.window, max(_FEWEST_TO_SCORE, 2 * self.layout.lag))
         return usual if self.naming else self.needed
 
     def panel(self, table: Table, is_future: bool = False) -> Panel:
-        """A file that has the known columns and no target is the future alone."""
+        """Read a table's series. One with the known columns and no target is the future alone."""
         is_alone = not is_future and bool(self.known) and not table.matches(self.target.name)
         wanted = (r.name for r in self.readings if r.role == "known" or not (is_future or is_alone))
         table.require([self.clock.name, *self.naming, *wanted])
@@ -163,7 +164,7 @@ class Windowed(Trainable, Forecasts, HasDomain, Perturbable):
         return self.frequency.on_clock(self.clock.stamps(table))
 
     def with_memory(self, panel: Panel) -> Panel:
-        """Each series after what is remembered of it, if it goes on from there."""
+        """Prepend to each series its stored last rows, if it continues from them."""
         if new := [format_series_name(name) for name in panel if name not in self.remembered]:
             are = "is" if len(new) == 1 else "are"
             note(f"{len(new):,} of the series {are} new since training: {listed(new, most=4)}.")
@@ -175,7 +176,9 @@ class Windowed(Trainable, Forecasts, HasDomain, Perturbable):
                 series = series.last(series.stop - memory.stop)  # it has only the future to add
             return series.after(memory) if series.continues(memory) else series
 
-        return {name: joined(own, self.remembered.get(name)) for name, own in panel.items()}
+        return {
+            name: joined(new_rows, self.remembered.get(name)) for name, new_rows in panel.items()
+        }
 
     def stacked(
         self, panel: Panel, keep_from: float = -math.inf, quietly: bool = False
@@ -206,11 +209,11 @@ class Windowed(Trainable, Forecasts, HasDomain, Perturbable):
                 )
 
     def examples(self, data: Data | Table) -> Examples:
-        """Each row that has enough before it, from the model's memory where that joins on."""
+        """Return each row that has enough history, counting stored rows that it continues."""
         (table := read_table(data)).require([self.target.name])
-        own = self.panel(table)
-        stack = self.stacked(self.with_memory(own))
-        starts = np.array([series.start for series in own.values()])
+        panel = self.panel(table)
+        stack = self.stacked(self.with_memory(panel))
+        starts = np.array([series.start for series in panel.values()])
         scored = stack.origins(self.needed_to_score, starts)
         if not len(scored):
             longest = int(np.argmax(stack.stops - stack.starts))
@@ -239,7 +242,7 @@ class Windowed(Trainable, Forecasts, HasDomain, Perturbable):
         )
 
     def placed(self, data: Data) -> Origins:
-        """Each row of the file, as the origin of a forecast of it."""
+        """Return each row of the file as the origin of a forecast of that row."""
         table = read_table(data)
         stack = self.stacked(self.with_memory(self.panel(table)))
         owners, names, times, _ = RowPlacement.of(
@@ -251,7 +254,7 @@ class Windowed(Trainable, Forecasts, HasDomain, Perturbable):
 
     def interval(self, guesses: Floats, origins: Origins) -> tuple[Floats, Floats]:
         margins = np.array(self.margins[: guesses.shape[1]])[None]
-        scaling = self.scaling or Scaling(None)
+        scaling = self.scaling or TargetScaling(None)
         if self.scaling is not None:
             lengths, factors = np.transpose([(0, 1.0), *self.widenings])
             widening = factors[lengths.searchsorted(origins.lengths, "right") - 1]
@@ -261,7 +264,7 @@ class Windowed(Trainable, Forecasts, HasDomain, Perturbable):
         return lower, np.maximum(upper, guesses)
 
     def written(self, origin: Origins, values: Floats, first: int = 0) -> list[dict[str, Any]]:
-        """A span's values as rows that `predict` takes: the window, and then any known future."""
+        """Return a span's values as rows that `predict` takes: the window and any known future."""
         dates = origin.dates(-self.window, self.horizon if self.known else 0)
         name = dict(zip(self.naming, origin.stack.names[origin.owners[0]], strict=True))
         at_origin, as_read = values[self.window - 1], origin.values()[0, self.window - 1]
@@ -269,7 +272,7 @@ class Windowed(Trainable, Forecasts, HasDomain, Perturbable):
             if reading.name in name and new != old:  # a part of the name is an input too
                 name[reading.name] = reading.labels[int(new)] if reading.labels else f"{new:g}"
 
-        def cell(step: int, i: int, reading: Reading) -> Any:
+        def cell(step: int, i: int, reading: SeriesColumn) -> Any:
             if reading.role == "constant":
                 return reading.written(values[self.window - 1, i])
             is_unknown = step >= self.window and reading.role == "past"

@@ -25,7 +25,7 @@ from glassfold.ndarrays import Floats, Ints
 from glassfold.tasks.forecast.layout import NUMBER, WindowLayout
 from glassfold.tasks.forecast.networks.linear import WeightedExamples
 from glassfold.tasks.forecast.origins import Origins
-from glassfold.tasks.forecast.scaling import Scaling
+from glassfold.tasks.forecast.scaling import TargetScaling
 from glassfold.tasks.preprocessing import moments
 
 _EFFECT_UNITS = 32
@@ -51,7 +51,7 @@ def _matrix(weights: Floats) -> Architecture:
     return _with_weights(dense(len(weights), bias=False), lambda _: weights)
 
 
-def autoregression(layout: WindowLayout, scaling: Scaling, weights: Floats) -> Network:
+def autoregression(layout: WindowLayout, scaling: TargetScaling, weights: Floats) -> Network:
     """Build one linear map from the centred window to the horizon, on the transformed scale."""
     linear = _matrix(weights)
 
@@ -63,7 +63,7 @@ def autoregression(layout: WindowLayout, scaling: Scaling, weights: Floats) -> N
     return graph(autoregression).init(layout.dom)
 
 
-def undo_transform(net: Network, scaling: Scaling, is_non_negative: bool) -> Network:
+def undo_transform(net: Network, scaling: TargetScaling, is_non_negative: bool) -> Network:
     """Append the inverse of the target's transform, and a ReLU if it is never negative."""
 
     def in_units(ys: Wire) -> Wire:
@@ -76,12 +76,10 @@ def undo_transform(net: Network, scaling: Scaling, is_non_negative: bool) -> Net
 @final
 @dataclass(frozen=True, eq=False)
 class DirectForecaster:
-    """Builds a network for the whole horizon, with constants from a `sample` of training
-    origins.
-    """
+    """Builds a whole-horizon network, with constants from a `sample` of training origins."""
 
     sample: Origins
-    scaling: Scaling
+    scaling: TargetScaling
     weights: Floats  # of the ridge regression that the linear path starts from
 
     def network(self, units: int, blocks: int, seed: int) -> Network:
@@ -224,7 +222,7 @@ class DirectForecaster:
             reading = layout.readings[column]
             if reading.category is None and reading.range and reading.range != (0, 1):
                 least = 0 if reading.origin else reading.range[0]
-                scaling = Scaling(least / 100 if least > 0 else None)
+                scaling = TargetScaling(least / 100 if least > 0 else None)
                 seen = scaling.forward(xs[:, places[: layout.window]])
                 _, spread = moments((seen - seen.mean(1, keepdims=True)).ravel())
                 values = scaling.wired_forward(x[places[:, None]])

@@ -13,7 +13,7 @@ from glassfold.ndarrays import Floats
 from glassfold.tasks.forecast.backtests import BacktestScorer, thin_origins
 from glassfold.tasks.forecast.layout import WindowLayout
 from glassfold.tasks.forecast.origins import Origins
-from glassfold.tasks.forecast.scaling import Scaling
+from glassfold.tasks.forecast.scaling import TargetScaling
 
 _MOST_ROWS, _MOST_SCORED = 30_000, 200_000  # origins to fit on, and forecasts to choose by
 _PENALTIES = (1e-4, 1e-3, 1e-2, 1e-1, 1, 10, 100)  # as shares of a column's mean sum of squares
@@ -24,7 +24,7 @@ _MIN_IMPROVEMENT = 1.005  # a longer window or a logarithm must win by this fact
 
 class LinearFit(NamedTuple):
     layout: WindowLayout
-    scaling: Scaling
+    scaling: TargetScaling
     weights: Floats  # horizon × window
 
 
@@ -36,7 +36,7 @@ class WeightedExamples(NamedTuple):
     weights: Floats
 
     @staticmethod
-    def of(origins: Origins, history: Floats, scaling: Scaling) -> "WeightedExamples":
+    def of(origins: Origins, history: Floats, scaling: TargetScaling) -> "WeightedExamples":
         history, ys = scaling.forward(history), scaling.forward(origins.truths())
         is_known, units = ~np.isnan(ys), scaling.units(history, origins.lengths, origins.layout.lag)
         ys = np.where(is_known, ys, history[:, -1:])
@@ -45,9 +45,7 @@ class WeightedExamples(NamedTuple):
 
 
 def candidate_windows(layout: WindowLayout, longest: int) -> list[int]:
-    """Return window lengths to try: whole seasons, from the horizon up, that the series can
-    fill.
-    """
+    """Return the windows to try: whole seasons, from the horizon up, that the series fill."""
     season = max([1, *(length for length in layout.seasons if 2 * length <= longest)])
     least = season * -(-max(layout.horizon, layout.window, season + 1) // season)
     tried = {n * least for n in _MULTIPLES} | {n * season for n in _MULTIPLES[:3]}
@@ -75,7 +73,7 @@ def select_linear(
         for window in windows:
             layout = replace(training.layout, window=window)
             train, held = training.under(layout), validation.under(layout)
-            scaling = Scaling.fitted(
+            scaling = TargetScaling.fitted(
                 shift, 1 + errors.is_squared, sample_origins(train, 2000, seed)
             )
             history = scaling.forward(held.history())
@@ -98,7 +96,7 @@ def seasonal_naive(layout: WindowLayout, lag: int) -> np.ndarray:
     return layout.window - lag + np.arange(layout.horizon) % lag
 
 
-def _fit_ridges(origins: Origins, scaling: Scaling) -> Iterator[Floats]:
+def _fit_ridges(origins: Origins, scaling: TargetScaling) -> Iterator[Floats]:
     """Yield weights for each penalty, shrunk to the window's mean and to the seasonal naive."""
     layout = origins.layout
     is_whole = np.concatenate([~np.isnan(part.truths()[:, -1]) for part in origins.in_parts()])
