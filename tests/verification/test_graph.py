@@ -135,7 +135,7 @@ def test_a_verifier_lowers_once_for_each_length_and_compiles_nothing(monkeypatch
 
 
 def test_a_graph_past_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(building, "GRAPH_NODES", 50)
+    monkeypatch.setattr("glassfold.flat_graph.builder.GRAPH_NODES", 50)
     net, x = gf.fold(gf.rnn(3)).init(gf.Seq(gf.Array(2))), np.zeros((100, 2))
     with pytest.raises(gf.GlassfoldError, match="over 50 operations to bound"):
         gf.bounds(net, x, x)
