@@ -35,7 +35,7 @@ def test_only_a_long_read_shows_its_progress(terminal, table, monkeypatch):
 
 def test_the_parts_of_long_work_have_no_bar_of_their_own(terminal, table, monkeypatch):
     monkeypatch.setattr(progress, "_PATIENCE", 0)
-    progress.each_shown(read_table, [table], "all the files")
+    progress.map_with_progress(read_table, [table], "all the files")
     assert "all the files" in (shown := terminal()) and "reading" not in shown
 
 

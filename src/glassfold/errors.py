@@ -70,7 +70,7 @@ _UNPRINTABLE = re.compile(
 )
 
 
-def spelt_out(text: str) -> str:
+def escape_controls(text: str) -> str:
     r"""Replace control characters by escapes: terminals act on them, and XML cannot hold them.
 
     >>> print(spelt_out("a\x1b[2Jb"))

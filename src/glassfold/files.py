@@ -1,4 +1,4 @@
-"""Opening a file or a pipe, gzipped or not, and writing so that a failure leaves the old file."""
+"""Read files and pipes, gzipped or not, and write files so that a failure leaves the old one."""
 
 import contextlib
 import functools
@@ -42,7 +42,7 @@ def source_name(path: PathLike) -> str:
 
 @functools.cache
 def _spooled(pipe: tuple[str, int] | TextIO) -> BinaryIO:
-    """A pipe can be read only once, and a command may need its data several times."""
+    """Copy a pipe to a temporary file, since a command may need to read its data several times."""
     copy = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
     with (
         Path(pipe[0]).open("rb")
@@ -55,7 +55,7 @@ def _spooled(pipe: tuple[str, int] | TextIO) -> BinaryIO:
 
 @contextlib.contextmanager
 def opened(path: PathLike, most: int = sys.maxsize) -> Iterator[io.BufferedReader]:
-    """The file from its start, unless it has over `most` bytes."""
+    """Open a file or a pipe at its start, and refuse it if it has over `most` bytes."""
     source: PathLike | int = path
     try:
         if os.fspath(path) == STANDARD_INPUT:
@@ -88,7 +88,7 @@ class _LimitedGzip(gzip.GzipFile):
         if self.tell() > max(limits.GZIP_GRACE, limits.GZIP_RATIO * zipped):
             raise GlassfoldError(
                 f"{self.name} unzips to over {limits.GZIP_RATIO} times its size, which is "
-                "glassfold's limit. If it is honest, unzip it first."
+                "glassfold's limit. If you trust it, unzip it first."
             )
         return super().read(size)
 
@@ -120,7 +120,7 @@ def read_unzipped(path: PathLike) -> bytes:
 
 
 def safetensors_metadata(raw: bytes) -> dict[str, str]:
-    """That library gives it only for a file that it maps, which a pipe cannot be."""
+    """Read a safetensors file's metadata. The library cannot, unless it can map the file."""
     return json.loads(raw[8 : 8 + int.from_bytes(raw[:8], "little")])["__metadata__"]
 
 
@@ -165,11 +165,11 @@ def make_folder(path: PathLike) -> None:
 
 
 def write_atomically(path: PathLike, content: bytes | Iterable[bytes]) -> None:
-    """The content may come in pieces, and an error among them leaves the old file too."""
+    """Write a file, whole or in pieces, so that any failure leaves the old file as it was."""
     check_writable(path)
     target = Path(path).resolve()
     for stale in target.parent.glob(".glassfold-*.part"):
-        with contextlib.suppress(OSError), _locked(stale, wait=False):  # so its writer was killed
+        with contextlib.suppress(OSError), _locked(stale, wait=False):  # unlocked: its writer died
             stale.unlink()
     try:
         with _draft_in(target.parent) as draft:
@@ -186,7 +186,7 @@ def write_atomically(path: PathLike, content: bytes | Iterable[bytes]) -> None:
 
 @contextlib.contextmanager
 def _draft_in(folder: Path) -> Iterator[Path]:
-    """A new empty file, which no other save takes for stale while the block runs."""
+    """Create a temporary file, locked during the block so that no other save removes it."""
     draft = folder / f".glassfold-{secrets.token_hex(6)}.part"
     with if_cut_short(draft.unlink), contextlib.ExitStack() as stack:
         stack.callback(draft.unlink, missing_ok=True)
@@ -199,7 +199,10 @@ def _draft_in(folder: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def _locked(path: Path, wait: bool) -> Iterator[None]:
-    """A killed process loses its lock. Windows needs none: it refuses to remove an open file."""
+    """Lock a file during a block, or until the process dies.
+
+    Windows needs no lock, since it refuses to remove an open file.
+    """
     if sys.platform == "win32":
         yield
     else:
@@ -211,7 +214,7 @@ def _locked(path: Path, wait: bool) -> Iterator[None]:
 
 
 def processor_features() -> list[str]:
-    """The instruction sets that Linux lists. Other systems give none."""
+    """Return the processor's instruction sets, as Linux lists them. Other systems give none."""
     about = Path("/proc/cpuinfo")
     lines = about.read_text().split("\n\n")[0].lower().split("\n") if about.exists() else []
     return " ".join(line for line in lines if line.startswith(("flags", "features"))).split()

@@ -27,14 +27,14 @@ PROPERTY_DEPTH, PROPERTY_CASES, PROPERTY_TERMS = 64, 10_000, 20_000_000
 
 
 @final
-class Usual(float):
+class DefaultTimeout(float):
     """A time limit that is only the default.
 
     A limit that the user chose may all be spent on narrowing a range, and this one is not.
     """
 
 
-TIMEOUT = Usual(120)  # of `verify` on a model or a file, in seconds
+TIMEOUT = DefaultTimeout(120)  # of `verify` on a model or a file, in seconds
 
 
 def check_limit(what: str, amount: int, most: int, unit: str) -> None:

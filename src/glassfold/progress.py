@@ -81,7 +81,7 @@ def long_work(is_long: bool = False) -> Iterator[Show]:
         yield show
 
 
-def each_shown(function: Callable[[T], R], items: Sequence[T], caption: str) -> list[R]:
+def map_with_progress(function: Callable[[T], R], items: Sequence[T], caption: str) -> list[R]:
     """Apply a function to each item, with a progress bar if that takes long."""
     results = []
     with long_work() as show:

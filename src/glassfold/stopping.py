@@ -19,7 +19,7 @@ class Stopped(BaseException):
 
 
 @contextlib.contextmanager
-def on_request() -> Iterator[None]:
+def handling_sigterm() -> Iterator[None]:
     """Turn SIGTERM into `Stopped` within a block."""
 
     def stop(*_: object) -> None:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from glassfold.errors import spelt_out
+from glassfold.errors import escape_controls
 
 _CLOSED_PIPE = 141
 
@@ -16,7 +16,7 @@ def _printable(text: str, encoding: str | None) -> str:
 
     Text from the user's data must not be able to act on the terminal.
     """
-    inert = spelt_out(text)
+    inert = escape_controls(text)
     return inert.encode(encoding or "utf-8", "backslashreplace").decode(encoding or "utf-8")
 
 

@@ -51,7 +51,7 @@ class Run:
             )
         try:
             # Joining makes JAX handle SIGTERM, so our handler must be installed after it.
-            with stopping.on_request(), stopping.if_cut_short(self._on_abrupt_exit):
+            with stopping.handling_sigterm(), stopping.if_cut_short(self._on_abrupt_exit):
                 yield
         except (KeyboardInterrupt, stopping.Stopped):
             if self.may_write and self._folder.files():

@@ -89,10 +89,12 @@ def draw(
     check_network(net)
     if explained and x is None:
         raise GlassfoldError(f"The option {min(explained)} needs an input to colour the wires by.")
-    return drawn(net, None if x is None else inspect(net, x, **explained), depth, unroll)
+    return make_diagram(net, None if x is None else inspect(net, x, **explained), depth, unroll)
 
 
-def drawn(net: Network, inside: Inside | None, depth: int | None, unroll: int | None) -> Diagram:
+def make_diagram(
+    net: Network, inside: Inside | None, depth: int | None, unroll: int | None
+) -> Diagram:
     """Draw a network, with its wires coloured by relevance if `inside` is given."""
     depth = None if depth is None else whole_number("depth", depth, least=0)
     unroll = None if unroll is None else whole_number("unroll", unroll)

@@ -10,7 +10,7 @@ import numpy as np
 from markupsafe import Markup
 from numpy.typing import ArrayLike
 
-from glassfold.errors import spelt_out
+from glassfold.errors import escape_controls
 from glassfold.ndarrays import Floats
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def printable(text: Any) -> Any:
     """Escape the control characters in a plain string, and leave any other value as it is."""
     if not isinstance(text, str) or isinstance(text, Markup):
         return text
-    return spelt_out(text)
+    return escape_controls(text)
 
 
 def figure(value: float, digits: int = 3, signed: bool = False) -> str:

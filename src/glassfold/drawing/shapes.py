@@ -20,7 +20,7 @@ _ACROSS, _MOST_BARS, _MOST_MARKS, _SPARKS = 4, 12, 24, "▁▂▃▄▅▆▇█
 _UP, _DOWN = (tuple(part / 255 for part in colour) for colour in (FOR, AGAINST))
 
 
-class Axis(NamedTuple):
+class ShapeAxis(NamedTuple):
     """The values of one column at which a shape function is known."""
 
     name: str
@@ -30,8 +30,8 @@ class Axis(NamedTuple):
     def is_ordered(self) -> bool:
         return self.points.dtype != object
 
-    def at(self, positions: Ints) -> "Axis":
-        return Axis(self.name, self.points[positions])
+    def at(self, positions: Ints) -> "ShapeAxis":
+        return ShapeAxis(self.name, self.points[positions])
 
     def label(self, position: int) -> str:
         point = self.points[position]
@@ -42,10 +42,10 @@ class Axis(NamedTuple):
 
 @final
 @dataclass(frozen=True)
-class Shape:
+class ShapeFunction:
     """What one column, or one pair of columns, adds to the model's output."""
 
-    axes: tuple[Axis, ...]  # one, or two for a pair
+    axes: tuple[ShapeAxis, ...]  # one, or two for a pair
     values: Floats  # what is added at each point
     meaning: str  # what they are added to
 
@@ -59,12 +59,12 @@ def _shorten(text: str, width: int) -> str:
     return text if len(text) <= width else text[: width - 1] + "…"
 
 
-def _sort_by_range(shapes: list[Shape]) -> list[Shape]:
+def _sort_by_range(shapes: list[ShapeFunction]) -> list[ShapeFunction]:
     """Sort the shapes with single columns before pairs, and the widest range first."""
     return sorted(shapes, key=lambda shape: (len(shape.axes), -np.ptp(shape.values)))
 
 
-def as_text(shapes: list[Shape]) -> str:
+def as_text(shapes: list[ShapeFunction]) -> str:
     rows = [["", "", "least", "most"]]
     for shape in _sort_by_range(shapes):
         (axis, *others), values, sketch = shape.axes, shape.values, ""
@@ -85,7 +85,7 @@ def as_text(shapes: list[Shape]) -> str:
     return f"What each adds to {shapes[0].meaning}:\n{aligned(rows, left=2)}"
 
 
-def as_svg(shapes: list[Shape]) -> str:
+def as_svg(shapes: list[ShapeFunction]) -> str:
     """Draw the shapes on one scale, so that a flat shape looks flat."""
     from matplotlib.figure import Figure
 
@@ -113,25 +113,25 @@ def as_svg(shapes: list[Shape]) -> str:
         return svg_of(page)
 
 
-def limits_of(shapes: list[Shape]) -> tuple[float, float]:
+def limits_of(shapes: list[ShapeFunction]) -> tuple[float, float]:
     low, high = min(s.values.min() for s in shapes), max(s.values.max() for s in shapes)
     margin = 0.05 * (high - low) or 1
     return low - margin, high + margin
 
 
-def draw_shape(axes: "Axes", shape: Shape, limits: tuple[float, float]) -> None:
+def draw_shape(axes: "Axes", shape: ShapeFunction, limits: tuple[float, float]) -> None:
     if len(shape.axes) == 2:
         _draw_pair(axes, shape)
     else:
         (_draw_curve if shape.axes[0].is_ordered else _draw_bars)(axes, shape, limits)
 
 
-def _ticks(axis: Axis, most: int) -> tuple[Ints, list[str]]:
+def _ticks(axis: ShapeAxis, most: int) -> tuple[Ints, list[str]]:
     at = np.unique(np.linspace(0, len(axis.points) - 1, most).round().astype(int))
     return at, [axis.label(i) for i in at]
 
 
-def _draw_curve(axes: "Axes", shape: Shape, limits: tuple[float, float]) -> None:
+def _draw_curve(axes: "Axes", shape: ShapeFunction, limits: tuple[float, float]) -> None:
     """Draw a numeric shape with bins of equal width, so that crowded ranges get the most room."""
     (axis,) = shape.axes
     axes.axhline(0, color="#bbb", linewidth=0.6)
@@ -140,7 +140,7 @@ def _draw_curve(axes: "Axes", shape: Shape, limits: tuple[float, float]) -> None
     axes.set(ylim=limits, title=_shorten(axis.name, 30))
 
 
-def _draw_bars(axes: "Axes", shape: Shape, limits: tuple[float, float]) -> None:
+def _draw_bars(axes: "Axes", shape: ShapeFunction, limits: tuple[float, float]) -> None:
     (axis,), order, half = shape.axes, np.argsort(shape.values, kind="stable"), _MOST_BARS // 2
     shown = order if len(order) <= _MOST_BARS else np.append(order[:half], order[-half:])
     values, places = shape.values[shown], np.arange(len(shown))
@@ -151,7 +151,7 @@ def _draw_bars(axes: "Axes", shape: Shape, limits: tuple[float, float]) -> None:
     axes.set(xlim=limits, title=_shorten(axis.name, 30) + ends)
 
 
-def _draw_pair(axes: "Axes", shape: Shape) -> None:
+def _draw_pair(axes: "Axes", shape: ShapeFunction) -> None:
     from matplotlib.colors import LinearSegmentedColormap
 
     (across, up), most = shape.axes, float(np.abs(shape.values).max()) or 1.0

@@ -1,7 +1,7 @@
 """Implements `Model.draw`: a model's shapes, or its network, which one row may colour."""
 
 from glassfold.data.kinds import Data
-from glassfold.drawing.diagram import Diagram, drawn
+from glassfold.drawing.diagram import Diagram, make_diagram
 from glassfold.drawing.shapes import as_svg, as_text
 from glassfold.errors import GlassfoldError
 from glassfold.review.explainer import Explainer
@@ -24,7 +24,7 @@ def draw_model(
     if data is None or row is None:
         if depth is None and unroll is None and (shapes := shapes_of(model.task, model.net)):
             return Diagram(as_text(shapes), as_svg(shapes))
-        return drawn(model.net, None, depth, unroll)
+        return make_diagram(model.net, None, depth, unroll)
     subject = model.at_first_step(step, data, row).subject(data)
     inside = Explainer(subject).inside(subject.position_of(row))
-    return drawn(subject.outputs.net, inside, depth, unroll)
+    return make_diagram(subject.outputs.net, inside, depth, unroll)

@@ -10,7 +10,7 @@ import numpy as np
 from glassfold.core.term import Network
 from glassfold.drawing.markup import figure
 from glassfold.errors import aligned, counted, in_prose
-from glassfold.progress import each_shown
+from glassfold.progress import map_with_progress
 from glassfold.tasks.capabilities import Tabular
 from glassfold.tasks.protocol import Examples, Task
 
@@ -244,5 +244,5 @@ def all_answers(
     if not isinstance(task, Tabular) or (count := len(examples.keys) // _ROWS_AT_ONCE) < 2:
         return of(examples)
     parts = np.array_split(np.arange(len(examples.keys)), count)
-    results = each_shown(lambda rows: of(examples.at(rows)), parts, "scoring the rows")
+    results = map_with_progress(lambda rows: of(examples.at(rows)), parts, "scoring the rows")
     return {name: np.concatenate([part[name] for part in results]) for name in results[0]}

@@ -11,7 +11,7 @@ from glassfold.core.batches.padding import example
 from glassfold.data.kinds import Data
 from glassfold.errors import GlassfoldError, whole_number
 from glassfold.files import PathLike
-from glassfold.limits import TIMEOUT, Usual
+from glassfold.limits import TIMEOUT, DefaultTimeout
 from glassfold.review.competition import check_options, is_property, prove_file
 from glassfold.review.guarantees.claims import Claims, Columns, guarantees
 from glassfold.review.guarantees.guarantee import Guarantee, together
@@ -103,7 +103,7 @@ def _each_step(
     """
     steps, clock = model.steps(options.step, data, options.row), Clock(options.timeout)
     for done, step in enumerate(steps):
-        share = Usual(max(clock.left, 1e-3) / (len(steps) - done))
+        share = DefaultTimeout(max(clock.left, 1e-3) / (len(steps) - done))
         yield step, model.at_step(step, done > 0), share if steps[1:] else options.timeout
 
 

@@ -24,7 +24,7 @@ from glassfold.tasks.variation import Perturbation, Variation
 
 if TYPE_CHECKING:
     from glassfold.drawing.fans import Fan
-    from glassfold.drawing.shapes import Shape
+    from glassfold.drawing.shapes import ShapeFunction
     from glassfold.tasks.spaces.space import Space
 
 
@@ -79,7 +79,7 @@ class HasShapes(Capability):
     offered_by = "a model of a table"
 
     @abc.abstractmethod
-    def shapes(self, net: Network) -> list[Shape]:
+    def shapes(self, net: Network) -> list[ShapeFunction]:
         """Return the network's shape functions. A network that is not additive has none."""
 
 
@@ -199,7 +199,7 @@ def trained_claims_of(task: Task) -> dict[str, Any]:
     return task.trained_claims() if isinstance(task, HasDomain) else {}
 
 
-def shapes_of(task: Task, net: Network) -> list[Shape]:
+def shapes_of(task: Task, net: Network) -> list[ShapeFunction]:
     return task.shapes(net) if isinstance(task, HasShapes) else []
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from glassfold.errors import GlassfoldError
-from glassfold.limits import Usual
+from glassfold.limits import DefaultTimeout
 from glassfold.progress import progress_bar
 
 S = TypeVar("S")
@@ -41,7 +41,7 @@ class Clock:
         self.timeout: float = float(timeout)
         self.deadline: float = monotonic() + self.timeout
         self.progress: Callable[[float], None] | None = progress
-        self.is_chosen: bool = not isinstance(timeout, Usual)
+        self.is_chosen: bool = not isinstance(timeout, DefaultTimeout)
         self._next_report: float = monotonic() + _QUIET
 
     @property

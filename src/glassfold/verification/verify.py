@@ -16,7 +16,7 @@ from glassfold.core.values import Value
 from glassfold.errors import GlassfoldError, counted, whole_number
 from glassfold.flat_graph.differences import are_near
 from glassfold.flat_graph.graph import FlatGraph
-from glassfold.limits import Usual
+from glassfold.limits import DefaultTimeout
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.bounds import bounds_by, check_boundable
 from glassfold.verification.claims import Claim, KeepsClass
@@ -35,7 +35,7 @@ from glassfold.verification.solver.deciding import (
 )
 from glassfold.verification.solver.prover import Prover
 
-_TIMEOUT = Usual(60)
+_TIMEOUT = DefaultTimeout(60)
 _GRACE = 0.5  # the seconds that lowering gets under any time limit, so that a result has its shape
 
 

@@ -5,7 +5,7 @@ from typing import Any, final
 
 from glassfold.data.kinds import Data
 from glassfold.errors import GlassfoldError
-from glassfold.limits import Usual
+from glassfold.limits import DefaultTimeout
 from glassfold.review.guarantees import counterfactual, sufficient
 from glassfold.review.guarantees.claims import Columns
 from glassfold.review.guarantees.counterfactual import Constraints, Counterfactual
@@ -48,7 +48,7 @@ class Case:
                 raise GlassfoldError(f"The option {name} goes with {' or '.join(kinds)}.")
 
     def _clock(self, usual: float) -> Clock:
-        return Clock(Usual(usual) if self.timeout is None else self.timeout)
+        return Clock(DefaultTimeout(usual) if self.timeout is None else self.timeout)
 
     def of(
         self, model: Judged, data: Data, row: int, seed: int

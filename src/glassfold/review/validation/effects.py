@@ -7,7 +7,7 @@ import numpy as np
 
 from glassfold.core.term import Network
 from glassfold.data.schema.targets import Classes
-from glassfold.drawing.shapes import Axis, Shape
+from glassfold.drawing.shapes import ShapeAxis, ShapeFunction
 from glassfold.ndarrays import Floats, Ints
 from glassfold.review.validation.profile import sample_positions
 from glassfold.tasks import outputs
@@ -22,12 +22,12 @@ _LEAST_SHARE = 0.02  # of the output's deviation; a weaker interaction is not sh
 
 
 class Interaction(NamedTuple):
-    shape: Shape  # what the two add together, beyond what each adds alone
+    shape: ShapeFunction  # what the two add together, beyond what each adds alone
     strength: float  # the deviation of that, over the output's
 
 
 class Effects(NamedTuple):
-    shapes: list[Shape]
+    shapes: list[ShapeFunction]
     pairs: list[Interaction]
     rows: int
 
@@ -55,7 +55,7 @@ class _Prober(NamedTuple):
         given = {column: each.ravel() for column, each in zip(grids, donors, strict=True)}
         return self.run(base.ravel(), given).reshape(base.shape).mean(axis=-1)
 
-    def grid(self, column: int, most: int) -> tuple[Axis, Ints]:
+    def grid(self, column: int, most: int) -> tuple[ShapeAxis, Ints]:
         """Return a column's quantiles or commonest categories, and a row that has each."""
         trait = self.traits[column]
         present = np.flatnonzero(~np.isnan(trait.values))
@@ -64,7 +64,7 @@ class _Prober(NamedTuple):
             donors = firsts[
                 np.argsort(-counts, kind="stable")[: min(most, np.sum(counts >= _FEWEST))]
             ]
-            return Axis(
+            return ShapeAxis(
                 trait.name, np.array([*map(trait.spelt, trait.values[donors])], object)
             ), donors
         _, firsts = np.unique(trait.values[present], return_index=True)
@@ -76,7 +76,7 @@ class _Prober(NamedTuple):
             donors = ordered[((np.arange(most) + 0.5) / most * len(ordered)).astype(int)]
             donors = donors[np.unique(trait.values[donors], return_index=True)[1]]
         points = trait.values[donors]
-        return Axis(
+        return ShapeAxis(
             trait.name, (points * 86400).astype("M8[s]") if trait.kind == "date" else points
         ), donors
 
@@ -101,7 +101,9 @@ def partial_dependence(
     for column in main:
         axis, donors = prober.grid(column, _POINTS)
         shapes.append(
-            Shape((axis,), prober.dependence(rows, {column: donors}) - plain.mean(), meaning)
+            ShapeFunction(
+                (axis,), prober.dependence(rows, {column: donors}) - plain.mean(), meaning
+            )
         )
     return Effects(
         shapes, _find_interactions(prober, main, rows, meaning) if np.ptp(plain) else [], len(rows)
@@ -127,5 +129,5 @@ def _find_interactions(
             axes, grids = zip(*(prober.grid(i, _POINTS_OF_A_PAIR) for i in pair), strict=True)
             both = prober.dependence(rows[: _ROWS // 2], dict(zip(pair, grids, strict=True)))
             rest = both - both.mean(0, keepdims=True) - both.mean(1, keepdims=True) + both.mean()
-            interactions.append(Interaction(Shape(axes, rest, meaning), strengths[pair]))
+            interactions.append(Interaction(ShapeFunction(axes, rest, meaning), strengths[pair]))
     return interactions

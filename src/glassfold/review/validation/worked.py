@@ -7,7 +7,7 @@ import numpy as np
 from glassfold.data.kinds import Data
 from glassfold.data.notes import note
 from glassfold.errors import GlassfoldError
-from glassfold.limits import Usual
+from glassfold.limits import DefaultTimeout
 from glassfold.ndarrays import Ints
 from glassfold.review.explainer import Explainer
 from glassfold.review.guarantees.cases import Case
@@ -16,7 +16,7 @@ from glassfold.review.reasons import Reasons
 from glassfold.tasks.capabilities import Tabular
 from glassfold.tasks.outputs import Outcomes
 
-_OF_A_KIND, _SECONDS = 3, Usual(1.5)
+_OF_A_KIND, _SECONDS = 3, DefaultTimeout(1.5)
 
 
 class WorkedExample(NamedTuple):

@@ -18,7 +18,7 @@ from glassfold.data.schema.columns import CategoryColumn, Column, DateColumn, Nu
 from glassfold.data.schema.inference import infer_column
 from glassfold.errors import GlassfoldError
 from glassfold.ndarrays import Floats, Ints
-from glassfold.progress import each_shown, long_work
+from glassfold.progress import long_work, map_with_progress
 from glassfold.tasks.table.roles import Roles
 
 STAND_INS = 32
@@ -65,7 +65,7 @@ class Layout:
                 return column.fit_outliers(np.append(cells.numbers(), held_out))
             return column
 
-        columns = [*filter(None, each_shown(inferred, names, "finding what each column is"))]
+        columns = [*filter(None, map_with_progress(inferred, names, "finding what each column is"))]
         if not columns:
             raise GlassfoldError(
                 f"{train.source} has no column to predict {target!r} from. "

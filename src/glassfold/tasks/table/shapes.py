@@ -9,7 +9,7 @@ import numpy as np
 from glassfold.core.term import Network
 from glassfold.data.schema.columns import CategoryColumn, Column, DateColumn
 from glassfold.data.schema.targets import Classes, Target
-from glassfold.drawing.shapes import Axis, Shape
+from glassfold.drawing.shapes import ShapeAxis, ShapeFunction
 from glassfold.ndarrays import Floats
 from glassfold.tasks.outputs import explained
 from glassfold.tasks.table.layout import Layout
@@ -19,7 +19,7 @@ _POINTS_OF_A_PAIR = 33
 
 
 class _Entry(NamedTuple):
-    axis: Axis
+    axis: ShapeAxis
     embeddings: Floats  # at each point of the axis
 
 
@@ -38,7 +38,7 @@ class Terms:
 
 def shapes_of(
     net: Network, target: Target, layout: Layout, terms: Terms, average: Floats
-) -> list[Shape]:
+) -> list[ShapeFunction]:
     """Return each shape: what its entries add to the output, with the others at their average.
 
     Of several classes, the positive one is shown, or else the first.
@@ -58,7 +58,9 @@ def shapes_of(
         return ys[1:] - ys[0]
 
     alone = [added({i: entry.embeddings}) for i, entry in enumerate(entries)]
-    shapes = [Shape((entry.axis,), x, meaning) for entry, x in zip(entries, alone, strict=True)]
+    shapes = [
+        ShapeFunction((entry.axis,), x, meaning) for entry, x in zip(entries, alone, strict=True)
+    ]
     for pair in terms.pairs:
         kept = [
             np.unique(np.linspace(0, len(alone[i]) - 1, _POINTS_OF_A_PAIR).round().astype(int))
@@ -68,7 +70,7 @@ def shapes_of(
         both = added({i: entries[i].embeddings[at.ravel()] for i, at in grid.items()})
         rest = both.reshape(*map(len, kept)) - sum(alone[i][at] for i, at in grid.items())
         axes = (entries[i].axis.at(x) for i, x in zip(pair, kept, strict=True))
-        shapes.append(Shape(tuple(axes), rest, meaning))
+        shapes.append(ShapeFunction(tuple(axes), rest, meaning))
     return shapes
 
 
@@ -83,21 +85,24 @@ def _entries(embeddings: Network, layout: Layout, knots: list[Floats]) -> list[_
     return [_Entry(axis, vectors[: len(axis.points), i]) for i, axis in enumerate(axes)]
 
 
-def _number_axis(column: Column, knots: Floats) -> Axis:
+def _number_axis(column: Column, knots: Floats) -> ShapeAxis:
     if isinstance(column, DateColumn):
-        return Axis(column.name, np.round((knots + column.median) * 86400).astype("datetime64[s]"))
-    return Axis(column.name, knots + getattr(column, "origin", 0))
+        return ShapeAxis(
+            column.name, np.round((knots + column.median) * 86400).astype("datetime64[s]")
+        )
+    return ShapeAxis(column.name, knots + getattr(column, "origin", 0))
 
 
-def _token_axes(column: Column) -> list[Axis]:
+def _token_axes(column: Column) -> list[ShapeAxis]:
     if isinstance(column, CategoryColumn):
         names = [name or MISSING for name in column.names] + [OTHER] * column.pools_rare
-        return [Axis(column.name, np.array(names, object))]
+        return [ShapeAxis(column.name, np.array(names, object))]
     parts = {}
     if isinstance(column, DateColumn):
         parts = {"month": calendar.month_abbr[1:], "weekday": list(calendar.day_abbr)}
         parts |= {"hour": list(map(str, range(24)))} if column.has_hours else {}
     parts |= {"missing": ["no", "yes"]} if column.has_missing else {}
     return [
-        Axis(f"{column.name}: {part}", np.array(names, object)) for part, names in parts.items()
+        ShapeAxis(f"{column.name}: {part}", np.array(names, object))
+        for part, names in parts.items()
     ]

@@ -27,7 +27,7 @@ from glassfold.data.schema.inference import MOST_LEVELS
 from glassfold.data.schema.splits import Rows
 from glassfold.data.schema.targets import Classes, Quantity
 from glassfold.drawing.pictures import Columns, Feature
-from glassfold.drawing.shapes import Shape
+from glassfold.drawing.shapes import ShapeFunction
 from glassfold.errors import GlassfoldError, whole_number
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.progress import long_work
@@ -303,7 +303,7 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
         )
         return replace(subject, embedded=embedded, is_additive=self.terms is not None)
 
-    def shapes(self, net: Network) -> list[Shape]:
+    def shapes(self, net: Network) -> list[ShapeFunction]:
 
         if self.terms is None or self.average is None:
             return []
