@@ -1,9 +1,10 @@
-"""What has been released keeps working: files, pickles, names, signatures, flags and JSON keys.
+"""What has been released keeps working: files, pickles, and whatever the user docs show.
 
 `python tests/test_released.py` adds what is new to `tests/released`, and changes nothing there.
 """
 
 import dataclasses
+import functools
 import inspect
 import json
 import pickle
@@ -12,6 +13,7 @@ import typing
 from pathlib import Path
 
 import onnx_cases
+import pickled_values
 import pytest
 import releasing
 import safetensors
@@ -36,6 +38,7 @@ from glassfold.review.validation.drift import Drift
 from glassfold.tasks import records
 
 RELEASED = Path(__file__).parent / "released"
+SURFACE = RELEASED / "surface.txt"
 MODELS = sorted([*RELEASED.glob("format-*/*.gf"), *RELEASED.glob("format-*/options/*.gf")])
 NETWORKS = sorted(RELEASED.glob("format-*/networks/*.gf"))
 ESTIMATORS = sorted(
@@ -136,26 +139,40 @@ def test_each_onnx_case_that_passed_still_passes():
     assert len(found) >= 0.9 * len(onnx_cases.PASSING)  # another onnx has slightly other cases
 
 
-def described(name, function):
-    """A line for the name and each parameter. Only a keyword-only one may move."""
+def signature_lines(name, function):
+    """Yield a line for the name and one for each parameter, with its position if it has one."""
     yield name
     try:
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):
         return
-    for position, p in enumerate(p for p in parameters if not p.name.startswith("_")):
-        place = "keyword" if p.kind is p.KEYWORD_ONLY else position
-        default = repr(p.default) if isinstance(p.default, int | float | str | None) else "…"
-        yield f"{name}({place}: {p.name}{'' if p.default is p.empty else '=' + default})"
+    public = (p for p in parameters if p.name != "self" and not p.name.startswith("_"))
+    for position, p in enumerate(public):
+        if p.kind is p.VAR_POSITIONAL or p.kind is p.VAR_KEYWORD:
+            yield f"{name}({'*' if p.kind is p.VAR_POSITIONAL else '**'})"
+        else:
+            place = "keyword" if p.kind is p.KEYWORD_ONLY else position
+            default = repr(p.default) if isinstance(p.default, int | float | str | None) else "…"
+            yield f"{name}({place}: {p.name}{'' if p.default is p.empty else '=' + default})"
 
 
-def members(name, kind):
-    """The fields, properties and methods that glassfold gives a class."""
-    for own in (base for base in kind.__mro__ if base.__module__.startswith("glassfold")):
-        for key in sorted({*vars(own), *inspect.get_annotations(own)}):
-            if not key.startswith("_") and not key.endswith("_request"):  # scikit-learn's own
-                is_method = inspect.isroutine(member := getattr(kind, key, None))
-                yield from described(f"{name}.{key}", member) if is_method else [f"{name}.{key}"]
+def members(name, kind, is_shown):
+    """Yield the lines for a class's fields, properties and methods that the docs show."""
+    bases = (base for base in kind.__mro__ if base.__module__.startswith("glassfold"))
+    keys = {key for base in bases for key in (*vars(base), *inspect.get_annotations(base))}
+    for key in sorted(key for key in keys if not key.startswith("_") and is_shown(key)):
+        if inspect.isroutine(member := getattr(kind, key, None)):
+            yield from signature_lines(f"{name}.{key}", member)
+        elif not name.startswith("sklearn."):  # an estimator's attributes are its parameters
+            yield f"{name}.{key}"
+
+
+def names_in_docs():
+    """Return the names that the user docs show as an attribute or a key, or alone as code."""
+    root = Path(__file__).parents[1]
+    pages = [root / "README.md", *(root / "docs").rglob("*.md")]
+    text = "".join(p.read_text(encoding="utf-8") for p in pages if p.name != "architecture.md")
+    return set(re.findall(r'(?:\.|[`"](?=\w+[`"(]))(\w+)', text))
 
 
 def result_of(function):
@@ -193,34 +210,12 @@ def result_classes():
     return found | {"gf.inspect()[]": returned(returned(gf.inspect).__getitem__)}
 
 
-def surface():
+@functools.cache
+def results_by_command():
     table = gf.Model.load(path := RELEASED / "format-1" / "table.gf")
     forecast = gf.Model.load(other := RELEASED / "format-1" / "forecast.gf")
-    public = {f"gf.{name}": getattr(gf, name) for name in gf.__all__}
-    public |= {
-        f"sklearn.{name}": getattr(glassfold.sklearn, name) for name in ("Classifier", "Regressor")
-    }
-    for name, value in public.items():
-        is_made_by_hand = name not in ("gf.Model", "gf.Network", "gf.Architecture")
-        yield from (
-            described(name, value)
-            if is_made_by_hand and not isinstance(value, gf.Architecture)
-            else [name]
-        )
-        yield from members(name, value) if isinstance(value, type) else ()
-    for name, kind in result_classes().items():
-        yield from members(name, kind)
-    for tag, kind in RECORDS.items():  # a default is what an older file means
-        defaults = (f for f in dataclasses.fields(kind) if f.default is not dataclasses.MISSING)
-        yield from (f"file: {tag}.{field.name}={field.default!r}" for field in defaults)
-    for name, command in typer.main.get_command(app).commands.items():
-        yield from (
-            f"glassfold {name} {word}"
-            for p in command.params
-            for word in [*p.opts, *p.secondary_opts]
-        )
     with notes():
-        results = {
+        return {
             "evaluate": table.evaluate(data_for(path)),
             "drift": table.drift(data_for(path)),
             "compare": table.compare(table, data_for(path)),
@@ -236,30 +231,57 @@ def surface():
                 data_for(path), row=1, counterfactual=True, timeout=1
             ),
         }
+
+
+def surface(is_shown):
+    """Yield a line for each promise. The reference lists every public name, parameter and flag.
+    Members and JSON keys count only if they pass `is_shown`."""
+    public = {f"gf.{name}": getattr(gf, name) for name in gf.__all__}
+    public |= {
+        f"sklearn.{name}": getattr(glassfold.sklearn, name) for name in ("Classifier", "Regressor")
+    }
+    for name, value in public.items():
+        is_made_by_hand = name not in ("gf.Model", "gf.Network", "gf.Architecture")
+        yield from (
+            signature_lines(name, value)
+            if is_made_by_hand and not isinstance(value, gf.Architecture)
+            else [name]
+        )
+        yield from members(name, value, is_shown) if isinstance(value, type) else ()
+    for name, kind in result_classes().items():
+        yield from members(name, kind, is_shown)
+    for tag, kind in RECORDS.items():  # a default is what an older file means
+        defaults = (f for f in dataclasses.fields(kind) if f.default is not dataclasses.MISSING)
+        yield from (f"file: {tag}.{field.name}={field.default!r}" for field in defaults)
+    for name, command in typer.main.get_command(app).commands.items():
+        words = (word for p in command.params for word in [*p.opts, *p.secondary_opts])
+        yield f"glassfold {name}"
+        yield from (f"glassfold {name} {word}" for word in words if word.startswith("-"))
     yield from (
         f"glassfold {name} --json: {key}"
-        for name, result in results.items()
-        for key in result.to_dict()
+        for name, result in results_by_command().items()
+        for key in filter(is_shown, result.to_dict())
         if name == "verify" or not key.startswith("counterexample_")  # only if one is found in time
     )
 
 
 def pinned():
-    files = RELEASED.glob("surface*.txt")
-    return {line for file in files for line in file.read_text(encoding="utf-8").splitlines()}
+    return set(SURFACE.read_text(encoding="utf-8").splitlines())
 
 
-def test_the_public_surface_is_as_pinned():
-    found = set(surface())
-    # An argument may gain a default, and `**options` has no place that a call could rely on.
-    kept = found | {re.sub(r"=.*\)$", ")", line) for line in found}
-    kept |= {re.sub(r"\d+(?=: options\))", str(n), line) for line in found for n in range(40)}
-    assert sorted(pinned() - kept) == [], "this would break programs"
-    assert sorted(found - pinned()) == [], "this is a new promise: pin it, or make it private"
+def test_what_is_pinned_still_works():
+    lines = set(surface(lambda _: True))
+    lines |= {re.sub(r"=.*\)$", ")", line) for line in lines}  # an argument may gain a default
+    assert sorted(pinned() - lines) == [], "this would break programs"
+
+
+def test_what_the_docs_show_is_pinned():
+    unpinned = set(surface(names_in_docs().__contains__)) - pinned()
+    assert sorted(unpinned) == [], "this is a new promise: pin it, or make it private"
 
 
 if __name__ == "__main__":
     releasing.write(RELEASED / f"format-{FORMAT}")
-    known = pinned()
-    with (RELEASED / f"surface-{FORMAT}.txt").open("a", encoding="utf-8") as file:
-        file.writelines(f"{line}\n" for line in dict.fromkeys(surface()) if line not in known)
+    pickled_values.write(RELEASED / f"pickles-{FORMAT}")
+    lines = pinned().union(surface(names_in_docs().__contains__))
+    SURFACE.write_text("".join(f"{line}\n" for line in sorted(lines)), encoding="utf-8")
