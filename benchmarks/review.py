@@ -15,7 +15,7 @@ from table_data import QUANTITIES, TABLES, parts
 
 import glassfold as gf
 from glassfold.review.validation.audit import DataChecks
-from glassfold.review.validation.profile import target_trait
+from glassfold.review.validation.profile import target_feature
 
 # By table: the column that is shifted, and the slice whose labels get noise.
 FAULTS = {
@@ -91,7 +91,7 @@ def clean(data, _, seeds=10):
             task, read = model._task, model._task.read(rows)
             test = task.examples(read)
             test = test.at(np.flatnonzero(np.isin(test.keys, model._origin.set_aside)))
-            given = task.traits(test, read), target_trait(task, test)
+            given = task.features(test, read), target_feature(task, test)
             found = DataChecks.of(task, model._profile(), *given).findings(target, "the test rows")
             said = [own.message for own in found] + [n for n in model.notes if "repeat a row" in n]
             alarms += bool(said)

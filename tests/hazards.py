@@ -90,7 +90,7 @@ class Hazards(terms.Maker):
         norm = gf.batch_norm().init(gf.Array(value.size), dtype="float64")
         variance = np.abs(self.either(self.power(-8, 8), self.factor(value))) * np.ones(value.size)
         return gf.with_statistics(
-            norm, {terms.format_positions(()): (-self.offset(value), variance)}
+            norm, {terms.spell(()): (-self.offset(value), variance)}
         )
 
     def looped(self, value):

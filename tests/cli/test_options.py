@@ -9,7 +9,7 @@ from samples import customers, notes, told
 import glassfold as gf
 from glassfold.cli import app, main
 from glassfold.tasks.options import Options
-from glassfold.tasks.rows import three_parts
+from glassfold.tasks.rows import split_table
 
 
 def refusal(line, capsys):
@@ -51,8 +51,8 @@ def test_train_refuses_several_values_where_it_takes_one(name, several):
 def test_the_columns_that_a_text_model_leaves_out_are_named():
     rows = customers(30)
     with notes() as said:
-        three_parts(rows, Options(rows, "churn", text="Code"))
+        split_table(rows, Options(rows, "churn", text="Code"))
     assert told(said, "only the column 'code'", *map(repr, rows.columns.drop(["code", "churn"])))
     with notes() as said:
-        three_parts(rows[["code", "churn"]], Options(rows, "churn", text="code"))
+        split_table(rows[["code", "churn"]], Options(rows, "churn", text="code"))
     assert not said

@@ -9,7 +9,7 @@ import glassfold as gf
 from glassfold.data.schema.targets import Classes
 from glassfold.data.writing import as_csv
 from glassfold.tasks.options import Options
-from glassfold.tasks.rows import labelled, three_parts
+from glassfold.tasks.rows import read_labelled, split_table
 
 
 def table(counts):
@@ -39,8 +39,8 @@ def test_which_labels_are_classes(counts, classes, form, tmp_path):
         data = tmp_path / f"rows.{form}"
         (rows.to_csv if form == "csv" else rows.to_excel)(data, index=False)
     with notes():
-        target, *parts = three_parts(data, Options(data, "y"))
-        scored = labelled(target, data)
+        target, *parts = split_table(data, Options(data, "y"))
+        scored = read_labelled(target, data)
     assert target.labels == tuple(classes.split())
     assert sum(map(len, parts)) == len(scored) == rows.y.isin(target.labels).sum()
 
@@ -48,12 +48,14 @@ def test_which_labels_are_classes(counts, classes, form, tmp_path):
 def test_a_category_of_a_data_frame_is_a_class_however_rare():
     rows = table({"Asia": 40, "Europe": 40, "NA": 3, None: 2}).astype({"y": "category"})
     with notes():
-        assert three_parts(rows, Options(rows, "y"))[0].labels == ("Asia", "Europe", "NA")
+        assert split_table(rows, Options(rows, "y"))[0].labels == ("Asia", "Europe", "NA")
 
 
 def test_a_model_without_such_a_class_takes_it_as_missing():
     with notes() as said:
-        assert len(labelled(Classes("y", ("EU", "SA")), table({"EU": 5, "NA": 5, "SA": 5}))) == 10
+        assert (
+            len(read_labelled(Classes("y", ("EU", "SA")), table({"EU": 5, "NA": 5, "SA": 5}))) == 10
+        )
     assert told(said, "Left out 5 rows")
 
 

@@ -13,7 +13,7 @@ from tiny_models import TASKS, model_and_data
 import glassfold as gf
 from glassfold.cli import main
 from glassfold.review.validation.histograms import Histogram
-from glassfold.tasks.traits import Trait
+from glassfold.tasks.features import FeatureValues
 
 
 def flats(count, seed):
@@ -38,18 +38,20 @@ def drift_of(model, rows):
 def test_the_psi_is_the_textbooks():
     random = np.random.default_rng(0)
     before, after = random.normal(size=5000), random.normal(0.4, 1.2, 3000)
-    histogram = Histogram.of(Trait("x", before))
+    histogram = Histogram.of(FeatureValues("x", before))
     p, q = (np.histogram(own, [-99, *histogram.cuts, 99])[0] / len(own) for own in (before, after))
     assert p == pytest.approx(0.1, abs=0.021)
-    assert histogram.shift(Trait("x", after)).psi == pytest.approx(np.sum((q - p) * np.log(q / p)))
-    assert histogram.shift(Trait("x", before)).psi == 0
+    assert histogram.shift(FeatureValues("x", after)).psi == pytest.approx(
+        np.sum((q - p) * np.log(q / p))
+    )
+    assert histogram.shift(FeatureValues("x", before)).psi == 0
 
 
 @pytest.mark.parametrize("common", [0.0, 1.0])
 def test_a_column_of_nearly_one_value_can_shift_either_way(common):
     before = np.where(np.arange(2000) % 50, common, np.linspace(0.01, 0.99, 2000))
     after = np.where(np.arange(2000) % 3, common, np.linspace(0.01, 0.99, 2000))
-    assert Histogram.of(Trait("x", before)).shift(Trait("x", after)).has_drifted(1)
+    assert Histogram.of(FeatureValues("x", before)).shift(FeatureValues("x", after)).has_drifted(1)
 
 
 def test_like_rows_have_not_drifted_however_they_are_saved(rent, tmp_path):
@@ -113,7 +115,11 @@ def test_every_task_is_like_its_own_data_and_level_with_itself(task):
 
 def test_a_rare_value_that_grows_has_drifted():
     before = np.random.default_rng(0).exponential(size=3000) * (np.arange(3000) % 12 == 0)
-    assert Histogram.of(Trait("x", before)).shift(Trait("x", 1000 * before[:800])).has_drifted(1)
+    assert (
+        Histogram.of(FeatureValues("x", before))
+        .shift(FeatureValues("x", 1000 * before[:800]))
+        .has_drifted(1)
+    )
 
 
 def test_series_that_grow_have_drifted():

@@ -16,9 +16,9 @@ from glassfold.review.validation.histograms import Histogram
 from glassfold.review.validation.labels import find_suspects, label_findings
 from glassfold.review.validation.leakage import chance_of_repeats, find_leaks, overlap_findings
 from glassfold.review.validation.slices import find_slices
+from glassfold.tasks.features import FeatureValues
 from glassfold.tasks.metrics import metrics
 from glassfold.tasks.outputs import outcomes, probabilities
-from glassfold.tasks.traits import Trait
 
 YES_NO = Classes("default", ("no", "yes"))
 
@@ -82,11 +82,11 @@ def noise(count, seed):
     random = np.random.default_rng(seed)
     labels = tuple(f"v{n}" for n in range(300))
     return [
-        Trait("number", random.lognormal(size=count)),
-        Trait("zeros", random.exponential(size=count) * (random.random(count) < 0.05)),
-        Trait("blanks", np.where(random.random(count) < 0.3, np.nan, random.random(count))),
-        Trait("few", random.integers(3, size=count) * 1.0, "category", labels),
-        Trait("many", np.minimum(random.zipf(1.3, count), 299) * 1.0, "category", labels),
+        FeatureValues("number", random.lognormal(size=count)),
+        FeatureValues("zeros", random.exponential(size=count) * (random.random(count) < 0.05)),
+        FeatureValues("blanks", np.where(random.random(count) < 0.3, np.nan, random.random(count))),
+        FeatureValues("few", random.integers(3, size=count) * 1.0, "category", labels),
+        FeatureValues("many", np.minimum(random.zipf(1.3, count), 299) * 1.0, "category", labels),
     ]
 
 
@@ -94,21 +94,26 @@ def noise(count, seed):
 def test_noise_seldom_gives_a_finding(count):
     alarms = np.zeros(6)
     for seed in range(100):
-        traits, random = noise(count, seed), np.random.default_rng([seed, 1])
+        features, random = noise(count, seed), np.random.default_rng([seed, 1])
         logits = random.normal(0, 1.5, (count, 1)) * [[0, 1]]
         truths = (random.random(count) < probabilities(logits)[:, 1]).astype(int)
         seen = outcomes(YES_NO, logits, truths)
         before = map(Histogram.of, noise(1000, seed + 1000))
         stated = reliability.measure_calibration(YES_NO, seen.classes[1], truths, None)
         alarms += [
-            bool(find_leaks(rank_associations(traits, Trait("y", truths * 1.0, "category")))),
-            any(h.shift(own).has_drifted(5) for h, own in zip(before, traits, strict=True)),
             bool(
-                find_slices(traits, seen.is_mistake)
-                or find_slices(traits, random.lognormal(0, 2, count))
+                find_leaks(
+                    rank_associations(features, FeatureValues("y", truths * 1.0, "category"))
+                )
+            ),
+            any(h.shift(own).has_drifted(5) for h, own in zip(before, features, strict=True)),
+            bool(
+                find_slices(features, seen.is_mistake)
+                or find_slices(features, random.lognormal(0, 2, count))
             ),
             any(
-                own.gaps for own in compare_groups(traits[3:], [], measures_of(YES_NO, seen), None)
+                own.gaps
+                for own in compare_groups(features[3:], [], measures_of(YES_NO, seen), None)
             ),
             bool(reliability.calibration_findings(stated)),
             bool(label_findings(find_suspects(seen), "y")),
@@ -118,14 +123,14 @@ def test_noise_seldom_gives_a_finding(count):
 
 @pytest.mark.parametrize("kind", ["classes", "two", "quantity"])
 def test_a_leak_is_found_in_any_form_but_a_strong_honest_column_is_not(kind):
-    random, traits = np.random.default_rng(1), noise(2000, 0)
+    random, features = np.random.default_rng(1), noise(2000, 0)
     ys = random.normal(size=2000)
     ys = {"classes": np.floor(ys * 2).clip(-3, 3) + 3, "two": (ys > 1) * 1.0}.get(kind, ys)
-    target = Trait("y", ys, "number" if kind == "quantity" else "category")
+    target = FeatureValues("y", ys, "number" if kind == "quantity" else "category")
 
     def leaking(*columns):
-        more = [Trait(str(i), values) for i, values in enumerate(columns)]
-        return sorted(own.column for own in find_leaks(rank_associations(traits + more, target)))
+        more = [FeatureValues(str(i), values) for i, values in enumerate(columns)]
+        return sorted(own.column for own in find_leaks(rank_associations(features + more, target)))
 
     mostly = np.where(random.random(2000) < 0.02, random.permutation(ys), ys)
     assert leaking(-ys) == leaking(mostly) == leaking(ys + random.normal(0, 0.03, 2000)) == ["0"]
@@ -139,11 +144,11 @@ def test_rows_that_repeat_by_chance_are_no_overlap_but_copies_are():
     cells = random.integers(8, size=(2500, 5)) * 1.0
     known = {tuple(row) for row in cells[:2000]}
     seen = sum(tuple(row) in known for row in cells[2000:])
-    chance = chance_of_repeats([Trait("", own) for own in cells[:2000].T])
+    chance = chance_of_repeats([FeatureValues("", own) for own in cells[:2000].T])
     assert chance == pytest.approx(seen / 500, abs=0.03) and not overlap_findings(
         seen, 500, chance, "", ""
     )
-    twice = [Trait("", np.tile(own, 2)) for own in random.random((3, 1000))]
+    twice = [FeatureValues("", np.tile(own, 2)) for own in random.random((3, 1000))]
     assert chance_of_repeats(twice) == 0 and overlap_findings(10, 500, 0.0, "", "")
 
 
@@ -160,11 +165,11 @@ def test_rows_that_repeat_by_chance_are_scored_as_new_ones(tmp_path):
 
 
 def test_a_slice_is_described_as_it_was_counted():
-    random, traits = np.random.default_rng(0), noise(8000, 0)
-    rows = pd.DataFrame({own.name: own.values for own in traits})
+    random, features = np.random.default_rng(0), noise(8000, 0)
+    rows = pd.DataFrame({own.name: own.values for own in features})
     is_weak = (rows.few == 1) & rows.blanks.isna()
     wrong = (random.random(8000) < np.where(is_weak, 0.5, 0.1)) | (rows.number > 8)
-    first, second, *_ = find_slices(traits, wrong.to_numpy())
+    first, second, *_ = find_slices(features, wrong.to_numpy())
     assert sorted(first.conditions) == ["blanks is missing", "few is 'v1'"]
     assert (first.rows, first.inside.value) == (is_weak.sum(), pytest.approx(wrong[is_weak].mean()))
     assert second.rows == (rows.number > float(second.where.removeprefix("number is above "))).sum()
@@ -177,14 +182,14 @@ def scored(request):
     logits = (random.normal(size=1500) + group / 2 - 0.5)[:, None] * [[0, 1]]
     truths = (random.random(1500) < probabilities(logits)[:, 1]).astype(int)
     weights = random.exponential(size=1500) if request.param else None
-    return Trait("g", group * 1.0, "category", tuple("abc")), logits, truths, weights
+    return FeatureValues("g", group * 1.0, "category", tuple("abc")), logits, truths, weights
 
 
 def test_group_figures_are_fairlearns(scored):
     fairlearn = pytest.importorskip("fairlearn.metrics")
     from sklearn.metrics import mean_absolute_error, zero_one_loss
 
-    trait, logits, truths, weights = scored
+    feature, logits, truths, weights = scored
     rates = fairlearn.selection_rate, fairlearn.true_positive_rate, fairlearn.false_positive_rate
     cases = [
         (YES_NO, logits, logits.argmax(1), dict(enumerate([*rates, zero_one_loss], 1))),
@@ -197,9 +202,9 @@ def test_group_figures_are_fairlearns(scored):
     ]
     for target, answers, guesses, peers in cases:
         measures = measures_of(target, outcomes(target, answers, truths))
-        (own,) = compare_groups([trait], [], measures, weights)
+        (own,) = compare_groups([feature], [], measures, weights)
         for at, metric in peers.items():
-            given = {"y_true": truths, "y_pred": guesses, "sensitive_features": trait.values}
+            given = {"y_true": truths, "y_pred": guesses, "sensitive_features": feature.values}
             more = None if weights is None else {"sample_weight": weights}
             theirs = fairlearn.MetricFrame(metrics=metric, sample_params=more, **given).by_group
             assert [g.estimates[at].value for g in own.groups] == pytest.approx(list(theirs))
@@ -247,7 +252,7 @@ def test_effects_and_pairs_are_those_of_the_function(tmp_path):
     with notes():
         model = gf.import_model(net, rows, "y")
     task, examples = model._task, model._task.examples(rows)
-    found = partial_dependence(task, model.net, examples, task.traits(examples, rows), [*"cab"])
+    found = partial_dependence(task, model.net, examples, task.features(examples, rows), [*"cab"])
     (axis,), values = found.shapes[0].axes, found.shapes[0].values
     assert np.diff(values) == pytest.approx(2 * np.diff(axis.points), abs=1e-4)
     (pair,) = found.pairs

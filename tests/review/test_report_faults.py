@@ -12,7 +12,7 @@ from samples import notes, told
 import glassfold as gf
 from glassfold.review.validation.association import rank_associations
 from glassfold.review.validation.histograms import Histogram
-from glassfold.tasks.traits import Trait
+from glassfold.tasks.features import FeatureValues
 
 pytestmark = pytest.mark.filterwarnings("ignore::glassfold.errors.GlassfoldWarning")
 
@@ -70,7 +70,7 @@ def test_the_report_has_the_checksum_of_the_model_file(with_proxy, reported):
 
 def category(labels):
     codes, names = pd.factorize(np.asarray(labels))
-    return Trait("shop", codes * 1.0, "category", tuple(names))
+    return FeatureValues("shop", codes * 1.0, "category", tuple(names))
 
 
 @pytest.mark.parametrize(("rows", "categories"), [(500, 120), (3000, 120), (3000, 600)])
@@ -91,21 +91,21 @@ def test_many_categories_have_drifted_if_all_are_new_and_not_otherwise(rows, cat
 )
 def test_a_rounding_error_is_no_drift(rounded):
     values = np.random.default_rng(0).choice([0, 0.1, 0.2, 0.3, 0.7], 2000)
-    histogram = Histogram.of(Trait("dose", values))
-    assert histogram.shift(Trait("dose", rounded(values))).psi == 0
-    assert histogram.shift(Trait("dose", values + 0.05)).has_drifted(1)
-    noisy = Histogram.of(Trait("dose", np.append(values[:1000], values[1000:] * 3 / 3)))
-    assert noisy.shift(Trait("dose", values)).psi == 0
+    histogram = Histogram.of(FeatureValues("dose", values))
+    assert histogram.shift(FeatureValues("dose", rounded(values))).psi == 0
+    assert histogram.shift(FeatureValues("dose", values + 0.05)).has_drifted(1)
+    noisy = Histogram.of(FeatureValues("dose", np.append(values[:1000], values[1000:] * 3 / 3)))
+    assert noisy.shift(FeatureValues("dose", values)).psi == 0
 
 
 @pytest.mark.parametrize("shares", [[0.5, 0.5], [0.97, 0.03], [0.6, 0.3, 0.1], None])
 def test_independent_columns_are_associated_in_one_trial_of_a_hundred(shares):
     random, found = np.random.default_rng(0), []
     for _ in range(20):
-        target = Trait("y", random.normal(size=300))
+        target = FeatureValues("y", random.normal(size=300))
         if shares:
             target = category(random.choice(list("abc")[: len(shares)], 300, p=shares))
-        columns = [Trait("x", random.normal(size=300)) for _ in range(50)]
+        columns = [FeatureValues("x", random.normal(size=300)) for _ in range(50)]
         columns += [category(random.integers(n % 9 + 2, size=300).astype(str)) for n in range(50)]
         found += [association.p < 0.01 for association in rank_associations(columns, target)]
     assert 0.003 <= np.mean(found) <= 0.017  # three standard errors about 0.01

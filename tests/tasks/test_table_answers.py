@@ -13,7 +13,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostin
 import glassfold as gf
 from glassfold.data.readers import tables
 from glassfold.data.schema.targets import Classes, Quantity
-from glassfold.tasks.calibration import TemperatureScaling, calibrated, calibration
+from glassfold.tasks.calibration import TemperatureScaling, apply_calibration, fit_calibration
 from glassfold.tasks.metrics import metrics
 from glassfold.tasks.table import boosting
 from glassfold.tasks.table.layout import Entries
@@ -55,7 +55,7 @@ def test_calibration_undoes_a_known_distortion(classes):
     logits = random.normal(size=(20_000, classes))
     ys = np.argmax(logits + random.gumbel(size=logits.shape), axis=1)
     distorted = 5 * logits + np.arange(classes)[None]
-    scale, shift, loss = calibration(distorted, ys, np.ones(len(ys)))
+    scale, shift, loss = fit_calibration(distorted, ys, np.ones(len(ys)))
     chances = softmax(scale * distorted + shift[None], axis=1)
     assert np.abs(chances - softmax(logits, axis=1)).max() < 0.02
     assert loss == pytest.approx(measures.log_loss(ys, chances))
@@ -64,7 +64,7 @@ def test_calibration_undoes_a_known_distortion(classes):
 @pytest.mark.parametrize("last", [gf.dense(2), gf.dense(2, "tanh"), gf.dense(2, bias=False)])
 def test_a_calibrated_network_gives_the_calibrated_logits(last):
     net, xs = (gf.dense(3, "relu") >> last).init(gf.Array(2)), np.array([[1.0, 2], [3, -1]])
-    found = calibrated(net, TemperatureScaling(0.5, np.array([1.0, -1]), 0)).batch(xs)
+    found = apply_calibration(net, TemperatureScaling(0.5, np.array([1.0, -1]), 0)).batch(xs)
     np.testing.assert_allclose(found, 0.5 * np.asarray(net.batch(xs)) + [[1, -1]], atol=1e-6)
 
 
@@ -188,10 +188,10 @@ def test_the_saved_trees_give_what_scikit_learn_does_on_a_frame(classes):
     ys = numbers[:, 0] + np.sin(tokens[:, 0]) + random.normal(size=900)
     ys = pd.qcut(ys, classes, labels=False) if classes else ys
     target = Classes("y", tuple("abc"[:classes])) if classes else Quantity("y", 0, 0, 1)
-    trees = boosting.baseline(
+    trees = boosting.fit_baseline(
         target, Entries(numbers[:600], tokens[:600]), [41, 41], ys[:600], None, 0
     )
-    found = boosting.answers(trees, target, Entries(numbers[600:], tokens[600:]))
+    found = boosting.predict(trees, target, Entries(numbers[600:], tokens[600:]))
     ranks = trees.codes.array[[[0, 1]], tokens]  # ties between splits go by the order of categories
     frame = (
         pd.DataFrame(np.nan_to_num(ranks, nan=99))

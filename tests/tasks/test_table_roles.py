@@ -9,7 +9,7 @@ import glassfold as gf
 from glassfold.data.readers.tables import read_table
 from glassfold.data.schema.splits import assign_folds
 from glassfold.tasks.options import Options
-from glassfold.tasks.rows import rounds, three_parts
+from glassfold.tasks.rows import cross_validation_rounds, split_table
 
 SMALL = gf.dense(4, "relu")
 ROLES = {"id": "code", "protected": ["member"], "ignore": ["Joined", "customer id"]}
@@ -100,9 +100,9 @@ def test_rows_that_share_a_value_stay_in_one_part_and_in_one_fold():
     data = visits()
     data.loc[::2, "patient"] = data["patient"].str.lower()
     options = Options(data, "y", split_by="patient", folds=4)
-    _, *parts = three_parts(data, options)
+    _, *parts = split_table(data, options)
     assert 45 < len(parts[2]) < 75 and sum(map(len, parts)) == 300
-    for tables in [parts, *([*pair, parts[2]] for pair in rounds(data, options))]:
+    for tables in [parts, *([*pair, parts[2]] for pair in cross_validation_rounds(data, options))]:
         patients = [set(rows_of(data, table)["patient"].str.upper()) for table in tables]
         assert sum(map(len, patients)) == len(set.union(*patients)) == 40
 
@@ -122,8 +122,8 @@ def test_in_time_each_part_is_later_than_those_that_it_learns_from(written):
     data = visits()
     given = data.assign(day=data["day"].dt.strftime(written))
     options = Options(given, "y", split_in_time="day", folds=3)
-    _, train, validation, test = three_parts(given, options)
-    each = list(rounds(given, options))
+    _, train, validation, test = split_table(given, options)
+    each = list(cross_validation_rounds(given, options))
     for before, after in [(train, validation), (validation, test), *each, (each[-1][1], test)]:
         assert rows_of(data, before)["day"].max() < rows_of(data, after)["day"].min()
     assert len(each) == 3 and 50 < len(test) < 70
@@ -138,7 +138,7 @@ def test_folds_are_even_and_share_out_each_class():
 def test_cross_validation_is_the_mean_of_models_that_are_trained_afresh():
     data, options = customers(150).drop(columns="joined"), {"net": SMALL, "epochs": 2}
     model = trained(data, "churn", folds=3, **options)
-    each = rounds(read_table(data), Options(data, "churn", folds=3))
+    each = cross_validation_rounds(read_table(data), Options(data, "churn", folds=3))
     scores = [
         trained(rows_of(data, a), "churn", test=rows_of(data, b), **options).evaluation
         for a, b in each

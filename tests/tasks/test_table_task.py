@@ -11,7 +11,7 @@ from terms import assert_close
 import glassfold as gf
 from glassfold.review.evaluation import Evaluation
 from glassfold.tasks.options import Options
-from glassfold.tasks.rows import three_parts
+from glassfold.tasks.rows import split_table
 
 FRESH = customers(200, seed=1)
 
@@ -72,7 +72,7 @@ def test_an_unseen_category_is_unknown_and_counted(model):
 
 def test_test_rows_affect_nothing_but_the_domain():
     data = customers()
-    tested = three_parts(data, Options(data, "churn"))[3].index - 1
+    tested = split_table(data, Options(data, "churn"))[3].index - 1
     changed = data.copy()
     changed.loc[tested, ["spend", "colour", "age", "country"]] = [1e6, "pink", np.nan, "Peru"]
     first, second = (trained(rows, target="churn", epochs=2) for rows in (data, changed))

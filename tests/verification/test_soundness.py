@@ -132,7 +132,7 @@ def rounded_twice(x):
 def small_variance(size):
     norm = gf.batch_norm(epsilon=1e-45).init(gf.Array(size))
     return gf.with_statistics(
-        norm, {terms.format_positions(()): (np.zeros(size), np.full(size, 1e-42))}
+        norm, {terms.spell(()): (np.zeros(size), np.full(size, 1e-42))}
     )
 
 

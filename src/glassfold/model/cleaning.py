@@ -20,10 +20,10 @@ from glassfold.review.origin import Origin, RowSet, name_of, row_checksums
 from glassfold.review.seen import find_seen
 from glassfold.review.sketch import Sketch
 from glassfold.review.validation.histograms import Histogram
-from glassfold.review.validation.profile import Profile, target_trait
+from glassfold.review.validation.profile import Profile, target_feature
 from glassfold.review.validation.rare_names import numbered_unless
+from glassfold.tasks.features import OTHER, FeatureValues
 from glassfold.tasks.protocol import Examples, Task
-from glassfold.tasks.traits import OTHER, Trait
 
 _UNKNOWN_WORD = "<unk>"
 _NAMES_REMOVED = (
@@ -111,8 +111,8 @@ def clean(task: Task, origin: Origin, data: Data | None) -> tuple[Task, Origin, 
     checksums = row_checksums(task, examples := task.examples(read))
     if profile:
         rows = examples.at(learnt)
-        inputs = [Histogram.of(x, bool(task.steps_ahead)) for x in task.traits(rows, read)]
-        target = target_trait(task, rows)
+        inputs = [Histogram.of(x, bool(task.steps_ahead)) for x in task.features(rows, read)]
+        target = target_feature(task, rows)
         profile = replace(profile, inputs=inputs, target=target and Histogram.of(target))
     cleaned = replace(
         cleaned,
@@ -136,8 +136,8 @@ def _blurred_profile(profile: Profile) -> Profile:
         rows, values = sum(histogram.counts), np.array(histogram.quantiles, float)
         if rows < len(values):
             values = values[((np.arange(rows) + 0.5) / rows * len(values)).astype(int)]
-            return Histogram.of(Trait(histogram.name, values, histogram.kind))
-        blurred = Histogram.of(Trait(histogram.name, values, histogram.kind))
+            return Histogram.of(FeatureValues(histogram.name, values, histogram.kind))
+        blurred = Histogram.of(FeatureValues(histogram.name, values, histogram.kind))
         return replace(histogram, quantiles=blurred.quantiles)
 
     return replace(
@@ -180,8 +180,8 @@ def _without_rare_names(task: Any, examples: Examples, data: Data) -> Task:
             source=replace(task.source, vocabulary=source),
             target=replace(task.target, vocabulary=target),
         )
-    traits = (trait for trait in task.traits(examples, data) if trait.kind == "category")
-    common = {trait.name: Histogram.of(trait).common_categories for trait in traits}
+    features = (feature for feature in task.features(examples, data) if feature.kind == "category")
+    common = {feature.name: Histogram.of(feature).common_categories for feature in features}
 
     def rename(column: Any) -> Any:
         if not isinstance(column, CategoryColumn) or column.is_flag:

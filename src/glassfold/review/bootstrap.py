@@ -7,7 +7,7 @@ import numpy as np
 
 from glassfold.ndarrays import Floats
 from glassfold.tasks.protocol import Examples, Task
-from glassfold.tasks.subject import picked
+from glassfold.tasks.subject import take_rows
 
 Answers = Mapping[str, Any]  # of the model and of each baseline, in the task's own form
 RESAMPLES = 200
@@ -35,7 +35,7 @@ def bootstrap_scores(
     for name, answer in answers.items():
         scores = [
             task.score(
-                answer.take(rows, axis=0), picked(ys, rows), main_only, picked(weights, rows)
+                answer.take(rows, axis=0), take_rows(ys, rows), main_only, take_rows(weights, rows)
             )
             for rows in draws
         ]

@@ -31,7 +31,7 @@ from glassfold.errors import counted
 from glassfold.layers.dense import dense
 from glassfold.ndarrays import Floats
 from glassfold.sklearn import _tables
-from glassfold.tasks.architectures import chosen_network
+from glassfold.tasks.architectures import resolve_network
 from glassfold.tasks.options import Choice
 from glassfold.tasks.outputs import decisions, probabilities
 from glassfold.tasks.preprocessing import moments
@@ -179,7 +179,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             return first >> self._fit_network(None, wide, ys, weights, outputs, loss)
         seed = self._seed()
         mean, spread = moments(xs, weights=weights) if self.standardise else (0.0, 1.0)
-        head = chosen_network(
+        head = resolve_network(
             self.architecture, {"mlp": _mlp}, outputs, "scikit-learn", quietly=True
         )
         default_epochs = max(

@@ -48,7 +48,7 @@ def resolve_term(
     return Architecture(label_of(term), build)
 
 
-def chosen_network(
+def resolve_network(
     choice: Choice, named: Mapping[str, Maker], outputs: int, task: str, quietly: bool = False
 ) -> Architecture:
     """Return the chosen architecture, adding a dense layer to `outputs` numbers if needed."""

@@ -16,10 +16,10 @@ from glassfold.drawing.pictures import Columns, Feature
 from glassfold.errors import GlassfoldError
 from glassfold.tasks import outputs
 from glassfold.tasks.capabilities import Perturbable
+from glassfold.tasks.features import FeatureValues
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.protocol import Examples
 from glassfold.tasks.subject import Outputs, Subject
-from glassfold.tasks.traits import Trait
 from glassfold.tasks.variation import Perturbation, Variation, around_numbers
 
 
@@ -50,7 +50,7 @@ class BareTask(Perturbable):
         xs, _ = self._read_inputs(data)
         return Examples(xs, None, np.arange(1, len(xs) + 1))
 
-    def traits(self, examples: Examples, data: Data) -> list[Trait]:
+    def features(self, examples: Examples, data: Data) -> list[FeatureValues]:
         return []
 
     def predict(self, net: Network, data: Data) -> Predictions:

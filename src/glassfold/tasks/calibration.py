@@ -25,7 +25,7 @@ class TemperatureScaling(NamedTuple):
     loss: float  # the log loss after calibration
 
 
-def calibration(logits: Floats, ys: Ints, weights: Floats) -> TemperatureScaling:
+def fit_calibration(logits: Floats, ys: Ints, weights: Floats) -> TemperatureScaling:
     """Fit a calibration to the logits of rows that the network did not train on."""
     from scipy.optimize import minimize
     from scipy.special import log_softmax
@@ -49,7 +49,7 @@ def calibration(logits: Floats, ys: Ints, weights: Floats) -> TemperatureScaling
     )
 
 
-def calibrated(net: Network, scaling: TemperatureScaling) -> Network:
+def apply_calibration(net: Network, scaling: TemperatureScaling) -> Network:
     """Return the calibrated network. A last dense layer absorbs it, so that no layer is added."""
     last = end.body if isinstance(end := net[-1], Named) else end
     if not isinstance(last, Dense) or last.bias is None or last.mutable is not None:

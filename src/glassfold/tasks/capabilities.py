@@ -16,10 +16,10 @@ from glassfold.data.kinds import Data
 from glassfold.errors import GlassfoldError
 from glassfold.ndarrays import Bools
 from glassfold.tasks.deployment import Deployment
+from glassfold.tasks.features import FeatureValues
 from glassfold.tasks.options import Options
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.protocol import Examples, Task
-from glassfold.tasks.traits import Trait
 from glassfold.tasks.variation import Perturbation, Variation
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class Tabular(Capability):
         """Return `xs` with the values of `others` wherever `is_taken`, by row and column, holds."""
 
     @abc.abstractmethod
-    def typical_traits(self) -> list[Trait]:
+    def typical_features(self) -> list[FeatureValues]:
         """Return the features of made-up rows that mimic the training rows, column by column."""
 
     @abc.abstractmethod
@@ -89,7 +89,9 @@ class HasGroups(Capability):
     offered_by = "a model of a table or of text"
 
     @abc.abstractmethod
-    def protected_traits(self, examples: Examples, data: Data, more: Sequence[str]) -> list[Trait]:
+    def protected_features(
+        self, examples: Examples, data: Data, more: Sequence[str]
+    ) -> list[FeatureValues]:
         """Return the columns whose groups are compared: those that training named, and `more`."""
 
 
@@ -203,10 +205,10 @@ def shapes_of(task: Task, net: Network) -> list[ShapeFunction]:
     return task.shapes(net) if isinstance(task, HasShapes) else []
 
 
-def protected_traits_of(
+def protected_features_of(
     task: Task, examples: Examples, data: Data, more: Sequence[str] = ()
-) -> list[Trait]:
+) -> list[FeatureValues]:
     """Return the columns whose groups are compared. A task with no columns refuses `more`."""
     if not more and not isinstance(task, HasGroups):
         return []
-    return HasGroups.require(task, "The option protected").protected_traits(examples, data, more)
+    return HasGroups.require(task, "The option protected").protected_features(examples, data, more)

@@ -6,7 +6,7 @@ import numpy as np
 
 from glassfold.data.schema.targets import UNSEEN, Classes, Target
 from glassfold.ndarrays import Bools, Floats, Ints
-from glassfold.tasks.outputs import decisions, finite, probabilities
+from glassfold.tasks.outputs import check_finite, decisions, probabilities
 
 CALIBRATION_BINS = 10
 _LEAST_CHANCE = 1e-15  # so that one certain mistake does not make the log loss infinite
@@ -19,7 +19,7 @@ def metrics(
 
     The first decides whether the network beats a baseline.
     """
-    outputs, weights = finite(outputs), np.ones(len(ys)) if weights is None else weights
+    outputs, weights = check_finite(outputs), np.ones(len(ys)) if weights is None else weights
     if isinstance(target, Classes):
         scores = _classification_metrics(target, outputs, ys, main_only, weights / weights.sum())
     else:

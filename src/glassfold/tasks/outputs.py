@@ -134,7 +134,7 @@ def outcomes(target: Target, outputs: Floats, ys: np.ndarray) -> Outcomes:
     )
 
 
-def finite(outputs: Numeric, first_row: int = 1) -> Floats:
+def check_finite(outputs: Numeric, first_row: int = 1) -> Floats:
     array = np.asarray(outputs).astype(np.float64)
     broken = ~np.isfinite(array).reshape(len(array), -1).all(axis=1)
     if broken.any():
@@ -146,14 +146,14 @@ def finite(outputs: Numeric, first_row: int = 1) -> Floats:
 
 
 def probabilities(logits: Numeric) -> Floats:
-    logits = finite(logits)
+    logits = check_finite(logits)
     odds = np.exp(logits - logits.max(axis=1, keepdims=True))
     return odds / odds.sum(axis=1, keepdims=True)
 
 
 def shortest_decimals(numbers: Floats, origin: float = 0.0) -> Any:
     """Return float32 results as Python numbers, without the digits that float32 never had."""
-    return (finite(numbers).astype(np.float32).astype(str).astype(float) + origin).tolist()
+    return (check_finite(numbers).astype(np.float32).astype(str).astype(float) + origin).tolist()
 
 
 def predictions(
@@ -181,7 +181,7 @@ def vectors(
     """Return each output's numbers as predictions, when no target says what they mean."""
     names = {key: list(values) for key, values in (names or {}).items()}
     details: dict[str, Any] = {f"{key}s": values for key, values in names.items()}
-    values = shortest_decimals(ys) if ys.dtype == np.float32 else finite(ys).tolist()
+    values = shortest_decimals(ys) if ys.dtype == np.float32 else check_finite(ys).tolist()
     if ys.shape[1] == 1:
         return Predictions([row[0] for row in values], details, names)
     titles = labels or [f"output {i}" for i in range(ys.shape[1])]

@@ -19,12 +19,12 @@ from glassfold.errors import GlassfoldError
 from glassfold.ndarrays import Floats, Ints
 from glassfold.tasks import outputs
 from glassfold.tasks.deployment import Deployment
+from glassfold.tasks.features import FeatureValues
 from glassfold.tasks.metrics import metrics
 from glassfold.tasks.options import Options
 from glassfold.tasks.outputs import Outcomes
 from glassfold.tasks.predictions import Predictions
-from glassfold.tasks.subject import Subject, picked
-from glassfold.tasks.traits import Trait
+from glassfold.tasks.subject import Subject, take_rows
 
 if TYPE_CHECKING:
     from glassfold.tasks.recipe import Recipe
@@ -43,7 +43,7 @@ class Examples:
     weights: Floats | None = None  # the sample weights; None if all examples count alike
 
     def at(self, positions: Ints) -> Examples:
-        return Examples(*picked(tuple(vars(self).values()), positions))
+        return Examples(*take_rows(tuple(vars(self).values()), positions))
 
     def known_to(self, target: object) -> Examples:
         """Return the examples without those whose class was never seen in training."""
@@ -136,7 +136,7 @@ class Task(abc.ABC):
         return examples.xs, examples.ys
 
     @abc.abstractmethod
-    def traits(self, examples: Examples, data: Data) -> list[Trait]:
+    def features(self, examples: Examples, data: Data) -> list[FeatureValues]:
         """Return the features by which reviews describe these examples, which came from `data`."""
 
     @abc.abstractmethod
@@ -158,7 +158,7 @@ class Task(abc.ABC):
 
     def answers(self, net: Network, examples: Examples) -> Any:
         """Run the network, and return an array or a DataFrame with a row for each example."""
-        return outputs.finite(net.batch(examples.xs))
+        return outputs.check_finite(net.batch(examples.xs))
 
     def other_baseline_answers(self, examples: Examples) -> dict[str, Any]:
         """Return, by name, the `answers` of each baseline that is not a network."""

@@ -36,7 +36,7 @@ PLACES = {
     "variation": "tasks.variation.Variation",
     "roles": "tasks.table.roles.Roles",
     "trees": "tasks.table.boosting.Trees",
-    "intervals": "tasks.table.intervals.Intervals",
+    "intervals": "tasks.table.intervals.ConformalIntervals",
     "terms": "tasks.table.shapes.Terms",
 }
 _TAGS = {f"glassfold.{place}": tag for tag, place in PLACES.items()}

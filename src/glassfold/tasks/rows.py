@@ -18,11 +18,11 @@ from glassfold.data.schema.targets import Classes, Quantity, Target
 from glassfold.errors import GlassfoldError, counted, listed
 from glassfold.tasks import outputs
 from glassfold.tasks.capabilities import HasGroups
-from glassfold.tasks.column_traits import unread_trait
+from glassfold.tasks.column_features import unread_feature
+from glassfold.tasks.features import FeatureValues
 from glassfold.tasks.options import Options
 from glassfold.tasks.predictions import Predictions, concatenate_predictions
 from glassfold.tasks.protocol import Examples, Trainable
-from glassfold.tasks.traits import Trait
 
 
 class RowByRow(Trainable, HasGroups):
@@ -36,18 +36,20 @@ class RowByRow(Trainable, HasGroups):
     def _encode(self, table: Table) -> Value: ...
 
     def examples(self, data: Data) -> Examples:
-        return self._examples(labelled(self.target, data))
+        return self._examples(read_labelled(self.target, data))
 
     def unlabelled_examples(self, data: Data) -> Examples:
         table = read_table(data)
         return Examples(self._encode(table), None, table.index.to_numpy())
 
-    def protected_traits(self, examples: Examples, data: Data, more: Sequence[str]) -> list[Trait]:
+    def protected_features(
+        self, examples: Examples, data: Data, more: Sequence[str]
+    ) -> list[FeatureValues]:
         table, named = rows_of(examples, data), self._protected
         if absent := [name for name in named if not table.matches(name)]:
             note(f"{table.source} lacks {listed(absent)}, so those groups were not compared.")
         columns = map(table.column, [*filter(table.matches, named), *more])
-        return [*map(unread_trait, {cells.name: cells for cells in columns}.values())]
+        return [*map(unread_feature, {cells.name: cells for cells in columns}.values())]
 
     @property
     def _protected(self) -> Sequence[str]:
@@ -58,7 +60,7 @@ class RowByRow(Trainable, HasGroups):
 
     def predict_in_parts(self, net: Network, data: Data) -> Iterator[Predictions]:
         for table in read_parts(data):
-            ys = outputs.finite(net.batch(self._encode(table)), first_row=table.index[0])
+            ys = outputs.check_finite(net.batch(self._encode(table)), first_row=table.index[0])
             yield outputs.predictions(self.target, ys)
 
 
@@ -76,7 +78,7 @@ def target_column(table: Table, options: Options) -> str:
     return table.column(options.target).name
 
 
-def three_parts(data: Data, options: Options) -> tuple[Target, Table, Table, Table]:
+def split_table(data: Data, options: Options) -> tuple[Target, Table, Table, Table]:
     """Return the target, and the labelled training, validation and test rows."""
     table = read_table(data)
     name = target_column(table, options)
@@ -88,12 +90,12 @@ def three_parts(data: Data, options: Options) -> tuple[Target, Table, Table, Tab
     classes = targets.infer_classes(table.column(name)) if as_classes else None
     groups = None if classes is None else classes.encode(table.column(name))
     needs = {"test": options.test is None, "validation": options.validation is None}
-    parts = split(len(table), groups, options.seed, blocks_of(table, options), **needs)
+    parts = split(len(table), groups, options.seed, assign_blocks(table, options), **needs)
     train, validation, test = map(table.rows, parts)
     target = classes or Quantity.of(name, train.column(name).numbers())
     if options.validation is not None:
-        validation = labelled(target, options.validation)
-    test = test if options.test is None else labelled(target, options.test)
+        validation = read_labelled(target, options.validation)
+    test = test if options.test is None else read_labelled(target, options.test)
     return target, train, validation, test
 
 
@@ -105,7 +107,7 @@ def _note_unread_columns(table: Table, target: str, text: str) -> None:
         )
 
 
-def blocks_of(table: Table, options: Options) -> Rows | None:
+def assign_blocks(table: Table, options: Options) -> Rows | None:
     """Number the blocks of rows that must stay together, in time order or at random, if any."""
     if options.split_by is not None and options.split_in_time is not None:
         raise GlassfoldError("The rows are split either by a column or in time, so give only one.")
@@ -117,17 +119,17 @@ def blocks_of(table: Table, options: Options) -> Rows | None:
     return np.random.default_rng(options.seed).permutation(len(values))[codes]
 
 
-def rounds(data: Data, options: Options) -> Iterator[tuple[Table, Table]]:
+def cross_validation_rounds(data: Data, options: Options) -> Iterator[tuple[Table, Table]]:
     """Yield each fold's training and held-out rows, never the test rows.
 
     With a split in time, a round learns only from earlier rows.
     """
-    target, table, validation, _ = three_parts(data, options)
+    target, table, validation, _ = split_table(data, options)
     table = table.merged(validation) if options.validation is None else table
     is_timed, count = options.split_in_time is not None, options.folds or 0
     classes = target.encode(table.column(target.name)) if isinstance(target, Classes) else None
     fold = assign_folds(
-        len(table), classes, options.seed, count + is_timed, blocks_of(table, options)
+        len(table), classes, options.seed, count + is_timed, assign_blocks(table, options)
     )
     if fold.max() + 1 < count + is_timed:
         raise GlassfoldError(
@@ -138,7 +140,7 @@ def rounds(data: Data, options: Options) -> Iterator[tuple[Table, Table]]:
         yield table.rows(np.flatnonzero(learnt)), table.rows(np.flatnonzero(fold == held))
 
 
-def labelled(target: Target, data: Data) -> Table:
+def read_labelled(target: Target, data: Data) -> Table:
     table = read_table(data)
     table.require([target.name])
     labels = target.labels if isinstance(target, Classes) else ()

@@ -78,10 +78,10 @@ def positions_of(row: int | None, count: int) -> Ints:
     return np.arange(count) if row is None else np.array([row - 1])
 
 
-def picked(values: Value, positions: Ints) -> Value:
+def take_rows(values: Value, positions: Ints) -> Value:
     """Select rows of a list, an array, or a tuple of these."""
     if isinstance(values, tuple):
-        return tuple(picked(part, positions) for part in values)
+        return tuple(take_rows(part, positions) for part in values)
     if isinstance(values, list):
         return [values[position] for position in positions]
     return None if values is None else values[positions]

@@ -103,7 +103,7 @@ def _load_with_table(source: Any, options: Options) -> LoadedSource:
 
     def finish(net: Network, target: Target, xs: Any) -> Network:
         return columns.fit_outputs_to_target(
-            net, target, lambda each: outputs.finite(each.batch(xs))
+            net, target, lambda each: outputs.check_finite(each.batch(xs))
         )
 
     loaded, raw = _with_schema(encoding, roles, options, None, finish, "classes" in file.metadata)
@@ -203,7 +203,7 @@ def _with_schema(
     Return the result, and also the network before `finish` fitted its outputs to the target.
     `labels` are the source's classes in the order of its outputs, if it knows them.
     """
-    target, fitting, choosing, tested = rows.three_parts(options.data, options)
+    target, fitting, choosing, tested = rows.split_table(options.data, options)
     if labels is not None and isinstance(target, Classes):
         typed = tuple(np.asarray(labels).tolist())
         target = replace(targets.classes_of(target.name, [*map(str, typed)]), typed=typed)

@@ -9,8 +9,8 @@ import scipy
 
 from glassfold.ndarrays import Floats, Ints
 from glassfold.review.validation.evidence import normal_p_value, percent
+from glassfold.tasks.features import FeatureValues
 from glassfold.tasks.metrics import area_under_roc
-from glassfold.tasks.traits import Trait
 
 MOST_ROWS = 20_000
 _FOLDS, _MOST_BINS, _MOST_LEVELS, _FEWEST_ROWS = 5, 64, 1000, 30
@@ -36,7 +36,7 @@ class Association(NamedTuple):
         return f"{percent(self.strength)} of the variation accounted for"
 
 
-def rank_associations(traits: list[Trait], target: Trait) -> list[Association]:
+def rank_associations(features: list[FeatureValues], target: FeatureValues) -> list[Association]:
     """Return how well each feature alone predicts the target, strongest first."""
     rows = np.random.default_rng(0).permutation(np.flatnonzero(~np.isnan(target.values)))
     target = target.at(rows := rows[:MOST_ROWS])
@@ -48,7 +48,7 @@ def rank_associations(traits: list[Trait], target: Trait) -> list[Association]:
     else:
         ys = pd.Series(target.values).rank(pct=True).to_numpy()
     classes = int(ys.max()) + 1 if target.kind == "category" else 0
-    results = (_association(trait.at(rows), ys, classes) for trait in traits)
+    results = (_association(feature.at(rows), ys, classes) for feature in features)
     return sorted(results, key=lambda result: -result.strength)
 
 
@@ -58,19 +58,19 @@ def _rank_by_frequency(codes: Ints) -> Ints:
     return np.minimum(np.argsort(np.argsort(-counts, kind="stable"))[codes], _MOST_LEVELS)
 
 
-def _association(trait: Trait, ys: np.ndarray, classes: int) -> Association:
+def _association(feature: FeatureValues, ys: np.ndarray, classes: int) -> Association:
     count = len(ys)
-    cuts = trait.cuts(min(_MOST_BINS, max(classes, math.isqrt(count))))
-    bins, folds = _rank_by_frequency(trait.binned(cuts)), np.arange(count) % _FOLDS
+    cuts = feature.cuts(min(_MOST_BINS, max(classes, math.isqrt(count))))
+    bins, folds = _rank_by_frequency(feature.binned(cuts)), np.arange(count) % _FOLDS
     p = _p_of_no_association(bins, folds, ys, classes)
     if classes > 2:
-        return Association(trait.name, _brier_skill(bins, folds, ys, classes), p, False)
+        return Association(feature.name, _brier_skill(bins, folds, ys, classes), p, False)
     guesses = _out_of_fold_means(bins, folds, ys.astype(float))
     if not classes:
         strength = float(1 - np.mean((ys - guesses) ** 2) / np.var(ys))
-        return Association(trait.name, strength, p, False)
+        return Association(feature.name, strength, p, False)
     auc = area_under_roc(ys == 1, guesses, np.ones(count))
-    return Association(trait.name, 2 * auc - 1, p, True)
+    return Association(feature.name, 2 * auc - 1, p, True)
 
 
 def _p_of_no_association(bins: Ints, folds: Ints, ys: np.ndarray, classes: int) -> float:

@@ -21,9 +21,9 @@ from glassfold.review.validation.profile import Profile
 from glassfold.review.validation.reliability import Calibration, Coverage, Threshold
 from glassfold.review.validation.slices import Slice, find_slices, slice_finding
 from glassfold.tasks.capabilities import Tabular
+from glassfold.tasks.features import FeatureValues
 from glassfold.tasks.outputs import Outcomes
 from glassfold.tasks.protocol import Task
-from glassfold.tasks.traits import Trait
 
 
 @final
@@ -37,16 +37,19 @@ class DataChecks:
 
     @staticmethod
     def of(
-        task: Task, profile: Profile | None, traits: list[Trait], target: Trait | None
+        task: Task,
+        profile: Profile | None,
+        features: list[FeatureValues],
+        target: FeatureValues | None,
     ) -> "DataChecks":
         """Run the checks. A series is not checked for drift, since its later steps do differ."""
-        moved = [] if profile is None or task.steps_ahead else shifts(profile, traits, False)
+        moved = [] if profile is None or task.steps_ahead else shifts(profile, features, False)
         if profile and profile.target and target:
             moved.append(profile.target.shift(target))
         moved.sort(key=lambda result: -result.psi)
         if target is None or not isinstance(task, Tabular):
             return DataChecks([], [], moved)
-        ranked = rank_associations(traits, target)
+        ranked = rank_associations(features, target)
         leaking = {
             result.column: result
             for result in find_leaks(ranked) + (profile.leaks if profile else [])
@@ -76,17 +79,17 @@ class Audit:
     def of(
         task: Task,
         outcomes: Outcomes,
-        traits: list[Trait],
-        protected: list[Trait],
+        features: list[FeatureValues],
+        protected: list[FeatureValues],
         weights: Floats | None,
     ) -> "Audit":
         is_series, band, classes = bool(task.steps_ahead), outcomes.band, outcomes.classes
-        named = {trait.name: trait for trait in protected + traits}
+        named = {feature.name: feature for feature in protected + features}
         losses = outcomes.is_mistake if classes else outcomes.badness
         audit = Audit(
             None if is_series else find_slices([*named.values()], losses),
             classes is not None,
-            compare_groups(protected, traits, measures_of(task.target, outcomes), weights),
+            compare_groups(protected, features, measures_of(task.target, outcomes), weights),
             None if is_series else find_suspects(outcomes),
         )
         if band is not None and outcomes.numbers is not None:

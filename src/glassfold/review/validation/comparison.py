@@ -22,10 +22,10 @@ from glassfold.review.scores import FEWEST_ROWS
 from glassfold.review.seen import find_seen, note_chance_repeats
 from glassfold.review.validation.evidence import percent
 from glassfold.review.validation.slices import find_slices
-from glassfold.tasks.capabilities import Tabular, protected_traits_of
+from glassfold.tasks.capabilities import Tabular, protected_features_of
+from glassfold.tasks.features import FeatureValues
 from glassfold.tasks.outputs import Outcomes
 from glassfold.tasks.protocol import Examples, Task
-from glassfold.tasks.traits import Trait
 from glassfold.tasks.variation import amount
 
 _USUAL_SHARE, _MOST_MOVES, _MOST_SHOWN = 0.1, 20, 5
@@ -201,17 +201,17 @@ def compare(
     is_seen = seen[0].rows | seen[1].rows
     note_chance_repeats((seen[0].by_chance | seen[1].by_chance) & ~is_seen)
     estimate = min(max(seen[0].estimate, seen[1].estimate), int(np.sum(~is_seen)))
-    traits = {
-        trait.name: trait
+    features = {
+        feature.name: feature
         for (task, rows, _), read in zip(scored, reads, strict=True)
-        for trait in task.traits(rows, read) + protected_traits_of(task, rows, read)
+        for feature in task.features(rows, read) + protected_features_of(task, rows, read)
         if not task.steps_ahead  # neighbouring rows go together, so chance cannot be ruled out
     }
     names, ids = [one.name for one in both], dict[str, list[Any]]()
     for task, rows, read in zip((first, second), each, reads, strict=True):
         ids |= task.id_columns(rows, read) if isinstance(task, Tabular) else {}
     comparison = replace(
-        _build_comparison(names, scored, [*traits.values()], within, ids),
+        _build_comparison(names, scored, [*features.values()], within, ids),
         seen=int(is_seen.sum()),
         seen_estimate=estimate,
     )
@@ -221,7 +221,7 @@ def compare(
     if not comparison.seen or len(new := np.flatnonzero(~is_seen)) < FEWEST_ROWS:
         return comparison
     ids = {name: [one[i] for i in new] for name, one in ids.items()}
-    rest = [one.at(new) for one in scored], [one.at(new) for one in traits.values()]
+    rest = [one.at(new) for one in scored], [one.at(new) for one in features.values()]
     return replace(comparison, unseen=_build_comparison(names, *rest, within, ids))
 
 
@@ -245,7 +245,7 @@ def check_alike(first: Task, second: Task) -> None:
 def _build_comparison(
     names: list[str],
     scored: list[_Scored],
-    traits: list[Trait],
+    features: list[FeatureValues],
     within: float | None,
     ids: dict[str, list[Any]],
 ) -> Comparison:
@@ -278,7 +278,7 @@ def _build_comparison(
     ]
     where = [
         {"columns": one.columns, "where": one.where, "rows": one.rows, "changed": one.inside.value}
-        for one in find_slices(traits, is_changed)
+        for one in find_slices(features, is_changed)
     ]
     return Comparison(
         names, count, metrics, differences, float(is_changed.mean()), changes, where, within

@@ -34,11 +34,16 @@ from glassfold.review.validation.evidence import Finding, worst_first
 from glassfold.review.validation.groups import stored_proxy_findings
 from glassfold.review.validation.histograms import without_rare_values
 from glassfold.review.validation.leakage import overlap_findings
-from glassfold.review.validation.profile import Profile, target_trait
+from glassfold.review.validation.profile import Profile, target_feature
 from glassfold.review.validation.provenance import SCORED_APART, checksum_of_weights, versions
 from glassfold.review.validation.rare_names import hide_rare_names
 from glassfold.review.validation.worked import WorkedExample, work_examples
-from glassfold.tasks.capabilities import Forecasts, Tabular, protected_traits_of, trained_claims_of
+from glassfold.tasks.capabilities import (
+    Forecasts,
+    Tabular,
+    protected_features_of,
+    trained_claims_of,
+)
 from glassfold.tasks.outputs import Outcomes, decisions
 from glassfold.tasks.protocol import Task
 from glassfold.tasks.variation import Perturbation
@@ -147,11 +152,11 @@ def _run_checks(
     if is_test := bool(len(set_aside)):
         warn(f"This is the training data, so the report keeps to its {len(set_aside):,} test rows.")
         examples, is_seen = examples.at(set_aside), is_seen[set_aside]
-    traits, protected = (
-        task.traits(examples, read),
-        protected_traits_of(task, examples, read, options.protected),
+    features, protected = (
+        task.features(examples, read),
+        protected_features_of(task, examples, read, options.protected),
     )
-    data_checks = DataChecks.of(task, record.profile, traits, target_trait(task, examples))
+    data_checks = DataChecks.of(task, record.profile, features, target_feature(task, examples))
 
     begin("scoring the rows")
     answers = all_answers(task, net, baselines, examples)
@@ -166,7 +171,7 @@ def _run_checks(
     if whole.unseen:
         new = np.flatnonzero(~is_seen)
         examples, answers = examples.at(new), answers_at(answers, new)
-        traits, protected = ([one.at(new) for one in each] for each in (traits, protected))
+        features, protected = ([one.at(new) for one in each] for each in (features, protected))
     outcomes, draws = (
         task.outcomes(answers[NETWORK], examples),
         bootstrap_scores(task, answers, examples),
@@ -178,8 +183,8 @@ def _run_checks(
         )
     shown = task if options.shows_rows else hide_rare_names(task, record.profile)
     if not options.shows_rows:
-        traits, protected = ([*map(without_rare_values, each)] for each in (traits, protected))
-    audit = Audit.of(shown, outcomes, traits, protected, examples.weights)
+        features, protected = ([*map(without_rare_values, each)] for each in (features, protected))
+    audit = Audit.of(shown, outcomes, features, protected, examples.weights)
 
     begin("explaining the rows")
     model = Judged(task, net, origin.columns, origin.proxies)
@@ -195,7 +200,7 @@ def _run_checks(
     begin("tracing each input's effect")
     main = [one["feature"] for one in overall.scores]
     traced = (
-        partial_dependence(shown, net, examples, traits, main)
+        partial_dependence(shown, net, examples, features, main)
         if isinstance(shown, Tabular)
         else None
     )

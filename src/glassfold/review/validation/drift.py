@@ -17,13 +17,13 @@ from glassfold.review.validation.histograms import LARGE_PSI, LEAST_PSI, Histogr
 from glassfold.review.validation.profile import (
     Profile,
     affordable_rows,
-    prediction_trait,
+    prediction_feature,
     sample_positions,
 )
 from glassfold.tasks.capabilities import Tabular
-from glassfold.tasks.column_traits import as_frame
+from glassfold.tasks.column_features import as_frame
+from glassfold.tasks.features import FeatureValues
 from glassfold.tasks.protocol import Examples, Task
-from glassfold.tasks.traits import Trait
 
 _MOST_PREDICTED, _MOST_RESTORED, _MOST_TRACED, _MOST_NEW, _MOST_LINES = 20_000, 4000, 12, 20, 20
 _MANY_OUTSIDE = 0.1
@@ -126,9 +126,9 @@ def _remark(entry: dict[str, Any]) -> str:
     return "may be chance" * (entry["psi"] >= LEAST_PSI)
 
 
-def shifts(profile: Profile, traits: list[Trait], is_series: bool) -> list[Shift]:
+def shifts(profile: Profile, features: list[FeatureValues], is_series: bool) -> list[Shift]:
     known = {one.name: one for one in profile.inputs}
-    return [known[one.name].shift(one, is_series) for one in traits if one.name in known]
+    return [known[one.name].shift(one, is_series) for one in features if one.name in known]
 
 
 def drift_findings(shifts: list[Shift], source: str) -> list[Finding]:
@@ -149,11 +149,11 @@ def drift_findings(shifts: list[Shift], source: str) -> list[Finding]:
 
 def measure_drift(task: Task, net: Network, profile: Profile, data: Data) -> Drift:
     examples = task.unlabelled_examples(data := task.read(data))
-    traits, count = task.traits(examples, data), len(examples.keys)
-    each = shifts(profile, traits, bool(task.steps_ahead))
+    features, count = task.features(examples, data), len(examples.keys)
+    each = shifts(profile, features, bool(task.steps_ahead))
     comparisons, by_name = (
         len(each) + (profile.predictions is not None),
-        {t.name: t for t in traits},
+        {t.name: t for t in features},
     )
     columns = [
         {
@@ -163,12 +163,12 @@ def measure_drift(task: Task, net: Network, profile: Profile, data: Data) -> Dri
         }
         for one in sorted(each, key=lambda one: -one.psi)
     ]
-    masks = [one.is_outside for one in traits if one.is_outside is not None]
+    masks = [one.is_outside for one in features if one.is_outside is not None]
     result = Drift(count, columns, None, float(np.any(masks, axis=0).mean()) if masks else None)
     if profile.predictions is None:
         return result
     rows = sample_positions(count, affordable_rows(net, _MOST_PREDICTED))
-    predicted = prediction_trait(task, task.answers(net, examples.at(rows)))
+    predicted = prediction_feature(task, task.answers(net, examples.at(rows)))
     entry = {
         "measure": predicted.name,
         **_shift_entry(profile.predictions.shift(predicted), comparisons),
@@ -180,7 +180,7 @@ def measure_drift(task: Task, net: Network, profile: Profile, data: Data) -> Dri
         )
         moved = [one for one in profile.inputs if one.name in result.drifted[:_MOST_TRACED]]
         causes = (
-            _attribute_shift(task, net, [t.at(rows) for t in traits], moved)
+            _attribute_shift(task, net, [t.at(rows) for t in features], moved)
             if isinstance(task, Tabular)
             else {}
         )
@@ -194,19 +194,19 @@ def _shift_entry(shift: Shift, comparisons: int) -> dict[str, Any]:
     return {"psi": shift.psi, "drifted": shift.has_drifted(comparisons), "change": shift.change}
 
 
-def _domain_entry(trait: Trait) -> dict[str, Any]:
-    if trait.is_outside is None:
+def _domain_entry(feature: FeatureValues) -> dict[str, Any]:
+    if feature.is_outside is None:
         return {}
-    entry: dict[str, Any] = {"outside_domain": float(trait.is_outside.mean())}
-    if trait.kind == "category":
-        is_new = trait.is_outside & (trait.values >= (trait.known_labels or 0))
-        new = Counter(trait.values[is_new].tolist()).most_common(_MOST_NEW)
-        entry["new_categories"] = {trait.spelt(value): count for value, count in new}
+    entry: dict[str, Any] = {"outside_domain": float(feature.is_outside.mean())}
+    if feature.kind == "category":
+        is_new = feature.is_outside & (feature.values >= (feature.known_labels or 0))
+        new = Counter(feature.values[is_new].tolist()).most_common(_MOST_NEW)
+        entry["new_categories"] = {feature.spelt(value): count for value, count in new}
     return entry
 
 
 def _attribute_shift(
-    task: Tabular, net: Network, traits: list[Trait], moved: list[Histogram]
+    task: Tabular, net: Network, features: list[FeatureValues], moved: list[Histogram]
 ) -> dict[str, float]:
     """Split the mean prediction's shift among columns by Shapley values (Budhathoki et al., 2021).
 
@@ -215,19 +215,19 @@ def _attribute_shift(
     """
     if not moved:
         return {}
-    places, count = {one.name: i for i, one in enumerate(traits)}, len(traits[0].values)
-    restored = {one.name: one.restored(traits[places[one.name]]) for one in moved}
+    places, count = {one.name: i for i, one in enumerate(features)}, len(features[0].values)
+    restored = {one.name: one.restored(features[places[one.name]]) for one in moved}
     with silence():
-        frames = (as_frame([kept.get(t.name, t) for t in traits]) for kept in ({}, restored))
+        frames = (as_frame([kept.get(t.name, t) for t in features]) for kept in ({}, restored))
         now, then = (task.unlabelled_examples(frame).xs for frame in frames)
-    turns = np.full((count, len(traits)), len(moved))
+    turns = np.full((count, len(features)), len(moved))
     at = [places[name] for name in restored]
     turns[:, at] = np.random.default_rng(0).random((count, len(at))).argsort(axis=1)
     mixes = (
         Examples(task.mix_columns(now, then, turns < n), None, turns) for n in range(len(at) + 1)
     )
     steps = -np.diff(
-        [prediction_trait(task, task.answers(net, one)).values for one in mixes], axis=0
+        [prediction_feature(task, task.answers(net, one)).values for one in mixes], axis=0
     )
     shares = steps[turns[:, at], np.arange(count)[:, None]].mean(axis=0).tolist()
     return dict(sorted(zip(restored, shares, strict=True), key=lambda pair: -abs(pair[1])))

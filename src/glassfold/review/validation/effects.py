@@ -12,9 +12,9 @@ from glassfold.ndarrays import Floats, Ints
 from glassfold.review.validation.profile import sample_positions
 from glassfold.tasks import outputs
 from glassfold.tasks.capabilities import Tabular
+from glassfold.tasks.features import FeatureValues
 from glassfold.tasks.protocol import Examples
-from glassfold.tasks.subject import picked
-from glassfold.tasks.traits import Trait
+from glassfold.tasks.subject import take_rows
 
 _COLUMNS, _PAIRS, _ROWS, _POINTS, _POINTS_OF_A_PAIR = 8, 4, 200, 20, 8
 _FEWEST = 5  # rows of a category that is named
@@ -38,14 +38,14 @@ class _Prober(NamedTuple):
     task: Tabular
     net: Network
     examples: Examples
-    traits: list[Trait]
+    features: list[FeatureValues]
     output: int
 
     def run(self, rows: Ints, donors: dict[int, Ints]) -> Floats:
-        xs = picked(self.examples.xs, rows)
+        xs = take_rows(self.examples.xs, rows)
         for column, donor_rows in donors.items():
-            is_taken = (np.arange(len(self.traits)) == column)[None]
-            xs = self.task.mix_columns(xs, picked(self.examples.xs, donor_rows), is_taken)
+            is_taken = (np.arange(len(self.features)) == column)[None]
+            xs = self.task.mix_columns(xs, take_rows(self.examples.xs, donor_rows), is_taken)
         ys = self.task.answers(self.net, Examples(xs, None, rows))
         others = np.delete(ys, self.output, axis=1)
         return ys[:, self.output] - (others.mean(axis=1) if others.size else 0)
@@ -57,41 +57,45 @@ class _Prober(NamedTuple):
 
     def grid(self, column: int, most: int) -> tuple[ShapeAxis, Ints]:
         """Return a column's quantiles or commonest categories, and a row that has each."""
-        trait = self.traits[column]
-        present = np.flatnonzero(~np.isnan(trait.values))
-        if trait.kind == "category":
-            _, firsts, counts = np.unique(trait.values, return_index=True, return_counts=True)
+        feature = self.features[column]
+        present = np.flatnonzero(~np.isnan(feature.values))
+        if feature.kind == "category":
+            _, firsts, counts = np.unique(feature.values, return_index=True, return_counts=True)
             donors = firsts[
                 np.argsort(-counts, kind="stable")[: min(most, np.sum(counts >= _FEWEST))]
             ]
             return ShapeAxis(
-                trait.name, np.array([*map(trait.spelt, trait.values[donors])], object)
+                feature.name, np.array([*map(feature.spelt, feature.values[donors])], object)
             ), donors
-        _, firsts = np.unique(trait.values[present], return_index=True)
+        _, firsts = np.unique(feature.values[present], return_index=True)
         donors = present[firsts]
         if len(donors) > most:
-            ordered = present[np.argsort(trait.values[present], kind="stable")]
-            if 2 * np.unique(trait.values[present], return_counts=True)[1].max() > len(present):
+            ordered = present[np.argsort(feature.values[present], kind="stable")]
+            if 2 * np.unique(feature.values[present], return_counts=True)[1].max() > len(present):
                 ordered = donors  # one value would take most of the points
             donors = ordered[((np.arange(most) + 0.5) / most * len(ordered)).astype(int)]
-            donors = donors[np.unique(trait.values[donors], return_index=True)[1]]
-        points = trait.values[donors]
+            donors = donors[np.unique(feature.values[donors], return_index=True)[1]]
+        points = feature.values[donors]
         return ShapeAxis(
-            trait.name, (points * 86400).astype("M8[s]") if trait.kind == "date" else points
+            feature.name, (points * 86400).astype("M8[s]") if feature.kind == "date" else points
         ), donors
 
 
 def partial_dependence(
-    task: Tabular, net: Network, examples: Examples, traits: list[Trait], ranked: list[str]
+    task: Tabular,
+    net: Network,
+    examples: Examples,
+    features: list[FeatureValues],
+    ranked: list[str],
 ) -> Effects:
     """Return the effects of the `ranked` columns, on the positive class or else the first."""
-    target, places = task.target, {trait.name: i for i, trait in enumerate(traits)}
+    target, places = task.target, {feature.name: i for i, feature in enumerate(features)}
     output = (target.positive_class or 0) if isinstance(target, Classes) else 0
     meaning = (outputs.explained(target, net).meanings or [""])[output].partition(
         ", measured from"
     )[0]
     prober, rows = (
-        _Prober(task, net, examples, traits, output),
+        _Prober(task, net, examples, features, output),
         sample_positions(len(examples.keys), _ROWS),
     )
     main = [i for i in map(places.__getitem__, ranked) if len(prober.grid(i, _POINTS)[1]) > 1][

@@ -19,8 +19,8 @@ from glassfold.review.validation.evidence import (
     is_beyond_chance,
     percent,
 )
+from glassfold.tasks.features import MISSING, FeatureValues
 from glassfold.tasks.outputs import Outcomes
-from glassfold.tasks.traits import MISSING, Trait
 
 _BANDS, _MOST_GROUPS, _FEWEST_ROWS, _MOST_PROXIES = 5, 20, 5, 5
 _LEAST_GAP, _FOUR_FIFTHS, _LEAST_SPREADS = 0.05, 0.8, 0.1
@@ -83,25 +83,30 @@ def measures_of(target: Target, outcomes: Outcomes) -> list[Measure]:
 
 
 def compare_groups(
-    protected: list[Trait], inputs: list[Trait], measures: list[Measure], weights: Floats | None
+    protected: list[FeatureValues],
+    inputs: list[FeatureValues],
+    measures: list[Measure],
+    weights: Floats | None,
 ) -> list[GroupComparison]:
     results = []
-    for trait in protected:
+    for feature in protected:
         each = [
             _measure_group(name, rows, measures, weights)
-            for name, rows in _split_into_groups(trait)
+            for name, rows in _split_into_groups(feature)
         ]
         comparisons = len(protected) * len(measures) * math.comb(len(each), 2)
         widest = (_widest_gap(each, i, measures, comparisons) for i in range(len(measures)))
-        proxies = find_proxies(trait, inputs, len(protected))
-        gaps, is_read = [gap for gap in widest if gap], any(x.name == trait.name for x in inputs)
-        results.append(GroupComparison(trait.name, measures, each, gaps, proxies, is_read))
+        proxies = find_proxies(feature, inputs, len(protected))
+        gaps, is_read = [gap for gap in widest if gap], any(x.name == feature.name for x in inputs)
+        results.append(GroupComparison(feature.name, measures, each, gaps, proxies, is_read))
     return results
 
 
-def find_proxies(protected: Trait, inputs: list[Trait], protected_count: int) -> list[Association]:
+def find_proxies(
+    protected: FeatureValues, inputs: list[FeatureValues], protected_count: int
+) -> list[Association]:
     """Return the inputs that predict a protected column beyond chance, strongest first."""
-    others = [trait for trait in inputs if trait.name != protected.name]
+    others = [feature for feature in inputs if feature.name != protected.name]
     return [
         proxy
         for proxy in rank_associations(others, _binary_as_category(protected))[:_MOST_PROXIES]
@@ -110,23 +115,23 @@ def find_proxies(protected: Trait, inputs: list[Trait], protected_count: int) ->
     ]
 
 
-def _binary_as_category(trait: Trait) -> Trait:
+def _binary_as_category(feature: FeatureValues) -> FeatureValues:
     """Return a number with two values as a category, and any other feature as it is."""
-    values, codes = np.unique(trait.values, return_inverse=True)
-    return Trait(trait.name, codes * 1.0, "category") if len(values) == 2 else trait
+    values, codes = np.unique(feature.values, return_inverse=True)
+    return FeatureValues(feature.name, codes * 1.0, "category") if len(values) == 2 else feature
 
 
-def _split_into_groups(trait: Trait) -> list[tuple[str, Bools]]:
+def _split_into_groups(feature: FeatureValues) -> list[tuple[str, Bools]]:
     """Return each group's name and rows. A number is cut into bands, and small groups merged."""
-    is_coded = len(np.unique(trait.values)) <= 2 * _BANDS
-    cuts = trait.cuts(2 * _BANDS if is_coded else _BANDS)
-    bins, ends = trait.binned(cuts), [-np.inf, *cuts, np.inf]
+    is_coded = len(np.unique(feature.values)) <= 2 * _BANDS
+    cuts = feature.cuts(2 * _BANDS if is_coded else _BANDS)
+    bins, ends = feature.binned(cuts), [-np.inf, *cuts, np.inf]
 
     def name(index: int) -> str:
-        if trait.kind == "category":
-            return trait.labels[index]
-        words = MISSING if index > len(cuts) else trait.between(ends[index], ends[index + 1])
-        return words.removeprefix(f"{trait.name} is ")
+        if feature.kind == "category":
+            return feature.labels[index]
+        words = MISSING if index > len(cuts) else feature.between(ends[index], ends[index + 1])
+        return words.removeprefix(f"{feature.name} is ")
 
     counts = np.bincount(bins)
     large = np.argsort(-counts, kind="stable")[: min(_MOST_GROUPS, np.sum(counts >= _FEWEST_ROWS))]

@@ -12,7 +12,7 @@ from glassfold.data.anonymity import FEWEST_HOLDERS, microaggregate
 from glassfold.drawing.markup import figure
 from glassfold.ndarrays import Floats, Ints
 from glassfold.review.validation.evidence import effective_sample_ratio, is_beyond_chance, percent
-from glassfold.tasks.traits import MISSING, OTHER, Kind, Trait
+from glassfold.tasks.features import MISSING, OTHER, FeatureValues, Kind
 
 LEAST_PSI, LARGE_PSI = 0.1, 0.25  # the usual thresholds in credit scoring
 _BINS, _QUANTILES, _LEAST_SHARE, _POOLS = 10, 100, 0.02, 8
@@ -47,27 +47,32 @@ class Histogram:
     borderline: int = 0  # the rows whose category would be rare without them
 
     @staticmethod
-    def of(trait: Trait, is_series: bool = False) -> "Histogram":
-        blurred = without_rare_values(trait)
-        middles = ((np.arange(_QUANTILES) + 0.5) / _QUANTILES * len(trait.values)).astype(int)
+    def of(feature: FeatureValues, is_series: bool = False) -> "Histogram":
+        blurred = without_rare_values(feature)
+        middles = ((np.arange(_QUANTILES) + 0.5) / _QUANTILES * len(feature.values)).astype(int)
         some = blurred.values[_sort_order(blurred)[middles]]
         bare = Histogram(
-            trait.name, trait.kind, [], [], [], effective_sample_ratio(trait.values, is_series)
+            feature.name,
+            feature.kind,
+            [],
+            [],
+            [],
+            effective_sample_ratio(feature.values, is_series),
         )
-        if trait.kind != "category":
+        if feature.kind != "category":
             quantiles = [None if math.isnan(value) else value for value in some.tolist()]
             bare = replace(bare, cuts=_choose_cuts(blurred).tolist(), quantiles=quantiles)
-            return replace(bare, counts=bare._count(trait).tolist())
-        codes = trait.values.astype(int)
+            return replace(bare, counts=bare._count(feature).tolist())
+        codes = feature.values.astype(int)
         counts = np.bincount(codes)
         is_named, is_common = counts >= FEWEST_HOLDERS, counts >= _LEAST_SHARE * len(codes)
         cuts, pooled = (
-            sorted(trait.labels[code] for code in np.flatnonzero(is_named & which))
+            sorted(feature.labels[code] for code in np.flatnonzero(is_named & which))
             for which in (is_common, ~is_common)
         )
         bare = replace(bare, cuts=cuts, pooled=pooled, quantiles=[*map(blurred.spelt, some)])
         borderline = int(np.sum(counts[codes] == FEWEST_HOLDERS))
-        return replace(bare, counts=bare._count(trait).tolist(), borderline=borderline)
+        return replace(bare, counts=bare._count(feature).tolist(), borderline=borderline)
 
     @property
     def common_categories(self) -> set[str]:
@@ -77,21 +82,25 @@ class Histogram:
         counts = zip(self.cuts, self.counts, strict=False)
         return {label for label, count in counts if count >= FEWEST_HOLDERS}
 
-    def _count(self, trait: Trait) -> Ints:
+    def _count(self, feature: FeatureValues) -> Ints:
         if self.kind != "category":
-            return np.bincount(trait.binned(self._edges()), minlength=len(self.cuts) + 2)
+            return np.bincount(feature.binned(self._edges()), minlength=len(self.cuts) + 2)
         last = len(self.cuts) + _POOLS
-        pooled = trait.labels if self.pooled is None else self.pooled
+        pooled = feature.labels if self.pooled is None else self.pooled
         places = {
             label: len(self.cuts) + zlib.crc32(label.encode(errors="replace")) % _POOLS
             for label in pooled
         }
         places |= {label: place for place, label in enumerate(self.cuts)}
-        bins = np.array([places.get(label, last) for label in trait.labels])
-        bins = bins[trait.values.astype(int)]
+        bins = np.array([places.get(label, last) for label in feature.labels])
+        bins = bins[feature.values.astype(int)]
         # An older file does not say how often to expect a new value, but it is not in most rows.
-        if self.pooled is None and trait.is_outside is not None and trait.is_outside.mean() > 0.5:
-            bins[trait.is_outside] = last
+        if (
+            self.pooled is None
+            and feature.is_outside is not None
+            and feature.is_outside.mean() > 0.5
+        ):
+            bins[feature.is_outside] = last
         return np.bincount(bins, minlength=last + 1)
 
     def _edges(self) -> Floats:
@@ -122,8 +131,8 @@ class Histogram:
             counts = np.append(counts[:-1] * (1 - moved / counts[:-1].sum()), counts[-1] + moved)
         return counts.round()
 
-    def shift(self, trait: Trait, is_series: bool = False) -> Shift:
-        now = self._count(trait)
+    def shift(self, feature: FeatureValues, is_series: bool = False) -> Shift:
+        now = self._count(feature)
         counts = np.array([self._expected(now), now])
         used = counts[:, counts.any(axis=0)]
         smoothed = np.where(
@@ -132,7 +141,7 @@ class Histogram:
         before, after = smoothed / smoothed.sum(axis=1, keepdims=True)
         psi = float((after - before) @ np.log(after / before))
         p = _g_test(
-            used * np.array([[self.worth], [effective_sample_ratio(trait.values, is_series)]])
+            used * np.array([[self.worth], [effective_sample_ratio(feature.values, is_series)]])
         )
         return Shift(
             self.name, psi, p, self._describe_change(*counts / counts.sum(1, keepdims=True))
@@ -166,39 +175,42 @@ class Histogram:
             return str(np.datetime64(int(cut // 1), "D"))
         return figure(cut, 4) if abs(cut) < 1000 else f"{cut:.10g}"
 
-    def restored(self, trait: Trait) -> Trait:
+    def restored(self, feature: FeatureValues) -> FeatureValues:
         """Return the feature with each value replaced by the training value of the same rank."""
-        ranks = np.argsort(_sort_order(trait))
+        ranks = np.argsort(_sort_order(feature))
         places = ((ranks + 0.5) / len(ranks) * len(self.quantiles)).astype(int)
         if self.kind == "category":
-            return Trait(self.name, places.astype(float), self.kind, tuple(self.quantiles))
-        return Trait(self.name, np.array(self.quantiles, float)[places], self.kind)
+            return FeatureValues(self.name, places.astype(float), self.kind, tuple(self.quantiles))
+        return FeatureValues(self.name, np.array(self.quantiles, float)[places], self.kind)
 
 
-def without_rare_values(trait: Trait) -> Trait:
-    """Return the trait with its rare numbers microaggregated, or its rare categories as one."""
-    if trait.kind != "category":
-        return replace(trait, values=microaggregate(trait.values))
-    codes = trait.values.astype(int)
+def without_rare_values(feature: FeatureValues) -> FeatureValues:
+    """Return the feature with its rare numbers microaggregated, or its rare categories as one."""
+    if feature.kind != "category":
+        return replace(feature, values=microaggregate(feature.values))
+    codes = feature.values.astype(int)
     is_rare = np.bincount(codes)[codes] < FEWEST_HOLDERS
-    labels = trait.labels if OTHER in trait.labels else (*trait.labels, OTHER)
-    return replace(trait, values=np.where(is_rare, labels.index(OTHER), codes) * 1.0, labels=labels)
+    labels = feature.labels if OTHER in feature.labels else (*feature.labels, OTHER)
+    return replace(
+        feature, values=np.where(is_rare, labels.index(OTHER), codes) * 1.0, labels=labels
+    )
 
 
-def _choose_cuts(trait: Trait) -> Floats:
+def _choose_cuts(feature: FeatureValues) -> Floats:
     """Return the bins' cuts. Where most rows have one value, the others still get some bins."""
-    middle = np.nanmedian(trait.values) if not np.isnan(trait.values).all() else np.nan
-    is_other = trait.values != middle
-    rest = trait.at(is_other).cuts(_BINS // 2) if is_other.mean() < 0.5 else np.zeros(0)
-    return np.union1d(trait.cuts(_BINS), rest)
+    middle = np.nanmedian(feature.values) if not np.isnan(feature.values).all() else np.nan
+    is_other = feature.values != middle
+    rest = feature.at(is_other).cuts(_BINS // 2) if is_other.mean() < 0.5 else np.zeros(0)
+    return np.union1d(feature.cuts(_BINS), rest)
 
 
-def _sort_order(trait: Trait) -> Ints:
+def _sort_order(feature: FeatureValues) -> Ints:
     """Return the order of the rows: categories by label, missing values last, ties at random."""
-    values, shuffled = trait.values, np.random.default_rng(0).permutation(len(trait.values))
-    if trait.kind == "category":
+    values, shuffled = feature.values, np.random.default_rng(0).permutation(len(feature.values))
+    if feature.kind == "category":
         labels = sorted(
-            range(len(trait.labels)), key=lambda i: (trait.labels[i] == MISSING, trait.labels[i])
+            range(len(feature.labels)),
+            key=lambda i: (feature.labels[i] == MISSING, feature.labels[i]),
         )
         values = np.argsort(labels)[values.astype(int)]
     return shuffled[np.argsort(values[shuffled], kind="stable")]

@@ -8,7 +8,7 @@ import pandas as pd
 from glassfold.review.seen import is_beyond_repeating
 from glassfold.review.validation.association import Association
 from glassfold.review.validation.evidence import Finding, is_beyond_chance, percent
-from glassfold.tasks.traits import Trait
+from glassfold.tasks.features import FeatureValues
 
 _NEARLY_CERTAIN, _STRONG, _FAR_AHEAD, _MOST_LEAKS = 0.98, 0.84, 3, 3
 _LEAST_REPEATED, _MANY_REPEATED, _ROWS_TRIED = 0.005, 0.05, 5000
@@ -38,13 +38,14 @@ def leakage_finding(leak: Association, target: str) -> Finding:
     )
 
 
-def chance_of_repeats(traits: list[Trait]) -> float:
+def chance_of_repeats(features: list[FeatureValues]) -> float:
     """Estimate the share of rows that would repeat another even if none had been copied.
 
     Where rows repeat by chance, so do rows that differ in one value; and a copy has no such
     neighbours. So each column in turn is given another row's value, and the matches are counted."""
     hashes = [
-        pd.util.hash_array(column.values) * np.uint64(2 * i + 1) for i, column in enumerate(traits)
+        pd.util.hash_array(column.values) * np.uint64(2 * i + 1)
+        for i, column in enumerate(features)
     ]
     whole, random = sum(hashes[1:], hashes[0]), np.random.default_rng(0)
     rows, donors = random.integers(len(whole), size=(2, _ROWS_TRIED))

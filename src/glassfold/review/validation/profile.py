@@ -15,9 +15,9 @@ from glassfold.review.validation.association import Association, rank_associatio
 from glassfold.review.validation.histograms import Histogram, without_rare_values
 from glassfold.review.validation.leakage import chance_of_repeats, find_leaks
 from glassfold.tasks.capabilities import Tabular
+from glassfold.tasks.features import FeatureValues
 from glassfold.tasks.outputs import decisions, probabilities
 from glassfold.tasks.protocol import Examples, Setup, Task
-from glassfold.tasks.traits import Trait
 
 _MOST_ROWS, _MOST_PREDICTED, _MOST_OF_A_LARGE_NETWORK = 100_000, 5000, 200
 
@@ -40,16 +40,16 @@ class Profile:
             if count <= _MOST_ROWS
             else setup.train.at(sample_positions(count, _MOST_ROWS))
         )
-        traits, target = task.traits(examples, data), target_trait(task, examples)
-        inputs = [Histogram.of(trait, bool(task.steps_ahead)) for trait in traits]
+        features, target = task.features(examples, data), target_feature(task, examples)
+        inputs = [Histogram.of(feature, bool(task.steps_ahead)) for feature in features]
         profile = Profile(inputs, target and Histogram.of(target))
         if target is None or not isinstance(task, Tabular):
             return profile
         # The model reads all rare categories as one, so rows that differ only there are alike.
-        as_read = [without_rare_values(x) if x.kind == "category" else x for x in traits]
+        as_read = [without_rare_values(x) if x.kind == "category" else x for x in features]
         chance = chance_of_repeats([*as_read, target]) * count / len(examples.ys)
         return replace(
-            profile, leaks=find_leaks(rank_associations(traits, target)), chance_of_repeats=chance
+            profile, leaks=find_leaks(rank_associations(features, target)), chance_of_repeats=chance
         )
 
     def with_predictions(self, task: Task, net: Network, setup: Setup) -> "Profile":
@@ -61,7 +61,7 @@ class Profile:
             return self
         examples = setup.validation if len(setup.validation.ys) else setup.train
         rows = sample_positions(len(examples.ys), affordable_rows(net, _MOST_PREDICTED))
-        predicted = prediction_trait(task, task.answers(net, examples.at(rows)))
+        predicted = prediction_feature(task, task.answers(net, examples.at(rows)))
         mean = None if predicted.kind == "category" else float(predicted.values.mean())
         return replace(self, predictions=Histogram.of(predicted), mean_prediction=mean)
 
@@ -80,8 +80,8 @@ class Profile:
     @staticmethod
     def of_stand_ins(task: Task) -> "Profile | None":
         """Make a profile from the task's typical rows, for a model that was saved without one."""
-        traits = task.typical_traits() if isinstance(task, Tabular) else []
-        return Profile([*map(Histogram.of, traits)]) if traits else None
+        features = task.typical_features() if isinstance(task, Tabular) else []
+        return Profile([*map(Histogram.of, features)]) if features else None
 
 
 def sample_positions(count: int, most: int) -> Ints:
@@ -92,29 +92,31 @@ def affordable_rows(net: Network, rows: int) -> int:
     return min(rows, _MOST_OF_A_LARGE_NETWORK) if stages(net) else rows
 
 
-def target_trait(task: Task, examples: Examples) -> Trait | None:
+def target_feature(task: Task, examples: Examples) -> FeatureValues | None:
     """Return the target as a feature, or None for a translation or a forecast."""
     target, ys = task.target, examples.ys
     if isinstance(target, Classes):
         labels = (*target.labels, "a class not seen in training")
-        return Trait(
+        return FeatureValues(
             target.name, np.where(ys == UNSEEN, target.outputs, ys) * 1.0, "category", labels
         )
     is_plain = isinstance(target, Quantity) and not task.steps_ahead
-    return Trait(target.name, ys + target.origin) if is_plain else None
+    return FeatureValues(target.name, ys + target.origin) if is_plain else None
 
 
-def prediction_trait(task: Task, answers: Floats) -> Trait:
+def prediction_feature(task: Task, answers: Floats) -> FeatureValues:
     """Return the predicted quantity, positive class's probability, or class, as a feature.
 
     A probability is rounded, so that a move among near certainties is no shift.
     """
     target = task.target
     if not isinstance(target, Classes):
-        return Trait(f"the predicted {target.name}", answers[:, 0] + target.origin)
+        return FeatureValues(f"the predicted {target.name}", answers[:, 0] + target.origin)
     if (positive := target.positive_class) is not None:
-        return Trait(
+        return FeatureValues(
             f"the probability of {target.labels[positive]!r}",
             probabilities(answers)[:, positive].round(3),
         )
-    return Trait("the predicted class", decisions(target, answers) * 1.0, "category", target.labels)
+    return FeatureValues(
+        "the predicted class", decisions(target, answers) * 1.0, "category", target.labels
+    )

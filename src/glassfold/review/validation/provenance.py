@@ -31,7 +31,7 @@ from glassfold.review.validation.association import MOST_ROWS
 from glassfold.review.validation.groups import find_proxies
 from glassfold.review.validation.leakage import leakage_finding, overlap_findings
 from glassfold.review.validation.profile import Profile, sample_positions
-from glassfold.tasks.capabilities import Tabular, protected_traits_of
+from glassfold.tasks.capabilities import Tabular, protected_features_of
 from glassfold.tasks.options import Options
 from glassfold.tasks.protocol import Setup, Task
 
@@ -126,14 +126,14 @@ def _proxies(setup: Setup, data: Data) -> dict[str, list[tuple[str, float]]]:
     if not isinstance(task, Tabular):
         return {}
     examples = examples.at(sample_positions(len(examples.ys), MOST_ROWS))
-    protected = protected_traits_of(task, examples, data)
-    inputs = task.traits(examples, data) if protected else []
+    protected = protected_features_of(task, examples, data)
+    inputs = task.features(examples, data) if protected else []
     return {
-        trait.name: [
+        feature.name: [
             (proxy.column, round(float(proxy.strength), 3))
-            for proxy in find_proxies(trait, inputs, len(protected))
+            for proxy in find_proxies(feature, inputs, len(protected))
         ]
-        for trait in protected
+        for feature in protected
     }
 
 

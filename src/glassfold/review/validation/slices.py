@@ -18,7 +18,7 @@ from glassfold.review.validation.evidence import (
     percent,
     wilson_interval,
 )
-from glassfold.tasks.traits import Trait
+from glassfold.tasks.features import FeatureValues
 
 _BINS, _MOST_LEVELS, _FEWEST_ROWS, _LARGEST_SHARE = 10, 100, 10, 0.6
 _BEAM, _MOST_SLICES, _LEAST_RATIO, _MARGIN = 8, 6, 1.25, 3.0
@@ -39,22 +39,22 @@ class Slice(NamedTuple):
 class _Conditions(NamedTuple):
     """The candidate conditions on one feature. Each is a run of its bins, from start to stop."""
 
-    trait: Trait
+    feature: FeatureValues
     cuts: Floats
     bins: Ints
     starts: Ints
     stops: Ints
 
     @staticmethod
-    def on(trait: Trait) -> "_Conditions":
-        cuts = trait.cuts(_BINS)
-        bins = trait.binned(cuts)
-        if trait.kind == "category":
+    def on(feature: FeatureValues) -> "_Conditions":
+        cuts = feature.cuts(_BINS)
+        bins = feature.binned(cuts)
+        if feature.kind == "category":
             starts = np.argsort(-np.bincount(bins), kind="stable")[:_MOST_LEVELS]
-            return _Conditions(trait, cuts, bins, starts, starts + 1)
+            return _Conditions(feature, cuts, bins, starts, starts + 1)
         starts, stops = np.triu_indices(missing := len(cuts) + 2, 1)
         return _Conditions(
-            trait, cuts, bins, np.append(starts, missing - 1), np.append(stops, missing)
+            feature, cuts, bins, np.append(starts, missing - 1), np.append(stops, missing)
         )
 
     def sums(self, rows: Ints, values: Floats) -> Floats:
@@ -66,12 +66,12 @@ class _Conditions(NamedTuple):
         return (self.starts[i] <= self.bins) & (self.bins < self.stops[i])
 
     def in_words(self, i: int) -> str:
-        trait, start, ends = self.trait, self.starts[i], [-np.inf, *self.cuts, np.inf]
-        if trait.kind == "category":
-            return f"{trait.name} is {trait.spelt(start)!r}"
+        feature, start, ends = self.feature, self.starts[i], [-np.inf, *self.cuts, np.inf]
+        if feature.kind == "category":
+            return f"{feature.name} is {feature.spelt(start)!r}"
         if start > len(self.cuts):
-            return f"{trait.name} is missing"
-        return trait.between(ends[start], ends[self.stops[i]])
+            return f"{feature.name} is missing"
+        return feature.between(ends[start], ends[self.stops[i]])
 
 
 class _Candidate(NamedTuple):
@@ -115,12 +115,12 @@ class _Loss:
         return means - _MARGIN * np.sqrt(np.maximum(squares / counts - means**2, 0) / counts)
 
 
-def find_slices(traits: list[Trait], losses: np.ndarray) -> list[Slice]:
+def find_slices(features: list[FeatureValues], losses: np.ndarray) -> list[Slice]:
     """Return the weak slices, worst first. Each stands out even without the earlier ones' rows."""
     loss, everyone = _Loss(losses), np.ones(len(losses), bool)
     if not np.ptp(loss.values):
         return []
-    each = [*map(_Conditions.on, traits)]
+    each = [*map(_Conditions.on, features)]
     count = sum(len(one.starts) for one in each)
 
     def best(parent: _Candidate | None, comparisons: float) -> Iterator[_Candidate]:
@@ -160,7 +160,7 @@ def find_slices(traits: list[Trait], losses: np.ndarray) -> list[Slice]:
 
 
 def _slice(candidate: _Candidate, inside: Bools, losses: np.ndarray) -> Slice:
-    names = [conditions.trait.name for conditions, _ in candidate.parts]
+    names = [conditions.feature.name for conditions, _ in candidate.parts]
     words = [conditions.in_words(i) for conditions, i in candidate.parts]
     means = Estimate.of(losses[inside]), Estimate.of(losses[~inside])
     assert means[0] and means[1]

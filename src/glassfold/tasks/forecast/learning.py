@@ -17,7 +17,7 @@ from glassfold.layers.activations import relu
 from glassfold.layers.shapes import flatten
 from glassfold.ndarrays import Floats
 from glassfold.tasks import baselines, outputs
-from glassfold.tasks.architectures import chosen_network
+from glassfold.tasks.architectures import resolve_network
 from glassfold.tasks.forecast.backtests import BacktestScorer, thin_origins
 from glassfold.tasks.forecast.intervals import calibrate_intervals
 from glassfold.tasks.forecast.networks import direct, unfolds
@@ -156,7 +156,7 @@ def learn_direct(
 
 def learn_unfolded(task: Windowed, parts: OriginSplit, options: Options) -> Learnt:
     layout, scaling = task.layout, task.scaling
-    head = chosen_network(options.net, unfolds.named_networks(), 1, task.name)
+    head = resolve_network(options.net, unfolds.named_networks(), 1, task.name)
     training, validation = parts.training, parts.validation
     if scaling is not None:
         training = sample_origins(training, _MOST_WINDOWS, options.seed)

@@ -17,7 +17,7 @@ from glassfold.data.schema.panels import Panel
 from glassfold.data.schema.placing import Name
 from glassfold.ndarrays import Floats, Ints
 from glassfold.tasks.forecast.layout import WindowLayout
-from glassfold.tasks.outputs import finite
+from glassfold.tasks.outputs import check_finite
 
 _ENTRIES_AT_ONCE = 2**20
 
@@ -184,4 +184,6 @@ class Origins:
 
     def forecasts(self, net: Network, steps: int | None = None) -> Floats:
         """Run a network on the origins' input vectors, and return its first `steps`, or all."""
-        return finite(np.vstack([net.batch(part.inputs())[:, :steps] for part in self.in_parts()]))
+        return check_finite(
+            np.vstack([net.batch(part.inputs())[:, :steps] for part in self.in_parts()])
+        )

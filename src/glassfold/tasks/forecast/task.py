@@ -20,6 +20,7 @@ from glassfold.errors import GlassfoldError, counted, in_prose, listed, whole_nu
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.tasks import outputs
 from glassfold.tasks.deployment import Deployment
+from glassfold.tasks.features import MISSING, FeatureValues
 from glassfold.tasks.forecast import backtests, onnx_inputs, setting_up, space, subject
 from glassfold.tasks.forecast.backtests import BacktestScorer
 from glassfold.tasks.forecast.layout import SeriesColumn
@@ -33,7 +34,6 @@ from glassfold.tasks.protocol import Examples, Setup, Task
 from glassfold.tasks.spaces.space import Space
 from glassfold.tasks.subject import Subject, positions_of
 from glassfold.tasks.table.annotations import with_flags
-from glassfold.tasks.traits import MISSING, Trait
 from glassfold.tasks.variation import Perturbation, Variation, usual_amount
 
 _HORIZONS_SHOWN = 3  # of history, in a picture
@@ -70,7 +70,7 @@ class ForecastTask(Windowed):
         origins = origins[np.lexsort((origins.positions, origins.owners))]
         return Examples(origins, None, origins.keys)
 
-    def traits(self, examples: Examples, data: Data) -> list[Trait]:
+    def features(self, examples: Examples, data: Data) -> list[FeatureValues]:
         """Return each reading at the step that is forecast. A number counts as outside the domain
         if it is so there, or anywhere in the window before."""
         origins: Origins = examples.xs
@@ -80,14 +80,18 @@ class ForecastTask(Windowed):
             [is_outside[part.rows()[:, self.window]] for part in origins.in_parts()]
         )
 
-        def trait(column: int, reading: SeriesColumn) -> Trait:
+        def feature(column: int, reading: SeriesColumn) -> FeatureValues:
             values = origins.ahead(1, column)[:, 0]
             if not (labels := tuple(label or MISSING for label in reading.labels)):
-                return Trait(reading.name, values, is_outside=(in_window | at_step)[:, column])
+                return FeatureValues(
+                    reading.name, values, is_outside=(in_window | at_step)[:, column]
+                )
             values = np.nan_to_num(values, nan=len(labels))
-            return Trait(reading.name, values, "category", (*labels, MISSING), at_step[:, column])
+            return FeatureValues(
+                reading.name, values, "category", (*labels, MISSING), at_step[:, column]
+            )
 
-        return [trait(*pair) for pair in enumerate(self.readings)]
+        return [feature(*pair) for pair in enumerate(self.readings)]
 
     def _outside_in_window(self, origins: Origins, is_outside: Bools) -> Bools:
         """Say for each origin and reading whether any row of the window is outside the domain."""

@@ -14,8 +14,9 @@ from glassfold.drawing.pictures import Pixels
 from glassfold.layers.convolution import lenet5
 from glassfold.layers.shapes import flatten
 from glassfold.tasks import baselines, outputs
-from glassfold.tasks.architectures import chosen_network
+from glassfold.tasks.architectures import resolve_network
 from glassfold.tasks.capabilities import Perturbable
+from glassfold.tasks.features import FeatureValues, picture_features
 from glassfold.tasks.image.networks import PROOF_RECIPE, RECIPE, cnn, mlp, strided
 from glassfold.tasks.image.sets import labels_of, read_test_pictures, split_pictures
 from glassfold.tasks.options import Options
@@ -23,7 +24,6 @@ from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.preprocessing import moments, preprocessing
 from glassfold.tasks.protocol import Examples, Setup, Trainable
 from glassfold.tasks.subject import Subject
-from glassfold.tasks.traits import Trait, picture_features
 from glassfold.tasks.variation import USUAL_SHARE, Perturbation, Variation, around_pixels
 
 
@@ -44,7 +44,7 @@ class ImageTask(Trainable, Perturbable):
         named = {"cnn": lambda n: cnn(n, min(task.shape[:2])), "mlp": mlp, "lenet5": lenet5}
         for_proof = {"strided": lambda n: strided(n, min(task.shape[:2]))}
         named = for_proof | named if options.is_for_proof else named | for_proof
-        head = chosen_network(options.net, named, target.outputs, cls.name)
+        head = resolve_network(options.net, named, target.outputs, cls.name)
         train, validation, test = map(task._examples, parts)
         # By channel and not by pixel: a pixel may be blank in every training picture.
         sample = train.xs[:: 1 + len(train.xs) // 5000]
@@ -72,7 +72,7 @@ class ImageTask(Trainable, Perturbable):
         pictures = read_test_pictures(data)
         return Examples(pictures.pixels(self.shape), None, pictures.names)
 
-    def traits(self, examples: Examples, data: Data) -> list[Trait]:
+    def features(self, examples: Examples, data: Data) -> list[FeatureValues]:
         return picture_features(examples.xs)
 
     def predict(self, net: Network, data: Data) -> Predictions:

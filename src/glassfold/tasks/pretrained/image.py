@@ -29,6 +29,7 @@ from glassfold.layers.shapes import flatten
 from glassfold.ndarrays import Floats
 from glassfold.tasks import baselines, outputs
 from glassfold.tasks.capabilities import Perturbable
+from glassfold.tasks.features import FeatureValues, picture_features
 from glassfold.tasks.image.sets import labels_of, read_test_pictures, split_pictures
 from glassfold.tasks.options import Options
 from glassfold.tasks.predictions import Predictions
@@ -36,7 +37,6 @@ from glassfold.tasks.preprocessing import preprocessing
 from glassfold.tasks.pretrained import heads
 from glassfold.tasks.protocol import Examples, Setup, Trainable
 from glassfold.tasks.subject import Subject
-from glassfold.tasks.traits import Trait, picture_features
 from glassfold.tasks.variation import Perturbation, Variation, around_pixels
 
 _AT_ONCE, _COARSE_SIDE = 64, 28
@@ -144,12 +144,12 @@ class PretrainedImageTask(Trainable, Perturbable):
         pictures = read_test_pictures(data)
         return Examples(self._framed(pictures), None, pictures.names)
 
-    def traits(self, examples: Examples, data: Data) -> list[Trait]:
+    def features(self, examples: Examples, data: Data) -> list[FeatureValues]:
         return picture_features(examples.xs, white=255)
 
     def answers(self, net: Network, examples: Examples) -> Floats:
         parts = np.split(examples.xs, range(_AT_ONCE, len(examples.xs), _AT_ONCE))
-        return outputs.finite(np.concatenate([net.batch(_shades(part)) for part in parts]))
+        return outputs.check_finite(np.concatenate([net.batch(_shades(part)) for part in parts]))
 
     def predict(self, net: Network, data: Data) -> Predictions:
         pictures = read_test_pictures(data)

@@ -27,13 +27,13 @@ from glassfold.formats.pretrained.inputs import stated_limit, tokenizer_of
 from glassfold.formats.pretrained.parts import Pretrained
 from glassfold.tasks import baselines, outputs
 from glassfold.tasks.deployment import Deployment
+from glassfold.tasks.features import FeatureValues, lengths
 from glassfold.tasks.options import Options
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.pretrained import heads
 from glassfold.tasks.protocol import Examples, Setup
-from glassfold.tasks.rows import RowByRow, three_parts
-from glassfold.tasks.subject import Subject, picked
-from glassfold.tasks.traits import Trait, lengths
+from glassfold.tasks.rows import RowByRow, split_table
+from glassfold.tasks.subject import Subject, take_rows
 
 _LONGEST = 512  # where a network does not say
 _ONE_TEXT = "The model reads one text for each row, and cannot score a pair of texts."
@@ -79,7 +79,7 @@ class PretrainedTextTask(RowByRow):
     @classmethod
     def set_up(cls, data: Data, options: Options) -> Setup:
         heads.check_options(options)
-        target, *tables = three_parts(data, options)
+        target, *tables = split_table(data, options)
         if (column := tables[0].column(str(options.text)).name) == target.name:
             raise GlassfoldError("The target and the text must be different columns.")
         with described_by(checkpoint := Checkpoint.at(str(options.net))):
@@ -112,13 +112,13 @@ class PretrainedTextTask(RowByRow):
 
     def predict_in_parts(self, net: Network, data: Data) -> Iterator[Predictions]:
         for table in read_parts(as_column(data, self.column)):
-            ys = outputs.finite(net.batch(self._encode(table)), first_row=table.index[0])
+            ys = outputs.check_finite(net.batch(self._encode(table)), first_row=table.index[0])
             yield heads.predictions(self.target, ys)
 
     def read(self, data: Data) -> Data:
         return read_table(as_column(data, self.column))
 
-    def traits(self, examples: Examples, data: Data) -> list[Trait]:
+    def features(self, examples: Examples, data: Data) -> list[FeatureValues]:
         return [lengths("tokens", examples.xs)]
 
     def subject(self, net: Network, data: Data) -> Subject:
@@ -127,7 +127,7 @@ class PretrainedTextTask(RowByRow):
         return Subject(
             heads.explained(self.target, net),
             table.index.to_numpy(),
-            lambda rows: (picked(xs, rows), [self.pieces.words(texts[row])[1] for row in rows]),
+            lambda rows: (take_rows(xs, rows), [self.pieces.words(texts[row])[1] for row in rows]),
             lambda row: Words(self.pieces.words(texts[row])[0]),
             "the same text with every word blanked out",
         )

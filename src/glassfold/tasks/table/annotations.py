@@ -9,12 +9,12 @@ from glassfold.core.values import Value
 from glassfold.data.readers.cells import Cells
 from glassfold.data.schema.targets import Classes, Target
 from glassfold.ndarrays import Bools, Floats
+from glassfold.tasks.features import MISSING
 from glassfold.tasks.outputs import decisions, shortest_decimals
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.subject import Subject
-from glassfold.tasks.table.intervals import Intervals
+from glassfold.tasks.table.intervals import ConformalIntervals
 from glassfold.tasks.table.layout import Entries
-from glassfold.tasks.traits import MISSING
 
 
 def _extended(
@@ -29,7 +29,7 @@ def _extended(
 
 def with_intervals(
     predictions: Predictions,
-    intervals: Intervals,
+    intervals: ConformalIntervals,
     xs: Value,
     ys: Floats,
     origin: float,

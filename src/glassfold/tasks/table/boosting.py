@@ -126,7 +126,7 @@ def fit_trees(
     return trees
 
 
-def with_cuts_between_rows(trees: Trees, entries: Entries) -> Trees:
+def anonymise_thresholds(trees: Trees, entries: Entries) -> Trees:
     """Move each threshold that equals a row's value to halfway to the next value.
 
     That splits the rows alike, and the model file does not give the value away.
@@ -143,7 +143,7 @@ def with_cuts_between_rows(trees: Trees, entries: Entries) -> Trees:
     return replace(trees, numbers=Fixed(numbers))
 
 
-def baseline(
+def fit_baseline(
     target: Target,
     entries: Entries,
     sizes: list[int],
@@ -168,7 +168,7 @@ def baseline(
     return fit_trees(estimator, design_matrix(entries, codes), codes, ys, weights)
 
 
-def answers(trees: Trees, target: Target, entries: Entries) -> Floats:
+def predict(trees: Trees, target: Target, entries: Entries) -> Floats:
     """Return the trees' outputs in the form that a network would give them."""
     sums = trees(entries)
     return sums * [[-0.5, 0.5]] if target.outputs == 2 else sums

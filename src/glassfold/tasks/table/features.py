@@ -19,7 +19,7 @@ MOST_BINS, ROWS_PER_BIN = 48, 400
 _ramp = activation("ramp")
 
 
-def features(
+def build_preprocessing(
     numbers: Floats, edges: list[Floats], known: list[int], usual: Mapping[int, tuple[float, float]]
 ) -> Architecture:
     """Build the preprocessing that turns `(numbers, token, …)` into one vector.

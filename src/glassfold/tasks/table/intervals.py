@@ -25,7 +25,7 @@ _MOST_ROWS, _FEWEST_TO_VARY, _FOLDS = 20_000, 100, 4
 
 @final
 @dataclass(frozen=True)
-class Intervals:
+class ConformalIntervals:
     """Prediction intervals for a quantity, whose width varies from row to row."""
 
     log_size: boosting.Trees | None  # None if the rows were too few to tell where errors are large
@@ -40,7 +40,7 @@ class Intervals:
         ys: Floats,
         origin: float,
         ambiguity: Callable[[Ints], Floats] | None = None,
-    ) -> "Intervals":
+    ) -> "ConformalIntervals":
         """Fit intervals to the `guesses` of a network that did not train on these rows.
 
         If that network is one member of an ensemble, `ambiguity` gives, for some of the rows, how
@@ -52,7 +52,7 @@ class Intervals:
         rows = np.random.default_rng(0).permutation(len(ys))[:_MOST_ROWS]
         errors = np.abs(guesses - ys)[rows]
         if len(rows) < _FEWEST_TO_VARY or not (typical := np.median(errors)):
-            return Intervals(None, Fixed(round_up(np.sort(errors))), floor)
+            return ConformalIntervals(None, Fixed(round_up(np.sort(errors))), floor)
         known = _append_prediction(
             Entries(entries.numbers[rows], entries.tokens[rows]), guesses[rows]
         )
@@ -63,14 +63,16 @@ class Intervals:
             max_iter=30, max_depth=3, min_samples_leaf=leaf, early_stopping=False, random_state=0
         )
         log_size, expected = boosting.fit_trees(trees, xs, codes, logs, None), np.zeros(len(rows))
-        log_size = boosting.with_cuts_between_rows(log_size, known)
+        log_size = boosting.anonymise_thresholds(log_size, known)
         # A row's own error must not size it, or the scores would be too small.
         with boosting.on_one_core():
             for held in (np.arange(len(rows)) % _FOLDS == fold for fold in range(_FOLDS)):
                 expected[held] = np.exp(trees.fit(xs[~held], logs[~held]).predict(xs[held]))
         gained = 0 if ambiguity is None else np.sum(ambiguity(rows) / expected**2)
         left = max(1 - gained / np.sum((errors / expected) ** 2), _LEAST_LEFT)
-        return Intervals(log_size, Fixed(np.sort(errors / expected) * np.sqrt(left)), floor)
+        return ConformalIntervals(
+            log_size, Fixed(np.sort(errors / expected) * np.sqrt(left)), floor
+        )
 
     @property
     def usual_coverage(self) -> float:

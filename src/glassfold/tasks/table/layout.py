@@ -157,7 +157,7 @@ class Layout:
         parts = np.split(rows, np.cumsum([np.size(part) for part in self.owners])[:-1], axis=1)
         return tuple(tuple(map(tuple, part.tolist())) for part in parts)
 
-    def wild(self) -> dict[int, tuple[float, float]]:
+    def outlier_columns(self) -> dict[int, tuple[float, float]]:
         """Return the usual middle and reach of each number that has outliers, by its index."""
         return {
             i: (column.usual[0] - column.origin, column.usual[1])

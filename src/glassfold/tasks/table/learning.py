@@ -45,7 +45,7 @@ def members_folds(
     return [Fold(np.flatnonzero(~mask), np.flatnonzero(mask)) for mask in is_held]
 
 
-def bagged(
+def train_bagged(
     target: Target,
     layout: Layout,
     roles: Roles,

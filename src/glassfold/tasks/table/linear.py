@@ -8,7 +8,7 @@ from glassfold.data.schema.targets import Target
 from glassfold.layers.dense import layer
 from glassfold.tasks import baselines, outputs
 from glassfold.tasks.protocol import Examples
-from glassfold.tasks.table.features import features
+from glassfold.tasks.table.features import build_preprocessing
 from glassfold.tasks.table.layout import Entries, Layout
 from glassfold.tasks.table.networks.embeddings import lookup
 
@@ -21,7 +21,9 @@ def linear(
 
     firsts, standardised = np.cumsum([0, *layout.sizes]), None
     if layout.numeric:
-        standardised = features(final.xs[0], [], [], layout.wild()).init(layout.dom[:1])
+        standardised = build_preprocessing(final.xs[0], [], [], layout.outlier_columns()).init(
+            layout.dom[:1]
+        )
 
     def design(examples: Examples) -> baselines.Design:
         numbers, tokens = Entries.of(examples.xs)

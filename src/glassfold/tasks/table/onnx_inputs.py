@@ -32,7 +32,7 @@ def described(column: Column) -> dict[str, Any]:
     return {"column": column.name, "kind": "date" if isinstance(column, DateColumn) else "number"}
 
 
-def made_up(columns: Sequence[Column], numbers: Floats) -> dict[str, np.ndarray]:
+def trial_inputs(columns: Sequence[Column], numbers: Floats) -> dict[str, np.ndarray]:
     """Make raw inputs to test an export, from rows of the network's numbers. Some are missing."""
     encoded, rows, raw = iter(np.transpose(numbers)), np.arange(len(numbers)), {}
     for column in columns:

@@ -101,7 +101,7 @@ class Roles:
             )
         return weights
 
-    def counting(self, table: Table) -> Table:
+    def drop_zero_weights(self, table: Table) -> Table:
         weights = self.weights(table)
         if weights is None or weights.all():
             return table

@@ -11,9 +11,9 @@ from glassfold.data.schema.columns import CategoryColumn, Column, DateColumn
 from glassfold.data.schema.targets import Classes, Target
 from glassfold.drawing.shapes import ShapeAxis, ShapeFunction
 from glassfold.ndarrays import Floats
+from glassfold.tasks.features import MISSING, OTHER
 from glassfold.tasks.outputs import explained
 from glassfold.tasks.table.layout import Layout
-from glassfold.tasks.traits import MISSING, OTHER
 
 _POINTS_OF_A_PAIR = 33
 

@@ -15,11 +15,11 @@ from glassfold.data.readers.tables import Table
 from glassfold.data.schema.columns import DAY, CategoryColumn, Column, DateColumn, NumberColumn
 from glassfold.errors import GlassfoldError
 from glassfold.ndarrays import Floats, Ints
+from glassfold.tasks.features import OTHER
 from glassfold.tasks.spaces.fields import Field
 from glassfold.tasks.spaces.space import TYPICAL_ROWS, Encoder, Space, name_among
 from glassfold.tasks.table.layout import Layout
 from glassfold.tasks.table.typical import typical_values
-from glassfold.tasks.traits import OTHER
 from glassfold.verification.graphs import blank
 from glassfold.verification.guarantees.domain import ABSENT, Tie, Variable
 

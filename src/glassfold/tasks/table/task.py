@@ -32,27 +32,27 @@ from glassfold.errors import GlassfoldError, whole_number
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.progress import long_work
 from glassfold.tasks import baselines, outputs, rows
-from glassfold.tasks.architectures import chosen_network
-from glassfold.tasks.calibration import calibrated, calibration
+from glassfold.tasks.architectures import resolve_network
+from glassfold.tasks.calibration import apply_calibration, fit_calibration
 from glassfold.tasks.capabilities import GivesReasons, HasDomain, HasShapes, Perturbable, Tabular
-from glassfold.tasks.column_traits import as_frame, trait_of
+from glassfold.tasks.column_features import as_frame, feature_of
 from glassfold.tasks.deployment import Deployment
+from glassfold.tasks.features import MISSING, FeatureValues
 from glassfold.tasks.options import Options
 from glassfold.tasks.outputs import Band, Outcomes
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.protocol import Examples, Learnt, Setup
-from glassfold.tasks.subject import Subject, picked, positions_of
+from glassfold.tasks.subject import Subject, positions_of, take_rows
 from glassfold.tasks.table import boosting, onnx_inputs
 from glassfold.tasks.table.annotations import with_flags, with_ids, with_intervals, with_reasons
-from glassfold.tasks.table.features import bin_edges, features
-from glassfold.tasks.table.intervals import Intervals
+from glassfold.tasks.table.features import bin_edges, build_preprocessing
+from glassfold.tasks.table.intervals import ConformalIntervals
 from glassfold.tasks.table.layout import STAND_INS, Entries, Layout
 from glassfold.tasks.table.linear import linear
 from glassfold.tasks.table.networks.mlp import RECIPE, mlp
 from glassfold.tasks.table.roles import NO_ROLES, Roles, with_decision
 from glassfold.tasks.table.shapes import Terms, shapes_of
-from glassfold.tasks.table.typical import typical_traits
-from glassfold.tasks.traits import MISSING, Trait
+from glassfold.tasks.table.typical import typical_features
 from glassfold.tasks.variation import Perturbation, Variation
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
     stand_ins: tuple[tuple[tuple[float, ...], ...], ...] = ()  # by part of the input, by row
     roles: Roles = NO_ROLES
     trees: boosting.Trees | None = None  # the boosting baseline
-    intervals: Intervals | None = None
+    intervals: ConformalIntervals | None = None
     average: Fixed | None = None  # of the embeddings, if the network's first layer gives those
     terms: Terms | None = None  # if the network is additive
 
@@ -87,8 +87,10 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
 
         table, bagged = read_table(data), learning.bagged_name(options)
         roles = Roles.of(table, rows.target_column(table, options), options)
-        target, fitting, choosing, tested = rows.three_parts(roles.counting(table), options)
-        target, choosing = with_decision(target, options), roles.counting(choosing)
+        target, fitting, choosing, tested = rows.split_table(
+            roles.drop_zero_weights(table), options
+        )
+        target, choosing = with_decision(target, options), roles.drop_zero_weights(choosing)
         # Members hold out a fold each, so a bagged network needs no validation rows of its own.
         takes_all = bool(bagged) and options.validation is None
         learnt = fitting.merged(choosing) if takes_all else fitting
@@ -97,9 +99,9 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
         layout = Layout.of(learnt, besides, target.name, roles, most_levels).covering(table)
         task = cls(target, (layout.binned() if bagged else layout).columns, roles=roles)
         head = (
-            None if bagged else chosen_network(options.net, {"mlp": mlp}, target.outputs, cls.name)
+            None if bagged else resolve_network(options.net, {"mlp": mlp}, target.outputs, cls.name)
         )
-        train, test = task._examples(learnt), task._examples(roles.counting(tested))
+        train, test = task._examples(learnt), task._examples(roles.drop_zero_weights(tested))
         if takes_all:
             is_held, validation = np.isin(train.keys, choosing.index), train.at(np.arange(0))
             fitted, chosen_by = (train.at(np.flatnonzero(own)) for own in (~is_held, is_held))
@@ -109,7 +111,7 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
         if head is not None:
             net = (_prepared(layout, train, task) >> head).init(seed=options.seed)
             return Setup(task, train, validation, test, {head.name: net}, RECIPE, rivals)
-        blocks = rows.blocks_of(learnt, options)
+        blocks = rows.assign_blocks(learnt, options)
         learn = functools.partial(task._bagged, train, validation, blocks, options)
         return Setup(task, train, validation, test, {}, RECIPE, rivals, learn)
 
@@ -126,8 +128,8 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
             show(0, 2, "fitting the linear baseline")
             rivals["linear"] = linear(target, layout, fitted, chosen_by, train)
             show(1, 2, "fitting the boosting baseline")
-            trees = boosting.baseline(target, *given)
-            trees = trees and boosting.with_cuts_between_rows(trees, given[0])
+            trees = boosting.fit_baseline(target, *given)
+            trees = trees and boosting.anonymise_thresholds(trees, given[0])
         return replace(self, stand_ins=layout.stand_ins(train.xs), trees=trees), rivals
 
     def _bagged(
@@ -138,7 +140,7 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
         given = validation.known_to(self.target)
         known = train.followed_by(given) if len(given.ys) else train
         folds = learning.members_folds(self.target, known.ys, len(given.ys), blocks, options.seed)
-        found = learning.bagged(self.target, self._layout, self.roles, known, folds, options)
+        found = learning.train_bagged(self.target, self._layout, self.roles, known, folds, options)
         terms = None if found.pairs is None else Terms.of(found.knots, found.pairs)
         task, (guesses, held) = (
             replace(self, average=Fixed(found.average), terms=terms),
@@ -157,7 +159,7 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
         if not isinstance(self.target, Classes):
             return self.with_intervals(answers, held), net
         weights = np.ones(len(held.ys)) if held.weights is None else held.weights
-        return self, calibrated(net, calibration(answers, held.ys, weights))
+        return self, apply_calibration(net, fit_calibration(answers, held.ys, weights))
 
     def with_intervals(
         self, answers: Floats, held: Examples, ambiguity: Callable[[Ints], Floats] | None = None
@@ -165,10 +167,10 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
         if not isinstance(self.target, Quantity):
             return self
         given = Entries.of(held.xs), self._layout.sizes, answers[:, 0], held.ys, self.target.origin
-        return replace(self, intervals=Intervals.of(*given, ambiguity))
+        return replace(self, intervals=ConformalIntervals.of(*given, ambiguity))
 
     def examples(self, data: Data) -> Examples:
-        return self._examples(self.roles.counting(rows.labelled(self.target, data)))
+        return self._examples(self.roles.drop_zero_weights(rows.read_labelled(self.target, data)))
 
     def _examples(self, table: Table) -> Examples:
         weights = self.roles.weights(table)
@@ -178,18 +180,18 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
     def _encode(self, table: Table) -> Value:
         return self._layout.encode(table)
 
-    def traits(self, examples: Examples, data: Data) -> list[Trait]:
+    def features(self, examples: Examples, data: Data) -> list[FeatureValues]:
         cells = self._layout.cells(rows.rows_of(examples, data))
-        return [trait_of(*pair) for pair in zip(self._layout.columns, cells, strict=True)]
+        return [feature_of(*pair) for pair in zip(self._layout.columns, cells, strict=True)]
 
     def warm_up_inputs(self, data: Data | None) -> Iterator[Data]:
         """Batches are padded to powers of two."""
-        table = read_table(as_frame(self.typical_traits())[:1] if data is None else data)
+        table = read_table(as_frame(self.typical_features())[:1] if data is None else data)
         for doublings in range(len(table).bit_length() + 1):
             yield table.rows(np.arange(min(len(table), 2**doublings)))
 
-    def typical_traits(self) -> list[Trait]:
-        return typical_traits(self._layout, np.hstack(self.stand_ins))
+    def typical_features(self) -> list[FeatureValues]:
+        return typical_features(self._layout, np.hstack(self.stand_ins))
 
     @property
     def _protected(self) -> Sequence[str]:
@@ -211,12 +213,12 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
         return replace(found, band=Band(lower, upper, own.usual_coverage))
 
     def cross_validation_rounds(self, data: Data, options: Options) -> Iterator[tuple[Data, Data]]:
-        return rows.rounds(self.roles.counting(read_table(data)), options)
+        return rows.cross_validation_rounds(self.roles.drop_zero_weights(read_table(data)), options)
 
     def other_baseline_answers(self, examples: Examples) -> dict[str, Any]:
         if self.trees is None:
             return {}
-        return {"boosting": boosting.answers(self.trees, self.target, Entries.of(examples.xs))}
+        return {"boosting": boosting.predict(self.trees, self.target, Entries.of(examples.xs))}
 
     def predict_in_parts(self, net: Network, data: Data) -> Iterator[Predictions]:
         return self.predict_annotated(net, data, None, None)
@@ -241,7 +243,7 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
             longest = max(longest, len(table))
             cells = list(zip(self._layout.columns, self._layout.cells(table), strict=True))
             xs = self._layout.encode_cells((own for _, own in cells), len(table), dtype)
-            ys = outputs.finite(run_many(net, xs, as_if=longest), first_row=table.index[0])
+            ys = outputs.check_finite(run_many(net, xs, as_if=longest), first_row=table.index[0])
             found = outputs.predictions(self.target, ys.astype(dtype))
             if self.intervals is not None:
                 found = with_intervals(found, self.intervals, xs, ys, self.target.origin, coverage)
@@ -282,7 +284,7 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
         subject = Subject(
             outputs.explained(self.target, net),
             table.index.to_numpy(),
-            lambda rows: (picked(xs, rows), layout.owners),
+            lambda rows: (take_rows(xs, rows), layout.owners),
             cells,
             f"the average over {STAND_INS} rows that mimic the training data, column by column",
             self._background(),
@@ -297,7 +299,7 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
         embedded = replace(
             subject,
             outputs=outputs.explained(self.target, net[1:]),
-            inputs=lambda rows: (np.asarray(net[0].batch(picked(xs, rows))), owners),
+            inputs=lambda rows: (np.asarray(net[0].batch(take_rows(xs, rows))), owners),
             baseline="each column's average over the training rows, as the network sees it",
             background=self.average.array[None],
         )
@@ -345,7 +347,7 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
         inputs = {
             onnx_inputs.input_name(column): onnx_inputs.described(column) for column in self.columns
         }
-        raw = onnx_inputs.made_up(self.columns, self._background()[0])
+        raw = onnx_inputs.trial_inputs(self.columns, self._background()[0])
         sample = list(raw.values()), self._encode(onnx_inputs.as_table(self.columns, raw))
         prepare = functools.partial(onnx_inputs.from_columns, columns=self.columns)
         return Deployment(net, {"inputs": inputs}, self.target, prepare, sample)
@@ -372,4 +374,6 @@ def _prepared(layout: Layout, train: Examples, task: TableTask) -> Network:
 
     numbers = Entries.of(train.xs).numbers
     edges = [bin_edges(column, train.ys, task.target) for column in numbers.T]
-    return features(numbers, edges, layout.known_sizes, layout.wild()).init(layout.dom)
+    return build_preprocessing(numbers, edges, layout.known_sizes, layout.outlier_columns()).init(
+        layout.dom
+    )

@@ -4,9 +4,9 @@ import numpy as np
 
 from glassfold.data.schema.columns import CategoryColumn, Column, DateColumn
 from glassfold.ndarrays import Floats
+from glassfold.tasks.features import MISSING, OTHER, FeatureValues
 from glassfold.tasks.outputs import shortest_decimals
 from glassfold.tasks.table.layout import Layout
-from glassfold.tasks.traits import MISSING, OTHER, Trait
 
 
 def typical_values(layout: Layout, stand_ins: Floats, place: int) -> Floats:
@@ -19,12 +19,14 @@ def typical_values(layout: Layout, stand_ins: Floats, place: int) -> Floats:
     return np.where(is_missing, np.nan, shortest_decimals(entries[:, 0], origin))
 
 
-def typical_traits(layout: Layout, stand_ins: Floats) -> list[Trait]:
-    def trait(place: int, column: Column) -> Trait:
+def typical_features(layout: Layout, stand_ins: Floats) -> list[FeatureValues]:
+    def feature(place: int, column: Column) -> FeatureValues:
         values = typical_values(layout, stand_ins, place)
         if isinstance(column, CategoryColumn):
             labels = (*(name or MISSING for name in column.names), OTHER)
-            return Trait(column.name, values, "category", labels)
-        return Trait(column.name, values, "date" if isinstance(column, DateColumn) else "number")
+            return FeatureValues(column.name, values, "category", labels)
+        return FeatureValues(
+            column.name, values, "date" if isinstance(column, DateColumn) else "number"
+        )
 
-    return [trait(*pair) for pair in enumerate(layout.columns)]
+    return [feature(*pair) for pair in enumerate(layout.columns)]

@@ -17,18 +17,18 @@ from glassfold.data.schema.words import UNKNOWN, Vocabulary, add_stems_and_bigra
 from glassfold.drawing.pictures import Words
 from glassfold.errors import GlassfoldError, counted
 from glassfold.tasks import baselines, outputs
-from glassfold.tasks.architectures import chosen_network
+from glassfold.tasks.architectures import resolve_network
 from glassfold.tasks.capabilities import SwapsWords
 from glassfold.tasks.deployment import Deployment
+from glassfold.tasks.features import FeatureValues, lengths
 from glassfold.tasks.options import Options
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.protocol import Examples, Setup
-from glassfold.tasks.rows import RowByRow, rows_of, three_parts
+from glassfold.tasks.rows import RowByRow, rows_of, split_table
 from glassfold.tasks.spaces.space import Space
-from glassfold.tasks.subject import Subject, picked, positions_of
+from glassfold.tasks.subject import Subject, positions_of, take_rows
 from glassfold.tasks.text.networks import MOST_ATTENDED, RECIPE, named_networks
 from glassfold.tasks.text.space import substitutes_of, text_space
-from glassfold.tasks.traits import Trait, lengths
 
 
 @final
@@ -55,7 +55,7 @@ class TextTask(RowByRow, SwapsWords):
     def set_up(cls, data: Data, options: Options) -> Setup:
         if options.text is None:
             raise GlassfoldError("The text task needs the name of the text column.")
-        target, *tables = three_parts(data, options)
+        target, *tables = split_table(data, options)
         cells = tables[0].column(options.text)
         if cells.name == target.name:
             raise GlassfoldError("The target and the text must be different columns.")
@@ -72,7 +72,7 @@ class TextTask(RowByRow, SwapsWords):
                 f"No word of column {cells.name!r} is in three training rows, and a model keeps no "
                 "rarer word. Give more rows."
             )
-        head = chosen_network(options.net, named_networks(), target.outputs, cls.name)
+        head = resolve_network(options.net, named_networks(), target.outputs, cls.name)
         train, validation, test = map(task._examples, tables)
         dom = Seq(Token(task.vocabulary.size))
         rivals = baselines.word_baselines(target, dom, train, validation)
@@ -93,7 +93,7 @@ class TextTask(RowByRow, SwapsWords):
     def read(self, data: Data) -> Data:
         return read_table(as_column(data, self.column))
 
-    def traits(self, examples: Examples, data: Data) -> list[Trait]:
+    def features(self, examples: Examples, data: Data) -> list[FeatureValues]:
         texts = rows_of(examples, data).column(self.column).texts()
         return [lengths("words", map(self._words, texts))]
 
@@ -105,7 +105,7 @@ class TextTask(RowByRow, SwapsWords):
         return Subject(
             outputs.explained(self.target, net),
             table.index.to_numpy(),
-            lambda rows: picked((xs, groups), rows),
+            lambda rows: take_rows((xs, groups), rows),
             lambda row: Words(words[row]),
             "the same text with every word blanked out",
         )

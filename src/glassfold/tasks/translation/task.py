@@ -27,12 +27,12 @@ from glassfold.ndarrays import Ints
 from glassfold.tasks.architectures import resolve_term
 from glassfold.tasks.capabilities import RanksTranslations
 from glassfold.tasks.deployment import Deployment
+from glassfold.tasks.features import FeatureValues, lengths
 from glassfold.tasks.options import Options
 from glassfold.tasks.outputs import Outcomes
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.protocol import Examples, Setup, Trainable
 from glassfold.tasks.subject import Outputs, Subject
-from glassfold.tasks.traits import Trait, lengths
 from glassfold.tasks.translation.metrics import count_errors, translation_metrics
 from glassfold.tasks.translation.networks import LINEAR_RECIPE, linear, named_networks, recipe_for
 from glassfold.training.fit import fit
@@ -95,7 +95,7 @@ class TranslationTask(Trainable, RanksTranslations):
         sources, _ = read_sources(data)
         return Examples((self._encode(sources), None), None, np.arange(len(sources)) + 1)
 
-    def traits(self, examples: Examples, data: Data) -> list[Trait]:
+    def features(self, examples: Examples, data: Data) -> list[FeatureValues]:
         return [lengths("tokens", examples.xs[0])]
 
     def answers(self, net: Network, examples: Examples) -> pd.DataFrame:

@@ -22,14 +22,14 @@ from glassfold.drawing.pictures import Phrases
 from glassfold.errors import GlassfoldError, counted, listed
 from glassfold.layers.schemes import root, tree_fold
 from glassfold.tasks import baselines, outputs
-from glassfold.tasks.architectures import chosen_network
-from glassfold.tasks.calibration import calibrated, calibration
+from glassfold.tasks.architectures import resolve_network
+from glassfold.tasks.calibration import apply_calibration, fit_calibration
 from glassfold.tasks.deployment import Deployment
+from glassfold.tasks.features import FeatureValues, lengths
 from glassfold.tasks.options import Options
 from glassfold.tasks.predictions import Predictions
 from glassfold.tasks.protocol import Examples, Setup, Task, Trainable
 from glassfold.tasks.subject import Subject
-from glassfold.tasks.traits import Trait, lengths
 from glassfold.tasks.tree.networks import RECIPE, named_networks
 
 
@@ -63,7 +63,7 @@ class TreeTask(Trainable):
         )
         vocabulary = Vocabulary.of(filter(None, tree.words) for tree in training)
         task = cls(target, vocabulary, identifies_by_words=True)
-        head = chosen_network(options.net, named_networks(), target.outputs, cls.name)
+        head = resolve_network(options.net, named_networks(), target.outputs, cls.name)
         train, validation, test = (task._examples(*part) for part in parts)
         # Training stops by what is scored: the loss at the leaves turns upward long before.
         roots_only = [np.append(np.full(len(x) - 1, UNSEEN), x[-1]) for x in validation.training_ys]
@@ -87,8 +87,8 @@ class TreeTask(Trainable):
         net = (net >> root).init()
         if not len(held.ys):
             return self, net
-        found = calibration(self.answers(net, held), held.ys, np.ones(len(held.ys)))
-        return self, calibrated(net, found)
+        found = fit_calibration(self.answers(net, held), held.ys, np.ones(len(held.ys)))
+        return self, apply_calibration(net, found)
 
     def examples(self, data: Data) -> Examples:
         return self._examples(*_with_root_labels(data))
@@ -105,7 +105,7 @@ class TreeTask(Trainable):
         trees, _ = read_trees(data)
         return Examples([*map(self._encode, trees)], None, np.array([t.line for t in trees]))
 
-    def traits(self, examples: Examples, data: Data) -> list[Trait]:
+    def features(self, examples: Examples, data: Data) -> list[FeatureValues]:
         leaves = (np.flatnonzero(tree.children[:, 0] < 0) for tree in examples.xs)
         return [lengths("words", leaves)]
 

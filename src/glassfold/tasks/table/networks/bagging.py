@@ -23,7 +23,7 @@ from glassfold.core.values import Value
 from glassfold.ndarrays import Floats, Ints
 from glassfold.progress import Show
 from glassfold.tasks.options import Options
-from glassfold.tasks.subject import picked
+from glassfold.tasks.subject import take_rows
 from glassfold.tasks.table.networks.likelihoods import Likelihood, Truth
 from glassfold.tasks.table.networks.optimiser import OPTIMISER, Hyperparameters
 from glassfold.training import steps
@@ -194,7 +194,7 @@ class Bagging:
             scored = fold.held[:_MOST_SCORED]
             weights, validation = self.likelihood.weights, None
             if learner.keeps_history and not member:
-                validation = held(picked(learner.xs, scored), scored, weights[scored], 256, None)
+                validation = held(take_rows(learner.xs, scored), scored, weights[scored], 256, None)
             state = steps.start(method, net, {}, random.integers(2**32, size=2, dtype="u4"), None)
             # A copy, since a step takes over its buffers.
             hyperparameters = jax.tree.map(np.array, learner.hyperparameters)
@@ -219,7 +219,7 @@ class Bagging:
             net = jax.device_put(trainer.run(show)[0])
 
         def at(rows: Ints) -> Floats:
-            outputs = np.asarray(net.batch(picked(learner.xs, rows)), float)
+            outputs = np.asarray(net.batch(take_rows(learner.xs, rows)), float)
             return outputs + learner.offsets[member](rows)
 
         return Member(net, at(fold.held), at, trainer.progress.history)

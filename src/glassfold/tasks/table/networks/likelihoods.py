@@ -21,7 +21,7 @@ from glassfold.errors import counted
 from glassfold.layers.activations import activation
 from glassfold.ndarrays import Floats
 from glassfold.tasks import outputs
-from glassfold.tasks.calibration import calibration
+from glassfold.tasks.calibration import fit_calibration
 from glassfold.training.objectives import Objective
 
 _SKEWED = 1.0  # the skewness from which a target that is never negative is taken to be like a count
@@ -94,14 +94,14 @@ class _Categorical(Likelihood):
 
         Overconfidence alone then does not end training (Berta et al., 2025).
         """
-        return calibration(self._logits(zs), self.ys[rows], self.weights[rows]).loss
+        return fit_calibration(self._logits(zs), self.ys[rows], self.weights[rows]).loss
 
     def residuals(self, zs: Floats, rows: np.ndarray) -> Floats:
         chances = outputs.probabilities(self._logits(zs))
         return (np.eye(chances.shape[1])[self.ys[rows]] - chances)[:, -self.units :]
 
     def last_layer(self, zs: Floats, rows: np.ndarray) -> Network:
-        scale, shift, _ = calibration(self._logits(zs), self.ys[rows], self.weights[rows])
+        scale, shift, _ = fit_calibration(self._logits(zs), self.ys[rows], self.weights[rows])
         scales = scale * self._logits(np.ones((1, self.units)))[0]
         return graph(lambda z: z * scales + shift).init(Array(self.units))
 

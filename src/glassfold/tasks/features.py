@@ -15,7 +15,7 @@ _PICTURES_AT_ONCE = 256
 
 @final
 @dataclass(frozen=True)
-class Trait:
+class FeatureValues:
     """A value for each row: a number, a date in days, or the index of a category's label.
 
     NaN is a missing number or date.
@@ -28,7 +28,7 @@ class Trait:
     is_outside: Bools | None = None  # which rows are outside the model's domain, if it is an input
     known_labels: int | None = None  # how many of the labels, from the first, the model names
 
-    def at(self, positions: Ints | Bools) -> "Trait":
+    def at(self, positions: Ints | Bools) -> "FeatureValues":
         is_outside = None if self.is_outside is None else self.is_outside[positions]
         return replace(self, values=self.values[positions], is_outside=is_outside)
 
@@ -80,14 +80,14 @@ class Trait:
         return f"{self.name} is {' and '.join(ends) or 'given'}"
 
 
-def lengths(unit: str, sequences: Iterable[Sized]) -> Trait:
-    return Trait(f"length in {unit}", np.array([*map(len, sequences)], float))
+def lengths(unit: str, sequences: Iterable[Sized]) -> FeatureValues:
+    return FeatureValues(f"length in {unit}", np.array([*map(len, sequences)], float))
 
 
-def picture_features(pixels: np.ndarray, white: float = 1.0) -> list[Trait]:
+def picture_features(pixels: np.ndarray, white: float = 1.0) -> list[FeatureValues]:
     parts = np.split(pixels, range(_PICTURES_AT_ONCE, len(pixels), _PICTURES_AT_ONCE))
     means, spreads = (
         np.concatenate([measure(part, axis=(1, 2, 3), dtype=float) for part in parts]) / white
         for measure in (np.mean, np.std)
     )
-    return [Trait("brightness", means), Trait("contrast", spreads)]
+    return [FeatureValues("brightness", means), FeatureValues("contrast", spreads)]
