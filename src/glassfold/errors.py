@@ -73,7 +73,7 @@ _UNPRINTABLE = re.compile(
 def escape_controls(text: str) -> str:
     r"""Replace control characters by escapes: terminals act on them, and XML cannot hold them.
 
-    >>> print(spelt_out("a\x1b[2Jb"))
+    >>> print(escape_controls("a\x1b[2Jb"))
     a\x1b[2Jb
     """
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
@@ -114,7 +114,7 @@ def listed(items: Iterable[object], most: int = 8) -> str:
 def format_ids(ids: Mapping[str, object]) -> str:
     """Format a row's identifiers to follow its number.
 
-    >>> "Row 3" + named({"account": "A-17"}), "Row 3" + named({})
+    >>> "Row 3" + format_ids({"account": "A-17"}), "Row 3" + format_ids({})
     ('Row 3 (account A-17)', 'Row 3')
     """
     return f" ({', '.join(f'{name} {value}' for name, value in ids.items())})" * bool(ids)

@@ -19,7 +19,7 @@ def spell(path: Path) -> str:
 def spell_within(outer: Path, place: str) -> str:
     """Put a path in front of a place that is already formatted.
 
-    >>> spelt_within((0,), "encoder[2]"), spelt_within(("encoder",), "net[2]")
+    >>> spell_within((0,), "encoder[2]"), spell_within(("encoder",), "net[2]")
     ('net[0].encoder[2]', 'encoder[2]')
     """
     is_numbered = place == "net" or place.startswith("net[")

@@ -99,10 +99,10 @@ def decode(
         >>> encoder = gf.graph(lambda source: (source, source))
         >>> architecture = gf.encoder_decoder(encoder, gf.one_hot(), gf.rnn(1), gf.identity())
         >>> net = architecture.init((gf.Array(1), gf.Seq(gf.Token(2))))
-        >>> (found,) = gf.decode(net, [[0.5]], strategy="exact", steps=2)
-        >>> sorted((s.tokens, s.finished) for s in found.sentences)
+        >>> (result,) = gf.decode(net, [[0.5]], strategy="exact", steps=2)
+        >>> sorted((s.tokens, s.finished) for s in result.sentences)
         [((), True), ((1,), True), ((1, 1), False)]
-        >>> round(sum(s.probability for s in found.sentences), 4)
+        >>> round(sum(s.probability for s in result.sentences), 4)
         1.0
     """
     chosen = _strategy(strategy, width, temperature, top_k, top_p)

@@ -10,7 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from glassfold.core import types
-from glassfold.core.primitives.families import Diagonal, Lookup, Move, Rows, Summing, without_axis
+from glassfold.core.primitives.families import (
+    ElementwiseAffine,
+    Lookup,
+    Move,
+    Rows,
+    Summing,
+    without_axis,
+)
 from glassfold.core.primitives.weighted import rows_of, token_count
 from glassfold.core.types import Array, Mismatch, Seq, Token, Type
 from glassfold.core.values import Fixed, Numeric, Padded, Value, lengths_of
@@ -49,7 +56,7 @@ class Tokens(Move):
 
 
 @final
-class Rescale(Diagonal):
+class Rescale(ElementwiseAffine):
     """Computes `scale · x + shift`, with constants that training leaves alone."""
 
     kind = "rescale"

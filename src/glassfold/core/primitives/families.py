@@ -65,7 +65,7 @@ class Summing(Affine):
     """A primitive whose outputs are weighted sums of its inputs, plus a bias."""
 
 
-class Diagonal(Summing):
+class ElementwiseAffine(Summing):
     """A primitive that scales and shifts each number separately."""
 
 

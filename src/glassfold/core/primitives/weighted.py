@@ -11,7 +11,7 @@ import numpy as np
 from glassfold.core.paths import Path
 from glassfold.core.precision import DOUBLE, Float, as_weights, computing_in, to_caller, widest
 from glassfold.core.primitives.correlation import correlate
-from glassfold.core.primitives.families import Diagonal, Lookup, Primitive, Rows, Summing
+from glassfold.core.primitives.families import ElementwiseAffine, Lookup, Primitive, Rows, Summing
 from glassfold.core.primitives.windows import Sliding
 from glassfold.core.recursion import nodes, rewrite
 from glassfold.core.term import Network
@@ -167,7 +167,7 @@ def token_count(dom: Type) -> int:
 
 
 @final
-class ScaleShift(Weighted, Diagonal):
+class ScaleShift(Weighted, ElementwiseAffine):
     """Computes `scale · x + shift` on the last axes, with trained weights, as a norm ends."""
 
     kind = "scale_shift"
@@ -191,7 +191,7 @@ class ScaleShift(Weighted, Diagonal):
 
 
 @final
-class BatchNorm(Weighted, Diagonal):
+class BatchNorm(Weighted, ElementwiseAffine):
     """Computes `scale · (x − mean) / √(variance + epsilon) + shift` on each channel."""
 
     kind = "batch_norm"

@@ -151,7 +151,7 @@ class _Quality:
         if not isinstance(y, Box) or len(given) != 1:
             return
         is_free = any(given[0] is other for other in self.independent)
-        is_entrywise = isinstance(node, families.Diagonal | Reshape | Dropout | Pointwise)
+        is_entrywise = isinstance(node, families.ElementwiseAffine | Reshape | Dropout | Pointwise)
         if is_free and is_entrywise and isinstance(node, Affine):
             self.independent.append(y)
         keeps = (is_entrywise or isinstance(node, Move)) and not self.is_loose(given[0])
