@@ -1,4 +1,4 @@
-"""Read files and pipes, gzipped or not, and write files so that a failure leaves the old one."""
+"""Opens files and pipes, gzipped or not, and writes files so that a failure leaves the old one."""
 
 import contextlib
 import functools
@@ -22,10 +22,11 @@ from glassfold.stopping import if_cut_short
 PathLike = str | os.PathLike[str]
 STANDARD_INPUT = "-"
 BLOCK = 2**20
-_OWN_ENDINGS = (".gf", ".csv", ".html", ".svg", ".onnx")  # no folder of pictures reads these
+_OUTPUT_ENDINGS = (".gf", ".csv", ".html", ".svg", ".onnx")  # never read from a folder of pictures
 
 
 def existing(path: PathLike) -> Path:
+    """Return the path, and refuse one where there is no file or folder."""
     path = Path(path)
     if not path.exists():
         raise GlassfoldError(f"There is no file or folder {path}.")
@@ -37,11 +38,12 @@ def is_onnx(path: PathLike) -> bool:
 
 
 def source_name(path: PathLike) -> str:
+    """Return what messages call a path, in which "-" is standard input."""
     return "standard input" if os.fspath(path) == STANDARD_INPUT else str(path)
 
 
 @functools.cache
-def _spooled(pipe: tuple[str, int] | TextIO) -> BinaryIO:
+def _spool(pipe: tuple[str, int] | TextIO) -> BinaryIO:
     """Copy a pipe to a temporary file, since a command may need to read its data several times."""
     copy = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
     with (
@@ -55,17 +57,17 @@ def _spooled(pipe: tuple[str, int] | TextIO) -> BinaryIO:
 
 @contextlib.contextmanager
 def opened(path: PathLike, most: int = sys.maxsize) -> Iterator[io.BufferedReader]:
-    """Open a file or a pipe at its start, and refuse it if it has over `most` bytes."""
+    """Open a file, a pipe or standard input from its start. Refuse one of over `most` bytes."""
     source: PathLike | int = path
     try:
         if os.fspath(path) == STANDARD_INPUT:
             if sys.stdin is None or sys.stdin.isatty():
                 raise GlassfoldError("The name - means standard input, but nothing is piped in.")
-            source = os.dup(_spooled(sys.stdin).fileno())
+            source = os.dup(_spool(sys.stdin).fileno())
         elif existing(path).is_dir():
             raise GlassfoldError(f"{path} is a folder, but a file is needed here.")
         elif Path(path).is_fifo():
-            source = os.dup(_spooled((os.fspath(path), Path(path).stat().st_ino)).fileno())
+            source = os.dup(_spool((os.fspath(path), Path(path).stat().st_ino)).fileno())
         elif not Path(path).is_file():
             raise GlassfoldError(f"{path} is not an ordinary file.")
         with open(source, "rb") as file:  # noqa: PTH123
@@ -83,6 +85,8 @@ def read_bytes(path: PathLike) -> bytes:
 
 
 class _LimitedGzip(gzip.GzipFile):
+    """A gzip file that refuses to expand beyond the limit, as a decompression bomb would."""
+
     def read(self, size: int | None = -1) -> bytes:
         zipped = cast(BinaryIO, self.fileobj).tell()
         if self.tell() > max(limits.GZIP_GRACE, limits.GZIP_RATIO * zipped):
@@ -97,6 +101,7 @@ class _LimitedGzip(gzip.GzipFile):
 
 @contextlib.contextmanager
 def unzipped(path: PathLike) -> Iterator[io.BufferedReader | gzip.GzipFile]:
+    """Open a file, and decompress it if it is gzipped."""
     with opened(path) as file:
         is_zipped = file.peek(2).startswith(b"\x1f\x8b")
         try:
@@ -120,7 +125,7 @@ def read_unzipped(path: PathLike) -> bytes:
 
 
 def safetensors_metadata(raw: bytes) -> dict[str, str]:
-    """Read a safetensors file's metadata. The library cannot, unless it can map the file."""
+    """Return the metadata in a safetensors file's bytes. Its library cannot do so for a pipe."""
     return json.loads(raw[8 : 8 + int.from_bytes(raw[:8], "little")])["__metadata__"]
 
 
@@ -140,7 +145,7 @@ def check_writable(path: PathLike, inputs: Iterable[PathLike | None] = ()) -> No
     if target.exists() and not os.access(target, os.W_OK):
         raise GlassfoldError(f"Cannot write {path}: it is read-only.")
     for source in (Path(source) for source in inputs if source and target.exists()):
-        is_data = target.suffix.lower() not in _OWN_ENDINGS
+        is_data = target.suffix.lower() not in _OUTPUT_ENDINGS
         is_inside = is_data and source.is_dir() and target.is_relative_to(source.resolve())
         if is_inside or _is_read_from(target, source):
             raise GlassfoldError(f"Cannot write {path}: it is also an input.")
@@ -165,14 +170,14 @@ def make_folder(path: PathLike) -> None:
 
 
 def write_atomically(path: PathLike, content: bytes | Iterable[bytes]) -> None:
-    """Write a file, whole or in pieces, so that any failure leaves the old file as it was."""
+    """Write a file so that any failure leaves the old one, even a failure to make a later piece."""
     check_writable(path)
     target = Path(path).resolve()
     for stale in target.parent.glob(".glassfold-*.part"):
-        with contextlib.suppress(OSError), _locked(stale, wait=False):  # unlocked: its writer died
+        with contextlib.suppress(OSError), _lock(stale, wait=False):  # unlocked: its writer died
             stale.unlink()
     try:
-        with _draft_in(target.parent) as draft:
+        with _create_draft(target.parent) as draft:
             with draft.open("r+b") as file:
                 if target.exists():
                     shutil.copymode(target, draft)
@@ -185,23 +190,23 @@ def write_atomically(path: PathLike, content: bytes | Iterable[bytes]) -> None:
 
 
 @contextlib.contextmanager
-def _draft_in(folder: Path) -> Iterator[Path]:
-    """Create a temporary file, locked during the block so that no other save removes it."""
+def _create_draft(folder: Path) -> Iterator[Path]:
+    """Create an empty temporary file, which no other writer removes as stale during the block."""
     draft = folder / f".glassfold-{secrets.token_hex(6)}.part"
     with if_cut_short(draft.unlink), contextlib.ExitStack() as stack:
         stack.callback(draft.unlink, missing_ok=True)
         while not draft.exists():  # another save may remove it just before it is locked
             draft.touch(exist_ok=False)
             with contextlib.suppress(OSError):  # where nothing can be locked, nothing is removed
-                stack.enter_context(_locked(draft, wait=True))
+                stack.enter_context(_lock(draft, wait=True))
         yield draft
 
 
 @contextlib.contextmanager
-def _locked(path: Path, wait: bool) -> Iterator[None]:
-    """Lock a file during a block, or until the process dies.
+def _lock(path: Path, wait: bool) -> Iterator[None]:
+    """Lock a file for the block. A killed process loses its lock.
 
-    Windows needs no lock, since it refuses to remove an open file.
+    Windows needs no lock, because it refuses to remove an open file.
     """
     if sys.platform == "win32":
         yield
@@ -214,7 +219,7 @@ def _locked(path: Path, wait: bool) -> Iterator[None]:
 
 
 def processor_features() -> list[str]:
-    """Return the processor's instruction sets, as Linux lists them. Other systems give none."""
+    """Return the processor's instruction sets as Linux lists them, or [] on other systems."""
     about = Path("/proc/cpuinfo")
     lines = about.read_text().split("\n\n")[0].lower().split("\n") if about.exists() else []
     return " ".join(line for line in lines if line.startswith(("flags", "features"))).split()

@@ -44,8 +44,8 @@ def test_an_export_is_gzipped_if_its_name_says_so(tmp_path):
     [
         ("predict net.gf x.csv --out p.parquet", "only written as CSV"),
         ("compare net.gf net.gf x.csv --out p.xlsx", "only written as CSV"),
-        ("train x.csv --target y --out m.onnx", "a model file is no .onnx file"),
-        ("import x.onnx --out m.pmml", "a model file is no .pmml file"),
+        ("train x.csv --target y --out m.onnx", "a model file is not a .onnx file"),
+        ("import x.onnx --out m.pmml", "a model file is not a .pmml file"),
     ],
 )
 def test_no_command_writes_under_another_formats_name(command, message, tmp_path, capsys):
@@ -54,5 +54,5 @@ def test_no_command_writes_under_another_formats_name(command, message, tmp_path
 
 
 def test_a_network_is_not_saved_under_another_formats_name():
-    with pytest.raises(gf.GlassfoldError, match=r"no \.onnx file"):
+    with pytest.raises(gf.GlassfoldError, match=r"not a \.onnx file"):
         gf.save(NET, "net.onnx")

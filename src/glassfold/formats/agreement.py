@@ -1,4 +1,4 @@
-"""A network beside what it was imported from or exported to, on the same inputs."""
+"""Compares a network's outputs with those of the model it was imported from or exported to."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,17 +15,19 @@ _TOLERANCE = 1e-3  # of the largest output, or of 1: far above rounding, and bel
 
 
 class Agreement(NamedTuple):
-    source: str  # the program that it was compared with
+    """How closely an imported network matched its source, or why the two could not be compared."""
+
+    source: str  # the program that the network was compared with
     difference: float | None  # None if that could not be run
     inputs: str = "made-up inputs"
     hindrance: str = "it is not installed"
 
     @staticmethod
-    def of(source: str, found: Any, expected: Any, inputs: str = "made-up inputs") -> "Agreement":
-        """A network that gives other results than its source is refused."""
-        ours, theirs = ([*map(_unhidden, jax.tree.leaves(side))] for side in (found, expected))
+    def of(source: str, actual: Any, expected: Any, inputs: str = "made-up inputs") -> "Agreement":
+        """Compare the network's outputs with the source's, and refuse the import if they differ."""
+        ours, theirs = ([*map(_unhidden, jax.tree.leaves(side))] for side in (actual, expected))
         difference = largest_difference(ours, theirs) if len(ours) == len(theirs) else np.inf
-        largest = max(np.abs(own[np.isfinite(own)]).max(initial=1) for own in theirs)
+        largest = max(np.abs(y[np.isfinite(y)]).max(initial=1) for y in theirs)
         if not difference <= _TOLERANCE * largest:
             how = f"by {difference:.2g}" if np.isfinite(difference) else "in its shape, or by NaN"
             raise GlassfoldError(
@@ -41,12 +43,15 @@ class Agreement(NamedTuple):
 
 
 def _unhidden(ys: Numeric) -> Floats:
-    """An import writes a very low number where its source writes minus infinity."""
+    """Turn the very low numbers that an import uses for minus infinity back into that."""
     return np.where(np.asarray(ys, float) < MASKED_SCORE / 2, -np.inf, ys)
 
 
-def largest_difference(found: Sequence[Numeric], expected: Sequence[Numeric]) -> float:
-    """Infinite where the shapes differ, or where only one side is NaN."""
+def largest_difference(actual: Sequence[Numeric], expected: Sequence[Numeric]) -> float:
+    """Return the largest absolute difference between two lists of arrays.
+
+    It is infinite if their shapes differ, or if only one side is NaN somewhere.
+    """
 
     def gap(one: Floats, other: Floats) -> float:
         if np.shape(one) != np.shape(other):
@@ -58,5 +63,5 @@ def largest_difference(found: Sequence[Numeric], expected: Sequence[Numeric]) ->
 
     return max(
         gap(np.asarray(a, float), np.asarray(b, float))
-        for a, b in zip(found, expected, strict=False)
+        for a, b in zip(actual, expected, strict=False)
     )

@@ -1,4 +1,4 @@
-"""The ending of a file's name says its format, so nothing is written under another format's."""
+"""Checks that the ending of a file's name matches the format that is written to it."""
 
 import gzip
 from collections.abc import Sequence
@@ -25,11 +25,11 @@ def check_ending(path: PathLike, endings: Sequence[str]) -> None:
 
 
 def check_model_ending(path: PathLike) -> None:
-    """Refuse a name for a model file that says another format."""
+    """Refuse a name for a model file if its ending belongs to another format."""
     if (ending := Path(path).suffix.lower()) in _OTHER_FORMATS:
         hint = " For ONNX, export the model." * (ending == ".onnx")
         raise GlassfoldError(
-            f"Cannot write {path}: a model file is no {ending} file. End its name in .gf.{hint}"
+            f"Cannot write {path}: a model file is not a {ending} file. End its name in .gf.{hint}"
         )
 
 

@@ -1,4 +1,4 @@
-"""The model file: safetensors, with one JSON document in its metadata."""
+"""Reads and writes the model file: safetensors, with one JSON document in its metadata."""
 
 import hashlib
 import json
@@ -28,6 +28,8 @@ _FAULTS = (*MALFORMED, safetensors.SafetensorError, GlassfoldError, Mismatch, Re
 @final
 @dataclass(frozen=True)
 class Contents:
+    """What a model file holds: networks by name, and the description that a Model adds."""
+
     networks: Mapping[str, Network]  # MAIN, and any that go with it, such as baselines
     model: Any = None  # what a Model adds: JSON, in which an array is a `Fixed`
 
@@ -52,7 +54,7 @@ def save(net: Network, path: PathLike) -> None:
 
 
 def load(path: PathLike) -> Network:
-    """The network in a file from `gf.save` or `Model.save`. No code in the file is run.
+    """Load the network in a file from `gf.save` or `Model.save`. No code in the file is run.
 
     Args:
         path: The file to read.
@@ -74,20 +76,23 @@ def write(path: PathLike, contents: Contents) -> None:
     for net in contents.networks.values():  # or the file would not open again
         check_size(net, "This network")
     networks = {name: encode(net, name, tensors) for name, net in contents.networks.items()}
-    model = _set_aside(contents.model, "model", tensors)
+    model = _extract_arrays(contents.model, "model", tensors)
     document: Any = {"format": FORMAT, "networks": networks, "model": model}
     document["checksum"] = _checksum(document, tensors)
     write_atomically(path, safetensors.numpy.save(tensors, {"glassfold": _text(document)}))
 
 
 def read(path: PathLike, interpret: Callable[[Contents], T]) -> T:
-    """Return `interpret` of the file's contents. By then the checksum has shown them to be whole,
-    so an error in interpreting them is not put down to damage."""
-    return interpret(_contents(path))
+    """Read a file, and return what `interpret` makes of its contents.
+
+    By then the checksum has shown them to be whole, so an error in `interpret` is not reported as
+    damage.
+    """
+    return interpret(_read_contents(path))
 
 
-def _contents(path: PathLike) -> Contents:
-    """Read the file. Whatever is wrong with it gives one message."""
+def _read_contents(path: PathLike) -> Contents:
+    """Read a file, check it and migrate it. Any fault in it is reported as damage."""
     raw = read_bytes(path)
     if b'"glassfold"' not in raw[:64]:
         if is_onnx(path):
@@ -109,7 +114,7 @@ def _contents(path: PathLike) -> Contents:
                 raise ValueError("a network is missing")
             for net in networks.values():
                 check_size(net, "it")
-            return Contents(networks, _put_back(document["model"], tensors))
+            return Contents(networks, _restore_arrays(document["model"], tensors))
     except _FAULTS as error:
         raise_if_ours(error)
         is_clear = type(error) is ValueError or "glassfold's limit" in str(error)
@@ -121,21 +126,23 @@ def _contents(path: PathLike) -> Contents:
     )
 
 
-def _set_aside(value: Any, name: str, tensors: Tensors) -> Any:
+def _extract_arrays(value: Any, name: str, tensors: Tensors) -> Any:
+    """Move the arrays of a JSON value into `tensors`, and leave their names in their place."""
     if isinstance(value, Fixed):
         tensors[name] = value.array
         return {"is": "constant", "tensor": name}
     if isinstance(value, dict):
-        return {key: _set_aside(part, f"{name}.{key}", tensors) for key, part in value.items()}
+        return {key: _extract_arrays(part, f"{name}.{key}", tensors) for key, part in value.items()}
     return value
 
 
-def _put_back(value: Any, tensors: Tensors) -> Any:
+def _restore_arrays(value: Any, tensors: Tensors) -> Any:
+    """Undo `_extract_arrays`."""
     if not isinstance(value, dict):
         return value
     if value.get("is") == "constant":
         return decode(value, tensors)
-    return {key: _put_back(part, tensors) for key, part in value.items()}
+    return {key: _restore_arrays(part, tensors) for key, part in value.items()}
 
 
 def _text(document: Any) -> str:

@@ -1,4 +1,4 @@
-"""A PyTorch module as a term, by way of PyTorch's own ONNX exporter."""
+"""Imports a PyTorch module as a network, by way of PyTorch's own ONNX exporter."""
 
 import bisect
 import contextlib
@@ -15,13 +15,13 @@ from glassfold.core.term import Network
 from glassfold.errors import GlassfoldError, require_extra, whole_number
 from glassfold.formats.onnx.checked import Checked
 
-Axes = list[int | None]  # one of each tensor, or none
+Axes = list[int | None]  # an axis of each tensor, or None
 _MOST_ROWS = 16
 _LONGEST_TRIAL = 1024
 
 
 def from_torch(module: Any, example: Any, *, batch_axis: int | None = None) -> Network:
-    """A PyTorch module as a network, with its weights, as it runs in evaluation mode.
+    """Import a PyTorch module as a network, with its weights, as it runs in evaluation mode.
 
     The network is checked against the module on the example, and at other lengths. This needs the
     onnx and onnxscript packages. The module is left as it is.
@@ -46,20 +46,21 @@ def from_torch(module: Any, example: Any, *, batch_axis: int | None = None) -> N
 
 
 def checked_from_torch(module: Any, example: Any, batch_axis: int | None) -> Checked:
+    """Import a module, and return the network with the result of comparing the two."""
     for package in ("torch", "onnx", "onnxscript"):
         require_extra(package, "torch")
     # These need the extra, which a user of the rest of glassfold may lack.
     import torch
 
     from glassfold.formats.onnx.importing.importer import Importer
-    from glassfold.formats.onnx.importing.protobuf import inlined
-    from glassfold.formats.onnx.trying import compared
+    from glassfold.formats.onnx.importing.protobuf import inline_functions
+    from glassfold.formats.onnx.trying import compare_with_source
 
     if not isinstance(module, torch.nn.Module):
         raise GlassfoldError(f"gf.from_torch takes a torch.nn.Module, not {type(module).__name__}.")
     name = type(module).__name__
     with _evaluating(module):
-        call, names, xs = _on_tensors(module, example)
+        call, names, xs = _wrap_module(module, example)
         try:
             ys = call(*xs)
         except Exception as error:
@@ -67,35 +68,39 @@ def checked_from_torch(module: Any, example: Any, batch_axis: int | None) -> Che
         if not ys:
             raise GlassfoldError(f"{name} gives no tensor.")
         if batch_axis is None:
-            batch = _batch_axes(call, xs)
+            batch = _find_batch_axes(call, xs)
         else:
             batch = [whole_number("batch_axis", batch_axis, least=0)] * len(xs)
         if any(x.ndim <= axis for x, axis in zip(xs, batch, strict=True)):
             raise GlassfoldError("Each tensor of the example needs an axis for the batch.")
         # A graph of several examples shows that they are kept apart, even if it fixes their number.
-        tried, xs = (_resized(xs, [*batch], rows) for rows in _rows(xs[0].shape[batch[0]]))
-        if not _runs(call, xs):
+        tried, xs = (_resize(xs, [*batch], rows) for rows in _batch_sizes(xs[0].shape[batch[0]]))
+        if not _is_runnable(call, xs):
             raise GlassfoldError(
                 f"{name} does not run on another number of examples. The example must be a batch: "
                 "if it is one input, give it an axis with `example[None]`."
             )
-        time, other = _free_length(call, xs, batch)
-        graph = inlined(_exported(call, names, xs, time, name))
+        time, other = _find_time_axes(call, xs, batch)
+        graph = inline_functions(_export(call, names, xs, time, name))
         importer = Importer(graph, name, keeps_lengths=True)
 
-        def checked(batches: Sequence[Any]) -> Checked:
+        def import_and_compare(batches: Sequence[Any]) -> Checked:
             read = importer.read(batch)
             trials = [(_as_arrays(some), _as_arrays(call(*some))) for some in batches]
-            return Checked(read.net, compared(read, trials, "PyTorch", "the example"), read.codes)
+            return Checked(
+                read.net, compare_with_source(read, trials, "PyTorch", "the example"), read.codes
+            )
 
         if other is not None:
             with contextlib.suppress(GlassfoldError):
-                return checked([tried, other, _longest(call, _resized(other, [*batch], 1), time)])
+                return import_and_compare(
+                    [tried, other, _lengthen(call, _resize(other, [*batch], 1), time)]
+                )
             for given, x, axis in zip(importer.model.graph.input, xs, time, strict=True):
                 if axis is not None:
                     given.type.tensor_type.shape.dim[axis].dim_value = x.shape[axis]
         try:
-            return checked([tried])
+            return import_and_compare([tried])
         except GlassfoldError as error:
             raise GlassfoldError(str(error).replace("gf.from_onnx", "gf.from_torch")) from error
 
@@ -103,13 +108,16 @@ def checked_from_torch(module: Any, example: Any, batch_axis: int | None) -> Che
 def run_module(module: Any, numbers: np.ndarray) -> np.ndarray:
     """Run a module on rows of numbers in evaluation mode, and return its first output."""
     with _evaluating(module):
-        call, _, (batch,) = _on_tensors(module, numbers)
+        call, _, (batch,) = _wrap_module(module, numbers)
         return np.vstack([call(part)[0].reshape(len(part), -1).cpu() for part in batch.split(4096)])
 
 
 @contextlib.contextmanager
 def _evaluating(module: Any) -> Iterator[None]:
-    """Without attention's fast path, which gives other values at padding, and is not exported."""
+    """Put a module in evaluation mode for the block, without attention's fast path.
+
+    That path gives other values at padding, and is not what gets exported.
+    """
     import torch
 
     modes, attention = [(part, part.training) for part in module.modules()], torch.backends.mha
@@ -125,16 +133,21 @@ def _evaluating(module: Any) -> Iterator[None]:
             part.training = mode
 
 
-def _on_tensors(module: Any, example: Any) -> tuple[Any, list[str], list[Any]]:
-    """The module as one from tensors to a tuple of tensors; their names; and the example's."""
+def _wrap_module(module: Any, example: Any) -> tuple[Any, list[str], list[Any]]:
+    """Wrap a module so that it takes only tensors and returns a tuple of them.
+
+    Return the wrapper, the names of its arguments, and the example's tensors.
+    """
     import torch
     from torch.utils._pytree import tree_leaves
 
     given = list(example) if isinstance(example, tuple | list) else [example]
     by_name = dict(given.pop()) if given and isinstance(given[-1], Mapping) else {}
     declared = inspect.signature(module.forward).parameters.values()
-    own = [each.name for each in declared if each.kind <= each.POSITIONAL_OR_KEYWORD]
-    unnamed = [*own, *(f"input_{i}" for i in range(len(own), len(given)))][: len(given)]
+    positional = [each.name for each in declared if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    unnamed = [*positional, *(f"input_{i}" for i in range(len(positional), len(given)))][
+        : len(given)
+    ]
     weight = next((w for w in module.parameters() if w.is_floating_point()), torch.zeros(()))
 
     def as_tensor(value: Any) -> Any:
@@ -163,8 +176,8 @@ def _as_arrays(tensors: Sequence[Any]) -> list[np.ndarray]:
     return [tensor.cpu().numpy() for tensor in tensors]
 
 
-def _resized(xs: list[Any], axes: Axes, size: int, first: int = 0) -> list[Any]:
-    """Cut, or repeated, along these axes."""
+def _resize(xs: list[Any], axes: Axes, size: int, first: int = 0) -> list[Any]:
+    """Cut or repeat each tensor to `size` along its axis, starting at the position `first`."""
     import torch
 
     places = torch.arange(first, first + size, device=xs[0].device)
@@ -174,13 +187,13 @@ def _resized(xs: list[Any], axes: Axes, size: int, first: int = 0) -> list[Any]:
     ]
 
 
-def _rows(count: int) -> tuple[int, int]:
-    """How many examples are compared, and another number to export with."""
+def _batch_sizes(count: int) -> tuple[int, int]:
+    """Return the batch size to compare at, and a different one to export with."""
     return min(count, _MOST_ROWS), 2 if count == 3 else 3
 
 
-def _batch_axes(call: Any, xs: list[Any]) -> list[int]:
-    """Those along which leaving the first entry out changes none of the others' results.
+def _find_batch_axes(call: Any, xs: list[Any]) -> list[int]:
+    """Find the batch axes: those along which dropping the first entry changes no other result.
 
     PyTorch's own sequence layers take time first by default, but their masks with the batch first.
     """
@@ -192,49 +205,59 @@ def _batch_axes(call: Any, xs: list[Any]) -> list[int]:
         with contextlib.suppress(Exception):
             if (count := xs[0].shape[axes[0]]) == 1:
                 return axes
-            rest = call(*_resized(xs, [*axes], count - 1, first=1))[0]
+            rest = call(*_resize(xs, [*axes], count - 1, first=1))[0]
             parts = (whole.narrow(i, 1, n - 1) for i, n in enumerate(whole.shape) if n == count)
             if any(p.shape == rest.shape and torch.allclose(p, rest, 1e-3, 1e-4) for p in parts):
                 return axes
     return [0] * len(xs)
 
 
-def _free_length(call: Any, xs: list[Any], batch: list[int]) -> tuple[Axes, list[Any] | None]:
-    """The axes of time, if the module runs at another length; and the example at that length."""
-    rest = [[i for i in range(x.ndim) if i != own] for x, own in zip(xs, batch, strict=True)]
+def _find_time_axes(call: Any, xs: list[Any], batch: list[int]) -> tuple[Axes, list[Any] | None]:
+    """Find each tensor's time axis, and return those with the example at another length.
+
+    If the module runs at no other length, all of these are None.
+    """
+    rest = [[i for i in range(x.ndim) if i != axis] for x, axis in zip(xs, batch, strict=True)]
     leaders = [
-        (x, own) for x, own in zip(xs, rest, strict=True) if len(own) == 1 + x.is_floating_point()
+        (x, axes)
+        for x, axes in zip(xs, rest, strict=True)
+        if len(axes) == 1 + x.is_floating_point()
     ]
     for leader, side in ((pair, side) for pair in leaders[:1] for side in (0, -1)):
         length = leader[0].shape[leader[1][side]]
         time = [
-            own[side] if 0 < len(own) < 3 and x.shape[own[side]] == length > 1 else None
-            for x, own in zip(xs, rest, strict=True)
+            axes[side] if 0 < len(axes) < 3 and x.shape[axes[side]] == length > 1 else None
+            for x, axes in zip(xs, rest, strict=True)
         ]
         for size in (length + 3, length - 1) if length > 1 else ():
-            if _runs(call, other := _resized(xs, time, size)):
+            if _is_runnable(call, other := _resize(xs, time, size)):
                 return time, other
     return [None] * len(xs), None
 
 
-def _longest(call: Any, xs: list[Any], time: Axes) -> list[Any]:
-    """As long as the module takes: a window, or a cut to the last steps, shows only there."""
+def _lengthen(call: Any, xs: list[Any], time: Axes) -> list[Any]:
+    """Lengthen the example as far as the module allows.
+
+    An attention window, or a cut to the last steps, shows only in a long sequence.
+    """
     length = max(x.shape[axis] for x, axis in zip(xs, time, strict=True) if axis is not None)
-    if _runs(call, longest := _resized(xs, time, _LONGEST_TRIAL)):
+    if _is_runnable(call, longest := _resize(xs, time, _LONGEST_TRIAL)):
         return longest
     sizes = range(length + 1, _LONGEST_TRIAL)
-    more = bisect.bisect(sizes, False, key=lambda size: not _runs(call, _resized(xs, time, size)))
-    return _resized(xs, time, length + more)
+    more = bisect.bisect(
+        sizes, False, key=lambda size: not _is_runnable(call, _resize(xs, time, size))
+    )
+    return _resize(xs, time, length + more)
 
 
-def _runs(call: Any, xs: list[Any]) -> bool:
+def _is_runnable(call: Any, xs: list[Any]) -> bool:
     with contextlib.suppress(Exception):
         return bool(call(*xs))
     return False
 
 
-def _exported(call: Any, names: list[str], xs: list[Any], time: Axes, name: str) -> Any:
-    """Unoptimised, since the optimiser folds norms into other weights and ties equal ones."""
+def _export(call: Any, names: list[str], xs: list[Any], time: Axes, name: str) -> Any:
+    """Export a module to ONNX unoptimised, since the optimiser folds norms and ties weights."""
     import torch
 
     free = tuple(None if axis is None else {axis: torch.export.Dim.AUTO} for axis in time)

@@ -1,4 +1,4 @@
-"""A first layer in which each column adds a vector of its own, as most preprocessing does."""
+"""An imported model's preprocessing, as a first layer in which each column adds a vector."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
@@ -15,26 +15,26 @@ from glassfold.ndarrays import Floats
 
 
 class Share(NamedTuple):
-    """What one column adds: a number times its slope, or the row of its category."""
+    """What one column adds to the first layer: its number times a slope, or its category's row."""
 
     name: str | None
     slope: Floats | None = None
     categories: tuple[Any, ...] = ()
     rows: Floats | None = None
-    blank: Floats | None = None  # None if the source takes no blank
-    unseen: Floats | None = None  # likewise, for any other category
-    blank_as: Any = np.nan  # what the source knows a blank as: NaN, or None
-    matching: Literal["loose", "exact", "number"] | None = (
-        None  # how a cell finds its category, if the source says so
-    )
+    blank: Floats | None = None  # what a blank adds; None if the source takes no blank
+    unseen: Floats | None = None  # for any other category; None if the source takes none
+    blank_as: Any = np.nan  # how the source is given a blank: NaN, or None
+    # How a cell finds its category, if the source says so.
+    matching: Literal["loose", "exact", "number"] | None = None
 
 
 def lookup(rows: Floats) -> Network:
+    """Return a float64 embedding layer with these rows."""
     return Embedding(Token(len(rows)), True, rows.shape[1], as_weights(rows, DOUBLE))
 
 
 def summed(parts: Sequence[Term], constant: Floats, dom: Type) -> Network:
-    """The constant, and a part for each atom of the input. It holds no weights that were learnt."""
+    """Return a frozen layer that applies one part to each input, and adds them to a constant."""
 
     def columns(given: Any) -> Wire:
         wires = given if isinstance(given, tuple) else (given,)

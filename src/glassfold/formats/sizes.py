@@ -1,4 +1,4 @@
-"""The limits on a term that goes into a file, or comes out of one."""
+"""The limits on the size of a network that is written to a file or read from one."""
 
 import math
 from typing import Any
@@ -11,11 +11,14 @@ from glassfold.core.types import Array, Seq, Token, Tree, Type, atoms
 
 
 def check_size(net: Network, what: str) -> None:
-    """A few bytes can describe a term that no machine could run."""
+    """Refuse a network that is over a limit. `what` names it in the message.
 
-    def unrolled(node: Network, depth: int) -> int:
+    A few bytes of a file can describe a network that no machine could run.
+    """
+
+    def count_nodes(node: Network, depth: int) -> int:
         limits.check_limit(what, depth, limits.TERM_DEPTH, "levels of parts within parts")
-        inner = [unrolled(part, depth + 1) for part in node.parts.values()]
+        inner = [count_nodes(part, depth + 1) for part in node.parts.values()]
         inner = [inner[box] for box, _ in node.steps] if isinstance(node, Graph) else inner
         entries = max(_entries(node.dom), _entries(node.cod))
         if isinstance(node, Conv):  # its windows are laid side by side
@@ -26,10 +29,12 @@ def check_size(net: Network, what: str) -> None:
         limits.check_limit(what, 1 + sum(inner), limits.TERM_NODES, "parts")
         return 1 + sum(inner)
 
-    unrolled(net, 0)
+    count_nodes(net, 0)
 
 
 def _entries(type_: Type) -> int:
+    """Return the most numbers that one array or one-hot token of this type has."""
+
     def of(atom: Any) -> int:
         if isinstance(atom, Seq | Tree):
             return _entries(atom.item)

@@ -1,4 +1,4 @@
-"""A term as JSON, with its arrays set aside by name. Reading one calls only node constructors."""
+"""Converts a network to JSON and named arrays, and back. Decoding calls only node constructors."""
 
 import itertools
 from dataclasses import MISSING, fields
@@ -35,7 +35,8 @@ _TAGS = {record: tag for tag, record in RECORDS.items()}
 
 
 def encode(net: Network, name: str, tensors: Tensors) -> Any:
-    """The term's JSON. Its arrays are added to `tensors`, under names that start with `name`."""
+    """Return a network's JSON. Its arrays are added to `tensors`, with names that start with
+    `name`."""
     nonlinear.check_no_code(net, "save", "a model file")
     return _encode(net, name, tensors)
 
@@ -58,6 +59,7 @@ def _encode(value: Any, name: str, tensors: Tensors) -> Any:
 
 
 def decode(value: Any, tensors: Tensors) -> Any:
+    """Rebuild a network or one of its parts from its JSON, and check the type of every field."""
     if isinstance(value, list):
         return tuple(decode(part, tensors) for part in value)
     if not isinstance(value, dict):
@@ -89,6 +91,7 @@ _ACCEPTED: dict[type, Any] = {float: float | int, bool: int, jax.Array: jax.Arra
 
 
 def _fits(value: Any, annotation: Any) -> bool:
+    """Tell whether a value is of the annotated type. A whole number must not be negative."""
     if isinstance(annotation, UnionType):
         return any(_fits(value, option) for option in get_args(annotation))
     if get_origin(annotation) is tuple:

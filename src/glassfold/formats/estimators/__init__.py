@@ -1,10 +1,10 @@
-"""scikit-learn's estimators as terms. It is slow to import, so that waits for the first call."""
+"""Imports scikit-learn's estimators. That library is slow to load, so it loads on first use."""
 
 from glassfold.core.term import Network
 
 
 def from_sklearn(estimator: object) -> Network:
-    """A fitted multi-layer perceptron or linear model of scikit-learn, as a network.
+    """Import a fitted multi-layer perceptron or linear model of scikit-learn as a network.
 
     It may end a pipeline of scalers, `SimpleImputer`, encoders of categories, `PCA`, selectors of
     features and `ColumnTransformer`s. Those become the first layer, which is frozen. The result is

@@ -1,7 +1,7 @@
-"""What a pipeline does to a row before its last step.
+"""Works out what a pipeline's preprocessing, all but its last step, does to a row.
 
-Every step that is taken here keeps the result a sum over the columns. So the pipeline itself can be
-asked what each column adds, one probe at a time, and none of its arithmetic is written again.
+Every supported step keeps the result a sum over the columns. So the pipeline itself can be asked
+what each column adds, one probe at a time, and none of its arithmetic is written again.
 """
 
 import numbers
@@ -25,10 +25,11 @@ _SCALERS = (
 )
 _ENCODERS = preprocessing.OneHotEncoder, preprocessing.OrdinalEncoder, preprocessing.TargetEncoder
 _PROJECTIONS = decomposition.PCA, decomposition.TruncatedSVD
-Origins = list[int | None]  # for each column in flight, the row's column that it still is, if any
+# For each column between two steps, the input column that it still is, or None if it was computed.
+SourceColumns = list[int | None]
 
 
-def refusal(what: str) -> GlassfoldError:
+def unsupported_error(what: str) -> GlassfoldError:
     return GlassfoldError(
         f"Cannot import this estimator: {what}. gf.from_sklearn takes multi-layer perceptrons and "
         "linear models, after scalers, simple imputers, encoders of categories, PCA and selectors."
@@ -37,12 +38,15 @@ def refusal(what: str) -> GlassfoldError:
 
 @final
 @dataclass
-class _Uses:
+class _ColumnUses:
+    """Records which columns a pipeline reads as numbers, and which as categories."""
+
     categories: dict[int, list[Any]] = field(default_factory=dict)
     numbers: set[int | None] = field(default_factory=set)
     with_none: set[int] = field(default_factory=set)  # to an encoder, None is not NaN
 
-    def follow(self, step: Any, origins: Origins) -> Origins:
+    def follow(self, step: Any, origins: SourceColumns) -> SourceColumns:
+        """Record what a step reads, and return the origin of each of its output columns."""
         kind = type(step)  # a subclass may do anything
         is_plain = kind is preprocessing.FunctionTransformer and step.func is None
         if is_plain or step in (None, "passthrough"):
@@ -71,7 +75,7 @@ class _Uses:
         if kind in _ENCODERS:
             for origin, values in zip(origins, step.categories_, strict=True):
                 if origin is None:
-                    raise refusal(f"its {kind.__name__} reads a column that was computed")
+                    raise unsupported_error(f"its {kind.__name__} reads a column that was computed")
                 if any(value is None for value in values):
                     self.with_none.add(origin)
                 known = [*self.categories.get(origin, ()), *values[~pd.isna(values)]]
@@ -79,49 +83,52 @@ class _Uses:
         elif kind in (*_SCALERS, *_PROJECTIONS) and not getattr(step, "clip", False):
             self.numbers.update(origins)
         else:
-            raise refusal(f"it has the step {step!r}")
+            raise unsupported_error(f"it has the step {step!r}")
         return [None] * len(step.get_feature_names_out())
 
 
 @final
 class Preparation:
+    """A pipeline's preprocessing, as a constant plus what each column adds."""
+
     def __init__(self, steps: Any, names: list[str] | None, count: int) -> None:
-        """`steps` is a pipeline, or None."""
-        self.steps, self.names, uses = steps, names, _Uses()
+        """Probe `steps`, which is a pipeline on `count` columns, or None for no preprocessing."""
+        self.steps, self.names, uses = steps, names, _ColumnUses()
         uses.numbers.update(uses.follow(steps, [*range(count)]))
         if uses.numbers & uses.categories.keys():
-            raise refusal("it reads one column both as a number and as a category")
+            raise unsupported_error("it reads one column both as a number and as a category")
         for column, values in uses.categories.items():
             if odd := [v for v in values if not isinstance(v, str | numbers.Real | np.bool_)]:
-                raise refusal(
+                raise unsupported_error(
                     f"it encodes column {names[column] if names else column!r}, whose categories "
                     f"are neither text nor numbers, such as {odd[0]!r}. Turn them into text first"
                 )
         self.categories, self._with_none = uses.categories, uses.with_none
         self._first = [(self.categories.get(i) or [0.0])[0] for i in range(count)]
-        self.constant: Floats = self._probed(0, self._first[:1])[0]
+        self.constant: Floats = self._probe(0, self._first[:1])[0]
         # A column that nothing reads may hold anything, so it needs no place in a model.
         self.is_read = [i in uses.numbers or i in uses.categories for i in range(count)]
         self.shares = [self._share(i) for i in range(count)]
 
     def table(self, columns: list[Any]) -> Any:
-        """In the form that the estimator was fitted on."""
+        """Put columns into the form that the estimator was fitted on, a DataFrame or an array."""
         frame = pd.DataFrame(dict(enumerate(columns)))
         return frame.to_numpy() if self.names is None else frame.set_axis(self.names, axis=1)
 
-    def _probed(self, column: int, values: list[Any]) -> Floats:
-        """The result with each of these values in one column, and the others at their first."""
+    def _probe(self, column: int, values: list[Any]) -> Floats:
+        """Run the pipeline with each of these values in one column, and fixed values elsewhere."""
         columns = [[value] * len(values) for value in self._first]
         is_text = isinstance(self._first[column], str) or column in self._with_none
         columns[column] = pd.Series(values, dtype=object if is_text else None)  # type: ignore[call-overload]
         with warnings.catch_warnings(action="ignore"):  # of unknown categories
-            found = self.table(columns)
-            found = found if self.steps is None else self.steps.transform(found)
-        return np.asarray(found.toarray() if hasattr(found, "toarray") else found, float)
+            table = self.table(columns)
+            table = table if self.steps is None else self.steps.transform(table)
+        return np.asarray(table.toarray() if hasattr(table, "toarray") else table, float)
 
-    def _if_taken(self, column: int, value: Any) -> Floats | None:
+    def _try_value(self, column: int, value: Any) -> Floats | None:
+        """Return what a value in a column adds, or None if the pipeline does not accept it."""
         try:
-            added = self._probed(column, [value])[0] - self.constant
+            added = self._probe(column, [value])[0] - self.constant
         except (ValueError, TypeError):
             return None
         return added if np.isfinite(added).all() else None
@@ -129,10 +136,12 @@ class Preparation:
     def _share(self, column: int) -> Share:
         name = self.names[column] if self.names else None
         blank_as = None if column in self._with_none else np.nan
-        blank = self._if_taken(column, blank_as)
+        blank = self._try_value(column, blank_as)
         if not (known := self.categories.get(column)):
-            slope = (self._probed(column, [_FAR])[0] - self.constant) / _FAR
+            slope = (self._probe(column, [_FAR])[0] - self.constant) / _FAR
             return Share(name, slope, blank=blank)
         other = "".join(map(str, known)) + "?" if isinstance(known[0], str) else max(known) + 1
-        rows = self._probed(column, known) - self.constant
-        return Share(name, None, tuple(known), rows, blank, self._if_taken(column, other), blank_as)
+        rows = self._probe(column, known) - self.constant
+        return Share(
+            name, None, tuple(known), rows, blank, self._try_value(column, other), blank_as
+        )

@@ -1,4 +1,4 @@
-"""An estimator as its preparation of a row, and a network on what that gives."""
+"""Converts an estimator into its preprocessing, and a network on what that gives."""
 
 import warnings
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ from glassfold.core.values import Fixed
 from glassfold.core.wiring import Wire, graph
 from glassfold.errors import GlassfoldError
 from glassfold.formats.agreement import Agreement
-from glassfold.formats.estimators.preparation import Preparation, refusal
+from glassfold.formats.estimators.preparation import Preparation, unsupported_error
 from glassfold.formats.shares import Share, lookup, summed
 from glassfold.layers.activations import activation, relu
 from glassfold.layers.dense import layer
@@ -31,7 +31,9 @@ _TRIAL_ROWS = 32
 
 @final
 @dataclass(frozen=True)
-class Translated:
+class ConvertedEstimator:
+    """An estimator, with its preprocessing and the network that stands for its last step."""
+
     estimator: Any
     preparation: Preparation
     body: Network
@@ -50,19 +52,20 @@ class Translated:
 
     def in_source_terms(self, ys: Any) -> Floats:
         """Turn a network's outputs into what `run_source` gives."""
-        ys, last = np.asarray(ys, float), _last(self.estimator)
+        ys, last = np.asarray(ys, float), _last_step(self.estimator)
         if self.has_probabilities:
             is_many = getattr(last, "out_activation_", "") == "logistic" and last.n_outputs_ > 1
             return expit(ys) if is_many else softmax(ys, 1)
         return ys[:, 1:] if base.is_classifier(self.estimator) and ys.shape[1] == 2 else ys
 
-    def compared(self, ys: Any, table: Any) -> Agreement:
-        """`ys` are a network's outputs for the table, whose rows are made up."""
+    def compare(self, ys: Any, table: Any) -> Agreement:
+        """Compare a network's outputs `ys` for a table of made-up rows with the estimator's."""
         with warnings.catch_warnings(action="ignore"):
             expected = self.run_source(table)
         return Agreement.of("scikit-learn", self.in_source_terms(ys), expected, "made-up rows")
 
     def network(self) -> Network:
+        """Return the whole network, preprocessing included, after checking it on made-up rows."""
         preparation, shares = self.preparation, self.preparation.shares
         net = self.body if preparation.steps is None else _first_layer(preparation) >> self.body
         random, columns = np.random.default_rng(0), list[Any]()
@@ -75,19 +78,24 @@ class Translated:
             middle = -(share.slope @ preparation.constant) / size
             columns.append(middle + random.normal(size=_TRIAL_ROWS) / np.sqrt(size))
         pairs = [*zip(shares, columns, strict=True)]
-        values = [[s.categories[i] for i in own] if s.categories else own for s, own in pairs]
-        numbers = [own for share, own in zip(shares, values, strict=True) if not _is_text(share)]
-        tokens = [own for share, own in pairs if _is_text(share)]
+        values = [
+            [s.categories[i] for i in column] if s.categories else column for s, column in pairs
+        ]
+        numbers = [
+            column for share, column in zip(shares, values, strict=True) if not _is_text(share)
+        ]
+        tokens = [column for share, column in pairs if _is_text(share)]
         xs = (*[np.array(numbers, float).T] * bool(numbers), *tokens)
-        self.compared(net.batch(xs if tokens else xs[0]), preparation.table(values))
+        self.compare(net.batch(xs if tokens else xs[0]), preparation.table(values))
         return net
 
 
-def _last(estimator: Any) -> Any:
-    return _last(estimator[-1]) if isinstance(estimator, pipeline.Pipeline) else estimator
+def _last_step(estimator: Any) -> Any:
+    return _last_step(estimator[-1]) if isinstance(estimator, pipeline.Pipeline) else estimator
 
 
-def translated(estimator: Any) -> Translated:
+def translated(estimator: Any) -> ConvertedEstimator:
+    """Convert a fitted estimator, or refuse it with the reason."""
     estimator = getattr(estimator, "best_estimator_", estimator)
     if not isinstance(estimator, base.BaseEstimator):
         raise GlassfoldError(
@@ -100,12 +108,14 @@ def translated(estimator: Any) -> Translated:
     steps, last = list[Any](), estimator
     while isinstance(last, pipeline.Pipeline):
         steps, last = steps + [step for _, step in last.steps[:-1]], last[-1]
-    body = _body(last)
+    body = _convert_last_step(last)
     first = next(step for step in [*steps, last] if step not in (None, "passthrough"))
     names = [*map(str, first.feature_names_in_)] if hasattr(first, "feature_names_in_") else None
     before = pipeline.Pipeline([*((f"step{i}", s) for i, s in enumerate(steps))]) if steps else None
-    found = Translated(estimator, Preparation(before, names, first.n_features_in_), body)
-    return _with_its_link(found, last)
+    converted = ConvertedEstimator(
+        estimator, Preparation(before, names, first.n_features_in_), body
+    )
+    return _add_link(converted, last)
 
 
 def _transition(weight: Any, bias: Any) -> Floats:
@@ -113,46 +123,54 @@ def _transition(weight: Any, bias: Any) -> Floats:
     return np.column_stack([weight, np.broadcast_to(bias, len(weight))]).astype(float)
 
 
-def _body(estimator: Any) -> Network:
-    """Two classes have one logit there. Here the first class's is 0."""
+def _convert_last_step(estimator: Any) -> Network:
+    """Convert a pipeline's last step.
+
+    scikit-learn has one logit for two classes. The network has two, of which the first is 0.
+    """
     kind = type(estimator)
     if not (base.is_classifier(estimator) or base.is_regressor(estimator)):
-        raise refusal(f"its {kind.__name__} is neither a classifier nor a regressor")
+        raise unsupported_error(f"its {kind.__name__} is neither a classifier nor a regressor")
     if hasattr(estimator, "decision_function_shape") and len(estimator.classes_) > 2:
-        raise refusal(f"its {kind.__name__} decides by a vote between pairs of classes")
+        raise unsupported_error(f"its {kind.__name__} decides by a vote between pairs of classes")
     if kind in _PERCEPTRONS:
         weights = (weight.T for weight in estimator.coefs_)
         *hidden, last = map(_transition, weights, estimator.intercepts_)
-        bend = {"logistic": "sigmoid"}.get(estimator.activation, estimator.activation)
+        nonlinearity = {"logistic": "sigmoid"}.get(estimator.activation, estimator.activation)
     elif kind.__module__.startswith(_LINEAR) and hasattr(estimator, "coef_"):
         intercept = getattr(estimator, "intercept_", 0.0)  # the link's check would show a wrong 0
-        hidden, last, bend = [], _transition(estimator.coef_, intercept), None
+        hidden, last, nonlinearity = [], _transition(estimator.coef_, intercept), None
     else:
-        raise refusal(f"it is a {kind.__name__}")
+        raise unsupported_error(f"it is a {kind.__name__}")
     if base.is_classifier(estimator) and len(last) == 1:
         last = np.vstack([np.zeros_like(last), last])
-    return chain(*(layer(each, bend) for each in hidden), layer(last))
+    return chain(*(layer(each, nonlinearity) for each in hidden), layer(last))
 
 
-def _with_its_link(found: Translated, last: Any) -> Translated:
-    """Some regressors predict the exponential of their sum. Some classifiers set each class
-    against the rest, and then scale the sigmoids to add up to 1."""
-    random, bare = np.random.default_rng(0), replace(found, estimator=last)
+def _add_link(converted: ConvertedEstimator, last: Any) -> ConvertedEstimator:
+    """Append the estimator's inverse link function, if its predictions show that it has one.
+
+    Some regressors predict the exponential of their sum. Some classifiers set each class against
+    the rest, and then scale the sigmoids to add up to 1.
+    """
+    random, bare = np.random.default_rng(0), replace(converted, estimator=last)
     xs = random.normal(size=(_TRIAL_ROWS, last.n_features_in_))
     if type(last) not in _PERCEPTRONS:  # where the sums are small, so that no link is saturated
-        transition = np.asarray(found.body.transition)
+        transition = np.asarray(converted.body.transition)
         sums = random.normal(size=(_TRIAL_ROWS, len(transition))) - transition[None, :, -1]
         xs = sums @ np.linalg.pinv(transition[:, :-1]).T
     link: Term = activation("exp")
     if base.is_classifier(last):
         link = graph(lambda logits: -activation("softplus")(-logits))
-    for body in (found.body, (found.body >> link).init()):
+    for body in (converted.body, (converted.body >> link).init()):
         try:
-            bare.compared(body.batch(xs), xs)
+            bare.compare(body.batch(xs), xs)
         except GlassfoldError:
             continue
-        return replace(found, body=body)
-    raise refusal(f"the predictions of its {type(last).__name__} do not follow from its weights")
+        return replace(converted, body=body)
+    raise unsupported_error(
+        f"the predictions of its {type(last).__name__} do not follow from its weights"
+    )
 
 
 def _is_text(share: Share) -> bool:
@@ -162,7 +180,7 @@ def _is_text(share: Share) -> bool:
 def _first_layer(preparation: Preparation) -> Network:
     zeros = np.zeros_like(preparation.constant)
     numbers = [share for share in preparation.shares if not _is_text(share)]
-    parts = [_on_numbers(numbers)] if numbers else []
+    parts = [_numeric_layer(numbers)] if numbers else []
     for share in filter(_is_text, preparation.shares):
         others = (zeros if row is None else row for row in (share.blank, share.unseen))
         parts.append(lookup(np.vstack([share.rows, *others])))  # type: ignore[list-item]
@@ -171,8 +189,8 @@ def _first_layer(preparation: Preparation) -> Network:
     return summed(parts, preparation.constant, doms if has_tokens else doms[0])
 
 
-def _on_numbers(shares: list[Share]) -> Network:
-    """A dense layer on the numbers, a flag for each blank, and a flag for each category."""
+def _numeric_layer(shares: list[Share]) -> Network:
+    """Return a dense layer on the numbers, a flag for each blank, and a flag for each category."""
     dom = Array(len(shares))
     takes_blank = np.array([share.blank is not None for share in shares])
     as_zero, as_one = (Impute(dom, Fixed(np.where(takes_blank, n, np.nan))) for n in (0.0, 1.0))
@@ -185,7 +203,7 @@ def _on_numbers(shares: list[Share]) -> Network:
         if takes_blank.any():
             is_blank, blanks = as_one(given * 0.0), np.flatnonzero(takes_blank)
             terms.append(
-                (is_blank[blanks], [_beyond_unseen(shares[i], shares[i].blank) for i in blanks])
+                (is_blank[blanks], [_subtract_unseen(shares[i], shares[i].blank) for i in blanks])
             )
         for i, share in enumerate(shares):
             if share.categories:
@@ -193,7 +211,7 @@ def _on_numbers(shares: list[Share]) -> Network:
                 width = np.diff(np.sort(values)).min(initial=1) / 1024
                 is_each = relu(1 - activation("abs")(x[[i] * len(values)] - values) / width)
                 is_each = relu(is_each - is_blank[[i]]) if takes_blank[i] else is_each
-                terms.append((is_each, _beyond_unseen(share, share.rows)))
+                terms.append((is_each, _subtract_unseen(share, share.rows)))
         unseen = sum(share.unseen for share in shares if share.unseen is not None)
         weight = np.vstack([rows for _, rows in terms]).T
         return layer(_transition(weight, unseen))(concat(tuple(wire for wire, _ in terms)))
@@ -201,6 +219,9 @@ def _on_numbers(shares: list[Share]) -> Network:
     return graph(numbers).init(dom)
 
 
-def _beyond_unseen(share: Share, rows: Any) -> Floats:
-    """A number that is no category raises no flag, so what it adds is counted from the start."""
+def _subtract_unseen(share: Share, rows: Any) -> Floats:
+    """Subtract from these rows what an unseen category adds.
+
+    A number that is no category raises no flag, so what it adds is part of the bias.
+    """
     return rows if share.unseen is None else rows - share.unseen

@@ -1,5 +1,7 @@
-"""ONNX, in and out. The onnx package is an extra, and `lowering` must run without JAX, so both are
-imported only on use."""
+"""Imports and exports ONNX files.
+
+The onnx package is optional, and `lowering` must run without JAX, so both are loaded only on use.
+"""
 
 from __future__ import annotations
 
@@ -50,7 +52,7 @@ def to_onnx(
 def from_onnx(
     path: PathLike, *, batch_axis: int | None = 0, shape: Sequence[int] | None = None
 ) -> Network:
-    """The network in an ONNX file, as an ordinary term on one example.
+    """Import an ONNX file as an ordinary network on one example.
 
     This needs the onnx package. Where onnxruntime is installed and runs the file, the two are
     compared on a few made-up inputs, and a network that differs is refused.
@@ -78,15 +80,19 @@ def from_onnx(
 
 
 def from_onnx_as_it_fits(path: PathLike) -> Network:
-    """Read a file as the commands do, which must work out whether its inputs have a batch axis."""
+    """Import a file for a command, which must work out whether its inputs have a batch axis."""
     require_extra("onnx", "onnx")
-    from glassfold.formats.onnx.reading import read_as_it_fits
+    from glassfold.formats.onnx.reading import read_inferring_batch
 
-    return read_as_it_fits(path)
+    return read_inferring_batch(path)
 
 
 def checked_from_onnx(path: PathLike, codes_as_numbers: bool, ones: Sequence[str] = ()) -> Checked:
-    """Read a file as the commands do, and also say how closely it agrees with onnxruntime."""
+    """Import an ONNX file for a command, and compare the network with onnxruntime.
+
+    With `codes_as_numbers`, whole-number inputs become arrays and not tokens. The inputs named in
+    `ones` are held at 1.
+    """
     require_extra("onnx", "onnx")
     from glassfold.formats.onnx.reading import read_checked
 

@@ -18,8 +18,8 @@ from glassfold.errors import MALFORMED, GlassfoldError
 from glassfold.flat_graph.builder import GraphBuilder
 from glassfold.flat_graph.graph import FlatGraph
 from glassfold.formats.onnx import moves
-from glassfold.formats.onnx.importing.opsets import violations
-from glassfold.formats.onnx.importing.protobuf import Node, needed_nodes
+from glassfold.formats.onnx.importing.opsets import find_violations
+from glassfold.formats.onnx.importing.protobuf import OnnxNode, needed_nodes
 from glassfold.formats.onnx.moves import Wholes, need
 from glassfold.formats.onnx.runtime import inputs_of
 from glassfold.limits import ARRAY_ENTRIES
@@ -57,7 +57,7 @@ def lowered(model: onnx.ModelProto) -> Lowered | None:
 
 def is_undefined(model: onnx.ModelProto) -> bool:
     """Whether a model that was lowered has something that its opset does not define."""
-    return any(violations(model.graph, _opset(model)))
+    return any(find_violations(model.graph, _opset(model)))
 
 
 def _opset(model: onnx.ModelProto) -> int:
@@ -85,12 +85,12 @@ def _lowered(model: onnx.ModelProto) -> Lowered:
     return Lowered(graph, [given.shape for given in inputs], [ids.shape for ids in outputs])
 
 
-def _with_biases(graph: onnx.GraphProto) -> list[Node]:
+def _with_biases(graph: onnx.GraphProto) -> list[OnnxNode]:
     """An Add of a constant that alone reads a MatMul becomes that MatMul, with a third input."""
     nodes, reads = needed_nodes(graph)
     constants = {t.name for t in graph.initializer}
     constants.update(node.outputs[0] for node in nodes if node.kind == "Constant")
-    found: dict[str, Node] = {}  # by their first outputs
+    found: dict[str, OnnxNode] = {}  # by their first outputs
     for node in nodes:
         need(node.outputs[0] not in found and (node.kind != "MatMul" or len(node.inputs) == 2))
         if node.kind == "Add" and not node.attributes:
@@ -107,7 +107,7 @@ def _with_biases(graph: onnx.GraphProto) -> list[Node]:
     return list(found.values())
 
 
-def _results(at: At, node: Node, operands: list[Any]) -> list[Operand]:
+def _results(at: At, node: OnnxNode, operands: list[Any]) -> list[Operand]:
     if node.kind == "Constant":
         return [moves.constant(**node.attributes)]
     if node.kind == "Shape":

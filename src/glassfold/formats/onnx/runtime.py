@@ -1,4 +1,4 @@
-"""An ONNX model as a function of its inputs' entries, end to end, in onnxruntime."""
+"""Runs an ONNX model in onnxruntime, as a function from one flat vector to another."""
 
 import contextlib
 import functools
@@ -16,6 +16,8 @@ _IR_VERSION = 10  # the newest that onnxruntime 1.20 reads
 
 
 class Input(NamedTuple):
+    """A model's input, with the shape that it has for one example."""
+
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
@@ -26,13 +28,14 @@ class Input(NamedTuple):
 
 
 def declared_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
+    """Return the graph's inputs, without those that are only constants."""
     constants = {tensor.name for tensor in model.graph.initializer}
     return [given for given in model.graph.input if given.name not in constants]
 
 
 def inputs_of(model: onnx.ModelProto) -> list[Input]:
-    """A free first axis has one example. Any other that is free is a ValueError."""
-    found = []
+    """Return the inputs, with a free first axis set to 1. Any other free axis is a ValueError."""
+    inputs = []
     for given in declared_inputs(model):
         tensor = given.type.tensor_type
         shape = [dim.dim_value if dim.HasField("dim_value") else -1 for dim in tensor.shape.dim]
@@ -40,8 +43,8 @@ def inputs_of(model: onnx.ModelProto) -> list[Input]:
         if not tensor.HasField("shape") or min(shape, default=1) < 1:
             raise ValueError(f"{given.name} has no fixed shape.")
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
-        found.append(Input(given.name, dtype, tuple(shape)))
-    return found
+        inputs.append(Input(given.name, dtype, tuple(shape)))
+    return inputs
 
 
 def shape_with_batch(output: onnx.ValueInfoProto, example: tuple[int, ...]) -> tuple[int, ...]:
@@ -74,7 +77,10 @@ def serialised(model: onnx.ModelProto) -> bytes:
 
 
 def runner(model: onnx.ModelProto) -> Callable[[Floats], Floats | None]:
-    """It gives None if onnxruntime is not installed, or cannot run the model on these entries."""
+    """Return a function that runs the model on all its inputs' entries, laid end to end.
+
+    The function returns None if onnxruntime is not installed, or cannot run the model on them.
+    """
 
     @functools.cache
     def session() -> Any:

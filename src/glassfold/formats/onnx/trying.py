@@ -1,4 +1,4 @@
-"""An imported graph's network, run on the batches that its source was run on."""
+"""Checks an imported network by running it and its source on the same batches."""
 
 import contextlib
 from collections.abc import Sequence
@@ -13,27 +13,30 @@ from glassfold.core.recursion import nodes
 from glassfold.core.types import Seq, Token, atoms
 from glassfold.formats.agreement import Agreement
 from glassfold.formats.onnx.exporting import trial
-from glassfold.formats.onnx.importing.importer import Read
-from glassfold.formats.onnx.importing.inputs import Input
+from glassfold.formats.onnx.importing.importer import ImportedGraph
+from glassfold.formats.onnx.importing.inputs import GraphInput
 from glassfold.formats.onnx.runtime import serialised
 
 Trial = tuple[list[np.ndarray], list[np.ndarray]]  # the source's inputs and its outputs
 
 
-def compared(
-    read: Read, trials: Sequence[Trial], source: str, inputs: str, ones: Sequence[str] = ()
+def compare_with_source(
+    read: ImportedGraph, trials: Sequence[Trial], source: str, inputs: str, ones: Sequence[str] = ()
 ) -> Agreement:
-    found, expected = list[Any](), list[Any]()
+    """Run the network on each trial's inputs, and refuse it unless it gives the trial's outputs."""
+    actual, expected = list[Any](), list[Any]()
     for xs, ys in trials:
         pairs = (pair for pair in zip(read.inputs, xs, strict=True) if pair[0].name not in ones)
         given = tuple(_examples_first(*pair) for pair in pairs)
         ours = jax.tree.leaves(read.net.batch(given if len(given) > 1 else given[0]))
-        found += ours
-        expected += [_like(y, np.asarray(own)) for y, own in zip(ys, ours, strict=False)]
-    return Agreement.of(source, found, expected, inputs)
+        actual += ours
+        expected += [
+            _match_layout(y, np.asarray(output)) for y, output in zip(ys, ours, strict=False)
+        ]
+    return Agreement.of(source, actual, expected, inputs)
 
 
-def _examples_first(given: Input, x: np.ndarray) -> np.ndarray:
+def _examples_first(given: GraphInput, x: np.ndarray) -> np.ndarray:
     x = x[None] if given.batch_axis is None else np.moveaxis(x, given.batch_axis, 0)
     type_ = given.type()
     if given.tokens:
@@ -41,8 +44,9 @@ def _examples_first(given: Input, x: np.ndarray) -> np.ndarray:
     return x
 
 
-def _like(y: np.ndarray, ours: np.ndarray) -> np.ndarray:
-    """The source may have its examples on any axis, or have no axis for them."""
+def _match_layout(y: np.ndarray, ours: np.ndarray) -> np.ndarray:
+    """Lay the source's output out like the network's, wherever it has its batch axis, if it has
+    one."""
     if y.ndim != ours.ndim:
         return y.reshape(ours.shape) if y.size == ours.size else y
     moves = (np.moveaxis(y, axis, 0) for axis in range(y.ndim))
@@ -50,13 +54,15 @@ def _like(y: np.ndarray, ours: np.ndarray) -> np.ndarray:
     return min(fitting, key=lambda each: np.abs(np.nan_to_num(each - ours)).max(), default=y)
 
 
-def in_onnxruntime(model: ModelProto, read: Read, ones: Sequence[str] = ()) -> Agreement:
+def compare_with_onnxruntime(
+    model: ModelProto, read: ImportedGraph, ones: Sequence[str] = ()
+) -> Agreement:
     """Refuse a network that differs from onnxruntime's run of the file, on made-up inputs."""
     if not trial.can_run():
         return Agreement("onnxruntime", None)
     random, narrowest = np.random.default_rng(0), _fewest_tokens(read)
 
-    def made_up(given: Input) -> np.ndarray:
+    def made_up(given: GraphInput) -> np.ndarray:
         shape = [size or read.steps + 2 for size in given.shape]
         if given.batch_axis is not None:
             shape.insert(given.batch_axis, given.examples or 3)
@@ -84,11 +90,11 @@ def in_onnxruntime(model: ModelProto, read: Read, ones: Sequence[str] = ()) -> A
         with contextlib.suppress(Exception):
             signed = run([np.asarray(4 * x - 2) if x.dtype.kind == "f" else x for x in xs])
             trials += [signed] * all(np.isfinite(y).all() for y in signed[1])
-    return compared(read, trials, "onnxruntime", "made-up inputs", ones)
+    return compare_with_source(read, trials, "onnxruntime", "made-up inputs", ones)
 
 
-def _fewest_tokens(read: Read) -> int:
-    """So many are valid in any column."""
+def _fewest_tokens(read: ImportedGraph) -> int:
+    """Return a number of tokens that is valid in every column of the input."""
     steps = [n.count for _, n in nodes(read.net) if isinstance(n, ItemAt) and n.count]
     has_tokens = any(isinstance(getattr(a, "item", a), Token) for a in atoms(read.net.dom))
     return min([*steps, *read.codes.values()], default=2**31 if has_tokens else 2)

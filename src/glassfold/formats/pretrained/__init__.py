@@ -1,1 +1,1 @@
-"""Pretrained models, read from their safetensors and their configuration into ordinary terms."""
+"""Imports pretrained models, from their safetensors and configuration, as ordinary networks."""

@@ -1,5 +1,4 @@
-"""BERT (Devlin et al., 2019) and the encoders that differ from it only in detail: DistilBERT,
-RoBERTa, XLM-RoBERTa and MiniLM."""
+"""Imports BERT (Devlin et al., 2019), and its variants DistilBERT, RoBERTa, XLM-R and MiniLM."""
 
 from typing import NamedTuple
 
@@ -9,12 +8,7 @@ from glassfold.core.term import Architecture, Term
 from glassfold.core.types import Seq
 from glassfold.core.wiring import Wire, graph
 from glassfold.formats.pretrained.checkpoint import Checkpoint
-from glassfold.formats.pretrained.parts import (
-    Pretrained,
-    activation_named,
-    encoder_block,
-    first_step,
-)
+from glassfold.formats.pretrained.parts import Pretrained, encoder_block, first_step, get_activation
 from glassfold.formats.pretrained.sentences import pooling
 from glassfold.formats.pretrained.weights import Weights, lookup
 from glassfold.layers.activations import relu, tanh
@@ -22,7 +16,7 @@ from glassfold.layers.schemes import map_
 from glassfold.layers.shapes import zip_
 
 
-class Names(NamedTuple):
+class PartNames(NamedTuple):
     """What a family calls its parts, in its weights and then in its configuration."""
 
     encoder: str
@@ -38,9 +32,9 @@ class Names(NamedTuple):
 
 
 FAMILIES = {
-    "bert": Names("bert"),
-    **dict.fromkeys(["roberta", "xlm-roberta", "camembert"], Names("roberta")),
-    "distilbert": Names(
+    "bert": PartNames("bert"),
+    **dict.fromkeys(["roberta", "xlm-roberta", "camembert"], PartNames("roberta")),
+    "distilbert": PartNames(
         "distilbert",
         "transformer.layer",
         "attention.q_lin attention.k_lin attention.v_lin attention.out_lin ffn.lin1 ffn.lin2",
@@ -57,21 +51,21 @@ _FOR_PRETRAINING = r"(\w+\.)?pooler|cls\.|lm_head|vocab_"
 def bert(checkpoint: Checkpoint, weights: Weights) -> Pretrained:
     config = checkpoint.config
     names = FAMILIES[config["model_type"]]
-    own = weights.within(names.encoder)
+    encoder_weights = weights.within(names.encoder)
     epsilon = 1e-12 if names.encoder == "distilbert" else config.get("layer_norm_eps", 1e-12)
-    bend = activation_named(checkpoint, config.get(names.activation, "gelu"))
+    activation = get_activation(checkpoint, config.get(names.activation, "gelu"))
     # RoBERTa counts positions from just past the number of its padding token.
     first = config.get("pad_token_id", 1) + 1 if names.encoder == "roberta" else 0
-    embed, dom = _embeddings(own / "embeddings", first, epsilon)
+    embed, dom = _embeddings(encoder_weights / "embeddings", first, epsilon)
     blocks = [
         encoder_block(
             [layer.dense(name) for name in names.dense.split()],
             [layer.layer_norm(name, epsilon) for name in names.norms.split()],
             config[names.heads],
-            bend,
+            activation,
             norm_first=False,
         )
-        for layer in (own / names.layers / i for i in range(config[names.depth]))
+        for layer in (encoder_weights / names.layers / i for i in range(config[names.depth]))
     ]
     encoder = named("encoder", in_series(embed, *blocks)).init(dom)
     made_for = "".join(config.get("architectures") or [])
@@ -81,14 +75,20 @@ def bert(checkpoint: Checkpoint, weights: Weights) -> Pretrained:
     return Pretrained(checkpoint, encoder, pooling(checkpoint), head, skipped)
 
 
-def _embeddings(own: Weights, first: int, epsilon: float) -> tuple[Architecture, Seq]:
-    """A text is one segment, so the first segment's vector is a part of each position's."""
-    table, places = own.array("word_embeddings.weight"), own.array("position_embeddings.weight")
-    if "token_type_embeddings" in own:
-        places = places + own.array("token_type_embeddings.weight")[:1]
+def _embeddings(weights: Weights, first: int, epsilon: float) -> tuple[Architecture, Seq]:
+    """Return the layer that embeds tokens and positions, and its input type.
+
+    A text is one segment, so the first segment's vector is added to each position's.
+    """
+    table, places = (
+        weights.array("word_embeddings.weight"),
+        weights.array("position_embeddings.weight"),
+    )
+    if "token_type_embeddings" in weights:
+        places = places + weights.array("token_type_embeddings.weight")[:1]
     count = Architecture("positions", lambda dom, _: Positions(dom, len(places) - first))
     words, positions = map_(word := lookup(table)), count >> map_(lookup(places[first:]))
-    join = map_(graph(lambda word, place: word + place) >> own.layer_norm("LayerNorm", epsilon))
+    join = map_(graph(lambda word, place: word + place) >> weights.layer_norm("LayerNorm", epsilon))
 
     def embeddings(tokens: Wire) -> Wire:
         return join(zip_(words(tokens), positions(tokens)))
@@ -96,10 +96,10 @@ def _embeddings(own: Weights, first: int, epsilon: float) -> tuple[Architecture,
     return graph(embeddings), Seq(word.dom)
 
 
-def _head(names: Names, weights: Weights) -> Term:
-    inner, bend, last = {
+def _head(names: PartNames, weights: Weights) -> Term:
+    inner, activation, last = {
         "bert": ("bert.pooler.dense", tanh, "classifier"),
         "roberta": ("classifier.dense", tanh, "classifier.out_proj"),
         "distilbert": ("pre_classifier", relu, "classifier"),
     }[names.encoder]
-    return named("head", first_step >> weights.dense(inner) >> bend >> weights.dense(last))
+    return named("head", first_step >> weights.dense(inner) >> activation >> weights.dense(last))

@@ -1,4 +1,4 @@
-"""A model's folder, here or on the Hugging Face hub. Only data is read from it, and never code."""
+"""Reads a model's folder, here or on the Hugging Face hub. Only data is read, and never code."""
 
 import functools
 import json
@@ -32,19 +32,21 @@ def is_checkpoint(source: object) -> bool:
 @final
 @dataclass(frozen=True)
 class Checkpoint:
+    """The folder of a pretrained model, with its configuration, tokenizer and weights."""
+
     name: str  # as the user gave it
     folder: Path
 
     @staticmethod
     def at(source: PathLike) -> "Checkpoint":
-        """Its descriptions. The weights are fetched later, once they are known to be of use."""
+        """Open a folder or fetch a hub's model. Its weights are fetched later, if needed."""
         name = str(source)
         if name.startswith(HUB):
-            return Checkpoint(name, _fetched(name, _DESCRIPTIONS))
+            return Checkpoint(name, _download(name, _DESCRIPTIONS))
         return Checkpoint(name, existing(source))
 
     def described(self, file: str) -> Any:
-        """The contents of a JSON file, or None if there is none."""
+        """Return the contents of a JSON file, or None if there is no such file."""
         if not (path := self.folder / file).is_file():
             return None
         try:
@@ -53,10 +55,10 @@ class Checkpoint:
             raise GlassfoldError(f"The {file} of {self.name} is damaged: {error}.") from None
 
     def settings(self, file: str) -> dict[str, Any]:
-        """The settings in a JSON file, or none if there is no such file."""
-        if not isinstance(found := self.described(file), dict | None):
+        """Return the settings in a JSON file, or an empty dict if there is no such file."""
+        if not isinstance(content := self.described(file), dict | None):
             raise GlassfoldError(f"The {file} of {self.name} is damaged: it holds no settings.")
-        return found or {}
+        return content or {}
 
     @functools.cached_property
     def config(self) -> dict[str, Any]:
@@ -80,36 +82,38 @@ class Checkpoint:
         return next((path for name in _ONNX if (path := self.folder / name).is_file()), None)
 
     def refusal(self, problem: str) -> GlassfoldError:
+        """Return the error for a problem that exporting the model to ONNX may solve."""
         return GlassfoldError(f"Cannot import {self.name}: {problem}. {ONNX_ROUTE}")
 
     def unreadable(self, problem: str) -> GlassfoldError:
-        """The error for a problem that exporting the model to ONNX would not solve."""
+        """Return the error for a problem that exporting the model to ONNX would not solve."""
         return GlassfoldError(f"Cannot import {self.name}: {problem}.")
 
     def fetch(self, patterns: list[str]) -> None:
         if self.name.startswith(HUB):  # from the same commit, which the folder is named for
             # The hub's client complains if no pattern matches, and config.json always does.
-            _fetched(self.name, [*patterns, "config.json"], self.folder.name)
+            _download(self.name, [*patterns, "config.json"], self.folder.name)
 
 
-def _fetched(name: str, patterns: list[str], commit: str | None = None) -> Path:
+def _download(name: str, patterns: list[str], commit: str | None = None) -> Path:
+    """Download the files that match these patterns from the hub, and return their folder."""
     require_extra("huggingface_hub", "pretrained")
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import tqdm  # type: ignore[attr-defined, unused-ignore]
 
-    class Patient(tqdm):
-        """It shows only if there is something to wait for."""
+    class DelayedBar(tqdm):
+        """A progress bar that appears only if there is something to wait for."""
 
         def __init__(self, *given: Any, **named: Any) -> None:
             super().__init__(*given, **named | {"delay": 2, "leave": False})  # type: ignore[no-untyped-call, unused-ignore]
 
     repository, _, revision = name.removeprefix(HUB).partition("@")
     try:
-        found = snapshot_download(
+        folder = snapshot_download(
             repository,
             revision=commit or revision or None,
             allow_patterns=patterns,
-            tqdm_class=Patient,
+            tqdm_class=DelayedBar,
         )
     except Exception as error:  # of the hub, of the connection or of the name
         raise_if_ours(error)
@@ -118,4 +122,4 @@ def _fetched(name: str, patterns: list[str], commit: str | None = None) -> Path:
             f"Cannot fetch {name}: {cause}. Check the name, which is as in hf:OWNER/MODEL, or give "
             "a folder that holds the model."
         ) from None
-    return Path(found)
+    return Path(folder)

@@ -1,4 +1,4 @@
-"""A model of text that was exported to ONNX, as by Optimum, on its tokens alone."""
+"""Imports a text model that was exported to ONNX, as by Optimum, as a network on its tokens."""
 
 import contextlib
 import glob
@@ -30,7 +30,8 @@ _SCORES = re.compile("logit|score", re.IGNORECASE)
 
 
 def exported_text_model(checkpoint: Checkpoint, path: Path) -> Pretrained:
-    """A text is one segment with no padding, so its mask is all 1 and its segments are all 0."""
+    """Import the ONNX file. A text is one segment with no padding, so its mask is 1 and its segment
+    0."""
     require_extra("onnx", "onnx")
     from glassfold.formats.onnx.importing.protobuf import read_model  # it needs the extra
 

@@ -1,4 +1,4 @@
-"""Which reader a checkpoint needs."""
+"""Chooses the reader for a checkpoint's architecture."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -22,7 +22,7 @@ Reader = Callable[[Checkpoint, Weights, Array], Pretrained]
 
 
 def reads_text(checkpoint: Checkpoint) -> bool:
-    """Or else pictures. Any other architecture is refused."""
+    """Tell whether a checkpoint reads text, and not pictures. Refuse an unknown architecture."""
     config = checkpoint.config
     if "auto_map" in config:
         raise checkpoint.refusal("it needs code of its own, which glassfold never runs")
@@ -49,7 +49,7 @@ def _picture_reader(checkpoint: Checkpoint) -> Reader:
 
 @contextlib.contextmanager
 def described_by(checkpoint: Checkpoint) -> Iterator[None]:
-    """Whatever is missing from the files, or does not fit the rest, gives one message."""
+    """Report anything missing or inconsistent in the checkpoint's files as one clear error."""
     try:
         yield
     except MALFORMED as error:

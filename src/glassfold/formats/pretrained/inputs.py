@@ -1,4 +1,4 @@
-"""How a checkpoint wants its text: its tokenizer, and the most tokens that it reads.
+"""Reads a checkpoint's tokenizer, and the most tokens that its model takes.
 
 The tokenizer is put together as JSON, since every version of the tokenizers library reads the same
 JSON, but each has other classes to build one with, and version 1.0 writes what 0.20 cannot read.

@@ -1,4 +1,4 @@
-"""What reading a checkpoint gives, and what the families of model share."""
+"""The result of importing a checkpoint, and the layers that several architectures share."""
 
 import math
 from collections import Counter
@@ -22,17 +22,19 @@ first_step = Architecture("first", lambda dom, _: ItemAt(dom, 0))
 @final
 @dataclass(frozen=True)
 class Pretrained:
+    """An imported checkpoint: its encoder, its pooling, and any classification head."""
+
     checkpoint: Checkpoint
     encoder: Network  # from tokens, or from normalised pixels, to its last states
     pool: Term  # from those to one vector, for a new head
     head: "Term | None"  # from those to the logits, if the checkpoint has such a head
-    skipped: str = ""  # the kind of head that it has instead
-    unknown_settings: Sequence[str] = ()  # which only a check against the source can clear
-    run_file: Callable[[Any], Any] | None = None  # its ONNX file, in onnxruntime
+    skipped: str = ""  # what its head does, if that kind of head is not imported
+    unknown_settings: Sequence[str] = ()  # only a comparison can show these to be harmless
+    run_file: Callable[[Any], Any] | None = None  # runs its ONNX file in onnxruntime
 
 
 def labels_of(config: dict[str, Any], count: int) -> list[str]:
-    """Labels that repeat, as two of ImageNet's do, are told apart by their numbers."""
+    """Return the classes' labels. Those that repeat, as two of ImageNet's do, get their numbers."""
     named = config.get("id2label") or config.get("label_names") or {}
     names = dict(enumerate(named)) if isinstance(named, list) else named
     by_number = {int(number): str(name) for number, name in names.items()}
@@ -50,7 +52,7 @@ def _gelu_by_tanh(x: Wire) -> Wire:
     return (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2 * x
 
 
-def activation_named(checkpoint: Checkpoint, name: str) -> Architecture:
+def get_activation(checkpoint: Checkpoint, name: str) -> Architecture:
     if name in ("gelu_new", "gelu_fast", "gelu_pytorch_tanh"):
         return graph(_gelu_by_tanh)
     known = {"gelu": "gelu", "relu": "relu", "silu": "silu", "swish": "silu", "tanh": "tanh"}
@@ -60,12 +62,17 @@ def activation_named(checkpoint: Checkpoint, name: str) -> Architecture:
 
 
 def encoder_block(
-    dense: list[Network], norms: list[Architecture], heads: int, bend: Term, norm_first: bool
+    dense: list[Network],
+    norms: list[Architecture],
+    heads: int,
+    nonlinearity: Term,
+    norm_first: bool,
 ) -> Architecture:
-    """`dense` gives the queries, keys, values and output, and then widens and narrows."""
+    """Return a transformer block. `dense` is the query, key, value and output layers, and then the
+    two of the feed-forward network."""
     query, key, value, output, widen, narrow = dense
     attention = multi_head(
         (query, key, value, output), whole_number("The number of heads", heads), attend()
     )
-    feed_forward = identity() >> widen >> bend >> narrow
+    feed_forward = identity() >> widen >> nonlinearity >> narrow
     return block(attention, feed_forward, (norms[0], norms[1]), norm_first, identity())

@@ -1,7 +1,7 @@
-"""The check of an import: the library that saved a checkpoint is given the same texts or pictures.
+"""Checks an import against the library that saved it, on the same texts or pictures.
 
-It prepares them itself. The prepared inputs are compared for every example, which is cheap, and the
-outputs for a few, since from there on both are functions of those inputs alone.
+That library preprocesses them itself. The preprocessed inputs are compared for every example, which
+is cheap, and the outputs for a few, since from there on both depend on those inputs alone.
 """
 
 import contextlib
@@ -66,13 +66,13 @@ def _check_text_outputs(model: Pretrained, given: Tokenized | None) -> Agreement
     else:
         of_data = given.tokens[len(made_up_texts(0)) :]
         xs = [x[:_MOST_TOKENS_RUN] for x in [*given.tokens[:2], *of_data[:_RUN]] if len(x)]
-        inputs = _described(len(of_data), "text")
+        inputs = _describe_inputs(len(of_data), "text")
     source, needed = ("onnxruntime",) * 2 if model.run_file else ("transformers", "torch")
-    if not _has(source, needed):
+    if not _is_installed(source, needed):
         return Agreement(source, None)
     try:
         with _running_source():
-            run = model.run_file or _in_transformers(model, "ForSequenceClassification")
+            run = model.run_file or _load_in_transformers(model, "ForSequenceClassification")
             expected = [run(x) for x in xs]
     except _SourceFailed as failure:
         return Agreement(source, None, hindrance=str(failure))
@@ -81,7 +81,7 @@ def _check_text_outputs(model: Pretrained, given: Tokenized | None) -> Agreement
 
 def _check_tokens(checkpoint: Checkpoint, given: Tokenized) -> bool:
     """Refuse the import if transformers makes other tokens of any text. Say whether it ran."""
-    if not _has("transformers"):
+    if not _is_installed("transformers"):
         return False
     stated = encoder_settings(checkpoint).get("max_seq_length")
     texts = [text.encode(errors="replace").decode() for text in given.texts]
@@ -131,12 +131,12 @@ def _check_picture_outputs(
     model: Pretrained, pairs: Iterable[tuple[Image.Image, Floats]] | None
 ) -> Agreement:
     source = "timm" if "architecture" in model.checkpoint.config else "transformers"
-    if not _has(source, "torch"):
+    if not _is_installed(source, "torch"):
         return Agreement(source, None)
     net, xs, count = _compared_part(model), list[Floats](), 0
     try:
         with _running_source():
-            run, prepare = (_in_timm if source == "timm" else _with_processor)(model)
+            run, prepare = (_load_in_timm if source == "timm" else _load_with_processor)(model)
         for count, (picture, ours) in enumerate(pairs or (), 1):
             with _running_source():
                 theirs = np.moveaxis(np.asarray(prepare(picture)), 0, -1)
@@ -149,7 +149,9 @@ def _check_picture_outputs(
     except _SourceFailed as failure:
         return Agreement(source, None, hindrance=str(failure))
     expected = [np.moveaxis(y, 0, -1) if y.ndim == 3 else y for y in ys]
-    inputs = _described(count - len(made_up_pictures()), "picture") if count else "made-up inputs"
+    inputs = (
+        _describe_inputs(count - len(made_up_pictures()), "picture") if count else "made-up inputs"
+    )
     return Agreement.of(source, [net(x) for x in xs], expected, inputs)
 
 
@@ -160,11 +162,11 @@ def made_up_pictures() -> list[Image.Image]:
     return [Image.fromarray(random.integers(256, size=shape, dtype=np.uint8)) for shape in shapes]
 
 
-def _described(count: int, noun: str) -> str:
+def _describe_inputs(count: int, noun: str) -> str:
     return f"made-up {noun}s" + f" and {counted(count, noun)} of the data" * bool(count)
 
 
-def _has(*packages: str) -> bool:
+def _is_installed(*packages: str) -> bool:
     return all(map(importlib.util.find_spec, packages))
 
 
@@ -207,7 +209,7 @@ def _on_one_example(module: Callable[[Any], Any]) -> Callable[[np.ndarray], Floa
     return run
 
 
-def _in_transformers(model: Pretrained, head: str) -> Callable[[np.ndarray], Floats]:
+def _load_in_transformers(model: Pretrained, head: str) -> Callable[[np.ndarray], Floats]:
     with _quiet_transformers() as transformers:
         kind = getattr(transformers, "AutoModel" + head * (model.head is not None))
         peer = kind.from_pretrained(model.checkpoint.folder, use_safetensors=True, **_SAFELY)
@@ -215,7 +217,9 @@ def _in_transformers(model: Pretrained, head: str) -> Callable[[np.ndarray], Flo
     return _on_one_example(lambda batch: peer(batch)[0])
 
 
-def _with_processor(model: Pretrained) -> tuple[Callable[[np.ndarray], Floats], Any]:
+def _load_with_processor(model: Pretrained) -> tuple[Callable[[np.ndarray], Floats], Any]:
+    """Return functions that run the model and that preprocess a picture, both by transformers."""
+
     @functools.cache
     def processor() -> Any:
         with _quiet_transformers() as transformers:
@@ -226,10 +230,11 @@ def _with_processor(model: Pretrained) -> tuple[Callable[[np.ndarray], Floats], 
     def prepare(picture: Image.Image) -> Floats:
         return processor()(picture)["pixel_values"][0]
 
-    return _in_transformers(model, "ForImageClassification"), prepare
+    return _load_in_transformers(model, "ForImageClassification"), prepare
 
 
-def _in_timm(model: Pretrained) -> tuple[Callable[[np.ndarray], Floats], Any]:
+def _load_in_timm(model: Pretrained) -> tuple[Callable[[np.ndarray], Floats], Any]:
+    """Return functions that run the model and that preprocess a picture, both by timm."""
     import timm
 
     peer: Any = timm.create_model(f"local-dir:{model.checkpoint.folder}", pretrained=True).eval()

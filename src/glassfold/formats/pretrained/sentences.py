@@ -1,4 +1,4 @@
-"""What sentence-transformers does around an encoder, as its own files describe it."""
+"""Reads what sentence-transformers does before and after an encoder, such as pooling."""
 
 from pathlib import Path
 
@@ -7,10 +7,10 @@ from glassfold.core.term import Term
 from glassfold.core.wiring import graph
 from glassfold.formats.pretrained.checkpoint import Checkpoint
 from glassfold.formats.pretrained.parts import first_step, unit_length
-from glassfold.formats.pretrained.settings import NO_ACTIVATION, Known, Settings
+from glassfold.formats.pretrained.settings import NO_ACTIVATION, KnownSettings, Settings
 from glassfold.layers.shapes import reduce
 
-_MODEL = Known(
+_MODEL = KnownSettings(
     "__version__ prompts default_prompt_name similarity_fn_name keep_in_fp32_modules",
     {
         "model_type": ["SentenceTransformer", "CrossEncoder"],
@@ -18,7 +18,7 @@ _MODEL = Known(
         "truncate_dim": [],
     },
 )
-_ENCODER = Known(
+_ENCODER = KnownSettings(
     "max_seq_length do_lower_case unpad_inputs backend",
     {
         "transformer_task": ["feature-extraction", "sequence-classification"],
@@ -31,8 +31,8 @@ _ENCODER = Known(
         **{name: [{}] for name in ("tokenizer_args", "processor_kwargs", "processing_kwargs")},
     },
 )
-_POOLING = Known(r"(word_)?embedding_dimension pooling_mode\w* include_prompt")
-_NORMALIZE = Known(
+_POOLING = KnownSettings(r"(word_)?embedding_dimension pooling_mode\w* include_prompt")
+_NORMALIZE = KnownSettings(
     "", {f"module_{end}_name": ["sentence_embedding"] for end in ("input", "output")}
 )
 
@@ -67,7 +67,7 @@ def check_model_settings(checkpoint: Checkpoint) -> None:
 
 
 def pooling(checkpoint: Checkpoint) -> Term:
-    """Return the mean of the tokens' states, unless sentence-transformers saved another way."""
+    """Return the layer that pools the tokens' states: a mean, unless the files say otherwise."""
     steps: list[Term] = []
     for position, module in enumerate(checkpoint.described("modules.json") or []):
         library, *_, kind = module["type"].split(".")

@@ -1,4 +1,4 @@
-"""Which of a checkpoint's settings are read, which change nothing, and which are refused.
+"""Sorts a checkpoint's settings into those that are read, harmless, refused or unknown.
 
 A setting is in one of three states. It is read or known to be harmless. Or it is known to change
 the output in a way that is not read, and is refused unless it has its usual value. Or it is
@@ -16,14 +16,14 @@ Settings: TypeAlias = dict[str, Any]
 NO_ACTIVATION = "torch.nn.modules.linear.Identity"
 
 
-class Known(NamedTuple):
+class KnownSettings(NamedTuple):
     """The settings that one kind of file may hold. A setting that is null counts as left out."""
 
     accepted: str  # patterns of the names that are read or harmless, with spaces between them
     only: Mapping[str, list[Any]] = {}  # for other names, the values that are harmless
 
-    def plus(self, accepted: str = "", **only: list[Any]) -> "Known":
-        return Known(f"{self.accepted} {accepted}", {**self.only, **only})
+    def plus(self, accepted: str = "", **only: list[Any]) -> "KnownSettings":
+        return KnownSettings(f"{self.accepted} {accepted}", {**self.only, **only})
 
     def unknown(self, checkpoint: Checkpoint, file: str, settings: Settings) -> Iterator[str]:
         """Yield the names of the unknown settings, and refuse one that is known to be misread."""
@@ -53,7 +53,7 @@ def refuse_unknown(checkpoint: Checkpoint, names: Sequence[str], remedy: str = "
 
 
 # What is done with the model's output, which no check of the model itself would notice.
-_ANY_MODEL = Known(
+_ANY_MODEL = KnownSettings(
     "",
     {
         "function_to_apply": [],
@@ -96,14 +96,14 @@ _FAMILIES = {
         layer_type=["basic", "bottleneck"],
     ),
 }
-_TIMM = Known(
+_TIMM = KnownSettings(
     "architecture pretrained_cfg model_args num_classes num_features global_pool label_names "
     "label_descriptions input_size interpolation crop_pct mean std tag custom_load "
     r"fixed_input_size min_input_size test_\w+ pool_size first_conv classifier url file source "
     r"hf_hub_\w+ license description origin_url paper_name paper_ids notes",
     {"crop_mode": ["center"], "label_offset": [0]},
 )
-_TOKENIZER = Known(
+_TOKENIZER = KnownSettings(
     "tokenizer_class model_max_length max_len added_tokens_decoder "
     r"(unk|sep|cls|pad|mask|bos|eos)_token (additional|extra)_special_tokens "
     # Only the classes for BERT and RoBERTa read these.
@@ -136,7 +136,7 @@ _SAME_TOKENIZERS = {
     **dict.fromkeys(["DistilBert", "Electra", "MobileBert", "SqueezeBert"], "Bert"),
     "TokenizersBackend": "PreTrained",
 }
-_PROCESSOR = Known(
+_PROCESSOR = KnownSettings(
     "image_processor_type feature_extractor_type processor_class size crop_pct resample "
     "do_rescale rescale_factor do_normalize image_mean image_std do_convert_rgb crop_size pad_size "
     "return_tensors device disable_grouping data_format default_to_square",
@@ -146,9 +146,9 @@ _PROCESSOR = Known(
 
 def is_bare_tokenizer(checkpoint: Checkpoint) -> bool:
     """Say whether it has a tokenizer.json beside an ONNX file, with no class to overrule it."""
-    found = {path.name for path in checkpoint.folder.iterdir()}
-    has_weights = any(name.endswith(".safetensors") for name in found)
-    return "tokenizer.json" in found and "tokenizer_config.json" not in found and not has_weights
+    files = {path.name for path in checkpoint.folder.iterdir()}
+    has_weights = any(name.endswith(".safetensors") for name in files)
+    return "tokenizer.json" in files and "tokenizer_config.json" not in files and not has_weights
 
 
 def tokenizer_class(checkpoint: Checkpoint) -> str:
@@ -165,9 +165,13 @@ def tokenizer_class(checkpoint: Checkpoint) -> str:
 
 def processor_settings(checkpoint: Checkpoint) -> Settings | None:
     """Return how transformers prepares the checkpoint's pictures, or None if no file says."""
-    own = checkpoint.settings("processor_config.json").get("image_processor")
-    own = own or checkpoint.described("preprocessor_config.json")
-    return None if own is None else {key: value for key, value in own.items() if value is not None}
+    settings = checkpoint.settings("processor_config.json").get("image_processor")
+    settings = settings or checkpoint.described("preprocessor_config.json")
+    return (
+        None
+        if settings is None
+        else {key: value for key, value in settings.items() if value is not None}
+    )
 
 
 def unknown_settings(checkpoint: Checkpoint, reads_text: bool, is_onnx: bool = False) -> list[str]:

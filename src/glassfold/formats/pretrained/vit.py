@@ -1,4 +1,4 @@
-"""The vision transformer (Dosovitskiy et al., 2021), as transformers and as timm save it."""
+"""Imports the vision transformer (Dosovitskiy et al., 2021), as transformers and timm save it."""
 
 import itertools
 import re
@@ -14,12 +14,7 @@ from glassfold.core.term import Architecture, Term
 from glassfold.core.types import Array
 from glassfold.core.wiring import Wire, graph, record
 from glassfold.formats.pretrained.checkpoint import Checkpoint
-from glassfold.formats.pretrained.parts import (
-    Pretrained,
-    activation_named,
-    encoder_block,
-    first_step,
-)
+from glassfold.formats.pretrained.parts import Pretrained, encoder_block, first_step, get_activation
 from glassfold.formats.pretrained.weights import Weights, linear
 from glassfold.layers.activations import activation
 from glassfold.layers.schemes import map_
@@ -37,7 +32,10 @@ _DENSE = (
 def _encoder(
     cut: Term, token: Floats, places: Floats, blocks: list[Architecture], norm: Term
 ) -> Architecture:
-    """The class token is the same for every picture, so it is a part of its position's vector."""
+    """Join the patch embedding, the blocks and the last norm into an encoder.
+
+    The class token is the same for every picture, so it is added to its position's vector.
+    """
     count, width = places.shape[1:]
     shift = places[0] + np.pad(token[0], [(0, count - 1), (0, 0)])
     positions = ScaleShift(Array(count, width), False, None, jax.device_put(shift))
@@ -51,21 +49,23 @@ def _encoder(
 
 
 def vit(checkpoint: Checkpoint, weights: Weights, dom: Array) -> Pretrained:
-    config, own = checkpoint.config, weights.within("vit")
-    epsilon, start = config.get("layer_norm_eps", 1e-12), own / "embeddings"
+    config, encoder_weights = checkpoint.config, weights.within("vit")
+    epsilon, start = config.get("layer_norm_eps", 1e-12), encoder_weights / "embeddings"
     blocks = [
         encoder_block(
             [layer.dense(name) for name in _DENSE.split()],
             [layer.layer_norm(f"layernorm_{when}", epsilon) for when in ("before", "after")],
             config["num_attention_heads"],
-            activation_named(checkpoint, config.get("hidden_act", "gelu")),
+            get_activation(checkpoint, config.get("hidden_act", "gelu")),
             norm_first=True,
         )
-        for layer in (own / "encoder.layer" / i for i in range(config["num_hidden_layers"]))
+        for layer in (
+            encoder_weights / "encoder.layer" / i for i in range(config["num_hidden_layers"])
+        )
     ]
     cut = start.conv("patch_embeddings.projection", config["patch_size"], is_padded=False)
     learnt = start.array("cls_token"), start.array("position_embeddings")
-    encoder = _encoder(cut, *learnt, blocks, own.layer_norm("layernorm", epsilon))
+    encoder = _encoder(cut, *learnt, blocks, encoder_weights.layer_norm("layernorm", epsilon))
     head = first_step >> weights.dense("classifier") if "classifier" in weights else None
     weights.check_all_read(besides=r"(vit\.)?(pooler|embeddings.mask_token)|decoder")
     return Pretrained(checkpoint, encoder.init(dom), first_step, head)

@@ -1,5 +1,8 @@
-"""A checkpoint's tensors, handed out as layers. One that no layer asks for is an error, since the
-model then does something that its configuration does not say."""
+"""Turns a checkpoint's tensors into layers.
+
+A tensor that no layer uses is an error, since the model then does something that its configuration
+does not say.
+"""
 
 import re
 from collections.abc import Callable
@@ -28,7 +31,7 @@ _NO_WEIGHTS = re.compile(r"(position_ids|token_type_ids|num_batches_tracked)$")
 @final
 @dataclass(frozen=True)
 class Weights:
-    """Those whose names start with `prefix`. `weights / "name"` goes further in."""
+    """The unread tensors whose names start with `prefix`. `weights / "name"` extends the prefix."""
 
     checkpoint: Checkpoint
     unread: dict[str, Callable[[], Any]]
@@ -36,7 +39,7 @@ class Weights:
 
     @staticmethod
     def of(checkpoint: Checkpoint) -> "Weights":
-        found: dict[str, Callable[[], Any]] = {}
+        readers: dict[str, Callable[[], Any]] = {}
         files = checkpoint.weight_files()
         size = sum(path.stat().st_size for path in files)
         limits.check_limit(checkpoint.name, size, limits.FILE_BYTES, "bytes of weights")
@@ -48,21 +51,22 @@ class Weights:
             for key in opened.keys():  # noqa: SIM118
                 *within, last = key.split(".")
                 name = ".".join([*within, _OLD_NAMES.get(last, last) if "Norm" in key else last])
-                found[name] = lambda opened=opened, key=key: opened.get_tensor(key)  # type: ignore[misc]
-        return Weights(checkpoint, found)
+                readers[name] = lambda opened=opened, key=key: opened.get_tensor(key)  # type: ignore[misc]
+        return Weights(checkpoint, readers)
 
     def __truediv__(self, name: object) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{name}.")
 
     def __contains__(self, name: str) -> bool:
-        own = self.prefix + name
-        return any(key == own or key.startswith(f"{own}.") for key in self.unread)
+        path = self.prefix + name
+        return any(key == path or key.startswith(f"{path}.") for key in self.unread)
 
     def within(self, name: str) -> "Weights":
-        """A model that was saved with a head keeps its encoder under a name."""
+        """Go into `name` if it is there. A model with a head keeps its encoder under a name."""
         return self / name if name in self else self
 
     def array(self, name: str) -> Floats:
+        """Return a tensor in float32, and mark it as read."""
         if (read := self.unread.pop(self.prefix + name, None)) is None:
             raise self.checkpoint.refusal(f"it has no weights named {self.prefix + name!r}")
         if (array := read()).dtype.kind in "iub":
@@ -70,6 +74,7 @@ class Weights:
         return array.astype(np.float32, copy=False)
 
     def check_all_read(self, besides: str = "$^") -> None:
+        """Refuse a checkpoint with unread tensors, unless their names match `besides`."""
         if left := [k for k in self.unread if not (_NO_WEIGHTS.search(k) or re.match(besides, k))]:
             problem = f"it has weights that its architecture does not, {listed(left, most=3)}"
             raise self.checkpoint.refusal(problem)

@@ -1,1 +1,1 @@
-"""From a term to an ONNX graph."""
+"""Exporting a network as an ONNX graph."""

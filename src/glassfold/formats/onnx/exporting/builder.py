@@ -1,4 +1,4 @@
-"""An ONNX graph under construction."""
+"""Builds an ONNX graph, one node at a time."""
 
 import functools
 import itertools
@@ -18,14 +18,17 @@ from glassfold.formats.onnx.exporting.tensors import BOOL, FLOAT, WHOLE, Tensor
 OPSET, IR_VERSION = 18, 8
 
 
-def _described(tensor: Tensor, rows: str | None = None) -> onnx.ValueInfoProto:
+def _value_info(tensor: Tensor, rows: str | None = None) -> onnx.ValueInfoProto:
     tail = [size if rows or isinstance(size, int) else None for size in tensor.tail]
     return helper.make_tensor_value_info(tensor.name, tensor.dtype, [rows, *tail])
 
 
 @final
 class Builder:
-    """`g.Add(x, 1.0)` adds a node and gives its output's name. Numbers become constants."""
+    """An ONNX graph under construction.
+
+    `g.Add(x, 1.0)` adds a node and returns the name of its output. Numbers become constants.
+    """
 
     def __init__(self, parent: "Builder | None" = None) -> None:
         self.nodes: list[onnx.NodeProto] = []
@@ -65,15 +68,15 @@ class Builder:
         return self.inputs[-1]
 
     def inputs_like(self, value: Value, drop: int = 0) -> Value:
-        """Inputs of a loop's body, without the first `drop` axes of the tail."""
+        """Declare inputs of a loop's body like `value`, less `drop` axes after the rows."""
         return jax.tree.map(
             lambda t: self.input(self.fresh("given"), t.tail[drop:], t.dtype), value
         )
 
     def body(self, outputs: list[Tensor], is_loop: bool = False, go_on: str | None = None) -> Any:
-        """This graph as the body of a Scan or a Loop. A Loop's also has `step` and a condition."""
-        results = [_described(replace(t, name=self.Identity(t))) for t in outputs]
-        given = [_described(tensor) for tensor in self.inputs]
+        """Return this graph as the body of a Scan, or of a Loop with its `step` and condition."""
+        results = [_value_info(replace(t, name=self.Identity(t))) for t in outputs]
+        given = [_value_info(tensor) for tensor in self.inputs]
         if is_loop:
             scalars = [(self.step, WHOLE), (self.fresh("go"), BOOL)]
             given[:0] = [helper.make_tensor_value_info(name, kind, []) for name, kind in scalars]
@@ -86,11 +89,14 @@ class Builder:
         return self.fresh("step")
 
     def file(self, outputs: dict[str, Tensor], metadata: dict[str, str]) -> bytes:
+        """Return the bytes of the ONNX file that has this graph and these outputs."""
         for name, tensor in outputs.items():
             self.node("Identity", [tensor], [name])
-        inputs = [_described(tensor, "batch") for tensor in self.inputs]
-        named = (replace(t, name=name, tail=_own_axes(name, t.tail)) for name, t in outputs.items())
-        results = [_described(tensor, "batch") for tensor in named]
+        inputs = [_value_info(tensor, "batch") for tensor in self.inputs]
+        named = (
+            replace(t, name=name, tail=_output_axes(name, t.tail)) for name, t in outputs.items()
+        )
+        results = [_value_info(tensor, "batch") for tensor in named]
         constants = [numpy_helper.from_array(c.array, name) for c, name in self.constants.items()]
         graph = helper.make_graph(self.nodes, "glassfold", inputs, results, constants)
         model = helper.make_model(
@@ -104,19 +110,22 @@ class Builder:
         return model.SerializeToString()
 
     def capacity(self, x: Padded | TreeValue) -> str:
+        """Add a node for the padded length of a sequence or tree."""
         return self.Shape(jax.tree.leaves(x.values)[0], start=1, end=2)
 
-    def counting(self, size: str) -> str:
+    def count_up_to(self, size: str) -> str:
+        """Add a node for the numbers from 0 up to `size`."""
         return self.Range(0, self.Squeeze(size), 1)
 
     def live(self, x: Padded | TreeValue) -> Tensor | None:
+        """Add flags for the steps that are not padding, or return None if there is no padding."""
         if x.lengths is None:
             return None
-        time = self.Unsqueeze(self.counting(self.capacity(x)), [0])
+        time = self.Unsqueeze(self.count_up_to(self.capacity(x)), [0])
         return Tensor(self.Less(time, self.Unsqueeze(x.lengths, [1])), ("time",), BOOL)
 
     def select(self, keep: Tensor | None, value: Value, other: Value = 0) -> Value:
-        """As `values.select`. `other` is a value like this one, or a number."""
+        """Choose `value` where `keep` is true, and elsewhere `other`, a like value or a number."""
 
         def choose(new: Tensor, old: Any) -> Tensor:
             assert keep is not None
@@ -133,12 +142,13 @@ class Builder:
             return jax.tree.map(lambda new: choose(new, other), value)
         return jax.tree.map(choose, value, other)
 
-    def swapped(self, name: str, rank: int) -> str:
+    def swap_first_axes(self, name: str, rank: int) -> str:
+        """Add a node that swaps a tensor's first two axes."""
         return self.Transpose(name, perm=[1, 0, *range(2, rank)])
 
 
-def _own_axes(name: str, tail: tuple[int | str, ...]) -> tuple[int | str, ...]:
-    """An output may be shorter than the input, so its free axes must not share their names."""
+def _output_axes(name: str, tail: tuple[int | str, ...]) -> tuple[int | str, ...]:
+    """Name an output's free axes apart from the input's, since the output may be shorter."""
     return tuple(
         size if isinstance(size, int) else f"{name}_axis_{i + 1}" for i, size in enumerate(tail)
     )

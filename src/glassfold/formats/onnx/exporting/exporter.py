@@ -1,4 +1,4 @@
-"""A term as an ONNX graph. This mirrors the walk, with the names of tensors for values."""
+"""Exports a network to ONNX, by walking it as a run does, with names of tensors for values."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -33,7 +33,7 @@ from glassfold.decoding.parts import one_step, parts_of
 from glassfold.errors import MALFORMED, GlassfoldError, whole_number
 from glassfold.formats.onnx.exporting import kept
 from glassfold.formats.onnx.exporting.builder import Builder
-from glassfold.formats.onnx.exporting.rules import pooled, primitive
+from glassfold.formats.onnx.exporting.rules import export_pooling, export_primitive
 from glassfold.formats.onnx.exporting.tensors import BOOL, DOUBLE, WHOLE, Tensor
 from glassfold.layers.activations import softmax
 from glassfold.layers.encoder_decoder import END
@@ -49,16 +49,20 @@ def exported(
     origin: float | None = None,
     metadata: dict[str, str] | None = None,
 ) -> bytes:
-    """`prepare` makes the network's input from inputs of its own. The outputs are named for a model
-    if it `classifies`, or if it predicts a quantity less its `origin`."""
+    """Return the bytes of the ONNX file for a network.
+
+    `prepare` declares other inputs, and computes the network's input from them. With `classifies`,
+    the outputs are logits and probabilities. With `origin`, the output is a prediction, to which
+    that offset is added.
+    """
     check_no_code(net, "export", "an ONNX file")
     net, g = net.astype("float32"), Builder()
     dom = net.dom if greedy is None else parts_of(net).encoder.dom
     if prepare is None and isinstance(net, Graph) and net.inputs:
         names = iter(net.inputs)
-        x = map_atoms(lambda atom: _inputs(g, atom, next(names), (), lengths), dom)
+        x = map_atoms(lambda atom: _declare_inputs(g, atom, next(names), (), lengths), dom)
     else:
-        x = prepare(g) if prepare else _inputs(g, dom, "input", (), lengths)
+        x = prepare(g) if prepare else _declare_inputs(g, dom, "input", (), lengths)
     if not g.inputs:
         raise GlassfoldError("A network with no input cannot be exported.")
     rows = g.Shape(g.inputs[0], end=1)
@@ -70,24 +74,24 @@ def exported(
         whole = g.Add(g.Cast(y, to=DOUBLE), np.float64(origin))
         outputs = {"prediction": Tensor(whole, y.tail, DOUBLE)}
     else:
-        outputs = _outputs(g, y, "output", lengths)
+        outputs = _name_outputs(g, y, "output", lengths)
     options = {
         "lengths": bool(lengths),
         "greedy": steps,
         "classifies": classifies,
         "origin": origin,
     }
-    term = {} if prepare else {kept.KEY: kept.described(net, g.constants, options)}
+    term = {} if prepare else {kept.KEY: kept.store(net, g.constants, options)}
     return g.file(outputs, (metadata or {}) | term)
 
 
-def as_it_was(model: onnx.ModelProto) -> Network | None:
-    """The term of a file that we exported, and that no one has changed since."""
+def restore_network(model: onnx.ModelProto) -> Network | None:
+    """Return the network that glassfold stored in a file, or None if the graph has changed."""
     if not (texts := [entry.value for entry in model.metadata_props if entry.key == kept.KEY]):
         return None
     try:
         constants = {t.name: onnx.numpy_helper.to_array(t) for t in model.graph.initializer}
-        net, options = kept.restored(texts[0], constants)
+        net, options = kept.restore(texts[0], constants)
         again = onnx.load_model_from_string(exported(net, **options))
     except (*MALFORMED, GlassfoldError, Mismatch, RecursionError, SafetensorError):
         return None
@@ -98,16 +102,21 @@ def as_it_was(model: onnx.ModelProto) -> Network | None:
     return (net >> graph(lambda y: y + options["origin"])).init() if options["origin"] else net
 
 
-def _inputs(g: Builder, type_: Type, name: str, axes: tuple[str, ...], lengths: bool) -> Value:
+def _declare_inputs(
+    g: Builder, type_: Type, name: str, axes: tuple[str, ...], lengths: bool
+) -> Value:
+    """Declare the graph's inputs for a type. `axes` are those of the containers around it."""
     if isinstance(type_, tuple):
-        return tuple(_inputs(g, part, f"{name}_{i}", axes, lengths) for i, part in enumerate(type_))
+        return tuple(
+            _declare_inputs(g, part, f"{name}_{i}", axes, lengths) for i, part in enumerate(type_)
+        )
     if isinstance(type_, Array | Token):
         if isinstance(type_, Array):
             return g.input(name, axes + type_.shape)
         return g.input(name, axes, WHOLE)
     inner = (*axes, f"{name}_{'time' if isinstance(type_, Seq) else 'nodes'}")
     is_nested = isinstance(type_.item, Seq | Tree)
-    values = _inputs(g, type_.item, name + "_item" * is_nested, inner, lengths)
+    values = _declare_inputs(g, type_.item, name + "_item" * is_nested, inner, lengths)
     children = [g.input(f"{name}_children", (*inner, 2), WHOLE)] if isinstance(type_, Tree) else []
     sizes = g.input(f"{name}_lengths", axes, WHOLE) if lengths else None
     container = TreeValue(values, children[0], sizes) if children else Padded(values, sizes)
@@ -116,32 +125,37 @@ def _inputs(g: Builder, type_: Type, name: str, axes: tuple[str, ...], lengths: 
 
 
 def _live_at(g: Builder, x: Padded | TreeValue, depth: int) -> Tensor:
+    """Flag the steps or nodes that are not padding, in a container this deeply nested."""
     leaf = jax.tree.leaves(x.values)[0]
-    time = g.counting(g.Shape(leaf, start=depth + 1, end=depth + 2))
+    time = g.count_up_to(g.Shape(leaf, start=depth + 1, end=depth + 2))
     return Tensor(g.Less(time, g.Unsqueeze(x.lengths, [depth + 1])), leaf.tail[: depth + 1], BOOL)
 
 
-def _outputs(g: Builder, y: Value, name: str, lengths: bool, depth: int = 1) -> dict[str, Tensor]:
+def _name_outputs(
+    g: Builder, y: Value, name: str, lengths: bool, depth: int = 1
+) -> dict[str, Tensor]:
+    """Name the tensors that the graph gives for a value."""
     if isinstance(y, tuple):
-        parts = (_outputs(g, part, f"{name}_{i}", lengths, depth) for i, part in enumerate(y))
+        parts = (_name_outputs(g, part, f"{name}_{i}", lengths, depth) for i, part in enumerate(y))
         return {key: tensor for part in parts for key, tensor in part.items()}
     if isinstance(y, Tensor):
         return {name: y}
     is_nested = isinstance(y.values, Padded | TreeValue)
-    found = _outputs(g, y.values, name + "_item" * is_nested, lengths, depth + 1)
+    outputs = _name_outputs(g, y.values, name + "_item" * is_nested, lengths, depth + 1)
     if y.lengths is None or lengths:
-        return found if y.lengths is None else found | {f"{name}_lengths": y.lengths}
+        return outputs if y.lengths is None else outputs | {f"{name}_lengths": y.lengths}
     length = g.ReduceMax(g.Reshape(y.lengths, [-1]))  # every row has this one
-    return {key: replace(t, name=g.Slice(t, [0], length, [depth])) for key, t in found.items()}
+    return {key: replace(t, name=g.Slice(t, [0], length, [depth])) for key, t in outputs.items()}
 
 
 def emit(g: Builder, net: Network, x: Value, rows: str) -> Value:
+    """Add a network's nodes to the graph, and return its output. `rows` names the batch size."""
     node = cast(Primitive | Combinator, net)
     match node:
         case Primitive():
-            return primitive(g, node, x, rows)
+            return export_primitive(g, node, x, rows)
         case Named():
-            return pooled(g, node.body.layers, x) or emit(g, node.body, x, rows)
+            return export_pooling(g, node.body.layers, x) or emit(g, node.body, x, rows)
         case Frozen():
             return emit(g, node.body, x, rows)
         case Chain():
@@ -159,7 +173,7 @@ def emit(g: Builder, net: Network, x: Value, rows: str) -> Value:
             return map_atoms(wires.__getitem__, node.result)
         case Map():
             container, context = split_context(x)
-            return replace(container, values=_at_each(g, node.each, container, context, rows))
+            return replace(container, values=_map_items(g, node.each, container, context, rows))
         case Scan():
             return _scan(g, node, x, rows)
         case Unfold():
@@ -175,33 +189,35 @@ def emit(g: Builder, net: Network, x: Value, rows: str) -> Value:
             assert_never(node)
 
 
-def _at_each(
+def _map_items(
     g: Builder, net: Network, container: Padded | TreeValue, context: tuple[Value, ...], rows: str
 ) -> Value:
+    """Apply a network to every item of a sequence or tree, by treating the items as rows."""
     places = g.capacity(container)
     inner_rows = g.Mul(rows, places)
 
-    def reshaped(t: Tensor, head: list[str], drop: int, axes: tuple[str, ...] = ()) -> Tensor:
+    def reshape(t: Tensor, head: list[str], drop: int, axes: tuple[str, ...] = ()) -> Tensor:
         shape = g.Concat(*head, g.Shape(t, start=drop), axis=0)
         return Tensor(g.Reshape(t, shape), axes + t.tail[drop - 1 :], t.dtype)
 
     if context:
-        owners = g.Div(g.counting(inner_rows), places)
+        owners = g.Div(g.count_up_to(inner_rows), places)
         context = jax.tree.map(lambda t: replace(t, name=g.Gather(t, owners)), context)
-    items = jax.tree.map(lambda t: reshaped(t, [inner_rows], 2), container.values)
+    items = jax.tree.map(lambda t: reshape(t, [inner_rows], 2), container.values)
     y = emit(g, net, with_context(items, context), inner_rows)
-    parted = jax.tree.map(lambda t: reshaped(t, [rows, places], 1, ("time",)), y)
+    parted = jax.tree.map(lambda t: reshape(t, [rows, places], 1, ("time",)), y)
     return g.select(g.live(container), parted)
 
 
-def _results(
+def _add_loop_node(
     g: Builder, kind: str, inputs: list[object], state: Value, output: Value, **attributes: object
 ) -> Value:
-    """A Scan or a Loop: its last state, and its outputs with the rows first again."""
+    """Add a Scan or a Loop, and return its last state and its outputs, with the rows first."""
     last, stacked = jax.tree.map(lambda t: replace(t, name=g.fresh(kind)), (state, output))
     g.node(kind, inputs, [t.name for t in jax.tree.leaves((last, stacked))], **attributes)
     return last, jax.tree.map(
-        lambda t: Tensor(g.swapped(t.name, len(t.tail) + 2), ("time", *t.tail), t.dtype), stacked
+        lambda t: Tensor(g.swap_first_axes(t.name, len(t.tail) + 2), ("time", *t.tail), t.dtype),
+        stacked,
     )
 
 
@@ -211,8 +227,8 @@ def _scan(g: Builder, node: Scan, x: Value, rows: str) -> Value:
     state, (item, real) = body.inputs_like(start), body.inputs_like(steps, drop=1)
     new_state, output = emit(body, node.cell, (state, with_context(item, tuple(context))), rows)
     results = body.select(real, new_state, state), body.select(real, output)
-    scanned = [g.swapped(t.name, len(t.tail) + 1) for t in jax.tree.leaves(steps)]
-    last, outputs = _results(
+    scanned = [g.swap_first_axes(t.name, len(t.tail) + 1) for t in jax.tree.leaves(steps)]
+    last, outputs = _add_loop_node(
         g,
         "Scan",
         [*jax.tree.leaves(start), *scanned],
@@ -235,17 +251,17 @@ def _loop(
     go_on: str | None = None,
 ) -> Value:
     steps = body.body(jax.tree.leaves((state, output)), is_loop=True, go_on=go_on)
-    last, outputs = _results(
+    last, outputs = _add_loop_node(
         g, "Loop", [*limits, *jax.tree.leaves(start)], state, output, body=steps
     )
     return last, Padded(outputs)
 
 
 def _tree_fold(g: Builder, node: TreeFold, x: Value, rows: str) -> Value:
-    """Every node starts as a leaf; then, in post-order, each inner one joins its children."""
+    """Export a tree fold. Every node starts as a leaf, and a loop joins children in post-order."""
     tree, context = split_context(x)
-    start, body = _at_each(g, node.leaf, tree, context, rows), Builder(g)
-    states, row = body.inputs_like(start), g.Unsqueeze(g.counting(rows), [1])
+    start, body = _map_items(g, node.leaf, tree, context, rows), Builder(g)
+    states, row = body.inputs_like(start), g.Unsqueeze(g.count_up_to(rows), [1])
     children = body.Gather(tree.children, body.step, axis=1)
 
     def at(place: str) -> str:
@@ -268,7 +284,8 @@ def _tree_fold(g: Builder, node: TreeFold, x: Value, rows: str) -> Value:
 
 
 def _greedy(g: Builder, net: Network, source: Value, rows: str, steps: int) -> Value:
-    """The likeliest token at each step, until every row has ended. After its end a row has 0."""
+    """Decode the likeliest token at each step, until every row has ended. After its end a row has
+    0."""
     first, context = emit(g, parts_of(net).encoder, source, rows)
     start = first, Tensor(g.Expand(END, rows), (), WHOLE), Tensor(g.Expand(False, rows), (), BOOL)
     body = Builder(g)

@@ -1,4 +1,4 @@
-"""Each primitive as ONNX nodes. `rows` names a tensor that holds the number of rows in flight."""
+"""The export rule of each primitive. In all of them, `rows` names a tensor with the batch size."""
 
 import functools
 import math
@@ -58,7 +58,7 @@ POINTWISE: dict[str, Callable[[Builder, Tensor], str]] = {
 }
 
 
-def _single(array: Numeric) -> Floats:
+def _float32(array: Numeric) -> Floats:
     return np.asarray(array, np.float32)
 
 
@@ -78,18 +78,19 @@ def _tokens(g: Builder, node: Tokens, x: Value, rows: str) -> Value:
 
 
 def _rescale(g: Builder, node: Rescale, x: Value, rows: str) -> str:
-    scale, shift = _single(node.scale.array), _single(node.shift.array)
+    scale, shift = _float32(node.scale.array), _float32(node.shift.array)
     scaled = x.name if np.all(scale == 1) else g.Mul(x, scale)
     return g.Add(scaled, shift) if shift.any() else scaled
 
 
 def _dense(g: Builder, node: Dense, x: Value, rows: str) -> str:
-    return g.Gemm(x, *(_single(part) for part in node.effective() if part is not None), transB=1)
+    return g.Gemm(x, *(_float32(part) for part in node.effective() if part is not None), transB=1)
 
 
 def _channels_first(
     g: Builder, kind: str, x: Tensor, sliding: Sliding, *inputs: object, **more: object
 ) -> str:
+    """Add a windowed ONNX operator, which wants its channels first, on a value with them last."""
     rank, (before, after) = len(sliding.size), zip(*sliding.padding, strict=True)
     window = {"kernel_shape": sliding.size, "strides": sliding.stride, "pads": before + after}
     first = g.Transpose(x, perm=[0, rank + 1, *range(1, rank + 1)])
@@ -99,12 +100,15 @@ def _channels_first(
 
 
 def _conv(g: Builder, node: Conv, x: Value, rows: str) -> str:
-    weights = [np.moveaxis(_single(node.kernel), -1, 1), *map(_single, jax.tree.leaves(node.bias))]
+    weights = [
+        np.moveaxis(_float32(node.kernel), -1, 1),
+        *map(_float32, jax.tree.leaves(node.bias)),
+    ]
     return _channels_first(g, "Conv", x, node.sliding, *weights, group=node.groups)
 
 
-def pooled(g: Builder, layers: tuple[Network, ...], x: Tensor) -> Tensor | None:
-    """A pooling layer as ONNX's own operator, which runtimes have fast kernels for."""
+def export_pooling(g: Builder, layers: tuple[Network, ...], x: Tensor) -> Tensor | None:
+    """Export a pooling layer as ONNX's faster operator for it. Return None for other layers."""
     match layers:
         case (Patches(sliding=sliding), Max(axis=axis)) if sliding.repeat_edge:
             kind, more = "MaxPool", {}
@@ -132,7 +136,7 @@ def _windows(g: Builder, node: Windows, x: Value, rows: str) -> Value:
     def count(length: str) -> str:
         return g.Div(g.Max(g.Add(length, sum(padding) - size + stride), 0), stride)
 
-    starts = g.Unsqueeze(g.Mul(g.counting(g.Max(count(g.capacity(x)), 1)), stride), [1])
+    starts = g.Unsqueeze(g.Mul(g.count_up_to(g.Max(count(g.capacity(x)), 1)), stride), [1])
     padded = g.Pad(x.values, [padding[0], padding[1] + size], "", [1])
     gathered = g.Gather(padded, g.Add(starts, np.arange(size)[None]), axis=1)
     values = Tensor(gathered, ("time", *expect_array(expect_seq(node.cod).item).shape))
@@ -149,7 +153,7 @@ def _lengths(g: Builder, x: Padded | TreeValue, rows: str) -> str:
 
 def _batch_norm(g: Builder, node: BatchNorm, x: Value, rows: str) -> str:
     gain = np.asarray(node.scale) / np.sqrt(node.variance.array + node.epsilon)
-    return g.Add(g.Mul(g.Sub(x, _single(node.mean.array)), _single(gain)), _single(node.shift))
+    return g.Add(g.Mul(g.Sub(x, _float32(node.mean.array)), _float32(gain)), _float32(node.shift))
 
 
 def _sum(g: Builder, node: Sum, x: Value, rows: str) -> str:
@@ -219,8 +223,8 @@ def _root(g: Builder, node: routing.Root, x: Value, rows: str) -> Value:
 
 
 def _scale_shift(g: Builder, node: ScaleShift, x: Value, rows: str) -> str:
-    scaled = x.name if node.scale is None else g.Mul(x, _single(node.scale))
-    return scaled if node.shift is None else g.Add(scaled, _single(node.shift))
+    scaled = x.name if node.scale is None else g.Mul(x, _float32(node.scale))
+    return scaled if node.shift is None else g.Add(scaled, _float32(node.shift))
 
 
 def _step(g: Builder, node: routing.ItemAt, x: Value, rows: str) -> Value:
@@ -232,11 +236,12 @@ def _step(g: Builder, node: routing.ItemAt, x: Value, rows: str) -> Value:
 
 
 def _positions(g: Builder, node: routing.Positions, x: Value, rows: str) -> Value:
-    places = g.Expand(g.counting(g.capacity(x)), g.Concat(rows, g.capacity(x), axis=0))
+    places = g.Expand(g.count_up_to(g.capacity(x)), g.Concat(rows, g.capacity(x), axis=0))
     return Padded(g.select(g.live(x), Tensor(places, ("time",), WHOLE)), x.lengths)
 
 
 def _for_each_step(g: Builder, x: Padded, lengths: Tensor | None, rows: str) -> Tensor | None:
+    """Repeat each row's length at every step of `x`, as the lengths of its inner sequences."""
     if lengths is None:
         return None
     spread = g.Expand(g.Unsqueeze(lengths, [1]), g.Concat(rows, g.capacity(x), axis=0))
@@ -247,11 +252,11 @@ def _transpose(g: Builder, node: Transpose, x: Value, rows: str) -> Value:
     if node.order is not None:
         return g.Transpose(x, perm=[0, *(axis + 1 for axis in node.order)])
 
-    def swapped(t: Tensor) -> Tensor:
+    def swap_first_axes(t: Tensor) -> Tensor:
         return replace(t, name=g.Transpose(t, perm=[0, 2, 1, *range(3, len(t.tail) + 1)]))
 
     inner, lengths = x.values, None
-    values = jax.tree.map(swapped, inner.values)
+    values = jax.tree.map(swap_first_axes, inner.values)
     if inner.lengths is not None or x.lengths is not None:
         shape, counts = g.Concat(rows, g.capacity(x), axis=0), _lengths(g, x, rows)
         widest = Tensor(g.Expand(g.capacity(Padded(values)), shape), ("time",), WHOLE)
@@ -295,7 +300,7 @@ RULES: dict[type, Callable[[Builder, Any, Value, str], Value]] = {
         g.Equal(g.Unsqueeze(x, [1]), np.arange(node.dom.count)), to=FLOAT
     ),
     Mask: lambda g, node, x, rows: g.Gather(node.table, x),
-    Impute: lambda g, node, x, rows: g.Where(g.IsNaN(x), _single(node.fill.array), x),
+    Impute: lambda g, node, x, rows: g.Where(g.IsNaN(x), _float32(node.fill.array), x),
     ScaleShift: _scale_shift,
     MatMul: _matmul,
     Transpose: _transpose,
@@ -314,7 +319,7 @@ RULES: dict[type, Callable[[Builder, Any, Value, str], Value]] = {
     Windows: _windows,
     Dense: _dense,
     Conv: _conv,
-    Embedding: lambda g, node, x, rows: g.Gather(_single(node.table), x),
+    Embedding: lambda g, node, x, rows: g.Gather(_float32(node.table), x),
     BatchNorm: _batch_norm,
     Pointwise: lambda g, node, x, rows: POINTWISE[node.function](g, x),
     Product: lambda g, node, x, rows: g.Mul(*x),
@@ -323,6 +328,6 @@ RULES: dict[type, Callable[[Builder, Any, Value, str], Value]] = {
 }
 
 
-def primitive(g: Builder, node: Primitive, x: Value, rows: str) -> Value:
+def export_primitive(g: Builder, node: Primitive, x: Value, rows: str) -> Value:
     y = rule_for(RULES, node, ())(g, node, x, rows)
     return Tensor(y, node.cod.shape) if isinstance(y, str) and isinstance(node.cod, Array) else y

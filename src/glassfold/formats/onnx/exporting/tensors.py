@@ -1,4 +1,4 @@
-"""What stands at an Array or a Token while a term is exported."""
+"""The stand-in for an array or a token while a network is exported."""
 
 from dataclasses import dataclass
 from typing import final
@@ -9,6 +9,8 @@ FLOAT, WHOLE, BOOL, DOUBLE = 1, 7, 9, 11  # the format's own numbers for these t
 @final
 @dataclass(frozen=True)
 class Tensor:
+    """A tensor of the ONNX graph that is being built. Its first axis is the rows of a batch."""
+
     name: str
     tail: tuple[int | str, ...]  # the shape after the rows; an axis with a name is free
     dtype: int = FLOAT

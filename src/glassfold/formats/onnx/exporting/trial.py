@@ -1,4 +1,4 @@
-"""An exported file run in onnxruntime, beside the network that it came from."""
+"""Runs an exported file in onnxruntime on made-up inputs, to compare it with its network."""
 
 import importlib.util
 
@@ -16,7 +16,7 @@ def can_run() -> bool:
 
 
 def made_up(type_: Type, random: np.random.Generator, axes: tuple[int, ...] = (ROWS,)) -> Value:
-    """A batch, with numbers from 0 to 1."""
+    """Return a random batch of this type, with numbers from 0 to 1."""
     match type_:
         case Array():
             return random.random(axes + type_.shape, np.float32)
@@ -31,7 +31,7 @@ def made_up(type_: Type, random: np.random.Generator, axes: tuple[int, ...] = (R
 
 
 def run(content: bytes, inputs: Value, as_written: bool = False) -> list[np.ndarray]:
-    """The outputs, for inputs whose arrays are in the order of the file's.
+    """Run an ONNX file and return its outputs. The inputs' arrays must be in the file's order.
 
     `as_written` turns the runtime's rewriting of the graph off, as a proof needs.
     """

@@ -1,1 +1,1 @@
-"""From an ONNX graph to a term."""
+"""Importing an ONNX graph as a network. `views` explains the method, and `importer` runs it."""

@@ -1,8 +1,8 @@
-"""A node whose inputs are all constant, as the constants that it gives.
+"""Constant folding, which computes the outputs of a node whose inputs are all constant.
 
 ONNX's reference evaluator gives some operators the meaning of another opset, or ignores their
-attributes. So it has only the plain ones, which must also work on whole numbers. Any other is
-computed by the same rule that it has on the network's input.
+attributes. So it gets only the plain ones, which must also work on whole numbers. Any other is
+computed by the import rule that it has for the network's input.
 """
 
 from dataclasses import replace
@@ -14,9 +14,9 @@ from onnx import helper, numpy_helper
 from glassfold.core.precision import DOUBLE, SINGLE
 from glassfold.core.types import Array
 from glassfold.core.wiring import Wire, graph
-from glassfold.formats.onnx.importing.operators import OPERATORS, Call
-from glassfold.formats.onnx.importing.protobuf import Node
-from glassfold.formats.onnx.importing.views import Refusal, View, World
+from glassfold.formats.onnx.importing.operators import OPERATORS, NodeCall
+from glassfold.formats.onnx.importing.protobuf import OnnxNode
+from glassfold.formats.onnx.importing.views import TraceContext, UnsupportedGraph, View
 
 # These are left to the reference evaluator. `growth.py` knows how large the result of each is.
 BY_REFERENCE = frozenset(
@@ -33,20 +33,20 @@ _MOVES = frozenset(
 )
 
 
-def folded(node: Node, inputs: list[Any], at: Call) -> list[Any]:
+def fold_constants(node: OnnxNode, inputs: list[Any], call: NodeCall) -> list[Any]:
     """Compute the node's outputs."""
     if node.kind == "CastLike":
         return [inputs[0].astype(inputs[1].dtype)]
     if node.kind == "Constant" and "value" in node.attributes:  # most nodes, so a short cut
         return [numpy_helper.to_array(node.attributes["value"])]
     if node.kind in BY_REFERENCE:
-        return _by_reference(node, inputs, at.world.opset)
+        return _fold_by_reference(node, inputs, call.trace.opset)
     if node.kind in _MOVES:
-        return OPERATORS[node.kind](at, inputs, node.attributes)
-    return _by_rule(node, inputs, at)
+        return OPERATORS[node.kind](call, inputs, node.attributes)
+    return _fold_by_rule(node, inputs, call)
 
 
-def _by_reference(node: Node, inputs: list[Any], opset: int) -> list[Any]:
+def _fold_by_reference(node: OnnxNode, inputs: list[Any], opset: int) -> list[Any]:
     from onnx.reference import ReferenceEvaluator  # slow to import, and most files fold nothing
 
     feeds = {name: value for name, value in zip(node.inputs, inputs, strict=True) if name}
@@ -56,22 +56,22 @@ def _by_reference(node: Node, inputs: list[Any], opset: int) -> list[Any]:
     )
     alone = helper.make_graph([node.proto], "constant", given, results)
     with np.errstate(all="ignore"):
-        found = iter(ReferenceEvaluator(alone, opsets={"": opset}).run(None, feeds))
-    return [np.asarray(next(found)) if name else None for name in node.outputs]
+        outputs = iter(ReferenceEvaluator(alone, opsets={"": opset}).run(None, feeds))
+    return [np.asarray(next(outputs)) if name else None for name in node.outputs]
 
 
-def _by_rule(node: Node, inputs: list[Any], at: Call) -> list[Any]:
+def _fold_by_rule(node: OnnxNode, inputs: list[Any], call: NodeCall) -> list[Any]:
     """Make a network of this node alone, and run it on the node's first input."""
     x, *others = inputs
     if x.dtype not in (SINGLE, DOUBLE):
-        raise Refusal(f"applying it to a constant of {x.dtype} is not supported")
-    world = World(1, False, x.dtype, at.world.opset, [x.dtype])
+        raise UnsupportedGraph(f"applying it to a constant of {x.dtype} is not supported")
+    trace = TraceContext(1, False, x.dtype, call.trace.opset, [x.dtype])
     results: list[Any] = []
 
     def wiring(wire: Wire) -> tuple[Wire, ...]:
         given = [View(wire, np.arange(x.size).reshape(x.shape)), *others]
         results[:] = OPERATORS[node.kind](
-            replace(at, world=world, tie=None), given, node.attributes
+            replace(call, trace=trace, tie=None), given, node.attributes
         )
         return tuple(y.wire for y in results if y is not None)
 

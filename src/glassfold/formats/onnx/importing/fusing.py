@@ -1,24 +1,24 @@
-"""What is seen in the graph as a whole: nodes that are one layer together, and tied weights."""
+"""Passes over the whole graph, which fuse nodes that form one layer and find tied weights."""
 
 import math
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterator
 
-from glassfold.formats.onnx.importing.protobuf import Node
+from glassfold.formats.onnx.importing.protobuf import OnnxNode
 
 SCALE_SHIFT, IMPUTE = "glassfold.ScaleShift", "glassfold.Impute"
 _WEIGHTED = ("MatMul", "Gemm", "Conv", "Gather", "LSTM", "GRU", "RNN", "Normalization", SCALE_SHIFT)
-WEIGHTS = slice(5)  # among a node's inputs. A recurrent cell's first state comes later
+WEIGHTS = slice(5)  # the inputs that may be weights; a recurrent cell's first state comes later
 _ONLY_MOVES = ("Reshape", "Cast", "Identity", "Reciprocal", "Expand")
 
 
-def values_read(node: Node) -> list[str]:
-    """Of its second input, a CastLike reads only the type."""
+def values_read(node: OnnxNode) -> list[str]:
+    """Return the inputs whose values a node reads. CastLike reads only the type of its second."""
     return node.inputs[:1] if node.kind == "CastLike" else node.inputs
 
 
-def varying_in(nodes: list[Node], given: Collection[str]) -> set[str]:
-    """The tensors whose values depend on these."""
+def find_varying(nodes: list[OnnxNode], given: Collection[str]) -> set[str]:
+    """Return the names of the tensors whose values depend on the given ones."""
     varying = set(given)
     for node in nodes:
         if node.kind == "Scan" or (
@@ -28,13 +28,16 @@ def varying_in(nodes: list[Node], given: Collection[str]) -> set[str]:
     return varying
 
 
-def fused(nodes: list[Node], reads: Counter[str], varying: set[str]) -> Iterator[Node]:
-    """A MatMul takes the Add of its bias. A norm's last Mul and Add are weights, and no constants.
-    A Where that replaces NaN is an imputer."""
-    made = {name: node for node in nodes for name in node.outputs}
+def fuse_nodes(nodes: list[OnnxNode], reads: Counter[str], varying: set[str]) -> Iterator[OnnxNode]:
+    """Yield the nodes, with those that form one layer merged into one.
 
-    def source(name: str) -> Node | None:
-        node = made.get(name)
+    A MatMul takes in the Add of its bias. The last Mul and Add of a norm become trainable weights.
+    A Where that replaces NaN becomes an imputer.
+    """
+    producers = {name: node for node in nodes for name in node.outputs}
+
+    def source(name: str) -> OnnxNode | None:
+        node = producers.get(name)
         return source(node.inputs[0]) if node and node.kind in _ONLY_MOVES else node
 
     def is_normalised(name: str) -> bool:
@@ -43,45 +46,51 @@ def fused(nodes: list[Node], reads: Counter[str], varying: set[str]) -> Iterator
         roots = [source(each) for each in node.inputs if each in varying]
         return len(roots) == 2 and any(root and root.kind == "Sqrt" for root in roots)
 
-    def split(node: Node) -> list[str]:
-        """The operand that varies and then the constant, if there is one of each."""
+    def split(node: OnnxNode) -> list[str]:
+        """Return a node's varying operand and its constant, or [] unless it has one of each."""
         pair = sorted(node.inputs, key=lambda name: name not in varying)
         return pair if len(pair) == 2 and pair[0] in varying and pair[1] not in varying else []
 
-    def with_earlier_type(node: Node) -> Node:
-        """A CastLike reads only a type, and must not keep a product apart from its sum."""
-        like = made.get(node.inputs[1]) if node.kind == "CastLike" else None
+    def with_earlier_type(node: OnnxNode) -> OnnxNode:
+        """Make a CastLike read its type from before a product, which can then fuse with its sum."""
+        like = producers.get(node.inputs[1]) if node.kind == "CastLike" else None
         if like is None or like.kind not in ("Mul", "MatMul") or not (pair := split(like)):
             return node
         reads.subtract(like.outputs), reads.update(pair[:1])
         return node._replace(inputs=[node.inputs[0], pair[0]])
 
-    nodes, found = [*map(with_earlier_type, nodes)], dict[str, Node]()
+    nodes, by_output = [*map(with_earlier_type, nodes)], dict[str, OnnxNode]()
     for node in nodes:
         if node.kind == "Mul" and (pair := split(node)) and is_normalised(pair[0]):
             node = node._replace(kind=SCALE_SHIFT, inputs=pair)
         elif node.kind == "Add" and (pair := split(node)) and reads[pair[0]] == 1:
-            before = found.get(pair[0])
+            before = by_output.get(pair[0])
             if before and before.kind in ("MatMul", SCALE_SHIFT) and len(before.inputs) == 2:
-                inputs = [*found.pop(pair[0]).inputs, pair[1]]
+                inputs = [*by_output.pop(pair[0]).inputs, pair[1]]
                 node = before._replace(inputs=inputs, outputs=node.outputs)
-        elif node.kind == "Where" and (test := made.get(node.inputs[0])) and test.kind == "IsNaN":
+        elif (
+            node.kind == "Where"
+            and (test := producers.get(node.inputs[0]))
+            and test.kind == "IsNaN"
+        ):
             x, fill = node.inputs[2], node.inputs[1]
             if test.inputs == [x] and x in varying and fill not in varying:
                 # A softmax is NaN only where all is masked, and here a mask is finite.
-                is_safe = x in made and made[x].kind == "Softmax"
+                is_safe = x in producers and producers[x].kind == "Softmax"
                 kind, inputs = ("Identity", [x]) if is_safe else (IMPUTE, [x, fill])
                 node = node._replace(kind=kind, inputs=inputs)
-        found[next(filter(None, node.outputs))] = node
-    needed = Counter(name for node in found.values() for name in node.inputs)
+        by_output[next(filter(None, node.outputs))] = node
+    needed = Counter(name for node in by_output.values() for name in node.inputs)
     was_read = Counter(name for node in nodes for name in node.inputs)
-    for name, node in found.items():
+    for name, node in by_output.items():
         if node.kind != "IsNaN" or needed[name] or reads[name] > was_read[name]:
             yield node
 
 
-def ties(nodes: list[Node], varying: set[str], stored: Collection[str]) -> list[Hashable | None]:
-    """For each node whose weights come from the same tensors as another's, those tensors.
+def find_tied_weights(
+    nodes: list[OnnxNode], varying: set[str], stored: Collection[str]
+) -> list[Hashable | None]:
+    """Return a key for each node, which is equal for nodes that share weights, or else None.
 
     An Identity makes a new weight: that is how PyTorch stores two that merely have equal values.
     """
@@ -89,18 +98,20 @@ def ties(nodes: list[Node], varying: set[str], stored: Collection[str]) -> list[
     keys: list[Hashable | None] = []
     for node in nodes:
         read = node.inputs if node.kind == "Concat" else values_read(node)[WEIGHTS]
-        own = frozenset().union(*(sources.get(name, ()) for name in read))
+        weights = frozenset().union(*(sources.get(name, ()) for name in read))
         if varying.isdisjoint(node.outputs) and node.kind not in ("Shape", "Size"):
             is_new = node.kind == "Identity" or _holds_weights(node)
-            sources |= {name: frozenset([name]) if is_new else own for name in node.outputs}
-        has_weights = own and node.kind.endswith(_WEIGHTED) and not varying.isdisjoint(node.outputs)
-        keys.append((node.kind, repr(node.attributes), own) if has_weights else None)
+            sources |= {name: frozenset([name]) if is_new else weights for name in node.outputs}
+        has_weights = (
+            weights and node.kind.endswith(_WEIGHTED) and not varying.isdisjoint(node.outputs)
+        )
+        keys.append((node.kind, repr(node.attributes), weights) if has_weights else None)
     uses = Counter(keys)
     return [key if uses[key] > 1 else None for key in keys]
 
 
-def _holds_weights(node: Node) -> bool:
-    """One number is more likely a setting."""
+def _holds_weights(node: OnnxNode) -> bool:
+    """Tell whether a node is a constant of several floats. A single one is likely a setting."""
     dims = getattr(node.attributes.get("value"), "dims", ())
     return (
         node.kind == "Constant"

@@ -1,4 +1,4 @@
-"""How large an operator's result will be, known before it is computed."""
+"""Predicts the size of an operator's result, so that a huge one is refused before it is made."""
 
 import itertools
 import math
@@ -7,22 +7,27 @@ from typing import Any
 import numpy as np
 
 import glassfold.limits as limits
-from glassfold.formats.onnx.importing.protobuf import Node
-from glassfold.formats.onnx.importing.views import Operand, Refusal
+from glassfold.formats.onnx.importing.protobuf import OnnxNode
+from glassfold.formats.onnx.importing.views import Operand, UnsupportedGraph
 
 
 def check_entries(count: float) -> None:
     if not count <= limits.ARRAY_ENTRIES:
-        raise Refusal(f"a value has over {limits.ARRAY_ENTRIES:,} numbers, glassfold's limit")
+        raise UnsupportedGraph(
+            f"a value has over {limits.ARRAY_ENTRIES:,} numbers, glassfold's limit"
+        )
 
 
-def check_growth(node: Node, inputs: list[Operand | None]) -> None:
+def check_growth(node: OnnxNode, inputs: list[Operand | None]) -> None:
+    """Refuse a node whose result would be larger than its inputs and over the limit."""
     shapes = [x.shape for x in inputs if hasattr(x, "shape")]  # type: ignore[union-attr]
-    if (entries := _predicted(node, inputs, shapes)) > max(map(math.prod, shapes), default=0):
+    if (entries := _predict_entries(node, inputs, shapes)) > max(map(math.prod, shapes), default=0):
         check_entries(entries)
 
 
-def _predicted(node: Node, inputs: list[Any], shapes: list[tuple[int, ...]]) -> float:
+def _predict_entries(node: OnnxNode, inputs: list[Any], shapes: list[tuple[int, ...]]) -> float:
+    """Return about how many entries a node's result has, or 0 if it cannot outgrow its inputs."""
+
     def sizes(position: int) -> list[float]:
         given = inputs[position] if position < len(inputs) else None
         return np.abs(given.astype(float)).ravel().tolist() if isinstance(given, np.ndarray) else []
@@ -66,9 +71,9 @@ def _predicted(node: Node, inputs: list[Any], shapes: list[tuple[int, ...]]) -> 
             extras = node.attributes.get("output_padding") or [0] * len(spans)
             axes = zip(first[2:], strides, spans, extras, strict=True)
             reached = math.prod((n - 1) * stride + span + extra for n, stride, span, extra in axes)
-            asked = math.prod(map(abs, node.attributes.get("output_shape", [])))
+            requested = math.prod(map(abs, node.attributes.get("output_shape", [])))
             channels = shapes[1][1] * node.attributes.get("group", 1)
-            return float(first[0] * channels * max(reached, asked))
+            return float(first[0] * channels * max(reached, requested))
         case "Resize" | "Upsample":
             lengths = [first[axis] for axis in node.attributes.get("axes") or range(len(first))]
             scales = node.attributes.get("scales") or sizes(1 if len(inputs) == 2 else 2)
@@ -77,8 +82,8 @@ def _predicted(node: Node, inputs: list[Any], shapes: list[tuple[int, ...]]) -> 
     return _broadcast(shapes) if node.kind in _BROADCASTING else 0
 
 
-def _spans(node: Node, shapes: list[tuple[int, ...]]) -> list[int]:
-    """The extent of a window along each axis, with the gaps between its taps."""
+def _spans(node: OnnxNode, shapes: list[tuple[int, ...]]) -> list[int]:
+    """Return the extent of a window along each axis, with the gaps between its taps."""
     size = shapes[1][2:] if "Conv" in node.kind else node.attributes.get("kernel_shape", [])
     gaps = node.attributes.get("dilations") or [1] * len(size)
     return [(n - 1) * gap + 1 for n, gap in zip(size, gaps, strict=True)]

@@ -1,7 +1,7 @@
-"""`gf.from_onnx`: the file's graph as a term.
+"""The driver of `gf.from_onnx`, which checks a graph and records it as a network.
 
-The graph is evaluated with its free axes at one pair of sizes, and again at another. It is taken
-to work at all sizes only if both give the same term.
+The graph is evaluated with its free axes at one pair of sizes, and again at another. It is taken to
+work at all sizes only if both give the same network.
 """
 
 import contextlib
@@ -19,79 +19,89 @@ from glassfold.core.term import Network
 from glassfold.core.types import Seq, atoms
 from glassfold.core.wiring import Wires, graph
 from glassfold.errors import GlassfoldError, in_prose, raise_if_ours, whole_number
-from glassfold.formats.onnx.importing.inputs import HINTS, Input, input_of, sizes_of
-from glassfold.formats.onnx.importing.interpreter import evaluated, unsupported
-from glassfold.formats.onnx.importing.opsets import violations
-from glassfold.formats.onnx.importing.outputs import only_at, output_of
+from glassfold.formats.onnx.importing.inputs import HINTS, GraphInput, input_of, sizes_of
+from glassfold.formats.onnx.importing.interpreter import evaluate_graph, find_unsupported
+from glassfold.formats.onnx.importing.opsets import find_violations
+from glassfold.formats.onnx.importing.outputs import nan_unless_length, output_of
 from glassfold.formats.onnx.importing.protobuf import needed_nodes
 from glassfold.formats.onnx.importing.views import (
     MISFIT,
     MIXES_EXAMPLES,
     MIXES_STEPS,
-    Refusal,
-    World,
+    TraceContext,
+    UnsupportedGraph,
 )
 from glassfold.formats.onnx.runtime import declared_inputs
 from glassfold.formats.sizes import check_size
 
 OLDEST_OPSET, _NEWEST_OPSET = 7, onnx.defs.onnx_opset_version()
 _EXAMPLES = 2, 3
-# The first that fit: a table of positions may be short, and many strides need a long sequence.
+# Pairs of trial lengths, of which the first that fits is used. A table of positions may be short,
+# and many strides need a long sequence.
 _LENGTHS = (11, 19), (5, 7), (131, 259)
 
 
-class Read(NamedTuple):
+class ImportedGraph(NamedTuple):
+    """An imported network, with what is needed to check it against its source."""
+
     net: Network
-    inputs: list[Input]
+    inputs: list[GraphInput]
     steps: int  # a length that the graph takes
-    codes: dict[int, int]  # for each of the input's numbers that is looked up, among how many
+    codes: dict[int, int]  # for each input entry that is looked up, the rows of its table
 
 
 @final
 @dataclass(frozen=True)
 class Importer:
+    """An ONNX model and the options for importing it."""
+
     model: ModelProto
     name: str
     codes_as_numbers: bool = False  # whether an input of whole numbers is an Array, and no token
     ones: Sequence[str] = ()  # the inputs that are all 1, and so no inputs of the network
     keeps_lengths: bool = False  # whether tokens of another length than the file's always give NaN
 
-    def at_axis(self, batch_axis: int | None, shape: Sequence[int] | None) -> Read:
+    def read_at_axis(self, batch_axis: int | None, shape: Sequence[int] | None) -> ImportedGraph:
+        """Import the graph, with the batch on this axis of every input."""
         batch_axis = None if batch_axis is None else whole_number("batch_axis", batch_axis, least=0)
         shapes = map(sizes_of, declared_inputs(self.model))
         if batch_axis == 0 and shape is None and all(len(s) <= 1 and None not in s for s in shapes):
-            return self._batched_or_whole()
+            return self._read_batched_or_not()
         return self.read(batch_axis, shape)
 
-    def as_it_fits(self) -> Read:
-        """The inputs may turn out to have no batch axis."""
+    def read_inferring_batch(self) -> ImportedGraph:
+        """Import the graph, and work out whether its inputs have a batch axis."""
         declared = declared_inputs(self.model)
         shapes = [*map(sizes_of, declared)]
-        if any(None in own[1:] for own in shapes):  # sequences
+        if any(None in sizes[1:] for sizes in shapes):  # sequences
             return self.read(0)
-        if shapes and all(own[:1] == [None] for own in shapes):
+        if shapes and all(sizes[:1] == [None] for sizes in shapes):
             try:
                 return self.read(0)
             except GlassfoldError as error:
-                if MISFIT not in str(error):  # else it may call its batch free, and need it to be 1
+                if MISFIT not in str(error):  # a free batch axis may in fact have to be 1
                     raise
-        for given, own in zip(declared, shapes, strict=True):
-            if own[:1] == [None]:
+        for given, sizes in zip(declared, shapes, strict=True):
+            if sizes[:1] == [None]:
                 given.type.tensor_type.shape.dim[0].dim_value = 1
-        if any(len(own) == 1 and own[0] not in (None, 1) for own in shapes):  # a vector is no batch
+        if any(
+            len(sizes) == 1 and sizes[0] not in (None, 1) for sizes in shapes
+        ):  # a vector is no batch
             return self.read(None)
-        return self._batched_or_whole()
+        return self._read_batched_or_not()
 
-    def _batched_or_whole(self) -> Read:
+    def _read_batched_or_not(self) -> ImportedGraph:
         with contextlib.suppress(GlassfoldError):
             return self.read(0)
         return self.read(None)
 
-    def read(self, batch_axis: int | list[int] | None, shape: Sequence[int] | None = None) -> Read:
-        """There may be a batch axis for each input."""
+    def read(
+        self, batch_axis: int | list[int] | None, shape: Sequence[int] | None = None
+    ) -> ImportedGraph:
+        """Import the graph. `batch_axis` is one for all the inputs, a list of them, or None."""
         try:
-            found = self._at_any_size(self._inputs(batch_axis, shape))
-        except Refusal as refusal:
+            imported = self._trace_at_any_size(self._inputs(batch_axis, shape))
+        except UnsupportedGraph as refusal:
             hint = next((f" {hint}" for cause, hint in HINTS.items() if cause in str(refusal)), "")
             raise GlassfoldError(f"Cannot import {self.name}: {refusal}.{hint}") from refusal
         except KeyError as error:
@@ -102,31 +112,44 @@ class Importer:
             raise GlassfoldError(
                 f"{self.name} is damaged: its parts do not fit together."
             ) from error
-        check_size(found.net, self.name)
-        return found
+        check_size(imported.net, self.name)
+        return imported
 
     @property
     def _opset(self) -> int:
         standard = {o.version for o in self.model.opset_import if o.domain in ("", "ai.onnx")}
         if len(standard) > 1:
-            raise Refusal(f"it declares several opsets, {in_prose(map(str, sorted(standard)))}")
+            raise UnsupportedGraph(
+                f"it declares several opsets, {in_prose(map(str, sorted(standard)))}"
+            )
         return max(standard, default=OLDEST_OPSET)
 
-    def _inputs(self, axis: int | list[int] | None, shape: Sequence[int] | None) -> list[Input]:
+    def _inputs(
+        self, axis: int | list[int] | None, shape: Sequence[int] | None
+    ) -> list[GraphInput]:
+        """Check that the graph's opset and operators are supported, and describe its inputs."""
         declared, body, opset = declared_inputs(self.model), self.model.graph, self._opset
-        if missing := sorted(set(unsupported(body, {given.name for given in declared}))):
-            raise Refusal(f"these are not supported: {'; '.join(missing)}")
+        if missing := sorted(set(find_unsupported(body, {given.name for given in declared}))):
+            raise UnsupportedGraph(f"these are not supported: {'; '.join(missing)}")
         if not OLDEST_OPSET <= opset <= _NEWEST_OPSET:
-            raise Refusal(f"its opset is {opset}, and not from {OLDEST_OPSET} to {_NEWEST_OPSET}")
-        if undefined := sorted(set(violations(body, opset))):
-            raise Refusal(f"these are not supported: {'; '.join(undefined)}")
+            raise UnsupportedGraph(
+                f"its opset is {opset}, and not from {OLDEST_OPSET} to {_NEWEST_OPSET}"
+            )
+        if undefined := sorted(set(find_violations(body, opset))):
+            raise UnsupportedGraph(f"these are not supported: {'; '.join(undefined)}")
         if not declared or (shape is not None and len(declared) > 1):
-            raise Refusal("a shape needs a file with one input" if declared else "it has no input")
+            raise UnsupportedGraph(
+                "a shape needs a file with one input" if declared else "it has no input"
+            )
         axes = axis if isinstance(axis, list) else [axis] * len(declared)
         pairs = zip(declared, axes, strict=True)
-        return [input_of(given, body, own, shape, self.codes_as_numbers) for given, own in pairs]
+        return [
+            input_of(given, body, batch_axis, shape, self.codes_as_numbers)
+            for given, batch_axis in pairs
+        ]
 
-    def _at_any_size(self, inputs: list[Input]) -> Read:
+    def _trace_at_any_size(self, inputs: list[GraphInput]) -> ImportedGraph:
+        """Record the network at two trial sizes, and refuse it if the two results differ."""
         has_lengths = any(None in given.shape for given in inputs)
         trials = 1 + (has_lengths or any(given.examples is None for given in inputs))
         stored = {t.name: numpy_helper.to_array(t) for t in self.model.graph.initializer}
@@ -134,79 +157,85 @@ class Importer:
         for lengths in _LENGTHS:
             try:
                 sizes = [*zip(_EXAMPLES, lengths, strict=True)][:trials]
-                first, *others = (self._term(inputs, stored, *pair) for pair in sizes)
-            except Refusal as refusal:
+                first, *others = (self._trace(inputs, stored, *pair) for pair in sizes)
+            except UnsupportedGraph as refusal:
                 refusals.append(refusal)
                 if has_lengths and (MISFIT in str(refusal) or "wider" in str(refusal)):
                     continue
                 break
             if others and first.net != others[0].net:
-                raise Refusal(f"it depends on the size of a free axis. {HINTS[MIXES_STEPS][:-1]}")
+                raise UnsupportedGraph(
+                    f"it depends on the size of a free axis. {HINTS[MIXES_STEPS][:-1]}"
+                )
             return first
         raise refusals[0]
 
-    def _precision(self, inputs: list[Input]) -> list[Float]:
-        """That of the network, and any other that the file may convert to."""
+    def _precision(self, inputs: list[GraphInput]) -> list[Float]:
+        """Return the network's float type, followed by any other that the file may convert to."""
         kinds = [given.dtype for given in inputs if np.dtype(given.dtype).kind == "f"]
         stored = [
             helper.tensor_dtype_to_np_dtype(t.data_type) for t in self.model.graph.initializer
         ]
         if any(kind == np.float16 for kind in kinds or stored):
-            raise Refusal("it computes in float16")
+            raise UnsupportedGraph("it computes in float16")
         if self.model.producer_name == "glassfold":  # its columns and predictions are float64
             return [SINGLE, DOUBLE]
         return [DOUBLE if any(kind == DOUBLE for kind in kinds or stored) else SINGLE]
 
-    def _tables(self, stored: dict[str, np.ndarray]) -> list[tuple[np.ndarray, bool]]:
+    def _constant_matrices(self, stored: dict[str, np.ndarray]) -> list[tuple[np.ndarray, bool]]:
+        """Return the file's constant matrices, each with whether a Gather looks rows up in it."""
         nodes = needed_nodes(self.model.graph)[0]
         held = {n.outputs[0]: n.attributes.get("value") for n in nodes if n.kind == "Constant"}
         arrays = stored | {k: numpy_helper.to_array(t) for k, t in held.items() if t is not None}
-        looked_up = {node.inputs[0] for node in nodes if node.kind == "Gather"}
+        gathered = {node.inputs[0] for node in nodes if node.kind == "Gather"}
         matrices = {name: np.squeeze(a) for name, a in arrays.items() if a.dtype.kind == "f"}
-        return [(a, name in looked_up) for name, a in matrices.items() if a.ndim == 2 and a.size]
+        return [(a, name in gathered) for name, a in matrices.items() if a.ndim == 2 and a.size]
 
-    def _term(
-        self, inputs: list[Input], stored: dict[str, np.ndarray], examples: int, steps: int
-    ) -> Read:
+    def _trace(
+        self, inputs: list[GraphInput], stored: dict[str, np.ndarray], examples: int, steps: int
+    ) -> ImportedGraph:
+        """Record the network, with the free axes at this batch size and sequence length."""
         sizes = {given.examples for given in inputs} - {None} or {examples}
         if len(sizes) > 1:
-            raise Refusal(f"its inputs differ in their batch sizes. {HINTS[MIXES_EXAMPLES][:-1]}")
+            raise UnsupportedGraph(
+                f"its inputs differ in their batch sizes. {HINTS[MIXES_EXAMPLES][:-1]}"
+            )
         is_time_free, floats = any(None in given.shape for given in inputs), self._precision(inputs)
-        tables = self._tables(stored) if is_time_free else []
-        world = World(sizes.pop() or 1, is_time_free, floats[0], self._opset, floats, tables)
+        tables = self._constant_matrices(stored) if is_time_free else []
+        trace = TraceContext(sizes.pop() or 1, is_time_free, floats[0], self._opset, floats, tables)
         real, codes = [given for given in inputs if given.name not in self.ones], dict[int, int]()
 
         def wiring(given: Any) -> Wires:
             wires = given if len(real) > 1 else (given,)
-            known = {i.name: np.ones_like(i.numbered(world, steps), i.dtype) for i in inputs}
+            known = {i.name: np.ones_like(i.entry_ids(trace, steps), i.dtype) for i in inputs}
             views = {
-                i.name: i.view(world, wire, steps) for i, wire in zip(real, wires, strict=True)
+                i.name: i.view(trace, wire, steps) for i, wire in zip(real, wires, strict=True)
             }
-            ys = evaluated(self.model.graph, world, stored | known | views)
+            ys = evaluate_graph(self.model.graph, trace, stored | known | views)
             firsts = np.cumsum([0, *(getattr(wire.type, "size", 0) for wire in wires)]).tolist()
-            for wire, entry, count in world.codes:
+            for wire, entry, count in trace.codes:
                 if wire.tape is wires[0].tape and wire.number < len(wires):
                     codes[firsts[wire.number] + entry] = count
-            results = tuple(output_of(world, y, inputs[0].batch_axis) for y in ys)
-            for own, wire in zip(real, wires, strict=True):
-                if self.keeps_lengths and isinstance(wire.type, Seq) and None not in own.shape:
-                    results = tuple(only_at(own.shape[0] or 0, wire, y) for y in results)
+            results = tuple(output_of(trace, y, inputs[0].batch_axis) for y in ys)
+            for spec, wire in zip(real, wires, strict=True):
+                if self.keeps_lengths and isinstance(wire.type, Seq) and None not in spec.shape:
+                    results = tuple(nan_unless_length(spec.shape[0] or 0, wire, y) for y in results)
             return results if len(results) > 1 else results[0]
 
         dom = tuple(given.type() for given in real)
         whole = graph(lambda given: wiring(given))
-        net = _straightened(whole.init(dom if len(dom) > 1 else dom[0], dtype=world.dtype))
+        net = _simplify_to_chain(whole.init(dom if len(dom) > 1 else dom[0], dtype=trace.dtype))
         names = tuple(given.name for given in real)
-        is_named = isinstance(net, Graph) and names not in (("input",), _numbered(net))
-        return Read(replace(net, inputs=names) if is_named else net, inputs, steps, codes)  # type: ignore[call-arg]
+        is_named = isinstance(net, Graph) and names not in (("input",), _default_input_names(net))
+        return ImportedGraph(replace(net, inputs=names) if is_named else net, inputs, steps, codes)  # type: ignore[call-arg]
 
 
-def _numbered(net: Network) -> tuple[str, ...]:
+def _default_input_names(net: Network) -> tuple[str, ...]:
     return tuple(f"input_{i}" for i, _ in enumerate(atoms(net.dom)))
 
 
-def _straightened(net: Network) -> Network:
-    """A graph in which each box feeds only the next is a chain, which can be sliced."""
+def _simplify_to_chain(net: Network) -> Network:
+    """Turn a graph in which each box feeds only the next into a chain, which can be sliced."""
     if not isinstance(net, Graph) or isinstance(net.dom, tuple) or net.result != len(net.steps):
         return net
     if any(

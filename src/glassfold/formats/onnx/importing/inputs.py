@@ -1,4 +1,4 @@
-"""A file's inputs as types, and as the views that its graph starts from."""
+"""The inputs of an ONNX file, as glassfold's types and as the views that its graph starts from."""
 
 import math
 from collections.abc import Sequence
@@ -18,11 +18,11 @@ from glassfold.formats.onnx.importing.protobuf import needed_nodes
 from glassfold.formats.onnx.importing.views import (
     MIXES_EXAMPLES,
     MIXES_STEPS,
-    Refusal,
+    TraceContext,
+    UnsupportedGraph,
     View,
-    World,
     as_array,
-    stepwise,
+    map_steps,
 )
 from glassfold.formats.onnx.runtime import declared_inputs
 from glassfold.layers.transformer import transpose
@@ -35,7 +35,9 @@ _FLOATS = onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE
 _CUTS = ("Gather", "Slice", "Split", "SplitToSequence", "Add")
 
 
-class Input(NamedTuple):
+class GraphInput(NamedTuple):
+    """One input of the graph. `shape` is that of one example, with None for a free axis."""
+
     name: str
     batch_axis: int | None
     examples: int | None  # None where the size is free
@@ -57,30 +59,30 @@ class Input(NamedTuple):
         sizes = [size for size in self.shape if size]
         return Seq(Array(*sizes)) if None in self.shape else Array(*sizes)
 
-    def numbered(self, world: World, steps: int) -> np.ndarray:
-        """The ids of its entries, with time as the first axis of an example's storage."""
+    def entry_ids(self, trace: TraceContext, steps: int) -> np.ndarray:
+        """Return the ids of the input's entries. An example is stored with time first."""
         shape = [size or steps for size in self.shape]
-        check_entries(count := world.examples * math.prod(shape))
+        check_entries(count := trace.examples * math.prod(shape))
         if self.has_channels_first:
-            ids = np.arange(count).reshape(world.examples, *shape[::-1]).swapaxes(1, 2)
+            ids = np.arange(count).reshape(trace.examples, *shape[::-1]).swapaxes(1, 2)
         else:
-            ids = np.arange(count).reshape(world.examples, *shape)
+            ids = np.arange(count).reshape(trace.examples, *shape)
         return ids[0] if self.batch_axis is None else np.moveaxis(ids, 0, self.batch_axis)
 
-    def view(self, world: World, wire: Wire, steps: int) -> View:
+    def view(self, trace: TraceContext, wire: Wire, steps: int) -> View:
         if self.has_channels_first:
             channels = self.shape[0] or 0
-            wire = stepwise(lambda step: as_array(step, channels), [transpose(wire)], [True])
+            wire = map_steps(lambda step: as_array(step, channels), [transpose(wire)], [True])
         length = (
             (steps if None in self.shape else self.shape[0]) if isinstance(wire.type, Seq) else 1
         )
         is_whole = not self.tokens and self.dtype not in (SINGLE, DOUBLE)
-        x = View(wire, self.numbered(world, steps), length or 1, is_whole=is_whole)
-        return mask_of(world, x, np.array([False, True]), self.dtype) if self.is_mask else x
+        x = View(wire, self.entry_ids(trace, steps), length or 1, is_whole=is_whole)
+        return mask_of(trace, x, np.array([False, True]), self.dtype) if self.is_mask else x
 
 
 def sizes_of(given: onnx.ValueInfoProto) -> list[int | None]:
-    """None where an axis is free."""
+    """Return the declared size of each axis, with None for a free one."""
     dims = given.type.tensor_type.shape.dim
     return [d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else None for d in dims]
 
@@ -91,58 +93,70 @@ def input_of(
     batch_axis: int | None,
     shape: Sequence[int] | None,
     codes_as_numbers: bool,
-) -> Input:
+) -> GraphInput:
+    """Describe a declared input as numbers, tokens or a mask, or refuse it."""
     tensor, name = given.type.tensor_type, given.name
     dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type) if tensor.elem_type else "no tensor"
     if dtype not in (SINGLE, DOUBLE, np.int32, np.int64, np.bool_):
-        raise Refusal(f"its input {name!r} is {dtype}, and not float32, float64, tokens or a mask")
+        raise UnsupportedGraph(
+            f"its input {name!r} is {dtype}, and not float32, float64, tokens or a mask"
+        )
     if 0 in (sizes := sizes_of(given)):
-        raise Refusal(f"its input {name!r} is empty")
+        raise UnsupportedGraph(f"its input {name!r} is empty")
     if not tensor.HasField("shape") and shape is not None:
         sizes = [None] * (len(shape) + (batch_axis is not None))
     elif not tensor.HasField("shape") or (batch_axis is not None and batch_axis >= len(sizes)):
-        raise Refusal(f"its input {name!r} has no batch axis. {HINTS[MIXES_EXAMPLES][:-1]}")
+        raise UnsupportedGraph(
+            f"its input {name!r} has no batch axis. {HINTS[MIXES_EXAMPLES][:-1]}"
+        )
     examples = 1 if batch_axis is None else sizes.pop(batch_axis)
     if shape is not None:
         if len(shape) != len(sizes) or any(
-            own not in (None, n) for own, n in zip(sizes, shape, strict=True)
+            size not in (None, n) for size, n in zip(sizes, shape, strict=True)
         ):
-            own = ", ".join(str(size or "any") for size in sizes)
-            raise Refusal(f"an example has the shape ({own}), and not {tuple(shape)}")
+            declared = ", ".join(str(size or "any") for size in sizes)
+            raise UnsupportedGraph(f"an example has the shape ({declared}), and not {tuple(shape)}")
         sizes = list(Array(*shape).shape)
-    found = Input(name, batch_axis, examples, sizes, dtype)
+    spec = GraphInput(name, batch_axis, examples, sizes, dtype)
     is_whole = np.dtype(dtype).kind != "f" and not codes_as_numbers
-    if found.has_channels_first and (len(sizes) > 2 or sizes[0] is None or is_whole):
-        raise Refusal(
+    if spec.has_channels_first and (len(sizes) > 2 or sizes[0] is None or is_whole):
+        raise UnsupportedGraph(
             "only the first axis of an example may be free, or the second of two. "
             + HINTS[MIXES_STEPS][:-1]
         )
     if not is_whole:
-        return found
+        return spec
     if any(size != 1 for size in sizes[1:]):
-        raise Refusal(
+        raise UnsupportedGraph(
             f"its input {name!r} is whole numbers, but not one token or a sequence of them"
         )
-    tokens = None if dtype == np.bool_ else _vocabulary(name, graph)
+    tokens = None if dtype == np.bool_ else _infer_token_count(name, graph)
     if tokens is None and dtype != np.bool_ and not _is_like_a_mask(sizes, graph):
-        raise Refusal(f"its input {name!r} is whole numbers, but they are looked up in no table")
-    return found._replace(tokens=tokens or 2, is_mask=tokens is None)
+        raise UnsupportedGraph(
+            f"its input {name!r} is whole numbers, but they are looked up in no table"
+        )
+    return spec._replace(tokens=tokens or 2, is_mask=tokens is None)
 
 
 def _is_like_a_mask(sizes: list[int | None], graph: onnx.GraphProto) -> bool:
-    """It is as long as an input that it could be the mask of. One number for each example is more
-    likely a length."""
+    """Tell whether an input is as long as another, whose mask it could then be.
+
+    One number for each example is more likely a length.
+    """
     others = [
         sizes_of(given)
         for given in graph.input
-        if given.type.tensor_type.elem_type in _FLOATS or _vocabulary(given.name, graph)
+        if given.type.tensor_type.elem_type in _FLOATS or _infer_token_count(given.name, graph)
     ]
-    return bool(sizes) and any(sizes[0] in own for own in others)
+    return bool(sizes) and any(sizes[0] in other for other in others)
 
 
-def _vocabulary(name: str, graph: onnx.GraphProto) -> int | None:
-    """The rows of the smallest table that all these whole numbers are looked up in; or where each
-    column has a table, of the largest."""
+def _infer_token_count(name: str, graph: onnx.GraphProto) -> int | None:
+    """Infer how many tokens an input has, from the tables that it is looked up in.
+
+    That is the rows of the smallest table that takes the whole input, or of the largest if each
+    column has its own. It is None if the input is never looked up.
+    """
     rows = {t.name: t.dims[0] for t in graph.initializer if t.dims}
     is_cut, counts = {name: False}, dict[bool, list[int]]({False: [], True: []})
     for node in needed_nodes(graph)[0]:
@@ -163,9 +177,12 @@ def _vocabulary(name: str, graph: onnx.GraphProto) -> int | None:
     return min(counts[False], default=None) or max(counts[True], default=None)
 
 
-def with_flags_for_blanks(model: onnx.ModelProto) -> dict[int, int]:
-    """Where the graph asks if an input is NaN, it is made to read a further input, since no box
-    holds NaN. Gives the entry of the flag for each entry that has one."""
+def add_missing_flags(model: onnx.ModelProto) -> dict[int, int]:
+    """Change the model so that each IsNaN test of an input reads a new input of flags instead.
+
+    Proofs need this, since no box holds NaN. The result maps each input entry that has a flag to
+    the entry of that flag.
+    """
     graph, declared = model.graph, declared_inputs(model)
     sizes = [math.prod(size or 1 for size in sizes_of(given)[1:]) for given in declared]
     flags: dict[int, int] = {}

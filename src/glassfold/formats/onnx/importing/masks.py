@@ -1,7 +1,7 @@
-"""A mask has two cases, off and on, so whatever is computed from it alone is folded for each.
+"""Masks, which are imported by constant folding each of their two cases, off and on.
 
-Its wire holds a flag for each case. Only when it meets numbers does it become one: the sum of each
-flag times its case, which is exact even where a case is huge.
+A mask's wire holds a flag for each case. It becomes a number only when it meets other numbers, as
+the sum of each flag times its case, which is exact even where a case is huge.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -13,40 +13,43 @@ import numpy as np
 from glassfold.core.primitives.affine import Impute, Mask
 from glassfold.core.values import Fixed
 from glassfold.core.wiring import Wire
-from glassfold.formats.onnx.importing.lifting import lifted
-from glassfold.formats.onnx.importing.positions import as_triangle
-from glassfold.formats.onnx.importing.views import Operand, Part, View, World
+from glassfold.formats.onnx.importing.lifting import lift_operator
+from glassfold.formats.onnx.importing.positions import as_causal_mask
+from glassfold.formats.onnx.importing.views import Operand, Part, TraceContext, View
 from glassfold.layers.activations import activation
 from glassfold.layers.transformer import MASKED_SCORE
 from glassfold.ndarrays import Bools, Floats
 
-# The folding of these is the same entry by entry.
+# These operators act on each entry alone, so they can be folded case by case.
 ENTRYWISE = frozenset(
     "Abs Add And Cast CastLike Div Equal Greater GreaterOrEqual Less LessOrEqual Log Max Min Mul "  # noqa: SIM905
     "Neg Not Or Sub Where".split()
 )
 
 
-def finite(constant: np.ndarray) -> Floats:
-    """Files hide a score with minus infinity or near it, which no explanation could pass."""
+def clip_to_finite(constant: np.ndarray) -> Floats:
+    """Clip a constant to a moderate range, which turns minus infinity into a very low number.
+
+    Files hide an attention score with minus infinity, which no explanation could pass through.
+    """
     return np.clip(constant.astype(float), MASKED_SCORE, -MASKED_SCORE)
 
 
-def imputed(x: Wire, fill: float) -> Wire:
+def fill_nan(x: Wire, fill: float) -> Wire:
     """Put `fill` in place of each NaN."""
     return Impute(x.type, Fixed(np.full(x.shape, fill)))(x)
 
 
 def nan_flags(x: Wire) -> Wire:
     """Give 1 for each NaN and 0 for any other number, infinity included."""
-    return imputed(activation("ramp")(x) * 0.0, 1.0)
+    return fill_nan(activation("ramp")(x) * 0.0, 1.0)
 
 
-def gated(flag: Part, x: Part) -> Part:
+def apply_gate(flag: Part, x: Part) -> Part:
     """Give `x` where the flag is 1, and 0 where it is 0, even if `x` is NaN or infinite there."""
     is_nan: Part
     if isinstance(x, Wire):
-        product, is_nan = imputed(x * flag, 0.0), nan_flags(x)
+        product, is_nan = fill_nan(x * flag, 0.0), nan_flags(x)
     elif not isinstance(flag, Wire):
         return np.where(flag, x, 0.0)
     elif (is_nan := np.isnan(x).astype(float)).any():
@@ -57,19 +60,24 @@ def gated(flag: Part, x: Part) -> Part:
     return product + activation("log")(1 - flag * is_nan) * 0.0
 
 
-def mask_of(world: World, tokens: View, on: Bools, dtype: Any) -> View:
-    flags = lifted(world, Mask(tokens.item, Fixed(on)), [tokens], [0])
+def mask_of(trace: TraceContext, tokens: View, on: Bools, dtype: Any) -> View:
+    """Return the mask that is on for the tokens marked in `on`."""
+    flags = lift_operator(trace, Mask(tokens.item, Fixed(on)), [tokens], [0])
     cases = np.zeros(tokens.shape, dtype), np.ones(tokens.shape, dtype)
     return replace(flags, ids=flags.ids[..., 0], is_gate=True, cases=cases)
 
 
-def with_cases(x: View, function: Callable[[np.ndarray], np.ndarray]) -> View:
+def map_cases(x: View, function: Callable[[np.ndarray], np.ndarray]) -> View:
+    """Apply a function to both cases of a mask."""
     assert x.cases is not None
     return replace(x, cases=(function(x.cases[0]), function(x.cases[1])))
 
 
-def folded_by_cases(inputs: Sequence[Any], fold: Callable[[list[Any]], np.ndarray]) -> View | None:
-    """None unless all that varies among the inputs is one mask."""
+def fold_mask_cases(inputs: Sequence[Any], fold: Callable[[list[Any]], np.ndarray]) -> View | None:
+    """Fold a node once for each case of a mask, and return the mask that results.
+
+    Return None if anything but that one mask varies among the inputs.
+    """
     first, *others = views = [x for x in inputs if isinstance(x, View)]
     if any(x.cases is None or x.wire is not first.wire for x in views):
         return None
@@ -79,30 +87,33 @@ def folded_by_cases(inputs: Sequence[Any], fold: Callable[[list[Any]], np.ndarra
     return replace(first, ids=np.broadcast_to(first.ids, off.shape), cases=(off, on))
 
 
-def spelt_out(xs: Sequence[Operand]) -> tuple[list[Operand], Callable[..., list[Any]]]:
-    """The operands with each mask as its flags and its cases, and the way back from their parts."""
+def expand_masks(xs: Sequence[Operand]) -> tuple[list[Operand], Callable[..., list[Any]]]:
+    """Replace each mask among the operands by its flags and its cases.
+
+    Also return a function that joins the parts of these new operands into those of the old.
+    """
     scores = next((x for x in xs if isinstance(x, View) and x.queries), None)
     flat: list[Operand] = []
 
-    def spell(x: Operand) -> Callable[[Iterator[Any]], Any]:
-        x = x if scores is None or isinstance(x, View) else as_triangle(x, scores)
+    def expand(x: Operand) -> Callable[[Iterator[Any]], Any]:
+        x = x if scores is None or isinstance(x, View) else as_causal_mask(x, scores)
         if not isinstance(x, View) or x.cases is None:
             flat.append(x)
             return next
         terms: list[tuple[Callable[[Any, Any], Any], Callable[[Iterator[Any]], Any]]] = []
-        for side, case in enumerate(map(finite, x.cases)):
+        for side, case in enumerate(map(clip_to_finite, x.cases)):
             if case.any() or (side and not terms):
                 flat.append(replace(x, ids=x.ids + side, cases=None))
-                terms.append((gated if np.isnan(case).any() else _times, spell(case)))
+                terms.append((apply_gate if np.isnan(case).any() else _times, expand(case)))
         return lambda parts: sum(times(next(parts), case(parts)) for times, case in terms)
 
-    readers = [*map(spell, xs)]
+    readers = [*map(expand, xs)]
 
-    def joined(*parts: Any) -> list[Any]:
+    def join(*parts: Any) -> list[Any]:
         each = iter(parts)
         return [read(each) for read in readers]
 
-    return flat, joined
+    return flat, join
 
 
 def _times(flag: Any, case: Any) -> Any:

@@ -1,4 +1,7 @@
-"""The table of operators. A rule's keyword-only parameters are the attributes that it knows."""
+"""The registry of import rules, one for each ONNX operator.
+
+A rule's keyword-only parameters are the attributes that it supports.
+"""
 
 import inspect
 from collections.abc import Callable, Hashable, Sequence
@@ -7,31 +10,36 @@ from typing import Any, TypeVar, final
 
 import numpy as np
 
-from glassfold.formats.onnx.importing.views import Operand, Refusal, View, World
+from glassfold.formats.onnx.importing.views import Operand, TraceContext, UnsupportedGraph, View
 
-Given = Operand | None  # an input that a node may leave out
-Wholes = Sequence[int]
+OptionalOperand = Operand | None  # an input that a node may leave out
+Integers = Sequence[int]
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 @final
 @dataclass(frozen=True)
-class Call:
-    world: World
+class NodeCall:
+    """What a rule knows about the node that it is importing, besides its inputs and attributes."""
+
+    trace: TraceContext
     wanted: list[bool]  # for each output of the node, whether anything reads it
-    evaluate: Callable[[Any, list[Any]], list[Any]]  # a subgraph, on inputs
+    evaluate: Callable[[Any, list[Any]], list[Any]]  # runs a subgraph on inputs
     tie: Hashable = None  # the same for the nodes that have the same weights
     is_computed: Sequence[bool] = ()  # for each input, whether a node makes it
 
 
 @final
 @dataclass(frozen=True)
-class Operator:
+class ImportRule:
+    """An import rule, with the limits on the attributes and inputs that it supports."""
+
     rule: Callable[..., Any]
-    allowed: dict[str, Callable[[Any], Any]]  # for the attributes that may not have every value
+    allowed: dict[str, Callable[[Any], Any]]  # by attribute, a test of whether a value is supported
     takes_tokens: bool
 
-    def complaints(self, attributes: dict[str, Any]) -> list[str]:
+    def find_unsupported_attributes(self, attributes: dict[str, Any]) -> list[str]:
+        """List the attributes, or the values of attributes, that the rule does not support."""
         parameters = inspect.signature(self.rule).parameters.values()
         known = {p.name for p in parameters if p.kind is p.KEYWORD_ONLY}
         return [
@@ -41,19 +49,21 @@ class Operator:
         ]
 
     def __call__(
-        self, at: Call, inputs: list[Operand | None], attributes: dict[str, Any]
+        self, call: NodeCall, inputs: list[Operand | None], attributes: dict[str, Any]
     ) -> list[Any]:
         known = inspect.signature(self.rule).parameters
-        results = self.rule(at, *inputs, **{k: v for k, v in attributes.items() if k in known})
+        results = self.rule(call, *inputs, **{k: v for k, v in attributes.items() if k in known})
         return results if isinstance(results, list) else [results]
 
 
-OPERATORS: dict[str, Operator] = {}
+OPERATORS: dict[str, ImportRule] = {}
 
 
 def operator(name: str, *, takes_tokens: bool = False, **allowed: Any) -> Callable[[F], F]:
+    """Register a rule. Each keyword is an attribute, with a test of its supported values."""
+
     def register(rule: F) -> F:
-        OPERATORS[name] = Operator(rule, allowed, takes_tokens)
+        OPERATORS[name] = ImportRule(rule, allowed, takes_tokens)
         return rule
 
     return register
@@ -63,11 +73,12 @@ def is_off(value: object) -> bool:
     return not value
 
 
-def fixed(value: Given, what: str) -> np.ndarray:
+def require_constant(value: OptionalOperand, what: str) -> np.ndarray:
+    """Return a constant input, and refuse one that depends on the input. `what` names it."""
     if isinstance(value, View):
-        raise Refusal(f"its {what} must be constant, and not depend on the input")
+        raise UnsupportedGraph(f"its {what} must be constant, and not depend on the input")
     return np.asarray(value)
 
 
-def wholes(value: Operand, what: str) -> list[int]:
-    return [int(number) for number in fixed(value, what).ravel()]
+def require_integers(value: Operand, what: str) -> list[int]:
+    return [int(number) for number in require_constant(value, what).ravel()]

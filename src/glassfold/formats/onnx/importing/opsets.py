@@ -1,4 +1,4 @@
-"""What the specification of a file's own opset says of a node."""
+"""Checks nodes against the specification of the file's opset, and fills in its defaults."""
 
 import functools
 from collections import Counter
@@ -6,25 +6,26 @@ from collections.abc import Iterator
 
 import onnx
 
-from glassfold.formats.onnx.importing.protobuf import Node, needed_nodes, subgraphs
+from glassfold.formats.onnx.importing.protobuf import OnnxNode, needed_nodes, subgraphs
 
 
 @functools.cache
 def _schema(kind: str, opset: int) -> onnx.defs.OpSchema | None:
-    """An operator that is newer than the opset has its first meaning, as in onnxruntime."""
+    """Return an operator's specification. One that is newer than the opset has its first meaning,
+    as in onnxruntime."""
     versions = range(opset, onnx.defs.onnx_opset_version() + 1)
     first = next((version for version in versions if onnx.defs.has(kind, version)), None)
     return None if first is None else onnx.defs.get_schema(kind, first)
 
 
-def violations(graph: onnx.GraphProto, opset: int) -> Iterator[str]:
+def find_violations(graph: onnx.GraphProto, opset: int) -> Iterator[str]:
     """Describe whatever a node has that its opset does not define, or defines for training."""
     nodes = needed_nodes(graph)[0]
     made = Counter(name for node in nodes for name in node.outputs if name)
     yield from (f"two nodes with the output {name!r}" for name, count in made.items() if count > 1)
     for node in nodes:
         for body in subgraphs(node):
-            yield from violations(body, opset)
+            yield from find_violations(body, opset)
         if (schema := _schema(node.kind, opset)) is None:
             continue
         for name in node.attributes.keys() - schema.attributes.keys():
@@ -45,7 +46,7 @@ def violations(graph: onnx.GraphProto, opset: int) -> Iterator[str]:
             yield f"{node.kind} with several outputs, which means training mode"
 
 
-def with_defaults(node: Node, opset: int) -> Node:
+def fill_defaults(node: OnnxNode, opset: int) -> OnnxNode:
     """Fill in the attributes that are floats. A default such as 0.01 is a float32, even in a
     network of float64."""
     schema = _schema(node.kind, opset)

@@ -1,49 +1,50 @@
-"""A file's outputs, as one example's wires."""
+"""Turns the graph's outputs, which are views of a batch, into the wires of one example."""
 
 import numpy as np
 
 from glassfold.core.primitives.affine import Zeros
 from glassfold.core.types import Array, Seq
 from glassfold.core.wiring import Wire, graph, record
-from glassfold.formats.onnx.importing.lifting import lifted
-from glassfold.formats.onnx.importing.operators import Call
+from glassfold.formats.onnx.importing.lifting import lift_operator
+from glassfold.formats.onnx.importing.operators import NodeCall
 from glassfold.formats.onnx.importing.ops.arithmetic import elementwise
 from glassfold.formats.onnx.importing.views import (
     MIXES_EXAMPLES,
     MIXES_STEPS,
-    Refusal,
+    TraceContext,
+    UnsupportedGraph,
     View,
-    World,
     as_array,
     as_sequence,
-    moved,
-    settled,
-    stepwise,
+    map_steps,
+    move_entries,
+    select_end_step,
 )
 from glassfold.layers.schemes import map_
 from glassfold.layers.transformer import transpose
 
 
-def output_of(world: World, y: object, batch_axis: int | None) -> Wire:
+def output_of(trace: TraceContext, y: object, batch_axis: int | None) -> Wire:
+    """Return the wire that holds one example's share of an output."""
     if not isinstance(y, View):
-        raise Refusal("an output does not depend on the input's values")
+        raise UnsupportedGraph("an output does not depend on the input's values")
     if y.is_rounded or y.shift is not None:
-        raise Refusal("an output converts to whole numbers")
-    x: View = y if y.cases is None else elementwise(Call(world, [], None), lambda y: y, y)  # type: ignore[arg-type]
-    x = _with_examples_first(world, settled(x), batch_axis)
+        raise UnsupportedGraph("an output converts to whole numbers")
+    x: View = y if y.cases is None else elementwise(NodeCall(trace, [], None), lambda y: y, y)  # type: ignore[arg-type]
+    x = _move_batch_first(trace, select_end_step(x), batch_axis)
     if x.queries:
         queries = np.moveaxis(x.places()[0] % x.queries, 1, -1)
         if x.ndim < 3 or not x.is_time(2) or not np.all(queries == np.arange(x.queries)):
-            raise Refusal(MIXES_STEPS)
-        return _as_it_is(world, x, 3)
-    if world.is_time_free and x.ndim == 3 and x.is_time(2):
-        steps = _as_it_is(world, moved(x, lambda ids: ids.swapaxes(1, 2)), 2)
-        return transpose(stepwise(as_sequence, [steps], [True]))
-    return _as_it_is(world, x, 2 if x.ndim > 1 and x.is_time(1) else 1)
+            raise UnsupportedGraph(MIXES_STEPS)
+        return _to_wire(trace, x, 3)
+    if trace.is_time_free and x.ndim == 3 and x.is_time(2):
+        steps = _to_wire(trace, move_entries(x, lambda ids: ids.swapaxes(1, 2)), 2)
+        return transpose(map_steps(as_sequence, [steps], [True]))
+    return _to_wire(trace, x, 2 if x.ndim > 1 and x.is_time(1) else 1)
 
 
-def only_at(length: int, sequence: Wire, y: Wire) -> Wire:
-    """`y` if the sequence is that long, and else NaN."""
+def nan_unless_length(length: int, sequence: Wire, y: Wire) -> Wire:
+    """Return `y` where the sequence has this length, and NaN otherwise."""
 
     def plus(y: Wire, zero: Wire) -> Wire:
         return map_(graph(plus))(y, zero) if isinstance(y.type, Seq) else y + zero
@@ -52,14 +53,15 @@ def only_at(length: int, sequence: Wire, y: Wire) -> Wire:
     return plus(y, as_array(zeros, length)[0])
 
 
-def _as_it_is(world: World, y: View, outer: int) -> Wire:
-    return lifted(world, lambda wire: wire, [y], [y.ndim - outer]).wire
+def _to_wire(trace: TraceContext, y: View, outer: int) -> Wire:
+    """Return a wire with the view's entries in order. The first `outer` axes are mapped over."""
+    return lift_operator(trace, lambda wire: wire, [y], [y.ndim - outer]).wire
 
 
-def _with_examples_first(world: World, y: View, batch_axis: int | None) -> View:
+def _move_batch_first(trace: TraceContext, y: View, batch_axis: int | None) -> View:
     if batch_axis is None:
-        return moved(y, lambda ids: ids[None])
-    owners, count = y.places()[0] // (y.queries or 1), world.examples
+        return move_entries(y, lambda ids: ids[None])
+    owners, count = y.places()[0] // (y.queries or 1), trace.examples
 
     def is_batch(axis: int) -> bool:
         each = np.moveaxis(owners, axis, 0).reshape(count, -1)
@@ -68,5 +70,5 @@ def _with_examples_first(world: World, y: View, batch_axis: int | None) -> View:
     tried = sorted(range(y.ndim), key=lambda axis: axis != batch_axis)
     axes = [axis for axis in tried if y.shape[axis] == count and is_batch(axis)]
     if not axes and count > 1:
-        raise Refusal(f"in an output, {MIXES_EXAMPLES}")
-    return moved(y, lambda ids: np.moveaxis(ids, axes[0], 0) if axes else ids[None])
+        raise UnsupportedGraph(f"in an output, {MIXES_EXAMPLES}")
+    return move_entries(y, lambda ids: np.moveaxis(ids, axes[0], 0) if axes else ids[None])

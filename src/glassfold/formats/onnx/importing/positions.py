@@ -1,6 +1,7 @@
-"""Constants that depend on the length of a sequence: a table's first rows, or a triangle.
+"""Recognises constants that depend on a sequence's length: position tables and causal masks.
 
-Folding sees such a constant at one length only. These rules find what it is at every length.
+Constant folding sees such a constant at one length only. These rules find what it is at every
+length.
 """
 
 import numpy as np
@@ -11,7 +12,7 @@ from glassfold.core.primitives.routing import Positions
 from glassfold.core.primitives.weighted import Embedding
 from glassfold.core.types import Token
 from glassfold.core.wiring import Wire, graph
-from glassfold.formats.onnx.importing.views import MIXES_STEPS, Refusal, View, World
+from glassfold.formats.onnx.importing.views import MIXES_STEPS, TraceContext, UnsupportedGraph, View
 from glassfold.layers.activations import relu
 from glassfold.layers.schemes import map_
 from glassfold.layers.shapes import zip_
@@ -21,24 +22,28 @@ from glassfold.ndarrays import Floats, Ints
 _FIRST_ROWS = 3  # a table may keep a row or two for padding
 
 
-def by_position(world: World, values: Floats, sequence: Wire) -> tuple[Wire, Ints]:
-    """`values` has a row for each step. Gives a sequence of a table's rows, and the entry of those
-    that each of its columns is."""
+def embed_positions(trace: TraceContext, values: Floats, sequence: Wire) -> tuple[Wire, Ints]:
+    """Find `values`, which has a row for each step, in one of the file's tables of positions.
+
+    Return the sequence of that table's rows, and for each column of `values` its entry in a row.
+    """
     steps, size = values.shape
-    for table, is_learnt in world.tables:
+    for table, is_learnt in trace.tables:
         count, width = table.shape
         for first in range(min(_FIRST_ROWS, count - steps + 1) * (size % width == 0)):
             if np.array_equal(np.tile(table[first : first + steps], size // width), values):
-                weights = as_weights(table[first:], world.dtype)
-                rows = Embedding(Token(len(weights)), world.dtype == DOUBLE, width, weights)
+                weights = as_weights(table[first:], trace.dtype)
+                rows = Embedding(Token(len(weights)), trace.dtype == DOUBLE, width, weights)
                 places = Positions(sequence.type, len(weights))(sequence)
                 return map_(rows if is_learnt else frozen(rows))(places), np.arange(size) % width
-    raise Refusal(MIXES_STEPS)
+    raise UnsupportedGraph(MIXES_STEPS)
 
 
-def as_triangle(constant: np.ndarray, scores: View) -> View | np.ndarray:
-    """If the constant has one value up to a diagonal of the scores and another past it, that as a
-    mask. Any other comes back as it is."""
+def as_causal_mask(constant: np.ndarray, scores: View) -> View | np.ndarray:
+    """Turn a constant into a causal mask, if it changes value only across the scores' diagonal.
+
+    Any other constant is returned as it is.
+    """
     shape = np.broadcast_shapes(constant.shape, scores.shape)
     owner, key, _ = (np.broadcast_to(part, shape) for part in scores.places())
     values, ahead = np.broadcast_to(constant, shape), key - owner % scores.queries
@@ -47,12 +52,14 @@ def as_triangle(constant: np.ndarray, scores: View) -> View | np.ndarray:
         if np.array_equal(values, np.where(ahead > last, latest, earliest)):
             cases = np.full(shape, earliest), np.full(shape, latest)
             ids = 2 * (owner * scores.steps + key)
-            return View(_sides(scores.wire, last), ids, scores.steps, True, scores.queries, cases)
+            return View(
+                _causal_flags(scores.wire, last), ids, scores.steps, True, scores.queries, cases
+            )
     return constant
 
 
-def _sides(scores: Wire, last: int) -> Wire:
-    """For each query and key, (1, 0) if the key is at most `last` steps later, and else (0, 1)."""
+def _causal_flags(scores: Wire, last: int) -> Wire:
+    """Flag each query and key: (1, 0) if the key is at most `last` steps later, else (0, 1)."""
 
     def side(then: Wire, now: Wire) -> Wire:
         beyond = (then - now - (last + 0.5)) * np.array([-2.0, 2.0])  # ±1 or further

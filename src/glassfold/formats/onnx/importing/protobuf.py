@@ -1,4 +1,4 @@
-"""An ONNX file as a checked model, with the nodes that its outputs need."""
+"""Reads and checks an ONNX file, and lists the nodes that its outputs need."""
 
 import functools
 import os
@@ -17,7 +17,9 @@ from glassfold.errors import GlassfoldError, raise_if_ours
 from glassfold.files import PathLike, opened, read_unzipped
 
 
-class Node(NamedTuple):
+class OnnxNode(NamedTuple):
+    """A node of an ONNX graph, with its attributes as Python values."""
+
     kind: str
     inputs: list[str]
     outputs: list[str]
@@ -26,6 +28,7 @@ class Node(NamedTuple):
 
 
 def read_model(path: PathLike) -> onnx.ModelProto:
+    """Read an ONNX file with any weights stored beside it, and inline its functions."""
     try:
         model = onnx.load_model_from_string(read_unzipped(path))
     except DecodeError:
@@ -37,7 +40,7 @@ def read_model(path: PathLike) -> onnx.ModelProto:
         for tensor in _tensors(model):
             if external_data_helper.uses_external_data(tensor):
                 _load_beside(tensor, Path(path))
-        model = inlined(model)
+        model = inline_functions(model)
         for tensor in _tensors(model):
             numpy_helper.to_array(tensor)
     except (
@@ -54,24 +57,26 @@ def read_model(path: PathLike) -> onnx.ModelProto:
     return model
 
 
-def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+def inline_functions(model: onnx.ModelProto) -> onnx.ModelProto:
     return onnx.inliner.inline_local_functions(model) if model.functions else model
 
 
 def _check_nodes(model: onnx.ModelProto, what: str) -> None:
-    """Counted as they will be once its functions, which may call one another, are written out."""
+    """Refuse a model that will have too many nodes once its functions are inlined."""
     functions = {(function.domain, function.name): function for function in model.functions}
 
     @functools.cache
-    def called(domain: str, name: str) -> int:
-        return counted(functions[domain, name].node) if (domain, name) in functions else 1
+    def size_of_call(domain: str, name: str) -> int:
+        return count_nodes(functions[domain, name].node) if (domain, name) in functions else 1
 
-    def counted(nodes: Any) -> int:
+    def count_nodes(nodes: Any) -> int:
         inner = (a.g.node for node in nodes for a in node.attribute if a.HasField("g"))
-        return sum(called(node.domain, node.op_type) for node in nodes) + sum(map(counted, inner))
+        return sum(size_of_call(node.domain, node.op_type) for node in nodes) + sum(
+            map(count_nodes, inner)
+        )
 
     try:
-        count = counted(model.graph.node)
+        count = count_nodes(model.graph.node)
     except RecursionError:
         count = limits.ONNX_NODES + 1
     limits.check_limit(what, count, limits.ONNX_NODES, "nodes")
@@ -129,20 +134,20 @@ def _attribute(attribute: onnx.AttributeProto) -> Any:
     return list(map(plain, value)) if isinstance(value, list) else plain(value)
 
 
-def needed_nodes(graph: onnx.GraphProto) -> tuple[list[Node], Counter[str]]:
-    """In order; and how often each tensor is read."""
+def needed_nodes(graph: onnx.GraphProto) -> tuple[list[OnnxNode], Counter[str]]:
+    """Return the nodes that the outputs depend on, in order, and how often each tensor is read."""
     reads, nodes = Counter(output.name for output in graph.output), []
     for proto in reversed(graph.node):
         if any(reads[name] for name in proto.output if name):
             is_standard = proto.domain in ("", "ai.onnx")
             kind = str(proto.op_type) if is_standard else f"{proto.domain}.{proto.op_type}"
             attributes = {attribute.name: _attribute(attribute) for attribute in proto.attribute}
-            nodes.append(Node(kind, list(proto.input), list(proto.output), attributes, proto))
+            nodes.append(OnnxNode(kind, list(proto.input), list(proto.output), attributes, proto))
             reads.update(filter(None, proto.input))
             for body in subgraphs(nodes[-1]):
                 reads.update(needed_nodes(body)[1])
     return nodes[::-1], reads
 
 
-def subgraphs(node: Node) -> list[onnx.GraphProto]:
+def subgraphs(node: OnnxNode) -> list[onnx.GraphProto]:
     return [value for value in node.attributes.values() if isinstance(value, onnx.GraphProto)]

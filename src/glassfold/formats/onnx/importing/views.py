@@ -1,8 +1,9 @@
-"""An ONNX tensor as a view of a wire: for each position, which example, step and entry is there.
+"""Views, which say how an ONNX tensor of a whole batch is laid out in one example's wire.
 
-An operator that only moves numbers acts on those numbers, with NumPy, and adds nothing to the term.
-One that computes is lifted onto a single example. So no rule needs to know where the batch axis has
-got to.
+For each position of the tensor, a view holds an id: which example, step and entry lies there. An
+operator that only moves numbers rearranges the ids with NumPy, and adds nothing to the network. One
+that computes is lifted to a function of a single example. So no rule needs to know where the batch
+axis has got to.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -30,39 +31,41 @@ MISFIT = "its inputs do not fit it"
 DISPUTED = "is not supported, since runtimes disagree on the result"
 
 
-class Refusal(Exception):
-    """Why one node cannot become a part of a term."""
+class UnsupportedGraph(Exception):
+    """The graph cannot be imported. The message is a clause that says why."""
 
 
 @final
 @dataclass(frozen=True)
-class World:
-    """The sizes that free axes are tried at."""
+class TraceContext:
+    """The settings and shared state of one pass over a graph, with its free axes at trial sizes."""
 
     examples: int
     is_time_free: bool
     dtype: Float
     opset: int
-    floats: Sequence[Float]  # those that a Cast may give
+    floats: Sequence[Float]  # the float types that a Cast may give
     tables: Sequence[tuple[np.ndarray, bool]] = ()  # the file's matrices, and if each is looked up
     tied: dict[Hashable, Term] = field(default_factory=dict)
-    # Each entry of a wire that is looked up as a whole number, and among how many.
+    # The entries that are looked up as whole numbers: the wire, the entry and the table's rows.
     codes: list[tuple[Wire, int, int]] = field(default_factory=list)
 
 
 @final
 @dataclass(frozen=True, eq=False)
 class View:
+    """An ONNX tensor that depends on the input, as a wire and an id for each position."""
+
     wire: Wire
     ids: NDArray[np.int64]  # in the tensor's shape: (example · steps + step) · size + entry
     steps: int = 1
     is_gate: bool = False
-    # Attention's scores are a sequence for each query. Each query then counts as an example.
+    # The number of queries, if these are attention's scores. Each query then counts as an example.
     queries: int = 0
-    cases: tuple[np.ndarray, np.ndarray] | None = None  # of a mask: its values if off, and if on
-    shift: Ints | None = None  # of tokens or whole numbers: what has been added to each
+    cases: tuple[np.ndarray, np.ndarray] | None = None  # a mask's values when off and when on
+    shift: Ints | None = None  # the offset that was added to each token or whole number
     is_whole: bool = False  # whether the file takes these numbers as integers
-    is_rounded: bool = False  # whether it has cut their fractions off, which only a lookup does
+    is_rounded: bool = False  # whether the file cast them to integers, for a lookup
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -85,12 +88,12 @@ class View:
         return isinstance(self.item, Token)
 
     def places(self) -> tuple[np.ndarray, ...]:
-        """The example, the step and the entry at each position."""
+        """Return the example, the step and the entry at each position, as three arrays."""
         rest, entry = np.divmod(self.ids, getattr(self.item, "size", 1))
         return *np.divmod(rest, self.steps), entry
 
     def is_time(self, axis: int) -> bool:
-        """Whether this axis runs through all the steps in order, with nothing else changing."""
+        """Tell whether an axis runs through all the steps in order, with nothing else changing."""
         if not self.is_sequence or self.shape[axis] != self.steps:
             return False
         example, step, entry = (np.moveaxis(a, axis, -1) for a in self.places())
@@ -101,29 +104,32 @@ class View:
 
 
 def item_of(type_: Type) -> Any:
+    """Return the type of a sequence's innermost items, or the type itself if it is no sequence."""
     return item_of(type_.item) if isinstance(type_, Seq) else type_
 
 
 Operand: TypeAlias = View | np.ndarray  # a tensor of the file, or a constant
-Part: TypeAlias = Wire | np.ndarray  # what one example has of an operand
+Part: TypeAlias = Wire | np.ndarray  # one example's share of an operand
 
 
-def moved(x: Any, function: Callable[..., np.ndarray]) -> Any:
+def move_entries(x: Any, function: Callable[..., np.ndarray]) -> Any:
+    """Apply a NumPy function that only moves entries, such as a transpose, to an operand."""
     if not isinstance(x, View):
         return function(x)
     ids = np.asarray(function(x.ids))
     if not ids.size:
-        raise Refusal("it gives an empty tensor")
+        raise UnsupportedGraph("it gives an empty tensor")
     cases: Any = x.cases and tuple(np.asarray(function(case)) for case in x.cases)
     shift = None if x.shift is None else np.asarray(function(x.shift))
     return replace(x, ids=ids, cases=cases, shift=shift)
 
 
-def reshaped(wire: Wire, *shape: int) -> Wire:
+def reshape_wire(wire: Wire, *shape: int) -> Wire:
     return wire if wire.shape == shape else record(Reshape(wire.type, shape), (wire,))
 
 
 def as_wire(value: Part) -> Wire:
+    """Return a wire as it is, and a constant as a wire that holds it."""
     if isinstance(value, Wire):
         return value
     zeros: Wire = record(Zeros((), Array(*value.shape)), ((),))
@@ -138,10 +144,13 @@ def as_array(wire: Wire, length: int) -> Wire:
     return record(AsArray(wire.type, length), (wire,))
 
 
-def stepwise(
+def map_steps(
     function: Callable[..., Any], operands: Sequence[Wire | None], are_mapped: Sequence[bool]
 ) -> Wire:
-    """`function` mapped over some sequences together. The other wires are its context."""
+    """Map `function` over the steps of the operands marked in `are_mapped`, zipped together.
+
+    The other operands are the same at every step.
+    """
     mapped = tuple(x for x, is_mapped in zip(operands, are_mapped, strict=True) if is_mapped)
     pairs = zip(operands, are_mapped, strict=True)
     context = tuple(x for x, is_mapped in pairs if isinstance(x, Wire) and not is_mapped)
@@ -159,8 +168,11 @@ def stepwise(
     return map_(graph(lambda given: each(given)))(*([sequence, context] if context else [sequence]))
 
 
-def settled(x: Any) -> Any:
-    """A view of only the first or only the last step needs no sequence."""
+def select_end_step(x: Any) -> Any:
+    """Turn a view of only the first or only the last step into one that needs no sequence.
+
+    Anything else is returned as it is.
+    """
     if not isinstance(x, View) or not x.is_sequence or x.queries:
         return x
     example, step, entry = x.places()
@@ -171,8 +183,8 @@ def settled(x: Any) -> Any:
     return View(wire, example * getattr(x.item, "size", 1) + entry, 1, x.is_gate)
 
 
-def stacked(x: Any) -> Any:
-    """Where the file fixes the length, a sequence can be one array."""
+def stack_steps(x: Any) -> Any:
+    """Turn a view of a sequence into a view of one array. The file must fix the length."""
     if not isinstance(x, View) or not x.is_sequence:
         return x
     return View(as_array(x.wire, x.steps), x.ids, 1, x.is_gate)

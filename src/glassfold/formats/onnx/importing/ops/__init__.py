@@ -1,1 +1,1 @@
-"""A rule for each operator, by family. Importing a module registers its rules."""
+"""The import rules, by family of operator. Importing a module registers its rules."""

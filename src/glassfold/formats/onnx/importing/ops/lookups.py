@@ -1,4 +1,4 @@
-"""Gather: a choice among entries, or the rows of a table that tokens or whole numbers pick."""
+"""Import rules for Gather, which picks entries, or looks tokens or whole numbers up in a table."""
 
 import functools
 from collections.abc import Callable
@@ -13,16 +13,16 @@ from glassfold.core.primitives.weighted import Embedding
 from glassfold.core.term import Term
 from glassfold.core.types import Token
 from glassfold.core.wiring import Wire, graph
-from glassfold.formats.onnx.importing.lifting import lifted
-from glassfold.formats.onnx.importing.operators import Call, fixed, operator
+from glassfold.formats.onnx.importing.lifting import lift_operator
+from glassfold.formats.onnx.importing.operators import NodeCall, operator, require_constant
 from glassfold.formats.onnx.importing.ops.products import dense
 from glassfold.formats.onnx.importing.views import (
     MIXES_STEPS,
     Operand,
-    Refusal,
+    UnsupportedGraph,
     View,
-    moved,
-    reshaped,
+    move_entries,
+    reshape_wire,
 )
 from glassfold.layers.activations import activation
 from glassfold.layers.shapes import concat
@@ -32,63 +32,68 @@ _STEEPNESS = 1024  # of the ramps that round a number down
 
 
 @operator("Gather", takes_tokens=True)
-def _gather(at: Call, x: Operand, indices: Operand, *, axis: int = 0) -> Operand:
+def _gather(call: NodeCall, x: Operand, indices: Operand, *, axis: int = 0) -> Operand:
     if not isinstance(indices, View):
-        return moved(x, lambda ids: np.take(ids, indices, axis))
-    table = fixed(x, "table")
+        return move_entries(x, lambda ids: np.take(ids, indices, axis))
+    table = require_constant(x, "table")
     if axis or table.ndim != 2 or table.dtype.kind != "f":
-        raise Refusal("only tokens are looked up, and only in the rows of a matrix of numbers")
-    return looked_up(at, table, indices)
+        raise UnsupportedGraph(
+            "only tokens are looked up, and only in the rows of a matrix of numbers"
+        )
+    return look_up_rows(call, table, indices)
 
 
 @operator("GatherElements", takes_tokens=True)
-def _gather_elements(at: Call, x: View, indices: Operand, *, axis: int = 0) -> View:
-    places: list[Any] = list(np.indices(fixed(indices, "indices").shape, sparse=True))
+def _gather_elements(call: NodeCall, x: View, indices: Operand, *, axis: int = 0) -> View:
+    places: list[Any] = list(np.indices(require_constant(indices, "indices").shape, sparse=True))
     places[axis] = indices
-    return moved(x, lambda ids: ids[tuple(places)])
+    return move_entries(x, lambda ids: ids[tuple(places)])
 
 
 @operator("GatherND", takes_tokens=True, batch_dims=lambda count: not count)
-def _gather_nd(at: Call, x: View, indices: Operand) -> View:
-    places = tuple(np.moveaxis(fixed(indices, "indices"), -1, 0))
-    return moved(x, lambda ids: ids[places])
+def _gather_nd(call: NodeCall, x: View, indices: Operand) -> View:
+    places = tuple(np.moveaxis(require_constant(indices, "indices"), -1, 0))
+    return move_entries(x, lambda ids: ids[places])
 
 
-def looked_up(at: Call, table: Floats, x: View, is_learnt: bool = True) -> View:
+def look_up_rows(call: NodeCall, table: Floats, x: View, is_learnt: bool = True) -> View:
+    """Look up each token or whole number in a table, which is trainable if `is_learnt`."""
     if x.cases is not None:
         ids = np.broadcast_to(x.ids[..., None], (*x.shape, table.shape[1]))
         off, on = (table[case.astype(int)] for case in x.cases)
         return View(x.wire, ids, x.steps, False, x.queries, (off, on))
     if not (x.is_token or x.is_whole):
-        raise Refusal("only tokens are looked up, and only in the rows of a matrix of numbers")
+        raise UnsupportedGraph(
+            "only tokens are looked up, and only in the rows of a matrix of numbers"
+        )
 
     @functools.cache
     def rows(first: int, count: int) -> Term:
-        own, dtype = table[first : first + count], at.world.dtype
+        part, dtype = table[first : first + count], call.trace.dtype
         if x.is_token:
             layer: Term = Embedding(
-                Token(count), dtype == DOUBLE, own.shape[1], as_weights(own, dtype)
+                Token(count), dtype == DOUBLE, part.shape[1], as_weights(part, dtype)
             )
         else:
-            layer = _one_hot(count) >> dense(own.T, None, dtype)
+            layer = _one_hot(count) >> dense(part.T, None, dtype)
         return layer if is_learnt else frozen(layer)
 
     count = min(x.item.count, len(table)) if x.is_token else len(table)
     is_cut = x.is_sequence and len(np.unique(x.places()[1])) < x.steps
     if x.is_token:
         by_column = x.is_sequence and (x.shift is not None or count < x.item.count or is_cut)
-        by_column &= not (at.world.is_time_free and is_cut and x.places()[1].min() == x.steps - 1)
+        by_column &= not (call.trace.is_time_free and is_cut and x.places()[1].min() == x.steps - 1)
     else:
         by_column = not x.is_sequence
     if by_column:
-        return _by_column(at, x, rows, len(table))
+        return _look_up_by_column(call, x, rows, len(table))
     if x.shift is not None:
-        raise Refusal(MIXES_STEPS)
-    return lifted(at.world, rows(0, count), [x], [0], tie=at.tie)
+        raise UnsupportedGraph(MIXES_STEPS)
+    return lift_operator(call.trace, rows(0, count), [x], [0], tie=call.tie)
 
 
 def _one_hot(count: int) -> Term:
-    """Of a number that is rounded down. One outside the table gives zeros."""
+    """Return a layer that floors a number and one-hot encodes it. Out of range, it gives 0s."""
 
     def one_hot(x: Wire) -> Wire:
         has_reached = activation("ramp")((x - np.arange(count + 1.0)) * _STEEPNESS + 1)
@@ -97,15 +102,17 @@ def _one_hot(count: int) -> Term:
     return graph(one_hot)
 
 
-def _by_column(at: Call, x: View, rows: Callable[[int, int], Term], size: int) -> View:
-    """The codes of a table's columns. Each may have its own rows of the table, from a shift on."""
+def _look_up_by_column(
+    call: NodeCall, x: View, rows: Callable[[int, int], Term], size: int
+) -> View:
+    """Look up category codes column by column, each in the rows that start at its offset."""
     example, step, entry = x.places()
     column, shift = step if x.is_sequence else entry, 0 * step if x.shift is None else x.shift
     kinds, kind = np.unique(
         np.stack([column, shift], -1).reshape(-1, 2), axis=0, return_inverse=True
     )
-    if shift.min() < 0 or (at.world.is_time_free and len(np.unique(column)) == x.steps > 1):
-        raise Refusal(MIXES_STEPS)
+    if shift.min() < 0 or (call.trace.is_time_free and len(np.unique(column)) == x.steps > 1):
+        raise UnsupportedGraph(MIXES_STEPS)
     parts: list[Any] = []
     for place, first in kinds.tolist():
         count = int(shift[shift > first].min(initial=size)) - first
@@ -113,8 +120,8 @@ def _by_column(at: Call, x: View, rows: Callable[[int, int], Term], size: int) -
             count = min(count, x.item.count)
             code = ItemAt(x.wire.type, place, count)(x.wire)
         else:
-            code = reshaped(x.wire, x.item.size)[place]
-            at.world.codes.append((x.wire, place, count))
+            code = reshape_wire(x.wire, x.item.size)[place]
+            call.trace.codes.append((x.wire, place, count))
         parts.append(rows(first, count)(code))
     width = parts[0].shape[0]
     firsts = (example * len(parts) + kind.reshape(x.shape)) * width

@@ -1,4 +1,4 @@
-"""The products of matrices: with weights, which are dense layers, and of two that vary."""
+"""Import rules for matrix products: dense layers, attention and einsum."""
 
 import math
 from dataclasses import replace
@@ -9,18 +9,18 @@ import numpy as np
 from glassfold.core.precision import DOUBLE, Float, as_weights
 from glassfold.core.primitives.weighted import Dense
 from glassfold.core.types import Array
-from glassfold.formats.onnx.importing.arranging import arranged
-from glassfold.formats.onnx.importing.lifting import lifted
-from glassfold.formats.onnx.importing.operators import Call, Given, operator
-from glassfold.formats.onnx.importing.ops.arithmetic import add, multiply, reduced
+from glassfold.formats.onnx.importing.arranging import gather_entries
+from glassfold.formats.onnx.importing.lifting import lift_operator
+from glassfold.formats.onnx.importing.operators import NodeCall, OptionalOperand, operator
+from glassfold.formats.onnx.importing.ops.arithmetic import add, multiply, reduce_axes
 from glassfold.formats.onnx.importing.views import (
     MIXES_EXAMPLES,
     MIXES_STEPS,
     Operand,
-    Refusal,
+    UnsupportedGraph,
     View,
-    moved,
-    stacked,
+    move_entries,
+    stack_steps,
 )
 from glassfold.layers import transformer
 from glassfold.ndarrays import Floats, Ints
@@ -34,81 +34,94 @@ def dense(weight: Floats, bias: Floats | None, dtype: Float) -> Dense:
 
 
 @operator("MatMul")
-def matmul(at: Call, a: Operand, b: Operand, bias: Any = None) -> View:
-    """`bias` is that of an Add which follows, so that it becomes the layer's own."""
+def matmul(call: NodeCall, a: Operand, b: Operand, bias: Any = None) -> View:
+    """Import a matrix product. `bias` comes from an Add that follows, and joins the dense layer."""
     if b.ndim == 1:
-        y = moved(matmul(at, a, moved(b, lambda v: v[:, None])), lambda ids: ids[..., 0])
+        y = move_entries(
+            matmul(call, a, move_entries(b, lambda v: v[:, None])), lambda ids: ids[..., 0]
+        )
     elif a.ndim == 1 and (isinstance(b, View) or b.ndim > 2):
-        y = moved(matmul(at, moved(a, lambda v: v[None]), b), lambda ids: ids[..., 0, :])
+        y = move_entries(
+            matmul(call, move_entries(a, lambda v: v[None]), b), lambda ids: ids[..., 0, :]
+        )
     elif isinstance(a, View) and not isinstance(b, View) and b.ndim == 2:
-        is_own = isinstance(bias, np.ndarray) and bias.ndim <= a.ndim
-        is_own = is_own and bias.size in (1, *bias.shape[-1:]) and bias.size in (1, b.shape[1])
+        is_layer_bias = isinstance(bias, np.ndarray) and bias.ndim <= a.ndim
+        is_layer_bias = (
+            is_layer_bias and bias.size in (1, *bias.shape[-1:]) and bias.size in (1, b.shape[1])
+        )
         # The weights follow the order in which the wire holds the inputs, which saves a copy.
-        order = np.argsort(a.ids.reshape(-1, len(b))[0] * (at.tie is None), kind="stable")
-        start = np.broadcast_to(bias.ravel(), b.shape[1]) if is_own else None
-        layer = dense(b[order].T, start, at.world.dtype)
-        y = lifted(at.world, layer, [moved(a, lambda ids: ids[..., order])], [1], tie=at.tie)
-        bias = None if is_own else bias
+        order = np.argsort(a.ids.reshape(-1, len(b))[0] * (call.tie is None), kind="stable")
+        start = np.broadcast_to(bias.ravel(), b.shape[1]) if is_layer_bias else None
+        layer = dense(b[order].T, start, call.trace.dtype)
+        y = lift_operator(
+            call.trace, layer, [move_entries(a, lambda ids: ids[..., order])], [1], tie=call.tie
+        )
+        bias = None if is_layer_bias else bias
     elif not isinstance(a, View) and a.ndim == 2 and isinstance(b, View):
-        y = _flipped(matmul(at, _flipped(b), a.T))
+        y = _transpose_last(matmul(call, _transpose_last(b), a.T))
     elif isinstance(a, View) and isinstance(b, View):
-        y = _of_two_views(at, a, b)
+        y = _multiply_views(call, a, b)
     else:
-        y = _by_definition(at, a, b)
-    return y if bias is None else add(at, y, bias)
+        y = _multiply_and_sum(call, a, b)
+    return y if bias is None else add(call, y, bias)
 
 
-def _flipped(x: Any) -> Any:
-    return moved(x, lambda values: values.swapaxes(-1, -2))
+def _transpose_last(x: Any) -> Any:
+    return move_entries(x, lambda values: values.swapaxes(-1, -2))
 
 
 @operator("Gemm")
 def _gemm(
-    at: Call,
+    call: NodeCall,
     a: Operand,
     b: Operand,
-    c: Given = None,
+    c: OptionalOperand = None,
     *,
     alpha: float = 1,
     beta: float = 1,
     transA: int = 0,
     transB: int = 0,
 ) -> View:
-    def scaled(x: Any, factor: float) -> Any:
+    def scale(x: Any, factor: float) -> Any:
         if factor == 1 or x is None:
             return x
-        return multiply(at, x, np.asarray(factor)) if isinstance(x, View) else x * factor
+        return multiply(call, x, np.asarray(factor)) if isinstance(x, View) else x * factor
 
-    a, b = _flipped(a) if transA else a, scaled(_flipped(b) if transB else b, alpha)
+    a, b = _transpose_last(a) if transA else a, scale(_transpose_last(b) if transB else b, alpha)
     if not isinstance(a, View) and not isinstance(b, View):
-        return add(at, a @ b, scaled(c, beta))
-    return matmul(at, a, b, scaled(c, beta))
+        return add(call, a @ b, scale(c, beta))
+    return matmul(call, a, b, scale(c, beta))
 
 
-def _of_two_views(at: Call, a: View, b: View) -> View:
-    if not at.world.is_time_free:
-        a, b = (stacked(x) if x.is_time(-1) or x.is_time(-2) else x for x in (a, b))
+def _multiply_views(call: NodeCall, a: View, b: View) -> View:
+    """Multiply two matrices that both depend on the input."""
+    if not call.trace.is_time_free:
+        a, b = (stack_steps(x) if x.is_time(-1) or x.is_time(-2) else x for x in (a, b))
     if not any(x.is_time(axis) for x in (a, b) for axis in (-1, -2)) and not (
         a.queries or b.queries
     ):
-        return lifted(at.world, transformer.matmul, [a, b], [2, 2], is_wide=True)
+        return lift_operator(call.trace, transformer.matmul, [a, b], [2, 2], is_wide=True)
     if not (a.queries or b.queries) and a.is_time(-2) and b.is_time(-1):
-        return _attending(at, a, _flipped(b))
+        return _attention_product(call, a, _transpose_last(b))
     if a.queries and not b.queries and a.is_time(-1) and b.is_time(-2):
-        return _attending(at, a, b)
-    return _by_definition(at, a, b)
+        return _attention_product(call, a, b)
+    return _multiply_and_sum(call, a, b)
 
 
-def _by_definition(at: Call, a: Operand, b: Operand) -> View:
-    rows, columns = moved(a, lambda v: v[..., None]), moved(b, lambda v: v[..., None, :, :])
-    return reduced(at, "sum", multiply(at, rows, columns), [-2], keepdims=False)
+def _multiply_and_sum(call: NodeCall, a: Operand, b: Operand) -> View:
+    """Multiply two matrices as a broadcast product and a sum, which suits any layout."""
+    rows, columns = (
+        move_entries(a, lambda v: v[..., None]),
+        move_entries(b, lambda v: v[..., None, :, :]),
+    )
+    return reduce_axes(call, "sum", multiply(call, rows, columns), [-2], keepdims=False)
 
 
-def _attending(at: Call, a: View, b: View) -> View:
-    """Queries by keys, or weights by values. In both, time is the last axis but one."""
-    lead, examples = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), at.world.examples
+def _attention_product(call: NodeCall, a: View, b: View) -> View:
+    """Multiply queries by keys, or attention weights by values. Time is the last axis but one."""
+    lead, examples = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), call.trace.examples
     a, b = (
-        moved(
+        move_entries(
             x, lambda ids: np.broadcast_to(ids, lead + ids.shape[-2:]).reshape(-1, *ids.shape[-2:])
         )
         for x in (a, b)
@@ -116,7 +129,7 @@ def _attending(at: Call, a: View, b: View) -> View:
     queries = a.shape[1]
     owners = b.places()[0][:, 0, 0]
     if np.ptp(np.bincount(owners, minlength=examples)):
-        raise Refusal(MIXES_EXAMPLES)
+        raise UnsupportedGraph(MIXES_EXAMPLES)
     order = np.argsort(owners, kind="stable").reshape(examples, -1)  # by example, by head
 
     def pattern(x: View) -> Ints:
@@ -126,10 +139,10 @@ def _attending(at: Call, a: View, b: View) -> View:
             wanted = wanted * x.queries + np.arange(queries)[None, None, :, None]
         same = entry[:1, :, :1, : 1 if x.queries else None]
         if np.any(owner != wanted) or np.any(entry != same) or x.queries not in (0, queries):
-            raise Refusal(MIXES_STEPS if x.queries else MIXES_EXAMPLES)
+            raise UnsupportedGraph(MIXES_STEPS if x.queries else MIXES_EXAMPLES)
         return same[0, :, 0, 0] if x.queries else same[0, :, 0]
 
-    wire = transformer.matmul(*(arranged(x.wire, pattern(x)) for x in (a, b)))
+    wire = transformer.matmul(*(gather_entries(x.wire, pattern(x)) for x in (a, b)))
     heads, last = order.shape[1], b.shape[2] if a.queries else b.steps
     ids: Any = np.arange(order.size * queries * last)
     if a.queries:
@@ -142,12 +155,12 @@ def _attending(at: Call, a: View, b: View) -> View:
 
 
 @operator("Einsum", equation=lambda text: "." not in text and text.count(",") < 2)
-def _einsum(at: Call, *xs: Operand, equation: str) -> View:
-    """Moves, sums and one product of matrices."""
+def _einsum(call: NodeCall, *xs: Operand, equation: str) -> View:
+    """Import an einsum as transposes, sums and at most one matrix product."""
     given, arrow, result = equation.replace(" ", "").partition("->")
     terms = given.split(",")
     if any(len(set(term)) < len(term) for term in terms):
-        raise Refusal("a letter that repeats within one operand is not supported")
+        raise UnsupportedGraph("a letter that repeats within one operand is not supported")
     result = (
         result if arrow else "".join(sorted(c for c in given if given.count(c) == 1 and c != ","))
     )
@@ -155,22 +168,28 @@ def _einsum(at: Call, *xs: Operand, equation: str) -> View:
         c: n for term, x in zip(terms, xs, strict=True) for c, n in zip(term, x.shape, strict=True)
     }
 
-    def grouped(x: Any, term: str, *groups: Any) -> Any:
-        """With each group of letters as an axis. Any other letter is summed over."""
+    def merge_axes(x: Any, term: str, *groups: Any) -> Any:
+        """Merge each group of letters into one axis, and sum over any other letter."""
         kept = "".join(map("".join, groups))
         if alone := [i for i, c in enumerate(term) if c not in kept]:
-            x = reduced(at, "sum", x, alone, False) if isinstance(x, View) else x.sum(tuple(alone))
+            x = (
+                reduce_axes(call, "sum", x, alone, False)
+                if isinstance(x, View)
+                else x.sum(tuple(alone))
+            )
         order = [[c for c in term if c in kept].index(c) for c in kept]
         shape = [math.prod(sizes[c] for c in group) for group in groups]
-        return moved(x, lambda a: a.transpose(order).reshape(shape))
+        return move_entries(x, lambda a: a.transpose(order).reshape(shape))
 
     if len(xs) == 1:
-        return grouped(xs[0], terms[0], *result)
+        return merge_axes(xs[0], terms[0], *result)
     left, right = terms
     both, inner = ([c for c in left if c in right and (c in result) == kept] for kept in (1, 0))
-    rows, columns = ([c for c in own if c in result and c not in both] for own in terms)
+    rows, columns = ([c for c in operand if c in result and c not in both] for operand in terms)
     y = matmul(
-        at, grouped(xs[0], left, *both, rows, inner), grouped(xs[1], right, *both, inner, columns)
+        call,
+        merge_axes(xs[0], left, *both, rows, inner),
+        merge_axes(xs[1], right, *both, inner, columns),
     )
-    y = moved(y, lambda a: a.reshape([sizes[c] for c in both + rows + columns]))
-    return grouped(y, "".join(both + rows + columns), *result)
+    y = move_entries(y, lambda a: a.reshape([sizes[c] for c in both + rows + columns]))
+    return merge_axes(y, "".join(both + rows + columns), *result)

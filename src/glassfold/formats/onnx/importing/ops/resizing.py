@@ -1,4 +1,4 @@
-"""Resize and Upsample, an axis at a time: each new entry is a weighted sum of a few old ones."""
+"""Import rules for Resize and Upsample, which interpolate one axis at a time."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,9 +6,22 @@ from typing import Any
 import numpy as np
 
 from glassfold.formats.onnx.importing.growth import check_entries
-from glassfold.formats.onnx.importing.operators import Call, Given, Wholes, fixed, is_off, operator
-from glassfold.formats.onnx.importing.ops.arithmetic import multiply, reduced
-from glassfold.formats.onnx.importing.views import DISPUTED, MIXES_STEPS, Refusal, View, moved
+from glassfold.formats.onnx.importing.operators import (
+    Integers,
+    NodeCall,
+    OptionalOperand,
+    is_off,
+    operator,
+    require_constant,
+)
+from glassfold.formats.onnx.importing.ops.arithmetic import multiply, reduce_axes
+from glassfold.formats.onnx.importing.views import (
+    DISPUTED,
+    MIXES_STEPS,
+    UnsupportedGraph,
+    View,
+    move_entries,
+)
 from glassfold.ndarrays import Floats, Ints
 
 # Where the new places `i` lie among the old, from the scale and the two lengths.
@@ -33,9 +46,14 @@ _ROUNDINGS: dict[str, Callable[[Floats], Floats]] = {
 
 @operator("Upsample", mode=lambda mode: mode in ("nearest", "linear"))
 def _upsample(
-    at: Call, x: View, given: Given = None, *, mode: str = "nearest", scales: Any = None
+    call: NodeCall,
+    x: View,
+    given: OptionalOperand = None,
+    *,
+    mode: str = "nearest",
+    scales: Any = None,
 ) -> View:
-    return _resize(at, x, scales if given is None else given, mode=mode)
+    return _resize(call, x, scales if given is None else given, mode=mode)
 
 
 @operator(
@@ -47,10 +65,10 @@ def _upsample(
     keep_aspect_ratio_policy=lambda policy: policy == "stretch",
 )
 def _resize(
-    at: Call,
+    call: NodeCall,
     x: View,
-    *given: Given,
-    axes: Wholes = (),
+    *given: OptionalOperand,
+    axes: Integers = (),
     coordinate_transformation_mode: str = "half_pixel",
     cubic_coeff_a: float = -0.75,
     exclude_outside: int = 0,
@@ -58,23 +76,25 @@ def _resize(
     mode: str = "nearest",
     nearest_mode: str = "round_prefer_floor",
 ) -> View:
-    is_old = at.world.opset < 11  # then its only inputs are the scales, and it has no choices
+    is_old = call.trace.opset < 11  # then its only inputs are the scales, and it has no choices
     how = "asymmetric" if is_old else coordinate_transformation_mode
     if (mode, how) in [("nearest", "half_pixel_symmetric"), ("cubic", "tf_half_pixel_for_nn")]:
-        raise Refusal(f"{mode} with {how} {DISPUTED}")
+        raise UnsupportedGraph(f"{mode} with {how} {DISPUTED}")
     scales, sizes = (given[0], None) if is_old else (*given, None, None)[1:3]
-    for axis, scale, new in _changes(x, axes or range(x.ndim), scales, sizes):
+    for axis, scale, new in _resized_axes(x, axes or range(x.ndim), scales, sizes):
         old = x.shape[axis]
-        if at.world.is_time_free and np.diff(x.places()[1], axis=axis).any():
-            raise Refusal(MIXES_STEPS)
+        if call.trace.is_time_free and np.diff(x.places()[1], axis=axis).any():
+            raise UnsupportedGraph(MIXES_STEPS)
         if how == "align_corners" and not np.isclose(scale * old, new, rtol=1e-6):
-            raise Refusal(f"align_corners with a scale that gives a fractional size {DISPUTED}")
+            raise UnsupportedGraph(
+                f"align_corners with a scale that gives a fractional size {DISPUTED}"
+            )
         # Which neighbour is nearest can hang on rounding, and runtimes round in float32.
         real = np.float32 if mode == "nearest" else np.float64
         places = _COORDINATES[how](np.arange(new, dtype=real), real(scale), real(old), real(new))
         if mode == "nearest":
             rounding = ("ceil" if scale < 1 else "floor") if is_old else nearest_mode
-            x = _taken(x, axis, _ROUNDINGS[rounding](places.astype(float)).astype(int))
+            x = _take(x, axis, _ROUNDINGS[rounding](places.astype(float)).astype(int))
             continue
         taps = np.floor(places).astype(int)[:, None] + (
             [0, 1] if mode == "linear" else range(-1, 3)
@@ -85,36 +105,41 @@ def _resize(
             weights = np.where((taps >= 0) & (taps < old), weights, 0)
             weights /= weights.sum(1, keepdims=True)
         weights = np.expand_dims(weights, tuple(range(2, x.ndim - axis + 1)))
-        x = reduced(at, "sum", multiply(at, _taken(x, axis, taps), weights), [axis + 1], False)
+        x = reduce_axes(
+            call, "sum", multiply(call, _take(x, axis, taps), weights), [axis + 1], False
+        )
     return x
 
 
-def _changes(x: View, axes: Wholes, scales: Given, sizes: Given) -> list[tuple[int, float, int]]:
-    """The axes that change, each with its scale and its new length."""
+def _resized_axes(
+    x: View, axes: Integers, scales: OptionalOperand, sizes: OptionalOperand
+) -> list[tuple[int, float, int]]:
+    """Return the axes that are resized, each with its scale and its new length."""
     axes = [range(x.ndim)[axis] for axis in axes]
     old = np.array([x.shape[axis] for axis in axes])
     factors, new = (
-        np.empty(0) if a is None else fixed(a, "scales and sizes") for a in (scales, sizes)
+        np.empty(0) if a is None else require_constant(a, "scales and sizes")
+        for a in (scales, sizes)
     )
     if sorted([factors.shape, new.shape]) != [(0,), old.shape] or len(set(axes)) < len(axes):
-        raise Refusal("it needs either one scale or one size for each axis")
+        raise UnsupportedGraph("it needs either one scale or one size for each axis")
     if factors.size:
         new = np.floor(factors.astype(np.float32) * old.astype(np.float32))
     else:
         factors = new / old
     if not np.all(new >= 1):
-        raise Refusal("it gives an empty tensor")
+        raise UnsupportedGraph("it gives an empty tensor")
     if np.array_equal(new, old) and np.any(factors != 1):
-        raise Refusal(f"a scale that changes no size {DISPUTED}")
+        raise UnsupportedGraph(f"a scale that changes no size {DISPUTED}")
     return [(a, float(f), int(n)) for a, f, n in zip(axes, factors, new, strict=True) if f != 1]
 
 
-def _taken(x: View, axis: int, places: Ints) -> View:
-    """Beyond its ends, an axis repeats its outermost entries."""
+def _take(x: View, axis: int, places: Ints) -> View:
+    """Gather these positions along an axis. Beyond its ends, the outermost entries repeat."""
     check_entries(x.ids.size // x.shape[axis] * places.size)
-    return moved(x, lambda ids: ids.take(places, axis, mode="clip"))
+    return move_entries(x, lambda ids: ids.take(places, axis, mode="clip"))
 
 
 def _cubic(d: Floats, a: float) -> Floats:
-    """The weight of a tap at a distance of up to 2 (Keys, 1981)."""
+    """Return the bicubic weight of a tap at a distance of up to 2 (Keys, 1981)."""
     return np.where(d <= 1, ((a + 2) * d - (a + 3)) * d**2 + 1, a * (d - 1) * (d - 2) ** 2)
