@@ -16,7 +16,7 @@ from glassfold.core.primitives.families import Primitive
 from glassfold.core.primitives.nonlinear import ACTIVATIONS
 from glassfold.core.semantics.running import forward
 from glassfold.formats.onnx.exporting import rules, trial
-from glassfold.formats.onnx.exporting.exporter import exported
+from glassfold.formats.onnx.exporting.exporter import export_network
 from glassfold.formats.term_json import NODES
 
 RANDOM, SINGLE = np.random.default_rng(0), np.dtype("float32")
@@ -25,7 +25,7 @@ pytestmark = pytest.mark.usefixtures("onnxruntime")
 
 
 def checked(net, **options):
-    content = exported(net, **options)
+    content = export_network(net, **options)
     onnx.checker.check_model(content, full_check=True)
     return content
 

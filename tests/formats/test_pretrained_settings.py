@@ -17,7 +17,7 @@ from terms import assert_close
 
 import glassfold as gf
 from glassfold.formats.pretrained.checkpoint import Checkpoint
-from glassfold.formats.pretrained.inputs import tokenizer_of
+from glassfold.formats.pretrained.inputs import read_tokenizer
 
 TABLE = np.random.default_rng(0).normal(size=(18, 8)).astype(np.float32)
 GOOD_FILM = [2, 7, 6, 3]
@@ -158,7 +158,7 @@ def test_an_embedding_is_not_explained_until_it_is_compared(tmp_path):
 def exported(folder, outputs, **saving):
     """An ONNX model of text. It gives each token's vector, or the largest of each number."""
     change(checkpoints.bert(folder), "config.json", projection_dim=8)
-    (folder / "tokenizer.json").write_text(tokenizer_of(Checkpoint.at(folder)))
+    (folder / "tokenizer.json").write_text(read_tokenizer(Checkpoint.at(folder)))
     (folder / "model.safetensors").unlink()
     nodes = [helper.make_node("Gather", ["table", "input_ids"], ["token_embeddings"])]
     nodes += [helper.make_node("ReduceMax", nodes[0].output, outputs[-1:], axes=[1], keepdims=0)]

@@ -8,13 +8,13 @@ import pytest
 import glassfold as gf
 from glassfold.data.schema.pieces import PretrainedTokenizer
 from glassfold.formats.pretrained.checkpoint import Checkpoint
-from glassfold.formats.pretrained.inputs import tokenizer_of
+from glassfold.formats.pretrained.inputs import read_tokenizer
 
 WORDS = checkpoints.WORDS.split()
 
 
 def pieces_of(folder, longest=16):
-    return PretrainedTokenizer(tokenizer_of(Checkpoint.at(folder)), longest)
+    return PretrainedTokenizer(read_tokenizer(Checkpoint.at(folder)), longest)
 
 
 def spelt(pieces, text, vocabulary=WORDS):

@@ -24,7 +24,7 @@ from tiny_models import sentences
 import glassfold as gf
 from glassfold.cli import main
 from glassfold.formats.pretrained.checkpoint import Checkpoint
-from glassfold.formats.pretrained.inputs import tokenizer_of
+from glassfold.formats.pretrained.inputs import read_tokenizer
 
 DATA = customers()
 NUMBERS = DATA[["spend", "age", "churn"]].dropna().assign(rich=lambda rows: rows.spend > 110)
@@ -201,7 +201,7 @@ def test_an_onnx_file_with_a_tokenizer_beside_it_reads_text(torch, transformers,
 
 def test_an_onnx_file_that_tags_tokens_is_no_embedding(tmp_path):
     checkpoints.bert(tmp_path)
-    (tmp_path / "tokenizer.json").write_text(tokenizer_of(Checkpoint.at(tmp_path)))
+    (tmp_path / "tokenizer.json").write_text(read_tokenizer(Checkpoint.at(tmp_path)))
     gf.to_onnx(gf.map(gf.embedding(3)).init(gf.Seq(gf.Token(30))), tmp_path / "model.onnx")
     with pytest.raises(gf.GlassfoldError, match="scores for each token"):
         imported(tmp_path / "model.onnx")

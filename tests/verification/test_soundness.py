@@ -19,7 +19,7 @@ from glassfold.core.batches.entries import flat, live_entries
 from glassfold.core.batches.padding import example
 from glassfold.flat_graph import builder as building
 from glassfold.formats.onnx.exporting import trial
-from glassfold.formats.onnx.exporting.exporter import exported
+from glassfold.formats.onnx.exporting.exporter import export_network
 from glassfold.verification.bounding import alpha_crown
 from glassfold.verification.regions import Placed, batch_of, entries_of, value_of
 from glassfold.verification.solver import deciding
@@ -55,7 +55,7 @@ def runs(net, xs, dtype):
         with np.errstate(all="ignore"):
             if isinstance(net.dom, gf.Array):
                 yield "float64", [reference.run(net, x.astype(float)) for x in few]
-            content = exported(net, lengths=True)
+            content = export_network(net, lengths=True)
         if trial.can_run():
             yield "onnxruntime", rebuilt(ys, iter(trial.run(content, xs, as_written=True)), True)
 
@@ -131,9 +131,7 @@ def rounded_twice(x):
 
 def small_variance(size):
     norm = gf.batch_norm(epsilon=1e-45).init(gf.Array(size))
-    return gf.with_statistics(
-        norm, {terms.spell(()): (np.zeros(size), np.full(size, 1e-42))}
-    )
+    return gf.with_statistics(norm, {terms.spell(()): (np.zeros(size), np.full(size, 1e-42))})
 
 
 @pytest.mark.parametrize("is_traced", [False, True])

@@ -8,7 +8,7 @@ from glassfold.core.term import Network
 from glassfold.core.values import Value
 
 if TYPE_CHECKING:
-    from glassfold.formats.onnx.exporting.builder import Builder
+    from glassfold.formats.onnx.exporting.builder import OnnxBuilder
 
 
 @final
@@ -19,6 +19,6 @@ class Deployment:
     net: Network
     metadata: Mapping[str, object] = field(default_factory=dict)
     target: object = None
-    prepare: "Callable[[Builder], Value] | None" = None
+    prepare: "Callable[[OnnxBuilder], Value] | None" = None
     sample: tuple[Value, Value] | None = None  # the file's inputs, and the same as the network's
     greedy: int | None = None

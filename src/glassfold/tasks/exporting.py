@@ -15,7 +15,7 @@ from glassfold.files import PathLike, check_writable
 from glassfold.formats.agreement import largest_difference
 from glassfold.formats.endings import ONNX, check_ending, write_zipped_if_named
 from glassfold.formats.onnx.exporting import trial
-from glassfold.formats.onnx.exporting.exporter import exported
+from glassfold.formats.onnx.exporting.exporter import export_network
 from glassfold.tasks.deployment import Deployment
 from glassfold.tasks.outputs import probabilities
 
@@ -35,7 +35,9 @@ def deploy(deployment: Deployment, path: PathLike) -> float | None:
         "classifies": isinstance(target, Classes),
         "origin": getattr(target, "origin", None),
     }
-    content = exported(net, greedy=greedy, prepare=deployment.prepare, metadata=texts, **ending)
+    content = export_network(
+        net, greedy=greedy, prepare=deployment.prepare, metadata=texts, **ending
+    )
     difference = None
     if trial.can_run():
         made_up = trial.made_up(

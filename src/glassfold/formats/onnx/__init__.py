@@ -41,12 +41,12 @@ def to_onnx(
     """
     require_extra("onnx", "onnx")
     from glassfold.core.term import check_network
-    from glassfold.formats.onnx.exporting.exporter import exported
+    from glassfold.formats.onnx.exporting.exporter import export_network
 
     check_network(net)
     check_ending(path, ONNX)
     check_writable(path)
-    write_zipped_if_named(path, exported(net, lengths=lengths, greedy=greedy))
+    write_zipped_if_named(path, export_network(net, lengths=lengths, greedy=greedy))
 
 
 def from_onnx(

@@ -76,7 +76,7 @@ def text_model(checkpoint: Checkpoint) -> Pretrained:
     return replace(bert.bert(checkpoint, _weights(checkpoint)), unknown_settings=unknown)
 
 
-def picture_model(checkpoint: Checkpoint, shape: tuple[int, int, int]) -> Pretrained:
+def import_picture_model(checkpoint: Checkpoint, shape: tuple[int, int, int]) -> Pretrained:
     unknown = unknown_settings(checkpoint, reads_text=False)
     model = _picture_reader(checkpoint)(checkpoint, _weights(checkpoint), Array(*shape))
     return replace(model, unknown_settings=unknown)

@@ -21,7 +21,7 @@ _SPECIAL_TOKENS = {
 _FLAGS = "single_word", "lstrip", "rstrip", "normalized", "special"
 
 
-def stated_limit(checkpoint: Checkpoint) -> int | None:
+def read_token_limit(checkpoint: Checkpoint) -> int | None:
     """Return the most tokens that the checkpoint's own library would read of a text, if it says."""
     config = checkpoint.settings("tokenizer_config.json")
     stated = (
@@ -32,7 +32,7 @@ def stated_limit(checkpoint: Checkpoint) -> int | None:
     return int(stated) if stated and stated < _NO_LIMIT else None
 
 
-def tokenizer_of(checkpoint: Checkpoint) -> str:
+def read_tokenizer(checkpoint: Checkpoint) -> str:
     """Return the JSON of the tokenizer, which holds no code; or "" if there is none."""
     config, kind = checkpoint.settings("tokenizer_config.json"), tokenizer_class(checkpoint)
     if "added_tokens_decoder" not in config:  # which took the place of this file

@@ -33,7 +33,7 @@ class Pretrained:
     run_file: Callable[[Any], Any] | None = None  # runs its ONNX file in onnxruntime
 
 
-def labels_of(config: dict[str, Any], count: int) -> list[str]:
+def read_labels(config: dict[str, Any], count: int) -> list[str]:
     """Return the classes' labels. Those that repeat, as two of ImageNet's do, get their numbers."""
     named = config.get("id2label") or config.get("label_names") or {}
     names = dict(enumerate(named)) if isinstance(named, list) else named

@@ -23,7 +23,7 @@ class PictureInput(NamedTuple):
     deviation: Any
 
 
-def picture_input(checkpoint: Checkpoint) -> PictureInput | None:
+def read_picture_input(checkpoint: Checkpoint) -> PictureInput | None:
     """Return the checkpoint's preprocessing of pictures, or None if its files do not say."""
     config = checkpoint.config
     if "architecture" in config:
@@ -60,7 +60,7 @@ def picture_input(checkpoint: Checkpoint) -> PictureInput | None:
     return PictureInput(shape, shorter, filter_, False, mean, deviation)
 
 
-def as_they_are(checkpoint: Checkpoint) -> PictureInput:
+def default_picture_input(checkpoint: Checkpoint) -> PictureInput:
     """Return the preprocessing that only stretches a picture to the model's size."""
     side, channels = checkpoint.config.get("image_size", 224), checkpoint.config.get("num_channels")
     height, width = side if isinstance(side, list) else (side, side)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from glassfold.core.term import Network
-from glassfold.formats.onnx.exporting.tensors import DOUBLE, FLOAT, Tensor
+from glassfold.formats.onnx.exporting.tensors import DOUBLE, FLOAT, OnnxTensor
 from glassfold.ndarrays import Floats, Ints
 from glassfold.tasks.deployment import Deployment
 from glassfold.tasks.forecast.layout import NUMBER
@@ -16,14 +16,14 @@ from glassfold.tasks.forecast.outliers import with_outlier_layer
 from glassfold.tasks.forecast.windowed import Windowed
 
 if TYPE_CHECKING:
-    from glassfold.formats.onnx.exporting.builder import Builder
+    from glassfold.formats.onnx.exporting.builder import OnnxBuilder
 
 
-def _numbers(g: "Builder", name: str, origins: Floats) -> Any:
+def _numbers(g: "OnnxBuilder", name: str, origins: Floats) -> Any:
     return g.Cast(g.Sub(g.input(name, origins.shape, DOUBLE), origins), to=FLOAT)
 
 
-def _waves(g: "Builder", name: str, steps: int, periods: Sequence[float]) -> list[Any]:
+def _waves(g: "OnnxBuilder", name: str, steps: int, periods: Sequence[float]) -> list[Any]:
     times, waves = g.Unsqueeze(g.input(name, (steps,), DOUBLE), [2]) if periods else None, []
     for period in periods:
         turn = g.Mod(g.Div(times, np.float64(period)), np.float64(1), fmod=1)
@@ -54,10 +54,10 @@ def one_step_deployment(task: Windowed, net: Network, sample: Origins) -> Deploy
 
     net = with_outlier_layer(net, layout, task.outlier_limits, layout.rows)
 
-    def prepare(g: "Builder") -> Tensor:
+    def prepare(g: "OnnxBuilder") -> OnnxTensor:
         readings = _numbers(g, "readings", layout.origins[layout.past])
         waves = _waves(g, "next_times", task.window, periods)
-        return Tensor(g.Concat(readings, *waves, axis=2), layout.rows.shape)
+        return OnnxTensor(g.Concat(readings, *waves, axis=2), layout.rows.shape)
 
     times = task.frequency.local_times(sample.positions[0] + np.arange(1 - task.window, 1))
     given = [sample.values()[:, : task.window], *[times[None]] * bool(periods)]
@@ -72,7 +72,7 @@ def horizon_deployment(task: Windowed, net: Network, sample: Origins) -> Deploym
     blocks = {"readings": layout.past, "known": known, "constants": layout.constants}
     blocks = {name: places for name, places in blocks.items() if places.size}
 
-    def prepare(g: "Builder") -> Tensor:
+    def prepare(g: "OnnxBuilder") -> OnnxTensor:
         tensors = {
             name: _numbers(g, name, layout.origins[places]) for name, places in blocks.items()
         }
@@ -80,7 +80,7 @@ def horizon_deployment(task: Windowed, net: Network, sample: Origins) -> Deploym
         given += _waves(g, "times", layout.span, periods)
         parts = [tensors["readings"], *([g.Concat(*given, axis=2)] if given else [])]
         parts += [tensors["constants"]] if layout.constants.size else []
-        return Tensor(g.Concat(*map(g.Flatten, parts), axis=1), layout.dom.shape)
+        return OnnxTensor(g.Concat(*map(g.Flatten, parts), axis=1), layout.dom.shape)
 
     raw = layout.encode(sample.values(), layout.calendar(sample.positions)) + layout.origins[None]
     times = task.frequency.local_times(sample.positions[0] + np.arange(-task.window, task.horizon))

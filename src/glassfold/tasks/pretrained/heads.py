@@ -14,7 +14,7 @@ from glassfold.core.values import Numeric, Value
 from glassfold.data.notes import note
 from glassfold.data.schema.targets import Classes, Quantity, Target
 from glassfold.errors import GlassfoldError, counted, listed
-from glassfold.formats.pretrained.parts import Pretrained, labels_of
+from glassfold.formats.pretrained.parts import Pretrained, read_labels
 from glassfold.layers.dense import layer
 from glassfold.ndarrays import Floats
 from glassfold.tasks import baselines, outputs
@@ -59,7 +59,7 @@ def target_of(
         return Vector("embedding", count)
     if count == 1:
         return Quantity(name or "score", 0.0, 0.0, 1.0)
-    labels = tuple(labels_of(config, count))
+    labels = tuple(read_labels(config, count))
     if kind in ("multi_label_classification", "regression"):
         return Vector("scores", count, labels * (kind != "regression"))
     return Classes(name or "label", labels)

@@ -21,9 +21,9 @@ from glassfold.errors import GlassfoldError
 from glassfold.formats.agreement import Agreement
 from glassfold.formats.pretrained import peers
 from glassfold.formats.pretrained.checkpoint import Checkpoint
-from glassfold.formats.pretrained.families import described_by, picture_model, reads_text
+from glassfold.formats.pretrained.families import described_by, import_picture_model, reads_text
 from glassfold.formats.pretrained.parts import Pretrained
-from glassfold.formats.pretrained.pictures import as_they_are, picture_input
+from glassfold.formats.pretrained.pictures import default_picture_input, read_picture_input
 from glassfold.layers.convolution import avg_pool
 from glassfold.layers.shapes import flatten
 from glassfold.ndarrays import Floats
@@ -61,15 +61,19 @@ class PretrainedImageTask(Trainable, Perturbable):
     @staticmethod
     def of(checkpoint: Checkpoint) -> tuple["PretrainedImageTask", Architecture, Pretrained]:
         """The task, with no target yet; the first layer; and the model that follows that."""
-        described = picture_input(checkpoint)
-        given = described or as_they_are(checkpoint)
+        described = read_picture_input(checkpoint)
+        given = described or default_picture_input(checkpoint)
         mean, deviation = (np.broadcast_to(part, given.shape[-1]) for part in given[-2:])
 
         def standardise(pixels: Wire) -> Wire:
             return (pixels - mean) / deviation
 
         task = PretrainedImageTask(None, Framing(*given[:4]), tuple(mean.tolist()), bool(described))
-        return task, preprocessing(graph(standardise)), picture_model(checkpoint, given.shape)
+        return (
+            task,
+            preprocessing(graph(standardise)),
+            import_picture_model(checkpoint, given.shape),
+        )
 
     def check(self, start: Architecture, model: Pretrained, data: Data | None) -> Agreement:
         """Compare the model with its source, on made-up pictures and on those of `data`."""

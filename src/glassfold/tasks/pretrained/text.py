@@ -23,7 +23,7 @@ from glassfold.formats.agreement import Agreement
 from glassfold.formats.pretrained import peers
 from glassfold.formats.pretrained.checkpoint import Checkpoint
 from glassfold.formats.pretrained.families import described_by, reads_text, text_model
-from glassfold.formats.pretrained.inputs import stated_limit, tokenizer_of
+from glassfold.formats.pretrained.inputs import read_token_limit, read_tokenizer
 from glassfold.formats.pretrained.parts import Pretrained
 from glassfold.tasks import baselines, outputs
 from glassfold.tasks.deployment import Deployment
@@ -62,8 +62,8 @@ class PretrainedTextTask(RowByRow):
 
     @staticmethod
     def of(checkpoint: Checkpoint, net: Network, target: Any, column: str) -> "PretrainedTextTask":
-        limits = filter(None, [_positions(net), stated_limit(checkpoint)])
-        pieces = PretrainedTokenizer(tokenizer_of(checkpoint), min(limits, default=_LONGEST))
+        limits = filter(None, [_positions(net), read_token_limit(checkpoint)])
+        pieces = PretrainedTokenizer(read_tokenizer(checkpoint), min(limits, default=_LONGEST))
         return PretrainedTextTask(target, column, pieces)
 
     def check(self, model: Pretrained, data: Data | None) -> Agreement:

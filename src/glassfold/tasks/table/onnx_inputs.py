@@ -12,11 +12,11 @@ import pandas as pd
 from glassfold.core.values import Value
 from glassfold.data.readers.tables import Table, read_table
 from glassfold.data.schema.columns import CategoryColumn, Column, DateColumn
-from glassfold.formats.onnx.exporting.tensors import DOUBLE, FLOAT, WHOLE, Tensor
+from glassfold.formats.onnx.exporting.tensors import DOUBLE, FLOAT, WHOLE, OnnxTensor
 from glassfold.ndarrays import Floats
 
 if TYPE_CHECKING:
-    from glassfold.formats.onnx.exporting.builder import Builder
+    from glassfold.formats.onnx.exporting.builder import OnnxBuilder
 
 _OUTPUTS = ("logits", "probabilities", "prediction")
 
@@ -57,7 +57,7 @@ def as_table(columns: Sequence[Column], raw: dict[str, np.ndarray]) -> Table:
     return read_table(pd.DataFrame({c.name: cells(c, raw[c.name]) for c in columns}))
 
 
-def from_columns(g: "Builder", columns: Sequence[Column]) -> Value:
+def from_columns(g: "OnnxBuilder", columns: Sequence[Column]) -> Value:
     numbers, tokens = [], []
     for column in columns:
         if isinstance(column, CategoryColumn):
@@ -71,11 +71,11 @@ def from_columns(g: "Builder", columns: Sequence[Column]) -> Value:
         if isinstance(column, DateColumn):
             tokens += _calendar(g, filled)[: 2 + column.has_hours]
         tokens += [g.Cast(missing, to=WHOLE)] if column.has_missing else []
-    joined = [Tensor(g.Concat(*numbers, axis=1), (len(numbers),))] if numbers else []
-    return (*joined, *(Tensor(token, (), WHOLE) for token in tokens))
+    joined = [OnnxTensor(g.Concat(*numbers, axis=1), (len(numbers),))] if numbers else []
+    return (*joined, *(OnnxTensor(token, (), WHOLE) for token in tokens))
 
 
-def _calendar(g: "Builder", days: str) -> list[str]:
+def _calendar(g: "OnnxBuilder", days: str) -> list[str]:
     """Return the month, weekday and hour. Days count from 1 March 0000, so none is negative."""
     seconds = g.Add(g.Cast(g.Round(g.Mul(days, np.float64(86_400))), to=WHOLE), 719_468 * 86_400)
     day = g.Div(seconds, 86_400)

@@ -13,26 +13,26 @@ import onnx
 from onnx import helper, numpy_helper
 
 from glassfold.core.values import Fixed, Padded, TreeValue, Value
-from glassfold.formats.onnx.exporting.tensors import BOOL, FLOAT, WHOLE, Tensor
+from glassfold.formats.onnx.exporting.tensors import BOOL, FLOAT, WHOLE, OnnxTensor
 
 OPSET, IR_VERSION = 18, 8
 
 
-def _value_info(tensor: Tensor, rows: str | None = None) -> onnx.ValueInfoProto:
+def _value_info(tensor: OnnxTensor, rows: str | None = None) -> onnx.ValueInfoProto:
     tail = [size if rows or isinstance(size, int) else None for size in tensor.tail]
     return helper.make_tensor_value_info(tensor.name, tensor.dtype, [rows, *tail])
 
 
 @final
-class Builder:
+class OnnxBuilder:
     """An ONNX graph under construction.
 
     `g.Add(x, 1.0)` adds a node and returns the name of its output. Numbers become constants.
     """
 
-    def __init__(self, parent: "Builder | None" = None) -> None:
+    def __init__(self, parent: "OnnxBuilder | None" = None) -> None:
         self.nodes: list[onnx.NodeProto] = []
-        self.inputs: list[Tensor] = []
+        self.inputs: list[OnnxTensor] = []
         self._count: Any = parent._count if parent else itertools.count()
         self.constants: dict[Fixed, str] = parent.constants if parent else {}
 
@@ -40,7 +40,7 @@ class Builder:
         return f"{hint}/{next(self._count)}"
 
     def _name(self, given: object) -> str:
-        if isinstance(given, str | Tensor):
+        if isinstance(given, str | OnnxTensor):
             return given if isinstance(given, str) else given.name
         array = np.asarray(given)
         if array.dtype.kind in "iu":
@@ -63,8 +63,8 @@ class Builder:
     def __getattr__(self, kind: str) -> Callable[..., str]:
         return functools.partial(self._one, kind)
 
-    def input(self, name: str, tail: tuple[int | str, ...] = (), dtype: int = FLOAT) -> Tensor:
-        self.inputs.append(Tensor(name, tail, dtype))
+    def input(self, name: str, tail: tuple[int | str, ...] = (), dtype: int = FLOAT) -> OnnxTensor:
+        self.inputs.append(OnnxTensor(name, tail, dtype))
         return self.inputs[-1]
 
     def inputs_like(self, value: Value, drop: int = 0) -> Value:
@@ -73,7 +73,9 @@ class Builder:
             lambda t: self.input(self.fresh("given"), t.tail[drop:], t.dtype), value
         )
 
-    def body(self, outputs: list[Tensor], is_loop: bool = False, go_on: str | None = None) -> Any:
+    def body(
+        self, outputs: list[OnnxTensor], is_loop: bool = False, go_on: str | None = None
+    ) -> Any:
         """Return this graph as the body of a Scan, or of a Loop with its `step` and condition."""
         results = [_value_info(replace(t, name=self.Identity(t))) for t in outputs]
         given = [_value_info(tensor) for tensor in self.inputs]
@@ -88,7 +90,7 @@ class Builder:
     def step(self) -> str:
         return self.fresh("step")
 
-    def file(self, outputs: dict[str, Tensor], metadata: dict[str, str]) -> bytes:
+    def file(self, outputs: dict[str, OnnxTensor], metadata: dict[str, str]) -> bytes:
         """Return the bytes of the ONNX file that has this graph and these outputs."""
         for name, tensor in outputs.items():
             self.node("Identity", [tensor], [name])
@@ -117,20 +119,20 @@ class Builder:
         """Add a node for the numbers from 0 up to `size`."""
         return self.Range(0, self.Squeeze(size), 1)
 
-    def live(self, x: Padded | TreeValue) -> Tensor | None:
+    def live(self, x: Padded | TreeValue) -> OnnxTensor | None:
         """Add flags for the steps that are not padding, or return None if there is no padding."""
         if x.lengths is None:
             return None
         time = self.Unsqueeze(self.count_up_to(self.capacity(x)), [0])
-        return Tensor(self.Less(time, self.Unsqueeze(x.lengths, [1])), ("time",), BOOL)
+        return OnnxTensor(self.Less(time, self.Unsqueeze(x.lengths, [1])), ("time",), BOOL)
 
-    def select(self, keep: Tensor | None, value: Value, other: Value = 0) -> Value:
+    def select(self, keep: OnnxTensor | None, value: Value, other: Value = 0) -> Value:
         """Choose `value` where `keep` is true, and elsewhere `other`, a like value or a number."""
 
-        def choose(new: Tensor, old: Any) -> Tensor:
+        def choose(new: OnnxTensor, old: Any) -> OnnxTensor:
             assert keep is not None
             axes = list(range(len(keep.tail) + 1, len(new.tail) + 1))
-            if not isinstance(old, Tensor):
+            if not isinstance(old, OnnxTensor):
                 old = np.asarray(old, helper.tensor_dtype_to_np_dtype(new.dtype))
             return replace(
                 new, name=self.Where(self.Unsqueeze(keep, axes) if axes else keep, new, old)

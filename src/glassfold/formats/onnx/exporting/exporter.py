@@ -32,19 +32,19 @@ from glassfold.core.wiring import graph
 from glassfold.decoding.parts import one_step, parts_of
 from glassfold.errors import MALFORMED, GlassfoldError, whole_number
 from glassfold.formats.onnx.exporting import kept
-from glassfold.formats.onnx.exporting.builder import Builder
+from glassfold.formats.onnx.exporting.builder import OnnxBuilder
 from glassfold.formats.onnx.exporting.rules import export_pooling, export_primitive
-from glassfold.formats.onnx.exporting.tensors import BOOL, DOUBLE, WHOLE, Tensor
+from glassfold.formats.onnx.exporting.tensors import BOOL, DOUBLE, WHOLE, OnnxTensor
 from glassfold.layers.activations import softmax
 from glassfold.layers.encoder_decoder import END
 
 
-def exported(
+def export_network(
     net: Network,
     *,
     lengths: bool = False,
     greedy: int | None = None,
-    prepare: Callable[[Builder], Value] | None = None,
+    prepare: Callable[[OnnxBuilder], Value] | None = None,
     classifies: bool = False,
     origin: float | None = None,
     metadata: dict[str, str] | None = None,
@@ -56,7 +56,7 @@ def exported(
     that offset is added.
     """
     check_no_code(net, "export", "an ONNX file")
-    net, g = net.astype("float32"), Builder()
+    net, g = net.astype("float32"), OnnxBuilder()
     dom = net.dom if greedy is None else parts_of(net).encoder.dom
     if prepare is None and isinstance(net, Graph) and net.inputs:
         names = iter(net.inputs)
@@ -69,10 +69,10 @@ def exported(
     steps = None if greedy is None else whole_number("greedy", greedy)
     y = emit(g, net, x, rows) if steps is None else _greedy(g, net, x, rows, steps)
     if classifies:
-        outputs = {"logits": y, "probabilities": Tensor(g.Softmax(y), y.tail)}
+        outputs = {"logits": y, "probabilities": OnnxTensor(g.Softmax(y), y.tail)}
     elif origin is not None:
         whole = g.Add(g.Cast(y, to=DOUBLE), np.float64(origin))
-        outputs = {"prediction": Tensor(whole, y.tail, DOUBLE)}
+        outputs = {"prediction": OnnxTensor(whole, y.tail, DOUBLE)}
     else:
         outputs = _name_outputs(g, y, "output", lengths)
     options = {
@@ -92,7 +92,7 @@ def restore_network(model: onnx.ModelProto) -> Network | None:
     try:
         constants = {t.name: onnx.numpy_helper.to_array(t) for t in model.graph.initializer}
         net, options = kept.restore(texts[0], constants)
-        again = onnx.load_model_from_string(exported(net, **options))
+        again = onnx.load_model_from_string(export_network(net, **options))
     except (*MALFORMED, GlassfoldError, Mismatch, RecursionError, SafetensorError):
         return None
     if (again.graph, again.opset_import) != (model.graph, model.opset_import) or model.functions:
@@ -103,7 +103,7 @@ def restore_network(model: onnx.ModelProto) -> Network | None:
 
 
 def _declare_inputs(
-    g: Builder, type_: Type, name: str, axes: tuple[str, ...], lengths: bool
+    g: OnnxBuilder, type_: Type, name: str, axes: tuple[str, ...], lengths: bool
 ) -> Value:
     """Declare the graph's inputs for a type. `axes` are those of the containers around it."""
     if isinstance(type_, tuple):
@@ -124,21 +124,23 @@ def _declare_inputs(
     return replace(container, values=g.select(live, values))  # the padding may hold anything
 
 
-def _live_at(g: Builder, x: Padded | TreeValue, depth: int) -> Tensor:
+def _live_at(g: OnnxBuilder, x: Padded | TreeValue, depth: int) -> OnnxTensor:
     """Flag the steps or nodes that are not padding, in a container this deeply nested."""
     leaf = jax.tree.leaves(x.values)[0]
     time = g.count_up_to(g.Shape(leaf, start=depth + 1, end=depth + 2))
-    return Tensor(g.Less(time, g.Unsqueeze(x.lengths, [depth + 1])), leaf.tail[: depth + 1], BOOL)
+    return OnnxTensor(
+        g.Less(time, g.Unsqueeze(x.lengths, [depth + 1])), leaf.tail[: depth + 1], BOOL
+    )
 
 
 def _name_outputs(
-    g: Builder, y: Value, name: str, lengths: bool, depth: int = 1
-) -> dict[str, Tensor]:
+    g: OnnxBuilder, y: Value, name: str, lengths: bool, depth: int = 1
+) -> dict[str, OnnxTensor]:
     """Name the tensors that the graph gives for a value."""
     if isinstance(y, tuple):
         parts = (_name_outputs(g, part, f"{name}_{i}", lengths, depth) for i, part in enumerate(y))
         return {key: tensor for part in parts for key, tensor in part.items()}
-    if isinstance(y, Tensor):
+    if isinstance(y, OnnxTensor):
         return {name: y}
     is_nested = isinstance(y.values, Padded | TreeValue)
     outputs = _name_outputs(g, y.values, name + "_item" * is_nested, lengths, depth + 1)
@@ -148,7 +150,7 @@ def _name_outputs(
     return {key: replace(t, name=g.Slice(t, [0], length, [depth])) for key, t in outputs.items()}
 
 
-def emit(g: Builder, net: Network, x: Value, rows: str) -> Value:
+def emit(g: OnnxBuilder, net: Network, x: Value, rows: str) -> Value:
     """Add a network's nodes to the graph, and return its output. `rows` names the batch size."""
     node = cast(Primitive | Combinator, net)
     match node:
@@ -178,7 +180,7 @@ def emit(g: Builder, net: Network, x: Value, rows: str) -> Value:
             return _scan(g, node, x, rows)
         case Unfold():
             start, context = (x[0], x[1:]) if node.has_context else (x, ())
-            body = Builder(g)
+            body = OnnxBuilder(g)
             seed, output = emit(
                 body, node.step, with_context(body.inputs_like(start), context), rows
             )
@@ -190,15 +192,21 @@ def emit(g: Builder, net: Network, x: Value, rows: str) -> Value:
 
 
 def _map_items(
-    g: Builder, net: Network, container: Padded | TreeValue, context: tuple[Value, ...], rows: str
+    g: OnnxBuilder,
+    net: Network,
+    container: Padded | TreeValue,
+    context: tuple[Value, ...],
+    rows: str,
 ) -> Value:
     """Apply a network to every item of a sequence or tree, by treating the items as rows."""
     places = g.capacity(container)
     inner_rows = g.Mul(rows, places)
 
-    def reshape(t: Tensor, head: list[str], drop: int, axes: tuple[str, ...] = ()) -> Tensor:
+    def reshape(
+        t: OnnxTensor, head: list[str], drop: int, axes: tuple[str, ...] = ()
+    ) -> OnnxTensor:
         shape = g.Concat(*head, g.Shape(t, start=drop), axis=0)
-        return Tensor(g.Reshape(t, shape), axes + t.tail[drop - 1 :], t.dtype)
+        return OnnxTensor(g.Reshape(t, shape), axes + t.tail[drop - 1 :], t.dtype)
 
     if context:
         owners = g.Div(g.count_up_to(inner_rows), places)
@@ -210,20 +218,27 @@ def _map_items(
 
 
 def _add_loop_node(
-    g: Builder, kind: str, inputs: list[object], state: Value, output: Value, **attributes: object
+    g: OnnxBuilder,
+    kind: str,
+    inputs: list[object],
+    state: Value,
+    output: Value,
+    **attributes: object,
 ) -> Value:
     """Add a Scan or a Loop, and return its last state and its outputs, with the rows first."""
     last, stacked = jax.tree.map(lambda t: replace(t, name=g.fresh(kind)), (state, output))
     g.node(kind, inputs, [t.name for t in jax.tree.leaves((last, stacked))], **attributes)
     return last, jax.tree.map(
-        lambda t: Tensor(g.swap_first_axes(t.name, len(t.tail) + 2), ("time", *t.tail), t.dtype),
+        lambda t: OnnxTensor(
+            g.swap_first_axes(t.name, len(t.tail) + 2), ("time", *t.tail), t.dtype
+        ),
         stacked,
     )
 
 
-def _scan(g: Builder, node: Scan, x: Value, rows: str) -> Value:
+def _scan(g: OnnxBuilder, node: Scan, x: Value, rows: str) -> Value:
     start, sequence, *context = x
-    body, steps = Builder(g), (sequence.values, g.live(sequence))
+    body, steps = OnnxBuilder(g), (sequence.values, g.live(sequence))
     state, (item, real) = body.inputs_like(start), body.inputs_like(steps, drop=1)
     new_state, output = emit(body, node.cell, (state, with_context(item, tuple(context))), rows)
     results = body.select(real, new_state, state), body.select(real, output)
@@ -242,8 +257,8 @@ def _scan(g: Builder, node: Scan, x: Value, rows: str) -> Value:
 
 
 def _loop(
-    g: Builder,
-    body: Builder,
+    g: OnnxBuilder,
+    body: OnnxBuilder,
     limits: list[object],
     start: Value,
     state: Value,
@@ -257,10 +272,10 @@ def _loop(
     return last, Padded(outputs)
 
 
-def _tree_fold(g: Builder, node: TreeFold, x: Value, rows: str) -> Value:
+def _tree_fold(g: OnnxBuilder, node: TreeFold, x: Value, rows: str) -> Value:
     """Export a tree fold. Every node starts as a leaf, and a loop joins children in post-order."""
     tree, context = split_context(x)
-    start, body = _map_items(g, node.leaf, tree, context, rows), Builder(g)
+    start, body = _map_items(g, node.leaf, tree, context, rows), OnnxBuilder(g)
     states, row = body.inputs_like(start), g.Unsqueeze(g.count_up_to(rows), [1])
     children = body.Gather(tree.children, body.step, axis=1)
 
@@ -268,14 +283,16 @@ def _tree_fold(g: Builder, node: TreeFold, x: Value, rows: str) -> Value:
         return body.Concat(row, body.Expand(place, body.Shape(row)), axis=1)
 
     def read(places: str) -> Value:
-        return jax.tree.map(lambda t: Tensor(body.GatherND(t, places), t.tail[1:], t.dtype), states)
+        return jax.tree.map(
+            lambda t: OnnxTensor(body.GatherND(t, places), t.tail[1:], t.dtype), states
+        )
 
     # Padding may name any child, so each is kept inside the tree.
     sides = (
         body.Min(body.Max(body.Slice(children, [i], [i + 1], [1]), 0), body.step) for i in (0, 1)
     )
     joined = emit(body, node.node, (*(read(at(side)) for side in sides), *context), rows)
-    is_inner = Tensor(body.GreaterOrEqual(body.Gather(children, 0, axis=1), 0), (), BOOL)
+    is_inner = OnnxTensor(body.GreaterOrEqual(body.Gather(children, 0, axis=1), 0), (), BOOL)
     here = at(body.step)
     new = body.select(is_inner, joined, read(here))
     written = jax.tree.map(lambda t, n: replace(t, name=body.ScatterND(t, here, n)), states, new)
@@ -283,12 +300,16 @@ def _tree_fold(g: Builder, node: TreeFold, x: Value, rows: str) -> Value:
     return replace(tree, values=g.select(g.live(tree), last))
 
 
-def _greedy(g: Builder, net: Network, source: Value, rows: str, steps: int) -> Value:
+def _greedy(g: OnnxBuilder, net: Network, source: Value, rows: str, steps: int) -> Value:
     """Decode the likeliest token at each step, until every row has ended. After its end a row has
     0."""
     first, context = emit(g, parts_of(net).encoder, source, rows)
-    start = first, Tensor(g.Expand(END, rows), (), WHOLE), Tensor(g.Expand(False, rows), (), BOOL)
-    body = Builder(g)
+    start = (
+        first,
+        OnnxTensor(g.Expand(END, rows), (), WHOLE),
+        OnnxTensor(g.Expand(False, rows), (), BOOL),
+    )
+    body = OnnxBuilder(g)
     state, last, ended = body.inputs_like(start)
     state, chances = emit(body, one_step(net), (state, last, context), rows)
     token = replace(last, name=body.Where(ended, END, body.ArgMax(chances, axis=1, keepdims=0)))

@@ -30,13 +30,13 @@ from glassfold.core.primitives.windows import Patches, Sliding, Windows
 from glassfold.core.term import Network
 from glassfold.core.types import Array, Token, expect_array, expect_seq, map_atoms
 from glassfold.core.values import Numeric, Padded, TreeValue, Value
-from glassfold.formats.onnx.exporting.builder import Builder
-from glassfold.formats.onnx.exporting.tensors import FLOAT, WHOLE, Tensor
+from glassfold.formats.onnx.exporting.builder import OnnxBuilder
+from glassfold.formats.onnx.exporting.tensors import FLOAT, WHOLE, OnnxTensor
 from glassfold.ndarrays import Floats
 
 _LOWEST = float(np.finfo(np.float32).min)
 
-POINTWISE: dict[str, Callable[[Builder, Tensor], str]] = {
+POINTWISE: dict[str, Callable[[OnnxBuilder, OnnxTensor], str]] = {
     "relu": lambda g, x: g.Relu(x),
     "leaky_relu": lambda g, x: g.LeakyRelu(x, alpha=0.01),
     "elu": lambda g, x: g.Elu(x),
@@ -62,33 +62,33 @@ def _float32(array: Numeric) -> Floats:
     return np.asarray(array, np.float32)
 
 
-def _zeros(g: Builder, node: Zeros, x: Value, rows: str) -> Value:
-    def zeros(atom: Array | Token) -> Tensor:
+def _zeros(g: OnnxBuilder, node: Zeros, x: Value, rows: str) -> Value:
+    def zeros(atom: Array | Token) -> OnnxTensor:
         tail, dtype = ((), np.int64) if isinstance(atom, Token) else (atom.shape, np.float32)
         shape = g.Concat(rows, list(tail), axis=0) if tail else rows
         name = g.ConstantOfShape(shape, value=numpy_helper.from_array(np.zeros(1, dtype)))
-        return Tensor(name, tail, WHOLE if isinstance(atom, Token) else FLOAT)
+        return OnnxTensor(name, tail, WHOLE if isinstance(atom, Token) else FLOAT)
 
     return map_atoms(zeros, node.cod)
 
 
-def _tokens(g: Builder, node: Tokens, x: Value, rows: str) -> Value:
+def _tokens(g: OnnxBuilder, node: Tokens, x: Value, rows: str) -> Value:
     tiled = g.Expand(node.sentence.array[None], g.Concat(rows, [1], axis=0))
-    return Padded(Tensor(tiled, ("time",), WHOLE))
+    return Padded(OnnxTensor(tiled, ("time",), WHOLE))
 
 
-def _rescale(g: Builder, node: Rescale, x: Value, rows: str) -> str:
+def _rescale(g: OnnxBuilder, node: Rescale, x: Value, rows: str) -> str:
     scale, shift = _float32(node.scale.array), _float32(node.shift.array)
     scaled = x.name if np.all(scale == 1) else g.Mul(x, scale)
     return g.Add(scaled, shift) if shift.any() else scaled
 
 
-def _dense(g: Builder, node: Dense, x: Value, rows: str) -> str:
+def _dense(g: OnnxBuilder, node: Dense, x: Value, rows: str) -> str:
     return g.Gemm(x, *(_float32(part) for part in node.effective() if part is not None), transB=1)
 
 
 def _channels_first(
-    g: Builder, kind: str, x: Tensor, sliding: Sliding, *inputs: object, **more: object
+    g: OnnxBuilder, kind: str, x: OnnxTensor, sliding: Sliding, *inputs: object, **more: object
 ) -> str:
     """Add a windowed ONNX operator, which wants its channels first, on a value with them last."""
     rank, (before, after) = len(sliding.size), zip(*sliding.padding, strict=True)
@@ -99,7 +99,7 @@ def _channels_first(
     )
 
 
-def _conv(g: Builder, node: Conv, x: Value, rows: str) -> str:
+def _conv(g: OnnxBuilder, node: Conv, x: Value, rows: str) -> str:
     weights = [
         np.moveaxis(_float32(node.kernel), -1, 1),
         *map(_float32, jax.tree.leaves(node.bias)),
@@ -107,7 +107,7 @@ def _conv(g: Builder, node: Conv, x: Value, rows: str) -> str:
     return _channels_first(g, "Conv", x, node.sliding, *weights, group=node.groups)
 
 
-def export_pooling(g: Builder, layers: tuple[Network, ...], x: Tensor) -> Tensor | None:
+def export_pooling(g: OnnxBuilder, layers: tuple[Network, ...], x: OnnxTensor) -> OnnxTensor | None:
     """Export a pooling layer as ONNX's faster operator for it. Return None for other layers."""
     match layers:
         case (Patches(sliding=sliding), Max(axis=axis)) if sliding.repeat_edge:
@@ -118,10 +118,12 @@ def export_pooling(g: Builder, layers: tuple[Network, ...], x: Tensor) -> Tensor
             return None
     if not axis == len(sliding.size) <= 3:
         return None
-    return Tensor(_channels_first(g, kind, x, sliding, **more), expect_array(layers[1].cod).shape)
+    return OnnxTensor(
+        _channels_first(g, kind, x, sliding, **more), expect_array(layers[1].cod).shape
+    )
 
 
-def _patches(g: Builder, node: Patches, x: Value, rows: str) -> str:
+def _patches(g: OnnxBuilder, node: Patches, x: Value, rows: str) -> str:
     *places, channels = expect_array(node.dom).shape
     numbered = np.arange(1, math.prod(places) + 1, dtype=np.int32).reshape(1, *places, 1)
     padded = g.Pad(g.Reshape(x, [0, -1, channels]), [0, 1, 0, 0, 0, 0])  # place 0 is the padding
@@ -130,7 +132,7 @@ def _patches(g: Builder, node: Patches, x: Value, rows: str) -> str:
     )
 
 
-def _windows(g: Builder, node: Windows, x: Value, rows: str) -> Value:
+def _windows(g: OnnxBuilder, node: Windows, x: Value, rows: str) -> Value:
     (size,), (stride,), (padding,) = node.sliding.size, node.sliding.stride, node.sliding.padding
 
     def count(length: str) -> str:
@@ -139,24 +141,24 @@ def _windows(g: Builder, node: Windows, x: Value, rows: str) -> Value:
     starts = g.Unsqueeze(g.Mul(g.count_up_to(g.Max(count(g.capacity(x)), 1)), stride), [1])
     padded = g.Pad(x.values, [padding[0], padding[1] + size], "", [1])
     gathered = g.Gather(padded, g.Add(starts, np.arange(size)[None]), axis=1)
-    values = Tensor(gathered, ("time", *expect_array(expect_seq(node.cod).item).shape))
+    values = OnnxTensor(gathered, ("time", *expect_array(expect_seq(node.cod).item).shape))
     if x.lengths is None and sum(padding) >= size - 1:
         return Padded(values)
     lengths = _lengths(g, x, rows)
-    counts = Tensor(g.Where(g.Greater(lengths, 0), count(lengths), 0), (), WHOLE)
+    counts = OnnxTensor(g.Where(g.Greater(lengths, 0), count(lengths), 0), (), WHOLE)
     return Padded(g.select(g.live(Padded(values, counts)), values), counts)
 
 
-def _lengths(g: Builder, x: Padded | TreeValue, rows: str) -> str:
+def _lengths(g: OnnxBuilder, x: Padded | TreeValue, rows: str) -> str:
     return g.Expand(g.capacity(x), rows) if x.lengths is None else str(x.lengths.name)
 
 
-def _batch_norm(g: Builder, node: BatchNorm, x: Value, rows: str) -> str:
+def _batch_norm(g: OnnxBuilder, node: BatchNorm, x: Value, rows: str) -> str:
     gain = np.asarray(node.scale) / np.sqrt(node.variance.array + node.epsilon)
     return g.Add(g.Mul(g.Sub(x, _float32(node.mean.array)), _float32(gain)), _float32(node.shift))
 
 
-def _sum(g: Builder, node: Sum, x: Value, rows: str) -> str:
+def _sum(g: OnnxBuilder, node: Sum, x: Value, rows: str) -> str:
     if node.axis is not None or x.lengths is None:
         values, axis = (x.values, 1) if node.axis is None else (x, node.axis + 1)
         return (g.ReduceMean if node.mean else g.ReduceSum)(values, [axis], keepdims=0)
@@ -167,15 +169,15 @@ def _sum(g: Builder, node: Sum, x: Value, rows: str) -> str:
     return g.Div(total, counts) if node.mean else total
 
 
-def _max(g: Builder, node: Max, x: Value, rows: str) -> Value:
+def _max(g: OnnxBuilder, node: Max, x: Value, rows: str) -> Value:
     if node.axis is not None:
         return g.ReduceMax(x, [node.axis + 1], keepdims=0)
     greatest = g.ReduceMax(g.select(g.live(x), x.values, _LOWEST), [1], keepdims=0)
     has_any = x.lengths and replace(x.lengths, name=g.Greater(x.lengths, 0))
-    return g.select(has_any, Tensor(greatest, expect_array(node.cod).shape))
+    return g.select(has_any, OnnxTensor(greatest, expect_array(node.cod).shape))
 
 
-def _softmax(g: Builder, node: Softmax, x: Value, rows: str) -> Value:
+def _softmax(g: OnnxBuilder, node: Softmax, x: Value, rows: str) -> Value:
     normalise = g.LogSoftmax if node.log else g.Softmax
     if node.axis is not None:
         return normalise(x, axis=node.axis + 1)
@@ -184,98 +186,100 @@ def _softmax(g: Builder, node: Softmax, x: Value, rows: str) -> Value:
     return Padded(g.select(live, values), x.lengths)
 
 
-def _take(g: Builder, node: routing.Take, x: Value, rows: str) -> str:
+def _take(g: OnnxBuilder, node: routing.Take, x: Value, rows: str) -> str:
     positions = node.positions.array
     if np.all(np.diff(positions) == 1):
         return g.Slice(x, positions[:1], positions[-1:] + 1, [node.axis + 1])
     return g.Gather(x, positions, axis=node.axis + 1)
 
 
-def _broadcast(g: Builder, node: routing.Broadcast, x: Value, rows: str) -> str:
+def _broadcast(g: OnnxBuilder, node: routing.Broadcast, x: Value, rows: str) -> str:
     ones = [1] * (len(node.shape) - len(x.tail))
     return g.Expand(g.Reshape(x, [-1, *ones, *x.tail]), [1, *node.shape])
 
 
-def _as_array(g: Builder, node: routing.AsArray, x: Value, rows: str) -> Value:
+def _as_array(g: OnnxBuilder, node: routing.AsArray, x: Value, rows: str) -> Value:
     if x.lengths is None:  # the runtime refuses any other length
         return g.Reshape(x.values, g.Concat(rows, list(expect_array(node.cod).shape), axis=0))
     cut = g.Slice(g.Pad(x.values, [0, node.length], "", [1]), [0], [node.length], [1])
     fits = replace(x.lengths, name=g.Equal(x.lengths, node.length))
-    return g.select(fits, Tensor(cut, expect_array(node.cod).shape), math.nan)
+    return g.select(fits, OnnxTensor(cut, expect_array(node.cod).shape), math.nan)
 
 
-def _zip(g: Builder, node: routing.Zip, x: Value, rows: str) -> Value:
+def _zip(g: OnnxBuilder, node: routing.Zip, x: Value, rows: str) -> Value:
     capacity = g.Min(*map(g.capacity, x))
     values = jax.tree.map(
         lambda t: replace(t, name=g.Slice(t, [0], capacity, [1])), tuple(part.values for part in x)
     )
     if all(part.lengths is None for part in x):
         return Padded(values)
-    lengths = Tensor(g.Min(*(_lengths(g, part, rows) for part in x)), (), WHOLE)
+    lengths = OnnxTensor(g.Min(*(_lengths(g, part, rows) for part in x)), (), WHOLE)
     return Padded(g.select(g.live(Padded(values, lengths)), values), lengths)
 
 
-def _root(g: Builder, node: routing.Root, x: Value, rows: str) -> Value:
+def _root(g: OnnxBuilder, node: routing.Root, x: Value, rows: str) -> Value:
     last = g.Unsqueeze(g.Max(g.Sub(_lengths(g, x, rows), 1), 0), [1])
     return jax.tree.map(
-        lambda t: Tensor(g.GatherND(t, last, batch_dims=1), t.tail[1:], t.dtype), x.values
+        lambda t: OnnxTensor(g.GatherND(t, last, batch_dims=1), t.tail[1:], t.dtype), x.values
     )
 
 
-def _scale_shift(g: Builder, node: ScaleShift, x: Value, rows: str) -> str:
+def _scale_shift(g: OnnxBuilder, node: ScaleShift, x: Value, rows: str) -> str:
     scaled = x.name if node.scale is None else g.Mul(x, _float32(node.scale))
     return scaled if node.shift is None else g.Add(scaled, _float32(node.shift))
 
 
-def _step(g: Builder, node: routing.ItemAt, x: Value, rows: str) -> Value:
-    def at(t: Tensor) -> Tensor:
+def _step(g: OnnxBuilder, node: routing.ItemAt, x: Value, rows: str) -> Value:
+    def at(t: OnnxTensor) -> OnnxTensor:
         padded = g.Pad(t, [0, node.position + 1], "", [1])
-        return Tensor(g.Gather(padded, node.position, axis=1), t.tail[1:], t.dtype)
+        return OnnxTensor(g.Gather(padded, node.position, axis=1), t.tail[1:], t.dtype)
 
     return jax.tree.map(at, x.values)
 
 
-def _positions(g: Builder, node: routing.Positions, x: Value, rows: str) -> Value:
+def _positions(g: OnnxBuilder, node: routing.Positions, x: Value, rows: str) -> Value:
     places = g.Expand(g.count_up_to(g.capacity(x)), g.Concat(rows, g.capacity(x), axis=0))
-    return Padded(g.select(g.live(x), Tensor(places, ("time",), WHOLE)), x.lengths)
+    return Padded(g.select(g.live(x), OnnxTensor(places, ("time",), WHOLE)), x.lengths)
 
 
-def _for_each_step(g: Builder, x: Padded, lengths: Tensor | None, rows: str) -> Tensor | None:
+def _for_each_step(
+    g: OnnxBuilder, x: Padded, lengths: OnnxTensor | None, rows: str
+) -> OnnxTensor | None:
     """Repeat each row's length at every step of `x`, as the lengths of its inner sequences."""
     if lengths is None:
         return None
     spread = g.Expand(g.Unsqueeze(lengths, [1]), g.Concat(rows, g.capacity(x), axis=0))
-    return g.select(g.live(x), Tensor(spread, ("time",), WHOLE))
+    return g.select(g.live(x), OnnxTensor(spread, ("time",), WHOLE))
 
 
-def _transpose(g: Builder, node: Transpose, x: Value, rows: str) -> Value:
+def _transpose(g: OnnxBuilder, node: Transpose, x: Value, rows: str) -> Value:
     if node.order is not None:
         return g.Transpose(x, perm=[0, *(axis + 1 for axis in node.order)])
 
-    def swap_first_axes(t: Tensor) -> Tensor:
+    def swap_first_axes(t: OnnxTensor) -> OnnxTensor:
         return replace(t, name=g.Transpose(t, perm=[0, 2, 1, *range(3, len(t.tail) + 1)]))
 
     inner, lengths = x.values, None
     values = jax.tree.map(swap_first_axes, inner.values)
     if inner.lengths is not None or x.lengths is not None:
         shape, counts = g.Concat(rows, g.capacity(x), axis=0), _lengths(g, x, rows)
-        widest = Tensor(g.Expand(g.capacity(Padded(values)), shape), ("time",), WHOLE)
+        widest = OnnxTensor(g.Expand(g.capacity(Padded(values)), shape), ("time",), WHOLE)
         widths = g.select(g.live(x), inner.lengths or widest, widest)
         shortest = g.ReduceMin(widths, [1], keepdims=0)
-        lengths = Tensor(g.Where(g.Greater(counts, 0), shortest, 0), (), WHOLE)
+        lengths = OnnxTensor(g.Where(g.Greater(counts, 0), shortest, 0), (), WHOLE)
     columns = Padded(values, lengths)
     values = g.select(g.live(columns), values)
     return Padded(Padded(values, _for_each_step(g, columns, x.lengths, rows)), lengths)
 
 
-def _matmul(g: Builder, node: MatMul, x: Value, rows: str) -> Value:
+def _matmul(g: OnnxBuilder, node: MatMul, x: Value, rows: str) -> Value:
     a, b = x
     if not isinstance(a, Padded):
         return g.MatMul(a, b)
     *side, _ = b.values.tail[1:]
     count = len(side)
 
-    def moved(t: Tensor | str, source: list[int], destination: list[int]) -> str:
+    def moved(t: OnnxTensor | str, source: list[int], destination: list[int]) -> str:
         order = np.moveaxis(np.empty(range(count + 3)), source, destination).shape
         return g.Transpose(t, perm=order)
 
@@ -285,12 +289,12 @@ def _matmul(g: Builder, node: MatMul, x: Value, rows: str) -> Value:
         mixed = g.MatMul(weights, moved(g.Slice(b.values, [0], shorter, [1]), [1], [-2]))
         return Padded(replace(b.values, name=moved(mixed, [-2], [1])), a.lengths)
     scores = g.MatMul(moved(a.values, [1], [-2]), moved(b.values, [1], [-1]))
-    each = Tensor(moved(scores, [-2, -1], [1, 2]), ("time", "time", *side))
+    each = OnnxTensor(moved(scores, [-2, -1], [1, 2]), ("time", "time", *side))
     return Padded(Padded(each, _for_each_step(g, a, b.lengths, rows)), a.lengths)
 
 
 # A rule for a node that gives an Array may give only the tensor's name.
-RULES: dict[type, Callable[[Builder, Any, Value, str], Value]] = {
+RULES: dict[type, Callable[[OnnxBuilder, Any, Value, str], Value]] = {
     Zeros: _zeros,
     Tokens: _tokens,
     Rescale: _rescale,
@@ -328,6 +332,8 @@ RULES: dict[type, Callable[[Builder, Any, Value, str], Value]] = {
 }
 
 
-def export_primitive(g: Builder, node: Primitive, x: Value, rows: str) -> Value:
+def export_primitive(g: OnnxBuilder, node: Primitive, x: Value, rows: str) -> Value:
     y = rule_for(RULES, node, ())(g, node, x, rows)
-    return Tensor(y, node.cod.shape) if isinstance(y, str) and isinstance(node.cod, Array) else y
+    return (
+        OnnxTensor(y, node.cod.shape) if isinstance(y, str) and isinstance(node.cod, Array) else y
+    )

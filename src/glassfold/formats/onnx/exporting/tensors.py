@@ -8,7 +8,7 @@ FLOAT, WHOLE, BOOL, DOUBLE = 1, 7, 9, 11  # the format's own numbers for these t
 
 @final
 @dataclass(frozen=True)
-class Tensor:
+class OnnxTensor:
     """A tensor of the ONNX graph that is being built. Its first axis is the rows of a batch."""
 
     name: str
