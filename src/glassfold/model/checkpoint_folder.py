@@ -34,7 +34,7 @@ class CheckpointFolder:
 
     @contextlib.contextmanager
     def in_use(self, resume: bool) -> Iterator[None]:
-        """Use the folder for the run in this block. Refuse to overwrite a run that did not finish."""
+        """Use the folder for the run in this block, unless an unfinished run would be lost."""
         if not resume:
             if self.files() and not self._finished.exists():
                 raise GlassfoldError(

@@ -62,8 +62,8 @@ class ForecastTask(Windowed):
         lower, upper = (end[:, 0] + self.target.origin for end in self.interval(answers, origins))
         names = [format_series_name(origins.stack.names[owner]) for owner in origins.owners]
         series, band = Dated(origins.dates(0, 1), names), Band(lower, upper, COVERAGE)
-        found = outputs.outcomes(self.target, answers, examples.ys)
-        return replace(found, series=series, band=band)
+        outcomes = outputs.outcomes(self.target, answers, examples.ys)
+        return replace(outcomes, series=series, band=band)
 
     def unlabelled_examples(self, data: Data) -> Examples:
         origins = self.placed(data)
@@ -94,32 +94,35 @@ class ForecastTask(Windowed):
         return [feature(*pair) for pair in enumerate(self.readings)]
 
     def _outside_in_window(self, origins: Origins, is_outside: Bools) -> Bools:
-        """Say for each origin and reading whether any row of the window is outside the domain."""
+        """Return, by origin and reading, whether any row of the window is outside the domain."""
         counts = np.cumsum(np.vstack([np.zeros_like(is_outside[:1]), is_outside]), axis=0)
         firsts, lengths = origins.stack.firsts[origins.owners], np.maximum(origins.lengths, 0)
         ends = np.minimum(firsts + lengths, len(is_outside))
         return np.asarray(counts[ends] > counts[np.maximum(firsts, ends - self.window)])
 
     def _flags(self, origins: Origins) -> dict[str, Bools]:
-        """Say by column which forecasts read a value from outside the domain."""
+        """Return, by column, which forecasts read a value from outside the domain."""
         is_outside = self.outside_domain(origins.stack)
-        found = np.repeat(self._outside_in_window(origins, is_outside)[:, None], self.horizon, 1)
+        flags = np.repeat(self._outside_in_window(origins, is_outside)[:, None], self.horizon, 1)
         ahead = is_outside[:, self.known][origins.rows()[:, self.window :]]
         # An unfolded network carries each step's known columns on to the steps after it.
-        found[..., self.known] |= ahead if self.is_direct else np.logical_or.accumulate(ahead, 1)
-        return {reading.name: found[..., i].ravel() for i, reading in enumerate(self.readings)}
+        flags[..., self.known] |= ahead if self.is_direct else np.logical_or.accumulate(ahead, 1)
+        return {reading.name: flags[..., i].ravel() for i, reading in enumerate(self.readings)}
 
     def _forecasts(self, net: Network, origins: Origins) -> Floats:
         return origins.forecasts(self.over_steps(net, self.horizon))
 
-    def _errors(self, origins: Origins) -> BacktestScorer:
-        """A series that training did not score is scaled by its steps before the first origin."""
+    def _scorer(self, origins: Origins) -> BacktestScorer:
+        """Return the scorer of backtests from these origins.
+
+        A series that training did not score is scaled by its steps before the first origin.
+        """
         stack, firsts = origins.stack, origins.stack.stops.copy()
         np.minimum.at(firsts, origins.owners, origins.positions)
-        own = zip(stack.names, backtests.naive_errors(stack, firsts), strict=True)
-        kept = dict(zip(self.remembered, self.naive_errors, strict=False))
+        computed = zip(stack.names, backtests.naive_errors(stack, firsts), strict=True)
+        saved = dict(zip(self.remembered, self.naive_errors, strict=False))
         return BacktestScorer(
-            {name: kept.get(name) or error for name, error in own}, self.is_non_negative
+            {name: saved.get(name) or error for name, error in computed}, self.is_non_negative
         )
 
     def _smoothers(self, origins: Origins) -> dict[int, Smoother]:
@@ -139,10 +142,10 @@ class ForecastTask(Windowed):
         self, net: Network, baselines: Mapping[str, Network], examples: Examples
     ) -> dict[str, Any]:
         origins = backtests.thin_origins(backtests.keep_whole_horizons(examples.xs))
-        errors, guesses = self._errors(origins), self._forecasts(net, origins)
+        errors, guesses = self._scorer(origins), self._forecasts(net, origins)
         (lower, upper), truths = self.interval(guesses, origins), origins.truths()
         sums = errors.sums(origins, guesses, (lower <= truths) & (truths <= upper))
-        rivals = {name: self._forecasts(own, origins) for name, own in baselines.items()}
+        rivals = {name: self._forecasts(baseline, origins) for name, baseline in baselines.items()}
         rivals["exponential_smoothing"] = forecast_by_smoothing(origins, self._smoothers(origins))
         return {
             "horizon_metrics": sums.scores(),
@@ -150,17 +153,17 @@ class ForecastTask(Windowed):
                 "horizon": self.horizon,
                 "origins": len(origins),
                 "series": len(sums.names),
-                "baselines": {n: errors.sums(origins, own).scores() for n, own in rivals.items()},
+                "baselines": {n: errors.sums(origins, ys).scores() for n, ys in rivals.items()},
                 "steps": sums.by_step(),
                 "worst_series": sums.worst_series(),
             },
         }
 
     def fan_charts(self, net: Network, examples: Examples) -> list[Fan]:
-        """From the last origin of the worst series, and of some others."""
+        """Return the forecast from the last origin of the worst series, and of some others."""
         origins = backtests.thin_origins(backtests.keep_whole_horizons(examples.xs))
         guesses = self._forecasts(net, origins)
-        worst = self._errors(origins).sums(origins, guesses).worst()[:_WORST_SHOWN]
+        worst = self._scorer(origins).sums(origins, guesses).worst()[:_WORST_SHOWN]
         lasts = np.flatnonzero(np.diff(origins.owners, append=-1))
         others = np.random.default_rng(0).permutation(np.delete(lasts, worst))[:_USUAL_SHOWN]
         shown = np.append(others, lasts[worst]).astype(int)
@@ -179,7 +182,7 @@ class ForecastTask(Windowed):
             history = stack.targets(owner, filled=False)[: origins.lengths[i]][-shown:]
             dates = origins[[i]].dates(-len(history), self.horizon)
             where = format_series_name(stack.names[owner]), self.target.name, dates
-            fans.append(Fan(*where, history, *(own + zero for own in band)))
+            fans.append(Fan(*where, history, *(line + zero for line in band)))
         return fans
 
     def predict(self, net: Network, data: Data) -> Predictions:
@@ -187,7 +190,9 @@ class ForecastTask(Windowed):
 
     def forecast(self, net: Network, data: Data, future: Data | None) -> Predictions:
         panel = self.with_memory(self.panel(read_table(data)))
-        empty = {name: own for name, own in panel.items() if np.isnan(own.values[:, 0]).all()}
+        empty = {
+            name: series for name, series in panel.items() if np.isnan(series.values[:, 0]).all()
+        }
         if 0 < len(empty) < len(panel):
             note(
                 f"{len(empty):,} of the series cannot be forecast, having no {self.target.name!r} "
@@ -202,23 +207,23 @@ class ForecastTask(Windowed):
         self._note_doubts(origins)
         guesses = self._forecasts(net, origins)
         middle, lower, upper = (
-            outputs.shortest_decimals(own.ravel(), self.target.origin)
-            for own in (guesses, *self.interval(guesses, origins))
+            outputs.shortest_decimals(line.ravel(), self.target.origin)
+            for line in (guesses, *self.interval(guesses, origins))
         )
         dates = origins.dates(0, self.horizon)
-        interval, names = {"lower": lower, "upper": upper}, self._names(stack.names)
+        interval, names = {"lower": lower, "upper": upper}, self._name_columns(stack.names)
         details = {"dates": dates, **interval, "coverage": COVERAGE}
         if self.naming:
             joined = [format_series_name(name) for name in stack.names for _ in range(self.horizon)]
             details["series"] = joined if self.naming[1:] else names[self.naming[0]]
         taken = {"date", "prediction", "flags", *interval}
-        before = {key + " (series)" * (key in taken): own for key, own in names.items()}
+        before = {key + " (series)" * (key in taken): column for key, column in names.items()}
         fans = self._fans(origins[:MOST_FANS], guesses[:MOST_FANS])
-        found = Predictions(middle, details, before | {"date": dates}, interval, None, fans)
-        return with_flags(found, self._flags(origins))
+        predictions = Predictions(middle, details, before | {"date": dates}, interval, None, fans)
+        return with_flags(predictions, self._flags(origins))
 
-    def _names(self, names: list[Name]) -> dict[str, list[Any]]:
-        """Each naming column, for each forecast. Plain whole numbers stay numbers."""
+    def _name_columns(self, names: list[Name]) -> dict[str, list[Any]]:
+        """Return the columns that name each forecast's series. Plain whole numbers stay numbers."""
 
         def typed(texts: tuple[str, ...]) -> list[Any]:
             are_whole = all(re.fullmatch(r"0|-?[1-9]\d{0,14}", text) for text in texts)
@@ -227,7 +232,7 @@ class ForecastTask(Windowed):
         return dict(zip(self.naming, map(typed, zip(*names, strict=True)), strict=True))
 
     def _with_future(self, panel: Panel, future: Data) -> Panel:
-        """Only its known columns are read, and only after each series' last target."""
+        """Add the known columns of `future` to the series, after each one's last target."""
         if not self.known:
             note("This model reads no known column, so the future that was given is not used.")
             return panel
@@ -243,8 +248,8 @@ class ForecastTask(Windowed):
             rows = series.between(series.start, end + self.horizon)
             if ahead is not None:
                 given = ahead.between(end, end + self.horizon)[:, self.known]
-                own = rows[-self.horizon :, self.known]
-                rows[-self.horizon :, self.known] = np.where(np.isnan(given), own, given)
+                present = rows[-self.horizon :, self.known]
+                rows[-self.horizon :, self.known] = np.where(np.isnan(given), present, given)
             return replace(series, values=rows)
 
         return {name: joined(series, later.get(name)) for name, series in panel.items()}
@@ -278,12 +283,12 @@ class ForecastTask(Windowed):
             )
 
     def steps_to_review(self, step: int | None, data: Data | None, row: int | None) -> list[int]:
-        """By default the first; but a row after its series' last target is at its own step."""
+        """Return `step`, or by default 1. A row after its series' last target has its own step."""
         if step is not None or data is None or self.horizon == 1:
             return [1 if step is None else whole_number("step", step)]
         rows = self.placed(data)
-        own = rows[positions_of(row, len(rows))]
-        leads = own.positions - own.stack.ends[own.owners] + 1
+        chosen = rows[positions_of(row, len(rows))]
+        leads = chosen.positions - chosen.stack.ends[chosen.owners] + 1
         if row is None and (beyond := int(np.sum(leads > self.horizon))):
             note(f"Left out {counted(beyond, 'row')} beyond the horizon.")
         return np.unique(np.clip(leads, 1, self.horizon)).tolist()
@@ -311,7 +316,7 @@ class ForecastTask(Windowed):
         return space.window_space([self, other] if other else [self], data, row)
 
     def default_variation(self) -> Variation | None:
-        """Among many series, no one amount would suit all."""
+        """Vary each number a little: by 1% among many series, since no one amount suits all."""
         recent = np.vstack([series.values for series in self.remembered.values()]).T
         amounts = {
             reading.name: "1%"
@@ -340,10 +345,10 @@ class ForecastTask(Windowed):
         window = f"the last {counted(self.window, 'reading')}, one {self.frequency.describe()}"
         known = f"{window}, and the next {self.horizon:,}"
         roles = {"past": window, "known": known, "constant": "one value for each series"}
-        found = [(reading.name, roles[reading.role]) for reading in self.readings]
+        inputs = [(reading.name, roles[reading.role]) for reading in self.readings]
         if self.cycles:
-            found.append((self.clock.name, f"its place in the {in_prose(self.cycles)}"))
-        return found
+            inputs.append((self.clock.name, f"its place in the {in_prose(self.cycles)}"))
+        return inputs
 
     def describe_left_out(self) -> list[tuple[str, str]]:
         read = {reading.name for reading in self.readings}

@@ -30,7 +30,7 @@ from glassfold.tasks.variation import USUAL_SHARE, Perturbation, Variation, arou
 @final
 @dataclass(frozen=True)
 class ImageTask(Trainable, Perturbable):
-    """The network's input is height × width × channels, with pixels from 0 to 1."""
+    """Classifies pictures. The network takes height × width × channels, with pixels from 0 to 1."""
 
     name = "image"
 

@@ -1,7 +1,8 @@
 """The table task: predict one column from the others.
 
-Some methods import their module only when they are called: `learning` brings in Optax, and
-`perturbation` and `space` bring in the verifier. A first `predict` should wait for neither.
+Some methods import their module only when they are called: `learning` and `setting_up` bring in
+Optax and the layers, and `perturbation` and `space` bring in the verifier. A first `predict` should
+wait for none of them.
 """
 
 from __future__ import annotations
@@ -30,9 +31,7 @@ from glassfold.drawing.pictures import Columns, Feature
 from glassfold.drawing.shapes import ShapeFunction
 from glassfold.errors import GlassfoldError, whole_number
 from glassfold.ndarrays import Bools, Floats, Ints
-from glassfold.progress import long_work
-from glassfold.tasks import baselines, outputs, rows
-from glassfold.tasks.architectures import resolve_network
+from glassfold.tasks import outputs, rows
 from glassfold.tasks.calibration import apply_calibration, fit_calibration
 from glassfold.tasks.capabilities import GivesReasons, HasDomain, HasShapes, Perturbable, Tabular
 from glassfold.tasks.column_features import as_frame, feature_of
@@ -45,11 +44,8 @@ from glassfold.tasks.protocol import Examples, Learnt, Setup
 from glassfold.tasks.subject import Subject, positions_of, take_rows
 from glassfold.tasks.table import boosting, onnx_inputs
 from glassfold.tasks.table.annotations import with_flags, with_ids, with_intervals, with_reasons
-from glassfold.tasks.table.features import bin_edges, build_preprocessing
 from glassfold.tasks.table.intervals import ConformalIntervals
 from glassfold.tasks.table.layout import STAND_INS, Entries, Layout
-from glassfold.tasks.table.linear import linear
-from glassfold.tasks.table.networks.mlp import RECIPE, mlp
 from glassfold.tasks.table.roles import NO_ROLES, Roles, with_decision
 from glassfold.tasks.table.shapes import Terms, shapes_of
 from glassfold.tasks.table.typical import typical_features
@@ -58,23 +54,24 @@ from glassfold.tasks.variation import Perturbation, Variation
 if TYPE_CHECKING:
     from glassfold.tasks.spaces.space import Space
 
-_MANY_CELLS = 2**21  # then the baselines take seconds
-
 
 @final
 @dataclass(frozen=True)
 class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Perturbable):
-    """The network's input is `(numbers, token, token, …)`, with the numbers in their own units."""
+    """Predicts a column of a table.
+
+    The network's input is `(numbers, token, token, …)`, with the numbers in their own units.
+    """
 
     name = "table"
     reads_tables = True
 
     columns: tuple[Column, ...]
-    stand_ins: tuple[tuple[tuple[float, ...], ...], ...] = ()  # by part of the input, by row
+    stand_ins: tuple[tuple[tuple[float, ...], ...], ...] = ()  # made-up rows, by input part
     roles: Roles = NO_ROLES
     trees: boosting.Trees | None = None  # the boosting baseline
     intervals: ConformalIntervals | None = None
-    average: Fixed | None = None  # of the embeddings, if the network's first layer gives those
+    average: Fixed | None = None  # the mean embedding, if the first layer is an embedding
     terms: Terms | None = None  # if the network is additive
 
     @functools.cached_property
@@ -83,76 +80,74 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
 
     @classmethod
     def set_up(cls, data: Data, options: Options) -> Setup:
-        from glassfold.tasks.table import learning
+        from glassfold.tasks.table import learning, setting_up
 
         table, bagged = read_table(data), learning.bagged_name(options)
         roles = Roles.of(table, rows.target_column(table, options), options)
-        target, fitting, choosing, tested = rows.split_table(
+        target, train_rows, validation_rows, test_rows = rows.split_table(
             roles.drop_zero_weights(table), options
         )
-        target, choosing = with_decision(target, options), roles.drop_zero_weights(choosing)
-        # Members hold out a fold each, so a bagged network needs no validation rows of its own.
-        takes_all = bool(bagged) and options.validation is None
-        learnt = fitting.merged(choosing) if takes_all else fitting
-        besides = choosing.rows(np.arange(0)) if takes_all else choosing
-        most_levels = learning.MOST_EMBEDDED if bagged else MOST_LEVELS
-        layout = Layout.of(learnt, besides, target.name, roles, most_levels).covering(table)
-        task = cls(target, (layout.binned() if bagged else layout).columns, roles=roles)
-        head = (
-            None if bagged else resolve_network(options.net, {"mlp": mlp}, target.outputs, cls.name)
+        target, validation_rows = (
+            with_decision(target, options),
+            roles.drop_zero_weights(validation_rows),
         )
-        train, test = task._examples(learnt), task._examples(roles.drop_zero_weights(tested))
-        if takes_all:
-            is_held, validation = np.isin(train.keys, choosing.index), train.at(np.arange(0))
-            fitted, chosen_by = (train.at(np.flatnonzero(own)) for own in (~is_held, is_held))
+        # Members hold out a fold each, so a bagged network needs no validation rows of its own.
+        learns_from_all = bool(bagged) and options.validation is None
+        learnt = train_rows.merged(validation_rows) if learns_from_all else train_rows
+        unused_rows = validation_rows.rows(np.arange(0)) if learns_from_all else validation_rows
+        most_levels = learning.MOST_EMBEDDED if bagged else MOST_LEVELS
+        layout = Layout.of(learnt, unused_rows, target.name, roles, most_levels).covering(table)
+        task = cls(target, (layout.binned() if bagged else layout).columns, roles=roles)
+        head = None if bagged else setting_up.choose_head(target, options)
+        train, test = task._examples(learnt), task._examples(roles.drop_zero_weights(test_rows))
+        if learns_from_all:
+            is_held, validation = np.isin(train.keys, validation_rows.index), train.at(np.arange(0))
+            fitted, chosen_by = (train.at(np.flatnonzero(mask)) for mask in (~is_held, is_held))
         else:
-            fitted, chosen_by = train, (validation := task._examples(choosing))
+            fitted, chosen_by = train, (validation := task._examples(validation_rows))
         task, rivals = task.with_baselines(layout, fitted, chosen_by, train, options.seed)
         if head is not None:
-            net = (_prepared(layout, train, task) >> head).init(seed=options.seed)
-            return Setup(task, train, validation, test, {head.name: net}, RECIPE, rivals)
+            net = (setting_up.preprocessing_layer(target, layout, train) >> head).init(
+                seed=options.seed
+            )
+            return Setup(task, train, validation, test, {head.name: net}, setting_up.RECIPE, rivals)
         blocks = rows.assign_blocks(learnt, options)
-        learn = functools.partial(task._bagged, train, validation, blocks, options)
-        return Setup(task, train, validation, test, {}, RECIPE, rivals, learn)
+        learn = functools.partial(task._train_bagged, train, validation, blocks, options)
+        return Setup(task, train, validation, test, {}, setting_up.RECIPE, rivals, learn)
 
     def with_baselines(
         self, layout: Layout, fitted: Examples, chosen_by: Examples, train: Examples, seed: int
     ) -> tuple[TableTask, dict[str, Network]]:
-        """They learn from `train`. The other two choose the linear one's penalty. Unlike a binned
-        network, that one needs a `layout` that still knows the wild numbers."""
+        """Return the task with its stand-in rows and boosted trees, and the other baselines."""
+        from glassfold.tasks.table.setting_up import fit_baselines
 
-        target = self.target
-        rivals = baselines.trivial(target, layout.dom, train.ys, train.weights)
-        given = Entries.of(train.xs), layout.sizes, train.ys, train.weights, seed
-        with long_work(len(train.ys) * len(layout.columns) > _MANY_CELLS) as show:
-            show(0, 2, "fitting the linear baseline")
-            rivals["linear"] = linear(target, layout, fitted, chosen_by, train)
-            show(1, 2, "fitting the boosting baseline")
-            trees = boosting.fit_baseline(target, *given)
-            trees = trees and boosting.anonymise_thresholds(trees, given[0])
+        rivals, trees = fit_baselines(self.target, layout, fitted, chosen_by, train, seed)
         return replace(self, stand_ins=layout.stand_ins(train.xs), trees=trees), rivals
 
-    def _bagged(
+    def _train_bagged(
         self, train: Examples, validation: Examples, blocks: Rows | None, options: Options
     ) -> Learnt:
         from glassfold.tasks.table import learning
 
-        given = validation.known_to(self.target)
-        known = train.followed_by(given) if len(given.ys) else train
-        folds = learning.members_folds(self.target, known.ys, len(given.ys), blocks, options.seed)
-        found = learning.train_bagged(self.target, self._layout, self.roles, known, folds, options)
-        terms = None if found.pairs is None else Terms.of(found.knots, found.pairs)
-        task, (guesses, held) = (
-            replace(self, average=Fixed(found.average), terms=terms),
-            found.held_out,
+        held_out = validation.known_to(self.target)
+        examples = train.followed_by(held_out) if len(held_out.ys) else train
+        folds = learning.members_folds(
+            self.target, examples.ys, len(held_out.ys), blocks, options.seed
         )
-        task = task.with_intervals(guesses, known.at(held), found.ambiguity)
-        return Learnt(task, found.net, found.history)
+        ensemble = learning.train_bagged(
+            self.target, self._layout, self.roles, examples, folds, options
+        )
+        terms = None if ensemble.pairs is None else Terms.of(ensemble.knots, ensemble.pairs)
+        task, (guesses, held) = (
+            replace(self, average=Fixed(ensemble.average), terms=terms),
+            ensemble.held_out,
+        )
+        task = task.with_intervals(guesses, examples.at(held), ensemble.ambiguity)
+        return Learnt(task, ensemble.net, ensemble.history)
 
     def finish_training(
         self, chosen: Mapping[str, Network], setup: Setup
     ) -> tuple[TableTask, Network]:
-
         _, net = super().finish_training(chosen, setup)
         held = setup.validation.known_to(self.target)
         answers = self.answers(net, held)
@@ -185,7 +180,7 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
         return [feature_of(*pair) for pair in zip(self._layout.columns, cells, strict=True)]
 
     def warm_up_inputs(self, data: Data | None) -> Iterator[Data]:
-        """Batches are padded to powers of two."""
+        """Yield a table of each size that is a power of two, since batches are padded to those."""
         table = read_table(as_frame(self.typical_features())[:1] if data is None else data)
         for doublings in range(len(table).bit_length() + 1):
             yield table.rows(np.arange(min(len(table), 2**doublings)))
@@ -202,15 +197,15 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
 
     def mix_columns(self, xs: Value, others: Value, is_taken: Bools) -> Value:
         parts = zip(self._layout.owners, others, xs, strict=True)
-        return tuple(np.where(is_taken[:, owner], other, own) for owner, other, own in parts)
+        return tuple(np.where(is_taken[:, owner], other, part) for owner, other, part in parts)
 
     def outcomes(self, answers: Floats, examples: Examples) -> Outcomes:
-        found = super().outcomes(answers, examples)
-        if (own := self.intervals) is None:
-            return found
-        ends = own.around(Entries.of(examples.xs), answers[:, 0], own.usual_coverage)
+        outcomes = super().outcomes(answers, examples)
+        if (intervals := self.intervals) is None:
+            return outcomes
+        ends = intervals.around(Entries.of(examples.xs), answers[:, 0], intervals.usual_coverage)
         lower, upper = (end + self.target.origin for end in ends)
-        return replace(found, band=Band(lower, upper, own.usual_coverage))
+        return replace(outcomes, band=Band(lower, upper, intervals.usual_coverage))
 
     def cross_validation_rounds(self, data: Data, options: Options) -> Iterator[tuple[Data, Data]]:
         return rows.cross_validation_rounds(self.roles.drop_zero_weights(read_table(data)), options)
@@ -229,11 +224,13 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
         most = None if reasons is None else whole_number("reasons", reasons)
         if coverage is not None and self.intervals is None:
             why = (
-                "was saved without them"
+                "was saved without intervals"
                 if isinstance(self.target, Quantity)
                 else "predicts classes"
             )
-            raise GlassfoldError(f"Coverage is that of intervals, and this model {why}.")
+            raise GlassfoldError(
+                f"The option coverage is for a quantity's intervals, and this model {why}."
+            )
         if coverage is not None and not (isinstance(coverage, numbers.Real) and 0 < coverage < 1):
             raise GlassfoldError(
                 f"The coverage is a share between 0 and 1, such as 0.9, not {coverage!r}."
@@ -242,18 +239,22 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
         for table in read_parts(data):
             longest = max(longest, len(table))
             cells = list(zip(self._layout.columns, self._layout.cells(table), strict=True))
-            xs = self._layout.encode_cells((own for _, own in cells), len(table), dtype)
+            xs = self._layout.encode_cells((values for _, values in cells), len(table), dtype)
             ys = outputs.check_finite(run_many(net, xs, as_if=longest), first_row=table.index[0])
-            found = outputs.predictions(self.target, ys.astype(dtype))
+            predictions = outputs.predictions(self.target, ys.astype(dtype))
             if self.intervals is not None:
-                found = with_intervals(found, self.intervals, xs, ys, self.target.origin, coverage)
+                predictions = with_intervals(
+                    predictions, self.intervals, xs, ys, self.target.origin, coverage
+                )
             if most is not None:
-                named = {column.name: own for column, own in cells}
+                named = {column.name: values for column, values in cells}
                 subject = self._subject(net, table, xs)
-                found = with_reasons(found, subject, self.target, ys, named, most)
-            flags = {c.name: c.outside_domain(own) | c.unrecognised(own) for c, own in cells}
-            found = with_flags(found, flags)
-            yield with_ids(found, self.roles.ids(table))
+                predictions = with_reasons(predictions, subject, self.target, ys, named, most)
+            flags = {
+                c.name: c.outside_domain(values) | c.unrecognised(values) for c, values in cells
+            }
+            predictions = with_flags(predictions, flags)
+            yield with_ids(predictions, self.roles.ids(table))
 
     def subject(self, net: Network, data: Data) -> Subject:
         table = read_table(data)
@@ -263,8 +264,8 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
         layout, ids = self._layout, self.roles.ids(table)
 
         def cells(row: int) -> Columns:
-            own = layout.cells(table.rows(np.array([row])))
-            pairs = zip(layout.names, own, strict=True)
+            row_cells = layout.cells(table.rows(np.array([row])))
+            pairs = zip(layout.names, row_cells, strict=True)
             return Columns([Feature(name, each.texts()[0] or MISSING) for name, each in pairs])
 
         def substitutes(row: int) -> list[str]:
@@ -278,7 +279,7 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
         space = functools.cache(lambda: self.input_space(table, None))
 
         def written(row: int) -> dict[str, Any]:
-            with silence():  # encoding the cells has told of them
+            with silence():  # encoding has already made the notes about these cells
                 return space().written(space().rows[row])
 
         subject = Subject(
@@ -306,7 +307,6 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
         return replace(subject, embedded=embedded, is_additive=self.terms is not None)
 
     def shapes(self, net: Network) -> list[ShapeFunction]:
-
         if self.terms is None or self.average is None:
             return []
         return shapes_of(net, self.target, self._layout, self.terms, self.average.array)
@@ -320,12 +320,14 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
     def input_space(self, data: Data | None, row: int | None, other: Any = None) -> Space:
         from glassfold.tasks.table.space import Inputs, table_space
 
-        models = [Inputs(own._layout, np.hstack(own.stand_ins)) for own in (self, other) if own]
+        models = [Inputs(task._layout, np.hstack(task.stand_ins)) for task in (self, other) if task]
         if data is None:
             return table_space(models, None)
         ids = self.roles.ids(table := read_table(data))
         space = table_space(models, table).at(positions_of(row, len(table)))
-        return replace(space, ids=lambda row: {name: own[row - 1] for name, own in ids.items()})
+        return replace(
+            space, ids=lambda row: {name: values[row - 1] for name, values in ids.items()}
+        )
 
     @property
     def schema(self) -> object:
@@ -333,8 +335,11 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
 
     def trained_claims(self) -> dict[str, Any]:
         roles = self.roles
-        given = {"increasing": roles.increasing, "decreasing": roles.decreasing}
-        kept = {way: [n for n in own if n in self._layout.names] for way, own in given.items()}
+        monotone = {"increasing": roles.increasing, "decreasing": roles.decreasing}
+        kept = {
+            direction: [n for n in names if n in self._layout.names]
+            for direction, names in monotone.items()
+        }
         return {**kept, "ignores": roles.protected}
 
     def default_variation(self) -> Variation | None:
@@ -343,7 +348,6 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
         return usual_table_variation(self.columns, self.stand_ins[0])
 
     def deployment(self, net: Network) -> Deployment:
-
         inputs = {
             onnx_inputs.input_name(column): onnx_inputs.described(column) for column in self.columns
         }
@@ -368,12 +372,3 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
     def _background(self) -> Value:
         parts = zip(map(np.array, self.stand_ins), self._layout.dom, strict=True)
         return tuple(part if isinstance(type_, Array) else part[:, 0] for part, type_ in parts)
-
-
-def _prepared(layout: Layout, train: Examples, task: TableTask) -> Network:
-
-    numbers = Entries.of(train.xs).numbers
-    edges = [bin_edges(column, train.ys, task.target) for column in numbers.T]
-    return build_preprocessing(numbers, edges, layout.known_sizes, layout.outlier_columns()).init(
-        layout.dom
-    )

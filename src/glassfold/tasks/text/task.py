@@ -34,7 +34,7 @@ from glassfold.tasks.text.space import substitutes_of, text_space
 @final
 @dataclass(frozen=True)
 class TextTask(RowByRow, SwapsWords):
-    """The network's input is a sequence of tokens, one for each word or mark."""
+    """Predicts from a text. The network's input is a token for each word or punctuation mark."""
 
     name = "text"
     reads_tables = True
@@ -129,7 +129,7 @@ class TextTask(RowByRow, SwapsWords):
         }
 
     def _groups(self, count: int) -> np.ndarray:
-        """The feature of each token: its word, or past the words, its pair."""
+        """Return the feature that each token belongs to. Pairs are numbered after the words."""
         if not self.is_bag:
             return np.arange(count)
         return np.array(

@@ -45,15 +45,17 @@ UNKNOWN_MARK, END_MARK = "<unk>", "<end>"
 @final
 @dataclass(frozen=True)
 class TranslationTask(Trainable, RanksTranslations):
-    """The network is an encoder–decoder. Its output token is 0 for the end, and otherwise one
-    more than the target vocabulary's."""
+    """Translates with an encoder–decoder network.
+
+    An output token is 0 for the end, and otherwise 1 more than its index in the target vocabulary.
+    """
 
     name = "translation"
 
     target: Language
     source: Language
     longest_source: int
-    stretch: float  # how many target tokens a source token makes, at most in 99 pairs of 100
+    stretch: float  # the 99th percentile of target tokens for each source token
 
     @classmethod
     def set_up(cls, data: Data, options: Options) -> Setup:
@@ -121,14 +123,14 @@ class TranslationTask(Trainable, RanksTranslations):
         )
 
     def subject(self, net: Network, data: Data) -> Subject:
-        """Explained are the tokens of the model's own translation, each given those before it."""
+        """Prepare to explain each token of the model's own translation, given those before it."""
         sources, _ = read_sources(data)
         best: dict[int, Sentence] = {}
 
         def translated(rows: Any) -> list[Sentence]:
             new = [row for row in dict.fromkeys(rows) if row not in best]
-            found = self._decode(net, [sources[row] for row in new], BEAM) if new else []
-            best.update(zip(new, (decoding.best for decoding in found), strict=True))
+            decodings = self._decode(net, [sources[row] for row in new], BEAM) if new else []
+            best.update(zip(new, (decoding.best for decoding in decodings), strict=True))
             return [best[row] for row in rows]
 
         def inputs(rows: Ints) -> tuple[Any, Any]:
@@ -161,9 +163,9 @@ class TranslationTask(Trainable, RanksTranslations):
         count = 1 if best is None else whole_number("best", best)
         aligner = alignment(net) if align else None
         self._note_strange(sources, name)
-        found = self._decode(net, sources, max(BEAM, count))
+        decodings = self._decode(net, sources, max(BEAM, count))
         listed = [
-            (row, s) for row, decoding in enumerate(found) for s in decoding.sentences[:count]
+            (row, s) for row, decoding in enumerate(decodings) for s in decoding.sentences[:count]
         ]
         texts = iter(
             self._written(net, [sources[row] for row, _ in listed], [s for _, s in listed])
@@ -173,15 +175,15 @@ class TranslationTask(Trainable, RanksTranslations):
                 {"text": next(texts), "probability": s.probability, "finished": s.finished}
                 for s in decoding.sentences[:count]
             ]
-            for decoding in found
+            for decoding in decodings
         ]
         if cut := [line for line, options in enumerate(ranked, 1) if not options[0]["finished"]]:
             note(f"{counted(len(cut), 'translation')} reached the step limit, as on line {cut[0]}.")
         details: dict[str, Any] = {
             "probabilities": [options[0]["probability"] for options in ranked],
             "finished": [options[0]["finished"] for options in ranked],
-            "optimal": [decoding.is_optimal for decoding in found],
-            "dropped": [decoding.dropped for decoding in found],
+            "optimal": [decoding.is_optimal for decoding in decodings],
+            "dropped": [decoding.dropped for decoding in decodings],
         }
         after = {"probability": details["probabilities"]}
         for rank in range(1, count):
@@ -191,7 +193,7 @@ class TranslationTask(Trainable, RanksTranslations):
         if best is not None:
             details["best"] = ranked
         if aligner is not None:
-            details["alignments"] = self._alignments(aligner, sources, [d.best for d in found])
+            details["alignments"] = self._alignments(aligner, sources, [d.best for d in decodings])
             after["alignment"] = [_links(one["weights"]) for one in details["alignments"]]
         return Predictions(
             [options[0]["text"] for options in ranked], details, {"source": sources}, after
@@ -220,12 +222,12 @@ class TranslationTask(Trainable, RanksTranslations):
         return [self.source.vocabulary.encode(self.source.pieces(text)) for text in sources]
 
     def _decode(self, net: Network, sources: list[str], width: int) -> list[Decoding]:
-        """An empty source is not put to the network, which never saw one: it gives nothing."""
+        """Decode each source. An empty one gives nothing, since the network never saw one."""
         encoded = [tokens for tokens in self._encode(sources) if len(tokens)]
         limits = [self._limit(len(tokens)) for tokens in encoded]
-        found = iter(decode(net, encoded, steps=limits, width=width))
+        decodings = iter(decode(net, encoded, steps=limits, width=width))
         nothing = Decoding([Sentence((), True, 0.0)], 0.0, True)
-        return [next(found) if source else nothing for source in sources]
+        return [next(decodings) if source else nothing for source in sources]
 
     def _limit(self, source_length: int) -> int:
         return math.ceil(self.stretch * source_length) + 10
@@ -236,14 +238,17 @@ class TranslationTask(Trainable, RanksTranslations):
         return [unknown if token - 1 == UNKNOWN else words[token - 2] for token in sentence.tokens]
 
     def _written(self, net: Network, sources: list[str], sentences: list[Sentence]) -> list[str]:
-        """As text. Where it can, an unknown word is the source word that it attends to most."""
+        """Return the sentences as text.
+
+        Where possible, an unknown word is replaced by the source word that it attends to most.
+        """
         spelt = [self._spelt(sentence) for sentence in sentences]
         rows = [row for row, sentence in enumerate(sentences) if UNKNOWN + 1 in sentence.tokens]
         if rows and has_alignment(net) and self.source.unit == self.target.unit == "word":
             picked = [sources[row] for row in rows], [sentences[row] for row in rows]
-            for row, found in zip(rows, self._alignments(alignment(net), *picked), strict=True):
+            for row, attended in zip(rows, self._alignments(alignment(net), *picked), strict=True):
                 for i in np.flatnonzero(np.array(sentences[row].tokens) == UNKNOWN + 1):
-                    spelt[row][i] = " " + found["source"][np.argmax(found["weights"][i])]
+                    spelt[row][i] = " " + attended["source"][np.argmax(attended["weights"][i])]
         return ["".join(words).strip() for words in spelt]
 
     def _alignments(
@@ -275,5 +280,7 @@ class TranslationTask(Trainable, RanksTranslations):
 
 
 def _links(weights: list[list[float]]) -> str:
-    """Each target position with the source position that it attends to most, as "source-target"."""
+    """Pair each target position with the source position that it attends to most, as "source-
+    target".
+    """
     return " ".join(f"{np.argmax(row)}-{i}" for i, row in enumerate(weights))

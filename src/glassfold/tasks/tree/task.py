@@ -36,7 +36,7 @@ from glassfold.tasks.tree.networks import RECIPE, named_networks
 @final
 @dataclass(frozen=True)
 class TreeTask(Trainable):
-    """The network's input is a tree with a token at each leaf."""
+    """Classifies a parse tree. The network's input is a tree with a token at each leaf."""
 
     name = "tree"
 
@@ -82,13 +82,13 @@ class TreeTask(Trainable):
         return Setup(task, train, validation, test, {head.name: net}, RECIPE, rivals)
 
     def finish_training(self, chosen: Mapping[str, Network], setup: Setup) -> tuple[Task, Network]:
-        """Most nodes are short phrases, whose labels are spread otherwise than the roots' are."""
+        """Calibrate on the roots, whose labels are spread unlike those of the short phrases."""
         (net,), held = chosen.values(), setup.validation.known_to(self.target)
         net = (net >> root).init()
         if not len(held.ys):
             return self, net
-        found = fit_calibration(self.answers(net, held), held.ys, np.ones(len(held.ys)))
-        return self, apply_calibration(net, found)
+        scaling = fit_calibration(self.answers(net, held), held.ys, np.ones(len(held.ys)))
+        return self, apply_calibration(net, scaling)
 
     def examples(self, data: Data) -> Examples:
         return self._examples(*_with_root_labels(data))

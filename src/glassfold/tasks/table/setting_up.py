@@ -1,0 +1,55 @@
+"""The baselines and the untrained network that training on a table starts with."""
+
+from glassfold.core.term import Architecture, Network
+from glassfold.data.schema.targets import Target
+from glassfold.progress import long_work
+from glassfold.tasks import baselines
+from glassfold.tasks.architectures import resolve_network
+from glassfold.tasks.options import Options
+from glassfold.tasks.protocol import Examples
+from glassfold.tasks.table import boosting
+from glassfold.tasks.table.features import bin_edges, build_preprocessing
+from glassfold.tasks.table.layout import Entries, Layout
+from glassfold.tasks.table.linear import linear
+from glassfold.tasks.table.networks.mlp import RECIPE, mlp
+
+__all__ = ["RECIPE", "choose_head", "fit_baselines", "preprocessing_layer"]
+
+_MANY_CELLS = 2**21  # with more cells than this, the baselines take seconds
+
+
+def choose_head(target: Target, options: Options) -> Architecture:
+    """Return the layers after the preprocessing, for a network that is not bagged."""
+    return resolve_network(options.net, {"mlp": mlp}, target.outputs, "table")
+
+
+def preprocessing_layer(target: Target, layout: Layout, train: Examples) -> Network:
+    numbers = Entries.of(train.xs).numbers
+    edges = [bin_edges(column, train.ys, target) for column in numbers.T]
+    return build_preprocessing(numbers, edges, layout.known_sizes, layout.outlier_columns()).init(
+        layout.dom
+    )
+
+
+def fit_baselines(
+    target: Target,
+    layout: Layout,
+    fitted: Examples,
+    chosen_by: Examples,
+    train: Examples,
+    seed: int,
+) -> tuple[dict[str, Network], boosting.Trees | None]:
+    """Fit the baselines on `train`, and return those that are networks, and the boosted trees.
+
+    The linear baseline's penalty is chosen by fitting on `fitted` and scoring on `chosen_by`. It
+    needs a `layout` that is not binned, so that it still knows which numbers are outliers.
+    """
+    rivals = baselines.trivial(target, layout.dom, train.ys, train.weights)
+    given = Entries.of(train.xs), layout.sizes, train.ys, train.weights, seed
+    with long_work(len(train.ys) * len(layout.columns) > _MANY_CELLS) as show:
+        show(0, 2, "fitting the linear baseline")
+        rivals["linear"] = linear(target, layout, fitted, chosen_by, train)
+        show(1, 2, "fitting the boosting baseline")
+        trees = boosting.fit_baseline(target, *given)
+        trees = trees and boosting.anonymise_thresholds(trees, given[0])
+    return rivals, trees
