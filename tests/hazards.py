@@ -89,9 +89,7 @@ class Hazards(terms.Maker):
     def normalised(self, value):
         norm = gf.batch_norm().init(gf.Array(value.size), dtype="float64")
         variance = np.abs(self.either(self.power(-8, 8), self.factor(value))) * np.ones(value.size)
-        return gf.with_statistics(
-            norm, {terms.spell(()): (-self.offset(value), variance)}
-        )
+        return gf.with_statistics(norm, {terms.spell(()): (-self.offset(value), variance)})
 
     def looped(self, value):
         step = self.pick([self.constants, self.fork])(value)

@@ -56,7 +56,7 @@ def test_a_date_is_read_as_it_was_meant(text, meant):
 def test_a_century_that_programs_disagree_on_is_named(text, is_named):
     with keeping_notes() as notes:
         read_dates(cells(text))
-    assert any(text in note and "1969 to 2068" in note for note in notes) == is_named
+    assert any(text in note.text and "1969 to 2068" in note.text for note in notes) == is_named
 
 
 MONTHLY = [f"01/{month:02}/2020" for month in range(1, 13)]

@@ -18,6 +18,8 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import glassfold as gf
 from glassfold.data.anonymity import microaggregate
+from glassfold.data.notes import Note
+from glassfold.model.old_notes import upgrade_note
 from glassfold.review.origin import Origin, row_checksums
 from glassfold.review.redaction import redact_notes
 from glassfold.review.sketch import Sketch
@@ -311,4 +313,15 @@ def test_many_series_are_recognised_in_another_order():
 def test_a_stored_note_keeps_all_but_its_cells(note, cells):
     blanks = ["'…'" if cell[0] in "'\"" else "…" for cell in cells]
     origin = Origin("b.csv", "", {}, [], ["age"], True)
-    assert redact_notes([note.format(*cells)], origin, None) == [note.format(*blanks)]
+    (stored,) = redact_notes([upgrade_note(note.format(*cells))], origin, None)
+    assert stored.text == note.format(*blanks)
+
+
+def test_a_note_keeps_its_kind_and_loses_its_numbers_whatever_its_words(tmp_path):
+    model = gf.train(shops(40, ["a"], [1]), "sold", time="date", window=8, net="linear", epochs=1)
+    notes = [Note("It dropped x.", "left_out_column"), Note("It saw 77.", "data", "It saw ….")]
+    model = model._with_notes(notes)
+    model.save(tmp_path / "model.gf")
+    assert model.notes == ["It dropped x.", "It saw 77."]
+    for stored in (gf.Model.load(tmp_path / "model.gf"), pickle.loads(pickle.dumps(model))):
+        assert stored._notes == [notes[0], Note("It saw ….")]

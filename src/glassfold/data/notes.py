@@ -1,39 +1,56 @@
-"""Telling the user what was done to their data."""
+"""Notes that tell the user what was done to their data.
+
+A note is raised as a `GlassfoldWarning`, which the command line prints, and is collected for the
+model or the report that is being made. Code that treats some notes differently goes by their kind.
+"""
 
 import contextlib
 import contextvars
 import warnings
 from collections.abc import Callable, Iterator
+from typing import Literal, NamedTuple, TypeAlias
 
 from glassfold.errors import GlassfoldWarning
 
-_kept: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("notes", default=None)
+NoteKind: TypeAlias = Literal[
+    "data",  # something in the data was repaired or is doubtful
+    "choice",  # a choice was made for the user, and nothing is amiss, so there is no warning
+    "left_out_column",  # it quotes no cell, so a report without rows may show it
+    "overlap",  # test rows repeat training rows, which a report says in a finding of its own
+]
 
 
-def note(message: str) -> None:
-    kept = _kept.get()
-    if kept is not None:
-        if message in kept:
+class Note(NamedTuple):
+    """One note. It writes any cell that it cites by `repr`, so that a model file can omit it."""
+
+    text: str
+    kind: NoteKind = "data"
+    without_numbers: str | None = None  # if it cites a row's numbers, the text with "…" for them
+
+
+_kept: contextvars.ContextVar[list[Note] | None] = contextvars.ContextVar("notes", default=None)
+_muted = contextvars.ContextVar[tuple[NoteKind, ...]]("muted", default=("choice",))
+
+
+def note(text: str, kind: NoteKind = "data", without_numbers: str | None = None) -> None:
+    """Make a note. Within one block of `keeping_notes`, a repeat is dropped."""
+    if (kept := _kept.get()) is not None:
+        if any(text == earlier.text for earlier in kept):
             return
-        kept.append(message)
-    warn(message)
-
-
-def remark(message: str) -> None:
-    """Keeps a note of a choice that was made, and does not warn: nothing is amiss."""
-    if (kept := _kept.get()) is not None and message not in kept:
-        kept.append(message)
+        kept.append(Note(text, kind, without_numbers))
+    if kind not in _muted.get():
+        warn(text)
 
 
 def warn(message: str) -> None:
-    """Tells the user, and keeps no note."""
+    """Warn the user, without keeping a note."""
     warnings.warn(message, GlassfoldWarning, stacklevel=3)
 
 
 @contextlib.contextmanager
-def keeping_notes() -> Iterator[list[str]]:
-    """Collects the notes of a block, and gives each of them once."""
-    kept: list[str] = []
+def keeping_notes() -> Iterator[list[Note]]:
+    """Collect the notes that are made in this block."""
+    kept: list[Note] = []
     token = _kept.set(kept)
     try:
         yield kept
@@ -41,12 +58,22 @@ def keeping_notes() -> Iterator[list[str]]:
         _kept.reset(token)
 
 
+@contextlib.contextmanager
+def muting(kind: NoteKind) -> Iterator[None]:
+    """Keep the notes of this kind in this block, but raise no warning for them."""
+    token = _muted.set((*_muted.get(), kind))
+    try:
+        yield
+    finally:
+        _muted.reset(token)
+
+
 _Tallies = dict[object, tuple[int, Callable[[int], str]]]
 _tallies: contextvars.ContextVar[_Tallies | None] = contextvars.ContextVar("tallies", default=None)
 
 
 def tally(about: object, count: int, message: Callable[[int], str]) -> None:
-    """A note with a count in it. While a file is read in parts, the counts add up to one note."""
+    """Make a note that has a count. Within `adding_up`, counts `about` one thing are summed."""
     if (tallies := _tallies.get()) is None:
         note(message(count))
     else:
@@ -56,6 +83,7 @@ def tally(about: object, count: int, message: Callable[[int], str]) -> None:
 
 @contextlib.contextmanager
 def adding_up() -> Iterator[None]:
+    """Sum the tallies of this block, so that a file that is read in parts gives each note once."""
     tallies: _Tallies = {}
     token = _tallies.set(tallies)
     try:
@@ -68,7 +96,7 @@ def adding_up() -> Iterator[None]:
 
 @contextlib.contextmanager
 def silence() -> Iterator[None]:
-    """For reading cells a second time: what is tallied in the block is dropped."""
+    """Drop the tallies of this block, in which cells are read for a second time."""
     token = _tallies.set({})
     try:
         yield

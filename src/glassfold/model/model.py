@@ -11,7 +11,7 @@ import contextlib
 import os
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, final
@@ -20,13 +20,14 @@ from glassfold.core.outline import outline
 from glassfold.core.term import Network
 from glassfold.data.conventions import assuming
 from glassfold.data.kinds import Data
-from glassfold.data.notes import adding_up, keeping_notes, warn
+from glassfold.data.notes import Note, adding_up, keeping_notes, warn
 from glassfold.errors import GlassfoldError, GlassfoldWarning, require_extra
 from glassfold.files import PathLike, check_writable, write_atomically
 from glassfold.formats import model_file
 from glassfold.formats.endings import HTML, check_ending
 from glassfold.formats.model_file import MAIN, Contents
 from glassfold.limits import TIMEOUT
+from glassfold.model.old_notes import upgrade_note
 from glassfold.review.evaluating import evaluate_model
 from glassfold.review.evaluation import Evaluation
 from glassfold.review.origin import Origin, fingerprint
@@ -81,6 +82,7 @@ class Model:
     _baselines: Mapping[str, Network]
     _origin: Origin
     _trained_for: Variation | None
+    _note_fields: tuple[tuple[Any, ...], ...] = ()  # of the `Note` behind each of the `notes`
     # The file that it was loaded from, with that file's `_stamp`. A changed copy has none.
     _file: tuple[Path, object] | None = field(default=None, init=False)
 
@@ -487,7 +489,7 @@ class Model:
         variation = (
             Variation.of(vary, radius) or self._trained_for or self._parts.default_variation()
         )
-        kept = self._origin, self.evaluation, self.history, self.notes, self._profile()
+        kept = self._origin, self.evaluation, self.history, self._notes, self._profile()
         record = TrainingRecord(self._task, self.net, self._baselines, *kept, self._file_checksum())
         with self._reading() as notes:
             near = variation and self._parts.perturbation(variation)
@@ -606,7 +608,18 @@ class Model:
         """
         if self._origin.sketch is None:
             return replace(self)
-        return replace(self, notes=redact_notes(self.notes, self._origin, self._task.target))
+        return self._with_notes(redact_notes(self._notes, self._origin, self._task.target))
+
+    @property
+    def _notes(self) -> list[Note]:
+        """The `notes`, each with its kind."""
+        known = {fields[0]: Note(*fields) for fields in self._note_fields}
+        return [known.get(text) or upgrade_note(text) for text in self.notes]
+
+    def _with_notes(self, notes: Sequence[Note]) -> Model:
+        # Plain tuples, so that a pickle names no class.
+        fields = tuple(map(tuple, notes))
+        return replace(self, notes=[note.text for note in notes], _note_fields=fields)
 
     def _profile(self) -> Profile | None:
         from glassfold.review.validation.profile import Profile
@@ -648,7 +661,7 @@ class Model:
         return deploy(replace(deployment, metadata=metadata), path)
 
     @contextlib.contextmanager
-    def _reading(self) -> Iterator[list[str]]:
+    def _reading(self) -> Iterator[list[Note]]:
         """Read data in this block as the training file was read, and collect the notes."""
         layout = {"trained_on": tuple(self._origin.columns), "had_header": self._origin.had_header}
         with assuming(**layout), keeping_notes() as notes:
@@ -716,9 +729,9 @@ class Model:
         from glassfold.model.cleaning import clean
 
         with self._reading():
-            task, origin, said = clean(self._task, self._origin, training_data)
-        notes = redact_notes(self.notes, origin, task.target)
-        return replace(self, notes=notes + said, _task=task, _origin=origin)
+            task, origin, changes = clean(self._task, self._origin, training_data)
+        notes = [*redact_notes(self._notes, origin, task.target), *map(Note, changes)]
+        return replace(self, _task=task, _origin=origin)._with_notes(notes)
 
     def save(self, path: PathLike) -> None:
         """Write the model to one file. If that fails, what was at `path` is left as it was.
@@ -738,11 +751,14 @@ class Model:
             model_file.save(self.net, path)
             return
         baselines = {_BASELINE + name: net for name, net in self._baselines.items()}
+        stored = self._for_storage()
         description = {
             "task": to_json(self._task),
             "evaluation": asdict(self.evaluation),
             "history": self.history,
-            "notes": self._for_storage().notes,
+            "notes": stored.notes,
+            # Older notes get none, so that `clean` can still find their numbers by their words.
+            "note_kinds": [note.kind for note in stored._notes if stored._note_fields],
             "origin": asdict(self._origin),
             "trained_for": to_json(self._trained_for),
         }
@@ -811,7 +827,8 @@ def load_model_or_network(path: PathLike) -> Model | Network:
         history, notes, origin = described["history"], described["notes"], described["origin"]
         trained_for = from_json(described["trained_for"])
         origin = Origin.from_json(origin)
-        model = Model(net, evaluation, history, notes, task, baselines, origin, trained_for)
+        kinds = tuple(zip(notes, described.get("note_kinds", ()), strict=False))
+        model = Model(net, evaluation, history, notes, task, baselines, origin, trained_for, kinds)
         object.__setattr__(model, "_file", (Path(path).absolute(), _stamp(Path(path))))
         return model
 

@@ -117,7 +117,8 @@ def _trained(options: Options) -> Model:
         origin = known.of_network(fitted, trained, setup)
     evaluation = evaluate(fitted, answers, setup.test, known.is_seen, (trained, setup.baselines))
     evaluation = replace(evaluation, cross_validation=summarise_folds(scores) if scores else None)
-    return Model(trained, evaluation, history, notes, fitted, setup.baselines, origin, variation)
+    model = Model(trained, evaluation, history, [], fitted, setup.baselines, origin, variation)
+    return model._with_notes(notes)
 
 
 def _cross_validation_rounds(task: Task, data: Data, options: Options) -> list[tuple[Data, Data]]:
@@ -133,7 +134,7 @@ def _round(task: type[Trainable], options: Options, variation: Variation | None)
         setup = task.set_up(options.data, options)
         fitted, net, _ = _learnt(setup, options, variation)
     answers, test = all_answers(fitted, net, setup.baselines, setup.test), setup.test
-    return {name: fitted.score(own, test.ys, weights=test.weights) for name, own in answers.items()}
+    return {name: fitted.score(ys, test.ys, weights=test.weights) for name, ys in answers.items()}
 
 
 def _learnt(setup: Setup, options: Options, variation: Variation | None) -> Learnt:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from markupsafe import Markup
 
+from glassfold.data.notes import Note
 from glassfold.data.schema.targets import UNSEEN, Classes
 from glassfold.drawing.diagram import draw
 from glassfold.drawing.markup import environment, figure
@@ -21,7 +22,6 @@ from glassfold.review.origin import Origin
 from glassfold.review.proofs import cell
 from glassfold.review.validation.dossier import Dossier, TrainingRecord
 from glassfold.review.validation.evidence import percent
-from glassfold.review.validation.provenance import SCORED_APART
 from glassfold.review.validation.rare_names import hide_rare_names
 from glassfold.tasks.capabilities import HasDomain, shapes_of, trained_claims_of
 from glassfold.tasks.outputs import Outcomes
@@ -30,7 +30,7 @@ _MOST_CLASSES, _MOST_CONFUSIONS = 10, 12
 _HELPERS = figure, spelt, png, counted, title_of, percent, cell, limits_of
 
 
-def page(record: TrainingRecord, dossier: Dossier, notes: list[str]) -> str:
+def page(record: TrainingRecord, dossier: Dossier, notes: list[Note]) -> str:
     """Return the report's HTML. `notes` say what was done to the report's own data."""
     evaluation, tested = (each.unseen or each for each in (dossier.whole, record.tested))
     task = record.task if dossier.shows_rows else hide_rare_names(record.task, record.profile)
@@ -40,17 +40,16 @@ def page(record: TrainingRecord, dossier: Dossier, notes: list[str]) -> str:
         {finding.message for finding in dossier.findings},
     )
 
-    def shown(notes: list[str]) -> list[str]:
-        """Return the notes to show: not those that are findings, nor any that may leak a cell."""
+    def shown(notes: list[Note]) -> list[str]:
+        """Return the notes that no finding repeats. Without rows, none that may quote a cell."""
         notes = [
-            note
-            for note in notes
-            if note not in finding_messages and not note.endswith(SCORED_APART)
+            note for note in notes if note.kind != "overlap" and note.text not in finding_messages
         ]
-        kept = [note for note in notes if dossier.shows_rows or note.startswith("Left out column ")]
+        kept = [note.text for note in notes if dossier.shows_rows or note.kind == "left_out_column"]
         rest = f"Not shown, since notes quote the data: {counted(len(notes) - len(kept), 'note')}."
         return kept + [rest] * (len(kept) < len(notes))
 
+    from_training = {note.text for note in record.notes}
     return (
         environment("report")
         .get_template("report.html")
@@ -67,7 +66,7 @@ def page(record: TrainingRecord, dossier: Dossier, notes: list[str]) -> str:
             if dossier.guarantees and isinstance(task, HasDomain)
             else [],
             training_notes=shown(record.notes),
-            notes=shown([note for note in notes if note not in record.notes]),
+            notes=shown([note for note in notes if note.text not in from_training]),
             diagram=Markup(draw(record.net).svg.replace(' xmlns="http://www.w3.org/2000/svg"', "")),
             shapes=shapes and Markup(re.sub(r' xmlns(:xlink)?="[^"]*"', "", as_svg(shapes))),
             evaluation=evaluation,

@@ -3,18 +3,15 @@
 import re
 from collections.abc import Iterable
 
+from glassfold.data.notes import Note
 from glassfold.data.readers.cells import category_key
 from glassfold.review.origin import Origin
 
 # What `repr` makes of a text. An apostrophe in prose follows a letter, so it opens none.
 _QUOTED = re.compile(r"""(?<!\w)('(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")(?!\w)""")
-# The outliers that notes cite, in a series and in a table's target.
-_OUTLIER = re.compile(
-    r"(?:(?<=\()|(?<=, ))-?\d[\d.e+-]*(?= on )|(?<=as with )-?\d[\de+-]*(?:\.\d[\de+-]*)?"
-)
 
 
-def redact_notes(notes: Iterable[str], origin: Origin, target: object) -> list[str]:
+def redact_notes(notes: Iterable[Note], origin: Origin, target: object) -> list[Note]:
     """Return the notes with "…" for each cell that they quote, and files without their folders.
 
     Whatever is in quotes goes, unless it names a column or a class, which the model holds anyway,
@@ -28,4 +25,7 @@ def redact_notes(notes: Iterable[str], origin: Origin, target: object) -> list[s
         is_public = quoted[0] in map(repr, public) or not category_key(quoted[0][1:-1])
         return quoted[0] if is_public else "'…'"
 
-    return [folders.sub("", _OUTLIER.sub("…", _QUOTED.sub(redact, note))) for note in notes]
+    return [
+        Note(folders.sub("", _QUOTED.sub(redact, note.without_numbers or note.text)), note.kind)
+        for note in notes
+    ]

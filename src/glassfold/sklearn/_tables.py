@@ -1,13 +1,13 @@
 """How the estimators fit data that is read as a table: by `gf.train`, on all its rows."""
 
 import contextlib
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from glassfold.data.notes import muting
 from glassfold.data.readers.cells import FLAGS, category_key
 from glassfold.data.readers.tables import as_pandas, read_table
 from glassfold.errors import GlassfoldError
@@ -87,8 +87,7 @@ def fit_table(
     table = frame.assign(**{_TARGET: ys}, **({} if weights is None else {_WEIGHT: weights}))
     weight = None if weights is None else _WEIGHT
     given = {**options, **named}
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".* test rows .* repeat a row")
+    with muting("overlap"):
         return train(table, _TARGET, test=table[:2000], weight=weight, progress=False, **given)
 
 

@@ -189,10 +189,16 @@ def _infer_inputs(
             inputs[name] = InputColumn(role, Coding(is_flag=isinstance(column, CategoryColumn)))
         elif not isinstance(column, CategoryColumn) or role == "past":
             reason = "a forecast reads only numbers and flags, and categories that are known ahead"
-            note(f"Left out column {name!r}: {column if isinstance(column, str) else reason}.")
+            note(
+                f"Left out column {name!r}: {column if isinstance(column, str) else reason}.",
+                "left_out_column",
+            )
         elif role == "known" or len(column.levels) + len(column.rare) < count:
             inputs[name] = InputColumn(role, Coding(column))
         elif name not in naming:
-            note(f"Left out column {name!r}: each series has a value of its own, as in a name.")
+            note(
+                f"Left out column {name!r}: each series has a value of its own, as in a name.",
+                "left_out_column",
+            )
     order = "past", "known", "constant"
     return dict(sorted(inputs.items(), key=lambda pair: order.index(pair[1].role)))

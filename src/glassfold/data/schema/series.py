@@ -174,10 +174,12 @@ def remove_outliers(
     ]:
         if name and len(rows):
             dates = frequency.format_positions(series.start + rows[:4])
-            shown = ", ".join(
-                f"{values[row, column]:g} on {date}" for row, date in zip(rows, dates, strict=False)
+            count, more = counted(len(rows), "outlier"), ", …" * (len(rows) > 4)
+            cited = (f"{values[row, column]:g} on {d}" for row, d in zip(rows, dates, strict=False))
+            text, redacted = (
+                f"{name!r} has {count} ({', '.join(shown)}{more}), {action}."
+                for shown in (cited, (f"… on {date}" for date in dates))
             )
-            more = ", …" * (len(rows) > 4)
-            note(f"{name!r} has {counted(len(rows), 'outlier')} ({shown}{more}), {action}.")
+            note(text, without_numbers=redacted)
     values[outliers[~is_kept], column] = np.nan
     return Series(series.start, values)

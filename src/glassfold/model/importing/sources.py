@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from glassfold.core.term import Network
 from glassfold.data.conventions import assuming
 from glassfold.data.kinds import Data
-from glassfold.data.notes import keeping_notes
+from glassfold.data.notes import Note, keeping_notes
 from glassfold.data.readers.tables import Table, read_table
 from glassfold.errors import GlassfoldError, whole_number
 from glassfold.files import existing
@@ -105,13 +105,13 @@ def import_source(source: Any, options: Options) -> ImportResult:
             if loaded.task is None:
                 return ImportResult(bare_model(loaded.net), loaded.agreement)
             evaluation, origin = _score(loaded, options, given, layout)
-    notes += [str(loaded.agreement)] if loaded.agreement else []
+    notes += [Note(str(loaded.agreement))] if loaded.agreement else []
     name = type(source).__name__ if not is_named else str(source)
     name = name_of(source) if is_named and not name.startswith("hf:") else name
     evaluation, origin = replace(evaluation, is_imported=True), replace(origin, imported=name)
     rivals: dict[str, Network] = dict(loaded.setup.baselines) if loaded.setup else {}
-    model = Model(loaded.net, evaluation, [], notes, loaded.task, rivals, origin, None)
-    return ImportResult(model, loaded.agreement)
+    model = Model(loaded.net, evaluation, [], [], loaded.task, rivals, origin, None)
+    return ImportResult(model._with_notes(notes), loaded.agreement)
 
 
 def _score(

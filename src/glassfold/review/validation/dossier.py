@@ -10,7 +10,7 @@ import numpy as np
 from glassfold.attribution.checks import Checks
 from glassfold.core.term import Network
 from glassfold.data.kinds import Data
-from glassfold.data.notes import note, warn
+from glassfold.data.notes import Note, note, warn
 from glassfold.drawing.fans import Fan
 from glassfold.errors import GlassfoldError
 from glassfold.ndarrays import Ints
@@ -63,7 +63,7 @@ class TrainingRecord(NamedTuple):
     origin: Origin
     tested: Evaluation
     history: list[dict[str, float]]
-    notes: list[str]
+    notes: list[Note]
     profile: Profile | None
     file_checksum: str
 

@@ -70,10 +70,11 @@ class Provenance(NamedTuple):
             row_sets=_row_sets(options, setup, (train, validation, test), is_seen),
             sketch=Sketch.of(learnt),
         )
-        findings = [leakage_finding(leak, setup.task.target.name) for leak in profile.leaks]
+        for leak in profile.leaks:
+            note(leakage_finding(leak, setup.task.target.name).message)
         counts = int(is_seen.sum()), len(is_seen), profile.chance_of_repeats
-        for finding in findings + overlap_findings(*counts, "test rows", SCORED_APART):
-            note(finding.message)
+        for finding in overlap_findings(*counts, "test rows", SCORED_APART):
+            note(finding.message, "overlap")
         _warn_of_rare_classes(profile, task.target)
         return Provenance(origin, profile, is_seen, read if task.steps_ahead else None)
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from glassfold.core.term import Network
 from glassfold.core.types import Array
-from glassfold.data.notes import note, remark
+from glassfold.data.notes import note
 from glassfold.layers.activations import relu
 from glassfold.layers.shapes import flatten
 from glassfold.ndarrays import Floats
@@ -146,7 +146,9 @@ def learn_direct(
     )
     if len(results) > 1 or options.window is None:
         of = "the logarithm of " * (scaling.shift is not None) + repr(task.target.name)
-        remark(f"Backtests chose {DIRECT[best]}, over the last {task.window} steps of {of}.")
+        note(
+            f"Backtests chose {DIRECT[best]}, over the last {task.window} steps of {of}.", "choice"
+        )
     new = 1 - len(parts.training) / len(parts.both)
     again = replace(recipe, rate=_RATE / 2, epochs=max(results[best].epoch, round(epochs * new)))
     net = train(len(DIRECT), results[best].net, parts.both, again).net

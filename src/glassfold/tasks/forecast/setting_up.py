@@ -10,7 +10,7 @@ from glassfold.core.term import Network
 from glassfold.core.wiring import Wire, graph
 from glassfold.data.anonymity import FEWEST_HOLDERS
 from glassfold.data.kinds import Data
-from glassfold.data.notes import note, remark, silence
+from glassfold.data.notes import note, silence
 from glassfold.data.readers.tables import Table, read_table
 from glassfold.data.schema.columns import choose_origin
 from glassfold.data.schema.history import History, InputColumn, horizon_error, without_last
@@ -127,7 +127,9 @@ def _fit_task(kind: type[Windowed], history: History, options: Options, horizon:
     given = None if options.season is None else whole_number("season", options.season)
     seasons = detect_seasons((one.values[:, 0] for one in training.values()), frequency, given)
     if seasons and seasons[0] != (given or frequency.season):
-        remark(f"The series repeat every {seasons[0]} steps, which was taken as the season.")
+        note(
+            f"The series repeat every {seasons[0]} steps, which was taken as the season.", "choice"
+        )
     season = (*seasons, 0)[0]
     room = longest + history.validation_steps * bool(history.naming)
     usual = max(2, min(max(_USUAL_WINDOW, season + 2), room // 3))

@@ -57,7 +57,7 @@ class Layout:
             cells = train.column(name)
             column = infer_column(cells, len(names) > 1, roles.kind(name), most_levels)
             if isinstance(column, str):
-                note(f"Left out column {name!r}: {column}.")
+                note(f"Left out column {name!r}: {column}.", "left_out_column")
                 return None
             if isinstance(column, NumberColumn):
                 validation.require([name])  # an outlier there would decide when training stops

@@ -167,9 +167,11 @@ def _clip_outliers(target: Quantity, ys: Floats) -> Floats:
     column = NumberColumn(target.name, 0, 0, False).fit_outliers(ys)
     if not (is_outlier := column.are_outliers(ys)).any():
         return ys
-    note(
+    text, redacted = (
         f"The target {target.name!r} lies far beyond its usual values in "
-        f"{counted(is_outlier.sum(), 'row')}, as with {ys[is_outlier][0] + target.origin:g}. "
+        f"{counted(is_outlier.sum(), 'row')}, as with {example}. "
         "The network was trained on the nearest usual value instead."
+        for example in (f"{ys[is_outlier][0] + target.origin:g}", "…")
     )
+    note(text, without_numbers=redacted)
     return np.clip(ys, ys[~is_outlier].min(), ys[~is_outlier].max())

@@ -1,0 +1,20 @@
+"""The notes of a model that was stored before notes had kinds.
+
+Only here is a note known by its words. They are the words of those releases, and never change.
+"""
+
+import re
+
+from glassfold.data.notes import Note
+
+_OVERLAP = "Scores that count them flatter the model, so its verdict goes by any others."
+# The numbers that were cited as outliers, in a series and in a table's target.
+_OUTLIER = re.compile(
+    r"(?:(?<=\()|(?<=, ))-?\d[\d.e+-]*(?= on )|(?<=as with )-?\d[\de+-]*(?:\.\d[\de+-]*)?"
+)
+
+
+def upgrade_note(text: str) -> Note:
+    if text.startswith("Left out column "):
+        return Note(text, "left_out_column")
+    return Note(text, "overlap" if text.endswith(_OVERLAP) else "data", _OUTLIER.sub("…", text))
