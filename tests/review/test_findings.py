@@ -272,7 +272,7 @@ def test_without_rows_the_page_holds_none_and_the_file_is_read_once(tmp_path, mo
     rows.to_csv(file := tmp_path / "loans.csv", index=False)
     model, reads = trained(file, "default", id="name", net=gf.dense(8, "relu")), []
     monkeypatch.setattr(
-        tables, "records_of", lambda p, f=tables.records_of: reads.append(p) or f(p)
+        tables, "read_records", lambda p, f=tables.read_records: reads.append(p) or f(p)
     )
     inner = [f"{pay}" for pay in rows.pay.sort_values()[5:-5] if len(f"{pay}") == 7]
     for no_rows in (False, True):

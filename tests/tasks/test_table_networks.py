@@ -221,8 +221,8 @@ def test_a_rare_class_is_ranked_and_gets_its_true_share():
 
 
 def test_each_row_is_held_out_by_one_member_and_trains_the_others(monkeypatch):
-    seen, train = [], Bagging.trained
-    monkeypatch.setattr(Bagging, "trained", lambda *given: seen.append(given[0]) or train(*given))
+    seen, train = [], Bagging.train
+    monkeypatch.setattr(Bagging, "train", lambda *given: seen.append(given[0]) or train(*given))
     trained(loans(100), "score", epochs=1)
     (bagging,) = seen
     assert sorted(np.concatenate([fold.held for fold in bagging.folds])) == [*range(80)]
