@@ -38,10 +38,13 @@ from glassfold.training.objectives import weighted_loss
 P = ParamSpec("P")
 
 
-def _taking(
+def _with_arguments_of(
     record: Callable[P, Options],
 ) -> Callable[[Callable[[Options], Model]], Callable[P, Model]]:
-    """The record's fields become the function's arguments, in its signature and its docstring."""
+    """Make a decorator by which a function of `Options` takes their fields as its arguments.
+
+    The fields appear in the function's signature and in its docstring.
+    """
 
     def decorate(function: Callable[[Options], Model]) -> Callable[P, Model]:
         @functools.wraps(function)
@@ -57,7 +60,7 @@ def _taking(
     return decorate
 
 
-@_taking(Options)
+@_with_arguments_of(Options)
 def train(options: Options) -> Model:
     """Train a model on a file, a folder or a DataFrame, and score it beside its baselines.
 
@@ -80,17 +83,17 @@ def train(options: Options) -> Model:
         ('table', 12, ['majority', 'linear', 'boosting'])
     """
     refuse_if_forked()
-    with showing_progress(options.progress), _checkpoints_kept(options):
-        return _trained(options)
+    with showing_progress(options.progress), _using_checkpoints(options):
+        return _train(options)
 
 
-def _checkpoints_kept(options: Options) -> AbstractContextManager[None]:
+def _using_checkpoints(options: Options) -> AbstractContextManager[None]:
     if options.checkpoint is None or jax.process_index():
         return nullcontext()
     return CheckpointFolder(Path(options.checkpoint)).in_use(options.resume)
 
 
-def _trained(options: Options) -> Model:
+def _train(options: Options) -> Model:
     data, variation = options.data, Variation.of(options.vary, options.radius)
     if variation is not None and variation.has_shares:
         raise GlassfoldError(
@@ -99,23 +102,25 @@ def _trained(options: Options) -> Model:
     if options.folds is not None:
         whole_number("folds", options.folds, least=2)
     with keeping_notes() as notes:
-        kind_of_task, layout = task_for(options), (list[str](), True)
-        given: Any = read_table(data) if kind_of_task.reads_tables else data
+        task_class, layout = task_for(options), (list[str](), True)
+        given: Any = read_table(data) if task_class.reads_tables else data
         if isinstance(given, Table):
             layout = list(given.names), given.has_header
         with assuming(trained_on=tuple(layout[0]), had_header=layout[1]):
-            setup = kind_of_task.set_up(given, options)
+            setup = task_class.set_up(given, options)
             rounds = _cross_validation_rounds(setup.task, given, options)
             scores = [
-                _round(kind_of_task, replace(options, data=rows, test=held), variation)
+                _score_round(task_class, replace(options, data=rows, test=held), variation)
                 for rows, held in rounds
             ]
-            known = Provenance.of(options, given, setup, layout)
+            provenance = Provenance.of(options, given, setup, layout)
         del given, rounds  # cells take far more memory than their numbers do
-        fitted, trained, history = _learnt(setup, options, variation)
+        fitted, trained, history = _learn(setup, options, variation)
         answers = all_answers(fitted, trained, setup.baselines, setup.test)
-        origin = known.of_network(fitted, trained, setup)
-    evaluation = evaluate(fitted, answers, setup.test, known.is_seen, (trained, setup.baselines))
+        origin = provenance.of_network(fitted, trained, setup)
+    evaluation = evaluate(
+        fitted, answers, setup.test, provenance.is_seen, (trained, setup.baselines)
+    )
     evaluation = replace(evaluation, cross_validation=summarise_folds(scores) if scores else None)
     model = Model(trained, evaluation, history, [], fitted, setup.baselines, origin, variation)
     return model._with_notes(notes)
@@ -127,17 +132,19 @@ def _cross_validation_rounds(task: Task, data: Data, options: Options) -> list[t
     return list(Tabular.require(task, "The option folds").cross_validation_rounds(data, options))
 
 
-def _round(task: type[Trainable], options: Options, variation: Variation | None) -> dict[str, Any]:
-    """The scores of one round of cross-validation, in which all is learnt afresh."""
+def _score_round(
+    task: type[Trainable], options: Options, variation: Variation | None
+) -> dict[str, Any]:
+    """Train afresh for one round of cross-validation, and score the network and each baseline."""
     options = replace(options, checkpoint=None, resume=False)
-    with warnings.catch_warnings(action="ignore", category=GlassfoldWarning):  # they were given
+    with warnings.catch_warnings(action="ignore", category=GlassfoldWarning):  # shown already
         setup = task.set_up(options.data, options)
-        fitted, net, _ = _learnt(setup, options, variation)
+        fitted, net, _ = _learn(setup, options, variation)
     answers, test = all_answers(fitted, net, setup.baselines, setup.test), setup.test
     return {name: fitted.score(ys, test.ys, weights=test.weights) for name, ys in answers.items()}
 
 
-def _learnt(setup: Setup, options: Options, variation: Variation | None) -> Learnt:
+def _learn(setup: Setup, options: Options, variation: Variation | None) -> Learnt:
     if options.resume and options.checkpoint is None:
         raise GlassfoldError("resume needs a checkpoint.")
     if options.checkpoint is not None and jax.process_index() == 0:
