@@ -13,7 +13,7 @@ import numpy as np
 
 from glassfold.core.term import Network
 from glassfold.errors import GlassfoldError, require_extra, whole_number
-from glassfold.formats.onnx.checked import Checked
+from glassfold.formats.onnx.checked import CheckedImport
 
 Axes = list[int | None]  # an axis of each tensor, or None
 _MOST_ROWS = 16
@@ -45,7 +45,7 @@ def from_torch(module: Any, example: Any, *, batch_axis: int | None = None) -> N
     return checked_from_torch(module, example, batch_axis).net
 
 
-def checked_from_torch(module: Any, example: Any, batch_axis: int | None) -> Checked:
+def checked_from_torch(module: Any, example: Any, batch_axis: int | None) -> CheckedImport:
     """Import a module, and return the network with the result of comparing the two."""
     for package in ("torch", "onnx", "onnxscript"):
         require_extra(package, "torch")
@@ -84,10 +84,10 @@ def checked_from_torch(module: Any, example: Any, batch_axis: int | None) -> Che
         graph = inline_functions(_export(call, names, xs, time, name))
         importer = Importer(graph, name, keeps_lengths=True)
 
-        def import_and_compare(batches: Sequence[Any]) -> Checked:
+        def import_and_compare(batches: Sequence[Any]) -> CheckedImport:
             read = importer.read(batch)
             trials = [(_as_arrays(some), _as_arrays(call(*some))) for some in batches]
-            return Checked(
+            return CheckedImport(
                 read.net, compare_with_source(read, trials, "PyTorch", "the example"), read.codes
             )
 

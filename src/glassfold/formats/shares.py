@@ -14,7 +14,7 @@ from glassfold.core.wiring import Wire, graph
 from glassfold.ndarrays import Floats
 
 
-class Share(NamedTuple):
+class ColumnEffect(NamedTuple):
     """What one column adds to the first layer: its number times a slope, or its category's row."""
 
     name: str | None
@@ -33,7 +33,7 @@ def lookup(rows: Floats) -> Network:
     return Embedding(Token(len(rows)), True, rows.shape[1], as_weights(rows, DOUBLE))
 
 
-def summed(parts: Sequence[Term], constant: Floats, dom: Type) -> Network:
+def sum_columns(parts: Sequence[Term], constant: Floats, dom: Type) -> Network:
     """Return a frozen layer that applies one part to each input, and adds them to a constant."""
 
     def columns(given: Any) -> Wire:

@@ -27,6 +27,6 @@ def from_sklearn(estimator: object) -> Network:
         >>> round(float(net([3.0])[0]), 6)
         7.0
     """
-    from glassfold.formats.estimators.translation import translated
+    from glassfold.formats.estimators.translation import convert_estimator
 
-    return translated(estimator).network()
+    return convert_estimator(estimator).network()

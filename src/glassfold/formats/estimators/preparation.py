@@ -15,7 +15,7 @@ from sklearn import compose, decomposition, feature_selection, impute, pipeline,
 from sklearn.utils import _safe_indexing
 
 from glassfold.errors import GlassfoldError
-from glassfold.formats.shares import Share
+from glassfold.formats.shares import ColumnEffect
 from glassfold.ndarrays import Floats
 
 _FAR = 2.0**40  # so that a large mean leaves the slope all its digits
@@ -133,15 +133,15 @@ class Preparation:
             return None
         return added if np.isfinite(added).all() else None
 
-    def _share(self, column: int) -> Share:
+    def _share(self, column: int) -> ColumnEffect:
         name = self.names[column] if self.names else None
         blank_as = None if column in self._with_none else np.nan
         blank = self._try_value(column, blank_as)
         if not (known := self.categories.get(column)):
             slope = (self._probe(column, [_FAR])[0] - self.constant) / _FAR
-            return Share(name, slope, blank=blank)
+            return ColumnEffect(name, slope, blank=blank)
         other = "".join(map(str, known)) + "?" if isinstance(known[0], str) else max(known) + 1
         rows = self._probe(column, known) - self.constant
-        return Share(
+        return ColumnEffect(
             name, None, tuple(known), rows, blank, self._try_value(column, other), blank_as
         )

@@ -18,7 +18,7 @@ from glassfold.core.wiring import Wire, graph
 from glassfold.errors import GlassfoldError
 from glassfold.formats.agreement import Agreement
 from glassfold.formats.estimators.preparation import Preparation, unsupported_error
-from glassfold.formats.shares import Share, lookup, summed
+from glassfold.formats.shares import ColumnEffect, lookup, sum_columns
 from glassfold.layers.activations import activation, relu
 from glassfold.layers.dense import layer
 from glassfold.layers.shapes import concat
@@ -94,7 +94,7 @@ def _last_step(estimator: Any) -> Any:
     return _last_step(estimator[-1]) if isinstance(estimator, pipeline.Pipeline) else estimator
 
 
-def translated(estimator: Any) -> ConvertedEstimator:
+def convert_estimator(estimator: Any) -> ConvertedEstimator:
     """Convert a fitted estimator, or refuse it with the reason."""
     estimator = getattr(estimator, "best_estimator_", estimator)
     if not isinstance(estimator, base.BaseEstimator):
@@ -173,7 +173,7 @@ def _add_link(converted: ConvertedEstimator, last: Any) -> ConvertedEstimator:
     )
 
 
-def _is_text(share: Share) -> bool:
+def _is_text(share: ColumnEffect) -> bool:
     return any(isinstance(value, str) for value in share.categories)
 
 
@@ -186,10 +186,10 @@ def _first_layer(preparation: Preparation) -> Network:
         parts.append(lookup(np.vstack([share.rows, *others])))  # type: ignore[list-item]
     doms = tuple(part.dom for part in parts)
     has_tokens = any(isinstance(dom, Token) for dom in doms)
-    return summed(parts, preparation.constant, doms if has_tokens else doms[0])
+    return sum_columns(parts, preparation.constant, doms if has_tokens else doms[0])
 
 
-def _numeric_layer(shares: list[Share]) -> Network:
+def _numeric_layer(shares: list[ColumnEffect]) -> Network:
     """Return a dense layer on the numbers, a flag for each blank, and a flag for each category."""
     dom = Array(len(shares))
     takes_blank = np.array([share.blank is not None for share in shares])
@@ -219,7 +219,7 @@ def _numeric_layer(shares: list[Share]) -> Network:
     return graph(numbers).init(dom)
 
 
-def _subtract_unseen(share: Share, rows: Any) -> Floats:
+def _subtract_unseen(share: ColumnEffect, rows: Any) -> Floats:
     """Subtract from these rows what an unseen category adds.
 
     A number that is no category raises no flag, so what it adds is part of the bias.

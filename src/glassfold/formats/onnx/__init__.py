@@ -14,7 +14,7 @@ from glassfold.formats.endings import ONNX, check_ending, write_zipped_if_named
 
 if TYPE_CHECKING:
     from glassfold.core.term import Network
-    from glassfold.formats.onnx.checked import Checked
+    from glassfold.formats.onnx.checked import CheckedImport
 
 
 def to_onnx(
@@ -87,7 +87,9 @@ def from_onnx_as_it_fits(path: PathLike) -> Network:
     return read_inferring_batch(path)
 
 
-def checked_from_onnx(path: PathLike, codes_as_numbers: bool, ones: Sequence[str] = ()) -> Checked:
+def checked_from_onnx(
+    path: PathLike, codes_as_numbers: bool, ones: Sequence[str] = ()
+) -> CheckedImport:
     """Import an ONNX file for a command, and compare the network with onnxruntime.
 
     With `codes_as_numbers`, whole-number inputs become arrays and not tokens. The inputs named in

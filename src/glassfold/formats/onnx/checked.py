@@ -7,7 +7,7 @@ from glassfold.core.term import Network
 from glassfold.formats.agreement import Agreement
 
 
-class Checked(NamedTuple):
+class CheckedImport(NamedTuple):
     """An imported network, how closely it agrees with its source, and how it reads its inputs."""
 
     net: Network

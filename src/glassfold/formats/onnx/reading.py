@@ -7,7 +7,7 @@ from glassfold.core.term import Network
 from glassfold.errors import GlassfoldError
 from glassfold.files import PathLike
 from glassfold.formats.agreement import Agreement
-from glassfold.formats.onnx.checked import Checked
+from glassfold.formats.onnx.checked import CheckedImport
 from glassfold.formats.onnx.exporting.exporter import restore_network
 from glassfold.formats.onnx.importing.importer import ImportedGraph, Importer
 from glassfold.formats.onnx.importing.inputs import add_missing_flags
@@ -34,21 +34,21 @@ def read_inferring_batch(path: PathLike) -> Network:
     )
 
 
-def read_checked(path: PathLike, codes_as_numbers: bool, ones: Sequence[str]) -> Checked:
-    def import_and_compare(importer: Importer) -> Checked:
+def read_checked(path: PathLike, codes_as_numbers: bool, ones: Sequence[str]) -> CheckedImport:
+    def import_and_compare(importer: Importer) -> CheckedImport:
         blanks = add_missing_flags(importer.model) if codes_as_numbers else {}
         model, read = importer.model, importer.read_inferring_batch()
         entries = model.metadata_props if model.producer_name == "glassfold" else []
         metadata = {entry.key: entry.value for entry in entries}
-        return Checked(
+        return CheckedImport(
             read.net, compare_with_onnxruntime(model, read, ones), read.codes, blanks, metadata
         )
 
     if codes_as_numbers or ones:
         return import_and_compare(_importer(path, codes_as_numbers, ones))
-    if isinstance(result := _import_or_restore(path, import_and_compare), Checked):
+    if isinstance(result := _import_or_restore(path, import_and_compare), CheckedImport):
         return result
-    return Checked(result, Agreement("the file", 0.0, "exporting it again"))
+    return CheckedImport(result, Agreement("the file", 0.0, "exporting it again"))
 
 
 def _check_import(importer: Importer, read: ImportedGraph) -> Network:

@@ -45,7 +45,7 @@ class Checkpoint:
             return Checkpoint(name, _download(name, _DESCRIPTIONS))
         return Checkpoint(name, existing(source))
 
-    def described(self, file: str) -> Any:
+    def read_json(self, file: str) -> Any:
         """Return the contents of a JSON file, or None if there is no such file."""
         if not (path := self.folder / file).is_file():
             return None
@@ -56,13 +56,13 @@ class Checkpoint:
 
     def settings(self, file: str) -> dict[str, Any]:
         """Return the settings in a JSON file, or an empty dict if there is no such file."""
-        if not isinstance(content := self.described(file), dict | None):
+        if not isinstance(content := self.read_json(file), dict | None):
             raise GlassfoldError(f"The {file} of {self.name} is damaged: it holds no settings.")
         return content or {}
 
     @functools.cached_property
     def config(self) -> dict[str, Any]:
-        if not isinstance(config := self.described("config.json"), dict):
+        if not isinstance(config := self.read_json("config.json"), dict):
             raise GlassfoldError(
                 f"{self.name} has no config.json, so it is not a model that transformers or timm "
                 "saved."
@@ -73,7 +73,7 @@ class Checkpoint:
         self.fetch(_WEIGHTS)
         if (whole := self.folder / _WEIGHTS[0]).is_file():
             return [whole]
-        index = self.described(_WEIGHTS[1])
+        index = self.read_json(_WEIGHTS[1])
         shards = sorted({Path(name).name for name in index["weight_map"].values()} if index else ())
         return [existing(self.folder / name) for name in shards]
 

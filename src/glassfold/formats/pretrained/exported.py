@@ -29,7 +29,7 @@ _EMBEDDING = re.compile("embed|pool|hidden|feature|vector", re.IGNORECASE)
 _SCORES = re.compile("logit|score", re.IGNORECASE)
 
 
-def exported_text_model(checkpoint: Checkpoint, path: Path) -> Pretrained:
+def import_onnx_text_model(checkpoint: Checkpoint, path: Path) -> Pretrained:
     """Import the ONNX file. A text is one segment with no padding, so its mask is 1 and its segment
     0."""
     require_extra("onnx", "onnx")

@@ -48,7 +48,7 @@ def _picture_reader(checkpoint: Checkpoint) -> Reader:
 
 
 @contextlib.contextmanager
-def described_by(checkpoint: Checkpoint) -> Iterator[None]:
+def reporting_bad_files(checkpoint: Checkpoint) -> Iterator[None]:
     """Report anything missing or inconsistent in the checkpoint's files as one clear error."""
     try:
         yield
@@ -70,7 +70,7 @@ def _weights(checkpoint: Checkpoint) -> Weights:
     return weights
 
 
-def text_model(checkpoint: Checkpoint) -> Pretrained:
+def import_text_model(checkpoint: Checkpoint) -> Pretrained:
     check_model_settings(checkpoint)
     unknown = unknown_settings(checkpoint, reads_text=True)
     return replace(bert.bert(checkpoint, _weights(checkpoint)), unknown_settings=unknown)

@@ -69,7 +69,7 @@ def check_model_settings(checkpoint: Checkpoint) -> None:
 def pooling(checkpoint: Checkpoint) -> Term:
     """Return the layer that pools the tokens' states: a mean, unless the files say otherwise."""
     steps: list[Term] = []
-    for position, module in enumerate(checkpoint.described("modules.json") or []):
+    for position, module in enumerate(checkpoint.read_json("modules.json") or []):
         library, *_, kind = module["type"].split(".")
         expected = ["Transformer", "Pooling", "Normalize"][min(position, 2)]
         if (library, kind) != ("sentence_transformers", expected):

@@ -166,7 +166,7 @@ def tokenizer_class(checkpoint: Checkpoint) -> str:
 def processor_settings(checkpoint: Checkpoint) -> Settings | None:
     """Return how transformers prepares the checkpoint's pictures, or None if no file says."""
     settings = checkpoint.settings("processor_config.json").get("image_processor")
-    settings = settings or checkpoint.described("preprocessor_config.json")
+    settings = settings or checkpoint.read_json("preprocessor_config.json")
     return (
         None
         if settings is None

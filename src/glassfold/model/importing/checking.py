@@ -16,7 +16,7 @@ from glassfold.data.schema.columns import BLANK_TO_PANDAS, CategoryColumn, Colum
 from glassfold.errors import GlassfoldError, counted
 from glassfold.files import PathLike
 from glassfold.formats.agreement import Agreement
-from glassfold.formats.shares import Share
+from glassfold.formats.shares import ColumnEffect
 from glassfold.ndarrays import Floats, Ints
 
 Source = Callable[[Ints], Floats]  # from the positions of some rows to the source's outputs
@@ -24,7 +24,7 @@ _FLAGS_AS_NUMBERS = {text: float(answer == "yes") for text, answer in FLAGS.item
 _MOST_KINDS = 256  # of odd rows, each of which takes a run of the source
 
 
-def as_given(cells: Cells, column: Column, share: Share) -> pd.Series:
+def as_given(cells: Cells, column: Column, share: ColumnEffect) -> pd.Series:
     """Return a column as the source's own user would pass it: a data frame's cells unchanged, and
     a file's as pandas reads them. Numbers in text are read by our rules, which take more forms."""
     is_text = any(isinstance(value, str) for value in share.categories)
@@ -41,10 +41,10 @@ def as_given(cells: Cells, column: Column, share: Share) -> pd.Series:
     return pd.Series([known.get(text, text) for text in given], dtype=object)
 
 
-def odd_cells(given: Sequence[pd.Series], shares: Sequence[Share]) -> pd.DataFrame:
+def odd_cells(given: Sequence[pd.Series], shares: Sequence[ColumnEffect]) -> pd.DataFrame:
     """Return a frame with the `repr` of each blank or unknown category, and "" elsewhere."""
 
-    def spelt(cells: pd.Series, share: Share) -> pd.Series:
+    def spelt(cells: pd.Series, share: ColumnEffect) -> pd.Series:
         is_usual = cells.isin(share.categories) if share.categories else cells.notna()
         return cells[~is_usual].astype(object).map(repr).reindex(cells.index, fill_value="")
 

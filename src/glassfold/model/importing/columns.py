@@ -22,8 +22,8 @@ from glassfold.data.schema.columns import CategoryColumn, Column, Matching, Numb
 from glassfold.data.schema.inference import infer_column
 from glassfold.data.schema.targets import Classes, Quantity, Target
 from glassfold.errors import GlassfoldError, counted, listed
-from glassfold.formats.onnx.checked import Checked
-from glassfold.formats.shares import Share, lookup, summed
+from glassfold.formats.onnx.checked import CheckedImport
+from glassfold.formats.shares import ColumnEffect, lookup, sum_columns
 from glassfold.layers.activations import activation
 from glassfold.layers.dense import layer
 from glassfold.layers.shapes import concat, flatten, reshape
@@ -35,12 +35,12 @@ from glassfold.tasks.table.layout import Layout
 class RowEncoding(NamedTuple):
     """How a source reads a row: `body` runs on `constant` plus the share that each column adds."""
 
-    shares: list[Share]
+    shares: list[ColumnEffect]
     constant: Floats
     body: Network
 
 
-def encoding_by_position(file: Checked, table: Table, names: list[str]) -> RowEncoding:
+def encoding_by_position(file: CheckedImport, table: Table, names: list[str]) -> RowEncoding:
     """Match a table's columns to the inputs of a network that takes numbers.
 
     The network may also take a flag for each number that is blank.
@@ -70,13 +70,13 @@ def encoding_by_position(file: Checked, table: Table, names: list[str]) -> RowEn
         if ours and "levels" in ours[i]:
             *levels, _ = ours[i]["levels"]
             rows = np.outer(range(len(levels) + 1), unit)
-            share = Share(name, None, tuple(levels), rows[:-1], rows[-1], rows[-1])
+            share = ColumnEffect(name, None, tuple(levels), rows[:-1], rows[-1], rows[-1])
             shares.append(share._replace(matching=ours[i].get("matching", "loose")))
         elif i in codes:
             rows = np.outer(range(codes[i]), unit)
-            shares.append(Share(name, None, tuple(range(codes[i])), rows, unseen=-unit))
+            shares.append(ColumnEffect(name, None, tuple(range(codes[i])), rows, unseen=-unit))
         else:
-            shares.append(Share(name, unit, blank=units[flags[i]] if i in flags else None))
+            shares.append(ColumnEffect(name, unit, blank=units[flags[i]] if i in flags else None))
     return RowEncoding(shares, 0 * units[0], (_split_row(net.dom) >> net).init(Array(len(units))))
 
 
@@ -90,8 +90,8 @@ def _split_row(dom: Type) -> Any:
 
 
 def column_of(
-    share: Share, cells: Cells, whole: Cells, is_categorical: bool
-) -> tuple[Column, Share]:
+    share: ColumnEffect, cells: Cells, whole: Cells, is_categorical: bool
+) -> tuple[Column, ColumnEffect]:
     """Return the column's schema, and its share with a category for each level. `cells` are those
     of the rows that the baselines learn from, and `whole` has all the file's."""
     if share.slope is None:
@@ -116,7 +116,7 @@ def column_of(
     return replace(column, has_missing=share.blank is not None).covering(whole), share
 
 
-def _categories(share: Share, cells: Cells) -> CategoryColumn:
+def _categories(share: ColumnEffect, cells: Cells) -> CategoryColumn:
     """Return a categorical column that matches cells as the source does.
 
     Another spelling of a category counts as that category only where the source would refuse the
@@ -163,18 +163,18 @@ def _spelling(category: Any) -> str:
     return plain_number(float(str(category))) if is_float else str(category)
 
 
-def _matching(share: Share, has_lookalikes: bool) -> Matching:
+def _matching(share: ColumnEffect, has_lookalikes: bool) -> Matching:
     if not any(isinstance(value, str) for value in share.categories):
         return "loose" if isinstance(share.categories[0], bool | np.bool_) else "number"
     return "exact" if has_lookalikes or share.unseen is not None else "loose"
 
 
-def _is_blank_unknown(share: Share) -> bool:
+def _is_blank_unknown(share: ColumnEffect) -> bool:
     """Return whether the source treats a blank like any category that it does not know."""
     return share.blank is None or np.array_equal(share.blank, share.unseen)  # type: ignore[arg-type]
 
 
-def first_layer(layout: Layout, shares: list[Share], constant: Floats) -> Network:
+def first_layer(layout: Layout, shares: list[ColumnEffect], constant: Floats) -> Network:
     """Return the layer that turns the model's input into the input of the source's body."""
     slopes, tables = list[Any](), list[Floats]()
     for column, share in zip(layout.columns, shares, strict=True):
@@ -189,7 +189,7 @@ def first_layer(layout: Layout, shares: list[Share], constant: Floats) -> Networ
         blank: list[Any] = [share.blank] * (column.token_counts[0] - len(rows) - 1)
         tables.append(np.vstack([rows, *blank, unseen]))
     numbers = [layer(np.vstack([*slopes, 0 * constant]).T)] if slopes else []
-    return summed([*numbers, *map(lookup, tables)], constant, layout.dom)
+    return sum_columns([*numbers, *map(lookup, tables)], constant, layout.dom)
 
 
 def first_output(net: Network) -> Network:

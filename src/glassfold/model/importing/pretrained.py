@@ -15,8 +15,8 @@ from glassfold.data.schema.targets import Classes, Quantity
 from glassfold.errors import GlassfoldError
 from glassfold.files import is_onnx
 from glassfold.formats.pretrained.checkpoint import Checkpoint, is_checkpoint
-from glassfold.formats.pretrained.exported import exported_text_model
-from glassfold.formats.pretrained.families import described_by, reads_text, text_model
+from glassfold.formats.pretrained.exported import import_onnx_text_model
+from glassfold.formats.pretrained.families import import_text_model, reads_text, reporting_bad_files
 from glassfold.model.importing.loaded import LoadedSource
 from glassfold.tasks import baselines
 from glassfold.tasks.options import Options
@@ -52,7 +52,7 @@ def read(source: Any, options: Options) -> LoadedSource:
             raise GlassfoldError(f"The option {name} is for a model of a table.")
     folder = _folder_of(source)
     checkpoint = Checkpoint.at(source) if folder is None else Checkpoint(str(source), folder)
-    with described_by(checkpoint):
+    with reporting_bad_files(checkpoint):
         onnx = Path(source) if folder else _fallback_onnx_file(checkpoint)
         if onnx is not None or reads_text(checkpoint):
             loaded = _load_text_model(checkpoint, onnx, options)
@@ -72,7 +72,9 @@ def _fallback_onnx_file(checkpoint: Checkpoint) -> Path | None:
 
 
 def _load_text_model(checkpoint: Checkpoint, onnx: Path | None, options: Options) -> LoadedSource:
-    model = text_model(checkpoint) if onnx is None else exported_text_model(checkpoint, onnx)
+    model = (
+        import_text_model(checkpoint) if onnx is None else import_onnx_text_model(checkpoint, onnx)
+    )
     net, target = heads.with_original_head(model, options.target)
     task = PretrainedTextTask.of(checkpoint, net, target, options.text or "text")
     if not task.pieces.described:

@@ -22,9 +22,9 @@ from glassfold.files import is_onnx
 from glassfold.formats.estimators import from_sklearn
 from glassfold.formats.model_file import load
 from glassfold.formats.onnx import checked_from_onnx
-from glassfold.formats.onnx.checked import Checked
+from glassfold.formats.onnx.checked import CheckedImport
 from glassfold.formats.pytorch import checked_from_torch, run_module
-from glassfold.formats.shares import Share
+from glassfold.formats.shares import ColumnEffect
 from glassfold.model.importing import checking, columns
 from glassfold.model.importing.columns import RowEncoding
 from glassfold.model.importing.loaded import LoadedSource
@@ -92,7 +92,7 @@ def _load_with_table(source: Any, options: Options) -> LoadedSource:
     elif isinstance(source, str | os.PathLike) and is_onnx(source):
         file = checked_from_onnx(source, codes_as_numbers=True)
     else:
-        file = Checked(_network(source), None)
+        file = CheckedImport(_network(source), None)
     encoding = columns.encoding_by_position(file, table, names)
     encoding = encoding._replace(body=columns.first_output(encoding.body))
     is_single = encoding.body.cod.size == 1  # type: ignore[union-attr]
@@ -123,7 +123,9 @@ def _load_with_table(source: Any, options: Options) -> LoadedSource:
     return loaded._replace(agreement=agreement)
 
 
-def _as_given(table: Table, schema: Sequence[Column], shares: list[Share]) -> list[pd.Series]:
+def _as_given(
+    table: Table, schema: Sequence[Column], shares: list[ColumnEffect]
+) -> list[pd.Series]:
     with silence():
         pairs = zip(schema, shares, strict=True)
         return [checking.as_given(table.column(c.name), c, share) for c, share in pairs]
@@ -138,9 +140,9 @@ def _outputs(net: Network, table: Table, schema: Sequence[Column]) -> Floats:
 def _load_estimator(
     estimator: Any, table: Table, names: list[str], roles: Roles, options: Options
 ) -> LoadedSource:
-    from glassfold.formats.estimators.translation import translated  # it loads scikit-learn
+    from glassfold.formats.estimators.translation import convert_estimator  # it loads scikit-learn
 
-    translation = translated(estimator)
+    translation = convert_estimator(estimator)
     shares, is_read = translation.preparation.shares, translation.preparation.is_read
     if translation.preparation.names is None:
         if len(names) != len(shares):

@@ -21,7 +21,11 @@ from glassfold.errors import GlassfoldError
 from glassfold.formats.agreement import Agreement
 from glassfold.formats.pretrained import peers
 from glassfold.formats.pretrained.checkpoint import Checkpoint
-from glassfold.formats.pretrained.families import described_by, import_picture_model, reads_text
+from glassfold.formats.pretrained.families import (
+    import_picture_model,
+    reads_text,
+    reporting_bad_files,
+)
 from glassfold.formats.pretrained.parts import Pretrained
 from glassfold.formats.pretrained.pictures import default_picture_input, read_picture_input
 from glassfold.layers.convolution import avg_pool
@@ -95,7 +99,7 @@ class PretrainedImageTask(Trainable, Perturbable):
     def set_up(cls, data: Data, options: Options) -> Setup:
         heads.check_options(options)
         target, parts = split_pictures(data, options)
-        with described_by(checkpoint := Checkpoint.at(str(options.net))):
+        with reporting_bad_files(checkpoint := Checkpoint.at(str(options.net))):
             if reads_text(checkpoint):
                 raise GlassfoldError(f"{checkpoint.name} reads text, and not pictures.")
             task, start, model = cls.of(checkpoint)

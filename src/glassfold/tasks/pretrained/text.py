@@ -22,7 +22,7 @@ from glassfold.errors import GlassfoldError, counted
 from glassfold.formats.agreement import Agreement
 from glassfold.formats.pretrained import peers
 from glassfold.formats.pretrained.checkpoint import Checkpoint
-from glassfold.formats.pretrained.families import described_by, reads_text, text_model
+from glassfold.formats.pretrained.families import import_text_model, reads_text, reporting_bad_files
 from glassfold.formats.pretrained.inputs import read_token_limit, read_tokenizer
 from glassfold.formats.pretrained.parts import Pretrained
 from glassfold.tasks import baselines, outputs
@@ -82,10 +82,10 @@ class PretrainedTextTask(RowByRow):
         target, *tables = split_table(data, options)
         if (column := tables[0].column(str(options.text)).name) == target.name:
             raise GlassfoldError("The target and the text must be different columns.")
-        with described_by(checkpoint := Checkpoint.at(str(options.net))):
+        with reporting_bad_files(checkpoint := Checkpoint.at(str(options.net))):
             if not reads_text(checkpoint):
                 raise GlassfoldError(f"{checkpoint.name} reads pictures, and not text.")
-            model = text_model(checkpoint)
+            model = import_text_model(checkpoint)
             task = cls.of(checkpoint, model.encoder, target, column)
         if model.unknown_settings:
             task.check(model, tables[0])
