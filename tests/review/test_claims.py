@@ -10,11 +10,8 @@ from tiny_models import TASKS, model_and_data
 
 import glassfold as gf
 from glassfold.review.scores import evaluate
-from glassfold.review.whole_steps import in_whole_steps
 from glassfold.tasks.protocol import Examples
-from glassfold.tasks.variation import Perturbation, usual_amount
-from glassfold.verification.claims import NearCentre
-from glassfold.verification.regions import Neighbourhood
+from glassfold.tasks.variation import usual_amount
 
 RANDOM = np.random.default_rng(0)
 LOANS = pd.DataFrame({"debts": RANDOM.integers(4, size=200), "pay": RANDOM.normal(50, 10, 200)})
@@ -126,11 +123,14 @@ def test_a_counterexample_takes_whole_steps_unless_a_fraction_is_asked_for(risk)
         assert 0 < abs(row["debts"] - LOANS.debts[0]) <= by and (row["debts"] % 1 == 0) == is_whole
 
 
-def test_a_row_that_only_a_fraction_breaks_is_not_refuted():
+def test_a_row_that_only_a_fraction_breaks_is_proved():
     """The output is a spike at 0.5, and is 0 at every whole number."""
     spike = gf.layer([[1.0, -0.5]], "abs") >> gf.layer([[-4.0, 1]], "relu")
-    xs = np.zeros((1, 1))
-    perturbation = Perturbation(Neighbourhood(1.0), [], is_whole=np.array([True]))
-    found = gf.verify(spike, gf.around(xs, 1.0), gf.in_range(-0.5, 0.5))
-    kept = in_whole_steps(found, spike, xs, perturbation, NearCentre(0.5, 0.0, 0.0))
-    assert (found.verdict, kept.verdict, kept.counterexample) == ("refuted", "unknown", None)
+    data = pd.DataFrame({"x": np.arange(40) % 4, "y": np.arange(40) / 7})
+    with notes():
+        model = gf.import_model(spike, data, "y", kind="regression")
+    verdicts = [model.verify(data, row=1, vary={"x": by}, within=0.5).verdict for by in (1, 0.9)]
+    assert verdicts == ["proved", "refuted"]
+    between = pd.DataFrame({"x": [0.0, 0.1]})  # a value that is not whole has no whole steps
+    rows = model.verify(between, vary={"x": 1}, within=0.5).rows
+    assert [row["verdict"] for row in rows] == ["proved", "refuted"]

@@ -23,7 +23,8 @@ from glassfold.formats.onnx import lowering
 from glassfold.model.bare import bare_model, open_model
 from glassfold.review import competition
 from glassfold.verification import clock as clocks
-from glassfold.verification.solver.deciding import Decision, decide
+from glassfold.verification.result import Result
+from glassfold.verification.solver.deciding import decide
 
 IDENTITY = "(float[N,2] x) => (float[N,2] y) { y = Identity(x) }"
 PAIRS = """(float[1,2] a, float[1,1] b) => (float[1,1] c, float[1,2] d)
@@ -259,7 +260,7 @@ def test_out_of_time_is_a_timeout_and_rounding_is_unknown(verify, monkeypatch):
     found = verify(IDENTITY, TWO_CLAIMS.format(6), "--timeout", "1e-9", "--results", "r", "--json")
     assert (found[0], found[1]["result"], found[1]["proved_share"]) == (3, "unknown", 0)
     assert Path("r").read_text() == "timeout\n"
-    answers = [Decision("proved", None, 1), *[Decision("unknown", None, 0.5)] * 2]
+    answers = [Result.no_difference(1), *[Result(np.array(["unknown"]), np.array([0.5]))] * 2]
     monkeypatch.setattr(competition, "decide", Mock(side_effect=answers))
     status, text = verify(IDENTITY, TWO_CLAIMS.format(6), "--results", "r")
     assert (status, Path("r").read_text()) == (3, "unknown\n") and "proved on 75.0%" in text
@@ -270,7 +271,7 @@ def test_a_hard_claim_does_not_hide_the_counterexample_of_another(verify, monkey
 
     def hard_at_first(*arguments):
         limits.append(arguments[4].left)
-        return decide(*arguments) if limits[1:] else Decision("unknown", None, 0)
+        return decide(*arguments) if limits[1:] else Result.unknown(1)
 
     monkeypatch.setattr(competition, "decide", hard_at_first)
     found = verify(IDENTITY, TWO_CLAIMS.format(4), "--timeout", "1000", "--json")[1]

@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 from samples import notes, trained
 
-from glassfold.verification.guarantees import tree
+from glassfold.verification.guarantees import splitting
 
 pytestmark = pytest.mark.law
 VALUES = {
@@ -76,7 +76,7 @@ def measure(model, rows):
 def case(net, target, seed, monkeypatch):
     """With odd seeds next to nothing is listed, so that the bounds do the work."""
     if seed % 2:
-        monkeypatch.setattr(tree, "_WORK_OF_A_LIST", 0)
+        monkeypatch.setattr(splitting, "_WORK_OF_A_LIST", 0)
     model = shaken(base(net, target), seed, 0.4)
     return model, answers(model, GRID)[0].reshape(SHAPE), measure(model, GRID).reshape(SHAPE)
 
@@ -277,3 +277,23 @@ def test_on_a_continuum_no_point_of_a_fine_grid_passes_a_proved_bound(net, seed)
         assert found.least_distance <= gaps[ys.ravel() >= goal].min()
         assert found.distance <= 1.02 * gaps[ys.ravel() >= goal].min()
         assert measure(model, [found.counterfactual]) >= goal
+
+
+@MODELS
+def test_a_claim_near_a_row_is_the_same_claim_over_that_rows_region(case, seed, target):
+    model, random = case[0], np.random.default_rng(seed)
+    for _ in range(6):
+        row = GRID.dropna().sample(1, random_state=random).assign(visits=random.integers(2, 5))
+        (cells,), ((prediction,), _) = row.to_dict("records"), answers(model, row)
+        steps, visits = int(random.integers(1, 3)), cells["visits"]
+        where = [f"visits>={visits - steps}", f"visits<={visits + steps}"]
+        where += [f"age={cells['age']:g}", f"member={cells['member']}"]
+        near = {"vary": {"visits": steps, "colour": "any"}}
+        if target == "amount":
+            within = np.ptp(case[2]) * random.choice([0.02, 0.2, 0.8])
+            claim = {"range": (prediction - within, prediction + within)}
+            near["within"] = within
+        else:
+            claim = {"always": prediction}
+        verdicts = model.verify(row, **near).verdict, model.verify(where=where, **claim).verdict
+        assert verdicts in [("proved", "proved"), ("refuted", "refuted")], (cells, steps)

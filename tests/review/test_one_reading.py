@@ -16,7 +16,7 @@ import glassfold as gf
 from glassfold.cli import main
 from glassfold.review.proof_files import save_rows
 from glassfold.tasks.table.layout import Layout
-from glassfold.verification.guarantees import specifications
+from glassfold.verification import specifications
 from glassfold.verification.guarantees.bounds.frontier import Frontier
 
 pytestmark = pytest.mark.filterwarnings("ignore::glassfold.GlassfoldWarning")

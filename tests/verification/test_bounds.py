@@ -41,7 +41,7 @@ def reached(net, lower, upper, dtype):
     shares[::2] = shares[::2].round()
     units = np.eye(len(live))[np.resize(np.flatnonzero(live).repeat(2), 64)]
     aims = (units * np.resize([1, -1], (64, 1)))[:, None], np.zeros((64, 1))
-    worst = pgd.attack(graph, box, aims, placed.boxes, 40, random, clock)[1]
+    worst = pgd.attack(graph, box, aims, placed.boxes, rows, 40, random, clock)[1]
     found = []
     for entries in (placed.boxes.allowed(box.between(shares), rows), worst):
         ys = batch_of(net.cod, net.batch(value_of(net.dom, placed.frame_of(rows), entries)))

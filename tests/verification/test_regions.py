@@ -9,8 +9,13 @@ import terms
 from hypothesis import given
 
 import glassfold as gf
-from glassfold.verification import clock
-from glassfold.verification.solver import branch_and_bound, deciding
+from glassfold.flat_graph.boxes import Box
+from glassfold.verification import branch_and_bound, clock
+from glassfold.verification.solver import deciding
+from glassfold.verification.solver.boxes import Boxes
+from glassfold.verification.solver.prover import Prover
+from glassfold.verification.solver.splitting import NetworkSplitting
+from glassfold.verification.specifications import outside, score_between
 
 
 def perceptron(seed, inputs):
@@ -118,12 +123,51 @@ def test_at_the_time_limit_the_answer_says_how_much_is_proved(hard, ticks, capsy
 
 def test_the_open_parts_stay_within_their_memory(hard, ticks, monkeypatch):
     monkeypatch.setattr(branch_and_bound, "MOST_BYTES", 2**21)
-    held, step = [], branch_and_bound.Tree.step
+    held, step = [], branch_and_bound.SearchTree.step
 
     def watched(tree, *given):
         held.append(tree.pool.bytes)
         return step(tree, *given)
 
-    monkeypatch.setattr(branch_and_bound.Tree, "step", watched)
+    monkeypatch.setattr(branch_and_bound.SearchTree, "step", watched)
     assert gf.verify(*hard, gf.in_range(high=1e-3), timeout=20).verdict == "unknown"
     assert 2**21 < max(held) < 3 * 2**21
+
+
+def prover_of(net, box, specification, originals=None):
+    graph = gf.Verifier(net)._graph()
+    boxes = Boxes.between(box, box, graph.dtype, originals=originals)
+    graphs = [(graph, np.arange(len(boxes)))]
+    return Prover(graphs, boxes, specification, lambda *_: True, clock.Clock(60), 0, False)
+
+
+def test_an_entry_that_is_a_copy_moves_only_with_its_original():
+    difference, claim = gf.layer([[1.0, -1, 0]], "abs"), score_between(np.ones(1), -1, 0.1)
+    box = Box(np.zeros((2, 2)), np.array([[1.0, 0], [1, 1]]))
+    result = deciding.settle(prover_of(difference, box, claim, np.array([[0, 0], [0, 1]])))
+    assert result.verdicts.tolist() == ["proved", "refuted"]
+    total = prover_of(gf.layer([[1.0, 1, 0]]), box[:1], claim, np.array([[0, 0]]))
+    ((first, copy),) = deciding.settle(total).counterexamples[0]
+    assert first == copy > 0.05
+
+
+@pytest.mark.parametrize("by_inputs", [False, True])
+def test_the_loop_can_keep_its_splits_and_multipliers(by_inputs):
+    net = (gf.dense(5, "relu") >> gf.dense(5, "relu") >> gf.dense(1)).init(gf.Array(3), seed=1)
+    box = Box(-np.ones((1, 3)), np.ones((1, 3)))
+    most = gf.verify(net, gf.box(box.lower[0], box.upper[0]), gf.in_range()).proved_range[1][0]
+    prover = prover_of(net, box, outside(np.ones(1), most + 0.05, np.inf))
+    strategy = NetworkSplitting(prover, *prover.graphs[0], by_inputs)
+    tree = branch_and_bound.SearchTree(strategy, keeps_history=True)
+    with clock.on_all_cores():
+        branch_and_bound.branch_and_bound([tree], prover.clock)
+    assert prover.result().verdict == "proved" and len(tree.history) > 1
+    bounded = np.concatenate([step.parents["id"] for step in tree.history])
+    assert sorted(bounded) == list(range(tree.created)), "every subproblem is in the history"
+    for step in tree.history:
+        children = step.children
+        for parent, entry, point in zip(*step.splits, strict=True):
+            below, above = np.flatnonzero(children["parent"] == parent)
+            assert children["upper"][below, entry] == point == children["lower"][above, entry]
+    assert any(step.dual.alphas for step in tree.history)
+    assert any(step.dual.betas for step in tree.history) != by_inputs

@@ -24,8 +24,8 @@ from glassfold.verification.guarantees.bounds.frontier import Frontier, Reader
 from glassfold.verification.guarantees.bounds.hull import Hull
 from glassfold.verification.guarantees.bounds.pairwise import bounder_of
 from glassfold.verification.guarantees.domain import ABSENT, Domain, Variable
-from glassfold.verification.guarantees.specifications import within
 from glassfold.verification.regions import Placed
+from glassfold.verification.specifications import within
 
 FOREVER = Clock(np.inf)
 COVERING = pytest.mark.parametrize("seed", terms.covering_seeds(saveable=True))

@@ -4,8 +4,8 @@ import functools
 import json
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard, final
 
 import numpy as np
 
@@ -16,13 +16,14 @@ from glassfold.flat_graph.graph import FlatGraph
 from glassfold.formats import vnnlib
 from glassfold.formats.vnnlib.declarations import Misfit, Tensor, Witness
 from glassfold.formats.vnnlib.unsafe import Unsafe
-from glassfold.ndarrays import Floats
+from glassfold.ndarrays import Bools, Floats
 from glassfold.review.proofs import Proofs
 from glassfold.review.runtime_check import check_verdict, interval_bounds
-from glassfold.verification.claims import Clauses
 from glassfold.verification.clock import Clock, shown_clock
-from glassfold.verification.domains import Boxes
-from glassfold.verification.solver.deciding import PROVED, REFUTED, UNKNOWN, decide
+from glassfold.verification.result import PROVED, REFUTED, UNKNOWN
+from glassfold.verification.solver.boxes import Boxes
+from glassfold.verification.solver.deciding import decide
+from glassfold.verification.specifications import Specification
 
 if TYPE_CHECKING:
     from glassfold.core.term import Network
@@ -190,11 +191,13 @@ def _decided(
                 break
             first, own = groups[i][0], Clock(left, functools.partial(report, i))
             boxes = _union(groups[i], graph)
-            found = decide(graph, boxes, _claim(first, graph, boxes), subject.run, own, seed)
-            report(i, found.proved_share)
+            found = decide(
+                graph, boxes, _specification(first, graph, boxes), subject.run, own, seed
+            )
+            report(i, float(found.shares.mean()))
             if found.verdict == PROVED:
                 unproved.remove(i)
-            if (x := found.counterexample) is not None:
+            for (x,) in found.counterexamples.values():
                 if (y := subject.in_runtime(x)) is None:
                     y = graph.evaluate(x.astype(graph.dtype)[None])[0]
                 if first.holds_at(y) or first.holds_at(y := subject.run(x)):
@@ -207,12 +210,24 @@ def _union(group: list[Unsafe], graph: FlatGraph) -> Boxes:
     return Boxes.between(Box(*outer), Box(*exact), graph.dtype)
 
 
-def _claim(unsafe: Unsafe, graph: FlatGraph, boxes: Boxes) -> Clauses:
-    """Where all that is unsafe is strict, a margin of 0 is safe."""
+@final
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _NeverUnsafe(Specification):
+    """The margins are rounded to the safe side, so the exact conditions say what breaks it."""
+
+    unsafe: Unsafe
+
+    def _breaks(self, ys: Floats, row: int) -> Bools:
+        return np.array([*map(self.unsafe.holds_at, ys)])
+
+
+def _specification(unsafe: Unsafe, graph: FlatGraph, boxes: Boxes) -> Specification:
+    """Claim that no unsafe case occurs."""
+    constants, needed = unsafe.constants, np.zeros(len(unsafe.constants))
     if unsafe.is_rounded:  # then the margins must be wider than the rounding
         bounds = interval_bounds(graph, boxes.outer)
         allowances = unsafe.allowances(np.abs([bounds.lower, bounds.upper]).max((0, 1)))
-        constants = np.nextafter(unsafe.constants - allowances, -np.inf)
-        return Clauses(unsafe.coefficients, constants, unsafe.holds_at)
-    is_strict = all(condition.is_strict for case in unsafe.cases for condition in case)
-    return Clauses(unsafe.coefficients, unsafe.constants, None if is_strict else unsafe.holds_at)
+        constants = np.nextafter(constants - allowances, -np.inf)
+    elif all(condition.is_strict for case in unsafe.cases for condition in case):
+        return Specification(unsafe.coefficients, constants, needed)  # a margin of 0 is safe
+    return _NeverUnsafe(unsafe.coefficients, constants, needed, True, unsafe=unsafe)

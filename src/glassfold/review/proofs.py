@@ -13,7 +13,7 @@ import numpy as np
 
 from glassfold.errors import aligned, counted, format_ids, listed
 from glassfold.formats.vnnlib.declarations import Witness
-from glassfold.verification.solver.deciding import PROVED, REFUTED, UNKNOWN
+from glassfold.verification.result import PROVED, REFUTED, UNKNOWN
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from glassfold.core.batches.entries import flat, unflat
+from glassfold.core.batches.entries import flat, live_entries
 from glassfold.core.batches.padding import example
 from glassfold.core.precision import DOUBLE
 from glassfold.core.primitives.weighted import precision_of
@@ -14,17 +14,18 @@ from glassfold.core.term import Network
 from glassfold.core.types import Array
 from glassfold.core.values import Numeric, Value
 from glassfold.errors import GlassfoldError
+from glassfold.flat_graph.boxes import Box
 from glassfold.ndarrays import Floats, Ints
-from glassfold.review.copies import with_copies_equal
 from glassfold.review.proofs import Proofs
-from glassfold.review.whole_steps import in_whole_steps
 from glassfold.tasks.outputs import apply_threshold
 from glassfold.tasks.subject import Subject
 from glassfold.tasks.variation import Perturbation, amount_and_share, amount_or_share, in_units
 from glassfold.verification.claims import NearCentre, in_range, keeps_class
-from glassfold.verification.regions import Ends, Given, Region, batch_of
-from glassfold.verification.solver.deciding import PROVED, overall
-from glassfold.verification.verify import verify
+from glassfold.verification.clock import shown_clock
+from glassfold.verification.regions import Placed, batch_of, check_ends, frame_like, is_token
+from glassfold.verification.result import PROVED, overall
+from glassfold.verification.solver.boxes import Boxes
+from glassfold.verification.verify import Verifier
 
 
 def prove_rows(
@@ -54,10 +55,10 @@ def prove_rows(
     within = None if within is None else amount_or_share("within", within)
     near = None if within is None else NearCentre(*amount_and_share(within), -origin)
     claim = keeps_class() if is_class else near or in_range()
-    found = verify(net, _region(net, xs, perturbation), claim, timeout=timeout, seed=seed)
-    found = in_whole_steps(found, net, xs, perturbation, near)
-    if subject.originals is not None:
-        found = with_copies_equal(found, net, np.asarray(xs), subject.originals(positions), near)
+    with shown_clock(timeout) as clock:
+        originals = subject.originals and subject.originals(positions)
+        placed = _region(net, xs, perturbation, originals)
+        found = Verifier(net)._verify_placed(placed, claim, clock, seed)
 
     def numbers(y: Floats) -> float:
         return (np.asarray(y, DOUBLE).ravel() + origin).squeeze().tolist()
@@ -92,8 +93,8 @@ def prove_rows(
                 np.nextafter(high, np.inf).tolist(),
             ]
             row["found_range"] = [numbers(end[i]) for end in found.found_range]
-        if len(rows) == net.cod.size == 1 and found._witness:
-            details["found_at"] = [readable(0, found._witness(0, end)) for end in (0, 1)]
+        if found._extremes:
+            details["found_at"] = [readable(0, x) for x in found._extremes]
     if truths is not None and is_class and len(rows) > 1:
         known = np.array([truths.get(key, -1) for key in subject.keys[positions].tolist()])
         details["correct_and_proved"] = int(
@@ -140,17 +141,28 @@ def merged(each: list[Proofs]) -> Proofs:
     return replace(whole, region=region, _details=details, proved_share=share)
 
 
-def _region(net: Network, xs: Value, perturbation: Perturbation) -> Region:
-    """The numbers in the file were rounded on their way to the network. So what is proved reaches
-    a little further than asked, and counterexamples stay a little further in."""
+def _region(net: Network, xs: Value, perturbation: Perturbation, originals: Ints | None) -> Placed:
+    """Place a box around each input. An entry that is a copy moves only with its original.
+
+    The numbers in the file were rounded on their way to the network. So what is proved reaches a
+    little further than asked, and counterexamples stay a little further in.
+    """
+    dom, dtype = net.dom, precision_of(net)
     wide = jax.tree.map(lambda a: a.astype(DOUBLE) if a.dtype.kind == "f" else a, xs)
-    near, centres = perturbation.around(net.dom, wide), flat(net.dom, wide)
-    frozen = np.zeros((1, 1), bool) if perturbation.frozen is None else perturbation.frozen(xs)
+    near, centres = perturbation.around(dom, wide), flat(dom, wide).astype(DOUBLE)
+    is_fixed = ~live_entries(dom, wide) | (
+        perturbation.frozen(xs) if perturbation.frozen else False
+    )
+    if originals is not None:
+        is_fixed = is_fixed | (originals != np.arange(centres.shape[1])[None])
+    is_whole = is_token(dom, wide)[None] | (perturbation.is_whole & (centres % 1 == 0))
 
-    def ends(direction: int) -> list[Floats]:
-        epsilon = direction * float(np.finfo(precision_of(net)).eps)
-        grown = near.ends(net.dom, wide, slack=epsilon)
-        return [np.where(frozen, centres, flat(net.dom, end)) for end in grown]
+    def box(roundings: int) -> Box:
+        grown = near.ends(dom, wide, slack=roundings * float(np.finfo(dtype).eps))
+        pairs = zip(near.ends(dom, wide), grown, strict=True)
+        ends = (np.where(is_whole, flat(dom, exact), flat(dom, end)) for exact, end in pairs)
+        return Box(*(np.where(is_fixed, centres, end) for end in ends))
 
-    lower, upper = (unflat(net.dom, wide, end) for end in ends(1))
-    return Given(Ends(wide, lower, upper, inner=ends(-2)))
+    check_ends(outer := box(1))
+    boxes = Boxes.between(outer, box(-2), dtype, centres, is_whole, None, originals)
+    return Placed(dom, frame_like(dom, wide, dtype), boxes)

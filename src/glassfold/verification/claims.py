@@ -1,55 +1,30 @@
-"""What can be claimed of a network's output: its specification.
-
-Every claim comes down to clauses that must all hold. A clause holds if any of its margins does,
-and a margin is `coefficients · y + constant`, which must reach what is needed of it.
-"""
+"""The claims that `gf.verify` takes about one run. Each becomes a specification."""
 
 import abc
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, final
+from typing import final
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from glassfold.errors import GlassfoldError, counted
 from glassfold.flat_graph.boxes import DOUBLE
-from glassfold.ndarrays import Bools, Floats, Ints
+from glassfold.ndarrays import Bools, Floats
+from glassfold.verification import specifications
+from glassfold.verification.specifications import SLACK, Specification
 
 MOST_ENTRIES = 2048
-SLACK = 0.01  # a range is tight enough once each end is within this share of what was found
-
-
-class Margins(NamedTuple):
-    coefficients: Floats  # rows × clauses × margins × entries of the output
-    constants: Floats  # rows × clauses × margins; −∞ where a clause has fewer margins
-
-
-class Goals(NamedTuple):
-    margins: Callable[[Ints], Margins]  # of some rows
-    needed: Floats | float = 0.0  # rows × clauses
-    is_strict: bool = False  # whether a margin must pass what is needed
-    is_broken: Callable[[int, Floats], bool] | None = None  # by an output, if that needs care
-    # If the clauses' least values are wanted too: from those found, the bounds that are enough.
-    aims: Callable[[Floats], Floats] | None = None
-
-    def breaks(self, row: int, y: Floats) -> bool:
-        if not np.isfinite(y).all():
-            return False
-        if self.is_broken is not None:
-            return self.is_broken(row, y)
-        coefficients, constants = self.margins(np.array([row]))
-        values = (coefficients[0] @ y + constants[0]).max(-1)
-        return bool(np.any(values < (self.needed[row] if np.ndim(self.needed) else self.needed)))  # type: ignore[index]
 
 
 class Claim(abc.ABC):
     """Plain data, which says nothing of any network or region."""
 
+    _needs_centres: bool = False  # whether it speaks of the output at the centre of each box
+
     @abc.abstractmethod
-    def _goals(self, live: Bools, at_centres: Callable[[], Floats]) -> Goals:
-        """`live` is rows × entries of the output, and false at padding. `at_centres` runs the
-        network at the centre of each row's box."""
+    def _specification(self, live: Bools, centres: Floats) -> Specification:
+        """`live` is rows × entries of the output, and false at padding. `centres` has the output
+        at the centre of each row's box, if the claim needs that."""
 
 
 def numbers_in(what: str, given: ArrayLike) -> Floats:
@@ -62,28 +37,16 @@ def numbers_in(what: str, given: ArrayLike) -> Floats:
     return numbers
 
 
-def between(lower: Floats, upper: Floats, live: Bools) -> Goals:
-    """Each entry from its lower to its upper number. The clauses of all lower ends come first."""
+def between(lower: Floats, upper: Floats, live: Bools) -> Specification:
+    """Claim that each live entry of the output is from its lower to its upper number."""
     if lower.shape[1] > MOST_ENTRIES:
         raise GlassfoldError(f"A range can be claimed of at most {MOST_ENTRIES:,} numbers at once.")
-    units = np.eye(lower.shape[1])
-    signed = np.concatenate([units, -units])[:, None]
-
-    def margins(rows: Ints) -> Margins:
-        shape = len(rows), *signed.shape
-        return Margins(np.broadcast_to(signed, shape), np.zeros(shape[:-1]))
-
-    def aims(found: Floats) -> Floats:
-        slack = SLACK if len(found) == 1 else 12 * SLACK
-        low, negated = np.split(found, 2, axis=1)
-        width = np.maximum(-negated - low, 1e-3 * np.abs(low))
-        return found - slack * np.hstack([width, width])
-
-    needed = np.where(np.hstack([live, live]), np.hstack([lower, -upper]), -np.inf)
-    return Goals(margins, needed, aims=aims)
+    ends = np.where(live, lower, -np.inf), np.where(live, upper, np.inf)
+    slack = SLACK if len(live) == 1 else 12 * SLACK
+    return specifications.between(np.eye(lower.shape[1]), *ends, slack)
 
 
-def around_values(centres: Floats, amount: float | Floats, live: Bools) -> Goals:
+def around_values(centres: Floats, amount: float | Floats, live: Bools) -> Specification:
     """Within the amount of each centre, with the ends rounded inward."""
 
     def end(sign: int) -> Floats:
@@ -100,7 +63,7 @@ class InRange(Claim):
     low: Floats
     high: Floats
 
-    def _goals(self, live: Bools, at_centres: Callable[[], Floats]) -> Goals:
+    def _specification(self, live: Bools, centres: Floats) -> Specification:
         ends, count = (self.low, self.high), live.shape[1]
         if any(end.size not in (1, count) for end in ends):
             raise GlassfoldError(f"Give one number for each end of the range, or {count}.")
@@ -119,12 +82,12 @@ class NearCentre(Claim):
     amount: float
     share: float = 0.0
     zero: float = 0.0
+    _needs_centres = True
 
     def allowed(self, centres: Floats) -> Floats:
         return self.amount + self.share * np.abs(np.asarray(centres, float) - self.zero)
 
-    def _goals(self, live: Bools, at_centres: Callable[[], Floats]) -> Goals:
-        centres = at_centres()
+    def _specification(self, live: Bools, centres: Floats) -> Specification:
         return around_values(centres, self.allowed(centres), live)
 
 
@@ -133,49 +96,37 @@ class NearCentre(Claim):
 class KeepsClass(Claim):
     labels: Floats | None
 
-    def _goals(self, live: Bools, at_centres: Callable[[], Floats]) -> Goals:
+    @property
+    def _needs_centres(self) -> bool:  # type: ignore[override]
+        return self.labels is None
+
+    def _specification(self, live: Bools, centres: Floats) -> Specification:
         rows, count = live.shape
         if count < 2 or not live.all():
             raise GlassfoldError("A class needs an output of at least 2 numbers, of a fixed size.")
-        given = at_centres().argmax(1) if self.labels is None else self.labels.ravel()
+        given = centres.argmax(1) if self.labels is None else self.labels.ravel()
         if given.size not in (1, rows) or np.any((given % 1 != 0) | (given < 0) | (given >= count)):
             raise GlassfoldError(f"Give one label, or {rows}: whole numbers from 0 to {count - 1}.")
-        labels, units = np.broadcast_to(given.astype(int), rows), np.eye(count)
-
-        def margins(rows: Ints) -> Margins:
-            rivals = (labels[rows, None] + np.arange(1, count)[None]) % count
-            leads = units[labels[rows]][:, None] - units[rivals]
-            return Margins(leads[:, :, None], np.zeros((len(rows), count - 1, 1)))
-
-        return Goals(margins, 0.0, True, lambda row, y: bool(y.argmax() != labels[row]))
+        return specifications.always(np.broadcast_to(given.astype(int), rows), count)
 
 
 @final
 @dataclass(frozen=True, eq=False)
-class Clauses(Claim):
-    """The same clauses for every row. They are strict if `is_unsafe(y)` says what breaks them."""
+class Inequalities(Claim):
+    """`matrix · y ≤ limits`."""
 
-    coefficients: Floats  # clauses × margins × outputs
-    constants: Floats
-    is_unsafe: Callable[[Floats], bool] | None = None
+    matrix: Floats
+    limits: Floats
 
-    def _goals(self, live: Bools, at_centres: Callable[[], Floats]) -> Goals:
-        (*shape, count) = self.coefficients.shape
-        longest = int(live.sum(1).max())
-        is_unsafe = self.is_unsafe
+    def _specification(self, live: Bools, centres: Floats) -> Specification:
+        (clauses, count), longest = self.matrix.shape, int(live.sum(1).max())
         if count != longest or np.any(live != live[:1]):
             raise GlassfoldError(
                 f"The constraints are on {counted(count, 'number')}, but the output has {longest}."
             )
-        padded = np.zeros((*shape, live.shape[1]))
-        padded[..., live[0]] = self.coefficients
-        return Goals(
-            lambda rows: Margins(
-                *(np.broadcast_to(a, (len(rows), *a.shape)) for a in (padded, self.constants))
-            ),
-            is_strict=is_unsafe is not None,
-            is_broken=is_unsafe and (lambda _, y: is_unsafe(y[live[0]])),
-        )
+        coefficients = np.zeros((clauses, 1, live.shape[1]))
+        coefficients[..., live[0]] = -self.matrix[:, None]
+        return Specification(coefficients, self.limits[:, None], np.zeros(clauses))
 
 
 def in_range(low: ArrayLike = -np.inf, high: ArrayLike = np.inf) -> Claim:
@@ -237,4 +188,4 @@ def satisfies(matrix: ArrayLike, limits: ArrayLike) -> Claim:
     rows, limits = np.atleast_2d(numbers_in("The matrix", matrix)), numbers_in("The limits", limits)
     if rows.ndim != 2 or limits.size not in (1, len(rows)) or not np.isfinite(rows).all():
         raise GlassfoldError("Give a finite matrix, and a limit for each of its rows.")
-    return Clauses(-rows[:, None], np.broadcast_to(limits.reshape(-1, 1), (len(rows), 1)))
+    return Inequalities(rows, np.broadcast_to(limits.ravel(), len(rows)))

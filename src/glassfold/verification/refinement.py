@@ -20,8 +20,9 @@ from glassfold.layers.activations import activation
 from glassfold.layers.shapes import flatten, reduce
 from glassfold.ndarrays import Bools, Floats
 from glassfold.verification.bounds import check_boundable
-from glassfold.verification.claims import SLACK, Goals, around_values, numbers_in
+from glassfold.verification.claims import around_values, numbers_in
 from glassfold.verification.regions import Placed, batch_of, entries_of
+from glassfold.verification.specifications import SLACK, Distance, Specification
 
 _NORMS = {"max": np.inf, "sum": 1, "euclidean": 2}
 
@@ -115,7 +116,7 @@ class Comparison:
             return difference
         return reduce("sum")(activation(self._size)(difference))
 
-    def goals(self, live: Bools) -> Goals:
+    def specification(self, live: Bools) -> Specification:
         self.origin = np.zeros(live.shape)
         if self.targets is not None and self.net is self.subject:
             if list(map(len, self.targets)) != live.sum(1).tolist():
@@ -124,12 +125,11 @@ class Comparison:
         limit = np.inf if self.claim.epsilon is None else self.claim.epsilon
         is_squared = self.claim.distance == "euclidean" and limit < np.inf
         limit = np.nextafter(limit**2, 0) if is_squared else limit
-        offset = np.hstack([self.origin, -self.origin])
-
-        def aims(found: Floats) -> Floats:  # only the greatest distance of all matters
-            return offset + (1 + SLACK) * (found - offset).min()
-
-        return around_values(self.origin, limit, live)._replace(aims=aims)
+        ranges, offset = (
+            around_values(self.origin, limit, live),
+            np.hstack([self.origin, -self.origin]),
+        )
+        return Distance(ranges.coefficients, ranges.constants, ranges.needed, False, SLACK, offset)
 
     def original(self, x: Value) -> Value:
         return x if self.placed.type == self.subject.dom else x[0]

@@ -1,9 +1,8 @@
 """Where a claim is to hold: a box, a union of boxes, or an L∞ perturbation of each example."""
 
-import abc
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, final
+from typing import NamedTuple, final
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +18,7 @@ from glassfold.errors import GlassfoldError, whole_number
 from glassfold.flat_graph.boxes import Box
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.claims import numbers_in
-from glassfold.verification.domains import Boxes
+from glassfold.verification.solver.boxes import Boxes
 
 _MOST_WHOLE = 2**24
 
@@ -99,68 +98,20 @@ class Neighbourhood(NamedTuple):
         return end(-1, self.least), end(1, self.most)
 
 
-class Values(NamedTuple):
-    """Which entries of an input are whole numbers, and which are among a set of them. Entries
-    count from 0 through all the input's numbers and tokens, in the order that they are written."""
-
-    whole: Sequence[int] = ()
-    among: Mapping[int, Collection[int]] | None = None
-
-
-class Region(abc.ABC):
-    """What `gf.box`, `gf.around` and `gf.union` give: plain data, which has no type yet."""
-
-    _is_many: ClassVar[bool] = False  # whether each box gets a verdict of its own
-
-    @abc.abstractmethod
-    def _ends(self, type_: Type) -> "Ends": ...
-
-
-class Ends(NamedTuple):
-    """Batches, with a row for each box."""
-
-    centres: Value
-    lower: Value
-    upper: Value
-    values: Values = Values()
-    # Entries that counterexamples keep within, if the true ends are not floats.
-    inner: Sequence[Floats] | None = None
-
-
 @final
 @dataclass(frozen=True, eq=False)
-class Between(Region):
-    lower: list[Value]  # for each box
-    upper: list[Value]
-    values: Values
+class Region:
+    """What `gf.box`, `gf.union` and `gf.around` give: plain data, which has no type yet.
 
-    def _ends(self, type_: Type) -> Ends:
-        return Ends(None, *batch_of_ends(type_, self.lower, self.upper), self.values)
+    It is either boxes with `_ends`, which get one verdict together, or a neighbourhood of each of
+    some `_examples`, which get a verdict each.
+    """
 
-
-@final
-@dataclass(frozen=True, eq=False)
-class Around(Region):
-    _is_many = True
-    examples: Value
-    near: Neighbourhood
-    values: Values
-
-    def _ends(self, type_: Type) -> Ends:
-        centres = batch_of(type_, self.examples)
-        return Ends(centres, *self.near.spread(type_, DOUBLE).ends(type_, centres), self.values)
-
-
-@final
-@dataclass(frozen=True, eq=False)
-class Given(Region):
-    """Boxes around examples, whose ends have been worked out already."""
-
-    _is_many = True
-    ends: Ends
-
-    def _ends(self, type_: Type) -> Ends:
-        return self.ends
+    _whole: Sequence[int]
+    _among: Mapping[int, Collection[int]] | None
+    _ends: tuple[list[Value], list[Value]] | None = None  # the lower of each box, and the upper
+    _examples: Value = None
+    _near: Neighbourhood | None = None
 
 
 def box(
@@ -194,7 +145,7 @@ def box(
         >>> gf.verify(size, gf.box([-9], [9], among={0: {-5, 3}}), gf.in_range(2, 6)).verdict
         'proved'
     """
-    return Between([lower], [upper], Values(whole, among))
+    return Region(whole, among, ([lower], [upper]))
 
 
 def union(*boxes: Region) -> Region:
@@ -213,17 +164,14 @@ def union(*boxes: Region) -> Region:
         >>> gf.verify(size, apart, gf.in_range(1, 5)).verdict
         'proved'
     """
-    parts = [box for box in boxes if isinstance(box, Between)]
-    if not parts or len(parts) < len(boxes):
+    ends = [box._ends for box in boxes if isinstance(box, Region) and box._ends]
+    if not ends or len(ends) < len(boxes):
         raise GlassfoldError("A union is of one or more regions from gf.box.")
-    kinds = [
-        (set(whole), {i: set(s) for i, s in (among or {}).items()})
-        for whole, among in (part.values for part in parts)
-    ]
+    kinds = [(set(b._whole), {i: set(s) for i, s in (b._among or {}).items()}) for b in boxes]
     if any(kind != kinds[0] for kind in kinds):
         raise GlassfoldError("The boxes of a union must have the same `whole` and `among`.")
-    lower, upper = [x for p in parts for x in p.lower], [x for p in parts for x in p.upper]
-    return Between(lower, upper, parts[0].values)
+    lower, upper = ([x for both in ends for x in both[side]] for side in (0, 1))
+    return Region(boxes[0]._whole, boxes[0]._among, (lower, upper))
 
 
 def around(
@@ -254,7 +202,7 @@ def around(
         >>> gf.verify(net, region, gf.in_range(high=1)).verdicts
         ['proved', 'refuted']
     """
-    return Around(xs, Neighbourhood(radius, *limits), Values(whole, among))
+    return Region(whole, among, None, xs, Neighbourhood(radius, *limits))
 
 
 def batch_of(type_: Type, xs: Value, dtype: Float = DOUBLE) -> Value:
@@ -280,11 +228,12 @@ def batch_of_ends(
     if not is_alike:
         raise GlassfoldError("The two ends of a box must have the same lengths and tree shapes.")
     if not is_traced((low, high)):
-        _check_order(flat(type_, low), flat(type_, high))
+        check_ends(Box(flat(type_, low), flat(type_, high)))
     return low, high
 
 
-def _check_order(lower: np.ndarray, upper: np.ndarray) -> None:
+def check_ends(box: Box) -> None:
+    lower, upper = box.lower, box.upper
     if not (np.isfinite(lower).all() and np.isfinite(upper).all()):
         raise GlassfoldError("The ends of a box must be finite numbers.")
     if np.any(lower > upper):
@@ -303,6 +252,7 @@ class Placed:
     type: Type
     frame: Value  # a batch that has the lengths and the trees
     boxes: Boxes
+    is_union: bool = False  # whether the boxes get one verdict together
 
     @staticmethod
     def of(region: Region, type_: Type, dtype: Float) -> "Placed":
@@ -310,26 +260,24 @@ class Placed:
             raise GlassfoldError(
                 "Give the inputs as gf.box(lower, upper) or gf.around(xs, radius)."
             )
-        centres, low, high, values, inner = region._ends(type_)
+        if region._near is None:
+            centres, (low, high) = None, batch_of_ends(type_, *region._ends or ([], []))
+        else:
+            examples = batch_of(type_, region._examples)
+            centres = flat(type_, examples)
+            low, high = region._near.spread(type_, DOUBLE).ends(type_, examples)
         live = live_entries(type_, low)
-        lower, upper = (np.where(live, flat(type_, end), 0).astype(DOUBLE) for end in (low, high))
-        _check_order(lower, upper)
-        outer = Box(lower, upper)
-        exact = outer if inner is None else Box(*(np.reshape(end, lower.shape) for end in inner))
-        kinds = over(
-            type_, lambda atom, a: np.full(a.shape[1:], isinstance(atom, Token))[None], low
-        )
-        is_whole, sets = _restricted(values, np.array(flat(type_, kinds)[0]), live)
-        middles = None if centres is None else flat(type_, centres)
-        frame = over(type_, lambda _, a: np.broadcast_to(np.zeros((), dtype), a.shape), low)
-        return Placed(type_, frame, Boxes.between(outer, exact, dtype, middles, is_whole, sets))
+        ends = Box(*(np.where(live, flat(type_, end), 0).astype(DOUBLE) for end in (low, high)))
+        check_ends(ends)
+        is_whole, sets = _restricted(region, is_token(type_, low), live)
+        boxes = Boxes.between(ends, ends, dtype, centres, is_whole, sets)
+        return Placed(type_, frame_like(type_, low, dtype), boxes, region._near is None)
 
     def beside(self, constants: Floats) -> "Placed":
         """The same boxes for a network that takes a pair: the input, and these rows of numbers."""
         extra = Placed.of(around(constants), Array(constants.shape[1]), self.boxes.centres.dtype)
-        return Placed(
-            (self.type, extra.type), (self.frame, extra.frame), self.boxes.beside(extra.boxes)
-        )
+        both = (self.type, extra.type), (self.frame, extra.frame)
+        return Placed(*both, self.boxes.beside(extra.boxes), self.is_union)
 
     def frame_of(self, rows: Ints | list[int]) -> Value:
         return jax.tree.map(lambda a: a[rows], self.frame)
@@ -339,16 +287,27 @@ class Placed:
         return example(value_of(self.type, self.frame_of([row]), entries[None]), 0)
 
 
-def _restricted(values: Values, is_whole: Bools, live: Bools) -> tuple[Bools, dict[int, Ints]]:
+def is_token(type_: Type, batch: Value) -> Bools:
+    """Tell which entries of a batch's rows are tokens."""
+    kinds = over(type_, lambda atom, a: np.full(a.shape[1:], isinstance(atom, Token))[None], batch)
+    return np.array(flat(type_, kinds)[0])
+
+
+def frame_like(type_: Type, batch: Value, dtype: Float) -> Value:
+    """Return a batch with the same lengths and trees, whose entries take no memory."""
+    return over(type_, lambda _, a: np.broadcast_to(np.zeros((), dtype), a.shape), batch)
+
+
+def _restricted(region: Region, is_whole: Bools, live: Bools) -> tuple[Bools, dict[int, Ints]]:
     """By the entries of a padded row."""
-    places, among = np.flatnonzero(live[0]), values.among or {}
-    if not isinstance(values.whole, Collection) or not isinstance(among, Mapping):
+    places, among = np.flatnonzero(live[0]), region._among or {}
+    if not isinstance(region._whole, Collection) or not isinstance(among, Mapping):
         raise GlassfoldError(
             "`whole` is a list of positions, and `among` a dict from them to sets."
         )
-    if (len(values.whole) or among) and np.any(live != live[:1]):
+    if (len(region._whole) or among) and np.any(live != live[:1]):
         raise GlassfoldError("`whole` and `among` count entries, so all inputs need one length.")
-    for position in (*values.whole, *among):
+    for position in (*region._whole, *among):
         is_flag = isinstance(position, bool | np.bool_)
         if is_flag or whole_number("A position", position, least=0) >= len(places):
             raise GlassfoldError(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, final
+from typing import final
 
 import jax
 import numpy as np
@@ -24,6 +24,7 @@ from glassfold.verification.guarantees.bounds.frontier import Reader
 from glassfold.verification.guarantees.domain import Domain, Variable
 from glassfold.verification.guarantees.sweeps import Closeness
 from glassfold.verification.regions import Placed, value_of
+from glassfold.verification.result import Result
 
 _FEW, _MANY = 16, 1024  # the two sizes of batch that are compiled
 
@@ -133,13 +134,6 @@ def runner(net: Network, frame: Value) -> Callable[[Floats], Floats]:
     return run
 
 
-class Related(NamedTuple):
-    verdicts: list[str | None]
-    pairs: dict[int, tuple[Value, Value]]
-    share: float
-    effect: tuple[float, float] | None
-
-
 def _domain(placed: Placed, rows: Ints, graph: FlatGraph) -> Domain:
     boxes, variables = placed.boxes, []
     ends = zip(boxes.exact.lower[rows].min(0), boxes.exact.upper[rows].max(0), strict=True)
@@ -148,11 +142,11 @@ def _domain(placed: Placed, rows: Ints, graph: FlatGraph) -> Domain:
             values = boxes.sets.get(entry, np.arange(low, high + 1))
             variables.append(Variable.among(values).between(low, high))
         else:
-            variables.append(Variable.span(low, high, bool(boxes.is_whole[entry])))
+            variables.append(Variable.span(low, high, bool(boxes.is_whole[rows, entry].all())))
     return Domain(tuple(variables))
 
 
-def _answer(asked: asking.Asked, claim: Relation, variables: list[int]) -> asking.Answer:
+def _answer(asked: asking.Asked, claim: Relation, variables: list[int]) -> Result:
     count = asked.reader.graph.outputs
     if not claim.direction:
         if claim.within is None and count < 2:
@@ -175,12 +169,11 @@ def related(
     claim: Relation,
     clock: Clock,
     seed: int,
-) -> Related:
+) -> Result:
     """Each graph serves the rows that it is paired with."""
     if not has_fixed_size(net.cod):
         raise GlassfoldError(f"A claim about pairs needs an output of a fixed size, not {net.cod}.")
-    verdicts, shares = np.empty(len(placed.boxes), object), np.zeros(len(placed.boxes))
-    found, effect = {}, None
+    result = Result.unknown(len(placed.boxes))
     for done, (graph, rows) in enumerate(graphs):
         frame = placed.frame_of(rows[:1])
         places = np.flatnonzero(live_entries(net.dom, frame)[0])
@@ -194,10 +187,7 @@ def related(
         region = _domain(placed, rows, graph), reader, placed.boxes.exact[rows]
         asked = asking.Asked(*region, np.zeros((0, graph.inputs)), share, seed)
         answer = _answer(asked, claim, places[list(claim.entries)].tolist())
-        verdicts[rows], shares[rows] = answer.verdicts, answer.shares
-        for root, (first, second) in answer.counterexamples.items():
-            row = int(rows[root])
-            found[row] = placed.example(row, first), placed.example(row, second)
+        result.copy_in(rows, answer)
         if len(placed.boxes) == 1 and claim.within is not None:
-            effect = answer.effect
-    return Related(verdicts.tolist(), dict(sorted(found.items())), float(shares.mean()), effect)
+            result.found, result.proved = answer.found, answer.proved
+    return result

@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, final
 
@@ -25,14 +24,8 @@ from glassfold.verification.graphs import Graphs, blank, structure
 from glassfold.verification.refinement import Comparison, Refinement
 from glassfold.verification.regions import Placed, Region, batch_of, entries_of, value_of
 from glassfold.verification.relations import Relation, related
-from glassfold.verification.solver.deciding import (
-    PROVED,
-    REFUTED,
-    UNKNOWN,
-    overall,
-    settle,
-    verdicts,
-)
+from glassfold.verification.result import PROVED, REFUTED, UNKNOWN, Result, overall
+from glassfold.verification.solver.deciding import settle
 from glassfold.verification.solver.prover import Prover
 
 _TIMEOUT = DefaultTimeout(60)
@@ -55,8 +48,7 @@ class Verification:
     proved_range: tuple[Floats, Floats] | None = None
     found_range: tuple[Floats, Floats] | None = None
     least_epsilon: tuple[float, float] | None = None
-    # From an example and an end of a found range to the input that gave it.
-    _witness: Callable[[int, int], Value] | None = None
+    _extremes: tuple[Value, ...] = ()  # if there is one range, the inputs that gave its found ends
     proved_share: float = 0.0
     counterexample_pairs: dict[int, tuple[Value, Value]] = field(default_factory=dict, kw_only=True)
 
@@ -195,28 +187,30 @@ class Verifier:
                 "gf.increasing, gf.decreasing or gf.ignores."
             )
         with shown_clock(timeout, progress) as clock:
-            graphs = self._graphs
-            seed = whole_number("seed", seed, least=0)
-            if isinstance(claim, Relation):
-                return self._related(region, claim, clock, seed)
-            placed, is_union = Placed.of(region, graphs.net.dom, graphs.dtype), not region._is_many
-            if is_union and len(placed.boxes) > 1:
-                _check_for_a_union(claim)
-            asked = (
-                Comparison(claim, graphs.net, placed) if isinstance(claim, Refinement) else claim
-            )
-            if isinstance(asked, Comparison):
-                placed = asked.placed
-                graphs = graphs if asked.net is graphs.net else Graphs(asked.net, graphs.dtype)
-            try:
-                lowered, live = _lowered(graphs, placed, graced := Clock(max(clock.left, _GRACE)))
-                if isinstance(asked, Comparison) and asked.targets is None:
-                    lowered = self._carried(asked, lowered, graced)
-            except OutOfTime:
-                return Verification([UNKNOWN] * (1 if is_union else len(placed.boxes)), {})
-            prover = _prover(graphs.net, placed, lowered, live, asked, clock, seed, is_union)
-            settle(prover)
-        return _result(prover, placed, asked if isinstance(asked, Comparison) else None)
+            placed = Placed.of(region, self._graphs.net.dom, self._graphs.dtype)
+            return self._verify_placed(placed, claim, clock, seed)
+
+    def _verify_placed(
+        self, placed: Placed, claim: Claim | Refinement | Relation, clock: Clock, seed: int
+    ) -> Verification:
+        graphs, seed = self._graphs, whole_number("seed", seed, least=0)
+        if placed.is_union and len(placed.boxes) > 1:
+            _check_for_a_union(claim)
+        if isinstance(claim, Relation):
+            lowered, _ = _lowered(graphs, placed, Clock(math.inf))
+            return _of_pairs(related(graphs.net, placed, lowered, claim, clock, seed), placed)
+        asked = Comparison(claim, graphs.net, placed) if isinstance(claim, Refinement) else claim
+        if isinstance(asked, Comparison):
+            placed = asked.placed
+            graphs = graphs if asked.net is graphs.net else Graphs(asked.net, graphs.dtype)
+        try:
+            lowered, live = _lowered(graphs, placed, graced := Clock(max(clock.left, _GRACE)))
+            if isinstance(asked, Comparison) and asked.targets is None:
+                lowered = self._carried(asked, lowered, graced)
+        except OutOfTime:
+            return Verification([UNKNOWN] * (1 if placed.is_union else len(placed.boxes)), {})
+        prover = _prover(graphs.net, placed, lowered, live, asked, clock, seed)
+        return _of_one_run(settle(prover), prover, placed, asked)
 
     def _carried(
         self, compared: Comparison, lowered: list[tuple[FlatGraph, Ints]], clock: Clock
@@ -229,27 +223,14 @@ class Verifier:
             for ((first, rows), (second, _)), plain in zip(pairs, lowered, strict=True)
         ]
 
-    def _related(self, region: Region, claim: Relation, clock: Clock, seed: int) -> Verification:
-        placed = Placed.of(region, self._graphs.net.dom, self._graphs.dtype)
-        if not region._is_many and len(placed.boxes) > 1:
-            raise GlassfoldError("A claim about pairs of inputs takes one box, and not a union.")
-        graphs, _ = _lowered(self._graphs, placed, Clock(math.inf))
-        found = related(self._graphs.net, placed, graphs, claim, clock, seed)
-        seconds = {row: pair[1] for row, pair in found.pairs.items()}
-        return Verification(
-            found.verdicts,
-            seconds,
-            least_epsilon=found.effect,
-            proved_share=found.share,
-            counterexample_pairs=found.pairs,
-        )
-
     def _graph(self) -> FlatGraph:
         """Of a network whose input has a fixed size."""
         return self._graphs.at(blank(self._graphs.net.dom), Clock(math.inf)).graph
 
 
-def _check_for_a_union(claim: Claim | Refinement) -> None:
+def _check_for_a_union(claim: Claim | Refinement | Relation) -> None:
+    if isinstance(claim, Relation):
+        raise GlassfoldError("A claim about pairs of inputs takes one box, and not a union.")
     if isinstance(claim, KeepsClass) and (claim.labels is None or claim.labels.size != 1):
         raise GlassfoldError("A union has no centre, so give gf.keeps_class one label.")
 
@@ -274,50 +255,69 @@ def _prover(
     claim: Claim | Comparison,
     clock: Clock,
     seed: int,
-    is_union: bool,
 ) -> Prover:
-    def at_centres() -> Floats:
-        ys = net.batch(value_of(net.dom, placed.frame, placed.boxes.centres))
-        return flat(net.cod, batch_of(net.cod, ys))[:, : live.shape[1]].astype(DOUBLE)
-
     def breaks(row: int, entries: Floats) -> bool:
         x = placed.example(row, entries)
         if isinstance(claim, Comparison):
             return claim.breaks(row, x)
         y = np.zeros(live.shape[1])
         y[live[row]] = entries_of(net.cod, net(x))
-        return goals.breaks(row, y)
+        return bool(specification.breaks(y[None], row)[0])
 
-    goals = claim.goals(live) if isinstance(claim, Comparison) else claim._goals(live, at_centres)
-    return Prover(graphs, placed.boxes, goals, breaks, clock, seed, is_union)
+    if isinstance(claim, Comparison):
+        specification = claim.specification(live)
+    else:
+        centres = np.zeros(live.shape)
+        if claim._needs_centres:
+            ys = net.batch(value_of(net.dom, placed.frame, placed.boxes.centres))
+            centres = flat(net.cod, batch_of(net.cod, ys))[:, : live.shape[1]].astype(DOUBLE)
+        specification = claim._specification(live, centres)
+    return Prover(graphs, placed.boxes, specification, breaks, clock, seed, placed.is_union)
 
 
-def _result(prover: Prover, placed: Placed, compared: Comparison | None) -> Verification:
-    words: list[Any] = [overall(verdicts(prover))] if prover.is_union else verdicts(prover)
-    found = {
-        0 if prover.is_union else row: placed.example(row, entries)
-        for row, entries in sorted(prover.counterexamples.items())
+def _of_pairs(result: Result, placed: Placed) -> Verification:
+    """Write the result of a claim about two inputs in the network's own types."""
+    pairs = {
+        row: (placed.example(row, first), placed.example(row, second))
+        for row, (first, second) in sorted(result.counterexamples.items())
     }
+    return Verification(
+        result.verdicts.tolist(),
+        {row: second for row, (_, second) in pairs.items()},
+        least_epsilon=result.greatest_difference,
+        proved_share=float(result.shares.mean()),
+        counterexample_pairs=pairs,
+    )
+
+
+def _of_one_run(
+    result: Result, prover: Prover, placed: Placed, claim: Claim | Comparison
+) -> Verification:
+    """Write the result of a claim about one input in the network's own types."""
+    verdicts: list[Any] = [result.verdict] if placed.is_union else result.verdicts.tolist()
+    counterexamples = {
+        0 if placed.is_union else row: placed.example(row, entries)
+        for row, (entries,) in sorted(result.counterexamples.items())
+    }
+    share = float(result.shares.mean())
 
     def shown(low: Floats, high: Floats) -> tuple[Floats, Floats]:
-        return (low.min(0), high.max(0)) if prover.is_union else (low, high)
+        return (low.min(0), high.max(0)) if placed.is_union else (low, high)
 
-    if compared is not None:
-        reached, most = compared.distances(prover.found, -1), compared.distances(prover.proved, 1)
+    if isinstance(claim, Comparison):
+        reached, most = claim.distances(prover.found, -1), claim.distances(prover.proved, 1)
         return Verification(
-            [None] * len(words) if compared.claim.epsilon is None else words,
-            {row: compared.original(x) for row, x in found.items()},
+            [None] * len(verdicts) if claim.claim.epsilon is None else verdicts,
+            {row: claim.original(x) for row, x in counterexamples.items()},
             shown(np.zeros_like(most), most),
             shown(np.zeros_like(reached), reached),
             (float(reached.max()), float(most.max())),
-            proved_share=prover.proved_share(),
+            proved_share=share,
         )
-    if prover.goals.aims is None:
-        return Verification(words, found, proved_share=prover.proved_share())
+    if not prover.has_ranges:
+        return Verification(verdicts, counterexamples, proved_share=share)
     halves = (np.split(values, 2, 1) for values in (prover.proved, prover.found))
-    proved, seen = (shown(low, -negated) for low, negated in halves)
-
-    def witness(row: int, clause: int) -> Value:
-        return placed.example(row, prover.witness(row, clause))
-
-    return Verification(words, found, proved, seen, None, witness, prover.proved_share())
+    proved, found = (shown(low, -negated) for low, negated in halves)
+    ends = (0, 1) if prover.shape == (1, 2) else ()
+    extremes = tuple(placed.example(0, prover.witness(0, end)) for end in ends)
+    return Verification(verdicts, counterexamples, proved, found, None, extremes, share)

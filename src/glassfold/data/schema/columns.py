@@ -67,6 +67,7 @@ class Extent(NamedTuple):
 def choose_origin(values: Floats) -> float:
     """Return an offset to subtract: 0, unless float32 could not tell the values apart."""
     centre = float(np.median(values))
+    centre -= centre % 1 if np.all(values % 1 == 0) else 0  # so that whole numbers stay whole
     return centre if abs(centre) > 1e4 * float(np.std(values)) else 0.0
 
 

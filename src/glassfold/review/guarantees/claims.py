@@ -19,10 +19,11 @@ from glassfold.tasks.options import names_in
 from glassfold.tasks.spaces.conditions import ColumnCondition, conditions_of
 from glassfold.tasks.spaces.space import Space
 from glassfold.tasks.variation import amount
+from glassfold.verification import specifications
 from glassfold.verification.clock import Clock
-from glassfold.verification.guarantees import asking, pairs, specifications
-from glassfold.verification.guarantees.asking import Answer, Asked
-from glassfold.verification.solver.deciding import UNKNOWN
+from glassfold.verification.guarantees import asking, pairs
+from glassfold.verification.guarantees.asking import Asked
+from glassfold.verification.result import UNKNOWN, Result
 
 Columns = str | Sequence[str] | None
 Proof = Callable[[Clock], Guarantee]
@@ -159,13 +160,13 @@ class _Prover:
         return self._region(column, is_ordered=True)
 
     def _answer(
-        self, region: Region, clock: Clock, ask: Callable[[Asked], Answer], decides: bool = False
-    ) -> Answer:
+        self, region: Region, clock: Clock, ask: Callable[[Asked], Result], decides: bool = False
+    ) -> Result:
         """Put the question to each group of the region's rows. The first group is the usual one,
         and may take most of the time."""
         reader, groups = self.model.reader(region.space.encoders[0], decides), region.groups
 
-        def of_group(group: Group, clock: Clock) -> Answer:
+        def of_group(group: Group, clock: Clock) -> Result:
             is_lone_row = region.size == len(group.space.numbers) == 1
             rows = group.roots.lower if is_lone_row else group.space.rows
             given = group.space.domain, reader, group.roots, rows, clock, self.seed
@@ -173,11 +174,11 @@ class _Prover:
 
         if len(groups) == 1:
             return of_group(groups[0], clock)
-        answer = Answer.unknown(region.size)
+        answer = Result.unknown(region.size)
         for done, group in enumerate(groups):
             if not clock.is_up:
                 share = min(1, 4 / (len(groups) - done)) if done else 0.75
-                answer.take(group.positions, of_group(group, clock.share(share)))
+                answer.copy_in(group.positions, of_group(group, clock.share(share)))
         return answer
 
     def _claim(self, column: str, sign: int) -> str:
@@ -208,7 +209,7 @@ class _Prover:
         )
         claim = f"{column} is not an input, so with all inputs fixed, {self._claim(column, sign)}"
         rounding = f"The model never reads {column}. {remark}"
-        found = stated([self.model], claim, region, Answer.trivial(region.size), rounding)
+        found = stated([self.model], claim, region, Result.no_difference(region.size), rounding)
         strengths = [{"column": name, "strength": strength} for name, strength in proxies or ()]
         return replace(found, _details={"is_input": False, "proxies": strengths})
 
@@ -219,19 +220,21 @@ class _Prover:
         rising = partial(pairs.rising, variables=places, scores=sign * model.scores(label))
         answer = self._answer(region, clock, rising)
         found = stated([self.model], self._claim(column, sign), region, answer, _EXACT, label)
-        if found.verdict != UNKNOWN or answer.effect is None:
+        if found.verdict != UNKNOWN or answer.greatest_difference is None:
             return found
         # A probability's slope is at most a quarter of that of its log-odds.
         width = max(np.ptp(region.groups[0].space.fields[i].variable.ends) for i in places)
         width /= 4 if model.has_odds else 1
-        most = min(answer.effect[1] * float(width), np.inf if model.classes is None else 1.0)
+        most = min(
+            answer.greatest_difference[1] * float(width), np.inf if model.classes is None else 1.0
+        )
         measure = f"in the wrong direction, {found._measure}"
         return replace(found, proved_difference=most, found_difference=0.0, _measure=measure)
 
     def _ignoring(
         self, region: Region, column: str, within: float | None, clock: Clock
     ) -> Guarantee:
-        def ask(within: float | None, clock: Clock) -> Answer:
+        def ask(within: float | None, clock: Clock) -> Result:
             places, closeness = region.space.columns[column], self.model.closeness(within)
             ignoring = partial(pairs.ignoring, variables=places, closeness=closeness)
             return self._answer(region, clock, ignoring, within is None)
@@ -241,9 +244,9 @@ class _Prover:
     def _agreeing(
         self, region: Region, other: Judged, within: float | None, clock: Clock
     ) -> Guarantee:
-        def ask(within: float | None, clock: Clock) -> Answer:
+        def ask(within: float | None, clock: Clock) -> Result:
             if self.model.is_same_as(other):
-                return Answer.trivial(region.size)
+                return Result.no_difference(region.size)
             theirs, closeness = region.space.encoders[1], self.model.closeness(within)
             reader = other.from_origin_of(self.model).reader(theirs, within is None)
             agreeing = partial(pairs.agreeing, other=reader, closeness=closeness)
@@ -258,7 +261,7 @@ class _Prover:
         self,
         claim: str,
         region: Region,
-        ask: Callable[[float | None, Clock], Answer],
+        ask: Callable[[float | None, Clock], Result],
         within: float | None,
         clock: Clock,
         *others: Judged,
@@ -271,9 +274,11 @@ class _Prover:
         found = stated([self.model, *others], claim, region, answer, EVERY_RUN)
         if found.breach is not None:
             found = replace(found, breach=None if within is None else found.breach - within)
-        if not is_one or sized.effect is None:
+        if not is_one or sized.greatest_difference is None:
             return found
-        seen, most = np.clip(sized.effect, 0, 1 if self.model.classes else np.inf).tolist()
+        seen, most = np.clip(
+            sized.greatest_difference, 0, 1 if self.model.classes else np.inf
+        ).tolist()
         return replace(
             found, found_difference=seen, proved_difference=most, _measure=self._compared
         )
@@ -282,7 +287,7 @@ class _Prover:
         self, region: Region, low: float, high: float, label: int | None, clock: Clock
     ) -> Guarantee:
         model = self.model
-        specification = specifications.between(model.scores(label), *model.scored(low, high))
+        specification = specifications.score_between(model.scores(label), *model.scored(low, high))
         answer = self._answer(region, clock, partial(asking.holding, specification=specification))
         claim = f"{model.measure(label)} is always {range_in_words(low, high)}"
         found = stated([self.model], claim, region, answer, EVERY_RUN, label)
@@ -291,7 +296,7 @@ class _Prover:
             found = replace(found, breach=max(low - value, value - high))
         if answer.found is None or answer.proved is None:
             return found
-        seen, proved = (model.measured(own * [1, -1]) for own in (answer.found, answer.proved))
+        seen, proved = (model.measured(own[0] * [1, -1]) for own in (answer.found, answer.proved))
         proved = np.nextafter(proved, [-np.inf, np.inf]).clip(
             *(0, 1) if model.classes else (None, np.inf)
         )

@@ -15,13 +15,13 @@ from glassfold.review.guarantees.sufficient import around_the_row
 from glassfold.review.proofs import as_json, cell, spelt_range
 from glassfold.tasks.spaces.conditions import ColumnCondition, narrowed
 from glassfold.tasks.spaces.space import Space
+from glassfold.verification import specifications
 from glassfold.verification.clock import Clock
-from glassfold.verification.guarantees import specifications
 from glassfold.verification.guarantees.bounds.frontier import Reader
 from glassfold.verification.guarantees.bounds.knapsack import Metric
 from glassfold.verification.guarantees.domain import Variable
 from glassfold.verification.guarantees.nearest import nearest
-from glassfold.verification.guarantees.specifications import Specification
+from glassfold.verification.specifications import Specification
 
 SECONDS = 10.0
 

@@ -17,7 +17,7 @@ from glassfold.review.proofs import (
     spelt_range,
     table_of_counts,
 )
-from glassfold.verification.solver.deciding import PROVED, REFUTED, UNKNOWN, overall
+from glassfold.verification.result import PROVED, REFUTED, UNKNOWN, overall
 
 _FEW_COLUMNS = 6
 _SAID = {

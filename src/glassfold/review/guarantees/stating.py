@@ -9,8 +9,7 @@ from glassfold.ndarrays import Floats
 from glassfold.review.guarantees.guarantee import Guarantee
 from glassfold.review.guarantees.judged import Judged
 from glassfold.review.guarantees.regions import Region
-from glassfold.verification.guarantees.asking import Answer
-from glassfold.verification.solver.deciding import overall
+from glassfold.verification.result import Result, overall
 
 EVERY_RUN = (
     "A proof covers the rounding of every run. Inputs that are few enough to be listed are run "
@@ -22,7 +21,7 @@ def stated(
     models: list[Judged],
     claim: str,
     region: Region,
-    answer: Answer,
+    answer: Result,
     rounding: str,
     label: int | None = None,
 ) -> Guarantee:

@@ -15,13 +15,13 @@ from glassfold.tasks.spaces.conditions import ColumnCondition, narrowed
 from glassfold.tasks.spaces.space import Space
 from glassfold.tasks.subject import Subject
 from glassfold.tasks.variation import Perturbation, amount
+from glassfold.verification import specifications
 from glassfold.verification.claims import keeps_class
 from glassfold.verification.clock import Clock
-from glassfold.verification.guarantees import specifications
 from glassfold.verification.guarantees.abduction import abduced, sufficient
 from glassfold.verification.guarantees.bounds.frontier import Frontier, Reader
-from glassfold.verification.guarantees.specifications import Specification
 from glassfold.verification.regions import around
+from glassfold.verification.specifications import Specification
 from glassfold.verification.verify import Verifier
 
 SECONDS, SECONDS_FOR_A_PICTURE = 5.0, 60.0
@@ -85,7 +85,7 @@ def steadiness(model: Judged, space: Space, within: float | None) -> tuple[Reade
     reader, scores, within = model.reader(encoder), model.scores(label), amount("within", within)
     value = float(model.measured(reader.run(space.rows)[0] @ scores))
     ends = value - within, min(value + within, 1 if model.classes else np.inf)
-    return reader, specifications.between(scores, *model.scored(*ends))
+    return reader, specifications.score_between(scores, *model.scored(*ends))
 
 
 def around_the_row(space: Space) -> Space:

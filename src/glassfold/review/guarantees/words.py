@@ -16,8 +16,8 @@ from glassfold.review.origin import name_of
 from glassfold.tasks.capabilities import SwapsWords
 from glassfold.tasks.spaces.space import Space
 from glassfold.verification.clock import Clock
-from glassfold.verification.guarantees.asking import Answer, Asked, holding
-from glassfold.verification.solver.deciding import PROVED, REFUTED, overall
+from glassfold.verification.guarantees.asking import Asked, holding
+from glassfold.verification.result import PROVED, REFUTED, Result, overall
 
 _TURNS = 10  # a text may take so many times its even share of the time that is left
 
@@ -36,7 +36,7 @@ def under_substitutions(
     spaces = SwapsWords.require(model.task, "Swapping words").substitution_spaces(data, row, vary)
     clock.restart()
     varying = [space for space in spaces.values() if space is not None]
-    answers: dict[int, tuple[Space, Answer]] = {}
+    answers: dict[int, tuple[Space, Result]] = {}
     for done, space in enumerate(varying):
         turn = clock.share(min(1, _TURNS / (len(varying) - done)), is_chosen=False)
         answers[int(space.numbers[0])] = space, _answer(model, space, within, turn, seed)
@@ -61,9 +61,9 @@ def under_substitutions(
     return replace(found, rows=rows, proved_share=share, breach=breach)
 
 
-def _answer(model: Judged, space: Space, within: float | None, clock: Clock, seed: int) -> Answer:
+def _answer(model: Judged, space: Space, within: float | None, clock: Clock, seed: int) -> Result:
     if clock.is_up:
-        return Answer.unknown(1)
+        return Result.unknown(1)
     reader, specification = steadiness(model, space, within)
     asked = Asked(space.domain, reader, space.domain.box, space.rows, clock, seed)
-    return holding(asked, replace(specification, aims=None))
+    return holding(asked, replace(specification, slack=None))

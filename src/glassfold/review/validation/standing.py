@@ -9,7 +9,7 @@ from glassfold.review.evaluation import NETWORK, Evaluation, spelt, title_of
 from glassfold.review.guarantees.guarantee import Guarantee
 from glassfold.review.scores import FEWEST_ROWS
 from glassfold.review.validation.evidence import Finding, is_beyond_chance, normal_p_value
-from glassfold.verification.solver.deciding import PROVED, REFUTED
+from glassfold.verification.result import PROVED, REFUTED
 
 _TRIVIAL = {
     "majority": "always giving the same answer",

@@ -14,14 +14,15 @@ from typing import NamedTuple
 import numpy as np
 
 from glassfold.ndarrays import Floats
+from glassfold.verification.branch_and_bound import branch_and_bound
 from glassfold.verification.clock import Clock, OutOfTime, on_all_cores
 from glassfold.verification.guarantees.bounds.frontier import Frontier
 from glassfold.verification.guarantees.bounds.pairwise import bounder_of
 from glassfold.verification.guarantees.questions import Claimed
 from glassfold.verification.guarantees.search import along
-from glassfold.verification.guarantees.specifications import Specification
-from glassfold.verification.guarantees.tree import Tree, settle
-from glassfold.verification.solver.deciding import PROVED, REFUTED, UNKNOWN
+from glassfold.verification.guarantees.splitting import search_tree
+from glassfold.verification.result import PROVED, REFUTED, UNKNOWN
+from glassfold.verification.specifications import Specification
 
 _FEWEST_TURNS = 24  # a question gets at least this share of the time, however many are waiting
 
@@ -76,16 +77,16 @@ def sufficient(
         variables = [i for feature in free for i in features[feature]]
         is_free = (np.isin(np.arange(len(domain)), variables) | domain.is_tied)[None]
         root = domain.narrowed(whole.mapped(lambda end: np.where(is_free, end, point[None])))
-        question = Claimed(frontier, bounder, replace(specification, aims=None), root)
+        question = Claimed(frontier, bounder, replace(specification, slack=None), root)
         # The worst values of the features, all at once, are often a counterexample.
         tried = np.array([worsts[free[-1]], np.where(is_free[0], jointly, point)])
         question.offer_for_all(domain.tied(tried))
-        tree, turn = Tree(question, seed), Clock(seconds)
+        tree, turn = search_tree(question, seed), Clock(seconds)
         with contextlib.suppress(OutOfTime):
-            tree.advance(False, clock)  # on a slow machine, one bound may take longer than a turn
+            tree.step(False, clock)  # on a slow machine, one bound may take longer than a turn
             if not turn.is_up:
-                settle([tree], turn)
-        return tree.verdicts[0]
+                branch_and_bound([tree], turn, spare_seconds=0)
+        return question.result().verdict
 
     with on_all_cores():
         harms, worsts, jointly = [], [], point.copy()

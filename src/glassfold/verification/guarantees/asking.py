@@ -2,22 +2,22 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple, final
+from typing import NamedTuple
 
 import numpy as np
 
 from glassfold.flat_graph.boxes import Box
 from glassfold.ndarrays import Bools, Floats, Ints
+from glassfold.verification.branch_and_bound import branch_and_bound
 from glassfold.verification.clock import Clock, OutOfTime, in_pieces, on_all_cores
 from glassfold.verification.guarantees.bounds.frontier import Frontier, Reader
 from glassfold.verification.guarantees.bounds.pairwise import bounder_of
 from glassfold.verification.guarantees.domain import Domain
 from glassfold.verification.guarantees.questions import Claimed, Refutable
-from glassfold.verification.guarantees.specifications import Specification
+from glassfold.verification.guarantees.splitting import search_tree
 from glassfold.verification.guarantees.tidying import drawn_toward, rounded_off
-from glassfold.verification.guarantees.tree import Tree, settle
-from glassfold.verification.solver.deciding import PROVED, REFUTED, UNKNOWN
+from glassfold.verification.result import REFUTED, Result
+from glassfold.verification.specifications import Specification
 
 RUN_AT_ONCE, _GOALS_AT_ONCE, TYPICAL_RUNS = 2**15, 512, 2**13
 _SPARE, _SPARE_IF_TIGHT = 2.0, 10.0  # seconds, to narrow the worst case once there is a verdict
@@ -49,56 +49,12 @@ class Asked(NamedTuple):
         return self.domain.snapped(self.rows[: max(1, int(most))], self.roots)
 
 
-@final
-@dataclass
-class Answer:
-    verdicts: np.ndarray
-    shares: Floats  # of each root, that is proved
-    counterexamples: dict[int, Floats] = field(default_factory=dict)  # runs × variables
-    # Of one root, by clause: the least value that was found, and a bound on the least there is.
-    found: Floats | None = None
-    proved: Floats | None = None
-
-    @staticmethod
-    def unknown(roots: int) -> "Answer":
-        return Answer(np.full(roots, UNKNOWN, object), np.zeros(roots))
-
-    @staticmethod
-    def trivial(roots: int) -> "Answer":
-        """Of two runs that cannot differ."""
-        return Answer(np.full(roots, PROVED, object), np.ones(roots), {}, np.zeros(1), np.zeros(1))
-
-    @property
-    def undecided(self) -> Ints:
-        return np.flatnonzero(self.verdicts == UNKNOWN)
-
-    @property
-    def effect(self) -> tuple[float, float] | None:
-        """If the clauses are of a difference: the greatest found, and the greatest possible."""
-        if self.found is None or self.proved is None:
-            return None
-        found = max(0.0, -float(self.found.min()))
-        return found, max(found, -float(self.proved.min()))
-
-    def prove(self, roots: Ints | Bools) -> None:
-        self.verdicts[roots], self.shares[roots] = PROVED, 1
-
-    def take(self, roots: Ints, part: "Answer") -> None:
-        """Copy in the answer for some of the roots."""
-        self.verdicts[roots], self.shares[roots] = part.verdicts, part.shares
-        self.counterexamples |= {int(roots[i]): runs for i, runs in part.counterexamples.items()}
-
-    def refute(self, roots: Ints, runs: Sequence[Floats] | Floats) -> None:
-        self.verdicts[roots] = REFUTED
-        self.counterexamples |= zip(roots.tolist(), runs, strict=True)
-
-
 def in_runs(roots: Ints, most: float) -> list[Ints]:
     return [roots[piece] for piece in in_pieces(len(roots), most, np.inf)]
 
 
-def answering(asked: Asked, work: Callable[[Answer], None]) -> Answer:
-    answer = Answer.unknown(len(asked.roots.lower))
+def answering(asked: Asked, work: Callable[[Result], None]) -> Result:
+    answer = Result.unknown(len(asked.roots.lower))
     with on_all_cores(), contextlib.suppress(OutOfTime):
         work(answer)
     return answer
@@ -121,7 +77,7 @@ def _tidied(question: Refutable, root: int, typical: Floats, held: Bools) -> Flo
 
 def branched(
     asked: Asked,
-    answer: Answer,
+    answer: Result,
     questions: Callable[[Box], list[Refutable]],
     runs: Callable[[Refutable, Floats], Floats],
     seeds: Callable[[Refutable], Floats],
@@ -144,14 +100,14 @@ def branched(
             if len(points):
                 question.offer_for_all(points)
         are_typical = [bool(question.counterexamples) for question in each]
-        trees = [Tree(question, asked.seed) for question in each]
+        trees = [search_tree(question, asked.seed) for question in each]
         is_sought = clock.is_chosen and bool(np.all(each[0].needed == -np.inf))
         spare = np.inf if is_sought else _SPARE_IF_TIGHT if each[0].is_tight else _SPARE
         share = clock.share(min(1, 2 / (len(groups) - done)))
-        settle(trees, share, spare * asked.is_one, asked.is_one)
+        branch_and_bound(trees, share, spare if asked.is_one else 0, is_one_claim=asked.is_one)
 
-        answer.shares[roots] = np.mean([tree.proved_shares for tree in trees], axis=0)
-        answer.prove(roots[np.all([np.array(tree.verdicts) == PROVED for tree in trees], axis=0)])
+        answer.shares[roots] = np.mean([question.proved_shares for question in each], axis=0)
+        answer.prove(roots[np.all([question.is_proved.all(1) for question in each], axis=0)])
         for question, points, is_typical in zip(each, typical, are_typical, strict=True):
             is_held = np.isin(np.arange(len(question.domain)), held)
             is_held[len(asked.domain) :] = True
@@ -161,14 +117,14 @@ def branched(
                 if answer.verdicts[roots[root]] != REFUTED:
                     answer.refute(roots[[root]], [runs(question, point)])
         if asked.is_one:
-            answer.found = np.min([question.found[0] for question in each], axis=0)
-            answer.proved = np.min([tree.proved[0] for tree in trees], axis=0)
+            answer.found = np.min([question.found for question in each], axis=0)
+            answer.proved = np.min([question.proved for question in each], axis=0)
 
 
-def holding(asked: Asked, specification: Specification) -> Answer:
+def holding(asked: Asked, specification: Specification) -> Result:
     """Whether the outputs meet the specification."""
 
-    def work(answer: Answer) -> None:
+    def work(answer: Result) -> None:
         points = asked.roots.lower
         if not asked.is_one and np.array_equal(points, asked.roots.upper):
             for own in in_runs(answer.undecided, RUN_AT_ONCE):

@@ -16,8 +16,8 @@ from glassfold.verification.guarantees.bounds.pairwise import bounder_of
 from glassfold.verification.guarantees.domain import Domain
 from glassfold.verification.guarantees.questions import Bound, Claimed, Question, untying
 from glassfold.verification.guarantees.seeking import Seeker
-from glassfold.verification.guarantees.specifications import Specification
-from glassfold.verification.guarantees.tree import Tree
+from glassfold.verification.guarantees.splitting import search_tree
+from glassfold.verification.specifications import Specification
 
 _BISECTIONS, _PRICINGS = 5, 4
 _BRIEFLY = 0.9  # the seconds that are spent by default after the first look, if the bound is loose
@@ -132,17 +132,17 @@ def nearest(
     with on_all_cores():
         frontier = Frontier(domain, reader, metric.origin)
         claimed = Claimed(frontier, bounder_of(frontier), specification, domain.box)
-        tree, seeker = Tree(question := Nearest(claimed, metric), seed), question.seeker
+        tree, seeker = search_tree(question := Nearest(claimed, metric), seed), question.seeker
         is_brief = not (clock.is_chosen or question.is_tight)
         hull = Hull(frontier, domain.box)
         least = float(hull.lowest(metric.of_slots(hull)).sum())
         with contextlib.suppress(OutOfTime):
-            tree.advance(True, clock)
+            tree.step(True, clock)
             briefly = clock.share(min(1, _BRIEFLY / clock.left))
             if not question.is_tight:
                 least = max(least, question.clear_within(briefly.share(0.5) if is_brief else clock))
-            while tree.advance(True, briefly if is_brief and seeker.best is not None else clock):
+            while tree.step(True, briefly if is_brief and seeker.best is not None else clock):
                 pass
         point = seeker.tidied()
-    least = max(least, float(tree.proved.min()))
+    least = max(least, float(question.proved.min()))
     return point, least if point is None else min(least, metric.at(point))

@@ -11,7 +11,6 @@ from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.guarantees.asking import (
     RUN_AT_ONCE,
     TYPICAL_RUNS,
-    Answer,
     Asked,
     answering,
     branched,
@@ -24,6 +23,7 @@ from glassfold.verification.guarantees.domain import Domain
 from glassfold.verification.guarantees.order import Rising, is_deaf
 from glassfold.verification.guarantees.questions import Claimed, Refutable
 from glassfold.verification.guarantees.sweeps import Closeness, Worst, greatest_fall, swept
+from glassfold.verification.result import Result
 
 _MOST_LISTED, _COARSE = 512, 9  # values of a variable that is swept
 
@@ -62,7 +62,7 @@ def _reading(reader: Reader, variables: Ints) -> Reader:
 
 def _swept_rows(
     asked: Asked,
-    answer: Answer,
+    answer: Result,
     frontier: Frontier,
     variables: Sequence[int],
     worst: Worst,
@@ -91,13 +91,13 @@ def _swept_rows(
                 answer.prove(own[breaches <= 0])
 
 
-def rising(asked: Asked, variables: Sequence[int], scores: Floats) -> Answer:
+def rising(asked: Asked, variables: Sequence[int], scores: Floats) -> Result:
     """Whether `scores · outputs` never falls as any one of the variables rises."""
 
     def worst(ys: Floats, _: Ints) -> tuple[Ints, Ints, Floats]:
         return greatest_fall(ys @ scores)
 
-    def work(answer: Answer) -> None:
+    def work(answer: Result) -> None:
         frontier = Frontier(asked.domain, asked.reader, clock=asked.clock)
         twins = {variable: frontier.with_copy(variable) for variable in variables}
 
@@ -134,17 +134,17 @@ def rising(asked: Asked, variables: Sequence[int], scores: Floats) -> Answer:
     return answering(asked, work)
 
 
-def ignoring(asked: Asked, variables: Sequence[int], closeness: Closeness) -> Answer:
+def ignoring(asked: Asked, variables: Sequence[int], closeness: Closeness) -> Result:
     """Whether two inputs that differ only in these variables have outputs that are so close."""
     domain, second = asked.domain.with_copies(variables)
     first = np.arange(len(asked.domain))
     originals = np.append(first, first[second != first][np.argsort(second[second != first])])
 
-    def work(answer: Answer) -> None:
+    def work(answer: Result) -> None:
         frontier, whole = Frontier(asked.domain, asked.reader, clock=asked.clock), asked.hull
         if is_deaf(frontier, originals[len(first) :].tolist(), whole, asked.clock):
             answer.prove(answer.undecided)
-            answer.found = answer.proved = np.zeros(1)
+            answer.found = answer.proved = np.zeros((1, 1))
         elif not asked.is_one:
             _swept_rows(asked, answer, frontier, variables, closeness.worst)
         if not len(answer.undecided):
@@ -173,7 +173,7 @@ def ignoring(asked: Asked, variables: Sequence[int], closeness: Closeness) -> An
     return answering(asked, work)
 
 
-def agreeing(asked: Asked, other: Reader, closeness: Closeness) -> Answer:
+def agreeing(asked: Asked, other: Reader, closeness: Closeness) -> Result:
     """Whether another network has outputs that are so close, on the same input."""
     both = asked._replace(reader=paired(asked.reader, other))
     return holding(both, closeness.specification(is_symmetric=False))

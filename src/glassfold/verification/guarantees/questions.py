@@ -13,7 +13,8 @@ from glassfold.verification.guarantees.bounds.frontier import Frontier
 from glassfold.verification.guarantees.bounds.hull import Hull
 from glassfold.verification.guarantees.domain import Domain
 from glassfold.verification.guarantees.search import descended, drawn
-from glassfold.verification.guarantees.specifications import Specification
+from glassfold.verification.problem import Problem
+from glassfold.verification.specifications import Specification
 
 FEW_POINTS = 1e7  # a region that has no more gets exact answers, if there is time
 _CONFIRMED_AT_ONCE, _ENTRIES_AT_ONCE = 1024, 2**21
@@ -29,7 +30,7 @@ class Bound(NamedTuple):
     cuts: Floats | None = None  # parts × variables: where to split, if not NaN
 
 
-class Question(abc.ABC):
+class Question(Problem, abc.ABC):
     """Each clause has a value at each point. A claim holds where all reach what is `needed`."""
 
     width = 1  # how many parts to bound at once
@@ -40,9 +41,13 @@ class Question(abc.ABC):
     def __init__(
         self, frontier: Frontier, roots: Box, needed: Floats, is_strict: bool = False
     ) -> None:
+        super().__init__(len(roots.lower), needed, is_strict)
         self.frontier, self.domain, self.roots = frontier, frontier.domain, roots
-        self.needed, self.is_strict = needed, is_strict
-        self.counterexamples: dict[int, Floats] = {}
+
+    @property
+    def is_proved(self) -> Bools:
+        """A clause of which nothing is needed holds even before it has a bound."""
+        return super().is_proved | (self.needed == -np.inf)
 
     @abc.abstractmethod
     def bound(self, parts: Box, clauses: Ints, enough: Floats, clock: Clock) -> Bound: ...
@@ -60,21 +65,9 @@ class Question(abc.ABC):
         self, roots: Ints, clauses: Ints, steps: int, random: np.random.Generator, clock: Clock
     ) -> None: ...
 
-    def aims(self) -> Floats | None:
-        """If the least values are wanted for their own sake, the bounds that are near enough."""
-        return None
-
-    def holds(self, bounds: Floats, needed: Floats) -> Bools:
-        return bounds > needed if self.is_strict else (bounds >= needed) & (bounds > -np.inf)
-
 
 class Refutable(Question):
-    """`found` has the least value that each clause of each root was seen to take."""
-
-    def __init__(self, frontier: Frontier, roots: Box, needed: Floats, is_strict: bool) -> None:
-        super().__init__(frontier, roots, needed, is_strict)
-        self.found = np.full((len(roots.lower), len(needed)), np.inf)
-        self.witnesses: dict[tuple[int, int], Floats] = {}  # by root and clause: where it was found
+    """A question that a counterexample can settle."""
 
     @abc.abstractmethod
     def values(self, points: Floats, clauses: Ints) -> Floats: ...
@@ -109,19 +102,12 @@ class Refutable(Question):
         self.offer(points[self.all_values(points).argmin(1)], 0 * clauses, clauses)
 
     def offer(self, points: Floats, roots: Ints, clauses: Ints) -> None:
-        values, suspects = self.values(points, clauses), {}
-        better = np.flatnonzero(values < self.found[roots, clauses])
-        for i in better[np.argsort(values[better])].tolist():
-            root, clause = goal = int(roots[i]), int(clauses[i])
-            if values[i] < self.found[goal]:
-                self.found[goal], self.witnesses[goal] = values[i], points[i].copy()
-                if values[i] <= self.needed[clause] and root not in self.counterexamples:
-                    suspects[goal] = i
-        chosen = np.array([*suspects.values()], int)
+        chosen = self.record(roots, clauses, self.values(points, clauses), points)
         for own in (chosen[piece] for piece in in_pieces(len(chosen), _CONFIRMED_AT_ONCE, np.inf)):
             tried = self.sharpened(points[own], roots[own])
             is_real = self.breaks(tried)
-            self.counterexamples |= zip(roots[own][is_real].tolist(), tried[is_real], strict=True)
+            for root, point in zip(roots[own][is_real].tolist(), tried[is_real], strict=True):
+                self.refute(root, point)
 
     def search(
         self, roots: Ints, clauses: Ints, steps: int, random: np.random.Generator, clock: Clock
@@ -201,8 +187,7 @@ class Claimed(Refutable):
         return hull.cheapest(hull.costs(self.tangent(points, clauses)[None])[0])
 
     def aims(self) -> Floats | None:
-        aims = self.specification.aims
-        return aims and aims(np.where(np.isfinite(self.found), self.found, -np.inf))
+        return self.specification.aims(self.found)
 
     def breaks(self, points: Floats) -> Bools:
         return self.specification.breaks(self.frontier.reader.run(points))

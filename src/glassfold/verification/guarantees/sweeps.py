@@ -8,7 +8,7 @@ import numpy as np
 import scipy  # its `special` is slow to import, and is loaded on first use
 
 from glassfold.ndarrays import Floats, Ints
-from glassfold.verification.guarantees import specifications
+from glassfold.verification import specifications
 from glassfold.verification.guarantees.domain import Domain
 from glassfold.verification.guarantees.search import along
 

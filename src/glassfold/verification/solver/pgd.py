@@ -4,9 +4,9 @@ import numpy as np
 
 from glassfold.flat_graph.boxes import Box
 from glassfold.flat_graph.graph import FlatGraph
-from glassfold.ndarrays import Floats
+from glassfold.ndarrays import Floats, Ints
 from glassfold.verification.clock import Clock
-from glassfold.verification.domains import Boxes
+from glassfold.verification.solver.boxes import Boxes
 
 
 def margins_at(ys: Floats, coefficients: Floats, constants: Floats) -> Floats:
@@ -20,6 +20,7 @@ def attack(
     box: Box,
     clause: tuple[Floats, Floats],
     boxes: Boxes,
+    rows: Ints,
     steps: int,
     random: np.random.Generator,
     clock: Clock,
@@ -29,17 +30,17 @@ def attack(
     It starts at the best of a few random points. A token has no gradient, so it stays as it starts.
     A whole number moves freely, and is snapped where the network is run.
     """
-    rows, least, best = np.arange(len(box.lower)), np.full(len(box.lower), np.inf), box.lower.copy()
+    each, least, best = np.arange(len(rows)), np.full(len(rows), np.inf), box.lower.copy()
 
     def tried(x: Floats) -> tuple[list[Floats], Floats]:
-        values = graph.values(x := boxes.snapped(x))
+        values = graph.values(x := boxes.snapped(x, rows))
         margins = margins_at(values[-1], *clause)
         is_better = (found := margins.max(1)) < least
         least[is_better], best[is_better] = found[is_better], x[is_better]
         return values, margins
 
     for _ in range(steps // 4):
-        tried(_drawn(box, boxes, random))
+        tried(_drawn(box, boxes, rows, random))
         if clock.is_up:
             break
     # Long steps find the corners, and short ones a narrow valley, so each row draws a length.
@@ -49,17 +50,17 @@ def attack(
         if clock.is_up:
             break
         values, margins = tried(x)
-        gradient = graph.gradient(values, clause[0][rows, margins.argmax(1)].astype(x.dtype))
+        gradient = graph.gradient(values, clause[0][each, margins.argmax(1)].astype(x.dtype))
         trend = 0.5 * trend + (gradient > 0) - (gradient < 0)
         x = np.minimum(np.maximum(x - length * reach * np.sign(trend), box.lower), box.upper)
     return least, best
 
 
-def _drawn(box: Box, boxes: Boxes, random: np.random.Generator) -> Floats:
+def _drawn(box: Box, boxes: Boxes, rows: Ints, random: np.random.Generator) -> Floats:
     """Extremes often lie on a face of the box, so the draws spill over its ends, and are cut."""
     spill = random.random((len(box.lower), 1))
     shares = random.random(box.lower.shape) * (1 + 2 * spill) - spill
-    points = box.lower + shares * (box.upper.astype(float) - box.lower + boxes.is_whole)
+    points = box.lower + shares * (box.upper.astype(float) - box.lower + boxes.is_whole[rows])
     for entry, values in boxes.sets.items():
         first, last = (values.searchsorted(end[:, entry]) for end in (box.lower, box.upper))
         points[:, entry] = values[random.integers(first, np.maximum(first, last), endpoint=True)]

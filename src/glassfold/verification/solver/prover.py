@@ -7,81 +7,53 @@ from typing import final
 import numpy as np
 
 from glassfold.flat_graph.boxes import DOUBLE, Box, least_over, rounded
+from glassfold.flat_graph.builder import GraphBuilder
 from glassfold.flat_graph.graph import FlatGraph
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.bounding.alpha_crown import Effort, ascent, most_queries, tightened
 from glassfold.verification.bounding.crown import Relaxed
-from glassfold.verification.claims import Goals, Margins
 from glassfold.verification.clock import CORES, Clock, in_pieces, shared_out
-from glassfold.verification.domains import Boxes
+from glassfold.verification.problem import Problem
 from glassfold.verification.solver import pgd
+from glassfold.verification.solver.boxes import Boxes
+from glassfold.verification.specifications import Margins, Specification
 
 _KEPT_BYTES = 2**28  # of intermediate bounds, from one move to the next
 
 
 @final
-class Prover:
-    """`proved` is a lower bound on each clause over its row's box, and `found` is the least value
-    that it was seen to take. Each graph serves the rows that it is paired with. `breaks` runs the
-    network itself on a suspect input. Of a union, one counterexample is enough."""
+class Prover(Problem):
+    """A specification over boxes of a network's input, with the bounds and attacks that need no
+    branching. Each graph serves the rows that it is paired with. `breaks` runs the network itself
+    on a suspect input. If the boxes are a union, one counterexample is enough."""
 
     def __init__(
         self,
         graphs: Sequence[tuple[FlatGraph, Ints]],
         boxes: Boxes,
-        goals: Goals,
+        specification: Specification,
         breaks: Callable[[int, Floats], bool],
         clock: Clock,
         seed: int,
         is_union: bool,
     ) -> None:
-        self.graphs, self.boxes, self.goals, self.breaks = graphs, boxes, goals, breaks
+        self.clauses, self.margins = specification.constants.shape
+        needed = np.broadcast_to(specification.needed, (len(boxes), self.clauses))
+        super().__init__(len(boxes), needed, specification.is_strict)
+        self.graphs = [pair for graph, rows in graphs for pair in _with_ties(graph, rows, boxes)]
+        self.boxes, self.specification, self.breaks = boxes, specification, breaks
         self.clock, self.random, self.is_union = clock, np.random.default_rng(seed), is_union
-        self.clauses, self.margins = goals.margins(np.zeros(1, int)).constants.shape[1:]
-        self.needed = np.broadcast_to(goals.needed, (len(boxes), self.clauses))
-        self.proved = np.full(self.needed.shape, -np.inf)
-        self.found = np.full(self.needed.shape, np.inf)
-        self.open_shares = np.ones(self.needed.shape)  # of the row's box, while undecided
-        self.witnesses: dict[tuple[int, int], Floats] = {}  # by default, the centre
-        self.counterexamples: dict[int, Floats] = {}
-        self.is_dropped = np.zeros(len(boxes), bool)  # it is refuted, or has no finite output
-        self.is_hopeless = np.zeros(len(boxes), bool)
         self.known: dict[int, Box] = {}  # by row, the boxes of its graph's sites
 
-    def holds(self, bound: Floats | float, needed: Floats) -> Bools:
-        return bound > needed if self.goals.is_strict else (bound >= needed) & (bound > -np.inf)
+    def aims(self) -> Floats | None:
+        return self.specification.aims(self.found)
 
     @property
-    def is_proved(self) -> Bools:
-        return np.all(self.holds(self.proved, self.needed), axis=1)
-
-    @property
-    def undecided(self) -> Bools:
-        """Rows × clauses."""
-        return ~self.holds(self.proved, self.needed) & ~self.is_dropped[:, None]
-
-    @property
-    def enough(self) -> Floats:
-        """The bound at which a clause holds, and its value is known well enough."""
-        if self.goals.aims is None:
-            return self.needed
-        aims = self.goals.aims(np.where(np.isfinite(self.found), self.found, -np.inf))
-        return np.where(self.is_dropped[:, None], aims, np.fmax(aims, self.needed))
-
-    @property
-    def wanted(self) -> Bools:
-        if self.goals.aims is None:
-            return self.undecided
-        return self.undecided | ((self.proved < self.enough) & ~self.is_hopeless[:, None])
-
-    def proved_share(self) -> float:
-        """The mean over the rows. What any clause leaves open counts as open."""
-        is_open = ~self.holds(self.proved, self.needed)
-        return float(np.maximum(1 - (is_open * self.open_shares).sum(1), 0).mean())
+    def has_ranges(self) -> bool:
+        return self.specification.slack is not None
 
     def margins_of(self, rows: Ints, clauses: Ints) -> Margins:
-        distinct, which = np.unique(rows, return_inverse=True)
-        return Margins(*(a[which, clauses] for a in self.goals.margins(distinct)))
+        return self.specification.margins_of(rows, clauses)
 
     def witness(self, row: int, clause: int) -> Floats:
         return self.boxes.as_given(row, self.witnesses.get((row, clause), self.boxes.centres[row]))
@@ -101,8 +73,7 @@ class Prover:
                 ys = graph.evaluate(self.boxes.centres[rows]).astype(DOUBLE)
                 self.is_dropped[rows] |= (is_lost := ~np.all(np.isfinite(ys), axis=1))
                 self.is_hopeless[rows] = is_lost
-                coefficients, constants = self.goals.margins(rows)
-                values = (np.vecdot(coefficients, ys[:, None, None]) + constants).max(-1)
+                values = self.specification.clause_values(ys, rows)
                 self.found[rows] = np.where(is_lost[:, None], np.inf, values)
                 excess = self.found[rows] - self.needed[rows]
                 for row, clause in zip(rows.tolist(), excess.argmin(1).tolist(), strict=True):
@@ -113,14 +84,9 @@ class Prover:
     def seen(
         self, graph: FlatGraph, rows: Ints, clauses: Ints, values: Floats, entries: Floats
     ) -> None:
-        """Take note of the values that some inputs gave."""
-        better = np.flatnonzero(values < self.found[rows, clauses])
-        for i in better[np.argsort(values[better])]:
-            goal = int(rows[i]), int(clauses[i])
-            if values[i] < self.found[goal]:
-                self.found[goal], self.witnesses[goal] = values[i], entries[i].copy()
-                if values[i] <= self.needed[goal]:
-                    self._confirm(graph, *goal, entries[i])
+        """Note the values that some inputs gave, and confirm any that seem to break the claim."""
+        for i in self.record(rows, clauses, values, entries).tolist():
+            self._confirm(graph, int(rows[i]), int(clauses[i]), entries[i])
 
     def _confirm(self, graph: FlatGraph, row: int, clause: int, entries: Floats) -> None:
         """The bounds at one point hold every run, and mostly show that each breaks the claim."""
@@ -133,12 +99,12 @@ class Prover:
         negated = relaxed.crown(relaxed.query(len(graph.nodes) - 1, -coefficients.swapaxes(0, 1)))
         most = np.nextafter(np.nextafter(constants[0], np.inf) - negated.least[:, 0], np.inf)
         if np.all(most < self.needed[row, clause]) or self.breaks(row, x):
-            self.counterexamples[row] = x
-            self.is_dropped[slice(None) if self.is_union else row] = True
+            self.refute(row, x)
+            self.is_dropped |= self.is_union
 
     def bound(self, effort: Effort) -> None:
         """Each wanted clause, over its row's whole box."""
-        wanted, enough = self.wanted, self.enough
+        wanted, enough = self.is_wanted, self.enough
         queries = max(
             wanted.sum(1).max() * self.margins * (effort.reach > 0), 16 * bool(effort.work), 1
         )
@@ -164,7 +130,7 @@ class Prover:
                         or 16 * graph.site_entries * len(self.known) < _KEPT_BYTES
                     ):
                         self.known[int(rows[i])] = known[i].mapped(np.copy)
-                self.clock.report(self.proved_share)
+                self.clock.report(lambda: float(self.proved_shares.mean()))
 
     def _least(
         self, relaxed: Relaxed, rows: Ints, clauses: Ints, effort: Effort, enough: Floats
@@ -197,7 +163,7 @@ class Prover:
 
     def search_all(self, starts: int, steps: int) -> None:
         """For each clause, about so many `starts` for the region in all, and at least one."""
-        wanted = self.undecided | ((self.goals.aims is not None) & ~self.is_hopeless[:, None])
+        wanted = self.is_undecided | (self.has_ranges & ~self.is_hopeless[:, None])
         for graph, rows in self.graphs:
             goals = np.argwhere(wanted[rows])
             goals[:, 0] = rows[goals[:, 0]]
@@ -206,7 +172,7 @@ class Prover:
             while len(tasks):
                 (own, clauses), tasks = tasks[:width].T, tasks[width:]
                 self.search(graph, own, clauses, self.boxes.inner[own], steps)
-                tasks = tasks if self.goals.aims else tasks[~self.is_dropped[tasks[:, 0]]]
+                tasks = tasks if self.has_ranges else tasks[~self.is_dropped[tasks[:, 0]]]
 
     def search(self, graph: FlatGraph, rows: Ints, clauses: Ints, box: Box, steps: int) -> None:
         """PGD for each goal, in a box of its own."""
@@ -217,13 +183,25 @@ class Prover:
         def attacked(task: tuple[slice, np.random.Generator]) -> tuple[Ints, Ints, Floats, Floats]:
             own, random = task
             clause = margins.coefficients[own], margins.constants[own]
-            found = pgd.attack(graph, box[own], clause, boxes, steps, random, self.clock)
+            found = pgd.attack(graph, box[own], clause, boxes, rows[own], steps, random, self.clock)
             return rows[own], clauses[own], *found
 
         tasks = list(zip(pieces, self.random.spawn(len(pieces)), strict=True))
         for found in shared_out(attacked, tasks):
             self.seen(graph, *found)
         self.clock.check()
+
+
+def _with_ties(graph: FlatGraph, rows: Ints, boxes: Boxes) -> Iterator[tuple[FlatGraph, Ints]]:
+    """Yield a graph for each way in which these rows' entries copy one another, with its rows. It
+    reads the original wherever the network reads a copy."""
+    if boxes.originals is None:
+        yield graph, rows
+        return
+    patterns, which = np.unique(boxes.originals[rows], axis=0, return_inverse=True)
+    for i, originals in enumerate(patterns):
+        builder = GraphBuilder(graph.inputs, graph.dtype)
+        yield builder.graph(builder.grafted(graph, originals)[-1]), rows[which.ravel() == i]
 
 
 def padded(box: Box, entries: int) -> Box:

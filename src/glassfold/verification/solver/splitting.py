@@ -1,16 +1,13 @@
-"""One step of branch and bound: some parts are bounded, and those that stay open are halved.
+"""Branching on a network's inputs or on its inner values, with α,β-CROWN and PGD.
 
-A part is the runs whose input and inner values lie in a box. It has these columns:
+An input with few free entries is split itself, and its inner values are bounded anew in each half.
+With many that would gain too little, so an inner value is split. A subproblem's box covers all the
+graph's sites, and it has these further columns:
 
-    row, clause     the goal that it is a part of
-    bound           a lower bound on the clause there
-    share, depth    how much of its row it is, and how many splits made it
-    lower, upper    the box, on all the graph's sites
     scale           for each inner value that was split, its beta's sign and the length of its steps
     (name, node)    the alphas and betas where its parent's ascent ended
 """
 
-from dataclasses import dataclass
 from typing import NamedTuple, final
 
 import numpy as np
@@ -18,24 +15,26 @@ import numpy as np
 from glassfold.flat_graph.boxes import Box, least_over
 from glassfold.flat_graph.graph import FlatGraph
 from glassfold.ndarrays import Bools, Floats, Ints
-from glassfold.verification.bounding.alpha_crown import Climb, Effort, ascent, tightened
+from glassfold.verification.bounding.alpha_crown import (
+    Climb,
+    Effort,
+    ascent,
+    most_queries,
+    tightened,
+)
 from glassfold.verification.bounding.crown import Dual, Relaxed
-from glassfold.verification.claims import Margins
+from glassfold.verification.branch_and_bound import SearchTree, Splits, Step, Strategy, box_of
+from glassfold.verification.clock import Clock
+from glassfold.verification.pool import Subproblems, concatenate, select
 from glassfold.verification.solver import branching, pgd
-from glassfold.verification.solver.pool import Parts, joined, picked
-from glassfold.verification.solver.prover import Prover
+from glassfold.verification.solver.prover import Prover, padded
+from glassfold.verification.specifications import Margins
 
 _DEEPEST_UNBOUNDED, _WHOLE_EVERY = 24, 3
+_INNER_QUERIES, _WORK_OF_A_PIECE = 12, 1.5e7
+_ATTACK_EVERY, _ATTACK_STEPS = 4, 20
 _BY_INPUTS, _BY_RELUS = Effort(work=2e9, steps=1), Effort(work=0, steps=12)
 _BY_CURVES, _A_TRIAL = Effort(work=0, steps=6), Effort(work=0)
-
-
-class Step(NamedTuple):
-    halves: Parts
-    settled: Floats  # for each part, the least bound on whatever of it is in neither half
-    lost: Floats  # the share that could be neither proved nor split
-    corners: Floats  # an input in each part, where its bound is least
-    values: Floats  # the clause's value there
 
 
 class Clues(NamedTuple):
@@ -52,19 +51,54 @@ class Clues(NamedTuple):
         return Clues(*(column[parts] for column in self))
 
 
-def box_of(parts: Parts) -> Box:
-    return Box(parts["lower"], parts["upper"])
-
-
 @final
-@dataclass(frozen=True)
-class Splitter:
-    prover: Prover
-    graph: FlatGraph
-    by_inputs: bool
+class NetworkSplitting(Strategy):
+    gives_up = True
 
-    def __call__(self, parts: Parts, enough: Floats) -> Step:
-        """A part is closed once its bound is `enough`."""
+    def __init__(self, prover: Prover, graph: FlatGraph, rows: Ints, by_inputs: bool) -> None:
+        self.problem = self.prover = prover
+        self.graph, self.rows, self.by_inputs = graph, rows, by_inputs
+        most = most_queries(graph) / max(prover.margins, _INNER_QUERIES * by_inputs)
+        self.width = max(1, int(min(most, _WORK_OF_A_PIECE / graph.work)))
+        self.entries, self.memory_share = graph.site_entries, len(rows) / len(prover.boxes)
+
+    def roots(self, rows: Ints) -> Subproblems:
+        known = padded(self.prover.known_of(self.graph, rows), self.entries)
+        roots: Subproblems = {"lower": known.lower, "upper": known.upper}
+        if not self.by_inputs:
+            roots["scale"] = np.zeros(known.lower.shape, np.float32)
+        return roots
+
+    def order(self, tree: SearchTree, slots: Ints, aims: Floats) -> Ints:
+        """Take the worst subproblem of each goal in turn."""
+        goal = np.ravel_multi_index(tree.goals_of(slots), aims.shape)
+        keys = tree.pool.columns["bound"][slots]
+        if goal.min() < goal.max():
+            order = np.lexsort((keys, goal))
+            slots, goal = slots[order], goal[order]
+            ranks = np.arange(len(goal)) - goal.searchsorted(goal)
+            keys = ranks + self.prover.random.random(len(goal))
+        return slots[np.argpartition(keys, self.cores * self.width)]
+
+    def try_candidates(self, candidates: Subproblems) -> None:
+        columns = (candidates[name] for name in ("row", "clause", "value", "point"))
+        self.prover.seen(self.graph, *columns)
+
+    def is_attack_due(self, tree: SearchTree, can_branch: bool) -> bool:
+        is_turn = tree.branchings >= _ATTACK_EVERY * (tree.attacks + 1)
+        return is_turn and bool(self.prover.is_undecided[self.rows].any())
+
+    def attack(self, tree: SearchTree, is_wanted: Bools, clock: Clock) -> None:
+        """Run PGD in some of the worst subproblems."""
+        prover = self.prover
+        if len(slots := tree.next_slots(prover.is_undecided[self.rows], prover.needed[self.rows])):
+            chosen = prover.random.choice(slots, max(len(slots) // 4, min(16, self.width)))
+            parts = select(tree.pool.columns, chosen)
+            box = box_of(parts)[:, : self.graph.inputs]
+            prover.search(self.graph, parts["row"], parts["clause"], box, _ATTACK_STEPS)
+
+    def branch(self, parents: Subproblems, enough: Floats, clock: Clock) -> list[Step]:
+        parts, rows = parents, parents["row"]
         prover, graph = self.prover, self.graph
         margins = prover.margins_of(parts["row"], parts["clause"])
         box = box_of(parts)[:, : graph.inputs]
@@ -79,35 +113,45 @@ class Splitter:
         known, cut = relaxed.known, box
         if self.by_inputs:
             cut = prover.boxes.narrowed(
-                branching.clipped(box, slopes, enough - linear, graph.dtype)
+                branching.clipped(box, slopes, enough - linear, graph.dtype), rows
             )
         else:
             parts = parts | _columns(climb.dual)
         known.lower[:, : graph.inputs], known.upper[:, : graph.inputs] = cut.lower, cut.upper
         # What is clipped off has a bound past enough.
-        past = np.nextafter(enough, np.inf) if prover.goals.is_strict else enough
+        past = np.nextafter(enough, np.inf) if prover.is_strict else enough
         is_cut = ((cut.lower > box.lower) | (cut.upper < box.upper)).any(1)
         is_gone, bound = (cut.lower > cut.upper).any(1), np.fmax(parts["bound"], least)
         settled = np.where(is_cut, np.maximum(past, bound), np.inf)
-        left, whole = (own.upper - own.lower + prover.boxes.is_whole for own in (cut, box))
+        left, whole = (own.upper - own.lower + prover.boxes.is_whole[rows] for own in (cut, box))
         share = parts["share"] * np.where(whole > 0, left / whole, 1).prod(1)
         parts = parts | {"lower": known.lower, "upper": known.upper, "bound": bound, "share": share}
 
         is_open = ~prover.holds(bound, enough) & ~is_gone
         own = np.flatnonzero(is_open & ((bound > -np.inf) | (parts["depth"] < _DEEPEST_UNBOUNDED)))
-        positions, points = self._chosen(picked(parts, own), clues.of(own))
+        positions, points = self._chosen(select(parts, own), clues.of(own))
         can_split = positions >= 0
         own, positions, points = own[can_split], positions[can_split], points[can_split]
-        halves = self._halves(picked(parts, own), positions, points, clues.sizes[own])
+        halves = self._halves(select(parts, own), positions, points, clues.sizes[own])
         is_kept = np.isin(np.arange(len(bound)), own)
         # What was clipped down to one point cannot be split, but its next bound is closer.
         if (is_again := is_open & is_cut & ~is_kept).any():
-            halves, is_kept = joined(halves, picked(parts, is_again)), is_kept | is_again
+            halves, is_kept = concatenate(halves, select(parts, is_again)), is_kept | is_again
         settled = np.where(is_kept | is_gone, settled, bound)
-        return Step(halves, settled, np.where(is_open & ~is_kept, share, 0), corners, values)
+        lost, splits = (
+            np.where(is_open & ~is_kept, share, 0),
+            Splits(parts["id"][own], positions, points),
+        )
+        candidates: Subproblems = {
+            "row": rows,
+            "clause": parts["clause"],
+            "point": corners,
+            "value": values,
+        }
+        return [Step(parents, halves, settled, lost, candidates, splits, climb.dual)]
 
     def _bounded(
-        self, parts: Parts, margins: Margins, enough: Floats, effort: Effort
+        self, parts: Subproblems, margins: Margins, enough: Floats, effort: Effort
     ) -> tuple[Relaxed, Climb, Floats]:
         graph, prover = self.graph, self.prover
         relaxed = tightened(graph, box_of(parts), prover.boxes.sets, effort, prover.clock)
@@ -142,18 +186,20 @@ class Splitter:
         possible, actual, sizes = branching.costs(relaxed, passed, solution)
         return Clues(possible, actual, sizes, np.hstack(sites), own, enough)
 
-    def _chosen(self, parts: Parts, clues: Clues) -> tuple[Ints, Floats]:
+    def _chosen(self, parts: Subproblems, clues: Clues) -> tuple[Ints, Floats]:
         """For each part, the entry to split, or −1 if none can be; and the point to split it at."""
-        known, is_whole = box_of(parts), self.prover.boxes.is_whole
+        known, is_whole = box_of(parts), self.prover.boxes.is_whole[parts["row"]]
         positions: Ints = np.full(len(clues.enough), -1)
         points: Floats = np.zeros(len(positions))
         ends = known[:, : self.graph.inputs]
-        is_due = self._due_whole(ends, clues.solution[:, : self.graph.inputs], parts["depth"])
+        is_due = is_whole & self._due_whole(
+            ends, clues.solution[:, : self.graph.inputs], parts["depth"]
+        )
         may_split = is_due | ~is_due.any(1, keepdims=True)
         if not self.by_inputs and len(own := np.flatnonzero(~is_due.any(1))):
-            positions[own], points[own] = self._inner_choice(picked(parts, own), clues.of(own))
+            positions[own], points[own] = self._inner_choice(select(parts, own), clues.of(own))
         if len(rest := np.flatnonzero(positions < 0)):
-            box = ends[rest]
+            box, is_whole = ends[rest], is_whole[rest]
             middles = np.where(is_whole, np.floor(box.centre), box.centre.astype(self.graph.dtype))
             can_split = (middles < box.upper) & (middles + is_whole > box.lower) & may_split[rest]
             gains = branching.input_gains(
@@ -171,9 +217,9 @@ class Splitter:
         of finitely many inputs is always decided."""
         is_between = (box.lower < solution) & (solution < box.upper)
         has_turn = (depths[:, None] % _WHOLE_EVERY == _WHOLE_EVERY - 1) & (box.lower < box.upper)
-        return self.prover.boxes.is_whole & (is_between | has_turn) & (not self.by_inputs)
+        return (is_between | has_turn) & (not self.by_inputs)
 
-    def _inner_choice(self, parts: Parts, clues: Clues) -> tuple[Ints, Floats]:
+    def _inner_choice(self, parts: Subproblems, clues: Clues) -> tuple[Ints, Floats]:
         """Among curves, a trial costs more than it saves."""
         known, graph, each = box_of(parts), self.graph, np.arange(len(clues.enough))
         is_wide = known.radius > 1e-6 * known.magnitude
@@ -195,17 +241,21 @@ class Splitter:
         best = np.where(can_split, worth, -np.inf).argmax(1)
         return np.where(can_split[each, best], positions[each, best], -1), points[each, best]
 
-    def _halves(self, parts: Parts, positions: Ints, points: Floats, sizes: Floats) -> Parts:
+    def _halves(
+        self, parts: Subproblems, positions: Ints, points: Floats, sizes: Floats
+    ) -> Subproblems:
         """All the lower halves, and then all the upper ones. Both keep the point itself, unless the
         entry is whole."""
         count, boxes, inputs = len(positions), self.prover.boxes, self.graph.inputs
-        halves = joined(parts, parts)
+        halves = concatenate(parts, parts)
         below, above = (np.arange(count), positions), (np.arange(count, 2 * count), positions)
         is_input = positions < inputs
         halves["upper"][below] = points
-        halves["lower"][above] = points + (is_input & boxes.is_whole[positions * is_input])
+        halves["lower"][above] = points + (
+            is_input & boxes.is_whole[parts["row"], positions * is_input]
+        )
         if boxes.sets:
-            box = boxes.narrowed(box_of(halves)[:, :inputs])
+            box = boxes.narrowed(box_of(halves)[:, :inputs], halves["row"])
             halves["lower"][:, :inputs], halves["upper"][:, :inputs] = box.lower, box.upper
         if not self.by_inputs:
             # A beta of the size of the coefficient there cancels it. A curve's split asks for less.
@@ -216,7 +266,7 @@ class Splitter:
         return halves | {"share": halves["share"] / 2, "depth": halves["depth"] + 1}
 
 
-def _columns(dual: Dual) -> Parts:
+def _columns(dual: Dual) -> Subproblems:
     """In float32, to save memory. Its rounding must not take the alphas' sum past 1."""
     alphas = {i: a * (1 - 2**-20) if len(a) > 1 else a for i, a in dual.alphas.items()}
     return {
@@ -226,7 +276,7 @@ def _columns(dual: Dual) -> Parts:
     }
 
 
-def _from_columns(parts: Parts, name: str) -> dict[int, Floats]:
+def _from_columns(parts: Subproblems, name: str) -> dict[int, Floats]:
     return {
         key[1]: np.moveaxis(column, 0, -2).astype(float, "C")
         for key, column in parts.items()

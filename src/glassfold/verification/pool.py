@@ -1,4 +1,4 @@
-"""The open parts of branch and bound, as columns of arrays that have a slot for each part."""
+"""The open subproblems of branch and bound, stored as columns with a slot for each."""
 
 from collections.abc import Hashable
 from typing import TypeAlias, final
@@ -7,23 +7,23 @@ import numpy as np
 
 from glassfold.ndarrays import Bools, Ints
 
-Parts: TypeAlias = dict[Hashable, np.ndarray]  # by column, an array with a row for each part
+Subproblems: TypeAlias = dict[Hashable, np.ndarray]  # by column, an array with a row for each
 
 
-def picked(parts: Parts, rows: Ints | Bools | slice) -> Parts:
+def select(parts: Subproblems, rows: Ints | Bools | slice) -> Subproblems:
     return {name: column[rows] for name, column in parts.items()}
 
 
-def joined(first: Parts, second: Parts) -> Parts:
-    return {name: np.concatenate([column, second[name]]) for name, column in first.items()}
+def concatenate(first: Subproblems, *others: Subproblems) -> Subproblems:
+    return {name: np.concatenate([parts[name] for parts in (first, *others)]) for name in first}
 
 
 @final
 class Pool:
-    """A column that a part does not have is zeros there."""
+    """Holds subproblems in slots that are used again. One that lacks a column has zeros there."""
 
     def __init__(self) -> None:
-        self.columns: Parts = {}
+        self.columns: Subproblems = {}
         self.is_used = np.zeros(0, bool)
 
     @property
@@ -34,7 +34,7 @@ class Pool:
     def bytes(self) -> int:
         return int(self.is_used.sum()) * sum(c[:1].nbytes for c in self.columns.values())
 
-    def add(self, parts: Parts) -> None:
+    def add(self, parts: Subproblems) -> None:
         count = len(next(iter(parts.values())))
         if len(free := np.flatnonzero(~self.is_used)) < count:
             more = max(count, len(self.is_used) // 2)
@@ -48,9 +48,8 @@ class Pool:
         for name, column in self.columns.items():
             column[free[:count]] = parts.get(name, 0)
 
-    def take(self, slots: Ints) -> Parts:
+    def remove(self, slots: Ints) -> None:
         self.is_used[slots] = False
-        return picked(self.columns, slots)
 
 
 def _grown(column: np.ndarray, more: int) -> np.ndarray:

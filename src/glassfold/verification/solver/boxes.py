@@ -18,8 +18,9 @@ class Boxes:
     inner: Box  # lies within it, or is as near as the dtype can come
     exact: Box  # in float64; counterexamples keep within it
     centres: Floats
-    is_whole: Bools  # by entry. A token is whole, and so is whatever has a set
+    is_whole: Bools  # rows × entries. A token is whole, and so is whatever has a set
     sets: Sets = field(default_factory=dict)
+    originals: Ints | None = None  # rows × entries: the entry that each is a copy of, or itself
 
     @staticmethod
     def between(
@@ -29,9 +30,10 @@ class Boxes:
         centres: Floats | None = None,
         is_whole: Bools | None = None,
         sets: Sets | None = None,
+        originals: Ints | None = None,
     ) -> "Boxes":
         """The region's true ends lie between those of `outer` and those of `exact`."""
-        is_whole = np.zeros(outer.lower.shape[1], bool) if is_whole is None else is_whole
+        is_whole = np.broadcast_to(False if is_whole is None else is_whole, outer.lower.shape)
         outer, exact = (narrowed(box, is_whole, sets or {}) for box in (outer, exact))
         if np.any(is_empty := (outer.lower > outer.upper) & is_whole):
             raise GlassfoldError(
@@ -46,7 +48,7 @@ class Boxes:
         middles = np.where(is_whole, np.clip(middles, inner.lower, inner.upper), middles)
         middles = narrowed(Box(middles, middles), is_whole, sets or {}).upper
         outer = Box(rounded(outer.lower, dtype, -1), rounded(outer.upper, dtype, 1))
-        return Boxes(outer, inner, exact, middles, is_whole, sets or {})
+        return Boxes(outer, inner, exact, middles, is_whole, sets or {}, originals)
 
     def __len__(self) -> int:
         return len(self.centres)
@@ -59,25 +61,26 @@ class Boxes:
         outer, inner, exact = map(end_to_end, pairs)
         return Boxes(outer, inner, exact, centres, is_whole, self.sets)
 
-    def narrowed(self, box: Box) -> Box:
-        return narrowed(box, self.is_whole, self.sets)
+    def narrowed(self, box: Box, rows: Ints) -> Box:
+        return narrowed(box, self.is_whole[rows], self.sets)
 
     def allowed(self, points: Floats, rows: Ints) -> Floats:
         """Near each point, an input of the network's dtype that lies in its row's region."""
         inner = self.inner[rows]
         points = np.minimum(np.maximum(points, inner.lower), inner.upper).astype(inner.lower.dtype)
         points = np.where(np.isnan(points), inner.lower, points)
-        return self.snapped(points)
+        return self.snapped(points, rows)
 
-    def snapped(self, points: Floats) -> Floats:
+    def snapped(self, points: Floats, rows: Ints) -> Floats:
         """Whole entries go down to a value that they may take."""
-        return self.narrowed(Box(points, points)).upper
+        return self.narrowed(Box(points, points), rows).upper
 
     def as_given(self, row: int, entries: Floats) -> Floats:
         """An input that lies in the region as that was given. So where no number of the network's
         dtype does, it is float64."""
         inside = np.clip(entries.astype(DOUBLE), self.exact.lower[row], self.exact.upper[row])
-        return entries if np.array_equal(inside, entries) else inside
+        given = entries if np.array_equal(inside, entries) else inside
+        return given if self.originals is None else given[self.originals[row]]
 
 
 def narrowed(box: Box, is_whole: Bools, sets: Sets) -> Box:

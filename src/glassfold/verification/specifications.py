@@ -1,35 +1,57 @@
-"""What is claimed of a network's outputs over a domain: clauses, each made of some margins.
+"""What is claimed of a network's outputs, as plain data.
 
-A claim about two runs has three blocks of outputs: the first run's, the second's, and the second
-less the first.
+A specification is clauses that must all hold. A clause holds if any of its margins does, and a
+margin is `coefficients · y + constant`, which must reach what is needed. A claim about two runs has
+three blocks of outputs: the first run's, the second's, and the second less the first.
 """
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import final
+from typing import NamedTuple, final
 
 import numpy as np
-import scipy  # its `special` is slow to import, and is loaded on first use
 
 from glassfold.ndarrays import Bools, Floats, Ints
-from glassfold.verification.claims import SLACK
 
+SLACK = 0.01  # a range is tight enough once each end is within this share of what was found
 _TILTS = np.array([0.8, 1.25, 0.6, 1.67, 0.4, 2.5, 0.2, 5.0])
+
+
+class Margins(NamedTuple):
+    """The margins of one clause for each of some goals."""
+
+    coefficients: Floats  # goals × margins × outputs
+    constants: Floats  # goals × margins
 
 
 @dataclass(frozen=True, eq=False)
 class Specification:
-    """A clause's value is its greatest margin, and must reach what is `needed`."""
+    """Clauses on an output. A clause's value is its greatest margin, and must reach `needed`."""
 
     coefficients: Floats  # clauses × margins × outputs
-    constants: Floats  # clauses × margins
-    needed: Floats  # by clause
-    is_strict: bool = False
-    # By row of outputs, if ties need care.
-    is_broken: Callable[[Floats], Bools] | None = None
-    # If the clauses' least values are wanted too: from those found, the bounds that are enough.
-    aims: Callable[[Floats], Floats] | None = None
+    constants: Floats  # clauses × margins; −∞ where a clause has fewer margins
+    needed: Floats  # by clause, or rows × clauses
+    is_strict: bool = False  # whether a value must pass what is needed, and not only reach it
+    slack: float | None = None  # how tight a range is wanted, if one is wanted beside the verdict
+
+    def aims(self, found: Floats) -> Floats | None:
+        """Return the bounds that are within the `slack` of the least values found so far."""
+        if self.slack is None:
+            return None
+        return self._aims(np.where(np.isfinite(found), found, -np.inf), self.slack)
+
+    def _aims(self, found: Floats, slack: float) -> Floats:
+        """The clauses are the lower ends of some ranges, and then the upper ends, negated."""
+        low, negated = np.split(found, 2, axis=1)
+        width = np.maximum(-negated - low, 1e-3 * np.abs(low))
+        return found - slack * np.hstack([width, width])
+
+    def margins_of(self, rows: Ints, clauses: Ints) -> Margins:
+        return Margins(self.coefficients[clauses], self.constants[clauses])
+
+    def clause_values(self, ys: Floats, rows: Ints) -> Floats:
+        """Return each clause's value at an output of each of these rows, as rows × clauses."""
+        return (np.vecdot(self.coefficients, ys[:, None, None]) + self.constants).max(-1)
 
     def coefficients_of(self, clauses: Ints, margins: Ints) -> Floats:
         """Return the coefficients of one margin of each clause. The two indices broadcast."""
@@ -65,29 +87,85 @@ class Specification:
         """The slope of `combined` in each."""
         return 1.0 * (np.arange(len(margins))[:, None] == margins.argmax(0))
 
-    def breaks(self, ys: Floats) -> Bools:
-        is_finite = np.isfinite(ys).all(1)
-        if self.is_broken is not None:
-            return self.is_broken(ys) & is_finite
-        return np.any(self.of_each_clause(ys) < self.needed[:, None], axis=0) & is_finite
+    def breaks(self, ys: Floats, row: int = 0) -> Bools:
+        """Tell which outputs break the row's claim. One that is not finite refutes nothing."""
+        return self._breaks(ys, row) & np.isfinite(ys).all(1)
+
+    def _breaks(self, ys: Floats, row: int) -> Bools:
+        needed = self.needed[row] if self.needed.ndim == 2 else self.needed
+        is_short = np.less_equal if self.is_strict else np.less
+        return np.any(is_short(self.of_each_clause(ys), needed[:, None]), axis=0)
+
+
+@dataclass(frozen=True, eq=False)
+class Distance(Specification):
+    """Each clause is minus a difference, plus an `offset`. Only the greatest of all matters."""
+
+    offset: Floats | float = 0.0
+
+    def _aims(self, found: Floats, slack: float) -> Floats:
+        return np.full(found.shape, (1 + slack) * (found - self.offset).min()) + self.offset
+
+
+@final
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _ClassIs(Specification):
+    """The greatest output is at each row's label. The `coefficients` are the first row's."""
+
+    labels: Ints
+
+    def margins_of(self, rows: Ints, clauses: Ints) -> Margins:
+        leads = _leads(self.labels[rows], clauses, len(self.needed) + 1)
+        return Margins(leads[:, None], self.constants[clauses])
+
+    def clause_values(self, ys: Floats, rows: Ints) -> Floats:
+        order = (self.labels[rows, None] + np.arange(ys.shape[1])[None]) % ys.shape[1]
+        label_first = np.take_along_axis(ys, order, 1)
+        return label_first[:, :1] - label_first[:, 1:]
+
+    def _breaks(self, ys: Floats, row: int) -> Bools:
+        return ys.argmax(1) != self.labels[row]
+
+
+def _leads(labels: Ints, clauses: Ints, classes: int) -> Floats:
+    """Return the coefficients of each label's lead over its rival in a clause."""
+    outputs, rivals = np.arange(classes)[None], (labels + 1 + clauses) % classes
+    return 1.0 * (outputs == labels[:, None]) - (outputs == rivals[:, None])
+
+
+@final
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _ClassIsNot(Specification):
+    label: int
+
+    def _breaks(self, ys: Floats, row: int) -> Bools:
+        return ys.argmax(1) == self.label
+
+
+def _expit(x: Floats) -> Floats:
+    from scipy.special import expit  # slow to import
+
+    return expit(x)
+
+
+def _logit(p: Floats) -> Floats:
+    return np.log(p) - np.log1p(-p)
 
 
 @functools.cache
 def _least_rises() -> tuple[Floats, Floats]:
     """Some rises of a probability; and for each tilt, the least that `z' − tilt · z` is over all
     log-odds z and z' that rise so much. Those are a convex set, so it is where slopes match."""
-    rises, tilts = scipy.special.expit(np.linspace(-25, 25, 25_001))[None], _TILTS[:, None]
+    rises, tilts = _expit(np.linspace(-25, 25, 25_001))[None], _TILTS[:, None]
     # p (1 − p) = tilt · q (1 − q), where q = p + rise, is a quadratic in p.
     a, b, c = tilts - 1, 1 - tilts * (1 - 2 * rises), -tilts * rises * (1 - rises)
     root = np.sqrt(b * b - 4 * a * c)
     p = np.where(b > 0, -2 * c / (b + root), (root - b) / (2 * a))
-    return rises[0], np.maximum.accumulate(
-        scipy.special.logit(p + rises) - tilts * scipy.special.logit(p), axis=1
-    ) - 1e-4
+    return rises[0], np.maximum.accumulate(_logit(p + rises) - tilts * _logit(p), axis=1) - 1e-4
 
 
 @final
-class _Rise(Specification):
+class _ProbabilityRise(Distance):
     """Minus the rise of a probability from one run to the other, whose log-odds are z and z'. The
     margins are z − z', z and −z'; and then `tilt · z − z'` for some tilts, which show that a great
     rise of the log-odds lies only where the probability is flat."""
@@ -98,11 +176,7 @@ class _Rise(Specification):
         step, least, most = np.clip([-margins[0], margins[1], -margins[2]], -1e4, 1e4)
         last = np.maximum(least, most - step)
         starts = np.array([least, last, np.clip(-step / 2, least, last)])
-        found = [
-            (
-                scipy.special.expit(starts) - scipy.special.expit(np.minimum(starts + step, most))
-            ).min(0)
-        ]
+        found = [(_expit(starts) - _expit(np.minimum(starts + step, most))).min(0)]
         rises, needs = _least_rises()
         for margin, own in zip(margins[3:], needs, strict=True):
             at = own.searchsorted(-margin, "right")
@@ -116,45 +190,44 @@ class _Rise(Specification):
         return self._each(margins).max(0)
 
     def weights(self, margins: Floats) -> Floats:
-        first, second = (
-            scipy.special.expit(margins[1:3]) * scipy.special.expit(-margins[1:3]) + 1e-30
-        )
+        first, second = _expit(margins[1:3]) * _expit(-margins[1:3]) + 1e-30
         shared, best = np.minimum(first, second), super().weights(self._each(margins))
         slopes = np.array([shared, first - shared, second - shared]) / np.maximum(first, second)
         return np.vstack([slopes * best[:1], best[1:]])
 
 
-def between(scores: Floats, low: float, high: float) -> Specification:
-    """Of one score, which is `scores · outputs`. The first clause is its lower end."""
-
-    def aims(found: Floats) -> Floats:
-        width = np.maximum(-found.sum(1, keepdims=True), 1e-3 * abs(found[:, :1]))
-        return found - SLACK / 2 * width
-
-    both = np.array([[scores], [-scores]])
-    return Specification(both, np.zeros((2, 1)), np.array([low, -high]), aims=aims)
-
-
-def outside(scores: Floats, low: float, high: float) -> Specification:
-    def is_inside(ys: Floats) -> Bools:
-        return (low <= ys @ scores) & (ys @ scores <= high)
-
-    constants = np.array([low, -high])
-    own = np.isfinite(constants)
-    both = np.array([-scores, scores])
-    return Specification(both[None, own], constants[None, own], np.zeros(1), True, is_inside)
+def between(
+    scores: Floats, low: Floats | float, high: Floats | float, slack: float
+) -> Specification:
+    """Claim that each of `scores · outputs` is from `low` to `high`. An end is one number, or is
+    rows × scores. The clauses of all the lower ends come first."""
+    both = np.concatenate([scores, -scores])[:, None]
+    needed = np.hstack([low, np.negative(high)])
+    return Specification(both, np.zeros((len(both), 1)), needed, slack=slack)
 
 
-def always(label: int, classes: int) -> Specification:
-    leads = np.delete(np.eye(classes)[label][None] - np.eye(classes), label, 0)[:, None]
-    zeros = np.zeros(classes - 1)
-    return Specification(leads, zeros[:, None], zeros, True, lambda ys: ys.argmax(1) != label)
+def score_between(score: Floats, low: float, high: float) -> Specification:
+    return between(score[None], low, high, SLACK / 2)
+
+
+def outside(score: Floats, low: float, high: float) -> Specification:
+    """Claim that `score · outputs` is below `low` or above `high`."""
+    both, constants = np.array([-score, score]), np.array([low, -high])
+    is_finite = np.isfinite(constants)
+    return Specification(both[None, is_finite], constants[None, is_finite], np.zeros(1), True)
+
+
+def always(labels: Ints | int, classes: int) -> Specification:
+    """Claim that the greatest output is at the label, which is one for all rows or one for each."""
+    labels, zeros = np.atleast_1d(labels), np.zeros(classes - 1)
+    leads = _leads(labels[:1], np.arange(classes - 1), classes)[:, None]
+    return _ClassIs(leads, zeros[:, None], zeros, True, labels=labels)
 
 
 def never(label: int, classes: int) -> Specification:
+    """Claim that the greatest output is not at the label."""
     leads = -always(label, classes).coefficients.swapaxes(0, 1)
-    zeros = np.zeros((1, classes - 1))
-    return Specification(leads, zeros, np.zeros(1), True, lambda ys: ys.argmax(1) == label)
+    return _ClassIsNot(leads, np.zeros((1, classes - 1)), np.zeros(1), True, label=label)
 
 
 @final
@@ -208,6 +281,10 @@ class _SameClass(Specification):
         is_deciding = margins == self.combined(margins)[None]
         return super().weights(1.0 * is_deciding)
 
+    def _breaks(self, ys: Floats, row: int) -> Bools:
+        first, second, _ = np.split(ys, 3, axis=1)
+        return first.argmax(1) != second.argmax(1)
+
     def is_enough_alone(self, margin: int) -> bool:
         return margin < self._rivals or self._rivals == 1
 
@@ -219,24 +296,16 @@ class _SameClass(Specification):
 
 def same_class(classes: int, is_symmetric: bool) -> Specification:
     """Both runs choose one class. If the runs can be swapped, the last class needs no clause."""
-
-    def differ(ys: Floats) -> Bools:
-        return ys[:, :classes].argmax(1) != ys[:, classes : 2 * classes].argmax(1)
-
     constants = np.broadcast_to(0.0, (classes - is_symmetric, 3 * (classes - 1)))
-    return _SameClass(np.zeros(0), constants, constants[:, 0], True, differ)
+    return _SameClass(np.zeros(0), constants, constants[:, 0], True)
 
 
 def within(scores: Floats, amount: float, is_symmetric: bool, are_odds: bool) -> Specification:
     """Each of the scores differs by at most the amount; if they `are_odds`, each probability."""
-
-    def aims(found: Floats) -> Floats:  # only the greatest difference of all matters
-        return np.full(found.shape, (1 + SLACK) * found.min())
-
     rising = np.array([(0, 0, -1), (1, 0, 0), (0, -1, 0), *((t - 1, 0, -1) for t in _TILTS)])
     falling = rising[:, [1, 0, 2]] * np.array([[1, 1, -1]])
     blocks = np.array([rising, falling])[: 2 - is_symmetric, : None if are_odds else 1]
     coefficients = np.einsum("wmb,so->wsmbo", blocks, scores)
     coefficients = coefficients.reshape(-1, blocks.shape[1], 3 * scores.shape[1])
-    kind, needed = _Rise if are_odds else Specification, np.full(len(coefficients), -amount)
-    return kind(coefficients, np.zeros(coefficients.shape[:2]), needed, aims=aims)
+    kind, needed = _ProbabilityRise if are_odds else Distance, np.full(len(coefficients), -amount)
+    return kind(coefficients, np.zeros(coefficients.shape[:2]), needed, slack=SLACK)

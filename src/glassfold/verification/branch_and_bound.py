@@ -1,0 +1,232 @@
+"""Branch and bound (Bunel et al., 2018): split what is undecided until every part is settled.
+
+This is the verifier's one loop. A `Strategy` plugs in how a subproblem is bounded and split, which
+ones go first, and how counterexamples are sought. A subproblem has these columns, and any more that
+its strategy adds:
+
+    row, clause     the goal that it is a part of
+    lower, upper    its box
+    bound           a lower bound on the clause there
+    share, depth    how much of its row's region it is, and how many splits made it
+    id, parent      its number, and that of the subproblem that it came from; a root's is −1
+"""
+
+import abc
+import contextlib
+import math
+from collections.abc import Sequence
+from time import monotonic
+from typing import NamedTuple, final
+
+import numpy as np
+
+from glassfold.flat_graph.boxes import Box
+from glassfold.ndarrays import Bools, Floats, Ints
+from glassfold.verification.bounding.crown import Dual
+from glassfold.verification.clock import CORES, Clock, OutOfTime, in_pieces, shared_out
+from glassfold.verification.pool import Pool, Subproblems, concatenate, select
+from glassfold.verification.problem import Problem
+
+MOST_BYTES = 2**29  # of open subproblems
+
+
+class Splits(NamedTuple):
+    """Where some subproblems were cut in two."""
+
+    ids: Ints
+    entries: Ints
+    points: Floats
+
+
+class Step(NamedTuple):
+    """What came of bounding some subproblems, and splitting those that stayed open."""
+
+    parents: Subproblems
+    children: Subproblems
+    settled: Floats  # for each parent, a lower bound on whatever of it is in no child
+    lost: Floats  # for each parent, the share that could be neither proved nor split
+    candidates: Subproblems  # inputs worth trying: a `point` for a `row` and a `clause`
+    splits: Splits | None = None
+    dual: Dual | None = None  # the slopes and multipliers of the parents' bounds
+
+
+class Strategy(abc.ABC):
+    """The bounding method, the branching rule and the attack that branch and bound uses."""
+
+    problem: Problem
+    rows: Ints  # those of the problem that it serves, in order
+    width: int  # how many subproblems one core takes at a time
+    entries: int  # of a subproblem's box
+    cores = CORES
+    memory_share = 1.0  # of `MOST_BYTES`
+    gives_up = False  # whether it leaves a goal as soon as one subproblem cannot be settled
+
+    @abc.abstractmethod
+    def roots(self, rows: Ints) -> Subproblems:
+        """Return `lower` and `upper` for the whole of these rows, and any columns of its own."""
+
+    @abc.abstractmethod
+    def order(self, tree: "SearchTree", slots: Ints, aims: Floats) -> Ints:
+        """Sort open subproblems so that those to be worked on next come first."""
+
+    @abc.abstractmethod
+    def branch(self, parts: Subproblems, enough: Floats, clock: Clock) -> list[Step]:
+        """Bound the subproblems, and split each one whose bound is not `enough`."""
+
+    @abc.abstractmethod
+    def try_candidates(self, candidates: Subproblems) -> None: ...
+
+    @abc.abstractmethod
+    def is_attack_due(self, tree: "SearchTree", can_branch: bool) -> bool: ...
+
+    @abc.abstractmethod
+    def attack(self, tree: "SearchTree", is_wanted: Bools, clock: Clock) -> None:
+        """Search for inputs at which the wanted goals take low values."""
+
+
+def box_of(parts: Subproblems) -> Box:
+    return Box(parts["lower"], parts["upper"])
+
+
+@final
+class SearchTree:
+    """The open subproblems of one strategy. Its arrays are the strategy's rows × clauses.
+
+    If it `keeps_history`, `history` has every step, with its splits and its multipliers.
+    """
+
+    def __init__(self, strategy: Strategy, keeps_history: bool = False) -> None:
+        self.strategy, self.problem, self.rows = strategy, strategy.problem, strategy.rows
+        self.pool, self.history = Pool(), list[Step]() if keeps_history else None
+        self.is_waiting = np.ones((len(self.rows), self.problem.shape[1]), bool)  # has no root yet
+        self.settled = np.full(self.is_waiting.shape, -np.inf)  # the least bound of a closed part
+        self.lost = np.ones(self.is_waiting.shape)  # the share that is unproved, and in no part
+        self.bounded = np.zeros(len(self.rows), int)  # how many subproblems each row has had
+        self.room = MOST_BYTES * strategy.memory_share
+        self.created = self.branchings = self.attacks = 0
+        self.branching_seconds = self.attack_seconds = 0.0
+
+    def goals_of(self, slots: Ints) -> tuple[Ints, Ints]:
+        """Return the index into this tree's arrays of each subproblem's goal."""
+        columns = self.pool.columns
+        return self.rows.searchsorted(columns["row"][slots]), columns["clause"][slots]
+
+    def step(self, narrows: bool, clock: Clock) -> bool:
+        """Branch or attack once, and tell whether there was anything to do. The work is toward the
+        verdicts, or if it `narrows`, toward tight ranges too."""
+        problem, strategy, started = self.problem, self.strategy, monotonic()
+        is_wanted = (problem.is_wanted if narrows else problem.is_undecided)[self.rows]
+        aims = problem.enough if narrows else np.broadcast_to(problem.needed, problem.shape)
+        if strategy.gives_up:
+            is_wanted &= self.is_waiting | problem.holds(self.settled, aims[self.rows])
+        if not is_wanted.any():
+            return False
+        self._admit(is_wanted)
+        slots = self.next_slots(is_wanted, aims[self.rows])
+        if strategy.is_attack_due(self, len(slots) > 0):
+            self.attacks += 1
+            strategy.attack(self, is_wanted, clock)
+            self.attack_seconds += monotonic() - started
+        elif len(slots):
+            self.branchings += 1
+            self._branch(slots, clock)
+            self.branching_seconds += monotonic() - started
+        else:
+            return False
+        clock.check()
+        return True
+
+    def _admit(self, is_wanted: Bools) -> None:
+        """Add roots for the goals that wait, in at most half the memory."""
+        if not (is_due := self.is_waiting & is_wanted).any():
+            return
+        count = int((self.room / 2 - self.pool.bytes) // (64 * self.strategy.entries))
+        is_idle = not self.pool.columns or not is_wanted[self.goals_of(self.pool.slots)].any()
+        places, clauses = goals = tuple(np.argwhere(is_due)[: max(count, is_idle)].T)
+        if not len(rows := self.rows[places]):
+            return
+        roots = self.strategy.roots(rows) | {"row": rows, "clause": clauses}
+        roots |= {"bound": self.problem.proved[rows, clauses], "share": np.ones(len(rows))}
+        self._add(roots | {"depth": np.zeros(len(rows), int), "id": np.full(len(rows), -1)})
+        self.is_waiting[goals], self.settled[goals], self.lost[goals] = False, np.inf, 0
+
+    def _add(self, parts: Subproblems) -> None:
+        """Number new subproblems, each of which comes with its parent's `id`."""
+        first, self.created = self.created, self.created + len(parts["id"])
+        parts |= {"parent": parts["id"], "id": np.arange(first, self.created)}
+        self.pool.add(parts)
+
+    def next_slots(self, is_wanted: Bools, aims: Floats) -> Ints:
+        """Choose the subproblems to work on. Past the memory allowed, the deepest go first, since
+        they are the nearest to closing; and far past it, none."""
+        columns, slots, used = self.pool.columns, self.pool.slots, self.pool.bytes
+        if not len(slots) or used > 2 * self.room + MOST_BYTES / 8:
+            return slots[:0]
+        goals, count = self.goals_of(slots), self.strategy.cores * self.strategy.width
+        slots = slots[is_wanted[goals] & ~self.problem.holds(columns["bound"][slots], aims[goals])]
+        if len(slots) <= count:
+            return slots
+        if used > self.room:
+            return slots[np.argpartition(-columns["depth"][slots], count)[:count]]
+        return self.strategy.order(self, slots, aims)[:count]
+
+    def _branch(self, slots: Ints, clock: Clock) -> None:
+        parts = select(self.pool.columns, slots)
+        enough = self.problem.enough[parts["row"], parts["clause"]]
+
+        def branch(piece: slice) -> list[Step]:
+            return self.strategy.branch(select(parts, piece), enough[piece], clock)
+
+        pieces = in_pieces(len(slots), self.strategy.width)
+        steps = [step for each in shared_out(branch, pieces) for step in each]
+        np.add.at(self.bounded, self.goals_of(slots)[0], 1)
+        self.pool.remove(slots)  # only now, since the time may have run out above
+        for step in steps:
+            goals = self.rows.searchsorted(step.parents["row"]), step.parents["clause"]
+            np.minimum.at(self.settled, goals, step.settled)
+            np.add.at(self.lost, goals, step.lost)
+            self._add(step.children)
+        if self.history is not None:
+            self.history += steps
+        self._tally()
+        self.strategy.try_candidates(concatenate(*(step.candidates for step in steps)))
+
+    def _tally(self) -> None:
+        """Give each goal the least bound of its subproblems, and drop those of finished goals."""
+        problem, columns, slots, rows = self.problem, self.pool.columns, self.pool.slots, self.rows
+        goals, bounds = self.goals_of(slots), columns["bound"][slots]
+        least, shares = self.settled.copy(), self.lost.copy()
+        np.minimum.at(least, goals, bounds)
+        is_open = ~problem.holds(
+            bounds, np.broadcast_to(problem.needed, problem.shape)[rows][goals]
+        )
+        np.add.at(shares, goals, columns["share"][slots] * is_open)
+        problem.proved[rows] = np.maximum(problem.proved[rows], least)
+        problem.open_shares[rows] = shares
+        is_done = ~problem.is_wanted[rows]
+        self.settled[is_done], self.lost[is_done] = -np.inf, shares[is_done]
+        self.pool.remove(slots[is_done[goals]])
+
+
+def branch_and_bound(
+    trees: Sequence[SearchTree],
+    clock: Clock,
+    spare_seconds: float = math.inf,
+    spare_steps: float = math.inf,
+    is_one_claim: bool = False,
+) -> None:
+    """Work until all is decided or time is up, and then narrow any ranges for the spare seconds or
+    steps. If the trees make up one claim, a counterexample in any of them decides it."""
+
+    def advance(narrows: bool, clock: Clock) -> bool:
+        clock.report(lambda: float(np.mean([tree.problem.proved_shares for tree in trees])))
+        return sum(tree.step(narrows, clock) for tree in trees) > 0
+
+    with contextlib.suppress(OutOfTime):
+        while advance(False, clock):
+            if is_one_claim and any(tree.problem.counterexamples for tree in trees):
+                break
+        if spare_seconds > 0 and (left := clock.left) > 0:
+            clock = clock if spare_seconds >= left else clock.share(spare_seconds / left)
+            while spare_steps > 0 and advance(True, clock):
+                spare_steps -= 1

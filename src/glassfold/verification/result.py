@@ -1,0 +1,68 @@
+"""The verifier's one result: a verdict for each row of a region, with its evidence."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import final
+
+import numpy as np
+
+from glassfold.ndarrays import Bools, Floats, Ints
+
+PROVED, REFUTED, UNKNOWN = "proved", "refuted", "unknown"
+
+
+def overall(verdicts: Iterable[str | None]) -> str | None:
+    """Combine verdicts: refuted if any is, else unknown if any is. None if there are none."""
+    given = set(verdicts)
+    return next((word for word in (REFUTED, UNKNOWN, PROVED) if word in given), None)
+
+
+@final
+@dataclass
+class Result:
+    """What is known of a claim, for each row. A counterexample has an input for each run of the
+    network that the claim speaks of, so it is runs × entries."""
+
+    verdicts: np.ndarray
+    shares: Floats  # how much of each row's region is proved, from 0 to 1
+    counterexamples: dict[int, Floats] = field(default_factory=dict)
+    found: Floats | None = None  # rows × clauses: the least value that each was seen to take
+    proved: Floats | None = None  # rows × clauses: a lower bound on each
+
+    @staticmethod
+    def unknown(rows: int) -> "Result":
+        return Result(np.full(rows, UNKNOWN, object), np.zeros(rows))
+
+    @staticmethod
+    def no_difference(rows: int) -> "Result":
+        """Return the proof of a claim about two runs that cannot differ."""
+        zero = np.zeros((1, 1))
+        return Result(np.full(rows, PROVED, object), np.ones(rows), {}, zero, zero)
+
+    @property
+    def verdict(self) -> str:
+        return str(overall(self.verdicts))
+
+    @property
+    def undecided(self) -> Ints:
+        return np.flatnonzero(self.verdicts == UNKNOWN)
+
+    @property
+    def greatest_difference(self) -> tuple[float, float] | None:
+        """For a claim about two runs, the greatest difference found and the greatest possible."""
+        if self.found is None or self.proved is None:
+            return None
+        found = max(0.0, -float(self.found.min()))
+        return found, max(found, -float(self.proved.min()))
+
+    def prove(self, rows: Ints | Bools) -> None:
+        self.verdicts[rows], self.shares[rows] = PROVED, 1
+
+    def refute(self, rows: Ints, runs: Sequence[Floats] | Floats) -> None:
+        self.verdicts[rows] = REFUTED
+        self.counterexamples |= zip(rows.tolist(), runs, strict=True)
+
+    def copy_in(self, rows: Ints, part: "Result") -> None:
+        """Take the verdicts of these rows from a result that is about them alone."""
+        self.verdicts[rows], self.shares[rows] = part.verdicts, part.shares
+        self.counterexamples |= {int(rows[i]): runs for i, runs in part.counterexamples.items()}
