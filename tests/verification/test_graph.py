@@ -1,4 +1,4 @@
-"""The bound graph is the term, and bounds on it agree with those that JAX computes."""
+"""The flat graph is the term, and bounds on it agree with those that JAX computes."""
 
 import jax
 import numpy as np
@@ -68,7 +68,7 @@ def test_the_two_paths_give_the_same_back_substitution(case):
     """Before any ascent, where they take different steps."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(bounds.METHODS, "linear", alpha_crown.Effort())
-        patch.setattr(traced, "EFFORT", traced.Effort(steps=0))
+        patch.setattr(traced, "EFFORT", traced.Budget(steps=0))
         found = both_paths(case, "linear", 0.01)
     (low, high), theirs = ([entries_of(case.net.cod, end) for end in box] for box in found)
     assert np.all(np.abs([low, high] - np.array(theirs)) <= 0.01 * (high - low) + 1e-8)

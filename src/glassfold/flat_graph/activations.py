@@ -20,7 +20,7 @@ FUNCTIONS: dict[str, "ScalarFunction"] = {}  # every subclass, by its name
 
 
 class ScalarFunction(abc.ABC):
-    """A function `ℝ → ℝ`. `pieces` says how it bends before, between and after its `joints`."""
+    """A function `ℝ → ℝ`. `pieces` gives its curvature before, between and after its `joints`."""
 
     name: ClassVar[str]
     joints: tuple[float, ...] = ()

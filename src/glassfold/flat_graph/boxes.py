@@ -18,15 +18,15 @@ DOUBLE = np.dtype("float64")
 
 
 def namespace(*arrays: Numbers) -> Any:
-    """`numpy`, or `jax.numpy` if any of the arrays is JAX's."""
+    """Return `numpy`, or `jax.numpy` if any of the arrays is JAX's."""
     for array in arrays:
         if not isinstance(array, np.ndarray | np.generic | float | int):
             return array.__array_namespace__()
     return np
 
 
-def held_still(value: Any, like: Numbers) -> Any:
-    """The value, as a constant to `jax.grad`."""
+def stop_gradient(value: Any, like: Numbers) -> Any:
+    """Return the value as a constant to `jax.grad`."""
     if namespace(like) is np:
         return value
     import jax
@@ -37,7 +37,7 @@ def held_still(value: Any, like: Numbers) -> Any:
 @final
 @dataclass(frozen=True, eq=False, slots=True)
 class Box:
-    """All that lies between two arrays, entry by entry. Of tokens, all from one to the other."""
+    """An interval for each entry of an array. A token may be any from its lower to its upper."""
 
     lower: Numbers
     upper: Numbers
@@ -68,7 +68,7 @@ class Box:
         return Box(self.lower - margin, self.upper + margin)
 
     def cut(self, other: "Box") -> "Box":
-        """The intersection. A NaN in `other` cuts nothing, and one of this box's own stays."""
+        """Intersect two boxes. A NaN in `other` cuts nothing, and a NaN in this box stays."""
         where = namespace(self.lower, other.lower).where
         return Box(
             where(other.lower > self.lower, other.lower, self.lower),
@@ -76,7 +76,7 @@ class Box:
         )
 
     def corner(self, coefficients: Numbers) -> Numbers:
-        """Where `coefficients · x` is least."""
+        """Return the corner that minimises `coefficients · x`."""
         return namespace(coefficients, self.lower).where(coefficients >= 0, self.lower, self.upper)
 
     def between(self, share: Numbers) -> Numbers:
@@ -93,7 +93,7 @@ def end_to_end(boxes: Sequence[Box]) -> Box:
 
 
 def least_over(box: Box, coefficients: Numbers) -> Numbers:
-    """The least of `coefficients · x`, along the last axis. A lone ±1 rounds nothing."""
+    """Bound `coefficients · x` from below, along the last axis. A lone ±1 rounds nothing."""
     xp = namespace(coefficients, box.lower)
     terms = xp.where(coefficients == 0, 0, coefficients * box.corner(coefficients))
     is_exact = (xp.count_nonzero(coefficients, axis=-1) == 1) & (abs(coefficients).sum(-1) == 1)
@@ -104,12 +104,12 @@ def least_over(box: Box, coefficients: Numbers) -> Numbers:
 
 
 def rounded(x: Numbers, dtype: Float, direction: int) -> Numbers:
-    """The nearest number of the dtype in a direction, passing over those that may be flushed."""
+    """Round up (1) or down (−1) to the dtype, skipping subnormals, which may be flushed to 0."""
     xp, tiny = namespace(x), float(np.finfo(dtype).tiny)
     with np.errstate(over="ignore", invalid="ignore", under="ignore"):
         near = x.astype(dtype)
         if x.dtype != dtype:
-            fixed = held_still(near, x)
+            fixed = stop_gradient(near, x)
             step = xp.nextafter(fixed, np.array(direction * np.inf, dtype)) - fixed
             near = xp.where((direction * (x - near) > 0) & xp.isfinite(step), near + step, near)
         flushed = xp.where(direction * x > 0, direction * tiny, 0).astype(dtype)
@@ -118,7 +118,7 @@ def rounded(x: Numbers, dtype: Float, direction: int) -> Numbers:
 
 @functools.cache
 def gamma(roundings: int, dtype: Float) -> float:
-    """A bound on the relative error after so many roundings, in whatever order they come.
+    """Bound the relative error after so many roundings, in whatever order they come.
 
     This is Higham's γ, with room for the rounding of the margin that it is used in.
     """
@@ -132,20 +132,20 @@ class Rounding:
     """The dtype that the network computes in, and the one that its bounds are computed in."""
 
     network: Float
-    own: Float
+    bounds: Float
 
     def share(self, roundings: int) -> float:
-        """The error of a result, and of its bounds, as a share of the size of its terms."""
-        return gamma(roundings, self.network) + gamma(roundings + 6, self.own)
+        """Bound the error of a result and of its bounds, relative to the size of its terms."""
+        return gamma(roundings, self.network) + gamma(roundings + 6, self.bounds)
 
     def coefficient_share(self, numbers: int) -> float:
-        """The same for CROWN's coefficients and totals, in a network of so many numbers: none of
-        them is a sum of more terms than that."""
-        return 8 * gamma(numbers + 64, self.own)
+        """Bound the relative error of CROWN's coefficients and totals. None of them is a sum of
+        more terms than the network has `numbers`."""
+        return 8 * gamma(numbers + 64, self.bounds)
 
     @functools.cached_property
     def tiny(self) -> float:
-        """Anything smaller may be flushed to zero."""
+        """The least normal number. Anything smaller may be flushed to zero."""
         return float(np.finfo(self.network).tiny)
 
     @functools.cached_property
@@ -157,11 +157,11 @@ class Rounding:
         return float(np.finfo(self.network).max) / 4
 
     def size(self, x: Numbers) -> Numbers:
-        """`|x|`, and so much more that any share of it covers a flush to zero."""
+        """Return `|x|`, plus enough that an error relative to it also covers a flush to zero."""
         return abs(x) + self.floor
 
     def checked(self, box: Box, largest: Numbers = 0) -> Box:
-        """NaN where the result, or the `largest` number on the way to it, may overflow."""
+        """Put NaN where the result, or the `largest` number on the way to it, may overflow."""
         is_safe = (box.magnitude < self.most) & (largest < self.most)
         if (xp := namespace(is_safe)) is np and is_safe.all():
             return box

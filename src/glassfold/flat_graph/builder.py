@@ -1,4 +1,4 @@
-"""Building a bound graph. Every number in it has an id, and a value is an array of ids.
+"""The builder of flat graphs. Every number in a graph has an id, and a value is an array of ids.
 
 So whatever only moves numbers about is NumPy's own indexing, and leaves no node behind.
 """
@@ -50,7 +50,7 @@ _SPARSE_SIZE, _SPARSE_SHARE = 2**16, 0.02  # the fewest entries, and the most th
 
 @final
 class GraphBuilder:
-    """Builders of one network may have their weights `shared`."""
+    """Builds a flat graph. Builders of one network may keep their weights in one `shared` dict."""
 
     def __init__(self, inputs: int, dtype: Float, shared: dict[object, Any] | None = None) -> None:
         self.rounding, self.inputs = Rounding(np.dtype(dtype), DOUBLE), np.arange(inputs)
@@ -60,7 +60,7 @@ class GraphBuilder:
         self._shared = {} if shared is None else shared
 
     def graph(self, outputs: Ints) -> FlatGraph:
-        """Without the nodes that the outputs do not depend on."""
+        """Return the finished graph, without the nodes that the outputs do not depend on."""
         needed = {0, self._operand(outputs)}
         for i in range(max(needed), 0, -1):
             needed.update(self.nodes[i].sources if i in needed else ())
@@ -79,7 +79,7 @@ class GraphBuilder:
         return made[which.reshape(held.shape)]
 
     def dense(self, x: Ints, weight: Floats, bias: Floats | None) -> Ints:
-        """On the last axis. `weight` is outputs × inputs."""
+        """Add a dense layer on the last axis. `weight` is outputs × inputs."""
 
         def made() -> tuple[Floats, AffineMaps, int]:
             counts = np.count_nonzero(weight, axis=1)
@@ -99,7 +99,7 @@ class GraphBuilder:
         padding: Padding,
         groups: int,
     ) -> Ints:
-        """`x` is rows × places… × channels, and `kernel` is out × window… × (in / groups)."""
+        """Convolve `x`, rows × places… × channels, with a kernel, out × window… × in / groups."""
         places, channels = x.shape[1:-1], len(kernel)
         # A stride past the end reads the first window only, as one to the end does.
         stride = tuple(min(s, n + sum(p)) for s, n, p in zip(stride, places, padding, strict=True))
@@ -113,7 +113,7 @@ class GraphBuilder:
         return self._affine([x], shape, maps, bias, kernel.size // channels)
 
     def scaled(self, x: Ints, scale: ArrayLike, shift: ArrayLike) -> Ints:
-        """The constants broadcast against `x`, and `x` against them."""
+        """Add `x · scale + shift`. The three broadcast against one another."""
         with np.errstate(all="ignore"):
             constants = scalings.rescaling(np.asarray(scale), np.asarray(shift), self.rounding)
         return self._diagonal(x, constants)
@@ -121,7 +121,7 @@ class GraphBuilder:
     def normalised(
         self, x: Ints, mean: Floats, variance: Floats, scale: Floats, shift: Floats, epsilon: float
     ) -> Ints:
-        """A batch norm, with the channels on the last axis."""
+        """Add a batch norm, with the channels on the last axis."""
         with np.errstate(all="ignore"):
             constants = scalings.normalising((mean, variance, scale, shift), epsilon, self.rounding)
         return self._diagonal(x, constants)
@@ -161,13 +161,13 @@ class GraphBuilder:
         return np.moveaxis(self._add(node).reshape(parts.shape), 0, axis)
 
     def looked_up(self, tokens: Ints, table: Floats | None, count: int) -> Ints:
-        """Each token's row of the table, or without one, its one-hot vector."""
+        """Look up each token's row of the table, or without a table, its one-hot vector."""
         units = count if table is None else table.shape[1]
         node = LookupOp((self._operand(tokens),), tokens.size * units, table, count, tokens.ravel())
         return self._add(node).reshape(*tokens.shape, units)
 
     def copied(self, node: Operation, operands: Sequence[Ints]) -> Ints:
-        """A node of another graph, on these operands."""
+        """Copy a node of another graph onto these operands."""
         if isinstance(node, GatherOp):
             return node.evaluate(operands)  # type: ignore[arg-type, return-value]
         if isinstance(node, ConstantOp):
@@ -177,11 +177,11 @@ class GraphBuilder:
         return self._add(replace(node, sources=tuple(map(self._operand, operands))))
 
     def grafted(self, graph: FlatGraph, inputs: Ints) -> list[Ints]:
-        """Another graph, on these inputs: the ids of each of its nodes."""
-        found = [inputs]
+        """Copy another graph onto these inputs, and return the ids of each of its nodes."""
+        ids = [inputs]
         for node in graph.nodes[1:]:
-            found.append(self.copied(node, [found[source] for source in node.sources]))
-        return found
+            ids.append(self.copied(node, [ids[source] for source in node.sources]))
+        return ids
 
     def shared(self, key: object, make: Callable[[], Any]) -> Any:
         if key not in self._shared:
@@ -198,7 +198,7 @@ class GraphBuilder:
         self.starts.append(self.starts[-1] + node.size)
         what = "At these lengths, the network"
         check_limit(what, len(self.nodes), GRAPH_NODES, "operations to bound")
-        check_limit(what, self.starts[-1], GRAPH_ENTRIES, "inner values to bound")
+        check_limit(what, self.starts[-1], GRAPH_ENTRIES, "intermediate values to bound")
         return np.arange(*self.starts[-2:])
 
     def maps(self, map_: LinearMap) -> AffineMaps:
@@ -222,7 +222,7 @@ class GraphBuilder:
     ) -> Ints:
         flat = np.broadcast_to(np.asarray(0 if bias is None else bias, DOUBLE), shape).ravel()
         sizes = self.rounding.size(flat) if bias_size is None else bias_size
-        share = self.rounding.share(terms + scalings.BESIDE_THE_SUM)
+        share = self.rounding.share(terms + scalings.TERM_ROUNDINGS)
         sources = tuple(map(self._operand, xs))
         node = AffineOp(sources, math.prod(shape), maps, flat, sizes, terms, share, divisor)
         return self._add(node).reshape(shape)
@@ -235,7 +235,7 @@ class GraphBuilder:
         return self._entrywise(scale, x, *constants[:4])
 
     def _entrywise(self, make: Callable[..., Ints], *operands: Any) -> Ints:
-        """In the order of the first operand's ids, so that a transpose costs no node."""
+        """Add an entrywise node in the first operand's id order, so a transpose costs no node."""
         spread = np.broadcast_arrays(*operands)
         order = np.argsort(spread[0], axis=None, kind="stable")
         ids = np.empty(len(order), int)
@@ -243,31 +243,31 @@ class GraphBuilder:
         return ids.reshape(spread[0].shape)
 
     def _operand(self, x: Ints) -> int:
-        """The node whose entries are these."""
+        """Return the node whose entries are exactly these ids, adding a gather if there is none."""
         ids = np.asarray(x, int).ravel()
         first = bisect.bisect_right(self.starts, ids[0]) - 1
         if len(ids) == self.nodes[first].size and np.all(
             ids == self.starts[first] + np.arange(len(ids))
         ):
             return first
-        return self._once((ids.tobytes(),), lambda: self._gathered(ids))
+        return self._once((ids.tobytes(),), lambda: self._gather(ids))
 
-    def _gathered(self, ids: Ints) -> int:
+    def _gather(self, ids: Ints) -> int:
         order = np.argsort(ids, kind="stable")
         ranked, sources, parts, done = ids[order], [], [], 0
         while done < len(ids):
             source = bisect.bisect_right(self.starts, ranked[done]) - 1
-            own = slice(done, done := int(ranked.searchsorted(self.starts[source + 1])))
-            take = ranked[own] - self.starts[source]
+            span = slice(done, done := int(ranked.searchsorted(self.starts[source + 1])))
+            take = ranked[span] - self.starts[source]
             distinct, runs = np.unique(take, return_index=True)
             repeats = runs if len(runs) < len(take) else None
             sources.append(source)
-            parts.append(GatherPart(_index(take), _index(order[own]), _index(distinct), repeats))
+            parts.append(GatherPart(_index(take), _index(order[span]), _index(distinct), repeats))
         self._add(GatherOp(tuple(sources), len(ids), tuple(parts)))
         return len(self.nodes) - 1
 
 
 def _index(positions: Ints) -> Index:
-    """A slice where that will do, since it copies nothing."""
+    """Turn consecutive positions into a slice, which copies nothing."""
     is_run = bool(np.all(np.diff(positions) == 1))
     return slice(int(positions[0]), int(positions[-1]) + 1) if is_run else positions

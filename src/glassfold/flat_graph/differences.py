@@ -21,13 +21,13 @@ from glassfold.flat_graph.operations import (
     AffineOp,
     EntrywiseOp,
     GatherOp,
+    LinearTerm,
     Operation,
     ProductOp,
-    Pulled,
 )
 from glassfold.flat_graph.relaxations import curves, planes
 from glassfold.flat_graph.relaxations.planes import Alpha, Planes, Relaxation, Slopes
-from glassfold.flat_graph.rounding_errors import own_error
+from glassfold.flat_graph.rounding_errors import local_error
 from glassfold.ndarrays import Floats, Ints
 
 _NEAR = 0.5  # weights that differ by more than this share of their size have nothing to cancel
@@ -36,35 +36,35 @@ _NEAR = 0.5  # weights that differ by more than this share of their size have no
 @final
 @dataclass(frozen=True, eq=False)
 class RoundingDifferenceOp(Operation):
-    """What rounding adds to the difference of two nodes. Its sources are those of both."""
+    """The rounding error in the difference of two nodes. Its sources are those of both."""
 
     pair: tuple[Operation, Operation]
 
     def evaluate(self, xs: Sequence[Floats]) -> Floats:
         return np.zeros((*xs[0].shape[:-1], self.size), xs[0].dtype)
 
-    def gradient(self, a: Floats, xs: Sequence[Floats]) -> Iterator[Pulled]:
+    def gradient(self, a: Floats, xs: Sequence[Floats]) -> Iterator[LinearTerm]:
         yield from ()
 
     def interval(self, xs: Sequence[Box], rounding: Rounding) -> Box:
         half, (first, second) = len(xs) // 2, self.pair
-        error = own_error(first, xs[:half], rounding) + own_error(second, xs[half:], rounding)
+        error = local_error(first, xs[:half], rounding) + local_error(second, xs[half:], rounding)
         return Box(-error, error)
 
 
 @final
 class ActivationDifferenceOp(EntrywiseOp):
-    """`f(z') − f(z)`, from `z`, `z'` and their difference."""
+    """Computes `f(z') − f(z)` from the operands `z`, `z'` and `z' − z`."""
 
     def evaluate(self, xs: Sequence[Floats]) -> Floats:
         return self.function(xs[1]) - self.function(xs[0])
 
-    def gradient(self, a: Floats, xs: Sequence[Floats]) -> Iterator[Pulled]:
+    def gradient(self, a: Floats, xs: Sequence[Floats]) -> Iterator[LinearTerm]:
         for source, x, sign in zip(self.sources, xs, (-1, 1), strict=False):
             yield source, None, sign * a * self.function.derivative(x)
 
     def _slopes(self, xs: Sequence[Box], rounding: Rounding) -> tuple[Box, Floats]:
-        """Those between `z` and `z'`, and the error of the two values."""
+        """Bound the slopes between `z` and `z'`, and the rounding error of the two values."""
         between = hull(xs[0].lower, xs[0].upper, xs[1].lower, xs[1].upper)
         slopes = curves.steepness(self.function, between)
         error = 2 * curves.error(self.function, between, rounding)
@@ -78,12 +78,12 @@ class ActivationDifferenceOp(EntrywiseOp):
         return apart.cut(planes.product_image(slopes, xs[2], rounding).widened(error))
 
     def relaxation(self, xs: Sequence[Box], rounding: Rounding) -> Relaxation:
-        """Mixtures of the planes in the difference and the two activations' own planes."""
+        """Mix the linear bounds in `z' − z` with those of the two separate activations."""
         slopes, error = self._slopes(xs, rounding)
-        (below, above), height = planes.scaled(slopes, xs[2])
+        (below, above), height = planes.relax_scaling(slopes, xs[2])
         each = [planes.pointwise(self.function, x, rounding) for x in xs[:2]]
-        first, second = (own.planes(own.start) for own in each)
-        gaps = [own.gaps()[0] for own in each]
+        first, second = (side.planes(side.start) for side in each)
+        gaps = [side.gaps()[0] for side in each]
         is_known = np.isfinite(height + error)  # it is not, with a pole between the two
         below, above, height = (np.where(is_known, a, 0) for a in (below, above, height + error))
         size = first.size + second.size + 3 * (abs(below) + abs(above)) * xs[2].magnitude
@@ -102,7 +102,7 @@ class ActivationDifferenceOp(EntrywiseOp):
         gap = 2 * height + (above - below) * xs[2].centre
         start = 1.0 * ((gaps[0] + gaps[1] < gap) | ~is_known)
         least = np.where(start, gaps[0] + gaps[1], gap)
-        by_operand = *(np.minimum(own, least) for own in gaps), 2 * height * (1 - start)
+        by_operand = *(np.minimum(side_gap, least) for side_gap in gaps), 2 * height * (1 - start)
         other = np.where(is_known, 1 - start, 1)
         return Relaxation(mixed, (start,), lambda: by_operand, lambda: [(other,)])
 
@@ -114,7 +114,7 @@ def _is_same(one: object, other: object) -> bool:
 
 
 def _are_alike(one: Operation, other: Operation) -> bool:
-    """Whether they differ in their weights alone."""
+    """Tell whether two operations differ only in their weights."""
     if (type(one), one.sources, one.size) != (type(other), other.sources, other.size):
         return False
     if isinstance(one, AffineOp) and isinstance(other, AffineOp):
@@ -129,7 +129,7 @@ def _are_alike(one: Operation, other: Operation) -> bool:
 
 
 def are_near(first: FlatGraph, second: FlatGraph) -> bool:
-    """Whether they have one shape, and weights that are close enough for the difference to pay."""
+    """Tell whether two graphs match in shape, with weights close enough for ReluDiff to help."""
     if len(first.nodes) != len(second.nodes) or not all(map(_are_alike, first.nodes, second.nodes)):
         return False
     weights = (
@@ -146,25 +146,26 @@ def side_by_side(
     inputs: tuple[Ints, Ints],
     plain: Collection[int] | None = (),
 ) -> tuple[Ints, Ints, Ints]:
-    """The two outputs, and the second less the first. The difference is a mere subtraction at the
-    `plain` nodes. If that is None, only the outputs are subtracted, and any two graphs will do."""
+    """Add both graphs to the builder, and return their outputs and the second less the first. The
+    `plain` nodes are merely subtracted. If it is None, only the outputs are, so any graphs will
+    do."""
     first, second = (builder.grafted(*each) for each in zip(graphs, inputs, strict=True))
     if plain is None:
-        return first[-1], second[-1], _subtracted(builder, first[-1], second[-1])
+        return first[-1], second[-1], _subtract(builder, first[-1], second[-1])
     differences: list[Ints] = []
     for i, (one, other) in enumerate(zip(*(graph.nodes for graph in graphs), strict=True)):
         xs, others, deltas = ([ids[s] for s in one.sources] for ids in (first, second, differences))
-        found = None
+        delta = None
         if not i and np.array_equal(*inputs):
-            found = builder.constant(np.zeros(one.size))
+            delta = builder.constant(np.zeros(one.size))
         elif i and i not in plain:
             is_shared = np.array_equal(*inputs)
-            found = _difference(builder, (one, other), xs, others, deltas, is_shared)
-        differences.append(_subtracted(builder, first[i], second[i]) if found is None else found)
+            delta = _difference(builder, (one, other), xs, others, deltas, is_shared)
+        differences.append(_subtract(builder, first[i], second[i]) if delta is None else delta)
     return first[-1], second[-1], differences[-1]
 
 
-def _subtracted(builder: GraphBuilder, first: Ints, second: Ints) -> Ints:
+def _subtract(builder: GraphBuilder, first: Ints, second: Ints) -> Ints:
     return builder.added([second, builder.scaled(first, -1.0, 0.0)])
 
 
@@ -176,7 +177,8 @@ def _difference(
     deltas: list[Ints],
     is_shared: bool,
 ) -> Ints | None:
-    """None where nothing is better than a subtraction. If it `is_shared`, the input is one."""
+    """Add nodes for a pair's difference, or return None if subtracting is as tight. `is_shared`
+    says that both graphs read the same input."""
     one, other = pair
     if isinstance(one, GatherOp):
         return builder.copied(one, deltas)

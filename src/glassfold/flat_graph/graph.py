@@ -1,4 +1,4 @@
-"""The graph itself: its nodes in order, a point's run through them, and where it can be split."""
+"""The flat graph: its nodes in order, its forward and backward passes, and where to split it."""
 
 import functools
 import heapq
@@ -18,27 +18,28 @@ from glassfold.flat_graph.operations import (
     ConstantOp,
     Evaluated,
     GatherOp,
+    LinearTerm,
     NonlinearOp,
     Operation,
-    Pulled,
     is_relu,
 )
 from glassfold.ndarrays import Bools, Floats
 
 
 class Site(NamedTuple):
-    """The input, or a node that a nonlinear one reads, perhaps through copies and activations.
-    Its box decides how close the planes lie, so this is where bounds are tightened and split."""
+    """A node with intermediate bounds, which are tightened and split: the input, or a node that a
+    nonlinear one reads, perhaps through copies and activations. They decide the relaxation's
+    gap."""
 
     entries: slice  # among those of all the sites
-    is_kinked: bool  # only ReLUs read it, so only the entries that straddle 0 matter
+    is_kinked: bool  # only ReLUs read it, so only the unstable entries matter
     is_loose: bool  # back-substitution may do better here than intervals
 
 
 @final
 @dataclass(frozen=True, eq=False)
 class FlatGraph:
-    """The first node is the input, and the last is the output."""
+    """A network as a list of operations. The first is the input, and the last is the output."""
 
     nodes: tuple[Operation, ...]
     rounding: Rounding
@@ -66,7 +67,7 @@ class FlatGraph:
 
     @functools.cached_property
     def work_before(self) -> list[int]:
-        """By node, the multiplications of one query that starts there."""
+        """The multiplications that back-substituting one query takes, from each node."""
         return list(itertools.accumulate(node.work for node in self.nodes))
 
     @property
@@ -75,7 +76,7 @@ class FlatGraph:
 
     @functools.cached_property
     def last_reads(self) -> list[int]:
-        """By node, the last one that reads it. One that none reads is kept to the end."""
+        """The last node that reads each node. One that none reads is kept to the end."""
         last = {source: i for i, node in enumerate(self.nodes) for source in node.sources}
         return [last.get(i, len(self.nodes)) for i in range(len(self.nodes))]
 
@@ -84,26 +85,26 @@ class FlatGraph:
         is_kinked: dict[int, bool] = {}
         for i, node in reversed(list(enumerate(self.nodes))):
             if isinstance(node, NonlinearOp) or (isinstance(node, GatherOp) and i in is_kinked):
-                own = (
+                only_relus = (
                     is_kinked[i]
                     if isinstance(node, GatherOp)
                     else is_relu(node) and i not in is_kinked
                 )
                 for source in node.sources:
-                    is_kinked[source] = own and is_kinked.get(source, True)
-        found, start, independent = {}, 0, self._independent()
+                    is_kinked[source] = only_relus and is_kinked.get(source, True)
+        sites, start, independent = {}, 0, self._independent()
         for i, node in enumerate(self.nodes):
             if not i or (
                 i in is_kinked and not isinstance(node, GatherOp | ActivationOp | ConstantOp)
             ):
                 is_loose = not independent.issuperset(node.sources) or len(node.sources) > 1
                 entries = slice(start, start := start + node.size)
-                found[i] = Site(entries, is_kinked.get(i, False), is_loose)
-        return found
+                sites[i] = Site(entries, is_kinked.get(i, False), is_loose)
+        return sites
 
     def _independent(self) -> set[int]:
-        """The nodes whose entries vary independently, so that a box says all about them."""
-        found = {0} if self.inputs_are_free else set()
+        """Find the nodes whose entries vary independently, so that a box describes them exactly."""
+        independent = {0} if self.inputs_are_free else set()
         for i, node in enumerate(self.nodes):
             is_entrywise = (
                 isinstance(node, ConstantOp | ActivationOp)
@@ -111,25 +112,25 @@ class FlatGraph:
                 or (isinstance(node, AffineOp) and isinstance(node.maps.exact, Diagonal))
             )
             varying = [s for s in node.sources if not isinstance(self.nodes[s], ConstantOp)]
-            if is_entrywise and len(varying) <= 1 and found.issuperset(varying):
-                found.add(i)
-        return found
+            if is_entrywise and len(varying) <= 1 and independent.issuperset(varying):
+                independent.add(i)
+        return independent
 
     @functools.cached_property
     def work_of_sites(self) -> int:
-        """The multiplications of back-substitution from every entry where it may help."""
+        """The multiplications that all the intermediate bounds take by back-substitution."""
         loose = (i for i, site in self.sites.items() if site.is_loose)
         return sum(2 * self.nodes[i].size * self.work_before[i] for i in loose)
 
     @functools.cached_property
     def is_token(self) -> Bools:
-        """By entry of the input, whether it is looked up."""
+        """A mask of the input's entries that are looked up in a table."""
         read = [node.entries for node in self.nodes if isinstance(node, LookupOp)]
         return np.isin(np.arange(self.inputs), np.concatenate([[-1], *read]))
 
     @functools.cached_property
     def is_smooth(self) -> bool:
-        """Whether it has curves or products, and not only ReLUs."""
+        """Whether the graph has any nonlinear operation other than a ReLU."""
         bent = (node for node in self.nodes if isinstance(node, NonlinearOp))
         return any(len(node.sources) > 1 or not is_relu(node) for node in bent)
 
@@ -138,14 +139,14 @@ class FlatGraph:
         return next(reversed(self.sites.values())).entries.stop
 
     def values(self, points: Floats) -> list[Floats]:
-        found = [points]
+        values = [points]
         with np.errstate(all="ignore"):
             for node in self.nodes[1:]:
-                found.append(node.evaluate([found[source] for source in node.sources]))
-        return found
+                values.append(node.evaluate([values[source] for source in node.sources]))
+        return values
 
     def evaluate(self, points: Floats) -> Floats:
-        """In the network's dtype, or in float64 if the points are."""
+        """Return the outputs, computed in the network's dtype, or in float64 if the points are."""
         return self.values(points)[-1]
 
     def run(self, points: Floats) -> list[Floats]:
@@ -165,7 +166,7 @@ class FlatGraph:
     def multipliers(self, baseline: list[Floats], point: list[Floats], a: Floats) -> Floats:
         """Return DeepLIFT's multipliers of `a · output` in the input, given two runs."""
 
-        def step(i: int, node: Operation, a: Floats) -> Iterator[Pulled]:
+        def step(i: int, node: Operation, a: Floats) -> Iterator[LinearTerm]:
             both = (Evaluated([run[s] for s in node.sources], run[i]) for run in (baseline, point))
             return node.multipliers(a, *both)
 
@@ -173,7 +174,7 @@ class FlatGraph:
             return self._backward(a, step)
 
     def _backward(
-        self, a: Floats, step: Callable[[int, Operation, Floats], Iterator[Pulled]]
+        self, a: Floats, step: Callable[[int, Operation, Floats], Iterator[LinearTerm]]
     ) -> Floats:
         pending = Coefficients(self, [(len(self.nodes) - 1, None, a)])
         for i, node, on_node in pending:
@@ -185,14 +186,14 @@ class FlatGraph:
 
 @final
 class Coefficients:
-    """A linear function of the nodes on its way backward. Iterating takes the last node from it."""
+    """A linear function of the nodes, in back-substitution. Iterating pops its last node."""
 
-    def __init__(self, graph: FlatGraph, first: Iterable[Pulled]) -> None:
+    def __init__(self, graph: FlatGraph, first: Iterable[LinearTerm]) -> None:
         self.nodes, self.on, self.order = graph.nodes, dict[int, Floats](), list[int]()
         self.owned: set[int] = set()  # the arrays that nothing else refers to
         self.add(first)
 
-    def add(self, pulled: Iterable[Pulled]) -> None:
+    def add(self, pulled: Iterable[LinearTerm]) -> None:
         for i, entries, a in pulled:
             if i not in self.on:
                 heapq.heappush(self.order, -i)

@@ -1,4 +1,4 @@
-"""The linear maps of a bound graph. Each acts on the last axis, whatever axes lead it."""
+"""The linear maps of a flat graph. Each acts on the last axis, whatever axes lead it."""
 
 import abc
 import functools
@@ -45,7 +45,7 @@ class Diagonal(LinearMap):
 
 @final
 class Total(LinearMap):
-    """The sum of equal parts that lie end to end. `weight` has the same number for each."""
+    """Sums equal parts that lie end to end. `weight` holds the same number for each part."""
 
     def apply(self, x: Floats) -> Floats:
         return x.reshape(*x.shape[:-1], len(self.weight), -1).sum(-2) * self.weight[0]
@@ -55,7 +55,7 @@ class Total(LinearMap):
 
 
 class Matrix(LinearMap):
-    """The same matrix on each run of entries that is as long as its rows."""
+    """Multiplies each consecutive group of entries by the same matrix."""
 
     def apply(self, x: Floats) -> Floats:
         return (x.reshape(-1, self.weight.shape[1]) @ self.weight.T).reshape(*x.shape[:-1], -1)
@@ -75,7 +75,7 @@ class Sparse(Matrix):
         return csr_array(self.weight)
 
     def apply(self, x: Floats) -> Floats:
-        """As in the network, 0 times what is not finite is NaN."""
+        """Multiply so that 0 times a value that is not finite is NaN, as in the network."""
         runs = x.reshape(-1, self.weight.shape[1])
         y = (self._nonzero @ runs.T).T + (0 * runs).sum(1, keepdims=True)
         return y.reshape(*x.shape[:-1], -1)
@@ -88,7 +88,7 @@ class Sparse(Matrix):
 @final
 @dataclass(frozen=True, eq=False)
 class Convolution(LinearMap):
-    """`weight` is groups × window… × inputs × outputs, with the channels of one group."""
+    """A convolution, whose `weight` is groups × window… × inputs × outputs of one group."""
 
     places: Sizes
     stride: Sizes
@@ -100,9 +100,9 @@ class Convolution(LinearMap):
         return tuple((n + sum(pad) - size) // stride + 1 for n, pad, size, stride in axes)
 
     def apply(self, x: Floats) -> Floats:
-        """Windows times a matrix."""
+        """Convolve by multiplying the unrolled windows by a matrix (im2col)."""
         (groups, *window, inputs, outputs), rank = self.weight.shape, len(self.places)
-        pictures = _padded(x.reshape(-1, *self.places, groups, inputs), self.padding)
+        pictures = _zero_pad(x.reshape(-1, *self.places, groups, inputs), self.padding)
         axes = tuple(range(1, rank + 1))
         views = sliding_window_view(pictures, window, axes)
         views = views[:, *(slice(None, None, step) for step in self.stride)]
@@ -112,7 +112,7 @@ class Convolution(LinearMap):
         return y.swapaxes(0, 1).reshape(*x.shape[:-1], -1)
 
     def transposed(self, a: Floats) -> Floats:
-        """The places are taken in blocks of one stride, so each tap adds to an unbroken slice."""
+        """Apply the transpose in blocks of one stride, so each tap adds to an unbroken slice."""
         (*spans, groups, outputs, block), rank = self._taps.shape, len(self.places)
         by_group = a.reshape(-1, groups, outputs).swapaxes(0, 1)
         counts = [count + span - 1 for count, span in zip(self.counts, spans, strict=True)]
@@ -130,15 +130,15 @@ class Convolution(LinearMap):
         kept = (slice(pad[0], pad[0] + n) for pad, n in zip(self.padding, self.places, strict=True))
         whole = whole[:, *kept]
         unread = [(0, n - has) for n, has in zip(self.places, whole.shape[1:-1], strict=True)]
-        return _padded(whole, tuple(unread)).reshape(*a.shape[:-1], -1)
+        return _zero_pad(whole, tuple(unread)).reshape(*a.shape[:-1], -1)
 
     @functools.cached_property
     def _taps(self) -> Floats:
-        """Blocks of the window… × groups × outputs × the inputs in one block."""
+        """The kernel, as blocks of the window… × groups × outputs × the inputs in one block."""
         groups, *window, inputs, outputs = self.weight.shape
         spans = [-(-size // stride) for size, stride in zip(window, self.stride, strict=True)]
         missing = np.multiply(spans, self.stride) - window
-        taps = _padded(self.weight, tuple((0, int(n)) for n in missing))
+        taps = _zero_pad(self.weight, tuple((0, int(n)) for n in missing))
         pairs = itertools.chain(*zip(spans, self.stride, strict=True))
         steps = range(1, 2 * len(spans), 2)
         taps = taps.reshape(groups, *pairs, inputs, outputs)
@@ -146,8 +146,8 @@ class Convolution(LinearMap):
         return np.ascontiguousarray(taps.reshape(*spans, groups, outputs, -1))
 
 
-def _padded(x: Floats, padding: Padding) -> Floats:
-    """With zeros around the axes after the first."""
+def _zero_pad(x: Floats, padding: Padding) -> Floats:
+    """Pad the axes after the first with zeros."""
     if not any(map(any, padding)):
         return x
     sizes = x.shape[1 : len(padding) + 1]

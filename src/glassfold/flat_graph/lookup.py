@@ -7,10 +7,10 @@ from typing import TypeAlias, final
 import numpy as np
 
 from glassfold.flat_graph.boxes import Box, Rounding
-from glassfold.flat_graph.operations import Operation, Pulled
+from glassfold.flat_graph.operations import LinearTerm, Operation
 from glassfold.ndarrays import Floats, Ints
 
-Sets: TypeAlias = Mapping[int, Ints]  # by entry of the input, in order: all the values it may take
+Sets: TypeAlias = Mapping[int, Ints]  # the values that each input entry may take, in order
 
 
 @final
@@ -29,11 +29,11 @@ class LookupOp(Operation):
     def evaluate(self, xs: Sequence[Floats]) -> Floats:
         return self.vectors(xs[0]).reshape(*xs[0].shape[:-1], -1).astype(xs[0].dtype, copy=False)
 
-    def gradient(self, a: Floats, xs: Sequence[Floats]) -> Iterator[Pulled]:
+    def gradient(self, a: Floats, xs: Sequence[Floats]) -> Iterator[LinearTerm]:
         yield from ()
 
     def _choices(self, x: Box, sets: Sets) -> Iterator[tuple[Ints, int, Ints]]:
-        """Where a token varies: some rows, the token's place, and all that it may be in them."""
+        """For each token that varies, yield the rows, its position and its possible values."""
         for place in np.flatnonzero((x.lower < x.upper).any(0)).tolist():
             ends = np.stack([x.lower[:, place], x.upper[:, place]], 1).astype(int)
             for first, last in np.unique(ends[ends[:, 0] < ends[:, 1]], axis=0):
@@ -56,11 +56,11 @@ class LookupOp(Operation):
         return y if self.table is None else rounding.checked(y.widened(rounding.tiny))
 
     def cheapest(self, a: Floats, x: Box, sets: Sets) -> Floats:
-        """The value at which `a · value` is least."""
+        """Return the vectors of the tokens that minimise `a · value`."""
         a = a.reshape(*a.shape[:2], len(self.entries), -1)
         chosen = np.tile(x.lower, (len(a), 1, 1))
         for rows, place, tokens in self._choices(x, sets):
-            own = a[:, rows, place]
-            costs = own[..., tokens] if self.table is None else own @ self.table[tokens].T
+            on_token = a[:, rows, place]
+            costs = on_token[..., tokens] if self.table is None else on_token @ self.table[tokens].T
             chosen[:, rows, place] = tokens[costs.argmin(-1)]
         return self.evaluate([chosen])

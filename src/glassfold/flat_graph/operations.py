@@ -20,7 +20,7 @@ from glassfold.flat_graph.relaxations.planes import Relaxation
 from glassfold.ndarrays import Floats, Ints
 
 Index = slice | Ints
-Pulled = tuple[int, Index | None, Floats]  # coefficients on some entries of a source, or on all
+LinearTerm = tuple[int, Index | None, Floats]  # coefficients on some entries of a source, or on all
 _SPAN = Axis(1)
 
 
@@ -38,7 +38,7 @@ class Operation(abc.ABC):
 
     @property
     def work(self) -> int:
-        """Roughly what one query costs for one row, in multiplications."""
+        """The rough cost of back-substituting one query for one row, in multiplications."""
         return 30 * self.size
 
     @abc.abstractmethod
@@ -53,10 +53,10 @@ class Operation(abc.ABC):
         return self.evaluate([x.astype(DOUBLE) for x in xs]).astype(xs[0].dtype)
 
     @abc.abstractmethod
-    def gradient(self, a: Floats, xs: Sequence[Floats]) -> Iterator[Pulled]:
+    def gradient(self, a: Floats, xs: Sequence[Floats]) -> Iterator[LinearTerm]:
         """Carry the coefficients `a` on its value back to its sources, through its tangent."""
 
-    def multipliers(self, a: Floats, baseline: Evaluated, point: Evaluated) -> Iterator[Pulled]:
+    def multipliers(self, a: Floats, baseline: Evaluated, point: Evaluated) -> Iterator[LinearTerm]:
         """Carry DeepLIFT's multipliers back to its sources, through a linear map that takes the
         change in its operands to the change in its value. An affine operation is its own map."""
         return self.gradient(a, point.xs)
@@ -72,7 +72,7 @@ class InputOp(Operation):
     def evaluate(self, xs: Sequence[Floats]) -> Floats:
         return xs[0]
 
-    def gradient(self, a: Floats, xs: Sequence[Floats]) -> Iterator[Pulled]:
+    def gradient(self, a: Floats, xs: Sequence[Floats]) -> Iterator[LinearTerm]:
         yield from ()
 
     def interval(self, xs: Sequence[Box], rounding: Rounding) -> Box:
@@ -82,14 +82,14 @@ class InputOp(Operation):
 @final
 @dataclass(frozen=True, eq=False)
 class ConstantOp(Operation):
-    """Its source is the input, which says only how many rows there are."""
+    """A constant array. Its source is the input, which gives only the number of rows."""
 
     values: Floats
 
     def evaluate(self, xs: Sequence[Floats]) -> Floats:
         return np.broadcast_to(self.values.astype(xs[0].dtype), (*xs[0].shape[:-1], self.size))
 
-    def gradient(self, a: Floats, xs: Sequence[Floats]) -> Iterator[Pulled]:
+    def gradient(self, a: Floats, xs: Sequence[Floats]) -> Iterator[LinearTerm]:
         yield from ()
 
     def interval(self, xs: Sequence[Box], rounding: Rounding) -> Box:
@@ -99,7 +99,7 @@ class ConstantOp(Operation):
 
 
 class GatherPart(NamedTuple):
-    """What a `GatherOp` copies from one source. An entry that it takes twice is taken in a run."""
+    """The entries that a `GatherOp` copies from one source. Repeats of an entry are adjacent."""
 
     take: Index
     put: Index
@@ -110,7 +110,7 @@ class GatherPart(NamedTuple):
 @final
 @dataclass(frozen=True, eq=False)
 class GatherOp(Operation):
-    """Entries of other nodes, copied into place."""
+    """Copies entries of other nodes into place."""
 
     parts: tuple[GatherPart, ...]
 
@@ -120,10 +120,10 @@ class GatherOp(Operation):
             y[..., part.put] = x[..., part.take]
         return y
 
-    def gradient(self, a: Floats, xs: Sequence[Floats] = ()) -> Iterator[Pulled]:
+    def gradient(self, a: Floats, xs: Sequence[Floats] = ()) -> Iterator[LinearTerm]:
         for source, (_, put, distinct, runs) in zip(self.sources, self.parts, strict=True):
-            own = a[..., put]
-            yield source, distinct, own if runs is None else np.add.reduceat(own, runs, -1)
+            on_part = a[..., put]
+            yield source, distinct, on_part if runs is None else np.add.reduceat(on_part, runs, -1)
 
     def interval(self, xs: Sequence[Box], rounding: Rounding) -> Box:
         return Box(self.evaluate([x.lower for x in xs]), self.evaluate([x.upper for x in xs]))
@@ -131,20 +131,20 @@ class GatherOp(Operation):
 
 class AffineMaps(NamedTuple):
     exact: LinearMap  # in float64
-    absolute: LinearMap  # with the size of each weight
+    absolute: LinearMap  # with the magnitude of each weight
     native: LinearMap  # in the network's dtype, which is quicker to search in
 
 
 @final
 @dataclass(frozen=True, eq=False)
 class AffineOp(Operation):
-    """`map(the sum of the sources) + bias`, where each output is a sum of so many `terms`."""
+    """Computes `map(the sum of the sources) + bias`. Each output is a sum of `terms` terms."""
 
     maps: AffineMaps
     bias: Floats
     bias_size: Floats
     terms: int
-    share: float  # the error of an output, as a share of the size of its terms
+    share: float  # an output's rounding error, relative to the magnitude of its terms
     divisor: int = 1  # the sum is so much larger before it is divided
 
     @property
@@ -159,7 +159,7 @@ class AffineOp(Operation):
         is_entrywise = isinstance(self.maps.exact, IdentityMap | Diagonal)
         return self.evaluate(xs) if is_entrywise else self._run_in_float64(xs)
 
-    def gradient(self, a: Floats, xs: Sequence[Floats] = ()) -> Iterator[Pulled]:
+    def gradient(self, a: Floats, xs: Sequence[Floats] = ()) -> Iterator[LinearTerm]:
         pulled = self._map(a).transposed(a)
         return ((source, None, pulled) for source in self.sources)
 
@@ -167,7 +167,7 @@ class AffineOp(Operation):
         return self.maps.exact if x.dtype == DOUBLE else self.maps.native
 
     def interval(self, xs: Sequence[Box], rounding: Rounding) -> Box:
-        """`W · centre ± |W| · radius`, widened by what any order of summation can lose."""
+        """Return `W · centre ± |W| · radius`, widened by what any order of summation can lose."""
         centre = self.evaluate([x.centre for x in xs])
         reaches = [x.radius + self.share * rounding.size(x.magnitude) for x in xs]
         radius = self.maps.absolute.apply(sum(reaches[1:], reaches[0]))
@@ -176,23 +176,23 @@ class AffineOp(Operation):
         return rounding.checked(Box(centre - radius, centre + radius), largest)
 
     def term_sizes(self, xs: Sequence[Box], rounding: Rounding) -> Floats:
-        """For each output, the sum of the sizes of its terms, at most."""
+        """Bound the sum of the magnitudes of each output's terms."""
         sizes = [rounding.size(x.magnitude) for x in xs]
         return self.maps.absolute.apply(sum(sizes[1:], sizes[0])) + self.bias_size
 
 
 class NonlinearOp(Operation):
-    """Its planes have a slope for each entry of each operand."""
+    """An operation that is relaxed to linear bounds, with a slope for each operand entry."""
 
     @abc.abstractmethod
     def relaxation(self, xs: Sequence[Box], rounding: Rounding) -> Relaxation: ...
 
     def spread(self, a: Floats) -> Floats:
-        """From the entries of the value to those of an operand that each depends on."""
+        """Copy each output entry's coefficient to the operand entries that it depends on."""
         return a
 
     def collected(self, terms: Floats) -> Floats:
-        """The transpose of `spread`."""
+        """Sum the operand's terms for each output entry. This is the transpose of `spread`."""
         return terms
 
 
@@ -206,13 +206,13 @@ class ActivationOp(EntrywiseOp):
     def evaluate(self, xs: Sequence[Floats]) -> Floats:
         return self.function(xs[0])
 
-    def gradient(self, a: Floats, xs: Sequence[Floats]) -> Iterator[Pulled]:
+    def gradient(self, a: Floats, xs: Sequence[Floats]) -> Iterator[LinearTerm]:
         yield self.sources[0], None, a * self.function.derivative(xs[0])
 
     def run(self, xs: Sequence[Floats]) -> Floats:
         return self.evaluate(xs) if self.function.is_exact else self._run_in_float64(xs)
 
-    def multipliers(self, a: Floats, baseline: Evaluated, point: Evaluated) -> Iterator[Pulled]:
+    def multipliers(self, a: Floats, baseline: Evaluated, point: Evaluated) -> Iterator[LinearTerm]:
         slope = self.function.derivative(point.xs[0])
         yield (
             self.sources[0],
@@ -228,7 +228,7 @@ class ActivationOp(EntrywiseOp):
 
 
 def is_relu(node: Operation) -> bool:
-    """Whether it is linear on each side of 0, so that splitting there makes it exact."""
+    """Tell whether a node is linear on each side of 0, so that a split there makes it exact."""
     return isinstance(node, EntrywiseOp) and node.function.left_slope is not None
 
 
@@ -237,10 +237,10 @@ class ProductOp(NonlinearOp):
     def evaluate(self, xs: Sequence[Floats]) -> Floats:
         return xs[0] * xs[1]
 
-    def gradient(self, a: Floats, xs: Sequence[Floats]) -> Iterator[Pulled]:
+    def gradient(self, a: Floats, xs: Sequence[Floats]) -> Iterator[LinearTerm]:
         return ((source, None, a * x) for source, x in zip(self.sources, xs[::-1], strict=True))
 
-    def multipliers(self, a: Floats, baseline: Evaluated, point: Evaluated) -> Iterator[Pulled]:
+    def multipliers(self, a: Floats, baseline: Evaluated, point: Evaluated) -> Iterator[LinearTerm]:
         """Take the gradient halfway between the two runs, which gives the Shapley values."""
         return self.gradient(a, [(b + x) / 2 for b, x in zip(baseline.xs, point.xs, strict=True)])
 
@@ -248,12 +248,12 @@ class ProductOp(NonlinearOp):
         return planes.product_image(xs[0], xs[1], rounding)
 
     def relaxation(self, xs: Sequence[Box], rounding: Rounding) -> Relaxation:
-        return planes.mccormick(xs[0], xs[1], rounding)
+        return planes.relax_product(xs[0], xs[1], rounding)
 
 
 @dataclass(frozen=True, eq=False)
 class AcrossOp(NonlinearOp):
-    """Its operand is `span` equal parts, end to end, and it works across them."""
+    """An operation across the `span` equal parts that lie end to end in its operand."""
 
     span: int
 
@@ -274,10 +274,10 @@ class MaxOp(AcrossOp):
     def evaluate(self, xs: Sequence[Floats]) -> Floats:
         return self.parted(xs[0]).max(-2)
 
-    def gradient(self, a: Floats, xs: Sequence[Floats]) -> Iterator[Pulled]:
+    def gradient(self, a: Floats, xs: Sequence[Floats]) -> Iterator[LinearTerm]:
         yield self.sources[0], None, self.spread(a) * join_parts(_SPAN.winner(self.parted(xs[0])))
 
-    def multipliers(self, a: Floats, baseline: Evaluated, point: Evaluated) -> Iterator[Pulled]:
+    def multipliers(self, a: Floats, baseline: Evaluated, point: Evaluated) -> Iterator[LinearTerm]:
         b, x = self.parted(baseline.xs[0]), self.parted(point.xs[0])
         shares = max_multipliers(_SPAN, b, x, point.y - baseline.y)
         yield self.sources[0], None, self.spread(a) * join_parts(shares)
@@ -286,7 +286,7 @@ class MaxOp(AcrossOp):
         return xs[0].mapped(lambda end: self.evaluate([end]))
 
     def relaxation(self, xs: Sequence[Box], rounding: Rounding) -> Relaxation:
-        return planes.maximum(_SPAN, xs[0].mapped(self.parted))
+        return planes.relax_max(_SPAN, xs[0].mapped(self.parted))
 
     def spread(self, a: Floats) -> Floats:
         return np.tile(a, self.span)
@@ -301,23 +301,23 @@ class SoftmaxOp(AcrossOp):
     is_log: bool
 
     def _logs(self, x: Floats) -> Floats:
-        return self.parted(x) - log_softmax.total(_SPAN, self.parted(x))
+        return self.parted(x) - log_softmax.logsumexp(_SPAN, self.parted(x))
 
     def evaluate(self, xs: Sequence[Floats]) -> Floats:
         logs = join_parts(self._logs(xs[0]))
         return logs if self.is_log else np.exp(logs)
 
-    def gradient(self, a: Floats, xs: Sequence[Floats]) -> Iterator[Pulled]:
+    def gradient(self, a: Floats, xs: Sequence[Floats]) -> Iterator[LinearTerm]:
         return self._pull(a, p := np.exp(self._logs(xs[0])), p)
 
-    def _pull(self, a: Floats, p: Floats, shares: Floats) -> Iterator[Pulled]:
+    def _pull(self, a: Floats, p: Floats, shares: Floats) -> Iterator[LinearTerm]:
         on_logs = self.parted(a) * (1 if self.is_log else p)
         yield self.sources[0], None, join_parts(on_logs - shares * on_logs.sum(-2, keepdims=True))
 
     def run(self, xs: Sequence[Floats]) -> Floats:
         return self._run_in_float64(xs)
 
-    def multipliers(self, a: Floats, baseline: Evaluated, point: Evaluated) -> Iterator[Pulled]:
+    def multipliers(self, a: Floats, baseline: Evaluated, point: Evaluated) -> Iterator[LinearTerm]:
         logs = self._logs(baseline.xs[0]), self._logs(point.xs[0])
         return self._pull(a, *softmax_multipliers(_SPAN, _SPAN.position, *logs))
 
@@ -326,4 +326,4 @@ class SoftmaxOp(AcrossOp):
         return log_softmax.image(_SPAN, x, self.is_log, rounding).mapped(join_parts)
 
     def relaxation(self, xs: Sequence[Box], rounding: Rounding) -> Relaxation:
-        return planes.softmax(_SPAN, xs[0].mapped(self.parted), self.is_log, rounding)
+        return planes.relax_softmax(_SPAN, xs[0].mapped(self.parted), self.is_log, rounding)

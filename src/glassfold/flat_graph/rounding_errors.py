@@ -1,4 +1,4 @@
-"""How far a node's computed value may lie from its true one."""
+"""Bounds on how far a node's computed value may lie from its exact one."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,17 +9,17 @@ from glassfold.flat_graph.boxes import Box, Rounding
 from glassfold.flat_graph.linear_maps import Diagonal
 from glassfold.flat_graph.operations import ActivationOp, AffineOp, GatherOp, Operation, ProductOp
 from glassfold.flat_graph.relaxations import curves
-from glassfold.flat_graph.relaxations.scalings import BESIDE_THE_SUM, RESCALING_TERMS
+from glassfold.flat_graph.relaxations.scalings import RESCALING_TERMS, TERM_ROUNDINGS
 from glassfold.ndarrays import Floats
 
 
 def _affine_error(node: AffineOp, xs: Sequence[Box], rounding: Rounding) -> Floats:
-    """Closer than the node's own share, since a narrow ramp magnifies what comes before it."""
+    """Bound the error more tightly than `node.share`, since a narrow ramp magnifies it."""
     sizes, weights = node.term_sizes(xs, rounding), node.maps.exact
     if not isinstance(weights, Diagonal):  # adding 0 rounds nothing
         reads = replace(weights, weight=1.0 * (weights.weight != 0))
         terms = np.minimum(len(xs) * reads.apply(np.ones((1, xs[0].lower.shape[1]))), node.terms)
-        error = node.share * sizes * (terms + BESIDE_THE_SUM) / (node.terms + BESIDE_THE_SUM)
+        error = node.share * sizes * (terms + TERM_ROUNDINGS) / (node.terms + TERM_ROUNDINGS)
     elif node.terms == RESCALING_TERMS and np.all(weights.weight == 1):  # one sum, of a constant
         bias, held = node.bias[None], node.bias[None].astype(rounding.network)
         sums = xs[0].mapped(lambda end: end + bias).magnitude + abs(bias - held)
@@ -29,8 +29,8 @@ def _affine_error(node: AffineOp, xs: Sequence[Box], rounding: Rounding) -> Floa
     return np.where(sizes * node.divisor < rounding.most, error, np.nan)
 
 
-def own_error(node: Operation, xs: Sequence[Box], rounding: Rounding) -> Floats:
-    """Of an affine node, an activation or a product; or of a constant, which may be flushed."""
+def local_error(node: Operation, xs: Sequence[Box], rounding: Rounding) -> Floats:
+    """Bound the error that an affine node, activation, product or flushed constant adds."""
     if isinstance(node, AffineOp):
         return _affine_error(node, xs, rounding)
     if isinstance(node, ActivationOp):
@@ -43,7 +43,7 @@ def own_error(node: Operation, xs: Sequence[Box], rounding: Rounding) -> Floats:
 def carried_error(
     node: Operation, xs: Sequence[Box], errors: Sequence[Floats], rounding: Rounding
 ) -> Floats:
-    """With what the `errors` of its operands become. The boxes hold both values of each operand."""
+    """Bound a node's error, given its operands' `errors`. `xs` hold exact and computed values."""
     if isinstance(node, GatherOp):
         return node.evaluate(errors)
     carried: Floats | float = 0.0
@@ -53,4 +53,4 @@ def carried_error(
         carried = curves.steepness(node.function, xs[0]).magnitude * errors[0]
     elif isinstance(node, ProductOp):
         carried = xs[0].magnitude * errors[1] + xs[1].magnitude * errors[0]
-    return carried * (1 + 1e-9) + own_error(node, xs, rounding)
+    return carried * (1 + 1e-9) + local_error(node, xs, rounding)

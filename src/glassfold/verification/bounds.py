@@ -28,7 +28,7 @@ METHODS = {"linear": Effort(inner_steps=2, steps=12), "interval": Effort(work=0)
 def bounds(
     net: Network, lower: Value, upper: Value, *, method: str = "linear"
 ) -> tuple[Value, Value]:
-    """Two outputs between which lies `net(x)`, for every `x` from `lower` to `upper`.
+    """Return a lower and an upper bound on `net(x)`, for every `x` from `lower` to `upper`.
 
     That holds in real arithmetic, and as the network runs with any order of summation.
 
@@ -54,25 +54,25 @@ def bounds(
 
 
 def bounds_by(graphs: Graphs, lower: Value, upper: Value, method: str) -> tuple[Value, Value]:
-    """On the bound graph, or inside a caller's trace, by JAX."""
+    """Bound the outputs on the flat graph, or with JAX inside a caller's trace."""
     net, dtype, effort = graphs.net, graphs.dtype, choose("method", method, METHODS)
     has_tracers = is_traced((net, lower, upper))
     # Bounds on a float32 network lose less in float64, but a caller's own trace cannot widen.
-    own = DOUBLE if x64_is_on() or not has_tracers else dtype
-    with computing_in(own if has_tracers else SINGLE, net, lower, upper):
+    working = DOUBLE if x64_is_on() or not has_tracers else dtype
+    with computing_in(working if has_tracers else SINGLE, net, lower, upper):
         given = batch_of_ends(
-            net.dom, [lower], [upper], own if is_traced((lower, upper)) else DOUBLE
+            net.dom, [lower], [upper], working if is_traced((lower, upper)) else DOUBLE
         )
-        low, high = _outward(net.dom, *given, dtype)
+        low, high = _round_outward(net.dom, *given, dtype)
         if has_tracers:
-            found = traced_bounds(net, low, high, Rounding(dtype, own), method == "linear")
+            ends = traced_bounds(net, low, high, Rounding(dtype, working), method == "linear")
         else:
-            found = _on_the_graph(graphs, low, high, effort)
-        low, high = (example(end, 0) for end in _outward(net.cod, *found, dtype))
+            ends = _bound_graph(graphs, low, high, effort)
+        low, high = (example(end, 0) for end in _round_outward(net.cod, *ends, dtype))
     return to_caller(low), to_caller(high)
 
 
-def _on_the_graph(graphs: Graphs, low: Value, high: Value, effort: Effort) -> tuple[Value, Value]:
+def _bound_graph(graphs: Graphs, low: Value, high: Value, effort: Effort) -> tuple[Value, Value]:
     net, clock = graphs.net, Clock(math.inf)
     graph, frame, _ = graphs.at(low, clock)
     with on_all_cores():
@@ -81,7 +81,7 @@ def _on_the_graph(graphs: Graphs, low: Value, high: Value, effort: Effort) -> tu
     return value_of(net.cod, frame, y.lower), value_of(net.cod, frame, y.upper)
 
 
-def _outward(type_: Type, lower: Value, upper: Value, dtype: Float) -> tuple[Value, Value]:
+def _round_outward(type_: Type, lower: Value, upper: Value, dtype: Float) -> tuple[Value, Value]:
     def toward(direction: int, end: Value) -> Value:
         def moved(atom: Type, a: Numeric) -> Numeric:
             if isinstance(atom, Token):

@@ -28,12 +28,12 @@ CORES = min(
 
 
 class OutOfTime(Exception):
-    """Leaves a step unfinished. What was known before the step still holds."""
+    """Raised when time runs out during a step. What was known before the step still holds."""
 
 
 @final
 class Clock:
-    """It starts when it is made. `progress` is told the share of the region that is proved."""
+    """A time limit that starts when it is made. `progress` gets the share that is proved."""
 
     def __init__(self, timeout: float, progress: Callable[[float], None] | None = None) -> None:
         if not isinstance(timeout, numbers.Real) or not float(timeout) > 0:
@@ -56,7 +56,7 @@ class Clock:
         self.deadline = monotonic() + self.timeout
 
     def share(self, of_what_is_left: float, is_chosen: bool = True) -> "Clock":
-        """For one job of several. Unless it `is_chosen`, it counts as a limit that nobody chose."""
+        """Return a clock with part of the time left. Unless `is_chosen`, it counts as a default."""
         shared = copy.copy(self)
         shared.deadline -= (1 - of_what_is_left) * max(self.left, 0)
         shared.is_chosen &= is_chosen
@@ -76,7 +76,7 @@ class Clock:
 def shown_clock(
     timeout: float, wanted: bool | None = None, started: float | None = None
 ) -> Iterator[Clock]:
-    """A long proof gets a bar, by default in a terminal. `started` is from `time.monotonic`."""
+    """Yield a clock with a progress bar, by default in a terminal. `started` is `monotonic()`."""
     with contextlib.ExitStack() as stack:
         bar = functools.cache(lambda: stack.enter_context(progress_bar(wanted)))
 
@@ -95,26 +95,26 @@ def _libraries() -> ThreadpoolController:
     return ThreadpoolController()
 
 
-_team = threading.local()
+_local = threading.local()
 
 
 @contextlib.contextmanager
 def on_all_cores() -> Iterator[None]:
-    """Inside, `shared_out` has threads to use. BLAS's own would only get in their way."""
+    """Give `shared_out` a thread pool, and limit BLAS, whose threads would get in its way."""
     with (
         _libraries().limit(limits=1, user_api="blas"),
-        ThreadPoolExecutor(CORES, initializer=lambda: np.seterr(all="ignore")) as _team.pool,
+        ThreadPoolExecutor(CORES, initializer=lambda: np.seterr(all="ignore")) as _local.pool,
         np.errstate(all="ignore"),
     ):
         try:
             yield
         finally:
-            del _team.pool
+            del _local.pool
 
 
 def shared_out(function: Callable[[S], T], pieces: Sequence[S]) -> Iterator[T]:
-    """`map`, a few pieces at a time. A piece does its own pieces in turn."""
-    pool = getattr(_team, "pool", None)
+    """Map a function over the thread pool, a few pieces at a time. Nested calls run serially."""
+    pool = getattr(_local, "pool", None)
     if pool is None or len(pieces) == 1:
         yield from map(function, pieces)
         return
@@ -123,7 +123,7 @@ def shared_out(function: Callable[[S], T], pieces: Sequence[S]) -> Iterator[T]:
 
 
 def in_pieces(count: int, most: float, fewest: float | None = None) -> list[slice]:
-    """Even runs of at most `most` items, and one for each core if each would have `fewest`."""
+    """Split a range into even slices of at most `most`, one per core if each gets `fewest`."""
     pieces = -(-count // max(1, int(most)))
     if count >= CORES * max(1, most / 4 if fewest is None else fewest):
         pieces = min(count, -(-pieces // CORES) * CORES)

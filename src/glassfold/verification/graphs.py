@@ -1,4 +1,4 @@
-"""A network's bound graphs, one for each set of lengths and trees that it is asked about."""
+"""A network's flat graphs, one for each set of lengths and trees in its inputs."""
 
 import functools
 from typing import NamedTuple, final
@@ -24,8 +24,8 @@ from glassfold.verification.regions import value_of
 _MOST_KEPT = 64
 
 
-class Lowered(NamedTuple):
-    """The graph's inputs and outputs are padded rows of entries, as a batch has them."""
+class LoweredNetwork(NamedTuple):
+    """A network's flat graph, whose inputs and outputs are padded rows, as in a batch."""
 
     graph: FlatGraph
     frame: Value  # of the output
@@ -36,20 +36,20 @@ class Lowered(NamedTuple):
 class Graphs:
     def __init__(self, net: Network, dtype: Float) -> None:
         self.net, self.dtype = net, dtype
-        self.kept: dict[object, Lowered] = {}
+        self.kept: dict[object, LoweredNetwork] = {}
         self.shared: dict[object, object] = {}  # the weights, which all the graphs have in common
 
-    def at(self, frame: Value, clock: Clock) -> Lowered:
-        """`frame` is a batch of one input, of which only the lengths and the trees matter."""
+    def at(self, frame: Value, clock: Clock) -> LoweredNetwork:
+        """Return the graph for the lengths and trees of `frame`, which is a batch of one input."""
         shapes = tuple(leaf.shape for leaf in jax.tree.leaves(frame))
         key = shapes, structure(self.net.dom, frame).tobytes()
         if key not in self.kept:
             if len(self.kept) >= _MOST_KEPT:
                 del self.kept[next(iter(self.kept))]
-            self.kept[key] = self._lowered(frame, clock)
+            self.kept[key] = self._lower(frame, clock)
         return self.kept[key]
 
-    def _lowered(self, frame: Value, clock: Clock) -> Lowered:
+    def _lower(self, frame: Value, clock: Clock) -> LoweredNetwork:
         net = self.net
         builder = GraphBuilder(flat(net.dom, frame).shape[1], self.dtype, self.shared)
         x = unpadded(net.dom, unflat(net.dom, frame, builder.inputs[None]))
@@ -57,12 +57,12 @@ class Graphs:
         batch = over(net.cod, lambda _, a: np.full(a.shape, zero), self._blank_output(frame))
         write(net.cod, y, batch)
         ids = flat(net.cod, batch)
-        return Lowered(
+        return LoweredNetwork(
             builder.graph(ids), batch, np.broadcast_to(live_entries(net.cod, batch), ids.shape)[0]
         )
 
     def _blank_output(self, frame: Value) -> Value:
-        """With the capacities that a run gives. Tracing finds them, and compiles nothing."""
+        """Return zeros shaped like a run's output. Tracing finds the shapes without compiling."""
         net = self.net
         if has_fixed_size(net.cod):
             return blank(net.cod)
@@ -73,12 +73,12 @@ class Graphs:
 
 
 def blank(type_: Type) -> Value:
-    """A batch of one, of a type whose size is fixed."""
+    """Return a batch of one example, all zeros, of a type whose size is fixed."""
     return map_atoms(lambda t: np.zeros((1, *(t.shape if isinstance(t, Array) else ()))), type_)
 
 
 def structure(type_: Type, batch: Value) -> np.ndarray:
-    """For each example, its lengths and the children in its trees, as a row of numbers."""
+    """Return each example's lengths and the children in its trees, as a row of numbers."""
     rows = len(jax.tree.leaves(batch)[0])
     leaves = jax.tree.leaves(over(type_, lambda *_: None, batch))
     return np.hstack([np.zeros((rows, 1), int), *(np.reshape(leaf, (rows, -1)) for leaf in leaves)])

@@ -1,4 +1,4 @@
-"""The first interpretation: a point goes forward."""
+"""The forward pass: runs a network on one example or on a batch."""
 
 from operator import itemgetter
 
@@ -28,7 +28,7 @@ def point(node: Primitive, x: Value, scope: Scope) -> Value:
 
 
 def rounded_once(node: Primitive, x: Value, scope: Scope) -> Value:
-    """The run that proofs are about: each primitive rounds on its own."""
+    """Apply a primitive so that it rounds on its own, as proofs assume."""
     y = point(node, x, scope)
     return sealed(y) if node.rounds else y
 
@@ -54,19 +54,19 @@ def _convolves(net: Network) -> bool:
 
 
 @cache_per_network
-def _own_precision(net: Network) -> Float | None:
+def _weight_precision(net: Network) -> Float | None:
     return precision_of(net) if net.weight_count else None
 
 
 def dtype_for(net: Network, x: Value) -> Float:
-    """A network without weights has no precision of its own, so it follows its input."""
-    if (own := _own_precision(net)) is not None:
-        return own
+    """Return the dtype that a network computes in. One without weights follows its input."""
+    if (dtype := _weight_precision(net)) is not None:
+        return dtype
     return widest(x) if x64_is_on() or not is_traced(x) else SINGLE
 
 
 def one_row(type_: Type, x: Value, dtype: Float, exact: bool, at: BatchLimits = NO_LIMITS) -> Value:
-    """One example as the walk takes it: padded to a bucket, unless its shape must be `exact`."""
+    """Pack one example as a batch, padded to a bucket unless its shape must be `exact`."""
     store = pack(type_, [x], dtype)
     if exact:
         return take(store, np.zeros(1, np.int32))
@@ -104,7 +104,7 @@ def _run_one_compiled(net: Network, x: Value, dtype: Float) -> Value:
 
 
 def run_many(net: Network, xs: Value, batch_size: int = 256, as_if: int = 0) -> Value:
-    """Stacked outputs; or for a list of examples whose outputs vary in size, a list.
+    """Run a batch. The outputs are stacked, or listed if a list's outputs vary in size.
 
     The last part of a file is run `as_if` it had as many rows as the first, to round alike.
     """
@@ -136,8 +136,8 @@ def _in_chunks(net: Network, store: Store, count: int, batch_size: int, dtype: F
         for rows, filled, x in chunks(store, count, batch_size, batch_limits(net))
     ]
     if not has_fixed_size(net.cod):
-        found = {row: example(ys, i) for rows, ys in done for i, row in enumerate(rows)}
-        return [found[row] for row in range(count)]
+        outputs = {row: example(ys, i) for rows, ys in done for i, row in enumerate(rows)}
+        return [outputs[row] for row in range(count)]
     if not done:
         return pack(net.cod, [], dtype)
     position = np.argsort(np.concatenate([rows for rows, _ in done]))

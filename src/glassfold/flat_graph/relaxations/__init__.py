@@ -1,1 +1,1 @@
-"""What is known of each primitive over a box, written once for NumPy and for JAX."""
+"""Intervals and linear relaxations of the primitives, written once for NumPy and for JAX."""

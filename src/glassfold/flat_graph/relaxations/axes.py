@@ -1,4 +1,4 @@
-"""Max and softmax work along one axis, which may have padding. This lets one rule serve all."""
+"""The axis that a max or a softmax works along, which may have padding."""
 
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ class Axis(NamedTuple):
         return namespace(reduced).expand_dims(reduced, self.position)
 
     def winner(self, values: Numbers) -> Numbers:
-        """The first of the greatest entries, as a mask. An empty sequence has none."""
+        """Return a mask of the first of the greatest entries. An empty sequence has none."""
         lowest = self.masked(values, float(np.finfo(values.dtype).min))
         first = lowest.argmax(self.position, keepdims=True)
         places = np.arange(values.shape[self.position], dtype=first.dtype)

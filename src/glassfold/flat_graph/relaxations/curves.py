@@ -1,4 +1,4 @@
-"""The range of an activation over a box, and lines above and below it, from how it bends."""
+"""Intervals and linear bounds for an activation, derived from its curvature."""
 
 import functools
 import itertools
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from glassfold.flat_graph.activations import CONCAVE, CONVEX, FUNCTIONS, STRAIGHT, ScalarFunction
-from glassfold.flat_graph.boxes import Box, Numbers, Rounding, held_still, hull, namespace
+from glassfold.flat_graph.boxes import Box, Numbers, Rounding, hull, namespace, stop_gradient
 from glassfold.ndarrays import Floats
 
 ROUNDINGS = 16  # an activation's error, in roundings of its `error_scale`
@@ -29,7 +29,7 @@ def _image(f: ScalarFunction, x: Box) -> Box:
 
 
 def error(f: ScalarFunction, x: Box, rounding: Rounding) -> Numbers:
-    """How far the computed function may lie from the true one, anywhere in the box."""
+    """Bound how far the computed function may lie from the exact one, anywhere in the box."""
     if f.is_exact:
         return x.xp.zeros_like(x.lower)
     scale = f.error_scale(x.magnitude, _image(f, x).magnitude)
@@ -44,7 +44,7 @@ def image(f: ScalarFunction, x: Box, rounding: Rounding) -> Box:
 
 
 def steepness(f: ScalarFunction, x: Box) -> Box:
-    """The slopes that a function has in a box. Within a piece, its slope only rises or falls."""
+    """Bound a function's derivative over a box. Within a piece, it only rises or only falls."""
     if f.phase is not None:
         turned = _image(FUNCTIONS["cos" if f.name == "sin" else "sin"], x)
         return turned if f.name == "sin" else Box(-turned.upper, -turned.lower)
@@ -57,12 +57,12 @@ def steepness(f: ScalarFunction, x: Box) -> Box:
 
 
 def _stacked(values: ArrayLike, like: Numbers) -> Floats:
-    """Constants along a new first axis, to broadcast against `like[None]`."""
+    """Put constants along a new first axis, to broadcast against `like[None]`."""
     return np.reshape(values, (-1,) + (1,) * like.ndim).astype(like.dtype)
 
 
 class Lines(NamedTuple):
-    """Three lines on one side of a curve, by rising slope. Any mixture of them is one too."""
+    """Three linear bounds on one side of a curve, by rising slope. Any mixture is a bound too."""
 
     slopes: Numbers
     offsets: Numbers
@@ -80,14 +80,14 @@ class Lines(NamedTuple):
         return mixed(self.slopes), mixed(self.offsets)
 
 
-class Surrounded(NamedTuple):
+class CurveBounds(NamedTuple):
     below: Lines
     above: Lines
     size: Numbers  # of the terms of any of these inequalities
 
 
-def surrounded(f: ScalarFunction, x: Box, rounding: Rounding) -> Surrounded:
-    """Lines below and above the function, true or computed."""
+def bound_curve(f: ScalarFunction, x: Box, rounding: Rounding) -> CurveBounds:
+    """Find linear lower and upper bounds that hold for the exact and the computed function."""
     (span, usual), xp = _slopes(f, x), x.xp
     start = (usual - span.lower) / xp.where(span.radius > 0, span.upper - span.lower, 1)
     knot = xp.where(abs(start - 0.5) < 0.45, start, 0.5)
@@ -96,7 +96,7 @@ def surrounded(f: ScalarFunction, x: Box, rounding: Rounding) -> Surrounded:
     margin = error(f, x, rounding)
     # The error of the function's derivative decides where a line is thought to touch it.
     size = image(f, x, rounding).magnitude + margin / rounding.share(1)
-    return Surrounded(
+    return CurveBounds(
         Lines(slopes[0], offsets.lower - margin[None], knot[0], start[0]),
         Lines(slopes[1], offsets.upper + margin[None], knot[1], start[1]),
         size + (1 + 2 * abs(slopes).max((0, 1))) * x.magnitude,
@@ -104,7 +104,7 @@ def surrounded(f: ScalarFunction, x: Box, rounding: Rounding) -> Surrounded:
 
 
 def _slopes(f: ScalarFunction, x: Box) -> tuple[Box, Numbers]:
-    """For the line below and the line above: the slopes worth trying, and the one to start with.
+    """Return the slopes worth trying for the lower and the upper line, and those to start with.
 
     The line that is closest at a point follows the lowest, or highest, chord across that point.
     If that chord joins the two ends, no other slope is better anywhere. That point is not the
@@ -128,7 +128,7 @@ def _slopes(f: ScalarFunction, x: Box) -> tuple[Box, Numbers]:
 
 
 def _chords(point: float) -> Floats:
-    """The rise and the height at `point` of each chord across it, as weights on the grid's
+    """Return the rise and the height at `point` of each chord across it, as weights on the grid's
     values. The first chord joins the two ends."""
     pairs = itertools.product(np.flatnonzero(point > _GRID), np.flatnonzero(point < _GRID)[::-1])
     left, right = np.array([*pairs]).T
@@ -141,7 +141,7 @@ _CHORDS = np.stack([_chords(0.3), _chords(0.7)], 1)
 
 
 def _offsets(f: ScalarFunction, x: Box, below: Numbers, above: Numbers) -> Box:
-    """The least of `f(x) − below · x` and the greatest of `f(x) − above · x`, for any slopes.
+    """Return the minimum of `f(x) − below · x` and the maximum of `f(x) − above · x`.
 
     Each lies at the end of a piece, or where a piece that bends toward the line has its slope.
     """
@@ -152,45 +152,45 @@ def _offsets(f: ScalarFunction, x: Box, below: Numbers, above: Numbers) -> Box:
         [y - m * at for at, y in zip(marks, values, strict=True)] for m in (below, above)
     )
     if f.phase is not None:
-        for found, bend, slope in (lows, CONVEX, below), (highs, CONCAVE, above):
-            found += [f(at) - slope * at for at in _crests(x, f.phase, bend, slope)]
+        for extremes, bend, slope in (lows, CONVEX, below), (highs, CONCAVE, above):
+            extremes += [f(at) - slope * at for at in _crests(x, f.phase, bend, slope)]
     if bent := [i for i, bend in enumerate(f.pieces) if bend]:
         bends = [f.pieces[i] for i in bent]
         slope = xp.stack([below if bend == CONVEX else above for bend in bends])
         piece = Box(*(xp.stack([marks[i + side] for i in bent]) for side in (0, 1)))
         signs = _stacked(bends, below)
-        touch = piece.between(_touching(f, signs, *held_still((piece, slope), slope)))
+        touch = piece.between(_tangent_point(f, signs, *stop_gradient((piece, slope), slope)))
         # Such a piece stays behind its tangent, so a point that is found roughly costs little.
         excess = signs * (f.derivative(touch) - slope)
-        missed = held_still(excess * (touch - piece.corner(excess)), slope)
+        missed = stop_gradient(excess * (touch - piece.corner(excess)), slope)
         for bend, gap, miss in zip(bends, f(touch) - slope * touch, missed, strict=True):
             (lows if bend == CONVEX else highs).append(gap - bend * miss)
     return Box(functools.reduce(xp.minimum, lows), functools.reduce(xp.maximum, highs))
 
 
-def _touching(f: ScalarFunction, bend: Numbers, piece: Box, slope: Numbers) -> Numbers:
-    """The share of the way along a piece at which the function has the slope."""
+def _tangent_point(f: ScalarFunction, bend: Numbers, piece: Box, slope: Numbers) -> Numbers:
+    """Find the fraction of the way along a piece at which the function has the given slope."""
     xp, width = namespace(slope), piece.upper - piece.lower
     if (point := f.point_with_slope(slope)) is not None:
         return xp.clip((-bend * point - piece.lower) / xp.where(width > 0, width, 1), 0, 1)
 
-    def halved(bracket: tuple[Numbers, Numbers]) -> tuple[Numbers, Numbers]:
+    def bisect(bracket: tuple[Numbers, Numbers]) -> tuple[Numbers, Numbers]:
         share, step = bracket
         is_past = bend * (f.derivative(piece.lower + share * width) - slope) > 0
         return xp.where(is_past, share - step, share + step), step / 2
 
     middle = xp.full_like(slope, 0.5), xp.asarray(0.25, slope.dtype)
     if xp is np:
-        return functools.reduce(lambda bracket, _: halved(bracket), range(_HALVINGS), middle)[0]
+        return functools.reduce(lambda bracket, _: bisect(bracket), range(_HALVINGS), middle)[0]
     import jax
 
-    return jax.lax.fori_loop(0, _HALVINGS, lambda _, bracket: halved(bracket), middle)[0]
+    return jax.lax.fori_loop(0, _HALVINGS, lambda _, bracket: bisect(bracket), middle)[0]
 
 
 def _crests(x: Box, phase: float, bend: int, slope: Numbers) -> list[Numbers]:
-    """The first and the last point of the box where a wave has the slope, and bends that way.
-    The points between them are evenly spaced, so none lies further from a line than both."""
+    """Find the first and last point of the box where a wave has this slope and curvature. The
+    points between them are evenly spaced, so none lies further from a line than both."""
     xp, period = namespace(x.lower, slope), 2 * math.pi
-    one = held_still(-bend * xp.arccos(xp.clip(slope, -1, 1)) - phase, slope)
+    one = stop_gradient(-bend * xp.arccos(xp.clip(slope, -1, 1)) - phase, slope)
     turns = xp.ceil((x.lower - one) / period), xp.floor((x.upper - one) / period)
     return [xp.clip(one + period * turn, x.lower, x.upper) for turn in turns]

@@ -1,28 +1,27 @@
-"""A softmax over a box: its range, and one plane that all the entries of its logarithm share."""
+"""Bounds on a softmax: its interval, and one plane that all its log-probabilities share."""
 
 import numpy as np
 
 from glassfold.flat_graph.activations import FUNCTIONS
-from glassfold.flat_graph.boxes import Box, Numbers, Rounding, held_still, namespace
+from glassfold.flat_graph.boxes import Box, Numbers, Rounding, namespace, stop_gradient
 from glassfold.flat_graph.relaxations.axes import Axis
 
 _ABSENT = -1e30  # as a logit. Minus infinity would breed NaN.
 _UNDERFLOW = 800  # the exponential of minus this is 0 even in float64
 
 
-def total(axis: Axis, logits: Numbers) -> Numbers:
-    """Log-sum-exp."""
+def logsumexp(axis: Axis, logits: Numbers) -> Numbers:
     xp, logits = namespace(logits), axis.masked(logits, _ABSENT)
-    top = held_still(logits.max(axis.position, keepdims=True), logits)
+    top = stop_gradient(logits.max(axis.position, keepdims=True), logits)
     return top + xp.log(xp.exp(logits - top).sum(axis.position, keepdims=True))
 
 
 def _others(axis: Axis, logits: Numbers) -> Numbers:
-    """For each entry, the log-sum-exp of the others. Taking the greatest from the total would
-    cancel, so its others are added up apart."""
-    xp, is_top, whole = namespace(logits), axis.winner(logits), total(axis, logits)
+    """Return each entry's log-sum-exp of the others. For the greatest entry they are added up
+    afresh, since subtracting it from the total would cancel."""
+    xp, is_top, whole = namespace(logits), axis.winner(logits), logsumexp(axis, logits)
     share = xp.where(is_top, 0, xp.exp(axis.masked(logits, _ABSENT) - whole))
-    rest = total(axis, xp.where(is_top, _ABSENT, logits))
+    rest = logsumexp(axis, xp.where(is_top, _ABSENT, logits))
     return xp.where(is_top, rest, whole + xp.log1p(-xp.minimum(share, 0.75)))
 
 
@@ -31,22 +30,23 @@ def largest(axis: Axis, x: Box) -> Numbers:
 
 
 def log_error(axis: Axis, x: Box, rounding: Rounding) -> Numbers:
-    """Of a computed log-probability; and of a probability, as a share of it."""
+    """Bound the error of a computed log-probability, and the relative error of a probability."""
     count, size = x.lower.shape[axis.position], largest(axis, x)
     error = 2 * rounding.share(count + 32) + rounding.share(12) * size
     return x.xp.where(size < -_ABSENT / 16, error, np.nan)
 
 
 def log_range(axis: Axis, x: Box, rounding: Rounding) -> Box:
-    """An entry is least at its lower end with all others at their upper ends, and conversely."""
+    """Bound the log-probabilities. Each is least at its lower end with the others at their upper
+    ends, and conversely."""
     lower = -FUNCTIONS["softplus"](_others(axis, x.upper) - x.lower)
     upper = -FUNCTIONS["softplus"](_others(axis, x.lower) - x.upper)
     return Box(lower, upper).widened(log_error(axis, x, rounding))
 
 
 def without_hidden(axis: Axis, x: Box) -> tuple[Axis, Box]:
-    """An entry that is always far below another has a probability of exactly 0, as one that a mask
-    hides has. It is taken as padding, so that its size is no part of the others' errors."""
+    """Treat as padding each entry that is always far below another, as a masked one is. Its
+    probability is exactly 0, so its magnitude should not count in the others' errors."""
     top = axis.masked(x.lower, -np.inf).max(axis.position, keepdims=True)
     is_seen = ~(x.upper < top - _UNDERFLOW)
     axis = Axis(axis.position, is_seen if axis.live is None else is_seen & axis.live)
@@ -64,7 +64,7 @@ def image(axis: Axis, x: Box, is_log: bool, rounding: Rounding) -> Box:
 
 
 def tangent(axis: Axis, x: Box, rounding: Rounding) -> tuple[Numbers, Box]:
-    """The weights p and the box that holds `log softmax(x) − (x − p · x)`.
+    """Return the weights p, and a box that holds `log softmax(x) − (x − p · x)`.
 
     Log-sum-exp is convex, so it lies above its tangent at the centre: by no more than Hoeffding's
     lemma allows, and by no more than it rises to the upper corner.
@@ -73,11 +73,11 @@ def tangent(axis: Axis, x: Box, rounding: Rounding) -> tuple[Numbers, Box]:
     def mean(values: Numbers) -> Numbers:
         return (p * values).sum(axis.position, keepdims=True)
 
-    xp, whole, widest = x.xp, total(axis, x.centre), x.radius.max(axis.position, keepdims=True)
+    xp, whole, widest = x.xp, logsumexp(axis, x.centre), x.radius.max(axis.position, keepdims=True)
     p = axis.masked(xp.exp(axis.masked(x.centre, _ABSENT) - whole))
-    excess = xp.minimum(xp.square(widest) / 2, total(axis, x.upper) - whole + mean(x.radius))
+    excess = xp.minimum(xp.square(widest) / 2, logsumexp(axis, x.upper) - whole + mean(x.radius))
     level = mean(x.centre) - whole
     # The weights are rounded too, each by a share as large as the error of a log-probability.
     error = log_error(axis, x, rounding)
-    error += log_error(axis, x, Rounding(rounding.own, rounding.own)) * widest
+    error += log_error(axis, x, Rounding(rounding.bounds, rounding.bounds)) * widest
     return p, Box(level - excess, level).widened(error)

@@ -1,4 +1,4 @@
-"""For each nonlinear primitive, a plane below it and a plane above it over its input's box.
+"""Linear relaxations: a lower and an upper plane for each nonlinear primitive over a box.
 
     below · x + offset.lower  ≤  y  ≤  above · x + offset.upper
 
@@ -19,7 +19,7 @@ Alpha = tuple[Numbers, ...]  # for each plane that has a choice
 
 
 class Slopes(NamedTuple):
-    """For each operand. A softmax's slopes are on `x − weights · x`."""
+    """The planes' slopes on each operand. A softmax's slopes are on `x − weights · x`."""
 
     below: tuple[Numbers, ...]
     above: tuple[Numbers, ...]
@@ -27,14 +27,18 @@ class Slopes(NamedTuple):
 
 
 class Planes(NamedTuple):
+    """A linear lower bound and a linear upper bound on an operation."""
+
     slopes: Slopes
     offset: Box
-    size: Numbers  # of the terms at any α, which the rounding of coefficients is a share of
+    size: Numbers  # bounds the terms at any α, and so scales the coefficients' rounding error
 
 
 @final
 @dataclass(frozen=True)
 class Relaxation:
+    """A family of linear bounds on an operation, from which α picks one pair."""
+
     planes: Callable[[Alpha], Planes]
     start: Alpha = ()
     gaps: Callable[[], tuple[Numbers, ...]] = tuple  # by operand: what a tighter box could save
@@ -43,11 +47,11 @@ class Relaxation:
 
 def pointwise(f: ScalarFunction, x: Box, rounding: Rounding) -> Relaxation:
     if f.left_slope is not None:
-        return triangle(f, x, rounding)
-    return curved(curves.surrounded(f, x, rounding), x)
+        return relax_relu(f, x, rounding)
+    return relax_curve(curves.bound_curve(f, x, rounding), x)
 
 
-def curved(curve: curves.Surrounded, x: Box) -> Relaxation:
+def relax_curve(curve: curves.CurveBounds, x: Box) -> Relaxation:
     under, above, size = curve
 
     def planes(alpha: Alpha) -> Planes:
@@ -61,8 +65,8 @@ def curved(curve: curves.Surrounded, x: Box) -> Relaxation:
     return Relaxation(planes, (under.start, above.start), gaps, lambda: [(0, 0), (1, 1)])
 
 
-def triangle(f: ScalarFunction, x: Box, rounding: Rounding) -> Relaxation:
-    """Of an unstable ReLU: above, the chord; below, any line through 0 between its two slopes."""
+def relax_relu(f: ScalarFunction, x: Box, rounding: Rounding) -> Relaxation:
+    """Relax a ReLU. If it is unstable, its chord is above, and a line through 0 is below."""
     xp, left, is_unstable = x.xp, f.left_slope or 0.0, (x.lower < 0) & (x.upper > 0)
     width = xp.where(is_unstable, x.upper - x.lower, 1)
     rightward = xp.where(is_unstable, x.upper / width, x.upper > 0)
@@ -84,9 +88,8 @@ def product_image(gate: Box, signal: Box, rounding: Rounding) -> Box:
     return rounding.checked(y.widened(rounding.share(1) * rounding.size(y.magnitude)))
 
 
-def scaled(slopes: Box, x: Box) -> tuple[tuple[Numbers, Numbers], Numbers]:
-    """For `x` times any of the slopes: those of the chords below and above, and how far from 0
-    each of them passes."""
+def relax_scaling(slopes: Box, x: Box) -> tuple[tuple[Numbers, Numbers], Numbers]:
+    """Relax `x` times any of the slopes. Return both chords' slopes, and their distance from 0."""
     xp, is_unstable = x.xp, (x.lower < 0) & (x.upper > 0)
     width = xp.where(is_unstable, x.upper - x.lower, 1)
     rightward = xp.where(is_unstable, x.upper / width, x.upper > 0)
@@ -94,8 +97,8 @@ def scaled(slopes: Box, x: Box) -> tuple[tuple[Numbers, Numbers], Numbers]:
     return (slopes.between(1 - rightward), slopes.between(rightward)), height
 
 
-def mccormick(g: Box, s: Box, rounding: Rounding) -> Relaxation:
-    """McCormick's envelope of a product: mixtures of the tangent planes at two opposite corners."""
+def relax_product(g: Box, s: Box, rounding: Rounding) -> Relaxation:
+    """Relax a product by McCormick's envelope: mixed tangent planes at two opposite corners."""
     size = rounding.size(g.magnitude * s.magnitude)
 
     def planes(alpha: Alpha) -> Planes:
@@ -112,8 +115,9 @@ def mccormick(g: Box, s: Box, rounding: Rounding) -> Relaxation:
     return Relaxation(planes, start, lambda: (2 * g.radius * s.radius,) * 2, lambda: [(1, 1)])
 
 
-def maximum(axis: Axis, x: Box) -> Relaxation:
-    """Below, a mean of the two likeliest winners. Above, `τ + Σ relu(xᵢ − τ)` by its chords."""
+def relax_max(axis: Axis, x: Box) -> Relaxation:
+    """Relax a max: below, a mean of the two likeliest winners; above, `τ + Σ relu(xᵢ − τ)`. Each of
+    those ReLUs is replaced by its chord."""
     xp, floor, first = x.xp, axis.greatest(x.lower), axis.winner(x.centre)
     second = axis.winner(xp.where(first, x.lower.min(axis.position, keepdims=True), x.centre))
     rival = axis.greatest(xp.where(axis.winner(x.upper), axis.spread(floor), x.upper))
@@ -137,8 +141,8 @@ def maximum(axis: Axis, x: Box) -> Relaxation:
     return Relaxation(planes, start, gaps, lambda: [(1, 0), (0, 1)])
 
 
-def softmax(axis: Axis, x: Box, is_log: bool, rounding: Rounding) -> Relaxation:
-    """A probability is the exponential of a log-probability, so the two relaxations compose."""
+def relax_softmax(axis: Axis, x: Box, is_log: bool, rounding: Rounding) -> Relaxation:
+    """Relax a softmax, by composing the relaxations of its logarithm and of the exponential."""
     axis, x = (axis, x) if is_log else log_softmax.without_hidden(axis, x)
     (weights, rest), xp = log_softmax.tangent(axis, x, rounding), x.xp
     size, ones = 1 + 4 * log_softmax.largest(axis, x), axis.masked(xp.ones_like(x.lower))
@@ -146,9 +150,9 @@ def softmax(axis: Axis, x: Box, is_log: bool, rounding: Rounding) -> Relaxation:
         whole = Planes(Slopes((ones,), (ones,), weights), axis.masked(rest), size)
         return Relaxation(lambda _: whole, (), lambda: (x.radius,))
     logs = axis.masked(log_softmax.log_range(axis, x, rounding))
-    curve = curves.surrounded(FUNCTIONS["exp"], logs, rounding)
+    curve = curves.bound_curve(FUNCTIONS["exp"], logs, rounding)
     steepest = xp.maximum(abs(curve.below.slopes), abs(curve.above.slopes)).max(0)
-    exponential = curved(curve, logs)
+    exponential = relax_curve(curve, logs)
 
     def planes(alpha: Alpha) -> Planes:
         lines = exponential.planes(alpha)

@@ -1,4 +1,4 @@
-"""The affine maps that act on each entry alone, with the sizes that their errors are shares of."""
+"""The entrywise affine maps, with the magnitudes that their rounding errors are relative to."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from glassfold.flat_graph.boxes import Box, Numbers, Rounding, namespace
 
-BESIDE_THE_SUM = 6  # the roundings of a term: its constant's, a product, a division
+TERM_ROUNDINGS = 6  # the roundings of a term: its constant's, a product, a division
 RESCALING_TERMS = 2
 
 
@@ -18,14 +18,14 @@ class DiagonalConstants(NamedTuple):
     terms: int
 
 
-def _held(constant: Numbers, rounding: Rounding) -> Numbers:
-    """NaN where the network's dtype cannot hold it."""
-    wide = constant.astype(rounding.own)
+def _cast(constant: Numbers, rounding: Rounding) -> Numbers:
+    """Cast a constant to the bounds' dtype, with NaN where the network's dtype cannot hold it."""
+    wide = constant.astype(rounding.bounds)
     return rounding.checked(Box(wide, wide)).lower
 
 
 def rescaling(scale: Numbers, shift: Numbers, rounding: Rounding) -> DiagonalConstants:
-    scale, shift = _held(scale, rounding), _held(shift, rounding)
+    scale, shift = _cast(scale, rounding), _cast(shift, rounding)
     return DiagonalConstants(
         scale, rounding.size(scale), shift, rounding.size(shift), RESCALING_TERMS
     )
@@ -34,13 +34,13 @@ def rescaling(scale: Numbers, shift: Numbers, rounding: Rounding) -> DiagonalCon
 def normalising(
     constants: tuple[Numbers, ...], epsilon: float, rounding: Rounding
 ) -> DiagonalConstants:
-    """A batch norm, from its mean, variance, scale and shift."""
+    """Return a batch norm's gain and bias, from its mean, variance, scale and shift."""
     xp = namespace(*constants)
-    mean, variance, scale, shift = (_held(xp.asarray(a), rounding) for a in constants)
+    mean, variance, scale, shift = (_cast(xp.asarray(a), rounding) for a in constants)
     # A variance that cancels, or may be flushed to zero, leaves the gain unknown.
     is_clear = (variance >= 0) & (variance + epsilon > rounding.floor)
-    deviation = xp.sqrt(xp.where(is_clear, _held(variance + epsilon, rounding), np.nan))
-    gain = _held(scale / deviation, rounding)
+    deviation = xp.sqrt(xp.where(is_clear, _cast(variance + epsilon, rounding), np.nan))
+    gain = _cast(scale / deviation, rounding)
     gain_size = rounding.size(gain) + rounding.floor / deviation
     bias_size = rounding.size(abs(shift) + gain_size * rounding.size(mean))
     return DiagonalConstants(gain, gain_size, shift - gain * mean, bias_size, 4)

@@ -1,4 +1,4 @@
-"""From a plain feed-forward ONNX graph straight to a bound graph, without JAX.
+"""Lowers a plain feed-forward ONNX graph straight to a flat graph, without JAX.
 
 A wrong rule here is a false proof. So whatever is not certain is left to the importer: a rule takes
 the attributes that it knows as keywords, and any other makes its call fail.
@@ -26,7 +26,7 @@ from glassfold.limits import ARRAY_ENTRIES
 from glassfold.ndarrays import Floats, Ints
 
 
-class Lowered(NamedTuple):
+class LoweredModel(NamedTuple):
     graph: FlatGraph
     input_shapes: list[tuple[int, ...]]
     output_shapes: list[tuple[int, ...]]
@@ -38,7 +38,7 @@ class Ids(NamedTuple):
     array: Ints
 
 
-class At(NamedTuple):
+class Target(NamedTuple):
     builder: GraphBuilder
     dtype: np.dtype[Any]
     opset: int
@@ -47,16 +47,16 @@ class At(NamedTuple):
 Operand: TypeAlias = Ids | np.ndarray
 
 
-def lowered(model: onnx.ModelProto) -> Lowered | None:
-    """None if it is for the importer. A free batch axis has one example."""
+def lowered(model: onnx.ModelProto) -> LoweredModel | None:
+    """Return the flat graph, or None if the importer is needed. A free batch axis has size 1."""
     try:
-        return _lowered(model)
+        return _lower(model)
     except (GlassfoldError, *MALFORMED):
         return None
 
 
 def is_undefined(model: onnx.ModelProto) -> bool:
-    """Whether a model that was lowered has something that its opset does not define."""
+    """Tell whether a lowered model uses something that its opset does not define."""
     return any(find_violations(model.graph, _opset(model)))
 
 
@@ -65,49 +65,49 @@ def _opset(model: onnx.ModelProto) -> int:
     return opset
 
 
-def _lowered(model: onnx.ModelProto) -> Lowered:
+def _lower(model: onnx.ModelProto) -> LoweredModel:
     opset, inputs = _opset(model), inputs_of(model)
     (dtype,), count = {given.dtype for given in inputs}, sum(given.size for given in inputs)
     need(7 <= opset <= onnx.defs.onnx_opset_version() and dtype in (np.float32, np.float64))
     need(count <= ARRAY_ENTRIES)
-    at = At(GraphBuilder(count, dtype), dtype, opset)
+    at = Target(GraphBuilder(count, dtype), dtype, opset)
     values: dict[str, Any] = {t.name: numpy_helper.to_array(t) for t in model.graph.initializer}
     ends = np.cumsum([given.size for given in inputs])
     for given, ids in zip(inputs, np.split(at.builder.inputs, ends[:-1]), strict=True):
         values[given.name] = Ids(ids.reshape(given.shape))
-    for node in _with_biases(model.graph):
+    for node in _fuse_biases(model.graph):
         operands = [values[name] if name else None for name in node.inputs]
         for name, result in zip(node.outputs, _results(at, node, operands), strict=True):
             need(name not in values and 0 < _array(result).size <= ARRAY_ENTRIES)
             values[name] = result
     outputs = [_ids(values[output.name]) for output in model.graph.output]
     graph = at.builder.graph(np.concatenate([ids.ravel() for ids in outputs]))
-    return Lowered(graph, [given.shape for given in inputs], [ids.shape for ids in outputs])
+    return LoweredModel(graph, [given.shape for given in inputs], [ids.shape for ids in outputs])
 
 
-def _with_biases(graph: onnx.GraphProto) -> list[OnnxNode]:
-    """An Add of a constant that alone reads a MatMul becomes that MatMul, with a third input."""
+def _fuse_biases(graph: onnx.GraphProto) -> list[OnnxNode]:
+    """Fuse a MatMul with the Add of a constant that alone reads it, as a third input."""
     nodes, reads = needed_nodes(graph)
     constants = {t.name for t in graph.initializer}
     constants.update(node.outputs[0] for node in nodes if node.kind == "Constant")
-    found: dict[str, OnnxNode] = {}  # by their first outputs
+    fused: dict[str, OnnxNode] = {}  # by their first outputs
     for node in nodes:
-        need(node.outputs[0] not in found and (node.kind != "MatMul" or len(node.inputs) == 2))
+        need(node.outputs[0] not in fused and (node.kind != "MatMul" or len(node.inputs) == 2))
         if node.kind == "Add" and not node.attributes:
             for name, bias in (node.inputs, node.inputs[::-1]):
-                product = found.get(name)
+                product = fused.get(name)
                 is_bare = product and (product.kind, len(product.inputs)) == ("MatMul", 2)
                 if product and is_bare and reads[name] == 1 and bias in constants:
-                    node = found.pop(name)._replace(
+                    node = fused.pop(name)._replace(
                         inputs=[*product.inputs, bias], outputs=node.outputs
                     )
         if node.kind == "Dropout" and not any(reads[name] for name in node.outputs[1:]):
             node = node._replace(outputs=node.outputs[:1])
-        found[node.outputs[0]] = node
-    return list(found.values())
+        fused[node.outputs[0]] = node
+    return list(fused.values())
 
 
-def _results(at: At, node: OnnxNode, operands: list[Any]) -> list[Operand]:
+def _results(at: Target, node: OnnxNode, operands: list[Any]) -> list[Operand]:
     if node.kind == "Constant":
         return [moves.constant(**node.attributes)]
     if node.kind == "Shape":
@@ -138,12 +138,12 @@ def _ids(x: Any) -> Ints:
     return x.array
 
 
-def _numbers(at: At, x: Any) -> Floats:
+def _numbers(at: Target, x: Any) -> Floats:
     need(isinstance(x, np.ndarray) and x.dtype == at.dtype and np.isfinite(x).all())
     return x
 
 
-def _as_ids(at: At, x: Any) -> Ints:
+def _as_ids(at: Target, x: Any) -> Ints:
     return at.builder.constant(_numbers(at, x))
 
 
@@ -153,14 +153,14 @@ def _broadcast(x: Operand, y: Operand) -> list[Any]:
     return [Ids(np.broadcast_to(v.array, shape)) if isinstance(v, Ids) else v for v in (x, y)]
 
 
-def _add(at: At, x: Operand, y: Operand) -> Ints:
+def _add(at: Target, x: Operand, y: Operand) -> Ints:
     x, y = _broadcast(x, y) if isinstance(x, Ids) else _broadcast(y, x)
     if isinstance(y, Ids):
         return at.builder.added([_ids(x), y.array])
     return at.builder.scaled(_ids(x), 1.0, _numbers(at, y))
 
 
-def _sub(at: At, x: Operand, y: Operand) -> Ints:
+def _sub(at: Target, x: Operand, y: Operand) -> Ints:
     if not isinstance(y, Ids):
         return _add(at, x, np.asarray(-y))
     if isinstance(x, Ids):
@@ -168,14 +168,14 @@ def _sub(at: At, x: Operand, y: Operand) -> Ints:
     return at.builder.scaled(_ids(_broadcast(x, y)[1]), -1.0, _numbers(at, x))
 
 
-def _mul(at: At, x: Operand, y: Operand) -> Ints:
+def _mul(at: Target, x: Operand, y: Operand) -> Ints:
     x, y = _broadcast(x, y) if isinstance(x, Ids) else _broadcast(y, x)
     if isinstance(y, Ids):
         return at.builder.multiplied(_ids(x), y.array)
     return at.builder.scaled(_ids(x), _numbers(at, y), 0.0)
 
 
-def _div(at: At, x: Operand, y: Operand) -> Ints:
+def _div(at: Target, x: Operand, y: Operand) -> Ints:
     if isinstance(y, Ids):
         return _mul(at, x, Ids(at.builder.activated(y.array, "reciprocal")))
     # `scaled` allows for two roundings. With no shift, they are the division's and the inverse's.
@@ -183,29 +183,29 @@ def _div(at: At, x: Operand, y: Operand) -> Ints:
     return _mul(at, x, np.asarray(1 / y))
 
 
-def _matmul(at: At, x: Operand, y: Operand, bias: Any = None, must_fit: bool = False) -> Ints:
+def _matmul(at: Target, x: Operand, y: Operand, bias: Any = None, must_fit: bool = False) -> Ints:
     is_left = isinstance(y, Ids)  # the weight
     ids, weight = (_ids(y), _numbers(at, x)) if is_left else (_ids(x), _numbers(at, y).T)
 
-    def turned(array: Any) -> Any:
+    def orient(array: Any) -> Any:
         return np.swapaxes(array, -1, -2) if is_left and ids.ndim > 1 else array
 
-    rows, (outer, inner) = turned(ids), weight.shape
+    rows, (outer, inner) = orient(ids), weight.shape
     need(rows.shape[-1] == inner and rows.size // inner * outer <= ARRAY_ENTRIES)
     if bias is None:
-        return turned(at.builder.dense(rows, weight, None))
-    shape = turned(np.broadcast_to(0, (*rows.shape[:-1], outer))).shape
+        return orient(at.builder.dense(rows, weight, None))
+    shape = orient(np.broadcast_to(0, (*rows.shape[:-1], outer))).shape
     whole = np.broadcast_shapes(shape, _numbers(at, bias).shape)
     if math.prod(whole) == math.prod(shape):
-        each = turned(np.broadcast_to(bias, whole).reshape(shape)).reshape(-1, outer)
+        each = orient(np.broadcast_to(bias, whole).reshape(shape)).reshape(-1, outer)
         if (each == each[0]).all():
-            return turned(at.builder.dense(rows, weight, each[0])).reshape(whole)
+            return orient(at.builder.dense(rows, weight, each[0])).reshape(whole)
     need(not must_fit)
     return _add(at, Ids(_matmul(at, x, y)), bias)
 
 
 def _gemm(
-    at: At, x: Any, y: Any, c: Any = None, *, alpha: float = 1, beta: float = 1, **flags: int
+    at: Target, x: Any, y: Any, c: Any = None, *, alpha: float = 1, beta: float = 1, **flags: int
 ) -> Ints:
     need(alpha == beta == 1 and flags.keys() <= {"transA", "transB"})
     need(_array(x).ndim == _array(y).ndim == 2)
@@ -224,7 +224,7 @@ def _window(
     dilations: Wholes = (),
     auto_pad: str = "NOTSET",
 ) -> tuple[tuple[int, ...], tuple[tuple[int, int], ...]]:
-    """The strides, and the padding before and after each axis of places."""
+    """Return the strides, and the padding before and after each spatial axis."""
     rank = x.ndim - 2
     need(auto_pad == "NOTSET" or (auto_pad == "VALID" and not any(pads or ())))
     strides, pads = tuple(strides or [1] * rank), pads or [0] * 2 * rank
@@ -236,7 +236,9 @@ def _window(
     return strides, padding
 
 
-def _conv(at: At, x: Operand, w: Any, bias: Any = None, *, group: int = 1, **window: Any) -> Ints:
+def _conv(
+    at: Target, x: Operand, w: Any, bias: Any = None, *, group: int = 1, **window: Any
+) -> Ints:
     ids, kernel = _ids(x), _numbers(at, w)
     need(tuple(window.pop("kernel_shape", kernel.shape[2:])) == kernel.shape[2:])
     need(ids.shape[1] == group * kernel.shape[1] and len(kernel) % group == 0)
@@ -246,7 +248,7 @@ def _conv(at: At, x: Operand, w: Any, bias: Any = None, *, group: int = 1, **win
     return np.moveaxis(at.builder.convolved(*last, bias, strides, padding, group), -1, 1)
 
 
-def _pool(is_max: bool, at: At, x: Operand, *, ceil_mode: int = 0, **window: Any) -> Ints:
+def _pool(is_max: bool, at: Target, x: Operand, *, ceil_mode: int = 0, **window: Any) -> Ints:
     window.pop("storage_order" if is_max else "count_include_pad", None)
     strides, padding = _window(ids := _ids(x), **window)
     need(not ceil_mode and (is_max or not np.any(padding)))
@@ -260,7 +262,7 @@ def _pool(is_max: bool, at: At, x: Operand, *, ceil_mode: int = 0, **window: Any
 
 
 def _batch_norm(
-    at: At, x: Operand, *parameters: Any, epsilon: float = float(np.float32(1e-5)), **rest: Any
+    at: Target, x: Operand, *parameters: Any, epsilon: float = float(np.float32(1e-5)), **rest: Any
 ) -> Ints:
     need(rest.pop("spatial", 1) and not rest.pop("training_mode", 0))
     need(rest.keys() <= {"momentum"})
@@ -271,7 +273,7 @@ def _batch_norm(
     return np.moveaxis(at.builder.normalised(ids, mean, variance, scale, shift, epsilon), -1, 1)
 
 
-def _softmax(is_log: bool, at: At, x: Operand, *, axis: int | None = None) -> Ints:
+def _softmax(is_log: bool, at: Target, x: Operand, *, axis: int | None = None) -> Ints:
     ids = _ids(x)
     if at.opset >= 13:
         return at.builder.softmax(ids, -1 if axis is None else axis, is_log)
@@ -280,7 +282,7 @@ def _softmax(is_log: bool, at: At, x: Operand, *, axis: int | None = None) -> In
 
 
 def _activation(name: str, **usual: object) -> Callable[..., Ints]:
-    def rule(at: At, x: Operand, **attributes: object) -> Ints:
+    def rule(at: Target, x: Operand, **attributes: object) -> Ints:
         need(attributes.items() <= usual.items())
         need(name != "leaky_relu" or at.dtype == np.float32)  # ONNX's slope is a float32
         return at.builder.activated(_ids(x), name)

@@ -6,15 +6,15 @@ from typing import final
 
 from glassfold.errors import GlassfoldError
 from glassfold.formats.vnnlib.assertions import Assertions
-from glassfold.formats.vnnlib.declarations import Variables, declared
+from glassfold.formats.vnnlib.declarations import Variables, read_declarations
 from glassfold.formats.vnnlib.expressions import expressions
-from glassfold.formats.vnnlib.unsafe import Unsafe, by_box
+from glassfold.formats.vnnlib.unsafe import Unsafe, group_by_box
 
 
 @final
 @dataclass(frozen=True)
 class Property:
-    """A union of boxes, each with what is unsafe there."""
+    """A VNN-LIB property: a union of input boxes, each with the outputs that are unsafe there."""
 
     variables: Variables
     boxes: list[Unsafe]
@@ -24,10 +24,10 @@ class Property:
 
 
 def parse(text: str, source: str, inputs: int, outputs: int) -> Property:
-    """For a network with so many entries in all its inputs, and in all its outputs."""
+    """Parse a property for a network with so many input entries and output entries in all."""
     try:
-        variables, formulas = declared(expressions(text), inputs, outputs)
+        variables, formulas = read_declarations(expressions(text), inputs, outputs)
         shared, cases = Assertions(variables, inputs).normal_form(formulas)
-        return Property(variables, by_box(shared, cases, variables))
+        return Property(variables, group_by_box(shared, cases, variables))
     except GlassfoldError as error:
         raise type(error)(f"Cannot read {source} as VNN-LIB: {error}") from None

@@ -1,4 +1,4 @@
-"""From formulas to their disjunctive normal form, in exact numbers."""
+"""Converts VNN-LIB's assertions to disjunctive normal form, in exact numbers."""
 
 import itertools
 import re
@@ -11,8 +11,8 @@ import numpy as np
 
 from glassfold.errors import GlassfoldError
 from glassfold.formats.vnnlib.declarations import Variables
-from glassfold.formats.vnnlib.expressions import Expression, spelt
-from glassfold.formats.vnnlib.floating import Comparison, constant_in, frozen, words
+from glassfold.formats.vnnlib.expressions import Expression, excerpt
+from glassfold.formats.vnnlib.floating import Inequality, constant_in, frozen, words
 from glassfold.limits import PROPERTY_CASES, PROPERTY_TERMS
 
 _NUMBER = re.compile(r"[-+]?(\d{1,400}(\.\d{0,400})?|\.\d{1,400})([eE][-+]?\d{1,3})?", re.ASCII)
@@ -22,8 +22,8 @@ Sum: TypeAlias = dict[int, Fraction]
 Exact: TypeAlias = Decimal | Fraction
 
 
-class Bound(NamedTuple):
-    """On one entry of the inputs."""
+class Limit(NamedTuple):
+    """A lower or an upper bound on one entry of the inputs."""
 
     entry: int
     is_upper: bool
@@ -32,29 +32,29 @@ class Bound(NamedTuple):
 
 
 class Condition(NamedTuple):
-    """On the entries of the outputs: `Σ coefficient · y + constant ≤ 0`, or `< 0`."""
+    """A linear constraint on the outputs: `Σ coefficient · y + constant ≤ 0`, or `< 0`."""
 
     terms: tuple[tuple[int, Fraction], ...]
     constant: Fraction
     is_strict: bool
     # Where its arithmetic is in floats: the comparison, and how far that may be from the exact
     # sum, as coefficients of each |y| and of ONE.
-    rounded: Comparison | None = None
+    rounded: Inequality | None = None
     error: tuple[tuple[int, Fraction], ...] = ()
 
 
-Case: TypeAlias = list[Bound | Condition]
+Case: TypeAlias = list[Limit | Condition]
 
 
 @final
 class Assertions:
     def __init__(self, variables: Variables, inputs: int) -> None:
-        """The variables are numbered from the inputs on to the outputs."""
+        """Number the variables: first the inputs, and then the outputs."""
         self.variables, self.inputs = variables.numbered(), inputs
         self.types = variables.float_types()
 
     def normal_form(self, formulas: list[Expression]) -> tuple[Case, list[Case]]:
-        """What all cases share, which is mostly the whole box; and the rest of each."""
+        """Return the constraints that all cases share (mostly the box), and the rest of each."""
         shared: Case = []
         choices: list[list[Case]] = []
         for formula in _conjuncts(formulas):
@@ -75,15 +75,15 @@ class Assertions:
             case ["and", *parts]:
                 return _product([self.cases(part) for part in parts])
             case ["or", _, *_]:
-                found: list[Case] = []
+                union: list[Case] = []
                 terms = 0
                 for part in formula[1:]:
-                    found += (more := self.cases(part))
-                    check_size(len(found), terms := terms + sum(map(len, more)))
-                return found
-        raise GlassfoldError(f"{spelt(formula)} is no comparison, `and` or `or`.")
+                    union += (more := self.cases(part))
+                    check_size(len(union), terms := terms + sum(map(len, more)))
+                return union
+        raise GlassfoldError(f"{excerpt(formula)} is not a comparison, an `and` or an `or`.")
 
-    def comparison(self, relation: str, left: Expression, right: Expression) -> Bound | Condition:
+    def comparison(self, relation: str, left: Expression, right: Expression) -> Limit | Condition:
         is_less, is_strict = relation[0] == "<", len(relation) == 1
         if isinstance(left, str) and isinstance(right, str):
             # Nearly all of a file is such bounds, and a Decimal is far quicker than a Fraction.
@@ -98,9 +98,9 @@ class Assertions:
         error: Sum = {}
         if dtype := next(filter(None, (self.types[place] for _, place in places)), None):
             sums, errors = zip(*(self.rounded_sum(side, dtype) for side in sides), strict=True)
-            terms = _combined([(1, sums[0]), (-1, sums[1])])
-            if error := _combined([(1, errors[0]), (1, errors[1])]):
-                rounded = Comparison(relation, frozen(left), frozen(right), dtype, tuple(places))
+            terms = _combine([(1, sums[0]), (-1, sums[1])])
+            if error := _combine([(1, errors[0]), (1, errors[1])]):
+                rounded = Inequality(relation, frozen(left), frozen(right), dtype, tuple(places))
         constant = terms.pop(ONE, Fraction())
         read = [place for _, place in places] if rounded else list(terms)
         if all(variable >= self.inputs for variable in read):
@@ -110,21 +110,21 @@ class Assertions:
             )
         if len(read) > 1 or not terms:
             raise GlassfoldError(
-                f"{spelt([relation, left, right])} must compare an input with a number: only "
+                f"{excerpt([relation, left, right])} must compare an input with a number: only "
                 "boxes are read."
             )
         entry, coefficient = terms.popitem()
         if rounded:
-            return Bound(entry, coefficient > 0, rounded.last_float(coefficient > 0), False)
+            return Limit(entry, coefficient > 0, rounded.last_float(coefficient > 0), False)
         return self.bound(entry, coefficient > 0, -constant / coefficient, is_strict)
 
-    def bound(self, entry: int, is_upper: bool, end: Exact, is_strict: bool) -> Bound:
-        """Among floats, to be below a number is to be at most the one before it."""
+    def bound(self, entry: int, is_upper: bool, end: Exact, is_strict: bool) -> Limit:
+        """Make a bound. On a float, a strict one becomes an inclusive one at the next float."""
         if is_strict and (dtype := self.types[entry]):
             inward = dtype(np.finfo(dtype).min if is_upper else np.finfo(dtype).max)
             inner = Decimal(float(np.nextafter(dtype(float(end)), inward)))
-            return Bound(entry, is_upper, inner, False)
-        return Bound(entry, is_upper, end, is_strict)
+            return Limit(entry, is_upper, inner, False)
+        return Limit(entry, is_upper, end, is_strict)
 
     def on_outputs(self, terms: Sum) -> tuple[tuple[int, Fraction], ...]:
         """Number the variables from the first output."""
@@ -138,22 +138,22 @@ class Assertions:
             return self.sum(term), {}
         sign, (total, error), *rest = term[0], *(self.rounded_sum(t, dtype) for t in term[1:])
         if sign == "-" and not rest:
-            return _combined([(-1, total)]), error
+            return _combine([(-1, total)]), error
         unit = Fraction(float(np.finfo(dtype).eps))
         underflow = {ONE: Fraction(float(np.finfo(dtype).smallest_subnormal))}
         for part, part_error in rest:
             if sign != "*":
-                total = _combined([(1, total), (1 if sign == "+" else -1, part)])
-                error = _combined([(1, error), (1, part_error)])
+                total = _combine([(1, total), (1 if sign == "+" else -1, part)])
+                error = _combine([(1, error), (1, part_error)])
             else:
                 if _varies(part) or part_error:
                     total, error, part, part_error = part, part_error, total, error
                 if _varies(part) or part_error:
-                    raise GlassfoldError(f"{spelt(term)} is no linear term.")
+                    raise GlassfoldError(f"{excerpt(term)} is not a linear term.")
                 factor = part.get(ONE, Fraction())
-                total, error = _combined([(factor, total)]), _combined([(abs(factor), error)])
+                total, error = _combine([(factor, total)]), _combine([(abs(factor), error)])
             sizes = {variable: abs(coefficient) for variable, coefficient in total.items()}
-            error = _combined([(1 + unit, error), (unit, sizes), (1, underflow)])
+            error = _combine([(1 + unit, error), (unit, sizes), (1, underflow)])
             error = {
                 i: Fraction(float(min(c * (1 + unit), Fraction(1e300)))) for i, c in error.items()
             }
@@ -166,17 +166,17 @@ class Assertions:
             case str() if _NUMBER.fullmatch(term):
                 return {ONE: Fraction(term)}
             case ["-", only]:
-                return _combined([(-1, self.sum(only))])
+                return _combine([(-1, self.sum(only))])
             case ["+" | "-" as sign, first, *rest]:
                 others = ((1 if sign == "+" else -1, self.sum(part)) for part in rest)
-                return _combined([(1, self.sum(first)), *others])
+                return _combine([(1, self.sum(first)), *others])
             case ["*", _, *_]:
                 *factors, product = sorted(map(self.sum, term[1:]), key=_varies)
                 if not any(map(_varies, factors)):
                     for factor in factors:
-                        product = _combined([(factor.get(ONE, 0), product)])
+                        product = _combine([(factor.get(ONE, 0), product)])
                     return product
-        raise GlassfoldError(f"{spelt(term)} is no number, declared variable or linear term.")
+        raise GlassfoldError(f"{excerpt(term)} is not a number, declared variable or linear term.")
 
 
 def _conjuncts(formulas: list[Expression]) -> Iterator[Expression]:
@@ -198,7 +198,7 @@ def _product(choices: list[list[Case]]) -> list[Case]:
 def check_size(cases: int, terms: int) -> None:
     if cases > PROPERTY_CASES or terms > PROPERTY_TERMS:
         raise GlassfoldError(
-            f"it spreads past glassfold's limit of {PROPERTY_CASES:,} cases or "
+            f"it expands past glassfold's limit of {PROPERTY_CASES:,} cases or "
             f"{PROPERTY_TERMS:,} terms."
         )
 
@@ -207,7 +207,7 @@ def _varies(terms: Sum) -> bool:
     return bool(terms.keys() - {ONE})
 
 
-def _combined(parts: list[tuple[Fraction | int, Sum]]) -> Sum:
+def _combine(parts: list[tuple[Fraction | int, Sum]]) -> Sum:
     total: Sum = {}
     for factor, terms in parts:
         for variable, coefficient in terms.items():

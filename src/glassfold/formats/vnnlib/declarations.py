@@ -11,7 +11,7 @@ from urllib.parse import unquote
 import numpy as np
 
 from glassfold.errors import GlassfoldError, counted
-from glassfold.formats.vnnlib.expressions import Expression, spelt
+from glassfold.formats.vnnlib.expressions import Expression, excerpt
 from glassfold.ndarrays import Floats
 
 _CONSTANT = re.compile(r"[XY]_(0|[1-9]\d{0,8})", re.ASCII)
@@ -23,7 +23,7 @@ _VERSION = re.compile(r"<?[12]\.\d+>?", re.ASCII)
 
 @final
 class Misfit(GlassfoldError):
-    """The property is of a network with other inputs or outputs."""
+    """Raised when a property's inputs or outputs do not match the network's."""
 
 
 class Tensor(NamedTuple):
@@ -45,14 +45,14 @@ class Variables:
     outputs: list[Tensor]
 
     def names(self) -> list[str]:
-        """Of each entry, end to end: those of the inputs, and then those of the outputs."""
-        tensors, found = self.inputs + self.outputs, list[str]()
+        """List the name of every entry: those of the inputs, and then those of the outputs."""
+        tensors, names = self.inputs + self.outputs, list[str]()
         if self.version == 1:
             return [f"{tensor.name}_{i}" for tensor in tensors for i in range(tensor.size)]
         for name, _, shape, _ in tensors:
             places = itertools.product(*(map(str, range(size)) for size in shape))
-            found += (f"{name}[{','.join(place)}]" if place else name for place in places)
-        return found
+            names += (f"{name}[{','.join(place)}]" if place else name for place in places)
+        return names
 
     def numbered(self) -> dict[str, int]:
         return {name: i for i, name in enumerate(self.names())}
@@ -63,15 +63,18 @@ class Variables:
         return [_FLOATS.get(t.element.lower()) for t in tensors for _ in range(t.size)]
 
     def check_fits(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        """Against the network's own tensors, which have as many entries in all."""
-        for noun, own, real in [("input", self.inputs, inputs), ("output", self.outputs, outputs)]:
-            for tensor in own:
+        """Check the declarations against the network's tensors, which have as many entries."""
+        for noun, declared, real in [
+            ("input", self.inputs, inputs),
+            ("output", self.outputs, outputs),
+        ]:
+            for tensor in declared:
                 if tensor.element.lower() not in ("real", real[0].element):
                     raise GlassfoldError(
                         f"The property declares {tensor.name} as {tensor.element}, but the "
                         f"network computes in {real[0].element}."
                     )
-            sizes = [[tensor.size for tensor in tensors] for tensors in (own, real)]
+            sizes = [[tensor.size for tensor in tensors] for tensors in (declared, real)]
             if self.version == 1:
                 continue
             if sizes[0] != sizes[1]:
@@ -79,7 +82,7 @@ class Variables:
                     f"The property's {noun}s have the sizes {sizes[0]}, but the network's have "
                     f"{sizes[1]}. They are matched by their order."
                 )
-            for i, tensor in enumerate(own):
+            for i, tensor in enumerate(declared):
                 if _without_batch(tensor.shape) != _without_batch(real[i].shape):
                     raise Misfit(
                         f"The property declares {tensor.name} with the shape {[*tensor.shape]}, "
@@ -111,7 +114,7 @@ class Witness(NamedTuple):
         return {t.name: part.reshape(t.shape) for t, part in zip(tensors, parts, strict=True)}
 
     def text(self) -> str:
-        """In the competition's syntax. Every number is read back as the same float64."""
+        """Write the values in the competition's syntax, so each reads back as the same float64."""
         numbers = (np.format_float_positional(value, trim="0") for value in self.values)
         if self.variables.version == 1:
             pairs = zip(self.variables.names(), numbers, strict=True)
@@ -123,10 +126,10 @@ class Witness(NamedTuple):
         return "\n".join(lines) + "\n"
 
 
-def declared(
+def read_declarations(
     commands: list[Expression], inputs: int, outputs: int
 ) -> tuple[Variables, list[Expression]]:
-    """The variables, and the formulas that are asserted of them."""
+    """Return the declared variables, and the formulas that are asserted of them."""
     if not commands:
         raise GlassfoldError("it is empty.")
     constants: set[str] = set()
@@ -142,12 +145,12 @@ def declared(
                 networks.append(parts)
             case ["vnnlib-version", str(version)]:
                 if not _VERSION.fullmatch(version):
-                    raise GlassfoldError(f"its version is {spelt(version)}, and not 1 or 2.")
+                    raise GlassfoldError(f"its version is {excerpt(version)}, and not 1 or 2.")
             case ["check-sat" | "get-model" | "exit" | "set-logic" | "set-info", *_]:
                 pass
             case _:
                 raise GlassfoldError(
-                    f"{spelt(command)} is no assertion, and declares no X_n, Y_n or network."
+                    f"{excerpt(command)} is not an assertion and declares no X_n, Y_n or network."
                 )
     if len(networks) > 1:
         raise GlassfoldError(f"it relates {len(networks)} networks, but only one can be verified.")
@@ -160,37 +163,37 @@ def declared(
 
 
 def _flat(constants: set[str], letter: str, noun: str, size: int) -> Tensor:
-    found = sorted(int(name[2:]) for name in constants if name[0] == letter)
-    if found != list(range(size)):
+    indices = sorted(int(name[2:]) for name in constants if name[0] == letter)
+    if indices != list(range(size)):
         raise Misfit(
-            f"it declares {counted(len(found), noun)}, but the network has "
+            f"it declares {counted(len(indices), noun)}, but the network has "
             f"{letter}_0 to {letter}_{size - 1}."
         )
     return Tensor(letter, "Real", (size,))
 
 
 def _of_network(parts: list[Expression], inputs: int, outputs: int) -> Variables:
-    found: dict[str, list[Tensor]] = {"input": [], "output": []}
+    by_side: dict[str, list[Tensor]] = {"input": [], "output": []}
     for part in parts:
         match part:
             case ["declare-input" | "declare-output" as word, *_]:
-                found[word.removeprefix("declare-")].append(_tensor(part))
+                by_side[word.removeprefix("declare-")].append(_tensor(part))
             case ["declare-hidden", *_]:
                 raise GlassfoldError(
                     "it declares a hidden node, but only inputs and outputs can be constrained. "
                     "Make that node an output of the network."
                 )
             case _:
-                raise GlassfoldError(f"{spelt(part)} is no declaration of an input or an output.")
-    names = [tensor.name for tensors in found.values() for tensor in tensors]
+                raise GlassfoldError(f"{excerpt(part)} does not declare an input or an output.")
+    names = [tensor.name for tensors in by_side.values() for tensor in tensors]
     if len(set(names)) < len(names):
         raise GlassfoldError("two of its variables have the same name.")
-    for (noun, tensors), size in zip(found.items(), (inputs, outputs), strict=True):
-        if (own := sum(tensor.size for tensor in tensors)) != size:
+    for (noun, tensors), size in zip(by_side.items(), (inputs, outputs), strict=True):
+        if (total := sum(tensor.size for tensor in tensors)) != size:
             raise Misfit(
-                f"it declares {counted(own, 'entry')} of {noun}, but the network has {size:,}."
+                f"it declares {counted(total, 'entry')} of {noun}, but the network has {size:,}."
             )
-    return Variables(2, found["input"], found["output"])
+    return Variables(2, by_side["input"], by_side["output"])
 
 
 def _tensor(declaration: Expression) -> Tensor:
@@ -205,5 +208,5 @@ def _tensor(declaration: Expression) -> Tensor:
                     raise GlassfoldError(f"{name} has no entries.")
                 return Tensor(name, typed[1], shape, unquote(label[1:-1]) or None)
     raise GlassfoldError(
-        f"{spelt(declaration)} needs a name, a type and a shape, as X real [1, 5]."
+        f"{excerpt(declaration)} needs a name, a type and a shape, as X real [1, 5]."
     )

@@ -1,4 +1,4 @@
-"""From text to nested lists of words."""
+"""Parses S-expressions into nested lists of words."""
 
 import re
 from typing import TypeAlias
@@ -13,7 +13,7 @@ _STRING_OR_COMMENT = re.compile(r'"([^"\r\n]*)"|;[^\r\n]*')
 
 
 def expressions(text: str) -> list[Expression]:
-    """`X [0, 1]` is the one word `X[0,1]`. So is a string, by escapes as in a URL."""
+    """Parse the text. `X [0, 1]` becomes one word, and so does a string, escaped as in a URL."""
     stack: list[list[Expression]] = []
     current: list[Expression] = []
     for word in _words(text):
@@ -43,9 +43,9 @@ def _words(text: str) -> list[str]:
     return text.replace("(", " ( ").replace(")", " ) ").split()
 
 
-def spelt(expression: Expression) -> str:
-    """Its beginning, for a message."""
+def excerpt(expression: Expression) -> str:
+    """Return the beginning of an expression, to quote in a message."""
     text = (
-        expression if isinstance(expression, str) else f"({' '.join(map(spelt, expression[:4]))})"
+        expression if isinstance(expression, str) else f"({' '.join(map(excerpt, expression[:4]))})"
     )
     return text if len(text) <= 60 else text[:59] + "…"

@@ -46,8 +46,8 @@ def constant_in(term: Expression, dtype: type[np.floating]) -> float:
     return float(value)
 
 
-class Comparison(NamedTuple):
-    """One whose arithmetic rounds, as it was written."""
+class Inequality(NamedTuple):
+    """A comparison whose arithmetic is in floats and so rounds, kept as it was written."""
 
     relation: str
     left: Frozen
@@ -61,7 +61,7 @@ class Comparison(NamedTuple):
             sides = (value_of(side, self.dtype, values) for side in (self.left, self.right))
             return bool(_RELATIONS[self.relation](*sides))
 
-    def counted_from(self, first: int) -> "Comparison":
+    def counted_from(self, first: int) -> "Inequality":
         return self._replace(entries=tuple((name, entry - first) for name, entry in self.entries))
 
     def last_float(self, is_upper: bool) -> Fraction:

@@ -1,4 +1,4 @@
-"""From exact cases to boxes and matrices of floats, each rounded to the safe side."""
+"""Converts exact cases to boxes and matrices of floats, each rounded to the safe side."""
 
 import math
 from collections.abc import Iterable
@@ -10,14 +10,14 @@ from typing import TypeAlias, final
 import numpy as np
 
 from glassfold.errors import GlassfoldError
-from glassfold.formats.vnnlib.assertions import ONE, Bound, Case, Condition, Exact, check_size
+from glassfold.formats.vnnlib.assertions import ONE, Case, Condition, Exact, Limit, check_size
 from glassfold.formats.vnnlib.declarations import Variables
 from glassfold.ndarrays import Floats
 
 _LARGEST = 2.0**1000
 
 Conditions: TypeAlias = tuple[Condition, ...]
-Ends: TypeAlias = dict[tuple[int, bool], Bound]  # by the entry, and whether it is the upper one
+Ends: TypeAlias = dict[tuple[int, bool], Limit]  # by the entry, and whether it is the upper one
 
 
 @final
@@ -38,7 +38,7 @@ class Unsafe:
 
     @property
     def witnesses(self) -> Floats:
-        """Where a counterexample may lie. An input that is fixed at 0.1 is that float."""
+        """The box in which a counterexample may lie. An input fixed at 0.1 is that float."""
         return np.where(self.inner[0] <= self.inner[1], self.inner, self.nearest.mean(0))
 
     @property
@@ -48,15 +48,15 @@ class Unsafe:
 
     def allowances(self, sizes: Floats) -> Floats:
         """Bound how far rounding may move each condition, if no output is larger than its size."""
-        found = np.zeros_like(self.constants)
+        errors = np.zeros_like(self.constants)
         for i, case in enumerate(self.cases):
             for j, condition in enumerate(case):
                 error = sum(float(c) * (1 if k == ONE else sizes[k]) for k, c in condition.error)
-                found[i, j] = error * _whole([c for _, c in condition.terms])
-        return np.nan_to_num(found, nan=_LARGEST, posinf=_LARGEST)
+                errors[i, j] = error * _exact_factor([c for _, c in condition.terms])
+        return np.nan_to_num(errors, nan=_LARGEST, posinf=_LARGEST)
 
     def holds_at(self, y: Floats) -> bool:
-        """In exact arithmetic, or in that of the type that the outputs are declared with."""
+        """Tell whether an output is unsafe, in exact arithmetic or in its declared type."""
 
         def is_met(condition: Condition) -> bool:
             if condition.rounded is not None:
@@ -68,35 +68,35 @@ class Unsafe:
         return bool(np.isfinite(y).all()) and any(all(map(is_met, case)) for case in self.cases)
 
 
-def by_box(shared: Case, cases: list[Case], variables: Variables) -> list[Unsafe]:
-    """What is `shared` by the cases is worked on once."""
+def group_by_box(shared: Case, cases: list[Case], variables: Variables) -> list[Unsafe]:
+    """Group the cases by their box of inputs. The `shared` constraints are handled once."""
     inputs, outputs = (sum(t.size for t in side) for side in (variables.inputs, variables.outputs))
     common, always = _tighter(shared, {}), _conditions(shared)
     is_empty = _is_empty(common, {})
-    boxes: dict[frozenset[Bound], list[Conditions]] = {}
+    boxes: dict[frozenset[Limit], list[Conditions]] = {}
     for case in cases:
-        own = _tighter(case, common)
-        if len(common) + sum(key not in common for key in own) < 2 * inputs:
-            ends = common | own
+        extra = _tighter(case, common)
+        if len(common) + sum(key not in common for key in extra) < 2 * inputs:
+            ends = common | extra
             loose = next(
                 i for i in range(inputs) if (i, False) not in ends or (i, True) not in ends
             )
             raise GlassfoldError(
                 f"{variables.names()[loose]} needs both a lower and an upper bound."
             )
-        if not (is_empty or _is_empty(own, common)):
-            boxes.setdefault(frozenset(own.values()), []).append(always + _conditions(case))
+        if not (is_empty or _is_empty(extra, common)):
+            boxes.setdefault(frozenset(extra.values()), []).append(always + _conditions(case))
     if not boxes:
         raise GlassfoldError("no input satisfies it.")
     distinct = dict.fromkeys(map(tuple, boxes.values()))
     check_size(0, sum(len(each) * max(map(len, each)) for each in distinct) * outputs)
     check_size(0, (len(boxes) - 1) * inputs)
     matrices = {each: _matrices(each, outputs) for each in distinct}
-    base, found = _rounded(common.values(), np.zeros((3, 2, inputs))), []
+    base, unsafe = _round_into(common.values(), np.zeros((3, 2, inputs))), []
     for bounds, conditions in boxes.items():
-        (outer, inner, nearest), each = _rounded(bounds, base.copy()), tuple(conditions)
-        found.append(Unsafe(outer, inner, nearest, *matrices[each], each))
-    return found
+        (outer, inner, nearest), each = _round_into(bounds, base.copy()), tuple(conditions)
+        unsafe.append(Unsafe(outer, inner, nearest, *matrices[each], each))
+    return unsafe
 
 
 def _conditions(case: Case) -> Conditions:
@@ -104,19 +104,19 @@ def _conditions(case: Case) -> Conditions:
 
 
 def _tighter(case: Case, known: Ends) -> Ends:
-    """The ends that this case adds to the known ones, or moves in."""
-    found: Ends = {}
+    """Return the bounds that this case adds to the known ones, or tightens."""
+    ends: Ends = {}
     for new in case:
-        if isinstance(new, Bound):
+        if isinstance(new, Limit):
             key = new.entry, new.is_upper
-            old = found.get(key) or known.get(key)
+            old = ends.get(key) or known.get(key)
             if old is None or (
                 new.is_strict > old.is_strict
                 if new.end == old.end
                 else new.is_upper == (new.end < old.end)
             ):
-                found[key] = new
-    return found
+                ends[key] = new
+    return ends
 
 
 def _is_empty(ends: Ends, others: Ends) -> bool:
@@ -129,8 +129,8 @@ def _is_empty(ends: Ends, others: Ends) -> bool:
     return False
 
 
-def _rounded(bounds: Iterable[Bound], into: Floats) -> Floats:
-    """Writes each bound in its place of the outer, the inner and the nearest ends."""
+def _round_into(bounds: Iterable[Limit], into: Floats) -> Floats:
+    """Write each bound into its place in the outer, the inner and the nearest ends."""
     rows = [(b.entry, b.is_upper, b.is_strict, *_nearest(b.end)) for b in bounds]
     entry, is_upper, is_strict, near, excess = np.reshape(rows, (-1, 5)).T
     outward = 2 * is_upper - 1
@@ -143,7 +143,7 @@ def _rounded(bounds: Iterable[Bound], into: Floats) -> Floats:
 
 
 def _nearest(number: Exact) -> tuple[float, int]:
-    """The float, and the sign of its error."""
+    """Return the nearest float, and the sign of its error."""
     try:
         near = float(number)
     except OverflowError:
@@ -161,7 +161,7 @@ def _matrices(cases: tuple[Conditions, ...], outputs: int) -> tuple[Floats, Floa
     coefficients, constants = np.zeros((*shape, outputs)), np.full(shape, -np.inf)
     for i, case in enumerate(cases):
         for j, (terms, constant, *_) in enumerate(case):
-            factor = _whole([c for _, c in terms])
+            factor = _exact_factor([c for _, c in terms])
             near, excess = _nearest(constant * factor)
             constants[i, j] = math.nextafter(near, -math.inf) if excess > 0 else near
             for output, coefficient in terms:
@@ -169,8 +169,8 @@ def _matrices(cases: tuple[Conditions, ...], outputs: int) -> tuple[Floats, Floa
     return coefficients, constants
 
 
-def _whole(coefficients: list[Fraction]) -> int:
-    """A factor that makes them all numbers that floats hold exactly."""
+def _exact_factor(coefficients: list[Fraction]) -> int:
+    """Find a factor that turns all the coefficients into numbers that floats hold exactly."""
     for factor in (1, math.lcm(*(c.denominator for c in coefficients))):
         scaled = [c * factor for c in coefficients]
         if all(abs(c) < _LARGEST and Fraction(float(c)) == c for c in scaled):

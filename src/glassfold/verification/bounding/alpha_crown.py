@@ -1,7 +1,7 @@
-"""α-CROWN (Xu et al., 2021) and β-CROWN (Wang et al., 2021) on a bound graph.
+"""α-CROWN (Xu et al., 2021) and β-CROWN (Wang et al., 2021) on a flat graph.
 
-The intermediate bounds come first, so that the relaxations fit closer. Then the slopes climb, and
-with them the Lagrange multipliers on whatever branch and bound has split.
+The intermediate bounds come first, so that the relaxations fit closer. Then gradient ascent
+optimises the slopes, and the Lagrange multipliers on the splits of branch and bound.
 """
 
 import math
@@ -21,8 +21,8 @@ from glassfold.ndarrays import Floats, Ints
 from glassfold.verification.bounding.crown import Answer, Dual, Query, Relaxed, Shape
 from glassfold.verification.clock import Clock, in_pieces, shared_out
 
-NARROW = 12  # free entries of the input
-_AT_A_NODE = 5e5  # what Python spends on passing a node, in multiplications
+NARROW = 12  # an input with at most this many free entries is low-dimensional
+_NODE_OVERHEAD = 5e5  # what Python spends on passing a node, in multiplications
 _SHORTEST_REACH = 16
 _LARGE = 1e8  # the multiplications that all of a graph's intermediate bounds take
 _IN_CACHE, _IN_MEMORY, _AT_ONCE = 2**16, 2**22, 1e9  # entries at a node and at all; multiplications
@@ -31,18 +31,18 @@ _IN_CACHE, _IN_MEMORY, _AT_ONCE = 2**16, 2**22, 1e9  # entries at a node and at 
 @final
 @dataclass(frozen=True)
 class Effort:
-    """`work` limits the multiplications that one pass over one row's intermediate bounds takes.
-    Their slopes take `inner_steps` steps, and those of the last bound take `steps`."""
+    """The budget of α-CROWN. `work` limits the multiplications for one row's intermediate bounds.
+    Their slopes are optimised for `inner_steps` steps, and those of the final bound for `steps`."""
 
     work: float = 2e10
     inner_steps: int = 0
     steps: int = 0
-    reach: float = math.inf  # of the last bound
+    reach: float = math.inf  # how many nonlinear nodes the final bound is back-substituted through
 
 
 def most_queries(graph: FlatGraph) -> float:
-    """How many to take backward together, counting every row's: few enough for the cache, for
-    memory, and for the clock to be looked at often."""
+    """Return how many queries to back-substitute at once, counting every row's: few enough for the
+    cache, for memory, and for the clock to be checked often."""
     return min(_IN_CACHE / graph.widest, _IN_MEMORY / graph.entries, _AT_ONCE / graph.work)
 
 
@@ -54,11 +54,11 @@ def tightened(
     clock: Clock,
     shape: Shape | None = None,
 ) -> Relaxed:
-    """The relaxed graph, with the boxes of its sites cut by back-substitution, in order."""
+    """Relax the graph, tightening its intermediate bounds in order by back-substitution."""
     relaxed = Relaxed(graph, sets, clock, shape)
     each = effort.work / max(1, sum(site.is_loose for site in graph.sites.values()))
     # In a long graph a query goes back only so far, so that time grows with the length alone.
-    reach = max(_SHORTEST_REACH, each // _AT_A_NODE)
+    reach = max(_SHORTEST_REACH, each // _NODE_OVERHEAD)
     for i in relaxed.propagate(known, _free_for_forward(graph, known, effort)):
         if effort.work and graph.sites[i].is_loose:
             work = graph.work_before[i] - (
@@ -66,15 +66,15 @@ def tightened(
             )
             chosen = _loosest(relaxed, i, int(each // (2 * work)))
             is_affordable = reach > i and 2 * len(chosen) * work * effort.inner_steps < each
-            relaxed.boxes[i] = entrywise(
+            relaxed.boxes[i] = _tighten(
                 relaxed, i, chosen, effort.inner_steps * is_affordable, reach
             )
     return relaxed
 
 
 def _free_for_forward(graph: FlatGraph, known: Box, effort: Effort) -> Ints | None:
-    """The input's free entries, if they are few and the graph is large. Forward mode then shows
-    most ReLUs to be stable, and so saves back-substitution for the rest."""
+    """Return the input's free entries if they are few and the graph is large. Forward mode then
+    shows most ReLUs to be stable, and so saves back-substitution for the rest."""
     if not effort.work or graph.work_of_sites < _LARGE:
         return None
     free = np.flatnonzero((known.lower != known.upper)[:, : graph.inputs].any(0))
@@ -82,7 +82,7 @@ def _free_for_forward(graph: FlatGraph, known: Box, effort: Effort) -> Ints | No
 
 
 def _loosest(relaxed: Relaxed, i: int, most: int) -> Ints:
-    """Entries × rows: those whose planes lie furthest apart, and no more than have any gap."""
+    """Choose the entries (× rows) whose relaxations are loosest, and no more than have any gap."""
     box = relaxed.boxes[i]
     is_kinked = relaxed.graph.sites[i].is_kinked
     gaps = np.minimum(-box.lower, box.upper) if is_kinked else box.upper - box.lower
@@ -90,35 +90,35 @@ def _loosest(relaxed: Relaxed, i: int, most: int) -> Ints:
     return np.argpartition(-gaps, max(count - 1, 0), axis=1)[:, :count].T
 
 
-def entrywise(relaxed: Relaxed, i: int, chosen: Ints, steps: int, reach: float = math.inf) -> Box:
-    """A node's box, cut by both bounds on each of the chosen entries."""
+def _tighten(relaxed: Relaxed, i: int, chosen: Ints, steps: int, reach: float = math.inf) -> Box:
+    """Return a node's box, with both bounds of the chosen entries tightened by CROWN."""
     box, node, (count, rows) = relaxed.boxes[i], relaxed.graph.nodes[i], chosen.shape
     if not count:
         return box
     row, magnitude = np.arange(rows), box.magnitude
 
-    def bounded(piece: slice) -> Floats:
-        own = chosen[piece]
+    def bound(piece: slice) -> Floats:
+        entries = chosen[piece]
         if isinstance(node, AffineOp) and _is_dense(node):  # then the first step only picks rows
             bias, error = relaxed.offset(i)
             start = node.sources[0]
-            a = node.maps.exact.weight[own]
-            centre = bias[own]
-            charge = error[row, own]
+            a = node.maps.exact.weight[entries]
+            centre = bias[entries]
+            charge = error[row, entries]
         else:
-            start, a, centre = i, np.zeros((*own.shape, node.size)), np.zeros(own.shape)
-            np.put_along_axis(a, own[..., None], 1, -1)
-            charge = relaxed.own_share * magnitude[row, own]
+            start, a, centre = i, np.zeros((*entries.shape, node.size)), np.zeros(entries.shape)
+            np.put_along_axis(a, entries[..., None], 1, -1)
+            charge = relaxed.slack * magnitude[row, entries]
         constant = np.concatenate([centre - charge, -centre - charge])
         query = Query(start, np.concatenate([a, -a]), constant, reach)
         least = ascent(relaxed, query, steps).least if steps else relaxed.crown(query).least
         return least.reshape(2, -1, rows)
 
     most = most_queries(relaxed.graph) / (2 * rows)
-    least, negated = np.concatenate([*shared_out(bounded, in_pieces(count, most))], axis=1)
+    least, negated = np.concatenate([*shared_out(bound, in_pieces(count, most))], axis=1)
     lower, upper = box.lower.copy(), box.upper.copy()
-    found = box[row, chosen].cut(Box(least, -negated))
-    lower[row, chosen], upper[row, chosen] = found.lower, found.upper
+    tighter = box[row, chosen].cut(Box(least, -negated))
+    lower[row, chosen], upper[row, chosen] = tighter.lower, tighter.upper
     return Box(lower, upper)
 
 
@@ -127,6 +127,8 @@ def _is_dense(node: AffineOp) -> bool:
 
 
 class Climb(NamedTuple):
+    """The result of optimising the slopes and the Lagrange multipliers."""
+
     least: Floats  # the best that was met
     last: Answer
     dual: Dual
@@ -143,7 +145,7 @@ def ascent(
     warm: Dual | None = None,
     scales: Mapping[int, Floats] = MappingProxyType({}),
 ) -> Climb:
-    """Projected ascent on the dual, for so many steps or until the bounds are enough.
+    """Run projected gradient ascent on the dual, for `steps` or until the bounds are enough.
 
     The bound's gradient is read off at the point where it is least. A step follows only the sign
     of its running mean, and a beta's is as long as its `scales` say: 0 where nothing is split.
@@ -168,7 +170,7 @@ def ascent(
             totals = {i: x + totals[i] if totals else x for i, x in points.items()}
             counted = counted + 1
         for i, gradient in gradients.items():
-            dual.alphas[i] = _turned(dual.alphas[i], trend((i, "alpha"), gradient), length)
+            dual.alphas[i] = _step_alphas(dual.alphas[i], trend((i, "alpha"), gradient), length)
         for i, beta in dual.betas.items():
             excess = points[i] - relaxed.boxes[i].corner(-scales[i])
             beta += length * abs(scales[i]) * _sign(trend((i, "beta"), excess))
@@ -176,7 +178,8 @@ def ascent(
     return Climb(best, answer, dual, {i: total / counted for i, total in totals.items()})
 
 
-def _turned(alphas: Floats, gradient: Floats, length: float) -> Floats:
+def _step_alphas(alphas: Floats, gradient: Floats, length: float) -> Floats:
+    """Take one ascent step on a node's alphas."""
     if len(alphas) <= 1:
         return np.clip(alphas + length * _sign(gradient), 0, 1)
     # Toward the planes that lie closest, as in Frank and Wolfe's method.
@@ -185,14 +188,14 @@ def _turned(alphas: Floats, gradient: Floats, length: float) -> Floats:
 
 
 def _sign(x: Floats) -> Floats:
-    """0 at NaN too."""
+    """Return the sign, with 0 for NaN."""
     return (x > 0).astype(float) - (x < 0)
 
 
 def worst_point(
     relaxed: Relaxed, answer: Answer, dual: Dual
 ) -> tuple[dict[int, Floats], dict[int, Floats]]:
-    """By node: its relaxed value where the bound is least, and the gradient in its alphas."""
+    """Return each node's relaxed value where the bound is least, and its alphas' gradient."""
     nodes, points, gradients = relaxed.graph.nodes, {}, {}
     for i, a in answer.concretised.items():
         if isinstance(node := nodes[i], LookupOp):
@@ -209,9 +212,9 @@ def worst_point(
 
 
 def output_box(graph: FlatGraph, box: Box, sets: Sets, effort: Effort, clock: Clock) -> Box:
-    """Of one row. If the entries are too many, the narrowest keep their intervals."""
+    """Bound one row's outputs. If they are too many, the narrowest keep their IBP intervals."""
     relaxed, last = tightened(graph, box, sets, effort, clock), len(graph.nodes) - 1
     affordable = max(1, int(2 * effort.work // graph.work)) if effort.work else 0
     steps = min(effort.steps, affordable // (40 * graph.outputs))
     chosen = np.argsort(-relaxed.boxes[last].radius.T, axis=0)[:affordable]
-    return entrywise(relaxed, last, chosen, steps * (steps >= 4))
+    return _tighten(relaxed, last, chosen, steps * (steps >= 4))

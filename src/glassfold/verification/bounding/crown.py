@@ -1,4 +1,4 @@
-"""IBP (Gowal et al., 2018) and CROWN (Zhang et al., 2018) on a bound graph.
+"""IBP (Gowal et al., 2018) and CROWN (Zhang et al., 2018) on a flat graph.
 
 IBP carries a box forward. CROWN carries a linear inequality backward through the relaxed nodes,
 which is also called back-substitution, and on any graph LiRPA (Xu et al., 2020). What is left at
@@ -15,7 +15,7 @@ import numpy as np
 from glassfold.flat_graph.boxes import Box, end_to_end
 from glassfold.flat_graph.graph import Coefficients, FlatGraph
 from glassfold.flat_graph.lookup import LookupOp, Sets
-from glassfold.flat_graph.operations import AffineOp, GatherOp, NonlinearOp, Pulled, SoftmaxOp
+from glassfold.flat_graph.operations import AffineOp, GatherOp, LinearTerm, NonlinearOp, SoftmaxOp
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.bounding import forward
 from glassfold.verification.bounding.envelopes import Envelope
@@ -31,18 +31,20 @@ class Query(NamedTuple):
     coefficients: Floats  # queries × rows × entries
     constant: Floats | float = 0.0
     reach: float = math.inf  # the nonlinear nodes that it passes; it takes the boxes of the rest
-    others: Sequence[Pulled] = ()  # terms in other nodes
+    others: Sequence[LinearTerm] = ()  # terms in other nodes
 
 
 class Dual(NamedTuple):
-    """All that can be chosen in a bound, by node. `betas` are Lagrange multipliers on the ends of
-    a site's box: a positive one on the upper end, and a negative one on the lower."""
+    """The slopes (α) and Lagrange multipliers (β) of a bound, by node. A positive β is on the upper
+    end of a site's box, and a negative one on the lower end."""
 
     alphas: dict[int, Floats]  # others × queries × rows × entries
     betas: Mapping[int, Floats]
 
 
 class Answer(NamedTuple):
+    """The lower bounds from one back-substitution, with the coefficients met on the way."""
+
     least: Floats  # queries × rows
     passed: dict[int, Floats]  # the coefficients on the nodes that were passed, if they were kept
     concretised: dict[int, Floats]  # and on those whose box was taken: the input, above all
@@ -54,10 +56,12 @@ class Shape(Protocol):
     def least(self, a: Floats) -> Floats: ...
 
     def corner(self, a: Floats) -> Floats:
-        """Where it is least."""
+        """Return the point that minimises `a · x`."""
 
 
-class Span(NamedTuple):
+class Centred(NamedTuple):
+    """A box, given by its centre and radius."""
+
     centre: Floats
     radius: Floats
 
@@ -71,25 +75,25 @@ class Span(NamedTuple):
 @final
 @dataclass(eq=False)
 class Relaxed:
-    """A graph over some rows of boxes. It grows node by node, as `propagate` is iterated."""
+    """A flat graph with its intermediate bounds and relaxations, which `propagate` fills in."""
 
     graph: FlatGraph
     sets: Sets
     clock: Clock
-    shape: Shape | None = None  # of the input, if it is less than its box
+    shape: Shape | None = None  # the set of inputs, if it is smaller than their box
     boxes: list[Box] = field(default_factory=list)
     _envelopes: dict[int, Envelope] = field(default_factory=dict)
-    _offsets: dict[int, Span] = field(default_factory=dict)
-    _spans: dict[int, Span] = field(default_factory=dict)
+    _offsets: dict[int, Centred] = field(default_factory=dict)
+    _spans: dict[int, Centred] = field(default_factory=dict)
     _counted: tuple[int, Floats | float] = 0, 0.0
 
     def __post_init__(self) -> None:
         rounding = self.graph.rounding
-        self.own_share = rounding.coefficient_share(self.graph.entries + self.graph.outputs)
+        self.slack = rounding.coefficient_share(self.graph.entries + self.graph.outputs)
 
     def propagate(self, known: Box, free: Ints | None = None) -> Iterator[int]:
-        """IBP, from a box on the input or on all the sites; and given the input's `free` entries,
-        forward mode beside it. It stops at each site, whose box may then be cut further."""
+        """Run IBP from a box on the input or on all the sites, and forward mode too if given the
+        input's `free` entries. Yield each site, so that the caller can tighten its box."""
         graph, boxes, forms = self.graph, self.boxes, dict[int, forward.Form]()
         for i, node in enumerate(graph.nodes):
             self.clock.check()
@@ -102,20 +106,20 @@ class Relaxed:
                 forms[i] = self._form(i, [forms[source] for source in node.sources], free)
                 forms = {j: form for j, form in forms.items() if graph.last_reads[j] > i}
                 if i and (i in graph.sites or i == len(graph.nodes) - 1):
-                    boxes[i] = boxes[i].cut(forms[i].concretised(self.own_share))
+                    boxes[i] = boxes[i].cut(forms[i].concretise(self.slack))
             if i and (site := graph.sites.get(i)):
                 if known.lower.shape[1] > graph.inputs:
                     boxes[i] = boxes[i].cut(known[:, site.entries])
                 yield i
 
     def _form(self, i: int, xs: list[forward.Form], free: Ints) -> forward.Form:
-        node, share = self.graph.nodes[i], self.own_share
+        node, share = self.graph.nodes[i], self.slack
         if isinstance(node, GatherOp):
-            return forward.gathered(node, xs)
+            return forward.through_gather(node, xs)
         if isinstance(node, AffineOp):
-            return forward.mapped(node, xs, self.operands(i), self.graph.rounding, share)
+            return forward.through_affine(node, xs, self.operands(i), self.graph.rounding, share)
         if isinstance(node, NonlinearOp) and not isinstance(node, SoftmaxOp):
-            return forward.relaxed(self.envelope(i), xs, share)
+            return forward.through_relaxation(self.envelope(i), xs, share)
         return forward.Form.of(self.boxes[i], free, share, is_input=not i)
 
     def operands(self, i: int) -> list[Box]:
@@ -123,11 +127,11 @@ class Relaxed:
 
     @property
     def known(self) -> Box:
-        """The boxes of the sites, end to end."""
+        """The intermediate bounds of all the sites, concatenated."""
         return end_to_end([self.boxes[i] for i in self.graph.sites])
 
     def is_empty(self) -> Bools:
-        """Whether a row's splits contradict one another."""
+        """Tell for each row whether its splits contradict one another."""
         boxes = (self.boxes[i] for i in self.graph.sites)
         return np.any([(box.lower > box.upper).any(1) for box in boxes], axis=0)
 
@@ -139,35 +143,35 @@ class Relaxed:
             if all((x.lower == x.lower[0]).all() and (x.upper == x.upper[0]).all() for x in xs):
                 xs = [x[:1] for x in xs]
             relaxation = node.relaxation(xs, self.graph.rounding)
-            self._envelopes[i] = Envelope(node, relaxation, self.own_share)
+            self._envelopes[i] = Envelope(node, relaxation, self.slack)
         return self._envelopes[i]
 
-    def offset(self, i: int) -> Span:
-        """An affine node's bias, with the network's rounding and that of the coefficients."""
+    def offset(self, i: int) -> Centred:
+        """Return an affine node's bias, widened by the network's and the coefficients' rounding."""
         if i not in self._offsets:
             node = cast(AffineOp, self.graph.nodes[i])
             sizes = node.term_sizes(self.operands(i), self.graph.rounding)
-            self._offsets[i] = Span(node.bias, (node.share + self.own_share) * sizes)
+            self._offsets[i] = Centred(node.bias, (node.share + self.slack) * sizes)
         return self._offsets[i]
 
-    def span(self, i: int) -> Span:
-        """A node's box, with the rounding of a coefficient on it."""
+    def span(self, i: int) -> Centred:
+        """Return a node's box, widened by the rounding of a coefficient on it."""
         if i not in self._spans:
             box = self.boxes[i]
             size = self.graph.rounding.size(box.magnitude)
-            self._spans[i] = Span(box.centre, box.radius + self.own_share * size)
+            self._spans[i] = Centred(box.centre, box.radius + self.slack * size)
         return self._spans[i]
 
     def shape_of(self, i: int) -> Shape:
         return self.span(i) if i or self.shape is None else self.shape
 
     def query(self, i: int, coefficients: Floats, reach: float = math.inf) -> Query:
-        """A query's own coefficients are added to others, and so rounded."""
-        charge = self.own_share * np.vecdot(abs(coefficients), self.boxes[i].magnitude)
+        """Make a query, less the rounding that its coefficients get when added to others."""
+        charge = self.slack * np.vecdot(abs(coefficients), self.boxes[i].magnitude)
         return Query(i, coefficients, -charge, reach)
 
     def crown(self, query: Query, dual: Dual | None = None, keep: bool = False) -> Answer:
-        """With a `dual`, a node that has no alphas yet gets those of its starting planes."""
+        """Bound a query by back-substitution. A `dual` gains starting alphas where it has none."""
         least, reach = query.constant + np.zeros(query.coefficients.shape[:2]), query.reach
         pending = Coefficients(self.graph, [(query.node, None, query.coefficients), *query.others])
         passed = {}
@@ -190,10 +194,10 @@ class Relaxed:
                     alphas = dual.alphas[i]
                 constant, pulled = envelope.pull(a, alphas)
                 least += constant
-                pending.add((s, None, own) for s, own in zip(node.sources, pulled, strict=True))
+                pending.add((s, None, on_x) for s, on_x in zip(node.sources, pulled, strict=True))
             elif isinstance(node, LookupOp):
-                error = self.own_share * self.boxes[i].magnitude + self.graph.rounding.tiny
-                least += Span(node.cheapest(a, self.operands(i)[0], self.sets), error).least(a)
+                error = self.slack * self.boxes[i].magnitude + self.graph.rounding.tiny
+                least += Centred(node.cheapest(a, self.operands(i)[0], self.sets), error).least(a)
                 concretised[i] = a
                 continue
             else:
@@ -206,7 +210,7 @@ class Relaxed:
         return Answer(np.where(np.isfinite(least), least, -np.inf), passed, concretised)
 
     def underflow(self) -> Floats | float:
-        """What coefficients that are too small for float64 may cost, at all the nodes so far."""
+        """Bound what coefficients too small for float64 may cost, at all the nodes so far."""
         counted, total = self._counted
         for box in self.boxes[counted:]:
             total = total + _UNDERFLOW * (1 + box.magnitude).sum(1)

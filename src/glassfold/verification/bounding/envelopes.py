@@ -16,14 +16,14 @@ from glassfold.ndarrays import Floats
 
 
 class Stack(NamedTuple):
-    """Some planes, or changes from one plane to another."""
+    """Stacked planes, or stacked changes from one plane to another."""
 
     slopes: Floats  # planes × operands × rows × entries
     offsets: Floats  # planes × rows × entries
 
     @staticmethod
     def of(planes: Planes) -> "Stack":
-        """The one below, and the one above."""
+        """Stack the lower plane and the upper plane."""
         (below, above, _), offset, _ = planes
         slopes, offsets = np.array([below, above]), np.array([offset.lower, offset.upper])
         return Stack(
@@ -33,10 +33,10 @@ class Stack(NamedTuple):
 
 @final
 class Envelope:
-    def __init__(self, node: NonlinearOp, relaxation: Relaxation, own_share: float) -> None:
+    def __init__(self, node: NonlinearOp, relaxation: Relaxation, slack: float) -> None:
         self.node, self.relaxation = node, relaxation
         self.first = relaxation.planes(relaxation.start)
-        charged = self.first.offset.widened(own_share * self.first.size)
+        charged = self.first.offset.widened(slack * self.first.size)
         self.start = Stack.of(self.first._replace(offset=charged))
 
     @functools.cached_property
@@ -44,9 +44,9 @@ class Envelope:
         return len(self.relaxation.others())
 
     @functools.cached_property
-    def _turning(self) -> tuple[Stack, int]:
-        """The starting planes, and then the change to each other's; and on how many sides those
-        change. A ReLU's plane above is always the same."""
+    def _choices(self) -> tuple[Stack, int]:
+        """The starting planes, then the change to each other choice; and how many sides change. A
+        ReLU's upper plane is always the same."""
         first = Stack.of(self.first)
         others = [Stack.of(self.relaxation.planes(alpha)) for alpha in self.relaxation.others()]
         turns = [Stack(*map(np.subtract, other, first)) for other in others]
@@ -55,9 +55,9 @@ class Envelope:
         return Stack(*map(np.concatenate, parts)), sides
 
     def pull(self, a: Floats, alphas: Floats | None) -> tuple[Floats, Floats]:
-        """The constant that `a` leaves behind, and its coefficients on each operand. A positive
-        coefficient takes the plane below, and a negative one the plane above."""
-        planes, sides = (self.start, 0) if alphas is None else self._turning
+        """Back-substitute `a`, and return the constant and the coefficients on each operand. A
+        positive coefficient takes the lower plane, and a negative one the upper."""
+        planes, sides = (self.start, 0) if alphas is None else self._choices
         shares = np.empty((len(planes.offsets), *a.shape))
         np.subtract(a, np.maximum(a, 0, out=shares[0]), out=shares[1])
         if alphas is not None:
@@ -71,11 +71,11 @@ class Envelope:
         return constant, pulled
 
     def push(self, xs: Sequence[Floats], a: Floats, alphas: Floats) -> tuple[Floats, Floats]:
-        """The height at `xs` of the planes that `a` takes, and the bound's gradient in `alphas`."""
+        """Evaluate at `xs` the planes that `a` takes, and return the gradient in `alphas` too."""
         if (weights := self.first.slopes.weights) is not None:
             parts = cast(AcrossOp, self.node).parted(xs[0])
             xs = [join_parts(parts - (weights * parts).sum(-2, keepdims=True))]
-        planes, sides = self._turning
+        planes, sides = self._choices
         terms = planes.slopes[:, 0, None] * xs[0]
         for operand in range(1, len(xs)):
             terms += planes.slopes[:, operand, None] * xs[operand]

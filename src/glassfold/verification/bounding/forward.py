@@ -18,8 +18,8 @@ _TINY = float(np.finfo(float).tiny)  # covers what the coefficients lose to unde
 
 
 class Form(NamedTuple):
-    """`centre ± radius`. Each is (1 + free inputs) × rows × entries: a constant, and a coefficient
-    for each free input, which is scaled to run from −1 to 1.
+    """Linear bounds `centre ± radius`. Each is (1 + free inputs) × rows × entries: a constant, and
+    a coefficient for each free input, which is scaled to run from −1 to 1.
 
     Below, `share` is what float64 may lose of a coefficient, as a share of the size of its terms.
     """
@@ -41,17 +41,17 @@ class Form(NamedTuple):
     def size(self) -> Floats:
         return abs(self.centre).sum(0) + abs(self.radius).sum(0)
 
-    def concretised(self, share: float) -> Box:
+    def concretise(self, share: float) -> Box:
         lower, upper = self.centre - self.radius, self.centre + self.radius
         ends = lower[0] - abs(lower[1:]).sum(0), upper[0] + abs(upper[1:]).sum(0)
         return Box(*ends).widened(share * self.size + _TINY)
 
 
-def gathered(node: GatherOp, xs: Sequence[Form]) -> Form:
+def through_gather(node: GatherOp, xs: Sequence[Form]) -> Form:
     return Form(*(node.evaluate(side) for side in zip(*xs, strict=True)))
 
 
-def mapped(
+def through_affine(
     node: AffineOp, xs: Sequence[Form], boxes: Sequence[Box], rounding: Rounding, share: float
 ) -> Form:
     centre, radius = (np.sum(side, 0) for side in zip(*xs, strict=True))
@@ -63,8 +63,8 @@ def mapped(
     return Form(centre, radius)
 
 
-def relaxed(envelope: Envelope, xs: Sequence[Form], share: float) -> Form:
-    """Through the starting planes. A slope takes the side of its operand that its sign asks for."""
+def through_relaxation(envelope: Envelope, xs: Sequence[Form], share: float) -> Form:
+    """Carry linear bounds through the starting planes. A slope's sign picks its operand's side."""
     (slopes, offsets), collected = envelope.start, envelope.node.collected
     lower, upper, size = np.zeros(1), np.zeros(1), abs(offsets).sum(0)
     for below, above, x in zip(*slopes, xs, strict=True):

@@ -28,13 +28,13 @@ class AffineMap(NamedTuple):
     divisor: int = 1  # at most; the sum is so much larger before it is divided
 
     def share(self, rounding: Rounding) -> float:
-        return rounding.share(self.terms + scalings.BESIDE_THE_SUM)
+        return rounding.share(self.terms + scalings.TERM_ROUNDINGS)
 
 
 def affine(
     node: Primitive, x: Value, rows: Rows, rounding: Rounding, statistics: Moments | None = None
 ) -> AffineMap:
-    """`statistics` stand in for a batch norm's own."""
+    """Write a primitive as an affine map. `statistics` replace a batch norm's stored ones."""
 
     def weighted(
         layer: Callable[..., Primitive], weight: jax.Array, bias: jax.Array | None, terms: int
@@ -78,7 +78,7 @@ def affine(
         case Sum():
             terms = jax.tree.leaves(x)[0].shape[1 if node.axis is None else node.axis + 1]
         case _:
-            raise GlassfoldError(f"There is no rule here for {node.label}.")
+            raise GlassfoldError(f"Cannot bound {node.label} inside a JAX trace: it has no rule.")
     zero = jnp.zeros((), rows.dtype)
     total = lambda x: node.apply(x, rows)  # noqa: E731
     divisor = terms if isinstance(node, Sum) and node.mean else 1
@@ -86,6 +86,6 @@ def affine(
 
 
 def size_of(node: Primitive, form: AffineMap, x: Value, rounding: Rounding) -> jax.Array:
-    """For each output, the sum of the sizes of its terms, at most."""
+    """Bound the sum of the magnitudes of each output's terms."""
     total = form.absolute(over(node.dom, lambda _, box: rounding.size(box.magnitude), x))
     return total + jnp.broadcast_to(form.bias_size, total.shape)

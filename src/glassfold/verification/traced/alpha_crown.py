@@ -1,4 +1,4 @@
-"""α-CROWN (Xu et al., 2021): CROWN on the inner values and on the output, with optimised slopes.
+"""α-CROWN (Xu et al., 2021) in JAX: CROWN with optimised slopes.
 
 The intermediate bounds come first, so that the relaxations fit closer.
 """
@@ -22,7 +22,7 @@ from glassfold.flat_graph.activations import FUNCTIONS
 from glassfold.flat_graph.boxes import Box
 from glassfold.flat_graph.relaxations.planes import Alpha
 from glassfold.verification.traced.boxed import ends
-from glassfold.verification.traced.crown import Query, Relaxed, Site, by_row, flat_box
+from glassfold.verification.traced.crown import JaxQuery, RelaxedNet, Site, by_row, flat_box
 from glassfold.verification.traced.depths import depths
 from glassfold.verification.traced.ibp import Known, Setting, ibp
 
@@ -33,24 +33,26 @@ _CHUNK = 4e7  # the work of the queries that go backward together
 
 @final
 @dataclass(frozen=True)
-class Effort:
-    """`work` limits the multiplications spent on one row's inner values. The alphas take
-    `inner_steps` steps there, if that is affordable for them all, and `steps` at the end."""
+class Budget:
+    """The limits on α-CROWN. `work` caps the multiplications for one row's intermediate bounds. The
+    alphas take `inner_steps` steps there, if all can afford it, and `steps` at the output."""
 
     work: float = 2e10
     inner_steps: int = 0
     steps: int = 24
 
 
-def tightened(net: Network, x: Value, rows: int, setting: Setting, effort: Effort) -> Relaxed:
-    """The relaxed network, after its inner boxes have been cut by back-substitution."""
-    in_flight = Rows(rows, setting.rounding.own)
+def tighten_bounds(
+    net: Network, x: Value, rows: int, setting: Setting, effort: Budget
+) -> RelaxedNet:
+    """Relax the network, tightening its intermediate bounds by back-substitution."""
+    in_flight = Rows(rows, setting.rounding.bounds)
     first = ibp(net, x, in_flight, setting)
     trails = list(first.places)
 
-    def relaxing(known: Known, trails: list[str]) -> Relaxed:
+    def relax(known: Known, trails: list[str]) -> RelaxedNet:
         intervals = ibp(net, x, in_flight, setting, first.cuts(known)) if known else first
-        return Relaxed.of(net, x, intervals, setting, rows, trails)
+        return RelaxedNet.of(net, x, intervals, setting, rows, trails)
 
     stages = {
         trail: [(trail, i) for i, is_loose in enumerate(loose) if is_loose]
@@ -58,73 +60,73 @@ def tightened(net: Network, x: Value, rows: int, setting: Setting, effort: Effor
         if not isinstance(node, Affine) and any(loose)
     }
     known: Known = {}
-    affordable = int(effort.work // (2 * Relaxed(net, x, first, setting, rows).work))
+    affordable = int(effort.work // (2 * RelaxedNet(net, x, first, setting, rows).work))
     loose = sum(first.known[trail][i].lower.size for sites in stages.values() for trail, i in sites)
     steps = effort.inner_steps * (affordable * rows >= 4 * effort.inner_steps * loose)
     if not stages or affordable < len(stages):
-        return relaxing(known, trails)
+        return relax(known, trails)
 
     if len(stages) <= _MOST_STAGES and not any(
         isinstance(node, Scan | Unfold | TreeFold) for _, node in nodes(net)
     ):
         for trail, sites in stages.items():
-            relaxed = relaxing(known, trails[: trails.index(trail)])
+            relaxed = relax(known, trails[: trails.index(trail)])
             chosen = _loosest(relaxed, sites, affordable // len(stages))
-            known = {**known, trail: _cut(relaxed, sites, chosen, steps)[trail]}
-        return relaxing(known, trails)
+            known = {**known, trail: _tighten_sites(relaxed, sites, chosen, steps)[trail]}
+        return relax(known, trails)
 
-    # One program for any length: it takes the inner values a few at a time, the shallowest first.
-    sites, relaxed = [site for stage in stages.values() for site in stage], relaxing(known, [])
+    # One program for any length: it tightens a few entries at a time, the shallowest first.
+    sites, relaxed = [site for stage in stages.values() for site in stage], relax(known, [])
     visits = sum(math.prod(first.places[trail].lead[1:]) for trail, _ in sites)
     rounds = min(max(len(stages), visits), _MOST_ROUNDS, affordable)
     chosen = _loosest(relaxed, sites, affordable)
-    depth = joined(depths(net, ends(net.dom, x)[0], in_flight, first.places), sites, rows).T
+    depth = join_sites(depths(net, ends(net.dom, x)[0], in_flight, first.places), sites, rows).T
     order = jnp.argsort(jnp.take_along_axis(jax.lax.stop_gradient(depth), chosen, 0), axis=0)
     each = math.ceil(len(chosen) / rounds)
     turns = np.minimum(np.arange(math.ceil(len(chosen) / each) * each), len(chosen) - 1)
     schedule = jnp.take_along_axis(chosen, order, 0)[turns].reshape(-1, each, rows)
 
     def round_(known: Value, chosen: jax.Array) -> tuple[Value, None]:
-        return _cut(relaxing(known, trails), sites, chosen, steps), None
+        return _tighten_sites(relax(known, trails), sites, chosen, steps), None
 
-    return relaxing(jax.lax.scan(round_, relaxed.intervals.known, schedule)[0], trails)
+    return relax(jax.lax.scan(round_, relaxed.intervals.known, schedule)[0], trails)
 
 
-def joined(known: Mapping[str, Any], sites: list[Site], rows: int) -> Any:
+def join_sites(known: Mapping[str, Any], sites: list[Site], rows: int) -> Any:
     parts = [jax.tree.map(lambda a: by_row(a, rows), known[trail][i]) for trail, i in sites]
     return jax.tree.map(lambda *each: jnp.concatenate(each, axis=1), *parts)
 
 
-def parted(known: Known, sites: list[Site], entries: jax.Array) -> dict[Site, jax.Array]:
-    """The inverse of `joined`."""
+def split_sites(known: Known, sites: list[Site], entries: jax.Array) -> dict[Site, jax.Array]:
+    """Split entries back into an array for each site. This is the inverse of `join_sites`."""
     shapes = [known[trail][i].lower.shape for trail, i in sites]
     edges = np.cumsum([math.prod(shape) // len(entries) for shape in shapes])
     parts = jnp.split(entries, edges[:-1].tolist(), axis=1)
     return {s: part.reshape(shape) for s, part, shape in zip(sites, parts, shapes, strict=True)}
 
 
-def _top(worth: Callable[[], jax.Array], rows: int, size: int, count: int) -> jax.Array:
-    """Entries × rows: the positions of each row's `count` worthiest entries."""
+def _top(scores: Callable[[], jax.Array], rows: int, size: int, count: int) -> jax.Array:
+    """Return the positions (× rows) of the `count` entries that score highest in each row."""
     if count >= size:
         return jnp.broadcast_to(jnp.arange(size, dtype=jnp.int32)[:, None], (size, rows))
-    ranking = jnp.nan_to_num(jax.lax.stop_gradient(worth()).astype(jnp.float32), nan=np.inf)
+    ranking = jnp.nan_to_num(jax.lax.stop_gradient(scores()).astype(jnp.float32), nan=np.inf)
     return jax.lax.top_k(ranking, count)[1].T.astype(jnp.int32)
 
 
-def _loosest(relaxed: Relaxed, sites: list[Site], count: int) -> jax.Array:
-    """The entries whose planes lie furthest apart."""
+def _loosest(relaxed: RelaxedNet, sites: list[Site], count: int) -> jax.Array:
+    """Choose the entries whose relaxations are loosest."""
     intervals, rows = relaxed.intervals, relaxed.rows
 
     def gaps() -> jax.Array:
-        own = Relaxed.of(relaxed.net, relaxed.x, intervals, relaxed.setting, rows, dict(sites))
-        found = {t: select(intervals.visits[t].live, r.gaps()) for t, r in own.nonlinear.items()}
-        return joined(found, sites, rows)
+        local = RelaxedNet.of(relaxed.net, relaxed.x, intervals, relaxed.setting, rows, dict(sites))
+        live = {t: select(intervals.visits[t].live, r.gaps()) for t, r in local.nonlinear.items()}
+        return join_sites(live, sites, rows)
 
-    return _top(gaps, rows, joined(intervals.known, sites, rows).lower.shape[1], count)
+    return _top(gaps, rows, join_sites(intervals.known, sites, rows).lower.shape[1], count)
 
 
-def _cut(relaxed: Relaxed, sites: list[Site], chosen: jax.Array, steps: int) -> Known:
-    """The known boxes, with the chosen entries at these sites bounded anew."""
+def _tighten_sites(relaxed: RelaxedNet, sites: list[Site], chosen: jax.Array, steps: int) -> Known:
+    """Return the intermediate bounds, with the chosen entries at these sites tightened."""
     known = relaxed.intervals.known
     # A smooth curve's lines cost the most to optimise, and gain the least.
     nodes = {trail: relaxed.intervals.places[trail].node for trail in relaxed.start}
@@ -134,11 +136,11 @@ def _cut(relaxed: Relaxed, sites: list[Site], chosen: jax.Array, steps: int) -> 
         if isinstance(n, Product)
         or (isinstance(n, Pointwise) and FUNCTIONS[n.function].left_slope is not None)
     }
-    box = joined(known, sites, relaxed.rows)
-    box = _entrywise(
-        relaxed, box, lambda a: Query(None, parted(known, sites, a)), chosen, alphas, steps
+    box = join_sites(known, sites, relaxed.rows)
+    box = _tighten(
+        relaxed, box, lambda a: JaxQuery(None, split_sites(known, sites, a)), chosen, alphas, steps
     )
-    lower, upper = (parted(known, sites, end) for end in (box.lower, box.upper))
+    lower, upper = (split_sites(known, sites, end) for end in (box.lower, box.upper))
     return {
         trail: tuple(
             Box(lower[trail, i], upper[trail, i]) if (trail, i) in lower else old
@@ -148,43 +150,43 @@ def _cut(relaxed: Relaxed, sites: list[Site], chosen: jax.Array, steps: int) -> 
     }
 
 
-def output_box(relaxed: Relaxed, effort: Effort) -> Box:
-    """The entries of the output. If they are too many, the narrowest keep their intervals."""
-    box = flat_box(relaxed.net.cod, relaxed.intervals.y, relaxed.setting.rounding.own)
+def output_box(relaxed: RelaxedNet, effort: Budget) -> Box:
+    """Bound the outputs. If they are too many, the narrowest keep their IBP intervals."""
+    box = flat_box(relaxed.net.cod, relaxed.intervals.y, relaxed.setting.rounding.bounds)
     rows, size = box.lower.shape
     affordable = max(1, int(2 * effort.work // relaxed.work))
     steps = min(effort.steps, affordable // (40 * size))
     chosen = _top(lambda: box.radius, rows, size, affordable)
-    return _entrywise(relaxed, box, Query, chosen, relaxed.start, steps * (steps >= 4))
+    return _tighten(relaxed, box, JaxQuery, chosen, relaxed.start, steps * (steps >= 4))
 
 
-def _entrywise(
-    relaxed: Relaxed,
+def _tighten(
+    relaxed: RelaxedNet,
     box: Box,
-    asking: Callable[[jax.Array], Query],
+    to_query: Callable[[jax.Array], JaxQuery],
     chosen: jax.Array,
     alphas: dict[str, Alpha],
     steps: int,
 ) -> Box:
-    """The box, cut by both bounds on each of the chosen entries."""
+    """Return the box, with both bounds of the chosen entries tightened by CROWN."""
     rows, size = box.lower.shape
     planes = None if steps and alphas else relaxed.planes(relaxed.start)
 
     def bound(entry: jax.Array, sign: jax.Array) -> jax.Array:
-        query = asking(sign * jax.nn.one_hot(entry, size, dtype=box.lower.dtype))
+        query = to_query(sign * jax.nn.one_hot(entry, size, dtype=box.lower.dtype))
         if planes is not None:
             return relaxed.crown(planes, query)
-        return ascent(relaxed, query, alphas, steps)
+        return optimise(relaxed, query, alphas, steps)
 
     signs = jnp.repeat(jnp.array([1, -1], box.lower.dtype), len(chosen))
-    asked = jnp.concatenate([chosen, chosen]), signs
-    least, negated = jnp.split(in_chunks(bound, asked, rows * relaxed.work), 2)
+    queries = jnp.concatenate([chosen, chosen]), signs
+    least, negated = jnp.split(in_chunks(bound, queries, rows * relaxed.work), 2)
     where, blank = (jnp.arange(rows)[None], chosen), jnp.full_like(box.lower, np.nan)
     return box.cut(Box(blank.at[where].set(least), blank.at[where].set(-negated)))
 
 
 def in_chunks(function: Callable[..., Any], arguments: tuple[Any, ...], work: int) -> Any:
-    """`jax.vmap(function)(*arguments)`, a few at a time so that they stay in the cache."""
+    """Compute `jax.vmap(function)(*arguments)` in chunks that stay in the cache."""
     count = len(jax.tree.leaves(arguments)[0])
     chunks = min(count, math.ceil(count * work / _CHUNK))
     if chunks == 1:
@@ -192,12 +194,14 @@ def in_chunks(function: Callable[..., Any], arguments: tuple[Any, ...], work: in
     each = math.ceil(count / chunks)
     picks = np.resize(np.arange(count, dtype=np.int32), (math.ceil(count / each), each))
     given = jax.tree.map(lambda a: a[picks], arguments)
-    found = jax.lax.map(lambda chunk: jax.vmap(function)(*chunk), given)
-    return jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2)[:count], found)
+    results = jax.lax.map(lambda chunk: jax.vmap(function)(*chunk), given)
+    return jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2)[:count], results)
 
 
-def ascent(relaxed: Relaxed, query: Query, alphas: dict[str, Alpha], steps: int) -> jax.Array:
-    """The best bound met while the alphas climb.
+def optimise(
+    relaxed: RelaxedNet, query: JaxQuery, alphas: dict[str, Alpha], steps: int
+) -> jax.Array:
+    """Optimise the alphas by gradient ascent, and return the best lower bound met.
 
     A step follows only the gradient's sign. So the alphas do not move with the weights, and the
     derivative of the bound in the weights is exact.
@@ -225,7 +229,7 @@ def ascent(relaxed: Relaxed, query: Query, alphas: dict[str, Alpha], steps: int)
 
     if steps <= 1 or not jax.tree.leaves(alphas):
         return bound(alphas)[1]
-    dtype = relaxed.setting.rounding.own
+    dtype = relaxed.setting.rounding.bounds
     lengths = np.geomspace(0.5, 0.5 / min(steps / 2, 10), steps).astype(dtype)
     start = alphas, jax.tree.map(jnp.zeros_like, alphas), jnp.full(relaxed.rows, -np.inf, dtype)
     return jax.lax.scan(step, start, lengths)[0][2]

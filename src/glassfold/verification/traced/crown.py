@@ -36,13 +36,13 @@ from glassfold.layers.products import expand_matmul
 from glassfold.verification.traced.affine_maps import affine
 from glassfold.verification.traced.boxed import ends
 from glassfold.verification.traced.ibp import Intervals, Setting
-from glassfold.verification.traced.relaxations import Linear, pulled, relaxed
+from glassfold.verification.traced.relaxations import Linear, back_substitute, relax_all
 
 Trails = Iterable[str]
 Site = tuple[str, int]  # an operand of a nonlinear primitive: its trail and its position
 
 
-class Query(NamedTuple):
+class JaxQuery(NamedTuple):
     """A linear function to bound from below, by its coefficients for each row."""
 
     output: jax.Array | None = None  # on the entries of the output
@@ -61,7 +61,7 @@ def by_row(values: jax.Array, rows: int) -> jax.Array:
 
 @final
 @dataclass(frozen=True)
-class Relaxed:
+class RelaxedNet:
     """A network over a box, with a relaxation of the primitives at `trails`."""
 
     net: Network
@@ -74,11 +74,11 @@ class Relaxed:
     @staticmethod
     def of(
         net: Network, x: Value, intervals: Intervals, setting: Setting, rows: int, trails: Trails
-    ) -> "Relaxed":
-        found = relaxed(
+    ) -> "RelaxedNet":
+        relaxations = relax_all(
             {t: (intervals.places[t].node, intervals.visits[t]) for t in trails}, setting
         )
-        return Relaxed(net, x, intervals, setting, rows, found)
+        return RelaxedNet(net, x, intervals, setting, rows, relaxations)
 
     @property
     def nonlinear(self) -> dict[str, Relaxation]:
@@ -90,12 +90,12 @@ class Relaxed:
 
     def planes(self, alphas: Mapping[str, Alpha]) -> dict[str, Planes | Linear]:
         return {
-            trail: found if isinstance(found, Linear) else found.planes(alphas[trail])
-            for trail, found in self.relaxations.items()
+            trail: each if isinstance(each, Linear) else each.planes(alphas[trail])
+            for trail, each in self.relaxations.items()
         }
 
     @functools.cached_property
-    def own_share(self) -> float:
+    def slack(self) -> float:
         values = self.x, self.intervals.y, self.intervals.visits
         numbers = sum(leaf.size for leaf in jax.tree.leaves(values)) // self.rows
         outputs = sum(entries for _, entries in self._extents())
@@ -103,7 +103,7 @@ class Relaxed:
 
     @functools.cached_property
     def work(self) -> int:
-        """Roughly what one query costs for one row, in multiplications."""
+        """The rough cost of back-substituting one query for one row, in multiplications."""
         return 1 + sum(weights + 30 * entries for weights, entries in self._extents())
 
     def _extents(self) -> Iterable[tuple[int, int]]:
@@ -117,34 +117,32 @@ class Relaxed:
             places = entries // node.channels if isinstance(node, Conv) else is_read_whole
             yield visits * places * node.weight_count, visits * entries
 
-    def crown(self, planes: Mapping[str, Planes | Linear], query: Query) -> jax.Array:
-        """A lower bound on the query, for each row."""
-        rounding, dtype = self.setting.rounding, self.setting.rounding.own
+    def crown(self, planes: Mapping[str, Planes | Linear], query: JaxQuery) -> jax.Array:
+        """Return a lower bound on the query for each row, by back-substitution."""
+        rounding, dtype = self.setting.rounding, self.setting.rounding.bounds
         on_inputs, on_offsets = self._coefficients(planes, query)
 
         def total(values: jax.Array) -> jax.Array:
             return by_row(values, self.rows).sum(1)
 
         box = flat_box(self.net.dom, self.x, dtype)
-        least = _concretised(
-            on_inputs, box, rounding.size(box.magnitude), self.own_share, self.rows
-        )
+        least = _concretise(on_inputs, box, rounding.size(box.magnitude), self.slack, self.rows)
         for trail, a in on_offsets.items():
-            own = planes[trail]
-            least += _concretised(a, own.offset, own.size, self.own_share, self.rows)
-            if isinstance(own, Linear) and own.cheapest is not None:
-                least += total(own.cheapest(a))
-        asked = [(a, self.intervals.known[trail][i]) for (trail, i), a in query.sites.items()]
+            bounds = planes[trail]
+            least += _concretise(a, bounds.offset, bounds.size, self.slack, self.rows)
+            if isinstance(bounds, Linear) and bounds.cheapest is not None:
+                least += total(bounds.cheapest(a))
+        terms = [(a, self.intervals.known[trail][i]) for (trail, i), a in query.sites.items()]
         if query.output is not None:
-            asked.append((query.output, flat_box(self.net.cod, self.intervals.y, dtype)))
-        for a, box in asked:  # the query's own coefficients are added to others, and so rounded
-            least -= self.own_share * total(jnp.where(a == 0, 0, jnp.abs(a) * box.magnitude))
+            terms.append((query.output, flat_box(self.net.cod, self.intervals.y, dtype)))
+        for a, box in terms:  # the query's own coefficients are added to others, and so rounded
+            least -= self.slack * total(jnp.where(a == 0, 0, jnp.abs(a) * box.magnitude))
         return jnp.where(jnp.isfinite(least), least, -np.inf)
 
     def _coefficients(
-        self, planes: Mapping[str, Planes | Linear], query: Query
+        self, planes: Mapping[str, Planes | Linear], query: JaxQuery
     ) -> tuple[jax.Array, dict[str, jax.Array]]:
-        net, places, dtype = self.net, self.intervals.places, self.setting.rounding.own
+        net, places, dtype = self.net, self.intervals.places, self.setting.rounding.bounds
 
         def rule(node: Primitive, x: Value, scope: Scope) -> Value:
             if isinstance(node, MatMul):
@@ -164,7 +162,7 @@ class Relaxed:
             y = _by_sign(node, slopes, tuple(arrays(node.dom, x)), offset)
             return over(node.cod, lambda *_: y, x) if isinstance(node, Softmax) else y
 
-        def linear(x: Value, offsets: dict[str, jax.Array]) -> Query:
+        def linear(x: Value, offsets: dict[str, jax.Array]) -> JaxQuery:
             slopes = {t: p.slopes for t, p in planes.items() if isinstance(p, Planes)}
             nudges = {t: places[t].nested((slopes.get(t), offsets[t])) for t in planes}
             probe = Probe(is_on=True, is_tapping=False, nudges=nudges)
@@ -173,24 +171,24 @@ class Relaxed:
             )
             y = walk(net, x, Scope(rule, Rows(self.rows, dtype), probe=probe))
             numbers = over(net.cod, lambda _, a: a.astype(dtype), y)
-            return Query(
+            return JaxQuery(
                 None if query.output is None else flat(net.cod, numbers),
                 {(t, i): places[t].unnested(probe.seen[t])[i] for t, i in query.sites},
             )
 
         like = ends(net.dom, self.x)[0]
-        zeros = {trail: jnp.zeros_like(found.size) for trail, found in planes.items()}
+        zeros = {trail: jnp.zeros_like(bounds.size) for trail, bounds in planes.items()}
         entries = flat_box(net.dom, self.x, dtype).lower
         _, pull = jax.vjp(
             lambda e, offsets: linear(unflat(net.dom, like, e), offsets), entries, zeros
         )
-        on_inputs, on_offsets = pull(Query(query.output, dict(query.sites)))
+        on_inputs, on_offsets = pull(JaxQuery(query.output, dict(query.sites)))
         return on_inputs, on_offsets
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4), inline=True)
-def _concretised(a: jax.Array, box: Box, size: jax.Array, share: float, rows: int) -> jax.Array:
-    """For each row, the least of `a · x` over the box, less what rounding `a` may have cost."""
+def _concretise(a: jax.Array, box: Box, size: jax.Array, share: float, rows: int) -> jax.Array:
+    """Return each row's minimum of `a · x` over the box, less what rounding `a` may have cost."""
     underflow = 2**16 * float(np.finfo(a.dtype).tiny) * (1 + size)
     terms = a * box.widened(share * size).corner(a)
     return by_row(terms, rows).sum(1) - by_row(underflow, rows).sum(1)
@@ -200,11 +198,11 @@ def _concretised(a: jax.Array, box: Box, size: jax.Array, share: float, rows: in
 def _by_sign(
     node: Primitive, slopes: Slopes, operands: tuple[jax.Array, ...], offset: jax.Array
 ) -> jax.Array:
-    """Stands for a nonlinear primitive. Only its backward rule matters."""
+    """Stand in for a nonlinear primitive. Only its backward rule matters."""
     return offset
 
 
 _by_sign.defvjp(
     lambda node, slopes, operands, offset: (offset, slopes),
-    lambda node, slopes, a: (None, pulled(node, slopes, a), a),
+    lambda node, slopes, a: (None, back_substitute(node, slopes, a), a),
 )

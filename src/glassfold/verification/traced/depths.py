@@ -1,4 +1,4 @@
-"""How many nonlinear primitives lie behind each inner value: the order in which to bound them."""
+"""The order for intermediate bounds: how many nonlinear primitives lie behind each value."""
 
 import functools
 
@@ -18,7 +18,7 @@ from glassfold.verification.traced.ibp import Place
 def depths(
     net: Network, x: Value, rows: Rows, places: dict[str, Place]
 ) -> dict[str, tuple[jax.Array, ...]]:
-    """For each nonlinear primitive, arrays like its operands. `x` gives the lengths and trees."""
+    """Return the depth of each nonlinear primitive's operands. `x` gives the lengths and trees."""
 
     def rule(node: Primitive, x: Value, scope: Scope) -> Value:
         if isinstance(node, Move):

@@ -63,7 +63,7 @@ class Place(NamedTuple):
     loose: tuple[bool, ...]  # for each operand, whether intervals may have lost something
 
     def nested(self, values: Value) -> Value:
-        """Values for each visit, as the walk hands them to the primitive."""
+        """Reshape values with a row for each visit to how the walk hands them to the primitive."""
         values = jax.tree.map(lambda a: a.reshape(*self.lead, *a.shape[1:]), values)
         for _ in self.lead[1:]:
             values = Padded(values)
@@ -101,9 +101,9 @@ def ibp(
     cuts: Mapping[str, Value] | None = None,
     statistics: Mapping[str, Moments] | None = None,
 ) -> Intervals:
-    """The box of outputs for a box of inputs. On the way it is cut by what is known already."""
+    """Propagate a box through the network, intersecting it with the known bounds in `cuts`."""
     met: dict[str, tuple[Primitive, tuple[bool, ...]]] = {}
-    quality = _Quality(arrays(net.dom, x))
+    tightness = _Tightness(arrays(net.dom, x))
 
     def rule(node: Primitive, x: Value, scope: Scope) -> Value:
         if isinstance(node, MatMul):
@@ -113,13 +113,13 @@ def ibp(
             boxes = (select(live, box.cut(by), box) for box, by in zip(given, cut, strict=True))
             x = over(node.dom, lambda *_: next(boxes), x)
         if not isinstance(node, Move):
-            met[trail] = node, tuple(map(quality.is_loose, given))
+            met[trail] = node, tuple(map(tightness.is_loose, given))
             counted = jnp.ones(scope.rows.count, bool) if live is None else live
             scope.probe.seen[trail] = Visits(x, counted.astype(jnp.int8))
         running = (statistics or {}).get(spell(scope.path))
         through = rule_for(RULES, node, scope.path)
         y = _traced_once(through, scope.rows.count, setting, node, x, running)
-        quality.follow(node, given, y)
+        tightness.follow(node, given, y)
         return y
 
     probe = Probe(is_on=True, is_tapping=False, nudges=dict(cuts or {}))
@@ -137,9 +137,9 @@ def _lead(seen: Value) -> tuple[int, ...]:
 
 
 @final
-class _Quality:
-    """Which boxes back-substitution could not improve: an affine image of entries that vary
-    independently, and the image of a box under a function of each entry alone."""
+class _Tightness:
+    """Tracks the boxes that back-substitution could not improve: an affine image of entries that
+    vary independently, and the image of a box under an entrywise function."""
 
     def __init__(self, inputs: list[Box]) -> None:
         self.independent, self.tight = list(inputs), list(inputs)
@@ -159,7 +159,7 @@ class _Quality:
             self.tight.append(y)
 
 
-class _At(NamedTuple):
+class _Context(NamedTuple):
     rows: Rows
     setting: Setting
     statistics: Moments | None
@@ -174,16 +174,16 @@ def _traced_once(
     x: Value,
     statistics: Moments | None,
 ) -> Value:
-    """CROWN runs IBP through the same primitives many times."""
-    return rule(node, x, _At(Rows(rows, setting.rounding.own), setting, statistics))
+    """Apply a rule with its trace cached, since CROWN runs IBP on the same primitives often."""
+    return rule(node, x, _Context(Rows(rows, setting.rounding.bounds), setting, statistics))
 
 
-def _moved(node: Primitive, x: Value, at: _At) -> Value:
+def _move(node: Primitive, x: Value, at: _Context) -> Value:
     return boxed(node.cod, *(node.apply(end, at.rows) for end in ends(node.dom, x)))
 
 
-def _affine(node: Primitive, x: Value, at: _At) -> Box:
-    """`W · centre ± |W| · radius`, widened by what any order of summation can lose."""
+def _affine(node: Primitive, x: Value, at: _Context) -> Box:
+    """Return `W · centre ± |W| · radius`, widened by what any order of summation can lose."""
     rounding = at.setting.rounding
     form = affine(node, x, at.rows, rounding, at.statistics)
     share = form.share(rounding)
@@ -198,51 +198,51 @@ def _affine(node: Primitive, x: Value, at: _At) -> Box:
 
 
 def allowed(node: Any, x: Box) -> jax.Array:
-    """Rows × tokens: which lie in the box."""
+    """Return a mask, rows × tokens, of the tokens that lie in the box."""
     token = jnp.arange(node.dom.count, dtype=jnp.int32)[None]
     return (x.lower[:, None] <= token) & (token <= x.upper[:, None])
 
 
-def _looked_up(node: Any, x: Box, at: _At) -> Box:
+def _lookup(node: Any, x: Box, at: _Context) -> Box:
     if not at.setting.tokens_vary:
         y = node.apply(x.lower, at.rows)
-        found = Box(y, y)
+        box = Box(y, y)
     elif isinstance(node, OneHot):
         possible = allowed(node, x).astype(at.rows.dtype)
-        found = Box(select(x.lower == x.upper, possible), possible)
+        box = Box(select(x.lower == x.upper, possible), possible)
     else:
         table, mask = node.table.astype(at.rows.dtype)[None], allowed(node, x)[..., None]
-        found = Box(jnp.where(mask, table, np.inf).min(1), jnp.where(mask, table, -np.inf).max(1))
+        box = Box(jnp.where(mask, table, np.inf).min(1), jnp.where(mask, table, -np.inf).max(1))
     rounding = at.setting.rounding
-    return found if isinstance(node, OneHot) else rounding.checked(found.widened(rounding.tiny))
+    return box if isinstance(node, OneHot) else rounding.checked(box.widened(rounding.tiny))
 
 
-def _pointwise(node: Pointwise, x: Box, at: _At) -> Box:
+def _pointwise(node: Pointwise, x: Box, at: _Context) -> Box:
     return curves.image(FUNCTIONS[node.function], x, at.setting.rounding)
 
 
-def _product(node: Primitive, x: tuple[Box, Box], at: _At) -> Box:
+def _product(node: Primitive, x: tuple[Box, Box], at: _Context) -> Box:
     return planes.product_image(*x, at.setting.rounding)
 
 
-def _max(node: Primitive, x: Value, at: _At) -> Box:
-    """A maximum of NaN and a number may be either, so NaN is passed on by hand."""
+def _max(node: Primitive, x: Value, at: _Context) -> Box:
+    """Bound a maximum. That of NaN and a number may be either, so NaN is passed on by hand."""
     along = Along.of(node, x)
     is_lost = jnp.isnan(along.values(x).radius).any(along.axis)
     return Box(*(jnp.where(is_lost, np.nan, node.apply(end, at.rows)) for end in ends(node.dom, x)))
 
 
-def _softmax(node: Softmax, x: Value, at: _At) -> Value:
+def _softmax(node: Softmax, x: Value, at: _Context) -> Value:
     along = Along.of(node, x)
     box = along.values(x)
     return along.like(log_softmax.image(axis_of(along, box), box, node.log, at.setting.rounding))
 
 
-RULES: dict[type, Callable[[Any, Any, _At], Value]] = {
-    Move: _moved,
+RULES: dict[type, Callable[[Any, Any, _Context], Value]] = {
+    Move: _move,
     Impute: lambda node, x, at: x,  # in a box, NaN stands for a bound that is lost
     families.Summing: _affine,
-    families.Lookup: _looked_up,
+    families.Lookup: _lookup,
     Pointwise: _pointwise,
     Product: _product,
     Max: _max,

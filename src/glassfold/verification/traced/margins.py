@@ -13,7 +13,7 @@ from glassfold.core.values import Numeric, Value
 from glassfold.flat_graph.boxes import least_over
 from glassfold.verification.traced.affine_maps import Moments
 from glassfold.verification.traced.alpha_crown import in_chunks
-from glassfold.verification.traced.crown import Query, Relaxed, flat_box
+from glassfold.verification.traced.crown import JaxQuery, RelaxedNet, flat_box
 from glassfold.verification.traced.ibp import Setting, ibp
 
 
@@ -24,16 +24,16 @@ def ibp_margins(
     setting: Setting,
     statistics: Mapping[str, Moments] | None = None,
 ) -> jax.Array:
-    """The margins go back through a last dense layer, so that what two logits share cancels."""
-    count, dtype = len(coefficients), setting.rounding.own
+    """Bound the margins by IBP, folding in a last dense layer so that shared terms cancel."""
+    count, dtype = len(coefficients), setting.rounding.bounds
     rows, last = Rows(count, dtype), last_layer(net)
     intervals = ibp(net, x, rows, setting, statistics=statistics)
     if not isinstance(last, Dense):
         return least_over(flat_box(net.cod, intervals.y, dtype)[:, None], coefficients)
     features = intervals.visits[[*intervals.places][-1]].x
     tail = ibp(last, features, rows, setting)
-    relaxed = Relaxed.of(last, features, tail, setting, count, tail.places)
+    relaxed = RelaxedNet.of(last, features, tail, setting, count, tail.places)
     planes = relaxed.planes(relaxed.start)
-    asked = (jnp.swapaxes(coefficients, 0, 1),)
-    least = in_chunks(lambda a: relaxed.crown(planes, Query(a)), asked, count * relaxed.work)
+    queries = (jnp.swapaxes(coefficients, 0, 1),)
+    least = in_chunks(lambda a: relaxed.crown(planes, JaxQuery(a)), queries, count * relaxed.work)
     return jnp.maximum(least.T, least_over(tail.y[:, None], coefficients))

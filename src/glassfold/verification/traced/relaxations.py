@@ -35,45 +35,45 @@ class Linear:
     cheapest: Callable[[jax.Array], jax.Array] | None = None  # if the offsets come from a set
 
 
-def pulled(node: Primitive, slopes: Slopes, a: jax.Array) -> tuple[jax.Array, ...]:
-    """Coefficients on the output become coefficients on the operands, each by its sign."""
+def back_substitute(node: Primitive, slopes: Slopes, a: jax.Array) -> tuple[jax.Array, ...]:
+    """Turn coefficients on the output into coefficients on the operands, each by its sign."""
     if isinstance(node, Max | Softmax):
         axis = 1 if node.axis is None else node.axis + 1
         a = jnp.expand_dims(a, axis) if isinstance(node, Max) else a
     pairs = zip(slopes.below, slopes.above, strict=True)
-    found = tuple(a * jnp.where(a >= 0, below, above) for below, above in pairs)
+    on_operands = tuple(a * jnp.where(a >= 0, below, above) for below, above in pairs)
     if slopes.weights is None:
-        return found
-    return (found[0] - slopes.weights * found[0].sum(axis, keepdims=True),)
+        return on_operands
+    return (on_operands[0] - slopes.weights * on_operands[0].sum(axis, keepdims=True),)
 
 
-_surrounded = jax.jit(curves.surrounded, static_argnums=(0, 2))
+_bound_curve = jax.jit(curves.bound_curve, static_argnums=(0, 2))
 
 
-def relaxed(
+def relax_all(
     visited: Mapping[str, tuple[Primitive, Visits]], setting: Setting
 ) -> dict[str, Relaxation | Linear]:
-    """By trail. All the places of one smooth activation share one program, to compile sooner."""
+    """Relax each primitive. All uses of one smooth activation share a program, to compile fast."""
     boxes = {trail: _without_padding(*pair) for trail, pair in visited.items()}
     alike: dict[str, list[str]] = {}
-    found: dict[str, Relaxation | Linear] = {}
+    by_trail: dict[str, Relaxation | Linear] = {}
     for trail, (node, visits) in visited.items():
         if isinstance(node, Pointwise) and FUNCTIONS[node.function].left_slope is None:
             alike.setdefault(node.function, []).append(trail)
         else:
-            rows = Rows(len(visits.counted), setting.rounding.own)
-            found[trail] = rule_for(RULES, node, ())(node, boxes[trail], rows, setting)
+            rows = Rows(len(visits.counted), setting.rounding.bounds)
+            by_trail[trail] = rule_for(RULES, node, ())(node, boxes[trail], rows, setting)
     for name, trails in alike.items():
         together = jax.tree.map(
             lambda *ends: jnp.concatenate([end.ravel() for end in ends]),
             *(boxes[t] for t in trails),
         )
-        curve, start = _surrounded(FUNCTIONS[name], together, setting.rounding), 0
+        curve, start = _bound_curve(FUNCTIONS[name], together, setting.rounding), 0
         for trail in trails:
             like = boxes[trail].lower
-            own = jax.tree.map(functools.partial(_piece, start=start, like=like), curve)
-            found[trail], start = planes.curved(own, boxes[trail]), start + like.size
-    return {trail: found[trail] for trail in visited}
+            lines = jax.tree.map(functools.partial(_piece, start=start, like=like), curve)
+            by_trail[trail], start = planes.relax_curve(lines, boxes[trail]), start + like.size
+    return {trail: by_trail[trail] for trail in visited}
 
 
 def _piece(joined: jax.Array, start: int, like: jax.Array) -> jax.Array:
@@ -96,8 +96,8 @@ def _affine(node: Primitive, x: Value, rows: Rows, setting: Setting) -> Linear:
     return Linear(offset, size)
 
 
-def _looked_up(node: Any, x: Box, rows: Rows, setting: Setting) -> Linear:
-    """A token's vector depends on no number, so it is all offset."""
+def _lookup(node: Any, x: Box, rows: Rows, setting: Setting) -> Linear:
+    """Relax a lookup. A token's vector depends on no number, so it is all offset."""
     y, rounding = node.apply(x.lower, rows), setting.rounding
     if not setting.tokens_vary:
         return Linear(Box(y, y).widened(rounding.tiny), jnp.abs(y))
@@ -118,20 +118,20 @@ def _pointwise(node: Pointwise, x: Box, rows: Rows, setting: Setting) -> Relaxat
 
 
 def _product(node: Primitive, x: tuple[Box, Box], rows: Rows, setting: Setting) -> Relaxation:
-    return planes.mccormick(*x, setting.rounding)
+    return planes.relax_product(*x, setting.rounding)
 
 
 def _across(node: Max | Softmax, given: Value, rows: Rows, setting: Setting) -> Relaxation:
     along = Along.of(node, given)
     axis = axis_of(along, x := along.values(given))
     if isinstance(node, Max):
-        return planes.maximum(axis, x)
-    return planes.softmax(axis, x, node.log, setting.rounding)
+        return planes.relax_max(axis, x)
+    return planes.relax_softmax(axis, x, node.log, setting.rounding)
 
 
 RULES: dict[type, Callable[[Any, Any, Rows, Setting], Relaxation | Linear]] = {
     Summing: _affine,
-    Lookup: _looked_up,
+    Lookup: _lookup,
     Pointwise: _pointwise,
     Product: _product,
     Max: _across,

@@ -1,1 +1,1 @@
-"""Lower bounds over a part of a domain."""
+"""Lower bounds on a margin or a derivative over a part of a domain."""

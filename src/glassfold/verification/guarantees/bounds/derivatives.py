@@ -19,10 +19,10 @@ from glassfold.flat_graph.operations import (
     AffineOp,
     ConstantOp,
     GatherOp,
+    LinearTerm,
     MaxOp,
     Operation,
     ProductOp,
-    Pulled,
     SoftmaxOp,
     join_parts,
 )
@@ -32,7 +32,7 @@ from glassfold.verification.bounding.crown import Query, Relaxed
 
 
 @functools.lru_cache(256)
-def _signed(weights: LinearMap) -> tuple[LinearMap, LinearMap]:
+def _split_by_sign(weights: LinearMap) -> tuple[LinearMap, LinearMap]:
     rising, falling = np.maximum(weights.weight, 0), np.minimum(weights.weight, 0)
     return replace(weights, weight=rising), replace(weights, weight=falling)
 
@@ -64,7 +64,7 @@ def _tangent(node: Operation, xs: list[Box], y: Box, dxs: list[Box]) -> Box:
         dx = _plus(*dxs)
         if isinstance(node.maps.exact, IdentityMap):
             return dx
-        rising, falling = (each.apply for each in _signed(node.maps.exact))
+        rising, falling = (each.apply for each in _split_by_sign(node.maps.exact))
         return Box(rising(dx.lower) + falling(dx.upper), rising(dx.upper) + falling(dx.lower))
     if isinstance(node, ActivationOp):
         return _times(curves.steepness(node.function, xs[0]), dx)
@@ -89,15 +89,15 @@ def _tangent(node: Operation, xs: list[Box], y: Box, dxs: list[Box]) -> Box:
 
 
 def tangents(relaxed: Relaxed, direction: Box) -> list[Box]:
-    """For each node: how fast it moves as the input moves in any of these directions."""
-    found = [direction]
+    """Bound each node's directional derivative, for input directions in a box."""
+    by_node = [direction]
     for i, node in list(enumerate(relaxed.graph.nodes))[1:]:
         relaxed.clock.check()
-        dxs = [found[source] for source in node.sources]
+        dxs = [by_node[source] for source in node.sources]
         is_unknown = np.isnan(relaxed.boxes[i].lower)
-        own = _tangent(node, relaxed.operands(i), relaxed.boxes[i], dxs)
-        found.append(own.mapped(lambda end, lost=is_unknown: np.where(lost, np.nan, end)))
-    return found
+        dy = _tangent(node, relaxed.operands(i), relaxed.boxes[i], dxs)
+        by_node.append(dy.mapped(lambda end, lost=is_unknown: np.where(lost, np.nan, end)))
+    return by_node
 
 
 def _least(a: Floats, box: Box) -> Floats:
@@ -105,19 +105,19 @@ def _least(a: Floats, box: Box) -> Floats:
 
 
 def least_slope(relaxed: Relaxed, direction: Box, coefficients: Floats) -> Floats:
-    """For each row, of `coefficients · output`."""
+    """Bound the directional derivative of `coefficients · output` from below, for each row."""
     graph, moves = relaxed.graph, tangents(relaxed, direction)
     last, a = len(graph.nodes) - 1, np.tile(coefficients, (len(direction.lower), 1))
     forward, least = _least(a, moves[last]), np.zeros(len(a))
     if (forward >= 0).all():
         return forward
-    pending, on_values = Coefficients(graph, [(last, None, a)]), list[Pulled]()
+    pending, on_values = Coefficients(graph, [(last, None, a)]), list[LinearTerm]()
     for i, node, a in pending:
         if isinstance(node, GatherOp | AffineOp):
             pending.add(node.gradient(a))
         elif isinstance(node, ActivationOp):
             slopes = curves.steepness(node.function, relaxed.operands(i)[0])
-            (below, above), height = planes.scaled(slopes, moves[node.sources[0]])
+            (below, above), height = planes.relax_scaling(slopes, moves[node.sources[0]])
             pending.add([(node.sources[0], None, a * np.where(a > 0, below, above))])
             least -= np.vecdot(abs(a), height)
         elif isinstance(node, ProductOp):

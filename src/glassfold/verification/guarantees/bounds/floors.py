@@ -1,4 +1,4 @@
-"""Floors under a margin, for any body: CROWN, concretised on the hull and not on a box."""
+"""Lower bounds on a margin by CROWN, concretised on the frontier's hull and not on a box."""
 
 import abc
 from typing import final
@@ -17,12 +17,12 @@ _ASCENT_STEPS, _INNER_QUERIES = 6, 64
 
 
 class Floors(abc.ABC):
-    """Of one hull."""
+    """Gives linear lower bounds on any margin over one hull."""
 
     @abc.abstractmethod
     def under(self, coefficients: Floats, tilt: Floats | None = None) -> Floor:
-        """Of `coefficients · output`, with a row of them for each part. If the `tilt` on the slots
-        is to be added to the floor's costs, the floor may be made to suit that sum."""
+        """Bound `coefficients · output` from below, with a row of coefficients for each part. If
+        the caller will add a `tilt` to the slots' costs, the bound may be tuned for that sum."""
 
 
 class Bounder(abc.ABC):
@@ -50,11 +50,11 @@ class Crown(Bounder):
         self.width = most_parts(frontier)
 
     def over(self, hull: Hull, clock: Clock) -> Floors:
-        return _Planes(hull, relaxed_over(hull, Effort(), clock))
+        return _CrownBounds(hull, relaxed_over(hull, Effort(), clock))
 
 
 @final
-class _Planes(Floors):
+class _CrownBounds(Floors):
     def __init__(self, hull: Hull, relaxed: Relaxed) -> None:
         self.hull, self.relaxed = hull, relaxed
 

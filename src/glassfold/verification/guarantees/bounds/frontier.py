@@ -31,7 +31,7 @@ from glassfold.verification.clock import Clock
 from glassfold.verification.guarantees.domain import Domain, Variable, keyed
 
 _MOST_VERTICES = 1024  # of a number; the body starts at the node that would bring more
-_NOBODY = -1
+_NO_OWNER = -1
 _ENTRIES_AT_ONCE = 2**22
 
 
@@ -46,9 +46,9 @@ class Reader(NamedTuple):
 
 
 def _owners_of(node: Operation, xs: list[Ints]) -> Ints | None:
-    """For each entry, its one variable. None if it mixes them, or is not piecewise linear."""
+    """Return each entry's variable, or None if the node mixes them or is not piecewise linear."""
     if isinstance(node, ConstantOp):
-        return np.full(node.size, _NOBODY)
+        return np.full(node.size, _NO_OWNER)
     if isinstance(node, GatherOp):
         return node.evaluate(xs)  # type: ignore[arg-type, return-value]
     if isinstance(node, LookupOp):
@@ -59,26 +59,26 @@ def _owners_of(node: Operation, xs: list[Ints]) -> Ints | None:
         return None
     # The terms of an entry have one owner if the owners' numbers have no variance.
     reads = replace(node.maps.exact, weight=1.0 * (node.maps.exact.weight != 0))
-    moments = sum((x != _NOBODY) * np.array([x**0, x, x**2], float) for x in xs)
+    moments = sum((x != _NO_OWNER) * np.array([x**0, x, x**2], float) for x in xs)
     count, total, squares = reads.apply(np.asarray(moments))
     owners = np.rint(total / np.maximum(count, 1))
     is_one = np.array_equal(total, count * owners) and np.array_equal(squares, count * owners**2)
-    return np.where(count > 0, owners, _NOBODY).astype(int) if is_one else None
+    return np.where(count > 0, owners, _NO_OWNER).astype(int) if is_one else None
 
 
 def separable(
     reader: Reader, admits: Callable[[Mapping[int, Ints]], bool] = lambda _: True
 ) -> dict[int, Ints]:
-    """The nodes before the frontier, with their owners. `admits` may turn the latest one away."""
-    found = {0: reader.owners}
+    """Find the nodes before the frontier, with their owners. `admits` may refuse the latest."""
+    nodes = {0: reader.owners}
     for i, node in enumerate(reader.graph.nodes):
-        if i and all(source in found for source in node.sources):
-            owners = _owners_of(node, [found[source] for source in node.sources])
+        if i and all(source in nodes for source in node.sources):
+            owners = _owners_of(node, [nodes[source] for source in node.sources])
             if owners is not None:
-                found[i] = owners
-                if not admits(found):
-                    del found[i]
-    return found
+                nodes[i] = owners
+                if not admits(nodes):
+                    del nodes[i]
+    return nodes
 
 
 def _values(reader: Reader, nodes: Mapping[int, Ints], points: Floats) -> dict[int, Floats]:
@@ -88,13 +88,13 @@ def _values(reader: Reader, nodes: Mapping[int, Ints], points: Floats) -> dict[i
     return values
 
 
-def _side_by_side(columns: list[Floats], rows: Ints) -> Floats:
-    """Before the frontier no variable meets another, so one run has a vertex of each."""
-    return np.column_stack([own[np.minimum(rows, len(own) - 1)] for own in columns])
+def _stack_vertices(columns: list[Floats], rows: Ints) -> Floats:
+    """Make points from a vertex of each variable. Before the frontier they do not interact."""
+    return np.column_stack([column[np.minimum(rows, len(column) - 1)] for column in columns])
 
 
 def _has_points_between(variable: Variable, vertices: Floats) -> Bools:
-    """For each vertex and the next."""
+    """Tell for each vertex whether the variable has values between it and the next."""
     interval = variable.starts.searchsorted(vertices, "right")
     return np.append((np.diff(interval) == 0) & (np.diff(vertices) > variable.is_whole), False)
 
@@ -102,30 +102,30 @@ def _has_points_between(variable: Variable, vertices: Floats) -> Bools:
 def _with_kinks(
     domain: Domain, reader: Reader, nodes: Mapping[int, Ints], vertices: list[Floats], kink: float
 ) -> list[Floats]:
-    """With the coordinates at which the last of the nodes has its kink."""
+    """Add to the vertices the coordinates at which the last of the nodes has its kink."""
     last, pairs = max(nodes), list(zip(domain.variables, vertices, strict=True))
-    rows = np.arange(max([2, *(len(own) for variable, own in pairs if variable.has_spans)]))
-    points, owners = _side_by_side(vertices, rows), nodes[last]
-    is_open = _side_by_side([_has_points_between(*pair) for pair in pairs], rows)[:-1, owners]  # type: ignore[misc]
+    rows = np.arange(max([2, *(len(column) for variable, column in pairs if variable.has_spans)]))
+    points, owners = _stack_vertices(vertices, rows), nodes[last]
+    is_open = _stack_vertices([_has_points_between(*pair) for pair in pairs], rows)[:-1, owners]  # type: ignore[misc]
     heights = _values(reader, nodes, points)[reader.graph.nodes[last].sources[0]] - kink
     # One ramp ends within rounding of where the next begins.
     signs = np.sign(heights) * (abs(heights) > 4 * np.finfo(reader.graph.dtype).eps * kink)
     row, entry = np.nonzero(is_open.astype(bool) & (signs[:-1] * signs[1:] < 0))
     ends = Box(points[row, owners[entry]], points[row + 1, owners[entry]])
     crossings = ends.between(heights[row, entry] / (heights[row, entry] - heights[row + 1, entry]))
-    found = list(vertices)
+    extended = list(vertices)
     for owner in np.unique(owners[entry]).tolist():
-        own = np.clip(crossings, ends.lower, ends.upper)[owners[entry] == owner]
+        added = np.clip(crossings, ends.lower, ends.upper)[owners[entry] == owner]
         if domain.variables[owner].is_whole:
-            own = np.append(np.floor(own + 1e-9), np.ceil(own - 1e-9))
-        found[owner] = np.union1d(found[owner], own)
-    return found
+            added = np.append(np.floor(added + 1e-9), np.ceil(added - 1e-9))
+        extended[owner] = np.union1d(extended[owner], added)
+    return extended
 
 
 @final
 class Frontier:
-    """`tables` has, for each variable, its vertices × its entries of the frontier. Any run gives
-    values within `error` of the straight lines between those. `marks` are further vertices."""
+    """The frontier's values as `tables`, one for each variable: its vertices × its entries. Any run
+    is within `error` of their linear interpolation. `marks` are further vertices."""
 
     def __init__(
         self,
@@ -140,7 +140,7 @@ class Frontier:
             if marks is not None and variable.holds(marks[i]):
                 self.vertices[i] = np.union1d(self.vertices[i], marks[i])
         with np.errstate(all="ignore"):
-            nodes = separable(reader, self._bent)
+            nodes = separable(reader, self._add_kinks)
             graph = reader.graph
             read = {s for i, n in enumerate(graph.nodes) if i not in nodes for s in n.sources}
             cut = [i for i in nodes if i in read or i == len(graph.nodes) - 1]
@@ -149,7 +149,7 @@ class Frontier:
             self.owners, self.body = owners[order], _body(graph, nodes, cut, np.argsort(order))
             firsts = self.owners.searchsorted(np.arange(len(domain) + 1)).tolist()
             self.entries = list(map(slice, firsts, firsts[1:]))
-            self.tables, self.error = self._tabulated(nodes, cut, order)
+            self.tables, self.error = self._tabulate(nodes, cut, order)
         self._index()
 
     def _index(self) -> None:
@@ -159,7 +159,7 @@ class Frontier:
         self._keys = keyed(variables, self.coordinates)
 
     def with_copy(self, variable: int) -> "Frontier":
-        """With a last variable like this one, which the network does not read."""
+        """Return a frontier with a copy of a variable at the end, which the network ignores."""
         twin, run, vertices = copy.copy(self), self.reader.run, self.vertices[variable]
         twin.domain = self.domain.with_copies([variable])[0]
         twin.reader = self.reader._replace(run=lambda points: run(points[:, :-1]))
@@ -168,7 +168,8 @@ class Frontier:
         twin._index()
         return twin
 
-    def _bent(self, nodes: Mapping[int, Ints]) -> bool:
+    def _add_kinks(self, nodes: Mapping[int, Ints]) -> bool:
+        """Add the last node's kinks to the vertices, or return False if they would be too many."""
         self._clock.check()
         node, vertices = self.reader.graph.nodes[max(nodes)], self.vertices
         for kink in node.function.kinks if isinstance(node, ActivationOp) else ():
@@ -180,15 +181,15 @@ class Frontier:
         return True
 
     def _segments(self, entries: int) -> Iterator[tuple[Ints, Box]]:
-        """Some rows of vertices at a time, each with the next if there are points between."""
+        """Yield rows of vertices in chunks, each with the next vertex if points lie between."""
         pairs = zip(self.domain.variables, self.vertices, strict=True)
-        nexts = [own[np.arange(len(own)) + _has_points_between(v, own)] for v, own in pairs]
+        nexts = [xs[np.arange(len(xs)) + _has_points_between(v, xs)] for v, xs in pairs]
         count, each = max(map(len, self.vertices)), max(1, _ENTRIES_AT_ONCE // entries)
         for rows in np.split(np.arange(count), range(each, count, each)):
             self._clock.check()
-            yield rows, Box(_side_by_side(self.vertices, rows), _side_by_side(nexts, rows))
+            yield rows, Box(_stack_vertices(self.vertices, rows), _stack_vertices(nexts, rows))
 
-    def _tabulated(
+    def _tabulate(
         self, nodes: Mapping[int, Ints], cut: list[int], order: Ints
     ) -> tuple[list[Floats], Floats]:
         blocks, error = [list[Floats]() for _ in self.vertices], np.zeros(len(order))
@@ -197,38 +198,37 @@ class Frontier:
             errors = _errors(self.reader.graph, first, last)
             error = np.maximum(error, np.hstack([errors[i].max(0) for i in cut])[order])
             values = np.hstack([first[i] for i in cut])[:, order]
-            for own, vertices, entries in zip(blocks, self.vertices, self.entries, strict=True):
-                own.append(values[rows < len(vertices), entries])
+            for block, vertices, entries in zip(blocks, self.vertices, self.entries, strict=True):
+                block.append(values[rows < len(vertices), entries])
         return list(map(np.vstack, blocks)), error
 
     def located(self, points: Floats) -> tuple[Ints, Floats]:
-        """For each coordinate, the last of all the vertices that is not above it, and the share of
-        the way from there to the next."""
+        """Return the last vertex not above each coordinate, and how far it is on to the next."""
         at = self._keys.searchsorted(keyed(np.arange(len(self.domain)), points), "right") - 1
         rises, gaps = points - self.coordinates[at], np.diff(self.coordinates, append=0)[at]
         return at, np.divide(rises, gaps, np.zeros(points.shape), where=rises > 0)
 
     def at(self, points: Floats) -> Floats:
-        """The body's input."""
+        """Return the frontier's values at these points, which are the body's input."""
         at, shares = self.located(points)
-        at, found = at - self.firsts[None, :-1], np.empty((len(points), self.body.inputs))
+        at, values = at - self.firsts[None, :-1], np.empty((len(points), self.body.inputs))
         for i, is_between in enumerate(shares.max(0, initial=0) > 0):
             table, entries = self.tables[i], self.entries[i]
-            found[:, entries] = table[at[:, i]]
+            values[:, entries] = table[at[:, i]]
             if is_between:
                 share = shares[:, i, None]
-                found[:, entries] *= 1 - share
-                found[:, entries] += share * table.take(at[:, i] + 1, 0, mode="clip")
-        return found
+                values[:, entries] *= 1 - share
+                values[:, entries] += share * table.take(at[:, i] + 1, 0, mode="clip")
+        return values
 
     def outputs(self, points: Floats) -> Floats:
-        """In float64, and so all but exact."""
+        """Return the network's outputs at these points, in float64 and so all but exact."""
         each = max(1, _ENTRIES_AT_ONCE // 4 // self.body.entries)
         pieces = np.split(points, range(each, len(points), each))
         return np.vstack([self.body.evaluate(self.at(piece)) for piece in pieces])
 
     def grid(self, variable: int, count: int = 32) -> Floats:
-        """Its vertices, and so many more of its values, evenly spread."""
+        """Return a variable's vertices, and `count` more of its values, evenly spread."""
         alone = Domain((self.domain.variables[variable],))
         ranks = np.linspace(0, alone.ranks(alone.box.upper)[0], count)
         return np.union1d(self.vertices[variable], alone.snapped(alone.at_ranks(ranks), alone.box))
@@ -239,7 +239,7 @@ class Frontier:
 
     @cached_property
     def influence(self) -> Floats:
-        """For each entry, the sum over its paths to the output of the sizes of their weights."""
+        """For each entry, the sum over its paths to the output of their weights' magnitudes."""
         body = self.body
         pending = Coefficients(body, [(len(body.nodes) - 1, None, np.ones(body.outputs))])
         for i, node, a in pending:
@@ -267,7 +267,7 @@ def _body(graph: FlatGraph, nodes: Mapping[int, Ints], cut: list[int], places: I
 def _errors(
     graph: FlatGraph, first: Mapping[int, Floats], last: Mapping[int, Floats]
 ) -> dict[int, Floats]:
-    """By node: how far a run may lie from the straight line between the two ends of a segment."""
+    """Bound how far each node's computed value may lie from the chord across a segment."""
     errors, boxes, rounding = dict[int, Floats](), dict[int, Box](), graph.rounding
     for i in first:
         node, box = graph.nodes[i], Box(*np.sort([first[i], last[i]], axis=0))

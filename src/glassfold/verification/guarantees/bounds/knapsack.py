@@ -1,8 +1,8 @@
-"""A bound on how near a point can be at which a margin is 0 or less.
+"""A lower bound on the distance to the nearest point at which a margin is 0 or less.
 
-For any price λ ≥ 0, such a point's distance is at least the least of `distance + λ · margin` over
-the whole part. With a floor in place of the margin, that is a sum over the variables, and each is
-least at a slot. The best price solves a multiple-choice knapsack problem, in fractions.
+For any Lagrange multiplier λ ≥ 0, that distance is at least the minimum of `distance + λ · margin`
+over the part. With a separable lower bound for the margin, that is a sum over the variables, each
+least at a slot. The best λ solves a fractional multiple-choice knapsack problem.
 """
 
 from typing import NamedTuple
@@ -18,8 +18,8 @@ _ZOOMS, _GRID = 5, np.linspace(0, 1, 17)
 
 
 class Metric(NamedTuple):
-    """The sum over the variables of each one's change over its scale. With a scale of 0, as for a
-    category, any change counts as 1, and so does one to or from a missing value."""
+    """A weighted L1 distance: the sum of each variable's change over its scale. With a scale of 0,
+    as for a category, any change counts as 1, and so does one to or from a missing value."""
 
     origin: Floats
     scales: Floats
@@ -43,14 +43,14 @@ class Metric(NamedTuple):
 class Priced(NamedTuple):
     least: Floats
     price: Floats
-    costs: Floats  # of the slots: their distance, and their floor at the price
+    costs: Floats  # of the slots: their distance, plus λ times their lower bound
     gains: Floats
     cuts: Floats
     points: Floats
 
 
-def _best_price(ball: Ball, costs: Floats, constant: Floats) -> tuple[Floats, Floats, Box]:
-    """The bound, its price, and the prices just below and above. The bound is concave in those."""
+def _best_multiplier(ball: Ball, costs: Floats, constant: Floats) -> tuple[Floats, Floats, Box]:
+    """Maximise the bound, which is concave in λ. Return it, its λ, and a bracket around that."""
     rows, spread = np.arange(len(costs)), np.ptp(costs, axis=1) + 1e-30
     prices = Box(1e-7 / spread, 1e7 / spread)
     for _ in range(_ZOOMS):
@@ -65,17 +65,18 @@ def _best_price(ball: Ball, costs: Floats, constant: Floats) -> tuple[Floats, Fl
 
 
 def priced(ball: Ball, floor: Floor, metric: Metric, constant: Floats, clearance: float) -> Priced:
-    """Of the margin plus the `constant`. At the best price one variable is torn between two slots,
-    and the point between them that has the `clearance` is worth trying."""
+    """Bound the distance to where the margin plus `constant` is 0 or less. At the best λ one
+    variable ties between two slots, and the point between them with the `clearance` is worth a
+    try."""
     constant, distances = constant + floor.constant, ball.distances
-    least, price, prices = _best_price(ball, floor.costs, constant)
-    ends = (distances + own[:, None] * floor.costs for own in (prices.lower, prices.upper))
+    least, price, prices = _best_multiplier(ball, floor.costs, constant)
+    ends = (distances + end[:, None] * floor.costs for end in (prices.lower, prices.upper))
     near, far = map(ball.chosen, ends)
 
     def at_both(values: Floats) -> list[Floats]:
         return [np.take_along_axis(values, slots, 1) for slots in (near, far)]
 
-    above, below = (constant + own.sum(1) for own in at_both(floor.costs))
+    above, below = (constant + at_end.sum(1) for at_end in at_both(floor.costs))
     share = np.nan_to_num((above + clearance) / (above - below), nan=1).clip(0, 1)[:, None]
     first, last = at_both(ball.coordinates)
     between = Box(first, last).between(share)

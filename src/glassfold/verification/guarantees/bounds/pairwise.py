@@ -1,8 +1,8 @@
-"""Floors under a body that is a sum of terms in one variable or in two, as an additive network is.
+"""Lower bounds on a sum of terms in one or two variables, such as an additive network.
 
 Such a sum is least at a vertex of each variable, so its least value is that of a pairwise Markov
 random field. Message passing (TRW-S; Kolmogorov, 2006) moves cost from the pairs to the variables.
-Any messages give a true floor, and good ones give a high one.
+Any messages give a sound lower bound, and good ones give a tight one.
 """
 
 import functools
@@ -34,7 +34,7 @@ def bounder_of(frontier: Frontier) -> Bounder:
 
 
 def is_pairwise(graph: FlatGraph, copies: Collection[int]) -> bool:
-    """Whether, past these nodes, it is affine but for products of their entries."""
+    """Tell whether the graph past these nodes is affine, but for products of their entries."""
     copies = set(copies)
     for i, node in enumerate(graph.nodes):
         is_copy = copies.issuperset(node.sources)
@@ -59,8 +59,8 @@ def _factors(frontier: Frontier) -> Factors | None:
     # A product of two curves in one variable is no straight line.
     is_sloped = np.concatenate(
         [
-            (np.diff(table, axis=0)[variable.holds(own[:-1] / 2 + own[1:] / 2)] != 0).any(0)
-            for table, own, variable in zip(
+            (np.diff(table, axis=0)[variable.holds(xs[:-1] / 2 + xs[1:] / 2)] != 0).any(0)
+            for table, xs, variable in zip(
                 frontier.tables, frontier.vertices, frontier.domain.variables, strict=True
             )
         ]
@@ -72,8 +72,8 @@ def _factors(frontier: Frontier) -> Factors | None:
     return None if any(map(np.any, is_curved)) else factors
 
 
-class Field(NamedTuple):
-    """A margin at the vertices: the constant, each variable's cost, and each pair's."""
+class Energy(NamedTuple):
+    """A margin as the energy of a pairwise Markov random field on the vertices."""
 
     constant: float  # less what rounding may take
     singles: Floats
@@ -94,30 +94,32 @@ class Pairwise(Bounder):
 
     def over(self, hull: Hull, clock: Clock) -> Floors:
         clock.check()
-        return _Messages(self, hull)
+        return _PairwiseBounds(self, hull)
 
-    def _field(self, coefficients: tuple[float, ...]) -> Field:
+    def _field(self, coefficients: tuple[float, ...]) -> Energy:
         frontier, relaxed, count = self.frontier, self.relaxed, len(self.frontier.coordinates)
         body, a = frontier.body, np.array(coefficients)[None, None]
         constant = float(np.sum(relaxed.query(len(body.nodes) - 1, a).constant))
         singles, pairs = np.zeros(count), np.zeros((count, count)) if self.factors else None
         pending = Coefficients(body, [(len(body.nodes) - 1, None, a)])
-        for i, node, own in pending:
+        for i, node, on_i in pending:
             if isinstance(node, AffineOp | GatherOp):
-                pending.add(node.gradient(own))
-                constant += relaxed.offset(i).least(own).item() if isinstance(node, AffineOp) else 0
+                pending.add(node.gradient(on_i))
+                constant += (
+                    relaxed.offset(i).least(on_i).item() if isinstance(node, AffineOp) else 0
+                )
             elif pairs is not None and i:
                 errors = [self.error[None, entries] for entries in self.factors[i]]
                 error = carried_error(node, relaxed.operands(i), errors, body.rounding)
-                error += relaxed.own_share * relaxed.boxes[i].magnitude
-                constant -= abs(own[0, 0]) @ error[0]
-                self._add_products(singles, pairs, own[0, 0], *self.factors[i])
+                error += relaxed.slack * relaxed.boxes[i].magnitude
+                constant -= abs(on_i[0, 0]) @ error[0]
+                self._add_products(singles, pairs, on_i[0, 0], *self.factors[i])
             else:
-                constant -= abs(own[0, 0]) @ self.error
+                constant -= abs(on_i[0, 0]) @ self.error
                 each = zip(frontier.tables, frontier.entries, strict=True)
-                singles += np.concatenate([table @ own[0, 0, entries] for table, entries in each])
+                singles += np.concatenate([table @ on_i[0, 0, entries] for table, entries in each])
         messages = np.zeros((count, len(frontier.domain) * bool(self.factors)))
-        return Field(np.nan_to_num(constant, nan=-np.inf), singles, pairs, messages)
+        return Energy(np.nan_to_num(constant, nan=-np.inf), singles, pairs, messages)
 
     def _add_products(
         self, singles: Floats, pairs: Floats, weights: Floats, *factors: Ints
@@ -125,23 +127,23 @@ class Pairwise(Bounder):
         frontier = self.frontier
         owners = frontier.owners[np.array(factors)]
         for pair in np.unique(owners[:, weights != 0], axis=1).T:
-            own = np.flatnonzero((owners == pair[:, None]).all(0))
+            terms = np.flatnonzero((owners == pair[:, None]).all(0))
             first, second = (
-                frontier.tables[i][:, entries[own] - frontier.entries[i].start]
+                frontier.tables[i][:, entries[terms] - frontier.entries[i].start]
                 for i, entries in zip(pair, factors, strict=True)
             )
             rows, columns = (slice(*frontier.firsts[i : i + 2]) for i in pair)
             if rows == columns:
-                singles[rows] += (first * second) @ weights[own]
+                singles[rows] += (first * second) @ weights[terms]
             else:
-                block = (first * weights[own]) @ second.T
+                block = (first * weights[terms]) @ second.T
                 pairs[rows, columns] += block
                 pairs[columns, rows] += block.T
 
 
 @final
-class _Messages(Floors):
-    """Of one part. A variable that is fixed there leaves the field."""
+class _PairwiseBounds(Floors):
+    """Lower bounds over one part, by message passing among the variables that are free there."""
 
     def __init__(self, bounder: Pairwise, hull: Hull) -> None:
         self.bounder, self.hull = bounder, hull
@@ -150,7 +152,7 @@ class _Messages(Floors):
         self.fixed = hull.starts[~is_free]
         self.local = functools.cache(self._local)
 
-    def _local(self, coefficients: tuple[float, ...]) -> tuple[Field, Floats, "_Field | None"]:
+    def _local(self, coefficients: tuple[float, ...]) -> tuple[Energy, Floats, "_Solver | None"]:
         field, hull = self.bounder.field(coefficients), self.hull
         costs = hull.at_slots(field.singles[None, None, hull.vertices])[0, 0]
         if field.pairs is None:
@@ -163,7 +165,7 @@ class _Messages(Floors):
         if len(self.free) < 2:
             return field, costs, None
         owners = self.free.searchsorted(hull.owners[self.slots])
-        return field, costs, _Field(pairs[self.slots][:, self.slots], owners)
+        return field, costs, _Solver(pairs[self.slots][:, self.slots], owners)
 
     def under(self, coefficients: Floats, tilt: Floats | None = None) -> Floor:
         hull, slots = self.hull, self.slots
@@ -173,7 +175,7 @@ class _Messages(Floors):
         if free is not None:
             kept = np.ix_(hull.vertices[slots], self.free)
             messages, costs = field.messages[kept], costs.copy()
-            moved, chosen, gains[0, self.free] = free.solved(tilted[slots], messages)
+            moved, chosen, gains[0, self.free] = free.solve(tilted[slots], messages)
             field.messages[kept], points[0, self.free] = (
                 messages,
                 hull.coordinates[0, slots[chosen]],
@@ -186,8 +188,8 @@ class _Messages(Floors):
 
 
 @final
-class _Field:
-    """The pairs among the free variables. A message at a slot and a variable is cost that has
+class _Solver:
+    """TRW-S on the pairs of free variables. A message at a slot and a variable is cost that has
     moved to that slot from its pair with that variable."""
 
     def __init__(self, pairs: Floats, owners: Ints) -> None:
@@ -204,48 +206,49 @@ class _Field:
     def _least(self, costs: Floats) -> Floats:
         return np.minimum.reduceat(costs, self.starts, axis=0)
 
-    def _pass(self, singles: Floats, messages: Floats) -> None:
-        """Each variable in turn takes all it can from its pairs, and hands it on to those ahead."""
+    def _sweep(self, singles: Floats, messages: Floats) -> None:
+        """Sweep both ways. Each variable takes all it can from its pairs, and hands it on ahead."""
         order = np.flatnonzero(self.is_pair.any(1)).tolist()
         for shares, variables in zip(self.shares, (order, order[::-1]), strict=True):
             for i in variables:
-                own = self.blocks[i]
-                taken = np.minimum.reduceat(self.pairs[own] - messages[:, i], self.starts, axis=1)
+                block = self.blocks[i]
+                taken = np.minimum.reduceat(self.pairs[block] - messages[:, i], self.starts, axis=1)
                 taken *= self.is_pair[i]
-                belief = singles[own] + taken.sum(1)
-                messages[own] = taken - np.multiply.outer(belief - belief.min(), shares[i])
+                belief = singles[block] + taken.sum(1)
+                messages[block] = taken - np.multiply.outer(belief - belief.min(), shares[i])
 
-    def _moved(self, messages: Floats) -> Floats:
-        """By slot and variable. Each end of a pair takes half of what is left, so that no pair
-        has a cost below 0."""
+    def _moved_costs(self, messages: Floats) -> Floats:
+        """Return the cost moved to each slot from each variable. Each end of a pair takes half of
+        what is left, so that no pair has a cost below 0."""
         left = np.minimum.reduceat(self.pairs - messages.T[self.owners], self.starts, axis=1)
         moved = (left + messages) / 2
         moved[np.arange(len(moved)), self.owners] = 0
         return moved
 
-    def _improved(self, singles: Floats, beliefs: Floats) -> Ints:
-        """From the cheapest slots, by iterated conditional modes."""
-        chosen = np.array([own.start + beliefs[own].argmin() for own in self.blocks])
+    def _improve(self, singles: Floats, beliefs: Floats) -> Ints:
+        """Improve on the cheapest slots by iterated conditional modes."""
+        chosen = np.array([span.start + beliefs[span].argmin() for span in self.blocks])
         for _ in range(2):
-            for i, own in enumerate(self.blocks):
-                chosen[i] = own.start + (singles[own] + self.pairs[chosen, own].sum(0)).argmin()
+            for i, span in enumerate(self.blocks):
+                chosen[i] = span.start + (singles[span] + self.pairs[chosen, span].sum(0)).argmin()
         return chosen
 
-    def solved(self, singles: Floats, messages: Floats) -> tuple[Floats, Ints, Floats]:
-        """The cost that moves to each slot; a good slot for each variable; and how much of the gap
-        between the floor and those slots lies at each. The messages are changed in place."""
+    def solve(self, singles: Floats, messages: Floats) -> tuple[Floats, Ints, Floats]:
+        """Return the cost that moves to each slot, a good slot for each variable, and each one's
+        part of the gap between the lower bound and those slots. The messages are changed in
+        place."""
         messages *= self.is_pair[self.owners]
-        before, found = -np.inf, np.inf
+        before, best = -np.inf, np.inf
         chosen: Ints = self.starts
         for _ in range(_MOST_ROUNDS):
-            self._pass(singles, messages)
-            moved = self._moved(messages)
+            self._sweep(singles, messages)
+            moved = self._moved_costs(messages)
             beliefs = singles + moved.sum(1)
-            least, tried = self._least(beliefs), self._improved(singles, beliefs)
+            least, tried = self._least(beliefs), self._improve(singles, beliefs)
             cost = singles[tried].sum() + self.pairs[tried][:, tried].sum() / 2
-            found, chosen = (cost, tried) if cost < found else (found, chosen)
-            gap = found - least.sum()
-            if not gap > 1e-9 * abs(found) or least.sum() - before < _WORTH_A_ROUND * gap:
+            best, chosen = (cost, tried) if cost < best else (best, chosen)
+            gap = best - least.sum()
+            if not gap > 1e-9 * abs(best) or least.sum() - before < _WORTH_A_ROUND * gap:
                 break
             before = least.sum()
         in_pairs = self.pairs[chosen][:, chosen] - moved[chosen] - moved[chosen].T
