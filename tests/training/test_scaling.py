@@ -22,7 +22,7 @@ from glassfold.cli.cache import is_private
 from glassfold.core.primitives.families import Rows
 from glassfold.core.recursion import nodes
 from glassfold.core.semantics import compiling
-from glassfold.core.semantics.running import point
+from glassfold.core.semantics.running import forward_rule
 from glassfold.core.semantics.tuning import (
     pool_by_axes,
     pool_first,
@@ -62,7 +62,9 @@ def test_a_rewrite_keeps_values_and_gradients_even_at_ties(arch, rewrite, x64):
 
     def meaning(change):
         def loss(net, xs):
-            return jax.numpy.sin(walk(change(net), xs, Scope(point, Rows(3, xs.dtype)))).sum()
+            return jax.numpy.sin(
+                walk(change(net), xs, Scope(forward_rule, Rows(3, xs.dtype)))
+            ).sum()
 
         return jax.jit(jax.value_and_grad(loss, (0, 1)))(net, xs)
 
@@ -94,7 +96,7 @@ def test_training_a_tuned_loop_has_the_values_and_gradients_of_the_plain_one(arc
 
     terms.assert_close(
         meaning(lambda net, xs: gf.training_mode(net, xs, jax.random.key(0))[0]),
-        meaning(lambda net, xs: walk(net, xs, Scope(point, Rows(3, np.dtype(float))))),
+        meaning(lambda net, xs: walk(net, xs, Scope(forward_rule, Rows(3, np.dtype(float))))),
     )
 
 

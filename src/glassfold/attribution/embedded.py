@@ -12,7 +12,7 @@ from glassfold.core.forking import served_after_fork
 from glassfold.core.precision import SINGLE, computing_in
 from glassfold.core.primitives.families import Rows
 from glassfold.core.semantics.compiling import program
-from glassfold.core.semantics.running import point
+from glassfold.core.semantics.running import forward_rule
 from glassfold.core.semantics.tuning import tune_network
 from glassfold.core.semantics.walk import Scope, walk
 from glassfold.core.semantics.xla_options import for_gradients
@@ -48,4 +48,4 @@ def _scores(
             .sum(1)
         )
 
-    return jax.vmap(one)(walk(first, xs, Scope(point, Rows(BATCH_SIZE, SINGLE))), outputs)
+    return jax.vmap(one)(walk(first, xs, Scope(forward_rule, Rows(BATCH_SIZE, SINGLE))), outputs)

@@ -26,7 +26,7 @@ from glassfold.core.precision import Float, computing_in
 from glassfold.core.primitives.families import Rows
 from glassfold.core.semantics.compiling import program
 from glassfold.core.semantics.probe import AFTER, BEFORE, Probe, Side
-from glassfold.core.semantics.running import one_row, point
+from glassfold.core.semantics.running import forward_rule, to_row
 from glassfold.core.semantics.walk import Scope, walk
 from glassfold.core.term import Network
 from glassfold.core.types import Array, Seq, Tree, Type, atoms
@@ -118,7 +118,7 @@ class Inside:
     def _nudge(self, visit: Visit, state: Value) -> Value:
         """Return the amount to add to the value at a visit, so that it becomes `state`."""
         type_, current = visit.around(visit.node.cod), self._states[visit.trail + AFTER]
-        given = one_row(type_, state, self._dtype, exact=True)
+        given = to_row(type_, state, self._dtype, exact=True)
         return over(type_, lambda _, old, new: resize_array(new, old.shape) - old, current, given)
 
     def _figures(self, visit: Visit, step: int | None = None) -> list[str]:
@@ -235,7 +235,7 @@ def _run_with_probe(
     net: Network, x: Value, nudges: dict[str, Value], dtype: Float
 ) -> tuple[Value, dict[str, Value]]:
     probe = Probe(True, nudges=nudges)
-    return walk(net, x, Scope(point, Rows(1, dtype), probe=probe)), probe.seen
+    return walk(net, x, Scope(forward_rule, Rows(1, dtype), probe=probe)), probe.seen
 
 
 @program("method", "dtype")

@@ -75,7 +75,7 @@ class ActivationDifferenceOp(EntrywiseOp):
         first, second = (curves.image(self.function, x, rounding) for x in xs[:2])
         apart = Box(second.lower - first.upper, second.upper - first.lower)
         apart = apart.widened(1e-15 * apart.magnitude)
-        return apart.cut(planes.product_image(slopes, xs[2], rounding).widened(error))
+        return apart.cut(planes.bound_product(slopes, xs[2], rounding).widened(error))
 
     def relaxation(self, xs: Sequence[Box], rounding: Rounding) -> Relaxation:
         """Mix the linear bounds in `z' − z` with those of the two separate activations."""

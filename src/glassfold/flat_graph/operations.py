@@ -191,7 +191,7 @@ class NonlinearOp(Operation):
         """Copy each output entry's coefficient to the operand entries that it depends on."""
         return a
 
-    def collected(self, terms: Floats) -> Floats:
+    def collect(self, terms: Floats) -> Floats:
         """Sum the operand's terms for each output entry. This is the transpose of `spread`."""
         return terms
 
@@ -245,7 +245,7 @@ class ProductOp(NonlinearOp):
         return self.gradient(a, [(b + x) / 2 for b, x in zip(baseline.xs, point.xs, strict=True)])
 
     def interval(self, xs: Sequence[Box], rounding: Rounding) -> Box:
-        return planes.product_image(xs[0], xs[1], rounding)
+        return planes.bound_product(xs[0], xs[1], rounding)
 
     def relaxation(self, xs: Sequence[Box], rounding: Rounding) -> Relaxation:
         return planes.relax_product(xs[0], xs[1], rounding)
@@ -261,7 +261,7 @@ class AcrossOp(NonlinearOp):
     def work(self) -> int:
         return 30 * self.size * (self.span if isinstance(self, MaxOp) else 3)
 
-    def parted(self, x: Floats) -> Floats:
+    def to_parts(self, x: Floats) -> Floats:
         return x.reshape(*x.shape[:-1], self.span, -1)
 
 
@@ -272,13 +272,13 @@ def join_parts(parts: Floats) -> Floats:
 @final
 class MaxOp(AcrossOp):
     def evaluate(self, xs: Sequence[Floats]) -> Floats:
-        return self.parted(xs[0]).max(-2)
+        return self.to_parts(xs[0]).max(-2)
 
     def gradient(self, a: Floats, xs: Sequence[Floats]) -> Iterator[LinearTerm]:
-        yield self.sources[0], None, self.spread(a) * join_parts(_SPAN.winner(self.parted(xs[0])))
+        yield self.sources[0], None, self.spread(a) * join_parts(_SPAN.winner(self.to_parts(xs[0])))
 
     def multipliers(self, a: Floats, baseline: Evaluated, point: Evaluated) -> Iterator[LinearTerm]:
-        b, x = self.parted(baseline.xs[0]), self.parted(point.xs[0])
+        b, x = self.to_parts(baseline.xs[0]), self.to_parts(point.xs[0])
         shares = max_multipliers(_SPAN, b, x, point.y - baseline.y)
         yield self.sources[0], None, self.spread(a) * join_parts(shares)
 
@@ -286,13 +286,13 @@ class MaxOp(AcrossOp):
         return xs[0].mapped(lambda end: self.evaluate([end]))
 
     def relaxation(self, xs: Sequence[Box], rounding: Rounding) -> Relaxation:
-        return planes.relax_max(_SPAN, xs[0].mapped(self.parted))
+        return planes.relax_max(_SPAN, xs[0].mapped(self.to_parts))
 
     def spread(self, a: Floats) -> Floats:
         return np.tile(a, self.span)
 
-    def collected(self, terms: Floats) -> Floats:
-        return self.parted(terms).sum(-2)
+    def collect(self, terms: Floats) -> Floats:
+        return self.to_parts(terms).sum(-2)
 
 
 @final
@@ -301,7 +301,7 @@ class SoftmaxOp(AcrossOp):
     is_log: bool
 
     def _logs(self, x: Floats) -> Floats:
-        return self.parted(x) - log_softmax.logsumexp(_SPAN, self.parted(x))
+        return self.to_parts(x) - log_softmax.logsumexp(_SPAN, self.to_parts(x))
 
     def evaluate(self, xs: Sequence[Floats]) -> Floats:
         logs = join_parts(self._logs(xs[0]))
@@ -311,7 +311,7 @@ class SoftmaxOp(AcrossOp):
         return self._pull(a, p := np.exp(self._logs(xs[0])), p)
 
     def _pull(self, a: Floats, p: Floats, shares: Floats) -> Iterator[LinearTerm]:
-        on_logs = self.parted(a) * (1 if self.is_log else p)
+        on_logs = self.to_parts(a) * (1 if self.is_log else p)
         yield self.sources[0], None, join_parts(on_logs - shares * on_logs.sum(-2, keepdims=True))
 
     def run(self, xs: Sequence[Floats]) -> Floats:
@@ -322,8 +322,8 @@ class SoftmaxOp(AcrossOp):
         return self._pull(a, *softmax_multipliers(_SPAN, _SPAN.position, *logs))
 
     def interval(self, xs: Sequence[Box], rounding: Rounding) -> Box:
-        x = xs[0].mapped(self.parted)
+        x = xs[0].mapped(self.to_parts)
         return log_softmax.image(_SPAN, x, self.is_log, rounding).mapped(join_parts)
 
     def relaxation(self, xs: Sequence[Box], rounding: Rounding) -> Relaxation:
-        return planes.relax_softmax(_SPAN, xs[0].mapped(self.parted), self.is_log, rounding)
+        return planes.relax_softmax(_SPAN, xs[0].mapped(self.to_parts), self.is_log, rounding)

@@ -17,7 +17,7 @@ from glassfold.core.primitives.families import Primitive, Rows
 from glassfold.core.primitives.weighted import BatchNorm
 from glassfold.core.recursion import nodes, rewrite
 from glassfold.core.semantics.compiling import program
-from glassfold.core.semantics.running import dtype_for, point
+from glassfold.core.semantics.running import dtype_for, forward_rule
 from glassfold.core.semantics.tuning import recomputing, tune_network
 from glassfold.core.semantics.walk import Preparation, Scope, no_preparation, walk
 from glassfold.core.term import Network
@@ -94,14 +94,14 @@ def run_inference(net: Network, x: Value, rows: Rows, statistics: Statistics) ->
     def rule(node: Primitive, x: Value, scope: Scope) -> Value:
         if isinstance(node, BatchNorm) and not scope.is_frozen:
             return node.normalise(x, *statistics[spell(scope.path)])
-        return point(node, x, scope)
+        return forward_rule(node, x, scope)
 
     return walk(tune_network(net), x, Scope(rule, rows))
 
 
 def _training_rule(node: Primitive, x: Value, scope: Scope) -> Value:
     if scope.is_frozen:
-        return point(node, x, scope)
+        return forward_rule(node, x, scope)
     if isinstance(node, Dropout) and node.rate:
         shape = (len(x),) + (1,) * (x.ndim - 1) if node.whole else x.shape
         kept = jax.random.bernoulli(scope.fresh_key(), np.float32(1 - node.rate), shape)
@@ -115,7 +115,7 @@ def _training_rule(node: Primitive, x: Value, scope: Scope) -> Value:
         variance = jnp.square(deviation).sum(axes) / jnp.maximum(count, 1)
         scope.note(jax.lax.stop_gradient((count, mean, variance)))
         return node.normalise(x, mean, variance)
-    return point(node, x, scope)
+    return forward_rule(node, x, scope)
 
 
 def _update_statistics(

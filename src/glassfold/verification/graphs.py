@@ -10,7 +10,7 @@ from glassfold.core.batches.entries import flat, live_entries, over, unflat
 from glassfold.core.precision import Float, computing_in
 from glassfold.core.primitives.families import Rows
 from glassfold.core.semantics.lowering import Lowering, unpadded, write
-from glassfold.core.semantics.running import point
+from glassfold.core.semantics.running import forward_rule
 from glassfold.core.semantics.walk import Scope, walk
 from glassfold.core.term import Network
 from glassfold.core.types import Array, Type, has_fixed_size, map_atoms
@@ -68,7 +68,7 @@ class Graphs:
             return blank(net.cod)
         with computing_in(self.dtype):
             x = value_of(net.dom, frame, flat(net.dom, frame).astype(self.dtype))
-            run = functools.partial(walk, scope=Scope(point, Rows(1, self.dtype)))
+            run = functools.partial(walk, scope=Scope(forward_rule, Rows(1, self.dtype)))
             return jax.tree.map(lambda a: np.zeros(a.shape, int), jax.eval_shape(run, net, x))
 
 

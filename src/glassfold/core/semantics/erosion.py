@@ -23,7 +23,7 @@ from glassfold.core.losses import (
 )
 from glassfold.core.precision import Float, computing_in
 from glassfold.core.semantics.compiling import program
-from glassfold.core.semantics.running import dtype_for, forward, one_row, only_example
+from glassfold.core.semantics.running import dtype_for, forward, from_row, to_row
 from glassfold.core.term import Network
 from glassfold.core.types import Array, Seq, Token, Tree, Type, atoms
 from glassfold.core.values import Numeric, Padded, TreeValue, Value, is_traced, lengths_of
@@ -68,15 +68,15 @@ def pull_back(net: Network, x: Value, erosion: Value) -> tuple[Network, Value]:
     dtype, exact = dtype_for(net, x), is_traced((net, x, erosion))
     problem = f"An erosion must be shaped like the network's output, {net.cod}."
     with computing_in(dtype, net, x, erosion):
-        row = one_row(net.dom, x, dtype, exact)
+        row = to_row(net.dom, x, dtype, exact)
         try:
-            at_output = one_row(net.cod, erosion, dtype, exact)
+            at_output = to_row(net.cod, erosion, dtype, exact)
         except GlassfoldError as error:
             raise GlassfoldError(f"{problem} {error}") from None
         gradient, at_input, lengths_agree = _pull_back(net, row, at_output, dtype)
     if not is_traced(lengths_agree) and not lengths_agree:
         raise GlassfoldError(f"{problem} This one has another length.")
-    return gradient, only_example(at_input)
+    return gradient, from_row(at_input)
 
 
 @program("dtype")

@@ -23,13 +23,13 @@ from glassfold.core.types import Type, atoms, has_fixed_size
 from glassfold.core.values import Value, is_traced
 
 
-def point(node: Primitive, x: Value, scope: Scope) -> Value:
+def forward_rule(node: Primitive, x: Value, scope: Scope) -> Value:
     return node.apply(x, scope.rows)
 
 
-def rounded_once(node: Primitive, x: Value, scope: Scope) -> Value:
+def _apply_sealed(node: Primitive, x: Value, scope: Scope) -> Value:
     """Apply a primitive so that it rounds on its own, as proofs assume."""
-    y = point(node, x, scope)
+    y = forward_rule(node, x, scope)
     return sealed(y) if node.rounds else y
 
 
@@ -40,7 +40,7 @@ def forward(net: Network, x: Value, count: int, dtype: Float) -> Value:
 
 
 def _forward(net: Flat, x: Value, count: int, dtype: Float) -> Value:
-    return walk(tune_network(net.whole()), sealed(x), Scope(rounded_once, Rows(count, dtype)))
+    return walk(tune_network(net.whole()), sealed(x), Scope(_apply_sealed, Rows(count, dtype)))
 
 
 _flat = cache_per_network(Flat.of)
@@ -65,7 +65,7 @@ def dtype_for(net: Network, x: Value) -> Float:
     return widest(x) if x64_is_on() or not is_traced(x) else SINGLE
 
 
-def one_row(type_: Type, x: Value, dtype: Float, exact: bool, at: BatchLimits = NO_LIMITS) -> Value:
+def to_row(type_: Type, x: Value, dtype: Float, exact: bool, at: BatchLimits = NO_LIMITS) -> Value:
     """Pack one example as a batch, padded to a bucket unless its shape must be `exact`."""
     store = pack(type_, [x], dtype)
     if exact:
@@ -73,7 +73,7 @@ def one_row(type_: Type, x: Value, dtype: Float, exact: bool, at: BatchLimits = 
     return next(chunks(store, 1, 1, at))[2]
 
 
-def only_example(y: Value) -> Value:
+def from_row(y: Value) -> Value:
     # Cutting the padding off on the host saves a compilation for each length.
     return to_caller(example(y if is_traced(y) else jax.device_get(y), 0))
 
@@ -89,8 +89,8 @@ def runs_directly(net: Network, x: Value, count: int, dtype: Float) -> bool:
 def run_one(net: Network, x: Value) -> Value:
     dtype = dtype_for(net, x)
     if runs_directly(net, x, 1, dtype):
-        return only_example(
-            direct.direct_runner(net)(one_row(net.dom, x, dtype, False, batch_limits(net)))
+        return from_row(
+            direct.direct_runner(net)(to_row(net.dom, x, dtype, False, batch_limits(net)))
         )
     return _run_one_compiled(net, x, dtype)
 
@@ -98,9 +98,9 @@ def run_one(net: Network, x: Value) -> Value:
 @served_after_fork
 def _run_one_compiled(net: Network, x: Value, dtype: Float) -> Value:
     with computing_in(dtype, net, x):
-        row = one_row(net.dom, x, dtype, is_traced((_flat(net), x)), batch_limits(net))
+        row = to_row(net.dom, x, dtype, is_traced((_flat(net), x)), batch_limits(net))
         y = forward(net, row, 1, dtype)
-    return only_example(y)
+    return from_row(y)
 
 
 def run_many(net: Network, xs: Value, batch_size: int = 256, as_if: int = 0) -> Value:

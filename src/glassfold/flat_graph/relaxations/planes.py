@@ -83,7 +83,7 @@ def relax_relu(f: ScalarFunction, x: Box, rounding: Rounding) -> Relaxation:
     return Relaxation(planes, (start,), lambda: (height,), lambda: [(1 - start,)])
 
 
-def product_image(gate: Box, signal: Box, rounding: Rounding) -> Box:
+def bound_product(gate: Box, signal: Box, rounding: Rounding) -> Box:
     y = hull(*(g * s for g in (gate.lower, gate.upper) for s in (signal.lower, signal.upper)))
     return rounding.checked(y.widened(rounding.share(1) * rounding.size(y.magnitude)))
 

@@ -18,7 +18,7 @@ from glassfold.flat_graph.linear_maps import Matrix
 from glassfold.flat_graph.lookup import LookupOp, Sets
 from glassfold.flat_graph.operations import AffineOp
 from glassfold.ndarrays import Floats, Ints
-from glassfold.verification.bounding.crown import Answer, Dual, Query, Relaxed, Shape
+from glassfold.verification.bounding.crown import CrownResult, Dual, Query, Relaxed, Shape
 from glassfold.verification.clock import Clock, in_pieces, shared_out
 
 NARROW = 12  # an input with at most this many free entries is low-dimensional
@@ -130,7 +130,7 @@ class Climb(NamedTuple):
     """The result of optimising the slopes and the Lagrange multipliers."""
 
     least: Floats  # the best that was met
-    last: Answer
+    last: CrownResult
     dual: Dual
     # By node, the mean of the points where the later bounds were least. It nears the solution of
     # the relaxed problem, of which the bound is the dual.
@@ -165,7 +165,7 @@ def ascent(
         best = np.maximum(best, answer.least)
         if length is None or is_enough(best):
             break
-        points, gradients = worst_point(relaxed, answer, dual)
+        points, gradients = primal_point(relaxed, answer, dual)
         if warm and step >= steps // 3:
             totals = {i: x + totals[i] if totals else x for i, x in points.items()}
             counted = counted + 1
@@ -192,8 +192,8 @@ def _sign(x: Floats) -> Floats:
     return (x > 0).astype(float) - (x < 0)
 
 
-def worst_point(
-    relaxed: Relaxed, answer: Answer, dual: Dual
+def primal_point(
+    relaxed: Relaxed, answer: CrownResult, dual: Dual
 ) -> tuple[dict[int, Floats], dict[int, Floats]]:
     """Return each node's relaxed value where the bound is least, and its alphas' gradient."""
     nodes, points, gradients = relaxed.graph.nodes, {}, {}

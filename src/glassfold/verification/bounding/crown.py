@@ -42,7 +42,7 @@ class Dual(NamedTuple):
     betas: Mapping[int, Floats]
 
 
-class Answer(NamedTuple):
+class CrownResult(NamedTuple):
     """The lower bounds from one back-substitution, with the coefficients met on the way."""
 
     least: Floats  # queries × rows
@@ -170,7 +170,7 @@ class Relaxed:
         charge = self.slack * np.vecdot(abs(coefficients), self.boxes[i].magnitude)
         return Query(i, coefficients, -charge, reach)
 
-    def crown(self, query: Query, dual: Dual | None = None, keep: bool = False) -> Answer:
+    def crown(self, query: Query, dual: Dual | None = None, keep: bool = False) -> CrownResult:
         """Bound a query by back-substitution. A `dual` gains starting alphas where it has none."""
         least, reach = query.constant + np.zeros(query.coefficients.shape[:2]), query.reach
         pending = Coefficients(self.graph, [(query.node, None, query.coefficients), *query.others])
@@ -207,7 +207,7 @@ class Relaxed:
             if keep:
                 passed[i] = a
         least -= self.underflow()
-        return Answer(np.where(np.isfinite(least), least, -np.inf), passed, concretised)
+        return CrownResult(np.where(np.isfinite(least), least, -np.inf), passed, concretised)
 
     def underflow(self) -> Floats | float:
         """Bound what coefficients too small for float64 may cost, at all the nodes so far."""

@@ -66,20 +66,20 @@ class Envelope:
         constant = np.vecdot(shares, planes.offsets[:, None]).sum(0)
         pulled = np.einsum("pqrn,porn->oqrn", self.node.spread(shares), planes.slopes)
         if (weights := self.first.slopes.weights) is not None:
-            parts = cast(AcrossOp, self.node).parted(pulled)
+            parts = cast(AcrossOp, self.node).to_parts(pulled)
             pulled = join_parts(parts - weights * parts.sum(-2, keepdims=True))
         return constant, pulled
 
     def push(self, xs: Sequence[Floats], a: Floats, alphas: Floats) -> tuple[Floats, Floats]:
         """Evaluate at `xs` the planes that `a` takes, and return the gradient in `alphas` too."""
         if (weights := self.first.slopes.weights) is not None:
-            parts = cast(AcrossOp, self.node).parted(xs[0])
+            parts = cast(AcrossOp, self.node).to_parts(xs[0])
             xs = [join_parts(parts - (weights * parts).sum(-2, keepdims=True))]
         planes, sides = self._choices
         terms = planes.slopes[:, 0, None] * xs[0]
         for operand in range(1, len(xs)):
             terms += planes.slopes[:, operand, None] * xs[operand]
-        heights, is_above = self.node.collected(terms) + planes.offsets[:, None], a < 0
+        heights, is_above = self.node.collect(terms) + planes.offsets[:, None], a < 0
         if sides == 2:
             heights = heights[::2] + is_above * (heights[1::2] - heights[::2])
             y, turns = heights[0], heights[1:]

@@ -65,12 +65,12 @@ def through_affine(
 
 def through_relaxation(envelope: Envelope, xs: Sequence[Form], share: float) -> Form:
     """Carry linear bounds through the starting planes. A slope's sign picks its operand's side."""
-    (slopes, offsets), collected = envelope.start, envelope.node.collected
+    (slopes, offsets), collect = envelope.start, envelope.node.collect
     lower, upper, size = np.zeros(1), np.zeros(1), abs(offsets).sum(0)
     for below, above, x in zip(*slopes, xs, strict=True):
-        lower = lower + collected(below * x.centre - abs(below) * x.radius)
-        upper = upper + collected(above * x.centre + abs(above) * x.radius)
-        size = size + collected((abs(below) + abs(above)) * x.size)
+        lower = lower + collect(below * x.centre - abs(below) * x.radius)
+        upper = upper + collect(above * x.centre + abs(above) * x.radius)
+        size = size + collect((abs(below) + abs(above)) * x.size)
     lower[0] += offsets[0]
     upper[0] += offsets[1]
     centre, radius = lower / 2 + upper / 2, upper / 2 - lower / 2

@@ -222,7 +222,7 @@ def _pointwise(node: Pointwise, x: Box, at: _Context) -> Box:
 
 
 def _product(node: Primitive, x: tuple[Box, Box], at: _Context) -> Box:
-    return planes.product_image(*x, at.setting.rounding)
+    return planes.bound_product(*x, at.setting.rounding)
 
 
 def _max(node: Primitive, x: Value, at: _Context) -> Box:

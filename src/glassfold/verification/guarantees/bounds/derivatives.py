@@ -71,9 +71,9 @@ def _tangent(node: Operation, xs: list[Box], y: Box, dxs: list[Box]) -> Box:
     if isinstance(node, ProductOp):
         return _plus(_times(xs[0], dxs[1]), _times(xs[1], dx))
     assert isinstance(node, MaxOp | SoftmaxOp)
-    dx = dx.mapped(node.parted)
+    dx = dx.mapped(node.to_parts)
     if isinstance(node, MaxOp):
-        x = xs[0].mapped(node.parted)
+        x = xs[0].mapped(node.to_parts)
         has_lost = x.upper < x.lower.max(-2, keepdims=True)
         lower, upper = np.where(has_lost, np.inf, dx.lower), np.where(has_lost, -np.inf, dx.upper)
         return Box(lower.min(-2), upper.max(-2))

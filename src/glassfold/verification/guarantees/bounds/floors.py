@@ -11,7 +11,7 @@ from glassfold.verification.bounding.alpha_crown import Effort, ascent, most_que
 from glassfold.verification.bounding.crown import Relaxed
 from glassfold.verification.clock import Clock
 from glassfold.verification.guarantees.bounds.frontier import Frontier
-from glassfold.verification.guarantees.bounds.hull import Floor, Hull
+from glassfold.verification.guarantees.bounds.hull import Hull, LowerBound
 
 _ASCENT_STEPS, _INNER_QUERIES = 6, 64
 
@@ -20,12 +20,14 @@ class Floors(abc.ABC):
     """Gives linear lower bounds on any margin over one hull."""
 
     @abc.abstractmethod
-    def under(self, coefficients: Floats, tilt: Floats | None = None) -> Floor:
+    def under(self, coefficients: Floats, tilt: Floats | None = None) -> LowerBound:
         """Bound `coefficients · output` from below, with a row of coefficients for each part. If
         the caller will add a `tilt` to the slots' costs, the bound may be tuned for that sum."""
 
 
 class Bounder(abc.ABC):
+    """A method of bounding a frontier's body from below."""
+
     width: int  # how many parts to take at once
     is_tight: bool  # whether splitting soon closes the gap
 
@@ -58,7 +60,7 @@ class _CrownBounds(Floors):
     def __init__(self, hull: Hull, relaxed: Relaxed) -> None:
         self.hull, self.relaxed = hull, relaxed
 
-    def under(self, coefficients: Floats, tilt: Floats | None = None) -> Floor:
+    def under(self, coefficients: Floats, tilt: Floats | None = None) -> LowerBound:
         hull, relaxed = self.hull, self.relaxed
         query = relaxed.query(len(relaxed.boxes) - 1, coefficients[None])
         first = relaxed.crown(query)
@@ -73,4 +75,4 @@ class _CrownBounds(Floors):
             level = least_over(relaxed.boxes[-1], coefficients[None])[0]
             is_flat = level > constant + hull.lowest(costs).sum(1)
             constant, costs = np.where(is_flat, level, constant), costs * ~is_flat[:, None]
-        return Floor(constant, costs, hull.widths, points)
+        return LowerBound(constant, costs, hull.widths, points)

@@ -11,7 +11,7 @@ from glassfold.ndarrays import Floats, Ints
 from glassfold.verification.guarantees.bounds.frontier import Frontier
 
 
-class Floor(NamedTuple):
+class LowerBound(NamedTuple):
     """A separable lower bound on a margin: the `constant`, plus a cost for each variable that is
     linear from one slot to the next."""
 

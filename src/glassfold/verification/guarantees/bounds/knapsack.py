@@ -11,7 +11,7 @@ import numpy as np
 
 from glassfold.flat_graph.boxes import Box
 from glassfold.ndarrays import Floats, Ints
-from glassfold.verification.guarantees.bounds.hull import Ball, Floor, Hull
+from glassfold.verification.guarantees.bounds.hull import Ball, Hull, LowerBound
 from glassfold.verification.guarantees.domain import ABSENT
 
 _ZOOMS, _GRID = 5, np.linspace(0, 1, 17)
@@ -41,6 +41,8 @@ class Metric(NamedTuple):
 
 
 class Priced(NamedTuple):
+    """A Lagrangian bound on the distance, with its multiplier (`price`) and where to split."""
+
     least: Floats
     price: Floats
     costs: Floats  # of the slots: their distance, plus λ times their lower bound
@@ -64,19 +66,21 @@ def _best_multiplier(ball: Ball, costs: Floats, constant: Floats) -> tuple[Float
     return np.where(constant + ball.lowest(costs).sum(1) > 0, np.inf, least), price, prices
 
 
-def priced(ball: Ball, floor: Floor, metric: Metric, constant: Floats, clearance: float) -> Priced:
+def priced(
+    ball: Ball, bound: LowerBound, metric: Metric, constant: Floats, clearance: float
+) -> Priced:
     """Bound the distance to where the margin plus `constant` is 0 or less. At the best λ one
     variable ties between two slots, and the point between them with the `clearance` is worth a
     try."""
-    constant, distances = constant + floor.constant, ball.distances
-    least, price, prices = _best_multiplier(ball, floor.costs, constant)
-    ends = (distances + end[:, None] * floor.costs for end in (prices.lower, prices.upper))
+    constant, distances = constant + bound.constant, ball.distances
+    least, price, prices = _best_multiplier(ball, bound.costs, constant)
+    ends = (distances + end[:, None] * bound.costs for end in (prices.lower, prices.upper))
     near, far = map(ball.chosen, ends)
 
     def at_both(values: Floats) -> list[Floats]:
         return [np.take_along_axis(values, slots, 1) for slots in (near, far)]
 
-    above, below = (constant + at_end.sum(1) for at_end in at_both(floor.costs))
+    above, below = (constant + at_end.sum(1) for at_end in at_both(bound.costs))
     share = np.nan_to_num((above + clearance) / (above - below), nan=1).clip(0, 1)[:, None]
     first, last = at_both(ball.coordinates)
     between = Box(first, last).between(share)
@@ -90,6 +94,6 @@ def priced(ball: Ball, floor: Floor, metric: Metric, constant: Floats, clearance
     torn = np.diff(at_both(distances), axis=0)[0].clip(0) * np.minimum(share, 1 - share)
     overshoots = abs(metric.each(snapped) - metric.each(between))
     is_number = (metric.scales[None] > 0) & (np.maximum(first, last) != ABSENT)
-    gains = price[:, None] * floor.gains + np.where(has_vertex | ~is_number, torn, overshoots)
-    costs = distances + price[:, None] * floor.costs
-    return Priced(least, price, costs, gains, cuts, np.array([last, snapped, floor.points]))
+    gains = price[:, None] * bound.gains + np.where(has_vertex | ~is_number, torn, overshoots)
+    costs = distances + price[:, None] * bound.costs
+    return Priced(least, price, costs, gains, cuts, np.array([last, snapped, bound.points]))

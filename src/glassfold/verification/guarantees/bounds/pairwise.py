@@ -19,7 +19,7 @@ from glassfold.verification.bounding.alpha_crown import Effort
 from glassfold.verification.clock import Clock
 from glassfold.verification.guarantees.bounds.floors import Bounder, Crown, Floors, relaxed_over
 from glassfold.verification.guarantees.bounds.frontier import Frontier
-from glassfold.verification.guarantees.bounds.hull import Floor, Hull
+from glassfold.verification.guarantees.bounds.hull import Hull, LowerBound
 
 _MOST_VERTICES, _KEPT_BYTES = 4096, 2**28
 _MOST_ROUNDS, _WORTH_A_ROUND = 12, 0.1  # the share of the gap that the last round must have closed
@@ -167,7 +167,7 @@ class _PairwiseBounds(Floors):
         owners = self.free.searchsorted(hull.owners[self.slots])
         return field, costs, _Solver(pairs[self.slots][:, self.slots], owners)
 
-    def under(self, coefficients: Floats, tilt: Floats | None = None) -> Floor:
+    def under(self, coefficients: Floats, tilt: Floats | None = None) -> LowerBound:
         hull, slots = self.hull, self.slots
         field, costs, free = self.local(tuple(coefficients[0].tolist()))
         tilted, gains = costs + (0 if tilt is None else tilt[0]), np.zeros(hull.parts.lower.shape)
@@ -182,7 +182,7 @@ class _PairwiseBounds(Floors):
             )
             costs[slots] += moved
             constant -= 1e-14 * len(self.free) * abs(messages).max(0).sum()  # their own rounding
-        return Floor(
+        return LowerBound(
             np.array([constant]), np.nan_to_num(costs)[None], gains, points, free is not None
         )
 
