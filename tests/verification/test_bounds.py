@@ -36,14 +36,14 @@ def reached(net, lower, upper, dtype):
     """The least and greatest outputs over samples, corners, and a search on each entry."""
     placed, random = Placed.of(gf.box(lower, upper), net.dom, dtype), np.random.default_rng(0)
     rows, clock = np.zeros(64, int), Clock(np.inf)
-    box, (graph, _, live) = placed.boxes.inner[rows], Graphs(net, dtype).at(placed.frame, clock)
+    box, (graph, _, live) = placed.region.inner[rows], Graphs(net, dtype).at(placed.frame, clock)
     shares = random.random(box.lower.shape)
     shares[::2] = shares[::2].round()
     units = np.eye(len(live))[np.resize(np.flatnonzero(live).repeat(2), 64)]
     aims = (units * np.resize([1, -1], (64, 1)))[:, None], np.zeros((64, 1))
-    worst = pgd.attack(graph, box, aims, placed.boxes, rows, 40, random, clock)[1]
+    worst = pgd.attack(graph, box, aims, placed.region.domain, 40, random, clock)[1]
     found = []
-    for entries in (placed.boxes.allowed(box.between(shares), rows), worst):
+    for entries in (placed.region.nearest_inputs(box.between(shares), rows), worst):
         ys = batch_of(net.cod, net.batch(value_of(net.dom, placed.frame_of(rows), entries)))
         found.append(flat(net.cod, ys)[live_entries(net.cod, ys)].reshape(64, -1))
     return np.fmin.reduce(np.vstack(found)), np.fmax.reduce(np.vstack(found))
@@ -202,7 +202,7 @@ def test_cancellation_is_covered():
 
 
 def test_a_box_rounds_outward():
-    boxes = Placed.of(gf.box([0.1, 1e-42], [0.3, 1e-42]), gf.Array(2), SINGLE).boxes
+    boxes = Placed.of(gf.box([0.1, 1e-42], [0.3, 1e-42]), gf.Array(2), SINGLE).region
     outer, inner = (np.float64(jax.tree.leaves(box))[:, 0] for box in (boxes.outer, boxes.inner))
     assert outer[0, 0] < 0.1 < inner[0, 0] and inner[1, 0] < 0.3 < outer[1, 0]
     assert outer[0, 1] == 0 and outer[1, 1] >= np.finfo(np.float32).tiny

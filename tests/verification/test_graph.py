@@ -28,10 +28,10 @@ def check_runs(case):
     for x in case.xs:
         placed = Placed.of(gf.box(x, x), net.dom, DOUBLE)
         graph, _, live = graphs.at(placed.frame, Clock(np.inf))
-        values = graph.values(point := placed.boxes.centres)
+        values = graph.values(point := placed.region.examples)
         terms.assert_close(values[-1][0, live], entries_of(net.cod, net(x)), 1e-9)
 
-        way = case.maker.random.normal(size=point.shape) * ~placed.boxes.is_whole
+        way = case.maker.random.normal(size=point.shape) * ~placed.region.domain.is_whole
         a = case.maker.random.normal(size=values[-1].shape) * live
         ahead, behind = (net(placed.example(0, (point + h * way)[0])) for h in (1e-7, -1e-7))
         slope = a[0, live] @ (entries_of(net.cod, ahead) - entries_of(net.cod, behind)) / 2e-7

@@ -11,8 +11,8 @@ from hypothesis import given
 import glassfold as gf
 from glassfold.flat_graph.boxes import Box
 from glassfold.verification import branch_and_bound, clock
+from glassfold.verification.region import Region
 from glassfold.verification.solver import deciding
-from glassfold.verification.solver.boxes import Boxes
 from glassfold.verification.solver.prover import Prover
 from glassfold.verification.solver.splitting import NetworkSplitting
 from glassfold.verification.specifications import outside, score_between
@@ -136,17 +136,17 @@ def test_the_open_parts_stay_within_their_memory(hard, ticks, monkeypatch):
 
 def prover_of(net, box, specification, originals=None):
     graph = gf.Verifier(net)._graph()
-    boxes = Boxes.between(box, box, graph.dtype, originals=originals)
+    boxes = Region.of_entries(box, box, graph.dtype, originals=originals)
     graphs = [(graph, np.arange(len(boxes)))]
-    return Prover(graphs, boxes, specification, lambda *_: True, clock.Clock(60), 0, False)
+    return Prover(graphs, boxes, specification, lambda *_: True, clock.Clock(60), 0)
 
 
 def test_an_entry_that_is_a_copy_moves_only_with_its_original():
     difference, claim = gf.layer([[1.0, -1, 0]], "abs"), score_between(np.ones(1), -1, 0.1)
-    box = Box(np.zeros((2, 2)), np.array([[1.0, 0], [1, 1]]))
-    result = deciding.settle(prover_of(difference, box, claim, np.array([[0, 0], [0, 1]])))
-    assert result.verdicts.tolist() == ["proved", "refuted"]
-    total = prover_of(gf.layer([[1.0, 1, 0]]), box[:1], claim, np.array([[0, 0]]))
+    box, tied = Box(np.zeros((1, 2)), np.ones((1, 2))), np.array([0, 0])
+    results = (deciding.settle(prover_of(difference, box, claim, each)) for each in (tied, None))
+    assert [result.verdict for result in results] == ["proved", "refuted"]
+    total = prover_of(gf.layer([[1.0, 1, 0]]), box, claim, tied)
     ((first, copy),) = deciding.settle(total).counterexamples[0]
     assert first == copy > 0.05
 

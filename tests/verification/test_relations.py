@@ -34,7 +34,10 @@ COVERING = pytest.mark.parametrize("seed", terms.covering_seeds(saveable=True))
 def lowered(case, net=None, radius=0.3):
     """The graph, a box around the example, and points of it."""
     placed = Placed.of(gf.around([case.x], radius), case.net.dom, DOUBLE)
-    graph, box = Graphs(net or case.net, DOUBLE).at(placed.frame, FOREVER).graph, placed.boxes.exact
+    graph, box = (
+        Graphs(net or case.net, DOUBLE).at(placed.frame, FOREVER).graph,
+        placed.region.boxes,
+    )
     box = Box(box.lower, np.where(graph.is_token, box.lower, box.upper))
     return graph, box, box.between(np.random.default_rng(0).random((200, graph.inputs)))
 

@@ -32,7 +32,7 @@ TURNS = itertools.cycle([False, True])
 def points(net, lower, upper, dtype):
     """A batch from the box, half of it corners."""
     placed, rows = Placed.of(gf.box(lower, upper), net.dom, np.dtype(dtype)), np.zeros(POINTS, int)
-    low, high = placed.boxes.inner.lower, placed.boxes.inner.upper
+    low, high = placed.region.inner.lower, placed.region.inner.upper
     shares = np.random.default_rng(0).random((POINTS, low.shape[1]))
     shares[::2] = shares[::2].round()
     entries = np.clip(low * (1 - shares) + high * shares, low, high).astype(dtype)

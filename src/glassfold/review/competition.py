@@ -20,8 +20,8 @@ from glassfold.ndarrays import Bools, Floats
 from glassfold.review.proofs import Proofs
 from glassfold.review.runtime_check import check_verdict, interval_bounds
 from glassfold.verification.clock import Clock, shown_clock
+from glassfold.verification.region import Region
 from glassfold.verification.result import PROVED, REFUTED, UNKNOWN
-from glassfold.verification.solver.boxes import Boxes
 from glassfold.verification.solver.deciding import decide
 from glassfold.verification.specifications import Specification
 
@@ -205,9 +205,9 @@ def _decided(
     return UNKNOWN if unproved else PROVED, None, overall()
 
 
-def _union(group: list[Unsafe], graph: FlatGraph) -> Boxes:
+def _union(group: list[Unsafe], graph: FlatGraph) -> Region:
     outer, exact = np.stack([(box.outer, box.witnesses) for box in group], axis=2)
-    return Boxes.between(Box(*outer), Box(*exact), graph.dtype)
+    return replace(Region.of_entries(Box(*outer), Box(*exact), graph.dtype), is_union=True)
 
 
 @final
@@ -221,7 +221,7 @@ class _NeverUnsafe(Specification):
         return np.array([*map(self.unsafe.holds_at, ys)])
 
 
-def _specification(unsafe: Unsafe, graph: FlatGraph, boxes: Boxes) -> Specification:
+def _specification(unsafe: Unsafe, graph: FlatGraph, boxes: Region) -> Specification:
     """Claim that no unsafe case occurs."""
     constants, needed = unsafe.constants, np.zeros(len(unsafe.constants))
     if unsafe.is_rounded:  # then the margins must be wider than the rounding

@@ -1,6 +1,8 @@
 """From a model's rows and a variation to a claim and its verdict."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -20,12 +22,12 @@ from glassfold.review.proofs import Proofs
 from glassfold.tasks.outputs import apply_threshold
 from glassfold.tasks.subject import Subject
 from glassfold.tasks.variation import Perturbation, amount_and_share, amount_or_share, in_units
-from glassfold.verification.claims import NearCentre, in_range, keeps_class
-from glassfold.verification.clock import shown_clock
+from glassfold.verification.claims import Claim, NearCentre, in_range, keeps_class
+from glassfold.verification.clock import Clock, shown_clock
+from glassfold.verification.region import Region
 from glassfold.verification.regions import Placed, batch_of, check_ends, frame_like, is_token
 from glassfold.verification.result import PROVED, overall
-from glassfold.verification.solver.boxes import Boxes
-from glassfold.verification.verify import Verifier
+from glassfold.verification.verify import Verification, Verifier
 
 
 def prove_rows(
@@ -57,8 +59,9 @@ def prove_rows(
     claim = keeps_class() if is_class else near or in_range()
     with shown_clock(timeout) as clock:
         originals = subject.originals and subject.originals(positions)
-        placed = _region(net, xs, perturbation, originals)
-        found = Verifier(net)._verify_placed(placed, claim, clock, seed)
+        found = _verify_groups(
+            net, [*_regions(net, xs, perturbation, originals)], claim, clock, seed
+        )
 
     def numbers(y: Floats) -> float:
         return (np.asarray(y, DOUBLE).ravel() + origin).squeeze().tolist()
@@ -141,20 +144,22 @@ def merged(each: list[Proofs]) -> Proofs:
     return replace(whole, region=region, _details=details, proved_share=share)
 
 
-def _region(net: Network, xs: Value, perturbation: Perturbation, originals: Ints | None) -> Placed:
-    """Place a box around each input. An entry that is a copy moves only with its original.
+def _regions(
+    net: Network, xs: Value, perturbation: Perturbation, originals: Ints | None
+) -> Iterator[tuple[Ints, Placed]]:
+    """Yield groups of rows that have one domain, each with a box around every row's input.
 
-    The numbers in the file were rounded on their way to the network. So what is proved reaches a
-    little further than asked, and counterexamples stay a little further in.
+    An entry that is a copy moves only with its original, and one whose value is not whole has no
+    whole steps. The numbers in the file were rounded on their way to the network. So what is proved
+    reaches a little further than asked, and counterexamples stay a little further in.
     """
     dom, dtype = net.dom, precision_of(net)
     wide = jax.tree.map(lambda a: a.astype(DOUBLE) if a.dtype.kind == "f" else a, xs)
     near, centres = perturbation.around(dom, wide), flat(dom, wide).astype(DOUBLE)
-    is_fixed = ~live_entries(dom, wide) | (
-        perturbation.frozen(xs) if perturbation.frozen else False
-    )
-    if originals is not None:
-        is_fixed = is_fixed | (originals != np.arange(centres.shape[1])[None])
+    entries = np.arange(centres.shape[1])[None]
+    originals = np.broadcast_to(entries if originals is None else originals, centres.shape)
+    is_fixed = ~live_entries(dom, wide) | (originals != entries)
+    is_fixed |= perturbation.frozen(xs) if perturbation.frozen else False
     is_whole = is_token(dom, wide)[None] | (perturbation.is_whole & (centres % 1 == 0))
 
     def box(roundings: int) -> Box:
@@ -163,6 +168,41 @@ def _region(net: Network, xs: Value, perturbation: Perturbation, originals: Ints
         ends = (np.where(is_whole, flat(dom, exact), flat(dom, end)) for exact, end in pairs)
         return Box(*(np.where(is_fixed, centres, end) for end in ends))
 
-    check_ends(outer := box(1))
-    boxes = Boxes.between(outer, box(-2), dtype, centres, is_whole, None, originals)
-    return Placed(dom, frame_like(dom, wide, dtype), boxes)
+    outer, inner, groups = box(1), box(-2), dict[tuple[bytes, bytes], list[int]]()
+    check_ends(outer)
+    for row in range(len(centres)):
+        groups.setdefault((is_whole[row].tobytes(), originals[row].tobytes()), []).append(row)
+    for rows in map(np.array, groups.values()):
+        domain = is_whole[rows[0]], None, originals[rows[0]]
+        region = Region.of_entries(outer[rows], inner[rows], dtype, centres[rows], *domain)
+        frame = jax.tree.map(itemgetter(rows), frame_like(dom, wide, dtype))
+        yield rows, Placed(dom, frame, region)
+
+
+def _verify_groups(
+    net: Network, groups: list[tuple[Ints, Placed]], claim: Claim, clock: Clock, seed: int
+) -> Verification:
+    """Verify each group in turn, with a few times its share of the time that is left."""
+    verifier, sizes, each = Verifier(net), [len(rows) for rows, _ in groups], []
+    for done, (_, placed) in enumerate(groups):
+        share = 1 if done == len(groups) - 1 else min(0.9, 4 * sizes[done] / sum(sizes[done:]))
+        each.append(
+            verifier._verify_placed(placed, claim, clock.share(share, not groups[1:]), seed)
+        )
+    if len(each) == 1:
+        return each[0]
+    order = np.argsort(np.concatenate([rows for rows, _ in groups]))
+
+    def joined(ranges: list[Any]) -> Any:
+        if any(both is None for both in ranges):
+            return None
+        return tuple(np.concatenate(ends)[order] for ends in zip(*ranges, strict=True))
+
+    pairs = zip(groups, each, strict=True)
+    return Verification(
+        np.array([word for part in each for word in part.verdicts], object)[order].tolist(),
+        {int(rows[i]): x for (rows, _), part in pairs for i, x in part.counterexamples.items()},
+        joined([part.proved_range for part in each]),
+        joined([part.found_range for part in each]),
+        proved_share=float(np.average([part.proved_share for part in each], weights=sizes)),
+    )

@@ -76,7 +76,7 @@ class Comparison:
         self.claim, self.subject, self.net, self.placed = claim, net, net, placed
         other = claim.specification
         self.targets = (
-            None if isinstance(other, Network) else _targets(net, other, len(placed.boxes))
+            None if isinstance(other, Network) else _targets(net, other, len(placed.region))
         )
         if self.targets is not None and claim.distance == "max":
             return

@@ -1,7 +1,7 @@
 """Where a claim is to hold: a box, a union of boxes, or an L∞ perturbation of each example."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, final
 
 import jax
@@ -18,7 +18,7 @@ from glassfold.errors import GlassfoldError, whole_number
 from glassfold.flat_graph.boxes import Box
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.claims import numbers_in
-from glassfold.verification.solver.boxes import Boxes
+from glassfold.verification.region import Region
 
 _MOST_WHOLE = 2**24
 
@@ -100,7 +100,7 @@ class Neighbourhood(NamedTuple):
 
 @final
 @dataclass(frozen=True, eq=False)
-class Region:
+class InputSet:
     """What `gf.box`, `gf.union` and `gf.around` give: plain data, which has no type yet.
 
     It is either boxes with `_ends`, which get one verdict together, or a neighbourhood of each of
@@ -120,7 +120,7 @@ def box(
     *,
     whole: Sequence[int] = (),
     among: Mapping[int, Collection[int]] | None = None,
-) -> Region:
+) -> InputSet:
     """All the inputs from `lower` to `upper`, entry by entry. Both are written as an input is.
 
     Sequences must be equally long at both ends, and trees equally shaped.
@@ -145,10 +145,10 @@ def box(
         >>> gf.verify(size, gf.box([-9], [9], among={0: {-5, 3}}), gf.in_range(2, 6)).verdict
         'proved'
     """
-    return Region(whole, among, ([lower], [upper]))
+    return InputSet(whole, among, ([lower], [upper]))
 
 
-def union(*boxes: Region) -> Region:
+def union(*boxes: InputSet) -> InputSet:
     """All the inputs that lie in any of the boxes, as one region with one verdict.
 
     Args:
@@ -164,14 +164,14 @@ def union(*boxes: Region) -> Region:
         >>> gf.verify(size, apart, gf.in_range(1, 5)).verdict
         'proved'
     """
-    ends = [box._ends for box in boxes if isinstance(box, Region) and box._ends]
+    ends = [box._ends for box in boxes if isinstance(box, InputSet) and box._ends]
     if not ends or len(ends) < len(boxes):
         raise GlassfoldError("A union is of one or more regions from gf.box.")
     kinds = [(set(b._whole), {i: set(s) for i, s in (b._among or {}).items()}) for b in boxes]
     if any(kind != kinds[0] for kind in kinds):
         raise GlassfoldError("The boxes of a union must have the same `whole` and `among`.")
     lower, upper = ([x for both in ends for x in both[side]] for side in (0, 1))
-    return Region(boxes[0]._whole, boxes[0]._among, (lower, upper))
+    return InputSet(boxes[0]._whole, boxes[0]._among, (lower, upper))
 
 
 def around(
@@ -181,7 +181,7 @@ def around(
     limits: tuple[Value, Value] = (-np.inf, np.inf),
     whole: Sequence[int] = (),
     among: Mapping[int, Collection[int]] | None = None,
-) -> Region:
+) -> InputSet:
     """A box around each of the examples `xs`, cut to the `limits`, such as (0, 1) for pixels.
 
     Args:
@@ -202,7 +202,7 @@ def around(
         >>> gf.verify(net, region, gf.in_range(high=1)).verdicts
         ['proved', 'refuted']
     """
-    return Region(whole, among, None, xs, Neighbourhood(radius, *limits))
+    return InputSet(whole, among, None, xs, Neighbourhood(radius, *limits))
 
 
 def batch_of(type_: Type, xs: Value, dtype: Float = DOUBLE) -> Value:
@@ -251,12 +251,11 @@ class Placed:
 
     type: Type
     frame: Value  # a batch that has the lengths and the trees
-    boxes: Boxes
-    is_union: bool = False  # whether the boxes get one verdict together
+    region: Region
 
     @staticmethod
-    def of(region: Region, type_: Type, dtype: Float) -> "Placed":
-        if not isinstance(region, Region):
+    def of(region: InputSet, type_: Type, dtype: Float) -> "Placed":
+        if not isinstance(region, InputSet):
             raise GlassfoldError(
                 "Give the inputs as gf.box(lower, upper) or gf.around(xs, radius)."
             )
@@ -270,14 +269,16 @@ class Placed:
         ends = Box(*(np.where(live, flat(type_, end), 0).astype(DOUBLE) for end in (low, high)))
         check_ends(ends)
         is_whole, sets = _restricted(region, is_token(type_, low), live)
-        boxes = Boxes.between(ends, ends, dtype, centres, is_whole, sets)
-        return Placed(type_, frame_like(type_, low, dtype), boxes, region._near is None)
+        boxes = Region.of_entries(ends, ends, dtype, centres, is_whole, sets)
+        return Placed(
+            type_, frame_like(type_, low, dtype), replace(boxes, is_union=region._near is None)
+        )
 
     def beside(self, constants: Floats) -> "Placed":
         """The same boxes for a network that takes a pair: the input, and these rows of numbers."""
-        extra = Placed.of(around(constants), Array(constants.shape[1]), self.boxes.centres.dtype)
+        extra = Placed.of(around(constants), Array(constants.shape[1]), self.region.examples.dtype)
         both = (self.type, extra.type), (self.frame, extra.frame)
-        return Placed(*both, self.boxes.beside(extra.boxes), self.is_union)
+        return Placed(*both, self.region.beside(extra.region))
 
     def frame_of(self, rows: Ints | list[int]) -> Value:
         return jax.tree.map(lambda a: a[rows], self.frame)
@@ -298,7 +299,7 @@ def frame_like(type_: Type, batch: Value, dtype: Float) -> Value:
     return over(type_, lambda _, a: np.broadcast_to(np.zeros((), dtype), a.shape), batch)
 
 
-def _restricted(region: Region, is_whole: Bools, live: Bools) -> tuple[Bools, dict[int, Ints]]:
+def _restricted(region: InputSet, is_whole: Bools, live: Bools) -> tuple[Bools, dict[int, Ints]]:
     """By the entries of a padded row."""
     places, among = np.flatnonzero(live[0]), region._among or {}
     if not isinstance(region._whole, Collection) or not isinstance(among, Mapping):

@@ -23,6 +23,7 @@ from glassfold.verification.guarantees import asking, pairs
 from glassfold.verification.guarantees.bounds.frontier import Reader
 from glassfold.verification.guarantees.domain import Domain, Variable
 from glassfold.verification.guarantees.sweeps import Closeness
+from glassfold.verification.region import Region
 from glassfold.verification.regions import Placed, value_of
 from glassfold.verification.result import Result
 
@@ -134,16 +135,15 @@ def runner(net: Network, frame: Value) -> Callable[[Floats], Floats]:
     return run
 
 
-def _domain(placed: Placed, rows: Ints, graph: FlatGraph) -> Domain:
-    boxes, variables = placed.boxes, []
-    ends = zip(boxes.exact.lower[rows].min(0), boxes.exact.upper[rows].max(0), strict=True)
-    for entry, (low, high) in enumerate(ends):
-        if entry in boxes.sets or graph.is_token[entry]:
-            values = boxes.sets.get(entry, np.arange(low, high + 1))
-            variables.append(Variable.among(values).between(low, high))
-        else:
-            variables.append(Variable.span(low, high, bool(boxes.is_whole[rows, entry].all())))
-    return Domain(tuple(variables))
+def _region_of(region: Region, rows: Ints, graph: FlatGraph) -> Region:
+    """Return the part of a region that these rows make up, with every token's values listed."""
+    boxes, variables = region.boxes[rows], []
+    ends = zip(region.domain.variables, boxes.lower.min(0), boxes.upper.max(0), strict=True)
+    for entry, (variable, low, high) in enumerate(ends):
+        is_listed = graph.is_token[entry] and variable.has_spans
+        listed = Variable.among(np.arange(low, high + 1)) if is_listed else variable
+        variables.append(listed.between(low, high))
+    return Region.of_variables(Domain(tuple(variables)), boxes, np.zeros((0, graph.inputs)))
 
 
 def _answer(asked: asking.Asked, claim: Relation, variables: list[int]) -> Result:
@@ -173,7 +173,7 @@ def related(
     """Each graph serves the rows that it is paired with."""
     if not has_fixed_size(net.cod):
         raise GlassfoldError(f"A claim about pairs needs an output of a fixed size, not {net.cod}.")
-    result = Result.unknown(len(placed.boxes))
+    result = Result.unknown(len(placed.region))
     for done, (graph, rows) in enumerate(graphs):
         frame = placed.frame_of(rows[:1])
         places = np.flatnonzero(live_entries(net.dom, frame)[0])
@@ -184,10 +184,9 @@ def related(
             )
         reader = Reader(graph, np.arange(graph.inputs), lambda points: points, runner(net, frame))
         share = clock.share(1 / (len(graphs) - done))
-        region = _domain(placed, rows, graph), reader, placed.boxes.exact[rows]
-        asked = asking.Asked(*region, np.zeros((0, graph.inputs)), share, seed)
+        asked = asking.Asked(_region_of(placed.region, rows, graph), reader, share, seed)
         answer = _answer(asked, claim, places[list(claim.entries)].tolist())
         result.copy_in(rows, answer)
-        if len(placed.boxes) == 1 and claim.within is not None:
+        if len(placed.region) == 1 and claim.within is not None:
             result.found, result.proved = answer.found, answer.proved
     return result

@@ -22,7 +22,7 @@ from glassfold.verification.claims import Claim, KeepsClass
 from glassfold.verification.clock import Clock, OutOfTime, shown_clock
 from glassfold.verification.graphs import Graphs, blank, structure
 from glassfold.verification.refinement import Comparison, Refinement
-from glassfold.verification.regions import Placed, Region, batch_of, entries_of, value_of
+from glassfold.verification.regions import InputSet, Placed, batch_of, entries_of, value_of
 from glassfold.verification.relations import Relation, related
 from glassfold.verification.result import PROVED, REFUTED, UNKNOWN, Result, overall
 from glassfold.verification.solver.deciding import settle
@@ -85,7 +85,7 @@ class Verification:
 
 def verify(
     net: Network,
-    region: Region,
+    region: InputSet,
     claim: Claim | Refinement | Relation,
     *,
     timeout: float = _TIMEOUT,
@@ -162,7 +162,7 @@ class Verifier:
 
     def verify(
         self,
-        region: Region,
+        region: InputSet,
         claim: Claim | Refinement | Relation,
         *,
         timeout: float = _TIMEOUT,
@@ -194,7 +194,7 @@ class Verifier:
         self, placed: Placed, claim: Claim | Refinement | Relation, clock: Clock, seed: int
     ) -> Verification:
         graphs, seed = self._graphs, whole_number("seed", seed, least=0)
-        if placed.is_union and len(placed.boxes) > 1:
+        if placed.region.is_union and len(placed.region) > 1:
             _check_for_a_union(claim)
         if isinstance(claim, Relation):
             lowered, _ = _lowered(graphs, placed, Clock(math.inf))
@@ -208,7 +208,9 @@ class Verifier:
             if isinstance(asked, Comparison) and asked.targets is None:
                 lowered = self._carried(asked, lowered, graced)
         except OutOfTime:
-            return Verification([UNKNOWN] * (1 if placed.is_union else len(placed.boxes)), {})
+            return Verification(
+                [UNKNOWN] * (1 if placed.region.is_union else len(placed.region)), {}
+            )
         prover = _prover(graphs.net, placed, lowered, live, asked, clock, seed)
         return _of_one_run(settle(prover), prover, placed, asked)
 
@@ -269,10 +271,10 @@ def _prover(
     else:
         centres = np.zeros(live.shape)
         if claim._needs_centres:
-            ys = net.batch(value_of(net.dom, placed.frame, placed.boxes.centres))
+            ys = net.batch(value_of(net.dom, placed.frame, placed.region.examples))
             centres = flat(net.cod, batch_of(net.cod, ys))[:, : live.shape[1]].astype(DOUBLE)
         specification = claim._specification(live, centres)
-    return Prover(graphs, placed.boxes, specification, breaks, clock, seed, placed.is_union)
+    return Prover(graphs, placed.region, specification, breaks, clock, seed)
 
 
 def _of_pairs(result: Result, placed: Placed) -> Verification:
@@ -294,15 +296,15 @@ def _of_one_run(
     result: Result, prover: Prover, placed: Placed, claim: Claim | Comparison
 ) -> Verification:
     """Write the result of a claim about one input in the network's own types."""
-    verdicts: list[Any] = [result.verdict] if placed.is_union else result.verdicts.tolist()
+    verdicts: list[Any] = [result.verdict] if placed.region.is_union else result.verdicts.tolist()
     counterexamples = {
-        0 if placed.is_union else row: placed.example(row, entries)
+        0 if placed.region.is_union else row: placed.example(row, entries)
         for row, (entries,) in sorted(result.counterexamples.items())
     }
     share = float(result.shares.mean())
 
     def shown(low: Floats, high: Floats) -> tuple[Floats, Floats]:
-        return (low.min(0), high.max(0)) if placed.is_union else (low, high)
+        return (low.min(0), high.max(0)) if placed.region.is_union else (low, high)
 
     if isinstance(claim, Comparison):
         reached, most = claim.distances(prover.found, -1), claim.distances(prover.proved, 1)

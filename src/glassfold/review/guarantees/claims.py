@@ -11,7 +11,7 @@ from glassfold.data.kinds import Data
 from glassfold.errors import GlassfoldError, listed
 from glassfold.review.guarantees.guarantee import Guarantee, together
 from glassfold.review.guarantees.judged import Judged, range_in_words, range_of
-from glassfold.review.guarantees.regions import Group, Region, region_of
+from glassfold.review.guarantees.regions import Group, StatedRegion, region_of
 from glassfold.review.guarantees.stating import EVERY_RUN, stated
 from glassfold.review.origin import name_of
 from glassfold.tasks.capabilities import trained_claims_of
@@ -148,10 +148,10 @@ class _Prover:
             return None if self.model.classes else 0.0
         return amount("within", self.claims.within)
 
-    def _region(self, free: str | None = None, is_ordered: bool = False) -> Region:
+    def _region(self, free: str | None = None, is_ordered: bool = False) -> StatedRegion:
         return region_of(self.space, self.conditions, free, self.source, is_ordered)
 
-    def _in_order(self, column: str) -> Region:
+    def _in_order(self, column: str) -> StatedRegion:
         places = self.space.columns[column]
         field = self.space.fields[places[0]]
         if field.seconds or (field.labels and not field.is_flag):
@@ -160,17 +160,18 @@ class _Prover:
         return self._region(column, is_ordered=True)
 
     def _answer(
-        self, region: Region, clock: Clock, ask: Callable[[Asked], Result], decides: bool = False
+        self,
+        region: StatedRegion,
+        clock: Clock,
+        ask: Callable[[Asked], Result],
+        decides: bool = False,
     ) -> Result:
         """Put the question to each group of the region's rows. The first group is the usual one,
         and may take most of the time."""
         reader, groups = self.model.reader(region.space.encoders[0], decides), region.groups
 
         def of_group(group: Group, clock: Clock) -> Result:
-            is_lone_row = region.size == len(group.space.numbers) == 1
-            rows = group.roots.lower if is_lone_row else group.space.rows
-            given = group.space.domain, reader, group.roots, rows, clock, self.seed
-            return ask(Asked(*given, is_part=len(groups) > 1))
+            return ask(Asked(group.region, reader, clock, self.seed, len(groups) > 1))
 
         if len(groups) == 1:
             return of_group(groups[0], clock)
@@ -214,7 +215,7 @@ class _Prover:
         return replace(found, _details={"is_input": False, "proxies": strengths})
 
     def _ordered(
-        self, region: Region, column: str, sign: int, label: int | None, clock: Clock
+        self, region: StatedRegion, column: str, sign: int, label: int | None, clock: Clock
     ) -> Guarantee:
         model, places = self.model, region.space.columns[column]
         rising = partial(pairs.rising, variables=places, scores=sign * model.scores(label))
@@ -223,7 +224,7 @@ class _Prover:
         if found.verdict != UNKNOWN or answer.greatest_difference is None:
             return found
         # A probability's slope is at most a quarter of that of its log-odds.
-        width = max(np.ptp(region.groups[0].space.fields[i].variable.ends) for i in places)
+        width = max(np.ptp(region.groups[0].region.domain.variables[i].ends) for i in places)
         width /= 4 if model.has_odds else 1
         most = min(
             answer.greatest_difference[1] * float(width), np.inf if model.classes is None else 1.0
@@ -232,7 +233,7 @@ class _Prover:
         return replace(found, proved_difference=most, found_difference=0.0, _measure=measure)
 
     def _ignoring(
-        self, region: Region, column: str, within: float | None, clock: Clock
+        self, region: StatedRegion, column: str, within: float | None, clock: Clock
     ) -> Guarantee:
         def ask(within: float | None, clock: Clock) -> Result:
             places, closeness = region.space.columns[column], self.model.closeness(within)
@@ -242,7 +243,7 @@ class _Prover:
         return self._differing(self._claim(column, 0), region, ask, within, clock)
 
     def _agreeing(
-        self, region: Region, other: Judged, within: float | None, clock: Clock
+        self, region: StatedRegion, other: Judged, within: float | None, clock: Clock
     ) -> Guarantee:
         def ask(within: float | None, clock: Clock) -> Result:
             if self.model.is_same_as(other):
@@ -260,7 +261,7 @@ class _Prover:
     def _differing(
         self,
         claim: str,
-        region: Region,
+        region: StatedRegion,
         ask: Callable[[float | None, Clock], Result],
         within: float | None,
         clock: Clock,
@@ -284,7 +285,7 @@ class _Prover:
         )
 
     def _ranged(
-        self, region: Region, low: float, high: float, label: int | None, clock: Clock
+        self, region: StatedRegion, low: float, high: float, label: int | None, clock: Clock
     ) -> Guarantee:
         model = self.model
         specification = specifications.score_between(model.scores(label), *model.scored(low, high))
@@ -302,7 +303,7 @@ class _Prover:
         )
         return replace(found, found_range=seen.tolist(), proved_range=proved.tolist())
 
-    def _always(self, region: Region, label: int, clock: Clock) -> Guarantee:
+    def _always(self, region: StatedRegion, label: int, clock: Clock) -> Guarantee:
         target: Any = self.model.target
         specification = specifications.always(label, target.outputs)
         holding = partial(asking.holding, specification=specification)

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from glassfold.errors import GlassfoldError, counted, in_prose
-from glassfold.flat_graph.boxes import Box
 from glassfold.ndarrays import Floats, Ints
 from glassfold.tasks.spaces.conditions import ColumnCondition, narrowed
 from glassfold.tasks.spaces.space import Space
+from glassfold.verification.region import Region
 
 WHOLE = "every input in the model's domain"
 
@@ -17,25 +17,28 @@ WHOLE = "every input in the model's domain"
 class Group(NamedTuple):
     """Rows whose free column ranges over the same values, and so can be decided together."""
 
-    positions: Ints  # among the region's rows
-    space: Space
-    roots: Box  # one for each row
+    positions: Ints  # among all the rows
+    region: Region
 
 
-class Region(NamedTuple):
+class StatedRegion(NamedTuple):
     space: Space
     groups: list[Group]  # the whole domain is one group, with one root
     words: list[str]  # a heading, and then a line for each column that varies
     named: int = 0  # how many of those columns the question names
 
     @staticmethod
-    def whole(space: Space, words: list[str], named: int = 0) -> "Region":
-        return Region(space, [Group(np.zeros(1, int), space, space.domain.box)], words, named)
+    def whole(space: Space, words: list[str], named: int = 0) -> "StatedRegion":
+        return StatedRegion(space, [Group(np.zeros(1, int), whole_region(space))], words, named)
 
     @property
     def size(self) -> int:
         """How many verdicts it gets."""
         return sum(len(group.positions) for group in self.groups)
+
+
+def whole_region(space: Space) -> Region:
+    return Region.of_variables(space.domain, space.domain.box, space.rows)
 
 
 def region_of(
@@ -44,7 +47,7 @@ def region_of(
     free: str | None,
     source: str | None,
     is_ordered: bool = False,
-) -> Region:
+) -> StatedRegion:
     """With rows, each condition picks those that meet it, and one on the `free` column narrows
     that too. If the claim `is_ordered`, the free column takes only values that have an order."""
     places = space.columns.get(free or "", [])
@@ -56,7 +59,7 @@ def region_of(
         named = dict.fromkeys([*(c.column for c in conditions), *[free] * bool(free)])
         each = space.described(named | dict.fromkeys(space.columns))  # type: ignore[arg-type]
         heading = f"{WHOLE}{stated}" + f", in {space.scope}" * bool(space.scope)
-        return Region.whole(space, [heading, *each], len(named))
+        return StatedRegion.whole(space, [heading, *each], len(named))
     space = narrowed(space, [each for each in conditions if each.column == free])
     for condition in conditions:
         space = space.at(condition.holds(space.rows[:, space.columns[condition.column]]).all(1))
@@ -75,7 +78,7 @@ def region_of(
     groups = [
         _group(space, np.flatnonzero(of_rows == i), places, kind) for i, kind in enumerate(kinds)
     ]
-    return Region(space, groups, words, len(words) - 1)
+    return StatedRegion(space, groups, words, len(words) - 1)
 
 
 def _values_outside(space: Space, places: list[int], is_ordered: bool) -> Floats:
@@ -94,6 +97,7 @@ def _values_outside(space: Space, places: list[int], is_ordered: bool) -> Floats
 
 def _group(space: Space, positions: Ints, places: list[int], extras: Floats) -> Group:
     """Fix all but the free fields at these rows, and add the `extras` to the free ones."""
+    is_lone = len(space.rows) == 1
     added = {place: x for place, x in zip(places, extras.tolist(), strict=False) if x > -np.inf}
     space = space.at(positions).changed([*added], lambda i, f: f.variable.including(added[i]))
     is_fixed = ~np.isin(np.arange(len(space.fields)), places) & ~space.domain.is_tied
@@ -102,4 +106,6 @@ def _group(space: Space, positions: Ints, places: list[int], extras: Floats) -> 
         np.flatnonzero(is_fixed).tolist(), lambda i, f: f.variable.covering(rows[:, i])
     )
     roots = space.domain.box.mapped(lambda end: np.where(is_fixed[None], rows, end))
-    return Group(positions, space, space.domain.narrowed(roots))
+    roots = space.domain.narrowed(roots)
+    examples = roots.lower if is_lone else rows
+    return Group(positions, Region.of_variables(space.domain, roots, examples))

@@ -8,7 +8,7 @@ import numpy as np
 from glassfold.ndarrays import Floats
 from glassfold.review.guarantees.guarantee import Guarantee
 from glassfold.review.guarantees.judged import Judged
-from glassfold.review.guarantees.regions import Region
+from glassfold.review.guarantees.regions import StatedRegion
 from glassfold.verification.result import Result, overall
 
 EVERY_RUN = (
@@ -20,7 +20,7 @@ EVERY_RUN = (
 def stated(
     models: list[Judged],
     claim: str,
-    region: Region,
+    region: StatedRegion,
     answer: Result,
     rounding: str,
     label: int | None = None,

@@ -9,7 +9,7 @@ from glassfold.data.kinds import Data
 from glassfold.errors import GlassfoldError, counted
 from glassfold.review.guarantees.guarantee import Guarantee
 from glassfold.review.guarantees.judged import Judged
-from glassfold.review.guarantees.regions import Region
+from glassfold.review.guarantees.regions import StatedRegion, whole_region
 from glassfold.review.guarantees.stating import EVERY_RUN, stated
 from glassfold.review.guarantees.sufficient import steadiness
 from glassfold.review.origin import name_of
@@ -56,7 +56,7 @@ def under_substitutions(
         return found
     space, answer = next(each for each in answers.values() if each[1].counterexamples)
     answer.counterexamples[0] = np.vstack([space.rows, answer.counterexamples[0]])
-    found = stated([model], claim, Region.whole(space, words), answer, EVERY_RUN)
+    found = stated([model], claim, StatedRegion.whole(space, words), answer, EVERY_RUN)
     breach = None if within is None or found.breach is None else found.breach - within
     return replace(found, rows=rows, proved_share=share, breach=breach)
 
@@ -65,5 +65,5 @@ def _answer(model: Judged, space: Space, within: float | None, clock: Clock, see
     if clock.is_up:
         return Result.unknown(1)
     reader, specification = steadiness(model, space, within)
-    asked = Asked(space.domain, reader, space.domain.box, space.rows, clock, seed)
+    asked = Asked(whole_region(space), reader, clock, seed)
     return holding(asked, replace(specification, slack=None))

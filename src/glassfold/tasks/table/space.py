@@ -164,19 +164,22 @@ def _entries(
     if isinstance(column, NumberColumn):
         return [(place, lambda x: np.where(x == ABSENT, column.median, x) - column.origin)], flags
 
-    def days(x: Floats) -> Floats:
-        return np.where(x == ABSENT, column.median, x / (DAY / field.seconds))
-
-    def calendar(part: int, x: Floats) -> Floats:
-        return column.calendar(days(x))[part].astype(float)
-
+    per_day = DAY / field.seconds
     of_calendar: list[Entry] = []
     for part, (count, reach) in enumerate(_CALENDAR[: 2 + column.has_hours]):
         of_calendar.append((len(fields), np.asarray))
-        function = functools.partial(calendar, part)
-        ties.append(Tie(len(fields), (place,), function, reach * DAY / field.seconds))
+        function = functools.partial(_calendar_part, column, per_day, part)
+        ties.append(Tie(len(fields), (place,), function, reach * per_day))
         fields.append(Field(column.name, Variable.among(range(count)), is_shown=False))
-    return [(place, lambda x: days(x) - column.median)], of_calendar + flags
+    return [(place, lambda x: _days(column, per_day, x) - column.median)], of_calendar + flags
+
+
+def _days(column: DateColumn, per_day: float, x: Floats) -> Floats:
+    return np.where(x == ABSENT, column.median, x / per_day)
+
+
+def _calendar_part(column: DateColumn, per_day: float, part: int, x: Floats) -> Floats:
+    return column.calendar(_days(column, per_day, x))[part].astype(float)
 
 
 def _encoder(layout: Layout, of_columns: list[tuple[list[Entry], list[Entry]]]) -> Encoder:

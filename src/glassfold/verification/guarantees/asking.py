@@ -16,6 +16,7 @@ from glassfold.verification.guarantees.domain import Domain
 from glassfold.verification.guarantees.questions import Claimed, Refutable
 from glassfold.verification.guarantees.splitting import search_tree
 from glassfold.verification.guarantees.tidying import drawn_toward, rounded_off
+from glassfold.verification.region import Region
 from glassfold.verification.result import REFUTED, Result
 from glassfold.verification.specifications import Specification
 
@@ -25,16 +26,21 @@ _KEPT_BREACH = 0.05  # the share that a counterexample keeps as it is made more 
 
 
 class Asked(NamedTuple):
-    """There is a verdict for each root. With one root, `rows` are typical points of the domain, if
-    any are known; with several, each row is the example that its root was made from."""
+    """A network and a region that a claim is asked of. Each box of the region gets a verdict."""
 
-    domain: Domain
+    region: Region
     reader: Reader
-    roots: Box
-    rows: Floats
     clock: Clock
     seed: int
-    is_part: bool = False  # whether these roots are only some of a question's
+    is_part: bool = False  # whether the region is only a part of the claim's
+
+    @property
+    def domain(self) -> Domain:
+        return self.region.domain
+
+    @property
+    def roots(self) -> Box:
+        return self.region.boxes
 
     @property
     def is_one(self) -> bool:
@@ -46,7 +52,7 @@ class Asked(NamedTuple):
         return Box(self.roots.lower.min(0)[None], self.roots.upper.max(0)[None])
 
     def typical(self, most: float) -> Floats:
-        return self.domain.snapped(self.rows[: max(1, int(most))], self.roots)
+        return self.domain.snapped(self.region.examples[: max(1, int(most))], self.roots)
 
 
 def in_runs(roots: Ints, most: float) -> list[Ints]:
@@ -95,7 +101,9 @@ def branched(
     for done, roots in enumerate(groups):
         clock.check()
         each = questions(asked.roots[roots])
-        typical = [seeds(q) if asked.is_one and len(asked.rows) else np.zeros(0) for q in each]
+        typical = [
+            seeds(q) if asked.is_one and len(asked.region.examples) else np.zeros(0) for q in each
+        ]
         for question, points in zip(each, typical, strict=True):
             if len(points):
                 question.offer_for_all(points)

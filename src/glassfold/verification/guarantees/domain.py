@@ -143,6 +143,36 @@ class Domain:
         return np.isin(np.arange(len(self)), [tie.variable for tie in self.ties])
 
     @cached_property
+    def is_whole(self) -> Bools:
+        return np.array([each.is_whole for each in self.variables])
+
+    @cached_property
+    def sets(self) -> dict[int, Ints]:
+        """The values of each whole variable that has gaps between them."""
+        whole = ((i, self.variables[i]) for i in np.flatnonzero(self.is_whole).tolist())
+        return {i: each.starts.astype(int) for i, each in whole if len(each.starts) > 1}
+
+    @cached_property
+    def _whole_part(self) -> "Domain":
+        return Domain(tuple(each for each in self.variables if each.is_whole))
+
+    def rounded_inward(self, box: Box) -> Box:
+        """Move the ends of whole variables inward, to values that they may take."""
+        if not self.is_whole.any():
+            return box
+        lower = box.lower.copy()
+        lower[:, self.is_whole] = self._whole_part._up(lower[:, self.is_whole])
+        return Box(lower, self.rounded_down(box.upper))
+
+    def rounded_down(self, points: Floats) -> Floats:
+        """Move whole variables down, to values that they may take."""
+        if not self.is_whole.any():
+            return points
+        points = points.copy()
+        points[:, self.is_whole] = self._whole_part._down(points[:, self.is_whole])
+        return points
+
+    @cached_property
     def _is_continuous(self) -> Bools:
         return np.array([each.has_spans and not each.is_whole for each in self.variables])
 

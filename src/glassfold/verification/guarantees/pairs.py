@@ -78,7 +78,8 @@ def _swept_rows(
     is_listed = alone.counts(alone.box)[0] <= _MOST_LISTED
     fine = alone.enumerated(alone.box)[:, 0] if is_listed else frontier.grid(variable)
     coarse = fine[np.linspace(0, len(fine) - 1, _COARSE).astype(int)]
-    rows = asked.rows if len(asked.rows) == len(roots.lower) else roots.lower
+    examples = asked.region.examples
+    rows = examples if len(examples) == len(roots.lower) else roots.lower
     for values in [coarse] * (len(fine) > 2 * _COARSE) + [fine]:
         for own in in_runs(answer.undecided, RUN_AT_ONCE / len(values)):
             asked.clock.check()

@@ -11,8 +11,8 @@ from glassfold.ndarrays import Floats
 from glassfold.verification.bounding.alpha_crown import NARROW, Effort
 from glassfold.verification.branch_and_bound import SearchTree, branch_and_bound
 from glassfold.verification.clock import Clock, OutOfTime, on_all_cores
+from glassfold.verification.region import Region
 from glassfold.verification.result import Result
-from glassfold.verification.solver.boxes import Boxes
 from glassfold.verification.solver.prover import Prover
 from glassfold.verification.solver.splitting import NetworkSplitting
 from glassfold.verification.specifications import Specification
@@ -22,8 +22,8 @@ _SPARE_STEPS = 24  # of branch and bound, to tighten ranges once nothing is left
 
 def settle(prover: Prover) -> Result:
     """Work until every row is decided, or time is up."""
-    outer, has_ranges = prover.boxes.outer, prover.has_ranges
-    is_narrow, is_one = (outer.lower != outer.upper).sum(1).max() <= NARROW, len(prover.boxes) == 1
+    outer, has_ranges = prover.region.outer, prover.has_ranges
+    is_narrow, is_one = (outer.lower != outer.upper).sum(1).max() <= NARROW, len(prover.region) == 1
     # One range, with nothing claimed of it, may have all the time that someone chose to give.
     is_sought = is_one and prover.clock.is_chosen and bool(np.all(prover.needed == -np.inf))
     graph = prover.graphs[0][0]
@@ -53,16 +53,16 @@ def settle(prover: Prover) -> Result:
 
 def decide(
     graph: FlatGraph,
-    boxes: Boxes,
+    region: Region,
     specification: Specification,
     run: Callable[[Floats], Floats],
     clock: Clock,
     seed: int,
 ) -> Result:
-    """Decide a specification over a union of boxes. `run` is the network itself, on one input."""
+    """Decide a specification over a region. `run` is the network itself, on one input."""
 
     def breaks(row: int, x: Floats) -> bool:
         return bool(specification.breaks(np.asarray(run(x), float).reshape(1, -1), row)[0])
 
-    graphs = [(graph, np.arange(len(boxes)))]
-    return settle(Prover(graphs, boxes, specification, breaks, clock, seed, True))
+    graphs = [(graph, np.arange(len(region)))]
+    return settle(Prover(graphs, region, specification, breaks, clock, seed))

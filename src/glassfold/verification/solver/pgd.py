@@ -4,9 +4,9 @@ import numpy as np
 
 from glassfold.flat_graph.boxes import Box
 from glassfold.flat_graph.graph import FlatGraph
-from glassfold.ndarrays import Floats, Ints
+from glassfold.ndarrays import Floats
 from glassfold.verification.clock import Clock
-from glassfold.verification.solver.boxes import Boxes
+from glassfold.verification.guarantees.domain import Domain
 
 
 def margins_at(ys: Floats, coefficients: Floats, constants: Floats) -> Floats:
@@ -19,8 +19,7 @@ def attack(
     graph: FlatGraph,
     box: Box,
     clause: tuple[Floats, Floats],
-    boxes: Boxes,
-    rows: Ints,
+    domain: Domain,
     steps: int,
     random: np.random.Generator,
     clock: Clock,
@@ -30,22 +29,22 @@ def attack(
     It starts at the best of a few random points. A token has no gradient, so it stays as it starts.
     A whole number moves freely, and is snapped where the network is run.
     """
-    each, least, best = np.arange(len(rows)), np.full(len(rows), np.inf), box.lower.copy()
+    each, least, best = np.arange(len(box.lower)), np.full(len(box.lower), np.inf), box.lower.copy()
 
     def tried(x: Floats) -> tuple[list[Floats], Floats]:
-        values = graph.values(x := boxes.snapped(x, rows))
+        values = graph.values(x := domain.rounded_down(x))
         margins = margins_at(values[-1], *clause)
         is_better = (found := margins.max(1)) < least
         least[is_better], best[is_better] = found[is_better], x[is_better]
         return values, margins
 
     for _ in range(steps // 4):
-        tried(_drawn(box, boxes, rows, random))
+        tried(_drawn(box, domain, random))
         if clock.is_up:
             break
     # Long steps find the corners, and short ones a narrow valley, so each row draws a length.
     x, trend = best.copy(), np.zeros_like(best)
-    reach = box.radius * random.choice([1, 1, 0.1], (len(rows), 1)).astype(x.dtype)
+    reach = box.radius * random.choice([1, 1, 0.1], (len(box.lower), 1)).astype(x.dtype)
     for length in np.geomspace(1, 0.01, steps).tolist():
         if clock.is_up:
             break
@@ -56,12 +55,12 @@ def attack(
     return least, best
 
 
-def _drawn(box: Box, boxes: Boxes, rows: Ints, random: np.random.Generator) -> Floats:
+def _drawn(box: Box, domain: Domain, random: np.random.Generator) -> Floats:
     """Extremes often lie on a face of the box, so the draws spill over its ends, and are cut."""
     spill = random.random((len(box.lower), 1))
     shares = random.random(box.lower.shape) * (1 + 2 * spill) - spill
-    points = box.lower + shares * (box.upper.astype(float) - box.lower + boxes.is_whole[rows])
-    for entry, values in boxes.sets.items():
+    points = box.lower + shares * (box.upper.astype(float) - box.lower + domain.is_whole)
+    for entry, values in domain.sets.items():
         first, last = (values.searchsorted(end[:, entry]) for end in (box.lower, box.upper))
         points[:, entry] = values[random.integers(first, np.maximum(first, last), endpoint=True)]
     return np.minimum(np.maximum(points, box.lower), box.upper).astype(box.lower.dtype)

@@ -13,9 +13,10 @@ from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.bounding.alpha_crown import Effort, ascent, most_queries, tightened
 from glassfold.verification.bounding.crown import Relaxed
 from glassfold.verification.clock import CORES, Clock, in_pieces, shared_out
+from glassfold.verification.guarantees.domain import Domain
 from glassfold.verification.problem import Problem
+from glassfold.verification.region import Region
 from glassfold.verification.solver import pgd
-from glassfold.verification.solver.boxes import Boxes
 from glassfold.verification.specifications import Margins, Specification
 
 _KEPT_BYTES = 2**28  # of intermediate bounds, from one move to the next
@@ -25,24 +26,23 @@ _KEPT_BYTES = 2**28  # of intermediate bounds, from one move to the next
 class Prover(Problem):
     """A specification over boxes of a network's input, with the bounds and attacks that need no
     branching. Each graph serves the rows that it is paired with. `breaks` runs the network itself
-    on a suspect input. If the boxes are a union, one counterexample is enough."""
+    on a suspect input. If the region is a union, one counterexample is enough."""
 
     def __init__(
         self,
         graphs: Sequence[tuple[FlatGraph, Ints]],
-        boxes: Boxes,
+        region: Region,
         specification: Specification,
         breaks: Callable[[int, Floats], bool],
         clock: Clock,
         seed: int,
-        is_union: bool,
     ) -> None:
         self.clauses, self.margins = specification.constants.shape
-        needed = np.broadcast_to(specification.needed, (len(boxes), self.clauses))
-        super().__init__(len(boxes), needed, specification.is_strict)
-        self.graphs = [pair for graph, rows in graphs for pair in _with_ties(graph, rows, boxes)]
-        self.boxes, self.specification, self.breaks = boxes, specification, breaks
-        self.clock, self.random, self.is_union = clock, np.random.default_rng(seed), is_union
+        needed = np.broadcast_to(specification.needed, (len(region), self.clauses))
+        super().__init__(len(region), needed, specification.is_strict)
+        self.graphs = [(_with_ties(graph, region.domain), rows) for graph, rows in graphs]
+        self.region, self.specification, self.breaks = region, specification, breaks
+        self.clock, self.random = clock, np.random.default_rng(seed)
         self.known: dict[int, Box] = {}  # by row, the boxes of its graph's sites
 
     def aims(self) -> Floats | None:
@@ -56,7 +56,9 @@ class Prover(Problem):
         return self.specification.margins_of(rows, clauses)
 
     def witness(self, row: int, clause: int) -> Floats:
-        return self.boxes.as_given(row, self.witnesses.get((row, clause), self.boxes.centres[row]))
+        return self.region.as_given(
+            row, self.witnesses.get((row, clause), self.region.examples[row])
+        )
 
     def _pieces(self, is_wanted: Bools, queries: float) -> Iterator[tuple[FlatGraph, list[Ints]]]:
         for graph, rows in self.graphs:
@@ -70,7 +72,7 @@ class Prover(Problem):
     def try_centres(self) -> None:
         for graph, pieces in self._pieces(~self.is_dropped, 1):
             for rows in pieces:
-                ys = graph.evaluate(self.boxes.centres[rows]).astype(DOUBLE)
+                ys = graph.evaluate(self.region.examples[rows]).astype(DOUBLE)
                 self.is_dropped[rows] |= (is_lost := ~np.all(np.isfinite(ys), axis=1))
                 self.is_hopeless[rows] = is_lost
                 values = self.specification.clause_values(ys, rows)
@@ -78,7 +80,7 @@ class Prover(Problem):
                 excess = self.found[rows] - self.needed[rows]
                 for row, clause in zip(rows.tolist(), excess.argmin(1).tolist(), strict=True):
                     if self.found[row, clause] <= self.needed[row, clause]:
-                        self._confirm(graph, row, clause, self.boxes.centres[row])
+                        self._confirm(graph, row, clause, self.region.examples[row])
                 self.clock.check()
 
     def seen(
@@ -92,15 +94,15 @@ class Prover(Problem):
         """The bounds at one point hold every run, and mostly show that each breaks the claim."""
         if self.is_dropped[row]:
             return
-        x = self.boxes.as_given(row, entries)
+        x = self.region.as_given(row, entries)
         point = Box(*(rounded(x[None], graph.dtype, way).astype(DOUBLE) for way in (-1, 1)))
-        relaxed = tightened(graph, point, self.boxes.sets, Effort(work=0), self.clock)
+        relaxed = tightened(graph, point, self.region.domain.sets, Effort(work=0), self.clock)
         coefficients, constants = self.margins_of(np.array([row]), np.array([clause]))
         negated = relaxed.crown(relaxed.query(len(graph.nodes) - 1, -coefficients.swapaxes(0, 1)))
         most = np.nextafter(np.nextafter(constants[0], np.inf) - negated.least[:, 0], np.inf)
         if np.all(most < self.needed[row, clause]) or self.breaks(row, x):
             self.refute(row, x)
-            self.is_dropped |= self.is_union
+            self.is_dropped |= self.region.is_union
 
     def bound(self, effort: Effort) -> None:
         """Each wanted clause, over its row's whole box."""
@@ -112,7 +114,7 @@ class Prover(Problem):
 
             def bounded(rows: Ints, graph: FlatGraph = graph) -> tuple[Ints, Box]:
                 relaxed = tightened(
-                    graph, self.known_of(graph, rows), self.boxes.sets, effort, self.clock
+                    graph, self.known_of(graph, rows), self.region.domain.sets, effort, self.clock
                 )
                 count = wanted[rows].sum(1).max()
                 chosen = np.argsort(~wanted[rows], axis=1, kind="stable")[:, :count].T
@@ -152,7 +154,7 @@ class Prover(Problem):
 
     def known_of(self, graph: FlatGraph, rows: Ints) -> Box:
         """The boxes of the sites; or of the input alone, if no more is known."""
-        outer = self.boxes.outer[rows].mapped(lambda end: end.astype(DOUBLE))
+        outer = self.region.outer[rows].mapped(lambda end: end.astype(DOUBLE))
         if not any(row in self.known for row in rows.tolist()):
             return outer
         known = padded(outer, graph.site_entries)
@@ -171,19 +173,19 @@ class Prover(Problem):
             width = CORES * max(1, int(most_queries(graph)))
             while len(tasks):
                 (own, clauses), tasks = tasks[:width].T, tasks[width:]
-                self.search(graph, own, clauses, self.boxes.inner[own], steps)
+                self.search(graph, own, clauses, self.region.inner[own], steps)
                 tasks = tasks if self.has_ranges else tasks[~self.is_dropped[tasks[:, 0]]]
 
     def search(self, graph: FlatGraph, rows: Ints, clauses: Ints, box: Box, steps: int) -> None:
         """PGD for each goal, in a box of its own."""
-        boxes, margins = self.boxes, self.margins_of(rows, clauses)
-        box = box.mapped(lambda end: boxes.allowed(end, rows))
+        region, margins = self.region, self.margins_of(rows, clauses)
+        box = box.mapped(lambda end: region.nearest_inputs(end, rows))
         pieces = in_pieces(len(rows), most_queries(graph))
 
         def attacked(task: tuple[slice, np.random.Generator]) -> tuple[Ints, Ints, Floats, Floats]:
             own, random = task
             clause = margins.coefficients[own], margins.constants[own]
-            found = pgd.attack(graph, box[own], clause, boxes, rows[own], steps, random, self.clock)
+            found = pgd.attack(graph, box[own], clause, region.domain, steps, random, self.clock)
             return rows[own], clauses[own], *found
 
         tasks = list(zip(pieces, self.random.spawn(len(pieces)), strict=True))
@@ -192,16 +194,13 @@ class Prover(Problem):
         self.clock.check()
 
 
-def _with_ties(graph: FlatGraph, rows: Ints, boxes: Boxes) -> Iterator[tuple[FlatGraph, Ints]]:
-    """Yield a graph for each way in which these rows' entries copy one another, with its rows. It
-    reads the original wherever the network reads a copy."""
-    if boxes.originals is None:
-        yield graph, rows
-        return
-    patterns, which = np.unique(boxes.originals[rows], axis=0, return_inverse=True)
-    for i, originals in enumerate(patterns):
-        builder = GraphBuilder(graph.inputs, graph.dtype)
-        yield builder.graph(builder.grafted(graph, originals)[-1]), rows[which.ravel() == i]
+def _with_ties(graph: FlatGraph, domain: Domain) -> FlatGraph:
+    """Return the graph that reads the original wherever the network reads a copy."""
+    if not domain.ties:
+        return graph
+    builder = GraphBuilder(graph.inputs, graph.dtype)
+    originals = domain.tied(builder.inputs[None].astype(float))[0].astype(int)
+    return builder.graph(builder.grafted(graph, originals)[-1])
 
 
 def padded(box: Box, entries: int) -> Box:

@@ -60,7 +60,7 @@ class NetworkSplitting(Strategy):
         self.graph, self.rows, self.by_inputs = graph, rows, by_inputs
         most = most_queries(graph) / max(prover.margins, _INNER_QUERIES * by_inputs)
         self.width = max(1, int(min(most, _WORK_OF_A_PIECE / graph.work)))
-        self.entries, self.memory_share = graph.site_entries, len(rows) / len(prover.boxes)
+        self.entries, self.memory_share = graph.site_entries, len(rows) / len(prover.region)
 
     def roots(self, rows: Ints) -> Subproblems:
         known = padded(self.prover.known_of(self.graph, rows), self.entries)
@@ -107,13 +107,13 @@ class NetworkSplitting(Strategy):
         linear = climb.last.least + margins.constants.T
         slopes = climb.last.concretised.get(0, np.zeros((*linear.shape, graph.inputs)))
         clues = self._clues(relaxed, climb, linear.argmax(0), slopes, enough)
-        corners = prover.boxes.allowed(box.corner(clues.slopes), parts["row"])
+        corners = prover.region.nearest_inputs(box.corner(clues.slopes), parts["row"])
         values = pgd.margins_at(graph.evaluate(corners), *margins).max(1)
 
         known, cut = relaxed.known, box
         if self.by_inputs:
-            cut = prover.boxes.narrowed(
-                branching.clipped(box, slopes, enough - linear, graph.dtype), rows
+            cut = prover.region.domain.rounded_inward(
+                branching.clipped(box, slopes, enough - linear, graph.dtype)
             )
         else:
             parts = parts | _columns(climb.dual)
@@ -123,7 +123,7 @@ class NetworkSplitting(Strategy):
         is_cut = ((cut.lower > box.lower) | (cut.upper < box.upper)).any(1)
         is_gone, bound = (cut.lower > cut.upper).any(1), np.fmax(parts["bound"], least)
         settled = np.where(is_cut, np.maximum(past, bound), np.inf)
-        left, whole = (own.upper - own.lower + prover.boxes.is_whole[rows] for own in (cut, box))
+        left, whole = (own.upper - own.lower + prover.region.domain.is_whole for own in (cut, box))
         share = parts["share"] * np.where(whole > 0, left / whole, 1).prod(1)
         parts = parts | {"lower": known.lower, "upper": known.upper, "bound": bound, "share": share}
 
@@ -154,7 +154,7 @@ class NetworkSplitting(Strategy):
         self, parts: Subproblems, margins: Margins, enough: Floats, effort: Effort
     ) -> tuple[Relaxed, Climb, Floats]:
         graph, prover = self.graph, self.prover
-        relaxed = tightened(graph, box_of(parts), prover.boxes.sets, effort, prover.clock)
+        relaxed = tightened(graph, box_of(parts), prover.region.domain.sets, effort, prover.clock)
         asked, constants = margins.coefficients.swapaxes(0, 1), margins.constants.T
         warm, scales, is_empty = None, {}, relaxed.is_empty()
         if not self.by_inputs:
@@ -188,7 +188,7 @@ class NetworkSplitting(Strategy):
 
     def _chosen(self, parts: Subproblems, clues: Clues) -> tuple[Ints, Floats]:
         """For each part, the entry to split, or −1 if none can be; and the point to split it at."""
-        known, is_whole = box_of(parts), self.prover.boxes.is_whole[parts["row"]]
+        known, is_whole = box_of(parts), self.prover.region.domain.is_whole
         positions: Ints = np.full(len(clues.enough), -1)
         points: Floats = np.zeros(len(positions))
         ends = known[:, : self.graph.inputs]
@@ -199,7 +199,7 @@ class NetworkSplitting(Strategy):
         if not self.by_inputs and len(own := np.flatnonzero(~is_due.any(1))):
             positions[own], points[own] = self._inner_choice(select(parts, own), clues.of(own))
         if len(rest := np.flatnonzero(positions < 0)):
-            box, is_whole = ends[rest], is_whole[rest]
+            box = ends[rest]
             middles = np.where(is_whole, np.floor(box.centre), box.centre.astype(self.graph.dtype))
             can_split = (middles < box.upper) & (middles + is_whole > box.lower) & may_split[rest]
             gains = branching.input_gains(
@@ -246,16 +246,14 @@ class NetworkSplitting(Strategy):
     ) -> Subproblems:
         """All the lower halves, and then all the upper ones. Both keep the point itself, unless the
         entry is whole."""
-        count, boxes, inputs = len(positions), self.prover.boxes, self.graph.inputs
+        count, domain, inputs = len(positions), self.prover.region.domain, self.graph.inputs
         halves = concatenate(parts, parts)
         below, above = (np.arange(count), positions), (np.arange(count, 2 * count), positions)
         is_input = positions < inputs
         halves["upper"][below] = points
-        halves["lower"][above] = points + (
-            is_input & boxes.is_whole[parts["row"], positions * is_input]
-        )
-        if boxes.sets:
-            box = boxes.narrowed(box_of(halves)[:, :inputs], halves["row"])
+        halves["lower"][above] = points + (is_input & domain.is_whole[positions * is_input])
+        if domain.sets:
+            box = domain.rounded_inward(box_of(halves)[:, :inputs])
             halves["lower"][:, :inputs], halves["upper"][:, :inputs] = box.lower, box.upper
         if not self.by_inputs:
             # A beta of the size of the coefficient there cancels it. A curve's split asks for less.
