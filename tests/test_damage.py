@@ -27,7 +27,7 @@ from glassfold.data.readers.images import read_idx, read_pictures
 from glassfold.data.readers.sources import read_text
 from glassfold.data.readers.tables import read_table
 from glassfold.data.readers.trees import read_trees
-from glassfold.formats import model_file, vnnlib
+from glassfold.formats import container, vnnlib
 from glassfold.formats.onnx.exporting import trial
 
 NET = (
@@ -121,8 +121,8 @@ def resealed(raw, change):
     document = json.loads(header["__metadata__"]["glassfold"])
     del document["checksum"]
     change(document)
-    document["checksum"] = model_file._checksum(document, tensors)
-    return safetensors.numpy.save(tensors, {"glassfold": model_file._text(document)})
+    document["checksum"] = container._checksum(document, tensors)
+    return safetensors.numpy.save(tensors, {"glassfold": container._text(document)})
 
 
 @many

@@ -57,8 +57,8 @@ from glassfold.training.fit import fit
 from glassfold.training.mode import training_mode, with_statistics
 from glassfold.verification.bounds import bounds
 from glassfold.verification.claims import in_range, keeps_class, satisfies
+from glassfold.verification.inputs import around, box, union
 from glassfold.verification.refinement import refines
-from glassfold.verification.regions import around, box, union
 from glassfold.verification.relations import decreasing, ignores, increasing
 from glassfold.verification.verify import Verifier, verify
 

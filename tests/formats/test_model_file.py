@@ -10,7 +10,7 @@ from hypothesis import given
 from terms import case, cases, covering_seeds
 
 import glassfold as gf
-from glassfold.formats import model_file
+from glassfold.formats import container
 
 NET = (gf.dense(3, "relu") >> gf.dense(2)).init(gf.Array(4))
 
@@ -44,7 +44,7 @@ def test_a_network_without_weights_comes_back(path):
 def test_the_file_is_plain_safetensors_with_json_inside(path):
     gf.save(NET, path)
     with safetensors.safe_open(path, "np") as file:
-        assert json.loads(file.metadata()["glassfold"])["format"] == model_file.FORMAT
+        assert json.loads(file.metadata()["glassfold"])["format"] == container.FORMAT
         np.testing.assert_array_equal(
             file.get_tensor("net.links.1.weight"), NET[1].transition[:, :-1]
         )
@@ -64,7 +64,7 @@ def test_no_cut_and_no_changed_byte_goes_unnoticed(path):
 
 def test_a_file_from_a_newer_release_says_so(path, monkeypatch):
     with monkeypatch.context() as newer:
-        newer.setattr(model_file, "FORMAT", model_file.FORMAT + 1)
+        newer.setattr(container, "FORMAT", container.FORMAT + 1)
         gf.save(NET, path)
     with pytest.raises(gf.GlassfoldError, match="newer glassfold"):
         gf.load(path)

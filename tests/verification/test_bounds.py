@@ -25,7 +25,7 @@ from glassfold.flat_graph.relaxations import curves, planes
 from glassfold.formats.term_json import NODES
 from glassfold.verification.clock import Clock
 from glassfold.verification.graphs import Graphs
-from glassfold.verification.regions import Placed, batch_of, entries_of, value_of
+from glassfold.verification.inputs import Placed, batch_of, entries_of, value_of
 from glassfold.verification.solver import pgd
 from glassfold.verification.traced import ibp, relaxations
 
@@ -95,7 +95,7 @@ def test_every_primitive_and_activation_has_its_rules():
     for primitive in set(leaves(Primitive)) & set(NODES.values()) - {MatMul}:
         assert issubclass(primitive, tuple(ibp.RULES))
         assert issubclass(primitive, (Move, *relaxations.RULES))
-        assert primitive in lowering.RULES
+        assert primitive.kind in lowering.RULES
     assert FUNCTIONS.keys() == ACTIVATIONS.keys()
 
 

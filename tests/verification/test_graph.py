@@ -17,7 +17,7 @@ from glassfold.verification import bounds
 from glassfold.verification.bounding import alpha_crown
 from glassfold.verification.clock import Clock
 from glassfold.verification.graphs import Graphs
-from glassfold.verification.regions import Placed, entries_of
+from glassfold.verification.inputs import Placed, entries_of
 from glassfold.verification.traced import bounds as traced
 
 COVERING = pytest.mark.parametrize("seed", terms.covering_seeds(saveable=True))

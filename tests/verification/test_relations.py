@@ -17,14 +17,14 @@ from glassfold.flat_graph.differences import are_near, side_by_side
 from glassfold.flat_graph.relaxations.curves import steepness
 from glassfold.verification.bounding.alpha_crown import Effort, output_box
 from glassfold.verification.clock import Clock
+from glassfold.verification.domain import ABSENT, Domain, Variable
 from glassfold.verification.graphs import Graphs
 from glassfold.verification.guarantees.bounds.derivatives import least_slope
 from glassfold.verification.guarantees.bounds.floors import relaxed_over
 from glassfold.verification.guarantees.bounds.frontier import Frontier, Reader
 from glassfold.verification.guarantees.bounds.hull import Hull
 from glassfold.verification.guarantees.bounds.pairwise import bounder_of
-from glassfold.verification.guarantees.domain import ABSENT, Domain, Variable
-from glassfold.verification.regions import Placed
+from glassfold.verification.inputs import Placed
 from glassfold.verification.specifications import within
 
 FOREVER = Clock(np.inf)

@@ -21,7 +21,7 @@ from glassfold.flat_graph import builder as building
 from glassfold.formats.onnx.exporting import trial
 from glassfold.formats.onnx.exporting.exporter import export_network
 from glassfold.verification.bounding import alpha_crown
-from glassfold.verification.regions import Placed, batch_of, entries_of, value_of
+from glassfold.verification.inputs import Placed, batch_of, entries_of, value_of
 from glassfold.verification.solver import deciding
 
 pytestmark = pytest.mark.law

@@ -9,7 +9,16 @@ import jax
 
 from glassfold.core.paths import Key
 from glassfold.core.term import Network
-from glassfold.core.types import Seq, Tree, Type, atoms, has_fixed_size, map_atoms
+from glassfold.core.types import (
+    Seq,
+    Tree,
+    Type,
+    atoms,
+    has_fixed_size,
+    map_atoms,
+    split_context,
+    with_context,
+)
 from glassfold.core.values import Fixed, Value
 from glassfold.errors import GlassfoldError, listed
 
@@ -25,19 +34,6 @@ def _check_same_type(what: str, actual: Type, needed: Type) -> None:
 def _check_state(state: Type) -> None:
     if not has_fixed_size(state):
         raise GlassfoldError(f"A state holds only Arrays and Tokens, but this one is {state}.")
-
-
-def with_context(item: Value, context: tuple[Value, ...]) -> Value:
-    """Return the input of a scheme's part: the item alone, or paired with the read-only context."""
-    return (item, *context) if context else item
-
-
-def split_context(given: Value) -> tuple[Value, tuple[Value, ...]]:
-    """Split a value into its item and its context, undoing `with_context`.
-
-    The item must not be a tuple.
-    """
-    return (given[0], given[1:]) if isinstance(given, tuple) and len(given) == 2 else (given, ())
 
 
 @final

@@ -1,5 +1,6 @@
 """The two kinds of term: an Architecture says what to build, and `init` makes it a Network."""
 
+import importlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, final, overload
@@ -379,7 +380,7 @@ class Network(eqx.Module):
 class Notation:
     """The functions behind the operators and methods of Architecture and Network.
 
-    They depend on those two classes, so `core.notation` fills them in when the package is imported.
+    They depend on those two classes, so `core.notation` fills them in on first use.
     """
 
     call: Callable[[Term, tuple[Value, ...]], Value]
@@ -393,6 +394,10 @@ class Notation:
     transition: Callable[[Network], Numeric]
     mask: Callable[[Network], Bools]
     outline: Callable[[Network], str]
+
+    def __getattr__(self, name: str) -> Any:
+        importlib.import_module("glassfold.core.notation")
+        return object.__getattribute__(self, name)
 
 
 meaning = Notation()

@@ -186,3 +186,16 @@ def array_hint(given: Type) -> str:
 def flatten_hint(given: Array) -> str:
     product = " × ".join(map(str, given.shape)) + f" = {given.size}: " if given.shape else ""
     return f"{product}put gf.flatten() between them."
+
+
+def with_context(item: Any, context: tuple[Any, ...]) -> Any:
+    """Return the input of a scheme's part: the item alone, or paired with the read-only context."""
+    return (item, *context) if context else item
+
+
+def split_context(given: Any) -> tuple[Any, tuple[Any, ...]]:
+    """Split a value into its item and its context, undoing `with_context`.
+
+    The item must not be a tuple.
+    """
+    return (given[0], given[1:]) if isinstance(given, tuple) and len(given) == 2 else (given, ())

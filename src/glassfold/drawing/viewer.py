@@ -14,12 +14,11 @@ from glassfold.core.combinators import (
     Scan,
     TreeFold,
     Unfold,
-    split_context,
 )
 from glassfold.core.outline import is_one_layer, title_of
 from glassfold.core.semantics.probe import AFTER, BEFORE, Side, extend_trail
 from glassfold.core.term import Network
-from glassfold.core.types import Type, atoms
+from glassfold.core.types import Type, atoms, split_context
 from glassfold.errors import counted
 
 BORDER = -1

@@ -1,28 +1,19 @@
-"""Reads and writes the model file: safetensors, with one JSON document in its metadata."""
+"""Saving networks to a model file, and loading them from one."""
 
-import hashlib
-import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar, final
 
-import numpy as np
-import safetensors
-import safetensors.numpy
-
 from glassfold.core.term import Network
-from glassfold.core.types import Mismatch
 from glassfold.core.values import Fixed
-from glassfold.errors import MALFORMED, GlassfoldError, raise_if_ours
-from glassfold.files import PathLike, is_onnx, read_bytes, safetensors_metadata, write_atomically
+from glassfold.errors import GlassfoldError
+from glassfold.files import PathLike
+from glassfold.formats.container import MAIN, Tensors, read_document, write_document
 from glassfold.formats.endings import check_model_ending
-from glassfold.formats.migrations import FORMAT, migrate
 from glassfold.formats.sizes import check_size
-from glassfold.formats.term_json import Tensors, decode, encode
+from glassfold.formats.term_json import decode, encode
 
-MAIN = "net"
 T = TypeVar("T")
-_FAULTS = (*MALFORMED, safetensors.SafetensorError, GlassfoldError, Mismatch, RecursionError)
 
 
 @final
@@ -77,9 +68,7 @@ def write(path: PathLike, contents: Contents) -> None:
         check_size(net, "This network")
     networks = {name: encode(net, name, tensors) for name, net in contents.networks.items()}
     model = _extract_arrays(contents.model, "model", tensors)
-    document: Any = {"format": FORMAT, "networks": networks, "model": model}
-    document["checksum"] = _checksum(document, tensors)
-    write_atomically(path, safetensors.numpy.save(tensors, {"glassfold": _text(document)}))
+    write_document(path, networks, model, tensors)
 
 
 def read(path: PathLike, interpret: Callable[[Contents], T]) -> T:
@@ -88,42 +77,16 @@ def read(path: PathLike, interpret: Callable[[Contents], T]) -> T:
     By then the checksum has shown them to be whole, so an error in `interpret` is not reported as
     damage.
     """
-    return interpret(_read_contents(path))
+    return interpret(read_document(path, _decode_contents))
 
 
-def _read_contents(path: PathLike) -> Contents:
-    """Read a file, check it and migrate it. Any fault in it is reported as damage."""
-    raw = read_bytes(path)
-    if b'"glassfold"' not in raw[:64]:
-        if is_onnx(path):
-            raise GlassfoldError(
-                f"{path} is an ONNX file, which has no target or baselines. The commands predict, "
-                "explain and show take it, and so does gf.from_onnx."
-            )
-        raise GlassfoldError(f"{path} is not a glassfold model file, or it is damaged.")
-    try:
-        tensors = safetensors.numpy.load(raw)
-        document = json.loads(safetensors_metadata(raw)["glassfold"])
-        if document["format"] <= FORMAT:  # a later format may have another kind of checksum
-            if document.pop("checksum") != _checksum(document, tensors):
-                raise ValueError("its checksum does not match")
-            task = document["model"] and document["model"]["task"]["is"]
-            document = migrate(document, document["format"], task)
-            networks = {name: decode(term, tensors) for name, term in document["networks"].items()}
-            if MAIN not in networks or not all(isinstance(n, Network) for n in networks.values()):
-                raise ValueError("a network is missing")
-            for net in networks.values():
-                check_size(net, "it")
-            return Contents(networks, _restore_arrays(document["model"], tensors))
-    except _FAULTS as error:
-        raise_if_ours(error)
-        is_clear = type(error) is ValueError or "glassfold's limit" in str(error)
-        cause = str(error).rstrip(".") if is_clear else "it cannot be read to the end"
-        raise GlassfoldError(f"{path} is damaged: {cause}. Use another copy of it.") from error
-    raise GlassfoldError(
-        f"{path} is in format {document['format']}, from a newer glassfold; this one reads up to "
-        f"format {FORMAT}. Upgrade glassfold."
-    )
+def _decode_contents(document: Any, tensors: Tensors) -> Contents:
+    networks = {name: decode(term, tensors) for name, term in document["networks"].items()}
+    if MAIN not in networks or not all(isinstance(n, Network) for n in networks.values()):
+        raise ValueError("a network is missing")
+    for net in networks.values():
+        check_size(net, "it")
+    return Contents(networks, _restore_arrays(document["model"], tensors))
 
 
 def _extract_arrays(value: Any, name: str, tensors: Tensors) -> Any:
@@ -143,15 +106,3 @@ def _restore_arrays(value: Any, tensors: Tensors) -> Any:
     if value.get("is") == "constant":
         return decode(value, tensors)
     return {key: _restore_arrays(part, tensors) for key, part in value.items()}
-
-
-def _text(document: Any) -> str:
-    return json.dumps(document, allow_nan=False, separators=(",", ":"))
-
-
-def _checksum(document: Any, tensors: Tensors) -> str:
-    digest = hashlib.sha256(_text(document).encode())
-    for name, array in sorted(tensors.items()):
-        digest.update(f"{name} {array.dtype.name} {list(array.shape)}".encode())
-        digest.update(np.ascontiguousarray(array).tobytes())
-    return digest.hexdigest()

@@ -5,6 +5,8 @@ import importlib
 # A pickled architecture refers to the functions and classes that build its layers. When one of
 # them is moved or renamed, add a line here from its old place to its new one.
 MOVED: dict[str, str] = {
+    "core.combinators.split_context": "core.types.split_context",
+    "core.combinators.with_context": "core.types.with_context",
     "core.erosion.pull_erosion": "core.semantics.erosion.pull_erosion",
     "core.losses._Pulled": "core.semantics.erosion._Pulled",
     "core.primitives.base.axis_of": "core.primitives.families.axis_of",

@@ -14,8 +14,7 @@ from glassfold.core.primitives import affine, matrices, nonlinear, routing, weig
 from glassfold.core.term import Network, check_network
 from glassfold.core.types import Array, Seq, Token, Tree, atoms
 from glassfold.core.values import Fixed
-
-Tensors = dict[str, np.ndarray]
+from glassfold.formats.container import Tensors
 
 NODES: dict[str, type[Network]] = {
     node.kind: node

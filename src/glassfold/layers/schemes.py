@@ -7,19 +7,20 @@ context, as in `(sequence, context)`, its part gets `(input, context)` in place 
 from collections.abc import Callable
 from typing import Any
 
-from glassfold.core.combinators import (
-    Map,
-    Named,
-    Scan,
-    TreeFold,
-    Unfold,
-    split_context,
-    with_context,
-)
+from glassfold.core.combinators import Map, Named, Scan, TreeFold, Unfold
 from glassfold.core.primitives.affine import Zeros
 from glassfold.core.primitives.routing import Root
 from glassfold.core.term import Architecture, BuildSite, Network, Term, check_term, label_of, place
-from glassfold.core.types import Array, Mismatch, Seq, Tree, Type, check_type
+from glassfold.core.types import (
+    Array,
+    Mismatch,
+    Seq,
+    Tree,
+    Type,
+    check_type,
+    split_context,
+    with_context,
+)
 from glassfold.core.wiring import Wires, graph, record, trace
 from glassfold.errors import GlassfoldError, whole_number
 from glassfold.layers.shapes import concat, zip_

@@ -24,8 +24,9 @@ from glassfold.data.notes import Note, adding_up, keeping_notes, warn
 from glassfold.errors import GlassfoldError, GlassfoldWarning, require_extra
 from glassfold.files import PathLike, check_writable, write_atomically
 from glassfold.formats import model_file
+from glassfold.formats.container import MAIN
 from glassfold.formats.endings import HTML, check_ending
-from glassfold.formats.model_file import MAIN, Contents
+from glassfold.formats.model_file import Contents
 from glassfold.limits import TIMEOUT
 from glassfold.model.old_notes import upgrade_note
 from glassfold.review.evaluating import evaluate_model

@@ -24,8 +24,8 @@ from glassfold.tasks.subject import Subject
 from glassfold.tasks.variation import Perturbation, amount_and_share, amount_or_share, in_units
 from glassfold.verification.claims import Claim, NearCentre, in_range, keeps_class
 from glassfold.verification.clock import Clock, shown_clock
+from glassfold.verification.inputs import Placed, batch_of, check_ends, frame_like, is_token
 from glassfold.verification.region import Region
-from glassfold.verification.regions import Placed, batch_of, check_ends, frame_like, is_token
 from glassfold.verification.result import PROVED, overall
 from glassfold.verification.verify import Verification, Verifier
 

@@ -26,7 +26,7 @@ from glassfold.tasks.capabilities import SwapsWords
 from glassfold.tasks.options import Vary
 from glassfold.tasks.variation import Variation
 from glassfold.verification.clock import Clock, shown_clock
-from glassfold.verification.regions import batch_of
+from glassfold.verification.inputs import batch_of
 
 
 @final

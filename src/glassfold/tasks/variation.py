@@ -20,7 +20,7 @@ from glassfold.errors import GlassfoldError, unknown
 from glassfold.ndarrays import Bools
 
 if TYPE_CHECKING:
-    from glassfold.verification.regions import Neighbourhood
+    from glassfold.verification.inputs import Neighbourhood
 
 ANY = "any"
 USUAL_SHARE = 0.01  # of an input's usual range: a report's default variation
@@ -164,6 +164,6 @@ def around_pixels(variation: Variation) -> Perturbation:
 
 
 def _around(description: str, radius: float, *limits: float) -> Perturbation:
-    from glassfold.verification.regions import Neighbourhood  # `predict` loads no verifier
+    from glassfold.verification.inputs import Neighbourhood  # `predict` loads no verifier
 
     return Perturbation(Neighbourhood(radius, *limits), [description])

@@ -21,7 +21,7 @@ from glassfold.flat_graph.boxes import Rounding
 from glassfold.training.mode import Statistics
 from glassfold.training.objectives import OBJECTIVES, Objective
 from glassfold.verification.bounds import check_boundable
-from glassfold.verification.regions import Neighbourhood
+from glassfold.verification.inputs import Neighbourhood
 from glassfold.verification.traced.boxed import boxed
 from glassfold.verification.traced.ibp import Setting, ibp
 from glassfold.verification.traced.margins import ibp_margins

@@ -19,7 +19,7 @@ from glassfold.flat_graph.boxes import Box, Rounding, namespace, rounded
 from glassfold.verification.bounding.alpha_crown import Effort, output_box
 from glassfold.verification.clock import Clock, on_all_cores
 from glassfold.verification.graphs import Graphs
-from glassfold.verification.regions import batch_of_ends, value_of
+from glassfold.verification.inputs import batch_of_ends, value_of
 from glassfold.verification.traced.bounds import traced_bounds
 
 METHODS = {"linear": Effort(inner_steps=2, steps=12), "interval": Effort(work=0)}

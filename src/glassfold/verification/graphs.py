@@ -1,6 +1,7 @@
 """A network's flat graphs, one for each set of lengths and trees in its inputs."""
 
 import functools
+from operator import itemgetter
 from typing import NamedTuple, final
 
 import jax
@@ -9,17 +10,17 @@ import numpy as np
 from glassfold.core.batches.entries import flat, live_entries, over, unflat
 from glassfold.core.precision import Float, computing_in
 from glassfold.core.primitives.families import Rows
-from glassfold.core.semantics.lowering import Lowering, unpadded, write
+from glassfold.core.semantics.lowering import Lowering, Nodes, items_of
 from glassfold.core.semantics.running import forward_rule
 from glassfold.core.semantics.walk import Scope, walk
 from glassfold.core.term import Network
-from glassfold.core.types import Array, Type, has_fixed_size, map_atoms
-from glassfold.core.values import Value
+from glassfold.core.types import Array, Seq, Token, Tree, Type, has_fixed_size, map_atoms
+from glassfold.core.values import Value, extent
 from glassfold.flat_graph.builder import GraphBuilder
 from glassfold.flat_graph.graph import FlatGraph
 from glassfold.ndarrays import Bools
 from glassfold.verification.clock import Clock
-from glassfold.verification.regions import value_of
+from glassfold.verification.inputs import value_of
 
 _MOST_KEPT = 64
 
@@ -52,10 +53,10 @@ class Graphs:
     def _lower(self, frame: Value, clock: Clock) -> LoweredNetwork:
         net = self.net
         builder = GraphBuilder(flat(net.dom, frame).shape[1], self.dtype, self.shared)
-        x = unpadded(net.dom, unflat(net.dom, frame, builder.inputs[None]))
+        x = _unpadded(net.dom, unflat(net.dom, frame, builder.inputs[None]))
         y, zero = Lowering(builder, clock.check).walk(net, x), builder.constant(0)
         batch = over(net.cod, lambda _, a: np.full(a.shape, zero), self._blank_output(frame))
-        write(net.cod, y, batch)
+        _write(net.cod, y, batch)
         ids = flat(net.cod, batch)
         return LoweredNetwork(
             builder.graph(ids), batch, np.broadcast_to(live_entries(net.cod, batch), ids.shape)[0]
@@ -82,3 +83,32 @@ def structure(type_: Type, batch: Value) -> np.ndarray:
     rows = len(jax.tree.leaves(batch)[0])
     leaves = jax.tree.leaves(over(type_, lambda *_: None, batch))
     return np.hstack([np.zeros((rows, 1), int), *(np.reshape(leaf, (rows, -1)) for leaf in leaves)])
+
+
+def _unpadded(type_: Type, batch: Value) -> Value:
+    """A batch of one example, in the form that lowering takes."""
+    if isinstance(type_, tuple):
+        return tuple(map(_unpadded, type_, batch))
+    if not isinstance(type_, Seq | Tree):
+        return batch
+    length = extent(batch)[1] if batch.lengths is None else int(batch.lengths[0])
+    steps = (jax.tree.map(itemgetter((slice(None), i)), batch.values) for i in range(length))
+    items = [_unpadded(type_.item, step) for step in steps]
+    return Nodes(items, np.asarray(batch.children[0])) if isinstance(type_, Tree) else items
+
+
+def _write(type_: Type, value: Value, batch: Value, at: tuple[int, ...] = (0,)) -> None:
+    """The inverse of `_unpadded`: puts a value into its place in a padded batch."""
+    if isinstance(type_, tuple):
+        for parts in zip(type_, value, batch, strict=True):
+            _write(*parts, at)
+    elif isinstance(type_, Array | Token):
+        batch[at] = value[0]
+    else:
+        items = items_of(value)
+        if batch.lengths is not None:
+            batch.lengths[at] = len(items)
+        if isinstance(value, Nodes):
+            batch.children[at][: len(items)] = value.children[: len(items)]
+        for step, item in enumerate(items):
+            _write(type_.item, item, batch.values, (*at, step))

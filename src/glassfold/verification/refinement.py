@@ -21,7 +21,7 @@ from glassfold.layers.shapes import flatten, reduce
 from glassfold.ndarrays import Bools, Floats
 from glassfold.verification.bounds import check_boundable
 from glassfold.verification.claims import around_values, numbers_in
-from glassfold.verification.regions import Placed, batch_of, entries_of
+from glassfold.verification.inputs import Placed, batch_of, entries_of
 from glassfold.verification.specifications import SLACK, Distance, Specification
 
 _NORMS = {"max": np.inf, "sum": 1, "euclidean": 2}

@@ -9,7 +9,7 @@ import numpy as np
 from glassfold.errors import GlassfoldError
 from glassfold.flat_graph.boxes import DOUBLE, Box, Float, end_to_end, rounded
 from glassfold.ndarrays import Bools, Floats, Ints
-from glassfold.verification.guarantees.domain import Domain, Tie, Variable
+from glassfold.verification.domain import Domain, Tie, Variable
 
 
 @final

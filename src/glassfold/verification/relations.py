@@ -19,12 +19,12 @@ from glassfold.flat_graph.graph import FlatGraph
 from glassfold.ndarrays import Floats, Ints
 from glassfold.verification.claims import numbers_in
 from glassfold.verification.clock import Clock
+from glassfold.verification.domain import Domain, Variable
 from glassfold.verification.guarantees import asking, pairs
 from glassfold.verification.guarantees.bounds.frontier import Reader
-from glassfold.verification.guarantees.domain import Domain, Variable
 from glassfold.verification.guarantees.sweeps import Closeness
+from glassfold.verification.inputs import Placed, value_of
 from glassfold.verification.region import Region
-from glassfold.verification.regions import Placed, value_of
 from glassfold.verification.result import Result
 
 _FEW, _MANY = 16, 1024  # the two sizes of batch that are compiled

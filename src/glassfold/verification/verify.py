@@ -21,8 +21,8 @@ from glassfold.verification.bounds import bounds_by, check_boundable
 from glassfold.verification.claims import Claim, KeepsClass
 from glassfold.verification.clock import Clock, OutOfTime, shown_clock
 from glassfold.verification.graphs import Graphs, blank, structure
+from glassfold.verification.inputs import InputSet, Placed, batch_of, entries_of, value_of
 from glassfold.verification.refinement import Comparison, Refinement
-from glassfold.verification.regions import InputSet, Placed, batch_of, entries_of, value_of
 from glassfold.verification.relations import Relation, related
 from glassfold.verification.result import PROVED, REFUTED, UNKNOWN, Result, overall
 from glassfold.verification.solver.deciding import settle

@@ -26,15 +26,13 @@ from glassfold.core.combinators import (
     Scan,
     TreeFold,
     Unfold,
-    split_context,
-    with_context,
 )
 from glassfold.core.paths import Key, Path, spell
 from glassfold.core.primitives.families import Primitive, Rows
 from glassfold.core.recursion import nodes
 from glassfold.core.semantics.probe import AFTER, BEFORE, Probe
 from glassfold.core.term import Network
-from glassfold.core.types import atoms, map_atoms
+from glassfold.core.types import atoms, map_atoms, split_context, with_context
 from glassfold.core.values import (
     Padded,
     TreeValue,

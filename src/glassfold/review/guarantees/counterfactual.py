@@ -17,9 +17,9 @@ from glassfold.tasks.spaces.conditions import ColumnCondition, narrowed
 from glassfold.tasks.spaces.space import Space
 from glassfold.verification import specifications
 from glassfold.verification.clock import Clock
+from glassfold.verification.domain import Variable
 from glassfold.verification.guarantees.bounds.frontier import Reader
 from glassfold.verification.guarantees.bounds.knapsack import Metric
-from glassfold.verification.guarantees.domain import Variable
 from glassfold.verification.guarantees.nearest import nearest
 from glassfold.verification.specifications import Specification
 

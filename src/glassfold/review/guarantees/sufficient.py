@@ -20,7 +20,7 @@ from glassfold.verification.claims import keeps_class
 from glassfold.verification.clock import Clock
 from glassfold.verification.guarantees.abduction import abduced, sufficient
 from glassfold.verification.guarantees.bounds.frontier import Frontier, Reader
-from glassfold.verification.regions import around
+from glassfold.verification.inputs import around
 from glassfold.verification.specifications import Specification
 from glassfold.verification.verify import Verifier
 

@@ -27,8 +27,8 @@ from glassfold.tasks.forecast.windowed import Windowed
 from glassfold.tasks.spaces.fields import Field
 from glassfold.tasks.spaces.space import TYPICAL_ROWS, Encoder, Space
 from glassfold.tasks.subject import positions_of
+from glassfold.verification.domain import Variable
 from glassfold.verification.graphs import blank
-from glassfold.verification.guarantees.domain import Variable
 
 
 def _field_mask(task: Windowed, entries: Bools | slice = slice(None)) -> Bools:

@@ -20,7 +20,7 @@ from glassfold.tasks.forecast.windowed import Windowed
 from glassfold.tasks.spaces.space import name_among
 from glassfold.tasks.subject import Subject
 from glassfold.tasks.variation import ANY, Perturbation, Variation, amount_and_share, described
-from glassfold.verification.regions import Neighbourhood
+from glassfold.verification.inputs import Neighbourhood
 
 _ROWS_AT_ONCE = 8 * BATCH_SIZE
 _ENTRIES_PROVED = 6000

@@ -12,7 +12,7 @@ from glassfold.errors import GlassfoldError, unknown
 from glassfold.ndarrays import Bools, Floats
 from glassfold.tasks.spaces.fields import Field
 from glassfold.tasks.spaces.space import Space, name_among
-from glassfold.verification.guarantees.domain import ABSENT, Variable
+from glassfold.verification.domain import ABSENT, Variable
 
 _SIGNS = {"≥": ">=", "≤": "<=", "≠": "!=", "<>": "!=", "==": "="}
 _OPERATOR = re.compile(r">=|<=|!=|<>|==|[≥≤≠<>=]")

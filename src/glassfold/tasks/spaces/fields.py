@@ -13,7 +13,7 @@ from glassfold.data.readers.cells import FLAGS, Cells, category_key, text_key
 from glassfold.data.readers.decimals import COMMA, POINT
 from glassfold.data.schema.columns import DAY, read_days
 from glassfold.errors import GlassfoldError, counted, listed
-from glassfold.verification.guarantees.domain import ABSENT, Variable
+from glassfold.verification.domain import ABSENT, Variable
 
 _BLANKS = ("", "missing", "(missing)")
 

@@ -10,7 +10,7 @@ from glassfold.data.readers.cells import name_key
 from glassfold.errors import GlassfoldError, unknown
 from glassfold.ndarrays import Floats, Ints
 from glassfold.tasks.spaces.fields import Field
-from glassfold.verification.guarantees.domain import Domain, Tie, Variable
+from glassfold.verification.domain import Domain, Tie, Variable
 
 TYPICAL_ROWS = 512
 

@@ -20,7 +20,7 @@ from glassfold.tasks.variation import (
     in_units,
     usual_amount,
 )
-from glassfold.verification.regions import Neighbourhood
+from glassfold.verification.inputs import Neighbourhood
 
 
 def usual_table_variation(

@@ -20,8 +20,8 @@ from glassfold.tasks.spaces.fields import Field
 from glassfold.tasks.spaces.space import TYPICAL_ROWS, Encoder, Space, name_among
 from glassfold.tasks.table.layout import Layout
 from glassfold.tasks.table.typical import typical_values
+from glassfold.verification.domain import ABSENT, Tie, Variable
 from glassfold.verification.graphs import blank
-from glassfold.verification.guarantees.domain import ABSENT, Tie, Variable
 
 _CALENDAR = (12, 330.0), (7, 6.0), (24, 22 / 24)  # values; the days in which none comes round again
 Entry = tuple[int, Callable[[Floats], Any]]  # a field, and the entry as a function of it

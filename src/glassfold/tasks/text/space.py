@@ -16,8 +16,8 @@ from glassfold.errors import GlassfoldError
 from glassfold.ndarrays import Floats, Ints
 from glassfold.tasks.spaces.fields import Field
 from glassfold.tasks.spaces.space import Encoder, Space, name_among
-from glassfold.verification.guarantees.domain import Tie, Variable
-from glassfold.verification.regions import batch_of
+from glassfold.verification.domain import Tie, Variable
+from glassfold.verification.inputs import batch_of
 
 Substitutes = dict[str, list[str]]  # by word
 

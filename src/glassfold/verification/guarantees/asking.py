@@ -10,9 +10,9 @@ from glassfold.flat_graph.boxes import Box
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.branch_and_bound import branch_and_bound
 from glassfold.verification.clock import Clock, OutOfTime, in_pieces, on_all_cores
+from glassfold.verification.domain import Domain
 from glassfold.verification.guarantees.bounds.frontier import Frontier, Reader
 from glassfold.verification.guarantees.bounds.pairwise import bounder_of
-from glassfold.verification.guarantees.domain import Domain
 from glassfold.verification.guarantees.questions import Claimed, Refutable
 from glassfold.verification.guarantees.splitting import search_tree
 from glassfold.verification.guarantees.tidying import drawn_toward, rounded_off

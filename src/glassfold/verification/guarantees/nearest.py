@@ -8,12 +8,12 @@ import numpy as np
 from glassfold.flat_graph.boxes import Box
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.clock import Clock, OutOfTime, on_all_cores
+from glassfold.verification.domain import Domain
 from glassfold.verification.guarantees.bounds.floors import Floors
 from glassfold.verification.guarantees.bounds.frontier import Frontier, Reader
 from glassfold.verification.guarantees.bounds.hull import Ball, Hull
 from glassfold.verification.guarantees.bounds.knapsack import Metric, Priced, priced
 from glassfold.verification.guarantees.bounds.pairwise import bounder_of
-from glassfold.verification.guarantees.domain import Domain
 from glassfold.verification.guarantees.questions import Bound, Claimed, Question, untying
 from glassfold.verification.guarantees.seeking import Seeker
 from glassfold.verification.guarantees.splitting import search_tree

@@ -8,6 +8,7 @@ from glassfold.flat_graph.boxes import Box
 from glassfold.flat_graph.builder import GraphBuilder
 from glassfold.flat_graph.differences import are_near, side_by_side
 from glassfold.ndarrays import Bools, Floats, Ints
+from glassfold.verification.domain import Domain
 from glassfold.verification.guarantees.asking import (
     RUN_AT_ONCE,
     TYPICAL_RUNS,
@@ -19,7 +20,6 @@ from glassfold.verification.guarantees.asking import (
 )
 from glassfold.verification.guarantees.bounds.frontier import Frontier, Reader, separable
 from glassfold.verification.guarantees.bounds.pairwise import bounder_of, is_pairwise
-from glassfold.verification.guarantees.domain import Domain
 from glassfold.verification.guarantees.order import Rising, is_deaf
 from glassfold.verification.guarantees.questions import Claimed, Refutable
 from glassfold.verification.guarantees.sweeps import Closeness, Worst, greatest_fall, swept

@@ -8,10 +8,10 @@ import numpy as np
 from glassfold.flat_graph.boxes import Box, least_over
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.clock import Clock, in_pieces, shared_out
+from glassfold.verification.domain import Domain
 from glassfold.verification.guarantees.bounds.floors import Bounder
 from glassfold.verification.guarantees.bounds.frontier import Frontier
 from glassfold.verification.guarantees.bounds.hull import Hull
-from glassfold.verification.guarantees.domain import Domain
 from glassfold.verification.guarantees.search import descended, drawn
 from glassfold.verification.problem import Problem
 from glassfold.verification.specifications import Specification

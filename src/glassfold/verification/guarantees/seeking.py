@@ -6,9 +6,9 @@ import numpy as np
 
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.clock import Clock
+from glassfold.verification.domain import ABSENT
 from glassfold.verification.guarantees.bounds.hull import Hull
 from glassfold.verification.guarantees.bounds.knapsack import Metric
-from glassfold.verification.guarantees.domain import ABSENT
 from glassfold.verification.guarantees.questions import FEW_POINTS, Claimed
 from glassfold.verification.guarantees.search import along, descended
 from glassfold.verification.guarantees.tidying import rounded_off

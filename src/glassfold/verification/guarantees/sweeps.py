@@ -9,7 +9,7 @@ import scipy  # its `special` is slow to import, and is loaded on first use
 
 from glassfold.ndarrays import Floats, Ints
 from glassfold.verification import specifications
-from glassfold.verification.guarantees.domain import Domain
+from glassfold.verification.domain import Domain
 from glassfold.verification.guarantees.search import along
 
 # From rows × values × outputs, and the value that is nearest each row's own: the two values that

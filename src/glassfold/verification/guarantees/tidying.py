@@ -6,7 +6,7 @@ import numpy as np
 
 from glassfold.flat_graph.boxes import Box
 from glassfold.ndarrays import Bools, Floats
-from glassfold.verification.guarantees.domain import ABSENT, Domain
+from glassfold.verification.domain import ABSENT, Domain
 from glassfold.verification.guarantees.search import along
 
 Test = Callable[[Floats], Bools]

@@ -6,7 +6,7 @@ from glassfold.flat_graph.boxes import Box
 from glassfold.flat_graph.graph import FlatGraph
 from glassfold.ndarrays import Floats
 from glassfold.verification.clock import Clock
-from glassfold.verification.guarantees.domain import Domain
+from glassfold.verification.domain import Domain
 
 
 def margins_at(ys: Floats, coefficients: Floats, constants: Floats) -> Floats:

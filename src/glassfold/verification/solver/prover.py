@@ -13,7 +13,7 @@ from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.bounding.alpha_crown import Effort, ascent, most_queries, tightened
 from glassfold.verification.bounding.crown import Relaxed
 from glassfold.verification.clock import CORES, Clock, in_pieces, shared_out
-from glassfold.verification.guarantees.domain import Domain
+from glassfold.verification.domain import Domain
 from glassfold.verification.problem import Problem
 from glassfold.verification.region import Region
 from glassfold.verification.solver import pgd

@@ -13,7 +13,7 @@ from glassfold.core.term import Network
 from glassfold.core.types import Token, Type
 from glassfold.core.values import Value, is_traced
 from glassfold.flat_graph.boxes import Box, Rounding
-from glassfold.verification.regions import value_of
+from glassfold.verification.inputs import value_of
 from glassfold.verification.traced.alpha_crown import Budget, output_box, tighten_bounds
 from glassfold.verification.traced.boxed import boxed, ends
 from glassfold.verification.traced.ibp import Setting, ibp

@@ -20,13 +20,22 @@ from glassfold.core.combinators import (
     Scan,
     TreeFold,
     Unfold,
-    split_context,
-    with_context,
 )
 from glassfold.core.primitives.families import Primitive
 from glassfold.core.primitives.nonlinear import check_no_code
 from glassfold.core.term import Network
-from glassfold.core.types import Array, Mismatch, Seq, Token, Tree, Type, atoms, map_atoms
+from glassfold.core.types import (
+    Array,
+    Mismatch,
+    Seq,
+    Token,
+    Tree,
+    Type,
+    atoms,
+    map_atoms,
+    split_context,
+    with_context,
+)
 from glassfold.core.values import Padded, TreeValue, Value
 from glassfold.core.wiring import graph
 from glassfold.decoding.parts import one_step, parts_of

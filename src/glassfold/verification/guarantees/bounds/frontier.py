@@ -28,7 +28,7 @@ from glassfold.flat_graph.operations import (
 from glassfold.flat_graph.rounding_errors import carried_error
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.clock import Clock
-from glassfold.verification.guarantees.domain import Domain, Variable, keyed
+from glassfold.verification.domain import Domain, Variable, keyed
 
 _MOST_VERTICES = 1024  # of a number; the body starts at the node that would bring more
 _NO_OWNER = -1

@@ -11,8 +11,8 @@ import numpy as np
 
 from glassfold.flat_graph.boxes import Box
 from glassfold.ndarrays import Floats, Ints
+from glassfold.verification.domain import ABSENT
 from glassfold.verification.guarantees.bounds.hull import Ball, Hull, LowerBound
-from glassfold.verification.guarantees.domain import ABSENT
 
 _ZOOMS, _GRID = 5, np.linspace(0, 1, 17)
 
