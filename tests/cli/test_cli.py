@@ -163,7 +163,7 @@ def test_the_demo_runs_and_its_model_works(run):
     status, out, _ = run("demo --out shown")
     assert status == 0 and "linear baseline" in out
     assert "never falls as worst radius rises" in out and "\nProved.\n" in out
-    assert "None can be dropped" in out and "no such row is nearer than" in out
+    assert "None can be dropped" in out and "No change smaller than" in out
     scores = gf.Model.load("shown/model.gf").evaluation
     assert scores.metrics["auc"] > 0.97
     assert scores.metrics["log_loss"] <= scores.baselines["linear"]["log_loss"]

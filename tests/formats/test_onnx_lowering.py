@@ -10,7 +10,7 @@ import pytest
 
 from glassfold.flat_graph.operations import AffineOp
 from glassfold.formats.onnx.importing.protobuf import read_model
-from glassfold.formats.onnx.lowering import RULES, lowered
+from glassfold.formats.onnx.lowering import RULES, lower_model
 from glassfold.formats.onnx.moves import MOVES
 from glassfold.formats.onnx.runtime import runner
 
@@ -37,7 +37,7 @@ def model_of(inputs, body, opset=18):
 
 
 def assert_agrees(model):
-    graph, run = lowered(model).graph, runner(model)
+    graph, run = lower_model(model).graph, runner(model)
     points = np.random.default_rng(1).normal(size=(3, graph.inputs)).astype(graph.dtype)
     expected = np.array([run(point) for point in points])
     assert graph.evaluate(points).shape == expected.shape
@@ -131,7 +131,9 @@ def test_every_operator_in_the_tables_is_compared():
 
 
 def test_a_bias_is_part_of_its_product():
-    nodes = lowered(model_of("float[N,3] x", "h = MatMul(x, w[3,2]); y = Add(w[2], h)")).graph.nodes
+    nodes = lower_model(
+        model_of("float[N,3] x", "h = MatMul(x, w[3,2]); y = Add(w[2], h)")
+    ).graph.nodes
     assert [type(node) for node in nodes[1:]] == [AffineOp]
 
 
@@ -174,7 +176,7 @@ def test_a_bias_is_part_of_its_product():
     ids=str,
 )
 def test_what_is_not_certain_is_left_to_the_importer(case):
-    assert lowered(model_of(*case)) is None
+    assert lower_model(model_of(*case)) is None
 
 
 def test_each_family_of_the_competition_is_lowered(shared):

@@ -306,7 +306,7 @@ def test_a_plain_query_is_read_as_typer_reads_it(words, is_plain, monkeypatch):
 def test_the_bar_opens_only_once_there_is_progress_to_show(monkeypatch):
     opening = Mock(return_value=contextlib.nullcontext(update := Mock()))
     monkeypatch.setattr(clocks, "progress_bar", opening)
-    with clocks.shown_clock(5) as clock:
+    with clocks.progress_clock(5) as clock:
         assert not opening.called
         clock.progress(0.25), clock.progress(0.99999)
     assert opening.call_count == 1

@@ -180,7 +180,7 @@ def test_a_condition_picks_rows_and_narrows_the_free_column():
         ({"range": "0.5"}, "LOW:HIGH"),
         ({"range": "10:90"}, "from 0 to 1"),
         ({"range": ":", "within": 1}, "`within` goes only with"),
-        ({"ignores": "age", "row": 1}, "needs the data"),
+        ({"ignores": "age", "row": 1}, "give the data"),
         ({"ignores": "age", "vary": {"spend": 1}}, "go with no claim"),
         ({"always": "left", "where": "age>100"}, "No input meets 'age>100'.* from 18 to 89"),
         ({"always": "left", "where": "age"}, "Write a condition as"),
@@ -284,7 +284,7 @@ def test_a_value_that_training_never_saw_may_stay():
         reason = churn().explain(row, row=1, sufficient=True)
     assert told(said, "not seen in training")
     assert (found.impossible, found.to_dict()["least_distance"]) == (True, None)
-    assert "there is no such row" in str(found)
+    assert "No change reaches the goal" in str(found)
     assert reason.values.items() <= row.iloc[0].to_dict().items()
 
 

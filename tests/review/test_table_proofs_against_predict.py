@@ -131,7 +131,7 @@ class Case:
         return [self.changed(row, place, cell) for row in rows for cell in [row[place], *cells]]
 
     def rounding(self, measures):
-        """Order is proved of exact arithmetic, and `predict` prints float32."""
+        """Order is proved for exact arithmetic, and `predict` prints float32."""
         return 1e-5 * np.abs(measures).max()
 
 

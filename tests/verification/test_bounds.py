@@ -24,8 +24,8 @@ from glassfold.flat_graph.operations import ActivationOp
 from glassfold.flat_graph.relaxations import curves, planes
 from glassfold.formats.term_json import NODES
 from glassfold.verification.clock import Clock
-from glassfold.verification.graphs import Graphs
-from glassfold.verification.inputs import Placed, batch_of, entries_of, value_of
+from glassfold.verification.graphs import GraphCache
+from glassfold.verification.inputs import TypedRegion, batch_of, entries_of, value_of
 from glassfold.verification.solver import pgd
 from glassfold.verification.traced import ibp, relaxations
 
@@ -34,9 +34,12 @@ RADII = (0, 1e-6, 1e-3, 0.1, 1, 100)
 
 def reached(net, lower, upper, dtype):
     """The least and greatest outputs over samples, corners, and a search on each entry."""
-    placed, random = Placed.of(gf.box(lower, upper), net.dom, dtype), np.random.default_rng(0)
+    placed, random = TypedRegion.of(gf.box(lower, upper), net.dom, dtype), np.random.default_rng(0)
     rows, clock = np.zeros(64, int), Clock(np.inf)
-    box, (graph, _, live) = placed.region.inner[rows], Graphs(net, dtype).at(placed.frame, clock)
+    box, (graph, _, live) = (
+        placed.region.inner[rows],
+        GraphCache(net, dtype).at(placed.frame, clock),
+    )
     shares = random.random(box.lower.shape)
     shares[::2] = shares[::2].round()
     units = np.eye(len(live))[np.resize(np.flatnonzero(live).repeat(2), 64)]
@@ -114,7 +117,7 @@ def test_an_activation_lies_between_its_lines_as_float32_computes_it(name, compi
     @np.errstate(all="ignore")
     def around(box):
         rounding = Rounding(SINGLE, DOUBLE)
-        found = planes.pointwise(FUNCTIONS[name], box, rounding).planes(alphas)
+        found = planes.relax_activation(FUNCTIONS[name], box, rounding).planes(alphas)
         offset = found.offset.widened(1e-14 * found.size)  # less than any inequality allows
         below, above = (s[0][None] * xs for s in (found.slopes.below, found.slopes.above))
         return (
@@ -202,7 +205,7 @@ def test_cancellation_is_covered():
 
 
 def test_a_box_rounds_outward():
-    boxes = Placed.of(gf.box([0.1, 1e-42], [0.3, 1e-42]), gf.Array(2), SINGLE).region
+    boxes = TypedRegion.of(gf.box([0.1, 1e-42], [0.3, 1e-42]), gf.Array(2), SINGLE).region
     outer, inner = (np.float64(jax.tree.leaves(box))[:, 0] for box in (boxes.outer, boxes.inner))
     assert outer[0, 0] < 0.1 < inner[0, 0] and inner[1, 0] < 0.3 < outer[1, 0]
     assert outer[0, 1] == 0 and outer[1, 1] >= np.finfo(np.float32).tiny

@@ -16,17 +16,17 @@ from glassfold.flat_graph.linear_maps import Sparse
 from glassfold.verification import bounds
 from glassfold.verification.bounding import alpha_crown
 from glassfold.verification.clock import Clock
-from glassfold.verification.graphs import Graphs
-from glassfold.verification.inputs import Placed, entries_of
+from glassfold.verification.graphs import GraphCache
+from glassfold.verification.inputs import TypedRegion, entries_of
 from glassfold.verification.traced import bounds as traced
 
 COVERING = pytest.mark.parametrize("seed", terms.covering_seeds(saveable=True))
 
 
 def check_runs(case):
-    net, graphs = case.net, Graphs(case.net, DOUBLE)
+    net, graphs = case.net, GraphCache(case.net, DOUBLE)
     for x in case.xs:
-        placed = Placed.of(gf.box(x, x), net.dom, DOUBLE)
+        placed = TypedRegion.of(gf.box(x, x), net.dom, DOUBLE)
         graph, _, live = graphs.at(placed.frame, Clock(np.inf))
         values = graph.values(point := placed.region.examples)
         terms.assert_close(values[-1][0, live], entries_of(net.cod, net(x)), 1e-9)

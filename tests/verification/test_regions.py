@@ -144,10 +144,10 @@ def prover_of(net, box, specification, originals=None):
 def test_an_entry_that_is_a_copy_moves_only_with_its_original():
     difference, claim = gf.layer([[1.0, -1, 0]], "abs"), score_between(np.ones(1), -1, 0.1)
     box, tied = Box(np.zeros((1, 2)), np.ones((1, 2))), np.array([0, 0])
-    results = (deciding.settle(prover_of(difference, box, claim, each)) for each in (tied, None))
+    results = (deciding.solve(prover_of(difference, box, claim, each)) for each in (tied, None))
     assert [result.verdict for result in results] == ["proved", "refuted"]
     total = prover_of(gf.layer([[1.0, 1, 0]]), box, claim, tied)
-    ((first, copy),) = deciding.settle(total).counterexamples[0]
+    ((first, copy),) = deciding.solve(total).counterexamples[0]
     assert first == copy > 0.05
 
 

@@ -14,17 +14,17 @@ from glassfold.flat_graph.activations import FUNCTIONS
 from glassfold.flat_graph.boxes import Box
 from glassfold.flat_graph.builder import GraphBuilder
 from glassfold.flat_graph.differences import are_near, side_by_side
-from glassfold.flat_graph.relaxations.curves import steepness
+from glassfold.flat_graph.relaxations.curves import bound_slope
 from glassfold.verification.bounding.alpha_crown import Effort, output_box
 from glassfold.verification.clock import Clock
 from glassfold.verification.domain import ABSENT, Domain, Variable
-from glassfold.verification.graphs import Graphs
+from glassfold.verification.graphs import GraphCache
 from glassfold.verification.guarantees.bounds.derivatives import least_slope
-from glassfold.verification.guarantees.bounds.floors import relaxed_over
-from glassfold.verification.guarantees.bounds.frontier import Frontier, Reader
+from glassfold.verification.guarantees.bounds.frontier import EncodedNet, Frontier
 from glassfold.verification.guarantees.bounds.hull import Hull
-from glassfold.verification.guarantees.bounds.pairwise import bounder_of
-from glassfold.verification.inputs import Placed
+from glassfold.verification.guarantees.bounds.lower_bounds import relax_over
+from glassfold.verification.guarantees.bounds.pairwise import choose_bounder
+from glassfold.verification.inputs import TypedRegion
 from glassfold.verification.specifications import within
 
 FOREVER = Clock(np.inf)
@@ -33,9 +33,9 @@ COVERING = pytest.mark.parametrize("seed", terms.covering_seeds(saveable=True))
 
 def lowered(case, net=None, radius=0.3):
     """The graph, a box around the example, and points of it."""
-    placed = Placed.of(gf.around([case.x], radius), case.net.dom, DOUBLE)
+    placed = TypedRegion.of(gf.around([case.x], radius), case.net.dom, DOUBLE)
     graph, box = (
-        Graphs(net or case.net, DOUBLE).at(placed.frame, FOREVER).graph,
+        GraphCache(net or case.net, DOUBLE).at(placed.frame, FOREVER).graph,
         placed.region.boxes,
     )
     box = Box(box.lower, np.where(graph.is_token, box.lower, box.upper))
@@ -44,7 +44,7 @@ def lowered(case, net=None, radius=0.3):
 
 def frontier_of(graph, box):
     domain = Domain(tuple(map(Variable.span, box.lower[0], box.upper[0])))
-    return Frontier(domain, Reader(graph, np.arange(graph.inputs), np.asarray, graph.evaluate))
+    return Frontier(domain, EncodedNet(graph, np.arange(graph.inputs), np.asarray, graph.evaluate))
 
 
 def check_slopes(case):
@@ -54,7 +54,7 @@ def check_slopes(case):
     way = case.maker.random.normal(size=(1, graph.inputs))
     a = case.maker.random.normal(size=graph.outputs)
     with np.errstate(all="ignore"):
-        (least,) = least_slope(relaxed_over(hull, Effort(), FOREVER), Box(way, way), a)
+        (least,) = least_slope(relax_over(hull, Effort(), FOREVER), Box(way, way), a)
     slopes = graph.gradient(graph.values(points), np.tile(a, (len(points), 1))) @ way[0]
     assert -np.inf < least <= slopes.min() + 1e-9
 
@@ -79,7 +79,7 @@ def check_frontier(case):
     np.testing.assert_allclose(frontier.outputs(points), ys, 1e-7, 1e-9)
     a, hull = case.maker.random.normal(size=(1, graph.outputs)), Hull(frontier, box)
     with np.errstate(all="ignore"):
-        floor = bounder_of(frontier).over(hull, FOREVER).under(a)
+        floor = choose_bounder(frontier).over(hull, FOREVER).under(a)
     assert -np.inf < floor.constant + hull.lowest(floor.costs).sum() <= (ys @ a[0]).min()
 
 
@@ -104,7 +104,7 @@ def test_random_terms_keep_the_law(check, case):
 def test_every_secant_s_slope_is_among_an_activation_s_slopes(name):
     random, least = np.random.default_rng(0), 0.1 if name in ("sqrt", "log", "reciprocal") else -6
     lower, first, second, upper = np.sort(random.uniform(least, 6, (4, 2000)), axis=0)
-    slopes = steepness(FUNCTIONS[name], Box(lower, upper))
+    slopes = bound_slope(FUNCTIONS[name], Box(lower, upper))
     secants = (FUNCTIONS[name](second) - FUNCTIONS[name](first)) / (second - first)
     assert np.all((slopes.lower - 1e-7 <= secants) & (secants <= slopes.upper + 1e-7))
 
@@ -112,11 +112,11 @@ def test_every_secant_s_slope_is_among_an_activation_s_slopes(name):
 def test_a_domain_s_parts_are_narrowed_counted_and_listed():
     ages = Variable.span(1, 4, is_whole=True).including(2.5).joined(Variable.among([ABSENT]))
     domain = Domain((ages, Variable.among([0, 3, 7])))
-    part = domain.narrowed(Box(np.array([[1.2, 1.0]]), np.array([[np.inf, 9.0]])))
+    part = domain.narrow(Box(np.array([[1.2, 1.0]]), np.array([[np.inf, 9.0]])))
     assert domain.counts(part) == 10
     expected = [[age, colour] for age in (2, 2.5, 3, 4, ABSENT) for colour in (3, 7)]
-    assert domain.enumerated(part).tolist() == expected
-    drawn = domain.drawn(part[np.zeros(500, int)], np.random.default_rng(0))
+    assert domain.all_points(part).tolist() == expected
+    drawn = domain.sample(part[np.zeros(500, int)], np.random.default_rng(0))
     assert np.unique(drawn, axis=0).tolist() == expected
 
 

@@ -21,7 +21,7 @@ from glassfold.flat_graph import builder as building
 from glassfold.formats.onnx.exporting import trial
 from glassfold.formats.onnx.exporting.exporter import export_network
 from glassfold.verification.bounding import alpha_crown
-from glassfold.verification.inputs import Placed, batch_of, entries_of, value_of
+from glassfold.verification.inputs import TypedRegion, batch_of, entries_of, value_of
 from glassfold.verification.solver import deciding
 
 pytestmark = pytest.mark.law
@@ -31,7 +31,10 @@ TURNS = itertools.cycle([False, True])
 
 def points(net, lower, upper, dtype):
     """A batch from the box, half of it corners."""
-    placed, rows = Placed.of(gf.box(lower, upper), net.dom, np.dtype(dtype)), np.zeros(POINTS, int)
+    placed, rows = (
+        TypedRegion.of(gf.box(lower, upper), net.dom, np.dtype(dtype)),
+        np.zeros(POINTS, int),
+    )
     low, high = placed.region.inner.lower, placed.region.inner.upper
     shares = np.random.default_rng(0).random((POINTS, low.shape[1]))
     shares[::2] = shares[::2].round()

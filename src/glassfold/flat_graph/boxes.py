@@ -103,7 +103,7 @@ def least_over(box: Box, coefficients: Numbers) -> Numbers:
     return xp.where(xp.isnan(least), -np.inf, least)
 
 
-def rounded(x: Numbers, dtype: Float, direction: int) -> Numbers:
+def round_toward(x: Numbers, dtype: Float, direction: int) -> Numbers:
     """Round up (1) or down (−1) to the dtype, skipping subnormals, which may be flushed to 0."""
     xp, tiny = namespace(x), float(np.finfo(dtype).tiny)
     with np.errstate(over="ignore", invalid="ignore", under="ignore"):

@@ -90,7 +90,7 @@ class GraphBuilder:
         _, maps, terms = self.shared(id(weight), made)
         return self._affine([x], (*x.shape[:-1], len(weight)), maps, bias, terms)
 
-    def convolved(
+    def convolve(
         self,
         x: Ints,
         kernel: Floats,
@@ -112,13 +112,13 @@ class GraphBuilder:
         shape = len(x), *maps.exact.counts, channels
         return self._affine([x], shape, maps, bias, kernel.size // channels)
 
-    def scaled(self, x: Ints, scale: ArrayLike, shift: ArrayLike) -> Ints:
+    def scale(self, x: Ints, scale: ArrayLike, shift: ArrayLike) -> Ints:
         """Add `x · scale + shift`. The three broadcast against one another."""
         with np.errstate(all="ignore"):
             constants = scalings.rescaling(np.asarray(scale), np.asarray(shift), self.rounding)
         return self._diagonal(x, constants)
 
-    def normalised(
+    def normalise(
         self, x: Ints, mean: Floats, variance: Floats, scale: Floats, shift: Floats, epsilon: float
     ) -> Ints:
         """Add a batch norm, with the channels on the last axis."""
@@ -126,25 +126,25 @@ class GraphBuilder:
             constants = scalings.normalising((mean, variance, scale, shift), epsilon, self.rounding)
         return self._diagonal(x, constants)
 
-    def added(self, xs: Sequence[Ints]) -> Ints:
+    def add(self, xs: Sequence[Ints]) -> Ints:
         def add(*xs: Ints) -> Ints:
             maps = AffineMaps(*[IdentityMap(np.ones(1))] * 3)
             return self._affine(xs, xs[0].shape, maps, None, len(xs))
 
         return self._entrywise(add, *xs)
 
-    def summed(self, x: Ints, axis: int, mean: bool = False) -> Ints:
+    def sum(self, x: Ints, axis: int, mean: bool = False) -> Ints:
         parts = np.moveaxis(x, axis, 0)
         divisor = len(parts) if mean else 1
         maps = self.maps(Total(np.full(len(parts), 1 / divisor)))
         return self._affine([parts], parts.shape[1:], maps, None, len(parts), divisor)
 
-    def activated(self, x: Ints, function: str) -> Ints:
+    def activate(self, x: Ints, function: str) -> Ints:
         return self._entrywise(
             lambda x: self._add(ActivationOp((self._operand(x),), x.size, FUNCTIONS[function])), x
         )
 
-    def multiplied(self, gate: Ints, signal: Ints) -> Ints:
+    def multiply(self, gate: Ints, signal: Ints) -> Ints:
         def multiply(*xs: Ints) -> Ints:
             return self._add(ProductOp(tuple(map(self._operand, xs)), xs[0].size))
 
@@ -160,13 +160,13 @@ class GraphBuilder:
         node = SoftmaxOp((self._operand(parts),), x.size, len(parts), is_log)
         return np.moveaxis(self._add(node).reshape(parts.shape), 0, axis)
 
-    def looked_up(self, tokens: Ints, table: Floats | None, count: int) -> Ints:
+    def look_up(self, tokens: Ints, table: Floats | None, count: int) -> Ints:
         """Look up each token's row of the table, or without a table, its one-hot vector."""
         units = count if table is None else table.shape[1]
         node = LookupOp((self._operand(tokens),), tokens.size * units, table, count, tokens.ravel())
         return self._add(node).reshape(*tokens.shape, units)
 
-    def copied(self, node: Operation, operands: Sequence[Ints]) -> Ints:
+    def copy_node(self, node: Operation, operands: Sequence[Ints]) -> Ints:
         """Copy a node of another graph onto these operands."""
         if isinstance(node, GatherOp):
             return node.evaluate(operands)  # type: ignore[arg-type, return-value]
@@ -176,11 +176,11 @@ class GraphBuilder:
             node = replace(node, entries=operands[0])
         return self._add(replace(node, sources=tuple(map(self._operand, operands))))
 
-    def grafted(self, graph: FlatGraph, inputs: Ints) -> list[Ints]:
+    def copy_graph(self, graph: FlatGraph, inputs: Ints) -> list[Ints]:
         """Copy another graph onto these inputs, and return the ids of each of its nodes."""
         ids = [inputs]
         for node in graph.nodes[1:]:
-            ids.append(self.copied(node, [ids[source] for source in node.sources]))
+            ids.append(self.copy_node(node, [ids[source] for source in node.sources]))
         return ids
 
     def shared(self, key: object, make: Callable[[], Any]) -> Any:

@@ -66,7 +66,7 @@ class ActivationDifferenceOp(EntrywiseOp):
     def _slopes(self, xs: Sequence[Box], rounding: Rounding) -> tuple[Box, Floats]:
         """Bound the slopes between `z` and `z'`, and the rounding error of the two values."""
         between = hull(xs[0].lower, xs[0].upper, xs[1].lower, xs[1].upper)
-        slopes = curves.steepness(self.function, between)
+        slopes = curves.bound_slope(self.function, between)
         error = 2 * curves.error(self.function, between, rounding)
         return slopes.widened(1e-14 * (1 + slopes.magnitude)), error
 
@@ -81,7 +81,7 @@ class ActivationDifferenceOp(EntrywiseOp):
         """Mix the linear bounds in `z' − z` with those of the two separate activations."""
         slopes, error = self._slopes(xs, rounding)
         (below, above), height = planes.relax_scaling(slopes, xs[2])
-        each = [planes.pointwise(self.function, x, rounding) for x in xs[:2]]
+        each = [planes.relax_activation(self.function, x, rounding) for x in xs[:2]]
         first, second = (side.planes(side.start) for side in each)
         gaps = [side.gaps()[0] for side in each]
         is_known = np.isfinite(height + error)  # it is not, with a pole between the two
@@ -149,7 +149,7 @@ def side_by_side(
     """Add both graphs to the builder, and return their outputs and the second less the first. The
     `plain` nodes are merely subtracted. If it is None, only the outputs are, so any graphs will
     do."""
-    first, second = (builder.grafted(*each) for each in zip(graphs, inputs, strict=True))
+    first, second = (builder.copy_graph(*each) for each in zip(graphs, inputs, strict=True))
     if plain is None:
         return first[-1], second[-1], _subtract(builder, first[-1], second[-1])
     differences: list[Ints] = []
@@ -166,7 +166,7 @@ def side_by_side(
 
 
 def _subtract(builder: GraphBuilder, first: Ints, second: Ints) -> Ints:
-    return builder.added([second, builder.scaled(first, -1.0, 0.0)])
+    return builder.add([second, builder.scale(first, -1.0, 0.0)])
 
 
 def _difference(
@@ -181,31 +181,31 @@ def _difference(
     says that both graphs read the same input."""
     one, other = pair
     if isinstance(one, GatherOp):
-        return builder.copied(one, deltas)
+        return builder.copy_node(one, deltas)
     if isinstance(one, ActivationOp):
-        return builder.copied(
+        return builder.copy_node(
             ActivationDifferenceOp((), one.size, one.function), [*xs, *others, *deltas]
         )
     if isinstance(one, LookupOp) and isinstance(other, LookupOp):
         is_token = (one.entries < len(builder.inputs)).all()
         if one.table is None or other.table is None or not (is_shared and is_token):
             return None
-        terms = [builder.copied(replace(one, table=other.table.astype(float) - one.table), xs)]
+        terms = [builder.copy_node(replace(one, table=other.table.astype(float) - one.table), xs)]
     elif isinstance(one, AffineOp) and isinstance(other, AffineOp):
         zeros, bias = np.zeros(one.size), other.bias - one.bias
-        terms = [builder.copied(replace(other, bias=zeros, bias_size=zeros), deltas)]
+        terms = [builder.copy_node(replace(other, bias=zeros, bias_size=zeros), deltas)]
         change = other.maps.exact.weight - one.maps.exact.weight
         if change.any():
             maps = builder.maps(replace(one.maps.exact, weight=change))
             terms.append(
-                builder.copied(replace(one, maps=maps, bias=bias, bias_size=abs(bias)), xs)
+                builder.copy_node(replace(one, maps=maps, bias=bias, bias_size=abs(bias)), xs)
             )
         elif bias.any():
-            terms[0] = builder.scaled(terms[0], 1.0, bias)
+            terms[0] = builder.scale(terms[0], 1.0, bias)
     elif isinstance(one, ProductOp):
-        terms = [builder.multiplied(others[0], deltas[1]), builder.multiplied(xs[1], deltas[0])]
+        terms = [builder.multiply(others[0], deltas[1]), builder.multiply(xs[1], deltas[0])]
     else:
         return None
-    return builder.added(
-        [*terms, builder.copied(RoundingDifferenceOp((), one.size, pair), [*xs, *others])]
+    return builder.add(
+        [*terms, builder.copy_node(RoundingDifferenceOp((), one.size, pair), [*xs, *others])]
     )

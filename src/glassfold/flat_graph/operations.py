@@ -224,7 +224,7 @@ class ActivationOp(EntrywiseOp):
         return curves.image(self.function, xs[0], rounding)
 
     def relaxation(self, xs: Sequence[Box], rounding: Rounding) -> Relaxation:
-        return planes.pointwise(self.function, xs[0], rounding)
+        return planes.relax_activation(self.function, xs[0], rounding)
 
 
 def is_relu(node: Operation) -> bool:

@@ -50,7 +50,7 @@ def carried_error(
     if isinstance(node, AffineOp):
         carried = node.maps.absolute.apply(sum(errors[1:], errors[0]))
     elif isinstance(node, ActivationOp):
-        carried = curves.steepness(node.function, xs[0]).magnitude * errors[0]
+        carried = curves.bound_slope(node.function, xs[0]).magnitude * errors[0]
     elif isinstance(node, ProductOp):
         carried = xs[0].magnitude * errors[1] + xs[1].magnitude * errors[0]
     return carried * (1 + 1e-9) + local_error(node, xs, rounding)

@@ -1,4 +1,4 @@
-"""From a network and a VNN-LIB file to a verdict. For a plain ONNX file, JAX is never imported."""
+"""Verifies a VNN-LIB property of a network. For a plain ONNX file, JAX is never imported."""
 
 import functools
 import json
@@ -14,12 +14,12 @@ from glassfold.files import PathLike, check_writable, read_unzipped
 from glassfold.flat_graph.boxes import Box
 from glassfold.flat_graph.graph import FlatGraph
 from glassfold.formats import vnnlib
-from glassfold.formats.vnnlib.declarations import Misfit, Tensor, Witness
+from glassfold.formats.vnnlib.declarations import ShapeMismatch, Tensor, Witness
 from glassfold.formats.vnnlib.unsafe import Unsafe
 from glassfold.ndarrays import Bools, Floats
 from glassfold.review.proofs import Proofs
 from glassfold.review.runtime_check import check_verdict, interval_bounds
-from glassfold.verification.clock import Clock, shown_clock
+from glassfold.verification.clock import Clock, progress_clock
 from glassfold.verification.region import Region
 from glassfold.verification.result import PROVED, REFUTED, UNKNOWN
 from glassfold.verification.solver.deciding import decide
@@ -32,8 +32,8 @@ _WORDS = {PROVED: "unsat", REFUTED: "sat", UNKNOWN: "unknown"}
 _FIRST_LOOK = 0.1  # the share of the time in which several claims are each tried briefly
 
 
-class _Subject(NamedTuple):
-    """A network as a function of entries, end to end."""
+class _FlatNet(NamedTuple):
+    """A network as a function from its flattened inputs to its flattened outputs."""
 
     graph: FlatGraph
     run: Callable[[Floats], Floats]
@@ -48,7 +48,7 @@ def is_property(data: object) -> TypeGuard[PathLike]:
 
 
 def check_options(data: Any, on_rows: Iterable[object], results: PathLike | None) -> None:
-    """`on_rows` are the options that only rows take."""
+    """Refuse options that do not go with the data. `on_rows` are those that only rows take."""
     if is_property(data) and any(option is not None for option in on_rows):
         raise GlassfoldError("A VNN-LIB file states its own region and property.")
     if results is not None and not is_property(data):
@@ -64,13 +64,13 @@ def prove_file(
     seed: int,
     started: float | None = None,
 ) -> Proofs:
-    """`net` may be an ONNX file. The property describes the unsafe case, so "unsat" is a proof."""
-    with shown_clock(timeout, started=started) as clock:
-        subject, stated = _read(net, path)
-        verdict, values, share = _decided(subject, stated, clock, seed)
+    """Verify a network or an ONNX file. The property is the unsafe case, so "unsat" is a proof."""
+    with progress_clock(timeout, started=started) as clock:
+        subject, prop = _read(net, path)
+        verdict, values, share = _decide_property(subject, prop, clock, seed)
         is_late = verdict == UNKNOWN and clock.is_up
     x = None if values is None else values[: subject.graph.inputs]
-    check_verdict(subject.graph, stated, subject.in_runtime, verdict == PROVED, x)
+    check_verdict(subject.graph, prop, subject.in_runtime, verdict == PROVED, x)
     claim, region = f"the unsafe case in {path} cannot occur", ["the file's bounds on the inputs"]
     rows, details = [{"verdict": verdict}], {"result": _WORDS[verdict]}
     proofs = Proofs(
@@ -79,34 +79,34 @@ def prove_file(
     if values is None:
         return proofs
     y = values[subject.graph.inputs :]
-    said, witness = {"counterexample_prediction": y.tolist()}, Witness(stated.variables, values)
-    return replace(proofs, counterexample=x, _details=details | said, _witness=witness)
+    outputs, witness = {"counterexample_prediction": y.tolist()}, Witness(prop.variables, values)
+    return replace(proofs, counterexample=x, _details=details | outputs, _witness=witness)
 
 
-def _read(net: "Network | PathLike", path: PathLike) -> tuple[_Subject, vnnlib.Property]:
+def _read(net: "Network | PathLike", path: PathLike) -> tuple[_FlatNet, vnnlib.Property]:
     # The syntax is ASCII, so only the kind of UTF matters. To tell code pages apart as well would
     # take longer than most queries do.
     raw = read_unzipped(path)
     text = raw.decode(json.detect_encoding(raw), errors="replace")
 
-    def stated_of(subject: _Subject) -> tuple[_Subject, vnnlib.Property]:
-        stated = vnnlib.parse(text, str(path), subject.graph.inputs, subject.graph.outputs)
-        stated.variables.check_fits(subject.inputs, subject.outputs)
-        return subject, stated
+    def with_property(subject: _FlatNet) -> tuple[_FlatNet, vnnlib.Property]:
+        prop = vnnlib.parse(text, str(path), subject.graph.inputs, subject.graph.outputs)
+        prop.variables.check_fits(subject.inputs, subject.outputs)
+        return subject, prop
 
     if not isinstance(net, str | os.PathLike):
-        return stated_of(_of_network(net))
+        return with_property(_of_network(net))
     quick, imported = _of_onnx(net)
     try:
-        return stated_of(quick or imported())
-    except Misfit:
+        return with_property(quick or imported())
+    except ShapeMismatch:
         if not quick or all(tensor.shape[:1] == (1,) for tensor in quick.inputs):
             raise
-    return stated_of(imported())  # the first axis may be a batch of a fixed size
+    return with_property(imported())  # the first axis may be a batch of a fixed size
 
 
-def _of_onnx(path: PathLike) -> tuple[_Subject | None, Callable[[], _Subject]]:
-    """Lowered directly, if it can be; and by way of a term, once that is asked for."""
+def _of_onnx(path: PathLike) -> tuple[_FlatNet | None, Callable[[], _FlatNet]]:
+    """Return the file lowered directly, if it can be, and a function that imports it as a term."""
     require_extra("onnx", "onnx")
     from glassfold.formats.onnx import from_onnx_as_it_fits, lowering, runtime
     from glassfold.formats.onnx.importing.protobuf import read_model
@@ -118,28 +118,28 @@ def _of_onnx(path: PathLike) -> tuple[_Subject | None, Callable[[], _Subject]]:
     def run(x: Floats) -> Floats:
         return as_term().run(x) if (y := in_runtime(x)) is None else y
 
-    def subject(graph: FlatGraph, *shapes: list[tuple[int, ...]]) -> _Subject:
+    def subject(graph: FlatGraph, *shapes: list[tuple[int, ...]]) -> _FlatNet:
         values = runtime.declared_inputs(model), model.graph.output
         inputs, outputs = (
             [Tensor("", graph.dtype.name, s, v.name) for s, v in zip(*side, strict=True)]
             for side in zip(shapes, values, strict=True)
         )
-        return _Subject(graph, run, inputs, outputs, in_runtime)
+        return _FlatNet(graph, run, inputs, outputs, in_runtime)
 
-    def imported() -> _Subject:
+    def imported() -> _FlatNet:
         term = as_term()
-        stated = zip(term.outputs, model.graph.output, strict=True)
-        outputs = [runtime.shape_with_batch(value, tensor.shape) for tensor, value in stated]
+        pairs = zip(term.outputs, model.graph.output, strict=True)
+        outputs = [runtime.shape_with_batch(value, tensor.shape) for tensor, value in pairs]
         return subject(term.graph, [tensor.shape for tensor in term.inputs], outputs)
 
-    found = lowering.lowered(model)
+    quick = lowering.lower_model(model)
     # Loading a file in onnxruntime checks it against its opset, which takes as long to do here.
-    if found and in_runtime(np.zeros(found.graph.inputs)) is None and lowering.is_undefined(model):
-        found = None
-    return found and subject(*found), imported
+    if quick and in_runtime(np.zeros(quick.graph.inputs)) is None and lowering.is_undefined(model):
+        quick = None
+    return quick and subject(*quick), imported
 
 
-def _of_network(net: "Network") -> _Subject:
+def _of_network(net: "Network") -> _FlatNet:
     from glassfold.core.types import Array
     from glassfold.verification.verify import Verifier
 
@@ -163,15 +163,15 @@ def _of_network(net: "Network") -> _Subject:
 
     sides, graph = (shapes(net.dom), shapes(net.cod)), Verifier(net)._graph()
     inputs, outputs = ([Tensor("", graph.dtype.name, shape) for shape in side] for side in sides)
-    return _Subject(graph, run, inputs, outputs)
+    return _FlatNet(graph, run, inputs, outputs)
 
 
-def _decided(
-    subject: _Subject, stated: vnnlib.Property, clock: Clock, seed: int
+def _decide_property(
+    subject: _FlatNet, prop: vnnlib.Property, clock: Clock, seed: int
 ) -> tuple[str, Floats | None, float]:
-    """The verdict, a counterexample with its outputs after it, and the share that is proved."""
+    """Return the verdict, a counterexample followed by its outputs, and the proved share."""
     alike: dict[object, list[Unsafe]] = {}  # boxes with the same cases are one problem
-    for unsafe in stated:
+    for unsafe in prop:
         alike.setdefault(unsafe.cases, []).append(unsafe)
     graph, groups = subject.graph, list(alike.values())
     shares, unproved = np.zeros(len(groups)), set(range(len(groups)))
@@ -189,15 +189,15 @@ def _decided(
         for i in sorted(unproved):
             if (left := min(limit, clock.left)) <= 0:
                 break
-            first, own = groups[i][0], Clock(left, functools.partial(report, i))
+            first, turn = groups[i][0], Clock(left, functools.partial(report, i))
             boxes = _union(groups[i], graph)
-            found = decide(
-                graph, boxes, _specification(first, graph, boxes), subject.run, own, seed
+            result = decide(
+                graph, boxes, _specification(first, graph, boxes), subject.run, turn, seed
             )
-            report(i, float(found.shares.mean()))
-            if found.verdict == PROVED:
+            report(i, float(result.shares.mean()))
+            if result.verdict == PROVED:
                 unproved.remove(i)
-            for (x,) in found.counterexamples.values():
+            for (x,) in result.counterexamples.values():
                 if (y := subject.in_runtime(x)) is None:
                     y = graph.evaluate(x.astype(graph.dtype)[None])[0]
                 if first.holds_at(y) or first.holds_at(y := subject.run(x)):
@@ -213,11 +213,11 @@ def _union(group: list[Unsafe], graph: FlatGraph) -> Region:
 @final
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _NeverUnsafe(Specification):
-    """The margins are rounded to the safe side, so the exact conditions say what breaks it."""
+    """The claim that no unsafe case occurs. Margins are rounded, so exact conditions refute it."""
 
     unsafe: Unsafe
 
-    def _breaks(self, ys: Floats, row: int) -> Bools:
+    def _violates(self, ys: Floats, row: int) -> Bools:
         return np.array([*map(self.unsafe.holds_at, ys)])
 
 

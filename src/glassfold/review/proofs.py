@@ -1,4 +1,4 @@
-"""What was proved of a model's rows, in the user's terms.
+"""The result of proving a claim near a model's rows, in the user's terms.
 
 The competition's command must start at once, so pandas and drawing are imported only on use.
 """
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 MOST_LINES = 20
-_SAID = {
+_TEXTS = {
     PROVED: "Proved.",
     REFUTED: "Refuted.",
     UNKNOWN: "Unknown: neither a proof nor a counterexample was found. More time or a smaller "
@@ -30,7 +30,7 @@ _SAID = {
 @final
 @dataclass(frozen=True, eq=False, repr=False)
 class Proofs:
-    """What `Model.verify` gives. Over many rows, the counterexample is the first, and a range
+    """The result of `Model.verify`. Over many rows, the counterexample is the first, and a range
     spans those of all the rows."""
 
     verdict: str | None
@@ -47,8 +47,8 @@ class Proofs:
 
     @property
     def counts(self) -> dict[str, int]:
-        found = Counter(row["verdict"] for row in self.rows)
-        return {word: found[word] for word in (PROVED, REFUTED, UNKNOWN)}
+        counts = Counter(row["verdict"] for row in self.rows)
+        return {word: counts[word] for word in (PROVED, REFUTED, UNKNOWN)}
 
     @property
     def proved_range(self) -> list[float] | None:
@@ -70,11 +70,11 @@ class Proofs:
         return pd.DataFrame(self.rows)
 
     def to_dict(self) -> dict[str, Any]:
-        """What `glassfold verify --json` prints. An end with no bound is null."""
+        """Return what `glassfold verify --json` prints. An end with no bound is null."""
         keys = ["verdict", "claim", "region", "counts", "counterexample", "proved_share"]
         keys += ["proved_range", "found_range"] * (self.proved_range is not None)
-        found = {**{key: getattr(self, key) for key in keys}, **self._details, "rows": self.rows}
-        return as_json(found)
+        public = {**{key: getattr(self, key) for key in keys}, **self._details, "rows": self.rows}
+        return as_json(public)
 
     @property
     def _is_picture(self) -> bool:
@@ -101,14 +101,14 @@ class Proofs:
         )
 
     def _entry_names(self) -> list[str]:
-        """Of a counterexample that is an array."""
+        """Name the entries of a counterexample that is an array."""
         count = self.counterexample.size
         if self._witness is None:
             return [f"X_{i}" for i in range(count)]
         return self._witness.variables.names()[:count]
 
     def _changes(self) -> list[list[str]]:
-        """Each input that the counterexample changes: its name, and its value before and after."""
+        """List each input that the counterexample changes, with its value before and after."""
 
         def entries(x: Any) -> dict[str, Any]:
             if isinstance(x, np.ndarray):
@@ -143,14 +143,14 @@ class Proofs:
             for key, name in [("proved_range", "proved range"), ("found_range", "found by search")]:
                 each = np.reshape(row[key], (2, -1)).T
                 for i, (low, high) in enumerate(each[:MOST_LINES]):
-                    ends = spelt_range(low, high, outward=key == "proved_range")
+                    ends = format_range(low, high, outward=key == "proved_range")
                     table.append(
                         [name + f", output {i}" * (len(each) > 1), *ends, _figure(high - low)]
                     )
             lines.append(aligned(table))
         if self.verdict:
             word = self._details.get("result", UNKNOWN)
-            lines.append(_SAID[self.verdict] + f" In VNN-LIB's terms: {word}." * (word != UNKNOWN))
+            lines.append(_TEXTS[self.verdict] + f" In VNN-LIB's terms: {word}." * (word != UNKNOWN))
         return "\n".join(lines)
 
     def _many(self) -> str:
@@ -172,8 +172,8 @@ class Proofs:
             f" near row {details['counterexample_row']}" if "counterexample_row" in details else ""
         )
         near += format_ids(details.get("counterexample_ids", {}))
-        said = cell(details["counterexample_prediction"])
-        heading = f"A counterexample{near}, on which the model says {said}:"
+        prediction = cell(details["counterexample_prediction"])
+        heading = f"A counterexample{near}, on which the model says {prediction}:"
         if self._is_picture:
             from glassfold.drawing.pictures import as_text
 
@@ -192,9 +192,9 @@ class Proofs:
         return f"{heading}\n{aligned(rows[:MOST_LINES])}{rest}"
 
 
-def as_json(found: dict[str, Any]) -> dict[str, Any]:
-    """An infinite number becomes null."""
-    text = json.dumps(found, default=lambda value: value.tolist())
+def as_json(values: dict[str, Any]) -> dict[str, Any]:
+    """Convert to plain JSON values. An infinite number becomes null."""
+    text = json.dumps(values, default=lambda value: value.tolist())
     return json.loads(text, parse_constant=lambda _: None)
 
 
@@ -227,8 +227,8 @@ def cell(value: float | str) -> str:
     return "(missing)" if value in (None, "") else str(value)
 
 
-def spelt_range(low: float, high: float, outward: bool) -> list[str]:
-    """With digits enough to show the width. A proved range is rounded outward, to stay true."""
+def format_range(low: float, high: float, outward: bool) -> list[str]:
+    """Format a range with enough digits to show its width. `outward` keeps a proved one true."""
     if not (math.isfinite(low) and math.isfinite(high)):
         return ["no bound"] * 2
     digits = int(np.clip(3 - math.floor(math.log10(high - low or 1)), 0, 12))

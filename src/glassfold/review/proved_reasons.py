@@ -4,11 +4,11 @@ from typing import Any
 
 from glassfold.data.kinds import Data
 from glassfold.errors import GlassfoldError, whole_number
-from glassfold.review.guarantees.cases import Case
 from glassfold.review.guarantees.counterfactual import Counterfactual
+from glassfold.review.guarantees.row_proofs import ProofOptions
 from glassfold.review.guarantees.sufficient import SufficientReason
 from glassfold.review.parts import ModelParts
-from glassfold.review.verifying import as_judged
+from glassfold.review.verifying import as_proof_model
 
 
 def explain_with_proof(
@@ -21,12 +21,12 @@ def explain_with_proof(
     has_score_options: bool,
     **options: Any,
 ) -> SufficientReason | Counterfactual:
-    """Explain one row with a proof. The `options` are the fields of `Case`."""
-    case = Case(**options)
+    """Explain one row with a proof. The `options` are the fields of `ProofOptions`."""
+    case = ProofOptions(**options)
     if row is None or has_score_options:
         raise GlassfoldError(
             "A sufficient reason or a counterfactual is of one row, so name it with --row. "
             "It takes none of the options for scores."
         )
-    judged = as_judged(model.at_first_step(step, data, row))
-    return case.of(judged, data, row, whole_number("seed", seed, least=0))
+    prepared = as_proof_model(model.at_first_step(step, data, row))
+    return case.of(prepared, data, row, whole_number("seed", seed, least=0))

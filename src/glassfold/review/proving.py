@@ -1,4 +1,4 @@
-"""From a model's rows and a variation to a claim and its verdict."""
+"""Proves that a model's predictions hold when its rows are perturbed."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -23,8 +23,8 @@ from glassfold.tasks.outputs import apply_threshold
 from glassfold.tasks.subject import Subject
 from glassfold.tasks.variation import Perturbation, amount_and_share, amount_or_share, in_units
 from glassfold.verification.claims import Claim, NearCentre, in_range, keeps_class
-from glassfold.verification.clock import Clock, shown_clock
-from glassfold.verification.inputs import Placed, batch_of, check_ends, frame_like, is_token
+from glassfold.verification.clock import Clock, progress_clock
+from glassfold.verification.inputs import TypedRegion, batch_of, check_ends, frame_like, is_token
 from glassfold.verification.region import Region
 from glassfold.verification.result import PROVED, overall
 from glassfold.verification.verify import Verification, Verifier
@@ -40,7 +40,7 @@ def prove_rows(
     seed: int,
     truths: dict[Any, int] | None = None,
 ) -> Proofs:
-    """`truths` has the right class of some rows, by their keys."""
+    """Verify each row under the perturbation. `truths` has some rows' right classes, by key."""
     classes, origin = subject.outputs.labels, subject.outputs.origin
     net = apply_threshold(classes, net)
     if not isinstance(net.cod, Array):
@@ -57,16 +57,16 @@ def prove_rows(
     within = None if within is None else amount_or_share("within", within)
     near = None if within is None else NearCentre(*amount_and_share(within), -origin)
     claim = keeps_class() if is_class else near or in_range()
-    with shown_clock(timeout) as clock:
+    with progress_clock(timeout) as clock:
         originals = subject.originals and subject.originals(positions)
-        found = _verify_groups(
+        result = _verify_groups(
             net, [*_regions(net, xs, perturbation, originals)], claim, clock, seed
         )
 
     def numbers(y: Floats) -> float:
         return (np.asarray(y, DOUBLE).ravel() + origin).squeeze().tolist()
 
-    def said(y: Numeric) -> Any:
+    def show(y: Numeric) -> Any:
         y = np.asarray(y).ravel()
         if is_class:
             return labels[int(y.argmax())]
@@ -79,74 +79,74 @@ def prove_rows(
             return subject.ids(position) | subject.written(position) | written
         return written
 
-    verdicts = found.verdicts if is_class or within is not None else [None] * len(positions)
+    verdicts = result.verdicts if is_class or within is not None else [None] * len(positions)
     ys = np.asarray(net.batch(subject.inputs(positions)[0]))
     rows = [
-        {"row": int(position) + 1, "verdict": verdict, "prediction": said(y)}
+        {"row": int(position) + 1, "verdict": verdict, "prediction": show(y)}
         | ({"ids": ids} if (ids := subject.ids(position)) else {})
         for position, verdict, y in zip(positions, verdicts, ys, strict=True)
     ]
     details: dict[str, Any] = {}
-    if found.proved_range is not None and found.found_range is not None:
+    if result.proved_range is not None and result.found_range is not None:
         for i, row in enumerate(rows):
-            low, high = (numbers(end[i]) for end in found.proved_range)
+            low, high = (numbers(end[i]) for end in result.proved_range)
             # Adding the origin rounds.
             row["proved_range"] = [
                 np.nextafter(low, -np.inf).tolist(),
                 np.nextafter(high, np.inf).tolist(),
             ]
-            row["found_range"] = [numbers(end[i]) for end in found.found_range]
-        if found._extremes:
-            details["found_at"] = [readable(0, x) for x in found._extremes]
+            row["found_range"] = [numbers(end[i]) for end in result.found_range]
+        if result._extremes:
+            details["found_at"] = [readable(0, x) for x in result._extremes]
     if truths is not None and is_class and len(rows) > 1:
         known = np.array([truths.get(key, -1) for key in subject.keys[positions].tolist()])
         details["correct_and_proved"] = int(
             np.sum((ys.argmax(1) == known) & (np.array(verdicts) == PROVED))
         )
     counterexample = original = None
-    if found.counterexamples:
-        i, x = min(found.counterexamples), found.counterexample
+    if result.counterexamples:
+        i, x = min(result.counterexamples), result.counterexample
         counterexample, original = readable(i, x), readable(i, example(xs, i))
-        details |= {"counterexample_row": rows[i]["row"], "counterexample_prediction": said(net(x))}
+        details |= {"counterexample_row": rows[i]["row"], "counterexample_prediction": show(net(x))}
         details |= {"counterexample_ids": rows[i]["ids"]} if "ids" in rows[i] else {}
         if outside := perturbation.outside(counterexample):
             details["counterexample_outside_domain"] = outside
     most = f"{within:g}" if isinstance(within, float) else within
-    stated = None if within is None else f"the prediction moves by at most {most}"
-    stated = "the predicted class does not change" if is_class else stated
+    wording = None if within is None else f"the prediction moves by at most {most}"
+    wording = "the predicted class does not change" if is_class else wording
     if classes is not None and classes.threshold:
-        stated = f"the decision, {classes.decision()}, does not change"
-    verdict = found.verdict if stated else None
+        wording = f"the decision, {classes.decision()}, does not change"
+    verdict = result.verdict if wording else None
     region, spread = perturbation.description, subject.outputs.spread
     return Proofs(
         verdict,
-        stated,
+        wording,
         region,
         rows,
         counterexample,
         details,
         original,
         spread,
-        proved_share=found.proved_share,
+        proved_share=result.proved_share,
     )
 
 
-def merged(each: list[Proofs]) -> Proofs:
-    """Of different rows of one file, each at its own step of a forecast's horizon."""
+def merge_proofs(each: list[Proofs]) -> Proofs:
+    """Merge the proofs of different rows of one file, each at its own step of a forecast."""
     if len(each) == 1:
         return each[0]
-    rows = sorted((row for own in each for row in own.rows), key=lambda row: row["row"])
-    first = min(each, key=lambda own: own._details.get("counterexample_row", np.inf))
+    rows = sorted((row for part in each for row in part.rows), key=lambda row: row["row"])
+    first = min(each, key=lambda part: part._details.get("counterexample_row", np.inf))
     details = {key: value for key, value in first._details.items() if key != "found_at"}
     region = [*each[0].region, "a row after its series' last target is forecast from there"]
-    share = sum((own.proved_share or 0) * len(own.rows) for own in each) / len(rows)
-    whole = replace(first, verdict=overall([own.verdict for own in each]), rows=rows)
+    share = sum((part.proved_share or 0) * len(part.rows) for part in each) / len(rows)
+    whole = replace(first, verdict=overall([part.verdict for part in each]), rows=rows)
     return replace(whole, region=region, _details=details, proved_share=share)
 
 
 def _regions(
     net: Network, xs: Value, perturbation: Perturbation, originals: Ints | None
-) -> Iterator[tuple[Ints, Placed]]:
+) -> Iterator[tuple[Ints, TypedRegion]]:
     """Yield groups of rows that have one domain, each with a box around every row's input.
 
     An entry that is a copy moves only with its original, and one whose value is not whole has no
@@ -176,19 +176,17 @@ def _regions(
         domain = is_whole[rows[0]], None, originals[rows[0]]
         region = Region.of_entries(outer[rows], inner[rows], dtype, centres[rows], *domain)
         frame = jax.tree.map(itemgetter(rows), frame_like(dom, wide, dtype))
-        yield rows, Placed(dom, frame, region)
+        yield rows, TypedRegion(dom, frame, region)
 
 
 def _verify_groups(
-    net: Network, groups: list[tuple[Ints, Placed]], claim: Claim, clock: Clock, seed: int
+    net: Network, groups: list[tuple[Ints, TypedRegion]], claim: Claim, clock: Clock, seed: int
 ) -> Verification:
     """Verify each group in turn, with a few times its share of the time that is left."""
     verifier, sizes, each = Verifier(net), [len(rows) for rows, _ in groups], []
-    for done, (_, placed) in enumerate(groups):
+    for done, (_, typed) in enumerate(groups):
         share = 1 if done == len(groups) - 1 else min(0.9, 4 * sizes[done] / sum(sizes[done:]))
-        each.append(
-            verifier._verify_placed(placed, claim, clock.share(share, not groups[1:]), seed)
-        )
+        each.append(verifier._verify_typed(typed, claim, clock.share(share, not groups[1:]), seed))
     if len(each) == 1:
         return each[0]
     order = np.argsort(np.concatenate([rows for rows, _ in groups]))

@@ -1,4 +1,4 @@
-"""A verdict on an ONNX file, held against onnxruntime at a few points of the property.
+"""Checks a verdict on an ONNX file against onnxruntime, at a few points of the property.
 
 The solver knows only our reading of the file. This is what stops a verdict if that is wrong.
 """
@@ -12,7 +12,7 @@ from glassfold.flat_graph.boxes import Box
 from glassfold.flat_graph.graph import FlatGraph
 from glassfold.formats.vnnlib import Property
 from glassfold.ndarrays import Floats
-from glassfold.verification.bounding.crown import Relaxed
+from glassfold.verification.bounding.crown import RelaxedGraph
 from glassfold.verification.clock import Clock
 
 _BOXES = 4  # the most that are tried, of a union
@@ -22,14 +22,14 @@ _FAR = 1e-2  # and one of this share, or of 1, never is
 
 def check_verdict(
     graph: FlatGraph,
-    stated: Property,
+    prop: Property,
     in_runtime: Callable[[Floats], Floats | None],
     is_proved: bool,
     counterexample: Floats | None,
 ) -> None:
     """Refuse the file if onnxruntime computes something else, or breaks what was proved."""
     random = np.random.default_rng(0)
-    for unsafe in stated.boxes[:: -(-len(stated.boxes) // _BOXES)]:
+    for unsafe in prop.boxes[:: -(-len(prop.boxes) // _BOXES)]:
         low, high = unsafe.witnesses
         corner = random.random(len(low)) < 0.5
         shares = np.stack([random.random(len(low)), corner, ~corner])
@@ -38,12 +38,12 @@ def check_verdict(
         ys = [y for y in map(in_runtime, points) if y is not None]
         if len(ys) < len(points):
             return
-        _check_alike(graph, np.array(points, graph.dtype), np.array(ys, float), stated)
+        _check_alike(graph, np.array(points, graph.dtype), np.array(ys, float), prop)
         if is_proved and any(map(unsafe.holds_at, ys)):
             raise _refusal("it reaches the unsafe case, which glassfold's reading cannot")
 
 
-def _check_alike(graph: FlatGraph, points: Floats, theirs: Floats, stated: Property) -> None:
+def _check_alike(graph: FlatGraph, points: Floats, theirs: Floats, prop: Property) -> None:
     ours = graph.evaluate(points)
     if ours.shape != theirs.shape:
         raise _refusal(f"it gives {theirs.shape[1]:,} outputs, and in glassfold {graph.outputs:,}")
@@ -56,7 +56,7 @@ def _check_alike(graph: FlatGraph, points: Floats, theirs: Floats, stated: Prope
     # Constants that were folded carry some rounding of their own, which the bounds do not count.
     rounding = np.fmin(8 * (bounds.upper - bounds.lower), _FAR * np.maximum(sizes, 1))
     for point, output in np.argwhere(~(gaps <= _CLOSE * sizes + rounding))[:1]:
-        name = stated.variables.names()[graph.inputs + output]
+        name = prop.variables.names()[graph.inputs + output]
         raise _refusal(
             f"{name} is {theirs[point, output]:.6g}, and in glassfold {ours[point, output]:.6g}"
         )
@@ -64,7 +64,7 @@ def _check_alike(graph: FlatGraph, points: Floats, theirs: Floats, stated: Prope
 
 def interval_bounds(graph: FlatGraph, boxes: Box) -> Box:
     """Bound the outputs over each box, by IBP."""
-    relaxed = Relaxed(graph, {}, Clock(np.inf))
+    relaxed = RelaxedGraph(graph, {}, Clock(np.inf))
     with np.errstate(all="ignore"):
         list(relaxed.propagate(boxes.mapped(np.float64)))
     return relaxed.boxes[-1]

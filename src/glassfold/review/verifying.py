@@ -13,19 +13,19 @@ from glassfold.errors import GlassfoldError, whole_number
 from glassfold.files import PathLike
 from glassfold.limits import TIMEOUT, DefaultTimeout
 from glassfold.review.competition import check_options, is_property, prove_file
-from glassfold.review.guarantees.claims import Claims, Columns, guarantees
-from glassfold.review.guarantees.guarantee import Guarantee, together
-from glassfold.review.guarantees.judged import Judged
-from glassfold.review.guarantees.words import under_substitutions
+from glassfold.review.guarantees.claims import Claims, Columns, prove_claims
+from glassfold.review.guarantees.guarantee import Guarantee, combine_guarantees
+from glassfold.review.guarantees.proof_model import ProofModel
+from glassfold.review.guarantees.substitutions import prove_substitutions
 from glassfold.review.origin import name_of
 from glassfold.review.parts import ModelParts
 from glassfold.review.proof_files import OF_ROWS, ending_of, endings_for, save_results
 from glassfold.review.proofs import Proofs
-from glassfold.review.proving import merged, prove_rows
+from glassfold.review.proving import merge_proofs, prove_rows
 from glassfold.tasks.capabilities import SwapsWords
 from glassfold.tasks.options import Vary
 from glassfold.tasks.variation import Variation
-from glassfold.verification.clock import Clock, shown_clock
+from glassfold.verification.clock import Clock, progress_clock
 from glassfold.verification.inputs import batch_of
 
 
@@ -84,14 +84,14 @@ def verify_model(
     return proofs
 
 
-def as_judged(model: ModelParts) -> Judged:
+def as_proof_model(model: ModelParts) -> ProofModel:
     """Return the model in the form that proofs about its columns take."""
     if model.task.target is None:
         raise GlassfoldError(
             "A bare network has no columns and no domain. From Python, gf.verify takes the claims "
             "gf.increasing, gf.decreasing, gf.ignores, gf.in_range, gf.keeps_class and gf.refines."
         )
-    return Judged(model.task, model.net, model.origin.columns, model.origin.proxies)
+    return ProofModel(model.task, model.net, model.origin.columns, model.origin.proxies)
 
 
 def _each_step(
@@ -114,9 +114,9 @@ def _verify_claims(
         ending_of(options.out, OF_ROWS)
     by_step = []
     for step, at_step, seconds in _each_step(model, data, options):
-        judged, claims = as_judged(at_step), options.claims
+        judged, claims = as_proof_model(at_step), options.claims
         if (source := options.agrees_with) is not None:
-            other = as_judged(load(source).at_step(step))
+            other = as_proof_model(load(source).at_step(step))
             other = (
                 replace(other, name=name_of(source))
                 if isinstance(source, str | os.PathLike)
@@ -124,23 +124,23 @@ def _verify_claims(
             )
             claims = replace(claims, agrees_with=other)
         by_step.append(_prove_claims(judged, claims, data, options, seconds))
-    return together(by_step)
+    return combine_guarantees(by_step)
 
 
 def _prove_claims(
-    model: Judged, claims: Claims, data: Data | None, options: VerifyOptions, seconds: float
+    model: ProofModel, claims: Claims, data: Data | None, options: VerifyOptions, seconds: float
 ) -> Guarantee:
     row, vary, seed = options.row, options.vary, whole_number("seed", options.seed, least=0)
     only_varies = not (claims or claims.where) and claims.output is None and options.radius is None
-    with shown_clock(seconds) as clock:
+    with progress_clock(seconds) as clock:
         if isinstance(model.task, SwapsWords) and vary and data is not None and only_varies:
-            return under_substitutions(model, data, row, vary, claims.within, clock, seed)
+            return prove_substitutions(model, data, row, vary, claims.within, clock, seed)
         if vary or options.radius is not None:
             raise GlassfoldError(
                 "--vary and --radius move the rows of DATA. They go with no claim, no --where "
                 "and no --output."
             )
-        return guarantees(model, claims, data, row, clock, seed)
+        return prove_claims(model, claims, data, row, clock, seed)
 
 
 def _verify_near_rows(model: ModelParts, data: Data, options: VerifyOptions) -> Proofs:
@@ -155,7 +155,7 @@ def _verify_near_rows(model: ModelParts, data: Data, options: VerifyOptions) -> 
         by_step.append(
             prove_rows(net, subject, rows, near, options.within, seconds, options.seed, labels)
         )
-    return merged(by_step)
+    return merge_proofs(by_step)
 
 
 def _labels(model: ModelParts, data: Data) -> dict[Any, int] | None:

@@ -1,1 +1,1 @@
-"""Proofs: a box goes forward as a state, and an inequality goes backward as a predicate."""
+"""The verifier: it proves a claim about a network over a region, or finds a counterexample."""

@@ -1,4 +1,4 @@
-"""`gf.bounds`: a box that holds every output of a box of inputs."""
+"""`gf.bounds`: lower and upper bounds on a network's outputs over a box of inputs."""
 
 import math
 
@@ -15,10 +15,10 @@ from glassfold.core.term import Network, check_network
 from glassfold.core.types import Token, Type
 from glassfold.core.values import Numeric, Value, is_traced
 from glassfold.errors import GlassfoldError, choose
-from glassfold.flat_graph.boxes import Box, Rounding, namespace, rounded
+from glassfold.flat_graph.boxes import Box, Rounding, namespace, round_toward
 from glassfold.verification.bounding.alpha_crown import Effort, output_box
 from glassfold.verification.clock import Clock, on_all_cores
-from glassfold.verification.graphs import Graphs
+from glassfold.verification.graphs import GraphCache
 from glassfold.verification.inputs import batch_of_ends, value_of
 from glassfold.verification.traced.bounds import traced_bounds
 
@@ -50,10 +50,10 @@ def bounds(
         >>> bool(max(abs(y[0]) for y in gf.bounds(net, [0.0], [1.0])) < 1e-9)
         True
     """
-    return bounds_by(Graphs(net, dtype_for(check_boundable(net), lower)), lower, upper, method)
+    return bounds_by(GraphCache(net, dtype_for(check_boundable(net), lower)), lower, upper, method)
 
 
-def bounds_by(graphs: Graphs, lower: Value, upper: Value, method: str) -> tuple[Value, Value]:
+def bounds_by(graphs: GraphCache, lower: Value, upper: Value, method: str) -> tuple[Value, Value]:
     """Bound the outputs on the flat graph, or with JAX inside a caller's trace."""
     net, dtype, effort = graphs.net, graphs.dtype, choose("method", method, METHODS)
     has_tracers = is_traced((net, lower, upper))
@@ -67,12 +67,12 @@ def bounds_by(graphs: Graphs, lower: Value, upper: Value, method: str) -> tuple[
         if has_tracers:
             ends = traced_bounds(net, low, high, Rounding(dtype, working), method == "linear")
         else:
-            ends = _bound_graph(graphs, low, high, effort)
+            ends = _bound_flat(graphs, low, high, effort)
         low, high = (example(end, 0) for end in _round_outward(net.cod, *ends, dtype))
     return to_caller(low), to_caller(high)
 
 
-def _bound_graph(graphs: Graphs, low: Value, high: Value, effort: Effort) -> tuple[Value, Value]:
+def _bound_flat(graphs: GraphCache, low: Value, high: Value, effort: Effort) -> tuple[Value, Value]:
     net, clock = graphs.net, Clock(math.inf)
     graph, frame, _ = graphs.at(low, clock)
     with on_all_cores():
@@ -87,7 +87,7 @@ def _round_outward(type_: Type, lower: Value, upper: Value, dtype: Float) -> tup
             if isinstance(atom, Token):
                 return a
             xp = namespace(a)
-            return rounded(xp.where(xp.isnan(a), direction * np.inf, a), dtype, direction)
+            return round_toward(xp.where(xp.isnan(a), direction * np.inf, a), dtype, direction)
 
         return over(type_, moved, end)
 

@@ -1,4 +1,4 @@
-"""Branch and bound (Bunel et al., 2018): split what is undecided until every part is settled.
+"""Branch and bound (Bunel et al., 2018): split what is undecided until all is proved or refuted.
 
 This is the verifier's one loop. A `Strategy` plugs in how a subproblem is bounded and split, which
 ones go first, and how counterexamples are sought. A subproblem has these columns, and any more that
@@ -23,15 +23,15 @@ import numpy as np
 from glassfold.flat_graph.boxes import Box
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.bounding.crown import Dual
-from glassfold.verification.clock import CORES, Clock, OutOfTime, in_pieces, shared_out
+from glassfold.verification.clock import CORES, Clock, OutOfTime, parallel_map, split_range
 from glassfold.verification.pool import Pool, Subproblems, concatenate, select
-from glassfold.verification.problem import Problem
+from glassfold.verification.problem import ProofState
 
 MOST_BYTES = 2**29  # of open subproblems
 
 
 class Splits(NamedTuple):
-    """Where some subproblems were cut in two."""
+    """The entry and the point at which each of some subproblems was split."""
 
     ids: Ints
     entries: Ints
@@ -39,7 +39,7 @@ class Splits(NamedTuple):
 
 
 class Step(NamedTuple):
-    """What came of bounding some subproblems, and splitting those that stayed open."""
+    """The outcome of bounding some subproblems, and splitting those that stayed open."""
 
     parents: Subproblems
     children: Subproblems
@@ -53,8 +53,8 @@ class Step(NamedTuple):
 class Strategy(abc.ABC):
     """The bounding method, the branching rule and the attack that branch and bound uses."""
 
-    problem: Problem
-    rows: Ints  # those of the problem that it serves, in order
+    problem: ProofState
+    rows: Ints  # the rows of the problem that it handles, in order
     width: int  # how many subproblems one core takes at a time
     entries: int  # of a subproblem's box
     cores = CORES
@@ -99,8 +99,8 @@ class SearchTree:
         self.strategy, self.problem, self.rows = strategy, strategy.problem, strategy.rows
         self.pool, self.history = Pool(), list[Step]() if keeps_history else None
         self.is_waiting = np.ones((len(self.rows), self.problem.shape[1]), bool)  # has no root yet
-        self.settled = np.full(self.is_waiting.shape, -np.inf)  # the least bound of a closed part
-        self.lost = np.ones(self.is_waiting.shape)  # the share that is unproved, and in no part
+        self.settled = np.full(self.is_waiting.shape, -np.inf)  # of closed subproblems
+        self.lost = np.ones(self.is_waiting.shape)  # the unproved share that is in no subproblem
         self.bounded = np.zeros(len(self.rows), int)  # how many subproblems each row has had
         self.room = MOST_BYTES * strategy.memory_share
         self.created = self.branchings = self.attacks = 0
@@ -177,8 +177,8 @@ class SearchTree:
         def branch(piece: slice) -> list[Step]:
             return self.strategy.branch(select(parts, piece), enough[piece], clock)
 
-        pieces = in_pieces(len(slots), self.strategy.width)
-        steps = [step for each in shared_out(branch, pieces) for step in each]
+        pieces = split_range(len(slots), self.strategy.width)
+        steps = [step for each in parallel_map(branch, pieces) for step in each]
         np.add.at(self.bounded, self.goals_of(slots)[0], 1)
         self.pool.remove(slots)  # only now, since the time may have run out above
         for step in steps:

@@ -17,14 +17,14 @@ MOST_ENTRIES = 2048
 
 
 class Claim(abc.ABC):
-    """Plain data, which says nothing of any network or region."""
+    """A claim about a network's output. It is plain data, tied to no network or region."""
 
     _needs_centres: bool = False  # whether it speaks of the output at the centre of each box
 
     @abc.abstractmethod
     def _specification(self, live: Bools, centres: Floats) -> Specification:
-        """`live` is rows × entries of the output, and false at padding. `centres` has the output
-        at the centre of each row's box, if the claim needs that."""
+        """Return the claim as clauses. `live` is rows × output entries, and false at padding.
+        `centres` has the output at the centre of each row's box, if the claim needs that."""
 
 
 def numbers_in(what: str, given: ArrayLike) -> Floats:
@@ -40,14 +40,14 @@ def numbers_in(what: str, given: ArrayLike) -> Floats:
 def between(lower: Floats, upper: Floats, live: Bools) -> Specification:
     """Claim that each live entry of the output is from its lower to its upper number."""
     if lower.shape[1] > MOST_ENTRIES:
-        raise GlassfoldError(f"A range can be claimed of at most {MOST_ENTRIES:,} numbers at once.")
+        raise GlassfoldError(f"A claim of a range can cover at most {MOST_ENTRIES:,} outputs.")
     ends = np.where(live, lower, -np.inf), np.where(live, upper, np.inf)
     slack = SLACK if len(live) == 1 else 12 * SLACK
     return specifications.between(np.eye(lower.shape[1]), *ends, slack)
 
 
 def around_values(centres: Floats, amount: float | Floats, live: Bools) -> Specification:
-    """Within the amount of each centre, with the ends rounded inward."""
+    """Claim that each output is within `amount` of its centre. The ends are rounded inward."""
 
     def end(sign: int) -> Floats:
         with np.errstate(invalid="ignore"):
@@ -113,7 +113,7 @@ class KeepsClass(Claim):
 @final
 @dataclass(frozen=True, eq=False)
 class Inequalities(Claim):
-    """`matrix · y ≤ limits`."""
+    """The claim that `matrix · y ≤ limits`."""
 
     matrix: Floats
     limits: Floats
@@ -130,7 +130,7 @@ class Inequalities(Claim):
 
 
 def in_range(low: ArrayLike = -np.inf, high: ArrayLike = np.inf) -> Claim:
-    """`low ≤ y ≤ high`. Each is a number, or has one for every entry of the output.
+    """Claim that `low ≤ y ≤ high`. Each end is one number, or one for each entry of the output.
 
     The output may have at most 2,048 numbers.
 
@@ -150,8 +150,8 @@ def in_range(low: ArrayLike = -np.inf, high: ArrayLike = np.inf) -> Claim:
 
 
 def keeps_class(label: ArrayLike | None = None) -> Claim:
-    """The largest output is at `label`: one class, or one for each example. By default it is the
-    class that the network gives at the centre of each box.
+    """Claim that the largest output is at `label`: one class, or one for each example. By default
+    it is the class that the network gives at the centre of each box.
 
     Args:
         label: The position of the output that must stay the largest, counted from 0; or a list with
@@ -170,7 +170,7 @@ def keeps_class(label: ArrayLike | None = None) -> Claim:
 
 
 def satisfies(matrix: ArrayLike, limits: ArrayLike) -> Claim:
-    """`matrix · y ≤ limits`, row by row, where `y` is all the entries of the output.
+    """Claim that `matrix · y ≤ limits`, row by row, where `y` is all the entries of the output.
 
     Args:
         matrix: A row of coefficients for each inequality, with a column for each entry of the

@@ -73,7 +73,7 @@ class Clock:
 
 
 @contextlib.contextmanager
-def shown_clock(
+def progress_clock(
     timeout: float, wanted: bool | None = None, started: float | None = None
 ) -> Iterator[Clock]:
     """Yield a clock with a progress bar, by default in a terminal. `started` is `monotonic()`."""
@@ -100,7 +100,7 @@ _local = threading.local()
 
 @contextlib.contextmanager
 def on_all_cores() -> Iterator[None]:
-    """Give `shared_out` a thread pool, and limit BLAS, whose threads would get in its way."""
+    """Give `parallel_map` a thread pool, and limit BLAS, whose threads would get in its way."""
     with (
         _libraries().limit(limits=1, user_api="blas"),
         ThreadPoolExecutor(CORES, initializer=lambda: np.seterr(all="ignore")) as _local.pool,
@@ -112,7 +112,7 @@ def on_all_cores() -> Iterator[None]:
             del _local.pool
 
 
-def shared_out(function: Callable[[S], T], pieces: Sequence[S]) -> Iterator[T]:
+def parallel_map(function: Callable[[S], T], pieces: Sequence[S]) -> Iterator[T]:
     """Map a function over the thread pool, a few pieces at a time. Nested calls run serially."""
     pool = getattr(_local, "pool", None)
     if pool is None or len(pieces) == 1:
@@ -122,7 +122,7 @@ def shared_out(function: Callable[[S], T], pieces: Sequence[S]) -> Iterator[T]:
         yield from pool.map(function, pieces[start : start + 4 * CORES])
 
 
-def in_pieces(count: int, most: float, fewest: float | None = None) -> list[slice]:
+def split_range(count: int, most: float, fewest: float | None = None) -> list[slice]:
     """Split a range into even slices of at most `most`, one per core if each gets `fewest`."""
     pieces = -(-count // max(1, int(most)))
     if count >= CORES * max(1, most / 4 if fewest is None else fewest):

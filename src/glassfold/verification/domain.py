@@ -1,5 +1,5 @@
-"""A domain: a set of values for each variable. A point has one coordinate for each variable, and a
-part of the domain is all its points that lie in a box."""
+"""A domain gives each variable a set of values. A point has one coordinate for each variable, and a
+*part* of the domain is all its points that lie in a box."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _CONTINUUM = 1000  # the values that an unbroken interval counts as, in a share 
 
 
 class Variable(NamedTuple):
-    """Intervals, in order. A category has one of no width for each of its values."""
+    """The values of one variable, as sorted intervals. A category has a point for each value."""
 
     starts: Floats
     stops: Floats
@@ -45,7 +45,7 @@ class Variable(NamedTuple):
         return bool(np.any(self.starts < self.stops))
 
     def holds(self, values: Floats) -> Bools:
-        """Whether each lies in an interval, whole or not."""
+        """Tell which values lie in one of the intervals, whether or not they are whole."""
         return values <= np.append(-np.inf, self.stops)[self.starts.searchsorted(values, "right")]
 
     def contains(self, values: Floats) -> Bools:
@@ -63,7 +63,7 @@ class Variable(NamedTuple):
         return Variable(starts[starts <= stops], stops[starts <= stops], self.is_whole)
 
     def joined(self, *others: "Variable") -> "Variable":
-        """Of intervals that are apart, or the same."""
+        """Return the union of variables whose intervals are disjoint or identical."""
         both = np.vstack([np.column_stack(each[:2]) for each in (self, *others)])
         starts, stops = np.unique(both, axis=0).T
         return Variable(starts, stops, self.is_whole)
@@ -76,7 +76,7 @@ class Variable(NamedTuple):
         )
 
     def covering(self, values: Floats) -> "Variable":
-        """Of the same kind, with all these values."""
+        """Return a variable of the same kind, continuous or not, that has all these values."""
         present = values[values != ABSENT]
         if not self.has_spans or not len(present):
             return Variable.among(values)
@@ -94,15 +94,16 @@ class Tie(NamedTuple):
     reach: float = 0.0
 
 
-def keyed(variables: Ints, coordinates: Floats) -> np.ndarray:
-    """Complex numbers are ordered by their real part first, so one search serves all variables."""
+def to_keys(variables: Ints, coordinates: Floats) -> np.ndarray:
+    """Pack (variable, coordinate) into complex numbers. These sort by their real part first, so one
+    binary search serves all variables."""
     keys = np.empty(coordinates.shape, complex)
     keys.real, keys.imag = variables, coordinates
     return keys
 
 
 class _Intervals(NamedTuple):
-    """Those of all the variables, end to end."""
+    """The intervals of all the variables, concatenated."""
 
     owners: Ints
     starts: Floats
@@ -135,8 +136,8 @@ class Domain:
 
     @cached_property
     def _keys(self) -> list[np.ndarray]:
-        own = self._intervals
-        return [keyed(own.owners, column) for column in (own.starts, own.stops, own.before)]
+        ivs = self._intervals
+        return [to_keys(ivs.owners, a) for a in (ivs.starts, ivs.stops, ivs.before)]
 
     @cached_property
     def is_tied(self) -> Bools:
@@ -156,15 +157,15 @@ class Domain:
     def _whole_part(self) -> "Domain":
         return Domain(tuple(each for each in self.variables if each.is_whole))
 
-    def rounded_inward(self, box: Box) -> Box:
+    def round_inward(self, box: Box) -> Box:
         """Move the ends of whole variables inward, to values that they may take."""
         if not self.is_whole.any():
             return box
         lower = box.lower.copy()
         lower[:, self.is_whole] = self._whole_part._up(lower[:, self.is_whole])
-        return Box(lower, self.rounded_down(box.upper))
+        return Box(lower, self.round_down(box.upper))
 
-    def rounded_down(self, points: Floats) -> Floats:
+    def round_down(self, points: Floats) -> Floats:
         """Move whole variables down, to values that they may take."""
         if not self.is_whole.any():
             return points
@@ -178,13 +179,13 @@ class Domain:
 
     @property
     def box(self) -> Box:
-        """All of it, as one part."""
+        """The box around the whole domain."""
         ends = np.array([(each.starts[0], each.stops[-1]) for each in self.variables])
-        return self.narrowed(Box(*ends.T[:, None]))
+        return self.narrow(Box(*ends.T[:, None]))
 
     def with_copies(self, variables: Sequence[int]) -> tuple["Domain", Ints]:
-        """For a second input that differs in these variables, and in those that follow from them;
-        and which variable stands for each in that input."""
+        """Add copies of these variables, and of those tied to them, for a second input. Return the
+        new domain, and the position in it of each variable of that second input."""
         ties = [tie for tie in self.ties if not set(tie.parents).isdisjoint(variables)]
         copied, second = [*variables, *(tie.variable for tie in ties)], np.arange(len(self))
         second[copied] = len(self) + np.arange(len(copied))
@@ -196,21 +197,21 @@ class Domain:
         return Domain(variables_, (*self.ties, *more)), second
 
     def _last_start(self, points: Floats, by: int = 0) -> Ints:
-        return self._keys[by].searchsorted(keyed(np.arange(len(self)), points), "right") - 1
+        return self._keys[by].searchsorted(to_keys(np.arange(len(self)), points), "right") - 1
 
     def _up(self, points: Floats) -> Floats:
-        own, variables = self._intervals, np.arange(len(self))[None]
-        at = np.minimum(self._keys[1].searchsorted(keyed(variables, points)), len(own.owners) - 1)
-        found = np.maximum(np.where(own.is_whole[at], np.ceil(points), points), own.starts[at])
-        return np.where((own.owners[at] == variables) & (found <= own.stops[at]), found, np.inf)
+        ivs, variables = self._intervals, np.arange(len(self))[None]
+        at = np.minimum(self._keys[1].searchsorted(to_keys(variables, points)), len(ivs.owners) - 1)
+        up = np.maximum(np.where(ivs.is_whole[at], np.ceil(points), points), ivs.starts[at])
+        return np.where((ivs.owners[at] == variables) & (up <= ivs.stops[at]), up, np.inf)
 
     def _down(self, points: Floats) -> Floats:
-        own, at = self._intervals, self._last_start(points)
-        found = np.minimum(np.where(own.is_whole[at], np.floor(points), points), own.stops[at])
-        return np.where((at >= 0) & (own.owners[at] == np.arange(len(self))), found, -np.inf)
+        ivs, at = self._intervals, self._last_start(points)
+        down = np.minimum(np.where(ivs.is_whole[at], np.floor(points), points), ivs.stops[at])
+        return np.where((at >= 0) & (ivs.owners[at] == np.arange(len(self))), down, -np.inf)
 
-    def narrowed(self, box: Box) -> Box:
-        """With its ends moved inward to values of the domain. An empty one has them crossed."""
+    def narrow(self, box: Box) -> Box:
+        """Move a box's ends inward to values of the domain. They cross if it holds no point."""
         lower, upper = self._up(box.lower), self._down(box.upper)
         for variable, parents, function, reach in self.ties:
             widths = upper[:, parents] - lower[:, parents]
@@ -222,8 +223,8 @@ class Domain:
             upper[rows, variable] = np.minimum(upper[rows, variable], last)
         return Box(lower, upper)
 
-    def snapped(self, points: Floats, parts: Box, is_up: Bools | bool = False) -> Floats:
-        """For each, the next point of its part, upward or downward."""
+    def snap(self, points: Floats, parts: Box, is_up: Bools | bool = False) -> Floats:
+        """Move each point up or down to the next point of the domain within its part."""
         inside = np.minimum(np.maximum(points, parts.lower), parts.upper)
         return self.tied(np.where(is_up, self._up(inside), self._down(inside)))
 
@@ -233,43 +234,43 @@ class Domain:
             points[:, variable] = function(*points[:, parents].T)
         return points
 
-    def strays(self, points: Floats) -> Bools:
-        """For each coordinate, whether a variable that is tied to it fails to follow it."""
-        found, is_off = np.zeros(points.shape, bool), self.tied(points) != points
+    def broken_ties(self, points: Floats) -> Bools:
+        """Tell which coordinates have a tied variable whose value does not follow from them."""
+        broken, is_off = np.zeros(points.shape, bool), self.tied(points) != points
         for variable, parents, *_ in self.ties:
-            found[:, parents] |= is_off[:, [variable]]
-        return found
+            broken[:, parents] |= is_off[:, [variable]]
+        return broken
 
     def ranks(self, points: Floats) -> Floats:
-        """How many of its variable's values lie below each coordinate."""
-        own, at = self._intervals, self._last_start(points)
-        return own.before[at] + (points - own.starts[at]) * own.scales[at]
+        """Count, for each coordinate, the values of its variable that lie below it."""
+        ivs, at = self._intervals, self._last_start(points)
+        return ivs.before[at] + (points - ivs.starts[at]) * ivs.scales[at]
 
     def at_ranks(self, ranks: Floats) -> Floats:
-        own, at = self._intervals, self._last_start(ranks, by=2)
-        return np.minimum(own.starts[at] + (ranks - own.before[at]) / own.scales[at], own.stops[at])
+        ivs, at = self._intervals, self._last_start(ranks, by=2)
+        return np.minimum(ivs.starts[at] + (ranks - ivs.before[at]) / ivs.scales[at], ivs.stops[at])
 
     def sizes(self, parts: Box) -> Floats:
-        """For each part and variable, how many values it has. One that is tied counts as one."""
+        """Count the values of each variable in each part. A tied variable counts as one."""
         sizes = self.ranks(parts.upper) - self.ranks(parts.lower) + 1
         return np.where(self.is_tied[None], 1, sizes)
 
     def counts(self, parts: Box) -> Floats:
-        """How many points each has, which may be infinite."""
+        """Count the points of each part, which may be infinitely many."""
         is_endless = (self._is_continuous[None] & (parts.lower < parts.upper)).any(1)
         with np.errstate(over="ignore"):
             return np.where(is_endless, np.inf, self.sizes(parts).prod(1))
 
-    def enumerated(self, part: Box) -> Floats:
-        """All the points of one finite part."""
+    def all_points(self, part: Box) -> Floats:
+        """List all the points of one finite part."""
         sizes = np.rint(self.sizes(part)[0]).astype(int)
         free, steps = np.flatnonzero(sizes > 1), np.zeros((sizes.prod(), len(self)))
         steps[:, free] = np.indices(sizes[free]).reshape(len(free), len(steps)).T
         points = self.at_ranks(self.ranks(part.lower) + steps)
         return self.tied(np.where(sizes[None] > 1, points, part.lower))
 
-    def drawn(self, parts: Box, random: np.random.Generator) -> Floats:
+    def sample(self, parts: Box, random: np.random.Generator) -> Floats:
         first, last = self.ranks(parts.lower), self.ranks(parts.upper)
         # A whole value takes up one rank, where a number that is not whole takes up none.
         widths = last - first + ~self._is_continuous[None]
-        return self.snapped(self.at_ranks(first + widths * random.random(first.shape)), parts)
+        return self.snap(self.at_ranks(first + widths * random.random(first.shape)), parts)

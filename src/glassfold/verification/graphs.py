@@ -34,7 +34,7 @@ class LoweredNetwork(NamedTuple):
 
 
 @final
-class Graphs:
+class GraphCache:
     def __init__(self, net: Network, dtype: Float) -> None:
         self.net, self.dtype = net, dtype
         self.kept: dict[object, LoweredNetwork] = {}
@@ -53,7 +53,7 @@ class Graphs:
     def _lower(self, frame: Value, clock: Clock) -> LoweredNetwork:
         net = self.net
         builder = GraphBuilder(flat(net.dom, frame).shape[1], self.dtype, self.shared)
-        x = _unpadded(net.dom, unflat(net.dom, frame, builder.inputs[None]))
+        x = _unpad(net.dom, unflat(net.dom, frame, builder.inputs[None]))
         y, zero = Lowering(builder, clock.check).walk(net, x), builder.constant(0)
         batch = over(net.cod, lambda _, a: np.full(a.shape, zero), self._blank_output(frame))
         _write(net.cod, y, batch)
@@ -85,20 +85,20 @@ def structure(type_: Type, batch: Value) -> np.ndarray:
     return np.hstack([np.zeros((rows, 1), int), *(np.reshape(leaf, (rows, -1)) for leaf in leaves)])
 
 
-def _unpadded(type_: Type, batch: Value) -> Value:
-    """A batch of one example, in the form that lowering takes."""
+def _unpad(type_: Type, batch: Value) -> Value:
+    """Convert a batch of one example to the form that lowering takes."""
     if isinstance(type_, tuple):
-        return tuple(map(_unpadded, type_, batch))
+        return tuple(map(_unpad, type_, batch))
     if not isinstance(type_, Seq | Tree):
         return batch
     length = extent(batch)[1] if batch.lengths is None else int(batch.lengths[0])
     steps = (jax.tree.map(itemgetter((slice(None), i)), batch.values) for i in range(length))
-    items = [_unpadded(type_.item, step) for step in steps]
+    items = [_unpad(type_.item, step) for step in steps]
     return Nodes(items, np.asarray(batch.children[0])) if isinstance(type_, Tree) else items
 
 
 def _write(type_: Type, value: Value, batch: Value, at: tuple[int, ...] = (0,)) -> None:
-    """The inverse of `_unpadded`: puts a value into its place in a padded batch."""
+    """Write a value into its place in a padded batch. This is the inverse of `_unpadded`."""
     if isinstance(type_, tuple):
         for parts in zip(type_, value, batch, strict=True):
             _write(*parts, at)

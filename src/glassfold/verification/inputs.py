@@ -35,7 +35,7 @@ class Neighbourhood(NamedTuple):
     most: Value = np.inf
 
     def spread(self, type_: Type, dtype: Float) -> "Neighbourhood":
-        """With an array at each Array and Token of the type. A lone radius leaves tokens fixed."""
+        """Broadcast to an array at each Array and Token. A lone radius leaves tokens fixed."""
 
         def at_atoms(
             type_: Type, given: Value, for_tokens: Callable[..., float], is_lone: bool = False
@@ -76,9 +76,10 @@ class Neighbourhood(NamedTuple):
     def ends(
         self, type_: Type, xs: Value, scale: jax.Array | float = 1, slack: float = 0
     ) -> tuple[Value, Value]:
-        """Of a spread neighbourhood, around a batch. An example past a limit is still inside.
+        """Return the box around each example, which holds it even if it is past a limit.
 
-        A radius is multiplied by `scale`, and if it is not 0, gains `slack` times the end's size.
+        Call `spread` first. A radius is multiplied by `scale`, and if it is not 0, gains `slack`
+        times the end's size.
         """
         xp = jnp if is_traced((xs, scale)) else np
 
@@ -101,7 +102,7 @@ class Neighbourhood(NamedTuple):
 @final
 @dataclass(frozen=True, eq=False)
 class InputSet:
-    """What `gf.box`, `gf.union` and `gf.around` give: plain data, which has no type yet.
+    """A set of inputs from `gf.box`, `gf.union` or `gf.around`, as plain data with no type yet.
 
     It is either boxes with `_ends`, which get one verdict together, or a neighbourhood of each of
     some `_examples`, which get a verdict each.
@@ -121,7 +122,7 @@ def box(
     whole: Sequence[int] = (),
     among: Mapping[int, Collection[int]] | None = None,
 ) -> InputSet:
-    """All the inputs from `lower` to `upper`, entry by entry. Both are written as an input is.
+    """Return the region from `lower` to `upper`, entry by entry. Both are written as an input is.
 
     Sequences must be equally long at both ends, and trees equally shaped.
 
@@ -149,7 +150,7 @@ def box(
 
 
 def union(*boxes: InputSet) -> InputSet:
-    """All the inputs that lie in any of the boxes, as one region with one verdict.
+    """Return the union of some boxes, as one region with one verdict.
 
     Args:
         *boxes: Regions from `gf.box` or `gf.union`. They may differ in their lengths, but must
@@ -166,7 +167,7 @@ def union(*boxes: InputSet) -> InputSet:
     """
     ends = [box._ends for box in boxes if isinstance(box, InputSet) and box._ends]
     if not ends or len(ends) < len(boxes):
-        raise GlassfoldError("A union is of one or more regions from gf.box.")
+        raise GlassfoldError("gf.union takes one or more regions from gf.box.")
     kinds = [(set(b._whole), {i: set(s) for i, s in (b._among or {}).items()}) for b in boxes]
     if any(kind != kinds[0] for kind in kinds):
         raise GlassfoldError("The boxes of a union must have the same `whole` and `among`.")
@@ -182,7 +183,7 @@ def around(
     whole: Sequence[int] = (),
     among: Mapping[int, Collection[int]] | None = None,
 ) -> InputSet:
-    """A box around each of the examples `xs`, cut to the `limits`, such as (0, 1) for pixels.
+    """Return a box around each example in `xs`, cut to the `limits`, such as (0, 1) for pixels.
 
     Args:
         xs: A batch of inputs: a list, stacked arrays or `gf.Padded` sequences.
@@ -206,7 +207,7 @@ def around(
 
 
 def batch_of(type_: Type, xs: Value, dtype: Float = DOUBLE) -> Value:
-    """Padded to a bucket, so that few lengths are compiled."""
+    """Pack examples into a batch, padded to a bucket so that few lengths are compiled."""
     store = pack(type_, xs, dtype)
     if not size(store):
         raise GlassfoldError("There are no examples.")
@@ -246,15 +247,15 @@ def check_ends(box: Box) -> None:
 
 @final
 @dataclass(frozen=True, eq=False)
-class Placed:
-    """A region at a network's type: its boxes, and how a row of entries is an input."""
+class TypedRegion:
+    """A region with the network's input type, which says how a row of entries becomes an input."""
 
     type: Type
     frame: Value  # a batch that has the lengths and the trees
     region: Region
 
     @staticmethod
-    def of(region: InputSet, type_: Type, dtype: Float) -> "Placed":
+    def of(region: InputSet, type_: Type, dtype: Float) -> "TypedRegion":
         if not isinstance(region, InputSet):
             raise GlassfoldError(
                 "Give the inputs as gf.box(lower, upper) or gf.around(xs, radius)."
@@ -268,23 +269,25 @@ class Placed:
         live = live_entries(type_, low)
         ends = Box(*(np.where(live, flat(type_, end), 0).astype(DOUBLE) for end in (low, high)))
         check_ends(ends)
-        is_whole, sets = _restricted(region, is_token(type_, low), live)
+        is_whole, sets = _whole_entries(region, is_token(type_, low), live)
         boxes = Region.of_entries(ends, ends, dtype, centres, is_whole, sets)
-        return Placed(
+        return TypedRegion(
             type_, frame_like(type_, low, dtype), replace(boxes, is_union=region._near is None)
         )
 
-    def beside(self, constants: Floats) -> "Placed":
-        """The same boxes for a network that takes a pair: the input, and these rows of numbers."""
-        extra = Placed.of(around(constants), Array(constants.shape[1]), self.region.examples.dtype)
+    def beside(self, constants: Floats) -> "TypedRegion":
+        """Return the same boxes for a network that takes a pair: the input, and `constants`."""
+        extra = TypedRegion.of(
+            around(constants), Array(constants.shape[1]), self.region.examples.dtype
+        )
         both = (self.type, extra.type), (self.frame, extra.frame)
-        return Placed(*both, self.region.beside(extra.region))
+        return TypedRegion(*both, self.region.beside(extra.region))
 
     def frame_of(self, rows: Ints | list[int]) -> Value:
         return jax.tree.map(lambda a: a[rows], self.frame)
 
     def example(self, row: int, entries: Floats) -> Value:
-        """An input as the user writes one."""
+        """Convert a row of entries to an input, as the user writes one."""
         return example(value_of(self.type, self.frame_of([row]), entries[None]), 0)
 
 
@@ -299,8 +302,8 @@ def frame_like(type_: Type, batch: Value, dtype: Float) -> Value:
     return over(type_, lambda _, a: np.broadcast_to(np.zeros((), dtype), a.shape), batch)
 
 
-def _restricted(region: InputSet, is_whole: Bools, live: Bools) -> tuple[Bools, dict[int, Ints]]:
-    """By the entries of a padded row."""
+def _whole_entries(region: InputSet, is_whole: Bools, live: Bools) -> tuple[Bools, dict[int, Ints]]:
+    """Return `whole` and `among`, indexed by the entries of a padded row."""
     places, among = np.flatnonzero(live[0]), region._among or {}
     if not isinstance(region._whole, Collection) or not isinstance(among, Mapping):
         raise GlassfoldError(
@@ -316,9 +319,9 @@ def _restricted(region: InputSet, is_whole: Bools, live: Bools) -> tuple[Bools, 
             )
         is_whole[places[position]] = True
     sets = {}
-    for position, own in among.items():
+    for position, values in among.items():
         given = numbers_in(
-            "The values in `among`", list(own) if isinstance(own, Collection) else own
+            "The values in `among`", list(values) if isinstance(values, Collection) else values
         )
         if np.any((given % 1 != 0) | (abs(given) > _MOST_WHOLE)):  # float32 would round the rest
             raise GlassfoldError(f"`among` takes whole numbers, of size {_MOST_WHOLE:,} at most.")
@@ -334,6 +337,6 @@ def value_of(type_: Type, frame: Value, entries: Numeric) -> Value:
 
 
 def entries_of(type_: Type, value: Value) -> Floats:
-    """The numbers of one value in a row, in the order that a padded row has them."""
+    """Flatten one value to its numbers, in the order that a padded row has them."""
     batch = batch_of(type_, [value])
     return flat(type_, batch)[live_entries(type_, batch)].astype(DOUBLE)

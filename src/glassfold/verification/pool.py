@@ -38,12 +38,12 @@ class Pool:
         count = len(next(iter(parts.values())))
         if len(free := np.flatnonzero(~self.is_used)) < count:
             more = max(count, len(self.is_used) // 2)
-            self.is_used = _grown(self.is_used, more)
+            self.is_used = _grow(self.is_used, more)
             for name, column in self.columns.items():
-                self.columns[name] = _grown(column, more)
+                self.columns[name] = _grow(column, more)
             free = np.flatnonzero(~self.is_used)
         for name in parts.keys() - self.columns.keys():
-            self.columns[name] = _grown(parts[name][:0], len(self.is_used))
+            self.columns[name] = _grow(parts[name][:0], len(self.is_used))
         self.is_used[free[:count]] = True
         for name, column in self.columns.items():
             column[free[:count]] = parts.get(name, 0)
@@ -52,7 +52,7 @@ class Pool:
         self.is_used[slots] = False
 
 
-def _grown(column: np.ndarray, more: int) -> np.ndarray:
+def _grow(column: np.ndarray, more: int) -> np.ndarray:
     grown = np.zeros((len(column) + more, *column.shape[1:]), column.dtype)
     grown[: len(column)] = column
     return grown

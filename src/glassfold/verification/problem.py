@@ -6,7 +6,7 @@ from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.result import PROVED, REFUTED, UNKNOWN, Result
 
 
-class Problem:
+class ProofState:
     """Every clause of a specification must reach what is `needed`, all over each row's region.
 
     One clause of one row is a *goal*. The arrays here are rows × clauses: `proved` is a lower bound
@@ -49,7 +49,7 @@ class Problem:
 
     @property
     def is_wanted(self) -> Bools:
-        """Which goals are undecided, or have a range that is still too loose."""
+        """Whether each goal is undecided, or has a range that is still too loose."""
         if self.aims() is None:
             return self.is_undecided
         is_loose = ~self.holds(self.proved, self.enough) & ~self.is_hopeless[:, None]
@@ -57,12 +57,12 @@ class Problem:
 
     @property
     def proved_shares(self) -> Floats:
-        """How much of each row's region is proved. What any clause leaves open counts as open."""
+        """The proved share of each row's region. What any clause leaves open counts as open."""
         return np.maximum(1 - (self.open_shares * ~self.is_proved).sum(1), 0)
 
     def record(self, rows: Ints, clauses: Ints, values: Floats, points: Floats) -> Ints:
-        """Note the value of a goal at each point. Return the positions of the points that are the
-        worst so far and seem to break the claim, the worst first."""
+        """Record the value of a goal at each point. Return the positions of the points that are the
+        worst so far and seem to violate the claim, the worst first."""
         better, suspects = np.flatnonzero(values < self.found[rows, clauses]), []
         needed = np.broadcast_to(self.needed, self.shape)
         for i in better[np.argsort(values[better])].tolist():

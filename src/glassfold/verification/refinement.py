@@ -21,7 +21,7 @@ from glassfold.layers.shapes import flatten, reduce
 from glassfold.ndarrays import Bools, Floats
 from glassfold.verification.bounds import check_boundable
 from glassfold.verification.claims import around_values, numbers_in
-from glassfold.verification.inputs import Placed, batch_of, entries_of
+from glassfold.verification.inputs import TypedRegion, batch_of, entries_of
 from glassfold.verification.specifications import SLACK, Distance, Specification
 
 _NORMS = {"max": np.inf, "sum": 1, "euclidean": 2}
@@ -38,7 +38,7 @@ class Refinement:
 def refines(
     specification: Network | Value, epsilon: float | None = None, *, distance: str = "max"
 ) -> Refinement:
-    """Esteves's ε-refinement: `distance(net(x), specification(x)) ≤ epsilon` all over the region.
+    """Claim that `distance(net(x), specification(x)) ≤ epsilon`, which is Esteves's ε-refinement.
 
     Args:
         specification: Another network with the same types and precision, or the right output for
@@ -66,17 +66,18 @@ def refines(
 
 
 @final
-class Comparison:
-    """`net` gives each difference, or for the other distances their sum, of squares if Euclidean.
+class DistanceNet:
+    """Builds `net`, whose output is the distance between a network and its specification.
 
-    The greatest difference from examples needs no such network, and so works on any output.
+    For "max" it gives each difference, and otherwise their sum, of squares if Euclidean. The
+    greatest difference from examples needs no such network, and so works on any output.
     """
 
-    def __init__(self, claim: Refinement, net: Network, placed: Placed) -> None:
-        self.claim, self.subject, self.net, self.placed = claim, net, net, placed
+    def __init__(self, claim: Refinement, net: Network, typed: TypedRegion) -> None:
+        self.claim, self.subject, self.net, self.typed = claim, net, net, typed
         other = claim.specification
         self.targets = (
-            None if isinstance(other, Network) else _targets(net, other, len(placed.region))
+            None if isinstance(other, Network) else _targets(net, other, len(typed.region))
         )
         if self.targets is not None and claim.distance == "max":
             return
@@ -86,9 +87,9 @@ class Comparison:
                 'compared with examples, under the distance "max".'
             )
         if self.targets is not None:
-            self.placed = placed.beside(np.stack(self.targets))
-            self.net = graph(lambda x, y: self._measured(flatten()(net(x)) - y)).init(
-                self.placed.type
+            self.typed = typed.beside(np.stack(self.targets))
+            self.net = graph(lambda x, y: self._distance(flatten()(net(x)) - y)).init(
+                self.typed.type
             )
             return
         if (check_boundable(other).dom, other.cod) != (net.dom, net.cod):
@@ -97,21 +98,21 @@ class Comparison:
             raise GlassfoldError(
                 "The two networks must have one precision. Convert one with .astype."
             )
-        self.net = graph(lambda x: self._measured(flatten()(net(x) - other(x)))).init(net.dom)
+        self.net = graph(lambda x: self._distance(flatten()(net(x) - other(x)))).init(net.dom)
 
-    def carried(self, first: FlatGraph, second: FlatGraph) -> FlatGraph:
-        """From the two networks' graphs: `net` again, with the difference carried through them."""
+    def difference_graph(self, first: FlatGraph, second: FlatGraph) -> FlatGraph:
+        """Return a graph of `net` that carries the difference through the two networks' graphs."""
         builder = GraphBuilder(first.inputs, first.dtype)
         *_, difference = side_by_side(builder, (second, first), (builder.inputs, builder.inputs))
         if self.claim.distance != "max":
-            difference = builder.summed(builder.activated(difference, self._size)[:, None], 0)
+            difference = builder.sum(builder.activate(difference, self._size)[:, None], 0)
         return builder.graph(difference)
 
     @property
     def _size(self) -> str:
         return "abs" if self.claim.distance == "sum" else "square"
 
-    def _measured(self, difference: Wire) -> Wire:
+    def _distance(self, difference: Wire) -> Wire:
         if self.claim.distance == "max":
             return difference
         return reduce("sum")(activation(self._size)(difference))
@@ -132,9 +133,9 @@ class Comparison:
         return Distance(ranges.coefficients, ranges.constants, ranges.needed, False, SLACK, offset)
 
     def original(self, x: Value) -> Value:
-        return x if self.placed.type == self.subject.dom else x[0]
+        return x if self.typed.type == self.subject.dom else x[0]
 
-    def breaks(self, row: int, x: Value) -> bool:
+    def violates(self, row: int, x: Value) -> bool:
         x, cod, other = self.original(x), self.subject.cod, self.claim.specification
         target = entries_of(cod, other(x)) if self.targets is None else self.targets[row]
         distance = np.linalg.norm(
@@ -143,7 +144,7 @@ class Comparison:
         return self.claim.epsilon is not None and bool(self.claim.epsilon < distance < np.inf)
 
     def distances(self, values: Floats, direction: int) -> Floats:
-        """For each row, from the least values of its clauses; rounded in the direction."""
+        """Convert each row's least clause values to a distance, rounded in `direction`."""
         lower, negated = np.split(values, 2, axis=1)
         most = np.maximum(self.origin - lower, -negated - self.origin).max(1).clip(0)
         most = np.sqrt(most) if self.claim.distance == "euclidean" else most
@@ -153,12 +154,12 @@ class Comparison:
 def _targets(net: Network, given: Value, rows: int) -> list[Floats]:
     if isinstance(net.cod, Array):
         given = numbers_in("The specified outputs", given)
-        found = list(given.reshape(rows, -1)) if given.size == rows * net.cod.size else []
+        targets = list(given.reshape(rows, -1)) if given.size == rows * net.cod.size else []
     else:
         ys = batch_of(net.cod, given)
         entries = flat(net.cod, ys)
         live = np.broadcast_to(live_entries(net.cod, ys), entries.shape)
-        found = [row[kept] for row, kept in zip(entries, live, strict=True)]
-    if len(found) != rows or not all(np.isfinite(y).all() for y in found):
+        targets = [row[kept] for row, kept in zip(entries, live, strict=True)]
+    if len(targets) != rows or not all(np.isfinite(y).all() for y in targets):
         raise GlassfoldError(f"Give {counted(rows, 'finite output')} of type {net.cod}.")
-    return found
+    return targets

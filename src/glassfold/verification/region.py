@@ -7,7 +7,7 @@ from typing import final
 import numpy as np
 
 from glassfold.errors import GlassfoldError
-from glassfold.flat_graph.boxes import DOUBLE, Box, Float, end_to_end, rounded
+from glassfold.flat_graph.boxes import DOUBLE, Box, Float, end_to_end, round_toward
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.domain import Domain, Tie, Variable
 
@@ -48,16 +48,16 @@ class Region:
         which `originals` names.
         """
         domain = _domain_of_entries(_outward(outer, dtype), is_whole, sets or {}, originals)
-        outer, boxes = domain.rounded_inward(outer), domain.rounded_inward(boxes)
+        outer, boxes = domain.round_inward(outer), domain.round_inward(boxes)
         if np.any(is_empty := (outer.lower > outer.upper) & domain.is_whole):
             raise _empty(np.argwhere(is_empty)[0, 1])
-        first, last = rounded(boxes.lower, dtype, 1), rounded(boxes.upper, dtype, -1)
+        first, last = round_toward(boxes.lower, dtype, 1), round_toward(boxes.upper, dtype, -1)
         with np.errstate(over="ignore"):
             nearest = boxes.centre.astype(dtype)
             middles = nearest if centres is None else centres.astype(dtype)
         inner = Box(first, last).mapped(lambda end: np.where(first <= last, end, nearest))
         middles = np.where(domain.is_whole, np.clip(middles, inner.lower, inner.upper), middles)
-        return Region(domain, boxes, domain.rounded_down(middles), _outward(outer, dtype), inner)
+        return Region(domain, boxes, domain.round_down(middles), _outward(outer, dtype), inner)
 
     def __len__(self) -> int:
         return len(self.boxes.lower)
@@ -74,7 +74,7 @@ class Region:
         """Return, near each point, an input of the network's dtype that lies in its row's box."""
         inner = self.inner[rows]
         points = np.minimum(np.maximum(points, inner.lower), inner.upper).astype(inner.lower.dtype)
-        return self.domain.rounded_down(np.where(np.isnan(points), inner.lower, points))
+        return self.domain.round_down(np.where(np.isnan(points), inner.lower, points))
 
     def as_given(self, row: int, entries: Floats) -> Floats:
         """Move an input into its row's box as that was given. The result is in float64 if no number
@@ -84,7 +84,7 @@ class Region:
 
 
 def _outward(box: Box, dtype: Float) -> Box:
-    return Box(rounded(box.lower, dtype, -1), rounded(box.upper, dtype, 1))
+    return Box(round_toward(box.lower, dtype, -1), round_toward(box.upper, dtype, 1))
 
 
 def _domain_of_entries(

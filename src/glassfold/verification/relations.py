@@ -20,10 +20,10 @@ from glassfold.ndarrays import Floats, Ints
 from glassfold.verification.claims import numbers_in
 from glassfold.verification.clock import Clock
 from glassfold.verification.domain import Domain, Variable
-from glassfold.verification.guarantees import asking, pairs
-from glassfold.verification.guarantees.bounds.frontier import Reader
-from glassfold.verification.guarantees.sweeps import Closeness
-from glassfold.verification.inputs import Placed, value_of
+from glassfold.verification.guarantees import jobs, pairs
+from glassfold.verification.guarantees.bounds.frontier import EncodedNet
+from glassfold.verification.guarantees.sweeps import Tolerance
+from glassfold.verification.inputs import TypedRegion, value_of
 from glassfold.verification.region import Region
 from glassfold.verification.result import Result
 
@@ -34,7 +34,7 @@ _FEW, _MANY = 16, 1024  # the two sizes of batch that are compiled
 @dataclass(frozen=True, eq=False)
 class Relation:
     entries: tuple[int, ...]
-    direction: int = 0  # 1 or −1 for a claim of order
+    direction: int = 0  # 1 or −1 for a claim of monotonicity
     output: Floats | int = 0
     within: float | None = None  # None if only the class is to stay
 
@@ -53,10 +53,10 @@ def _order(entries: int | Sequence[int], direction: int, output: int | ArrayLike
 
 
 def increasing(entries: int | Sequence[int], *, output: int | ArrayLike = 0) -> Relation:
-    """An output never falls as one entry of the input rises, while the others stay as they are.
+    """Claim that an output never falls as one entry of the input rises and the others stay fixed.
 
-    It is proved of exact arithmetic, so rounding may still put two outputs that are all but equal
-    in the wrong order. A counterexample falls both in exact arithmetic and in a plain call.
+    It is proved for exact arithmetic: rounding can still swap two nearly equal outputs.
+    A counterexample falls both in exact arithmetic and in a plain call.
 
     Args:
         entries: The position of the entry, counted as for `gf.box`; or several, each on its own.
@@ -76,7 +76,7 @@ def increasing(entries: int | Sequence[int], *, output: int | ArrayLike = 0) -> 
 
 
 def decreasing(entries: int | Sequence[int], *, output: int | ArrayLike = 0) -> Relation:
-    """An output never rises as one entry of the input does: the reverse of `gf.increasing`.
+    """Claim that an output never rises as one entry does: the reverse of `gf.increasing`.
 
     Args:
         entries, output: As for `gf.increasing`.
@@ -95,7 +95,7 @@ def decreasing(entries: int | Sequence[int], *, output: int | ArrayLike = 0) -> 
 def ignores(
     entries: int | Sequence[int], within: float = 0.0, *, only_class: bool = False
 ) -> Relation:
-    """Two inputs that differ only in some entries have outputs that differ by at most `within`.
+    """Claim that changing only these entries of an input moves each output by at most `within`.
 
     A proof covers the rounding of both runs. A difference of 0 is proved only where no path
     from the entries carries any change, or where the inputs are few enough to be run.
@@ -121,7 +121,10 @@ def ignores(
 
 
 def runner(net: Network, frame: Value) -> Callable[[Floats], Floats]:
-    """The network, from rows of entries to rows of outputs. `frame` is a batch of one input."""
+    """Return the network as a function from rows of entries to rows of outputs.
+
+    `frame` is a batch of one input, which gives the lengths and trees.
+    """
 
     def run(entries: Floats) -> Floats:
         size = _FEW if len(entries) <= _FEW else _MANY
@@ -146,12 +149,12 @@ def _region_of(region: Region, rows: Ints, graph: FlatGraph) -> Region:
     return Region.of_variables(Domain(tuple(variables)), boxes, np.zeros((0, graph.inputs)))
 
 
-def _answer(asked: asking.Asked, claim: Relation, variables: list[int]) -> Result:
-    count = asked.reader.graph.outputs
+def _decide(job: jobs.ProofJob, claim: Relation, variables: list[int]) -> Result:
+    count = job.network.graph.outputs
     if not claim.direction:
         if claim.within is None and count < 2:
             raise GlassfoldError("A class needs an output of at least 2 numbers.")
-        return pairs.ignoring(asked, variables, Closeness(np.eye(count), claim.within))
+        return pairs.prove_ignored(job, variables, Tolerance(np.eye(count), claim.within))
     output = claim.output
     scores = 1.0 * (np.arange(count) == output) if isinstance(output, int) else output
     if len(scores) != count or not scores.any() or not np.isfinite(scores).all():
@@ -159,34 +162,34 @@ def _answer(asked: asking.Asked, claim: Relation, variables: list[int]) -> Resul
             f"The network has {counted(count, 'output')}. Give the position of one, counted from "
             "0, or a finite weight for each."
         )
-    return pairs.rising(asked, variables, claim.direction * scores)
+    return pairs.prove_monotone(job, variables, claim.direction * scores)
 
 
-def related(
+def prove_relation(
     net: Network,
-    placed: Placed,
+    typed: TypedRegion,
     graphs: list[tuple[FlatGraph, Ints]],
     claim: Relation,
     clock: Clock,
     seed: int,
 ) -> Result:
-    """Each graph serves the rows that it is paired with."""
+    """Decide a claim about pairs of inputs. Each graph comes with the rows that it handles."""
     if not has_fixed_size(net.cod):
         raise GlassfoldError(f"A claim about pairs needs an output of a fixed size, not {net.cod}.")
-    result = Result.unknown(len(placed.region))
+    result = Result.unknown(len(typed.region))
     for done, (graph, rows) in enumerate(graphs):
-        frame = placed.frame_of(rows[:1])
+        frame = typed.frame_of(rows[:1])
         places = np.flatnonzero(live_entries(net.dom, frame)[0])
         if max(claim.entries) >= len(places):
             raise GlassfoldError(
                 f"The input's entries are numbered from 0 to {len(places) - 1}; none is "
                 f"{max(claim.entries)}."
             )
-        reader = Reader(graph, np.arange(graph.inputs), lambda points: points, runner(net, frame))
+        network = EncodedNet(graph, np.arange(graph.inputs), lambda x: x, runner(net, frame))
         share = clock.share(1 / (len(graphs) - done))
-        asked = asking.Asked(_region_of(placed.region, rows, graph), reader, share, seed)
-        answer = _answer(asked, claim, places[list(claim.entries)].tolist())
+        job = jobs.ProofJob(_region_of(typed.region, rows, graph), network, share, seed)
+        answer = _decide(job, claim, places[list(claim.entries)].tolist())
         result.copy_in(rows, answer)
-        if len(placed.region) == 1 and claim.within is not None:
+        if len(typed.region) == 1 and claim.within is not None:
             result.found, result.proved = answer.found, answer.proved
     return result

@@ -41,7 +41,7 @@ class Specification:
         return self._aims(np.where(np.isfinite(found), found, -np.inf), self.slack)
 
     def _aims(self, found: Floats, slack: float) -> Floats:
-        """The clauses are the lower ends of some ranges, and then the upper ends, negated."""
+        # The clauses are the lower ends of some ranges, and then the upper ends, negated.
         low, negated = np.split(found, 2, axis=1)
         width = np.maximum(-negated - low, 1e-3 * np.abs(low))
         return found - slack * np.hstack([width, width])
@@ -71,27 +71,27 @@ class Specification:
         return self.combined(np.where(np.arange(len(bounds))[:, None] == margin, seen, bounds))
 
     def margins(self, ys: Floats, clauses: Ints) -> Floats:
-        """Margins × rows."""
+        """Return the margins of each output's clause, as margins × rows."""
         return (np.vecdot(self.coefficients[clauses], ys[:, None]) + self.constants[clauses]).T
 
     def combined(self, margins: Floats) -> Floats:
-        """It never falls as a margin rises, so bounds on the margins give one on the clause."""
+        """Combine margins into a clause's value. It is monotone, so it combines bounds too."""
         return np.fmax.reduce(margins)
 
     def of_each_clause(self, ys: Floats) -> Floats:
-        """Clauses × rows: their values."""
+        """Return every clause's value at each output, as clauses × rows."""
         each = zip(self.coefficients, self.constants, strict=True)
-        return np.array([self.combined(own @ ys.T + constants[:, None]) for own, constants in each])
+        return np.array([self.combined(a @ ys.T + constants[:, None]) for a, constants in each])
 
     def weights(self, margins: Floats) -> Floats:
-        """The slope of `combined` in each."""
+        """Return the derivative of `combined` with respect to each margin."""
         return 1.0 * (np.arange(len(margins))[:, None] == margins.argmax(0))
 
-    def breaks(self, ys: Floats, row: int = 0) -> Bools:
-        """Tell which outputs break the row's claim. One that is not finite refutes nothing."""
-        return self._breaks(ys, row) & np.isfinite(ys).all(1)
+    def violates(self, ys: Floats, row: int = 0) -> Bools:
+        """Tell which outputs violate the row's claim. One that is not finite refutes nothing."""
+        return self._violates(ys, row) & np.isfinite(ys).all(1)
 
-    def _breaks(self, ys: Floats, row: int) -> Bools:
+    def _violates(self, ys: Floats, row: int) -> Bools:
         needed = self.needed[row] if self.needed.ndim == 2 else self.needed
         is_short = np.less_equal if self.is_strict else np.less
         return np.any(is_short(self.of_each_clause(ys), needed[:, None]), axis=0)
@@ -99,7 +99,7 @@ class Specification:
 
 @dataclass(frozen=True, eq=False)
 class Distance(Specification):
-    """Each clause is minus a difference, plus an `offset`. Only the greatest of all matters."""
+    """A limit on the greatest of some differences. Each clause is `offset` minus a difference."""
 
     offset: Floats | float = 0.0
 
@@ -123,7 +123,7 @@ class _ClassIs(Specification):
         label_first = np.take_along_axis(ys, order, 1)
         return label_first[:, :1] - label_first[:, 1:]
 
-    def _breaks(self, ys: Floats, row: int) -> Bools:
+    def _violates(self, ys: Floats, row: int) -> Bools:
         return ys.argmax(1) != self.labels[row]
 
 
@@ -138,7 +138,7 @@ def _leads(labels: Ints, clauses: Ints, classes: int) -> Floats:
 class _ClassIsNot(Specification):
     label: int
 
-    def _breaks(self, ys: Floats, row: int) -> Bools:
+    def _violates(self, ys: Floats, row: int) -> Bools:
         return ys.argmax(1) == self.label
 
 
@@ -154,8 +154,9 @@ def _logit(p: Floats) -> Floats:
 
 @functools.cache
 def _least_rises() -> tuple[Floats, Floats]:
-    """Some rises of a probability; and for each tilt, the least that `z' − tilt · z` is over all
-    log-odds z and z' that rise so much. Those are a convex set, so it is where slopes match."""
+    """Tabulate rises of a probability, and for each tilt, the minimum of `z' − tilt · z` over the
+    log-odds z and z' that rise so much. That set is convex, so the minimum is where slopes
+    match."""
     rises, tilts = _expit(np.linspace(-25, 25, 25_001))[None], _TILTS[:, None]
     # p (1 − p) = tilt · q (1 − q), where q = p + rise, is a quadratic in p.
     a, b, c = tilts - 1, 1 - tilts * (1 - 2 * rises), -tilts * rises * (1 - rises)
@@ -166,22 +167,25 @@ def _least_rises() -> tuple[Floats, Floats]:
 
 @final
 class _ProbabilityRise(Distance):
-    """Minus the rise of a probability from one run to the other, whose log-odds are z and z'. The
-    margins are z − z', z and −z'; and then `tilt · z − z'` for some tilts, which show that a great
-    rise of the log-odds lies only where the probability is flat."""
+    """A limit on the rise of a probability between two runs, whose log-odds are z and z'.
+
+    The clause is minus that rise. The margins are z − z', z and −z'; and then `tilt · z − z'` for
+    some tilts, which show that a great rise of the log-odds lies only where the probability is
+    flat.
+    """
 
     @staticmethod
     def _each(margins: Floats) -> Floats:
-        """What the first three show together, and then what each other shows."""
+        """Bound the clause by the first three margins together, and then by each other one."""
         step, least, most = np.clip([-margins[0], margins[1], -margins[2]], -1e4, 1e4)
         last = np.maximum(least, most - step)
         starts = np.array([least, last, np.clip(-step / 2, least, last)])
-        found = [(_expit(starts) - _expit(np.minimum(starts + step, most))).min(0)]
+        bounds = [(_expit(starts) - _expit(np.minimum(starts + step, most))).min(0)]
         rises, needs = _least_rises()
-        for margin, own in zip(margins[3:], needs, strict=True):
-            at = own.searchsorted(-margin, "right")
-            found.append(np.where(at < len(rises), -rises.take(at, mode="clip"), -1))
-        return np.array(found)
+        for margin, need in zip(margins[3:], needs, strict=True):
+            at = need.searchsorted(-margin, "right")
+            bounds.append(np.where(at < len(rises), -rises.take(at, mode="clip"), -1))
+        return np.array(bounds)
 
     def is_enough_alone(self, margin: int) -> bool:
         return False
@@ -248,11 +252,11 @@ class _SameClass(Specification):
         """Return the output that each margin adds, and the one that it subtracts."""
         block, rival = np.divmod(margins, self._rivals)
         start = block * (self._rivals + 1)
-        own, rival = start + clauses, start + rival + (rival >= clauses)
-        return np.where(block == 0, rival, own), np.where(block == 0, own, rival)
+        label, rival = start + clauses, start + rival + (rival >= clauses)
+        return np.where(block == 0, rival, label), np.where(block == 0, label, rival)
 
     def coefficients_of(self, clauses: Ints, margins: Ints) -> Floats:
-        added, subtracted = (own[..., None] for own in self._outputs(clauses, margins))
+        added, subtracted = (at[..., None] for at in self._outputs(clauses, margins))
         outputs = np.arange(3 * (self._rivals + 1))
         return 1.0 * (outputs == added) - (outputs == subtracted)
 
@@ -264,10 +268,10 @@ class _SameClass(Specification):
         return ys[rows, added] - ys[rows, subtracted]
 
     def gradient(self, weights: Floats, clauses: Ints) -> Floats:
-        found, rows = np.zeros((len(clauses), 3 * (self._rivals + 1))), np.arange(len(clauses))
+        total, rows = np.zeros((len(clauses), 3 * (self._rivals + 1))), np.arange(len(clauses))
         for outputs, sign in zip(self._of_all_margins(clauses), (1, -1), strict=True):
-            np.add.at(found, (rows[None], outputs), sign * weights)
-        return found
+            np.add.at(total, (rows[None], outputs), sign * weights)
+        return total
 
     def of_each_clause(self, ys: Floats) -> Floats:
         each = (self.margins(ys, np.array([clause])) for clause in range(len(self.needed)))
@@ -281,7 +285,7 @@ class _SameClass(Specification):
         is_deciding = margins == self.combined(margins)[None]
         return super().weights(1.0 * is_deciding)
 
-    def _breaks(self, ys: Floats, row: int) -> Bools:
+    def _violates(self, ys: Floats, row: int) -> Bools:
         first, second, _ = np.split(ys, 3, axis=1)
         return first.argmax(1) != second.argmax(1)
 
@@ -289,19 +293,19 @@ class _SameClass(Specification):
         return margin < self._rivals or self._rivals == 1
 
     def best_with(self, margin: int, bounds: Floats, seen: Floats) -> Floats:
-        """A margin of the later blocks may help only together with those that are still to come."""
+        """Count the margins still to come too, since a later block may help only with them."""
         hoped = np.where(np.arange(len(bounds))[:, None] >= margin, seen, bounds)
         return np.minimum(seen[margin], self.combined(hoped))
 
 
 def same_class(classes: int, is_symmetric: bool) -> Specification:
-    """Both runs choose one class. If the runs can be swapped, the last class needs no clause."""
+    """Claim that both runs choose one class. If they can be swapped, the last needs no clause."""
     constants = np.broadcast_to(0.0, (classes - is_symmetric, 3 * (classes - 1)))
     return _SameClass(np.zeros(0), constants, constants[:, 0], True)
 
 
 def within(scores: Floats, amount: float, is_symmetric: bool, are_odds: bool) -> Specification:
-    """Each of the scores differs by at most the amount; if they `are_odds`, each probability."""
+    """Claim that each score, or its probability if they `are_odds`, differs by at most `amount`."""
     rising = np.array([(0, 0, -1), (1, 0, 0), (0, -1, 0), *((t - 1, 0, -1) for t in _TILTS)])
     falling = rising[:, [1, 0, 2]] * np.array([[1, 1, -1]])
     blocks = np.array([rising, falling])[: 2 - is_symmetric, : None if are_odds else 1]

@@ -1,4 +1,4 @@
-"""`gf.verify`: proved, refuted, or unknown within a time limit."""
+"""`gf.verify`, which finds a claim proved, refuted, or unknown within a time limit."""
 
 import math
 from collections import Counter
@@ -19,13 +19,13 @@ from glassfold.limits import DefaultTimeout
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.bounds import bounds_by, check_boundable
 from glassfold.verification.claims import Claim, KeepsClass
-from glassfold.verification.clock import Clock, OutOfTime, shown_clock
-from glassfold.verification.graphs import Graphs, blank, structure
-from glassfold.verification.inputs import InputSet, Placed, batch_of, entries_of, value_of
-from glassfold.verification.refinement import Comparison, Refinement
-from glassfold.verification.relations import Relation, related
+from glassfold.verification.clock import Clock, OutOfTime, progress_clock
+from glassfold.verification.graphs import GraphCache, blank, structure
+from glassfold.verification.inputs import InputSet, TypedRegion, batch_of, entries_of, value_of
+from glassfold.verification.refinement import DistanceNet, Refinement
+from glassfold.verification.relations import Relation, prove_relation
 from glassfold.verification.result import PROVED, REFUTED, UNKNOWN, Result, overall
-from glassfold.verification.solver.deciding import settle
+from glassfold.verification.solver.deciding import solve
 from glassfold.verification.solver.prover import Prover
 
 _TIMEOUT = DefaultTimeout(60)
@@ -35,7 +35,7 @@ _GRACE = 0.5  # the seconds that lowering gets under any time limit, so that a r
 @final
 @dataclass(frozen=True, eq=False, repr=False)
 class Verification:
-    """What `gf.verify` gives. Examples count from 0.
+    """The result of `gf.verify`. Examples count from 0.
 
     `proved_range` holds every output, and `found_range` is what search reached. Each is a pair of
     arrays of the output's entries, with a leading axis if the region was around examples. Of a
@@ -54,7 +54,7 @@ class Verification:
 
     @property
     def verdict(self) -> str | None:
-        """Refuted if any example is, else unknown if any is. None if nothing was claimed."""
+        """The overall verdict: refuted if any is, else unknown if any is. None if no claim."""
         return overall(self.verdicts)
 
     @property
@@ -63,7 +63,7 @@ class Verification:
 
     @property
     def counterexample_pair(self) -> tuple[Value, Value] | None:
-        """Of a claim about two inputs. The second is the `counterexample`."""
+        """The two inputs that refute a claim about pairs. The second is the `counterexample`."""
         pairs = self.counterexample_pairs
         return pairs[min(pairs)] if pairs else None
 
@@ -72,15 +72,15 @@ class Verification:
         return {word: Counter(self.verdicts)[word] for word in (PROVED, REFUTED, UNKNOWN)}
 
     def __repr__(self) -> str:
-        said = [self.verdict or "no claim"]
+        parts = [self.verdict or "no claim"]
         if len(self.verdicts) > 1 and self.verdict:
             counts = ", ".join(f"{count:,} {word}" for word, count in self.counts.items())
-            said.append(f"of {counted(len(self.verdicts), 'example')}: {counts}")
+            parts.append(f"of {counted(len(self.verdicts), 'example')}: {counts}")
         elif self.verdict == UNKNOWN and self.proved_share:
-            said.append(f"{math.floor(1000 * self.proved_share) / 10:g}% of the region is proved")
+            parts.append(f"{math.floor(1000 * self.proved_share) / 10:g}% of the region is proved")
         if self.least_epsilon:
-            said.append("least ε from {:.4g} to {:.4g}".format(*self.least_epsilon))
-        return f"<Verification {'; '.join(said)}>"
+            parts.append("least ε from {:.4g} to {:.4g}".format(*self.least_epsilon))
+        return f"<Verification {'; '.join(parts)}>"
 
 
 def verify(
@@ -128,8 +128,8 @@ def verify(
 
 @final
 class Verifier:
-    """A network made ready for many questions. It is lowered to a bound graph once for each set of
-    lengths that it is asked about, and nothing is compiled.
+    """A network prepared for many queries. It is lowered to a flat graph once for each set of input
+    lengths, and nothing is compiled.
 
     Args:
         net: The network. It cannot hold a Python function as an activation.
@@ -141,10 +141,10 @@ class Verifier:
     """
 
     def __init__(self, net: Network) -> None:
-        self._graphs = Graphs(check_boundable(net), precision_of(net))
+        self._graphs = GraphCache(check_boundable(net), precision_of(net))
 
     def bounds(self, lower: Value, upper: Value, *, method: str = "linear") -> tuple[Value, Value]:
-        """`gf.bounds` of this network.
+        """Bound this network's outputs over a box, as `gf.bounds` does.
 
         Args:
             lower, upper: The ends of the box, each written as one input is.
@@ -169,7 +169,7 @@ class Verifier:
         seed: int = 0,
         progress: bool | None = None,
     ) -> Verification:
-        """`gf.verify` of this network.
+        """Prove or refute a claim about this network, as `gf.verify` does.
 
         Args:
             region, claim, timeout, seed, progress: As for `gf.verify`.
@@ -186,47 +186,45 @@ class Verifier:
                 "A claim comes from gf.in_range, gf.keeps_class, gf.satisfies, gf.refines, "
                 "gf.increasing, gf.decreasing or gf.ignores."
             )
-        with shown_clock(timeout, progress) as clock:
-            placed = Placed.of(region, self._graphs.net.dom, self._graphs.dtype)
-            return self._verify_placed(placed, claim, clock, seed)
+        with progress_clock(timeout, progress) as clock:
+            typed = TypedRegion.of(region, self._graphs.net.dom, self._graphs.dtype)
+            return self._verify_typed(typed, claim, clock, seed)
 
-    def _verify_placed(
-        self, placed: Placed, claim: Claim | Refinement | Relation, clock: Clock, seed: int
+    def _verify_typed(
+        self, typed: TypedRegion, claim: Claim | Refinement | Relation, clock: Clock, seed: int
     ) -> Verification:
         graphs, seed = self._graphs, whole_number("seed", seed, least=0)
-        if placed.region.is_union and len(placed.region) > 1:
+        if typed.region.is_union and len(typed.region) > 1:
             _check_for_a_union(claim)
         if isinstance(claim, Relation):
-            lowered, _ = _lowered(graphs, placed, Clock(math.inf))
-            return _of_pairs(related(graphs.net, placed, lowered, claim, clock, seed), placed)
-        asked = Comparison(claim, graphs.net, placed) if isinstance(claim, Refinement) else claim
-        if isinstance(asked, Comparison):
-            placed = asked.placed
-            graphs = graphs if asked.net is graphs.net else Graphs(asked.net, graphs.dtype)
+            lowered, _ = _lower_rows(graphs, typed, Clock(math.inf))
+            return _of_pairs(prove_relation(graphs.net, typed, lowered, claim, clock, seed), typed)
+        goal = DistanceNet(claim, graphs.net, typed) if isinstance(claim, Refinement) else claim
+        if isinstance(goal, DistanceNet):
+            typed = goal.typed
+            graphs = graphs if goal.net is graphs.net else GraphCache(goal.net, graphs.dtype)
         try:
-            lowered, live = _lowered(graphs, placed, graced := Clock(max(clock.left, _GRACE)))
-            if isinstance(asked, Comparison) and asked.targets is None:
-                lowered = self._carried(asked, lowered, graced)
+            lowered, live = _lower_rows(graphs, typed, graced := Clock(max(clock.left, _GRACE)))
+            if isinstance(goal, DistanceNet) and goal.targets is None:
+                lowered = self._difference_graphs(goal, lowered, graced)
         except OutOfTime:
-            return Verification(
-                [UNKNOWN] * (1 if placed.region.is_union else len(placed.region)), {}
-            )
-        prover = _prover(graphs.net, placed, lowered, live, asked, clock, seed)
-        return _of_one_run(settle(prover), prover, placed, asked)
+            return Verification([UNKNOWN] * (1 if typed.region.is_union else len(typed.region)), {})
+        prover = _prover(graphs.net, typed, lowered, live, goal, clock, seed)
+        return _of_one_run(solve(prover), prover, typed, goal)
 
-    def _carried(
-        self, compared: Comparison, lowered: list[tuple[FlatGraph, Ints]], clock: Clock
+    def _difference_graphs(
+        self, compared: DistanceNet, lowered: list[tuple[FlatGraph, Ints]], clock: Clock
     ) -> list[tuple[FlatGraph, Ints]]:
-        """If the two networks are much alike, graphs that bound their difference more closely."""
-        both = self._graphs, Graphs(compared.claim.specification, self._graphs.dtype)
-        pairs = zip(*(_lowered(own, compared.placed, clock)[0] for own in both), strict=True)
+        """Swap in graphs that bound the difference more tightly, if the networks are alike."""
+        both = self._graphs, GraphCache(compared.claim.specification, self._graphs.dtype)
+        pairs = zip(*(_lower_rows(cache, compared.typed, clock)[0] for cache in both), strict=True)
         return [
-            (compared.carried(first, second), rows) if are_near(first, second) else plain
+            (compared.difference_graph(first, second), rows) if are_near(first, second) else plain
             for ((first, rows), (second, _)), plain in zip(pairs, lowered, strict=True)
         ]
 
     def _graph(self) -> FlatGraph:
-        """Of a network whose input has a fixed size."""
+        """Return the flat graph of a network whose input has a fixed size."""
         return self._graphs.at(blank(self._graphs.net.dom), Clock(math.inf)).graph
 
 
@@ -237,50 +235,50 @@ def _check_for_a_union(claim: Claim | Refinement | Relation) -> None:
         raise GlassfoldError("A union has no centre, so give gf.keeps_class one label.")
 
 
-def _lowered(
-    graphs: Graphs, placed: Placed, clock: Clock
+def _lower_rows(
+    graphs: GraphCache, typed: TypedRegion, clock: Clock
 ) -> tuple[list[tuple[FlatGraph, Ints]], Bools]:
-    """Each graph with the rows that it serves, and for each row, which outputs are no padding."""
-    _, first, kinds = np.unique(structure(placed.type, placed.frame), True, True, axis=0)
-    found = [graphs.at(placed.frame_of([row]), clock) for row in first]
+    """Return each flat graph with its rows, and for each row, which outputs are not padding."""
+    _, first, kinds = np.unique(structure(typed.type, typed.frame), True, True, axis=0)
+    nets = [graphs.at(typed.frame_of([row]), clock) for row in first]
     paired: list[tuple[FlatGraph, Ints]] = [
-        (own.graph, np.flatnonzero(kinds == kind)) for kind, own in enumerate(found)
+        (net.graph, np.flatnonzero(kinds == kind)) for kind, net in enumerate(nets)
     ]
-    return paired, np.stack([own.live for own in found])[kinds.ravel()]
+    return paired, np.stack([net.live for net in nets])[kinds.ravel()]
 
 
 def _prover(
     net: Network,
-    placed: Placed,
+    typed: TypedRegion,
     graphs: list[tuple[FlatGraph, Ints]],
     live: Bools,
-    claim: Claim | Comparison,
+    claim: Claim | DistanceNet,
     clock: Clock,
     seed: int,
 ) -> Prover:
-    def breaks(row: int, entries: Floats) -> bool:
-        x = placed.example(row, entries)
-        if isinstance(claim, Comparison):
-            return claim.breaks(row, x)
+    def violates(row: int, entries: Floats) -> bool:
+        x = typed.example(row, entries)
+        if isinstance(claim, DistanceNet):
+            return claim.violates(row, x)
         y = np.zeros(live.shape[1])
         y[live[row]] = entries_of(net.cod, net(x))
-        return bool(specification.breaks(y[None], row)[0])
+        return bool(specification.violates(y[None], row)[0])
 
-    if isinstance(claim, Comparison):
+    if isinstance(claim, DistanceNet):
         specification = claim.specification(live)
     else:
         centres = np.zeros(live.shape)
         if claim._needs_centres:
-            ys = net.batch(value_of(net.dom, placed.frame, placed.region.examples))
+            ys = net.batch(value_of(net.dom, typed.frame, typed.region.examples))
             centres = flat(net.cod, batch_of(net.cod, ys))[:, : live.shape[1]].astype(DOUBLE)
         specification = claim._specification(live, centres)
-    return Prover(graphs, placed.region, specification, breaks, clock, seed)
+    return Prover(graphs, typed.region, specification, violates, clock, seed)
 
 
-def _of_pairs(result: Result, placed: Placed) -> Verification:
+def _of_pairs(result: Result, typed: TypedRegion) -> Verification:
     """Write the result of a claim about two inputs in the network's own types."""
     pairs = {
-        row: (placed.example(row, first), placed.example(row, second))
+        row: (typed.example(row, first), typed.example(row, second))
         for row, (first, second) in sorted(result.counterexamples.items())
     }
     return Verification(
@@ -293,20 +291,20 @@ def _of_pairs(result: Result, placed: Placed) -> Verification:
 
 
 def _of_one_run(
-    result: Result, prover: Prover, placed: Placed, claim: Claim | Comparison
+    result: Result, prover: Prover, typed: TypedRegion, claim: Claim | DistanceNet
 ) -> Verification:
     """Write the result of a claim about one input in the network's own types."""
-    verdicts: list[Any] = [result.verdict] if placed.region.is_union else result.verdicts.tolist()
+    verdicts: list[Any] = [result.verdict] if typed.region.is_union else result.verdicts.tolist()
     counterexamples = {
-        0 if placed.region.is_union else row: placed.example(row, entries)
+        0 if typed.region.is_union else row: typed.example(row, entries)
         for row, (entries,) in sorted(result.counterexamples.items())
     }
     share = float(result.shares.mean())
 
     def shown(low: Floats, high: Floats) -> tuple[Floats, Floats]:
-        return (low.min(0), high.max(0)) if placed.region.is_union else (low, high)
+        return (low.min(0), high.max(0)) if typed.region.is_union else (low, high)
 
-    if isinstance(claim, Comparison):
+    if isinstance(claim, DistanceNet):
         reached, most = claim.distances(prover.found, -1), claim.distances(prover.proved, 1)
         return Verification(
             [None] * len(verdicts) if claim.claim.epsilon is None else verdicts,
@@ -321,5 +319,5 @@ def _of_one_run(
     halves = (np.split(values, 2, 1) for values in (prover.proved, prover.found))
     proved, found = (shown(low, -negated) for low, negated in halves)
     ends = (0, 1) if prover.shape == (1, 2) else ()
-    extremes = tuple(placed.example(0, prover.witness(0, end)) for end in ends)
+    extremes = tuple(typed.example(0, prover.witness(0, end)) for end in ends)
     return Verification(verdicts, counterexamples, proved, found, None, extremes, share)

@@ -1,4 +1,4 @@
-"""Lowering a term to a flat graph, at the lengths in hand.
+"""Lowers a term to a flat graph, for inputs of given lengths.
 
 This is a walk of its own, since it unrolls what `core.semantics.walk` leaves to the compiler's
 loops. A value has arrays of ids, with rows as their first axis. A sequence is a list of items, and
@@ -54,7 +54,7 @@ def _like(container: list[Value] | Nodes, items: list[Value]) -> Value:
 
 
 def _each(function: Callable[..., Ints], *values: Value) -> Value:
-    """At each array of values that have one structure."""
+    """Apply a function at each array of some values that have the same structure."""
     first = values[0]
     if isinstance(first, tuple):
         return tuple(_each(function, *parts) for parts in zip(*values, strict=True))
@@ -101,9 +101,7 @@ class Lowering:
                 container, context = split_context(x)
                 given = [with_context(item, context) for item in items_of(container)]
                 is_even = has_fixed_size(split_context(node.dom)[0].item)
-                return _like(
-                    container, self._mapped(node.each, given, is_even, rows, (*path, "each"))
-                )
+                return _like(container, self._map(node.each, given, is_even, rows, (*path, "each")))
             case "scan":
                 (state, items, *rest), outputs = x, []
                 for item in items[:: -1 if node.reverse else 1]:
@@ -128,9 +126,7 @@ class Lowering:
                 return Nodes(states, tree.children)
         raise GlassfoldError(f"There is no rule here for {node.kind}, at {spell(path)}.")
 
-    def _mapped(
-        self, net: Node, xs: list[Value], is_even: bool, rows: int, path: Path
-    ) -> list[Value]:
+    def _map(self, net: Node, xs: list[Value], is_even: bool, rows: int, path: Path) -> list[Value]:
         if not (xs and is_even):
             return [self.walk(net, x, rows, path) for x in xs]
         ys = self.walk(net, _each(lambda *parts: np.concatenate(parts), *xs), rows * len(xs), path)
@@ -139,17 +135,17 @@ class Lowering:
         ]
 
     def weights(self, node: Node, *names: str) -> list[Any]:
-        """As NumPy's arrays, and the same ones at each visit, so that the graph shares them."""
+        """Return a node's weights in NumPy: the same arrays each time, so the graph shares them."""
 
-        def fetched() -> list[Any]:
+        def fetch() -> list[Any]:
             fields = (getattr(node, name) for name in names)
             arrays = [None if field is None else np.asarray(field) for field in fields]
             return _effective(node, *arrays) if node.kind == "dense" else arrays
 
-        return self.builder.shared(("weights", id(node)), fetched)
+        return self.builder.shared(("weights", id(node)), fetch)
 
-    def filled(self, type_: Type, rows: int, number: float = 0) -> Value:
-        """With one number at each array, and with no items."""
+    def fill(self, type_: Type, rows: int, number: float = 0) -> Value:
+        """Return a value of the type with `number` in every array, and with empty containers."""
 
         def atom(part: Type) -> Value:
             if isinstance(part, Seq | Tree):
@@ -160,10 +156,10 @@ class Lowering:
         return map_atoms(atom, type_)
 
     def across(self, node: Node, x: Value, rows: int, reduce: Callable[[Ints, int], Ints]) -> Ints:
-        """Along an axis, or over time. An empty sequence gives zeros."""
+        """Reduce along an axis, or over time. An empty sequence gives zeros."""
         if node.axis is not None:
             return reduce(x, node.axis + 1)
-        return reduce(np.stack(x), 0) if x else self.filled(node.cod, rows)
+        return reduce(np.stack(x), 0) if x else self.fill(node.cod, rows)
 
 
 def lower_fixed_size(net: Node, dtype: Float) -> FlatGraph:
@@ -189,14 +185,12 @@ def _conv(at: Lowering, node: Node, x: Ints, rows: int) -> Ints:
     padding = sliding.padding
     if sliding.repeat_edge:
         x, padding = np.pad(x, [(0, 0), *padding, (0, 0)], "edge"), ((0, 0),) * len(padding)
-    return at.builder.convolved(x, kernel, bias, sliding.stride, padding, node.groups)
+    return at.builder.convolve(x, kernel, bias, sliding.stride, padding, node.groups)
 
 
 def _batch_norm(at: Lowering, node: Node, x: Ints, rows: int) -> Ints:
     scale, shift = at.weights(node, "scale", "shift")
-    return at.builder.normalised(
-        x, node.mean.array, node.variance.array, scale, shift, node.epsilon
-    )
+    return at.builder.normalise(x, node.mean.array, node.variance.array, scale, shift, node.epsilon)
 
 
 def _softmax(at: Lowering, node: Node, x: Value, rows: int) -> Value:
@@ -205,8 +199,8 @@ def _softmax(at: Lowering, node: Node, x: Value, rows: int) -> Value:
     return list(at.builder.softmax(np.stack(x), 0, node.log)) if x else []
 
 
-def _slid(at: Lowering, sliding: Node, x: Ints) -> Ints:
-    """From rows × places… × channels to rows × windows… × span × channels."""
+def _slide(at: Lowering, sliding: Node, x: Ints) -> Ints:
+    """Gather sliding windows: rows × places… × channels to rows × windows… × span × channels."""
     widths, axes = [(0, 0), *sliding.padding, (0, 0)], tuple(range(1, x.ndim - 1))
     if sliding.repeat_edge:
         x = np.pad(x, widths, "edge")
@@ -220,8 +214,8 @@ def _slid(at: Lowering, sliding: Node, x: Ints) -> Ints:
 def _windows(at: Lowering, node: Node, x: list[Ints], rows: int) -> list[Ints]:
     if not x or node.sliding.count(0, len(x)) < 1:
         return []
-    found = _slid(at, node.sliding, np.stack(x, 1).reshape(rows, len(x), -1))
-    return list(found.reshape(*found.shape[:3], *x[0].shape[1:]).swapaxes(0, 1))
+    windows = _slide(at, node.sliding, np.stack(x, 1).reshape(rows, len(x), -1))
+    return list(windows.reshape(*windows.shape[:3], *x[0].shape[1:]).swapaxes(0, 1))
 
 
 def _broadcast(at: Lowering, node: Node, x: Ints, rows: int) -> Ints:
@@ -230,12 +224,12 @@ def _broadcast(at: Lowering, node: Node, x: Ints, rows: int) -> Ints:
 
 
 def _as_array(at: Lowering, node: Node, x: list[Ints], rows: int) -> Ints:
-    return np.stack(x, 1) if len(x) == node.length else at.filled(node.cod, rows, np.nan)
+    return np.stack(x, 1) if len(x) == node.length else at.fill(node.cod, rows, np.nan)
 
 
 def _scale_shift(at: Lowering, node: Node, x: Ints, rows: int) -> Ints:
     scale, shift = at.weights(node, "scale", "shift")
-    return at.builder.scaled(x, 1.0 if scale is None else scale, 0.0 if shift is None else shift)
+    return at.builder.scale(x, 1.0 if scale is None else scale, 0.0 if shift is None else shift)
 
 
 def _transpose(at: Lowering, node: Node, x: Value, rows: int) -> Value:
@@ -246,26 +240,26 @@ def _transpose(at: Lowering, node: Node, x: Value, rows: int) -> Value:
 
 def _matmul(at: Lowering, node: Node, x: Value, rows: int) -> Value:
     """Write a product of matrices as products of numbers, and sums of those."""
-    (left, right), multiplied, summed = x, at.builder.multiplied, at.builder.summed
+    (left, right), multiply, sum_over = x, at.builder.multiply, at.builder.sum
     if not isinstance(left, list):
-        return summed(multiplied(left[..., None], right[..., None, :, :]), -2)
+        return sum_over(multiply(left[..., None], right[..., None, :, :]), -2)
     dom, cod = node.dom, node.cod
     if not (left and right):
-        return [at.filled(cod.item, rows) for _ in left]
+        return [at.fill(cod.item, rows) for _ in left]
     if not isinstance(dom[0].item, Seq):  # each query's score for each key
-        scores = summed(multiplied(np.stack(left)[:, None], np.stack(right)[None]), -1)
+        scores = sum_over(multiply(np.stack(left)[:, None], np.stack(right)[None]), -1)
         return [list(of_query) for of_query in scores]
 
     def mixture(weights: list[Ints]) -> Ints:
         if not (count := min(len(weights), len(right))):
-            return at.filled(cod.item, rows)
-        return summed(multiplied(np.stack(weights[:count])[..., None], np.stack(right[:count])), 0)
+            return at.fill(cod.item, rows)
+        return sum_over(multiply(np.stack(weights[:count])[..., None], np.stack(right[:count])), 0)
 
     return list(map(mixture, left))
 
 
 def _step(at: Lowering, node: Node, x: list[Value], rows: int) -> Value:
-    return x[node.position] if node.position < len(x) else at.filled(node.cod, rows)
+    return x[node.position] if node.position < len(x) else at.fill(node.cod, rows)
 
 
 def _positions(at: Lowering, node: Node, x: list[Value], rows: int) -> Value:
@@ -278,22 +272,22 @@ RULES: dict[str, Callable[[Lowering, Any, Any, int], Value]] = {
     "dense": lambda at, node, x, _: at.builder.dense(x, *at.weights(node, "weight", "bias")),
     "conv": _conv,
     "batch_norm": _batch_norm,
-    "embedding": lambda at, node, x, _: at.builder.looked_up(
+    "embedding": lambda at, node, x, _: at.builder.look_up(
         x, at.weights(node, "table")[0], node.dom.count
     ),
     "scale_shift": _scale_shift,
-    "mask": lambda at, node, x, _: at.builder.looked_up(x, node.table, node.dom.count),
-    "one_hot": lambda at, node, x, _: at.builder.looked_up(x, None, node.dom.count),
-    "rescale": lambda at, node, x, _: at.builder.scaled(x, node.scale.array, node.shift.array),
-    "add": lambda at, node, x, _: at.builder.added(x),
+    "mask": lambda at, node, x, _: at.builder.look_up(x, node.table, node.dom.count),
+    "one_hot": lambda at, node, x, _: at.builder.look_up(x, None, node.dom.count),
+    "rescale": lambda at, node, x, _: at.builder.scale(x, node.scale.array, node.shift.array),
+    "add": lambda at, node, x, _: at.builder.add(x),
     "sum": lambda at, node, x, rows: at.across(
-        node, x, rows, lambda x, axis: at.builder.summed(x, axis, node.mean)
+        node, x, rows, lambda x, axis: at.builder.sum(x, axis, node.mean)
     ),
-    "pointwise": lambda at, node, x, _: at.builder.activated(x, node.function),
-    "product": lambda at, node, x, _: at.builder.multiplied(*x),
+    "pointwise": lambda at, node, x, _: at.builder.activate(x, node.function),
+    "product": lambda at, node, x, _: at.builder.multiply(*x),
     "max": lambda at, node, x, rows: at.across(node, x, rows, at.builder.greatest),
     "softmax": _softmax,
-    "zeros": lambda at, node, x, rows: at.filled(node.cod, rows),
+    "zeros": lambda at, node, x, rows: at.fill(node.cod, rows),
     "tokens": lambda at, node, x, rows: list(
         at.builder.constant(np.tile(node.sentence.array, (rows, 1)).T)
     ),
@@ -310,7 +304,7 @@ RULES: dict[str, Callable[[Lowering, Any, Any, int], Value]] = {
     "as_seq": lambda at, node, x, _: list(x.swapaxes(0, 1)),
     "as_array": _as_array,
     "zip": lambda at, node, x, _: list(zip(*x, strict=False)),
-    "root": lambda at, node, x, rows: x.items[-1] if x.items else at.filled(node.cod, rows),
-    "patches": lambda at, node, x, _: _slid(at, node.sliding, x),
+    "root": lambda at, node, x, rows: x.items[-1] if x.items else at.fill(node.cod, rows),
+    "patches": lambda at, node, x, _: _slide(at, node.sliding, x),
     "windows": _windows,
 }

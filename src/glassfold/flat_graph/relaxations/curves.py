@@ -43,7 +43,7 @@ def image(f: ScalarFunction, x: Box, rounding: Rounding) -> Box:
     return rounding.checked(Box(x.xp.maximum(y.lower, 0), y.upper) if f.is_nonnegative else y)
 
 
-def steepness(f: ScalarFunction, x: Box) -> Box:
+def bound_slope(f: ScalarFunction, x: Box) -> Box:
     """Bound a function's derivative over a box. Within a piece, it only rises or only falls."""
     if f.phase is not None:
         turned = _image(FUNCTIONS["cos" if f.name == "sin" else "sin"], x)
@@ -113,16 +113,16 @@ def _slopes(f: ScalarFunction, x: Box) -> tuple[Box, Numbers]:
     width, xp = x.upper - x.lower, x.xp
     inset = x.widened(-width / 1024)  # so that a corner at an end does not count
     marks = [xp.clip(joint, inset.lower, inset.upper) for joint in f.joints]
-    steepness = f.derivative(xp.stack([inset.lower, inset.upper, *marks]))
+    slopes = f.derivative(xp.stack([inset.lower, inset.upper, *marks]))
     values = f(x.lower[None] + _stacked(_GRID, width) * width[None])
     rises, heights = xp.tensordot(_CHORDS.astype(width.dtype), values, 1)
     heights *= _stacked([1, -1], heights[0])
     best, epsilon = heights.argmin(1, keepdims=True), float(np.finfo(width.dtype).eps)
     is_wide = (width > 64 * epsilon * x.magnitude)[None]
     rise = xp.take_along_axis(rises, best, 1)[:, 0]
-    usual = xp.where(is_wide, rise / xp.where(is_wide, width[None], 1), steepness[:1])
+    usual = xp.where(is_wide, rise / xp.where(is_wide, width[None], 1), slopes[:1])
     is_free = heights[:, 0] - heights.min(1) > 16 * epsilon * abs(values).max(0, keepdims=True)
-    least, most = steepness.min(0, keepdims=True), steepness.max(0, keepdims=True)
+    least, most = slopes.min(0, keepdims=True), slopes.max(0, keepdims=True)
     span = Box(xp.minimum(least, usual), xp.maximum(most, usual))
     return span.mapped(lambda end: xp.where(is_free, end, usual)), usual
 

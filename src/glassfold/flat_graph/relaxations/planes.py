@@ -45,7 +45,7 @@ class Relaxation:
     others: Callable[[], list[Alpha]] = list  # with the start, their mixtures span the family
 
 
-def pointwise(f: ScalarFunction, x: Box, rounding: Rounding) -> Relaxation:
+def relax_activation(f: ScalarFunction, x: Box, rounding: Rounding) -> Relaxation:
     if f.left_slope is not None:
         return relax_relu(f, x, rounding)
     return relax_curve(curves.bound_curve(f, x, rounding), x)

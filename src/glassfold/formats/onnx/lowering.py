@@ -47,7 +47,7 @@ class Target(NamedTuple):
 Operand: TypeAlias = Ids | np.ndarray
 
 
-def lowered(model: onnx.ModelProto) -> LoweredModel | None:
+def lower_model(model: onnx.ModelProto) -> LoweredModel | None:
     """Return the flat graph, or None if the importer is needed. A free batch axis has size 1."""
     try:
         return _lower(model)
@@ -156,28 +156,28 @@ def _broadcast(x: Operand, y: Operand) -> list[Any]:
 def _add(at: Target, x: Operand, y: Operand) -> Ints:
     x, y = _broadcast(x, y) if isinstance(x, Ids) else _broadcast(y, x)
     if isinstance(y, Ids):
-        return at.builder.added([_ids(x), y.array])
-    return at.builder.scaled(_ids(x), 1.0, _numbers(at, y))
+        return at.builder.add([_ids(x), y.array])
+    return at.builder.scale(_ids(x), 1.0, _numbers(at, y))
 
 
 def _sub(at: Target, x: Operand, y: Operand) -> Ints:
     if not isinstance(y, Ids):
         return _add(at, x, np.asarray(-y))
     if isinstance(x, Ids):
-        return _add(at, x, Ids(at.builder.scaled(y.array, -1.0, 0.0)))
-    return at.builder.scaled(_ids(_broadcast(x, y)[1]), -1.0, _numbers(at, x))
+        return _add(at, x, Ids(at.builder.scale(y.array, -1.0, 0.0)))
+    return at.builder.scale(_ids(_broadcast(x, y)[1]), -1.0, _numbers(at, x))
 
 
 def _mul(at: Target, x: Operand, y: Operand) -> Ints:
     x, y = _broadcast(x, y) if isinstance(x, Ids) else _broadcast(y, x)
     if isinstance(y, Ids):
-        return at.builder.multiplied(_ids(x), y.array)
-    return at.builder.scaled(_ids(x), _numbers(at, y), 0.0)
+        return at.builder.multiply(_ids(x), y.array)
+    return at.builder.scale(_ids(x), _numbers(at, y), 0.0)
 
 
 def _div(at: Target, x: Operand, y: Operand) -> Ints:
     if isinstance(y, Ids):
-        return _mul(at, x, Ids(at.builder.activated(y.array, "reciprocal")))
+        return _mul(at, x, Ids(at.builder.activate(y.array, "reciprocal")))
     # `scaled` allows for two roundings. With no shift, they are the division's and the inverse's.
     need(np.all((abs(_numbers(at, y)) > 1e-30) & (abs(y) < 1e30)))
     return _mul(at, x, np.asarray(1 / y))
@@ -245,7 +245,7 @@ def _conv(
     need(bias is None or _numbers(at, bias).shape == kernel.shape[:1])
     strides, padding = _window(ids, kernel.shape[2:], **window)
     last = np.moveaxis(ids, 1, -1), np.moveaxis(kernel, 1, -1)
-    return np.moveaxis(at.builder.convolved(*last, bias, strides, padding, group), -1, 1)
+    return np.moveaxis(at.builder.convolve(*last, bias, strides, padding, group), -1, 1)
 
 
 def _pool(is_max: bool, at: Target, x: Operand, *, ceil_mode: int = 0, **window: Any) -> Ints:
@@ -258,7 +258,7 @@ def _pool(is_max: bool, at: Target, x: Operand, *, ceil_mode: int = 0, **window:
     each = sliding_window_view(padded, window["kernel_shape"], tuple(range(2, ids.ndim)))
     each = each[:, :, *(slice(None, None, stride) for stride in strides)]
     each = each.reshape(*each.shape[: ids.ndim], -1)
-    return at.builder.greatest(each, -1) if is_max else at.builder.summed(each, -1, mean=True)
+    return at.builder.greatest(each, -1) if is_max else at.builder.sum(each, -1, mean=True)
 
 
 def _batch_norm(
@@ -270,7 +270,7 @@ def _batch_norm(
     need(all(_numbers(at, each).shape == ids.shape[-1:] for each in parameters))
     scale, shift, mean, variance = parameters
     need(epsilon >= 0)
-    return np.moveaxis(at.builder.normalised(ids, mean, variance, scale, shift, epsilon), -1, 1)
+    return np.moveaxis(at.builder.normalise(ids, mean, variance, scale, shift, epsilon), -1, 1)
 
 
 def _softmax(is_log: bool, at: Target, x: Operand, *, axis: int | None = None) -> Ints:
@@ -285,7 +285,7 @@ def _activation(name: str, **usual: object) -> Callable[..., Ints]:
     def rule(at: Target, x: Operand, **attributes: object) -> Ints:
         need(attributes.items() <= usual.items())
         need(name != "leaky_relu" or at.dtype == np.float32)  # ONNX's slope is a float32
-        return at.builder.activated(_ids(x), name)
+        return at.builder.activate(_ids(x), name)
 
     return rule
 
@@ -296,7 +296,7 @@ RULES: dict[str, Callable[..., Ints]] = {
     "LeakyRelu": _activation("leaky_relu", alpha=float(np.float32(0.01))),
     "Elu": _activation("elu", alpha=1.0),
     "Gelu": _activation("gelu", approximate="none"),
-    "Neg": lambda at, x: at.builder.scaled(_ids(x), -1.0, 0.0),
+    "Neg": lambda at, x: at.builder.scale(_ids(x), -1.0, 0.0),
     "Add": _add,
     "Sub": _sub,
     "Mul": _mul,

@@ -22,7 +22,7 @@ _VERSION = re.compile(r"<?[12]\.\d+>?", re.ASCII)
 
 
 @final
-class Misfit(GlassfoldError):
+class ShapeMismatch(GlassfoldError):
     """Raised when a property's inputs or outputs do not match the network's."""
 
 
@@ -78,13 +78,13 @@ class Variables:
             if self.version == 1:
                 continue
             if sizes[0] != sizes[1]:
-                raise Misfit(
+                raise ShapeMismatch(
                     f"The property's {noun}s have the sizes {sizes[0]}, but the network's have "
                     f"{sizes[1]}. They are matched by their order."
                 )
             for i, tensor in enumerate(declared):
                 if _without_batch(tensor.shape) != _without_batch(real[i].shape):
-                    raise Misfit(
+                    raise ShapeMismatch(
                         f"The property declares {tensor.name} with the shape {[*tensor.shape]}, "
                         f"but the network's {noun} has the shape {[*real[i].shape]}."
                     )
@@ -165,7 +165,7 @@ def read_declarations(
 def _flat(constants: set[str], letter: str, noun: str, size: int) -> Tensor:
     indices = sorted(int(name[2:]) for name in constants if name[0] == letter)
     if indices != list(range(size)):
-        raise Misfit(
+        raise ShapeMismatch(
             f"it declares {counted(len(indices), noun)}, but the network has "
             f"{letter}_0 to {letter}_{size - 1}."
         )
@@ -190,7 +190,7 @@ def _of_network(parts: list[Expression], inputs: int, outputs: int) -> Variables
         raise GlassfoldError("two of its variables have the same name.")
     for (noun, tensors), size in zip(by_side.items(), (inputs, outputs), strict=True):
         if (total := sum(tensor.size for tensor in tensors)) != size:
-            raise Misfit(
+            raise ShapeMismatch(
                 f"it declares {counted(total, 'entry')} of {noun}, but the network has {size:,}."
             )
     return Variables(2, by_side["input"], by_side["output"])

@@ -1,1 +1,1 @@
-"""What a reviewer asks of all inputs, and a customer of one, answered with proofs."""
+"""Proofs in a model's own columns: claims about all inputs, and explanations of one row."""

@@ -1,4 +1,4 @@
-"""From a reviewer's claims, in the model's own columns, to guarantees."""
+"""Proves a reviewer's claims, which are written in the model's own columns."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -9,10 +9,10 @@ import numpy as np
 
 from glassfold.data.kinds import Data
 from glassfold.errors import GlassfoldError, listed
-from glassfold.review.guarantees.guarantee import Guarantee, together
-from glassfold.review.guarantees.judged import Judged, range_in_words, range_of
-from glassfold.review.guarantees.regions import Group, StatedRegion, region_of
-from glassfold.review.guarantees.stating import EVERY_RUN, stated
+from glassfold.review.guarantees.guarantee import Guarantee, combine_guarantees
+from glassfold.review.guarantees.proof_model import ProofModel, parse_range, range_in_words
+from glassfold.review.guarantees.regions import ClaimRegion, Group, region_of
+from glassfold.review.guarantees.results import EVERY_RUN, summarise
 from glassfold.review.origin import name_of
 from glassfold.tasks.capabilities import trained_claims_of
 from glassfold.tasks.options import names_in
@@ -21,16 +21,13 @@ from glassfold.tasks.spaces.space import Space
 from glassfold.tasks.variation import amount
 from glassfold.verification import specifications
 from glassfold.verification.clock import Clock
-from glassfold.verification.guarantees import asking, pairs
-from glassfold.verification.guarantees.asking import Asked
+from glassfold.verification.guarantees import jobs, pairs
+from glassfold.verification.guarantees.jobs import ProofJob
 from glassfold.verification.result import UNKNOWN, Result
 
 Columns = str | Sequence[str] | None
 Proof = Callable[[Clock], Guarantee]
-_EXACT = (
-    "Order is proved of exact arithmetic. Rounding may still swap two predictions that are all but "
-    "equal."
-)
+_EXACT = "Proved for exact arithmetic: rounding can still swap two nearly equal predictions."
 
 
 @final
@@ -43,7 +40,7 @@ class Claims:
     ignores: Columns = None
     range: Any = None
     always: Any = None
-    agrees_with: Judged | None = None
+    agrees_with: ProofModel | None = None
     within: Any = None
     where: Columns = None
     output: Any = None
@@ -51,13 +48,13 @@ class Claims:
     def __bool__(self) -> bool:
         columns = self.increasing, self.decreasing, self.ignores
         others = self.range, self.always, self.agrees_with
-        return any(map(names_in, columns)) or any(own is not None for own in others)
+        return any(map(names_in, columns)) or any(claim is not None for claim in others)
 
 
-def guarantees(
-    model: Judged, claims: Claims, data: Data | None, row: int | None, clock: Clock, seed: int
+def prove_claims(
+    model: ProofModel, claims: Claims, data: Data | None, row: int | None, clock: Clock, seed: int
 ) -> Guarantee:
-    """The claims share the time. If there are none, they are those that training promised."""
+    """Decide the claims, which share the time. With none, decide those that training promised."""
     if claims.within is not None and not (names_in(claims.ignores) or claims.agrees_with):
         raise GlassfoldError("Of these claims, `within` goes only with ignores and agrees_with.")
     is_measured = (
@@ -66,7 +63,7 @@ def guarantees(
     if claims.output is not None and not is_measured:
         raise GlassfoldError("`output` goes only with increasing, decreasing and range.")
     if row is not None and data is None:
-        raise GlassfoldError("A row needs the data that it is a row of.")
+        raise GlassfoldError("To prove a claim about one row, give the data that holds it.")
     if not claims and not (claims := replace(claims, **trained_claims_of(model.task))):
         raise GlassfoldError(
             "Say what is claimed: --increasing, --decreasing, --ignores, --range, --always or "
@@ -75,23 +72,23 @@ def guarantees(
     source, proofs = None if data is None else name_of(data), list[Proof]()
     data = None if data is None else model.task.read(data)
 
-    def prover(other: Judged | None) -> _Prover:
+    def prover(other: ProofModel | None) -> _ClaimProver:
         space = model.space(data, row, other)
-        return _Prover(model, claims, space, conditions_of(space, claims.where), source, seed)
+        return _ClaimProver(model, claims, space, conditions_of(space, claims.where), source, seed)
 
     if replace(claims, agrees_with=None):
         proofs += prover(None).proofs()
     if (other := claims.agrees_with) is not None:
         _check_comparable(model, other, data)
         proofs.append(prover(other).agreement(other))
-    found = list[Guarantee]()
+    results = list[Guarantee]()
     clock.restart()
     for done, prove in enumerate(proofs):
-        found.append(prove(clock.share(1 / (len(proofs) - done))))
-    return together(found)
+        results.append(prove(clock.share(1 / (len(proofs) - done))))
+    return combine_guarantees(results)
 
 
-def _check_comparable(model: Judged, other: Judged, data: Data | None) -> None:
+def _check_comparable(model: ProofModel, other: ProofModel, data: Data | None) -> None:
     if not getattr(data, "has_header", True) and list(model.trained_on) != list(other.trained_on):
         raise GlassfoldError(
             "The data has no header, and the two models would name its columns differently. Name "
@@ -99,21 +96,21 @@ def _check_comparable(model: Judged, other: Judged, data: Data | None) -> None:
         )
     kinds = [each.classes.labels if each.classes else () for each in (model, other)]
     if type(model.task) is not type(other.task) or kinds[0] != kinds[1]:
-        said = (
-            f"a {m.task.name} model of {listed(own) or 'a number'}"
-            for m, own in zip((model, other), kinds, strict=True)
+        descriptions = (
+            f"a {m.task.name} model of {listed(labels) or 'a number'}"
+            for m, labels in zip((model, other), kinds, strict=True)
         )
         raise GlassfoldError(
-            "These models cannot be compared: one is {}, and the other {}.".format(*said)
+            "These models cannot be compared: one is {}, and the other {}.".format(*descriptions)
         )
 
 
 @final
 @dataclass(frozen=True)
-class _Prover:
-    """Each claim is checked, and its region made, before any proof starts."""
+class _ClaimProver:
+    """Prepares a proof for each claim, so that all are validated before any proof starts."""
 
-    model: Judged
+    model: ProofModel
     claims: Claims
     space: Space
     conditions: list[ColumnCondition]
@@ -125,53 +122,53 @@ class _Prover:
         for sign, columns in (1, claims.increasing), (-1, claims.decreasing), (0, claims.ignores):
             for column in map(self.space.free_column, names_in(columns)):
                 if column in self.space.unread:
-                    yield partial(self._unread, column, sign)
+                    yield partial(self._prove_unread, column, sign)
                 elif sign:
                     label = model.label(claims.output)
-                    yield partial(self._ordered, self._in_order(column), column, sign, label)
+                    yield partial(self._prove_order, self._in_order(column), column, sign, label)
                 else:
-                    yield partial(self._ignoring, self._region(column), column, self._within)
+                    yield partial(self._prove_ignored, self._region(column), column, self._within)
         if claims.range is not None:
-            ends = range_of(claims.range)
-            model.scored(*ends)
-            yield partial(self._ranged, self._region(), *ends, model.label(claims.output))
+            ends = parse_range(claims.range)
+            model.to_scores(*ends)
+            yield partial(self._prove_range, self._region(), *ends, model.label(claims.output))
         if claims.always is not None:
-            yield partial(self._always, self._region(), model.label(claims.always) or 0)
+            yield partial(self._prove_class, self._region(), model.label(claims.always) or 0)
 
-    def agreement(self, other: Judged) -> Proof:
-        return partial(self._agreeing, self._region(), other, self._within)
+    def agreement(self, other: ProofModel) -> Proof:
+        return partial(self._prove_agreement, self._region(), other, self._within)
 
     @property
     def _within(self) -> float | None:
-        """None for the same decision."""
+        """The difference that is allowed, or None if only the decision must stay the same."""
         if self.claims.within is None:
             return None if self.model.classes else 0.0
         return amount("within", self.claims.within)
 
-    def _region(self, free: str | None = None, is_ordered: bool = False) -> StatedRegion:
+    def _region(self, free: str | None = None, is_ordered: bool = False) -> ClaimRegion:
         return region_of(self.space, self.conditions, free, self.source, is_ordered)
 
-    def _in_order(self, column: str) -> StatedRegion:
+    def _in_order(self, column: str) -> ClaimRegion:
         places = self.space.columns[column]
         field = self.space.fields[places[0]]
         if field.seconds or (field.labels and not field.is_flag):
-            why = "a date, whose month and weekday come round" if field.seconds else "a category"
+            why = "a date, whose month and weekday repeat" if field.seconds else "a category"
             raise GlassfoldError(f"{column!r} is {why}, so it has no order for the model to keep.")
         return self._region(column, is_ordered=True)
 
     def _answer(
         self,
-        region: StatedRegion,
+        region: ClaimRegion,
         clock: Clock,
-        ask: Callable[[Asked], Result],
+        ask: Callable[[ProofJob], Result],
         decides: bool = False,
     ) -> Result:
-        """Put the question to each group of the region's rows. The first group is the usual one,
+        """Decide the claim for each group of the region's rows. The first group is the usual one,
         and may take most of the time."""
-        reader, groups = self.model.reader(region.space.encoders[0], decides), region.groups
+        network, groups = self.model.encoded_net(region.space.encoders[0], decides), region.groups
 
         def of_group(group: Group, clock: Clock) -> Result:
-            return ask(Asked(group.region, reader, clock, self.seed, len(groups) > 1))
+            return ask(ProofJob(group.region, network, clock, self.seed, len(groups) > 1))
 
         if len(groups) == 1:
             return of_group(groups[0], clock)
@@ -196,8 +193,8 @@ class _Prover:
             return self.model.measure(self.model.label(None))
         return "any class's probability"
 
-    def _unread(self, column: str, sign: int, _: Clock) -> Guarantee:
-        """A column that is no input cannot matter by itself, but others may stand in for it."""
+    def _prove_unread(self, column: str, sign: int, _: Clock) -> Guarantee:
+        """Prove a claim about a column that is no input, and name its proxies."""
         region, proxies = self._region(), self.model.proxies.get(column)
         names = [name for name, _ in proxies or ()]
         remark = (
@@ -210,107 +207,107 @@ class _Prover:
         )
         claim = f"{column} is not an input, so with all inputs fixed, {self._claim(column, sign)}"
         rounding = f"The model never reads {column}. {remark}"
-        found = stated([self.model], claim, region, Result.no_difference(region.size), rounding)
+        result = summarise([self.model], claim, region, Result.no_difference(region.size), rounding)
         strengths = [{"column": name, "strength": strength} for name, strength in proxies or ()]
-        return replace(found, _details={"is_input": False, "proxies": strengths})
+        return replace(result, _details={"is_input": False, "proxies": strengths})
 
-    def _ordered(
-        self, region: StatedRegion, column: str, sign: int, label: int | None, clock: Clock
+    def _prove_order(
+        self, region: ClaimRegion, column: str, sign: int, label: int | None, clock: Clock
     ) -> Guarantee:
         model, places = self.model, region.space.columns[column]
-        rising = partial(pairs.rising, variables=places, scores=sign * model.scores(label))
-        answer = self._answer(region, clock, rising)
-        found = stated([self.model], self._claim(column, sign), region, answer, _EXACT, label)
-        if found.verdict != UNKNOWN or answer.greatest_difference is None:
-            return found
+        prove = partial(pairs.prove_monotone, variables=places, scores=sign * model.scores(label))
+        answer = self._answer(region, clock, prove)
+        result = summarise([self.model], self._claim(column, sign), region, answer, _EXACT, label)
+        if result.verdict != UNKNOWN or answer.greatest_difference is None:
+            return result
         # A probability's slope is at most a quarter of that of its log-odds.
         width = max(np.ptp(region.groups[0].region.domain.variables[i].ends) for i in places)
         width /= 4 if model.has_odds else 1
         most = min(
             answer.greatest_difference[1] * float(width), np.inf if model.classes is None else 1.0
         )
-        measure = f"in the wrong direction, {found._measure}"
-        return replace(found, proved_difference=most, found_difference=0.0, _measure=measure)
+        measure = f"in the wrong direction, {result._measure}"
+        return replace(result, proved_difference=most, found_difference=0.0, _measure=measure)
 
-    def _ignoring(
-        self, region: StatedRegion, column: str, within: float | None, clock: Clock
+    def _prove_ignored(
+        self, region: ClaimRegion, column: str, within: float | None, clock: Clock
     ) -> Guarantee:
         def ask(within: float | None, clock: Clock) -> Result:
-            places, closeness = region.space.columns[column], self.model.closeness(within)
-            ignoring = partial(pairs.ignoring, variables=places, closeness=closeness)
-            return self._answer(region, clock, ignoring, within is None)
+            places, tolerance = region.space.columns[column], self.model.tolerance(within)
+            prove = partial(pairs.prove_ignored, variables=places, tolerance=tolerance)
+            return self._answer(region, clock, prove, within is None)
 
-        return self._differing(self._claim(column, 0), region, ask, within, clock)
+        return self._prove_close(self._claim(column, 0), region, ask, within, clock)
 
-    def _agreeing(
-        self, region: StatedRegion, other: Judged, within: float | None, clock: Clock
+    def _prove_agreement(
+        self, region: ClaimRegion, other: ProofModel, within: float | None, clock: Clock
     ) -> Guarantee:
         def ask(within: float | None, clock: Clock) -> Result:
             if self.model.is_same_as(other):
                 return Result.no_difference(region.size)
-            theirs, closeness = region.space.encoders[1], self.model.closeness(within)
-            reader = other.from_origin_of(self.model).reader(theirs, within is None)
-            agreeing = partial(pairs.agreeing, other=reader, closeness=closeness)
-            return self._answer(region, clock, agreeing, within is None)
+            theirs, tolerance = region.space.encoders[1], self.model.tolerance(within)
+            network = other.from_origin_of(self.model).encoded_net(theirs, within is None)
+            prove = partial(pairs.prove_agreement, other=network, tolerance=tolerance)
+            return self._answer(region, clock, prove, within is None)
 
         claim = f"{other.name} makes the same decision"
         if within is not None:
             claim = f"{self._compared} is within {within:g} of that of {other.name}"
-        return self._differing(claim, region, ask, within, clock, other)
+        return self._prove_close(claim, region, ask, within, clock, other)
 
-    def _differing(
+    def _prove_close(
         self,
         claim: str,
-        region: StatedRegion,
+        region: ClaimRegion,
         ask: Callable[[float | None, Clock], Result],
         within: float | None,
         clock: Clock,
-        *others: Judged,
+        *others: ProofModel,
     ) -> Guarantee:
-        """Of one region, a claim about decisions also gets the greatest gap in probability."""
+        """Decide a claim about two runs. Over one box, also bound their greatest difference."""
         is_one = region.size == 1
         answer = sized = ask(within, clock.share(0.9) if is_one and within is None else clock)
         if is_one and within is None:
             sized = ask(np.inf, clock.share(1, is_chosen=False))
-        found = stated([self.model, *others], claim, region, answer, EVERY_RUN)
-        if found.breach is not None:
-            found = replace(found, breach=None if within is None else found.breach - within)
+        result = summarise([self.model, *others], claim, region, answer, EVERY_RUN)
+        if result.breach is not None:
+            result = replace(result, breach=None if within is None else result.breach - within)
         if not is_one or sized.greatest_difference is None:
-            return found
+            return result
         seen, most = np.clip(
             sized.greatest_difference, 0, 1 if self.model.classes else np.inf
         ).tolist()
         return replace(
-            found, found_difference=seen, proved_difference=most, _measure=self._compared
+            result, found_difference=seen, proved_difference=most, _measure=self._compared
         )
 
-    def _ranged(
-        self, region: StatedRegion, low: float, high: float, label: int | None, clock: Clock
+    def _prove_range(
+        self, region: ClaimRegion, low: float, high: float, label: int | None, clock: Clock
     ) -> Guarantee:
         model = self.model
-        specification = specifications.score_between(model.scores(label), *model.scored(low, high))
-        answer = self._answer(region, clock, partial(asking.holding, specification=specification))
+        spec = specifications.score_between(model.scores(label), *model.to_scores(low, high))
+        answer = self._answer(region, clock, partial(jobs.prove_holds, specification=spec))
         claim = f"{model.measure(label)} is always {range_in_words(low, high)}"
-        found = stated([self.model], claim, region, answer, EVERY_RUN, label)
-        if found.counterexample is not None:
-            (value,) = found._answers[-1][1]
-            found = replace(found, breach=max(low - value, value - high))
+        result = summarise([self.model], claim, region, answer, EVERY_RUN, label)
+        if result.counterexample is not None:
+            (value,) = result._answers[-1][1]
+            result = replace(result, breach=max(low - value, value - high))
         if answer.found is None or answer.proved is None:
-            return found
-        seen, proved = (model.measured(own[0] * [1, -1]) for own in (answer.found, answer.proved))
+            return result
+        seen, proved = (model.to_units(a[0] * [1, -1]) for a in (answer.found, answer.proved))
         proved = np.nextafter(proved, [-np.inf, np.inf]).clip(
             *(0, 1) if model.classes else (None, np.inf)
         )
-        return replace(found, found_range=seen.tolist(), proved_range=proved.tolist())
+        return replace(result, found_range=seen.tolist(), proved_range=proved.tolist())
 
-    def _always(self, region: StatedRegion, label: int, clock: Clock) -> Guarantee:
+    def _prove_class(self, region: ClaimRegion, label: int, clock: Clock) -> Guarantee:
         target: Any = self.model.target
         specification = specifications.always(label, target.outputs)
-        holding = partial(asking.holding, specification=specification)
-        answer = self._answer(region, clock.share(0.9), holding, decides=True)
+        prove = partial(jobs.prove_holds, specification=specification)
+        answer = self._answer(region, clock.share(0.9), prove, decides=True)
         claim = f"the decision is always {target.labels[label]!r}"
-        found = stated([self.model], claim, region, answer, EVERY_RUN, label)
+        result = summarise([self.model], claim, region, answer, EVERY_RUN, label)
         if region.size > 1:
-            return found
-        sized = self._ranged(region, -np.inf, np.inf, label, clock.share(1, is_chosen=False))
-        return replace(found, found_range=sized.found_range, proved_range=sized.proved_range)
+            return result
+        sized = self._prove_range(region, -np.inf, np.inf, label, clock.share(1, is_chosen=False))
+        return replace(result, found_range=sized.found_range, proved_range=sized.proved_range)

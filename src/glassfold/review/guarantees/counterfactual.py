@@ -10,17 +10,17 @@ import numpy as np
 from glassfold.drawing.markup import figure
 from glassfold.errors import GlassfoldError, aligned, format_ids
 from glassfold.review.guarantees.guarantee import cells_of
-from glassfold.review.guarantees.judged import Judged, range_in_words, range_of
-from glassfold.review.guarantees.sufficient import around_the_row
-from glassfold.review.proofs import as_json, cell, spelt_range
+from glassfold.review.guarantees.proof_model import ProofModel, parse_range, range_in_words
+from glassfold.review.guarantees.sufficient import include_row
+from glassfold.review.proofs import as_json, cell, format_range
 from glassfold.tasks.spaces.conditions import ColumnCondition, narrowed
 from glassfold.tasks.spaces.space import Space
 from glassfold.verification import specifications
 from glassfold.verification.clock import Clock
 from glassfold.verification.domain import Variable
-from glassfold.verification.guarantees.bounds.frontier import Reader
+from glassfold.verification.guarantees.bounds.frontier import EncodedNet
 from glassfold.verification.guarantees.bounds.knapsack import Metric
-from glassfold.verification.guarantees.nearest import nearest
+from glassfold.verification.guarantees.nearest import find_nearest
 from glassfold.verification.specifications import Specification
 
 SECONDS = 10.0
@@ -29,8 +29,8 @@ SECONDS = 10.0
 @final
 @dataclass(frozen=True, eq=False, repr=False)
 class Counterfactual:
-    """What `Model.explain` gives with `counterfactual`. No row of the region that has the outcome
-    is nearer than `least_distance`, which is infinite if it is proved that there is none."""
+    """The result of `Model.explain` with `counterfactual`. No row of the region with the outcome is
+    nearer than `least_distance`, which is infinite if it is proved that there is none."""
 
     counterfactual: Any  # a row, or None
     prediction: Any  # for that row
@@ -48,27 +48,27 @@ class Counterfactual:
         return self.least_distance == math.inf
 
     def to_dict(self) -> dict[str, Any]:
-        """What `glassfold explain --counterfactual --json` prints."""
-        found = {key: value for key, value in vars(self).items() if not key.startswith("_")}
-        found |= {"impossible": self.impossible} | ({"ids": self._ids} if self._ids else {})
-        return as_json(found)
+        """Return what `glassfold explain --counterfactual --json` prints."""
+        public = {key: value for key, value in vars(self).items() if not key.startswith("_")}
+        public |= {"impossible": self.impossible} | ({"ids": self._ids} if self._ids else {})
+        return as_json(public)
 
     def __repr__(self) -> str:
         row = f"Row {self.row}{format_ids(self._ids)}"
-        said = f"{row}: the model says {cell(self.original_prediction)}."
-        lines = [said, f"Sought: {self.goal}, among {self.region[0]}.", ""]
+        heading = f"{row}: the model says {cell(self.original_prediction)}."
+        lines = [heading, f"Goal: {self.goal}, among {self.region[0]}.", ""]
         if self.impossible:
-            return "\n".join([*lines, "It is proved that there is no such row."])
-        least = spelt_range(self.least_distance, 2 * self.least_distance, outward=True)[0]
+            return "\n".join([*lines, "No change reaches the goal (proved)."])
+        least = format_range(self.least_distance, 2 * self.least_distance, outward=True)[0]
         if self.distance is None:
-            return "\n".join([*lines, f"None was found. Any is at a distance of at least {least}."])
+            return "\n".join([*lines, f"None was found. Any is at least {least} away (proved)."])
         if not self.changes:
-            return "\n".join([*lines, "The row is such a one already."])
-        table = [[own["feature"], cell(own["was"]), cell(own["becomes"])] for own in self.changes]
+            return "\n".join([*lines, "The row already meets the goal."])
+        table = [[c["feature"], cell(c["was"]), cell(c["becomes"])] for c in self.changes]
         lines += [aligned([["", "was", "becomes"], *table]), ""]
         lines.append(
             f"The model then says {cell(self.prediction)}. The distance is "
-            f"{figure(self.distance, 4)}, and it is proved that no such row is nearer than {least}."
+            f"{figure(self.distance, 4)}. No change smaller than {least} works (proved)."
         )
         return "\n".join(lines)
 
@@ -79,49 +79,49 @@ class Constraints(NamedTuple):
     only_down: Sequence[str]
 
 
-def _constrained(space: Space, constraints: Constraints) -> tuple[Space, list[str]]:
+def _constrain(space: Space, constraints: Constraints) -> tuple[Space, list[str]]:
     (row,), words = space.rows, []
     ways = ("stays as it is", 0, 0), ("only goes up", 0, np.inf), ("only goes down", -np.inf, 0)
-    for columns, (said, down, up) in zip(constraints, ways, strict=True):
-        for column in (own for own in map(space.column, columns) if own not in space.unread):
-            own = space.fields[space.columns[column][0]]
-            if down != up and own.labels and not own.is_flag:
+    for columns, (phrase, down, up) in zip(constraints, ways, strict=True):
+        for column in (name for name in map(space.column, columns) if name not in space.unread):
+            entry = space.fields[space.columns[column][0]]
+            if down != up and entry.labels and not entry.is_flag:
                 raise GlassfoldError(f"{column!r} is a category, so it has no up and down.")
 
-            def kept(i: int, own: Any, down: float = down, up: float = up) -> Variable:
-                """A missing value has no place in the order, so it stays."""
-                if not own.has_order_at(row[i]):
+            def kept(i: int, entry: Any, down: float = down, up: float = up) -> Variable:
+                """Limit a field to one direction. A missing value has no order, so it stays."""
+                if not entry.has_order_at(row[i]):
                     return Variable.among([row[i]])
-                return own.present.between(row[i] + down, row[i] + up)
+                return entry.present.between(row[i] + down, row[i] + up)
 
             space = space.changed(space.columns[column], kept)
-            words.append(f"{column} {said}")
+            words.append(f"{column} {phrase}")
     return space, words
 
 
-def _goal(model: Judged, space: Space, to: Any) -> tuple[Reader, Specification, str]:
-    """The specification is what a counterfactual breaks."""
+def _goal(model: ProofModel, space: Space, to: Any) -> tuple[EncodedNet, Specification, str]:
+    """Return the network, the specification that a counterfactual violates, and the goal's text."""
     (encoder,), classes = space.encoders, model.classes
     if classes is None and to is None:
         raise GlassfoldError("Say what the prediction is to become, with --to LOW:HIGH.")
     is_range = np.ndim(to) > 0 or ":" in str(to)
     if classes is not None and (not is_range or str(to) in classes.labels):
-        reader = model.reader(encoder, decides=True)
+        network = model.encoded_net(encoder, decides=True)
         if to is not None:
             label = classes.named(to)
             goal = f"the decision {classes.labels[label]!r}"
-            return reader, specifications.never(label, classes.outputs), goal
-        label = int(reader.run(space.rows).argmax())
-        return reader, specifications.always(label, classes.outputs), "another decision"
-    (low, high), positive = range_of(to), model.label(None)
-    if (ends := model.scored(low, high)) == (-np.inf, np.inf):
+            return network, specifications.never(label, classes.outputs), goal
+        label = int(network.run(space.rows).argmax())
+        return network, specifications.always(label, classes.outputs), "another decision"
+    (low, high), positive = parse_range(to), model.label(None)
+    if (ends := model.to_scores(low, high)) == (-np.inf, np.inf):
         raise GlassfoldError("Every prediction is in that range. Give an end that rules some out.")
     goal = f"{model.measure(positive)} {range_in_words(low, high)}"
-    return model.reader(encoder), specifications.outside(model.scores(positive), *ends), goal
+    return model.encoded_net(encoder), specifications.outside(model.scores(positive), *ends), goal
 
 
 def counterfactual(
-    model: Judged,
+    model: ProofModel,
     space: Space,
     to: Any,
     constraints: Constraints,
@@ -130,23 +130,23 @@ def counterfactual(
     seed: int,
 ) -> Counterfactual:
     (row,), number = space.rows, int(space.numbers[0])
-    metric = Metric(row, np.array([own.scale if own.is_shown else np.inf for own in space.fields]))
-    reader, specification, goal = _goal(model, space, to)
-    is_hidden = [not own.is_shown for own in space.fields] & ~space.domain.is_tied
+    metric = Metric(row, np.array([f.scale if f.is_shown else np.inf for f in space.fields]))
+    network, specification, goal = _goal(model, space, to)
+    is_hidden = [not f.is_shown for f in space.fields] & ~space.domain.is_tied
     space = space.changed(np.flatnonzero(is_hidden).tolist(), lambda i, _: Variable.among([row[i]]))
-    space, words = _constrained(around_the_row(space), constraints)
+    space, words = _constrain(include_row(space), constraints)
     space, words = narrowed(space, conditions), words + [each.text for each in conditions]
     heading = "the rows of the model's domain" + f" where {', '.join(words)}" * bool(words)
     clock.restart()
-    point, least = nearest(space.domain, reader, specification, metric, clock, seed)
+    point, least = find_nearest(space.domain, network, specification, metric, clock, seed)
     least /= space.most_copies  # the metric counts a cell once for each field that it fills
     points, ids = np.array([row, row if point is None else point]), space.ids(number)
-    (before, after), _ = model.said(space.encoders[0], points)
+    (before, after), _ = model.predict(space.encoders[0], points)
     old, new = map(space.written, points)
     both = zip(cells_of(old).items(), cells_of(new).values(), strict=True)
     changes = [{"feature": name, "was": a, "becomes": b} for (name, a), b in both if a != b]
-    found: tuple[Any, Any, Any] = None, None, None
+    outcome: tuple[Any, Any, Any] = None, None, None
     if point is not None:
-        found = ids | new if ids else new, after, float(metric(point[None])[0])
+        outcome = ids | new if ids else new, after, float(metric(point[None])[0])
     region = [heading, *space.described()]
-    return Counterfactual(*found, least, changes, number, before, goal, region, ids)
+    return Counterfactual(*outcome, least, changes, number, before, goal, region, ids)

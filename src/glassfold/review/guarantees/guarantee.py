@@ -1,4 +1,4 @@
-"""What was proved of a claim about all of a model's inputs, or about each row."""
+"""The result of proving a claim about all of a model's inputs, or about each row."""
 
 import math
 from collections import Counter
@@ -13,14 +13,14 @@ from glassfold.review.proofs import (
     MOST_LINES,
     as_json,
     cell,
+    format_range,
     share_in_words,
-    spelt_range,
     table_of_counts,
 )
 from glassfold.verification.result import PROVED, REFUTED, UNKNOWN, overall
 
 _FEW_COLUMNS = 6
-_SAID = {
+_TEXTS = {
     PROVED: "Proved.",
     REFUTED: "Refuted.",
     UNKNOWN: "Unknown: neither a proof nor a counterexample was found. More time may settle it, "
@@ -29,26 +29,26 @@ _SAID = {
 
 
 def cells_of(row: Any) -> dict[str, Any]:
-    """A row as it is; a forecast's window with a name for each of its readings."""
+    """Return a row's cells by name. A forecast's window gets a name for each reading."""
     if isinstance(row, dict):
         return row
     steps = (iter(step.items()) for step in row)
     return {f"{name} on {date}": x for (_, date), *readings in steps for name, x in readings}
 
 
-def _apart(values: list[Any]) -> list[str]:
-    """Numbers with digits enough to tell them apart."""
+def _format_distinct(values: list[Any]) -> list[str]:
+    """Format numbers with enough digits to tell them apart."""
     if not isinstance(values[0], float):
         return [*map(cell, values)]
-    spelt = ([f"{value:.{digits}g}" for value in values] for digits in range(6, 18))
-    return next(each for each in spelt if len(set(each)) == len(set(values)))
+    formatted = ([f"{value:.{digits}g}" for value in values] for digits in range(6, 18))
+    return next(each for each in formatted if len(set(each)) == len(set(values)))
 
 
 @final
 @dataclass(frozen=True, eq=False, repr=False)
 class Guarantee:
-    """What `Model.verify` gives for a claim. Of several claims, it is the first that is refuted, or
-    else the first that is unknown, or else the first; and `guarantees` has them all."""
+    """The result of `Model.verify` for a claim. For several claims it is the first that is refuted,
+    or else the first that is unknown, or else the first; and `guarantees` has them all."""
 
     verdict: str
     claim: str
@@ -58,15 +58,15 @@ class Guarantee:
     rows: list[dict[str, Any]] = field(default_factory=list)  # each one's number and verdict
     counterexample: Any = None
     counterexample_pair: list[Any] | None = None
-    breach: float | None = None  # by how much the counterexample breaks the claim
+    breach: float | None = None  # by how much the counterexample violates the claim
     proved_range: list[float] | None = None  # of a value
     found_range: list[float] | None = None
     proved_difference: float | None = None  # the greatest, between two runs
     found_difference: float | None = None
     _details: dict[str, Any] = field(default_factory=dict)
-    _measure: str = ""  # what the ranges, the differences and the breach are of
+    _measure: str = ""  # what the ranges, the differences and the violation measure
     _answers: list[tuple[str, list[Any]]] = field(default_factory=list)  # for the counterexample
-    _named: int = 0  # how many of the region's columns the question names
+    _named: int = 0  # how many of the region's columns the claim names
     _all: tuple["Guarantee", ...] = ()
 
     @property
@@ -75,24 +75,24 @@ class Guarantee:
 
     @property
     def counts(self) -> dict[str, int]:
-        found = Counter([row["verdict"] for row in self.rows] or [self.verdict])
-        return {word: found[word] for word in (PROVED, REFUTED, UNKNOWN)}
+        counts = Counter([row["verdict"] for row in self.rows] or [self.verdict])
+        return {word: counts[word] for word in (PROVED, REFUTED, UNKNOWN)}
 
     @property
     def _rows_to_save(self) -> Any:
-        """Both rows of a pair. Two windows would repeat their dates, so only the second."""
+        """The counterexample's rows. Two windows would repeat their dates, so only the second."""
         is_row = isinstance(self.counterexample, dict)
         return (
             self.counterexample_pair if is_row and self.counterexample_pair else self.counterexample
         )
 
     def to_frame(self) -> pd.DataFrame:
-        """A row for each row of the data; or with no data or several claims, for each claim."""
-        claims = [{"claim": own.claim, "verdict": own.verdict} for own in self.guarantees]
+        """Return the verdict of each row; or with no data or several claims, of each claim."""
+        claims = [{"claim": each.claim, "verdict": each.verdict} for each in self.guarantees]
         return pd.DataFrame(self.rows if self.rows and not self._all else claims)
 
     def to_dict(self) -> dict[str, Any]:
-        """What `glassfold verify --json` prints. An end with no bound is null."""
+        """Return what `glassfold verify --json` prints. An end with no bound is null."""
         keys = [
             "verdict",
             "claim",
@@ -105,9 +105,9 @@ class Guarantee:
         keys += ["counterexample_pair", "breach"]
         keys += ["proved_range", "found_range"] * (self.proved_range is not None)
         keys += ["proved_difference", "found_difference"] * (self.proved_difference is not None)
-        found = {key: getattr(self, key) for key in keys} | self._details | {"rows": self.rows}
+        public = {key: getattr(self, key) for key in keys} | self._details | {"rows": self.rows}
         return as_json(
-            found | ({"guarantees": [*map(Guarantee.to_dict, self._all)]} if self._all else {})
+            public | ({"guarantees": [*map(Guarantee.to_dict, self._all)]} if self._all else {})
         )
 
     def __repr__(self) -> str:
@@ -122,7 +122,7 @@ class Guarantee:
 
     @property
     def _columns(self) -> list[str]:
-        """Of many columns, only those that the question names."""
+        """The region's lines to print: of many columns, only those that the claim names."""
         columns = self.region[1:]
         if len(columns) <= max(self._named, _FEW_COLUMNS):
             return columns
@@ -132,29 +132,29 @@ class Guarantee:
 
     def _outcome(self) -> str:
         total = len(self.rows)
-        return table_of_counts(self.counts, total) if total > 1 else _SAID[self.verdict]
+        return table_of_counts(self.counts, total) if total > 1 else _TEXTS[self.verdict]
 
     @property
     def _extent(self) -> str:
-        """The worst case, and the share that is proved."""
+        """The sentences on the worst case, and on the share that is proved."""
         lines = []
         if self.verdict == UNKNOWN:
             lines.append(share_in_words(self.proved_share))
         measure = self._measure[:1].upper() + self._measure[1:]
         if self.proved_range is not None and self.found_range is not None:
             (low, high), (least, most_found) = self.proved_range, self.found_range
-            proved, found = spelt_range(low, high, True), spelt_range(least, most_found, False)
+            proved, found = format_range(low, high, True), format_range(least, most_found, False)
             bounded = f"No bound is proved on {self._measure}."
             if all(map(math.isfinite, self.proved_range)):
                 bounded = "{} is proved to lie from {} to {}.".format(measure, *proved)
             elif math.isfinite(end := low if math.isfinite(low) else high):
                 side, word = (0, "least") if end == low else (1, "most")
                 bounded = (
-                    f"{measure} is proved to be at {word} {spelt_range(end, end, True)[side]}."
+                    f"{measure} is proved to be at {word} {format_range(end, end, True)[side]}."
                 )
             lines.append(bounded + " Search found from {} to {}.".format(*found))
         if self.proved_difference is not None and self.found_difference is not None:
-            most = spelt_range(0, self.proved_difference, True)[1]
+            most = format_range(0, self.proved_difference, True)[1]
             bounded = f"{measure} is proved to move by at most {most}."
             bounded = bounded if math.isfinite(self.proved_difference) else "No bound is proved."
             lines.append(
@@ -183,11 +183,11 @@ class Guarantee:
             table[2 * MOST_LINES :] = [
                 [f"… and {len(table) - 2 * MOST_LINES:,} more", *[""] * len(rows)]
             ]
-        return table + [[f"→ {name}", *_apart(values)] for name, values in self._answers]
+        return table + [[f"→ {name}", *_format_distinct(values)] for name, values in self._answers]
 
 
-def together(found: list[Guarantee]) -> Guarantee:
-    each = tuple(one for own in found for one in own.guarantees)
-    verdict = overall([own.verdict for own in each])
-    first = next(own for own in each if own.verdict == verdict)
+def combine_guarantees(results: list[Guarantee]) -> Guarantee:
+    each = tuple(one for g in results for one in g.guarantees)
+    verdict = overall([g.verdict for g in each])
+    first = next(g for g in each if g.verdict == verdict)
     return replace(first, _all=each) if len(each) > 1 else first

@@ -21,15 +21,15 @@ class Group(NamedTuple):
     region: Region
 
 
-class StatedRegion(NamedTuple):
+class ClaimRegion(NamedTuple):
     space: Space
     groups: list[Group]  # the whole domain is one group, with one root
     words: list[str]  # a heading, and then a line for each column that varies
-    named: int = 0  # how many of those columns the question names
+    named: int = 0  # how many of those columns the claim names
 
     @staticmethod
-    def whole(space: Space, words: list[str], named: int = 0) -> "StatedRegion":
-        return StatedRegion(space, [Group(np.zeros(1, int), whole_region(space))], words, named)
+    def whole(space: Space, words: list[str], named: int = 0) -> "ClaimRegion":
+        return ClaimRegion(space, [Group(np.zeros(1, int), whole_region(space))], words, named)
 
     @property
     def size(self) -> int:
@@ -47,27 +47,30 @@ def region_of(
     free: str | None,
     source: str | None,
     is_ordered: bool = False,
-) -> StatedRegion:
-    """With rows, each condition picks those that meet it, and one on the `free` column narrows
-    that too. If the claim `is_ordered`, the free column takes only values that have an order."""
+) -> ClaimRegion:
+    """Return the region of a claim, with its description.
+
+    With rows, each condition picks those that meet it, and one on the `free` column narrows that
+    too. If the claim `is_ordered`, the free column takes only values that have an order.
+    """
     places = space.columns.get(free or "", [])
     if is_ordered:
         space = space.changed(places, lambda _, field: field.present)
-    stated = f" where {in_prose(c.text for c in conditions)}" if conditions else ""
+    where = f" where {in_prose(c.text for c in conditions)}" if conditions else ""
     if not len(space.numbers):
         space = narrowed(space, conditions)
         named = dict.fromkeys([*(c.column for c in conditions), *[free] * bool(free)])
         each = space.described(named | dict.fromkeys(space.columns))  # type: ignore[arg-type]
-        heading = f"{WHOLE}{stated}" + f", in {space.scope}" * bool(space.scope)
-        return StatedRegion.whole(space, [heading, *each], len(named))
+        heading = f"{WHOLE}{where}" + f", in {space.scope}" * bool(space.scope)
+        return ClaimRegion.whole(space, [heading, *each], len(named))
     space = narrowed(space, [each for each in conditions if each.column == free])
     for condition in conditions:
         space = space.at(condition.holds(space.rows[:, space.columns[condition.column]]).all(1))
         if not len(space.rows):
-            raise GlassfoldError(f"No row of {source} is left{stated}.")
+            raise GlassfoldError(f"No row of {source} is left{where}.")
     numbers = space.numbers
     which = f"row {numbers[0]}" if len(numbers) == 1 else f"each of {counted(len(numbers), 'row')}"
-    words = [f"{which} of {source}{stated}" + (f", with {free} free" if free else ", as it is")]
+    words = [f"{which} of {source}{where}" + (f", with {free} free" if free else ", as it is")]
     words[0] += f", in {space.scope}" * bool(space.scope)
     words += space.described([free] if free else [])
     extras = _values_outside(space, places, is_ordered)
@@ -78,7 +81,7 @@ def region_of(
     groups = [
         _group(space, np.flatnonzero(of_rows == i), places, kind) for i, kind in enumerate(kinds)
     ]
-    return StatedRegion(space, groups, words, len(words) - 1)
+    return ClaimRegion(space, groups, words, len(words) - 1)
 
 
 def _values_outside(space: Space, places: list[int], is_ordered: bool) -> Floats:
@@ -106,6 +109,6 @@ def _group(space: Space, positions: Ints, places: list[int], extras: Floats) -> 
         np.flatnonzero(is_fixed).tolist(), lambda i, f: f.variable.covering(rows[:, i])
     )
     roots = space.domain.box.mapped(lambda end: np.where(is_fixed[None], rows, end))
-    roots = space.domain.narrowed(roots)
+    roots = space.domain.narrow(roots)
     examples = roots.lower if is_lone else rows
     return Group(positions, Region.of_variables(space.domain, roots, examples))

@@ -9,7 +9,7 @@ from glassfold.core.term import Network
 from glassfold.drawing.pictures import as_text
 from glassfold.errors import GlassfoldError, aligned, counted, format_ids
 from glassfold.ndarrays import Floats
-from glassfold.review.guarantees.judged import Judged
+from glassfold.review.guarantees.proof_model import ProofModel
 from glassfold.review.proofs import as_json, cell
 from glassfold.tasks.spaces.conditions import ColumnCondition, narrowed
 from glassfold.tasks.spaces.space import Space
@@ -18,8 +18,8 @@ from glassfold.tasks.variation import Perturbation, amount
 from glassfold.verification import specifications
 from glassfold.verification.claims import keeps_class
 from glassfold.verification.clock import Clock
-from glassfold.verification.guarantees.abduction import abduced, sufficient
-from glassfold.verification.guarantees.bounds.frontier import Frontier, Reader
+from glassfold.verification.guarantees.abduction import find_sufficient, free_features
+from glassfold.verification.guarantees.bounds.frontier import EncodedNet, Frontier
 from glassfold.verification.inputs import around
 from glassfold.verification.specifications import Specification
 from glassfold.verification.verify import Verifier
@@ -30,12 +30,12 @@ SECONDS, SECONDS_FOR_A_PICTURE = 5.0, 60.0
 @final
 @dataclass(frozen=True, eq=False, repr=False)
 class SufficientReason:
-    """What `Model.explain` gives with `sufficient`. While the `sufficient` features keep their
+    """The result of `Model.explain` with `sufficient`. While the `sufficient` features keep their
     values, the `claim` holds wherever in the `region` the others are."""
 
     sufficient: list[str]
     minimal: bool  # whether it is proved that none of them can be dropped
-    needed: list[str]  # those of which that is proved
+    needed: list[str]  # those that are proved necessary
     row: int
     prediction: Any
     claim: str
@@ -46,9 +46,9 @@ class SufficientReason:
     _picture: Floats | None = None  # with the sufficient pixels beside it
 
     def to_dict(self) -> dict[str, Any]:
-        """What `glassfold explain --sufficient --json` prints."""
-        found = {key: value for key, value in vars(self).items() if not key.startswith("_")}
-        return as_json(found | ({"ids": self._ids} if self._ids else {}))
+        """Return what `glassfold explain --sufficient --json` prints."""
+        public = {key: value for key, value in vars(self).items() if not key.startswith("_")}
+        return as_json(public | ({"ids": self._ids} if self._ids else {}))
 
     def __repr__(self) -> str:
         noun = "column" if self._picture is None else "pixel"
@@ -66,36 +66,36 @@ class SufficientReason:
         else:
             lines += map("   ".join, zip(*map(as_text, self._picture), strict=True))
         ending = "None can be dropped: each has a counterexample."
-        doubt = (
-            f"It is proved of {len(self.needed):,} that they are needed. More time may drop others."
-        )
+        doubt = f"Proved necessary: {len(self.needed):,} of them. More time may drop others."
         return "\n".join([*lines, "", ending if self.minimal else doubt])
 
 
-def steadiness(model: Judged, space: Space, within: float | None) -> tuple[Reader, Specification]:
-    """That the decision stays as it is at the space's one row; or if there is an amount, that the
-    quantity or the decision's probability stays so near."""
+def stability_claim(
+    model: ProofModel, space: Space, within: float | None
+) -> tuple[EncodedNet, Specification]:
+    """Return the claim that the decision stays as it is at the space's one row; or with `within`,
+    that the quantity or the decision's probability moves by at most that."""
     (encoder,), count = space.encoders, model.target.outputs
-    deciding = model.reader(encoder, decides=True)
+    deciding = model.encoded_net(encoder, decides=True)
     label = int(deciding.run(space.rows).argmax()) if model.classes else None
     if within is None and label is not None:
         return deciding, specifications.always(label, count)
     if within is None:
         raise GlassfoldError("Say how far the prediction may move, with --within AMOUNT.")
-    reader, scores, within = model.reader(encoder), model.scores(label), amount("within", within)
-    value = float(model.measured(reader.run(space.rows)[0] @ scores))
+    net, scores, within = model.encoded_net(encoder), model.scores(label), amount("within", within)
+    value = float(model.to_units(net.run(space.rows)[0] @ scores))
     ends = value - within, min(value + within, 1 if model.classes else np.inf)
-    return reader, specifications.score_between(scores, *model.scored(*ends))
+    return net, specifications.score_between(scores, *model.to_scores(*ends))
 
 
-def around_the_row(space: Space) -> Space:
-    """With the row's own values in the domain, even those that training did not see."""
+def include_row(space: Space) -> Space:
+    """Add the row's own values to the domain, even those that training did not see."""
     (row,) = space.rows
-    return space.changed(range(len(row)), lambda i, own: own.variable.including(row[i]))
+    return space.changed(range(len(row)), lambda i, f: f.variable.including(row[i]))
 
 
 def sufficient_columns(
-    model: Judged,
+    model: ProofModel,
     space: Space,
     conditions: list[ColumnCondition],
     within: float | None,
@@ -106,12 +106,12 @@ def sufficient_columns(
     for condition in conditions:
         if not condition.holds(row[columns[condition.column]]).all():
             raise GlassfoldError(f"Row {number} does not meet {condition.text!r}.")
-    space = narrowed(around_the_row(space), conditions)
-    reader, specification = steadiness(model, space, within)
-    (prediction,), _ = model.said(space.encoders[0], space.rows)
-    frontier, names = Frontier(space.domain, reader), list(columns)
+    space = narrowed(include_row(space), conditions)
+    network, specification = stability_claim(model, space, within)
+    (prediction,), _ = model.predict(space.encoders[0], space.rows)
+    frontier, names = Frontier(space.domain, network), list(columns)
     clock.restart()
-    kept, needed = sufficient(frontier, specification, row, [*columns.values()], clock, seed)
+    kept, needed = find_sufficient(frontier, specification, row, [*columns.values()], clock, seed)
     values = {
         names[i]: [space.fields[at].written(row[at]) for at in columns[names[i]]] for i in kept
     }
@@ -128,7 +128,7 @@ def sufficient_columns(
         prediction,
         claim,
         ["any values of the others in the model's domain", *others],
-        {name: own[0] if len(own) == 1 else own for name, own in values.items()},
+        {name: cells[0] if len(cells) == 1 else cells for name, cells in values.items()},
         len(names),
         space.ids(number),
     )
@@ -137,7 +137,7 @@ def sufficient_columns(
 def sufficient_pixels(
     net: Network, subject: Subject, row: int, perturbation: Perturbation, clock: Clock, seed: int
 ) -> SufficientReason:
-    """The pixels that the class's lead depends on least are freed first."""
+    """Find sufficient pixels, freeing first those that the class's lead depends on least."""
     position, verifier = subject.position_of(row), Verifier(net)
     (picture,), (radius, *limits) = subject.inputs(np.array([position]))[0], perturbation.near
     scores, graph = np.asarray(net(picture)), verifier._graph()
@@ -155,7 +155,7 @@ def sufficient_pixels(
         how: Any = {"timeout": seconds, "seed": seed, "progress": False}
         return str(verifier.verify(region, keeps_class(label), **how).verdict)
 
-    kept, needed = abduced(np.argsort(harms, axis=None, kind="stable").tolist(), ask, clock)
+    kept, needed = free_features(np.argsort(harms, axis=None, kind="stable").tolist(), ask, clock)
     features, classes = subject.picture(position).features(), subject.outputs.labels
     prediction = label if classes is None else classes.values()[label]
     return SufficientReason(

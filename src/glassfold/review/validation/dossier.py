@@ -18,9 +18,9 @@ from glassfold.progress import long_work
 from glassfold.review.bootstrap import bootstrap_scores, middle_95
 from glassfold.review.evaluation import NETWORK, Evaluation, all_answers, describe_estimate
 from glassfold.review.explainer import Explainer
-from glassfold.review.guarantees.claims import Claims, guarantees
+from glassfold.review.guarantees.claims import Claims, prove_claims
 from glassfold.review.guarantees.guarantee import Guarantee
-from glassfold.review.guarantees.judged import Judged
+from glassfold.review.guarantees.proof_model import ProofModel
 from glassfold.review.origin import Origin, fingerprint, name_of
 from glassfold.review.proofs import Proofs
 from glassfold.review.proving import prove_rows
@@ -187,7 +187,7 @@ def _run_checks(
     audit = Audit.of(shown, outcomes, features, protected, examples.weights)
 
     begin("explaining the rows")
-    model = Judged(task, net, origin.columns, origin.proxies)
+    model = ProofModel(task, net, origin.columns, origin.proxies)
     one_step, its_net = task.at_step(net, 1) if isinstance(task, Forecasts) else (task, net)
     explainer = Explainer(one_step.subject(its_net, read))
     position = {key: i for i, key in enumerate(explainer.subject.keys.tolist())}
@@ -288,8 +288,8 @@ def _prove_sample(
     return prove_rows(net, subject, rows, options.perturbation, options.within, PROOF_SECONDS, 0)
 
 
-def _prove_trained_claims(model: Judged) -> list[Guarantee]:
+def _prove_trained_claims(model: ProofModel) -> list[Guarantee]:
     """Prove again, from the weights, each claim that the model was trained for."""
     if not (claims := Claims(**trained_claims_of(model.task))):
         return []
-    return guarantees(model, claims, None, None, Clock(GUARANTEE_SECONDS), 0).guarantees
+    return prove_claims(model, claims, None, None, Clock(GUARANTEE_SECONDS), 0).guarantees

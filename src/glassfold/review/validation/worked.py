@@ -10,8 +10,8 @@ from glassfold.errors import GlassfoldError
 from glassfold.limits import DefaultTimeout
 from glassfold.ndarrays import Ints
 from glassfold.review.explainer import Explainer
-from glassfold.review.guarantees.cases import Case
-from glassfold.review.guarantees.judged import Judged
+from glassfold.review.guarantees.proof_model import ProofModel
+from glassfold.review.guarantees.row_proofs import ProofOptions
 from glassfold.review.reasons import Reasons
 from glassfold.tasks.capabilities import Tabular
 from glassfold.tasks.outputs import Outcomes
@@ -29,7 +29,7 @@ class WorkedExample(NamedTuple):
 
 
 def work_examples(
-    model: Judged, data: Data, explainer: Explainer, positions: Ints, outcomes: Outcomes
+    model: ProofModel, data: Data, explainer: Explainer, positions: Ints, outcomes: Outcomes
 ) -> dict[str, list[WorkedExample]]:
     """Explain a few rows drawn at random, and the worst mistakes."""
     order = np.argsort(-outcomes.badness, kind="stable")
@@ -59,13 +59,15 @@ def work_examples(
     }
 
 
-def _cases(outcomes: Outcomes, i: int) -> tuple[Case, Case]:
+def _cases(outcomes: Outcomes, i: int) -> tuple[ProofOptions, ProofOptions]:
     """Return the requests for a row's sufficient reason and its counterfactual.
 
     A quantity is to stay within the mean error, and to move by that towards the truth.
     """
     if outcomes.numbers is None:
-        return Case(sufficient=True, timeout=_SECONDS), Case(counterfactual=True, timeout=_SECONDS)
+        return ProofOptions(sufficient=True, timeout=_SECONDS), ProofOptions(
+            counterfactual=True, timeout=_SECONDS
+        )
     guess, truth = (side[i] for side in outcomes.numbers)
     error = float(f"{outcomes.badness.mean() or 1:.2g}")
     digits = 1 - int(np.floor(np.log10(error)))
@@ -74,6 +76,6 @@ def _cases(outcomes: Outcomes, i: int) -> tuple[Case, Case]:
         if truth > guess
         else (None, round(guess - error, digits))
     )
-    return Case(sufficient=True, within=error, timeout=_SECONDS), Case(
+    return ProofOptions(sufficient=True, within=error, timeout=_SECONDS), ProofOptions(
         counterfactual=True, to=to, timeout=_SECONDS
     )

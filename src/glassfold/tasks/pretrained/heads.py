@@ -65,7 +65,7 @@ def target_of(
     return Classes(name or "label", labels)
 
 
-def scored(target: Target | Vector) -> Target:
+def require_target(target: Target | Vector) -> Target:
     """Return the target, or refuse if the output is a vector, which cannot be scored."""
     if isinstance(target, Vector):
         raise GlassfoldError(
@@ -75,7 +75,7 @@ def scored(target: Target | Vector) -> Target:
     return target
 
 
-def explained(target: Target | Vector, net: Network) -> Outputs:
+def outputs_to_explain(target: Target | Vector, net: Network) -> Outputs:
     if not isinstance(target, Vector):
         return outputs.explained(target, net)
     if not target.labels:
@@ -116,8 +116,8 @@ def train_new_head(
     """
     target = task.target
     train, validation = (part.known_to(target) for part in parts)
-    seen, held_out = (task.answers(features, part) for part in (train, validation))
-    head = _fit_head(target, seen, held_out, train.ys, validation.ys)
+    training, held_out = (task.answers(features, part) for part in (train, validation))
+    head = _fit_head(target, training, held_out, train.ys, validation.ys)
     if not options.fine_tune:
         return Learnt(task, outputs.in_units(target, frozen(features) >> head), [])
 

@@ -53,8 +53,8 @@ def _shades(pixels: np.ndarray) -> Floats:
 @final
 @dataclass(frozen=True)
 class PretrainedImageTask(Trainable, Perturbable):
-    """The network's input is height × width × channels, with pixels from 0 to 1. Pictures of this
-    size are large, so examples hold them as bytes."""
+    """The task of a pretrained image model, whose input is height × width × channels, from 0 to 1.
+    Pictures of this size are large, so examples hold them as bytes."""
 
     name = "image"
 
@@ -64,7 +64,7 @@ class PretrainedImageTask(Trainable, Perturbable):
 
     @staticmethod
     def of(checkpoint: Checkpoint) -> tuple["PretrainedImageTask", Architecture, Pretrained]:
-        """The task, with no target yet; the first layer; and the model that follows that."""
+        """Return the task with no target yet, the normalising layer, and the model after it."""
         described = read_picture_input(checkpoint)
         given = described or default_picture_input(checkpoint)
         mean, deviation = (np.broadcast_to(part, given.shape[-1]) for part in given[-2:])
@@ -132,7 +132,7 @@ class PretrainedImageTask(Trainable, Perturbable):
         return Setup(task, train, validation, test, {}, heads.FINE_TUNING, rivals, learn)
 
     def rivals(self, train: Examples, validation: Examples) -> dict[str, Network]:
-        """The linear baseline reads a coarse picture."""
+        """Fit the baselines. The linear one reads a downsampled picture."""
         dom = Array(*self.framing.shape)
         coarse = (avg_pool(max(1, min(dom.shape[:2]) // _COARSE_SIDE)) >> flatten()).init(dom)
         fitting, choosing = (
@@ -142,7 +142,7 @@ class PretrainedImageTask(Trainable, Perturbable):
         return baselines.trivial(self.target, dom, train.ys) | linear
 
     def examples(self, data: Data) -> Examples:
-        heads.scored(self.target)
+        heads.require_target(self.target)
         return self._examples(read_test_pictures(data))
 
     def read(self, data: Data) -> Data:
@@ -175,7 +175,7 @@ class PretrainedImageTask(Trainable, Perturbable):
 
         shade = ", ".join(f"{channel:.2g}" for channel in self.blank)
         return Subject(
-            heads.explained(self.target, net),
+            heads.outputs_to_explain(self.target, net),
             pictures.names,
             lambda rows: (pixels(rows), groups),
             lambda row: Pixels(pixels([row])[0]),

@@ -35,7 +35,7 @@ from glassfold.tasks.protocol import Examples, Setup
 from glassfold.tasks.rows import RowByRow, split_table
 from glassfold.tasks.subject import Subject, take_rows
 
-_LONGEST = 512  # where a network does not say
+_LONGEST = 512  # tokens, if neither the network nor its tokenizer has a limit
 _ONE_TEXT = "The model reads one text for each row, and cannot score a pair of texts."
 
 
@@ -47,7 +47,7 @@ def _positions(net: Network) -> int | None:
 @final
 @dataclass(frozen=True)
 class PretrainedTextTask(RowByRow):
-    """The network's input is the tokenizer's sequence of tokens, with the marks that it adds."""
+    """The task of a pretrained text model, whose input is tokens, the special ones included."""
 
     name = "text"
     reads_tables = True
@@ -98,7 +98,7 @@ class PretrainedTextTask(RowByRow):
         return Setup(task, train, validation, test, {}, heads.FINE_TUNING, rivals, learn)
 
     def examples(self, data: Data) -> Examples:
-        heads.scored(self.target)
+        heads.require_target(self.target)
         return super().examples(data)
 
     def _examples(self, table: Table) -> Examples:
@@ -125,7 +125,7 @@ class PretrainedTextTask(RowByRow):
         table = read_table(as_column(data, self.column))
         xs, texts = self._encode(table), self._texts(table)
         return Subject(
-            heads.explained(self.target, net),
+            heads.outputs_to_explain(self.target, net),
             table.index.to_numpy(),
             lambda rows: (take_rows(xs, rows), [self.pieces.words(texts[row])[1] for row in rows]),
             lambda row: Words(self.pieces.words(texts[row])[0]),

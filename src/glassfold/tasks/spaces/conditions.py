@@ -26,7 +26,7 @@ class ColumnCondition(NamedTuple):
     def holds(self, values: Floats) -> Bools:
         return self.allowed.holds(values)
 
-    def narrowed(self, variable: Variable) -> Variable:
+    def narrow(self, variable: Variable) -> Variable:
         if not variable.has_spans:
             return Variable.among(variable.starts[self.holds(variable.starts)])
         pieces = (variable.between(*ends) for ends in zip(*self.allowed[:2], strict=True))
@@ -127,7 +127,7 @@ def narrowed(space: Space, conditions: Sequence[ColumnCondition]) -> Space:
     for condition in conditions:
         (before,) = space.described([condition.column])
         places = space.columns[condition.column]
-        space = space.changed(places, lambda _, f, by=condition: by.narrowed(f.variable))  # type: ignore[misc]
+        space = space.changed(places, lambda _, f, by=condition: by.narrow(f.variable))  # type: ignore[misc]
         if any(space.fields[i].variable.is_empty for i in places):
             raise GlassfoldError(f"No input meets {condition.text!r}: in the region, {before}.")
     return space

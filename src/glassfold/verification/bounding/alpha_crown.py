@@ -18,8 +18,8 @@ from glassfold.flat_graph.linear_maps import Matrix
 from glassfold.flat_graph.lookup import LookupOp, Sets
 from glassfold.flat_graph.operations import AffineOp
 from glassfold.ndarrays import Floats, Ints
-from glassfold.verification.bounding.crown import CrownResult, Dual, Query, Relaxed, Shape
-from glassfold.verification.clock import Clock, in_pieces, shared_out
+from glassfold.verification.bounding.crown import CrownResult, Dual, Query, RelaxedGraph, Shape
+from glassfold.verification.clock import Clock, parallel_map, split_range
 
 NARROW = 12  # an input with at most this many free entries is low-dimensional
 _NODE_OVERHEAD = 5e5  # what Python spends on passing a node, in multiplications
@@ -46,16 +46,16 @@ def most_queries(graph: FlatGraph) -> float:
     return min(_IN_CACHE / graph.widest, _IN_MEMORY / graph.entries, _AT_ONCE / graph.work)
 
 
-def tightened(
+def tighten_bounds(
     graph: FlatGraph,
     known: Box,
     sets: Sets,
     effort: Effort,
     clock: Clock,
     shape: Shape | None = None,
-) -> Relaxed:
+) -> RelaxedGraph:
     """Relax the graph, tightening its intermediate bounds in order by back-substitution."""
-    relaxed = Relaxed(graph, sets, clock, shape)
+    relaxed = RelaxedGraph(graph, sets, clock, shape)
     each = effort.work / max(1, sum(site.is_loose for site in graph.sites.values()))
     # In a long graph a query goes back only so far, so that time grows with the length alone.
     reach = max(_SHORTEST_REACH, each // _NODE_OVERHEAD)
@@ -81,7 +81,7 @@ def _free_for_forward(graph: FlatGraph, known: Box, effort: Effort) -> Ints | No
     return free if len(free) <= NARROW else None
 
 
-def _loosest(relaxed: Relaxed, i: int, most: int) -> Ints:
+def _loosest(relaxed: RelaxedGraph, i: int, most: int) -> Ints:
     """Choose the entries (× rows) whose relaxations are loosest, and no more than have any gap."""
     box = relaxed.boxes[i]
     is_kinked = relaxed.graph.sites[i].is_kinked
@@ -90,7 +90,9 @@ def _loosest(relaxed: Relaxed, i: int, most: int) -> Ints:
     return np.argpartition(-gaps, max(count - 1, 0), axis=1)[:, :count].T
 
 
-def _tighten(relaxed: Relaxed, i: int, chosen: Ints, steps: int, reach: float = math.inf) -> Box:
+def _tighten(
+    relaxed: RelaxedGraph, i: int, chosen: Ints, steps: int, reach: float = math.inf
+) -> Box:
     """Return a node's box, with both bounds of the chosen entries tightened by CROWN."""
     box, node, (count, rows) = relaxed.boxes[i], relaxed.graph.nodes[i], chosen.shape
     if not count:
@@ -111,11 +113,11 @@ def _tighten(relaxed: Relaxed, i: int, chosen: Ints, steps: int, reach: float = 
             charge = relaxed.slack * magnitude[row, entries]
         constant = np.concatenate([centre - charge, -centre - charge])
         query = Query(start, np.concatenate([a, -a]), constant, reach)
-        least = ascent(relaxed, query, steps).least if steps else relaxed.crown(query).least
+        least = optimise_dual(relaxed, query, steps).least if steps else relaxed.crown(query).least
         return least.reshape(2, -1, rows)
 
     most = most_queries(relaxed.graph) / (2 * rows)
-    least, negated = np.concatenate([*shared_out(bound, in_pieces(count, most))], axis=1)
+    least, negated = np.concatenate([*parallel_map(bound, split_range(count, most))], axis=1)
     lower, upper = box.lower.copy(), box.upper.copy()
     tighter = box[row, chosen].cut(Box(least, -negated))
     lower[row, chosen], upper[row, chosen] = tighter.lower, tighter.upper
@@ -126,7 +128,7 @@ def _is_dense(node: AffineOp) -> bool:
     return isinstance(node.maps.exact, Matrix) and len(node.maps.exact.weight) == node.size
 
 
-class Climb(NamedTuple):
+class DualResult(NamedTuple):
     """The result of optimising the slopes and the Lagrange multipliers."""
 
     least: Floats  # the best that was met
@@ -137,14 +139,14 @@ class Climb(NamedTuple):
     solution: dict[int, Floats]
 
 
-def ascent(
-    relaxed: Relaxed,
+def optimise_dual(
+    relaxed: RelaxedGraph,
     query: Query,
     steps: int,
     is_enough: Callable[[Floats], bool] = lambda _: False,
     warm: Dual | None = None,
     scales: Mapping[int, Floats] = MappingProxyType({}),
-) -> Climb:
+) -> DualResult:
     """Run projected gradient ascent on the dual, for `steps` or until the bounds are enough.
 
     The bound's gradient is read off at the point where it is least. A step follows only the sign
@@ -175,7 +177,7 @@ def ascent(
             excess = points[i] - relaxed.boxes[i].corner(-scales[i])
             beta += length * abs(scales[i]) * _sign(trend((i, "beta"), excess))
             beta *= beta * scales[i] > 0
-    return Climb(best, answer, dual, {i: total / counted for i, total in totals.items()})
+    return DualResult(best, answer, dual, {i: total / counted for i, total in totals.items()})
 
 
 def _step_alphas(alphas: Floats, gradient: Floats, length: float) -> Floats:
@@ -193,7 +195,7 @@ def _sign(x: Floats) -> Floats:
 
 
 def primal_point(
-    relaxed: Relaxed, answer: CrownResult, dual: Dual
+    relaxed: RelaxedGraph, answer: CrownResult, dual: Dual
 ) -> tuple[dict[int, Floats], dict[int, Floats]]:
     """Return each node's relaxed value where the bound is least, and its alphas' gradient."""
     nodes, points, gradients = relaxed.graph.nodes, {}, {}
@@ -213,7 +215,7 @@ def primal_point(
 
 def output_box(graph: FlatGraph, box: Box, sets: Sets, effort: Effort, clock: Clock) -> Box:
     """Bound one row's outputs. If they are too many, the narrowest keep their IBP intervals."""
-    relaxed, last = tightened(graph, box, sets, effort, clock), len(graph.nodes) - 1
+    relaxed, last = tighten_bounds(graph, box, sets, effort, clock), len(graph.nodes) - 1
     affordable = max(1, int(2 * effort.work // graph.work)) if effort.work else 0
     steps = min(effort.steps, affordable // (40 * graph.outputs))
     chosen = np.argsort(-relaxed.boxes[last].radius.T, axis=0)[:affordable]

@@ -74,7 +74,7 @@ class Centred(NamedTuple):
 
 @final
 @dataclass(eq=False)
-class Relaxed:
+class RelaxedGraph:
     """A flat graph with its intermediate bounds and relaxations, which `propagate` fills in."""
 
     graph: FlatGraph

@@ -1,1 +1,1 @@
-"""Proofs about a whole domain of variables, and about pairs of its inputs. They need no JAX."""
+"""Proofs over a whole domain of variables, and about pairs of its inputs. They need no JAX."""

@@ -1,6 +1,5 @@
-"""A set of features whose values alone fix an outcome: an abductive explanation (Ignatiev,
-Narodytska and Marques-Silva, 2019), found by freeing one feature after another as in VeriX (Wu, Wu
-and Barrett, 2023).
+"""Finds features whose values alone fix an outcome: an abductive explanation (Ignatiev, Narodytska
+and Marques-Silva, 2019). It frees one feature after another, as VeriX does (Wu et al., 2023).
 
 A feature is freed only by a proof, so the set is sufficient whenever the search stops. One that a
 counterexample keeps stays needed as more are freed, so the set is minimal if all are kept so.
@@ -17,24 +16,29 @@ from glassfold.ndarrays import Floats
 from glassfold.verification.branch_and_bound import branch_and_bound
 from glassfold.verification.clock import Clock, OutOfTime, on_all_cores
 from glassfold.verification.guarantees.bounds.frontier import Frontier
-from glassfold.verification.guarantees.bounds.pairwise import bounder_of
-from glassfold.verification.guarantees.questions import Claimed
-from glassfold.verification.guarantees.search import along
+from glassfold.verification.guarantees.bounds.pairwise import choose_bounder
+from glassfold.verification.guarantees.descent import along
+from glassfold.verification.guarantees.problems import SpecProblem
 from glassfold.verification.guarantees.splitting import search_tree
 from glassfold.verification.result import PROVED, REFUTED, UNKNOWN
 from glassfold.verification.specifications import Specification
 
-_FEWEST_TURNS = 24  # a question gets at least this share of the time, however many are waiting
+_FEWEST_TURNS = 24  # a query gets at least 1/24 of the time, however many are waiting
 
 
-class Abduced(NamedTuple):
+class SufficientSet(NamedTuple):
     kept: list[int]
-    needed: list[int]  # those of them that are proved to be
+    needed: list[int]  # the kept features that are proved necessary
 
 
-def abduced(order: Sequence[int], ask: Callable[[list[int], float], str], clock: Clock) -> Abduced:
-    """`ask` gives the verdict with these features free, in so many seconds. They are tried in runs,
-    which grow while they succeed. What ran out of time is tried again, if it can then have more."""
+def free_features(
+    order: Sequence[int], ask: Callable[[list[int], float], str], clock: Clock
+) -> SufficientSet:
+    """Free as many features as can be proved irrelevant, trying them in this order.
+
+    `ask` gives the verdict with some features free, in so many seconds. They are tried in runs,
+    which grow while they succeed. What timed out is tried again, if it can then have more time.
+    """
     free, needed, waiting = list[int](), list[int](), list(order)
     shortest, spent = clock.left / _FEWEST_TURNS, 0.0  # on the features that stayed undecided
     while waiting and clock.left > 2 * spent:
@@ -52,21 +56,21 @@ def abduced(order: Sequence[int], ask: Callable[[list[int], float], str], clock:
         waiting += undecided
         if not is_late:
             break
-    return Abduced(sorted([*needed, *waiting]), sorted(needed))
+    return SufficientSet(sorted([*needed, *waiting]), sorted(needed))
 
 
-def sufficient(
+def find_sufficient(
     frontier: Frontier,
     specification: Specification,
     point: Floats,
     features: Sequence[Sequence[int]],
     clock: Clock,
     seed: int,
-) -> Abduced:
-    """A feature is some variables. Those that can do the least harm alone are freed first."""
-    domain, bounder = frontier.domain, bounder_of(frontier)
+) -> SufficientSet:
+    """Find a sufficient set of features, each a list of variables. The least harmful go first."""
+    domain, bounder = frontier.domain, choose_bounder(frontier)
     whole = domain.box
-    judge = Claimed(frontier, bounder, specification, whole)
+    overall = SpecProblem(frontier, bounder, specification, whole)
 
     def alone(variables: Sequence[int]) -> Floats:
         return domain.tied(
@@ -76,23 +80,23 @@ def sufficient(
     def ask(free: list[int], seconds: float) -> str:
         variables = [i for feature in free for i in features[feature]]
         is_free = (np.isin(np.arange(len(domain)), variables) | domain.is_tied)[None]
-        root = domain.narrowed(whole.mapped(lambda end: np.where(is_free, end, point[None])))
-        question = Claimed(frontier, bounder, replace(specification, slack=None), root)
+        root = domain.narrow(whole.mapped(lambda end: np.where(is_free, end, point[None])))
+        problem = SpecProblem(frontier, bounder, replace(specification, slack=None), root)
         # The worst values of the features, all at once, are often a counterexample.
         tried = np.array([worsts[free[-1]], np.where(is_free[0], jointly, point)])
-        question.offer_for_all(domain.tied(tried))
-        tree, turn = search_tree(question, seed), Clock(seconds)
+        problem.offer_for_all(domain.tied(tried))
+        tree, turn = search_tree(problem, seed), Clock(seconds)
         with contextlib.suppress(OutOfTime):
             tree.step(False, clock)  # on a slow machine, one bound may take longer than a turn
             if not turn.is_up:
                 branch_and_bound([tree], turn, spare_seconds=0)
-        return question.result().verdict
+        return problem.result().verdict
 
     with on_all_cores():
         harms, worsts, jointly = [], [], point.copy()
         for variables in features:
-            breaches = judge.breaches(tried := alone(variables))
-            harms.append(breaches.max())
-            worsts.append(tried[breaches.argmax()])
+            violations = overall.violations(tried := alone(variables))
+            harms.append(violations.max())
+            worsts.append(tried[violations.argmax()])
             jointly[list(variables)] = worsts[-1][list(variables)]
-        return abduced(np.argsort(harms, kind="stable").tolist(), ask, clock)
+        return free_features(np.argsort(harms, kind="stable").tolist(), ask, clock)

@@ -8,29 +8,30 @@ from glassfold.flat_graph.boxes import Box
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.branch_and_bound import SearchTree, Splits, Step, Strategy, box_of
 from glassfold.verification.clock import Clock
-from glassfold.verification.guarantees.questions import Bound, Question
+from glassfold.verification.guarantees.problems import Bound, DomainProblem
 from glassfold.verification.pool import Subproblems, concatenate, select
 
 _DEEPEST = 400
 _WORK_OF_A_LIST = 2e8  # the most multiplications that trying a subproblem's points may take
 _DESCENTS, _STEPS, _IDLE_ATTACKS = 48, 30, 3
-_BARREN = 6  # how many times more time attacks get while splitting proves next to nothing
+_STALLED_BOOST = 6  # how many times more time attacks get while splitting proves next to nothing
 
 
 @final
 class DomainSplitting(Strategy):
+    problem: DomainProblem
     memory_share = 0.25
 
-    def __init__(self, question: Question, seed: int) -> None:
-        self.problem = self.question = question
-        self.rows, self.random = np.arange(question.shape[0]), np.random.default_rng(seed)
-        self.width, self.entries = question.width, len(question.domain)
-        self.most_listed = np.clip(_WORK_OF_A_LIST / question.frontier.body.work, 8, 2048)
-        if question.width == 1 and question.is_tight:
+    def __init__(self, problem: DomainProblem, seed: int) -> None:
+        self.problem = problem
+        self.rows, self.random = np.arange(problem.shape[0]), np.random.default_rng(seed)
+        self.width, self.entries = problem.width, len(problem.domain)
+        self.most_listed = np.clip(_WORK_OF_A_LIST / problem.frontier.body.work, 8, 2048)
+        if problem.width == 1 and problem.is_tight:
             self.cores = 1
 
     def roots(self, rows: Ints) -> Subproblems:
-        return {"lower": self.question.roots.lower[rows], "upper": self.question.roots.upper[rows]}
+        return {"lower": self.problem.roots.lower[rows], "upper": self.problem.roots.upper[rows]}
 
     def order(self, tree: SearchTree, slots: Ints, aims: Floats) -> Ints:
         """Take the worst subproblems of the rows that have had the least work."""
@@ -39,97 +40,97 @@ class DomainSplitting(Strategy):
         return slots[np.lexsort((tree.pool.columns["bound"][slots] - aim, tree.bounded[goals[0]]))]
 
     def try_candidates(self, candidates: Subproblems) -> None:
-        self.question.offer(candidates["point"], candidates["row"], candidates["clause"])
+        self.problem.offer(candidates["point"], candidates["row"], candidates["clause"])
 
     def is_attack_due(self, tree: SearchTree, can_branch: bool) -> bool:
         """Give attacks their share of the time. Where only a verdict is wanted, bound first."""
-        question = self.question
+        problem = self.problem
         if not can_branch:
             return tree.attacks < _IDLE_ATTACKS
-        if question.aims() is None and not tree.branchings:
+        if problem.aims() is None and not tree.branchings:
             return False
-        is_barren = not question.is_tight and tree.bounded.sum() > 4
-        is_barren = (
-            is_barren and question.is_undecided.any() and question.proved_shares.max() < 1e-3
+        is_stalled = not problem.is_tight and tree.bounded.sum() > 4
+        is_stalled = (
+            is_stalled and problem.is_undecided.any() and problem.proved_shares.max() < 1e-3
         )
-        share = question.searching * (_BARREN if is_barren else 1)
+        share = problem.attack_ratio * (_STALLED_BOOST if is_stalled else 1)
         return tree.attack_seconds <= share * tree.branching_seconds
 
     def attack(self, tree: SearchTree, is_wanted: Bools, clock: Clock) -> None:
         goals = np.argwhere(is_wanted)
         chosen = np.resize(self.random.permutation(len(goals)), np.clip(len(goals), _DESCENTS, 512))
         steps = _STEPS * min(tree.attacks, 4)
-        self.question.search(goals[chosen, 0], goals[chosen, 1], steps, self.random, clock)
+        self.problem.search(goals[chosen, 0], goals[chosen, 1], steps, self.random, clock)
 
     def branch(self, parts: Subproblems, enough: Floats, clock: Clock) -> list[Step]:
-        is_few = self.question.domain.counts(box_of(parts)) <= self.most_listed
+        is_few = self.problem.domain.counts(box_of(parts)) <= self.most_listed
         groups = (is_few, self._try_all_points), (~is_few, self._bound_and_split)
         return [work(select(parts, at), enough[at], clock) for at, work in groups if at.any()]
 
     def _try_all_points(self, parts: Subproblems, enough: Floats, clock: Clock) -> Step:
-        question, box, each = self.question, box_of(parts), []
+        problem, box, each = self.problem, box_of(parts), []
         for i, clause in enumerate(parts["clause"].tolist()):
             clock.check()
-            each.append(question.exhausted(question.domain.enumerated(box[[i]]), clause, enough[i]))
+            each.append(problem.bound_all(problem.domain.all_points(box[[i]]), clause, enough[i]))
         least = np.fmax([bound for bound, _ in each], parts["bound"])
-        lost = parts["share"] * ~question.holds(least, question.needed[parts["clause"]])
+        lost = parts["share"] * ~problem.holds(least, problem.needed[parts["clause"]])
         whose = np.repeat(np.arange(len(each)), [len(points) for _, points in each])
         candidates = _candidates(parts, whose, np.vstack([points for _, points in each]))
         return Step(parts, select(parts, slice(0)), least, lost, candidates)
 
     def _bound_and_split(self, parts: Subproblems, enough: Floats, clock: Clock) -> Step:
-        question, box = self.question, box_of(parts)
-        domain, found = question.domain, question.bound(box, parts["clause"], enough, clock)
-        bound, left = np.fmax(parts["bound"], found.least), domain.narrowed(found.left)
+        problem, box = self.problem, box_of(parts)
+        domain, result = problem.domain, problem.bound(box, parts["clause"], enough, clock)
+        bound, left = np.fmax(parts["bound"], result.least), domain.narrow(result.left)
         is_gone = (left.lower > left.upper).any(1)
         is_cut = ((left.lower > box.lower) | (left.upper < box.upper)).any(1)
-        own = np.flatnonzero(~question.holds(bound, enough) & ~is_gone)
-        left = left[own]
-        share = parts["share"][own] * (domain.sizes(left) / domain.sizes(box[own])).prod(1)
-        kept = select(parts, own) | {"lower": left.lower, "upper": left.upper}
-        kept |= {"bound": bound[own], "share": share}
-        variables, cuts = self._cuts(left, found, own)
+        at = np.flatnonzero(~problem.holds(bound, enough) & ~is_gone)
+        left = left[at]
+        share = parts["share"][at] * (domain.sizes(left) / domain.sizes(box[at])).prod(1)
+        kept = select(parts, at) | {"lower": left.lower, "upper": left.upper}
+        kept |= {"bound": bound[at], "share": share}
+        variables, cuts = self._cuts(left, result, at)
         can_split = (variables >= 0) & (kept["depth"] < _DEEPEST)
         splits = Splits(kept["id"][can_split], variables[can_split], cuts[can_split])
-        halves = self._halves(select(kept, can_split), splits.entries, splits.points)
+        halves = self._split(select(kept, can_split), splits.entries, splits.points)
         # What was clipped down to one point cannot be split, but can be tried.
-        is_again = ~can_split & is_cut[own] & (variables < 0)
+        is_again = ~can_split & is_cut[at] & (variables < 0)
         halves = concatenate(halves, select(kept, is_again))
 
         # What is clipped off has a bound past enough.
-        past = np.maximum(np.nextafter(enough, np.inf) if question.is_strict else enough, bound)
+        past = np.maximum(np.nextafter(enough, np.inf) if problem.is_strict else enough, bound)
         is_stuck, settled, lost = ~can_split & ~is_again, bound.copy(), np.zeros(len(bound))
-        settled[own[~is_stuck]] = np.where(is_cut, past, np.inf)[own[~is_stuck]]
+        settled[at[~is_stuck]] = np.where(is_cut, past, np.inf)[at[~is_stuck]]
         settled[is_gone] = past[is_gone]
-        lost[own] = share * is_stuck * ~question.holds(bound[own], question.needed[kept["clause"]])
-        points = domain.tied(found.points.reshape(-1, len(domain)))
+        lost[at] = share * is_stuck * ~problem.holds(bound[at], problem.needed[kept["clause"]])
+        points = domain.tied(result.points.reshape(-1, len(domain)))
         candidates = _candidates(parts, np.resize(np.arange(len(bound)), len(points)), points)
         return Step(parts, halves, settled, lost, candidates, splits)
 
-    def _cuts(self, box: Box, found: Bound, own: Ints) -> tuple[Ints, Floats]:
-        """For each part, the variable to split, or −1; and where, by default a middle vertex."""
-        question = self.question
-        frontier, domain, ordered = question.frontier, question.domain, question.ordered
+    def _cuts(self, box: Box, result: Bound, at: Ints) -> tuple[Ints, Floats]:
+        """Choose each variable to split, or −1, and the point: by default a middle vertex."""
+        problem = self.problem
+        frontier, domain, ordered = problem.frontier, problem.domain, problem.ordered
         first, (last, beyond) = frontier.located(box.lower)[0] + 1, frontier.located(box.upper)
         last = last - (beyond == 0)
         cuts = np.where(
             first <= last, frontier.coordinates.take((first + last) // 2, mode="clip"), box.centre
         )
-        if found.cuts is not None:
-            given = found.cuts[own]
+        if result.cuts is not None:
+            given = result.cuts[at]
             cuts = np.where((box.lower < given) & (given < box.upper), given, cuts)
-        can_split = (box.lower < box.upper) & (cuts < box.upper) & ~(found.gains[own] < 0)
+        can_split = (box.lower < box.upper) & (cuts < box.upper) & ~(result.gains[at] < 0)
         if ordered is not None:
-            cuts[:, ordered] = domain.snapped(cuts, box)[:, ordered]
+            cuts[:, ordered] = domain.snap(cuts, box)[:, ordered]
             can_split[:, ordered] &= cuts[:, ordered] > box.lower[:, ordered]
             can_split[:, -1] = False
         # Where nothing is known to gain, the variable with the most values goes first.
-        gains = np.nan_to_num(found.gains[own]).clip(0) + 1e-200 * domain.sizes(box)
+        gains = np.nan_to_num(result.gains[at]).clip(0) + 1e-200 * domain.sizes(box)
         variables = np.where(can_split, gains, -1).argmax(1)
-        return np.where(can_split.any(1), variables, -1), cuts[np.arange(len(own)), variables]
+        return np.where(can_split.any(1), variables, -1), cuts[np.arange(len(at)), variables]
 
-    def _halves(self, parts: Subproblems, variables: Ints, cuts: Floats) -> Subproblems:
-        domain, ordered, count = self.question.domain, self.question.ordered, len(cuts)
+    def _split(self, parts: Subproblems, variables: Ints, cuts: Floats) -> Subproblems:
+        domain, ordered, count = self.problem.domain, self.problem.ordered, len(cuts)
         halves, rows = concatenate(parts, parts), np.arange(count)
         halves["upper"][rows, variables] = cuts
         past = np.where(variables == ordered, cuts, np.nextafter(cuts, np.inf))
@@ -137,18 +138,18 @@ class DomainSplitting(Strategy):
         if ordered is not None:
             for end in ("lower", "upper"):
                 halves[end][:, -1] = halves[end][:, ordered]
-        box = domain.narrowed(Box(halves["lower"], halves["upper"]))
-        own = np.flatnonzero((box.lower <= box.upper).all(1))
+        box = domain.narrow(Box(halves["lower"], halves["upper"]))
+        kept = np.flatnonzero((box.lower <= box.upper).all(1))
         sizes = np.zeros(2 * count)
-        sizes[own] = domain.sizes(box[own])[np.arange(len(own)), np.tile(variables, 2)[own]]
+        sizes[kept] = domain.sizes(box[kept])[np.arange(len(kept)), np.tile(variables, 2)[kept]]
         shares = sizes / np.tile(sizes.reshape(2, -1).sum(0), 2)
         halves |= {"lower": box.lower, "upper": box.upper, "share": halves["share"] * shares}
-        return select(halves | {"depth": halves["depth"] + 1}, own)
+        return select(halves | {"depth": halves["depth"] + 1}, kept)
 
 
 def _candidates(parts: Subproblems, whose: Ints, points: Floats) -> Subproblems:
     return {"row": parts["row"][whose], "clause": parts["clause"][whose], "point": points}
 
 
-def search_tree(question: Question, seed: int) -> SearchTree:
-    return SearchTree(DomainSplitting(question, seed))
+def search_tree(problem: DomainProblem, seed: int) -> SearchTree:
+    return SearchTree(DomainSplitting(problem, seed))

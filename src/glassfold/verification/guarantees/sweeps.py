@@ -1,5 +1,5 @@
-"""One variable at many values, for many rows at once. Most claims about pairs that fail, fail here;
-and if the variable has no other values, what is left is proved."""
+"""Sweeps one variable over many values, for many rows at once. This refutes most false claims about
+pairs; and if the variable has no other values, it proves the rest."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,24 +10,24 @@ import scipy  # its `special` is slow to import, and is loaded on first use
 from glassfold.ndarrays import Floats, Ints
 from glassfold.verification import specifications
 from glassfold.verification.domain import Domain
-from glassfold.verification.guarantees.search import along
+from glassfold.verification.guarantees.descent import along
 
-# From rows × values × outputs, and the value that is nearest each row's own: the two values that
-# are worst for the claim, and by how much they break it.
+# Takes rows × values × outputs, and the value that is nearest each row's own. Returns the two
+# values that are worst for the claim, and by how much they violate it.
 Worst = Callable[[Floats, Ints], tuple[Ints, Ints, Floats]]
 
 
 def greatest_fall(scores: Floats) -> tuple[Ints, Ints, Floats]:
-    """In each row: where it starts, where it ends, and its size."""
+    """Return where each row's greatest fall starts, where it ends, and its size."""
     falls = np.maximum.accumulate(scores, axis=1) - scores
     last = np.nan_to_num(falls).argmax(1)
     before = np.where(np.arange(scores.shape[1])[None] <= last[:, None], scores, -np.inf)
     return before.argmax(1), last, falls.max(1)
 
 
-class Closeness(NamedTuple):
-    """How alike two runs are to be: each of the `scores · outputs` within the `amount`, as a
-    probability if they `are_odds`. With no amount, their greatest outputs are at one place."""
+class Tolerance(NamedTuple):
+    """How far two runs may differ: each of `scores · outputs` by `amount`, as a probability if they
+    `are_odds`. With no amount, they must choose the same class."""
 
     scores: Floats
     amount: float | None
@@ -38,19 +38,19 @@ class Closeness(NamedTuple):
             return specifications.same_class(self.scores.shape[1], is_symmetric)
         return specifications.within(self.scores, self.amount, is_symmetric, self.are_odds)
 
-    def worst(self, ys: Floats, own: Ints) -> tuple[Ints, Ints, Floats]:
+    def worst(self, ys: Floats, current: Ints) -> tuple[Ints, Ints, Floats]:
         rows = np.arange(len(ys))
         if self.amount is None:
-            labels = ys[rows, own].argmax(1)
+            labels = ys[rows, current].argmax(1)
             leads = ys.max(2) - ys[rows, :, labels]
             leads = np.where(ys.argmax(2) != labels[:, None], leads + 1e-300, 0 * leads)
-            return own, leads.argmax(1), leads.max(1)
+            return current, leads.argmax(1), leads.max(1)
         scores = scipy.special.expit(ys @ self.scores.T) if self.are_odds else ys @ self.scores.T
         widest = scores[rows, :, np.ptp(scores, axis=1).argmax(1)]
         return widest.argmin(1), widest.argmax(1), np.ptp(widest, axis=1) - self.amount
 
 
-def swept(
+def sweep(
     domain: Domain,
     outputs: Callable[[Floats], Floats],
     rows: Floats,
@@ -58,11 +58,11 @@ def swept(
     values: Floats,
     worst: Worst,
 ) -> tuple[Floats, Floats]:
-    """The worst pair of each row, as 2 × rows × variables; and its breach, or NaN if an output is
-    not finite."""
+    """Return each row's worst pair, as 2 × rows × variables, and the size of its violation, which
+    is NaN if an output is not finite."""
     ys = outputs(domain.tied(along(rows, variable, values))).reshape(len(rows), len(values), -1)
-    *chosen, breaches = worst(ys, abs(rows[:, [variable]] - values[None]).argmin(1))
+    *chosen, violations = worst(ys, abs(rows[:, [variable]] - values[None]).argmin(1))
     pairs = np.array([rows, rows])
     pairs[:, :, variable] = values[chosen]
     is_finite = np.isfinite(ys).all((1, 2))
-    return np.array([*map(domain.tied, pairs)]), np.where(is_finite, breaches, np.nan)
+    return np.array([*map(domain.tied, pairs)]), np.where(is_finite, violations, np.nan)

@@ -1,1 +1,1 @@
-"""Deciding a claim on a bound graph: bounds, search, and branch and bound. It needs no JAX."""
+"""Decides a claim on a flat graph, by bounds, attacks, and branch and bound. It needs no JAX."""

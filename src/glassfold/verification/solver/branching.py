@@ -1,4 +1,4 @@
-"""Where to split a part, and how much of its input needs no more work.
+"""Branching heuristics: where to split a subproblem, and how to clip off what is proved.
 
 An inner value is chosen as in BaBSR (Bunel et al., 2020), by what the gap between its planes costs
 the bound, and the best few are then tried, as in FSB (De Palma et al., 2021). Sigmoids and products
@@ -10,21 +10,23 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from glassfold.flat_graph.boxes import Box, Float, rounded
+from glassfold.flat_graph.boxes import Box, Float, round_toward
 from glassfold.flat_graph.graph import Coefficients, FlatGraph
 from glassfold.flat_graph.operations import ActivationOp, GatherOp, NonlinearOp, is_relu
 from glassfold.ndarrays import Floats, Ints
-from glassfold.verification.bounding.crown import Relaxed
+from glassfold.verification.bounding.crown import RelaxedGraph
 
 _MOST_SCORED_INPUTS, _EPSILON = 32, float(np.finfo(float).eps)
 
 
-def costs(
-    relaxed: Relaxed, coefficients: Mapping[int, Floats], solution: Mapping[int, Floats]
+def split_costs(
+    relaxed: RelaxedGraph, coefficients: Mapping[int, Floats], solution: Mapping[int, Floats]
 ) -> Floats:
-    """Three arrays of rows × entries of the sites, for a bound with these coefficients: what the
-    gaps between the planes that read each entry may cost it; what they do cost at the `solution`
-    of the relaxed problem, if that is known; and the size of the coefficients there.
+    """Score each entry for branching, for a bound with these coefficients.
+
+    The three arrays are rows × entries of the sites: what the gaps of the relaxations that read an
+    entry may cost the bound; what they do cost at the `solution` of the relaxed problem, if that is
+    known; and the size of the coefficients there.
 
     A ReLU's gap is all under its chord, which the bound uses where the coefficient is negative.
     """
@@ -41,20 +43,20 @@ def costs(
                 at_solution = (error + gap / 20) * (gap > 0)
                 three = np.array([gap * weight, at_solution * weight, node.spread(abs(a))])
                 pending.add([(source, None, three)])
-    found = np.zeros((3, len(relaxed.boxes[0].lower), graph.site_entries))
-    for i, node, own in pending:
+    scores = np.zeros((3, len(relaxed.boxes[0].lower), graph.site_entries))
+    for i, node, cost in pending:
         if i in graph.sites:
-            found[..., graph.sites[i].entries] = own
+            scores[..., graph.sites[i].entries] = cost
         elif isinstance(node, GatherOp):
-            pending.add(node.gradient(own))
+            pending.add(node.gradient(cost))
         elif isinstance(node, ActivationOp):
-            pending.add([(node.sources[0], None, own)])
-    return np.where(np.isfinite(found), found, 0)
+            pending.add([(node.sources[0], None, cost)])
+    return np.where(np.isfinite(scores), scores, 0)
 
 
 def input_gains(graph: FlatGraph, box: Box, known: Box, cost: Floats, slopes: Floats) -> Floats:
-    """What halving each input may gain: its slope in the bound, and its share in the width of
-    each costly inner value, which is read off by moving it alone from one end to the other."""
+    """Estimate the gain from halving each input: its slope in the bound, plus its share in the
+    width of each costly inner value, measured by moving it alone from one end to the other."""
     gains, free = abs(slopes), np.flatnonzero((box.lower < box.upper).any(0))
     is_scored = 0 < len(free) <= _MOST_SCORED_INPUTS
     gains += gains.mean(1, keepdims=True) * (0.01 if is_scored else 0.3) + 1e-30
@@ -75,8 +77,8 @@ def input_gains(graph: FlatGraph, box: Box, known: Box, cost: Floats, slopes: Fl
 
 
 def inner_points(graph: FlatGraph, known: Box, solution: Floats, positions: Ints) -> Floats:
-    """Where to split the entries at rows × positions: at a ReLU's kink, or else halfway from the
-    middle to the relaxed problem's solution."""
+    """Return the split points of the entries at rows × positions: a ReLU's kink, or else halfway
+    from the middle to the relaxed problem's solution."""
     starts = [site.entries.start for site in graph.sites.values()]
     is_kinked = np.array([site.is_kinked for site in graph.sites.values()])
     at = np.arange(len(positions))[:, None], positions
@@ -85,8 +87,8 @@ def inner_points(graph: FlatGraph, known: Box, solution: Floats, positions: Ints
     return np.where(is_kinked[site] & (box.lower < 0) & (box.upper > 0), 0, (box.centre + near) / 2)
 
 
-def clipped(box: Box, slopes: Floats, room: Floats, dtype: Float) -> Box:
-    """The box, less the part where some margin is proved already. It may come out empty.
+def clip_box(box: Box, slopes: Floats, room: Floats, dtype: Float) -> Box:
+    """Clip off the part of a box where some margin is already proved. Nothing may be left.
 
     A margin's bound rises from its worst corner at its `slopes`, which are margins × rows × inputs.
     It has `room` to rise before it holds, so an input further from that corner than
@@ -101,5 +103,5 @@ def clipped(box: Box, slopes: Floats, room: Floats, dtype: Float) -> Box:
         lower = np.where(slopes < 0, corner - reach, -np.inf).max(0)
         cut = cut.cut(Box(lower, np.where(slopes > 0, corner + reach, np.inf).min(0)))
     is_empty = (cut.lower > cut.upper).any(1, keepdims=True)
-    held = box.cut(Box(rounded(cut.lower, dtype, -1), rounded(cut.upper, dtype, 1)))
+    held = box.cut(Box(round_toward(cut.lower, dtype, -1), round_toward(cut.upper, dtype, 1)))
     return Box(np.where(is_empty, np.inf, held.lower), held.upper)

@@ -1,4 +1,4 @@
-"""The order in which a proof is tried, cheapest first. Nothing here or below it needs JAX."""
+"""The stages of a proof, cheapest first. Neither this module nor those it calls need JAX."""
 
 import contextlib
 import math
@@ -20,12 +20,12 @@ from glassfold.verification.specifications import Specification
 _SPARE_STEPS = 24  # of branch and bound, to tighten ranges once nothing is left to decide
 
 
-def settle(prover: Prover) -> Result:
+def solve(prover: Prover) -> Result:
     """Work until every row is decided, or time is up."""
     outer, has_ranges = prover.region.outer, prover.has_ranges
     is_narrow, is_one = (outer.lower != outer.upper).sum(1).max() <= NARROW, len(prover.region) == 1
     # One range, with nothing claimed of it, may have all the time that someone chose to give.
-    is_sought = is_one and prover.clock.is_chosen and bool(np.all(prover.needed == -np.inf))
+    wants_range = is_one and prover.clock.is_chosen and bool(np.all(prover.needed == -np.inf))
     graph = prover.graphs[0][0]
     with on_all_cores(), contextlib.suppress(OutOfTime):
         prover.try_centres()
@@ -40,13 +40,13 @@ def settle(prover: Prover) -> Result:
             if prover.is_undecided.any():
                 prover.bound(Effort(work=0, steps=24))
                 prover.search_all(starts=min(256, int(2e7 / graph.work)), steps=50)
-            if is_sought or prover.is_undecided.any():
+            if wants_range or prover.is_undecided.any():
                 prover.bound(Effort(work=2e11, inner_steps=5, steps=16))
             elif is_one:
                 prover.bound(Effort(inner_steps=2, steps=8))
         is_cheap = is_narrow or not graph.is_smooth
         trees = [SearchTree(NetworkSplitting(prover, *pair, is_narrow)) for pair in prover.graphs]
-        spare_steps = math.inf if is_sought else _SPARE_STEPS * is_cheap
+        spare_steps = math.inf if wants_range else _SPARE_STEPS * is_cheap
         branch_and_bound(trees, prover.clock, spare_steps=spare_steps if has_ranges else 0)
     return prover.result()
 
@@ -61,8 +61,8 @@ def decide(
 ) -> Result:
     """Decide a specification over a region. `run` is the network itself, on one input."""
 
-    def breaks(row: int, x: Floats) -> bool:
-        return bool(specification.breaks(np.asarray(run(x), float).reshape(1, -1), row)[0])
+    def violates(row: int, x: Floats) -> bool:
+        return bool(specification.violates(np.asarray(run(x), float).reshape(1, -1), row)[0])
 
     graphs = [(graph, np.arange(len(region)))]
-    return settle(Prover(graphs, region, specification, breaks, clock, seed))
+    return solve(Prover(graphs, region, specification, violates, clock, seed))

@@ -10,7 +10,7 @@ from glassfold.verification.domain import Domain
 
 
 def margins_at(ys: Floats, coefficients: Floats, constants: Floats) -> Floats:
-    """Rows × margins. Infinite where the output is not finite, since that refutes nothing."""
+    """Return the margins, as rows × margins. An output that is not finite refutes nothing: ∞."""
     values = np.vecdot(coefficients, ys[:, None]) + constants
     return np.where(np.isfinite(ys).all(1, keepdims=True), values, np.inf)
 
@@ -24,39 +24,39 @@ def attack(
     random: np.random.Generator,
     clock: Clock,
 ) -> tuple[Floats, Floats]:
-    """For each row, the least value of its clause that is met, and the input there.
+    """Run PGD, and return for each row the least value of its clause and the input that gave it.
 
     It starts at the best of a few random points. A token has no gradient, so it stays as it starts.
     A whole number moves freely, and is snapped where the network is run.
     """
     each, least, best = np.arange(len(box.lower)), np.full(len(box.lower), np.inf), box.lower.copy()
 
-    def tried(x: Floats) -> tuple[list[Floats], Floats]:
-        values = graph.values(x := domain.rounded_down(x))
+    def evaluate(x: Floats) -> tuple[list[Floats], Floats]:
+        values = graph.values(x := domain.round_down(x))
         margins = margins_at(values[-1], *clause)
-        is_better = (found := margins.max(1)) < least
-        least[is_better], best[is_better] = found[is_better], x[is_better]
+        is_better = (value := margins.max(1)) < least
+        least[is_better], best[is_better] = value[is_better], x[is_better]
         return values, margins
 
     for _ in range(steps // 4):
-        tried(_drawn(box, domain, random))
+        evaluate(_sample(box, domain, random))
         if clock.is_up:
             break
     # Long steps find the corners, and short ones a narrow valley, so each row draws a length.
-    x, trend = best.copy(), np.zeros_like(best)
+    x, momentum = best.copy(), np.zeros_like(best)
     reach = box.radius * random.choice([1, 1, 0.1], (len(box.lower), 1)).astype(x.dtype)
     for length in np.geomspace(1, 0.01, steps).tolist():
         if clock.is_up:
             break
-        values, margins = tried(x)
+        values, margins = evaluate(x)
         gradient = graph.gradient(values, clause[0][each, margins.argmax(1)].astype(x.dtype))
-        trend = 0.5 * trend + (gradient > 0) - (gradient < 0)
-        x = np.minimum(np.maximum(x - length * reach * np.sign(trend), box.lower), box.upper)
+        momentum = 0.5 * momentum + (gradient > 0) - (gradient < 0)
+        x = np.minimum(np.maximum(x - length * reach * np.sign(momentum), box.lower), box.upper)
     return least, best
 
 
-def _drawn(box: Box, domain: Domain, random: np.random.Generator) -> Floats:
-    """Extremes often lie on a face of the box, so the draws spill over its ends, and are cut."""
+def _sample(box: Box, domain: Domain, random: np.random.Generator) -> Floats:
+    """Sample each box. Extremes often lie on a face, so samples overshoot and are clipped."""
     spill = random.random((len(box.lower), 1))
     shares = random.random(box.lower.shape) * (1 + 2 * spill) - spill
     points = box.lower + shares * (box.upper.astype(float) - box.lower + domain.is_whole)

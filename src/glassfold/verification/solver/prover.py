@@ -1,4 +1,4 @@
-"""What is known of each clause of each row, and the moves that add to it."""
+"""Bounds and attacks on whole boxes, which come before any branching."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -6,34 +6,41 @@ from typing import final
 
 import numpy as np
 
-from glassfold.flat_graph.boxes import DOUBLE, Box, least_over, rounded
+from glassfold.flat_graph.boxes import DOUBLE, Box, least_over, round_toward
 from glassfold.flat_graph.builder import GraphBuilder
 from glassfold.flat_graph.graph import FlatGraph
 from glassfold.ndarrays import Bools, Floats, Ints
-from glassfold.verification.bounding.alpha_crown import Effort, ascent, most_queries, tightened
-from glassfold.verification.bounding.crown import Relaxed
-from glassfold.verification.clock import CORES, Clock, in_pieces, shared_out
+from glassfold.verification.bounding.alpha_crown import (
+    Effort,
+    most_queries,
+    optimise_dual,
+    tighten_bounds,
+)
+from glassfold.verification.bounding.crown import RelaxedGraph
+from glassfold.verification.clock import CORES, Clock, parallel_map, split_range
 from glassfold.verification.domain import Domain
-from glassfold.verification.problem import Problem
+from glassfold.verification.problem import ProofState
 from glassfold.verification.region import Region
 from glassfold.verification.solver import pgd
 from glassfold.verification.specifications import Margins, Specification
 
-_KEPT_BYTES = 2**28  # of intermediate bounds, from one move to the next
+_KEPT_BYTES = 2**28  # of intermediate bounds, kept from one stage to the next
 
 
 @final
-class Prover(Problem):
-    """A specification over boxes of a network's input, with the bounds and attacks that need no
-    branching. Each graph serves the rows that it is paired with. `breaks` runs the network itself
-    on a suspect input. If the region is a union, one counterexample is enough."""
+class Prover(ProofState):
+    """The state of a proof over boxes of a network's input.
+
+    Each graph comes with the rows that it handles. `violates` runs the network itself on a
+    suspected counterexample. If the region is a union, one counterexample is enough.
+    """
 
     def __init__(
         self,
         graphs: Sequence[tuple[FlatGraph, Ints]],
         region: Region,
         specification: Specification,
-        breaks: Callable[[int, Floats], bool],
+        violates: Callable[[int, Floats], bool],
         clock: Clock,
         seed: int,
     ) -> None:
@@ -41,7 +48,7 @@ class Prover(Problem):
         needed = np.broadcast_to(specification.needed, (len(region), self.clauses))
         super().__init__(len(region), needed, specification.is_strict)
         self.graphs = [(_with_ties(graph, region.domain), rows) for graph, rows in graphs]
-        self.region, self.specification, self.breaks = region, specification, breaks
+        self.region, self.specification, self.violates = region, specification, violates
         self.clock, self.random = clock, np.random.default_rng(seed)
         self.known: dict[int, Box] = {}  # by row, the boxes of its graph's sites
 
@@ -62,12 +69,12 @@ class Prover(Problem):
 
     def _pieces(self, is_wanted: Bools, queries: float) -> Iterator[tuple[FlatGraph, list[Ints]]]:
         for graph, rows in self.graphs:
-            if len(own := rows[is_wanted[rows]]):
+            if len(wanted := rows[is_wanted[rows]]):
                 most = min(
                     most_queries(graph) / queries,
                     2**22 / (self.clauses * self.margins * graph.outputs),
                 )
-                yield graph, [own[piece] for piece in in_pieces(len(own), most)]
+                yield graph, [wanted[piece] for piece in split_range(len(wanted), most)]
 
     def try_centres(self) -> None:
         for graph, pieces in self._pieces(~self.is_dropped, 1):
@@ -83,49 +90,50 @@ class Prover(Problem):
                         self._confirm(graph, row, clause, self.region.examples[row])
                 self.clock.check()
 
-    def seen(
+    def try_points(
         self, graph: FlatGraph, rows: Ints, clauses: Ints, values: Floats, entries: Floats
     ) -> None:
-        """Note the values that some inputs gave, and confirm any that seem to break the claim."""
+        """Record the values at some inputs, and confirm any that seem to violate the claim."""
         for i in self.record(rows, clauses, values, entries).tolist():
             self._confirm(graph, int(rows[i]), int(clauses[i]), entries[i])
 
     def _confirm(self, graph: FlatGraph, row: int, clause: int, entries: Floats) -> None:
-        """The bounds at one point hold every run, and mostly show that each breaks the claim."""
+        """Refute the row if this input violates the claim. Bounds at the point cover every run and
+        mostly show that; where they do not, the network is run."""
         if self.is_dropped[row]:
             return
         x = self.region.as_given(row, entries)
-        point = Box(*(rounded(x[None], graph.dtype, way).astype(DOUBLE) for way in (-1, 1)))
-        relaxed = tightened(graph, point, self.region.domain.sets, Effort(work=0), self.clock)
+        point = Box(*(round_toward(x[None], graph.dtype, way).astype(DOUBLE) for way in (-1, 1)))
+        relaxed = tighten_bounds(graph, point, self.region.domain.sets, Effort(work=0), self.clock)
         coefficients, constants = self.margins_of(np.array([row]), np.array([clause]))
         negated = relaxed.crown(relaxed.query(len(graph.nodes) - 1, -coefficients.swapaxes(0, 1)))
         most = np.nextafter(np.nextafter(constants[0], np.inf) - negated.least[:, 0], np.inf)
-        if np.all(most < self.needed[row, clause]) or self.breaks(row, x):
+        if np.all(most < self.needed[row, clause]) or self.violates(row, x):
             self.refute(row, x)
             self.is_dropped |= self.region.is_union
 
     def bound(self, effort: Effort) -> None:
-        """Each wanted clause, over its row's whole box."""
+        """Compute a lower bound on each wanted clause, over its row's whole box."""
         wanted, enough = self.is_wanted, self.enough
         queries = max(
             wanted.sum(1).max() * self.margins * (effort.reach > 0), 16 * bool(effort.work), 1
         )
         for graph, pieces in self._pieces(np.any(wanted, axis=1), queries):
 
-            def bounded(rows: Ints, graph: FlatGraph = graph) -> tuple[Ints, Box]:
-                relaxed = tightened(
+            def bound_rows(rows: Ints, graph: FlatGraph = graph) -> tuple[Ints, Box]:
+                relaxed = tighten_bounds(
                     graph, self.known_of(graph, rows), self.region.domain.sets, effort, self.clock
                 )
                 count = wanted[rows].sum(1).max()
                 chosen = np.argsort(~wanted[rows], axis=1, kind="stable")[:, :count].T
                 most = most_queries(graph) / (len(rows) * self.margins)
-                for piece in in_pieces(count, most, math.inf):
-                    own, clauses = np.broadcast_arrays(rows, chosen[piece])
-                    least = self._least(relaxed, own, clauses, effort, enough[own, clauses])
-                    self.proved[own, clauses] = np.fmax(self.proved[own, clauses], least)
+                for piece in split_range(count, most, math.inf):
+                    at, clauses = np.broadcast_arrays(rows, chosen[piece])
+                    least = self._least(relaxed, at, clauses, effort, enough[at, clauses])
+                    self.proved[at, clauses] = np.fmax(self.proved[at, clauses], least)
                 return rows, relaxed.known
 
-            for rows, known in shared_out(bounded, pieces):
+            for rows, known in parallel_map(bound_rows, pieces):
                 for i in np.flatnonzero(~self.holds(self.proved[rows], enough[rows]).all(1)):
                     if effort.work and (
                         rows[i] in self.known
@@ -135,36 +143,36 @@ class Prover(Problem):
                 self.clock.report(lambda: float(self.proved_shares.mean()))
 
     def _least(
-        self, relaxed: Relaxed, rows: Ints, clauses: Ints, effort: Effort, enough: Floats
+        self, relaxed: RelaxedGraph, rows: Ints, clauses: Ints, effort: Effort, enough: Floats
     ) -> Floats:
-        """Of clauses × rows."""
+        """Return lower bounds on the goals, as clauses × rows."""
         coefficients, constants = (
             np.moveaxis(a.reshape(*rows.shape, *a.shape[1:]), 2, 0)
             for a in self.margins_of(rows.ravel(), clauses.ravel())
         )
-        asked = coefficients.reshape(-1, *coefficients.shape[2:])
-        query = relaxed.query(len(relaxed.boxes) - 1, asked, effort.reach)
+        stacked = coefficients.reshape(-1, *coefficients.shape[2:])
+        query = relaxed.query(len(relaxed.boxes) - 1, stacked, effort.reach)
 
         def is_enough(least: Floats) -> bool:
             return bool(((least.reshape(constants.shape) + constants).max(0) > enough).all())
 
-        least = ascent(relaxed, query, effort.steps, is_enough).least
-        least = np.maximum(least, least_over(relaxed.boxes[-1], asked))
+        least = optimise_dual(relaxed, query, effort.steps, is_enough).least
+        least = np.maximum(least, least_over(relaxed.boxes[-1], stacked))
         return np.fmax.reduce(least.reshape(constants.shape) + constants)
 
     def known_of(self, graph: FlatGraph, rows: Ints) -> Box:
-        """The boxes of the sites; or of the input alone, if no more is known."""
+        """Return the stored intermediate bounds, or the input's box if there are none."""
         outer = self.region.outer[rows].mapped(lambda end: end.astype(DOUBLE))
         if not any(row in self.known for row in rows.tolist()):
             return outer
-        known = padded(outer, graph.site_entries)
+        known = pad_box(outer, graph.site_entries)
         for i, row in enumerate(rows.tolist()):
-            if own := self.known.get(row):
-                known.lower[i], known.upper[i] = own.lower, own.upper
+            if stored := self.known.get(row):
+                known.lower[i], known.upper[i] = stored.lower, stored.upper
         return known
 
     def search_all(self, starts: int, steps: int) -> None:
-        """For each clause, about so many `starts` for the region in all, and at least one."""
+        """Attack each clause, from about `starts` points in all, and at least one for each."""
         wanted = self.is_undecided | (self.has_ranges & ~self.is_hopeless[:, None])
         for graph, rows in self.graphs:
             goals = np.argwhere(wanted[rows])
@@ -172,25 +180,25 @@ class Prover(Problem):
             tasks = np.tile(goals, (max(1, starts // max(1, wanted.sum())), 1))
             width = CORES * max(1, int(most_queries(graph)))
             while len(tasks):
-                (own, clauses), tasks = tasks[:width].T, tasks[width:]
-                self.search(graph, own, clauses, self.region.inner[own], steps)
+                (at, clauses), tasks = tasks[:width].T, tasks[width:]
+                self.search(graph, at, clauses, self.region.inner[at], steps)
                 tasks = tasks if self.has_ranges else tasks[~self.is_dropped[tasks[:, 0]]]
 
     def search(self, graph: FlatGraph, rows: Ints, clauses: Ints, box: Box, steps: int) -> None:
-        """PGD for each goal, in a box of its own."""
+        """Run PGD for each goal, in a box of its own."""
         region, margins = self.region, self.margins_of(rows, clauses)
         box = box.mapped(lambda end: region.nearest_inputs(end, rows))
-        pieces = in_pieces(len(rows), most_queries(graph))
+        pieces = split_range(len(rows), most_queries(graph))
 
-        def attacked(task: tuple[slice, np.random.Generator]) -> tuple[Ints, Ints, Floats, Floats]:
-            own, random = task
-            clause = margins.coefficients[own], margins.constants[own]
-            found = pgd.attack(graph, box[own], clause, region.domain, steps, random, self.clock)
-            return rows[own], clauses[own], *found
+        def attack(task: tuple[slice, np.random.Generator]) -> tuple[Ints, Ints, Floats, Floats]:
+            piece, random = task
+            clause = margins.coefficients[piece], margins.constants[piece]
+            worst = pgd.attack(graph, box[piece], clause, region.domain, steps, random, self.clock)
+            return rows[piece], clauses[piece], *worst
 
         tasks = list(zip(pieces, self.random.spawn(len(pieces)), strict=True))
-        for found in shared_out(attacked, tasks):
-            self.seen(graph, *found)
+        for worst in parallel_map(attack, tasks):
+            self.try_points(graph, *worst)
         self.clock.check()
 
 
@@ -200,10 +208,10 @@ def _with_ties(graph: FlatGraph, domain: Domain) -> FlatGraph:
         return graph
     builder = GraphBuilder(graph.inputs, graph.dtype)
     originals = domain.tied(builder.inputs[None].astype(float))[0].astype(int)
-    return builder.graph(builder.grafted(graph, originals)[-1])
+    return builder.graph(builder.copy_graph(graph, originals)[-1])
 
 
-def padded(box: Box, entries: int) -> Box:
-    """With nothing known of the entries that are added."""
+def pad_box(box: Box, entries: int) -> Box:
+    """Pad a box to so many entries with NaN, which means that no bound is known."""
     missing = [(0, 0), (0, entries - box.lower.shape[1])]
     return box.mapped(lambda end: np.pad(end, missing, constant_values=np.nan))

@@ -5,7 +5,7 @@ With many that would gain too little, so an inner value is split. A subproblem's
 graph's sites, and it has these further columns:
 
     scale           for each inner value that was split, its beta's sign and the length of its steps
-    (name, node)    the alphas and betas where its parent's ascent ended
+    (name, node)    the alphas and betas that its parent's bound ended with
 """
 
 from typing import NamedTuple, final
@@ -16,18 +16,18 @@ from glassfold.flat_graph.boxes import Box, least_over
 from glassfold.flat_graph.graph import FlatGraph
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.bounding.alpha_crown import (
-    Climb,
+    DualResult,
     Effort,
-    ascent,
     most_queries,
-    tightened,
+    optimise_dual,
+    tighten_bounds,
 )
-from glassfold.verification.bounding.crown import Dual, Relaxed
+from glassfold.verification.bounding.crown import Dual, RelaxedGraph
 from glassfold.verification.branch_and_bound import SearchTree, Splits, Step, Strategy, box_of
 from glassfold.verification.clock import Clock
 from glassfold.verification.pool import Subproblems, concatenate, select
 from glassfold.verification.solver import branching, pgd
-from glassfold.verification.solver.prover import Prover, padded
+from glassfold.verification.solver.prover import Prover, pad_box
 from glassfold.verification.specifications import Margins
 
 _DEEPEST_UNBOUNDED, _WHOLE_EVERY = 24, 3
@@ -37,8 +37,8 @@ _BY_INPUTS, _BY_RELUS = Effort(work=2e9, steps=1), Effort(work=0, steps=12)
 _BY_CURVES, _A_TRIAL = Effort(work=0, steps=6), Effort(work=0)
 
 
-class Clues(NamedTuple):
-    """What the closest margin's bound says of where to split. See `branching.costs`."""
+class SplitScores(NamedTuple):
+    """Branching scores, from the bound on the margin that is nearest proof. See `split_costs`."""
 
     possible: Floats
     actual: Floats
@@ -47,8 +47,8 @@ class Clues(NamedTuple):
     slopes: Floats  # in the input
     enough: Floats
 
-    def of(self, parts: Ints) -> "Clues":
-        return Clues(*(column[parts] for column in self))
+    def of(self, parts: Ints) -> "SplitScores":
+        return SplitScores(*(column[parts] for column in self))
 
 
 @final
@@ -63,7 +63,7 @@ class NetworkSplitting(Strategy):
         self.entries, self.memory_share = graph.site_entries, len(rows) / len(prover.region)
 
     def roots(self, rows: Ints) -> Subproblems:
-        known = padded(self.prover.known_of(self.graph, rows), self.entries)
+        known = pad_box(self.prover.known_of(self.graph, rows), self.entries)
         roots: Subproblems = {"lower": known.lower, "upper": known.upper}
         if not self.by_inputs:
             roots["scale"] = np.zeros(known.lower.shape, np.float32)
@@ -82,7 +82,7 @@ class NetworkSplitting(Strategy):
 
     def try_candidates(self, candidates: Subproblems) -> None:
         columns = (candidates[name] for name in ("row", "clause", "value", "point"))
-        self.prover.seen(self.graph, *columns)
+        self.prover.try_points(self.graph, *columns)
 
     def is_attack_due(self, tree: SearchTree, can_branch: bool) -> bool:
         is_turn = tree.branchings >= _ATTACK_EVERY * (tree.attacks + 1)
@@ -103,44 +103,44 @@ class NetworkSplitting(Strategy):
         margins = prover.margins_of(parts["row"], parts["clause"])
         box = box_of(parts)[:, : graph.inputs]
         effort = _BY_INPUTS if self.by_inputs else _BY_CURVES if graph.is_smooth else _BY_RELUS
-        relaxed, climb, least = self._bounded(parts, margins, enough, effort)
-        linear = climb.last.least + margins.constants.T
-        slopes = climb.last.concretised.get(0, np.zeros((*linear.shape, graph.inputs)))
-        clues = self._clues(relaxed, climb, linear.argmax(0), slopes, enough)
-        corners = prover.region.nearest_inputs(box.corner(clues.slopes), parts["row"])
+        relaxed, result, least = self._bound(parts, margins, enough, effort)
+        linear = result.last.least + margins.constants.T
+        slopes = result.last.concretised.get(0, np.zeros((*linear.shape, graph.inputs)))
+        scores = self._score(relaxed, result, linear.argmax(0), slopes, enough)
+        corners = prover.region.nearest_inputs(box.corner(scores.slopes), parts["row"])
         values = pgd.margins_at(graph.evaluate(corners), *margins).max(1)
 
         known, cut = relaxed.known, box
         if self.by_inputs:
-            cut = prover.region.domain.rounded_inward(
-                branching.clipped(box, slopes, enough - linear, graph.dtype)
+            cut = prover.region.domain.round_inward(
+                branching.clip_box(box, slopes, enough - linear, graph.dtype)
             )
         else:
-            parts = parts | _columns(climb.dual)
+            parts = parts | _columns(result.dual)
         known.lower[:, : graph.inputs], known.upper[:, : graph.inputs] = cut.lower, cut.upper
         # What is clipped off has a bound past enough.
         past = np.nextafter(enough, np.inf) if prover.is_strict else enough
         is_cut = ((cut.lower > box.lower) | (cut.upper < box.upper)).any(1)
         is_gone, bound = (cut.lower > cut.upper).any(1), np.fmax(parts["bound"], least)
         settled = np.where(is_cut, np.maximum(past, bound), np.inf)
-        left, whole = (own.upper - own.lower + prover.region.domain.is_whole for own in (cut, box))
+        left, whole = (b.upper - b.lower + prover.region.domain.is_whole for b in (cut, box))
         share = parts["share"] * np.where(whole > 0, left / whole, 1).prod(1)
         parts = parts | {"lower": known.lower, "upper": known.upper, "bound": bound, "share": share}
 
         is_open = ~prover.holds(bound, enough) & ~is_gone
-        own = np.flatnonzero(is_open & ((bound > -np.inf) | (parts["depth"] < _DEEPEST_UNBOUNDED)))
-        positions, points = self._chosen(select(parts, own), clues.of(own))
+        at = np.flatnonzero(is_open & ((bound > -np.inf) | (parts["depth"] < _DEEPEST_UNBOUNDED)))
+        positions, points = self._choose_splits(select(parts, at), scores.of(at))
         can_split = positions >= 0
-        own, positions, points = own[can_split], positions[can_split], points[can_split]
-        halves = self._halves(select(parts, own), positions, points, clues.sizes[own])
-        is_kept = np.isin(np.arange(len(bound)), own)
+        at, positions, points = at[can_split], positions[can_split], points[can_split]
+        halves = self._split(select(parts, at), positions, points, scores.sizes[at])
+        is_kept = np.isin(np.arange(len(bound)), at)
         # What was clipped down to one point cannot be split, but its next bound is closer.
         if (is_again := is_open & is_cut & ~is_kept).any():
             halves, is_kept = concatenate(halves, select(parts, is_again)), is_kept | is_again
         settled = np.where(is_kept | is_gone, settled, bound)
         lost, splits = (
             np.where(is_open & ~is_kept, share, 0),
-            Splits(parts["id"][own], positions, points),
+            Splits(parts["id"][at], positions, points),
         )
         candidates: Subproblems = {
             "row": rows,
@@ -148,62 +148,63 @@ class NetworkSplitting(Strategy):
             "point": corners,
             "value": values,
         }
-        return [Step(parents, halves, settled, lost, candidates, splits, climb.dual)]
+        return [Step(parents, halves, settled, lost, candidates, splits, result.dual)]
 
-    def _bounded(
+    def _bound(
         self, parts: Subproblems, margins: Margins, enough: Floats, effort: Effort
-    ) -> tuple[Relaxed, Climb, Floats]:
+    ) -> tuple[RelaxedGraph, DualResult, Floats]:
         graph, prover = self.graph, self.prover
-        relaxed = tightened(graph, box_of(parts), prover.region.domain.sets, effort, prover.clock)
-        asked, constants = margins.coefficients.swapaxes(0, 1), margins.constants.T
+        relaxed = tighten_bounds(
+            graph, box_of(parts), prover.region.domain.sets, effort, prover.clock
+        )
+        a, constants = margins.coefficients.swapaxes(0, 1), margins.constants.T
         warm, scales, is_empty = None, {}, relaxed.is_empty()
         if not self.by_inputs:
             scales = {i: parts["scale"][:, site.entries] for i, site in graph.sites.items()}
             scales = {i: scale for i, scale in scales.items() if scale.any()}
             kept = _from_columns(parts, "beta")
-            betas = {i: kept.get(i, np.zeros((len(asked), *s.shape))) for i, s in scales.items()}
+            betas = {i: kept.get(i, np.zeros((len(a), *s.shape))) for i, s in scales.items()}
             warm = Dual(_from_columns(parts, "alpha"), betas)
 
         def is_enough(least: Floats) -> bool:
             return bool((((least + constants).max(0) > enough) | is_empty).all())
 
-        query = relaxed.query(len(graph.nodes) - 1, asked)
-        climb = ascent(relaxed, query, effort.steps, is_enough, warm, scales)
-        least = np.maximum(climb.least, least_over(relaxed.boxes[-1], asked)) + constants
-        return relaxed, climb, np.where(is_empty, np.inf, np.fmax.reduce(least))
+        query = relaxed.query(len(graph.nodes) - 1, a)
+        result = optimise_dual(relaxed, query, effort.steps, is_enough, warm, scales)
+        least = np.maximum(result.least, least_over(relaxed.boxes[-1], a)) + constants
+        return relaxed, result, np.where(is_empty, np.inf, np.fmax.reduce(least))
 
-    def _clues(
-        self, relaxed: Relaxed, climb: Climb, closest: Ints, slopes: Floats, enough: Floats
-    ) -> Clues:
+    def _score(
+        self, relaxed: RelaxedGraph, dual: DualResult, closest: Ints, slopes: Floats, enough: Floats
+    ) -> SplitScores:
         at = closest, np.arange(len(closest))
         passed, solution = (
-            {i: a[at] for i, a in by_node.items()}
-            for by_node in (climb.last.passed, climb.solution)
+            {i: a[at] for i, a in by_node.items()} for by_node in (dual.last.passed, dual.solution)
         )
         known = {i: relaxed.boxes[i].centre for i in self.graph.sites} | solution
         sites = [known[i] for i in self.graph.sites]
-        own = np.where(np.isfinite(slopes[at]), slopes[at], 0)
-        possible, actual, sizes = branching.costs(relaxed, passed, solution)
-        return Clues(possible, actual, sizes, np.hstack(sites), own, enough)
+        finite = np.where(np.isfinite(slopes[at]), slopes[at], 0)
+        possible, actual, sizes = branching.split_costs(relaxed, passed, solution)
+        return SplitScores(possible, actual, sizes, np.hstack(sites), finite, enough)
 
-    def _chosen(self, parts: Subproblems, clues: Clues) -> tuple[Ints, Floats]:
-        """For each part, the entry to split, or −1 if none can be; and the point to split it at."""
+    def _choose_splits(self, parts: Subproblems, scores: SplitScores) -> tuple[Ints, Floats]:
+        """Choose each subproblem's entry to split, or −1 if it has none, and the split point."""
         known, is_whole = box_of(parts), self.prover.region.domain.is_whole
-        positions: Ints = np.full(len(clues.enough), -1)
+        positions: Ints = np.full(len(scores.enough), -1)
         points: Floats = np.zeros(len(positions))
         ends = known[:, : self.graph.inputs]
         is_due = is_whole & self._due_whole(
-            ends, clues.solution[:, : self.graph.inputs], parts["depth"]
+            ends, scores.solution[:, : self.graph.inputs], parts["depth"]
         )
         may_split = is_due | ~is_due.any(1, keepdims=True)
-        if not self.by_inputs and len(own := np.flatnonzero(~is_due.any(1))):
-            positions[own], points[own] = self._inner_choice(select(parts, own), clues.of(own))
+        if not self.by_inputs and len(at := np.flatnonzero(~is_due.any(1))):
+            positions[at], points[at] = self._inner_choice(select(parts, at), scores.of(at))
         if len(rest := np.flatnonzero(positions < 0)):
             box = ends[rest]
             middles = np.where(is_whole, np.floor(box.centre), box.centre.astype(self.graph.dtype))
             can_split = (middles < box.upper) & (middles + is_whole > box.lower) & may_split[rest]
             gains = branching.input_gains(
-                self.graph, box, known[rest], clues.possible[rest], clues.slopes[rest]
+                self.graph, box, known[rest], scores.possible[rest], scores.slopes[rest]
             )
             # Tokens go first: they have few values, and each split removes some for good.
             best = np.where(can_split, np.where(self.graph.is_token, np.inf, gains), -1).argmax(1)
@@ -212,40 +213,40 @@ class NetworkSplitting(Strategy):
         return positions, points
 
     def _due_whole(self, box: Box, solution: Floats, depths: Ints) -> Bools:
-        """The whole entries that go before inner values. As in integer programming, no inner split
-        rules out a solution between two whole numbers. The others get a turn too, so that a region
-        of finitely many inputs is always decided."""
+        """Tell which whole entries to split before inner values. As in integer programming, no
+        inner split rules out a solution between two whole numbers. The others get a turn too, so
+        that a region of finitely many inputs is always decided."""
         is_between = (box.lower < solution) & (solution < box.upper)
         has_turn = (depths[:, None] % _WHOLE_EVERY == _WHOLE_EVERY - 1) & (box.lower < box.upper)
         return (is_between | has_turn) & (not self.by_inputs)
 
-    def _inner_choice(self, parts: Subproblems, clues: Clues) -> tuple[Ints, Floats]:
-        """Among curves, a trial costs more than it saves."""
-        known, graph, each = box_of(parts), self.graph, np.arange(len(clues.enough))
+    def _inner_choice(self, parts: Subproblems, scores: SplitScores) -> tuple[Ints, Floats]:
+        """Choose the inner value to split. On smooth graphs, trials cost more than they save."""
+        known, graph, each = box_of(parts), self.graph, np.arange(len(scores.enough))
         is_wide = known.radius > 1e-6 * known.magnitude
-        ranked = [np.where(is_wide, clues.actual, 0), np.where(is_wide, clues.possible, 0)]
-        candidates, worths = [], []
+        ranked = [np.where(is_wide, scores.actual, 0), np.where(is_wide, scores.possible, 0)]
+        candidates, gains = [], []
         for cost in [ranked[i] for i in ((0,) if graph.is_smooth else (0, 1, 0, 1))]:
             candidates.append(best := cost.argmax(1))
-            worths.append(np.where(best < graph.inputs, 0, cost[each, best]))
+            gains.append(np.where(best < graph.inputs, 0, cost[each, best]))
             ranked[0][each, best] = ranked[1][each, best] = 0
-        positions, worth = np.stack(candidates, 1), np.stack(worths, 1)
-        points = branching.inner_points(graph, known, clues.solution, positions)
-        can_split = worth > 0
+        positions, gain = np.stack(candidates, 1), np.stack(gains, 1)
+        points = branching.inner_points(graph, known, scores.solution, positions)
+        can_split = gain > 0
         if len(candidates) > 1:
             margins = self.prover.margins_of(np.tile(parts["row"], 2), np.tile(parts["clause"], 2))
             for k in np.flatnonzero(can_split.any(0)):
-                tried = self._halves(parts, positions[:, k], points[:, k], clues.sizes)
-                least = self._bounded(tried, margins, np.tile(clues.enough, 2), _A_TRIAL)[2]
-                worth[:, k] = np.nan_to_num(least.reshape(2, -1).mean(0))
-        best = np.where(can_split, worth, -np.inf).argmax(1)
+                tried = self._split(parts, positions[:, k], points[:, k], scores.sizes)
+                least = self._bound(tried, margins, np.tile(scores.enough, 2), _A_TRIAL)[2]
+                gain[:, k] = np.nan_to_num(least.reshape(2, -1).mean(0))
+        best = np.where(can_split, gain, -np.inf).argmax(1)
         return np.where(can_split[each, best], positions[each, best], -1), points[each, best]
 
-    def _halves(
+    def _split(
         self, parts: Subproblems, positions: Ints, points: Floats, sizes: Floats
     ) -> Subproblems:
-        """All the lower halves, and then all the upper ones. Both keep the point itself, unless the
-        entry is whole."""
+        """Split subproblems, and return all the lower halves and then all the upper ones. Both keep
+        the split point, unless the entry is whole."""
         count, domain, inputs = len(positions), self.prover.region.domain, self.graph.inputs
         halves = concatenate(parts, parts)
         below, above = (np.arange(count), positions), (np.arange(count, 2 * count), positions)
@@ -253,7 +254,7 @@ class NetworkSplitting(Strategy):
         halves["upper"][below] = points
         halves["lower"][above] = points + (is_input & domain.is_whole[positions * is_input])
         if domain.sets:
-            box = domain.rounded_inward(box_of(halves)[:, :inputs])
+            box = domain.round_inward(box_of(halves)[:, :inputs])
             halves["lower"][:, :inputs], halves["upper"][:, :inputs] = box.lower, box.upper
         if not self.by_inputs:
             # A beta of the size of the coefficient there cancels it. A curve's split asks for less.
@@ -265,7 +266,7 @@ class NetworkSplitting(Strategy):
 
 
 def _columns(dual: Dual) -> Subproblems:
-    """In float32, to save memory. Its rounding must not take the alphas' sum past 1."""
+    """Store a dual as float32 columns, to save memory. The alphas' sum must not round past 1."""
     alphas = {i: a * (1 - 2**-20) if len(a) > 1 else a for i, a in dual.alphas.items()}
     return {
         (name, i): np.moveaxis(values, -2, 0).astype(np.float32)

@@ -114,7 +114,7 @@ def _lookup(node: Any, x: Box, rows: Rows, setting: Setting) -> Linear:
 
 
 def _pointwise(node: Pointwise, x: Box, rows: Rows, setting: Setting) -> Relaxation:
-    return planes.pointwise(FUNCTIONS[node.function], x, setting.rounding)
+    return planes.relax_activation(FUNCTIONS[node.function], x, setting.rounding)
 
 
 def _product(node: Primitive, x: tuple[Box, Box], rows: Rows, setting: Setting) -> Relaxation:

@@ -28,7 +28,7 @@ from glassfold.flat_graph.operations import (
 )
 from glassfold.flat_graph.relaxations import curves, planes
 from glassfold.ndarrays import Floats
-from glassfold.verification.bounding.crown import Query, Relaxed
+from glassfold.verification.bounding.crown import Query, RelaxedGraph
 
 
 @functools.lru_cache(256)
@@ -67,7 +67,7 @@ def _tangent(node: Operation, xs: list[Box], y: Box, dxs: list[Box]) -> Box:
         rising, falling = (each.apply for each in _split_by_sign(node.maps.exact))
         return Box(rising(dx.lower) + falling(dx.upper), rising(dx.upper) + falling(dx.lower))
     if isinstance(node, ActivationOp):
-        return _times(curves.steepness(node.function, xs[0]), dx)
+        return _times(curves.bound_slope(node.function, xs[0]), dx)
     if isinstance(node, ProductOp):
         return _plus(_times(xs[0], dxs[1]), _times(xs[1], dx))
     assert isinstance(node, MaxOp | SoftmaxOp)
@@ -88,7 +88,7 @@ def _tangent(node: Operation, xs: list[Box], y: Box, dxs: list[Box]) -> Box:
     return of_logs if node.is_log else _times(p, of_logs)
 
 
-def tangents(relaxed: Relaxed, direction: Box) -> list[Box]:
+def tangents(relaxed: RelaxedGraph, direction: Box) -> list[Box]:
     """Bound each node's directional derivative, for input directions in a box."""
     by_node = [direction]
     for i, node in list(enumerate(relaxed.graph.nodes))[1:]:
@@ -104,7 +104,7 @@ def _least(a: Floats, box: Box) -> Floats:
     return np.vecdot(a, box.corner(a))
 
 
-def least_slope(relaxed: Relaxed, direction: Box, coefficients: Floats) -> Floats:
+def least_slope(relaxed: RelaxedGraph, direction: Box, coefficients: Floats) -> Floats:
     """Bound the directional derivative of `coefficients · output` from below, for each row."""
     graph, moves = relaxed.graph, tangents(relaxed, direction)
     last, a = len(graph.nodes) - 1, np.tile(coefficients, (len(direction.lower), 1))
@@ -116,7 +116,7 @@ def least_slope(relaxed: Relaxed, direction: Box, coefficients: Floats) -> Float
         if isinstance(node, GatherOp | AffineOp):
             pending.add(node.gradient(a))
         elif isinstance(node, ActivationOp):
-            slopes = curves.steepness(node.function, relaxed.operands(i)[0])
+            slopes = curves.bound_slope(node.function, relaxed.operands(i)[0])
             (below, above), height = planes.relax_scaling(slopes, moves[node.sources[0]])
             pending.add([(node.sources[0], None, a * np.where(a > 0, below, above))])
             least -= np.vecdot(abs(a), height)

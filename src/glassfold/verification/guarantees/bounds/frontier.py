@@ -28,14 +28,14 @@ from glassfold.flat_graph.operations import (
 from glassfold.flat_graph.rounding_errors import carried_error
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.clock import Clock
-from glassfold.verification.domain import Domain, Variable, keyed
+from glassfold.verification.domain import Domain, Variable, to_keys
 
 _MOST_VERTICES = 1024  # of a number; the body starts at the node that would bring more
 _NO_OWNER = -1
 _ENTRIES_AT_ONCE = 2**22
 
 
-class Reader(NamedTuple):
+class EncodedNet(NamedTuple):
     """A network as a function of a domain's points. Each entry of its input follows from one
     variable, its owner, and is affine in it along each interval."""
 
@@ -66,12 +66,12 @@ def _owners_of(node: Operation, xs: list[Ints]) -> Ints | None:
     return np.where(count > 0, owners, _NO_OWNER).astype(int) if is_one else None
 
 
-def separable(
-    reader: Reader, admits: Callable[[Mapping[int, Ints]], bool] = lambda _: True
+def find_separable(
+    network: EncodedNet, admits: Callable[[Mapping[int, Ints]], bool] = lambda _: True
 ) -> dict[int, Ints]:
     """Find the nodes before the frontier, with their owners. `admits` may refuse the latest."""
-    nodes = {0: reader.owners}
-    for i, node in enumerate(reader.graph.nodes):
+    nodes = {0: network.owners}
+    for i, node in enumerate(network.graph.nodes):
         if i and all(source in nodes for source in node.sources):
             owners = _owners_of(node, [nodes[source] for source in node.sources])
             if owners is not None:
@@ -81,9 +81,9 @@ def separable(
     return nodes
 
 
-def _values(reader: Reader, nodes: Mapping[int, Ints], points: Floats) -> dict[int, Floats]:
-    values = {0: reader.encode(points)}
-    for i, node in ((i, reader.graph.nodes[i]) for i in nodes if i):
+def _values(network: EncodedNet, nodes: Mapping[int, Ints], points: Floats) -> dict[int, Floats]:
+    values = {0: network.encode(points)}
+    for i, node in ((i, network.graph.nodes[i]) for i in nodes if i):
         values[i] = node.evaluate([values[source] for source in node.sources])
     return values
 
@@ -100,16 +100,20 @@ def _has_points_between(variable: Variable, vertices: Floats) -> Bools:
 
 
 def _with_kinks(
-    domain: Domain, reader: Reader, nodes: Mapping[int, Ints], vertices: list[Floats], kink: float
+    domain: Domain,
+    network: EncodedNet,
+    nodes: Mapping[int, Ints],
+    vertices: list[Floats],
+    kink: float,
 ) -> list[Floats]:
     """Add to the vertices the coordinates at which the last of the nodes has its kink."""
     last, pairs = max(nodes), list(zip(domain.variables, vertices, strict=True))
     rows = np.arange(max([2, *(len(column) for variable, column in pairs if variable.has_spans)]))
     points, owners = _stack_vertices(vertices, rows), nodes[last]
     is_open = _stack_vertices([_has_points_between(*pair) for pair in pairs], rows)[:-1, owners]  # type: ignore[misc]
-    heights = _values(reader, nodes, points)[reader.graph.nodes[last].sources[0]] - kink
+    heights = _values(network, nodes, points)[network.graph.nodes[last].sources[0]] - kink
     # One ramp ends within rounding of where the next begins.
-    signs = np.sign(heights) * (abs(heights) > 4 * np.finfo(reader.graph.dtype).eps * kink)
+    signs = np.sign(heights) * (abs(heights) > 4 * np.finfo(network.graph.dtype).eps * kink)
     row, entry = np.nonzero(is_open.astype(bool) & (signs[:-1] * signs[1:] < 0))
     ends = Box(points[row, owners[entry]], points[row + 1, owners[entry]])
     crossings = ends.between(heights[row, entry] / (heights[row, entry] - heights[row + 1, entry]))
@@ -130,18 +134,18 @@ class Frontier:
     def __init__(
         self,
         domain: Domain,
-        reader: Reader,
+        network: EncodedNet,
         marks: Floats | None = None,
         clock: Clock | None = None,
     ) -> None:
-        self.domain, self.reader, self._clock = domain, reader, clock or Clock(np.inf)
+        self.domain, self.network, self._clock = domain, network, clock or Clock(np.inf)
         self.vertices = [variable.ends for variable in domain.variables]
         for i, variable in enumerate(domain.variables):
             if marks is not None and variable.holds(marks[i]):
                 self.vertices[i] = np.union1d(self.vertices[i], marks[i])
         with np.errstate(all="ignore"):
-            nodes = separable(reader, self._add_kinks)
-            graph = reader.graph
+            nodes = find_separable(network, self._add_kinks)
+            graph = network.graph
             read = {s for i, n in enumerate(graph.nodes) if i not in nodes for s in n.sources}
             cut = [i for i in nodes if i in read or i == len(graph.nodes) - 1]
             owners = np.maximum(np.concatenate([nodes[i] for i in cut]), 0)
@@ -156,13 +160,13 @@ class Frontier:
         self.coordinates = np.concatenate(self.vertices)
         self.firsts = np.cumsum([0, *map(len, self.vertices)])
         variables = np.repeat(np.arange(len(self.vertices)), np.diff(self.firsts))
-        self._keys = keyed(variables, self.coordinates)
+        self._keys = to_keys(variables, self.coordinates)
 
     def with_copy(self, variable: int) -> "Frontier":
         """Return a frontier with a copy of a variable at the end, which the network ignores."""
-        twin, run, vertices = copy.copy(self), self.reader.run, self.vertices[variable]
+        twin, run, vertices = copy.copy(self), self.network.run, self.vertices[variable]
         twin.domain = self.domain.with_copies([variable])[0]
-        twin.reader = self.reader._replace(run=lambda points: run(points[:, :-1]))
+        twin.network = self.network._replace(run=lambda points: run(points[:, :-1]))
         twin.vertices, twin.entries = [*self.vertices, vertices], [*self.entries, slice(0)]
         twin.tables = [*self.tables, np.zeros((len(vertices), 0))]
         twin._index()
@@ -171,9 +175,9 @@ class Frontier:
     def _add_kinks(self, nodes: Mapping[int, Ints]) -> bool:
         """Add the last node's kinks to the vertices, or return False if they would be too many."""
         self._clock.check()
-        node, vertices = self.reader.graph.nodes[max(nodes)], self.vertices
+        node, vertices = self.network.graph.nodes[max(nodes)], self.vertices
         for kink in node.function.kinks if isinstance(node, ActivationOp) else ():
-            vertices = _with_kinks(self.domain, self.reader, nodes, vertices, kink)
+            vertices = _with_kinks(self.domain, self.network, nodes, vertices, kink)
             pairs = zip(vertices, self.vertices, strict=True)
             if any(len(new) > max(len(old), _MOST_VERTICES) for new, old in pairs):
                 return False
@@ -194,8 +198,8 @@ class Frontier:
     ) -> tuple[list[Floats], Floats]:
         blocks, error = [list[Floats]() for _ in self.vertices], np.zeros(len(order))
         for rows, ends in self._segments(sum(map(len, nodes.values()))):
-            first, last = (_values(self.reader, nodes, end) for end in (ends.lower, ends.upper))
-            errors = _errors(self.reader.graph, first, last)
+            first, last = (_values(self.network, nodes, end) for end in (ends.lower, ends.upper))
+            errors = _errors(self.network.graph, first, last)
             error = np.maximum(error, np.hstack([errors[i].max(0) for i in cut])[order])
             values = np.hstack([first[i] for i in cut])[:, order]
             for block, vertices, entries in zip(blocks, self.vertices, self.entries, strict=True):
@@ -204,7 +208,7 @@ class Frontier:
 
     def located(self, points: Floats) -> tuple[Ints, Floats]:
         """Return the last vertex not above each coordinate, and how far it is on to the next."""
-        at = self._keys.searchsorted(keyed(np.arange(len(self.domain)), points), "right") - 1
+        at = self._keys.searchsorted(to_keys(np.arange(len(self.domain)), points), "right") - 1
         rises, gaps = points - self.coordinates[at], np.diff(self.coordinates, append=0)[at]
         return at, np.divide(rises, gaps, np.zeros(points.shape), where=rises > 0)
 
@@ -231,7 +235,7 @@ class Frontier:
         """Return a variable's vertices, and `count` more of its values, evenly spread."""
         alone = Domain((self.domain.variables[variable],))
         ranks = np.linspace(0, alone.ranks(alone.box.upper)[0], count)
-        return np.union1d(self.vertices[variable], alone.snapped(alone.at_ranks(ranks), alone.box))
+        return np.union1d(self.vertices[variable], alone.snap(alone.at_ranks(ranks), alone.box))
 
     @cached_property
     def magnitude(self) -> Floats:
@@ -260,7 +264,7 @@ def _body(graph: FlatGraph, nodes: Mapping[int, Ints], cut: list[int], places: I
     ids = dict(zip(cut, np.split(places, sizes[:-1]), strict=True))
     for i, node in enumerate(graph.nodes):
         if i not in nodes:
-            ids[i] = builder.copied(node, [ids[source] for source in node.sources])
+            ids[i] = builder.copy_node(node, [ids[source] for source in node.sources])
     return replace(builder.graph(ids[len(graph.nodes) - 1]), inputs_are_free=False)
 
 

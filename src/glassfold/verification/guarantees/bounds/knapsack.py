@@ -40,7 +40,7 @@ class Metric(NamedTuple):
         return self.each(hull.coordinates, hull.owners)
 
 
-class Priced(NamedTuple):
+class DistanceBound(NamedTuple):
     """A Lagrangian bound on the distance, with its multiplier (`price`) and where to split."""
 
     least: Floats
@@ -66,9 +66,9 @@ def _best_multiplier(ball: Ball, costs: Floats, constant: Floats) -> tuple[Float
     return np.where(constant + ball.lowest(costs).sum(1) > 0, np.inf, least), price, prices
 
 
-def priced(
+def bound_distance(
     ball: Ball, bound: LowerBound, metric: Metric, constant: Floats, clearance: float
-) -> Priced:
+) -> DistanceBound:
     """Bound the distance to where the margin plus `constant` is 0 or less. At the best λ one
     variable ties between two slots, and the point between them with the `clearance` is worth a
     try."""
@@ -84,7 +84,7 @@ def priced(
     share = np.nan_to_num((above + clearance) / (above - below), nan=1).clip(0, 1)[:, None]
     first, last = at_both(ball.coordinates)
     between = Box(first, last).between(share)
-    snapped = ball.frontier.domain.snapped(between, ball.parts, last > first)
+    snapped = ball.frontier.domain.snap(between, ball.parts, last > first)
 
     # The bound draws a chord between the two slots, so split at the vertex nearest its point.
     slots, has_vertex = np.arange(len(ball.owners))[None], abs(near - far) > 1
@@ -96,4 +96,4 @@ def priced(
     is_number = (metric.scales[None] > 0) & (np.maximum(first, last) != ABSENT)
     gains = price[:, None] * bound.gains + np.where(has_vertex | ~is_number, torn, overshoots)
     costs = distances + price[:, None] * bound.costs
-    return Priced(least, price, costs, gains, cuts, np.array([last, snapped, bound.points]))
+    return DistanceBound(least, price, costs, gains, cuts, np.array([last, snapped, bound.points]))

@@ -17,16 +17,21 @@ from glassfold.flat_graph.rounding_errors import carried_error
 from glassfold.ndarrays import Bools, Floats, Ints
 from glassfold.verification.bounding.alpha_crown import Effort
 from glassfold.verification.clock import Clock
-from glassfold.verification.guarantees.bounds.floors import Bounder, Crown, Floors, relaxed_over
 from glassfold.verification.guarantees.bounds.frontier import Frontier
 from glassfold.verification.guarantees.bounds.hull import Hull, LowerBound
+from glassfold.verification.guarantees.bounds.lower_bounds import (
+    Bounder,
+    Crown,
+    LowerBounds,
+    relax_over,
+)
 
 _MOST_VERTICES, _KEPT_BYTES = 4096, 2**28
 _MOST_ROUNDS, _WORTH_A_ROUND = 12, 0.1  # the share of the gap that the last round must have closed
 Factors = dict[int, tuple[Ints, Ints]]  # by product: the entries of the frontier that it multiplies
 
 
-def bounder_of(frontier: Frontier) -> Bounder:
+def choose_bounder(frontier: Frontier) -> Bounder:
     factors = _factors(frontier)
     if factors is None or (factors and len(frontier.coordinates) > _MOST_VERTICES):
         return Crown(frontier)
@@ -88,11 +93,11 @@ class Pairwise(Bounder):
     def __init__(self, frontier: Frontier, factors: Factors) -> None:
         self.frontier, self.factors = frontier, factors
         whole = Hull(frontier, frontier.domain.box)
-        self.relaxed, self.error = relaxed_over(whole, Effort(work=0), Clock(np.inf)), whole.error
+        self.relaxed, self.error = relax_over(whole, Effort(work=0), Clock(np.inf)), whole.error
         size = 8 * len(frontier.coordinates) ** (1 + bool(factors))
         self.field = functools.lru_cache(max(3, _KEPT_BYTES // size))(self._field)
 
-    def over(self, hull: Hull, clock: Clock) -> Floors:
+    def over(self, hull: Hull, clock: Clock) -> LowerBounds:
         clock.check()
         return _PairwiseBounds(self, hull)
 
@@ -142,7 +147,7 @@ class Pairwise(Bounder):
 
 
 @final
-class _PairwiseBounds(Floors):
+class _PairwiseBounds(LowerBounds):
     """Lower bounds over one part, by message passing among the variables that are free there."""
 
     def __init__(self, bounder: Pairwise, hull: Hull) -> None:

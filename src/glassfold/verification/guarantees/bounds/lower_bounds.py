@@ -7,8 +7,13 @@ import numpy as np
 
 from glassfold.flat_graph.boxes import least_over
 from glassfold.ndarrays import Floats
-from glassfold.verification.bounding.alpha_crown import Effort, ascent, most_queries, tightened
-from glassfold.verification.bounding.crown import Relaxed
+from glassfold.verification.bounding.alpha_crown import (
+    Effort,
+    most_queries,
+    optimise_dual,
+    tighten_bounds,
+)
+from glassfold.verification.bounding.crown import RelaxedGraph
 from glassfold.verification.clock import Clock
 from glassfold.verification.guarantees.bounds.frontier import Frontier
 from glassfold.verification.guarantees.bounds.hull import Hull, LowerBound
@@ -16,7 +21,7 @@ from glassfold.verification.guarantees.bounds.hull import Hull, LowerBound
 _ASCENT_STEPS, _INNER_QUERIES = 6, 64
 
 
-class Floors(abc.ABC):
+class LowerBounds(abc.ABC):
     """Gives linear lower bounds on any margin over one hull."""
 
     @abc.abstractmethod
@@ -32,11 +37,11 @@ class Bounder(abc.ABC):
     is_tight: bool  # whether splitting soon closes the gap
 
     @abc.abstractmethod
-    def over(self, hull: Hull, clock: Clock) -> Floors: ...
+    def over(self, hull: Hull, clock: Clock) -> LowerBounds: ...
 
 
-def relaxed_over(hull: Hull, effort: Effort, clock: Clock) -> Relaxed:
-    return tightened(hull.frontier.body, hull.box, {}, effort, clock, hull)
+def relax_over(hull: Hull, effort: Effort, clock: Clock) -> RelaxedGraph:
+    return tighten_bounds(hull.frontier.body, hull.box, {}, effort, clock, hull)
 
 
 def most_parts(frontier: Frontier) -> int:
@@ -51,20 +56,20 @@ class Crown(Bounder):
     def __init__(self, frontier: Frontier) -> None:
         self.width = most_parts(frontier)
 
-    def over(self, hull: Hull, clock: Clock) -> Floors:
-        return _CrownBounds(hull, relaxed_over(hull, Effort(), clock))
+    def over(self, hull: Hull, clock: Clock) -> LowerBounds:
+        return _CrownBounds(hull, relax_over(hull, Effort(), clock))
 
 
 @final
-class _CrownBounds(Floors):
-    def __init__(self, hull: Hull, relaxed: Relaxed) -> None:
+class _CrownBounds(LowerBounds):
+    def __init__(self, hull: Hull, relaxed: RelaxedGraph) -> None:
         self.hull, self.relaxed = hull, relaxed
 
     def under(self, coefficients: Floats, tilt: Floats | None = None) -> LowerBound:
         hull, relaxed = self.hull, self.relaxed
         query = relaxed.query(len(relaxed.boxes) - 1, coefficients[None])
         first = relaxed.crown(query)
-        last = ascent(relaxed, query, _ASCENT_STEPS).last
+        last = optimise_dual(relaxed, query, _ASCENT_STEPS).last
         is_better = last.least > first.least
         a = np.where(is_better[..., None], last.concretised[0], first.concretised[0])
         costs = np.nan_to_num(hull.costs(a)[0], posinf=0, neginf=0)

@@ -24,17 +24,20 @@ from glassfold.tasks.protocol import Task
 from glassfold.tasks.spaces.space import Encoder, Space
 from glassfold.verification.bounds import check_boundable
 from glassfold.verification.clock import Clock
-from glassfold.verification.graphs import Graphs
-from glassfold.verification.guarantees.bounds.frontier import Reader
-from glassfold.verification.guarantees.sweeps import Closeness
+from glassfold.verification.graphs import GraphCache
+from glassfold.verification.guarantees.bounds.frontier import EncodedNet
+from glassfold.verification.guarantees.sweeps import Tolerance
 from glassfold.verification.relations import runner
 
 
 @final
 @dataclass(frozen=True, eq=False)
-class Judged:
-    """What is measured is the quantity, or a class's probability. Of two classes that is a function
-    of the log-odds, which keeps a claim about it linear; of more, the network ends in a softmax."""
+class ProofModel:
+    """A model prepared for proofs about its decision, its quantity or a class's probability.
+
+    With two classes the probability is a function of the log-odds, which keeps a claim about it
+    linear. With more, the network ends in a softmax.
+    """
 
     task: Task
     net: Network
@@ -42,7 +45,7 @@ class Judged:
     # For each protected column, the inputs that stand in for it, each with its strength.
     proxies: Mapping[str, Sequence[tuple[str, float]]] = field(default_factory=dict)
     name: str = "the other model"
-    _graphs: dict[bool, Graphs] = field(default_factory=dict)
+    _graphs: dict[bool, GraphCache] = field(default_factory=dict)
 
     @property
     def target(self) -> Target:
@@ -60,36 +63,36 @@ class Judged:
     def _measuring(self) -> Network:
         return self.net if self.target.outputs <= 2 else (self.net >> softmax()).init()
 
-    def space(self, data: Data | None, row: int | None, other: "Judged | None" = None) -> Space:
+    def space(self, data: Data | None, row: int | None, other: "ProofModel | None" = None) -> Space:
         task = HasDomain.require(self.task, "A proof over columns")
         space = task.input_space(data, row, other and other.task)
-        read = {self.target.name, *space.aliases, *(own.column for own in space.fields)}
+        read = {self.target.name, *space.aliases, *(f.column for f in space.fields)}
         return replace(space, unread=[name for name in self.trained_on if name not in read])
 
-    def reader(self, encoder: Encoder, decides: bool = False) -> Reader:
+    def encoded_net(self, encoder: Encoder, decides: bool = False) -> EncodedNet:
         if decides not in self._graphs:
             net = outputs.apply_threshold(self.target, self.net) if decides else self._measuring
-            self._graphs[decides] = Graphs(check_boundable(net), precision_of(net))
+            self._graphs[decides] = GraphCache(check_boundable(net), precision_of(net))
         graphs = self._graphs[decides]
         graph, run = (
             graphs.at(encoder.frame, Clock(math.inf)).graph,
             runner(graphs.net, encoder.frame),
         )
-        return Reader(graph, encoder.owners, encoder.encode, lambda x: run(encoder.encode(x)))
+        return EncodedNet(graph, encoder.owners, encoder.encode, lambda x: run(encoder.encode(x)))
 
-    def is_same_as(self, other: "Judged") -> bool:
+    def is_same_as(self, other: "ProofModel") -> bool:
         mine, theirs = (HasDomain.require(m.task, "Agreement").schema for m in (self, other))
         return bool(self.net == other.net) and mine == theirs
 
-    def from_origin_of(self, other: "Judged") -> "Judged":
-        """With a network whose quantity is measured from where the other's is."""
-        shift = self.measured(0.0) - other.measured(0.0)
+    def from_origin_of(self, other: "ProofModel") -> "ProofModel":
+        """Shift the network so that its quantity has the same origin as the other's."""
+        shift = self.to_units(0.0) - other.to_units(0.0)
         if not shift:
             return self
-        return Judged(self.task, self.net >> Rescale(self.net.cod, Fixed(1.0), Fixed(shift)))
+        return ProofModel(self.task, self.net >> Rescale(self.net.cod, Fixed(1.0), Fixed(shift)))
 
     def label(self, given: object) -> int | None:
-        """The class whose probability is measured; None for a quantity."""
+        """Return the class whose probability is measured, or None for a quantity."""
         if self.classes is None:
             if given is not None:
                 raise GlassfoldError(f"{self.target.name!r} is a quantity, so it has no classes.")
@@ -106,23 +109,23 @@ class Judged:
         return f"the probability of {self.classes.labels[label]!r}"
 
     def scores(self, label: int | None) -> Floats:
-        own = np.eye(self.target.outputs)[label or 0]
-        return 2 * own - 1 if self.has_odds else own
+        one_hot = np.eye(self.target.outputs)[label or 0]
+        return 2 * one_hot - 1 if self.has_odds else one_hot
 
-    def closeness(self, amount: float | None) -> Closeness:
-        """With no amount, of the decisions."""
+    def tolerance(self, amount: float | None) -> Tolerance:
+        """Return the tolerance for two runs. With no amount, their decisions must agree."""
         if amount is not None and self.has_odds:
-            return Closeness(self.scores(1)[None], amount, True)
-        return Closeness(np.eye(self.target.outputs), amount)
+            return Tolerance(self.scores(1)[None], amount, True)
+        return Tolerance(np.eye(self.target.outputs), amount)
 
-    def measured(self, scores: Any) -> Any:
-        """From scores to the user's numbers."""
+    def to_units(self, scores: Any) -> Any:
+        """Convert scores to the user's units: a quantity or a probability."""
         if not isinstance(self.target, Classes):
             return scores + self.target.origin
         return scipy.special.expit(scores) if self.has_odds else np.clip(scores, 0, 1)
 
-    def scored(self, low: float, high: float) -> tuple[float, float]:
-        """From a range of the user's numbers to one of scores."""
+    def to_scores(self, low: float, high: float) -> tuple[float, float]:
+        """Convert a range in the user's units to a range of scores."""
         if not isinstance(self.target, Classes):
             return _as_printed(low, -1, self.target.origin), _as_printed(
                 high, 1, self.target.origin
@@ -133,18 +136,18 @@ class Judged:
         ends = scipy.special.logit(ends) if self.has_odds else ends
         return ends[0] if low > 0 else -np.inf, ends[1] if high < 1 else np.inf
 
-    def said(self, encoder: Encoder, points: Floats) -> tuple[list[Any], Floats]:
-        """The prediction at each point; and each class's probability there, or the quantity."""
+    def predict(self, encoder: Encoder, points: Floats) -> tuple[list[Any], Floats]:
+        """Return the prediction at each point, and the classes' probabilities or the quantity."""
         ys = runner(self.net, encoder.frame)(encoder.encode(points))
-        found = outputs.predictions(self.target, ys.astype(precision_of(self.net)))
+        predictions = outputs.predictions(self.target, ys.astype(precision_of(self.net)))
         if self.classes is None:
-            return list(found), np.array(found)[:, None]
-        return list(found), outputs.probabilities(ys)
+            return list(predictions), np.array(predictions)[:, None]
+        return list(predictions), outputs.probabilities(ys)
 
 
 def _as_printed(end: float, outward: int, origin: float = 0.0) -> float:
-    """`predict` rounds to float32 and prints its shortest decimal. This is the value at which
-    what it prints passes the end of a range."""
+    """Return the value at which what `predict` prints passes the end of a range. It rounds to
+    float32, and prints the shortest decimal."""
     if not abs(end - origin) < np.finfo(np.float32).max / 2:
         return end - origin
     near, beyond = np.float32(end - origin), np.float32(outward * np.inf)
@@ -153,8 +156,8 @@ def _as_printed(end: float, outward: int, origin: float = 0.0) -> float:
     return (float(near) + float(np.nextafter(near, beyond))) / 2
 
 
-def range_of(given: Any) -> tuple[float, float]:
-    """From "LOW:HIGH" or a pair, where an end may be left out."""
+def parse_range(given: Any) -> tuple[float, float]:
+    """Parse "LOW:HIGH" or a pair. Either end may be left out."""
     ends = (
         given.replace("−", "-").split(":") if isinstance(given, str) else np.ravel(given).tolist()
     )

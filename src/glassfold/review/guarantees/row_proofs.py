@@ -1,4 +1,4 @@
-"""What a customer asks of one row: which of its values decided it, and what would change it."""
+"""Proved explanations of one row: which of its values decided it, and what would change it."""
 
 from dataclasses import dataclass, fields
 from typing import Any, final
@@ -9,7 +9,7 @@ from glassfold.limits import DefaultTimeout
 from glassfold.review.guarantees import counterfactual, sufficient
 from glassfold.review.guarantees.claims import Columns
 from glassfold.review.guarantees.counterfactual import Constraints, Counterfactual
-from glassfold.review.guarantees.judged import Judged
+from glassfold.review.guarantees.proof_model import ProofModel
 from glassfold.review.guarantees.sufficient import SufficientReason
 from glassfold.tasks.capabilities import perturbation_of
 from glassfold.tasks.options import names_in
@@ -25,7 +25,7 @@ _OPTIONS = {
 
 @final
 @dataclass(frozen=True)
-class Case:
+class ProofOptions:
     """The options of `explain` that ask for a proof."""
 
     sufficient: bool = False
@@ -42,7 +42,7 @@ class Case:
     def __post_init__(self) -> None:
         if self.sufficient and self.counterfactual:
             raise GlassfoldError("Ask for a sufficient reason or a counterfactual, not both.")
-        for name in (own.name for own in fields(self)[2:] if getattr(self, own.name) is not None):
+        for name in (f.name for f in fields(self)[2:] if getattr(self, f.name) is not None):
             kinds = [kind for kind, options in _OPTIONS.items() if name in options]
             if not any(getattr(self, kind) for kind in kinds):
                 raise GlassfoldError(f"The option {name} goes with {' or '.join(kinds)}.")
@@ -51,7 +51,7 @@ class Case:
         return Clock(DefaultTimeout(usual) if self.timeout is None else self.timeout)
 
     def of(
-        self, model: Judged, data: Data, row: int, seed: int
+        self, model: ProofModel, data: Data, row: int, seed: int
     ) -> SufficientReason | Counterfactual:
         task = model.task
         if self.sufficient and task.name == "image":

@@ -1,8 +1,8 @@
-"""The search for bad points of a domain: many descents side by side.
+"""The attack on a domain: many descents side by side, in search of a counterexample.
 
 It is PGD's counterpart where variables are categories and curves. A step moves some variables
 toward the vertices that the gradient at the frontier favours, or toward values drawn at random, and
-is kept if it lowers the energy.
+is kept if it lowers the loss.
 """
 
 from collections.abc import Callable
@@ -14,45 +14,45 @@ from glassfold.verification.clock import Clock
 from glassfold.verification.guarantees.bounds.hull import Hull
 
 
-def drawn(hull: Hull, random: np.random.Generator) -> Floats:
-    """A point of each part. Extremes lie at vertices, so half of the coordinates are those."""
+def sample_points(hull: Hull, random: np.random.Generator) -> Floats:
+    """Sample a point of each part. Extremes lie at vertices, so half the coordinates are those."""
     domain, parts = hull.frontier.domain, hull.parts
     counts = np.diff(hull.starts, append=len(hull.owners))
     slots = hull.starts[None] + random.integers(counts, size=parts.lower.shape)
     vertices, is_even = np.take_along_axis(hull.coordinates, slots, 1), random.random(slots.shape)
-    return domain.tied(np.where(is_even < 0.5, domain.drawn(parts, random), vertices))
+    return domain.tied(np.where(is_even < 0.5, domain.sample(parts, random), vertices))
 
 
-def descended(
+def descend(
     hull: Hull,
     points: Floats,
-    energy: Callable[[Floats], Floats],
-    favoured: Callable[[Floats], Floats],
+    loss: Callable[[Floats], Floats],
+    downhill: Callable[[Floats], Floats],
     steps: int,
     random: np.random.Generator,
     clock: Clock,
 ) -> Floats:
-    """Each point keeps to its own part. `favoured` gives, for each, where its gradient leads."""
+    """Lower the loss at each point, within its part. `downhill` says where each gradient leads."""
     domain, parts, (count, width) = hull.frontier.domain, hull.parts, points.shape
-    is_free, least = (parts.lower < parts.upper) & ~domain.is_tied[None], energy(points)
+    is_free, least = (parts.lower < parts.upper) & ~domain.is_tied[None], loss(points)
     for step in range(steps):
         if clock.is_up:
             break
-        targets = drawn(hull, random) if step % 2 else favoured(points)
+        targets = sample_points(hull, random) if step % 2 else downhill(points)
         turns = np.where(is_free & (targets != points), random.random((count, width)), 2)
-        boldness = random.random((count, 1)) ** 2 * (2 / width if step % 2 else 1 - step / steps)
-        moves = turns <= np.maximum(boldness, turns.min(1, keepdims=True)).clip(None, 1)
+        rate = random.random((count, 1)) ** 2 * (2 / width if step % 2 else 1 - step / steps)
+        moves = turns <= np.maximum(rate, turns.min(1, keepdims=True)).clip(None, 1)
         # Long steps find the corners, and short ones a narrow valley.
         lengths = 10 ** random.uniform(-3, 3, (count, 1)).clip(None, 0)
         near = np.where(lengths == 1, targets, points + lengths * (targets - points))
-        tried = np.where(moves, domain.snapped(near, parts, targets > points), points)
-        found = energy(tried := domain.tied(tried))
-        points, least = np.where((found < least)[:, None], tried, points), np.fmin(found, least)
+        tried = np.where(moves, domain.snap(near, parts, targets > points), points)
+        losses = loss(tried := domain.tied(tried))
+        points, least = np.where((losses < least)[:, None], tried, points), np.fmin(losses, least)
     return points
 
 
 def along(points: Floats, variable: int, values: Floats) -> Floats:
-    """Each point, at each of these values of one variable."""
-    found = np.repeat(points, len(values), 0)
-    found[:, variable] = np.tile(values, len(points))
-    return found
+    """Repeat each point with each of these values of one variable."""
+    repeated = np.repeat(points, len(values), 0)
+    repeated[:, variable] = np.tile(values, len(points))
+    return repeated

@@ -1,44 +1,48 @@
-"""Whether a score never falls as one variable rises; and whether some variables move it at all."""
+"""Monotonicity of a score in one variable, and whether some variables affect the output at all."""
 
 from collections.abc import Sequence
 from typing import final
 
 import numpy as np
 
-from glassfold.flat_graph.boxes import Box, rounded
+from glassfold.flat_graph.boxes import Box, round_toward
 from glassfold.ndarrays import Bools, Floats, Ints
-from glassfold.verification.bounding.alpha_crown import Effort, tightened
+from glassfold.verification.bounding.alpha_crown import Effort, tighten_bounds
 from glassfold.verification.clock import Clock
 from glassfold.verification.guarantees.bounds.derivatives import least_slope, tangents
-from glassfold.verification.guarantees.bounds.floors import most_parts, relaxed_over
 from glassfold.verification.guarantees.bounds.frontier import Frontier
 from glassfold.verification.guarantees.bounds.hull import Hull
-from glassfold.verification.guarantees.questions import Bound, Refutable
+from glassfold.verification.guarantees.bounds.lower_bounds import most_parts, relax_over
+from glassfold.verification.guarantees.problems import Bound, ClaimProblem
 from glassfold.verification.guarantees.sweeps import greatest_fall
 
 _SEGMENTS = 8
 _NOISE = 1e-13  # of float64, as a share of a value's size
 
 
-def is_deaf(frontier: Frontier, variables: Sequence[int], part: Box, clock: Clock) -> bool:
-    """Whether no path from these variables to the output carries any change, in any run. Paths
-    that cancel in exact arithmetic do not count, so it goes by the whole graph."""
-    reader, rows = frontier.reader, np.arange(max(map(len, frontier.vertices)))
-    points = np.column_stack([own.take(rows, mode="clip") for own in frontier.vertices])
-    entries, graph = reader.encode(np.clip(points, part.lower, part.upper)), reader.graph
+def ignores_variable(frontier: Frontier, variables: Sequence[int], part: Box, clock: Clock) -> bool:
+    """Tell whether no path from these variables to the output carries any change, in any run. It
+    reads the whole graph, since paths that cancel only in exact arithmetic do not count."""
+    network, rows = frontier.network, np.arange(max(map(len, frontier.vertices)))
+    points = np.column_stack([values.take(rows, mode="clip") for values in frontier.vertices])
+    entries, graph = network.encode(np.clip(points, part.lower, part.upper)), network.graph
     ends = (
-        rounded(end(entries, 0)[None], graph.dtype, way) for end, way in ((np.min, -1), (np.max, 1))
+        round_toward(end(entries, 0)[None], graph.dtype, way)
+        for end, way in ((np.min, -1), (np.max, 1))
     )
     box = Box(*(end.astype(float) for end in ends))
-    reach = 1.0 * (np.isin(reader.owners, variables) & (np.ptp(entries, axis=0) > 0))[None]
-    moves = tangents(tightened(graph, box, {}, Effort(work=0), clock), Box(-reach, reach))
+    reach = 1.0 * (np.isin(network.owners, variables) & (np.ptp(entries, axis=0) > 0))[None]
+    moves = tangents(tighten_bounds(graph, box, {}, Effort(work=0), clock), Box(-reach, reach))
     return bool(np.all(moves[-1].magnitude == 0))
 
 
 @final
-class Rising(Refutable):
-    """A point stands for a pair: its last variable is a second value of the ordered one. The one
-    clause is the slope of `scores · output` between the two."""
+class MonotoneProblem(ClaimProblem):
+    """The claim that `scores · output` never falls as the `ordered` variable rises.
+
+    A point stands for a pair of inputs: its last variable is a second value of the ordered one. The
+    one clause is the slope between the two.
+    """
 
     ordered: int
 
@@ -52,7 +56,7 @@ class Rising(Refutable):
         self.directions = rises / np.diff(frontier.vertices[variable])[:, None]
 
     def pairs(self, points: Floats) -> tuple[Floats, Floats]:
-        """The lower input of each, and the higher."""
+        """Return the lower and the higher input of each pair."""
         both = np.array([points, points])
         both[:, :, self.ordered] = np.sort(points[:, [self.ordered, -1]], axis=1).T
         return both[0], both[1]
@@ -60,17 +64,17 @@ class Rising(Refutable):
     def _scores(self, points: Floats) -> Floats:
         return self.frontier.outputs(points) @ self.scores
 
-    def breaches(self, points: Floats) -> Floats:
+    def violations(self, points: Floats) -> Floats:
         lower, higher = self._scores(np.vstack(self.pairs(points))).reshape(2, -1)
         return np.where(abs(lower - higher) > _NOISE * (1 + abs(lower)), lower - higher, 0)
 
     def values(self, points: Floats, clauses: Ints) -> Floats:
-        slopes = -self.breaches(points) / abs(points[:, self.ordered] - points[:, -1])
+        slopes = -self.violations(points) / abs(points[:, self.ordered] - points[:, -1])
         return np.where(np.isfinite(slopes) & (slopes != 0), slopes, np.inf)
 
-    def favoured(self, hull: Hull, points: Floats, clauses: Ints) -> Floats:
-        """Between two close inputs no ReLU turns, and the slope has no gradient. So it is taken
-        between two that lie further apart on the same line."""
+    def downhill(self, hull: Hull, points: Floats, clauses: Ints) -> Floats:
+        """Follow the slope's gradient. Between two close inputs no ReLU switches, so that gradient
+        is 0; it is taken between two that lie further apart on the same line."""
         frontier, body = self.frontier, self.frontier.body
         pair = Box(*np.split(frontier.at(np.vstack(self.pairs(points))), 2))
         size = np.linalg.norm(frontier.magnitude[frontier.entries[self.ordered]])
@@ -82,23 +86,23 @@ class Rising(Refutable):
             values, np.tile(self.scores.astype(body.dtype), (2 * len(points), 1))
         )
         lower, higher = np.split(np.nan_to_num(gradients, posinf=0, neginf=0), 2)
-        found = hull.cheapest(hull.costs((higher - lower)[None])[0])
-        found[:, [self.ordered, -1]] = points[:, [self.ordered, -1]]
-        return found
+        targets = hull.cheapest(hull.costs((higher - lower)[None])[0])
+        targets[:, [self.ordered, -1]] = points[:, [self.ordered, -1]]
+        return targets
 
-    def sharpened(self, points: Floats, roots: Ints) -> Floats:
-        """The two values between which the score falls most."""
+    def worsen(self, points: Floats, roots: Ints) -> Floats:
+        """Move each pair to the two values between which the score falls most."""
         ends, both = self.roots[roots][:, [self.ordered]], [self.ordered, -1]
         values = np.hstack([np.tile(self.steps, (len(points), 1)), points[:, both]])
         values = np.sort(np.clip(values, ends.lower, ends.upper), axis=1)
-        tried, found = np.repeat(points, values.shape[1], 0), points.copy()
+        tried, worst = np.repeat(points, values.shape[1], 0), points.copy()
         tried[:, self.ordered] = values.ravel()
         *chosen, _ = greatest_fall(self._scores(tried).reshape(values.shape))
-        found[:, both] = np.take_along_axis(values, np.transpose(chosen), 1)
-        return found
+        worst[:, both] = np.take_along_axis(values, np.transpose(chosen), 1)
+        return worst
 
-    def started(self, points: Floats, parts: Box) -> Floats:
-        """With the pair on the segment where the score rises least, of some that are drawn."""
+    def starting_points(self, points: Floats, parts: Box) -> Floats:
+        """Start each pair on the segment where the score rises least, of a random few."""
         vertices, both = self.frontier.vertices[self.ordered], [self.ordered, -1]
         firsts = self._random.integers(max(len(vertices) - 1, 1), size=(len(points), _SEGMENTS))
         tried = np.repeat(points[:, None], _SEGMENTS + 1, 1)
@@ -107,12 +111,12 @@ class Rising(Refutable):
         slopes = self.values(tried.reshape(-1, points.shape[1]), firsts).reshape(len(points), -1)
         return tried[np.arange(len(points)), slopes.argmin(1)]
 
-    def breaks(self, points: Floats) -> Bools:
-        """A fall that rounding alone makes is none."""
-        lower, higher = np.split(self.frontier.reader.run(np.vstack(self.pairs(points))), 2)
-        return (lower @ self.scores > higher @ self.scores) & (self.breaches(points) > 0)
+    def violates(self, points: Floats) -> Bools:
+        """Tell which pairs fall in a real run, and not only through rounding."""
+        lower, higher = np.split(self.frontier.network.run(np.vstack(self.pairs(points))), 2)
+        return (lower @ self.scores > higher @ self.scores) & (self.violations(points) > 0)
 
-    def exhausted(self, points: Floats, clause: int, enough: float) -> tuple[float, Floats]:
+    def bound_all(self, points: Floats, clause: int, enough: float) -> tuple[float, Floats]:
         slopes = self.values(points, np.zeros(len(points), int))
         is_known = np.isfinite(self.frontier.outputs(points)).all()
         return min(slopes.min(), 0) if is_known else -np.inf, points[[slopes.argmin()]]
@@ -127,13 +131,13 @@ class Rising(Refutable):
             least = np.where(is_met, sign * self.directions[None], np.inf).min(1, initial=np.inf)
             end[:, frontier.entries[variable]] = np.where(is_met.any(1), sign * least, 0)
         for effort in Effort(work=0), Effort():
-            least = least_slope(relaxed_over(hull, effort, clock), direction, self.scores)
+            least = least_slope(relax_over(hull, effort, clock), direction, self.scores)
             if (least >= 0).all() or not frontier.body.work_of_sites:
                 break
         # Within one segment the direction is known exactly, so that comes first.
         gains = hull.widths.copy()
         gains[is_met.sum((1, 2)) > 1, variable] = np.inf
-        points = self.domain.snapped(parts.centre, parts)
+        points = self.domain.snap(parts.centre, parts)
         points[:, variable], points[:, -1] = ends.lower[:, 0], ends.upper[:, 0]
-        points = self.domain.tied(self.favoured(hull, points, clauses))
+        points = self.domain.tied(self.downhill(hull, points, clauses))
         return Bound(least, parts, gains, points[None])

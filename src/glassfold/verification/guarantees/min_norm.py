@@ -1,4 +1,4 @@
-"""The search for a near point that breaks a specification. A run of the network confirms each."""
+"""A minimum-norm attack, which seeks the nearest violation. A run of the network confirms each."""
 
 from typing import final
 
@@ -9,27 +9,27 @@ from glassfold.verification.clock import Clock
 from glassfold.verification.domain import ABSENT
 from glassfold.verification.guarantees.bounds.hull import Hull
 from glassfold.verification.guarantees.bounds.knapsack import Metric
-from glassfold.verification.guarantees.questions import FEW_POINTS, Claimed
-from glassfold.verification.guarantees.search import along, descended
-from glassfold.verification.guarantees.tidying import rounded_off
+from glassfold.verification.guarantees.descent import along, descend
+from glassfold.verification.guarantees.problems import FEW_POINTS, SpecProblem
+from glassfold.verification.guarantees.simplify import round_digits
 
-_SLACK = 0.01  # the gap that is near enough
-_CLEARANCE = 2e-5  # how far past the edge a point is sought, as a share of the outputs' size
+_SLACK = 0.01  # the relative gap between attack and bound at which the search stops
+_CLEARANCE = 2e-5  # how far past the boundary a point is sought, as a share of the outputs' size
 _GRID = np.linspace(0, 1, 17)
 
 
 @final
-class Seeker:
-    """Of a claim about one root. It keeps the `best` point so far, and its `distance`."""
+class MinNormAttack:
+    """Attacks a claim about one root, and keeps the `best` point so far and its `distance`."""
 
-    def __init__(self, claimed: Claimed, metric: Metric) -> None:
-        self.claimed, self.metric, self.roots = claimed, metric, claimed.roots
-        self.frontier, self.domain = claimed.frontier, claimed.domain
+    def __init__(self, claim: SpecProblem, metric: Metric) -> None:
+        self.claim, self.metric, self.roots = claim, metric, claim.roots
+        self.frontier, self.domain = claim.frontier, claim.domain
         self.best: Floats | None = None
         self.distance, self.rounds = np.inf, 0
         self.is_exact = self.domain.counts(self.roots)[0] <= FEW_POINTS
         self.slack = 1e-9 if self.is_exact else _SLACK
-        self.start = self.domain.snapped(metric.origin[None], self.roots)
+        self.start = self.domain.snap(metric.origin[None], self.roots)
         self.clearance = _CLEARANCE * float(abs(self.frontier.outputs(self.start)).max() + 1e-30)
 
     @property
@@ -38,8 +38,8 @@ class Seeker:
         return self.distance * (1 - self.slack)
 
     def excess(self, points: Floats) -> Floats:
-        """Below 0 where some clause is plainly broken."""
-        values = self.claimed.all_values(points) - self.claimed.needed[:, None]
+        """Return each point's least margin plus the clearance: below 0 at a clear violation."""
+        values = self.claim.all_values(points) - self.claim.needed[:, None]
         return values.min(0) + self.clearance
 
     def offer(self, points: Floats) -> None:
@@ -48,39 +48,39 @@ class Seeker:
         excess, distances = self.excess(points), self.metric(points)
         if np.any(is_past := excess <= self.clearance):
             point = points[is_past][distances[is_past].argmin()]
-            self._accept(np.array([self._drawn_back(point), point]))
+            self._accept(np.array([self._shrink(point), point]))
         if np.any(is_short := (excess >= 0) & (distances < self.aim)):
-            self._push_on(points[is_short][excess[is_short].argmin()])
+            self._extend_miss(points[is_short][excess[is_short].argmin()])
 
-    def _push_on(self, point: Floats) -> None:
-        """A near miss may get there by one more number, with the distance that is left."""
+    def _extend_miss(self, point: Floats) -> None:
+        """Try to turn a near miss into a violation, by moving one more number."""
         scales, so_far = self.metric.scales, self.metric.at(point)
         numbers = np.flatnonzero((scales > 0) & ~self.domain.is_tied & (point != ABSENT))
         left = min(self.distance - so_far, so_far / 2)
         steps = np.zeros((len(numbers), len(point)))
         steps[np.arange(len(numbers)), numbers] = left * scales[numbers]
         steps = np.vstack([share * steps for share in (1, -1, 0.2, -0.2)])
-        tried = self.domain.snapped(point[None] + steps, self.roots, steps < 0)
+        tried = self.domain.snap(point[None] + steps, self.roots, steps < 0)
         if len(tried) and (excess := self.excess(tried)).min() < 0:
-            self._accept(self._drawn_back(self._edge(point, tried[excess.argmin()]))[None])
+            self._accept(self._shrink(self._boundary(point, tried[excess.argmin()]))[None])
 
     def _accept(self, points: Floats) -> None:
         distances = self.metric(points)
         if distances.min() < self.distance * (1 - 1e-12):
-            distances[~self.claimed.breaks(points)] = np.inf
+            distances[~self.claim.violates(points)] = np.inf
             if distances.min() < self.distance:
                 self.best, self.distance = points[distances.argmin()], float(distances.min())
             else:  # the network rounds more than was thought
                 self.clearance *= 2
 
-    def _edge(self, near: Floats, far: Floats) -> Floats:
-        """The first point on the way from `near` to `far` that breaks the specification, as `far`
-        does. Categories stay as `far` has them."""
+    def _boundary(self, near: Floats, far: Floats) -> Floats:
+        """Return the first violation on the line from `near` to `far`, which is one itself.
+        Categories stay as `far` has them."""
         is_number = (self.metric.scales > 0) & (near != ABSENT) & (far != ABSENT)
         near, parts = np.where(is_number, near, far), self.roots
         for _ in range(4):
             line = near[None] + _GRID[:, None] * (far - near)[None]
-            points = self.domain.snapped(line, parts, (far > near)[None])
+            points = self.domain.snap(line, parts, (far > near)[None])
             points[-1] = far
             first = int(np.append(self.excess(points[:-1]) < 0, True).argmax())
             near, far = points[max(first - 1, 0)], points[first]
@@ -88,8 +88,8 @@ class Seeker:
                 break
         return far
 
-    def _drawn_back(self, point: Floats) -> Floats:
-        """Changes that are not needed are undone, and then the others are shortened."""
+    def _shrink(self, point: Floats) -> Floats:
+        """Undo the changes that a violation does not need, and then shorten the others."""
         start = self.start[0]
         while len(moved := np.flatnonzero((point != start) & ~self.domain.is_tied)):
             is_undone = np.arange(len(point))[None] == moved[:, None]
@@ -99,7 +99,7 @@ class Seeker:
                 # The change that does least for its distance is the one to shorten.
                 saved = self.metric.at(point) - self.metric(tried)
                 for i in np.argsort(excess / np.maximum(saved, 1e-30))[:2].tolist():
-                    point = self._edge(np.where(is_undone[i], start, point), point)
+                    point = self._boundary(np.where(is_undone[i], start, point), point)
                 break
             point = tried[np.where(excess < 0, self.metric(tried), np.inf).argmin()]
         return point
@@ -107,7 +107,7 @@ class Seeker:
     def search(
         self, roots: Ints, clauses: Ints, steps: int, random: np.random.Generator, clock: Clock
     ) -> None:
-        """At first greedily; and then by descents on `distance + λ · margin`, at many prices."""
+        """Attack greedily at first, and then descend on `distance + λ · margin` for many λ."""
         self.rounds += 1
         if self.rounds == 1:
             self._greedy(clock)
@@ -115,25 +115,25 @@ class Seeker:
         hull = Hull(self.frontier, self.roots[roots])
         distances = self.metric.of_slots(hull)
         scale = min(self.distance, len(self.domain)) / max(self.excess(self.start)[0], 1e-30)
-        prices = scale * 10 ** random.uniform(-0.2, 1.2, len(roots))
+        multipliers = scale * 10 ** random.uniform(-0.2, 1.2, len(roots))
 
-        def energy(points: Floats) -> Floats:
-            return self.metric(points) + prices * np.maximum(self.excess(points), 0)
+        def loss(points: Floats) -> Floats:
+            return self.metric(points) + multipliers * np.maximum(self.excess(points), 0)
 
-        def favoured(points: Floats) -> Floats:
-            bids = prices * random.uniform(0, 1, len(prices)) ** 2
-            costs = hull.costs(self.claimed.tangent(points, clauses)[None])[0]
-            return hull.cheapest(distances + bids[:, None] * costs)
+        def downhill(points: Floats) -> Floats:
+            weights = multipliers * random.uniform(0, 1, len(multipliers)) ** 2
+            costs = hull.costs(self.claim.gradient_at(points, clauses)[None])[0]
+            return hull.cheapest(distances + weights[:, None] * costs)
 
         starts = np.repeat(self.start, len(roots), 0)
         starts[::3] = starts[0] if self.best is None else self.best
-        ends = descended(hull, starts, energy, favoured, steps, random, clock)
+        ends = descend(hull, starts, loss, downhill, steps, random, clock)
         ends = ends[self.excess(ends) < 0]
         for point in ends[np.argsort(self.metric(ends))[:3]]:
-            self._accept(self._drawn_back(point)[None])
+            self._accept(self._shrink(point)[None])
 
     def _greedy(self, clock: Clock) -> None:
-        """One variable at a time, by the move that does most for its distance."""
+        """Move one variable at a time, by the move that gains most for its distance."""
         point, free = self.start, np.flatnonzero(~self.domain.is_tied).tolist()
         self.offer(point)
         grids = {i: self.frontier.grid(i, 16) for i in free}
@@ -147,15 +147,15 @@ class Seeker:
             excess = self.excess(tried)
             self.offer(tried[excess < 0])
             gains = (self.excess(point) - excess) * (excess >= 0)
-            worth = gains / np.maximum(distances - self.metric(point), 1e-3 * distances + 1e-9)
+            rates = gains / np.maximum(distances - self.metric(point), 1e-3 * distances + 1e-9)
             # A move that does next to nothing would use up the turns.
-            worth[(gains < 0.1 * gains.max()) | (distances > self.distance)] = 0
-            if not worth.max() > 0:
+            rates[(gains < 0.1 * gains.max()) | (distances > self.distance)] = 0
+            if not rates.max() > 0:
                 break
-            point = tried[[worth.argmax()]]
+            point = tried[[rates.argmax()]]
 
-    def tidied(self) -> Floats | None:
-        """The best point, with few digits."""
+    def rounded_best(self) -> Floats | None:
+        """Return the best point, rounded to few digits."""
         if self.best is None:
             return None
 
@@ -164,5 +164,5 @@ class Seeker:
             return is_near & (self.excess(points) < 0)
 
         moved = np.flatnonzero(self.best != self.metric.origin).tolist()
-        point = rounded_off(self.domain, self.roots, self.best, moved, test)
-        return point if self.claimed.breaks(point[None])[0] else self.best
+        point = round_digits(self.domain, self.roots, self.best, moved, test)
+        return point if self.claim.violates(point[None])[0] else self.best

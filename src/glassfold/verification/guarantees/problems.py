@@ -1,4 +1,4 @@
-"""A question about some parts of a domain, its *roots*, and the worst that has been found there."""
+"""The problems that branch and bound solves over some boxes of a domain, which are its *roots*."""
 
 import abc
 from typing import NamedTuple, final
@@ -7,13 +7,13 @@ import numpy as np
 
 from glassfold.flat_graph.boxes import Box, least_over
 from glassfold.ndarrays import Bools, Floats, Ints
-from glassfold.verification.clock import Clock, in_pieces, shared_out
+from glassfold.verification.clock import Clock, parallel_map, split_range
 from glassfold.verification.domain import Domain
-from glassfold.verification.guarantees.bounds.floors import Bounder
 from glassfold.verification.guarantees.bounds.frontier import Frontier
 from glassfold.verification.guarantees.bounds.hull import Hull
-from glassfold.verification.guarantees.search import descended, drawn
-from glassfold.verification.problem import Problem
+from glassfold.verification.guarantees.bounds.lower_bounds import Bounder
+from glassfold.verification.guarantees.descent import descend, sample_points
+from glassfold.verification.problem import ProofState
 from glassfold.verification.specifications import Specification
 
 FEW_POINTS = 1e7  # a region that has no more gets exact answers, if there is time
@@ -21,21 +21,21 @@ _CONFIRMED_AT_ONCE, _ENTRIES_AT_ONCE = 1024, 2**21
 
 
 class Bound(NamedTuple):
-    """Of one clause on each of some parts."""
+    """A lower bound on one clause in each of some subproblems, with hints for branching."""
 
     least: Floats
-    left: Box  # of each part: outside it, the clause is above what was enough
+    left: Box  # the clipped box: outside it, the clause is above what was enough
     gains: Floats  # parts × variables; below 0 where a split would be of no use
     points: Floats  # any number × parts × variables: those worth trying
     cuts: Floats | None = None  # parts × variables: where to split, if not NaN
 
 
-class Question(Problem, abc.ABC):
-    """Each clause has a value at each point. A claim holds where all reach what is `needed`."""
+class DomainProblem(ProofState, abc.ABC):
+    """A problem over a domain, with its own bounding method and its own attack."""
 
-    width = 1  # how many parts to bound at once
+    width = 1  # how many subproblems to bound at once
     is_tight = False  # whether splitting soon closes the gap
-    searching = 0.5  # the seconds of search for each second of bounding
+    attack_ratio = 0.5  # the seconds of attack for each second of bounding
     ordered: int | None = None  # a variable whose halves overlap. The last one shares its box
 
     def __init__(
@@ -46,19 +46,19 @@ class Question(Problem, abc.ABC):
 
     @property
     def is_proved(self) -> Bools:
-        """A clause of which nothing is needed holds even before it has a bound."""
+        """Whether each goal is proved. One that needs only −∞ holds before it has a bound."""
         return super().is_proved | (self.needed == -np.inf)
 
     @abc.abstractmethod
     def bound(self, parts: Box, clauses: Ints, enough: Floats, clock: Clock) -> Bound: ...
 
     @abc.abstractmethod
-    def exhausted(self, points: Floats, clause: int, enough: float) -> tuple[float, Floats]:
-        """A bound on the clause at all these points, and those of them that are worth trying."""
+    def bound_all(self, points: Floats, clause: int, enough: float) -> tuple[float, Floats]:
+        """Return a lower bound on the clause over these points, and the best candidates."""
 
     @abc.abstractmethod
     def offer(self, points: Floats, roots: Ints, clauses: Ints) -> None:
-        """Take note of what these points give."""
+        """Evaluate candidate points, and keep the worst."""
 
     @abc.abstractmethod
     def search(
@@ -66,94 +66,94 @@ class Question(Problem, abc.ABC):
     ) -> None: ...
 
 
-class Refutable(Question):
-    """A question that a counterexample can settle."""
+class ClaimProblem(DomainProblem):
+    """A problem that a counterexample can settle."""
 
     @abc.abstractmethod
     def values(self, points: Floats, clauses: Ints) -> Floats: ...
 
     @abc.abstractmethod
-    def favoured(self, hull: Hull, points: Floats, clauses: Ints) -> Floats:
-        """For each point, where in its part the clause's tangent there is least."""
+    def downhill(self, hull: Hull, points: Floats, clauses: Ints) -> Floats:
+        """Return where in its part the clause's linearisation at each point is least."""
 
     @abc.abstractmethod
-    def breaks(self, points: Floats) -> Bools:
-        """By running the network itself."""
+    def violates(self, points: Floats) -> Bools:
+        """Tell which points violate the claim, by running the network itself."""
 
-    def started(self, points: Floats, parts: Box) -> Floats:
-        """Where to begin descents that were drawn to begin at these points."""
+    def starting_points(self, points: Floats, parts: Box) -> Floats:
+        """Return the starting points for PGD."""
         return points
 
-    def sharpened(self, points: Floats, roots: Ints) -> Floats:
-        """Points that seem to break the claim, made to break it more plainly."""
+    def worsen(self, points: Floats, roots: Ints) -> Floats:
+        """Move suspected counterexamples so that they violate the claim by more."""
         return points
 
     def all_values(self, points: Floats) -> Floats:
-        """Clauses × points."""
+        """Return every clause's value at each point, as clauses × points."""
         return self.values(points, np.zeros(len(points), int))[None]
 
-    def breaches(self, points: Floats) -> Floats:
-        """By how much each point breaks the claim."""
+    def violations(self, points: Floats) -> Floats:
+        """Return by how much each point violates the claim."""
         return (self.needed[:, None] - self.all_values(points)).max(0)
 
     def offer_for_all(self, points: Floats) -> None:
-        """Points of the first root, each to whichever clauses it is the worst for."""
+        """Offer each clause the worst of these points, which lie in the first root."""
         clauses = np.arange(len(self.needed))
         self.offer(points[self.all_values(points).argmin(1)], 0 * clauses, clauses)
 
     def offer(self, points: Floats, roots: Ints, clauses: Ints) -> None:
         chosen = self.record(roots, clauses, self.values(points, clauses), points)
-        for own in (chosen[piece] for piece in in_pieces(len(chosen), _CONFIRMED_AT_ONCE, np.inf)):
-            tried = self.sharpened(points[own], roots[own])
-            is_real = self.breaks(tried)
-            for root, point in zip(roots[own][is_real].tolist(), tried[is_real], strict=True):
+        for at in (chosen[piece] for piece in split_range(len(chosen), _CONFIRMED_AT_ONCE, np.inf)):
+            tried = self.worsen(points[at], roots[at])
+            is_real = self.violates(tried)
+            for root, point in zip(roots[at][is_real].tolist(), tried[is_real], strict=True):
                 self.refute(root, point)
 
     def search(
         self, roots: Ints, clauses: Ints, steps: int, random: np.random.Generator, clock: Clock
     ) -> None:
-        """One descent for each. Some go on from the worst point so far."""
+        """Run one descent for each goal. Some start from the worst point so far."""
 
-        def descend(task: tuple[slice, np.random.Generator]) -> Floats:
-            own, random = task
-            hull, goals = Hull(self.frontier, self.roots[roots[own]]), clauses[own]
-            starts = drawn(hull, random)
+        def attack(task: tuple[slice, np.random.Generator]) -> Floats:
+            piece, random = task
+            hull, goals = Hull(self.frontier, self.roots[roots[piece]]), clauses[piece]
+            starts = sample_points(hull, random)
             for i in np.flatnonzero(random.random(len(starts)) < 0.25).tolist():
-                starts[i] = self.witnesses.get((roots[own][i], goals[i]), starts[i])
-            return descended(
+                starts[i] = self.witnesses.get((roots[piece][i], goals[i]), starts[i])
+            return descend(
                 hull,
-                self.started(starts, hull.parts),
+                self.starting_points(starts, hull.parts),
                 lambda points: self.values(points, goals),
-                lambda points: self.favoured(hull, points, goals),
+                lambda points: self.downhill(hull, points, goals),
                 steps,
                 random,
                 clock,
             )
 
-        pieces = in_pieces(len(roots), min(256, 2**20 / self.frontier.body.entries), 16)
+        pieces = split_range(len(roots), min(256, 2**20 / self.frontier.body.entries), 16)
         tasks = list(zip(pieces, random.spawn(len(pieces)), strict=True))
-        self.offer(np.vstack([*shared_out(descend, tasks)]), roots, clauses)
+        self.offer(np.vstack([*parallel_map(attack, tasks)]), roots, clauses)
 
 
-def at_each(frontier: Frontier, points: Floats, coefficients: Floats) -> Floats:
-    """Margins × points: lower bounds that hold for every run."""
+def point_bounds(frontier: Frontier, points: Floats, coefficients: Floats) -> Floats:
+    """Return lower bounds on the margins that hold for every run, as margins × points."""
     x = frontier.at(points)
     boxes = [Box(x, x).widened(frontier.error[None])]
     for node in frontier.body.nodes[1:]:
         boxes.append(node.interval([boxes[s] for s in node.sources], frontier.body.rounding))
-    some = in_pieces(len(coefficients), _ENTRIES_AT_ONCE / boxes[-1].lower.size, np.inf)
-    return np.vstack([least_over(boxes[-1][None], coefficients[own, None]) for own in some])
+    some = split_range(len(coefficients), _ENTRIES_AT_ONCE / boxes[-1].lower.size, np.inf)
+    return np.vstack([least_over(boxes[-1][None], coefficients[piece, None]) for piece in some])
 
 
-def untying(domain: Domain, gains: Floats, points: Floats) -> Floats:
-    """A floor that is least at no real input rises only if a tie is drawn tighter."""
-    strays = domain.strays(points)
-    return np.where(strays, np.maximum(gains, 0) + abs(gains).max(1, keepdims=True) + 1e-9, gains)
+def favour_ties(domain: Domain, gains: Floats, points: Floats) -> Floats:
+    """Favour splits that tighten a broken tie: only they raise a bound reached at no real input."""
+    broken = domain.broken_ties(points)
+    return np.where(broken, np.maximum(gains, 0) + abs(gains).max(1, keepdims=True) + 1e-9, gains)
 
 
 @final
-class Claimed(Refutable):
-    """Whether a specification holds."""
+class SpecProblem(ClaimProblem):
+    """The problem of whether a specification holds."""
 
     def __init__(
         self, frontier: Frontier, bounder: Bounder, specification: Specification, roots: Box
@@ -162,7 +162,7 @@ class Claimed(Refutable):
         self.bounder, self.specification = bounder, specification
         self.width, self.is_tight = bounder.width, bounder.is_tight
         if self.is_tight:  # the bound points to the worst inputs itself
-            self.searching = 0.05
+            self.attack_ratio = 0.05
 
     def margins(self, points: Floats, clauses: Ints) -> Floats:
         return self.specification.margins(self.frontier.outputs(points), clauses)
@@ -175,26 +175,26 @@ class Claimed(Refutable):
         values = self.specification.of_each_clause(self.frontier.outputs(points))
         return np.where(np.isfinite(values), values, np.inf)
 
-    def tangent(self, points: Floats, clauses: Ints) -> Floats:
-        """Of each clause, at the frontier."""
+    def gradient_at(self, points: Floats, clauses: Ints) -> Floats:
+        """Return the gradient of each clause with respect to the frontier."""
         body, specification = self.frontier.body, self.specification
         values = body.values(self.frontier.at(points))
         weights = specification.weights(specification.margins(values[-1], clauses))
         a = specification.gradient(weights, clauses)
         return np.nan_to_num(body.gradient(values, a), posinf=0, neginf=0)
 
-    def favoured(self, hull: Hull, points: Floats, clauses: Ints) -> Floats:
-        return hull.cheapest(hull.costs(self.tangent(points, clauses)[None])[0])
+    def downhill(self, hull: Hull, points: Floats, clauses: Ints) -> Floats:
+        return hull.cheapest(hull.costs(self.gradient_at(points, clauses)[None])[0])
 
     def aims(self) -> Floats | None:
         return self.specification.aims(self.found)
 
-    def breaks(self, points: Floats) -> Bools:
-        return self.specification.breaks(self.frontier.reader.run(points))
+    def violates(self, points: Floats) -> Bools:
+        return self.specification.violates(self.frontier.network.run(points))
 
     def bound(self, parts: Box, clauses: Ints, enough: Floats, clock: Clock) -> Bound:
         hull, specification = Hull(self.frontier, parts), self.specification
-        floors, left = self.bounder.over(hull, clock), parts
+        bounds, left = self.bounder.over(hull, clock), parts
         constants = specification.constants[clauses]
         margins, seen = np.full(constants.T.shape, -np.inf), np.full(constants.T.shape, np.inf)
         gains_of, points = dict[int, Floats](), []
@@ -203,41 +203,41 @@ class Claimed(Refutable):
             if i and not np.any((best > least) & ~(least > enough)):
                 continue
             clock.check()
-            floor = floors.under(specification.coefficients_of(clauses, np.array([i])))
-            margins[i] = floor.constant + hull.lowest(floor.costs).sum(1) + constants[:, i]
-            gains_of[i] = floor.gains
-            points.append(floor.points)
+            bound = bounds.under(specification.coefficients_of(clauses, np.array([i])))
+            margins[i] = bound.constant + hull.lowest(bound.costs).sum(1) + constants[:, i]
+            gains_of[i] = bound.gains
+            points.append(bound.points)
             if i + 1 < len(margins):
-                seen = np.fmin(seen, self.margins(floor.points, clauses))
+                seen = np.fmin(seen, self.margins(bound.points, clauses))
             if specification.is_enough_alone(i):
                 room = np.nan_to_num(enough - margins[i], nan=np.inf)
-                left = left.cut(hull.clipped(floor.costs, room))
+                left = left.cut(hull.clipped(bound.costs, room))
         weights = specification.weights(margins)[[*gains_of]] + 1e-3
         gains = np.einsum("mr,mrv->rv", weights, np.array([*gains_of.values()]))
         if self.is_tight:
-            # With exact floors, the gap is that the margins are least at different points; or if
-            # there is only one, the allowance for rounding, which only a listing removes.
+            # With exact bounds, the gap is that the margins are least at different points; or if
+            # there is only one, the allowance for rounding, which only enumeration removes.
             is_exact = gains.sum(1, keepdims=True) <= 1e-9 * (1 + abs(margins[0, :, None]))
             is_futile = len(margins) == 1 and self.domain.counts(parts)[0] > FEW_POINTS
             apart = hull.widths * ((np.ptp(points, axis=0) > 0) + 0.01)
             gains = np.where(is_exact, -1 if is_futile else apart, gains)
-            gains = untying(self.domain, gains, points[0])
+            gains = favour_ties(self.domain, gains, points[0])
         return Bound(specification.combined(margins), left, gains, np.array(points))
 
     def bounds_at(self, points: Floats, clause: int) -> Floats:
-        """For each point. Where rounding could decide the claim, a run of the network does."""
-        specification, needed = self.specification, self.needed[clause]
-        every = np.arange(specification.constants.shape[1])
-        coefficients = specification.coefficients_of(np.array([clause]), every)
-        margins = at_each(self.frontier, points, coefficients)
-        least = specification.combined(margins + specification.constants[clause, :, None])
+        """Bound the clause at each point. Where rounding could decide it, the network is run."""
+        spec, needed = self.specification, self.needed[clause]
+        every = np.arange(spec.constants.shape[1])
+        coefficients = spec.coefficients_of(np.array([clause]), every)
+        margins = point_bounds(self.frontier, points, coefficients)
+        least = spec.combined(margins + spec.constants[clause, :, None])
         if len(unsure := np.flatnonzero(~self.holds(least, needed) & (least > -np.inf))):
-            ys = self.frontier.reader.run(points[unsure])
-            values = specification.combined(specification.margins(ys, np.full(len(ys), clause)))
-            is_kept = (self.holds(values, needed) | ~specification.breaks(ys)) & np.isfinite(values)
-            least[unsure[is_kept]] = np.nextafter(needed, np.inf) if self.is_strict else needed
+            ys = self.frontier.network.run(points[unsure])
+            values = spec.combined(spec.margins(ys, np.full(len(ys), clause)))
+            is_safe = (self.holds(values, needed) | ~spec.violates(ys)) & np.isfinite(values)
+            least[unsure[is_safe]] = np.nextafter(needed, np.inf) if self.is_strict else needed
         return least
 
-    def exhausted(self, points: Floats, clause: int, enough: float) -> tuple[float, Floats]:
+    def bound_all(self, points: Floats, clause: int, enough: float) -> tuple[float, Floats]:
         least = self.bounds_at(points, clause)
         return least.min(), points[np.argsort(least)[:16]]

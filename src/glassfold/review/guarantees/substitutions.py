@@ -1,4 +1,4 @@
-"""Whether a text's prediction holds when its words are swapped for listed substitutes."""
+"""Proves that a text's prediction holds when its words are swapped for listed substitutes."""
 
 from dataclasses import replace
 from typing import Any
@@ -8,22 +8,22 @@ import numpy as np
 from glassfold.data.kinds import Data
 from glassfold.errors import GlassfoldError, counted
 from glassfold.review.guarantees.guarantee import Guarantee
-from glassfold.review.guarantees.judged import Judged
-from glassfold.review.guarantees.regions import StatedRegion, whole_region
-from glassfold.review.guarantees.stating import EVERY_RUN, stated
-from glassfold.review.guarantees.sufficient import steadiness
+from glassfold.review.guarantees.proof_model import ProofModel
+from glassfold.review.guarantees.regions import ClaimRegion, whole_region
+from glassfold.review.guarantees.results import EVERY_RUN, summarise
+from glassfold.review.guarantees.sufficient import stability_claim
 from glassfold.review.origin import name_of
 from glassfold.tasks.capabilities import SwapsWords
 from glassfold.tasks.spaces.space import Space
 from glassfold.verification.clock import Clock
-from glassfold.verification.guarantees.asking import Asked, holding
+from glassfold.verification.guarantees.jobs import ProofJob, prove_holds
 from glassfold.verification.result import PROVED, REFUTED, Result, overall
 
 _TURNS = 10  # a text may take so many times its even share of the time that is left
 
 
-def under_substitutions(
-    model: Judged,
+def prove_substitutions(
+    model: ProofModel,
     data: Data,
     row: int | None,
     vary: Any,
@@ -49,21 +49,23 @@ def under_substitutions(
         claim = f"the prediction moves by at most {within:g}"
     share = float(np.mean([answers[n][1].shares[0] if n in answers else 1 for n in spaces]))
     rows = [{"row": number, "verdict": verdict} for number, verdict in verdicts.items()]
-    found = Guarantee(
+    result = Guarantee(
         str(overall([*verdicts.values()])), claim, words, EVERY_RUN, share, rows, _named=1
     )
-    if found.verdict != REFUTED:
-        return found
+    if result.verdict != REFUTED:
+        return result
     space, answer = next(each for each in answers.values() if each[1].counterexamples)
     answer.counterexamples[0] = np.vstack([space.rows, answer.counterexamples[0]])
-    found = stated([model], claim, StatedRegion.whole(space, words), answer, EVERY_RUN)
-    breach = None if within is None or found.breach is None else found.breach - within
-    return replace(found, rows=rows, proved_share=share, breach=breach)
+    result = summarise([model], claim, ClaimRegion.whole(space, words), answer, EVERY_RUN)
+    violation = None if within is None or result.breach is None else result.breach - within
+    return replace(result, rows=rows, proved_share=share, breach=violation)
 
 
-def _answer(model: Judged, space: Space, within: float | None, clock: Clock, seed: int) -> Result:
+def _answer(
+    model: ProofModel, space: Space, within: float | None, clock: Clock, seed: int
+) -> Result:
     if clock.is_up:
         return Result.unknown(1)
-    reader, specification = steadiness(model, space, within)
-    asked = Asked(whole_region(space), reader, clock, seed)
-    return holding(asked, replace(specification, slack=None))
+    network, specification = stability_claim(model, space, within)
+    job = ProofJob(whole_region(space), network, clock, seed)
+    return prove_holds(job, replace(specification, slack=None))

@@ -1,4 +1,4 @@
-"""A point that search found, made fit to be read: near a typical one, and with few digits."""
+"""Makes a counterexample easier to read: nearer to a typical point, and with fewer digits."""
 
 from collections.abc import Callable, Iterable
 
@@ -7,7 +7,7 @@ import numpy as np
 from glassfold.flat_graph.boxes import Box
 from glassfold.ndarrays import Bools, Floats
 from glassfold.verification.domain import ABSENT, Domain
-from glassfold.verification.guarantees.search import along
+from glassfold.verification.guarantees.descent import along
 
 Test = Callable[[Floats], Bools]
 _SHARES = np.linspace(0, 1, 9)
@@ -18,10 +18,10 @@ def _first_kept(domain: Domain, point: Floats, variable: int, values: Floats, te
     return np.vstack([tried[test(tried)], point])[0]
 
 
-def drawn_toward(
+def move_toward(
     domain: Domain, root: Box, point: Floats, typical: Floats, may_move: Bools, test: Test
 ) -> Floats:
-    """Toward the nearest of the typical points, one variable at a time, while the test holds."""
+    """Move a point toward the nearest typical one, a variable at a time, while the test holds."""
     gaps = abs(domain.ranks(typical) - domain.ranks(point[None])) / domain.sizes(root)
     nearest = gaps.sum(1).argmin()
     anchor, order = typical[nearest], np.argsort(-gaps[nearest])
@@ -29,12 +29,12 @@ def drawn_toward(
         ends = anchor[variable], point[variable]
         is_number = domain.variables[variable].has_spans and ABSENT not in ends
         values = ends[0] + _SHARES[: None if is_number else 1] * (ends[1] - ends[0])
-        values = domain.snapped(along(point[None], variable, values), root)[:, variable]
+        values = domain.snap(along(point[None], variable, values), root)[:, variable]
         point = _first_kept(domain, point, variable, values, test)
     return point
 
 
-def rounded_off(
+def round_digits(
     domain: Domain, root: Box, point: Floats, variables: Iterable[int], test: Test
 ) -> Floats:
     for i in variables:

@@ -1,4 +1,4 @@
-"""From the verifier's answer to a guarantee, in the user's terms."""
+"""Turns the verifier's result into a guarantee, in the user's terms."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,8 +7,8 @@ import numpy as np
 
 from glassfold.ndarrays import Floats
 from glassfold.review.guarantees.guarantee import Guarantee
-from glassfold.review.guarantees.judged import Judged
-from glassfold.review.guarantees.regions import StatedRegion
+from glassfold.review.guarantees.proof_model import ProofModel
+from glassfold.review.guarantees.regions import ClaimRegion
 from glassfold.verification.result import Result, overall
 
 EVERY_RUN = (
@@ -17,15 +17,15 @@ EVERY_RUN = (
 )
 
 
-def stated(
-    models: list[Judged],
+def summarise(
+    models: list[ProofModel],
     claim: str,
-    region: StatedRegion,
+    region: ClaimRegion,
     answer: Result,
     rounding: str,
     label: int | None = None,
 ) -> Guarantee:
-    """The breach is the difference between the two answers, if there are two."""
+    """Build the guarantee. If there are two predictions, `breach` is their difference."""
     space, model, verdicts = region.space, models[0], answer.verdicts.tolist()
     numbers = space.numbers.tolist()
     rows = [
@@ -33,16 +33,16 @@ def stated(
         for number, verdict in zip(numbers, verdicts, strict=False)
     ]
     share = float(answer.shares.mean())
-    found = Guarantee(
+    result = Guarantee(
         str(overall(verdicts)), claim, region.words, rounding, share, rows, _named=region.named
     )
     if not answer.counterexamples:
-        return replace(found, _measure=model.measure(label))
+        return replace(result, _measure=model.measure(label))
     first = min(answer.counterexamples)
     points, ids = answer.counterexamples[first], space.ids(numbers[first]) if numbers else {}
-    each = [own.said(encoder, points) for own, encoder in zip(models, space.encoders, strict=False)]
-    predictions: list[Any] = [said for own, _ in each for said in own]
-    values: Floats = np.vstack([own for _, own in each])
+    each = [m.predict(encoder, points) for m, encoder in zip(models, space.encoders, strict=False)]
+    predictions: list[Any] = [y for ys, _ in each for y in ys]
+    values: Floats = np.vstack([ys for _, ys in each])
     if label is None and model.classes:
         label = model.label(None) if model.has_odds else int(np.ptp(values, axis=0).argmax())
     measured = values[:, label or 0].tolist()
@@ -51,13 +51,13 @@ def stated(
     ]
     if len(models) > 1:
         whose = "", f" of {models[1].name}"
-        answers = [(name + whose[i], [own[i]]) for i in (0, 1) for name, own in answers]
+        answers = [(name + whose[i], [ys[i]]) for i in (0, 1) for name, ys in answers]
     written = [ids | row if ids else row for row in map(space.written, points)]
     details = {"counterexample_prediction": predictions[len(points) - 1]}
     details |= {"counterexample_predictions": predictions} if len(predictions) > 1 else {}
     details |= {"counterexample_row": numbers[first]} if numbers else {}
     return replace(
-        found,
+        result,
         counterexample=written[-1],
         counterexample_pair=written if len(written) > 1 else None,
         breach=abs(measured[0] - measured[-1]) if len(measured) > 1 else None,
