@@ -224,3 +224,12 @@ def test_a_wide_table_is_laid_out_once_and_no_work_starts_after_the_time_limit(m
 def test_a_counterexample_is_written_so_that_no_decimal_point_can_be_misread(tmp_path):
     save_rows([{"a": 1.234, "b": 0.5}, {"a": -12.345, "b": 1.2345}], tmp_path / "pair.csv")
     assert (tmp_path / "pair.csv").read_text() == "a,b\n1.2340,0.5\n-12.3450,1.2345\n"
+
+
+def test_one_note_covers_the_rare_categories_of_the_training_rows():
+    data = pd.DataFrame({name: ["p", "q"] * 20 for name in "abc"}).assign(y=np.arange(40) / 3)
+    rows = data.copy()
+    rows.loc[:5, ["a", "b"]] = [[f"rare {i}"] * 2 for i in range(6)]
+    model = gf.train(rows, "y", test=data, net="additive", epochs=1)
+    (about_rare,) = [text for text in model.notes if "'a'" in text or "'b'" in text]
+    assert "'a' and 'b'" in about_rare and "fewer than 3" in about_rare

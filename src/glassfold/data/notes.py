@@ -7,7 +7,7 @@ model or the report that is being made. Code that treats some notes differently 
 import contextlib
 import contextvars
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Literal, NamedTuple, TypeAlias
 
 from glassfold.errors import GlassfoldWarning
@@ -82,16 +82,18 @@ def tally(about: object, count: int, message: Callable[[int], str]) -> None:
 
 
 @contextlib.contextmanager
-def adding_up() -> Iterator[None]:
-    """Sum the tallies of this block, so that a file that is read in parts gives each note once."""
+def adding_up(expected: Collection[object] = ()) -> Iterator[None]:
+    """Sum the tallies of this block, so that a file that is read in parts gives each note once.
+    Those that are about something `expected` give none."""
     tallies: _Tallies = {}
     token = _tallies.set(tallies)
     try:
         yield
     finally:
         _tallies.reset(token)
-    for count, message in tallies.values():
-        note(message(count))
+    for about, (count, message) in tallies.items():
+        if about not in expected:
+            note(message(count))
 
 
 @contextlib.contextmanager

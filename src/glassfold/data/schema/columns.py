@@ -389,7 +389,7 @@ class CategoryColumn:
             what = f"a value not seen in training ({values}), handled as unknown"
             if self.pools_rare:
                 what = f"a value seldom or never seen in training ({values}), taken as 'other'"
-            about = where, "unseen"
+            about = "unseen", cells.name, cells.source
             tally(about, unseen.sum(), lambda n: f"{where}: {counted(n, 'row')} with {what}.")
         return [], [self.tokens_at(places)]
 

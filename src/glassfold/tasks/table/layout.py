@@ -10,13 +10,13 @@ import numpy as np
 from glassfold.core.precision import SINGLE, Float
 from glassfold.core.types import Array, Token, Type
 from glassfold.core.values import Value
-from glassfold.data.anonymity import microaggregate
+from glassfold.data.anonymity import FEWEST_HOLDERS, microaggregate
 from glassfold.data.notes import note
 from glassfold.data.readers.cells import Cells
 from glassfold.data.readers.tables import Table
 from glassfold.data.schema.columns import CategoryColumn, Column, DateColumn, NumberColumn
 from glassfold.data.schema.inference import infer_column
-from glassfold.errors import GlassfoldError
+from glassfold.errors import GlassfoldError, listed
 from glassfold.ndarrays import Floats, Ints
 from glassfold.progress import long_work, map_with_progress
 from glassfold.tasks.table.roles import Roles
@@ -70,6 +70,11 @@ class Layout:
             raise GlassfoldError(
                 f"{train.source} has no column to predict {target!r} from. "
                 "To learn from free text, name its column as the text."
+            )
+        if pooled := [c.name for c in columns if isinstance(c, CategoryColumn) and c.has_unnamed]:
+            note(
+                f"In {listed(pooled)}, the categories that fewer than {FEWEST_HOLDERS} training "
+                "rows hold were taken as one."
             )
         return Layout(tuple(columns))
 

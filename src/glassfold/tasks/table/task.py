@@ -21,7 +21,7 @@ from glassfold.core.term import Network
 from glassfold.core.types import Array
 from glassfold.core.values import Fixed, Value
 from glassfold.data.kinds import Data
-from glassfold.data.notes import silence
+from glassfold.data.notes import adding_up, silence
 from glassfold.data.readers.tables import Table, read_parts, read_table
 from glassfold.data.schema.columns import Column, DateColumn
 from glassfold.data.schema.inference import MOST_LEVELS
@@ -99,7 +99,10 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
         layout = Layout.of(learnt, unused_rows, target.name, roles, most_levels).covering(table)
         task = cls(target, (layout.binned() if bagged else layout).columns, roles=roles)
         head = None if bagged else setting_up.choose_head(target, options)
-        train, test = task._examples(learnt), task._examples(roles.drop_zero_weights(test_rows))
+        # One note from the layout covers the rare categories of all the columns.
+        with adding_up(expected=[("unseen", name, learnt.source) for name in layout.names]):
+            train = task._examples(learnt)
+        test = task._examples(roles.drop_zero_weights(test_rows))
         if learns_from_all:
             is_held, validation = np.isin(train.keys, validation_rows.index), train.at(np.arange(0))
             fitted, chosen_by = (train.at(np.flatnonzero(mask)) for mask in (~is_held, is_held))

@@ -14,9 +14,10 @@ import safetensors.numpy
 
 from glassfold.core.term import Network, check_network
 from glassfold.core.values import Fixed
+from glassfold.formats.container import Tensors
 from glassfold.formats.migrations import FORMAT, migrate
 from glassfold.formats.sizes import check_size
-from glassfold.formats.term_json import Tensors, decode, encode
+from glassfold.formats.term_json import decode, encode
 
 KEY = "glassfold_term"
 
