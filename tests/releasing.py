@@ -63,7 +63,7 @@ def networks():
     mask = terms.primitive(terms.Mask, terms.Fixed([False, True, True]))
     fill = terms.primitive(terms.Impute, terms.Fixed([1.0, 2.0]))
     words = gf.graph(lambda xs: gf.map(gf.concat)(gf.zip(gf.map(mask >> fill)(xs), places(xs))))
-    reader = gf.frozen(gf.transformer(1, heads=2, causal=True)) >> terms.primitive(terms.Step, 1)
+    reader = gf.frozen(gf.transformer(1, heads=2, causal=True)) >> terms.primitive(terms.ItemAt, 1)
     yield "attention", (words >> reader).init(gf.Seq(gf.Token(3))), [2, 0, 1]
 
 

@@ -232,4 +232,4 @@ def test_one_note_covers_the_rare_categories_of_the_training_rows():
     rows.loc[:5, ["a", "b"]] = [[f"rare {i}"] * 2 for i in range(6)]
     model = gf.train(rows, "y", test=data, net="additive", epochs=1)
     (about_rare,) = [text for text in model.notes if "'a'" in text or "'b'" in text]
-    assert "'a' and 'b'" in about_rare and "fewer than 3" in about_rare
+    assert "'a', 'b'" in about_rare and "fewer than 3" in about_rare
