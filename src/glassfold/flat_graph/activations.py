@@ -20,7 +20,8 @@ FUNCTIONS: dict[str, "ScalarFunction"] = {}  # every subclass, by its name
 
 
 class ScalarFunction(abc.ABC):
-    """A function `ℝ → ℝ`. `pieces` gives its curvature before, between and after its `joints`."""
+    """An activation function `ℝ → ℝ`. `joints` are the inputs at which its curvature changes, and
+    `pieces` says whether it is convex, straight or concave before, between and after them."""
 
     name: ClassVar[str]
     joints: tuple[float, ...] = ()
@@ -42,7 +43,8 @@ class ScalarFunction(abc.ABC):
 
     @abc.abstractmethod
     def _derivative(self, x: Floats) -> Floats:
-        """At a kink this must agree with JAX, or DeepLIFT's scores would depend on the batch."""
+        """Return the derivative at `x`. At a kink it must equal JAX's, or DeepLIFT's scores would
+        depend on whether NumPy or JAX ran the batch."""
 
     def __call__(self, x: Numbers) -> Numbers:
         if namespace(x) is np:
@@ -59,18 +61,23 @@ class ScalarFunction(abc.ABC):
         return jax.jvp(self, (x,), (xp.ones_like(x),))[1]
 
     def error_scale(self, x_size: Numbers, y_size: Numbers) -> Numbers:
-        """Return the magnitude that its rounding error is proportional to, from |x| and |f(x)|."""
+        """Return the magnitude that the function's rounding error is proportional to, given the
+        magnitudes of its input and its output."""
         if self.error == "relative":
             return y_size
         return 1 + x_size + y_size if self.error == "with the input" else 1 + y_size
 
     def is_continuous_on(self, x: Box) -> Numbers:
-        """Return a mask of the boxes that hold no jump, or None if the function never jumps."""
+        """Tell for each input interval whether the function is continuous on it. Return None if the
+        function is continuous everywhere."""
         return None
 
     def point_with_slope(self, slope: Numbers) -> Numbers:
-        """Return where a concave piece has this slope, which a convex one has at minus that point.
-        Without a formula this is None, and the point is found by bisection."""
+        """Return the input at which the function is concave and has this slope, for a tangent line.
+
+        A convex piece has the slope at minus that input. None means that there is no formula, so
+        the caller must use bisection.
+        """
         return None
 
 

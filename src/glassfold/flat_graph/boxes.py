@@ -1,4 +1,4 @@
-"""Boxes, and how far rounding can carry a result out of one.
+"""Boxes (an interval for each entry of an array), and bounds on floating-point rounding error.
 
 NaN in a box means that nothing is known: the network itself may give NaN or overflow there.
 A box holds NumPy's arrays or JAX's, and this module works on either without importing JAX.
@@ -37,7 +37,8 @@ def stop_gradient(value: Any, like: Numbers) -> Any:
 @final
 @dataclass(frozen=True, eq=False, slots=True)
 class Box:
-    """An interval for each entry of an array. A token may be any from its lower to its upper."""
+    """A lower and an upper bound for each entry of an array. An entry that is a token id may be any
+    id between its two bounds."""
 
     lower: Numbers
     upper: Numbers
@@ -68,7 +69,8 @@ class Box:
         return Box(self.lower - margin, self.upper + margin)
 
     def cut(self, other: "Box") -> "Box":
-        """Intersect two boxes. A NaN in `other` cuts nothing, and a NaN in this box stays."""
+        """Intersect two boxes. A NaN bound in `other` is ignored, and a NaN bound in this box
+        stays."""
         where = namespace(self.lower, other.lower).where
         return Box(
             where(other.lower > self.lower, other.lower, self.lower),
@@ -93,7 +95,8 @@ def end_to_end(boxes: Sequence[Box]) -> Box:
 
 
 def least_over(box: Box, coefficients: Numbers) -> Numbers:
-    """Bound `coefficients · x` from below, along the last axis. A lone ±1 rounds nothing."""
+    """Return a lower bound on `coefficients · x` for all `x` in the box, along the last axis. It
+    allows for rounding, unless the only nonzero coefficient is ±1, which is exact."""
     xp = namespace(coefficients, box.lower)
     terms = xp.where(coefficients == 0, 0, coefficients * box.corner(coefficients))
     is_exact = (xp.count_nonzero(coefficients, axis=-1) == 1) & (abs(coefficients).sum(-1) == 1)
@@ -118,7 +121,7 @@ def round_toward(x: Numbers, dtype: Float, direction: int) -> Numbers:
 
 @functools.cache
 def gamma(roundings: int, dtype: Float) -> float:
-    """Bound the relative error after so many roundings, in whatever order they come.
+    """Bound the relative error of a result after this many floating-point roundings, in any order.
 
     This is Higham's γ, with room for the rounding of the margin that it is used in.
     """
@@ -135,17 +138,18 @@ class Rounding:
     bounds: Float
 
     def share(self, roundings: int) -> float:
-        """Bound the error of a result and of its bounds, relative to the size of its terms."""
+        """Bound the rounding error of a sum, as a fraction of the total magnitude of its terms. It
+        covers the network's `roundings`, and those made in computing the bounds."""
         return gamma(roundings, self.network) + gamma(roundings + 6, self.bounds)
 
     def coefficient_share(self, numbers: int) -> float:
-        """Bound the relative error of CROWN's coefficients and totals. None of them is a sum of
-        more terms than the network has `numbers`."""
+        """Bound the relative rounding error of CROWN's coefficients and sums, in a network that
+        computes this many `numbers`. No such sum has more terms than that."""
         return 8 * gamma(numbers + 64, self.bounds)
 
     @functools.cached_property
     def tiny(self) -> float:
-        """The least normal number. Anything smaller may be flushed to zero."""
+        """The smallest normal float of the network's dtype. Smaller ones may be flushed to zero."""
         return float(np.finfo(self.network).tiny)
 
     @functools.cached_property
@@ -157,11 +161,13 @@ class Rounding:
         return float(np.finfo(self.network).max) / 4
 
     def size(self, x: Numbers) -> Numbers:
-        """Return `|x|`, plus enough that an error relative to it also covers a flush to zero."""
+        """Return `|x|` plus a tiny constant, so that an error bound proportional to the result also
+        covers subnormal numbers being flushed to zero."""
         return abs(x) + self.floor
 
     def checked(self, box: Box, largest: Numbers = 0) -> Box:
-        """Put NaN where the result, or the `largest` number on the way to it, may overflow."""
+        """Return the box with NaN (no bound) wherever the network may overflow, in the value itself
+        or in the `largest` intermediate result that leads to it."""
         is_safe = (box.magnitude < self.most) & (largest < self.most)
         if (xp := namespace(is_safe)) is np and is_safe.all():
             return box

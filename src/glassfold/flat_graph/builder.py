@@ -1,6 +1,7 @@
-"""The builder of flat graphs. Every number in a graph has an id, and a value is an array of ids.
+"""Builds a flat graph, one operation at a time.
 
-So whatever only moves numbers about is NumPy's own indexing, and leaves no node behind.
+Every scalar that the graph computes has an integer id, and the builder's methods take and return
+arrays of ids. So reshaping, slicing and transposing are plain NumPy indexing, and add no node.
 """
 
 import bisect
@@ -99,7 +100,8 @@ class GraphBuilder:
         padding: Padding,
         groups: int,
     ) -> Ints:
-        """Convolve `x`, rows × places… × channels, with a kernel, out × window… × in / groups."""
+        """Add a convolution. `x` is batch × spatial axes × channels, and `kernel` is output
+        channels × window axes × input channels per group."""
         places, channels = x.shape[1:-1], len(kernel)
         # A stride past the end reads the first window only, as one to the end does.
         stride = tuple(min(s, n + sum(p)) for s, n, p in zip(stride, places, padding, strict=True))
@@ -113,7 +115,8 @@ class GraphBuilder:
         return self._affine([x], shape, maps, bias, kernel.size // channels)
 
     def scale(self, x: Ints, scale: ArrayLike, shift: ArrayLike) -> Ints:
-        """Add `x · scale + shift`. The three broadcast against one another."""
+        """Add a node that computes `x · scale + shift`, with the three arrays broadcast
+        together."""
         with np.errstate(all="ignore"):
             constants = scalings.rescaling(np.asarray(scale), np.asarray(shift), self.rounding)
         return self._diagonal(x, constants)
@@ -161,13 +164,14 @@ class GraphBuilder:
         return np.moveaxis(self._add(node).reshape(parts.shape), 0, axis)
 
     def look_up(self, tokens: Ints, table: Floats | None, count: int) -> Ints:
-        """Look up each token's row of the table, or without a table, its one-hot vector."""
+        """Add an embedding lookup of each token id, or with no `table`, a one-hot encoding."""
         units = count if table is None else table.shape[1]
         node = LookupOp((self._operand(tokens),), tokens.size * units, table, count, tokens.ravel())
         return self._add(node).reshape(*tokens.shape, units)
 
     def copy_node(self, node: Operation, operands: Sequence[Ints]) -> Ints:
-        """Copy a node of another graph onto these operands."""
+        """Add a copy of another graph's node that reads these operands, and return its output
+        ids."""
         if isinstance(node, GatherOp):
             return node.evaluate(operands)  # type: ignore[arg-type, return-value]
         if isinstance(node, ConstantOp):
@@ -177,7 +181,8 @@ class GraphBuilder:
         return self._add(replace(node, sources=tuple(map(self._operand, operands))))
 
     def copy_graph(self, graph: FlatGraph, inputs: Ints) -> list[Ints]:
-        """Copy another graph onto these inputs, and return the ids of each of its nodes."""
+        """Add a copy of another graph that reads these inputs, and return each node's output
+        ids."""
         ids = [inputs]
         for node in graph.nodes[1:]:
             ids.append(self.copy_node(node, [ids[source] for source in node.sources]))
@@ -235,7 +240,8 @@ class GraphBuilder:
         return self._entrywise(scale, x, *constants[:4])
 
     def _entrywise(self, make: Callable[..., Ints], *operands: Any) -> Ints:
-        """Add an entrywise node in the first operand's id order, so a transpose costs no node."""
+        """Add the elementwise node that `make` builds from the broadcast operands. They are sorted
+        by the first one's ids, so that a transposed operand needs no node to reorder it."""
         spread = np.broadcast_arrays(*operands)
         order = np.argsort(spread[0], axis=None, kind="stable")
         ids = np.empty(len(order), int)

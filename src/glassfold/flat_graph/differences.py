@@ -1,9 +1,9 @@
-"""Two graphs side by side, with the difference between them carried from node to node.
+"""Bounds the difference between two similar networks, by tracking it from layer to layer.
 
-Bounds on two outputs that are taken apart are each as wide as the region makes them, however alike
-the two are. So as in ReluDiff (Paulsen, Wang and Wang, 2020), each pair of nodes gets a third for
-their difference. An affine pair gives `W'·Δx + (W' − W)·x`, and an activation scales the difference
-by one of its slopes.
+Subtracting separate bounds on the two outputs gives a wide range, however alike the networks are.
+So as in ReluDiff (Paulsen, Wang and Wang, 2020), each pair of matching nodes gets a third for their
+difference. An affine pair gives `W'·Δx + (W' − W)·x`, and an activation scales the difference by
+one of its slopes.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -36,7 +36,8 @@ _NEAR = 0.5  # weights that differ by more than this share of their size have no
 @final
 @dataclass(frozen=True, eq=False)
 class RoundingDifferenceOp(Operation):
-    """The rounding error in the difference of two nodes. Its sources are those of both."""
+    """A node that evaluates to 0, but whose interval covers the rounding errors of a `pair` of
+    nodes. It is added to their difference, and reads the operands of both."""
 
     pair: tuple[Operation, Operation]
 
@@ -54,7 +55,8 @@ class RoundingDifferenceOp(Operation):
 
 @final
 class ActivationDifferenceOp(EntrywiseOp):
-    """Computes `f(z') − f(z)` from the operands `z`, `z'` and `z' − z`."""
+    """Computes the difference `f(z') − f(z)` between two networks' activations, from the operands
+    `z`, `z'` and `z' − z`."""
 
     def evaluate(self, xs: Sequence[Floats]) -> Floats:
         return self.function(xs[1]) - self.function(xs[0])
@@ -64,7 +66,7 @@ class ActivationDifferenceOp(EntrywiseOp):
             yield source, None, sign * a * self.function.derivative(x)
 
     def _slopes(self, xs: Sequence[Box], rounding: Rounding) -> tuple[Box, Floats]:
-        """Bound the slopes between `z` and `z'`, and the rounding error of the two values."""
+        """Bound the activation's slope between its two inputs, and its outputs' rounding error."""
         between = hull(xs[0].lower, xs[0].upper, xs[1].lower, xs[1].upper)
         slopes = curves.bound_slope(self.function, between)
         error = 2 * curves.error(self.function, between, rounding)
@@ -78,7 +80,8 @@ class ActivationDifferenceOp(EntrywiseOp):
         return apart.cut(planes.bound_product(slopes, xs[2], rounding).widened(error))
 
     def relaxation(self, xs: Sequence[Box], rounding: Rounding) -> Relaxation:
-        """Mix the linear bounds in `z' − z` with those of the two separate activations."""
+        """Return linear bounds on `f(z') − f(z)`. They blend two relaxations: one in terms of `z' −
+        z`, and one that relaxes `f(z')` and `f(z)` separately."""
         slopes, error = self._slopes(xs, rounding)
         (below, above), height = planes.relax_scaling(slopes, xs[2])
         each = [planes.relax_activation(self.function, x, rounding) for x in xs[:2]]
@@ -146,9 +149,12 @@ def side_by_side(
     inputs: tuple[Ints, Ints],
     plain: Collection[int] | None = (),
 ) -> tuple[Ints, Ints, Ints]:
-    """Add both graphs to the builder, and return their outputs and the second less the first. The
-    `plain` nodes are merely subtracted. If it is None, only the outputs are, so any graphs will
-    do."""
+    """Add both graphs to the builder, and return the ids of their outputs and of second − first.
+
+    The difference is tracked through each pair of nodes, except that those listed in `plain` are
+    simply subtracted. If `plain` is None, only the outputs are subtracted, so the graphs need not
+    match.
+    """
     first, second = (builder.copy_graph(*each) for each in zip(graphs, inputs, strict=True))
     if plain is None:
         return first[-1], second[-1], _subtract(builder, first[-1], second[-1])
@@ -177,8 +183,9 @@ def _difference(
     deltas: list[Ints],
     is_shared: bool,
 ) -> Ints | None:
-    """Add nodes for a pair's difference, or return None if subtracting is as tight. `is_shared`
-    says that both graphs read the same input."""
+    """Add nodes that compute the difference of two matching nodes from their operands' differences
+    (`deltas`). Return None if plain subtraction gives bounds as tight. `is_shared` says that both
+    graphs read the same input."""
     one, other = pair
     if isinstance(one, GatherOp):
         return builder.copy_node(one, deltas)

@@ -1,4 +1,5 @@
-"""The flat graph: its nodes in order, its forward and backward passes, and where to split it."""
+"""The flat graph (a network as a list of NumPy operations), with its forward and backward
+passes."""
 
 import functools
 import heapq
@@ -27,9 +28,9 @@ from glassfold.ndarrays import Bools, Floats
 
 
 class Site(NamedTuple):
-    """A node with intermediate bounds, which are tightened and split: the input, or a node that a
-    nonlinear one reads, perhaps through copies and activations. They decide the relaxation's
-    gap."""
+    """A node whose intermediate bounds the verifier stores, tightens and branches on. It is the
+    input, or a pre-activation: a node that a nonlinear one reads, perhaps through copies and
+    activations."""
 
     entries: slice  # among those of all the sites
     is_kinked: bool  # only ReLUs read it, so only the unstable entries matter
@@ -67,7 +68,8 @@ class FlatGraph:
 
     @functools.cached_property
     def work_before(self) -> list[int]:
-        """The multiplications that back-substituting one query takes, from each node."""
+        """For each node, the multiplications needed to back-substitute one linear function (as
+        CROWN does) from that node to the input."""
         return list(itertools.accumulate(node.work for node in self.nodes))
 
     @property
@@ -76,7 +78,8 @@ class FlatGraph:
 
     @functools.cached_property
     def last_reads(self) -> list[int]:
-        """The last node that reads each node. One that none reads is kept to the end."""
+        """For each node, the index of the last node that reads it, or the node count if none
+        does."""
         last = {source: i for i, node in enumerate(self.nodes) for source in node.sources}
         return [last.get(i, len(self.nodes)) for i in range(len(self.nodes))]
 
@@ -118,13 +121,14 @@ class FlatGraph:
 
     @functools.cached_property
     def work_of_sites(self) -> int:
-        """The multiplications that all the intermediate bounds take by back-substitution."""
+        """The multiplications that CROWN needs to tighten all the graph's intermediate bounds."""
         loose = (i for i, site in self.sites.items() if site.is_loose)
         return sum(2 * self.nodes[i].size * self.work_before[i] for i in loose)
 
     @functools.cached_property
     def is_token(self) -> Bools:
-        """A mask of the input's entries that are looked up in a table."""
+        """A mask of the input's entries that are token ids, for an embedding or a one-hot
+        vector."""
         read = [node.entries for node in self.nodes if isinstance(node, LookupOp)]
         return np.isin(np.arange(self.inputs), np.concatenate([[-1], *read]))
 
@@ -150,7 +154,8 @@ class FlatGraph:
         return self.values(points)[-1]
 
     def run(self, points: Floats) -> list[Floats]:
-        """Return every node's value as a prediction computes it, whatever the batch."""
+        """Return every node's value, computed so that a row's result does not depend on its
+        batch."""
         values = [points]
         with np.errstate(all="ignore"):  # an overflow shows in the result
             for node in self.nodes[1:]:
@@ -164,7 +169,8 @@ class FlatGraph:
         )
 
     def multipliers(self, baseline: list[Floats], point: list[Floats], a: Floats) -> Floats:
-        """Return DeepLIFT's multipliers of `a · output` in the input, given two runs."""
+        """Return DeepLIFT's multipliers of `a · output` with respect to the input, given every
+        node's value at the baseline and at the point to explain."""
 
         def step(i: int, node: Operation, a: Floats) -> Iterator[LinearTerm]:
             both = (Evaluated([run[s] for s in node.sources], run[i]) for run in (baseline, point))
@@ -186,7 +192,8 @@ class FlatGraph:
 
 @final
 class Coefficients:
-    """A linear function of the nodes, in back-substitution. Iterating pops its last node."""
+    """The pending coefficients on each node during a backward pass. Iterating removes and yields
+    them from the last node to the first, and more may be added meanwhile."""
 
     def __init__(self, graph: FlatGraph, first: Iterable[LinearTerm]) -> None:
         self.nodes, self.on, self.order = graph.nodes, dict[int, Floats](), list[int]()

@@ -1,4 +1,4 @@
-"""The linear maps of a flat graph. Each acts on the last axis, whatever axes lead it."""
+"""The linear maps of a flat graph's affine nodes. Each acts on the last axis of an array."""
 
 import abc
 import functools
@@ -45,7 +45,8 @@ class Diagonal(LinearMap):
 
 @final
 class Total(LinearMap):
-    """Sums equal parts that lie end to end. `weight` holds the same number for each part."""
+    """Cuts a vector into equal chunks, and gives their elementwise sum or mean. `weight` repeats
+    one factor, 1 or 1 / chunks, once for each chunk."""
 
     def apply(self, x: Floats) -> Floats:
         return x.reshape(*x.shape[:-1], len(self.weight), -1).sum(-2) * self.weight[0]
@@ -75,7 +76,7 @@ class Sparse(Matrix):
         return csr_array(self.weight)
 
     def apply(self, x: Floats) -> Floats:
-        """Multiply so that 0 times a value that is not finite is NaN, as in the network."""
+        """Multiply by the sparse matrix. As in a dense product, 0 times ∞ or NaN gives NaN."""
         runs = x.reshape(-1, self.weight.shape[1])
         y = (self._nonzero @ runs.T).T + (0 * runs).sum(1, keepdims=True)
         return y.reshape(*x.shape[:-1], -1)
@@ -88,7 +89,8 @@ class Sparse(Matrix):
 @final
 @dataclass(frozen=True, eq=False)
 class Convolution(LinearMap):
-    """A convolution, whose `weight` is groups × window… × inputs × outputs of one group."""
+    """A convolution, whose `weight` is groups × window axes × a group's input channels × its output
+    channels."""
 
     places: Sizes
     stride: Sizes
@@ -112,7 +114,8 @@ class Convolution(LinearMap):
         return y.swapaxes(0, 1).reshape(*x.shape[:-1], -1)
 
     def transposed(self, a: Floats) -> Floats:
-        """Apply the transpose in blocks of one stride, so each tap adds to an unbroken slice."""
+        """Apply the transposed convolution. The input positions are grouped into blocks of one
+        stride each, so that each part of the kernel adds to a contiguous slice."""
         (*spans, groups, outputs, block), rank = self._taps.shape, len(self.places)
         by_group = a.reshape(-1, groups, outputs).swapaxes(0, 1)
         counts = [count + span - 1 for count, span in zip(self.counts, spans, strict=True)]
@@ -134,7 +137,8 @@ class Convolution(LinearMap):
 
     @functools.cached_property
     def _taps(self) -> Floats:
-        """The kernel, as blocks of the window… × groups × outputs × the inputs in one block."""
+        """The kernel cut into blocks of one stride each, for the transposed convolution. Its shape
+        is blocks along each window axis × groups × output channels × inputs in one block."""
         groups, *window, inputs, outputs = self.weight.shape
         spans = [-(-size // stride) for size, stride in zip(window, self.stride, strict=True)]
         missing = np.multiply(spans, self.stride) - window

@@ -1,4 +1,5 @@
-"""The node that looks tokens up in a table. Over a set of tokens, its bounds are exact."""
+"""The node for an embedding or a one-hot encoding of token ids, with exact bounds over sets of
+ids."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -33,7 +34,8 @@ class LookupOp(Operation):
         yield from ()
 
     def _choices(self, x: Box, sets: Sets) -> Iterator[tuple[Ints, int, Ints]]:
-        """For each token that varies, yield the rows, its position and its possible values."""
+        """Yield each range of token ids that the box `x` leaves open: the rows that have the range,
+        the token's position, and the ids in the range that `sets` allows."""
         for place in np.flatnonzero((x.lower < x.upper).any(0)).tolist():
             ends = np.stack([x.lower[:, place], x.upper[:, place]], 1).astype(int)
             for first, last in np.unique(ends[ends[:, 0] < ends[:, 1]], axis=0):
@@ -56,7 +58,8 @@ class LookupOp(Operation):
         return y if self.table is None else rounding.checked(y.widened(rounding.tiny))
 
     def cheapest(self, a: Floats, x: Box, sets: Sets) -> Floats:
-        """Return the vectors of the tokens that minimise `a · value`."""
+        """Return the embeddings that minimise `a · embedding`, among the token ids that the box `x`
+        and `sets` allow."""
         a = a.reshape(*a.shape[:2], len(self.entries), -1)
         chosen = np.tile(x.lower, (len(a), 1, 1))
         for rows, place, tokens in self._choices(x, sets):

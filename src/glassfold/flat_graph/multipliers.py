@@ -21,8 +21,9 @@ class ReducedAxis(Protocol):
 
 
 def rescale(derivative: Numbers, b: Numbers, x: Numbers, fb: Numbers, fx: Numbers) -> Numbers:
-    """Return the slope of an activation's chord from `(b, fb)` to `(x, fx)`. Its derivative at `x`
-    stands in where rounding cannot tell the two apart."""
+    """Return DeepLIFT's Rescale multiplier of an activation: its slope from the baseline `(b, fb)`
+    to `(x, fx)`. Where those points are within rounding of each other, use the derivative at
+    `x`."""
     xp, epsilon, run, rise = namespace(x), float(np.finfo(x.dtype).eps), x - b, fx - fb
     slope = xp.where(xp.isfinite(derivative), derivative, 0)
     fits = abs(slope * run - rise) <= 4 * epsilon * (abs(fx) + abs(fb))
@@ -31,9 +32,11 @@ def rescale(derivative: Numbers, b: Numbers, x: Numbers, fb: Numbers, fx: Number
 
 
 def max_multipliers(axis: ReducedAxis, b: Numbers, x: Numbers, rise: Numbers) -> Numbers:
-    """Give the whole `rise` of a maximum to the winner of the side whose maximum is greater.
+    """Return DeepLIFT's multipliers of a maximum that changed by `rise` from the baseline `b` to
+    `x`.
 
-    That entry moved at least as far as the maximum did, so its multiplier lies in [0, 1].
+    All the credit goes to the largest entry of `x` if the maximum rose, and of `b` if it fell. That
+    entry moved at least as far as the maximum did, so its multiplier lies in [0, 1].
     """
     xp, rise, run = namespace(x), axis.spread(rise), x - b
     winner = xp.where(rise >= 0, axis.winner(x), axis.winner(b))
@@ -43,10 +46,11 @@ def max_multipliers(axis: ReducedAxis, b: Numbers, x: Numbers, rise: Numbers) ->
 def softmax_multipliers(
     axis: ReducedAxis, position: int, before: Numbers, after: Numbers
 ) -> tuple[Numbers, Numbers]:
-    """From two runs' log-probabilities, return the logarithmic mean m of each pair of
-    probabilities, and m / Σm. Then `Δpᵢ = mᵢ·Δlog pᵢ`, and since `ΣΔp = 0`,
+    """Return the factors of a softmax's DeepLIFT multipliers, from its log-probabilities at the
+    baseline (`before`) and at the point to explain (`after`).
 
-    Δlog pᵢ = Δxᵢ − Σⱼ mⱼΔxⱼ / Σⱼ mⱼ.
+    They are the logarithmic mean m of each pair of probabilities, and m / Σm. Then `Δpᵢ = mᵢ·Δlog
+    pᵢ`, and since `ΣΔp = 0`, `Δlog pᵢ = Δxᵢ − Σⱼ mⱼΔxⱼ / Σⱼ mⱼ`.
     """
     xp, gap = namespace(after), axis.masked(abs(after - before))
     shrink = xp.where(gap == 0, 1, -xp.expm1(-gap) / xp.where(gap == 0, 1, gap))

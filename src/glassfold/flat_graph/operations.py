@@ -1,6 +1,7 @@
-"""The operations of a flat graph. Each gives a flat array, from the nodes that are its `sources`.
+"""The operations of a flat graph. Each computes a vector from the earlier nodes in its `sources`.
 
-Points and boxes are rows × entries. Coefficients have one more axis in front, of queries.
+Values and their bounds are rows × entries. The coefficients of a backward pass have one more axis
+in front, with a place for each query (a linear function that is being bounded).
 """
 
 import abc
@@ -38,27 +39,31 @@ class Operation(abc.ABC):
 
     @property
     def work(self) -> int:
-        """The rough cost of back-substituting one query for one row, in multiplications."""
+        """The rough number of multiplications that CROWN needs to pass one linear function back
+        through this node, for one row."""
         return 30 * self.size
 
     @abc.abstractmethod
     def evaluate(self, xs: Sequence[Floats]) -> Floats: ...
 
     def run(self, xs: Sequence[Floats]) -> Floats:
-        """Evaluate it for a prediction, in which a row's result must not depend on its batch."""
+        """Evaluate the node for a prediction, so that a row's result does not depend on its
+        batch."""
         return self.evaluate(xs)
 
     def _run_in_float64(self, xs: Sequence[Floats]) -> Floats:
-        """BLAS and SIMD round a float32 row by its place in the batch. Rounding once hides that."""
+        """Evaluate the node in float64, and round the result back to the operands' dtype. In
+        float32, BLAS and SIMD would round a row differently according to its place in the batch."""
         return self.evaluate([x.astype(DOUBLE) for x in xs]).astype(xs[0].dtype)
 
     @abc.abstractmethod
     def gradient(self, a: Floats, xs: Sequence[Floats]) -> Iterator[LinearTerm]:
-        """Carry the coefficients `a` on its value back to its sources, through its tangent."""
+        """Backpropagate the gradient `a` of this node's output, and yield that of each source
+        node."""
 
     def multipliers(self, a: Floats, baseline: Evaluated, point: Evaluated) -> Iterator[LinearTerm]:
-        """Carry DeepLIFT's multipliers back to its sources, through a linear map that takes the
-        change in its operands to the change in its value. An affine operation is its own map."""
+        """Backpropagate DeepLIFT's multipliers `a` from this node's output to its source nodes. By
+        default they follow the gradient, which is right for an affine operation."""
         return self.gradient(a, point.xs)
 
     @abc.abstractmethod
@@ -110,7 +115,7 @@ class GatherPart(NamedTuple):
 @final
 @dataclass(frozen=True, eq=False)
 class GatherOp(Operation):
-    """Copies entries of other nodes into place."""
+    """A node that selects, reorders and concatenates entries of other nodes."""
 
     parts: tuple[GatherPart, ...]
 
@@ -167,7 +172,8 @@ class AffineOp(Operation):
         return self.maps.exact if x.dtype == DOUBLE else self.maps.native
 
     def interval(self, xs: Sequence[Box], rounding: Rounding) -> Box:
-        """Return `W · centre ± |W| · radius`, widened by what any order of summation can lose."""
+        """Bound the output by interval arithmetic: `W · centre ± |W| · radius`, widened by the
+        worst rounding error of any order of summation."""
         centre = self.evaluate([x.centre for x in xs])
         reaches = [x.radius + self.share * rounding.size(x.magnitude) for x in xs]
         radius = self.maps.absolute.apply(sum(reaches[1:], reaches[0]))
@@ -176,13 +182,13 @@ class AffineOp(Operation):
         return rounding.checked(Box(centre - radius, centre + radius), largest)
 
     def term_sizes(self, xs: Sequence[Box], rounding: Rounding) -> Floats:
-        """Bound the sum of the magnitudes of each output's terms."""
+        """Bound `|W| · |x| + |bias|`, to which each output's rounding error is proportional."""
         sizes = [rounding.size(x.magnitude) for x in xs]
         return self.maps.absolute.apply(sum(sizes[1:], sizes[0])) + self.bias_size
 
 
 class NonlinearOp(Operation):
-    """An operation that is relaxed to linear bounds, with a slope for each operand entry."""
+    """A nonlinear operation, which the verifier replaces by linear lower and upper bounds."""
 
     @abc.abstractmethod
     def relaxation(self, xs: Sequence[Box], rounding: Rounding) -> Relaxation: ...
@@ -192,7 +198,8 @@ class NonlinearOp(Operation):
         return a
 
     def collect(self, terms: Floats) -> Floats:
-        """Sum the operand's terms for each output entry. This is the transpose of `spread`."""
+        """Sum values on the operand's entries into the output entry that each one feeds. This is
+        the transpose of `spread`."""
         return terms
 
 
@@ -228,7 +235,7 @@ class ActivationOp(EntrywiseOp):
 
 
 def is_relu(node: Operation) -> bool:
-    """Tell whether a node is linear on each side of 0, so that a split there makes it exact."""
+    """Tell whether a node is a ReLU, a leaky ReLU or abs, which are linear on each side of 0."""
     return isinstance(node, EntrywiseOp) and node.function.left_slope is not None
 
 
@@ -241,7 +248,8 @@ class ProductOp(NonlinearOp):
         return ((source, None, a * x) for source, x in zip(self.sources, xs[::-1], strict=True))
 
     def multipliers(self, a: Floats, baseline: Evaluated, point: Evaluated) -> Iterator[LinearTerm]:
-        """Take the gradient halfway between the two runs, which gives the Shapley values."""
+        """Return a product's DeepLIFT multipliers: its gradient halfway between the baseline and
+        the point. That credits each factor with its Shapley value."""
         return self.gradient(a, [(b + x) / 2 for b, x in zip(baseline.xs, point.xs, strict=True)])
 
     def interval(self, xs: Sequence[Box], rounding: Rounding) -> Box:
@@ -253,7 +261,8 @@ class ProductOp(NonlinearOp):
 
 @dataclass(frozen=True, eq=False)
 class AcrossOp(NonlinearOp):
-    """An operation across the `span` equal parts that lie end to end in its operand."""
+    """A maximum or a softmax. Its operand is cut into `span` equal chunks, and it combines the
+    entries that have the same position in each chunk."""
 
     span: int
 

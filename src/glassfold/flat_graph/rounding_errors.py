@@ -14,7 +14,8 @@ from glassfold.ndarrays import Floats
 
 
 def _affine_error(node: AffineOp, xs: Sequence[Box], rounding: Rounding) -> Floats:
-    """Bound the error more tightly than `node.share`, since a narrow ramp magnifies it."""
+    """Bound an affine node's rounding error more tightly than `node.share` does, by counting only
+    the terms that can round. A steep piecewise-linear encoding after it magnifies any excess."""
     sizes, weights = node.term_sizes(xs, rounding), node.maps.exact
     if not isinstance(weights, Diagonal):  # adding 0 rounds nothing
         reads = replace(weights, weight=1.0 * (weights.weight != 0))
@@ -30,7 +31,8 @@ def _affine_error(node: AffineOp, xs: Sequence[Box], rounding: Rounding) -> Floa
 
 
 def local_error(node: Operation, xs: Sequence[Box], rounding: Rounding) -> Floats:
-    """Bound the error that an affine node, activation, product or flushed constant adds."""
+    """Bound the rounding error that a node itself adds, if its operands are exact. A node that does
+    no arithmetic is charged only for flushing a subnormal number to zero."""
     if isinstance(node, AffineOp):
         return _affine_error(node, xs, rounding)
     if isinstance(node, ActivationOp):
@@ -43,7 +45,8 @@ def local_error(node: Operation, xs: Sequence[Box], rounding: Rounding) -> Float
 def carried_error(
     node: Operation, xs: Sequence[Box], errors: Sequence[Floats], rounding: Rounding
 ) -> Floats:
-    """Bound a node's error, given its operands' `errors`. `xs` hold exact and computed values."""
+    """Bound a node's total rounding error: its own, plus what its operands' `errors` cause. The
+    boxes `xs` must contain both the exact and the computed operands."""
     if isinstance(node, GatherOp):
         return node.evaluate(errors)
     carried: Floats | float = 0.0

@@ -31,7 +31,7 @@ MOST_BYTES = 2**29  # of open subproblems
 
 
 class Splits(NamedTuple):
-    """The entry and the point at which each of some subproblems was split."""
+    """A record of how some subproblems were split: on which entry of the box, and at what value."""
 
     ids: Ints
     entries: Ints
@@ -63,7 +63,8 @@ class Strategy(abc.ABC):
 
     @abc.abstractmethod
     def roots(self, rows: Ints) -> Subproblems:
-        """Return `lower` and `upper` for the whole of these rows, and any columns of its own."""
+        """Return the initial subproblems, each of which covers the whole region of one of these
+        rows. They have the columns `lower` and `upper`, and any that this strategy adds."""
 
     @abc.abstractmethod
     def order(self, tree: "SearchTree", slots: Ints, aims: Floats) -> Ints:
@@ -71,7 +72,7 @@ class Strategy(abc.ABC):
 
     @abc.abstractmethod
     def branch(self, parts: Subproblems, enough: Floats, clock: Clock) -> list[Step]:
-        """Bound the subproblems, and split each one whose bound is not `enough`."""
+        """Bound the subproblems, and split each one whose lower bound does not reach `enough`."""
 
     @abc.abstractmethod
     def try_candidates(self, candidates: Subproblems) -> None: ...
@@ -81,7 +82,7 @@ class Strategy(abc.ABC):
 
     @abc.abstractmethod
     def attack(self, tree: "SearchTree", is_wanted: Bools, clock: Clock) -> None:
-        """Search for inputs at which the wanted goals take low values."""
+        """Search for counterexamples to the clauses that `is_wanted` marks, as rows × clauses."""
 
 
 def box_of(parts: Subproblems) -> Box:
@@ -90,7 +91,8 @@ def box_of(parts: Subproblems) -> Box:
 
 @final
 class SearchTree:
-    """The open subproblems of one strategy. Its arrays are the strategy's rows × clauses.
+    """The state of one branch-and-bound search: its open subproblems, and the bounds from the
+    closed ones. Its arrays are rows × clauses of the specification.
 
     If it `keeps_history`, `history` has every step, with its splits and its multipliers.
     """
@@ -107,13 +109,13 @@ class SearchTree:
         self.branching_seconds = self.attack_seconds = 0.0
 
     def goals_of(self, slots: Ints) -> tuple[Ints, Ints]:
-        """Return the index into this tree's arrays of each subproblem's goal."""
+        """Return the row (as a position in `self.rows`) and the clause of these subproblems."""
         columns = self.pool.columns
         return self.rows.searchsorted(columns["row"][slots]), columns["clause"][slots]
 
     def step(self, narrows: bool, clock: Clock) -> bool:
-        """Branch or attack once, and tell whether there was anything to do. The work is toward the
-        verdicts, or if it `narrows`, toward tight ranges too."""
+        """Do one round of branching or of counterexample search, and tell whether there was any to
+        do. With `narrows`, go on tightening the bounds of claims that are already decided."""
         problem, strategy, started = self.problem, self.strategy, monotonic()
         is_wanted = (problem.is_wanted if narrows else problem.is_undecided)[self.rows]
         aims = problem.enough if narrows else np.broadcast_to(problem.needed, problem.shape)
@@ -137,7 +139,8 @@ class SearchTree:
         return True
 
     def _admit(self, is_wanted: Bools) -> None:
-        """Add roots for the goals that wait, in at most half the memory."""
+        """Add an initial subproblem for each wanted row and clause that has none yet, as long as at
+        most half the memory budget is used."""
         if not (is_due := self.is_waiting & is_wanted).any():
             return
         count = int((self.room / 2 - self.pool.bytes) // (64 * self.strategy.entries))
@@ -151,14 +154,15 @@ class SearchTree:
         self.is_waiting[goals], self.settled[goals], self.lost[goals] = False, np.inf, 0
 
     def _add(self, parts: Subproblems) -> None:
-        """Number new subproblems, each of which comes with its parent's `id`."""
+        """Add subproblems to the pool with new ids. The `id` that each arrives with becomes its
+        `parent`."""
         first, self.created = self.created, self.created + len(parts["id"])
         parts |= {"parent": parts["id"], "id": np.arange(first, self.created)}
         self.pool.add(parts)
 
     def next_slots(self, is_wanted: Bools, aims: Floats) -> Ints:
-        """Choose the subproblems to work on. Past the memory allowed, the deepest go first, since
-        they are the nearest to closing; and far past it, none."""
+        """Choose the subproblems to work on next. Over the memory budget, take the deepest, which
+        are the nearest to closing. Far over the budget, take none."""
         columns, slots, used = self.pool.columns, self.pool.slots, self.pool.bytes
         if not len(slots) or used > 2 * self.room + MOST_BYTES / 8:
             return slots[:0]
@@ -192,7 +196,8 @@ class SearchTree:
         self.strategy.try_candidates(concatenate(*(step.candidates for step in steps)))
 
     def _tally(self) -> None:
-        """Give each goal the least bound of its subproblems, and drop those of finished goals."""
+        """Update each row and clause's proved bound to the least bound among its subproblems, and
+        drop the subproblems of those that need no more work."""
         problem, columns, slots, rows = self.problem, self.pool.columns, self.pool.slots, self.rows
         goals, bounds = self.goals_of(slots), columns["bound"][slots]
         least, shares = self.settled.copy(), self.lost.copy()
@@ -215,8 +220,9 @@ def branch_and_bound(
     spare_steps: float = math.inf,
     is_one_claim: bool = False,
 ) -> None:
-    """Work until all is decided or time is up, and then narrow any ranges for the spare seconds or
-    steps. If the trees make up one claim, a counterexample in any of them decides it."""
+    """Run branch and bound until every claim is decided or time is up. Then tighten the proved
+    output ranges for at most `spare_seconds` and `spare_steps`. With `is_one_claim`, a
+    counterexample in any tree refutes them all."""
 
     def advance(narrows: bool, clock: Clock) -> bool:
         clock.report(lambda: float(np.mean([tree.problem.proved_shares for tree in trees])))

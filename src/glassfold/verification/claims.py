@@ -1,4 +1,4 @@
-"""The claims that `gf.verify` takes about one run. Each becomes a specification."""
+"""The claims that `gf.verify` takes about a single output: a range, a class, or inequalities."""
 
 import abc
 from dataclasses import dataclass
@@ -23,8 +23,9 @@ class Claim(abc.ABC):
 
     @abc.abstractmethod
     def _specification(self, live: Bools, centres: Floats) -> Specification:
-        """Return the claim as clauses. `live` is rows × output entries, and false at padding.
-        `centres` has the output at the centre of each row's box, if the claim needs that."""
+        """Return the claim as the linear inequalities that the verifier checks. `live` is rows ×
+        output entries, and false at padding. `centres` has the output at the centre of each row's
+        box, if the claim needs that."""
 
 
 def numbers_in(what: str, given: ArrayLike) -> Floats:
@@ -38,7 +39,7 @@ def numbers_in(what: str, given: ArrayLike) -> Floats:
 
 
 def between(lower: Floats, upper: Floats, live: Bools) -> Specification:
-    """Claim that each live entry of the output is from its lower to its upper number."""
+    """Claim that each output entry is from `lower` to `upper`, except padding (`live` is false)."""
     if lower.shape[1] > MOST_ENTRIES:
         raise GlassfoldError(f"A claim of a range can cover at most {MOST_ENTRIES:,} outputs.")
     ends = np.where(live, lower, -np.inf), np.where(live, upper, np.inf)
@@ -47,7 +48,8 @@ def between(lower: Floats, upper: Floats, live: Bools) -> Specification:
 
 
 def around_values(centres: Floats, amount: float | Floats, live: Bools) -> Specification:
-    """Claim that each output is within `amount` of its centre. The ends are rounded inward."""
+    """Claim that each output is within `amount` of its value in `centres`. The limits are rounded
+    inward, so that rounding never weakens the claim."""
 
     def end(sign: int) -> Floats:
         with np.errstate(invalid="ignore"):
@@ -76,8 +78,8 @@ class InRange(Claim):
 @final
 @dataclass(frozen=True, eq=False)
 class NearCentre(Claim):
-    """The output moves by at most `amount` from what it is at the region's centre, and by a
-    `share` of its size there. Its size is measured from `zero`."""
+    """The claim that the output stays near its value `c` at the region's centre: within `amount +
+    share · |c − zero|`."""
 
     amount: float
     share: float = 0.0

@@ -33,7 +33,8 @@ class OutOfTime(Exception):
 
 @final
 class Clock:
-    """A time limit that starts when it is made. `progress` gets the share that is proved."""
+    """A time limit that starts when it is made. `progress` is called now and then with the fraction
+    of the input region that is proved so far."""
 
     def __init__(self, timeout: float, progress: Callable[[float], None] | None = None) -> None:
         if not isinstance(timeout, numbers.Real) or not float(timeout) > 0:
@@ -56,7 +57,8 @@ class Clock:
         self.deadline = monotonic() + self.timeout
 
     def share(self, of_what_is_left: float, is_chosen: bool = True) -> "Clock":
-        """Return a clock with part of the time left. Unless `is_chosen`, it counts as a default."""
+        """Return a clock with this fraction of the remaining time. If `is_chosen` is false, its
+        limit counts as a default and not as the user's choice, so a proof need not use it all."""
         shared = copy.copy(self)
         shared.deadline -= (1 - of_what_is_left) * max(self.left, 0)
         shared.is_chosen &= is_chosen
@@ -76,7 +78,8 @@ class Clock:
 def progress_clock(
     timeout: float, wanted: bool | None = None, started: float | None = None
 ) -> Iterator[Clock]:
-    """Yield a clock with a progress bar, by default in a terminal. `started` is `monotonic()`."""
+    """Yield a clock that shows a proof's progress bar, by default only in a terminal. If given,
+    `started` is the `time.monotonic()` from which the timeout counts."""
     with contextlib.ExitStack() as stack:
         bar = functools.cache(lambda: stack.enter_context(progress_bar(wanted)))
 
@@ -123,7 +126,8 @@ def parallel_map(function: Callable[[S], T], pieces: Sequence[S]) -> Iterator[T]
 
 
 def split_range(count: int, most: float, fewest: float | None = None) -> list[slice]:
-    """Split a range into even slices of at most `most`, one per core if each gets `fewest`."""
+    """Split `range(count)` into even slices of at most `most` items. Their number is rounded up to
+    a multiple of the cores, if there are at least `fewest` items for each core."""
     pieces = -(-count // max(1, int(most)))
     if count >= CORES * max(1, most / 4 if fewest is None else fewest):
         pieces = min(count, -(-pieces // CORES) * CORES)

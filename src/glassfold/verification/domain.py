@@ -1,5 +1,7 @@
-"""A domain gives each variable a set of values. A point has one coordinate for each variable, and a
-*part* of the domain is all its points that lie in a box."""
+"""The domain of a proof: the values that each input variable may take.
+
+A point has one coordinate for each variable. A *part* of the domain is all its points in some box.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,7 +19,8 @@ _CONTINUUM = 1000  # the values that an unbroken interval counts as, in a share 
 
 
 class Variable(NamedTuple):
-    """The values of one variable, as sorted intervals. A category has a point for each value."""
+    """The values that one variable may take, as sorted intervals. Each category of a categorical
+    variable is an interval of zero width."""
 
     starts: Floats
     stops: Floats
@@ -49,7 +52,8 @@ class Variable(NamedTuple):
         return values <= np.append(-np.inf, self.stops)[self.starts.searchsorted(values, "right")]
 
     def contains(self, values: Floats) -> Bools:
-        """Tell which are values of the variable. Unlike `holds`, it minds whole numbers."""
+        """Tell which of these values the variable may take. Unlike `holds`, this rejects fractions
+        if the variable is an integer."""
         is_allowed = (not self.is_whole) | (values % 1 == 0) | np.isin(values, self.starts)
         return self.holds(values) & is_allowed
 
@@ -76,7 +80,8 @@ class Variable(NamedTuple):
         )
 
     def covering(self, values: Floats) -> "Variable":
-        """Return a variable of the same kind, continuous or not, that has all these values."""
+        """Return a variable that has all these values: an interval around them if this variable has
+        intervals of some width, and otherwise just those values."""
         present = values[values != ABSENT]
         if not self.has_spans or not len(present):
             return Variable.among(values)
@@ -85,8 +90,11 @@ class Variable(NamedTuple):
 
 
 class Tie(NamedTuple):
-    """A variable that follows from others, as a month does from a date. A bound lets it vary on its
-    own until its parents are within `reach`, over which it rises, or falls back at most once."""
+    """A variable that is a function of others (its `parents`), as a month is of a date.
+
+    Bounds treat it as independent until each parent's range is at most `reach` wide. Over such a
+    range the function must not decrease, except to wrap around once.
+    """
 
     variable: int
     parents: tuple[int, ...]
@@ -149,7 +157,7 @@ class Domain:
 
     @cached_property
     def sets(self) -> dict[int, Ints]:
-        """The values of each whole variable that has gaps between them."""
+        """The allowed values of each integer variable whose values have gaps, by variable index."""
         whole = ((i, self.variables[i]) for i in np.flatnonzero(self.is_whole).tolist())
         return {i: each.starts.astype(int) for i, each in whole if len(each.starts) > 1}
 
@@ -158,7 +166,7 @@ class Domain:
         return Domain(tuple(each for each in self.variables if each.is_whole))
 
     def round_inward(self, box: Box) -> Box:
-        """Move the ends of whole variables inward, to values that they may take."""
+        """Shrink the box so that each integer variable's bounds are values that it may take."""
         if not self.is_whole.any():
             return box
         lower = box.lower.copy()
@@ -166,7 +174,7 @@ class Domain:
         return Box(lower, self.round_down(box.upper))
 
     def round_down(self, points: Floats) -> Floats:
-        """Move whole variables down, to values that they may take."""
+        """Round each integer variable of these points down to a value that it may take."""
         if not self.is_whole.any():
             return points
         points = points.copy()
@@ -184,8 +192,9 @@ class Domain:
         return self.narrow(Box(*ends.T[:, None]))
 
     def with_copies(self, variables: Sequence[int]) -> tuple["Domain", Ints]:
-        """Add copies of these variables, and of those tied to them, for a second input. Return the
-        new domain, and the position in it of each variable of that second input."""
+        """Extend the domain to pairs of inputs that differ only in these variables, by adding a
+        copy of each and of those derived from them. Return the new domain, and the position in it
+        of each variable of the second input."""
         ties = [tie for tie in self.ties if not set(tie.parents).isdisjoint(variables)]
         copied, second = [*variables, *(tie.variable for tie in ties)], np.arange(len(self))
         second[copied] = len(self) + np.arange(len(copied))
@@ -211,7 +220,8 @@ class Domain:
         return np.where((at >= 0) & (ivs.owners[at] == np.arange(len(self))), down, -np.inf)
 
     def narrow(self, box: Box) -> Box:
-        """Move a box's ends inward to values of the domain. They cross if it holds no point."""
+        """Shrink each box until its bounds are values that the variables may take. A box with no
+        point of the domain gets a lower bound above its upper bound."""
         lower, upper = self._up(box.lower), self._down(box.upper)
         for variable, parents, function, reach in self.ties:
             widths = upper[:, parents] - lower[:, parents]
@@ -224,7 +234,8 @@ class Domain:
         return Box(lower, upper)
 
     def snap(self, points: Floats, parts: Box, is_up: Bools | bool = False) -> Floats:
-        """Move each point up or down to the next point of the domain within its part."""
+        """Clip each point to its box in `parts`, and round each coordinate to a value that its
+        variable may take: up where `is_up`, and otherwise down."""
         inside = np.minimum(np.maximum(points, parts.lower), parts.upper)
         return self.tied(np.where(is_up, self._up(inside), self._down(inside)))
 
@@ -235,7 +246,8 @@ class Domain:
         return points
 
     def broken_ties(self, points: Floats) -> Bools:
-        """Tell which coordinates have a tied variable whose value does not follow from them."""
+        """Mark the coordinates that disagree with a variable derived from them, such as a date in a
+        point whose month is not that date's month."""
         broken, is_off = np.zeros(points.shape, bool), self.tied(points) != points
         for variable, parents, *_ in self.ties:
             broken[:, parents] |= is_off[:, [variable]]
@@ -251,18 +263,20 @@ class Domain:
         return np.minimum(ivs.starts[at] + (ranks - ivs.before[at]) / ivs.scales[at], ivs.stops[at])
 
     def sizes(self, parts: Box) -> Floats:
-        """Count the values of each variable in each part. A tied variable counts as one."""
+        """Count the values that each variable may take in each box. A derived variable counts as 1,
+        and a whole continuous interval as about `_CONTINUUM`."""
         sizes = self.ranks(parts.upper) - self.ranks(parts.lower) + 1
         return np.where(self.is_tied[None], 1, sizes)
 
     def counts(self, parts: Box) -> Floats:
-        """Count the points of each part, which may be infinitely many."""
+        """Count the domain's points in each box, which is ∞ if a continuous variable varies
+        there."""
         is_endless = (self._is_continuous[None] & (parts.lower < parts.upper)).any(1)
         with np.errstate(over="ignore"):
             return np.where(is_endless, np.inf, self.sizes(parts).prod(1))
 
     def all_points(self, part: Box) -> Floats:
-        """List all the points of one finite part."""
+        """List all the domain's points in one box, which must hold finitely many."""
         sizes = np.rint(self.sizes(part)[0]).astype(int)
         free, steps = np.flatnonzero(sizes > 1), np.zeros((sizes.prod(), len(self)))
         steps[:, free] = np.indices(sizes[free]).reshape(len(free), len(steps)).T

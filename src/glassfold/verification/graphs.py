@@ -1,4 +1,4 @@
-"""A network's flat graphs, one for each set of lengths and trees in its inputs."""
+"""Converts a network to flat graphs, and caches one for each sequence length or tree shape."""
 
 import functools
 from operator import itemgetter
@@ -41,7 +41,8 @@ class GraphCache:
         self.shared: dict[object, object] = {}  # the weights, which all the graphs have in common
 
     def at(self, frame: Value, clock: Clock) -> LoweredNetwork:
-        """Return the graph for the lengths and trees of `frame`, which is a batch of one input."""
+        """Return the flat graph for inputs with the same sequence lengths and tree shapes as
+        `frame`, which is a batch of one input."""
         shapes = tuple(leaf.shape for leaf in jax.tree.leaves(frame))
         key = shapes, structure(self.net.dom, frame).tobytes()
         if key not in self.kept:
@@ -63,7 +64,8 @@ class GraphCache:
         )
 
     def _blank_output(self, frame: Value) -> Value:
-        """Return zeros shaped like a run's output. Tracing finds the shapes without compiling."""
+        """Return zeros shaped like the network's output on `frame`, without running or
+        compiling."""
         net = self.net
         if has_fixed_size(net.cod):
             return blank(net.cod)
@@ -79,14 +81,15 @@ def blank(type_: Type) -> Value:
 
 
 def structure(type_: Type, batch: Value) -> np.ndarray:
-    """Return each example's lengths and the children in its trees, as a row of numbers."""
+    """Return a row of integers for each example that gives its sequence lengths and tree shapes."""
     rows = len(jax.tree.leaves(batch)[0])
     leaves = jax.tree.leaves(over(type_, lambda *_: None, batch))
     return np.hstack([np.zeros((rows, 1), int), *(np.reshape(leaf, (rows, -1)) for leaf in leaves)])
 
 
 def _unpad(type_: Type, batch: Value) -> Value:
-    """Convert a batch of one example to the form that lowering takes."""
+    """Strip the padding from a batch of one example, turning each sequence or tree into a list of
+    its items, as the conversion to a flat graph needs."""
     if isinstance(type_, tuple):
         return tuple(map(_unpad, type_, batch))
     if not isinstance(type_, Seq | Tree):
@@ -98,7 +101,8 @@ def _unpad(type_: Type, batch: Value) -> Value:
 
 
 def _write(type_: Type, value: Value, batch: Value, at: tuple[int, ...] = (0,)) -> None:
-    """Write a value into its place in a padded batch. This is the inverse of `_unpadded`."""
+    """Write an unpadded value into a padded batch at the index `at`. This is the inverse of
+    `_unpad`."""
     if isinstance(type_, tuple):
         for parts in zip(type_, value, batch, strict=True):
             _write(*parts, at)

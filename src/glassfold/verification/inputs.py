@@ -35,7 +35,8 @@ class Neighbourhood(NamedTuple):
     most: Value = np.inf
 
     def spread(self, type_: Type, dtype: Float) -> "Neighbourhood":
-        """Broadcast to an array at each Array and Token. A lone radius leaves tokens fixed."""
+        """Broadcast the radius and the limits to each Array and Token of the input type. One radius
+        given for a whole tuple leaves its tokens fixed."""
 
         def at_atoms(
             type_: Type, given: Value, for_tokens: Callable[..., float], is_lone: bool = False
@@ -76,10 +77,11 @@ class Neighbourhood(NamedTuple):
     def ends(
         self, type_: Type, xs: Value, scale: jax.Array | float = 1, slack: float = 0
     ) -> tuple[Value, Value]:
-        """Return the box around each example, which holds it even if it is past a limit.
+        """Return the lower and upper corners of the box around each example. The box contains the
+        example even if that lies outside the limits.
 
-        Call `spread` first. A radius is multiplied by `scale`, and if it is not 0, gains `slack`
-        times the end's size.
+        Call `spread` first. Each radius is multiplied by `scale`. One that is not 0 also grows by
+        `slack · (|x| + radius)`.
         """
         xp = jnp if is_traced((xs, scale)) else np
 
@@ -102,9 +104,9 @@ class Neighbourhood(NamedTuple):
 @final
 @dataclass(frozen=True, eq=False)
 class InputSet:
-    """A set of inputs from `gf.box`, `gf.union` or `gf.around`, as plain data with no type yet.
+    """A set of inputs from `gf.box`, `gf.union` or `gf.around`, not yet checked against a network.
 
-    It is either boxes with `_ends`, which get one verdict together, or a neighbourhood of each of
+    It is either some boxes (`_ends`), which get one verdict together, or a neighbourhood of each of
     some `_examples`, which get a verdict each.
     """
 
@@ -207,7 +209,8 @@ def around(
 
 
 def batch_of(type_: Type, xs: Value, dtype: Float = DOUBLE) -> Value:
-    """Pack examples into a batch, padded to a bucket so that few lengths are compiled."""
+    """Pack examples into a batch. Its padded lengths are rounded up to standard sizes, so that JAX
+    compiles for few shapes."""
     store = pack(type_, xs, dtype)
     if not size(store):
         raise GlassfoldError("There are no examples.")
@@ -248,7 +251,8 @@ def check_ends(box: Box) -> None:
 @final
 @dataclass(frozen=True, eq=False)
 class TypedRegion:
-    """A region with the network's input type, which says how a row of entries becomes an input."""
+    """A region of flattened inputs, with the type and shapes needed to turn one back into an input
+    of the network."""
 
     type: Type
     frame: Value  # a batch that has the lengths and the trees
@@ -292,18 +296,19 @@ class TypedRegion:
 
 
 def is_token(type_: Type, batch: Value) -> Bools:
-    """Tell which entries of a batch's rows are tokens."""
+    """Tell which entries of a flattened example of this batch are token ids."""
     kinds = over(type_, lambda atom, a: np.full(a.shape[1:], isinstance(atom, Token))[None], batch)
     return np.array(flat(type_, kinds)[0])
 
 
 def frame_like(type_: Type, batch: Value, dtype: Float) -> Value:
-    """Return a batch with the same lengths and trees, whose entries take no memory."""
+    """Return a batch of zeros with this one's sequence lengths and tree shapes, using no memory."""
     return over(type_, lambda _, a: np.broadcast_to(np.zeros((), dtype), a.shape), batch)
 
 
 def _whole_entries(region: InputSet, is_whole: Bools, live: Bools) -> tuple[Bools, dict[int, Ints]]:
-    """Return `whole` and `among`, indexed by the entries of a padded row."""
+    """Return the mask of integer entries and the allowed values of each restricted entry. They come
+    from the region's `whole` and `among`, with positions shifted to count padding."""
     places, among = np.flatnonzero(live[0]), region._among or {}
     if not isinstance(region._whole, Collection) or not isinstance(among, Mapping):
         raise GlassfoldError(
@@ -337,6 +342,6 @@ def value_of(type_: Type, frame: Value, entries: Numeric) -> Value:
 
 
 def entries_of(type_: Type, value: Value) -> Floats:
-    """Flatten one value to its numbers, in the order that a padded row has them."""
+    """Flatten one input or output of a network to a float64 vector, with no padding."""
     batch = batch_of(type_, [value])
     return flat(type_, batch)[live_entries(type_, batch)].astype(DOUBLE)

@@ -1,4 +1,4 @@
-"""The open subproblems of branch and bound, stored as columns with a slot for each."""
+"""Storage for the open subproblems of branch and bound, as a table with a row for each."""
 
 from collections.abc import Hashable
 from typing import TypeAlias, final
@@ -20,7 +20,8 @@ def concatenate(first: Subproblems, *others: Subproblems) -> Subproblems:
 
 @final
 class Pool:
-    """Holds subproblems in slots that are used again. One that lacks a column has zeros there."""
+    """A table of subproblems whose freed rows (slots) are reused. A subproblem that is added
+    without some column gets zeros in it."""
 
     def __init__(self) -> None:
         self.columns: Subproblems = {}

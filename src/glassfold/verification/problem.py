@@ -7,7 +7,8 @@ from glassfold.verification.result import PROVED, REFUTED, UNKNOWN, Result
 
 
 class ProofState:
-    """Every clause of a specification must reach what is `needed`, all over each row's region.
+    """What is known so far in a proof that each clause of a specification reaches its `needed`
+    value, over each row's region of inputs.
 
     One clause of one row is a *goal*. The arrays here are rows × clauses: `proved` is a lower bound
     on each goal, and `found` is the least value that it was seen to take.
@@ -24,8 +25,8 @@ class ProofState:
         self.is_hopeless = np.zeros(rows, bool)  # its output is not finite, so it has no bounds
 
     def aims(self) -> Floats | None:
-        """Return the bounds that are near enough to `found`, if a range is wanted as well as a
-        verdict, and otherwise None."""
+        """Return the lower bounds at which each clause's minimum counts as known closely enough.
+        Return None if only a verdict is wanted, and no range of outputs."""
         return None
 
     def holds(self, bounds: Floats, needed: Floats) -> Bools:
@@ -41,7 +42,8 @@ class ProofState:
 
     @property
     def enough(self) -> Floats:
-        """The bound at which a goal holds, and its least value is known well enough."""
+        """For each row and clause, the lower bound at which work may stop: it proves the clause,
+        and makes any output range that was asked for tight enough."""
         needed = np.broadcast_to(self.needed, self.shape)
         if (aims := self.aims()) is None:
             return needed
@@ -49,7 +51,8 @@ class ProofState:
 
     @property
     def is_wanted(self) -> Bools:
-        """Whether each goal is undecided, or has a range that is still too loose."""
+        """Whether each row and clause needs more work: it is undecided, or its bound is too
+        loose."""
         if self.aims() is None:
             return self.is_undecided
         is_loose = ~self.holds(self.proved, self.enough) & ~self.is_hopeless[:, None]
@@ -57,12 +60,13 @@ class ProofState:
 
     @property
     def proved_shares(self) -> Floats:
-        """The proved share of each row's region. What any clause leaves open counts as open."""
+        """The fraction of each row's region on which every clause is proved, estimated from
+        below."""
         return np.maximum(1 - (self.open_shares * ~self.is_proved).sum(1), 0)
 
     def record(self, rows: Ints, clauses: Ints, values: Floats, points: Floats) -> Ints:
-        """Record the value of a goal at each point. Return the positions of the points that are the
-        worst so far and seem to violate the claim, the worst first."""
+        """Record the value of a row's clause at each of some inputs, and keep the lowest. Return
+        the indices of the inputs that set a new low and seem to violate the claim, lowest first."""
         better, suspects = np.flatnonzero(values < self.found[rows, clauses]), []
         needed = np.broadcast_to(self.needed, self.shape)
         for i in better[np.argsort(values[better])].tolist():

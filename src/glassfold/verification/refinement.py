@@ -1,4 +1,5 @@
-"""ε-refinement (Esteves, 3.1 and 3.2), as a range of the network that measures the distance."""
+"""The claim that a network stays within ε of another network, or of given outputs (ε-refinement;
+Esteves, 3.1 and 3.2). It is proved by bounding a network that computes the distance."""
 
 from dataclasses import dataclass
 from typing import final
@@ -69,8 +70,9 @@ def refines(
 class DistanceNet:
     """Builds `net`, whose output is the distance between a network and its specification.
 
-    For "max" it gives each difference, and otherwise their sum, of squares if Euclidean. The
-    greatest difference from examples needs no such network, and so works on any output.
+    For the distance "max" it outputs each difference. Otherwise it sums their absolute values, or
+    their squares if Euclidean. To compare with given outputs by "max", the network itself is
+    bounded, so its output may have any type.
     """
 
     def __init__(self, claim: Refinement, net: Network, typed: TypedRegion) -> None:
@@ -101,7 +103,8 @@ class DistanceNet:
         self.net = graph(lambda x: self._distance(flatten()(net(x) - other(x)))).init(net.dom)
 
     def difference_graph(self, first: FlatGraph, second: FlatGraph) -> FlatGraph:
-        """Return a graph of `net` that carries the difference through the two networks' graphs."""
+        """Return a flat graph of the distance between two similar networks, which tracks their
+        difference layer by layer (as ReluDiff does) for tighter bounds."""
         builder = GraphBuilder(first.inputs, first.dtype)
         *_, difference = side_by_side(builder, (second, first), (builder.inputs, builder.inputs))
         if self.claim.distance != "max":
@@ -144,7 +147,8 @@ class DistanceNet:
         return self.claim.epsilon is not None and bool(self.claim.epsilon < distance < np.inf)
 
     def distances(self, values: Floats, direction: int) -> Floats:
-        """Convert each row's least clause values to a distance, rounded in `direction`."""
+        """Convert the minima of each row's clauses to the greatest distance from the specification,
+        rounded up if `direction` is 1 and down if it is −1."""
         lower, negated = np.split(values, 2, axis=1)
         most = np.maximum(self.origin - lower, -negated - self.origin).max(1).clip(0)
         most = np.sqrt(most) if self.claim.distance == "euclidean" else most

@@ -1,4 +1,4 @@
-"""The verifier's one region: a box for each row, within a domain of the values that can occur."""
+"""The set of inputs that a proof covers: a box for each row, within a domain of allowed values."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -42,10 +42,11 @@ class Region:
         sets: Mapping[int, Ints] | None = None,
         originals: Ints | None = None,
     ) -> "Region":
-        """Make a region of a network's input, whose true ends lie between `outer` and `boxes`.
+        """Make a region from bounds on each entry of a network's flattened input. A proof covers
+        `outer`, and counterexamples stay within `boxes`.
 
-        An entry may take only whole numbers, or only those of a set. It may be a copy of another,
-        which `originals` names.
+        `is_whole` marks integer entries, and `sets` lists the only values that some may take.
+        `originals` gives, for each entry, the entry that it must equal.
         """
         domain = _domain_of_entries(_outward(outer, dtype), is_whole, sets or {}, originals)
         outer, boxes = domain.round_inward(outer), domain.round_inward(boxes)
@@ -63,7 +64,7 @@ class Region:
         return len(self.boxes.lower)
 
     def beside(self, other: "Region") -> "Region":
-        """Return the region in which each row is followed by the other's entries."""
+        """Return the product of two regions, by joining their variables row by row."""
         pairs = (self.boxes, other.boxes), (self.outer, other.outer), (self.inner, other.inner)
         boxes, outer, inner = map(end_to_end, pairs)
         domain = replace(self.domain, variables=self.domain.variables + other.domain.variables)
@@ -77,8 +78,8 @@ class Region:
         return self.domain.round_down(np.where(np.isnan(points), inner.lower, points))
 
     def as_given(self, row: int, entries: Floats) -> Floats:
-        """Move an input into its row's box as that was given. The result is in float64 if no number
-        of the network's dtype lies there."""
+        """Clip an input to its row's box as the user gave it, before any rounding. The result is in
+        float64 if it had to move, since the box may hold no number of the network's dtype."""
         inside = np.clip(entries.astype(DOUBLE), self.boxes.lower[row], self.boxes.upper[row])
         return self.domain.tied((entries if np.array_equal(inside, entries) else inside)[None])[0]
 

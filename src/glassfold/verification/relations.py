@@ -121,9 +121,9 @@ def ignores(
 
 
 def runner(net: Network, frame: Value) -> Callable[[Floats], Floats]:
-    """Return the network as a function from rows of entries to rows of outputs.
+    """Return a function that runs the network on flattened inputs, and gives flattened outputs.
 
-    `frame` is a batch of one input, which gives the lengths and trees.
+    `frame` is a batch of one input, which gives the sequence lengths and tree shapes.
     """
 
     def run(entries: Floats) -> Floats:
@@ -139,7 +139,7 @@ def runner(net: Network, frame: Value) -> Callable[[Floats], Floats]:
 
 
 def _region_of(region: Region, rows: Ints, graph: FlatGraph) -> Region:
-    """Return the part of a region that these rows make up, with every token's values listed."""
+    """Return the region of just these rows, with each token's range expanded to a list of ids."""
     boxes, variables = region.boxes[rows], []
     ends = zip(region.domain.variables, boxes.lower.min(0), boxes.upper.max(0), strict=True)
     for entry, (variable, low, high) in enumerate(ends):

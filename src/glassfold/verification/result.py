@@ -1,4 +1,4 @@
-"""The verifier's one result: a verdict for each row of a region, with its evidence."""
+"""The result that every proof method returns: a verdict for each box of inputs, with evidence."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -20,8 +20,8 @@ def overall(verdicts: Iterable[str | None]) -> str | None:
 @final
 @dataclass
 class Result:
-    """What is known of a claim, for each row. A counterexample has an input for each run of the
-    network that the claim speaks of, so it is runs × entries."""
+    """The verdict on a claim for each row (box of inputs), with bounds and counterexamples. A
+    counterexample is inputs × entries, since a claim about pairs needs two inputs."""
 
     verdicts: np.ndarray
     shares: Floats  # how much of each row's region is proved, from 0 to 1
@@ -35,7 +35,7 @@ class Result:
 
     @staticmethod
     def no_difference(rows: int) -> "Result":
-        """Return the proof of a claim about two runs that cannot differ."""
+        """Return a result that is proved in every row, for two outputs known to be identical."""
         zero = np.zeros((1, 1))
         return Result(np.full(rows, PROVED, object), np.ones(rows), {}, zero, zero)
 
@@ -49,7 +49,8 @@ class Result:
 
     @property
     def greatest_difference(self) -> tuple[float, float] | None:
-        """For a claim about two runs, the greatest difference found and the greatest possible."""
+        """For a claim that compares two outputs: the greatest difference that search found, and a
+        proved upper bound on it."""
         if self.found is None or self.proved is None:
             return None
         found = max(0.0, -float(self.found.min()))
@@ -63,6 +64,7 @@ class Result:
         self.counterexamples |= zip(rows.tolist(), runs, strict=True)
 
     def copy_in(self, rows: Ints, part: "Result") -> None:
-        """Take the verdicts of these rows from a result that is about them alone."""
+        """Copy the verdicts and counterexamples of `part`, a result for just these rows, into
+        this."""
         self.verdicts[rows], self.shares[rows] = part.verdicts, part.shares
         self.counterexamples |= {int(rows[i]): runs for i, runs in part.counterexamples.items()}

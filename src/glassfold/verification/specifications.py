@@ -18,7 +18,7 @@ _TILTS = np.array([0.8, 1.25, 0.6, 1.67, 0.4, 2.5, 0.2, 5.0])
 
 
 class Margins(NamedTuple):
-    """The margins of one clause for each of some goals."""
+    """The margins (linear functions of the output) of one clause for each of some subproblems."""
 
     coefficients: Floats  # goals × margins × outputs
     constants: Floats  # goals × margins
@@ -26,7 +26,8 @@ class Margins(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Specification:
-    """Clauses on an output. A clause's value is its greatest margin, and must reach `needed`."""
+    """A claim about an output, as clauses that must all hold. A clause's value is the greatest of
+    its margins (linear functions of the output), and must reach `needed`."""
 
     coefficients: Floats  # clauses × margins × outputs
     constants: Floats  # clauses × margins; −∞ where a clause has fewer margins
@@ -35,7 +36,8 @@ class Specification:
     slack: float | None = None  # how tight a range is wanted, if one is wanted beside the verdict
 
     def aims(self, found: Floats) -> Floats | None:
-        """Return the bounds that are within the `slack` of the least values found so far."""
+        """Return the lower bounds at which an output range counts as tight: within `slack` of the
+        least values `found` by search. Return None if no range is wanted."""
         if self.slack is None:
             return None
         return self._aims(np.where(np.isfinite(found), found, -np.inf), self.slack)
@@ -50,24 +52,28 @@ class Specification:
         return Margins(self.coefficients[clauses], self.constants[clauses])
 
     def clause_values(self, ys: Floats, rows: Ints) -> Floats:
-        """Return each clause's value at an output of each of these rows, as rows × clauses."""
+        """Return the value of every clause at the outputs `ys`, one for each row, as rows ×
+        clauses."""
         return (np.vecdot(self.coefficients, ys[:, None, None]) + self.constants).max(-1)
 
     def coefficients_of(self, clauses: Ints, margins: Ints) -> Floats:
-        """Return the coefficients of one margin of each clause. The two indices broadcast."""
+        """Return the coefficients on the output of the given margins of the given clauses. The two
+        index arrays broadcast together."""
         return self.coefficients[clauses, margins]
 
     def gradient(self, weights: Floats, clauses: Ints) -> Floats:
-        """Return, by row, the coefficients of the clause's margins summed with these weights."""
+        """Return each row's gradient, with respect to the output, of its clause's margins summed
+        with these weights."""
         return np.einsum("mr,rmo->ro", weights, self.coefficients[clauses])
 
     def is_enough_alone(self, margin: int) -> bool:
-        """Tell whether a clause's value is always at least this margin."""
+        """Tell whether proving this one margin (a linear function of the output) proves its
+        clause."""
         return True
 
     def best_with(self, margin: int, bounds: Floats, seen: Floats) -> Floats:
-        """Return the most that bounding this margin can make of the clause's bound, given that no
-        bound on a margin is above a value that was `seen`."""
+        """Return the best lower bound on the clause that bounding this margin could give, so that
+        useless work can be skipped. No margin's bound can exceed a value `seen` at a real input."""
         return self.combined(np.where(np.arange(len(bounds))[:, None] == margin, seen, bounds))
 
     def margins(self, ys: Floats, clauses: Ints) -> Floats:
@@ -75,7 +81,8 @@ class Specification:
         return (np.vecdot(self.coefficients[clauses], ys[:, None]) + self.constants[clauses]).T
 
     def combined(self, margins: Floats) -> Floats:
-        """Combine margins into a clause's value. It is monotone, so it combines bounds too."""
+        """Combine the values of a clause's margins into the clause's value, by default their
+        maximum. The rule is monotone, so it also turns lower bounds into a lower bound."""
         return np.fmax.reduce(margins)
 
     def of_each_clause(self, ys: Floats) -> Floats:
@@ -99,7 +106,8 @@ class Specification:
 
 @dataclass(frozen=True, eq=False)
 class Distance(Specification):
-    """A limit on the greatest of some differences. Each clause is `offset` minus a difference."""
+    """A specification that limits the greatest of some differences between outputs. Each clause's
+    value is `offset` minus one difference."""
 
     offset: Floats | float = 0.0
 
@@ -110,7 +118,8 @@ class Distance(Specification):
 @final
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _ClassIs(Specification):
-    """The greatest output is at each row's label. The `coefficients` are the first row's."""
+    """The claim that the largest output is at each row's label. The stored `coefficients` are those
+    for the first row's label; other rows' are computed when needed."""
 
     labels: Ints
 
@@ -128,7 +137,8 @@ class _ClassIs(Specification):
 
 
 def _leads(labels: Ints, clauses: Ints, classes: int) -> Floats:
-    """Return the coefficients of each label's lead over its rival in a clause."""
+    """Return the coefficients of `y[label] − y[rival]`, where the clause's index picks the
+    rival."""
     outputs, rivals = np.arange(classes)[None], (labels + 1 + clauses) % classes
     return 1.0 * (outputs == labels[:, None]) - (outputs == rivals[:, None])
 
@@ -154,9 +164,9 @@ def _logit(p: Floats) -> Floats:
 
 @functools.cache
 def _least_rises() -> tuple[Floats, Floats]:
-    """Tabulate rises of a probability, and for each tilt, the minimum of `z' − tilt · z` over the
-    log-odds z and z' that rise so much. That set is convex, so the minimum is where slopes
-    match."""
+    """Tabulate, for each factor in `_TILTS`, the least `z' − tilt · z` at which the probability can
+    rise by a given amount as its log-odds go from z to z'. Return the amounts and that table. The
+    set of such (z, z') is convex, so the minimum is at a tangent."""
     rises, tilts = _expit(np.linspace(-25, 25, 25_001))[None], _TILTS[:, None]
     # p (1 − p) = tilt · q (1 − q), where q = p + rise, is a quadratic in p.
     a, b, c = tilts - 1, 1 - tilts * (1 - 2 * rises), -tilts * rises * (1 - rises)
@@ -176,7 +186,8 @@ class _ProbabilityRise(Distance):
 
     @staticmethod
     def _each(margins: Floats) -> Floats:
-        """Bound the clause by the first three margins together, and then by each other one."""
+        """Return several lower bounds on minus the probability's rise: one from the first three
+        margins together, and one from each further margin."""
         step, least, most = np.clip([-margins[0], margins[1], -margins[2]], -1e4, 1e4)
         last = np.maximum(least, most - step)
         starts = np.array([least, last, np.clip(-step / 2, least, last)])
@@ -236,7 +247,8 @@ def never(label: int, classes: int) -> Specification:
 
 @final
 class _SameClass(Specification):
-    """Clause i says that the first run does not choose class i, or else the second does too.
+    """The claim that two runs choose the same class. Clause i says that either the first run does
+    not choose class i, or the second run does.
 
     Its margins are in three blocks, each with one for every rival class: the rival's lead over i in
     the first run; i's lead over the rival in the second; and how much that lead has grown. The
@@ -249,7 +261,7 @@ class _SameClass(Specification):
         return self.constants.shape[1] // 3
 
     def _outputs(self, clauses: Ints, margins: Ints) -> tuple[Ints, Ints]:
-        """Return the output that each margin adds, and the one that it subtracts."""
+        """Return the indices `i, j` for which each of these margins is `output[i] − output[j]`."""
         block, rival = np.divmod(margins, self._rivals)
         start = block * (self._rivals + 1)
         label, rival = start + clauses, start + rival + (rival >= clauses)
@@ -293,19 +305,22 @@ class _SameClass(Specification):
         return margin < self._rivals or self._rivals == 1
 
     def best_with(self, margin: int, bounds: Floats, seen: Floats) -> Floats:
-        """Count the margins still to come too, since a later block may help only with them."""
+        """Return the best lower bound on the clause that bounding this margin and all later ones
+        could give. The later ones count because a margin may help only together with them."""
         hoped = np.where(np.arange(len(bounds))[:, None] >= margin, seen, bounds)
         return np.minimum(seen[margin], self.combined(hoped))
 
 
 def same_class(classes: int, is_symmetric: bool) -> Specification:
-    """Claim that both runs choose one class. If they can be swapped, the last needs no clause."""
+    """Claim that two runs of a classifier choose the same class. If the runs are interchangeable
+    (`is_symmetric`), the last class needs no clause of its own."""
     constants = np.broadcast_to(0.0, (classes - is_symmetric, 3 * (classes - 1)))
     return _SameClass(np.zeros(0), constants, constants[:, 0], True)
 
 
 def within(scores: Floats, amount: float, is_symmetric: bool, are_odds: bool) -> Specification:
-    """Claim that each score, or its probability if they `are_odds`, differs by at most `amount`."""
+    """Claim that each of `scores · outputs` differs between two runs by at most `amount`. If the
+    scores are log-odds (`are_odds`), their probabilities are compared instead."""
     rising = np.array([(0, 0, -1), (1, 0, 0), (0, -1, 0), *((t - 1, 0, -1) for t in _TILTS)])
     falling = rising[:, [1, 0, 2]] * np.array([[1, 1, -1]])
     blocks = np.array([rising, falling])[: 2 - is_symmetric, : None if are_odds else 1]

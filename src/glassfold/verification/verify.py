@@ -1,4 +1,5 @@
-"""`gf.verify`, which finds a claim proved, refuted, or unknown within a time limit."""
+"""`gf.verify`, which proves or refutes a claim about a network, or says "unknown" if time runs
+out."""
 
 import math
 from collections import Counter
@@ -54,7 +55,8 @@ class Verification:
 
     @property
     def verdict(self) -> str | None:
-        """The overall verdict: refuted if any is, else unknown if any is. None if no claim."""
+        """The overall verdict: "refuted" if any example's is, else "unknown" if any is, else
+        "proved". It is None if nothing was claimed."""
         return overall(self.verdicts)
 
     @property
@@ -215,7 +217,8 @@ class Verifier:
     def _difference_graphs(
         self, compared: DistanceNet, lowered: list[tuple[FlatGraph, Ints]], clock: Clock
     ) -> list[tuple[FlatGraph, Ints]]:
-        """Swap in graphs that bound the difference more tightly, if the networks are alike."""
+        """Where the two compared networks have similar weights, replace each flat graph by one that
+        tracks their difference layer by layer (ReluDiff), which gives tighter bounds."""
         both = self._graphs, GraphCache(compared.claim.specification, self._graphs.dtype)
         pairs = zip(*(_lower_rows(cache, compared.typed, clock)[0] for cache in both), strict=True)
         return [
@@ -238,7 +241,8 @@ def _check_for_a_union(claim: Claim | Refinement | Relation) -> None:
 def _lower_rows(
     graphs: GraphCache, typed: TypedRegion, clock: Clock
 ) -> tuple[list[tuple[FlatGraph, Ints]], Bools]:
-    """Return each flat graph with its rows, and for each row, which outputs are not padding."""
+    """Convert the network to a flat graph for each shape of input in the region. Return each graph
+    with the rows that have its shape, and a mask of each row's outputs that are not padding."""
     _, first, kinds = np.unique(structure(typed.type, typed.frame), True, True, axis=0)
     nets = [graphs.at(typed.frame_of([row]), clock) for row in first]
     paired: list[tuple[FlatGraph, Ints]] = [
@@ -276,7 +280,7 @@ def _prover(
 
 
 def _of_pairs(result: Result, typed: TypedRegion) -> Verification:
-    """Write the result of a claim about two inputs in the network's own types."""
+    """Convert the solver's result for a claim about pairs of inputs to a `Verification`."""
     pairs = {
         row: (typed.example(row, first), typed.example(row, second))
         for row, (first, second) in sorted(result.counterexamples.items())
@@ -293,7 +297,7 @@ def _of_pairs(result: Result, typed: TypedRegion) -> Verification:
 def _of_one_run(
     result: Result, prover: Prover, typed: TypedRegion, claim: Claim | DistanceNet
 ) -> Verification:
-    """Write the result of a claim about one input in the network's own types."""
+    """Convert the solver's result for a claim about single inputs to a `Verification`."""
     verdicts: list[Any] = [result.verdict] if typed.region.is_union else result.verdicts.tolist()
     counterexamples = {
         0 if typed.region.is_union else row: typed.example(row, entries)

@@ -1,1 +1,1 @@
-"""Intervals and linear relaxations of the primitives, written once for NumPy and for JAX."""
+"""Interval bounds and linear relaxations of each kind of operation, for both NumPy and JAX."""

@@ -22,7 +22,8 @@ class Axis(NamedTuple):
         return namespace(reduced).expand_dims(reduced, self.position)
 
     def winner(self, values: Numbers) -> Numbers:
-        """Return a mask of the first of the greatest entries. An empty sequence has none."""
+        """Return a one-hot mask of the argmax along the axis, ignoring padding. A tie goes to the
+        first entry, and an empty sequence has no winner."""
         lowest = self.masked(values, float(np.finfo(values.dtype).min))
         first = lowest.argmax(self.position, keepdims=True)
         places = np.arange(values.shape[self.position], dtype=first.dtype)

@@ -29,7 +29,7 @@ def _image(f: ScalarFunction, x: Box) -> Box:
 
 
 def error(f: ScalarFunction, x: Box, rounding: Rounding) -> Numbers:
-    """Bound how far the computed function may lie from the exact one, anywhere in the box."""
+    """Bound the rounding error of computing the activation `f`, at any input in the box."""
     if f.is_exact:
         return x.xp.zeros_like(x.lower)
     scale = f.error_scale(x.magnitude, _image(f, x).magnitude)
@@ -44,7 +44,8 @@ def image(f: ScalarFunction, x: Box, rounding: Rounding) -> Box:
 
 
 def bound_slope(f: ScalarFunction, x: Box) -> Box:
-    """Bound a function's derivative over a box. Within a piece, it only rises or only falls."""
+    """Bound an activation's derivative over a box. The derivative is monotone between changes of
+    curvature, so only a few points need checking."""
     if f.phase is not None:
         turned = _image(FUNCTIONS["cos" if f.name == "sin" else "sin"], x)
         return turned if f.name == "sin" else Box(-turned.upper, -turned.lower)
@@ -62,7 +63,8 @@ def _stacked(values: ArrayLike, like: Numbers) -> Floats:
 
 
 class Lines(NamedTuple):
-    """Three linear bounds on one side of a curve, by rising slope. Any mixture is a bound too."""
+    """Three lines, in order of slope, that all lie below an activation or all lie above it. A
+    parameter α from 0 to 1 interpolates between them, and always gives a valid bound."""
 
     slopes: Numbers
     offsets: Numbers
@@ -87,7 +89,7 @@ class CurveBounds(NamedTuple):
 
 
 def bound_curve(f: ScalarFunction, x: Box, rounding: Rounding) -> CurveBounds:
-    """Find linear lower and upper bounds that hold for the exact and the computed function."""
+    """Return linear lower and upper bounds on an activation over a box, allowing for rounding."""
     (span, usual), xp = _slopes(f, x), x.xp
     start = (usual - span.lower) / xp.where(span.radius > 0, span.upper - span.lower, 1)
     knot = xp.where(abs(start - 0.5) < 0.45, start, 0.5)
@@ -104,11 +106,12 @@ def bound_curve(f: ScalarFunction, x: Box, rounding: Rounding) -> CurveBounds:
 
 
 def _slopes(f: ScalarFunction, x: Box) -> tuple[Box, Numbers]:
-    """Return the slopes worth trying for the lower and the upper line, and those to start with.
+    """Return the range of slopes to try for an activation's lower and upper linear bounds, and the
+    starting slope of each.
 
-    The line that is closest at a point follows the lowest, or highest, chord across that point.
-    If that chord joins the two ends, no other slope is better anywhere. That point is not the
-    centre, but nearer the end where the bound will be tested.
+    The tightest bound at a point is parallel to the lowest (or highest) chord across that point. If
+    that chord joins the box's two ends, no other slope is better anywhere. The point is taken off
+    centre, toward the end where the bound will be tested.
     """
     width, xp = x.upper - x.lower, x.xp
     inset = x.widened(-width / 1024)  # so that a corner at an end does not count
@@ -128,8 +131,8 @@ def _slopes(f: ScalarFunction, x: Box) -> tuple[Box, Numbers]:
 
 
 def _chords(point: float) -> Floats:
-    """Return the rise and the height at `point` of each chord across it, as weights on the grid's
-    values. The first chord joins the two ends."""
+    """Return weights that turn a function's values on `_GRID` into the slope, and the height at
+    `point`, of each chord that spans `point`. The first chord joins the grid's two ends."""
     pairs = itertools.product(np.flatnonzero(point > _GRID), np.flatnonzero(point < _GRID)[::-1])
     left, right = np.array([*pairs]).T
     picks = np.eye(len(_GRID))
@@ -141,9 +144,11 @@ _CHORDS = np.stack([_chords(0.3), _chords(0.7)], 1)
 
 
 def _offsets(f: ScalarFunction, x: Box, below: Numbers, above: Numbers) -> Box:
-    """Return the minimum of `f(x) − below · x` and the maximum of `f(x) − above · x`.
+    """Return the intercepts that make lines of the slopes `below` and `above` enclose `f` on the
+    box.
 
-    Each lies at the end of a piece, or where a piece that bends toward the line has its slope.
+    They are the minimum of `f(x) − below · x` and the maximum of `f(x) − above · x`. Each lies at
+    an end of a convex or concave piece of `f`, or where the line is tangent to such a piece.
     """
     xp = namespace(x.lower, below)
     marks = [x.lower, *(xp.clip(joint, x.lower, x.upper) for joint in f.joints), x.upper]
@@ -169,7 +174,8 @@ def _offsets(f: ScalarFunction, x: Box, below: Numbers, above: Numbers) -> Box:
 
 
 def _tangent_point(f: ScalarFunction, bend: Numbers, piece: Box, slope: Numbers) -> Numbers:
-    """Find the fraction of the way along a piece at which the function has the given slope."""
+    """Find where `f` has the given slope within an interval on which it is convex or concave. The
+    result is a fraction of the way along that interval, `piece`."""
     xp, width = namespace(slope), piece.upper - piece.lower
     if (point := f.point_with_slope(slope)) is not None:
         return xp.clip((-bend * point - piece.lower) / xp.where(width > 0, width, 1), 0, 1)
@@ -188,8 +194,9 @@ def _tangent_point(f: ScalarFunction, bend: Numbers, piece: Box, slope: Numbers)
 
 
 def _crests(x: Box, phase: float, bend: int, slope: Numbers) -> list[Numbers]:
-    """Find the first and last point of the box where a wave has this slope and curvature. The
-    points between them are evenly spaced, so none lies further from a line than both."""
+    """Find the first and last point in the box where `sin(x + phase)` has this slope and is convex
+    or concave, as `bend` says. Such points recur every 2π, so the gap between the sine and a line
+    of that slope is most extreme at one of these two."""
     xp, period = namespace(x.lower, slope), 2 * math.pi
     one = stop_gradient(-bend * xp.arccos(xp.clip(slope, -1, 1)) - phase, slope)
     turns = xp.ceil((x.lower - one) / period), xp.floor((x.upper - one) / period)

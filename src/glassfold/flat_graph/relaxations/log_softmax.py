@@ -1,4 +1,4 @@
-"""Bounds on a softmax: its interval, and one plane that all its log-probabilities share."""
+"""Interval bounds on a softmax, and linear bounds on its log-probabilities."""
 
 import numpy as np
 
@@ -17,8 +17,8 @@ def logsumexp(axis: Axis, logits: Numbers) -> Numbers:
 
 
 def _others(axis: Axis, logits: Numbers) -> Numbers:
-    """Return each entry's log-sum-exp of the others. For the greatest entry they are added up
-    afresh, since subtracting it from the total would cancel."""
+    """Return, for each logit, the log-sum-exp of all the other logits. For the largest logit the
+    others are summed afresh, since subtracting it from the total would lose precision."""
     xp, is_top, whole = namespace(logits), axis.winner(logits), logsumexp(axis, logits)
     share = xp.where(is_top, 0, xp.exp(axis.masked(logits, _ABSENT) - whole))
     rest = logsumexp(axis, xp.where(is_top, _ABSENT, logits))
@@ -37,16 +37,16 @@ def log_error(axis: Axis, x: Box, rounding: Rounding) -> Numbers:
 
 
 def log_range(axis: Axis, x: Box, rounding: Rounding) -> Box:
-    """Bound the log-probabilities. Each is least at its lower end with the others at their upper
-    ends, and conversely."""
+    """Bound the log-softmax over a box of logits. An entry is least when its logit is at its lower
+    bound and all others are at their upper bounds, and greatest in the opposite case."""
     lower = -FUNCTIONS["softplus"](_others(axis, x.upper) - x.lower)
     upper = -FUNCTIONS["softplus"](_others(axis, x.lower) - x.upper)
     return Box(lower, upper).widened(log_error(axis, x, rounding))
 
 
 def without_hidden(axis: Axis, x: Box) -> tuple[Axis, Box]:
-    """Treat as padding each entry that is always far below another, as a masked one is. Its
-    probability is exactly 0, so its magnitude should not count in the others' errors."""
+    """Mark as padding each logit that is always far below another, as a masked attention score is.
+    Its probability is exactly 0, so its size should not inflate the others' rounding errors."""
     top = axis.masked(x.lower, -np.inf).max(axis.position, keepdims=True)
     is_seen = ~(x.upper < top - _UNDERFLOW)
     axis = Axis(axis.position, is_seen if axis.live is None else is_seen & axis.live)
@@ -64,7 +64,8 @@ def image(axis: Axis, x: Box, is_log: bool, rounding: Rounding) -> Box:
 
 
 def tangent(axis: Axis, x: Box, rounding: Rounding) -> tuple[Numbers, Box]:
-    """Return the weights p, and a box that holds `log softmax(x) − (x − p · x)`.
+    """Linearise log-softmax at the centre of a box of logits. Return the probabilities p there, and
+    bounds on the remainder `log softmax(x) − (x − p · x)`.
 
     Log-sum-exp is convex, so it lies above its tangent at the centre: by no more than Hoeffding's
     lemma allows, and by no more than it rises to the upper corner.

@@ -1,4 +1,4 @@
-"""Linear relaxations: a lower and an upper plane for each nonlinear primitive over a box.
+"""Linear relaxations: a linear lower and upper bound ("planes") on each nonlinear operation.
 
     below · x + offset.lower  ≤  y  ≤  above · x + offset.upper
 
@@ -19,7 +19,8 @@ Alpha = tuple[Numbers, ...]  # for each plane that has a choice
 
 
 class Slopes(NamedTuple):
-    """The planes' slopes on each operand. A softmax's slopes are on `x − weights · x`."""
+    """The coefficients on each operand in an operation's linear lower and upper bounds. A softmax's
+    coefficients apply to `x − weights · x` instead of `x`."""
 
     below: tuple[Numbers, ...]
     above: tuple[Numbers, ...]
@@ -37,7 +38,8 @@ class Planes(NamedTuple):
 @final
 @dataclass(frozen=True)
 class Relaxation:
-    """A family of linear bounds on an operation, from which α picks one pair."""
+    """A family of linear lower and upper bounds on an operation. The parameters α, which α-CROWN
+    optimises, pick one pair of bounds."""
 
     planes: Callable[[Alpha], Planes]
     start: Alpha = ()
@@ -66,7 +68,8 @@ def relax_curve(curve: curves.CurveBounds, x: Box) -> Relaxation:
 
 
 def relax_relu(f: ScalarFunction, x: Box, rounding: Rounding) -> Relaxation:
-    """Relax a ReLU. If it is unstable, its chord is above, and a line through 0 is below."""
+    """Return linear bounds on a ReLU over a box. Where its input may have either sign, the upper
+    bound is the chord, and the lower bound is a line through 0."""
     xp, left, is_unstable = x.xp, f.left_slope or 0.0, (x.lower < 0) & (x.upper > 0)
     width = xp.where(is_unstable, x.upper - x.lower, 1)
     rightward = xp.where(is_unstable, x.upper / width, x.upper > 0)
@@ -89,7 +92,8 @@ def bound_product(gate: Box, signal: Box, rounding: Rounding) -> Box:
 
 
 def relax_scaling(slopes: Box, x: Box) -> tuple[tuple[Numbers, Numbers], Numbers]:
-    """Relax `x` times any of the slopes. Return both chords' slopes, and their distance from 0."""
+    """Return linear bounds on `s · x`, for any factor `s` within `slopes`. The result is `(below,
+    above), height`, such that `below · x − height ≤ s · x ≤ above · x + height`."""
     xp, is_unstable = x.xp, (x.lower < 0) & (x.upper > 0)
     width = xp.where(is_unstable, x.upper - x.lower, 1)
     rightward = xp.where(is_unstable, x.upper / width, x.upper > 0)
@@ -98,7 +102,8 @@ def relax_scaling(slopes: Box, x: Box) -> tuple[tuple[Numbers, Numbers], Numbers
 
 
 def relax_product(g: Box, s: Box, rounding: Rounding) -> Relaxation:
-    """Relax a product by McCormick's envelope: mixed tangent planes at two opposite corners."""
+    """Return linear bounds on the product `g · s`, by McCormick's envelope. Each bound blends the
+    tangent planes at two opposite corners of the box."""
     size = rounding.size(g.magnitude * s.magnitude)
 
     def planes(alpha: Alpha) -> Planes:
@@ -116,8 +121,9 @@ def relax_product(g: Box, s: Box, rounding: Rounding) -> Relaxation:
 
 
 def relax_max(axis: Axis, x: Box) -> Relaxation:
-    """Relax a max: below, a mean of the two likeliest winners; above, `τ + Σ relu(xᵢ − τ)`. Each of
-    those ReLUs is replaced by its chord."""
+    """Return linear bounds on a maximum. The lower is a weighted mean of the two entries likeliest
+    to be largest. The upper is `τ + Σ relu(xᵢ − τ)` for a threshold τ, with each ReLU replaced by
+    its chord."""
     xp, floor, first = x.xp, axis.greatest(x.lower), axis.winner(x.centre)
     second = axis.winner(xp.where(first, x.lower.min(axis.position, keepdims=True), x.centre))
     rival = axis.greatest(xp.where(axis.winner(x.upper), axis.spread(floor), x.upper))
@@ -142,7 +148,7 @@ def relax_max(axis: Axis, x: Box) -> Relaxation:
 
 
 def relax_softmax(axis: Axis, x: Box, is_log: bool, rounding: Rounding) -> Relaxation:
-    """Relax a softmax, by composing the relaxations of its logarithm and of the exponential."""
+    """Return linear bounds on a softmax, by composing those of log-softmax and of `exp`."""
     axis, x = (axis, x) if is_log else log_softmax.without_hidden(axis, x)
     (weights, rest), xp = log_softmax.tangent(axis, x, rounding), x.xp
     size, ones = 1 + 4 * log_softmax.largest(axis, x), axis.masked(xp.ones_like(x.lower))

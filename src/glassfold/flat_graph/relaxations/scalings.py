@@ -1,4 +1,5 @@
-"""The entrywise affine maps, with the magnitudes that their rounding errors are relative to."""
+"""The gain and bias of a rescaling or a batch norm, and the magnitudes that bound their
+rounding."""
 
 from typing import NamedTuple
 

@@ -31,8 +31,9 @@ _IN_CACHE, _IN_MEMORY, _AT_ONCE = 2**16, 2**22, 1e9  # entries at a node and at 
 @final
 @dataclass(frozen=True)
 class Effort:
-    """The budget of α-CROWN. `work` limits the multiplications for one row's intermediate bounds.
-    Their slopes are optimised for `inner_steps` steps, and those of the final bound for `steps`."""
+    """How much computation α-CROWN may spend. `work` limits the multiplications for one row's
+    intermediate bounds. The relaxations' slopes get `inner_steps` gradient steps for those bounds,
+    and `steps` for the output's."""
 
     work: float = 2e10
     inner_steps: int = 0
@@ -41,8 +42,8 @@ class Effort:
 
 
 def most_queries(graph: FlatGraph) -> float:
-    """Return how many queries to back-substitute at once, counting every row's: few enough for the
-    cache, for memory, and for the clock to be checked often."""
+    """Return how many linear functions CROWN should bound in one batch, over all rows: few enough
+    to fit the cache and memory, and for the time limit to be checked often."""
     return min(_IN_CACHE / graph.widest, _IN_MEMORY / graph.entries, _AT_ONCE / graph.work)
 
 
@@ -54,7 +55,7 @@ def tighten_bounds(
     clock: Clock,
     shape: Shape | None = None,
 ) -> RelaxedGraph:
-    """Relax the graph, tightening its intermediate bounds in order by back-substitution."""
+    """Return the graph with bounds on every node, each tightened by CROWN from the input onward."""
     relaxed = RelaxedGraph(graph, sets, clock, shape)
     each = effort.work / max(1, sum(site.is_loose for site in graph.sites.values()))
     # In a long graph a query goes back only so far, so that time grows with the length alone.
@@ -73,8 +74,8 @@ def tighten_bounds(
 
 
 def _free_for_forward(graph: FlatGraph, known: Box, effort: Effort) -> Ints | None:
-    """Return the input's free entries if they are few and the graph is large. Forward mode then
-    shows most ReLUs to be stable, and so saves back-substitution for the rest."""
+    """Return the input entries that vary, if forward-mode bounds are worth computing, or else None.
+    They are if few entries vary and the graph is large: they fix most ReLUs' signs cheaply."""
     if not effort.work or graph.work_of_sites < _LARGE:
         return None
     free = np.flatnonzero((known.lower != known.upper)[:, : graph.inputs].any(0))
@@ -82,7 +83,8 @@ def _free_for_forward(graph: FlatGraph, known: Box, effort: Effort) -> Ints | No
 
 
 def _loosest(relaxed: RelaxedGraph, i: int, most: int) -> Ints:
-    """Choose the entries (× rows) whose relaxations are loosest, and no more than have any gap."""
+    """Choose up to `most` entries of node `i` in each row whose bounds most need tightening. The
+    result is their indices, as entries × rows."""
     box = relaxed.boxes[i]
     is_kinked = relaxed.graph.sites[i].is_kinked
     gaps = np.minimum(-box.lower, box.upper) if is_kinked else box.upper - box.lower
@@ -129,7 +131,7 @@ def _is_dense(node: AffineOp) -> bool:
 
 
 class DualResult(NamedTuple):
-    """The result of optimising the slopes and the Lagrange multipliers."""
+    """The lower bounds that α,β-CROWN reached, with its final slopes and Lagrange multipliers."""
 
     least: Floats  # the best that was met
     last: CrownResult
@@ -147,10 +149,12 @@ def optimise_dual(
     warm: Dual | None = None,
     scales: Mapping[int, Floats] = MappingProxyType({}),
 ) -> DualResult:
-    """Run projected gradient ascent on the dual, for `steps` or until the bounds are enough.
+    """Raise a CROWN lower bound by projected gradient ascent on its slopes (α) and Lagrange
+    multipliers (β), for `steps` steps or until `is_enough` accepts the bounds.
 
-    The bound's gradient is read off at the point where it is least. A step follows only the sign
-    of its running mean, and a beta's is as long as its `scales` say: 0 where nothing is split.
+    The gradient is read off at the point that attains the bound. A step follows only the sign of
+    the gradient's running mean. `scales` sets the step length of each β, and is 0 where nothing is
+    split.
     """
     dual, best = warm or Dual({}, {}), np.full(query.coefficients.shape[:2], -np.inf)
     trends: dict[tuple[int, str], Floats] = {}
@@ -181,7 +185,7 @@ def optimise_dual(
 
 
 def _step_alphas(alphas: Floats, gradient: Floats, length: float) -> Floats:
-    """Take one ascent step on a node's alphas."""
+    """Take one gradient ascent step on the parameters α that choose a node's linear relaxation."""
     if len(alphas) <= 1:
         return np.clip(alphas + length * _sign(gradient), 0, 1)
     # Toward the planes that lie closest, as in Frank and Wolfe's method.
@@ -197,7 +201,8 @@ def _sign(x: Floats) -> Floats:
 def primal_point(
     relaxed: RelaxedGraph, answer: CrownResult, dual: Dual
 ) -> tuple[dict[int, Floats], dict[int, Floats]]:
-    """Return each node's relaxed value where the bound is least, and its alphas' gradient."""
+    """Run the linearly relaxed network at the input that attains a CROWN bound. Return each node's
+    value there, and the bound's gradient with respect to each node's α."""
     nodes, points, gradients = relaxed.graph.nodes, {}, {}
     for i, a in answer.concretised.items():
         if isinstance(node := nodes[i], LookupOp):
@@ -214,7 +219,8 @@ def primal_point(
 
 
 def output_box(graph: FlatGraph, box: Box, sets: Sets, effort: Effort, clock: Clock) -> Box:
-    """Bound one row's outputs. If they are too many, the narrowest keep their IBP intervals."""
+    """Bound the outputs over one box of inputs by α-CROWN. If the budget does not cover all the
+    outputs, those with the narrowest intervals keep their IBP bounds."""
     relaxed, last = tighten_bounds(graph, box, sets, effort, clock), len(graph.nodes) - 1
     affordable = max(1, int(2 * effort.work // graph.work)) if effort.work else 0
     steps = min(effort.steps, affordable // (40 * graph.outputs))

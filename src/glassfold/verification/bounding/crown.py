@@ -25,7 +25,7 @@ _UNDERFLOW = 2**16 * float(np.finfo(float).tiny)
 
 
 class Query(NamedTuple):
-    """Linear functions of one node, to bound from below."""
+    """A batch of linear functions of one node's value, for CROWN to bound from below."""
 
     node: int
     coefficients: Floats  # queries × rows × entries
@@ -35,8 +35,8 @@ class Query(NamedTuple):
 
 
 class Dual(NamedTuple):
-    """The slopes (α) and Lagrange multipliers (β) of a bound, by node. A positive β is on the upper
-    end of a site's box, and a negative one on the lower end."""
+    """The slopes (α) and Lagrange multipliers (β) that α,β-CROWN optimises, by node. A positive β
+    enforces the upper bound of a value that was split, and a negative β the lower bound."""
 
     alphas: dict[int, Floats]  # others × queries × rows × entries
     betas: Mapping[int, Floats]
@@ -51,7 +51,7 @@ class CrownResult(NamedTuple):
 
 
 class Shape(Protocol):
-    """A set of values, on which a linear function can be concretised."""
+    """A set of points over which a linear function can be minimised, such as a box."""
 
     def least(self, a: Floats) -> Floats: ...
 
@@ -92,8 +92,12 @@ class RelaxedGraph:
         self.slack = rounding.coefficient_share(self.graph.entries + self.graph.outputs)
 
     def propagate(self, known: Box, free: Ints | None = None) -> Iterator[int]:
-        """Run IBP from a box on the input or on all the sites, and forward mode too if given the
-        input's `free` entries. Yield each site, so that the caller can tighten its box."""
+        """Compute every node's interval by IBP, and yield each node with intermediate bounds (a
+        `Site`) so that the caller can tighten them.
+
+        `known` bounds the input, or all the sites. If the input entries that vary are given as
+        `free`, forward-mode linear bounds are used too.
+        """
         graph, boxes, forms = self.graph, self.boxes, dict[int, forward.Form]()
         for i, node in enumerate(graph.nodes):
             self.clock.check()
@@ -127,11 +131,12 @@ class RelaxedGraph:
 
     @property
     def known(self) -> Box:
-        """The intermediate bounds of all the sites, concatenated."""
+        """The bounds on the input and on every pre-activation (each `Site`), joined in one box."""
         return end_to_end([self.boxes[i] for i in self.graph.sites])
 
     def is_empty(self) -> Bools:
-        """Tell for each row whether its splits contradict one another."""
+        """Tell for each row whether some lower bound exceeds its upper bound, so that no input
+        satisfies the splits made by branch and bound."""
         boxes = (self.boxes[i] for i in self.graph.sites)
         return np.any([(box.lower > box.upper).any(1) for box in boxes], axis=0)
 
@@ -147,7 +152,8 @@ class RelaxedGraph:
         return self._envelopes[i]
 
     def offset(self, i: int) -> Centred:
-        """Return an affine node's bias, widened by the network's and the coefficients' rounding."""
+        """Return an affine node's bias as an interval, wide enough to cover the rounding errors of
+        the network and of CROWN's coefficients."""
         if i not in self._offsets:
             node = cast(AffineOp, self.graph.nodes[i])
             sizes = node.term_sizes(self.operands(i), self.graph.rounding)
@@ -155,7 +161,7 @@ class RelaxedGraph:
         return self._offsets[i]
 
     def span(self, i: int) -> Centred:
-        """Return a node's box, widened by the rounding of a coefficient on it."""
+        """Return a node's bounds, widened to cover the rounding error of CROWN's coefficients."""
         if i not in self._spans:
             box = self.boxes[i]
             size = self.graph.rounding.size(box.magnitude)
@@ -166,12 +172,14 @@ class RelaxedGraph:
         return self.span(i) if i or self.shape is None else self.shape
 
     def query(self, i: int, coefficients: Floats, reach: float = math.inf) -> Query:
-        """Make a query, less the rounding that its coefficients get when added to others."""
+        """Return the query that bounds `coefficients · value` of node `i` from below. Its constant
+        allows for the rounding error of adding other coefficients to these."""
         charge = self.slack * np.vecdot(abs(coefficients), self.boxes[i].magnitude)
         return Query(i, coefficients, -charge, reach)
 
     def crown(self, query: Query, dual: Dual | None = None, keep: bool = False) -> CrownResult:
-        """Bound a query by back-substitution. A `dual` gains starting alphas where it has none."""
+        """Bound the query's linear functions from below, by CROWN's back-substitution. If `dual`
+        lacks the α of a node that is passed, starting values are added to it."""
         least, reach = query.constant + np.zeros(query.coefficients.shape[:2]), query.reach
         pending = Coefficients(self.graph, [(query.node, None, query.coefficients), *query.others])
         passed = {}
@@ -210,7 +218,8 @@ class RelaxedGraph:
         return CrownResult(np.where(np.isfinite(least), least, -np.inf), passed, concretised)
 
     def underflow(self) -> Floats | float:
-        """Bound what coefficients too small for float64 may cost, at all the nodes so far."""
+        """Bound the error that float64 underflow in CROWN's coefficients may cause, summed over all
+        the nodes that have bounds so far."""
         counted, total = self._counted
         for box in self.boxes[counted:]:
             total = total + _UNDERFLOW * (1 + box.magnitude).sum(1)

@@ -1,7 +1,9 @@
-"""A node's relaxation as CROWN uses it: coefficients go back through it, and a point forward.
+"""Applies a nonlinear node's linear relaxation, backward to CROWN's coefficients or forward to a
+point.
 
-Each query mixes its own planes. Its `alphas` say, for each entry, how far to turn from the starting
-planes toward each of the others. They are at least 0, and add up to at most 1.
+Each function being bounded has its own blend of the node's linear bounds ("planes"). Its `alphas`
+give, for each entry, the weight of each alternative to the starting bounds. They are at least 0,
+and add up to at most 1.
 """
 
 import functools
@@ -16,14 +18,15 @@ from glassfold.ndarrays import Floats
 
 
 class Stack(NamedTuple):
-    """Stacked planes, or stacked changes from one plane to another."""
+    """The slopes and intercepts of several linear bounds on a node, or of the differences between
+    such bounds, stacked along the first axis."""
 
     slopes: Floats  # planes × operands × rows × entries
     offsets: Floats  # planes × rows × entries
 
     @staticmethod
     def of(planes: Planes) -> "Stack":
-        """Stack the lower plane and the upper plane."""
+        """Stack a node's linear lower bound and its linear upper bound, in that order."""
         (below, above, _), offset, _ = planes
         slopes, offsets = np.array([below, above]), np.array([offset.lower, offset.upper])
         return Stack(
@@ -45,8 +48,8 @@ class Envelope:
 
     @functools.cached_property
     def _choices(self) -> tuple[Stack, int]:
-        """The starting planes, then the change to each other choice; and how many sides change. A
-        ReLU's upper plane is always the same."""
+        """The node's starting linear bounds, stacked with the change to each alternative; and how
+        many of the two bounds have alternatives. For a ReLU only the lower one does."""
         first = Stack.of(self.first)
         others = [Stack.of(self.relaxation.planes(alpha)) for alpha in self.relaxation.others()]
         turns = [Stack(*map(np.subtract, other, first)) for other in others]
@@ -55,8 +58,9 @@ class Envelope:
         return Stack(*map(np.concatenate, parts)), sides
 
     def pull(self, a: Floats, alphas: Floats | None) -> tuple[Floats, Floats]:
-        """Back-substitute `a`, and return the constant and the coefficients on each operand. A
-        positive coefficient takes the lower plane, and a negative one the upper."""
+        """Back-substitute the coefficients `a` through the node, and return a constant and each
+        operand's coefficients. A positive coefficient uses the linear lower bound, and a negative
+        one the upper."""
         planes, sides = (self.start, 0) if alphas is None else self._choices
         shares = np.empty((len(planes.offsets), *a.shape))
         np.subtract(a, np.maximum(a, 0, out=shares[0]), out=shares[1])
@@ -71,7 +75,9 @@ class Envelope:
         return constant, pulled
 
     def push(self, xs: Sequence[Floats], a: Floats, alphas: Floats) -> tuple[Floats, Floats]:
-        """Evaluate at `xs` the planes that `a` takes, and return the gradient in `alphas` too."""
+        """Evaluate the node's linear relaxation at the operands `xs`, using the lower or upper
+        bound as the sign of `a` selects. Return that value, and the gradient of `a · value` in
+        `alphas`."""
         if (weights := self.first.slopes.weights) is not None:
             parts = cast(AcrossOp, self.node).to_parts(xs[0])
             xs = [join_parts(parts - (weights * parts).sum(-2, keepdims=True))]

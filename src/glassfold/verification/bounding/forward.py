@@ -18,10 +18,11 @@ _TINY = float(np.finfo(float).tiny)  # covers what the coefficients lose to unde
 
 
 class Form(NamedTuple):
-    """Linear bounds `centre ± radius`. Each is (1 + free inputs) × rows × entries: a constant, and
-    a coefficient for each free input, which is scaled to run from −1 to 1.
+    """Lower and upper bounds on a node, `centre ± radius`, that are linear in the inputs that vary.
 
-    Below, `share` is what float64 may lose of a coefficient, as a share of the size of its terms.
+    Both arrays are (1 + those inputs) × rows × entries: a constant, and then a coefficient for each
+    input, which is scaled to run from −1 to 1. In this module, `share` is a float64 coefficient's
+    rounding error, as a fraction of the magnitude of its terms.
     """
 
     centre: Floats
@@ -64,7 +65,8 @@ def through_affine(
 
 
 def through_relaxation(envelope: Envelope, xs: Sequence[Form], share: float) -> Form:
-    """Carry linear bounds through the starting planes. A slope's sign picks its operand's side."""
+    """Carry forward-mode linear bounds through a nonlinear node, using its starting relaxation. The
+    sign of each slope selects the operand's lower or upper bound."""
     (slopes, offsets), collect = envelope.start, envelope.node.collect
     lower, upper, size = np.zeros(1), np.zeros(1), abs(offsets).sum(0)
     for below, above, x in zip(*slopes, xs, strict=True):

@@ -22,13 +22,13 @@ _MOST_SCORED_INPUTS, _EPSILON = 32, float(np.finfo(float).eps)
 def split_costs(
     relaxed: RelaxedGraph, coefficients: Mapping[int, Floats], solution: Mapping[int, Floats]
 ) -> Floats:
-    """Score each entry for branching, for a bound with these coefficients.
+    """Score each intermediate value for branching, by how much its relaxation loosens a CROWN
+    bound.
 
-    The three arrays are rows × entries of the sites: what the gaps of the relaxations that read an
-    entry may cost the bound; what they do cost at the `solution` of the relaxed problem, if that is
-    known; and the size of the coefficients there.
-
-    A ReLU's gap is all under its chord, which the bound uses where the coefficient is negative.
+    The three arrays are rows × intermediate values: the most that the relaxations which read a
+    value may cost the bound; what they do cost at the `solution` of the relaxed problem, if that is
+    known; and the size of the bound's coefficients there. A ReLU's gap is all under its chord,
+    which the bound uses where the coefficient is negative.
     """
     graph, pending = relaxed.graph, Coefficients(relaxed.graph, [])
     for i, a in coefficients.items():
@@ -55,8 +55,9 @@ def split_costs(
 
 
 def input_gains(graph: FlatGraph, box: Box, known: Box, cost: Floats, slopes: Floats) -> Floats:
-    """Estimate the gain from halving each input: its slope in the bound, plus its share in the
-    width of each costly inner value, measured by moving it alone from one end to the other."""
+    """Estimate how much halving each input's interval would raise the lower bound. That counts the
+    input's slope in the bound, and how far the input alone moves each intermediate value whose
+    relaxation is costly."""
     gains, free = abs(slopes), np.flatnonzero((box.lower < box.upper).any(0))
     is_scored = 0 < len(free) <= _MOST_SCORED_INPUTS
     gains += gains.mean(1, keepdims=True) * (0.01 if is_scored else 0.3) + 1e-30
@@ -77,8 +78,8 @@ def input_gains(graph: FlatGraph, box: Box, known: Box, cost: Floats, slopes: Fl
 
 
 def inner_points(graph: FlatGraph, known: Box, solution: Floats, positions: Ints) -> Floats:
-    """Return the split points of the entries at rows × positions: a ReLU's kink, or else halfway
-    from the middle to the relaxed problem's solution."""
+    """Return the value at which to split each chosen intermediate value: 0 for an unstable ReLU,
+    and otherwise halfway from its interval's centre to the relaxed problem's solution."""
     starts = [site.entries.start for site in graph.sites.values()]
     is_kinked = np.array([site.is_kinked for site in graph.sites.values()])
     at = np.arange(len(positions))[:, None], positions
@@ -88,10 +89,11 @@ def inner_points(graph: FlatGraph, known: Box, solution: Floats, positions: Ints
 
 
 def clip_box(box: Box, slopes: Floats, room: Floats, dtype: Float) -> Box:
-    """Clip off the part of a box where some margin is already proved. Nothing may be left.
+    """Shrink a box of inputs by cutting off the part where a linear lower bound already proves the
+    claim. The result may be empty.
 
-    A margin's bound rises from its worst corner at its `slopes`, which are margins × rows × inputs.
-    It has `room` to rise before it holds, so an input further from that corner than
+    Each margin's bound rises from its worst corner at its `slopes`, which are margins × rows ×
+    inputs. It must rise by `room` to prove the claim, so an input further from that corner than
     `room / slope` needs no more work. Each cut moves the other margins' corners, so it is repeated.
     """
     steepness, first, cut = abs(slopes), box.corner(slopes), box

@@ -1,4 +1,5 @@
-"""The stages of a proof, cheapest first. Neither this module nor those it calls need JAX."""
+"""Runs the stages of a proof, cheapest first: IBP, PGD, α-CROWN, and branch and bound. Neither this
+module nor those it calls need JAX."""
 
 import contextlib
 import math
@@ -21,7 +22,7 @@ _SPARE_STEPS = 24  # of branch and bound, to tighten ranges once nothing is left
 
 
 def solve(prover: Prover) -> Result:
-    """Work until every row is decided, or time is up."""
+    """Run bounds, attacks and branching until every row's claim is decided, or time is up."""
     outer, has_ranges = prover.region.outer, prover.has_ranges
     is_narrow, is_one = (outer.lower != outer.upper).sum(1).max() <= NARROW, len(prover.region) == 1
     # One range, with nothing claimed of it, may have all the time that someone chose to give.
@@ -59,7 +60,8 @@ def decide(
     clock: Clock,
     seed: int,
 ) -> Result:
-    """Decide a specification over a region. `run` is the network itself, on one input."""
+    """Prove or refute a specification over a region. `run` runs the real network on one input, to
+    confirm a counterexample."""
 
     def violates(row: int, x: Floats) -> bool:
         return bool(specification.violates(np.asarray(run(x), float).reshape(1, -1), row)[0])

@@ -10,7 +10,8 @@ from glassfold.verification.domain import Domain
 
 
 def margins_at(ys: Floats, coefficients: Floats, constants: Floats) -> Floats:
-    """Return the margins, as rows × margins. An output that is not finite refutes nothing: ∞."""
+    """Return the margins `coefficients · y + constants` of each output, as rows × margins. An
+    output that is not finite gets ∞, so that it never counts as a counterexample."""
     values = np.vecdot(coefficients, ys[:, None]) + constants
     return np.where(np.isfinite(ys).all(1, keepdims=True), values, np.inf)
 
@@ -24,10 +25,11 @@ def attack(
     random: np.random.Generator,
     clock: Clock,
 ) -> tuple[Floats, Floats]:
-    """Run PGD, and return for each row the least value of its clause and the input that gave it.
+    """Search each box for a counterexample by PGD. Return the least value found for each row's
+    `clause` (the greatest of some linear functions of the output), and the input that gave it.
 
-    It starts at the best of a few random points. A token has no gradient, so it stays as it starts.
-    A whole number moves freely, and is snapped where the network is run.
+    The search starts at the best of a few random points. A token has no gradient, so it stays as it
+    starts. An integer entry moves continuously, and is rounded down when the network is run.
     """
     each, least, best = np.arange(len(box.lower)), np.full(len(box.lower), np.inf), box.lower.copy()
 
@@ -56,7 +58,8 @@ def attack(
 
 
 def _sample(box: Box, domain: Domain, random: np.random.Generator) -> Floats:
-    """Sample each box. Extremes often lie on a face, so samples overshoot and are clipped."""
+    """Draw a random point in each box. Extremes often lie on a box's faces, so points are drawn
+    from a larger box and clipped."""
     spill = random.random((len(box.lower), 1))
     shares = random.random(box.lower.shape) * (1 + 2 * spill) - spill
     points = box.lower + shares * (box.upper.astype(float) - box.lower + domain.is_whole)

@@ -93,13 +93,14 @@ class Prover(ProofState):
     def try_points(
         self, graph: FlatGraph, rows: Ints, clauses: Ints, values: Floats, entries: Floats
     ) -> None:
-        """Record the values at some inputs, and confirm any that seem to violate the claim."""
+        """Record the clauses' values at some inputs, and check any that seem to be
+        counterexamples."""
         for i in self.record(rows, clauses, values, entries).tolist():
             self._confirm(graph, int(rows[i]), int(clauses[i]), entries[i])
 
     def _confirm(self, graph: FlatGraph, row: int, clause: int, entries: Floats) -> None:
-        """Refute the row if this input violates the claim. Bounds at the point cover every run and
-        mostly show that; where they do not, the network is run."""
+        """Mark the row as refuted if this input really violates the claim. Bounds at the input
+        usually show that for any rounding; if they do not, the network itself is run."""
         if self.is_dropped[row]:
             return
         x = self.region.as_given(row, entries)
@@ -113,7 +114,7 @@ class Prover(ProofState):
             self.is_dropped |= self.region.is_union
 
     def bound(self, effort: Effort) -> None:
-        """Compute a lower bound on each wanted clause, over its row's whole box."""
+        """Compute a lower bound over the row's whole box for each clause that still needs work."""
         wanted, enough = self.is_wanted, self.enough
         queries = max(
             wanted.sum(1).max() * self.margins * (effort.reach > 0), 16 * bool(effort.work), 1
@@ -145,7 +146,7 @@ class Prover(ProofState):
     def _least(
         self, relaxed: RelaxedGraph, rows: Ints, clauses: Ints, effort: Effort, enough: Floats
     ) -> Floats:
-        """Return lower bounds on the goals, as clauses × rows."""
+        """Return α-CROWN's lower bounds on these clauses of these rows, as clauses × rows."""
         coefficients, constants = (
             np.moveaxis(a.reshape(*rows.shape, *a.shape[1:]), 2, 0)
             for a in self.margins_of(rows.ravel(), clauses.ravel())
@@ -161,7 +162,8 @@ class Prover(ProofState):
         return np.fmax.reduce(least.reshape(constants.shape) + constants)
 
     def known_of(self, graph: FlatGraph, rows: Ints) -> Box:
-        """Return the stored intermediate bounds, or the input's box if there are none."""
+        """Return these rows' intermediate bounds from an earlier stage, or else their input
+        boxes."""
         outer = self.region.outer[rows].mapped(lambda end: end.astype(DOUBLE))
         if not any(row in self.known for row in rows.tolist()):
             return outer
@@ -172,7 +174,7 @@ class Prover(ProofState):
         return known
 
     def search_all(self, starts: int, steps: int) -> None:
-        """Attack each clause, from about `starts` points in all, and at least one for each."""
+        """Run PGD on each open clause, from about `starts` points in all and at least one each."""
         wanted = self.is_undecided | (self.has_ranges & ~self.is_hopeless[:, None])
         for graph, rows in self.graphs:
             goals = np.argwhere(wanted[rows])
@@ -185,7 +187,7 @@ class Prover(ProofState):
                 tasks = tasks if self.has_ranges else tasks[~self.is_dropped[tasks[:, 0]]]
 
     def search(self, graph: FlatGraph, rows: Ints, clauses: Ints, box: Box, steps: int) -> None:
-        """Run PGD for each goal, in a box of its own."""
+        """Run PGD for each given row and clause within its `box`, and record the worst inputs."""
         region, margins = self.region, self.margins_of(rows, clauses)
         box = box.mapped(lambda end: region.nearest_inputs(end, rows))
         pieces = split_range(len(rows), most_queries(graph))
@@ -203,7 +205,8 @@ class Prover(ProofState):
 
 
 def _with_ties(graph: FlatGraph, domain: Domain) -> FlatGraph:
-    """Return the graph that reads the original wherever the network reads a copy."""
+    """Rewire the graph so that input entries which the domain requires to be equal are all read
+    from one entry. Bounds then take that equality into account."""
     if not domain.ties:
         return graph
     builder = GraphBuilder(graph.inputs, graph.dtype)

@@ -38,7 +38,8 @@ _BY_CURVES, _A_TRIAL = Effort(work=0, steps=6), Effort(work=0)
 
 
 class SplitScores(NamedTuple):
-    """Branching scores, from the bound on the margin that is nearest proof. See `split_costs`."""
+    """The scores for choosing where to split each subproblem. They come from the bound on the
+    margin that is closest to being proved; `branching.split_costs` gives the first three."""
 
     possible: Floats
     actual: Floats
@@ -70,7 +71,8 @@ class NetworkSplitting(Strategy):
         return roots
 
     def order(self, tree: SearchTree, slots: Ints, aims: Floats) -> Ints:
-        """Take the worst subproblem of each goal in turn."""
+        """Put first the subproblems with the lowest bounds, taking turns among the rows and
+        clauses."""
         goal = np.ravel_multi_index(tree.goals_of(slots), aims.shape)
         keys = tree.pool.columns["bound"][slots]
         if goal.min() < goal.max():
@@ -89,7 +91,7 @@ class NetworkSplitting(Strategy):
         return is_turn and bool(self.prover.is_undecided[self.rows].any())
 
     def attack(self, tree: SearchTree, is_wanted: Bools, clock: Clock) -> None:
-        """Run PGD in some of the worst subproblems."""
+        """Run PGD in some of the subproblems with the lowest bounds, to find a counterexample."""
         prover = self.prover
         if len(slots := tree.next_slots(prover.is_undecided[self.rows], prover.needed[self.rows])):
             chosen = prover.random.choice(slots, max(len(slots) // 4, min(16, self.width)))
@@ -213,15 +215,20 @@ class NetworkSplitting(Strategy):
         return positions, points
 
     def _due_whole(self, box: Box, solution: Floats, depths: Ints) -> Bools:
-        """Tell which whole entries to split before inner values. As in integer programming, no
-        inner split rules out a solution between two whole numbers. The others get a turn too, so
-        that a region of finitely many inputs is always decided."""
+        """Tell which integer inputs to split before any intermediate value.
+
+        They are those that the relaxed solution puts strictly inside their range, as in integer
+        programming. Every few levels any that still varies is due, so that a region of finitely
+        many inputs is always decided.
+        """
         is_between = (box.lower < solution) & (solution < box.upper)
         has_turn = (depths[:, None] % _WHOLE_EVERY == _WHOLE_EVERY - 1) & (box.lower < box.upper)
         return (is_between | has_turn) & (not self.by_inputs)
 
     def _inner_choice(self, parts: Subproblems, scores: SplitScores) -> tuple[Ints, Floats]:
-        """Choose the inner value to split. On smooth graphs, trials cost more than they save."""
+        """Choose each subproblem's intermediate value to split, or −1, and the split point. In a
+        ReLU network the best few are tried out first (FSB); in others that costs more than it
+        saves."""
         known, graph, each = box_of(parts), self.graph, np.arange(len(scores.enough))
         is_wide = known.radius > 1e-6 * known.magnitude
         ranked = [np.where(is_wide, scores.actual, 0), np.where(is_wide, scores.possible, 0)]
@@ -245,8 +252,8 @@ class NetworkSplitting(Strategy):
     def _split(
         self, parts: Subproblems, positions: Ints, points: Floats, sizes: Floats
     ) -> Subproblems:
-        """Split subproblems, and return all the lower halves and then all the upper ones. Both keep
-        the split point, unless the entry is whole."""
+        """Split each subproblem in two, and return all the lower halves and then all the upper
+        ones. The split point belongs to both halves, unless the entry is an integer."""
         count, domain, inputs = len(positions), self.prover.region.domain, self.graph.inputs
         halves = concatenate(parts, parts)
         below, above = (np.arange(count), positions), (np.arange(count, 2 * count), positions)
@@ -266,7 +273,8 @@ class NetworkSplitting(Strategy):
 
 
 def _columns(dual: Dual) -> Subproblems:
-    """Store a dual as float32 columns, to save memory. The alphas' sum must not round past 1."""
+    """Convert α,β-CROWN's parameters to columns of the subproblem table, in float32 to save memory.
+    The alphas are shrunk slightly, so that rounding cannot take their sum past 1."""
     alphas = {i: a * (1 - 2**-20) if len(a) > 1 else a for i, a in dual.alphas.items()}
     return {
         (name, i): np.moveaxis(values, -2, 0).astype(np.float32)
