@@ -49,7 +49,7 @@ _WRONG_CALL = re.compile(r"keyword argument|positional argument|keyword-only arg
 
 
 def raise_if_ours(error: BaseException) -> None:
-    """Raise an error again if no file can have caused it, so that no file is blamed for it.
+    """Re-raise an error caught while reading a file, if it is a bug and not the file's fault.
 
     Such an error is a mistake in glassfold, or comes of a library that has changed: a name that
     is not there, or a call with the wrong arguments. But a file may well hold a number where a

@@ -38,7 +38,7 @@ def is_onnx(path: PathLike) -> bool:
 
 
 def source_name(path: PathLike) -> str:
-    """Return what messages call a path, in which "-" is standard input."""
+    """Return a path's name for use in messages, where "-" is called standard input."""
     return "standard input" if os.fspath(path) == STANDARD_INPUT else str(path)
 
 
@@ -125,7 +125,10 @@ def read_unzipped(path: PathLike) -> bytes:
 
 
 def safetensors_metadata(raw: bytes) -> dict[str, str]:
-    """Return the metadata in a safetensors file's bytes. Its library cannot do so for a pipe."""
+    """Return the metadata in a safetensors file's bytes, which may have come from a pipe.
+
+    The safetensors library reads metadata only from a file on disk.
+    """
     return json.loads(raw[8 : 8 + int.from_bytes(raw[:8], "little")])["__metadata__"]
 
 
@@ -170,7 +173,10 @@ def make_folder(path: PathLike) -> None:
 
 
 def write_atomically(path: PathLike, content: bytes | Iterable[bytes]) -> None:
-    """Write a file so that any failure leaves the old one, even a failure to make a later piece."""
+    """Write a file atomically, so that any failure leaves the old file as it was.
+
+    That includes an error raised while `content` is being generated.
+    """
     check_writable(path)
     target = Path(path).resolve()
     for stale in target.parent.glob(".glassfold-*.part"):

@@ -28,9 +28,9 @@ PROPERTY_DEPTH, PROPERTY_CASES, PROPERTY_TERMS = 64, 10_000, 20_000_000
 
 @final
 class DefaultTimeout(float):
-    """A time limit that is only the default.
+    """A time limit, in seconds, that is the default and was not chosen by the user.
 
-    A limit that the user chose may all be spent on narrowing a range, and this one is not.
+    The verifier may use up all of a user's limit to tighten a result, but not all of this one.
     """
 
 

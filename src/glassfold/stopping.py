@@ -52,9 +52,10 @@ def deferred() -> Iterator[None]:
 
 @contextlib.contextmanager
 def if_cut_short(clean_up: Callable[[], object]) -> Iterator[None]:
-    """Have `clean_up` called if the process is ended in this block, where no `finally` runs.
+    """Register `clean_up` to be called if a signal ends the process during this block.
 
-    It may be called from another thread, so it must take no lock, as `print` does.
+    No `finally` clause runs in that case. It may be called from another thread, so it must take no
+    lock, which rules out `print`.
     """
     _clean_ups[key := object()] = clean_up
     try:
@@ -64,7 +65,7 @@ def if_cut_short(clean_up: Callable[[], object]) -> Iterator[None]:
 
 
 def clean_up() -> None:
-    """Call the clean-ups of all the blocks that are under way, the innermost first."""
+    """Call every clean-up function that `if_cut_short` has registered, the innermost first."""
     for function in reversed([*_clean_ups.values()]):
         with contextlib.suppress(OSError):
             function()

@@ -1,7 +1,7 @@
 """The forward and backward pass that DeepLIFT, LRP and the gradient methods share.
 
-A method gives each primitive its own backward rule, and `jax.vjp` of the ordinary walk carries
-that through the schemes and sums it where a wire forks.
+A method gives each primitive its own backward rule, and `jax.vjp` of the ordinary forward pass
+carries that through maps and loops, and sums it where a value is used twice.
 """
 
 import abc
@@ -32,7 +32,7 @@ Sinks = dict[tuple[str, str], jax.Array]  # the relevance that is absorbed, by p
 
 
 class Attribution(NamedTuple):
-    """The scores that a method gives a batch against one baseline, and the outputs explained."""
+    """The attribution scores of a batch against one baseline, with the outputs they explain."""
 
     scores: Value
     index: Any
@@ -52,7 +52,11 @@ class AttributionMethod(abc.ABC):
     def __call__(
         self, net: Network, x: Value, baseline: Value, index: Ints, features: Features, dtype: Float
     ) -> Attribution:
-        """Score a batch. `features()` gives each entry's feature, for rows that are not padding."""
+        """Score each input entry of a batch by its effect on the output at `index`.
+
+        `features()` gives the feature that each entry belongs to, for the rows that are not
+        padding.
+        """
 
 
 class Backward(AttributionMethod):
@@ -65,27 +69,30 @@ class Backward(AttributionMethod):
         return jax.device_get(run(self, net, x, baseline, index, dtype))
 
     def within(self, path: Path) -> "Backward":
-        """Return the method to use on the part at `path`, taken as a network of its own."""
+        """Return this method, adapted to run on the subnetwork at `path` alone."""
         return self
 
     def start(self, type_: Type, baseline: Value, x: Value) -> Value:
-        """Return the value that enters the forward pass."""
+        """Return the input for the forward pass: `x`, which a method may pair with the baseline."""
         return x
 
     def sides(self, type_: Type, value: Value) -> tuple[Value | None, Value]:
-        """Split a forward value into the baseline's, if the method carries one, and the input's."""
+        """Split a layer's value into its value at the baseline (or None) and that at the input."""
         return None, value
 
     def sinks(self, net: Network, rows: Rows) -> Sinks:
-        """Return arrays of zeros, whose cotangents collect the relevance that the rules absorb."""
+        """Return zero arrays whose gradients will collect the relevance that layers absorb.
+
+        Relevance is absorbed when it is not passed on to a layer's input, as a bias's share is.
+        """
         return {}
 
     def rule(self, net: Network, sinks: Sinks) -> Rule:
-        """Return the rule that evaluates each primitive and sets its backward pass."""
+        """Return the function that runs each primitive with this method's custom gradient."""
         return blend_rule
 
     def seed(self, output: jax.Array) -> jax.Array:
-        """Return the cotangent that starts backward from the explained output."""
+        """Return the gradient at the explained output, from which the backward pass starts."""
         return jnp.ones_like(output)
 
     @abc.abstractmethod
@@ -96,7 +103,10 @@ class Backward(AttributionMethod):
 def backward_pass(
     method: Backward, net: Network, start: Value, index: Numeric, rows: Rows, nudges: Value = None
 ) -> tuple[Attribution, Value]:
-    """Return the attribution at the input, and the cotangents of the nudges if there are any."""
+    """Run a network forward and backward by a method's rules, and return the input's scores.
+
+    The second result is what flows back to each inner value for which `nudges` has an entry.
+    """
 
     def output(start: Value, sinks: Sinks, nudges: Value) -> tuple[jax.Array, Value]:
         probe = Probe() if nudges is None else Probe(True, nudges=nudges)
@@ -114,7 +124,7 @@ def backward_pass(
 def _explained_output(
     method: Backward, cod: Type, y: Value, index: Numeric
 ) -> tuple[jax.Array, Value]:
-    """Return the explained output, with its index and its value at the baseline."""
+    """Select the output to explain, and return it with its index and its value at the baseline."""
     at_baseline, y = method.sides(cod, y)
     mask, chosen_index, value = select_output(cod, y, index)
     if at_baseline is not None:
@@ -189,6 +199,9 @@ _with_pullback.defvjp(lambda y, x, pull: (y, pull), lambda pull, back: (None, pu
 def run_blended(
     net: Network, x: Value, index: Numeric, dtype: Float
 ) -> tuple[jax.Array, jax.Array]:
-    """Run the network on blended inputs, and return each row's explained index and output."""
+    """Return the index and the value of each row's explained output.
+
+    The input's tokens are blends: interpolations between the embeddings of two tokens.
+    """
     scope = Scope(blend_rule, Rows(len(index), dtype), each_step=recomputing)
     return select_output(net.cod, walk(tune_network(net), x, scope), index)[1:]

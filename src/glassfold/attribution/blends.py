@@ -1,4 +1,4 @@
-"""Blends make tokens continuous, so that every method can treat a token as it treats a number."""
+"""Interpolate between tokens' embeddings, so that attribution can treat tokens as numbers."""
 
 from typing import final
 
@@ -22,7 +22,7 @@ ABSENT = -1  # a baseline's token that stands for no token, with an embedding of
 
 @final
 class Blend(eqx.Module):
-    """A mix of two tokens, whose embedding is `presence` of the way from `other`'s to `token`'s."""
+    """An interpolation between two tokens' embeddings: `other` at presence 0, and `token` at 1."""
 
     token: jax.Array
     other: jax.Array
@@ -41,7 +41,7 @@ def interpolate(type_: Type, baseline: Value, x: Value, share: Value) -> Value:
 
 
 def endpoints(type_: Type, baseline: Value, x: Value, dtype: Float) -> tuple[Value, Value]:
-    """Return the baseline and `x`, with their tokens as blends."""
+    """Return the baseline and `x`, with each token as one end of an interpolation (a `Blend`)."""
 
     def end(presence: int) -> Value:
         def blend(atom: Type, x: jax.Array, baseline: jax.Array) -> jax.Array | Blend:
@@ -55,12 +55,15 @@ def endpoints(type_: Type, baseline: Value, x: Value, dtype: Float) -> tuple[Val
 
 
 def amount(value: jax.Array | Blend) -> jax.Array:
-    """Return the number that a score belongs to: an array itself, or a token's presence."""
+    """Return what scores are taken with respect to: an array, or a token's interpolation weight."""
     return value.presence if isinstance(value, Blend) else value
 
 
 def apply(node: Primitive, x: Value, rows: Rows) -> Value:
-    """Apply a primitive to a value that may hold blends. An embedding is affine in the presence."""
+    """Apply a primitive to a value in which tokens are interpolated (each is a `Blend`).
+
+    A blend's embedding is the weighted mean of its two tokens' embeddings.
+    """
     if isinstance(node, Mask):  # a token that is merely taken away leaves its mask as it was
         tokens = x.token, jnp.where(x.other == ABSENT, x.token, x.other)
         present, other = (node.apply(token, rows) for token in tokens)

@@ -35,8 +35,8 @@ _HIGH_CORRELATION = 0.7
 class Checks:
     """The results of the deletion test and the weight-randomisation test.
 
-    The curves give the share of the output's distance from the baseline's that is left, from 1 to
-    0.
+    As features are deleted, the curves give the fraction that remains of the difference between the
+    output and the baseline's output, from 1 down to 0.
     """
 
     method: str
@@ -139,7 +139,7 @@ def check_explanations(
 
 
 def check(problem: Problem, name: str, method: AttributionMethod, seed: int) -> Checks:
-    """Run both tests of a method on a problem."""
+    """Run the deletion test and the weight-randomisation test of an attribution method."""
     random = np.random.default_rng(whole_number("seed", seed, least=0))
     index, curves = np.array(problem.index), []
     real: dict[int, Any] = {}  # for each row, the features that can be deleted and their scores
@@ -156,7 +156,8 @@ def check(problem: Problem, name: str, method: AttributionMethod, seed: int) -> 
     distance = by_score[:, 0].mean()
     if not distance > 0:
         raise GlassfoldError(
-            "The output is the same at the baseline, so there is nothing to check."
+            "The output is the same at the baseline, so there is nothing to check. Give a "
+            "baseline or examples whose outputs differ."
         )
     areas = np.trapezoid(at_random - by_score, SHARES) / distance
     return Checks(
@@ -172,7 +173,7 @@ def check(problem: Problem, name: str, method: AttributionMethod, seed: int) -> 
 
 
 def _players(problem: Problem, batch: Batch) -> list[np.ndarray]:
-    """Return, for each row, the features that differ from a baseline."""
+    """Return, for each example, the features whose values differ from those of some baseline."""
     dom, features = problem.net.dom, batch.features(problem.net.dom)
     differs = np.any([flat(dom, batch.x) != flat(dom, b) for b in batch.baselines], axis=0)
     return [np.setdiff1d(features[i][differs[i]], NO_FEATURE) for i in range(len(batch.rows))]
@@ -181,7 +182,7 @@ def _players(problem: Problem, batch: Batch) -> list[np.ndarray]:
 def _deletion_curves(
     problem: Problem, part: Scored, scores: list[tuple[Ints, Floats]], random: np.random.Generator
 ) -> Floats:
-    """Return each row's deletion curves, in the order of its scores and in a random order.
+    """Return how each row's output changes as features are deleted, by score and at random.
 
     A curve is the output less the baseline's, with its sign chosen so that it starts above zero.
     """
@@ -223,7 +224,7 @@ def _deletion_curves(
 def _randomisation_test(
     problem: Problem, method: AttributionMethod, real: dict[int, Any], random: np.random.Generator
 ) -> dict[str, float | None]:
-    """Redraw the weights from the output back, and correlate the scores with the real ones."""
+    """Randomise the layers from the output back, and correlate the scores with the real ones."""
     places = [path for path, node in nodes(problem.net) if isinstance(node, Weighted)][::-1]
     net, by_place = problem.net, {}
     for stage in np.array_split(np.arange(len(places)), min(len(places), _MOST_STAGES) or 1):

@@ -1,4 +1,4 @@
-"""DeepLIFT on a network's flat graph, for so few rows that compiling would take longer."""
+"""DeepLIFT in NumPy, on a network's flat graph, for too few rows to repay compiling."""
 
 import numpy as np
 
@@ -18,7 +18,7 @@ _MOST_ROWS, _PASSES = 8, 3
 def deeplift(
     net: Network, x: Value, baseline: Value, index: Ints, dtype: Float
 ) -> Attribution | None:
-    """Explain output `index` of each row, or return None if the compiler should do that."""
+    """Compute DeepLIFT scores in NumPy, or return None if this input needs the compiled version."""
     fits = isinstance(net.dom, Array) and isinstance(net.cod, Array) and len(index) <= _MOST_ROWS
     if not fits or not runs_directly(net, (x, baseline), _PASSES * len(index), dtype):
         return None

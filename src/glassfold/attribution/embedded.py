@@ -1,4 +1,4 @@
-"""Fast DeepLIFT for many rows, which starts after the first layer with one baseline there."""
+"""Fast DeepLIFT for many examples, which scores their embeddings against one shared baseline."""
 
 from operator import itemgetter
 

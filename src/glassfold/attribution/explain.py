@@ -132,7 +132,10 @@ def explain(
     scorer = method_for(method, len(problem.baselines), seed, **options)
     check_baseline(method, scorer, baseline, background)
     if groups is not None and method not in ("shapley", "occlusion"):
-        raise GlassfoldError(f"The method {method} takes no groups: add up its scores instead.")
+        raise GlassfoldError(
+            f"The method {method} takes no groups: add up its scores instead, or use the method "
+            '"shapley" or "occlusion".'
+        )
     parts = list(score_batches(problem, scorer))
     order = np.argsort(np.concatenate([part.batch.rows for part in parts]))
 
@@ -165,7 +168,7 @@ def explain(
 def _shaped_like(
     problem: Problem, x: Value, parts: list[tuple[Scored, Value]], order: Ints, batch: bool
 ) -> Value:
-    """Return the batches' values in the order and form in which the user gave `x`."""
+    """Join the scores of all the batches, in the order and form in which the user gave `x`."""
     dom: Type = as_numbers(problem.net.dom)
     is_listed = any(isinstance(part, list) for part in atoms(x))
     if batch and (has_fixed_size(dom) or (problem.is_even and not is_listed)):

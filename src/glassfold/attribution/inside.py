@@ -1,4 +1,4 @@
-"""`gf.inspect` shows the state, loss, erosion and relevance at every place in a network.
+"""`gf.inspect` shows the value (state), loss, gradient (erosion) and relevance after each layer.
 
 The first three are the state-and-effect triangle of Jacobs and Sprunger.
 """
@@ -41,10 +41,10 @@ _HEADINGS = "|state|", "|erosion|", "relevance"
 @final
 @dataclass(frozen=True, eq=False, repr=False)
 class Triangle:
-    """The state, loss, erosion and relevance after one part of a network.
+    """One layer's output (state), with the loss, its gradient (erosion) and the relevance there.
 
-    Inside a scheme, each value is a sequence or a tree, with one item for each step or node. For a
-    part that a graph calls several times, it is a tuple with one for each call.
+    Inside a map, scan or fold, each value is a sequence or a tree, with one item for each step or
+    node. For a part that a graph calls several times, it is a tuple with one for each call.
     """
 
     place: str
@@ -85,7 +85,9 @@ class Inside:
         path = resolve(self._net, where)
         calls = [v for v in visits(self._net) if v.path == path and v.trail + AFTER in self._states]
         if not calls:
-            raise GlassfoldError(f"{spell(path)} gives no value.")
+            raise GlassfoldError(
+                f"{spell(path)} gives no value to inspect. Choose a layer that has an output."
+            )
 
         def gathered(by_trail: dict[str, Value]) -> Value:
             each = tuple(example(by_trail[call.trail + AFTER], 0) for call in calls)
@@ -109,20 +111,20 @@ class Inside:
         return erosion
 
     def _value(self, nudges: dict[str, Value]) -> jax.Array:
-        """Return the loss, or the explained output, with these amounts added to inner values."""
+        """Return the loss, or the explained output, with `nudges` added to the layers' values."""
         y = _run_with_probe(self._net, self._x, nudges, self._dtype)[0]
         if self._loss is None:
             return select_output(self._net.cod, y, self._index)[2][0]
         return self._loss._value(example(y, 0))
 
     def _nudge(self, visit: Visit, state: Value) -> Value:
-        """Return the amount to add to the value at a visit, so that it becomes `state`."""
+        """Return what must be added to the output of one call of a layer to make it `state`."""
         type_, current = visit.around(visit.node.cod), self._states[visit.trail + AFTER]
         given = to_row(type_, state, self._dtype, exact=True)
         return over(type_, lambda _, old, new: resize_array(new, old.shape) - old, current, given)
 
     def _figures(self, visit: Visit, step: int | None = None) -> list[str]:
-        """Format the norm of the state, the norm of the erosion and the total relevance."""
+        """Format the norms of a layer's output and of its gradient, and its total relevance."""
         type_, at = visit.around(visit.node.cod), visit.trail + AFTER
 
         def numbers(by_trail: dict[str, Value], type_: Type = type_) -> Floats:
@@ -165,9 +167,10 @@ class Inside:
 
 
 def wire_relevance(inside: Inside) -> Callable[[str, Side], list[Any] | None]:
-    """Return a function that gives the relevance of the wires before or after a part.
+    """Return a function that gives the total relevance of each input or output of a layer.
 
-    It takes a trail and a side. Each wire has a total for each step of the innermost scheme.
+    It takes the trail that identifies a call of the layer, and the side (before or after it).
+    Inside a map or a loop, it gives a total for each step of the innermost one.
     """
     by_trail = {visit.trail: visit for visit in visits(inside._net)}
 
@@ -197,7 +200,7 @@ def inspect(
     baseline: Value = None,
     output: Output = None,
 ) -> Inside:
-    """Look at the state, the pulled-back loss, its erosion and the relevance after every part.
+    """Look at each layer's output (state), with the loss, gradient (erosion) and relevance there.
 
     Args:
         net: The network to look inside.

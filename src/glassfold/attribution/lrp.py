@@ -113,7 +113,7 @@ def _attention_softmaxes(net: Network) -> set[Path]:
 
 
 def _causes(node: Primitive) -> tuple[str, str]:
-    """Return the names of the two ways in which a primitive can absorb relevance."""
+    """Return the labels under which the relevance that a primitive does not pass on is reported."""
     return "bias", "initial state" if isinstance(node, Zeros) else "stabiliser"
 
 
@@ -128,12 +128,15 @@ def _affine(lrp: Lrp, node: Primitive, rows: Rows, x: Value, relevance: Value) -
 
 
 def _times(terms: Value, rates: Value) -> Value:
-    """Multiply terms by rates, giving 0 wherever the rate is 0, since padding may be NaN."""
+    """Multiply each term by its relevance per unit (its rate), giving 0 wherever that is 0.
+
+    A plain product would keep any NaN in the padding.
+    """
     return jax.tree.map(lambda term, rate: jnp.where(rate == 0, 0, term * rate), terms, rates)
 
 
 def _rates(relevance: Value, total: Value, epsilon: float) -> tuple[Value, Value]:
-    """Return the relevance per unit of each sum, and what the stabiliser absorbs."""
+    """Return `relevance / (total ± ε)`, and the relevance that the stabiliser ε absorbs."""
     margin = jax.tree.map(lambda z: jnp.where(z < 0, -epsilon, epsilon).astype(z.dtype), total)
 
     def per_unit(r: jax.Array, z: jax.Array, margin: jax.Array) -> jax.Array:
@@ -148,7 +151,7 @@ def _rates(relevance: Value, total: Value, epsilon: float) -> tuple[Value, Value
 
 
 def _contribution_map(lrp: Lrp, node: Primitive, rows: Rows, x: Value) -> Callable[[Value], Value]:
-    """Return the affine map whose terms are the contributions under the chosen rule at `x`."""
+    """Return a layer's affine map, as modified by the chosen LRP rule (ε, γ or z⁺) at `x`."""
 
     def plain(values: Value) -> Value:
         return floats_of(apply(node, eqx.combine(values, x), rows))
@@ -173,12 +176,12 @@ def _contribution_map(lrp: Lrp, node: Primitive, rows: Rows, x: Value) -> Callab
 
 
 def _pass_on(lrp: Lrp, node: Primitive, rows: Rows, x: Value, relevance: Value) -> Passed:
-    """Pass relevance on unchanged, entry by entry. A softmax's normaliser counts as a gate."""
+    """Pass relevance back unchanged, entry by entry. A softmax's denominator gets none."""
     return relevance, (), ()
 
 
 def _to_signal(lrp: Lrp, node: Primitive, rows: Rows, x: Value, relevance: Value) -> Passed:
-    """Give all of a product's relevance to the signal, and none to the gate."""
+    """Give all the relevance of a product `gate × signal` to the signal, as for an LSTM."""
     return (jnp.zeros_like(relevance), relevance), (), ()
 
 

@@ -39,7 +39,7 @@ class Batch:
     index: NDArray[np.int32]
 
     def features(self, dom: Type) -> np.ndarray:
-        """Return the feature of each flattened entry, counted from 0 in each row."""
+        """Return the number of the feature that each input entry belongs to, as rows × entries."""
         live = live_entries(dom, self.x)
         numbered = live.cumsum(1) - 1 if self.groups is None else flat(dom, self.groups)
         return np.where(live, numbered, NO_FEATURE).astype(np.int32)
@@ -83,7 +83,10 @@ class Problem:
         if groups is not None:
             groups = _pack_like_input(net.dom, store, groups, "The groups")
             if any(np.any((g % 1 != 0) | (g < NO_FEATURE)) for g in arrays(net.dom, groups)):
-                raise GlassfoldError("Each group must be a whole number from 0, or −1 for none.")
+                raise GlassfoldError(
+                    "Each group must be a whole number from 0, or −1 for none: groups= gives the "
+                    "number of the feature that each input entry belongs to."
+                )
         return Problem(net, dtype, store, baselines, groups, _indices(net.cod, output, size(store)))
 
     def __len__(self) -> int:
@@ -101,7 +104,7 @@ class Problem:
             yield self._batch(rows, filled, pick)
 
     def alone(self) -> Batch:
-        """Return a batch of just the first example, with no padding."""
+        """Return a batch of just the first example to explain, with no padding."""
         first = np.zeros(1, np.int32)
         return self._batch(first, first, take)
 
@@ -169,13 +172,16 @@ def _pack_like_input(dom: Type, xs: Store, given: Value, what: str) -> Store:
             raise GlassfoldError(f"{what} must be shaped like the input. {error}") from None
     if size(store) not in (1, size(xs)):
         hint = " To average over several, give them as the background." * ("baseline" in what)
-        raise GlassfoldError(f"{what} has {size(store):,} examples for {size(xs):,}.{hint}")
+        raise GlassfoldError(
+            f"{what} has {size(store):,} examples for {size(xs):,} inputs. Give one for all the "
+            f"inputs, or one for each.{hint}"
+        )
     _check_same_structure(xs, store, what)
     return store
 
 
 def _structure(store: Store) -> list[Numeric]:
-    """Return the lengths and the trees' children at every level of a store."""
+    """Return the sequence lengths and tree shapes of packed examples, at every level of nesting."""
     return [
         array
         for part in atoms(store)
@@ -201,11 +207,15 @@ def _check_same_structure(xs: Store, other: Store, what: str) -> None:
 
 def _indices(cod: Type, output: Any, rows: int) -> NDArray[np.int32]:
     if not any(map(_holds_numbers, atoms(cod))):
-        raise GlassfoldError(f"Only numbers are explained, and this network gives {cod}.")
+        raise GlassfoldError(
+            f"Only numbers are explained, and this network gives {cod}. Explain a network whose "
+            "output holds an Array, such as logits."
+        )
     is_each = isinstance(output, list) or getattr(output, "ndim", 0) == 1
     if is_each and len(output) != rows:
         raise GlassfoldError(
-            f"There are {counted(len(output), 'output')} for {counted(rows, 'row')}."
+            f"There are {counted(len(output), 'output')} for {counted(rows, 'row')}. Give output= "
+            "one index for all the rows, or one for each."
         )
     if not is_each:
         return np.full(rows, _index(cod, output), np.int32)
@@ -232,4 +242,7 @@ def _index(cod: Type, output: object) -> int:
             -n <= k < n for k, n in zip(within, item.shape, strict=True)
         ):
             return int(step * item.size + np.arange(item.size).reshape(item.shape)[tuple(within)])
-    raise GlassfoldError(f"The output is {cod}, which has no entry {output!r}.")
+    raise GlassfoldError(
+        f"The output is {cod}, which has no entry {output!r}. Give output= the index of one of its "
+        "entries, counted from 0."
+    )

@@ -63,7 +63,10 @@ def method_for(name: str, baselines: int = 1, seed: int = 0, **options: Any) -> 
 
 def check_baseline(name: str, method: AttributionMethod, *baselines: Value) -> None:
     if not method.uses_baseline and any(baseline is not None for baseline in baselines):
-        raise GlassfoldError(f"The method {name} takes no baseline.")
+        raise GlassfoldError(
+            f"The method {name} takes no baseline. Leave out the baseline and the background, or "
+            "use a method that takes one, such as deeplift."
+        )
 
 
 def _lrp(rule: str = "epsilon", **amounts: float) -> Lrp:
@@ -79,7 +82,7 @@ def _lrp(rule: str = "epsilon", **amounts: float) -> Lrp:
 @final
 @dataclass(frozen=True)
 class Scored:
-    """One batch with its attribution, and the amount by which each row's scores miss their sum."""
+    """One batch with its scores, and each row's residual (what the scores leave unexplained)."""
 
     batch: Batch
     attribution: Attribution
@@ -148,7 +151,7 @@ def score_batches(
 
 
 def _absent_baseline(dom: Type, batch: Batch) -> Value:
-    """Return the stand-in baseline for a method that has none, in which tokens are absent.
+    """Return a placeholder baseline, with tokens marked absent, for a method that takes none.
 
     A token that belongs to no feature is kept.
     """

@@ -58,7 +58,7 @@ class Game:
         return len(self.players)
 
     def payoffs(self, coalitions: Bools) -> Floats:
-        """Return the network's output for each coalition of players that are present."""
+        """Return the output for each coalition (set of features), the rest being at baseline."""
         starts = range(0, len(coalitions), self._most)
         blocks = [self._call(coalitions[start : start + self._most])[1] for start in starts]
         return np.concatenate([np.zeros(0), *blocks])
@@ -75,13 +75,13 @@ class Game:
         return index[0, :count], outputs[0, :count]
 
     def in_order(self, order: np.ndarray) -> Floats:
-        """Return the outputs as the players join in this order, from none to all."""
+        """Return the outputs as the features switch from baseline to input, in this order."""
         rank, counts = np.argsort(order), np.arange(len(self) + 1)
         blocks = np.split(counts, range(_MOST_AT_ONCE, len(counts), _MOST_AT_ONCE))
         return np.concatenate([self.payoffs(rank[None] < block[:, None]) for block in blocks])
 
     def spread_over_entries(self, values: Floats, power: int = 1) -> Floats:
-        """Divide each player's value equally among its entries. For a variance, `power` is 2."""
+        """Divide each feature's score equally among its entries. For a variance, `power` is 2."""
         sizes = np.bincount(self.player_of_entry, minlength=len(self) + 1)
         return (np.append(values, 0) / np.maximum(sizes, 1) ** power)[self.player_of_entry]
 
@@ -102,11 +102,11 @@ def outputs_with(
 
 
 class _GameMethod(AttributionMethod):
-    """A method that scores the players of each example's game."""
+    """An attribution method that runs the network with subsets of the features at the baseline."""
 
     @abc.abstractmethod
     def values(self, game: Game) -> tuple[Floats, Floats | None]:
-        """Return each player's score, and its variance if it is sampled."""
+        """Return each feature's score, and its variance if it is sampled."""
 
     def __call__(
         self, net: Network, x: Value, baseline: Value, index: Ints, features: Features, dtype: Float
@@ -142,7 +142,7 @@ class Occlusion(_GameMethod):
 @final
 @dataclass(frozen=True)
 class Shapley(_GameMethod):
-    """Scores a feature by what it adds on joining, averaged over all orders of joining."""
+    """Scores a feature by its marginal contribution, averaged over all orders of the features."""
 
     samples: int
     is_forced: bool  # whether to sample even when the players are few

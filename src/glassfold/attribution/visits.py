@@ -16,7 +16,7 @@ Where = int | str | tuple[int | str, ...]
 
 
 class Visit(NamedTuple):
-    """One call of a part of a network. Its trail, unlike its path, tells apart a graph's calls."""
+    """One call of a subnetwork. Repeated calls in a graph share `path` but not `trail`."""
 
     trail: str
     path: Path
@@ -24,7 +24,7 @@ class Visit(NamedTuple):
     schemes: tuple[type, ...]  # Seq or Tree, for each scheme around it from the outside in
 
     def around(self, type_: Type) -> Type:
-        """Wrap a type in the sequences and trees of the schemes around this visit."""
+        """Wrap a type in a Seq or a Tree for each map, scan or fold that encloses this call."""
         for container in reversed(self.schemes):
             type_ = container(type_)
         return type_
@@ -33,7 +33,7 @@ class Visit(NamedTuple):
 def visits(
     net: Network, trail: str = "", path: Path = (), schemes: tuple[type, ...] = ()
 ) -> Iterator[Visit]:
-    """Yield a visit for the network and for every call of a part inside it."""
+    """Yield a record of the network itself, and one of every call of a subnetwork inside it."""
     yield Visit(trail, path, net, schemes)
     if isinstance(net, Scan | Unfold):
         schemes = (*schemes, Seq)

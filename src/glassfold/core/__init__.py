@@ -1,1 +1,1 @@
-"""The core that everything else builds on: types, terms, wiring, the walk and losses."""
+"""The core that everything else builds on: types, networks, their evaluation, and losses."""

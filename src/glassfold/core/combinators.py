@@ -1,4 +1,4 @@
-"""The combinators: the nodes that hold other networks. Each checks its types when it is made."""
+"""The combinators, which build a network from others. Each checks its types when it is made."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -33,7 +33,10 @@ def _check_same_type(what: str, actual: Type, needed: Type) -> None:
 
 def _check_state(state: Type) -> None:
     if not has_fixed_size(state):
-        raise GlassfoldError(f"A state holds only Arrays and Tokens, but this one is {state}.")
+        raise GlassfoldError(
+            f"A state holds only Arrays and Tokens, but this one is {state}. What a scan, a fold "
+            "or an unfold carries between steps cannot be a sequence or a tree."
+        )
 
 
 @final
@@ -80,7 +83,7 @@ def chain(*nets: Network, dom: "Type | None" = None) -> Network:
 
 @final
 class Parallel(Network):
-    """Runs networks side by side: lane i takes part i of a tuple."""
+    """Runs networks side by side on a tuple: the i-th network (or lane) takes the i-th item."""
 
     kind = "parallel"
     lanes: tuple[Network, ...]
@@ -134,14 +137,14 @@ class Named(Network):
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class Hole:
-    """Marks the place of a weight that was taken out of a frozen part."""
+    """A placeholder for a weight of a frozen subnetwork, which is stored apart as a constant."""
 
 
 @final
 class Frozen(Network):
-    """A part that training leaves alone, and that always runs as in inference.
+    """A subnetwork that training leaves alone, and that always runs as in inference.
 
-    Its weights are held as constants, so it has no leaves for an optimiser to reach.
+    Its weights are held as constants, so it has no pytree leaves for an optimiser to reach.
     """
 
     kind = "frozen"
@@ -175,7 +178,7 @@ class Frozen(Network):
 
 
 def last_layer(net: Network) -> Network:
-    """Return the last layer of a network, looking inside names and frozen parts."""
+    """Return the last layer of a network, looking inside named and frozen subnetworks."""
     while isinstance(net, Named | Frozen) or len(net) > 1:
         net = net.body if isinstance(net, Named | Frozen) else net[-1]
     return net
@@ -183,11 +186,11 @@ def last_layer(net: Network) -> Network:
 
 @final
 class Graph(Network):
-    """A network of boxes that are joined by numbered wires.
+    """A computation graph of subnetworks (boxes), which pass numbered values (wires) to each other.
 
-    The atoms of the input are the first wires. A step `(box, pattern)` applies a box to the wires
-    in the pattern, and the atoms of its output become the next wires. A box that appears in two
-    steps is stored once: that is the only way in which weights are tied.
+    The arrays, tokens, sequences and trees in the input tuple are the first wires. A step
+    `(box, pattern)` applies a box to the wires that the pattern lists, and its outputs become the
+    next wires. A box that appears in two steps is stored once: that is the only way to tie weights.
     """
 
     kind = "graph"

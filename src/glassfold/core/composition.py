@@ -20,7 +20,7 @@ def lanes_of(term: Term) -> tuple[Term, ...]:
 
 
 def in_series(*terms: Term) -> Architecture:
-    """Compose terms in series, as `>>` does."""
+    """Compose architectures or networks in series, as `>>` does."""
     layers = tuple(layer for term in terms for layer in layers_of(check_term(term)))
 
     def build(dom: Type, site: BuildSite) -> Network:
@@ -38,7 +38,10 @@ def in_series(*terms: Term) -> Architecture:
 
 
 def in_lanes(*lanes: Term) -> Architecture:
-    """Compose terms in parallel with one lane each, even a term that has lanes of its own."""
+    """Compose layers in parallel, so that each takes exactly one item of the input tuple.
+
+    Unlike `@`, this keeps a layer that is itself a parallel composition nested.
+    """
 
     def build(dom: Type, site: BuildSite) -> Network:
         if not isinstance(dom, tuple) or len(dom) != len(lanes):
@@ -49,7 +52,7 @@ def in_lanes(*lanes: Term) -> Architecture:
 
 
 def side_by_side(*terms: Term) -> Architecture:
-    """Compose terms in parallel, as `@` does, merging any lanes that they already have."""
+    """Compose layers in parallel, as `@` does, flattening any nested parallel compositions."""
     return in_lanes(*(lane for term in terms for lane in lanes_of(check_term(term))))
 
 
@@ -57,7 +60,10 @@ def segment(net: Network, span: slice) -> Network:
     """Return a slice of a network's layers as a network."""
     start, stop, stride = span.indices(len(net))
     if stride != 1:
-        raise GlassfoldError("A slice of a network must keep neighbouring layers, in order.")
+        raise GlassfoldError(
+            "A slice of a network must keep neighbouring layers, in order. Leave out the slice's "
+            "step, as in net[1:3]."
+        )
     return chain(*net.layers[start:stop], dom=net[start].dom if start < len(net) else net.cod)
 
 
@@ -66,7 +72,9 @@ def identity() -> Architecture: ...
 @overload
 def identity(dom: Type) -> Network: ...
 def identity(dom: "Type | None" = None) -> Term:
-    """Return the chain of no layers, the unit of `>>`. Given a type, it is a Network already.
+    """Return the layer that passes its input on unchanged, which is the unit of `>>`.
+
+    With an input type it is a Network, and without one an Architecture.
 
     Args:
         dom: The type of the input, which is that of the output too.
@@ -121,8 +129,8 @@ def frozen(part: Network) -> Network: ...
 def frozen(part: Term) -> Term:
     """Make `part` one layer that training leaves alone.
 
-    Its weights are no leaves of the network, so no optimiser can change them, weight decay
-    included. It runs as in inference even while the rest trains: its batch norms keep their
+    Its weights are not among the network's pytree leaves, so no optimiser can change them, weight
+    decay included. It runs as in inference even while the rest trains: its batch norms keep their
     statistics, and its dropout is off. `frozen(part)["frozen"]` is the part again, free to train.
 
     Args:

@@ -32,7 +32,10 @@ _REMEDY = (
 
 @functools.cache
 def home_process() -> int:
-    """Return the id of the process in which glassfold first used JAX. Call it at that first use."""
+    """Return the id of the process in which glassfold first used JAX, to detect a later fork.
+
+    The first call records the id, so it must be made when JAX is first used.
+    """
     return os.getpid()
 
 
@@ -64,7 +67,7 @@ def served_after_fork(function: Callable[P, R]) -> Callable[P, R]:
 
 @final
 class _Server:
-    """A fresh interpreter that runs one call after another, and ends when this process does."""
+    """A Python subprocess that runs JAX calls for this forked process, and ends when it does."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()

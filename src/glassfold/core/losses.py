@@ -16,18 +16,21 @@ from glassfold.errors import GlassfoldError
 
 
 class TypedPredicate(eqx.Module):
-    """A loss function that knows the type of its input, as one that was pulled back does."""
+    """A loss function that knows the type of its input, such as `net << loss`."""
 
     @abc.abstractmethod
     def state(self, given: Value) -> tuple[Value, Float]:
-        """Return the given state as arrays, and the dtype to compute in."""
+        """Convert the loss's input to arrays, and return them with the dtype to compute in."""
 
 
 @final
 class Loss(eqx.Module):
-    """A function from a state to a number. `loss(y)` is its value, `loss.erosion(y)` its gradient.
+    """A function from a state (a network's input, output or inner value) to a number.
 
-    Losses add, and scale by a number. `net << loss` pulls one back to a network's input.
+    `loss(y)` is its value, `loss.erosion(y)` its gradient.
+
+    Losses add, and scale by a number. `net << loss` is the loss `x ↦ loss(net(x))` on a network's
+    input.
 
     Args:
         function: A function from a state, such as a network's output, to one number. Any that JAX
@@ -43,7 +46,10 @@ class Loss(eqx.Module):
 
     def __check_init__(self) -> None:
         if not callable(self.function):
-            raise GlassfoldError(f"A loss is a function of a state, not {self.function!r}.")
+            raise GlassfoldError(
+                f"A loss is a function of a state, not {self.function!r}. Give a function from a "
+                "network's output to one number, such as gf.squared_error(target)."
+            )
         if self.function is cross_entropy or self.function is squared_error:
             raise GlassfoldError(f"Give the loss its target: gf.{self.function.__name__}(target).")
 
@@ -109,7 +115,10 @@ def _gradient(loss: Loss, y: Value) -> Value:
 
 
 def without_integers(cotangent: Value, x: Value) -> Value:
-    """Return the cotangent, with the integers of `x` (tokens, lengths, children) copied into it."""
+    """Return a gradient with respect to `x`, with `x`'s own integers where it has no derivative.
+
+    Those integers are the tokens, the sequences' lengths and the trees' children.
+    """
     return jax.tree.map(lambda d, a: a if d.dtype == jax.dtypes.float0 else d, cotangent, x)
 
 
@@ -134,19 +143,22 @@ def as_arrays(x: Value) -> Value:
 
 
 def _as_floats(y: Value) -> Value:
-    """Convert a state of whole numbers, such as [1, 2], to floats, so that it has a gradient."""
+    """Convert a loss's integer input, such as [1, 2], to floats, so that it has a gradient."""
     is_whole = isinstance(y, np.ndarray) and y.dtype.kind in "iub"
     return y.astype(float) if is_whole else y
 
 
 def number_arrays(y: Value) -> list[Numeric]:
-    """Return the arrays of a state or a target, without its lengths and children."""
+    """List the arrays of an output or a target, leaving out sequence lengths and tree structure."""
     if isinstance(y, TreeValue):
         return number_arrays(y.values)
     if isinstance(y, Padded):
         if y.lengths is None:
             return number_arrays(y.values)
-        raise GlassfoldError("This loss takes sequences without padding.")
+        raise GlassfoldError(
+            "This loss takes sequences without padding. Give the output and the target as plain "
+            "arrays, not as gf.Padded with lengths."
+        )
     if isinstance(y, tuple | list):
         return [array for part in y for array in number_arrays(part)]
     return [y]
@@ -155,7 +167,10 @@ def number_arrays(y: Value) -> list[Numeric]:
 def _pair_up(y: Value, target: Value) -> list[tuple[Numeric, Numeric]]:
     ys, targets = number_arrays(y), number_arrays(target)
     if len(ys) != len(targets):
-        raise GlassfoldError(f"The target has {len(targets)} parts, but the state has {len(ys)}.")
+        raise GlassfoldError(
+            f"The target has {len(targets)} parts, but the state has {len(ys)}. Give one target "
+            "array for each array of the output (the state) that the loss is applied to."
+        )
     return list(zip(ys, targets, strict=True))
 
 
@@ -169,7 +184,8 @@ class _SquaredError(eqx.Module):
         for output, target in _pair_up(y, self.target):
             if squeeze_shape(output.shape) != squeeze_shape(target.shape):
                 raise GlassfoldError(
-                    f"The target has shape {target.shape}, but the state has {output.shape}."
+                    f"The target has shape {target.shape}, but the state has {output.shape}. Give "
+                    "a target shaped like the output (the state) that the loss is applied to."
                 )
             total += _half_square(output, target.astype(output.dtype), self.rate)
         return total

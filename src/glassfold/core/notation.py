@@ -1,4 +1,4 @@
-"""Connect the notation of terms, such as `net(x)`, `f >> g` and `net << loss`, to its functions."""
+"""Connect operators such as `net(x)`, `f >> g` and `net << loss` to the functions behind them."""
 
 from glassfold.core.combinators import order_named_inputs
 from glassfold.core.composition import in_series, segment, side_by_side

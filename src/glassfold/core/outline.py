@@ -15,7 +15,9 @@ _WIDEST_TYPE = 44
 
 
 def outline(net: Network, depth: int | None = None) -> str:
-    """Return a line for each layer, with its output type and weights. Bare wiring is left out.
+    """Return a text tree with a line for each layer: its output type and number of weights.
+
+    Operations without weights inside a graph are left out.
 
     >>> print((gf.fold(gf.lstm(16)) >> gf.dense(1)).init(gf.Seq(gf.Array(4))))
     input                     Seq(Array(4))
@@ -49,7 +51,10 @@ def _rows(parts: dict[Key, Network], indent: str, depth: float) -> Iterator[tupl
 
 
 def is_one_layer(node: Network) -> bool:
-    """Return whether a node is a named run of primitives, such as a dense layer and activation."""
+    """Return whether a subnetwork prints as one line, as a dense layer and its activation do.
+
+    That is a named chain of primitives, of which at most one has weights.
+    """
     if not isinstance(node, Named) or not all(isinstance(link, Primitive) for link in node.body):
         return False
     return sum(link.weight_count > 0 for link in node.body) <= 1

@@ -1,4 +1,4 @@
-"""Paths, which name a place in a term by the keys that lead to it from the root."""
+"""Paths, which identify a part of a network by the indices and names that lead to it."""
 
 from typing import TypeAlias
 
@@ -7,7 +7,7 @@ Path: TypeAlias = tuple[Key, ...]
 
 
 def spell(path: Path) -> str:
-    """Format a path as the user would write it.
+    """Format the path to a part of a network as the user would write it.
 
     >>> spell((0, "encoder", 2)), spell(("encoder", 2)), spell(())
     ('net[0].encoder[2]', 'encoder[2]', 'net')
@@ -17,7 +17,7 @@ def spell(path: Path) -> str:
 
 
 def spell_within(outer: Path, place: str) -> str:
-    """Put a path in front of a place that is already formatted.
+    """Prefix the formatted path of a layer with the path of the subnetwork that holds it.
 
     >>> spell_within((0,), "encoder[2]"), spell_within(("encoder",), "net[2]")
     ('net[0].encoder[2]', 'encoder[2]')

@@ -35,7 +35,7 @@ def widest(values: Value) -> Float:
 
 @contextlib.contextmanager
 def computing_in(dtype: Float, *operands: object) -> Iterator[None]:
-    """Switch float64 on for the block if it is needed, or refuse if it is too late for that.
+    """Enable JAX's float64 in the block if `dtype` needs it, or refuse inside a float32 trace.
 
     All work for JAX begins here, so this is also where a forked process is refused.
     """
@@ -53,7 +53,7 @@ def computing_in(dtype: Float, *operands: object) -> Iterator[None]:
 
 
 def to_caller(result: Value) -> Value:
-    """Prepare a result for the caller: JAX arrays, or NumPy's where JAX would truncate them."""
+    """Return a result as JAX arrays, or as NumPy arrays if JAX would cut float64 to float32."""
 
     def convert(leaf: Numeric) -> Numeric:
         if (leaf.dtype == DOUBLE and not x64_is_on()) or is_forked():

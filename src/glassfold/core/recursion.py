@@ -1,4 +1,4 @@
-"""The fold and the unfold over terms, with which a new interpretation takes a few lines."""
+"""Generic recursion over a network's structure, to analyse, rewrite or build one."""
 
 import functools
 import operator
@@ -14,7 +14,7 @@ S = TypeVar("S")
 
 
 def cata(algebra: Callable[[Network, Mapping[Key, R]], R], net: Network) -> R:
-    """Fold a term from its primitives up.
+    """Compute a result from a network's structure, from its primitives up (a catamorphism).
 
     Args:
         algebra: `algebra(node, results)` gets a node and the results for its parts, keyed as
@@ -34,7 +34,7 @@ def cata(algebra: Callable[[Network, Mapping[Key, R]], R], net: Network) -> R:
 
 
 def ana(coalgebra: Callable[[S], Network | tuple[Callable[..., Any], Iterable[S]]], seed: S) -> Any:
-    """Unfold a term from a seed.
+    """Build a network recursively from a seed value (an anamorphism).
 
     Args:
         coalgebra: `coalgebra(seed)` gives either a finished term, or `(join, seeds)`: each seed is
@@ -71,14 +71,14 @@ def ana(coalgebra: Callable[[S], Network | tuple[Callable[..., Any], Iterable[S]
 
 
 def nodes(net: Network, path: Path = ()) -> Iterator[tuple[Path, Network]]:
-    """Yield every node of a term with its path, parents first."""
+    """Yield a network and each of its subnetworks with its path, parents first."""
     yield path, net
     for key, part in net.parts.items():
         yield from nodes(part, (*path, key))
 
 
 def rewrite(net: Network, change: Callable[[Path, Network], Network]) -> Network:
-    """Return the term with each primitive replaced by `change(path, primitive)`."""
+    """Return the network with each primitive replaced by `change(path, primitive)`."""
 
     def grow(seed: tuple[Path, Network]) -> Any:
         path, node = seed

@@ -1,4 +1,4 @@
-"""The two kinds of term: an Architecture says what to build, and `init` makes it a Network."""
+"""The two forms (terms) of a network: an Architecture, which `init` builds into a Network."""
 
 import importlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,7 +24,7 @@ Term: TypeAlias = "Architecture | Network"
 @final
 @dataclass(frozen=True)
 class BuildSite:
-    """The context in which a part is built: its path, what feeds it, and how weights are drawn."""
+    """The context in which a layer is built: its path, what feeds it, and how weights are drawn."""
 
     random: np.random.Generator
     dtype: Float
@@ -45,7 +45,7 @@ class BuildSite:
         return as_weights(np.broadcast_to(value, shape), self.dtype)
 
     def checked(self, make: Callable[[], "Network"]) -> "Network":
-        """Call `make` to build a node, and add this place to any error that it raises."""
+        """Call `make` to build a layer, and add the layer's path to any error that it raises."""
         try:
             return make()
         except GlassfoldError as error:
@@ -96,7 +96,7 @@ class Architecture:
     def init(
         self, dom: "Type | None" = None, *, seed: int = 0, dtype: DTypeLike | None = None
     ) -> "Network":
-        """Check the types from `dom` onward, and draw the weights that do not exist yet.
+        """Build the network for the input type `dom`, checking types and drawing new weights.
 
         Args:
             dom: The type of one input, such as `gf.Array(784)`. It may be left out if the
@@ -124,7 +124,7 @@ class Architecture:
         return net.astype(meaning.precision(net) if dtype is None else dtype)
 
     def __call__(self, *wires: Any) -> Any:
-        """Apply this layer to wires, inside `gf.graph`."""
+        """Apply this layer to symbolic values (wires), inside a `gf.graph` function."""
 
         return meaning.call(self, wires)
 
@@ -137,7 +137,10 @@ class Architecture:
         return meaning.side_by_side(self, other)
 
     def __lshift__(self, loss: object) -> Loss:
-        raise GlassfoldError("A loss is pulled back through a network: call .init first.")
+        raise GlassfoldError(
+            "A loss is pulled back through a network, and the left side of << is an architecture "
+            "with no weights yet: call .init first."
+        )
 
     if not TYPE_CHECKING:  # or the type checker would take any name for an attribute
 
@@ -157,7 +160,7 @@ class Architecture:
 
 
 class Network(eqx.Module):
-    """A typed term with its weights inside: an immutable pytree whose leaves are all trainable.
+    """A neural network with its weights: an immutable pytree whose leaves are all trainable.
 
     `net(x)` runs one example, `net << loss` pulls a loss back to the input, `net[i]` is a layer of
     a chain, and `net["name"]` is the outermost part with that name. `dom` and `cod` are the types
@@ -183,11 +186,11 @@ class Network(eqx.Module):
 
     @property
     def parts(self) -> Mapping[Key, "Network"]:
-        """The direct subterms, keyed by position or by name. A primitive has none."""
+        """The direct subnetworks, keyed by position or by name. A primitive has none."""
         return {}
 
     def with_parts(self, *parts: "Network") -> Self:
-        """Return the same kind of node around other subterms, given in the order of `parts`.
+        """Return a copy with its direct subnetworks replaced, given in the order of `parts`.
 
         Args:
             *parts: A network in place of each of the present parts. Their types must fit.
@@ -209,12 +212,12 @@ class Network(eqx.Module):
         return self._around(*parts)
 
     def _around(self, *parts: "Network") -> Self:
-        """Build this node again, around as many parts as it has."""
+        """Return a copy with these subnetworks, whose number the caller has already checked."""
         return self
 
     @property
     def layers(self) -> tuple["Network", ...]:
-        """The links of a chain. Any other network is a chain of one."""
+        """The layers that this network runs in series, or just itself if it is not a chain."""
         return (self,)
 
     @property
@@ -235,7 +238,7 @@ class Network(eqx.Module):
 
     @property
     def mask(self) -> Bools:
-        """Which entries of `transition` training may change."""
+        """A mask of the dense layer's weights and biases (`transition`) that can be trained."""
 
         return meaning.mask(self)
 
@@ -440,7 +443,7 @@ def label_of(term: Term) -> str:
 
 
 def place(term: Term, dom: Type, site: BuildSite) -> Network:
-    """Build a term on the input type `dom`, or raise an error that names the site."""
+    """Build a layer for the input type `dom`, or raise an error that says where it does not fit."""
     try:
         if isinstance(term, Architecture):
             return term.build(dom, site)

@@ -65,7 +65,7 @@ class Token:
 @final
 @dataclass(frozen=True)
 class Numbers:
-    """The type of a training target of any one shape, which the loss then checks."""
+    """The type of training targets that may have any shape, so long as they all share it."""
 
 
 @dataclass(frozen=True)
@@ -142,7 +142,7 @@ def has_fixed_size(type_: Type) -> bool:
 
 
 class Mismatch(Exception):
-    """Raised when a node cannot take its input type. `init` adds the place and tells the user."""
+    """Raised when a layer cannot take its input type. `init` reports it with the layer's path."""
 
     def __init__(self, expects: "Type | str", hint: str = "") -> None:
         super().__init__(f"expected {expects}")
@@ -189,13 +189,16 @@ def flatten_hint(given: Array) -> str:
 
 
 def with_context(item: Any, context: tuple[Any, ...]) -> Any:
-    """Return the input of a scheme's part: the item alone, or paired with the read-only context."""
+    """Pair an item with the context, if there is one, as input to the body of a map or a loop.
+
+    The context is an extra input that is the same at every step.
+    """
     return (item, *context) if context else item
 
 
 def split_context(given: Any) -> tuple[Any, tuple[Any, ...]]:
-    """Split a value into its item and its context, undoing `with_context`.
+    """Split the input of a map or a loop from its context (an extra input that all steps share).
 
-    The item must not be a tuple.
+    This undoes `with_context`. The input itself must not be a tuple.
     """
     return (given[0], given[1:]) if isinstance(given, tuple) and len(given) == 2 else (given, ())

@@ -107,9 +107,10 @@ def tree(nested: object) -> TreeValue:
 @final
 @jax.tree_util.register_static
 class Fixed:
-    """A constant array, equal by content. It is no pytree leaf, so no optimiser can reach it.
+    """A constant array in a network, hidden from optimisers because it is not a pytree leaf.
 
-    Inside a `compiling.program` it holds one of the program's arguments, and equals only itself.
+    Two are equal if their contents are. But one that holds a traced argument of a
+    `compiling.program` equals only itself.
     """
 
     __slots__ = ("_key", "array")
@@ -159,7 +160,7 @@ def lengths_of(x: Padded | TreeValue) -> jax.Array:
 
 
 def live_places(x: Padded | TreeValue) -> jax.Array | None:
-    """Return a rows × capacity mask of the places that are not padding, or None if none is."""
+    """Return a mask of a batch's real steps or nodes, or None if it has no padding."""
     if x.lengths is None:
         return None
     return jnp.arange(extent(x)[1], dtype=jnp.int32)[None] < jnp.asarray(x.lengths)[:, None]
@@ -179,7 +180,7 @@ def select(keep: Numeric | None, value: Value, other: Value | None = None) -> Va
 
 
 def with_capacity(values: Value, capacity: int) -> Value:
-    """Cut rows × time values to this length of time, or pad them to it with zeros."""
+    """Truncate or zero-pad a batch of sequences to `capacity` steps."""
 
     def resize(leaf: jax.Array) -> jax.Array:
         missing = max(0, capacity - leaf.shape[1])
@@ -200,7 +201,10 @@ def fill_padding(values: Value, live: jax.Array | None) -> Value:
 
 
 def both_live(rows: jax.Array | None, places: jax.Array | None, capacity: int) -> jax.Array | None:
-    """Combine a mask of real rows with a mask of real places. None means that all are real."""
+    """Return the mask of the steps that are not padding, in the rows that are not padding.
+
+    For the arguments and the result alike, None means that nothing is padding.
+    """
     if rows is None:
         return places
     spread = jnp.broadcast_to(rows[:, None], (len(rows), capacity))

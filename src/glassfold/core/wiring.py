@@ -1,4 +1,4 @@
-"""`gf.graph` builds a network by running a Python function once on typed wires."""
+"""`gf.graph` builds a network by running a Python function once on symbolic values (wires)."""
 
 import contextvars
 import inspect
@@ -36,7 +36,7 @@ _recording: contextvars.ContextVar["_Tape | None"] = contextvars.ContextVar("tap
 @final
 @dataclass(eq=False)
 class _Tape:
-    """The record of the boxes and steps that a graph's function has applied so far."""
+    """The record of the layers that a `gf.graph` function has called so far, and on what."""
 
     site: BuildSite
     variables: dict[int, str]  # by a term's id, the name that the function knows it by
@@ -63,7 +63,7 @@ class _Tape:
         return map_atoms(number, given)
 
     def apply(self, term: Term, given: "Wires") -> Any:
-        """Record a call of a layer on some wires, and return its output wires."""
+        """Record a call of a layer on symbolic values (wires), and return its symbolic outputs."""
         pattern, dom = self.pattern(given), map_atoms(lambda wire: wire.type, given)
         if id(term) in self.tied:
             name = self.tied[id(term)][1]
@@ -86,7 +86,10 @@ class _Tape:
 
 
 def _gives_gate(box: Network, given: Wires) -> bool:
-    """Return whether an output is a sigmoid or a softmax, perhaps sliced or taken from 1."""
+    """Return whether a layer's output is a gate: a sigmoid or a softmax, or made from one.
+
+    Slicing, reshaping, broadcasting or rescaling a gate, as in `1 − z`, gives a gate again.
+    """
     if isinstance(box := last_layer(box), Take | Rescale | Broadcast | Reshape):
         return isinstance(given, Wire) and given.is_gate
     return isinstance(box, Pointwise | Softmax) and box.label in ("sigmoid", "softmax")
@@ -233,7 +236,7 @@ def are_wires(arguments: tuple[object, ...]) -> bool:
 
 
 def record(term: Term, arguments: tuple[Wires, ...]) -> Any:
-    """Apply a layer to wires, in the graph that is being recorded."""
+    """Apply a layer to symbolic values (wires), and add the call to the graph being traced."""
     tape = _recording.get()
     if tape is None:
         raise GlassfoldError("A wire can only be used inside its gf.graph function.")
@@ -241,7 +244,7 @@ def record(term: Term, arguments: tuple[Wires, ...]) -> Any:
 
 
 def trace(function: Callable[..., Any], dom: Type, site: BuildSite) -> Graph:
-    """Run a function on wires of type `dom`, and return the graph that it describes."""
+    """Run a function on symbolic inputs of type `dom`, and return the graph of its layer calls."""
     arity = _arity(function)
     if arity not in (1, None) and not (isinstance(dom, tuple) and len(dom) == arity):
         raise Mismatch(f"a tuple of {arity}, one for each argument")
@@ -270,7 +273,7 @@ def _arity(function: Callable[..., Any]) -> int | None:
 
 
 def _variables(function: Callable[..., Any]) -> dict[int, str]:
-    """Map the id of each value that the function or its helpers close over to its name there."""
+    """Map the id of each outer variable that a function or its helpers use to its name."""
     names: dict[int, str] = {}
     functions = [function]
     for known in (inspect.getclosurevars(f) for f in functions if inspect.isfunction(f)):
@@ -287,7 +290,7 @@ def graph(function: Callable[..., Any], *, state: "Type | None" = None) -> Archi
 @overload
 def graph(*, state: "Type | None" = None) -> Callable[[Callable[..., Any]], Architecture]: ...
 def graph(function: Callable[..., Any] | None = None, *, state: "Type | None" = None) -> Any:
-    """Make an architecture from a Python function that calls layers on wires.
+    """Make an architecture from a Python function that calls layers on symbolic values (wires).
 
     A layer that is called twice has one set of weights.
 

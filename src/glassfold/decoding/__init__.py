@@ -1,1 +1,1 @@
-"""Decoding: finding an encoder–decoder's likely outputs, as an unfold in the distribution monad."""
+"""Decoding: finding an encoder–decoder's likely outputs, exactly, by search or by sampling."""

@@ -19,7 +19,10 @@ from glassfold.layers.encoder_decoder import END
 
 
 class Hypotheses(NamedTuple):
-    """The hypotheses so far, as sources × hypotheses. An empty slot has the log-probability −∞."""
+    """The candidate sentences (hypotheses) of a search so far, as sources × hypotheses.
+
+    An empty slot has the log-probability −∞.
+    """
 
     tokens: jax.Array  # with a third axis for time; the end token and what follows it are 0
     log_probability: jax.Array

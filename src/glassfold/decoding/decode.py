@@ -130,7 +130,10 @@ def decode(
 
 
 def _decode_exactly(encoder: Network, step: Network, source: Value, limit: int) -> Decoding:
-    """List every outcome, by Esteves's monadic unfold, up to the end token or the step limit."""
+    """List every possible output sentence with its probability, by Esteves's monadic unfold.
+
+    A sentence stops at the end token or at the step limit.
+    """
     first, context = encoder(source)
 
     def grow(seed: tuple[int, "_OpaqueState", int]) -> Dist[Any]:
@@ -156,13 +159,13 @@ def _decode_exactly(encoder: Network, step: Network, source: Value, limit: int) 
 @final
 @dataclass(frozen=True, eq=False)
 class _OpaqueState:
-    """Wraps a decoder's state so that Dist does not compare it. The tokens tell outcomes apart."""
+    """Wraps a decoder's state so that `Dist` tells outcomes apart by their tokens alone."""
 
     value: Value
 
 
 def _decoding(ends: Hypotheses, strategy: Beam | Sampling) -> Decoding:
-    """Turn one source's final hypotheses into its result."""
+    """Turn the final candidates of a search into the decoded sentences for one source."""
     logs = _check_not_nan(np.asarray(ends.log_probability)).tolist()
     sentences = [
         Sentence(tuple(tokens[tokens != END].tolist()), bool(finished), log)
@@ -198,7 +201,10 @@ def _check_not_nan(logs: np.ndarray) -> np.ndarray:
 def _limits(steps: Any, count: int) -> NDArray[np.int32]:
     each = [steps] * count if np.ndim(steps) == 0 else list(steps)
     if len(each) != count:
-        raise GlassfoldError(f"There are {count} sources, but {len(each)} step limits.")
+        raise GlassfoldError(
+            f"There are {count} sources, but {len(each)} step limits. Give steps= one number, or "
+            "one for each source."
+        )
     return np.array([whole_number("steps", limit) for limit in each], np.int32)
 
 

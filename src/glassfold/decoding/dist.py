@@ -154,7 +154,10 @@ class Dist(Generic[A]):
                 break
             if not going:
                 return Dist.from_logs(stopped)
-        raise GlassfoldError(f"This unfold has more than {most:,} outcomes or steps.")
+        raise GlassfoldError(
+            f"This unfold has more than {most:,} outcomes or steps. Make its step function stop "
+            "sooner, or raise most=."
+        )
 
     def condition(self, evidence: Callable[[A], bool | float]) -> "Dist[A]":
         """Update the distribution on some evidence, by Bayes' rule.
@@ -173,7 +176,10 @@ class Dist(Generic[A]):
         """
         weighed = [(x, log, float(evidence(x))) for x, log in self._entries.values()]
         if not all(0 <= weight < math.inf for _, _, weight in weighed):
-            raise GlassfoldError("A likelihood must be finite and not negative.")
+            raise GlassfoldError(
+                "A likelihood must be finite and not negative. Check what the evidence function "
+                "given to condition returns."
+            )
         if not any(weight for _, _, weight in weighed):
             raise GlassfoldError("Cannot condition on evidence that no outcome allows.")
         return Dist.from_logs((x, log + math.log(weight)) for x, log, weight in weighed if weight)
@@ -316,7 +322,10 @@ def _normalise(logs: Iterable[tuple[A, float]]) -> dict[Hashable, tuple[A, float
     merged: dict[Hashable, tuple[A, float]] = {}
     for x, log in logs:
         if not log < math.inf:
-            raise GlassfoldError(f"The logarithm of a weight cannot be {log}.")
+            raise GlassfoldError(
+                f"The logarithm of a weight cannot be {log}. Give a finite number, or -inf for an "
+                "impossible outcome."
+            )
         if log > -math.inf:
             key = _outcome_key(x)
             first, earlier = merged.get(key, (x, -math.inf))
@@ -337,5 +346,8 @@ def _outcome_key(outcome: object) -> Hashable:
         array = np.asarray(outcome)
         return (array.shape, *array.ravel().tolist()) if array.ndim else array.item()
     if not isinstance(outcome, Hashable):
-        raise GlassfoldError(f"Outcomes must be comparable, and a {type(outcome).__name__} is not.")
+        raise GlassfoldError(
+            f"Outcomes must be comparable, and a {type(outcome).__name__} is not. Use hashable "
+            "values, such as numbers, strings or tuples."
+        )
     return outcome

@@ -1,1 +1,1 @@
-"""Diagrams of networks, and pictures of scores, shapes and forecasts."""
+"""Diagrams of networks, and plots of attribution scores, shape functions and forecasts."""

@@ -64,7 +64,7 @@ def draw(
     unroll: int | None = None,
     **explained: Any,
 ) -> Diagram:
-    """Draw the network as boxes and typed wires, with each scheme as a frame.
+    """Draw the network as boxes and typed wires, with a frame around each map or loop.
 
     Args:
         net: The network to draw.
@@ -88,7 +88,10 @@ def draw(
     """
     check_network(net)
     if explained and x is None:
-        raise GlassfoldError(f"The option {min(explained)} needs an input to colour the wires by.")
+        raise GlassfoldError(
+            f"The option {min(explained)} needs an input to colour the wires by. Give one, as in "
+            "gf.draw(net, x), or leave the option out."
+        )
     return make_diagram(net, None if x is None else inspect(net, x, **explained), depth, unroll)
 
 
@@ -122,7 +125,10 @@ def make_diagram(
 
 
 def _default_depth(net: Network, unroll: int | None) -> int:
-    """Return the greatest depth that shows few boxes, or the least that has a scan to unroll."""
+    """Choose how many levels of nested layers to draw: the most that still give few boxes.
+
+    With `unroll`, choose the fewest levels that show a loop, if there is one.
+    """
     views = [Viewer(depth, None, lambda *_: None).whole(net) for depth in range(_DEEPEST)]
     few = max(
         (depth for depth, view in enumerate(views) if view.count() <= _ENOUGH_BOXES), default=0

@@ -26,7 +26,7 @@ MOST_FANS = 12
 @final
 @dataclass(frozen=True)
 class Fan:
-    """The data of one series' fan chart."""
+    """The data for a fan chart: one series' history, its forecast and the prediction interval."""
 
     title: str
     target: str

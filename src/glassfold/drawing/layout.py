@@ -16,7 +16,7 @@ Point = tuple[float, float]
 
 
 class WireRoute(NamedTuple):
-    """The route of one wire on the page."""
+    """The route of one wire (a line between two boxes) in a network diagram."""
 
     points: list[Point]  # it leaves and reaches each of them going straight down
     relevance: float | None
@@ -49,7 +49,7 @@ def _slots(labels: list[str]) -> list[float]:
 
 
 def _ports(labels: list[str], width: float) -> list[float]:
-    """Place labelled wires as near the middle of a box as leaves room for the labels."""
+    """Return where wires meet a box: as near its middle as leaves room for their labels."""
     slots = _slots(labels)
     start = max(_PAD, min((width - sum(slots[:-1])) / 2, width - sum(slots)))
     return [start + sum(slots[:i]) for i in range(len(slots))]
@@ -73,7 +73,7 @@ def lay_out(box: DiagramBox) -> PlacedBox:
 
 
 class _Frame:
-    """Lays out the contents of a frame in rows.
+    """Lays out in rows the boxes and wires inside a frame (a box that contains others).
 
     A box goes in the row below all the boxes that feed it. A wire that crosses a row takes up a
     place in it.
@@ -113,7 +113,7 @@ class _Frame:
         return self.left[row, source.box] + self.parts[source.box].outputs[source.number]
 
     def _ideal_left(self, item: int | Port, row: int) -> float:
-        """Return the left edge that would make the wires from above straightest."""
+        """Return the left edge for a box or a passing wire that best straightens its inputs."""
         if isinstance(item, Port):
             return self._x(item, row - 1)
         fed = [wire for wire in self.box.wires if wire.target.box == item]
@@ -121,7 +121,10 @@ class _Frame:
         return fmean([self._x(w.source, row - 1) - inputs[w.target.number] for w in fed] or [0])
 
     def _place(self, row: int, least: float, most: float) -> None:
-        """Position a row's items near their ideal places, without overlap and within the limits."""
+        """Position a row's boxes and wires without overlap, between x = `least` and x = `most`.
+
+        Each goes as near as it can to where its incoming wires would be straight.
+        """
         ideal = {item: self._ideal_left(item, row) for item in self.rows[row]}
         items = sorted(ideal, key=lambda item: ideal[item] + self._width(item) / 2)
         for item in items:

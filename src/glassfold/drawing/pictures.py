@@ -24,18 +24,18 @@ class Feature(NamedTuple):
 
 
 class Picture(abc.ABC):
-    """One input as the user knows it, which can name its features and show their scores."""
+    """A display of one input, such as a table row or an image, with its features' scores."""
 
     @property
     def parts(self) -> Sequence[str]:
-        """The names of any further outputs, numbered from 1, that each get their own scores."""
+        """The names of outputs that are also explained one by one, such as translated words."""
         return ()
 
     @abc.abstractmethod
     def features(self) -> list[Feature]: ...
 
     def gathered(self, by_group: Scores) -> Scores:
-        """Turn the scores of groups of entries into a score for each feature."""
+        """Turn the scores of groups of input entries into a score for each displayed feature."""
         return by_group
 
     def details(self, scores: Scores) -> dict[str, Any]:
@@ -73,7 +73,7 @@ class Columns(Picture):
 class Window(Picture):
     """A forecast's input window, shown as steps × columns.
 
-    `joint` is the text between a column's name and its step's.
+    `joint` joins a column's name to a time step's in a feature's name, as in "sales on Monday".
     """
 
     columns: list[str]
@@ -97,9 +97,10 @@ class Window(Picture):
         return by_group if self.groups is None else by_group[self.groups]
 
     def html(self, scores: Scores, by_part: Sequence[Scores] = ()) -> Markup:
-        """Draw a line of stripes for each column.
+        """Draw a heat map of the scores, with a row for each column and a stripe for each step.
 
-        In a long window a stripe covers several steps. A constant is spread over all stripes.
+        In a long window a stripe covers several steps. The score of a column that does not vary in
+        time is spread over all its stripes.
         """
         (steps, columns), count = self.cells.T, len(self.columns)
         is_dated = steps >= 0
@@ -186,8 +187,8 @@ def _png_file(pixels: np.ndarray) -> bytes:
 class Words(Picture):
     """A text, shown as coloured words.
 
-    Of n words, group i is word i. Group n + i is the pair of words i and i + 1, and each of them
-    gets half of its score.
+    For n words, the first n scores are the words' own. Score n + i is that of the pair of words i
+    and i + 1, and is split equally between them.
     """
 
     words: list[str]
@@ -206,7 +207,7 @@ class Words(Picture):
 @final
 @dataclass(frozen=True)
 class Phrases(Picture):
-    """A parse tree in post-order, whose features are its words. A phrase scores their sum."""
+    """A parse tree, in post-order, shown with a score for each word and their sum per phrase."""
 
     words: list[str]  # for each node; "" at an inner one
     children: list[tuple[int, int]]

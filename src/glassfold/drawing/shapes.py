@@ -21,7 +21,7 @@ _UP, _DOWN = (tuple(part / 255 for part in colour) for colour in (FOR, AGAINST))
 
 
 class ShapeAxis(NamedTuple):
-    """The values of one column at which a shape function is known."""
+    """The values of one column at which an additive model's shape function was evaluated."""
 
     name: str
     points: np.ndarray  # numbers or dates in order, with straight lines between; or else texts
@@ -60,7 +60,7 @@ def _shorten(text: str, width: int) -> str:
 
 
 def _sort_by_range(shapes: list[ShapeFunction]) -> list[ShapeFunction]:
-    """Sort the shapes with single columns before pairs, and the widest range first."""
+    """Sort shape functions: single columns before pairs, and then by falling range of effect."""
     return sorted(shapes, key=lambda shape: (len(shape.axes), -np.ptp(shape.values)))
 
 
@@ -86,7 +86,7 @@ def as_text(shapes: list[ShapeFunction]) -> str:
 
 
 def as_svg(shapes: list[ShapeFunction]) -> str:
-    """Draw the shapes on one scale, so that a flat shape looks flat."""
+    """Plot shape functions as SVG, all on one scale so that a weak effect looks flat."""
     from matplotlib.figure import Figure
 
     widest = sorted(shapes, key=lambda shape: -np.ptp(shape.values))[:MOST_DRAWN]
@@ -132,7 +132,10 @@ def _ticks(axis: ShapeAxis, most: int) -> tuple[Ints, list[str]]:
 
 
 def _draw_curve(axes: "Axes", shape: ShapeFunction, limits: tuple[float, float]) -> None:
-    """Draw a numeric shape with bins of equal width, so that crowded ranges get the most room."""
+    """Plot a numeric column's shape function, giving every bin the same width.
+
+    So the ranges that hold the most data get the most room.
+    """
     (axis,) = shape.axes
     axes.axhline(0, color="#bbb", linewidth=0.6)
     axes.plot(shape.values, color=MODEL)

@@ -62,7 +62,10 @@ class DiagramBox:
 
 
 def _types(type_: Type) -> list[str]:
-    """Return a label for each wire of a type. Of very many, only the first few are labelled."""
+    """Return a label for each wire that a value of this type is drawn as: one per tuple item.
+
+    If there are very many, only the first two are labelled, and the last gives their count.
+    """
     labels = [str(atom) for atom in atoms(type_)]
     if len(labels) <= _MOST_LABELS:
         return labels
@@ -72,7 +75,7 @@ def _types(type_: Type) -> list[str]:
 @final
 @dataclass(frozen=True)
 class Viewer:
-    """Builds the boxes of a diagram, opening parts down to `depth` levels."""
+    """Builds the boxes of a diagram, showing nested layers down to `depth` levels."""
 
     depth: int
     unroll: int | None
@@ -129,7 +132,7 @@ class Viewer:
     def _add(
         self, frame: DiagramBox, box: DiagramBox, sources: list[Port], trail: str
     ) -> list[Port]:
-        """Put a box in a frame, wire its inputs, and return its output ports."""
+        """Add a box to the enclosing box `frame`, connect its inputs, and return its outputs."""
         at, amounts = len(frame.boxes), self._wire_relevances(trail, BEFORE, len(sources))
         frame.boxes.append(box)
         frame.wires += [DiagramWire(s, Port(at, i), amounts[i]) for i, s in enumerate(sources)]
@@ -142,7 +145,7 @@ class Viewer:
         trail: str,
         ports: Sequence[int | None] | None = None,
     ) -> None:
-        """Wire some ports to the outputs of their frame."""
+        """Draw wires from `sources` to the outputs of the enclosing box, `frame`."""
         amounts = self._wire_relevances(trail, AFTER, len(sources))
         ports = range(len(sources)) if ports is None else ports
         frame.wires += [

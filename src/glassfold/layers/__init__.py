@@ -1,1 +1,1 @@
-"""The layers that users name. Each is a composition of core nodes, so it needs no rules."""
+"""The public layers. Each is built from primitives, whose rules also explain and bound it."""

@@ -18,7 +18,7 @@ Activation: TypeAlias = "str | Architecture | Callable[[Any], Any] | None"
 
 
 def activation(function: Activation) -> Architecture:
-    """Apply a function to each number. It is given by name, as an architecture, or in Python.
+    """Apply an activation to each number. Give its name, an architecture or a Python function.
 
     Args:
         function: What to apply. The names are "relu", "leaky_relu", "elu", "gelu", "silu",

@@ -199,7 +199,10 @@ def batch_norm(*, momentum: float = 0.1, epsilon: float = 1e-5) -> Architecture:
         (Array(28, 28, 3), 6)
     """
     if not 0 < momentum <= 1 or not epsilon > 0:
-        raise GlassfoldError("Batch norm needs a momentum in (0, 1] and an epsilon above 0.")
+        raise GlassfoldError(
+            "Batch norm needs a momentum in (0, 1] and an epsilon above 0, but got "
+            f"momentum={momentum!r} and epsilon={epsilon!r}."
+        )
 
     def build(dom: Type, site: BuildSite) -> Network:
         channels = expect_array(dom, least_rank=1).shape[-1]

@@ -18,7 +18,7 @@ def expand_matmul(dom: Type) -> Network:
     """Return a network of other primitives that computes what `MatMul(dom)` does."""
 
     def spread(x: Wire, at: int) -> Wire:
-        """Insert an axis of size 1, with `at` axes after it."""
+        """Insert an axis of size 1 before the last `at` axes of `x`, for broadcasting."""
         cut = len(x.shape) - at
         return reshape(*x.shape[:cut], 1, *x.shape[cut:])(x)
 

@@ -1,4 +1,4 @@
-"""Recurrent and recursive cells. Each is its equations, wired from dense layers.
+"""Recurrent and recursive cells. Each is built from dense layers, following its equations.
 
 They are from Elman (1990), Hochreiter and Schmidhuber (1997), Cho et al. (2014), and Tai, Socher
 and Manning (2015).
@@ -108,7 +108,7 @@ def gru(units: int, *, reset: str = "after") -> Architecture:
 
 
 def recursive(units: int, activation: Activation = "tanh") -> tuple[Architecture, Architecture]:
-    """Return the leaf and node of a plain recursive network, to pass to `gf.tree_fold`.
+    """Return the leaf cell and node cell of a plain recursive network, for `gf.tree_fold`.
 
     Args:
         units: The size of the state at each node.
@@ -127,7 +127,7 @@ def recursive(units: int, activation: Activation = "tanh") -> tuple[Architecture
 
 
 def tree_lstm(units: int) -> tuple[Architecture, Architecture]:
-    """Return the leaf and node of the binary Tree-LSTM, which has a forget gate for each child.
+    """Return the leaf cell and node cell of the binary Tree-LSTM, with a forget gate per child.
 
     It follows Tai, Socher and Manning, 2015. The forget gates' biases start at 1.
 

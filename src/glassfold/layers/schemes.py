@@ -1,7 +1,8 @@
 """The recursion schemes that Olah (2015) matched with network shapes.
 
-A cell maps `(state, input)` to `(state, output)`. Where a scheme's input is paired with a
-context, as in `(sequence, context)`, its part gets `(input, context)` in place of the input.
+A cell maps `(state, input)` to `(state, output)`. A scheme's input may be paired with a context
+that every step reads, as in `(sequence, context)`. Its cell or layer then gets `(input, context)`
+in place of the input.
 """
 
 from collections.abc import Callable
@@ -54,7 +55,7 @@ def map_(each: Term) -> Architecture:
 def scan(cell: Term, *, reverse: bool = False) -> Architecture:
     """Run a cell along a sequence from a given state, and give its final state and its outputs.
 
-    `fold` and `map_accum` are this scheme started from zeros. Use it to continue a stream.
+    `fold` and `map_accum` are scans that start from zeros. Use `scan` to continue a stream.
 
     Args:
         cell: One step, from `(state, input)` to `(state, output)`, such as `gf.lstm(16)`.
@@ -217,7 +218,8 @@ def tree_fold(
 ) -> Architecture:
     """Fold a tree from its leaves up: `leaf` makes an item a state, and `node` joins two states.
 
-    If the input is a pair `(tree, context)`, both parts get the context after their other inputs.
+    If the input is a pair `(tree, context)`, `leaf` and `node` both get the context after their
+    other inputs.
 
     Args:
         leaf: The layer or network from a leaf's item to a state. The items at inner nodes are not

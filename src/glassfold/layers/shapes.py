@@ -42,7 +42,9 @@ def reshape(*shape: int) -> Architecture:
         Array(28, 28, 1)
     """
     if shape.count(-1) > 1:
-        raise GlassfoldError("Only one size of a shape may be −1.")
+        raise GlassfoldError(
+            f"Only one size of a shape may be −1, but gf.reshape was given {shape}."
+        )
     known = Array(*(1 if size == -1 else size for size in shape))
 
     def build(dom: Type, _: BuildSite) -> Network:

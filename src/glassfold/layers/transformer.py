@@ -60,7 +60,10 @@ def layer_norm(*, epsilon: float = 1e-5) -> Architecture:
 
 
 def standardisation(epsilon: float) -> Architecture:
-    """Standardise the last axis to mean 0 and variance 1. The standard deviation acts as a gate."""
+    """Standardise the last axis to mean 0 and variance 1.
+
+    LRP gives no relevance to the standard deviation, which it treats as a gate.
+    """
 
     def mean(x: Wire) -> Wire:
         average = reduce("mean")(x)
@@ -236,7 +239,7 @@ def transformer(
 
 
 def _on_steps(name: str, of_width: Callable[[int], Architecture]) -> Architecture:
-    """Make a layer that takes a sequence of vectors, or a matrix with a vector in each row."""
+    """Make a layer for sequences of vectors that also accepts a matrix, with a row per step."""
 
     def build(dom: Any, site: BuildSite) -> Network:
         match dom:

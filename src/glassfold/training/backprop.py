@@ -61,8 +61,8 @@ def feed(net: Network, x: Value) -> list[Value]:
 def layer_gradient(layer: Network, x: Value, loss: LossLike) -> Floats:
     """Return the gradient of a loss in one dense layer's weights and biases.
 
-    It is `∇₍ₓ,L₎(T) = s · (x, 1)ᵀ`, where s is the erosion before the activation (Jacobs and
-    Sprunger, Lemma 4.2). The mask plays no part here. It is applied when T is updated.
+    It is `∇₍ₓ,L₎(T) = s · (x, 1)ᵀ`, where s is the loss's gradient (erosion) before the activation
+    (Jacobs and Sprunger, Lemma 4.2). The mask plays no part here. It is applied when T is updated.
 
     Args:
         layer: A network of one dense layer and its activation, such as `net[0]`.
@@ -122,9 +122,9 @@ class _LayerState:
 
 @final
 class Learner:
-    """A network together with a training scheme: an Optax optimiser for each layer.
+    """A network together with its update rule: an Optax optimiser for each layer.
 
-    Learners compose with `>>`, and a step is a functor whatever the scheme, because each layer
+    Learners compose with `>>`, and a step is a functor whatever the optimisers, because each layer
     keeps its own optimiser state. `learner.net` is the network as it has been trained so far.
 
     Args:
@@ -154,7 +154,7 @@ class Learner:
         return _learner(self._net >> other._net, self._layers + other._layers)
 
     def step(self, x: Value, loss: LossLike) -> "Learner":
-        """Take one training step on one example, passing the erosion back from the last layer.
+        """Take one training step on one example, passing the gradient back from the last layer.
 
         Args:
             x: One input.

@@ -33,7 +33,7 @@ OVERSHOOT = 1.1  # training on a slightly larger box proves more of the new exam
 
 
 class GrowingBoxes(NamedTuple):
-    """The boxes around the training examples, which grow as training goes on."""
+    """The perturbation intervals around the examples in certified training, which grow from 0."""
 
     near: Neighbourhood
     ramp: Numeric  # the steps in which the boxes grow from points to their full size
@@ -81,7 +81,8 @@ class CertifiedLoss:
     ) -> jax.Array:
         """Return the certified loss of a batch.
 
-        `plain` is the loss at the examples themselves. The bounds are of inference mode.
+        `plain` is the loss at the examples themselves. The bounds are computed with the network in
+        inference mode.
         """
         (net, statistics), (x, target, rows) = model, batch
         grown = jnp.minimum(step / boxes.ramp, 1).astype(rows.dtype)

@@ -42,8 +42,8 @@ class Progress:
 class CheckpointFile:
     """The file in which a training run keeps its progress.
 
-    `run` is a digest of the data, the first weights and the options, and `formulas` is one of the
-    loss and the optimiser. Only a run with the same digests can resume from the file.
+    `run` is a hash of the data, the initial weights and the options, and `formulas` is a hash of
+    the loss and the optimiser. Only a run with the same hashes can resume from the file.
     """
 
     def __init__(

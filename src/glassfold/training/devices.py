@@ -42,11 +42,17 @@ class Devices:
             available = list(dict.fromkeys(wanted))
         elif wanted is not None:
             if whole_number("devices", wanted) > len(available):
-                raise GlassfoldError(f"JAX has {counted(len(available), 'device')}, not {wanted}.")
+                raise GlassfoldError(
+                    f"JAX has {counted(len(available), 'device')}, not {wanted}. Ask for fewer "
+                    "devices."
+                )
             available = available[:wanted]
         devices = Devices(Mesh(np.array(available), (_ROWS,)))
         if not devices.mesh.local_devices:
-            raise GlassfoldError("None of these devices belongs to this process.")
+            raise GlassfoldError(
+                "None of these devices belongs to this process. Include one of "
+                "jax.local_devices() in devices=."
+            )
         return devices
 
     @property
@@ -151,7 +157,10 @@ def join(coordinator: str, processes: int, process: int, seconds: int = 120) -> 
     if not host or not port.isdigit() or not 0 < int(port) < 2**16:
         raise GlassfoldError(f"Give the coordinator as HOST:PORT, not {coordinator!r}.")
     if whole_number("The process", process, least=0) >= whole_number("The processes", processes):
-        raise GlassfoldError(f"The {processes} processes count from 0 to {processes - 1}.")
+        raise GlassfoldError(
+            f"The {processes} processes count from 0 to {processes - 1}, so --process cannot be "
+            f"{process}."
+        )
     whole_number("The wait", seconds)
     joined: Future[None] = Future()
 

@@ -30,7 +30,7 @@ PART_BYTES, PART_STEPS = 2**22, 256  # the most that is read from a source at a 
 
 
 class Shard(NamedTuple):
-    """Some packed examples, and the schedule of the batches to take from them."""
+    """A part of the data that is in memory, with the schedule of the batches to take from it."""
 
     data: Store
     plan: Schedule
@@ -53,7 +53,8 @@ def _pack_examples(role: str, net: Network, settings: StepSettings, xs: Value, y
     inputs, targets = map(size, data)
     if inputs != targets or not inputs:
         raise GlassfoldError(
-            f"The {role} data has {counted(inputs, 'input')} and {counted(targets, 'target')}."
+            f"The {role} data has {counted(inputs, 'input')} and {counted(targets, 'target')}. "
+            "Give at least one input, and one target for each."
         )
     check_finite(data[0], f"{role} inputs")
     return jax.tree.map(np.asarray, data)
@@ -63,8 +64,8 @@ def _pack_examples(role: str, net: Network, settings: StepSettings, xs: Value, y
 class InMemory:
     """Examples that are all held in memory.
 
-    `passes` is how often they will be used, which decides how much compiling pays. A pass takes
-    them all, or those at the `chosen` positions.
+    `passes` is the number of epochs, which decides how many padded lengths are worth compiling for.
+    An epoch takes all the examples, or those at the `chosen` positions.
     """
 
     def __init__(
@@ -93,7 +94,7 @@ class InMemory:
         return digest(self.data)
 
     def shards(self, random: np.random.Generator | None, is_ordered: bool) -> Iterator[Shard]:
-        """Yield the shards of one pass over the examples.
+        """Yield the examples with the schedule of their batches, for one epoch.
 
         They are shuffled if `random` is given. Otherwise they keep their order if `is_ordered`, and
         are sorted by length if not.
@@ -176,9 +177,10 @@ class Streamed:
             )
 
     def _shard(self, stores: list[Store], batches: list[Ints]) -> Shard:
-        """Join some batches into one shard.
+        """Join some batches from the source into one block of data, with its schedule.
 
-        Its arrays only ever grow, mostly by doubling, so that few programs are compiled.
+        The block's arrays never shrink from one call to the next, and mostly grow by doubling, so
+        that few programs are compiled.
         """
         data = padding.round_capacities(concatenate_stores(stores))
         lengths, leaves = padding.spans(data), jax.tree.leaves(data)
@@ -201,7 +203,7 @@ class Streamed:
 
 
 def _forget_longest(store: Store) -> Store:
-    """Forget the longest length in a store, so that it does not cause a new compilation.
+    """Replace the recorded longest length of packed sequences by a constant, to avoid recompiling.
 
     Each batch is padded to the length that the schedule gives it.
     """

@@ -136,7 +136,10 @@ def fit(
     _check_options(net, validation, patience, average)
     objective = _adapt_to_last_layer(objective, net, is_for_proof=radius is not None)
     if (radius is None and proof_weight is not None) or (resume and checkpoint is None):
-        raise GlassfoldError("proof_weight needs a radius, and resume needs a checkpoint.")
+        raise GlassfoldError(
+            "proof_weight needs a radius, and resume needs a checkpoint. Give gf.fit radius= with "
+            "proof_weight=, and checkpoint= with resume=True."
+        )
     certified = near = None
     if radius is not None:
         certified, near = CertifiedLoss.of(net, objective, radius, proof_weight, dtype)
@@ -220,7 +223,10 @@ def _adapt_to_last_layer(objective: Objective, net: Network, is_for_proof: bool)
         return objective
     problem = f"{name} takes logits, but this network ends in a {net.label}."
     if is_for_proof:
-        raise GlassfoldError(f"{problem} Train without it.")
+        raise GlassfoldError(
+            f"{problem} Train without it: training with a radius needs that last activation "
+            "removed."
+        )
     message = f"{problem} The loss undoes that, but is more accurate if you train without it."
     warnings.warn(message, GlassfoldWarning, stacklevel=3)
     return on_probabilities(objective, is_binary=net.label == "sigmoid")

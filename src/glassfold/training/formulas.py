@@ -1,4 +1,4 @@
-"""Digest a run's optimiser and loss, so that a checkpoint can tell whether they have changed.
+"""Hash a run's optimiser and loss, so that a checkpoint can tell whether they have changed.
 
 They are functions, so their settings show only when they are traced.
 """
@@ -21,7 +21,7 @@ from glassfold.training.steps import State, StepSettings
 
 
 def digest_formulas(settings: StepSettings, state: State, data: Store | None) -> str:
-    """Digest the optimiser's update, and the loss too if there is `data` to trace it on."""
+    """Hash the optimiser's update, and the loss too if there is `data` to trace it on."""
     optimizer = optax.with_extra_args_support(settings.optimizer)
 
     def formulas(state: State, example: Any) -> object:

@@ -32,9 +32,9 @@ def training_mode(
 ) -> tuple[Value, Statistics]:
     """Run a batch in training mode, and return its outputs and the new running statistics.
 
-    This is for a training loop of your own: dropout draws, and batch norm reads the batch. Pass the
-    statistics on from step to step, and at the end put them into the network with
-    `gf.with_statistics`.
+    This is for a training loop of your own: dropout is active, and batch norm uses the batch's own
+    statistics. Pass the statistics on from step to step, and at the end put them into the network
+    with `gf.with_statistics`.
 
     Args:
         net: The network.
@@ -89,7 +89,7 @@ def run_training(
 
 
 def run_inference(net: Network, x: Value, rows: Rows, statistics: Statistics) -> Value:
-    """Run in inference mode with statistics kept outside the network, to avoid recompiling."""
+    """Run in inference mode with batch-norm statistics passed in, to avoid recompiling."""
 
     def rule(node: Primitive, x: Value, scope: Scope) -> Value:
         if isinstance(node, BatchNorm) and not scope.is_frozen:
@@ -123,7 +123,7 @@ def _update_statistics(
     visits: tuple[jax.Array, jax.Array, jax.Array],
     momentum: float,
 ) -> tuple[jax.Array, jax.Array]:
-    """Move a batch norm's running statistics toward the pooled ones of all its calls."""
+    """Move a batch norm's running statistics toward this batch's, pooled over all its calls."""
     counts, means, variances = visits
     total, counts = counts.sum(), counts[:, None]
     mean = (counts * means).sum(0) / jnp.maximum(total, 1)
@@ -134,7 +134,7 @@ def _update_statistics(
 
 
 def _batch_norms(net: Network) -> dict[str, BatchNorm]:
-    """Return the batch norms that are not frozen, by their places."""
+    """Return the batch norms that are not frozen, keyed by their paths in the network."""
     frozen = [path for path, node in nodes(net) if isinstance(node, Frozen)]
     return {
         spell(path): node

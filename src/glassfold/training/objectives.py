@@ -44,7 +44,10 @@ from glassfold.ndarrays import Floats
 def _check_values(targets: np.ndarray, shape: tuple[int, ...], _: bool) -> None:
     given = targets.shape[1:]
     if squeeze_shape(given) != squeeze_shape(shape):
-        raise GlassfoldError(f"Each output has shape {shape}, but each target has shape {given}.")
+        raise GlassfoldError(
+            f"Each output has shape {shape}, but each target has shape {given}. This loss needs "
+            "targets shaped like the network's outputs."
+        )
 
 
 def _check_binary_targets(targets: Floats, shape: tuple[int, ...], inside: bool) -> None:
@@ -70,7 +73,7 @@ def _like(y: jax.Array, target: jax.Array) -> jax.Array:
 @final
 @dataclass(frozen=True)
 class Objective:
-    """A loss function, with the check of its targets."""
+    """A loss function, together with a function that checks that the targets suit it."""
 
     each: Callable[[Value, Value], jax.Array]  # the loss of one output, given its target
     check: Callable[[np.ndarray, tuple[int, ...], bool], None] | None = (
@@ -123,13 +126,19 @@ class Objective:
             self._check(cod.item, store.values, inside=True)
         elif self.check is not None and len(store):
             if not isinstance(cod, Array):
-                raise GlassfoldError(f"A loss needs numbers, but the network gives {cod}.")
+                raise GlassfoldError(
+                    f"A loss needs numbers, but the network gives {cod}. Train a network whose "
+                    "output is an Array, such as logits."
+                )
             self.check(store, cod.shape, inside)
 
     def mean(
         self, y: Value, target: Value, live: jax.Array | None
     ) -> tuple[Any, jax.Array, jax.Array]:
-        """Return a batch's mean loss, its number of terms, and whether its lengths agree."""
+        """Return a batch's mean loss, and the number of terms in that mean.
+
+        The third result is whether each target sequence is as long as its output.
+        """
         if isinstance(y, Padded | TreeValue):
             return self._mean_over_places(y, target, live)
         is_ragged = any(isinstance(part, Padded | TreeValue) for part in atoms(y))
@@ -301,8 +310,9 @@ def objective_for(loss: object, cod: Type, class_weights: Any = None) -> Objecti
 def _classes_read_by(loss: Callable[[Value, Value], Value], cod: Type) -> int | None:
     """Return the number of classes if a user's loss reads its target as a class, or else None.
 
-    A loss that indexes the output by its target cannot tell apart the targets past the last class,
-    and takes −1 for the last or for none. One that reads a count or a sign does otherwise.
+    The loss is tried on targets out of range. One that indexes the output by its target gives the
+    same value for all targets past the last class, and treats −1 as the last class or as no label.
+    One that reads the target as a count or a sign does not.
     """
     while isinstance(cod, Seq | Tree):
         cod = cod.item

@@ -1,8 +1,9 @@
 """Compute the gradient of a loop's dense layers as one matrix product after the loop.
 
-A dense layer's gradient is `Σₜ erosionₜ ⊗ inputₜ`. Left to itself, JAX adds each step's outer
-product to a whole matrix. Here each step is given a placeholder, and returns its input and erosion
-as if they were that placeholder's gradient. They are then stacked and multiplied once.
+A dense layer's gradient is `Σₜ δₜ ⊗ inputₜ`, where δₜ is the gradient at its output. Left to
+itself, JAX adds each step's outer product to a whole matrix. Here each step is given a placeholder,
+and returns its input and δₜ as if they were that placeholder's gradient. They are then stacked and
+multiplied once.
 """
 
 import functools
@@ -32,9 +33,11 @@ STACKING_COST = 2  # the cost of stacking one number, relative to that of updati
 def defer_outer_products(
     body: Network, length: int, scope: Scope
 ) -> tuple[list[Placeholder], Callable[[list[Placeholder]], Rule]]:
-    """Return placeholders for every step of a loop, and a function from one step's to its rule.
+    """Prepare a loop so that its dense layers' gradients are computed once, after its last step.
 
-    The rule has no forward derivative, so it is only for a gradient that we take ourselves.
+    Return placeholders that collect each step's inputs and gradients, and a function from one
+    step's placeholders to its rule for primitives. The rule supports only reverse-mode
+    differentiation, so it is only for gradients that glassfold takes itself.
     """
     rows, dtype = scope.rows.count, scope.rows.dtype
     layers = {
@@ -65,7 +68,7 @@ class _Layer(NamedTuple):
     """A dense layer's weights, laid out once for the forward pass and once for the backward.
 
     On few rows that is up to 3 times as fast. The backward matrix is split by the parts of the
-    input, since often one of them needs no erosion.
+    input, since often one of them needs no gradient.
     """
 
     affine: WeightAndBias

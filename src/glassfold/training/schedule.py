@@ -19,21 +19,21 @@ _MOST_CAPACITIES, _WORTH_COMPILING = 6, 150_000  # in padded places, over the wh
 @final
 @dataclass(frozen=True)
 class Schedule:
-    """One pass over the examples: each of them is in exactly one batch."""
+    """The assignment of examples to batches for one epoch. Each is in exactly one batch."""
 
     batches: NDArray[np.int32]  # steps × batch size; −1 fills a batch that is short
     reaches: Ints  # for each step, the length that its sequences are padded to
     has_gaps: bool
 
     def divisible_by(self, devices: int) -> "Schedule":
-        """Widen the batches with gaps, so that they divide evenly among the devices."""
+        """Pad the batches with empty rows, so that they divide evenly among the devices."""
         if not (missing := -self.batches.shape[1] % devices):
             return self
         wider = np.pad(self.batches, [(0, 0), (0, missing)], constant_values=-1)
         return Schedule(wider, self.reaches, True)
 
     def runs(self) -> Iterator[tuple[int, int, int]]:
-        """Yield `(start, stop, reach)` for each run of steps that have one padded length."""
+        """Yield `(start, stop, length)` for each run of batches that are padded to one length."""
         edges = [0, *(np.flatnonzero(np.diff(self.reaches)) + 1).tolist(), len(self.reaches)]
         for start, stop in itertools.pairwise(edges):
             yield start, stop, int(self.reaches[start])
@@ -72,7 +72,8 @@ def _cut_into_batches(
 def choose_capacities(sizes: np.ndarray, passes: int, count: int | None = None) -> np.ndarray:
     """Choose the few lengths that batches are padded to.
 
-    Each costs a compilation, so it must save enough padding, unless their `count` is given.
+    Each length costs a compilation, so one is added only if it saves enough padding. If `count` is
+    given, up to that many are chosen whatever they save.
     """
     lengths, counts = np.unique(np.maximum(sizes, 1), return_counts=True)
     shorter, edges = np.cumsum(counts), np.array([len(lengths) - 1])

@@ -90,7 +90,10 @@ def start(
 
 @final
 class StepRange(eqx.Module):
-    """The steps `first` to `stop` of a schedule. Changing those two causes no recompilation."""
+    """The batches `first` to `stop` of an epoch, with the data that they are taken from.
+
+    Changing `first` or `stop` causes no recompilation.
+    """
 
     data: Store
     batches: jax.Array
@@ -103,7 +106,7 @@ class StepRange(eqx.Module):
 def _fold_batches(
     step: Callable[[C, Value, Value, Rows], C], carried: C, span: StepRange, settings: StepSettings
 ) -> C:
-    """Fold `step` over a span of the batches.
+    """Apply `step` to each batch of a range in turn, passing `carried` from one to the next.
 
     Small batches are gathered many at a time: XLA gives each gather to its thread pool, and
     that costs more than a small step does.

@@ -64,7 +64,8 @@ class Trainer:
     ) -> None:
         """Open the checkpoint, resuming from it if asked, and check that all processes agree.
 
-        `run` and `formulas` compute the digests that a `CheckpointFile` takes, and are slow.
+        `run` and `formulas` compute the hashes that identify this run in a `CheckpointFile`. They
+        are passed as functions because they are slow.
         """
         devices = self.settings.devices
         if path is None and not devices.span_processes:
@@ -184,10 +185,16 @@ class Trainer:
 
 
 def _read_tally(tally: Tally, what: str, when: str) -> tuple[float, int]:
-    """Return a tally's loss and number of terms, after checking that training is still sound."""
+    """Return the accumulated loss and its number of terms.
+
+    Raise an error if the loss is not finite, or if a target's length differed from its output's.
+    """
     loss, terms, lengths_agree = jax.device_get(tally)
     if not lengths_agree:
-        raise GlassfoldError("A target is not as long as the network's output for its example.")
+        raise GlassfoldError(
+            "A target is not as long as the network's output for its example. Give a target for "
+            "each step or node of the output."
+        )
     if not np.isfinite(loss):
         raise _divergence_error(what, when)
     return float(loss), int(terms)

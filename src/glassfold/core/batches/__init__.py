@@ -1,1 +1,1 @@
-"""Batches of examples: packed without padding, padded for the walk, or flattened to entries."""
+"""Batches of examples: packed without padding, padded to be run, or flattened to a matrix."""

@@ -14,7 +14,10 @@ from glassfold.core.values import Numeric, Value, is_traced
 
 
 def over(type_: Type, function: Callable[..., Value], *values: Value) -> Value:
-    """Apply `function(atom, …)` at each Array and Token of values that share one structure."""
+    """Map a function over the arrays and tokens of several values of one type, in step.
+
+    Each call gets the Array or Token type at one position, and then what each value holds there.
+    """
     if isinstance(type_, tuple):
         return tuple(
             over(part, function, *inner) for part, *inner in zip(type_, *values, strict=True)
@@ -47,7 +50,7 @@ def flat(type_: Type, value: Value) -> Any:
 
 
 def unflat(type_: Type, like: Value, entries: Numeric) -> Value:
-    """Undo `flat`, giving the entries the shapes of `like`."""
+    """Reshape a rows × entries matrix into a batch that is shaped as `like` is, undoing `flat`."""
     start = 0
 
     def cut(_: Type, leaf: Numeric) -> Numeric:
@@ -59,7 +62,7 @@ def unflat(type_: Type, like: Value, entries: Numeric) -> Value:
 
 
 def live_entries(type_: Type, value: Value) -> Any:
-    """Return a mask of the entries of `flat` that are not padding."""
+    """Return a rows × entries mask of a flattened batch, which is false at the padding."""
 
     def masks(type_: Type, value: Value, live: Numeric) -> Iterator[Any]:
         if isinstance(type_, tuple):

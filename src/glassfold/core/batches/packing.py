@@ -30,16 +30,19 @@ class Ragged(eqx.Module):
 
 
 def size(store: Store) -> int:
-    """Return the number of examples in a store."""
+    """Return the number of examples in a store (a batch that is packed without padding)."""
     parts = jax.tree.leaves(store, is_leaf=lambda part: isinstance(part, Ragged))
     sizes = {len(part.starts if isinstance(part, Ragged) else part) for part in parts}
     if len(sizes) > 1:
-        raise GlassfoldError(f"The parts of a tuple differ in length: {sorted(sizes)}.")
+        raise GlassfoldError(
+            f"The parts of a tuple differ in length: {sorted(sizes)}. Give each part the same "
+            "number of examples or steps."
+        )
     return sizes.pop() if sizes else 0
 
 
 def pack(type_: Type, examples: Value, dtype: Float) -> Store:
-    """Pack listed or stacked examples into a store.
+    """Check listed or stacked examples against a type, and pack them without padding.
 
     If one example was given for a batch, or a batch for one example, the error says so.
     """
@@ -67,7 +70,10 @@ def pack(type_: Type, examples: Value, dtype: Float) -> Store:
 
 
 def pack_without_hints(type_: "Type | Any", examples: Value, dtype: Float) -> Store:
-    """Pack examples, items of sequences or targets, without `pack`'s hints in its errors."""
+    """Check values against a type, and pack them without padding.
+
+    Unlike `pack`, its errors never suggest that one example was mistaken for a batch.
+    """
     if isinstance(type_, tuple):
         return _pack_tuples(type_, examples, dtype)
     if isinstance(type_, Seq | Tree):
@@ -193,10 +199,16 @@ def _pack_stacked(type_: Seq | Tree, examples: Value, dtype: Float) -> Ragged:
     starts = np.arange(rows, dtype=np.int32) * np.int32(capacity)
     lengths = np.full(rows, capacity) if lengths is None else _numeric(lengths, type_)
     if lengths.shape != (rows,) or lengths.dtype.kind not in "iu":
-        raise GlassfoldError(f"Expected {rows} whole lengths, but got {_describe(lengths)}.")
+        raise GlassfoldError(
+            f"Expected {rows} whole lengths, one for each padded sequence or tree, but got "
+            f"{_describe(lengths)}."
+        )
     if not is_traced(lengths) and np.any(lengths != capacity):
         if lengths.min() < 0 or lengths.max() > capacity:
-            raise GlassfoldError(f"Each length must lie between 0 and the capacity, {capacity}.")
+            raise GlassfoldError(
+                f"Each length must lie between 0 and the capacity, {capacity}, which is the length "
+                "of the padded arrays."
+            )
         real = np.flatnonzero(np.arange(capacity)[None] < lengths[:, None])
         flat = jax.tree.map(lambda a: a[real], flat)  # drop the padding unread
         starts, capacity = (np.cumsum(lengths) - lengths).astype(np.int32), int(lengths.max())
@@ -216,7 +228,7 @@ def _ragged(
 
 
 def concatenate_stores(stores: list[Store]) -> Store:
-    """Concatenate the examples of several stores."""
+    """Concatenate several packed batches of examples into one."""
     first = stores[0]
     if len(stores) == 1:
         return first
@@ -249,7 +261,10 @@ def check_finite(store: Store, what: str) -> None:
 
 
 def _first_not_finite(store: Store) -> tuple[int, str] | None:
-    """Return the row of the first NaN or infinity, and words for its place in the row, or None."""
+    """Locate the first NaN or infinity in packed examples, or return None if there is none.
+
+    The result is the example's number, and text for a message, such as ", position 3".
+    """
     if isinstance(store, tuple):
         each = enumerate(map(_first_not_finite, store))
         return min(

@@ -24,14 +24,17 @@ def power_of_two(least: int) -> int:
 
 
 def bucket(length: int) -> int:
-    """Round a length up to a power of two, or to a finer step if doubling would waste much."""
+    """Return the length to pad to: the next power of two, or less if that would waste much."""
     whole = max(SHORTEST_BUCKET, power_of_two(length))
     step = whole if whole <= _LONG else whole // 8
     return max(1, -(-int(length) // step)) * step
 
 
 def spans(store: Store) -> np.ndarray:
-    """Return each example's longest length, among its sequences and trees whose lengths vary."""
+    """Return the length of each packed example's longest sequence or tree.
+
+    Inputs that have the same length in every example need no padding, so they count as 0.
+    """
     varying = [part.lengths for part in atoms(store) if isinstance(part, Ragged) and not part.even]
     return np.max([np.zeros(size(store), np.int32), *varying], axis=0)
 
@@ -39,8 +42,8 @@ def spans(store: Store) -> np.ndarray:
 def separate_long_examples(lengths: np.ndarray, width: int) -> list[tuple[NDArray[np.int32], int]]:
     """Separate the very long examples from the rest, and give each group its batch size.
 
-    A very long example goes alone: a batch padded to its length would be several times all the
-    data.
+    A very long example is run alone, since a full batch padded to its length would take several
+    times the memory of all the data.
     """
     is_giant = lengths > max(_FEW_PLACES, 4 * lengths.sum(dtype=np.int64)) / width
     rows = np.arange(len(lengths), dtype=np.int32)
@@ -49,7 +52,7 @@ def separate_long_examples(lengths: np.ndarray, width: int) -> list[tuple[NDArra
 
 
 def round_capacities(store: Store) -> Store:
-    """Round a store's capacities up to buckets, so that they do not follow its exact lengths."""
+    """Round up the lengths that packed examples will be padded to, so that fewer shapes occur."""
 
     def loosen(part: Store) -> Store:
         if not isinstance(part, Ragged):
@@ -62,7 +65,10 @@ def round_capacities(store: Store) -> Store:
 
 
 def take(store: Store, rows: Numeric, reach: int | None = None) -> Value:
-    """Gather these rows into a padded batch. None of their sequences may exceed `reach`."""
+    """Gather the packed examples at `rows` into a batch, padded to a length of at most `reach`.
+
+    None of their sequences may be longer than `reach`.
+    """
     xp: Any = jnp if is_traced((store, rows)) else np
 
     def pick(array: Numeric, where: Numeric) -> Numeric:
@@ -91,17 +97,17 @@ def take(store: Store, rows: Numeric, reach: int | None = None) -> Value:
 @final
 @dataclass(frozen=True)
 class BatchLimits:
-    """The limits on the size of one batch, for a network that needs any."""
+    """Limits on a batch's examples times their length, which bound a large network's memory."""
 
     places: int | None = None  # its examples times their length
     pairs: int | None = None  # its examples times the square of that
     step: int = 4  # the least by which two padded lengths differ, if places are limited
 
     def reach(self, length: int) -> int:
-        """Return the length to pad to.
+        """Return the length that a sequence of this length is padded to.
 
-        Where each place is costly the steps are finer, since padding then costs more than compiling
-        further lengths does.
+        A large network gets a finer choice of lengths, since for it padding costs more time than
+        compiling for further lengths does.
         """
         if self.places is None:
             return bucket(length)
@@ -122,8 +128,8 @@ def batches(
 ) -> Iterator[tuple[Ints, Ints, Callable[[Store, Ints], Value]]]:
     """Yield the examples in order of length, in batches of few shapes.
 
-    Each batch is its examples' positions, those positions repeated to fill it, and a function that
-    takes rows from any such store at the batch's shape.
+    Each item has the examples' indices, those indices repeated to fill the batch, and a function
+    that gathers and pads rows of this store, or of another with the same lengths.
     """
     lengths = np.resize(spans(round_capacities(store)), count)
     is_sequence = any(isinstance(part, Ragged) for part in atoms(store))
@@ -147,7 +153,10 @@ def batches(
 def chunks(
     store: Store, count: int, most: int, limit: BatchLimits = NO_LIMITS
 ) -> Iterator[tuple[np.ndarray, np.ndarray, Value]]:
-    """Yield what `batches` does, with each padded batch in place of the function."""
+    """Yield padded batches of the examples, in order of length.
+
+    Each item has the examples' indices, those indices repeated to fill the batch, and the batch.
+    """
     for rows, filled, pick in batches(store, count, most, limit):
         yield rows, filled, pick(store, filled)
 
@@ -160,7 +169,7 @@ def resize_array(array: Numeric, shape: tuple[int, ...]) -> Numeric:
 
 
 def example(batch: Value, row: int) -> Value:
-    """Return one row as the user would write it: without padding, where its lengths are known."""
+    """Return one example of a padded batch, with its padding removed if its lengths are known."""
     if isinstance(batch, tuple):
         return tuple(example(part, row) for part in batch)
     if not isinstance(batch, Padded | TreeValue):
@@ -191,7 +200,7 @@ def _drop_even_padding(batch: Value) -> Value:
 
 
 def stacked(batch: Value) -> Value:
-    """Return a batch as the user would stack it: sequences without lengths become plain arrays."""
+    """Unwrap a batch's sequences into plain stacked arrays, where they have no padding."""
 
     def plain(part: Value) -> Value:
         if not isinstance(part, Padded | TreeValue):
@@ -204,7 +213,7 @@ def stacked(batch: Value) -> Value:
 
 
 def padded_as(x: Value, scores: Value) -> Value:
-    """Pad scores or erosions with zeros wherever the input `x` came with padding."""
+    """Pad attribution scores or gradients with zeros, to match an input `x` that came padded."""
     if isinstance(x, tuple) and isinstance(scores, tuple):
         return tuple(map(padded_as, x, scores))
     if not isinstance(x, Padded | TreeValue) or isinstance(scores, list):

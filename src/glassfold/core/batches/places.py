@@ -1,4 +1,4 @@
-"""Gather some of the places in each row, such as a tree's leaves, and scatter them back."""
+"""Gather chosen steps or nodes of each example, such as a tree's leaves, and scatter them back."""
 
 from typing import NamedTuple
 
@@ -9,13 +9,13 @@ from glassfold.core.values import Value, select, with_capacity
 
 
 def take_from_rows(values: Value, positions: jax.Array) -> Value:
-    """Return, from each row of the values, those at that row's positions."""
+    """Return `values[row, positions[row]]` for each row of a batch."""
     row = jax.lax.broadcasted_iota(jnp.int32, positions.shape, 0)
     return jax.tree.map(lambda a: a.at[row, positions].get(mode="clip"), values)
 
 
 class Places(NamedTuple):
-    """A selection of places in each row of a batch."""
+    """A selection of sequence steps or tree nodes in each row of a batch, such as the leaves."""
 
     wanted: jax.Array  # rows × capacity
     ranks: jax.Array  # of each wanted place, among those in its row
@@ -39,7 +39,7 @@ class Places(NamedTuple):
         return take_from_rows(values, self.positions)
 
     def scattered(self, values: Value) -> Value:
-        """Put gathered values back in their places, with zeros at the other places."""
+        """Put gathered values back at the selected steps or nodes, with zeros elsewhere."""
         return select(
             self.wanted, take_from_rows(with_capacity(values, max(1, self.most)), self.ranks)
         )

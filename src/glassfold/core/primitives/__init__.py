@@ -1,1 +1,1 @@
-"""The primitives, or leaves of a term: affine maps, activations, products, max and softmax."""
+"""The primitive operations of a network: affine maps, activations, products, max and softmax."""

@@ -142,10 +142,10 @@ class OneHot(Lookup):
 
 @final
 class Mask(Lookup):
-    """Maps a token to (0, 1) if it is among those that are `on`, and otherwise to (1, 0).
+    """An attention mask, which maps a token to (0, 1) if it is marked in `on`, or else to (1, 0).
 
-    A mask says where to look, and is no evidence. So an explanation holds it as the input has it,
-    unless the baseline has tokens of its own.
+    A mask only says where to look, so attribution keeps it at its value for the input, unless the
+    baseline has tokens of its own.
     """
 
     kind = "mask"
@@ -168,7 +168,7 @@ class Mask(Lookup):
 
 @final
 class Impute(Move):
-    """Replaces NaN by `fill`. On real numbers, and so on bounds, it is the identity."""
+    """Replaces missing values (NaN) by `fill`. Other numbers, and bounds, pass unchanged."""
 
     kind = "impute"
     fill: Fixed
@@ -185,7 +185,7 @@ class Impute(Move):
 
 @final
 class Dropout(Move):
-    """In training, zeroes each number or the `whole` array with chance `rate`. Else it copies."""
+    """Zeroes each number, or the `whole` array, with probability `rate`, in training only."""
 
     kind = "dropout"
     rate: float = eqx.field(static=True)

@@ -1,4 +1,4 @@
-"""Max and softmax work along an array's axis or over time. `Along` lets one rule serve both."""
+"""`Along` lets the same code for max and softmax work on an array's axis and over time."""
 
 from typing import Any, final
 
@@ -12,7 +12,7 @@ from glassfold.core.values import Padded, Value, live_places, select
 
 @final
 class Along(eqx.Module):
-    """The direction in which a max or a softmax reduces, with the lengths if that is time."""
+    """The axis that a max or a softmax works along, with the sequences' lengths if it is time."""
 
     axis: int = eqx.field(static=True)
     is_time: bool = eqx.field(static=True)
@@ -40,7 +40,7 @@ class Along(eqx.Module):
         return jnp.expand_dims(reduced, self.axis)
 
     def winner(self, x: Value) -> jax.Array:
-        """Return a mask of the first of the greatest entries. An empty sequence has none."""
+        """Return a one-hot mask of the argmax along the axis, all false for an empty sequence."""
         values = self.lowest_padding(x)
         place = jax.lax.broadcasted_iota(jnp.int32, values.shape, self.axis)
         if values.shape[self.axis] == 2:  # as in pooling, where one comparison is much faster

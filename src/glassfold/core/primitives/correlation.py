@@ -1,9 +1,9 @@
 """Compute a convolution in the form that is quickest for its shape.
 
-Windows times a matrix serves any shape, but copies each input once for every window that holds it.
-XLA's own convolution copies nothing. Inside a loop it is quick in one order of the axes only, and
-20 times slower in those that JAX's gradients have. So each derivative is written in the order whose
-transpose is the quick one.
+Multiplying the windows by a matrix (im2col) serves any shape, but copies each input once for every
+window that holds it. XLA's own convolution copies nothing. Inside a loop it is quick in one order
+of the axes only, and 20 times slower in those that JAX's gradients have. So each derivative is
+written in the order whose transpose is the quick one.
 """
 
 import functools
@@ -21,7 +21,7 @@ _QUICK_BACK_TO_KERNEL = ("CHWN", "IHWO", "HWNC")
 
 
 def correlate(x: jax.Array, kernel: jax.Array, sliding: Sliding) -> jax.Array:
-    """Convolve rows × places… × channels with a kernel of out × window… × (in / groups)."""
+    """Convolve a channels-last batch with a kernel of shape out × window… × (in / groups)."""
     has_kernel = jax.default_backend() == "cpu" and x.dtype == jnp.float32 and x.ndim == 4
     is_worth_it = (
         has_kernel

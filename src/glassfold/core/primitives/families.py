@@ -1,7 +1,7 @@
-"""The base class of the primitives, and the families by which interpretations choose rules.
+"""The base classes (families) of the primitives, by which attribution and bounds choose rules.
 
 The families are `Affine`, `Activation`, and `Product`, `MatMul`, `Max` and `Softmax`, which have
-one member each. A primitive of no family can be run, and every other interpretation refuses it.
+one member each. A primitive of no family can be run, and cannot be explained or bounded.
 """
 
 import abc
@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Rows:
-    """Describes the batch that is being run. Its rows are the leading axis of every array."""
+    """Describes the batch being run: its number of rows, its dtype and which rows are real."""
 
     count: int
     dtype: Float
@@ -32,7 +32,7 @@ class Rows:
 
 
 class Primitive(Network):
-    """A leaf of a term: one operation on a value of type `dom`."""
+    """One indivisible operation of a network, on an input of type `dom`."""
 
     rounds: ClassVar[bool] = True  # false if each output is a copy of an input or of a weight
     dom: Type = eqx.field(static=True)
@@ -74,11 +74,14 @@ class Activation(Primitive):
 
 
 def rule_for(rules: Mapping[type, T], node: Primitive, path: Path) -> T:
-    """Return the rule for a node's class, or else that for its nearest family."""
+    """Look up a primitive's rule by its class, or else by its nearest base class in `rules`."""
     for family in type(node).__mro__:
         if family in rules:
             return rules[family]
-    raise GlassfoldError(f"There is no rule here for {node.label}, at {spell(path)}.")
+    raise GlassfoldError(
+        f"There is no rule here for {node.label}, at {spell(path)}. This method does not support "
+        "that layer, so replace it with built-in layers."
+    )
 
 
 def without_axis(dom: Type, axis: int | None) -> Array:
@@ -92,7 +95,7 @@ def without_axis(dom: Type, axis: int | None) -> Array:
 
 
 def axis_of(dom: Type, axis: int | None) -> int | None:
-    """Return an axis counted from 0, or None for time.
+    """Resolve an `axis` argument to a non-negative axis, or to None for a sequence's time.
 
     The default is time for a Seq, and the last axis of an Array.
     """

@@ -62,7 +62,10 @@ class MatMul(Primitive):
 
 
 def _for_each_step(x: Padded, lengths: jax.Array | None) -> jax.Array | None:
-    """Repeat each row's inner length for each of its real steps."""
+    """Return the inner lengths of a sequence of sequences, given one such length for each row.
+
+    The result is rows × steps, with 0 at the steps of `x` that are padding.
+    """
     if lengths is None:
         return None
     return select(live_places(x), jnp.broadcast_to(lengths[:, None], extent(x)))

@@ -97,7 +97,7 @@ def check_no_code(net: Network, verb: str, file: str) -> None:
 
 @final
 class Product(Primitive):
-    """Multiplies `(gate, signal)` entry by entry. The second factor carries the information."""
+    """Multiplies `(gate, signal)` entry by entry. LRP gives all the relevance to the signal."""
 
     kind = "product"
 
@@ -123,8 +123,8 @@ def _through_the_winner(
 ) -> tuple[jax.Array, jax.Array]:
     """Differentiate a maximum through the position of its largest entry.
 
-    JAX's own rule finds that by equality. XLA may compute `x` twice and round it differently, and
-    then that rule finds none and divides by zero.
+    JAX's own rule finds that position by comparing each entry with the maximum. XLA may compute `x`
+    twice and round it differently, and then that rule finds none and divides by zero.
     """
     (x,), (change,) = primals, tangents
     if x.shape[axis] == 2:  # as in pooling, where one comparison is much faster

@@ -166,7 +166,7 @@ class Zip(Move):
 class ItemAt(Move):
     """Takes the item at one position of a sequence. A sequence that is too short gives zeros.
 
-    A token there may be one of a smaller `count`. Any other then embeds as NaN.
+    If `count` is given, a token is retyped as `Token(count)`, and one out of range embeds as NaN.
     """
 
     kind = "step"

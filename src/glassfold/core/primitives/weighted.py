@@ -58,8 +58,9 @@ def vector_size(dom: Type) -> int:
 class Dense(Weighted, Summing):
     """The linear part of a dense layer, `x ↦ T(x, 1)`, with `T = [weight | bias]`.
 
-    Where `mutable` is false, T is read from `frozen` and not from the leaves. Such an entry
-    survives any optimiser, since an optimiser only ever sees leaves.
+    Entries of T where `mutable` is false are read from the constant `frozen`. No optimiser can
+    change them, since it sees only pytree leaves. Such an entry survives any optimiser, since an
+    optimiser only ever sees leaves.
     """
 
     kind = "dense"
@@ -168,7 +169,7 @@ def token_count(dom: Type) -> int:
 
 @final
 class ScaleShift(Weighted, ElementwiseAffine):
-    """Computes `scale · x + shift` on the last axes, with trained weights, as a norm ends."""
+    """Computes a trained `scale · x + shift` on the last axes: the last step of layer norm."""
 
     kind = "scale_shift"
     scale: jax.Array | None

@@ -1,4 +1,4 @@
-"""Sliding windows over the places of an array, and over time."""
+"""Sliding windows over the spatial axes of an array, and over time."""
 
 import math
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ class Sliding:
             )
 
     def along(self, axis: int) -> "Sliding":
-        """Return windows that slide along one axis only, and are one place wide on the others."""
+        """Return the same window along one axis only, with a size of 1 on the other axes."""
         axes = enumerate(zip(self.size, self.stride, self.padding, strict=True))
         size, stride, padding = zip(
             *(settings if i == axis else (1, 1, (0, 0)) for i, settings in axes), strict=True
@@ -54,7 +54,7 @@ class Sliding:
         return counts
 
     def windows(self, x: jax.Array) -> jax.Array:
-        """Cut rows × places… × channels into rows × windows… × span × channels."""
+        """Cut a channels-last batch into windows: rows × windows… × window entries × channels."""
         rank, channels = len(self.size), x.shape[-1]
         counts = [self.count(axis, length) for axis, length in enumerate(x.shape[1:-1])]
         if any(map(any, self.padding)):
@@ -87,7 +87,10 @@ class Sliding:
 
 @final
 class Patches(Move):
-    """Cuts an array into windows: `Array(places…, channels) → Array(windows…, span, channels)`."""
+    """Cuts an array, such as an image, into flattened sliding windows.
+
+    Its type is `Array(positions…, channels) → Array(windows…, window entries, channels)`.
+    """
 
     kind = "patches"
     sliding: Sliding = eqx.field(static=True)

@@ -1,1 +1,1 @@
-"""The walk over a term, and its two basic interpretations: running it, and pulling losses back."""
+"""Evaluating a network: running it forward, and passing losses and gradients backward."""

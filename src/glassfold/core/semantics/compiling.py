@@ -22,8 +22,9 @@ def sealed(value: Value) -> Value:
     """Return the same value, but stored in memory, so that the compiler cannot fuse across it.
 
     XLA otherwise merges the constants of neighbouring operations, and computes a value again for
-    each of its uses, with other roundings. No bound covers that. On a CPU an optimisation barrier
-    stops only the first, so the value goes through a branch, whose condition the barrier hides.
+    each of its uses, with other roundings. The verifier's bounds on rounding do not cover that. On
+    a CPU an optimisation barrier stops only the merging, so the value goes through a branch, whose
+    condition the barrier hides.
     """
     return jax.tree.map(lambda a: _sealed(a) if a.dtype.kind == "f" else a, value)
 
@@ -46,7 +47,7 @@ def is_staging() -> bool:
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class Slot:
-    """Stands in a term for the constant at this position of a list."""
+    """A placeholder for a network's constant array, which is kept at `position` in a list."""
 
     position: int
 
@@ -60,7 +61,10 @@ def _replace_all(kind: type[K], change: Callable[[K], object], value: T) -> T:
 
 
 def without_constants(value: T, constants: list[Fixed]) -> T:
-    """Replace each constant in a value by a slot. Those that are new are added to `constants`."""
+    """Move the constant arrays of a pytree into the list `constants`, leaving placeholders.
+
+    A constant that is already in the list is not added again.
+    """
     positions = {id(constant): position for position, constant in enumerate(constants)}
 
     def slot(constant: Fixed) -> Slot:
@@ -72,7 +76,7 @@ def without_constants(value: T, constants: list[Fixed]) -> T:
 
 
 def with_constants(value: T, constants: list[Fixed]) -> T:
-    """Put the constants back into a value's slots, undoing `without_constants`."""
+    """Replace a pytree's placeholders by its constant arrays, undoing `without_constants`."""
     return _replace_all(Slot, lambda slot: constants[slot.position], value)
 
 
@@ -82,7 +86,7 @@ def with_constants(value: T, constants: list[Fixed]) -> T:
 )
 @dataclass(frozen=True)
 class Flat:
-    """A term that is flattened in advance, which a program would otherwise do at every call."""
+    """A network's pytree, flattened once so that a compiled call need not do it each time."""
 
     leaves: list[jax.Array]
     constants: list[np.ndarray]
@@ -105,9 +109,9 @@ def program(
 ) -> Callable[[F], F]:
     """Compile a function of networks, as `jax.jit` does, with `static` and donated arguments.
 
-    A network's constants go in as arguments, so one program serves every network of a shape.
-    From the same arguments, by name, `tune` gives options for the compiler. Only an outermost
-    program can have any.
+    A network's constants go in as arguments, so one program serves every network of a shape. `tune`
+    gets the function's arguments by name, and returns options for XLA. They apply only if the
+    function is not called inside another compiled one.
     """
 
     def decorate(function: F) -> F:

@@ -38,7 +38,10 @@ KINDS = (
 
 @cache_per_network
 def work_per_row(net: Network) -> float:
-    """Count the multiplications of a direct run, which are infinite if it can have none."""
+    """Estimate the multiplications needed to run one example in NumPy, without compiling.
+
+    The result is infinite if the network cannot be run in that way, or is too large.
+    """
     leaves = jax.tree.leaves(net, is_leaf=lambda part: isinstance(part, Fixed))
     if is_traced([leaf.array if isinstance(leaf, Fixed) else leaf for leaf in leaves]):
         return np.inf
@@ -68,7 +71,7 @@ def _runs_directly(node: Any) -> bool:
 @final
 @dataclass(frozen=True)
 class DirectRunner:
-    """A network's flat graph, which takes and gives batches as the network does."""
+    """Runs a network on batches in NumPy, by its flat graph (a plain list of operations)."""
 
     graph: FlatGraph
     cod: Type

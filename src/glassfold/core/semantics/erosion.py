@@ -33,7 +33,9 @@ Erosion: TypeAlias = Callable[[Value], Value]
 
 
 def pull_erosion(net: Network, erosion: Erosion) -> Erosion:
-    """Pull an erosion back through a network: `net <<< erosion`. It need not be a gradient.
+    """Pull an erosion (a function from a value to a gradient there) back through a network.
+
+    This is `net <<< erosion`. The erosion need not be the gradient of any loss.
 
     For one layer this is Jacobs and Sprunger's equation (8):
     `x ↦ (E(⟦T, α⟧(x)) ⊙ α'(T(x, 1))) · [T]`. In general it is `x ↦ E(net(x)) · J(x)`, where J is
@@ -64,7 +66,7 @@ def pull_erosion(net: Network, erosion: Erosion) -> Erosion:
 
 
 def pull_back(net: Network, x: Value, erosion: Value) -> tuple[Network, Value]:
-    """Return the gradient in the weights and the erosion at `x`, from the erosion at the output."""
+    """Return the gradients for the weights and for `x`, given the gradient at the output."""
     dtype, exact = dtype_for(net, x), is_traced((net, x, erosion))
     problem = f"An erosion must be shaped like the network's output, {net.cod}."
     with computing_in(dtype, net, x, erosion):
@@ -94,7 +96,7 @@ def _pull_back(
 
 
 def _cotangent(y: Value, erosion: Value) -> Value:
-    """Resize an erosion to the output's padded shapes, with no derivative for its integers."""
+    """Pad a gradient to the shapes of the output `y`, as the cotangent that `jax.vjp` needs."""
     if isinstance(y, tuple):
         return tuple(map(_cotangent, y, erosion))
     if isinstance(y, Padded | TreeValue):
@@ -109,7 +111,7 @@ def _no_derivative(integers: jax.Array) -> np.ndarray:
 
 @final
 class _Pulled(TypedPredicate):
-    """A loss that has been pulled back through a network."""
+    """The loss `x ↦ loss(net(x))` on a network's input."""
 
     net: Network
     loss: Loss
@@ -122,7 +124,7 @@ class _Pulled(TypedPredicate):
 
 
 def pull_loss(net: Network, loss: LossLike) -> Loss:
-    """Pull a loss back through a network: `N << L = L ∘ ⟦N⟧` (Definition 3.1)."""
+    """Return the loss `x ↦ loss(net(x))`: `net << loss` (Jacobs and Sprunger, Definition 3.1)."""
     return Loss(_Pulled(net, as_loss(loss)))
 
 
@@ -142,7 +144,9 @@ def _convert_to_type(type_: Type, x: Value, dtype: Float) -> Value:
         return _convert_to_type(type_.item, x, dtype)
     if isinstance(type_, tuple):
         if not isinstance(x, tuple | list) or len(x) != len(type_):
-            raise GlassfoldError(f"Expected a tuple {type_}.")
+            raise GlassfoldError(
+                f"Expected a tuple {type_}, with one value for each of those types."
+            )
         return tuple(_convert_to_type(*pair, dtype) for pair in zip(type_, x, strict=True))
     if is_traced(x):
         return jnp.asarray(x)

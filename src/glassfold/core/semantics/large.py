@@ -47,6 +47,6 @@ def batch_limits(net: Network) -> BatchLimits:
 
 
 def rows_at_once(net: Network, x: Value, most: int) -> int:
-    """Return how many examples, padded as those of this batch are, may run together."""
+    """Return the largest batch size, up to `most`, for examples with the padded length of `x`."""
     reach = max((extent(part)[1] for part in atoms(x) if isinstance(part, Padded)), default=1)
     return batch_limits(net).rows(reach, most)

@@ -1,10 +1,11 @@
-"""Lowers a term to a flat graph, for inputs of given lengths.
+"""Translates a network into a flat graph (a list of operations), for inputs of given lengths.
 
-This is a walk of its own, since it unrolls what `core.semantics.walk` leaves to the compiler's
+This is a separate traversal, since it unrolls what `core.semantics.walk` leaves to the compiler's
 loops. A value has arrays of ids, with rows as their first axis. A sequence is a list of items, and
-a tree is `Nodes`. The rows are the places of the maps around the value, so a map is one node.
+a tree is `Nodes`. Inside a `gf.map`, each step or tree node is one row, so the graph holds the
+mapped network only once.
 
-It goes by each node's `kind` and fields, and needs no JAX. So it also takes a term as plain
+It goes by each node's `kind` and fields, and needs no JAX. So it also takes a network as plain
 records, straight from a model file.
 """
 
@@ -67,7 +68,10 @@ def _each(function: Callable[..., Ints], *values: Value) -> Value:
 
 @final
 class Lowering:
-    """Adds terms to a flat graph. It calls `check` before each primitive, which may stop it."""
+    """Translates networks into the operations of a flat graph.
+
+    It calls `check` before each primitive, so that the caller can stop it by raising an error.
+    """
 
     def __init__(self, builder: GraphBuilder, check: Callable[[], None] = lambda: None) -> None:
         self.builder, self.check = builder, check
@@ -124,7 +128,10 @@ class Lowering:
                             through(node.node, "node", (states[left], states[right], *context))
                         )
                 return Nodes(states, tree.children)
-        raise GlassfoldError(f"There is no rule here for {node.kind}, at {spell(path)}.")
+        raise GlassfoldError(
+            f"There is no rule here for {node.kind}, at {spell(path)}. That layer cannot be "
+            "translated into basic operations, so replace it with built-in layers."
+        )
 
     def _map(self, net: Node, xs: list[Value], is_even: bool, rows: int, path: Path) -> list[Value]:
         if not (xs and is_even):
@@ -145,7 +152,7 @@ class Lowering:
         return self.builder.shared(("weights", id(node)), fetch)
 
     def fill(self, type_: Type, rows: int, number: float = 0) -> Value:
-        """Return a value of the type with `number` in every array, and with empty containers."""
+        """Return a value of the type with `number` in each array, and empty sequences and trees."""
 
         def atom(part: Type) -> Value:
             if isinstance(part, Seq | Tree):
@@ -163,7 +170,10 @@ class Lowering:
 
 
 def lower_fixed_size(net: Node, dtype: Float) -> FlatGraph:
-    """Lower a network whose input and output are arrays and tokens, which lie end to end."""
+    """Return the flat graph of a network that takes and gives only arrays and tokens.
+
+    The graph's input and output are those values, flattened and concatenated.
+    """
     shapes = [atom.shape if isinstance(atom, Array) else () for atom in atoms(net.dom)]
     builder = GraphBuilder(sum(map(math.prod, shapes)), dtype)
     ids = np.split(builder.inputs, np.cumsum([*map(math.prod, shapes)]))
@@ -200,7 +210,7 @@ def _softmax(at: Lowering, node: Node, x: Value, rows: int) -> Value:
 
 
 def _slide(at: Lowering, sliding: Node, x: Ints) -> Ints:
-    """Gather sliding windows: rows × places… × channels to rows × windows… × span × channels."""
+    """Cut a channels-last batch into windows: rows × windows… × window entries × channels."""
     widths, axes = [(0, 0), *sliding.padding, (0, 0)], tuple(range(1, x.ndim - 1))
     if sliding.repeat_edge:
         x = np.pad(x, widths, "edge")
@@ -264,7 +274,10 @@ def _step(at: Lowering, node: Node, x: list[Value], rows: int) -> Value:
 
 def _positions(at: Lowering, node: Node, x: list[Value], rows: int) -> Value:
     if len(x) > node.count:
-        raise GlassfoldError(f"This network reads up to {node.count:,} steps, not {len(x):,}.")
+        raise GlassfoldError(
+            f"This network reads up to {node.count:,} steps, not {len(x):,}. Shorten the input "
+            "sequence."
+        )
     return [np.broadcast_to(at.builder.constant(step), rows) for step in range(len(x))]
 
 

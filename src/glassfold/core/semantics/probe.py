@@ -1,7 +1,7 @@
-"""Probes, which record the value before and after every part in a walk, and can add to it.
+"""Probes, which record and can perturb the input and output of every layer as a network runs.
 
-Inside a scheme a part is visited at each step or node, so what is seen there, and the nudge that
-goes with it, is itself a sequence or a tree.
+A layer inside a map, scan or fold runs at each step or node, so its recorded values and their
+perturbations are themselves sequences or trees.
 """
 
 from collections.abc import Callable
@@ -19,14 +19,20 @@ AFTER: Side = ">"
 
 
 def extend_trail(trail: str, key: Key, call: int | None = None) -> str:
-    """Extend a trail by one key. A trail is a path that also tells apart a tied box's calls."""
+    """Append a subnetwork's key to a trail, the string that identifies one call in a network.
+
+    Unlike a path, a trail tells apart the calls of a layer that a graph uses several times.
+    """
     return f"{trail}/{key!r}" + ("" if call is None else f"#{call}")
 
 
 @final
 @dataclass(frozen=True)
 class Probe:
-    """Records the values of a walk in `seen`, after adding any `nudges` to them."""
+    """Records each layer's input and output in `seen` while a network runs.
+
+    It first adds any `nudges` (perturbations) to them, so that gradients can be taken there.
+    """
 
     is_on: bool = False
     is_tapping: bool = True  # if not, a rule reads `nudges` and writes `seen` itself, by its trail
@@ -38,7 +44,7 @@ class Probe:
         return replace(self, trail=extend_trail(self.trail, key, call)) if self.is_on else self
 
     def tap(self, side: Side, value: Value) -> Value:
-        """Add the nudge for this side of the current part to a value, and record the result."""
+        """Record the current layer's input or output, after adding any perturbation for it."""
         if not (self.is_on and self.is_tapping and jax.tree.leaves(value)):
             return value
         if (nudge := self.nudges.get(self.trail + side)) is not None:
@@ -47,7 +53,7 @@ class Probe:
         return value
 
     def inside(self, unwrap: Callable[[Value], Value]) -> "Probe":
-        """Return the probe for a scheme's part, with the nudges unwrapped for it."""
+        """Return a probe for the body of a map or a loop, with perturbations reshaped to fit."""
         nudges = {
             at: unwrap(nudge) for at, nudge in self.nudges.items() if at.startswith(self.trail)
         }

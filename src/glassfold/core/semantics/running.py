@@ -28,7 +28,7 @@ def forward_rule(node: Primitive, x: Value, scope: Scope) -> Value:
 
 
 def _apply_sealed(node: Primitive, x: Value, scope: Scope) -> Value:
-    """Apply a primitive so that it rounds on its own, as proofs assume."""
+    """Apply a primitive without fusing it with its neighbours, so it rounds as proofs assume."""
     y = forward_rule(node, x, scope)
     return sealed(y) if node.rounds else y
 
@@ -66,7 +66,7 @@ def dtype_for(net: Network, x: Value) -> Float:
 
 
 def to_row(type_: Type, x: Value, dtype: Float, exact: bool, at: BatchLimits = NO_LIMITS) -> Value:
-    """Pack one example as a batch, padded to a bucket unless its shape must be `exact`."""
+    """Make a batch of one example. Unless `exact`, pad it to one of a few standard lengths."""
     store = pack(type_, [x], dtype)
     if exact:
         return take(store, np.zeros(1, np.int32))
@@ -79,8 +79,10 @@ def from_row(y: Value) -> Value:
 
 
 def runs_directly(net: Network, x: Value, count: int, dtype: Float) -> bool:
-    """Tell whether `count` rows are too little work to repay compiling. The answer never depends
-    on what ran before."""
+    """Return whether to run `count` rows in NumPy, as too little work to repay compiling.
+
+    The answer never depends on what ran before.
+    """
     if dtype != SINGLE or not count or is_traced(x):
         return False
     return direct.work_per_row(net) * count <= direct.MOST_WORK
@@ -104,9 +106,10 @@ def _run_one_compiled(net: Network, x: Value, dtype: Float) -> Value:
 
 
 def run_many(net: Network, xs: Value, batch_size: int = 256, as_if: int = 0) -> Value:
-    """Run a batch. The outputs are stacked, or listed if a list's outputs vary in size.
+    """Run a network on many examples. The outputs are stacked, or listed if their sizes vary.
 
-    The last part of a file is run `as_if` it had as many rows as the first, to round alike.
+    NumPy or JAX is chosen as if there were at least `as_if` rows, so that a file's short last chunk
+    rounds as its other chunks do.
     """
     dtype = dtype_for(net, xs)
     if runs_directly(net, xs, 1, dtype):

@@ -1,4 +1,4 @@
-"""Rewrites that keep a term's meaning and make it faster. Profiling showed that each pays.
+"""Rewrites that make a network faster, as measured, without changing what it computes.
 
 They are applied inside a compiled program, so weights and gradients keep the user's own shape.
 No rewrite adds or removes a layer of a chain, so a batch norm keeps its path.
@@ -42,7 +42,7 @@ _RISING = ("relu", "leaky_relu", "ramp")  # monotone even after rounding, which 
 
 
 def tune_network(net: Network) -> Network:
-    """Apply all the rewrites to a network."""
+    """Rewrite a network into a faster one that computes the same function."""
 
     def rewritten(node: Network, parts: object) -> Network:
         node = node.with_parts(*parts.values()) if parts else node  # type: ignore[attr-defined]
@@ -65,7 +65,7 @@ def recomputing(step: Callable[..., Value]) -> Callable[..., Value]:
 def pool_by_axes(node: Network) -> Network:
     """Rewrite max pooling as a maximum over each axis of the window in turn.
 
-    That copies less, and nothing where the windows are tiles.
+    That copies less data, and none if the windows cover the input without overlap.
     """
     match node.body.layers if isinstance(node, Named) else ():
         case (Patches(sliding=sliding), Max(axis=axis)) if axis == len(sliding.size):
@@ -94,7 +94,7 @@ def _is_pooling(node: Network) -> bool:
 
 
 def pool_first(node: Network) -> Network:
-    """Move max pooling before a rising activation, which then has far fewer numbers to work on."""
+    """Move max pooling before an increasing activation, which then works on far fewer numbers."""
     if not isinstance(node, Chain):
         return node
     links = list(node.links)
@@ -115,7 +115,10 @@ def pool_first(node: Network) -> Network:
 
 @final
 class Split(Move):
-    """Splits an axis into consecutive pieces. Only tuned terms have it, so it needs no rules."""
+    """Splits an axis into consecutive pieces.
+
+    It appears only in networks rewritten for speed, so it needs no rules for attribution or bounds.
+    """
 
     kind = "split"
     sizes: tuple[int, ...] = eqx.field(static=True)
@@ -131,9 +134,9 @@ class Split(Move):
 
 
 def split_once(node: Network) -> Network:
-    """Replace slices that partition a wire, as an LSTM's gates do, by one split.
+    """Replace slices that partition one array, as an LSTM's gates do, by a single split.
 
-    Its gradient is a concatenation, where theirs would each be padded and added.
+    A split's gradient is one concatenation, whereas each slice's would be padded and added.
     """
     if not isinstance(node, Graph):
         return node
@@ -159,7 +162,7 @@ def split_once(node: Network) -> Network:
 
 @final
 class RowTimes(Summing):
-    """A dense layer with its weights transposed, `x ↦ x · matrix + bias`, in a tuned term."""
+    """A dense layer with its weights transposed, `x ↦ x · matrix + bias`, for speed."""
 
     kind = "row_times"
     matrix: jax.Array
@@ -174,9 +177,10 @@ class RowTimes(Summing):
 
 
 def transpose_outside(node: Network) -> Network:
-    """Mask and transpose a loop's tall weight matrices once, outside it: `Wx = x · Wᵀ`.
+    """Transpose the weights of a loop's dense layers once, before the loop: `Wx = x · Wᵀ`.
 
-    Each step then adds to the gradient along its long side, the gates.
+    Only layers with more outputs than inputs are changed, so that each step adds to the weights'
+    gradient along its longer axis. Frozen entries are filled in at the same time.
     """
 
     def transposed(_: Path, part: Network) -> Network:

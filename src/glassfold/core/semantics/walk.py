@@ -1,8 +1,8 @@
-"""The walk, which evaluates the combinators. An interpretation supplies a rule for primitives.
+"""Evaluate a network's structure, with a rule for its primitives that the caller supplies.
 
 Values have the rows of the batch as their leading axis. What stands at an Array or a Token is the
-interpretation's choice (a point, a pair of points, a box) as long as it is a pytree and no tuple.
-Past its length, a sequence or a tree holds zeros.
+rule's choice (a point, a pair of points, an interval) as long as it is a pytree and no tuple. Past
+its length, a sequence or a tree holds zeros.
 """
 
 from collections.abc import Callable, Iterator
@@ -62,7 +62,7 @@ def no_preparation(
 @final
 @dataclass(frozen=True)
 class Scope:
-    """The context that the walk carries beside the value."""
+    """The context of evaluating a network: the rule for primitives, the current path and so on."""
 
     rule: Rule
     rows: Rows
@@ -81,7 +81,11 @@ class Scope:
 
     @contextmanager
     def inside(self, unwrap: Change, wrap: Change) -> Iterator["Scope"]:
-        """Enter a scheme's part. `unwrap` and `wrap` convert the probe's values in and out."""
+        """Yield the scope for the body of a map or a loop.
+
+        `unwrap` reshapes the probe's perturbations for the body, and `wrap` reshapes the values
+        that were recorded there for the caller.
+        """
         inner = self.probe.inside(unwrap)
         yield replace(self, probe=inner)
         self.probe.collect(inner.seen, wrap)
@@ -143,7 +147,7 @@ def _walk_node(node: Primitive | Combinator, x: Value, scope: Scope) -> Value:
 
 
 def _safe_padding(net: Network, values: Value, live: jax.Array | None) -> Value:
-    """Replace padding by a real item if the network may have a pole. Otherwise zeros will do."""
+    """Replace zero padding by a real item if the network may be infinite at 0, as log is."""
     has_pole = any(getattr(node, "has_pole", False) for _, node in nodes(net))
     return fill_padding(values, live) if has_pole else values
 
@@ -162,7 +166,7 @@ def _map(node: Map, x: Value, scope: Scope) -> Value:
 def _at_each(
     net: Network, values: Value, context: tuple[Value, ...], live: jax.Array | None, scope: Scope
 ) -> Value:
-    """Apply `net` to rows × places values, by treating the places as further rows."""
+    """Apply `net` to every step or node of a batch at once, by treating each as a further row."""
     rows, places = extent(Padded(values))
 
     def merged(values: Value) -> Value:
@@ -209,9 +213,9 @@ def _unfold(node: Unfold, x: Value, scope: Scope) -> Value:
 def _tree_fold(node: TreeFold, x: Value, scope: Scope) -> Value:
     """Fold all the trees of a batch: all their leaves at once, and then an inner node a step.
 
-    The states are kept with the leaves' first, so a step writes to the same slot in every row.
-    It then fetches the children of the next step. Were it to read before it writes, XLA would copy
-    all the states at each step.
+    The leaves' states are stored before the inner nodes', so a step writes to the same slot in
+    every row. It then fetches the children of the next step. Were it to read before it writes, XLA
+    would copy all the states at each step.
     """
     tree, context = split_context(x)
     (rows, capacity), sizes = extent(tree), lengths_of(tree)
@@ -262,7 +266,10 @@ def _loop(
     scope: Scope,
     reverse: bool = False,
 ) -> tuple[Value, Value]:
-    """Run `lax.scan` along the second axis, with a random key for each step, and keep all notes."""
+    """Run `step` along the time axis with `lax.scan`, giving each step its own random key.
+
+    What the steps record, such as batch statistics, is collected in `scope`.
+    """
 
     prepared, rule_with = scope.before_loop(part, length, scope)
 

@@ -35,7 +35,10 @@ def for_convolutions() -> Options:
 
 @functools.cache
 def for_short_work() -> Options:
-    """Choose the older code generator: it compiles in half the time, but runs up to 50% longer."""
+    """Return options for XLA's older code generator, which suits short computations.
+
+    It compiles in half the time, but its programs run up to 50% longer.
+    """
     is_there = jax.__version_info__ < (0, 11)
     return _if_supported((("xla_cpu_use_fusion_emitters", False),)) if is_there else ()
 
