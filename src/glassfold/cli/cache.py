@@ -17,7 +17,7 @@ MOST_BYTES = 2**29
 
 
 def use_cache() -> None:
-    """Point JAX at the cache, unless JAX is loaded already or the user has chosen its cache."""
+    """Turn on JAX's compilation cache, unless JAX is loaded already or the user has set one."""
     chosen = os.environ.get("GLASSFOLD_CACHE")
     if chosen == "off" or "jax" in sys.modules or "JAX_COMPILATION_CACHE_DIR" in os.environ:
         return

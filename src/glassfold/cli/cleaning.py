@@ -1,4 +1,4 @@
-"""The command that makes an older model file fit to share."""
+"""The command `clean`, which removes traces of the training rows from an older model file."""
 
 from pathlib import Path
 from typing import Annotated
@@ -19,7 +19,7 @@ def clean(
         option("DATA", "What it was trained on, to find its rare categories and words."),
     ] = None,
 ) -> None:
-    """Copy a model from an earlier release, without what gives its training rows away."""
+    """Copy a model from an earlier release, removing what could reveal its training rows."""
     check_writable(out, [model, training_data])
     load_model(model).clean(training_data).save(out)
     print_status(f"Wrote the cleaned model to {out}.")

@@ -37,7 +37,7 @@ class _Command(TyperCommand):
 
 
 def build_app(name: str | None = None) -> typer.Typer:
-    """Build the program. Given a command's name, set up only that one, which is quicker."""
+    """Build the typer application. Given a command's name, add only that one, which is quicker."""
     app = typer.Typer(
         help="Train neural networks that you can justify. Start with: glassfold demo",
         add_completion=False,

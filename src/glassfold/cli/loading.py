@@ -1,7 +1,6 @@
-"""The commands' way to a model.
+"""Loads models for the commands, importing the package `model` only when it is needed.
 
-`model` loads JAX and pandas, which `--help` and a plain VNN-LIB query must not wait for. So these
-functions import it only when a command calls them.
+That package loads JAX and pandas, which `--help` and a plain VNN-LIB query must not wait for.
 """
 
 from pathlib import Path
@@ -12,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def load_model(path: Path) -> "Model":
-    """Open a model file. A bare network is refused."""
+    """Open a model file. A bare network (from `gf.save`, with no columns or labels) is refused."""
     from glassfold.model.model import Model
 
     return Model.load(path)

@@ -1,4 +1,4 @@
-"""What `predict` does once its flags are read."""
+"""The body of the command `predict`, which prints, writes or plots the predictions."""
 
 from pathlib import Path
 from typing import Any

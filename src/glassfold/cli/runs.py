@@ -1,4 +1,4 @@
-"""One run of `train`: its checkpoint, and the other processes that take part."""
+"""Manages one run of the command `train`: its checkpoint folder, and distributed training."""
 
 import contextlib
 import os
@@ -40,7 +40,7 @@ class Run:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Run the block that trains and saves, and remove the checkpoint only if it finishes."""
+        """Wrap training and saving: prepare the checkpoint folder, and remove it on success."""
         self._check_earlier_run()
         self._join()
         if self.may_write and self.restart:

@@ -89,7 +89,7 @@ def run_verify(
 
 
 def _write_counterexample(result: Any, out: Path | None, save: Callable[[Path], None]) -> None:
-    """Write the counterexample, or else remove an earlier run's, which would mislead."""
+    """Write the counterexample to `out`. If there is none, delete an earlier run's file."""
     if out is None:
         return
     if result.counterexample is not None:

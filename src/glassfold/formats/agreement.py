@@ -43,7 +43,7 @@ class Agreement(NamedTuple):
 
 
 def _unhidden(ys: Numeric) -> Floats:
-    """Turn the very low numbers that an import uses for minus infinity back into that."""
+    """Replace the very low numbers that stand for masked attention scores by minus infinity."""
     return np.where(np.asarray(ys, float) < MASKED_SCORE / 2, -np.inf, ys)
 
 

@@ -27,7 +27,10 @@ def write_document(path: PathLike, networks: Any, model: Any, tensors: Tensors) 
 
 
 def read_document(path: PathLike, decode: Callable[[Any, Tensors], T]) -> T:
-    """Read a file, check it, migrate it and `decode` it. Any fault counts as damage."""
+    """Read a model file, check it, migrate it to today's format, and pass it to `decode`.
+
+    An error in any of these steps is reported as a damaged file.
+    """
     raw = read_bytes(path)
     if b'"glassfold"' not in raw[:64]:
         if is_onnx(path):

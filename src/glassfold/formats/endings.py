@@ -16,7 +16,7 @@ _OTHER_FORMATS = frozenset(
 
 
 def check_ending(path: PathLike, endings: Sequence[str]) -> None:
-    """Refuse a name that has an ending, but none of these."""
+    """Refuse a path whose file extension is not in `endings`. No extension is fine."""
     if Path(path).suffix and not Path(path).name.lower().endswith(tuple(endings)):
         raise GlassfoldError(
             f"Cannot write {path}: this is only written as {endings[0][1:].upper()}, so the name "

@@ -1,4 +1,4 @@
-"""Opening a table model's file as its flat graph, with no JAX."""
+"""Opens a table model's file as a flat graph (a list of plain array operations), without JAX."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -14,9 +14,10 @@ from glassfold.formats.container import MAIN, Tensors, read_document
 
 
 def open_graph(path: PathLike) -> FlatGraph:
-    """Return the graph that the model's predictions run on, and that its proofs are about.
+    """Load a table model as the flat graph that its predictions and its proofs both use.
 
-    Its input is an encoded row: the numbers, and then the tokens.
+    The graph's input is an encoded row: the numeric columns, and then the integer codes of the
+    categories.
     """
     if (graph := read_document(path, _lower)) is None:
         raise GlassfoldError(f"{path} holds no model of a table, so it has no single flat graph.")

@@ -33,7 +33,10 @@ def migrate(value: Any, version: int, task: str | None = None) -> Any:
 
 
 def _mark_preprocessing(record: Record, task: str | None) -> Record:
-    """Flag the layer that only changes a model's units. Format 1 knew it by its name alone."""
+    """Set `is_preprocessing` on the layer that rescales a model's inputs.
+
+    Format 1 marked that layer only by its name.
+    """
     names = {"table": "prepare", "image": "standardise", "forecast": "standardise"}
     if record["is"] == "named" and task in names and record["name"] == names[task]:
         return {**record, "is_preprocessing": True}
@@ -41,7 +44,7 @@ def _mark_preprocessing(record: Record, task: str | None) -> Record:
 
 
 def _add_domains(record: Record, _: str | None) -> Record:
-    """State the values that proofs cover for each input, which format 2 could leave out."""
+    """Add each input's domain (the values that proofs cover), which format 2 could leave out."""
     match record["is"]:
         case "category" if record["pools_rare"] and not record.get("rare"):
             return {**record, "has_unnamed": True}
@@ -53,9 +56,11 @@ def _add_domains(record: Record, _: str | None) -> Record:
 
 
 def infer_domains(columns: Sequence[Any], stand_ins: Sequence[Any]) -> Any:
-    """Give each number or date that has no training range the range of the table's stand-in rows.
+    """Fill in the training range of each numeric or date column that has none.
 
-    `stand_ins` holds the parts of the network's input: all the numbers, and then each token.
+    The range is taken from `stand_ins`, the synthetic rows that a model keeps in place of its
+    training data. They are stored as the network reads them: all the numbers, and then each integer
+    code.
     """
     result, numbers, tokens = [], 0, 0
     for column in columns:
@@ -75,7 +80,10 @@ def infer_domains(columns: Sequence[Any], stand_ins: Sequence[Any]) -> Any:
 
 
 def _domain_around(column: Record, inputs: np.ndarray) -> tuple[float, float, bool, bool]:
-    """Return the smallest domain that holds a column's median and these inputs of the network."""
+    """Return the smallest range of a column that holds its median and the encoded `inputs`.
+
+    The result is the two ends, whether the values are whole, and whether one may be missing.
+    """
     origin = column["median" if _is_date(column) else "origin"]
     shortest = inputs.astype(np.float32).astype(str).astype(float)  # without spurious digits
     values = np.append(shortest + origin, column["median"])
@@ -91,7 +99,7 @@ def _is_date(column: Record) -> bool:
 
 
 def _infer_forecast_domain(forecast: Record) -> tuple[tuple[float, float, bool], ...]:
-    """Return each column's training range, or failing that the range of its remembered rows."""
+    """Return each forecast column's range in training, or else in the stored last rows."""
 
     def extent(position: int, reading: Record) -> tuple[float, float, bool]:
         if reading.get("category") is not None:
@@ -107,7 +115,7 @@ def _infer_forecast_domain(forecast: Record) -> tuple[tuple[float, float, bool],
 
 
 def _fields(part: Any) -> Record:
-    """Return the fields of a record's part. In a pickle, the parts are objects already."""
+    """Return the fields of a nested record, which is a dict in a file and an object in a pickle."""
     return part if isinstance(part, dict) else vars(part)
 
 

@@ -72,10 +72,9 @@ def write(path: PathLike, contents: Contents) -> None:
 
 
 def read(path: PathLike, interpret: Callable[[Contents], T]) -> T:
-    """Read a file, and return what `interpret` makes of its contents.
+    """Read a model file, and return `interpret` applied to its contents.
 
-    By then the checksum has shown them to be whole, so an error in `interpret` is not reported as
-    damage.
+    The checksum has passed by then, so an error in `interpret` is not reported as a damaged file.
     """
     return interpret(read_document(path, _decode_contents))
 
@@ -100,7 +99,7 @@ def _extract_arrays(value: Any, name: str, tensors: Tensors) -> Any:
 
 
 def _restore_arrays(value: Any, tensors: Tensors) -> Any:
-    """Undo `_extract_arrays`."""
+    """Replace the array names in a JSON value by the arrays from `tensors`."""
     if not isinstance(value, dict):
         return value
     if value.get("is") == "constant":

@@ -30,14 +30,14 @@ CLASSES: dict[str, type] = {}  # by tag
 
 
 def pickle_by_tag(classes: Mapping[str, type]) -> None:
-    """Make `pickle` store each of these classes under its tag, and not under its module's path."""
+    """Make `pickle` store each class under its tag (its key in `classes`), not its module path."""
     CLASSES.update(classes)
     for tag, kind in classes.items():
         copyreg.pickle(kind, lambda value, tag=tag: (_unpickle, (to_record(value, tag), FORMAT)))  # type: ignore[misc]
 
 
 def to_record(value: Any, tag: str) -> Record:
-    """Return a value's tag and fields. Its parts are not turned into records."""
+    """Return a dict of a value's fields, with its class's tag under "is". It does not recurse."""
     if isinstance(value, Frozen):
         return {"is": tag, "body": value.body}
     names = ["array"] if isinstance(value, Fixed) else [field.name for field in fields(value)]

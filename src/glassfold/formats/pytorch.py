@@ -46,7 +46,7 @@ def from_torch(module: Any, example: Any, *, batch_axis: int | None = None) -> N
 
 
 def checked_from_torch(module: Any, example: Any, batch_axis: int | None) -> CheckedImport:
-    """Import a module, and return the network with the result of comparing the two."""
+    """Import a PyTorch module, and return the network with how closely it matches the module."""
     for package in ("torch", "onnx", "onnxscript"):
         require_extra(package, "torch")
     # These need the extra, which a user of the rest of glassfold may lack.
@@ -188,14 +188,15 @@ def _resize(xs: list[Any], axes: Axes, size: int, first: int = 0) -> list[Any]:
 
 
 def _batch_sizes(count: int) -> tuple[int, int]:
-    """Return the batch size to compare at, and a different one to export with."""
+    """Return two batch sizes: one to check the import at, and another for the ONNX export."""
     return min(count, _MOST_ROWS), 2 if count == 3 else 3
 
 
 def _find_batch_axes(call: Any, xs: list[Any]) -> list[int]:
-    """Find the batch axes: those along which dropping the first entry changes no other result.
+    """Find each input tensor's batch axis, along which the examples do not affect each other.
 
-    PyTorch's own sequence layers take time first by default, but their masks with the batch first.
+    An axis is tested by dropping its first entry. PyTorch's own sequence layers take time first by
+    default, but their masks with the batch first.
     """
     import torch
 
@@ -213,9 +214,9 @@ def _find_batch_axes(call: Any, xs: list[Any]) -> list[int]:
 
 
 def _find_time_axes(call: Any, xs: list[Any], batch: list[int]) -> tuple[Axes, list[Any] | None]:
-    """Find each tensor's time axis, and return those with the example at another length.
+    """Return each input tensor's time axis, and the inputs resized to another sequence length.
 
-    If the module runs at no other length, all of these are None.
+    If the module runs at no other length, the axes and the resized inputs are None.
     """
     rest = [[i for i in range(x.ndim) if i != axis] for x, axis in zip(xs, batch, strict=True)]
     leaders = [
@@ -236,7 +237,7 @@ def _find_time_axes(call: Any, xs: list[Any], batch: list[int]) -> tuple[Axes, l
 
 
 def _lengthen(call: Any, xs: list[Any], time: Axes) -> list[Any]:
-    """Lengthen the example as far as the module allows.
+    """Repeat the example inputs along time, to the longest trial length that the module accepts.
 
     An attention window, or a cut to the last steps, shows only in a long sequence.
     """

@@ -15,7 +15,11 @@ from glassfold.ndarrays import Floats
 
 
 class ColumnEffect(NamedTuple):
-    """What one column adds to the first layer: its number times a slope, or its category's row."""
+    """The vector that one table column adds to the output of an imported model's preprocessing.
+
+    A numeric column adds its value times `slope`. A categorical one adds its category's row of
+    `rows`.
+    """
 
     name: str | None
     slope: Floats | None = None
@@ -34,7 +38,7 @@ def lookup(rows: Floats) -> Network:
 
 
 def sum_columns(parts: Sequence[Term], constant: Floats, dom: Type) -> Network:
-    """Return a frozen layer that applies one part to each input, and adds them to a constant."""
+    """Return a frozen layer that gives `constant` plus the sum of `parts[i]` applied to input i."""
 
     def columns(given: Any) -> Wire:
         wires = given if isinstance(given, tuple) else (given,)

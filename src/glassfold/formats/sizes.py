@@ -11,7 +11,7 @@ from glassfold.core.types import Array, Seq, Token, Tree, Type, atoms
 
 
 def check_size(net: Network, what: str) -> None:
-    """Refuse a network that is over a limit. `what` names it in the message.
+    """Refuse a network that is too large or too deeply nested. `what` names it in the message.
 
     A few bytes of a file can describe a network that no machine could run.
     """
@@ -33,7 +33,7 @@ def check_size(net: Network, what: str) -> None:
 
 
 def _entries(type_: Type) -> int:
-    """Return the most numbers that one array or one-hot token of this type has."""
+    """Return the size of the largest array in this type. A token counts as its one-hot vector."""
 
     def of(atom: Any) -> int:
         if isinstance(atom, Seq | Tree):

@@ -69,9 +69,10 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _migrating_class(tag: str) -> type:
-    """Return a subclass of a record's class, which migrates the fields that a pickle gives it.
+    """Return a temporary subclass that upgrades an old pickle's fields as they are loaded.
 
-    Its instance then takes the record's own class in place, since the unpickler already holds it.
+    Each instance then changes its `__class__` to the real class for `tag`. It cannot be replaced by
+    a new object, since the unpickler already refers to it.
     """
     kind = CLASSES[tag]
 

@@ -1,1 +1,1 @@
-"""The facade that the commands and Python users share."""
+"""The class `Model` and the ways to make one, which the commands and Python users share."""

@@ -1,4 +1,4 @@
-"""A bare network, from `gf.save` or from ONNX, as a Model that the commands can use."""
+"""Wraps a network with no columns or labels, from `gf.save` or ONNX, as a Model for the commands."""
 
 from glassfold.core.term import Network
 from glassfold.files import PathLike, is_onnx

@@ -17,9 +17,9 @@ class CheckpointFolder:
 
     @property
     def _finished(self) -> Path:
-        """The file that marks the whole run as finished.
+        """The file that marks the whole training run as finished.
 
-        The checkpoints cannot tell that: between two networks, each of them is complete.
+        A run may train several networks, so complete checkpoints do not show that it has ended.
         """
         return self.path / "finished"
 
@@ -34,7 +34,11 @@ class CheckpointFolder:
 
     @contextlib.contextmanager
     def in_use(self, resume: bool) -> Iterator[None]:
-        """Use the folder for the run in this block, unless an unfinished run would be lost."""
+        """Use the folder for the training run in this block, and mark it finished at the end.
+
+        Without `resume`, old checkpoints are deleted first, but those of an unfinished run raise an
+        error.
+        """
         if not resume:
             if self.files() and not self._finished.exists():
                 raise GlassfoldError(

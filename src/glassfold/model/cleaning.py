@@ -33,7 +33,7 @@ _NAMES_REMOVED = (
 
 
 def describe_kept(task: Any, origin: Origin) -> list[str]:
-    """Return a line for each kind of value that the model's file holds of its training data."""
+    """Return a line for each kind of fact about the training data that the model's file stores."""
     if not origin.rows:
         return []
     categories = [column.name for column in _category_columns(task) if not column.is_flag]
@@ -81,7 +81,10 @@ def _has_vocabulary(task: Task) -> bool:
 
 
 def clean(task: Task, origin: Origin, data: Data | None) -> tuple[Task, Origin, list[str]]:
-    """Return an older model's task and origin without its rows, and notes of what that changed."""
+    """Remove what could reveal training rows from an older model's task and training record.
+
+    Return the cleaned task, the cleaned record (`origin`), and notes that say what changed.
+    """
     if not origin.rows or _keeps_only_common(origin):
         return task, origin, []
     profile = origin.profile and Profile.from_json(origin.profile)
@@ -124,7 +127,10 @@ def clean(task: Task, origin: Origin, data: Data | None) -> tuple[Task, Origin, 
 
 
 def _blurred_profile(profile: Profile) -> Profile:
-    """Return the profile without its exact quantiles, any of which may be one row's value."""
+    """Blur the quantiles in the profile (the training data's histograms), and hide rare categories.
+
+    An exact quantile may be one row's value.
+    """
 
     def blur(histogram: Histogram) -> Histogram:
         if histogram.kind == "category":
@@ -149,7 +155,10 @@ def _blurred_profile(profile: Profile) -> Profile:
 
 
 def _with_blurred_numbers(task: Any) -> Task:
-    """Return a table's task without the exact numbers in its stand-in rows and its intervals."""
+    """Blur the numbers in a table's task that could reveal a training row.
+
+    They are in its stored typical rows, and in the calibration of its prediction intervals.
+    """
     if not getattr(task, "stand_ins", ()):
         return task
     if task._layout.numeric:

@@ -319,7 +319,7 @@ class Model:
         unroll: int | None = None,
         step: int | None = None,
     ) -> Diagram:
-        """Draw the network. With `data` and a `row`, its wires are coloured by relevance.
+        """Draw the network. With `data` and a `row`, connections are coloured by relevance.
 
         An additive model is drawn as its shapes, unless an argument is given.
 
@@ -369,8 +369,10 @@ class Model:
         output: object = None,
         step: int | None = None,
     ) -> Proofs | Guarantee:
-        """Prove a claim about every input of the model's domain, or about each row; or that the
-        prediction of a row holds when its inputs vary. With no arguments, prove what the model was
+        """Prove a claim about the model, or find a counterexample.
+
+        The claim may be about every input in the model's domain, about each row of `data`, or that
+        a row's prediction holds when its inputs vary. With no arguments, prove what the model was
         trained for.
 
         Args:
@@ -429,7 +431,7 @@ class Model:
         return self._verify(data, timeout=timeout, seed=seed, results=results, **options)
 
     def _verify(self, data: Data | None, **options: Any) -> Proofs | Guarantee:
-        """Do as `verify` does, with the command line's option `out` too."""
+        """Run `verify`, also accepting the command line's option `out`."""
         from glassfold.review.verifying import VerifyOptions, verify_model
 
         def load(other: Model | PathLike) -> ModelParts:
@@ -595,7 +597,7 @@ class Model:
             return compare(both, data, [read, again], within)
 
     def _file_checksum(self) -> str:
-        """Return the SHA-256 of the file that it was loaded from, or else of what `save` writes."""
+        """Return the SHA-256 of the model's file, or if it has none, of what `save` would write."""
         if self._file and self._file[1] and _stamp(self._file[0]) == self._file[1]:
             return fingerprint(self._file[0])
         with tempfile.TemporaryDirectory() as folder:
@@ -603,7 +605,7 @@ class Model:
             return fingerprint(path)
 
     def _for_storage(self) -> Model:
-        """Return the model as a file or a pickle stores it, with notes that quote no cell.
+        """Return a copy of the model to save or pickle, whose notes quote no training data.
 
         The notes of a model from an earlier release stay as they are, until it is cleaned.
         """
@@ -613,7 +615,7 @@ class Model:
 
     @property
     def _notes(self) -> list[Note]:
-        """The `notes`, each with its kind."""
+        """The model's `notes` as `Note` objects, which also say what kind of note each is."""
         known = {fields[0]: Note(*fields) for fields in self._note_fields}
         return [known.get(text) or upgrade_note(text) for text in self.notes]
 
@@ -663,7 +665,7 @@ class Model:
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[list[Note]]:
-        """Read data in this block as the training file was read, and collect the notes."""
+        """Within this block, assume the training file's columns and header, and collect notes."""
         layout = {"trained_on": tuple(self._origin.columns), "had_header": self._origin.had_header}
         with assuming(**layout), keeping_notes() as notes:
             yield notes
@@ -708,7 +710,7 @@ class Model:
         return summarise(self._parts, self.evaluation, self.notes, depth)
 
     def clean(self, training_data: Data | None = None) -> Model:
-        """Copy a model from an earlier release, without what gave its training rows away.
+        """Copy a model from an earlier release, removing what could reveal its training rows.
 
         Earlier releases stored a checksum of each row, notes that quote cells, and every category
         and word. A model that was trained since needs no cleaning, and comes back as it is.

@@ -1,6 +1,7 @@
-"""The notes of a model that was stored before notes had kinds.
+"""Classifies the notes of an older model, which stored them as plain text with no kind.
 
-Only here is a note known by its words. They are the words of those releases, and never change.
+Only here is a note recognised by its wording. That is the wording of past releases, which never
+changes.
 """
 
 import re

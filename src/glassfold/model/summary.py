@@ -1,4 +1,4 @@
-"""A model as text, as `Model.show` gives it."""
+"""Describes a model as text, for `Model.show`."""
 
 from collections.abc import Sequence
 

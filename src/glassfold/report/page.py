@@ -1,4 +1,4 @@
-"""Render a model's dossier as an HTML page. The sentences are in the templates."""
+"""Renders a report's contents (the dossier) as an HTML page. The sentences are in the templates."""
 
 import re
 import shlex
@@ -41,7 +41,10 @@ def page(record: TrainingRecord, dossier: Dossier, notes: list[Note]) -> str:
     )
 
     def shown(notes: list[Note]) -> list[str]:
-        """Return the notes that no finding repeats. Without rows, none that may quote a cell."""
+        """Return the notes to print: those that do not repeat a finding.
+
+        A report that hides its rows also leaves out any note that may quote a cell.
+        """
         notes = [
             note for note in notes if note.kind != "overlap" and note.text not in finding_messages
         ]
@@ -98,7 +101,7 @@ def _scores(
 
 
 def _proxies(record: TrainingRecord, dossier: Dossier) -> dict[str, list[str]]:
-    """Return the inputs that stand in for each protected column, in training or in these rows."""
+    """Return each protected column's proxies: the inputs that predict it, here or in training."""
     here = {groups.column: [p.column for p in groups.proxies] for groups in dossier.audit.groups}
     trained = {column: [*dict(pairs)] for column, pairs in record.origin.proxies.items()}
     return {

@@ -70,7 +70,10 @@ def calibration(axes: Axes, curve: Calibration) -> None:
 
 
 def _points(axes: Axes, xs: Floats, ys: Floats, shows_rows: bool) -> None:
-    """Plot a sample of the rows, or to hide them, the means of up to 20 groups of ten or more."""
+    """Draw a scatter plot of a sample of the rows.
+
+    Without `shows_rows`, plot only the means of up to 20 groups of ten or more rows.
+    """
     if shows_rows:
         rows = np.random.default_rng(0).permutation(len(xs))[:_MOST_POINTS]
         axes.plot(xs[rows], ys[rows], ".", color=MODEL, alpha=0.5, markersize=4)

@@ -1,1 +1,1 @@
-"""What a reviewer asks of a model's rows, in the user's terms: scores, reasons and proofs."""
+"""Evaluates, explains and verifies a model on the user's data, in terms of its rows and columns."""

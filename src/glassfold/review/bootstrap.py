@@ -21,10 +21,10 @@ def bootstrap_scores(
     resamples: int = RESAMPLES,
     main_only: bool = False,
 ) -> dict[tuple[str, str], Floats]:
-    """Return the score in each resample, by model and metric, or NaN where it is undefined.
+    """Return the score in each bootstrap resample, by model and metric, or NaN if undefined.
 
-    A series is resampled in blocks, since neighbouring errors go together. A large file gets
-    smaller resamples, whose spread is then scaled down by the root of the ratio.
+    A time series is resampled in blocks, since neighbouring errors are correlated. A large file
+    gets resamples of m of its n rows, whose spread is then multiplied by √(m / n).
     """
     ys, weights = examples.ys, examples.weights
     random, count = np.random.default_rng(0), len(ys)

@@ -48,7 +48,10 @@ def is_property(data: object) -> TypeGuard[PathLike]:
 
 
 def check_options(data: Any, on_rows: Iterable[object], results: PathLike | None) -> None:
-    """Refuse options that do not go with the data. `on_rows` are those that only rows take."""
+    """Refuse options that do not suit `data`, which is either rows or a VNN-LIB property.
+
+    `on_rows` has the values of the options that apply only to rows.
+    """
     if is_property(data) and any(option is not None for option in on_rows):
         raise GlassfoldError("A VNN-LIB file states its own region and property.")
     if results is not None and not is_property(data):
@@ -64,7 +67,11 @@ def prove_file(
     seed: int,
     started: float | None = None,
 ) -> Proofs:
-    """Verify a network or an ONNX file. The property is the unsafe case, so "unsat" is a proof."""
+    """Verify the VNN-LIB property at `path` for a network or an ONNX file.
+
+    The property describes the unsafe outputs, so the result "unsat" means that the network is
+    proved safe.
+    """
     with progress_clock(timeout, started=started) as clock:
         subject, prop = _read(net, path)
         verdict, values, share = _decide_property(subject, prop, clock, seed)
@@ -106,7 +113,10 @@ def _read(net: "Network | PathLike", path: PathLike) -> tuple[_FlatNet, vnnlib.P
 
 
 def _of_onnx(path: PathLike) -> tuple[_FlatNet | None, Callable[[], _FlatNet]]:
-    """Return the file lowered directly, if it can be, and a function that imports it as a term."""
+    """Return an ONNX file converted directly for the verifier, or None if it is too complex.
+
+    Also return a function that converts it by the full importer, which is slower.
+    """
     require_extra("onnx", "onnx")
     from glassfold.formats.onnx import from_onnx_as_it_fits, lowering, runtime
     from glassfold.formats.onnx.importing.protobuf import read_model
@@ -169,7 +179,10 @@ def _of_network(net: "Network") -> _FlatNet:
 def _decide_property(
     subject: _FlatNet, prop: vnnlib.Property, clock: Clock, seed: int
 ) -> tuple[str, Floats | None, float]:
-    """Return the verdict, a counterexample followed by its outputs, and the proved share."""
+    """Verify a VNN-LIB property, and return the verdict, any counterexample and the share proved.
+
+    The counterexample is a vector of inputs and then outputs. The share is of the input region.
+    """
     alike: dict[object, list[Unsafe]] = {}  # boxes with the same cases are one problem
     for unsafe in prop:
         alike.setdefault(unsafe.cases, []).append(unsafe)
@@ -213,7 +226,10 @@ def _union(group: list[Unsafe], graph: FlatGraph) -> Region:
 @final
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _NeverUnsafe(Specification):
-    """The claim that no unsafe case occurs. Margins are rounded, so exact conditions refute it."""
+    """The claim that a VNN-LIB property's unsafe outputs never occur.
+
+    Its matrices are rounded, so a counterexample is checked against the file's exact conditions.
+    """
 
     unsafe: Unsafe
 
@@ -222,7 +238,7 @@ class _NeverUnsafe(Specification):
 
 
 def _specification(unsafe: Unsafe, graph: FlatGraph, boxes: Region) -> Specification:
-    """Claim that no unsafe case occurs."""
+    """Return the verifier's form of the claim that no input in `boxes` gives an unsafe output."""
     constants, needed = unsafe.constants, np.zeros(len(unsafe.constants))
     if unsafe.is_rounded:  # then the margins must be wider than the rounding
         bounds = interval_bounds(graph, boxes.outer)

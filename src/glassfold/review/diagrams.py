@@ -1,4 +1,4 @@
-"""Implements `Model.draw`: a model's shapes, or its network, which one row may colour."""
+"""Implements `Model.draw`, which plots an additive model's shape functions or draws the network."""
 
 from glassfold.data.kinds import Data
 from glassfold.drawing.diagram import Diagram, make_diagram

@@ -121,7 +121,7 @@ class Evaluation:
         return [aligned(_rows(heading, metrics, rows)) for heading, rows in tables.items() if rows]
 
     def _beside_boosting(self, standing: str) -> str:
-        """Return a clause on the boosting baseline, which is what a user would have instead."""
+        """Return the verdict's clause that compares the network with gradient boosting, if needed."""
         main = next(iter(self.metrics))
         if "boosting" not in self.baselines or "boosting" in standing:
             return ""
@@ -203,7 +203,7 @@ def _table(
     scores: Mapping[str, Mapping[str, float]],
     baselines: Mapping[str, Mapping[str, float]],
 ) -> str:
-    """Format scores with a row for each model, or a column if the metrics are too many."""
+    """Format scores as a text table with a row for each model, transposed if over four metrics."""
     metrics, is_wide = list(scores[NETWORK]), len(scores[NETWORK]) > 4
     rows = _rows(title, metrics, {**scores, **_as_baselines(baselines)})
     return aligned([*map(list, zip(*rows, strict=True))] if is_wide else rows)

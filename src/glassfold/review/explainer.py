@@ -43,7 +43,7 @@ class _Row(NamedTuple):
 @final
 @dataclass(frozen=True)
 class Explainer:
-    """Scores the features of a subject's rows with one attribution method."""
+    """Computes feature attributions by one method, for the model and rows in `subject`."""
 
     subject: Subject
     method: str = "deeplift"
@@ -146,12 +146,15 @@ class Explainer:
 
     @property
     def _whole(self) -> "Explainer":
-        """This explainer on the whole network, from its raw input and not its embeddings."""
+        """A copy of this explainer that starts from the raw input, and not from the embeddings."""
         return replace(self, subject=replace(self.subject, embedded=None))
 
     @property
     def _view(self) -> Subject:
-        """The subject that the method runs on: the embedded one, if it uses a baseline."""
+        """The network and rows to explain.
+
+        A method that uses a baseline starts from the embeddings, if the model has any.
+        """
         embedded = self.subject.embedded
         return embedded if embedded and method_for(self.method).uses_baseline else self.subject
 
@@ -244,7 +247,10 @@ def with_background(subject: Subject, reference: Subject, name: str) -> Subject:
 
 
 def with_comparison(subject: Subject, read_other: Callable[[], Subject], name: object) -> Subject:
-    """Make the output to explain the cosine similarity of a row's embedding to another's."""
+    """Change what is explained to the cosine similarity of two embeddings.
+
+    One is the explained row's, and the other is that of the text or picture from `read_other`.
+    """
     if not _is_embedding(subject.outputs):
         raise GlassfoldError("Only a model that gives an embedding takes --similar-to.")
     net = subject.outputs.net

@@ -27,7 +27,10 @@ _BYTES_AT_ONCE = 2**22
 @final
 @dataclass(frozen=True)
 class RowSet:
-    """One digest of many rows, in any order. Only someone who has them all can match it."""
+    """A single hash of a set of rows, by which a model recognises a file that it was trained on.
+
+    The rows' order does not matter. Only someone who has all the rows can match the hash.
+    """
 
     rows: int
     digest: str
@@ -42,7 +45,7 @@ class RowSet:
         return len(checksums) == self.rows and _digest(checksums) == self.digest
 
     def learnt_among(self, checksums: Checksums) -> Bools:
-        """Return whether each row of this set was learnt from, in the order given."""
+        """Given the checksums of this set's rows, return whether the model learnt from each."""
         return unpack_bits(self.learnt)[np.argsort(np.argsort(checksums, kind="stable"))]
 
 
@@ -53,7 +56,7 @@ def _digest(checksums: Checksums) -> str:
 @final
 @dataclass(frozen=True)
 class Origin:
-    """Where a model came from: its data's name and digests, its options, and its profile."""
+    """The record of a model's training: its data's name, hashes and histograms, and its options."""
 
     name: str
     fingerprint: str

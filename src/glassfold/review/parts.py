@@ -28,7 +28,10 @@ class ModelParts(NamedTuple):
         return self.task.default_variation() if isinstance(self.task, Perturbable) else None
 
     def perturbation(self, variation: Variation | None) -> Perturbation:
-        """Translate a variation to the network's inputs; by default, the one it was trained for."""
+        """Convert the user's `vary` and `radius` into a perturbation of the network's input.
+
+        With no `variation`, use the one that the model was trained for.
+        """
         if (variation := variation or self.trained_for) is None and self.default_variation():
             raise GlassfoldError(
                 "Say what may vary: --vary COLUMN=AMOUNT, --vary COLUMN=any or --radius AMOUNT."
@@ -36,7 +39,7 @@ class ModelParts(NamedTuple):
         return perturbation_of(self.task, variation or Variation())
 
     def steps(self, step: int | None, data: Data | None, row: int | None) -> list[int]:
-        """Return the steps of a forecast to explain or verify. Any other model has one step."""
+        """Return which steps ahead of a forecast to explain or verify, or [1] for other models."""
         if step is None and not isinstance(self.task, Forecasts):
             return [1]
         return Forecasts.require(self.task, "The option step").steps_to_review(step, data, row)
@@ -49,7 +52,10 @@ class ModelParts(NamedTuple):
         return self._replace(task=task, net=net)
 
     def at_first_step(self, step: int | None, data: Data, row: int | None) -> "ModelParts":
-        """Narrow a forecast to the first of its `steps`, and warn if that leaves rows out."""
+        """Narrow a forecast model to the nearest step ahead that the chosen rows need.
+
+        Warn if some rows lie further ahead, since those are left out.
+        """
         first, *later = self.steps(step, data, row)
         if later:
             warn(

@@ -27,7 +27,7 @@ _RESULTS = (b"sat\n", b"unsat\n", b"unknown\n", b"timeout\n")  # a result file's
 
 
 def endings_for(example: object) -> tuple[str, ...]:
-    """Return the file endings that can hold an input like this one."""
+    """Return the file extensions in which a counterexample like `example` can be written."""
     if not isinstance(example, np.ndarray):
         return OF_ROWS
     return _OF_PICTURES if is_picture(example) else _OF_ARRAYS
@@ -59,7 +59,7 @@ def save_rows(rows: dict[str, Any] | list[dict[str, Any]], path: PathLike) -> No
 
 
 def remove_old_results(path: PathLike) -> None:
-    """Remove an earlier run's result file, which would pass for this run's if that ends early."""
+    """Delete an earlier VNN-COMP result file, so that it is not mistaken for this run's result."""
     with contextlib.suppress(GlassfoldError, OSError):
         if Path(path).is_file() and next(blocks(path), b"").startswith(_RESULTS):
             Path(path).unlink()
@@ -121,6 +121,6 @@ def _csv_of_rows(rows: dict[str, Any] | list[dict[str, Any]]) -> str:
 
 
 def _unambiguous(cell: object) -> object:
-    """Write 1.234 as 1.2340, which no convention reads as a number in the thousands."""
+    """Write a number like 1.234 as 1.2340, so that its point is not read as a thousands separator."""
     has_three_decimals = isinstance(cell, float) and re.fullmatch(r"-?\d+\.\d{3}", str(cell))
     return f"{cell}0" if has_three_decimals else cell

@@ -30,8 +30,11 @@ _TEXTS = {
 @final
 @dataclass(frozen=True, eq=False, repr=False)
 class Proofs:
-    """The result of `Model.verify`. Over many rows, the counterexample is the first, and a range
-    spans those of all the rows."""
+    """The result of `Model.verify` for rows of data or a VNN-LIB property.
+
+    With many rows, `counterexample` is that of the first refuted row, and each output range covers
+    all the rows.
+    """
 
     verdict: str | None
     claim: str | None
@@ -70,7 +73,7 @@ class Proofs:
         return pd.DataFrame(self.rows)
 
     def to_dict(self) -> dict[str, Any]:
-        """Return what `glassfold verify --json` prints. An end with no bound is null."""
+        """Return what `glassfold verify --json` prints. An infinite end of a range is null."""
         keys = ["verdict", "claim", "region", "counts", "counterexample", "proved_share"]
         keys += ["proved_range", "found_range"] * (self.proved_range is not None)
         public = {**{key: getattr(self, key) for key in keys}, **self._details, "rows": self.rows}
@@ -82,7 +85,10 @@ class Proofs:
 
     @property
     def _widths(self) -> tuple[float, float]:
-        """The median widths of the proved ranges and of the found ones."""
+        """The median width, over the rows, of the proved output range and of the range found.
+
+        The range found spans the outputs that the search actually reached.
+        """
         ends = (
             np.array([row[key] for row in self.rows]) for key in ("proved_range", "found_range")
         )
@@ -228,7 +234,10 @@ def cell(value: float | str) -> str:
 
 
 def format_range(low: float, high: float, outward: bool) -> list[str]:
-    """Format a range with enough digits to show its width. `outward` keeps a proved one true."""
+    """Format a range's two ends, with enough digits to show its width.
+
+    With `outward` they are rounded away from each other, so that a proved range stays true.
+    """
     if not (math.isfinite(low) and math.isfinite(high)):
         return ["no bound"] * 2
     digits = int(np.clip(3 - math.floor(math.log10(high - low or 1)), 0, 12))

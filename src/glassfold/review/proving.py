@@ -40,7 +40,10 @@ def prove_rows(
     seed: int,
     truths: dict[Any, int] | None = None,
 ) -> Proofs:
-    """Verify each row under the perturbation. `truths` has some rows' right classes, by key."""
+    """Verify that each row's prediction holds under the perturbation.
+
+    `truths` maps a row's key to its true class, where that is known.
+    """
     classes, origin = subject.outputs.labels, subject.outputs.origin
     net = apply_threshold(classes, net)
     if not isinstance(net.cod, Array):
@@ -132,7 +135,7 @@ def prove_rows(
 
 
 def merge_proofs(each: list[Proofs]) -> Proofs:
-    """Merge the proofs of different rows of one file, each at its own step of a forecast."""
+    """Merge the results of verifying a forecast at several steps ahead into one result."""
     if len(each) == 1:
         return each[0]
     rows = sorted((row for part in each for row in part.rows), key=lambda row: row["row"])
@@ -147,11 +150,12 @@ def merge_proofs(each: list[Proofs]) -> Proofs:
 def _regions(
     net: Network, xs: Value, perturbation: Perturbation, originals: Ints | None
 ) -> Iterator[tuple[Ints, TypedRegion]]:
-    """Yield groups of rows that have one domain, each with a box around every row's input.
+    """Yield groups of rows, each with the box of perturbed inputs around every row.
 
-    An entry that is a copy moves only with its original, and one whose value is not whole has no
-    whole steps. The numbers in the file were rounded on their way to the network. So what is proved
-    reaches a little further than asked, and counterexamples stay a little further in.
+    The rows of a group agree on which inputs are integers and which are copies. A copied input
+    moves only with the input that `originals` names, and a fractional value is not held to integer
+    steps. The file's numbers were rounded on their way to the network, so the box to prove is
+    slightly larger than asked, and the box for counterexamples slightly smaller.
     """
     dom, dtype = net.dom, precision_of(net)
     wide = jax.tree.map(lambda a: a.astype(DOUBLE) if a.dtype.kind == "f" else a, xs)
@@ -182,7 +186,10 @@ def _regions(
 def _verify_groups(
     net: Network, groups: list[tuple[Ints, TypedRegion]], claim: Claim, clock: Clock, seed: int
 ) -> Verification:
-    """Verify each group in turn, with a few times its share of the time that is left."""
+    """Verify the claim on each group of rows in turn, and merge the results.
+
+    A group may use up to four times its proportional share of the time that is left.
+    """
     verifier, sizes, each = Verifier(net), [len(rows) for rows, _ in groups], []
     for done, (_, typed) in enumerate(groups):
         share = 1 if done == len(groups) - 1 else min(0.9, 4 * sizes[done] / sum(sizes[done:]))

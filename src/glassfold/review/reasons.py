@@ -19,10 +19,10 @@ MOST_LINES = 20
 @final
 @dataclass(frozen=True, eq=False, repr=False)
 class Reasons:
-    """The result of `Model.explain`: a score for each feature.
+    """The result of `Model.explain`: an attribution score for each feature.
 
-    Over a file, a score is a mean absolute score, the outputs are means, and the residual is the
-    largest.
+    When many rows are explained, each score is the mean of the rows' absolute scores, the outputs
+    are means, and `residual` is the largest of any row.
     """
 
     method: str

@@ -1,4 +1,4 @@
-"""Removes from a model's notes the cells that they quote."""
+"""Removes quoted values of the training data from a model's notes, before they are stored."""
 
 import re
 from collections.abc import Iterable

@@ -27,7 +27,11 @@ def check_verdict(
     is_proved: bool,
     counterexample: Floats | None,
 ) -> None:
-    """Refuse the file if onnxruntime computes something else, or breaks what was proved."""
+    """Run onnxruntime at a few inputs of the property, as a check on the verifier.
+
+    Raise an error if its outputs differ from glassfold's, or are unsafe though the property was
+    proved.
+    """
     random = np.random.default_rng(0)
     for unsafe in prop.boxes[:: -(-len(prop.boxes) // _BOXES)]:
         low, high = unsafe.witnesses
@@ -63,7 +67,7 @@ def _check_alike(graph: FlatGraph, points: Floats, theirs: Floats, prop: Propert
 
 
 def interval_bounds(graph: FlatGraph, boxes: Box) -> Box:
-    """Bound the outputs over each box, by IBP."""
+    """Bound the network's outputs over each box of inputs, by interval bound propagation."""
     relaxed = RelaxedGraph(graph, {}, Clock(np.inf))
     with np.errstate(all="ignore"):
         list(relaxed.propagate(boxes.mapped(np.float64)))

@@ -1,4 +1,4 @@
-"""Scores that claim no more than they show: they allow for luck, and for rows seen in training."""
+"""Computes a model's metrics, allowing for sampling noise and for rows seen in training."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -26,7 +26,10 @@ def evaluate(
     is_seen: Bools,
     nets: tuple[Network, Mapping[str, Network]],
 ) -> Evaluation:
-    """Score the `answers` of the `nets`, which are the network and its baselines."""
+    """Compute the metrics of the network and its baselines from their predictions, `answers`.
+
+    If some rows were seen in training, the others are also scored by themselves.
+    """
     ys = examples.ys
     scores = {
         name: task.score(answer, ys, weights=examples.weights) for name, answer in answers.items()
@@ -59,7 +62,7 @@ def answers_at(answers: Mapping[str, Any], rows: NDArray[np.intp]) -> dict[str, 
 
 
 def summarise_folds(rounds: list[dict[str, dict[str, float]]]) -> dict[str, Any]:
-    """Average the folds' scores for `Evaluation.cross_validation`, keeping what all have."""
+    """Average the scores of cross-validation's folds, for the models and metrics in every fold."""
     names = [name for name in rounds[0] if all(name in each for each in rounds)]
     metrics = [m for m in rounds[0][NETWORK] if all(m in each[NETWORK] for each in rounds)]
     scores = {name: {m: [each[name][m] for each in rounds] for m in metrics} for name in names}

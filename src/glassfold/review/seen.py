@@ -31,10 +31,11 @@ class Seen(NamedTuple):
 def find_seen(
     origin: Origin, task: Task, examples: Examples, data: Data, training_data: Sequence[Data] = ()
 ) -> Seen:
-    """Find the examples from `data` that training or validation had.
+    """Find the examples in `data` that the model saw in training or validation.
 
-    A model holds no row. So it can tell them exactly only where the training rows are at hand: in
-    `data` itself, or in `training_data`. Elsewhere it estimates how many they are."""
+    A model stores no rows. So the answer is exact only if the training rows are in `data` itself or
+    in `training_data`. Otherwise only their number is estimated.
+    """
     checksums = row_checksums(task, examples)
     is_known, is_learnt = _recognise(origin, examples, checksums, data)
     known, presumed = [checksums[is_learnt]], [origin.old_checksums()]
@@ -56,10 +57,12 @@ def find_seen(
 
 
 def seen_beyond_chance(matches: Bools, is_learnt: Bools, chance: float) -> Bools:
-    """Return the rows to score apart: the learnt ones, and their copies unless chance made those.
+    """Return which rows count as seen in training.
 
-    Where few rows are possible, new ones match by chance. Those that did not would be the odd
-    ones, so to score them apart would wrong the model."""
+    These are the training rows themselves, and other rows that equal one, unless chance explains
+    that many matches. In data with few possible rows, new rows often match by chance. Leaving those
+    out would score the model only on unusual rows.
+    """
     others = matches[~is_learnt]
     are_copies = chance < OFTEN_REPEATED or is_beyond_repeating(
         int(others.sum()), len(others), chance
@@ -76,22 +79,23 @@ def note_chance_repeats(by_chance: Bools) -> None:
 
 
 def is_beyond_repeating(matches: int, rows: int, chance: float) -> bool:
-    """Test, at the 1% level, whether more rows match than chance would have it."""
+    """Test, at the 1% level, whether more rows equal a training row than chance explains."""
     import scipy
 
     return matches > 0 and scipy.special.bdtrc(matches - 1, rows, _with_margin(chance)) < 0.01
 
 
 def _with_margin(chance: float) -> float:
-    """Return an upper estimate of the chance of a repeat: about double the measured one.
+    """Return an upper estimate of the chance that a new row equals a training row.
 
-    That is measured on a row's neighbours, and a row is likelier than those to be a common one.
+    It is about double the measured `chance`, which comes from altered rows, and those are less
+    often common ones than real rows are.
     """
     return min(1, 2 * chance + 1e-3)
 
 
 def find_test_rows(origin: Origin, task: Task, examples: Examples, data: Data) -> Bools:
-    """Find the rows that training set aside, if `data` is the very file that it learnt from."""
+    """Return which rows were held out for testing. None are, unless `data` is the training file."""
     if fingerprint(data) != origin.fingerprint:
         return np.zeros(len(examples.keys), bool)
     if _knows_keys(origin, examples):
@@ -103,8 +107,10 @@ def find_test_rows(origin: Origin, task: Task, examples: Examples, data: Data) -
 def _recognise(
     origin: Origin, examples: Examples, checksums: Checksums, data: Data
 ) -> tuple[Bools, Bools]:
-    """Return which rows are recognised as those that the model was made with, and which of those it
-    learnt from. A file that has grown since has them all at its start or at its end."""
+    """Return two masks: the rows that were given to training, and those that it learnt from.
+
+    The rows are recognised even if the file has since grown at its start or its end.
+    """
     is_known, is_learnt = np.zeros((2, len(checksums)), bool)
     if _knows_keys(origin, examples) and fingerprint(data) == origin.fingerprint:
         return ~is_known, ~np.isin(examples.keys, origin.set_aside)
@@ -116,7 +122,10 @@ def _recognise(
 
 
 def _knows_keys(origin: Origin, examples: Examples) -> bool:
-    """Only an older model, which has no sketch, keeps the names of the pictures set aside."""
+    """Tell whether `origin.set_aside` identifies the test rows by the keys of these examples.
+
+    It does if the keys are row numbers. Only an older model stores the names of test pictures.
+    """
     return bool(origin.fingerprint) and (origin.sketch is None or examples.keys.dtype.kind in "iu")
 
 
@@ -127,7 +136,10 @@ def read_again(task: Task, data: Data) -> Examples:
 
 
 def _learnt_rows(origin: Origin, task: Task, data: Data) -> tuple[bool, Checksums]:
-    """Return whether a training file is recognised, and the checksums of its learnt rows."""
+    """Return whether `data` is recognised as the training data, and the training rows' checksums.
+
+    Rows that are not recognised all count as training rows.
+    """
     examples = read_again(task, data)
     checksums = row_checksums(task, examples)
     is_known, is_learnt = _recognise(origin, examples, checksums, data)

@@ -30,10 +30,10 @@ class Sketch:
 
     @staticmethod
     def of(checksums: Checksums) -> "Sketch":
-        """Build the sketch of these rows.
+        """Build the sketch (a noisy, private summary of a set) of the rows with these checksums.
 
-        The coins are seeded by all the rows together. That keeps training reproducible, and the
-        seed secret from anyone who lacks one of the rows.
+        The noise is seeded by all the rows together. That keeps training reproducible, and the seed
+        secret from anyone who lacks one of the rows.
         """
         members = np.unique(checksums).astype("<u8")
         size = min(_BYTES_PER_ROW * len(members), _MOST_BYTES)
@@ -45,14 +45,20 @@ class Sketch:
         return Sketch(len(members), pack_bits(bits))
 
     def agrees(self, checksums: Checksums) -> Bools:
-        """Return whether each row's vote is its bucket's bit."""
+        """Return whether each row's hashed bit equals the sketch's bit in that row's bucket.
+
+        That is so for about three in four of the rows in the set, and for half of any others.
+        """
         bits = unpack_bits(self.bits)
         buckets, votes = _votes(checksums, len(bits))
         return bits[buckets] == votes
 
     def estimate_share(self, checksums: Checksums, by_chance: float) -> float:
-        """Estimate the share of the distinct rows that are members. Return 0 unless it is shown,
-        at the 1% level, to be above the share that may be members `by_chance`."""
+        """Estimate the share of these distinct rows that are in the sketched set.
+
+        Return 0 unless it is significantly (at the 1% level) above the share that may match
+        `by_chance`.
+        """
         import scipy
 
         agreements = self.agrees(np.unique(checksums))
@@ -66,7 +72,7 @@ class Sketch:
 
 
 def _votes(checksums: Checksums, buckets: int) -> tuple[Ints, Bools]:
-    """Return each row's bucket, and its vote there."""
+    """Hash each row's checksum to a bucket of the sketch, and to the bit that it votes for there."""
     rest, votes = np.divmod(checksums, np.uint64(2))
     return (rest % np.uint64(buckets)).astype(np.intp), votes == 1
 

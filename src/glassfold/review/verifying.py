@@ -32,7 +32,7 @@ from glassfold.verification.inputs import batch_of
 @final
 @dataclass(frozen=True, kw_only=True)
 class VerifyOptions:
-    """The options of `Model.verify`, which describes them."""
+    """The arguments of `Model.verify`. See that method for their meanings."""
 
     row: int | None = None
     vary: Vary | None = None
@@ -55,7 +55,7 @@ class VerifyOptions:
 
     @property
     def claims(self) -> Claims:
-        """The claims, but for `agrees_with`, whose model is not loaded yet."""
+        """The claims that these options ask to prove, except `agrees_with`, which needs loading."""
         about_columns = self.increasing, self.decreasing, self.ignores
         return Claims(
             *about_columns, self.range, self.always, None, self.within, self.where, self.output
@@ -85,7 +85,7 @@ def verify_model(
 
 
 def as_proof_model(model: ModelParts) -> ProofModel:
-    """Return the model in the form that proofs about its columns take."""
+    """Return the model as a `ProofModel`, for proofs about columns. A bare network is refused."""
     if model.task.target is None:
         raise GlassfoldError(
             "A bare network has no columns and no domain. From Python, gf.verify takes the claims "
@@ -97,9 +97,9 @@ def as_proof_model(model: ModelParts) -> ProofModel:
 def _each_step(
     model: ModelParts, data: Data | None, options: VerifyOptions
 ) -> Iterator[tuple[int, ModelParts, float]]:
-    """Yield each step to verify, the model at that step, and its share of the remaining seconds.
+    """Yield each forecast step to verify, the model for that step, and its time limit in seconds.
 
-    Rows that have a target are verified at the first step only.
+    Rows whose target is known are verified at the first step only. Any other model has one step.
     """
     steps, clock = model.steps(options.step, data, options.row), Clock(options.timeout)
     for done, step in enumerate(steps):

@@ -1,4 +1,4 @@
-"""A classifier and a regressor for scikit-learn, which hand over their network as `net_`."""
+"""A classifier and a regressor for scikit-learn, which expose their fitted network as `net_`."""
 
 import functools
 import math
@@ -52,7 +52,7 @@ def _mlp(outputs: int) -> Architecture:
 
 @functools.lru_cache(maxsize=32)
 def _adamw(rate: float, weight_decay: float) -> optax.GradientTransformation:
-    """Return one optimiser object for equal arguments, so that cross-validation compiles once."""
+    """Return an AdamW optimiser, cached so that cross-validation compiles training only once."""
     return optax.adamw(rate, weight_decay=weight_decay)
 
 

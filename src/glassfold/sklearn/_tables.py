@@ -54,10 +54,10 @@ def as_frame(X: Any, names: np.ndarray | None) -> pd.DataFrame:
 
 
 def label_texts(classes: np.ndarray) -> list[str]:
-    """Return the classes as texts for a table's target column.
+    """Return each class as text, for the target column that `gf.train` reads.
 
-    Each gets its index in front if the table's reader would merge two classes, or take one for a
-    missing value.
+    If it would merge two classes, or take one for a missing value, each text gets its class's index
+    in front.
     """
     keys = {FLAGS.get(key, key).rstrip(".") for key in (category_key(str(c)) for c in classes)}
     are_clear = len(keys - {""}) == len(classes)

@@ -46,7 +46,7 @@ class _ColumnUses:
     with_none: set[int] = field(default_factory=set)  # to an encoder, None is not NaN
 
     def follow(self, step: Any, origins: SourceColumns) -> SourceColumns:
-        """Record what a step reads, and return the origin of each of its output columns."""
+        """Record how a pipeline step uses its columns, and return each output's source column."""
         kind = type(step)  # a subclass may do anything
         is_plain = kind is preprocessing.FunctionTransformer and step.func is None
         if is_plain or step in (None, "passthrough"):
@@ -89,10 +89,13 @@ class _ColumnUses:
 
 @final
 class Preparation:
-    """A pipeline's preprocessing, as a constant plus what each column adds."""
+    """A pipeline's preprocessing, as a constant vector plus a vector from each input column."""
 
     def __init__(self, steps: Any, names: list[str] | None, count: int) -> None:
-        """Probe `steps`, which is a pipeline on `count` columns, or None for no preprocessing."""
+        """Measure what each of `count` columns adds to the output of the pipeline `steps`.
+
+        `steps` is None if there is no preprocessing.
+        """
         self.steps, self.names, uses = steps, names, _ColumnUses()
         uses.numbers.update(uses.follow(steps, [*range(count)]))
         if uses.numbers & uses.categories.keys():
@@ -126,7 +129,7 @@ class Preparation:
         return np.asarray(table.toarray() if hasattr(table, "toarray") else table, float)
 
     def _try_value(self, column: int, value: Any) -> Floats | None:
-        """Return what a value in a column adds, or None if the pipeline does not accept it."""
+        """Return what a cell adds to the preprocessed row, or None if the pipeline rejects it."""
         try:
             added = self._probe(column, [value])[0] - self.constant
         except (ValueError, TypeError):

@@ -1,4 +1,4 @@
-"""Converts an estimator into its preprocessing, and a network on what that gives."""
+"""Converts a scikit-learn estimator into its preprocessing and a network for its last step."""
 
 import warnings
 from dataclasses import dataclass, replace
@@ -51,7 +51,7 @@ class ConvertedEstimator:
         return self.estimator.predict(table).reshape(len(table), -1)
 
     def in_source_terms(self, ys: Any) -> Floats:
-        """Turn a network's outputs into what `run_source` gives."""
+        """Convert the network's outputs to the estimator's form, such as probabilities."""
         ys, last = np.asarray(ys, float), _last_step(self.estimator)
         if self.has_probabilities:
             is_many = getattr(last, "out_activation_", "") == "logistic" and last.n_outputs_ > 1
@@ -95,7 +95,7 @@ def _last_step(estimator: Any) -> Any:
 
 
 def convert_estimator(estimator: Any) -> ConvertedEstimator:
-    """Convert a fitted estimator, or refuse it with the reason."""
+    """Convert a fitted scikit-learn estimator to networks, or raise an error that says why not."""
     estimator = getattr(estimator, "best_estimator_", estimator)
     if not isinstance(estimator, base.BaseEstimator):
         raise GlassfoldError(
@@ -190,7 +190,10 @@ def _first_layer(preparation: Preparation) -> Network:
 
 
 def _numeric_layer(shares: list[ColumnEffect]) -> Network:
-    """Return a dense layer on the numbers, a flag for each blank, and a flag for each category."""
+    """Return the pipeline's preprocessing as a dense layer, for rows that hold only numbers.
+
+    The layer reads the numbers, an indicator for each blank, and an indicator for each category.
+    """
     dom = Array(len(shares))
     takes_blank = np.array([share.blank is not None for share in shares])
     as_zero, as_one = (Impute(dom, Fixed(np.where(takes_blank, n, np.nan))) for n in (0.0, 1.0))
@@ -220,8 +223,8 @@ def _numeric_layer(shares: list[ColumnEffect]) -> Network:
 
 
 def _subtract_unseen(share: ColumnEffect, rows: Any) -> Floats:
-    """Subtract from these rows what an unseen category adds.
+    """Return the categories' vectors, `rows`, less the vector of an unseen category.
 
-    A number that is no category raises no flag, so what it adds is part of the bias.
+    An unseen category sets no indicator, so its vector is part of the layer's bias.
     """
     return rows if share.unseen is None else rows - share.unseen

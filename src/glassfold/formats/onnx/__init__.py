@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 def to_onnx(
     net: Network, path: PathLike, *, lengths: bool = False, greedy: int | None = None
 ) -> None:
-    """Write a network as ONNX, in float32, with a free batch size first and free lengths.
+    """Write a network as a float32 ONNX file, whose batch size and sequence lengths are dynamic.
 
     This needs the onnx package.
 
@@ -80,7 +80,7 @@ def from_onnx(
 
 
 def from_onnx_as_it_fits(path: PathLike) -> Network:
-    """Import a file for a command, which must work out whether its inputs have a batch axis."""
+    """Import an ONNX file as a network, inferring whether its inputs have a batch axis."""
     require_extra("onnx", "onnx")
     from glassfold.formats.onnx.reading import read_inferring_batch
 

@@ -33,7 +33,7 @@ class LoweredModel(NamedTuple):
 
 
 class Ids(NamedTuple):
-    """A tensor that depends on the input. A constant is a plain array."""
+    """An ONNX tensor that depends on the input, as the id in the flat graph of each entry."""
 
     array: Ints
 
@@ -48,7 +48,10 @@ Operand: TypeAlias = Ids | np.ndarray
 
 
 def lower_model(model: onnx.ModelProto) -> LoweredModel | None:
-    """Return the flat graph, or None if the importer is needed. A free batch axis has size 1."""
+    """Convert a plain feed-forward ONNX model directly to the verifier's flat graph.
+
+    Return None if the model needs the full importer. A dynamic batch axis gets size 1.
+    """
     try:
         return _lower(model)
     except (GlassfoldError, *MALFORMED):
@@ -56,7 +59,7 @@ def lower_model(model: onnx.ModelProto) -> LoweredModel | None:
 
 
 def is_undefined(model: onnx.ModelProto) -> bool:
-    """Tell whether a lowered model uses something that its opset does not define."""
+    """Tell whether an ONNX model uses an attribute or input that its opset does not define."""
     return any(find_violations(model.graph, _opset(model)))
 
 
@@ -86,7 +89,10 @@ def _lower(model: onnx.ModelProto) -> LoweredModel:
 
 
 def _fuse_biases(graph: onnx.GraphProto) -> list[OnnxNode]:
-    """Fuse a MatMul with the Add of a constant that alone reads it, as a third input."""
+    """Return the graph's nodes, with each MatMul and the Add of its bias merged into one.
+
+    The bias becomes the MatMul's third input. They merge only if nothing else reads the product.
+    """
     nodes, reads = needed_nodes(graph)
     constants = {t.name for t in graph.initializer}
     constants.update(node.outputs[0] for node in nodes if node.kind == "Constant")

@@ -1,4 +1,4 @@
-"""The ONNX operators that only move entries, as NumPy on an array of ids or of constants."""
+"""NumPy versions of the ONNX operators that only rearrange entries, such as Transpose."""
 
 import math
 from collections.abc import Callable

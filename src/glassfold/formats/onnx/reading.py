@@ -62,7 +62,11 @@ def _importer(path: PathLike, codes_as_numbers: bool = False, ones: Sequence[str
 
 
 def _import_or_restore(path: PathLike, read: Callable[[Importer], T]) -> T | Network:
-    """Read the file. If that fails and glassfold wrote it, return the network that it stores."""
+    """Import an ONNX file with `read`.
+
+    If that fails, and glassfold exported the file, return the network that is stored in its
+    metadata.
+    """
     importer = _importer(path)
     try:
         return read(importer)

@@ -48,7 +48,10 @@ def inputs_of(model: onnx.ModelProto) -> list[Input]:
 
 
 def shape_with_batch(output: onnx.ValueInfoProto, example: tuple[int, ...]) -> tuple[int, ...]:
-    """Give the output's declared shape, if that is one example's with a batch on some axis."""
+    """Return an ONNX output's declared shape if it differs from `example` only in axes of size 1.
+
+    Otherwise return `example`. A dynamic axis counts as size 1.
+    """
     declared = tuple(max(1, dim.dim_value) for dim in output.type.tensor_type.shape.dim)
     is_same = [n for n in declared if n > 1] == [n for n in example if n > 1]
     return declared if is_same else example
@@ -68,9 +71,10 @@ def session_of(content: bytes, as_written: bool = True, threads: int = 0) -> Any
 
 
 def serialised(model: onnx.ModelProto) -> bytes:
-    """Give the model's bytes with an IR version that onnxruntime takes, though it lags behind onnx.
+    """Serialise an ONNX model with an IR version that is old enough for onnxruntime.
 
-    That version changes no operator's meaning. Of a field that is written twice, the last counts.
+    The IR version changes no operator's meaning. It is appended to the bytes, since protobuf keeps
+    the last value of a field that is written twice.
     """
     older = onnx.ModelProto(ir_version=min(model.ir_version, _IR_VERSION))
     return model.SerializeToString() + older.SerializeToString()

@@ -45,8 +45,7 @@ def _examples_first(given: GraphInput, x: np.ndarray) -> np.ndarray:
 
 
 def _match_layout(y: np.ndarray, ours: np.ndarray) -> np.ndarray:
-    """Lay the source's output out like the network's, wherever it has its batch axis, if it has
-    one."""
+    """Rearrange the source model's output `y` to match the network's, with the batch axis first."""
     if y.ndim != ours.ndim:
         return y.reshape(ours.shape) if y.size == ours.size else y
     moves = (np.moveaxis(y, axis, 0) for axis in range(y.ndim))
@@ -94,7 +93,7 @@ def compare_with_onnxruntime(
 
 
 def _fewest_tokens(read: ImportedGraph) -> int:
-    """Return a number of tokens that is valid in every column of the input."""
+    """Return the smallest vocabulary size among the input's columns, to bound made-up tokens."""
     steps = [n.count for _, n in nodes(read.net) if isinstance(n, ItemAt) and n.count]
     has_tokens = any(isinstance(getattr(a, "item", a), Token) for a in atoms(read.net.dom))
     return min([*steps, *read.codes.values()], default=2**31 if has_tokens else 2)

@@ -17,7 +17,7 @@ from glassfold.layers.shapes import zip_
 
 
 class PartNames(NamedTuple):
-    """What a family calls its parts, in its weights and then in its configuration."""
+    """The names that one BERT variant gives its layers (in the weights) and its settings."""
 
     encoder: str
     layers: str = "encoder.layer"
@@ -76,9 +76,9 @@ def bert(checkpoint: Checkpoint, weights: Weights) -> Pretrained:
 
 
 def _embeddings(weights: Weights, first: int, epsilon: float) -> tuple[Architecture, Seq]:
-    """Return the layer that embeds tokens and positions, and its input type.
+    """Return BERT's layer that embeds tokens and positions, and its input type.
 
-    A text is one segment, so the first segment's vector is added to each position's.
+    Every token has token type 0, so that type's vector is added to each position's vector.
     """
     table, places = (
         weights.array("word_embeddings.weight"),

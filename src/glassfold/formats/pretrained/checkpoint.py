@@ -39,7 +39,10 @@ class Checkpoint:
 
     @staticmethod
     def at(source: PathLike) -> "Checkpoint":
-        """Open a folder or fetch a hub's model. Its weights are fetched later, if needed."""
+        """Open a local folder, or download a Hugging Face model's configuration.
+
+        A model's weights are downloaded later, if they are needed.
+        """
         name = str(source)
         if name.startswith(HUB):
             return Checkpoint(name, _download(name, _DESCRIPTIONS))

@@ -30,8 +30,10 @@ _SCORES = re.compile("logit|score", re.IGNORECASE)
 
 
 def import_onnx_text_model(checkpoint: Checkpoint, path: Path) -> Pretrained:
-    """Import the ONNX file. A text is one segment with no padding, so its mask is 1 and its segment
-    0."""
+    """Import a text model's ONNX file as a network on one text's tokens.
+
+    The attention mask is fixed at 1 and the token types at 0, since a single text has no padding.
+    """
     require_extra("onnx", "onnx")
     from glassfold.formats.onnx.importing.protobuf import read_model  # it needs the extra
 
@@ -72,7 +74,7 @@ def import_onnx_text_model(checkpoint: Checkpoint, path: Path) -> Pretrained:
 
 
 def _gives_scores(checkpoint: Checkpoint, output: str, size: int, width: int | None) -> bool:
-    """Say whether an output with one vector for a text holds the classes' scores, or embeds it."""
+    """Tell whether an ONNX output with one vector per text is class scores, not an embedding."""
     config = checkpoint.config
     if _SCORES.search(output):
         return True

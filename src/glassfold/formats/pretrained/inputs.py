@@ -22,7 +22,7 @@ _FLAGS = "single_word", "lstrip", "rstrip", "normalized", "special"
 
 
 def read_token_limit(checkpoint: Checkpoint) -> int | None:
-    """Return the most tokens that the checkpoint's own library would read of a text, if it says."""
+    """Return the checkpoint's maximum length of a text in tokens, or None if it states none."""
     config = checkpoint.settings("tokenizer_config.json")
     stated = (
         encoder_settings(checkpoint).get("max_seq_length")
@@ -93,7 +93,7 @@ def _contradiction(checkpoint: Checkpoint, part: str, kind: str) -> Exception:
 
 
 def _from_vocabulary(checkpoint: Checkpoint, kind: str, config: Settings) -> Settings:
-    """Describe the tokenizer of a checkpoint that is too old to have a tokenizer.json."""
+    """Build the contents of a tokenizer.json from an older checkpoint's vocabulary files."""
     words, merges = checkpoint.folder / "vocab.txt", checkpoint.folder / "merges.txt"
     parts: Settings
     if kind == "Bert" and words.is_file():
@@ -122,7 +122,7 @@ def _from_vocabulary(checkpoint: Checkpoint, kind: str, config: Settings) -> Set
 
 
 def _lines(raw: bytes) -> list[str]:
-    """Split at line ends alone: a token may hold one of Unicode's other line separators."""
+    """Split a vocabulary file into lines, but not at Unicode separators, which a token may hold."""
     return [line.decode() for line in raw.splitlines()]
 
 
@@ -131,7 +131,7 @@ def _content(token: str | Settings) -> str:
 
 
 def _added_tokens(checkpoint: Checkpoint, tokenizer: Settings, config: Settings) -> list[Settings]:
-    """Gather the tokens that are never cut up, from each of the files that may list them."""
+    """Collect the tokenizer's added tokens, which it never splits, from each file that lists any."""
     added = {token["content"]: token for token in tokenizer.get("added_tokens") or []}
 
     def entry(token: str | Settings, number: int, is_special: bool) -> Settings:

@@ -34,7 +34,10 @@ class Pretrained:
 
 
 def read_labels(config: dict[str, Any], count: int) -> list[str]:
-    """Return the classes' labels. Those that repeat, as two of ImageNet's do, get their numbers."""
+    """Return the class labels in a checkpoint's configuration.
+
+    A label that occurs twice, as some of ImageNet's do, gets its class number appended.
+    """
     named = config.get("id2label") or config.get("label_names") or {}
     names = dict(enumerate(named)) if isinstance(named, list) else named
     by_number = {int(number): str(name) for number, name in names.items()}

@@ -32,11 +32,11 @@ _SAFELY = {"trust_remote_code": False, "local_files_only": True}
 
 
 class _SourceFailed(Exception):
-    """The source could not run these files. It may be too old or too new for them."""
+    """The library that saved a checkpoint could not run it, perhaps being too old or too new."""
 
 
 class Tokenized(NamedTuple):
-    """The made-up texts and then the user's, and what glassfold's tokenizer made of them."""
+    """The texts on which an import is checked, and the tokens that glassfold made of each."""
 
     texts: Sequence[str]
     tokens: Sequence[np.ndarray]
@@ -44,13 +44,19 @@ class Tokenized(NamedTuple):
 
 
 def made_up_texts(longest: int) -> list[str]:
-    """Return texts that try a tokenizer. The first is plain, and the second is over the limit."""
+    """Return texts to test a tokenizer on.
+
+    The first is plain, and the second has more than `longest` tokens.
+    """
     return [_SENTENCE, f"{_SENTENCE} " * (longest // 8 + 1), *_ODD_TEXTS]
 
 
 def check_texts(model: Pretrained, given: Tokenized | None) -> Agreement:
-    """Compare a model of text with its source, and refuse it if they differ, or if it has unknown
-    settings and the source cannot be run. With no tokenizer, tokens are made up."""
+    """Compare an imported text model with the library that saved it, and refuse it if they differ.
+
+    It is also refused if it has unknown settings and that library cannot be run. With no tokenizer,
+    random tokens are used.
+    """
     has_same_tokens = given is None or _check_tokens(model.checkpoint, given)
     agreement = _check_text_outputs(model, given if has_same_tokens or model.run_file else None)
     if agreement.difference is None or not has_same_tokens:
@@ -80,7 +86,10 @@ def _check_text_outputs(model: Pretrained, given: Tokenized | None) -> Agreement
 
 
 def _check_tokens(checkpoint: Checkpoint, given: Tokenized) -> bool:
-    """Refuse the import if transformers makes other tokens of any text. Say whether it ran."""
+    """Refuse the import if transformers tokenizes any text differently from glassfold.
+
+    Return whether the comparison could be made.
+    """
     if not _is_installed("transformers"):
         return False
     stated = encoder_settings(checkpoint).get("max_seq_length")
@@ -105,7 +114,7 @@ def _check_tokens(checkpoint: Checkpoint, given: Tokenized) -> bool:
 
 
 def _lower_first(tokenizer: Any) -> None:
-    """Make a tokenizer lower its texts as sentence-transformers does, sparing special tokens."""
+    """Make a tokenizer lowercase all but its special tokens, as sentence-transformers does."""
     from tokenizers import normalizers
 
     steps = [normalizers.Lowercase(), tokenizer.normalizer]
@@ -115,8 +124,11 @@ def _lower_first(tokenizer: Any) -> None:
 def check_pictures(
     model: Pretrained, pairs: Iterable[tuple[Image.Image, Floats]] | None
 ) -> Agreement:
-    """Compare a model of pictures with its source. Each pair is a picture at its own size, and
-    the numbers that glassfold made of it. Without them, the numbers are made up."""
+    """Compare an imported image model with the library that saved it, and refuse it if they differ.
+
+    Each pair is an original picture and glassfold's preprocessed pixels. With no pairs, the pixels
+    are made up.
+    """
     if (agreement := _check_picture_outputs(model, pairs)).difference is None:
         _refuse_unchecked(model)
     return agreement

@@ -30,7 +30,10 @@ def _block(steps: list[Term], shortcut: Term, activation: Term) -> Architecture:
 
 
 def _strides(steps: int, stride: int, is_early: bool = False) -> list[int]:
-    """Return the stride of each convolution in a block. A bottleneck strides in its middle one."""
+    """Return the stride of each of a residual block's `steps` convolutions.
+
+    The first gets `stride`, but in a bottleneck block the middle one does, unless `is_early`.
+    """
     return [stride if i == (steps == 3 and not is_early) else 1 for i in range(steps)]
 
 

@@ -38,7 +38,7 @@ _NORMALIZE = KnownSettings(
 
 
 def encoder_settings(checkpoint: Checkpoint) -> Settings:
-    """Read sentence_bert_config.json, which older versions named for the encoder's family."""
+    """Return the settings in sentence_bert_config.json, or in an older sentence_*_config.json."""
     names = sorted(path.name for path in checkpoint.folder.glob("sentence_*_config.json"))
     if not names:
         return {}
@@ -48,12 +48,15 @@ def encoder_settings(checkpoint: Checkpoint) -> Settings:
 
 
 def lowers_texts(checkpoint: Checkpoint) -> bool:
-    """Say whether sentence-transformers lowers a text itself, before the tokenizer sees it."""
+    """Tell whether sentence-transformers lowercases a text before the tokenizer sees it."""
     return bool(encoder_settings(checkpoint).get("do_lower_case"))
 
 
 def check_model_settings(checkpoint: Checkpoint) -> None:
-    """Refuse what sentence-transformers would do before the tokenizer or after the last module."""
+    """Refuse a sentence-transformers model with settings that glassfold does not reproduce.
+
+    One example is a default prompt, which is put before each text.
+    """
     settings = checkpoint.settings(file := "config_sentence_transformers.json")
     _MODEL.require(checkpoint, file, settings)
     inner = checkpoint.config.get("sentence_transformers") or {}

@@ -17,7 +17,10 @@ NO_ACTIVATION = "torch.nn.modules.linear.Identity"
 
 
 class KnownSettings(NamedTuple):
-    """The settings that one kind of file may hold. A setting that is null counts as left out."""
+    """The settings that glassfold accepts in one kind of configuration file.
+
+    A setting that is null counts as left out.
+    """
 
     accepted: str  # patterns of the names that are read or harmless, with spaces between them
     only: Mapping[str, list[Any]] = {}  # for other names, the values that are harmless
@@ -26,7 +29,7 @@ class KnownSettings(NamedTuple):
         return KnownSettings(f"{self.accepted} {accepted}", {**self.only, **only})
 
     def unknown(self, checkpoint: Checkpoint, file: str, settings: Settings) -> Iterator[str]:
-        """Yield the names of the unknown settings, and refuse one that is known to be misread."""
+        """Yield the names of a file's unknown settings, and refuse a known but unsupported value."""
         for name, value in settings.items():
             if value is None:
                 continue
@@ -40,7 +43,7 @@ class KnownSettings(NamedTuple):
                 yield f"{name} in {file}"
 
     def require(self, checkpoint: Checkpoint, file: str, settings: Settings) -> None:
-        """Refuse unknown settings too, where no check could show them to be harmless."""
+        """Refuse the checkpoint if this file has any unknown setting or unsupported value."""
         refuse_unknown(checkpoint, list(self.unknown(checkpoint, file, settings)))
 
 
@@ -145,7 +148,10 @@ _PROCESSOR = KnownSettings(
 
 
 def is_bare_tokenizer(checkpoint: Checkpoint) -> bool:
-    """Say whether it has a tokenizer.json beside an ONNX file, with no class to overrule it."""
+    """Tell whether a checkpoint has a tokenizer.json, but no tokenizer config or safetensors.
+
+    That is how an ONNX export may come. Its tokenizer.json is then used as it is.
+    """
     files = {path.name for path in checkpoint.folder.iterdir()}
     has_weights = any(name.endswith(".safetensors") for name in files)
     return "tokenizer.json" in files and "tokenizer_config.json" not in files and not has_weights
@@ -175,7 +181,10 @@ def processor_settings(checkpoint: Checkpoint) -> Settings | None:
 
 
 def unknown_settings(checkpoint: Checkpoint, reads_text: bool, is_onnx: bool = False) -> list[str]:
-    """Name the settings that only a check can clear, and refuse those that would be misread."""
+    """List a checkpoint's unknown settings, and refuse known but unsupported values.
+
+    Only a comparison with the checkpoint's own library can show an unknown setting to be harmless.
+    """
     config, unknown = checkpoint.config, list[str]()
     if "architecture" in config:
         _TIMM.require(checkpoint, "config.json", config | config.get("pretrained_cfg", {}))

@@ -31,7 +31,10 @@ _NO_WEIGHTS = re.compile(r"(position_ids|token_type_ids|num_batches_tracked)$")
 @final
 @dataclass(frozen=True)
 class Weights:
-    """The unread tensors whose names start with `prefix`. `weights / "name"` extends the prefix."""
+    """A checkpoint's tensors that no layer has used yet, under the name prefix `prefix`.
+
+    `weights / "name"` extends the prefix.
+    """
 
     checkpoint: Checkpoint
     unread: dict[str, Callable[[], Any]]
@@ -62,7 +65,10 @@ class Weights:
         return any(key == path or key.startswith(f"{path}.") for key in self.unread)
 
     def within(self, name: str) -> "Weights":
-        """Go into `name` if it is there. A model with a head keeps its encoder under a name."""
+        """Return the weights under the prefix `name` if there are any, and otherwise all of these.
+
+        A model with a classification head keeps its encoder under such a prefix.
+        """
         return self / name if name in self else self
 
     def array(self, name: str) -> Floats:

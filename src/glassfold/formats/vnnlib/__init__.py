@@ -1,4 +1,7 @@
-"""VNN-LIB 1 and 2.0, the competition's properties. A file describes the unsafe case."""
+"""Reads VNN-LIB 1 and 2.0, the property format of the verification competition VNN-COMP.
+
+A file states bounds on the inputs, and the unsafe outputs that must not occur within them.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -24,7 +27,7 @@ class Property:
 
 
 def parse(text: str, source: str, inputs: int, outputs: int) -> Property:
-    """Parse a property for a network with so many input entries and output entries in all."""
+    """Parse a VNN-LIB property for a network with `inputs` input and `outputs` output numbers."""
     try:
         variables, formulas = read_declarations(expressions(text), inputs, outputs)
         shared, cases = Assertions(variables, inputs).normal_form(formulas)

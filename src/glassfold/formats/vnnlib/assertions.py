@@ -54,7 +54,11 @@ class Assertions:
         self.types = variables.float_types()
 
     def normal_form(self, formulas: list[Expression]) -> tuple[Case, list[Case]]:
-        """Return the constraints that all cases share (mostly the box), and the rest of each."""
+        """Convert the assertions to disjunctive normal form: cases, of which one must hold.
+
+        Return the constraints that all cases share (mostly input bounds), and each case's other
+        constraints.
+        """
         shared: Case = []
         choices: list[list[Case]] = []
         for formula in _conjuncts(formulas):
@@ -119,7 +123,11 @@ class Assertions:
         return self.bound(entry, coefficient > 0, -constant / coefficient, is_strict)
 
     def bound(self, entry: int, is_upper: bool, end: Exact, is_strict: bool) -> Limit:
-        """Make a bound. On a float, a strict one becomes an inclusive one at the next float."""
+        """Return a bound on one input.
+
+        If the input is declared as a float, a strict bound becomes an inclusive one at the next
+        float.
+        """
         if is_strict and (dtype := self.types[entry]):
             inward = dtype(np.finfo(dtype).min if is_upper else np.finfo(dtype).max)
             inner = Decimal(float(np.nextafter(dtype(float(end)), inward)))
@@ -127,11 +135,11 @@ class Assertions:
         return Limit(entry, is_upper, end, is_strict)
 
     def on_outputs(self, terms: Sum) -> tuple[tuple[int, Fraction], ...]:
-        """Number the variables from the first output."""
+        """Return a sum's (variable, coefficient) pairs, renumbered so that the first output is 0."""
         return tuple(sorted((i if i == ONE else i - self.inputs, c) for i, c in terms.items()))
 
     def rounded_sum(self, term: Expression, dtype: type[np.floating]) -> tuple[Sum, Sum]:
-        """Read a linear term's constants in this type, and bound the error of its arithmetic."""
+        """Return a term as a linear sum, and a bound on its rounding error when run in `dtype`."""
         if self.variables.keys().isdisjoint(words(term)):
             return {ONE: Fraction(constant_in(term, dtype))}, {}
         if isinstance(term, str):

@@ -63,7 +63,7 @@ class Variables:
         return [_FLOATS.get(t.element.lower()) for t in tensors for _ in range(t.size)]
 
     def check_fits(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        """Check the declarations against the network's tensors, which have as many entries."""
+        """Refuse a property whose declared types, shapes or names differ from the network's."""
         for noun, declared, real in [
             ("input", self.inputs, inputs),
             ("output", self.outputs, outputs),
@@ -98,12 +98,12 @@ class Variables:
 
 
 def _without_batch(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Leave out the leading axes of one entry, which either side may have for a batch."""
+    """Drop a shape's leading axes of size 1, which may be only a batch axis."""
     return tuple(itertools.dropwhile(lambda size: size == 1, shape))
 
 
 class Witness(NamedTuple):
-    """A value for each variable, as float64: those of the inputs, and then those of the outputs."""
+    """A counterexample to a VNN-LIB property: the inputs' values and then the outputs', in float64."""
 
     variables: Variables
     values: Floats

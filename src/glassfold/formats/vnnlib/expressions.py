@@ -13,7 +13,11 @@ _STRING_OR_COMMENT = re.compile(r'"([^"\r\n]*)"|;[^\r\n]*')
 
 
 def expressions(text: str) -> list[Expression]:
-    """Parse the text. `X [0, 1]` becomes one word, and so does a string, escaped as in a URL."""
+    """Parse VNN-LIB text into nested lists of words.
+
+    An indexed variable such as `X [0, 1]` is one word. So is a quoted string, which is
+    percent-encoded.
+    """
     stack: list[list[Expression]] = []
     current: list[Expression] = []
     for word in _words(text):

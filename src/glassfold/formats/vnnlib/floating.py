@@ -29,7 +29,7 @@ def words(term: Expression) -> list[str]:
 
 
 def value_of(term: Any, dtype: type[np.floating], values: Mapping[str, float]) -> Any:
-    """Compute a term in this type, from left to right."""
+    """Evaluate an arithmetic expression in the float type `dtype`, from left to right."""
     if isinstance(term, str):
         return dtype(values[term] if term in values else float(term))
     sign, *parts = term
@@ -38,7 +38,7 @@ def value_of(term: Any, dtype: type[np.floating], values: Mapping[str, float]) -
 
 
 def constant_in(term: Expression, dtype: type[np.floating]) -> float:
-    """Compute a term that has no variable."""
+    """Evaluate an expression that has no variables in `dtype`, and refuse it if it overflows."""
     with np.errstate(all="ignore"):
         value = value_of(term, dtype, {})
     if not np.isfinite(value):
@@ -47,7 +47,7 @@ def constant_in(term: Expression, dtype: type[np.floating]) -> float:
 
 
 class Inequality(NamedTuple):
-    """A comparison whose arithmetic is in floats and so rounds, kept as it was written."""
+    """A comparison of float variables, kept as written, since rearranging it changes the rounding."""
 
     relation: str
     left: Frozen
@@ -65,7 +65,10 @@ class Inequality(NamedTuple):
         return self._replace(entries=tuple((name, entry - first) for name, entry in self.entries))
 
     def last_float(self, is_upper: bool) -> Fraction:
-        """Find the greatest float, or the least, that satisfies a comparison of one variable."""
+        """Return the greatest float that satisfies this inequality in one variable.
+
+        Without `is_upper`, return the least.
+        """
         bits = f"u{np.dtype(self.dtype).itemsize}"  # as whole numbers, these count floats from 0
         ((_, entry),) = self.entries
 

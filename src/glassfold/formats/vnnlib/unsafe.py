@@ -1,4 +1,4 @@
-"""Converts exact cases to boxes and matrices of floats, each rounded to the safe side."""
+"""Converts a VNN-LIB property's exact constraints to floats, rounded so that proofs stay sound."""
 
 import math
 from collections.abc import Iterable
@@ -38,7 +38,10 @@ class Unsafe:
 
     @property
     def witnesses(self) -> Floats:
-        """The box in which a counterexample may lie. An input fixed at 0.1 is that float."""
+        """The lower and upper bounds of the inputs that may serve as a counterexample.
+
+        An input that is fixed at a value which no float holds, such as 0.1, gets the nearest float.
+        """
         return np.where(self.inner[0] <= self.inner[1], self.inner, self.nearest.mean(0))
 
     @property
@@ -47,7 +50,7 @@ class Unsafe:
         return any(condition.error for case in self.cases for condition in case)
 
     def allowances(self, sizes: Floats) -> Floats:
-        """Bound how far rounding may move each condition, if no output is larger than its size."""
+        """Return a bound on each condition's rounding error, given that |output i| ≤ `sizes[i]`."""
         errors = np.zeros_like(self.constants)
         for i, case in enumerate(self.cases):
             for j, condition in enumerate(case):
@@ -69,7 +72,10 @@ class Unsafe:
 
 
 def group_by_box(shared: Case, cases: list[Case], variables: Variables) -> list[Unsafe]:
-    """Group the cases by their box of inputs. The `shared` constraints are handled once."""
+    """Group a property's unsafe cases by their bounds on the inputs.
+
+    The `shared` constraints apply to every case.
+    """
     inputs, outputs = (sum(t.size for t in side) for side in (variables.inputs, variables.outputs))
     common, always = _tighter(shared, {}), _conditions(shared)
     is_empty = _is_empty(common, {})
@@ -104,7 +110,7 @@ def _conditions(case: Case) -> Conditions:
 
 
 def _tighter(case: Case, known: Ends) -> Ends:
-    """Return the bounds that this case adds to the known ones, or tightens."""
+    """Return the input bounds in `case` that are new, or tighter than those in `known`."""
     ends: Ends = {}
     for new in case:
         if isinstance(new, Limit):
@@ -130,7 +136,7 @@ def _is_empty(ends: Ends, others: Ends) -> bool:
 
 
 def _round_into(bounds: Iterable[Limit], into: Floats) -> Floats:
-    """Write each bound into its place in the outer, the inner and the nearest ends."""
+    """Round each exact input bound outward, inward and to the nearest float, and store in `into`."""
     rows = [(b.entry, b.is_upper, b.is_strict, *_nearest(b.end)) for b in bounds]
     entry, is_upper, is_strict, near, excess = np.reshape(rows, (-1, 5)).T
     outward = 2 * is_upper - 1

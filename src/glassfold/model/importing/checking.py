@@ -25,8 +25,11 @@ _MOST_KINDS = 256  # of odd rows, each of which takes a run of the source
 
 
 def as_given(cells: Cells, column: Column, share: ColumnEffect) -> pd.Series:
-    """Return a column as the source's own user would pass it: a data frame's cells unchanged, and
-    a file's as pandas reads them. Numbers in text are read by our rules, which take more forms."""
+    """Return a column's cells in the form that the original model expects.
+
+    A data frame's cells are unchanged, and a file's are as pandas reads them. Numbers in text are
+    parsed by glassfold's rules, which accept more forms.
+    """
     is_text = any(isinstance(value, str) for value in share.categories)
     given = pd.Series(cells.texts()) if cells.typed is None else cells.typed.reset_index(drop=True)
     if not is_text and not pd.api.types.is_numeric_dtype(given):
@@ -42,7 +45,10 @@ def as_given(cells: Cells, column: Column, share: ColumnEffect) -> pd.Series:
 
 
 def odd_cells(given: Sequence[pd.Series], shares: Sequence[ColumnEffect]) -> pd.DataFrame:
-    """Return a frame with the `repr` of each blank or unknown category, and "" elsewhere."""
+    """Return a table that marks each cell that is blank or an unknown category.
+
+    Such a cell holds its value's `repr`, and any other holds "".
+    """
 
     def spelt(cells: pd.Series, share: ColumnEffect) -> pd.Series:
         is_usual = cells.isin(share.categories) if share.categories else cells.notna()
@@ -54,8 +60,10 @@ def odd_cells(given: Sequence[pd.Series], shares: Sequence[ColumnEffect]) -> pd.
 def compare_on_rows(
     name: str, source: Source, ours: Floats, table: Table, odd: pd.DataFrame
 ) -> Agreement:
-    """Refuse the import unless it gives what the source does, on each row that the source takes.
-    `odd` is from `odd_cells`."""
+    """Refuse the import unless its outputs, `ours`, match the original model's on the table.
+
+    Rows that the original rejects are skipped. `odd` marks the blank and unknown cells.
+    """
     with warnings.catch_warnings(action="ignore"):
         positions, theirs = _run_on_accepted_rows(name, source, table, odd)
     is_answered = np.isfinite(theirs).reshape(len(theirs), -1).all(1)
@@ -71,10 +79,10 @@ def compare_on_rows(
 def _run_on_accepted_rows(
     name: str, source: Source, table: Table, odd: pd.DataFrame
 ) -> tuple[Ints, Floats]:
-    """Return the positions of the rows that the source accepts, and its outputs for them.
+    """Return the positions of the rows that the original model accepts, and its outputs for them.
 
-    If it refuses the whole table, each kind of odd row is tried alone. So a row is left out only
-    because the source refuses it, and never because we cannot read it.
+    If it rejects the whole table, the rows are grouped by their blank and unknown cells, and each
+    group is tried alone. So a row is never left out just because glassfold cannot read it.
     """
     everything = np.arange(len(table))
     try:
@@ -100,8 +108,10 @@ def _run_on_accepted_rows(
 
 
 def run_onnx(path: PathLike, numbers: Floats, takes_blank: Sequence[bool]) -> Source:
-    """Run an ONNX file in onnxruntime, and keep its first output. A graph that never asks whether
-    an input is NaN has no meaning for a blank, whatever the runtime makes of one."""
+    """Return a function that gives an ONNX file's first output for some rows, by onnxruntime.
+
+    A blank is valid only in the columns marked in `takes_blank`, which the graph tests for NaN.
+    """
     import onnxruntime
 
     options = onnxruntime.SessionOptions()

@@ -33,7 +33,10 @@ from glassfold.tasks.table.layout import Layout
 
 
 class RowEncoding(NamedTuple):
-    """How a source reads a row: `body` runs on `constant` plus the share that each column adds."""
+    """An imported model of a table, split into its preprocessing and the network after that.
+
+    The network, `body`, runs on `constant` plus one vector from each column, as `shares` describes.
+    """
 
     shares: list[ColumnEffect]
     constant: Floats
@@ -92,8 +95,11 @@ def _split_row(dom: Type) -> Any:
 def column_of(
     share: ColumnEffect, cells: Cells, whole: Cells, is_categorical: bool
 ) -> tuple[Column, ColumnEffect]:
-    """Return the column's schema, and its share with a category for each level. `cells` are those
-    of the rows that the baselines learn from, and `whole` has all the file's."""
+    """Return the schema of one input column, and its effect on the imported model's first layer.
+
+    A numeric effect is made categorical if the column is. `cells` are from the rows that the
+    baselines learn from, and `whole` has all the file's.
+    """
     if share.slope is None:
         return _categories(share, whole), share
     is_word = ~whole.are_numbers() & ~whole.blank()
@@ -117,7 +123,7 @@ def column_of(
 
 
 def _categories(share: ColumnEffect, cells: Cells) -> CategoryColumn:
-    """Return a categorical column that matches cells as the source does.
+    """Return a categorical column that maps cells to categories as the original model does.
 
     Another spelling of a category counts as that category only where the source would refuse the
     cell.
@@ -158,7 +164,7 @@ def _categories(share: ColumnEffect, cells: Cells) -> CategoryColumn:
 
 
 def _spelling(category: Any) -> str:
-    """Write a category as a file would, so a float32 gets only its significant digits."""
+    """Return a category as text. A float32 gets only its significant digits, as in a CSV file."""
     is_float = isinstance(category, float | np.floating)
     return plain_number(float(str(category))) if is_float else str(category)
 
@@ -170,12 +176,12 @@ def _matching(share: ColumnEffect, has_lookalikes: bool) -> Matching:
 
 
 def _is_blank_unknown(share: ColumnEffect) -> bool:
-    """Return whether the source treats a blank like any category that it does not know."""
+    """Tell whether the original model rejects a blank cell, or treats it as an unknown category."""
     return share.blank is None or np.array_equal(share.blank, share.unseen)  # type: ignore[arg-type]
 
 
 def first_layer(layout: Layout, shares: list[ColumnEffect], constant: Floats) -> Network:
-    """Return the layer that turns the model's input into the input of the source's body."""
+    """Return the layer that reproduces the original model's preprocessing, on an encoded row."""
     slopes, tables = list[Any](), list[Floats]()
     for column, share in zip(layout.columns, shares, strict=True):
         rows: Any = share.rows
@@ -204,7 +210,7 @@ def first_output(net: Network) -> Network:
 def fit_outputs_to_target(
     net: Network, target: Target, run: Callable[[Network], Floats]
 ) -> Network:
-    """Make the network give a logit for each class, or the quantity less its origin.
+    """Adapt an imported network to output a logit for each class, or the target less its offset.
 
     `run` tries a network on some rows, to tell probabilities from logits.
     """

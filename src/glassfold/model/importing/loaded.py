@@ -1,4 +1,4 @@
-"""The result of reading the source of an import, before it is scored and made a Model."""
+"""What an import has loaded from another library, before it is scored and made into a Model."""
 
 from typing import NamedTuple
 

@@ -87,7 +87,10 @@ def import_model(
 
 
 def import_source(source: Any, options: Options) -> ImportResult:
-    """Do the work of `import_model`, and also return the agreement. `options.data` may be None."""
+    """Import a model as `import_model` does, and also return how closely it matches the original.
+
+    `options.data` may be None.
+    """
     data: Any = options.data
     whole_number("seed", options.seed, least=0)
     is_named = isinstance(source, str | os.PathLike)

@@ -200,10 +200,10 @@ def _with_schema(
     finish: Callable[[Network, Target, Any], Network],
     is_our_own: bool = False,
 ) -> tuple[LoadedSource, Network]:
-    """Fit a table's schema and baselines around the source's network.
+    """Build a table model around an imported network, with a schema and baselines from the data.
 
-    Return the result, and also the network before `finish` fitted its outputs to the target.
-    `labels` are the source's classes in the order of its outputs, if it knows them.
+    Return it, and also the network as it was before `finish` adapted its outputs to the target.
+    `labels` are the original model's classes in the order of its outputs, if they are known.
     """
     target, fitting, choosing, tested = rows.split_table(options.data, options)
     if labels is not None and isinstance(target, Classes):

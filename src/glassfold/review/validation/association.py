@@ -74,11 +74,12 @@ def _association(feature: FeatureValues, ys: np.ndarray, classes: int) -> Associ
 
 
 def _p_of_no_association(bins: Ints, folds: Ints, ys: np.ndarray, classes: int) -> float:
-    """Test whether earlier folds predict each later one (Dawid's prequential principle, 1984).
+    """Return a p-value for the hypothesis that a binned column does not predict the target.
 
-    In cross-validation each fold also predicts those that predict it, so every coincidence counts
-    twice. Here a fold's targets are new to its predictions. Their agreement is set against all the
-    ways to shuffle those targets, by its first three moments (Hoeffding, 1951)."""
+    Each fold is predicted only from earlier folds (Dawid's prequential principle, 1984), since in
+    cross-validation every coincidence would count twice. The agreement of predictions and targets
+    is compared with all shuffles of those targets, by its first three moments (Hoeffding, 1951).
+    """
     levels = ys.astype(int) if classes else (ys * _RANK_LEVELS).astype(int)
     earlier = np.zeros((bins.max() + 1, levels.max() + 1))
     agreement = variance = third_moment = 0.0
@@ -104,7 +105,11 @@ def _p_of_no_association(bins: Ints, folds: Ints, ys: np.ndarray, classes: int) 
 
 
 def _scores(counts: Floats, is_ranked: bool) -> Floats:
-    """Return bins × levels: how much these counts lead one to expect each level in each bin."""
+    """Return how strongly each bin of a column predicts each level of the target.
+
+    `counts` and the result are bins × levels. For classes, a score is the class's smoothed share of
+    the bin. For ranks, it is the bin's mean rank times the level.
+    """
     usual = counts.sum(axis=0) / counts.sum()
     shares = (counts + usual[None]) / (counts.sum(axis=1, keepdims=True) + 1)
     ranks = np.arange(counts.shape[1])
@@ -112,7 +117,7 @@ def _scores(counts: Floats, is_ranked: bool) -> Floats:
 
 
 def _out_of_fold_sums(bins: Ints, folds: Ints, values: Floats) -> Floats:
-    """Return, for each row, the sum over its bin's rows in the other folds."""
+    """Return, for each row, the sum of `values` over the rows in its bin but in other folds."""
     cells = bins * _FOLDS + folds
     return np.bincount(bins, values)[bins] - np.bincount(cells, values)[cells]
 

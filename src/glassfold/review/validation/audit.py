@@ -42,7 +42,10 @@ class DataChecks:
         features: list[FeatureValues],
         target: FeatureValues | None,
     ) -> "DataChecks":
-        """Run the checks. A series is not checked for drift, since its later steps do differ."""
+        """Check the data for target leakage, and for drift from the training data's histograms.
+
+        A time series is not checked for drift, since its later steps are expected to differ.
+        """
         moved = [] if profile is None or task.steps_ahead else shifts(profile, features, False)
         if profile and profile.target and target:
             moved.append(profile.target.shift(target))

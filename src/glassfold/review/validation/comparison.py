@@ -69,7 +69,7 @@ class Comparison:
 
     @property
     def interval(self) -> list[float] | None:
-        """The middle 95% of a paired bootstrap; None if the rows are too few."""
+        """The 95% bootstrap interval of the main metric's difference, or None with too few rows."""
         return self.differences[self.metric]["interval"]
 
     @property
@@ -293,7 +293,7 @@ def _share_a_positive(scored: list[_Scored]) -> bool:
 def _decoded_answers(
     task: Task, was: Outcomes, becomes: Outcomes, within: float | None
 ) -> tuple[Any, Any, Any, Bools]:
-    """Return each model's answers, the truths, and which answers differ."""
+    """Return both models' predictions, the true values, and a mask of where the models differ."""
     if was.numbers is not None and becomes.numbers is not None:
         (old, right), (new, _) = was.numbers, becomes.numbers
         return old.tolist(), new.tolist(), right.tolist(), np.abs(new - old) > (within or 0)

@@ -55,7 +55,7 @@ _STAGES = 6
 
 
 class TrainingRecord(NamedTuple):
-    """What was kept of a model's training."""
+    """A trained model's networks, test scores and training history, as a report needs them."""
 
     task: Task
     net: Network
@@ -249,7 +249,7 @@ def _run_checks(
 def _overlap_findings(
     record: TrainingRecord, whole: Evaluation, is_test: bool, source: str
 ) -> list[Finding]:
-    """Return any overlap with training: of the report's rows, or else of the test rows."""
+    """Return a finding if rows repeat training rows: the report's rows, or else the test rows."""
     if whole.seen_estimate:
         message = describe_estimate(whole.seen_estimate, whole.rows - whole.seen)
         return [Finding("overlap", [], message, "high")]
@@ -289,7 +289,7 @@ def _prove_sample(
 
 
 def _prove_trained_claims(model: ProofModel) -> list[Guarantee]:
-    """Prove again, from the weights, each claim that the model was trained for."""
+    """Verify afresh each guarantee that the model was trained to meet, such as monotonicity."""
     if not (claims := Claims(**trained_claims_of(model.task))):
         return []
     return prove_claims(model, claims, None, None, Clock(GUARANTEE_SECONDS), 0).guarantees

@@ -32,7 +32,11 @@ _MANY_OUTSIDE = 0.1
 @final
 @dataclass(frozen=True, repr=False)
 class Drift:
-    """The result of `Model.drift`. Each of the `columns` has its `column`, `psi` and `drifted`."""
+    """The result of `Model.drift`.
+
+    Each entry of `columns` has the name (`column`), the population stability index (`psi`), and
+    whether that column has `drifted`.
+    """
 
     rows: int
     columns: list[dict[str, Any]]  # the most shifted first

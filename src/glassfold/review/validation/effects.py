@@ -88,7 +88,10 @@ def partial_dependence(
     features: list[FeatureValues],
     ranked: list[str],
 ) -> Effects:
-    """Return the effects of the `ranked` columns, on the positive class or else the first."""
+    """Return the partial dependence curves of the top `ranked` columns, and their interactions.
+
+    For a classifier, the output is that of the positive class, or else of the first class.
+    """
     target, places = task.target, {feature.name: i for i, feature in enumerate(features)}
     output = (target.positive_class or 0) if isinstance(target, Classes) else 0
     meaning = (outputs.explained(target, net).meanings or [""])[output].partition(
@@ -117,7 +120,11 @@ def partial_dependence(
 def _find_interactions(
     prober: _Prober, main: list[int], rows: Ints, meaning: str
 ) -> list[Interaction]:
-    """Return the strongest interactions, by the second difference between each row and another."""
+    """Return the pairs of columns that interact most strongly.
+
+    A pair's strength is how far the effect of changing both columns differs from the sum of their
+    separate effects.
+    """
     rows = np.tile(rows, 4)
     donors = np.random.default_rng(0).integers(len(prober.examples.keys), size=len(rows))
     plain, alone = prober.run(rows, {}), {i: prober.run(rows, {i: donors}) for i in main}

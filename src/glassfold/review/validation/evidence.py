@@ -1,4 +1,4 @@
-"""Findings, and the significance tests and estimates that count as evidence for them."""
+"""Defines a report's findings, and the significance tests and interval estimates behind them."""
 
 import math
 from dataclasses import dataclass

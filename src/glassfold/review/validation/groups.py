@@ -116,13 +116,16 @@ def find_proxies(
 
 
 def _binary_as_category(feature: FeatureValues) -> FeatureValues:
-    """Return a number with two values as a category, and any other feature as it is."""
+    """Return a numeric feature with just two values as a categorical one, and any other unchanged."""
     values, codes = np.unique(feature.values, return_inverse=True)
     return FeatureValues(feature.name, codes * 1.0, "category") if len(values) == 2 else feature
 
 
 def _split_into_groups(feature: FeatureValues) -> list[tuple[str, Bools]]:
-    """Return each group's name and rows. A number is cut into bands, and small groups merged."""
+    """Split the rows into groups by a protected column, and return each group's name and mask.
+
+    A numeric column is cut into ranges, and small groups are merged.
+    """
     is_coded = len(np.unique(feature.values)) <= 2 * _BANDS
     cuts = feature.cuts(2 * _BANDS if is_coded else _BANDS)
     bins, ends = feature.binned(cuts), [-np.inf, *cuts, np.inf]
@@ -153,7 +156,10 @@ def _measure_group(
 def _widest_gap(
     each: list[ProtectedGroup], at: int, measures: list[Measure], comparisons: int
 ) -> Gap | None:
-    """Return the widest gap in one measure that is significant and large enough to matter."""
+    """Return the widest gap between two protected groups in `measures[at]`, or None.
+
+    Only gaps that are statistically significant and large enough to matter count.
+    """
     is_rate, spread = measures[at].values.dtype == bool, float(np.std(measures[0].values))
     known = [(group, estimate) for group in each if (estimate := group.estimates[at]) is not None]
     gaps = []
@@ -221,7 +227,10 @@ def group_findings(result: GroupComparison) -> list[Finding]:
 def stored_proxy_findings(
     proxies: dict[str, list[tuple[str, float]]], findings: list[Finding]
 ) -> list[Finding]:
-    """Return findings for the proxies that training found, where the report's rows showed none."""
+    """Return findings for the proxies (inputs that predict a protected column) found in training.
+
+    A protected column that already has such a finding in `findings` is skipped.
+    """
     shown, proxy_findings = (
         {finding.columns[0] for finding in findings if finding.kind == "proxy"},
         [],

@@ -31,7 +31,7 @@ class Shift(NamedTuple):
 @final
 @dataclass(frozen=True)
 class Histogram:
-    """A feature's distribution over the training rows, with no value that under three rows hold.
+    """A feature's distribution in training, which stores no value held by fewer than three rows.
 
     Each common category has a bin. Less common ones are hashed into a few more, so that a column of
     thousands can still be seen to shift. A last bin is for the rare and the new.
@@ -104,10 +104,10 @@ class Histogram:
         return np.bincount(bins, minlength=last + 1)
 
     def _edges(self) -> Floats:
-        """Return the cuts, each moved a thousandth of the way to the next known value.
+        """Return the bins' edges, each moved a thousandth of the way up to the next known value.
 
-        A cut is often a value that many rows have, and a rounding error must not take those into
-        the next bin.
+        An edge is often a value that many rows have, and a rounding error must not move those rows
+        into the next bin.
         """
         cuts = np.array(self.cuts, float)
         if self.kind == "date" or not len(cuts):
@@ -119,11 +119,12 @@ class Histogram:
         return np.maximum.accumulate(cuts + slack)
 
     def _expected(self, now: Ints) -> Floats:
-        """Return the training counts, adjusted for how often fresh rows fall in the last bin.
+        """Return the training counts to compare with the new counts `now`, allowing for rare
+        values.
 
-        As many borderline rows move there as brings it nearest to its share `now`. Fresh rows fall
-        there as often as the training rows would if each were left out (Good, 1953), and the
-        training rows themselves less.
+        New rows fall in the last bin (rare and new categories) more often than training rows do, by
+        up to the leave-one-out estimate (Good, 1953). So up to `borderline` training rows are moved
+        there, to bring that bin's share nearest to its share in `now`.
         """
         counts = np.pad(np.array(self.counts, float), (0, len(now) - len(self.counts)))
         moved = np.clip(counts.sum() * now[-1] / now.sum() - counts[-1], 0, self.borderline)
@@ -185,7 +186,11 @@ class Histogram:
 
 
 def without_rare_values(feature: FeatureValues) -> FeatureValues:
-    """Return the feature with its rare numbers microaggregated, or its rare categories as one."""
+    """Return the feature with no value that only one or two rows hold.
+
+    Rare numbers are blurred with their neighbours (microaggregation), and rare categories are
+    merged into one.
+    """
     if feature.kind != "category":
         return replace(feature, values=microaggregate(feature.values))
     codes = feature.values.astype(int)
@@ -197,7 +202,7 @@ def without_rare_values(feature: FeatureValues) -> FeatureValues:
 
 
 def _choose_cuts(feature: FeatureValues) -> Floats:
-    """Return the bins' cuts. Where most rows have one value, the others still get some bins."""
+    """Return a histogram's bin edges. If most rows share one value, the rest still get some bins."""
     middle = np.nanmedian(feature.values) if not np.isnan(feature.values).all() else np.nan
     is_other = feature.values != middle
     rest = feature.at(is_other).cuts(_BINS // 2) if is_other.mean() < 0.5 else np.zeros(0)
@@ -217,7 +222,10 @@ def _sort_order(feature: FeatureValues) -> Ints:
 
 
 def _g_test(counts: Floats) -> float:
-    """Return the p-value that two rows of counts share a distribution (Williams's correction)."""
+    """Return the p-value of a G-test that two histograms share a distribution.
+
+    It uses Williams's correction.
+    """
     if (freedom := counts.shape[1] - 1) < 1:
         return 1.0
     rows, columns, total = counts.sum(1), counts.sum(0), counts.sum()

@@ -1,4 +1,4 @@
-"""Finds likely wrong labels: those that a model which never saw the row all but rules out."""
+"""Finds labels that are likely wrong: those to which the model gives a very low probability."""
 
 from typing import NamedTuple
 

@@ -15,7 +15,9 @@ _LEAST_REPEATED, _MANY_REPEATED, _ROWS_TRIED = 0.005, 0.05, 5000
 
 
 def find_leaks(ranked: list[Association]) -> list[Association]:
-    """Return the columns that alone all but fix the target, or do far better than the others.
+    """Return the columns that may leak the target.
+
+    Such a column alone predicts it almost perfectly, or far better than any other does.
 
     A model's only column is never a leak, since it is meant to predict the target.
     """
@@ -39,10 +41,12 @@ def leakage_finding(leak: Association, target: str) -> Finding:
 
 
 def chance_of_repeats(features: list[FeatureValues]) -> float:
-    """Estimate the share of rows that would repeat another even if none had been copied.
+    """Estimate the share of rows that would equal another row by chance, with no copying.
 
-    Where rows repeat by chance, so do rows that differ in one value; and a copy has no such
-    neighbours. So each column in turn is given another row's value, and the matches are counted."""
+    Each column in turn is given another row's value, and the altered rows that match a real row are
+    counted. Such near matches are common if rows repeat by chance, but copying does not create
+    them.
+    """
     hashes = [
         pd.util.hash_array(column.values) * np.uint64(2 * i + 1)
         for i, column in enumerate(features)
@@ -60,7 +64,11 @@ def chance_of_repeats(features: list[FeatureValues]) -> float:
 def overlap_findings(
     seen: int, rows: int, chance: float | None, which: str, sequel: str
 ) -> list[Finding]:
-    """Report rows that repeat training rows beyond `chance`, which only a table knows."""
+    """Return a finding if more rows repeat training rows than chance explains.
+
+    `seen` of the `rows` do. `chance` is the share expected by chance, or None if the data is not a
+    table.
+    """
     if seen < _LEAST_REPEATED * rows or not is_beyond_repeating(seen, rows, chance or 0):
         return []
     beyond = ", which is more than chance would give" * (chance is not None)

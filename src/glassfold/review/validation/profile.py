@@ -53,9 +53,10 @@ class Profile:
         )
 
     def with_predictions(self, task: Task, net: Network, setup: Setup) -> "Profile":
-        """Add the predictions' distribution, from validation rows if there are any.
+        """Return this summary of the training data with a histogram of the predictions added.
 
-        A network is more confident on the rows that it was fitted to.
+        Validation rows are used if there are any, since a network is overconfident on the rows that
+        it was fitted to.
         """
         if self.target is None:
             return self
@@ -79,7 +80,9 @@ class Profile:
 
     @staticmethod
     def of_stand_ins(task: Task) -> "Profile | None":
-        """Make a profile from the task's typical rows, for a model that was saved without one."""
+        """Build histograms from a model's stored typical rows, if it kept none of its training
+        data.
+        """
         features = task.typical_features() if isinstance(task, Tabular) else []
         return Profile([*map(Histogram.of, features)]) if features else None
 
@@ -105,9 +108,10 @@ def target_feature(task: Task, examples: Examples) -> FeatureValues | None:
 
 
 def prediction_feature(task: Task, answers: Floats) -> FeatureValues:
-    """Return the predicted quantity, positive class's probability, or class, as a feature.
+    """Return the model's predictions as a feature, so that they can be checked for drift.
 
-    A probability is rounded, so that a move among near certainties is no shift.
+    The values are the predicted quantity, the positive class's probability, or the class. A
+    probability is rounded, so that tiny changes near 0 or 1 do not count as drift.
     """
     target = task.target
     if not isinstance(target, Classes):

@@ -93,9 +93,10 @@ class Provenance(NamedTuple):
 def _row_sets(
     options: Options, setup: Setup, parts: tuple[Checksums, Checksums, Checksums], is_seen: Bools
 ) -> tuple[RowSet, ...]:
-    """Return a digest for each file that the model was made with.
+    """Return one hash for each file given to training, by which its rows are recognised later.
 
-    The test rows and the others also get one each, since a folder of pictures may keep them apart.
+    The test rows and the other rows also get a hash each, since a folder of pictures may keep them
+    apart.
     """
     checksums, sizes = np.concatenate(parts), [*map(len, parts)]
     keys = np.concatenate([part.keys for part in (setup.train, setup.validation, setup.test)])
@@ -122,7 +123,7 @@ def _warn_of_rare_classes(profile: Profile, target: object) -> None:
 
 
 def _proxies(setup: Setup, data: Data) -> dict[str, list[tuple[str, float]]]:
-    """Return the proxies of each protected column, as the training rows show them."""
+    """Return each protected column's proxies: the inputs that predict it in the training rows."""
     task, examples = setup.task, setup.train
     if not isinstance(task, Tabular):
         return {}
@@ -150,7 +151,10 @@ def checksum_of_weights(net: Network) -> str:
 
 
 def _recipe(options: Options, rows: dict[str, int]) -> dict[str, Any]:
-    """Return the options as flags, and the versions. Of a file, only the name is kept."""
+    """Return what is needed to repeat the training: its options as flags, and package versions.
+
+    An option that is a file keeps only the file's name.
+    """
     given = {
         option.name: value
         for option in fields(options)

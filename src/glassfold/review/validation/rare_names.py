@@ -1,4 +1,4 @@
-"""Hides the rare categories and classes that a model has to name, for a report without rows."""
+"""Hides the names of rare categories and classes, for a report that must reveal no rows."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -11,10 +11,11 @@ from glassfold.tasks.protocol import Task
 
 
 def hide_rare_names(task: Task, profile: Profile | None) -> Task:
-    """Return a task to describe, in which a name that too few training rows held is a number.
+    """Return the task with each rare class or category renamed, as "(rare 3)", for a report.
 
-    Those are a rare class, a category of an imported encoder, and any category of an older model.
-    If there is none, it is the very task that was given."""
+    A model can hold such a name as a class, as a category of an imported encoder, or as any
+    category if it is older. If it holds none, the same task object is returned.
+    """
     if profile is None:
         return task
     common = {histogram.name: histogram.common_categories for histogram in profile.inputs}

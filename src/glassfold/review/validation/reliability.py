@@ -34,7 +34,10 @@ class Calibration(NamedTuple):
 def measure_calibration(
     target: Classes, chances: Floats, truths: Ints, weights: Floats | None
 ) -> Calibration:
-    """Bin the probabilities of the positive of two classes, or of the likeliest of more."""
+    """Compare predicted probabilities with observed frequencies, in bins (a reliability diagram).
+
+    With two classes the probability is the positive class's, and otherwise the likeliest class's.
+    """
     if target.outputs == 2 and (positive := target.positive_class) is not None:
         stated, happened, event = (
             chances[:, positive],
@@ -85,7 +88,7 @@ def calibration_findings(calibration: Calibration) -> list[Finding]:
 
 
 class Threshold(NamedTuple):
-    """The confusion matrix at one threshold, by weight. An average row has a weight of 1."""
+    """The confusion matrix at one decision threshold. Rows count by weight, which averages 1."""
 
     value: float
     is_chosen: bool

@@ -37,7 +37,10 @@ class Slice(NamedTuple):
 
 
 class _Conditions(NamedTuple):
-    """The candidate conditions on one feature. Each is a run of its bins, from start to stop."""
+    """The conditions on one feature that could define a slice (a subgroup of rows).
+
+    Each selects the feature's bins from one of `starts` to the matching one of `stops`.
+    """
 
     feature: FeatureValues
     cuts: Floats
@@ -83,7 +86,10 @@ class _Candidate(NamedTuple):
 
 
 class _Loss:
-    """Each row's loss, with a test: Fisher's for mistakes, and Wilcoxon's for error sizes."""
+    """Each row's loss, with a test of whether a subgroup's losses are higher than the others'.
+
+    The test is Fisher's exact test for mistakes, and Wilcoxon's rank-sum test for error sizes.
+    """
 
     def __init__(self, values: np.ndarray) -> None:
         self.is_share, self.values = values.dtype == bool, values.astype(float)
@@ -91,7 +97,10 @@ class _Loss:
         self.scores = self.values if self.is_share else pd.Series(values).rank().to_numpy()
 
     def p(self, among: Ints | Bools, counts: Floats, sums: Floats) -> Floats:
-        """Return the p-value that `counts` rows from `among` have scores of at least `sums`."""
+        """Return the chance that `counts` random rows from `among` have a total score ≥ `sums`.
+
+        A row's score is 1 for a mistake, or else the rank of its error.
+        """
         scores = self.scores[among]
         total = len(scores)
         if self.is_share:
@@ -116,7 +125,10 @@ class _Loss:
 
 
 def find_slices(features: list[FeatureValues], losses: np.ndarray) -> list[Slice]:
-    """Return the weak slices, worst first. Each stands out even without the earlier ones' rows."""
+    """Return the slices (subgroups of rows) on which the model does badly, worst first.
+
+    Each is significant even without the rows of the slices before it.
+    """
     loss, everyone = _Loss(losses), np.ones(len(losses), bool)
     if not np.ptp(loss.values):
         return []
@@ -124,7 +136,7 @@ def find_slices(features: list[FeatureValues], losses: np.ndarray) -> list[Slice
     count = sum(len(one.starts) for one in each)
 
     def best(parent: _Candidate | None, comparisons: float) -> Iterator[_Candidate]:
-        """Yield each feature's best condition within the parent slice."""
+        """Yield, for each feature, the condition that best narrows `parent` to high-loss rows."""
         parts = parent.parts if parent else ()
         rows = np.flatnonzero(parent.holds() if parent else everyone)
         for one in (one for one in each if not any(one is other for other, _ in parts)):

@@ -1,4 +1,4 @@
-"""Findings on a model's baselines, its guarantees and its explanations."""
+"""Writes a report's findings on how a model compares with baselines, its proofs and explanations."""
 
 import numpy as np
 

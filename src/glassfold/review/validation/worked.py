@@ -1,4 +1,4 @@
-"""Worked examples: a few rows, each with its scores, and for a table with what is proved of it."""
+"""A report's worked examples: a few rows with their attributions, and for a table their proofs."""
 
 from typing import Any, NamedTuple
 
@@ -60,9 +60,10 @@ def work_examples(
 
 
 def _cases(outcomes: Outcomes, i: int) -> tuple[ProofOptions, ProofOptions]:
-    """Return the requests for a row's sufficient reason and its counterfactual.
+    """Return the options for proving a sufficient reason and a counterfactual for row `i`.
 
-    A quantity is to stay within the mean error, and to move by that towards the truth.
+    For a numeric target, the reason must hold the prediction within the model's mean error, and the
+    counterfactual must move it by that much towards the true value.
     """
     if outcomes.numbers is None:
         return ProofOptions(sufficient=True, timeout=_SECONDS), ProofOptions(

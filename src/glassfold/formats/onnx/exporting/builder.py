@@ -68,7 +68,10 @@ class OnnxBuilder:
         return self.inputs[-1]
 
     def inputs_like(self, value: Value, drop: int = 0) -> Value:
-        """Declare inputs of a loop's body like `value`, less `drop` axes after the rows."""
+        """Declare inputs for a loop's body, with the same structure and shapes as `value`.
+
+        The first `drop` axes after the batch axis are left out.
+        """
         return jax.tree.map(
             lambda t: self.input(self.fresh("given"), t.tail[drop:], t.dtype), value
         )
@@ -76,7 +79,10 @@ class OnnxBuilder:
     def body(
         self, outputs: list[OnnxTensor], is_loop: bool = False, go_on: str | None = None
     ) -> Any:
-        """Return this graph as the body of a Scan, or of a Loop with its `step` and condition."""
+        """Return this graph as the body of an ONNX Scan, or with `is_loop` of an ONNX Loop.
+
+        A Loop continues while the tensor named `go_on` is true.
+        """
         results = [_value_info(replace(t, name=self.Identity(t))) for t in outputs]
         given = [_value_info(tensor) for tensor in self.inputs]
         if is_loop:
@@ -120,14 +126,17 @@ class OnnxBuilder:
         return self.Range(0, self.Squeeze(size), 1)
 
     def live(self, x: Padded | TreeValue) -> OnnxTensor | None:
-        """Add flags for the steps that are not padding, or return None if there is no padding."""
+        """Add a mask of the steps that are not padding. Return None if there is no padding."""
         if x.lengths is None:
             return None
         time = self.Unsqueeze(self.count_up_to(self.capacity(x)), [0])
         return OnnxTensor(self.Less(time, self.Unsqueeze(x.lengths, [1])), ("time",), BOOL)
 
     def select(self, keep: OnnxTensor | None, value: Value, other: Value = 0) -> Value:
-        """Choose `value` where `keep` is true, and elsewhere `other`, a like value or a number."""
+        """Add nodes that choose `value` where `keep` is true, and `other` elsewhere.
+
+        `other` is a number, or has the same structure as `value`.
+        """
 
         def choose(new: OnnxTensor, old: Any) -> OnnxTensor:
             assert keep is not None
@@ -150,7 +159,7 @@ class OnnxBuilder:
 
 
 def _output_axes(name: str, tail: tuple[int | str, ...]) -> tuple[int | str, ...]:
-    """Name an output's free axes apart from the input's, since the output may be shorter."""
+    """Give an output's dynamic axes new names, since their sizes may differ from the input's."""
     return tuple(
         size if isinstance(size, int) else f"{name}_axis_{i + 1}" for i, size in enumerate(tail)
     )

@@ -1,4 +1,4 @@
-"""Exports a network to ONNX, by walking it as a run does, with names of tensors for values."""
+"""Exports a network to ONNX by tracing it: each layer adds nodes instead of computing numbers."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -95,7 +95,10 @@ def export_network(
 
 
 def restore_network(model: onnx.ModelProto) -> Network | None:
-    """Return the network that glassfold stored in a file, or None if the graph has changed."""
+    """Return the network that export stored in an ONNX file's metadata.
+
+    Return None if there is none, or if the file's graph has been edited since.
+    """
     if not (texts := [entry.value for entry in model.metadata_props if entry.key == kept.KEY]):
         return None
     try:
@@ -114,7 +117,10 @@ def restore_network(model: onnx.ModelProto) -> Network | None:
 def _declare_inputs(
     g: OnnxBuilder, type_: Type, name: str, axes: tuple[str, ...], lengths: bool
 ) -> Value:
-    """Declare the graph's inputs for a type. `axes` are those of the containers around it."""
+    """Declare the ONNX inputs that hold a value of this type.
+
+    `axes` names the axes of the sequences or trees that the value is nested in.
+    """
     if isinstance(type_, tuple):
         return tuple(
             _declare_inputs(g, part, f"{name}_{i}", axes, lengths) for i, part in enumerate(type_)
@@ -134,7 +140,7 @@ def _declare_inputs(
 
 
 def _live_at(g: OnnxBuilder, x: Padded | TreeValue, depth: int) -> OnnxTensor:
-    """Flag the steps or nodes that are not padding, in a container this deeply nested."""
+    """Return a mask of the items that are not padding, in a sequence or tree nested `depth` deep."""
     leaf = jax.tree.leaves(x.values)[0]
     time = g.count_up_to(g.Shape(leaf, start=depth + 1, end=depth + 2))
     return OnnxTensor(
@@ -145,7 +151,7 @@ def _live_at(g: OnnxBuilder, x: Padded | TreeValue, depth: int) -> OnnxTensor:
 def _name_outputs(
     g: OnnxBuilder, y: Value, name: str, lengths: bool, depth: int = 1
 ) -> dict[str, OnnxTensor]:
-    """Name the tensors that the graph gives for a value."""
+    """Return the tensors that make up the network's output `y`, by their ONNX output names."""
     if isinstance(y, tuple):
         parts = (_name_outputs(g, part, f"{name}_{i}", lengths, depth) for i, part in enumerate(y))
         return {key: tensor for part in parts for key, tensor in part.items()}
@@ -160,7 +166,10 @@ def _name_outputs(
 
 
 def emit(g: OnnxBuilder, net: Network, x: Value, rows: str) -> Value:
-    """Add a network's nodes to the graph, and return its output. `rows` names the batch size."""
+    """Add the ONNX nodes that apply a network to `x`, and return their output.
+
+    `rows` is the name of a tensor that holds the batch size.
+    """
     node = cast(Primitive | Combinator, net)
     match node:
         case Primitive():
@@ -207,7 +216,7 @@ def _map_items(
     context: tuple[Value, ...],
     rows: str,
 ) -> Value:
-    """Apply a network to every item of a sequence or tree, by treating the items as rows."""
+    """Add nodes that apply a network to each item of a sequence or tree, as one large batch."""
     places = g.capacity(container)
     inner_rows = g.Mul(rows, places)
 
@@ -234,7 +243,7 @@ def _add_loop_node(
     output: Value,
     **attributes: object,
 ) -> Value:
-    """Add a Scan or a Loop, and return its last state and its outputs, with the rows first."""
+    """Add an ONNX Scan or Loop, and return its last state and its outputs, batch axis first."""
     last, stacked = jax.tree.map(lambda t: replace(t, name=g.fresh(kind)), (state, output))
     g.node(kind, inputs, [t.name for t in jax.tree.leaves((last, stacked))], **attributes)
     return last, jax.tree.map(
@@ -282,7 +291,7 @@ def _loop(
 
 
 def _tree_fold(g: OnnxBuilder, node: TreeFold, x: Value, rows: str) -> Value:
-    """Export a tree fold. Every node starts as a leaf, and a loop joins children in post-order."""
+    """Export a recursive network over a tree, as a loop that merges children from the leaves up."""
     tree, context = split_context(x)
     start, body = _map_items(g, node.leaf, tree, context, rows), OnnxBuilder(g)
     states, row = body.inputs_like(start), g.Unsqueeze(g.count_up_to(rows), [1])
@@ -310,8 +319,10 @@ def _tree_fold(g: OnnxBuilder, node: TreeFold, x: Value, rows: str) -> Value:
 
 
 def _greedy(g: OnnxBuilder, net: Network, source: Value, rows: str, steps: int) -> Value:
-    """Decode the likeliest token at each step, until every row has ended. After its end a row has
-    0."""
+    """Export greedy decoding: a loop that picks the likeliest token until every sequence ends.
+
+    A sequence that ends early is padded with 0.
+    """
     first, context = emit(g, parts_of(net).encoder, source, rows)
     start = (
         first,

@@ -23,9 +23,10 @@ KEY = "glassfold_term"
 
 
 def store(net: Network, constants: Mapping[Fixed, str], options: Mapping[str, Any]) -> str:
-    """Return the network and its export options as JSON.
+    """Return the network and its export options as JSON, for the ONNX file's metadata.
 
-    Weights that the graph already holds are only named. The graph has a kernel's channels second.
+    Weights that the ONNX graph already holds are stored by name only. In the graph, a convolution
+    kernel has its channels on the second axis.
     """
     tensors: Tensors = {}
     term, shared = encode(net, "net", tensors), {}

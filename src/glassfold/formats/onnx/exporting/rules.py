@@ -1,4 +1,7 @@
-"""The export rule of each primitive. In all of them, `rows` names a tensor with the batch size."""
+"""The rules that export each primitive layer as ONNX nodes.
+
+In all of them, `rows` is the name of a tensor that holds the batch size.
+"""
 
 import functools
 import math
@@ -90,7 +93,7 @@ def _dense(g: OnnxBuilder, node: Dense, x: Value, rows: str) -> str:
 def _channels_first(
     g: OnnxBuilder, kind: str, x: OnnxTensor, sliding: Sliding, *inputs: object, **more: object
 ) -> str:
-    """Add a windowed ONNX operator, which wants its channels first, on a value with them last."""
+    """Add an ONNX convolution or pooling node, transposing to channels-first and back."""
     rank, (before, after) = len(sliding.size), zip(*sliding.padding, strict=True)
     window = {"kernel_shape": sliding.size, "strides": sliding.stride, "pads": before + after}
     first = g.Transpose(x, perm=[0, rank + 1, *range(1, rank + 1)])
@@ -108,7 +111,7 @@ def _conv(g: OnnxBuilder, node: Conv, x: Value, rows: str) -> str:
 
 
 def export_pooling(g: OnnxBuilder, layers: tuple[Network, ...], x: OnnxTensor) -> OnnxTensor | None:
-    """Export a pooling layer as ONNX's faster operator for it. Return None for other layers."""
+    """Export a pooling layer as MaxPool or AveragePool. Return None for any other layer."""
     match layers:
         case (Patches(sliding=sliding), Max(axis=axis)) if sliding.repeat_edge:
             kind, more = "MaxPool", {}

@@ -1,4 +1,4 @@
-"""The stand-in for an array or a token while a network is exported."""
+"""The symbolic tensor that takes the place of an array while a network is exported to ONNX."""
 
 from dataclasses import dataclass
 from typing import final

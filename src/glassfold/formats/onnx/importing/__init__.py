@@ -1,1 +1,4 @@
-"""Importing an ONNX graph as a network. `views` explains the method, and `importer` runs it."""
+"""Imports an ONNX graph as a network.
+
+The method is described in the module `views`, and the entry point is in `importer`.
+"""

@@ -1,4 +1,4 @@
-"""Gathers a wire's entries in a given order, with layers that store as few indices as possible."""
+"""Reorders the entries of a traced value, using layers that store as few indices as possible."""
 
 import math
 
@@ -21,8 +21,10 @@ _FEW = 64  # so many indices cost less than the layers that would replace them
 
 
 def gather_entries(wire: Wire, pattern: Ints) -> Wire:
-    """Return the wire's entries that `pattern` lists, in its shape. A sequence is done item by
-    item."""
+    """Index a traced value (a wire) by the flat indices in `pattern`, like NumPy's `take`.
+
+    In a sequence, each item is indexed.
+    """
     if isinstance(wire.type, Token):
         if pattern.size > 1:
             raise UnsupportedGraph("it repeats a token")
@@ -48,7 +50,7 @@ def _take(wire: Wire, pattern: Ints) -> Wire:
 
 
 def _strides(pattern: Ints) -> list[tuple[int, int]] | None:
-    """Return the size and stride of each axis if the pattern is a strided view, or else None."""
+    """Return the size and stride of each axis that yields these indices, or None if none do."""
     if len(pattern) == 1:
         return []
     gaps = np.diff(pattern)
@@ -60,7 +62,7 @@ def _strides(pattern: Ints) -> list[tuple[int, int]] | None:
 
 
 def _gather_strided(wire: Wire, pattern: Ints, axes: list[tuple[int, int]]) -> Wire:
-    """Gather a strided pattern by a selection in storage order, a transpose and a broadcast."""
+    """Index a traced value by evenly strided indices, as a slice, a transpose and a broadcast."""
     sizes = [size for size, _ in axes]
     distinct = pattern.reshape(sizes)[tuple(slice(None) if step else slice(1) for _, step in axes)]
     stored = np.argsort([-abs(step) for _, step in axes], kind="stable")

@@ -34,7 +34,7 @@ _MOVES = frozenset(
 
 
 def fold_constants(node: OnnxNode, inputs: list[Any], call: NodeCall) -> list[Any]:
-    """Compute the node's outputs."""
+    """Compute the outputs of an ONNX node whose inputs are all constants."""
     if node.kind == "CastLike":
         return [inputs[0].astype(inputs[1].dtype)]
     if node.kind == "Constant" and "value" in node.attributes:  # most nodes, so a short cut
@@ -61,7 +61,7 @@ def _fold_by_reference(node: OnnxNode, inputs: list[Any], opset: int) -> list[An
 
 
 def _fold_by_rule(node: OnnxNode, inputs: list[Any], call: NodeCall) -> list[Any]:
-    """Make a network of this node alone, and run it on the node's first input."""
+    """Compute a constant node by importing it as a one-node network, and running that network."""
     x, *others = inputs
     if x.dtype not in (SINGLE, DOUBLE):
         raise UnsupportedGraph(f"applying it to a constant of {x.dtype} is not supported")

@@ -13,7 +13,10 @@ _ONLY_MOVES = ("Reshape", "Cast", "Identity", "Reciprocal", "Expand")
 
 
 def values_read(node: OnnxNode) -> list[str]:
-    """Return the inputs whose values a node reads. CastLike reads only the type of its second."""
+    """Return the names of the inputs whose values a node uses.
+
+    That leaves out CastLike's second input, which only gives a type.
+    """
     return node.inputs[:1] if node.kind == "CastLike" else node.inputs
 
 
@@ -52,7 +55,10 @@ def fuse_nodes(nodes: list[OnnxNode], reads: Counter[str], varying: set[str]) ->
         return pair if len(pair) == 2 and pair[0] in varying and pair[1] not in varying else []
 
     def with_earlier_type(node: OnnxNode) -> OnnxNode:
-        """Make a CastLike read its type from before a product, which can then fuse with its sum."""
+        """Make a CastLike take its type from a product's input, and not from its result.
+
+        Then only the Add reads the product, and the two can fuse.
+        """
         like = producers.get(node.inputs[1]) if node.kind == "CastLike" else None
         if like is None or like.kind not in ("Mul", "MatMul") or not (pair := split(like)):
             return node
@@ -111,7 +117,10 @@ def find_tied_weights(
 
 
 def _holds_weights(node: OnnxNode) -> bool:
-    """Tell whether a node is a constant of several floats. A single one is likely a setting."""
+    """Tell whether a node is a Constant with several floats, which are taken to be weights.
+
+    A single float is more likely a setting, such as an epsilon.
+    """
     dims = getattr(node.attributes.get("value"), "dims", ())
     return (
         node.kind == "Constant"

@@ -19,7 +19,7 @@ def check_entries(count: float) -> None:
 
 
 def check_growth(node: OnnxNode, inputs: list[Operand | None]) -> None:
-    """Refuse a node whose result would be larger than its inputs and over the limit."""
+    """Refuse an ONNX node whose result outgrows both its inputs and the limit on array size."""
     shapes = [x.shape for x in inputs if hasattr(x, "shape")]  # type: ignore[union-attr]
     if (entries := _predict_entries(node, inputs, shapes)) > max(map(math.prod, shapes), default=0):
         check_entries(entries)
@@ -83,7 +83,7 @@ def _predict_entries(node: OnnxNode, inputs: list[Any], shapes: list[tuple[int, 
 
 
 def _spans(node: OnnxNode, shapes: list[tuple[int, ...]]) -> list[int]:
-    """Return the extent of a window along each axis, with the gaps between its taps."""
+    """Return the size of a convolution or pooling window along each axis, including dilation."""
     size = shapes[1][2:] if "Conv" in node.kind else node.attributes.get("kernel_shape", [])
     gaps = node.attributes.get("dilations") or [1] * len(size)
     return [(n - 1) * gap + 1 for n, gap in zip(size, gaps, strict=True)]

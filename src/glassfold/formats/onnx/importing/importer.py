@@ -53,7 +53,7 @@ class ImportedGraph(NamedTuple):
 @final
 @dataclass(frozen=True)
 class Importer:
-    """An ONNX model and the options for importing it."""
+    """Converts one ONNX model to a network, and holds the options for doing so."""
 
     model: ModelProto
     name: str
@@ -98,7 +98,11 @@ class Importer:
     def read(
         self, batch_axis: int | list[int] | None, shape: Sequence[int] | None = None
     ) -> ImportedGraph:
-        """Import the graph. `batch_axis` is one for all the inputs, a list of them, or None."""
+        """Import the ONNX graph as a network.
+
+        `batch_axis` is the batch axis of all inputs, a list with one for each input, or None if
+        they have none.
+        """
         try:
             imported = self._trace_at_any_size(self._inputs(batch_axis, shape))
         except UnsupportedGraph as refusal:
@@ -149,7 +153,7 @@ class Importer:
         ]
 
     def _trace_at_any_size(self, inputs: list[GraphInput]) -> ImportedGraph:
-        """Record the network at two trial sizes, and refuse it if the two results differ."""
+        """Trace the graph at two sizes of its dynamic axes, and refuse it if the networks differ."""
         has_lengths = any(None in given.shape for given in inputs)
         trials = 1 + (has_lengths or any(given.examples is None for given in inputs))
         stored = {t.name: numpy_helper.to_array(t) for t in self.model.graph.initializer}
@@ -194,7 +198,7 @@ class Importer:
     def _trace(
         self, inputs: list[GraphInput], stored: dict[str, np.ndarray], examples: int, steps: int
     ) -> ImportedGraph:
-        """Record the network, with the free axes at this batch size and sequence length."""
+        """Trace the graph into a network, with batch size `examples` and sequence length `steps`."""
         sizes = {given.examples for given in inputs} - {None} or {examples}
         if len(sizes) > 1:
             raise UnsupportedGraph(
@@ -235,7 +239,7 @@ def _default_input_names(net: Network) -> tuple[str, ...]:
 
 
 def _simplify_to_chain(net: Network) -> Network:
-    """Turn a graph in which each box feeds only the next into a chain, which can be sliced."""
+    """Turn a graph whose layers each feed only the next into a chain, which can be sliced."""
     if not isinstance(net, Graph) or isinstance(net.dom, tuple) or net.result != len(net.steps):
         return net
     if any(

@@ -1,4 +1,4 @@
-"""The inputs of an ONNX file, as glassfold's types and as the views that its graph starts from."""
+"""Describes an ONNX file's inputs: their types in glassfold, and their layout in a batch."""
 
 import math
 from collections.abc import Sequence
@@ -36,7 +36,7 @@ _CUTS = ("Gather", "Slice", "Split", "SplitToSequence", "Add")
 
 
 class GraphInput(NamedTuple):
-    """One input of the graph. `shape` is that of one example, with None for a free axis."""
+    """One input of an ONNX graph. `shape` is that of one example, with None for a dynamic axis."""
 
     name: str
     batch_axis: int | None
@@ -60,7 +60,10 @@ class GraphInput(NamedTuple):
         return Seq(Array(*sizes)) if None in self.shape else Array(*sizes)
 
     def entry_ids(self, trace: TraceContext, steps: int) -> np.ndarray:
-        """Return the ids of the input's entries. An example is stored with time first."""
+        """Return an array in the ONNX input's shape that gives each position's flat index.
+
+        The indices count by example, then by time step, then by entry.
+        """
         shape = [size or steps for size in self.shape]
         check_entries(count := trace.examples * math.prod(shape))
         if self.has_channels_first:
@@ -82,7 +85,7 @@ class GraphInput(NamedTuple):
 
 
 def sizes_of(given: onnx.ValueInfoProto) -> list[int | None]:
-    """Return the declared size of each axis, with None for a free one."""
+    """Return the declared size of each axis of an ONNX tensor, with None for a dynamic one."""
     dims = given.type.tensor_type.shape.dim
     return [d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else None for d in dims]
 
@@ -139,9 +142,9 @@ def input_of(
 
 
 def _is_like_a_mask(sizes: list[int | None], graph: onnx.GraphProto) -> bool:
-    """Tell whether an input is as long as another, whose mask it could then be.
+    """Tell whether an integer input could be a padding mask, being as long as another input.
 
-    One number for each example is more likely a length.
+    An input with one integer for each example is more likely a sequence length.
     """
     others = [
         sizes_of(given)
@@ -152,10 +155,10 @@ def _is_like_a_mask(sizes: list[int | None], graph: onnx.GraphProto) -> bool:
 
 
 def _infer_token_count(name: str, graph: onnx.GraphProto) -> int | None:
-    """Infer how many tokens an input has, from the tables that it is looked up in.
+    """Infer an input's vocabulary size from the embedding tables that it indexes.
 
     That is the rows of the smallest table that takes the whole input, or of the largest if each
-    column has its own. It is None if the input is never looked up.
+    column has its own. Return None if the input indexes no table.
     """
     rows = {t.name: t.dims[0] for t in graph.initializer if t.dims}
     is_cut, counts = {name: False}, dict[bool, list[int]]({False: [], True: []})
@@ -178,10 +181,10 @@ def _infer_token_count(name: str, graph: onnx.GraphProto) -> int | None:
 
 
 def add_missing_flags(model: onnx.ModelProto) -> dict[int, int]:
-    """Change the model so that each IsNaN test of an input reads a new input of flags instead.
+    """Replace each IsNaN test of an input by a new input that flags the missing values.
 
-    Proofs need this, since no box holds NaN. The result maps each input entry that has a flag to
-    the entry of that flag.
+    Proofs need this, since an interval cannot hold NaN. The result maps the position of each input
+    entry to the position of its flag.
     """
     graph, declared = model.graph, declared_inputs(model)
     sizes = [math.prod(size or 1 for size in sizes_of(given)[1:]) for given in declared]

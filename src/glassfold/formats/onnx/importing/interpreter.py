@@ -1,4 +1,4 @@
-"""Runs an ONNX graph on views, which records the network. Constants are folded on the way."""
+"""Traces an ONNX graph node by node to build the network, folding constants on the way."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -71,7 +71,10 @@ def find_unsupported(graph: onnx.GraphProto, varying: set[str]) -> Iterator[str]
 def evaluate_graph(
     graph: onnx.GraphProto, trace: TraceContext, known: Mapping[str, Operand | None]
 ) -> list[Any]:
-    """Run a graph's nodes on the `known` tensors, and return its outputs as views or constants."""
+    """Trace an ONNX graph's nodes, starting from the `known` tensors, and return its outputs.
+
+    An output is a `View` if it depends on the network's input, and otherwise a constant array.
+    """
     values: dict[str, Any] = {
         **{t.name: numpy_helper.to_array(t) for t in graph.initializer if t.name not in known},
         **known,

@@ -73,9 +73,9 @@ def _for_each_query(
     cores: Sequence[int],
     lift: Callable[[TraceContext, list[Any]], View],
 ) -> View:
-    """Lift an operator on attention's scores, as a map over the queries.
+    """Import an operator on attention scores, by mapping it over the queries.
 
-    Inside the map each query counts as an example, with the keys as its context.
+    Inside the map, each query is treated as one example, and all queries share the keys.
     """
     pairs = [*zip(operands, cores, strict=True)]
     outer = np.broadcast_shapes(*(x.shape[: x.ndim - core] for x, core in pairs))
@@ -86,7 +86,7 @@ def _for_each_query(
     )
 
     def inside(x: Any, core: int) -> tuple[Any, bool]:
-        """Return an operand as one query sees it, and whether it differs between queries."""
+        """Return an operand's layout for one attention query, and whether it varies by query."""
         if not isinstance(x, View) or x.queries:
             return x, isinstance(x, View)
         x = move_entries(
@@ -191,9 +191,9 @@ def _lift(
 
 
 def _order(trace: TraceContext, views: list[View], sequences: list[View]) -> np.ndarray:
-    """Sort the positions outside the core axes into an array of examples × steps × the rest.
+    """Group the positions that an operator is mapped over, as examples × time steps × the rest.
 
-    The rest is in the order of storage.
+    The rest are in the order in which they are stored.
     """
 
     def shared(among: list[View], part: int, count: int, complaint: str) -> Ints:
@@ -224,7 +224,10 @@ def _check_alike(each: np.ndarray, first: np.ndarray, complaint: str) -> None:
 
 
 def _leading_shape(count: int, x: View) -> tuple[int, ...]:
-    """Return a shape for `count` positions, which is the wire's own if that saves a reshape."""
+    """Return the shape of leading axes that hold `count` positions.
+
+    Where the leading axes of `x`'s stored value fit, they are used, which saves a reshape.
+    """
     shape, core = getattr(x.item, "shape", ()), x.shape[1:]
     lead: tuple[int, ...] = shape[: max(0, len(shape) - len(core))]
     return lead if lead + core == shape and math.prod(lead) == count else (count,) * (count > 1)

@@ -1,7 +1,8 @@
-"""Masks, which are imported by constant folding each of their two cases, off and on.
+"""Imports masks: tensors in which each entry has one of two constant values, off or on.
 
-A mask's wire holds a flag for each case. It becomes a number only when it meets other numbers, as
-the sum of each flag times its case, which is exact even where a case is huge.
+These two "cases" are constant-folded, and the network computes only a flag for each. A mask becomes
+a number only when it meets other numbers, as the sum of each flag times its case, which is exact
+even where a case is huge.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -30,7 +31,7 @@ ENTRYWISE = frozenset(
 def clip_to_finite(constant: np.ndarray) -> Floats:
     """Clip a constant to a moderate range, which turns minus infinity into a very low number.
 
-    Files hide an attention score with minus infinity, which no explanation could pass through.
+    ONNX files mask attention scores with minus infinity, which would make explanations NaN.
     """
     return np.clip(constant.astype(float), MASKED_SCORE, -MASKED_SCORE)
 
@@ -61,22 +62,22 @@ def apply_gate(flag: Part, x: Part) -> Part:
 
 
 def mask_of(trace: TraceContext, tokens: View, on: Bools, dtype: Any) -> View:
-    """Return the mask that is on for the tokens marked in `on`."""
+    """Return a mask over the input's tokens, which is 1 where `on[token]` is true."""
     flags = lift_operator(trace, Mask(tokens.item, Fixed(on)), [tokens], [0])
     cases = np.zeros(tokens.shape, dtype), np.ones(tokens.shape, dtype)
     return replace(flags, ids=flags.ids[..., 0], is_gate=True, cases=cases)
 
 
 def map_cases(x: View, function: Callable[[np.ndarray], np.ndarray]) -> View:
-    """Apply a function to both cases of a mask."""
+    """Apply a function to the values that a mask has where it is off, and where it is on."""
     assert x.cases is not None
     return replace(x, cases=(function(x.cases[0]), function(x.cases[1])))
 
 
 def fold_mask_cases(inputs: Sequence[Any], fold: Callable[[list[Any]], np.ndarray]) -> View | None:
-    """Fold a node once for each case of a mask, and return the mask that results.
+    """Compute a node that reads only one mask and constants, with the mask off and then on.
 
-    Return None if anything but that one mask varies among the inputs.
+    Return the two results as a new mask, or None if the node reads anything else that varies.
     """
     first, *others = views = [x for x in inputs if isinstance(x, View)]
     if any(x.cases is None or x.wire is not first.wire for x in views):
@@ -88,9 +89,9 @@ def fold_mask_cases(inputs: Sequence[Any], fold: Callable[[list[Any]], np.ndarra
 
 
 def expand_masks(xs: Sequence[Operand]) -> tuple[list[Operand], Callable[..., list[Any]]]:
-    """Replace each mask among the operands by its flags and its cases.
+    """Replace each mask among the operands by its 0/1 flags and its constant off and on values.
 
-    Also return a function that joins the parts of these new operands into those of the old.
+    Also return a function that puts the original operands together again from the new ones.
     """
     scores = next((x for x in xs if isinstance(x, View) and x.queries), None)
     flat: list[Operand] = []

@@ -60,7 +60,10 @@ OPERATORS: dict[str, ImportRule] = {}
 
 
 def operator(name: str, *, takes_tokens: bool = False, **allowed: Any) -> Callable[[F], F]:
-    """Register a rule. Each keyword is an attribute, with a test of its supported values."""
+    """Make a decorator that registers a function as the import rule of the ONNX operator `name`.
+
+    Each keyword in `allowed` is an attribute, with a test of its supported values.
+    """
 
     def register(rule: F) -> F:
         OPERATORS[name] = ImportRule(rule, allowed, takes_tokens)
@@ -74,7 +77,10 @@ def is_off(value: object) -> bool:
 
 
 def require_constant(value: OptionalOperand, what: str) -> np.ndarray:
-    """Return a constant input, and refuse one that depends on the input. `what` names it."""
+    """Return a node's operand as an array, or refuse it if it depends on the network's input.
+
+    `what` names the operand in the message.
+    """
     if isinstance(value, View):
         raise UnsupportedGraph(f"its {what} must be constant, and not depend on the input")
     return np.asarray(value)

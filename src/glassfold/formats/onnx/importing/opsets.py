@@ -11,15 +11,17 @@ from glassfold.formats.onnx.importing.protobuf import OnnxNode, needed_nodes, su
 
 @functools.cache
 def _schema(kind: str, opset: int) -> onnx.defs.OpSchema | None:
-    """Return an operator's specification. One that is newer than the opset has its first meaning,
-    as in onnxruntime."""
+    """Return an ONNX operator's specification in this opset, or None if it is unknown.
+
+    An operator that is newer than the opset gets its earliest specification, as in onnxruntime.
+    """
     versions = range(opset, onnx.defs.onnx_opset_version() + 1)
     first = next((version for version in versions if onnx.defs.has(kind, version)), None)
     return None if first is None else onnx.defs.get_schema(kind, first)
 
 
 def find_violations(graph: onnx.GraphProto, opset: int) -> Iterator[str]:
-    """Describe whatever a node has that its opset does not define, or defines for training."""
+    """Yield a description of each way in which the graph breaks its opset, or uses training mode."""
     nodes = needed_nodes(graph)[0]
     made = Counter(name for node in nodes for name in node.outputs if name)
     yield from (f"two nodes with the output {name!r}" for name, count in made.items() if count > 1)
@@ -47,8 +49,10 @@ def find_violations(graph: onnx.GraphProto, opset: int) -> Iterator[str]:
 
 
 def fill_defaults(node: OnnxNode, opset: int) -> OnnxNode:
-    """Fill in the attributes that are floats. A default such as 0.01 is a float32, even in a
-    network of float64."""
+    """Return the node with ONNX's default for each float attribute that it leaves out.
+
+    A default such as 0.01 is a float32, even in a network of float64.
+    """
     schema = _schema(node.kind, opset)
     defaults = (
         [attribute.default_value for attribute in schema.attributes.values()] if schema else []

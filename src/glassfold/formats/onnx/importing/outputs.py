@@ -1,4 +1,4 @@
-"""Turns the graph's outputs, which are views of a batch, into the wires of one example."""
+"""Turns an ONNX graph's batched outputs into the network's outputs for one example."""
 
 import numpy as np
 
@@ -25,7 +25,7 @@ from glassfold.layers.transformer import transpose
 
 
 def output_of(trace: TraceContext, y: object, batch_axis: int | None) -> Wire:
-    """Return the wire that holds one example's share of an output."""
+    """Convert a batched ONNX output to the traced value (wire) that holds it for one example."""
     if not isinstance(y, View):
         raise UnsupportedGraph("an output does not depend on the input's values")
     if y.is_rounded or y.shift is not None:
@@ -54,7 +54,10 @@ def nan_unless_length(length: int, sequence: Wire, y: Wire) -> Wire:
 
 
 def _to_wire(trace: TraceContext, y: View, outer: int) -> Wire:
-    """Return a wire with the view's entries in order. The first `outer` axes are mapped over."""
+    """Return a traced value (wire) with the entries of `y` in the order of its axes.
+
+    The first `outer` axes, such as batch and time, are mapped over.
+    """
     return lift_operator(trace, lambda wire: wire, [y], [y.ndim - outer]).wire
 
 

@@ -23,7 +23,7 @@ _FIRST_ROWS = 3  # a table may keep a row or two for padding
 
 
 def embed_positions(trace: TraceContext, values: Floats, sequence: Wire) -> tuple[Wire, Ints]:
-    """Find `values`, which has a row for each step, in one of the file's tables of positions.
+    """Import a constant with a row for each time step as a lookup in a positional embedding.
 
     Return the sequence of that table's rows, and for each column of `values` its entry in a row.
     """
@@ -40,9 +40,9 @@ def embed_positions(trace: TraceContext, values: Floats, sequence: Wire) -> tupl
 
 
 def as_causal_mask(constant: np.ndarray, scores: View) -> View | np.ndarray:
-    """Turn a constant into a causal mask, if it changes value only across the scores' diagonal.
+    """Return a constant as a causal attention mask, if it is one, and otherwise unchanged.
 
-    Any other constant is returned as it is.
+    It is one if it has one value on each side of the diagonal of the attention `scores`.
     """
     shape = np.broadcast_shapes(constant.shape, scores.shape)
     owner, key, _ = (np.broadcast_to(part, shape) for part in scores.places())
@@ -59,7 +59,10 @@ def as_causal_mask(constant: np.ndarray, scores: View) -> View | np.ndarray:
 
 
 def _causal_flags(scores: Wire, last: int) -> Wire:
-    """Flag each query and key: (1, 0) if the key is at most `last` steps later, else (0, 1)."""
+    """Return a causal mask for attention scores, as two flags for each query and key.
+
+    They are (1, 0) if the key is at most `last` steps after the query, and otherwise (0, 1).
+    """
 
     def side(then: Wire, now: Wire) -> Wire:
         beyond = (then - now - (last + 0.5)) * np.array([-2.0, 2.0])  # ±1 or further

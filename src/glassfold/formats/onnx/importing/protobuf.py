@@ -93,7 +93,10 @@ def _tensors(message: Any) -> Iterator[onnx.TensorProto]:
 
 
 def _load_beside(tensor: onnx.TensorProto, path: Path) -> None:
-    """Read a tensor's bytes from the file that it names. ONNX's own loader refuses any link."""
+    """Load a tensor's external data from the file that it names.
+
+    ONNX's own loader is not used, since it refuses symbolic links.
+    """
     stored = external_data_helper.ExternalDataInfo(tensor)
     file = _file_of_weights(path, stored.location)
     with opened(file, limits.FILE_BYTES) as content:
@@ -104,10 +107,10 @@ def _load_beside(tensor: onnx.TensorProto, path: Path) -> None:
 
 
 def _file_of_weights(path: Path, location: str) -> Path:
-    """Find a file that the model names, unless the name or a link leads away from the model.
+    """Return the path of an ONNX model's external weights, and refuse one outside its folder.
 
-    In a hub's cache each file of a snapshot is a link into a folder of blobs: that of its
-    repository, or the one that all the repositories share.
+    A link into the Hugging Face cache is allowed: there each file links to a folder of blobs,
+    either its repository's or the one that all the repositories share.
     """
     folder = path.absolute().parent.resolve()
     repositories = [above.parent for above in folder.parents if above.name == "snapshots"]

@@ -38,7 +38,7 @@ class UnsupportedGraph(Exception):
 @final
 @dataclass(frozen=True)
 class TraceContext:
-    """The settings and shared state of one pass over a graph, with its free axes at trial sizes."""
+    """The settings and shared state while an ONNX graph is traced at one batch size and length."""
 
     examples: int
     is_time_free: bool
@@ -54,7 +54,11 @@ class TraceContext:
 @final
 @dataclass(frozen=True, eq=False)
 class View:
-    """An ONNX tensor that depends on the input, as a wire and an id for each position."""
+    """An ONNX tensor that depends on the network's input.
+
+    `wire` is the traced value that holds one example's numbers. `ids` has the tensor's shape, and
+    says which example, time step and entry of `wire` lies at each position.
+    """
 
     wire: Wire
     ids: NDArray[np.int64]  # in the tensor's shape: (example · steps + step) · size + entry
@@ -88,12 +92,12 @@ class View:
         return isinstance(self.item, Token)
 
     def places(self) -> tuple[np.ndarray, ...]:
-        """Return the example, the step and the entry at each position, as three arrays."""
+        """Return three arrays: the example, time step and entry at each position of the tensor."""
         rest, entry = np.divmod(self.ids, getattr(self.item, "size", 1))
         return *np.divmod(rest, self.steps), entry
 
     def is_time(self, axis: int) -> bool:
-        """Tell whether an axis runs through all the steps in order, with nothing else changing."""
+        """Tell whether this is the time axis: along it only the step changes, from first to last."""
         if not self.is_sequence or self.shape[axis] != self.steps:
             return False
         example, step, entry = (np.moveaxis(a, axis, -1) for a in self.places())
@@ -129,7 +133,7 @@ def reshape_wire(wire: Wire, *shape: int) -> Wire:
 
 
 def as_wire(value: Part) -> Wire:
-    """Return a wire as it is, and a constant as a wire that holds it."""
+    """Return the value as a wire (a traced value), adding a layer for it if it is a constant."""
     if isinstance(value, Wire):
         return value
     zeros: Wire = record(Zeros((), Array(*value.shape)), ((),))
@@ -169,9 +173,9 @@ def map_steps(
 
 
 def select_end_step(x: Any) -> Any:
-    """Turn a view of only the first or only the last step into one that needs no sequence.
+    """If a tensor reads only the first or last step of a sequence, add a layer that picks it.
 
-    Anything else is returned as it is.
+    The result is then a plain array and no sequence. Any other value is returned as it is.
     """
     if not isinstance(x, View) or not x.is_sequence or x.queries:
         return x
@@ -184,7 +188,7 @@ def select_end_step(x: Any) -> Any:
 
 
 def stack_steps(x: Any) -> Any:
-    """Turn a view of a sequence into a view of one array. The file must fix the length."""
+    """Stack a traced sequence's steps into one array. The ONNX file must fix its length."""
     if not isinstance(x, View) or not x.is_sequence:
         return x
     return View(as_array(x.wire, x.steps), x.ids, 1, x.is_gate)

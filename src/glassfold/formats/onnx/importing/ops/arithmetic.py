@@ -38,7 +38,7 @@ from glassfold.ndarrays import Floats
 
 
 def elementwise(call: NodeCall, function: Callable[..., Any], *xs: Operand) -> View:
-    """Apply a function of wires and constants entry by entry, with broadcasting."""
+    """Apply an element-wise function to traced tensors and constants, with broadcasting."""
     flat, join = expand_masks(xs)
 
     def compute(*parts: Part) -> Wire:
@@ -71,7 +71,11 @@ def add(call: NodeCall, a: Operand, b: Operand) -> View:
 
 
 def multiply(call: NodeCall, a: Operand, b: Operand) -> View:
-    """Multiply entry by entry. A gate goes on the left, where explanations look for it."""
+    """Multiply two tensors element-wise.
+
+    If one is a gate (such as a sigmoid's output), it becomes the left factor, which is where the
+    attribution methods expect it.
+    """
     return elementwise(
         call, lambda a, b: a * b, *((b, a) if getattr(b, "is_gate", False) else (a, b))
     )
@@ -224,7 +228,10 @@ def _merge_last(x: View, axes: list[int]) -> View:
 
 
 def _split_off_time(x: View, axes: list[int]) -> View | None:
-    """Split these axes into time and the rest, or return None if no time is mixed into them."""
+    """Rearrange the given axes into two last axes: the time steps, and everything else.
+
+    Return None if those axes do not run over all the time steps.
+    """
     if not x.is_sequence or x.steps == 1 or (last := _merge_last(x, axes)).shape[-1] % x.steps:
         return None
     apart = move_entries(last, lambda ids: np.sort(ids).reshape(*ids.shape[:-1], x.steps, -1))

@@ -80,7 +80,10 @@ operator("Or")(lambda call, a, b: _not(call, multiply(call, _not(call, a), _not(
 
 @operator("Where")
 def _where(call: NodeCall, condition: Operand, a: Operand, b: Operand) -> View:
-    """Import Where as each side times its own flag, so that a huge constant spoils nothing."""
+    """Import Where as `condition · a + (1 − condition) · b`.
+
+    Unlike `b + condition · (a − b)`, this loses no precision when one side is a huge constant.
+    """
     are_scores = any(isinstance(x, View) and x.queries for x in (a, b))
 
     def choose(is_a: Any, a: Any, is_b: Any, b: Any) -> Any:

@@ -105,7 +105,7 @@ def _one_hot(count: int) -> Term:
 def _look_up_by_column(
     call: NodeCall, x: View, rows: Callable[[int, int], Term], size: int
 ) -> View:
-    """Look up category codes column by column, each in the rows that start at its offset."""
+    """Look up each column's category code in that column's own part of a shared embedding table."""
     example, step, entry = x.places()
     column, shift = step if x.is_sequence else entry, 0 * step if x.shift is None else x.shift
     kinds, kind = np.unique(

@@ -77,7 +77,7 @@ def scale_shift(call: NodeCall, x: View, scale: Operand, shift: OptionalOperand 
 
 
 def _normalise(call: NodeCall, x: View, axes: range, epsilon: float, centres: bool) -> list[View]:
-    """Normalise by elementary operators, and return the result, the mean and 1 / the deviation."""
+    """Normalise `x` over `axes`, and return the result, the mean and 1 / standard deviation."""
     mean = reduce_axes(call, "mean", x, axes) if centres else x
     x = elementwise(call, lambda x, mean: x - mean, x, mean) if centres else x
     variance = reduce_axes(call, "mean", elementwise(call, lambda x: x**2, x), axes)
@@ -88,7 +88,8 @@ def _normalise(call: NodeCall, x: View, axes: range, epsilon: float, centres: bo
 def _standardise(call: NodeCall, x: View, first: int, epsilon: float) -> list[View]:
     """Give `x` mean 0 and variance 1 over the axes from `first` on.
 
-    The mean and 1 / the deviation follow it in the result, if the node's outputs need them.
+    Return a list of the result and, if the node's outputs need them, the mean and 1 / standard
+    deviation.
     """
     axes = range(first, x.ndim)
     if any(call.wanted[1:]) or _spans_time(x, axes):
@@ -131,7 +132,7 @@ def _scale_channels(call: NodeCall, y: View, scale: Operand, shift: Operand) -> 
 def _instance_norm(
     call: NodeCall, x: View, scale: Operand, shift: Operand, *, epsilon: float = 1e-5
 ) -> View:
-    """Import an instance norm. The ones and zeros that PyTorch fills in do not become weights."""
+    """Import an instance norm, leaving out a default scale of 1 and shift of 0 from PyTorch."""
     (y,) = _standardise(call, x, 2, epsilon)[:1]
     is_filled_in = call.is_computed[1] and not isinstance(scale, View) and np.all(scale == 1)
     if is_filled_in and not isinstance(shift, View) and not shift.any():

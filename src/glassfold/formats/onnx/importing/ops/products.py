@@ -169,7 +169,7 @@ def _einsum(call: NodeCall, *xs: Operand, equation: str) -> View:
     }
 
     def merge_axes(x: Any, term: str, *groups: Any) -> Any:
-        """Merge each group of letters into one axis, and sum over any other letter."""
+        """Merge each group of einsum subscripts into one axis, and sum over the other axes."""
         kept = "".join(map("".join, groups))
         if alone := [i for i, c in enumerate(term) if c not in kept]:
             x = (

@@ -1,4 +1,4 @@
-"""Import rules for RNN, LSTM and GRU, which scan glassfold's own cells, and for Scan."""
+"""Import rules for the ONNX operators RNN, LSTM, GRU and Scan, which loop over a sequence."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -117,7 +117,7 @@ def _gru(
 
 
 def _cell(call: NodeCall, architecture: Architecture, layers: Layers, inputs: int) -> Network:
-    """Build a cell, and put the file's weights into its dense layers."""
+    """Build a recurrent cell, and put the ONNX file's weights into its dense layers."""
     remaining = iter(layers)
 
     def weighted(_: Path, node: Network) -> Network:
@@ -187,7 +187,7 @@ def _recurrent(
 
 
 def _expose_state(cell: Network) -> Network:
-    """Wrap an LSTM cell so that it outputs both parts of its state."""
+    """Wrap an LSTM cell so that it outputs both its hidden state and its cell state."""
 
     def with_memory(state: tuple[Wire, Wire], x: Wire) -> Wires:
         state, _ = cell(state, x)
@@ -230,7 +230,10 @@ def _scan(
     scan_input_directions: Integers = (0,),
     scan_output_directions: Integers = (0,),
 ) -> list[View]:
-    """Import a Scan. Each step gives its state and outputs as one vector, which is then cut up."""
+    """Import an ONNX Scan (a loop over a sequence) as a recurrent network.
+
+    Each step gives its state and outputs as one vector, which is split afterwards.
+    """
     starts, xs = given[: len(given) - num_scan_inputs], given[len(given) - num_scan_inputs :]
     count, reverse = call.trace.examples, bool(scan_input_directions[0])
     if call.trace.opset < 9 or (
@@ -274,14 +277,14 @@ def _scan(
 
 
 def _cut(x: View, shapes: list[tuple[int, ...]]) -> list[View]:
-    """Split a view of … × examples × entries into parts of these shapes."""
+    """Split the last axis of a tensor (… × examples × entries) into tensors of these shapes."""
     sizes = [np.prod(shape, dtype=int) // x.shape[-2] for shape in shapes]
     parts = np.split(x.ids, np.cumsum(sizes)[:-1], -1)
     return [replace(x, ids=p.reshape(p.shape[:-2] + s)) for p, s in zip(parts, shapes, strict=True)]
 
 
 def _one_vector(call: NodeCall, x: Operand) -> Wire:
-    """Return the wire that holds one example's entries of `x` as a vector."""
+    """Return the traced value that holds one example's entries of `x`, flattened to a vector."""
     count = call.trace.examples
     if not isinstance(x, View) or (count > 1 and x.shape[:1] != (count,)):
         raise UnsupportedGraph(MIXES_EXAMPLES)

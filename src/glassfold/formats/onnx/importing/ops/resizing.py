@@ -141,5 +141,5 @@ def _take(x: View, axis: int, places: Ints) -> View:
 
 
 def _cubic(d: Floats, a: float) -> Floats:
-    """Return the bicubic weight of a tap at a distance of up to 2 (Keys, 1981)."""
+    """Return the bicubic interpolation weight of a pixel at distance `d` ≤ 2 (Keys, 1981)."""
     return np.where(d <= 1, ((a + 2) * d - (a + 3)) * d**2 + 1, a * (d - 1) * (d - 2) ** 2)

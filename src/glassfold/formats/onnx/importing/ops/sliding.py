@@ -1,7 +1,7 @@
 """Import rules for the operators that slide a window: convolutions, transposed ones, and pools.
 
-No primitive has gaps (dilations) in its window. Where there are gaps, the taps of each window are
-first laid side by side, so a kernel keeps just the weights that the file gave it.
+No primitive layer has dilation. So for a dilated window, the entries that it reads are first laid
+side by side, and a kernel keeps just the weights that the file gave it.
 """
 
 import math
@@ -56,7 +56,7 @@ def _halves(total: int, auto_pad: str) -> tuple[int, int]:
 
 
 def _spans(size: Integers, dilations: Integers) -> tuple[int, ...]:
-    """Return the extent of a window along each axis, from its first tap to its last."""
+    """Return the size of a convolution or pooling window along each axis, including dilation."""
     return tuple((n - 1) * gap + 1 for n, gap in zip(size, dilations, strict=True))
 
 
@@ -90,9 +90,9 @@ def _tiling(size: Integers) -> Sliding:
 
 
 def _taps(sliding: Sliding, axis: int, count: int, gap: int) -> Ints:
-    """Return the positions that each window reads along an axis, as windows × taps.
+    """Return the input positions that each window reads along an axis, one row for each window.
 
-    Those of the padding lie outside the input.
+    Positions in the padding lie outside the input.
     """
     reach = range(0, sliding.size[axis], gap)
     check_entries(count * len(reach))
@@ -101,7 +101,7 @@ def _taps(sliding: Sliding, axis: int, count: int, gap: int) -> Ints:
 
 
 def _gather_positions(call: NodeCall, x: View, places: Sequence[Ints]) -> View:
-    """Gather these positions along each axis after the channels, with 0 for those outside."""
+    """Index each spatial axis of an image by `places`, giving 0 for positions outside it."""
     if call.trace.is_time_free and np.ptp(x.places()[1].reshape(x.shape[0], -1), axis=1).any():
         raise UnsupportedGraph(MIXES_STEPS)
     check_entries(math.prod(x.shape[:2]) * math.prod(positions.size for positions in places))
@@ -121,7 +121,7 @@ def _gather_positions(call: NodeCall, x: View, places: Sequence[Ints]) -> View:
 
 
 def _channels_last(call: NodeCall, layer: Network, x: View, steps: int | None = None) -> View:
-    """Apply a layer that wants its channels last to a view that has them second."""
+    """Apply a channels-last layer to a channels-first tensor, transposing before and after."""
     last = move_entries(x, lambda ids: np.moveaxis(ids, 1, -1))
     y = lift_operator(call.trace, layer, [last], [x.ndim - 1], new_steps=steps, tie=call.tie)
     return move_entries(y, lambda ids: np.moveaxis(ids, -1, 1))
