@@ -62,8 +62,9 @@ class Operation(abc.ABC):
         node."""
 
     def multipliers(self, a: Floats, baseline: Evaluated, point: Evaluated) -> Iterator[LinearTerm]:
-        """Backpropagate DeepLIFT's multipliers `a` from this node's output to its source nodes. By
-        default they follow the gradient, which is right for an affine operation."""
+        """Backpropagate DeepLIFT's multipliers `a` to the source nodes, through a linear map that
+        takes the change in the operands to the change in the output. For an affine node that is the
+        gradient."""
         return self.gradient(a, point.xs)
 
     @abc.abstractmethod
@@ -87,7 +88,7 @@ class InputOp(Operation):
 @final
 @dataclass(frozen=True, eq=False)
 class ConstantOp(Operation):
-    """A constant array. Its source is the input, which gives only the number of rows."""
+    """A node that gives a constant array. It reads the graph's input only to count the rows."""
 
     values: Floats
 

@@ -68,7 +68,10 @@ class InRange(Claim):
     def _specification(self, live: Bools, centres: Floats) -> Specification:
         ends, count = (self.low, self.high), live.shape[1]
         if any(end.size not in (1, count) for end in ends):
-            raise GlassfoldError(f"Give one number for each end of the range, or {count}.")
+            raise GlassfoldError(
+                "In gf.in_range, `low` and `high` must each be one number, or one for each of "
+                f"the output's entries, of which there are {count}."
+            )
         lower, upper = (np.broadcast_to(end.reshape(1, -1), live.shape) for end in ends)
         if np.any(lower > upper):
             raise GlassfoldError("The range is empty: its low end is above its high end.")
@@ -78,8 +81,8 @@ class InRange(Claim):
 @final
 @dataclass(frozen=True, eq=False)
 class NearCentre(Claim):
-    """The claim that the output stays near its value `c` at the region's centre: within `amount +
-    share · |c − zero|`."""
+    """The claim that the output differs from its value `c` at the centre of the input region by at
+    most `amount + share·|c − zero|`."""
 
     amount: float
     share: float = 0.0
@@ -105,10 +108,16 @@ class KeepsClass(Claim):
     def _specification(self, live: Bools, centres: Floats) -> Specification:
         rows, count = live.shape
         if count < 2 or not live.all():
-            raise GlassfoldError("A class needs an output of at least 2 numbers, of a fixed size.")
+            raise GlassfoldError(
+                "gf.keeps_class needs an output of at least 2 numbers, of a fixed size: a score "
+                "for each class. For a single number, use gf.in_range."
+            )
         given = centres.argmax(1) if self.labels is None else self.labels.ravel()
         if given.size not in (1, rows) or np.any((given % 1 != 0) | (given < 0) | (given >= count)):
-            raise GlassfoldError(f"Give one label, or {rows}: whole numbers from 0 to {count - 1}.")
+            raise GlassfoldError(
+                f"Give gf.keeps_class one label, or one for each example ({rows} here). Labels are "
+                f"whole numbers from 0 to {count - 1}."
+            )
         return specifications.always(np.broadcast_to(given.astype(int), rows), count)
 
 
@@ -189,5 +198,8 @@ def satisfies(matrix: ArrayLike, limits: ArrayLike) -> Claim:
     """
     rows, limits = np.atleast_2d(numbers_in("The matrix", matrix)), numbers_in("The limits", limits)
     if rows.ndim != 2 or limits.size not in (1, len(rows)) or not np.isfinite(rows).all():
-        raise GlassfoldError("Give a finite matrix, and a limit for each of its rows.")
+        raise GlassfoldError(
+            "gf.satisfies needs a matrix of finite numbers, and one limit or a limit for each of "
+            "its rows."
+        )
     return Inequalities(rows, np.broadcast_to(limits.ravel(), len(rows)))

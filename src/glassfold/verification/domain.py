@@ -48,7 +48,8 @@ class Variable(NamedTuple):
         return bool(np.any(self.starts < self.stops))
 
     def holds(self, values: Floats) -> Bools:
-        """Tell which values lie in one of the intervals, whether or not they are whole."""
+        """Tell which values lie in one of the variable's intervals, even fractions of an integer
+        one."""
         return values <= np.append(-np.inf, self.stops)[self.starts.searchsorted(values, "right")]
 
     def contains(self, values: Floats) -> Bools:

@@ -57,7 +57,10 @@ class Neighbourhood(NamedTuple):
                     return np.asarray(for_tokens(type_, float(given), is_lone), np.int32)
                 except (TypeError, ValueError):
                     pass
-            raise GlassfoldError(f"A radius or a limit for {type_} cannot be {given!r}.")
+            raise GlassfoldError(
+                f"A radius or a limit for an input of type {type_} cannot be {given!r}. Give a "
+                "number, an array of that shape, or a tuple with one for each part of the input."
+            )
 
         spread = Neighbourhood(
             at_atoms(type_, self.radius, lambda _, radius, is_lone: radius != 0 and not is_lone),
@@ -213,7 +216,7 @@ def batch_of(type_: Type, xs: Value, dtype: Float = DOUBLE) -> Value:
     compiles for few shapes."""
     store = pack(type_, xs, dtype)
     if not size(store):
-        raise GlassfoldError("There are no examples.")
+        raise GlassfoldError("There are no examples in the batch. Give at least one.")
     return take(
         store if is_traced(xs) else round_capacities(store), np.arange(size(store), dtype=np.int32)
     )
@@ -280,7 +283,8 @@ class TypedRegion:
         )
 
     def beside(self, constants: Floats) -> "TypedRegion":
-        """Return the same boxes for a network that takes a pair: the input, and `constants`."""
+        """Return the region for a network that takes a pair: an input from this region, and its row
+        of `constants`, which do not vary."""
         extra = TypedRegion.of(
             around(constants), Array(constants.shape[1]), self.region.examples.dtype
         )
@@ -315,7 +319,10 @@ def _whole_entries(region: InputSet, is_whole: Bools, live: Bools) -> tuple[Bool
             "`whole` is a list of positions, and `among` a dict from them to sets."
         )
     if (len(region._whole) or among) and np.any(live != live[:1]):
-        raise GlassfoldError("`whole` and `among` count entries, so all inputs need one length.")
+        raise GlassfoldError(
+            "`whole` and `among` refer to entries by position, so all inputs need one length. "
+            "Verify sequences of different lengths in separate calls."
+        )
     for position in (*region._whole, *among):
         is_flag = isinstance(position, bool | np.bool_)
         if is_flag or whole_number("A position", position, least=0) >= len(places):

@@ -85,8 +85,8 @@ class DistanceNet:
             return
         if not isinstance(net.cod, Array):
             raise GlassfoldError(
-                f"This needs a network that gives an Array, not {net.cod}. Any output can be "
-                'compared with examples, under the distance "max".'
+                f"gf.refines needs a network that gives an Array, not {net.cod}. For other types, "
+                'give it the right output for each example, with distance="max".'
             )
         if self.targets is not None:
             self.typed = typed.beside(np.stack(self.targets))
@@ -124,7 +124,10 @@ class DistanceNet:
         self.origin = np.zeros(live.shape)
         if self.targets is not None and self.net is self.subject:
             if list(map(len, self.targets)) != live.sum(1).tolist():
-                raise GlassfoldError("A specified output is not as long as the network's.")
+                raise GlassfoldError(
+                    "An output given to gf.refines is not as long as the network's output for "
+                    "that example. Give outputs of the same lengths."
+                )
             self.origin[live] = np.concatenate(self.targets)
         limit = np.inf if self.claim.epsilon is None else self.claim.epsilon
         is_squared = self.claim.distance == "euclidean" and limit < np.inf
@@ -165,5 +168,8 @@ def _targets(net: Network, given: Value, rows: int) -> list[Floats]:
         live = np.broadcast_to(live_entries(net.cod, ys), entries.shape)
         targets = [row[kept] for row, kept in zip(entries, live, strict=True)]
     if len(targets) != rows or not all(np.isfinite(y).all() for y in targets):
-        raise GlassfoldError(f"Give {counted(rows, 'finite output')} of type {net.cod}.")
+        raise GlassfoldError(
+            f"Give gf.refines {counted(rows, 'finite output')} of type {net.cod}: one for each "
+            "example or box of the region."
+        )
     return targets

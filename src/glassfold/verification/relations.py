@@ -116,7 +116,10 @@ def ignores(
         ('proved', [0.1, 0.1])
     """
     if not numbers_in("within", within) >= 0 or (within and only_class):
-        raise GlassfoldError("`within` is a number of at least 0, and does not go with only_class.")
+        raise GlassfoldError(
+            "In gf.ignores, `within` must be a number of at least 0, and must be left out if "
+            "only_class is true."
+        )
     return Relation(_entries(entries), within=None if only_class else float(within))
 
 
@@ -153,7 +156,10 @@ def _decide(job: jobs.ProofJob, claim: Relation, variables: list[int]) -> Result
     count = job.network.graph.outputs
     if not claim.direction:
         if claim.within is None and count < 2:
-            raise GlassfoldError("A class needs an output of at least 2 numbers.")
+            raise GlassfoldError(
+                "only_class needs an output of at least 2 numbers, one for each class. For a "
+                "single number, give gf.ignores `within` instead."
+            )
         return pairs.prove_ignored(job, variables, Tolerance(np.eye(count), claim.within))
     output = claim.output
     scores = 1.0 * (np.arange(count) == output) if isinstance(output, int) else output

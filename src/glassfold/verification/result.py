@@ -12,7 +12,8 @@ PROVED, REFUTED, UNKNOWN = "proved", "refuted", "unknown"
 
 
 def overall(verdicts: Iterable[str | None]) -> str | None:
-    """Combine verdicts: refuted if any is, else unknown if any is. None if there are none."""
+    """Combine verdicts: refuted if any is, else unknown if any is, else proved; or None if
+    empty."""
     given = set(verdicts)
     return next((word for word in (REFUTED, UNKNOWN, PROVED) if word in given), None)
 

@@ -77,7 +77,8 @@ class Specification:
         return self.combined(np.where(np.arange(len(bounds))[:, None] == margin, seen, bounds))
 
     def margins(self, ys: Floats, clauses: Ints) -> Floats:
-        """Return the margins of each output's clause, as margins × rows."""
+        """Evaluate at each output the margins (linear functions) of its clause, as margins ×
+        rows."""
         return (np.vecdot(self.coefficients[clauses], ys[:, None]) + self.constants[clauses]).T
 
     def combined(self, margins: Floats) -> Floats:
@@ -91,7 +92,7 @@ class Specification:
         return np.array([self.combined(a @ ys.T + constants[:, None]) for a, constants in each])
 
     def weights(self, margins: Floats) -> Floats:
-        """Return the derivative of `combined` with respect to each margin."""
+        """Return the derivative of a clause's value with respect to each of its margins."""
         return 1.0 * (np.arange(len(margins))[:, None] == margins.argmax(0))
 
     def violates(self, ys: Floats, row: int = 0) -> Bools:
@@ -177,7 +178,8 @@ def _least_rises() -> tuple[Floats, Floats]:
 
 @final
 class _ProbabilityRise(Distance):
-    """A limit on the rise of a probability between two runs, whose log-odds are z and z'.
+    """The claim that a probability rises by at most some amount from one run to another, as its
+    log-odds go from z to z'.
 
     The clause is minus that rise. The margins are z − z', z and −z'; and then `tilt · z − z'` for
     some tilts, which show that a great rise of the log-odds lies only where the probability is
@@ -214,8 +216,8 @@ class _ProbabilityRise(Distance):
 def between(
     scores: Floats, low: Floats | float, high: Floats | float, slack: float
 ) -> Specification:
-    """Claim that each of `scores · outputs` is from `low` to `high`. An end is one number, or is
-    rows × scores. The clauses of all the lower ends come first."""
+    """Claim that each of `scores · outputs` is from `low` to `high`. Each limit is one number, or
+    is rows × scores. The clauses for the lower limits come first."""
     both = np.concatenate([scores, -scores])[:, None]
     needed = np.hstack([low, np.negative(high)])
     return Specification(both, np.zeros((len(both), 1)), needed, slack=slack)

@@ -235,7 +235,10 @@ def _check_for_a_union(claim: Claim | Refinement | Relation) -> None:
     if isinstance(claim, Relation):
         raise GlassfoldError("A claim about pairs of inputs takes one box, and not a union.")
     if isinstance(claim, KeepsClass) and (claim.labels is None or claim.labels.size != 1):
-        raise GlassfoldError("A union has no centre, so give gf.keeps_class one label.")
+        raise GlassfoldError(
+            "A union of boxes has no centre to take the class from, so give gf.keeps_class one "
+            "label, as in gf.keeps_class(0)."
+        )
 
 
 def _lower_rows(

@@ -33,7 +33,8 @@ _EXACT = "Proved for exact arithmetic: rounding can still swap two nearly equal 
 @final
 @dataclass(frozen=True)
 class Claims:
-    """The options of `verify` that state claims, and those that go with them."""
+    """The claims given to `Model.verify`, and the options `within`, `where` and `output` for
+    them."""
 
     increasing: Columns = None
     decreasing: Columns = None
@@ -54,14 +55,21 @@ class Claims:
 def prove_claims(
     model: ProofModel, claims: Claims, data: Data | None, row: int | None, clock: Clock, seed: int
 ) -> Guarantee:
-    """Decide the claims, which share the time. With none, decide those that training promised."""
+    """Prove or refute the claims, sharing the time limit among them. If none is given, check those
+    that the model was trained to satisfy, such as monotone columns."""
     if claims.within is not None and not (names_in(claims.ignores) or claims.agrees_with):
-        raise GlassfoldError("Of these claims, `within` goes only with ignores and agrees_with.")
+        raise GlassfoldError(
+            "`within` goes only with the claims `ignores` and `agrees_with`, where it says how far "
+            "two predictions may differ. Leave it out, or add one of those."
+        )
     is_measured = (
         names_in(claims.increasing) + names_in(claims.decreasing) or claims.range is not None
     )
     if claims.output is not None and not is_measured:
-        raise GlassfoldError("`output` goes only with increasing, decreasing and range.")
+        raise GlassfoldError(
+            "`output` goes only with the claims `increasing`, `decreasing` and `range`, where it "
+            "names the class whose probability is meant. Leave it out, or add one of those."
+        )
     if row is not None and data is None:
         raise GlassfoldError("To prove a claim about one row, give the data that holds it.")
     if not claims and not (claims := replace(claims, **trained_claims_of(model.task))):
@@ -140,7 +148,7 @@ class _ClaimProver:
 
     @property
     def _within(self) -> float | None:
-        """The difference that is allowed, or None if only the decision must stay the same."""
+        """How far two predictions may differ, or None if only the predicted class must match."""
         if self.claims.within is None:
             return None if self.model.classes else 0.0
         return amount("within", self.claims.within)
@@ -163,8 +171,8 @@ class _ClaimProver:
         ask: Callable[[ProofJob], Result],
         decides: bool = False,
     ) -> Result:
-        """Decide the claim for each group of the region's rows. The first group is the usual one,
-        and may take most of the time."""
+        """Run the proof `ask` on each group of the region's rows, and merge the results. The first
+        group usually has most of the rows, so it may take most of the time."""
         network, groups = self.model.encoded_net(region.space.encoders[0], decides), region.groups
 
         def of_group(group: Group, clock: Clock) -> Result:
@@ -194,7 +202,8 @@ class _ClaimProver:
         return "any class's probability"
 
     def _prove_unread(self, column: str, sign: int, _: Clock) -> Guarantee:
-        """Prove a claim about a column that is no input, and name its proxies."""
+        """Return the trivial proof of a claim about a column that the model never reads, with a
+        warning of any inputs that are proxies for it."""
         region, proxies = self._region(), self.model.proxies.get(column)
         names = [name for name, _ in proxies or ()]
         remark = (
@@ -264,7 +273,8 @@ class _ClaimProver:
         clock: Clock,
         *others: ProofModel,
     ) -> Guarantee:
-        """Decide a claim about two runs. Over one box, also bound their greatest difference."""
+        """Prove or refute that two predictions agree, or differ by at most `within`. If the region
+        gets a single verdict, also bound their greatest difference."""
         is_one = region.size == 1
         answer = sized = ask(within, clock.share(0.9) if is_one and within is None else clock)
         if is_one and within is None:

@@ -1,4 +1,5 @@
-"""`explain --counterfactual`: the nearest row with another outcome, and how near any can be."""
+"""`explain --counterfactual`: finds the smallest change to a row that gives another prediction, and
+proves a lower bound on the size of any such change."""
 
 import math
 from collections.abc import Sequence
@@ -29,8 +30,9 @@ SECONDS = 10.0
 @final
 @dataclass(frozen=True, eq=False, repr=False)
 class Counterfactual:
-    """The result of `Model.explain` with `counterfactual`. No row of the region with the outcome is
-    nearer than `least_distance`, which is infinite if it is proved that there is none."""
+    """The result of `Model.explain` with `counterfactual`: the nearest row found that gets the
+    wanted prediction. It is proved that no such row is nearer than `least_distance`, which is
+    infinite if there is none."""
 
     counterfactual: Any  # a row, or None
     prediction: Any  # for that row
@@ -86,7 +88,10 @@ def _constrain(space: Space, constraints: Constraints) -> tuple[Space, list[str]
         for column in (name for name in map(space.column, columns) if name not in space.unread):
             entry = space.fields[space.columns[column][0]]
             if down != up and entry.labels and not entry.is_flag:
-                raise GlassfoldError(f"{column!r} is a category, so it has no up and down.")
+                raise GlassfoldError(
+                    f"{column!r} is a category, so it has no up and down. Take it out of "
+                    "--only-up and --only-down; --fixed keeps it as it is."
+                )
 
             def kept(i: int, entry: Any, down: float = down, up: float = up) -> Variable:
                 """Limit a field to one direction. A missing value has no order, so it stays."""
@@ -100,7 +105,8 @@ def _constrain(space: Space, constraints: Constraints) -> tuple[Space, list[str]
 
 
 def _goal(model: ProofModel, space: Space, to: Any) -> tuple[EncodedNet, Specification, str]:
-    """Return the network, the specification that a counterfactual violates, and the goal's text."""
+    """Translate the wanted prediction, `to`, for the verifier. Return the network, a specification
+    that exactly the wanted outputs violate, and the wanted prediction in words."""
     (encoder,), classes = space.encoders, model.classes
     if classes is None and to is None:
         raise GlassfoldError("Say what the prediction is to become, with --to LOW:HIGH.")
@@ -115,7 +121,10 @@ def _goal(model: ProofModel, space: Space, to: Any) -> tuple[EncodedNet, Specifi
         return network, specifications.always(label, classes.outputs), "another decision"
     (low, high), positive = parse_range(to), model.label(None)
     if (ends := model.to_scores(low, high)) == (-np.inf, np.inf):
-        raise GlassfoldError("Every prediction is in that range. Give an end that rules some out.")
+        raise GlassfoldError(
+            "Every prediction is in the range given with --to, so no change is needed. Give a "
+            "narrower range."
+        )
     goal = f"{model.measure(positive)} {range_in_words(low, high)}"
     return model.encoded_net(encoder), specifications.outside(model.scores(positive), *ends), goal
 

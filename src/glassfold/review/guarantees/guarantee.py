@@ -29,7 +29,8 @@ _TEXTS = {
 
 
 def cells_of(row: Any) -> dict[str, Any]:
-    """Return a row's cells by name. A forecast's window gets a name for each reading."""
+    """Return an input's values by column name. A forecast's input is a window of time steps, and
+    each of its values is named "COLUMN on DATE"."""
     if isinstance(row, dict):
         return row
     steps = (iter(step.items()) for step in row)
@@ -47,8 +48,9 @@ def _format_distinct(values: list[Any]) -> list[str]:
 @final
 @dataclass(frozen=True, eq=False, repr=False)
 class Guarantee:
-    """The result of `Model.verify` for a claim. For several claims it is the first that is refuted,
-    or else the first that is unknown, or else the first; and `guarantees` has them all."""
+    """The result of `Model.verify`: a claim's verdict, with its bounds or its counterexample. With
+    several claims it shows the first that is refuted, or else the first that is unknown, or else
+    the first; `guarantees` lists them all."""
 
     verdict: str
     claim: str
@@ -80,19 +82,22 @@ class Guarantee:
 
     @property
     def _rows_to_save(self) -> Any:
-        """The counterexample's rows. Two windows would repeat their dates, so only the second."""
+        """The counterexample as rows to write to a file: both inputs, if it is a pair of table
+        rows. Of a pair of forecast windows only the second is given, since their dates would
+        repeat."""
         is_row = isinstance(self.counterexample, dict)
         return (
             self.counterexample_pair if is_row and self.counterexample_pair else self.counterexample
         )
 
     def to_frame(self) -> pd.DataFrame:
-        """Return the verdict of each row; or with no data or several claims, of each claim."""
+        """Return a table of verdicts, with a line for each row of the data. With no data, or with
+        several claims, it has a line for each claim."""
         claims = [{"claim": each.claim, "verdict": each.verdict} for each in self.guarantees]
         return pd.DataFrame(self.rows if self.rows and not self._all else claims)
 
     def to_dict(self) -> dict[str, Any]:
-        """Return what `glassfold verify --json` prints. An end with no bound is null."""
+        """Return what `glassfold verify --json` prints. An infinite end of a range is null."""
         keys = [
             "verdict",
             "claim",
@@ -122,7 +127,8 @@ class Guarantee:
 
     @property
     def _columns(self) -> list[str]:
-        """The region's lines to print: of many columns, only those that the claim names."""
+        """The printed lines that say what values each column may take. If there are many columns,
+        only those that the claim names are listed."""
         columns = self.region[1:]
         if len(columns) <= max(self._named, _FEW_COLUMNS):
             return columns
@@ -136,7 +142,8 @@ class Guarantee:
 
     @property
     def _extent(self) -> str:
-        """The sentences on the worst case, and on the share that is proved."""
+        """The printed sentences on the proved and found worst case, and for an unknown verdict, on
+        how much of the region is proved."""
         lines = []
         if self.verdict == UNKNOWN:
             lines.append(share_in_words(self.proved_share))
@@ -174,7 +181,8 @@ class Guarantee:
 
     @property
     def _table(self) -> list[list[str]]:
-        """The counterexample, with the cells that differ first; and then what the model says."""
+        """The counterexample as a table to print: its columns, with those that differ within a pair
+        first, and then the model's predictions."""
         rows = [*map(cells_of, self.counterexample_pair or [self.counterexample])]
         names = sorted(rows[0], key=lambda name: rows[0][name] == rows[-1][name])
         table = [[name, *(cell(row[name]) for row in rows)] for name in names]

@@ -1,4 +1,5 @@
-"""A model as the claims see it: its decision, and the one number that they measure."""
+"""Adapts a model for proofs, converting between its network's outputs and the user's
+predictions."""
 
 import functools
 import math
@@ -33,7 +34,7 @@ from glassfold.verification.relations import runner
 @final
 @dataclass(frozen=True, eq=False)
 class ProofModel:
-    """A model prepared for proofs about its decision, its quantity or a class's probability.
+    """A model prepared for proofs about its predicted class, number or class probability.
 
     With two classes the probability is a function of the log-odds, which keeps a claim about it
     linear. With more, the network ends in a softmax.
@@ -85,14 +86,17 @@ class ProofModel:
         return bool(self.net == other.net) and mine == theirs
 
     def from_origin_of(self, other: "ProofModel") -> "ProofModel":
-        """Shift the network so that its quantity has the same origin as the other's."""
+        """Return this regression model with its network's output shifted, so that it is relative to
+        the same constant (the target's `origin`) as the other model's, and the two can be
+        compared."""
         shift = self.to_units(0.0) - other.to_units(0.0)
         if not shift:
             return self
         return ProofModel(self.task, self.net >> Rescale(self.net.cod, Fixed(1.0), Fixed(shift)))
 
     def label(self, given: object) -> int | None:
-        """Return the class whose probability is measured, or None for a quantity."""
+        """Return the index of the class that the user named, by default the positive class. Return
+        None for a regression model."""
         if self.classes is None:
             if given is not None:
                 raise GlassfoldError(f"{self.target.name!r} is a quantity, so it has no classes.")
@@ -113,31 +117,38 @@ class ProofModel:
         return 2 * one_hot - 1 if self.has_odds else one_hot
 
     def tolerance(self, amount: float | None) -> Tolerance:
-        """Return the tolerance for two runs. With no amount, their decisions must agree."""
+        """Return the condition that two predictions differ by at most `amount`, or if that is None,
+        that they choose the same class."""
         if amount is not None and self.has_odds:
             return Tolerance(self.scores(1)[None], amount, True)
         return Tolerance(np.eye(self.target.outputs), amount)
 
     def to_units(self, scores: Any) -> Any:
-        """Convert scores to the user's units: a quantity or a probability."""
+        """Convert the network's scores (log-odds, with two classes) to a predicted number or a
+        probability."""
         if not isinstance(self.target, Classes):
             return scores + self.target.origin
         return scipy.special.expit(scores) if self.has_odds else np.clip(scores, 0, 1)
 
     def to_scores(self, low: float, high: float) -> tuple[float, float]:
-        """Convert a range in the user's units to a range of scores."""
+        """Convert a range of predicted numbers or probabilities to a range of the network's scores
+        (log-odds, with two classes)."""
         if not isinstance(self.target, Classes):
             return _as_printed(low, -1, self.target.origin), _as_printed(
                 high, 1, self.target.origin
             )
         if low > 1 or high < 0 or 1 < high < np.inf:
-            raise GlassfoldError("A model of classes gives a probability, which is from 0 to 1.")
+            raise GlassfoldError(
+                "A model of classes gives a probability, which is from 0 to 1. Give a range "
+                "within that, such as 0.2:0.8."
+            )
         ends = np.clip([_as_printed(low, -1), _as_printed(high, 1)], 0, 1)
         ends = scipy.special.logit(ends) if self.has_odds else ends
         return ends[0] if low > 0 else -np.inf, ends[1] if high < 1 else np.inf
 
     def predict(self, encoder: Encoder, points: Floats) -> tuple[list[Any], Floats]:
-        """Return the prediction at each point, and the classes' probabilities or the quantity."""
+        """Return the model's prediction at each point, and the numbers behind it: the probability
+        of each class, or the predicted number."""
         ys = runner(self.net, encoder.frame)(encoder.encode(points))
         predictions = outputs.predictions(self.target, ys.astype(precision_of(self.net)))
         if self.classes is None:
@@ -146,8 +157,9 @@ class ProofModel:
 
 
 def _as_printed(end: float, outward: int, origin: float = 0.0) -> float:
-    """Return the value at which what `predict` prints passes the end of a range. It rounds to
-    float32, and prints the shortest decimal."""
+    """Return the network output at which the number that `predict` prints crosses `end`, a limit of
+    a claimed range. That is not quite `end`, since `predict` rounds to float32 and prints the
+    shortest decimal. `outward` is 1 for an upper limit and −1 for a lower."""
     if not abs(end - origin) < np.finfo(np.float32).max / 2:
         return end - origin
     near, beyond = np.float32(end - origin), np.float32(outward * np.inf)

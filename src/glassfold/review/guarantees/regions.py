@@ -1,4 +1,5 @@
-"""Where a claim is to hold: all of a model's domain, or each row with one column free."""
+"""The inputs that a claim covers: a model's whole domain, or each data row with one column
+varied."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,7 +16,7 @@ WHOLE = "every input in the model's domain"
 
 
 class Group(NamedTuple):
-    """Rows whose free column ranges over the same values, and so can be decided together."""
+    """Data rows in which the varied column has the same range, so that one proof can cover them."""
 
     positions: Ints  # among all the rows
     region: Region
@@ -33,7 +34,7 @@ class ClaimRegion(NamedTuple):
 
     @property
     def size(self) -> int:
-        """How many verdicts it gets."""
+        """The number of verdicts: one for each row of data, or one for the model's whole domain."""
         return sum(len(group.positions) for group in self.groups)
 
 
@@ -48,10 +49,11 @@ def region_of(
     source: str | None,
     is_ordered: bool = False,
 ) -> ClaimRegion:
-    """Return the region of a claim, with its description.
+    """Return the inputs on which a claim is to be proved, with their description in words.
 
-    With rows, each condition picks those that meet it, and one on the `free` column narrows that
-    too. If the claim `is_ordered`, the free column takes only values that have an order.
+    With no data that is the model's domain, narrowed by the `conditions`. With data it is each row
+    that meets them, in which only the column `free` varies, within any condition on it. If the
+    claim `is_ordered`, that column takes only values that have an order.
     """
     places = space.columns.get(free or "", [])
     if is_ordered:
@@ -67,7 +69,7 @@ def region_of(
     for condition in conditions:
         space = space.at(condition.holds(space.rows[:, space.columns[condition.column]]).all(1))
         if not len(space.rows):
-            raise GlassfoldError(f"No row of {source} is left{where}.")
+            raise GlassfoldError(f"There is no row of {source}{where}. Loosen --where.")
     numbers = space.numbers
     which = f"row {numbers[0]}" if len(numbers) == 1 else f"each of {counted(len(numbers), 'row')}"
     words = [f"{which} of {source}{where}" + (f", with {free} free" if free else ", as it is")]
@@ -85,7 +87,8 @@ def region_of(
 
 
 def _values_outside(space: Space, places: list[int], is_ordered: bool) -> Floats:
-    """Return, by row and free field, the row's value if the field lacks it, and else −∞."""
+    """Return the rows' values in the fields at `places` that lie outside the model's domain, as
+    rows × fields, with −∞ for each value that lies inside."""
     extras = np.full((len(space.rows), len(places) + 1), -np.inf)  # never without a column
     for column, place in enumerate(places):
         field, values = space.fields[place], space.rows[:, place]
@@ -99,7 +102,8 @@ def _values_outside(space: Space, places: list[int], is_ordered: bool) -> Floats
 
 
 def _group(space: Space, positions: Ints, places: list[int], extras: Floats) -> Group:
-    """Fix all but the free fields at these rows, and add the `extras` to the free ones."""
+    """Build the region for the rows at `positions`, in which only the fields at `places` vary.
+    Those range over the model's domain, and also the `extras`: the rows' own values outside it."""
     is_lone = len(space.rows) == 1
     added = {place: x for place, x in zip(places, extras.tolist(), strict=False) if x > -np.inf}
     space = space.at(positions).changed([*added], lambda i, f: f.variable.including(added[i]))

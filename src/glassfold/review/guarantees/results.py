@@ -25,7 +25,8 @@ def summarise(
     rounding: str,
     label: int | None = None,
 ) -> Guarantee:
-    """Build the guarantee. If there are two predictions, `breach` is their difference."""
+    """Turn the verifier's result into a `Guarantee`, with any counterexample in the user's columns.
+    If that compares two predictions, `breach` is set to their difference."""
     space, model, verdicts = region.space, models[0], answer.verdicts.tolist()
     numbers = space.numbers.tolist()
     rows = [

@@ -1,4 +1,4 @@
-"""Proved explanations of one row: which of its values decided it, and what would change it."""
+"""Explanations of one row that come with a proof: sufficient reasons and counterfactuals."""
 
 from dataclasses import dataclass, fields
 from typing import Any, final
@@ -45,7 +45,10 @@ class ProofOptions:
         for name in (f.name for f in fields(self)[2:] if getattr(self, f.name) is not None):
             kinds = [kind for kind, options in _OPTIONS.items() if name in options]
             if not any(getattr(self, kind) for kind in kinds):
-                raise GlassfoldError(f"The option {name} goes with {' or '.join(kinds)}.")
+                raise GlassfoldError(
+                    f"The option {name} goes with {' or '.join(kinds)}. Ask for such an "
+                    f"explanation, or leave {name} out."
+                )
 
     def _clock(self, usual: float) -> Clock:
         return Clock(DefaultTimeout(usual) if self.timeout is None else self.timeout)
@@ -57,7 +60,8 @@ class ProofOptions:
         if self.sufficient and task.name == "image":
             if self.radius is None or self.within is not None or self.where is not None:
                 raise GlassfoldError(
-                    "For a picture, give --radius AMOUNT: how far a pixel may move."
+                    "For a picture, give --radius AMOUNT: how far a pixel may move. --within and "
+                    "--where do not apply to pictures."
                 )
             near = perturbation_of(task, Variation.of(None, self.radius) or Variation())
             subject, clock = (
@@ -66,7 +70,10 @@ class ProofOptions:
             )
             return sufficient.sufficient_pixels(model.net, subject, row, near, clock, seed)
         if self.radius is not None:
-            raise GlassfoldError("A radius is for pictures. A column varies over its whole domain.")
+            raise GlassfoldError(
+                "A radius is for pictures, so leave --radius out. To limit the values that a "
+                "column may take, use --where."
+            )
         space = model.space(data, row)
         conditions = conditions_of(space, self.where)
         if self.sufficient:

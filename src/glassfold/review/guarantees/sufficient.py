@@ -30,8 +30,9 @@ SECONDS, SECONDS_FOR_A_PICTURE = 5.0, 60.0
 @final
 @dataclass(frozen=True, eq=False, repr=False)
 class SufficientReason:
-    """The result of `Model.explain` with `sufficient`. While the `sufficient` features keep their
-    values, the `claim` holds wherever in the `region` the others are."""
+    """The result of `Model.explain` with `sufficient`: features whose values alone fix a
+    prediction. While they keep those values, the `claim` holds for any values of the others in the
+    `region`."""
 
     sufficient: list[str]
     minimal: bool  # whether it is proved that none of them can be dropped
@@ -73,8 +74,9 @@ class SufficientReason:
 def stability_claim(
     model: ProofModel, space: Space, within: float | None
 ) -> tuple[EncodedNet, Specification]:
-    """Return the claim that the decision stays as it is at the space's one row; or with `within`,
-    that the quantity or the decision's probability moves by at most that."""
+    """Return the network and the specification for the claim that the class predicted for the one
+    row in `space` does not change. With `within`, the claim is that the predicted number, or that
+    class's probability, moves by at most so much."""
     (encoder,), count = space.encoders, model.target.outputs
     deciding = model.encoded_net(encoder, decides=True)
     label = int(deciding.run(space.rows).argmax()) if model.classes else None
@@ -89,7 +91,8 @@ def stability_claim(
 
 
 def include_row(space: Space) -> Space:
-    """Add the row's own values to the domain, even those that training did not see."""
+    """Widen the domain to include the values of the row being explained, even any unseen in
+    training."""
     (row,) = space.rows
     return space.changed(range(len(row)), lambda i, f: f.variable.including(row[i]))
 
@@ -105,7 +108,10 @@ def sufficient_columns(
     (row,), number, columns = space.rows, int(space.numbers[0]), space.columns
     for condition in conditions:
         if not condition.holds(row[columns[condition.column]]).all():
-            raise GlassfoldError(f"Row {number} does not meet {condition.text!r}.")
+            raise GlassfoldError(
+                f"Row {number} does not meet {condition.text!r}. Give --where only conditions "
+                "that hold for the row to explain."
+            )
     space = narrowed(include_row(space), conditions)
     network, specification = stability_claim(model, space, within)
     (prediction,), _ = model.predict(space.encoders[0], space.rows)
@@ -137,7 +143,8 @@ def sufficient_columns(
 def sufficient_pixels(
     net: Network, subject: Subject, row: int, perturbation: Perturbation, clock: Clock, seed: int
 ) -> SufficientReason:
-    """Find sufficient pixels, freeing first those that the class's lead depends on least."""
+    """Find pixels whose values alone fix an image's class while all the others are perturbed. Those
+    that matter least by the gradient are dropped first."""
     position, verifier = subject.position_of(row), Verifier(net)
     (picture,), (radius, *limits) = subject.inputs(np.array([position]))[0], perturbation.near
     scores, graph = np.asarray(net(picture)), verifier._graph()

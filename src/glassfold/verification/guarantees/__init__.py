@@ -1,1 +1,2 @@
-"""Proofs over a whole domain of variables, and about pairs of its inputs. They need no JAX."""
+"""Proofs over a whole domain of input variables, such as a table's columns: of output ranges,
+monotonicity, ignored variables and nearest counterfactuals. They need no JAX."""

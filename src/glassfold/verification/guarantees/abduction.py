@@ -34,10 +34,12 @@ class SufficientSet(NamedTuple):
 def free_features(
     order: Sequence[int], ask: Callable[[list[int], float], str], clock: Clock
 ) -> SufficientSet:
-    """Free as many features as can be proved irrelevant, trying them in this order.
+    """Find a small set of features that fixes the outcome, by letting the others vary, in this
+    `order`.
 
-    `ask` gives the verdict with some features free, in so many seconds. They are tried in runs,
-    which grow while they succeed. What timed out is tried again, if it can then have more time.
+    `ask(features, seconds)` gives the verdict on whether the outcome holds when those features
+    vary. Features are tried in groups, which grow while they succeed. One that timed out is tried
+    again, if it can then have more time.
     """
     free, needed, waiting = list[int](), list[int](), list(order)
     shortest, spent = clock.left / _FEWEST_TURNS, 0.0  # on the features that stayed undecided
@@ -67,7 +69,8 @@ def find_sufficient(
     clock: Clock,
     seed: int,
 ) -> SufficientSet:
-    """Find a sufficient set of features, each a list of variables. The least harmful go first."""
+    """Find features whose values at `point` are enough to prove the specification. Each feature is
+    a list of variables. Those that come least near a violation on their own are dropped first."""
     domain, bounder = frontier.domain, choose_bounder(frontier)
     whole = domain.box
     overall = SpecProblem(frontier, bounder, specification, whole)

@@ -1,8 +1,8 @@
-"""The attack on a domain: many descents side by side, in search of a counterexample.
+"""Searches a domain for a counterexample, by many local searches side by side.
 
-It is PGD's counterpart where variables are categories and curves. A step moves some variables
-toward the vertices that the gradient at the frontier favours, or toward values drawn at random, and
-is kept if it lowers the loss.
+This is PGD's counterpart for categorical and piecewise-linear inputs. A step moves some variables
+toward the breakpoints that the gradient favours, or toward values drawn at random, and is kept if
+it lowers the loss.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,8 @@ from glassfold.verification.guarantees.bounds.hull import Hull
 
 
 def sample_points(hull: Hull, random: np.random.Generator) -> Floats:
-    """Sample a point of each part. Extremes lie at vertices, so half the coordinates are those."""
+    """Draw a random point from each of the hull's boxes. About half the coordinates are put at
+    breakpoints of the network's per-variable functions, where extremes tend to lie."""
     domain, parts = hull.frontier.domain, hull.parts
     counts = np.diff(hull.starts, append=len(hull.owners))
     slots = hull.starts[None] + random.integers(counts, size=parts.lower.shape)
@@ -32,7 +33,8 @@ def descend(
     random: np.random.Generator,
     clock: Clock,
 ) -> Floats:
-    """Lower the loss at each point, within its part. `downhill` says where each gradient leads."""
+    """Lower the `loss` from each starting point by local search within its box, and return the
+    final points. `downhill` gives, for each point, the target that its gradient suggests."""
     domain, parts, (count, width) = hull.frontier.domain, hull.parts, points.shape
     is_free, least = (parts.lower < parts.upper) & ~domain.is_tied[None], loss(points)
     for step in range(steps):
@@ -52,7 +54,7 @@ def descend(
 
 
 def along(points: Floats, variable: int, values: Floats) -> Floats:
-    """Repeat each point with each of these values of one variable."""
+    """Return a copy of each point for each of the `values`, with `variable` set to that value."""
     repeated = np.repeat(points, len(values), 0)
     repeated[:, variable] = np.tile(values, len(points))
     return repeated

@@ -26,7 +26,8 @@ _KEPT_VIOLATION = 0.05  # the share that a counterexample keeps while it is simp
 
 
 class ProofJob(NamedTuple):
-    """A network and a region to prove a claim on. Each box, or *root*, gets its own verdict."""
+    """A network, the region on which to prove a claim, and the time allowed. Each of the region's
+    boxes (the `roots` of branch and bound) gets its own verdict."""
 
     region: Region
     network: EncodedNet
@@ -48,7 +49,7 @@ class ProofJob(NamedTuple):
 
     @property
     def hull(self) -> Box:
-        """The smallest box that holds all the roots."""
+        """The smallest box that contains all the region's boxes."""
         return Box(self.roots.lower.min(0)[None], self.roots.upper.max(0)[None])
 
     def typical(self, most: float) -> Floats:
@@ -89,9 +90,11 @@ def branch_on_roots(
     seeds: Callable[[ClaimProblem], Floats],
     held: Sequence[int] = (),
 ) -> None:
-    """Decide the remaining roots by branch and bound. Each must pass all its `problems`.
+    """Decide by branch and bound the job's boxes that `answer` still has as unknown, and update it.
 
-    `runs` gives the inputs that a point stands for, and `seeds` typical points to attack from.
+    A box is proved if all its `problems` are. `runs` turns a violating point into the network's
+    input or pair of inputs. `seeds` gives typical points to try first. The `held` variables do not
+    move toward those when a counterexample is simplified.
     """
     left, clock = answer.undecided, job.clock
     if not len(left):
@@ -130,7 +133,8 @@ def branch_on_roots(
 
 
 def prove_holds(job: ProofJob, specification: Specification) -> Result:
-    """Decide whether the outputs meet the specification."""
+    """Prove or refute that the network's outputs meet the specification, in each of the job's
+    boxes."""
 
     def work(answer: Result) -> None:
         points = job.roots.lower

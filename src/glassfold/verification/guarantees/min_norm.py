@@ -1,4 +1,4 @@
-"""A minimum-norm attack, which seeks the nearest violation. A run of the network confirms each."""
+"""A minimum-norm attack: the search for the nearest input that violates a claim."""
 
 from typing import final
 
@@ -20,7 +20,8 @@ _GRID = np.linspace(0, 1, 17)
 
 @final
 class MinNormAttack:
-    """Attacks a claim about one root, and keeps the `best` point so far and its `distance`."""
+    """Searches one box for the nearest input that violates a claim. It keeps the `best` so far,
+    confirmed by running the network, and its `distance`."""
 
     def __init__(self, claim: SpecProblem, metric: Metric) -> None:
         self.claim, self.metric, self.roots = claim, metric, claim.roots
@@ -34,11 +35,12 @@ class MinNormAttack:
 
     @property
     def aim(self) -> float:
-        """The bound that is near enough to the best distance."""
+        """The lower bound on the distance at which the best point found counts as optimal."""
         return self.distance * (1 - self.slack)
 
     def excess(self, points: Floats) -> Floats:
-        """Return each point's least margin plus the clearance: below 0 at a clear violation."""
+        """Return how far each point is from violating the claim, in the output's units. It is
+        negative only for a violation that is too large to be due to rounding."""
         values = self.claim.all_values(points) - self.claim.needed[:, None]
         return values.min(0) + self.clearance
 
@@ -53,7 +55,8 @@ class MinNormAttack:
             self._extend_miss(points[is_short][excess[is_short].argmin()])
 
     def _extend_miss(self, point: Floats) -> None:
-        """Try to turn a near miss into a violation, by moving one more number."""
+        """Try to turn a point that nearly violates the claim into one that does, by moving one
+        numeric variable further."""
         scales, so_far = self.metric.scales, self.metric.at(point)
         numbers = np.flatnonzero((scales > 0) & ~self.domain.is_tied & (point != ABSENT))
         left = min(self.distance - so_far, so_far / 2)
@@ -74,8 +77,8 @@ class MinNormAttack:
                 self.clearance *= 2
 
     def _boundary(self, near: Floats, far: Floats) -> Floats:
-        """Return the first violation on the line from `near` to `far`, which is one itself.
-        Categories stay as `far` has them."""
+        """Search the line from `near` to `far`, which violates the claim, and return the first
+        point that violates it. Categorical variables keep their values in `far`."""
         is_number = (self.metric.scales > 0) & (near != ABSENT) & (far != ABSENT)
         near, parts = np.where(is_number, near, far), self.roots
         for _ in range(4):
@@ -89,7 +92,8 @@ class MinNormAttack:
         return far
 
     def _shrink(self, point: Floats) -> Floats:
-        """Undo the changes that a violation does not need, and then shorten the others."""
+        """Move a violating point nearer to the start: undo the changes that the violation does not
+        need, and then shorten the others."""
         start = self.start[0]
         while len(moved := np.flatnonzero((point != start) & ~self.domain.is_tied)):
             is_undone = np.arange(len(point))[None] == moved[:, None]
@@ -107,7 +111,8 @@ class MinNormAttack:
     def search(
         self, roots: Ints, clauses: Ints, steps: int, random: np.random.Generator, clock: Clock
     ) -> None:
-        """Attack greedily at first, and then descend on `distance + λ · margin` for many λ."""
+        """Run one round of the search for a nearer violation. The first round is greedy, and later
+        ones minimise `distance + λ · margin` by local search, for many λ."""
         self.rounds += 1
         if self.rounds == 1:
             self._greedy(clock)
@@ -133,7 +138,8 @@ class MinNormAttack:
             self._accept(self._shrink(point)[None])
 
     def _greedy(self, clock: Clock) -> None:
-        """Move one variable at a time, by the move that gains most for its distance."""
+        """Seek a violation by changing one variable at a time, always taking the change that lowers
+        the claim's margin most per unit of distance."""
         point, free = self.start, np.flatnonzero(~self.domain.is_tied).tolist()
         self.offer(point)
         grids = {i: self.frontier.grid(i, 16) for i in free}
@@ -155,7 +161,7 @@ class MinNormAttack:
             point = tried[[rates.argmax()]]
 
     def rounded_best(self) -> Floats | None:
-        """Return the best point, rounded to few digits."""
+        """Return the nearest violation found, rounded to as few digits as keep it one, or None."""
         if self.best is None:
             return None
 

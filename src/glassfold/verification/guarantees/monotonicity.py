@@ -1,4 +1,4 @@
-"""Monotonicity of a score in one variable, and whether some variables affect the output at all."""
+"""Checks whether an output is monotone in an input variable, or does not depend on it at all."""
 
 from collections.abc import Sequence
 from typing import final
@@ -21,8 +21,9 @@ _NOISE = 1e-13  # of float64, as a share of a value's size
 
 
 def ignores_variable(frontier: Frontier, variables: Sequence[int], part: Box, clock: Clock) -> bool:
-    """Tell whether no path from these variables to the output carries any change, in any run. It
-    reads the whole graph, since paths that cancel only in exact arithmetic do not count."""
+    """Tell whether it is proved that these variables cannot affect the output within the box
+    `part`, even through rounding. So paths whose effects cancel in exact arithmetic still count as
+    effects."""
     network, rows = frontier.network, np.arange(max(map(len, frontier.vertices)))
     points = np.column_stack([values.take(rows, mode="clip") for values in frontier.vertices])
     entries, graph = network.encode(np.clip(points, part.lower, part.upper)), network.graph
@@ -56,7 +57,8 @@ class MonotoneProblem(ClaimProblem):
         self.directions = rises / np.diff(frontier.vertices[variable])[:, None]
 
     def pairs(self, points: Floats) -> tuple[Floats, Floats]:
-        """Return the lower and the higher input of each pair."""
+        """Expand each point into two inputs: one with the smaller of its two values of the ordered
+        variable, and one with the larger."""
         both = np.array([points, points])
         both[:, :, self.ordered] = np.sort(points[:, [self.ordered, -1]], axis=1).T
         return both[0], both[1]
@@ -73,8 +75,12 @@ class MonotoneProblem(ClaimProblem):
         return np.where(np.isfinite(slopes) & (slopes != 0), slopes, np.inf)
 
     def downhill(self, hull: Hull, points: Floats, clauses: Ints) -> Floats:
-        """Follow the slope's gradient. Between two close inputs no ReLU switches, so that gradient
-        is 0; it is taken between two that lie further apart on the same line."""
+        """Return, for each pair of inputs, a point toward which the score's slope is likely to
+        fall.
+
+        Between two close inputs no ReLU switches, so the slope's gradient is 0. It is therefore
+        taken between two that lie further apart on the same line.
+        """
         frontier, body = self.frontier, self.frontier.body
         pair = Box(*np.split(frontier.at(np.vstack(self.pairs(points))), 2))
         size = np.linalg.norm(frontier.magnitude[frontier.entries[self.ordered]])
@@ -91,7 +97,8 @@ class MonotoneProblem(ClaimProblem):
         return targets
 
     def worsen(self, points: Floats, roots: Ints) -> Floats:
-        """Move each pair to the two values between which the score falls most."""
+        """Move each pair of inputs to the two values of the ordered variable between which the
+        score falls most."""
         ends, both = self.roots[roots][:, [self.ordered]], [self.ordered, -1]
         values = np.hstack([np.tile(self.steps, (len(points), 1)), points[:, both]])
         values = np.sort(np.clip(values, ends.lower, ends.upper), axis=1)
@@ -102,7 +109,8 @@ class MonotoneProblem(ClaimProblem):
         return worst
 
     def starting_points(self, points: Floats, parts: Box) -> Floats:
-        """Start each pair on the segment where the score rises least, of a random few."""
+        """Return starting pairs for the search. Each tries a few random linear segments of the
+        ordered variable, and keeps the one on which the score's slope is least."""
         vertices, both = self.frontier.vertices[self.ordered], [self.ordered, -1]
         firsts = self._random.integers(max(len(vertices) - 1, 1), size=(len(points), _SEGMENTS))
         tried = np.repeat(points[:, None], _SEGMENTS + 1, 1)
@@ -112,7 +120,8 @@ class MonotoneProblem(ClaimProblem):
         return tried[np.arange(len(points)), slopes.argmin(1)]
 
     def violates(self, points: Floats) -> Bools:
-        """Tell which pairs fall in a real run, and not only through rounding."""
+        """Tell for which pairs of inputs the score falls, both when the network is run and in
+        float64, so that the fall is not due to rounding."""
         lower, higher = np.split(self.frontier.network.run(np.vstack(self.pairs(points))), 2)
         return (lower @ self.scores > higher @ self.scores) & (self.violations(points) > 0)
 

@@ -30,7 +30,8 @@ _BRIEF_SECONDS = 0.9  # the default seconds to spend after the first step, if th
 
 @final
 class NearestProblem(DomainProblem):
-    """Minimises the distance to a violation: a clause's value is how far away it is violated."""
+    """The branch-and-bound problem of finding the nearest input that violates a specification. The
+    value that it minimises for each clause is the distance to a violation of that clause."""
 
     def __init__(self, claim: SpecProblem, metric: Metric) -> None:
         super().__init__(claim.frontier, claim.roots, np.full(len(claim.needed), -np.inf))
@@ -66,7 +67,8 @@ class NearestProblem(DomainProblem):
         return Ball(self.frontier, left, self.metric.of_slots, radii)
 
     def bound(self, parts: Box, clauses: Ints, enough: Floats, clock: Clock) -> Bound:
-        """Bound the distance to a violation, up to `enough`: further points are left out."""
+        """Bound from below the distance to a violation in each box. Inputs further away than
+        `enough` are left out, so no bound exceeds that."""
         ball, claim, attack = self._ball(parts, enough), self.claim, self.attack
         bounds, left, rows = claim.bounder.over(ball, clock), ball.parts, np.arange(len(clauses))
         constants = claim.specification.constants[clauses] - claim.needed[clauses, None]
@@ -90,9 +92,9 @@ class NearestProblem(DomainProblem):
     def _duals(
         self, ball: Ball, lower: LowerBounds, coefficients: Floats, constant: Floats, enough: Floats
     ) -> list[DistanceBound]:
-        """Bound the distance by Lagrangian duality. A bound tuned to a multiplier `lam` is tightest
-        near it, so `lam` is found by cutting planes, between a point that violates the margin and
-        one that does not."""
+        """Return Lagrangian lower bounds on the distance to a violation, one for each multiplier
+        tried. A bound is tightest near the multiplier that it was tuned for, so the next is chosen
+        by cutting planes, between a point that violates the claim and one that does not."""
         duals, sides, attack = list[DistanceBound](), dict[bool, tuple[float, float]](), self.attack
         lam = self.lam or min(attack.distance, 1) / max(attack.excess(attack.start)[0], 1e-30)
         for _ in range(_DUAL_STEPS):

@@ -29,7 +29,7 @@ _MOST_LISTED, _COARSE = 512, 9  # values of a variable that is swept
 
 
 def product_net(first: EncodedNet, second: EncodedNet) -> EncodedNet:
-    """Return the product network, which gives both outputs, and the second less the first."""
+    """Join two networks into one, whose output is the first's, the second's, and second − first."""
     graphs, count = (first.graph, second.graph), first.graph.inputs
     builder = GraphBuilder(count + second.graph.inputs, first.graph.dtype)
     # In a sum of small terms, equal terms cancel without help.
@@ -51,7 +51,8 @@ def product_net(first: EncodedNet, second: EncodedNet) -> EncodedNet:
 
 
 def _on_variables(network: EncodedNet, variables: Ints) -> EncodedNet:
-    """Return the network on a larger domain, in which it reads these variables."""
+    """Return the network as a function of a larger domain, reading its inputs from the variables at
+    these positions."""
     return EncodedNet(
         network.graph,
         variables[network.owners],
@@ -68,7 +69,8 @@ def _sweep_rows(
     worst: Worst,
     confirms: Callable[[Floats], Bools] = lambda pairs: np.ones(pairs.shape[1], bool),
 ) -> None:
-    """Decide the rows in which only one variable is free, by sweeping over its values."""
+    """Try many values of one variable in each row, if nothing else varies, and update `answer`. A
+    violation refutes a row. A row with none is proved if every possible value was tried."""
     domain, roots, variable, whole = job.domain, job.roots, variables[0], job.domain.box
     is_other = ~domain.is_tied & (np.arange(len(domain)) != variable)
     is_whole = (roots.lower == whole.lower) & (roots.upper == whole.upper)

@@ -1,4 +1,5 @@
-"""The problems that branch and bound solves over some boxes of a domain, which are its *roots*."""
+"""The problems that branch and bound solves over a domain. Each says how to bound a claim on a box,
+and how to search for a counterexample. The boxes that it starts from are its *roots*."""
 
 import abc
 from typing import NamedTuple, final
@@ -31,7 +32,8 @@ class Bound(NamedTuple):
 
 
 class DomainProblem(ProofState, abc.ABC):
-    """A problem over a domain, with its own bounding method and its own attack."""
+    """A function to bound from below over boxes of a domain, for branch and bound. A subclass gives
+    the bounding method, and the search for inputs with low values."""
 
     width = 1  # how many subproblems to bound at once
     is_tight = False  # whether splitting soon closes the gap
@@ -46,7 +48,8 @@ class DomainProblem(ProofState, abc.ABC):
 
     @property
     def is_proved(self) -> Bools:
-        """Whether each goal is proved. One that needs only −∞ holds before it has a bound."""
+        """Whether each clause is proved in each box. One with no limit (−∞) always counts as
+        proved."""
         return super().is_proved | (self.needed == -np.inf)
 
     @abc.abstractmethod
@@ -54,11 +57,13 @@ class DomainProblem(ProofState, abc.ABC):
 
     @abc.abstractmethod
     def bound_all(self, points: Floats, clause: int, enough: float) -> tuple[float, Floats]:
-        """Return a lower bound on the clause over these points, and the best candidates."""
+        """Bound the clause at each of these points. Return the least bound, and the points that
+        come nearest to violating the claim."""
 
     @abc.abstractmethod
     def offer(self, points: Floats, roots: Ints, clauses: Ints) -> None:
-        """Evaluate candidate points, and keep the worst."""
+        """Evaluate possible counterexamples, and record those that come nearest to violating the
+        claim."""
 
     @abc.abstractmethod
     def search(
@@ -67,14 +72,15 @@ class DomainProblem(ProofState, abc.ABC):
 
 
 class ClaimProblem(DomainProblem):
-    """A problem that a counterexample can settle."""
+    """A branch-and-bound problem about a claim, which one counterexample refutes."""
 
     @abc.abstractmethod
     def values(self, points: Floats, clauses: Ints) -> Floats: ...
 
     @abc.abstractmethod
     def downhill(self, hull: Hull, points: Floats, clauses: Ints) -> Floats:
-        """Return where in its part the clause's linearisation at each point is least."""
+        """Return the input in each box that minimises the clause's linear approximation at the
+        point."""
 
     @abc.abstractmethod
     def violates(self, points: Floats) -> Bools:
@@ -97,7 +103,8 @@ class ClaimProblem(DomainProblem):
         return (self.needed[:, None] - self.all_values(points)).max(0)
 
     def offer_for_all(self, points: Floats) -> None:
-        """Offer each clause the worst of these points, which lie in the first root."""
+        """Try as a counterexample to each clause the point at which its value is least. The points
+        must lie in the problem's first box."""
         clauses = np.arange(len(self.needed))
         self.offer(points[self.all_values(points).argmin(1)], 0 * clauses, clauses)
 
@@ -112,7 +119,8 @@ class ClaimProblem(DomainProblem):
     def search(
         self, roots: Ints, clauses: Ints, steps: int, random: np.random.Generator, clock: Clock
     ) -> None:
-        """Run one descent for each goal. Some start from the worst point so far."""
+        """Run a local search for a counterexample for each given box and clause. About a quarter
+        start from the worst input so far, and the rest at random."""
 
         def attack(task: tuple[slice, np.random.Generator]) -> Floats:
             piece, random = task
@@ -136,7 +144,8 @@ class ClaimProblem(DomainProblem):
 
 
 def point_bounds(frontier: Frontier, points: Floats, coefficients: Floats) -> Floats:
-    """Return lower bounds on the margins that hold for every run, as margins × points."""
+    """Return lower bounds on `coefficients · output` at each point that hold however the network
+    rounds, as rows of coefficients × points."""
     x = frontier.at(points)
     boxes = [Box(x, x).widened(frontier.error[None])]
     for node in frontier.body.nodes[1:]:
@@ -146,14 +155,15 @@ def point_bounds(frontier: Frontier, points: Floats, coefficients: Floats) -> Fl
 
 
 def favour_ties(domain: Domain, gains: Floats, points: Floats) -> Floats:
-    """Favour splits that tighten a broken tie: only they raise a bound reached at no real input."""
+    """Raise the branching scores of variables that disagree with one derived from them (a date and
+    its month) at the point that attains a bound. Only splitting those can rule such a point out."""
     broken = domain.broken_ties(points)
     return np.where(broken, np.maximum(gains, 0) + abs(gains).max(1, keepdims=True) + 1e-9, gains)
 
 
 @final
 class SpecProblem(ClaimProblem):
-    """The problem of whether a specification holds."""
+    """The branch-and-bound problem of whether a network's outputs meet a specification."""
 
     def __init__(
         self, frontier: Frontier, bounder: Bounder, specification: Specification, roots: Box
@@ -176,7 +186,8 @@ class SpecProblem(ClaimProblem):
         return np.where(np.isfinite(values), values, np.inf)
 
     def gradient_at(self, points: Floats, clauses: Ints) -> Floats:
-        """Return the gradient of each clause with respect to the frontier."""
+        """Return each clause's gradient at its point, with respect to the outputs of the network's
+        per-variable layers (the frontier)."""
         body, specification = self.frontier.body, self.specification
         values = body.values(self.frontier.at(points))
         weights = specification.weights(specification.margins(values[-1], clauses))
@@ -225,7 +236,8 @@ class SpecProblem(ClaimProblem):
         return Bound(specification.combined(margins), left, gains, np.array(points))
 
     def bounds_at(self, points: Floats, clause: int) -> Floats:
-        """Bound the clause at each point. Where rounding could decide it, the network is run."""
+        """Bound the clause's value from below at each point. Where the bound does not prove the
+        clause, the network is run, and a point that passes gets the value needed."""
         spec, needed = self.specification, self.needed[clause]
         every = np.arange(spec.constants.shape[1])
         coefficients = spec.coefficients_of(np.array([clause]), every)

@@ -21,7 +21,8 @@ def _first_kept(domain: Domain, point: Floats, variable: int, values: Floats, te
 def move_toward(
     domain: Domain, root: Box, point: Floats, typical: Floats, may_move: Bools, test: Test
 ) -> Floats:
-    """Move a point toward the nearest typical one, a variable at a time, while the test holds."""
+    """Move a counterexample toward the nearest of the `typical` points, one variable at a time, as
+    far as `test` still accepts it."""
     gaps = abs(domain.ranks(typical) - domain.ranks(point[None])) / domain.sizes(root)
     nearest = gaps.sum(1).argmin()
     anchor, order = typical[nearest], np.argsort(-gaps[nearest])

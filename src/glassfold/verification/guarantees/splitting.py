@@ -1,4 +1,4 @@
-"""Branching on the variables of a domain. A subproblem with few points is tried point by point."""
+"""Branch and bound that splits a domain's variables, and checks a small box point by point."""
 
 from typing import final
 
@@ -34,7 +34,7 @@ class DomainSplitting(Strategy):
         return {"lower": self.problem.roots.lower[rows], "upper": self.problem.roots.upper[rows]}
 
     def order(self, tree: SearchTree, slots: Ints, aims: Floats) -> Ints:
-        """Take the worst subproblems of the rows that have had the least work."""
+        """Sort the subproblems: first the rows that have had least work, then the lowest bounds."""
         goals = tree.goals_of(slots)
         aim = np.where(np.isfinite(aims[goals]), aims[goals], 0)
         return slots[np.lexsort((tree.pool.columns["bound"][slots] - aim, tree.bounded[goals[0]]))]
@@ -43,7 +43,8 @@ class DomainSplitting(Strategy):
         self.problem.offer(candidates["point"], candidates["row"], candidates["clause"])
 
     def is_attack_due(self, tree: SearchTree, can_branch: bool) -> bool:
-        """Give attacks their share of the time. Where only a verdict is wanted, bound first."""
+        """Tell whether to search for counterexamples next, which gets a set share of the time. If
+        only a verdict is wanted, the first step is always a bound."""
         problem = self.problem
         if not can_branch:
             return tree.attacks < _IDLE_ATTACKS
@@ -108,7 +109,8 @@ class DomainSplitting(Strategy):
         return Step(parts, halves, settled, lost, candidates, splits)
 
     def _cuts(self, box: Box, result: Bound, at: Ints) -> tuple[Ints, Floats]:
-        """Choose each variable to split, or −1, and the point: by default a middle vertex."""
+        """Choose each box's variable to split, or −1 if there is none, and the value to split at.
+        By default that is the middle one of the variable's breakpoints in the box."""
         problem = self.problem
         frontier, domain, ordered = problem.frontier, problem.domain, problem.ordered
         first, (last, beyond) = frontier.located(box.lower)[0] + 1, frontier.located(box.upper)

@@ -1,5 +1,5 @@
-"""Sweeps one variable over many values, for many rows at once. This refutes most false claims about
-pairs; and if the variable has no other values, it proves the rest."""
+"""Tests a claim about pairs of inputs by trying many values of one variable, in many rows at once.
+That refutes most false claims, and proves the rest if every value was tried."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -18,7 +18,8 @@ Worst = Callable[[Floats, Ints], tuple[Ints, Ints, Floats]]
 
 
 def greatest_fall(scores: Floats) -> tuple[Ints, Ints, Floats]:
-    """Return where each row's greatest fall starts, where it ends, and its size."""
+    """Find the greatest drop from one score to a later one in each row (the maximum drawdown).
+    Return the positions of its start and its end, and its size."""
     falls = np.maximum.accumulate(scores, axis=1) - scores
     last = np.nan_to_num(falls).argmax(1)
     before = np.where(np.arange(scores.shape[1])[None] <= last[:, None], scores, -np.inf)
@@ -26,8 +27,9 @@ def greatest_fall(scores: Floats) -> tuple[Ints, Ints, Floats]:
 
 
 class Tolerance(NamedTuple):
-    """How far two runs may differ: each of `scores · outputs` by `amount`, as a probability if they
-    `are_odds`. With no amount, they must choose the same class."""
+    """How far two outputs may differ: by `amount` in each of `scores · outputs`, or in their
+    probabilities if the scores are log-odds (`are_odds`). With no amount, the class must not
+    change."""
 
     scores: Floats
     amount: float | None
@@ -58,8 +60,9 @@ def sweep(
     values: Floats,
     worst: Worst,
 ) -> tuple[Floats, Floats]:
-    """Return each row's worst pair, as 2 × rows × variables, and the size of its violation, which
-    is NaN if an output is not finite."""
+    """Try all the `values` of one variable in each row. Return the pair of inputs that is worst for
+    the claim, as 2 × rows × variables, and the size of its violation (NaN if an output is not
+    finite)."""
     ys = outputs(domain.tied(along(rows, variable, values))).reshape(len(rows), len(values), -1)
     *chosen, violations = worst(ys, abs(rows[:, [variable]] - values[None]).argmin(1))
     pairs = np.array([rows, rows])

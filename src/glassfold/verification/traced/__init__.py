@@ -1,1 +1,2 @@
-"""Bounds inside a JAX trace: for `jax.jit`, `jax.grad` and training for proof."""
+"""Bounds on a network that are computed in JAX, for `jax.jit`, `jax.grad` and certified
+training."""

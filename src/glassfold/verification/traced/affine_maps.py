@@ -1,4 +1,5 @@
-"""The affine primitives that do arithmetic, each as `linear(x) + bias`."""
+"""Writes each affine layer (dense, convolution, batch norm, sum) as `linear(x) + bias`, for
+bounds."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -34,7 +35,8 @@ class AffineMap(NamedTuple):
 def affine(
     node: Primitive, x: Value, rows: Rows, rounding: Rounding, statistics: Moments | None = None
 ) -> AffineMap:
-    """Write a primitive as an affine map. `statistics` replace a batch norm's stored ones."""
+    """Write a layer as `linear(x) + bias`. If given, `statistics` are the mean and variance to use
+    in place of a batch norm's stored ones."""
 
     def weighted(
         layer: Callable[..., Primitive], weight: jax.Array, bias: jax.Array | None, terms: int
@@ -78,7 +80,10 @@ def affine(
         case Sum():
             terms = jax.tree.leaves(x)[0].shape[1 if node.axis is None else node.axis + 1]
         case _:
-            raise GlassfoldError(f"Cannot bound {node.label} inside a JAX trace: it has no rule.")
+            raise GlassfoldError(
+                f"Cannot bound {node.label} inside a JAX trace. Call gf.bounds outside jax.jit, "
+                "jax.grad and jax.vmap."
+            )
     zero = jnp.zeros((), rows.dtype)
     total = lambda x: node.apply(x, rows)  # noqa: E731
     divisor = terms if isinstance(node, Sum) and node.mean else 1
@@ -86,6 +91,7 @@ def affine(
 
 
 def size_of(node: Primitive, form: AffineMap, x: Value, rounding: Rounding) -> jax.Array:
-    """Bound the sum of the magnitudes of each output's terms."""
+    """Bound `|W| · |x| + |bias|` of an affine layer, to which its rounding error is
+    proportional."""
     total = form.absolute(over(node.dom, lambda _, box: rounding.size(box.magnitude), x))
     return total + jnp.broadcast_to(form.bias_size, total.shape)

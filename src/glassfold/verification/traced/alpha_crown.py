@@ -34,8 +34,9 @@ _CHUNK = 4e7  # the work of the queries that go backward together
 @final
 @dataclass(frozen=True)
 class Budget:
-    """The limits on α-CROWN. `work` caps the multiplications for one row's intermediate bounds. The
-    alphas take `inner_steps` steps there, if all can afford it, and `steps` at the output."""
+    """How much computation α-CROWN may spend. `work` limits the multiplications for one row's
+    intermediate bounds. The relaxations' slopes get `inner_steps` gradient steps for those bounds,
+    if `work` allows, and `steps` for the output's."""
 
     work: float = 2e10
     inner_steps: int = 0
@@ -45,7 +46,8 @@ class Budget:
 def tighten_bounds(
     net: Network, x: Value, rows: int, setting: Setting, effort: Budget
 ) -> RelaxedNet:
-    """Relax the network, tightening its intermediate bounds by back-substitution."""
+    """Return the network's linear relaxation over the box `x`, with its intermediate bounds
+    tightened by CROWN."""
     in_flight = Rows(rows, setting.rounding.bounds)
     first = ibp(net, x, in_flight, setting)
     trails = list(first.places)
@@ -98,7 +100,8 @@ def join_sites(known: Mapping[str, Any], sites: list[Site], rows: int) -> Any:
 
 
 def split_sites(known: Known, sites: list[Site], entries: jax.Array) -> dict[Site, jax.Array]:
-    """Split entries back into an array for each site. This is the inverse of `join_sites`."""
+    """Split a rows × entries array into one array for each site (an operand of a nonlinear layer).
+    This is the inverse of `join_sites`."""
     shapes = [known[trail][i].lower.shape for trail, i in sites]
     edges = np.cumsum([math.prod(shape) // len(entries) for shape in shapes])
     parts = jnp.split(entries, edges[:-1].tolist(), axis=1)
@@ -106,7 +109,7 @@ def split_sites(known: Known, sites: list[Site], entries: jax.Array) -> dict[Sit
 
 
 def _top(scores: Callable[[], jax.Array], rows: int, size: int, count: int) -> jax.Array:
-    """Return the positions (× rows) of the `count` entries that score highest in each row."""
+    """Return the indices of the `count` highest scores in each row, as count × rows."""
     if count >= size:
         return jnp.broadcast_to(jnp.arange(size, dtype=jnp.int32)[:, None], (size, rows))
     ranking = jnp.nan_to_num(jax.lax.stop_gradient(scores()).astype(jnp.float32), nan=np.inf)
@@ -114,7 +117,8 @@ def _top(scores: Callable[[], jax.Array], rows: int, size: int, count: int) -> j
 
 
 def _loosest(relaxed: RelaxedNet, sites: list[Site], count: int) -> jax.Array:
-    """Choose the entries whose relaxations are loosest."""
+    """Choose in each row the `count` inputs of nonlinear layers whose linear relaxations are
+    loosest."""
     intervals, rows = relaxed.intervals, relaxed.rows
 
     def gaps() -> jax.Array:
@@ -126,7 +130,8 @@ def _loosest(relaxed: RelaxedNet, sites: list[Site], count: int) -> jax.Array:
 
 
 def _tighten_sites(relaxed: RelaxedNet, sites: list[Site], chosen: jax.Array, steps: int) -> Known:
-    """Return the intermediate bounds, with the chosen entries at these sites tightened."""
+    """Return the bounds on all nonlinear layers' operands, with the `chosen` entries of those in
+    `sites` tightened by α-CROWN."""
     known = relaxed.intervals.known
     # A smooth curve's lines cost the most to optimise, and gain the least.
     nodes = {trail: relaxed.intervals.places[trail].node for trail in relaxed.start}
@@ -151,7 +156,8 @@ def _tighten_sites(relaxed: RelaxedNet, sites: list[Site], chosen: jax.Array, st
 
 
 def output_box(relaxed: RelaxedNet, effort: Budget) -> Box:
-    """Bound the outputs. If they are too many, the narrowest keep their IBP intervals."""
+    """Bound the network's outputs by α-CROWN. If the budget does not cover them all, those with the
+    narrowest intervals keep their IBP bounds."""
     box = flat_box(relaxed.net.cod, relaxed.intervals.y, relaxed.setting.rounding.bounds)
     rows, size = box.lower.shape
     affordable = max(1, int(2 * effort.work // relaxed.work))
@@ -201,10 +207,11 @@ def in_chunks(function: Callable[..., Any], arguments: tuple[Any, ...], work: in
 def optimise(
     relaxed: RelaxedNet, query: JaxQuery, alphas: dict[str, Alpha], steps: int
 ) -> jax.Array:
-    """Optimise the alphas by gradient ascent, and return the best lower bound met.
+    """Optimise the relaxations' slopes (α) by gradient ascent, and return the query's best lower
+    bound.
 
-    A step follows only the gradient's sign. So the alphas do not move with the weights, and the
-    derivative of the bound in the weights is exact.
+    A step follows only the gradient's sign. So a small change of the weights leaves α as it is, and
+    the bound's derivative with respect to the weights is exact.
     """
 
     def bound(alphas: dict[str, Alpha]) -> tuple[jax.Array, jax.Array]:

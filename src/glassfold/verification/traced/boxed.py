@@ -1,4 +1,5 @@
-"""Values with a box at each array, as the walk carries them."""
+"""Converts between a pair of network values, lower and upper, and one with a `Box` at each
+array."""
 
 import jax
 

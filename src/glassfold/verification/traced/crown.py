@@ -43,7 +43,8 @@ Site = tuple[str, int]  # an operand of a nonlinear primitive: its trail and its
 
 
 class JaxQuery(NamedTuple):
-    """A linear function to bound from below, by its coefficients for each row."""
+    """A linear function of a network's output and intermediate values, for CROWN to bound from
+    below. It has coefficients for each row."""
 
     output: jax.Array | None = None  # on the entries of the output
     sites: Mapping[Site, jax.Array] = {}
@@ -62,7 +63,8 @@ def by_row(values: jax.Array, rows: int) -> jax.Array:
 @final
 @dataclass(frozen=True)
 class RelaxedNet:
-    """A network over a box, with a relaxation of the primitives at `trails`."""
+    """A network with its interval bounds over the input box `x`, and the linear relaxations of its
+    layers, keyed by their trails (paths in the network)."""
 
     net: Network
     x: Value
@@ -103,7 +105,7 @@ class RelaxedNet:
 
     @functools.cached_property
     def work(self) -> int:
-        """The rough cost of back-substituting one query for one row, in multiplications."""
+        """The rough number of multiplications that CROWN needs to bound one function in one row."""
         return 1 + sum(weights + 30 * entries for weights, entries in self._extents())
 
     def _extents(self) -> Iterable[tuple[int, int]]:
@@ -118,7 +120,8 @@ class RelaxedNet:
             yield visits * places * node.weight_count, visits * entries
 
     def crown(self, planes: Mapping[str, Planes | Linear], query: JaxQuery) -> jax.Array:
-        """Return a lower bound on the query for each row, by back-substitution."""
+        """Bound the query's linear function from below in each row, by CROWN's
+        back-substitution."""
         rounding, dtype = self.setting.rounding, self.setting.rounding.bounds
         on_inputs, on_offsets = self._coefficients(planes, query)
 
@@ -188,7 +191,7 @@ class RelaxedNet:
 
 @functools.partial(jax.jit, static_argnums=(3, 4), inline=True)
 def _concretise(a: jax.Array, box: Box, size: jax.Array, share: float, rows: int) -> jax.Array:
-    """Return each row's minimum of `a · x` over the box, less what rounding `a` may have cost."""
+    """Return each row's minimum of `a · x` over the box, less an allowance for rounding in `a`."""
     underflow = 2**16 * float(np.finfo(a.dtype).tiny) * (1 + size)
     terms = a * box.widened(share * size).corner(a)
     return by_row(terms, rows).sum(1) - by_row(underflow, rows).sum(1)
@@ -198,7 +201,8 @@ def _concretise(a: jax.Array, box: Box, size: jax.Array, share: float, rows: int
 def _by_sign(
     node: Primitive, slopes: Slopes, operands: tuple[jax.Array, ...], offset: jax.Array
 ) -> jax.Array:
-    """Stand in for a nonlinear primitive. Only its backward rule matters."""
+    """Stand in for a nonlinear layer under `jax.vjp`. The forward value is a placeholder; the
+    backward rule multiplies each coefficient by the lower or upper slope, as its sign selects."""
     return offset
 
 

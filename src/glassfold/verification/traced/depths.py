@@ -1,4 +1,4 @@
-"""The order for intermediate bounds: how many nonlinear primitives lie behind each value."""
+"""Counts the nonlinear layers before each value, so that CROWN can tighten the shallowest first."""
 
 import functools
 
@@ -18,7 +18,8 @@ from glassfold.verification.traced.ibp import Place
 def depths(
     net: Network, x: Value, rows: Rows, places: dict[str, Place]
 ) -> dict[str, tuple[jax.Array, ...]]:
-    """Return the depth of each nonlinear primitive's operands. `x` gives the lengths and trees."""
+    """Return, for each nonlinear layer's operands, how many nonlinear layers come before them. Only
+    the sequence lengths and tree shapes of `x` are used."""
 
     def rule(node: Primitive, x: Value, scope: Scope) -> Value:
         if isinstance(node, Move):

@@ -47,7 +47,8 @@ class Setting:
 
 @final
 class Visits(eqx.Module):
-    """A primitive's input at every step or node where it is met, as rows of their own."""
+    """The bounds on one layer's input each time that it is applied. Each step of a sequence, or
+    node of a tree, gets a row of its own."""
 
     x: Value
     counted: jax.Array  # 0 at padding. A number, since a tree fold adds its records into place
@@ -63,7 +64,8 @@ class Place(NamedTuple):
     loose: tuple[bool, ...]  # for each operand, whether intervals may have lost something
 
     def nested(self, values: Value) -> Value:
-        """Reshape values with a row for each visit to how the walk hands them to the primitive."""
+        """Reshape arrays that have a row for each application of the layer into the nested, padded
+        sequences in which the network's evaluation passes them to that layer."""
         values = jax.tree.map(lambda a: a.reshape(*self.lead, *a.shape[1:]), values)
         for _ in self.lead[1:]:
             values = Padded(values)
@@ -101,7 +103,8 @@ def ibp(
     cuts: Mapping[str, Value] | None = None,
     statistics: Mapping[str, Moments] | None = None,
 ) -> Intervals:
-    """Propagate a box through the network, intersecting it with the known bounds in `cuts`."""
+    """Propagate a box through the network by interval arithmetic, recording each layer's input
+    bounds. `cuts` holds bounds already known for some layers' inputs, which are intersected in."""
     met: dict[str, tuple[Primitive, tuple[bool, ...]]] = {}
     tightness = _Tightness(arrays(net.dom, x))
 
@@ -138,8 +141,8 @@ def _lead(seen: Value) -> tuple[int, ...]:
 
 @final
 class _Tightness:
-    """Tracks the boxes that back-substitution could not improve: an affine image of entries that
-    vary independently, and the image of a box under an entrywise function."""
+    """Tracks which IBP bounds are already exact, so that CROWN can skip them: those of an affine
+    map of inputs that vary independently, and those of an elementwise function."""
 
     def __init__(self, inputs: list[Box]) -> None:
         self.independent, self.tight = list(inputs), list(inputs)
@@ -174,7 +177,8 @@ def _traced_once(
     x: Value,
     statistics: Moments | None,
 ) -> Value:
-    """Apply a rule with its trace cached, since CROWN runs IBP on the same primitives often."""
+    """Apply a layer's interval rule as a compiled function, so that JAX traces it only once. CROWN
+    runs IBP on the same layers many times."""
     return rule(node, x, _Context(Rows(rows, setting.rounding.bounds), setting, statistics))
 
 
@@ -183,7 +187,8 @@ def _move(node: Primitive, x: Value, at: _Context) -> Value:
 
 
 def _affine(node: Primitive, x: Value, at: _Context) -> Box:
-    """Return `W · centre ± |W| · radius`, widened by what any order of summation can lose."""
+    """Bound an affine layer by interval arithmetic: `W · centre ± |W| · radius`, widened by the
+    worst rounding error of any order of summation."""
     rounding = at.setting.rounding
     form = affine(node, x, at.rows, rounding, at.statistics)
     share = form.share(rounding)
@@ -198,7 +203,8 @@ def _affine(node: Primitive, x: Value, at: _Context) -> Box:
 
 
 def allowed(node: Any, x: Box) -> jax.Array:
-    """Return a mask, rows × tokens, of the tokens that lie in the box."""
+    """Return a mask, rows × vocabulary, of the token ids between each row's lower and upper
+    bound."""
     token = jnp.arange(node.dom.count, dtype=jnp.int32)[None]
     return (x.lower[:, None] <= token) & (token <= x.upper[:, None])
 
@@ -226,7 +232,8 @@ def _product(node: Primitive, x: tuple[Box, Box], at: _Context) -> Box:
 
 
 def _max(node: Primitive, x: Value, at: _Context) -> Box:
-    """Bound a maximum. That of NaN and a number may be either, so NaN is passed on by hand."""
+    """Bound a maximum by intervals. A NaN (unknown) bound on any entry gives a NaN result, which is
+    set explicitly because a compiled maximum may drop NaN."""
     along = Along.of(node, x)
     is_lost = jnp.isnan(along.values(x).radius).any(along.axis)
     return Box(*(jnp.where(is_lost, np.nan, node.apply(end, at.rows)) for end in ends(node.dom, x)))

@@ -1,4 +1,5 @@
-"""IBP's lower bounds on a specification's margins: cheap enough to train through."""
+"""Lower bounds by IBP on linear functions of a network's output, cheap enough for a training
+loss."""
 
 from collections.abc import Mapping
 
@@ -24,7 +25,8 @@ def ibp_margins(
     setting: Setting,
     statistics: Mapping[str, Moments] | None = None,
 ) -> jax.Array:
-    """Bound the margins by IBP, folding in a last dense layer so that shared terms cancel."""
+    """Bound `coefficients · output` from below by IBP. If the last layer is dense, the coefficients
+    are multiplied into its weights first, which gives a tighter bound."""
     count, dtype = len(coefficients), setting.rounding.bounds
     rows, last = Rows(count, dtype), last_layer(net)
     intervals = ibp(net, x, rows, setting, statistics=statistics)

@@ -1,4 +1,5 @@
-"""A relaxation of each primitive that IBP has met, at all its visits at once."""
+"""Builds each layer's linear relaxation for CROWN in JAX, from the input bounds that IBP
+recorded."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -28,7 +29,8 @@ from glassfold.verification.traced.ibp import Setting, Visits, allowed
 @final
 @dataclass(frozen=True)
 class Linear:
-    """An affine primitive, which is its own plane."""
+    """The relaxation of an affine layer or a token lookup, which has no slopes to choose: only an
+    interval for its bias, widened by the rounding error."""
 
     offset: Box
     size: jax.Array
@@ -36,7 +38,8 @@ class Linear:
 
 
 def back_substitute(node: Primitive, slopes: Slopes, a: jax.Array) -> tuple[jax.Array, ...]:
-    """Turn coefficients on the output into coefficients on the operands, each by its sign."""
+    """Pass CROWN's coefficients `a` from a nonlinear layer's output to its operands. A positive
+    coefficient takes the slope of the linear lower bound, and a negative one that of the upper."""
     if isinstance(node, Max | Softmax):
         axis = 1 if node.axis is None else node.axis + 1
         a = jnp.expand_dims(a, axis) if isinstance(node, Max) else a
@@ -53,7 +56,8 @@ _bound_curve = jax.jit(curves.bound_curve, static_argnums=(0, 2))
 def relax_all(
     visited: Mapping[str, tuple[Primitive, Visits]], setting: Setting
 ) -> dict[str, Relaxation | Linear]:
-    """Relax each primitive. All uses of one smooth activation share a program, to compile fast."""
+    """Return each layer's linear relaxation, by its path in the network. All uses of one smooth
+    activation are relaxed in one call, which compiles faster."""
     boxes = {trail: _without_padding(*pair) for trail, pair in visited.items()}
     alike: dict[str, list[str]] = {}
     by_trail: dict[str, Relaxation | Linear] = {}
@@ -97,7 +101,8 @@ def _affine(node: Primitive, x: Value, rows: Rows, setting: Setting) -> Linear:
 
 
 def _lookup(node: Any, x: Box, rows: Rows, setting: Setting) -> Linear:
-    """Relax a lookup. A token's vector depends on no number, so it is all offset."""
+    """Relax an embedding or one-hot lookup. Its output has no slope in the input, so its whole
+    range is treated as a bias."""
     y, rounding = node.apply(x.lower, rows), setting.rounding
     if not setting.tokens_vary:
         return Linear(Box(y, y).widened(rounding.tiny), jnp.abs(y))

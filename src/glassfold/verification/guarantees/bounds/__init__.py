@@ -1,1 +1,1 @@
-"""Lower bounds on a margin or a derivative over a part of a domain."""
+"""Lower bounds on a linear function of a network's output, or on its derivative, over a box."""

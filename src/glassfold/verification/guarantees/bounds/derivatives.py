@@ -1,8 +1,8 @@
-"""Bounds on a derivative, in exact arithmetic.
+"""Bounds on a network's directional derivative, in exact arithmetic, for proofs of monotonicity.
 
-Intervals on the tangent go forward beside those on the values, with the positive and the negative
-weights kept apart, so that a sign that follows from the weights' signs is never lost. Then a
-linear inequality on the tangent goes backward, as CROWN's does on the values.
+Intervals on each node's derivative go forward beside those on its value, with the positive and the
+negative weights kept apart, so that a sign that follows from the weights' signs is never lost. Then
+a linear inequality on the derivatives goes backward, as CROWN's does on the values.
 """
 
 import functools

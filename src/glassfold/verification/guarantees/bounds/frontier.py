@@ -1,8 +1,8 @@
-"""A network cut in two where it first mixes its variables.
+"""Cuts a network in two, at the point (the *frontier*) where it first mixes its input variables.
 
-Before that *frontier*, each value is a piecewise-linear curve in one variable, or a table of its
-categories. So all of it is known from its *vertices*, the coordinates at which any curve bends, and
-a linear function of the frontier is least at a vertex of each variable. The rest is the *body*.
+Before the frontier, each value is a piecewise-linear function of one variable, or a table of its
+categories. So it is known exactly from its *vertices*, the breakpoints of those functions, and a
+linear function of the frontier is least at a vertex of each variable. The rest is the *body*.
 """
 
 import copy
@@ -36,8 +36,9 @@ _ENTRIES_AT_ONCE = 2**22
 
 
 class EncodedNet(NamedTuple):
-    """A network as a function of a domain's points. Each entry of its input follows from one
-    variable, its owner, and is affine in it along each interval."""
+    """A network together with the encoding of a domain's variables as its input. Each input entry
+    depends on one variable, given by `owners`, and is affine on each of that variable's
+    intervals."""
 
     graph: FlatGraph
     owners: Ints
@@ -46,7 +47,8 @@ class EncodedNet(NamedTuple):
 
 
 def _owners_of(node: Operation, xs: list[Ints]) -> Ints | None:
-    """Return each entry's variable, or None if the node mixes them or is not piecewise linear."""
+    """Return the one input variable on which each entry of the node depends, given the same for its
+    operands. Return None if an entry mixes variables, or the node is not piecewise linear."""
     if isinstance(node, ConstantOp):
         return np.full(node.size, _NO_OWNER)
     if isinstance(node, GatherOp):
@@ -69,7 +71,9 @@ def _owners_of(node: Operation, xs: list[Ints]) -> Ints | None:
 def find_separable(
     network: EncodedNet, admits: Callable[[Mapping[int, Ints]], bool] = lambda _: True
 ) -> dict[int, Ints]:
-    """Find the nodes before the frontier, with their owners. `admits` may refuse the latest."""
+    """Find the nodes whose entries are each a piecewise-linear function of one input variable, and
+    map each node to its entries' variables. `admits` is called as each is added, and may reject
+    it."""
     nodes = {0: network.owners}
     for i, node in enumerate(network.graph.nodes):
         if i and all(source in nodes for source in node.sources):
@@ -89,12 +93,14 @@ def _values(network: EncodedNet, nodes: Mapping[int, Ints], points: Floats) -> d
 
 
 def _stack_vertices(columns: list[Floats], rows: Ints) -> Floats:
-    """Make points from a vertex of each variable. Before the frontier they do not interact."""
+    """Build points whose k-th takes the `rows[k]`-th breakpoint of every variable, or its last. The
+    network's per-variable layers can then be evaluated for all variables at once."""
     return np.column_stack([column[np.minimum(rows, len(column) - 1)] for column in columns])
 
 
 def _has_points_between(variable: Variable, vertices: Floats) -> Bools:
-    """Tell for each vertex whether the variable has values between it and the next."""
+    """Tell for each breakpoint whether the variable can take a value between it and the next
+    one."""
     interval = variable.starts.searchsorted(vertices, "right")
     return np.append((np.diff(interval) == 0) & (np.diff(vertices) > variable.is_whole), False)
 
@@ -106,7 +112,8 @@ def _with_kinks(
     vertices: list[Floats],
     kink: float,
 ) -> list[Floats]:
-    """Add to the vertices the coordinates at which the last of the nodes has its kink."""
+    """Return each variable's breakpoints (`vertices`), extended by the values at which the input of
+    the last node, an activation, crosses `kink`."""
     last, pairs = max(nodes), list(zip(domain.variables, vertices, strict=True))
     rows = np.arange(max([2, *(len(column) for variable, column in pairs if variable.has_spans)]))
     points, owners = _stack_vertices(vertices, rows), nodes[last]
@@ -128,8 +135,12 @@ def _with_kinks(
 
 @final
 class Frontier:
-    """The frontier's values as `tables`, one for each variable: its vertices × its entries. Any run
-    is within `error` of their linear interpolation. `marks` are further vertices."""
+    """A network cut into per-variable piecewise-linear functions, and the `body` that mixes them.
+
+    `vertices` lists each variable's breakpoints, including any given as `marks`. `tables` holds
+    each variable's function values there, as breakpoints × entries of the body's input. What the
+    network computes is within `error` of their linear interpolation.
+    """
 
     def __init__(
         self,
@@ -163,7 +174,8 @@ class Frontier:
         self._keys = to_keys(variables, self.coordinates)
 
     def with_copy(self, variable: int) -> "Frontier":
-        """Return a frontier with a copy of a variable at the end, which the network ignores."""
+        """Return the same network over a domain with one more variable: a copy of this one, which
+        the network ignores. A point can then hold two values of the variable."""
         twin, run, vertices = copy.copy(self), self.network.run, self.vertices[variable]
         twin.domain = self.domain.with_copies([variable])[0]
         twin.network = self.network._replace(run=lambda points: run(points[:, :-1]))
@@ -173,7 +185,8 @@ class Frontier:
         return twin
 
     def _add_kinks(self, nodes: Mapping[int, Ints]) -> bool:
-        """Add the last node's kinks to the vertices, or return False if they would be too many."""
+        """Add the breakpoints that the last node brings to each variable's list. Return False, and
+        add none, if a variable would have too many."""
         self._clock.check()
         node, vertices = self.network.graph.nodes[max(nodes)], self.vertices
         for kink in node.function.kinks if isinstance(node, ActivationOp) else ():
@@ -185,7 +198,9 @@ class Frontier:
         return True
 
     def _segments(self, entries: int) -> Iterator[tuple[Ints, Box]]:
-        """Yield rows of vertices in chunks, each with the next vertex if points lie between."""
+        """Yield the variables' linear segments in chunks: the indices of some breakpoints, and a
+        box from each to the next breakpoint. A box has no width where no value lies between the
+        two."""
         pairs = zip(self.domain.variables, self.vertices, strict=True)
         nexts = [xs[np.arange(len(xs)) + _has_points_between(v, xs)] for v, xs in pairs]
         count, each = max(map(len, self.vertices)), max(1, _ENTRIES_AT_ONCE // entries)
@@ -207,13 +222,15 @@ class Frontier:
         return list(map(np.vstack, blocks)), error
 
     def located(self, points: Floats) -> tuple[Ints, Floats]:
-        """Return the last vertex not above each coordinate, and how far it is on to the next."""
+        """Return, for each coordinate, the index of the last breakpoint at or below it, and the
+        fraction of the way from there to the next breakpoint."""
         at = self._keys.searchsorted(to_keys(np.arange(len(self.domain)), points), "right") - 1
         rises, gaps = points - self.coordinates[at], np.diff(self.coordinates, append=0)[at]
         return at, np.divide(rises, gaps, np.zeros(points.shape), where=rises > 0)
 
     def at(self, points: Floats) -> Floats:
-        """Return the frontier's values at these points, which are the body's input."""
+        """Evaluate the network's per-variable layers at these points, by interpolating `tables`.
+        The result is the input of the rest of the network, `body`."""
         at, shares = self.located(points)
         at, values = at - self.firsts[None, :-1], np.empty((len(points), self.body.inputs))
         for i, is_between in enumerate(shares.max(0, initial=0) > 0):
@@ -226,13 +243,14 @@ class Frontier:
         return values
 
     def outputs(self, points: Floats) -> Floats:
-        """Return the network's outputs at these points, in float64 and so all but exact."""
+        """Return the network's outputs at these points, computed in float64."""
         each = max(1, _ENTRIES_AT_ONCE // 4 // self.body.entries)
         pieces = np.split(points, range(each, len(points), each))
         return np.vstack([self.body.evaluate(self.at(piece)) for piece in pieces])
 
     def grid(self, variable: int, count: int = 32) -> Floats:
-        """Return a variable's vertices, and `count` more of its values, evenly spread."""
+        """Return values at which to try a variable: its breakpoints, and `count` evenly spread
+        ones."""
         alone = Domain((self.domain.variables[variable],))
         ranks = np.linspace(0, alone.ranks(alone.box.upper)[0], count)
         return np.union1d(self.vertices[variable], alone.snap(alone.at_ranks(ranks), alone.box))
@@ -243,7 +261,8 @@ class Frontier:
 
     @cached_property
     def influence(self) -> Floats:
-        """For each entry, the sum over its paths to the output of their weights' magnitudes."""
+        """A rough measure of how much each input of `body` can move the output: the sum, over all
+        paths to the output, of the product of the absolute weights."""
         body = self.body
         pending = Coefficients(body, [(len(body.nodes) - 1, None, np.ones(body.outputs))])
         for i, node, a in pending:
@@ -271,7 +290,8 @@ def _body(graph: FlatGraph, nodes: Mapping[int, Ints], cut: list[int], places: I
 def _errors(
     graph: FlatGraph, first: Mapping[int, Floats], last: Mapping[int, Floats]
 ) -> dict[int, Floats]:
-    """Bound how far each node's computed value may lie from the chord across a segment."""
+    """Bound, for each node, how far its computed value may lie from the straight line between its
+    values at the `first` and `last` end of a segment of the inputs."""
     errors, boxes, rounding = dict[int, Floats](), dict[int, Box](), graph.rounding
     for i in first:
         node, box = graph.nodes[i], Box(*np.sort([first[i], last[i]], axis=0))

@@ -1,4 +1,5 @@
-"""The convex hull of the frontier's values over parts of a domain, and lower bounds on it."""
+"""The convex hull of what a network's per-variable layers (its frontier) can output over a box of
+inputs. A linear function has a tighter minimum over that hull than over an enclosing box."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -12,8 +13,8 @@ from glassfold.verification.guarantees.bounds.frontier import Frontier
 
 
 class LowerBound(NamedTuple):
-    """A separable lower bound on a margin: the `constant`, plus a cost for each variable that is
-    linear from one slot to the next."""
+    """A lower bound on a linear function of the output, as a `constant` plus a piecewise-linear
+    cost for each input variable. `costs` has their values at the breakpoints (a `Hull`'s slots)."""
 
     constant: Floats  # by part
     costs: Floats  # parts × slots
@@ -23,9 +24,11 @@ class LowerBound(NamedTuple):
 
 
 class Hull:
-    """The convex hull of the frontier over some parts. A *slot* is a vertex that one of the parts
-    reaches; in a part that ends before it, it stands for that end. `is_exact` leaves rounding
-    out."""
+    """The convex hull of the outputs of a network's per-variable layers, over each box in `parts`.
+
+    A *slot* is a breakpoint (vertex) of one variable that some box reaches. For a box that stops
+    short of it, the slot stands for that end of the box. With `is_exact`, rounding is ignored.
+    """
 
     def __init__(self, frontier: Frontier, parts: Box, is_exact: bool = False) -> None:
         self.frontier, self.parts, self.is_exact = frontier, parts, is_exact
@@ -51,7 +54,8 @@ class Hull:
         return np.where(self._is_below, first[..., self.owners], above)
 
     def _at_ends(self, values: Floats) -> list[Floats]:
-        """Interpolate queries × parts × vertices at both ends of each variable's range."""
+        """Interpolate values given at the breakpoints (queries × boxes × breakpoints) at the lower
+        and the upper end of each variable's range in each box."""
         rows, ends = np.arange(len(self.parts.lower))[:, None], []
         for at, share in self._ends:
             ends.append(values[:, rows, at])
@@ -60,12 +64,13 @@ class Hull:
         return ends
 
     def at_slots(self, values: Floats) -> Floats:
-        """Turn values at the vertices (queries × parts × vertices) into values at the slots."""
+        """Restrict values at the breakpoints (queries × boxes × breakpoints) to each box: one that
+        lies outside the box gets the value interpolated at the box's nearer end."""
         return self._at_slots(values, *self._at_ends(values))
 
     @cached_property
     def box(self) -> Box:
-        """The interval of each of the frontier's entries, in each part."""
+        """The bounds on each output of the per-variable layers, over each box of inputs."""
         frontier, is_inside = self.frontier, ~(self._is_below | self._is_above)[..., None]
         ends = frontier.at(self.parts.lower), frontier.at(self.parts.upper)
         lower, upper = np.minimum(*ends), np.maximum(*ends)
@@ -86,7 +91,8 @@ class Hull:
 
     @cached_property
     def widths(self) -> Floats:
-        """How far each variable can move the output in each part, by the weights' magnitudes."""
+        """A rough estimate of how far each variable can move the network's output within each
+        box."""
         moves = np.nan_to_num(self.box.radius) * self.frontier.influence[None]
         return np.column_stack([moves[:, entries].sum(1) for entries in self.frontier.entries])
 
@@ -98,15 +104,16 @@ class Hull:
         return costs
 
     def costs(self, a: Floats) -> Floats:
-        """Return what each variable adds to `a · frontier`, as queries × parts × slots."""
+        """Return each variable's contribution to `a · z` at each of its breakpoints, where `z` is
+        the output of the per-variable layers. The result is queries × boxes × breakpoints."""
         return self.at_slots(self._at_vertices(a))
 
     def lowest(self, costs: Floats) -> Floats:
-        """Return each variable's minimum over its slots."""
+        """Return each variable's least cost, given a cost at each of its breakpoints."""
         return np.minimum.reduceat(costs, self.starts, axis=-1)
 
     def least(self, a: Floats) -> Floats:
-        """Concretise `a · frontier`: return its lower bound over the hull."""
+        """Return a lower bound on `a · z` for all `z` in the hull, allowing for rounding."""
         costs = self._at_vertices(a)
         ends = np.minimum(*self._at_ends(costs))
         costs += np.where(self._is_below | self._is_above, np.inf, 0)
@@ -117,16 +124,17 @@ class Hull:
         return self.frontier.at(points.reshape(-1, points.shape[-1])).reshape(a.shape)
 
     def chosen(self, costs: Floats) -> Ints:
-        """Return the slot of each variable that costs least."""
+        """Return, for each variable, the index of its breakpoint (slot) with the least cost."""
         is_dearer = costs > self.lowest(costs)[..., self.owners]
         return self.lowest(np.where(is_dearer, len(self.owners), np.arange(len(self.owners))))  # type: ignore[return-value]
 
     def cheapest(self, costs: Floats) -> Floats:
-        """Return the point that costs least."""
+        """Return the input in each box that sets every variable to its breakpoint of least cost."""
         return self.coordinates[np.arange(len(self.coordinates))[:, None], self.chosen(costs)]
 
     def clipped(self, costs: Floats, room: Floats) -> Box:
-        """Trim the parts' ends where one variable costs more than `room` above its least."""
+        """Shrink the boxes, by cutting off each end of a variable's range where its cost exceeds
+        its least cost by more than `room`."""
         excess = costs - self.lowest(costs)[:, self.owners] - np.maximum(room, 0)[:, None]
         slots, rows = np.arange(len(self.owners)), np.arange(len(costs))[:, None]
         stops = np.append(self.starts[1:], len(slots)) - 1
@@ -144,8 +152,8 @@ class Hull:
 
 @final
 class Ball(Hull):
-    """The points of the parts whose `distances`, summed over the variables, are within a radius.
-    Few variables can then move far at once, which a box cannot express."""
+    """A `Hull` over only the inputs within a radius of some point, by a distance that is a sum over
+    the variables. Few variables can then move far at once, which a box cannot express."""
 
     def __init__(
         self, frontier: Frontier, parts: Box, distances: Callable[[Hull], Floats], radii: Floats
@@ -156,7 +164,8 @@ class Ball(Hull):
         self._room = np.maximum(radii - self.lowest(self.distances).sum(1), 0)
 
     def least(self, a: Floats) -> Floats:
-        """Concretise `a · frontier` over the ball, by trying a few Lagrange multipliers."""
+        """Return a lower bound on `a · z` over the hull within the radius, by trying a few Lagrange
+        multipliers for the limit on distance."""
         costs, beyond = self.costs(a), self._beyond[None]
         least = self.lowest(costs).sum(-1)
         if np.isfinite(self._room).all():

@@ -1,8 +1,9 @@
-"""A lower bound on the distance to the nearest point at which a margin is 0 or less.
+"""A lower bound on the distance from an input to the nearest one that violates a claim.
 
-For any Lagrange multiplier λ ≥ 0, that distance is at least the minimum of `distance + λ · margin`
-over the part. With a separable lower bound for the margin, that is a sum over the variables, each
-least at a slot. The best λ solves a fractional multiple-choice knapsack problem.
+A violation has a margin of 0 or less. For any Lagrange multiplier λ ≥ 0, its distance is at least
+the minimum of `distance + λ · margin` over the box. If the margin's lower bound is a sum over the
+variables, so is that, and each term is least at a breakpoint. The best λ solves a fractional
+multiple-choice knapsack problem.
 """
 
 from typing import NamedTuple
@@ -18,8 +19,8 @@ _ZOOMS, _GRID = 5, np.linspace(0, 1, 17)
 
 
 class Metric(NamedTuple):
-    """A weighted L1 distance: the sum of each variable's change over its scale. With a scale of 0,
-    as for a category, any change counts as 1, and so does one to or from a missing value."""
+    """A weighted L1 distance from the point `origin`: the sum of each variable's change divided by
+    its scale. A change of category (a scale of 0), or to or from a missing value, counts as 1."""
 
     origin: Floats
     scales: Floats
@@ -41,7 +42,8 @@ class Metric(NamedTuple):
 
 
 class DistanceBound(NamedTuple):
-    """A Lagrangian bound on the distance, with its multiplier (`price`) and where to split."""
+    """A lower bound on the distance to the nearest violation of a claim, with the Lagrange
+    multiplier that gave it (`price`), hints on where to branch, and points worth trying."""
 
     least: Floats
     price: Floats
@@ -52,7 +54,8 @@ class DistanceBound(NamedTuple):
 
 
 def _best_multiplier(ball: Ball, costs: Floats, constant: Floats) -> tuple[Floats, Floats, Box]:
-    """Maximise the bound, which is concave in λ. Return it, its λ, and a bracket around that."""
+    """Find the Lagrange multiplier λ that maximises the lower bound on the distance to a violation,
+    by refining a grid. Return that bound, λ, and an interval around λ."""
     rows, spread = np.arange(len(costs)), np.ptp(costs, axis=1) + 1e-30
     prices = Box(1e-7 / spread, 1e7 / spread)
     for _ in range(_ZOOMS):
@@ -69,9 +72,12 @@ def _best_multiplier(ball: Ball, costs: Floats, constant: Floats) -> tuple[Float
 def bound_distance(
     ball: Ball, bound: LowerBound, metric: Metric, constant: Floats, clearance: float
 ) -> DistanceBound:
-    """Bound the distance to where the margin plus `constant` is 0 or less. At the best λ one
-    variable ties between two slots, and the point between them with the `clearance` is worth a
-    try."""
+    """Bound from below the distance to any input at which the margin plus `constant` is 0 or less.
+
+    `bound` is a lower bound on that margin. At the best Lagrange multiplier, one variable is torn
+    between two breakpoints. The point between them at which the bound is `clearance` below 0 is
+    returned as a likely violation.
+    """
     constant, distances = constant + bound.constant, ball.distances
     least, price, prices = _best_multiplier(ball, bound.costs, constant)
     ends = (distances + end[:, None] * bound.costs for end in (prices.lower, prices.upper))

@@ -1,4 +1,5 @@
-"""Lower bounds on a margin by CROWN, concretised on the frontier's hull and not on a box."""
+"""Lower bounds on a linear function of the output over a domain, by CROWN. The last step minimises
+over the convex hull of the per-variable layers' outputs, which is tighter than a box."""
 
 import abc
 from typing import final
@@ -22,16 +23,17 @@ _ASCENT_STEPS, _INNER_QUERIES = 6, 64
 
 
 class LowerBounds(abc.ABC):
-    """Gives linear lower bounds on any margin over one hull."""
+    """Gives a lower bound on any linear function of the output, over one batch of input boxes."""
 
     @abc.abstractmethod
     def under(self, coefficients: Floats, tilt: Floats | None = None) -> LowerBound:
-        """Bound `coefficients · output` from below, with a row of coefficients for each part. If
-        the caller will add a `tilt` to the slots' costs, the bound may be tuned for that sum."""
+        """Bound `coefficients · output` from below, with a row of coefficients for each box. `tilt`
+        is an extra cost at each breakpoint that the caller will add; the bound may be tuned for
+        it."""
 
 
 class Bounder(abc.ABC):
-    """A method of bounding a frontier's body from below."""
+    """A method for lower bounds on the part of a network that mixes its input variables."""
 
     width: int  # how many parts to take at once
     is_tight: bool  # whether splitting soon closes the gap

@@ -39,7 +39,8 @@ def choose_bounder(frontier: Frontier) -> Bounder:
 
 
 def is_pairwise(graph: FlatGraph, copies: Collection[int]) -> bool:
-    """Tell whether the graph past these nodes is affine, but for products of their entries."""
+    """Tell whether the output is a quadratic function of the nodes in `copies`: all the other nodes
+    are affine, except for products of two of those nodes' entries."""
     copies = set(copies)
     for i, node in enumerate(graph.nodes):
         is_copy = copies.issuperset(node.sources)
@@ -78,7 +79,8 @@ def _factors(frontier: Frontier) -> Factors | None:
 
 
 class Energy(NamedTuple):
-    """A margin as the energy of a pairwise Markov random field on the vertices."""
+    """A linear function of the output, written as the energy of a pairwise Markov random field
+    whose states are the input variables' breakpoints."""
 
     constant: float  # less what rounding may take
     singles: Floats
@@ -148,7 +150,7 @@ class Pairwise(Bounder):
 
 @final
 class _PairwiseBounds(LowerBounds):
-    """Lower bounds over one part, by message passing among the variables that are free there."""
+    """Gives lower bounds over one box, by message passing among the variables that vary in it."""
 
     def __init__(self, bounder: Pairwise, hull: Hull) -> None:
         self.bounder, self.hull = bounder, hull
@@ -194,8 +196,8 @@ class _PairwiseBounds(LowerBounds):
 
 @final
 class _Solver:
-    """TRW-S on the pairs of free variables. A message at a slot and a variable is cost that has
-    moved to that slot from its pair with that variable."""
+    """Minimises a pairwise Markov random field by TRW-S message passing. `messages[s, v]` is the
+    cost moved to the state `s` from the pair term that its variable shares with variable `v`."""
 
     def __init__(self, pairs: Floats, owners: Ints) -> None:
         self.pairs, self.owners = pairs, owners
@@ -212,7 +214,8 @@ class _Solver:
         return np.minimum.reduceat(costs, self.starts, axis=0)
 
     def _sweep(self, singles: Floats, messages: Floats) -> None:
-        """Sweep both ways. Each variable takes all it can from its pairs, and hands it on ahead."""
+        """Update the messages in one forward and one backward pass over the variables. Each takes
+        all the cost that it can from its pair terms, and passes it on to those still to come."""
         order = np.flatnonzero(self.is_pair.any(1)).tolist()
         for shares, variables in zip(self.shares, (order, order[::-1]), strict=True):
             for i in variables:
@@ -223,15 +226,17 @@ class _Solver:
                 messages[block] = taken - np.multiply.outer(belief - belief.min(), shares[i])
 
     def _moved_costs(self, messages: Floats) -> Floats:
-        """Return the cost moved to each slot from each variable. Each end of a pair takes half of
-        what is left, so that no pair has a cost below 0."""
+        """Return the cost moved to each state from its pair term with each variable. A pair's two
+        variables each take half of what remains in it, so that no pair is left with a negative
+        cost."""
         left = np.minimum.reduceat(self.pairs - messages.T[self.owners], self.starts, axis=1)
         moved = (left + messages) / 2
         moved[np.arange(len(moved)), self.owners] = 0
         return moved
 
     def _improve(self, singles: Floats, beliefs: Floats) -> Ints:
-        """Improve on the cheapest slots by iterated conditional modes."""
+        """Choose a state of low energy for each variable: start from the least `beliefs`, and then
+        improve one variable at a time (iterated conditional modes)."""
         chosen = np.array([span.start + beliefs[span].argmin() for span in self.blocks])
         for _ in range(2):
             for i, span in enumerate(self.blocks):
@@ -239,9 +244,9 @@ class _Solver:
         return chosen
 
     def solve(self, singles: Floats, messages: Floats) -> tuple[Floats, Ints, Floats]:
-        """Return the cost that moves to each slot, a good slot for each variable, and each one's
-        part of the gap between the lower bound and those slots. The messages are changed in
-        place."""
+        """Pass messages until the lower bound stops rising, updating `messages` in place. Return
+        the cost moved to each state, a good state for each variable, and each variable's part of
+        the gap between the lower bound and those states' energy."""
         messages *= self.is_pair[self.owners]
         before, best = -np.inf, np.inf
         chosen: Ints = self.starts
