@@ -107,7 +107,7 @@ def test_the_report_is_whole_inert_and_about_the_test_rows(task, tmp_path):
         model.report(data, tmp_path / "report.html")
     html = (tmp_path / "report.html").read_text(encoding="utf-8")
     page = Page(html)
-    assert told(said, "keeps to its", f"{model.evaluation.rows} test rows")
+    assert told(said, "uses only its", f"{model.evaluation.rows} test rows")
     assert model.evaluation.verdict in page.text and "Deletion:" in page.text
     assert "script" not in page.tags and not re.search(r"https?:|@import|url\([^#]", html)
     assert all(address.startswith(("data:", "#")) for address in page.addresses)

@@ -99,7 +99,7 @@ def test_a_union_of_boxes_is_one_problem(threshold, verdict, tmp_path, monkeypat
         (declared(3) + BOX, "declares 3 inputs"),
         (declared() + BOX, "nothing of the outputs"),
         (declared() + "(assert (>= Y_0 0))", "X_0 needs both"),
-        (declared() + BOX + "(assert (<= X_0 X_1))", "only boxes"),
+        (declared() + BOX + "(assert (<= X_0 X_1))", "only a lower and an upper bound"),
         (declared() + BOX + "(assert (<= (* Y_0 Y_1) 1))", "linear"),
         (declared() + BOX + "(assert (not (<= Y_0 1)))", "not a comparison"),
         (declared() + BOX + "(assert (<= X_0 -1)) (assert (<= Y_0 1))", "no input satisfies"),

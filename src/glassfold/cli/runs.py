@@ -88,4 +88,7 @@ class Run:
 
             join(self.coordinator, self.processes, self.process, self.wait)
         elif (self.coordinator, self.processes, self.process) != (None, None, None):
-            raise GlassfoldError("--coordinator, --processes and --process go together.")
+            raise GlassfoldError(
+                "--coordinator, --processes and --process go together: to train in several "
+                "processes, give all three."
+            )

@@ -40,7 +40,7 @@ def predict(
     if out is not None:
         check_ending(out, CSV)
     if out and plot and out.resolve() == plot.resolve():
-        raise GlassfoldError("Give --out and --plot a file each.")
+        raise GlassfoldError("--out and --plot name the same file. Give them a file each.")
     from glassfold.cli.predicting import run_predict  # it loads pandas, which `--help` must not
 
     options = {"best": best, "alignment": alignment, "reasons": reasons, "coverage": coverage}

@@ -68,7 +68,7 @@ def run_verify(
             path, [model, data, options.get("agrees_with"), *(options.get("vary") or ())]
         )
     if out and results and out.resolve() == results.resolve():
-        raise GlassfoldError("Give --out and --results a file each.")
+        raise GlassfoldError("--out and --results name the same file. Give them a file each.")
     result: Any
     if competition.is_property(data):  # an ONNX file needs no Model for this, and so no JAX
         if out is not None:

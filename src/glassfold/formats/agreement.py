@@ -31,7 +31,8 @@ class Agreement(NamedTuple):
         if not difference <= _TOLERANCE * largest:
             how = f"by {difference:.2g}" if np.isfinite(difference) else "in its shape, or by NaN"
             raise GlassfoldError(
-                f"On {inputs} the imported network differs from {source} {how}, so it was refused."
+                f"On {inputs} the imported network differs from {source} {how}, so it was refused. "
+                "glassfold does not reproduce something that this model does."
             )
         return Agreement(source, difference, inputs)
 

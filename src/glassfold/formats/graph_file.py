@@ -20,7 +20,10 @@ def open_graph(path: PathLike) -> FlatGraph:
     categories.
     """
     if (graph := read_document(path, _lower)) is None:
-        raise GlassfoldError(f"{path} holds no model of a table, so it has no single flat graph.")
+        raise GlassfoldError(
+            f"{path} holds no model of a table. Only such a model can be opened as a flat graph: "
+            "open this file with gf.load or gf.Model.load."
+        )
     return graph
 
 

@@ -78,7 +78,10 @@ def _find(name: str, module: str) -> object:
 
 
 def _refuse_to_build(*_: object, **__: object) -> NoReturn:
-    raise GlassfoldError("This architecture was pickled by another glassfold. Build it again.")
+    raise GlassfoldError(
+        "This architecture was pickled by another glassfold version, and uses a function that "
+        "this version lacks. Build it again from your code."
+    )
 
 
 class _ArchitecturePickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -66,7 +66,10 @@ def checked_from_torch(module: Any, example: Any, batch_axis: int | None) -> Che
         except Exception as error:
             raise GlassfoldError(f"{name} does not run on this example: {error}") from error
         if not ys:
-            raise GlassfoldError(f"{name} gives no tensor.")
+            raise GlassfoldError(
+                f"{name} gives no tensor. To be imported, its forward method must return at least "
+                "one."
+            )
         if batch_axis is None:
             batch = _find_batch_axes(call, xs)
         else:
@@ -272,8 +275,8 @@ def _export(call: Any, names: list[str], xs: list[Any], time: Axes, name: str) -
     except Exception as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise GlassfoldError(
-            f"PyTorch cannot export {name}: {cause}\nA module whose steps depend on the values of "
-            "its input, as through `if x.sum() > 0`, is not one network."
+            f"PyTorch cannot export {name}: {cause}\nA module cannot be imported if it branches on "
+            "the values of its input, as through `if x.sum() > 0`."
         ) from error
     finally:
         logging.disable(level)

@@ -96,8 +96,8 @@ def clean(task: Task, origin: Origin, data: Data | None) -> tuple[Task, Origin, 
     if data is None:
         if not origin.imported and (_has_vocabulary(task) or _category_columns(task)):
             warn(
-                "The model still names its rare categories and words. To find those, give the data "
-                "that it was trained on."
+                "The model still names its rare categories and words, which could reveal training "
+                "rows. To remove them, give the data that it was trained on as --training-data."
             )
         return task, replace(cleaned, profile=profile.to_json() if profile else None), []
 

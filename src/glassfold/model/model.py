@@ -526,13 +526,14 @@ class Model:
 
         if (profile := self._profile()) is None:
             raise GlassfoldError(
-                "This model keeps no profile of its training data to compare with. Train it again, "
-                "or import it again with --data."
+                "This model keeps no profile (histograms) of its training data, so drift cannot "
+                "be measured. Train it again, or import it again with --data."
             )
         if self._origin.profile is None:
             warn(
-                "This model was saved without a profile of its training rows, so a few made-up "
-                "rows were used. Only a large shift will show, until it is trained again."
+                "This model was saved without a profile (histograms) of its training rows, so "
+                "drift was measured against a few made-up rows. Only a large shift will show, "
+                "until the model is trained again."
             )
         with self._reading():
             return measure_drift(self._task, self.net, profile, data)
@@ -801,7 +802,7 @@ class Model:
 
 def _as_model(given: Model | PathLike, argument: str) -> Model:
     if not isinstance(given, Model | str | os.PathLike):
-        raise GlassfoldError(f"{argument} is a Model or its file, not {type(given).__name__}.")
+        raise GlassfoldError(f"{argument} must be a Model or its file, not {type(given).__name__}.")
     return given if isinstance(given, Model) else Model.load(given)
 
 

@@ -97,7 +97,8 @@ def _train(options: Options) -> Model:
     data, variation = options.data, Variation.of(options.vary, options.radius)
     if variation is not None and variation.has_shares:
         raise GlassfoldError(
-            "Training for proof takes an amount for each column, not a percentage."
+            "In training, --vary takes an amount for each column, not a percentage. Give it in "
+            "the column's own units, as in --vary age=2."
         )
     if options.folds is not None:
         whole_number("folds", options.folds, least=2)
@@ -146,7 +147,9 @@ def _score_round(
 
 def _learn(setup: Setup, options: Options, variation: Variation | None) -> Learnt:
     if options.resume and options.checkpoint is None:
-        raise GlassfoldError("resume needs a checkpoint.")
+        raise GlassfoldError(
+            "resume needs a checkpoint: give the folder of the interrupted run as `checkpoint`."
+        )
     if options.checkpoint is not None and jax.process_index() == 0:
         make_folder(options.checkpoint)
     if setup.learn is not None:

@@ -53,9 +53,15 @@ def check_options(data: Any, on_rows: Iterable[object], results: PathLike | None
     `on_rows` has the values of the options that apply only to rows.
     """
     if is_property(data) and any(option is not None for option in on_rows):
-        raise GlassfoldError("A VNN-LIB file states its own region and property.")
+        raise GlassfoldError(
+            "A VNN-LIB file states its own region and property. Leave out the options that choose "
+            "rows, variations or claims, such as --row, --vary, --radius and --within."
+        )
     if results is not None and not is_property(data):
-        raise GlassfoldError("The competition's result file is only for a .vnnlib property.")
+        raise GlassfoldError(
+            "--results writes a VNN-COMP result file, which is only for a .vnnlib property. Leave "
+            "it out, or give such a property as the data."
+        )
     if results is not None:
         check_writable(results, [data])
 

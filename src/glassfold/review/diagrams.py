@@ -18,9 +18,15 @@ def draw_model(
     step: int | None,
 ) -> Diagram:
     if (data is None) != (row is None):
-        raise GlassfoldError("Colouring the wires needs both the data and a row of it.")
+        raise GlassfoldError(
+            "To colour the diagram by relevance, give both the data and a row of it (--data and "
+            "--row)."
+        )
     if step is not None and row is None:
-        raise GlassfoldError("A step goes with the data and a row of it.")
+        raise GlassfoldError(
+            "--step chooses the forecast step that colours the diagram, so it also needs the data "
+            "and a row of it (--data and --row)."
+        )
     if data is None or row is None:
         if depth is None and unroll is None and (shapes := shapes_of(model.task, model.net)):
             return Diagram(as_text(shapes), as_svg(shapes))

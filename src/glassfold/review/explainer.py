@@ -178,11 +178,14 @@ class Explainer:
         if not outputs.meanings:
             if not str(self.label).isdecimal():
                 raise GlassfoldError(
-                    f"This network's outputs are numbered from 0, not {self.label!r}."
+                    "This network's outputs are numbered from 0, so --output takes a number, not "
+                    f"{self.label!r}."
                 )
             return int(str(self.label))
         if outputs.labels is None:
-            raise GlassfoldError("This model has one output, and no classes to choose among.")
+            raise GlassfoldError(
+                "This model has one output, and no classes to choose among. Leave out --output."
+            )
         return outputs.labels.named(self.label)
 
     def _problem(self, positions: np.ndarray, outputs: list[int] | None) -> Problem:
@@ -238,7 +241,10 @@ class Explainer:
 
 def with_background(subject: Subject, reference: Subject, name: str) -> Subject:
     if subject.background is None:
-        raise GlassfoldError(f"Here the baseline can only be {subject.baseline}.")
+        raise GlassfoldError(
+            f"This model takes no --baseline, since its baseline can only be {subject.baseline}. "
+            "Leave that option out."
+        )
     rows = Explainer(reference)
     positions = rows.sample(rows.subject.usable(), MOST_BASELINES)
     described = f"the average over {counted(len(positions), 'row')} of {name}"

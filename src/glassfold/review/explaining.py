@@ -32,7 +32,9 @@ def score_features(
     check: bool | None,
 ) -> Reasons:
     if row is not None and sample is not None:
-        raise GlassfoldError("Give a row or a sample, not both.")
+        raise GlassfoldError(
+            "Give --row to explain one row, or --sample to rank features over many, but not both."
+        )
     check_baseline(method, method_for(method, **method_options), baseline)
     model = model.at_first_step(step, data, row)
     subject = model.subject(data)

@@ -59,6 +59,7 @@ class ModelParts(NamedTuple):
         first, *later = self.steps(step, data, row)
         if later:
             warn(
-                f"Rows that lie more than {counted(first, 'step')} ahead are left out. See --step."
+                f"Rows that lie more than {counted(first, 'step')} ahead are left out, since one "
+                "step of a forecast is explained at a time. Choose another with --step."
             )
         return self.at_step(first)

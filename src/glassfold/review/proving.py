@@ -47,9 +47,15 @@ def prove_rows(
     classes, origin = subject.outputs.labels, subject.outputs.origin
     net = apply_threshold(classes, net)
     if not isinstance(net.cod, Array):
-        raise GlassfoldError(f"This network gives {net.cod}. Use gf.verify on it, from Python.")
+        raise GlassfoldError(
+            f"This network gives {net.cod}, but rows can be verified only if the output is one "
+            "array. Use gf.verify on it, from Python."
+        )
     if classes is not None and within is not None:
-        raise GlassfoldError("`within` is for a numeric output. A class is claimed not to change.")
+        raise GlassfoldError(
+            "`within` is for a numeric output, but this model predicts a class. Leave it out, to "
+            "prove that the class does not change."
+        )
     is_class = within is None and net.cod.size > 1
     labels = range(net.cod.size) if classes is None else classes.values()
     xs = batch_of(net.dom, subject.inputs(positions)[0], precision_of(net))

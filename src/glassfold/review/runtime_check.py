@@ -76,6 +76,6 @@ def interval_bounds(graph: FlatGraph, boxes: Box) -> Box:
 
 def _refusal(difference: str) -> GlassfoldError:
     return GlassfoldError(
-        "There is no verdict, since onnxruntime and glassfold read this network differently. "
-        f"At a point of the property, in onnxruntime {difference}."
+        "There is no verdict, since onnxruntime and glassfold read this network differently. For "
+        f"one input within the property's bounds, in onnxruntime {difference}."
     )

@@ -73,8 +73,8 @@ def seen_beyond_chance(matches: Bools, is_learnt: Bools, chance: float) -> Bools
 def note_chance_repeats(by_chance: Bools) -> None:
     if by_chance.any():
         note(
-            f"{counted(by_chance.sum(), 'row')} of {len(by_chance):,} match a training row. Rows "
-            "of this data do that by chance, so they were scored as new ones."
+            f"{counted(by_chance.sum(), 'row')} of {len(by_chance):,} match a training row. In "
+            "this data identical rows often occur by chance, so they were scored as new ones."
         )
 
 
@@ -147,7 +147,7 @@ def _learnt_rows(origin: Origin, task: Task, data: Data) -> tuple[bool, Checksum
         is_known, is_learnt = ~np.zeros_like(is_known), np.isin(checksums, origin.old_checksums())
     if not is_known.any():
         note(
-            f"The model does not recognise {name_of(data)} as its training data, so every row of "
-            "that counts as seen."
+            f"The model does not recognise {name_of(data)} as its training data. To be safe, all "
+            "the rows in it count as seen in training."
         )
     return bool(is_known.any()), checksums[is_learnt | ~is_known]

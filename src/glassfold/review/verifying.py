@@ -88,8 +88,9 @@ def as_proof_model(model: ModelParts) -> ProofModel:
     """Return the model as a `ProofModel`, for proofs about columns. A bare network is refused."""
     if model.task.target is None:
         raise GlassfoldError(
-            "A bare network has no columns and no domain. From Python, gf.verify takes the claims "
-            "gf.increasing, gf.decreasing, gf.ignores, gf.in_range, gf.keeps_class and gf.refines."
+            "A bare network has no columns and no domain, so this command cannot prove claims "
+            "about it. In Python, use gf.verify with gf.increasing, gf.decreasing, gf.ignores, "
+            "gf.in_range, gf.keeps_class or gf.refines."
         )
     return ProofModel(model.task, model.net, model.origin.columns, model.origin.proxies)
 
@@ -137,8 +138,9 @@ def _prove_claims(
             return prove_substitutions(model, data, row, vary, claims.within, clock, seed)
         if vary or options.radius is not None:
             raise GlassfoldError(
-                "--vary and --radius move the rows of DATA. They go with no claim, no --where "
-                "and no --output."
+                "--vary and --radius test whether the predictions for the rows of DATA hold when "
+                "their inputs change. They need DATA, and go with no claim (such as "
+                "--increasing), no --where and no --output."
             )
         return prove_claims(model, claims, data, row, clock, seed)
 

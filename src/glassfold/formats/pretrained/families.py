@@ -56,7 +56,8 @@ def reporting_bad_files(checkpoint: Checkpoint) -> Iterator[None]:
         raise_if_ours(error)
         cause = f"{error} is not given" if isinstance(error, KeyError) else error
         raise GlassfoldError(
-            f"Cannot import {checkpoint.name}: its files do not describe one model ({cause})."
+            f"Cannot import {checkpoint.name}: its files do not describe one model ({cause}). "
+            "Check that its configuration and weights are complete and belong together."
         ) from error
 
 

@@ -114,8 +114,8 @@ class Assertions:
             )
         if len(read) > 1 or not terms:
             raise GlassfoldError(
-                f"{excerpt([relation, left, right])} must compare an input with a number: only "
-                "boxes are read."
+                f"{excerpt([relation, left, right])} must compare an input with a number: "
+                "glassfold supports only a lower and an upper bound on each input."
             )
         entry, coefficient = terms.popitem()
         if rounded:

@@ -205,7 +205,9 @@ def _tensor(declaration: Expression) -> Tensor:
                     raise GlassfoldError(f"{name} is {typed[1]}, and not real, float32 or float64.")
                 shape = tuple(map(int, typed[2].split(","))) if typed[2] else ()
                 if 0 in shape:
-                    raise GlassfoldError(f"{name} has no entries.")
+                    raise GlassfoldError(
+                        f"{name} has no entries, since its shape has an axis of size 0."
+                    )
                 return Tensor(name, typed[1], shape, unquote(label[1:-1]) or None)
     raise GlassfoldError(
         f"{excerpt(declaration)} needs a name, a type and a shape, as X real [1, 5]."

@@ -93,7 +93,9 @@ def group_by_box(shared: Case, cases: list[Case], variables: Variables) -> list[
         if not (is_empty or _is_empty(extra, common)):
             boxes.setdefault(frozenset(extra.values()), []).append(always + _conditions(case))
     if not boxes:
-        raise GlassfoldError("no input satisfies it.")
+        raise GlassfoldError(
+            "no input satisfies it, since its bounds on the inputs contradict each other."
+        )
     distinct = dict.fromkeys(map(tuple, boxes.values()))
     check_size(0, sum(len(each) * max(map(len, each)) for each in distinct) * outputs)
     check_size(0, (len(boxes) - 1) * inputs)
@@ -155,7 +157,7 @@ def _nearest(number: Exact) -> tuple[float, int]:
     except OverflowError:
         near = math.inf
     if abs(near) >= _LARGEST:
-        raise GlassfoldError("a number is too large.")
+        raise GlassfoldError("a number is too large for floating point.")
     exact = Decimal.from_float(near)
     return near, (exact > number) - (exact < number)
 

@@ -141,9 +141,9 @@ def _categories(share: ColumnEffect, cells: Cells) -> CategoryColumn:
         levels = [FLAGS.get(level, level) if is_flag else level for level in levels]
     if alike := [text for text, count in Counter(map(str.strip, levels)).items() if count > 1]:
         raise GlassfoldError(
-            f"The model tells apart values of column {cells.name!r} that a file cannot, since they "
-            f"differ only in their type or the spaces around them: {listed(alike)}. Spell them "
-            "alike, and fit it again."
+            f"The model tells apart values of column {cells.name!r} that differ only in their type "
+            f"or the spaces around them: {listed(alike)}. In a data file they would look the same. "
+            "Spell them alike in the training data, and fit the model again."
         )
     has_blanks = share.blank is not None and "" in cells.keys()  # noqa: SIM118
     blank = [""] * ("" not in levels and (has_blanks or not _is_blank_unknown(share)))
@@ -201,7 +201,10 @@ def first_layer(layout: Layout, shares: list[ColumnEffect], constant: Floats) ->
 def first_output(net: Network) -> Network:
     """Return the network with only its first output, flattened to a vector."""
     if not isinstance(first := next(atoms(net.cod)), Array):
-        raise GlassfoldError(f"This network gives {net.cod}, and not a prediction for a row.")
+        raise GlassfoldError(
+            f"This network gives {net.cod}, and not a prediction for a row. To be imported as a "
+            "model of a table, its first output must be an array of numbers."
+        )
     if isinstance(net.cod, tuple):
         net = (net >> graph(lambda ys: next(atoms(ys)))).init()
     return net if len(first.shape) == 1 else (net >> flatten()).init()

@@ -49,7 +49,10 @@ def read(source: Any, options: Options) -> LoadedSource:
     refuse_if_forked()
     for name in _FOR_TABLES:
         if getattr(options, name) is not None:
-            raise GlassfoldError(f"The option {name} is for a model of a table.")
+            raise GlassfoldError(
+                f"The option {name} is for a model of a table, but this is a model of text or "
+                "pictures. Leave it out."
+            )
     folder = _folder_of(source)
     checkpoint = Checkpoint.at(source) if folder is None else Checkpoint(str(source), folder)
     with reporting_bad_files(checkpoint):
@@ -78,21 +81,26 @@ def _load_text_model(checkpoint: Checkpoint, onnx: Path | None, options: Options
     net, target = heads.with_original_head(model, options.target)
     task = PretrainedTextTask.of(checkpoint, net, target, options.text or "text")
     if not task.pieces.described:
-        note(f"{checkpoint.name} has no tokenizer, so only the model's network can be used.")
+        note(
+            f"{checkpoint.name} has no tokenizer, so the model cannot read text. Only its network, "
+            "`model.net`, can be used, on token ids."
+        )
     task = replace(task, trims=False)  # its source would be given each text as it is
     return LoadedSource(net, task.check(model, options.data), task)
 
 
 def _load_image_model(checkpoint: Checkpoint, options: Options) -> LoadedSource:
     if options.text is not None:
-        raise GlassfoldError(f"{checkpoint.name} reads pictures, and not text.")
+        raise GlassfoldError(
+            f"{checkpoint.name} reads pictures, and not text. Leave out the option text."
+        )
     task, start, model = PretrainedImageTask.of(checkpoint)
     net, target = heads.with_original_head(model, None)
     whole = (start >> net).init(net.dom)
     if not task.is_described:
         note(
-            f"{checkpoint.name} has no preprocessor_config.json, so only the model's network can "
-            "be used."
+            f"{checkpoint.name} has no preprocessor_config.json, which says how to prepare "
+            "pictures. Only its network, `model.net`, can be used."
         )
     return LoadedSource(whole, task.check(start, model, options.data), replace(task, target=target))
 
@@ -100,7 +108,9 @@ def _load_image_model(checkpoint: Checkpoint, options: Options) -> LoadedSource:
 def _with_baselines(loaded: LoadedSource, options: Options) -> LoadedSource:
     task: Any = loaded.task
     if isinstance(task, PretrainedTextTask) and options.target is None:
-        raise GlassfoldError("Name the column of the data that has the labels, as the target.")
+        raise GlassfoldError(
+            "Name the column of the data that has the labels, as the target (--target COLUMN)."
+        )
     examples: Examples = task.examples(options.data)
     if isinstance(target := task.target, Quantity):
         task = replace(task, target=Quantity.of(target.name, examples.ys, 0.0))

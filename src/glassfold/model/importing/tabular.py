@@ -49,7 +49,10 @@ def read(source: Any, options: Options) -> LoadedSource:
     if any(value is not None for value in (options.target, options.kind, options.ignore)):
         raise GlassfoldError("The options target, kind and ignore describe a table: give --data.")
     if _is_module(source):
-        raise GlassfoldError("A module needs data, or an example: gf.from_torch(module, example).")
+        raise GlassfoldError(
+            "To import a PyTorch module, gf.import_model needs data and a target. Without data, "
+            "give an example input to gf.from_torch(module, example)."
+        )
     if _is_estimator(source):
         return LoadedSource(from_sklearn(source), None)
     if isinstance(source, str | os.PathLike) and is_onnx(source):
@@ -70,7 +73,10 @@ def _network(source: Any) -> Network:
     if isinstance(source, Network):
         return source
     if not isinstance(source, str | os.PathLike):
-        raise GlassfoldError(f"Cannot import a {type(source).__name__}.")
+        raise GlassfoldError(
+            f"Cannot import a {type(source).__name__}. Give an ONNX file, a checkpoint's folder, a "
+            "scikit-learn estimator, a PyTorch module or a glassfold network."
+        )
     if str(source).endswith((".pt", ".pth", ".bin", ".pkl", ".pickle", ".joblib", ".ckpt")):
         raise GlassfoldError(
             f"{source} is a pickle, and loading one can run code. If you trust it, load it in "
@@ -81,7 +87,9 @@ def _network(source: Any) -> Network:
 
 def _load_with_table(source: Any, options: Options) -> LoadedSource:
     if not isinstance(table := options.data, Table):
-        raise GlassfoldError("Name the column of the table that the model predicts, as the target.")
+        raise GlassfoldError(
+            "Name the column of the table that the model predicts, as the target (--target COLUMN)."
+        )
     roles = Roles.of(table, name := rows.target_column(table, options), options)
     names = [each for each in table.names if each != name and each not in roles.left_out()]
     if _is_estimator(source):
@@ -148,7 +156,8 @@ def _load_estimator(
         if len(names) != len(shares):
             raise GlassfoldError(
                 f"The estimator was fitted on {counted(len(shares), 'column')} without names, but "
-                f"{table.source} has {len(names):,} beside the target: {listed(names)}."
+                f"{table.source} has {len(names):,} beside the target: {listed(names)}. Give the "
+                "same columns in the same order, and name any others with --ignore."
             )
         shares = [share._replace(name=name) for share, name in zip(shares, names, strict=True)]
     read = [share for share, is_used in zip(shares, is_read, strict=True) if is_used]
@@ -217,7 +226,10 @@ def _with_schema(
     if clashes := [
         column.name for column in cells if column.name in {*roles.left_out(), target.name}
     ]:
-        raise GlassfoldError(f"The model reads {listed(clashes)}, so that must stay an input.")
+        raise GlassfoldError(
+            f"The imported model reads {listed(clashes)}, so that must stay an input. It cannot be "
+            "the target, or be left out by ignore, id or protected."
+        )
     pairs, whole_table = zip(encoding.shares, cells, strict=True), read_table(options.data)
     schema, shares = zip(
         *(

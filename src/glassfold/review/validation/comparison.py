@@ -173,7 +173,8 @@ def compare(
     first, second = (one.task for one in both)
     if within is not None and not isinstance(first.target, Quantity):
         raise GlassfoldError(
-            "`within` is for a quantity. Any other answer is either the same or different."
+            "`within` is for a quantity, and these models do not predict one. Leave it out: their "
+            "answers are either the same or different."
         )
     if isinstance(first.target, Quantity):
         within = _USUAL_SHARE * first.target.scale if within is None else amount("within", within)
@@ -181,7 +182,10 @@ def compare(
     _, *places = np.intersect1d(each[0].keys, each[1].keys, return_indices=True)
     order = np.argsort(places[0])
     if (lone := max(len(one.keys) for one in each) - len(order)) and not len(order):
-        raise GlassfoldError("No row can be scored by both models.")
+        raise GlassfoldError(
+            "No row can be scored by both models. Give data with rows that each of them can "
+            "evaluate."
+        )
     if lone:
         note(f"Left out {counted(lone, 'row')} that only one of the models can score.")
     each = [one.at(rows[order]) for one, rows in zip(each, places, strict=True)]

@@ -150,7 +150,9 @@ def _run_checks(
     note_chance_repeats(seen.by_chance)
     is_seen, set_aside = seen.rows, np.flatnonzero(find_test_rows(origin, task, examples, data))
     if is_test := bool(len(set_aside)):
-        warn(f"This is the training data, so the report keeps to its {len(set_aside):,} test rows.")
+        warn(
+            f"This is the training data, so the report uses only its {len(set_aside):,} test rows."
+        )
         examples, is_seen = examples.at(set_aside), is_seen[set_aside]
     features, protected = (
         task.features(examples, read),
@@ -163,7 +165,7 @@ def _run_checks(
     whole = evaluate(task, answers, examples, is_seen, (net, baselines))
     whole = replace(whole, is_imported=bool(origin.imported), seen_estimate=seen.estimate)
     if whole.seen:
-        sequel = "keeps to the others" if whole.unseen else "may flatter it"
+        sequel = "uses only the others" if whole.unseen else "may flatter it"
         warn(
             f"{whole._learner} saw {whole.seen:,} of these rows in training, so the report "
             f"{sequel}."
@@ -178,8 +180,8 @@ def _run_checks(
     )
     if (is_tiny := len(examples.keys) < FEWEST_ROWS) and not options.shows_rows:
         raise GlassfoldError(
-            f"Figures of under {FEWEST_ROWS} rows would give those rows away, so a report without "
-            "rows needs more."
+            f"A report with --no-rows needs at least {FEWEST_ROWS} rows, since statistics of fewer "
+            "would give those rows away. Give more data."
         )
     shown = task if options.shows_rows else hide_rare_names(task, record.profile)
     if not options.shows_rows:

@@ -1,4 +1,4 @@
-"""Finds labels that are likely wrong: those to which the model gives a very low probability."""
+"""Finds likely wrong labels: those that a model which never saw the row finds very improbable."""
 
 from typing import NamedTuple
 

@@ -114,7 +114,8 @@ class Importer:
         except (ValueError, TypeError, IndexError, AttributeError, MemoryError) as error:
             raise_if_ours(error)
             raise GlassfoldError(
-                f"{self.name} is damaged: its parts do not fit together."
+                f"{self.name} is damaged: its parts do not fit together as a valid ONNX graph. "
+                "Export it again."
             ) from error
         check_size(imported.net, self.name)
         return imported

@@ -31,7 +31,7 @@ ENTRYWISE = frozenset(
 def clip_to_finite(constant: np.ndarray) -> Floats:
     """Clip a constant to a moderate range, which turns minus infinity into a very low number.
 
-    ONNX files mask attention scores with minus infinity, which would make explanations NaN.
+    ONNX files mask attention scores with minus infinity, which attribution methods cannot handle.
     """
     return np.clip(constant.astype(float), MASKED_SCORE, -MASKED_SCORE)
 

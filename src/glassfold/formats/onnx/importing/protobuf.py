@@ -122,7 +122,8 @@ def _file_of_weights(path: Path, location: str) -> Path:
     )
     if not (named.is_relative_to(folder) and is_near):
         raise GlassfoldError(
-            f"{path} keeps weights in {location!r}, outside its own folder. Move them in."
+            f"{path} keeps weights in {location!r}, outside its own folder. For safety they are "
+            "not read. Save the model again with its weights in that folder."
         )
     if not file.is_file():
         raise GlassfoldError(f"{path} keeps its weights in {location!r}. Put that file beside it.")
