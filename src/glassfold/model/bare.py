@@ -1,4 +1,4 @@
-"""Wraps a network with no columns or labels, from `gf.save` or ONNX, as a Model for the commands."""
+"""Wraps a network with no columns or labels, from `gf.save` or ONNX, as a Model."""
 
 from glassfold.core.term import Network
 from glassfold.files import PathLike, is_onnx

@@ -121,7 +121,7 @@ class Evaluation:
         return [aligned(_rows(heading, metrics, rows)) for heading, rows in tables.items() if rows]
 
     def _beside_boosting(self, standing: str) -> str:
-        """Return the verdict's clause that compares the network with gradient boosting, if needed."""
+        """Return any clause of the verdict that compares the network with gradient boosting."""
         main = next(iter(self.metrics))
         if "boosting" not in self.baselines or "boosting" in standing:
             return ""

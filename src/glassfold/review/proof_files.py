@@ -121,6 +121,6 @@ def _csv_of_rows(rows: dict[str, Any] | list[dict[str, Any]]) -> str:
 
 
 def _unambiguous(cell: object) -> object:
-    """Write a number like 1.234 as 1.2340, so that its point is not read as a thousands separator."""
+    """Write a number like 1.234 as 1.2340, so its point is not read as a thousands separator."""
     has_three_decimals = isinstance(cell, float) and re.fullmatch(r"-?\d+\.\d{3}", str(cell))
     return f"{cell}0" if has_three_decimals else cell

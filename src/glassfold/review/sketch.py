@@ -72,7 +72,7 @@ class Sketch:
 
 
 def _votes(checksums: Checksums, buckets: int) -> tuple[Ints, Bools]:
-    """Hash each row's checksum to a bucket of the sketch, and to the bit that it votes for there."""
+    """Hash each row's checksum to a bucket of the sketch, and to the bit that it votes for."""
     rest, votes = np.divmod(checksums, np.uint64(2))
     return (rest % np.uint64(buckets)).astype(np.intp), votes == 1
 

@@ -131,7 +131,7 @@ def _content(token: str | Settings) -> str:
 
 
 def _added_tokens(checkpoint: Checkpoint, tokenizer: Settings, config: Settings) -> list[Settings]:
-    """Collect the tokenizer's added tokens, which it never splits, from each file that lists any."""
+    """Collect the tokenizer's added tokens, which it never splits, from all its files."""
     added = {token["content"]: token for token in tokenizer.get("added_tokens") or []}
 
     def entry(token: str | Settings, number: int, is_special: bool) -> Settings:

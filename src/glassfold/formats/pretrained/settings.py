@@ -29,7 +29,7 @@ class KnownSettings(NamedTuple):
         return KnownSettings(f"{self.accepted} {accepted}", {**self.only, **only})
 
     def unknown(self, checkpoint: Checkpoint, file: str, settings: Settings) -> Iterator[str]:
-        """Yield the names of a file's unknown settings, and refuse a known but unsupported value."""
+        """Yield the names of a file's unknown settings, and refuse any unsupported value."""
         for name, value in settings.items():
             if value is None:
                 continue

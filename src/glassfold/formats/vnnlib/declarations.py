@@ -103,7 +103,7 @@ def _without_batch(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 class Witness(NamedTuple):
-    """A counterexample to a VNN-LIB property: the inputs' values and then the outputs', in float64."""
+    """A counterexample to a VNN-LIB property: its inputs and then its outputs, in float64."""
 
     variables: Variables
     values: Floats

@@ -47,7 +47,7 @@ def constant_in(term: Expression, dtype: type[np.floating]) -> float:
 
 
 class Inequality(NamedTuple):
-    """A comparison of float variables, kept as written, since rearranging it changes the rounding."""
+    """A comparison of float variables, kept as written so that it rounds as the file says."""
 
     relation: str
     left: Frozen

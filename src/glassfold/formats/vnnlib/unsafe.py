@@ -138,7 +138,7 @@ def _is_empty(ends: Ends, others: Ends) -> bool:
 
 
 def _round_into(bounds: Iterable[Limit], into: Floats) -> Floats:
-    """Round each exact input bound outward, inward and to the nearest float, and store in `into`."""
+    """Store in `into` each exact input bound, rounded outward, inward and to nearest."""
     rows = [(b.entry, b.is_upper, b.is_strict, *_nearest(b.end)) for b in bounds]
     entry, is_upper, is_strict, near, excess = np.reshape(rows, (-1, 5)).T
     outward = 2 * is_upper - 1

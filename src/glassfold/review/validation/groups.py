@@ -116,7 +116,7 @@ def find_proxies(
 
 
 def _binary_as_category(feature: FeatureValues) -> FeatureValues:
-    """Return a numeric feature with just two values as a categorical one, and any other unchanged."""
+    """Return a numeric feature with just two values as categorical, and any other unchanged."""
     values, codes = np.unique(feature.values, return_inverse=True)
     return FeatureValues(feature.name, codes * 1.0, "category") if len(values) == 2 else feature
 

@@ -202,7 +202,7 @@ def without_rare_values(feature: FeatureValues) -> FeatureValues:
 
 
 def _choose_cuts(feature: FeatureValues) -> Floats:
-    """Return a histogram's bin edges. If most rows share one value, the rest still get some bins."""
+    """Return a histogram's bin edges. If most rows share a value, the rest still get bins."""
     middle = np.nanmedian(feature.values) if not np.isnan(feature.values).all() else np.nan
     is_other = feature.values != middle
     rest = feature.at(is_other).cuts(_BINS // 2) if is_other.mean() < 0.5 else np.zeros(0)

@@ -1,4 +1,4 @@
-"""Writes a report's findings on how a model compares with baselines, its proofs and explanations."""
+"""Writes a report's findings on a model's baselines, guarantees and explanations."""
 
 import numpy as np
 

@@ -140,7 +140,7 @@ def _declare_inputs(
 
 
 def _live_at(g: OnnxBuilder, x: Padded | TreeValue, depth: int) -> OnnxTensor:
-    """Return a mask of the items that are not padding, in a sequence or tree nested `depth` deep."""
+    """Return a mask of the items that are not padding, in a sequence or tree at this depth."""
     leaf = jax.tree.leaves(x.values)[0]
     time = g.count_up_to(g.Shape(leaf, start=depth + 1, end=depth + 2))
     return OnnxTensor(

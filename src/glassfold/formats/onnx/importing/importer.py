@@ -154,7 +154,7 @@ class Importer:
         ]
 
     def _trace_at_any_size(self, inputs: list[GraphInput]) -> ImportedGraph:
-        """Trace the graph at two sizes of its dynamic axes, and refuse it if the networks differ."""
+        """Trace the graph at two sizes of its dynamic axes, and refuse it if the two differ."""
         has_lengths = any(None in given.shape for given in inputs)
         trials = 1 + (has_lengths or any(given.examples is None for given in inputs))
         stored = {t.name: numpy_helper.to_array(t) for t in self.model.graph.initializer}
@@ -199,7 +199,7 @@ class Importer:
     def _trace(
         self, inputs: list[GraphInput], stored: dict[str, np.ndarray], examples: int, steps: int
     ) -> ImportedGraph:
-        """Trace the graph into a network, with batch size `examples` and sequence length `steps`."""
+        """Trace the graph into a network, with batch size `examples` and length `steps`."""
         sizes = {given.examples for given in inputs} - {None} or {examples}
         if len(sizes) > 1:
             raise UnsupportedGraph(

@@ -21,7 +21,7 @@ def _schema(kind: str, opset: int) -> onnx.defs.OpSchema | None:
 
 
 def find_violations(graph: onnx.GraphProto, opset: int) -> Iterator[str]:
-    """Yield a description of each way in which the graph breaks its opset, or uses training mode."""
+    """Yield a description of each way that the graph breaks its opset, or uses training mode."""
     nodes = needed_nodes(graph)[0]
     made = Counter(name for node in nodes for name in node.outputs if name)
     yield from (f"two nodes with the output {name!r}" for name, count in made.items() if count > 1)

@@ -97,7 +97,7 @@ class View:
         return *np.divmod(rest, self.steps), entry
 
     def is_time(self, axis: int) -> bool:
-        """Tell whether this is the time axis: along it only the step changes, from first to last."""
+        """Tell whether this is the time axis, along which only the step changes, in order."""
         if not self.is_sequence or self.shape[axis] != self.steps:
             return False
         example, step, entry = (np.moveaxis(a, axis, -1) for a in self.places())
