@@ -1,1 +1,1 @@
-"""Readers, schemas and encoders. Nothing here needs JAX."""
+"""Reads the user's files, and encodes their cells as numbers. Nothing here needs JAX."""

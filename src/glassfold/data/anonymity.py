@@ -1,4 +1,4 @@
-"""The rule of three: a model stores no value that fewer than three rows hold."""
+"""Protects privacy: a model stores no value that fewer than three training rows hold."""
 
 import numpy as np
 
@@ -35,6 +35,9 @@ def microaggregate(values: Floats) -> Floats:
 
 
 def round_up(errors: Floats) -> Floats:
-    """Round up to the next power of 1.05. An exact error would confirm a guess at its row."""
+    """Round prediction errors up to the next power of 1.05, so that they are safe to store.
+
+    An exact error would let someone confirm a guess at the training row that it came from.
+    """
     with np.errstate(divide="ignore"):
         return 1.05 ** np.ceil(np.log(errors.astype(float)) / np.log(1.05))

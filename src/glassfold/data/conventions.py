@@ -1,4 +1,4 @@
-"""The user's options for reading files that are ambiguous by themselves."""
+"""The user's options for reading ambiguous files, such as the decimal mark or order of dates."""
 
 import contextlib
 import contextvars
@@ -70,7 +70,9 @@ def reading(
     try:
         "a".encode(encoding or "utf-8")
     except (LookupError, ValueError):
-        raise GlassfoldError(f"There is no text encoding {encoding!r}.") from None
+        raise GlassfoldError(
+            f"There is no text encoding {encoding!r}. Name one such as utf-8 or cp1251."
+        ) from None
     if decimal is not None:
         given["decimal"] = choose(
             "decimal mark", decimal, {"point": ".", "comma": ",", ".": ".", ",": ","}
@@ -83,5 +85,8 @@ def reading(
         names = columns.split(",") if isinstance(columns, str) else columns
         given["columns"] = tuple(str(name).strip() for name in names)
         if not all(given["columns"]):
-            raise GlassfoldError("Give a name for each column, with commas between them.")
+            raise GlassfoldError(
+                "--columns has an empty name. Give a name for each column, with commas between "
+                "them."
+            )
     return assuming(**{name: value for name, value in given.items() if value is not None})

@@ -21,7 +21,10 @@ NoteKind: TypeAlias = Literal[
 
 
 class Note(NamedTuple):
-    """One note. It writes any cell that it cites by `repr`, so that a model file can omit it."""
+    """A message that tells the user what was done to their data.
+
+    Its text must quote any cell by `repr`, so that the cell can be left out of a model file.
+    """
 
     text: str
     kind: NoteKind = "data"
@@ -33,7 +36,10 @@ _muted = contextvars.ContextVar[tuple[NoteKind, ...]]("muted", default=("choice"
 
 
 def note(text: str, kind: NoteKind = "data", without_numbers: str | None = None) -> None:
-    """Make a note. Within one block of `keeping_notes`, a repeat is dropped."""
+    """Tell the user what was done to their data, by a warning that is also kept as a `Note`.
+
+    Within one `keeping_notes` block, a repeated note is dropped.
+    """
     if (kept := _kept.get()) is not None:
         if any(text == earlier.text for earlier in kept):
             return
@@ -43,13 +49,13 @@ def note(text: str, kind: NoteKind = "data", without_numbers: str | None = None)
 
 
 def warn(message: str) -> None:
-    """Warn the user, without keeping a note."""
+    """Issue a `GlassfoldWarning` that is not kept in the model's or the report's notes."""
     warnings.warn(message, GlassfoldWarning, stacklevel=3)
 
 
 @contextlib.contextmanager
 def keeping_notes() -> Iterator[list[Note]]:
-    """Collect the notes that are made in this block."""
+    """Collect in a list the notes (warnings about the data) made within this `with` block."""
     kept: list[Note] = []
     token = _kept.set(kept)
     try:
@@ -60,7 +66,7 @@ def keeping_notes() -> Iterator[list[Note]]:
 
 @contextlib.contextmanager
 def muting(kind: NoteKind) -> Iterator[None]:
-    """Keep the notes of this kind in this block, but raise no warning for them."""
+    """Suppress the warnings for one kind of note in this block. The notes are still collected."""
     token = _muted.set((*_muted.get(), kind))
     try:
         yield
@@ -73,7 +79,10 @@ _tallies: contextvars.ContextVar[_Tallies | None] = contextvars.ContextVar("tall
 
 
 def tally(about: object, count: int, message: Callable[[int], str]) -> None:
-    """Make a note that has a count. Within `adding_up`, counts `about` one thing are summed."""
+    """Make a note that reports a count, such as the number of unreadable cells.
+
+    Within an `adding_up` block, counts with the same `about` key are summed into one note.
+    """
     if (tallies := _tallies.get()) is None:
         note(message(count))
     else:
@@ -83,8 +92,10 @@ def tally(about: object, count: int, message: Callable[[int], str]) -> None:
 
 @contextlib.contextmanager
 def adding_up(expected: Collection[object] = ()) -> Iterator[None]:
-    """Sum the tallies of this block, so that a file that is read in parts gives each note once.
-    Those that are about something `expected` give none."""
+    """Sum the counts given to `tally` in this block, and make one note for each key at its end.
+
+    A file that is read in parts then gives each note once. Keys in `expected` give no note.
+    """
     tallies: _Tallies = {}
     token = _tallies.set(tallies)
     try:
@@ -98,7 +109,7 @@ def adding_up(expected: Collection[object] = ()) -> Iterator[None]:
 
 @contextlib.contextmanager
 def silence() -> Iterator[None]:
-    """Drop the tallies of this block, in which cells are read for a second time."""
+    """Suppress the notes from `tally` in this block, for cells that are read a second time."""
     token = _tallies.set({})
     try:
         yield

@@ -1,4 +1,4 @@
-"""Writes a table as CSV that a spreadsheet will not run, and that reads back unchanged."""
+"""Writes a table as CSV that reads back unchanged, with formulas escaped (CSV injection)."""
 
 import functools
 import re

@@ -27,7 +27,10 @@ _FROM_FILE = re.compile(r"(.+\.py)(?::(\w*))?")
 def resolve_term(
     choice: Choice, named: Mapping[str, Maker], outputs: int, task: str
 ) -> Architecture:
-    """Return the chosen architecture. `named` has the task's networks, the default first."""
+    """Return the architecture that the user chose, by name, file, function or as an object.
+
+    `named` has the task's built-in networks, with the default first.
+    """
     choice = next(iter(named)) if choice is None else choice
     from_file = _FROM_FILE.fullmatch(choice) if isinstance(choice, str) else None
     if from_file:

@@ -1,4 +1,4 @@
-"""The task of a bare network, from `gf.save` or from ONNX: arrays go in and numbers come out."""
+"""The task for a network with no schema, from `gf.save` or ONNX: arrays in, and numbers out."""
 
 import math
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ from glassfold.tasks.variation import Perturbation, Variation, around_numbers
 @final
 @dataclass(frozen=True)
 class BareTask(Perturbable):
-    """A network with no schema. It has no target, and knows only the type of its input."""
+    """The task for a network with no schema or target. It knows only the network's input type."""
 
     name = "bare"
 
@@ -87,7 +87,7 @@ class BareTask(Perturbable):
         return around_numbers(radius)
 
     def _read_inputs(self, data: Any) -> tuple[Any, list[str] | None]:
-        """Return the examples in the shape that the network takes, and any column names."""
+        """Read a file of inputs, and return them in the network's shape, with any column names."""
         dom = self.dom
         item = dom.item if isinstance(dom, Seq) else dom
         if not isinstance(item, Array | Token):

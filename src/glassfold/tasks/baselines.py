@@ -1,4 +1,7 @@
-"""The trivial and the linear baseline. Each is a network on the same input as the model's own."""
+"""Fits the baselines that a model is compared with: a constant prediction and a linear model.
+
+Each is a network that takes the same input as the model.
+"""
 
 import math
 import warnings
@@ -71,7 +74,7 @@ def linear_from_designs(
 def word_baselines(
     target: Target, dom: Any, train: Examples, validation: Examples
 ) -> dict[str, Network]:
-    """Fit the trivial and the linear baseline on a sequence of tokens."""
+    """Fit the constant and the bag-of-words baselines, for inputs that are token sequences."""
     texts = (train.xs, train.ys), (validation.xs, validation.ys)
     weights, bias = bag_of_words(target, dom.item.count, *texts)
     bag = (map_(weights) >> reduce("sum") >> graph(lambda total: total + bias)).init(dom)
@@ -106,10 +109,10 @@ def fit_linear_map(
     final: Callable[[], Design] | None = None,
     is_thorough: bool = False,
 ) -> NDArray[np.float32]:
-    """Fit a linear map, with the penalty that does best on the validation rows.
+    """Fit logistic or ridge regression, with the penalty that does best on the validation rows.
 
-    The bias is its last column. If there are `final` rows, it is then refitted to those. Unless
-    `is_thorough` is set, a large data set tries only one penalty.
+    Return the weight matrix, with the bias as its last column. If `final` gives more rows, the
+    result is refitted to those. Unless `is_thorough` is set, a large data set tries one penalty.
     """
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.linear_model import LogisticRegression, Ridge
@@ -124,7 +127,10 @@ def fit_linear_map(
             ridge.fit(rows.x.astype(float), outputs.standardised(target, rows.y), rows.weights)
             return np.append(ridge.coef_, ridge.intercept_)[None]
         if len(np.unique(rows.y)) < 2:
-            raise GlassfoldError("The training rows have only one class. Split them another way.")
+            raise GlassfoldError(
+                "The training rows have only one class. Split the rows another way, so that "
+                "training has at least two classes."
+            )
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ConvergenceWarning)  # the limit is deliberate
             warnings.simplefilter("ignore", UserWarning)  # "this may be regression"

@@ -26,7 +26,7 @@ class TemperatureScaling(NamedTuple):
 
 
 def fit_calibration(logits: Floats, ys: Ints, weights: Floats) -> TemperatureScaling:
-    """Fit a calibration to the logits of rows that the network did not train on."""
+    """Fit temperature scaling to the logits of rows that the network did not train on."""
     from scipy.optimize import minimize
     from scipy.special import log_softmax
 
@@ -50,7 +50,7 @@ def fit_calibration(logits: Floats, ys: Ints, weights: Floats) -> TemperatureSca
 
 
 def apply_calibration(net: Network, scaling: TemperatureScaling) -> Network:
-    """Return the calibrated network. A last dense layer absorbs it, so that no layer is added."""
+    """Return the network with its logits calibrated, within its last layer if that is dense."""
     last = end.body if isinstance(end := net[-1], Named) else end
     if not isinstance(last, Dense) or last.bias is None or last.mutable is not None:
         return net >> Rescale(net.cod, Fixed(scaling.scale), Fixed(scaling.shift))

@@ -33,7 +33,10 @@ class Capability(Task):
 
     @classmethod
     def require(cls, task: Task, request: str) -> Self:
-        """Return the task if it has this capability. If not, refuse `request`, a noun phrase."""
+        """Return the task if it has this capability, and otherwise raise an error.
+
+        `request` names what the user asked for, such as "The option step", and begins the message.
+        """
         if not isinstance(task, cls):
             raise GlassfoldError(f"{request} is for {cls.offered_by}, not for {task.title}.")
         return task
@@ -46,11 +49,11 @@ class Tabular(Capability):
 
     @abc.abstractmethod
     def mix_columns(self, xs: Value, others: Value, is_taken: Bools) -> Value:
-        """Return `xs` with the values of `others` wherever `is_taken`, by row and column, holds."""
+        """Return `xs` with the values of `others` where the rows × columns `is_taken` is true."""
 
     @abc.abstractmethod
     def typical_features(self) -> list[FeatureValues]:
-        """Return the features of made-up rows that mimic the training rows, column by column."""
+        """Return the columns of synthetic rows, each distributed like its training column."""
 
     @abc.abstractmethod
     def id_columns(self, examples: Examples, data: Data) -> dict[str, list[Any]]:
@@ -58,11 +61,11 @@ class Tabular(Capability):
 
     @abc.abstractmethod
     def cross_validation_rounds(self, data: Data, options: Options) -> Iterator[tuple[Data, Data]]:
-        """Yield the rows to train on and the rows to score, for each round."""
+        """Yield the rows to train on and the rows to score, for each fold of cross-validation."""
 
 
 class GivesReasons(Capability):
-    """A task that can add reasons and intervals to its predictions."""
+    """A task that can add reason codes (the most influential columns) and prediction intervals."""
 
     offered_by = "a model of a table"
 
@@ -70,7 +73,7 @@ class GivesReasons(Capability):
     def predict_annotated(
         self, net: Network, data: Data, reasons: int | None, coverage: float | None
     ) -> Iterator[Predictions]:
-        """Yield predictions in parts, with so many `reasons`, and intervals of this `coverage`."""
+        """Yield predictions in batches, with `reasons` reason codes and `coverage` intervals."""
 
 
 class HasShapes(Capability):
@@ -80,7 +83,7 @@ class HasShapes(Capability):
 
     @abc.abstractmethod
     def shapes(self, net: Network) -> list[ShapeFunction]:
-        """Return the network's shape functions. A network that is not additive has none."""
+        """Return the shape functions (each column's effect), or none unless `net` is additive."""
 
 
 class HasGroups(Capability):
@@ -92,11 +95,11 @@ class HasGroups(Capability):
     def protected_features(
         self, examples: Examples, data: Data, more: Sequence[str]
     ) -> list[FeatureValues]:
-        """Return the columns whose groups are compared: those that training named, and `more`."""
+        """Return the protected columns for fairness checks: those named in training, and `more`."""
 
 
 class RanksTranslations(Capability):
-    """A task that can list its likeliest translations, and align the first with its source."""
+    """A task that can list its likeliest translations, and align the best one with its source."""
 
     offered_by = "a translation model"
 
@@ -108,13 +111,13 @@ class RanksTranslations(Capability):
 
 
 class Forecasts(Capability):
-    """A task that predicts each step of a horizon."""
+    """A task that forecasts a time series, for each of several steps ahead."""
 
     offered_by = "a forecast"
 
     @abc.abstractmethod
     def forecast(self, net: Network, data: Data, future: Data | None) -> Predictions:
-        """Predict the steps after the end of `data`, given the `future` of the known columns."""
+        """Forecast the steps after `data`. `future` has the columns that are known in advance."""
 
     @abc.abstractmethod
     def steps_to_review(self, step: int | None, data: Data | None, row: int | None) -> list[int]:
@@ -122,7 +125,7 @@ class Forecasts(Capability):
 
     @abc.abstractmethod
     def at_step(self, net: Network, step: int, future_only: bool = False) -> tuple[Task, Network]:
-        """Return a task and a network that predict this step alone, to be explained or verified.
+        """Return a task and a network that forecast only this step ahead, to explain or verify.
 
         With `future_only`, that task leaves out the rows that already have a target.
         """
@@ -131,7 +134,7 @@ class Forecasts(Capability):
     def backtest(
         self, net: Network, baselines: Mapping[str, Network], examples: Examples
     ) -> dict[str, Any]:
-        """Score the whole horizon, and return the result as fields of an `Evaluation`."""
+        """Score multi-step forecasts on past data, and return the fields for an `Evaluation`."""
 
     @abc.abstractmethod
     def fan_charts(self, net: Network, examples: Examples) -> list[Fan]:
@@ -143,7 +146,7 @@ class Forecasts(Capability):
 
 
 class Perturbable(Capability):
-    """A task whose inputs are numbers, so that it can be verified near a row."""
+    """A task whose inputs are numbers, so that its robustness around a row can be verified."""
 
     offered_by = "a model that reads numbers"
 
@@ -152,7 +155,7 @@ class Perturbable(Capability):
         """Translate a variation, in the user's columns and units, to the network's inputs."""
 
     def default_variation(self) -> Variation | None:
-        """Return a small variation for a report that is given none, if any is worth proving."""
+        """Return a small change of the inputs for a report to verify by default, or None."""
         return None
 
 
@@ -163,18 +166,18 @@ class HasDomain(Capability):
 
     @abc.abstractmethod
     def input_space(self, data: Data | None, row: int | None, other: Any = None) -> Space:
-        """Return the domain, with the points in it of one row of `data`, or of all its rows.
+        """Return the model's input domain, holding one `row` of `data`, or all its rows, as points.
 
         If two models are compared, `other` is the task of the second.
         """
 
     @property
     def schema(self) -> object:
-        """A value that is equal for two tasks if they read rows and decide in the same way."""
+        """A value that is equal for two tasks if they have the same input encoding and target."""
         return self
 
     def trained_claims(self) -> dict[str, Any]:
-        """Return the claims that the model was trained to keep, as options of `verify`."""
+        """Return what training guarantees, such as monotonicity, as options of `verify`."""
         return {}
 
 
@@ -187,13 +190,16 @@ class SwapsWords(Capability):
     def substitution_spaces(
         self, data: Data, row: int | None, vary: Any
     ) -> dict[int, Space | None]:
-        """Return, by row number, what each text may become; None if no word has a substitute."""
+        """Return, by row number, the texts that word substitutions can make, or None if none."""
 
 
 def perturbation_of(task: Task, variation: Variation) -> Perturbation:
-    """Return the task's perturbation. A task that reads words refuses, with its own advice."""
+    """Translate a variation to the network's inputs, or raise an error if the task reads words."""
     if not isinstance(task, Perturbable):
-        raise GlassfoldError(f"Words cannot move by an amount. {task.proof_advice}")
+        raise GlassfoldError(
+            "This model reads words, which cannot move by an amount or a radius. "
+            f"{task.proof_advice}"
+        )
     return task.perturbation(variation)
 
 
@@ -208,7 +214,10 @@ def shapes_of(task: Task, net: Network) -> list[ShapeFunction]:
 def protected_features_of(
     task: Task, examples: Examples, data: Data, more: Sequence[str] = ()
 ) -> list[FeatureValues]:
-    """Return the columns whose groups are compared. A task with no columns refuses `more`."""
+    """Return the protected columns for fairness checks: those named in training, and `more`.
+
+    For a task that has no columns, naming any in `more` is an error.
+    """
     if not more and not isinstance(task, HasGroups):
         return []
     return HasGroups.require(task, "The option protected").protected_features(examples, data, more)

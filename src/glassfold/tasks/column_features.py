@@ -1,4 +1,4 @@
-"""Reads a table's columns as features, from their cells."""
+"""Converts a table's cells to `FeatureValues`, by which reports group and compare rows."""
 
 import numpy as np
 import pandas as pd
@@ -20,7 +20,7 @@ def feature_of(column: Column, cells: Cells) -> FeatureValues:
 
 
 def _category(column: CategoryColumn, cells: Cells) -> FeatureValues:
-    """Read a categorical column. A value that it does not name gets a label after the others."""
+    """Read a categorical column as a feature. Values unknown to the model get labels at the end."""
     labels = [name or MISSING for name in (*column.names, *column.rare)]
     known, new = len(labels), dict[str, int]()
 

@@ -1,4 +1,4 @@
-"""What a task puts into an ONNX file. `exporting.py` writes it."""
+"""Describes what a task exports to an ONNX file, which `exporting.py` then writes."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field

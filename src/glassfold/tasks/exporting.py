@@ -1,4 +1,4 @@
-"""Writing a `Deployment` as an ONNX file, and trying that file in onnxruntime."""
+"""Writes a `Deployment` as an ONNX file, and tests that file in onnxruntime."""
 
 import json
 from typing import Any
@@ -21,7 +21,10 @@ from glassfold.tasks.outputs import probabilities
 
 
 def deploy(deployment: Deployment, path: PathLike) -> float | None:
-    """Write the ONNX file. Return its largest difference in onnxruntime, if that is installed."""
+    """Write the ONNX file, and return how far its outputs in onnxruntime are from the network's.
+
+    The result is the largest difference, or None if onnxruntime is not installed.
+    """
     check_ending(path, ONNX)
     check_writable(path)
     net, target, greedy = deployment.net, deployment.target, deployment.greedy
@@ -47,7 +50,8 @@ def deploy(deployment: Deployment, path: PathLike) -> float | None:
         difference = largest_difference(trial.run(content, given), _expected(deployment, xs))
         if not np.isfinite(difference):
             raise GlassfoldError(
-                "In onnxruntime the export gives another result, so it was not written."
+                "The ONNX file was not written, since in onnxruntime it gives a different result "
+                "from the model."
             )
     write_zipped_if_named(path, content)
     return difference

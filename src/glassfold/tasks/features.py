@@ -1,4 +1,4 @@
-"""Features by which a review groups rows: a table's columns, a text's length, and so on."""
+"""Features by which reports group rows: a table's columns, a text's length, and so on."""
 
 from collections.abc import Iterable, Sized
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ _PICTURES_AT_ONCE = 256
 @final
 @dataclass(frozen=True)
 class FeatureValues:
-    """A value for each row: a number, a date in days, or the index of a category's label.
+    """One feature's value in each row: a number, a date in days, or an index into `labels`.
 
     NaN is a missing number or date.
     """
@@ -40,7 +40,7 @@ class FeatureValues:
         return str(np.datetime64(int(value // 1), "D")) if self.kind == "date" else f"{value:.10g}"
 
     def cuts(self, bins: int) -> Floats:
-        """Return the upper ends of about `bins` equally full bins, rounded to few digits."""
+        """Return the cut points between about `bins` quantile bins, rounded to few digits."""
         if self.kind == "category":
             return np.zeros(0)
         present = np.sort(self.values[~np.isnan(self.values)])
@@ -67,7 +67,7 @@ class FeatureValues:
         return np.where(np.isnan(self.values), len(cuts) + 1, cuts.searchsorted(self.values))
 
     def between(self, low: float, high: float) -> str:
-        """Describe in words that the value is above `low` and at most `high`."""
+        """Describe a range of this feature in words, as in "age is above 30 and at most 40"."""
         inside = np.unique(self.values[(low < self.values) & (self.values <= high)])
         if len(inside) == 1:
             return f"{self.name} is {self.spelt(inside[0])}"

@@ -15,7 +15,7 @@ _LEAST_CHANCE = 1e-15  # so that one certain mistake does not make the log loss 
 def metrics(
     target: Target, outputs: Floats, ys: np.ndarray, main_only: bool, weights: Floats | None = None
 ) -> dict[str, float]:
-    """Return the metrics by name, leaving out any that has no meaning for these rows.
+    """Compute the metrics by name, leaving out any that is undefined for these rows.
 
     The first decides whether the network beats a baseline.
     """
@@ -65,7 +65,7 @@ def _classification_metrics(
 
 
 def _roc(truth: Bools, ranks: Floats, shares: Floats) -> tuple[Floats, Floats]:
-    """Return the true and the false positives at each threshold, starting from none.
+    """Return the weighted true and false positives at each threshold of the ROC curve, from 0.
 
     The bootstrap calls this a thousand times, and scikit-learn's input checks would dominate.
     """
@@ -87,7 +87,10 @@ def _share(where: Bools, shares: Floats) -> float:
 
 
 def _probability_metrics(chances: Floats, ys: Ints, shares: Floats) -> dict[str, float]:
-    """Score the probabilities. Calibration is of the second of two classes, or of the likeliest."""
+    """Return the log loss, the Brier score and the expected calibration error.
+
+    With two classes, calibration is that of the second class, and with more, of the likeliest.
+    """
     rows, is_binary = np.arange(len(ys)), chances.shape[1] == 2
     of_truth, stated = chances[rows, ys], np.ones_like(ys) if is_binary else chances.argmax(axis=1)
     confidence = chances[rows, stated]

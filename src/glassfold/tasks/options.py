@@ -136,4 +136,6 @@ class Options:
         for each in fields(self):
             tasks = each.metadata.get("tasks") or task
             if getattr(self, each.name) is not None and task not in tasks.split():
-                raise GlassfoldError(f"The option {each.name} does not apply to the {task} task.")
+                raise GlassfoldError(
+                    f"The option {each.name} does not apply to the {task} task. Leave it out."
+                )

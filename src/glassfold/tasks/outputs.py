@@ -20,7 +20,7 @@ from glassfold.tasks.subject import Outputs
 
 
 class Dated(NamedTuple):
-    """The date and the series name of each one-step forecast."""
+    """The date and the series name of each one-step forecast, to label it in a report."""
 
     dates: list[Any]
     names: list[str]
@@ -40,7 +40,7 @@ class Band(NamedTuple):
 @final
 @dataclass(frozen=True)
 class Outcomes:
-    """Each example's prediction beside its truth, for a reader."""
+    """Each example's prediction beside its true value, formatted for a report."""
 
     guesses: list[str]
     truths: list[str]
@@ -61,27 +61,30 @@ def standardised(target: Target, ys: np.ndarray) -> np.ndarray:
 
 
 def in_units(target: Target, net: Network) -> Network:
-    """Make a network that was trained on the standardised target give the target's own units."""
+    """Append a layer that converts a standardised prediction back to the target's own units."""
     if not isinstance(target, Quantity):
         return net
     return net >> Rescale(net.cod, Fixed(target.scale), Fixed(target.mean))
 
 
 def _threshold_offsets(target: Classes) -> Floats:
-    """Return what to add to the logits, so that the greatest is the threshold's decision."""
+    """Return offsets for the logits, such that their argmax follows the decision threshold."""
     odds = 1.0 if target.threshold is None else target.threshold / (1 - target.threshold)
     return np.float32(-np.log(odds)) * (np.arange(target.outputs) == target.positive_class)
 
 
 def apply_threshold(target: Target | None, net: Network) -> Network:
-    """Return a network whose greatest output is the decision, under any threshold."""
+    """Shift a classifier's logits, so that their argmax follows the target's decision threshold."""
     if not isinstance(target, Classes) or target.threshold is None:
         return net
     return net >> Rescale(net.cod, Fixed(1.0), Fixed(_threshold_offsets(target)))
 
 
 def decisions(target: Classes, logits: Numeric) -> Ints:
-    """Return each row's class, rounding as `apply_threshold` does, since proofs are about that."""
+    """Return each row's predicted class index, under the target's decision threshold.
+
+    It rounds exactly as the network from `apply_threshold` does, since proofs are about that one.
+    """
     if target.threshold is None:
         return np.argmax(logits, axis=1)
     logits = np.asarray(logits)
@@ -89,9 +92,10 @@ def decisions(target: Classes, logits: Numeric) -> Ints:
 
 
 def explained(target: Target, net: Network) -> Outputs:
-    """Return what is explained: a quantity as it is, or a logit less the mean of the others.
+    """Return the outputs that an explanation accounts for: the quantity, or each class's log-odds.
 
-    Adding one number to all the logits changes no prediction, so it must change no score.
+    Log-odds are a logit minus the mean of the others. Adding one number to all the logits changes
+    no prediction, so it must change no attribution.
     """
     if not isinstance(target, Classes):
         return Outputs(
@@ -159,7 +163,7 @@ def shortest_decimals(numbers: Floats, origin: float = 0.0) -> Any:
 def predictions(
     target: Target, outputs: Numeric, names: Mapping[str, Any] | None = None
 ) -> Predictions:
-    """Turn outputs into predictions. `names` are columns that identify each one's input."""
+    """Turn a network's outputs into `Predictions`. `names` has any columns that identify rows."""
     names = {key: list(values) for key, values in (names or {}).items()}
     details: dict[str, Any] = {f"{key}s": values for key, values in names.items()}
     if not isinstance(target, Classes):
@@ -178,7 +182,7 @@ def predictions(
 def vectors(
     ys: np.ndarray, labels: Sequence[str] = (), names: Mapping[str, Any] | None = None
 ) -> Predictions:
-    """Return each output's numbers as predictions, when no target says what they mean."""
+    """Return raw output vectors as `Predictions`, for a network that has no target."""
     names = {key: list(values) for key, values in (names or {}).items()}
     details: dict[str, Any] = {f"{key}s": values for key, values in names.items()}
     values = shortest_decimals(ys) if ys.dtype == np.float32 else check_finite(ys).tolist()

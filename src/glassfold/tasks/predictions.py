@@ -68,7 +68,9 @@ class Predictions(Sequence[Any]):
         """
 
         if not self._fans:
-            raise GlassfoldError("Only a forecast has a plot.")
+            raise GlassfoldError(
+                "Only a forecast has a plot. Use to_frame() to get other predictions as a table."
+            )
         save_fans(self._fans, path)
 
     def __getitem__(self, index: int | slice) -> Any:
@@ -90,7 +92,7 @@ class Predictions(Sequence[Any]):
 
 
 def concatenate_predictions(parts: Iterable[Predictions], data: object) -> Predictions:
-    """Join the predictions for the parts of a table."""
+    """Concatenate the predictions that were made for consecutive parts of one table."""
 
     def whole(each: list[Mapping[str, Any]]) -> dict[str, Any]:
         return {

@@ -1,4 +1,4 @@
-"""Changes of units, learnt from training rows, as the first layer of a network."""
+"""Helpers for a network's first layer, which standardises its inputs as fitted in training."""
 
 from dataclasses import replace
 
@@ -24,7 +24,7 @@ def moments(
 
 
 def preprocessing(layer: Architecture) -> Architecture:
-    """Mark a named layer as one that only changes units."""
+    """Mark a named layer as preprocessing: one that only rescales or encodes the inputs."""
 
     def build(dom: Type, site: BuildSite) -> Network:
         named = layer.build(dom, site)

@@ -71,7 +71,7 @@ class Learnt(NamedTuple):
 @final
 @dataclass(frozen=True)
 class Setup:
-    """Everything that training needs: the split data, the untrained networks and the recipe."""
+    """Everything that training needs: the split data, untrained networks and hyperparameters."""
 
     task: Trainable
     train: Examples
@@ -108,7 +108,7 @@ class Task(abc.ABC):
 
     @property
     def default_depth(self) -> int | None:
-        """How many levels of the network's parts `show` lists. None means all of them."""
+        """How many levels of nested layers the `show` command lists by default. None means all."""
         return None
 
     @abc.abstractmethod
@@ -116,7 +116,7 @@ class Task(abc.ABC):
         """Return the name and a description of each input."""
 
     def describe_left_out(self) -> list[tuple[str, str]]:
-        """Return the name and the role of each column that the user kept from the network."""
+        """Return the name and role of each column that is not an input, such as an id."""
         return []
 
     def read(self, data: Data) -> Data:
@@ -137,7 +137,7 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def features(self, examples: Examples, data: Data) -> list[FeatureValues]:
-        """Return the features by which reviews describe these examples, which came from `data`."""
+        """Return the features by which reports group these examples, read from `data`."""
 
     @abc.abstractmethod
     def subject(self, net: Network, data: Data) -> Subject:
@@ -151,7 +151,7 @@ class Task(abc.ABC):
         yield self.predict(net, data)
 
     def warm_up_inputs(self, data: Data | None) -> Iterator[Data]:
-        """Yield inputs to predict on, so that later data like `data` needs no compiling."""
+        """Yield sample inputs to predict on, so that data like `data` needs no JIT compiling."""
         if data is None:
             raise GlassfoldError(f"To warm up, {self.title} needs some data like what is to come.")
         yield data
@@ -161,7 +161,7 @@ class Task(abc.ABC):
         return outputs.check_finite(net.batch(examples.xs))
 
     def other_baseline_answers(self, examples: Examples) -> dict[str, Any]:
-        """Return, by name, the `answers` of each baseline that is not a network."""
+        """Return the outputs on these examples of each baseline that is not a network, by name."""
         return {}
 
     def score(
@@ -189,6 +189,6 @@ class Trainable(Task):
         """Read and split the data, fit the schema and the baselines, and build the networks."""
 
     def finish_training(self, chosen: Mapping[str, Network], setup: Setup) -> tuple[Task, Network]:
-        """Return the task and the network to keep, given the candidate that validation chose."""
+        """Return the final task and network, calibrated or rescaled, from the best candidate."""
         (net,) = chosen.values()
         return self, outputs.in_units(self.target, net)

@@ -8,10 +8,9 @@ from typing import Any, final
 @final
 @dataclass(frozen=True)
 class Recipe:
-    """Settings for AdamW, at a rate that decays to zero.
+    """The training hyperparameters for AdamW. By default the learning rate decays to zero.
 
-    With `patience`, the rate is constant until validation stops the run, and the weights are
-    averaged.
+    With `patience`, the rate is constant until early stopping, and the weights are averaged.
     """
 
     rate: float

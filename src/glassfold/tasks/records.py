@@ -1,6 +1,6 @@
-"""Converting a fitted task to and from JSON.
+"""Converts a fitted task and its parts to and from the JSON of a model file.
 
-A record's module is imported only when a file has that record.
+Each dataclass is stored under a tag, and its module is imported only when a file has that tag.
 """
 
 import importlib

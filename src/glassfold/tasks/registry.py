@@ -1,4 +1,4 @@
-"""Chooses the task that the data and the options imply."""
+"""Chooses the task, such as table, image or forecast, that the data and the options imply."""
 
 from pathlib import Path
 

@@ -72,7 +72,7 @@ def rows_of(examples: Examples, data: Data) -> Table:
 def target_column(table: Table, options: Options) -> str:
     if options.target is None:
         raise GlassfoldError(
-            f"Name the column to predict as the target. {table.source} has "
+            f"Name the column to predict, with --target. {table.source} has "
             f"{listed(table.names, most=25)}."
         )
     return table.column(options.target).name
@@ -108,9 +108,15 @@ def _note_unread_columns(table: Table, target: str, text: str) -> None:
 
 
 def assign_blocks(table: Table, options: Options) -> Rows | None:
-    """Number the blocks of rows that must stay together, in time order or at random, if any."""
+    """Return each row's block number, for `split_by` or `split_in_time`, or None for neither.
+
+    Rows of one block are never split apart. Blocks are numbered in time order, or at random.
+    """
     if options.split_by is not None and options.split_in_time is not None:
-        raise GlassfoldError("The rows are split either by a column or in time, so give only one.")
+        raise GlassfoldError(
+            "The rows are split either by a column or in time, so give only one of --split-by and "
+            "--split-in-time."
+        )
     if options.split_in_time is not None:
         return np.unique(read_times(table.column(options.split_in_time)), return_inverse=True)[1]
     if options.split_by is None:
@@ -133,7 +139,8 @@ def cross_validation_rounds(data: Data, options: Options) -> Iterator[tuple[Tabl
     )
     if fold.max() + 1 < count + is_timed:
         raise GlassfoldError(
-            f"These rows make at most {fold.max() + 1 - is_timed} folds, not {count}."
+            f"These rows make at most {fold.max() + 1 - is_timed} folds, not {count}. Lower "
+            "--folds, or give more rows."
         )
     for held in range(is_timed, count + is_timed):
         learnt = fold < held if is_timed else fold != held

@@ -1,4 +1,4 @@
-"""The rows of one file, as things to explain or to verify."""
+"""Presents a file's rows in the one form that explanation and verification take for any task."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ _EMBEDDED_AT_ONCE = 2048
 @final
 @dataclass(frozen=True)
 class Outputs:
-    """What can be explained: a network, and the meaning of each of its numbers."""
+    """The outputs to be explained: a network that gives them, and a description of each."""
 
     net: Network
     meanings: Sequence[str] | None  # None if they have only indices, and () for an embedding
@@ -32,7 +32,7 @@ class Outputs:
 @final
 @dataclass(frozen=True)
 class Subject:
-    """A file's rows as a network takes them, with what is needed to explain and show each."""
+    """A file's rows, ready to explain or verify: their inputs, baseline and display forms."""
 
     outputs: Outputs
     keys: np.ndarray  # each row's id, as in `Examples.keys`
@@ -67,12 +67,12 @@ class Subject:
     def usable(self) -> np.ndarray:
         reasons = list(map(self.unusable, range(len(self.keys))))
         if all(reasons):
-            raise GlassfoldError(f"No row can be used. As for the last, {reasons[-1]}.")
+            raise GlassfoldError(f"No row can be used. The last one cannot, because {reasons[-1]}.")
         return np.flatnonzero([reason is None for reason in reasons])
 
 
 def positions_of(row: int | None, count: int) -> Ints:
-    """Return the position of one row, counted from 1, or of all rows if it is None."""
+    """Return the 0-based index of `row` (counted from 1) in an array, or all indices for None."""
     if row is not None and whole_number("The row", row) > count:
         raise GlassfoldError(f"There is no row {row}: the data has {counted(count, 'row')}.")
     return np.arange(count) if row is None else np.array([row - 1])

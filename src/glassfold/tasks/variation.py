@@ -1,4 +1,4 @@
-"""How the inputs may vary, in the user's own columns and units."""
+"""Describes how far inputs may change in a robustness check, in the user's columns and units."""
 
 from __future__ import annotations
 
@@ -29,7 +29,10 @@ USUAL_SHARE = 0.01  # of an input's usual range: a report's default variation
 @final
 @dataclass(frozen=True)
 class Variation:
-    """An amount, a percentage or "any", for some columns; and a radius for every other number."""
+    """How far the inputs may change in a robustness check, in the user's own units.
+
+    `vary` gives some columns an amount, a percentage or "any". `radius` is for all other numbers.
+    """
 
     vary: tuple[tuple[str, float | str], ...] = ()
     radius: float | None = None
@@ -37,7 +40,10 @@ class Variation:
 
     @staticmethod
     def of(vary: Any, radius: float | None) -> Variation | None:
-        """Parse a variation, or return None. `vary` is a mapping, or texts such as "age=2"."""
+        """Parse the options `vary` and `radius`, or return None if neither is given.
+
+        `vary` is a mapping from columns to amounts, or texts such as "age=2".
+        """
         if not isinstance(vary, Mapping):
             texts = [vary] if isinstance(vary, str) else list(vary or ())
             if bad := [text for text in texts if not str(text).rpartition("=")[0]]:
@@ -60,20 +66,22 @@ class Variation:
         return any(str(by).endswith("%") for _, by in self.vary)
 
     def by_column(self, names: Sequence[str]) -> dict[str, float | str]:
-        """Return each column's amount, under the model's spelling of its name."""
+        """Return how far each column may move, keyed by its spelling in the model's `names`."""
         amounts: dict[str, float | str] = {}
         for given, by in self.vary:
             alike = [name for name in names if name_key(name) == name_key(given)]
             if given not in names and len(alike) != 1:
                 raise unknown("input of this model named", given, names)
             if (name := given if given in names else alike[0]) in amounts:
-                raise GlassfoldError(f"{name!r} is varied twice.")
+                raise GlassfoldError(f"{name!r} is varied twice. Give it to --vary only once.")
             amounts[name] = by
         return amounts
 
     def only_radius(self, what: str) -> float:
         if self.vary or self.radius is None:
-            raise GlassfoldError(f"{what} has no columns to vary. Give a radius.")
+            raise GlassfoldError(
+                f"{what} has no columns to vary. Give a radius instead, with --radius AMOUNT."
+            )
         return self.radius
 
 
@@ -90,7 +98,7 @@ def amount(what: str, given: Any) -> float:
 
 
 def amount_or_share(what: str, given: Any) -> float | str:
-    """Parse a number, or a percentage of the value's own size, which stays a text.
+    """Parse how far a value may move: an amount as a float, or a percentage as a text.
 
     >>> amount_or_share("It", " 2.50 %"), amount_or_share("It", "3")
     ('2.5%', 3.0)
@@ -105,7 +113,7 @@ def amount_and_share(by: float | str) -> tuple[float, float]:
 
 
 def usual_amount(values: np.ndarray) -> float:
-    """Return a small share of the values' range, to one digit. Whole numbers get at least 1."""
+    """Return a default amount to vary a column by: 1% of its range, and 1 or more if whole."""
     share = float(f"{USUAL_SHARE * np.ptp(values):.0e}")
     return max(share, 1.0) if share and np.all(np.diff(values) % 1 == 0) else share
 
@@ -120,14 +128,14 @@ def described(amounts: Mapping[str, float | str]) -> list[str]:
 
 
 def in_units(number: float, origin: float) -> float:
-    """Return the shortest decimal that the model reads back as this very number."""
+    """Return the shortest decimal for a network's float32 input, plus the offset `origin`."""
     return float(str(number)) + origin
 
 
 @final
 @dataclass(frozen=True)
 class Perturbation:
-    """A variation, translated to one network's input."""
+    """The changes that the user allows (a `Variation`), as a region around a network's input."""
 
     near: Neighbourhood
     description: list[str]
@@ -143,7 +151,7 @@ class Perturbation:
     check: Callable[[Picture, Value], None] | None = None
 
     def around(self, dom: Type, xs: Value) -> Neighbourhood:
-        """Return the neighbourhood of each input of a batch, in float64."""
+        """Return the region of allowed changes around each input of a batch, in float64."""
         near = self.near.spread(dom, DOUBLE)
         if self.further is None:
             return near
@@ -158,7 +166,7 @@ def around_pixels(variation: Variation) -> Perturbation:
     radius = variation.only_radius("A picture")
     if radius > 1:
         raise GlassfoldError(
-            f"Pixels run from 0 to 1. For {radius:g} of 255, give {radius / 255:.3g}."
+            f"Pixels run from 0 to 1. For {radius:g} of 255, give the radius {radius / 255:.3g}."
         )
     return _around(f"each pixel, from 0 to 1, moves by up to {radius:g}", radius, 0, 1)
 

@@ -1,4 +1,4 @@
-"""Reads the input of a bare network: a NumPy file, or a table with one example in each row."""
+"""Reads the input of a network with no schema: a NumPy file, or a table of numbers."""
 
 import io
 import warnings

@@ -69,7 +69,7 @@ def _strip_decoration(text: str) -> str:
 
 
 class NumberText(str):
-    """The text of a cell that its file stored as a number, so its point is a decimal point."""
+    """The text of a cell that its file stored as a number, so that "." is its decimal mark."""
 
 
 def parse_number(text: str) -> tuple[float, float]:
@@ -110,7 +110,7 @@ def plain_number(value: float) -> str:
 @final
 @dataclass(frozen=True)
 class CellStore:
-    """The columns of the rows that were read together, with what is known of their formats."""
+    """The cells of the table rows that were read together, and the formats inferred from them."""
 
     columns: dict[str, CellValues] = field(default_factory=dict)
     index: pd.Index = field(default_factory=lambda: pd.RangeIndex(0))  # consecutive row numbers
@@ -158,7 +158,7 @@ class Cells:
 
     @cached_property
     def typed(self) -> pd.Series | None:
-        """The cells with their data frame's dtype, or None if there was no frame."""
+        """The cells with their original dtype, or None unless they came from a data frame."""
         return None if self.frame is None else self.frame[self.name].loc[self.index]
 
     @property
@@ -178,7 +178,10 @@ class Cells:
 
     @cached_property
     def _distinct(self) -> tuple[Ints | slice, np.ndarray]:
-        """Each cell's code, and the values that codes index. A short column keeps repeats."""
+        """An index for each cell, and the array of distinct values that it points into.
+
+        A very short column is not worth deduplicating, so its values are returned as they are.
+        """
         if isinstance(held := self.held, Packed):
             return held.distinct()
         return (
@@ -202,7 +205,7 @@ class Cells:
 
     @cached_property
     def _parsed(self) -> tuple[Floats, Floats]:
-        """Each cell's number under a decimal point, and under a decimal comma."""
+        """Each cell parsed as a number twice: assuming a decimal point, and a decimal comma."""
         held, cache = self.held, self.writing.readings
         if not self.is_as_read or not self._is_text:
             return self._parse()
@@ -217,7 +220,7 @@ class Cells:
         return point[positions], comma[positions]
 
     def _full_column(self, name: str) -> "Cells":
-        """Return the named column with all the rows that were read, and not only these."""
+        """Return the named column with every row that was read, not just this selection of rows."""
         if name == self.name and (
             not self.writing.columns or self.index.equals(self.writing.index)
         ):
@@ -257,7 +260,7 @@ class Cells:
         return np.where(np.isnan(first), second, first)
 
     def mark(self, trained: str | None = None, whole: bool = False) -> str | None:
-        """Return the decimal mark, or None if no cell shows it and no cell depends on it."""
+        """Return the column's decimal mark, or None if no cell shows it and none depends on it."""
         if conventions().decimal or not np.any(self.votes()):
             return conventions().decimal
         if self.name not in self.writing.marks:
@@ -291,7 +294,7 @@ class Cells:
         return mark
 
     def _columns(self) -> Iterator["Cells"]:
-        """Yield this column, and then the others."""
+        """Yield this column, and then every other column of its table."""
         yield self
         yield from (self._full_column(name) for name in self.writing.columns if name != self.name)
 
@@ -302,7 +305,10 @@ class Cells:
         return self.writing.votes[0]
 
     def record_format(self, option: str, verdict: bool | str | None, evidence: Bools) -> None:
-        """Record how the column is written, and refuse if an earlier part of the file disagreed."""
+        """Record the column's decimal mark or order of dates, as decided for this part of the file.
+
+        Raise an error that names the command-line `option` if an earlier part was read differently.
+        """
         earlier = self.writing.earlier
         if verdict is not None and earlier.setdefault((self.name, option), verdict) != verdict:
             raise GlassfoldError(

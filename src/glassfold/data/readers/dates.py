@@ -51,7 +51,7 @@ def looks_like_date(text: str) -> bool:
 
 
 def finest_unit(text: str) -> str:
-    """Return the finest unit of time that a date gives, as NumPy names it.
+    """Return the precision of a written date as a NumPy unit: month, day or second.
 
     >>> [finest_unit(text) for text in ("March 2024", "3/3/2024", "2024-03-03 9am")]
     ['M', 'D', 's']
@@ -61,7 +61,7 @@ def finest_unit(text: str) -> str:
 
 
 def look_like_dates(cells: Cells) -> Bools:
-    """Tell which cells name a day that exists. A time of day such as 18.00.00 does not."""
+    """Tell which cells hold a valid calendar date. A time such as 18.00.00 is not one."""
     return cells.each(_names_a_day, bool)
 
 
@@ -72,7 +72,10 @@ def _names_a_day(text: str) -> bool:
 
 
 def _possible_orders(text: str) -> str:
-    """Return which can come first: "day", "month", "day or month", or "" if it does not matter."""
+    """Tell whether the first number of a date such as 03/04/2020 can be the day or the month.
+
+    The result is "day", "month", "day or month", or "" if the order does not matter.
+    """
     match = _FORMS[1].fullmatch(text)
     if not match or int(match["first"]) == int(match["second"]):
         return ""
@@ -143,7 +146,7 @@ def parse_local_dates(cells: Cells, known_order: bool | None = None) -> tuple[Da
 def _parse_date(
     text: str, is_day_first: bool | None
 ) -> tuple[datetime.datetime | None, float, bool]:
-    """Return the local time, its UTC offset, and whether its century is in doubt."""
+    """Parse a date into its local time, its UTC offset, and whether its century is in doubt."""
     if (match := _match(text)) and (day := _parse_day(match, is_day_first)):
         seconds, offset = _parse_time(match["time"]) if match["time"] else (0, np.nan)
         if seconds < 86400 or (seconds == 86400 and day.year < datetime.MAXYEAR):
@@ -167,7 +170,7 @@ def _parse_day(match: re.Match[str], is_day_first: bool | None) -> datetime.date
 
 
 def _parse_time(text: str) -> tuple[float, float]:
-    """Return the seconds since midnight and the UTC offset. NaN marks one absent or unreadable."""
+    """Parse a time of day into seconds since midnight and a UTC offset, each NaN if unknown."""
     if not (match := _TIME.fullmatch(text)):
         return np.nan, np.nan
     hour, minute, second, half, zone, sign, hours, minutes, seconds = match.groups("")

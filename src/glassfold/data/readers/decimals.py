@@ -1,8 +1,8 @@
 """Decides a column's decimal mark: whether 1,234 is about one or about a thousand.
 
-Most numbers can be read in one way only, and they vote on how the others are read. Votes against
-the expected mark that are too few to overturn it are an error. That gap is too wide for one row to
-cross, so no single row changes how another is read.
+Most numbers can be read in one way only, and they vote on how the ambiguous ones are read. A few
+votes against the expected mark are an error, and it takes many to overturn it. So adding one row
+never silently changes how another is read.
 """
 
 from collections.abc import Callable
@@ -18,7 +18,7 @@ _FEW = 1 / 20
 
 
 class Votes(NamedTuple):
-    """Marks the rows that show a decimal point, a decimal comma, and an ambiguous mark."""
+    """Three masks of rows: those with a decimal point, a decimal comma, and an ambiguous mark."""
 
     point: Bools
     comma: Bools
@@ -28,7 +28,10 @@ class Votes(NamedTuple):
         return self.point if mark == POINT else self.comma
 
     def proven(self, expected: str | None) -> str | None:
-        """Return the mark that the rows clearly show, if any. Overturning `expected` takes half."""
+        """Return the decimal mark that the rows clearly show, or None.
+
+        To overturn the `expected` mark, half of the rows that have a mark must show the other one.
+        """
         fewest, marked = min(2, len(self.point)), np.any(self, axis=0).sum()
         for mark, other in OTHER.items():
             share = 0.5 if other == expected else _FEW
@@ -37,7 +40,7 @@ class Votes(NamedTuple):
         return None
 
     def kept(self, mark: str | None, expected: str | None) -> str | None:
-        """Return `mark` if almost no row contradicts it, and otherwise None."""
+        """Return the decimal `mark` if almost no row contradicts it, and otherwise None."""
         if mark is None:
             return None
         support = self.for_(mark).sum() + self.either.sum() * (mark == expected)

@@ -38,12 +38,15 @@ def read_records(path: PathLike) -> tuple[Iterator[Record], str]:
 
 
 def filled_width(row: list[str]) -> int:
-    """Count the cells up to the last that holds anything."""
+    """Return the number of cells in a row, not counting the empty ones at its end."""
     return max((i + 1 for i, cell in enumerate(row) if cell), default=0)
 
 
 def _is_one_column(lines: list[str], delimiter: str, fitness: float) -> bool:
-    """Tell whether a file has one column. Under a single name, "1,5" is a number, not two cells."""
+    """Tell whether a file has only one column.
+
+    If the header is a single name, a line such as "1,5" is one number and not two cells.
+    """
     name, *rest = [line.strip() for line in lines if line.strip()] or [""]
     is_lone = not any(candidate in name for candidate in _DELIMITERS)
     are_numbers = 2 * sum(map(looks_numeric, rest)) > len(rest)

@@ -79,7 +79,7 @@ def _lacks_cell_for_row_names(rows: list[list[str]]) -> bool:
 
 
 def _cells_without_header(rows: list[list[str]]) -> int:
-    """Return the number of cells in a row, allowing that the first row may omit its last ones."""
+    """Return the number of columns of a file with no header, whose first row may be short."""
     widest = max(map(len, rows))
     return widest if sum(len(row) == widest for row in rows) > len(rows) / 4 else len(rows[0])
 
@@ -110,7 +110,10 @@ def _skip_title(records: list[Record], source: str) -> list[Record]:
 
 
 def _is_group_header(rows: list[list[str]]) -> bool:
-    """Tell whether the first row has gaps, as merged cells leave, above a complete header."""
+    """Tell whether the first row only titles groups of columns, above the real header.
+
+    Such a row has gaps, which a spreadsheet's merged cells leave.
+    """
     if len(rows) < 7 or all(rows[0][1:]) or any(map(_is_value, rows[0] + rows[1])):
         return False
     columns = zip(*rows[2:], strict=False)
@@ -126,7 +129,7 @@ def _are_mostly_values(cells: Collection[str]) -> bool:
 
 
 def _has_name_above_values(first: list[str], rows: list[list[str]]) -> bool:
-    """Tell whether the first row has a word above a column of numbers or dates, as its name."""
+    """Tell whether the first row has a word above a column of numbers or dates, like a header."""
     columns = map(set, itertools.zip_longest(*rows, fillvalue=""))
     return any(
         category_key(name)
@@ -197,7 +200,7 @@ def _choose_names(header: list[str] | None, width: int, cells: int, source: str)
 
 
 def _are_units(rows: list[list[str]]) -> bool:
-    """Tell whether the first row gives units: words above several numeric columns, or dashes."""
+    """Tell whether the first row below the header gives units, such as "kg", or is only dashes."""
     if len(rows) > 1 and len(rows[0]) > 1 and not "".join(rows[0]).strip("-–—"):
         return True
     columns = [(cells[0], [*filter(None, cells[1:])]) for cells in zip(*rows, strict=False)]
@@ -215,7 +218,11 @@ def _are_units(rows: list[list[str]]) -> bool:
 def _pad_rows(
     records: Iterator[Record], names: list[str], whole: list[list[str]], source: str
 ) -> Iterator[list[str]]:
-    """Yield each row with a cell for each name. `whole` is a sample of complete rows."""
+    """Yield each row, padded with empty cells to the number of columns.
+
+    `whole` is a sample of complete rows. A short row is refused if its cells do not fit the types
+    of their columns there, since it may lack a cell in the middle.
+    """
     width, short, first_short, kinds = len(names), 0, 0, None
     for line, row in records:
         if len(row) == width:
@@ -244,7 +251,7 @@ def _pad_rows(
 
 
 def _is_value_column(cells: Collection[str]) -> bool | None:
-    """Return True for a column of numbers or dates, False for one with none, and else None."""
+    """Return True if most cells are numbers or dates, False if none is, and None if unclear."""
     filled = [cell for cell in cells if not is_blank(cell)]
     if _are_mostly_values(filled):
         return True
@@ -252,7 +259,7 @@ def _is_value_column(cells: Collection[str]) -> bool | None:
 
 
 def _skip_total(rows: Iterator[list[str]], source: str) -> Iterator[list[str]]:
-    """Leave out a last row that begins with "Total", unless that is one of its column's values."""
+    """Yield the rows, but drop a last row of totals, unless "Total" also begins an earlier row."""
     last, is_category, above = None, False, list[list[str]]()
     for row in rows:
         if last is not None:

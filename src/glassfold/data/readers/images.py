@@ -34,7 +34,10 @@ _UNSIGNED = 1  # of a TIFF's sample formats
 @final
 @dataclass(frozen=True)
 class Pictures:
-    """A set of pictures: one array of pixels, or an object array of paths, images or arrays."""
+    """A set of pictures with their names and any labels.
+
+    `content` is one array of all their pixels, or an object array of paths, images or arrays.
+    """
 
     content: np.ndarray
     names: np.ndarray
@@ -56,7 +59,10 @@ class Pictures:
         return map(_open, self.content)
 
     def usual_shape(self) -> Shape:
-        """Return the commonest shape. For files it is capped, and grey if they all are."""
+        """Return the pictures' commonest (height, width, channels).
+
+        Picture files are scaled down to `LONGEST_SIDE`, and have one channel if they are all grey.
+        """
         if self.content.dtype != object:
             height, width, channels = self.content.shape[1:]
             return height, width, channels
@@ -102,7 +108,7 @@ def read_idx(path: Path) -> np.ndarray:
 
 
 def read_pictures(data: Any) -> tuple[Pictures, Pictures | None]:
-    """Return the pictures, and a separate test set if the folder has one."""
+    """Read pictures from a path, an array or a list. Also return the folder's test set, if any."""
     if isinstance(data, Pictures):
         return data, None
     if isinstance(data, np.ndarray):
@@ -126,7 +132,10 @@ def read_pictures(data: Any) -> tuple[Pictures, Pictures | None]:
         tests = [entry for entry in idx if _IS_TEST.search(entry.name)]
         trains = [entry for entry in idx if entry not in tests]
         if len(tests) > 1 or len(trains) > 1:
-            raise GlassfoldError(f"{path} holds several sets: {listed(e.name for e in idx)}.")
+            raise GlassfoldError(
+                f"{path} holds several sets of pictures: {listed(e.name for e in idx)}. Give the "
+                "path of one of those files."
+            )
         first, *second = map(_read_idx_with_labels, trains + tests)
         return first, second[0] if second else None
     if (path / "train").is_dir() and (path / "test").is_dir() and _has_classes(path / "train"):
@@ -156,14 +165,15 @@ def _read_idx_with_labels(images: Path) -> Pictures:
 def _from_array(pixels: np.ndarray, labels: np.ndarray | None, source: str) -> Pictures:
     if pixels.ndim not in (3, 4) or not pixels.size or pixels.dtype.kind not in "fiub":
         raise GlassfoldError(
-            f"{source} is not pictures × height × width: it is {_format_shape(pixels.shape)}."
+            f"{source} must be numbers in the shape pictures × height × width, with or without "
+            f"channels, but it is {_format_shape(pixels.shape)}."
         )
     pixels = pixels.reshape(*pixels.shape[:3], -1)
     return Pictures(pixels, np.arange(1, len(pixels) + 1), labels, source)
 
 
 def _from_list(given: Sequence[Any]) -> Pictures:
-    """Collect a list of files, Pillow images or arrays, which may differ in size."""
+    """Build a set of pictures from a list of files, Pillow images or arrays of any sizes."""
     if not given:
         raise GlassfoldError("The list holds no pictures.")
     kinds = {(each.shape, each.dtype) if isinstance(each, np.ndarray) else None for each in given}

@@ -1,7 +1,7 @@
 """Stores a text column in a few bytes a cell, without losing any cell's exact text.
 
-A plain number is kept as its value and its count of decimals. Any other text is a word, which a
-part of the file keeps once, however often it occurs there.
+A plain number is kept as its value and its count of decimals. Any other text is called a word, and
+is stored once for each part of the file, however often it occurs there.
 """
 
 from collections.abc import Sequence
@@ -23,14 +23,14 @@ _SAMPLE = 1000
 
 
 def is_varied(texts: np.ndarray) -> bool:
-    """Tell whether most texts are distinct. If not, it is quicker to parse each distinct one."""
+    """Tell whether most of the first texts are distinct, so that deduplicating gains little."""
     return len(set(texts[:_SAMPLE].tolist())) > _SAMPLE / 2
 
 
 @final
 @dataclass(frozen=True)
 class Packed:
-    """A column of text cells, stored as plain numbers and as codes for all other texts."""
+    """A column of text cells, stored compactly: numbers as floats, and other texts as indices."""
 
     codes: Ints  # a number's count of decimals, or `_WIDEST` plus a word's index
     words: np.ndarray
@@ -78,7 +78,7 @@ class Packed:
         return self.codes >= _WIDEST
 
     def distinct(self) -> tuple[Ints, np.ndarray]:
-        """Return each cell's code, and the distinct texts that the codes index, in order of use."""
+        """Return an index for each cell, and the distinct texts that the indices point into."""
         keys, are_numbers = self.codes.astype(int), ~self.are_words
         keys[are_numbers] = -1 - np.arange(are_numbers.sum())
         places, keys = pd.factorize(keys)
@@ -93,7 +93,10 @@ class Packed:
         return merged[places], texts
 
     def readings(self, of_words: tuple[Floats, Floats]) -> tuple[Floats, Floats]:
-        """Return each cell's number under a decimal point, and under a decimal comma."""
+        """Return each cell parsed as a number twice: assuming a decimal point, and a decimal comma.
+
+        `of_words` has these two results for `words`, the texts that are not plain numbers.
+        """
         point, comma = (
             np.append(np.full(_WIDEST, np.nan), values)[self.codes] for values in of_words
         )
@@ -112,9 +115,9 @@ def _to_smallest_dtype(codes: Ints) -> Ints:
 
 
 def _parse_plain_numbers(texts: np.ndarray) -> tuple[Ints, Floats | None, Ints | None]:
-    """Return the codes, values and tails of the texts that are plain numbers.
+    """Parse the texts that are plain numbers: a minus, digits and a point, with no needless 0.
 
-    A plain number has only a minus, digits and a point, and no needless leading zero.
+    Return each one's count of decimals, its value, and its last digits if a float may lose them.
     """
     lengths = np.fromiter(map(len, texts), int, len(texts))
     characters = _characters(texts, int(np.clip(lengths.max(), 2, _WIDEST - 1)))
@@ -142,7 +145,7 @@ def _parse_plain_numbers(texts: np.ndarray) -> tuple[Ints, Floats | None, Ints |
 
 
 def _characters(texts: np.ndarray, width: int) -> np.ndarray:
-    """Return the texts as a byte array, with a column for each. Non-ASCII is 128 or more."""
+    """Return the texts' characters as a `width` × texts byte array. Non-ASCII is 128 or more."""
     points = texts.astype(f"U{width}").view(np.uint32).reshape(len(texts), width)
     return np.ascontiguousarray(np.minimum(points, 255).astype(np.uint8).T)
 

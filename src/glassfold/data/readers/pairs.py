@@ -28,7 +28,10 @@ def tidy(text: str) -> str:
 
 
 def _parse_as_csv(lines: list[str], delimiter: str, least: int) -> dict[int, list[str]] | None:
-    """Return the rows by line number, or None unless they are well quoted and equally wide."""
+    """Parse lines as CSV, and return each row's cells by its line number.
+
+    Return None if the quotes are malformed, or the rows' widths are unequal or unfit for pairs.
+    """
     reader = csv.reader((f"{line}\n" for line in lines), delimiter=delimiter, strict=True)
     with contextlib.suppress(csv.Error):
         rows = {reader.line_num: list(map(tidy, row)) or [""] for row in reader}  # noqa: B035
@@ -39,7 +42,7 @@ def _parse_as_csv(lines: list[str], delimiter: str, least: int) -> dict[int, lis
 
 
 def _split_lines(lines: list[str], name: str, may_be_csv: bool, least: int) -> dict[int, list[str]]:
-    """Return the cells by line number. They are split at tabs, unless only CSV makes sense."""
+    """Split lines of sentence pairs at tabs, or as CSV if only that fits. Keys are line numbers."""
     tabs = {line.count("\t") for line in lines if line.strip()}
     ways = [("\t", 2)] if len(tabs) > 1 else [(";", 2), (",", least)] * (may_be_csv and tabs == {0})
     for delimiter, width in ways:
@@ -50,10 +53,10 @@ def _split_lines(lines: list[str], name: str, may_be_csv: bool, least: int) -> d
 
 
 def _split_at_tabs(lines: list[str], name: str) -> list[list[str]]:
-    """Split lines at tabs.
+    """Split lines into cells at tabs, and remove the quotes that a spreadsheet added.
 
-    A quote is text, unless a spreadsheet clearly put it there: round every cell of the file, or
-    round a cell whose inner quotes are doubled.
+    Quotes count as added if they surround every cell of the file, or a cell whose inner quotes are
+    doubled. Any others are part of the text.
     """
     rows = [line.split("\t") for line in lines]
     filled = [cell for row in rows for cell in row if cell.strip()]
@@ -68,7 +71,10 @@ def _split_at_tabs(lines: list[str], name: str) -> list[list[str]]:
 
 
 def read_sources(data: Data) -> tuple[list[str], str]:
-    """Return each line's text before any tab, and the file's name. A blank line stays, as ""."""
+    """Return the sentences to translate (each line up to any tab), and the file's name.
+
+    A blank line is kept, as an empty string.
+    """
     lines, name = read_lines(data)
     while lines and not lines[-1] and not isinstance(data, list | tuple):
         lines.pop()

@@ -61,7 +61,7 @@ def lines_of(path: PathLike) -> Iterator[str]:
 
 
 def written_lines(path: PathLike) -> Iterator[str]:
-    """Yield each line, with "\\n" for whichever end it has. The last may have none."""
+    """Yield a text file's lines, with any line ending as a newline. The last may have none."""
     name, most = source_name(path), limits.LINE_CHARACTERS
     encoding = conventions().encoding or _detect_encoding(path)
     is_assumed = not conventions().encoding and codecs.lookup(encoding).name == "cp1252"
@@ -69,7 +69,10 @@ def written_lines(path: PathLike) -> Iterator[str]:
         try:
             for number, line in enumerate(iter(partial(text.readline, most + 1), ""), 1):
                 if "\0" in line:
-                    raise GlassfoldError(f"{name} is not a text file: line {number} has a NUL.")
+                    raise GlassfoldError(
+                        f"{name} is not a text file: line {number} has a NUL byte. Save it as "
+                        "plain text or CSV."
+                    )
                 if is_assumed and _OTHER_SCRIPT.search(line):
                     raise GlassfoldError(
                         f"{name} is not in UTF-8, and line {number} makes no sense in "

@@ -28,7 +28,7 @@ PART_CELLS = 2**18  # of a table that is read a part at a time
 @final
 @dataclass(frozen=True)
 class Table:
-    """A selection of the rows that were read. Each column holds numbers or stripped text."""
+    """A table, or a selection of its rows. Each column holds numbers or stripped text."""
 
     index: pd.Index  # the number of each row, counted from 1 among the data rows
     source: str
@@ -168,7 +168,10 @@ def read_parts(data: Data, cells: int = PART_CELLS, is_whole: bool = False) -> I
 def _from_file(
     path: PathLike, cells: int, is_whole: bool
 ) -> tuple[Iterator[pd.DataFrame], ColumnConverter, str | None, bool]:
-    """Return a file's parts, a converter for their columns, its delimiter, and if it has a header.
+    """Open a table file, to be read in parts.
+
+    Return the parts as data frames, a function that converts a column to cells, the delimiter (None
+    for a file with typed columns, such as Parquet), and whether the file has a header.
 
     The delimiter is None if the parts have dtypes.
     """

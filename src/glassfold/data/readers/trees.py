@@ -18,7 +18,10 @@ _PIECE = re.compile(r"[()]|[^() \t]+")
 @final
 @dataclass
 class ParsedTree:
-    """A binary tree in post-order. An inner node's word is "", as is a missing label."""
+    """A binary parse tree, as lists of its nodes in post-order.
+
+    The word of an inner node is the empty string, and so is a missing label.
+    """
 
     line: int
     words: list[str] = field(default_factory=list)

@@ -89,7 +89,10 @@ def _rows(sheet: Any, source: str) -> Iterator[Record]:
 
 
 def _check_formulas(sheet: Any, formulas: Any, is_stale: bool, source: str) -> None:
-    """Refuse formulas with no computed value: scripts store none, or a 0 to be recalculated."""
+    """Refuse a sheet with formulas whose results were never computed.
+
+    A workbook that a script wrote stores no result for a formula, or a placeholder of 0.
+    """
     for rows in zip(_cells(sheet, source), _cells(formulas, source), strict=True):
         for cell, formula in zip(*rows, strict=True):
             is_unset = cell.value is None or (is_stale and cell.value == 0)
@@ -101,7 +104,7 @@ def _check_formulas(sheet: Any, formulas: Any, is_stale: bool, source: str) -> N
 
 
 def _text(cell: Any) -> str:
-    """Return a cell's text. A percentage is as the sheet shows it, and as its CSV would have it."""
+    """Return an Excel cell as text. A percentage is as the sheet shows it, so 0.05 gives 5."""
     value = cell.value
     if isinstance(value, int | float) and not isinstance(value, bool):
         is_percent = "%" in _LITERAL.sub("", cell.number_format or "")
@@ -135,7 +138,10 @@ def parquet_frames(path: PathLike, rows: int | None) -> Iterator[pd.DataFrame]:
 def _restore_pandas_metadata(
     frame: pd.DataFrame, stored: dict[str, Any], first: int
 ) -> pd.DataFrame:
-    """Restore the categories and the index that pandas stored, except unnamed row numbers."""
+    """Restore the categorical dtypes and the index that pandas stored in a Parquet file.
+
+    An unnamed index that only numbers the rows is not made a column.
+    """
     for index in stored.get("index_columns", []):
         if isinstance(index, dict):  # a range, of which only the ends are stored
             numbers = index["start"] + index["step"] * pd.RangeIndex(first, first + len(frame))

@@ -1,1 +1,1 @@
-"""Encodes cells as numbers, by what training learns of its data and the model file keeps."""
+"""Schemas: the rules, learnt in training and saved with a model, that encode cells as numbers."""

@@ -1,4 +1,4 @@
-"""Infers a series' frequency: of all the usual time grids, the one that needs fewest repairs."""
+"""Infers a time series' frequency, as the regular grid of times that fits its dates best."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -34,9 +34,10 @@ def infer_frequency(stamps: Stamps, are_dates: bool, zone: str | None = None) ->
 
 
 def _repair_cost(grid: Frequency, times: Ticks) -> int:
-    """Return how badly a grid fits the times, counting gaps and rows off the grid.
+    """Return how badly a time grid fits the times, counting gaps and rows off the grid.
 
-    Each kind of break in the grid's pattern costs too, so a break seen once stays a gap.
+    Each irregularity of the grid, such as skipping weekends, costs too. So an interruption that is
+    seen only once is taken as a gap in the data, and not as part of the grid.
     """
     gaps = np.count_nonzero(np.diff(grid.positions(times)) > 1)
     steps = np.diff(grid.times(range(len(grid.slots) + 7)))
@@ -45,7 +46,7 @@ def _repair_cost(grid: Frequency, times: Ticks) -> int:
 
 
 def _candidate_grids(times: Ticks) -> Iterator[Frequency]:
-    """Yield the grids that the times might lie on, simplest first."""
+    """Yield the frequencies (regular time grids) that the times might follow, simplest first."""
     usual, offset = float(np.median(np.diff(times))), _commonest(times % DAY)
     days = _frequent_values((times // DAY + 3) % 7)  # 1970 began on a Thursday
     weekmask = "".join("01"[day in days] for day in range(7)) if days else MONDAY_TO_FRIDAY
@@ -71,7 +72,7 @@ def _candidate_grids(times: Ticks) -> Iterator[Frequency]:
 
 
 def _fit_days_of_month(monthly: Frequency, times: Ticks, count: int) -> Frequency:
-    """Give a monthly grid the `count` days of the month that account for most of the times."""
+    """Return the monthly grid on those `count` days of the month that match the most times."""
     hits = {day: ~replace(monthly, slots=(day * DAY,)).are_off_grid(times) for day in _MONTH_DAYS}
     days, left = set[int](), np.ones(len(times), bool)
     for _ in range(count):
@@ -82,7 +83,10 @@ def _fit_days_of_month(monthly: Frequency, times: Ticks, count: int) -> Frequenc
 
 
 def _fit_step(grid: Frequency, times: Ticks) -> Frequency:
-    """Give a grid, whose step is one unit, the commonest step and phase of the times."""
+    """Return the time grid with the step and phase that are commonest among the times.
+
+    The given `grid` must have a step of one unit.
+    """
     ticks = grid.positions(times)
     step = max(1, _commonest(np.diff(ticks)))
     return replace(grid, step=step, phase=_commonest(ticks % step))

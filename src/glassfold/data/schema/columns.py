@@ -1,6 +1,6 @@
-"""A table's schema: the kinds of column, how each becomes numbers, and which values it covers.
+"""A table's schema: the kinds of column, how each is encoded, and its domain (allowed values).
 
-Predictions, flags, drift and proofs all read a cell through its column, so they cannot disagree.
+Predictions, flags, drift and proofs all read cells through these classes, so they always agree.
 """
 
 from collections.abc import Collection, Iterable
@@ -39,7 +39,7 @@ BLANK_TO_PANDAS = frozenset(
 
 
 class Extent(NamedTuple):
-    """The values of a number, or of a date in days, that are in a model's domain."""
+    """The values that a number or date column may take in a model's domain. Dates are in days."""
 
     low: float
     high: float
@@ -54,7 +54,7 @@ class Extent(NamedTuple):
         return np.where(np.isnan(values), not self.allows_missing, ~is_inside)
 
     def including(self, values: Floats) -> "Extent":
-        """Widen the extent until it holds these values."""
+        """Return this range of allowed values, widened to include `values`."""
         present = values[np.abs(values) <= _LARGEST]
         return Extent(
             float(present.min(initial=self.low)),
@@ -65,19 +65,25 @@ class Extent(NamedTuple):
 
 
 def choose_origin(values: Floats) -> float:
-    """Return an offset to subtract: 0, unless float32 could not tell the values apart."""
+    """Return an offset to subtract from a column, so that float32 can tell its values apart.
+
+    It is the median if the values lie close together and far from zero, and otherwise 0.
+    """
     centre = float(np.median(values))
     centre -= centre % 1 if np.all(values % 1 == 0) else 0  # so that whole numbers stay whole
     return centre if abs(centre) > 1e4 * float(np.std(values)) else 0.0
 
 
 def read_numbers(cells: Cells, trained: str | None = None, whole: bool = False) -> Floats:
-    """Return the numbers, with NaN where missing. Unreadable or inconsistent cells get a note."""
+    """Parse a column as numbers, with NaN where missing, and warn of unreadable or odd cells."""
     numbers, votes = cells.numbers(trained, whole), cells.votes()
     _note_unreadable(cells, np.isnan(numbers), "number")
     if np.any(np.abs(numbers) > _LARGEST):
         example = cells.example(np.abs(numbers) > _LARGEST)
-        raise GlassfoldError(f"Column {cells.name!r} of {cells.source} is too large: {example}.")
+        raise GlassfoldError(
+            f"Column {cells.name!r} of {cells.source} has a number that is too large: {example}. "
+            f"The limit is {_LARGEST:g}, so correct it or change the units."
+        )
     mark = cells.mark() or (COMMA if votes.comma.sum() > votes.point.sum() else POINT)
     if np.any(votes.for_(mark) | votes.either):
         other = f"a decimal {'comma' if mark == POINT else 'point'}"
@@ -110,9 +116,9 @@ def _fill_missing(cells: Cells, values: Floats, fill: float, expected: bool) -> 
 @final
 @dataclass(frozen=True)
 class NumberColumn:
-    """A numeric column, encoded as its value less `origin`.
+    """A numeric input column, encoded as its value minus the offset `origin`.
 
-    If some training rows had no value, a token flags the missing ones.
+    If some training rows had no value, a second input (0 or 1) marks the missing ones.
     """
 
     name: str
@@ -135,7 +141,7 @@ class NumberColumn:
         return Extent(*(self.domain or trained))
 
     def covering(self, cells: Cells) -> "NumberColumn":
-        """Widen the column's domain until it holds these cells."""
+        """Return the column with its domain (allowed values) widened to include these cells."""
         return replace(
             self, domain=self.extent.including(cells.numbers(*self._number_format(cells)))
         )
@@ -148,7 +154,7 @@ class NumberColumn:
         return read_numbers(cells, *self._number_format(cells))
 
     def _number_format(self, cells: Cells) -> tuple[str | None, bool]:
-        """Return the `trained` and `whole` arguments with which to parse these cells."""
+        """Return the decimal mark to expect, and whether training had only whole numbers."""
         return self.decimal if cells.writing.delimiter == self.delimiter else None, self.whole
 
     def encode(self, cells: Cells) -> Encoded:
@@ -206,7 +212,7 @@ class NumberColumn:
 @final
 @dataclass(frozen=True)
 class DateColumn:
-    """A date column, encoded as days from the median, with tokens for month, weekday and hour."""
+    """A date column, encoded as days from the median, and month, weekday and hour as categories."""
 
     name: str
     median: float
@@ -223,12 +229,12 @@ class DateColumn:
         return Extent(*(self.domain or trained))
 
     def covering(self, cells: Cells) -> "DateColumn":
-        """Widen the column's domain until it holds these cells."""
+        """Return the column with its domain (allowed dates) widened to include these cells."""
         with silence():
             return replace(self, domain=self.extent.including(self.read(cells)))
 
     def read(self, cells: Cells) -> Floats:
-        """Return the days since 1970, to the nearest second, with NaN for what is missing."""
+        """Parse the cells as days since 1970, to the nearest second, with NaN where missing."""
         return round_to_second(read_days(cells, self.day_first, self.zone))
 
     @property
@@ -272,7 +278,10 @@ def round_to_second(days: Floats) -> Floats:
 
 
 def read_days(cells: Cells, trained: bool | None, zone: str | None) -> Floats:
-    """Return the days since 1970 in `zone`. A time that names no zone is taken as it is written."""
+    """Parse dates as days since 1970 in `zone`. A time with no UTC offset is not converted.
+
+    `trained` says whether the training file had the day before the month.
+    """
     order = infer_day_first(cells, cells.writing.earlier.get((cells.name, "--dates"), trained))
     dates, ahead = parse_local_dates(cells, order)
     cells.record_format("--dates", order, ~np.isnat(dates))
@@ -304,9 +313,9 @@ def read_times(cells: Cells) -> Floats:
 @final
 @dataclass(frozen=True)
 class CategoryColumn:
-    """A categorical column, encoded as a token for each level and a last one for other values.
+    """A categorical column, encoded as the index of the cell's level (category).
 
-    A missing value is the level "".
+    One more index, the last, stands for all other values. A missing value is the level "".
     """
 
     name: str
@@ -331,7 +340,7 @@ class CategoryColumn:
         return {level: place for place, level in enumerate((*self.levels, *self.rare))}
 
     def key_of(self, text: str) -> str:
-        """Return one spelling for all the texts that the column takes as the same value."""
+        """Normalise a cell's text, so that all the spellings of one category become equal."""
         if self.matching == "exact":
             return text
         level = category_key(text)
@@ -341,11 +350,14 @@ class CategoryColumn:
         return next((spelling for spelling in spellings if spelling in self._places), level)
 
     def place_of(self, text: str) -> int:
-        """Return a value's place among the levels and then the rare values, or −1 if in neither."""
+        """Return a text's index in `levels` followed by `rare`, or −1 if it is in neither."""
         return self._places.get(self.key_of(text), -1)
 
     def as_matched(self, cells: Cells) -> Cells:
-        """Respell the cells as the texts that are looked up."""
+        """Return the cells in the form in which they are compared with the column's categories.
+
+        They change only for an imported model, whose encoder matches by exact text or by number.
+        """
         if self.matching == "loose":
             return cells
         if self.matching == "number":
@@ -367,14 +379,14 @@ class CategoryColumn:
         return np.where(places < 0, len(self.levels), np.minimum(places, len(self.levels)))
 
     def covering(self, cells: Cells) -> "CategoryColumn":
-        """Widen the column's domain until it holds these cells."""
+        """Return the column, with unknown categories added to its domain if the cells have any."""
         return replace(self, has_unnamed=self.has_unnamed or bool(np.any(self.places(cells) < 0)))
 
     def outside_domain(self, cells: Cells) -> Bools:
         return (self.places(cells) < 0) & (not self.has_unnamed)
 
     def unrecognised(self, cells: Cells) -> Bools:
-        """Tell which cells are blank, or hold a value that the column has no name for."""
+        """Tell which cells are blank, or hold a category that the column does not know."""
         return (self.places(cells) < 0) | (cells.keys() == "")
 
     def substitutes(self, cells: Cells) -> np.ndarray:
@@ -401,7 +413,7 @@ class CategoryColumn:
 
 
 def merge_full_stops(keys: Collection[str]) -> list[str]:
-    """Remove a key's final full stop if the key also occurs without one.
+    """Remove the final full stop from each category that also occurs without one.
 
     >>> merge_full_stops(["no", "no.", "etc."])
     ['no', 'no', 'etc.']

@@ -24,9 +24,10 @@ _DAY_NAMES = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday"
 @final
 @dataclass(frozen=True)
 class Frequency:
-    """A time grid: period p begins at `phase + p × step` units, and has a position for each slot.
+    """The frequency of a time series: a regular grid of times, numbered by position.
 
-    Times are in seconds, or are plain numbers.
+    Period p begins at `phase + p × step` units, and has one position for each of `slots`, such as
+    the opening hours of a day. Times are in seconds, or are plain numbers.
     """
 
     unit: Unit
@@ -40,7 +41,10 @@ class Frequency:
     is_local: bool = False  # whether the grid follows the zone's clocks when they change, or UTC
 
     def on_clock(self, stamps: Stamps) -> Ticks:
-        """Return the times on this grid's clock, or as written if more of those lie on the grid."""
+        """Convert timestamps to the clock that this grid follows, which is UTC or local time.
+
+        For a local grid, the times are left as written if more of them then lie on the grid.
+        """
         utc = stamps.utc(self.zone)
         if not self.is_local:
             return utc
@@ -48,7 +52,7 @@ class Frequency:
         return min(clocks, key=lambda times: np.count_nonzero(self.are_off_grid(times)))
 
     def ticks(self, times: Ticks) -> Ticks:
-        """Convert times to whole numbers of the grid's unit."""
+        """Convert times to whole numbers of the grid's unit: seconds, working days or months."""
         dates = times.astype("M8[s]")
         if self.unit == "weekday":
             return np.busday_count(_MONDAY, dates.astype("M8[D]"), self.weekmask).astype(np.int64)
@@ -93,7 +97,7 @@ class Frequency:
         return times + utc_offsets(times, None if self.is_local else self.zone)
 
     def format_positions(self, positions: ArrayLike) -> list[Any]:
-        """Return each position's date, or its local time with any known offset from UTC."""
+        """Format each grid position as a date, or as a local time with any known UTC offset."""
         times = self.times(np.atleast_1d(positions))
         if self.unit == "number":
             return [int(time) for time in times]
@@ -115,7 +119,7 @@ class Frequency:
 
     @property
     def season(self) -> int | None:
-        """The steps in the shortest cycle of the calendar that is longer than one step."""
+        """The steps in the shortest calendar cycle (day, week or year) that exceeds one step."""
         if self.unit == "number":
             return None
         if self.unit == "second" and self.slots[1:]:
@@ -126,17 +130,20 @@ class Frequency:
         return next((round(n) for n in steps if n > 1.5 and abs(n - round(n)) < 0.2), None)
 
     def cycles(self, steps: int) -> list[str]:
-        """Return the calendar cycles that a series of `steps` resolves and goes round twice."""
+        """Return the calendar cycles (day, week, year) that a series of this length can teach.
+
+        A cycle must be longer than two steps, and fit into the series about twice.
+        """
         span = steps * self.seconds
         return [name for name, period in CYCLES.items() if 2 * self.seconds < period < span / 1.9]
 
     @staticmethod
     def periods(cycles: tuple[str, ...]) -> list[float]:
-        """Return the length of each cycle, in seconds."""
+        """Return the length in seconds of each named calendar cycle: day, week or year."""
         return [CYCLES[name] for name in cycles]
 
     def calendar(self, positions: Ticks, cycles: tuple[str, ...]) -> Floats:
-        """Return the sine and cosine of each position's phase in each cycle."""
+        """Return calendar features: the sine and cosine of each position's phase in each cycle."""
         turns = self.local_times(positions)[:, None] / np.array(self.periods(cycles))[None]
         waves = np.stack([np.sin(2 * np.pi * turns), np.cos(2 * np.pi * turns)], axis=-1)
         return waves.reshape(len(positions), 2 * len(cycles))

@@ -1,4 +1,4 @@
-"""Reads a forecast's training file, and splits each series by time into three parts."""
+"""Reads a forecast's training file, and splits it by time into training, validation and test."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -38,7 +38,10 @@ class InputColumn(NamedTuple):
 @final
 @dataclass(frozen=True)
 class History:
-    """The training file's series, up to their last targets, and the held-out steps' counts."""
+    """A forecast's training data: its series, and how many last steps validate and test it.
+
+    Each series ends at its last row with a target.
+    """
 
     clock: TimeColumn
     frequency: Frequency
@@ -69,7 +72,10 @@ class History:
         longest = Stamps(*(part[owners == np.bincount(owners).argmax()] for part in stamps))
         if len(np.unique(longest.utc(None))) < 2:
             each = " for each series" * bool(naming)
-            raise GlassfoldError(f"{table.source} has only one date{each}, so it is no series.")
+            raise GlassfoldError(
+                f"{table.source} has only one date{each}, so it is no series. A forecast needs "
+                "rows for many dates."
+            )
         frequency = infer_frequency(longest, clock.are_dates, stamps.zone(cells.typed))
         # Another series may be open on more days than the longest.
         if naming and frequency.are_closed(frequency.on_clock(stamps)).any():
@@ -125,9 +131,9 @@ def horizon_error(horizon: int, longest: int) -> GlassfoldError:
 
 
 def _count_held_out_steps(lengths: Ints, share: float, horizon: int, most: int) -> int:
-    """Return how many of each series' last steps to hold out.
+    """Return how many of each series' last steps to hold out for validation or testing.
 
-    Many series give enough rows within `most` horizons.
+    With several series the count is capped at `most` horizons, if that gives enough rows.
     """
     steps = max(0, round(share * float(np.median(lengths))))
     if len(lengths) == 1:
@@ -149,7 +155,7 @@ def _check_distinct_columns(roles: dict[str, Sequence[str]]) -> None:
 def _stop_before_test(
     tested: RowPlacement, names: list[Name], ends: tuple[Ints, Ints], frequency: Frequency
 ) -> Ints:
-    """Return where each series' training must stop, so as to see none of the test file's dates."""
+    """Return where each training series must end, so as not to overlap the test file's dates."""
     (owners, theirs, times, _), (starts, stops) = tested, ends
     spans = pd.Series(frequency.positions(times)).groupby(owners).agg(["min", "max"]).to_numpy()
     by_name = dict(zip(theirs, spans, strict=True))
@@ -158,7 +164,8 @@ def _stop_before_test(
     if hidden := (stops - clear).sum():
         if (clear - starts).sum() < FEWEST_STEPS:
             raise GlassfoldError(
-                "The test file covers the training file's dates. It must come after them."
+                "The test file covers the training file's dates, which leaves too few to train "
+                "on. Its dates must come after them."
             )
         i = int(np.argmax(clear < stops))
         (date,) = frequency.format_positions(first[i])

@@ -37,7 +37,7 @@ _CODE_NAME = re.compile(r"(?i)(^|[^a-z])([a-z]id|no|nr|num|number|code|ref|sku)\
 def infer_column(
     cells: Cells, may_be_key: bool = True, kind: str | None = None, most_levels: int = MOST_LEVELS
 ) -> Column | str:
-    """Return the column that these training cells make, or the reason to leave it out.
+    """Infer a column's schema from its training cells, or return the reason to leave it out.
 
     `kind` is "numeric" or "categorical" if the user declared it.
     """
@@ -87,7 +87,10 @@ def infer_column(
 def _category_column(
     name: str, counts: dict[str, int], spellings: dict[str, str], most_levels: int
 ) -> CategoryColumn | str:
-    """Build a categorical column. A value that very few rows hold is not named, for privacy."""
+    """Build a categorical column from each value's count, or return the reason to leave it out.
+
+    For privacy, a value that very few rows hold is not stored.
+    """
     ranked = [level for level, count in counts.items() if count >= FEWEST_HOLDERS or not level]
     if not any(ranked):
         return f"each of its values is in fewer than {FEWEST_HOLDERS} training rows"
@@ -103,7 +106,7 @@ def _category_column(
 
 
 def _count_levels(cells: Cells) -> tuple[dict[str, int], dict[str, str]]:
-    """Return each level's count, commonest first, and each level's commonest spelling."""
+    """Return each category's count, commonest first, and each category's commonest spelling."""
     texts = sorted(Counter(cells.texts()).items(), key=lambda pair: (-pair[1], pair[0]))
     keys = merge_full_stops([category_key(text) for text, _ in texts])
     counts, spellings = Counter[str](), {"": ""}

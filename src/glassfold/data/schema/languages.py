@@ -35,7 +35,7 @@ _IS_WORD = {"char": False, "word": True}
 @final
 @dataclass(frozen=True)
 class Language:
-    """The tokenizer of one side of a translation.
+    """The tokenizer and vocabulary of a translation's source or target language.
 
     A source's words are folded to lower case, since they are never written back.
     """
@@ -51,7 +51,7 @@ class Language:
         return replace(blank, vocabulary=Vocabulary.of(map(blank.pieces, texts), most))
 
     def shown(self, text: str) -> list[str]:
-        """Return the tokens of a text as it spells them."""
+        """Split a text into tokens for display, keeping its own spelling and letter case."""
         return self.bare(pieces(text, self.unit, self.by_cluster))
 
     def pieces(self, text: str) -> list[str]:
@@ -62,7 +62,7 @@ class Language:
         return cut
 
     def bare(self, pieces: list[str]) -> list[str]:
-        """Return tokens as they are shown and compared: words without their spaces."""
+        """Strip the leading spaces from word tokens, so that they can be shown or compared."""
         return [piece.strip() for piece in pieces] if self.unit == "word" else pieces
 
     def describe(self) -> str:
@@ -82,7 +82,8 @@ def split_pairs(
     keyed = [(key, pair) for pair in pairs if (key := tuple(tokenize(pair.source))) not in held_out]
     if not keyed:
         raise GlassfoldError(
-            f"Every source of {name} is held out too, so none is left to train on."
+            f"Every source sentence of {name} is also in the validation or test file, so none is "
+            "left to train on. Give files that do not overlap."
         )
     if shared := len(pairs) - len(keyed):
         note(f"Left out {counted(shared, 'pair')} of {name} with a source that is also held out.")

@@ -1,4 +1,7 @@
-"""Turns a long table into regular series. Each repair gets a note, and none looks ahead."""
+"""Turns a table with a row for each date and series into a panel of regular time series.
+
+Each repair, such as filling a gap, is reported to the user, and none uses later values.
+"""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -23,13 +26,13 @@ _MOST_SUSPECTS = 8  # columns whose combinations are tried as the name of a seri
 
 
 class Coding(NamedTuple):
-    """How a column's cells become numbers."""
+    """How the cells of a forecast's column are read: as numbers, as yes or no, or as categories."""
 
     category: CategoryColumn | None = None  # None for a number or a flag
     is_flag: bool | None = None  # None if the cells are to show it
 
     def numbers(self, cells: Cells) -> Floats:
-        """Return the readings, or the places of a category's levels, with NaN for a blank."""
+        """Return the cells' numbers, or their category indices, with NaN for a blank."""
         if self.category is None:
             return read_series_values(cells, self.is_flag)
         is_missing = (cells.keys() == "") & ("" not in self.category.levels)
@@ -45,10 +48,10 @@ def build_panel(
     columns: Mapping[str, Coding | None],
     naming: Sequence[str] = (),
 ) -> Panel:
-    """Put each series on the grid: sorted, with repeated dates averaged and NaN in the gaps.
+    """Split a table into regular time series, with repeated dates averaged and NaN in the gaps.
 
-    The target comes first, a category is the index of its level, and a column that the table lacks
-    is blank.
+    The target is the first column, a category is stored as its index, and a column that the table
+    lacks is all NaN.
     """
     owners, names, times, grids = RowPlacement.of(table, times, frequency, naming)
     is_open = _check_against_grid(table, times, frequency)
@@ -114,7 +117,7 @@ def build_panel(
 def _suggest_series_columns(
     table: Table, others: list[str], owners: Ints, positions: Ints
 ) -> tuple[str, ...]:
-    """Return the fewest further columns that tell apart the rows that share a date."""
+    """Suggest columns for `--series`: the fewest that tell apart the rows that share a date."""
     codes = {name: pd.factorize(table.column(name).values)[0] for name in others}
     suspects = sorted(others, key=lambda name: codes[name].max())[:_MOST_SUSPECTS]
     for size in (1, 2, 3):
@@ -155,9 +158,10 @@ def _check_gaps(
 
 
 def _check_against_grid(table: Table, times: Ticks, frequency: Frequency) -> Bools:
-    """Note or refuse rows that are off the grid, and return which rows to keep.
+    """Warn of rows whose times are off the regular grid, and return a mask of the rows to keep.
 
-    A row from a day off is dropped, since no step is near enough to move it to.
+    Too many such rows are an error. A row from a day off is dropped, since no step of the grid is
+    near enough to move it to.
     """
     astray, closed = frequency.are_off_grid(times), frequency.are_closed(times)
     for odd, most, action in [

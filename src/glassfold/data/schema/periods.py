@@ -29,7 +29,7 @@ _FORMS = [
 
 
 def are_week_numbers(cells: Cells) -> bool:
-    """Tell whether a column runs as 201551, 201552, 201601 does, and so cannot be of months."""
+    """Tell whether a column holds years with week numbers, as in 201552, and not with months."""
     matches = [_WEEK_NUMBER.fullmatch(text) for text in set(cells.texts()) - {""}]
     pairs = [(match["year"], int(match["week"])) for match in matches if match]
     if not pairs or len(pairs) < len(matches):
@@ -38,7 +38,7 @@ def are_week_numbers(cells: Cells) -> bool:
 
 
 def as_dates(cells: Cells, has_week_numbers: bool) -> Cells:
-    """Respell each period as its first day, if the whole column is written in one of the forms."""
+    """Rewrite each period, such as 2015Q1, as its first day, if all the cells share one format."""
     texts = set(cells.texts()) - {""}
     forms = [_WEEK_NUMBER if has_week_numbers else _MONTH_NUMBER, *_FORMS]
     form = next((form for form in forms if all(map(form.fullmatch, texts))), None)

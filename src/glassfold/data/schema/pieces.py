@@ -48,7 +48,7 @@ class PretrainedTokenizer:
             return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
     def _tokens(self, texts: Sequence[str], with_marks: bool = False) -> list[list[int]]:
-        """Tokenize whole texts. A lone surrogate, which the library refuses, becomes a "?"."""
+        """Tokenize texts without truncating them. Invalid Unicode is replaced by "?"."""
         tokenizer, valid = self._tokenizer, [t.encode(errors="replace").decode() for t in texts]
         with _reporting_bad_tokenizer():
             encodings = tokenizer.encode_batch(valid, add_special_tokens=with_marks)
@@ -63,11 +63,11 @@ class PretrainedTokenizer:
 
     @property
     def _room(self) -> int:
-        """How many tokens of text fit between the special tokens."""
+        """How many tokens of text fit in the model's input, besides special ones like [CLS]."""
         return max(0, self.longest - sum(map(len, self._special_tokens)))
 
     def _leading_tokens(self, texts: Sequence[str]) -> list[list[int]]:
-        """Return each text's tokens. A huge text gives only its first, but more than can fit."""
+        """Tokenize each text, but stop early in a huge one, once past the model's length limit."""
         most = _CHARACTERS_OF_A_TOKEN * self.longest
         starts = self._tokens([text[:most] for text in texts])
         return [
@@ -88,8 +88,9 @@ class PretrainedTokenizer:
     def words(self, text: str) -> tuple[list[str], Ints]:
         """Return the text's words as written, and the index of each token's word.
 
-        Words that share a token, as the dots of "..." may, are merged. A word ends between two
-        tokens if the text up to there gives the first tokens of the whole text.
+        Words that share a token, as the dots of "..." may, are merged. The boundaries are found by
+        tokenizing each prefix of the text, and checking that it agrees with the whole text's
+        tokens.
         """
         (tokens,) = self._leading_tokens([text])
         count = min(len(tokens), self._room)
@@ -121,7 +122,10 @@ class PretrainedTokenizer:
 
 @contextlib.contextmanager
 def _reporting_bad_tokenizer() -> Iterator[None]:
-    """Report a tokenizer that the library refuses, by plain Exception or (from 1.0) ValueError."""
+    """Turn an error of the tokenizers library into a `GlassfoldError` that explains it.
+
+    The library raises a plain Exception, or from version 1.0 a ValueError.
+    """
     try:
         yield
     except Exception as error:

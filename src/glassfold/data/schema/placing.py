@@ -44,10 +44,10 @@ def identify_series(table: Table, naming: Sequence[str]) -> tuple[Ints, list[Nam
 
 
 class RowPlacement(NamedTuple):
-    """Each row's series (`owners`) and its time on the common grid.
+    """The series that each row belongs to (`owners`), and its time on the grid that all share.
 
-    A series may keep the common step on other days, such as Fridays among Mondays. It then has an
-    entry in `grids`, and its `times` are those of the same positions on the common grid.
+    A series may have the same step on other days, such as Fridays when the rest have Mondays. It
+    then has its own grid in `grids`, and its `times` are moved onto the shared grid.
     """
 
     owners: Ints
@@ -70,7 +70,7 @@ class RowPlacement(NamedTuple):
 
 
 def _shift_grid(common: Frequency, times: Ticks) -> Frequency | None:
-    """Return the common grid shifted so that these times lie on it, or None if no shift does."""
+    """Return the shared time grid, shifted to fit one series' times, or None if no shift fits."""
     if common.slots[1:] or common.roll or common.unit == "weekday":
         return None
     grid = replace(common, phase=int(common.ticks(times)[0] % common.step))

@@ -1,4 +1,4 @@
-"""Detects the seasons of series, as the lags at which their variogram dips."""
+"""Detects the seasonal periods of time series: the lags at which their values differ least."""
 
 from collections.abc import Iterable
 
@@ -14,9 +14,10 @@ _MOST_SERIES, _MOST_STEPS = 300, 20_000
 def detect_seasons(
     series: Iterable[Floats], frequency: Frequency, given: int | None
 ) -> tuple[int, ...]:
-    """Return the season in steps, then a multiple of it if the series repeat better there.
+    """Return the series' seasonal periods in steps: none, one, or a short one and a longer one.
 
-    The calendar's own season stands, unless the series clearly have one that is not made of it.
+    A `given` period is always kept. The calendar's period, such as 7 for daily data, is kept unless
+    the series clearly repeat at a period that is not a multiple of it.
     """
     gaps, pairs = _variogram(sorted(series, key=len)[-_MOST_SERIES:])
     season, detected = given or frequency.season, _first_dip(gaps, pairs)
@@ -37,7 +38,10 @@ def detect_seasons(
 
 
 def _variogram(series: list[Floats]) -> tuple[Floats, Floats]:
-    """Return, for each lag, the standardised series' mean squared difference and count of pairs."""
+    """Return the variogram: the mean squared difference of values that lie each lag apart.
+
+    The series are detrended and standardised first. Each lag's count of pairs is returned too.
+    """
     lags = min(3 * LONGEST // 2, len(series[-1]) // 2) + 1
     squares, pairs = np.zeros(lags), np.zeros(lags)
     for values in (one[-_MOST_STEPS:] for one in series if np.isfinite(one).sum() > 3):
@@ -59,7 +63,7 @@ def _variogram(series: list[Floats]) -> tuple[Floats, Floats]:
 
 
 def _chance_depth(lag: int, pairs: float) -> float:
-    """Return how deep a dip could come by chance, from noise or from a short random walk."""
+    """Return how deep a dip in the variogram could be at this lag by chance, with no season."""
     return max(0.08, 4.5 / np.sqrt(pairs), 1.3 * np.sqrt(lag / pairs))
 
 

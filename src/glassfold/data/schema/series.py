@@ -72,9 +72,9 @@ class TimeColumn:
 
 
 def read_series_values(cells: Cells, is_flag: bool | None = None) -> Floats:
-    """Return a column's numbers. In a flag, each spelling of yes is 1 and each of no is 0.
+    """Parse a column as numbers. In a flag (a yes/no column), yes is 1 and no is 0.
 
-    If it is not said whether the column is a flag, its cells decide.
+    If `is_flag` is None, it is inferred from the cells.
     """
     keys, are_numbers = cells.keys(), cells.are_numbers()
     if is_flag is None:
@@ -115,7 +115,7 @@ class Series:
         return self.before(self.start + (int(known[-1]) + 1 if len(known) else 0))
 
     def continues(self, earlier: "Series") -> bool:
-        """Tell whether `earlier` reaches up to the step before this series' first."""
+        """Tell whether this series starts within `earlier` or right after it, leaving no gap."""
         return earlier.start < self.start <= earlier.stop
 
     def after(self, earlier: "Series") -> "Series":
@@ -136,16 +136,16 @@ class Series:
 
 
 def outlier_threshold(column: Floats) -> float | None:
-    """Return the largest jump that is not an outlier: twice the spread of the middle 90%.
+    """Return the largest jump in a series that is no outlier: twice the range of its middle 90%.
 
-    A column that seldom moves, such as a flag or rainfall, gives None: any event would be one.
+    Return None for a column that seldom moves, such as rainfall, where every event would be one.
     """
     low, lower, upper, high = np.nanquantile(column, [0.05, 0.25, 0.75, 0.95])
     return float(_OUTLIER_SPREADS * (high - low)) if upper > lower else None
 
 
 def measure_jumps(column: Floats) -> Floats:
-    """Return how far each reading lies from the median of the few before it, or NaN if unknown."""
+    """Return each value's distance from the median of the few before it, or NaN if unknown."""
     known, distances = pd.Series(column).dropna(), np.full(len(column), np.nan)
     if len(known) >= _RECENT:
         recent = known.rolling(_RECENT).median().shift().fillna(known.iloc[:_RECENT].median())
@@ -161,9 +161,9 @@ def remove_outliers(
     frequency: Frequency,
     keep_from: float,
 ) -> Series:
-    """Return the series with a column's outliers blanked, except from position `keep_from` on.
+    """Return the series with a column's outliers set to NaN, except from position `keep_from` on.
 
-    With a `name` for the column, they are reported.
+    An outlier is a jump of more than `limit`. If the column's `name` is given, the user is warned.
     """
     values = series.values.copy()
     outliers = np.flatnonzero(measure_jumps(values[:, column]) > limit)

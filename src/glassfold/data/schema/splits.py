@@ -45,7 +45,10 @@ def split(
         part = _assign_blocks(blocks, [count - tested - validated, validated, tested])
         return np.flatnonzero(part == 0), np.flatnonzero(part == 1), np.flatnonzero(part == 2)
     if tested + validated > spare:
-        raise GlassfoldError("The classes have too few rows each to set any aside for testing.")
+        raise GlassfoldError(
+            "The classes have too few rows each to set any aside for testing. Give more rows, or "
+            "merge rare classes."
+        )
     parts = order[tested + validated :], order[tested : tested + validated], order[:tested]
     return np.sort(parts[0]), np.sort(parts[1]), np.sort(parts[2])
 
@@ -53,7 +56,10 @@ def split(
 def assign_folds(
     count: int, groups: np.ndarray | None, seed: int, fold_count: int, blocks: Rows | None
 ) -> Rows:
-    """Return each row's fold, from 0. Too few rows or blocks give fewer than `fold_count` folds."""
+    """Assign each row to a cross-validation fold, numbered from 0 and stratified by `groups`.
+
+    Rows of one block stay together. Too few rows or blocks give fewer than `fold_count` folds.
+    """
     if blocks is not None:
         fold_count = int(np.clip(len(np.unique(blocks)), 2, fold_count))
         return _assign_blocks(blocks, [count / fold_count] * fold_count)
@@ -63,7 +69,10 @@ def assign_folds(
 
 
 def _assign_blocks(blocks: Rows, sizes: Sequence[float]) -> Rows:
-    """Return each row's part. Parts take whole blocks in order, as near to `sizes` as they can."""
+    """Divide the rows into parts of about these `sizes`, and return each row's part number.
+
+    Rows with the same block number stay together, and the blocks are taken in order.
+    """
     _, block, counts = np.unique(blocks, return_inverse=True, return_counts=True)
     wanted, ends = np.flatnonzero(sizes), np.cumsum(counts)
     if len(counts) < len(wanted):
@@ -79,9 +88,10 @@ def _assign_blocks(blocks: Rows, sizes: Sequence[float]) -> Rows:
 
 
 def _stratified_order(groups: np.ndarray, seed: int) -> tuple[Rows, int]:
-    """Shuffle the rows so that every stretch has the groups in proportion.
+    """Return a random order of the rows in which every stretch has the groups in proportion.
 
-    One row of each group comes last. Also return the number of rows before those.
+    One row of each group is put last, to be kept for training. The number of rows before those is
+    returned too.
     """
     shuffled = np.random.default_rng(seed).permutation(len(groups))
     by_group = pd.Series(np.asarray(groups)[shuffled]).pipe(lambda s: s.groupby(s))

@@ -30,7 +30,7 @@ _COMMON = 0.1  # of the rows
 
 
 def label_key(text: str) -> str:
-    """Return one spelling for all those of a label. Unlike a category's, it keeps "NA" apart."""
+    """Normalise a class label's spelling. Unlike `category_key`, this keeps "NA" as a label."""
     return category_key(text) or text_key(text)
 
 
@@ -67,7 +67,7 @@ class Classes:
         return len(self.labels)
 
     def values(self) -> list[Any]:
-        """Return the labels as predictions give them: ints, if a file's all are integers."""
+        """Return the class labels as predictions show them: as ints, if all are integers."""
         if self.typed:
             return list(self.typed)
         if all(re.fullmatch(r"0|-?[1-9]\d{0,14}", label, re.ASCII) for label in self.labels):
@@ -127,7 +127,10 @@ class Classes:
 @final
 @dataclass(frozen=True)
 class Quantity:
-    """A regression target. The network predicts it less `origin`, and trains on it standardised."""
+    """A regression target. The network predicts its value minus the offset `origin`.
+
+    During training the target is standardised by `mean` and `scale`.
+    """
 
     name: str
     origin: float
@@ -177,17 +180,17 @@ def is_classification(cells: Cells, kind: str | None) -> bool:
     is_few = distinct <= min(MOST_NUMBERED_CLASSES, len(known) / 5) and np.all(known % 1 == 0)
     if not kind and is_few and distinct > 2:
         note(
-            f"The target {cells.name!r} has {distinct} whole values, taken as classes. "
-            "If it is a quantity, choose the kind regression."
+            f"The target {cells.name!r} has {distinct} whole values, taken as classes. If it is a "
+            "quantity, give --kind regression."
         )
     return not kind and bool(distinct <= 2 or is_few)
 
 
 def classes_like_missing(cells: Cells) -> list[str]:
-    """Return the labels such as "NA" that name a class in this training column.
+    """Return the labels that look like missing values, such as "NA", but are really classes.
 
-    Among numbers or flags they are missing. Among words, one is a class if a data frame lists it
-    as a category, if it is common, or if it is "NA" among other codes of two letters.
+    Among numbers or yes/no values they always mean missing. Among words, one is a class if a data
+    frame lists it as a category, if it is common, or if it is "NA" among other two-letter codes.
     """
     counts = Counter(cells.texts())
     candidates = [text for text in counts if _MAY_BE_CLASS.fullmatch(text)]
@@ -216,7 +219,10 @@ def classes_like_missing(cells: Cells) -> list[str]:
 
 
 def labelled_rows(cells: Cells, as_classes: bool, labels: Iterable[str] = ()) -> np.ndarray:
-    """Return the positions of the rows that have a target. `labels` are known to be classes."""
+    """Return the positions of the rows whose target is not missing.
+
+    Any of `labels` counts as a class, even if it looks like a missing value, as "NA" does.
+    """
     if as_classes:
         known = set(map(text_key, labels)) - {""}
         present = cells.each(lambda text: bool(category_key(text)) or text_key(text) in known, bool)
@@ -249,7 +255,8 @@ def infer_classes(cells: Cells) -> Classes:
     if len(spellings) > min(MOST_CLASSES, max(MOST_NUMBERED_CLASSES, len(cells.index) / 2)):
         raise GlassfoldError(
             f"The target {cells.name!r} has {len(spellings):,} different labels in "
-            f"{counted(len(cells.index), 'row')}: too many to be classes."
+            f"{counted(len(cells.index), 'row')}: too many to be classes. Check that it is the "
+            "column to predict, or merge rare labels."
         )
     order = sort_labels(spellings)
     whole = {key: key for key in order if re.fullmatch(r"-?\d+", key)}  # "2.0" is named 2
@@ -272,7 +279,7 @@ def classes_of(name: str, labels: list[str]) -> Classes:
 
 
 def sort_labels(labels: Iterable[str]) -> list[str]:
-    """Return the distinct labels, with numbers first by size, and then words."""
+    """Return the distinct labels in order: numbers by value, and then words alphabetically."""
 
     def size(label: str) -> float:
         return float(label) if re.fullmatch(r"-?\d+(\.\d+)?", label) else np.inf

@@ -35,7 +35,7 @@ _STACKERS = "\u1039\u17d2\u1a60"  # which put the next consonant under the last
 
 @functools.cache
 def _cluster() -> re.Pattern[str]:
-    """Return the pattern of a letter of an unspaced script, with its vowels and marks."""
+    """Return a regex for a letter with its vowels and marks, in Thai or another unspaced script."""
     letter = f"[{UNSPACED}{_OTHER_UNSPACED}]"
     candidates = map(chr, itertools.chain(range(0x0E00, 0x1B80), range(0xA980, 0xAAE0)))
     marks = "".join(c for c in candidates if unicodedata.category(c).startswith("M"))
@@ -45,8 +45,11 @@ def _cluster() -> re.Pattern[str]:
 
 
 def find_tokens(word: re.Pattern[str], text: str, by_cluster: bool) -> list[str]:
-    """Cut a text into words. With `by_cluster`, a script that has no spaces between its words is
-    cut into letters with their vowels and marks, each with any space that stands before it."""
+    """Split a text into the matches of the pattern `word`.
+
+    With `by_cluster`, a script with no spaces between words, such as Thai, is split into letters.
+    Each keeps its vowels and marks, and any space before it.
+    """
     if not by_cluster or text.isascii():
         return word.findall(text)
     parts = enumerate(_cluster().split(text))
@@ -86,7 +89,7 @@ class Vocabulary:
 
     @staticmethod
     def of(texts: Iterable[Iterable[str]], most: int = MOST_WORDS) -> "Vocabulary":
-        """Keep the commonest of the words that occur in at least three texts.
+        """Build a vocabulary of the `most` commonest words that occur in at least three texts.
 
         A rarer word may be a name or a card number, however often one text repeats it.
         """

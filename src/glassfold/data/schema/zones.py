@@ -24,10 +24,10 @@ class Stamps(NamedTuple):
         return self.shown - np.where(np.isnan(self.ahead), usual, self.ahead).astype(np.int64)
 
     def zone(self, typed: pd.Series | None) -> str | None:
-        """Infer the time zone of these times.
+        """Infer the time zone of these times, or return None if they show none.
 
-        It is the zone in the column's dtype; or one whose clocks change as these offsets do; or
-        else the latest offset, such as "+01:00".
+        It is the zone in the dtype of `typed`; or else one whose daylight saving matches the times'
+        UTC offsets; or else the latest offset, such as "+01:00".
         """
         names = zoneinfo.available_timezones() - {"UTC"} if np.isfinite(self.ahead).any() else ()
         if typed is not None and (named := str(getattr(typed.dtype, "tz", None))) in names:

@@ -1,4 +1,4 @@
-"""Backtests: forecasts of the whole horizon from several origins, scored against the truth."""
+"""Backtests: forecasts made from several past dates (forecast origins), and their errors."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,7 +16,10 @@ _FEWEST_ORIGINS, _WORST = 256, 5
 
 
 def thin_origins(origins: Origins, most: int = MOST_FORECASTS) -> Origins:
-    """Keep enough origins for about `most` forecasts: each series' first, then evenly spaced."""
+    """Subsample the forecast origins, so that about `most` values are forecast in all.
+
+    Each series keeps its first origin, and evenly spaced ones after it.
+    """
     wanted = max(_FEWEST_ORIGINS, most // origins.layout.horizon)
     if len(origins) <= wanted:
         return origins
@@ -27,7 +30,7 @@ def thin_origins(origins: Origins, most: int = MOST_FORECASTS) -> Origins:
 
 
 def keep_whole_horizons(scored: Origins) -> Origins:
-    """Keep the origins whose horizon ends within the scored steps, and each series' first."""
+    """Keep the forecast origins whose whole horizon can be scored, and each series' first one."""
     positions = pd.Series(scored.positions).groupby(scored.owners)
     last = np.maximum(
         positions.transform("max") + 1 - scored.layout.horizon, positions.transform("min")
@@ -36,7 +39,7 @@ def keep_whole_horizons(scored: Origins) -> Origins:
 
 
 def naive_errors(stack: SeriesStack, stops: np.ndarray | None = None) -> list[float | None]:
-    """Return MASE's scale: each series' mean absolute change over a season, before its stop.
+    """Return each series' seasonal naive error up to its position in `stops`: the scale of MASE.
 
     A series that never changes gives None.
     """
@@ -64,7 +67,10 @@ class BacktestScorer:
     is_squared: bool = False  # whether the mean is forecast, and not the median
 
     def sums(self, origins: Origins, guesses: Floats, held: Bools | None = None) -> "ErrorSums":
-        """Sum the errors of origins that are sorted by series. `held` marks covered truths."""
+        """Sum the forecast errors by series and step. The `origins` must be sorted by series.
+
+        `held` marks the true values that lay within their prediction intervals.
+        """
         zero, truths = origins.layout.readings[0].origin, origins.truths()
         guesses = np.maximum(guesses, 0) if self.is_non_negative else guesses
         is_known = ~np.isnan(truths)
@@ -81,7 +87,7 @@ class BacktestScorer:
         return ErrorSums(names, np.array([self.naive.get(name) for name in names], float), totals)
 
     def overall(self, origins: Origins, guesses: Floats) -> float:
-        """Return one score for model selection. Lower is better."""
+        """Return one error score for these forecasts, for model selection. Lower is better."""
         sums = self.sums(origins, guesses)
         scores = sums.scores()
         if self.is_squared and "mase" in scores:  # a count's variance grows with its mean
@@ -93,7 +99,7 @@ class BacktestScorer:
 @final
 @dataclass(frozen=True, eq=False)
 class ErrorSums:
-    """The sum of each kind of error, as series × steps."""
+    """A backtest's summed errors: for each kind of error, an array of series × steps ahead."""
 
     names: list[Name]
     naive: Floats
@@ -114,7 +120,7 @@ class ErrorSums:
         return [{"step": i + 1, **self.scores(steps=slice(i, i + 1))} for i in steps]
 
     def worst(self) -> list[int]:
-        """Return the series with the highest MASE. One that was constant in training comes last."""
+        """Return the indices of the series with the highest MASE. Those with no MASE rank last."""
         means = self.totals["absolute"].sum(1) / np.maximum(self.totals["count"].sum(1), 1)
         return np.argsort(-means / self.naive, kind="stable")[:_WORST].tolist()
 

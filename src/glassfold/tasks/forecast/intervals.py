@@ -17,10 +17,10 @@ _ORIGINS_CUT_SHORT = 512
 
 
 def calibrate_intervals(task: Windowed, net: Network, origins: Origins) -> Windowed:
-    """Return the task with an interval margin for each step, never shrinking with the horizon.
+    """Return the task with the half-width of its prediction interval fitted for each step ahead.
 
-    Short series get wider intervals. The factor is measured by forecasting from only the last steps
-    of longer ones.
+    The widths never shrink further ahead. Short series get wider intervals, by a factor that is
+    measured by forecasting from only the last steps of longer ones.
     """
 
     def errors_at(subset: Origins) -> Floats:
@@ -46,10 +46,10 @@ def calibrate_intervals(task: Windowed, net: Network, origins: Origins) -> Windo
 
 
 def _conformal_margin(errors: Floats) -> float:
-    """Return the error that the next one exceeds with chance 1 − COVERAGE, if it is like these.
+    """Return the conformal quantile of the errors: a bound on a new one, with chance `COVERAGE`.
 
-    Of under nine errors even the largest is exceeded more often. The margin is then at least that
-    of Student's prediction interval, which is exact if they are normal around zero.
+    With fewer than nine errors even the largest is exceeded too often. The result is then at least
+    Student's prediction interval, which is exact for normal errors around zero.
     """
     if not (count := len(known := np.sort(errors[~np.isnan(errors)]))):
         return 0.0

@@ -1,4 +1,4 @@
-"""Lays out the rows before and after a forecast origin as one input vector."""
+"""Lays out a forecast's input vector, from the past window and the columns known in advance."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,7 +20,7 @@ NUMBER = -1  # the level of an entry that stands for no category
 @final
 @dataclass(frozen=True)
 class SeriesColumn:
-    """A column of a forecast's input. A number is given less `origin`, and a category one-hot."""
+    """One input column of a forecast. A number is encoded minus `origin`, a category as one-hot."""
 
     name: str
     median: float  # for a category, the index of its commonest level
@@ -37,12 +37,15 @@ class SeriesColumn:
 
     @property
     def coding(self) -> Coding:
-        """How to read the cells. A flag is known by its range, since repeats may be averaged."""
+        """How to parse this column's cells: as categories, as yes or no, or as numbers.
+
+        A yes/no column is recognised by its range of 0 to 1, since averaging rows leaves fractions.
+        """
         return Coding(self.category, None if self.range is None else self.range == (0, 1))
 
     @property
     def levels(self) -> list[int]:
-        """The level of each of the column's entries in the vector."""
+        """The category index of each of this column's one-hot inputs; `[NUMBER]` if numeric."""
         category = self.category
         return (
             [NUMBER]
@@ -60,7 +63,10 @@ class SeriesColumn:
 
 
 class WindowEntries(NamedTuple):
-    """Where each entry of the input vector comes from. The calendar's columns come last."""
+    """The time step, column and category that each entry of a forecast's input vector holds.
+
+    The calendar features are numbered after the data's columns.
+    """
 
     steps: Ints  # counted from the window's first
     columns: Ints
@@ -72,9 +78,9 @@ class WindowEntries(NamedTuple):
 class WindowLayout:
     """The layout of a forecast's input vector, which has three blocks.
 
-    `past` is the window's steps × the columns that stop at the origin, target first. `given` is the
-    steps of the window and of the horizon × the known columns and the calendar. `constants` is what
-    is the same all along a series.
+    `past` is the window's steps × the columns whose future is unknown, target first. `given` is the
+    steps of the window and the horizon × the columns known in advance and the calendar features.
+    `constants` is the columns that never change within a series.
     """
 
     readings: tuple[SeriesColumn, ...]
@@ -90,11 +96,11 @@ class WindowLayout:
 
     @property
     def lag(self) -> int:
-        """The season if the window holds one, and otherwise 1."""
+        """The seasonal period in steps, if it is shorter than the window, and otherwise 1."""
         return next((season for season in self.seasons[:1] if season < self.window), 1)
 
     def _row(self, role: Role) -> Ints:
-        """Return the column and the level of each entry that a step has in this role."""
+        """Return (column, category) for each input of one time step that has this role."""
         numbered = enumerate(self.readings)
         entries = [(i, level) for i, r in numbered if r.role == role for level in r.levels]
         waves = range(len(self.readings), len(self.readings) + 2 * len(self.cycles))
@@ -103,7 +109,7 @@ class WindowLayout:
 
     @cached_property
     def _blocks(self) -> list[Ints]:
-        """Each block's entries, as steps × entries × (step, column, level)."""
+        """The vector's three blocks, each as steps × entries × (step, column, category)."""
         steps: dict[Role, range] = {"past": range(self.window), "known": range(self.span)}
         steps["constant"] = range(self.window - 1, self.window)
         return [
@@ -138,13 +144,16 @@ class WindowLayout:
 
     @property
     def rows(self) -> Ints:
-        """The input of a one-step network: each window row, with the next step's known values."""
+        """The indices into the input vector that form a recurrent network's input, step by step.
+
+        Each step of the window also has the next step's known columns, and the constants.
+        """
         constants = np.tile(self.constants, (self.window, 1))
         return np.hstack([self.past, self.given[1 : self.window + 1], constants])
 
     @cached_property
     def origins(self) -> Floats:
-        """The offset that is subtracted from each entry."""
+        """The offset subtracted from each entry of the input vector, to keep float32 precise."""
         offsets = [reading.origin for reading in self.readings] + [0.0, 0.0] * len(self.cycles)
         return np.array(offsets)[self.entries.columns]
 
@@ -162,9 +171,9 @@ class WindowLayout:
         return self.frequency.calendar(distinct, self.cycles)[which.reshape(dates.shape)]
 
     def decode(self, x: NDArray[np.float32], values: Floats) -> Floats:
-        """Return the span's `values`, with its numbers replaced by those of the vector `x`.
+        """Return `values` (steps × columns) with its numbers read back from the input vector `x`.
 
-        Each is the shortest decimal that reads back as the same float32.
+        Each number is the shortest decimal that reads back as the same float32.
         """
         (steps, columns, levels), decoded = self.entries, values.copy()
         is_number = (levels == NUMBER) & (columns < len(self.readings))

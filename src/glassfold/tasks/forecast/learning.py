@@ -51,7 +51,10 @@ _FEWEST_DRAWS, _MOST_DRAWS, _MOST_DRAWN_ENTRIES = 2_000, 128_000, 2**26  # in an
 @final
 @dataclass(frozen=True, eq=False)
 class OriginSplit:
-    """The origins for training, for validation, and for both. None sees a later part's target."""
+    """The forecast origins for training, for validation, and for the two together.
+
+    No set can see a target from a later part of the split.
+    """
 
     training: Origins
     validation: Origins
@@ -93,10 +96,10 @@ def _inputs_and_targets(
 def learn_direct(
     task: Windowed, parts: OriginSplit, linear: LinearFit, errors: BacktestScorer, options: Options
 ) -> Learnt:
-    """Train the whole-horizon networks, and return the best by backtest.
+    """Train the networks that forecast all steps at once, and return the best by backtest.
 
-    The best sets the intervals, and then learns from the validation rows too, since the latest rows
-    say most about what comes next.
+    The best one's validation errors size the intervals. It is then trained on the validation rows
+    too, since the latest rows say most about what comes next.
     """
     scaling, is_large = linear.scaling, len(parts.training) >= _MANY
     maker = direct.DirectForecaster(
@@ -203,9 +206,10 @@ def learn_unfolded(task: Windowed, parts: OriginSplit, options: Options) -> Lear
 
 
 def _select_candidates(losses: Mapping[str, float]) -> list[str]:
-    """Choose the models of change that do about equally well, or of level if it clearly wins.
+    """Return the names of the candidate networks to average, given their validation losses.
 
-    A model of the level fails when the level drifts, so it must win by more than luck.
+    They are the best of those that predict the target's change. The one that predicts its level is
+    chosen only if it clearly wins, since it fails when the level drifts.
     """
     changes = sorted(losses.keys() - {"level"}, key=losses.__getitem__)
     least = losses[changes[0]]
@@ -228,7 +232,7 @@ def _moments(task: Windowed, windows: Floats) -> tuple[Floats, Floats]:
 
 
 def _step_deviations(training: Origins) -> Floats:
-    """Return the usual change in one step of each column that stops at the origin."""
+    """Return the standard deviation of the one-step changes of each column not known in advance."""
     layout = training.layout
     count = layout.past.shape[1]
     values = training.stack.values[:, :count] - layout.origins[None, :count]

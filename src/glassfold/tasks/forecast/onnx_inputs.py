@@ -1,4 +1,4 @@
-"""A forecast's preprocessing of its window, as ONNX nodes. Raw numbers come in as float64."""
+"""Builds the ONNX nodes that turn a forecast's raw float64 columns into its network's input."""
 
 import math
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ def _waves(g: "OnnxBuilder", name: str, steps: int, periods: Sequence[float]) ->
 
 
 def _titles(task: Windowed, places: Ints) -> list[str]:
-    """Return the names of some entries of one step. A category has one for each level."""
+    """Return the column name of each input at `places`, as "name=label" for a one-hot input."""
     entries = task.layout.entries
     return [
         task.readings[i].name + ("" if level == NUMBER else f"={task.readings[i].labels[level]}")

@@ -1,4 +1,4 @@
-"""Forecast origins, whose windows are made only when they are asked for."""
+"""Forecast origins (the times that forecasts are made from), with windows built on demand."""
 
 import hashlib
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ _ENTRIES_AT_ONCE = 2**20
 @final
 @dataclass(frozen=True, eq=False)
 class SeriesStack:
-    """All the series of a panel, laid end to end in one array."""
+    """The rows of all the time series of a file, concatenated in one array."""
 
     layout: WindowLayout
     names: list[Name]
@@ -51,12 +51,12 @@ class SeriesStack:
 
     @cached_property
     def firsts(self) -> Ints:
-        """The first row of each series, and then the end."""
+        """The index of each series' first row in the stacked array, then the total row count."""
         return np.cumsum([0, *(self.stops - self.starts)])
 
     @cached_property
     def ends(self) -> Ints:
-        """The position after each series' last target."""
+        """For each series, the position on the time grid just after its last known target."""
         known, ends = self.origins(), self.starts.copy()
         np.maximum.at(ends, known.owners, known.positions + 1)
         return ends
@@ -69,7 +69,10 @@ class SeriesStack:
         return dates, layout.frequency.calendar(dates, layout.cycles)
 
     def origins(self, least: int = 0, since: Ints | None = None) -> "Origins":
-        """Return the steps from `since` on that have a target, and `least` steps before them."""
+        """Return a forecast origin for each step with a known target and `least` steps of history.
+
+        `since` gives each series' earliest allowed position.
+        """
         owners = np.repeat(np.arange(len(self.names)), self.stops - self.starts)
         positions = np.arange(len(owners)) + (self.starts - self.firsts[:-1])[owners]
         first = self.starts + least if since is None else np.maximum(self.starts + least, since)
@@ -83,7 +86,7 @@ class SeriesStack:
 @final
 @dataclass(frozen=True, eq=False)
 class Origins:
-    """A set of forecast origins: each is a series, and the position of the first step ahead."""
+    """A set of forecast origins, each a series and the position of the first step to forecast."""
 
     stack: SeriesStack
     owners: Ints
@@ -114,7 +117,7 @@ class Origins:
         return lengths if self.most is None else np.minimum(lengths, self.most)
 
     def dates(self, first: int, stop: int) -> list[Any]:
-        """Return the dates of the steps from `first` up to `stop`, counted from each origin."""
+        """Return the dates from `first` up to `stop` steps after each forecast origin."""
         positions = self.positions[:, None] + np.arange(first, stop)[None]
         dates, grids = np.empty(positions.shape, object), self.stack.grids
         for grid in {grids[owner] for owner in np.unique(self.owners)}:
@@ -134,7 +137,7 @@ class Origins:
         return np.array([*map(hashed, self.stack.names)], np.int64)[self.owners] + self.positions
 
     def sources(self) -> Ints:
-        """Return which step of its series each step of the span is read from.
+        """Return, for each origin, the series' index for each step of its window and horizon.
 
         A series that is shorter than the window is padded by repeating its first season, or its
         first value.
@@ -155,15 +158,15 @@ class Origins:
         return np.minimum(firsts[self.owners, None] + steps, firsts[self.owners + 1, None] - 1)
 
     def rows(self) -> Ints:
-        """Return the stack's row for each origin and each step of its span."""
+        """Return the index into the stacked series of each origin's window and horizon steps."""
         return self._rows(self.sources())
 
     def values(self) -> Floats:
-        """Return the values as origins × the span's steps × columns, in the user's units."""
+        """Return the data in the user's units, as origins × (window + horizon) × columns."""
         return self.stack.values.take(self.rows(), axis=0)
 
     def history(self) -> Floats:
-        """Return the target's values in each window, less the target's offset."""
+        """Return the target's past values in each origin's window, minus the target's offset."""
         rows = self._rows(self.sources()[:, : self.layout.window])
         return self.stack.values[rows, 0] - self.layout.readings[0].origin
 
@@ -174,7 +177,7 @@ class Origins:
         return layout.encode(self.values(), calendar).astype(np.float32)
 
     def ahead(self, steps: int | None = None, column: Any = 0) -> Floats:
-        """Return a column from each origin on, in the user's units, with NaN where unknown."""
+        """Return a column's true values for `steps` from each forecast origin; NaN if unknown."""
         later = self.lengths[:, None] + np.arange(steps or self.layout.horizon)[None]
         left = self.lengths + self.stack.stops[self.owners] - self.positions
         return np.where(later < left[:, None], self.stack.raw[self._rows(later), column], np.nan)
@@ -183,7 +186,7 @@ class Origins:
         return self.ahead(steps) - self.layout.readings[0].origin
 
     def forecasts(self, net: Network, steps: int | None = None) -> Floats:
-        """Run a network on the origins' input vectors, and return its first `steps`, or all."""
+        """Run a network at each forecast origin, and return its first `steps` forecasts, or all."""
         return check_finite(
             np.vstack([net.batch(part.inputs())[:, :steps] for part in self.in_parts()])
         )

@@ -1,8 +1,8 @@
-"""Handles outliers in the columns that stop at the origin, in a way that proofs can cover.
+"""Handles outliers in a forecast's input columns, in a way that proofs can cover.
 
-A layer before the network reads a far outlier as the column's median, so proofs see it. Models from
-older files have no such layer. Their `predict` replaces a reading that jumps by the one before it,
-which no proof can follow, so a claim is refused wherever that could happen.
+A layer before the network replaces a far outlier by the column's median, so proofs include it.
+Models from older files have no such layer. Their `predict` "repairs" a value that jumps, replacing
+it by the one before. No proof can follow that, so a claim is refused wherever it could happen.
 """
 
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ _FADE = 0.1  # how far past a limit a reading has become the median, as a share 
 
 
 def limits_around(usual_values: Floats) -> Limits:
-    """Return the range of the values, widened on each side by its own width."""
+    """Return a column's outlier limits: its range, extended on each side by the range's width."""
     low, high = float(np.nanmin(usual_values)), float(np.nanmax(usual_values))
     return 2 * low - high, 2 * high - low
 
@@ -33,7 +33,10 @@ def limits_around(usual_values: Floats) -> Limits:
 def with_outlier_layer(
     net: Network, layout: WindowLayout, limits: Sequence[Limits], entries: Ints
 ) -> Network:
-    """Prepend the outlier layer to a network that reads these entries of the input vector."""
+    """Prepend a layer that replaces values far beyond their column's `limits` by its median.
+
+    `entries` are the indices of the forecast's input vector that `net` reads.
+    """
     columns = layout.entries.columns[entries.ravel()]
     limited = {
         column: np.array([*ends, layout.readings[column].median]) - layout.readings[column].origin
@@ -47,7 +50,7 @@ def with_outlier_layer(
     order[places] = entries.size + np.arange(len(places))
 
     def without_outliers(x: Wire) -> Wire:
-        """Between the limits every term but the first is zero, so nothing is even rounded."""
+        """Fade outliers to the median. A value within the limits passes without any rounding."""
         x = flatten()(x) if entries.ndim > 1 else x
         above, below = x[places] - high, low - x[places]
         clipped = x[places] - relu(above) + relu(below)
@@ -58,13 +61,13 @@ def with_outlier_layer(
 
 
 def check_no_repair_among(reading: SeriesColumn, values: Floats) -> None:
-    """Refuse a claim that lets a column take values far enough apart for `predict` to repair."""
+    """Refuse a claim if a column's `values` differ enough for `predict` to replace an outlier."""
     if np.nanmax(values) - np.nanmin(values) > (reading.wild_jump or np.inf):
         raise _repair_error(reading)
 
 
 def check_no_repair_near(origin: Origins, column: int, radius: Floats) -> None:
-    """Refuse to vary one origin's window by this radius if a repaired column could then jump."""
+    """Refuse a claim if moving a window by `radius` could make `predict` replace an outlier."""
     layout, stack = origin.layout, origin.stack
     reading, reach = layout.readings[column], radius[layout.entries.columns == column].max()
     given = stack.given[stack.firsts[origin.owners[0]] :][: origin.lengths[0], column]

@@ -1,4 +1,4 @@
-"""Puts series of different sizes on one scale, by a transform and a unit of error."""
+"""Makes series of different sizes comparable, by a log transform and by scaling their errors."""
 
 from dataclasses import dataclass, replace
 from typing import final
@@ -20,9 +20,10 @@ _OF_DEVIATION = 0.1  # so that a series that repeats exactly still has a unit
 @final
 @dataclass(frozen=True)
 class TargetScaling:
-    """The target's transform, `log(y + shift)` or none, and the unit of its errors.
+    """The target's transform, `log(y + shift)` or none, and the scale of its forecast errors.
 
-    An origin's unit is the mean size of the seasonal changes in its window, after the transform.
+    A forecast's errors are divided by its unit: the mean size of the seasonal changes in its
+    window, after the transform.
     """
 
     shift: float | None
@@ -58,7 +59,10 @@ class TargetScaling:
         return np.abs(history).mean(1) if self.shift is None else np.ones(len(history))
 
     def units(self, history: Floats, lengths: Ints, lag: int) -> Floats:
-        """Return each transformed window's unit. Only its last `lengths` steps are not padding."""
+        """Return the scale of forecast errors for each window: its mean seasonal change, smoothed.
+
+        Only the last `lengths` steps of a window are real, and the rest is padding.
+        """
         window = history.shape[1]
         changes = np.abs(history[:, lag:] - history[:, :-lag], dtype=float) ** self.order
         pairs = np.clip(lengths - lag, 0, max(0, window - lag))

@@ -45,7 +45,7 @@ _INTERMITTENT = 0.3  # past this share of zeros, the median says little, and the
 def set_up(kind: type[Windowed], data: Data, options: Options) -> Setup:
     horizon = whole_number("horizon", 1 if options.horizon is None else options.horizon)
     if options.time is None:
-        raise GlassfoldError("A forecast needs the name of the time column.")
+        raise GlassfoldError("A forecast needs the name of the time column. Give it with --time.")
     table = read_table(data)
     roles = names_in(options.series), names_in(options.known), horizon
     history = History.read(table, target_column(table, options), options.time, options.test, *roles)
@@ -141,7 +141,8 @@ def _fit_task(kind: type[Windowed], history: History, options: Options, horizon:
     window = usual if options.window is None else whole_number("window", options.window)
     if window > longest - 4 and (options.window or not history.naming):
         raise GlassfoldError(
-            f"A window of {window} is too long for {counted(longest, 'training step')}."
+            f"A window of {window} is too long for {counted(longest, 'training step')}. Choose a "
+            "shorter --window, or give a longer series."
         )
     if horizon > (held := history.validation_steps) - 1 and not history.naming:
         raise GlassfoldError(
@@ -150,7 +151,10 @@ def _fit_task(kind: type[Windowed], history: History, options: Options, horizon:
         )
     is_direct = _is_direct(options, history, horizon)
     if season > window and (options.window or not is_direct or 2 * season > room):
-        note(f"The window is shorter than the season of {season} steps: no seasonal baseline.")
+        note(
+            f"The window is shorter than the season of {season} steps, so there is no seasonal "
+            "baseline to compare with. A longer --window gives one."
+        )
     columns = _fit_columns(history, training)
     stand_in = Quantity(columns[0].name, columns[0].origin, 0.0, 1.0)
     cycles, margins = tuple(frequency.cycles(longest)), (0.0,) * horizon
@@ -172,9 +176,10 @@ def _fit_task(kind: type[Windowed], history: History, options: Options, horizon:
 
 
 def _fit_columns(history: History, training: Panel) -> tuple[SeriesColumn, ...]:
-    """Describe each input column from its training values.
+    """Fit the schema of each input column of a forecast to its training values.
 
-    A jump counts as an outlier only in a single series, with no known cause and few zeros.
+    Sudden jumps count as outliers only in a single series, in columns whose future is unknown. The
+    target's do not if it is often zero, or if a column known in advance could explain them.
     """
     columns = np.vstack([series.values for series in training.values()]).T
     has_known = any(spec.role == "known" for spec in history.columns.values())
@@ -202,7 +207,7 @@ def _is_intermittent(ys: Floats) -> bool:
 
 
 def _candidate_shifts(task: Windowed, training: SeriesStack) -> list[float | None]:
-    """Return the transforms to try: none, and a logarithm that is shifted to allow zeros."""
+    """Return the target transforms to try: None for none, or the `shift` of `log(y + shift)`."""
     ys = training.raw[:, 0]
     if not task.is_non_negative or _is_intermittent(ys) or np.nanmax(ys) > LARGEST:
         return [None]
@@ -221,7 +226,10 @@ def _naive_baselines(layout: WindowLayout) -> dict[str, Network]:
 
 
 def _add_domain(task: Windowed, history: History, table: Table, whole: SeriesStack) -> Windowed:
-    """Give the task a domain that holds every cell of the files, and what filled their gaps."""
+    """Return the task with its outlier limits and its domain, the range of each column.
+
+    The domain covers every cell of the training and test files, and the values that filled gaps.
+    """
     tables = [table] if history.separate_test is None else [table, history.separate_test]
 
     def extent(column: int, reading: SeriesColumn) -> tuple[float, float, bool]:
@@ -246,9 +254,9 @@ def _add_domain(task: Windowed, history: History, table: Table, whole: SeriesSta
 
 
 def _add_memory(task: Windowed, whole: SeriesStack) -> Windowed:
-    """Keep what it takes to forecast the next step of each series, from any step of the horizon.
+    """Return the task with the last rows of each series stored, so that it can forecast onward.
 
-    A series of very few rows is not kept, since its name could give someone away.
+    For privacy, a series of very few rows is not stored, since its name could identify someone.
     """
     rows, each = task.window + task.horizon - 1, np.split(whole.values, whole.firsts[1:-1])
     counts = np.bincount(whole.origins().owners, minlength=len(whole.names))

@@ -18,7 +18,7 @@ Smoother = tuple[float, ...]
 
 
 class _States(NamedTuple):
-    """The smoother's states. Index i has the state before step i, or the season's effect on it."""
+    """The Holt-Winters level and trend before each step, and the seasonal effect on that step."""
 
     level: Floats
     trend: Floats
@@ -26,10 +26,10 @@ class _States(NamedTuple):
 
 
 def forecast_by_smoothing(origins: Origins, saved: Mapping[int, Smoother]) -> Floats:
-    """Forecast by exponential smoothing from sorted origins.
+    """Forecast by exponential smoothing from each origin. The origins must be sorted by series.
 
-    Each series is fitted before its first origin, unless `saved` has a smoother under its number,
-    which then runs from the series' first step.
+    Each series is fitted on the steps before its first origin. If `saved` has fitted parameters for
+    its index, those are used instead, from the series' first step.
     """
     layout, forecasts = origins.layout, []
     owners, firsts = np.unique(origins.owners, return_index=True)
@@ -43,9 +43,9 @@ def forecast_by_smoothing(origins: Origins, saved: Mapping[int, Smoother]) -> Fl
 
 
 def smoother_for_last(stack: SeriesStack, owner: int, steps: int) -> Smoother:
-    """Fit a smoother to a series, and return its state before the last `steps`.
+    """Fit Holt-Winters to a series, and return its rates and its state before the last `steps`.
 
-    It takes the place of the earlier steps, which a model file does not keep.
+    That state summarises the earlier steps, which a model file does not keep.
     """
     ys, season = _targets(stack, owner)
     ys = ys[-max(_most_steps(season), steps) :]

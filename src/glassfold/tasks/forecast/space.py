@@ -1,4 +1,4 @@
-"""A forecast's domain for proofs: each column in the range that its file had, at one date."""
+"""Builds the input domain over which a forecast is verified: each column within its range."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -32,7 +32,7 @@ from glassfold.verification.graphs import blank
 
 
 def _field_mask(task: Windowed, entries: Bools | slice = slice(None)) -> Bools:
-    """Return a mask of the span's steps × the columns, true where one of `entries` reads."""
+    """Return a steps × columns mask of the cells that these `entries` of the input vector read."""
     steps, columns, _ = (part[entries] for part in task.layout.entries)
     count = len(task.readings)
     mask = np.zeros((task.layout.span, count), bool)
@@ -74,7 +74,7 @@ def _check_alike(models: Sequence[Windowed]) -> None:
 
 
 def _check_same_windows(models: Sequence[Windowed], data: Data, rows: Ints, values: Floats) -> None:
-    """Refuse rows for which the models, each with its own memory, read different windows."""
+    """Refuse rows for which two models' inputs differ, since each adds its own stored history."""
     is_field = _field_mask(models[0])
     for other in models[1:]:
         forecast_rows = ForecastRows.of(other, data)
@@ -89,7 +89,7 @@ def _check_same_windows(models: Sequence[Windowed], data: Data, rows: Ints, valu
 
 
 def _check_no_repairs(models: Sequence[Windowed], given: Floats) -> None:
-    """Refuse if `predict` could repair an outlier in the domain, or in the data rows `given`."""
+    """Refuse a proof if `predict` could replace an outlier in the domain or in the rows `given`."""
     for task in models:
         for column in task.repaired_columns:
             values = np.append(models[0].extents[column][:2], given[:, column])
@@ -97,7 +97,7 @@ def _check_no_repairs(models: Sequence[Windowed], given: Floats) -> None:
 
 
 def _most_copies(origins: Origins) -> int:
-    """Count the most steps of a window that one cell fills, in a gap or in a short series."""
+    """Return the most steps of a window that repeat one cell, to fill a gap or a short series."""
     raw, rows = origins.stack.raw, origins[:1].rows()[0, : origins.layout.window]
     last_known = np.maximum.accumulate(np.arange(len(raw))[:, None] * ~np.isnan(raw), axis=0)
     each = zip(origins.layout.readings, last_known[rows].T, strict=True)
@@ -105,9 +105,10 @@ def _most_copies(origins: Origins) -> int:
 
 
 def window_space(models: Sequence[Windowed], data: Data | None, row: int | None) -> Space:
-    """Return the space of windows for the data's rows, or else for the next forecast.
+    """Return a forecast's input domain, with the windows of the data's rows as points in it.
 
-    Its last two fields, which are hidden, are the series and the origin.
+    With no data, the point is the window of the next forecast. The last two variables are hidden
+    from the user, and are the series and the forecast origin.
     """
     _check_alike(models)
     task, is_field = models[0], _field_mask(models[0])
@@ -129,7 +130,7 @@ def window_space(models: Sequence[Windowed], data: Data | None, row: int | None)
         rows = positions_of(row, len(requested.keys))
         if not requested.is_usable[rows].any():
             problem = (
-                "No row can be used. As for the last,"
+                "No row can be used. The last one cannot, because"
                 if row is None
                 else f"Row {row} cannot be used:"
             )

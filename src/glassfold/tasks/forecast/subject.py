@@ -27,7 +27,7 @@ _ENTRIES_PROVED = 6000
 
 
 class ForecastRows(NamedTuple):
-    """For each row of a file, the origin from which that row is the task's step ahead."""
+    """For each row of a file, the forecast origin from which it is predicted at `task.step`."""
 
     origins: Origins
     keys: Ints
@@ -89,9 +89,10 @@ def entries_read(task: Windowed) -> Bools:
 
 
 def _features(task: Windowed) -> tuple[Ints, Ints]:
-    """Return each feature's step and column, and each entry's feature.
+    """Group the entries of the input vector into the features that an explanation scores.
 
-    A constant's step is −1. An entry that is not read belongs to no feature.
+    Return each feature's (step, column), and each entry's feature. A constant column's step is −1,
+    and an entry that the forecast does not read belongs to no feature.
     """
     layout, is_read = task.layout, entries_read(task)
     columns = np.minimum(layout.entries.columns, len(task.readings))
@@ -106,13 +107,16 @@ def _features(task: Windowed) -> tuple[Ints, Ints]:
 
 
 def forecast_subject(task: Windowed, net: Network, data: Data) -> Subject:
-    """Return a file's rows as a subject. Each is forecast from earlier rows, so may be blank."""
+    """Prepare a file's rows to be explained or verified, each as a forecast from earlier rows.
+
+    A row's own target may therefore be blank.
+    """
     requested, layout, (cells, groups) = ForecastRows.of(task, data), task.layout, _features(task)
     origins, count = requested.origins, len(task.readings)
     columns = [reading.name for reading in task.readings] + ["calendar"] * bool(task.cycles)
 
     def originals(chosen: Ints) -> Ints:
-        """Return the entry that each one copies to pad a short series' window, or itself."""
+        """Return, for each input, the index of the one it copies as padding, or its own index."""
         subset, entries = origins[chosen], np.arange(layout.dom.size)
         moved = (subset.sources() - subset.lengths[:, None] + task.window)[:, layout.entries.steps]
         widths = np.where(entries < layout.past.size, layout.past.shape[1], layout.given.shape[1])
@@ -120,7 +124,10 @@ def forecast_subject(task: Windowed, net: Network, data: Data) -> Subject:
         return entries[None] + (moved - layout.entries.steps[None]) * (widths * is_reading)[None]
 
     def inputs(chosen: Ints) -> tuple[Floats, Ints]:
-        """Return the inputs and their features. A copied value counts for its original date."""
+        """Return the chosen rows' input vectors, and the feature that each entry is scored under.
+
+        A value that is copied as padding counts for the date that it was copied from.
+        """
         subset = check_size(origins[chosen])
         if subset.lengths.min() >= task.window:
             return subset.inputs(), groups
@@ -181,9 +188,9 @@ def forecast_subject(task: Windowed, net: Network, data: Data) -> Subject:
 
 
 def column_names(task: Windowed) -> tuple[list[str], Ints]:
-    """Return the names that a claim can use, and the name's index for each step and column.
+    """Return the column names that a claim can use, and a steps × columns array of their indices.
 
-    A known column's plain name stands for its future, since its past is no longer a choice.
+    A column known in advance has two names: its own for its future, and "name (past)" for its past.
     """
     names = [reading.name for reading in task.readings]
     which = np.tile(np.arange(len(names)), (task.layout.span, 1))
@@ -192,7 +199,7 @@ def column_names(task: Windowed) -> tuple[list[str], Ints]:
 
 
 def fixed_columns(task: Windowed) -> dict[str, str]:
-    """Return the columns that pick a window, each with the reason why no proof lets it vary."""
+    """Return the time and series columns, each with the message that says why it cannot vary."""
     picks = dict.fromkeys(task.naming, "names the series, and so picks the history that is read")
     picks[task.clock.name] = "is the time, and so picks the window and its calendar"
     return {
@@ -204,7 +211,7 @@ def fixed_columns(task: Windowed) -> dict[str, str]:
 def _amounts(
     task: Windowed, readings: dict[str, SeriesColumn], variation: Variation
 ) -> dict[str, Any]:
-    """Return how far each column moves, under the names that `readings` has."""
+    """Return how far the variation lets each column move, keyed by the names in `readings`."""
     fixed = fixed_columns(task)
     for given, _ in variation.vary:
         if name := name_among(given, fixed):

@@ -71,8 +71,10 @@ class ForecastTask(Windowed):
         return Examples(origins, None, origins.keys)
 
     def features(self, examples: Examples, data: Data) -> list[FeatureValues]:
-        """Return each reading at the step that is forecast. A number counts as outside the domain
-        if it is so there, or anywhere in the window before."""
+        """Return each column's value at the step that is forecast, as a feature for reports.
+
+        A number is marked as outside the domain if it is outside at that step or in the window.
+        """
         origins: Origins = examples.xs
         is_outside = self.outside_domain(origins.stack)
         in_window = self._outside_in_window(origins, is_outside)
@@ -94,7 +96,7 @@ class ForecastTask(Windowed):
         return [feature(*pair) for pair in enumerate(self.readings)]
 
     def _outside_in_window(self, origins: Origins, is_outside: Bools) -> Bools:
-        """Return, by origin and reading, whether any row of the window is outside the domain."""
+        """Return an origins × columns mask of the windows that have a value outside the domain."""
         counts = np.cumsum(np.vstack([np.zeros_like(is_outside[:1]), is_outside]), axis=0)
         firsts, lengths = origins.stack.firsts[origins.owners], np.maximum(origins.lengths, 0)
         ends = np.minimum(firsts + lengths, len(is_outside))
@@ -113,7 +115,7 @@ class ForecastTask(Windowed):
         return origins.forecasts(self.over_steps(net, self.horizon))
 
     def _scorer(self, origins: Origins) -> BacktestScorer:
-        """Return the scorer of backtests from these origins.
+        """Return a scorer for backtests from these origins, with each series' MASE scale.
 
         A series that training did not score is scaled by its steps before the first origin.
         """
@@ -126,8 +128,11 @@ class ForecastTask(Windowed):
         )
 
     def _smoothers(self, origins: Origins) -> dict[int, Smoother]:
-        """Return the saved smoothers of the series whose history is their memory. None is used
-        from an origin within the training file, since it has seen what follows."""
+        """Return the saved Holt-Winters states that can serve these origins, by series index.
+
+        The series must begin with the rows that the model stores, and be forecast only after them,
+        since the state was fitted on the whole training file.
+        """
         stack, saved = origins.stack, dict(zip(self.remembered, self.smoothers, strict=False))
         owners, firsts = np.unique(origins.owners, return_index=True)
         return {
@@ -160,7 +165,7 @@ class ForecastTask(Windowed):
         }
 
     def fan_charts(self, net: Network, examples: Examples) -> list[Fan]:
-        """Return the forecast from the last origin of the worst series, and of some others."""
+        """Return fan charts of the last forecast of the worst series, and of a few others."""
         origins = backtests.thin_origins(backtests.keep_whole_horizons(examples.xs))
         guesses = self._forecasts(net, origins)
         worst = self._scorer(origins).sums(origins, guesses).worst()[:_WORST_SHOWN]
@@ -232,7 +237,7 @@ class ForecastTask(Windowed):
         return dict(zip(self.naming, map(typed, zip(*names, strict=True)), strict=True))
 
     def _with_future(self, panel: Panel, future: Data) -> Panel:
-        """Add the known columns of `future` to the series, after each one's last target."""
+        """Return the series extended over the horizon, with the known columns from `future`."""
         if not self.known:
             note("This model reads no known column, so the future that was given is not used.")
             return panel
@@ -283,7 +288,10 @@ class ForecastTask(Windowed):
             )
 
     def steps_to_review(self, step: int | None, data: Data | None, row: int | None) -> list[int]:
-        """Return `step`, or by default 1. A row after its series' last target has its own step."""
+        """Return the steps ahead to explain or verify: `step` if it is given, and by default 1.
+
+        A row after its series' last known target defaults to its distance from that target.
+        """
         if step is not None or data is None or self.horizon == 1:
             return [1 if step is None else whole_number("step", step)]
         rows = self.placed(data)
@@ -316,7 +324,10 @@ class ForecastTask(Windowed):
         return space.window_space([self, other] if other else [self], data, row)
 
     def default_variation(self) -> Variation | None:
-        """Vary each number a little: by 1% among many series, since no one amount suits all."""
+        """Return a small change to each numeric column, for a report to verify by default.
+
+        With many series it is 1% of each value, since no one amount suits them all.
+        """
         recent = np.vstack([series.values for series in self.remembered.values()]).T
         amounts = {
             reading.name: "1%"

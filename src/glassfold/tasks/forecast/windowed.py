@@ -1,4 +1,4 @@
-"""What a forecast keeps of its training, and how it reads a later file with that."""
+"""The state that a forecast model keeps from training, and how it reads new files with it."""
 
 import math
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ _FEWEST_TO_SCORE = 7
 @final
 @dataclass(frozen=True)
 class Memories:
-    """The last rows of many series, end to end."""
+    """The last training rows of many series, concatenated so that a model can store them."""
 
     names: tuple[Name, ...]
     starts: Fixed
@@ -105,7 +105,7 @@ class Windowed(Trainable, Forecasts, HasDomain, Perturbable):
 
     @cached_property
     def extents(self) -> list[Extent]:
-        """Each column's part of the domain. For a category, it is the indices of its labels."""
+        """Each column's range in the model's domain. For a category, it is of label indices."""
         return [Extent(*extent, allows_missing=False) for extent in self.domain]
 
     def outside_domain(self, stack: SeriesStack) -> Bools:
@@ -121,7 +121,7 @@ class Windowed(Trainable, Forecasts, HasDomain, Perturbable):
         return may_jump if self.repairs_outliers else []
 
     def over_steps(self, net: Network, steps: int) -> Network:
-        """Return the whole network from the input vector to the first `steps` forecasts."""
+        """Extend `net` to forecast at least `steps` ahead, and put the outlier layer first."""
         unfolded, entries = (
             unfold_over_horizon(net, self.layout, steps),
             np.arange(self.layout.dom.size),
@@ -144,7 +144,10 @@ class Windowed(Trainable, Forecasts, HasDomain, Perturbable):
         return usual if self.naming else self.needed
 
     def panel(self, table: Table, is_future: bool = False) -> Panel:
-        """Read a table's series. One with the known columns and no target is the future alone."""
+        """Read a table as regular time series, one for each series name.
+
+        A table with the known columns but no target is taken as the future after training.
+        """
         is_alone = not is_future and bool(self.known) and not table.matches(self.target.name)
         wanted = (r.name for r in self.readings if r.role == "known" or not (is_future or is_alone))
         table.require([self.clock.name, *self.naming, *wanted])
@@ -164,7 +167,7 @@ class Windowed(Trainable, Forecasts, HasDomain, Perturbable):
         return self.frequency.on_clock(self.clock.stamps(table))
 
     def with_memory(self, panel: Panel) -> Panel:
-        """Prepend to each series its stored last rows, if it continues from them."""
+        """Prepend to each series the model's stored training rows, if it continues from them."""
         if new := [format_series_name(name) for name in panel if name not in self.remembered]:
             are = "is" if len(new) == 1 else "are"
             note(f"{len(new):,} of the series {are} new since training: {listed(new, most=4)}.")
@@ -183,7 +186,7 @@ class Windowed(Trainable, Forecasts, HasDomain, Perturbable):
     def stacked(
         self, panel: Panel, keep_from: float = -math.inf, quietly: bool = False
     ) -> SeriesStack:
-        """Lay the series end to end, with outliers replaced before position `keep_from`."""
+        """Concatenate the series in one array, replacing outliers before position `keep_from`."""
         if self.naming:
             panel = {name: series.from_first_target() for name, series in panel.items()}
         before_repair = panel
@@ -209,7 +212,7 @@ class Windowed(Trainable, Forecasts, HasDomain, Perturbable):
                 )
 
     def examples(self, data: Data | Table) -> Examples:
-        """Return each row that has enough history, counting stored rows that it continues."""
+        """Return an example for each row with enough history, counting stored training rows."""
         (table := read_table(data)).require([self.target.name])
         panel = self.panel(table)
         stack = self.stacked(self.with_memory(panel))
@@ -237,12 +240,13 @@ class Windowed(Trainable, Forecasts, HasDomain, Perturbable):
             (resumes,) = self.frequency.format_positions(self.remembered[name].stop)
             other = f", or a file that continues the training file at {resumes}"
         return GlassfoldError(
-            f"This needs {counted(needed, 'step')} with {self.target.name!r}{of_series(name)}"
-            f"{other}. This one has {stop - stack.starts[owner]}."
+            f"A series needs {counted(needed, 'step')} with "
+            f"{self.target.name!r}{of_series(name)}{other}. This one has "
+            f"{stop - stack.starts[owner]}."
         )
 
     def placed(self, data: Data) -> Origins:
-        """Return each row of the file as the origin of a forecast of that row."""
+        """Return, for each row of the file, the origin of a one-step forecast of that row."""
         table = read_table(data)
         stack = self.stacked(self.with_memory(self.panel(table)))
         owners, names, times, _ = RowPlacement.of(
@@ -264,7 +268,7 @@ class Windowed(Trainable, Forecasts, HasDomain, Perturbable):
         return lower, np.maximum(upper, guesses)
 
     def written(self, origin: Origins, values: Floats, first: int = 0) -> list[dict[str, Any]]:
-        """Return a span's values as rows that `predict` takes: the window and any known future."""
+        """Return one forecast's input `values` as the table rows that `predict` would take."""
         dates = origin.dates(-self.window, self.horizon if self.known else 0)
         name = dict(zip(self.naming, origin.stack.names[origin.owners[0]], strict=True))
         at_origin, as_read = values[self.window - 1], origin.values()[0, self.window - 1]

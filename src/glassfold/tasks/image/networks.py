@@ -21,7 +21,7 @@ def mlp(outputs: int) -> Architecture:
 
 
 def cnn(outputs: int, side: int) -> Architecture:
-    """Build a CNN that convolves and pools until a side is under 8.
+    """Build a CNN that convolves and pools until the picture is under 8 pixels a side.
 
     Pooling before the ReLU halves its work.
     """
@@ -36,7 +36,7 @@ def cnn(outputs: int, side: int) -> Architecture:
 
 
 def strided(outputs: int, side: int) -> Architecture:
-    """Build a CNN for proofs: few layers, since intervals widen at each, and no pooling."""
+    """Build a CNN that is easy to verify: no pooling, and few layers, since each loosens bounds."""
     blocks, channels = identity(), 16
     while side >= 8:
         blocks >>= conv(channels, 4, "relu", stride=2, padding=1)

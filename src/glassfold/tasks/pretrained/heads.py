@@ -32,7 +32,7 @@ FINE_TUNING = Recipe(rate=5e-5, weight_decay=0.01, batch_size=32, epochs=3, clip
 @final
 @dataclass(frozen=True)
 class Vector:
-    """The output of a model that picks no one class: an embedding, or a logit for each label."""
+    """Describes the output of a model with no one target: an embedding, or multi-label logits."""
 
     name: str
     outputs: int
@@ -70,7 +70,8 @@ def require_target(target: Target | Vector) -> Target:
     if isinstance(target, Vector):
         raise GlassfoldError(
             f"This model gives {counted(target.outputs, 'number')} for each input, and no one "
-            "answer to score. To learn one, train with it as the network: --net hf:NAME."
+            "answer to score. To predict a target with it, train a model on labelled data with "
+            "--net hf:NAME."
         )
     return target
 
@@ -94,11 +95,14 @@ def predictions(
 
 def check_options(options: Options) -> None:
     if options.is_for_proof:
-        raise GlassfoldError("A pretrained network is too deep to be trained for proof.")
+        raise GlassfoldError(
+            "A pretrained network is too deep to be trained for proof. Leave out --vary and "
+            "--radius."
+        )
     if options.epochs is not None and not options.fine_tune:
         raise GlassfoldError(
-            "A head on a frozen encoder is fitted in one step, so it has no epochs. They are for "
-            "--fine-tune."
+            "With a pretrained network, --epochs needs --fine-tune. Otherwise only a new last "
+            "layer is fitted, in one step, so it has no epochs."
         )
 
 
@@ -109,10 +113,10 @@ def train_new_head(
     options: Options,
     batches: Callable[[Value, Numeric, int], Any] | None = None,
 ) -> Learnt:
-    """Fit a linear head to the encoder's outputs, and then fine-tune if that is asked for.
+    """Fit a linear head to a pretrained encoder's outputs, and fine-tune both if `options` say so.
 
     Fine-tuning starts from that head, which spoils the encoder less than a random one does (Kumar
-    et al., 2022). `batches` makes a source for `fit`, if the inputs must first be converted.
+    et al., 2022). `batches` builds a batch source for `fit`, if the inputs must first be converted.
     """
     target = task.target
     train, validation = (part.known_to(target) for part in parts)

@@ -1,4 +1,4 @@
-"""The image task, for a model that brings its own way of preparing a picture."""
+"""The image task for a pretrained model, which has its own resizing and normalisation."""
 
 import functools
 from collections.abc import Iterator
@@ -64,7 +64,7 @@ class PretrainedImageTask(Trainable, Perturbable):
 
     @staticmethod
     def of(checkpoint: Checkpoint) -> tuple["PretrainedImageTask", Architecture, Pretrained]:
-        """Return the task with no target yet, the normalising layer, and the model after it."""
+        """Import a checkpoint: return its task (no target yet), normalising layer and model."""
         described = read_picture_input(checkpoint)
         given = described or default_picture_input(checkpoint)
         mean, deviation = (np.broadcast_to(part, given.shape[-1]) for part in given[-2:])
@@ -80,7 +80,10 @@ class PretrainedImageTask(Trainable, Perturbable):
         )
 
     def check(self, start: Architecture, model: Pretrained, data: Data | None) -> Agreement:
-        """Compare the model with its source, on made-up pictures and on those of `data`."""
+        """Check that the imported model agrees with the original library's, on sample pictures.
+
+        They are synthetic pictures, and those of `data` if it is given.
+        """
         if not self.is_described:
             return peers.check_pictures(model, None)
         standardise, mode = start.init(model.encoder.dom), "L" if len(self.blank) == 1 else "RGB"

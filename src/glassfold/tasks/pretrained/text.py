@@ -40,7 +40,7 @@ _ONE_TEXT = "The model reads one text for each row, and cannot score a pair of t
 
 
 def _positions(net: Network) -> int | None:
-    """Return how many tokens a network has positions for, if it has a limit."""
+    """Return the most tokens that a network's position embeddings allow, or None if it has none."""
     return min((node.count for _, node in nodes(net) if isinstance(node, Positions)), default=None)
 
 
@@ -67,7 +67,10 @@ class PretrainedTextTask(RowByRow):
         return PretrainedTextTask(target, column, pieces)
 
     def check(self, model: Pretrained, data: Data | None) -> Agreement:
-        """Compare the model with its source, on made-up texts and on those of `data`."""
+        """Check that the imported model agrees with the original library's, on sample texts.
+
+        They are synthetic texts, and those of `data` if it is given.
+        """
         if not self.pieces.described:
             return peers.check_texts(model, None)
         texts = peers.made_up_texts(self.pieces.longest)
@@ -144,7 +147,7 @@ class PretrainedTextTask(RowByRow):
         return 1
 
     def _texts(self, table: Table) -> list[str]:
-        """Return each row's text. A pair or a list is refused, or its `repr` would be read."""
+        """Return each row's text. A cell that holds a pair or a list of texts is an error."""
         table.require([self.column])
         if self.column == "text" and table.matches("text_pair"):
             raise GlassfoldError(f"{table.source} has a column text_pair. {_ONE_TEXT}")

@@ -1,1 +1,1 @@
-"""A model's domain in the user's own columns."""
+"""Describes the inputs that a proof ranges over (the domain), in the user's own columns."""

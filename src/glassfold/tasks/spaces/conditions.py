@@ -39,7 +39,7 @@ def conditions_of(space: Space, where: str | Sequence[str] | None) -> list[Colum
 
 
 def _parse_condition(space: Space, text: str) -> ColumnCondition:
-    """Parse one condition. A column's name or a category may itself contain an operator."""
+    """Parse one condition, such as "age>=60". A name or a category may itself contain a sign."""
     splits = [
         (text[: sign.start()], sign[0], text[sign.end() :]) for sign in _OPERATOR.finditer(text)
     ]
@@ -51,7 +51,7 @@ def _parse_condition(space: Space, text: str) -> ColumnCondition:
     given, sign, values = next(known, splits[0])
     if (column := space.column(given.strip())) in space.unread:
         raise GlassfoldError(
-            f"{column!r} is no input of the model, so it cannot narrow its domain."
+            f"{column!r} is no input of the model, so a --where condition cannot use it."
         )
     field = space.fields[space.columns[column][0]]
     return ColumnCondition(
@@ -77,7 +77,7 @@ def _split_values(field: Field, text: str) -> list[str]:
 
 
 def _extent(field: Field, text: str) -> tuple[float, float]:
-    """Return the range that a value stands for: a date is its whole day, a month all of it."""
+    """Return the range that a typed value means: one number, or a date's whole day or month."""
     first = field.parsed(text)
     if not field.seconds or first == ABSENT or (unit := finest_unit(text.strip())) == "s":
         return first, first
@@ -98,7 +98,8 @@ def _extents(field: Field, text: str) -> list[tuple[float, float]]:
 def _allowed_values(field: Field, sign: str, text: str) -> Variable:
     if not text.strip():
         raise GlassfoldError(
-            f"The condition on {field.column!r} has no value. A blank is 'missing'."
+            f"The condition on {field.column!r} has no value. Put one after the sign, or the word "
+            "missing for a blank cell."
         )
     if sign in ("=", "!="):
         extents = [ends for value in _split_values(field, text) for ends in _extents(field, value)]

@@ -21,10 +21,10 @@ _BLANKS = ("", "missing", "(missing)")
 @final
 @dataclass(frozen=True, eq=False)
 class Field:
-    """One variable of a model's domain, with the means to parse and print its values.
+    """One variable of a model's input domain, with methods to parse and print its values.
 
-    A number's coordinate is the number, and a category's is the index of its label. A date's counts
-    from 1970, in steps of `seconds`.
+    Each value is held as a float, its coordinate: a number as itself, a category as the index of
+    its label, and a date as the time since 1970 in steps of `seconds`.
     """
 
     column: str
@@ -48,7 +48,7 @@ class Field:
 
     @property
     def present(self) -> Variable:
-        """The values that have a place in the order: numbers, or a flag's no and yes."""
+        """The variable's values that can be ordered: numbers, or no and yes, but not blanks."""
         if self.labels:
             places = self.variable.starts
             return Variable.among(places[[self._is_answer(self.labels[int(i)]) for i in places]])
@@ -58,21 +58,21 @@ class Field:
         return category_key(label) in FLAGS if self.is_flag else label != ""
 
     def has_order_at(self, coordinate: float) -> bool:
-        """Tell whether a value, in the domain or not, is a number or a flag's no or yes."""
+        """Tell whether a value can be ordered: a number, a no or a yes, but not "missing"."""
         return (
             self._is_answer(self.labels[int(coordinate)]) if self.labels else coordinate != ABSENT
         )
 
     @property
     def scale(self) -> float:
-        """A number's range; 0 for a category."""
+        """The width of a numeric variable's range, or 0 for a categorical one."""
         return 0.0 if self.labels else float(np.ptp(self.present.ends))
 
     def over(self, variable: Variable) -> "Field":
         return replace(self, variable=variable)
 
     def written(self, coordinate: float) -> Any:
-        """Return a coordinate as the cell that `predict` would read back."""
+        """Convert a value from its internal float to the table cell that `predict` would read."""
         if self.labels:
             label = self.labels[int(coordinate)]
             return int(label) if re.fullmatch(r"0|-?[1-9]\d{0,14}", label) else label or None
@@ -85,10 +85,10 @@ class Field:
         return int(coordinate) if is_whole else float(coordinate)
 
     def places_of(self, text: str) -> list[int]:
-        """Return the indices of the labels that a category typed by the user means.
+        """Return the indices of the labels that match a category that the user typed.
 
-        In quotes it never means a blank, unless it is empty. Without them, a text that could mean
-        two values is refused.
+        The word missing means a blank cell, unless it is in quotes. If the column has both blanks
+        and that word, the unquoted form is refused as ambiguous.
         """
         text, key_of = text.strip(), self.key_of or self._loosely
 
@@ -112,7 +112,7 @@ class Field:
         return FLAGS.get(level, level) if self.is_flag else level
 
     def parsed(self, text: str) -> float:
-        """Return the coordinate of a number or a date that the user typed."""
+        """Parse a number or a date that the user typed, as this variable's internal float."""
         if text_key(text) in _BLANKS[1:]:
             return ABSENT
         cells = Cells.of(self.column, [text.strip()], "the condition")

@@ -1,4 +1,4 @@
-"""A model's input domain as named fields, with some rows that lie in it."""
+"""A model's input domain as named variables, with some data rows as points in it."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -32,10 +32,9 @@ def name_among(given: object, names: Iterable[str]) -> str | None:
 @final
 @dataclass(frozen=True, eq=False)
 class Space:
-    """A model's input domain in the user's columns, with some rows of it.
+    """A model's input domain in the user's columns, with some `rows` as points in it.
 
-    The rows come from data, with their row `numbers`. If that is empty, they are made-up typical
-    rows.
+    `numbers` has those rows' numbers in the data file. If it is empty, the rows are synthetic.
     """
 
     fields: tuple[Field, ...]
@@ -57,7 +56,7 @@ class Space:
 
     @cached_property
     def columns(self) -> dict[str, list[int]]:
-        """The indices of each column's fields."""
+        """The indices into `fields` of each column's variables; a forecast has one per step."""
         indices: dict[str, list[int]] = {}
         for i, each in enumerate(self.fields):
             if each.is_shown:
@@ -70,13 +69,13 @@ class Space:
         return [*self.columns, *self.aliases, *self.unread]
 
     def column(self, given: object) -> str:
-        """Return the model's spelling of a column's name. The column may be `unread`."""
+        """Return the model's spelling of a column's name, even if the column is not an input."""
         if (name := name_among(given, self.names)) is None:
             raise unknown("input of this model named", given, self.columns)
         return self.aliases.get(name, name)
 
     def free_column(self, given: object) -> str:
-        """Return the column that a claim lets vary, unless a proof could not follow it."""
+        """Return the model's name for a column that a claim varies, or raise if it cannot vary."""
         if name := name_among(given, self.refusals):
             raise GlassfoldError(self.refusals[name])
         return self.column(given)

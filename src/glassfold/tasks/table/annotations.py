@@ -1,4 +1,4 @@
-"""Adds intervals, reasons, flags and ids to a table's predictions."""
+"""Adds intervals, reason codes, warning flags and id columns to a table's predictions."""
 
 from dataclasses import replace
 from typing import Any
@@ -71,10 +71,10 @@ def with_reasons(
     cells: dict[str, Cells],
     most: int,
 ) -> Predictions:
-    """Add each row's reasons: the `most` largest of the scores that `explain` gives.
+    """Add each row's reason codes: the `most` columns with the largest attribution scores.
 
-    For a quantity they are those that move it most either way. For a class they are those that
-    speak for the decision, or against the favourable class if there is one, and are positive.
+    For a quantity, scores of either sign count. For a class, only those count that support the
+    decision, or that speak against the favourable class if one was named.
     """
     from glassfold.tasks.table.reason_scores import score_columns  # it loads the explainers
 

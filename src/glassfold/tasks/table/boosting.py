@@ -18,7 +18,10 @@ _LEAF = _NO_SET = -1
 
 
 def rank_categories(entries: Entries, sizes: list[int]) -> Floats:
-    """Return each token value's rank by frequency, as tokens × values. An unseen one is NaN."""
+    """Rank the categories of each categorical input by frequency, as inputs × categories.
+
+    A category that no row has gets NaN.
+    """
     codes = np.full((len(sizes), max(sizes, default=0)), np.nan, np.float32)
     for ranks, tokens in zip(codes, entries.tokens.T, strict=True):
         counts = np.bincount(tokens)
@@ -28,7 +31,10 @@ def rank_categories(entries: Entries, sizes: list[int]) -> Floats:
 
 
 def design_matrix(entries: Entries, codes: Floats) -> Floats:
-    """Return the trees' input. Category codes come first, so scikit-learn does not recode them."""
+    """Return the trees' input matrix: each category's code from `codes`, and then the numbers.
+
+    The categories come first, so that scikit-learn does not recode them.
+    """
     return np.hstack([codes[np.arange(len(codes))[None], entries.tokens], entries.numbers])
 
 
@@ -112,9 +118,9 @@ def on_one_core() -> AbstractContextManager[object]:
 def fit_trees(
     estimator: Any, xs: Floats, codes: Floats, ys: np.ndarray, weights: Floats | None
 ) -> Trees:
-    """Fit a scikit-learn estimator, and copy its trees.
+    """Fit a scikit-learn boosting estimator, and copy its trees into plain arrays.
 
-    Their arrays are not a public interface, so the copy is checked against the original.
+    scikit-learn's tree arrays are private, so the copy's predictions are checked against its own.
     """
     estimator.set_params(categorical_features=np.arange(xs.shape[1]) < len(codes))
     with on_one_core():
@@ -127,9 +133,9 @@ def fit_trees(
 
 
 def anonymise_thresholds(trees: Trees, entries: Entries) -> Trees:
-    """Move each threshold that equals a row's value to halfway to the next value.
+    """Move each split threshold that equals a training value halfway to the next value.
 
-    That splits the rows alike, and the model file does not give the value away.
+    The training rows are split as before, and the model file does not give the value away.
     """
     xs = design_matrix(entries, trees.codes.array)
     column, _, _, set_, _ = trees.nodes.array.T
@@ -169,6 +175,6 @@ def fit_baseline(
 
 
 def predict(trees: Trees, target: Target, entries: Entries) -> Floats:
-    """Return the trees' outputs in the form that a network would give them."""
+    """Return the boosted trees' predictions as a network gives them: logits, or the quantity."""
     sums = trees(entries)
     return sums * [[-0.5, 0.5]] if target.outputs == 2 else sums

@@ -1,4 +1,4 @@
-"""A table's preprocessing as a term, so that a model can be read from its raw columns onward."""
+"""Builds a table's preprocessing from network layers, so that proofs and explanations cover it."""
 
 from collections.abc import Mapping
 
@@ -22,12 +22,12 @@ _ramp = activation("ramp")
 def build_preprocessing(
     numbers: Floats, edges: list[Floats], known: list[int], usual: Mapping[int, tuple[float, float]]
 ) -> Architecture:
-    """Build the preprocessing that turns `(numbers, token, …)` into one vector.
+    """Build the layer that encodes a table's numbers and category indices as one vector.
 
-    A number is standardised, and also says how far it has come through each of its bins (a
-    piecewise-linear encoding; Gorishniy, Rubachev and Babenko, 2022). A token is one-hot, and all
-    zeros if it is past the `known` ones.
-    `usual` has the middle and the reach of the usual values, for each column with outliers.
+    A number is standardised, and also encoded piecewise linearly between its bin `edges`
+    (Gorishniy, Rubachev and Babenko, 2022). A category is one-hot, or all zeros if its index is not
+    below its count in `known`. For each column with outliers, `usual` has the middle of its usual
+    values and their greatest distance from it.
     """
     plain = [column for column in range(numbers.shape[1]) if column not in usual]
     binned = [column for column, cuts in enumerate(edges) for _ in cuts[1:]]
@@ -53,9 +53,10 @@ def build_preprocessing(
 
 
 def _encode_with_outliers(x: Wire, usual: np.ndarray) -> list[Wire]:
-    """Return `x` standardised by its usual values, within ±1, and an outlier flag for each side.
+    """Encode a number that has outliers: standardised, with a high and a low outlier flag.
 
-    From ±2 to where the outliers begin, the flag rises and the number sinks to its mean.
+    `x` is scaled so that its `usual` values lie within ±1. Between ±2 and the outlier limit, the
+    flag rises from 0 to 1 and the number fades to its mean.
     """
     mean, spread = moments(usual)
     above, below = _ramp((x - 2) / (OUTLIER_FACTOR - 2)), _ramp((-x - 2) / (OUTLIER_FACTOR - 2))
@@ -64,7 +65,7 @@ def _encode_with_outliers(x: Wire, usual: np.ndarray) -> list[Wire]:
 
 
 def one_hot_codes(numbers: np.ndarray, coded: list[int]) -> Architecture:
-    """Build a layer that replaces each `coded` column by a flag for each common value."""
+    """Build a layer that one-hot encodes the common values of the `coded` numeric columns."""
     plain = [column for column in range(numbers.shape[1]) if column not in coded]
 
     def one_hot_codes(x: Wire) -> Wire:
@@ -81,7 +82,7 @@ def one_hot_codes(numbers: np.ndarray, coded: list[int]) -> Architecture:
 
 
 def bin_edges(column: np.ndarray, ys: np.ndarray, target: Target) -> np.ndarray:
-    """Return where a decision tree on this column alone would cut it. Few rows give no cuts."""
+    """Return a column's bin edges, from a decision tree on it alone. Too few rows give none."""
     from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
     bins = min(MOST_BINS, len(column) // ROWS_PER_BIN)

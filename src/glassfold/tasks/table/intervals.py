@@ -41,7 +41,7 @@ class ConformalIntervals:
         origin: float,
         ambiguity: Callable[[Ints], Floats] | None = None,
     ) -> "ConformalIntervals":
-        """Fit intervals to the `guesses` of a network that did not train on these rows.
+        """Fit intervals to a network's predictions (`guesses`) on rows it did not train on.
 
         If that network is one member of an ensemble, `ambiguity` gives, for some of the rows, how
         much less squared error the whole ensemble has.

@@ -1,4 +1,7 @@
-"""Lays out a table's columns as its network's input, `(numbers, token, token, …)`."""
+"""Lays out a table's columns as its network's input: a vector of numbers, then tokens.
+
+A token is an integer index, such as that of a category or of a date's month.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -25,7 +28,10 @@ STAND_INS = 32
 
 
 class Entries(NamedTuple):
-    """Rows of the network's input as two matrices. The numbers are the first entries."""
+    """A table's encoded rows as two matrices: the numbers, and the tokens (category indices).
+
+    An entry is one column of either matrix. Entries are counted through the numbers first.
+    """
 
     numbers: Floats
     tokens: Ints
@@ -42,7 +48,7 @@ class Entries(NamedTuple):
 class Layout:
     """A table's input columns, and where each lies in the network's input.
 
-    An entry of the input is one number or one token. A column may have several.
+    An entry of the input is one number or one token (category index). A column may have several.
     """
 
     columns: tuple[Column, ...]
@@ -68,8 +74,8 @@ class Layout:
         columns = [*filter(None, map_with_progress(inferred, names, "finding what each column is"))]
         if not columns:
             raise GlassfoldError(
-                f"{train.source} has no column to predict {target!r} from. "
-                "To learn from free text, name its column as the text."
+                f"{train.source} has no column to predict {target!r} from. To learn from free "
+                "text, name its column with --text."
             )
         if pooled := [c.name for c in columns if isinstance(c, CategoryColumn) and c.has_unnamed]:
             note(
@@ -87,7 +93,10 @@ class Layout:
         return map(table.column, self.names)
 
     def covering(self, table: Table) -> "Layout":
-        """Widen the domain until it holds every row of the table. No prediction changes."""
+        """Return the layout with each column's domain (allowed values) widened to cover the table.
+
+        No prediction changes.
+        """
         pairs = zip(self.columns, self.cells(table), strict=True)
         return Layout(tuple(column.covering(cells) for column, cells in pairs))
 
@@ -95,7 +104,7 @@ class Layout:
         return self.encode_cells(self.cells(table), len(table), dtype)
 
     def encode_cells(self, cells: Iterable[Cells], rows: int, dtype: Float) -> Value:
-        """Encode the cells a column at a time, to save memory."""
+        """Encode the cells as the network's input, a column at a time to save memory."""
         numbers, tokens = np.empty((rows, len(self.numeric)), dtype), []
         places = iter(numbers.T)
         with long_work() as show:
@@ -109,17 +118,17 @@ class Layout:
 
     @cached_property
     def numeric(self) -> list[int]:
-        """The indices of the columns that are encoded with a number."""
+        """The indices of the number and date columns, which each give the network one number."""
         return [i for i, c in enumerate(self.columns) if not isinstance(c, CategoryColumn)]
 
     @cached_property
     def sizes(self) -> list[int]:
-        """The number of values of each token."""
+        """The number of possible values of each categorical input (token)."""
         return [count for column in self.columns for count in column.token_counts]
 
     @property
     def known_sizes(self) -> list[int]:
-        """The number of values of each token that training can see, so without "unknown"."""
+        """Each categorical input's number of values, less any "unknown" that no row trains."""
         return [
             count - (isinstance(column, CategoryColumn) and not column.pools_rare)
             for column in self.columns
@@ -132,7 +141,7 @@ class Layout:
 
     @cached_property
     def owners(self) -> Value:
-        """The column that each entry comes from, in the shape of the input."""
+        """The index of the table column behind each network input, structured like the input."""
         tokens = [i for i, column in enumerate(self.columns) for _ in column.token_counts]
         return (*([np.array(self.numeric)] if self.numeric else []), *tokens)
 
@@ -143,7 +152,8 @@ class Layout:
     def stand_ins(self, xs: Value) -> Any:
         """Return synthetic typical rows: each column's quantiles, shuffled independently.
 
-        So the model file holds no real row and no rare number.
+        They are saved in place of training rows, so the model file holds no real row or rare
+        number.
         """
         entries, owner = (
             [*(xs[0].T if self.numeric else []), *xs[bool(self.numeric) :]],
@@ -163,7 +173,7 @@ class Layout:
         return tuple(tuple(map(tuple, part.tolist())) for part in parts)
 
     def outlier_columns(self) -> dict[int, tuple[float, float]]:
-        """Return the usual middle and reach of each number that has outliers, by its index."""
+        """Return the centre and half-width of the usual values of each input with outliers."""
         return {
             i: (column.usual[0] - column.origin, column.usual[1])
             for i, column in enumerate(self.columns[at] for at in self.numeric)
@@ -171,7 +181,7 @@ class Layout:
         }
 
     def binned(self) -> "Layout":
-        """Return the layout for a binned network, which clips outliers and does not flag them."""
+        """Return the layout for a network that bins numbers, so outliers are just clipped."""
         return Layout(
             tuple(
                 replace(c, has_wild=False, is_clipped=True) if isinstance(c, NumberColumn) else c

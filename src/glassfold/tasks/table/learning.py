@@ -28,16 +28,25 @@ def bagged_name(options: Options) -> str | None:
     name = net if isinstance(net, str) and net in BAGGED else None
     if options.is_for_proof and (name or options.weight is not None):
         what = f"the {name} network" if name else "weights"
-        raise GlassfoldError(f"Training for proof, with vary or radius, does not go with {what}.")
+        raise GlassfoldError(
+            f"Training for proof, with vary or radius, does not go with {what}. Use --net mlp with "
+            "no --weight, or leave out --vary and --radius."
+        )
     if not name and (options.increasing or options.decreasing):
-        raise GlassfoldError("Only the ensemble and additive networks can be made monotone.")
+        raise GlassfoldError(
+            "Only the ensemble and additive networks can be made monotone. Choose one of them "
+            "with --net, or leave out --increasing and --decreasing."
+        )
     return name
 
 
 def members_folds(
     target: Target, ys: np.ndarray, given: int, blocks: Rows | None, seed: int
 ) -> list[Fold]:
-    """Return each member's fold. If `given` last rows are for validation, all hold those out."""
+    """Return the training and held-out rows of each ensemble member, as in cross-validation.
+
+    If `given` is not 0, every member holds out the last `given` rows, the user's validation set.
+    """
     if given:
         return [Fold(*np.split(np.arange(len(ys)), [len(ys) - given]))] * MEMBERS
     fold = assign_folds(len(ys), ys if isinstance(target, Classes) else None, seed, MEMBERS, blocks)

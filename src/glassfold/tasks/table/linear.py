@@ -1,4 +1,4 @@
-"""The linear baseline of a table. Its categories are sparse, so they may be many."""
+"""Fits a table's linear baseline, with sparse one-hot columns so that categories may be many."""
 
 import numpy as np
 

@@ -33,7 +33,7 @@ def described(column: Column) -> dict[str, Any]:
 
 
 def trial_inputs(columns: Sequence[Column], numbers: Floats) -> dict[str, np.ndarray]:
-    """Make raw inputs to test an export, from rows of the network's numbers. Some are missing."""
+    """Make raw column values to test an ONNX export, from encoded `numbers`, with some missing."""
     encoded, rows, raw = iter(np.transpose(numbers)), np.arange(len(numbers)), {}
     for column in columns:
         if isinstance(column, CategoryColumn):
@@ -76,7 +76,10 @@ def from_columns(g: "OnnxBuilder", columns: Sequence[Column]) -> Value:
 
 
 def _calendar(g: "OnnxBuilder", days: str) -> list[str]:
-    """Return the month, weekday and hour. Days count from 1 March 0000, so none is negative."""
+    """Add ONNX nodes that compute the month, weekday and hour from days since 1970.
+
+    They count from 1 March of the year 0, so that no number is negative.
+    """
     seconds = g.Add(g.Cast(g.Round(g.Mul(days, np.float64(86_400))), to=WHOLE), 719_468 * 86_400)
     day = g.Div(seconds, 86_400)
     of_era = g.Mod(day, 146_097)  # the calendar repeats every 400 years

@@ -1,4 +1,4 @@
-"""Turns a variation of a table's columns into a neighbourhood of its network's input."""
+"""Turns the changes allowed in a table's columns into a region around its network's input."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -26,10 +26,10 @@ from glassfold.verification.inputs import Neighbourhood
 def usual_table_variation(
     columns: Sequence[Column], typical: tuple[tuple[float, ...], ...]
 ) -> Variation | None:
-    """Return the default variation, from `typical` rows of the network's numbers.
+    """Return a small change to each numeric column, for a report to verify by default.
 
-    A step of a whole number may be large, so it keeps to their range: no count turns negative, and
-    no rating leaves its scale.
+    It is sized from the `typical` rows. A whole number moves by at least 1, so it is kept within
+    their range: no count turns negative, and no rating leaves its scale.
     """
     numeric = (column for column in columns if not isinstance(column, CategoryColumn))
     pairs = zip(numeric, np.transpose(typical), strict=False)
@@ -42,9 +42,10 @@ def usual_table_variation(
 def table_perturbation(
     columns: Sequence[Column], owners: Value, known: list[int], variation: Variation
 ) -> Perturbation:
-    """Return the perturbation that a variation makes of a table network's input.
+    """Translate the changes allowed in a table's columns into a region around the network's input.
 
-    `owners` has the column of each entry, and `known` each token's number of known values.
+    `owners` has the column of each input, and `known` each categorical input's number of known
+    values.
     """
     amounts: dict[str, Any] = {
         c.name: variation.radius
@@ -53,7 +54,10 @@ def table_perturbation(
     }
     amounts |= variation.by_column([column.name for column in columns])
     if not amounts:
-        raise GlassfoldError("This model reads no number for a radius to move. Vary a column.")
+        raise GlassfoldError(
+            "This model reads no number for a radius to move. Vary a categorical column instead, "
+            "with --vary COLUMN=any."
+        )
     for column in (column for column in columns if column.name in amounts):
         if isinstance(column, DateColumn):
             raise GlassfoldError(f"{column.name!r} is a date. Only numbers and categories vary.")
@@ -93,7 +97,7 @@ def table_perturbation(
         return mask
 
     def readable(x: Value, centre: Value, _: Picture) -> dict[str, Any]:
-        """Write the cells in which an input differs from its row."""
+        """Return the cells, by column name, in which the input `x` differs from `centre`."""
         row: dict[str, Any] = {}
         for i, new, old in zip(
             numbers, x[0] if numbers else (), centre[0] if numbers else (), strict=True
@@ -106,7 +110,7 @@ def table_perturbation(
         return row
 
     def outside(row: dict[str, Any]) -> list[str]:
-        """Name the columns of a written row that hold a number outside the model's domain."""
+        """Return the varied columns whose number in this row is outside the model's domain."""
         return [
             column.name
             for column in columns

@@ -1,4 +1,4 @@
-"""The scores by which the reasons beside a table's predictions are ranked."""
+"""Computes the attribution scores that rank the reason codes of a table's predictions."""
 
 import numpy as np
 

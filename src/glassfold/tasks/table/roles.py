@@ -32,7 +32,7 @@ _CLASHES = [
 @final
 @dataclass(frozen=True, repr=False)
 class Roles:
-    """The columns that each option names, as the table spells them."""
+    """The columns that the user named in each training option, such as `ignore` or `weight`."""
 
     ignore: tuple[str, ...] = ()
     id: tuple[str, ...] = ()
@@ -139,7 +139,9 @@ def with_decision(target: Target, options: Options) -> Target:
         return target
     costs = None if options.costs is None else _costs(options.costs)
     if costs and options.threshold is not None:
-        raise GlassfoldError("The costs set the threshold, so give only one of the two.")
+        raise GlassfoldError(
+            "The costs set the threshold, so give only one of --costs and --threshold."
+        )
     threshold = costs[0] / sum(costs) if costs else options.threshold
     if threshold is not None and not 0 < _number(threshold) < 1:
         raise GlassfoldError(f"The threshold is a probability between 0 and 1, not {threshold!r}.")

@@ -19,7 +19,7 @@ _MANY_CELLS = 2**21  # with more cells than this, the baselines take seconds
 
 
 def choose_head(target: Target, options: Options) -> Architecture:
-    """Return the layers after the preprocessing, for a network that is not bagged."""
+    """Return the layers after the preprocessing, for any network but "ensemble" and "additive"."""
     return resolve_network(options.net, {"mlp": mlp}, target.outputs, "table")
 
 

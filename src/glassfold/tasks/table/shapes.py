@@ -1,4 +1,4 @@
-"""Reads off the shape functions of an additive network, by running it."""
+"""Computes an additive network's shape functions (each input's effect), by running it."""
 
 import calendar
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class _Entry(NamedTuple):
 @final
 @dataclass(frozen=True)
 class Terms:
-    """Where an additive network's shapes bend, and which entries it pairs."""
+    """The structure of an additive network: each number's bin edges, and the interacting pairs."""
 
     knots: tuple[tuple[float, ...], ...]  # of each number
     pairs: tuple[tuple[int, int], ...]
@@ -39,9 +39,9 @@ class Terms:
 def shapes_of(
     net: Network, target: Target, layout: Layout, terms: Terms, average: Floats
 ) -> list[ShapeFunction]:
-    """Return each shape: what its entries add to the output, with the others at their average.
+    """Return the shape functions: what each input or pair adds, with the rest at their average.
 
-    Of several classes, the positive one is shown, or else the first.
+    For a classifier they are of the positive class, or of the first class if there is none.
     """
     outputs = explained(target, net[1:])
     output = (target.positive_class or 0) if isinstance(target, Classes) else 0

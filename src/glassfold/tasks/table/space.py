@@ -1,4 +1,4 @@
-"""A table model's domain, as fields that a proof can range over."""
+"""Builds the input domain over which a table model is verified, with a variable for each column."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -33,7 +33,7 @@ class Inputs(NamedTuple):
 
 
 class _ReadColumn(NamedTuple):
-    """One column of the data, as all the models that have it read it."""
+    """One data column as a variable of the domain, with its value in each row."""
 
     field: Field
     values: Floats  # the field's coordinate in each row
@@ -41,7 +41,7 @@ class _ReadColumn(NamedTuple):
 
 
 def unnamed_label(*columns: CategoryColumn) -> str:
-    """Return a text that stands for all the values that these columns have no name for."""
+    """Return a label for "any other category" that is not a category of any of these columns."""
     label = OTHER
     while any(column.place_of(label) >= 0 for column in columns):
         label += "*"
@@ -49,7 +49,7 @@ def unnamed_label(*columns: CategoryColumn) -> str:
 
 
 def _spellings(columns: Sequence[CategoryColumn]) -> list[str]:
-    """List enough texts to show every way in which the models together can read a cell."""
+    """List sample spellings of the categories, to cover each way the models may read a cell."""
     names = [name for column in columns for name in (*column.names, *column.rare)]
     names.append(unnamed_label(*columns))
     if len(columns) == 1:
@@ -62,10 +62,10 @@ def _spellings(columns: Sequence[CategoryColumn]) -> list[str]:
 def _read_category(
     columns: Sequence[CategoryColumn], cells: Sequence[Cells], typical: Floats
 ) -> _ReadColumn:
-    """Return a categorical column's field, and its rows' values.
+    """Return a categorical column as a variable of the domain, with its value in each row.
 
-    A label stands for all the texts that each model reads as one value. The domain has those that
-    are in the first model's, and the rows may bring more.
+    `columns` has each model's schema for it. Texts share a label if no model tells them apart. The
+    domain has the first model's categories, and the rows may add labels outside it.
     """
     first, labels = columns[0], dict[tuple[Any, ...], str]()
 
@@ -103,10 +103,13 @@ def _read_category(
 
 
 def _read_number(columns: Sequence[Any], cells: Sequence[Cells], typical: Floats) -> _ReadColumn:
-    """Return the field and the rows' values of a number, or of a date in days or seconds."""
+    """Return a number or date column as a variable of the domain, with its value in each row."""
     first = columns[0]
     if first.range is None:
-        note("This model was saved without its training ranges, so each is cut to its middle 97%.")
+        note(
+            "This model was saved without its training ranges, so the domain has only the middle "
+            "97% of each column's training values."
+        )
     readings = [column.read(its_cells) for column, its_cells in zip(columns, cells, strict=False)]
     if not cells:
         _check_same_conventions(first, columns[-1])
@@ -130,7 +133,7 @@ def _read_number(columns: Sequence[Any], cells: Sequence[Cells], typical: Floats
 
 
 def _check_same_conventions(column: NumberColumn | DateColumn, other: Any) -> None:
-    """Refuse two models that would take one text, such as 1.234 or 04/03/2020, for two values."""
+    """Refuse to compare two models that read a text such as 1.234 or 04/03/2020 differently."""
     if isinstance(column, DateColumn):
         example, option, is_declared = "04/03/2020", "--dates", conventions().day_first is not None
         differ = {column.day_first, other.day_first} == {True, False}
@@ -155,7 +158,10 @@ def _check_alike(column: Column, other: Column) -> None:
 def _entries(
     column: Column, place: int, tokens: Ints | None, fields: list[Field], ties: list[Tie]
 ) -> tuple[list[Entry], list[Entry]]:
-    """Return a column's numbers and tokens. A date's calendar is added to `fields` and `ties`."""
+    """Return a column's numeric and categorical network inputs, as functions of domain variables.
+
+    A date's month, weekday and hour are appended to `fields`, and linked to the date in `ties`.
+    """
     field = fields[place]
     if isinstance(column, CategoryColumn):
         assert tokens is not None
@@ -192,7 +198,7 @@ def _encoder(layout: Layout, of_columns: list[tuple[list[Entry], list[Entry]]]) 
 
 
 def _readers(models: Sequence[Inputs]) -> dict[str, list[tuple[int, int]]]:
-    """For each column of the data, list the models that read it, each with the column's place."""
+    """Map each column name to the models that read it, as pairs of model index and column index."""
     first = models[0].layout.names
     readers = {name: [(0, place)] for place, name in enumerate(first)}
     for model, (layout, _) in enumerate(models[1:], 1):

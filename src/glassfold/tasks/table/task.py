@@ -58,9 +58,10 @@ if TYPE_CHECKING:
 @final
 @dataclass(frozen=True)
 class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Perturbable):
-    """Predicts a column of a table.
+    """The task of predicting one column of a table from the others.
 
-    The network's input is `(numbers, token, token, …)`, with the numbers in their own units.
+    The network's input is `(numbers, token, token, …)`: a vector of numbers in their own units, and
+    then the index of each category.
     """
 
     name = "table"
@@ -121,7 +122,10 @@ class TableTask(rows.RowByRow, Tabular, GivesReasons, HasShapes, HasDomain, Pert
     def with_baselines(
         self, layout: Layout, fitted: Examples, chosen_by: Examples, train: Examples, seed: int
     ) -> tuple[TableTask, dict[str, Network]]:
-        """Return the task with its stand-in rows and boosted trees, and the other baselines."""
+        """Fit the baselines, and return the updated task and the baselines that are networks.
+
+        The task keeps the boosted trees, and synthetic rows that stand in for the training data.
+        """
         from glassfold.tasks.table.setting_up import fit_baselines
 
         rivals, trees = fit_baselines(self.target, layout, fitted, chosen_by, train, seed)

@@ -1,4 +1,4 @@
-"""A table model's stand-in rows, read back as values of its columns."""
+"""Decodes the synthetic typical rows that a table model stores into values of its columns."""
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from glassfold.tasks.table.layout import Layout
 
 
 def typical_values(layout: Layout, stand_ins: Floats, place: int) -> Floats:
-    """Return one column of the stand-ins: tokens, numbers or days, with NaN for what is missing."""
+    """Return one column of the synthetic rows, as category indices, numbers or days, or NaN."""
     column, entries = layout.columns[place], stand_ins[:, layout.flat_owners == place]
     if isinstance(column, CategoryColumn):
         return entries[:, 0]

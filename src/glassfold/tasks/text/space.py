@@ -1,4 +1,4 @@
-"""The texts that one text becomes when words are swapped for their listed substitutes."""
+"""Builds the set of texts that word substitutions can make of one text, for verification."""
 
 import functools
 import itertools
@@ -51,7 +51,10 @@ def substitutes_of(vary: Any, column: str, by_cluster: bool) -> Substitutes:
         for original in words:
             substitutes.setdefault(original, {original: None}).update(others)
     if not substitutes:
-        raise GlassfoldError("No substitution is listed.")
+        raise GlassfoldError(
+            "No substitution is listed in --vary. List each word with its substitutes, as in "
+            "'good: fine, great'."
+        )
     return {original: list(others) for original, others in substitutes.items()}
 
 
@@ -67,9 +70,10 @@ def text_space(
     vocabulary: Vocabulary,
     is_bag: bool,
 ) -> Space:
-    """Return a space with a field for each word, whose first label is the word itself.
+    """Return the domain of a text's word substitutions, with a variable for each word.
 
-    A bag's token for a pair of words follows from two fields, so it is tied to them.
+    Each variable's first value is the original word. In a bag-of-words model, each bigram is a
+    hidden variable that is determined by its two words.
     """
     choices = [substitutes.get(word, [word]) for word in words]
     fields = [

@@ -54,7 +54,9 @@ class TextTask(RowByRow, SwapsWords):
     @classmethod
     def set_up(cls, data: Data, options: Options) -> Setup:
         if options.text is None:
-            raise GlassfoldError("The text task needs the name of the text column.")
+            raise GlassfoldError(
+                "The text task needs the name of the text column. Give it with --text."
+            )
         target, *tables = split_table(data, options)
         cells = tables[0].column(options.text)
         if cells.name == target.name:
@@ -69,8 +71,8 @@ class TextTask(RowByRow, SwapsWords):
             raise GlassfoldError(f"The text column {cells.name!r} is empty in every training row.")
         if not task.vocabulary.words:
             raise GlassfoldError(
-                f"No word of column {cells.name!r} is in three training rows, and a model keeps no "
-                "rarer word. Give more rows."
+                f"No word of column {cells.name!r} is in three training rows or more, and for "
+                "privacy a model keeps no rarer word. Give more rows."
             )
         head = resolve_network(options.net, named_networks(), target.outputs, cls.name)
         train, validation, test = map(task._examples, tables)
@@ -129,7 +131,7 @@ class TextTask(RowByRow, SwapsWords):
         }
 
     def _groups(self, count: int) -> np.ndarray:
-        """Return the feature that each token belongs to. Pairs are numbered after the words."""
+        """Return the index of the word or bigram that each token is scored under, words first."""
         if not self.is_bag:
             return np.arange(count)
         return np.array(

@@ -1,4 +1,4 @@
-"""Scores translations: edit and n-gram counts for each, and metrics from their sums."""
+"""Scores translations by token error, sequence error and BLEU."""
 
 from typing import Any
 

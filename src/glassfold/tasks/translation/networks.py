@@ -23,9 +23,10 @@ LINEAR_RECIPE = Recipe(rate=1e-2, weight_decay=0.0, batch_size=128, epochs=1, fe
 
 
 def named_networks(pairs: int) -> dict[str, Maker]:
-    """Return the networks by name.
+    """Return the built-in translation networks by name, for a training set of this many `pairs`.
 
-    Many pairs get few epochs, and so no dropout. An alphabet needs only a narrow embedding.
+    A large set gets few epochs, and so needs no dropout. A small vocabulary, such as an alphabet,
+    gets a narrow embedding.
     """
 
     rate = 0.0 if pairs > _MANY_PAIRS else 0.1
@@ -40,7 +41,7 @@ def named_networks(pairs: int) -> dict[str, Maker]:
 
 
 def linear() -> Architecture:
-    """Build the baseline: logits that are low-rank linear in the source and the last token."""
+    """Build the baseline, which is linear in the source's mean embedding and the last token."""
     shares = map_(embedding(32)) >> reduce("mean")
     encoder = graph(lambda source: ((), shares(source)))
     return encoder_decoder(encoder, embedding(32), graph(lambda s, x: (s, concat(x))), identity())

@@ -66,12 +66,12 @@ class TranslationTask(Trainable, RanksTranslations):
         target = Language.of(targets, units[1], False, MOST_TARGET_WORDS)
         if not target.vocabulary.words:
             raise GlassfoldError(
-                "No token of the translations is in three training pairs, and a model keeps no "
-                "rarer one. Give more pairs, or choose char target tokens."
+                "No token of the translations is in three training pairs or more, and for privacy "
+                "a model keeps no rarer one. Give more pairs, or use --target-tokens char."
             )
         lengths = np.array([[len(source.pieces(s)), len(target.pieces(t))] for s, t, _ in parts[0]])
         if units[0] == "word" and lengths[:, 0].max() == 1:
-            note("Every source is one word. To learn from its spelling, choose char source tokens.")
+            note("Every source is one word. To learn from its spelling, use --source-tokens char.")
         stretch = float(np.quantile(lengths[:, 1] / lengths[:, 0], 0.99))
         task = cls(target, source, int(lengths[:, 0].max()), stretch)
         dom: Type = Seq(Token(source.vocabulary.size)), Seq(Token(target.vocabulary.size + 1))
@@ -238,7 +238,7 @@ class TranslationTask(Trainable, RanksTranslations):
         return [unknown if token - 1 == UNKNOWN else words[token - 2] for token in sentence.tokens]
 
     def _written(self, net: Network, sources: list[str], sentences: list[Sentence]) -> list[str]:
-        """Return the sentences as text.
+        """Return the decoded sentences as text.
 
         Where possible, an unknown word is replaced by the source word that it attends to most.
         """
@@ -280,7 +280,8 @@ class TranslationTask(Trainable, RanksTranslations):
 
 
 def _links(weights: list[list[float]]) -> str:
-    """Pair each target position with the source position that it attends to most, as "source-
-    target".
+    """Format a word alignment, such as "0-0 2-1", from a matrix of attention weights.
+
+    Each pair is the source position that is attended to most, and then the target position.
     """
     return " ".join(f"{np.argmax(row)}-{i}" for i, row in enumerate(weights))

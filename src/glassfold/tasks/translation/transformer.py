@@ -1,7 +1,7 @@
 """The transformer as an encoder–decoder (Vaswani et al., 2017).
 
-A decoder's state has a fixed size, so each step attends to itself and to a window of those before
-it, whose keys and values the state holds. It attends to the whole source.
+The decoder's state has a fixed size, so its self-attention covers only the last `WINDOW` steps,
+whose keys and values the state caches. Its cross-attention covers the whole source.
 """
 
 import math

@@ -82,7 +82,10 @@ class TreeTask(Trainable):
         return Setup(task, train, validation, test, {head.name: net}, RECIPE, rivals)
 
     def finish_training(self, chosen: Mapping[str, Network], setup: Setup) -> tuple[Task, Network]:
-        """Calibrate on the roots, whose labels are spread unlike those of the short phrases."""
+        """Keep only the root's prediction, and calibrate it on the validation trees' root labels.
+
+        Training used the label of every node, and short phrases have another mix of labels.
+        """
         (net,), held = chosen.values(), setup.validation.known_to(self.target)
         net = (net >> root).init()
         if not len(held.ys):

@@ -1,8 +1,8 @@
-"""Networks that give the whole horizon at once.
+"""Networks that forecast all the steps of the horizon at once (direct forecasting).
 
 The target's window is centred, and no layer after that has a bias. So a series twice the size gets
-twice the forecast, with no division by its scale: the network stays piecewise linear in the window,
-which keeps its bounds tight and its scores free of cancelling terms.
+twice the forecast, with no division by its scale. The network stays piecewise linear in the window,
+which keeps verification bounds tight and attributions free of cancelling terms.
 """
 
 from collections.abc import Callable
@@ -52,7 +52,10 @@ def _matrix(weights: Floats) -> Architecture:
 
 
 def autoregression(layout: WindowLayout, scaling: TargetScaling, weights: Floats) -> Network:
-    """Build one linear map from the centred window to the horizon, on the transformed scale."""
+    """Build a linear autoregression from the centred window to all steps ahead.
+
+    Its outputs are on the scale of the transformed target, which may be a logarithm.
+    """
     linear = _matrix(weights)
 
     def autoregression(x: Wire) -> Wire:
@@ -64,7 +67,7 @@ def autoregression(layout: WindowLayout, scaling: TargetScaling, weights: Floats
 
 
 def undo_transform(net: Network, scaling: TargetScaling, is_non_negative: bool) -> Network:
-    """Append the inverse of the target's transform, and a ReLU if it is never negative."""
+    """Append layers that undo any logarithm of the target, and a ReLU if it is never negative."""
 
     def in_units(ys: Wire) -> Wire:
         return scaling.wired_backward(ys)
@@ -76,16 +79,17 @@ def undo_transform(net: Network, scaling: TargetScaling, is_non_negative: bool) 
 @final
 @dataclass(frozen=True, eq=False)
 class DirectForecaster:
-    """Builds a whole-horizon network, with constants from a `sample` of training origins."""
+    """Builds a network that forecasts all steps at once, standardised by a `sample` of windows."""
 
     sample: Origins
     scaling: TargetScaling
     weights: Floats  # of the ridge regression that the linear path starts from
 
     def network(self, units: int, blocks: int, seed: int) -> Network:
-        """Build a regression on the known columns and the calendar, with autoregressive errors.
+        """Build a regression on the known columns and calendar, with autoregressive errors.
 
-        With `blocks`, each of the two gains a perceptron. The output is on the transformed scale.
+        If `blocks` is above 0, both the regression and the autoregression gain a perceptron. The
+        output is on the scale of the transformed target.
         """
         layout, xs = self.sample.layout, self.sample.inputs()
         window, horizon, lag = layout.window, layout.horizon, layout.lag
@@ -130,14 +134,20 @@ class DirectForecaster:
         return self.sample.stack.names != [()]
 
     def _typical_deviation(self) -> float | None:
-        """Return the transformed target's usual deviation, or None if each window needs its own."""
+        """Return the transformed target's mean absolute deviation within a window.
+
+        Return None for many series with no logarithm, where each window needs its own scale.
+        """
         if self._has_many and self.scaling.shift is None:
             return None
         history = self.scaling.forward(self.sample.history())
         return float(np.abs(history - history.mean(1, keepdims=True)).mean()) + self.scaling.floor
 
     def _standardise(self, x: Wire, xs: Floats, places: Ints) -> Wire:
-        """Standardise `x[places]`, whose last axis is the columns. A one-hot is only centred."""
+        """Standardise the inputs `x[places]` by the sample `xs`. One-hot inputs are only centred.
+
+        The last axis of `places` runs over the columns.
+        """
         centre, spread = moments(xs[:, places].reshape(-1, places.shape[-1]))
         is_number = self.sample.layout.entries.levels[places.reshape(-1, len(centre))[0]] == NUMBER
         return (x[places] - centre) / np.where(is_number, spread, 1)
@@ -154,7 +164,7 @@ class DirectForecaster:
         return parts
 
     def _effects(self, xs: Floats, is_deep: bool) -> Architecture:
-        """Build the part that gives what each step's known columns and calendar add there."""
+        """Build the layers that give the known columns' and calendar's effect at each step."""
         layout = self.sample.layout
         hidden = conv(_EFFECT_UNITS, 1, "relu")
         linear, perceptron = _at_zero(conv(1, 1)), hidden >> hidden >> _at_zero(conv(1, 1))
@@ -183,9 +193,10 @@ class DirectForecaster:
         return [self._standardise(x, xs, self.sample.layout.given), *self._within_series(x, xs)]
 
     def _slopes(self, xs: Floats) -> Floats:
-        """Return the linear effects by ridge regression, with the autoregression held as it is.
+        """Estimate the linear effects of the known columns and calendar, by ridge regression.
 
-        From zero, gradient descent has too few steps to reach a large effect.
+        The autoregression is held fixed. The result initialises those weights, since gradient
+        descent from zero has too few steps to reach a large effect.
         """
         layout, window = self.sample.layout, self.sample.layout.window
 
@@ -210,10 +221,10 @@ class DirectForecaster:
         return np.linalg.solve(design.T @ design + penalty, design.T @ errors)
 
     def _within_series(self, x: Wire, xs: Floats) -> list[Wire]:
-        """Return each known number relative to its own window.
+        """Return each number known in advance, such as a price, relative to its window mean.
 
-        One product's low price is another's high one. A number that is always positive is compared
-        by its ratio.
+        This makes series comparable, since one product's low price is another's high one. A number
+        that is always positive is compared by its ratio.
         """
         layout, parts = self.sample.layout, []
         for places in layout.given.T if self._has_many else ():

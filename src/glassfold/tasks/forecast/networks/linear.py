@@ -1,6 +1,6 @@
-"""The global linear model: one ridge regression for all series.
+"""The global linear forecast: one ridge regression for all series.
 
-It is quick to fit, so its backtest also chooses the window and the transform.
+It is quick to fit, so its backtests also choose the window's length and the target's transform.
 """
 
 from collections.abc import Iterator, Sequence
@@ -29,7 +29,10 @@ class LinearFit(NamedTuple):
 
 
 class WeightedExamples(NamedTuple):
-    """Some origins' windows and horizons, transformed. An unknown target has the weight 0."""
+    """The target's transformed past windows and future values, with a weight for each error.
+
+    A future value that is unknown has the weight 0.
+    """
 
     history: Floats
     ys: Floats
@@ -45,7 +48,7 @@ class WeightedExamples(NamedTuple):
 
 
 def candidate_windows(layout: WindowLayout, longest: int) -> list[int]:
-    """Return the windows to try: whole seasons, from the horizon up, that the series fill."""
+    """Return the window lengths to try: whole seasons that cover the horizon and fit the series."""
     season = max([1, *(length for length in layout.seasons if 2 * length <= longest)])
     least = season * -(-max(layout.horizon, layout.window, season + 1) // season)
     tried = {n * least for n in _MULTIPLES} | {n * season for n in _MULTIPLES[:3]}
@@ -92,12 +95,15 @@ def select_linear(
 
 
 def seasonal_naive(layout: WindowLayout, lag: int) -> np.ndarray:
-    """Return, for each step of the horizon, the step of the window that it repeats."""
+    """Return the window index that the seasonal naive forecast copies for each step ahead."""
     return layout.window - lag + np.arange(layout.horizon) % lag
 
 
 def _fit_ridges(origins: Origins, scaling: TargetScaling) -> Iterator[Floats]:
-    """Yield weights for each penalty, shrunk to the window's mean and to the seasonal naive."""
+    """Yield ridge regression weights for each penalty and each of two priors.
+
+    One prior shrinks the forecast to the window's mean, the other to the seasonal naive forecast.
+    """
     layout = origins.layout
     is_whole = np.concatenate([~np.isnan(part.truths()[:, -1]) for part in origins.in_parts()])
     gram, cross = np.zeros((layout.window,) * 2), np.zeros((layout.window, layout.horizon))

@@ -1,4 +1,4 @@
-"""Recurrent networks that predict one step from a window, and their unfolding over a horizon."""
+"""Recurrent networks that forecast one step, and are run repeatedly to forecast further ahead."""
 
 from typing import Any
 
@@ -38,12 +38,11 @@ def standardised(mean: Floats, spread: Floats) -> Architecture:
 def candidates(
     head: Architecture, mean: Floats, spread: Floats, moves: Floats
 ) -> dict[str, Architecture]:
-    """Return three architectures for the next standardised target.
+    """Return three architectures that predict the next standardised target, by name.
 
-    `moves` is how far each column usually moves in a step.
-
-    The last way sees only how the readings changed, so it carries over to levels that training
-    never reached.
+    They predict its level, its change from the inputs' levels, and its change from their changes.
+    The last carries over to levels that training never reached. `moves` is how far each column
+    usually moves in a step.
     """
     reader, scaled = as_sequence() >> head, standardised(mean, spread)
     is_reading = np.arange(len(mean)) < len(moves)
@@ -73,7 +72,10 @@ def mean_of(nets: list[Network]) -> Network:
 
 
 def rescaled(head: Architecture, mean: Floats, spread: Floats, floor: float) -> Architecture:
-    """Wrap `head` for many series: each window standardises its own target and next change."""
+    """Wrap `head` so that one network serves series of different sizes.
+
+    The target is standardised within each window, and the predicted change is scaled back.
+    """
     reader, average = as_sequence() >> head, reduce("mean", axis=0)
 
     def rescaled(window: Wire) -> Wire:
@@ -93,10 +95,10 @@ def is_one_step(net: Network) -> bool:
 
 
 def unfold_over_horizon(net: Network, layout: WindowLayout, steps: int) -> Network:
-    """Return a network from the layout's vector to at least the horizon's first `steps`.
+    """Return a network that forecasts at least `steps` ahead from a forecast's input vector.
 
-    A network of one step is unfolded. Each prediction is fed back as the next target, beside what
-    is given of the step after it. The other readings are not predicted, and keep their last values.
+    A one-step network is run repeatedly: each prediction is fed back as the next target, with the
+    columns known in advance. Other columns keep their last values. Any other network is unchanged.
     """
     if not is_one_step(net):
         return net

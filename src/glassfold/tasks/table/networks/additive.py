@@ -1,9 +1,8 @@
-"""The additive network: a sum of shape functions of single entries and of a few pairs.
+"""The additive network: a sum of shape functions of single inputs and of a few pairs of inputs.
 
-This is a GA²M (Lou, Caruana, Gehrke and Hooker, 2013), as in an explainable boosting machine.
-
-The shapes are trained first, and then the pairs on their residuals. The mean of such sums is
-another, so the members become one by averaging their weights.
+This is a GA²M (Lou, Caruana, Gehrke and Hooker, 2013), as in an explainable boosting machine. The
+single shapes are trained first, and then the pairs on their residuals. A mean of additive models is
+additive, so the ensemble's members are merged by averaging their weights.
 """
 
 import jax
@@ -122,7 +121,10 @@ def _train_shapes(
 def _train_pairs(
     bagging: Bagging, grid: Grid, entries: Entries, before: list[Member], may_pair: Bools
 ) -> tuple[Pairs, list[Member]] | None:
-    """Train pairs on the residuals of the members `before`. Return None if they gain too little."""
+    """Choose and train pairwise interactions, on the residuals of the ensemble members `before`.
+
+    Return the pairs and the new members, or None if they barely lower the held-out loss.
+    """
     if not may_pair.any():
         return None
     likelihood, places, (zs, rows) = (
@@ -154,10 +156,11 @@ def _train_pairs(
 
 
 def _sum_of_pairs(grid: Grid, pairs: Pairs, forms: Floats) -> Network:
-    """Build the network from grid places to the sum of the pairs' shapes.
+    """Build the network that sums the pairwise interactions, from the inputs' grid coordinates.
 
-    A pair's shape is a bilinear form in the centred ramps of its two entries: `forms` is pairs ×
-    (units · the second's ramps) × the first's.
+    Each input is encoded by centred ramps, which each rise from 0 to 1 across one step of the grid.
+    An interaction is a bilinear form in the ramps of its two inputs: `forms` is pairs × (outputs ·
+    the second input's ramps) × the first input's ramps.
     """
     (first, second), means, form = np.transpose(pairs), grid.means, blockwise(forms)
     starts = np.tile(np.arange(grid.size, dtype=float), (len(means), 1))

@@ -1,7 +1,7 @@
 """Trains the members of an ensemble, each without one fold of the rows.
 
-So every row trains most members and is new to one. That one's predictions choose the length of
-training, calibrate the probabilities, and size the intervals.
+Every row is thus held out by one member. These out-of-fold predictions choose the number of epochs,
+calibrate the probabilities, and size the intervals.
 """
 
 import itertools
@@ -58,7 +58,7 @@ class Member(NamedTuple):
 
 
 class MemberSpec(NamedTuple):
-    """What each member is: its initial network, its hyperparameters, and its inputs."""
+    """How to train each ensemble member: its initial network, hyperparameters and inputs."""
 
     start: Callable[[np.random.Generator], Network]
     hyperparameters: Hyperparameters
@@ -73,7 +73,7 @@ class MemberSpec(NamedTuple):
 @final
 @dataclass(frozen=True)
 class Bagging:
-    """Trains the members on their folds, and scores them on the rows that they held out."""
+    """Trains an ensemble's members on their folds, and scores them on their held-out rows."""
 
     likelihood: Likelihood
     folds: list[Fold]  # one for each member
@@ -93,7 +93,10 @@ class Bagging:
 
     @property
     def detail(self) -> float:
-        """A gain on the slopes' learning rate. More rows can tell finer detail from noise."""
+        """A factor on the learning rate of the numbers' embeddings, which grows with the rows.
+
+        More rows can tell finer detail from noise.
+        """
         return float(np.clip((self.rows / 2500) ** 0.45, 0.8, 3))
 
     @property
@@ -101,7 +104,7 @@ class Bagging:
         return [lambda rows: np.tile(self.likelihood.prior, (len(rows), 1))] * MEMBERS
 
     def held_out(self, members: list[Member]) -> tuple[Floats, Ints]:
-        """Return the members' mean raw outputs on the rows that they held out, and those rows."""
+        """Return the out-of-fold outputs, averaged over members, and the indices of their rows."""
         held = np.concatenate([fold.held for fold in self.folds[: len(members)]])
         rows, which, counts = np.unique(held, return_inverse=True, return_counts=True)
         sums = np.zeros((len(rows), self.likelihood.units))
@@ -112,11 +115,10 @@ class Bagging:
         return self.likelihood.loss(*self.held_out(members))
 
     def ambiguity(self, members: list[Member], last: Network, rows: Ints) -> Floats:
-        """Estimate, for each row, how much less squared error the whole ensemble has.
+        """Estimate the squared error that the ensemble saves over a row's held-out members.
 
-        The comparison is with the members that held the row out (Krogh and Vedelsby, 1995). It is
-        judged from the other members, which agree more on a row that they trained on, so it errs
-        low.
+        This is the ambiguity of Krogh and Vedelsby (1995). It is measured by the variance among the
+        other members. They trained on the row and so agree more, which makes the estimate low.
         """
         zs = np.concatenate([member.at(rows) for member in members], dtype=np.float32)
         outputs = np.asarray(last.batch(zs, batch_size=4096), float).reshape(len(members), -1)
@@ -226,7 +228,7 @@ class Bagging:
 
 
 class TrainedEnsemble(NamedTuple):
-    """A trained model. The first layer of `net` is its embeddings."""
+    """A trained ensemble as one network (embeddings first), with its out-of-fold outputs."""
 
     net: Network
     average: Floats  # of the embeddings, over the training rows
@@ -238,7 +240,10 @@ class TrainedEnsemble(NamedTuple):
 
 
 def fit_last_layer(bagging: Bagging, members: list[Member]) -> tuple[Network, tuple[Floats, Ints]]:
-    """Fit the last layer. Return it, and its outputs on the held-out rows with those rows."""
+    """Fit the layer that calibrates or rescales the ensemble's output, on out-of-fold outputs.
+
+    Return the layer, and a pair of its outputs on the held-out rows and those rows' indices.
+    """
     zs, rows = bagging.held_out(members)
     last = bagging.likelihood.last_layer(zs, rows)
     return last, (np.asarray(last.batch(zs.astype(np.float32), batch_size=4096), float), rows)

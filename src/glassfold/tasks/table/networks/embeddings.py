@@ -1,8 +1,9 @@
-"""The first layer of the ensemble and of the additive network: a vector for each entry of a row.
+"""The embedding layer of the ensemble and of the additive network: a vector for each input.
 
-A token's vector is its row of a table. A number's is piecewise linear: a weighted sum of ramps, one
-for each bin (Gorishniy, Rubachev and Babenko, 2022). Past the last bin every ramp is flat, so no
-input can take a network outside what it gives for the training range.
+A token (category index) looks its vector up in a table. A number's vector is piecewise linear: a
+weighted sum of ramps, which each rise from 0 to 1 across one bin (Gorishniy, Rubachev and Babenko,
+2022). Past the last bin every ramp is flat, so a network never extrapolates beyond the training
+range.
 """
 
 import math
@@ -38,7 +39,10 @@ class EmbeddingWeights(NamedTuple):
 
 
 def _anonymise_interior(column: Floats) -> Floats:
-    """Microaggregate the values between the least and the greatest, which the range has anyway."""
+    """Blur a column's rare values for privacy, by `microaggregate`, but keep its extremes.
+
+    The model stores the least and the greatest value anyway, as the column's range.
+    """
     is_inside, blurred = (column.min() < column) & (column < column.max()), column.copy()
     blurred[is_inside] = microaggregate(column[is_inside])
     return blurred[~np.isnan(blurred)]
@@ -75,7 +79,7 @@ def blockwise(weights: Floats, bias: Floats | None = None) -> Network:
 
 
 def ramps(starts: Floats, widths: Floats) -> Network:
-    """Build the layer that says how far each number has come through each bin, from 0 to 1."""
+    """Build the piecewise-linear encoding: how far each number is through each bin, from 0 to 1."""
 
     def ramps(x: Wire) -> Wire:
         return activation("ramp")((reshape(-1, 1)(x) - starts) / widths)
@@ -90,7 +94,7 @@ def lookup(table: Floats) -> Network:
 @final
 @dataclass(frozen=True)
 class Bins:
-    """Each number's bins and each token's counts, taken from the training rows."""
+    """The training rows' bins for each numeric input, and counts for each categorical one."""
 
     knots: list[Floats]  # of each number
     means: Floats  # of each ramp: numbers × bins, with zeros past a number's own bins
@@ -98,7 +102,7 @@ class Bins:
 
     @staticmethod
     def of(entries: Entries, sizes: list[int], bins: int) -> "Bins":
-        """Bin the training rows. `sizes` says how many values each token has."""
+        """Fit the bins to training rows. `sizes` has each categorical input's number of values."""
         blurred = map(_anonymise_interior, entries.numbers.T)  # the model file keeps the knots
         knots = [choose_knots(column, bins).astype(float) for column in blurred]
         # A round number of bins, so that similar tables share their compiled programs.
@@ -118,7 +122,7 @@ class Bins:
 
     @cached_property
     def firsts(self) -> Ints:
-        """Where each token's rows begin in the table, and where the last one's end."""
+        """Each categorical input's first row in the embedding table, then the table's end."""
         return np.cumsum([0, *map(len, self.counts)])
 
     @property
@@ -126,15 +130,15 @@ class Bins:
         return len(self.knots) + len(self.counts)
 
     def packed(self, entries: Entries) -> tuple[np.ndarray, ...]:
-        """Return the entries as the network from `learner` takes them."""
+        """Convert encoded rows to the input of `learner`, which has one embedding table."""
         parts = entries.numbers, (entries.tokens + self.firsts[:-1]).astype(np.int32)
         return tuple(part for part in parts if part.shape[1])
 
     def learner(self, weights: EmbeddingWeights) -> Network:
-        """Build the layer in the form that is trained.
+        """Build the embedding layer in the form that is trained.
 
-        All the tokens share one lookup, which is much faster than one each. The ramps are centred,
-        so that a slope does not move the whole curve.
+        All categorical inputs share one lookup, which is much faster than one each. A number's bin
+        encodings are centred, so that changing one slope does not shift the whole curve.
         """
         parts, tokens, units = [], len(self.counts), weights.table.shape[1]
         if self.knots:
@@ -152,18 +156,17 @@ class Bins:
         return graph(embeddings).init((*self._numbers_type, *tokens_type))
 
     def learnt(self, learner: Network) -> EmbeddingWeights:
-        """Extract the weights from a trained `learner`."""
+        """Extract the embedding weights from a trained layer that `learner` built."""
         leaves, units = [*map(np.asarray, jax.tree.leaves(learner))], learner.cod.shape[1]  # type: ignore[union-attr]
         slopes = leaves[0] if self.knots else np.zeros(0)
         table = leaves[-1] if self.counts else np.zeros((0, units))
         return EmbeddingWeights(slopes.reshape(len(self.knots), units, self.means.shape[1]), table)
 
     def network(self, weights: EmbeddingWeights) -> tuple[Network, Floats]:
-        """Build the layer in the form that is saved, and return its mean over the training rows
-        too.
+        """Build the embedding layer in its saved form, and return its training mean too.
 
-        It maps `(numbers, token, …)` to entries × units. A token that training never saw gets the
-        mean.
+        It maps `(numbers, token, …)` to inputs × units. A category that training never saw gets the
+        mean embedding.
         """
         units = weights.table.shape[1]
         average, lookups = np.zeros((self.entries, units), np.float32), []
@@ -195,10 +198,10 @@ class Bins:
         return ramps(starts, widths)
 
     def rates(self, units: int, gain: float) -> EmbeddingWeights:
-        """Return each weight's relative learning rate.
+        """Return the relative learning rate of each embedding weight.
 
-        A curve moves by the sum of its slopes, so the more there are, the slower each is. A rare
-        value is slow too, or it would overfit its rows.
+        A number's curve moves by the sum of its slopes, so the more bins it has, the lower their
+        rate. A rare category has a low rate too, or it would overfit its rows.
         """
         slopes = gain * self.are_real / np.sqrt(np.maximum(self.are_real.sum(1, keepdims=True), 1))
         counts = np.concatenate([[], *self.counts])

@@ -42,10 +42,10 @@ class _Parameters(NamedTuple):
 def train_ensemble(
     bagging: Bagging, entries: Entries, sizes: list[int], directions: Floats
 ) -> TrainedEnsemble:
-    """Train the ensemble.
+    """Train an ensemble of ReLU networks on a table's encoded rows.
 
-    `sizes` has each token's number of values, and `directions` each entry's monotone direction: 1,
-    −1, or 0 for none.
+    `sizes` has each categorical input's number of values, and `directions` each input's monotone
+    direction: 1, −1, or 0 for none.
     """
     bins = Bins.of(entries, sizes, int(np.clip(np.sqrt(bagging.rows) / 2, 24, 64)))
     units = int(np.clip(1000 // bins.entries, 2, 8))
@@ -109,7 +109,10 @@ def _average_members(members: list[Network], prior: Floats, entries: int) -> Net
 
 
 def _linear_slopes(bins: Bins, entries: Entries) -> Floats:
-    """Return, for each number, the slopes that give its value and its rank, at unit spread."""
+    """Return two sets of bin slopes for each number, whose embeddings give its value and its rank.
+
+    Both are scaled to about unit variance.
+    """
     lines = np.zeros((len(bins.knots), 2, bins.means.shape[1]))
     for pair, knots, column in zip(lines, bins.knots, entries.numbers.T, strict=True):
         usual = np.clip(knots, *np.quantile(column, [0.005, 0.995]))
@@ -122,7 +125,7 @@ def _linear_slopes(bins: Bins, entries: Entries) -> Floats:
 def _initialise(
     random: np.random.Generator, lines: Floats, rates: _Parameters, signs: _Parameters
 ) -> _Parameters:
-    """Draw initial weights. Each number starts linear, so that a few rows can teach a trend."""
+    """Draw a member's initial weights. Numbers' embeddings start linear, to learn trends fast."""
 
     def signed(weights: Floats, signs: Floats, scale: Floats | float = 1.0) -> Floats:
         return np.where(signs == 0, weights, signs * np.abs(weights) * scale)

@@ -1,4 +1,4 @@
-"""Likelihoods: a member's loss, and the layer from its raw outputs to the model's output."""
+"""Likelihoods of a table's target. Each gives a training loss and the model's last layer."""
 
 import abc
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ _SKEWED = 1.0  # the skewness from which a target that is never negative is take
 
 
 class Truth(NamedTuple):
-    """What the loss needs of each row, besides the network's output."""
+    """The target, the sample weight and the output offset of each row, as the loss takes them."""
 
     y: np.ndarray
     weight: Floats
@@ -54,9 +54,9 @@ _CLASSES = _weighted(
 
 @dataclass(frozen=True)
 class Likelihood(abc.ABC):
-    """A model of the target, which gives the loss and the last layer.
+    """A probability model of the target, which gives the training loss and the last layer.
 
-    In its methods, `zs` are members' raw outputs, with their offsets, on held-out `rows`.
+    In its methods, `zs` are the ensemble members' raw outputs on held-out `rows`, offsets included.
     """
 
     objective: Objective
@@ -74,7 +74,7 @@ class Likelihood(abc.ABC):
 
     @abc.abstractmethod
     def residuals(self, zs: Floats, rows: np.ndarray) -> Floats:
-        """Return the truth less its expected value, for each raw output."""
+        """Return the true target minus its predicted mean, as rows × raw outputs."""
 
     @abc.abstractmethod
     def last_layer(self, zs: Floats, rows: np.ndarray) -> Network:
@@ -90,9 +90,9 @@ class _Categorical(Likelihood):
         return zs * [[-0.5, 0.5]] if self.units == 1 else zs
 
     def loss(self, zs: Floats, rows: np.ndarray) -> float:
-        """Return the loss after calibration.
+        """Return the log loss after temperature scaling.
 
-        Overconfidence alone then does not end training (Berta et al., 2025).
+        Mere overconfidence, which scaling removes, then does not end training (Berta et al., 2025).
         """
         return fit_calibration(self._logits(zs), self.ys[rows], self.weights[rows]).loss
 
@@ -148,7 +148,10 @@ class _Poisson(Likelihood):
 def choose_likelihood(
     target: Target, ys: np.ndarray, weights: Floats, may_bend: bool
 ) -> Likelihood:
-    """Choose the target's likelihood. Unless `may_bend` is set, its last layer is affine."""
+    """Choose the target's likelihood: categorical, normal, or Poisson for a skewed count or size.
+
+    Poisson needs a nonlinear last layer, so it is chosen only if `may_bend` is set.
+    """
     if isinstance(target, Classes):
         logs = np.log(np.bincount(ys, weights, target.outputs) + 0.5)
         signs = np.where(np.arange(target.outputs) == target.positive_class, 1.0, -1.0)

@@ -1,11 +1,12 @@
-"""Rewrites pairs with a monotone entry so that each term is monotone, even after rounding.
+"""Rewrites pairwise interactions so that they keep an input monotone, even after rounding.
 
-Such an entry's ramps `u` are equal steps of its own shape. A pair is trained as a bilinear form in
-centred ramps, `Σ W (u − m)(v − n)`. That is a sum of products that all rise with `u`, less a line:
+A monotone input is encoded by ramps `u`, which each rise from 0 to 1 over an equal step of its
+shape function. With the other input's ramps `v`, a pair is trained as a bilinear form about their
+means, `Σ W (u − m)(v − n)`. That is a sum of products that all rise with `u`, less a line:
 
     Σ W⁺ u v + Σ W⁻ u (1 − v),   or if `v` must rise too,   Σ W⁺ u v − Σ W⁻ (1 − u)(1 − v).
 
-The line is taken out of the entry's own shape, and W is shrunk until the shape can pay for it.
+The line is taken out of the input's own shape, and W is shrunk until the shape can pay for it.
 """
 
 from dataclasses import dataclass
@@ -26,9 +27,10 @@ from glassfold.tasks.table.networks.pairs import Grid, Pairs
 @final
 @dataclass(frozen=True)
 class MonotonePairs:
-    """The pairs whose first entry is monotone, with the shapes of the single entries.
+    """The pairwise interactions whose first input is monotone, with the single inputs' shapes.
 
-    In its methods, `forms` is pairs × the second entry's ramps × the first's.
+    In its methods, `forms` has each pair's matrix of weights, as pairs × the second input's grid
+    steps × the first input's.
     """
 
     grid: Grid
@@ -37,7 +39,10 @@ class MonotonePairs:
     signs: Floats  # of each entry's slopes; 0 for a free one
 
     def shrink(self, forms: Floats) -> Floats:
-        """Scale the forms down until each entry's shape stays monotone without their lines."""
+        """Scale the interaction weights down until the model stays monotone in each such input.
+
+        An input's shape must stay monotone after `rewrite` takes the pairs' linear parts from it.
+        """
         rises = np.zeros(len(self.signs))
         rises[: len(self.shapes.slopes)] = np.abs(self.shapes.slopes.sum((1, 2)))
         budget = np.where(self.signs == 0, np.inf, rises / self.grid.size)[:, None]
@@ -46,9 +51,10 @@ class MonotonePairs:
         return forms * np.minimum(shares[first, None, :], shares[second, :, None])
 
     def rewrite(self, forms: Floats) -> tuple[Network, EmbeddingWeights]:
-        """Return the pairs' network, on centred ramps, and the shapes less the lines.
+        """Rewrite the interactions as sums of monotone products, so that rounding keeps the order.
 
-        `forms` must have been through `shrink`.
+        Return their network, and the single inputs' shapes minus the linear parts that the products
+        add. `forms` must have been through `shrink`.
         """
         (first, second), means, size = np.transpose(self.pairs), self.grid.means, self.grid.size
         both = np.zeros((len(forms), 2 * size, 2 * size))
@@ -74,7 +80,10 @@ class MonotonePairs:
         return graph(monotone_pairs).init(Array(*means.shape)), EmbeddingWeights(slopes, table)
 
     def _lines(self, forms: Floats) -> Floats:
-        """Return the products' slopes, as entries × ramps, where all ramps are at their means."""
+        """Return the linear part of the monotone products: their slopes at the mean input.
+
+        The result is inputs × grid steps.
+        """
         lines, means = np.zeros_like(self.grid.means), self.grid.means
         for (i, j), form in zip(self.pairs, forms, strict=True):
             rising, falling = np.maximum(form, 0), np.maximum(-form, 0)

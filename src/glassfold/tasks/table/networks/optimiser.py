@@ -1,6 +1,6 @@
-"""AdamW with a rate for each weight, projected onto the signs that keep a network monotone.
+"""AdamW with a learning rate for each weight, and sign constraints that keep a network monotone.
 
-The length of the run is in its state and not in its program, so runs of all lengths compile once.
+The number of steps is part of the optimiser's state, so runs of all lengths compile only once.
 """
 
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""Chooses an additive network's pairs of entries, and the coarse grid for their shapes."""
+"""Chooses an additive network's pairwise interactions, and the coarse grid they are learnt on."""
 
 import itertools
 import math
@@ -21,7 +21,10 @@ _FEW_PAIRS = 28
 @final
 @dataclass(frozen=True)
 class Grid:
-    """A coarse grid on which each entry has a place from 0 to `size`, and a ramp for each step."""
+    """A coarse grid for pairwise interactions, which maps each input to a place from 0 to `size`.
+
+    Each step of the grid has a ramp: a feature that rises from 0 to 1 across that step.
+    """
 
     bins: Bins
     size: int
@@ -31,10 +34,10 @@ class Grid:
     def of(
         bins: Bins, shapes: EmbeddingWeights, size: int, along_shapes: Bools | None = None
     ) -> "Grid":
-        """Lay a grid of at most `size` steps over each entry.
+        """Lay a grid of at most `size` steps over each input.
 
-        A token's values are sorted by their shape, so that similar ones are near. A number that is
-        marked in `along_shapes` gets equal steps of its shape, which must be monotone.
+        Categories are sorted by their learnt effect in `shapes`, so that similar ones are near. A
+        number marked in `along_shapes` gets steps of equal effect, so its shape must be monotone.
         """
         marks: list[Floats] = []
         for i, knots in enumerate(bins.knots):
@@ -53,7 +56,7 @@ class Grid:
         return Grid(bins, math.ceil(np.hstack([1, *marks]).max()), marks)
 
     def places(self, entries: Entries) -> Floats:
-        """Return each entry's place on the grid, as rows × entries."""
+        """Return each input's coordinate on the grid, from 0 to `size`, as rows × inputs."""
         numbers = map(np.interp, entries.numbers.T, self.bins.knots, self.marks)
         tokens = map(np.take, self.marks[len(self.bins.knots) :], entries.tokens.T)
         return np.column_stack([each.astype(np.float32) for each in (*numbers, *tokens)])
@@ -74,7 +77,7 @@ class Grid:
 
     @cached_property
     def means(self) -> Floats:
-        """The mean of each ramp over the training rows, as entries × size."""
+        """Each ramp's training mean, as inputs × steps. A ramp goes 0 to 1 over a grid step."""
         at_marks, count = self._at_marks(), len(self.bins.knots)
         tokens, firsts = (
             zip(self.bins.counts, at_marks[count:], strict=True),
@@ -87,7 +90,7 @@ class Grid:
 
     @property
     def ramps(self) -> EmbeddingWeights:
-        """The weights of embeddings that give the ramps, less their means."""
+        """The embedding weights that compute each input's centred ramps (0-to-1 step features)."""
         centred = [
             ramps - mean[None] for ramps, mean in zip(self._at_marks(), self.means, strict=True)
         ]
@@ -96,11 +99,11 @@ class Grid:
 
 
 def strongest_pairs(places: Floats, residuals: Floats, may_pair: Bools, most: int) -> Pairs:
-    """Return the pairs that explain more of the residuals than chance would, strongest first.
+    """Return the pairs of inputs whose interaction best explains the residuals, strongest first.
 
-    Like FAST (Lou et al., 2013), it counts residuals into cells and fits no model. Each pair is
-    tried on a coarse grid and on a finer one. A very wide table has only its first columns tried.
-    `may_pair` says which entry may be the first of a pair with which second.
+    Like FAST (Lou et al., 2013), it sums residuals over a grid's cells and fits no model. A pair
+    must beat chance on a coarse grid or a finer one. In a very wide table only the first columns
+    are tried. `may_pair[i, j]` says whether input i may come first in a pair with input j.
     """
     room = _MOST_WORK / residuals.shape[1]
     entries = np.flatnonzero((may_pair | may_pair.T).any(0) & (np.ptp(places, axis=0) > 0))
@@ -122,7 +125,10 @@ def strongest_pairs(places: Floats, residuals: Floats, may_pair: Bools, most: in
 
 
 def _strength(cells: np.ndarray, errors: Floats) -> float:
-    """Return a χ² statistic of the cells' sums, in standard deviations above chance."""
+    """Score a pair's interaction by a χ² statistic of the residuals summed in each grid cell.
+
+    The score is in standard deviations above chance.
+    """
     sums, squares = (np.array([np.bincount(cells, e) for e in x]) for x in (errors, errors**2))
     variances = squares + np.mean(errors**2, axis=1, keepdims=True) + 1e-30
     expected = squares / variances
