@@ -33,6 +33,7 @@ test-install: | $(BIN)/pip
 	.ci/install $(BIN)/uv
 
 # The laws and the parsers on new random cases: TERMS for soundness, and EXAMPLES for each other.
+# From 10 EXAMPLES, each random table gets 40 models and claims.
 fuzz: $(VENV)/.test
 	GLASSFOLD_UNSEEDED=1 GLASSFOLD_TERMS=$(TERMS) $(PYTEST) $(SOUNDNESS) --maxschedchunk 1
 	GLASSFOLD_UNSEEDED=1 GLASSFOLD_EXAMPLES=$(EXAMPLES) $(PYTEST) -m law --ignore $(SOUNDNESS)

@@ -28,19 +28,19 @@ def table(tmp_path):
 def test_only_a_long_read_shows_its_progress(terminal, table, monkeypatch):
     read_table(table)
     assert terminal() == ""
-    monkeypatch.setattr(progress, "_PATIENCE", 0)
+    monkeypatch.setattr(progress, "_DELAY", 0)
     read_table(table)
     assert "reading line 2,000" in (shown := terminal()) and "left:" in shown
 
 
 def test_the_parts_of_long_work_have_no_bar_of_their_own(terminal, table, monkeypatch):
-    monkeypatch.setattr(progress, "_PATIENCE", 0)
+    monkeypatch.setattr(progress, "_DELAY", 0)
     progress.map_with_progress(read_table, [table], "all the files")
     assert "all the files" in (shown := terminal()) and "reading" not in shown
 
 
 def test_a_table_scores_alike_in_parts_and_training_can_be_silent(terminal, table, monkeypatch):
-    monkeypatch.setattr(progress, "_PATIENCE", 0)
+    monkeypatch.setattr(progress, "_DELAY", 0)
     model = gf.train(table, "y", net="mlp", epochs=1, progress=False)
     assert terminal() == ""
     whole = model.evaluate(table)

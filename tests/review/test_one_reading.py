@@ -216,7 +216,7 @@ def test_a_wide_table_is_laid_out_once_and_no_work_starts_after_the_time_limit(m
         model = imported(data, LinearRegression())
     listings = Mock(wraps=Layout.numeric.func)
     monkeypatch.setattr(Layout.numeric, "func", listings)
-    monkeypatch.setattr(Frontier, "_tabulated", Mock(side_effect=AssertionError("too late")))
+    monkeypatch.setattr(Frontier, "_tabulate", Mock(side_effect=AssertionError("too late")))
     assert model.verify(ignores="x0", timeout=1e-9).verdict == "unknown"
     assert listings.call_count < 10
 

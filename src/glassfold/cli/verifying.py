@@ -27,7 +27,7 @@ _PLAIN_FLAGS: dict[str, Callable[[str], object]] = {
 def parse_plain_query(words: list[str]) -> dict[str, Any] | None:
     """Parse `verify NET.onnx DATA` for `run_verify`. Return None if it needs the full parser.
 
-    >>> plain_query("verify a.onnx p.vnnlib --seed 2".split())["seed"]
+    >>> parse_plain_query("verify a.onnx p.vnnlib --seed 2".split())["seed"]
     2
     """
     if len(words) < 3 or words[0] != "verify" or not is_onnx(words[1]):

@@ -221,7 +221,7 @@ def fit_outputs_to_target(
     if count != target.outputs and (count, target.outputs) != (1, 2):
         raise GlassfoldError(
             f"The network gives {counted(count, 'number')}, but the target is {target.describe()}."
-            + " If that is a quantity, choose the kind regression." * isinstance(target, Classes)
+            + " If that is a quantity, give --kind regression." * isinstance(target, Classes)
         )
     if isinstance(target, Quantity):
         return (net >> graph(lambda y: y - target.origin)).init() if target.origin else net
