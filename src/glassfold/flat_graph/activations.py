@@ -73,11 +73,9 @@ class ScalarFunction(abc.ABC):
         return None
 
     def point_with_slope(self, slope: Numbers) -> Numbers:
-        """Return the input at which the function is concave and has this slope, for a tangent line.
-
-        A convex piece has the slope at minus that input. None means that there is no formula, so
-        the caller must use bisection.
-        """
+        """Solve `f'(x) = slope` for the `x` at which this activation is concave, to place a tangent
+        line. Where it is convex, the solution is `−x`. Return None if there is no formula, so that
+        the caller uses bisection."""
         return None
 
 

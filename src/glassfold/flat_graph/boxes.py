@@ -123,7 +123,7 @@ def round_toward(x: Numbers, dtype: Float, direction: int) -> Numbers:
 def gamma(roundings: int, dtype: Float) -> float:
     """Bound the relative error of a result after this many floating-point roundings, in any order.
 
-    This is Higham's γ, with room for the rounding of the margin that it is used in.
+    This is Higham's γ, enlarged so that it still holds when the error bound is itself rounded.
     """
     total = roundings * float(np.finfo(dtype).eps) / 2
     return total / (1 - 3 * total) if total < 0.25 else math.nan
@@ -138,13 +138,13 @@ class Rounding:
     bounds: Float
 
     def share(self, roundings: int) -> float:
-        """Bound the rounding error of a sum, as a fraction of the total magnitude of its terms. It
-        covers the network's `roundings`, and those made in computing the bounds."""
+        """Bound the rounding error of a sum, as a fraction of the total magnitude of its terms. The
+        network rounds `roundings` times in the sum; the verifier's own rounding is covered too."""
         return gamma(roundings, self.network) + gamma(roundings + 6, self.bounds)
 
     def coefficient_share(self, numbers: int) -> float:
-        """Bound the relative rounding error of CROWN's coefficients and sums, in a network that
-        computes this many `numbers`. No such sum has more terms than that."""
+        """Bound the relative rounding error of CROWN's coefficients and sums. `numbers` is how many
+        scalars the network computes, which limits the terms in any such sum."""
         return 8 * gamma(numbers + 64, self.bounds)
 
     @functools.cached_property

@@ -240,8 +240,9 @@ class GraphBuilder:
         return self._entrywise(scale, x, *constants[:4])
 
     def _entrywise(self, make: Callable[..., Ints], *operands: Any) -> Ints:
-        """Add the elementwise node that `make` builds from the broadcast operands. They are sorted
-        by the first one's ids, so that a transposed operand needs no node to reorder it."""
+        """Broadcast the operands, add the elementwise node that `make` builds from them, and return
+        its output ids. Entries are put in the order of the first operand's ids, so that a
+        transposed operand needs no extra node to reorder it."""
         spread = np.broadcast_arrays(*operands)
         order = np.argsort(spread[0], axis=None, kind="stable")
         ids = np.empty(len(order), int)
@@ -249,7 +250,8 @@ class GraphBuilder:
         return ids.reshape(spread[0].shape)
 
     def _operand(self, x: Ints) -> int:
-        """Return the node whose entries are exactly these ids, adding a gather if there is none."""
+        """Return the index of the node that outputs exactly the scalars with the ids `x`. If there
+        is none, add a node that gathers those scalars."""
         ids = np.asarray(x, int).ravel()
         first = bisect.bisect_right(self.starts, ids[0]) - 1
         if len(ids) == self.nodes[first].size and np.all(

@@ -36,8 +36,9 @@ _NEAR = 0.5  # weights that differ by more than this share of their size have no
 @final
 @dataclass(frozen=True, eq=False)
 class RoundingDifferenceOp(Operation):
-    """A node that evaluates to 0, but whose interval covers the rounding errors of a `pair` of
-    nodes. It is added to their difference, and reads the operands of both."""
+    """A node that accounts for rounding in the difference between a `pair` of matching nodes of two
+    networks. It evaluates to 0, but its interval covers both nodes' rounding errors. Its operands
+    are those of the first node and then those of the second."""
 
     pair: tuple[Operation, Operation]
 
@@ -66,7 +67,8 @@ class ActivationDifferenceOp(EntrywiseOp):
             yield source, None, sign * a * self.function.derivative(x)
 
     def _slopes(self, xs: Sequence[Box], rounding: Rounding) -> tuple[Box, Floats]:
-        """Bound the activation's slope between its two inputs, and its outputs' rounding error."""
+        """Return bounds on the activation's slope between the two networks' pre-activations `z` and
+        `z'`, and a bound on the rounding error of `f(z') − f(z)`."""
         between = hull(xs[0].lower, xs[0].upper, xs[1].lower, xs[1].upper)
         slopes = curves.bound_slope(self.function, between)
         error = 2 * curves.error(self.function, between, rounding)

@@ -150,7 +150,8 @@ class FlatGraph:
         return values
 
     def evaluate(self, points: Floats) -> Floats:
-        """Return the outputs, computed in the network's dtype, or in float64 if the points are."""
+        """Return the network's outputs at these inputs. Float64 inputs are computed in float64, and
+        others in the network's dtype."""
         return self.values(points)[-1]
 
     def run(self, points: Floats) -> list[Floats]:
@@ -192,8 +193,8 @@ class FlatGraph:
 
 @final
 class Coefficients:
-    """The pending coefficients on each node during a backward pass. Iterating removes and yields
-    them from the last node to the first, and more may be added meanwhile."""
+    """The work list of a backward pass: the gradients or CROWN coefficients that have reached each
+    node. Iterating removes and yields them, last node first, and more may be added meanwhile."""
 
     def __init__(self, graph: FlatGraph, first: Iterable[LinearTerm]) -> None:
         self.nodes, self.on, self.order = graph.nodes, dict[int, Floats](), list[int]()

@@ -56,7 +56,8 @@ class Total(LinearMap):
 
 
 class Matrix(LinearMap):
-    """Multiplies each consecutive group of entries by the same matrix."""
+    """A dense layer's linear map. It cuts a vector into chunks as long as a row of `weight`, and
+    multiplies each chunk by that matrix."""
 
     def apply(self, x: Floats) -> Floats:
         return (x.reshape(-1, self.weight.shape[1]) @ self.weight.T).reshape(*x.shape[:-1], -1)

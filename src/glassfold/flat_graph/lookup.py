@@ -34,8 +34,9 @@ class LookupOp(Operation):
         yield from ()
 
     def _choices(self, x: Box, sets: Sets) -> Iterator[tuple[Ints, int, Ints]]:
-        """Yield each range of token ids that the box `x` leaves open: the rows that have the range,
-        the token's position, and the ids in the range that `sets` allows."""
+        """Yield the token ids to choose from, wherever the box `x` does not fix a token. Each item
+        is the rows that share a range of ids, the token's position, and the ids in that range.
+        `sets` may restrict the ids at a position."""
         for place in np.flatnonzero((x.lower < x.upper).any(0)).tolist():
             ends = np.stack([x.lower[:, place], x.upper[:, place]], 1).astype(int)
             for first, last in np.unique(ends[ends[:, 0] < ends[:, 1]], axis=0):

@@ -58,8 +58,8 @@ class Operation(abc.ABC):
 
     @abc.abstractmethod
     def gradient(self, a: Floats, xs: Sequence[Floats]) -> Iterator[LinearTerm]:
-        """Backpropagate the gradient `a` of this node's output, and yield that of each source
-        node."""
+        """Given the gradient `a` with respect to this node's output, yield the gradient with
+        respect to each node that it reads."""
 
     def multipliers(self, a: Floats, baseline: Evaluated, point: Evaluated) -> Iterator[LinearTerm]:
         """Backpropagate DeepLIFT's multipliers `a` to the source nodes, through a linear map that
@@ -105,7 +105,8 @@ class ConstantOp(Operation):
 
 
 class GatherPart(NamedTuple):
-    """The entries that a `GatherOp` copies from one source. Repeats of an entry are adjacent."""
+    """The indices of the entries that a gather node copies from one source node (`take`), and of
+    their places in its output (`put`). Repeats of an index in `take` are adjacent."""
 
     take: Index
     put: Index
@@ -144,7 +145,8 @@ class AffineMaps(NamedTuple):
 @final
 @dataclass(frozen=True, eq=False)
 class AffineOp(Operation):
-    """Computes `map(the sum of the sources) + bias`. Each output is a sum of `terms` terms."""
+    """A node that adds up its operands, and applies a linear map and a bias. `terms` is how many
+    numbers are summed for each output entry."""
 
     maps: AffineMaps
     bias: Floats
@@ -199,8 +201,8 @@ class NonlinearOp(Operation):
         return a
 
     def collect(self, terms: Floats) -> Floats:
-        """Sum values on the operand's entries into the output entry that each one feeds. This is
-        the transpose of `spread`."""
+        """Given a number for each operand entry, return for each output entry the sum over the
+        operand entries that it depends on. This is the transpose of `spread`."""
         return terms
 
 

@@ -14,8 +14,9 @@ from glassfold.ndarrays import Floats
 
 
 def _affine_error(node: AffineOp, xs: Sequence[Box], rounding: Rounding) -> Floats:
-    """Bound an affine node's rounding error more tightly than `node.share` does, by counting only
-    the terms that can round. A steep piecewise-linear encoding after it magnifies any excess."""
+    """Bound an affine node's rounding error, counting only the terms that can round. This is
+    tighter than the general bound, `node.share`, which matters because a steep piecewise-linear
+    encoding after the node magnifies any overestimate."""
     sizes, weights = node.term_sizes(xs, rounding), node.maps.exact
     if not isinstance(weights, Diagonal):  # adding 0 rounds nothing
         reads = replace(weights, weight=1.0 * (weights.weight != 0))

@@ -30,7 +30,7 @@ def bounds(
 ) -> tuple[Value, Value]:
     """Return a lower and an upper bound on `net(x)`, for every `x` from `lower` to `upper`.
 
-    That holds in real arithmetic, and as the network runs with any order of summation.
+    The bounds hold in exact arithmetic, and in floating point with any order of summation.
 
     Args:
         net: The network. It cannot hold a Python function as an activation.
@@ -54,7 +54,8 @@ def bounds(
 
 
 def bounds_by(graphs: GraphCache, lower: Value, upper: Value, method: str) -> tuple[Value, Value]:
-    """Bound the outputs on the flat graph, or with JAX inside a caller's trace."""
+    """Compute `gf.bounds` for the network whose flat graphs are cached in `graphs`. It uses NumPy,
+    or JAX if it is called under a transformation such as `jax.jit`."""
     net, dtype, effort = graphs.net, graphs.dtype, choose("method", method, METHODS)
     has_tracers = is_traced((net, lower, upper))
     # Bounds on a float32 network lose less in float64, but a caller's own trace cannot widen.
@@ -98,7 +99,8 @@ def check_boundable(net: object) -> Network:
     for path, node in nodes(checked := check_network(net)):
         if isinstance(node, Custom):
             raise GlassfoldError(
-                f"Cannot bound {spell(path)}: its activation {node.label} is Python code, whose "
-                "shape is unknown. Use a named activation, or wire it with gf.graph."
+                f"Cannot bound {spell(path)}: its activation {node.label} is Python code, which "
+                "the verifier cannot analyse. Use a named activation, or build the function from "
+                "glassfold's layers with gf.graph."
             )
     return checked

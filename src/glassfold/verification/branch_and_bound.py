@@ -1,13 +1,13 @@
 """Branch and bound (Bunel et al., 2018): split what is undecided until all is proved or refuted.
 
 This is the verifier's one loop. A `Strategy` plugs in how a subproblem is bounded and split, which
-ones go first, and how counterexamples are sought. A subproblem has these columns, and any more that
-its strategy adds:
+ones go first, and how counterexamples are sought. Subproblems are stored in a table with these
+columns, and any more that the strategy adds:
 
-    row, clause     the goal that it is a part of
+    row, clause     the original input box, and the clause of the claim, that it helps to prove
     lower, upper    its box
     bound           a lower bound on the clause there
-    share, depth    how much of its row's region it is, and how many splits made it
+    share, depth    its fraction of that original box, and how many splits made it
     id, parent      its number, and that of the subproblem that it came from; a root's is −1
 """
 
@@ -63,8 +63,9 @@ class Strategy(abc.ABC):
 
     @abc.abstractmethod
     def roots(self, rows: Ints) -> Subproblems:
-        """Return the initial subproblems, each of which covers the whole region of one of these
-        rows. They have the columns `lower` and `upper`, and any that this strategy adds."""
+        """Return the initial subproblems of branch and bound, one for the whole input box of each
+        of these rows. The result maps `lower`, `upper` and any fields of this strategy to
+        arrays."""
 
     @abc.abstractmethod
     def order(self, tree: "SearchTree", slots: Ints, aims: Floats) -> Ints:
@@ -92,9 +93,9 @@ def box_of(parts: Subproblems) -> Box:
 @final
 class SearchTree:
     """The state of one branch-and-bound search: its open subproblems, and the bounds from the
-    closed ones. Its arrays are rows × clauses of the specification.
+    closed ones. Its arrays are rows (input boxes) × clauses of the claim.
 
-    If it `keeps_history`, `history` has every step, with its splits and its multipliers.
+    With `keeps_history`, `history` records every step's splits and Lagrange multipliers.
     """
 
     def __init__(self, strategy: Strategy, keeps_history: bool = False) -> None:
@@ -139,8 +140,8 @@ class SearchTree:
         return True
 
     def _admit(self, is_wanted: Bools) -> None:
-        """Add an initial subproblem for each wanted row and clause that has none yet, as long as at
-        most half the memory budget is used."""
+        """Start branch and bound on each clause and input box that `is_wanted` marks and that has
+        not started, by adding its first subproblem. Stop adding at half the memory budget."""
         if not (is_due := self.is_waiting & is_wanted).any():
             return
         count = int((self.room / 2 - self.pool.bytes) // (64 * self.strategy.entries))
@@ -161,8 +162,9 @@ class SearchTree:
         self.pool.add(parts)
 
     def next_slots(self, is_wanted: Bools, aims: Floats) -> Ints:
-        """Choose the subproblems to work on next. Over the memory budget, take the deepest, which
-        are the nearest to closing. Far over the budget, take none."""
+        """Return the indices in the pool of the subproblems to work on next. If the pool is over
+        its memory budget, choose the deepest, which should close soonest; if far over, choose
+        none."""
         columns, slots, used = self.pool.columns, self.pool.slots, self.pool.bytes
         if not len(slots) or used > 2 * self.room + MOST_BYTES / 8:
             return slots[:0]
@@ -196,8 +198,8 @@ class SearchTree:
         self.strategy.try_candidates(concatenate(*(step.candidates for step in steps)))
 
     def _tally(self) -> None:
-        """Update each row and clause's proved bound to the least bound among its subproblems, and
-        drop the subproblems of those that need no more work."""
+        """Update the proved bound of each clause in each input box to the least bound among its
+        subproblems. Drop the subproblems of the clauses that need no more work."""
         problem, columns, slots, rows = self.problem, self.pool.columns, self.pool.slots, self.rows
         goals, bounds = self.goals_of(slots), columns["bound"][slots]
         least, shares = self.settled.copy(), self.lost.copy()

@@ -23,9 +23,9 @@ class Claim(abc.ABC):
 
     @abc.abstractmethod
     def _specification(self, live: Bools, centres: Floats) -> Specification:
-        """Return the claim as the linear inequalities that the verifier checks. `live` is rows ×
-        output entries, and false at padding. `centres` has the output at the centre of each row's
-        box, if the claim needs that."""
+        """Return the claim as the linear inequalities that the verifier checks. `live` is a mask,
+        input boxes × output entries, that is false at padding. `centres` has the network's output
+        at the centre of each box, if the claim needs it."""
 
 
 def numbers_in(what: str, given: ArrayLike) -> Floats:
@@ -41,7 +41,10 @@ def numbers_in(what: str, given: ArrayLike) -> Floats:
 def between(lower: Floats, upper: Floats, live: Bools) -> Specification:
     """Claim that each output entry is from `lower` to `upper`, except padding (`live` is false)."""
     if lower.shape[1] > MOST_ENTRIES:
-        raise GlassfoldError(f"A claim of a range can cover at most {MOST_ENTRIES:,} outputs.")
+        raise GlassfoldError(
+            f"A claim about the range of the output can cover at most {MOST_ENTRIES:,} numbers, "
+            f"but the output has {lower.shape[1]:,}. Verify a network with fewer outputs."
+        )
     ends = np.where(live, lower, -np.inf), np.where(live, upper, np.inf)
     slack = SLACK if len(live) == 1 else 12 * SLACK
     return specifications.between(np.eye(lower.shape[1]), *ends, slack)
@@ -69,12 +72,16 @@ class InRange(Claim):
         ends, count = (self.low, self.high), live.shape[1]
         if any(end.size not in (1, count) for end in ends):
             raise GlassfoldError(
-                "In gf.in_range, `low` and `high` must each be one number, or one for each of "
-                f"the output's entries, of which there are {count}."
+                "In gf.in_range, `low` and `high` must each have one number, or one for each "
+                f"entry of the output ({count} here), but they have {self.low.size} and "
+                f"{self.high.size}."
             )
         lower, upper = (np.broadcast_to(end.reshape(1, -1), live.shape) for end in ends)
         if np.any(lower > upper):
-            raise GlassfoldError("The range is empty: its low end is above its high end.")
+            raise GlassfoldError(
+                "The range is empty: its low end is above its high end. `low` must be at most "
+                "`high` for every output."
+            )
         return between(lower, upper, live)
 
 
@@ -109,14 +116,16 @@ class KeepsClass(Claim):
         rows, count = live.shape
         if count < 2 or not live.all():
             raise GlassfoldError(
-                "gf.keeps_class needs an output of at least 2 numbers, of a fixed size: a score "
-                "for each class. For a single number, use gf.in_range."
+                "gf.keeps_class needs an output of at least 2 numbers, a score for each class, "
+                "but this network's output is shorter or varies in length. For a single number, "
+                "use gf.in_range."
             )
         given = centres.argmax(1) if self.labels is None else self.labels.ravel()
         if given.size not in (1, rows) or np.any((given % 1 != 0) | (given < 0) | (given >= count)):
             raise GlassfoldError(
-                f"Give gf.keeps_class one label, or one for each example ({rows} here). Labels are "
-                f"whole numbers from 0 to {count - 1}."
+                f"gf.keeps_class must get one label, or one for each example ({rows} here), and "
+                f"labels must be whole numbers from 0 to {count - 1}. It got "
+                f"{np.array2string(given, threshold=8)}."
             )
         return specifications.always(np.broadcast_to(given.astype(int), rows), count)
 
@@ -133,7 +142,9 @@ class Inequalities(Claim):
         (clauses, count), longest = self.matrix.shape, int(live.sum(1).max())
         if count != longest or np.any(live != live[:1]):
             raise GlassfoldError(
-                f"The constraints are on {counted(count, 'number')}, but the output has {longest}."
+                f"The constraints are on {counted(count, 'number')}, but the output has {longest}. "
+                "The matrix of gf.satisfies must have a column for each output entry, and every "
+                "example's output must have the same length."
             )
         coefficients = np.zeros((clauses, 1, live.shape[1]))
         coefficients[..., live[0]] = -self.matrix[:, None]
@@ -157,12 +168,12 @@ def in_range(low: ArrayLike = -np.inf, high: ArrayLike = np.inf) -> Claim:
         >>> [gf.verify(net, square, gf.in_range(high=high)).verdict for high in (2.1, 1.9)]
         ['proved', 'refuted']
     """
-    return InRange(numbers_in("The low end", low), numbers_in("The high end", high))
+    return InRange(numbers_in("`low`", low), numbers_in("`high`", high))
 
 
 def keeps_class(label: ArrayLike | None = None) -> Claim:
-    """Claim that the largest output is at `label`: one class, or one for each example. By default
-    it is the class that the network gives at the centre of each box.
+    """Claim that the network predicts the class `label`, which means that this output is the
+    largest. By default the label is the class that it predicts at the centre of each box.
 
     Args:
         label: The position of the output that must stay the largest, counted from 0; or a list with
@@ -199,7 +210,7 @@ def satisfies(matrix: ArrayLike, limits: ArrayLike) -> Claim:
     rows, limits = np.atleast_2d(numbers_in("The matrix", matrix)), numbers_in("The limits", limits)
     if rows.ndim != 2 or limits.size not in (1, len(rows)) or not np.isfinite(rows).all():
         raise GlassfoldError(
-            "gf.satisfies needs a matrix of finite numbers, and one limit or a limit for each of "
-            "its rows."
+            "In gf.satisfies, `matrix` must be a 2-D array of finite numbers, and `limits` must "
+            f"be one number or one for each row. Their shapes are {rows.shape} and {limits.shape}."
         )
     return Inequalities(rows, np.broadcast_to(limits.ravel(), len(rows)))

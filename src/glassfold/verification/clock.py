@@ -38,7 +38,9 @@ class Clock:
 
     def __init__(self, timeout: float, progress: Callable[[float], None] | None = None) -> None:
         if not isinstance(timeout, numbers.Real) or not float(timeout) > 0:
-            raise GlassfoldError(f"The timeout is a number of seconds above 0, not {timeout!r}.")
+            raise GlassfoldError(
+                f"The timeout must be a number of seconds above 0, not {timeout!r}."
+            )
         self.timeout: float = float(timeout)
         self.deadline: float = monotonic() + self.timeout
         self.progress: Callable[[float], None] | None = progress
@@ -58,7 +60,8 @@ class Clock:
 
     def share(self, of_what_is_left: float, is_chosen: bool = True) -> "Clock":
         """Return a clock with this fraction of the remaining time. If `is_chosen` is false, its
-        limit counts as a default and not as the user's choice, so a proof need not use it all."""
+        limit is treated as a default timeout, which a proof need not use up, and not as the
+        user's."""
         shared = copy.copy(self)
         shared.deadline -= (1 - of_what_is_left) * max(self.left, 0)
         shared.is_chosen &= is_chosen
@@ -126,8 +129,8 @@ def parallel_map(function: Callable[[S], T], pieces: Sequence[S]) -> Iterator[T]
 
 
 def split_range(count: int, most: float, fewest: float | None = None) -> list[slice]:
-    """Split `range(count)` into even slices of at most `most` items. Their number is rounded up to
-    a multiple of the cores, if there are at least `fewest` items for each core."""
+    """Split `range(count)` into nearly equal slices of at most `most` items. The number of slices
+    is rounded up to a multiple of the CPU cores, if each core would get at least `fewest` items."""
     pieces = -(-count // max(1, int(most)))
     if count >= CORES * max(1, most / 4 if fewest is None else fewest):
         pieces = min(count, -(-pieces // CORES) * CORES)

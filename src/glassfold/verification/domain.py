@@ -48,8 +48,8 @@ class Variable(NamedTuple):
         return bool(np.any(self.starts < self.stops))
 
     def holds(self, values: Floats) -> Bools:
-        """Tell which values lie in one of the variable's intervals, even fractions of an integer
-        one."""
+        """Tell which values lie in one of the variable's intervals. A fraction may pass even if the
+        variable is an integer."""
         return values <= np.append(-np.inf, self.stops)[self.starts.searchsorted(values, "right")]
 
     def contains(self, values: Floats) -> Bools:
@@ -81,8 +81,9 @@ class Variable(NamedTuple):
         )
 
     def covering(self, values: Floats) -> "Variable":
-        """Return a variable that has all these values: an interval around them if this variable has
-        intervals of some width, and otherwise just those values."""
+        """Return a variable that allows all these values. It allows the whole range from the least
+        to the greatest if `self` has an interval of nonzero width, and otherwise only the values
+        given."""
         present = values[values != ABSENT]
         if not self.has_spans or not len(present):
             return Variable.among(values)
@@ -91,10 +92,11 @@ class Variable(NamedTuple):
 
 
 class Tie(NamedTuple):
-    """A variable that is a function of others (its `parents`), as a month is of a date.
+    """A constraint that one input variable is a function of others (its `parents`), as a month is
+    of a date.
 
-    Bounds treat it as independent until each parent's range is at most `reach` wide. Over such a
-    range the function must not decrease, except to wrap around once.
+    Bounds ignore the constraint until each parent's range is at most `reach` wide. Over such a
+    range the function must not decrease, except to wrap around once, as from December to January.
     """
 
     variable: int
@@ -193,9 +195,9 @@ class Domain:
         return self.narrow(Box(*ends.T[:, None]))
 
     def with_copies(self, variables: Sequence[int]) -> tuple["Domain", Ints]:
-        """Extend the domain to pairs of inputs that differ only in these variables, by adding a
-        copy of each and of those derived from them. Return the new domain, and the position in it
-        of each variable of the second input."""
+        """Extend the domain so that one point describes two inputs that differ only in `variables`.
+        Those variables, and any derived from them, are duplicated. Return the new domain, and the
+        index in it of each variable of the second input."""
         ties = [tie for tie in self.ties if not set(tie.parents).isdisjoint(variables)]
         copied, second = [*variables, *(tie.variable for tie in ties)], np.arange(len(self))
         second[copied] = len(self) + np.arange(len(copied))
@@ -264,8 +266,9 @@ class Domain:
         return np.minimum(ivs.starts[at] + (ranks - ivs.before[at]) / ivs.scales[at], ivs.stops[at])
 
     def sizes(self, parts: Box) -> Floats:
-        """Count the values that each variable may take in each box. A derived variable counts as 1,
-        and a whole continuous interval as about `_CONTINUUM`."""
+        """Count the values that each variable may take in each box. A variable derived from others
+        counts as 1, and the full range of a continuous one as a large number, about
+        `_CONTINUUM`."""
         sizes = self.ranks(parts.upper) - self.ranks(parts.lower) + 1
         return np.where(self.is_tied[None], 1, sizes)
 

@@ -26,7 +26,8 @@ _MOST_KEPT = 64
 
 
 class LoweredNetwork(NamedTuple):
-    """A network's flat graph, whose inputs and outputs are padded rows, as in a batch."""
+    """A network converted to a flat graph, with the shape of its output (`frame`) and a mask of the
+    output entries that are not padding. Inputs and outputs are padded as in a batch."""
 
     graph: FlatGraph
     frame: Value  # of the output

@@ -24,10 +24,11 @@ _MOST_WHOLE = 2**24
 
 
 class Neighbourhood(NamedTuple):
-    """How far each entry may move from an example, and the limits that it stays within.
+    """How far each input entry may move from an example (`radius`), and the limits that it must
+    stay within (`least` and `most`).
 
-    Each is a number, or a tuple of the input's shape with an array or a number at each part. A
-    token whose radius is not 0 ranges over all from `least` to `most`.
+    Each field is a number, an array, or for a tuple input a tuple of those. A token whose radius is
+    not 0 may be any id from `least` to `most`.
     """
 
     radius: Value
@@ -74,17 +75,19 @@ class Neighbourhood(NamedTuple):
         if not all(
             np.all((leaf >= 0) & (leaf < np.inf)) for leaf in jax.tree.leaves(spread.radius)
         ):
-            raise GlassfoldError("A radius is a finite number of at least 0.")
+            raise GlassfoldError(
+                f"The radius must be a finite number of at least 0, not {self.radius!r}."
+            )
         return spread
 
     def ends(
         self, type_: Type, xs: Value, scale: jax.Array | float = 1, slack: float = 0
     ) -> tuple[Value, Value]:
         """Return the lower and upper corners of the box around each example. The box contains the
-        example even if that lies outside the limits.
+        example even if the example lies outside the limits.
 
-        Call `spread` first. Each radius is multiplied by `scale`. One that is not 0 also grows by
-        `slack · (|x| + radius)`.
+        Call `spread` first. Each radius is multiplied by `scale`, and a nonzero radius then grows
+        by `slack · (|x| + radius)`.
         """
         xp = jnp if is_traced((xs, scale)) else np
 
@@ -127,9 +130,10 @@ def box(
     whole: Sequence[int] = (),
     among: Mapping[int, Collection[int]] | None = None,
 ) -> InputSet:
-    """Return the region from `lower` to `upper`, entry by entry. Both are written as an input is.
+    """Return the region of all inputs that lie between `lower` and `upper` in every entry.
 
-    Sequences must be equally long at both ends, and trees equally shaped.
+    Write `lower` and `upper` like inputs of the network, with the same sequence lengths and tree
+    shapes as each other.
 
     Args:
         lower, upper: The least and the greatest value of each entry, which are finite and belong to
@@ -172,10 +176,16 @@ def union(*boxes: InputSet) -> InputSet:
     """
     ends = [box._ends for box in boxes if isinstance(box, InputSet) and box._ends]
     if not ends or len(ends) < len(boxes):
-        raise GlassfoldError("gf.union takes one or more regions from gf.box.")
+        raise GlassfoldError(
+            "gf.union must get one or more regions, all made by gf.box or gf.union, but it got "
+            "none, or something else such as a region from gf.around."
+        )
     kinds = [(set(b._whole), {i: set(s) for i, s in (b._among or {}).items()}) for b in boxes]
     if any(kind != kinds[0] for kind in kinds):
-        raise GlassfoldError("The boxes of a union must have the same `whole` and `among`.")
+        raise GlassfoldError(
+            "The boxes given to gf.union must all have the same `whole` and `among`, but they "
+            "differ. Make them equal, or verify each box in a separate call."
+        )
     lower, upper = ([x for both in ends for x in both[side]] for side in (0, 1))
     return InputSet(boxes[0]._whole, boxes[0]._among, (lower, upper))
 
@@ -233,7 +243,10 @@ def batch_of_ends(
     else:
         is_alike = shapes[0] == shapes[1] and jax.tree.all(jax.tree.map(np.array_equal, *frames))
     if not is_alike:
-        raise GlassfoldError("The two ends of a box must have the same lengths and tree shapes.")
+        raise GlassfoldError(
+            "A box's `lower` and `upper` must have sequences of the same lengths and trees of the "
+            "same shapes, but those given differ."
+        )
     if not is_traced((low, high)):
         check_ends(Box(flat(type_, low), flat(type_, high)))
     return low, high
@@ -242,7 +255,10 @@ def batch_of_ends(
 def check_ends(box: Box) -> None:
     lower, upper = box.lower, box.upper
     if not (np.isfinite(lower).all() and np.isfinite(upper).all()):
-        raise GlassfoldError("The ends of a box must be finite numbers.")
+        raise GlassfoldError(
+            "The lower and upper ends of an input box must be finite numbers, but one is infinite "
+            "or NaN."
+        )
     if np.any(lower > upper):
         row, entry = np.argwhere(lower > upper)[0]
         raise GlassfoldError(
@@ -265,7 +281,8 @@ class TypedRegion:
     def of(region: InputSet, type_: Type, dtype: Float) -> "TypedRegion":
         if not isinstance(region, InputSet):
             raise GlassfoldError(
-                "Give the inputs as gf.box(lower, upper) or gf.around(xs, radius)."
+                "`region` must come from gf.box(lower, upper), gf.around(xs, radius) or gf.union, "
+                f"but it is of type {type(region).__name__}."
             )
         if region._near is None:
             centres, (low, high) = None, batch_of_ends(type_, *region._ends or ([], []))
@@ -283,8 +300,8 @@ class TypedRegion:
         )
 
     def beside(self, constants: Floats) -> "TypedRegion":
-        """Return the region for a network that takes a pair: an input from this region, and its row
-        of `constants`, which do not vary."""
+        """Return a region of pairs `(x, c)`, where `x` lies in one of this region's boxes and `c`
+        is fixed at that box's row of `constants`."""
         extra = TypedRegion.of(
             around(constants), Array(constants.shape[1]), self.region.examples.dtype
         )
@@ -295,7 +312,8 @@ class TypedRegion:
         return jax.tree.map(lambda a: a[rows], self.frame)
 
     def example(self, row: int, entries: Floats) -> Value:
-        """Convert a row of entries to an input, as the user writes one."""
+        """Convert a flattened input (`entries`) from the box number `row` back to the arrays,
+        tuples and lists in which a user writes an input."""
         return example(value_of(self.type, self.frame_of([row]), entries[None]), 0)
 
 
@@ -306,7 +324,8 @@ def is_token(type_: Type, batch: Value) -> Bools:
 
 
 def frame_like(type_: Type, batch: Value, dtype: Float) -> Value:
-    """Return a batch of zeros with this one's sequence lengths and tree shapes, using no memory."""
+    """Return a batch of zeros with the sequence lengths and tree shapes of `batch`. The zeros are
+    broadcast, so they use no memory."""
     return over(type_, lambda _, a: np.broadcast_to(np.zeros((), dtype), a.shape), batch)
 
 
@@ -316,18 +335,20 @@ def _whole_entries(region: InputSet, is_whole: Bools, live: Bools) -> tuple[Bool
     places, among = np.flatnonzero(live[0]), region._among or {}
     if not isinstance(region._whole, Collection) or not isinstance(among, Mapping):
         raise GlassfoldError(
-            "`whole` is a list of positions, and `among` a dict from them to sets."
+            "`whole` must be a list of positions, and `among` must be a dict from positions to "
+            f"sets of values, but got whole={region._whole!r} and among={region._among!r}."
         )
     if (len(region._whole) or among) and np.any(live != live[:1]):
         raise GlassfoldError(
-            "`whole` and `among` refer to entries by position, so all inputs need one length. "
-            "Verify sequences of different lengths in separate calls."
+            "`whole` and `among` refer to entries by position, so all inputs must have the same "
+            "length, but these differ. Verify sequences of different lengths in separate calls."
         )
     for position in (*region._whole, *among):
         is_flag = isinstance(position, bool | np.bool_)
         if is_flag or whole_number("A position", position, least=0) >= len(places):
             raise GlassfoldError(
-                f"The input's entries are numbered from 0 to {len(places) - 1}; none is {position}."
+                f"`whole` or `among` names the position {position}, but the input's entries are "
+                f"numbered from 0 to {len(places) - 1}."
             )
         is_whole[places[position]] = True
     sets = {}
@@ -336,7 +357,10 @@ def _whole_entries(region: InputSet, is_whole: Bools, live: Bools) -> tuple[Bool
             "The values in `among`", list(values) if isinstance(values, Collection) else values
         )
         if np.any((given % 1 != 0) | (abs(given) > _MOST_WHOLE)):  # float32 would round the rest
-            raise GlassfoldError(f"`among` takes whole numbers, of size {_MOST_WHOLE:,} at most.")
+            raise GlassfoldError(
+                f"The values in `among` must be whole numbers from -{_MOST_WHOLE:,} to "
+                f"{_MOST_WHOLE:,}, but entry {position} has {values!r}."
+            )
         sets[int(places[position])] = np.unique(given).astype(int)
     return is_whole, sets
 

@@ -7,11 +7,11 @@ from glassfold.verification.result import PROVED, REFUTED, UNKNOWN, Result
 
 
 class ProofState:
-    """What is known so far in a proof that each clause of a specification reaches its `needed`
-    value, over each row's region of inputs.
+    """What is known so far in a proof. The claim is a list of clauses, each a function of the
+    output that must reach its `needed` value everywhere in each row (a box of inputs).
 
-    One clause of one row is a *goal*. The arrays here are rows × clauses: `proved` is a lower bound
-    on each goal, and `found` is the least value that it was seen to take.
+    One clause in one row is a *goal*. The arrays are rows × clauses: `proved` is a lower bound on
+    each goal, and `found` is the least value that it took at any input tried.
     """
 
     def __init__(self, rows: int, needed: Floats, is_strict: bool) -> None:
@@ -25,8 +25,8 @@ class ProofState:
         self.is_hopeless = np.zeros(rows, bool)  # its output is not finite, so it has no bounds
 
     def aims(self) -> Floats | None:
-        """Return the lower bounds at which each clause's minimum counts as known closely enough.
-        Return None if only a verdict is wanted, and no range of outputs."""
+        """Return, for each input box and clause, the lower bound that must be proved for the
+        reported output range to be tight enough. Return None if only a verdict is wanted."""
         return None
 
     def holds(self, bounds: Floats, needed: Floats) -> Bools:
@@ -42,8 +42,8 @@ class ProofState:
 
     @property
     def enough(self) -> Floats:
-        """For each row and clause, the lower bound at which work may stop: it proves the clause,
-        and makes any output range that was asked for tight enough."""
+        """For each input box and clause of the claim, the lower bound at which work may stop: high
+        enough to prove the clause, and to make any requested output range tight."""
         needed = np.broadcast_to(self.needed, self.shape)
         if (aims := self.aims()) is None:
             return needed
@@ -65,8 +65,9 @@ class ProofState:
         return np.maximum(1 - (self.open_shares * ~self.is_proved).sum(1), 0)
 
     def record(self, rows: Ints, clauses: Ints, values: Floats, points: Floats) -> Ints:
-        """Record the value of a row's clause at each of some inputs, and keep the lowest. Return
-        the indices of the inputs that set a new low and seem to violate the claim, lowest first."""
+        """Record that input `points[i]` gave clause `clauses[i]` the value `values[i]` in box
+        `rows[i]`, keeping the lowest for each clause and box. Return the indices of the inputs that
+        set a new low and seem to violate the claim, lowest first."""
         better, suspects = np.flatnonzero(values < self.found[rows, clauses]), []
         needed = np.broadcast_to(self.needed, self.shape)
         for i in better[np.argsort(values[better])].tolist():

@@ -62,17 +62,18 @@ def refines(
     """
     choose("distance", distance, _NORMS)
     if epsilon is not None and not 0 <= numbers_in("epsilon", epsilon) < np.inf:
-        raise GlassfoldError(f"epsilon is a finite number of at least 0, not {epsilon}.")
+        raise GlassfoldError(f"`epsilon` must be a finite number of at least 0, not {epsilon}.")
     return Refinement(specification, None if epsilon is None else float(epsilon), distance)
 
 
 @final
 class DistanceNet:
-    """Builds `net`, whose output is the distance between a network and its specification.
+    """Builds a network, `net`, that outputs the distance between a network's output and the
+    reference given to `gf.refines` (another network, or fixed outputs).
 
-    For the distance "max" it outputs each difference. Otherwise it sums their absolute values, or
-    their squares if Euclidean. To compare with given outputs by "max", the network itself is
-    bounded, so its output may have any type.
+    For the distance "max", `net` outputs each entry's difference. Otherwise it sums their absolute
+    values, or their squares if Euclidean. For "max" with fixed outputs, `net` is just the original
+    network, whose output may then have any type.
     """
 
     def __init__(self, claim: Refinement, net: Network, typed: TypedRegion) -> None:
@@ -85,8 +86,9 @@ class DistanceNet:
             return
         if not isinstance(net.cod, Array):
             raise GlassfoldError(
-                f"gf.refines needs a network that gives an Array, not {net.cod}. For other types, "
-                'give it the right output for each example, with distance="max".'
+                "gf.refines needs a network whose output is an Array, but this one gives "
+                f"{net.cod}. For such a network, pass gf.refines the expected output of each "
+                'example, with distance="max".'
             )
         if self.targets is not None:
             self.typed = typed.beside(np.stack(self.targets))
@@ -95,10 +97,15 @@ class DistanceNet:
             )
             return
         if (check_boundable(other).dom, other.cod) != (net.dom, net.cod):
-            raise GlassfoldError(f"{net!r} cannot refine {other!r}: their types differ.")
+            raise GlassfoldError(
+                "gf.refines must compare networks with the same input and output types, but their "
+                f"types differ: one maps {net.dom} to {net.cod}, and the other {other.dom} to "
+                f"{other.cod}."
+            )
         if precision_of(other) != precision_of(net) and other.weight_count:
             raise GlassfoldError(
-                "The two networks must have one precision. Convert one with .astype."
+                "The two networks that gf.refines compares must have the same precision, but one "
+                "is float32 and the other float64. Convert one with .astype."
             )
         self.net = graph(lambda x: self._distance(flatten()(net(x) - other(x)))).init(net.dom)
 
@@ -150,8 +157,9 @@ class DistanceNet:
         return self.claim.epsilon is not None and bool(self.claim.epsilon < distance < np.inf)
 
     def distances(self, values: Floats, direction: int) -> Floats:
-        """Convert the minima of each row's clauses to the greatest distance from the specification,
-        rounded up if `direction` is 1 and down if it is −1."""
+        """Return, for each input box, the greatest distance between the network's output and the
+        reference. `values` has the minima of the outputs of `net`, and then of their negatives. The
+        result is rounded up if `direction` is 1, and down if it is −1."""
         lower, negated = np.split(values, 2, axis=1)
         most = np.maximum(self.origin - lower, -negated - self.origin).max(1).clip(0)
         most = np.sqrt(most) if self.claim.distance == "euclidean" else most
@@ -169,7 +177,8 @@ def _targets(net: Network, given: Value, rows: int) -> list[Floats]:
         targets = [row[kept] for row, kept in zip(entries, live, strict=True)]
     if len(targets) != rows or not all(np.isfinite(y).all() for y in targets):
         raise GlassfoldError(
-            f"Give gf.refines {counted(rows, 'finite output')} of type {net.cod}: one for each "
-            "example or box of the region."
+            f"gf.refines must get {counted(rows, 'finite output')} of type {net.cod}, one for each "
+            "example or box of the region. Those given have the wrong count or size, or are not "
+            "finite."
         )
     return targets

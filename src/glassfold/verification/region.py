@@ -15,10 +15,11 @@ from glassfold.verification.domain import Domain, Tie, Variable
 @final
 @dataclass(frozen=True, eq=False)
 class Region:
-    """The points of the `domain` that lie in some boxes, which are rows × variables.
+    """The inputs that a proof covers: the points of `domain` that lie in some boxes, whose ends are
+    arrays of boxes × variables.
 
-    Where the variables are a network's own entries, the boxes come in three forms, since the ends
-    that were asked for are seldom numbers of the network's dtype.
+    The network's dtype seldom represents the requested ends exactly. So when the variables are the
+    network's input entries, each box is also kept rounded outward (`outer`) and inward (`inner`).
     """
 
     domain: Domain
@@ -64,7 +65,8 @@ class Region:
         return len(self.boxes.lower)
 
     def beside(self, other: "Region") -> "Region":
-        """Return the product of two regions, by joining their variables row by row."""
+        """Return the Cartesian product of two regions, box by box: each box has this region's
+        variables and then those of `other`."""
         pairs = (self.boxes, other.boxes), (self.outer, other.outer), (self.inner, other.inner)
         boxes, outer, inner = map(end_to_end, pairs)
         domain = replace(self.domain, variables=self.domain.variables + other.domain.variables)
@@ -112,5 +114,6 @@ def _domain_of_entries(
 
 def _empty(entry: int) -> GlassfoldError:
     return GlassfoldError(
-        f"The box is empty: entry {entry} has no value between its ends that it may take."
+        f"The box is empty: entry {entry} has no value that it may take. Its range must include a "
+        "whole number, and if `among` lists values for the entry, one of those. Widen the range."
     )

@@ -42,7 +42,10 @@ class Relation:
 def _entries(given: int | Sequence[int]) -> tuple[int, ...]:
     each = list(given) if np.iterable(given) else [given]
     if not each:
-        raise GlassfoldError("Name at least one entry of the input.")
+        raise GlassfoldError(
+            "`entries` is empty. Give the position of at least one entry of the input, counted "
+            "from 0."
+        )
     return tuple(dict.fromkeys(whole_number("An entry", entry, least=0) for entry in each))
 
 
@@ -55,8 +58,8 @@ def _order(entries: int | Sequence[int], direction: int, output: int | ArrayLike
 def increasing(entries: int | Sequence[int], *, output: int | ArrayLike = 0) -> Relation:
     """Claim that an output never falls as one entry of the input rises and the others stay fixed.
 
-    It is proved for exact arithmetic: rounding can still swap two nearly equal outputs.
-    A counterexample falls both in exact arithmetic and in a plain call.
+    It is proved for exact arithmetic: rounding can still swap two nearly equal outputs. In a
+    counterexample, the output falls both in exact arithmetic and when you call the network.
 
     Args:
         entries: The position of the entry, counted as for `gf.box`; or several, each on its own.
@@ -97,8 +100,9 @@ def ignores(
 ) -> Relation:
     """Claim that changing only these entries of an input moves each output by at most `within`.
 
-    A proof covers the rounding of both runs. A difference of 0 is proved only where no path
-    from the entries carries any change, or where the inputs are few enough to be run.
+    A proof allows for rounding in both runs of the network. So `within=0` can be proved only if the
+    entries have no effect along any path to the output, or if there are few enough inputs to try
+    all.
 
     Args:
         entries: The position of an entry, counted as for `gf.box`; or several, which vary together.
@@ -118,7 +122,7 @@ def ignores(
     if not numbers_in("within", within) >= 0 or (within and only_class):
         raise GlassfoldError(
             "In gf.ignores, `within` must be a number of at least 0, and must be left out if "
-            "only_class is true."
+            f"only_class is true, but got within={within!r} and only_class={only_class!r}."
         )
     return Relation(_entries(entries), within=None if only_class else float(within))
 
@@ -157,16 +161,16 @@ def _decide(job: jobs.ProofJob, claim: Relation, variables: list[int]) -> Result
     if not claim.direction:
         if claim.within is None and count < 2:
             raise GlassfoldError(
-                "only_class needs an output of at least 2 numbers, one for each class. For a "
-                "single number, give gf.ignores `within` instead."
+                "only_class needs an output of at least 2 numbers, one for each class, but this "
+                f"network gives {count}. Give gf.ignores `within` instead."
             )
         return pairs.prove_ignored(job, variables, Tolerance(np.eye(count), claim.within))
     output = claim.output
     scores = 1.0 * (np.arange(count) == output) if isinstance(output, int) else output
     if len(scores) != count or not scores.any() or not np.isfinite(scores).all():
         raise GlassfoldError(
-            f"The network has {counted(count, 'output')}. Give the position of one, counted from "
-            "0, or a finite weight for each."
+            f"The network has {counted(count, 'output')}, so `output` must be a position from 0 to "
+            f"{count - 1}, or a finite weight for each output, not all 0. It is {output}."
         )
     return pairs.prove_monotone(job, variables, claim.direction * scores)
 
@@ -179,17 +183,21 @@ def prove_relation(
     clock: Clock,
     seed: int,
 ) -> Result:
-    """Decide a claim about pairs of inputs. Each graph comes with the rows that it handles."""
+    """Prove or refute a claim about pairs of inputs, such as `gf.increasing`. `graphs` pairs each
+    flat graph of the network with the indices of the input boxes that have its input shape."""
     if not has_fixed_size(net.cod):
-        raise GlassfoldError(f"A claim about pairs needs an output of a fixed size, not {net.cod}.")
+        raise GlassfoldError(
+            "gf.increasing, gf.decreasing and gf.ignores need a network whose output has a fixed "
+            f"size, but this one gives {net.cod}."
+        )
     result = Result.unknown(len(typed.region))
     for done, (graph, rows) in enumerate(graphs):
         frame = typed.frame_of(rows[:1])
         places = np.flatnonzero(live_entries(net.dom, frame)[0])
         if max(claim.entries) >= len(places):
             raise GlassfoldError(
-                f"The input's entries are numbered from 0 to {len(places) - 1}; none is "
-                f"{max(claim.entries)}."
+                f"The claim names entry {max(claim.entries)}, but the input's entries are numbered "
+                f"from 0 to {len(places) - 1}."
             )
         network = EncodedNet(graph, np.arange(graph.inputs), lambda x: x, runner(net, frame))
         share = clock.share(1 / (len(graphs) - done))

@@ -65,7 +65,7 @@ class Result:
         self.counterexamples |= zip(rows.tolist(), runs, strict=True)
 
     def copy_in(self, rows: Ints, part: "Result") -> None:
-        """Copy the verdicts and counterexamples of `part`, a result for just these rows, into
-        this."""
+        """Overwrite this result's verdicts and counterexamples for the input boxes `rows` with
+        those of `part`, which is a result for only those boxes."""
         self.verdicts[rows], self.shares[rows] = part.verdicts, part.shares
         self.counterexamples |= {int(rows[i]): runs for i, runs in part.counterexamples.items()}

@@ -1,8 +1,9 @@
 """What is claimed of a network's outputs, as plain data.
 
-A specification is clauses that must all hold. A clause holds if any of its margins does, and a
-margin is `coefficients · y + constant`, which must reach what is needed. A claim about two runs has
-three blocks of outputs: the first run's, the second's, and the second less the first.
+A specification is a list of clauses that must all hold. Each clause has some *margins*, which are
+linear functions `coefficients · y + constant` of the output, and holds if any of them reaches the
+clause's `needed` value. In a claim about two runs, `y` has three blocks: the first run's output,
+the second's, and the second's minus the first's.
 """
 
 import functools
@@ -18,7 +19,8 @@ _TILTS = np.array([0.8, 1.25, 0.6, 1.67, 0.4, 2.5, 0.2, 5.0])
 
 
 class Margins(NamedTuple):
-    """The margins (linear functions of the output) of one clause for each of some subproblems."""
+    """The linear functions of the output, `coefficients · y + constants`, that each of some
+    subproblems must bound to prove its clause of a claim."""
 
     coefficients: Floats  # goals × margins × outputs
     constants: Floats  # goals × margins
@@ -36,8 +38,9 @@ class Specification:
     slack: float | None = None  # how tight a range is wanted, if one is wanted beside the verdict
 
     def aims(self, found: Floats) -> Floats | None:
-        """Return the lower bounds at which an output range counts as tight: within `slack` of the
-        least values `found` by search. Return None if no range is wanted."""
+        """Return the lower bounds that must be proved for the reported output range to count as
+        tight: within a tolerance, `slack`, of the least values that search has `found`. Return None
+        if no range is wanted."""
         if self.slack is None:
             return None
         return self._aims(np.where(np.isfinite(found), found, -np.inf), self.slack)
@@ -57,13 +60,13 @@ class Specification:
         return (np.vecdot(self.coefficients, ys[:, None, None]) + self.constants).max(-1)
 
     def coefficients_of(self, clauses: Ints, margins: Ints) -> Floats:
-        """Return the coefficients on the output of the given margins of the given clauses. The two
-        index arrays broadcast together."""
+        """Return the coefficients of the linear functions of the output that have the indices
+        `margins` within the clauses `clauses`. The two index arrays broadcast together."""
         return self.coefficients[clauses, margins]
 
     def gradient(self, weights: Floats, clauses: Ints) -> Floats:
-        """Return each row's gradient, with respect to the output, of its clause's margins summed
-        with these weights."""
+        """Return, for each of `clauses`, the gradient with respect to the network's output of a
+        weighted sum of the clause's margins (linear functions of the output)."""
         return np.einsum("mr,rmo->ro", weights, self.coefficients[clauses])
 
     def is_enough_alone(self, margin: int) -> bool:
@@ -72,8 +75,9 @@ class Specification:
         return True
 
     def best_with(self, margin: int, bounds: Floats, seen: Floats) -> Floats:
-        """Return the best lower bound on the clause that bounding this margin could give, so that
-        useless work can be skipped. No margin's bound can exceed a value `seen` at a real input."""
+        """Return the highest lower bound that a clause could get from tightening the bound on one
+        `margin` (one of its linear functions), so that useless work can be skipped. `bounds` has
+        the margins' current bounds, which can never exceed their values `seen` at a real input."""
         return self.combined(np.where(np.arange(len(bounds))[:, None] == margin, seen, bounds))
 
     def margins(self, ys: Floats, clauses: Ints) -> Floats:
@@ -107,8 +111,8 @@ class Specification:
 
 @dataclass(frozen=True, eq=False)
 class Distance(Specification):
-    """A specification that limits the greatest of some differences between outputs. Each clause's
-    value is `offset` minus one difference."""
+    """A claim that limits the greatest of several differences between outputs. It has a clause for
+    each difference, which bounds `offset − difference` from below."""
 
     offset: Floats | float = 0.0
 
@@ -138,8 +142,8 @@ class _ClassIs(Specification):
 
 
 def _leads(labels: Ints, clauses: Ints, classes: int) -> Floats:
-    """Return the coefficients of `y[label] − y[rival]`, where the clause's index picks the
-    rival."""
+    """Return the coefficients on the output `y` that give `y[label] − y[rival]`. For clause k, the
+    rival is the class k + 1 places after the label, wrapping around."""
     outputs, rivals = np.arange(classes)[None], (labels + 1 + clauses) % classes
     return 1.0 * (outputs == labels[:, None]) - (outputs == rivals[:, None])
 
@@ -165,9 +169,13 @@ def _logit(p: Floats) -> Floats:
 
 @functools.cache
 def _least_rises() -> tuple[Floats, Floats]:
-    """Tabulate, for each factor in `_TILTS`, the least `z' − tilt · z` at which the probability can
-    rise by a given amount as its log-odds go from z to z'. Return the amounts and that table. The
-    set of such (z, z') is convex, so the minimum is at a tangent."""
+    """Return a grid of rises in a probability, and a table for turning linear bounds on its
+    log-odds into bounds on the rise.
+
+    For each factor t in `_TILTS` and each rise, the table has the least `z' − t · z` among the
+    log-odds z and z' that give that rise. Those (z, z') bound a convex set, so the minimum is at a
+    tangent.
+    """
     rises, tilts = _expit(np.linspace(-25, 25, 25_001))[None], _TILTS[:, None]
     # p (1 − p) = tilt · q (1 − q), where q = p + rise, is a quadratic in p.
     a, b, c = tilts - 1, 1 - tilts * (1 - 2 * rises), -tilts * rises * (1 - rises)
@@ -181,15 +189,16 @@ class _ProbabilityRise(Distance):
     """The claim that a probability rises by at most some amount from one run to another, as its
     log-odds go from z to z'.
 
-    The clause is minus that rise. The margins are z − z', z and −z'; and then `tilt · z − z'` for
-    some tilts, which show that a great rise of the log-odds lies only where the probability is
-    flat.
+    The negated rise is bounded from below through linear functions (margins): z − z', z, −z', and
+    `t · z − z'` for each factor t in `_TILTS`. The last kind can show that the log-odds rise
+    greatly only where the sigmoid is flat.
     """
 
     @staticmethod
     def _each(margins: Floats) -> Floats:
-        """Return several lower bounds on minus the probability's rise: one from the first three
-        margins together, and one from each further margin."""
+        """Return several lower bounds on `p − p'`, for probabilities with the log-odds z and z'.
+        One comes from the bounds on z − z', z and −z' (the first three `margins`), and one from
+        each other."""
         step, least, most = np.clip([-margins[0], margins[1], -margins[2]], -1e4, 1e4)
         last = np.maximum(least, most - step)
         starts = np.array([least, last, np.clip(-step / 2, least, last)])
@@ -235,7 +244,8 @@ def outside(score: Floats, low: float, high: float) -> Specification:
 
 
 def always(labels: Ints | int, classes: int) -> Specification:
-    """Claim that the greatest output is at the label, which is one for all rows or one for each."""
+    """Claim that the network predicts the class in `labels`, which means that this output is the
+    greatest. `labels` is one class for all input boxes, or one for each box."""
     labels, zeros = np.atleast_1d(labels), np.zeros(classes - 1)
     leads = _leads(labels[:1], np.arange(classes - 1), classes)[:, None]
     return _ClassIs(leads, zeros[:, None], zeros, True, labels=labels)
@@ -252,10 +262,11 @@ class _SameClass(Specification):
     """The claim that two runs choose the same class. Clause i says that either the first run does
     not choose class i, or the second run does.
 
-    Its margins are in three blocks, each with one for every rival class: the rival's lead over i in
-    the first run; i's lead over the rival in the second; and how much that lead has grown. The
-    clause holds if any of the first block does, or if for every rival one of the other two does.
-    Each margin is one output less another, so no table of coefficients is kept.
+    For each rival class, clause i has three margins (linear functions of the outputs), stored in
+    three blocks: the rival's lead over i in the first run; i's lead over the rival in the second;
+    and the growth of i's lead between the runs. The clause holds if some rival leads in the first
+    run, or if against every rival, i leads in the second run or its lead has grown. Each
+    margin is one output minus another, so no table of coefficients is kept.
     """
 
     @property
@@ -307,8 +318,9 @@ class _SameClass(Specification):
         return margin < self._rivals or self._rivals == 1
 
     def best_with(self, margin: int, bounds: Floats, seen: Floats) -> Floats:
-        """Return the best lower bound on the clause that bounding this margin and all later ones
-        could give. The later ones count because a margin may help only together with them."""
+        """Return the highest lower bound that a clause could get from tightening the bounds on this
+        `margin` (one of its linear functions) and all later ones. The later ones count because a
+        margin may help only together with them."""
         hoped = np.where(np.arange(len(bounds))[:, None] >= margin, seen, bounds)
         return np.minimum(seen[margin], self.combined(hoped))
 

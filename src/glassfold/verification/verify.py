@@ -36,12 +36,13 @@ _GRACE = 0.5  # the seconds that lowering gets under any time limit, so that a r
 @final
 @dataclass(frozen=True, eq=False, repr=False)
 class Verification:
-    """The result of `gf.verify`. Examples count from 0.
+    """The result of `gf.verify`. `counterexamples` is keyed by the example's index, from 0.
 
-    `proved_range` holds every output, and `found_range` is what search reached. Each is a pair of
-    arrays of the output's entries, with a leading axis if the region was around examples. Of a
-    refinement they hold the distance instead, and `least_epsilon` brackets its greatest value.
-    `proved_share` is how much of the region is proved, from 0 to 1.
+    `proved_range` is proved to contain every output, and `found_range` spans the outputs that
+    search reached. Each is a (low, high) pair of arrays of the output's entries, with a leading
+    axis for the examples of `gf.around`. For `gf.refines` they are ranges of the distance instead,
+    and `least_epsilon` has a lower and an upper bound on the greatest distance. `proved_share` is
+    the fraction of the region that is proved, from 0 to 1.
     """
 
     verdicts: list[str | None]
@@ -185,8 +186,9 @@ class Verifier:
         """
         if not isinstance(claim, Claim | Refinement | Relation):
             raise GlassfoldError(
-                "A claim comes from gf.in_range, gf.keeps_class, gf.satisfies, gf.refines, "
-                "gf.increasing, gf.decreasing or gf.ignores."
+                "`claim` must come from gf.in_range, gf.keeps_class, gf.satisfies, gf.refines, "
+                "gf.increasing, gf.decreasing or gf.ignores, but it is of type "
+                f"{type(claim).__name__}."
             )
         with progress_clock(timeout, progress) as clock:
             typed = TypedRegion.of(region, self._graphs.net.dom, self._graphs.dtype)
@@ -233,7 +235,10 @@ class Verifier:
 
 def _check_for_a_union(claim: Claim | Refinement | Relation) -> None:
     if isinstance(claim, Relation):
-        raise GlassfoldError("A claim about pairs of inputs takes one box, and not a union.")
+        raise GlassfoldError(
+            "For gf.increasing, gf.decreasing and gf.ignores, the region must come from gf.box or "
+            "gf.around, and not a union. Verify each box in a separate call."
+        )
     if isinstance(claim, KeepsClass) and (claim.labels is None or claim.labels.size != 1):
         raise GlassfoldError(
             "A union of boxes has no centre to take the class from, so give gf.keeps_class one "

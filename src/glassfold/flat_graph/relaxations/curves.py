@@ -58,7 +58,7 @@ def bound_slope(f: ScalarFunction, x: Box) -> Box:
 
 
 def _stacked(values: ArrayLike, like: Numbers) -> Floats:
-    """Put constants along a new first axis, to broadcast against `like[None]`."""
+    """Reshape a list of numbers to (n, 1, …, 1), so that it broadcasts against `like[None]`."""
     return np.reshape(values, (-1,) + (1,) * like.ndim).astype(like.dtype)
 
 
@@ -107,11 +107,11 @@ def bound_curve(f: ScalarFunction, x: Box, rounding: Rounding) -> CurveBounds:
 
 def _slopes(f: ScalarFunction, x: Box) -> tuple[Box, Numbers]:
     """Return the range of slopes to try for an activation's lower and upper linear bounds, and the
-    starting slope of each.
+    starting slope of each bound.
 
-    The tightest bound at a point is parallel to the lowest (or highest) chord across that point. If
-    that chord joins the box's two ends, no other slope is better anywhere. The point is taken off
-    centre, toward the end where the bound will be tested.
+    The tightest lower (upper) bound at a point is parallel to the lowest (highest) chord across
+    that point. If that chord joins the box's two ends, its slope is best everywhere, and no other
+    is tried. The point is off centre, toward the end of the box where the bound will be tested.
     """
     width, xp = x.upper - x.lower, x.xp
     inset = x.widened(-width / 1024)  # so that a corner at an end does not count

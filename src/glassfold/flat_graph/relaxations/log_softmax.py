@@ -67,8 +67,8 @@ def tangent(axis: Axis, x: Box, rounding: Rounding) -> tuple[Numbers, Box]:
     """Linearise log-softmax at the centre of a box of logits. Return the probabilities p there, and
     bounds on the remainder `log softmax(x) − (x − p · x)`.
 
-    Log-sum-exp is convex, so it lies above its tangent at the centre: by no more than Hoeffding's
-    lemma allows, and by no more than it rises to the upper corner.
+    Log-sum-exp is convex, so it lies above its tangent at the centre. The gap is limited by
+    Hoeffding's lemma, and by how much log-sum-exp rises from the centre to the box's upper corner.
     """
 
     def mean(values: Numbers) -> Numbers:

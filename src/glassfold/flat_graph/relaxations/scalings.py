@@ -1,5 +1,5 @@
-"""The gain and bias of a rescaling or a batch norm, and the magnitudes that bound their
-rounding."""
+"""Writes a rescaling or a batch norm as `gain · x + bias`, with the magnitudes that are needed to
+bound its rounding error."""
 
 from typing import NamedTuple
 

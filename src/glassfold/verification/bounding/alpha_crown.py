@@ -1,7 +1,8 @@
 """α-CROWN (Xu et al., 2021) and β-CROWN (Wang et al., 2021) on a flat graph.
 
-The intermediate bounds come first, so that the relaxations fit closer. Then gradient ascent
-optimises the slopes, and the Lagrange multipliers on the splits of branch and bound.
+Intermediate values are bounded first, which makes the linear relaxations tighter. Then gradient
+ascent optimises the relaxations' slopes (α), and the Lagrange multipliers (β) that enforce the
+splits made by branch and bound.
 """
 
 import math
@@ -31,9 +32,9 @@ _IN_CACHE, _IN_MEMORY, _AT_ONCE = 2**16, 2**22, 1e9  # entries at a node and at 
 @final
 @dataclass(frozen=True)
 class Effort:
-    """How much computation α-CROWN may spend. `work` limits the multiplications for one row's
-    intermediate bounds. The relaxations' slopes get `inner_steps` gradient steps for those bounds,
-    and `steps` for the output's."""
+    """How much computation α-CROWN may spend. `work` limits the multiplications spent on the
+    intermediate bounds for one box of inputs. `inner_steps` is the number of gradient steps on the
+    slopes α for intermediate bounds, and `steps` is the number for the output's bounds."""
 
     work: float = 2e10
     inner_steps: int = 0
@@ -74,8 +75,9 @@ def tighten_bounds(
 
 
 def _free_for_forward(graph: FlatGraph, known: Box, effort: Effort) -> Ints | None:
-    """Return the input entries that vary, if forward-mode bounds are worth computing, or else None.
-    They are if few entries vary and the graph is large: they fix most ReLUs' signs cheaply."""
+    """Return the indices of the input entries that vary, or None if forward-mode bounds are not
+    worth computing. Those bounds pay when few entries vary and the graph is large, since they
+    cheaply fix most ReLUs' signs."""
     if not effort.work or graph.work_of_sites < _LARGE:
         return None
     free = np.flatnonzero((known.lower != known.upper)[:, : graph.inputs].any(0))

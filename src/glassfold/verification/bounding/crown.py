@@ -1,8 +1,8 @@
 """IBP (Gowal et al., 2018) and CROWN (Zhang et al., 2018) on a flat graph.
 
-IBP carries a box forward. CROWN carries a linear inequality backward through the relaxed nodes,
-which is also called back-substitution, and on any graph LiRPA (Xu et al., 2020). What is left at
-the end is concretised: each coefficient takes the worst end of its box.
+IBP carries a box forward. CROWN carries a linear inequality backward through the nodes' linear
+relaxations, which is also called back-substitution, or LiRPA on a general graph (Xu et al., 2020).
+The resulting linear function of the input is then concretised: minimised over the input's box.
 """
 
 import math
@@ -43,7 +43,8 @@ class Dual(NamedTuple):
 
 
 class CrownResult(NamedTuple):
-    """The lower bounds from one back-substitution, with the coefficients met on the way."""
+    """The lower bounds from one backward pass of CROWN, and the coefficients that the pass gave
+    each node."""
 
     least: Floats  # queries × rows
     passed: dict[int, Floats]  # the coefficients on the nodes that were passed, if they were kept
@@ -92,11 +93,11 @@ class RelaxedGraph:
         self.slack = rounding.coefficient_share(self.graph.entries + self.graph.outputs)
 
     def propagate(self, known: Box, free: Ints | None = None) -> Iterator[int]:
-        """Compute every node's interval by IBP, and yield each node with intermediate bounds (a
-        `Site`) so that the caller can tighten them.
+        """Compute every node's interval by IBP, and yield the index of each pre-activation node so
+        that the caller can tighten its bounds.
 
-        `known` bounds the input, or all the sites. If the input entries that vary are given as
-        `free`, forward-mode linear bounds are used too.
+        `known` bounds the input, and may bound all the pre-activations too. If `free` lists the
+        input entries that vary, forward-mode linear bounds are used as well.
         """
         graph, boxes, forms = self.graph, self.boxes, dict[int, forward.Form]()
         for i, node in enumerate(graph.nodes):
@@ -172,14 +173,15 @@ class RelaxedGraph:
         return self.span(i) if i or self.shape is None else self.shape
 
     def query(self, i: int, coefficients: Floats, reach: float = math.inf) -> Query:
-        """Return the query that bounds `coefficients · value` of node `i` from below. Its constant
-        allows for the rounding error of adding other coefficients to these."""
+        """Return `coefficients · (node i's value)` as a linear function for CROWN to bound from
+        below. It includes a small negative constant, which covers rounding in the coefficients."""
         charge = self.slack * np.vecdot(abs(coefficients), self.boxes[i].magnitude)
         return Query(i, coefficients, -charge, reach)
 
     def crown(self, query: Query, dual: Dual | None = None, keep: bool = False) -> CrownResult:
-        """Bound the query's linear functions from below, by CROWN's back-substitution. If `dual`
-        lacks the α of a node that is passed, starting values are added to it."""
+        """Bound the query's linear functions from below, by CROWN's back-substitution. Where `dual`
+        has no slope parameters α for a nonlinear node on the way, starting values are stored in
+        it."""
         least, reach = query.constant + np.zeros(query.coefficients.shape[:2]), query.reach
         pending = Coefficients(self.graph, [(query.node, None, query.coefficients), *query.others])
         passed = {}

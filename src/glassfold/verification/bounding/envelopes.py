@@ -48,8 +48,9 @@ class Envelope:
 
     @functools.cached_property
     def _choices(self) -> tuple[Stack, int]:
-        """The node's starting linear bounds, stacked with the change to each alternative; and how
-        many of the two bounds have alternatives. For a ReLU only the lower one does."""
+        """The linear bounds that the parameters α blend: the node's starting bounds, and each
+        alternative minus those. The integer is 1 if only the lower bound has alternatives, as for a
+        ReLU, and otherwise 2."""
         first = Stack.of(self.first)
         others = [Stack.of(self.relaxation.planes(alpha)) for alpha in self.relaxation.others()]
         turns = [Stack(*map(np.subtract, other, first)) for other in others]

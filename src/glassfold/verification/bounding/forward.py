@@ -1,7 +1,7 @@
 """Forward-mode LiRPA (Xu et al., 2020), also called symbolic interval analysis (Wang et al., 2018).
 
-Each value is kept between two linear functions of the free inputs. That is looser than
-back-substitution, but bounds a whole layer for the price of two passes for each free input.
+Each value is bounded by two linear functions of the inputs that vary. That is looser than CROWN,
+but bounds a whole layer for the price of two forward passes for each such input.
 """
 
 from collections.abc import Sequence

@@ -1,8 +1,10 @@
-"""Finds features whose values alone fix an outcome: an abductive explanation (Ignatiev, Narodytska
-and Marques-Silva, 2019). It frees one feature after another, as VeriX does (Wu et al., 2023).
+"""Finds features whose values alone fix a prediction: an abductive explanation (Ignatiev,
+Narodytska and Marques-Silva, 2019). It lets one feature after another vary, as VeriX does (Wu et
+al., 2023).
 
-A feature is freed only by a proof, so the set is sufficient whenever the search stops. One that a
-counterexample keeps stays needed as more are freed, so the set is minimal if all are kept so.
+A feature leaves the set only with a proof, so the set is sufficient whenever the search stops. If a
+counterexample shows that a feature is needed, it stays needed as more features vary. So the set is
+minimal if each feature in it has a counterexample.
 """
 
 import contextlib
@@ -34,12 +36,12 @@ class SufficientSet(NamedTuple):
 def free_features(
     order: Sequence[int], ask: Callable[[list[int], float], str], clock: Clock
 ) -> SufficientSet:
-    """Find a small set of features that fixes the outcome, by letting the others vary, in this
-    `order`.
+    """Find a small set of features whose values alone determine a prediction. Each feature in
+    `order` is left out of the set if the prediction provably holds while it varies too.
 
-    `ask(features, seconds)` gives the verdict on whether the outcome holds when those features
-    vary. Features are tried in groups, which grow while they succeed. One that timed out is tried
-    again, if it can then have more time.
+    `ask(features, seconds)` gives the verdict on whether the prediction holds when those features
+    vary. Several features are tried at once, and more after each success. A feature whose proof
+    timed out is tried again, if it can then have more time.
     """
     free, needed, waiting = list[int](), list[int](), list(order)
     shortest, spent = clock.left / _FEWEST_TURNS, 0.0  # on the features that stayed undecided
@@ -69,8 +71,9 @@ def find_sufficient(
     clock: Clock,
     seed: int,
 ) -> SufficientSet:
-    """Find features whose values at `point` are enough to prove the specification. Each feature is
-    a list of variables. Those that come least near a violation on their own are dropped first."""
+    """Find features whose values at `point` are enough to prove the specification, whatever the
+    other features are. Each feature is a list of variables. The search first tries to leave out the
+    features that, varied alone, bring the output least near to a violation."""
     domain, bounder = frontier.domain, choose_bounder(frontier)
     whole = domain.box
     overall = SpecProblem(frontier, bounder, specification, whole)

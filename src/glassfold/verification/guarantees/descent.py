@@ -34,7 +34,7 @@ def descend(
     clock: Clock,
 ) -> Floats:
     """Lower the `loss` from each starting point by local search within its box, and return the
-    final points. `downhill` gives, for each point, the target that its gradient suggests."""
+    final points. `downhill` maps each point to one to move toward, chosen by the gradient."""
     domain, parts, (count, width) = hull.frontier.domain, hull.parts, points.shape
     is_free, least = (parts.lower < parts.upper) & ~domain.is_tied[None], loss(points)
     for step in range(steps):

@@ -90,11 +90,13 @@ def branch_on_roots(
     seeds: Callable[[ClaimProblem], Floats],
     held: Sequence[int] = (),
 ) -> None:
-    """Decide by branch and bound the job's boxes that `answer` still has as unknown, and update it.
+    """Run branch and bound on each input box whose verdict in `answer` is unknown, and update
+    `answer`.
 
-    A box is proved if all its `problems` are. `runs` turns a violating point into the network's
-    input or pair of inputs. `seeds` gives typical points to try first. The `held` variables do not
-    move toward those when a counterexample is simplified.
+    `problems` gives the claims to prove on some boxes, and a box is proved if all of them are.
+    `runs` turns a violating point into the network's input or pair of inputs. `seeds` gives typical
+    points, which are tried first, and toward which a counterexample is moved to make it easier to
+    read. The `held` variables are not moved.
     """
     left, clock = answer.undecided, job.clock
     if not len(left):

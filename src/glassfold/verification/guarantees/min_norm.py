@@ -35,7 +35,8 @@ class MinNormAttack:
 
     @property
     def aim(self) -> float:
-        """The lower bound on the distance at which the best point found counts as optimal."""
+        """The lower bound on distance that must be proved for the nearest violation found so far to
+        count as optimal. It is that violation's distance, less a fraction `slack`."""
         return self.distance * (1 - self.slack)
 
     def excess(self, points: Floats) -> Floats:
@@ -92,8 +93,8 @@ class MinNormAttack:
         return far
 
     def _shrink(self, point: Floats) -> Floats:
-        """Move a violating point nearer to the start: undo the changes that the violation does not
-        need, and then shorten the others."""
+        """Move a violating input nearer to the original input: undo the changes that the violation
+        does not need, and then make the others smaller."""
         start = self.start[0]
         while len(moved := np.flatnonzero((point != start) & ~self.domain.is_tied)):
             is_undone = np.arange(len(point))[None] == moved[:, None]
@@ -161,7 +162,8 @@ class MinNormAttack:
             point = tried[[rates.argmax()]]
 
     def rounded_best(self) -> Floats | None:
-        """Return the nearest violation found, rounded to as few digits as keep it one, or None."""
+        """Return the nearest violating input found, or None. It is rounded to as few digits as
+        possible while it still violates the claim and is about as near."""
         if self.best is None:
             return None
 

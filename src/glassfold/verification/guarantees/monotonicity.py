@@ -39,10 +39,11 @@ def ignores_variable(frontier: Frontier, variables: Sequence[int], part: Box, cl
 
 @final
 class MonotoneProblem(ClaimProblem):
-    """The claim that `scores · output` never falls as the `ordered` variable rises.
+    """The branch-and-bound problem of proving that `scores · output` never falls as one input
+    variable (`ordered`) rises.
 
-    A point stands for a pair of inputs: its last variable is a second value of the ordered one. The
-    one clause is the slope between the two.
+    Each point stands for two inputs: its extra last coordinate is a second value of that variable.
+    The quantity to prove non-negative is the score's slope between the two inputs.
     """
 
     ordered: int
@@ -75,11 +76,11 @@ class MonotoneProblem(ClaimProblem):
         return np.where(np.isfinite(slopes) & (slopes != 0), slopes, np.inf)
 
     def downhill(self, hull: Hull, points: Floats, clauses: Ints) -> Floats:
-        """Return, for each pair of inputs, a point toward which the score's slope is likely to
-        fall.
+        """Return, for each pair of inputs, a point to move toward so that the score's slope between
+        the two is likely to fall.
 
-        Between two close inputs no ReLU switches, so the slope's gradient is 0. It is therefore
-        taken between two that lie further apart on the same line.
+        No ReLU switches between two close inputs, so the slope's gradient there is 0. The gradient
+        is therefore taken with the two moved further apart along the same line.
         """
         frontier, body = self.frontier, self.frontier.body
         pair = Box(*np.split(frontier.at(np.vstack(self.pairs(points))), 2))
@@ -97,8 +98,8 @@ class MonotoneProblem(ClaimProblem):
         return targets
 
     def worsen(self, points: Floats, roots: Ints) -> Floats:
-        """Move each pair of inputs to the two values of the ordered variable between which the
-        score falls most."""
+        """Strengthen suspected counterexamples to monotonicity: in each pair of inputs, set the
+        tested variable to the two values between which the score falls most."""
         ends, both = self.roots[roots][:, [self.ordered]], [self.ordered, -1]
         values = np.hstack([np.tile(self.steps, (len(points), 1)), points[:, both]])
         values = np.sort(np.clip(values, ends.lower, ends.upper), axis=1)
@@ -109,8 +110,9 @@ class MonotoneProblem(ClaimProblem):
         return worst
 
     def starting_points(self, points: Floats, parts: Box) -> Floats:
-        """Return starting pairs for the search. Each tries a few random linear segments of the
-        ordered variable, and keeps the one on which the score's slope is least."""
+        """Return the pairs of inputs from which to search for a counterexample. For each point, try
+        a few random pairs of adjacent breakpoints of the tested variable, and keep the pair with
+        the least slope of the score."""
         vertices, both = self.frontier.vertices[self.ordered], [self.ordered, -1]
         firsts = self._random.integers(max(len(vertices) - 1, 1), size=(len(points), _SEGMENTS))
         tried = np.repeat(points[:, None], _SEGMENTS + 1, 1)

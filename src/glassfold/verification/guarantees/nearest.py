@@ -67,8 +67,8 @@ class NearestProblem(DomainProblem):
         return Ball(self.frontier, left, self.metric.of_slots, radii)
 
     def bound(self, parts: Box, clauses: Ints, enough: Floats, clock: Clock) -> Bound:
-        """Bound from below the distance to a violation in each box. Inputs further away than
-        `enough` are left out, so no bound exceeds that."""
+        """Bound from below the distance to a violating input in each box. Inputs at a distance
+        above `enough` are not examined, so the bounds are capped at `enough`."""
         ball, claim, attack = self._ball(parts, enough), self.claim, self.attack
         bounds, left, rows = claim.bounder.over(ball, clock), ball.parts, np.arange(len(clauses))
         constants = claim.specification.constants[clauses] - claim.needed[clauses, None]
@@ -92,9 +92,9 @@ class NearestProblem(DomainProblem):
     def _duals(
         self, ball: Ball, lower: LowerBounds, coefficients: Floats, constant: Floats, enough: Floats
     ) -> list[DistanceBound]:
-        """Return Lagrangian lower bounds on the distance to a violation, one for each multiplier
-        tried. A bound is tightest near the multiplier that it was tuned for, so the next is chosen
-        by cutting planes, between a point that violates the claim and one that does not."""
+        """Return Lagrangian lower bounds on the distance to a violation, one for each Lagrange
+        multiplier tried. Each next multiplier comes from the cutting-plane method, using the latest
+        point that violates the claim and the latest that does not."""
         duals, sides, attack = list[DistanceBound](), dict[bool, tuple[float, float]](), self.attack
         lam = self.lam or min(attack.distance, 1) / max(attack.excess(attack.start)[0], 1e-30)
         for _ in range(_DUAL_STEPS):
@@ -115,8 +115,9 @@ class NearestProblem(DomainProblem):
         return duals
 
     def clear_within(self, clock: Clock) -> float:
-        """Find by bisection a radius within which nothing violates the specification. This is
-        quick, whereas branching raises a loose bound only when it has nearly finished."""
+        """Find by bisection a distance from the original input within which nothing violates the
+        specification. This gives a useful bound quickly, whereas branch and bound improves a loose
+        bound only when it has nearly finished."""
         clauses, cleared = np.arange(len(self.needed)), 0.0
         most = radius = min(self.attack.distance, len(self.domain))
         with contextlib.suppress(OutOfTime):
@@ -136,7 +137,8 @@ def find_nearest(
     clock: Clock,
     seed: int,
 ) -> tuple[Floats | None, float]:
-    """Return the nearest violation that was found, and a lower bound on the distance of any."""
+    """Search for the input nearest to `metric.origin` that violates the specification. Return the
+    nearest found, or None, and a proved lower bound on the distance to every such input."""
     with on_all_cores():
         frontier = Frontier(domain, network, metric.origin)
         claim = SpecProblem(frontier, choose_bounder(frontier), specification, domain.box)

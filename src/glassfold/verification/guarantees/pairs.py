@@ -29,7 +29,8 @@ _MOST_LISTED, _COARSE = 512, 9  # values of a variable that is swept
 
 
 def product_net(first: EncodedNet, second: EncodedNet) -> EncodedNet:
-    """Join two networks into one, whose output is the first's, the second's, and second − first."""
+    """Join two networks into one that outputs three blocks: the first network's output, the
+    second's, and the second's minus the first's."""
     graphs, count = (first.graph, second.graph), first.graph.inputs
     builder = GraphBuilder(count + second.graph.inputs, first.graph.dtype)
     # In a sum of small terms, equal terms cancel without help.
@@ -69,8 +70,9 @@ def _sweep_rows(
     worst: Worst,
     confirms: Callable[[Floats], Bools] = lambda pairs: np.ones(pairs.shape[1], bool),
 ) -> None:
-    """Try many values of one variable in each row, if nothing else varies, and update `answer`. A
-    violation refutes a row. A row with none is proved if every possible value was tried."""
+    """Try many values of the first of `variables` in each input box, and update `answer`: a
+    violation refutes the box, and trying every possible value without one proves it. Do nothing
+    unless that variable has its full range and no other varies."""
     domain, roots, variable, whole = job.domain, job.roots, variables[0], job.domain.box
     is_other = ~domain.is_tied & (np.arange(len(domain)) != variable)
     is_whole = (roots.lower == whole.lower) & (roots.upper == whole.upper)
@@ -177,6 +179,7 @@ def prove_ignored(job: ProofJob, variables: Sequence[int], tolerance: Tolerance)
 
 
 def prove_agreement(job: ProofJob, other: EncodedNet, tolerance: Tolerance) -> Result:
-    """Decide whether another network's outputs are within the tolerance, on the same input."""
+    """Decide whether the outputs of the job's network and of `other` differ by at most the
+    tolerance, on every input in the job's region."""
     both = job._replace(network=product_net(job.network, other))
     return prove_holds(both, tolerance.specification(is_symmetric=False))

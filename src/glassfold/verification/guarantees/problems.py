@@ -22,7 +22,8 @@ _CONFIRMED_AT_ONCE, _ENTRIES_AT_ONCE = 1024, 2**21
 
 
 class Bound(NamedTuple):
-    """A lower bound on one clause in each of some subproblems, with hints for branching."""
+    """The result of bounding a batch of branch-and-bound subproblems: a lower bound for each, with
+    hints on where to split it."""
 
     least: Floats
     left: Box  # the clipped box: outside it, the clause is above what was enough
@@ -48,8 +49,8 @@ class DomainProblem(ProofState, abc.ABC):
 
     @property
     def is_proved(self) -> Bools:
-        """Whether each clause is proved in each box. One with no limit (−∞) always counts as
-        proved."""
+        """Whether each clause of the claim is proved in each box. A clause that need only reach −∞,
+        such as the open end of a range, always counts as proved."""
         return super().is_proved | (self.needed == -np.inf)
 
     @abc.abstractmethod
@@ -57,8 +58,8 @@ class DomainProblem(ProofState, abc.ABC):
 
     @abc.abstractmethod
     def bound_all(self, points: Floats, clause: int, enough: float) -> tuple[float, Floats]:
-        """Bound the clause at each of these points. Return the least bound, and the points that
-        come nearest to violating the claim."""
+        """Bound one clause of the claim from below at each of these inputs. Return the least of
+        those bounds, and the inputs that come nearest to violating the claim."""
 
     @abc.abstractmethod
     def offer(self, points: Floats, roots: Ints, clauses: Ints) -> None:
@@ -103,8 +104,9 @@ class ClaimProblem(DomainProblem):
         return (self.needed[:, None] - self.all_values(points)).max(0)
 
     def offer_for_all(self, points: Floats) -> None:
-        """Try as a counterexample to each clause the point at which its value is least. The points
-        must lie in the problem's first box."""
+        """For each clause of the claim, pick the one of `points` that comes nearest to violating
+        it, and test that point as a counterexample. The points must lie in the problem's first
+        box."""
         clauses = np.arange(len(self.needed))
         self.offer(points[self.all_values(points).argmin(1)], 0 * clauses, clauses)
 
@@ -155,8 +157,9 @@ def point_bounds(frontier: Frontier, points: Floats, coefficients: Floats) -> Fl
 
 
 def favour_ties(domain: Domain, gains: Floats, points: Floats) -> Floats:
-    """Raise the branching scores of variables that disagree with one derived from them (a date and
-    its month) at the point that attains a bound. Only splitting those can rule such a point out."""
+    """Return the branching scores (`gains`), raised for each variable that is inconsistent in
+    `points` with a variable derived from it, such as a date with the wrong month. The points attain
+    the lower bounds, and only splitting those variables can rule them out."""
     broken = domain.broken_ties(points)
     return np.where(broken, np.maximum(gains, 0) + abs(gains).max(1, keepdims=True) + 1e-9, gains)
 
@@ -236,8 +239,9 @@ class SpecProblem(ClaimProblem):
         return Bound(specification.combined(margins), left, gains, np.array(points))
 
     def bounds_at(self, points: Floats, clause: int) -> Floats:
-        """Bound the clause's value from below at each point. Where the bound does not prove the
-        clause, the network is run, and a point that passes gets the value needed."""
+        """Return a lower bound on one clause of the claim at each input. Where the bound is too
+        weak to prove the clause, run the network; if its output satisfies the clause, raise the
+        bound just enough to count as proved."""
         spec, needed = self.specification, self.needed[clause]
         every = np.arange(spec.constants.shape[1])
         coefficients = spec.coefficients_of(np.array([clause]), every)

@@ -34,7 +34,8 @@ class DomainSplitting(Strategy):
         return {"lower": self.problem.roots.lower[rows], "upper": self.problem.roots.upper[rows]}
 
     def order(self, tree: SearchTree, slots: Ints, aims: Floats) -> Ints:
-        """Sort the subproblems: first the rows that have had least work, then the lowest bounds."""
+        """Sort the open subproblems, first by how little work their original input box has had, and
+        then by how far their lower bound is below the target in `aims`."""
         goals = tree.goals_of(slots)
         aim = np.where(np.isfinite(aims[goals]), aims[goals], 0)
         return slots[np.lexsort((tree.pool.columns["bound"][slots] - aim, tree.bounded[goals[0]]))]
@@ -43,8 +44,8 @@ class DomainSplitting(Strategy):
         self.problem.offer(candidates["point"], candidates["row"], candidates["clause"])
 
     def is_attack_due(self, tree: SearchTree, can_branch: bool) -> bool:
-        """Tell whether to search for counterexamples next, which gets a set share of the time. If
-        only a verdict is wanted, the first step is always a bound."""
+        """Tell whether the next step should search for counterexamples instead of branching. That
+        search gets a set share of the time. If only a verdict is wanted, bounding goes first."""
         problem = self.problem
         if not can_branch:
             return tree.attacks < _IDLE_ATTACKS

@@ -1,5 +1,5 @@
 """Tests a claim about pairs of inputs by trying many values of one variable, in many rows at once.
-That refutes most false claims, and proves the rest if every value was tried."""
+This refutes most false claims, and proves a true one if every possible value was tried."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -27,9 +27,9 @@ def greatest_fall(scores: Floats) -> tuple[Ints, Ints, Floats]:
 
 
 class Tolerance(NamedTuple):
-    """How far two outputs may differ: by `amount` in each of `scores · outputs`, or in their
-    probabilities if the scores are log-odds (`are_odds`). With no amount, the class must not
-    change."""
+    """How far the outputs of two runs may differ. Each entry of `scores · outputs` may change by
+    `amount`; with `are_odds`, the entries are log-odds and `amount` limits their probabilities'
+    change. If `amount` is None, the predicted class must not change."""
 
     scores: Floats
     amount: float | None

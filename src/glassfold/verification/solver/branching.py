@@ -1,9 +1,9 @@
 """Branching heuristics: where to split a subproblem, and how to clip off what is proved.
 
-An inner value is chosen as in BaBSR (Bunel et al., 2020), by what the gap between its planes costs
-the bound, and the best few are then tried, as in FSB (De Palma et al., 2021). Sigmoids and products
-are split like ReLUs, as in GenBaB (Shi et al., 2025). An input is chosen by how much of those costs
-it causes.
+An intermediate value is scored by how much its linear relaxation loosens the bound, as in BaBSR
+(Bunel et al., 2020), and the best few splits are then tried, as in FSB (De Palma et al., 2021).
+Sigmoids and products are split like ReLUs, as in GenBaB (Shi et al., 2025). An input is scored by
+how much of that looseness its range causes.
 """
 
 from collections.abc import Mapping
@@ -22,13 +22,13 @@ _MOST_SCORED_INPUTS, _EPSILON = 32, float(np.finfo(float).eps)
 def split_costs(
     relaxed: RelaxedGraph, coefficients: Mapping[int, Floats], solution: Mapping[int, Floats]
 ) -> Floats:
-    """Score each intermediate value for branching, by how much its relaxation loosens a CROWN
-    bound.
+    """Score each intermediate value for branching, by how much its linear relaxation loosens a
+    CROWN bound.
 
-    The three arrays are rows × intermediate values: the most that the relaxations which read a
-    value may cost the bound; what they do cost at the `solution` of the relaxed problem, if that is
-    known; and the size of the bound's coefficients there. A ReLU's gap is all under its chord,
-    which the bound uses where the coefficient is negative.
+    Return three arrays, each subproblems × intermediate values: the most that the bound may lose to
+    the relaxations that read the value; what it loses at the relaxed problem's `solution`, if
+    known; and the magnitude of the bound's coefficients there. A ReLU loses most under its upper
+    bound (the chord), which is used where the coefficient is negative.
     """
     graph, pending = relaxed.graph, Coefficients(relaxed.graph, [])
     for i, a in coefficients.items():
@@ -92,9 +92,9 @@ def clip_box(box: Box, slopes: Floats, room: Floats, dtype: Float) -> Box:
     """Shrink a box of inputs by cutting off the part where a linear lower bound already proves the
     claim. The result may be empty.
 
-    Each margin's bound rises from its worst corner at its `slopes`, which are margins × rows ×
-    inputs. It must rise by `room` to prove the claim, so an input further from that corner than
-    `room / slope` needs no more work. Each cut moves the other margins' corners, so it is repeated.
+    `slopes` is linear bounds × boxes × inputs. Each bound is least at one corner of the box, where
+    it is `room` short of a proof. So inputs further than `room / slope` from that corner are
+    proved. Cutting by one bound moves the other bounds' corners, so the cuts are repeated.
     """
     steepness, first, cut = abs(slopes), box.corner(slopes), box
     for _ in range(1 if len(slopes) == 1 else 3):

@@ -29,10 +29,11 @@ _KEPT_BYTES = 2**28  # of intermediate bounds, kept from one stage to the next
 
 @final
 class Prover(ProofState):
-    """The state of a proof over boxes of a network's input.
+    """The state of a proof over boxes of a network's input, with methods to bound and attack them.
 
-    Each graph comes with the rows that it handles. `violates` runs the network itself on a
-    suspected counterexample. If the region is a union, one counterexample is enough.
+    `graphs` pairs each flat graph with the indices of the boxes that have its input shape.
+    `violates` runs the network itself on a suspected counterexample. If the region is a union, one
+    counterexample refutes all its boxes.
     """
 
     def __init__(
@@ -99,8 +100,9 @@ class Prover(ProofState):
             self._confirm(graph, int(rows[i]), int(clauses[i]), entries[i])
 
     def _confirm(self, graph: FlatGraph, row: int, clause: int, entries: Floats) -> None:
-        """Mark the row as refuted if this input really violates the claim. Bounds at the input
-        usually show that for any rounding; if they do not, the network itself is run."""
+        """Mark the input box `row` as refuted if the input `entries` really violates the claim.
+        Output bounds at that input usually show the violation however the network rounds; if they
+        do not, the network itself is run."""
         if self.is_dropped[row]:
             return
         x = self.region.as_given(row, entries)
@@ -114,7 +116,8 @@ class Prover(ProofState):
             self.is_dropped |= self.region.is_union
 
     def bound(self, effort: Effort) -> None:
-        """Compute a lower bound over the row's whole box for each clause that still needs work."""
+        """Bound from below each clause of the claim that still needs work, over each whole input
+        box and without branching."""
         wanted, enough = self.is_wanted, self.enough
         queries = max(
             wanted.sum(1).max() * self.margins * (effort.reach > 0), 16 * bool(effort.work), 1
@@ -174,7 +177,8 @@ class Prover(ProofState):
         return known
 
     def search_all(self, starts: int, steps: int) -> None:
-        """Run PGD on each open clause, from about `starts` points in all and at least one each."""
+        """Search for counterexamples by PGD on each clause that needs work. About `starts` starting
+        points are shared among the clauses, and each gets at least one."""
         wanted = self.is_undecided | (self.has_ranges & ~self.is_hopeless[:, None])
         for graph, rows in self.graphs:
             goals = np.argwhere(wanted[rows])
@@ -215,6 +219,6 @@ def _with_ties(graph: FlatGraph, domain: Domain) -> FlatGraph:
 
 
 def pad_box(box: Box, entries: int) -> Box:
-    """Pad a box to so many entries with NaN, which means that no bound is known."""
+    """Extend each row of a box to the length `entries`, with NaN, which means no known bound."""
     missing = [(0, 0), (0, entries - box.lower.shape[1])]
     return box.mapped(lambda end: np.pad(end, missing, constant_values=np.nan))

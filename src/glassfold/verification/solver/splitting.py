@@ -1,8 +1,8 @@
 """Branching on a network's inputs or on its inner values, with α,β-CROWN and PGD.
 
-An input with few free entries is split itself, and its inner values are bounded anew in each half.
-With many that would gain too little, so an inner value is split. A subproblem's box covers all the
-graph's sites, and it has these further columns:
+If few input entries vary, the input box is split, and the inner values are bounded anew in each
+half. If many vary, that gains too little, so an inner value's range is split. A subproblem's box
+bounds the input and every pre-activation, and the table of subproblems has these further columns:
 
     scale           for each inner value that was split, its beta's sign and the length of its steps
     (name, node)    the alphas and betas that its parent's bound ended with
@@ -38,8 +38,8 @@ _BY_CURVES, _A_TRIAL = Effort(work=0, steps=6), Effort(work=0)
 
 
 class SplitScores(NamedTuple):
-    """The scores for choosing where to split each subproblem. They come from the bound on the
-    margin that is closest to being proved; `branching.split_costs` gives the first three."""
+    """The data for choosing where to split each subproblem, from the CROWN bound that came closest
+    to proving it. The first three fields are the scores from `branching.split_costs`."""
 
     possible: Floats
     actual: Floats
@@ -217,18 +217,18 @@ class NetworkSplitting(Strategy):
     def _due_whole(self, box: Box, solution: Floats, depths: Ints) -> Bools:
         """Tell which integer inputs to split before any intermediate value.
 
-        They are those that the relaxed solution puts strictly inside their range, as in integer
-        programming. Every few levels any that still varies is due, so that a region of finitely
-        many inputs is always decided.
+        An input is chosen if the relaxed problem's solution lies strictly inside its range, as in
+        integer programming. Every few levels of the search, all that still vary are chosen, so that
+        a region of finitely many inputs is always decided.
         """
         is_between = (box.lower < solution) & (solution < box.upper)
         has_turn = (depths[:, None] % _WHOLE_EVERY == _WHOLE_EVERY - 1) & (box.lower < box.upper)
         return (is_between | has_turn) & (not self.by_inputs)
 
     def _inner_choice(self, parts: Subproblems, scores: SplitScores) -> tuple[Ints, Floats]:
-        """Choose each subproblem's intermediate value to split, or −1, and the split point. In a
-        ReLU network the best few are tried out first (FSB); in others that costs more than it
-        saves."""
+        """Return, for each subproblem, the index of the intermediate value to split (or −1) and the
+        split point. In a ReLU network the best few splits are tried out first, as in filtered smart
+        branching (FSB). In other networks such trials cost more than they save."""
         known, graph, each = box_of(parts), self.graph, np.arange(len(scores.enough))
         is_wide = known.radius > 1e-6 * known.magnitude
         ranked = [np.where(is_wide, scores.actual, 0), np.where(is_wide, scores.possible, 0)]

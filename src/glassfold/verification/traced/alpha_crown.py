@@ -34,9 +34,10 @@ _CHUNK = 4e7  # the work of the queries that go backward together
 @final
 @dataclass(frozen=True)
 class Budget:
-    """How much computation α-CROWN may spend. `work` limits the multiplications for one row's
-    intermediate bounds. The relaxations' slopes get `inner_steps` gradient steps for those bounds,
-    if `work` allows, and `steps` for the output's."""
+    """How much computation α-CROWN may spend. `work` limits the multiplications spent on the
+    intermediate bounds for one box of inputs. `inner_steps` is the number of gradient steps on the
+    slopes α for intermediate bounds, if `work` allows, and `steps` is the number for the
+    output's."""
 
     work: float = 2e10
     inner_steps: int = 0

@@ -1,5 +1,5 @@
-"""Converts between a pair of network values, lower and upper, and one with a `Box` at each
-array."""
+"""Converts between two forms of bounds on a nested value: a (lower, upper) pair of such values, and
+one value with a `Box` (a lower and an upper array) in place of each array."""
 
 import jax
 

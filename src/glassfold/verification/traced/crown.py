@@ -1,11 +1,10 @@
-"""CROWN (Zhang et al., 2018): a linear inequality goes backward through the relaxed network.
+"""CROWN (Zhang et al., 2018) in JAX: a linear inequality goes backward through the network's linear
+relaxation. This is also called back-substitution, or LiRPA on a general graph (Xu et al., 2020).
 
-This is also called back-substitution, and on any graph it is LiRPA (Xu et al., 2020).
-
-With each primitive replaced by its planes, a network is linear in its input and in an offset at
-each primitive, and each of those lies in a box. So the coefficients of a query are a cotangent,
-`jax.vjp` of the one walk finds them through every scan and tree, and the query's least value is
-the sum of each coefficient times the worst end of its box: its concretisation.
+With each layer replaced by its linear bounds, a network is linear in its input and in an offset at
+each layer, all of which lie in boxes. So `jax.vjp` of the ordinary interpreter gives the
+coefficients of any linear function of the output, even through scans and trees. That function's
+lower bound is the sum of each coefficient times the worst end of its box (concretisation).
 """
 
 import functools

@@ -1,6 +1,7 @@
-"""Interval bound propagation, or IBP (Gowal et al., 2018).
+"""Interval bound propagation, or IBP (Gowal et al., 2018), in JAX.
 
-A box goes forward, and leaves a record of each primitive that it meets.
+It carries a box of inputs forward through the network, and records the bounds on each layer's input
+for CROWN to use.
 """
 
 import math
@@ -64,8 +65,8 @@ class Place(NamedTuple):
     loose: tuple[bool, ...]  # for each operand, whether intervals may have lost something
 
     def nested(self, values: Value) -> Value:
-        """Reshape arrays that have a row for each application of the layer into the nested, padded
-        sequences in which the network's evaluation passes them to that layer."""
+        """Reshape arrays that have a row for each use of a layer (each step of a sequence, say)
+        into the nested, padded sequences that the layer receives when the network runs."""
         values = jax.tree.map(lambda a: a.reshape(*self.lead, *a.shape[1:]), values)
         for _ in self.lead[1:]:
             values = Padded(values)

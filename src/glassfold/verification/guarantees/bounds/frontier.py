@@ -36,9 +36,9 @@ _ENTRIES_AT_ONCE = 2**22
 
 
 class EncodedNet(NamedTuple):
-    """A network together with the encoding of a domain's variables as its input. Each input entry
-    depends on one variable, given by `owners`, and is affine on each of that variable's
-    intervals."""
+    """A network, with the function that encodes input variables (such as a table's columns) as its
+    input vector. Entry i of that vector depends only on the variable `owners[i]`, and is affine on
+    each interval of that variable's allowed values."""
 
     graph: FlatGraph
     owners: Ints
@@ -47,8 +47,9 @@ class EncodedNet(NamedTuple):
 
 
 def _owners_of(node: Operation, xs: list[Ints]) -> Ints | None:
-    """Return the one input variable on which each entry of the node depends, given the same for its
-    operands. Return None if an entry mixes variables, or the node is not piecewise linear."""
+    """Return, for each entry of the node, the index of the one input variable that it depends on.
+    `xs` has those indices for the node's operands. Return None if an entry depends on several
+    variables, or the node is not piecewise linear."""
     if isinstance(node, ConstantOp):
         return np.full(node.size, _NO_OWNER)
     if isinstance(node, GatherOp):
@@ -72,8 +73,8 @@ def find_separable(
     network: EncodedNet, admits: Callable[[Mapping[int, Ints]], bool] = lambda _: True
 ) -> dict[int, Ints]:
     """Find the nodes whose entries are each a piecewise-linear function of one input variable, and
-    map each node to its entries' variables. `admits` is called as each is added, and may reject
-    it."""
+    map each such node to its entries' variables. After each node is added, `admits` is called with
+    the mapping so far, and the node is removed if it returns False."""
     nodes = {0: network.owners}
     for i, node in enumerate(network.graph.nodes):
         if i and all(source in nodes for source in node.sources):
@@ -93,8 +94,9 @@ def _values(network: EncodedNet, nodes: Mapping[int, Ints], points: Floats) -> d
 
 
 def _stack_vertices(columns: list[Floats], rows: Ints) -> Floats:
-    """Build points whose k-th takes the `rows[k]`-th breakpoint of every variable, or its last. The
-    network's per-variable layers can then be evaluated for all variables at once."""
+    """Return a matrix with a column for each variable, whose row k holds each variable's breakpoint
+    number `rows[k]`. A variable with too few breakpoints repeats its last. One run on these rows
+    evaluates the per-variable layers at many breakpoints of every variable."""
     return np.column_stack([column[np.minimum(rows, len(column) - 1)] for column in columns])
 
 
@@ -112,8 +114,8 @@ def _with_kinks(
     vertices: list[Floats],
     kink: float,
 ) -> list[Floats]:
-    """Return each variable's breakpoints (`vertices`), extended by the values at which the input of
-    the last node, an activation, crosses `kink`."""
+    """Return each variable's breakpoints (`vertices`), plus the new ones that an activation causes.
+    The activation is the last of `nodes`, and bends where its input equals `kink`."""
     last, pairs = max(nodes), list(zip(domain.variables, vertices, strict=True))
     rows = np.arange(max([2, *(len(column) for variable, column in pairs if variable.has_spans)]))
     points, owners = _stack_vertices(vertices, rows), nodes[last]
@@ -174,8 +176,8 @@ class Frontier:
         self._keys = to_keys(variables, self.coordinates)
 
     def with_copy(self, variable: int) -> "Frontier":
-        """Return the same network over a domain with one more variable: a copy of this one, which
-        the network ignores. A point can then hold two values of the variable."""
+        """Return the same network with one more input variable, which it ignores and which has the
+        same allowed values as `variable`. One point can then hold two values of `variable`."""
         twin, run, vertices = copy.copy(self), self.network.run, self.vertices[variable]
         twin.domain = self.domain.with_copies([variable])[0]
         twin.network = self.network._replace(run=lambda points: run(points[:, :-1]))
@@ -185,8 +187,8 @@ class Frontier:
         return twin
 
     def _add_kinks(self, nodes: Mapping[int, Ints]) -> bool:
-        """Add the breakpoints that the last node brings to each variable's list. Return False, and
-        add none, if a variable would have too many."""
+        """If the last of `nodes` is an activation, add the input values at which it bends to each
+        variable's breakpoints. Return False, and add none, if a variable would get too many."""
         self._clock.check()
         node, vertices = self.network.graph.nodes[max(nodes)], self.vertices
         for kink in node.function.kinks if isinstance(node, ActivationOp) else ():
@@ -198,9 +200,9 @@ class Frontier:
         return True
 
     def _segments(self, entries: int) -> Iterator[tuple[Ints, Box]]:
-        """Yield the variables' linear segments in chunks: the indices of some breakpoints, and a
-        box from each to the next breakpoint. A box has no width where no value lies between the
-        two."""
+        """Yield, in batches, the intervals between consecutive breakpoints of each variable: the
+        indices of the breakpoints, and boxes from each to the next. An interval has zero width if
+        the variable can take no value inside it."""
         pairs = zip(self.domain.variables, self.vertices, strict=True)
         nexts = [xs[np.arange(len(xs)) + _has_points_between(v, xs)] for v, xs in pairs]
         count, each = max(map(len, self.vertices)), max(1, _ENTRIES_AT_ONCE // entries)
@@ -222,8 +224,9 @@ class Frontier:
         return list(map(np.vstack, blocks)), error
 
     def located(self, points: Floats) -> tuple[Ints, Floats]:
-        """Return, for each coordinate, the index of the last breakpoint at or below it, and the
-        fraction of the way from there to the next breakpoint."""
+        """Locate each coordinate of these points among its variable's breakpoints. Return the index
+        of the last breakpoint at or below it, and the fraction of the way from there to the
+        next."""
         at = self._keys.searchsorted(to_keys(np.arange(len(self.domain)), points), "right") - 1
         rises, gaps = points - self.coordinates[at], np.diff(self.coordinates, append=0)[at]
         return at, np.divide(rises, gaps, np.zeros(points.shape), where=rises > 0)
@@ -261,8 +264,8 @@ class Frontier:
 
     @cached_property
     def influence(self) -> Floats:
-        """A rough measure of how much each input of `body` can move the output: the sum, over all
-        paths to the output, of the product of the absolute weights."""
+        """A rough measure of how much each output of the per-variable layers can move the network's
+        output: the sum, over all paths between them, of the product of the absolute weights."""
         body = self.body
         pending = Coefficients(body, [(len(body.nodes) - 1, None, np.ones(body.outputs))])
         for i, node, a in pending:

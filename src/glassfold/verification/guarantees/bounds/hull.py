@@ -13,8 +13,9 @@ from glassfold.verification.guarantees.bounds.frontier import Frontier
 
 
 class LowerBound(NamedTuple):
-    """A lower bound on a linear function of the output, as a `constant` plus a piecewise-linear
-    cost for each input variable. `costs` has their values at the breakpoints (a `Hull`'s slots)."""
+    """A lower bound on a linear function of the network's output, written as `constant` plus one
+    piecewise-linear term for each input variable. `costs` has each term's value at each of its
+    breakpoints."""
 
     constant: Floats  # by part
     costs: Floats  # parts × slots
@@ -26,8 +27,9 @@ class LowerBound(NamedTuple):
 class Hull:
     """The convex hull of the outputs of a network's per-variable layers, over each box in `parts`.
 
-    A *slot* is a breakpoint (vertex) of one variable that some box reaches. For a box that stops
-    short of it, the slot stands for that end of the box. With `is_exact`, rounding is ignored.
+    Each of those outputs is a piecewise-linear function of one input variable. Arrays here have a
+    *slot* for each breakpoint that some box needs. In a box that does not contain the breakpoint,
+    the slot stands for the box's nearer end. With `is_exact`, rounding is ignored.
     """
 
     def __init__(self, frontier: Frontier, parts: Box, is_exact: bool = False) -> None:
@@ -64,8 +66,9 @@ class Hull:
         return ends
 
     def at_slots(self, values: Floats) -> Floats:
-        """Restrict values at the breakpoints (queries × boxes × breakpoints) to each box: one that
-        lies outside the box gets the value interpolated at the box's nearer end."""
+        """Restrict piecewise-linear functions, given by their `values` at the breakpoints
+        (functions × boxes × breakpoints), to each box. A breakpoint outside the box gets the
+        function's value at the box's nearer end."""
         return self._at_slots(values, *self._at_ends(values))
 
     @cached_property
@@ -109,11 +112,13 @@ class Hull:
         return self.at_slots(self._at_vertices(a))
 
     def lowest(self, costs: Floats) -> Floats:
-        """Return each variable's least cost, given a cost at each of its breakpoints."""
+        """Given a number (`costs`) at each breakpoint of each variable, return each variable's
+        minimum."""
         return np.minimum.reduceat(costs, self.starts, axis=-1)
 
     def least(self, a: Floats) -> Floats:
-        """Return a lower bound on `a · z` for all `z` in the hull, allowing for rounding."""
+        """Return a lower bound on `a · z` over each box of inputs, where `z` is the output of the
+        network's per-variable layers. It allows for rounding."""
         costs = self._at_vertices(a)
         ends = np.minimum(*self._at_ends(costs))
         costs += np.where(self._is_below | self._is_above, np.inf, 0)
@@ -124,17 +129,20 @@ class Hull:
         return self.frontier.at(points.reshape(-1, points.shape[-1])).reshape(a.shape)
 
     def chosen(self, costs: Floats) -> Ints:
-        """Return, for each variable, the index of its breakpoint (slot) with the least cost."""
+        """Given a number (`costs`) at each breakpoint of each variable, return the index of the
+        breakpoint at which each variable has its minimum."""
         is_dearer = costs > self.lowest(costs)[..., self.owners]
         return self.lowest(np.where(is_dearer, len(self.owners), np.arange(len(self.owners))))  # type: ignore[return-value]
 
     def cheapest(self, costs: Floats) -> Floats:
-        """Return the input in each box that sets every variable to its breakpoint of least cost."""
+        """Return the input in each box that minimises a sum of piecewise-linear terms, one for each
+        variable. `costs` has each term's values at its breakpoints."""
         return self.coordinates[np.arange(len(self.coordinates))[:, None], self.chosen(costs)]
 
     def clipped(self, costs: Floats, room: Floats) -> Box:
-        """Shrink the boxes, by cutting off each end of a variable's range where its cost exceeds
-        its least cost by more than `room`."""
+        """Shrink each variable's range in each box, by cutting off the ends where its term of a
+        lower bound is more than `room` above the term's minimum. `costs` has the terms' values at
+        the breakpoints."""
         excess = costs - self.lowest(costs)[:, self.owners] - np.maximum(room, 0)[:, None]
         slots, rows = np.arange(len(self.owners)), np.arange(len(costs))[:, None]
         stops = np.append(self.starts[1:], len(slots)) - 1
@@ -152,8 +160,9 @@ class Hull:
 
 @final
 class Ball(Hull):
-    """A `Hull` over only the inputs within a radius of some point, by a distance that is a sum over
-    the variables. Few variables can then move far at once, which a box cannot express."""
+    """The convex hull of the per-variable layers' outputs, over only the inputs within a radius of
+    some point. The distance is a sum over the variables, so only a few can move far at once, which
+    a box cannot express."""
 
     def __init__(
         self, frontier: Frontier, parts: Box, distances: Callable[[Hull], Floats], radii: Floats
@@ -164,8 +173,8 @@ class Ball(Hull):
         self._room = np.maximum(radii - self.lowest(self.distances).sum(1), 0)
 
     def least(self, a: Floats) -> Floats:
-        """Return a lower bound on `a · z` over the hull within the radius, by trying a few Lagrange
-        multipliers for the limit on distance."""
+        """Return a lower bound on `a · z` for inputs within the radius, where `z` is the output of
+        the per-variable layers. It tries a few Lagrange multipliers for the limit on distance."""
         costs, beyond = self.costs(a), self._beyond[None]
         least = self.lowest(costs).sum(-1)
         if np.isfinite(self._room).all():

@@ -1,9 +1,9 @@
 """A lower bound on the distance from an input to the nearest one that violates a claim.
 
-A violation has a margin of 0 or less. For any Lagrange multiplier λ ≥ 0, its distance is at least
-the minimum of `distance + λ · margin` over the box. If the margin's lower bound is a sum over the
-variables, so is that, and each term is least at a breakpoint. The best λ solves a fractional
-multiple-choice knapsack problem.
+The claim is that a margin (a linear function of the output) is above 0. For any Lagrange multiplier
+λ ≥ 0, a violation's distance is at least the minimum of `distance + λ · margin` over the box. The
+distance and the margin's lower bound are sums over the variables, so each variable is minimised
+alone, at a breakpoint. The best λ solves a fractional multiple-choice knapsack problem.
 """
 
 from typing import NamedTuple
@@ -72,11 +72,12 @@ def _best_multiplier(ball: Ball, costs: Floats, constant: Floats) -> tuple[Float
 def bound_distance(
     ball: Ball, bound: LowerBound, metric: Metric, constant: Floats, clearance: float
 ) -> DistanceBound:
-    """Bound from below the distance to any input at which the margin plus `constant` is 0 or less.
+    """Bound from below the distance to any input that violates a claim, which is one where
+    `margin + constant ≤ 0`. The margin is a linear function of the output, and `bound` bounds it
+    from below.
 
-    `bound` is a lower bound on that margin. At the best Lagrange multiplier, one variable is torn
-    between two breakpoints. The point between them at which the bound is `clearance` below 0 is
-    returned as a likely violation.
+    At the best Lagrange multiplier, two breakpoints of one variable are equally good. The point
+    between them at which `bound + constant` is `−clearance` is returned as a likely violation.
     """
     constant, distances = constant + bound.constant, ball.distances
     least, price, prices = _best_multiplier(ball, bound.costs, constant)

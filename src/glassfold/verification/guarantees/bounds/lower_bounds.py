@@ -28,8 +28,8 @@ class LowerBounds(abc.ABC):
     @abc.abstractmethod
     def under(self, coefficients: Floats, tilt: Floats | None = None) -> LowerBound:
         """Bound `coefficients · output` from below, with a row of coefficients for each box. `tilt`
-        is an extra cost at each breakpoint that the caller will add; the bound may be tuned for
-        it."""
+        is a term that the caller will add to the bound, given at each variable's breakpoints. The
+        bound may be chosen to make that sum tight."""
 
 
 class Bounder(abc.ABC):

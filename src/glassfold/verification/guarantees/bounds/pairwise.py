@@ -1,8 +1,8 @@
 """Lower bounds on a sum of terms in one or two variables, such as an additive network.
 
-Such a sum is least at a vertex of each variable, so its least value is that of a pairwise Markov
-random field. Message passing (TRW-S; Kolmogorov, 2006) moves cost from the pairs to the variables.
-Any messages give a sound lower bound, and good ones give a tight one.
+Such a sum has its minimum with every variable at a breakpoint, so minimising it is inference in a
+pairwise Markov random field. Message passing (TRW-S; Kolmogorov, 2006) moves cost from the pairwise
+terms to the single ones. Any messages give a sound lower bound, and good ones give a tight one.
 """
 
 import functools
@@ -39,8 +39,8 @@ def choose_bounder(frontier: Frontier) -> Bounder:
 
 
 def is_pairwise(graph: FlatGraph, copies: Collection[int]) -> bool:
-    """Tell whether the output is a quadratic function of the nodes in `copies`: all the other nodes
-    are affine, except for products of two of those nodes' entries."""
+    """Tell whether the graph's output is at most quadratic in the values of the nodes `copies`. It
+    is if every other node is affine, or multiplies two entries of those nodes."""
     copies = set(copies)
     for i, node in enumerate(graph.nodes):
         is_copy = copies.issuperset(node.sources)
@@ -214,8 +214,9 @@ class _Solver:
         return np.minimum.reduceat(costs, self.starts, axis=0)
 
     def _sweep(self, singles: Floats, messages: Floats) -> None:
-        """Update the messages in one forward and one backward pass over the variables. Each takes
-        all the cost that it can from its pair terms, and passes it on to those still to come."""
+        """Update the TRW-S messages in one forward and one backward pass over the variables. Each
+        variable collects the minima of its pairwise terms, and shares its total among the
+        neighbours that come later in the pass."""
         order = np.flatnonzero(self.is_pair.any(1)).tolist()
         for shares, variables in zip(self.shares, (order, order[::-1]), strict=True):
             for i in variables:
@@ -226,9 +227,9 @@ class _Solver:
                 messages[block] = taken - np.multiply.outer(belief - belief.min(), shares[i])
 
     def _moved_costs(self, messages: Floats) -> Floats:
-        """Return the cost moved to each state from its pair term with each variable. A pair's two
-        variables each take half of what remains in it, so that no pair is left with a negative
-        cost."""
+        """Return how much of each pairwise term's cost is moved to each state of its two variables.
+        The two take half each of what the messages leave, so that no pairwise cost becomes
+        negative."""
         left = np.minimum.reduceat(self.pairs - messages.T[self.owners], self.starts, axis=1)
         moved = (left + messages) / 2
         moved[np.arange(len(moved)), self.owners] = 0
