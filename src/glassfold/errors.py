@@ -51,9 +51,9 @@ _WRONG_CALL = re.compile(r"keyword argument|positional argument|keyword-only arg
 def raise_if_ours(error: BaseException) -> None:
     """Re-raise an error caught while reading a file, if it is a bug and not the file's fault.
 
-    Such an error is a mistake in glassfold, or comes of a library that has changed: a name that
-    is not there, or a call with the wrong arguments. But a file may well hold a number where a
-    list should be, so an attribute that plain data lacks is the file's fault.
+    A missing name or a call with the wrong arguments is a bug, in glassfold or in a library that
+    has changed. A missing attribute of plain data is the file's fault, since a file may hold a
+    number where a list should be.
     """
     if isinstance(error, AttributeError):
         is_data = type(error.obj).__module__ in ("builtins", "numpy") and error.name is not None

@@ -85,7 +85,7 @@ def read_bytes(path: PathLike) -> bytes:
 
 
 class _LimitedGzip(gzip.GzipFile):
-    """A gzip file that refuses to expand beyond the limit, as a decompression bomb would."""
+    """A gzip reader that stops a decompression bomb, at `limits.GZIP_RATIO` times its size."""
 
     def read(self, size: int | None = -1) -> bytes:
         zipped = cast(BinaryIO, self.fileobj).tell()

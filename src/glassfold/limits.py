@@ -30,7 +30,8 @@ PROPERTY_DEPTH, PROPERTY_CASES, PROPERTY_TERMS = 64, 10_000, 20_000_000
 class DefaultTimeout(float):
     """A time limit, in seconds, that is the default and was not chosen by the user.
 
-    The verifier may use up all of a user's limit to tighten a result, but not all of this one.
+    The verifier may spend the whole of a user's limit on tightening a result, but stops sooner
+    under a default limit.
     """
 
 

@@ -43,7 +43,7 @@ class Attribution(NamedTuple):
 
 
 class AttributionMethod(abc.ABC):
-    """An attribution method."""
+    """The base class of the methods that score each input entry by its effect on an output."""
 
     uses_baseline: ClassVar[bool] = True
     promises_sum: ClassVar[bool] = True
@@ -77,7 +77,7 @@ class Backward(AttributionMethod):
         return x
 
     def sides(self, type_: Type, value: Value) -> tuple[Value | None, Value]:
-        """Split a layer's value into its value at the baseline (or None) and that at the input."""
+        """Return a layer's value for the baseline (None if there is none) and for the input."""
         return None, value
 
     def sinks(self, net: Network, rows: Rows) -> Sinks:
@@ -97,7 +97,7 @@ class Backward(AttributionMethod):
 
     @abc.abstractmethod
     def score(self, value: Value, cotangent: Value) -> jax.Array:
-        """Return the relevance of an array or a token, from its forward value and its cotangent."""
+        """Return the relevance of an array or a token, from its value and the gradient there."""
 
 
 def backward_pass(
@@ -105,7 +105,8 @@ def backward_pass(
 ) -> tuple[Attribution, Value]:
     """Run a network forward and backward by a method's rules, and return the input's scores.
 
-    The second result is what flows back to each inner value for which `nudges` has an entry.
+    The second result holds the gradients at the layers' inputs and outputs that `nudges`
+    (perturbations to add there) has entries for.
     """
 
     def output(start: Value, sinks: Sinks, nudges: Value) -> tuple[jax.Array, Value]:
@@ -124,7 +125,7 @@ def backward_pass(
 def _explained_output(
     method: Backward, cod: Type, y: Value, index: Numeric
 ) -> tuple[jax.Array, Value]:
-    """Select the output to explain, and return it with its index and its value at the baseline."""
+    """Return each row's explained output, with its index and what the baseline gives there."""
     at_baseline, y = method.sides(cod, y)
     mask, chosen_index, value = select_output(cod, y, index)
     if at_baseline is not None:
@@ -177,9 +178,9 @@ _explained_output_compiled = jax.jit(_explained_output, static_argnums=(0, 1))
 
 
 def with_pullback(y: Value, x: Value, pull: jax.tree_util.Partial) -> Value:
-    """Return `y` with a custom derivative: `pull` maps a cotangent of `y` to one of `x`.
+    """Return `y` with a custom derivative: `pull` maps a gradient at `y` to a gradient at `x`.
 
-    `pull` gets and gives only their floats, with None for lengths, children and tokens.
+    `pull` sees only the float arrays of `y` and `x`, with None in place of their integer arrays.
     """
     return eqx.combine(_with_pullback(jax.lax.stop_gradient(floats_of(y)), floats_of(x), pull), y)
 

@@ -22,7 +22,10 @@ ABSENT = -1  # a baseline's token that stands for no token, with an embedding of
 
 @final
 class Blend(eqx.Module):
-    """An interpolation between two tokens' embeddings: `other` at presence 0, and `token` at 1."""
+    """A token whose embedding is interpolated from `other` (weight 0) to `token` (weight 1).
+
+    `presence` is that weight.
+    """
 
     token: jax.Array
     other: jax.Array
@@ -55,7 +58,7 @@ def endpoints(type_: Type, baseline: Value, x: Value, dtype: Float) -> tuple[Val
 
 
 def amount(value: jax.Array | Blend) -> jax.Array:
-    """Return what scores are taken with respect to: an array, or a token's interpolation weight."""
+    """Return the numbers that attribution differentiates by: an array, or a Blend's weight."""
     return value.presence if isinstance(value, Blend) else value
 
 
@@ -98,9 +101,9 @@ def numbers_of(cod: Type, y: Value) -> tuple[jax.Array, jax.Array]:
 
 
 def select_output(cod: Type, y: Value, index: Numeric) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Find the entry of each row's output that `index` means.
+    """Select the entry at `index` in each row of the network's output `y`, not counting padding.
 
-    Return a mask of it, its index counted from 0 (or −1 if there is none), and its value.
+    Return a one-hot mask of the entry, its index from 0 (or −1 if the row lacks it), and its value.
     """
     values, real = numbers_of(cod, y)
     # XLA aborts on jnp.cumsum of some constants.

@@ -156,8 +156,8 @@ def check(problem: Problem, name: str, method: AttributionMethod, seed: int) -> 
     distance = by_score[:, 0].mean()
     if not distance > 0:
         raise GlassfoldError(
-            "The output is the same at the baseline, so there is nothing to check. Give a "
-            "baseline or examples whose outputs differ."
+            "The examples give the same output as the baseline, so there is nothing to check. "
+            "Give a baseline or examples whose outputs differ."
         )
     areas = np.trapezoid(at_random - by_score, SHARES) / distance
     return Checks(
@@ -182,9 +182,9 @@ def _players(problem: Problem, batch: Batch) -> list[np.ndarray]:
 def _deletion_curves(
     problem: Problem, part: Scored, scores: list[tuple[Ints, Floats]], random: np.random.Generator
 ) -> Floats:
-    """Return how each row's output changes as features are deleted, by score and at random.
+    """Return each row's output as its features are deleted, in order of score and at random.
 
-    A curve is the output less the baseline's, with its sign chosen so that it starts above zero.
+    The baseline's output is subtracted, and the sign is chosen so that a curve starts above zero.
     """
     batch, features = part.batch, part.batch.features(problem.net.dom)
 
@@ -224,7 +224,10 @@ def _deletion_curves(
 def _randomisation_test(
     problem: Problem, method: AttributionMethod, real: dict[int, Any], random: np.random.Generator
 ) -> dict[str, float | None]:
-    """Randomise the layers from the output back, and correlate the scores with the real ones."""
+    """Return how well the scores correlate with `real` as more and more layers are randomised.
+
+    `real` holds the scores of the unchanged network. Weights are redrawn from the last layer back.
+    """
     places = [path for path, node in nodes(problem.net) if isinstance(node, Weighted)][::-1]
     net, by_place = problem.net, {}
     for stage in np.array_split(np.arange(len(places)), min(len(places), _MOST_STAGES) or 1):

@@ -91,13 +91,17 @@ def _rescale(
 def _product(
     node: Product, rows: Rows, b: Value, x: Value, fb: jax.Array, fx: jax.Array
 ) -> Partial:
-    """Split a product's change by Shapley values: `Δ(g·s) = s̄·Δg + ḡ·Δs`, where bars are means."""
+    """Share the change in a product, gate g times signal s, between its factors (Shapley values).
+
+    That is `Δ(g·s) = s̄·Δg + ḡ·Δs`, where a bar is the mean of the baseline's and the input's
+    value.
+    """
     means = [(one + other) / 2 for one, other in zip(b, x, strict=True)]
     return Partial(lambda gate, signal, back: (back * signal, back * gate), *means)
 
 
 def _matmul(node: MatMul, rows: Rows, b: Value, x: Value, fb: Value, fx: Value) -> Partial:
-    """Split a matrix product's change as for numbers: `Δ(A·B) = ΔA·B̄ + Ā·ΔB`."""
+    """Share the change in a matrix product between its factors: `Δ(A·B) = ΔA·B̄ + Ā·ΔB`."""
     means = jax.tree.map(lambda one, other: (one + other) / 2, floats_of(b), floats_of(x))
 
     def pull(means: Value, back: Value) -> Value:

@@ -133,8 +133,8 @@ def explain(
     check_baseline(method, scorer, baseline, background)
     if groups is not None and method not in ("shapley", "occlusion"):
         raise GlassfoldError(
-            f"The method {method} takes no groups: add up its scores instead, or use the method "
-            '"shapley" or "occlusion".'
+            f"The method {method} takes no groups. Leave out groups= and add up the scores of each "
+            'group\'s entries yourself, or use the method "shapley" or "occlusion".'
         )
     parts = list(score_batches(problem, scorer))
     order = np.argsort(np.concatenate([part.batch.rows for part in parts]))

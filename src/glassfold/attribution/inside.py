@@ -169,8 +169,8 @@ class Inside:
 def wire_relevance(inside: Inside) -> Callable[[str, Side], list[Any] | None]:
     """Return a function that gives the total relevance of each input or output of a layer.
 
-    It takes the trail that identifies a call of the layer, and the side (before or after it).
-    Inside a map or a loop, it gives a total for each step of the innermost one.
+    The function takes the string that identifies a call of the layer (its trail), and the side
+    (before or after). Inside a map or a loop, it gives a total for each step of the innermost one.
     """
     by_trail = {visit.trail: visit for visit in visits(inside._net)}
 

@@ -128,7 +128,7 @@ def _affine(lrp: Lrp, node: Primitive, rows: Rows, x: Value, relevance: Value) -
 
 
 def _times(terms: Value, rates: Value) -> Value:
-    """Multiply each term by its relevance per unit (its rate), giving 0 wherever that is 0.
+    """Multiply each term of a sum by its rate (relevance per unit), giving 0 where the rate is 0.
 
     A plain product would keep any NaN in the padding.
     """

@@ -30,7 +30,7 @@ Output = ArrayLike | None  # the position of a number of the output, or one for 
 @final
 @dataclass(frozen=True)
 class Batch:
-    """A padded batch of examples to explain. Those past `len(rows)` only fill the batch."""
+    """A batch of examples to explain. The first `len(rows)` are real, and the rest are padding."""
 
     rows: Ints
     x: Value
@@ -70,12 +70,13 @@ class Problem:
         check_network(net)
         if is_traced((net, xs)):
             raise GlassfoldError(
-                "Explanations compile their own programs, so call this outside jit and grad."
+                "An explanation was asked for inside jax.jit, grad or vmap. It compiles its own "
+                "programs, so call it outside jit, grad and vmap."
             )
         dtype = dtype_for(net, xs)
         store = pack(net.dom, xs, dtype)
         if not size(store):
-            raise GlassfoldError("There are no examples to explain.")
+            raise GlassfoldError("There are no examples to explain: the batch given is empty.")
         baselines = _baselines(net.dom, store, baseline, background, dtype)
         for what, given in [("input", store), *(("baseline", one) for one in baselines)]:
             if not all(np.isfinite(leaf).all() for leaf in arrays(net.dom, given)):
@@ -84,8 +85,8 @@ class Problem:
             groups = _pack_like_input(net.dom, store, groups, "The groups")
             if any(np.any((g % 1 != 0) | (g < NO_FEATURE)) for g in arrays(net.dom, groups)):
                 raise GlassfoldError(
-                    "Each group must be a whole number from 0, or −1 for none: groups= gives the "
-                    "number of the feature that each input entry belongs to."
+                    "groups= must give each input entry the number of its feature: a whole number "
+                    "from 0, or −1 for none. It holds a fraction or a number below −1."
                 )
         return Problem(net, dtype, store, baselines, groups, _indices(net.cod, output, size(store)))
 
@@ -131,7 +132,7 @@ def _baselines(
             raise GlassfoldError("Give a baseline or a background, not both.")
         sample = pack(as_numbers(dom), background, DOUBLE)
         if not size(sample):
-            raise GlassfoldError("The background holds no examples.")
+            raise GlassfoldError("background= must hold at least one example, but it is empty.")
         stores = [_repack_row(dom, sample, row) for row in range(size(sample))]
         for store in stores:
             _check_same_structure(xs, store, "Each example of the background")
@@ -150,7 +151,8 @@ def _baselines(
             return leaf.astype(dtype)
         if not np.all((leaf >= ABSENT) & (leaf < atom.count) & (leaf % 1 == 0)):
             raise GlassfoldError(
-                f"A baseline for {atom} is a token from 0 to {atom.count - 1}, or −1 for none."
+                f"The baseline for {atom} must be a token from 0 to {atom.count - 1}, or −1 for "
+                "none, but it holds another value."
             )
         return leaf.astype(np.int32)
 
@@ -208,8 +210,7 @@ def _check_same_structure(xs: Store, other: Store, what: str) -> None:
 def _indices(cod: Type, output: Any, rows: int) -> NDArray[np.int32]:
     if not any(map(_holds_numbers, atoms(cod))):
         raise GlassfoldError(
-            f"Only numbers are explained, and this network gives {cod}. Explain a network whose "
-            "output holds an Array, such as logits."
+            f"The network to explain must give an Array, such as logits, but it gives {cod}."
         )
     is_each = isinstance(output, list) or getattr(output, "ndim", 0) == 1
     if is_each and len(output) != rows:
@@ -229,7 +230,10 @@ def _holds_numbers(atom: Type) -> bool:
 
 
 def _index(cod: Type, output: object) -> int:
-    """Return the flat index of the output that the user chose. A negative step counts back."""
+    """Convert the user's `output=` to an index into the flattened output.
+
+    A negative index counts from the end, and None gives `LARGEST`, which means the largest output.
+    """
     if output is None:
         return LARGEST
     keys = np.asarray(output)

@@ -42,7 +42,9 @@ def method_for(name: str, baselines: int = 1, seed: int = 0, **options: Any) -> 
     """Return the attribution method with this name, after checking its options."""
     given = {option: value for option, value in options.items() if value is not None}
     if stray := given.keys() - choose("method", name, OPTIONS):
-        raise GlassfoldError(f"The option {min(stray)} does not apply to the method {name}.")
+        raise GlassfoldError(
+            f"The option {min(stray)} does not apply to the method {name}. Leave it out."
+        )
     match name:
         case "lrp":
             return _lrp(**given)
@@ -72,7 +74,10 @@ def check_baseline(name: str, method: AttributionMethod, *baselines: Value) -> N
 def _lrp(rule: str = "epsilon", **amounts: float) -> Lrp:
     choose("LRP rule", rule, dict.fromkeys(RULE_NAMES))
     if "gamma" in amounts and rule != "gamma":
-        raise GlassfoldError('The option gamma needs the rule "gamma".')
+        raise GlassfoldError(
+            f'The option gamma needs the rule "gamma", but the rule is "{rule}". Give '
+            'rule="gamma", or leave gamma out.'
+        )
     for option, value in amounts.items():
         if not (isinstance(value, numbers.Real) and 0 <= float(value) < math.inf):
             raise GlassfoldError(f"{option} must be a number of at least 0, not {value!r}.")
@@ -151,9 +156,9 @@ def score_batches(
 
 
 def _absent_baseline(dom: Type, batch: Batch) -> Value:
-    """Return a placeholder baseline, with tokens marked absent, for a method that takes none.
+    """Return a stand-in baseline for a method that takes none, in which every token is absent.
 
-    A token that belongs to no feature is kept.
+    Only a token that `groups=` puts in no feature keeps the input's value.
     """
 
     def absent(atom: Type, x: np.ndarray, group: np.ndarray) -> np.ndarray:
@@ -186,10 +191,12 @@ def _check(problem: Problem, batch: Batch, attribution: Attribution, total: Floa
         attribution.output if attribution.baseline_output is None else attribution.baseline_output
     )
     faults = {
-        "has no such output": attribution.index < 0,
+        "has no such output: the index given as output= is out of range": attribution.index < 0,
         "has an output that is NaN or infinite": ~np.isfinite(attribution.output),
         "needs another baseline: the output there is NaN or infinite": ~np.isfinite(at_baseline),
-        "has scores that are NaN or infinite, from a pole or an overflow": ~np.isfinite(total),
+        "has scores that are NaN or infinite, as from a division by 0 or overflow": ~np.isfinite(
+            total
+        ),
     }
     for fault, where in faults.items():
         if (rows := batch.rows[where[: len(batch.rows)]]).size:

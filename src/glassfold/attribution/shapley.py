@@ -33,9 +33,9 @@ _FEWEST_AT_ONCE, _MOST_AT_ONCE = 32, 256
 
 @final
 class Game:
-    """The cooperative game of one example against one baseline.
+    """The cooperative game whose Shapley values explain one example against one baseline.
 
-    The players are the features in which the two differ.
+    The players are the features in which the example differs from the baseline.
     """
 
     def __init__(
@@ -58,7 +58,7 @@ class Game:
         return len(self.players)
 
     def payoffs(self, coalitions: Bools) -> Floats:
-        """Return the output for each coalition (set of features), the rest being at baseline."""
+        """Return the output for each coalition (set of features), with the others at baseline."""
         starts = range(0, len(coalitions), self._most)
         blocks = [self._call(coalitions[start : start + self._most])[1] for start in starts]
         return np.concatenate([np.zeros(0), *blocks])
@@ -128,7 +128,7 @@ class _GameMethod(AttributionMethod):
 @final
 @dataclass(frozen=True)
 class Occlusion(_GameMethod):
-    """Scores a feature by how much the output falls when it alone goes to its baseline."""
+    """Scores a feature by how much the output falls when only that feature is set to baseline."""
 
     promises_sum = False
 

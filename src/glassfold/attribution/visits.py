@@ -16,7 +16,10 @@ Where = int | str | tuple[int | str, ...]
 
 
 class Visit(NamedTuple):
-    """One call of a subnetwork. Repeated calls in a graph share `path` but not `trail`."""
+    """One call of a subnetwork.
+
+    `path` locates the subnetwork. `trail` is a string that also tells its repeated calls apart.
+    """
 
     trail: str
     path: Path
@@ -47,9 +50,9 @@ def visits(
 
 
 def resolve(net: Network, where: Where) -> Path:
-    """Return the path of the part that the user's keys mean.
+    """Return the path of the subnetwork that the user's index means, as in `inside[0, "gates"]`.
 
-    A number picks a layer or a parallel branch, and a name the outermost part with that name.
+    A number picks a layer or a parallel branch, and a name picks the outermost layer so named.
     """
     keys = list(where) if isinstance(where, tuple) else [where]
     if isinstance(where, str) and all(where not in path for path, _ in nodes(net)):
@@ -70,7 +73,9 @@ def _numbered(net: Network, number: object, at: Path) -> Path:
         path, net = (*path, net.label), net.body
     count = len(net.parts) if 0 in net.parts else 1
     if not isinstance(number, int) or not -count <= number < count:
-        raise GlassfoldError(f"{spell(at)} has no part {number!r}: they run from 0 to {count - 1}.")
+        raise GlassfoldError(
+            f"{spell(at)} has no part {number!r}. The index must be from 0 to {count - 1}."
+        )
     return (*path, number % count) if 0 in net.parts else path
 
 

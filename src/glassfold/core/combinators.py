@@ -34,8 +34,8 @@ def _check_same_type(what: str, actual: Type, needed: Type) -> None:
 def _check_state(state: Type) -> None:
     if not has_fixed_size(state):
         raise GlassfoldError(
-            f"A state holds only Arrays and Tokens, but this one is {state}. What a scan, a fold "
-            "or an unfold carries between steps cannot be a sequence or a tree."
+            "The state that a scan, a fold or an unfold carries between steps must hold only "
+            f"Arrays and Tokens, but it is {state}, which has a sequence or a tree."
         )
 
 
@@ -106,7 +106,7 @@ class Parallel(Network):
 
 @final
 class Named(Network):
-    """A composition that counts as one layer, and keeps its name in drawings and errors."""
+    """A subnetwork with a name, which counts as one layer. Drawings and errors show the name."""
 
     kind = "named"
     name: str = eqx.field(static=True)
@@ -204,9 +204,15 @@ class Graph(Network):
 
     def __check_init__(self) -> None:
         if len(set(self.inputs)) not in (0, len([*atoms(self.dom)])):
-            raise GlassfoldError("Each input of a graph needs a name of its own.")
+            raise GlassfoldError(
+                "Each input of a graph must have a name of its own, but the names given are "
+                f"{listed(self.inputs)}."
+            )
         if len(set(self.names)) != len(self.boxes):
-            raise GlassfoldError("Each box of a graph needs a name of its own.")
+            raise GlassfoldError(
+                "Each layer of a graph must have a name of its own, but the names given are "
+                f"{listed(self.names)}."
+            )
         wires = list(atoms(self.dom))
         for index, pattern in self.steps:
             box, given = self.boxes[index], map_atoms(wires.__getitem__, pattern)
@@ -228,7 +234,8 @@ def order_named_inputs(net: Network, given: Value) -> Value:
         return given
     if set(given) != set(net.inputs):
         raise GlassfoldError(
-            f"This network's inputs are {listed(net.inputs)}, not {listed(given)}."
+            f"The dict of inputs must have the keys {listed(net.inputs)}, which are this network's "
+            f"inputs, not {listed(given)}."
         )
     names = iter(net.inputs)
     return map_atoms(lambda _: given[next(names)], net.dom)

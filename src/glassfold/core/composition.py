@@ -112,7 +112,7 @@ def named(name: str, body: Term) -> Term:
         (2, Array(3))
     """
     if not isinstance(name, str) or not name:
-        raise GlassfoldError(f"A name must be some text, not {name!r}.")
+        raise GlassfoldError(f"A layer's name must be a string that is not empty, not {name!r}.")
     if isinstance(check_term(body), Network):
         return Named(name, body)  # type: ignore[arg-type]
 

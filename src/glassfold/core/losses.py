@@ -47,8 +47,8 @@ class Loss(eqx.Module):
     def __check_init__(self) -> None:
         if not callable(self.function):
             raise GlassfoldError(
-                f"A loss is a function of a state, not {self.function!r}. Give a function from a "
-                "network's output to one number, such as gf.squared_error(target)."
+                "A loss must be a function from a network's output to one number, such as "
+                f"gf.squared_error(target), not {self.function!r}."
             )
         if self.function is cross_entropy or self.function is squared_error:
             raise GlassfoldError(f"Give the loss its target: gf.{self.function.__name__}(target).")
@@ -115,9 +115,10 @@ def _gradient(loss: Loss, y: Value) -> Value:
 
 
 def without_integers(cotangent: Value, x: Value) -> Value:
-    """Return a gradient with respect to `x`, with `x`'s own integers where it has no derivative.
+    """Replace the entries of a gradient that belong to integer arrays of `x` by those arrays.
 
-    Those integers are the tokens, the sequences' lengths and the trees' children.
+    Integers have no derivative. They are the tokens, the sequences' lengths and the trees'
+    children.
     """
     return jax.tree.map(lambda d, a: a if d.dtype == jax.dtypes.float0 else d, cotangent, x)
 
@@ -268,7 +269,10 @@ def softmax_cross_entropy(logits: jax.Array, label: jax.Array) -> jax.Array:
 def check_labels(labels: Numeric, logits: tuple[int, ...], unlabelled: bool) -> None:
     """Refuse labels that do not suit logits of this shape. If `unlabelled`, −1 is allowed."""
     if not logits or logits[-1] < 2:
-        raise GlassfoldError("Cross-entropy needs an output for each class, so at least 2.")
+        raise GlassfoldError(
+            "Cross-entropy needs an output for each class, so at least 2, but the output has "
+            f"shape {logits}."
+        )
     if labels.shape not in (logits, logits[:-1]):
         raise GlassfoldError(
             f"The labels have shape {labels.shape}. For outputs of shape {logits} they must have "
@@ -280,15 +284,16 @@ def check_labels(labels: Numeric, logits: tuple[int, ...], unlabelled: bool) -> 
     if labels.shape == logits:
         if np.any(labels < 0) or not np.allclose(labels.sum(-1), 1, atol=1e-3):
             raise GlassfoldError(
-                "Cross-entropy reads labels that are shaped like the outputs as distributions, "
-                "but these are negative or do not sum to 1."
+                "The labels are shaped like the outputs, so cross-entropy reads them as "
+                "probabilities. They must be at least 0 and sum to 1 over the classes, but some "
+                "are negative or do not sum to 1."
             )
         return
     is_wrong = (labels < -unlabelled) | (labels >= logits[-1]) | (labels != np.floor(labels))
     if is_wrong.any():
         place = f" (label {np.argmax(is_wrong)}, counting from 0)" * (labels.size > 1)
         raise GlassfoldError(
-            f"The network has {logits[-1]} outputs, so a label is a whole number from 0 to "
+            f"The network has {logits[-1]} outputs, so each label must be a whole number from 0 to "
             f"{logits[-1] - 1}, but one is {labels[is_wrong][0]!s}{place}."
         )
 

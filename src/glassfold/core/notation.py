@@ -18,7 +18,8 @@ def _call(term: Term, arguments: tuple[Value, ...]) -> Value:
     if isinstance(term, Architecture):
         raise GlassfoldError(
             f"{term.name} is an architecture and cannot run yet: call .init(input_type) first. "
-            "Inside gf.graph it takes wires."
+            "Without that, it can be called only on the symbolic values inside a gf.graph "
+            "function."
         )
     return run_one(
         term, order_named_inputs(term, arguments[0] if len(arguments) == 1 else arguments)

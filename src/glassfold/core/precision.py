@@ -19,7 +19,7 @@ SINGLE, DOUBLE = np.dtype("float32"), np.dtype("float64")
 
 def check_float(dtype: DTypeLike) -> Float:
     if dtype not in (SINGLE, DOUBLE, np.float32, np.float64, jnp.float32, jnp.float64):
-        raise GlassfoldError(f"A network computes in float32 or float64, not in {dtype}.")
+        raise GlassfoldError(f"The dtype must be float32 or float64, not {dtype}.")
     return np.dtype(dtype)
 
 
@@ -35,9 +35,10 @@ def widest(values: Value) -> Float:
 
 @contextlib.contextmanager
 def computing_in(dtype: Float, *operands: object) -> Iterator[None]:
-    """Enable JAX's float64 in the block if `dtype` needs it, or refuse inside a float32 trace.
+    """Enable JAX's float64 in the block if `dtype` needs it, or raise if that is too late.
 
-    All work for JAX begins here, so this is also where a forked process is refused.
+    It is too late if `operands` are already being traced in float32, as inside `jax.jit`. All work
+    for JAX begins here, so this also raises in a process that was forked after JAX started.
     """
     refuse_if_forked()
     if dtype == SINGLE or x64_is_on():

@@ -95,9 +95,9 @@ def rewrite(net: Network, change: Callable[[Path, Network], Network]) -> Network
 
 
 def cache_per_network(function: Callable[[Network], R]) -> Callable[[Network], R]:
-    """Cache a function's result for as long as its network lives.
+    """Decorate a function of a network, to cache its result until that network is freed.
 
-    The result must not hold the network itself.
+    The result must not refer to the network, or the network would never be freed.
     """
     known: dict[int, R] = {}
 

@@ -52,7 +52,7 @@ class BuildSite:
             raise GlassfoldError(f"In {spell(self.path)}: {error}") from None
 
     def refusal(self, name: str, given: Type, problem: Mismatch) -> GlassfoldError:
-        """Return the error for a layer that cannot take the type that it is given here."""
+        """Return the error which says that the layer `name` cannot take the input type `given`."""
         if self.source is None:
             head, feeder, verb = f"Cannot build {spell(self.path)}:", "its input", "is"
         else:
@@ -68,7 +68,10 @@ class BuildSite:
 
 
 class _NotBuilt(GlassfoldError, AttributeError):
-    """The error for using an architecture as a network. As an AttributeError it suits `hasattr`."""
+    """The error for asking an architecture for an attribute that only a built network has.
+
+    It is also an AttributeError, so that `hasattr` still works.
+    """
 
 
 @final
@@ -138,8 +141,8 @@ class Architecture:
 
     def __lshift__(self, loss: object) -> Loss:
         raise GlassfoldError(
-            "A loss is pulled back through a network, and the left side of << is an architecture "
-            "with no weights yet: call .init first."
+            "The left side of << must be a network, but it is an architecture with no weights "
+            "yet: call .init first."
         )
 
     if not TYPE_CHECKING:  # or the type checker would take any name for an attribute
@@ -381,9 +384,9 @@ class Network(eqx.Module):
 
 @final
 class Notation:
-    """The functions behind the operators and methods of Architecture and Network.
+    """The functions that implement the operators and methods of Architecture and Network.
 
-    They depend on those two classes, so `core.notation` fills them in on first use.
+    Their modules import this one, so `core.notation` fills them in on first use.
     """
 
     call: Callable[[Term, tuple[Value, ...]], Value]
@@ -407,7 +410,7 @@ meaning = Notation()
 
 
 def _build_if_complete(composite: Architecture, dom: Type, other: Term) -> Term:
-    """Build a composition at once if both sides are networks, since no weights are left to draw."""
+    """Build `composite` now if its operand `other` is a network too, or else return it unbuilt."""
     if isinstance(other, Architecture):
         return composite
     return place(composite, dom, BuildSite(np.random.default_rng(0), SINGLE))
@@ -470,7 +473,10 @@ def _part_named(net: Network, name: str) -> Network:
         inside = [(key, part) for node in level for key, part in node.parts.items()]
         matches = [part for key, part in inside if key == name]
         if len(matches) > 1:
-            raise GlassfoldError(f"Several parts are named {name!r}. Pick a layer first: net[0].")
+            raise GlassfoldError(
+                f"Several parts are named {name!r}. First pick the layer that holds the one you "
+                f"want, as in net[0][{name!r}]."
+            )
         if matches:
             return matches[0]
         seen |= dict.fromkeys(key for key, _ in inside if isinstance(key, str))

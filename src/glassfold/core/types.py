@@ -65,7 +65,7 @@ class Token:
 @final
 @dataclass(frozen=True)
 class Numbers:
-    """The type of training targets that may have any shape, so long as they all share it."""
+    """The type of training targets that are arrays of any shape, the same for every example."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,10 @@ class _Container:
 
     def __post_init__(self) -> None:
         if not any(atoms(check_type(self.item))):
-            raise GlassfoldError(f"A {type(self).__name__} must hold something, not ().")
+            raise GlassfoldError(
+                f"gf.{type(self).__name__} must be given the type of its items, such as "
+                "gf.Array(3), not an empty tuple."
+            )
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.item})"
@@ -172,7 +175,7 @@ def expect_seq(given: Type) -> Seq:
 
 
 def array_hint(given: Type) -> str:
-    """Return advice on getting from this type to an Array, or "" if none is certain."""
+    """Return a sentence that names the layers that turn this type into an Array, or else ""."""
     match given:
         case Token():
             return "A token has no size: put gf.embedding(n) or gf.one_hot() before it."

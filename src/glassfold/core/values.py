@@ -85,7 +85,10 @@ def tree(nested: object) -> TreeValue:
         next_ = work.pop()
         if isinstance(next_, list | tuple):
             if not next_:
-                raise GlassfoldError("A branch of a tree needs at least one child.")
+                raise GlassfoldError(
+                    "gf.tree was given an empty list or tuple. Each branch of a tree must have at "
+                    "least one child."
+                )
             for later in reversed(next_[1:]):
                 work += [join, later]
             work.append(next_[0])
@@ -109,8 +112,8 @@ def tree(nested: object) -> TreeValue:
 class Fixed:
     """A constant array in a network, hidden from optimisers because it is not a pytree leaf.
 
-    Two are equal if their contents are. But one that holds a traced argument of a
-    `compiling.program` equals only itself.
+    Two constants are equal if their contents are. A constant that JAX is tracing has no contents
+    yet, so it equals only itself.
     """
 
     __slots__ = ("_key", "array")

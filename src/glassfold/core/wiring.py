@@ -239,7 +239,10 @@ def record(term: Term, arguments: tuple[Wires, ...]) -> Any:
     """Apply a layer to symbolic values (wires), and add the call to the graph being traced."""
     tape = _recording.get()
     if tape is None:
-        raise GlassfoldError("A wire can only be used inside its gf.graph function.")
+        raise GlassfoldError(
+            "A wire (a symbolic value) was used outside its gf.graph function. It must be used "
+            "only inside the function that received or made it."
+        )
     return tape.apply(term, arguments[0] if len(arguments) == 1 else arguments)
 
 
@@ -319,7 +322,9 @@ def graph(function: Callable[..., Any] | None = None, *, state: "Type | None" = 
     if function is None:
         return lambda function: graph(function, state=state)
     if not callable(function) or isinstance(function, Architecture | Network):
-        raise GlassfoldError(f"gf.graph takes a Python function of wires, not {function!r}.")
+        raise GlassfoldError(
+            f"gf.graph must be given a Python function that calls layers, not {function!r}."
+        )
     name = getattr(function, "__name__", "")
 
     def build(dom: Type, site: BuildSite) -> Network:

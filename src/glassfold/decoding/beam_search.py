@@ -34,7 +34,7 @@ class Hypotheses(NamedTuple):
 @final
 @dataclass(frozen=True)
 class Beam:
-    """Beam search, which keeps the likeliest `width` extensions. A beam of 1 is greedy."""
+    """Beam search, which keeps the `width` likeliest partial sentences. Width 1 is greedy."""
 
     width: int
 
@@ -44,9 +44,9 @@ class Beam:
     def choose(
         self, so_far: jax.Array, next_logs: jax.Array, key: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        """Return the extensions to keep, and the log-probabilities of those that are pruned.
+        """Choose which one-token extensions of the partial sentences to keep.
 
-        An extension is numbered `parent × vocabulary + token`.
+        Return their numbers, `parent × vocabulary + token`, and the log-probabilities of the rest.
         """
         totals = (so_far[..., None] + next_logs).reshape(len(next_logs), -1)
         chosen = jax.lax.top_k(totals, self.width)[1]
@@ -92,7 +92,7 @@ def search(
     limits: jax.Array,
     key: jax.Array,
 ) -> Hypotheses:
-    """Extend the hypotheses until each has ended or has reached its source's step limit."""
+    """Decode each source a token at a time, until its sentences end or reach its step limit."""
     (encoder, step), rows, width = networks, len(limits), strategy.width
     encoded = forward(encoder, sources, rows, dtype)
     start, context = jax.tree.map(lambda leaf: jnp.repeat(leaf, width, axis=0), encoded)

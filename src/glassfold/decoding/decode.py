@@ -41,7 +41,7 @@ class Sentence(NamedTuple):
 @final
 @dataclass(frozen=True)
 class Decoding:
-    """The sentences that were found for one source, each with the model's own probability."""
+    """The sentences decoded from one input (source), each with its probability under the model."""
 
     sentences: list[Sentence]  # the likeliest first; samples stay in the order of their draws
     dropped: float  # the probability of all the outcomes that are not here
@@ -194,7 +194,10 @@ def _is_optimal(sentences: list[Sentence], best_dropped: float) -> bool:
 
 def _check_not_nan(logs: np.ndarray) -> np.ndarray:
     if np.isnan(logs).any() or logs.max() == -np.inf:
-        raise GlassfoldError("The network gives NaN, so it cannot be decoded.")
+        raise GlassfoldError(
+            "The network gives NaN, so it cannot be decoded. Check its weights and the sources "
+            "for NaN or infinite values."
+        )
     return logs
 
 
@@ -228,7 +231,7 @@ def _strategy(
     reads = {"exact": [], "beam": ["width"], "greedy": [], "sample": list(options)}
     for option, value in options.items():
         if option not in choose("strategy", name, reads) and value is not None:
-            raise GlassfoldError(f"{option} does not apply to the strategy {name!r}.")
+            raise GlassfoldError(f"{option} does not apply to the strategy {name!r}. Leave it out.")
     width = (5 if name == "beam" else 1) if width is None else whole_number("width", width)
     if name != "sample":
         return None if name == "exact" else Beam(width)

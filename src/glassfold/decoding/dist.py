@@ -37,7 +37,10 @@ class Dist(Generic[A]):
     def __init__(self, weights: Mapping[A, float] | Iterable[tuple[A, float]]) -> None:
         pairs = list(_pairs(weights))
         if not all(0 <= weight < math.inf for _, weight in pairs):
-            raise GlassfoldError("The weights of a distribution must be finite and not negative.")
+            raise GlassfoldError(
+                "The weights of a distribution must be finite and not negative, but one of those "
+                "given is negative, infinite or NaN."
+            )
         self._entries = _normalise((x, math.log(weight)) for x, weight in pairs if weight)
 
     @staticmethod
@@ -76,7 +79,7 @@ class Dist(Generic[A]):
         return Dist.from_logs([(outcome, 0.0)])
 
     def map(self, function: Callable[[A], B]) -> "Dist[B]":
-        """Return the distribution of `function(x)`, where `x` is drawn from this one.
+        """Return the distribution of `function(x)`, where `x` is drawn from this distribution.
 
         Args:
             function: A function from an outcome to a new outcome.
@@ -92,7 +95,7 @@ class Dist(Generic[A]):
         return Dist.from_logs((function(x), log) for x, log in self._entries.values())
 
     def bind(self, function: Callable[[A], "Dist[B]"]) -> "Dist[B]":
-        """Return the distribution got by drawing `x` from this one, and then from `function(x)`.
+        """Return the distribution of `y`: draw `x` from `self`, and then `y` from `function(x)`.
 
         Args:
             function: A function from an outcome to the Dist of what follows it.
@@ -108,11 +111,13 @@ class Dist(Generic[A]):
         return Dist.from_logs(self._joint_outcomes(function))
 
     def _joint_outcomes(self, function: Callable[[A], "Dist[B]"]) -> Iterator[tuple[B, float]]:
-        """Yield each outcome of each `function(x)`, with its joint log-probability."""
+        """Yield `(y, log p(x, y))` for each outcome `x` here and each `y` of `function(x)`."""
         for x, log in self._entries.values():
             following = function(x)
             if not isinstance(following, Dist):
-                raise GlassfoldError(f"Expected a function that gives a Dist, not {following!r}.")
+                raise GlassfoldError(
+                    f"The function must return a Dist for each outcome, not {following!r}."
+                )
             yield from ((y, log + more) for y, more in following._entries.values())
 
     @staticmethod
@@ -181,7 +186,10 @@ class Dist(Generic[A]):
                 "given to condition returns."
             )
         if not any(weight for _, _, weight in weighed):
-            raise GlassfoldError("Cannot condition on evidence that no outcome allows.")
+            raise GlassfoldError(
+                "Cannot condition on evidence that no outcome allows: the function given to "
+                "condition returns False or 0 for every outcome."
+            )
         return Dist.from_logs((x, log + math.log(weight)) for x, log, weight in weighed if weight)
 
     def expectation(self, function: Callable[[A], Any] = lambda x: x) -> Any:
@@ -331,7 +339,9 @@ def _normalise(logs: Iterable[tuple[A, float]]) -> dict[Hashable, tuple[A, float
             first, earlier = merged.get(key, (x, -math.inf))
             merged[key] = first, float(np.logaddexp(earlier, float(log)))
     if not merged:
-        raise GlassfoldError("A distribution needs an outcome with a weight above 0.")
+        raise GlassfoldError(
+            "A distribution needs an outcome with a weight above 0, but none was given."
+        )
     total = float(np.logaddexp.reduce([log for _, log in merged.values()]))
     return {key: (x, log - total) for key, (x, log) in merged.items()}
 

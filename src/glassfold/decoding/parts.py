@@ -34,7 +34,10 @@ class EncoderDecoderParts(NamedTuple):
 
 def parts_of(net: Network) -> EncoderDecoderParts:
     if not isinstance(net, Network) or net.label != NAME:
-        raise GlassfoldError("This needs a network from gf.bahdanau or gf.encoder_decoder.")
+        raise GlassfoldError(
+            "The network must come from gf.bahdanau or gf.encoder_decoder, and the one given does "
+            "not."
+        )
     return EncoderDecoderParts(*net.parts[NAME].parts.values())
 
 
@@ -86,7 +89,7 @@ def log_probability(net: Network, tokens: Sequence[int], *, finished: bool = Tru
     target = pack(token, [*tokens, *[END] * finished], SINGLE)
     if np.any(target[: len(tokens)] == END) or not len(target):
         raise GlassfoldError(
-            "Give the sentence without its end token, 0. An unfinished sentence cannot be empty."
+            "`tokens` must not hold the end token, 0, and must not be empty if finished=False."
         )
     sentence = Tokens((), token, Fixed(target))
     total = map_(_pick) >> reduce("sum") >> flatten()
@@ -130,7 +133,10 @@ def alignment(net: Network) -> Network:
     """
     parts = parts_of(net)
     if not has_alignment(net):
-        raise GlassfoldError("This network has no attention, so it gives no alignment.")
+        raise GlassfoldError(
+            "This network has no attention, so it gives no alignment. Build it with attention, as "
+            "gf.bahdanau does by default."
+        )
     weights = map_(graph(lambda _, alpha: map_(reduce("sum"))(alpha)))
 
     def align(source: Wire, target: Wire) -> Wire:

@@ -76,7 +76,9 @@ def draw_fan(axes: "Axes", fan: Fan) -> None:
 def check_ending(path: PathLike) -> str:
     """Return the ending of a plot's file name, which must be .svg or .png."""
     if (ending := Path(path).suffix.lower()) not in (".svg", ".png"):
-        raise GlassfoldError(f"A plot is written as .svg or .png, and not as {Path(path).name}.")
+        raise GlassfoldError(
+            f"A plot's file name must end in .svg or .png, but it is {Path(path).name}."
+        )
     return ending
 
 

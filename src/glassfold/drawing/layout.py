@@ -49,7 +49,7 @@ def _slots(labels: list[str]) -> list[float]:
 
 
 def _ports(labels: list[str], width: float) -> list[float]:
-    """Return where wires meet a box: as near its middle as leaves room for their labels."""
+    """Return the x positions at which wires meet a box, as central as their labels allow."""
     slots = _slots(labels)
     start = max(_PAD, min((width - sum(slots[:-1])) / 2, width - sum(slots)))
     return [start + sum(slots[:i]) for i in range(len(slots))]
@@ -105,7 +105,7 @@ class _Frame:
         return 0 if isinstance(item, Port) else self.parts[item].width
 
     def _x(self, source: Port, row: int) -> float:
-        """Return the horizontal position of a wire as it leaves a row."""
+        """Return the x position at which the wire from `source` leaves a row of boxes."""
         if row > self.level[source.box]:
             return self.left[row, source]
         if source.box == BORDER:

@@ -72,6 +72,6 @@ def environment(*packages: str) -> jinja2.Environment:
 
 
 def macro(name: str, *arguments: object, **options: object) -> Markup:
-    """Render one macro of pictures.html."""
+    """Render the Jinja macro with this name from the template pictures.html."""
     pictures = environment().get_template("pictures.html").module
     return Markup(getattr(pictures, name)(*arguments, **options))

@@ -71,9 +71,10 @@ class Columns(Picture):
 @final
 @dataclass(frozen=True)
 class Window(Picture):
-    """A forecast's input window, shown as steps × columns.
+    """The past time steps that a forecast reads, shown as a grid of steps × columns.
 
-    `joint` joins a column's name to a time step's in a feature's name, as in "sales on Monday".
+    `joint` is the text between a column and a step in a feature's name: " on " in "sales on
+    Monday".
     """
 
     columns: list[str]
@@ -185,10 +186,10 @@ def _png_file(pixels: np.ndarray) -> bytes:
 @final
 @dataclass(frozen=True)
 class Words(Picture):
-    """A text, shown as coloured words.
+    """A text, shown with each word coloured by its score.
 
-    For n words, the first n scores are the words' own. Score n + i is that of the pair of words i
-    and i + 1, and is split equally between them.
+    For n words, the first n scores are those of single words. Score n + i is that of the pair of
+    words i and i + 1, and is split equally between them.
     """
 
     words: list[str]
@@ -207,7 +208,10 @@ class Words(Picture):
 @final
 @dataclass(frozen=True)
 class Phrases(Picture):
-    """A parse tree, in post-order, shown with a score for each word and their sum per phrase."""
+    """A parse tree, shown with a score for each word and the sum of the scores in each phrase.
+
+    The nodes are listed in post-order.
+    """
 
     words: list[str]  # for each node; "" at an inner one
     children: list[tuple[int, int]]

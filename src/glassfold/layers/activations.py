@@ -56,8 +56,8 @@ def _check_scalar_function(function: Callable[[Any], Any]) -> None:
         jax.eval_shape(jax.grad(function), jnp.float32(0))
     except Exception as error:
         raise GlassfoldError(
-            "An activation takes one number to one number, and is written with jax.numpy. "
-            f"Differentiating this one failed: {str(error).splitlines()[0]}"
+            "An activation must take one number to one number, and be written with jax.numpy. "
+            f"Differentiating the function given failed: {str(error).splitlines()[0]}"
         ) from error
 
 

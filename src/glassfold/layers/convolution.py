@@ -150,7 +150,7 @@ def depthwise_conv(
     stride: Sizes = 1,
     padding: Padding = "valid",
 ) -> Architecture:
-    """A depthwise convolution has `multiplier` kernels for each channel, which see it alone.
+    """A depthwise convolution filters each channel separately, with `multiplier` kernels each.
 
     Args:
         size: The window's size: one number, or a tuple with one for each axis that it slides along.
@@ -187,7 +187,7 @@ def separable_conv(
     stride: Sizes = 1,
     padding: Padding = "valid",
 ) -> Architecture:
-    """A depthwise convolution, the activation `between`, and one of size 1 across the channels.
+    """Apply a depthwise convolution, the activation `between`, and a convolution of size 1.
 
     This is the depthwise separable convolution, as in Chollet, 2017.
 
@@ -258,7 +258,10 @@ def _pool(
     def build(dom: Type, _: BuildSite) -> Network:
         sliding = _sliding(dom, size, size if stride is None else stride, padding)
         if any(max(pad) >= span for pad, span in zip(sliding.padding, sliding.size, strict=True)):
-            raise GlassfoldError(f"The padding of {name} must be smaller than its window.")
+            raise GlassfoldError(
+                f"The padding of {name} must be smaller than its window, but padding={padding!r} "
+                f"and size={size!r}."
+            )
         if not isinstance(dom, Seq):
             patches = Patches(dom, replace(sliding, repeat_edge=reduction is Max))
             return Named(name, chain(patches, reduction(patches.cod, len(sliding.size))))

@@ -48,7 +48,10 @@ def layer(
     except ValueError:
         matrix = np.zeros(0)
     if matrix.ndim != 2 or matrix.shape[1] < 2 or matrix.dtype.kind not in "fiub":
-        raise GlassfoldError("A transition is a k × (n+1) matrix of numbers, with the biases last.")
+        raise GlassfoldError(
+            "The weights given to gf.layer must be a k × (n+1) matrix of numbers: a row for each "
+            "of k outputs, with the weights of n inputs and then the bias."
+        )
     site = BuildSite(np.random.default_rng(0), DOUBLE if matrix.dtype == DOUBLE else SINGLE)
     linear = _linear(matrix[:, :-1], matrix[:, -1], mask, site)
     return activated("layer", linear, activations.activation(activation), site)
@@ -92,7 +95,8 @@ def dense(
             weight = np.where(_full_mask(mask, units, inputs)[:, :-1], weight, 0)
         if np.shape(bias) not in ((), (1,), (units,)):
             raise GlassfoldError(
-                f"The bias must be one number, or one for each of the {units} units."
+                f"`bias` must be one number, or one for each of the {units} units, but it has "
+                f"shape {np.shape(bias)}."
             )
         start = None if bias is False else np.broadcast_to(0 if bias is True else bias, units)
         return activated(
@@ -123,7 +127,9 @@ def _full_mask(mask: ArrayLike, units: int, inputs: int) -> Bools:
             f"or {units} × {inputs + 1} to cover the biases too."
         )
     if not np.isin(entries, (0, 1)).all():
-        raise GlassfoldError("A mask must hold only true and false, or 1 and 0.")
+        raise GlassfoldError(
+            "`mask` must hold only true and false, or 1 and 0, but it has other values."
+        )
     return np.column_stack([entries, np.ones(units)])[:, : inputs + 1].astype(bool)
 
 

@@ -81,7 +81,7 @@ def normalising(epsilon: float, learnt: Term) -> Architecture:
 
 
 def split_heads(heads: int) -> Architecture:
-    """Split a sequence into one for each head: `Seq(Array(heads · n)) → Seq(Seq(Array(n)))`."""
+    """Make a sequence for each attention head: `Seq(Array(heads · n)) → Seq(Seq(Array(n)))`."""
     return map_(reshape(heads, -1) >> as_sequence()) >> transpose
 
 
@@ -176,7 +176,7 @@ def block(
 
 
 def sinusoids(time: Wire, width: int) -> Wire:
-    """Encode a position as sines and cosines, with wavelengths from 2π to 10,000 times that."""
+    """Encode a position as sines and cosines, with wavelengths from 2π to 10,000 · 2π."""
     entry = np.arange(width)
     angle = time * 1e4 ** -(entry // 2 * 2 / width) + entry % 2 * math.pi / 2
     return activations.activation("sin")(angle)

@@ -33,7 +33,10 @@ Optimizer: TypeAlias = optax.GradientTransformation
 def choose_optimizer(default: Optimizer, given: object) -> Optimizer:
     """Return the user's optimiser after checking it, or the default if none was given."""
     if given is not None and not (hasattr(given, "init") and hasattr(given, "update")):
-        raise GlassfoldError("optimizer must be an Optax optimiser, such as optax.adam(1e-3).")
+        raise GlassfoldError(
+            "optimizer must be an Optax optimiser, such as optax.adam(1e-3), not a "
+            f"{type(given).__name__}."
+        )
     return default if given is None else given
 
 
@@ -80,7 +83,9 @@ def layer_gradient(layer: Network, x: Value, loss: LossLike) -> Floats:
     """
     body = layer.body if isinstance(check_network(layer), Named) else layer  # type: ignore
     if not body.layers or not isinstance(body[0], Dense) or body[1:].weight_count:
-        raise GlassfoldError("layer_gradient takes one dense layer, such as net[0].")
+        raise GlassfoldError(
+            f"layer_gradient must be given one dense layer, such as net[0], not {layer.label}."
+        )
     linear, activation, x = body[0], body[1:], state_of(layer, x)
     with computing_in(precision_of(layer), layer, x):
         s = (activation << loss).erosion(linear(x))

@@ -57,7 +57,7 @@ class CertifiedLoss:
     def of(
         net: Network, objective: Objective, radius: Value, weight: float | None, dtype: Float
     ) -> tuple["CertifiedLoss", Neighbourhood]:
-        """Return the certified loss for this network, and the neighbourhood that it bounds."""
+        """Return the certified loss for `net`, and the input perturbations that `radius` allows."""
         near = radius if isinstance(radius, Neighbourhood) else Neighbourhood(radius)
         near = near.spread(check_boundable(net).dom, dtype)
         tokens_vary = any(r.dtype.kind == "i" and r.any() for r in jax.tree.leaves(near.radius))
@@ -66,7 +66,7 @@ class CertifiedLoss:
             weight = WORST_CASE_SHARE if is_class else WIDTH_WEIGHT
         if not 0 <= weight <= (1 if is_class else np.inf):
             raise GlassfoldError(
-                f"proof_weight must be at least 0, and for classes at most 1, not {weight}."
+                f"proof_weight must be at least 0, and at most 1 for a classifier, not {weight}."
             )
         setting = Setting(Rounding(dtype, dtype), tokens_vary)
         return CertifiedLoss(objective, setting, float(weight)), near

@@ -82,8 +82,8 @@ class CheckpointFile:
         is_same = all(metadata.get(key, value) == value for key, value in self.identity.items())
         if not is_same or "run" not in metadata:
             raise GlassfoldError(
-                f"The checkpoint {self.path} is of a run with other data or options. Repeat that "
-                f"run exactly. {_RESTART}"
+                f"The checkpoint {self.path} was written by a run with other data or options. To "
+                f"resume, give exactly the same ones. {_RESTART}"
             )
         return progress, jax.tree.unflatten(jax.tree.structure(like), leaves)
 

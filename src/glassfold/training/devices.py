@@ -32,19 +32,20 @@ class Devices:
 
     @staticmethod
     def of(wanted: Any) -> "Devices":
-        """Choose devices: all that JAX has for None, the first few for a number, or a list."""
+        """Choose devices from `devices=`: None means all, a number the first few, a list those."""
         available = jax.devices()
         if isinstance(wanted, list | tuple):
             if not wanted or not set(wanted) <= set(available):
                 raise GlassfoldError(
-                    "devices must be a number, or a list taken from jax.devices()."
+                    "devices must be a number, or a list of one or more of jax.devices(), not "
+                    f"{wanted!r}."
                 )
             available = list(dict.fromkeys(wanted))
         elif wanted is not None:
             if whole_number("devices", wanted) > len(available):
                 raise GlassfoldError(
-                    f"JAX has {counted(len(available), 'device')}, not {wanted}. Ask for fewer "
-                    "devices."
+                    f"{wanted} devices were asked for, but JAX has "
+                    f"{counted(len(available), 'device')}. Ask for fewer devices."
                 )
             available = available[:wanted]
         devices = Devices(Mesh(np.array(available), (_ROWS,)))
@@ -91,9 +92,9 @@ class Devices:
         return jax.lax.with_sharding_constraint(values, NamedSharding(self.mesh, spec))
 
     def check_agreement(self, *values: object) -> None:
-        """Refuse to go on unless all processes hold the same values.
+        """Raise an error unless every process of the training run passes the same `values`.
 
-        Each computes its share from its own copy, so a difference would otherwise go unnoticed.
+        Each process trains on its own copy of them, so a difference would otherwise go unnoticed.
         """
         if self.span_processes:
             checksum = np.frombuffer(bytes.fromhex(digest(values)), np.uint8)[None]

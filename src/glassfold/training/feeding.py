@@ -30,7 +30,7 @@ PART_BYTES, PART_STEPS = 2**22, 256  # the most that is read from a source at a 
 
 
 class Shard(NamedTuple):
-    """A part of the data that is in memory, with the schedule of the batches to take from it."""
+    """The training examples now in memory, with the plan of which go into which batch."""
 
     data: Store
     plan: Schedule
@@ -39,7 +39,7 @@ class Shard(NamedTuple):
 @final
 @dataclass(frozen=True)
 class RandomBatches:
-    """A source of batches drawn with each epoch's random generator, so that a run can resume."""
+    """A source of random batches, drawn by the trainer's generator so that a run can resume."""
 
     batches: Callable[[np.random.Generator], Iterable[Any]]
     data: Value  # all that they are drawn from
@@ -109,9 +109,9 @@ class InMemory:
 
 @final
 class Streamed:
-    """Examples that are read from a source of batches, a part at a time.
+    """Examples that are read from a source of batches, without loading them all into memory.
 
-    Each `(xs, ys)` of the source is one step, or is cut into steps of `cut` examples.
+    Each `(xs, ys)` of the source makes one training step, or several of `cut` examples each.
     """
 
     def __init__(
@@ -126,12 +126,13 @@ class Streamed:
         is_source = callable(source) or isinstance(source, Iterable | RandomBatches)
         if hasattr(source, "shape") or not is_source:
             raise GlassfoldError(
-                f"Give the {role} targets too, or else a source of batches (xs, ys)."
+                f"The {role} data has no targets. Give the targets too, or else give a source (an "
+                "iterable, or a function that makes one) of batches (xs, ys)."
             )
         if isinstance(source, Iterator) and passes > 1:
             raise GlassfoldError(
-                f"The {role} source is an iterator, and would be empty after one epoch. Pass the "
-                "function that makes it."
+                f"The {role} data is an iterator, which would be empty after one epoch. Pass the "
+                "function that makes the iterator instead."
             )
         self.role, self.net, self.settings, self.batch_size = role, net, settings, cut
         self.source = source
@@ -153,7 +154,8 @@ class Streamed:
         for pair in self._batches(random):
             if not isinstance(pair, tuple | list) or len(pair) != 2:
                 raise GlassfoldError(
-                    f"Give the {self.role} targets too, or else a source of batches (xs, ys)."
+                    f"The {self.role} data has no targets, and its items are not batches (xs, ys). "
+                    "Give the targets too, or else a source of such pairs."
                 )
             # A source may fill the same buffer again.
             store = jax.tree.map(np.copy, _pack_examples(self.role, self.net, self.settings, *pair))
@@ -173,7 +175,8 @@ class Streamed:
         self.steps = steps + len(batches)
         if not self.steps:
             raise GlassfoldError(
-                f"The {self.role} source gave no batch. It must start afresh in each epoch."
+                f"The source of {self.role} data gave no batch. It must give at least one in every "
+                "epoch, so it must start afresh each time that it is read."
             )
 
     def _shard(self, stores: list[Store], batches: list[Ints]) -> Shard:

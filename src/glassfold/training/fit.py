@@ -131,7 +131,10 @@ def fit(
     epochs, seed = whole_number("epochs", epochs), whole_number("seed", seed, least=0)
     batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
     if buckets is not None and whole_number("buckets", buckets) and ys is None:
-        raise GlassfoldError("buckets is for data in memory. Leave it out for a source of batches.")
+        raise GlassfoldError(
+            "buckets= applies only to data given as xs and ys, but ys is missing. Leave it out "
+            "when xs is a source of batches."
+        )
     dtype, objective = precision_of(check_network(net)), objective_for(loss, net.cod, class_weights)
     _check_options(net, validation, patience, average)
     objective = _adapt_to_last_layer(objective, net, is_for_proof=radius is not None)
@@ -223,10 +226,7 @@ def _adapt_to_last_layer(objective: Objective, net: Network, is_for_proof: bool)
         return objective
     problem = f"{name} takes logits, but this network ends in a {net.label}."
     if is_for_proof:
-        raise GlassfoldError(
-            f"{problem} Train without it: training with a radius needs that last activation "
-            "removed."
-        )
+        raise GlassfoldError(f"{problem} To train with radius=, remove that last activation.")
     message = f"{problem} The loss undoes that, but is more accurate if you train without it."
     warnings.warn(message, GlassfoldWarning, stacklevel=3)
     return on_probabilities(objective, is_binary=net.label == "sigmoid")

@@ -53,7 +53,10 @@ def _check_values(targets: np.ndarray, shape: tuple[int, ...], _: bool) -> None:
 def _check_binary_targets(targets: Floats, shape: tuple[int, ...], inside: bool) -> None:
     _check_values(targets, shape, inside)
     if np.any((targets < 0) | (targets > 1)):
-        raise GlassfoldError("Targets for binary cross-entropy must lie between 0 and 1.")
+        raise GlassfoldError(
+            "Targets for binary cross-entropy must lie between 0 and 1, but these run from "
+            f"{targets.min():g} to {targets.max():g}."
+        )
 
 
 def _check_classes(targets: np.ndarray, shape: tuple[int, ...], inside: bool) -> None:
@@ -153,7 +156,8 @@ class Objective:
         losses = jax.vmap(self.each)(y, target)
         if losses.size != len(losses):
             raise GlassfoldError(
-                "A loss function must give one number for an output and its target."
+                "The loss function must give one number for an output and its target, but it gave "
+                f"shape {losses.shape[1:]}."
             )
         count = jnp.asarray(len(losses) if live is None else live.sum(), losses.dtype)
         return select(live, losses.ravel()).sum() / jnp.maximum(count, 1), count, jnp.array(True)
@@ -181,7 +185,10 @@ def _split_by_output(ys: Value, cod: tuple[Type, ...], role: str) -> Value:
     )
     parts = [*map(list, zip(*ys, strict=True))] if is_listed else ys
     if not isinstance(parts, tuple | list) or len(parts) != len(cod):
-        raise GlassfoldError(f"Give the {role} targets as a tuple, with a part for each of {cod}.")
+        raise GlassfoldError(
+            f"The network has {len(cod)} outputs, {cod}. Give the {role} targets as a tuple, with "
+            "one batch of targets for each output."
+        )
     return parts
 
 
@@ -225,7 +232,7 @@ def weighted_loss(name: str) -> Callable[[Value, Value], jax.Array]:
 
 
 def on_probabilities(objective: Objective, is_binary: bool) -> Objective:
-    """Return the same cross-entropy, for outputs that are probabilities and not logits."""
+    """Adapt a cross-entropy objective to outputs that are probabilities and not logits."""
 
     def each(y: jax.Array, target: jax.Array) -> jax.Array:
         least = 1e-12  # keeps the logarithm and its derivative finite
@@ -243,8 +250,8 @@ def _weight_by_class(objective: Objective, class_weights: object, cod: Type) -> 
     is_plain = objective is OBJECTIVES["cross_entropy"] and len(getattr(cod, "shape", ())) == 1
     if not (is_binary or is_plain):
         raise GlassfoldError(
-            'class_weights are for "cross_entropy" on a vector of logits, or for '
-            '"binary_cross_entropy" on one logit.'
+            f"class_weights cannot be used with this loss on the output {cod}. The loss must be "
+            '"cross_entropy" on a vector of logits, or "binary_cross_entropy" on one logit.'
         )
     count = 2 if is_binary else cod.size  # type: ignore[union-attr]
     if isinstance(class_weights, Mapping) and set(class_weights) <= set(range(count)):
@@ -278,8 +285,9 @@ def objective_for(loss: object, cod: Type, class_weights: Any = None) -> Objecti
         is_each = isinstance(weights, tuple | list) and len(weights) == len(loss)
         if not (isinstance(cod, tuple) and len(cod) == len(loss) and is_each):
             raise GlassfoldError(
-                f"The network gives {cod}. With several losses it needs one for each output, and "
-                "class_weights needs an entry for each too, which may be None."
+                f"loss= lists {len(loss)} losses, and the network gives {cod}. There must be one "
+                "for each output, and class_weights, if given, must have an entry (or None) for "
+                "each too."
             )
         parts = tuple(map(objective_for, loss, cod, weights))
 
@@ -292,8 +300,8 @@ def objective_for(loss: object, cod: Type, class_weights: Any = None) -> Objecti
     if hasattr(loss, "erosion") or loss is cross_entropy or loss is squared_error:
         name = getattr(loss, "__name__", "mse")
         raise GlassfoldError(
-            f"A loss such as gf.cross_entropy(label) holds one target, but gf.fit has many. Give "
-            f'it a name, as in loss="{name}", or a function (output, target).'
+            "A loss such as gf.cross_entropy(label) holds one target, but gf.fit needs a loss for "
+            f'any target. Give a name, as in loss="{name}", or a function (output, target).'
         )
     if not callable(loss):
         return choose("loss", loss, OBJECTIVES)

@@ -35,9 +35,9 @@ def defer_outer_products(
 ) -> tuple[list[Placeholder], Callable[[list[Placeholder]], Rule]]:
     """Prepare a loop so that its dense layers' gradients are computed once, after its last step.
 
-    Return placeholders that collect each step's inputs and gradients, and a function from one
-    step's placeholders to its rule for primitives. The rule supports only reverse-mode
-    differentiation, so it is only for gradients that glassfold takes itself.
+    Return placeholders that collect each step's inputs and gradients, and a function that takes one
+    step's placeholders and returns the function that runs that step's primitives. This supports
+    only reverse-mode differentiation, so it is only for gradients that glassfold takes itself.
     """
     rows, dtype = scope.rows.count, scope.rows.dtype
     layers = {
@@ -65,10 +65,10 @@ def defer_outer_products(
 
 
 class _Layer(NamedTuple):
-    """A dense layer's weights, laid out once for the forward pass and once for the backward.
+    """A dense layer's weights, in one layout for the forward pass and another for the backward.
 
-    On few rows that is up to 3 times as fast. The backward matrix is split by the parts of the
-    input, since often one of them needs no gradient.
+    For small batches that is up to 3 times as fast as one layout. The backward matrix is split by
+    the concatenated inputs of the layer, since often one of them needs no gradient.
     """
 
     affine: WeightAndBias

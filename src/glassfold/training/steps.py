@@ -142,7 +142,7 @@ def _compiler_options(settings: StepSettings, **_: object) -> Options:
 
 @program("settings", donate="state", tune=_compiler_options)
 def advance(settings: StepSettings, state: State, span: StepRange) -> tuple[State, Tally]:
-    """Take the training steps in a range, and return the new state and their total loss."""
+    """Train on the batches of `span`, and return the new training state and their total loss."""
     optimizer = optax.with_extra_args_support(settings.optimizer)
 
     def step(

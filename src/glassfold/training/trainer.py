@@ -169,7 +169,7 @@ class Trainer:
         return self.state.averaged or self.state.net, self.state.statistics
 
     def _snapshot(self) -> tuple[Network, Statistics]:
-        """Copy the model, since the next step reuses its buffers."""
+        """Copy the network and its batch-norm statistics, which the next step would overwrite."""
         return jax.tree.map(np.array, self._model)
 
     def _save(self, is_due: bool = False) -> None:

@@ -29,7 +29,7 @@ def over(type_: Type, function: Callable[..., Value], *values: Value) -> Value:
 
 
 def as_numbers(type_: Type) -> Type:
-    """Return the type with one number in place of each token, as for scores or labels."""
+    """Return the type with each Token replaced by a scalar, to describe scores or labels."""
     if isinstance(type_, tuple):
         return tuple(map(as_numbers, type_))
     if isinstance(type_, Seq | Tree):

@@ -200,14 +200,14 @@ def _pack_stacked(type_: Seq | Tree, examples: Value, dtype: Float) -> Ragged:
     lengths = np.full(rows, capacity) if lengths is None else _numeric(lengths, type_)
     if lengths.shape != (rows,) or lengths.dtype.kind not in "iu":
         raise GlassfoldError(
-            f"Expected {rows} whole lengths, one for each padded sequence or tree, but got "
-            f"{_describe(lengths)}."
+            f"`lengths` must hold an integer for each padded sequence or tree ({rows} in all), "
+            f"but got {_describe(lengths)}."
         )
     if not is_traced(lengths) and np.any(lengths != capacity):
         if lengths.min() < 0 or lengths.max() > capacity:
             raise GlassfoldError(
-                f"Each length must lie between 0 and the capacity, {capacity}, which is the length "
-                "of the padded arrays."
+                f"Each of `lengths` must lie between 0 and {capacity}, the length of the padded "
+                f"arrays, but they run from {lengths.min()} to {lengths.max()}."
             )
         real = np.flatnonzero(np.arange(capacity)[None] < lengths[:, None])
         flat = jax.tree.map(lambda a: a[real], flat)  # drop the padding unread
@@ -290,8 +290,9 @@ def _check_tree(children: Ints | None, nodes: int) -> None:
         if each_once and np.all(children[inner].max(axis=1) < inner):
             return
     raise GlassfoldError(
-        "This is not a tree in post-order. Each node needs a value and a row of `children`: "
-        "(-1, -1), or two earlier nodes. Every node but the last is a child exactly once."
+        "The TreeValue given is not a tree in post-order. Each node must have a value and a row "
+        "of `children`: (-1, -1), or two earlier nodes. Every node but the last must be a child "
+        "exactly once. gf.tree makes such a tree from nested lists."
     )
 
 

@@ -24,7 +24,7 @@ def power_of_two(least: int) -> int:
 
 
 def bucket(length: int) -> int:
-    """Return the length to pad to: the next power of two, or less if that would waste much."""
+    """Round a sequence's length up for padding: to a power of two, or by finer steps if long."""
     whole = max(SHORTEST_BUCKET, power_of_two(length))
     step = whole if whole <= _LONG else whole // 8
     return max(1, -(-int(length) // step)) * step
@@ -97,7 +97,7 @@ def take(store: Store, rows: Numeric, reach: int | None = None) -> Value:
 @final
 @dataclass(frozen=True)
 class BatchLimits:
-    """Limits on a batch's examples times their length, which bound a large network's memory."""
+    """Limits on a batch's size (examples × padded length), which bound the memory that it needs."""
 
     places: int | None = None  # its examples times their length
     pairs: int | None = None  # its examples times the square of that

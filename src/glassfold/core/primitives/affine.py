@@ -144,8 +144,8 @@ class OneHot(Lookup):
 class Mask(Lookup):
     """An attention mask, which maps a token to (0, 1) if it is marked in `on`, or else to (1, 0).
 
-    A mask only says where to look, so attribution keeps it at its value for the input, unless the
-    baseline has tokens of its own.
+    A mask only says where to look. So attribution uses the input's mask for the baseline too,
+    unless the baseline has tokens of its own.
     """
 
     kind = "mask"

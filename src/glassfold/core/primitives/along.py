@@ -12,7 +12,7 @@ from glassfold.core.values import Padded, Value, live_places, select
 
 @final
 class Along(eqx.Module):
-    """The axis that a max or a softmax works along, with the sequences' lengths if it is time."""
+    """The axis that a max or a softmax works along. For a time axis, it has the lengths too."""
 
     axis: int = eqx.field(static=True)
     is_time: bool = eqx.field(static=True)
@@ -32,7 +32,7 @@ class Along(eqx.Module):
         return select(live_places(Padded(values, self.lengths)), values, padding)
 
     def lowest_padding(self, x: Value) -> jax.Array:
-        """Return the values, padded with the lowest finite number. −∞ would give NaN."""
+        """Return the values of `x` with the lowest finite number as padding (−∞ would give NaN)."""
         values = self.values(x)
         return self.masked(values, jnp.full_like(values, np.finfo(values.dtype).min))
 

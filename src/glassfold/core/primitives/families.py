@@ -50,7 +50,7 @@ class Affine(Primitive):
 
 
 class Move(Affine):
-    """A primitive that only copies numbers, and so acts alike on bounds or any other values."""
+    """A primitive that only copies or rearranges numbers, so it can be applied to bounds too."""
 
     rounds = False
 

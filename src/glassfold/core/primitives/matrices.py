@@ -62,7 +62,7 @@ class MatMul(Primitive):
 
 
 def _for_each_step(x: Padded, lengths: jax.Array | None) -> jax.Array | None:
-    """Return the inner lengths of a sequence of sequences, given one such length for each row.
+    """Repeat each row's entry of `lengths` at every step of `x`, as the inner sequences' lengths.
 
     The result is rows × steps, with 0 at the steps of `x` that are padding.
     """

@@ -90,8 +90,9 @@ def check_no_code(net: Network, verb: str, file: str) -> None:
     for path, node in nodes(net):
         if isinstance(node, Custom):
             raise GlassfoldError(
-                f"Cannot {verb} {spell(path)}: its activation {node.label} is Python code, and "
-                f"{file} holds none. Use a named activation, or wire it with gf.graph."
+                f"Cannot {verb} {spell(path)}: its activation {node.label} is Python code, which "
+                f"{file} cannot hold. Use a named activation, or build it from layers with "
+                "gf.graph."
             )
 
 

@@ -166,7 +166,8 @@ class Zip(Move):
 class ItemAt(Move):
     """Takes the item at one position of a sequence. A sequence that is too short gives zeros.
 
-    If `count` is given, a token is retyped as `Token(count)`, and one out of range embeds as NaN.
+    If `count` is given, the item gets the type `Token(count)`. A later embedding gives NaN for a
+    token outside that range.
     """
 
     kind = "step"
@@ -185,7 +186,10 @@ class ItemAt(Move):
 
 @final
 class Positions(Move):
-    """Gives each step's position as a `Token(count)`. A position past the count embeds as NaN."""
+    """Gives each step's position in a sequence as a `Token(count)`.
+
+    A later embedding gives NaN for a position of `count` or more.
+    """
 
     kind = "positions"
     count: int = eqx.field(static=True)

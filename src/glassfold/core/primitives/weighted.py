@@ -59,8 +59,7 @@ class Dense(Weighted, Summing):
     """The linear part of a dense layer, `x ↦ T(x, 1)`, with `T = [weight | bias]`.
 
     Entries of T where `mutable` is false are read from the constant `frozen`. No optimiser can
-    change them, since it sees only pytree leaves. Such an entry survives any optimiser, since an
-    optimiser only ever sees leaves.
+    change them, since an optimiser sees only pytree leaves.
     """
 
     kind = "dense"
@@ -255,7 +254,8 @@ def sole_dense(net: Network) -> Dense:
     layers = [node for _, node in nodes(net) if isinstance(node, Dense)]
     if len(layers) != 1:
         raise GlassfoldError(
-            f"A transition belongs to one dense layer, and {net.label} has {len(layers)}. "
-            'Pick one, as in net[0] or net["name"].'
+            "This needs a network with exactly one dense layer to take the weight matrix "
+            f"(transition) from, but {net.label} has {len(layers)}. Pick one, as in net[0] or "
+            'net["name"].'
         )
     return layers[0]

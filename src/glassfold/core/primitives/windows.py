@@ -30,11 +30,11 @@ class Sliding:
             for size, stride, (before, after) in axes
         ):
             raise ValueError(
-                "a window's size and stride are at least 1, and its padding at least 0"
+                "a window's size and stride must be at least 1, and its padding at least 0"
             )
 
     def along(self, axis: int) -> "Sliding":
-        """Return the same window along one axis only, with a size of 1 on the other axes."""
+        """Return a copy that slides along `axis` only, with a size of 1 on the other axes."""
         axes = enumerate(zip(self.size, self.stride, self.padding, strict=True))
         size, stride, padding = zip(
             *(settings if i == axis else (1, 1, (0, 0)) for i, settings in axes), strict=True
@@ -106,7 +106,7 @@ class Patches(Move):
 
 @final
 class Windows(Move):
-    """Cuts a sequence into windows of `size` steps. One too short for a window gives none."""
+    """Cuts a sequence into windows of `size` steps. A shorter sequence gives no windows."""
 
     kind = "windows"
     sliding: Sliding = eqx.field(static=True)

@@ -107,11 +107,11 @@ class Flat:
 def program(
     *static: str, donate: str | None = None, tune: Callable[..., Options] | None = None
 ) -> Callable[[F], F]:
-    """Compile a function of networks, as `jax.jit` does, with `static` and donated arguments.
+    """Return a decorator like `jax.jit`, for functions that take networks.
 
-    A network's constants go in as arguments, so one program serves every network of a shape. `tune`
-    gets the function's arguments by name, and returns options for XLA. They apply only if the
-    function is not called inside another compiled one.
+    `static` and `donate` name arguments, as for `jax.jit`. A network's constant arrays go in as
+    arguments, so networks of one shape share a compiled program. `tune` gets the function's
+    arguments by name, and returns options for XLA, which are ignored inside another compiled call.
     """
 
     def decorate(function: F) -> F:

@@ -68,7 +68,7 @@ def pull_erosion(net: Network, erosion: Erosion) -> Erosion:
 def pull_back(net: Network, x: Value, erosion: Value) -> tuple[Network, Value]:
     """Return the gradients for the weights and for `x`, given the gradient at the output."""
     dtype, exact = dtype_for(net, x), is_traced((net, x, erosion))
-    problem = f"An erosion must be shaped like the network's output, {net.cod}."
+    problem = f"A gradient (erosion) must be shaped like the network's output, {net.cod}."
     with computing_in(dtype, net, x, erosion):
         row = to_row(net.dom, x, dtype, exact)
         try:
@@ -77,7 +77,7 @@ def pull_back(net: Network, x: Value, erosion: Value) -> tuple[Network, Value]:
             raise GlassfoldError(f"{problem} {error}") from None
         gradient, at_input, lengths_agree = _pull_back(net, row, at_output, dtype)
     if not is_traced(lengths_agree) and not lengths_agree:
-        raise GlassfoldError(f"{problem} This one has another length.")
+        raise GlassfoldError(f"{problem} The one given has a different length from the output.")
     return gradient, from_row(at_input)
 
 
@@ -145,7 +145,8 @@ def _convert_to_type(type_: Type, x: Value, dtype: Float) -> Value:
     if isinstance(type_, tuple):
         if not isinstance(x, tuple | list) or len(x) != len(type_):
             raise GlassfoldError(
-                f"Expected a tuple {type_}, with one value for each of those types."
+                f"Expected a tuple {type_}, with one value for each of those types, but the "
+                f"{type(x).__name__} given does not fit."
             )
         return tuple(_convert_to_type(*pair, dtype) for pair in zip(type_, x, strict=True))
     if is_traced(x):
@@ -153,4 +154,6 @@ def _convert_to_type(type_: Type, x: Value, dtype: Float) -> Value:
     try:
         return np.asarray(x, dtype if isinstance(type_, Array) else None)
     except (TypeError, ValueError):
-        raise GlassfoldError(f"Expected {type_}: numbers of one shape.") from None
+        raise GlassfoldError(
+            f"Expected {type_}, but the value given is not a rectangular array of numbers."
+        ) from None

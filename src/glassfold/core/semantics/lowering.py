@@ -55,7 +55,7 @@ def _like(container: list[Value] | Nodes, items: list[Value]) -> Value:
 
 
 def _each(function: Callable[..., Ints], *values: Value) -> Value:
-    """Apply a function at each array of some values that have the same structure."""
+    """Map a function over the corresponding arrays of several values that share a structure."""
     first = values[0]
     if isinstance(first, tuple):
         return tuple(_each(function, *parts) for parts in zip(*values, strict=True))
@@ -152,7 +152,7 @@ class Lowering:
         return self.builder.shared(("weights", id(node)), fetch)
 
     def fill(self, type_: Type, rows: int, number: float = 0) -> Value:
-        """Return a value of the type with `number` in each array, and empty sequences and trees."""
+        """Return a value of this type, with arrays of `number` and empty sequences and trees."""
 
         def atom(part: Type) -> Value:
             if isinstance(part, Seq | Tree):
@@ -163,7 +163,10 @@ class Lowering:
         return map_atoms(atom, type_)
 
     def across(self, node: Node, x: Value, rows: int, reduce: Callable[[Ints, int], Ints]) -> Ints:
-        """Reduce along an axis, or over time. An empty sequence gives zeros."""
+        """Apply `reduce`, such as a sum, to `x` along the layer's axis, or over a sequence's steps.
+
+        An empty sequence gives zeros.
+        """
         if node.axis is not None:
             return reduce(x, node.axis + 1)
         return reduce(np.stack(x), 0) if x else self.fill(node.cod, rows)

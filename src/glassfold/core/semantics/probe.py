@@ -53,7 +53,7 @@ class Probe:
         return value
 
     def inside(self, unwrap: Callable[[Value], Value]) -> "Probe":
-        """Return a probe for the body of a map or a loop, with perturbations reshaped to fit."""
+        """Return a probe for the body of a map or a loop. `unwrap` reshapes its perturbations."""
         nudges = {
             at: unwrap(nudge) for at, nudge in self.nudges.items() if at.startswith(self.trail)
         }

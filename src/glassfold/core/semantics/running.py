@@ -59,7 +59,7 @@ def _weight_precision(net: Network) -> Float | None:
 
 
 def dtype_for(net: Network, x: Value) -> Float:
-    """Return the dtype that a network computes in. One without weights follows its input."""
+    """Return the dtype to compute in: that of the weights, or of `x` if there are no weights."""
     if (dtype := _weight_precision(net)) is not None:
         return dtype
     return widest(x) if x64_is_on() or not is_traced(x) else SINGLE
@@ -79,7 +79,7 @@ def from_row(y: Value) -> Value:
 
 
 def runs_directly(net: Network, x: Value, count: int, dtype: Float) -> bool:
-    """Return whether to run `count` rows in NumPy, as too little work to repay compiling.
+    """Return whether `count` rows are so little work that NumPy is quicker than compiling.
 
     The answer never depends on what ran before.
     """

@@ -54,9 +54,9 @@ def tune_network(net: Network) -> Network:
 
 
 def recomputing(step: Callable[..., Value]) -> Callable[..., Value]:
-    """Make a loop's step store only its costly values for the gradient.
+    """Make a loop's step store only its costly intermediate values for the backward pass.
 
-    The rest are quicker to compute again than to store and fetch.
+    The other values are quicker to compute again than to store and fetch (`jax.checkpoint`).
     """
     costly = ("dot_general", "gather", "random_bits")
     return jax.checkpoint(step, prevent_cse=False, policy=lambda op, *_, **__: op.name in costly)

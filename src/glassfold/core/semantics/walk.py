@@ -62,7 +62,7 @@ def no_preparation(
 @final
 @dataclass(frozen=True)
 class Scope:
-    """The context of evaluating a network: the rule for primitives, the current path and so on."""
+    """What evaluating a network needs besides its input, such as how to run each primitive."""
 
     rule: Rule
     rows: Rows
@@ -81,10 +81,10 @@ class Scope:
 
     @contextmanager
     def inside(self, unwrap: Change, wrap: Change) -> Iterator["Scope"]:
-        """Yield the scope for the body of a map or a loop.
+        """Yield a copy of this evaluation context for the body of a map or a loop.
 
-        `unwrap` reshapes the probe's perturbations for the body, and `wrap` reshapes the values
-        that were recorded there for the caller.
+        `unwrap` reshapes the perturbations of layers' values for the body, and `wrap` reshapes the
+        values that were recorded there for the caller.
         """
         inner = self.probe.inside(unwrap)
         yield replace(self, probe=inner)
@@ -107,7 +107,7 @@ class Scope:
 
 
 def walk(net: Network, x: Value, scope: Scope) -> Value:
-    """Evaluate a network on a batch, applying the scope's rule to each primitive."""
+    """Evaluate a network on a batch, calling the function `scope.rule` to run each primitive."""
     y = _walk_node(cast(Primitive | Combinator, net), scope.probe.tap(BEFORE, x), scope)
     return scope.probe.tap(AFTER, y)
 
@@ -147,7 +147,7 @@ def _walk_node(node: Primitive | Combinator, x: Value, scope: Scope) -> Value:
 
 
 def _safe_padding(net: Network, values: Value, live: jax.Array | None) -> Value:
-    """Replace zero padding by a real item if the network may be infinite at 0, as log is."""
+    """Replace zero padding by a copy of a real step, if `net` may be infinite at 0, as log is."""
     has_pole = any(getattr(node, "has_pole", False) for _, node in nodes(net))
     return fill_padding(values, live) if has_pole else values
 
@@ -211,7 +211,7 @@ def _unfold(node: Unfold, x: Value, scope: Scope) -> Value:
 
 
 def _tree_fold(node: TreeFold, x: Value, scope: Scope) -> Value:
-    """Fold all the trees of a batch: all their leaves at once, and then an inner node a step.
+    """Fold a batch of trees: all the leaves at once, then one inner node of each tree per step.
 
     The leaves' states are stored before the inner nodes', so a step writes to the same slot in
     every row. It then fetches the children of the next step. Were it to read before it writes, XLA

@@ -44,7 +44,7 @@ def for_short_work() -> Options:
 
 
 def _if_supported(options: Options) -> Options:
-    """Return the options if the backend is a CPU and its XLA accepts them, and otherwise none."""
+    """Return these compiler options if XLA accepts them and runs on a CPU, or else `()`."""
     if jax.default_backend() != "cpu" or not options:
         return ()
     try:
